@@ -1,7 +1,27 @@
 //! `kuryr.conf` in the oslo dialect, and the settings that each program takes from it.
+//!
+//! `flags` and `inputs` gather the command line, the files and the environment. The rest is pure: `syntax` splits a
+//! file into entries, `store` picks the entry that wins, `substitute` and `value` make a typed value of it, and
+//! `resolve` builds the settings through a `reader`, which collects every problem instead of stopping at the first.
+//! `options` declares each option once.
 
+mod audit;
+mod flags;
+mod inputs;
+mod load;
+mod options;
 mod place;
+mod reader;
+mod resolve;
 mod settings;
+mod store;
+mod substitute;
+mod syntax;
+mod value;
 
+pub use flags::Sources;
+pub use load::{LoadError, Loaded, inspect, load_controller, load_daemon};
+pub use options::Role;
 pub use place::*;
+pub use reader::{Effective, Report};
 pub use settings::*;

@@ -11,6 +11,20 @@ pub enum Origin {
     Default,
     File { path: PathBuf, line: usize },
     Environment(String),
+    Flag(&'static str),
+    Credential(&'static str),
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Default => write!(f, "default"),
+            Self::File { path, line } => write!(f, "{}:{line}", path.display()),
+            Self::Environment(name) => write!(f, "${name}"),
+            Self::Flag(name) => write!(f, "--{name}"),
+            Self::Credential(name) => write!(f, "systemd credential {name}"),
+        }
+    }
 }
 
 /// An option, and the source of its value.
@@ -23,16 +37,14 @@ pub struct Place {
 
 impl Place {
     pub fn problem(&self, cause: impl fmt::Display, cure: impl fmt::Display) -> Problem {
-        Problem(format!("{self}: {cause}. {cure}."))
+        Problem::new(self, cause, cure)
     }
 }
 
 impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.origin {
-            Origin::Default => {}
-            Origin::File { path, line } => write!(f, "{}:{line}: ", path.display())?,
-            Origin::Environment(name) => write!(f, "${name}: ")?,
+        if self.origin != Origin::Default {
+            write!(f, "{}: ", self.origin)?;
         }
         write!(f, "[{}] {}", self.section, self.option)
     }
@@ -45,7 +57,25 @@ pub struct Located<T> {
     pub place: Place,
 }
 
+impl<T> Located<T> {
+    pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Located<U> {
+        Located { value: convert(self.value), place: self.place }
+    }
+}
+
+impl<T> Located<Option<T>> {
+    pub fn transpose(self) -> Option<Located<T>> {
+        Some(Located { value: self.value?, place: self.place })
+    }
+}
+
 /// Something wrong with the configuration: its place, the cause and the cure.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Problem(String);
+
+impl Problem {
+    pub fn new(place: impl fmt::Display, cause: impl fmt::Display, cure: impl fmt::Display) -> Self {
+        Self(format!("{place}: {cause}. {cure}."))
+    }
+}

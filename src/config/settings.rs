@@ -15,7 +15,7 @@ pub struct ControllerSettings {
     pub cloud: Cloud,
     pub pods: Pods,
     pub services: Services,
-    /// `[kubernetes] cluster_id`, new. Up to 64 of `A-Za-z0-9._-`. Unset: the UID of `kube-system`.
+    /// `None`: the UID of `kube-system`.
     pub cluster_id: Option<String>,
     pub health_port: Located<u16>,
 }
@@ -24,23 +24,21 @@ pub struct ControllerSettings {
 pub struct DaemonSettings {
     pub logging: Logging,
     pub kubernetes: Kubernetes,
-    /// `[cni_daemon] node_name` (new), else `$KUBERNETES_NODE_NAME`, else the host name; lower case.
+    /// In lower case.
     pub node_name: Located<String>,
-    /// `[cni_daemon] neutron_host`, new. Unset: the daemon finds it out.
+    /// `None`: the daemon finds it out.
     pub neutron_host: Located<Option<String>>,
-    /// Tried in order. Unset: `/run/openvswitch/db.sock`, then upstream's `127.0.0.1:6640`.
+    /// At least one, to be tried in order.
     pub ovsdb: Located<Vec<OvsdbAddress>>,
-    /// `[neutron_defaults] ovs_bridge`, else `br-int`.
     pub bridge: Located<String>,
-    /// `[neutron_defaults] network_device_mtu`; 0 is `None`.
     pub mtu_limit: Option<u32>,
-    /// `[cni_daemon] vif_annotation_timeout`.
+    /// How long a CNI ADD waits for the pod's port.
     pub port_timeout: Duration,
-    /// `[cni_daemon] netns_proc_dir`, if `docker_mode` is on.
+    /// Stands for `/proc` in the path of a network namespace.
     pub host_proc: Option<PathBuf>,
-    /// `[cni_daemon] run_dir`, new, `/run/kuryr`: holds the CNI socket and the record of attachments.
+    /// Holds the CNI socket and the record of attachments.
     pub run_dir: Located<PathBuf>,
-    /// `[cni_daemon] cni_conf_dir`, new, `/etc/cni/net.d`; empty is `None`: write no CNI configuration.
+    /// `None`: write no CNI configuration.
     pub cni_conf_dir: Located<Option<PathBuf>>,
     pub health_port: Located<u16>,
 }
@@ -48,14 +46,12 @@ pub struct DaemonSettings {
 #[derive(Clone, Debug)]
 pub struct Logging {
     pub debug: bool,
-    /// `log_file` and `log_dir` combined as oslo.log does.
     pub file: Located<Option<PathBuf>>,
-    /// `use_stderr`: log there even beside a file.
+    /// Log there even beside a file.
     pub stderr: bool,
-    /// `use_journal` or `use_syslog`.
     pub journal: bool,
     pub json: bool,
-    /// A `strftime` pattern.
+    /// A `strftime` pattern that jiff accepts.
     pub date_format: String,
 }
 
@@ -70,12 +66,11 @@ pub struct Kubernetes {
 
 #[derive(Clone, Debug)]
 pub enum ApiAccess {
-    /// `[kubernetes] kubeconfig`, new. It wins over the other options.
     Kubeconfig(Located<PathBuf>),
     Direct(Box<DirectAccess>),
 }
 
-/// `api_root`, or the in-cluster address if that is empty. A default file that does not exist is `None`.
+/// A default file that does not exist is `None`. There is a token or a client certificate, never both.
 #[derive(Clone, Debug)]
 pub struct DirectAccess {
     pub url: Located<String>,
@@ -92,7 +87,7 @@ pub struct ClientCertificate {
     pub key: Located<PathBuf>,
 }
 
-/// `[neutron]`, or the section that its `auth_section` names.
+/// How to reach Keystone and log in.
 #[derive(Clone, Debug)]
 pub struct Cloud {
     pub auth_url: Located<String>,
@@ -105,7 +100,6 @@ pub struct Cloud {
     pub ca_file: Located<Option<PathBuf>>,
     pub client_certificate: Option<ClientCertificate>,
     pub insecure: bool,
-    /// 60 s if unset.
     pub timeout: Duration,
 }
 
@@ -148,20 +142,17 @@ pub enum Interface {
 /// Each reference to an OpenStack resource is an id or a name.
 #[derive(Clone, Debug)]
 pub struct Pods {
-    /// Unset: the project that the credentials are scoped to.
+    /// `None`: the project that the credentials are scoped to.
     pub project: Located<Option<String>>,
     /// One or two.
     pub subnets: Located<Vec<String>>,
     /// At least one.
     pub security_groups: Located<Vec<String>>,
-    /// `ovs_bridge`, else `br-int`: for ports whose binding names no bridge.
+    /// For ports whose binding names no bridge.
     pub bridge: String,
-    /// `network_device_mtu`; 0 is `None`.
     pub mtu_limit: Located<Option<u32>>,
     pub resource_tags: Vec<String>,
-    /// `port_debug`.
     pub name_ports: bool,
-    /// `[namespace_subnet] pod_router`.
     pub router: Located<Option<String>>,
 }
 

@@ -1,0 +1,159 @@
+//! Gathers all that the settings depend on. No other part of this module touches the system.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use libsystemd::credentials::CredentialsLoader;
+
+use super::flags::{Source, Sources};
+use super::options::{self, Kind, kubernetes};
+use super::substitute::MAX_VALUE_BYTES;
+use super::syntax::Entry;
+use super::{Located, Problem};
+
+const DEFAULT_FILE: &str = "/etc/kuryr/kuryr.conf";
+const MAX_FILE_BYTES: usize = 1024 * 1024;
+const MAX_FILES_IN_DIRECTORY: usize = 100;
+
+/// It has no `Debug`, because it holds secrets as plain text.
+#[derive(Default)]
+pub struct Inputs {
+    /// The name that the program was started under.
+    pub program: Option<String>,
+    pub layers: Vec<Layer>,
+    pub environment: BTreeMap<String, String>,
+    /// The systemd credentials that were passed, or why one could not be read.
+    pub credentials: BTreeMap<&'static str, Result<String, String>>,
+    pub host_name: String,
+    /// Those of the service account's files that exist.
+    pub service_account_files: Vec<&'static str>,
+}
+
+pub enum Layer {
+    File { path: PathBuf, bytes: Vec<u8> },
+    Flag(Entry),
+}
+
+impl Inputs {
+    pub fn gather(sources: &Sources) -> Result<Self, Problem> {
+        let service_account = [kubernetes::TOKEN_FILE, kubernetes::CA_FILE].into_iter().filter_map(|opt| opt.default);
+        Ok(Self {
+            program: None,
+            layers: layers(&sources.0)?,
+            environment: std::env::vars_os()
+                .filter_map(|(name, value)| Some((name.into_string().ok()?, value.to_string_lossy().into_owned())))
+                .collect(),
+            credentials: credentials(),
+            host_name: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
+            service_account_files: service_account.filter(|path| Path::new(path).exists()).collect(),
+        })
+    }
+
+    /// The file in which to tell an operator to set a missing option.
+    pub fn main_file(&self) -> &Path {
+        let first = self.layers.iter().find_map(|layer| match layer {
+            Layer::File { path, .. } => Some(path.as_path()),
+            Layer::Flag(_) => None,
+        });
+        first.unwrap_or(Path::new(DEFAULT_FILE))
+    }
+
+    /// An environment variable that is set and not empty.
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        self.environment.get(name).map(String::as_str).filter(|value| !value.is_empty())
+    }
+}
+
+fn layers(sources: &[Source]) -> Result<Vec<Layer>, Problem> {
+    let mut layers = Vec::new();
+    let names_no_file = sources.iter().all(|source| matches!(source, Source::Flag(_)));
+    // The environment alone may configure a service. A default file that is merely out of reach is still an error.
+    if names_no_file && Path::new(DEFAULT_FILE).try_exists().unwrap_or(true) {
+        layers.push(file(Path::new(DEFAULT_FILE))?);
+    }
+    for source in sources {
+        match source {
+            Source::File(path) => layers.push(file(path)?),
+            Source::Directory(path) => {
+                for path in directory(path)? {
+                    layers.push(file(&path)?);
+                }
+            }
+            Source::Flag(entry) => layers.push(Layer::Flag(entry.clone())),
+        }
+    }
+    Ok(layers)
+}
+
+fn file(path: &Path) -> Result<Layer, Problem> {
+    let bytes = File::open(path).and_then(|file| read_at_most(file, MAX_FILE_BYTES));
+    Ok(Layer::File { path: path.to_owned(), bytes: bytes.map_err(|error| unreadable(path, &error))? })
+}
+
+fn directory(path: &Path) -> Result<Vec<PathBuf>, Problem> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(path).map_err(|error| unreadable(path, &error))? {
+        let entry = entry.map_err(|error| unreadable(path, &error))?;
+        let name = entry.file_name();
+        if name.as_encoded_bytes().ends_with(b".conf") && !name.as_encoded_bytes().starts_with(b".") {
+            files.push(entry.path());
+        }
+        if files.len() > MAX_FILES_IN_DIRECTORY {
+            let cause = format!("holds more than {MAX_FILES_IN_DIRECTORY} .conf files");
+            return Err(Problem::new(path.display(), cause, "Check that it is the right directory"));
+        }
+    }
+    files.sort();
+    Ok(files)
+}
+
+fn unreadable(path: &Path, error: &io::Error) -> Problem {
+    let cure = match error.kind() {
+        io::ErrorKind::IsADirectory => "Name a directory with --config-dir",
+        io::ErrorKind::NotADirectory => "Name a file with --config-file",
+        io::ErrorKind::PermissionDenied => "Run as a user who may read it, or change its owner or mode",
+        _ => "Check the path",
+    };
+    Problem::new(path.display(), format!("cannot be read: {error}"), cure)
+}
+
+fn read_at_most(file: File, limit: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    file.take(limit as u64 + 1).read_to_end(&mut bytes)?;
+    if bytes.len() > limit {
+        return Err(io::Error::other(format!("it is larger than {limit} bytes")));
+    }
+    Ok(bytes)
+}
+
+fn credentials() -> BTreeMap<&'static str, Result<String, String>> {
+    let (Ok(loader), Some(directory)) = (CredentialsLoader::open(), CredentialsLoader::path_from_env()) else {
+        return BTreeMap::new();
+    };
+    let read = |name| {
+        let file = loader.get(name).map_err(|error| error.to_string())?;
+        let bytes = read_at_most(file, MAX_VALUE_BYTES).map_err(|error| error.to_string())?;
+        let text = String::from_utf8(bytes).map_err(|_| "it is not UTF-8 text".to_owned())?;
+        Ok(text.trim_end_matches(['\r', '\n']).to_owned())
+    };
+    options::all()
+        .filter_map(|opt| if let Kind::Secret(name) = opt.kind { Some(name) } else { None })
+        .filter(|name| directory.join(name).exists())
+        .map(|name| (name, read(name)))
+        .filter(|(_, text)| !text.as_ref().is_ok_and(String::is_empty))
+        .collect()
+}
+
+/// Checks that a file which an option names can be read.
+pub fn probe(file: &Located<PathBuf>) -> Result<(), Problem> {
+    // Opening a pipe would block.
+    let opened = fs::metadata(&file.value).and_then(|metadata| match metadata.is_file() {
+        true => File::open(&file.value).map(drop),
+        false => Err(io::Error::other("it is not a regular file")),
+    });
+    opened.map_err(|error| {
+        file.place.problem(format!("the file cannot be read: {error}"), "Check the path, and the file's owner and mode")
+    })
+}

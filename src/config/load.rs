@@ -1,0 +1,105 @@
+//! The ways in: load a service's settings, or inspect a configuration without running anything.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::Path;
+use std::process::ExitCode;
+
+use super::audit::audit;
+use super::inputs::{self, Inputs};
+use super::reader::Reader;
+use super::{ControllerSettings, DaemonSettings, EXIT_BAD_CONFIG, Problem, Report, Role, Sources, flags, resolve};
+
+#[derive(Debug)]
+pub struct Loaded<T> {
+    pub settings: T,
+    pub warnings: Vec<Problem>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    /// A bad command line, or a request for help or the version.
+    #[error(transparent)]
+    CommandLine(#[from] clap::Error),
+    #[error("{}", .errors.iter().map(Problem::to_string).collect::<Vec<_>>().join(" "))]
+    Invalid { errors: Vec<Problem>, warnings: Vec<Problem> },
+}
+
+impl LoadError {
+    /// Prints what there is to say, and gives the code to exit with.
+    pub fn exit(self) -> ExitCode {
+        // A closed stream leaves nowhere to complain, and the exit code still tells.
+        match self {
+            Self::CommandLine(error) => {
+                let _ = error.print();
+                if !error.use_stderr() {
+                    return ExitCode::SUCCESS;
+                }
+            }
+            Self::Invalid { errors, warnings } => {
+                let _ = Report { errors, warnings, ..Report::default() }.write_problems(&mut io::stderr());
+            }
+        }
+        ExitCode::from(EXIT_BAD_CONFIG)
+    }
+}
+
+impl Report {
+    /// Errors come last, where the tail of a log shows them.
+    pub fn write_problems(&self, out: &mut impl Write) -> io::Result<()> {
+        self.warnings.iter().try_for_each(|warning| writeln!(out, "warning: {warning}"))?;
+        self.errors.iter().try_for_each(|error| writeln!(out, "error: {error}"))
+    }
+}
+
+/// `args` is the whole command line, with the program's name. Each call reads the files afresh.
+pub fn load_controller(args: impl IntoIterator<Item = OsString>) -> Result<Loaded<ControllerSettings>, LoadError> {
+    load(Role::Controller, args, resolve::controller)
+}
+
+/// `args` is the whole command line, with the program's name. Each call reads the files afresh.
+pub fn load_daemon(args: impl IntoIterator<Item = OsString>) -> Result<Loaded<DaemonSettings>, LoadError> {
+    load(Role::Daemon, args, resolve::daemon)
+}
+
+fn load<T>(
+    role: Role,
+    args: impl IntoIterator<Item = OsString>,
+    resolve: fn(&mut Reader) -> T,
+) -> Result<Loaded<T>, LoadError> {
+    let args: Vec<_> = args.into_iter().collect();
+    let mut inputs = Inputs::gather(&flags::parse(role, &args)?)
+        .map_err(|error| LoadError::Invalid { errors: vec![error], warnings: Vec::new() })?;
+    inputs.program = args.first().and_then(|path| Some(Path::new(path).file_name()?.to_str()?.to_owned()));
+    match evaluate(&inputs, role, resolve) {
+        (Some(settings), report) => Ok(Loaded { settings, warnings: report.warnings }),
+        (None, Report { errors, warnings, .. }) => Err(LoadError::Invalid { errors, warnings }),
+    }
+}
+
+/// Reads a configuration as a service would, and also tries the files that it names. Without a role, the
+/// configuration's own content decides.
+pub fn inspect(sources: &Sources, role: Option<Role>) -> Result<(Role, Report), Problem> {
+    let inputs = Inputs::gather(sources)?;
+    let role = role.unwrap_or_else(|| resolve::likely_role(&Reader::new(&inputs).store));
+    let mut report = match role {
+        Role::Controller => evaluate(&inputs, role, resolve::controller).1,
+        Role::Daemon => evaluate(&inputs, role, resolve::daemon).1,
+    };
+    report.errors.extend(report.named_files.iter().filter_map(|file| inputs::probe(file).err()));
+    Ok((role, report))
+}
+
+/// The pure core. There are settings only if there is no error.
+pub(super) fn evaluate<T>(inputs: &Inputs, role: Role, resolve: fn(&mut Reader) -> T) -> (Option<T>, Report) {
+    let mut reader = Reader::new(inputs);
+    // After a syntax error, options would seem to be missing that are not.
+    if !reader.report.errors.is_empty() {
+        return (None, reader.report);
+    }
+    for warning in audit(&reader.store, role) {
+        reader.report.warn(warning);
+    }
+    let settings = resolve(&mut reader);
+    (reader.report.errors.is_empty().then_some(settings), reader.report)
+}

@@ -1,0 +1,80 @@
+//! `[kubernetes]`: the API server, and the handlers and drivers of the controller.
+
+use super::{Effect, Kind, NO_NESTING, NO_POOLS, NO_SERVICES, Opt};
+use super::{list, missed, moot, option, path, seconds, switch, text};
+
+const NO_EXTRA_PORTS: Effect = Effect::Missed("this release gives each pod one interface");
+
+const fn driver(name: &'static str, supported: &'static [&'static str], unsupported: &'static [&'static str]) -> Opt {
+    option(name, Kind::Choice { supported, unsupported }).default(supported[0]).controller()
+}
+
+section! {
+    "kubernetes";
+
+    /// The URL of the Kubernetes API server. If empty, the in-cluster address. If unset, `$K8S_API`, or else
+    /// `https://localhost:6443` provided that there is a token or a client certificate.
+    API_ROOT = option("api_root", Kind::Url).essential("https://192.0.2.10:6443");
+    /// A kubeconfig file. It replaces `api_root`, `token_file` and the `ssl_` options.
+    KUBECONFIG = path("kubeconfig");
+    /// A file that holds a bearer token. The default file is used only if it exists. Leave the value empty to send
+    /// no token.
+    TOKEN_FILE = path("token_file").default("/var/run/secrets/kubernetes.io/serviceaccount/token");
+    /// A client certificate in PEM format, used if there is no token.
+    CLIENT_CERTIFICATE = path("ssl_client_crt_file");
+    /// The key of the client certificate, if it has a file of its own.
+    CLIENT_KEY = path("ssl_client_key_file");
+    /// The CA that signed the API server's certificate. The default file is used only if it exists.
+    CA_FILE = path("ssl_ca_crt_file").default("/var/run/secrets/kubernetes.io/serviceaccount/ca.crt");
+    /// Verify the API server's certificate. Turn this on wherever `api_root` is https.
+    VERIFY_SERVER = switch("ssl_verify_server_crt", false);
+    /// Seconds to wait for a connection to the API server.
+    CONNECT_TIMEOUT = seconds("watch_connection_timeout", "30");
+    /// Seconds that one request to the API server may last.
+    READ_TIMEOUT = seconds("watch_read_timeout", "60");
+    /// Report trouble as Kubernetes Events.
+    USE_EVENTS = switch("use_events", true);
+    /// Marks the OpenStack resources of this cluster: up to 64 letters, digits, `.`, `_` and `-`. If unset, the UID
+    /// of the `kube-system` namespace. Set it in a cluster that was cloned from another.
+    CLUSTER_ID = text("cluster_id").controller();
+    /// Name each port after its pod.
+    PORT_DEBUG = switch("port_debug", false).controller();
+    /// What the controller looks after. It must include `vif`, which stands for pods. Handlers for anything else
+    /// have no effect in this release.
+    ENABLED_HANDLERS = list("enabled_handlers").default("vif,kuryrport").controller();
+    /// How a pod is attached.
+    POD_VIF_DRIVER =
+        driver("pod_vif_driver", &["neutron-vif"], &["nested-vlan", "nested-macvlan", "nested-dpdk", "sriov"]);
+    /// How a pod's subnets are chosen.
+    POD_SUBNETS_DRIVER = driver("pod_subnets_driver", &["default"], &["namespace"]);
+    /// How a pod's security groups are chosen.
+    POD_GROUPS_DRIVER = driver("pod_security_groups_driver", &["default"], &["policy", "namespace"]);
+    /// How a Service's security groups are chosen.
+    SERVICE_GROUPS_DRIVER = driver("service_security_groups_driver", &["default"], &["policy", "namespace"]);
+    /// How a pod's project is chosen.
+    POD_PROJECT_DRIVER = driver("pod_project_driver", &["default"], &["annotation"]);
+    /// How a Service's project is chosen.
+    SERVICE_PROJECT_DRIVER = driver("service_project_driver", &["default"], &["annotation"]);
+    /// How a namespace's project is chosen.
+    NAMESPACE_PROJECT_DRIVER = driver("namespace_project_driver", &["default"], &["annotation"]);
+    /// How a NetworkPolicy's project is chosen.
+    POLICY_PROJECT_DRIVER = driver("network_policy_project_driver", &["default"], &["annotation"]);
+
+    unused: [
+        missed("vif_pool_driver", NO_POOLS).default("noop"),
+        missed("enable_manager", NO_POOLS).default("false"),
+        missed("multi_vif_drivers", NO_EXTRA_PORTS).default("noop"),
+        missed("additional_ifname_prefix", NO_EXTRA_PORTS).default("eth"),
+        missed("nodes_subnets_driver", NO_NESTING).default("config"),
+        missed("endpoints_driver_octavia_provider", NO_SERVICES).default("default"),
+        missed("controller_ha", Effect::Missed("this release elects no leader, so only one controller may run"))
+            .default("false"),
+        moot("controller_ha_elector_port").default("16401"),
+        moot("watch_retry_timeout").default("60"),
+        moot("watch_reconcile_period").default("120"),
+        moot("service_subnets_driver").default("default"),
+        moot("network_policy_driver").default("default"),
+        moot("endpoints_lbaas_driver").default("lbaasv2"),
+        moot("service_public_ip_driver").default("neutron_floating_ip"),
+    ]
+}

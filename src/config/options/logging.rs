@@ -1,0 +1,62 @@
+//! `[DEFAULT]`: logging.
+
+use super::{Effect, Opt, moot, path, switch, text};
+
+const FIXED_FORMAT: Effect = Effect::Missed("the log's format and levels follow debug, use_json and log_date_format");
+const NO_ROTATION: Effect = Effect::Missed("rotating the log file is left to logrotate");
+
+section! {
+    "DEFAULT";
+
+    /// Log debug messages too.
+    DEBUG = switch("debug", false);
+    /// Log to this file, which is reopened when it is rotated. A relative name is taken from `log_dir`.
+    LOG_FILE = path("log_file").formerly(&["logfile"]);
+    /// The directory of the log file. Without `log_file`, the file is named after the program.
+    LOG_DIR = path("log_dir").formerly(&["logdir"]);
+    /// Log to standard error even if there is a log file.
+    USE_STDERR = switch("use_stderr", false);
+    /// Log to the journal even if there is a log file, or the program was not started by systemd.
+    USE_JOURNAL = switch("use_journal", false);
+    /// The same as `use_journal`.
+    USE_SYSLOG = switch("use_syslog", false);
+    /// Write each message as a JSON object.
+    USE_JSON = switch("use_json", false);
+    /// The `strftime` pattern of a message's time.
+    DATE_FORMAT = text("log_date_format").default("%Y-%m-%d %H:%M:%S");
+    /// A Python logging configuration.
+    LOG_CONFIG = text("log_config_append").formerly(&["log_config"]).effect(FIXED_FORMAT);
+    /// The syslog facility.
+    SYSLOG_FACILITY =
+        text("syslog_log_facility").default("LOG_USER").effect(Effect::Missed("syslog is reached through the journal"));
+    /// Reopen a rotated log file, which always happens.
+    WATCH_LOG_FILE = moot("watch_log_file").default("false");
+
+    unused: [
+        text("default_log_levels").effect(FIXED_FORMAT),
+        text("logging_context_format_string").effect(FIXED_FORMAT),
+        text("logging_default_format_string").effect(FIXED_FORMAT),
+        text("log_rotation_type").default("none").effect(NO_ROTATION),
+        text("rate_limit_interval").default("0").effect(Effect::Missed("limiting the rate is left to the journal")),
+        moot("logging_debug_format_suffix"),
+        moot("logging_exception_prefix"),
+        moot("logging_user_identity_format"),
+        moot("log_rotate_interval"),
+        moot("log_rotate_interval_type"),
+        moot("max_logfile_count"),
+        moot("max_logfile_size_mb"),
+        moot("rate_limit_burst"),
+        moot("rate_limit_except_level"),
+        moot("log_color"),
+        moot("log_options"),
+        moot("use_eventlog"),
+        moot("publish_errors"),
+        moot("fatal_deprecations"),
+        moot("instance_format"),
+        moot("instance_uuid_format"),
+        moot("pybasedir"),
+        moot("bindir"),
+        moot("subnetpool_name_prefix"),
+        moot("deployment_type"),
+    ]
+}

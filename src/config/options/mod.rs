@@ -1,0 +1,221 @@
+//! Every option, declared once. The reader, the warnings, `etc/kuryr/kuryr.conf` and `docs/options.md` all follow
+//! from these declarations.
+
+/// Declares a section: a constant for each option that is read, documented by its help text, and a list of the
+/// options that are only accepted.
+macro_rules! section {
+    ($name:literal; $($(#[doc = $help:literal])+ $id:ident = $opt:expr;)* $(unused: [$($unused:expr,)+])?) => {
+        $($(#[doc = $help])+ pub const $id: &Opt = &Opt { section: $name, help: concat!($($help),+), ..$opt };)*
+        pub const OPTIONS: &[&Opt] = &[$($id,)* $($(&Opt { section: $name, ..$unused },)+)?];
+    };
+}
+
+pub mod kubernetes;
+pub mod logging;
+mod network;
+pub mod neutron;
+mod node;
+mod unused;
+
+pub use network::{namespace_subnet, neutron_defaults};
+pub use node::{cni_daemon, cni_health_server, health_server, os_vif_ovs};
+
+pub const DEFAULT_SECTION: &str = "DEFAULT";
+
+/// The options of each section, in the order of the shipped file.
+pub const SECTIONS: &[&[&Opt]] = &[
+    kubernetes::OPTIONS,
+    neutron::OPTIONS,
+    neutron_defaults::OPTIONS,
+    namespace_subnet::OPTIONS,
+    cni_daemon::OPTIONS,
+    os_vif_ovs::OPTIONS,
+    health_server::OPTIONS,
+    cni_health_server::OPTIONS,
+    logging::OPTIONS,
+    unused::binding::OPTIONS,
+    unused::ingress::OPTIONS,
+    unused::namespace_sg::OPTIONS,
+    unused::nested_dpdk::OPTIONS,
+    unused::octavia_defaults::OPTIONS,
+    unused::pod_vif_nested::OPTIONS,
+    unused::pool_manager::OPTIONS,
+    unused::prometheus_exporter::OPTIONS,
+    unused::vhostuser::OPTIONS,
+    unused::vif_pool::OPTIONS,
+];
+
+/// Sections of Python libraries and of retired drivers, which may hold anything. `*` stands for any text.
+pub const IGNORED_SECTIONS: &[&str] =
+    &["cache", "cache_defaults", "*_caching", "os_vif_linux_bridge", "oslo_*", "privsep*", "sriov", "vif_plug_*"];
+
+const NO_NESTING: Effect = Effect::Missed("this release has no nested pods");
+const NO_POOLS: Effect = Effect::Missed("this release has no port pools");
+const NO_SERVICES: Effect = Effect::Missed("this release does not handle Services");
+
+/// Which of the two services reads a configuration.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Role {
+    Controller,
+    Daemon,
+}
+
+impl Role {
+    pub fn program(self) -> &'static str {
+        match self {
+            Self::Controller => "kuryr-controller",
+            Self::Daemon => "kuryr-daemon",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Text,
+    Path,
+    Url,
+    /// With the name of the systemd credential that stands in for it.
+    Secret(&'static str),
+    Switch,
+    Number {
+        min: u32,
+        max: u32,
+    },
+    List,
+    /// `unsupported` are values of the Python Kuryr that it would be unsafe to ignore.
+    Choice {
+        supported: &'static [&'static str],
+        unsupported: &'static [&'static str],
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    Applied,
+    /// None, and nobody would notice.
+    Moot,
+    /// None, for this reason, though an operator would expect one.
+    Missed(&'static str),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Opt {
+    pub section: &'static str,
+    pub name: &'static str,
+    pub old_names: &'static [&'static str],
+    pub kind: Kind,
+    pub default: Option<&'static str>,
+    pub help: &'static str,
+    /// Present on the few options that nearly every operator sets.
+    pub example: Option<&'static str>,
+    /// `None` if both services read it.
+    pub only_for: Option<Role>,
+    pub effect: Effect,
+    /// Read from the section that `auth_section` names, if it names one.
+    pub is_login: bool,
+}
+
+const fn option(name: &'static str, kind: Kind) -> Opt {
+    Opt {
+        section: "",
+        name,
+        old_names: &[],
+        kind,
+        default: None,
+        help: "",
+        example: None,
+        only_for: None,
+        effect: Effect::Applied,
+        is_login: false,
+    }
+}
+
+const fn text(name: &'static str) -> Opt {
+    option(name, Kind::Text)
+}
+
+const fn path(name: &'static str) -> Opt {
+    option(name, Kind::Path)
+}
+
+const fn list(name: &'static str) -> Opt {
+    option(name, Kind::List)
+}
+
+const fn switch(name: &'static str, default: bool) -> Opt {
+    option(name, Kind::Switch).default(if default { "true" } else { "false" })
+}
+
+const fn seconds(name: &'static str, default: &'static str) -> Opt {
+    option(name, Kind::Number { min: 1, max: 86_400 }).default(default)
+}
+
+const fn moot(name: &'static str) -> Opt {
+    text(name).effect(Effect::Moot)
+}
+
+/// An option of the controller that draws a warning when it is set to anything but its default.
+const fn missed(name: &'static str, effect: Effect) -> Opt {
+    text(name).controller().effect(effect)
+}
+
+impl Opt {
+    const fn default(self, default: &'static str) -> Self {
+        Self { default: Some(default), ..self }
+    }
+
+    const fn formerly(self, old_names: &'static [&'static str]) -> Self {
+        Self { old_names, ..self }
+    }
+
+    const fn essential(self, example: &'static str) -> Self {
+        Self { example: Some(example), ..self }
+    }
+
+    const fn controller(self) -> Self {
+        Self { only_for: Some(Role::Controller), ..self }
+    }
+
+    const fn daemon(self) -> Self {
+        Self { only_for: Some(Role::Daemon), ..self }
+    }
+
+    const fn login(self) -> Self {
+        Self { is_login: true, ..self.controller() }
+    }
+
+    const fn effect(self, effect: Effect) -> Self {
+        Self { effect, ..self }
+    }
+
+    pub fn concerns(&self, role: Role) -> bool {
+        self.only_for.is_none_or(|only| only == role)
+    }
+
+    pub fn is_applied(&self) -> bool {
+        self.effect == Effect::Applied
+    }
+
+    pub fn is_secret(&self) -> bool {
+        matches!(self.kind, Kind::Secret(_))
+    }
+
+    pub fn answers_to(&self, name: &str) -> bool {
+        self.name == name || self.old_names.contains(&name)
+    }
+}
+
+pub fn all() -> impl Iterator<Item = &'static Opt> {
+    SECTIONS.iter().copied().flatten().copied()
+}
+
+pub fn in_section(section: &str) -> impl Iterator<Item = &'static Opt> {
+    all().filter(move |opt| opt.section == section)
+}
+
+pub fn is_ignored_section(section: &str) -> bool {
+    IGNORED_SECTIONS.iter().any(|pattern| match pattern.split_once('*') {
+        Some((start, end)) => section.starts_with(start) && section.ends_with(end),
+        None => section == *pattern,
+    })
+}

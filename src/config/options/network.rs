@@ -1,0 +1,47 @@
+//! The Neutron resources that pods and Services use.
+
+pub mod neutron_defaults {
+    use crate::config::options::{Effect, Kind, NO_SERVICES, Opt, list, missed, option, text};
+
+    section! {
+        "neutron_defaults";
+
+        /// The subnet that pods get their addresses from, by id or name. For dual stack, an IPv4 and an IPv6 subnet.
+        POD_SUBNET = list("pod_subnet").controller().essential("pods");
+        /// The security groups of every pod, by id or name.
+        POD_SECURITY_GROUPS = list("pod_security_groups").controller().essential("pods");
+        /// The project that owns the pods' ports, by id or name. If unset, the project of the login.
+        PROJECT = text("project").controller();
+        /// The subnet of the cluster IPs, by id or name, or one for each address family. This release only checks it.
+        SERVICE_SUBNET = list("service_subnet").controller();
+        /// The network of the Services' floating IPs, by id or name. This release only checks it.
+        EXTERNAL_NETWORK = text("external_svc_net").controller();
+        /// The Open vSwitch bridge for ports whose Neutron binding names none.
+        OVS_BRIDGE = text("ovs_bridge").default("br-int");
+        /// The largest MTU of a pod's interface. With 0, the network's MTU alone decides.
+        MTU = option("network_device_mtu", Kind::Number { min: 0, max: 65_535 }).default("0");
+        /// Tags for the Neutron resources that the controller creates.
+        RESOURCE_TAGS = list("resource_tags").controller();
+
+        unused: [
+            missed("external_svc_subnet", NO_SERVICES),
+            missed("lbaas_activation_timeout", NO_SERVICES).default("300"),
+            missed("subnet_mapping", Effect::Missed("this release puts every pod in pod_subnet")),
+        ]
+    }
+}
+
+pub mod namespace_subnet {
+    use crate::config::options::{Effect, Opt, missed, text};
+
+    section! {
+        "namespace_subnet";
+
+        /// The router of the pod subnets, by id or name. This release only checks it.
+        POD_ROUTER = text("pod_router").controller();
+
+        unused: [
+            missed("pod_subnet_pool", Effect::Missed("this release puts every pod in pod_subnet")),
+        ]
+    }
+}

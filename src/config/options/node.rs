@@ -1,0 +1,94 @@
+//! What concerns one machine: the node daemon, its Open vSwitch, and the ports of the health checks.
+
+use super::{Kind, Opt, option};
+
+const fn port(default: &'static str) -> Opt {
+    option("port", Kind::Number { min: 0, max: 65_535 }).default(default)
+}
+
+pub mod cni_daemon {
+    use crate::config::options::{Effect, Opt, missed, moot, path, seconds, switch, text};
+
+    section! {
+        "cni_daemon";
+
+        /// The name of this node in Kubernetes. If unset, `$KUBERNETES_NODE_NAME`, or else the host name.
+        NODE_NAME = text("node_name").daemon();
+        /// The name of this node in Neutron, as `openstack network agent list` shows it. If unset, the daemon finds
+        /// it out.
+        NEUTRON_HOST = text("neutron_host").daemon();
+        /// Seconds that a starting pod waits for its port, before kubelet has to try again.
+        PORT_TIMEOUT = seconds("vif_annotation_timeout", "60").daemon();
+        /// Where the daemon writes its CNI configuration. Leave the value empty to have none written.
+        CNI_CONF_DIR = path("cni_conf_dir").default("/etc/cni/net.d").daemon();
+        /// Where the daemon keeps the socket for `kuryr-cni` and its record of attached pods.
+        RUN_DIR = path("run_dir").default("/run/kuryr").daemon();
+        /// The daemon runs in a container, and sees the host's `/proc` at `netns_proc_dir`.
+        DOCKER_MODE = switch("docker_mode", false).daemon();
+        /// Where the host's `/proc` is mounted, if `docker_mode` is on.
+        NETNS_PROC_DIR = path("netns_proc_dir").daemon();
+
+        unused: [
+            missed("bind_address", Effect::Missed("kuryr-cni reaches the daemon over a Unix socket in run_dir"))
+                .default("127.0.0.1:5036")
+                .daemon(),
+            moot("worker_num").default("30"),
+            moot("pyroute2_timeout").default("10"),
+            moot("cni_failures_count").default("3"),
+            moot("daemon_enabled"),
+        ]
+    }
+}
+
+pub mod os_vif_ovs {
+    use crate::config::options::{Effect, Opt, list, missed, moot};
+
+    section! {
+        "os_vif_ovs";
+
+        /// Where the node's Open vSwitch database listens: `unix:PATH` or `tcp:IP:PORT`. Several are tried in order.
+        OVSDB_CONNECTION =
+            list("ovsdb_connection").default("unix:/run/openvswitch/db.sock,tcp:127.0.0.1:6640").daemon();
+
+        unused: [
+            missed("isolate_vif", Effect::Missed("ports are plugged without a VLAN tag")).default("false").daemon(),
+            missed("per_port_bridge", Effect::Missed("ports are plugged straight into the bridge"))
+                .default("false")
+                .daemon(),
+            moot("ovsdb_interface").default("native"),
+            moot("ovs_vsctl_timeout").default("120"),
+            moot("network_device_mtu").default("1500"),
+            moot("default_qos_type"),
+        ]
+    }
+}
+
+pub mod health_server {
+    use super::{Opt, port};
+
+    section! {
+        "health_server";
+
+        /// The TCP port of the controller's `/ready` and `/alive`.
+        PORT = port("8082").controller();
+    }
+}
+
+pub mod cni_health_server {
+    use super::port;
+    use crate::config::options::{Effect, Opt, missed, moot};
+
+    section! {
+        "cni_health_server";
+
+        /// The TCP port of the daemon's `/ready` and `/alive`.
+        PORT = port("8090").daemon();
+
+        unused: [
+            missed("max_memory_usage", Effect::Missed("memory is limited by MemoryMax= in the systemd unit"))
+                .default("-1")
+                .daemon(),
+            moot("cg_path"),
+        ]
+    }
+}

@@ -1,0 +1,120 @@
+//! Sections of the Python Kuryr in which no option has an effect.
+
+pub mod binding {
+    use crate::config::options::{NO_NESTING, Opt, missed, moot};
+
+    section! {
+        "binding";
+        unused: [
+            missed("link_iface", NO_NESTING).daemon(),
+            missed("default_driver", NO_NESTING).default("kuryr.lib.binding.drivers.veth").formerly(&["driver"]).daemon(),
+            moot("veth_dst_prefix"),
+            moot("enabled_drivers"),
+        ]
+    }
+}
+
+pub mod ingress {
+    use crate::config::options::{Effect, Opt, missed};
+
+    section! {
+        "ingress";
+        unused: [missed("l7_router_uuid", Effect::Missed("this release does not handle Ingresses")),]
+    }
+}
+
+pub mod namespace_sg {
+    use crate::config::options::{Effect, Opt, missed};
+
+    const NO_ISOLATION: Effect = Effect::Missed("this release gives every pod the groups in pod_security_groups");
+
+    section! {
+        "namespace_sg";
+        unused: [missed("sg_allow_from_default", NO_ISOLATION), missed("sg_allow_from_namespaces", NO_ISOLATION),]
+    }
+}
+
+pub mod nested_dpdk {
+    use crate::config::options::{Opt, moot};
+
+    section! {
+        "nested_dpdk";
+        unused: [moot("dpdk_driver"), moot("pci_mount_point"),]
+    }
+}
+
+pub mod octavia_defaults {
+    use crate::config::options::{NO_SERVICES, Opt, missed, moot};
+
+    section! {
+        "octavia_defaults";
+        unused: [
+            missed("member_mode", NO_SERVICES).default("L3"),
+            missed("enforce_sg_rules", NO_SERVICES).default("true"),
+            missed("lb_algorithm", NO_SERVICES).default("ROUND_ROBIN"),
+            missed("timeout_client_data", NO_SERVICES).default("0"),
+            missed("timeout_member_data", NO_SERVICES).default("0"),
+            moot("sg_mode"),
+        ]
+    }
+}
+
+pub mod pod_vif_nested {
+    use crate::config::options::{NO_NESTING, Opt, missed, moot};
+
+    section! {
+        "pod_vif_nested";
+        unused: [
+            missed("worker_nodes_subnets", NO_NESTING).formerly(&["worker_nodes_subnet"]),
+            moot("rev_update_attempts").default("3"),
+        ]
+    }
+}
+
+pub mod pool_manager {
+    use crate::config::options::{Opt, moot};
+
+    section! {
+        "pool_manager";
+        unused: [moot("sock_file").default("/run/kuryr/kuryr_manage.sock"),]
+    }
+}
+
+pub mod prometheus_exporter {
+    use crate::config::options::{Effect, Opt, missed};
+
+    const NO_METRICS: Effect = Effect::Missed("this release has no metrics");
+
+    section! {
+        "prometheus_exporter";
+        unused: [
+            missed("controller_exporter_port", NO_METRICS).default("9654"),
+            missed("cni_exporter_port", NO_METRICS).default("9655").daemon(),
+        ]
+    }
+}
+
+pub mod vhostuser {
+    use crate::config::options::{Opt, moot};
+
+    section! {
+        "vhostuser";
+        unused: [moot("mount_point"), moot("ovs_vhu_path"),]
+    }
+}
+
+pub mod vif_pool {
+    use crate::config::options::{NO_POOLS, Opt, missed};
+
+    section! {
+        "vif_pool";
+        unused: [
+            missed("ports_pool_min", NO_POOLS).default("5"),
+            missed("ports_pool_max", NO_POOLS).default("0"),
+            missed("ports_pool_batch", NO_POOLS).default("10"),
+            missed("ports_pool_update_frequency", NO_POOLS).default("20"),
+            missed("vif_pool_mapping", NO_POOLS),
+            missed("pools_vif_drivers", NO_POOLS),
+        ]
+    }
+}

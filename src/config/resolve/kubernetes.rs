@@ -1,0 +1,101 @@
+//! How to reach the Kubernetes API.
+
+use std::path::PathBuf;
+
+use super::client_certificate;
+use crate::config::options::{Opt, kubernetes as opt};
+use crate::config::reader::Reader;
+use crate::config::value::{self, Complaint};
+use crate::config::{ApiAccess, DirectAccess, Kubernetes, Located, Origin};
+
+const LOCAL_API: &str = "https://localhost:6443";
+const API_VARIABLE: &str = "K8S_API";
+const IN_CLUSTER_HOST: &str = "KUBERNETES_SERVICE_HOST";
+const MAX_CLUSTER_ID_CHARS: usize = 64;
+
+pub fn kubernetes(reader: &mut Reader) -> Kubernetes {
+    let access = match reader.file(opt::KUBECONFIG).transpose() {
+        Some(path) => {
+            let replaced = [opt::API_ROOT, opt::TOKEN_FILE, opt::CLIENT_CERTIFICATE, opt::CLIENT_KEY, opt::CA_FILE];
+            reader.overruled(&replaced, "kubeconfig is set");
+            ApiAccess::Kubeconfig(path)
+        }
+        None => ApiAccess::Direct(Box::new(direct(reader))),
+    };
+    Kubernetes {
+        access,
+        connect_timeout: reader.seconds(opt::CONNECT_TIMEOUT),
+        read_timeout: reader.seconds(opt::READ_TIMEOUT),
+        use_events: reader.switch(opt::USE_EVENTS),
+    }
+}
+
+fn direct(reader: &mut Reader) -> DirectAccess {
+    let token_file = service_account_file(reader, opt::TOKEN_FILE);
+    let client_certificate = if token_file.value.is_some() {
+        reader.overruled(&[opt::CLIENT_CERTIFICATE], "there is a token, and token_file is not empty");
+        None
+    } else {
+        client_certificate(reader, opt::CLIENT_CERTIFICATE, opt::CLIENT_KEY)
+    };
+    let url = url(reader, token_file.value.is_some() || client_certificate.is_some());
+    let ca_file = service_account_file(reader, opt::CA_FILE);
+    let verify_server = reader.switch(opt::VERIFY_SERVER);
+    let verify_place = reader.store.place(opt::VERIFY_SERVER, reader.store.lookup(opt::VERIFY_SERVER).1);
+    if !verify_server && url.value.starts_with("https:") && !reader.is_refused(&verify_place) {
+        reader.warn(
+            &verify_place,
+            "is off, so anyone on the network can pose as the API server",
+            "Set it to true, with the cluster's CA in ssl_ca_crt_file",
+        );
+    }
+    DirectAccess { url, token_file, client_certificate, ca_file, verify_server }
+}
+
+/// Outside a pod the default files do not exist, which is no error.
+fn service_account_file(reader: &mut Reader, opt: &Opt) -> Located<Option<PathBuf>> {
+    let default_exists = opt.default.is_some_and(|path| reader.inputs().service_account_files.contains(&path));
+    if default_exists || reader.store.lookup(opt).1 != Origin::Default {
+        reader.file(opt)
+    } else {
+        Located { value: None, place: reader.store.place(opt, Origin::Default) }
+    }
+}
+
+fn url(reader: &mut Reader, has_credentials: bool) -> Located<String> {
+    let mut url = reader.url(opt::API_ROOT);
+    if url.value.is_none() && !reader.is_refused(&url.place) {
+        let inputs = reader.inputs();
+        let from = |variable: &str, url: String| (Origin::Environment(variable.to_owned()), url);
+        let fallback = if url.place.origin == Origin::Default {
+            let local = has_credentials.then(|| (Origin::Default, LOCAL_API.to_owned()));
+            inputs.variable(API_VARIABLE).map(|url| from(API_VARIABLE, url.to_owned())).or(local)
+        } else {
+            let port = inputs.variable("KUBERNETES_SERVICE_PORT_HTTPS").or(inputs.variable("KUBERNETES_SERVICE_PORT"));
+            inputs.variable(IN_CLUSTER_HOST).map(|host| from(IN_CLUSTER_HOST, in_cluster_url(host, port)))
+        };
+        match fallback {
+            Some((origin, text)) => {
+                url = reader.substitute(opt::API_ROOT, origin, &text, |text| value::url(text).map(Some))
+            }
+            None => reader.missing(opt::API_ROOT, "the URL of the Kubernetes API (or else set kubeconfig)"),
+        }
+    }
+    url.map(Option::unwrap_or_default)
+}
+
+fn in_cluster_url(host: &str, port: Option<&str>) -> String {
+    let port = port.unwrap_or("443");
+    if host.contains(':') { format!("https://[{host}]:{port}") } else { format!("https://{host}:{port}") }
+}
+
+pub fn cluster_id(reader: &mut Reader) -> Option<String> {
+    let check = |id: &str| {
+        if id.len() <= MAX_CLUSTER_ID_CHARS && id.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c)) {
+            return Ok(id.to_owned());
+        }
+        let cure = format!("Use up to {MAX_CLUSTER_ID_CHARS} letters, digits, dots, underscores and hyphens");
+        Err(Complaint::new("the value cannot serve as an id", cure))
+    };
+    reader.optional(opt::CLUSTER_ID, check).value
+}

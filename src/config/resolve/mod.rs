@@ -1,0 +1,46 @@
+//! Builds each service's settings from the options. After an error these functions carry on with a stand-in, and
+//! the caller throws their result away.
+
+mod cloud;
+mod drivers;
+mod kubernetes;
+mod logging;
+mod network;
+mod node;
+
+use super::options::{self, Opt, Role, health_server, neutron, neutron_defaults};
+use super::reader::Reader;
+use super::store::Store;
+use super::{ClientCertificate, ControllerSettings};
+
+pub use node::daemon;
+
+pub fn controller(reader: &mut Reader) -> ControllerSettings {
+    let settings = ControllerSettings {
+        kubernetes: kubernetes::kubernetes(reader),
+        cluster_id: kubernetes::cluster_id(reader),
+        cloud: cloud::cloud(reader),
+        pods: network::pods(reader),
+        services: network::services(reader),
+        health_port: reader.port(health_server::PORT),
+        logging: logging::logging(reader, Role::Controller),
+    };
+    drivers::check(reader);
+    settings
+}
+
+/// A configuration that speaks of the login, or of where pods go, is meant for a controller.
+pub fn likely_role(store: &Store) -> Role {
+    let placement = [neutron_defaults::POD_SUBNET, neutron_defaults::POD_SECURITY_GROUPS, neutron_defaults::PROJECT];
+    let login = options::all().filter(|opt| opt.is_login).chain([neutron::AUTH_SECTION]);
+    if login.chain(placement).any(|opt| store.is_set(opt)) { Role::Controller } else { Role::Daemon }
+}
+
+fn client_certificate(reader: &mut Reader, certificate: &Opt, key: &Opt) -> Option<ClientCertificate> {
+    let Some(file) = reader.file(certificate).transpose() else {
+        reader.overruled(&[key], &format!("{} is not set", certificate.name));
+        return None;
+    };
+    let key = reader.file(key).transpose().unwrap_or_else(|| file.clone());
+    Some(ClientCertificate { certificate: file, key })
+}

@@ -1,0 +1,67 @@
+//! The settings of the node daemon.
+
+use std::path::PathBuf;
+
+use super::{kubernetes, logging, network};
+use crate::config::options::{Role, cni_daemon as opt, cni_health_server, os_vif_ovs};
+use crate::config::reader::Reader;
+use crate::config::value::{self, Complaint};
+use crate::config::{DaemonSettings, Located, Origin};
+
+const NODE_NAME_VARIABLE: &str = "KUBERNETES_NODE_NAME";
+const MAX_NODE_NAME_CHARS: usize = 253;
+
+pub fn daemon(reader: &mut Reader) -> DaemonSettings {
+    DaemonSettings {
+        kubernetes: kubernetes::kubernetes(reader),
+        node_name: node_name(reader),
+        neutron_host: reader.text(opt::NEUTRON_HOST),
+        port_timeout: reader.seconds(opt::PORT_TIMEOUT),
+        host_proc: host_proc(reader),
+        run_dir: reader.or_default(opt::RUN_DIR, absolute),
+        cni_conf_dir: reader.optional(opt::CNI_CONF_DIR, absolute),
+        ovsdb: reader.or_default(os_vif_ovs::OVSDB_CONNECTION, |text| match value::list(text).as_slice() {
+            [] => value::ovsdb_address(text).map(|address| vec![address]),
+            items => items.iter().map(|item| value::ovsdb_address(item)).collect(),
+        }),
+        bridge: network::bridge(reader),
+        mtu_limit: network::mtu_limit(reader).value,
+        health_port: reader.port(cni_health_server::PORT),
+        logging: logging::logging(reader, Role::Daemon),
+    }
+}
+
+fn node_name(reader: &mut Reader) -> Located<String> {
+    let mut name = reader.optional(opt::NODE_NAME, valid_node_name);
+    if name.value.is_none() && !reader.is_refused(&name.place) {
+        let (origin, text) = match reader.inputs().variable(NODE_NAME_VARIABLE) {
+            Some(text) => (Origin::Environment(NODE_NAME_VARIABLE.to_owned()), text),
+            None => (Origin::Default, reader.inputs().host_name.as_str()),
+        };
+        name = reader.substitute(opt::NODE_NAME, origin, &text.to_lowercase(), |text| valid_node_name(text).map(Some));
+    }
+    name.map(Option::unwrap_or_default)
+}
+
+fn valid_node_name(name: &str) -> Result<String, Complaint> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '.';
+    if (1..=MAX_NODE_NAME_CHARS).contains(&name.len()) && name.chars().all(allowed) {
+        return Ok(name.to_ascii_lowercase());
+    }
+    Err(Complaint::new("no node can have this name", "Set it to the name that \"kubectl get nodes\" shows"))
+}
+
+fn host_proc(reader: &mut Reader) -> Option<PathBuf> {
+    if reader.switch(opt::DOCKER_MODE) {
+        return reader.optional(opt::NETNS_PROC_DIR, absolute).value;
+    }
+    reader.overruled(&[opt::NETNS_PROC_DIR], "docker_mode is off");
+    None
+}
+
+fn absolute(path: &str) -> Result<PathBuf, Complaint> {
+    match path.starts_with('/') {
+        true => Ok(path.into()),
+        false => Err(Complaint::new("the path is not absolute", "Start it with /")),
+    }
+}
