@@ -1,0 +1,79 @@
+# The entry points. Each target installs the Debian packages that it lacks, which takes root.
+
+BUILD_PACKAGES := build-essential ca-certificates debhelper
+CHECK_PACKAGES := iproute2 python3 python3-venv shellcheck
+LAB_PACKAGES := ca-certificates curl debian-archive-keyring iproute2 mmdebstrap mount procps systemd-container
+
+KEEP := tools/keep-owner
+CARGO := $(KEEP) tools/cargo
+VENV := target/venv
+PYTEST := $(KEEP) tools/test-in-lab $(VENV)/bin/pytest tests/e2e --verbose --durations=10 $(PYTEST_ARGS)
+
+export PYTHONDONTWRITEBYTECODE := 1
+MAKEFLAGS += --no-print-directory
+
+.PHONY: help demo test lint test-unit test-lab test-slow build deb lab-image clean root rust checks
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
+
+# The lab's image mostly waits for the network, so `demo` and `test` build it while Rust compiles.
+demo: root rust ## Boot a lab, install the packages on it and show pods talking (root)
+	@tools/apt-install $(sort $(BUILD_PACKAGES) $(LAB_PACKAGES))
+	@$(MAKE) -j2 lab-image deb
+	@tests/lab/demo
+
+test: root rust ## lint, test-unit and test-lab (root)
+	@tools/apt-install $(sort $(BUILD_PACKAGES) $(CHECK_PACKAGES) $(LAB_PACKAGES))
+	@$(MAKE) -j2 lab-image checks
+	@$(MAKE) test-lab
+
+checks:
+	@$(MAKE) lint
+	@$(MAKE) test-unit
+	@$(MAKE) build
+
+lint: rust $(VENV)/installed ## Check the format and lint Rust, shell and Python
+	@tools/apt-install $(BUILD_PACKAGES) $(CHECK_PACKAGES)
+	$(CARGO) fmt --check
+	shellcheck --external-sources $$(tools/scripts shell)
+	$(KEEP) $(VENV)/bin/ruff check $$(tools/scripts python)
+	$(KEEP) $(VENV)/bin/ruff format --check $$(tools/scripts python)
+	$(KEEP) $(VENV)/bin/mypy $$(tools/scripts python | grep -v ^tests/e2e/)
+	$(CARGO) clippy --locked --all-targets -- -D warnings
+
+test-unit: root rust ## Run the Rust tests; some make network namespaces (root)
+	@tools/apt-install $(BUILD_PACKAGES) $(CHECK_PACKAGES)
+	$(CARGO) test --locked
+
+test-lab: root deb lab-image $(VENV)/installed ## Run the end-to-end tests on a fresh lab (root)
+	$(PYTEST) -m 'not slow'
+
+test-slow: root deb lab-image $(VENV)/installed ## Run the slow end-to-end tests on a fresh lab (root)
+	$(PYTEST) -m slow
+
+build: rust ## Build the programs into target/release
+	@tools/apt-install $(BUILD_PACKAGES)
+	$(KEEP) tools/build-programs
+
+deb: build ## Build the Debian packages into target/packages
+	$(KEEP) tools/build-deb
+
+lab-image: root ## Install what the lab needs and fill its cache (root)
+	@tools/apt-install $(LAB_PACKAGES)
+	tests/lab/lab build
+
+clean: ## Delete target/; labs and their cache stay
+	rm -rf target
+
+root:
+	@[ "$$(id -u)" = 0 ] || { echo "This needs root: run 'sudo make $(MAKECMDGOALS)'" >&2; exit 1; }
+
+rust:
+	@tools/cargo --version >/dev/null
+
+$(VENV)/installed: tools/requirements.txt
+	@tools/apt-install $(CHECK_PACKAGES)
+	$(KEEP) /usr/bin/python3 -m venv --clear $(VENV)
+	$(KEEP) $(VENV)/bin/pip install --quiet --requirement $<
+	@$(KEEP) touch $@
