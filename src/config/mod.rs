@@ -17,6 +17,8 @@ mod settings;
 mod store;
 mod substitute;
 mod syntax;
+#[cfg(test)]
+mod tests;
 mod value;
 
 pub use flags::Sources;

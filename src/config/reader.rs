@@ -57,6 +57,7 @@ impl<'a> Reader<'a> {
         if let Ok(section) = expand(&store, neutron::AUTH_SECTION, &written)
             && !section.text.is_empty()
             && !section.secret
+            && value::check_shape(&section.text, Kind::Text).is_ok()
         {
             store.login_section = section_name(&section.text);
         }

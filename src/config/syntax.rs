@@ -117,9 +117,10 @@ impl Scan<'_> {
     }
 
     fn header(&mut self, header: &str, indent: usize) {
-        // Also after a bad header, so that the options below it are not blamed as well.
         self.in_section = true;
         let Some((name, rest)) = header.split_once(']').filter(|(name, _)| !name.trim().is_empty()) else {
+            // A stand-in, so that the options below are not blamed as well.
+            self.numbered.push_str("[?]\n");
             return self.error("this is not a whole section header", "Write it like [kubernetes]");
         };
         let _ = writeln!(self.numbered, "[{name} ]");

@@ -89,7 +89,9 @@ fn comment_start(line: &str) -> Option<usize> {
 
 /// Checks what every value of a kind must obey.
 pub fn check_shape(text: &str, kind: Kind) -> Result<(), Complaint> {
-    if text.contains('\n') && (kind != Kind::List || text.lines().skip(1).any(|line| line.contains('='))) {
+    if text.contains('\n')
+        && (kind != Kind::List || text.lines().skip(1).any(|line| line.contains('=') || line.contains(": ")))
+    {
         return Err(Complaint::new("the value runs on into the indented line below it", "Remove that line's indent"));
     }
     let placeholder = match kind {

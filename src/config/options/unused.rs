@@ -7,7 +7,10 @@ pub mod binding {
         "binding";
         unused: [
             missed("link_iface", NO_NESTING).daemon(),
-            missed("default_driver", NO_NESTING).default("kuryr.lib.binding.drivers.veth").formerly(&["driver"]).daemon(),
+            missed("default_driver", NO_NESTING)
+                .default("kuryr.lib.binding.drivers.veth")
+                .formerly(&["driver"])
+                .daemon(),
             moot("veth_dst_prefix"),
             moot("enabled_drivers"),
         ]

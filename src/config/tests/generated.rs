@@ -1,0 +1,183 @@
+//! Makes `etc/kuryr/kuryr.conf` and `docs/options.md` from the declarations, and fails if they have drifted.
+
+use std::fmt::Write;
+use std::path::Path;
+use std::{env, fs};
+
+use super::{assert_one, files};
+use crate::config::Role;
+use crate::config::options::{self, Effect, IGNORED_SECTIONS, Kind, Opt, SECTIONS};
+
+const COMMENT_WIDTH: usize = 80;
+
+const SAMPLE_HEAD: &str = "\
+# Configuration of kuryr-controller and kuryr-daemon. The two may share a file.
+#
+# To get started, fill in the options marked SET THIS, and remove the # in front
+# of each. A node needs only those in [kubernetes], and should not be given the
+# OpenStack password. The API server will also want a token or a client
+# certificate; a kubeconfig can supply all of that instead. Options without the
+# mark are shown with their defaults.
+#
+# To check this file:  kuryrctl config check
+";
+
+const PAGE_HEAD: &str = "\
+# Options
+
+Every option of `kuryr.conf`. [Configuration](configuration.md) explains the syntax and has whole examples. Options
+in bold are the ones to set first.
+
+This page is generated from `src/config/options/` by `UPDATE_GENERATED=1 cargo test`.
+";
+
+fn applied_sections() -> impl Iterator<Item = Vec<&'static Opt>> {
+    let applied =
+        |section: &&[&'static Opt]| section.iter().copied().filter(|opt| opt.is_applied()).collect::<Vec<_>>();
+    SECTIONS.iter().map(applied).filter(|section| !section.is_empty())
+}
+
+fn description(opt: &Opt) -> String {
+    let mut text = opt.help.trim().to_owned();
+    match opt.kind {
+        Kind::Choice { supported: [only], .. } => write!(text, " The only choice is `{only}`."),
+        Kind::Choice { supported, .. } => write!(text, " One of `{}`.", supported.join("`, `")),
+        Kind::Secret(name) => write!(text, " If unset, the systemd credential `{name}`."),
+        _ => Ok(()),
+    }
+    .unwrap();
+    text
+}
+
+fn comment(text: &str) -> String {
+    let mut lines = vec!["#".to_owned()];
+    for word in text.replace('`', "").split_whitespace() {
+        if lines.last().unwrap().len() + 1 + word.len() > COMMENT_WIDTH {
+            lines.push("#".to_owned());
+        }
+        write!(lines.last_mut().unwrap(), " {word}").unwrap();
+    }
+    lines.join("\n")
+}
+
+fn sample() -> String {
+    // A driver that has no alternative is nothing to configure.
+    let is_settable = |opt: &Opt| !matches!(opt.kind, Kind::Choice { supported: [_], .. }) || opt.default.is_none();
+    let mut text = SAMPLE_HEAD.to_owned();
+    for section in applied_sections() {
+        let shared_role = section[0].only_for.filter(|role| section.iter().all(|opt| opt.only_for == Some(*role)));
+        writeln!(text, "\n\n[{}]", section[0].section).unwrap();
+        if let Some(role) = shared_role {
+            writeln!(text, "# Only {} reads this section.", role.program()).unwrap();
+        }
+        for opt in section.into_iter().filter(|opt| is_settable(opt)) {
+            let mark = if opt.example.is_some() { "SET THIS. " } else { "" };
+            let role = opt.only_for.filter(|_| shared_role.is_none()).map(|role| format!(" ({})", role.program()));
+            let help = comment(&format!("{mark}{}{}", description(opt), role.unwrap_or_default()));
+            let assignment = format!("#{} = {}", opt.name, opt.example.or(opt.default).unwrap_or_default());
+            writeln!(text, "\n{help}\n{}", assignment.trim_end()).unwrap();
+        }
+    }
+    text
+}
+
+fn code_list<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
+    names.into_iter().map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ")
+}
+
+fn row(opt: &Opt) -> String {
+    let name = if opt.example.is_some() { format!("**`{}`**", opt.name) } else { format!("`{}`", opt.name) };
+    let kind = match opt.kind {
+        Kind::Text => "text".into(),
+        Kind::Path => "path".into(),
+        Kind::Url => "URL".into(),
+        Kind::Secret(_) => "secret".into(),
+        Kind::Switch => "boolean".into(),
+        Kind::Number { min, max } => format!("{min} to {max}"),
+        Kind::List => "list".into(),
+        Kind::Choice { .. } => "choice".into(),
+    };
+    let role = match opt.only_for {
+        None => "both",
+        Some(Role::Controller) => "controller",
+        Some(Role::Daemon) => "daemon",
+    };
+    let mut meaning = description(opt);
+    if let Kind::Choice { unsupported: unsupported @ [_, ..], .. } = opt.kind {
+        write!(meaning, " Not supported by this release: {}.", code_list(unsupported.iter().copied())).unwrap();
+    }
+    if !opt.old_names.is_empty() {
+        write!(meaning, " Old name: {}.", code_list(opt.old_names.iter().copied())).unwrap();
+    }
+    format!("| {name} | {kind} | {} | {role} | {meaning} |", code_list(opt.default))
+}
+
+fn page() -> String {
+    let mut text = PAGE_HEAD.to_owned();
+    for section in applied_sections() {
+        writeln!(text, "\n## `[{}]`\n", section[0].section).unwrap();
+        text += "| Option | Type | Default | Read by | Meaning |\n|---|---|---|---|---|\n";
+        section.iter().for_each(|opt| writeln!(text, "{}", row(opt)).unwrap());
+    }
+    text += "\n## Options without effect\n\nThese options of the Python Kuryr are accepted. One that is set to \
+             anything but its old default may draw a warning.\n\n| Section | With a warning | Silently |\n|---|---|---|\n";
+    for section in SECTIONS.iter().filter(|section| section.iter().any(|opt| !opt.is_applied())) {
+        let names = |wanted: fn(Effect) -> bool| {
+            let opts = section.iter().filter(|opt| wanted(opt.effect));
+            code_list(opts.flat_map(|opt| [opt.name].into_iter().chain(opt.old_names.iter().copied())))
+        };
+        let (warned, silent) =
+            (names(|effect| matches!(effect, Effect::Missed(_))), names(|effect| effect == Effect::Moot));
+        writeln!(text, "| `{}` | {warned} | {silent} |", section[0].section).unwrap();
+    }
+    writeln!(text, "| {} |  | any option |", code_list(IGNORED_SECTIONS.iter().copied())).unwrap();
+    text
+}
+
+fn assert_current(name: &str, wanted: &str) {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(name);
+    if env::var_os("UPDATE_GENERATED").is_some() {
+        fs::write(&path, wanted).unwrap();
+    }
+    assert!(fs::read_to_string(&path).unwrap() == wanted, "{name} is stale: run UPDATE_GENERATED=1 cargo test");
+}
+
+#[test]
+fn the_shipped_file_is_current() {
+    assert_current("etc/kuryr/kuryr.conf", &sample());
+}
+
+#[test]
+fn the_options_page_is_current() {
+    assert_current("docs/options.md", &page());
+}
+
+#[test]
+fn the_untouched_file_starts_nothing_and_says_what_to_set() {
+    let inputs = files(&[&sample()]);
+    assert_one(&inputs.report(Role::Daemon).errors, &["[kubernetes] api_root: is not set", "In kuryr.conf"]);
+    let report = inputs.report(Role::Controller);
+    let missing: Vec<_> = report.errors.iter().map(|error| error.to_string()).collect();
+    let missing: Vec<_> = missing.iter().map(|error| error.split([' ', ':']).nth(1).unwrap()).collect();
+    assert_eq!(missing, ["api_root", "auth_url", "username", "password", "pod_subnet", "pod_security_groups"]);
+    assert_eq!(report.warnings, []);
+}
+
+#[test]
+fn the_shipped_file_is_valid_with_every_option_uncommented() {
+    let text = sample().replace("\n#\n", "\n").replace("\n# ", "\n; ").replace("\n#", "\n").replace("<password>", "x");
+    for role in [Role::Controller, Role::Daemon] {
+        let report = files(&[&text]).report(role);
+        assert_eq!(report.errors, []);
+        assert_one(&report.warnings, &["ssl_verify_server_crt"]);
+    }
+}
+
+#[test]
+fn no_name_is_declared_twice() {
+    for opt in options::all() {
+        for name in opt.old_names.iter().chain([&opt.name]) {
+            assert_eq!(options::in_section(opt.section).filter(|other| other.answers_to(name)).count(), 1, "{name}");
+        }
+    }
+}

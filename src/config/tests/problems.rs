@@ -1,0 +1,133 @@
+//! Each mistake draws one message, with its place and its cure.
+
+use super::*;
+
+#[test]
+fn a_bad_value_stops_the_controller() {
+    for (section, line, says) in [
+        ("neutron_defaults", "project = {id_of_project}", "placeholder"),
+        ("neutron_defaults", "pod_security_groups = a, <id>", "placeholder"),
+        ("neutron_defaults", "pod_security_groups = {id_of_group(s), comma separated}", "placeholder"),
+        ("neutron_defaults", "pod_subnet = a,b,c", "names 3 subnets"),
+        ("neutron_defaults", "pod_subnet =", "is not set"),
+        ("neutron_defaults", "network_device_mtu = 9", "at least 68"),
+        ("neutron", "auth_url = http://{keystone}:5000", "placeholder"),
+        ("neutron", "auth_url = keystone:5000", "does not start with http"),
+        ("neutron", "auth_url = http://k.test:5000/v2.0/", "/v3"),
+        ("neutron", "auth_type = v3oidcpassword", "Use password or"),
+        ("neutron", "password = pa$word", "Write $$"),
+        ("neutron", "timeout = 30s", "from 1 to 86400: \"30s\""),
+        ("neutron", "region_name = $region_name", "circle"),
+        ("neutron", "trust_id = t\nproject_id = p", "cannot be combined with project_id"),
+        ("kubernetes", "api_root = https://a.test:99999", "invalid port"),
+        ("kubernetes", "api_root = https://a.test\n  token_file = /t", "indented line"),
+        ("kubernetes", "use_events = maybe", "true or false"),
+        ("kubernetes", "cluster_id = my cluster", "letters, digits"),
+        ("kubernetes", "pod_vif_driver = nested-vlan", "not supported by this release"),
+        ("kubernetes", "pod_subnets_driver = namespace", "not supported by this release"),
+        ("kubernetes", "pod_security_groups_driver = policy", "not supported by this release"),
+        ("kubernetes", "pod_project_driver = annotation", "not supported by this release"),
+        ("kubernetes", "enabled_handlers = service,endpoints", "not supported by this release"),
+        ("kubernetes", "enabled_handlers = vif,kuryrprot", "nearest name is kuryrport"),
+        ("health_server", "port = 65536", "from 0 to 65535"),
+    ] {
+        let place = format!("kuryr.conf:2: [{section}] {}:", line.split(' ').next().unwrap());
+        assert_one(&valid_and(&format!("[{section}]\n{line}\n")).report(Role::Controller).errors, &[&place, says]);
+    }
+}
+
+#[test]
+fn a_bad_value_stops_the_daemon() {
+    for (text, says) in [
+        ("[os_vif_ovs]\novsdb_connection = ssl:192.0.2.1:6640", "unix:PATH or tcp:IP:PORT"),
+        ("[os_vif_ovs]\novsdb_connection = ,", "unix:PATH or tcp:IP:PORT"),
+        ("[cni_daemon]\nrun_dir = run", "not absolute"),
+        ("[cni_daemon]\nnode_name = a/b", "kubectl get nodes"),
+        ("[neutron_defaults]\novs_bridge = br int", "list-br"),
+        ("[kubernetes]\napi_root =", "is not set"),
+    ] {
+        assert_one(&valid_and(text).report(Role::Daemon).errors, &["kuryr.conf:2: [", says]);
+    }
+}
+
+#[test]
+fn a_syntax_error_names_its_line_and_nothing_else_is_blamed() {
+    for (text, says) in [
+        ("\r\n\r\napi_root = x", "in no section"),
+        ("[a]\n\nwords\nb = c", "has no \"=\""),
+        ("#\n#\n[a\nb = c", "section header"),
+        ("[a]\n\nb = \0", "not plain UTF-8"),
+    ] {
+        assert_one(&files(&[text]).report(Role::Controller).errors, &["kuryr.conf:3: ", says]);
+    }
+}
+
+#[test]
+fn a_guess_or_an_idle_option_draws_one_warning() {
+    for (text, says) in [
+        ("[DEFAULT]use_stderr = true", "read as an option"),
+        ("[neutron] # login", "read as a comment"),
+        ("[kubernetes]\nenabled_handlers = vif,kuryrport  # lb, lbaasspec", "read as a comment"),
+        ("[kubernetes]\nPort-Debug = true", "read as [kubernetes] port_debug"),
+        ("[default]\ndebug = true", "read as [DEFAULT] debug"),
+        ("[neutron]\nUSERNAME = other", "is ignored"),
+        ("[kubernetes]\napi_rot = x", "nearest name is api_root"),
+        ("[kubernetes]\nfavourite_colour = x", "favourite_colour: is not an option"),
+        ("[DEFAULT]\napi_root = x", "belongs in [kubernetes]"),
+        ("[neutron_default]\na = 1\nb = 2", "nearest name is [neutron_defaults]"),
+        ("[neutron]\nauth_plugin = password", "old name of auth_type"),
+        ("[neutron]\npassword = abc # mine", "part of the secret"),
+        ("[neutron]\npassword = <password>", "placeholder"),
+        ("[neutron]\nproject_name = p", "default domain is assumed"),
+        ("[neutron]\nauth_url = https://k.test\ninsecure = true", "pose as Keystone"),
+        ("[kubernetes]\napi_root = https://a.test", "pose as the API server"),
+        ("[kubernetes]\napi_root = http://u:p@a.test", "user and password in the URL"),
+        ("[kubernetes]\nkubeconfig = /k", "api_root: has no effect, because kubeconfig is set"),
+        ("[kubernetes]\nvif_pool_driver = neutron\nvif_pool_driver = neutron", "no port pools"),
+        ("[kubernetes]\ncontroller_ha = yes", "only one controller"),
+        ("[kubernetes]\nenabled_handlers = vif,lb,lbaasspec,policy", "handle Services or enforce NetworkPolicies"),
+        ("[kubernetes]\nwatch_retry_timeout = 5\n  port_debug = true", "which is lost"),
+        ("[DEFAULT]\nlog_date_format = %", "strftime"),
+    ] {
+        let report = valid_and(text).report(Role::Controller);
+        assert_eq!(report.errors, [], "{text}");
+        assert_one(&report.warnings, &[says]);
+    }
+}
+
+#[test]
+fn options_that_nobody_would_miss_are_accepted_silently() {
+    let text = "[kubernetes]\ncontroller_ha = No\nvif_pool_driver = noop\nwatch_retry_timeout = 5\n\
+                [oslo_concurrency]\nlock_path = /l\n[subnet_caching]\ncaching = true\n\
+                [DEFAULT]\nbindir = $pybasedir/bin\n";
+    let report = valid_and(text).report(Role::Controller);
+    assert_eq!((report.errors, report.warnings), (vec![], vec![]));
+}
+
+#[test]
+fn the_daemon_is_silent_about_the_controllers_options() {
+    let text = "[kubernetes]\npod_vif_driver = nested-vlan\nvif_pool_driver = nested\nenabled_handlers = x # y\n\
+                [neutron]\npassword = pa$word\nusernme = u\nsome_thing = 1\nauth_plugin = x\n\
+                [neutron_defaults]\nproject = {id_of_project}\n[vif_pool]\nports_pool_min = 9\n";
+    let report = files(&[NODE, text]).report(Role::Daemon);
+    assert_eq!((report.errors, report.warnings), (vec![], vec![]));
+}
+
+#[test]
+fn a_bad_variable_or_credential_is_named() {
+    let errors = valid_and("").with("OS_DEFAULT__DEBUG", "loud").report(Role::Daemon).errors;
+    assert_one(&errors, &["$OS_DEFAULT__DEBUG: [DEFAULT] debug"]);
+    let mut inputs = files(&[NODE, PLACEMENT, KEYSTONE, USER]);
+    inputs.credentials.insert("kuryr.password", Err("it is not UTF-8 text".into()));
+    assert_one(&inputs.report(Role::Controller).errors, &["systemd credential kuryr.password", "not UTF-8"]);
+}
+
+#[test]
+fn values_and_references_have_limits() {
+    let long = format!("[neutron]\nregion_name = {}", "x".repeat(65_537));
+    assert_one(&valid_and(&long).report(Role::Controller).errors, &["longer than 65536 bytes"]);
+    let wide =
+        format!("[neutron]\nregion_name = {}\n[DEFAULT]\nbindir = {}", "$bindir".repeat(20), "$pybasedir".repeat(20));
+    assert_one(&valid_and(&wide).report(Role::Controller).errors, &["too many"]);
+    assert_eq!(files(&[&"noise\n".repeat(1000)]).report(Role::Daemon).errors.len(), 10);
+}
