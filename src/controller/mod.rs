@@ -1,0 +1,158 @@
+//! `kuryr-controller`: makes Neutron match Kubernetes. The only holder of OpenStack credentials.
+
+mod ports;
+mod queue;
+mod topology;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use kube::api::ObjectMeta;
+use kube::runtime::watcher;
+use serde::Deserialize;
+use tracing::info;
+
+use self::ports::Ports;
+use self::queue::Queue;
+use self::topology::Topology;
+use crate::config::{ControllerSettings, Located, Logging, Problem};
+use crate::kubernetes::{self, Cache, Cluster, Events, manifests};
+use crate::model::kuryr_node::KuryrNode;
+use crate::model::kuryr_port::KuryrPort;
+use crate::model::pod::Pod;
+use crate::model::{ObjectKey, api_resource};
+use crate::openstack::{Neutron, Session};
+use crate::runtime::{Backoff, Failure, Health, Process, Service};
+
+/// What every reconciler shares.
+struct Context {
+    settings: ControllerSettings,
+    /// In the mark of everything that we create.
+    cluster_id: String,
+    cluster: Cluster,
+    neutron: Neutron,
+    events: Events,
+    topology: Topology,
+    pods: Cache<Pod>,
+    records: Cache<KuryrPort>,
+    nodes: Cache<KuryrNode>,
+}
+
+impl Service for ControllerSettings {
+    const NAME: &str = "kuryr-controller";
+
+    fn logging(&self) -> &Logging {
+        &self.logging
+    }
+
+    fn health_port(&self) -> &Located<u16> {
+        &self.health_port
+    }
+
+    async fn run(self, Process { health, stopping }: Process) -> Result<(), Failure> {
+        let Some(context) = stopping.run_until_cancelled(Context::gather(self, &health)).await else { return Ok(()) };
+        let context = &context?;
+        let queue = &Queue::default();
+        let ports = Ports::new(context, queue);
+        let filled = || async { tokio::join!(context.pods.filled(), context.records.filled(), context.nodes.filled()) };
+        // Nothing is decided on half a view: a record whose pod is not listed yet would look abandoned.
+        let reconcile = async {
+            if stopping.run_until_cancelled(filled()).await.is_some() {
+                queue.work(&stopping, |pod| ports.reconcile(pod)).await;
+            }
+        };
+        let background = async {
+            filled().await;
+            info!("Serving cluster {}", context.cluster_id);
+            tokio::join!(context.summarize(&health), ports.tend(), context.topology.advise(context)).0
+        };
+        tokio::select! {
+            () = reconcile => Ok(()),
+            never = background => match never {},
+            never = context.watch(&health, queue) => match never {},
+            never = context.topology.follow(context, &health) => match never {},
+        }
+    }
+}
+
+impl Context {
+    /// Waits for peers that are down. Fails on what the configuration has wrong.
+    async fn gather(settings: ControllerSettings, health: &Health) -> Result<Self, Problem> {
+        let session = Arc::new(Session::new(settings.cloud.clone())?);
+        let neutron = Neutron::new(session.clone());
+        let cluster = Cluster::new(&settings.kubernetes).await?;
+        let (topology, cluster_id) = tokio::try_join!(
+            Topology::discover(&session, &neutron, &settings.pods, health),
+            prepare_cluster(&cluster, &settings, health),
+        )?;
+        Ok(Self {
+            events: Events::start(&cluster, settings.kubernetes.use_events, ControllerSettings::NAME, None),
+            pods: Cache::new("The watch of pods"),
+            records: Cache::new("The watch of KuryrPorts"),
+            nodes: Cache::new("The watch of KuryrNodes"),
+            settings,
+            cluster_id,
+            cluster,
+            neutron,
+            topology,
+        })
+    }
+
+    async fn watch(&self, health: &Health, queue: &Queue<ObjectKey>) -> Infallible {
+        let all = watcher::Config::default;
+        // A node that reports a new host name may be what its waiting pods lack.
+        let node_changed = |node: ObjectKey| {
+            let here = self.records.all().into_iter().filter(|record| record.spec.pod_node_name == node.name);
+            here.for_each(|record| queue.push(record.key()));
+        };
+        tokio::select! {
+            never = self.pods.follow(&self.cluster, all().fields("spec.nodeName!="), health, |pod| queue.push(pod)) => never,
+            never = self.records.follow(&self.cluster, all(), health, |pod| queue.push(pod)) => never,
+            never = self.nodes.follow(&self.cluster, all(), health, node_changed) => never,
+        }
+    }
+
+    async fn summarize(&self, health: &Health) -> Infallible {
+        let mut changes = futures::stream::select(self.records.changes(), self.nodes.changes()).boxed();
+        loop {
+            changes.next().await;
+            health.serving(format!("Serving {} pods on {} nodes", self.records.count(), self.nodes.count()));
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+struct Namespace {
+    metadata: ObjectMeta,
+}
+api_resource!(Namespace, "", "Namespace", "namespaces", ClusterResourceScope);
+
+/// Installs our definitions, and returns the cluster's id.
+async fn prepare_cluster(cluster: &Cluster, settings: &ControllerSettings, health: &Health) -> Result<String, Problem> {
+    const SUBJECT: &str = "The Kubernetes API";
+    let identify = async || match &settings.cluster_id {
+        Some(id) => Ok(id.clone()),
+        None => (cluster.get::<Namespace>(&ObjectKey::cluster_wide("kube-system")).await?)
+            .and_then(|namespace| namespace.metadata.uid)
+            .ok_or_else(|| kubernetes::Error::NotFound("namespace kube-system; check [kubernetes] api_root".into())),
+    };
+    let attempt = async || {
+        let id = identify().await?;
+        manifests::install_definitions(cluster).await.map(|()| id)
+    };
+    let mut backoff = Backoff::default();
+    loop {
+        match attempt().await {
+            Ok(id) => {
+                health.working(SUBJECT);
+                return Ok(id);
+            }
+            Err(kubernetes::Error::Config(problem)) => return Err(problem),
+            Err(error) => health.failing(SUBJECT, error),
+        }
+        backoff.sleep().await;
+    }
+}

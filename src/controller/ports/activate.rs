@@ -1,0 +1,97 @@
+//! Follows a new port until it carries traffic, and steps in when it does not.
+
+use std::convert::Infallible;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use kube::Resource;
+use tokio::sync::{Notify, oneshot};
+use tokio::time::{Instant, sleep};
+
+use super::{Outcome, Ports, Trouble};
+use crate::model::Id;
+use crate::model::kuryr_port::KuryrPort;
+use crate::model::neutron::Port;
+use crate::model::pod::Pod;
+use crate::model::vif::Vif;
+use crate::openstack::{Error, Neutron};
+use crate::plan::activation::{Stuck, Verdict, judge};
+use crate::runtime::lock;
+
+/// How long a look-up waits for others to join it. No port is active sooner.
+const GATHERING: Duration = Duration::from_millis(400);
+
+#[derive(Clone, Copy)]
+pub struct Wait {
+    since: Instant,
+    rebinds: u32,
+}
+
+type Answer = Result<Option<Port>, Error>;
+
+/// Neutron has no watch. All pods that wait share one list call.
+#[derive(Default)]
+pub struct Lookups {
+    asked: Mutex<Vec<(Id, oneshot::Sender<Answer>)>>,
+    wake: Notify,
+}
+
+impl Lookups {
+    async fn look_up(&self, port: &Id) -> Option<Answer> {
+        let (reply, answer) = oneshot::channel();
+        lock(&self.asked).push((port.clone(), reply));
+        self.wake.notify_one();
+        answer.await.ok()
+    }
+
+    pub async fn serve(&self, neutron: &Neutron) -> Infallible {
+        loop {
+            self.wake.notified().await;
+            sleep(GATHERING).await;
+            let (ids, replies): (Vec<_>, Vec<_>) = std::mem::take(&mut *lock(&self.asked)).into_iter().unzip();
+            let found = neutron.list_any::<Port>("id", &ids).await;
+            for (id, reply) in ids.iter().zip(replies) {
+                let port = found.as_ref().map(|ports| ports.iter().find(|port| port.id == *id).cloned());
+                let _ = reply.send(port.map_err(Error::clone));
+            }
+        }
+    }
+}
+
+impl Ports<'_> {
+    pub(super) async fn activate(&self, pod: &Pod, record: &KuryrPort, vif: &Vif) -> Result<Outcome, Trouble> {
+        let (neutron, key, host) = (&self.context.neutron, pod.key(), self.neutron_host(pod));
+        let wait = *lock(&self.activating).entry(key.clone()).or_insert(Wait { since: Instant::now(), rebinds: 0 });
+        let verdict = if pod.has_network() {
+            // The node has seen the port work. Whatever Neutron's status says, a running pod is left alone.
+            Verdict::Active
+        } else {
+            let Some(port) = self.lookups.look_up(&vif.port).await else { return Ok(Outcome::Failed) };
+            judge(port?.as_ref(), &host, wait.since.elapsed(), wait.rebinds)
+        };
+        let tell = |trouble: Trouble| {
+            self.context.events.warn(pod.object_ref(&()), trouble.reason(), trouble.to_string(), None);
+        };
+        match verdict {
+            Verdict::LookAgainIn(rest) => return Ok(Outcome::AgainIn(rest)),
+            Verdict::Active => self.record_vif(record, Some(Vif { active: true, ..vif.clone() })).await?,
+            Verdict::Replace => {
+                tell(Trouble::Vanished(vif.port.clone()));
+                self.record_vif(record, None).await?;
+            }
+            Verdict::Rebind(stuck) => {
+                if stuck != Stuck::NotBoundHere {
+                    let (port, host, waited) = (vif.port.clone(), host.clone(), wait.since.elapsed().as_secs());
+                    tell(Trouble::StaysDown { port, host, waited, disabled: stuck == Stuck::Disabled });
+                    // Naming the same host again would change nothing.
+                    neutron.bind_port(&vif.port, "").await?;
+                }
+                let rebinds = wait.rebinds + u32::from(stuck != Stuck::NotBoundHere);
+                lock(&self.activating).insert(key, Wait { since: Instant::now(), rebinds });
+                self.require_bound(pod, &neutron.bind_port(&vif.port, &host).await?, &host).await?;
+                return Ok(Outcome::AgainIn(Duration::ZERO));
+            }
+        }
+        Ok(Outcome::Done)
+    }
+}

@@ -1,0 +1,155 @@
+//! Gives each pod a Neutron port and takes it back. Nothing else writes ports.
+
+mod activate;
+mod provide;
+mod release;
+mod strays;
+mod trouble;
+
+use std::collections::{BTreeSet, HashMap};
+use std::convert::Infallible;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use kube::Resource;
+use kube::api::Patch;
+use serde_json::json;
+use tokio::time::Instant;
+use tracing::debug;
+
+use self::activate::{Lookups, Wait};
+use self::strays::Strays;
+use self::trouble::Trouble;
+use super::Context;
+use super::queue::{Outcome, Queue};
+use crate::model::ObjectKey;
+use crate::model::kuryr_port::{KuryrPort, PRIMARY};
+use crate::model::pod::{INHERITED_FINALIZER, INTERFACES_ANNOTATION, Pod};
+use crate::model::vif::Vif;
+use crate::plan::pod::{Step, missing_annotation, next_step};
+use crate::runtime::lock;
+
+/// kubelet makes a new mirror pod at its next sync, which is at most 90 s away.
+const MIRROR_PATIENCE: Duration = Duration::from_secs(120);
+
+pub struct Ports<'a> {
+    context: &'a Context,
+    queue: &'a Queue<ObjectKey>,
+    lookups: Lookups,
+    strays: Strays,
+    /// Losing what follows, in a restart, only makes a wait longer.
+    activating: Mutex<HashMap<ObjectKey, Wait>>,
+    mirror_gone_since: Mutex<HashMap<ObjectKey, Instant>>,
+    short_of_room: Mutex<BTreeSet<ObjectKey>>,
+}
+
+impl<'a> Ports<'a> {
+    pub fn new(context: &'a Context, queue: &'a Queue<ObjectKey>) -> Self {
+        Self {
+            context,
+            queue,
+            lookups: Lookups::default(),
+            strays: Strays::default(),
+            activating: Mutex::default(),
+            mirror_gone_since: Mutex::default(),
+            short_of_room: Mutex::default(),
+        }
+    }
+
+    /// The work that belongs to no single pod.
+    pub async fn tend(&self) -> Infallible {
+        tokio::select! {
+            never = self.lookups.serve(&self.context.neutron) => never,
+            never = self.strays.collect(self.context) => never,
+        }
+    }
+
+    pub async fn reconcile(&self, key: ObjectKey) -> Outcome {
+        let (pod, record) = (self.context.pods.get(&key), self.context.records.get(&key));
+        let (pod, record) = (pod.as_deref(), record.as_deref());
+        let step = next_step(pod, record);
+        self.forget_other_steps(&key, &step);
+        // Side by side, so that a Neutron that hangs does not hold up the pod's own metadata.
+        let (stepped, tidied) = tokio::join!(self.take(&key, step), self.update_pod(pod, record));
+        match stepped.and_then(|outcome| tidied.map(|()| outcome)) {
+            Ok(outcome) => outcome,
+            Err(trouble) => {
+                self.report(key, pod, record, &trouble);
+                Outcome::Failed
+            }
+        }
+    }
+
+    async fn take(&self, key: &ObjectKey, step: Step<'_>) -> Result<Outcome, Trouble> {
+        match step {
+            Step::Nothing => {}
+            Step::Record(pod) => self.record_and_provide(pod).await?,
+            Step::Provide(pod, record) => self.resume_providing(pod, record).await?,
+            Step::Activate(pod, record, vif) => return self.activate(pod, record, vif).await,
+            Step::Release(record) => return self.release(record).await,
+            Step::AwaitMirror(record) => {
+                let gone_for = lock(&self.mirror_gone_since).entry(key.clone()).or_insert_with(Instant::now).elapsed();
+                return match MIRROR_PATIENCE.checked_sub(gone_for) {
+                    Some(rest) => Ok(Outcome::AgainIn(rest)),
+                    None => self.release(record).await,
+                };
+            }
+            Step::Unusable(_, reason) => return Err(Trouble::UnusableRecord(reason.into())),
+        }
+        Ok(Outcome::Done)
+    }
+
+    fn forget_other_steps(&self, key: &ObjectKey, step: &Step<'_>) {
+        lock(&self.short_of_room).remove(key);
+        if !matches!(step, Step::Activate(..)) {
+            lock(&self.activating).remove(key);
+        }
+        if !matches!(step, Step::AwaitMirror(_)) {
+            lock(&self.mirror_gone_since).remove(key);
+        }
+    }
+
+    async fn update_pod(&self, pod: Option<&Pod>, record: Option<&KuryrPort>) -> Result<(), Trouble> {
+        let Some(pod) = pod else { return Ok(()) };
+        let annotation = missing_annotation(pod, record);
+        if annotation.is_none() && !pod.has_inherited_finalizer() {
+            return Ok(());
+        }
+        // The UID keeps the patch off a namesake. A resource version would clash with kubelet's status updates.
+        let mut metadata = json!({"uid": pod.uid()});
+        if let Some(annotation) = annotation {
+            metadata["annotations"] = json!({INTERFACES_ANNOTATION: annotation});
+        }
+        if pod.has_inherited_finalizer() {
+            metadata["$deleteFromPrimitiveList/finalizers"] = json!([INHERITED_FINALIZER]);
+        }
+        let written = self.context.cluster.patch(&pod.key(), Patch::Strategic(json!({"metadata": metadata}))).await?;
+        self.context.pods.catch_up_with(&written).await;
+        Ok(())
+    }
+
+    async fn record_vif(&self, record: &KuryrPort, vif: Option<Vif>) -> Result<(), Trouble> {
+        let mut wanted = record.clone();
+        wanted.set_primary_vif(vif);
+        let changes = json!({"status": {"vifs": {PRIMARY: wanted.status.vifs.get(PRIMARY)}}});
+        let written = self.context.cluster.update(record, changes).await?;
+        self.context.records.catch_up_with(&written).await;
+        Ok(())
+    }
+
+    fn report(&self, key: ObjectKey, pod: Option<&Pod>, record: Option<&KuryrPort>, trouble: &Trouble) {
+        if trouble.is_outdated_view() {
+            return debug!("Pod {key} will be looked at again. {trouble}");
+        }
+        if trouble.casts_doubt_on_topology() {
+            self.context.topology.doubt();
+        }
+        if trouble.is_lack_of_room() {
+            lock(&self.short_of_room).insert(key);
+        }
+        if let Some(about) = pod.map(|pod| pod.object_ref(&())).or_else(|| record.map(|record| record.object_ref(&())))
+        {
+            self.context.events.warn(about, trouble.reason(), trouble.to_string(), trouble.request_id());
+        }
+    }
+}

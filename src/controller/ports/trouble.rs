@@ -1,0 +1,139 @@
+//! What can keep a pod from its port, in the words of the Event that it gets.
+
+use reqwest::StatusCode;
+
+use crate::model::Id;
+use crate::model::neutron::{Agent, Port};
+use crate::plan::pod_network::Unpluggable;
+use crate::{kubernetes, openstack};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Trouble {
+    #[error("{} {}", .0, diagnose(.0).1)]
+    OpenStack(#[from] openstack::Error),
+    #[error(transparent)]
+    Kubernetes(#[from] kubernetes::Error),
+    #[error("Port {port} is {state} on host {host}. {advice} Binding is retried.")]
+    Unbound { port: Id, state: String, host: String, advice: String },
+    #[error("Port {port} is still DOWN on host {host} after {waited} s, and is being bound again. {}", down_advice(*.disabled, .port))]
+    StaysDown { port: Id, host: String, waited: u64, disabled: bool },
+    #[error("Port {0} was deleted in Neutron before the pod started. The pod gets a new one.")]
+    Vanished(Id),
+    #[error("Port {port} cannot be used: {why}. Change that in OpenStack, and delete the pod.")]
+    Unpluggable { port: Id, why: Unpluggable },
+    #[error("The pod's KuryrPort cannot be used: {0}. Delete the pod, so that it gets a new one.")]
+    UnusableRecord(String),
+}
+
+const QUOTA: &str = "QuotaExceeded";
+const SUBNET_FULL: &str = "SubnetFull";
+
+/// The Event's reason, and the cure.
+fn diagnose(error: &openstack::Error) -> (&'static str, &'static str) {
+    match error.refusal().map_or("", |refusal| &refusal.kind) {
+        "OverQuota" => (QUOTA, "Raise the project's quota with `openstack quota set --ports`."),
+        "IpAddressGenerationFailure" => {
+            (SUBNET_FULL, "The pod waits for an address. Delete pods, or widen the allocation pool of pod_subnet.")
+        }
+        _ if error.is_outage() => ("OpenStackUnavailable", "The call is retried until it works."),
+        _ if error.has_status(StatusCode::FORBIDDEN) => {
+            ("PortRefused", "Give the user in [neutron] the admin or service role: binding a port to a host needs it.")
+        }
+        _ if error.is_not_found() => {
+            ("PortRefused", "Check project, pod_subnet and pod_security_groups in [neutron_defaults].")
+        }
+        _ => ("PortRefused", "The call is retried."),
+    }
+}
+
+fn down_advice(disabled: bool, port: &Id) -> String {
+    if disabled {
+        format!("Somebody has disabled it: run `openstack port set --enable {port}`.")
+    } else {
+        "Check kuryr-daemon, and ovn-controller or the Open vSwitch agent, on that host.".into()
+    }
+}
+
+impl Trouble {
+    /// `agents` are those on `host`, if Neutron would list them.
+    pub fn unbound(port: &Port, host: &str, node: &str, agents: Option<&[Agent]>) -> Self {
+        let advice = match agents {
+            Some([]) => format!(
+                "Neutron has no agent on a host of that name. Check that kuryr-daemon runs on node {node}, or set \
+                 its [cni_daemon] neutron_host to the node's name in `openstack network agent list`."
+            ),
+            Some(agents) if agents.iter().any(|agent| !agent.alive) => {
+                "An agent there is dead. Start ovn-controller or the Open vSwitch agent.".into()
+            }
+            _ => "Check that the host can reach the pod network; Neutron's log has the reason.".into(),
+        };
+        Self::Unbound { port: port.id.clone(), state: port.vif_type.clone(), host: host.into(), advice }
+    }
+
+    pub fn reason(&self) -> &'static str {
+        match self {
+            Self::OpenStack(error) => diagnose(error).0,
+            Self::Kubernetes(_) => "KubernetesWriteFailed",
+            Self::Unbound { .. } | Self::Unpluggable { .. } => "PortBindingFailed",
+            Self::StaysDown { .. } | Self::Vanished(_) => "ActivatePortFailed",
+            Self::UnusableRecord(_) => "UnusableKuryrPort",
+        }
+    }
+
+    pub fn request_id(&self) -> Option<&str> {
+        match self {
+            Self::OpenStack(error) => error.refusal()?.request_id.as_deref(),
+            _ => None,
+        }
+    }
+
+    /// Nothing is wrong, and nobody need be told.
+    pub fn is_outdated_view(&self) -> bool {
+        matches!(self, Self::Kubernetes(error) if error.is_outdated())
+    }
+
+    /// The next port that is released will cure it.
+    pub fn is_lack_of_room(&self) -> bool {
+        matches!(self.reason(), QUOTA | SUBNET_FULL)
+    }
+
+    pub fn casts_doubt_on_topology(&self) -> bool {
+        matches!(self, Self::OpenStack(_)) && !self.is_lack_of_room()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::openstack::Refusal;
+
+    fn refused(status: u16, kind: &str) -> Trouble {
+        let status = StatusCode::from_u16(status).unwrap();
+        let refusal = Refusal { service: "Neutron", status, kind: kind.into(), message: "No".into(), request_id: None };
+        openstack::Error::from(refusal).into()
+    }
+
+    #[test]
+    fn each_refusal_has_its_reason_and_cure() {
+        for (status, kind, reason, cure) in [
+            (409, "OverQuota", "QuotaExceeded", "openstack quota set"),
+            (409, "IpAddressGenerationFailure", "SubnetFull", "allocation pool"),
+            (403, "PolicyNotAuthorized", "PortRefused", "admin or service role"),
+            (404, "SecurityGroupNotFound", "PortRefused", "pod_security_groups"),
+            (503, "", "OpenStackUnavailable", "retried"),
+        ] {
+            let trouble = refused(status, kind);
+            assert_eq!(trouble.reason(), reason);
+            assert!(trouble.to_string().contains(cure), "{trouble}");
+        }
+    }
+
+    #[test]
+    fn a_failed_binding_is_explained_by_the_hosts_agents() {
+        let explain =
+            |agents: &[Agent]| Trouble::unbound(&crate::testing::port("p"), "h", "n", Some(agents)).to_string();
+        assert!(explain(&[]).contains("neutron_host"));
+        assert!(explain(&[Agent { host: "h".into(), alive: false }]).contains("is dead"));
+        assert!(explain(&[Agent { host: "h".into(), alive: true }]).contains("Neutron's log"));
+    }
+}

@@ -1,0 +1,181 @@
+//! A work queue: one pass at a time for each key, many keys at once, and a back-off of its own for each.
+
+use std::collections::{HashMap, VecDeque};
+use std::fmt::Display;
+use std::hash::Hash;
+use std::panic::AssertUnwindSafe;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+use tokio_util::time::{DelayQueue, delay_queue};
+use tracing::error;
+
+use crate::runtime::{Backoff, lock};
+
+/// Passes mostly wait. What protects OpenStack is the session's own limit on calls.
+const PASSES_AT_ONCE: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Done,
+    AgainIn(Duration),
+    Failed,
+}
+
+pub struct Queue<K> {
+    pushed: Mutex<Vec<K>>,
+    wake: Notify,
+}
+
+impl<K> Default for Queue<K> {
+    fn default() -> Self {
+        Self { pushed: Mutex::default(), wake: Notify::new() }
+    }
+}
+
+enum Stage {
+    Ready,
+    Running { pushed_again: bool },
+    Resting(delay_queue::Key),
+}
+
+struct Schedule<K> {
+    stages: HashMap<K, Stage>,
+    backoffs: HashMap<K, Backoff>,
+    ready: VecDeque<K>,
+    resting: DelayQueue<K>,
+}
+
+impl<K: Clone + Eq + Hash> Schedule<K> {
+    fn push(&mut self, key: K) {
+        match self.stages.get_mut(&key) {
+            Some(Stage::Ready) => return,
+            Some(Stage::Running { pushed_again }) => return *pushed_again = true,
+            Some(Stage::Resting(timer)) => drop(self.resting.try_remove(timer)),
+            None => {}
+        }
+        self.make_ready(key);
+    }
+
+    fn make_ready(&mut self, key: K) {
+        self.stages.insert(key.clone(), Stage::Ready);
+        self.ready.push_back(key);
+    }
+
+    fn start_next(&mut self) -> Option<K> {
+        let key = self.ready.pop_front()?;
+        self.stages.insert(key.clone(), Stage::Running { pushed_again: false });
+        Some(key)
+    }
+
+    fn finish(&mut self, key: K, outcome: Outcome) {
+        let rest = match outcome {
+            Outcome::Failed => Some(self.backoffs.entry(key.clone()).or_default().pause()),
+            Outcome::AgainIn(rest) => Some(rest),
+            Outcome::Done => None,
+        };
+        if outcome != Outcome::Failed {
+            self.backoffs.remove(&key);
+        }
+        match (self.stages.remove(&key), rest) {
+            (Some(Stage::Running { pushed_again: true }), _) => self.make_ready(key),
+            (_, Some(rest)) => drop(self.stages.insert(key.clone(), Stage::Resting(self.resting.insert(key, rest)))),
+            (_, None) => {}
+        }
+    }
+}
+
+impl<K: Clone + Eq + Hash + Display> Queue<K> {
+    /// Asks for a pass over `key` that starts after now.
+    pub fn push(&self, key: K) {
+        lock(&self.pushed).push(key);
+        self.wake.notify_one();
+    }
+
+    /// Runs passes until `stopping`, and then lets those in hand finish.
+    pub async fn work<F: Future<Output = Outcome>>(&self, stopping: &CancellationToken, pass: impl Fn(K) -> F) {
+        let mut schedule = Schedule {
+            stages: HashMap::new(),
+            backoffs: HashMap::new(),
+            ready: VecDeque::new(),
+            resting: DelayQueue::new(),
+        };
+        let mut running = FuturesUnordered::new();
+        loop {
+            std::mem::take(&mut *lock(&self.pushed)).into_iter().for_each(|key| schedule.push(key));
+            while running.len() < PASSES_AT_ONCE
+                && let Some(key) = schedule.start_next()
+            {
+                running.push(AssertUnwindSafe(pass(key.clone())).catch_unwind().map(|outcome| (key, outcome)));
+            }
+            tokio::select! {
+                () = stopping.cancelled() => break,
+                () = self.wake.notified() => {}
+                Some(rested) = schedule.resting.next() => schedule.make_ready(rested.into_inner()),
+                Some((key, outcome)) = running.next() => {
+                    let outcome = outcome.inspect_err(|_| error!("{key} has hit a bug in Kuryr. Please report it."));
+                    schedule.finish(key, outcome.unwrap_or(Outcome::Failed));
+                }
+            }
+        }
+        while running.next().await.is_some() {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use tokio::time::{Instant, sleep};
+
+    use super::*;
+
+    /// Runs passes of one second for a minute, and returns the key and the starting second of each.
+    async fn passes(queue: &Queue<&'static str>, outcome: impl Fn(&str) -> Outcome) -> Vec<(&'static str, u64)> {
+        let (log, began, stopping) = (RefCell::new(Vec::new()), Instant::now(), CancellationToken::new());
+        let pass = async |key| {
+            log.borrow_mut().push((key, began.elapsed().as_secs()));
+            sleep(Duration::from_secs(1)).await;
+            outcome(key)
+        };
+        tokio::join!(queue.work(&stopping, pass), sleep(Duration::from_secs(60)).map(|()| stopping.cancel()));
+        log.into_inner()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn pushes_merge_and_one_during_a_pass_causes_another_after_it() {
+        let queue = Queue::default();
+        ["a", "a", "b"].into_iter().for_each(|key| queue.push(key));
+        let later = sleep(Duration::from_millis(500)).map(|()| queue.push("a"));
+        let (log, ()) = tokio::join!(passes(&queue, |_| Outcome::Done), later);
+        assert_eq!(log, [("a", 0), ("b", 0), ("a", 1)]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_push_ends_a_rest() {
+        let queue = Queue::default();
+        queue.push("a");
+        let later = sleep(Duration::from_secs(5)).map(|()| queue.push("a"));
+        let (log, ()) = tokio::join!(passes(&queue, |_| Outcome::AgainIn(Duration::from_secs(40))), later);
+        assert_eq!(log, [("a", 0), ("a", 5), ("a", 46)]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_key_that_fails_or_panics_backs_off_alone() {
+        let queue = Queue::default();
+        ["fails", "panics", "works"].into_iter().for_each(|key| queue.push(key));
+        let log = passes(&queue, |key| match key {
+            "fails" => Outcome::Failed,
+            "panics" => std::panic::resume_unwind(Box::new("bug")),
+            _ => Outcome::Done,
+        })
+        .await;
+        let count = |wanted| log.iter().filter(|(key, _)| *key == wanted).count();
+        assert!((7..=11).contains(&count("fails")) && (7..=11).contains(&count("panics")), "{log:?}");
+        assert_eq!(count("works"), 1);
+    }
+}

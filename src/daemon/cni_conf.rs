@@ -1,0 +1,88 @@
+//! The CNI configuration file, whose presence makes the node Ready.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+use tracing::{info, warn};
+
+use crate::cni::{DEFAULT_RUN_DIR, PLUGIN_TYPE};
+use crate::config::{Located, Problem};
+use crate::runtime::replace_file;
+
+const FILE_NAME: &str = "10-kuryr.conflist";
+
+/// A runtime that knows `cniVersions` picks the newest that it can; an older one takes `cniVersion`.
+fn content(run_dir: &Path) -> String {
+    let mut plugin = json!({"type": PLUGIN_TYPE});
+    if run_dir != Path::new(DEFAULT_RUN_DIR) {
+        plugin["run_dir"] = run_dir.to_string_lossy().into();
+    }
+    // The package removes the file that has `kuryr_generated`, and no other.
+    let list = json!({
+        "cniVersion": "1.0.0", "cniVersions": ["1.0.0", "1.1.0"], "name": "kuryr", "plugins": [plugin],
+        "kuryr_generated": true,
+    });
+    format!("{list:#}\n")
+}
+
+/// Writes our file, unless it or an operator's own is there. A file that exists is never changed.
+pub fn install(directory: &Located<Option<PathBuf>>, run_dir: &Path) -> Result<(), Problem> {
+    let Located { value: Some(directory), place } = directory else { return Ok(()) };
+    let ours = directory.join(FILE_NAME);
+    let is_read =
+        |path: &PathBuf| path.extension().is_some_and(|end| end == "conf" || end == "conflist" || end == "json");
+    let present: Vec<_> =
+        fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path()).filter(is_read).collect();
+    let names_us =
+        |path: &&PathBuf| **path == ours || fs::read_to_string(path).is_ok_and(|text| text.contains(PLUGIN_TYPE));
+    let used = match present.iter().filter(names_us).min() {
+        Some(existing) => existing,
+        None => {
+            let written = fs::create_dir_all(directory).and_then(|()| replace_file(&ours, content(run_dir).as_bytes()));
+            written.map_err(|error| {
+                let cure = "Let the daemon write there, or write a CNI configuration yourself";
+                place.problem(format!("cannot write {}: {error}", ours.display()), cure)
+            })?;
+            info!("Wrote {}", ours.display());
+            &ours
+        }
+    };
+    if let Some(first) = present.iter().filter(|path| *path < used).min() {
+        let (first, used) = (first.display(), used.display());
+        warn!("The runtime takes {first}, which sorts before {used}. Remove it, unless it hands pods on to Kuryr.");
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::located;
+
+    fn files_after_install(before: &[(&str, &str)], run_dir: &str) -> Vec<(String, String)> {
+        let directory = tempfile::tempdir().unwrap();
+        before.iter().for_each(|(name, text)| fs::write(directory.path().join(name), text).unwrap());
+        install(&located(Some(directory.path().into())), Path::new(run_dir)).unwrap();
+        let read =
+            |entry: fs::DirEntry| (entry.file_name().into_string().unwrap(), fs::read_to_string(entry.path()).unwrap());
+        let mut files: Vec<_> = fs::read_dir(directory.path()).unwrap().flatten().map(read).collect();
+        files.sort();
+        files
+    }
+
+    #[test]
+    fn our_file_appears_beside_other_plugins_and_old_copies() {
+        let files = files_after_install(&[("99-loopback.conf", "{}"), ("kuryr.conf.bak", "kuryr-cni")], "/run/other");
+        assert_eq!(files[0].0, FILE_NAME);
+        let written: serde_json::Value = files[0].1.parse().unwrap();
+        assert_eq!(written["plugins"], json!([{"type": "kuryr-cni", "run_dir": "/run/other"}]));
+    }
+
+    #[test]
+    fn an_operators_file_is_left_alone_and_not_outranked() {
+        for theirs in [("20-mine.conf", r#"{"type": "kuryr-cni"}"#), (FILE_NAME, "edited")] {
+            assert_eq!(files_after_install(&[theirs], DEFAULT_RUN_DIR), [(theirs.0.into(), theirs.1.into())]);
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! `kuryr-daemon`: answers CNI calls on one node. It has no OpenStack credentials.
+
+mod add;
+mod cni_conf;
+mod pod_port;
+mod record;
+mod report;
+mod server;
+mod turns;
+mod unplug;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kube::runtime::watcher;
+use tokio::time::sleep;
+use tracing::info;
+
+use self::record::Record;
+use self::server::Server;
+use self::turns::Turns;
+use crate::config::{DaemonSettings, Located, Logging, Origin};
+use crate::datapath::ovsdb::{Ovsdb, Switch};
+use crate::kubernetes::{Cache, Cluster, Events};
+use crate::model::attachment::AttachmentKey;
+use crate::model::kuryr_port::{KuryrPort, NODE_LABEL, node_label};
+use crate::runtime::{Failure, Health, Process, Service};
+
+struct Daemon {
+    settings: DaemonSettings,
+    cluster: Cluster,
+    events: Events,
+    /// The KuryrPorts of this node's pods.
+    ports: Cache<KuryrPort>,
+    ovsdb: Ovsdb,
+    record: Record,
+    /// Whoever needs both takes the sandbox's turn first.
+    sandbox_turns: Turns<AttachmentKey>,
+    /// By the name of the link's host end.
+    link_turns: Turns<String>,
+}
+
+impl Service for DaemonSettings {
+    const NAME: &str = "kuryr-daemon";
+
+    fn logging(&self) -> &Logging {
+        &self.logging
+    }
+
+    fn health_port(&self) -> &Located<u16> {
+        &self.health_port
+    }
+
+    async fn run(self, Process { health, stopping }: Process) -> Result<(), Failure> {
+        let cluster = Cluster::new(&self.kubernetes).await?;
+        // The socket is opened before anything is waited for: DEL needs neither Kubernetes nor the controller.
+        let server = Server::listen(&self.run_dir)?;
+        let daemon = Arc::new(Daemon {
+            record: Record::open(&self.run_dir)?,
+            events: Events::start(&cluster, self.kubernetes.use_events, Self::NAME, Some(&self.node_name.value)),
+            ports: Cache::new("The watch of KuryrPorts"),
+            ovsdb: Ovsdb::start(self.ovsdb.clone(), health.clone()),
+            sandbox_turns: Turns::default(),
+            link_turns: Turns::default(),
+            cluster,
+            settings: self,
+        });
+        let here = format!("{NODE_LABEL}={}", node_label(&daemon.settings.node_name.value));
+        let here = watcher::Config::default().labels(&here);
+        tokio::select! {
+            () = server.serve(&daemon, &stopping) => Ok(()),
+            never = daemon.ports.follow(&daemon.cluster, here, &health, drop) => match never {},
+            never = daemon.keep_reporting(&health) => match never {},
+            never = daemon.keep_tidy() => match never {},
+            never = daemon.announce(&health) => match never {},
+        }
+    }
+}
+
+impl Daemon {
+    /// The bridge that we expect pods on. Each port names its own.
+    fn bridge<'a>(&'a self, switch: &'a Switch) -> &'a str {
+        let option = &self.settings.bridge;
+        switch.ovn_bridge().filter(|_| option.place.origin == Origin::Default).unwrap_or(&option.value)
+    }
+
+    fn missing_bridge(&self) -> Option<String> {
+        let missing =
+            |switch: &Switch| Some(self.bridge(switch)).filter(|name| !switch.has_bridge(name)).map(String::from);
+        let cause = format!("Open vSwitch has no bridge {}", self.ovsdb.read(missing)??);
+        let cure = "Start ovn-controller or the Open vSwitch agent, which make it, or correct the name";
+        Some(self.settings.bridge.place.problem(cause, cure).to_string())
+    }
+
+    /// Why no ADD can succeed now.
+    fn obstacle(&self) -> Option<String> {
+        if self.ovsdb.read(|_| ()).is_none() {
+            Some("kuryr-daemon has no connection to Open vSwitch's database".into())
+        } else if !self.ports.is_filled() {
+            Some("kuryr-daemon has not been able to list KuryrPorts. See `systemctl status kuryr-daemon`".into())
+        } else {
+            self.missing_bridge()
+        }
+    }
+
+    /// Tells systemd how we are, and the container runtime, once we can serve, that we exist.
+    async fn announce(&self, health: &Health) -> Infallible {
+        let (node, mut announced) = (&self.settings.node_name.value, false);
+        loop {
+            health.note("The bridge", self.missing_bridge());
+            if !announced && self.obstacle().is_none() {
+                let installed = cni_conf::install(&self.settings.cni_conf_dir, &self.settings.run_dir.value);
+                announced = installed.is_ok();
+                health.note("Writing the CNI configuration", installed.err());
+                if announced {
+                    info!("Serving node {node}");
+                }
+            }
+            if announced {
+                health.serving(format!("Serving {} pods on node {node}", self.record.count()));
+            }
+            sleep(Duration::from_millis(if announced { 2000 } else { 50 })).await;
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! The socket that the shim calls. Only root can reach it.
+
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tracing::{debug, warn};
+
+use super::Daemon;
+use crate::cni::{Code, LARGEST_MESSAGE, Request, Response, SOCKET_NAME, Verb};
+use crate::config::Located;
+use crate::runtime::Failure;
+
+const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
+/// At a stop, how long an ADD may go on waiting before it is left to our successor.
+const STOP_GRACE: Duration = Duration::from_secs(2);
+
+pub struct Server {
+    listener: UnixListener,
+    /// Locked, so that a second daemon cannot take the socket from under us.
+    only_daemon: File,
+}
+
+impl Server {
+    pub fn listen(run_dir: &Located<PathBuf>) -> Result<Self, Failure> {
+        let Located { value: directory, place } = run_dir;
+        let unusable =
+            |error| place.problem(format!("cannot use {}: {error}", directory.display()), "Run kuryr-daemon as root");
+        DirBuilder::new().recursive(true).mode(0o700).create(directory).map_err(unusable)?;
+        let only_daemon = File::create(directory.join("daemon.lock")).map_err(unusable)?;
+        if only_daemon.try_lock().is_err() {
+            return Err(Failure::Other(format!("Another kuryr-daemon uses {}. Stop it first.", directory.display())));
+        }
+        let socket = directory.join(SOCKET_NAME);
+        let _ = fs::remove_file(&socket);
+        let listener = UnixListener::bind(&socket).map_err(unusable)?;
+        fs::set_permissions(&socket, Permissions::from_mode(0o600)).map_err(unusable)?;
+        Ok(Self { listener, only_daemon })
+    }
+
+    pub async fn serve(self, daemon: &Arc<Daemon>, stopping: &CancellationToken) {
+        let (calls, give_up) = (TaskTracker::new(), CancellationToken::new());
+        while let Some(accepted) = stopping.run_until_cancelled(self.listener.accept()).await {
+            match accepted {
+                Ok((stream, _)) => drop(calls.spawn(answer(daemon.clone(), stream, give_up.child_token()))),
+                Err(error) => {
+                    warn!("Cannot accept a CNI call: {error}");
+                    sleep(Duration::from_secs(1)).await;
+                }
+            }
+        }
+        drop(self.listener);
+        calls.close();
+        let _ = timeout(STOP_GRACE, calls.wait()).await;
+        give_up.cancel();
+        calls.wait().await;
+        drop(self.only_daemon);
+    }
+}
+
+async fn answer(daemon: Arc<Daemon>, stream: UnixStream, give_up: CancellationToken) {
+    // The socket's mode says the same, but is set a moment after the socket appears.
+    if !stream.peer_cred().is_ok_and(|peer| peer.uid() == 0) {
+        return warn!("Refused a CNI call from a user other than root");
+    }
+    let (reader, mut writer) = stream.into_split();
+    let (mut reader, mut line) = (BufReader::new(reader.take(LARGEST_MESSAGE as u64)), Vec::new());
+    let _ = timeout(REQUEST_PATIENCE, reader.read_until(b'\n', &mut line)).await;
+    let response = match serde_json::from_slice::<Request>(&line) {
+        Err(error) => Err(Code::Decoding.because(format!("kuryr-daemon cannot read the call: {error}"))),
+        Ok(request) => {
+            // The call is asked to give up rather than dropped, so that it can undo what it has done.
+            let notice_hang_up = async {
+                let _ = reader.read_u8().await;
+                give_up.cancel();
+                std::future::pending().await
+            };
+            tokio::select! {
+                response = dispatch(&daemon, &request, &give_up) => response,
+                never = notice_hang_up => never,
+            }
+        }
+    };
+    // With no answer the shim asks again, and by then the next daemon is there.
+    if response.is_err() && give_up.is_cancelled() {
+        return;
+    }
+    if let Err(error) = writer.write_all(format!("{}\n", serde_json::json!(response)).as_bytes()).await {
+        debug!("The shim left before its answer: {error}");
+    }
+}
+
+async fn dispatch(daemon: &Daemon, request: &Request, give_up: &CancellationToken) -> Response {
+    let call = request.parse()?;
+    debug!("CNI {} of container {:?} with {:?}", request.command, request.container_id, request.args);
+    let nothing = |()| None;
+    let response = match &call.verb {
+        Verb::Add(sandbox, pod) => daemon.add(&call, sandbox, pod, give_up).await.map(Some),
+        Verb::Del(key) => daemon.del(key).await.map(nothing),
+        Verb::Check(sandbox) => daemon.check(&call, sandbox).await.map(nothing),
+        Verb::Gc(valid) => daemon.collect_garbage(&call.network, valid.as_deref()).await.map(nothing),
+        Verb::Status => return daemon.obstacle().map_or(Ok(None), |cause| Err(Code::Unavailable.because(cause))),
+    };
+    response.inspect_err(|error| {
+        let subject = match &call.verb {
+            Verb::Add(_, pod) => format!("pod {}", pod.key),
+            _ => format!("sandbox {:.12}", request.container_id),
+        };
+        warn!(code = error.code, "CNI {} failed for {subject}: {error}", request.command);
+    })
+}

@@ -1,0 +1,126 @@
+//! Links, addresses and routes of one namespace, over netlink.
+
+use std::io;
+use std::net::IpAddr;
+
+use futures::TryStreamExt;
+use ipnet::IpNet;
+use nix::errno::Errno;
+use rtnetlink::packet_route::AddressFamily;
+use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags};
+use rtnetlink::packet_route::link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkMessage};
+use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteScope};
+use rtnetlink::{Handle, LinkUnspec, RouteMessageBuilder};
+
+use super::netns::Throwaway;
+use super::{Doing, Error};
+use crate::model::vif::Route;
+
+pub struct Links(Handle);
+
+pub struct Link {
+    pub index: u32,
+    pub is_up: bool,
+    pub is_veth: bool,
+}
+
+fn plain(error: rtnetlink::Error) -> io::Error {
+    match error {
+        rtnetlink::Error::NetlinkError(message) => message.to_io(),
+        other => io::Error::other(other),
+    }
+}
+
+/// `None` if the kernel answered `harmless`.
+fn unless<T>(harmless: Errno, outcome: Result<T, rtnetlink::Error>) -> io::Result<Option<T>> {
+    match outcome.map_err(plain) {
+        Err(error) if error.raw_os_error() == Some(harmless as i32) => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+impl Links {
+    /// Of the namespace that the thread is in now.
+    pub fn open(_: &Throwaway) -> Result<Self, Error> {
+        let (connection, handle, _) = rtnetlink::new_connection().doing("open a netlink socket")?;
+        tokio::spawn(connection);
+        Ok(Self(handle))
+    }
+
+    pub async fn find(&self, name: &str) -> Result<Option<Link>, Error> {
+        let found = self.0.link().get().match_name(name).execute().try_next().await;
+        let is_veth = |attribute: &LinkAttribute| matches!(attribute, LinkAttribute::LinkInfo(info) if info.contains(&LinkInfo::Kind(InfoKind::Veth)));
+        Ok(unless(Errno::ENODEV, found).doing(format!("look for link {name}"))?.flatten().map(|link| Link {
+            index: link.header.index,
+            is_up: link.header.flags.contains(LinkFlags::Up),
+            is_veth: link.attributes.iter().any(is_veth),
+        }))
+    }
+
+    pub async fn require(&self, name: &str) -> Result<Link, Error> {
+        self.find(name).await?.ok_or_else(|| Error(format!("Link {name} is gone")))
+    }
+
+    /// False if a name is taken.
+    pub async fn add(&self, link: LinkMessage) -> io::Result<bool> {
+        Ok(unless(Errno::EEXIST, self.0.link().add(link).execute().await)?.is_some())
+    }
+
+    pub async fn delete(&self, link: &Link) -> io::Result<()> {
+        unless(Errno::ENODEV, self.0.link().del(link.index).execute().await).map(drop)
+    }
+
+    pub async fn bring_up(&self, link: &Link) -> io::Result<()> {
+        self.0.link().set(LinkUnspec::new_with_index(link.index).up().build()).execute().await.map_err(plain)
+    }
+
+    pub async fn add_address(&self, link: &Link, address: IpNet) -> io::Result<()> {
+        let mut request = self.0.address().add(link.index, address.addr(), address.prefix_len()).replace();
+        if address.addr().is_ipv6() {
+            // Neutron vouches for the address, and detecting duplicates would keep it unusable for a second.
+            request.message_mut().header.flags |= AddressHeaderFlags::Nodad;
+        }
+        request.execute().await.map_err(plain)
+    }
+
+    pub async fn addresses(&self, link: &Link) -> io::Result<Vec<IpNet>> {
+        let request = self.0.address().get().set_link_index_filter(link.index);
+        let messages: Vec<_> = request.execute().try_collect().await.map_err(plain)?;
+        let addresses = messages.iter().filter_map(|message| {
+            message.attributes.iter().find_map(|attribute| match attribute {
+                AddressAttribute::Address(address) => IpNet::new(*address, message.header.prefix_len).ok(),
+                _ => None,
+            })
+        });
+        Ok(addresses.collect())
+    }
+
+    /// False if there is a route to that destination already.
+    pub async fn add_route(&self, link: &Link, route: &Route, gateway_is_off_subnet: bool) -> io::Result<bool> {
+        let builder = RouteMessageBuilder::<IpAddr>::new().output_interface(link.index);
+        let builder = builder.destination_prefix(route.destination.addr(), route.destination.prefix_len());
+        let builder = match route.gateway {
+            Some(gateway) if gateway_is_off_subnet => builder.and_then(|route| route.onlink().gateway(gateway)),
+            Some(gateway) => builder.and_then(|route| route.gateway(gateway)),
+            None => builder.map(|route| route.scope(RouteScope::Link)),
+        };
+        let added = self.0.route().add(builder.map_err(io::Error::other)?.build()).execute().await;
+        Ok(unless(Errno::EEXIST, added)?.is_some())
+    }
+
+    pub async fn route_destinations(&self) -> io::Result<Vec<IpNet>> {
+        let request = self.0.route().get(RouteMessageBuilder::<IpAddr>::new().build());
+        let messages: Vec<_> = request.execute().try_collect().await.map_err(plain)?;
+        let destinations = messages.iter().filter_map(|message| {
+            let named = message.attributes.iter().find_map(|attribute| match attribute {
+                RouteAttribute::Destination(RouteAddress::Inet(address)) => Some(IpAddr::from(*address)),
+                RouteAttribute::Destination(RouteAddress::Inet6(address)) => Some(IpAddr::from(*address)),
+                _ => None,
+            });
+            let is_v6 = message.header.address_family == AddressFamily::Inet6;
+            let default = if is_v6 { IpAddr::from([0; 16]) } else { IpAddr::from([0; 4]) };
+            IpNet::new(named.unwrap_or(default), message.header.destination_prefix_length).ok()
+        });
+        Ok(destinations.collect())
+    }
+}

@@ -1,0 +1,22 @@
+//! The node's network devices: namespaces, netlink and Open vSwitch. No child process is ever started.
+
+mod links;
+pub mod netns;
+mod offload;
+pub mod ovsdb;
+pub mod veth;
+
+/// Something that the kernel or Open vSwitch refused, with what we were doing.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Error(String);
+
+trait Doing<T> {
+    fn doing(self, action: impl std::fmt::Display) -> Result<T, Error>;
+}
+
+impl<T, E: std::fmt::Display> Doing<T> for Result<T, E> {
+    fn doing(self, action: impl std::fmt::Display) -> Result<T, Error> {
+        self.map_err(|error| Error(format!("Cannot {action}: {error}")))
+    }
+}

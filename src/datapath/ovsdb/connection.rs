@@ -1,0 +1,113 @@
+//! One JSON-RPC connection to ovsdb-server (RFC 7047): a monitor, transactions and echoes.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::io;
+use std::time::Duration;
+
+use futures::StreamExt;
+use serde_json::{Value, json};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::net::{TcpStream, UnixStream};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::{Instant, sleep_until, timeout};
+use tokio_util::codec::FramedRead;
+
+use super::Switch;
+use super::framing::Framing;
+use crate::config::OvsdbAddress;
+
+const DATABASE: &str = "Open_vSwitch";
+/// After this much silence we send an echo, and after as much again we take the server for dead.
+const SILENCE: Duration = Duration::from_secs(10);
+
+pub struct Transaction {
+    pub operations: Vec<Value>,
+    pub reply: oneshot::Sender<Value>,
+}
+
+pub trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Socket for T {}
+
+/// The first of `addresses` that answers, or what each said.
+pub async fn connect(addresses: &[OvsdbAddress]) -> Result<Box<dyn Socket>, String> {
+    let mut failures = Vec::new();
+    for address in addresses {
+        let attempt = async {
+            io::Result::<Box<dyn Socket>>::Ok(match address {
+                OvsdbAddress::Unix(path) => Box::new(UnixStream::connect(path).await?),
+                OvsdbAddress::Tcp(address) => {
+                    let stream = TcpStream::connect(address).await?;
+                    stream.set_nodelay(true)?;
+                    Box::new(stream)
+                }
+            })
+        };
+        let error = match timeout(SILENCE, attempt).await.map_err(io::Error::from).flatten() {
+            Ok(socket) => return Ok(socket),
+            Err(error) => error,
+        };
+        failures.push(match address {
+            OvsdbAddress::Unix(path) => format!("unix:{}: {error}", path.display()),
+            OvsdbAddress::Tcp(address) => format!("tcp:{address}: {error}"),
+        });
+    }
+    Err(failures.join("; "))
+}
+
+/// Serves until the connection fails. The replies that are due then are dropped.
+pub async fn serve(
+    socket: Box<dyn Socket>,
+    switch: &watch::Sender<Option<Switch>>,
+    transactions: &mut mpsc::Receiver<Transaction>,
+) -> io::Result<Infallible> {
+    let (reader, mut writer) = tokio::io::split(socket);
+    let mut messages = FramedRead::new(reader, Framing::default());
+    let mut send = async |message: Value| timeout(SILENCE, writer.write_all(message.to_string().as_bytes())).await?;
+    send(json!({"id": "monitor", "method": "monitor", "params": [DATABASE, null, Switch::monitored_columns()]}))
+        .await?;
+    let (mut due, mut last_id) = (HashMap::<u64, oneshot::Sender<Value>>::new(), 0);
+    let (mut deadline, mut probed) = (Instant::now() + SILENCE, false);
+    loop {
+        let mut message = tokio::select! {
+            message = messages.next() => message.ok_or_else(|| io::Error::other("it closed the connection"))??,
+            Some(Transaction { operations, reply }) = transactions.recv() => {
+                // Its caller has given up, and may have undone the rest of its work.
+                if !reply.is_closed() {
+                    last_id += 1;
+                    due.insert(last_id, reply);
+                    let params: Vec<_> = [DATABASE.into()].into_iter().chain(operations).collect();
+                    send(json!({"id": last_id, "method": "transact", "params": params})).await?;
+                }
+                continue;
+            }
+            () = sleep_until(deadline) => {
+                if std::mem::replace(&mut probed, true) {
+                    return Err(io::Error::other("it does not answer"));
+                }
+                deadline = Instant::now() + SILENCE;
+                send(json!({"id": "echo", "method": "echo", "params": []})).await?;
+                continue;
+            }
+        };
+        (deadline, probed) = (Instant::now() + SILENCE, false);
+        match message["method"].as_str() {
+            Some("echo") => send(json!({"id": message["id"], "result": message["params"], "error": null})).await?,
+            Some("update") => {
+                switch.send_modify(|switch| switch.iter_mut().for_each(|it| it.apply(&message["params"][1])))
+            }
+            Some(_) => {}
+            None if !message["error"].is_null() => {
+                return Err(io::Error::other(format!("it said {}", message["error"])));
+            }
+            None if message["id"] == "monitor" => {
+                switch.send_modify(|switch| switch.insert(Switch::default()).apply(&message["result"]));
+            }
+            None => {
+                if let Some(reply) = message["id"].as_u64().and_then(|id| due.remove(&id)) {
+                    let _ = reply.send(message["result"].take());
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! The node's Open vSwitch database.
+
+mod connection;
+mod framing;
+mod switch;
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::{sleep, timeout};
+
+use self::connection::Transaction;
+pub use self::switch::{Interface, Switch};
+use super::Error;
+use crate::config::{Located, OvsdbAddress};
+use crate::model::attachment::Wiring;
+use crate::model::{Id, ObjectKey};
+use crate::runtime::Health;
+
+/// Of a transaction, including the wait for an ovsdb-server that is restarting.
+const PATIENCE: Duration = Duration::from_secs(15);
+/// The server is local, so trying often costs nothing.
+const RECONNECT: Duration = Duration::from_millis(250);
+
+pub struct Ovsdb {
+    /// `None` while there is no connection.
+    switch: watch::Receiver<Option<Switch>>,
+    transactions: mpsc::Sender<Transaction>,
+}
+
+impl Ovsdb {
+    /// Connects in the background, and again whenever the connection is lost.
+    pub fn start(addresses: Located<Vec<OvsdbAddress>>, health: Health) -> Self {
+        const SUBJECT: &str = "Open vSwitch's database";
+        let (publisher, switch) = watch::channel(None);
+        let (transactions, mut queued) = mpsc::channel(256);
+        tokio::spawn(async move {
+            while !publisher.is_closed() {
+                let cause = match connection::connect(&addresses.value).await {
+                    Ok(socket) => {
+                        let recovered = async {
+                            let _ = publisher.subscribe().wait_for(Option::is_some).await;
+                            health.working(SUBJECT);
+                            std::future::pending().await
+                        };
+                        let Err(error) = tokio::select! {
+                            ended = connection::serve(socket, &publisher, &mut queued) => ended,
+                            never = recovered => never,
+                        };
+                        publisher.send_replace(None);
+                        error.to_string()
+                    }
+                    Err(failures) => failures,
+                };
+                let cause = format!("ovsdb-server cannot be used: {cause}");
+                health.failing(SUBJECT, addresses.place.problem(cause, "Start Open vSwitch, or correct the address"));
+                sleep(RECONNECT).await;
+            }
+        });
+        Self { switch, transactions }
+    }
+
+    /// Reads our copy of the database, if we have one.
+    pub fn read<T>(&self, read: impl FnOnce(&Switch) -> T) -> Option<T> {
+        self.switch.borrow().as_ref().map(read)
+    }
+
+    /// Waits until `find` finds something, for as long as it takes.
+    pub async fn until<T>(&self, mut find: impl FnMut(&Switch) -> Option<T>) -> T {
+        let mut switch = self.switch.clone();
+        loop {
+            if let Some(found) = switch.borrow_and_update().as_ref().and_then(&mut find) {
+                return found;
+            }
+            if switch.changed().await.is_err() {
+                return std::future::pending().await;
+            }
+        }
+    }
+
+    /// Puts the port's link on its bridge, and returns the UUID of the new Interface row.
+    ///
+    /// The row is always new: in an edited one, `ovn-installed` could be left over from before.
+    pub async fn plug(&self, wiring: &Wiring, pod: &ObjectKey) -> Result<String, Error> {
+        let (tap, bridge) = (wiring.port.tap_name(), &wiring.bridge);
+        let ids = json!([
+            ["iface-id", wiring.port],
+            ["iface-status", "active"],
+            ["attached-mac", wiring.mac],
+            ["vm-uuid", switch::OUR_VM_UUID],
+            ["kuryr-pod", pod.to_string()],
+        ]);
+        let results = self
+            .transact(vec![
+                json!({"op": "insert", "table": "Interface", "uuid-name": "interface",
+                    "row": {"name": tap, "external_ids": ["map", ids]}}),
+                json!({"op": "insert", "table": "Port", "uuid-name": "port",
+                    "row": {"name": tap, "interfaces": ["named-uuid", "interface"]}}),
+                json!({"op": "mutate", "table": "Bridge", "where": [["name", "==", bridge]],
+                    "mutations": [["ports", "insert", ["named-uuid", "port"]]]}),
+            ])
+            .await?;
+        // With no such bridge the transaction succeeds, and the new rows vanish.
+        match results[0]["uuid"][1].as_str() {
+            Some(row) if results[2]["count"] == 1 => Ok(row.into()),
+            _ => Err(Error(format!("Open vSwitch has no bridge {bridge}. Check [neutron_defaults] ovs_bridge"))),
+        }
+    }
+
+    /// Takes the link off whichever bridge has it. A row that is not ours, such as a VM's, is left alone.
+    pub async fn unplug(&self, tap: &str) -> Result<(), Error> {
+        let Some((_, port_row)) = self.find(tap).await?.filter(|(interface, _)| interface.is_ours) else {
+            return Ok(());
+        };
+        let removal = json!({"op": "mutate", "table": "Bridge", "where": [["ports", "includes", port_row]],
+            "mutations": [["ports", "delete", port_row]]});
+        self.transact(vec![removal]).await.map(drop)
+    }
+
+    /// Fails unless the port's link is on its bridge and in working order.
+    pub async fn verify(&self, port: &Id, bridge: &str) -> Result<(), Error> {
+        let tap = port.tap_name();
+        let broken = |what: &str| Err(Error(format!("In Open vSwitch, {tap} {what}")));
+        let Some((interface, port_row)) = self.find(&tap).await? else { return broken("is missing") };
+        let holder =
+            json!({"op": "select", "table": "Bridge", "where": [["ports", "includes", port_row]], "columns": ["name"]});
+        if self.transact(vec![holder]).await?[0]["rows"][0]["name"] != bridge {
+            broken(&format!("is not on {bridge}"))
+        } else if interface.port.as_deref() != Some(port.as_str()) {
+            broken(&format!("does not have the iface-id {port}"))
+        } else if !interface.attached {
+            broken(&format!("is not attached: {}", interface.error.as_deref().unwrap_or("no reason given")))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The Interface of that name, and the UUID of its Port. It asks the server, since our copy may lag.
+    async fn find(&self, name: &str) -> Result<Option<(Interface, Value)>, Error> {
+        let select = |table: &str, columns: Value| json!({"op": "select", "table": table, "where": [["name", "==", name]], "columns": columns});
+        let columns = Switch::monitored_columns()["Interface"]["columns"].take();
+        let results = self.transact(vec![select("Interface", columns), select("Port", json!(["_uuid"]))]).await?;
+        let rows = results[0]["rows"].get(0).zip(results[1]["rows"].get(0));
+        Ok(rows.map(|(interface, port)| (switch::interface(interface), port["_uuid"].clone())))
+    }
+
+    async fn transact(&self, operations: Vec<Value>) -> Result<Value, Error> {
+        let (reply, results) = oneshot::channel();
+        let exchange = async {
+            self.transactions.send(Transaction { operations, reply }).await.ok()?;
+            results.await.ok()
+        };
+        let results = timeout(PATIENCE, exchange).await.ok().flatten();
+        let results =
+            results.ok_or_else(|| Error("ovsdb-server does not answer. Check Open vSwitch on this node".into()))?;
+        match results.as_array().into_iter().flatten().find(|result| !result["error"].is_null()) {
+            Some(failed) => Err(Error(format!("Open vSwitch refused: {}, {}", failed["error"], failed["details"]))),
+            None => Ok(results),
+        }
+    }
+}

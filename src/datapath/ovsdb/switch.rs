@@ -1,0 +1,195 @@
+//! Our copy of the rows of `Open_vSwitch` that we care about, kept by a monitor.
+
+use std::collections::{BTreeMap, HashMap};
+
+use serde_json::{Value, json};
+
+type Map = BTreeMap<String, String>;
+
+/// In `external_ids:vm-uuid`, where Nova puts an instance's id. The Python Kuryr wrote the same.
+pub(super) const OUR_VM_UUID: &str = "kuryr";
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Switch {
+    external_ids: Map,
+    other_config: Map,
+    /// Each by its row's UUID.
+    bridges: HashMap<String, Bridge>,
+    interfaces: HashMap<String, Interface>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Bridge {
+    name: String,
+    userspace: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Interface {
+    pub name: String,
+    /// `external_ids:iface-id`.
+    pub port: Option<String>,
+    pub is_ours: bool,
+    /// ovs-vswitchd has opened the device.
+    pub attached: bool,
+    /// Why it could not.
+    pub error: Option<String>,
+    /// ovn-controller has installed its flows.
+    pub ovn_installed: bool,
+}
+
+impl Switch {
+    pub(super) fn monitored_columns() -> Value {
+        json!({
+            "Open_vSwitch": {"columns": ["external_ids", "other_config"]},
+            "Bridge": {"columns": ["name", "datapath_type"]},
+            "Interface": {"columns": ["name", "external_ids", "ofport", "error"]},
+        })
+    }
+
+    /// Takes in a monitor's reply or update, in which a changed row comes whole.
+    pub(super) fn apply(&mut self, tables: &Value) {
+        let rows = |table: &str| tables[table].as_object().into_iter().flatten();
+        for row in rows("Open_vSwitch").filter_map(|(_, change)| change.get("new")) {
+            (self.external_ids, self.other_config) = (map(&row["external_ids"]), map(&row["other_config"]));
+        }
+        for (uuid, change) in rows("Bridge") {
+            let bridge = |row: &Value| Bridge { name: name(row), userspace: row["datapath_type"] == "netdev" };
+            update(&mut self.bridges, uuid, change.get("new").map(bridge));
+        }
+        for (uuid, change) in rows("Interface") {
+            update(&mut self.interfaces, uuid, change.get("new").map(interface));
+        }
+    }
+
+    pub fn runs_ovn(&self) -> bool {
+        self.external_ids.contains_key("ovn-remote")
+    }
+
+    /// The name that ovn-controller gives this chassis, where it does not simply take the host's.
+    pub fn ovn_hostname(&self) -> Option<&str> {
+        let per_chassis =
+            self.external_ids.get("system-id").and_then(|id| self.external_ids.get(&format!("hostname-{id}")));
+        per_chassis.or(self.external_ids.get("hostname")).map(String::as_str).filter(|name| !name.is_empty())
+    }
+
+    pub fn ovn_bridge(&self) -> Option<&str> {
+        self.external_ids.get("ovn-bridge").map(String::as_str)
+    }
+
+    pub fn has_bridge(&self, name: &str) -> bool {
+        self.bridges.values().any(|bridge| bridge.name == name)
+    }
+
+    /// The userspace datapath completes offloaded checksums only with TSO on. Otherwise TCP fails, while ping works.
+    pub fn needs_software_checksums(&self, bridge: &str) -> bool {
+        self.bridges.values().any(|candidate| candidate.name == bridge && candidate.userspace)
+            && self.other_config.get("userspace-tso-enable").is_none_or(|enabled| enabled != "true")
+    }
+
+    pub fn interface_row(&self, uuid: &str) -> Option<&Interface> {
+        self.interfaces.get(uuid)
+    }
+
+    pub fn interfaces(&self) -> impl Iterator<Item = &Interface> {
+        self.interfaces.values()
+    }
+}
+
+fn update<T>(table: &mut HashMap<String, T>, uuid: &str, row: Option<T>) {
+    match row {
+        Some(row) => table.insert(uuid.into(), row),
+        None => table.remove(uuid),
+    };
+}
+
+pub(super) fn interface(row: &Value) -> Interface {
+    let mut ids = map(&row["external_ids"]);
+    Interface {
+        name: name(row),
+        port: ids.remove("iface-id"),
+        is_ours: ids.get("vm-uuid").is_some_and(|owner| owner == OUR_VM_UUID),
+        attached: optional(&row["ofport"]).as_i64().is_some_and(|number| number > 0),
+        error: optional(&row["error"]).as_str().map(Into::into),
+        ovn_installed: ids.get("ovn-installed").is_some_and(|installed| installed == "true"),
+    }
+}
+
+fn name(row: &Value) -> String {
+    row["name"].as_str().unwrap_or_default().into()
+}
+
+/// An optional value is a set of none or one, and a set of one may come bare.
+fn optional(value: &Value) -> &Value {
+    if value[0] == "set" { &value[1][0] } else { value }
+}
+
+fn map(value: &Value) -> Map {
+    let pairs = value[1].as_array().into_iter().flatten();
+    pairs.filter_map(|pair| Some((pair[0].as_str()?.into(), pair[1].as_str()?.into()))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing;
+
+    fn first_reply() -> Value {
+        json!({
+            "Open_vSwitch": {"r": {"new": {
+                "external_ids": ["map", [["hostname", "n.example.org"], ["ovn-remote", "tcp:c:6642"]]],
+                "other_config": ["map", []],
+            }}},
+            "Bridge": {"b": {"new": {"name": "br-int", "datapath_type": "netdev"}}},
+            "Interface": {"i": {"new": {
+                "name": "tap1", "ofport": ["set", []], "error": ["set", []],
+                "external_ids": ["map", [["iface-id", "p"], ["vm-uuid", "kuryr"]]],
+            }}},
+        })
+    }
+
+    fn switch() -> Switch {
+        let mut switch = Switch::default();
+        switch.apply(&first_reply());
+        switch
+    }
+
+    #[test]
+    fn an_interface_is_followed_from_insertion_to_removal() {
+        let mut switch = switch();
+        let pending = switch.interface_row("i").unwrap();
+        assert!(pending.is_ours && !pending.attached && !pending.ovn_installed && pending.error.is_none());
+        let row = json!({"name": "tap1", "ofport": 7, "external_ids": ["map", [["ovn-installed", "true"]]]});
+        switch.apply(&json!({"Interface": {"i": {"old": {}, "new": row}}}));
+        assert!(switch.interface_row("i").is_some_and(|plugged| plugged.attached && plugged.ovn_installed));
+        switch.apply(&json!({"Interface": {"i": {"old": {}}}}));
+        assert_eq!(switch.interface_row("i"), None);
+    }
+
+    #[test]
+    fn only_a_userspace_bridge_without_tso_needs_software_checksums() {
+        let (mut with_tso, mut kernel) = (switch(), switch());
+        let root = json!({"other_config": ["map", [["userspace-tso-enable", "true"]]]});
+        with_tso.apply(&json!({"Open_vSwitch": {"r": {"new": root}}}));
+        kernel.apply(&json!({"Bridge": {"b": {"new": {"name": "br-int", "datapath_type": ""}}}}));
+        assert_eq!(
+            [switch(), with_tso, kernel].map(|one| one.needs_software_checksums("br-int")),
+            [true, false, false]
+        );
+    }
+
+    proptest! {
+        #![proptest_config(testing::seeded())]
+
+        #[test]
+        fn applying_any_update_twice_changes_no_more_than_once(update in testing::damaged(first_reply())) {
+            let mut once = switch();
+            once.apply(&update);
+            let mut twice = once.clone();
+            twice.apply(&update);
+            prop_assert_eq!(once, twice);
+        }
+    }
+}

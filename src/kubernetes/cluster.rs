@@ -1,0 +1,118 @@
+//! Reads and writes of single objects, each with a deadline.
+
+use std::fmt::Debug;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kube::api::{DeleteParams, GetParams, ListParams, ObjectList, Patch, PatchParams, PostParams, Preconditions};
+use kube::core::Request;
+use kube::{Client, Resource};
+use serde::Serialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::{Value, json};
+
+use super::Error;
+use super::connection::Connection;
+use crate::config::{Kubernetes, Problem};
+use crate::model::ObjectKey;
+
+const PAGE_SIZE: u32 = 500;
+const FIELD_MANAGER: &str = "kuryr";
+
+pub trait Object: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static {}
+impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static> Object for K {}
+
+#[derive(Clone)]
+pub struct Cluster {
+    pub(super) client: Client,
+    pub(super) connection: Arc<Connection>,
+    pub(super) timeout: Duration,
+}
+
+type Built = Result<http::Request<Vec<u8>>, kube::core::request::Error>;
+
+fn collection<K: Object>(namespace: &str) -> Request {
+    Request::new(K::url_path(&(), Some(namespace).filter(|namespace| !namespace.is_empty())))
+}
+
+impl Cluster {
+    /// Reads the credentials. It does not call the API server, which may be down.
+    pub async fn new(settings: &Kubernetes) -> Result<Self, Problem> {
+        let connection = Connection::open(settings.clone()).await?;
+        Ok(Self { client: connection.clone().client(), connection, timeout: settings.read_timeout })
+    }
+
+    pub async fn get<K: Object>(&self, key: &ObjectKey) -> Result<Option<K>, Error> {
+        match self.send(collection::<K>(&key.namespace).get(&key.name, &GetParams::default())).await {
+            Err(Error::NotFound(_)) => Ok(None),
+            outcome => outcome.map(Some),
+        }
+    }
+
+    pub async fn list<K: Object>(&self) -> Result<Vec<K>, Error> {
+        let (mut all, mut params) = (Vec::new(), ListParams::default().limit(PAGE_SIZE));
+        loop {
+            let page: ObjectList<K> = self.send(collection::<K>("").list(&params)).await?;
+            all.extend(page.items);
+            match page.metadata.continue_.filter(|token| !token.is_empty()) {
+                Some(token) => params = params.continue_token(&token),
+                None => return Ok(all),
+            }
+        }
+    }
+
+    pub async fn create<K: Object + Serialize>(&self, object: &K) -> Result<K, Error> {
+        let mut body = json!(object);
+        body["apiVersion"] = K::api_version(&()).into();
+        body["kind"] = K::kind(&()).into();
+        let params = PostParams { field_manager: Some(FIELD_MANAGER.into()), ..PostParams::default() };
+        let namespace = ObjectKey::of(object.meta()).namespace;
+        self.send(collection::<K>(&namespace).create(&params, body.to_string().into_bytes())).await
+    }
+
+    /// Merges `changes` into the object, provided that it has not changed since `object` was read.
+    pub async fn update<K: Object>(&self, object: &K, mut changes: Value) -> Result<K, Error> {
+        changes["metadata"]["resourceVersion"] = json!(object.meta().resource_version);
+        self.patch(&ObjectKey::of(object.meta()), Patch::Merge(changes)).await
+    }
+
+    pub async fn patch<K: Object>(&self, key: &ObjectKey, patch: Patch<Value>) -> Result<K, Error> {
+        let force = matches!(patch, Patch::Apply(_));
+        let params = PatchParams { force, ..PatchParams::apply(FIELD_MANAGER) };
+        self.send(collection::<K>(&key.namespace).patch(&key.name, &params, &patch)).await
+    }
+
+    /// Applies a JSON patch. One of its `test` operations that fails is a conflict.
+    pub async fn edit<K: Object>(&self, key: &ObjectKey, operations: Value) -> Result<K, Error> {
+        let operations =
+            serde_json::from_value(operations).map_err(|error| Error::from_status(400, &error.to_string()));
+        match self.patch(key, Patch::Json(operations?)).await {
+            Err(Error::Refused { code: 422, message }) => Err(Error::Conflict(message)),
+            outcome => outcome,
+        }
+    }
+
+    pub async fn set_status<K: Object>(&self, key: &ObjectKey, status: impl Serialize) -> Result<K, Error> {
+        let (params, patch) = (PatchParams::apply(FIELD_MANAGER), Patch::Merge(json!({"status": status})));
+        self.send(collection::<K>(&key.namespace).patch_subresource("status", &key.name, &params, &patch)).await
+    }
+
+    /// Deletes this very object, never a namesake. Succeeds if it is gone already.
+    pub async fn delete<K: Object>(&self, object: &K) -> Result<(), Error> {
+        let key = ObjectKey::of(object.meta());
+        let same = Preconditions { uid: object.meta().uid.clone(), resource_version: None };
+        let request = collection::<K>(&key.namespace).delete(&key.name, &DeleteParams::default().preconditions(same));
+        match self.send::<IgnoredAny>(request).await {
+            Err(error) if error.is_outdated() => Ok(()),
+            outcome => outcome.map(drop),
+        }
+    }
+
+    async fn send<T: DeserializeOwned>(&self, request: Built) -> Result<T, Error> {
+        let request = request.map_err(|error| Error::from_status(400, &error.to_string()))?;
+        match tokio::time::timeout(self.timeout, self.client.request(request)).await {
+            Ok(outcome) => outcome.map_err(|error| self.connection.explain(&error)),
+            Err(_) => Err(self.connection.unreachable(format!("no answer in {} s", self.timeout.as_secs()))),
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! The connection to the API server. It is made anew whenever a token, certificate or kubeconfig file changes.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use kube::client::Body;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Client, Config};
+use tokio::sync::Mutex;
+use tracing::{info, warn};
+
+use super::Error;
+use crate::config::{ApiAccess, DirectAccess, Kubernetes, Located, Place, Problem};
+use crate::runtime::{is_untrusted_certificate, read_credential_file, root_cause};
+
+pub struct Connection {
+    settings: Kubernetes,
+    address: String,
+    current: Mutex<Current>,
+}
+
+struct Current {
+    client: Client,
+    files: Vec<(PathBuf, Stamp)>,
+}
+
+/// Changes when a file is rewritten or replaced.
+type Stamp = Option<(u64, i64, i64)>;
+
+fn stamp(path: &Path) -> Stamp {
+    path.metadata().ok().map(|file| (file.ino(), file.ctime(), file.ctime_nsec()))
+}
+
+/// The files that a client was made from, each stamped before it was read.
+#[derive(Default)]
+struct Sources(Vec<(PathBuf, Stamp)>);
+
+impl Sources {
+    fn read(&mut self, path: &Path, place: &Place) -> Result<Vec<u8>, Problem> {
+        self.0.push((path.into(), stamp(path)));
+        read_credential_file(path, place)
+    }
+
+    /// For a file that kube reads by itself, and would not name in its error.
+    fn pass_on(&mut self, file: &Located<PathBuf>) -> Result<Option<String>, Problem> {
+        self.read(&file.value, &file.place)?;
+        Ok(Some(file.value.to_string_lossy().into_owned()))
+    }
+
+    fn token(&mut self, path: &Path, place: &Place) -> Result<secrecy::SecretString, Problem> {
+        let content = self.read(path, place)?;
+        let token = content.trim_ascii();
+        if token.is_empty() || !token.iter().all(u8::is_ascii_graphic) {
+            return Err(place.problem(format!("{} holds no token", path.display()), "Put the token alone in it"));
+        }
+        Ok(String::from_utf8_lossy(token).into_owned().into())
+    }
+}
+
+impl Connection {
+    pub async fn open(settings: Kubernetes) -> Result<Arc<Self>, Problem> {
+        let (current, address) = connect(&settings).await?;
+        Ok(Arc::new(Self { settings, address, current: Mutex::new(current) }))
+    }
+
+    /// A client that outlives changes of credentials, and whose every request has a deadline for the first byte.
+    pub fn client(self: Arc<Self>) -> Client {
+        let send = move |request: http::Request<Body>| {
+            let this = self.clone();
+            async move {
+                let sent = async { this.fresh_client().await.send(request).await };
+                tokio::time::timeout(this.settings.read_timeout, sent)
+                    .await
+                    .map_err(|elapsed| kube::Error::Service(elapsed.into()))?
+            }
+        };
+        Client::new(tower::service_fn(send), "default")
+    }
+
+    async fn fresh_client(&self) -> Client {
+        let mut current = self.current.lock().await;
+        if current.files.iter().any(|(path, known)| stamp(path) != *known) {
+            current.files.iter_mut().for_each(|(path, known)| *known = stamp(path));
+            match connect(&self.settings).await {
+                Ok((fresh, _)) => {
+                    info!("The Kubernetes credentials have changed; using the new ones");
+                    *current = fresh;
+                }
+                // A certificate and its key are not replaced in the same instant.
+                Err(problem) => warn!("Keeping the earlier Kubernetes credentials. {problem}"),
+            }
+        }
+        current.client.clone()
+    }
+
+    pub fn explain(&self, error: &kube::Error) -> Error {
+        if let kube::Error::Api(status) = error {
+            return Error::from_status(status.code, &status.message);
+        }
+        let cause = root_cause(error);
+        if !is_untrusted_certificate(&cause) {
+            return self.unreachable(cause);
+        }
+        let place = match &self.settings.access {
+            ApiAccess::Kubeconfig(file) => &file.place,
+            ApiAccess::Direct(direct) => &direct.ca_file.place,
+        };
+        let cause = format!("the certificate of {} is not signed by an authority that we trust", self.address);
+        place.problem(cause, "Give the cluster's CA certificate").into()
+    }
+
+    pub fn unreachable(&self, cause: String) -> Error {
+        Error::Unreachable { address: self.address.clone(), cause }
+    }
+}
+
+async fn connect(settings: &Kubernetes) -> Result<(Current, String), Problem> {
+    let mut sources = Sources::default();
+    let (mut config, place) = match &settings.access {
+        ApiAccess::Kubeconfig(file) => (from_kubeconfig(file, &mut sources).await?, &file.place),
+        ApiAccess::Direct(direct) => {
+            let certificate = direct.client_certificate.as_ref().map(|files| &files.certificate.place);
+            (from_options(direct, &mut sources)?, certificate.unwrap_or(&direct.ca_file.place))
+        }
+    };
+    config.connect_timeout = Some(settings.connect_timeout);
+    // We back off object by object. kube's own retries would only hide a failure for minutes.
+    config.default_retry = false;
+    let url = &config.cluster_url;
+    let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
+    let address = format!("{}{port}", url.host().unwrap_or_default());
+    let client = Client::try_from(config).map_err(|error| {
+        let cause = format!("the credentials cannot be used: {}", root_cause(&error));
+        place.problem(cause, "Check that the certificates and the key are in PEM format and belong together")
+    })?;
+    Ok((Current { client, files: sources.0 }, address))
+}
+
+fn from_options(direct: &DirectAccess, sources: &mut Sources) -> Result<Config, Problem> {
+    let url =
+        direct.url.value.parse().map_err(|_| direct.url.place.problem("it is not a URL", "Write https://HOST:PORT"))?;
+    let mut config = Config::new(url);
+    config.accept_invalid_certs = !direct.verify_server;
+    if let Some(path) = direct.ca_file.value.as_ref().filter(|_| direct.verify_server) {
+        let place = &direct.ca_file.place;
+        let pem = sources.read(path, place)?;
+        let authorities = pem::parse_many(pem).unwrap_or_default().into_iter().filter(|pem| pem.tag() == "CERTIFICATE");
+        let authorities: Vec<_> = authorities.map(pem::Pem::into_contents).collect();
+        if authorities.is_empty() {
+            return Err(place.problem(format!("{} holds no certificate", path.display()), "Name a file in PEM format"));
+        }
+        config.root_cert = Some(authorities);
+    }
+    if let Some(path) = &direct.token_file.value {
+        config.auth_info.token = Some(sources.token(path, &direct.token_file.place)?);
+    }
+    if let Some(files) = &direct.client_certificate {
+        config.auth_info.client_certificate = sources.pass_on(&files.certificate)?;
+        config.auth_info.client_key = sources.pass_on(&files.key)?;
+    }
+    Ok(config)
+}
+
+async fn from_kubeconfig(file: &Located<PathBuf>, sources: &mut Sources) -> Result<Config, Problem> {
+    let Located { value: path, place } = file;
+    sources.read(path, place)?;
+    let cure = format!("Check it with `kubectl --kubeconfig {} get nodes`", path.display());
+    // The parser's message is left out, because it quotes the file and so perhaps a key.
+    let kubeconfig = Kubeconfig::read_from(path).map_err(|_| place.problem("the file is not a kubeconfig", &cure))?;
+    let mut config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default())
+        .await
+        .map_err(|error| place.problem(error, &cure))?;
+    let auth = &mut config.auth_info;
+    for named in [&auth.client_certificate, &auth.client_key].into_iter().flatten() {
+        sources.read(Path::new(named), place)?;
+    }
+    if let Some(named) = auth.token_file.take() {
+        auth.token = Some(sources.token(Path::new(&named), place)?);
+    }
+    Ok(config)
+}

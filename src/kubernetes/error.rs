@@ -1,0 +1,44 @@
+//! How a call to the Kubernetes API can fail.
+
+use crate::config::Problem;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Config(#[from] Problem),
+    #[error("The Kubernetes API at {address} cannot be reached: {cause}.")]
+    Unreachable { address: String, cause: String },
+    #[error(
+        "Kubernetes does not accept our credentials. Renew the token or certificate that [kubernetes] in kuryr.conf \
+         names; no restart is needed."
+    )]
+    Unauthorized,
+    #[error("Kubernetes refused: {0}. Apply `kuryrctl manifests`, and use credentials that its roles are bound to.")]
+    Forbidden(String),
+    /// We acted on an outdated copy of the object.
+    #[error("Kubernetes reported a conflict: {0}.")]
+    Conflict(String),
+    #[error("Kubernetes has no such object: {0}.")]
+    NotFound(String),
+    #[error("Kubernetes answered {code}: {message}.")]
+    Refused { code: u16, message: String },
+}
+
+impl Error {
+    pub(super) fn from_status(code: u16, message: &str) -> Self {
+        let message = message.trim().trim_end_matches('.').to_owned();
+        match code {
+            401 => Self::Unauthorized,
+            // Admission answers 403 as well, and no role cures that.
+            403 if message.contains("is forbidden: User ") => Self::Forbidden(message),
+            404 => Self::NotFound(message),
+            409 => Self::Conflict(message),
+            code => Self::Refused { code, message },
+        }
+    }
+
+    /// The object has changed or gone, and the watch is about to say so.
+    pub fn is_outdated(&self) -> bool {
+        matches!(self, Self::Conflict(_) | Self::NotFound(_))
+    }
+}

@@ -1,0 +1,43 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: kuryrports.openstack.org
+  annotations:
+    kuryr.openstack.org/revision: "1"
+spec:
+  group: openstack.org
+  scope: Namespaced
+  names: {kind: KuryrPort, plural: kuryrports, singular: kuryrport, shortNames: [kp]}
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      additionalPrinterColumns:
+        - {name: PodUID, type: string, jsonPath: .spec.podUid}
+        - {name: Nodename, type: string, jsonPath: .spec.podNodeName}
+        - {name: labels, type: string, jsonPath: .metadata.labels}
+        - {name: Port, type: string, priority: 1, jsonPath: '.status.vifs.eth0.vif.versioned_object\.data.id'}
+        - {name: Active, type: boolean, priority: 1, jsonPath: '.status.vifs.eth0.vif.versioned_object\.data.active'}
+      schema:
+        openAPIV3Schema:
+          description: The Neutron ports of the pod with the same name. Written by kuryr-controller.
+          type: object
+          properties:
+            spec:
+              type: object
+              required: [podUid, podNodeName]
+              properties:
+                podUid: {type: string}
+                podNodeName: {type: string}
+                podStatic: {type: boolean}
+                podStaticUid:
+                  description: The UID of a static pod on its node, which outlasts its mirror pod.
+                  type: string
+            status:
+              type: object
+              required: [vifs]
+              properties:
+                vifs:
+                  description: An os-vif object for each interface name.
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true

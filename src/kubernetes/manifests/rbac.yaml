@@ -1,0 +1,74 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: kuryr-controller, namespace: kube-system}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: kuryr-cni, namespace: kube-system}
+---
+# The roles are not named as the Python Kuryr's are, so applying them takes nothing from one that still runs.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: "kuryr:controller"}
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  # Its UID identifies the cluster.
+  - apiGroups: [""]
+    resources: [namespaces]
+    resourceNames: [kube-system]
+    verbs: [get]
+  - apiGroups: [networking.k8s.io]
+    resources: [servicecidrs]
+    verbs: [list]
+  - apiGroups: [openstack.org]
+    resources: [kuryrports]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [openstack.org]
+    resources: [kuryrnodes]
+    verbs: [list, watch]
+  # Without this rule, apply the definitions yourself after each upgrade.
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [kuryrports.openstack.org, kuryrnodes.openstack.org]
+    verbs: [get, create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: "kuryr:daemon"}
+rules:
+  - apiGroups: [""]
+    resources: [pods, nodes]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  - apiGroups: [openstack.org]
+    resources: [kuryrports]
+    verbs: [get, list, watch]
+  - apiGroups: [openstack.org]
+    resources: [kuryrnodes]
+    verbs: [list, watch, create]
+  - apiGroups: [openstack.org]
+    resources: [kuryrnodes/status]
+    verbs: [patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: "kuryr:controller"}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "kuryr:controller"}
+subjects:
+  - {kind: ServiceAccount, name: kuryr-controller, namespace: kube-system}
+  - {kind: Group, apiGroup: rbac.authorization.k8s.io, name: "kuryr:controllers"}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: "kuryr:daemon"}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "kuryr:daemon"}
+subjects:
+  - {kind: ServiceAccount, name: kuryr-cni, namespace: kube-system}
+  - {kind: Group, apiGroup: rbac.authorization.k8s.io, name: "kuryr:nodes"}

@@ -1,0 +1,55 @@
+//! The node's record of a port that is plugged into a sandbox.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use super::vif::Route;
+use super::{Id, Mac, ObjectKey};
+
+/// How CNI names an attachment.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct AttachmentKey {
+    pub container_id: String,
+    pub interface: String,
+}
+
+impl fmt::Display for AttachmentKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} of sandbox {:.12}", self.interface, self.container_id)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attachment {
+    #[serde(flatten)]
+    pub key: AttachmentKey,
+    /// The `name` of the CNI configuration. GC speaks for one network at a time.
+    pub cni_network: String,
+    pub pod: ObjectKey,
+    pub netns: PathBuf,
+    pub wiring: Wiring,
+    /// The record is written before anything is plugged. This is set once ADD has succeeded.
+    pub complete: bool,
+}
+
+/// Everything that is set up for one port.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Wiring {
+    pub port: Id,
+    pub mac: Mac,
+    pub bridge: String,
+    pub mtu: u32,
+    pub addresses: Vec<Address>,
+    pub routes: Vec<Route>,
+    pub nameservers: Vec<IpAddr>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Address {
+    pub address: IpNet,
+    pub gateway: Option<IpAddr>,
+}

@@ -1,0 +1,234 @@
+//! KuryrPort: the controller's record of a pod's ports, from which the pod's node plugs them.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::api::ObjectMeta;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::{Value, json};
+
+use super::pod::Pod;
+use super::vif::Vif;
+use super::{Id, ObjectKey, api_resource, os_vif};
+
+pub const FINALIZER: &str = "kuryr.openstack.org/kuryrport-finalizer";
+/// Lets each node watch its own records only.
+pub const NODE_LABEL: &str = "kuryr.openstack.org/nodeName";
+/// The key of the pod's first interface, whatever the runtime names it.
+pub const PRIMARY: &str = "eth0";
+
+/// Whatever the schema admits can be read, so that one odd record never fails a whole list.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct KuryrPort {
+    pub metadata: ObjectMeta,
+    #[serde(default)]
+    pub spec: KuryrPortSpec,
+    #[serde(default)]
+    pub status: KuryrPortStatus,
+}
+api_resource!(KuryrPort, "openstack.org", "KuryrPort", "kuryrports", NamespaceResourceScope);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct KuryrPortSpec {
+    pub pod_uid: String,
+    pub pod_node_name: String,
+    pub pod_static: bool,
+    /// The UID that a static pod has on its node. It stays the same when the mirror pod is made anew.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod_static_uid: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct KuryrPortStatus {
+    pub vifs: BTreeMap<String, Interface>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Interface {
+    Readable {
+        default: bool,
+        vif: Vif,
+    },
+    /// Kept as it was found, so that writing the record back loses nothing.
+    Unreadable {
+        stored: Value,
+        reason: String,
+    },
+}
+
+impl<'de> Deserialize<'de> for Interface {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let stored = Value::deserialize(deserializer)?;
+        Ok(match os_vif::decode(&stored["vif"]) {
+            Ok(vif) => Self::Readable { default: stored["default"] == true, vif },
+            Err(reason) => Self::Unreadable { stored, reason },
+        })
+    }
+}
+
+impl Serialize for Interface {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Readable { default, vif } => {
+                json!({"default": default, "vif": os_vif::encode(vif)}).serialize(serializer)
+            }
+            Self::Unreadable { stored, .. } => stored.serialize(serializer),
+        }
+    }
+}
+
+impl Interface {
+    fn vif(&self) -> Result<&Vif, &str> {
+        match self {
+            Self::Readable { vif, .. } => Ok(vif),
+            Self::Unreadable { reason, .. } => Err(reason),
+        }
+    }
+}
+
+/// A label's value holds 63 characters and a node's name up to 253. Nodes that share a label see each other's
+/// records, which is harmless.
+pub fn node_label(node_name: &str) -> String {
+    let cut: String = node_name.chars().take(63).collect();
+    cut.trim_end_matches(['-', '.']).to_owned()
+}
+
+impl KuryrPort {
+    /// A record with no port yet.
+    pub fn for_pod(pod: &Pod) -> Self {
+        let key = pod.key();
+        let owner = OwnerReference {
+            api_version: "v1".into(),
+            kind: "Pod".into(),
+            name: key.name.clone(),
+            uid: pod.uid().into(),
+            ..OwnerReference::default()
+        };
+        Self {
+            metadata: ObjectMeta {
+                namespace: Some(key.namespace),
+                name: Some(key.name),
+                labels: Some([(NODE_LABEL.into(), node_label(&pod.spec.node_name))].into()),
+                finalizers: Some(vec![FINALIZER.into()]),
+                owner_references: Some(vec![owner]),
+                ..ObjectMeta::default()
+            },
+            spec: KuryrPortSpec {
+                pod_uid: pod.uid().into(),
+                pod_node_name: pod.spec.node_name.clone(),
+                pod_static: pod.static_uid().is_some(),
+                pod_static_uid: pod.static_uid().map(Into::into),
+            },
+            status: KuryrPortStatus::default(),
+        }
+    }
+
+    pub fn key(&self) -> ObjectKey {
+        ObjectKey::of(&self.metadata)
+    }
+
+    /// Whether `uid` is that of this record's pod, as the API server or as kubelet knows it.
+    pub fn is_for_uid(&self, uid: &str) -> bool {
+        self.spec.pod_uid == uid || self.spec.pod_static_uid.as_deref() == Some(uid)
+    }
+
+    /// False for a namesake.
+    pub fn is_for(&self, pod: &Pod) -> bool {
+        self.is_for_uid(pod.uid()) || pod.static_uid().is_some_and(|uid| self.is_for_uid(uid))
+    }
+
+    /// `Err` says why the entry cannot be used.
+    pub fn primary_vif(&self) -> Result<Option<&Vif>, &str> {
+        self.status.vifs.get(PRIMARY).map(Interface::vif).transpose()
+    }
+
+    pub fn set_primary_vif(&mut self, vif: Option<Vif>) {
+        match vif {
+            Some(vif) => self.status.vifs.insert(PRIMARY.into(), Interface::Readable { default: true, vif }),
+            None => self.status.vifs.remove(PRIMARY),
+        };
+    }
+
+    pub fn readable_vifs(&self) -> impl Iterator<Item = (&str, &Vif)> {
+        self.status.vifs.iter().filter_map(|(name, interface)| Some((name.as_str(), interface.vif().ok()?)))
+    }
+
+    /// Every port that the record names, in readable entries or not.
+    pub fn ports(&self) -> impl Iterator<Item = Id> {
+        self.status.vifs.values().filter_map(|interface| match interface {
+            Interface::Readable { vif, .. } => Some(vif.port.clone()),
+            Interface::Unreadable { stored, .. } => os_vif::port_of(&stored["vif"]),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::{self, PYTHON_KURYRPORT, from};
+
+    fn stored() -> Value {
+        serde_json::from_str(PYTHON_KURYRPORT).unwrap()
+    }
+
+    #[test]
+    fn a_python_record_is_read_and_written_back_the_same() {
+        let record = testing::python_record();
+        let vif = record.primary_vif().unwrap().unwrap();
+        assert_eq!(vif.port.as_str(), "367ec972-1547-4db2-b00c-d36420310963");
+        assert_eq!(vif.network.mtu, Some(1442));
+        assert_eq!(vif.network.subnets[0].gateway, "10.244.0.1".parse().ok());
+        assert_eq!(json!(record)["status"], stored()["status"]);
+        assert_eq!(json!(record)["spec"], stored()["spec"]);
+    }
+
+    #[test]
+    fn a_new_record_is_what_python_would_make() {
+        let python = testing::python_record();
+        let mut pod = testing::pod(&python.spec.pod_uid);
+        pod.metadata.name = Some("p".into());
+        let ours = KuryrPort::for_pod(&pod);
+        assert_eq!(ours.spec, python.spec);
+        assert_eq!(ours.metadata.labels, python.metadata.labels);
+        assert_eq!(ours.metadata.finalizers, python.metadata.finalizers);
+        assert_eq!(ours.metadata.owner_references, python.metadata.owner_references);
+    }
+
+    #[test]
+    fn a_vif_of_another_kind_still_names_its_port() {
+        let mut stored = stored();
+        stored["status"]["vifs"]["eth0"]["vif"]["versioned_object.name"] = json!("VIFVlanNested");
+        let record: KuryrPort = from(stored.clone());
+        assert!(record.primary_vif().unwrap_err().contains("VIFVlanNested"));
+        assert_eq!(record.ports().collect::<Vec<_>>(), [testing::vif().port]);
+        assert_eq!(json!(record)["status"], stored["status"]);
+    }
+
+    #[test]
+    fn a_record_with_no_spec_or_status_is_read() {
+        let record: KuryrPort = from(json!({"metadata": {"name": "bare"}}));
+        assert_eq!(record.primary_vif(), Ok(None));
+    }
+
+    #[test]
+    fn a_long_node_name_makes_a_valid_label() {
+        assert_eq!(node_label("node1.example.org"), "node1.example.org");
+        assert_eq!(node_label(&format!("{}.example.org", "n".repeat(62))), "n".repeat(62));
+    }
+
+    proptest! {
+        #![proptest_config(testing::seeded())]
+
+        #[test]
+        fn a_damaged_entry_is_read_and_survives_a_rewrite(
+            entry in testing::damaged(stored()["status"]["vifs"]["eth0"].clone())
+        ) {
+            let read: Interface = from(entry);
+            prop_assert_eq!(from::<Interface>(json!(read)), read);
+        }
+    }
+}

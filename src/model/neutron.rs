@@ -1,0 +1,215 @@
+//! Neutron's records, reduced to the fields that we read.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::mark::Mark;
+use super::{Id, Mac, null_as_default};
+
+pub const POD_DEVICE_OWNER: &str = "compute:kuryr";
+
+/// A kind of resource that Neutron lists.
+pub trait Collection: DeserializeOwned {
+    /// In the URL. The key in the reply has `_` for `-`.
+    const PATH: &str;
+    /// Asking for no more than these spares Neutron much of its work.
+    const FIELDS: &[&str];
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Port {
+    pub id: Id,
+    pub mac_address: Mac,
+    pub fixed_ips: Vec<FixedIp>,
+    pub status: String,
+    pub admin_state_up: bool,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub description: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub device_owner: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub tags: Vec<String>,
+    #[serde(rename = "binding:host_id", default, deserialize_with = "null_as_default")]
+    pub host: String,
+    #[serde(rename = "binding:vif_type", default, deserialize_with = "null_as_default")]
+    pub vif_type: String,
+    #[serde(rename = "binding:vif_details", default, deserialize_with = "null_as_default")]
+    pub vif_details: VifDetails,
+}
+
+impl Collection for Port {
+    const PATH: &str = "ports";
+    const FIELDS: &[&str] = &[
+        "id",
+        "mac_address",
+        "fixed_ips",
+        "status",
+        "admin_state_up",
+        "description",
+        "device_owner",
+        "tags",
+        "binding:host_id",
+        "binding:vif_type",
+        "binding:vif_details",
+    ];
+}
+
+impl Port {
+    pub fn mark(&self) -> Option<Mark> {
+        Mark::parse(&self.description)
+    }
+
+    pub fn is_active(&self) -> bool {
+        self.status == "ACTIVE"
+    }
+
+    pub fn is_bound_to(&self, host: &str) -> bool {
+        self.host == host && !matches!(self.vif_type.as_str(), "unbound" | "binding_failed")
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct FixedIp {
+    pub subnet_id: Id,
+    pub ip_address: IpAddr,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct VifDetails {
+    pub port_filter: bool,
+    pub ovs_hybrid_plug: bool,
+    pub bridge_name: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct NewPort {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub project_id: Option<Id>,
+    pub network_id: Id,
+    pub fixed_ips: Vec<AnyAddress>,
+    pub security_groups: Vec<Id>,
+    pub name: String,
+    pub description: String,
+    pub device_owner: &'static str,
+    pub device_id: String,
+    #[serde(rename = "binding:host_id")]
+    pub host: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tags: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct AnyAddress {
+    pub subnet_id: Id,
+}
+
+/// What it takes to find a resource by id or name.
+pub trait Named: Collection {
+    /// As the `openstack` command calls it.
+    const NOUN: &str;
+
+    fn identity(&self) -> &Identity;
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct Identity {
+    pub id: Id,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub name: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub project_id: String,
+}
+
+macro_rules! named {
+    ($type:ident, $noun:literal, $path:literal $(, $field:literal)*) => {
+        impl Collection for $type {
+            const PATH: &str = $path;
+            const FIELDS: &[&str] = &["id", "name", "project_id" $(, $field)*];
+        }
+
+        impl Named for $type {
+            const NOUN: &str = $noun;
+
+            fn identity(&self) -> &Identity {
+                &self.identity
+            }
+        }
+    };
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct Network {
+    #[serde(flatten)]
+    pub identity: Identity,
+    pub mtu: Option<u32>,
+    #[serde(rename = "router:external", default)]
+    pub external: bool,
+}
+named!(Network, "network", "networks", "mtu", "router:external");
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct Subnet {
+    #[serde(flatten)]
+    pub identity: Identity,
+    pub network_id: Id,
+    pub cidr: IpNet,
+    pub gateway_ip: Option<IpAddr>,
+    #[serde(default)]
+    pub dns_nameservers: Vec<IpAddr>,
+    #[serde(default)]
+    pub host_routes: Vec<HostRoute>,
+    #[serde(default)]
+    pub allocation_pools: Vec<AllocationPool>,
+}
+named!(
+    Subnet,
+    "subnet",
+    "subnets",
+    "network_id",
+    "cidr",
+    "gateway_ip",
+    "dns_nameservers",
+    "host_routes",
+    "allocation_pools"
+);
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct HostRoute {
+    pub destination: IpNet,
+    pub nexthop: IpAddr,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct AllocationPool {
+    pub start: IpAddr,
+    pub end: IpAddr,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct SecurityGroup {
+    #[serde(flatten)]
+    pub identity: Identity,
+}
+named!(SecurityGroup, "security group", "security-groups");
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Router {
+    #[serde(flatten)]
+    pub identity: Identity,
+}
+named!(Router, "router", "routers");
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Agent {
+    pub host: String,
+    pub alive: bool,
+}
+
+impl Collection for Agent {
+    const PATH: &str = "agents";
+    const FIELDS: &[&str] = &["id", "host", "alive"];
+}

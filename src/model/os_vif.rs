@@ -1,0 +1,185 @@
+//! The os-vif JSON in which a KuryrPort stores a VIF. The Python Kuryr reads and writes the same.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::vif::{Route, Vif, VifNetwork, VifSubnet};
+use super::{Id, Mac};
+
+const OPEN_VSWITCH: &str = "VIFOpenVSwitch";
+
+#[derive(Serialize, Deserialize)]
+pub struct Wrapped<T> {
+    #[serde(rename = "versioned_object.name")]
+    name: String,
+    #[serde(rename = "versioned_object.namespace")]
+    namespace: String,
+    #[serde(rename = "versioned_object.version")]
+    version: String,
+    #[serde(rename = "versioned_object.data")]
+    data: T,
+}
+
+fn wrap<T>(name: &str, version: &str, data: T) -> Wrapped<T> {
+    Wrapped { name: name.into(), namespace: "os_vif".into(), version: version.into(), data }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Objects<T> {
+    objects: Vec<Wrapped<T>>,
+}
+
+type List<T> = Option<Wrapped<Objects<T>>>;
+
+fn wrap_list<T>(item_name: &str, items: impl Iterator<Item = T>) -> List<T> {
+    let objects = items.map(|item| wrap(item_name, "1.0", item)).collect();
+    Some(wrap(&format!("{item_name}List"), "1.0", Objects { objects }))
+}
+
+fn items<T>(list: List<T>) -> impl Iterator<Item = T> {
+    list.into_iter().flat_map(|list| list.data.objects).map(|item| item.data)
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct StoredVif {
+    id: Id,
+    address: Mac,
+    #[serde(default)]
+    active: bool,
+    #[serde(default)]
+    has_traffic_filtering: bool,
+    bridge_name: String,
+    network: Wrapped<StoredNetwork>,
+    // The rest follows from the above, and is written for the Python Kuryr alone. In particular a link's name is
+    // never taken from a record: one that said `eth0` would have the node's own interface replaced.
+    #[serde(skip_deserializing)]
+    vif_name: String,
+    #[serde(skip_deserializing)]
+    plugin: String,
+    #[serde(skip_deserializing)]
+    preserve_on_delete: bool,
+    #[serde(skip_deserializing)]
+    port_profile: Option<Wrapped<Profile>>,
+}
+
+#[derive(Serialize)]
+struct Profile {
+    interface_id: Id,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredNetwork {
+    id: Id,
+    label: Option<String>,
+    mtu: Option<u32>,
+    subnets: List<StoredSubnet>,
+    #[serde(skip_deserializing)]
+    bridge: String,
+    #[serde(skip_deserializing)]
+    multi_host: bool,
+    #[serde(skip_deserializing)]
+    should_provide_bridge: bool,
+    #[serde(skip_deserializing)]
+    should_provide_vlan: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredSubnet {
+    cidr: IpNet,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    gateway: Option<IpAddr>,
+    #[serde(default)]
+    dns: Vec<IpAddr>,
+    ips: List<StoredAddress>,
+    routes: List<StoredRoute>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredAddress {
+    address: IpAddr,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredRoute {
+    cidr: IpNet,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    gateway: Option<IpAddr>,
+}
+
+pub fn encode(vif: &Vif) -> Wrapped<StoredVif> {
+    let subnet = |subnet: &VifSubnet| StoredSubnet {
+        cidr: subnet.cidr,
+        gateway: subnet.gateway,
+        dns: subnet.dns.clone(),
+        ips: wrap_list("FixedIP", subnet.addresses.iter().map(|&address| StoredAddress { address })),
+        routes: wrap_list(
+            "Route",
+            subnet.routes.iter().map(|route| StoredRoute { cidr: route.destination, gateway: route.gateway }),
+        ),
+    };
+    let network = StoredNetwork {
+        id: vif.network.id.clone(),
+        label: Some(vif.network.name.clone()),
+        mtu: vif.network.mtu,
+        subnets: wrap_list("Subnet", vif.network.subnets.iter().map(subnet)),
+        bridge: vif.bridge.clone(),
+        multi_host: false,
+        should_provide_bridge: false,
+        should_provide_vlan: false,
+    };
+    let stored = StoredVif {
+        id: vif.port.clone(),
+        address: vif.mac,
+        active: vif.active,
+        has_traffic_filtering: vif.filtered,
+        bridge_name: vif.bridge.clone(),
+        network: wrap("Network", "1.1", network),
+        vif_name: vif.port.tap_name(),
+        plugin: "ovs".into(),
+        preserve_on_delete: false,
+        port_profile: Some(wrap("VIFPortProfileOpenVSwitch", "1.3", Profile { interface_id: vif.port.clone() })),
+    };
+    wrap(OPEN_VSWITCH, "1.0", stored)
+}
+
+pub fn decode(stored: &Value) -> Result<Vif, String> {
+    match stored["versioned_object.name"].as_str() {
+        Some(OPEN_VSWITCH) => {}
+        Some(other) => return Err(format!("it is a {other}, and this release attaches only a {OPEN_VSWITCH}")),
+        None => return Err("it is not an os-vif object".into()),
+    }
+    let vif = Wrapped::<StoredVif>::deserialize(stored).map_err(|error| error.to_string())?.data;
+    let network = vif.network.data;
+    let subnets: Vec<_> = items(network.subnets)
+        .map(|subnet| VifSubnet {
+            cidr: subnet.cidr,
+            gateway: subnet.gateway,
+            dns: subnet.dns,
+            addresses: items(subnet.ips).map(|ip| ip.address).collect(),
+            routes: items(subnet.routes)
+                .map(|route| Route { destination: route.cidr, gateway: route.gateway })
+                .collect(),
+        })
+        .collect();
+    for subnet in &subnets {
+        if let Some(stray) = subnet.addresses.iter().find(|address| !subnet.cidr.contains(*address)) {
+            return Err(format!("its address {stray} lies outside its subnet {}", subnet.cidr));
+        }
+    }
+    Ok(Vif {
+        port: vif.id,
+        mac: vif.address,
+        active: vif.active,
+        filtered: vif.has_traffic_filtering,
+        bridge: vif.bridge_name,
+        network: VifNetwork { id: network.id, name: network.label.unwrap_or_default(), mtu: network.mtu, subnets },
+    })
+}
+
+/// The port of a VIF of any kind, even one that is otherwise unreadable.
+pub fn port_of(stored: &Value) -> Option<Id> {
+    stored["versioned_object.data"]["id"].as_str()?.parse().ok()
+}

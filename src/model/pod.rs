@@ -1,0 +1,114 @@
+//! A pod, reduced to what its network depends on. Whole pods would cost many times the memory.
+
+use std::collections::BTreeMap;
+
+use kube::api::ObjectMeta;
+use serde::{Deserialize, Deserializer};
+use serde_json::json;
+
+use super::vif::Vif;
+use super::{ObjectKey, api_resource};
+
+/// Tells people and tools which port the pod has. We never act on its content.
+pub const INTERFACES_ANNOTATION: &str = "kuryr.openstack.org/interfaces";
+/// The Python Kuryr's. While it is there, a stopped controller blocks `kubectl delete pod`.
+pub const INHERITED_FINALIZER: &str = "kuryr.openstack.org/pod-finalizer";
+/// Marks the mirror of a static pod, and holds the UID under which kubelet runs that pod.
+const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct Pod {
+    #[serde(deserialize_with = "trimmed")]
+    pub metadata: ObjectMeta,
+    #[serde(default)]
+    pub spec: PodSpec,
+    #[serde(default)]
+    pub status: PodStatus,
+}
+api_resource!(Pod, "", "Pod", "pods", NamespaceResourceScope);
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodSpec {
+    pub node_name: String,
+    pub host_network: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct PodStatus {
+    pub phase: String,
+    #[serde(rename = "podIP")]
+    pub address: String,
+}
+
+fn trimmed<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
+    let whole = ObjectMeta::deserialize(deserializer)?;
+    let read = |key: &String| key == INTERFACES_ANNOTATION || key == MIRROR_ANNOTATION;
+    let annotations: BTreeMap<_, _> = whole.annotations.into_iter().flatten().filter(|(key, _)| read(key)).collect();
+    Ok(ObjectMeta {
+        name: whole.name,
+        namespace: whole.namespace,
+        uid: whole.uid,
+        resource_version: whole.resource_version,
+        deletion_timestamp: whole.deletion_timestamp,
+        finalizers: whole.finalizers,
+        annotations: Some(annotations),
+        ..ObjectMeta::default()
+    })
+}
+
+impl Pod {
+    pub fn key(&self) -> ObjectKey {
+        ObjectKey::of(&self.metadata)
+    }
+
+    pub fn uid(&self) -> &str {
+        self.metadata.uid.as_deref().unwrap_or_default()
+    }
+
+    pub fn annotation(&self, key: &str) -> Option<&str> {
+        self.metadata.annotations.as_ref()?.get(key).map(String::as_str)
+    }
+
+    pub fn static_uid(&self) -> Option<&str> {
+        self.annotation(MIRROR_ANNOTATION)
+    }
+
+    pub fn is_finished(&self) -> bool {
+        matches!(self.status.phase.as_str(), "Succeeded" | "Failed")
+    }
+
+    pub fn is_terminating(&self) -> bool {
+        self.metadata.deletion_timestamp.is_some()
+    }
+
+    /// A CNI ADD has succeeded for it.
+    pub fn has_network(&self) -> bool {
+        !self.status.address.is_empty()
+    }
+
+    pub fn has_inherited_finalizer(&self) -> bool {
+        self.metadata.finalizers.iter().flatten().any(|finalizer| finalizer == INHERITED_FINALIZER)
+    }
+}
+
+/// The value of [`INTERFACES_ANNOTATION`].
+pub fn interfaces_annotation<'a>(interfaces: impl Iterator<Item = (&'a str, &'a Vif)>) -> String {
+    let describe =
+        |vif: &Vif| json!({"port_id": vif.port, "mac": vif.mac, "addresses": vif.addresses().collect::<Vec<_>>()});
+    json!(interfaces.map(|(name, vif)| (name, describe(vif))).collect::<BTreeMap<_, _>>()).to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_annotation_has_port_mac_and_addresses() {
+        assert_eq!(
+            interfaces_annotation([("eth0", &crate::testing::vif())].into_iter()),
+            r#"{"eth0":{"addresses":["10.244.1.160/16"],"mac":"fa:16:3e:18:eb:da","port_id":"367ec972-1547-4db2-b00c-d36420310963"}}"#
+        );
+    }
+}

@@ -1,0 +1,113 @@
+//! The HTTP client: TLS as configured, a deadline on every call and a limit on every reply.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use reqwest::header::HeaderMap;
+use reqwest::{Certificate, Client, Identity, RequestBuilder};
+use serde::de::DeserializeOwned;
+
+use super::{Error, Refusal};
+use crate::config::{ClientCertificate, Cloud, Located, Place, Problem};
+use crate::runtime::{is_untrusted_certificate, read_credential_file, root_cause};
+
+/// A page of 500 ports is well under one.
+const LARGEST_REPLY_MIB: usize = 64;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug)]
+pub struct Http {
+    pub client: Client,
+    timeout: Duration,
+    ca_option: Place,
+}
+
+pub struct Reply {
+    service: &'static str,
+    pub headers: HeaderMap,
+    body: Vec<u8>,
+}
+
+impl Reply {
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        serde_json::from_slice(&self.body).map_err(|error| self.unusable(error))
+    }
+
+    pub fn unusable(&self, cause: impl ToString) -> Error {
+        Error::NoAnswer { service: self.service, cause: cause.to_string() }
+    }
+}
+
+impl Http {
+    pub fn new(cloud: &Cloud) -> Result<Self, Problem> {
+        let mut builder = Client::builder()
+            .user_agent(concat!("kuryr/", env!("CARGO_PKG_VERSION")))
+            .connect_timeout(CONNECT_TIMEOUT.min(cloud.timeout))
+            .timeout(cloud.timeout)
+            // Less than the 5 s after which Apache closes an idle connection, perhaps under a request of ours.
+            .pool_idle_timeout(Duration::from_secs(4))
+            // A redirect would carry the token, or the password, to wherever it points.
+            .redirect(reqwest::redirect::Policy::none())
+            .danger_accept_invalid_certs(cloud.insecure);
+        let ca_option = cloud.ca_file.place.clone();
+        if let Some(path) = &cloud.ca_file.value {
+            let authorities =
+                Certificate::from_pem_bundle(&read_credential_file(path, &ca_option)?).unwrap_or_default();
+            if authorities.is_empty() {
+                return Err(not_pem(path, &ca_option, "certificate"));
+            }
+            builder = authorities.into_iter().fold(builder, reqwest::ClientBuilder::add_root_certificate);
+            builder = builder.tls_built_in_root_certs(false);
+        }
+        if let Some(ClientCertificate { certificate, key }) = &cloud.client_certificate {
+            let read = |file: &Located<PathBuf>| read_credential_file(&file.value, &file.place);
+            let identity = Identity::from_pem(&[read(certificate)?, read(key)?].join(&b'\n'))
+                .map_err(|_| not_pem(&key.value, &key.place, "key for the certificate"))?;
+            builder = builder.identity(identity);
+        }
+        let client = builder.build().map_err(|error| {
+            let cause = format!("TLS cannot be set up: {}", root_cause(&error));
+            ca_option.problem(cause, "Check this file, certfile and keyfile")
+        })?;
+        Ok(Self { client, timeout: cloud.timeout, ca_option })
+    }
+
+    /// Any status but 2xx is an error.
+    pub async fn send(&self, service: &'static str, request: RequestBuilder) -> Result<Reply, Error> {
+        let failed = |error| self.explain(service, &error);
+        let mut response = request.send().await.map_err(failed)?;
+        let mut reply = Reply { service, headers: response.headers().clone(), body: Vec::new() };
+        while let Some(chunk) = response.chunk().await.map_err(failed)? {
+            if reply.body.len() + chunk.len() > LARGEST_REPLY_MIB << 20 {
+                return Err(reply.unusable(format!("the reply is over {LARGEST_REPLY_MIB} MiB")));
+            }
+            reply.body.extend_from_slice(&chunk);
+        }
+        if response.status().is_success() {
+            return Ok(reply);
+        }
+        let request_id = reply.headers.get("x-openstack-request-id").and_then(|id| id.to_str().ok()).map(Into::into);
+        Err(Refusal::new(service, response.status(), request_id, &reply.body).into())
+    }
+
+    fn explain(&self, service: &'static str, error: &reqwest::Error) -> Error {
+        // The origin alone: a URL can hold a password.
+        let address = error.url().map(|url| url.origin().ascii_serialization()).unwrap_or_default();
+        let cause = root_cause(error);
+        if is_untrusted_certificate(&cause) {
+            let cause =
+                format!("the certificate of {service} at {address} is not signed by an authority that we trust");
+            self.ca_option.problem(cause, "Name the file that holds the cloud's CA certificate").into()
+        } else if error.is_connect() {
+            Error::Unreachable { service, address, cause }
+        } else if error.is_timeout() {
+            Error::NoAnswer { service, cause: format!("timed out after {} s", self.timeout.as_secs()) }
+        } else {
+            Error::NoAnswer { service, cause }
+        }
+    }
+}
+
+fn not_pem(path: &Path, place: &Place, wanted: &str) -> Problem {
+    place.problem(format!("{} holds no {wanted}", path.display()), "Name a file in PEM format")
+}

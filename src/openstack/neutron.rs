@@ -1,0 +1,125 @@
+//! The calls that we make to Neutron.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use reqwest::{Method, Url};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tracing::warn;
+
+use super::http::Reply;
+use super::session::{Call, Service};
+use super::{Error, Session};
+use crate::model::Id;
+use crate::model::neutron::{Collection, Named, NewPort, Port};
+
+const NEUTRON: Service = Service { name: "Neutron", catalog_type: "network", version: "v2.0" };
+const PAGE_SIZE: &str = "500";
+/// Keeps a URL under the 8 KiB that common proxies accept.
+const IDS_PER_CALL: usize = 100;
+
+#[derive(Clone)]
+pub struct Neutron(Arc<Session>);
+
+#[derive(Deserialize)]
+struct OnePort {
+    port: Port,
+}
+
+impl Neutron {
+    pub fn new(session: Arc<Session>) -> Self {
+        Self(session)
+    }
+
+    /// All pages. A filter that is repeated matches any of its values.
+    pub async fn list<T: Collection>(&self, filters: &[(&str, &str)]) -> Result<Vec<T>, Error> {
+        let key = T::PATH.replace('-', "_");
+        let (mut all, mut marker, mut markers_seen) = (Vec::new(), None::<String>, HashSet::new());
+        loop {
+            let mut query = filters.to_vec();
+            query.extend(T::FIELDS.iter().map(|field| ("fields", *field)));
+            query.push(("limit", PAGE_SIZE));
+            query.extend(marker.as_deref().map(|marker| ("marker", marker)));
+            let call = Call { method: Method::GET, path: &[T::PATH], query: &query, body: None };
+            let reply = self.0.call(&NEUTRON, call).await?;
+            let page: Value = reply.json()?;
+            // A reply without the list must never pass for an empty one.
+            for item in page[&key].as_array().ok_or_else(|| reply.unusable(format!("it lists no {key}")))? {
+                match T::deserialize(item) {
+                    Ok(item) => all.push(item),
+                    Err(error) => warn!("Skipping {} among Neutron's {key}, which we cannot read: {error}", item["id"]),
+                }
+            }
+            marker = next_marker(&page[format!("{key}_links")]);
+            match &marker {
+                None => return Ok(all),
+                Some(next) if !markers_seen.insert(next.clone()) => return Err(reply.unusable("its pages repeat")),
+                Some(_) => {}
+            }
+        }
+    }
+
+    /// Those whose `field` is one of `ids`. With no ids there is no call.
+    pub async fn list_any<T: Collection>(&self, field: &str, ids: &[impl AsRef<str>]) -> Result<Vec<T>, Error> {
+        let mut all = Vec::new();
+        for chunk in ids.chunks(IDS_PER_CALL) {
+            all.extend(self.list(&chunk.iter().map(|id| (field, id.as_ref())).collect::<Vec<_>>()).await?);
+        }
+        Ok(all)
+    }
+
+    /// The resource with that id, or else all with that name.
+    pub async fn find<T: Named>(&self, reference: &str) -> Result<Vec<T>, Error> {
+        let is_uuid = reference.len() == 36 && reference.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
+        let by_id = if is_uuid { self.list(&[("id", &reference.to_ascii_lowercase())]).await? } else { Vec::new() };
+        if by_id.is_empty() { self.list(&[("name", reference)]).await } else { Ok(by_id) }
+    }
+
+    pub async fn create_port(&self, port: &NewPort) -> Result<Port, Error> {
+        Ok(self.write(Method::POST, &["ports"], Some(json!({"port": port}))).await?.json::<OnePort>()?.port)
+    }
+
+    /// An empty `host` unbinds the port.
+    pub async fn bind_port(&self, id: &Id, host: &str) -> Result<Port, Error> {
+        let body = json!({"port": {"binding:host_id": host}});
+        Ok(self.write(Method::PUT, &["ports", id.as_str()], Some(body)).await?.json::<OnePort>()?.port)
+    }
+
+    pub async fn set_port_tags(&self, id: &Id, tags: &[&String]) -> Result<(), Error> {
+        self.write(Method::PUT, &["ports", id.as_str(), "tags"], Some(json!({"tags": tags}))).await.map(drop)
+    }
+
+    /// Succeeds if the port is gone already.
+    pub async fn delete_port(&self, id: &Id) -> Result<(), Error> {
+        match self.write(Method::DELETE, &["ports", id.as_str()], None).await {
+            Err(error) if error.refusal().is_some_and(|refusal| refusal.kind == "PortNotFound") => Ok(()),
+            outcome => outcome.map(drop),
+        }
+    }
+
+    async fn write(&self, method: Method, path: &[&str], body: Option<Value>) -> Result<Reply, Error> {
+        self.0.call(&NEUTRON, Call { method, path, query: &[], body }).await
+    }
+}
+
+/// Only the marker is taken from the link. Behind a proxy its host is often one that we cannot, or should not, call.
+fn next_marker(links: &Value) -> Option<String> {
+    let next = links.as_array()?.iter().find(|link| link["rel"] == "next")?;
+    let url = Url::parse(next["href"].as_str()?).ok()?;
+    url.query_pairs().find(|(name, _)| name == "marker").map(|(_, marker)| marker.into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_next_page_is_named_by_its_marker() {
+        let previous = json!({"rel": "previous", "href": "http://inner/v2.0/ports?marker=a&page_reverse=True"});
+        let next = json!({"rel": "next", "href": "http://inner/v2.0/ports?limit=2&marker=b"});
+        assert_eq!(next_marker(&json!([previous, next])).as_deref(), Some("b"));
+        assert_eq!(next_marker(&json!([previous])), None);
+        assert_eq!(next_marker(&Value::Null), None);
+    }
+}

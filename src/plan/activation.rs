@@ -1,0 +1,77 @@
+//! What to do about a port that a pod is waiting for.
+
+use std::time::Duration;
+
+use crate::model::neutron::Port;
+
+/// Many times what a busy agent needs, and less than the minute after which CNI ADD gives up.
+const PATIENCE: Duration = Duration::from_secs(30);
+const LONGEST_PATIENCE: Duration = Duration::from_secs(600);
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Active,
+    LookAgainIn(Duration),
+    /// Binding anew is safe even if the node has just started the pod on this port. Replacing would not be.
+    Rebind(Stuck),
+    /// Somebody deleted it.
+    Replace,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Stuck {
+    /// The node has reported another host name since, or an earlier rebinding was cut short.
+    NotBoundHere,
+    Disabled,
+    Down,
+}
+
+/// `waited` counts from the last of `rebinds`.
+pub fn judge(port: Option<&Port>, host: &str, waited: Duration, rebinds: u32) -> Verdict {
+    let Some(port) = port else { return Verdict::Replace };
+    let patience = PATIENCE.saturating_mul(2u32.saturating_pow(rebinds)).min(LONGEST_PATIENCE);
+    if !port.is_bound_to(host) {
+        Verdict::Rebind(Stuck::NotBoundHere)
+    } else if port.is_active() {
+        Verdict::Active
+    } else if waited >= patience {
+        Verdict::Rebind(if port.admin_state_up { Stuck::Down } else { Stuck::Disabled })
+    } else {
+        Verdict::LookAgainIn((waited / 8).min(Duration::from_secs(5)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::port;
+
+    const fn seconds(count: u64) -> Duration {
+        Duration::from_secs(count)
+    }
+
+    #[test]
+    fn a_down_port_is_rebound_after_a_wait_that_grows() {
+        let down = port("p");
+        assert_eq!(judge(Some(&down), "node1", seconds(8), 0), Verdict::LookAgainIn(seconds(1)));
+        assert_eq!(judge(Some(&down), "node1", seconds(30), 0), Verdict::Rebind(Stuck::Down));
+        assert_eq!(judge(Some(&down), "node1", seconds(59), 1), Verdict::LookAgainIn(seconds(5)));
+        assert_eq!(judge(Some(&down), "node1", seconds(600), u32::MAX), Verdict::Rebind(Stuck::Down));
+    }
+
+    #[test]
+    fn active_counts_only_on_the_pods_own_node() {
+        let active = Port { status: "ACTIVE".into(), ..port("p") };
+        assert_eq!(judge(Some(&active), "node1", seconds(0), 0), Verdict::Active);
+        assert_eq!(judge(Some(&active), "node1.example.org", seconds(0), 0), Verdict::Rebind(Stuck::NotBoundHere));
+    }
+
+    #[test]
+    fn failed_disabled_and_deleted_ports_are_told_apart() {
+        let failed = Port { vif_type: "binding_failed".into(), ..port("p") };
+        assert_eq!(judge(Some(&failed), "node1", seconds(0), 0), Verdict::Rebind(Stuck::NotBoundHere));
+        let disabled = Port { admin_state_up: false, ..port("p") };
+        assert_eq!(judge(Some(&disabled), "node1", seconds(30), 0), Verdict::Rebind(Stuck::Disabled));
+        assert_eq!(judge(None, "node1", seconds(0), 0), Verdict::Replace);
+    }
+}

@@ -1,0 +1,9 @@
+//! Decisions, as pure functions of what was gathered. Nothing here waits or has an effect.
+
+pub mod activation;
+pub mod ownership;
+pub mod pod;
+pub mod pod_network;
+pub mod sandbox;
+pub mod topology;
+pub mod wiring;

@@ -1,0 +1,135 @@
+//! The next step for one pod name, from the pod and the KuryrPort that bear it.
+
+use crate::model::kuryr_port::KuryrPort;
+use crate::model::pod::{INTERFACES_ANNOTATION, Pod, interfaces_annotation};
+use crate::model::vif::Vif;
+
+#[derive(Debug, PartialEq)]
+pub enum Step<'a> {
+    Nothing,
+    /// Write the record, and then get a port: no port ever exists without a record that leads to it.
+    Record(&'a Pod),
+    /// The record has no port. An earlier attempt may have made one all the same.
+    Provide(&'a Pod, &'a KuryrPort),
+    /// The port is not known to carry traffic yet.
+    Activate(&'a Pod, &'a KuryrPort, &'a Vif),
+    Release(&'a KuryrPort),
+    /// Release, but not yet: kubelet replaces a deleted mirror pod while the static pod runs on.
+    AwaitMirror(&'a KuryrPort),
+    Unusable(&'a Pod, &'a str),
+}
+
+pub fn needs_port(pod: &Pod) -> bool {
+    !pod.spec.node_name.is_empty() && !pod.spec.host_network && !pod.is_finished()
+}
+
+/// A record's own deletion is no reason to release: a pod that runs, or is shutting down, keeps its network.
+pub fn next_step<'a>(pod: Option<&'a Pod>, record: Option<&'a KuryrPort>) -> Step<'a> {
+    match (pod, record) {
+        (Some(pod), None) if needs_port(pod) && !pod.is_terminating() => Step::Record(pod),
+        (_, None) => Step::Nothing,
+        (None, Some(record)) if record.spec.pod_static_uid.is_some() => Step::AwaitMirror(record),
+        (Some(pod), Some(record)) if record.is_for(pod) && needs_port(pod) => match record.primary_vif() {
+            Err(reason) => Step::Unusable(pod, reason),
+            Ok(None) if pod.is_terminating() => Step::Release(record),
+            Ok(None) => Step::Provide(pod, record),
+            Ok(Some(vif)) if vif.active || pod.is_terminating() => Step::Nothing,
+            Ok(Some(vif)) => Step::Activate(pod, record, vif),
+        },
+        (_, Some(record)) => Step::Release(record),
+    }
+}
+
+/// The annotation that the pod should have and has not.
+pub fn missing_annotation(pod: &Pod, record: Option<&KuryrPort>) -> Option<String> {
+    let record = record.filter(|record| record.is_for(pod) && record.readable_vifs().next().is_some())?;
+    let wanted = interfaces_annotation(record.readable_vifs());
+    (pod.annotation(INTERFACES_ANNOTATION) != Some(&wanted)).then_some(wanted)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::{from, pod, record_with, vif};
+
+    fn terminating(mut pod: Pod) -> Pod {
+        pod.metadata.deletion_timestamp = from(json!("2026-01-01T00:00:00Z"));
+        pod
+    }
+
+    fn mirror(uid: &str, static_uid: &str) -> Pod {
+        let mut pod = pod(uid);
+        pod.metadata.annotations = Some([("kubernetes.io/config.mirror".into(), static_uid.into())].into());
+        pod
+    }
+
+    #[test]
+    fn a_pod_goes_from_record_to_port_to_rest() {
+        let pod = pod("a");
+        assert_eq!(next_step(Some(&pod), None), Step::Record(&pod));
+        let empty = KuryrPort::for_pod(&pod);
+        assert_eq!(next_step(Some(&pod), Some(&empty)), Step::Provide(&pod, &empty));
+        let down = Vif { active: false, ..vif() };
+        let waiting = record_with(&pod, down.clone());
+        assert_eq!(next_step(Some(&pod), Some(&waiting)), Step::Activate(&pod, &waiting, &down));
+        assert_eq!(next_step(Some(&pod), Some(&record_with(&pod, vif()))), Step::Nothing);
+    }
+
+    #[test]
+    fn host_network_unscheduled_and_terminating_pods_get_no_port() {
+        let (mut host, mut unscheduled) = (pod("a"), pod("a"));
+        host.spec.host_network = true;
+        unscheduled.spec.node_name.clear();
+        for pod in [host, unscheduled, terminating(pod("a"))] {
+            assert_eq!(next_step(Some(&pod), None), Step::Nothing);
+        }
+    }
+
+    #[test]
+    fn finished_vanished_and_replaced_pods_give_their_port_back() {
+        let record = record_with(&pod("a"), vif());
+        for phase in ["Succeeded", "Failed"] {
+            let mut finished = pod("a");
+            finished.status.phase = phase.into();
+            assert_eq!(next_step(Some(&finished), Some(&record)), Step::Release(&record));
+            assert_eq!(next_step(Some(&finished), None), Step::Nothing);
+        }
+        assert_eq!(next_step(None, Some(&record)), Step::Release(&record));
+        assert_eq!(next_step(Some(&pod("namesake")), Some(&record)), Step::Release(&record));
+    }
+
+    #[test]
+    fn a_terminating_pod_keeps_a_port_but_gets_none() {
+        let pod = terminating(pod("a"));
+        assert_eq!(next_step(Some(&pod), Some(&record_with(&pod, vif()))), Step::Nothing);
+        let empty = KuryrPort::for_pod(&pod);
+        assert_eq!(next_step(Some(&pod), Some(&empty)), Step::Release(&empty));
+    }
+
+    #[test]
+    fn deleting_the_record_does_not_cut_off_a_running_pod() {
+        let mut record = record_with(&pod("a"), vif());
+        record.metadata.deletion_timestamp = from(json!("2026-01-01T00:00:00Z"));
+        assert_eq!(next_step(Some(&pod("a")), Some(&record)), Step::Nothing);
+    }
+
+    #[test]
+    fn a_static_pod_keeps_its_port_across_mirrors() {
+        let record = record_with(&mirror("a", "hash"), vif());
+        assert_eq!(next_step(None, Some(&record)), Step::AwaitMirror(&record));
+        assert_eq!(next_step(Some(&mirror("b", "hash")), Some(&record)), Step::Nothing);
+        assert_eq!(next_step(Some(&mirror("b", "edited")), Some(&record)), Step::Release(&record));
+    }
+
+    #[test]
+    fn the_annotation_is_written_once_and_never_from_a_namesakes_record() {
+        let mut pod = pod("a");
+        let record = record_with(&pod, vif());
+        assert_eq!(missing_annotation(&crate::testing::pod("namesake"), Some(&record)), None);
+        let wanted = missing_annotation(&pod, Some(&record)).unwrap();
+        pod.metadata.annotations = Some([(INTERFACES_ANNOTATION.into(), wanted)].into());
+        assert_eq!(missing_annotation(&pod, Some(&record)), None);
+    }
+}

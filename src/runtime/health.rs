@@ -1,0 +1,122 @@
+//! One account of what is wrong, shown alike in the log, in `systemctl status` and at `/ready`.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use axum::Router;
+use axum::http::StatusCode;
+use axum::routing::get;
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tracing::{info, warn};
+
+use super::Failure;
+use crate::config::Located;
+
+#[derive(Clone, Default)]
+pub struct Health(watch::Sender<State>);
+
+#[derive(Default)]
+pub(super) struct State {
+    /// What the service does. `None` until it has started.
+    summary: Option<String>,
+    troubles: BTreeMap<&'static str, String>,
+}
+
+impl State {
+    fn trouble(&self) -> Option<String> {
+        if self.troubles.is_empty() {
+            return self.summary.is_none().then(|| "Starting".into());
+        }
+        // Each watch of an unreachable API server reports the same.
+        let mut causes: Vec<_> = self.troubles.values().map(String::as_str).collect();
+        causes.dedup();
+        Some(causes.join(" "))
+    }
+
+    pub(super) fn has_started(&self) -> bool {
+        self.summary.is_some()
+    }
+
+    pub(super) fn status_line(&self) -> String {
+        self.trouble().or_else(|| self.summary.clone()).unwrap_or_default().replace('\n', " ")
+    }
+}
+
+impl Health {
+    /// Reports that `subject` does not work. It is logged when the cause changes, not at every attempt.
+    pub fn failing(&self, subject: &'static str, cause: impl Display) {
+        let cause = cause.to_string();
+        self.0.send_if_modified(|state| {
+            if !state.troubles.values().any(|known| *known == cause) {
+                warn!("{cause}");
+            }
+            state.troubles.insert(subject, cause.clone()) != Some(cause)
+        });
+    }
+
+    pub fn working(&self, subject: &'static str) {
+        if self.0.send_if_modified(|state| state.troubles.remove(subject).is_some()) {
+            info!("{subject} works again");
+        }
+    }
+
+    pub fn note(&self, subject: &'static str, trouble: Option<impl Display>) {
+        match trouble {
+            Some(cause) => self.failing(subject, cause),
+            None => self.working(subject),
+        }
+    }
+
+    /// Says what the service is doing, and thereby that it has started.
+    pub fn serving(&self, summary: String) {
+        self.0.send_if_modified(|state| state.summary.replace(summary.clone()) != Some(summary));
+    }
+
+    pub(super) fn subscribe(&self) -> watch::Receiver<State> {
+        self.0.subscribe()
+    }
+
+    /// Binds the port, and returns the server of `/ready` and `/alive`.
+    pub(super) async fn listen(&self, port: &Located<u16>) -> Result<impl Future + use<>, Failure> {
+        let bind = |address: IpAddr| TcpListener::bind((address, port.value));
+        let listener = match bind(Ipv6Addr::UNSPECIFIED.into()).await {
+            Ok(listener) => Ok(listener),
+            Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => Err(error),
+            // The host may have IPv6 turned off.
+            Err(_) => bind(Ipv4Addr::UNSPECIFIED.into()).await,
+        };
+        let listener = listener.map_err(|error| {
+            let cause = format!("cannot listen on port {}: {error}", port.value);
+            Failure::Other(port.place.problem(cause, "Stop what uses it, or choose another port").to_string())
+        })?;
+        let health = self.clone();
+        let ready = async move || match health.0.borrow().trouble() {
+            None => (StatusCode::OK, "ok".to_owned()),
+            Some(trouble) => (StatusCode::INTERNAL_SERVER_ERROR, trouble),
+        };
+        // That it answers is all that `/alive` says: a restart cures nothing that `/ready` reports.
+        let routes = Router::new().route("/ready", get(ready)).route("/alive", get(async || "ok"));
+        Ok(axum::serve(listener, routes).into_future())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn trouble_hides_the_summary_until_it_ends() {
+        let health = Health::default();
+        let line = || health.0.borrow().status_line();
+        assert_eq!(line(), "Starting");
+        health.serving("Serving 3 pods".into());
+        health.failing("Pods", "No API.");
+        health.failing("Ports", "No API.");
+        assert_eq!(line(), "No API.");
+        health.working("Pods");
+        health.working("Ports");
+        assert_eq!((line().as_str(), health.0.borrow().trouble()), ("Serving 3 pods", None));
+    }
+}

@@ -1,0 +1,149 @@
+//! Logs: structured in the journal, and as lines or JSON on standard error or in a file.
+
+use std::fmt;
+use std::fs::{File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use tracing::field::{Field, Visit};
+use tracing::level_filters::LevelFilter;
+use tracing::{Event, Level, Subscriber};
+use tracing_journald::{Priority, PriorityMappings};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields, MakeWriter};
+use tracing_subscriber::prelude::*;
+use tracing_subscriber::registry::LookupSpan;
+use tracing_subscriber::{Layer, Registry};
+
+use crate::config::{Logging, Problem};
+
+/// The target of the message that a process dies with. It reaches the console even when logs go to a file.
+pub const FATAL: &str = "kuryr::fatal";
+
+type Sink = Box<dyn Layer<Registry> + Send + Sync>;
+
+/// Logging works afterwards even if this fails, so that the failure can be logged.
+pub fn start(program: &str, settings: &Logging) -> Result<(), Problem> {
+    let file = settings.file.value.as_deref().map(|path| {
+        LogFile::open(path).map_err(|error| {
+            let cause = format!("cannot write to {}: {error}", path.display());
+            settings.file.place.problem(cause, "Create its directory, and let this service's user write there")
+        })
+    });
+    let (file, outcome) = match file.transpose() {
+        Ok(file) => (file, Ok(())),
+        Err(problem) => (None, Err(problem)),
+    };
+    // Libraries stay silent: at their debug level they print requests, and so tokens.
+    let ours = Targets::new().with_target("kuryr", if settings.debug { LevelFilter::DEBUG } else { LevelFilter::INFO });
+    let under_systemd = libsystemd::logging::connected_to_journal();
+    let journal = (settings.journal || under_systemd).then(|| journal(program)).flatten();
+    let both = journal.is_some() && settings.stderr && !under_systemd;
+    let mut console = vec![journal.unwrap_or_else(|| text(settings, io::stderr))];
+    console.extend(both.then(|| text(settings, io::stderr)));
+    let file_only = file.is_some() && !settings.stderr && !settings.journal;
+    let console_filter = if file_only { Targets::new().with_target(FATAL, LevelFilter::ERROR) } else { ours.clone() };
+    let mut sinks = vec![console.with_filter(console_filter).boxed()];
+    sinks.extend(file.map(|file| text(settings, Mutex::new(file)).with_filter(ours).boxed()));
+    tracing_subscriber::registry().with(sinks).init();
+    outcome
+}
+
+fn journal(program: &str) -> Option<Sink> {
+    let priorities =
+        PriorityMappings { info: Priority::Informational, debug: Priority::Debug, ..PriorityMappings::new() };
+    let layer = tracing_journald::layer().ok()?;
+    Some(
+        layer.with_field_prefix(None).with_priority_mappings(priorities).with_syslog_identifier(program.into()).boxed(),
+    )
+}
+
+fn text(settings: &Logging, writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static) -> Sink {
+    let layer = tracing_subscriber::fmt::layer().log_internal_errors(false).with_writer(writer);
+    if settings.json {
+        layer.json().flatten_event(true).boxed()
+    } else {
+        layer.event_format(OsloLine { date_format: settings.date_format.clone() }).boxed()
+    }
+}
+
+/// `date time.ms pid LEVEL logger [-] text`, which log shippers on OpenStack hosts already parse.
+struct OsloLine {
+    date_format: String,
+}
+
+impl<S, N> FormatEvent<S, N> for OsloLine
+where
+    S: Subscriber + for<'a> LookupSpan<'a>,
+    N: for<'a> FormatFields<'a> + 'static,
+{
+    fn format_event(&self, _: &FmtContext<'_, S, N>, mut line: Writer<'_>, event: &Event<'_>) -> fmt::Result {
+        let now = jiff::Zoned::now();
+        let date = jiff::fmt::strtime::format(&self.date_format, &now).unwrap_or_else(|_| now.datetime().to_string());
+        let level = event.metadata().level();
+        let level = if *level == Level::WARN { "WARNING" } else { level.as_str() };
+        let mut message = Message::default();
+        event.record(&mut message);
+        let (pid, logger) = (std::process::id(), event.metadata().target());
+        writeln!(line, "{date}.{:03} {pid} {level} {logger} [-] {}", now.millisecond(), message.0)
+    }
+}
+
+/// The text alone, on one line. The other fields repeat what it says, for `journalctl POD=…`.
+#[derive(Default)]
+struct Message(String);
+
+impl Visit for Message {
+    fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
+        if field.name() == "message" {
+            self.0 = format!("{value:?}").replace(char::is_control, " ");
+        }
+    }
+}
+
+/// Follows its name when logrotate moves the file away.
+struct LogFile {
+    path: PathBuf,
+    file: File,
+}
+
+impl LogFile {
+    fn open(path: &Path) -> io::Result<Self> {
+        Ok(Self { path: path.into(), file: OpenOptions::new().append(true).create(true).mode(0o640).open(path)? })
+    }
+}
+
+impl Write for LogFile {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let inode = |metadata: io::Result<std::fs::Metadata>| metadata.ok().map(|metadata| metadata.ino());
+        if inode(self.path.metadata()) != inode(self.file.metadata())
+            && let Ok(fresh) = Self::open(&self.path)
+        {
+            *self = fresh;
+        }
+        self.file.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rotated_file_is_opened_anew() {
+        let directory = tempfile::tempdir().unwrap();
+        let (path, rotated) = (directory.path().join("log"), directory.path().join("log.1"));
+        let mut log = LogFile::open(&path).unwrap();
+        log.write_all(b"old").unwrap();
+        std::fs::rename(&path, &rotated).unwrap();
+        log.write_all(b"new").unwrap();
+        assert_eq!([rotated, path].map(|path| std::fs::read_to_string(path).unwrap()), ["old", "new"]);
+    }
+}

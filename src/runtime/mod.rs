@@ -1,0 +1,90 @@
+//! What both services need in order to be good citizens of a systemd host.
+
+mod health;
+mod logging;
+mod service;
+
+use std::error::Error;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+use std::time::Duration;
+
+use backon::{BackoffBuilder, ExponentialBuilder};
+
+use crate::config::{Place, Problem};
+
+pub use health::Health;
+pub use service::{Failure, Process, Service, main};
+
+const LARGEST_CREDENTIAL_FILE: u64 = 4 << 20;
+
+/// Pauses between attempts at something that must succeed in the end. They grow to 20 s at most, since that is
+/// how long work may lie after an outage has ended.
+pub struct Backoff(backon::ExponentialBackoff);
+
+impl Default for Backoff {
+    fn default() -> Self {
+        let growing = ExponentialBuilder::new().with_min_delay(Duration::from_millis(250));
+        // Jitter adds up to as much again.
+        Self(growing.with_max_delay(Duration::from_secs(10)).with_jitter().without_max_times().build())
+    }
+}
+
+impl Backoff {
+    pub fn pause(&mut self) -> Duration {
+        self.0.next().unwrap_or(Duration::MAX)
+    }
+
+    pub async fn sleep(&mut self) {
+        tokio::time::sleep(self.pause()).await;
+    }
+}
+
+/// The innermost cause of a network error. The layers around it say only that a request failed.
+pub fn root_cause(error: &(dyn Error + 'static)) -> String {
+    std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
+}
+
+/// Whether a [`root_cause`] says that no trusted authority signed the server's certificate.
+pub fn is_untrusted_certificate(cause: &str) -> bool {
+    cause.contains("UnknownIssuer") || cause.contains("BadSignature")
+}
+
+/// Reads the certificate, key or token file that the option at `place` names.
+pub fn read_credential_file(path: &Path, place: &Place) -> Result<Vec<u8>, Problem> {
+    let mut content = Vec::new();
+    let cure = "Correct the name, or let this service's user read the file";
+    match File::open(path).and_then(|file| file.take(LARGEST_CREDENTIAL_FILE + 1).read_to_end(&mut content)) {
+        Err(error) => Err(place.problem(format!("cannot read {}: {error}", path.display()), cure)),
+        Ok(size) if size as u64 > LARGEST_CREDENTIAL_FILE => {
+            Err(place.problem(format!("{} is over 4 MiB", path.display()), "Correct the name"))
+        }
+        Ok(_) => Ok(content),
+    }
+}
+
+/// Writes a file so that a reader sees the old content or the new, never a part.
+pub fn replace_file(path: &Path, content: &[u8]) -> std::io::Result<()> {
+    let unfinished = path.with_added_extension("tmp");
+    std::fs::write(&unfinished, content)?;
+    std::fs::rename(unfinished, path)
+}
+
+/// Locks a mutex whose holders never leave it half changed, so that a panic elsewhere need not spread.
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pauses_grow_and_stay_within_twenty_seconds() {
+        let mut backoff = Backoff::default();
+        let pauses: Vec<_> = (0..200).map(|_| backoff.pause()).collect();
+        assert!(pauses[0] <= Duration::from_millis(500));
+        assert!(pauses[10..].iter().all(|pause| (10..=20).contains(&pause.as_secs())));
+    }
+}

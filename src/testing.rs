@@ -1,0 +1,94 @@
+//! Sample objects and property-test settings that unit tests share.
+
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::config::{Located, Origin, Place};
+use crate::model::kuryr_port::KuryrPort;
+use crate::model::neutron::Port;
+use crate::model::pod::Pod;
+use crate::model::vif::Vif;
+
+/// A KuryrPort exactly as the Python Kuryr 10.0.0 stored it.
+pub const PYTHON_KURYRPORT: &str = include_str!("../tests/fixtures/python-kuryrport.json");
+
+pub fn seeded() -> Config {
+    Config { rng_seed: RngSeed::Fixed(0x6b75_7279), failure_persistence: None, cases: 512, ..Config::default() }
+}
+
+pub fn from<T: DeserializeOwned>(value: Value) -> T {
+    serde_json::from_value(value).unwrap()
+}
+
+pub fn any_json() -> impl Strategy<Value = Value> {
+    let leaf = prop_oneof![
+        Just(Value::Null),
+        any::<bool>().prop_map(Value::from),
+        any::<i64>().prop_map(Value::from),
+        r#"[ -~é{}\[\]"\\]{0,12}"#.prop_map(Value::from),
+    ];
+    leaf.prop_recursive(3, 24, 4, |inner| {
+        prop_oneof![
+            prop::collection::vec(inner.clone(), 0..4).prop_map(Value::from),
+            prop::collection::btree_map(r#"[a-z}"]{0,4}"#, inner, 0..4).prop_map(|map| json!(map)),
+        ]
+    })
+}
+
+/// `document` with one of its values, at any depth, replaced by something arbitrary.
+pub fn damaged(document: Value) -> impl Strategy<Value = Value> {
+    fn pointers(value: &Value, path: String, found: &mut Vec<String>) {
+        match value {
+            Value::Object(map) => map.iter().for_each(|(key, inner)| {
+                pointers(inner, format!("{path}/{}", key.replace('/', "~1")), found);
+            }),
+            Value::Array(list) => {
+                list.iter().enumerate().for_each(|(index, inner)| pointers(inner, format!("{path}/{index}"), found));
+            }
+            _ => {}
+        }
+        found.push(path);
+    }
+    let mut all = Vec::new();
+    pointers(&document, String::new(), &mut all);
+    (prop::sample::select(all), any_json()).prop_map(move |(pointer, junk)| {
+        let mut document = document.clone();
+        *document.pointer_mut(&pointer).unwrap() = junk;
+        document
+    })
+}
+
+pub fn python_record() -> KuryrPort {
+    serde_json::from_str(PYTHON_KURYRPORT).unwrap()
+}
+
+pub fn vif() -> Vif {
+    python_record().primary_vif().unwrap().unwrap().clone()
+}
+
+/// `default/web`, scheduled on `node1` and not yet running.
+pub fn pod(uid: &str) -> Pod {
+    from(json!({"metadata": {"namespace": "default", "name": "web", "uid": uid}, "spec": {"nodeName": "node1"}}))
+}
+
+pub fn record_with(pod: &Pod, vif: Vif) -> KuryrPort {
+    let mut record = KuryrPort::for_pod(pod);
+    record.set_primary_vif(Some(vif));
+    record
+}
+
+/// Bound to `node1` and not yet plugged.
+pub fn port(id: &str) -> Port {
+    from(json!({
+        "id": id, "mac_address": "fa:16:3e:00:00:01", "status": "DOWN", "admin_state_up": true,
+        "device_owner": "compute:kuryr", "binding:host_id": "node1", "binding:vif_type": "ovs",
+        "binding:vif_details": {"port_filter": true},
+        "fixed_ips": [{"subnet_id": "v4", "ip_address": "10.244.0.5"}, {"subnet_id": "v6", "ip_address": "fd00::5"}],
+    }))
+}
+
+pub fn located<T>(value: T) -> Located<T> {
+    Located { value, place: Place { section: "section".into(), option: "option", origin: Origin::Default } }
+}
