@@ -11,6 +11,7 @@ mod unplug;
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use kube::runtime::watcher;
@@ -35,6 +36,8 @@ struct Daemon {
     ports: Cache<KuryrPort>,
     ovsdb: Ovsdb,
     record: Record,
+    /// Until the controller knows our name in Neutron, it may bind ports to a wrong one.
+    has_reported: AtomicBool,
     /// Whoever needs both takes the sandbox's turn first.
     sandbox_turns: Turns<AttachmentKey>,
     /// By the name of the link's host end.
@@ -61,6 +64,7 @@ impl Service for DaemonSettings {
             events: Events::start(&cluster, self.kubernetes.use_events, Self::NAME, Some(&self.node_name.value)),
             ports: Cache::new("The watch of KuryrPorts"),
             ovsdb: Ovsdb::start(self.ovsdb.clone(), health.clone()),
+            has_reported: AtomicBool::new(false),
             sandbox_turns: Turns::default(),
             link_turns: Turns::default(),
             cluster,
@@ -109,7 +113,7 @@ impl Daemon {
         let (node, mut announced) = (&self.settings.node_name.value, false);
         loop {
             health.note("The bridge", self.missing_bridge());
-            if !announced && self.obstacle().is_none() {
+            if !announced && self.has_reported.load(Ordering::Relaxed) && self.obstacle().is_none() {
                 let installed = cni_conf::install(&self.settings.cni_conf_dir, &self.settings.run_dir.value);
                 announced = installed.is_ok();
                 health.note("Writing the CNI configuration", installed.err());

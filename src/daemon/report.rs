@@ -1,6 +1,7 @@
 //! Tells the controller, in this node's KuryrNode, under which name Neutron knows the node.
 
 use std::convert::Infallible;
+use std::sync::atomic::Ordering;
 
 use futures::StreamExt;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
@@ -38,6 +39,7 @@ impl Daemon {
                     backoff.sleep().await;
                     continue;
                 }
+                self.has_reported.store(true, Ordering::Relaxed);
                 backoff = Backoff::default();
                 tokio::select! {
                     _ = changes.next() => {}

@@ -1,0 +1,144 @@
+"""Fixtures. Every test that makes pods also checks that no service died and that nothing is left afterwards."""
+
+import contextlib
+import json
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pytest
+from lab import (
+    CONF,
+    CONTROL,
+    NODES,
+    SERVICES,
+    SHARE,
+    attempt,
+    ids,
+    keystone,
+    kubectl,
+    leftovers,
+    neutron,
+    pod_ports,
+    sh,
+    until,
+    write,
+)
+from pods import Pods
+
+
+@pytest.fixture
+def undo() -> Iterator[contextlib.ExitStack]:
+    """Runs last, when the test's pods are gone."""
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def configure(undo: contextlib.ExitStack) -> Iterator[Callable[..., None]]:
+    """Adds to a machine's kuryr.conf, or replaces it, and restarts its service."""
+    originals: dict[str, str] = {}
+
+    def change(machine: str, text: str, *, replace: bool = False, restart: bool = True) -> None:
+        if machine not in originals:
+            originals[machine] = sh(machine, f"cat {CONF}")
+        write(machine, CONF, text if replace else f"{originals[machine]}\n{text}\n")
+        if restart:
+            SERVICES[machine].restart()
+
+    yield change
+    for machine, original in originals.items():
+        write(machine, CONF, original + "\n")
+        SERVICES[machine].restart()
+
+
+@pytest.fixture
+def pods(configure: Callable[..., None]) -> Iterator[Pods]:
+    pods = Pods(f"test-{uuid.uuid4().hex[:8]}")
+    kubectl(f"create namespace {pods.namespace}")
+    pods.kubectl("wait --for create serviceaccount/default")
+    yield pods
+    restarts = {machine: service.show("NRestarts") for machine, service in SERVICES.items()}
+    set_faults()
+    for service in SERVICES.values():
+        service.systemctl("start")
+    pods.kubectl("delete statefulsets,jobs,pods --all --force --grace-period 0")
+    kubectl(f"delete namespace {pods.namespace} --wait=false --ignore-not-found")
+    until(lambda: not kubectl("get kuryrports --all-namespaces -o name"), "the KuryrPorts to go")
+    until(lambda: not pod_ports(), "the Neutron ports to go")
+    until(lambda: not any(map(leftovers, NODES)), "the links, bridge ports and records to go")
+    assert set(restarts.values()) == {"0"}, restarts
+
+
+@pytest.fixture
+def create(undo: contextlib.ExitStack) -> Callable[..., Any]:
+    """Creates a Neutron resource in the pods' project, for the length of the test."""
+
+    def create(kind: str, **fields: Any) -> Any:
+        collection = kind.replace("_", "-") + "s"
+        made = neutron(collection, "POST", {kind: {"project_id": ids()["PROJECT"], **fields}})[kind]
+        undo.callback(neutron, f"{collection}/{made['id']}", "DELETE")
+        return made
+
+    return create
+
+
+def set_faults(*rules: dict[str, Any]) -> None:
+    # The id keeps a rule's count apart from that of an equal rule before it.
+    (SHARE / "faults.new").write_text(json.dumps([{**rule, "id": uuid.uuid4().hex} for rule in rules]))
+    (SHARE / "faults.new").rename(SHARE / "faults.json")
+
+
+class Proxy:
+    """tests/lab/guest/fault-proxy, which also lists the actions."""
+
+    CONTROLLER_CONF = f"[neutron]\nauth_url = http://{CONTROL}:15000\nendpoint_type = internal\n"
+    NODE_CONF = f"[kubernetes]\napi_root = http://{CONTROL}:18001\n"
+
+    inject = staticmethod(set_faults)
+
+    def start(self) -> None:
+        sh(
+            "control",
+            "systemctl -q is-active fault-proxy || systemd-run -q --collect -u fault-proxy /lab/guest/fault-proxy",
+        )
+        until(lambda: attempt("control", f"curl -fs http://{CONTROL}:19696/").returncode == 0, "the proxy")
+
+    def stop(self) -> None:
+        sh("control", "systemctl stop fault-proxy")
+
+    def forget_requests(self) -> None:
+        (SHARE / "requests.log").write_text("")
+
+    def requests(self, prefix: str) -> list[str]:
+        return [line for line in (SHARE / "requests.log").read_text().splitlines() if line.startswith(prefix)]
+
+
+@pytest.fixture(scope="session")
+def proxy() -> Iterator[Proxy]:
+    """It is Neutron's internal endpoint. Kubernetes behind it is plain HTTP, with a node's rights."""
+    (service,) = keystone("services?type=network")["services"]
+    endpoint = {"service_id": service["id"], "interface": "internal", "region_id": "RegionOne"}
+    made = keystone("endpoints", "POST", {"endpoint": {**endpoint, "url": f"http://{CONTROL}:19696/"}})
+    sh(
+        "control",
+        f"""systemd-run -q --collect -u kubectl-proxy /opt/kubernetes/bin/kubectl proxy --accept-hosts '.*' \
+            --server https://{CONTROL}:6443 --certificate-authority /lab/share/pki/ca.crt \
+            --token "$(kubectl -n kube-system create token kuryr-cni --duration 8h)" """,
+    )
+    proxy = Proxy()
+    proxy.inject()
+    proxy.start()
+    yield proxy
+    sh("control", "systemctl stop fault-proxy kubectl-proxy")
+    keystone(f"endpoints/{made['endpoint']['id']}", "DELETE")
+
+
+@pytest.fixture
+def faults(proxy: Proxy, pods: Pods, configure: Callable[..., None]) -> Iterator[Proxy]:
+    """The controller reaches Keystone and Neutron through the proxy."""
+    configure("control", proxy.CONTROLLER_CONF)
+    proxy.forget_requests()
+    yield proxy
+    proxy.inject()
+    proxy.start()

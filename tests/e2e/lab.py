@@ -1,0 +1,129 @@
+"""The lab, as the tests see it: commands on its machines, its APIs, and waiting."""
+
+import json
+import os
+import subprocess
+import time
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+LAB = Path(__file__).parents[1] / "lab" / "lab"
+SHARE = Path(os.environ.get("LAB_CACHE", "/var/tmp/kuryr-lab"), os.environ.get("LAB_NAME", "lab"), "share")
+CONTROL = "192.0.2.10"
+NODES = ("node1", "node2")
+CONF = "/etc/kuryr/kuryr.conf"
+
+
+def attempt(machine: str, script: str, stdin: str = "") -> subprocess.CompletedProcess[str]:
+    command = [LAB, "on", machine, "bash", "-ec", script]
+    return subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=180)
+
+
+def sh(machine: str, script: str, stdin: str = "") -> str:
+    done = attempt(machine, script, stdin)
+    assert done.returncode == 0, f"{machine}: {script}\n{done.stdout}{done.stderr}"
+    return done.stdout.strip()
+
+
+def write(machine: str, path: str, text: str) -> None:
+    """Keeps the owner and mode of a file that exists."""
+    sh(machine, f"mkdir -p $(dirname {path}); cat >{path}", text)
+
+
+def kubectl(arguments: str, stdin: str = "") -> str:
+    return sh("control", f"kubectl {arguments}", stdin)
+
+
+def until(find: Callable[[], Any], what: str, seconds: float = 90) -> Any:
+    """The limit only keeps a broken run from hanging. No test measures speed with it."""
+    deadline = time.monotonic() + seconds
+    while not (found := find()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.3)
+    return found
+
+
+@cache
+def ids() -> dict[str, str]:
+    return dict(line.split("=") for line in (SHARE / "ids.env").read_text().split())
+
+
+def log_in(user: str, password: str | None = None, project: str | None = None) -> str:
+    default = {"domain": {"id": "default"}}
+    identity = {"methods": ["password"], "password": {"user": {"name": user, "password": password or user, **default}}}
+    body = {"auth": {"identity": identity, "scope": {"project": {"name": project or user, **default}}}}
+    url = f"http://{CONTROL}:5000/v3/auth/tokens"
+    return sh("control", f"curl -fsS -o /dev/null -w '%header{{x-subject-token}}' --json @- {url}", json.dumps(body))
+
+
+@cache
+def admin_token(_half_hour: int) -> str:
+    return log_in("admin")
+
+
+def call(url: str, method: str, body: Any, token: str | None) -> Any:
+    token = token or admin_token(int(time.time()) // 1800)
+    data = "" if body is None else "--json @-"
+    reply = sh(
+        "control", f"curl -sS --fail-with-body -X {method} -H 'X-Auth-Token: {token}' {data} '{url}'", json.dumps(body)
+    )
+    return json.loads(reply) if reply else None
+
+
+def neutron(path: str, method: str = "GET", body: Any = None) -> Any:
+    return call(f"http://{CONTROL}:9696/v2.0/{path}", method, body, None)
+
+
+def keystone(path: str, method: str = "GET", body: Any = None, token: str | None = None) -> Any:
+    return call(f"http://{CONTROL}:5000/v3/{path}", method, body, token)
+
+
+def pod_ports(uid: str | None = None) -> list[dict[str, Any]]:
+    return neutron("ports?device_owner=compute:kuryr" + (f"&device_id={uid}" if uid else ""))["ports"]
+
+
+def leftovers(node: str) -> list[str]:
+    """Every trace of a pod on the node: bridge ports, links and the daemon's record."""
+    return sh(
+        node, "{ ovs-vsctl list-ports br-int; ls /sys/class/net /run/kuryr/attachments; } | sed -n /^tap/p"
+    ).split()
+
+
+def vm(*arguments: str) -> list[str]:
+    return subprocess.run([LAB, "vm", *arguments], check=True, stdout=subprocess.PIPE, text=True).stdout.split()
+
+
+class Service:
+    """The Kuryr service of one machine."""
+
+    def __init__(self, machine: str) -> None:
+        self.machine = machine
+        self.unit, self.port = ("kuryr-controller", 8082) if machine == "control" else ("kuryr-daemon", 8090)
+
+    def systemctl(self, verb: str) -> None:
+        sh(self.machine, f"systemctl {verb} {self.unit}")
+
+    def show(self, name: str) -> str:
+        return sh(self.machine, f"systemctl show --value --property {name} {self.unit}")
+
+    def probe(self, path: str) -> str:
+        return attempt(self.machine, f"curl -s -m 5 http://127.0.0.1:{self.port}/{path}").stdout
+
+    def restart(self) -> None:
+        self.systemctl("restart")
+        self.await_ready()
+
+    def await_ready(self) -> None:
+        until(lambda: self.probe("ready") == "ok", f"{self.unit} on {self.machine} to be ready")
+
+    def log(self) -> str:
+        """Since its last start."""
+        return sh(
+            self.machine, f"journalctl --sync; journalctl -o cat _SYSTEMD_INVOCATION_ID={self.show('InvocationID')}"
+        )
+
+
+SERVICES = {machine: Service(machine) for machine in ("control", *NODES)}
+CONTROLLER = SERVICES["control"]

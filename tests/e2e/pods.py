@@ -1,0 +1,126 @@
+"""Pods in a test's own namespace, and traffic between them."""
+
+import json
+import shlex
+from dataclasses import dataclass
+from typing import Any
+
+from lab import attempt, kubectl, pod_ports, sh, until
+
+SERVE = "exec socat TCP6-LISTEN:8080,fork,reuseaddr,ipv6only=0 EXEC:cat"
+MTU = 1442
+
+
+@dataclass
+class Host:
+    """Anything that has addresses and can run a command: a pod, a stand-in VM or a bare sandbox."""
+
+    machine: str
+    prefix: str
+    addresses: list[str]
+
+    def attempt(self, script: str) -> Any:
+        return attempt(self.machine, f"{self.prefix} sh -ec {shlex.quote(script)}")
+
+    def run(self, script: str) -> str:
+        return sh(self.machine, f"{self.prefix} sh -ec {shlex.quote(script)}")
+
+    def pings(self, address: str, packet_size: int = 100) -> bool:
+        payload = packet_size - (48 if ":" in address else 28)
+        return self.attempt(f"ping -c 1 -w 5 -i 0.2 -M do -s {payload} {address}").returncode == 0
+
+    def echoes(self, address: str, patience: float = 5) -> bool:
+        """Sends enough to the other's port 8080 to fill many packets, and expects it back."""
+        target = f"[{address}]" if ":" in address else address
+        script = f"head -c 200000 /dev/zero | socat -t 5 -T 5 - TCP:{target}:8080,connect-timeout={patience} | wc -c"
+        return self.attempt(script).stdout.strip() == "200000"
+
+
+def template(script: str = SERVE, node: str | None = "node1", **spec: Any) -> dict[str, Any]:
+    container = {"name": "main", "image": "lab.test/tools:1", "command": ["sh", "-c", script]}
+    placement = {"nodeName": node} if node else {}
+    return {"containers": [container], "automountServiceAccountToken": False, **placement, **spec}
+
+
+class Pods:
+    def __init__(self, namespace: str) -> None:
+        self.namespace = namespace
+
+    def kubectl(self, arguments: str, stdin: str = "") -> str:
+        return kubectl(f"-n {self.namespace} {arguments}", stdin)
+
+    def apply(self, api_version: str, kind: str, name: str, spec: dict[str, Any], **metadata: Any) -> str:
+        body = {"apiVersion": api_version, "kind": kind, "metadata": {"name": name, **metadata}, "spec": spec}
+        return self.kubectl("create --validate=false -o jsonpath={.metadata.uid} -f -", json.dumps(body))
+
+    def create(self, name: str, node: str | None = "node1", script: str = SERVE, **spec: Any) -> str:
+        """Returns the pod's UID."""
+        return self.apply("v1", "Pod", name, template(script, node, **spec))
+
+    def create_without_sandbox(self, name: str) -> str:
+        """kubelet waits for the volume for ever, which leaves the CNI calls to the test."""
+        return self.create(name, volumes=[{"name": "absent", "configMap": {"name": "absent"}}])
+
+    def get(self, name: str, kind: str = "pod") -> Any:
+        return json.loads(self.kubectl(f"get {kind} {name} --ignore-not-found -o json") or "null")
+
+    def delete(self, name: str) -> None:
+        self.kubectl(f"delete pod {name} --force --grace-period 0")
+
+    def running(self, name: str) -> Host:
+        """Commands run in its network namespace with the node's programs, which are fuller than the image's."""
+        pod = until(lambda: (pod := self.get(name)) and pod["status"]["phase"] == "Running" and pod, f"{name} to run")
+        node, container = pod["spec"]["nodeName"], pod["status"]["containerStatuses"][0]["containerID"].split("//")[1]
+        pid = sh(node, f"cat /run/containerd/io.containerd.runtime.v2.task/k8s.io/{container}/init.pid")
+        return Host(node, f"nsenter --net --target {pid}", [address["ip"] for address in pod["status"]["podIPs"]])
+
+    def start(self, name: str, node: str = "node1") -> Host:
+        self.create(name, node)
+        return self.running(name)
+
+    def interface(self, name: str) -> dict[str, Any]:
+        def annotation() -> str | None:
+            return self.get(name)["metadata"].get("annotations", {}).get("kuryr.openstack.org/interfaces")
+
+        return json.loads(until(annotation, f"the annotation of {name}"))["eth0"]
+
+    def only_port(self, name: str) -> dict[str, Any]:
+        (port,) = pod_ports(self.get(name)["metadata"]["uid"])
+        return port
+
+    def events(self, reason: str | None = None) -> list[str]:
+        """The messages of Kuryr's Events."""
+        found = json.loads(self.kubectl("get events -o json"))["items"]
+        ours = [event for event in found if event["source"].get("component", "").startswith("kuryr")]
+        return [event["message"] for event in ours if reason in (None, event["reason"])]
+
+    def event(self, reason: str) -> str:
+        return until(lambda: self.events(reason), f"an Event {reason}")[0]
+
+
+class RunningPing:
+    """Twenty packets a second for as long as the `with` block lasts, of which none may be lost."""
+
+    def __init__(self, source: Host, address: str) -> None:
+        self.source, self.address = source, address
+
+    def __enter__(self) -> None:
+        assert self.source.pings(self.address)
+        ping = f"{self.source.prefix} ping -i 0.05 {self.address}"
+        sh(self.source.machine, f"systemd-run -q --collect -u ping -p StandardOutput=truncate:/run/ping.log {ping}")
+        until(self.answered, "the first reply")
+
+    def answered(self) -> list[int]:
+        return [
+            int(n)
+            for n in sh(self.source.machine, r"sed -n 's/.*icmp_seq=\([0-9]*\) ttl.*/\1/p' /run/ping.log").split()
+        ]
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            before = len(self.answered())
+            until(lambda: len(self.answered()) > before + 5, "the ping to go on", 10)
+        finally:
+            sh(self.source.machine, "systemctl stop ping")
+        answered = sorted(self.answered())
+        assert answered == list(range(1, len(answered) + 1)), f"packets were lost: {answered}"
