@@ -59,7 +59,9 @@ class Pods:
 
     def create_without_sandbox(self, name: str) -> str:
         """kubelet waits for the volume for ever, which leaves the CNI calls to the test."""
-        return self.create(name, volumes=[{"name": "absent", "configMap": {"name": "absent"}}])
+        spec = template(volumes=[{"name": "absent", "configMap": {"name": "absent"}}])
+        spec["containers"][0]["volumeMounts"] = [{"name": "absent", "mountPath": "/absent"}]
+        return self.apply("v1", "Pod", name, spec)
 
     def get(self, name: str, kind: str = "pod") -> Any:
         return json.loads(self.kubectl(f"get {kind} {name} --ignore-not-found -o json") or "null")
