@@ -1,0 +1,238 @@
+"""Each test runs against the lab's Neutron and the stand-in of `make scale`, so that the two cannot drift apart."""
+
+import contextlib
+import json
+import shlex
+import subprocess
+import sys
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import pytest
+from lab import CONTROL, ids, sh
+
+HOST = "node1"
+OWNER = "compute:kuryr"
+
+
+class Cloud:
+    def __init__(self, shell: Callable[[str], str], keystone: str, ids: dict[str, str]) -> None:
+        self.shell, self.keystone, self.ids = shell, keystone, ids
+        self.token = ""
+        _, reply, self.token = self.log_in("kuryr")
+        (service,) = (entry for entry in reply["token"]["catalog"] if entry["type"] == "network")
+        (url,) = (endpoint["url"] for endpoint in service["endpoints"] if endpoint["interface"] == "public")
+        self.url = url.rstrip("/") + "/v2.0"
+
+    def send(self, url: str, method: str, body: Any, token: str) -> tuple[int, Any, str]:
+        command = ["curl", "-sS", "-m", "60", "--noproxy", "*", "-X", method, "-H", f"X-Auth-Token: {token}", url]
+        command += ["-w", r"\n%{http_code} %header{x-subject-token}"]
+        command += [] if body is None else ["--json", json.dumps(body)]
+        text, _, last = self.shell(shlex.join(command)).rpartition("\n")
+        status, _, issued = last.partition(" ")
+        return int(status), json.loads(text) if text.strip() else None, issued
+
+    def log_in(self, password: str) -> tuple[int, Any, str]:
+        kuryr = {"name": "kuryr", "domain": {"name": "Default"}}
+        identity = {"methods": ["password"], "password": {"user": {**kuryr, "password": password}}}
+        body = {"auth": {"identity": identity, "scope": {"project": kuryr}}}
+        return self.send(f"{self.keystone}/v3/auth/tokens", "POST", body, "")
+
+    def call(self, path: str, method: str = "GET", body: Any = None) -> Any:
+        status, reply, _ = self.send(f"{self.url}/{path}", method, body, self.token)
+        assert status == {"POST": 201, "DELETE": 204}.get(method, 200), reply
+        return reply
+
+    def refusal(self, path: str, method: str = "GET", body: Any = None) -> tuple[int, str]:
+        status, reply, _ = self.send(f"{self.url}/{path}", method, body, self.token)
+        return status, reply["NeutronError"]["type"]
+
+    def listed(self, collection: str, query: str) -> list[str]:
+        return sorted(row["id"] for row in self.call(f"{collection}?{query}&fields=id")[collection.replace("-", "_")])
+
+    def delete_all(self, collection: str, query: str) -> None:
+        for key in self.listed(collection, query):
+            self.call(f"{collection}/{key}", "DELETE")
+
+
+class Site:
+    """A project of its own, whose subnet has five addresses. Three are taken, by `ports`."""
+
+    def __init__(self, cloud: Cloud, undo: contextlib.ExitStack) -> None:
+        self.cloud, self.project = cloud, uuid.uuid4().hex
+        self.own = f"project_id={self.project}"
+        # Neutron gives a project a default security group as soon as it has a network.
+        for collection in "security-groups", "networks", "subnets", "ports":
+            undo.callback(cloud.delete_all, collection, self.own)
+        self.network = cloud.call("networks", "POST", {"network": {"project_id": self.project}})["network"]["id"]
+        subnet = {"network_id": self.network, "cidr": "10.9.0.0/29", "ip_version": 4, "enable_dhcp": False}
+        self.subnet = cloud.call("subnets", "POST", {"subnet": {"project_id": self.project, **subnet}})["subnet"]
+        self.requests = [
+            self.request(f"{self.project}-{n}", **{"binding:host_id": host})
+            for n, host in enumerate([HOST, "no-such-host", ""])
+        ]
+        self.ports = cloud.call("ports", "POST", {"ports": self.requests})["ports"]
+        self.ids = sorted(port["id"] for port in self.ports)
+        self.ours = f"network_id={self.network}&device_owner={OWNER}"
+
+    def request(self, name: str = "", **fields: Any) -> dict[str, Any]:
+        return {
+            "project_id": self.project,
+            "network_id": self.network,
+            "fixed_ips": [{"subnet_id": self.subnet["id"]}],
+            "security_groups": [self.cloud.ids["POD_SECURITY_GROUP"]],
+            "name": name,
+            "description": f"description-{name}",
+            "device_id": f"device-{name}",
+            "device_owner": OWNER,
+            **fields,
+        }
+
+
+def on_this_host(script: str) -> str:
+    return subprocess.run(["bash", "-ec", script], check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+
+
+@pytest.fixture(scope="module", params=["real", "stand-in"])
+def cloud(request: pytest.FixtureRequest) -> Iterator[Cloud]:
+    if request.param == "real":
+        yield Cloud(lambda script: sh("control", script), f"http://{CONTROL}:5000", ids())
+        return
+    command, pipe = [sys.executable, "-B", "-m", "scale.cloud"], subprocess.PIPE
+    with subprocess.Popen(command, cwd=Path(__file__).parents[1], stdin=pipe, stdout=pipe) as server:
+        started = json.loads(server.stdout.readline())
+        yield Cloud(on_this_host, started["url"], started["ids"])
+
+
+@pytest.fixture(scope="module")
+def site(cloud: Cloud) -> Iterator[Site]:
+    """Shared, because the real Neutron takes seconds to make it. A test leaves it as it was."""
+    with contextlib.ExitStack() as undo:
+        yield Site(cloud, undo)
+
+
+def test_a_wrong_password_or_token_is_refused(cloud):
+    assert cloud.log_in("wrong")[0] == 401
+    assert cloud.send(f"{cloud.url}/networks", "GET", None, "wrong")[0] == 401
+
+
+def test_the_topology_is_found_by_id_or_name(cloud, site):
+    (network,) = cloud.call("networks?name=public-net&fields=id&fields=router:external&fields=mtu")["networks"]
+    assert network.pop("mtu") >= 1280
+    assert network == {"id": cloud.ids["PUBLIC_NETWORK"], "router:external": True}
+    assert cloud.listed("routers", "name=kuryr&name=absent") == [cloud.ids["ROUTER"]]
+    assert cloud.listed("security-groups", "name=kuryr-sg") == [cloud.ids["POD_SECURITY_GROUP"]]
+    expected = {
+        "network_id": site.network,
+        "project_id": site.project,
+        "cidr": "10.9.0.0/29",
+        "gateway_ip": "10.9.0.1",
+        "allocation_pools": [{"start": "10.9.0.2", "end": "10.9.0.6"}],
+        "dns_nameservers": [],
+        "host_routes": [],
+    }
+    fields = "".join(f"&fields={name}" for name in expected)
+    assert cloud.call(f"subnets?id={site.subnet['id']}{fields}")["subnets"] == [expected]
+
+
+def test_agents_are_found_by_host(cloud):
+    # OVN's agents come with all their fields, whichever are asked for.
+    agents = cloud.call(f"agents?host={HOST}&fields=host&fields=alive")["agents"]
+    assert [(agent["host"], agent["alive"]) for agent in agents] == [(HOST, True)]
+    assert cloud.listed("agents", "host=no-such-host") == []
+
+
+def test_a_bulk_create_answers_in_order_with_what_was_asked(site):
+    unasked = {"status": "DOWN", "admin_state_up": True, "port_security_enabled": True}
+    unasked |= {"allowed_address_pairs": [], "tags": []}
+    for request, port in zip(site.requests, site.ports, strict=True):
+        (fixed,) = port["fixed_ips"]
+        assert fixed["subnet_id"] == site.subnet["id"]
+        assert fixed["ip_address"] in [f"10.9.0.{n}" for n in range(2, 7)]
+        expected = request | unasked | {"fixed_ips": [fixed]}
+        assert {name: port[name] for name in expected} == expected
+        # Absent where the cloud has no QoS.
+        assert port.get("qos_policy_id") is None
+    assert len({port["mac_address"] for port in site.ports}) == 3
+    assert len({port["fixed_ips"][0]["ip_address"] for port in site.ports}) == 3
+
+
+def test_only_a_host_with_an_agent_binds(site):
+    assert [port["binding:vif_type"] for port in site.ports] == ["ovs", "binding_failed", "unbound"]
+    details = site.ports[0]["binding:vif_details"]
+    assert (details["port_filter"], details["bridge_name"]) == (True, "br-int")
+
+
+@pytest.mark.parametrize("field", ["id", "device_id", "description"])
+def test_a_repeated_filter_matches_any_value_and_different_ones_all(cloud, site, field):
+    first, second, _ = site.ports
+    query = f"{field}={first[field]}&{field}={second[field]}&{field}={uuid.uuid4()}"
+    assert cloud.listed("ports", query) == sorted([first["id"], second["id"]])
+    assert cloud.listed("ports", f"{query}&device_owner=compute:nova") == []
+
+
+def test_pages_follow_the_ids_and_a_full_one_has_a_link(cloud, site):
+    def pages(limit: int) -> Iterator[list[dict[str, str]]]:
+        queries = [f"{site.ours}&fields=id&limit={limit}"]
+        while queries:
+            page = cloud.call(f"ports?{queries.pop()}")
+            queries = [urlsplit(link["href"]).query for link in page.get("ports_links", []) if link["rel"] == "next"]
+            yield page["ports"]
+
+    rows = [{"id": key} for key in site.ids]
+    assert list(pages(2)) == [rows[:2], rows[2:]]
+    assert list(pages(3)) == [rows, []]
+
+
+def test_a_port_is_created_changed_tagged_and_deleted(cloud, site):
+    port = cloud.call("ports", "POST", {"port": site.request("single", tags=["dropped"])})["port"]
+    path = f"ports/{port['id']}"
+    try:
+        assert cloud.call(path)["port"]["tags"] == []
+        changes = {"name": "new", "device_id": port["id"], "binding:host_id": HOST, "security_groups": []}
+        pairs = {"allowed_address_pairs": [{"ip_address": "10.9.1.1"}]}
+        changed = cloud.call(path, "PUT", {"port": changes | pairs})["port"]
+        assert {name: changed[name] for name in changes} == changes
+        assert changed["binding:vif_type"] == "ovs"
+        assert changed["allowed_address_pairs"] == [{"ip_address": "10.9.1.1", "mac_address": port["mac_address"]}]
+        assert cloud.call(f"{path}/tags", "PUT", {"tags": ["kept"]}) == {"tags": ["kept"]}
+        assert cloud.call(f"ports?device_id={port['id']}&fields=tags")["ports"] == [{"tags": ["kept"]}]
+    finally:
+        cloud.call(path, "DELETE")
+    assert cloud.refusal(path, "DELETE") == (404, "PortNotFound")
+    assert cloud.refusal(path, "PUT", {"port": {"name": "gone"}}) == (404, "PortNotFound")
+    assert cloud.refusal(f"ports?limit=1&marker={port['id']}") == (404, "PortNotFound")
+
+
+def test_a_bulk_create_beyond_the_quota_makes_nothing(cloud, site, undo):
+    cloud.call(f"quotas/{site.project}", "PUT", {"quota": {"port": 4}})
+    undo.callback(cloud.call, f"quotas/{site.project}", "DELETE")
+    used = len(cloud.listed("ports", site.own))
+    assert cloud.call(f"quotas/{site.project}/details")["quota"]["port"] == {"limit": 4, "used": used, "reserved": 0}
+    assert cloud.refusal("ports", "POST", {"ports": [site.request()] * 2}) == (409, "OverQuota")
+    assert cloud.listed("ports", site.ours) == site.ids
+
+
+def test_a_bulk_create_beyond_the_subnet_makes_nothing(cloud, site):
+    assert cloud.refusal("ports", "POST", {"ports": [site.request()] * 3}) == (409, "IpAddressGenerationFailure")
+    assert cloud.listed("ports", site.ours) == site.ids
+    found = cloud.call(f"network-ip-availabilities/{site.network}")["network_ip_availability"]
+    (subnet,) = found["subnet_ip_availability"]
+    assert (found["network_id"], found["total_ips"], found["used_ips"]) == (site.network, 5, 3)
+    assert (subnet["subnet_id"], subnet["total_ips"], subnet["used_ips"]) == (site.subnet["id"], 5, 3)
+
+
+def test_floating_ips_are_found_by_port(cloud, site, undo):
+    project, subnet = {"project_id": cloud.ids["PROJECT"]}, {"subnet_id": cloud.ids["POD_SUBNET"]}
+    request = {**project, "network_id": cloud.ids["POD_NETWORK"], "fixed_ips": [subnet]}
+    port = cloud.call("ports", "POST", {"port": request})["port"]["id"]
+    undo.callback(cloud.call, f"ports/{port}", "DELETE")
+    request = {**project, "floating_network_id": cloud.ids["PUBLIC_NETWORK"], "port_id": port}
+    floating = cloud.call("floatingips", "POST", {"floatingip": request})["floatingip"]["id"]
+    undo.callback(cloud.call, f"floatingips/{floating}", "DELETE")
+    found = cloud.call(f"floatingips?port_id={port}&port_id={site.ids[0]}&fields=id&fields=port_id")
+    assert found["floatingips"] == [{"id": floating, "port_id": port}]
+    assert cloud.listed("floatingips", f"port_id={site.ids[0]}") == []

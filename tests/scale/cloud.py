@@ -1,0 +1,153 @@
+"""The stand-in Keystone and Neutron on one loopback port. The user, password and project are all `kuryr`.
+
+`python -m scale.cloud` prints its URL and ids as a line of JSON, and serves until its standard input ends.
+"""
+
+import asyncio
+import json
+import sys
+import uuid
+from collections import Counter
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from http import HTTPStatus
+from urllib.parse import parse_qs, urlencode
+
+from scale import wire
+from scale.common import Json
+from scale.neutron import PORT_FILTERS, Neutron, refuse_unknown
+from scale.table import Refusal
+
+
+@dataclass(frozen=True)
+class Latency:
+    """Seconds for every call to Neutron, and on top of that for each port that a call creates."""
+
+    call: float = 0
+    port: float = 0
+
+
+class Cloud:
+    def __init__(self, latency: Latency) -> None:
+        self.neutron = Neutron()
+        self.latency = latency
+        self.url = ""
+        # By method and collection, such as "POST ports", whatever the answer. Logins are not Neutron's.
+        self.requests: Counter[str] = Counter()
+        # Calls that a real Neutron might have served. A run that has any has measured something else.
+        self.unserved: set[str] = set()
+        self._token = uuid.uuid4().hex
+
+    async def listen(self) -> asyncio.Server:
+        server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
+        self.url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        return server
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            while True:
+                (method, target, _), headers = await wire.read_head(reader)
+                status, reply = await self._answer(method, target, headers, await wire.read_body(reader, headers))
+                sent = {"Content-Type": "application/json"}
+                if "token" in reply:
+                    sent["X-Subject-Token"] = self._token
+                body = json.dumps(reply).encode() if reply else b""
+                writer.write(wire.message(f"HTTP/1.1 {status} {HTTPStatus(status).phrase}", sent, body))
+                await writer.drain()
+        except (asyncio.IncompleteReadError, ConnectionError):
+            pass
+        finally:
+            writer.close()
+
+    async def _answer(self, method: str, target: str, headers: dict[str, str], body: bytes) -> tuple[int, Json]:
+        path, _, query = target.partition("?")
+        try:
+            request = json.loads(body or b"{}")
+            if (method, path) == ("POST", "/v3/auth/tokens"):
+                return self._log_in(request["auth"]["identity"]["password"]["user"])
+            _, _, *parts = path.split("/")
+            self.requests[f"{method} {parts[0]}"] += 1
+            if headers.get("x-auth-token") != self._token:
+                return 401, {"error": {"code": 401, "message": "The request you have made requires authentication."}}
+            created = len(request.get("ports", [request])) if (method, parts) == ("POST", ["ports"]) else 0
+            await asyncio.sleep(self.latency.call + created * self.latency.port)
+            return self._route(method, parts, parse_qs(query, keep_blank_values=True), request)
+        except Refusal as error:
+            refusal = error
+        except (LookupError, TypeError, ValueError) as error:
+            refusal = Refusal(400, "HTTPBadRequest", f"The stand-in cannot serve this: {error!r}")
+        if refusal.kind == "HTTPBadRequest":
+            self.unserved.add(f"{method} {path}: {refusal}")
+        return refusal.status, {"NeutronError": {"type": refusal.kind, "message": str(refusal), "detail": ""}}
+
+    def _log_in(self, user: Json) -> tuple[int, Json]:
+        if (user["name"], user["password"]) != ("kuryr", "kuryr"):
+            return 401, {"error": {"code": 401, "message": "The request you have made requires authentication."}}
+        now = datetime.now(UTC)
+        endpoint = {"interface": "public", "region": "RegionOne", "region_id": "RegionOne", "url": self.url}
+        token = {
+            "issued_at": f"{now:%Y-%m-%dT%H:%M:%S.%fZ}",
+            "expires_at": f"{now + timedelta(hours=1):%Y-%m-%dT%H:%M:%S.%fZ}",
+            "project": {"id": self.neutron.project, "name": "kuryr"},
+            "catalog": [{"type": "network", "name": "neutron", "endpoints": [endpoint]}],
+        }
+        return 201, {"token": token}
+
+    def _route(self, method: str, parts: list[str], query: dict[str, list[str]], body: Json) -> tuple[int, Json]:
+        neutron, noun = self.neutron, parts[0].replace("-", "_")[:-1]
+        match method, *parts:
+            case "GET", "network-ip-availabilities", key:
+                return 200, {"network_ip_availability": neutron.availability(key)}
+            case "GET", "quotas", project, "details":
+                return 200, {"quota": neutron.quota_details(project)}
+            case "PUT", "quotas", project:
+                neutron.port_quotas[project] = body["quota"]["port"]
+                return 200, body
+            case "DELETE", "quotas", project:
+                del neutron.port_quotas[project]
+                return 204, {}
+            case "POST", "ports" if "ports" in body:
+                return 201, {"ports": neutron.create_ports(body["ports"])}
+            case "POST", "ports":
+                return 201, {"port": neutron.create_ports([body["port"]])[0]}
+            case "PUT", "ports", key:
+                return 200, {"port": neutron.update_port(key, body["port"])}
+            case "PUT", "ports", key, "tags":
+                neutron.ports.get(key)["tags"] = body["tags"]
+                return 200, body
+            case "GET", collection:
+                return 200, self._list(collection, query)
+            case "GET", collection, key:
+                return 200, {noun: neutron.tables[collection].get(key)}
+            case "POST", collection:
+                return 201, {noun: neutron.create(collection, body[noun])}
+            case "DELETE", collection, key:
+                neutron.delete(collection, key)
+                return 204, {}
+        raise Refusal(400, "HTTPBadRequest", "The stand-in has no such call: see tests/scale/cloud.py")
+
+    def _list(self, collection: str, query: dict[str, list[str]]) -> Json:
+        filters = {name: values for name, values in query.items() if name not in ("fields", "limit", "marker")}
+        if collection == "ports":
+            refuse_unknown(set(filters), PORT_FILTERS)
+        limit, fields = int(query.get("limit", ["0"])[0]) or None, query.get("fields")
+        rows = self.neutron.tables[collection].page(filters, query.get("marker", [""])[0], limit)
+        key = collection.replace("-", "_")
+        reply: Json = {key: [{name: row[name] for name in fields if name in row} for row in rows] if fields else rows}
+        # Neutron does not look ahead, so a full last page has a link too.
+        if len(rows) == limit:
+            following = urlencode(query | {"marker": [rows[-1]["id"]]}, doseq=True)
+            reply[f"{key}_links"] = [{"rel": "next", "href": f"{self.url}/v2.0/{collection}?{following}"}]
+        return reply
+
+
+async def serve_alone() -> None:
+    cloud = Cloud(Latency())
+    cloud.neutron.add_host("node1")
+    async with await cloud.listen():
+        print(json.dumps({"url": cloud.url, "ids": cloud.neutron.ids}), flush=True)
+        await asyncio.to_thread(sys.stdin.read)
+
+
+if __name__ == "__main__":
+    asyncio.run(serve_alone())

@@ -1,0 +1,93 @@
+"""The results as Markdown, for the terminal and for docs/performance.md."""
+
+import os
+import platform
+import re
+import textwrap
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from scale import scenario
+from scale.common import Failure, Json
+from scale.control_plane import BIN, from_image, output_of
+from scale.controller import POOL_IDLE_SECONDS
+from scale.targets import Verdict
+
+BEGIN, END = "<!-- scale -->", "<!-- /scale -->"
+
+
+def per_pod(run: Json, key: str) -> str:
+    writes = sum(count for call, count in run[key].items() if call.split()[0] not in scenario.READS)
+    return f"{sum(run[key].values()) / run['pods']:.2f} ({writes / run['pods']:.2f})"
+
+
+ROWS: dict[str, Callable[[Json], str]] = {
+    "Pools, and ports once settled": lambda run: f"{run['pools']:,} and {run['ports']:,}",
+    "First start, until every pool is filled": lambda run: f"{run['warm_up_seconds']:.1f} s",
+    "Pods started a second": lambda run: f"{run['pods_per_second']:.0f}",
+    "The controller's share of the CPU time meanwhile": lambda run: (
+        f"{run['load_cpu_seconds']['controller'] / sum(run['load_cpu_seconds'].values()):.0%}"
+    ),
+    "Controller's CPU time": lambda run: f"{run['cpu_seconds']:.2f} s",
+    "Of that, while idle": lambda run: f"{run['idle_cpu_seconds']:.2f} s",
+    "Peak memory, RSS (PSS)": lambda run: f"{run['peak_rss_mib']:.1f} ({run['peak_pss_mib']:.1f}) MiB",
+    "Memory when idle, RSS (PSS)": lambda run: f"{run['final_rss_mib']:.1f} ({run['final_pss_mib']:.1f}) MiB",
+    "Neutron requests per pod (writes)": lambda run: per_pod(run, "neutron_requests"),
+    "Kubernetes requests per pod (writes)": lambda run: per_pod(run, "kubernetes_requests"),
+    "Restart, until a new pod has its port": lambda run: f"{run['restart_seconds']:.1f} s",
+}
+
+
+def surroundings() -> Json:
+    model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return {
+        "cpu": model[1] if model else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "memory_gib": round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30),
+        "linux": ".".join(platform.release().split(".")[:2]),
+        "kubernetes": output_of([BIN / "kube-apiserver", "--version"]).split()[1],
+        "etcd": output_of([*from_image("etcd"), "--version"]).split()[2],
+    }
+
+
+def table(head: list[str], rows: Iterable[list[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in (head, *rows)]
+    return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]])
+
+
+def tables(runs: list[Json], verdicts: list[Verdict]) -> str:
+    sizes = [f"{run['nodes']:,} nodes, {run['pods']:,} pods" for run in runs]
+    figures = table(["", *sizes], ([name, *map(show, runs)] for name, show in ROWS.items()))
+    return f"{figures}\n\n" + table(["Target", "Figure", ""], ([one.target, one.figure, one.word] for one in verdicts))
+
+
+def method(results: Json) -> str:
+    host, latency = results["host"], results["neutron_latency"]
+    watched = " and ".join(f"{run['restart_watch_seconds']:.0f} s" for run in results["runs"])
+    paragraphs = [
+        f"""**Real:** the controller under its own RBAC, kube-apiserver {host["kubernetes"]}, and etcd {host["etcd"]}
+        with its data in memory. **Simulated:** the nodes, which acknowledge ports and report pods running at once,
+        and plug nothing; and Keystone and Neutron, a stand-in that takes {latency["call"] * 1000:g} ms a call and
+        {latency["port"] * 1000:g} ms more for each port that it creates. It passes the same contract tests as the
+        lab's Neutron, but is faster, and does not slow down as it fills. There is no OVN, scheduler or
+        controller-manager, and all nodes share two watches. So these figures say what the controller costs, not how
+        fast a cloud of this size would be.""",
+        f"""**Method.** Each size gets a fresh cluster, with default pool sizes and an idle time of
+        {POOL_IDLE_SECONDS} s for pools. {scenario.NODES_AT_ONCE} nodes at a time get their pods,
+        {scenario.PODS_AT_ONCE} at once each, and the next when those run. CPU time and requests count from the
+        controller's first start, through filling and shrinking the pools, to the end of {scenario.IDLE_SECONDS} idle
+        seconds. Kubernetes requests come from the audit log. Peak memory covers two restarts as well: after the first,
+        writes are counted until the controller has been ready for {watched} at the two sizes; with the second, a pod
+        is created. PSS is sampled twice a second.""",
+        f"""**Hardware.** One run on {results["date"]}, with everything sharing {host["cores"]} cores of
+        {host["cpu"]} and {host["memory_gib"]} GiB, under Linux {host["linux"]}.""",
+    ]
+    return "\n\n".join(textwrap.fill(" ".join(text.split()), 120, break_on_hyphens=False) for text in paragraphs)
+
+
+def publish(page: Path, block: str) -> None:
+    before, _, rest = (page.read_text() if page.exists() else "").partition(BEGIN)
+    _, end, after = rest.partition(END)
+    if not end:
+        raise Failure(f"{page} has no place for the figures: add the lines {BEGIN} and {END}")
+    page.write_text(f"{before}{BEGIN}\n{block}\n{END}{after}")

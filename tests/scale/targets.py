@@ -1,0 +1,56 @@
+"""Judges the figures."""
+
+from dataclasses import dataclass
+
+from scale.common import Json
+from scale.scenario import IDLE_SECONDS
+
+TENFOLD_COST = 12
+MEMORY_MIB = 150
+RESTART_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class Verdict:
+    target: str
+    figure: str
+    # None if these sizes cannot tell.
+    met: bool | None
+
+    @property
+    def word(self) -> str:
+        return {True: "met", False: "**missed**", None: "not judged"}[self.met]
+
+
+def growth(runs: list[Json], key: str, what: str) -> Verdict:
+    target = f"Ten times the pods and nodes: at most {TENFOLD_COST} times the {what}"
+    small, large = runs[0], runs[-1]
+    if (large["nodes"], large["pods"]) != (10 * small["nodes"], 10 * small["pods"]) or not small[key]:
+        return Verdict(target, "needs two sizes, one ten times the other", None)
+    ratio = large[key] / small[key]
+    return Verdict(target, f"{ratio:.2f} times", ratio <= TENFOLD_COST)
+
+
+def limit(run: Json, target: str, key: str, most: float, unit: str) -> Verdict:
+    """A smaller cluster can miss the target, but cannot meet it."""
+    met = False if run[key] > most else True if run["pods"] >= 20_000 else None
+    return Verdict(f"At 20,000 pods: {target} {most} {unit}", f"{run[key]:.1f} {unit} at {run['pods']:,} pods", met)
+
+
+def no_writes(runs: list[Json], key: str, what: str) -> Verdict:
+    found = [f"{count} of {call} at {run['pods']:,} pods" for run in runs for call, count in run[key].items()]
+    return Verdict(f"{what}: no write to Neutron, none to Kubernetes but leases", "; ".join(found) or "none", not found)
+
+
+def judge(runs: list[Json]) -> list[Verdict]:
+    wrong = [text for run in runs for text in run["discrepancies"]]
+    accounts = f"{len(wrong)} discrepancies" + (f", such as: {wrong[0]}" if wrong else "")
+    return [
+        growth(runs, "cpu_seconds", "CPU time"),
+        growth(runs, "peak_rss_mib", "peak memory"),
+        limit(runs[-1], "peak memory (RSS) at most", "peak_rss_mib", MEMORY_MIB, "MiB"),
+        limit(runs[-1], "serving again after a restart within", "restart_seconds", RESTART_SECONDS, "s"),
+        no_writes(runs, "idle_writes", f"Idle for {IDLE_SECONDS} s"),
+        no_writes(runs, "restart_writes", "A restart of an idle cluster"),
+        Verdict("Every pod has its own port, and every port a pod or a pool", accounts, not wrong),
+    ]
