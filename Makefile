@@ -12,7 +12,7 @@ PYTEST := $(KEEP) tools/test-in-lab $(VENV)/bin/pytest tests/e2e --verbose --dur
 export PYTHONDONTWRITEBYTECODE := 1
 MAKEFLAGS += --no-print-directory
 
-.PHONY: help demo test lint test-unit test-lab test-slow build deb lab-image clean root rust checks
+.PHONY: help demo test lint test-unit test-lab test-slow test-ovs bench scale build deb lab-image clean root rust checks
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
@@ -39,7 +39,9 @@ lint: rust $(VENV)/installed ## Check the format and lint Rust, shell and Python
 	shellcheck --external-sources $$(tools/scripts shell)
 	$(KEEP) $(VENV)/bin/ruff check $$(tools/scripts python)
 	$(KEEP) $(VENV)/bin/ruff format --check $$(tools/scripts python)
-	$(KEEP) $(VENV)/bin/mypy $$(tools/scripts python | grep -v ^tests/e2e/)
+	$(KEEP) $(VENV)/bin/mypy $$(tools/scripts python | grep -v -e ^tests/e2e/ -e ^tests/bench/)
+	@# By itself, because mypy takes no two modules named `run`.
+	$(KEEP) $(VENV)/bin/mypy $$(tools/scripts python | grep ^tests/bench/)
 	$(CARGO) clippy --locked --all-targets -- -D warnings
 
 # In the release profile, so that the libraries are compiled once for the tests and the packages.
@@ -48,10 +50,20 @@ test-unit: rust ## Run the Rust tests
 	$(CARGO) test --locked --release
 
 test-lab: root deb lab-image $(VENV)/installed ## Run the end-to-end tests on a fresh lab (root)
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) -m 'not slow and not ovs'
 
 test-slow: root deb lab-image $(VENV)/installed ## Run the slow end-to-end tests on a fresh lab (root)
-	$(PYTEST) -m slow
+	$(PYTEST) -m 'slow and not ovs'
+
+test-ovs: root deb lab-image $(VENV)/installed ## Run the ML2/OVS end-to-end tests on a fresh lab (root)
+	TEST_LAB_BACKEND=ovs $(PYTEST) -m ovs
+
+bench: root deb lab-image ## Time pod start against the bridge plugin and the Python Kuryr (root)
+	@tools/apt-install python3
+	$(KEEP) tests/bench/run $(BENCH_ARGS)
+
+scale: root build lab-image $(VENV)/installed ## Measure the controller with simulated nodes (root)
+	$(KEEP) $(VENV)/bin/python tests/scale/run $(SCALE_ARGS)
 
 build: rust ## Build the programs into target/release
 	@tools/apt-install $(BUILD_PACKAGES)

@@ -1,0 +1,152 @@
+"""What is measured of each contestant. Each function here takes a fresh lab."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+LAB = Path(__file__).resolve().parents[1] / "lab"
+NODES = ("node1", "node2")
+BURST = 50
+FEW_PODS = 10
+OVS_PODS = 30
+CHURN_PODS = 100
+STARTED = time.monotonic()
+
+Json = dict[str, Any]
+# Contestant, measurement and figures.
+Measured = Iterator[tuple[str, str, Json]]
+
+
+def say(text: str) -> None:
+    minutes, seconds = divmod(int(time.monotonic() - STARTED), 60)
+    print(f"[{minutes:2}:{seconds:02}] {text}", file=sys.stderr, flush=True)
+
+
+class Lab:
+    def __init__(self, backend: str = "ovn") -> None:
+        self.environment = os.environ | {
+            # Not LAB_NAME, which a user may have exported for a lab that is to stay.
+            "LAB_NAME": os.environ.get("BENCH_LAB_NAME", "bench"),
+            "LAB_BACKEND": backend,
+            "LAB_NODES": str(len(NODES)),
+            # The Python Kuryr works in no other way, and all are to have the same lab.
+            "LAB_FQDN": "0",
+            "LAB_POD_SUBNET": "pod",
+        }
+
+    def run(self, script: str, *arguments: str, **variables: str) -> str:
+        command = [str(LAB / script), *arguments]
+        done = subprocess.run(
+            command, env=self.environment | variables, stdin=subprocess.DEVNULL, capture_output=True, text=True
+        )
+        if done.returncode:
+            sys.exit(f"{done.stdout}{done.stderr}bench: '{' '.join(command)}' failed: the lines above say why")
+        return done.stdout
+
+    def on(self, machine: str, *command: str) -> str:
+        return self.run("lab", "on", machine, *command)
+
+    def spawn(self, machine: str, *command: str) -> subprocess.Popen[str]:
+        arguments = [str(LAB / "lab"), "on", machine, *command]
+        return subprocess.Popen(
+            arguments, env=self.environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+
+    def measure(self, measurement: str, *options: str, count: int = 0) -> Json:
+        figures: Json = json.loads(self.on("control", "/lab/guest/measure", measurement, f"--count={count}", *options))
+        del figures["measurement"]
+        return figures
+
+    def deploy(self, pools: bool) -> None:
+        self.run("kuryr", "deploy", LAB_POOLS=str(int(pools)))
+
+    def reconfigure(self, *options: str) -> None:
+        self.on("control", "/lab/guest/configure-kuryr", "pod", *options)
+        self.run("kuryr", "start")
+
+    def memory(self, prefix: str) -> Json:
+        return self.measure("quiet") | {
+            "controller_kib": int(self.on("control", "/lab/guest/pss", f"{prefix}-controller")),
+            "daemon_kib": int(self.on("node1", "/lab/guest/pss", f"{prefix}-daemon")),
+        }
+
+    def bulk_ports(self, count: int) -> Json:
+        with ExitStack() as stack:
+            plugs = [stack.enter_context(self.spawn(node, "/lab/guest/plug-ports")) for node in NODES]
+            bulk = stack.enter_context(self.spawn("control", "/lab/guest/bulk-ports", str(count // len(NODES)), *NODES))
+            assert bulk.stdout
+            for plug in plugs:
+                print(bulk.stdout.readline(), end="", file=plug.stdin, flush=True)
+            figures = bulk.stdout.read()
+        if any(process.returncode for process in (bulk, *plugs)):
+            sys.exit("bench: making ports in bulk failed: the lines above say why")
+        return dict(json.loads(figures))
+
+
+@contextmanager
+def fresh_lab(purpose: str, backend: str = "ovn") -> Iterator[Lab]:
+    lab = Lab(backend)
+    say(f"booting a lab for {purpose}")
+    lab.run("lab", "down")
+    try:
+        lab.run("lab", "up")
+        yield lab
+    except SystemExit:
+        subprocess.run([LAB / "kuryr", "logs"], env=lab.environment, stdout=sys.stderr, check=False)
+        raise
+    finally:
+        lab.run("lab", "down")
+
+
+def bridge(pods: int) -> Measured:
+    with fresh_lab("bridge") as lab:
+        for node in NODES:
+            lab.on(node, "/lab/guest/bridge-cni")
+        lab.run("lab", "kubectl", "wait", "--for=condition=Ready", "nodes", "--all", "--timeout=90s")
+        yield "bridge", "pods", lab.measure("pods", count=pods)
+        yield "bridge", "burst", lab.measure("burst", "--keep", count=BURST)
+
+
+def kuryr(name: str, backend: str, pods: int) -> Measured:
+    with fresh_lab(name, backend) as lab:
+        lab.deploy(pools=True)
+        yield name, "pods", lab.measure("pods", "--pools", count=pods)
+        yield name, "memory", lab.memory("kuryr")
+        lab.on("control", "kuryrctl", "pool", "fill", "--ports", str(BURST // len(NODES)))
+        yield name, "burst", lab.measure("burst", "--pools", "--keep", count=BURST)
+
+
+def python(name: str, driver: str) -> Measured:
+    with fresh_lab(name) as lab, tempfile.NamedTemporaryFile("w") as extra:
+        print(f"[kubernetes]\nvif_pool_driver = {driver}", file=extra, flush=True)
+        lab.run("python-kuryr", "start", extra.name)
+        yield name, "pods", lab.measure("pods", count=FEW_PODS)
+        yield name, "memory", lab.memory("python-kuryr")
+
+
+def neutron_bound(parts: set[str]) -> Measured:
+    """The measurements in which Neutron has work to do. In this order they can share a lab."""
+    pools = "vif_pool_driver = neutron"
+    with fresh_lab(", ".join(sorted(parts))) as lab:
+        if "cold-burst" in parts:
+            # Neutron's first port on a host is slow, and Kuryr's burst will not be paying for that.
+            lab.bulk_ports(len(NODES))
+            yield "neutron", "bulk", lab.measure("quiet") | lab.bulk_ports(BURST)
+        lab.deploy(pools=False)
+        if "noop" in parts:
+            yield "noop", "pods", lab.measure("pods", count=FEW_PODS)
+        if parts != {"noop"}:
+            lab.reconfigure(pools)
+        if "cold-burst" in parts:
+            yield "kuryr", "cold-burst", lab.measure("burst", "--pools", count=BURST)
+        if "churn" in parts:
+            yield "kuryr", "churn", lab.measure("churn", "--pools", count=CHURN_PODS)
+            lab.reconfigure(pools, "port_debug = true")
+            yield "kuryr", "debug-churn", lab.measure("churn", "--pools", "--ports", count=CHURN_PODS)

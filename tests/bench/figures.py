@@ -1,0 +1,115 @@
+"""Reduces the raw results to figures, and holds them against the targets."""
+
+import math
+import statistics
+from typing import Any, NamedTuple
+
+
+class Results:
+    """A figure is None if its measurement was not run."""
+
+    def __init__(self, document: dict[str, Any]) -> None:
+        self.document = document
+
+    def values(self, contestant: str, measurement: str, key: str) -> list[Any]:
+        return [run[key] for run in self.document["runs"].get(contestant, {}).get(measurement, [])]
+
+    def median(self, contestant: str, measurement: str, key: str) -> float | None:
+        values = self.values(contestant, measurement, key)
+        return float(statistics.median(values)) if values else None
+
+    def total(self, contestant: str, measurement: str, key: str) -> float | None:
+        values = self.values(contestant, measurement, key)
+        return float(sum(values)) if values else None
+
+    def starts(self, contestant: str) -> list[float]:
+        return sorted(seconds for run in self.values(contestant, "pods", "seconds") for seconds in run)
+
+    def start_median(self, contestant: str) -> float | None:
+        starts = self.starts(contestant)
+        return statistics.median(starts) if starts else None
+
+    def start_p99(self, contestant: str) -> float | None:
+        """By nearest rank. Fewer than 100 pods have none."""
+        starts = self.starts(contestant)
+        return starts[math.ceil(len(starts) * 99 / 100) - 1] if len(starts) >= 100 else None
+
+    def cni_add(self, contestant: str) -> float | None:
+        means, counts = (self.values(contestant, "pods", key) for key in ("cni_add_mean_s", "cni_adds"))
+        return statistics.fmean(means, counts) if means else None
+
+    def failed(self, contestant: str) -> float | None:
+        return self.total(contestant, "pods", "pods_whose_first_connection_failed")
+
+    def burst(self, contestant: str, measurement: str = "burst") -> float | None:
+        return self.median(contestant, measurement, "all_ready_s")
+
+    def bulk(self) -> float | None:
+        return self.median("neutron", "bulk", "all_active_s")
+
+    def requests_per_pod(self, measurement: str) -> float | None:
+        return ratio(self.total("kuryr", measurement, "neutron_requests"), self.total("kuryr", measurement, "pods"))
+
+    def disturbed(self) -> list[str]:
+        """The measurements that began on a host that was not quiet."""
+        return [
+            f"{contestant} {measurement}"
+            for contestant, measurements in self.document["runs"].items()
+            for measurement in measurements
+            if not all(self.values(contestant, measurement, "quiet"))
+        ]
+
+
+class Target(NamedTuple):
+    what: str
+    figure: float | None
+    limit: float
+    at_least: bool = False
+
+    @property
+    def bound(self) -> str:
+        return f"{'at least' if self.at_least else 'at most'} {self.limit:g}" if self.limit else "0"
+
+    @property
+    def shown(self) -> str:
+        return "" if self.figure is None else f"{round(self.figure, 3):g}"
+
+    @property
+    def verdict(self) -> str:
+        if self.figure is None:
+            return "not measured"
+        return "met" if (self.figure >= self.limit if self.at_least else self.figure <= self.limit) else "missed"
+
+
+def ratio(above: float | None, below: float | None) -> float | None:
+    return None if above is None or below is None else above / below
+
+
+def targets(results: Results) -> list[Target]:
+    start = results.start_median("kuryr")
+    return [
+        Target("Median pod start, over `bridge`'s", ratio(start, results.start_median("bridge")), 1.25),
+        Target(
+            "Median pod start of the Python Kuryr with pools, over ours",
+            ratio(results.start_median("python-pools"), start),
+            20,
+            at_least=True,
+        ),
+        Target("Mean CNI ADD, over `bridge`'s", ratio(results.cni_add("kuryr"), results.cni_add("bridge")), 2),
+        Target(
+            "50 pods at once, pools filled, over `bridge`", ratio(results.burst("kuryr"), results.burst("bridge")), 1.25
+        ),
+        Target(
+            "50 pods at once, default pools, over Neutron alone",
+            ratio(results.burst("kuryr", "cold-burst"), results.bulk()),
+            1.25,
+        ),
+        Target("Neutron requests per pod in steady churn", results.requests_per_pod("churn"), 0.2),
+        Target("The same with `port_debug`", results.requests_per_pod("debug-churn"), 1.2),
+        Target(
+            "Of those, requests for a pod's port before the pod ran",
+            results.total("kuryr", "debug-churn", "requests_before_the_pod_ran"),
+            0,
+        ),
+        Target("First connections that failed", results.failed("kuryr"), 0),
+    ]
