@@ -5,14 +5,20 @@ use proptest::test_runner::{Config, RngSeed};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::config::{Located, Origin, Place};
+use crate::config::{Located, Origin, Place, Pools};
+use crate::model::Id;
 use crate::model::kuryr_port::KuryrPort;
 use crate::model::neutron::Port;
 use crate::model::pod::Pod;
+use crate::model::pod_network::PodNetwork;
+use crate::model::pool::{KuryrPortPool, PoolPort, PoolStatus};
 use crate::model::vif::Vif;
+use crate::plan::pools::ledger::Standing;
 
 /// A KuryrPort exactly as the Python Kuryr 10.0.0 stored it.
 pub const PYTHON_KURYRPORT: &str = include_str!("../tests/fixtures/python-kuryrport.json");
+
+pub const STORED_POOL: &str = include_str!("../tests/fixtures/kuryrportpool.json");
 
 pub fn seeded() -> Config {
     Config { rng_seed: RngSeed::Fixed(0x6b75_7279), failure_persistence: None, cases: 512, ..Config::default() }
@@ -91,4 +97,53 @@ pub fn port(id: &str) -> Port {
 
 pub fn located<T>(value: T) -> Located<T> {
     Located { value, place: Place { section: "section".into(), option: "option", origin: Origin::Default } }
+}
+
+pub fn id(text: &str) -> Id {
+    text.parse().unwrap()
+}
+
+fn stored_pool() -> &'static KuryrPortPool {
+    static POOL: std::sync::LazyLock<KuryrPortPool> = std::sync::LazyLock::new(|| from(STORED_POOL.parse().unwrap()));
+    &POOL
+}
+
+/// Dual stack, with the subnets that [`port`] has its addresses in.
+pub fn network() -> PodNetwork {
+    stored_pool().spec.network.clone().unwrap()
+}
+
+/// A pool on OVN whose ports are all in generation 1. The unchecked ones have served the namespace `shop`.
+pub fn pool_of(ports: &[(&str, Standing)]) -> KuryrPortPool {
+    let mut pool = KuryrPortPool { status: PoolStatus::default(), ..stored_pool().clone() };
+    let template = std::mem::take(&mut pool.spec.ports).remove(&id("used")).unwrap();
+    for (port, standing) in ports {
+        let last_namespace = template.last_namespace.clone().filter(|_| *standing == Standing::Unchecked);
+        let retire = matches!(standing, Standing::Retiring | Standing::Retired);
+        pool.spec.ports.insert(id(port), PoolPort { generation: 1, last_namespace, retire, ..template.clone() });
+        if !matches!(standing, Standing::Warming | Standing::Retiring) {
+            pool.status.report.ports.insert(id(port), 1);
+        }
+    }
+    pool
+}
+
+pub fn claiming(pool: &KuryrPortPool, uid: &str, port: &str) -> KuryrPort {
+    let (mut record, listed) = (KuryrPort::for_pod(&pod(uid)), &pool.spec.ports[&id(port)]);
+    record.set_pooled_vif(network().vif(&id(port), &listed.binding, true), pool.name(), listed.generation);
+    record
+}
+
+/// The defaults.
+pub fn pool_settings() -> Pools {
+    let seconds = std::time::Duration::from_secs;
+    Pools {
+        enabled: true,
+        min: 5,
+        max: None,
+        batch: 10,
+        reserve: 32,
+        check_after: seconds(20),
+        idle_time: seconds(300),
+    }
 }

@@ -1,8 +1,6 @@
 //! `kuryrctl manifests`.
 
-use std::io::{self, Write};
-use std::process::ExitCode;
-
+use super::Failure;
 use crate::kubernetes::manifests::{DEFINITIONS, RBAC};
 
 #[derive(clap::Args)]
@@ -12,13 +10,9 @@ pub struct Manifests {
     rbac_only: bool,
 }
 
-pub fn print(arguments: &Manifests) -> ExitCode {
-    let definitions = if arguments.rbac_only { &[] } else { DEFINITIONS };
-    match io::stdout().write_all([definitions, &[RBAC]].concat().join("---\n").as_bytes()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            eprintln!("kuryrctl: cannot write the manifests: {error}");
-            ExitCode::FAILURE
-        }
-        _ => ExitCode::SUCCESS,
+impl Manifests {
+    pub fn run(&self) -> Result<(), Failure> {
+        let definitions = if self.rbac_only { &[] } else { DEFINITIONS };
+        super::print(&[definitions, &[RBAC]].concat().join("---\n"))
     }
 }

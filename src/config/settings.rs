@@ -14,6 +14,7 @@ pub struct ControllerSettings {
     pub kubernetes: Kubernetes,
     pub cloud: Cloud,
     pub pods: Pods,
+    pub pools: Pools,
     pub services: Services,
     /// `None`: the UID of `kube-system`.
     pub cluster_id: Option<String>,
@@ -154,6 +155,18 @@ pub struct Pods {
     pub resource_tags: Vec<String>,
     pub name_ports: bool,
     pub router: Located<Option<String>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pools {
+    pub enabled: bool,
+    /// Of idle ports, as is `max`.
+    pub min: usize,
+    pub max: Option<usize>,
+    pub batch: usize,
+    pub reserve: usize,
+    pub check_after: Duration,
+    pub idle_time: Duration,
 }
 
 #[derive(Clone, Debug)]

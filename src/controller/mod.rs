@@ -15,13 +15,13 @@ use serde::Deserialize;
 use tracing::info;
 
 use self::ports::Ports;
-use self::queue::Queue;
 use self::topology::Topology;
 use crate::config::{ControllerSettings, Located, Logging, Problem};
 use crate::kubernetes::{self, Cache, Cluster, Events, manifests};
 use crate::model::kuryr_node::KuryrNode;
 use crate::model::kuryr_port::KuryrPort;
 use crate::model::pod::Pod;
+use crate::model::pool::KuryrPortPool;
 use crate::model::{ObjectKey, api_resource};
 use crate::openstack::{Neutron, Session};
 use crate::runtime::{Backoff, Failure, Health, Process, Service};
@@ -38,6 +38,8 @@ struct Context {
     pods: Cache<Pod>,
     records: Cache<KuryrPort>,
     nodes: Cache<KuryrNode>,
+    /// By node, as the records are.
+    pools: Cache<KuryrPortPool>,
 }
 
 impl Service for ControllerSettings {
@@ -54,13 +56,19 @@ impl Service for ControllerSettings {
     async fn run(self, Process { health, stopping }: Process) -> Result<(), Failure> {
         let Some(context) = stopping.run_until_cancelled(Context::gather(self, &health)).await else { return Ok(()) };
         let context = &context?;
-        let queue = &Queue::default();
-        let ports = Ports::new(context, queue);
-        let filled = || async { tokio::join!(context.pods.filled(), context.records.filled(), context.nodes.filled()) };
+        let ports = &Ports::new(context);
+        let filled = || async {
+            tokio::join!(
+                context.pods.filled(),
+                context.records.filled(),
+                context.nodes.filled(),
+                context.pools.filled()
+            )
+        };
         // Nothing is decided on half a view: a record whose pod is not listed yet would look abandoned.
         let reconcile = async {
             if stopping.run_until_cancelled(filled()).await.is_some() {
-                queue.work(&stopping, |pod| ports.reconcile(pod)).await;
+                ports.work(&stopping).await;
             }
         };
         let background = async {
@@ -71,7 +79,7 @@ impl Service for ControllerSettings {
         tokio::select! {
             () = reconcile => Ok(()),
             never = background => match never {},
-            never = context.watch(&health, queue) => match never {},
+            never = context.watch(&health, ports) => match never {},
             never = context.topology.follow(context, &health) => match never {},
         }
     }
@@ -84,13 +92,14 @@ impl Context {
         let neutron = Neutron::new(session.clone());
         let cluster = Cluster::new(&settings.kubernetes).await?;
         let (topology, cluster_id) = tokio::try_join!(
-            Topology::discover(&session, &neutron, &settings.pods, health),
+            Topology::discover(&session, &neutron, &cluster, &settings, health),
             prepare_cluster(&cluster, &settings, health),
         )?;
         Ok(Self {
             events: Events::start(&cluster, settings.kubernetes.use_events, ControllerSettings::NAME, None),
             pods: Cache::new("The watch of pods"),
-            records: Cache::new("The watch of KuryrPorts"),
+            records: Cache::<KuryrPort>::new("The watch of KuryrPorts").grouped_by(|record| &record.spec.pod_node_name),
+            pools: Cache::<KuryrPortPool>::new("The watch of KuryrPortPools").grouped_by(|pool| &pool.spec.node_name),
             nodes: Cache::new("The watch of KuryrNodes"),
             settings,
             cluster_id,
@@ -100,17 +109,13 @@ impl Context {
         })
     }
 
-    async fn watch(&self, health: &Health, queue: &Queue<ObjectKey>) -> Infallible {
-        let all = watcher::Config::default;
-        // A node that reports a new host name may be what its waiting pods lack.
-        let node_changed = |node: ObjectKey| {
-            let here = self.records.all().into_iter().filter(|record| record.spec.pod_node_name == node.name);
-            here.for_each(|record| queue.push(record.key()));
-        };
+    async fn watch(&self, health: &Health, ports: &Ports<'_>) -> Infallible {
+        let (cluster, all) = (&self.cluster, watcher::Config::default);
         tokio::select! {
-            never = self.pods.follow(&self.cluster, all().fields("spec.nodeName!="), health, |pod| queue.push(pod)) => never,
-            never = self.records.follow(&self.cluster, all(), health, |pod| queue.push(pod)) => never,
-            never = self.nodes.follow(&self.cluster, all(), health, node_changed) => never,
+            never = self.pods.follow(cluster, all().fields("spec.nodeName!="), health, |it| ports.pod_changed(it)) => never,
+            never = self.records.follow(cluster, all(), health, |it| ports.record_changed(it)) => never,
+            never = self.nodes.follow(cluster, all(), health, |it| ports.node_changed(it)) => never,
+            never = self.pools.follow(cluster, all(), health, |it| ports.pool_changed(it)) => never,
         }
     }
 

@@ -12,21 +12,29 @@ use tokio::time::{sleep, timeout};
 use tracing::{debug, info, warn};
 
 use super::Context;
-use crate::config::{Place, Pods, Problem};
+use crate::config::{ControllerSettings, Place, Pods, Problem};
+use crate::kubernetes::Cluster;
 use crate::model::neutron::{Named, Network, Router, SecurityGroup, Subnet};
+use crate::model::pod_network::PodNetwork;
+use crate::model::pool::KuryrPortPool;
 use crate::model::{Id, api_resource};
 use crate::openstack::{Error, Neutron, Session};
-use crate::plan::pod_network::PodNetwork;
+use crate::plan::pod_network::pod_network;
+use crate::plan::pools::class::settings_digest;
 use crate::plan::topology as plan;
 use crate::runtime::{Backoff, Health, lock};
 
 const SUBJECT: &str = "OpenStack";
-const REFRESH: Duration = Duration::from_secs(60);
+const REFRESH: Duration = Duration::from_secs(300);
 const SOONEST_REFRESH: Duration = Duration::from_secs(3);
 
 pub struct Topology {
+    /// The digest of the settings that it follows from.
+    pub settings: String,
     pod_network: Mutex<Arc<PodNetwork>>,
     doubted: Notify,
+    changed: Notify,
+    confirmed: Notify,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -62,38 +70,77 @@ impl Finder<'_> {
             let group: SecurityGroup = self.find(reference, &settings.security_groups.place).await?;
             security_groups.push(group.identity.id);
         }
-        // Neutron refuses a list that holds a group twice, as it would if named once by id and once by name.
-        security_groups.sort();
-        security_groups.dedup();
-        Ok(PodNetwork { project: self.project.cloned(), network, subnets, security_groups })
+        Ok(pod_network(settings, self.project.cloned(), network, subnets, security_groups))
+    }
+}
+
+async fn look_up(session: &Session, neutron: &Neutron, pods: &Pods, health: &Health) -> Result<PodNetwork, Problem> {
+    let attempt = async || {
+        let project = session.find_project(&pods.project).await?;
+        Finder { neutron, project: project.as_ref() }.pod_network(pods).await
+    };
+    let mut backoff = Backoff::default();
+    loop {
+        match attempt().await {
+            Ok(found) => {
+                health.working(SUBJECT);
+                return Ok(found);
+            }
+            Err(Error::Config(problem)) => return Err(problem),
+            Err(error) => health.failing(SUBJECT, error),
+        }
+        backoff.sleep().await;
     }
 }
 
 impl Topology {
-    /// Waits while OpenStack is down. Fails if it is up and the configuration does not fit it.
-    pub async fn discover(session: &Session, neutron: &Neutron, pods: &Pods, health: &Health) -> Result<Self, Problem> {
-        let attempt = async || {
-            let project = session.find_project(&pods.project).await?;
-            Finder { neutron, project: project.as_ref() }.pod_network(pods).await
-        };
-        let mut backoff = Backoff::default();
-        loop {
-            match attempt().await {
-                Ok(found) => {
-                    health.working(SUBJECT);
-                    let cidrs: Vec<_> = found.subnets.iter().map(|subnet| subnet.cidr.to_string()).collect();
-                    info!("Pods get addresses in {} on network {}", cidrs.join(" and "), found.network.identity.id);
-                    return Ok(Self { pod_network: Mutex::new(Arc::new(found)), doubted: Notify::new() });
+    /// Fails if OpenStack is up and the configuration does not fit it. While it is down, this waits, unless a pool
+    /// remembers what the same settings led to: its warm ports can serve pods meanwhile.
+    pub async fn discover(
+        session: &Session,
+        neutron: &Neutron,
+        cluster: &Cluster,
+        settings: &ControllerSettings,
+        health: &Health,
+    ) -> Result<Self, Problem> {
+        let (digest, doubted) = (settings_digest(&settings.cloud, &settings.pods), Notify::new());
+        let remembered = async {
+            loop {
+                sleep(SOONEST_REFRESH).await;
+                let pools = cluster.list::<KuryrPortPool>().await.unwrap_or_default().into_iter();
+                let alike = pools
+                    .filter(|pool| pool.spec.settings == digest)
+                    .max_by_key(|pool| pool.metadata.creation_timestamp.clone());
+                if let Some(network) = alike.and_then(|pool| pool.spec.network) {
+                    return network;
                 }
-                Err(Error::Config(problem)) => return Err(problem),
-                Err(error) => health.failing(SUBJECT, error),
             }
-            backoff.sleep().await;
-        }
+        };
+        let found = tokio::select! {
+            found = look_up(session, neutron, &settings.pods, health) => found?,
+            network = remembered, if settings.pools.enabled => {
+                info!("OpenStack has not answered yet; going on with the network that the pools have");
+                doubted.notify_one();
+                network
+            }
+        };
+        let cidrs: Vec<_> = found.subnets.iter().map(|subnet| subnet.cidr.to_string()).collect();
+        info!("Pods get addresses in {} on network {}", cidrs.join(" and "), found.id);
+        let (changed, confirmed) = Default::default();
+        Ok(Self { settings: digest, pod_network: Mutex::new(Arc::new(found)), doubted, changed, confirmed })
     }
 
     pub fn pod_network(&self) -> Arc<PodNetwork> {
         lock(&self.pod_network).clone()
+    }
+
+    pub async fn changed(&self) {
+        self.changed.notified().await;
+    }
+
+    /// Returns when a look-up has next succeeded.
+    pub async fn confirmed(&self) {
+        self.confirmed.notified().await;
     }
 
     /// A call has failed in a way that suggests an outage, or that what we looked up is gone.
@@ -116,7 +163,11 @@ impl Topology {
                 }
                 backoff.sleep().await;
             };
-            *lock(&self.pod_network) = Arc::new(fresh);
+            if fresh != *known {
+                *lock(&self.pod_network) = Arc::new(fresh);
+                self.changed.notify_one();
+            }
+            self.confirmed.notify_waiters();
             health.working(SUBJECT);
         }
     }
@@ -131,7 +182,7 @@ impl Topology {
             Ok(Some(problem)) | Err(Error::Config(problem)) => warn!("{problem}"),
             Err(error) => warn!("A setting could not be checked. {error}"),
         };
-        tell(Ok(plan::check_mtu(&pods.mtu_limit, &known.network)));
+        tell(Ok(plan::check_mtu(&pods.mtu_limit, &known)));
         if let Some(reference) = &pods.router.value {
             tell(finder.find::<Router>(reference, &pods.router.place).await.map(|_| None));
         }

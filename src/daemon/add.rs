@@ -13,13 +13,34 @@ use crate::cni::{Call, Code, Error, PodIdentity, Sandbox, result};
 use crate::datapath::netns::Netns;
 use crate::datapath::ovsdb::Switch;
 use crate::datapath::{self, veth};
-use crate::model::attachment::Attachment;
+use crate::model::attachment::{Attachment, Slot, SlotState};
+use crate::model::pool::Claim;
 use crate::model::vif::Vif;
+use crate::plan::pools::node::Veth;
 use crate::plan::wiring::wiring;
 
 impl From<datapath::Error> for Error {
     fn from(error: datapath::Error) -> Self {
         Code::Datapath.because(error)
+    }
+}
+
+/// The port that a pod's KuryrPort names.
+struct Offer {
+    vif: Vif,
+    /// If it is from a pool.
+    claim: Option<Claim>,
+    pod_uid: String,
+}
+
+impl Offer {
+    fn stands(&self, daemon: &Daemon) -> bool {
+        self.claim.as_ref().is_none_or(|claim| daemon.may_hold(claim, &self.pod_uid))
+    }
+
+    fn note(&self, daemon: &Daemon, state: SlotState) -> Result<(), Error> {
+        let Some(Claim { port, generation }) = self.claim.clone() else { return Ok(()) };
+        daemon.slots.write(&Slot { port, generation, state })
     }
 }
 
@@ -50,16 +71,20 @@ impl Daemon {
         let turn = self.sandbox_turns.take(&sandbox.key).await;
         let mut adding =
             Adding { daemon: self, port: PodPort::follow(self, pod), netns, give_up: [give_up, &turn.overtaken] };
-        let vif = adding.await_vif().await?;
-        let wanted = Attachment {
-            key: sandbox.key.clone(),
-            cni_network: call.network.clone(),
-            pod: pod.key.clone(),
-            netns: sandbox.netns.clone(),
-            wiring: wiring(&vif, self.settings.mtu_limit),
-            complete: false,
+        let Attachment { wiring, key, pod: object, .. } = loop {
+            let offer = adding.await_offer().await?;
+            let wanted = Attachment {
+                key: sandbox.key.clone(),
+                cni_network: call.network.clone(),
+                pod: pod.key.clone(),
+                netns: sandbox.netns.clone(),
+                wiring: wiring(&offer.vif, self.settings.mtu_limit),
+                complete: false,
+            };
+            if let Some(attached) = adding.attach(wanted, &offer).await? {
+                break attached;
+            }
         };
-        let Attachment { wiring, key, pod: object, .. } = adding.attach(wanted, &vif).await?;
         let (port, tap) = (&wiring.port, wiring.port.tap_name());
         info!(%object, %port, "Pod {object} is on {} as {tap} ({key}), after {:.0?}", wiring.bridge, began.elapsed());
         Ok(result::render(call, &key.interface, &sandbox.netns, &wiring))
@@ -75,13 +100,21 @@ impl Daemon {
 }
 
 impl Adding<'_> {
-    async fn await_vif(&mut self) -> Result<Vif, Error> {
-        let patience = self.daemon.settings.port_timeout;
-        let found = unless_cancelled(self.give_up, timeout(patience, self.port.until(|vif| vif.cloned()))).await?;
+    /// A claim that we refuse is reported to the controller, which then offers another port.
+    async fn await_offer(&mut self) -> Result<Offer, Error> {
+        let (daemon, patience) = (self.daemon, self.daemon.settings.port_timeout);
+        let offered = self.port.until(|record, vif| {
+            let claim = record.claim().map(|(_, claim)| claim);
+            Some(Offer { vif: vif?.clone(), claim, pod_uid: record.spec.pod_uid.clone() })
+                .filter(|it| it.stands(daemon))
+        });
+        let found = unless_cancelled(self.give_up, timeout(patience, offered)).await?;
         found.unwrap_or_else(|_| {
             let advice = match &self.port.api_trouble {
                 Some(trouble) => trouble.to_string(),
-                None if self.port.has_record() => "kuryr-controller is trying; its Events on the pod say more.".into(),
+                None if self.port.has_record() || daemon.pools.count() > 0 => {
+                    "Check that kuryr-controller runs; its Events on the pod say more.".into()
+                }
                 None => format!(
                     "Check that kuryr-controller runs, and that this node is called {} in Kubernetes.",
                     self.daemon.settings.node_name.value
@@ -92,18 +125,23 @@ impl Adding<'_> {
         })
     }
 
-    async fn attach(&mut self, wanted: Attachment, vif: &Vif) -> Result<Attachment, Error> {
+    /// `None` if another pod has got the port first.
+    async fn attach(&mut self, wanted: Attachment, offer: &Offer) -> Result<Option<Attachment>, Error> {
+        let vif = &offer.vif;
         let (daemon, tap) = (self.daemon, wanted.wiring.port.tap_name());
         // An attempt that a crash cut short may have left this sandbox on a port that has been replaced since.
-        if daemon.record.of_sandbox(&wanted.key).is_some_and(|earlier| earlier.wiring.port != vif.port) {
+        if daemon.attachments.of_sandbox(&wanted.key).is_some_and(|earlier| earlier.wiring.port != vif.port) {
             daemon.detach(&wanted.key).await?;
         }
         let _turn = unless_cancelled(self.give_up, daemon.link_turns.take(&tap)).await?;
-        if let Some(holder) = daemon.record.of_link(&tap).filter(|holder| holder.complete) {
+        if !offer.stands(daemon) {
+            return Ok(None);
+        }
+        if let Some(holder) = daemon.attachments.of_link(&tap).filter(|holder| holder.complete) {
             if holder.key == wanted.key {
                 // The runtime, or the shim, never got our answer.
                 if daemon.verify(self.netns.clone(), &holder.key, holder.wiring.clone()).await.is_ok() {
-                    return Ok(holder);
+                    return Ok(Some(holder));
                 }
             } else if veth::exists(&tap) && daemon.open_netns(&holder.netns).is_ok() {
                 // A runtime ends one sandbox before it starts the next, so this call is the latecomer.
@@ -112,34 +150,52 @@ impl Adding<'_> {
                 return Err(Code::TryAgain.because(cause));
             }
         }
-        daemon.unplug(&tap).await?;
-        let plugged = self.plug(wanted, vif).await;
+        let parked_row = |switch: &Switch| {
+            let is_parked = offer.claim.is_some() && daemon.veth_of(&vif.port, switch) == Veth::Parked;
+            switch.interface_named(&tap).filter(|_| is_parked).map(|(row, _)| row.to_owned())
+        };
+        let parked_row = daemon.ovsdb.read(parked_row).flatten();
+        offer.note(daemon, SlotState::Held(offer.pod_uid.clone()))?;
+        if parked_row.is_none() {
+            daemon.unplug(&tap).await?;
+        }
+        let plugged = self.plug(wanted, offer, parked_row).await;
         if plugged.is_err()
             && let Err(error) = daemon.unplug(&tap).await
         {
             warn!("{tap} is left for the runtime's DEL to remove: {error}");
         }
-        plugged
+        plugged.map(Some)
     }
 
-    async fn plug(&mut self, mut attachment: Attachment, vif: &Vif) -> Result<Attachment, Error> {
-        let Daemon { ovsdb, record, .. } = self.daemon;
-        let wiring = attachment.wiring.clone();
-        let software_checksums = ovsdb.read(|switch| switch.needs_software_checksums(&wiring.bridge));
-        record.write(&attachment)?;
-        let name = attachment.key.interface.clone();
+    async fn plug(
+        &mut self,
+        mut attachment: Attachment,
+        offer: &Offer,
+        parked_row: Option<String>,
+    ) -> Result<Attachment, Error> {
+        let Daemon { ovsdb, attachments, .. } = self.daemon;
+        let (name, wiring) = (attachment.key.interface.clone(), attachment.wiring.clone());
         // If the connection has just been lost, software checksums are the choice that works on every bridge.
+        let software_checksums = ovsdb.read(|switch| switch.needs_software_checksums(&wiring.bridge)) != Some(false);
+        let source = if parked_row.is_some() { veth::Source::Parked } else { veth::Source::New };
+        attachments.write(&attachment)?;
         attachment.wiring.routes =
-            veth::create(self.netns.clone(), name, wiring, software_checksums != Some(false)).await?;
-        let row = ovsdb.plug(&attachment.wiring, &attachment.pod).await?;
-        self.await_traffic(&row, vif).await?;
+            veth::attach(self.netns.clone(), name, wiring.clone(), source, software_checksums).await?;
+        let row = match parked_row {
+            Some(row) => row,
+            None => {
+                ovsdb.plug(&wiring.port, wiring.mac, &wiring.bridge, ("kuryr-pod", &attachment.pod.to_string())).await?
+            }
+        };
+        self.await_traffic(&row, offer).await?;
         attachment.complete = true;
-        record.write(&attachment)?;
+        attachments.write(&attachment)?;
         Ok(attachment)
     }
 
-    async fn await_traffic(&mut self, row: &str, plugged: &Vif) -> Result<(), Error> {
-        let (ovsdb, patience, port) = (&self.daemon.ovsdb, self.daemon.settings.port_timeout, &plugged.port);
+    async fn await_traffic(&mut self, row: &str, offer: &Offer) -> Result<(), Error> {
+        let (ovsdb, patience, port) = (&self.daemon.ovsdb, self.daemon.settings.port_timeout, &offer.vif.port);
         let attached = ovsdb.until(|switch| {
             let interface = switch.interface_row(row)?;
             match &interface.error {
@@ -151,7 +207,7 @@ impl Adding<'_> {
         let flowing = async {
             // On OVN an `active` may date from an earlier sandbox, and the switch itself knows better and sooner.
             let trust_neutron = !attached.await?;
-            let settled = self.port.until(|vif| match vif.filter(|vif| vif.port == *port) {
+            let settled = self.port.until(|_, vif| match vif.filter(|vif| vif.port == *port) {
                 Some(vif) => (trust_neutron && vif.active).then_some(Ok(())),
                 None => Some(Err(Code::TryAgain.because(format!("kuryr-controller has withdrawn port {port}")))),
             });
@@ -172,6 +228,8 @@ impl Adding<'_> {
                 "Port {port} carries no traffic {} s after it was plugged. {advice} on this node.",
                 patience.as_secs()
             );
+            // Refusing it from now on gets the pod another.
+            offer.note(self.daemon, SlotState::Spent)?;
             Err(self.timed_out("CNITimedOutWaitingForActiveVIFs", cause))
         })
     }

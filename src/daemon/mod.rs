@@ -8,6 +8,7 @@ mod report;
 mod server;
 mod turns;
 mod unplug;
+mod warm;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use kube::runtime::watcher;
+use tokio::sync::Notify;
 use tokio::time::sleep;
 use tracing::info;
 
@@ -24,8 +26,9 @@ use self::turns::Turns;
 use crate::config::{DaemonSettings, Located, Logging, Origin};
 use crate::datapath::ovsdb::{Ovsdb, Switch};
 use crate::kubernetes::{Cache, Cluster, Events};
-use crate::model::attachment::AttachmentKey;
+use crate::model::attachment::{Attachment, AttachmentKey, Slot};
 use crate::model::kuryr_port::{KuryrPort, NODE_LABEL, node_label};
+use crate::model::pool::KuryrPortPool;
 use crate::runtime::{Failure, Health, Process, Service};
 
 struct Daemon {
@@ -34,8 +37,12 @@ struct Daemon {
     events: Events,
     /// The KuryrPorts of this node's pods.
     ports: Cache<KuryrPort>,
+    pools: Cache<KuryrPortPool>,
     ovsdb: Ovsdb,
-    record: Record,
+    attachments: Record<Attachment>,
+    slots: Record<Slot>,
+    /// An ADD or DEL is done with a link, so its pool may have work for it.
+    link_freed: Notify,
     /// Until the controller knows our name in Neutron, it may bind ports to a wrong one.
     has_reported: AtomicBool,
     /// Whoever needs both takes the sandbox's turn first.
@@ -60,7 +67,10 @@ impl Service for DaemonSettings {
         // The socket is opened before anything is waited for: DEL needs neither Kubernetes nor the controller.
         let server = Server::listen(&self.run_dir)?;
         let daemon = Arc::new(Daemon {
-            record: Record::open(&self.run_dir)?,
+            attachments: Record::open(&self.run_dir)?,
+            slots: Record::open(&self.run_dir)?,
+            link_freed: Notify::new(),
+            pools: Cache::new("The watch of KuryrPortPools"),
             events: Events::start(&cluster, self.kubernetes.use_events, Self::NAME, Some(&self.node_name.value)),
             ports: Cache::new("The watch of KuryrPorts"),
             ovsdb: Ovsdb::start(self.ovsdb.clone(), health.clone()),
@@ -74,7 +84,9 @@ impl Service for DaemonSettings {
         let here = watcher::Config::default().labels(&here);
         tokio::select! {
             () = server.serve(&daemon, &stopping) => Ok(()),
-            never = daemon.ports.follow(&daemon.cluster, here, &health, drop) => match never {},
+            never = daemon.ports.follow(&daemon.cluster, here.clone(), &health, |_| ()) => match never {},
+            never = daemon.pools.follow(&daemon.cluster, here, &health, |_| ()) => match never {},
+            never = daemon.keep_warm(&health) => match never {},
             never = daemon.keep_reporting(&health) => match never {},
             never = daemon.keep_tidy() => match never {},
             never = daemon.announce(&health) => match never {},
@@ -122,7 +134,7 @@ impl Daemon {
                 }
             }
             if announced {
-                health.serving(format!("Serving {} pods on node {node}", self.record.count()));
+                health.serving(format!("Serving {} pods on node {node}", self.attachments.count()));
             }
             sleep(Duration::from_millis(if announced { 2000 } else { 50 })).await;
         }

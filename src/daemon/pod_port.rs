@@ -54,12 +54,12 @@ impl<'a> PodPort<'a> {
         Self { daemon, pod: pod.clone(), api_uid: None, record: None, api_trouble: None, news }
     }
 
-    /// Waits until `find` finds something in the pod's VIF, or in its lack of one. Fails once the pod is gone.
-    pub async fn until<T>(&mut self, find: impl Fn(Option<&Vif>) -> Option<T>) -> Result<T, Error> {
+    /// Waits until `find` finds something in the pod's record and its VIF. Fails once the pod is gone.
+    pub async fn until<T>(&mut self, find: impl Fn(&KuryrPort, Option<&Vif>) -> Option<T>) -> Result<T, Error> {
         loop {
             if let Some(record) = &self.record {
                 let unusable = |reason| Code::Datapath.because(format!("The pod's KuryrPort cannot be used: {reason}"));
-                if let Some(found) = find(record.primary_vif().map_err(unusable)?) {
+                if let Some(found) = find(record, record.primary_vif().map_err(unusable)?) {
                     return Ok(found);
                 }
             }

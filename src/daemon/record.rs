@@ -1,4 +1,4 @@
-//! The record of attachments: a file for each link, from which DEL, CHECK and GC work without asking anybody.
+//! The node's record: a file for each link, from which DEL, CHECK and GC work without asking anybody.
 //!
 //! It lives under `/run`, and so lasts exactly as long as the veths that it describes. That is also why nothing is
 //! synced to disk.
@@ -8,66 +8,86 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 use std::{fs, io};
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tracing::warn;
 
 use crate::cni::{Code, Error};
 use crate::config::{Located, Problem};
-use crate::model::attachment::{Attachment, AttachmentKey};
+use crate::model::Id;
+use crate::model::attachment::{Attachment, AttachmentKey, Slot};
 use crate::runtime::{lock, replace_file};
 
-pub struct Record {
-    directory: PathBuf,
-    /// By the name of the link's host end.
-    attachments: Mutex<BTreeMap<String, Attachment>>,
+pub trait Entry: Clone + Serialize + DeserializeOwned {
+    const DIRECTORY: &str;
+
+    fn port(&self) -> &Id;
 }
 
-impl Record {
+impl Entry for Attachment {
+    const DIRECTORY: &str = "attachments";
+
+    fn port(&self) -> &Id {
+        &self.wiring.port
+    }
+}
+
+impl Entry for Slot {
+    const DIRECTORY: &str = "slots";
+
+    fn port(&self) -> &Id {
+        &self.port
+    }
+}
+
+pub struct Record<T> {
+    directory: PathBuf,
+    /// By the name of the link's host end.
+    entries: Mutex<BTreeMap<String, T>>,
+}
+
+impl<T: Entry> Record<T> {
     pub fn open(run_dir: &Located<PathBuf>) -> Result<Self, Problem> {
-        let directory = run_dir.value.join("attachments");
-        let entries = fs::create_dir_all(&directory).and_then(|()| fs::read_dir(&directory)).map_err(|error| {
+        let directory = run_dir.value.join(T::DIRECTORY);
+        let files = fs::create_dir_all(&directory).and_then(|()| fs::read_dir(&directory)).map_err(|error| {
             run_dir.place.problem(format!("cannot use {}: {error}", directory.display()), "Run kuryr-daemon as root")
         })?;
-        let mut attachments = BTreeMap::new();
-        for path in entries.flatten().map(|entry| entry.path()).filter(|path| path.extension() == Some("json".as_ref()))
-        {
-            match fs::read(&path).and_then(|bytes| Ok(serde_json::from_slice::<Attachment>(&bytes)?)) {
-                Ok(attachment) => drop(attachments.insert(attachment.wiring.port.tap_name(), attachment)),
+        let mut entries = BTreeMap::new();
+        for path in files.flatten().map(|file| file.path()).filter(|path| path.extension() == Some("json".as_ref())) {
+            match fs::read(&path).and_then(|bytes| Ok(serde_json::from_slice::<T>(&bytes)?)) {
+                Ok(entry) => drop(entries.insert(entry.port().tap_name(), entry)),
                 Err(error) => warn!("Ignoring {}: {error}. Its port is unplugged once its pod is gone", path.display()),
             }
         }
-        Ok(Self { directory, attachments: Mutex::new(attachments) })
+        Ok(Self { directory, entries: Mutex::new(entries) })
     }
 
     pub fn count(&self) -> usize {
-        lock(&self.attachments).len()
+        lock(&self.entries).len()
     }
 
-    pub fn all(&self) -> Vec<Attachment> {
-        lock(&self.attachments).values().cloned().collect()
+    pub fn all(&self) -> Vec<T> {
+        lock(&self.entries).values().cloned().collect()
     }
 
-    pub fn of_link(&self, tap: &str) -> Option<Attachment> {
-        lock(&self.attachments).get(tap).cloned()
+    pub fn of_link(&self, tap: &str) -> Option<T> {
+        lock(&self.entries).get(tap).cloned()
     }
 
-    pub fn of_sandbox(&self, key: &AttachmentKey) -> Option<Attachment> {
-        lock(&self.attachments).values().find(|attachment| attachment.key == *key).cloned()
-    }
-
-    pub fn write(&self, attachment: &Attachment) -> Result<(), Error> {
-        let tap = attachment.wiring.port.tap_name();
-        self.change(&tap, |path| replace_file(&path, &serde_json::to_vec(attachment)?))?;
-        lock(&self.attachments).insert(tap, attachment.clone());
+    pub fn write(&self, entry: &T) -> Result<(), Error> {
+        let tap = entry.port().tap_name();
+        self.change(&tap, |path| replace_file(&path, &serde_json::to_vec(entry)?))?;
+        lock(&self.entries).insert(tap, entry.clone());
         Ok(())
     }
 
     pub fn remove(&self, tap: &str) -> Result<(), Error> {
-        if lock(&self.attachments).contains_key(tap) {
+        if lock(&self.entries).contains_key(tap) {
             self.change(tap, |path| match fs::remove_file(path) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
                 outcome => outcome,
             })?;
-            lock(&self.attachments).remove(tap);
+            lock(&self.entries).remove(tap);
         }
         Ok(())
     }
@@ -78,27 +98,36 @@ impl Record {
     }
 }
 
+impl Record<Attachment> {
+    pub fn of_sandbox(&self, key: &AttachmentKey) -> Option<Attachment> {
+        lock(&self.entries).values().find(|attachment| attachment.key == *key).cloned()
+    }
+}
+
 #[cfg(test)]
 mod tests {
+    use serde_json::Value;
+
     use super::*;
     use crate::testing::located;
 
-    const STORED: &str = include_str!("../../tests/fixtures/attachment.json");
+    fn survives_a_restart_beside_a_damaged_file<T: Entry + PartialEq + std::fmt::Debug>(stored: &str) {
+        let run_dir = tempfile::tempdir().unwrap();
+        let (directory, tap) = (run_dir.path().join(T::DIRECTORY), "tap367ec972-15");
+        let open = || Record::<T>::open(&located(run_dir.path().into())).unwrap();
+        let entry: T = serde_json::from_str(stored).unwrap();
+        open().write(&entry).unwrap();
+        let written = fs::read_to_string(directory.join(format!("{tap}.json"))).unwrap();
+        assert_eq!(written.parse::<Value>().unwrap(), stored.parse::<Value>().unwrap());
+        fs::write(directory.join("damaged.json"), "{").unwrap();
+        assert_eq!(open().all(), [entry]);
+        open().remove(tap).unwrap();
+        assert_eq!(open().count(), 0);
+    }
 
     #[test]
-    fn a_stored_attachment_is_found_after_a_restart_even_beside_a_damaged_one() {
-        let run_dir = tempfile::tempdir().unwrap();
-        let open = || Record::open(&located(run_dir.path().into())).unwrap();
-        let attachment: Attachment = serde_json::from_str(STORED).unwrap();
-        open().write(&attachment).unwrap();
-        let written = fs::read(run_dir.path().join("attachments/tap367ec972-15.json")).unwrap();
-        assert_eq!(
-            serde_json::from_slice::<serde_json::Value>(&written).unwrap(),
-            STORED.parse::<serde_json::Value>().unwrap()
-        );
-        fs::write(run_dir.path().join("attachments/damaged.json"), "{").unwrap();
-        assert_eq!(open().of_sandbox(&attachment.key), Some(attachment));
-        open().remove("tap367ec972-15").unwrap();
-        assert_eq!(open().count(), 0);
+    fn the_stored_forms_are_fixed() {
+        survives_a_restart_beside_a_damaged_file::<Attachment>(include_str!("../../tests/fixtures/attachment.json"));
+        survives_a_restart_beside_a_damaged_file::<Slot>(include_str!("../../tests/fixtures/slot.json"));
     }
 }

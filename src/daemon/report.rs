@@ -7,21 +7,14 @@ use futures::StreamExt;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::ObjectMeta;
 use kube::runtime::watcher;
-use serde::Deserialize;
 use tracing::info;
 
 use super::Daemon;
 use crate::datapath::ovsdb::Switch;
 use crate::kubernetes::{Cache, Error};
-use crate::model::kuryr_node::{KuryrNode, KuryrNodeStatus};
-use crate::model::{ObjectKey, api_resource};
+use crate::model::ObjectKey;
+use crate::model::kuryr_node::{KuryrNode, KuryrNodeStatus, Node, OVN, OVS_AGENT};
 use crate::runtime::{Backoff, Health};
-
-#[derive(Clone, Debug, Deserialize)]
-struct Node {
-    metadata: ObjectMeta,
-}
-api_resource!(Node, "", "Node", "nodes", ClusterResourceScope);
 
 impl Daemon {
     pub(super) async fn keep_reporting(&self, health: &Health) -> Infallible {
@@ -48,7 +41,7 @@ impl Daemon {
             }
         };
         tokio::select! {
-            never = reports.follow(&self.cluster, ours, health, drop) => never,
+            never = reports.follow(&self.cluster, ours, health, |_| ()) => never,
             never = report => never,
         }
     }
@@ -61,7 +54,7 @@ impl Daemon {
         };
         KuryrNodeStatus {
             neutron_host: self.settings.neutron_host.value.clone().unwrap_or_else(detected),
-            backend: if switch.runs_ovn() { "ovn" } else { "ovs" }.into(),
+            backend: if switch.runs_ovn() { OVN } else { OVS_AGENT }.into(),
             version: env!("CARGO_PKG_VERSION").into(),
         }
     }

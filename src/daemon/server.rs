@@ -108,6 +108,7 @@ async fn dispatch(daemon: &Daemon, request: &Request, give_up: &CancellationToke
         Verb::Gc(valid) => daemon.collect_garbage(&call.network, valid.as_deref()).await.map(nothing),
         Verb::Status => return daemon.obstacle().map_or(Ok(None), |cause| Err(Code::Unavailable.because(cause))),
     };
+    daemon.link_freed.notify_one();
     response.inspect_err(|error| {
         let subject = match &call.verb {
             Verb::Add(_, pod) => format!("pod {}", pod.key),

@@ -23,13 +23,13 @@ impl Daemon {
 
     /// The caller has the sandbox's turn.
     pub(super) async fn detach(&self, key: &AttachmentKey) -> Result<(), Error> {
-        let Some(Attachment { wiring: Wiring { port, .. }, pod: object, .. }) = self.record.of_sandbox(key) else {
+        let Some(Attachment { wiring: Wiring { port, .. }, pod: object, .. }) = self.attachments.of_sandbox(key) else {
             return Ok(());
         };
         let tap = port.tap_name();
         let _turn = self.link_turns.take(&tap).await;
         // A newer sandbox may have taken the port over while we waited.
-        if self.record.of_link(&tap).is_some_and(|holder| holder.key == *key) {
+        if self.attachments.of_link(&tap).is_some_and(|holder| holder.key == *key) {
             self.unplug(&tap).await?;
             info!(%object, %port, "Pod {object} is unplugged ({key})");
         }
@@ -42,12 +42,12 @@ impl Daemon {
         if veth::exists(tap) {
             veth::delete(tap.into()).await?;
         }
-        self.record.remove(tap)
+        self.attachments.remove(tap)
     }
 
     pub(super) async fn check(&self, call: &Call, sandbox: &Sandbox) -> Result<(), Error> {
         let key = &sandbox.key;
-        let attachment = self.record.of_sandbox(key).filter(|attachment| attachment.complete);
+        let attachment = self.attachments.of_sandbox(key).filter(|attachment| attachment.complete);
         let attachment = attachment.ok_or_else(|| Code::UnknownContainer.because(format!("{key} is not attached")))?;
         let expected = result::expected(call.previous_result.as_ref(), attachment.wiring)?;
         self.verify(self.open_netns(&sandbox.netns)?, key, expected).await.map_err(|error| Code::Broken.because(error))
@@ -66,7 +66,7 @@ impl Daemon {
     /// Carries on past a failure, and reports the first.
     pub(super) async fn collect_garbage(&self, network: &str, valid: Option<&[AttachmentKey]>) -> Result<(), Error> {
         let mut outcome = Ok(());
-        for Attachment { key, cni_network, .. } in self.record.all() {
+        for Attachment { key, cni_network, .. } in self.attachments.all() {
             // The runtime's list may be older than an ADD that is under way.
             let unlisted = valid.is_some_and(|valid| !valid.contains(&key)) && !self.sandbox_turns.is_taken(&key);
             if unlisted && cni_network == network {
@@ -96,7 +96,7 @@ impl Daemon {
                 .collect()
         });
         let mut taps: BTreeSet<String> = plugged.unwrap_or_default();
-        taps.extend(self.record.all().iter().map(|attachment| attachment.wiring.port.tap_name()));
+        taps.extend(self.attachments.all().iter().map(|attachment| attachment.wiring.port.tap_name()));
         for tap in taps {
             if !self.link_turns.is_taken(&tap) && !veth::exists(&tap) {
                 let _turn = self.link_turns.take(&tap).await;

@@ -22,6 +22,7 @@ pub struct Link {
     pub index: u32,
     pub is_up: bool,
     pub is_veth: bool,
+    pub mtu: Option<u32>,
 }
 
 fn plain(error: rtnetlink::Error) -> io::Error {
@@ -54,6 +55,7 @@ impl Links {
             index: link.header.index,
             is_up: link.header.flags.contains(LinkFlags::Up),
             is_veth: link.attributes.iter().any(is_veth),
+            mtu: link.attributes.iter().find_map(|it| if let LinkAttribute::Mtu(mtu) = it { Some(*mtu) } else { None }),
         }))
     }
 
@@ -66,12 +68,17 @@ impl Links {
         Ok(unless(Errno::EEXIST, self.0.link().add(link).execute().await)?.is_some())
     }
 
+    /// False if its new name is taken.
+    pub async fn change(&self, link: LinkMessage) -> io::Result<bool> {
+        Ok(unless(Errno::EEXIST, self.0.link().set(link).execute().await)?.is_some())
+    }
+
     pub async fn delete(&self, link: &Link) -> io::Result<()> {
         unless(Errno::ENODEV, self.0.link().del(link.index).execute().await).map(drop)
     }
 
     pub async fn bring_up(&self, link: &Link) -> io::Result<()> {
-        self.0.link().set(LinkUnspec::new_with_index(link.index).up().build()).execute().await.map_err(plain)
+        self.change(LinkUnspec::new_with_index(link.index).up().build()).await.map(drop)
     }
 
     pub async fn add_address(&self, link: &Link, address: IpNet) -> io::Result<()> {

@@ -3,46 +3,91 @@
 use std::net::IpAddr;
 
 use rtnetlink::packet_route::link::{InfoData, InfoVeth};
-use rtnetlink::{LinkUnspec, LinkVeth};
+use rtnetlink::{LinkMessageBuilder, LinkUnspec, LinkVeth};
 
 use super::links::Links;
 use super::netns::{Netns, on_throwaway_thread};
 use super::{Doing, Error, offload};
 use crate::model::attachment::Wiring;
 use crate::model::vif::Route;
+use crate::model::{Id, Mac};
 
-/// Makes the veth and sets up the pod's end. Returns the routes that were added: one that exists is left alone.
+/// Where the pod's end of the veth comes from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Source {
+    New,
+    Parked,
+}
+
+/// Gives the sandbox its interface. Returns the routes that were added: one that exists is left alone.
 ///
 /// `software_checksums` is for a userspace bridge that would not complete offloaded ones.
-pub async fn create(netns: Netns, name: String, wiring: Wiring, software_checksums: bool) -> Result<Vec<Route>, Error> {
+pub async fn attach(
+    netns: Netns,
+    name: String,
+    wiring: Wiring,
+    source: Source,
+    software_checksums: bool,
+) -> Result<Vec<Route>, Error> {
     on_throwaway_thread(async move |thread| {
         let (host, tap) = (Links::open(&thread)?, wiring.port.tap_name());
-        // Made in place. Moving a link into a namespace afterwards takes twenty times as long.
         let inside = LinkUnspec::new_with_name(&name).address(wiring.mac.0.into()).mtu(wiring.mtu);
-        let peer = InfoVeth::Peer(inside.setns_by_fd(netns.raw_fd()).build());
-        // A userspace bridge copies packets from the host end, so the node's own stack sees them too. It must not
-        // answer, or the pod would have a way to the node that no security group covers.
-        let pair = LinkVeth::new(&tap, &name).set_info_data(InfoData::Veth(peer)).mtu(wiring.mtu).arp(false);
-        if !host.add(pair.build()).await.doing(format!("create the veth {tap}"))? {
-            return Err(Error(match host.find(&tap).await? {
-                Some(_) => format!("The node has a link named {tap} that is not ours"),
-                None => format!("The pod has an interface named {name} already"),
-            }));
+        let inside = inside.setns_by_fd(netns.raw_fd());
+        let name_was_free = match source {
+            Source::New => create(&host, &tap, inside, wiring.mtu).await?,
+            Source::Parked => {
+                let (near, parked) = (host.require(&tap).await?, host.require(&wiring.port.parked_name()).await?);
+                if near.mtu != Some(wiring.mtu) {
+                    let resized = LinkUnspec::new_with_index(near.index).mtu(wiring.mtu).build();
+                    host.change(resized).await.doing(format!("set the MTU of {tap}"))?;
+                }
+                host.change(inside.index(parked.index).build()).await.doing("move the veth into the pod")?
+            }
+        };
+        if !name_was_free {
+            return Err(Error(format!("The pod has an interface named {name} already")));
         }
-        // It fails where IPv6 is absent, which serves as well.
-        let _ = set_ipv6_disabled(&tap, true);
         let stop_offloading = |link: &str| match software_checksums {
             true => offload::disable_tx_checksum(link).doing(format!("turn off TX offload on {link}")),
             false => Ok(()),
         };
         stop_offloading(&tap)?;
-        host.bring_up(&host.require(&tap).await?).await.doing(format!("bring up {tap}"))?;
-
         thread.enter(&netns)?;
         stop_offloading(&name)?;
         configure(&Links::open(&thread)?, &name, &wiring).await
     })
     .await
+}
+
+/// Makes a veth whose far end waits on the node, down and with no address, until a pod takes it. A namespace of our
+/// own would be tidier, but would end with the daemon and take every warm port with it.
+pub async fn park(port: Id, mac: Mac, mtu: u32) -> Result<(), Error> {
+    on_throwaway_thread(async move |thread| {
+        let far_end = LinkUnspec::new_with_name(&port.parked_name()).address(mac.0.into()).mtu(mtu);
+        match create(&Links::open(&thread)?, &port.tap_name(), far_end, mtu).await? {
+            true => Ok(()),
+            false => Err(Error(format!("The node has a link named {} that is not ours", port.parked_name()))),
+        }
+    })
+    .await
+}
+
+/// False if the far end's name is taken.
+async fn create(host: &Links, tap: &str, far_end: LinkMessageBuilder<LinkUnspec>, mtu: u32) -> Result<bool, Error> {
+    // A userspace bridge copies packets from the host end, so the node's own stack sees them too. It must not
+    // answer, or the pod would have a way to the node that no security group covers.
+    let pair =
+        LinkVeth::new(tap, "").set_info_data(InfoData::Veth(InfoVeth::Peer(far_end.build()))).mtu(mtu).arp(false);
+    if !host.add(pair.build()).await.doing(format!("create the veth {tap}"))? {
+        return match host.find(tap).await? {
+            Some(_) => Err(Error(format!("The node has a link named {tap} that is not ours"))),
+            None => Ok(false),
+        };
+    }
+    // It fails where IPv6 is absent, which serves as well.
+    let _ = set_ipv6_disabled(tap, true);
+    host.bring_up(&host.require(tap).await?).await.doing(format!("bring up {tap}"))?;
+    Ok(true)
 }
 
 async fn configure(pod: &Links, name: &str, wiring: &Wiring) -> Result<Vec<Route>, Error> {

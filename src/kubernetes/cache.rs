@@ -1,6 +1,6 @@
 //! All objects of a kind, kept current by one watch and shared by every reader.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
@@ -28,8 +28,10 @@ pub struct Cache<K> {
 
 struct State<K> {
     objects: HashMap<ObjectKey, Arc<K>>,
-    /// A list in progress. Readers keep the old view until it is whole.
-    listed: HashMap<ObjectKey, Arc<K>>,
+    group_of: Option<fn(&K) -> &str>,
+    groups: HashMap<String, Vec<Arc<K>>>,
+    /// While a list is in progress: the objects that it has not shown yet.
+    unlisted: HashSet<ObjectKey>,
     filled: bool,
     newest_version: u64,
 }
@@ -40,53 +42,73 @@ pub fn version_of(object: &impl Object) -> u64 {
 }
 
 impl<K: Object> State<K> {
-    /// Returns the keys whose objects have changed.
-    fn apply(&mut self, event: Event<K>) -> Vec<ObjectKey> {
-        let mut admit = |mut object: K| {
-            object.meta_mut().managed_fields = None;
-            self.newest_version = self.newest_version.max(version_of(&object));
-            (ObjectKey::of(object.meta()), Arc::new(object))
-        };
+    /// Returns the objects that have come, changed or gone.
+    fn apply(&mut self, event: Event<K>) -> Vec<Arc<K>> {
+        if let Event::Apply(object) | Event::InitApply(object) | Event::Delete(object) = &event {
+            self.newest_version = self.newest_version.max(version_of(object));
+        }
         match event {
-            Event::Apply(object) => {
-                let (key, object) = admit(object);
-                self.objects.insert(key.clone(), object);
-                vec![key]
-            }
-            Event::Delete(object) => {
-                let (key, _) = admit(object);
-                self.objects.remove(&key);
-                vec![key]
-            }
+            Event::Apply(object) | Event::InitApply(object) => self.insert(object).into_iter().collect(),
+            Event::Delete(object) => self.remove(&ObjectKey::of(object.meta())).into_iter().collect(),
             Event::Init => {
-                self.listed.clear();
-                Vec::new()
-            }
-            Event::InitApply(object) => {
-                self.listed.extend([admit(object)]);
+                self.unlisted = self.objects.keys().cloned().collect();
                 Vec::new()
             }
             // A list says nothing of what was deleted while we were not watching.
             Event::InitDone => {
-                let mut old = std::mem::replace(&mut self.objects, std::mem::take(&mut self.listed));
                 self.filled = true;
-                let mut changed = Vec::new();
-                for (key, new) in &self.objects {
-                    if old.remove(key).is_none_or(|old| old.meta().resource_version != new.meta().resource_version) {
-                        changed.push(key.clone());
-                    }
-                }
-                changed.extend(old.into_keys());
-                changed
+                std::mem::take(&mut self.unlisted).iter().filter_map(|key| self.remove(key)).collect()
             }
         }
+    }
+
+    fn insert(&mut self, mut object: K) -> Option<Arc<K>> {
+        let key = ObjectKey::of(object.meta());
+        self.unlisted.remove(&key);
+        if self.objects.get(&key).is_some_and(|held| held.meta().resource_version == object.meta().resource_version) {
+            return None;
+        }
+        self.remove(&key);
+        // We read none of these, and they are most of an object's memory.
+        let metadata = object.meta_mut();
+        (metadata.managed_fields, metadata.labels, metadata.owner_references) = (None, None, None);
+        let object = Arc::new(object);
+        if let Some(group_of) = self.group_of {
+            self.groups.entry(group_of(&object).into()).or_default().push(object.clone());
+        }
+        self.objects.insert(key, object.clone());
+        Some(object)
+    }
+
+    fn remove(&mut self, key: &ObjectKey) -> Option<Arc<K>> {
+        let object = self.objects.remove(key)?;
+        if let Some(name) = self.group_of.map(|group_of| group_of(&object))
+            && let Some(group) = self.groups.get_mut(name)
+        {
+            group.retain(|member| !Arc::ptr_eq(member, &object));
+            if group.is_empty() {
+                self.groups.remove(name);
+            }
+        }
+        Some(object)
     }
 }
 
 impl<K: Object> Cache<K> {
     pub fn new(subject: &'static str) -> Self {
-        let state = State { objects: HashMap::new(), listed: HashMap::new(), filled: false, newest_version: 0 };
+        let (objects, groups, unlisted) = Default::default();
+        let state = State { objects, group_of: None, groups, unlisted, filled: false, newest_version: 0 };
         Self { subject, state: watch::Sender::new(state) }
+    }
+
+    /// Makes [`Self::in_group`] work.
+    pub fn grouped_by(self, group_of: fn(&K) -> &str) -> Self {
+        self.state.send_modify(|state| state.group_of = Some(group_of));
+        self
+    }
+
+    pub fn in_group(&self, name: &str) -> Vec<Arc<K>> {
+        self.state.borrow().groups.get(name).cloned().unwrap_or_default()
     }
 
     pub fn get(&self, key: &ObjectKey) -> Option<Arc<K>> {
@@ -120,11 +142,8 @@ impl<K: Object> Cache<K> {
         let _ = timeout(CATCH_UP_PATIENCE, self.until(gone)).await;
     }
 
-    /// Yields at once, and then after each change. Changes that nobody has asked for yet are merged.
     pub fn changes(&self) -> impl futures::Stream<Item = ()> + Send + use<K> {
-        let mut receiver = self.state.subscribe();
-        receiver.mark_changed();
-        futures::stream::unfold(receiver, async |mut receiver| receiver.changed().await.ok().map(|()| ((), receiver)))
+        crate::runtime::changes(self.state.subscribe())
     }
 
     async fn until(&self, condition: impl FnMut(&State<K>) -> bool) {
@@ -138,7 +157,7 @@ impl<K: Object> Cache<K> {
         cluster: &Cluster,
         selection: watcher::Config,
         health: &Health,
-        changed: impl Fn(ObjectKey),
+        changed: impl Fn(&K),
     ) -> Infallible {
         // A watch that is silent for longer than it was asked to last is taken for dead. The server allows 295 s.
         let selection = selection.timeout(cluster.timeout.as_secs().clamp(5, 290) as u32);
@@ -150,9 +169,9 @@ impl<K: Object> Cache<K> {
                     if matches!(event, Event::InitDone) {
                         health.working(self.subject);
                     }
-                    let mut keys = Vec::new();
-                    self.state.send_modify(|state| keys = state.apply(event));
-                    keys.into_iter().for_each(&changed);
+                    let mut objects = Vec::new();
+                    self.state.send_modify(|state| objects = state.apply(event));
+                    objects.iter().for_each(|object| changed(object));
                     continue;
                 }
                 Some(Err(watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error))) => {
@@ -195,22 +214,22 @@ mod tests {
 
     #[test]
     fn a_new_list_reports_what_came_changed_and_went_meanwhile() {
-        let cache = Cache::<Pod>::new("pods");
+        let cache = Cache::<Pod>::new("pods").grouped_by(|pod| pod.metadata.resource_version.as_ref().unwrap());
+        let names = |pods: Vec<Arc<Pod>>| pods.iter().map(|pod| pod.key().name).collect::<Vec<_>>();
         let feed = |event| {
-            let mut keys = Vec::new();
-            cache.state.send_modify(|state| keys = state.apply(event));
-            keys.sort();
-            keys.into_iter().map(|key| key.name).collect::<Vec<_>>()
+            let mut changed = Vec::new();
+            cache.state.send_modify(|state| changed = state.apply(event));
+            names(changed)
         };
         for name in ["changed", "same", "went"] {
             assert_eq!(feed(Event::Apply(pod(name, "1"))), [name]);
         }
         feed(Event::Init);
-        for listed in [pod("came", "3"), pod("changed", "2"), pod("same", "1")] {
-            assert!(feed(Event::InitApply(listed)).is_empty());
-        }
+        let listed = [pod("came", "3"), pod("changed", "2"), pod("same", "1")];
+        assert_eq!(listed.map(|pod| feed(Event::InitApply(pod))).concat(), ["came", "changed"]);
         assert!(cache.get(&ObjectKey::cluster_wide("went")).is_some() && !cache.is_filled());
-        assert_eq!(feed(Event::InitDone), ["came", "changed", "went"]);
+        assert_eq!(feed(Event::InitDone), ["went"]);
         assert!(cache.get(&ObjectKey::cluster_wide("went")).is_none() && cache.is_filled());
+        assert_eq!(["1", "2"].map(|group| names(cache.in_group(group))), [["same"], ["changed"]]);
     }
 }

@@ -97,9 +97,21 @@ impl Cluster {
         self.send(collection::<K>(&key.namespace).patch_subresource("status", &key.name, &params, &patch)).await
     }
 
-    /// Deletes this very object, never a namesake. Succeeds if it is gone already.
-    pub async fn delete<K: Object>(&self, object: &K) -> Result<(), Error> {
+    /// Takes our finalizer off this very object, never a namesake, and deletes it.
+    pub async fn let_go<K: Object>(&self, object: &K, finalizer: &str) -> Result<(), Error> {
         let key = ObjectKey::of(object.meta());
+        // The garbage collector changes the object meanwhile, so its version cannot guard this write.
+        if let Some(index) = object.meta().finalizers.iter().flatten().position(|name| name == finalizer) {
+            let path = format!("/metadata/finalizers/{index}");
+            let operations = json!([
+                {"op": "test", "path": "/metadata/uid", "value": object.meta().uid},
+                {"op": "test", "path": path, "value": finalizer},
+                {"op": "remove", "path": path},
+            ]);
+            if self.edit::<K>(&key, operations).await?.meta().deletion_timestamp.is_some() {
+                return Ok(());
+            }
+        }
         let same = Preconditions { uid: object.meta().uid.clone(), resource_version: None };
         let request = collection::<K>(&key.namespace).delete(&key.name, &DeleteParams::default().preconditions(same));
         match self.send::<IgnoredAny>(request).await {

@@ -12,6 +12,7 @@ use tokio::time::Instant;
 use tracing::{debug, warn};
 
 use super::Cluster;
+use crate::model::ObjectKey;
 use crate::runtime::lock;
 
 /// Events beyond this many unsent ones are only logged.
@@ -67,7 +68,8 @@ impl Events {
 
     pub fn warn(&self, about: ObjectReference, reason: &'static str, message: String, request_id: Option<&str>) {
         let text = |field: &Option<String>| field.clone().unwrap_or_default();
-        let (kind, object) = (text(&about.kind), format!("{}/{}", text(&about.namespace), text(&about.name)));
+        let (kind, object) =
+            (text(&about.kind), ObjectKey { namespace: text(&about.namespace), name: text(&about.name) }.to_string());
         if !lock(&self.recent).is_news(&text(&about.uid), reason, &message) {
             return debug!(kind, object, reason, request_id, "{kind} {object}: {message}");
         }
@@ -76,8 +78,10 @@ impl Events {
         let now = Some(Time(jiff::Timestamp::now()));
         let prefix: String = text(&about.name).chars().take(50).collect();
         let generate_name = Some(format!("{}-", prefix.trim_end_matches('.')));
+        // Kubernetes keeps the Events of cluster-wide objects there.
+        let namespace = Some(about.namespace.clone().unwrap_or_else(|| "default".into()));
         let _ = outbox.try_send(Event {
-            metadata: ObjectMeta { generate_name, namespace: about.namespace.clone(), ..ObjectMeta::default() },
+            metadata: ObjectMeta { generate_name, namespace, ..ObjectMeta::default() },
             involved_object: about,
             type_: Some("Warning".into()),
             reason: Some(reason.into()),

@@ -1,4 +1,4 @@
-//! The node's record of a port that is plugged into a sandbox.
+//! The node's record: which port is plugged into which sandbox, and where each pooled port stands.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -52,4 +52,22 @@ pub struct Wiring {
 pub struct Address {
     pub address: IpNet,
     pub gateway: Option<IpAddr>,
+}
+
+/// The generation of a pooled port that the node has reached.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Slot {
+    pub port: Id,
+    pub generation: u64,
+    pub state: SlotState,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SlotState {
+    Parked,
+    /// By the pod with that UID, for all its sandboxes.
+    Held(String),
+    /// Retired, or found not to work. It is unplugged.
+    Spent,
 }

@@ -20,6 +20,11 @@ impl Id {
     pub fn tap_name(&self) -> String {
         "tap".chars().chain(self.0.chars().take(11)).collect()
     }
+
+    /// The pod's end of that veth while it waits on the node. Network managers and kubelet ignore names like it.
+    pub fn parked_name(&self) -> String {
+        "veth".chars().chain(self.0.chars().take(11)).collect()
+    }
 }
 
 impl TryFrom<String> for Id {

@@ -5,6 +5,10 @@ use serde::{Deserialize, Serialize};
 
 use super::api_resource;
 
+/// The two back ends.
+pub const OVN: &str = "ovn";
+pub const OVS_AGENT: &str = "ovs";
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct KuryrNode {
     pub metadata: ObjectMeta,
@@ -18,7 +22,13 @@ api_resource!(KuryrNode, "openstack.org", "KuryrNode", "kuryrnodes", ClusterReso
 pub struct KuryrNodeStatus {
     /// The name under which Neutron knows this node, and to which its ports must be bound.
     pub neutron_host: String,
-    /// `ovn` or `ovs`.
     pub backend: String,
     pub version: String,
 }
+
+/// Kubernetes' own Node, of which we need to know only that it exists.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Node {
+    pub metadata: ObjectMeta,
+}
+api_resource!(Node, "", "Node", "nodes", ClusterResourceScope);

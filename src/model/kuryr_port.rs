@@ -8,6 +8,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Value, json};
 
 use super::pod::Pod;
+use super::pool::Claim;
 use super::vif::Vif;
 use super::{Id, ObjectKey, api_resource, os_vif};
 
@@ -43,27 +44,34 @@ pub struct KuryrPortSpec {
 #[serde(default)]
 pub struct KuryrPortStatus {
     pub vifs: BTreeMap<String, Interface>,
+    /// Present if the first interface's port is from a pool.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pool: Option<PoolReference>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PoolReference {
+    pub name: String,
+    pub generation: u64,
+    /// The port has been given the pod's name, for `port_debug`.
+    pub named: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Interface {
-    Readable {
-        default: bool,
-        vif: Vif,
-    },
+    /// Boxed, because a map allocates room for eleven entries and most pods have one.
+    Readable { default: bool, vif: Box<Vif> },
     /// Kept as it was found, so that writing the record back loses nothing.
-    Unreadable {
-        stored: Value,
-        reason: String,
-    },
+    Unreadable { stored: Box<Value>, reason: String },
 }
 
 impl<'de> Deserialize<'de> for Interface {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let stored = Value::deserialize(deserializer)?;
         Ok(match os_vif::decode(&stored["vif"]) {
-            Ok(vif) => Self::Readable { default: stored["default"] == true, vif },
-            Err(reason) => Self::Unreadable { stored, reason },
+            Ok(vif) => Self::Readable { default: stored["default"] == true, vif: vif.into() },
+            Err(reason) => Self::Unreadable { stored: stored.into(), reason },
         })
     }
 }
@@ -80,6 +88,13 @@ impl Serialize for Interface {
 }
 
 impl Interface {
+    fn port(&self) -> Option<Id> {
+        match self {
+            Self::Readable { vif, .. } => Some(vif.port.clone()),
+            Self::Unreadable { stored, .. } => os_vif::port_of(&stored["vif"]),
+        }
+    }
+
     fn vif(&self) -> Result<&Vif, &str> {
         match self {
             Self::Readable { vif, .. } => Ok(vif),
@@ -144,9 +159,23 @@ impl KuryrPort {
         self.status.vifs.get(PRIMARY).map(Interface::vif).transpose()
     }
 
+    /// The pool that the first interface's port is from, and the generation of the port that is this pod's.
+    pub fn claim(&self) -> Option<(&str, Claim)> {
+        let (pool, port) = (self.status.pool.as_ref()?, self.status.vifs.get(PRIMARY)?.port()?);
+        Some((&pool.name, Claim { port, generation: pool.generation }))
+    }
+
+    pub fn set_pooled_vif(&mut self, vif: Vif, pool: &str, generation: u64) {
+        self.set_primary_vif(Some(vif));
+        self.status.pool = Some(PoolReference { name: pool.into(), generation, named: false });
+    }
+
     pub fn set_primary_vif(&mut self, vif: Option<Vif>) {
+        self.status.pool = None;
         match vif {
-            Some(vif) => self.status.vifs.insert(PRIMARY.into(), Interface::Readable { default: true, vif }),
+            Some(vif) => {
+                self.status.vifs.insert(PRIMARY.into(), Interface::Readable { default: true, vif: vif.into() })
+            }
             None => self.status.vifs.remove(PRIMARY),
         };
     }
@@ -157,10 +186,7 @@ impl KuryrPort {
 
     /// Every port that the record names, in readable entries or not.
     pub fn ports(&self) -> impl Iterator<Item = Id> {
-        self.status.vifs.values().filter_map(|interface| match interface {
-            Interface::Readable { vif, .. } => Some(vif.port.clone()),
-            Interface::Unreadable { stored, .. } => os_vif::port_of(&stored["vif"]),
-        })
+        self.status.vifs.values().filter_map(Interface::port)
     }
 }
 

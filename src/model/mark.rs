@@ -5,24 +5,44 @@
 
 use std::fmt;
 
-/// `kuryr cluster=<cluster id> pod=<pod UID>`
+/// `kuryr cluster=<cluster id> pod=<pod UID>`, or `… pool=<pool name>`
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mark {
     pub cluster: String,
-    pub pod_uid: String,
+    pub owner: Owner,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Owner {
+    Pod(String),
+    Pool(String),
+}
+
+impl Owner {
+    /// Also a new port's `device_id`, by which Neutron finds it quickly.
+    pub fn id(&self) -> &str {
+        let (Self::Pod(id) | Self::Pool(id)) = self;
+        id
+    }
 }
 
 impl Mark {
     pub fn parse(description: &str) -> Option<Self> {
-        let (cluster, pod_uid) = description.strip_prefix("kuryr cluster=")?.split_once(" pod=")?;
+        let (cluster, owner) = description.strip_prefix("kuryr cluster=")?.split_once(' ')?;
         let word = |text: &str| (!text.is_empty() && !text.contains(' ')).then(|| text.to_owned());
-        Some(Self { cluster: word(cluster)?, pod_uid: word(pod_uid)? })
+        let owner = match owner.split_once('=')? {
+            ("pod", uid) => Owner::Pod(word(uid)?),
+            ("pool", name) => Owner::Pool(word(name)?),
+            _ => return None,
+        };
+        Some(Self { cluster: word(cluster)?, owner })
     }
 }
 
 impl fmt::Display for Mark {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "kuryr cluster={} pod={}", self.cluster, self.pod_uid)
+        let kind = if matches!(self.owner, Owner::Pod(_)) { "pod" } else { "pool" };
+        write!(f, "kuryr cluster={} {kind}={}", self.cluster, self.owner.id())
     }
 }
 
@@ -32,9 +52,11 @@ mod tests {
 
     #[test]
     fn the_stored_form_is_fixed() {
-        let mark = Mark { cluster: "c1".into(), pod_uid: "u1".into() };
-        assert_eq!(mark.to_string(), "kuryr cluster=c1 pod=u1");
-        assert_eq!(Mark::parse("kuryr cluster=c1 pod=u1"), Some(mark));
+        for (owner, stored) in [(Owner::Pod("u1".into()), "pod=u1"), (Owner::Pool("n-1".into()), "pool=n-1")] {
+            let (mark, stored) = (Mark { cluster: "c1".into(), owner }, format!("kuryr cluster=c1 {stored}"));
+            assert_eq!(mark.to_string(), stored);
+            assert_eq!(Mark::parse(&stored), Some(mark));
+        }
     }
 
     #[test]

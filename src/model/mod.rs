@@ -8,6 +8,8 @@ pub mod mark;
 pub mod neutron;
 mod os_vif;
 pub mod pod;
+pub mod pod_network;
+pub mod pool;
 pub mod vif;
 
 pub use ids::{Id, Mac, ObjectKey};

@@ -3,13 +3,15 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
 use super::mark::Mark;
 use super::{Id, Mac, null_as_default};
 
 pub const POD_DEVICE_OWNER: &str = "compute:kuryr";
+/// Of an idle port, with `port_debug`.
+pub const POOL_PORT_NAME: &str = "kuryr-pool-port";
 
 /// A kind of resource that Neutron lists.
 pub trait Collection: DeserializeOwned {
@@ -38,6 +40,17 @@ pub struct Port {
     pub vif_type: String,
     #[serde(rename = "binding:vif_details", default, deserialize_with = "null_as_default")]
     pub vif_details: VifDetails,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub name: String,
+    #[serde(default)]
+    pub security_groups: Vec<Id>,
+    /// This and the rest come with extensions that a cloud may lack.
+    pub port_security_enabled: Option<bool>,
+    #[serde(default)]
+    pub allowed_address_pairs: Vec<IgnoredAny>,
+    pub qos_policy_id: Option<String>,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub dns_name: String,
 }
 
 impl Collection for Port {
@@ -54,6 +67,12 @@ impl Collection for Port {
         "binding:host_id",
         "binding:vif_type",
         "binding:vif_details",
+        "name",
+        "security_groups",
+        "port_security_enabled",
+        "allowed_address_pairs",
+        "qos_policy_id",
+        "dns_name",
     ];
 }
 
@@ -68,6 +87,28 @@ impl Port {
 
     pub fn is_bound_to(&self, host: &str) -> bool {
         self.host == host && !matches!(self.vif_type.as_str(), "unbound" | "binding_failed")
+    }
+}
+
+/// Enough of a port to tell whose it is, for a list of them all.
+#[derive(Clone, Debug, Deserialize)]
+pub struct PortOwnership {
+    pub id: Id,
+    pub status: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub description: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub device_owner: String,
+}
+
+impl Collection for PortOwnership {
+    const PATH: &str = "ports";
+    const FIELDS: &[&str] = &["id", "status", "description", "device_owner"];
+}
+
+impl PortOwnership {
+    pub fn mark(&self) -> Option<Mark> {
+        Mark::parse(&self.description)
     }
 }
 
@@ -212,4 +253,21 @@ pub struct Agent {
 impl Collection for Agent {
     const PATH: &str = "agents";
     const FIELDS: &[&str] = &["id", "host", "alive"];
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct FloatingIp {
+    pub port_id: Option<Id>,
+}
+
+impl Collection for FloatingIp {
+    const PATH: &str = "floatingips";
+    const FIELDS: &[&str] = &["id", "port_id"];
+}
+
+/// The addresses of a subnet, or the ports of a quota.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Room {
+    pub total: usize,
+    pub free: usize,
 }

@@ -12,7 +12,8 @@ use super::http::Reply;
 use super::session::{Call, Service};
 use super::{Error, Session};
 use crate::model::Id;
-use crate::model::neutron::{Collection, Named, NewPort, Port};
+use crate::model::neutron::{Collection, Named, NewPort, Port, Room};
+use crate::model::pod_network::PodNetwork;
 
 const NEUTRON: Service = Service { name: "Neutron", catalog_type: "network", version: "v2.0" };
 const PAGE_SIZE: &str = "500";
@@ -80,6 +81,43 @@ impl Neutron {
         Ok(self.write(Method::POST, &["ports"], Some(json!({"port": port}))).await?.json::<OnePort>()?.port)
     }
 
+    /// After an error, some of them may exist.
+    pub async fn create_ports(&self, port: &NewPort, count: usize) -> Result<Vec<Port>, Error> {
+        #[derive(Deserialize)]
+        struct Made {
+            ports: Vec<Port>,
+        }
+        Ok(self.write(Method::POST, &["ports"], Some(json!({"ports": vec![port; count]}))).await?.json::<Made>()?.ports)
+    }
+
+    pub async fn name_port(&self, id: &Id, name: &str, device_id: &str) -> Result<(), Error> {
+        let body = json!({"port": {"name": name, "device_id": device_id}});
+        self.write(Method::PUT, &["ports", id.as_str()], Some(body)).await.map(drop)
+    }
+
+    /// Of each of the network's pod subnets.
+    pub async fn address_room(&self, network: &PodNetwork) -> Result<Vec<Room>, Error> {
+        let reply = self.read(&["network-ip-availabilities", network.id.as_str()]).await?;
+        let subnets = reply["network_ip_availability"]["subnet_ip_availability"].as_array().into_iter().flatten();
+        let ours =
+            subnets.filter(|found| network.subnets.iter().any(|subnet| found["subnet_id"] == subnet.id.as_str()));
+        Ok(ours.filter_map(|subnet| room(&subnet["total_ips"], &subnet["used_ips"])).collect())
+    }
+
+    /// Empty if there is no limit. Without a project, that of the login.
+    pub async fn port_quota(&self, project: Option<&Id>) -> Result<Vec<Room>, Error> {
+        let project = match project {
+            Some(project) => project.to_string(),
+            None => self.read(&["quotas", "tenant"]).await?["tenant"]["tenant_id"].as_str().unwrap_or_default().into(),
+        };
+        let ports = &self.read(&["quotas", &project, "details"]).await?["quota"]["port"];
+        Ok(room(&ports["limit"], &ports["used"]).into_iter().collect())
+    }
+
+    async fn read(&self, path: &[&str]) -> Result<Value, Error> {
+        self.0.call(&NEUTRON, Call { method: Method::GET, path, query: &[], body: None }).await?.json()
+    }
+
     /// An empty `host` unbinds the port.
     pub async fn bind_port(&self, id: &Id, host: &str) -> Result<Port, Error> {
         let body = json!({"port": {"binding:host_id": host}});
@@ -103,6 +141,12 @@ impl Neutron {
     }
 }
 
+/// `None` for no limit, which is -1. An IPv6 subnet's total fits no integer, and the cast saturates.
+fn room(total: &Value, used: &Value) -> Option<Room> {
+    let total = total.as_f64().filter(|total| *total >= 0.0)? as usize;
+    Some(Room { total, free: total.saturating_sub(used.as_f64()? as usize) })
+}
+
 /// Only the marker is taken from the link. Behind a proxy its host is often one that we cannot, or should not, call.
 fn next_marker(links: &Value) -> Option<String> {
     let next = links.as_array()?.iter().find(|link| link["rel"] == "next")?;
@@ -113,6 +157,13 @@ fn next_marker(links: &Value) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn room_copes_with_no_limit_a_lowered_quota_and_ipv6() {
+        assert_eq!(room(&json!(-1), &json!(7)), None);
+        assert_eq!(room(&json!(5), &json!(7)), Some(Room { total: 5, free: 0 }));
+        assert_eq!(room(&"18446744073709551616".parse().unwrap(), &json!(7)).unwrap().free, usize::MAX - 7);
+    }
 
     #[test]
     fn the_next_page_is_named_by_its_marker() {

@@ -26,15 +26,19 @@ pub enum Stuck {
     Down,
 }
 
+/// How long a port may take to work, after so many attempts that came to nothing.
+pub fn patience(failures: u32) -> Duration {
+    PATIENCE.saturating_mul(2u32.saturating_pow(failures)).min(LONGEST_PATIENCE)
+}
+
 /// `waited` counts from the last of `rebinds`.
 pub fn judge(port: Option<&Port>, host: &str, waited: Duration, rebinds: u32) -> Verdict {
     let Some(port) = port else { return Verdict::Replace };
-    let patience = PATIENCE.saturating_mul(2u32.saturating_pow(rebinds)).min(LONGEST_PATIENCE);
     if !port.is_bound_to(host) {
         Verdict::Rebind(Stuck::NotBoundHere)
     } else if port.is_active() {
         Verdict::Active
-    } else if waited >= patience {
+    } else if waited >= patience(rebinds) {
         Verdict::Rebind(if port.admin_state_up { Stuck::Down } else { Stuck::Disabled })
     } else {
         Verdict::LookAgainIn((waited / 8).min(Duration::from_secs(5)))

@@ -4,6 +4,7 @@ pub mod activation;
 pub mod ownership;
 pub mod pod;
 pub mod pod_network;
+pub mod pools;
 pub mod sandbox;
 pub mod topology;
 pub mod wiring;

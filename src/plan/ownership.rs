@@ -4,8 +4,9 @@ use std::collections::HashSet;
 
 use crate::model::Id;
 use crate::model::kuryr_port::KuryrPort;
-use crate::model::mark::Mark;
-use crate::model::neutron::{POD_DEVICE_OWNER, Port};
+use crate::model::mark::{Mark, Owner};
+use crate::model::neutron::{POD_DEVICE_OWNER, Port, PortOwnership};
+use crate::model::pool::KuryrPortPool;
 
 /// Whether `port` goes with `record`.
 ///
@@ -15,47 +16,54 @@ pub fn goes_with(port: &Port, record: &KuryrPort, cluster: &str) -> bool {
     let owned_by_a_pod = port.device_owner == POD_DEVICE_OWNER;
     owned_by_a_pod
         && match port.mark() {
-            Some(mark) => mark == Mark { cluster: cluster.into(), pod_uid: record.spec.pod_uid.clone() },
+            Some(mark) => mark == Mark { cluster: cluster.into(), owner: Owner::Pod(record.spec.pod_uid.clone()) },
             None => record.ports().any(|id| id == port.id),
         }
 }
 
 /// What Kubernetes accounts for.
 #[derive(Default)]
-pub struct Claims {
+pub struct Accounts {
     ports: HashSet<Id>,
-    /// UIDs of pods that may yet take a port that was made for them.
-    waiting: HashSet<String>,
+    /// Pods that may yet take a port that was made for them.
+    waiting: HashSet<Owner>,
 }
 
-impl Claims {
+impl Accounts {
     /// `pod_uids` are those of the pods that need a port.
-    pub fn new<'a, 'b>(records: impl Iterator<Item = &'a KuryrPort>, pod_uids: impl Iterator<Item = &'b str>) -> Self {
-        let mut claims = Self { waiting: pod_uids.map(Into::into).collect(), ..Self::default() };
+    pub fn new<'a, 'b>(
+        records: impl Iterator<Item = &'a KuryrPort>,
+        pools: impl Iterator<Item = &'a KuryrPortPool>,
+        pod_uids: impl Iterator<Item = &'b str>,
+    ) -> Self {
+        let ports = pools.flat_map(|pool| pool.spec.ports.keys().cloned()).collect();
+        let mut accounts = Self { ports, waiting: pod_uids.map(|uid| Owner::Pod(uid.into())).collect() };
         for record in records {
-            claims.ports.extend(record.ports());
+            accounts.ports.extend(record.ports());
+            let owner = Owner::Pod(record.spec.pod_uid.clone());
             if record.status.vifs.is_empty() {
-                claims.waiting.insert(record.spec.pod_uid.clone());
+                accounts.waiting.insert(owner);
             } else {
-                claims.waiting.remove(&record.spec.pod_uid);
+                accounts.waiting.remove(&owner);
             }
         }
-        claims
+        accounts
     }
 
-    /// A port of this cluster that nothing names or waits for: the twin from a create that was answered too late,
-    /// or one whose record was removed by force.
-    pub fn is_stray(&self, port: &Port, cluster: &str) -> bool {
+    /// A port of this cluster that nothing names or waits for: one from a create that was answered too late, or one
+    /// whose record or pool was removed by force.
+    pub fn is_stray(&self, port: &PortOwnership, cluster: &str) -> bool {
         port.device_owner == POD_DEVICE_OWNER
             && !self.ports.contains(&port.id)
-            && port.mark().is_some_and(|mark| mark.cluster == cluster && !self.waiting.contains(&mark.pod_uid))
+            && port.mark().is_some_and(|mark| mark.cluster == cluster && !self.waiting.contains(&mark.owner))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::{pod, port, record_with, vif};
+    use crate::plan::pools::ledger::Standing;
+    use crate::testing::{pod, pool_of, port, record_with, vif};
 
     fn marked(id: &str, cluster: &str, uid: &str) -> Port {
         Port { description: format!("kuryr cluster={cluster} pod={uid}"), ..port(id) }
@@ -81,8 +89,11 @@ mod tests {
     #[test]
     fn only_our_unclaimed_ports_are_stray() {
         let records = [record_with(&pod("served"), vif()), KuryrPort::for_pod(&pod("in-progress"))];
-        let claims = Claims::new(records.iter(), ["served", "unrecorded"].into_iter());
-        let stray = |port: Port| claims.is_stray(&port, "us");
+        let pools = [pool_of(&[("idle", Standing::Ready)])];
+        let claims = Accounts::new(records.iter(), pools.iter(), ["served", "unrecorded"].into_iter());
+        let stray = |Port { id, status, description, device_owner, .. }| {
+            claims.is_stray(&PortOwnership { id, status, description, device_owner }, "us")
+        };
         assert!(stray(marked("p", "us", "gone")));
         assert!(stray(marked("twin", "us", "served")));
         assert!(!stray(marked(vif().port.as_str(), "us", "served")));
@@ -90,6 +101,8 @@ mod tests {
         assert!(!stray(marked("p", "us", "unrecorded")));
         assert!(!stray(marked("p", "them", "gone")));
         assert!(!stray(port("unmarked")));
+        let pooled = |id| Port { description: "kuryr cluster=us pool=node1-0123456789".into(), ..port(id) };
+        assert!(!stray(pooled("idle")) && stray(pooled("unlisted")));
         assert!(!stray(Port { device_owner: "compute:nova".into(), ..marked("p", "us", "gone") }));
     }
 }

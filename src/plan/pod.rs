@@ -13,6 +13,8 @@ pub enum Step<'a> {
     Provide(&'a Pod, &'a KuryrPort),
     /// The port is not known to carry traffic yet.
     Activate(&'a Pod, &'a KuryrPort, &'a Vif),
+    /// The port is from a pool, and so worked before the pod got it. The node may still refuse it.
+    Pooled(&'a Pod, &'a KuryrPort),
     Release(&'a KuryrPort),
     /// Release, but not yet: kubelet replaces a deleted mirror pod while the static pod runs on.
     AwaitMirror(&'a KuryrPort),
@@ -33,7 +35,9 @@ pub fn next_step<'a>(pod: Option<&'a Pod>, record: Option<&'a KuryrPort>) -> Ste
             Err(reason) => Step::Unusable(pod, reason),
             Ok(None) if pod.is_terminating() => Step::Release(record),
             Ok(None) => Step::Provide(pod, record),
-            Ok(Some(vif)) if vif.active || pod.is_terminating() => Step::Nothing,
+            Ok(Some(_)) if pod.is_terminating() => Step::Nothing,
+            Ok(Some(_)) if record.status.pool.is_some() => Step::Pooled(pod, record),
+            Ok(Some(vif)) if vif.active => Step::Nothing,
             Ok(Some(vif)) => Step::Activate(pod, record, vif),
         },
         (_, Some(record)) => Step::Release(record),

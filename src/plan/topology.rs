@@ -5,6 +5,7 @@ use ipnet::IpNet;
 use crate::config::{Located, Place, Problem};
 use crate::model::Id;
 use crate::model::neutron::{Named, Network, Subnet};
+use crate::model::pod_network::PodNetwork;
 
 /// Picks what `reference` means among the resources that bear it as id or name.
 ///
@@ -45,7 +46,7 @@ pub fn common_network<'a>(subnets: &'a [Subnet], place: &Place) -> Result<&'a Id
     }
 }
 
-pub fn check_mtu(limit: &Located<Option<u32>>, network: &Network) -> Option<Problem> {
+pub fn check_mtu(limit: &Located<Option<u32>>, network: &PodNetwork) -> Option<Problem> {
     let (wanted, possible) = (limit.value?, network.mtu?);
     (wanted > possible).then(|| {
         limit.place.problem(
@@ -118,7 +119,7 @@ mod tests {
 
     #[test]
     fn only_an_mtu_above_the_networks_is_a_problem() {
-        let network = from(json!({"id": "n", "mtu": 1442}));
+        let network = crate::testing::network();
         assert_eq!(check_mtu(&located(Some(1442)), &network), None);
         assert!(check_mtu(&located(Some(1443)), &network).unwrap().to_string().contains("MTU of 1442"));
     }

@@ -9,12 +9,16 @@ use crate::model::vif::{Route, Vif};
 
 const ETHERNET_MTU: u32 = 1500;
 
+pub fn mtu(of_network: Option<u32>, limit: Option<u32>) -> u32 {
+    [of_network, limit].into_iter().flatten().min().unwrap_or(ETHERNET_MTU)
+}
+
 pub fn wiring(vif: &Vif, mtu_limit: Option<u32>) -> Wiring {
     let mut wiring = Wiring {
         port: vif.port.clone(),
         mac: vif.mac,
         bridge: vif.bridge.clone(),
-        mtu: [vif.network.mtu, mtu_limit].into_iter().flatten().min().unwrap_or(ETHERNET_MTU),
+        mtu: mtu(vif.network.mtu, mtu_limit),
         addresses: Vec::new(),
         routes: Vec::new(),
         nameservers: Vec::new(),

@@ -71,6 +71,12 @@ pub fn replace_file(path: &Path, content: &[u8]) -> std::io::Result<()> {
     std::fs::rename(unfinished, path)
 }
 
+/// Yields at once, and then after each change. Changes that nobody has asked for yet are merged.
+pub fn changes<T>(mut receiver: tokio::sync::watch::Receiver<T>) -> impl futures::Stream<Item = ()> {
+    receiver.mark_changed();
+    futures::stream::unfold(receiver, |mut receiver| async { receiver.changed().await.ok().map(|()| ((), receiver)) })
+}
+
 /// Locks a mutex whose holders never leave it half changed, so that a panic elsewhere need not spread.
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)

@@ -1,6 +1,6 @@
 //! `[kubernetes]`: the API server, and the handlers and drivers of the controller.
 
-use super::{Effect, Kind, NO_NESTING, NO_POOLS, NO_SERVICES, Opt};
+use super::{Effect, Kind, NO_NESTING, NO_SERVICES, Opt};
 use super::{list, missed, moot, option, path, seconds, switch, text};
 
 const NO_EXTRA_PORTS: Effect = Effect::Missed("this release gives each pod one interface");
@@ -45,6 +45,9 @@ section! {
     /// How a pod is attached.
     POD_VIF_DRIVER =
         driver("pod_vif_driver", &["neutron-vif"], &["nested-vlan", "nested-macvlan", "nested-dpdk", "sriov"]);
+    /// With `neutron`, pods start on warm ports from a pool on their node; see `[vif_pool]`. With `noop`, each pod
+    /// waits for Neutron to make its port.
+    VIF_POOL_DRIVER = driver("vif_pool_driver", &["noop", "neutron", "multi_pool"], &["nested"]).shipped("neutron");
     /// How a pod's subnets are chosen.
     POD_SUBNETS_DRIVER = driver("pod_subnets_driver", &["default"], &["namespace"]);
     /// How a pod's security groups are chosen.
@@ -61,8 +64,7 @@ section! {
     POLICY_PROJECT_DRIVER = driver("network_policy_project_driver", &["default"], &["annotation"]);
 
     unused: [
-        missed("vif_pool_driver", NO_POOLS).default("noop"),
-        missed("enable_manager", NO_POOLS).default("false"),
+        missed("enable_manager", Effect::Missed("kuryrctl pool replaces the pool manager")).default("false"),
         missed("multi_vif_drivers", NO_EXTRA_PORTS).default("noop"),
         missed("additional_ifname_prefix", NO_EXTRA_PORTS).default("eth"),
         missed("nodes_subnets_driver", NO_NESTING).default("config"),

@@ -15,6 +15,7 @@ pub mod logging;
 mod network;
 pub mod neutron;
 mod node;
+pub mod pools;
 mod unused;
 
 pub use network::{namespace_subnet, neutron_defaults};
@@ -28,6 +29,7 @@ pub const SECTIONS: &[&[&Opt]] = &[
     neutron::OPTIONS,
     neutron_defaults::OPTIONS,
     namespace_subnet::OPTIONS,
+    pools::OPTIONS,
     cni_daemon::OPTIONS,
     os_vif_ovs::OPTIONS,
     health_server::OPTIONS,
@@ -42,7 +44,6 @@ pub const SECTIONS: &[&[&Opt]] = &[
     unused::pool_manager::OPTIONS,
     unused::prometheus_exporter::OPTIONS,
     unused::vhostuser::OPTIONS,
-    unused::vif_pool::OPTIONS,
 ];
 
 /// Sections of Python libraries and of retired drivers, which may hold anything. `*` stands for any text.
@@ -50,7 +51,6 @@ pub const IGNORED_SECTIONS: &[&str] =
     &["cache", "cache_defaults", "*_caching", "os_vif_linux_bridge", "oslo_*", "privsep*", "sriov", "vif_plug_*"];
 
 const NO_NESTING: Effect = Effect::Missed("this release has no nested pods");
-const NO_POOLS: Effect = Effect::Missed("this release has no port pools");
 const NO_SERVICES: Effect = Effect::Missed("this release does not handle Services");
 
 /// Which of the two services reads a configuration.
@@ -108,6 +108,8 @@ pub struct Opt {
     pub help: &'static str,
     /// Present on the few options that nearly every operator sets.
     pub example: Option<&'static str>,
+    /// What the shipped file sets it to, where the default must stay the Python Kuryr's.
+    pub shipped: Option<&'static str>,
     /// `None` if both services read it.
     pub only_for: Option<Role>,
     pub effect: Effect,
@@ -124,6 +126,7 @@ const fn option(name: &'static str, kind: Kind) -> Opt {
         default: None,
         help: "",
         example: None,
+        shipped: None,
         only_for: None,
         effect: Effect::Applied,
         is_login: false,
@@ -170,6 +173,10 @@ impl Opt {
 
     const fn essential(self, example: &'static str) -> Self {
         Self { example: Some(example), ..self }
+    }
+
+    const fn shipped(self, value: &'static str) -> Self {
+        Self { shipped: Some(value), ..self }
     }
 
     const fn controller(self) -> Self {

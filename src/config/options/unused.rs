@@ -105,19 +105,3 @@ pub mod vhostuser {
         unused: [moot("mount_point"), moot("ovs_vhu_path"),]
     }
 }
-
-pub mod vif_pool {
-    use crate::config::options::{NO_POOLS, Opt, missed};
-
-    section! {
-        "vif_pool";
-        unused: [
-            missed("ports_pool_min", NO_POOLS).default("5"),
-            missed("ports_pool_max", NO_POOLS).default("0"),
-            missed("ports_pool_batch", NO_POOLS).default("10"),
-            missed("ports_pool_update_frequency", NO_POOLS).default("20"),
-            missed("vif_pool_mapping", NO_POOLS),
-            missed("pools_vif_drivers", NO_POOLS),
-        ]
-    }
-}

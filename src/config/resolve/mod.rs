@@ -7,6 +7,7 @@ mod kubernetes;
 mod logging;
 mod network;
 mod node;
+mod pools;
 
 use super::options::{self, Opt, Role, health_server, neutron, neutron_defaults};
 use super::reader::Reader;
@@ -21,6 +22,7 @@ pub fn controller(reader: &mut Reader) -> ControllerSettings {
         cluster_id: kubernetes::cluster_id(reader),
         cloud: cloud::cloud(reader),
         pods: network::pods(reader),
+        pools: pools::pools(reader),
         services: network::services(reader),
         health_port: reader.port(health_server::PORT),
         logging: logging::logging(reader, Role::Controller),

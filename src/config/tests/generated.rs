@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::path::Path;
 use std::{env, fs};
 
-use super::{assert_one, files};
+use super::*;
 use crate::config::Role;
 use crate::config::options::{self, Effect, IGNORED_SECTIONS, Kind, Opt, SECTIONS};
 
@@ -16,8 +16,8 @@ const SAMPLE_HEAD: &str = "\
 # To get started, fill in the options marked SET THIS, and remove the # in front
 # of each. A node needs only those in [kubernetes], and should not be given the
 # OpenStack password. The API server will also want a token or a client
-# certificate; a kubeconfig can supply all of that instead. Options without the
-# mark are shown with their defaults.
+# certificate; a kubeconfig can supply all of that instead. Other options
+# behind a # are shown with their defaults.
 #
 # To check this file:  kuryrctl config check
 ";
@@ -74,7 +74,10 @@ fn sample() -> String {
             let mark = if opt.example.is_some() { "SET THIS. " } else { "" };
             let role = opt.only_for.filter(|_| shared_role.is_none()).map(|role| format!(" ({})", role.program()));
             let help = comment(&format!("{mark}{}{}", description(opt), role.unwrap_or_default()));
-            let assignment = format!("#{} = {}", opt.name, opt.example.or(opt.default).unwrap_or_default());
+            let assignment = match opt.shipped {
+                Some(value) => format!("{} = {value}", opt.name),
+                None => format!("#{} = {}", opt.name, opt.example.or(opt.default).unwrap_or_default()),
+            };
             writeln!(text, "\n{help}\n{}", assignment.trim_end()).unwrap();
         }
     }
@@ -105,6 +108,9 @@ fn row(opt: &Opt) -> String {
     let mut meaning = description(opt);
     if let Kind::Choice { unsupported: unsupported @ [_, ..], .. } = opt.kind {
         write!(meaning, " Not supported by this release: {}.", code_list(unsupported.iter().copied())).unwrap();
+    }
+    if let Some(value) = opt.shipped {
+        write!(meaning, " The shipped file sets `{value}`.").unwrap();
     }
     if !opt.old_names.is_empty() {
         write!(meaning, " Old name: {}.", code_list(opt.old_names.iter().copied())).unwrap();
@@ -171,6 +177,13 @@ fn the_shipped_file_is_valid_with_every_option_uncommented() {
         assert_eq!(report.errors, []);
         assert_one(&report.warnings, &["ssl_verify_server_crt"]);
     }
+}
+
+#[test]
+fn the_shipped_file_turns_pools_on_and_the_default_does_not() {
+    let pools = |first: &str| files(&[first, NODE, PLACEMENT, KEYSTONE, USER, PASSWORD]).controller().pools;
+    assert_eq!(pools(&sample()), crate::testing::pool_settings());
+    assert!(!pools("").enabled);
 }
 
 #[test]

@@ -192,3 +192,16 @@ fn the_role_follows_from_the_content() {
     assert_eq!(role("[neutron_defaults]\novs_bridge = br-x\n[neutron]\n"), Role::Daemon);
     assert_eq!([role(KEYSTONE), role(PLACEMENT)], [Role::Controller; 2]);
 }
+
+#[test]
+fn multi_pool_follows_the_mapping_of_our_vif_driver() {
+    for (mapping, enabled) in [
+        ("vif_pool_mapping = nested-vlan:nested, neutron-vif: neutron", true),
+        ("vif_pool_mapping = neutron-vif:noop\npools_vif_drivers = neutron:neutron-vif", false),
+        ("pools_vif_drivers = neutron:neutron-vif", true),
+        ("", false),
+    ] {
+        let text = format!("[kubernetes]\nvif_pool_driver = multi_pool\n[vif_pool]\n{mapping}");
+        assert_eq!(valid_and(&text).controller().pools.enabled, enabled, "{mapping}");
+    }
+}

@@ -37,7 +37,7 @@ pub struct Lookups {
 }
 
 impl Lookups {
-    async fn look_up(&self, port: &Id) -> Option<Answer> {
+    pub async fn look_up(&self, port: &Id) -> Option<Answer> {
         let (reply, answer) = oneshot::channel();
         lock(&self.asked).push((port.clone(), reply));
         self.wake.notify_one();
@@ -88,7 +88,7 @@ impl Ports<'_> {
                 }
                 let rebinds = wait.rebinds + u32::from(stuck != Stuck::NotBoundHere);
                 lock(&self.activating).insert(key, Wait { since: Instant::now(), rebinds });
-                self.require_bound(pod, &neutron.bind_port(&vif.port, &host).await?, &host).await?;
+                self.require_bound(&pod.spec.node_name, &neutron.bind_port(&vif.port, &host).await?, &host).await?;
                 return Ok(Outcome::AgainIn(Duration::ZERO));
             }
         }

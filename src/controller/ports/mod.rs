@@ -1,6 +1,7 @@
 //! Gives each pod a Neutron port and takes it back. Nothing else writes ports.
 
 mod activate;
+mod pools;
 mod provide;
 mod release;
 mod strays;
@@ -15,14 +16,17 @@ use kube::Resource;
 use kube::api::Patch;
 use serde_json::json;
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 use tracing::debug;
 
 use self::activate::{Lookups, Wait};
+use self::pools::{PoolKey, Pools};
 use self::strays::Strays;
 use self::trouble::Trouble;
 use super::Context;
 use super::queue::{Outcome, Queue};
 use crate::model::ObjectKey;
+use crate::model::kuryr_node::KuryrNode;
 use crate::model::kuryr_port::{KuryrPort, PRIMARY};
 use crate::model::pod::{INHERITED_FINALIZER, INTERFACES_ANNOTATION, Pod};
 use crate::model::vif::Vif;
@@ -34,7 +38,8 @@ const MIRROR_PATIENCE: Duration = Duration::from_secs(120);
 
 pub struct Ports<'a> {
     context: &'a Context,
-    queue: &'a Queue<ObjectKey>,
+    queue: Queue<ObjectKey>,
+    pools: Pools,
     lookups: Lookups,
     strays: Strays,
     /// Losing what follows, in a restart, only makes a wait longer.
@@ -44,10 +49,11 @@ pub struct Ports<'a> {
 }
 
 impl<'a> Ports<'a> {
-    pub fn new(context: &'a Context, queue: &'a Queue<ObjectKey>) -> Self {
+    pub fn new(context: &'a Context) -> Self {
         Self {
             context,
-            queue,
+            queue: Queue::default(),
+            pools: Pools::default(),
             lookups: Lookups::default(),
             strays: Strays::default(),
             activating: Mutex::default(),
@@ -56,21 +62,49 @@ impl<'a> Ports<'a> {
         }
     }
 
+    pub fn pod_changed(&self, pod: &Pod) {
+        self.queue.push(pod.key());
+    }
+
+    pub fn record_changed(&self, record: &KuryrPort) {
+        self.queue.push(record.key());
+        let pools = self.context.pools.in_group(&record.spec.pod_node_name);
+        pools.iter().for_each(|pool| self.pools.queue.push(PoolKey::of(pool)));
+    }
+
+    /// A node that reports a new host name may be what its waiting pods lack.
+    pub fn node_changed(&self, node: &KuryrNode) {
+        let name = ObjectKey::of(&node.metadata).name;
+        self.context.records.in_group(&name).iter().for_each(|record| self.queue.push(record.key()));
+        self.review_pools_of(&name);
+    }
+
+    pub async fn work(&self, stopping: &CancellationToken) {
+        let pools = self.pools.queue.work(stopping, |pool| self.keep_pool(pool));
+        tokio::join!(self.queue.work(stopping, |pod| self.reconcile(pod)), pools);
+    }
+
     /// The work that belongs to no single pod.
     pub async fn tend(&self) -> Infallible {
         tokio::select! {
             never = self.lookups.serve(&self.context.neutron) => never,
-            never = self.strays.collect(self.context) => never,
+            never = self.collect_strays() => never,
+            never = self.tend_pools() => never,
         }
     }
 
-    pub async fn reconcile(&self, key: ObjectKey) -> Outcome {
+    async fn reconcile(&self, key: ObjectKey) -> Outcome {
         let (pod, record) = (self.context.pods.get(&key), self.context.records.get(&key));
         let (pod, record) = (pod.as_deref(), record.as_deref());
         let step = next_step(pod, record);
+        let pool = match step {
+            Step::Record(pod) | Step::Provide(pod, _) => self.pool_for(pod),
+            _ => None,
+        };
+        self.withdraw(&key, pool.as_ref());
         self.forget_other_steps(&key, &step);
         // Side by side, so that a Neutron that hangs does not hold up the pod's own metadata.
-        let (stepped, tidied) = tokio::join!(self.take(&key, step), self.update_pod(pod, record));
+        let (stepped, tidied) = tokio::join!(self.take(&key, step, pool), self.update_pod(pod, record));
         match stepped.and_then(|outcome| tidied.map(|()| outcome)) {
             Ok(outcome) => outcome,
             Err(trouble) => {
@@ -80,9 +114,12 @@ impl<'a> Ports<'a> {
         }
     }
 
-    async fn take(&self, key: &ObjectKey, step: Step<'_>) -> Result<Outcome, Trouble> {
+    async fn take(&self, key: &ObjectKey, step: Step<'_>, pool: Option<PoolKey>) -> Result<Outcome, Trouble> {
         match step {
             Step::Nothing => {}
+            Step::Record(pod) if let Some(pool) = &pool => self.claim(pool, pod, None).await?,
+            Step::Provide(pod, record) if let Some(pool) = &pool => self.claim(pool, pod, Some(record)).await?,
+            Step::Pooled(pod, record) => return self.follow_claim(pod, record).await,
             Step::Record(pod) => self.record_and_provide(pod).await?,
             Step::Provide(pod, record) => self.resume_providing(pod, record).await?,
             Step::Activate(pod, record, vif) => return self.activate(pod, record, vif).await,
@@ -131,7 +168,12 @@ impl<'a> Ports<'a> {
     async fn record_vif(&self, record: &KuryrPort, vif: Option<Vif>) -> Result<(), Trouble> {
         let mut wanted = record.clone();
         wanted.set_primary_vif(vif);
-        let changes = json!({"status": {"vifs": {PRIMARY: wanted.status.vifs.get(PRIMARY)}}});
+        self.write_primary(record, &wanted).await
+    }
+
+    async fn write_primary(&self, record: &KuryrPort, wanted: &KuryrPort) -> Result<(), Trouble> {
+        let changes =
+            json!({"status": {"vifs": {PRIMARY: wanted.status.vifs.get(PRIMARY)}, "pool": wanted.status.pool}});
         let written = self.context.cluster.update(record, changes).await?;
         self.context.records.catch_up_with(&written).await;
         Ok(())

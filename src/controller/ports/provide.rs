@@ -1,4 +1,4 @@
-//! From a scheduled pod to a bound port in its record.
+//! From a scheduled pod to a bound port in its record, where there is no pool.
 
 use std::collections::BTreeSet;
 
@@ -7,10 +7,11 @@ use tracing::info;
 use super::{Ports, Trouble};
 use crate::model::ObjectKey;
 use crate::model::kuryr_port::KuryrPort;
-use crate::model::mark::Mark;
+use crate::model::mark::{Mark, Owner};
 use crate::model::neutron::{Agent, Port};
 use crate::model::pod::Pod;
 use crate::plan::ownership::goes_with;
+use crate::plan::pod_network::{binding, holds, new_port};
 
 impl Ports<'_> {
     /// The record is new, so no port can have been made for it: there is no need to look.
@@ -24,7 +25,7 @@ impl Ports<'_> {
         let network = self.context.topology.pod_network();
         let mut usable = None;
         for port in self.ports_of(record).await? {
-            if usable.is_none() && network.holds(&port) {
+            if usable.is_none() && holds(&network, &port) {
                 usable = Some(port);
             } else {
                 self.context.neutron.delete_port(&port.id).await?;
@@ -40,25 +41,35 @@ impl Ports<'_> {
             Some(port) if port.is_bound_to(&host) => port,
             Some(port) => neutron.bind_port(&port.id, &host).await?,
             None => {
-                let mark = Mark { cluster: self.context.cluster_id.clone(), pod_uid: record.spec.pod_uid.clone() };
-                let created = neutron.create_port(&network.new_port(settings, pod, &mark, &host)).await;
+                let mark =
+                    Mark { cluster: self.context.cluster_id.clone(), owner: Owner::Pod(record.spec.pod_uid.clone()) };
+                let created =
+                    neutron.create_port(&new_port(&network, settings, &pod.key().to_string(), &mark, &host)).await;
                 if created.as_ref().is_err_and(|error| error.is_doubtful()) {
-                    self.strays.expect(&mark.pod_uid);
+                    self.strays.expect(mark.owner);
                 }
                 created?
             }
         };
-        // Most clouds silently drop the tags of a create call.
-        if !settings.resource_tags.iter().all(|tag| port.tags.contains(tag)) {
-            let tags: BTreeSet<_> = port.tags.iter().chain(&settings.resource_tags).collect();
-            neutron.set_port_tags(&port.id, &Vec::from_iter(tags)).await?;
-        }
-        self.require_bound(pod, &port, &host).await?;
-        let vif = network.vif(settings, &port).map_err(|why| Trouble::Unpluggable { port: port.id.clone(), why })?;
+        self.tag(&port).await?;
+        self.require_bound(&pod.spec.node_name, &port, &host).await?;
+        let binding =
+            binding(&port, &settings.bridge).map_err(|why| Trouble::Unpluggable { port: port.id.clone(), why })?;
+        let vif = network.vif(&port.id, &binding, false);
         let addresses: Vec<_> = vif.addresses().map(|address| address.addr().to_string()).collect();
         self.record_vif(record, Some(vif)).await?;
         let (object, port) = (pod.key(), port.id);
         info!(%object, %port, "Pod {object} has port {port} with {} on {host}", addresses.join(" and "));
+        Ok(())
+    }
+
+    /// Most clouds silently drop the tags of a create call.
+    pub(super) async fn tag(&self, port: &Port) -> Result<(), Trouble> {
+        let wanted = &self.context.settings.pods.resource_tags;
+        if !wanted.iter().all(|tag| port.tags.contains(tag)) {
+            let tags: BTreeSet<_> = port.tags.iter().chain(wanted).collect();
+            self.context.neutron.set_port_tags(&port.id, &Vec::from_iter(tags)).await?;
+        }
         Ok(())
     }
 
@@ -70,13 +81,13 @@ impl Ports<'_> {
     }
 
     /// Neutron reports a failed binding as a success, and never says why. Its list of agents usually does.
-    pub(super) async fn require_bound(&self, pod: &Pod, port: &Port, host: &str) -> Result<(), Trouble> {
+    pub(super) async fn require_bound(&self, node: &str, port: &Port, host: &str) -> Result<(), Trouble> {
         if port.is_bound_to(host) || port.vif_type.is_empty() {
             return Ok(());
         }
         let agents = self.context.neutron.list::<Agent>(&[("host", host)]).await.ok();
         let agents = agents.map(|agents| agents.into_iter().filter(|agent| agent.host == host).collect::<Vec<_>>());
-        Err(Trouble::unbound(port, host, &pod.spec.node_name, agents.as_deref()))
+        Err(Trouble::unbound(port, host, node, agents.as_deref()))
     }
 
     /// Every port that exists for this record, whether or not the record got to name it.

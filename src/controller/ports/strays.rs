@@ -10,11 +10,13 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 use tracing::{debug, info};
 
-use super::Trouble;
-use crate::controller::Context;
+use super::{PoolKey, Ports, Trouble};
+use crate::model::ObjectKey;
 use crate::model::kuryr_port::KuryrPort;
-use crate::model::neutron::{POD_DEVICE_OWNER, Port};
-use crate::plan::ownership::Claims;
+use crate::model::mark::{Mark, Owner};
+use crate::model::neutron::{POD_DEVICE_OWNER, PortOwnership};
+use crate::model::pool::KuryrPortPool;
+use crate::plan::ownership::Accounts;
 use crate::plan::pod::needs_port;
 use crate::runtime::lock;
 
@@ -26,20 +28,22 @@ const DELETIONS_PER_LOOK: usize = 100;
 
 #[derive(Default)]
 pub struct Strays {
-    /// The pods for which a port may turn up, and since when. The next full look takes over from there.
-    expected: Mutex<HashMap<String, Instant>>,
+    /// The pods and pools for which a port may turn up, and since when. The next full look takes over from there.
+    expected: Mutex<HashMap<Owner, Instant>>,
 }
 
 impl Strays {
-    pub fn expect(&self, pod_uid: &str) {
-        lock(&self.expected).insert(pod_uid.into(), Instant::now());
+    pub fn expect(&self, owner: Owner) {
+        lock(&self.expected).insert(owner, Instant::now());
     }
+}
 
-    pub async fn collect(&self, context: &Context) -> Infallible {
+impl Ports<'_> {
+    pub(super) async fn collect_strays(&self) -> Infallible {
         let (mut full_look_due, mut interval) = (Instant::now(), SECOND_FULL_LOOK);
         loop {
             let full = Instant::now() >= full_look_due;
-            match self.look(context, full).await {
+            match self.look_for_strays(full).await {
                 Ok(()) if full => full_look_due = Instant::now() + std::mem::replace(&mut interval, FULL_LOOK),
                 Ok(()) => {}
                 Err(trouble) => debug!("The search for stray ports will be repeated. {trouble}"),
@@ -48,27 +52,39 @@ impl Strays {
         }
     }
 
-    async fn look(&self, context: &Context, full: bool) -> Result<(), Trouble> {
-        lock(&self.expected).retain(|_, since| since.elapsed() < FULL_LOOK);
-        let mut ports: Vec<Port> = if full {
+    async fn look_for_strays(&self, full: bool) -> Result<(), Trouble> {
+        let context = self.context;
+        lock(&self.strays.expected).retain(|_, since| since.elapsed() < FULL_LOOK);
+        let mut ports: Vec<PortOwnership> = if full {
             context.neutron.list(&[("device_owner", POD_DEVICE_OWNER)]).await?
         } else {
-            let uids: Vec<_> = lock(&self.expected).keys().cloned().collect();
-            context.neutron.list_any("device_id", &uids).await?
+            let owners: Vec<_> = lock(&self.strays.expected).keys().map(|owner| owner.id().to_owned()).collect();
+            context.neutron.list_any("device_id", &owners).await?
         };
         if !ports.is_empty() {
-            keep_strays(&mut ports, context, context.records.all().iter().map(|record| &**record));
+            let (records, pools) = (context.records.all(), context.pools.all());
+            self.keep_strays(&mut ports, records.iter().map(|it| &**it), pools.iter().map(|it| &**it));
         }
-        // The cache may lag. A record is written before its port is made, so a list that follows Neutron's has it.
+        // A pool takes its own in. It alone knows whether one of its calls is still under way.
+        ports.retain(|port| {
+            let Some(Mark { owner: Owner::Pool(name), .. }) = port.mark() else { return true };
+            let Some(pool) = context.pools.get(&ObjectKey::cluster_wide(&name)) else { return true };
+            self.pools.doubt(PoolKey::of(&pool));
+            false
+        });
+        // The caches may lag. A record or pool is written before its ports are made, so lists after Neutron's have it.
         if !ports.is_empty() {
-            keep_strays(&mut ports, context, context.cluster.list::<KuryrPort>().await?.iter());
+            let (records, pools) = tokio::try_join!(context.cluster.list(), context.cluster.list::<KuryrPortPool>())?;
+            self.keep_strays(&mut ports, records.iter(), pools.iter());
+            ports
+                .retain(|port| port.mark().is_some_and(|mark| pools.iter().all(|pool| pool.name() != mark.owner.id())));
         }
         let mut deleted = 0;
         for port in &ports {
             // An active port is plugged into something: a sandbox that is still ending, or a pod of a cloned cluster.
-            if port.is_active() || deleted == DELETIONS_PER_LOOK {
+            if port.status == "ACTIVE" || deleted == DELETIONS_PER_LOOK {
                 if full && let Some(mark) = port.mark() {
-                    self.expect(&mark.pod_uid);
+                    self.strays.expect(mark.owner);
                 }
                 continue;
             }
@@ -78,10 +94,15 @@ impl Strays {
         }
         Ok(())
     }
-}
 
-fn keep_strays<'a>(ports: &mut Vec<Port>, context: &Context, records: impl Iterator<Item = &'a KuryrPort>) {
-    let pods = context.pods.all();
-    let claims = Claims::new(records, pods.iter().filter(|pod| needs_port(pod)).map(|pod| pod.uid()));
-    ports.retain(|port| claims.is_stray(port, &context.cluster_id));
+    fn keep_strays<'a>(
+        &self,
+        ports: &mut Vec<PortOwnership>,
+        records: impl Iterator<Item = &'a KuryrPort>,
+        pools: impl Iterator<Item = &'a KuryrPortPool>,
+    ) {
+        let pods = self.context.pods.all();
+        let accounts = Accounts::new(records, pools, pods.iter().filter(|pod| needs_port(pod)).map(|pod| pod.uid()));
+        ports.retain(|port| accounts.is_stray(port, &self.context.cluster_id));
+    }
 }

@@ -17,6 +17,11 @@ pub enum Trouble {
     Unbound { port: Id, state: String, host: String, advice: String },
     #[error("Port {port} is still DOWN on host {host} after {waited} s, and is being bound again. {}", down_advice(*.disabled, .port))]
     StaysDown { port: Id, host: String, waited: u64, disabled: bool },
+    #[error(
+        "Pooled port {port} does not work on host {host} after {waited} s, and is being replaced. Check kuryr-daemon, \
+         and ovn-controller or the Open vSwitch agent, on that host."
+    )]
+    NeverWarm { port: Id, host: String, waited: u64 },
     #[error("Port {0} was deleted in Neutron before the pod started. The pod gets a new one.")]
     Vanished(Id),
     #[error("Port {port} cannot be used: {why}. Change that in OpenStack, and delete the pod.")]
@@ -75,7 +80,7 @@ impl Trouble {
             Self::OpenStack(error) => diagnose(error).0,
             Self::Kubernetes(_) => "KubernetesWriteFailed",
             Self::Unbound { .. } | Self::Unpluggable { .. } => "PortBindingFailed",
-            Self::StaysDown { .. } | Self::Vanished(_) => "ActivatePortFailed",
+            Self::StaysDown { .. } | Self::NeverWarm { .. } | Self::Vanished(_) => "ActivatePortFailed",
             Self::UnusableRecord(_) => "UnusableKuryrPort",
         }
     }

@@ -14,8 +14,7 @@ use self::connection::Transaction;
 pub use self::switch::{Interface, Switch};
 use super::Error;
 use crate::config::{Located, OvsdbAddress};
-use crate::model::attachment::Wiring;
-use crate::model::{Id, ObjectKey};
+use crate::model::{Id, Mac};
 use crate::runtime::Health;
 
 /// Of a transaction, including the wait for an ovsdb-server that is restarting.
@@ -66,6 +65,10 @@ impl Ovsdb {
         self.switch.borrow().as_ref().map(read)
     }
 
+    pub fn changes(&self) -> impl futures::Stream<Item = ()> + Send + use<> {
+        crate::runtime::changes(self.switch.clone())
+    }
+
     /// Waits until `find` finds something, for as long as it takes.
     pub async fn until<T>(&self, mut find: impl FnMut(&Switch) -> Option<T>) -> T {
         let mut switch = self.switch.clone();
@@ -81,15 +84,16 @@ impl Ovsdb {
 
     /// Puts the port's link on its bridge, and returns the UUID of the new Interface row.
     ///
-    /// The row is always new: in an edited one, `ovn-installed` could be left over from before.
-    pub async fn plug(&self, wiring: &Wiring, pod: &ObjectKey) -> Result<String, Error> {
-        let (tap, bridge) = (wiring.port.tap_name(), &wiring.bridge);
+    /// The row is always new: in an edited one, `ovn-installed` could be left over from before. `label` is
+    /// one more entry of its `external_ids`, for people.
+    pub async fn plug(&self, port: &Id, mac: Mac, bridge: &str, label: (&str, &str)) -> Result<String, Error> {
+        let tap = port.tap_name();
         let ids = json!([
-            ["iface-id", wiring.port],
+            ["iface-id", port],
             ["iface-status", "active"],
-            ["attached-mac", wiring.mac],
+            ["attached-mac", mac],
             ["vm-uuid", switch::OUR_VM_UUID],
-            ["kuryr-pod", pod.to_string()],
+            label,
         ]);
         let results = self
             .transact(vec![

@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde_json::{Value, json};
 
+use crate::model::Id;
+
 type Map = BTreeMap<String, String>;
 
 /// In `external_ids:vm-uuid`, where Nova puts an instance's id. The Python Kuryr wrote the same.
@@ -22,6 +24,7 @@ pub struct Switch {
 struct Bridge {
     name: String,
     userspace: bool,
+    external_ids: Map,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -42,7 +45,7 @@ impl Switch {
     pub(super) fn monitored_columns() -> Value {
         json!({
             "Open_vSwitch": {"columns": ["external_ids", "other_config"]},
-            "Bridge": {"columns": ["name", "datapath_type"]},
+            "Bridge": {"columns": ["name", "datapath_type", "external_ids"]},
             "Interface": {"columns": ["name", "external_ids", "ofport", "error"]},
         })
     }
@@ -54,7 +57,11 @@ impl Switch {
             (self.external_ids, self.other_config) = (map(&row["external_ids"]), map(&row["other_config"]));
         }
         for (uuid, change) in rows("Bridge") {
-            let bridge = |row: &Value| Bridge { name: name(row), userspace: row["datapath_type"] == "netdev" };
+            let bridge = |row: &Value| Bridge {
+                name: name(row),
+                userspace: row["datapath_type"] == "netdev",
+                external_ids: map(&row["external_ids"]),
+            };
             update(&mut self.bridges, uuid, change.get("new").map(bridge));
         }
         for (uuid, change) in rows("Interface") {
@@ -89,6 +96,17 @@ impl Switch {
 
     pub fn interface_row(&self, uuid: &str) -> Option<&Interface> {
         self.interfaces.get(uuid)
+    }
+
+    /// With the UUID of its row.
+    pub fn interface_named(&self, name: &str) -> Option<(&str, &Interface)> {
+        self.interfaces.iter().find(|(_, row)| row.name == name).map(|(uuid, row)| (uuid.as_str(), row))
+    }
+
+    /// ovn-controller notes each port's conntrack zone on the bridge, and drops the note when it has flushed the zone.
+    pub fn tracks_connections_of(&self, port: &Id) -> bool {
+        let key = format!("ct-zone-{port}");
+        self.bridges.values().any(|bridge| bridge.external_ids.contains_key(&key))
     }
 
     pub fn interfaces(&self) -> impl Iterator<Item = &Interface> {

@@ -92,7 +92,11 @@ spec:
                   description: From kuryr-daemon. By pod UID, a port that it will not give to that pod.
                   type: object
                   x-kubernetes-map-type: atomic
-                  additionalProperties: {type: string}
+                  additionalProperties:
+                    type: object
+                    properties:
+                      port: {type: string}
+                      generation: {type: integer}
                 ready: {type: integer, minimum: 0}
                 wanted: {type: integer, minimum: 0}
                 inUse: {type: integer, minimum: 0}

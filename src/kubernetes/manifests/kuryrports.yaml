@@ -3,7 +3,7 @@ kind: CustomResourceDefinition
 metadata:
   name: kuryrports.openstack.org
   annotations:
-    kuryr.openstack.org/revision: "1"
+    kuryr.openstack.org/revision: "2"
 spec:
   group: openstack.org
   scope: Namespaced
@@ -41,3 +41,14 @@ spec:
                   description: An os-vif object for each interface name.
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
+                  x-kubernetes-map-type: atomic
+                pool:
+                  description: The KuryrPortPool that the first interface's port is from.
+                  type: object
+                  required: [name, generation]
+                  properties:
+                    name: {type: string}
+                    generation: {type: integer, minimum: 1}
+                    named:
+                      description: The port has been given the pod's name.
+                      type: boolean

@@ -8,7 +8,8 @@ use tracing::{info, warn};
 use super::{Cluster, Error};
 use crate::model::{ObjectKey, api_resource};
 
-pub const DEFINITIONS: &[&str] = &[include_str!("kuryrports.yaml"), include_str!("kuryrnodes.yaml")];
+pub const DEFINITIONS: &[&str] =
+    &[include_str!("kuryrports.yaml"), include_str!("kuryrnodes.yaml"), include_str!("kuryrportpools.yaml")];
 pub const RBAC: &str = include_str!("rbac.yaml");
 
 /// Raised with every change to a definition, so that an older controller never undoes a newer one's.
@@ -65,6 +66,7 @@ mod tests {
 
     use super::*;
     use crate::model::kuryr_node::{KuryrNode, KuryrNodeStatus};
+    use crate::model::pool::KuryrPortPool;
     use crate::testing;
 
     /// The API server silently drops a field that the schema lacks.
@@ -73,17 +75,18 @@ mod tests {
             return;
         }
         for (name, inner) in value.as_object().into_iter().flatten().filter(|(name, _)| *name != "metadata") {
-            assert!(schema["properties"][name].is_object(), "{name} is not in the schema");
-            assert_declared(inner, &schema["properties"][name]);
+            let declared = schema["properties"].get(name).or(schema.get("additionalProperties"));
+            assert_declared(inner, declared.unwrap_or_else(|| panic!("{name} is not in the schema")));
         }
     }
 
     #[test]
     fn every_field_that_we_write_is_in_its_definition() {
-        let mut port = testing::python_record();
+        let pool: KuryrPortPool = serde_json::from_str(testing::STORED_POOL).unwrap();
+        let mut port = testing::claiming(&pool, "uid", "used");
         port.spec.pod_static_uid = Some("hash".into());
         let node = KuryrNode { metadata: ObjectMeta::default(), status: KuryrNodeStatus::default() };
-        let samples = [json!(port), json!(node)];
+        let samples = [json!(port), json!(node), json!(pool)];
         assert_eq!(samples.len(), DEFINITIONS.len());
         for (sample, yaml) in samples.iter().zip(DEFINITIONS) {
             let (definition, whole) = parse(yaml).unwrap();

@@ -31,10 +31,20 @@ rules:
   - apiGroups: [openstack.org]
     resources: [kuryrnodes]
     verbs: [list, watch]
+  - apiGroups: [openstack.org]
+    resources: [kuryrportpools]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [openstack.org]
+    resources: [kuryrportpools/status]
+    verbs: [patch]
+  # A deleted Node cannot consent to the deletion of its pooled ports.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get]
   # Without this rule, apply the definitions yourself after each upgrade.
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
-    resourceNames: [kuryrports.openstack.org, kuryrnodes.openstack.org]
+    resourceNames: [kuryrports.openstack.org, kuryrnodes.openstack.org, kuryrportpools.openstack.org]
     verbs: [get, create, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -54,7 +64,10 @@ rules:
     resources: [kuryrnodes]
     verbs: [list, watch, create]
   - apiGroups: [openstack.org]
-    resources: [kuryrnodes/status]
+    resources: [kuryrportpools]
+    verbs: [list, watch]
+  - apiGroups: [openstack.org]
+    resources: [kuryrnodes/status, kuryrportpools/status]
     verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

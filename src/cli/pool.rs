@@ -1,0 +1,187 @@
+//! `kuryrctl pool`: shows the pools of warm ports, and asks the controller to fill or drain them.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use jiff::{SignedDuration, Timestamp};
+use kube::api::Patch;
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+
+use super::{Failure, connect, table};
+use crate::kubernetes::Cluster;
+use crate::model::pool::{KuryrPortPool, Request};
+use crate::plan::pools::sizing::MOST_IDLE_PER_NODE;
+
+/// The controller shows what it makes of a request within a second or two.
+const ANSWER_TIME: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub struct Pool {
+    #[command(subcommand)]
+    action: Action,
+    /// Only this node's; may be repeated
+    #[arg(long, global = true)]
+    node: Vec<String>,
+    /// Default: $KUBECONFIG, ~/.kube/config, or else the credentials in /etc/kuryr/kuryr.conf
+    #[arg(long, global = true, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Show each pool's ports: ready, wanted and in use
+    List,
+    /// Warm ports up ahead of a rollout, and wait until they are ready
+    Fill {
+        /// How many should be ready on each node
+        #[arg(long, value_parser = clap::value_parser!(u16).range(1..=MOST_IDLE_PER_NODE as i64))]
+        ports: u16,
+        #[command(flatten)]
+        terms: Terms,
+    },
+    /// Delete the idle ports, and wait until they are gone. Pods still get ports, only more slowly
+    Drain(Terms),
+    /// End a fill or a drain, so that the pools size themselves again
+    Reset,
+}
+
+#[derive(clap::Args)]
+struct Terms {
+    /// How long the request holds, such as 30m or 2h
+    #[arg(long = "for", default_value = "1h", value_parser = duration)]
+    lasting: Duration,
+    /// How long to wait for it to be met; 0s not to wait
+    #[arg(long, default_value = "10m", value_parser = duration)]
+    timeout: Duration,
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    let parsed = text.parse::<SignedDuration>().ok().and_then(|signed| Duration::try_from(signed).ok());
+    parsed.filter(|it| it.as_secs() <= 366 * 86_400).ok_or_else(|| "write it like 90s, 30m or 2h, up to a year".into())
+}
+
+impl Pool {
+    pub async fn run(&self) -> Result<(), Failure> {
+        let cluster = connect(self.kubeconfig.as_deref()).await?;
+        let (terms, ports) = match &self.action {
+            Action::List => return show(&self.pools(&cluster).await?),
+            Action::Reset => return self.request(&cluster, |_| None).await,
+            Action::Fill { ports, terms } => (terms, Some(usize::from(*ports))),
+            Action::Drain(terms) => (terms, None),
+        };
+        let until = Timestamp::now().checked_add(terms.lasting).unwrap_or(Timestamp::MAX);
+        let total = |pool: &KuryrPortPool| ports.map_or(0, |ports| ports + pool.status.summary.in_use.unwrap_or(0));
+        self.request(&cluster, |pool| Some(Request { until, total: total(pool), drain: ports.is_none() })).await?;
+        if terms.timeout.is_zero() { Ok(()) } else { self.wait(&cluster, terms.timeout).await }
+    }
+
+    async fn pools(&self, cluster: &Cluster) -> Result<Vec<KuryrPortPool>, Failure> {
+        let mut pools: Vec<KuryrPortPool> = cluster.list().await?;
+        if pools.is_empty() {
+            return Err("There are no pools. Set [kubernetes] vif_pool_driver = neutron for kuryr-controller.".into());
+        }
+        if let Some(node) = self.node.iter().find(|node| pools.iter().all(|pool| pool.spec.node_name != **node)) {
+            return Err(format!("Node {node:?} has no pool. `kubectl get kuryrnodes` lists those that can.").into());
+        }
+        pools.retain(|pool| self.node.is_empty() || self.node.contains(&pool.spec.node_name));
+        Ok(pools)
+    }
+
+    async fn request(
+        &self,
+        cluster: &Cluster,
+        request: impl Fn(&KuryrPortPool) -> Option<Request>,
+    ) -> Result<(), Failure> {
+        for pool in self.pools(cluster).await? {
+            let patch = Patch::Merge(json!({"spec": {"request": request(&pool)}}));
+            cluster.patch::<KuryrPortPool>(&pool.key(), patch).await?;
+        }
+        Ok(())
+    }
+
+    async fn wait(&self, cluster: &Cluster, patience: Duration) -> Result<(), Failure> {
+        let (began, mut last_said, mut moved) = (Instant::now(), None, Instant::now());
+        loop {
+            let pools = self.pools(cluster).await?;
+            let lacking: usize = pools.iter().map(still_to_go).sum();
+            if last_said.replace(lacking) != Some(lacking) {
+                moved = Instant::now();
+                let _ = writeln!(io::stderr(), "{lacking} ports to go");
+            }
+            let outcome = if lacking == 0 {
+                Ok(())
+            } else if moved.elapsed() > ANSWER_TIME
+                && pools.iter().all(|pool| still_to_go(pool) == 0 || wants_no_more(pool))
+            {
+                Err("The pools grow no further. Check that kuryr-controller runs, and then ports_pool_max, the port \
+                     quota and the subnet's free addresses."
+                    .into())
+            } else if began.elapsed() > patience {
+                Err("Gave up waiting. The request still holds.".into())
+            } else {
+                sleep(Duration::from_millis(500)).await;
+                continue;
+            };
+            return show(&pools).and(outcome);
+        }
+    }
+}
+
+fn still_to_go(pool: &KuryrPortPool) -> usize {
+    let summary = &pool.status.summary;
+    let (ready, in_use) = (summary.ready.unwrap_or(0), summary.in_use.unwrap_or(0));
+    match &pool.spec.request {
+        Some(Request { drain: true, .. }) => pool.spec.ports.len().saturating_sub(in_use).max(ready),
+        Some(Request { total, .. }) => total.saturating_sub(ready + in_use),
+        None => 0,
+    }
+}
+
+fn wants_no_more(pool: &KuryrPortPool) -> bool {
+    pool.spec.request.as_ref().is_some_and(|request| !request.drain)
+        && pool.status.summary.ready >= pool.status.summary.wanted
+}
+
+fn show(pools: &[KuryrPortPool]) -> Result<(), Failure> {
+    let row = |pool: &KuryrPortPool| {
+        let (summary, count) =
+            (&pool.status.summary, |count: Option<usize>| count.map_or("-".into(), |it| it.to_string()));
+        let request = pool.spec.request.as_ref().filter(|request| request.until > Timestamp::now());
+        let request =
+            request.map(|it| format!("{} until {:.0}", if it.drain { "drained" } else { "filled" }, it.until));
+        let note = [request, summary.trouble.clone()].into_iter().flatten().collect::<Vec<_>>().join("; ");
+        [
+            pool.name().into(),
+            pool.spec.node_name.clone(),
+            count(summary.ready),
+            count(summary.wanted),
+            count(summary.in_use),
+            note,
+        ]
+    };
+    super::print(&table(["POOL", "NODE", "READY", "WANTED", "IN USE", "NOTE"], pools.iter().map(row)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::STORED_POOL;
+
+    #[test]
+    fn a_fill_counts_ports_in_use_and_a_drain_counts_those_not_yet_deleted() {
+        let mut pool: KuryrPortPool = serde_json::from_str(STORED_POOL).unwrap();
+        pool.status.summary.in_use = Some(1);
+        assert_eq!((still_to_go(&pool), wants_no_more(&pool)), (28, false));
+        pool.spec.request.as_mut().unwrap().drain = true;
+        pool.status.summary.ready = Some(0);
+        assert_eq!(still_to_go(&pool), 1);
+    }
+
+    #[test]
+    fn durations_need_a_unit_and_a_sane_size() {
+        assert_eq!(duration("1h30m"), Ok(Duration::from_secs(5400)));
+        assert!(["90", "-1h", "99999999h"].into_iter().all(|text| duration(text).is_err()));
+    }
+}

@@ -1,0 +1,105 @@
+//! Compares idle ports with Neutron, for all pools at once, and retires those that somebody has changed.
+
+use std::collections::{HashMap, HashSet};
+use std::convert::Infallible;
+use std::time::{Duration, Instant};
+
+use tokio::time::sleep;
+use tracing::{debug, info};
+
+use super::PoolKey;
+use crate::controller::ports::{Ports, Trouble};
+use crate::model::Id;
+use crate::model::neutron::{FloatingIp, POOL_PORT_NAME, Port};
+use crate::model::pool::KuryrPortPool;
+use crate::plan::pools::inspection::defect;
+use crate::plan::pools::ledger::{Ledger, Standing, retire};
+
+/// Ports that no pod has had can be changed too.
+const AUDIT: Duration = Duration::from_secs(600);
+/// A port in steady use is never idle for long. Every so many rounds it is checked all the same.
+const ROUNDS_FOR_BUSY_PORTS: u32 = 6;
+
+impl Ports<'_> {
+    pub(super) async fn keep_checking(&self) -> Infallible {
+        let (mut round, mut audited) = (0u32, Instant::now());
+        loop {
+            sleep(self.context.settings.pools.check_after).await;
+            round = round.wrapping_add(1);
+            let is_audit = audited.elapsed() >= AUDIT;
+            let mut pools = self.context.pools.all();
+            pools.retain(|pool| is_audit || pool.spec.ports.values().any(|port| port.last_namespace.is_some()));
+            let ledgers: Vec<_> = pools.iter().map(|pool| self.ledger(pool)).collect();
+            let is_due = |pool: &KuryrPortPool, id: &Id, standing| match standing {
+                Standing::Ready => is_audit,
+                Standing::Unchecked => round % ROUNDS_FOR_BUSY_PORTS == 0 || self.has_rested(pool, id),
+                _ => false,
+            };
+            match self.check(&Vec::from_iter(&ledgers), is_due).await {
+                Ok(()) if is_audit => audited = Instant::now(),
+                Ok(()) => {}
+                Err(trouble) => debug!("Idle ports will be checked in the next round. {trouble}"),
+            }
+        }
+    }
+
+    fn has_rested(&self, pool: &KuryrPortPool, port: &Id) -> bool {
+        let since = self.pools.remember(&PoolKey::of(pool), |memory| memory.since.get(port).map(|(.., since)| *since));
+        since.is_some_and(|since| since.elapsed() >= self.context.settings.pools.check_after)
+    }
+
+    /// Two calls for each hundred ports that are due, and none if none is.
+    pub(super) async fn check(
+        &self,
+        ledgers: &[&Ledger<'_>],
+        is_due: impl Fn(&KuryrPortPool, &Id, Standing) -> bool,
+    ) -> Result<(), Trouble> {
+        let due_in = |ledger: &Ledger<'_>| -> Vec<Id> {
+            ledger
+                .ports()
+                .filter(|(id, _, standing)| is_due(ledger.pool, id, *standing))
+                .map(|(id, ..)| id.clone())
+                .collect()
+        };
+        let due: Vec<_> = ledgers.iter().map(|ledger| due_in(ledger)).collect();
+        let (neutron, all_due) = (&self.context.neutron, due.concat());
+        let found: HashMap<_, _> =
+            neutron.list_any::<Port>("id", &all_due).await?.into_iter().map(|it| (it.id.clone(), it)).collect();
+        let floating: HashSet<_> = match neutron.list_any::<FloatingIp>("port_id", &all_due).await {
+            // A cloud without routers has none.
+            Err(error) if error.is_not_found() => HashSet::new(),
+            listed => listed?.into_iter().filter_map(|ip| ip.port_id).collect(),
+        };
+        let mut outcome = Ok(());
+        for (ledger, due) in ledgers.iter().zip(&due) {
+            outcome = outcome.and(self.judge(ledger.pool, due, &found, &floating).await);
+        }
+        outcome
+    }
+
+    async fn judge(
+        &self,
+        pool: &KuryrPortPool,
+        due: &[Id],
+        found: &HashMap<Id, Port>,
+        floating: &HashSet<Id>,
+    ) -> Result<(), Trouble> {
+        let mut swaps = Vec::new();
+        for (id, listed) in due.iter().filter_map(|id| pool.spec.ports.get_key_value(id)) {
+            if let Some(defect) = defect(pool, listed, found.get(id), floating.contains(id)) {
+                info!(port = %id, "Retiring port {id} of pool {}: {defect}", pool.name());
+                swaps.push(retire(id, listed));
+                continue;
+            }
+            if listed.last_namespace.is_some() {
+                swaps.push(listed.amended(id, |port| port.last_namespace = None));
+            }
+            // A port that is about to get another pod's name need not lose the last one's first.
+            let bears_a_pods_name = found.get(id).is_some_and(|port| port.name.contains('/'));
+            if bears_a_pods_name && self.context.settings.pods.name_ports && self.has_rested(pool, id) {
+                self.context.neutron.name_port(id, POOL_PORT_NAME, pool.name()).await?;
+            }
+        }
+        self.swap(pool, &swaps).await
+    }
+}

@@ -1,0 +1,145 @@
+//! A pod's side of a pool: taking a port, and giving it back.
+
+use std::time::{Duration, Instant};
+
+use kube::Resource;
+use serde_json::json;
+use tokio::time::timeout;
+use tracing::{debug, info};
+
+use super::PoolKey;
+use crate::controller::ports::{Outcome, Ports, Trouble};
+use crate::model::ObjectKey;
+use crate::model::kuryr_port::KuryrPort;
+use crate::model::mark::Owner;
+use crate::model::pod::Pod;
+use crate::model::pool::{Claim, KuryrPortPool};
+use crate::plan::pod_network::port_name;
+use crate::plan::pools::ledger::{give_back, is_void};
+use crate::runtime::lock;
+
+/// A pod's release waits behind the naming of its port, and must not wait for a Neutron that hangs.
+const NAMING_PATIENCE: Duration = Duration::from_secs(5);
+
+impl Ports<'_> {
+    /// `None` if the pod's port must be made on demand.
+    pub(in crate::controller::ports) fn pool_for(&self, pod: &Pod) -> Option<PoolKey> {
+        let is_usable = |key: &PoolKey| self.context.pools.get(&key.object()).is_none_or(|pool| !pool.is_terminating());
+        self.current_pool(&pod.spec.node_name).filter(is_usable)
+    }
+
+    /// Ends the pod's wait or reservation in any pool but `staying_in`.
+    pub(in crate::controller::ports) fn withdraw(&self, pod: &ObjectKey, staying_in: Option<&PoolKey>) {
+        let mut applicants = lock(&self.pools.applicants);
+        if applicants.get(pod) != staying_in
+            && let Some(key) = applicants.remove(pod)
+        {
+            self.pools.remember(&key, |memory| (memory.waiting.remove(pod), memory.reserved.remove(pod)));
+            self.pools.queue.push(key);
+        }
+    }
+
+    /// One write gives the pod a port. If there is none, the pool is told, and wakes the pod when it has changed.
+    pub(in crate::controller::ports) async fn claim(
+        &self,
+        key: &PoolKey,
+        pod: &Pod,
+        record: Option<&KuryrPort>,
+    ) -> Result<(), Trouble> {
+        let object = pod.key();
+        lock(&self.pools.applicants).insert(object.clone(), key.clone());
+        let pool = self.context.pools.get(&key.object());
+        let Some((pool, Claim { port, generation })) =
+            pool.and_then(|pool| self.reserve(key, &pool, &object).map(|claim| (pool, claim)))
+        else {
+            self.wait_in_line(key, pod);
+            return Ok(());
+        };
+        let Some(listed) = pool.spec.ports.get(&port) else { return Ok(()) };
+        let vif = self.context.topology.pod_network().vif(&port, &listed.binding, true);
+        let mut wanted = record.cloned().unwrap_or_else(|| KuryrPort::for_pod(pod));
+        wanted.set_pooled_vif(vif, &key.name, generation);
+        match record {
+            Some(record) => self.write_primary(record, &wanted).await?,
+            None => self.context.records.catch_up_with(&self.context.cluster.create(&wanted).await?).await,
+        }
+        let addresses: Vec<_> = listed.binding.addresses.iter().map(ToString::to_string).collect();
+        info!(%object, %port, "Pod {object} has port {port} with {} from pool {key}", addresses.join(" and "));
+        Ok(())
+    }
+
+    fn reserve(&self, key: &PoolKey, pool: &KuryrPortPool, pod: &ObjectKey) -> Option<Claim> {
+        // After a write that may or may not have happened, the same port is tried again.
+        let is_current =
+            |claim: &Claim| pool.spec.ports.get(&claim.port).is_some_and(|it| it.generation == claim.generation);
+        let earlier = self.pools.remember(key, |memory| memory.reserved.remove(pod)).filter(is_current);
+        let claim = earlier.or_else(|| {
+            let (port, listed) = self.ledger(pool).pick(&pod.namespace)?;
+            Some(Claim { port: port.clone(), generation: listed.generation })
+        })?;
+        self.pools.remember(key, |memory| {
+            memory.waiting.remove(pod);
+            memory.reserved.insert(pod.clone(), claim.clone());
+            memory.last_pick = Some(Instant::now());
+        });
+        Some(claim)
+    }
+
+    fn wait_in_line(&self, key: &PoolKey, pod: &Pod) {
+        let (is_new, trouble) =
+            self.pools.remember(key, |memory| (memory.waiting.insert(pod.key()), memory.trouble.clone()));
+        if is_new {
+            debug!("Pod {} waits for pool {key}", pod.key());
+            self.pools.queue.push(key.clone());
+        }
+        if let Some((reason, message)) = trouble {
+            self.context.events.warn(pod.object_ref(&()), reason, message, None);
+        }
+    }
+
+    /// Looks after a pod that has a pooled port.
+    pub(in crate::controller::ports) async fn follow_claim(
+        &self,
+        pod: &Pod,
+        record: &KuryrPort,
+    ) -> Result<Outcome, Trouble> {
+        let Some((pool, claim)) = record.claim() else { return Ok(Outcome::Done) };
+        let (object, port, settings) = (pod.key(), &claim.port, &self.context.settings.pods);
+        if is_void(pod, record, self.context.pools.get(&ObjectKey::cluster_wide(pool)).as_deref()) {
+            info!(%object, %port, "Pod {object} cannot have port {port} on its node, and gets another");
+            self.return_port(record, true).await?;
+            self.record_vif(record, None).await?;
+        } else if settings.name_ports && pod.has_network() && record.status.pool.as_ref().is_some_and(|it| !it.named) {
+            let name = port_name(settings, &object.to_string());
+            let naming = self.context.neutron.name_port(port, &name, &record.spec.pod_uid);
+            let Ok(named) = timeout(NAMING_PATIENCE, naming).await else { return Ok(Outcome::Failed) };
+            named?;
+            let written = self.context.cluster.update(record, json!({"status": {"pool": {"named": true}}})).await?;
+            self.context.records.catch_up_with(&written).await;
+        }
+        Ok(Outcome::Done)
+    }
+
+    /// It does not wait for the sandbox to go: the node plugs the port afresh only after that.
+    pub(in crate::controller::ports) async fn return_port(
+        &self,
+        record: &KuryrPort,
+        is_void: bool,
+    ) -> Result<(), Trouble> {
+        let Some((name, claim)) = record.claim() else { return Ok(()) };
+        let pool = self.context.pools.get(&ObjectKey::cluster_wide(name));
+        let Some(pool) = pool.filter(|pool| pool.spec.ports.contains_key(&claim.port)) else {
+            self.strays.expect(Owner::Pool(name.into()));
+            return Ok(());
+        };
+        let (object, port) = (record.key(), &claim.port);
+        let neighbours = self.context.records.in_group(&pool.spec.node_name);
+        let is_shared =
+            is_void || neighbours.iter().any(|other| other.key() != object && other.ports().any(|id| id == *port));
+        if let Some(swap) = give_back(&pool, &claim, &object.namespace, is_shared) {
+            self.swap(&pool, &[swap]).await?;
+            info!(%object, %port, "Pod {object} has given port {port} back to pool {name}");
+        }
+        Ok(())
+    }
+}

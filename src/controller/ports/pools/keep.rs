@@ -1,0 +1,329 @@
+//! One pass over one pool: it comes to exist, grows, shrinks and goes.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use futures::future::try_join_all;
+use kube::Resource;
+use serde_json::json;
+use tracing::{debug, info};
+
+use super::{Memory, PoolKey};
+use crate::controller::ports::{Outcome, Ports, Trouble};
+use crate::model::kuryr_node::Node;
+use crate::model::neutron::{POD_DEVICE_OWNER, POOL_PORT_NAME, Port};
+use crate::model::pool::{FINALIZER, KuryrPortPool, PoolPort, Swap, UNKNOWN_NAMESPACE};
+use crate::model::{Id, ObjectKey};
+use crate::plan::activation::patience;
+use crate::plan::pod_network::{binding, new_port};
+use crate::plan::pools::class::empty_pool;
+use crate::plan::pools::inspection::mark_of;
+use crate::plan::pools::ledger::{Ledger, Standing};
+use crate::plan::pools::sizing::{Demand, Size, size};
+use crate::plan::pools::upkeep::{Situation, Upkeep, upkeep};
+use crate::runtime::lock;
+
+/// A pod that has not started this long after the pool's last pick is stuck on something else.
+const STARTING_TIME: Duration = Duration::from_secs(30);
+/// Between looks at a pool that waits for time to pass.
+const SOON: Duration = Duration::from_secs(1);
+const LATER: Duration = Duration::from_secs(10);
+/// Neutron deletes one at a time, and a pod that arrives meanwhile waits for the pass to end.
+const DELETIONS_PER_PASS: usize = 5;
+
+impl Ports<'_> {
+    pub async fn keep_pool(&self, key: PoolKey) -> Outcome {
+        let trouble = match self.pool_pass(&key).await {
+            Ok(outcome) => return outcome,
+            Err(trouble) if trouble.is_outdated_view() => {
+                debug!("Pool {key} will be looked at again. {trouble}");
+                return Outcome::Failed;
+            }
+            Err(trouble) => trouble,
+        };
+        if trouble.casts_doubt_on_topology() {
+            self.context.topology.doubt();
+        }
+        self.tell(&key, &trouble);
+        self.pools.remember(&key, |memory| {
+            let mut backoff = memory.resting.take().map(|(_, backoff)| backoff).unwrap_or_default();
+            let pause = backoff.pause();
+            memory.resting = Some((Instant::now() + pause, backoff));
+            Outcome::AgainIn(pause)
+        })
+    }
+
+    fn tell(&self, key: &PoolKey, trouble: &Trouble) {
+        self.pools.remember(key, |memory| memory.trouble = Some((trouble.reason(), trouble.to_string())));
+        if let Some(pool) = self.context.pools.get(&key.object()) {
+            self.context.events.warn(pool.object_ref(&()), trouble.reason(), trouble.to_string(), trouble.request_id());
+        }
+        self.wake_waiting_pods(key);
+        self.summarize_soon(key);
+    }
+
+    async fn pool_pass(&self, key: &PoolKey) -> Result<Outcome, Trouble> {
+        let is_current = self.current_pool(&key.node).as_ref() == Some(key);
+        let pool = self.context.pools.get(&key.object());
+        let is_serving = is_current && pool.as_ref().is_none_or(|pool| !pool.is_terminating());
+        if !is_serving {
+            self.wake_waiting_pods(key);
+        }
+        let Some(pool) = pool else { return self.found_or_forget(key, is_current).await.map(|()| Outcome::Done) };
+        if is_serving {
+            self.store_network(&pool).await?;
+        }
+        // The daemon replaces a KuryrNode that somebody deleted. Only the Node's own absence is consent.
+        let node = ObjectKey::cluster_wide(&key.node);
+        let node_is_gone =
+            self.context.nodes.get(&node).is_none() && self.context.cluster.get::<Node>(&node).await?.is_none();
+
+        let ledger = self.ledger(&pool);
+        let situation = Situation { node_is_gone, ..self.assess(key, &ledger, is_serving) };
+        let plan = upkeep(&ledger, &situation);
+        self.summarize_soon(key);
+        self.swap(&pool, &plan.retire).await?;
+        if let Some(port) = situation.overdue.iter().min() {
+            let rounds = self.pools.remember(key, |memory| {
+                memory.dead_rounds = memory.dead_rounds.saturating_add(1);
+                memory.dead_rounds
+            });
+            let (host, waited) = (pool.spec.neutron_host.clone(), patience(rounds - 1).as_secs());
+            self.tell(key, &Trouble::NeverWarm { port: port.clone(), host, waited });
+        }
+        if let Some(rest) =
+            self.pools.remember(key, |memory| memory.resting.as_ref()?.0.checked_duration_since(Instant::now()))
+        {
+            return Ok(Outcome::AgainIn(rest));
+        }
+        let awaits_neutron = self.act(key, &ledger, &plan).await?;
+        if !is_serving && pool.spec.ports.is_empty() {
+            self.context.cluster.let_go(&*pool, FINALIZER).await?;
+            info!("Pool {key} is gone");
+            return Ok(Outcome::Done);
+        }
+        let is_unsettled = ledger.count(Standing::Warming) > 0;
+        self.pools.remember(key, |memory| {
+            memory.resting = None;
+            // Dead ports are still the trouble while their replacements are on trial.
+            if memory.dead_rounds == 0 || !(is_unsettled || plan != Upkeep::default()) {
+                memory.trouble = None;
+            }
+        });
+        let settings = &self.context.settings.pools;
+        let idle = ledger.count(Standing::Ready) + ledger.count(Standing::Unchecked);
+        let may_shrink = situation.size.wanted > settings.min
+            || idle > situation.size.wanted + settings.batch
+            || (idle > 0 && settings.min == 0);
+        Ok(match () {
+            () if awaits_neutron || plan.deferred => Outcome::AgainIn(SOON),
+            () if is_unsettled || may_shrink || !is_serving || pool.spec.request.is_some() => Outcome::AgainIn(LATER),
+            () => Outcome::Done,
+        })
+    }
+
+    async fn found_or_forget(&self, key: &PoolKey, is_current: bool) -> Result<(), Trouble> {
+        let context = self.context;
+        match context.nodes.get(&ObjectKey::cluster_wide(&key.node)).filter(|_| is_current) {
+            Some(node) => {
+                let pool = empty_pool(&key.name, &node, &context.topology.pod_network(), &context.topology.settings);
+                context.pools.catch_up_with(&context.cluster.create(&pool).await?).await;
+                info!("Node {} has the pool {key}", key.node);
+            }
+            None => {
+                self.account(key, None);
+                lock(&self.pools.memory).remove(key);
+            }
+        }
+        Ok(())
+    }
+
+    /// Keeps the pool's copy of the network current, for a controller that starts while Neutron is down.
+    async fn store_network(&self, pool: &KuryrPortPool) -> Result<(), Trouble> {
+        let (network, settings) = (self.context.topology.pod_network(), &self.context.topology.settings);
+        if pool.spec.network.as_ref() != Some(&network) || pool.spec.settings != *settings {
+            let changes = json!({"spec": {"network": *network, "settings": settings}});
+            self.context.pools.catch_up_with(&self.context.cluster.update(pool, changes).await?).await;
+        }
+        Ok(())
+    }
+
+    fn assess(&self, key: &PoolKey, ledger: &Ledger<'_>, is_serving: bool) -> Situation {
+        let (settings, now) = (&self.context.settings.pools, Instant::now());
+        let waiting = self.pools.remember(key, |memory| if is_serving { memory.waiting.len() } else { 0 });
+        let (share, others_wait) = self.account(key, Some((ledger.count(Standing::InUse), waiting)));
+        let request = ledger.pool.spec.request.as_ref().filter(|request| request.until > jiff::Timestamp::now());
+        let is_starting = |record: &ObjectKey| self.context.pods.get(record).is_some_and(|pod| !pod.has_network());
+        self.pools.remember(key, |memory| {
+            let pods = ledger.count(Standing::InUse) + waiting;
+            let demand = memory.demand.get_or_insert_with(|| Demand::new(pods, now));
+            demand.observe(pods, now);
+            let size = match share {
+                _ if !is_serving => Size::default(),
+                Some(share) => size(settings, demand, request, share, now),
+                // Until Neutron has said how much room there is, the pool stays as it is.
+                None => Size { wanted: 0, ..size(settings, demand, request, usize::MAX, now) },
+            };
+            memory.wanted = (share.is_some() || !is_serving).then_some(size.wanted);
+            let starting = match memory.last_pick.filter(|at| now - *at < STARTING_TIME) {
+                Some(_) => self.context.records.in_group(&key.node).iter().filter(|it| is_starting(&it.key())).count(),
+                None => 0,
+            };
+            let batch = memory.small_batch.unwrap_or(settings.batch);
+            Situation {
+                size,
+                batch,
+                waiting,
+                starting,
+                others_wait,
+                overdue: memory.overdue(ledger, now),
+                node_is_gone: false,
+            }
+        })
+    }
+
+    /// Does what needs Neutron. True if there are ports whose ACTIVE is still to come.
+    async fn act(&self, key: &PoolKey, ledger: &Ledger<'_>, plan: &Upkeep) -> Result<bool, Trouble> {
+        let pool = ledger.pool;
+        if plan.check {
+            return self.check(&[ledger], |_, _, standing| standing == Standing::Unchecked).await.map(|()| false);
+        }
+        let awaits_active = self.note_active_ports(ledger).await?;
+        let deletions = &plan.delete[..plan.delete.len().min(DELETIONS_PER_PASS)];
+        for port in deletions.iter().map(|swap| &swap.port) {
+            self.context.neutron.delete_port(port).await?;
+            info!(%port, "Deleted port {port} of pool {key}");
+        }
+        self.swap(pool, deletions).await?;
+        if !deletions.is_empty() {
+            self.room_was_made();
+        }
+        // Whatever exists is adopted before anything is made. A restart with full pools has no need to look.
+        let doubted = self.pools.remember(key, |memory| memory.has_strays);
+        if (plan.create > 0 || doubted) && self.adopt(key, ledger).await? {
+            return Ok(awaits_active);
+        }
+        if plan.create > 0 {
+            self.grow(key, pool, plan.create).await?;
+        }
+        Ok(awaits_active)
+    }
+
+    /// Without OVN, only Neutron can tell that the agent has set a port's firewall up.
+    async fn note_active_ports(&self, ledger: &Ledger<'_>) -> Result<bool, Trouble> {
+        let plugged = ledger.with(Standing::Warming).filter(|(id, port)| ledger.is_acknowledged(id, port));
+        let look_up = async |(id, port): (&Id, &PoolPort)| {
+            let is_active =
+                self.lookups.look_up(id).await.transpose()?.flatten().is_some_and(|found| found.is_active());
+            Ok::<_, Trouble>(is_active.then(|| port.amended(id, |port| port.active = true)))
+        };
+        let answers = try_join_all(plugged.map(look_up)).await?;
+        self.swap(ledger.pool, &answers.iter().flatten().cloned().collect::<Vec<_>>()).await?;
+        Ok(answers.contains(&None))
+    }
+
+    /// True if it found any.
+    async fn adopt(&self, key: &PoolKey, ledger: &Ledger<'_>) -> Result<bool, Trouble> {
+        if self.pools.remember(key, |memory| std::mem::replace(&mut memory.is_complete, true)) {
+            return Ok(false);
+        }
+        let (pool, mark) = (ledger.pool, mark_of(ledger.pool, &self.context.cluster_id));
+        let adoption = async {
+            let filters = [("description", &*mark.to_string()), ("device_owner", POD_DEVICE_OWNER)];
+            let mut ports: Vec<Port> = self.context.neutron.list(&filters).await?;
+            let is_unlisted = |id: &Id| !pool.spec.ports.contains_key(id) && !ledger.is_claimed(id);
+            ports.retain(|port| port.mark().as_ref() == Some(&mark) && is_unlisted(&port.id));
+            // Nothing is known of their past, so they are checked before any pod gets them.
+            self.enlist(pool, &ports, Some(UNKNOWN_NAMESPACE)).await.map(|()| !ports.is_empty())
+        };
+        let outcome = adoption.await;
+        self.pools.remember(key, |memory| match outcome {
+            Ok(_) => memory.has_strays = !memory.is_complete,
+            Err(_) => memory.is_complete = false,
+        });
+        outcome
+    }
+
+    async fn grow(&self, key: &PoolKey, pool: &KuryrPortPool, count: usize) -> Result<(), Trouble> {
+        let (context, mark) = (self.context, mark_of(pool, &self.context.cluster_id));
+        let wanted = new_port(
+            &context.topology.pod_network(),
+            &context.settings.pods,
+            POOL_PORT_NAME,
+            &mark,
+            &pool.spec.neutron_host,
+        );
+        let growth = async { self.enlist(pool, &context.neutron.create_ports(&wanted, count).await?, None).await };
+        let Err(trouble) = growth.await else {
+            let doubled = |small: usize| Some(small * 2).filter(|next| *next < context.settings.pools.batch);
+            self.pools.remember(key, |memory| memory.small_batch = memory.small_batch.and_then(doubled));
+            info!("Pool {key} has {count} more ports");
+            return Ok(());
+        };
+        if trouble.is_lack_of_room() {
+            self.ran_short(count);
+            self.pools.remember(key, |memory| memory.small_batch = Some(1));
+            // A bulk create is all or nothing, so there may well be room for fewer.
+            if count > 1 {
+                self.pools.queue.push(key.clone());
+                return Ok(());
+            }
+        } else {
+            // Some of the ports may exist, now or later.
+            self.pools.remember(key, |memory| memory.is_complete = false);
+            self.strays.expect(mark.owner);
+        }
+        Err(trouble)
+    }
+
+    /// Lists the ports in the pool. One that cannot be plugged is deleted, and is the error.
+    async fn enlist(&self, pool: &KuryrPortPool, ports: &[Port], last_namespace: Option<&str>) -> Result<(), Trouble> {
+        let (mut swaps, mut outcome) = (Vec::new(), Ok(()));
+        for port in ports {
+            let usable = async {
+                self.require_bound(&pool.spec.node_name, port, &pool.spec.neutron_host).await?;
+                let binding = binding(port, &self.context.settings.pods.bridge);
+                binding.map_err(|why| Trouble::Unpluggable { port: port.id.clone(), why })
+            };
+            match usable.await {
+                Ok(binding) => {
+                    self.tag(port).await?;
+                    let last_namespace = last_namespace.map(Into::into);
+                    let listed = PoolPort { generation: 1, binding, active: false, last_namespace, retire: false };
+                    swaps.push(Swap { port: port.id.clone(), from_generation: None, to: Some(listed) });
+                }
+                Err(trouble) => {
+                    self.context.neutron.delete_port(&port.id).await?;
+                    // The next attempt is a trial, and one port will do for that.
+                    self.pools.remember(&PoolKey::of(pool), |memory| memory.small_batch = Some(1));
+                    outcome = Err(trouble);
+                }
+            }
+        }
+        self.swap(pool, &swaps).await.and(outcome)
+    }
+}
+
+impl Memory {
+    /// Notes how long each port has stood as it does, and returns those that should have become ready by now.
+    fn overdue(&mut self, ledger: &Ledger<'_>, now: Instant) -> std::collections::HashSet<Id> {
+        let mut since = HashMap::new();
+        for (id, port, standing) in ledger.ports().filter(|(.., standing)| *standing != Standing::InUse) {
+            let earlier = self.since.get(id).filter(|(generation, ..)| *generation == port.generation);
+            if standing < Standing::Warming && earlier.is_some_and(|(_, was, _)| *was == Standing::Warming) {
+                self.dead_rounds = 0;
+            }
+            let began = earlier.filter(|(_, was, _)| *was == standing).map_or(now, |(.., began)| *began);
+            since.insert(id.clone(), (port.generation, standing, began));
+        }
+        self.since = since;
+        let is_late = |standing: Standing, began: Instant| {
+            standing == Standing::Warming && now - began >= patience(self.dead_rounds)
+        };
+        self.since
+            .iter()
+            .filter(|(_, (_, standing, began))| is_late(*standing, *began))
+            .map(|(id, _)| id.clone())
+            .collect()
+    }
+}

@@ -1,0 +1,204 @@
+//! Warm ports. A pod takes one and gives it back with no call to OpenStack; each pool is kept up on its own.
+
+mod check;
+mod claim;
+mod keep;
+mod room;
+
+use std::collections::{BTreeSet, HashMap};
+use std::convert::Infallible;
+use std::fmt;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use tokio::sync::Notify;
+use tokio::time::sleep;
+use tracing::debug;
+
+use self::room::Rations;
+use super::{Ports, Trouble};
+use crate::controller::queue::Queue;
+use crate::model::pool::{Claim, KuryrPortPool, Summary, Swap};
+use crate::model::{Id, ObjectKey};
+use crate::plan::pools::class::pool_name;
+use crate::plan::pools::ledger::{Ledger, Standing};
+use crate::plan::pools::sizing::Demand;
+use crate::runtime::{Backoff, lock};
+
+/// The counts are for people, and one write can cover a whole burst.
+const SUMMARY_PAUSE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct PoolKey {
+    name: String,
+    node: String,
+}
+
+impl PoolKey {
+    pub fn of(pool: &KuryrPortPool) -> Self {
+        Self { name: pool.name().into(), node: pool.spec.node_name.clone() }
+    }
+
+    fn object(&self) -> ObjectKey {
+        ObjectKey::cluster_wide(&self.name)
+    }
+}
+
+impl fmt::Display for PoolKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
+#[derive(Default)]
+pub struct Pools {
+    pub queue: Queue<PoolKey>,
+    memory: Mutex<HashMap<PoolKey, Memory>>,
+    /// The pool in whose `waiting` or `reserved` each pod is.
+    applicants: Mutex<HashMap<ObjectKey, PoolKey>>,
+    rations: Mutex<Rations>,
+    remeasure: Notify,
+    unsummarized: Mutex<Vec<PoolKey>>,
+    summarize: Notify,
+}
+
+/// What is known about a pool beyond its object. A restart loses it and does no harm.
+#[derive(Default)]
+struct Memory {
+    waiting: BTreeSet<ObjectKey>,
+    /// Picked for pods whose records the watch has not shown yet.
+    reserved: HashMap<ObjectKey, Claim>,
+    last_pick: Option<Instant>,
+    demand: Option<Demand>,
+    wanted: Option<usize>,
+    /// Since when each port has had this generation and standing.
+    since: HashMap<Id, (u64, Standing, Instant)>,
+    /// Neutron is known to hold no port of this pool that the pool does not list.
+    is_complete: bool,
+    /// It is known to hold some.
+    has_strays: bool,
+    /// After Neutron ran short: how many to ask for next.
+    small_batch: Option<usize>,
+    /// Rounds of ports that never came to work, since the last that did.
+    dead_rounds: u32,
+    /// The Event's reason and message, for the pods that wait.
+    trouble: Option<(&'static str, String)>,
+    /// Changes to a busy pool arrive all the time, and must not cut its back-off short.
+    resting: Option<(Instant, Backoff)>,
+}
+
+impl Pools {
+    fn remember<T>(&self, key: &PoolKey, access: impl FnOnce(&mut Memory) -> T) -> T {
+        access(lock(&self.memory).entry(key.clone()).or_default())
+    }
+
+    /// Has the pool look for ports that Neutron holds for it and that it does not list.
+    pub fn doubt(&self, key: PoolKey) {
+        self.remember(&key, |memory| (memory.is_complete, memory.has_strays) = (false, true));
+        self.queue.push(key);
+    }
+}
+
+impl Ports<'_> {
+    /// The pool that pods on this node take their ports from, whether or not it exists yet.
+    fn current_pool(&self, node: &str) -> Option<PoolKey> {
+        let report =
+            self.context.nodes.get(&ObjectKey::cluster_wide(node)).filter(|_| self.context.settings.pools.enabled)?;
+        Some(PoolKey { name: pool_name(&report, &self.context.topology.pod_network())?, node: node.into() })
+    }
+
+    fn ledger<'p>(&self, pool: &'p KuryrPortPool) -> Ledger<'p> {
+        let records = self.context.records.in_group(&pool.spec.node_name);
+        let reserved: Vec<_> = self
+            .pools
+            .remember(&PoolKey::of(pool), |memory| memory.reserved.values().map(|claim| claim.port.clone()).collect());
+        Ledger::new(pool, records.iter().flat_map(|record| record.ports()).chain(reserved))
+    }
+
+    async fn swap(&self, pool: &KuryrPortPool, swaps: &[Swap]) -> Result<(), Trouble> {
+        if !swaps.is_empty() {
+            let written = self.context.cluster.edit(&pool.key(), pool.patch(swaps)).await?;
+            self.context.pools.catch_up_with(&written).await;
+        }
+        Ok(())
+    }
+
+    pub fn pool_changed(&self, pool: &KuryrPortPool) {
+        let key = PoolKey::of(pool);
+        self.wake_waiting_pods(&key);
+        let refused = &pool.status.report.refused;
+        if !refused.is_empty() {
+            let records = self.context.records.in_group(&key.node).into_iter();
+            records
+                .filter(|record| refused.contains_key(&record.spec.pod_uid))
+                .for_each(|it| self.queue.push(it.key()));
+        }
+        self.pools.queue.push(key);
+    }
+
+    /// Looks again at the pools that the node has, and at the one that it should have.
+    pub(super) fn review_pools_of(&self, node: &str) {
+        let existing = self.context.pools.in_group(node);
+        for key in existing.iter().map(|pool| PoolKey::of(pool)).chain(self.current_pool(node)) {
+            self.pools.queue.push(key);
+        }
+    }
+
+    fn wake_waiting_pods(&self, key: &PoolKey) {
+        let memory = lock(&self.pools.memory);
+        memory.get(key).into_iter().flat_map(|memory| &memory.waiting).for_each(|pod| self.queue.push(pod.clone()));
+    }
+
+    fn summarize_soon(&self, key: &PoolKey) {
+        let mut due = lock(&self.pools.unsummarized);
+        if due.last() != Some(key) {
+            due.push(key.clone());
+        }
+        self.pools.summarize.notify_one();
+    }
+
+    /// The work that belongs to no single pool.
+    pub(super) async fn tend_pools(&self) -> Infallible {
+        let follow_topology = async {
+            loop {
+                self.context
+                    .nodes
+                    .all()
+                    .iter()
+                    .for_each(|node| self.review_pools_of(&ObjectKey::of(&node.metadata).name));
+                self.context.topology.changed().await;
+            }
+        };
+        tokio::select! {
+            never = follow_topology => never,
+            never = self.keep_checking() => never,
+            never = self.keep_measuring_room() => never,
+            never = self.keep_summarizing() => never,
+        }
+    }
+
+    /// Apart from the pools' own passes, which may be waiting for Neutron.
+    async fn keep_summarizing(&self) -> Infallible {
+        loop {
+            self.pools.summarize.notified().await;
+            sleep(SUMMARY_PAUSE).await;
+            let due: std::collections::HashSet<_> = lock(&self.pools.unsummarized).drain(..).collect();
+            for key in due {
+                let Some(pool) = self.context.pools.get(&key.object()) else { continue };
+                let ledger = self.ledger(&pool);
+                let summary = self.pools.remember(&key, |memory| Summary {
+                    ready: Some(ledger.count(Standing::Ready) + ledger.count(Standing::Unchecked)),
+                    wanted: memory.wanted.or(pool.status.summary.wanted),
+                    in_use: Some(ledger.count(Standing::InUse)),
+                    trouble: memory.trouble.as_ref().map(|(_, message)| message.clone()),
+                });
+                if summary != pool.status.summary
+                    && let Err(error) = self.context.cluster.set_status::<KuryrPortPool>(&key.object(), summary).await
+                {
+                    debug!("The counts of pool {key} are not written yet. {error}");
+                    self.summarize_soon(&key);
+                }
+            }
+        }
+    }
+}

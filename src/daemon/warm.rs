@@ -1,0 +1,142 @@
+//! Plugs the ports that this node's pools list, ahead of their pods, and tells the controller how far it is.
+
+use std::collections::{BTreeMap, HashMap};
+use std::convert::Infallible;
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use tokio::time::{sleep, timeout};
+use tracing::debug;
+
+use super::Daemon;
+use crate::cni::Error;
+use crate::datapath::ovsdb::Switch;
+use crate::datapath::veth;
+use crate::model::Id;
+use crate::model::attachment::{Slot, SlotState};
+use crate::model::pool::{Claim, KuryrPortPool, PoolPort};
+use crate::plan::pools::node::{Task, Veth, admits, report, task};
+use crate::plan::wiring::mtu;
+use crate::runtime::{Backoff, Health};
+
+/// Changes come in bursts. Waiting this long merges them, and keeps out of the way of an ADD that has just begun.
+const SETTLE: Duration = Duration::from_millis(100);
+/// ovs-vswitchd takes in many new ports as quickly as one.
+const PORTS_AT_ONCE: usize = 10;
+/// Nothing announces that somebody has deleted a link.
+const LOOK_ANYWAY: Duration = Duration::from_secs(30);
+
+type Listing<'a> = Option<(&'a KuryrPortPool, &'a PoolPort)>;
+
+impl Daemon {
+    pub(super) async fn keep_warm(&self, health: &Health) -> Infallible {
+        tokio::join!(self.pools.filled(), self.ports.filled());
+        let watched = stream::select(self.pools.changes(), self.ports.changes());
+        let (mut changes, mut backoff) = (stream::select(watched, self.ovsdb.changes()).boxed(), Backoff::default());
+        loop {
+            tokio::select! {
+                _ = timeout(LOOK_ANYWAY, changes.next()) => {}
+                () = self.link_freed.notified() => {}
+            }
+            sleep(SETTLE).await;
+            self.ovsdb.until(|_| Some(())).await;
+            let plugged = self.work_on_ports().await.map_err(|error| format!("A pooled port is not plugged. {error}."));
+            let outcome = plugged.and(self.report_pools().await.map_err(|error| error.to_string()));
+            health.note("Keeping ports warm", outcome.as_ref().err());
+            if outcome.is_ok() {
+                backoff = Backoff::default();
+            } else {
+                backoff.sleep().await;
+                self.link_freed.notify_one();
+            }
+        }
+    }
+
+    /// Carries on past a failure, and reports the first.
+    async fn work_on_ports(&self) -> Result<(), Error> {
+        let pools = self.own_pools();
+        let mut ports: BTreeMap<Id, Listing<'_>> = self.slots.all().into_iter().map(|slot| (slot.port, None)).collect();
+        for pool in &pools {
+            ports.extend(pool.spec.ports.iter().map(|(id, listed)| (id.clone(), Some((&**pool, listed)))));
+        }
+        let work = stream::iter(&ports).map(|(port, listing)| self.work_on(port, *listing));
+        work.buffer_unordered(PORTS_AT_ONCE).fold(Ok(()), async |first, next| first.and(next)).await
+    }
+
+    async fn work_on(&self, port: &Id, listing: Listing<'_>) -> Result<(), Error> {
+        let tap = port.tap_name();
+        // Whoever has the link wakes us afterwards.
+        if self.link_turns.is_taken(&tap) {
+            return Ok(());
+        }
+        let _turn = self.link_turns.take(&tap).await;
+        let Some(veth) = self.ovsdb.read(|switch| self.veth_of(port, switch)) else { return Ok(()) };
+        let Some(task) = task(listing.map(|(_, listed)| listed), self.slots.of_link(&tap).as_ref(), veth) else {
+            return Ok(());
+        };
+        debug!("Pooled port {port}: {task:?}");
+        self.unplug(&tap).await?;
+        let Some((pool, listed)) = listing else { return self.slots.remove(&tap) };
+        let slot = |state| Slot { port: port.clone(), generation: listed.generation, state };
+        if task == Task::Retire {
+            return self.slots.write(&slot(SlotState::Spent));
+        }
+        // Plugged again before OVN has dropped its connection tracking, it would keep its last pod's connections.
+        // The switch says when that is over, and so wakes us.
+        if self.ovsdb.read(|switch| switch.tracks_connections_of(port)) == Some(false) {
+            let mtu = mtu(pool.spec.network.as_ref().and_then(|network| network.mtu), self.settings.mtu_limit);
+            veth::park(port.clone(), listed.binding.mac, mtu).await?;
+            self.ovsdb.plug(port, listed.binding.mac, &listed.binding.bridge, ("kuryr-pool", pool.name())).await?;
+            self.slots.write(&slot(SlotState::Parked))?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn veth_of(&self, port: &Id, switch: &Switch) -> Veth {
+        let tap = port.tap_name();
+        if self.attachments.of_link(&tap).is_some() {
+            Veth::InSandbox
+        } else if veth::exists(&port.parked_name()) {
+            if switch.interface_named(&tap).is_some() { Veth::Parked } else { Veth::Absent }
+        } else if veth::exists(&tap) {
+            // The record has been lost, and the pod's end is in some namespace.
+            Veth::InSandbox
+        } else {
+            Veth::Absent
+        }
+    }
+
+    async fn report_pools(&self) -> Result<(), crate::kubernetes::Error> {
+        let carrying = |switch: &Switch| -> HashMap<String, bool> {
+            let carries =
+                |row: &crate::datapath::ovsdb::Interface| row.attached && (row.ovn_installed || !switch.runs_ovn());
+            switch.interfaces().map(|row| (row.name.clone(), carries(row))).collect()
+        };
+        for pool in self.own_pools() {
+            let Some(carrying) = self.ovsdb.read(carrying) else { break };
+            let records = self.ports.all();
+            let slot_of = |port: &Id| self.slots.of_link(&port.tap_name());
+            let carries = |port: &Id| carrying.get(&port.tap_name()) == Some(&true);
+            let told = report(&pool, records.iter().map(|record| &**record), slot_of, carries);
+            if told != pool.status.report {
+                match self.cluster.set_status(&pool.key(), told.changes_from(&pool.status.report)).await {
+                    Ok(written) => self.pools.catch_up_with(&written).await,
+                    Err(error) if error.is_outdated() => {}
+                    Err(error) => return Err(error),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn own_pools(&self) -> Vec<std::sync::Arc<KuryrPortPool>> {
+        self.pools.all().into_iter().filter(|pool| pool.spec.node_name == self.settings.node_name.value).collect()
+    }
+
+    /// Whether the pod may have the pooled port that its record claims.
+    pub(super) fn may_hold(&self, claim: &Claim, pod_uid: &str) -> bool {
+        let pools = self.own_pools();
+        let listed = pools.iter().find_map(|pool| pool.spec.ports.get(&claim.port));
+        admits(listed, self.slots.of_link(&claim.port.tap_name()).as_ref(), claim, pod_uid)
+    }
+}

@@ -1,0 +1,88 @@
+//! Which pool serves a pod: there is one for each node, project, network and set of security groups.
+
+use kube::api::ObjectMeta;
+use serde_json::{Value, json};
+
+use crate::config::{Cloud, Pods};
+use crate::model::kuryr_node::KuryrNode;
+use crate::model::kuryr_port::{NODE_LABEL, node_label};
+use crate::model::pod_network::PodNetwork;
+use crate::model::pool::{FINALIZER, KuryrPortPool, PoolSpec, PoolStatus};
+
+/// FNV-1a. It is part of stored names, so it must never change, as the standard library's hash may.
+fn digest(value: &Value) -> String {
+    let step = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    format!("{:010x}", value.to_string().bytes().fold(0xcbf2_9ce4_8422_2325, step) >> 24)
+}
+
+/// `None` until the node's daemon has reported, since nobody would plug the ports.
+pub fn pool_name(node: &KuryrNode, network: &PodNetwork) -> Option<String> {
+    let (name, status) = (node.metadata.name.as_ref()?, &node.status);
+    let subnets: Vec<_> = network.subnets.iter().map(|subnet| &subnet.id).collect();
+    let class = json!([
+        name,
+        status.neutron_host,
+        status.backend,
+        network.project,
+        network.id,
+        subnets,
+        network.security_groups
+    ]);
+    (!status.neutron_host.is_empty()).then(|| format!("{}-{}", node_label(name), digest(&class)))
+}
+
+/// Equal digests mean that a stored network is what these settings would find.
+pub fn settings_digest(cloud: &Cloud, pods: &Pods) -> String {
+    let login_scope = format!("{:?}", cloud.scope);
+    let placement = json!([pods.project.value, pods.subnets.value, pods.security_groups.value, pods.mtu_limit.value]);
+    digest(&json!([cloud.auth_url.value, cloud.region.value, login_scope, placement]))
+}
+
+pub fn empty_pool(name: &str, node: &KuryrNode, network: &PodNetwork, settings: &str) -> KuryrPortPool {
+    let node_name = node.metadata.name.clone().unwrap_or_default();
+    KuryrPortPool {
+        metadata: ObjectMeta {
+            name: Some(name.into()),
+            labels: Some([(NODE_LABEL.into(), node_label(&node_name))].into()),
+            finalizers: Some(vec![FINALIZER.into()]),
+            ..ObjectMeta::default()
+        },
+        spec: PoolSpec {
+            node_name,
+            neutron_host: node.status.neutron_host.clone(),
+            backend: node.status.backend.clone(),
+            settings: settings.into(),
+            network: Some(network.clone()),
+            ..PoolSpec::default()
+        },
+        status: PoolStatus::default(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{from, id, network};
+
+    fn node(host: &str) -> KuryrNode {
+        from(json!({"metadata": {"name": "node1"}, "status": {"neutronHost": host, "backend": "ovn"}}))
+    }
+
+    #[test]
+    fn the_digest_is_fixed() {
+        // The published FNV-1a value of "1" is af63ac4c86019afc.
+        assert_eq!(digest(&json!(1)), "af63ac4c86");
+    }
+
+    #[test]
+    fn groups_and_host_make_another_pool_and_routes_do_not() {
+        let name = pool_name(&node("node1"), &network()).unwrap();
+        let (mut regrouped, mut rerouted) = (network(), network());
+        regrouped.security_groups.push(id("other"));
+        rerouted.subnets[0].gateway = None;
+        assert_ne!(pool_name(&node("node1"), &regrouped).unwrap(), name);
+        assert_ne!(pool_name(&node("node1.example.org"), &network()).unwrap(), name);
+        assert_eq!(pool_name(&node("node1"), &rerouted).unwrap(), name);
+        assert_eq!(pool_name(&node(""), &network()), None);
+    }
+}

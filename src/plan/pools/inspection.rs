@@ -1,0 +1,79 @@
+//! Whether a pool's port is still as we made it. What somebody gave one pod must not pass to the next.
+
+use std::collections::BTreeSet;
+
+use crate::model::mark::{Mark, Owner};
+use crate::model::neutron::{POD_DEVICE_OWNER, Port};
+use crate::model::pool::{KuryrPortPool, PoolPort};
+
+pub fn mark_of(pool: &KuryrPortPool, cluster: &str) -> Mark {
+    Mark { cluster: cluster.into(), owner: Owner::Pool(pool.name().into()) }
+}
+
+/// The first thing about the port that has changed.
+pub fn defect(
+    pool: &KuryrPortPool,
+    listed: &PoolPort,
+    found: Option<&Port>,
+    has_floating_ip: bool,
+) -> Option<&'static str> {
+    let Some(port) = found else { return Some("it is gone from Neutron") };
+    let groups = pool.spec.network.iter().flat_map(|network| &network.security_groups);
+    let addresses: BTreeSet<_> = port.fixed_ips.iter().map(|ip| &ip.ip_address).collect();
+    [
+        (has_floating_ip, "it has a floating IP"),
+        (BTreeSet::from_iter(&port.security_groups) != groups.collect(), "its security groups have changed"),
+        (port.port_security_enabled == Some(false), "its port security is off"),
+        (!port.allowed_address_pairs.is_empty(), "it has allowed address pairs"),
+        (port.qos_policy_id.is_some(), "it has a QoS policy"),
+        (!port.dns_name.is_empty(), "it has a DNS name"),
+        (!port.admin_state_up, "it is disabled"),
+        (port.mac_address != listed.binding.mac, "its MAC address has changed"),
+        (addresses != listed.binding.addresses.iter().collect(), "its addresses have changed"),
+        (!port.is_bound_to(&pool.spec.neutron_host), "it is no longer bound to its node"),
+        (port.device_owner != POD_DEVICE_OWNER, "its owner has changed"),
+        (port.mark().is_none_or(|mark| mark.owner != Owner::Pool(pool.name().into())), "its description has changed"),
+    ]
+    .into_iter()
+    .find_map(|(changed, what)| changed.then_some(what))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::plan::pools::ledger::Standing;
+    use crate::testing::{from, id, pool_of, port};
+
+    #[test]
+    fn every_change_by_hand_is_a_defect() {
+        let pool = pool_of(&[("a", Standing::Unchecked)]);
+        let judge = |port: Option<&Port>, floating| defect(&pool, &pool.spec.ports[&id("a")], port, floating);
+        let intact =
+            Port { description: mark_of(&pool, "us").to_string(), security_groups: vec![id("group")], ..port("a") };
+        assert_eq!(judge(Some(&intact), false), None);
+        assert_eq!(judge(Some(&Port { name: "shop/web".into(), ..intact.clone() }), false), None);
+        assert_eq!(judge(Some(&intact), true), Some("it has a floating IP"));
+        assert_eq!(judge(None, false), Some("it is gone from Neutron"));
+        let changes: [fn(&mut Port); 11] = [
+            |port| port.security_groups.push(id("admin")),
+            |port| port.port_security_enabled = Some(false),
+            |port| port.allowed_address_pairs = from(json!([{"ip_address": "0.0.0.0/0"}])),
+            |port| port.qos_policy_id = Some("slow".into()),
+            |port| port.dns_name = "web".into(),
+            |port| port.admin_state_up = false,
+            |port| port.mac_address.0[5] = 9,
+            |port| port.fixed_ips.truncate(1),
+            |port| port.host = "node2".into(),
+            |port| port.device_owner = "compute:nova".into(),
+            |port| port.description.clear(),
+        ];
+        let found = changes.map(|change| {
+            let mut port = intact.clone();
+            change(&mut port);
+            judge(Some(&port), false).unwrap()
+        });
+        assert_eq!(BTreeSet::from(found).len(), changes.len());
+    }
+}

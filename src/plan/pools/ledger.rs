@@ -1,0 +1,146 @@
+//! Where each port of a pool stands, which one a pod gets, and how it is given back.
+
+use std::collections::HashSet;
+
+use crate::model::Id;
+use crate::model::kuryr_port::KuryrPort;
+use crate::model::pod::Pod;
+use crate::model::pool::{Claim, KuryrPortPool, PoolPort, Swap, UNKNOWN_NAMESPACE};
+
+/// In the order in which surplus ports are given up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Standing {
+    /// Plugged, but fit only for the namespace of its last pod until it has been compared with Neutron.
+    Unchecked,
+    Ready,
+    /// The node has yet to plug this generation.
+    Warming,
+    InUse,
+    /// The node has yet to let it go.
+    Retiring,
+    Retired,
+}
+
+pub struct Ledger<'a> {
+    pub pool: &'a KuryrPortPool,
+    claimed: HashSet<Id>,
+}
+
+impl<'a> Ledger<'a> {
+    /// `claimed`: the ports that a KuryrPort names, in whatever generation, or is about to.
+    pub fn new(pool: &'a KuryrPortPool, claimed: impl Iterator<Item = Id>) -> Self {
+        Self { pool, claimed: claimed.collect() }
+    }
+
+    pub fn is_claimed(&self, port: &Id) -> bool {
+        self.claimed.contains(port)
+    }
+
+    pub fn is_acknowledged(&self, id: &Id, port: &PoolPort) -> bool {
+        self.pool.status.report.ports.get(id) == Some(&port.generation)
+    }
+
+    fn standing(&self, id: &Id, port: &PoolPort) -> Standing {
+        let acknowledged = self.is_acknowledged(id, port);
+        match port {
+            _ if self.is_claimed(id) => Standing::InUse,
+            PoolPort { retire: true, .. } if acknowledged => Standing::Retired,
+            PoolPort { retire: true, .. } => Standing::Retiring,
+            _ if !acknowledged || !(self.pool.is_on_ovn() || port.active) => Standing::Warming,
+            PoolPort { last_namespace: Some(_), .. } => Standing::Unchecked,
+            _ => Standing::Ready,
+        }
+    }
+
+    pub fn ports(&self) -> impl Iterator<Item = (&'a Id, &'a PoolPort, Standing)> {
+        self.pool.spec.ports.iter().map(|(id, port)| (id, port, self.standing(id, port)))
+    }
+
+    pub fn with(&self, wanted: Standing) -> impl Iterator<Item = (&'a Id, &'a PoolPort)> {
+        self.ports().filter(move |(.., standing)| *standing == wanted).map(|(id, port, _)| (id, port))
+    }
+
+    pub fn count(&self, standing: Standing) -> usize {
+        self.with(standing).count()
+    }
+
+    /// A namespace's own used ports go first. That keeps the checked ones for others, and makes churn free.
+    pub fn pick(&self, namespace: &str) -> Option<(&'a Id, &'a PoolPort)> {
+        let own = self.with(Standing::Unchecked).filter(|(_, port)| port.last_namespace.as_deref() == Some(namespace));
+        let least_used = |(_, port): &(&Id, &PoolPort)| port.generation;
+        own.min_by_key(least_used).or_else(|| self.with(Standing::Ready).min_by_key(least_used))
+    }
+}
+
+pub fn retire(id: &Id, port: &PoolPort) -> Swap {
+    port.amended(id, |port| (port.generation, port.retire) = (port.generation.saturating_add(1), true))
+}
+
+/// Ends the claimed generation, unless that has been done. `is_shared`: another KuryrPort names the port too.
+pub fn give_back(pool: &KuryrPortPool, claim: &Claim, namespace: &str, is_shared: bool) -> Option<Swap> {
+    let port = pool.spec.ports.get(&claim.port).filter(|port| port.generation == claim.generation)?;
+    if !pool.is_on_ovn() {
+        // Only ACTIVE would say that it is plugged again, and Neutron may not have noticed it go DOWN in between.
+        return Some(retire(&claim.port, port));
+    }
+    let last_namespace = Some(if is_shared { UNKNOWN_NAMESPACE } else { namespace }.into());
+    Some(port.amended(&claim.port, |port| {
+        (port.generation, port.last_namespace) = (port.generation.saturating_add(1), last_namespace)
+    }))
+}
+
+/// Whether the pod needs another port than the one that its record claims from `pool`.
+pub fn is_void(pod: &Pod, record: &KuryrPort, pool: Option<&KuryrPortPool>) -> bool {
+    let Some((_, claim)) = record.claim() else { return false };
+    match pool.filter(|pool| pool.spec.ports.contains_key(&claim.port)) {
+        Some(pool) => pool.status.report.refused.get(&record.spec.pod_uid) == Some(&claim),
+        // A leader that was paused can claim a port that has been deleted since.
+        None => !pod.has_network(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{id, pool_of};
+
+    fn picked(pool: &KuryrPortPool, claimed: &[&str], namespace: &str) -> Option<String> {
+        Ledger::new(pool, claimed.iter().map(|port| id(port))).pick(namespace).map(|(id, _)| id.to_string())
+    }
+
+    #[test]
+    fn only_acknowledged_unclaimed_ports_are_picked() {
+        let pool = pool_of(&[("a", Standing::Warming), ("b", Standing::Retired), ("c", Standing::Ready)]);
+        assert_eq!(picked(&pool, &[], "shop").as_deref(), Some("c"));
+        assert_eq!(picked(&pool, &["c"], "shop"), None);
+    }
+
+    #[test]
+    fn an_unchecked_port_stays_within_its_namespace() {
+        let pool = pool_of(&[("clean", Standing::Ready), ("used", Standing::Unchecked)]);
+        assert_eq!(picked(&pool, &[], "shop").as_deref(), Some("used"));
+        assert_eq!(picked(&pool, &[], "bank").as_deref(), Some("clean"));
+        assert_eq!(picked(&pool, &["clean"], "bank"), None);
+    }
+
+    #[test]
+    fn giving_back_ends_a_generation_once() {
+        let mut pool = pool_of(&[("a", Standing::Ready)]);
+        let claim = Claim { port: id("a"), generation: 1 };
+        let after = give_back(&pool, &claim, "shop", false).unwrap().to.unwrap();
+        assert_eq!((after.generation, after.last_namespace.as_deref(), after.retire), (2, Some("shop"), false));
+        assert_eq!(give_back(&pool, &claim, "shop", true).unwrap().to.unwrap().last_namespace.as_deref(), Some(""));
+        pool.spec.ports.insert(id("a"), after);
+        assert_eq!(give_back(&pool, &claim, "shop", false), None);
+    }
+
+    #[test]
+    fn without_ovn_a_port_waits_for_active_and_serves_once() {
+        let mut pool = pool_of(&[("a", Standing::Ready)]);
+        pool.spec.backend = "ovs".into();
+        assert_eq!(picked(&pool, &[], "shop"), None);
+        pool.spec.ports.get_mut(&id("a")).unwrap().active = true;
+        assert_eq!(picked(&pool, &[], "shop").as_deref(), Some("a"));
+        assert!(give_back(&pool, &Claim { port: id("a"), generation: 1 }, "shop", false).unwrap().to.unwrap().retire);
+    }
+}

@@ -1,0 +1,139 @@
+//! The daemon's side: what to do with each pooled port, whom to give it to, and what to tell the controller.
+
+use crate::model::Id;
+use crate::model::attachment::{Slot, SlotState};
+use crate::model::kuryr_port::KuryrPort;
+use crate::model::pool::{Claim, KuryrPortPool, NodeReport, PoolPort};
+
+/// Where the pod's end of a port's veth is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Veth {
+    /// Or half made.
+    Absent,
+    Parked,
+    InSandbox,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Task {
+    /// Plug it afresh, with the pod's end parked.
+    Park,
+    /// Unplug it, and never give it out again.
+    Retire,
+    /// Unplug it, and drop its slot.
+    Forget,
+}
+
+/// `listed` is the port's entry in its pool.
+pub fn task(listed: Option<&PoolPort>, slot: Option<&Slot>, veth: Veth) -> Option<Task> {
+    if veth == Veth::InSandbox {
+        return None;
+    }
+    let Some(listed) = listed else { return slot.map(|_| Task::Forget) };
+    match slot.filter(|slot| slot.generation == listed.generation).map(|slot| &slot.state) {
+        Some(SlotState::Spent) => None,
+        _ if listed.retire => Some(Task::Retire),
+        // DEL alone is no release: kubelet may make another sandbox for the same pod.
+        Some(SlotState::Held(_)) => None,
+        Some(SlotState::Parked) if veth == Veth::Parked => None,
+        Some(SlotState::Parked) | None => Some(Task::Park),
+    }
+}
+
+/// Whether the pod may have what its record claims. Once false, it stays false.
+pub fn admits(listed: Option<&PoolPort>, slot: Option<&Slot>, claim: &Claim, pod_uid: &str) -> bool {
+    match slot {
+        Some(Slot { state: SlotState::Held(holder), .. }) => holder == pod_uid,
+        Some(Slot { state: SlotState::Parked, generation, .. }) => *generation == claim.generation,
+        Some(Slot { state: SlotState::Spent, .. }) => false,
+        // The node has rebooted, and nobody holds anything.
+        None => listed.is_none_or(|listed| listed.generation == claim.generation && !listed.retire),
+    }
+}
+
+/// `carries` says whether the switch would pass a parked port's traffic.
+pub fn report<'a>(
+    pool: &KuryrPortPool,
+    records: impl Iterator<Item = &'a KuryrPort>,
+    slot_of: impl Fn(&Id) -> Option<Slot>,
+    carries: impl Fn(&Id) -> bool,
+) -> NodeReport {
+    let mut report = NodeReport::default();
+    for record in records {
+        let Some((_, claim)) = record.claim().filter(|(claimed, _)| *claimed == pool.name()) else { continue };
+        let (listed, slot, uid) = (pool.spec.ports.get(&claim.port), slot_of(&claim.port), &record.spec.pod_uid);
+        if !admits(listed, slot.as_ref(), &claim, uid) {
+            report.refused.insert(uid.clone(), claim);
+        } else if let Some(Slot { state: SlotState::Held(_), port, generation }) = slot {
+            // It stays acknowledged while in use, so that a pod's start needs no write from us. Once its record is
+            // gone it does not, lest a port that was never given back pass for a free one.
+            report.ports.insert(port, generation);
+        }
+    }
+    for (id, listed) in &pool.spec.ports {
+        match slot_of(id) {
+            Some(Slot { state: SlotState::Parked, generation, .. }) if carries(id) => {
+                report.ports.insert(id.clone(), generation)
+            }
+            Some(Slot { state: SlotState::Spent, generation, .. }) if listed.retire => {
+                report.ports.insert(id.clone(), generation)
+            }
+            _ => None,
+        };
+    }
+    report.ports.retain(|id, _| pool.spec.ports.contains_key(id));
+    report
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::pools::ledger::Standing;
+    use crate::testing::{claiming, id, pool_of};
+
+    fn slot(generation: u64, state: SlotState) -> Slot {
+        Slot { port: id("a"), generation, state }
+    }
+
+    fn listed(generation: u64, retire: bool) -> PoolPort {
+        PoolPort { generation, retire, ..pool_of(&[("a", Standing::Ready)]).spec.ports[&id("a")].clone() }
+    }
+
+    #[test]
+    fn a_released_port_is_plugged_afresh_only_once_its_sandbox_is_gone() {
+        let held = slot(1, SlotState::Held("pod".into()));
+        assert_eq!(task(Some(&listed(1, false)), Some(&held), Veth::Absent), None);
+        assert_eq!(task(Some(&listed(2, false)), Some(&held), Veth::InSandbox), None);
+        assert_eq!(task(Some(&listed(2, false)), Some(&held), Veth::Absent), Some(Task::Park));
+        assert_eq!(task(Some(&listed(2, true)), Some(&held), Veth::InSandbox), None);
+        assert_eq!(task(Some(&listed(2, true)), Some(&held), Veth::Absent), Some(Task::Retire));
+        assert_eq!(task(None, Some(&held), Veth::InSandbox), None);
+    }
+
+    #[test]
+    fn a_parked_port_is_left_alone_or_mended() {
+        let parked = slot(1, SlotState::Parked);
+        assert_eq!(task(Some(&listed(1, false)), Some(&parked), Veth::Parked), None);
+        assert_eq!(task(Some(&listed(1, false)), Some(&parked), Veth::Absent), Some(Task::Park));
+        assert_eq!(task(None, Some(&parked), Veth::Parked), Some(Task::Forget));
+    }
+
+    #[test]
+    fn the_second_pod_to_claim_a_generation_is_refused() {
+        let pool = pool_of(&[("a", Standing::Ready)]);
+        let records = [claiming(&pool, "first", "a"), claiming(&pool, "second", "a")];
+        let held = |_: &Id| Some(slot(1, SlotState::Held("first".into())));
+        let both = report(&pool, records.iter(), held, |_| true);
+        assert_eq!(both.refused, [("second".into(), Claim { port: id("a"), generation: 1 })].into());
+        assert_eq!(both.ports, [(id("a"), 1)].into());
+        assert_eq!(report(&pool, [].iter(), held, |_| true), NodeReport::default());
+    }
+
+    #[test]
+    fn a_parked_port_is_acknowledged_only_when_it_would_carry_traffic() {
+        let pool = pool_of(&[("a", Standing::Warming)]);
+        let acknowledged =
+            |carries| report(&pool, [].iter(), |_| Some(slot(1, SlotState::Parked)), |_| carries).ports.len();
+        assert_eq!([false, true].map(acknowledged), [0, 1]);
+    }
+}

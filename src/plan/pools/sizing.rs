@@ -1,0 +1,124 @@
+//! How many idle ports a pool should have.
+
+use std::time::{Duration, Instant};
+
+use crate::config::Pools;
+use crate::model::neutron::Room;
+use crate::model::pool::Request;
+
+/// Twice what kubelet runs by default. Each idle port is a link, an address and a few flows on every node.
+pub const MOST_IDLE_PER_NODE: usize = 250;
+const DEMAND_WINDOW: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Size {
+    /// Below this the pool grows.
+    pub wanted: usize,
+    /// It never grows past this, and shrinks to it.
+    pub most: usize,
+}
+
+/// How the number of a pool's pods has moved.
+#[derive(Clone, Copy, Debug)]
+pub struct Demand {
+    pods: usize,
+    changed: Instant,
+    lowest: usize,
+    window_began: Instant,
+}
+
+impl Demand {
+    pub fn new(pods: usize, now: Instant) -> Self {
+        Self { pods, changed: now, lowest: pods, window_began: now }
+    }
+
+    pub fn observe(&mut self, pods: usize, now: Instant) {
+        if now - self.window_began >= DEMAND_WINDOW {
+            (self.lowest, self.window_began) = (self.pods, now);
+        }
+        if pods != self.pods {
+            (self.pods, self.changed, self.lowest) = (pods, now, self.lowest.min(pods));
+        }
+    }
+
+    pub fn recent_growth(&self) -> usize {
+        self.pods - self.lowest
+    }
+}
+
+/// `share` is this pool's part of the addresses and quota that are left. `request` has not expired.
+pub fn size(settings: &Pools, demand: &Demand, request: Option<&Request>, share: usize, now: Instant) -> Size {
+    let drained = request.is_some_and(|request| request.drain);
+    let limit = if drained { 0 } else { settings.max.unwrap_or(usize::MAX).min(share).min(MOST_IDLE_PER_NODE) };
+    let requested = request.map_or(0, |request| request.total.saturating_sub(demand.pods));
+    // As many again as came lately, so that a pool stays ahead of a rollout.
+    let expected = demand.recent_growth().min(2 * settings.batch);
+    let wanted = settings.min.max(expected).max(requested).min(limit);
+    let most = match now - demand.changed >= settings.idle_time {
+        true if wanted == 0 => 0,
+        // A refill overshoots by up to a batch, and that must not count as surplus.
+        true => limit.min(wanted + settings.batch),
+        false => limit,
+    };
+    Size { wanted, most }
+}
+
+/// How many ports all pools together may hold, in use or idle. `None` if nothing limits them.
+///
+/// Of each subnet and of the quota, a tenth stays free for VMs, but no more than `reserve`.
+pub fn capacity(rooms: &[Room], pooled_now: usize, reserve: usize) -> Option<usize> {
+    let holds = |room: &Room| room.free.saturating_add(pooled_now).saturating_sub(reserve.min(room.total.div_ceil(10)));
+    rooms.iter().map(holds).min()
+}
+
+/// Pods come first, and the nodes share what they leave equally.
+pub fn share(capacity: Option<usize>, pods: usize, nodes: usize) -> usize {
+    capacity.map_or(usize::MAX, |capacity| capacity.saturating_sub(pods) / nodes.max(1)).min(MOST_IDLE_PER_NODE)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::pool_settings;
+
+    fn after(seconds: u64, start: Instant) -> Instant {
+        start + Duration::from_secs(seconds)
+    }
+
+    #[test]
+    fn a_pool_follows_a_rollout_and_shrinks_once_idle() {
+        let start = Instant::now();
+        let mut demand = Demand::new(0, start);
+        let mut size_at = |seconds, pods| {
+            demand.observe(pods, after(seconds, start));
+            size(&pool_settings(), &demand, None, 100, after(seconds, start))
+        };
+        assert_eq!(size_at(0, 0), Size { wanted: 5, most: 100 });
+        assert_eq!(size_at(10, 12), Size { wanted: 12, most: 100 });
+        assert_eq!(size_at(20, 90), Size { wanted: 20, most: 100 });
+        assert_eq!(size_at(70, 90), Size { wanted: 5, most: 100 });
+        assert_eq!(size_at(320, 90), Size { wanted: 5, most: 15 });
+    }
+
+    #[test]
+    fn a_request_counts_the_ports_in_use_and_obeys_the_limits() {
+        let now = Instant::now();
+        let fill = Request { until: jiff::Timestamp::MAX, total: 60, drain: false };
+        let wanted = |settings: &Pools, request: &Request, share| {
+            size(settings, &Demand::new(20, now), Some(request), share, now).wanted
+        };
+        assert_eq!(wanted(&pool_settings(), &fill, 100), 40);
+        assert_eq!(wanted(&pool_settings(), &fill, 3), 3);
+        assert_eq!(wanted(&Pools { max: Some(8), ..pool_settings() }, &fill, 100), 8);
+        assert_eq!(wanted(&pool_settings(), &Request { drain: true, ..fill }, 100), 0);
+    }
+
+    #[test]
+    fn the_tightest_limit_decides_and_vms_keep_a_reserve() {
+        let (subnet, quota) = (Room { total: 65_000, free: 60_000 }, Room { total: 50, free: 10 });
+        assert_eq!(capacity(&[subnet], 40, 32), Some(60_008));
+        assert_eq!(capacity(&[subnet, quota], 40, 32), Some(45));
+        assert_eq!(capacity(&[], 40, 32), None);
+        assert_eq!([share(Some(45), 30, 2), share(Some(45), 50, 2), share(None, 50, 2)], [7, 0, MOST_IDLE_PER_NODE]);
+    }
+}
