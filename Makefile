@@ -42,10 +42,9 @@ lint: rust $(VENV)/installed ## Check the format and lint Rust, shell and Python
 	$(KEEP) $(VENV)/bin/mypy $$(tools/scripts python | grep -v ^tests/e2e/)
 	$(CARGO) clippy --locked --all-targets -- -D warnings
 
-# In the release profile, so that the libraries are compiled once for the tests and the packages.
 test-unit: rust ## Run the Rust tests
 	@tools/apt-install $(BUILD_PACKAGES) $(CHECK_PACKAGES)
-	$(CARGO) test --locked --release
+	$(CARGO) test --locked
 
 test-lab: root deb lab-image $(VENV)/installed ## Run the end-to-end tests on a fresh lab (root)
 	$(PYTEST) -m 'not slow'

@@ -137,6 +137,7 @@ def test_a_restart_of_an_idle_cluster_writes_nothing(pods, faults):
     assert faults.requests("neutron") == faults.requests("neutron GET")
 
 
+@pytest.mark.slow
 def test_a_static_pod_keeps_its_port_when_its_mirror_is_deleted(pods, undo):
     manifest, mirror = "/etc/kubernetes/manifests/static.json", "static-node1"
     metadata = {"name": "static", "namespace": pods.namespace}
