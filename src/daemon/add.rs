@@ -163,7 +163,9 @@ impl Adding<'_> {
         unless_cancelled(self.give_up, timeout(patience, flowing)).await?.unwrap_or_else(|_| {
             let diagnose = |switch: &Switch| match switch.interface_row(row) {
                 Some(interface) if !interface.attached => "Open vSwitch has not attached it. Check ovs-vswitchd",
-                Some(_) if switch.runs_ovn() => "OVN has not installed it. Check ovn-controller",
+                Some(_) if switch.runs_ovn() => {
+                    "OVN has not installed it. Check that Neutron has the port, and ovn-controller"
+                }
                 Some(_) => "Neutron has not reported it ACTIVE. Check kuryr-controller, and the Open vSwitch agent",
                 None => "Something has taken it off the bridge. Check what else manages Open vSwitch",
             };

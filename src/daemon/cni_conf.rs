@@ -26,17 +26,26 @@ fn content(run_dir: &Path) -> String {
     format!("{list:#}\n")
 }
 
-/// Writes our file, unless it or an operator's own is there. A file that exists is never changed.
+/// Whether we wrote this, for another `run_dir`, and nobody has edited it.
+fn is_outdated(text: &str, run_dir: &Path) -> bool {
+    let parsed: serde_json::Value = text.parse().unwrap_or_default();
+    let written_for = Path::new(parsed["plugins"][0]["run_dir"].as_str().unwrap_or(DEFAULT_RUN_DIR));
+    written_for != run_dir && text == content(written_for)
+}
+
+/// Writes our file, unless it or an operator's own is there.
 pub fn install(directory: &Located<Option<PathBuf>>, run_dir: &Path) -> Result<(), Problem> {
     let Located { value: Some(directory), place } = directory else { return Ok(()) };
     let ours = directory.join(FILE_NAME);
     let is_read =
         |path: &PathBuf| path.extension().is_some_and(|end| end == "conf" || end == "conflist" || end == "json");
-    let present: Vec<_> =
+    let mut present: Vec<_> =
         fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path()).filter(is_read).collect();
     let names_us =
         |path: &&PathBuf| **path == ours || fs::read_to_string(path).is_ok_and(|text| text.contains(PLUGIN_TYPE));
-    let used = match present.iter().filter(names_us).min() {
+    let is_ours_outdated = fs::read_to_string(&ours).is_ok_and(|text| is_outdated(&text, run_dir));
+    present.sort();
+    let used = match present.iter().filter(names_us).find(|path| **path != ours || !is_ours_outdated) {
         Some(existing) => existing,
         None => {
             let written = fs::create_dir_all(directory).and_then(|()| replace_file(&ours, content(run_dir).as_bytes()));
@@ -77,6 +86,12 @@ mod tests {
         assert_eq!(files[0].0, FILE_NAME);
         let written: serde_json::Value = files[0].1.parse().unwrap();
         assert_eq!(written["plugins"], json!([{"type": "kuryr-cni", "run_dir": "/run/other"}]));
+    }
+
+    #[test]
+    fn our_own_file_follows_the_run_dir() {
+        let files = files_after_install(&[(FILE_NAME, &content(Path::new(DEFAULT_RUN_DIR)))], "/run/other");
+        assert_eq!(files, [(FILE_NAME.into(), content(Path::new("/run/other")))]);
     }
 
     #[test]

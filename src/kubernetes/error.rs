@@ -6,13 +6,17 @@ use crate::config::Problem;
 pub enum Error {
     #[error(transparent)]
     Config(#[from] Problem),
-    #[error("The Kubernetes API at {address} cannot be reached: {cause}.")]
+    #[error(
+        "The Kubernetes API at {address} cannot be reached: {cause}. Check that it runs, and that [kubernetes] names the right address, with http or https as it needs."
+    )]
     Unreachable { address: String, cause: String },
     #[error(
         "Kubernetes does not accept our credentials. Renew the token or certificate that [kubernetes] in kuryr.conf \
          names; no restart is needed."
     )]
     Unauthorized,
+    #[error("Kubernetes wants credentials. In [kubernetes], set token_file, ssl_client_crt_file or kubeconfig.")]
+    Anonymous,
     #[error("Kubernetes refused: {0}. Apply `kuryrctl manifests`, and use credentials that its roles are bound to.")]
     Forbidden(String),
     /// We acted on an outdated copy of the object.
@@ -29,6 +33,7 @@ impl Error {
         let message = message.trim().trim_end_matches('.').to_owned();
         match code {
             401 => Self::Unauthorized,
+            403 if message.contains("User \"system:anonymous\"") => Self::Anonymous,
             // Admission answers 403 as well, and no role cures that.
             403 if message.contains("is forbidden: User ") => Self::Forbidden(message),
             404 => Self::NotFound(message),

@@ -40,6 +40,19 @@ pub struct PodStatus {
     pub phase: String,
     #[serde(rename = "podIP")]
     pub address: String,
+    /// kubelet keeps showing the address of a sandbox that has died.
+    #[serde(rename = "conditions", deserialize_with = "says_no_sandbox")]
+    pub lacks_sandbox: bool,
+}
+
+fn says_no_sandbox<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
+    #[derive(Deserialize)]
+    struct Condition {
+        r#type: String,
+        status: String,
+    }
+    let conditions = Option::<Vec<Condition>>::deserialize(deserializer)?.unwrap_or_default();
+    Ok(conditions.iter().any(|it| it.r#type == "PodReadyToStartContainers" && it.status == "False"))
 }
 
 fn trimmed<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
@@ -83,9 +96,9 @@ impl Pod {
         self.metadata.deletion_timestamp.is_some()
     }
 
-    /// A CNI ADD has succeeded for it.
+    /// It has a sandbox for which CNI ADD has succeeded.
     pub fn has_network(&self) -> bool {
-        !self.status.address.is_empty()
+        !self.status.address.is_empty() && !self.status.lacks_sandbox
     }
 
     pub fn has_inherited_finalizer(&self) -> bool {
@@ -103,6 +116,14 @@ pub fn interfaces_annotation<'a>(interfaces: impl Iterator<Item = (&'a str, &'a 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_address_counts_only_while_there_is_a_sandbox() {
+        let has_network = |status| crate::testing::from::<Pod>(json!({"metadata": {}, "status": status})).has_network();
+        let dead = json!([{"type": "PodReadyToStartContainers", "status": "False"}]);
+        assert!(has_network(json!({"podIP": "10.0.0.5"})));
+        assert!(!has_network(json!({"podIP": "10.0.0.5", "conditions": dead})) && !has_network(json!({})));
+    }
 
     #[test]
     fn the_annotation_has_port_mac_and_addresses() {

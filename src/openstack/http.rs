@@ -99,6 +99,9 @@ impl Http {
                 format!("the certificate of {service} at {address} is not signed by an authority that we trust");
             self.ca_option.problem(cause, "Name the file that holds the cloud's CA certificate").into()
         } else if error.is_connect() {
+            let speaks_no_tls = cause.contains("handshake eof") || cause.contains("corrupt message");
+            let cause =
+                if speaks_no_tls { format!("{cause}. Perhaps the URL should begin with http://") } else { cause };
             Error::Unreachable { service, address, cause }
         } else if error.is_timeout() {
             Error::NoAnswer { service, cause: format!("timed out after {} s", self.timeout.as_secs()) }

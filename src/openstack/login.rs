@@ -22,6 +22,7 @@ use tokio::time::Instant;
 use super::Error;
 use super::http::Http;
 use crate::config::{Cloud, Credentials, Domain, Identity, Scope};
+use crate::model::{Id, neutron};
 
 pub const KEYSTONE: &str = "Keystone";
 
@@ -108,6 +109,7 @@ struct TokenReply {
 struct TokenBody {
     issued_at: jiff::Timestamp,
     expires_at: jiff::Timestamp,
+    project: Option<neutron::Identity>,
     #[serde(default)]
     catalog: Vec<CatalogEntry>,
 }
@@ -129,6 +131,7 @@ pub struct Endpoint {
 pub struct Grant {
     token: HeaderValue,
     renew_at: Instant,
+    pub project: Option<Id>,
     catalog: Vec<CatalogEntry>,
 }
 
@@ -165,11 +168,13 @@ impl GeneralLogin {
         let reply = self.http.send(KEYSTONE, request).await?;
         let mut token = reply.headers.get("x-subject-token").cloned().ok_or_else(|| reply.unusable("no token"))?;
         token.set_sensitive(true);
-        let TokenBody { issued_at, expires_at, catalog } = reply.json::<TokenReply>()?.token;
+        let TokenBody { issued_at, expires_at, project, catalog } = reply.json::<TokenReply>()?.token;
         // Both times are Keystone's, so our own clock may be wrong.
         let lifetime = Duration::try_from(expires_at.duration_since(issued_at)).unwrap_or_default();
         let renew_at = Instant::now() + lifetime.min(Duration::from_secs(86_400)) * 3 / 4;
-        Ok(held.insert(Arc::new(Grant { token, renew_at, catalog })).clone())
+        Ok(held
+            .insert(Arc::new(Grant { token, renew_at, project: project.map(|project| project.id), catalog }))
+            .clone())
     }
 
     async fn grant_for_osauth(&self) -> Result<Arc<Grant>, osauth::Error> {

@@ -185,9 +185,13 @@ impl Session {
         Error::Unreachable { service: KEYSTONE, address: address.unwrap_or_default(), cause }
     }
 
-    /// The id of the project that `project` names. Neutron itself accepts any text as a project.
+    /// The id of the project that `project` names, or else of the login's. Neutron itself accepts any text as a project.
     pub async fn find_project(&self, project: &Located<Option<String>>) -> Result<Option<Id>, Error> {
-        let Some(reference) = &project.value else { return Ok(None) };
+        let Some(reference) = &project.value else {
+            // The usual login goes first, since it explains a refusal. osauth then discards the project.
+            self.logged_in().await?;
+            return Ok(self.general_login().grant().await?.project.clone());
+        };
         let looks_like_an_id = reference.len() >= 32 && reference.bytes().all(|b| b.is_ascii_hexdigit() || b == b'-');
         if looks_like_an_id {
             // Not looked up: Keystone's public endpoint often hides other projects, even from a service user.

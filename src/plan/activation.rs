@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::model::neutron::Port;
 
 /// Many times what a busy agent needs, and less than the minute after which CNI ADD gives up.
-const PATIENCE: Duration = Duration::from_secs(30);
+pub const PATIENCE: Duration = Duration::from_secs(30);
 const LONGEST_PATIENCE: Duration = Duration::from_secs(600);
 
 #[derive(Debug, PartialEq, Eq)]

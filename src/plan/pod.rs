@@ -11,7 +11,7 @@ pub enum Step<'a> {
     Record(&'a Pod),
     /// The record has no port. An earlier attempt may have made one all the same.
     Provide(&'a Pod, &'a KuryrPort),
-    /// The port is not known to carry traffic yet.
+    /// The pod does not run on the port yet, or not any more.
     Activate(&'a Pod, &'a KuryrPort, &'a Vif),
     Release(&'a KuryrPort),
     /// Release, but not yet: kubelet replaces a deleted mirror pod while the static pod runs on.
@@ -33,7 +33,7 @@ pub fn next_step<'a>(pod: Option<&'a Pod>, record: Option<&'a KuryrPort>) -> Ste
             Err(reason) => Step::Unusable(pod, reason),
             Ok(None) if pod.is_terminating() => Step::Release(record),
             Ok(None) => Step::Provide(pod, record),
-            Ok(Some(vif)) if vif.active || pod.is_terminating() => Step::Nothing,
+            Ok(Some(vif)) if (vif.active && pod.has_network()) || pod.is_terminating() => Step::Nothing,
             Ok(Some(vif)) => Step::Activate(pod, record, vif),
         },
         (_, Some(record)) => Step::Release(record),
@@ -59,8 +59,13 @@ mod tests {
         pod
     }
 
+    fn running(mut pod: Pod) -> Pod {
+        pod.status.address = "10.244.1.160".into();
+        pod
+    }
+
     fn mirror(uid: &str, static_uid: &str) -> Pod {
-        let mut pod = pod(uid);
+        let mut pod = running(pod(uid));
         pod.metadata.annotations = Some([("kubernetes.io/config.mirror".into(), static_uid.into())].into());
         pod
     }
@@ -74,7 +79,9 @@ mod tests {
         let down = Vif { active: false, ..vif() };
         let waiting = record_with(&pod, down.clone());
         assert_eq!(next_step(Some(&pod), Some(&waiting)), Step::Activate(&pod, &waiting, &down));
-        assert_eq!(next_step(Some(&pod), Some(&record_with(&pod, vif()))), Step::Nothing);
+        let active = record_with(&pod, vif());
+        assert_eq!(next_step(Some(&pod), Some(&active)), Step::Activate(&pod, &active, &vif()));
+        assert_eq!(next_step(Some(&running(pod)), Some(&active)), Step::Nothing);
     }
 
     #[test]
@@ -112,7 +119,7 @@ mod tests {
     fn deleting_the_record_does_not_cut_off_a_running_pod() {
         let mut record = record_with(&pod("a"), vif());
         record.metadata.deletion_timestamp = from(json!("2026-01-01T00:00:00Z"));
-        assert_eq!(next_step(Some(&pod("a")), Some(&record)), Step::Nothing);
+        assert_eq!(next_step(Some(&running(pod("a"))), Some(&record)), Step::Nothing);
     }
 
     #[test]

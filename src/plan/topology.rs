@@ -4,26 +4,38 @@ use ipnet::IpNet;
 
 use crate::config::{Located, Place, Problem};
 use crate::model::Id;
-use crate::model::neutron::{Named, Network, Subnet};
+use crate::model::neutron::{Named, Network, SecurityGroup, Subnet};
 
 /// Picks what `reference` means among the resources that bear it as id or name.
 ///
 /// An admin sees every project's resources, and every project has a group called `default`. So the pods' own
-/// project is preferred.
+/// project is preferred. Another project's group must be given by id: its members would control the pods' firewall.
 pub fn choose<T: Named>(mut found: Vec<T>, reference: &str, project: Option<&Id>, place: &Place) -> Result<T, Problem> {
     let ours = |item: &T| project.is_some_and(|project| item.identity().project_id == project.as_str());
     if found.iter().any(ours) {
         found.retain(ours);
     }
     let noun = T::NOUN;
+    if let Some(foreign) = found.first().filter(|first| project.is_some() && !ours(first)).map(Named::identity)
+        && noun == SecurityGroup::NOUN
+        && foreign.name == reference
+    {
+        let cause = format!("the pods' project has no {noun} {reference:?}, though project {} has", foreign.project_id);
+        return Err(place.problem(cause, "Create it in the pods' project, or give the other one's id"));
+    }
     if found.len() > 1 {
         let ids: Vec<_> = found.iter().take(10).map(|item| item.identity().id.as_str()).collect();
         let cause = format!("{} {noun}s are called {reference:?}", found.len());
         return Err(place.problem(cause, format!("Give the id of one: {}", ids.join(", "))));
     }
     found.pop().ok_or_else(|| {
-        let cause = format!("Neutron has no {noun} with the id or name {reference:?}");
-        place.problem(cause, format!("Take one from `openstack {noun} list`"))
+        let cause = format!("Neutron has no {noun} with the id or name {reference:?} that this user may see");
+        place.problem(
+            cause,
+            format!(
+                "Take one from `openstack {noun} list`, and check that the user is admin or a member of its project"
+            ),
+        )
     })
 }
 
@@ -84,7 +96,6 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::model::neutron::SecurityGroup;
     use crate::testing::{from, located};
 
     fn place() -> Place {
@@ -103,6 +114,14 @@ mod tests {
         assert!(pick("z").unwrap_err().to_string().contains("Give the id of one: a, b"));
         let missing = choose::<SecurityGroup>(vec![], "web", None, &place()).unwrap_err();
         assert!(missing.to_string().contains("no security group with the id or name \"web\""));
+    }
+
+    #[test]
+    fn another_projects_group_is_taken_by_id_only() {
+        let theirs: Vec<SecurityGroup> = from(json!([{"id": "a", "name": "web", "project_id": "x"}]));
+        let pick = |reference| choose(theirs.clone(), reference, "ours".parse().ok().as_ref(), &place());
+        assert!(pick("web").unwrap_err().to_string().contains("though project x has"));
+        assert!(pick("a").is_ok());
     }
 
     #[test]

@@ -45,7 +45,10 @@ pub trait Service: Sized {
 pub fn main<S: Service>(loaded: Result<Loaded<S>, LoadError>) -> ExitCode {
     let Loaded { settings, warnings } = match loaded {
         Ok(loaded) => loaded,
-        Err(error) => return error.exit(),
+        Err(error) => {
+            show_in_status(&error);
+            return error.exit();
+        }
     };
     let logged = logging::start(S::NAME, settings.logging());
     info!("{} {} is starting", S::NAME, env!("CARGO_PKG_VERSION"));
@@ -60,7 +63,7 @@ pub fn main<S: Service>(loaded: Result<Loaded<S>, LoadError>) -> ExitCode {
     });
     let Err(failure) = outcome else { return ExitCode::SUCCESS };
     error!(target: logging::FATAL, "{failure}");
-    notify(&[NotifyState::Status(&failure.to_string().replace('\n', " "))]);
+    show_in_status(&failure);
     match failure {
         Failure::Config(_) => ExitCode::from(EXIT_BAD_CONFIG),
         Failure::Other(_) => ExitCode::FAILURE,
@@ -115,6 +118,10 @@ async fn keep_systemd_informed(health: &Health) {
             announced = true;
         }
     }
+}
+
+fn show_in_status(failure: &impl ToString) {
+    notify(&[NotifyState::Status(&failure.to_string().replace('\n', " "))]);
 }
 
 fn notify(states: &[NotifyState<'_>]) {

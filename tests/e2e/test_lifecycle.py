@@ -94,6 +94,14 @@ def test_deleting_a_running_pods_record_does_not_cut_it_off(pods):
         pods.kubectl("delete kuryrport server --wait=false")
         CONTROLLER.restart()
         pods.start("later")
+        removed = pods.get("server", "kuryrport")["metadata"]["uid"]
+        pods.kubectl("""patch kuryrport server --type merge -p '{"metadata": {"finalizers": null}}'""")
+
+        def is_replaced():
+            record = pods.get("server", "kuryrport")
+            return record and record["metadata"]["uid"] != removed and record["status"]["vifs"]
+
+        until(is_replaced, "a new record")
     assert len(pod_ports()) == 3
 
 

@@ -88,6 +88,17 @@ def test_a_port_deleted_before_its_pod_starts_is_replaced(pods):
     assert first in pods.event("ActivatePortFailed")
 
 
+@pytest.mark.slow
+def test_a_pod_whose_port_was_deleted_gets_a_new_one_with_its_next_sandbox(pods):
+    pods.start("web")
+    first, client = pods.interface("web")["port_id"], pods.start("client", "node2")
+    neutron(f"ports/{first}", "DELETE")
+    sandbox = sh("node1", "jq -r .container_id /run/kuryr/attachments/*.json")
+    sh("node1", f"ctr -n k8s.io tasks kill -s KILL {sandbox}")
+    until(lambda: pods.interface("web")["port_id"] != first, "a new port")
+    until(lambda: client.pings(pods.interface("web")["addresses"][0].split("/")[0]), "the pod to use it")
+
+
 @pytest.mark.parametrize("seconds", [8, pytest.param(300, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("fault", ["refuse", "hang", "status"])
 def test_f15_an_outage_delays_new_pods_and_nothing_else(pods, faults, configure, fault, seconds):
@@ -148,4 +159,4 @@ def test_a_user_who_may_not_bind_ports_is_told_which_role_it_needs(pods, configu
     keystone(f"projects/{ids()['PROJECT']}/users/{user['id']}/roles/{member['id']}", "PUT")
     configure("control", "[neutron]\nusername = plain\npassword = plain")
     pods.create("web")
-    assert "admin or service role" in pods.event("PortRefused")
+    assert "admin role, or service and member" in pods.event("PortRefused")

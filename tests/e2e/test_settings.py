@@ -53,6 +53,14 @@ def test_f45_an_ambiguous_name_lists_the_ids(create, configure):
     assert all(twin in CONTROLLER.log() for twin in twins)
 
 
+def test_names_are_looked_up_in_the_logins_project_first(create, pods, configure):
+    (admin,) = keystone("projects?name=admin")["projects"]
+    create("security_group", name="kuryr-sg", project_id=admin["id"])
+    configure("control", "[neutron_defaults]\nproject =")
+    pods.start("web")
+    assert pods.only_port("web")["security_groups"] == [ids()["POD_SECURITY_GROUP"]]
+
+
 def test_f45_what_pods_can_do_without_is_named_and_pods_work(create, pods, configure):
     network = create("network", name="overlapping")
     create("subnet", name="overlapping", network_id=network["id"], cidr="10.96.0.0/16", ip_version=4, enable_dhcp=False)

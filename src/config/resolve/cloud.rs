@@ -121,7 +121,8 @@ fn application_credential(reader: &mut Reader) -> Located<Credentials> {
 fn secret(reader: &mut Reader, opt: &Opt) -> Located<SecretString> {
     let secret = reader.secret(opt);
     if let (None, Kind::Secret(credential)) = (&secret.value, opt.kind) {
-        reader.missing(opt, &format!("the secret, or pass that as the systemd credential {credential}"));
+        let outside_the_unit = "outside the unit, with CREDENTIALS_DIRECTORY=/etc/credstore";
+        reader.missing(opt, &format!("the secret, or pass the systemd credential {credential} ({outside_the_unit})"));
     }
     secret.map(Option::unwrap_or_default)
 }

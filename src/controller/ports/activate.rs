@@ -15,7 +15,7 @@ use crate::model::neutron::Port;
 use crate::model::pod::Pod;
 use crate::model::vif::Vif;
 use crate::openstack::{Error, Neutron};
-use crate::plan::activation::{Stuck, Verdict, judge};
+use crate::plan::activation::{PATIENCE, Stuck, Verdict, judge};
 use crate::runtime::lock;
 
 /// How long a look-up waits for others to join it. No port is active sooner.
@@ -65,6 +65,9 @@ impl Ports<'_> {
         let verdict = if pod.has_network() {
             // The node has seen the port work. Whatever Neutron's status says, a running pod is left alone.
             Verdict::Active
+        } else if let Some(rest) = PATIENCE.checked_sub(wait.since.elapsed()).filter(|_| vif.active) {
+            // It has worked before, so Neutron is asked only if the pod is slow to start on it.
+            Verdict::LookAgainIn(rest)
         } else {
             let Some(port) = self.lookups.look_up(&vif.port).await else { return Ok(Outcome::Failed) };
             judge(port?.as_ref(), &host, wait.since.elapsed(), wait.rebinds)
@@ -74,8 +77,10 @@ impl Ports<'_> {
         };
         match verdict {
             Verdict::LookAgainIn(rest) => return Ok(Outcome::AgainIn(rest)),
+            Verdict::Active if vif.active => return Ok(Outcome::AgainIn(PATIENCE)),
             Verdict::Active => self.record_vif(record, Some(Vif { active: true, ..vif.clone() })).await?,
             Verdict::Replace => {
+                lock(&self.activating).remove(&key);
                 tell(Trouble::Vanished(vif.port.clone()));
                 self.record_vif(record, None).await?;
             }

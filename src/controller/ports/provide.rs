@@ -13,10 +13,14 @@ use crate::model::pod::Pod;
 use crate::plan::ownership::goes_with;
 
 impl Ports<'_> {
-    /// The record is new, so no port can have been made for it: there is no need to look.
     pub(super) async fn record_and_provide(&self, pod: &Pod) -> Result<(), Trouble> {
         let record = self.context.cluster.create(&KuryrPort::for_pod(pod)).await?;
-        self.provide(pod, &record, None).await
+        // There is no need to look for a port, unless the pod runs and its earlier record was removed by force.
+        if pod.status.address.is_empty() {
+            self.provide(pod, &record, None).await
+        } else {
+            self.resume_providing(pod, &record).await
+        }
     }
 
     /// Takes up what a failed attempt, or a controller that was killed, may have left.

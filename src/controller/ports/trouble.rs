@@ -17,7 +17,7 @@ pub enum Trouble {
     Unbound { port: Id, state: String, host: String, advice: String },
     #[error("Port {port} is still DOWN on host {host} after {waited} s, and is being bound again. {}", down_advice(*.disabled, .port))]
     StaysDown { port: Id, host: String, waited: u64, disabled: bool },
-    #[error("Port {0} was deleted in Neutron before the pod started. The pod gets a new one.")]
+    #[error("Port {0} has been deleted in Neutron. The pod gets a new one.")]
     Vanished(Id),
     #[error("Port {port} cannot be used: {why}. Change that in OpenStack, and delete the pod.")]
     Unpluggable { port: Id, why: Unpluggable },
@@ -36,9 +36,10 @@ fn diagnose(error: &openstack::Error) -> (&'static str, &'static str) {
             (SUBNET_FULL, "The pod waits for an address. Delete pods, or widen the allocation pool of pod_subnet.")
         }
         _ if error.is_outage() => ("OpenStackUnavailable", "The call is retried until it works."),
-        _ if error.has_status(StatusCode::FORBIDDEN) => {
-            ("PortRefused", "Give the user in [neutron] the admin or service role: binding a port to a host needs it.")
-        }
+        _ if error.has_status(StatusCode::FORBIDDEN) => (
+            "PortRefused",
+            "Give the user in [neutron] the admin role, or service and member: binding a port to a host needs it.",
+        ),
         _ if error.is_not_found() => {
             ("PortRefused", "Check project, pod_subnet and pod_security_groups in [neutron_defaults].")
         }
@@ -118,7 +119,7 @@ mod tests {
         for (status, kind, reason, cure) in [
             (409, "OverQuota", "QuotaExceeded", "openstack quota set"),
             (409, "IpAddressGenerationFailure", "SubnetFull", "allocation pool"),
-            (403, "PolicyNotAuthorized", "PortRefused", "admin or service role"),
+            (403, "PolicyNotAuthorized", "PortRefused", "admin role, or service and member"),
             (404, "SecurityGroupNotFound", "PortRefused", "pod_security_groups"),
             (503, "", "OpenStackUnavailable", "retried"),
         ] {
