@@ -104,13 +104,10 @@ impl Neutron {
         Ok(ours.filter_map(|subnet| room(&subnet["total_ips"], &subnet["used_ips"])).collect())
     }
 
-    /// Empty if there is no limit. Without a project, that of the login.
+    /// Empty if there is no limit.
     pub async fn port_quota(&self, project: Option<&Id>) -> Result<Vec<Room>, Error> {
-        let project = match project {
-            Some(project) => project.to_string(),
-            None => self.read(&["quotas", "tenant"]).await?["tenant"]["tenant_id"].as_str().unwrap_or_default().into(),
-        };
-        let ports = &self.read(&["quotas", &project, "details"]).await?["quota"]["port"];
+        let Some(project) = project else { return Ok(Vec::new()) };
+        let ports = &self.read(&["quotas", project.as_str(), "details"]).await?["quota"]["port"];
         Ok(room(&ports["limit"], &ports["used"]).into_iter().collect())
     }
 

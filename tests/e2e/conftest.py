@@ -65,6 +65,9 @@ def pods(configure: Callable[..., None]) -> Iterator[Pods]:
     pods.kubectl("delete statefulsets,jobs,pods --all --force --grace-period 0")
     kubectl(f"delete namespace {pods.namespace} --wait=false --ignore-not-found")
     until(lambda: not kubectl("get kuryrports --all-namespaces -o name"), "the KuryrPorts to go")
+    if kubectl("get kuryrportpools -o name"):
+        configure("control", "[kubernetes]\nvif_pool_driver = noop")
+        until(lambda: not kubectl("get kuryrportpools -o name"), "the pools to go")
     until(lambda: not pod_ports(), "the Neutron ports to go")
     until(lambda: not any(map(leftovers, NODES)), "the links, bridge ports and records to go")
     assert set(restarts.values()) == {"0"}, restarts

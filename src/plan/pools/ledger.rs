@@ -72,6 +72,12 @@ impl<'a> Ledger<'a> {
     }
 }
 
+/// The port that a running pod is on, for when its record has been removed by force.
+pub fn port_under<'a>(pool: &'a KuryrPortPool, pod: &Pod) -> Option<(&'a Id, &'a PoolPort)> {
+    let address = pod.status.address.parse().ok().filter(|_| pod.has_network())?;
+    pool.spec.ports.iter().find(|(_, port)| port.binding.addresses.contains(&address))
+}
+
 pub fn retire(id: &Id, port: &PoolPort) -> Swap {
     port.amended(id, |port| (port.generation, port.retire) = (port.generation.saturating_add(1), true))
 }

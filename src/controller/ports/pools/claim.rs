@@ -15,7 +15,7 @@ use crate::model::mark::Owner;
 use crate::model::pod::Pod;
 use crate::model::pool::{Claim, KuryrPortPool};
 use crate::plan::pod_network::port_name;
-use crate::plan::pools::ledger::{give_back, is_void};
+use crate::plan::pools::ledger::{give_back, is_void, port_under};
 use crate::runtime::lock;
 
 /// A pod's release waits behind the naming of its port, and must not wait for a Neutron that hangs.
@@ -24,8 +24,11 @@ const NAMING_PATIENCE: Duration = Duration::from_secs(5);
 impl Ports<'_> {
     /// `None` if the pod's port must be made on demand.
     pub(in crate::controller::ports) fn pool_for(&self, pod: &Pod) -> Option<PoolKey> {
-        let is_usable = |key: &PoolKey| self.context.pools.get(&key.object()).is_none_or(|pool| !pool.is_terminating());
-        self.current_pool(&pod.spec.node_name).filter(is_usable)
+        let key = self.current_pool(&pod.spec.node_name)?;
+        match self.context.pools.get(&key.object()) {
+            pool if pod.has_network() => pool.and_then(|pool| port_under(&pool, pod).map(|_| key)),
+            pool => pool.is_none_or(|pool| !pool.is_terminating()).then_some(key),
+        }
     }
 
     /// Ends the pod's wait or reservation in any pool but `staying_in`.
@@ -50,7 +53,7 @@ impl Ports<'_> {
         lock(&self.pools.applicants).insert(object.clone(), key.clone());
         let pool = self.context.pools.get(&key.object());
         let Some((pool, Claim { port, generation })) =
-            pool.and_then(|pool| self.reserve(key, &pool, &object).map(|claim| (pool, claim)))
+            pool.and_then(|pool| self.reserve(key, &pool, pod).map(|claim| (pool, claim)))
         else {
             self.wait_in_line(key, pod);
             return Ok(());
@@ -68,18 +71,19 @@ impl Ports<'_> {
         Ok(())
     }
 
-    fn reserve(&self, key: &PoolKey, pool: &KuryrPortPool, pod: &ObjectKey) -> Option<Claim> {
+    fn reserve(&self, key: &PoolKey, pool: &KuryrPortPool, pod: &Pod) -> Option<Claim> {
+        let object = pod.key();
         // After a write that may or may not have happened, the same port is tried again.
         let is_current =
             |claim: &Claim| pool.spec.ports.get(&claim.port).is_some_and(|it| it.generation == claim.generation);
-        let earlier = self.pools.remember(key, |memory| memory.reserved.remove(pod)).filter(is_current);
+        let earlier = self.pools.remember(key, |memory| memory.reserved.remove(&object)).filter(is_current);
         let claim = earlier.or_else(|| {
-            let (port, listed) = self.ledger(pool).pick(&pod.namespace)?;
+            let (port, listed) = port_under(pool, pod).or_else(|| self.ledger(pool).pick(&object.namespace))?;
             Some(Claim { port: port.clone(), generation: listed.generation })
         })?;
         self.pools.remember(key, |memory| {
-            memory.waiting.remove(pod);
-            memory.reserved.insert(pod.clone(), claim.clone());
+            memory.waiting.remove(&object);
+            memory.reserved.insert(object.clone(), claim.clone());
             memory.last_pick = Some(Instant::now());
         });
         Some(claim)
