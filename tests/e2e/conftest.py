@@ -1,6 +1,7 @@
 """Fixtures. Every test that makes pods also checks that no service died and that nothing is left afterwards."""
 
 import contextlib
+import itertools
 import json
 import uuid
 from collections.abc import Callable, Iterator
@@ -114,7 +115,12 @@ class Proxy:
         (SHARE / "requests.log").write_text("")
 
     def requests(self, prefix: str) -> list[str]:
-        return [line for line in (SHARE / "requests.log").read_text().splitlines() if line.startswith(prefix)]
+        lines = (SHARE / "requests.log").read_text().splitlines()
+        return [line for line in lines if line.startswith(prefix) and not line.startswith("done ")]
+
+    def most_at_once(self, prefix: str) -> int:
+        lines = (SHARE / "requests.log").read_text().splitlines()
+        return max(itertools.accumulate(line.startswith(prefix) - line.startswith(f"done {prefix}") for line in lines))
 
 
 @pytest.fixture(scope="session")

@@ -87,7 +87,8 @@ def pod_ports(uid: str | None = None) -> list[dict[str, Any]]:
 def leftovers(node: str) -> list[str]:
     """Every trace of a pod on the node: bridge ports, links and the daemon's record."""
     return sh(
-        node, "{ ovs-vsctl list-ports br-int; ls /sys/class/net /run/kuryr/{attachments,slots}; } | sed -nE '/^(tap|veth)/p'"
+        node,
+        "{ ovs-vsctl list-ports br-int; ls /sys/class/net /run/kuryr/{attachments,slots}; } | sed -nE '/^(tap|veth)/p'",
     ).split()
 
 
