@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
@@ -10,8 +11,9 @@ use tracing::debug;
 
 use super::Daemon;
 use crate::cni::Error;
-use crate::datapath::ovsdb::Switch;
+use crate::datapath::ovsdb::{Interface, Switch};
 use crate::datapath::veth;
+use crate::kubernetes;
 use crate::model::Id;
 use crate::model::attachment::{Slot, SlotState};
 use crate::model::pool::{Claim, KuryrPortPool, PoolPort};
@@ -106,10 +108,9 @@ impl Daemon {
         }
     }
 
-    async fn report_pools(&self) -> Result<(), crate::kubernetes::Error> {
+    async fn report_pools(&self) -> Result<(), kubernetes::Error> {
         let carrying = |switch: &Switch| -> HashMap<String, bool> {
-            let carries =
-                |row: &crate::datapath::ovsdb::Interface| row.attached && (row.ovn_installed || !switch.runs_ovn());
+            let carries = |row: &Interface| row.attached && (row.ovn_installed || !switch.runs_ovn());
             switch.interfaces().map(|row| (row.name.clone(), carries(row))).collect()
         };
         for pool in self.own_pools() {
@@ -129,7 +130,7 @@ impl Daemon {
         Ok(())
     }
 
-    fn own_pools(&self) -> Vec<std::sync::Arc<KuryrPortPool>> {
+    fn own_pools(&self) -> Vec<Arc<KuryrPortPool>> {
         self.pools.all().into_iter().filter(|pool| pool.spec.node_name == self.settings.node_name.value).collect()
     }
 

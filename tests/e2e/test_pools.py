@@ -177,6 +177,7 @@ def test_f8_restarts_adopt_what_exists_and_make_nothing(pods, proxy, warm):
     ) == before
 
 
+@pytest.mark.slow
 def test_f8_ports_of_a_refill_that_a_crash_cut_short_are_adopted(pods, proxy, warm):
     proxy.inject({**CREATE, "action": "delay-reply", "seconds": 60, "times": 2})
     warm(wait=False)
@@ -296,6 +297,7 @@ def test_an_operator_fills_drains_and_resets(pods, warm):
     assert "has no pool" in attempt("control", "kuryrctl pool list --node absent").stderr
 
 
+@pytest.mark.slow
 def test_new_settings_get_new_pools_and_running_pods_keep_their_ports(create, pods, warm):
     group = create("security_group", name="other")
     warm()
@@ -308,6 +310,7 @@ def test_new_settings_get_new_pools_and_running_pods_keep_their_ports(create, po
     until(lambda: old not in kubectl("get kuryrportpools -o name"), "the old pool to go")
 
 
+@pytest.mark.slow
 def test_after_a_reboot_the_ports_are_plugged_again(pods, warm):
     warm()
     before, server = set(listed()), pods.start("server", "node2")
@@ -318,6 +321,7 @@ def test_after_a_reboot_the_ports_are_plugged_again(pods, warm):
     assert pods.start("client").echoes(server.addresses[0]) and port_of(pods, "client") in before
 
 
+@pytest.mark.slow
 def test_a_record_or_pool_removed_by_force_costs_no_running_pod_its_port(pods, warm):
     warm()
     server, client = pods.start("server"), pods.start("client", "node2")
@@ -335,6 +339,7 @@ def test_a_record_or_pool_removed_by_force_costs_no_running_pod_its_port(pods, w
     assert port_of(pods, "server") == port
 
 
+@pytest.mark.slow
 def test_a_failed_binding_reaches_the_waiting_pod(pods, warm, configure):
     configure("node1", "[cni_daemon]\nneutron_host = nowhere")
     warm(wait=False)

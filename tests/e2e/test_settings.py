@@ -156,6 +156,7 @@ def test_the_log_goes_to_a_file_when_asked(configure):
         assert "Serving" not in service.log()
 
 
+@pytest.mark.slow
 def test_the_watchdog_is_fed():
     for service in SERVICES.values():
         assert service.show("WatchdogUSec") == "1min"

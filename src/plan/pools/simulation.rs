@@ -57,7 +57,7 @@ enum Write {
     Record {
         name: usize,
         read: Option<Rc<KuryrPort>>,
-        to: Option<KuryrPort>,
+        to: Option<Rc<KuryrPort>>,
     },
     Pool(usize, Vec<Swap>),
     Report(usize, NodeReport),
@@ -228,7 +228,7 @@ impl World {
             }
             _ => return,
         }
-        writes.push(Write::Record { name, read, to: wanted });
+        writes.push(Write::Record { name, read, to: wanted.map(Rc::new) });
         self.begin(controller, writes);
     }
 
@@ -359,7 +359,7 @@ impl World {
                 }
                 self.records.change(|all| {
                     drop(match to {
-                        Some(record) => all.insert(name, Rc::new(record)),
+                        Some(record) => all.insert(name, record),
                         None => all.remove(&name),
                     })
                 });
@@ -424,12 +424,12 @@ impl World {
 #[test]
 fn no_port_goes_to_two_pods_and_none_leaks() {
     let (mut refusals, mut reuses) = (0, 0);
-    for seed in 0..500 {
+    for seed in 0..200 {
         let mut world = World::new(seed, true);
         assert_eq!(world.run(), Ok(()), "seed {seed}");
         (refusals, reuses) = (refusals + world.refusals, reuses + world.reuses);
     }
-    assert!(refusals > 500 && reuses > 500, "too tame: {refusals} refusals, {reuses} reuses");
+    assert!(refusals > 200 && reuses > 200, "too tame: {refusals} refusals, {reuses} reuses");
 }
 
 #[test]

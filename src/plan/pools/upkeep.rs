@@ -17,7 +17,7 @@ pub struct Situation {
     pub batch: usize,
     /// Pods with no port.
     pub waiting: usize,
-    /// Pods that got a port a moment ago, and do not run yet.
+    /// Pods that have a port, and do not run yet.
     pub starting: usize,
     /// Pods wait on some node, and Neutron's time is theirs.
     pub others_wait: bool,

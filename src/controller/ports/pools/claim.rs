@@ -1,6 +1,6 @@
 //! A pod's side of a pool: taking a port, and giving it back.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use kube::Resource;
 use serde_json::json;
@@ -84,7 +84,6 @@ impl Ports<'_> {
         self.pools.remember(key, |memory| {
             memory.waiting.remove(&object);
             memory.reserved.insert(object.clone(), claim.clone());
-            memory.last_pick = Some(Instant::now());
         });
         Some(claim)
     }

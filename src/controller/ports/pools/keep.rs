@@ -1,9 +1,8 @@
 //! One pass over one pool: it comes to exist, grows, shrinks and goes.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
-use futures::future::try_join_all;
 use kube::Resource;
 use serde_json::json;
 use tracing::{debug, info};
@@ -11,25 +10,20 @@ use tracing::{debug, info};
 use super::{Memory, PoolKey};
 use crate::controller::ports::{Outcome, Ports, Trouble};
 use crate::model::kuryr_node::Node;
-use crate::model::neutron::{POD_DEVICE_OWNER, POOL_PORT_NAME, Port};
-use crate::model::pool::{FINALIZER, KuryrPortPool, PoolPort, Swap, UNKNOWN_NAMESPACE};
+use crate::model::pool::{FINALIZER, KuryrPortPool};
 use crate::model::{Id, ObjectKey};
 use crate::plan::activation::patience;
-use crate::plan::pod_network::{binding, new_port};
 use crate::plan::pools::class::empty_pool;
-use crate::plan::pools::inspection::mark_of;
 use crate::plan::pools::ledger::{Ledger, Standing};
 use crate::plan::pools::sizing::{Demand, Size, size};
 use crate::plan::pools::upkeep::{Situation, Upkeep, upkeep};
 use crate::runtime::lock;
 
-/// A pod that has not started this long after the pool's last pick is stuck on something else.
-const STARTING_TIME: Duration = Duration::from_secs(30);
+/// The longest that a refill stands back for pods. Some pod may always be waiting somewhere, or never start.
+const LONGEST_DEFERRAL: Duration = Duration::from_secs(20);
 /// Between looks at a pool that waits for time to pass.
 const SOON: Duration = Duration::from_secs(1);
 const LATER: Duration = Duration::from_secs(10);
-/// Neutron deletes one at a time, and a pod that arrives meanwhile waits for the pass to end.
-const DELETIONS_PER_PASS: usize = 5;
 
 impl Ports<'_> {
     pub async fn keep_pool(&self, key: PoolKey) -> Outcome {
@@ -81,6 +75,9 @@ impl Ports<'_> {
         let ledger = self.ledger(&pool);
         let situation = Situation { node_is_gone, ..self.assess(key, &ledger, is_serving) };
         let plan = upkeep(&ledger, &situation);
+        self.pools.remember(key, |memory| {
+            memory.deferred_since = plan.deferred.then(|| memory.deferred_since.unwrap_or_else(Instant::now));
+        });
         self.summarize_soon(key);
         self.swap(&pool, &plan.retire).await?;
         if let Some(port) = situation.overdue.iter().min() {
@@ -96,9 +93,10 @@ impl Ports<'_> {
         {
             return Ok(Outcome::AgainIn(rest));
         }
-        let awaits_neutron = self.act(key, &ledger, &plan).await?;
+        let awaits_neutron = self.supply(key, &ledger, &plan).await?;
         if !is_serving && pool.spec.ports.is_empty() {
             self.context.cluster.let_go(&*pool, FINALIZER).await?;
+            self.context.pools.catch_up_with_deletion(&pool).await;
             info!("Pool {key} is gone");
             return Ok(Outcome::Done);
         }
@@ -165,10 +163,10 @@ impl Ports<'_> {
                 None => Size { wanted: 0, ..size(settings, demand, request, usize::MAX, now) },
             };
             memory.wanted = (share.is_some() || !is_serving).then_some(size.wanted);
-            let starting = match memory.last_pick.filter(|at| now - *at < STARTING_TIME) {
-                Some(_) => self.context.records.in_group(&key.node).iter().filter(|it| is_starting(&it.key())).count(),
-                None => 0,
-            };
+            let may_defer = memory.deferred_since.is_none_or(|since| now - since < LONGEST_DEFERRAL);
+            let records = if may_defer { self.context.records.in_group(&key.node) } else { Vec::new() };
+            let (starting, others_wait) =
+                (records.iter().filter(|it| is_starting(&it.key())).count(), others_wait && may_defer);
             let batch = memory.small_batch.unwrap_or(settings.batch);
             Situation {
                 size,
@@ -181,132 +179,11 @@ impl Ports<'_> {
             }
         })
     }
-
-    /// Does what needs Neutron. True if there are ports whose ACTIVE is still to come.
-    async fn act(&self, key: &PoolKey, ledger: &Ledger<'_>, plan: &Upkeep) -> Result<bool, Trouble> {
-        let pool = ledger.pool;
-        if plan.check {
-            return self.check(&[ledger], |_, _, standing| standing == Standing::Unchecked).await.map(|()| false);
-        }
-        let awaits_active = self.note_active_ports(ledger).await?;
-        let deletions = &plan.delete[..plan.delete.len().min(DELETIONS_PER_PASS)];
-        for port in deletions.iter().map(|swap| &swap.port) {
-            self.context.neutron.delete_port(port).await?;
-            info!(%port, "Deleted port {port} of pool {key}");
-        }
-        self.swap(pool, deletions).await?;
-        if !deletions.is_empty() {
-            self.room_was_made();
-        }
-        // Whatever exists is adopted before anything is made. A restart with full pools has no need to look.
-        let doubted = self.pools.remember(key, |memory| memory.has_strays);
-        if (plan.create > 0 || doubted) && self.adopt(key, ledger).await? {
-            return Ok(awaits_active);
-        }
-        if plan.create > 0 {
-            self.grow(key, pool, plan.create).await?;
-        }
-        Ok(awaits_active)
-    }
-
-    /// Without OVN, only Neutron can tell that the agent has set a port's firewall up.
-    async fn note_active_ports(&self, ledger: &Ledger<'_>) -> Result<bool, Trouble> {
-        let plugged = ledger.with(Standing::Warming).filter(|(id, port)| ledger.is_acknowledged(id, port));
-        let look_up = async |(id, port): (&Id, &PoolPort)| {
-            let is_active =
-                self.lookups.look_up(id).await.transpose()?.flatten().is_some_and(|found| found.is_active());
-            Ok::<_, Trouble>(is_active.then(|| port.amended(id, |port| port.active = true)))
-        };
-        let answers = try_join_all(plugged.map(look_up)).await?;
-        self.swap(ledger.pool, &answers.iter().flatten().cloned().collect::<Vec<_>>()).await?;
-        Ok(answers.contains(&None))
-    }
-
-    /// True if it found any.
-    async fn adopt(&self, key: &PoolKey, ledger: &Ledger<'_>) -> Result<bool, Trouble> {
-        if self.pools.remember(key, |memory| std::mem::replace(&mut memory.is_complete, true)) {
-            return Ok(false);
-        }
-        let (pool, mark) = (ledger.pool, mark_of(ledger.pool, &self.context.cluster_id));
-        let adoption = async {
-            let filters = [("description", &*mark.to_string()), ("device_owner", POD_DEVICE_OWNER)];
-            let mut ports: Vec<Port> = self.context.neutron.list(&filters).await?;
-            let is_unlisted = |id: &Id| !pool.spec.ports.contains_key(id) && !ledger.is_claimed(id);
-            ports.retain(|port| port.mark().as_ref() == Some(&mark) && is_unlisted(&port.id));
-            // Nothing is known of their past, so they are checked before any pod gets them.
-            self.enlist(pool, &ports, Some(UNKNOWN_NAMESPACE)).await.map(|()| !ports.is_empty())
-        };
-        let outcome = adoption.await;
-        self.pools.remember(key, |memory| match outcome {
-            Ok(_) => memory.has_strays = !memory.is_complete,
-            Err(_) => memory.is_complete = false,
-        });
-        outcome
-    }
-
-    async fn grow(&self, key: &PoolKey, pool: &KuryrPortPool, count: usize) -> Result<(), Trouble> {
-        let (context, mark) = (self.context, mark_of(pool, &self.context.cluster_id));
-        let wanted = new_port(
-            &context.topology.pod_network(),
-            &context.settings.pods,
-            POOL_PORT_NAME,
-            &mark,
-            &pool.spec.neutron_host,
-        );
-        let growth = async { self.enlist(pool, &context.neutron.create_ports(&wanted, count).await?, None).await };
-        let Err(trouble) = growth.await else {
-            let doubled = |small: usize| Some(small * 2).filter(|next| *next < context.settings.pools.batch);
-            self.pools.remember(key, |memory| memory.small_batch = memory.small_batch.and_then(doubled));
-            info!("Pool {key} has {count} more ports");
-            return Ok(());
-        };
-        if trouble.is_lack_of_room() {
-            self.ran_short(count);
-            self.pools.remember(key, |memory| memory.small_batch = Some(1));
-            // A bulk create is all or nothing, so there may well be room for fewer.
-            if count > 1 {
-                self.pools.queue.push(key.clone());
-                return Ok(());
-            }
-        } else {
-            // Some of the ports may exist, now or later.
-            self.pools.remember(key, |memory| memory.is_complete = false);
-            self.strays.expect(mark.owner);
-        }
-        Err(trouble)
-    }
-
-    /// Lists the ports in the pool. One that cannot be plugged is deleted, and is the error.
-    async fn enlist(&self, pool: &KuryrPortPool, ports: &[Port], last_namespace: Option<&str>) -> Result<(), Trouble> {
-        let (mut swaps, mut outcome) = (Vec::new(), Ok(()));
-        for port in ports {
-            let usable = async {
-                self.require_bound(&pool.spec.node_name, port, &pool.spec.neutron_host).await?;
-                let binding = binding(port, &self.context.settings.pods.bridge);
-                binding.map_err(|why| Trouble::Unpluggable { port: port.id.clone(), why })
-            };
-            match usable.await {
-                Ok(binding) => {
-                    self.tag(port).await?;
-                    let last_namespace = last_namespace.map(Into::into);
-                    let listed = PoolPort { generation: 1, binding, active: false, last_namespace, retire: false };
-                    swaps.push(Swap { port: port.id.clone(), from_generation: None, to: Some(listed) });
-                }
-                Err(trouble) => {
-                    self.context.neutron.delete_port(&port.id).await?;
-                    // The next attempt is a trial, and one port will do for that.
-                    self.pools.remember(&PoolKey::of(pool), |memory| memory.small_batch = Some(1));
-                    outcome = Err(trouble);
-                }
-            }
-        }
-        self.swap(pool, &swaps).await.and(outcome)
-    }
 }
 
 impl Memory {
     /// Notes how long each port has stood as it does, and returns those that should have become ready by now.
-    fn overdue(&mut self, ledger: &Ledger<'_>, now: Instant) -> std::collections::HashSet<Id> {
+    fn overdue(&mut self, ledger: &Ledger<'_>, now: Instant) -> HashSet<Id> {
         let mut since = HashMap::new();
         for (id, port, standing) in ledger.ports().filter(|(.., standing)| *standing != Standing::InUse) {
             let earlier = self.since.get(id).filter(|(generation, ..)| *generation == port.generation);

@@ -4,8 +4,9 @@ mod check;
 mod claim;
 mod keep;
 mod room;
+mod supply;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::convert::Infallible;
 use std::fmt;
 use std::sync::Mutex;
@@ -68,7 +69,7 @@ struct Memory {
     waiting: BTreeSet<ObjectKey>,
     /// Picked for pods whose records the watch has not shown yet.
     reserved: HashMap<ObjectKey, Claim>,
-    last_pick: Option<Instant>,
+    deferred_since: Option<Instant>,
     demand: Option<Demand>,
     wanted: Option<usize>,
     /// Since when each port has had this generation and standing.
@@ -182,7 +183,7 @@ impl Ports<'_> {
         loop {
             self.pools.summarize.notified().await;
             sleep(SUMMARY_PAUSE).await;
-            let due: std::collections::HashSet<_> = lock(&self.pools.unsummarized).drain(..).collect();
+            let due: HashSet<_> = lock(&self.pools.unsummarized).drain(..).collect();
             for key in due {
                 let Some(pool) = self.context.pools.get(&key.object()) else { continue };
                 let ledger = self.ledger(&pool);

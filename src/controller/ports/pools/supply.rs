@@ -1,0 +1,140 @@
+//! The part of a pool's pass that calls Neutron: ports are created, adopted and deleted.
+
+use futures::future::try_join_all;
+use tracing::info;
+
+use super::PoolKey;
+use crate::controller::ports::{Ports, Trouble};
+use crate::model::Id;
+use crate::model::neutron::{POD_DEVICE_OWNER, POOL_PORT_NAME, Port};
+use crate::model::pool::{KuryrPortPool, PoolPort, Swap, UNKNOWN_NAMESPACE};
+use crate::plan::pod_network::{binding, new_port};
+use crate::plan::pools::inspection::mark_of;
+use crate::plan::pools::ledger::{Ledger, Standing};
+use crate::plan::pools::upkeep::Upkeep;
+
+/// Neutron deletes one at a time, and a pod that arrives meanwhile waits for the pass to end.
+const DELETIONS_PER_PASS: usize = 5;
+
+impl Ports<'_> {
+    /// True if there are ports whose ACTIVE is still to come.
+    pub(super) async fn supply(&self, key: &PoolKey, ledger: &Ledger<'_>, plan: &Upkeep) -> Result<bool, Trouble> {
+        let pool = ledger.pool;
+        if plan.check {
+            return self.check(&[ledger], |_, _, standing| standing == Standing::Unchecked).await.map(|()| false);
+        }
+        let awaits_active = self.note_active_ports(ledger).await?;
+        let deletions = &plan.delete[..plan.delete.len().min(DELETIONS_PER_PASS)];
+        for port in deletions.iter().map(|swap| &swap.port) {
+            self.context.neutron.delete_port(port).await?;
+            info!(%port, "Deleted port {port} of pool {key}");
+        }
+        self.swap(pool, deletions).await?;
+        if !deletions.is_empty() {
+            self.room_was_made();
+        }
+        // Whatever exists is adopted before anything is made. A restart with full pools has no need to look.
+        let doubted = self.pools.remember(key, |memory| memory.has_strays);
+        if (plan.create > 0 || doubted) && self.adopt(key, ledger).await? {
+            return Ok(awaits_active);
+        }
+        if plan.create > 0 {
+            self.grow(key, pool, plan.create).await?;
+        }
+        Ok(awaits_active)
+    }
+
+    /// Without OVN, only Neutron can tell that the agent has set a port's firewall up.
+    async fn note_active_ports(&self, ledger: &Ledger<'_>) -> Result<bool, Trouble> {
+        let plugged = ledger.with(Standing::Warming).filter(|(id, port)| ledger.is_acknowledged(id, port));
+        let look_up = async |(id, port): (&Id, &PoolPort)| {
+            let is_active =
+                self.lookups.look_up(id).await.transpose()?.flatten().is_some_and(|found| found.is_active());
+            Ok::<_, Trouble>(is_active.then(|| port.amended(id, |port| port.active = true)))
+        };
+        let answers = try_join_all(plugged.map(look_up)).await?;
+        self.swap(ledger.pool, &answers.iter().flatten().cloned().collect::<Vec<_>>()).await?;
+        Ok(answers.contains(&None))
+    }
+
+    /// True if it found any.
+    async fn adopt(&self, key: &PoolKey, ledger: &Ledger<'_>) -> Result<bool, Trouble> {
+        if self.pools.remember(key, |memory| std::mem::replace(&mut memory.is_complete, true)) {
+            return Ok(false);
+        }
+        let (pool, mark) = (ledger.pool, mark_of(ledger.pool, &self.context.cluster_id));
+        let adoption = async {
+            let filters = [("description", &*mark.to_string()), ("device_owner", POD_DEVICE_OWNER)];
+            let mut ports: Vec<Port> = self.context.neutron.list(&filters).await?;
+            let is_unlisted = |id: &Id| !pool.spec.ports.contains_key(id) && !ledger.is_claimed(id);
+            ports.retain(|port| port.mark().as_ref() == Some(&mark) && is_unlisted(&port.id));
+            // Nothing is known of their past, so they are checked before any pod gets them.
+            self.enlist(pool, &ports, Some(UNKNOWN_NAMESPACE)).await.map(|()| !ports.is_empty())
+        };
+        let outcome = adoption.await;
+        self.pools.remember(key, |memory| match outcome {
+            Ok(_) => memory.has_strays = !memory.is_complete,
+            Err(_) => memory.is_complete = false,
+        });
+        outcome
+    }
+
+    async fn grow(&self, key: &PoolKey, pool: &KuryrPortPool, count: usize) -> Result<(), Trouble> {
+        let (context, mark) = (self.context, mark_of(pool, &self.context.cluster_id));
+        let wanted = new_port(
+            &context.topology.pod_network(),
+            &context.settings.pods,
+            POOL_PORT_NAME,
+            &mark,
+            &pool.spec.neutron_host,
+        );
+        let growth = async { self.enlist(pool, &context.neutron.create_ports(&wanted, count).await?, None).await };
+        let Err(trouble) = growth.await else {
+            let doubled = |small: usize| Some(small * 2).filter(|next| *next < context.settings.pools.batch);
+            self.pools.remember(key, |memory| memory.small_batch = memory.small_batch.and_then(doubled));
+            info!("Pool {key} has {count} more ports");
+            return Ok(());
+        };
+        if trouble.is_lack_of_room() {
+            self.ran_short(count);
+            self.pools.remember(key, |memory| memory.small_batch = Some(1));
+            // A bulk create is all or nothing, so there may well be room for fewer.
+            if count > 1 {
+                self.pools.queue.push(key.clone());
+                return Ok(());
+            }
+        } else {
+            // Some of the ports may exist, now or later.
+            self.pools.remember(key, |memory| memory.is_complete = false);
+            self.strays.expect(mark.owner);
+        }
+        Err(trouble)
+    }
+
+    /// Lists the ports in the pool. One that cannot be plugged is deleted, and is the error.
+    async fn enlist(&self, pool: &KuryrPortPool, ports: &[Port], last_namespace: Option<&str>) -> Result<(), Trouble> {
+        let (mut swaps, mut outcome) = (Vec::new(), Ok(()));
+        for port in ports {
+            let usable = async {
+                self.require_bound(&pool.spec.node_name, port, &pool.spec.neutron_host).await?;
+                let binding = binding(port, &self.context.settings.pods.bridge);
+                binding.map_err(|why| Trouble::Unpluggable { port: port.id.clone(), why })
+            };
+            match usable.await {
+                Ok(binding) => {
+                    self.tag(port).await?;
+                    let last_namespace = last_namespace.map(Into::into);
+                    let listed = PoolPort { generation: 1, binding, active: false, last_namespace, retire: false };
+                    swaps.push(Swap { port: port.id.clone(), from_generation: None, to: Some(listed) });
+                }
+                Err(trouble) => {
+                    self.context.neutron.delete_port(&port.id).await?;
+                    // The next attempt is a trial, and one port will do for that.
+                    self.pools.remember(&PoolKey::of(pool), |memory| memory.small_batch = Some(1));
+                    outcome = Err(trouble);
+                }
+            }
+        }
+        self.swap(pool, &swaps).await.and(outcome)
+    }
+}
