@@ -86,6 +86,12 @@ impl Pool {
             return Err(format!("Node {node:?} has no pool. `kubectl get kuryrnodes` lists those that can.").into());
         }
         pools.retain(|pool| self.node.is_empty() || self.node.contains(&pool.spec.node_name));
+        if !matches!(self.action, Action::List) {
+            pools.retain(|pool| pool.status.summary.ending != Some(true));
+        }
+        if pools.is_empty() {
+            return Err("These pools are ending, and take no requests. See `kuryrctl pool list`.".into());
+        }
         Ok(pools)
     }
 
@@ -106,9 +112,11 @@ impl Pool {
         loop {
             let pools = self.pools(cluster).await?;
             let lacking: usize = pools.iter().map(still_to_go).sum();
-            if last_said.replace(lacking) != Some(lacking) {
+            let trouble = pools.iter().find_map(|pool| pool.status.summary.trouble.as_deref()).unwrap_or_default();
+            let progress = format!("{lacking} ports to go. {trouble}");
+            if last_said.replace(progress.clone()).as_ref() != Some(&progress) {
                 moved = Instant::now();
-                let _ = writeln!(io::stderr(), "{lacking} ports to go");
+                let _ = writeln!(io::stderr(), "{}", progress.trim_end());
             }
             let outcome = if lacking == 0 {
                 Ok(())
@@ -119,7 +127,7 @@ impl Pool {
                      quota and the subnet's free addresses."
                     .into())
             } else if began.elapsed() > patience {
-                Err("Gave up waiting. The request still holds.".into())
+                Err("Gave up waiting; the request still holds. See `kubectl describe kuryrportpools`.".into())
             } else {
                 sleep(Duration::from_millis(500)).await;
                 continue;
@@ -151,7 +159,8 @@ fn show(pools: &[KuryrPortPool]) -> Result<(), Failure> {
         let request = pool.spec.request.as_ref().filter(|request| request.until > Timestamp::now());
         let request =
             request.map(|it| format!("{} until {:.0}", if it.drain { "drained" } else { "filled" }, it.until));
-        let note = [request, summary.trouble.clone()].into_iter().flatten().collect::<Vec<_>>().join("; ");
+        let ending = (summary.ending == Some(true)).then(|| "goes with its last pod".into());
+        let note = [ending, request, summary.trouble.clone()].into_iter().flatten().collect::<Vec<_>>().join("; ");
         [
             pool.name().into(),
             pool.spec.node_name.clone(),

@@ -49,6 +49,7 @@ pub struct Port {
     #[serde(default)]
     pub allowed_address_pairs: Vec<IgnoredAny>,
     pub qos_policy_id: Option<String>,
+    pub trunk_details: Option<IgnoredAny>,
     #[serde(default, deserialize_with = "null_as_default")]
     pub dns_name: String,
 }
@@ -73,6 +74,7 @@ impl Collection for Port {
         "allowed_address_pairs",
         "qos_policy_id",
         "dns_name",
+        "trunk_details",
     ];
 }
 

@@ -91,13 +91,15 @@ pub struct NodeReport {
     pub refused: BTreeMap<String, Claim>,
 }
 
-/// The controller's part of the status. It is for people: nothing is decided from it.
+/// The controller's part of the status. It is for people and `kuryrctl`: the services decide nothing from it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Summary {
     pub ready: Option<usize>,
     pub wanted: Option<usize>,
     pub in_use: Option<usize>,
+    /// It gives out no more ports, and goes with its last pod.
+    pub ending: Option<bool>,
     pub trouble: Option<String>,
 }
 

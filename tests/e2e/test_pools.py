@@ -272,6 +272,21 @@ def test_another_namespace_gets_a_used_port_only_once_it_is_checked(create, pods
     elsewhere.delete("second")
 
 
+def test_a_port_that_cannot_be_deleted_holds_nothing_up(pods, warm):
+    warm("ports_pool_min = 1\nports_pool_max = 1\nports_pool_batch = 1")
+    pods.start("first")
+    port = port_of(pods, "first")
+    kuryrctl("drain --node node1")
+    trunk = neutron("trunks", "POST", {"trunk": {"port_id": port, "project_id": ids()["PROJECT"]}})["trunk"]["id"]
+    try:
+        pods.delete("first")
+        until(lambda: port in kubectl("get events --field-selector reason=PortNotDeleted"), "the Event")
+        kuryrctl("reset")
+        assert pods.start("second").addresses and port_of(pods, "second") != port
+    finally:
+        neutron(f"trunks/{trunk}", "DELETE")
+
+
 def test_port_debug_names_a_port_after_its_pod_has_started_and_until_it_is_idle(pods, proxy, warm):
     warm("ports_pool_update_frequency = 1\n[kubernetes]\nport_debug = true\n[neutron_defaults]\nresource_tags = k8s")
     assert {(port["name"], *port["tags"]) for port in pod_ports()} == {("kuryr-pool-port", "k8s")}

@@ -100,6 +100,9 @@ spec:
                 ready: {type: integer, minimum: 0}
                 wanted: {type: integer, minimum: 0}
                 inUse: {type: integer, minimum: 0}
+                ending:
+                  description: It gives out no more ports, and goes with its last pod.
+                  type: boolean
                 trouble:
                   description: Why the pool cannot grow or shrink now.
                   type: string

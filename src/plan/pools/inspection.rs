@@ -26,6 +26,7 @@ pub fn defect(
         (port.port_security_enabled == Some(false), "its port security is off"),
         (!port.allowed_address_pairs.is_empty(), "it has allowed address pairs"),
         (port.qos_policy_id.is_some(), "it has a QoS policy"),
+        (port.trunk_details.is_some(), "it is the parent of a trunk"),
         (!port.dns_name.is_empty(), "it has a DNS name"),
         (!port.admin_state_up, "it is disabled"),
         (port.mac_address != listed.binding.mac, "its MAC address has changed"),
@@ -56,7 +57,8 @@ mod tests {
         assert_eq!(judge(Some(&Port { name: "shop/web".into(), ..intact.clone() }), false), None);
         assert_eq!(judge(Some(&intact), true), Some("it has a floating IP"));
         assert_eq!(judge(None, false), Some("it is gone from Neutron"));
-        let changes: [fn(&mut Port); 11] = [
+        let changes: [fn(&mut Port); 12] = [
+            |port| port.trunk_details = from(json!({"trunk_id": "t"})),
             |port| port.security_groups.push(id("admin")),
             |port| port.port_security_enabled = Some(false),
             |port| port.allowed_address_pairs = from(json!([{"ip_address": "0.0.0.0/0"}])),

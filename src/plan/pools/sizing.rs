@@ -72,8 +72,13 @@ pub fn capacity(rooms: &[Room], pooled_now: usize, reserve: usize) -> Option<usi
 }
 
 /// Pods come first, and the nodes share what they leave equally.
-pub fn share(capacity: Option<usize>, pods: usize, nodes: usize) -> usize {
-    capacity.map_or(usize::MAX, |capacity| capacity.saturating_sub(pods) / nodes.max(1)).min(MOST_IDLE_PER_NODE)
+///
+/// The share falls at once and rises with a margin. Otherwise one pod that came and went at the right moment would
+/// have every node delete a port and create another.
+pub fn share(capacity: Option<usize>, pods: usize, nodes: usize, before: Option<usize>) -> usize {
+    let left_by = |pods| capacity.map_or(usize::MAX, |capacity| capacity.saturating_sub(pods) / nodes.max(1));
+    let steady = before.map_or(usize::MAX, |before| before.max(left_by(pods + nodes / 2)));
+    left_by(pods).min(steady).min(MOST_IDLE_PER_NODE)
 }
 
 #[cfg(test)]
@@ -119,6 +124,13 @@ mod tests {
         assert_eq!(capacity(&[subnet], 40, 32), Some(60_008));
         assert_eq!(capacity(&[subnet, quota], 40, 32), Some(45));
         assert_eq!(capacity(&[], 40, 32), None);
-        assert_eq!([share(Some(45), 30, 2), share(Some(45), 50, 2), share(None, 50, 2)], [7, 0, MOST_IDLE_PER_NODE]);
+        let first_share = |capacity, pods| share(capacity, pods, 2, None);
+        assert_eq!([first_share(Some(45), 30), first_share(Some(45), 50), first_share(None, 50)], [7, 0, 250]);
+    }
+
+    #[test]
+    fn one_pod_at_the_boundary_does_not_swing_every_pool() {
+        let after = |pods, before| share(Some(1000), pods, 100, Some(before));
+        assert_eq!([after(701, 3), after(700, 2), after(651, 2), after(650, 2)], [2, 2, 2, 3]);
     }
 }

@@ -59,7 +59,7 @@ impl Ports<'_> {
     async fn pool_pass(&self, key: &PoolKey) -> Result<Outcome, Trouble> {
         let is_current = self.current_pool(&key.node).as_ref() == Some(key);
         let pool = self.context.pools.get(&key.object());
-        let is_serving = is_current && pool.as_ref().is_none_or(|pool| !pool.is_terminating());
+        let is_serving = pool.as_ref().map_or(is_current, |pool| self.is_serving(pool));
         if !is_serving {
             self.wake_waiting_pods(key);
         }
@@ -115,7 +115,14 @@ impl Ports<'_> {
             || (idle > 0 && settings.min == 0);
         Ok(match () {
             () if awaits_neutron || plan.deferred => Outcome::AgainIn(SOON),
-            () if is_unsettled || may_shrink || !is_serving || pool.spec.request.is_some() => Outcome::AgainIn(LATER),
+            () if is_unsettled
+                || !plan.delete.is_empty()
+                || may_shrink
+                || !is_serving
+                || pool.spec.request.is_some() =>
+            {
+                Outcome::AgainIn(LATER)
+            }
             () => Outcome::Done,
         })
     }

@@ -78,6 +78,8 @@ struct Memory {
     is_complete: bool,
     /// It is known to hold some.
     has_strays: bool,
+    /// Retired ports that Neutron has refused to delete, and when.
+    undeletable: HashMap<Id, Instant>,
     /// After Neutron ran short: how many to ask for next.
     small_batch: Option<usize>,
     /// Rounds of ports that never came to work, since the last that did.
@@ -106,6 +108,10 @@ impl Ports<'_> {
         let report =
             self.context.nodes.get(&ObjectKey::cluster_wide(node)).filter(|_| self.context.settings.pools.enabled)?;
         Some(PoolKey { name: pool_name(&report, &self.context.topology.pod_network())?, node: node.into() })
+    }
+
+    fn is_serving(&self, pool: &KuryrPortPool) -> bool {
+        !pool.is_terminating() && self.current_pool(&pool.spec.node_name) == Some(PoolKey::of(pool))
     }
 
     fn ledger<'p>(&self, pool: &'p KuryrPortPool) -> Ledger<'p> {
@@ -190,6 +196,7 @@ impl Ports<'_> {
                 let summary = self.pools.remember(&key, |memory| Summary {
                     ready: Some(ledger.count(Standing::Ready) + ledger.count(Standing::Unchecked)),
                     wanted: memory.wanted.or(pool.status.summary.wanted),
+                    ending: (!self.is_serving(&pool)).then_some(true),
                     in_use: Some(ledger.count(Standing::InUse)),
                     trouble: memory.trouble.as_ref().map(|(_, message)| message.clone()),
                 });

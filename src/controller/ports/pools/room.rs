@@ -46,7 +46,9 @@ impl Ports<'_> {
     fn ration(&self, change: impl FnOnce(&mut Rations)) -> (Option<usize>, bool) {
         let mut rations = lock(&self.pools.rations);
         change(&mut rations);
-        let new = rations.is_measured.then(|| share(rations.capacity, rations.pods, self.context.nodes.count()));
+        let new = rations
+            .is_measured
+            .then(|| share(rations.capacity, rations.pods, self.context.nodes.count(), rations.share));
         let old = std::mem::replace(&mut rations.share, new);
         if old != new && old.min(new) < Some(AMPLE) {
             rations.loads.keys().for_each(|key| self.pools.queue.push(key.clone()));

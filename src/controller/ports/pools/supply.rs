@@ -1,7 +1,10 @@
 //! The part of a pool's pass that calls Neutron: ports are created, adopted and deleted.
 
+use std::time::{Duration, Instant};
+
 use futures::future::try_join_all;
-use tracing::info;
+use kube::Resource;
+use tracing::{info, warn};
 
 use super::PoolKey;
 use crate::controller::ports::{Ports, Trouble};
@@ -10,29 +13,22 @@ use crate::model::neutron::{POD_DEVICE_OWNER, POOL_PORT_NAME, Port};
 use crate::model::pool::{KuryrPortPool, PoolPort, Swap, UNKNOWN_NAMESPACE};
 use crate::plan::pod_network::{binding, new_port};
 use crate::plan::pools::inspection::mark_of;
-use crate::plan::pools::ledger::{Ledger, Standing};
+use crate::plan::pools::ledger::{Ledger, Standing, retire};
 use crate::plan::pools::upkeep::Upkeep;
 
 /// Neutron deletes one at a time, and a pod that arrives meanwhile waits for the pass to end.
 const DELETIONS_PER_PASS: usize = 5;
+const DELETION_RETRY: Duration = Duration::from_secs(20);
 
 impl Ports<'_> {
     /// True if there are ports whose ACTIVE is still to come.
     pub(super) async fn supply(&self, key: &PoolKey, ledger: &Ledger<'_>, plan: &Upkeep) -> Result<bool, Trouble> {
         let pool = ledger.pool;
         if plan.check {
-            return self.check(&[ledger], |_, _, standing| standing == Standing::Unchecked).await.map(|()| false);
+            return self.check_for_waiting_pods(ledger).await.map(|()| false);
         }
         let awaits_active = self.note_active_ports(ledger).await?;
-        let deletions = &plan.delete[..plan.delete.len().min(DELETIONS_PER_PASS)];
-        for port in deletions.iter().map(|swap| &swap.port) {
-            self.context.neutron.delete_port(port).await?;
-            info!(%port, "Deleted port {port} of pool {key}");
-        }
-        self.swap(pool, deletions).await?;
-        if !deletions.is_empty() {
-            self.room_was_made();
-        }
+        self.delete_retired(key, pool, &plan.delete).await?;
         // Whatever exists is adopted before anything is made. A restart with full pools has no need to look.
         let doubted = self.pools.remember(key, |memory| memory.has_strays);
         if (plan.create > 0 || doubted) && self.adopt(key, ledger).await? {
@@ -42,6 +38,51 @@ impl Ports<'_> {
             self.grow(key, pool, plan.create).await?;
         }
         Ok(awaits_active)
+    }
+
+    async fn check_for_waiting_pods(&self, ledger: &Ledger<'_>) -> Result<(), Trouble> {
+        match self.check(&[ledger], |_, _, standing| standing == Standing::Unchecked).await {
+            // Ports that can never be checked must make way for new ones.
+            Err(Trouble::OpenStack(error)) if error.refusal().is_some() && !error.is_outage() => {
+                warn!("Retiring the used ports of pool {}, which cannot be checked. {error}", ledger.pool.name());
+                let unchecked = ledger.with(Standing::Unchecked).map(|(id, port)| retire(id, port));
+                self.swap(ledger.pool, &unchecked.collect::<Vec<_>>()).await
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// A port that Neutron will not delete, such as a trunk's parent, is set aside and holds nothing up.
+    async fn delete_retired(&self, key: &PoolKey, pool: &KuryrPortPool, retired: &[Swap]) -> Result<(), Trouble> {
+        let due: Vec<_> = self.pools.remember(key, |memory| {
+            memory.undeletable.retain(|_, refused| refused.elapsed() < DELETION_RETRY);
+            retired
+                .iter()
+                .filter(|swap| !memory.undeletable.contains_key(&swap.port))
+                .take(DELETIONS_PER_PASS)
+                .collect()
+        });
+        let mut deleted = Vec::new();
+        for swap in due {
+            let port = &swap.port;
+            match self.context.neutron.delete_port(port).await {
+                Ok(()) => {
+                    info!(%port, "Deleted port {port} of pool {key}");
+                    deleted.push(swap.clone());
+                }
+                Err(error) if error.refusal().is_some() && !error.is_outage() => {
+                    self.pools.remember(key, |memory| memory.undeletable.insert(port.clone(), Instant::now()));
+                    let message = format!("Retired port {port} cannot be deleted. {error} Remove what holds it.");
+                    self.context.events.warn(pool.object_ref(&()), "PortNotDeleted", message, None);
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+        self.swap(pool, &deleted).await?;
+        if !deleted.is_empty() {
+            self.room_was_made();
+        }
+        Ok(())
     }
 
     /// Without OVN, only Neutron can tell that the agent has set a port's firewall up.
