@@ -86,10 +86,10 @@ def pod_ports(uid: str | None = None) -> list[dict[str, Any]]:
 
 def leftovers(node: str) -> list[str]:
     """Every trace of a pod on the node: bridge ports, links and the daemon's record."""
-    return sh(
-        node,
-        "{ ovs-vsctl list-ports br-int; ls /sys/class/net /run/kuryr/{attachments,slots}; } | sed -nE '/^(tap|veth)/p'",
-    ).split()
+    everything = "ovs-vsctl list-ports br-int; ls /sys/class/net /run/kuryr/{attachments,slots}"
+    # Neutron's L3 agent names its links as we do.
+    others = sh(node, "ovs-vsctl --bare --columns name find interface 'external_ids:vm-uuid{!=}kuryr'").split()
+    return [name for name in sh(node, everything).split() if name.startswith(("tap", "veth")) and name not in others]
 
 
 def vm(*arguments: str) -> list[str]:
