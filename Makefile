@@ -9,6 +9,8 @@ CARGO := $(KEEP) tools/cargo
 VENV := target/venv
 PYTEST := $(KEEP) tools/test-in-lab $(VENV)/bin/pytest tests/e2e --verbose --durations=10 $(PYTEST_ARGS)
 
+# Cargo's name for how the programs are built.
+export PROFILE ?= release
 export PYTHONDONTWRITEBYTECODE := 1
 MAKEFLAGS += --no-print-directory
 
@@ -23,15 +25,15 @@ demo: root rust ## Boot a lab, install the packages on it and show pods talking 
 	@$(MAKE) -j2 lab-image deb
 	@tests/lab/demo
 
+# `test` packs the programs that the Rust tests have built, which spares it a second compilation of everything.
 test: root rust ## lint, test-unit and test-lab (root)
 	@tools/apt-install $(sort $(BUILD_PACKAGES) $(CHECK_PACKAGES) $(LAB_PACKAGES))
 	@$(MAKE) -j2 lab-image checks
-	@$(MAKE) test-lab
+	@$(MAKE) test-lab PROFILE=dev
 
 checks:
 	@$(MAKE) lint
 	@$(MAKE) test-unit
-	@$(MAKE) build
 
 lint: rust $(VENV)/installed ## Check the format and lint Rust, shell and Python
 	@tools/apt-install $(BUILD_PACKAGES) $(CHECK_PACKAGES)
