@@ -121,7 +121,7 @@ def test_f41_a_failed_add_leaves_nothing_and_the_retry_succeeds(pods, sandboxes,
     assert sandbox.pings(pods.start("other").addresses[0])
 
 
-@pytest.mark.parametrize("how", ["restart", "kill -s KILL"])
+@pytest.mark.parametrize("how", [pytest.param("restart", marks=pytest.mark.slow), "kill -s KILL"])
 def test_f41_an_add_outlives_the_daemon(pods, sandboxes, paused_ovn, how):
     sandbox = sandboxes()
     with ThreadPoolExecutor() as background:
@@ -155,11 +155,18 @@ def test_f41_late_calls_of_an_earlier_sandbox_do_not_disturb_the_current_one(pod
         assert current.add() == result
 
 
-def test_f41_a_sandbox_that_vanished_without_del_is_succeeded(pods, sandboxes):
+def test_f41_a_sandbox_that_vanished_without_del_is_succeeded(pods, sandboxes, undo):
+    """ovs-vswitchd is held up, so that it would find the old bridge port gone and the new one there in one step."""
     vanished, current = sandboxes(), sandboxes()
     vanished.add()
+    undo.callback(sh, "node1", "systemctl kill -s CONT ovs-vswitchd")
+    sh("node1", "systemctl kill -s STOP ovs-vswitchd")
     vanished.destroy()
-    current.add()
+    with ThreadPoolExecutor() as background:
+        adding = background.submit(current.add)
+        until(lambda: current.attempt("ip link show eth0").returncode == 0, "the new veth")
+        sh("node1", "systemctl kill -s CONT ovs-vswitchd")
+        adding.result()
     assert vanished.call("DEL") is None
     assert current.pings(pods.start("other").addresses[0])
 

@@ -87,6 +87,7 @@ impl Ovsdb {
     /// The row is always new: in an edited one, `ovn-installed` could be left over from before. `label` is
     /// one more entry of its `external_ids`, for people.
     pub async fn plug(&self, port: &Id, mac: Mac, bridge: &str, label: (&str, &str)) -> Result<String, Error> {
+        self.await_removals().await?;
         let tap = port.tap_name();
         let ids = json!([
             ["iface-id", port],
@@ -119,7 +120,22 @@ impl Ovsdb {
         };
         let removal = json!({"op": "mutate", "table": "Bridge", "where": [["ports", "includes", port_row]],
             "mutations": [["ports", "delete", port_row]]});
-        self.transact(vec![removal]).await.map(drop)
+        let receipt =
+            json!({"op": "mutate", "table": "Open_vSwitch", "where": [], "mutations": [["next_cfg", "+=", 1]]});
+        self.transact(vec![removal, receipt]).await.map(drop)
+    }
+
+    /// If ovs-vswitchd sees a name go and come back in one step, it keeps the device that it had open, which is dead.
+    ///
+    /// Our copy knows of every removal that has returned: the server sends a monitor's updates before a reply.
+    async fn await_removals(&self) -> Result<(), Error> {
+        let taken_in = async {
+            let asked = self.until(|switch| Some(switch.next_cfg)).await;
+            self.until(|switch| (switch.cur_cfg >= asked.min(switch.next_cfg)).then_some(())).await;
+        };
+        let stuck =
+            |_| Error("Open vSwitch takes in no changes. Check ovs-vswitchd and ovsdb-server on this node".into());
+        timeout(PATIENCE, taken_in).await.map_err(stuck)
     }
 
     /// Fails unless the port's link is on its bridge and in working order.

@@ -15,6 +15,9 @@ pub(super) const OUR_VM_UUID: &str = "kuryr";
 pub struct Switch {
     external_ids: Map,
     other_config: Map,
+    /// A client raises `next_cfg` with its change, and ovs-vswitchd copies it to `cur_cfg` when that has taken effect.
+    pub(super) next_cfg: i64,
+    pub(super) cur_cfg: i64,
     /// Each by its row's UUID.
     bridges: HashMap<String, Bridge>,
     interfaces: HashMap<String, Interface>,
@@ -44,7 +47,7 @@ pub struct Interface {
 impl Switch {
     pub(super) fn monitored_columns() -> Value {
         json!({
-            "Open_vSwitch": {"columns": ["external_ids", "other_config"]},
+            "Open_vSwitch": {"columns": ["external_ids", "other_config", "next_cfg", "cur_cfg"]},
             "Bridge": {"columns": ["name", "datapath_type", "external_ids"]},
             "Interface": {"columns": ["name", "external_ids", "ofport", "error"]},
         })
@@ -55,6 +58,7 @@ impl Switch {
         let rows = |table: &str| tables[table].as_object().into_iter().flatten();
         for row in rows("Open_vSwitch").filter_map(|(_, change)| change.get("new")) {
             (self.external_ids, self.other_config) = (map(&row["external_ids"]), map(&row["other_config"]));
+            [self.next_cfg, self.cur_cfg] = ["next_cfg", "cur_cfg"].map(|column| row[column].as_i64().unwrap_or(0));
         }
         for (uuid, change) in rows("Bridge") {
             let bridge = |row: &Value| Bridge {
