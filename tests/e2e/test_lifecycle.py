@@ -30,7 +30,7 @@ def test_f1_a_namesake_gets_its_own_port_while_the_nodes_watch_lags(pods, proxy,
         pods.delete("db-0")
 
 
-@pytest.mark.parametrize("force", [False, True], ids=["graceful", "forced"])
+@pytest.mark.parametrize("force", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["graceful", "forced"])
 def test_f2_add_ends_with_its_pod_and_a_late_port_is_released(pods, faults, undo, force):
     faults.inject({"service": "neutron", "match": "POST /v2.0/ports", "action": "delay", "seconds": 8})
     sandbox = Sandbox(undo, pods, "web", pods.create_without_sandbox("web"))
@@ -44,6 +44,7 @@ def test_f2_add_ends_with_its_pod_and_a_late_port_is_released(pods, faults, undo
     assert len(faults.requests("neutron POST")) == 1
 
 
+@pytest.mark.slow
 def test_f3_finished_pods_give_their_addresses_back(create, pods, configure):
     network = create("network", name="tiny")
     pool = [{"start": "10.7.0.2", "end": "10.7.0.3"}]
@@ -123,6 +124,7 @@ def test_an_unreadable_record_troubles_only_its_own_pod(pods):
     assert pods.start("web").addresses
 
 
+@pytest.mark.slow
 def test_a_pod_that_is_shutting_down_keeps_its_network(pods):
     spec = template()
     spec["containers"][0]["lifecycle"] = {"preStop": {"sleep": {"seconds": 8}}}

@@ -27,6 +27,7 @@ def test_f12_a_controller_killed_before_tagging_and_recording_leaves_one_port(po
     assert (pods.only_port("web")["id"], pods.only_port("web")["tags"]) == (port["id"], ["k8s"])
 
 
+@pytest.mark.slow
 def test_f12_a_create_that_succeeds_after_its_retry_leaves_one_port(pods, faults, configure):
     configure("control", faults.CONTROLLER_CONF + "timeout = 4")
     faults.inject({**CREATE, "action": "delay", "seconds": 10})
@@ -65,6 +66,7 @@ def test_f14_a_failed_binding_is_named_and_then_mended(pods, configure):
     assert pods.start("client", "node2").pings(server.addresses[0])
 
 
+@pytest.mark.slow
 def test_f14_a_port_that_stays_down_is_named_and_rebound(pods, faults, configure, undo):
     configure("node1", "[cni_daemon]\nvif_annotation_timeout = 20")
     undo.callback(sh, "node1", "systemctl kill -s CONT ovn-controller")
@@ -100,7 +102,7 @@ def test_a_pod_whose_port_was_deleted_gets_a_new_one_with_its_next_sandbox(pods)
 
 
 @pytest.mark.parametrize("seconds", [8, pytest.param(300, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("fault", ["refuse", "hang", "status"])
+@pytest.mark.parametrize("fault", ["refuse", *(pytest.param(it, marks=pytest.mark.slow) for it in ("hang", "status"))])
 def test_f15_an_outage_delays_new_pods_and_nothing_else(pods, faults, configure, fault, seconds):
     """Neutron fails for the whole time. Keystone is needed, and fails too, from a restart half way through."""
     configure("control", faults.CONTROLLER_CONF + "timeout = 3")
@@ -152,6 +154,7 @@ def test_an_exhausted_quota_is_named_and_raising_it_starts_the_pod(pods, undo):
     assert pods.running("web").addresses
 
 
+@pytest.mark.slow
 def test_a_user_who_may_not_bind_ports_is_told_which_role_it_needs(pods, configure, undo):
     user = keystone("users", "POST", {"user": {"name": "plain", "password": "plain", "domain_id": "default"}})["user"]
     undo.callback(keystone, f"users/{user['id']}", "DELETE")

@@ -201,6 +201,7 @@ def test_f10_a_deleted_nodes_pool_and_ports_go(pods, warm, undo):
     settle()
 
 
+@pytest.mark.slow
 def test_f11_idle_ports_leave_a_reserve_and_give_way_to_a_pod(create, pods, warm):
     network = small_subnet(create, 9)
     warm("ports_pool_min = 5\nports_pool_batch = 10\n[neutron_defaults]\npod_subnet = small")
@@ -247,7 +248,9 @@ INSERT INTO ports (id, project_id, network_id, mac_address, admin_state_up,
 """
 
 
-@pytest.mark.parametrize("change", ["none", "group", "floating IP"])
+@pytest.mark.parametrize(
+    "change", ["group", *(pytest.param(it, marks=pytest.mark.slow) for it in ("none", "floating IP"))]
+)
 def test_another_namespace_gets_a_used_port_only_once_it_is_checked(create, pods, proxy, warm, undo, change):
     one_port = "ports_pool_min = 1\nports_pool_max = 1\nports_pool_update_frequency = 600\n"
     warm(one_port + "[neutron_defaults]\npod_subnet = pod")
@@ -272,6 +275,7 @@ def test_another_namespace_gets_a_used_port_only_once_it_is_checked(create, pods
     elsewhere.delete("second")
 
 
+@pytest.mark.slow
 def test_a_port_that_cannot_be_deleted_holds_nothing_up(pods, warm):
     warm("ports_pool_min = 1\nports_pool_max = 1\nports_pool_batch = 1")
     pods.start("first")
@@ -287,6 +291,7 @@ def test_a_port_that_cannot_be_deleted_holds_nothing_up(pods, warm):
         neutron(f"trunks/{trunk}", "DELETE")
 
 
+@pytest.mark.slow
 def test_port_debug_names_a_port_after_its_pod_has_started_and_until_it_is_idle(pods, proxy, warm):
     warm("ports_pool_update_frequency = 1\n[kubernetes]\nport_debug = true\n[neutron_defaults]\nresource_tags = k8s")
     assert {(port["name"], *port["tags"]) for port in pod_ports()} == {("kuryr-pool-port", "k8s")}
@@ -297,6 +302,7 @@ def test_port_debug_names_a_port_after_its_pod_has_started_and_until_it_is_idle(
     until(lambda: neutron(f"ports/{port['id']}")["port"]["name"] == "kuryr-pool-port", "the name to be reset")
 
 
+@pytest.mark.slow
 def test_an_operator_fills_drains_and_resets(pods, warm):
     warm("ports_pool_max = 6\nports_pool_idle_time = 2")
     assert re.search(r"node2 +[56] +5 +0 +filled until", kuryrctl("fill --ports 5 --node node2"))

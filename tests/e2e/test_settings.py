@@ -53,6 +53,7 @@ def test_f45_an_ambiguous_name_lists_the_ids(create, configure):
     assert all(twin in CONTROLLER.log() for twin in twins)
 
 
+@pytest.mark.slow
 def test_names_are_looked_up_in_the_logins_project_first(create, pods, configure):
     (admin,) = keystone("projects?name=admin")["projects"]
     create("security_group", name="kuryr-sg", project_id=admin["id"])
@@ -116,6 +117,7 @@ def test_every_way_to_log_in_works_and_keeps_its_secret(pods, configure, undo, m
     assert not any(text in log for text in (secret, "gAAAAA", "eyJ"))
 
 
+@pytest.mark.slow
 def test_a_kubernetes_token_is_read_again_when_it_changes(pods, undo):
     good = sh("control", "cat /etc/kuryr/token")
     undo.callback(write, "control", "/etc/kuryr/token", good)

@@ -77,6 +77,7 @@ def test_ipv6_alone_with_tags_names_and_a_lower_mtu(pods, configure):
     assert port["project_id"] == ids()["PROJECT"]
 
 
+@pytest.mark.slow
 def test_a_subnets_routes_reach_the_pod(create, pods, configure):
     network = create("network", name="routed")
     routes = [{"destination": "172.16.0.0/12", "nexthop": "10.9.0.7"}]
@@ -92,6 +93,7 @@ def test_a_subnets_routes_reach_the_pod(create, pods, configure):
     }
 
 
+@pytest.mark.slow
 def test_tcp_works_on_a_userspace_bridge_without_tso(pods, undo):
     def set_tso(enabled):
         sh("node1", f"ovs-vsctl set open . other_config:userspace-tso-enable={enabled}; systemctl restart ovs-vswitchd")
@@ -104,7 +106,7 @@ def test_tcp_works_on_a_userspace_bridge_without_tso(pods, undo):
     assert all(map(client.echoes, server.addresses))
 
 
-@pytest.mark.parametrize("how", ["restart", "kill -s KILL"])
+@pytest.mark.parametrize("how", ["restart", pytest.param("kill -s KILL", marks=pytest.mark.slow)])
 def test_restarting_the_services_loses_no_packet(pods, how):
     server, client = pods.start("server"), pods.start("client", "node2")
     with RunningPing(client, server.addresses[0]):
