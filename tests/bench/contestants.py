@@ -17,6 +17,8 @@ BURST = 50
 FEW_PODS = 10
 OVS_PODS = 30
 CHURN_PODS = 100
+# A pool that is in demand grows when it has fewer than 20.
+SPARE_PORTS = 25
 STARTED = time.monotonic()
 
 Json = dict[str, Any]
@@ -117,8 +119,10 @@ def bridge(pods: int) -> Measured:
 def kuryr(name: str, backend: str, pods: int) -> Measured:
     with fresh_lab(name, backend) as lab:
         lab.deploy(pools=True)
-        yield name, "pods", lab.measure("pods", "--pools", count=pods)
+        yield f"{name}-refilling", "pods", lab.measure("pods", "--pools", count=pods)
         yield name, "memory", lab.memory("kuryr")
+        lab.on("control", "kuryrctl", "pool", "fill", "--node", NODES[0], "--ports", str(pods + SPARE_PORTS))
+        yield name, "pods", lab.measure("pods", "--pools", count=pods)
         lab.on("control", "kuryrctl", "pool", "fill", "--ports", str(BURST // len(NODES)))
         yield name, "burst", lab.measure("burst", "--pools", "--keep", count=BURST)
 

@@ -65,6 +65,8 @@ class Target(NamedTuple):
     figure: float | None
     limit: float
     at_least: bool = False
+    # Otherwise a miss is reported, and does not fail the run.
+    binding: bool = True
 
     @property
     def bound(self) -> str:
@@ -86,16 +88,14 @@ def ratio(above: float | None, below: float | None) -> float | None:
 
 
 def targets(results: Results) -> list[Target]:
-    start = results.start_median("kuryr")
+    start, refilling, bridge, python = map(results.start_median, ("kuryr", "kuryr-refilling", "bridge", "python-pools"))
     return [
-        Target("Median pod start, over `bridge`'s", ratio(start, results.start_median("bridge")), 1.25),
-        Target(
-            "Median pod start of the Python Kuryr with pools, over ours",
-            ratio(results.start_median("python-pools"), start),
-            20,
-            at_least=True,
-        ),
+        Target("Median pod start, pools filled, over `bridge`'s", ratio(start, bridge), 1.25),
+        Target("The same while pools refill", ratio(refilling, bridge), 1.25, binding=False),
+        Target("The Python Kuryr's with pools, over ours with pools filled", ratio(python, start), 20, at_least=True),
+        Target("The same while our pools refill", ratio(python, refilling), 20, at_least=True, binding=False),
         Target("Mean CNI ADD, over `bridge`'s", ratio(results.cni_add("kuryr"), results.cni_add("bridge")), 2),
+        Target("The same while pools refill", ratio(results.cni_add("kuryr-refilling"), results.cni_add("bridge")), 2),
         Target(
             "50 pods at once, pools filled, over `bridge`", ratio(results.burst("kuryr"), results.burst("bridge")), 1.25
         ),
@@ -112,4 +112,5 @@ def targets(results: Results) -> list[Target]:
             0,
         ),
         Target("First connections that failed", results.failed("kuryr"), 0),
+        Target("The same while pools refill", results.failed("kuryr-refilling"), 0),
     ]

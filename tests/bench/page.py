@@ -10,7 +10,9 @@ from figures import Results, ratio, targets
 NAMES = {
     "bridge": "bridge plugin",
     "kuryr": "Kuryr",
+    "kuryr-refilling": "Kuryr, refilling",
     "kuryr-ovs": "Kuryr, ML2/OVS",
+    "kuryr-ovs-refilling": "Kuryr, ML2/OVS, refilling",
     "noop": "Kuryr, no pools",
     "python-pools": "Python Kuryr, pools",
     "python": "Python Kuryr, no pools",
@@ -49,7 +51,7 @@ def comparison(results: Results) -> str:
 
 def chart(results: Results) -> str:
     medians = {name: median for name in NAMES if (median := results.start_median(name))}
-    width, left, longest, top, step = 720, 200, 430, 56, 34
+    width, left, longest, top, step = 740, 220, 430, 56, 34
     height = top + step * len(medians) + 12
     lines = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}"'
