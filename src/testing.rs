@@ -20,6 +20,11 @@ pub const PYTHON_KURYRPORT: &str = include_str!("../tests/fixtures/python-kuryrp
 
 pub const STORED_POOL: &str = include_str!("../tests/fixtures/kuryrportpool.json");
 
+pub const STORED_NODE: &str = include_str!("../tests/fixtures/kuryrnode.json");
+pub const STORED_BALANCER: &str = include_str!("../tests/fixtures/kuryrloadbalancer.json");
+/// In the Python Kuryr's format.
+pub const PYTHON_BALANCER: &str = include_str!("../tests/fixtures/python-kuryrloadbalancer.json");
+
 pub fn seeded() -> Config {
     Config { rng_seed: RngSeed::Fixed(0x6b75_7279), failure_persistence: None, cases: 512, ..Config::default() }
 }

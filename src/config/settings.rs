@@ -171,9 +171,29 @@ pub struct Pools {
 
 #[derive(Clone, Debug)]
 pub struct Services {
+    /// Services are to get load balancers.
+    pub enabled: bool,
     /// None, one or two.
     pub subnets: Located<Vec<String>>,
     pub external_network: Located<Option<String>>,
+    pub external_subnet: Located<Option<String>>,
+    pub connect_nodes: bool,
+    pub use_kube_proxy: bool,
+    pub balancers: Balancers,
+}
+
+#[derive(Clone, Debug)]
+pub struct Balancers {
+    /// `None`: whichever suits the cloud, as with `algorithm`.
+    pub provider: Located<Option<String>>,
+    pub algorithm: Located<Option<&'static str>>,
+    pub members_on_own_subnet: bool,
+    /// In milliseconds, as is `member_timeout`.
+    pub client_timeout: Option<u32>,
+    pub member_timeout: Option<u32>,
+    pub require_class: bool,
+    pub patience: Duration,
+    pub drift_interval: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

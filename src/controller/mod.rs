@@ -1,5 +1,6 @@
-//! `kuryr-controller`: makes Neutron match Kubernetes. The only holder of OpenStack credentials.
+//! `kuryr-controller`: makes Neutron and Octavia match Kubernetes. The only holder of OpenStack credentials.
 
+mod balancers;
 mod ports;
 mod queue;
 mod topology;
@@ -8,23 +9,27 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::StreamExt;
 use kube::api::ObjectMeta;
 use kube::runtime::watcher;
 use serde::Deserialize;
-use tracing::info;
+use tracing::{info, warn};
 
+use self::balancers::Balancers;
 use self::ports::Ports;
 use self::topology::Topology;
 use crate::config::{ControllerSettings, Located, Logging, Problem};
 use crate::kubernetes::{self, Cache, Cluster, Events, manifests};
+use crate::model::kuryr_balancer::KuryrLoadBalancer;
 use crate::model::kuryr_node::KuryrNode;
 use crate::model::kuryr_port::KuryrPort;
 use crate::model::pod::Pod;
 use crate::model::pool::KuryrPortPool;
 use crate::model::{ObjectKey, api_resource};
-use crate::openstack::{Neutron, Session};
+use crate::openstack::{Neutron, Octavia, Session};
 use crate::runtime::{Backoff, Failure, Health, Process, Service};
+
+/// Pods go on without the KuryrLoadBalancers if those cannot be listed, as before new RBAC has been applied.
+const BALANCERS_PATIENCE: Duration = Duration::from_secs(5);
 
 /// What every reconciler shares.
 struct Context {
@@ -33,6 +38,7 @@ struct Context {
     cluster_id: String,
     cluster: Cluster,
     neutron: Neutron,
+    octavia: Octavia,
     events: Events,
     topology: Topology,
     pods: Cache<Pod>,
@@ -40,6 +46,7 @@ struct Context {
     nodes: Cache<KuryrNode>,
     /// By node, as the records are.
     pools: Cache<KuryrPortPool>,
+    balancers: Cache<KuryrLoadBalancer>,
 }
 
 impl Service for ControllerSettings {
@@ -56,30 +63,32 @@ impl Service for ControllerSettings {
     async fn run(self, Process { health, stopping }: Process) -> Result<(), Failure> {
         let Some(context) = stopping.run_until_cancelled(Context::gather(self, &health)).await else { return Ok(()) };
         let context = &context?;
-        let ports = &Ports::new(context);
+        let (ports, balancers) = (&Ports::new(context), &Balancers::new(context));
         let filled = || async {
             tokio::join!(
                 context.pods.filled(),
                 context.records.filled(),
                 context.nodes.filled(),
                 context.pools.filled()
-            )
+            );
+            let _ = tokio::time::timeout(BALANCERS_PATIENCE, context.balancers.filled()).await;
         };
         // Nothing is decided on half a view: a record whose pod is not listed yet would look abandoned.
         let reconcile = async {
             if stopping.run_until_cancelled(filled()).await.is_some() {
-                ports.work(&stopping).await;
+                tokio::join!(ports.work(&stopping), balancers.work(&stopping));
             }
         };
         let background = async {
             filled().await;
             info!("Serving cluster {}", context.cluster_id);
-            tokio::join!(context.summarize(&health), ports.tend(), context.topology.advise(context)).0
+            tokio::join!(context.summarize(&health, balancers), ports.tend(), context.topology.advise(context)).0
         };
         tokio::select! {
             () = reconcile => Ok(()),
             never = background => match never {},
             never = context.watch(&health, ports) => match never {},
+            never = context.watch_services(&health, ports, balancers) => match never {},
             never = context.topology.follow(context, &health) => match never {},
         }
     }
@@ -101,6 +110,8 @@ impl Context {
             records: Cache::<KuryrPort>::new("The watch of KuryrPorts").grouped_by(|record| &record.spec.pod_node_name),
             pools: Cache::<KuryrPortPool>::new("The watch of KuryrPortPools").grouped_by(|pool| &pool.spec.node_name),
             nodes: Cache::new("The watch of KuryrNodes"),
+            balancers: Cache::new("The watch of KuryrLoadBalancers"),
+            octavia: Octavia::new(session),
             settings,
             cluster_id,
             cluster,
@@ -119,11 +130,32 @@ impl Context {
         }
     }
 
-    async fn summarize(&self, health: &Health) -> Infallible {
-        let mut changes = futures::stream::select(self.records.changes(), self.nodes.changes()).boxed();
+    async fn watch_services(&self, health: &Health, ports: &Ports<'_>, balancers: &Balancers<'_>) -> Infallible {
+        let changed = |record: &KuryrLoadBalancer| {
+            ports.balancer_changed(record);
+            balancers.record_changed(record);
+        };
+        tokio::select! {
+            never = self.balancers.follow(&self.cluster, watcher::Config::default(), health, changed) => never,
+            never = balancers.watch(health) => never,
+        }
+    }
+
+    /// Trouble with Services is told here and not as ill health, since pods do not depend on them.
+    async fn summarize(&self, health: &Health, balancers: &Balancers<'_>) -> Infallible {
+        let mut told = None;
         loop {
-            changes.next().await;
-            health.serving(format!("Serving {} pods on {} nodes", self.records.count(), self.nodes.count()));
+            let (pods, nodes, verdict) = (self.records.count(), self.nodes.count(), balancers.verdict());
+            let summary = format!("Serving {pods} pods on {nodes} nodes");
+            health.serving(match (&verdict, self.balancers.count()) {
+                (Some(verdict), _) => format!("{summary}. {verdict}"),
+                (None, 0) => summary,
+                (None, services) => format!("{summary}, and {services} Services"),
+            });
+            if verdict != told {
+                verdict.iter().for_each(|verdict| warn!("{verdict}"));
+                told = verdict;
+            }
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
     }

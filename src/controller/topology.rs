@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use futures::future::try_join_all;
 use ipnet::IpNet;
 use kube::api::ObjectMeta;
 use serde::Deserialize;
@@ -13,7 +14,7 @@ use tracing::{debug, info, warn};
 
 use super::Context;
 use crate::config::{ControllerSettings, Place, Pods, Problem};
-use crate::kubernetes::Cluster;
+use crate::kubernetes::{self, Cluster};
 use crate::model::neutron::{Named, Network, Router, SecurityGroup, Subnet};
 use crate::model::pod_network::PodNetwork;
 use crate::model::pool::KuryrPortPool;
@@ -175,28 +176,45 @@ impl Topology {
     /// Warns, once, about settings that are wrong but that pods can do without.
     pub async fn advise(&self, context: &Context) {
         let (pods, services) = (&context.settings.pods, &context.settings.services);
-        let known = self.pod_network();
-        let finder = Finder { neutron: &context.neutron, project: known.project.as_ref() };
         let tell = |finding: Result<Option<Problem>, Error>| match finding {
             Ok(None) => {}
             Ok(Some(problem)) | Err(Error::Config(problem)) => warn!("{problem}"),
             Err(error) => warn!("A setting could not be checked. {error}"),
         };
-        tell(Ok(plan::check_mtu(&pods.mtu_limit, &known)));
+        tell(Ok(plan::check_mtu(&pods.mtu_limit, &self.pod_network())));
         if let Some(reference) = &pods.router.value {
-            tell(finder.find::<Router>(reference, &pods.router.place).await.map(|_| None));
+            tell(context.find::<Router>(reference, &pods.router.place).await.map(|_| None));
         }
         if let Some(reference) = &services.external_network.value {
             let place = &services.external_network.place;
-            tell(finder.find::<Network>(reference, place).await.map(|network| plan::check_external(&network, place)));
+            tell(context.find::<Network>(reference, place).await.map(|network| plan::check_external(&network, place)));
         }
-        let ranges = context.cluster.list::<ServiceCidr>().await;
-        // Kubernetes before 1.33 does not publish its range.
+        let ranges = context.published_service_ranges().await;
         let ranges = ranges.inspect_err(|error| debug!("The Service range is unknown. {error}")).unwrap_or_default();
-        let ranges: Vec<_> = ranges.into_iter().flat_map(|range| range.spec.cidrs).collect();
         for reference in &services.subnets.value {
             let place = &services.subnets.place;
-            tell(finder.find(reference, place).await.map(|subnet| plan::check_service_range(&subnet, &ranges, place)));
+            tell(context.find(reference, place).await.map(|subnet| plan::check_service_range(&subnet, &ranges, place)));
+        }
+    }
+}
+
+impl Context {
+    /// The resource that the option at `place` names.
+    pub(super) async fn find<T: Named>(&self, reference: &str, place: &Place) -> Result<T, Error> {
+        let network = self.topology.pod_network();
+        Finder { neutron: &self.neutron, project: network.project.as_ref() }.find(reference, place).await
+    }
+
+    pub(super) async fn service_subnets(&self) -> Result<Vec<Subnet>, Error> {
+        let option = &self.settings.services.subnets;
+        try_join_all(option.value.iter().map(|reference| self.find(reference, &option.place))).await
+    }
+
+    /// Kubernetes before 1.33 publishes none.
+    pub(super) async fn published_service_ranges(&self) -> Result<Vec<IpNet>, kubernetes::Error> {
+        match self.cluster.list::<ServiceCidr>().await {
+            Err(kubernetes::Error::NotFound(_)) => Ok(Vec::new()),
+            listed => Ok(IpNet::aggregate(&listed?.into_iter().flat_map(|range| range.spec.cidrs).collect())),
         }
     }
 }

@@ -182,6 +182,11 @@ impl Adding<'_> {
         attachments.write(&attachment)?;
         attachment.wiring.routes =
             veth::attach(self.netns.clone(), name, wiring.clone(), source, software_checksums).await?;
+        let service_routes = self.daemon.pod_routes();
+        if !service_routes.is_empty() {
+            veth::set_service_routes(self.netns.clone(), attachment.key.interface.clone(), service_routes.clone())
+                .await?;
+        }
         let row = match parked_row {
             Some(row) => row,
             None => {
@@ -191,6 +196,9 @@ impl Adding<'_> {
         self.await_traffic(&row, offer).await?;
         attachment.complete = true;
         attachments.write(&attachment)?;
+        if service_routes != self.daemon.pod_routes() {
+            self.daemon.pod_routes_outdated.notify_one();
+        }
         Ok(attachment)
     }
 

@@ -12,43 +12,57 @@ use crate::runtime::replace_file;
 
 const FILE_NAME: &str = "10-kuryr.conflist";
 
+/// Where runtimes look for plugins.
+const PLUGIN_DIRS: [&str; 2] = ["/opt/cni/bin", "/usr/lib/cni"];
+
 /// A runtime that knows `cniVersions` picks the newest that it can; an older one takes `cniVersion`.
-fn content(run_dir: &Path) -> String {
+fn content(run_dir: &Path, with_portmap: bool) -> String {
     let mut plugin = json!({"type": PLUGIN_TYPE});
     if run_dir != Path::new(DEFAULT_RUN_DIR) {
         plugin["run_dir"] = run_dir.to_string_lossy().into();
     }
     // The package removes the file that has `kuryr_generated`, and no other.
-    let list = json!({
-        "cniVersion": "1.0.0", "cniVersions": ["1.0.0", "1.1.0"], "name": "kuryr", "plugins": [plugin],
-        "kuryr_generated": true,
-    });
+    let mut list = json!({"cniVersion": "1.0.0", "name": "kuryr", "plugins": [plugin], "kuryr_generated": true});
+    if with_portmap {
+        // Its common versions stop at CNI 1.0.0. Our own table translates the source.
+        list["plugins"] = json!([plugin, {"type": "portmap", "capabilities": {"portMappings": true}, "snat": false}]);
+    } else {
+        list["cniVersions"] = json!(["1.0.0", "1.1.0"]);
+    }
     format!("{list:#}\n")
 }
 
-/// Whether we wrote this, for another `run_dir`, and nobody has edited it.
-fn is_outdated(text: &str, run_dir: &Path) -> bool {
+/// Whether we wrote this, for other circumstances, and nobody has edited it.
+fn is_outdated(text: &str, wanted: &str) -> bool {
     let parsed: serde_json::Value = text.parse().unwrap_or_default();
     let written_for = Path::new(parsed["plugins"][0]["run_dir"].as_str().unwrap_or(DEFAULT_RUN_DIR));
-    written_for != run_dir && text == content(written_for)
+    text != wanted && [false, true].iter().any(|with_portmap| text == content(written_for, *with_portmap))
+}
+
+/// A chain that names a missing plugin fails every pod, and we are not told where the runtime looks. So portmap must
+/// be in every directory that has the plugin that all runtimes come with.
+pub fn has_portmap() -> bool {
+    let has = |directory: &&str, plugin| Path::new(directory).join(plugin).exists();
+    let candidates: Vec<_> = PLUGIN_DIRS.iter().filter(|directory| has(directory, "loopback")).collect();
+    !candidates.is_empty() && candidates.iter().all(|directory| has(directory, "portmap"))
 }
 
 /// Writes our file, unless it or an operator's own is there.
-pub fn install(directory: &Located<Option<PathBuf>>, run_dir: &Path) -> Result<(), Problem> {
+pub fn install(directory: &Located<Option<PathBuf>>, run_dir: &Path, with_portmap: bool) -> Result<(), Problem> {
     let Located { value: Some(directory), place } = directory else { return Ok(()) };
-    let ours = directory.join(FILE_NAME);
+    let (ours, wanted) = (directory.join(FILE_NAME), content(run_dir, with_portmap));
     let is_read =
         |path: &PathBuf| path.extension().is_some_and(|end| end == "conf" || end == "conflist" || end == "json");
     let mut present: Vec<_> =
         fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path()).filter(is_read).collect();
     let names_us =
         |path: &&PathBuf| **path == ours || fs::read_to_string(path).is_ok_and(|text| text.contains(PLUGIN_TYPE));
-    let is_ours_outdated = fs::read_to_string(&ours).is_ok_and(|text| is_outdated(&text, run_dir));
+    let is_ours_outdated = fs::read_to_string(&ours).is_ok_and(|text| is_outdated(&text, &wanted));
     present.sort();
     let used = match present.iter().filter(names_us).find(|path| **path != ours || !is_ours_outdated) {
         Some(existing) => existing,
         None => {
-            let written = fs::create_dir_all(directory).and_then(|()| replace_file(&ours, content(run_dir).as_bytes()));
+            let written = fs::create_dir_all(directory).and_then(|()| replace_file(&ours, wanted.as_bytes()));
             written.map_err(|error| {
                 let cure = "Let the daemon write there, or write a CNI configuration yourself";
                 place.problem(format!("cannot write {}: {error}", ours.display()), cure)
@@ -72,7 +86,7 @@ mod tests {
     fn files_after_install(before: &[(&str, &str)], run_dir: &str) -> Vec<(String, String)> {
         let directory = tempfile::tempdir().unwrap();
         before.iter().for_each(|(name, text)| fs::write(directory.path().join(name), text).unwrap());
-        install(&located(Some(directory.path().into())), Path::new(run_dir)).unwrap();
+        install(&located(Some(directory.path().into())), Path::new(run_dir), false).unwrap();
         let read =
             |entry: fs::DirEntry| (entry.file_name().into_string().unwrap(), fs::read_to_string(entry.path()).unwrap());
         let mut files: Vec<_> = fs::read_dir(directory.path()).unwrap().flatten().map(read).collect();
@@ -89,9 +103,9 @@ mod tests {
     }
 
     #[test]
-    fn our_own_file_follows_the_run_dir() {
-        let files = files_after_install(&[(FILE_NAME, &content(Path::new(DEFAULT_RUN_DIR)))], "/run/other");
-        assert_eq!(files, [(FILE_NAME.into(), content(Path::new("/run/other")))]);
+    fn our_own_file_follows_the_run_dir_and_the_chain() {
+        let files = files_after_install(&[(FILE_NAME, &content(Path::new(DEFAULT_RUN_DIR), true))], "/run/other");
+        assert_eq!(files, [(FILE_NAME.into(), content(Path::new("/run/other"), false))]);
     }
 
     #[test]

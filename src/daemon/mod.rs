@@ -7,7 +7,9 @@ mod record;
 mod report;
 mod server;
 mod turns;
+mod udp_flows;
 mod unplug;
+mod uplink;
 mod warm;
 
 use std::convert::Infallible;
@@ -18,7 +20,7 @@ use std::time::Duration;
 use kube::runtime::watcher;
 use tokio::sync::Notify;
 use tokio::time::sleep;
-use tracing::info;
+use tracing::{info, warn};
 
 use self::record::Record;
 use self::server::Server;
@@ -26,7 +28,10 @@ use self::turns::Turns;
 use crate::config::{DaemonSettings, Located, Logging, Origin};
 use crate::datapath::ovsdb::{Ovsdb, Switch};
 use crate::kubernetes::{Cache, Cluster, Events};
+use crate::model::ObjectKey;
 use crate::model::attachment::{Attachment, AttachmentKey, Slot};
+use crate::model::kuryr_balancer::{KuryrLoadBalancer, NODES_LABEL};
+use crate::model::kuryr_node::KuryrNode;
 use crate::model::kuryr_port::{KuryrPort, NODE_LABEL, node_label};
 use crate::model::pool::KuryrPortPool;
 use crate::runtime::{Failure, Health, Process, Service};
@@ -38,11 +43,17 @@ struct Daemon {
     /// The KuryrPorts of this node's pods.
     ports: Cache<KuryrPort>,
     pools: Cache<KuryrPortPool>,
+    /// This node's alone.
+    nodes: Cache<KuryrNode>,
+    /// Those that nodes have work for.
+    balancers: Cache<KuryrLoadBalancer>,
     ovsdb: Ovsdb,
     attachments: Record<Attachment>,
     slots: Record<Slot>,
     /// An ADD or DEL is done with a link, so its pool may have work for it.
     link_freed: Notify,
+    /// The routes to kube-proxy changed during an ADD.
+    pod_routes_outdated: Notify,
     /// Until the controller knows our name in Neutron, it may bind ports to a wrong one.
     has_reported: AtomicBool,
     /// Whoever needs both takes the sandbox's turn first.
@@ -70,6 +81,9 @@ impl Service for DaemonSettings {
             attachments: Record::open(&self.run_dir)?,
             slots: Record::open(&self.run_dir)?,
             link_freed: Notify::new(),
+            pod_routes_outdated: Notify::new(),
+            nodes: Cache::new("The watch of this node's KuryrNode"),
+            balancers: Cache::new("The watch of KuryrLoadBalancers"),
             pools: Cache::new("The watch of KuryrPortPools"),
             events: Events::start(&cluster, self.kubernetes.use_events, Self::NAME, Some(&self.node_name.value)),
             ports: Cache::new("The watch of KuryrPorts"),
@@ -82,10 +96,16 @@ impl Service for DaemonSettings {
         });
         let here = format!("{NODE_LABEL}={}", node_label(&daemon.settings.node_name.value));
         let here = watcher::Config::default().labels(&here);
+        let own = watcher::Config::default().fields(&format!("metadata.name={}", daemon.settings.node_name.value));
+        let for_nodes = watcher::Config::default().labels(&format!("{NODES_LABEL}=true"));
         tokio::select! {
             () = server.serve(&daemon, &stopping) => Ok(()),
             never = daemon.ports.follow(&daemon.cluster, here.clone(), &health, |_| ()) => match never {},
             never = daemon.pools.follow(&daemon.cluster, here, &health, |_| ()) => match never {},
+            never = daemon.nodes.follow(&daemon.cluster, own, &health, |_| ()) => match never {},
+            never = daemon.balancers.follow(&daemon.cluster, for_nodes, &health, |_| ()) => match never {},
+            never = daemon.keep_uplink() => match never {},
+            never = daemon.keep_udp_flows_fresh() => match never {},
             never = daemon.keep_warm(&health) => match never {},
             never = daemon.keep_reporting(&health) => match never {},
             never = daemon.keep_tidy() => match never {},
@@ -95,6 +115,14 @@ impl Service for DaemonSettings {
 }
 
 impl Daemon {
+    fn node_key(&self) -> ObjectKey {
+        ObjectKey::cluster_wide(&self.settings.node_name.value)
+    }
+
+    fn own_node(&self) -> Option<Arc<KuryrNode>> {
+        self.nodes.get(&self.node_key())
+    }
+
     /// The bridge that we expect pods on. Each port names its own.
     fn bridge<'a>(&'a self, switch: &'a Switch) -> &'a str {
         let option = &self.settings.bridge;
@@ -122,16 +150,31 @@ impl Daemon {
 
     /// Tells systemd how we are, and the container runtime, once we can serve, that we exist.
     async fn announce(&self, health: &Health) -> Infallible {
-        let (node, mut announced) = (&self.settings.node_name.value, false);
+        let (node, mut announced, mut written_for) = (&self.settings.node_name.value, false, None);
         loop {
             health.note("The bridge", self.missing_bridge());
-            if !announced && self.has_reported.load(Ordering::Relaxed) && self.obstacle().is_none() {
-                let installed = cni_conf::install(&self.settings.cni_conf_dir, &self.settings.run_dir.value);
-                announced = installed.is_ok();
-                health.note("Writing the CNI configuration", installed.err());
-                if announced {
-                    info!("Serving node {node}");
+            // Without the node's own port, what portmap translates would have no way to the pod.
+            let wants_portmap = self.own_node().map(|node| node.spec.uplink.is_some());
+            let chain = wants_portmap.map(|wanted| wanted.then(cni_conf::has_portmap));
+            if chain.is_some()
+                && chain != written_for
+                && self.has_reported.load(Ordering::Relaxed)
+                && self.obstacle().is_none()
+            {
+                let (directory, run_dir) = (&self.settings.cni_conf_dir, &self.settings.run_dir.value);
+                let installed = cni_conf::install(directory, run_dir, chain == Some(Some(true)));
+                if installed.is_ok() {
+                    written_for = chain;
+                    if chain == Some(Some(false)) {
+                        warn!(
+                            "hostPort has no effect on this node. Install the portmap plugin beside the loopback plugin."
+                        );
+                    }
+                    if !std::mem::replace(&mut announced, true) {
+                        info!("Serving node {node}");
+                    }
                 }
+                health.note("Writing the CNI configuration", installed.err());
             }
             if announced {
                 health.serving(format!("Serving {} pods on node {node}", self.attachments.count()));

@@ -6,69 +6,60 @@ use std::sync::atomic::Ordering;
 use futures::StreamExt;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::ObjectMeta;
-use kube::runtime::watcher;
 use tracing::info;
 
 use super::Daemon;
 use crate::datapath::ovsdb::Switch;
-use crate::kubernetes::{Cache, Error};
+use crate::kubernetes::Error;
 use crate::model::ObjectKey;
-use crate::model::kuryr_node::{KuryrNode, KuryrNodeStatus, Node, OVN, OVS_AGENT};
+use crate::model::kuryr_node::{HostReport, KuryrNode, Node, OVN, OVS_AGENT};
 use crate::runtime::{Backoff, Health};
 
 impl Daemon {
     pub(super) async fn keep_reporting(&self, health: &Health) -> Infallible {
-        let reports = Cache::<KuryrNode>::new("The watch of this node's KuryrNode");
-        let key = ObjectKey::cluster_wide(&self.settings.node_name.value);
-        let ours = watcher::Config::default().fields(&format!("metadata.name={}", key.name));
-        let report = async {
-            reports.filled().await;
-            let (mut changes, mut backoff) = (reports.changes().boxed(), Backoff::default());
-            loop {
-                let wanted = self.ovsdb.until(|switch| Some(self.status(switch))).await;
-                let outcome = self.report(&reports, &key, &wanted).await;
-                health.note("Reporting this node", outcome.as_ref().err());
-                if outcome.is_err() {
-                    backoff.sleep().await;
-                    continue;
-                }
-                self.has_reported.store(true, Ordering::Relaxed);
-                backoff = Backoff::default();
-                tokio::select! {
-                    _ = changes.next() => {}
-                    () = self.ovsdb.until(|switch| (self.status(switch) != wanted).then_some(())) => {}
-                }
+        self.nodes.filled().await;
+        let (mut changes, mut backoff) = (self.nodes.changes().boxed(), Backoff::default());
+        loop {
+            let wanted = self.ovsdb.until(|switch| Some(self.status(switch))).await;
+            let outcome = self.report(&wanted).await;
+            health.note("Reporting this node", outcome.as_ref().err());
+            if outcome.is_err() {
+                backoff.sleep().await;
+                continue;
             }
-        };
-        tokio::select! {
-            never = reports.follow(&self.cluster, ours, health, |_| ()) => never,
-            never = report => never,
+            self.has_reported.store(true, Ordering::Relaxed);
+            backoff = Backoff::default();
+            tokio::select! {
+                _ = changes.next() => {}
+                () = self.ovsdb.until(|switch| (self.status(switch) != wanted).then_some(())) => {}
+            }
         }
     }
 
-    fn status(&self, switch: &Switch) -> KuryrNodeStatus {
+    fn status(&self, switch: &Switch) -> HostReport {
         // Open vSwitch records a name whatever the back end, but only OVN goes by it. The agent takes the host's.
         let detected = || match switch.ovn_hostname().filter(|_| switch.runs_ovn()) {
             Some(name) => name.into(),
             None => nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
         };
-        KuryrNodeStatus {
+        HostReport {
             neutron_host: self.settings.neutron_host.value.clone().unwrap_or_else(detected),
             backend: if switch.runs_ovn() { OVN } else { OVS_AGENT }.into(),
             version: env!("CARGO_PKG_VERSION").into(),
         }
     }
 
-    async fn report(&self, reports: &Cache<KuryrNode>, key: &ObjectKey, wanted: &KuryrNodeStatus) -> Result<(), Error> {
-        match reports.get(key) {
-            Some(report) if report.status == *wanted => return Ok(()),
+    async fn report(&self, wanted: &HostReport) -> Result<(), Error> {
+        let key = &self.node_key();
+        match self.own_node() {
+            Some(node) if node.status.host == *wanted => return Ok(()),
             Some(_) => {}
             None => match self.cluster.create(&self.empty_report(key).await?).await {
                 Ok(_) | Err(Error::Conflict(_)) => {}
                 Err(error) => return Err(error),
             },
         }
-        reports.catch_up_with(&self.cluster.set_status(key, wanted).await?).await;
+        self.nodes.catch_up_with(&self.cluster.set_status(key, wanted).await?).await;
         info!("Node {key} is host {} to Neutron", wanted.neutron_host);
         Ok(())
     }
@@ -82,6 +73,6 @@ impl Daemon {
         let owner = OwnerReference { api_version: "v1".into(), kind: "Node".into(), name, uid, ..Default::default() };
         let metadata =
             ObjectMeta { name: Some(key.name.clone()), owner_references: Some(vec![owner]), ..Default::default() };
-        Ok(KuryrNode { metadata, status: KuryrNodeStatus::default() })
+        Ok(KuryrNode { metadata, ..KuryrNode::default() })
     }
 }

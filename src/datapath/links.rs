@@ -1,22 +1,18 @@
-//! Links, addresses and routes of one namespace, over netlink.
+//! Links and addresses of one namespace, over netlink.
 
 use std::io;
-use std::net::IpAddr;
 
 use futures::TryStreamExt;
 use ipnet::IpNet;
 use nix::errno::Errno;
-use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags};
 use rtnetlink::packet_route::link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkMessage};
-use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteScope};
-use rtnetlink::{Handle, LinkUnspec, RouteMessageBuilder};
+use rtnetlink::{Handle, LinkUnspec};
 
 use super::netns::Throwaway;
 use super::{Doing, Error};
-use crate::model::vif::Route;
 
-pub struct Links(Handle);
+pub struct Links(pub(super) Handle);
 
 pub struct Link {
     pub index: u32,
@@ -25,7 +21,7 @@ pub struct Link {
     pub mtu: Option<u32>,
 }
 
-fn plain(error: rtnetlink::Error) -> io::Error {
+pub(super) fn plain(error: rtnetlink::Error) -> io::Error {
     match error {
         rtnetlink::Error::NetlinkError(message) => message.to_io(),
         other => io::Error::other(other),
@@ -33,7 +29,7 @@ fn plain(error: rtnetlink::Error) -> io::Error {
 }
 
 /// `None` if the kernel answered `harmless`.
-fn unless<T>(harmless: Errno, outcome: Result<T, rtnetlink::Error>) -> io::Result<Option<T>> {
+pub(super) fn unless<T>(harmless: Errno, outcome: Result<T, rtnetlink::Error>) -> io::Result<Option<T>> {
     match outcome.map_err(plain) {
         Err(error) if error.raw_os_error() == Some(harmless as i32) => Ok(None),
         outcome => outcome.map(Some),
@@ -100,34 +96,5 @@ impl Links {
             })
         });
         Ok(addresses.collect())
-    }
-
-    /// False if there is a route to that destination already.
-    pub async fn add_route(&self, link: &Link, route: &Route, gateway_is_off_subnet: bool) -> io::Result<bool> {
-        let builder = RouteMessageBuilder::<IpAddr>::new().output_interface(link.index);
-        let builder = builder.destination_prefix(route.destination.addr(), route.destination.prefix_len());
-        let builder = match route.gateway {
-            Some(gateway) if gateway_is_off_subnet => builder.and_then(|route| route.onlink().gateway(gateway)),
-            Some(gateway) => builder.and_then(|route| route.gateway(gateway)),
-            None => builder.map(|route| route.scope(RouteScope::Link)),
-        };
-        let added = self.0.route().add(builder.map_err(io::Error::other)?.build()).execute().await;
-        Ok(unless(Errno::EEXIST, added)?.is_some())
-    }
-
-    pub async fn route_destinations(&self) -> io::Result<Vec<IpNet>> {
-        let request = self.0.route().get(RouteMessageBuilder::<IpAddr>::new().build());
-        let messages: Vec<_> = request.execute().try_collect().await.map_err(plain)?;
-        let destinations = messages.iter().filter_map(|message| {
-            let named = message.attributes.iter().find_map(|attribute| match attribute {
-                RouteAttribute::Destination(RouteAddress::Inet(address)) => Some(IpAddr::from(*address)),
-                RouteAttribute::Destination(RouteAddress::Inet6(address)) => Some(IpAddr::from(*address)),
-                _ => None,
-            });
-            let is_v6 = message.header.address_family == AddressFamily::Inet6;
-            let default = if is_v6 { IpAddr::from([0; 16]) } else { IpAddr::from([0; 4]) };
-            IpNet::new(named.unwrap_or(default), message.header.destination_prefix_length).ok()
-        });
-        Ok(destinations.collect())
     }
 }

@@ -1,9 +1,13 @@
-//! The node's network devices: namespaces, netlink and Open vSwitch. No child process is ever started.
+//! The node's network devices: namespaces, netlink, nftables and Open vSwitch. No child process is on a pod's path.
 
+pub mod conntrack;
 mod links;
 pub mod netns;
+pub mod nft;
 mod offload;
 pub mod ovsdb;
+mod routes;
+pub mod uplink;
 pub mod veth;
 
 /// Something that the kernel or Open vSwitch refused, with what we were doing.

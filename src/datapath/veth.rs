@@ -7,6 +7,7 @@ use rtnetlink::{LinkMessageBuilder, LinkUnspec, LinkVeth};
 
 use super::links::Links;
 use super::netns::{Netns, on_throwaway_thread};
+use super::routes::MAIN_TABLE;
 use super::{Doing, Error, offload};
 use crate::model::attachment::Wiring;
 use crate::model::vif::Route;
@@ -73,7 +74,12 @@ pub async fn park(port: Id, mac: Mac, mtu: u32) -> Result<(), Error> {
 }
 
 /// False if the far end's name is taken.
-async fn create(host: &Links, tap: &str, far_end: LinkMessageBuilder<LinkUnspec>, mtu: u32) -> Result<bool, Error> {
+pub(super) async fn create(
+    host: &Links,
+    tap: &str,
+    far_end: LinkMessageBuilder<LinkUnspec>,
+    mtu: u32,
+) -> Result<bool, Error> {
     // A userspace bridge copies packets from the host end, so the node's own stack sees them too. It must not
     // answer, or the pod would have a way to the node that no security group covers.
     let pair =
@@ -109,6 +115,20 @@ async fn configure(pod: &Links, name: &str, wiring: &Wiring) -> Result<Vec<Route
         }
     }
     Ok(added)
+}
+
+/// Makes these the pod's routes to kube-proxy. They come and go while it runs, so they are no part of its wiring.
+pub async fn set_service_routes(netns: Netns, name: String, mut routes: Vec<Route>) -> Result<(), Error> {
+    on_throwaway_thread(async move |thread| {
+        thread.enter(&netns)?;
+        let pod = Links::open(&thread)?;
+        let link = pod.require(&name).await?;
+        let addresses = pod.addresses(&link).await.doing("list the pod's addresses")?;
+        // A pod from before `pod_subnet` changed is not next to the node's port.
+        routes.retain(|route| route.gateway.is_some_and(|hop| addresses.iter().any(|subnet| subnet.contains(&hop))));
+        pod.set_own_routes(&link, MAIN_TABLE, &routes).await.doing("route the pod to kube-proxy")
+    })
+    .await
 }
 
 /// In the current thread's namespace. It writes only if it must, since `/proc/sys` may be read-only.
@@ -147,8 +167,8 @@ pub async fn verify(netns: Netns, name: String, wiring: Wiring) -> Result<(), Er
         if let Some(missing) = wiring.addresses.iter().find(|wanted| !addresses.contains(&wanted.address)) {
             return Err(Error(format!("The pod's {name} lacks the address {}", missing.address)));
         }
-        let destinations = pod.route_destinations().await.doing("list the pod's routes")?;
-        match wiring.routes.iter().find(|wanted| !destinations.contains(&wanted.destination)) {
+        let routes = pod.routes_besides(None).await.doing("list the pod's routes")?;
+        match wiring.routes.iter().find(|wanted| routes.iter().all(|route| route.destination != wanted.destination)) {
             Some(missing) => Err(Error(format!("The pod lacks the route to {}", missing.destination))),
             None => Ok(()),
         }

@@ -93,7 +93,17 @@ impl Cluster {
     }
 
     pub async fn set_status<K: Object>(&self, key: &ObjectKey, status: impl Serialize) -> Result<K, Error> {
-        let (params, patch) = (PatchParams::apply(FIELD_MANAGER), Patch::Merge(json!({"status": status})));
+        self.patch_status(key, json!({"status": status})).await
+    }
+
+    /// Like [`Self::update`], for a status that others write too.
+    pub async fn update_status<K: Object>(&self, object: &K, status: Value) -> Result<K, Error> {
+        let changes = json!({"metadata": {"resourceVersion": object.meta().resource_version}, "status": status});
+        self.patch_status(&ObjectKey::of(object.meta()), changes).await
+    }
+
+    async fn patch_status<K: Object>(&self, key: &ObjectKey, changes: Value) -> Result<K, Error> {
+        let (params, patch) = (PatchParams::apply(FIELD_MANAGER), Patch::Merge(changes));
         self.send(collection::<K>(&key.namespace).patch_subresource("status", &key.name, &params, &patch)).await
     }
 

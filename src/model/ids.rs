@@ -100,6 +100,12 @@ impl ObjectKey {
         }
     }
 
+    /// From `namespace/name`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (namespace, name) = text.split_once('/').filter(|(_, name)| !name.is_empty())?;
+        Some(Self { namespace: namespace.into(), name: name.into() })
+    }
+
     pub fn cluster_wide(name: &str) -> Self {
         Self { namespace: String::new(), name: name.to_owned() }
     }

@@ -1,34 +1,131 @@
-//! KuryrNode: what a node's daemon tells the controller. It has the name of its Node, which owns it.
+//! KuryrNode: what a node's daemon and the controller tell each other. It has the name of its Node, which owns it.
 
+use std::net::IpAddr;
+
+use ipnet::IpNet;
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
-use super::api_resource;
+use super::{Id, Mac, ObjectKey, api_resource, if_readable};
 
 /// The two back ends.
 pub const OVN: &str = "ovn";
 pub const OVS_AGENT: &str = "ovs";
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct KuryrNode {
     pub metadata: ObjectMeta,
-    #[serde(default)]
+    pub spec: KuryrNodeSpec,
     pub status: KuryrNodeStatus,
 }
 api_resource!(KuryrNode, "openstack.org", "KuryrNode", "kuryrnodes", ClusterResourceScope);
 
+impl KuryrNode {
+    pub fn name(&self) -> &str {
+        self.metadata.name.as_deref().unwrap_or_default()
+    }
+}
+
+/// Written by the controller. While it says nothing, as in a KuryrNode that was made anew, the node stays as it is.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct KuryrNodeSpec {
+    #[serde(deserialize_with = "if_readable")]
+    pub uplink: Option<Uplink>,
+    /// The node had an uplink, and is to remove it.
+    pub disconnected: bool,
+}
+
+/// The node's own port on the pod network.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Uplink {
+    pub port: Id,
+    pub mac: Mac,
+    pub bridge: String,
+    pub mtu: Option<u32>,
+    pub subnets: Vec<UplinkSubnet>,
+    pub service_ranges: Vec<IpNet>,
+    /// Neutron lets the port answer for cluster IPs, so this node's pods are to call them through it.
+    pub kube_proxy: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct UplinkSubnet {
+    pub cidr: IpNet,
+    pub gateway: Option<IpAddr>,
+    /// What the node itself sends from.
+    pub address: IpAddr,
+    /// What it sends from on behalf of others, so that a security group can trust the node without trusting them.
+    pub forwarding_address: IpAddr,
+}
+
+impl Uplink {
+    /// The subnet in the family of `address`.
+    pub fn subnet_for(&self, address: IpAddr) -> Option<&UplinkSubnet> {
+        self.subnets.iter().find(|subnet| subnet.address.is_ipv4() == address.is_ipv4())
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct KuryrNodeStatus {
+    #[serde(flatten)]
+    pub host: HostReport,
+    pub uplink: UplinkReport,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct KuryrNodeStatus {
+pub struct HostReport {
     /// The name under which Neutron knows this node, and to which its ports must be bound.
     pub neutron_host: String,
     pub backend: String,
     pub version: String,
 }
 
-/// Kubernetes' own Node, of which we need to know only that it exists.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct UplinkReport {
+    /// The port that is plugged.
+    pub port: Option<String>,
+    /// kube-proxy runs on the node.
+    pub kube_proxy: bool,
+    pub trouble: Option<String>,
+}
+
+/// Kubernetes' own Node.
 #[derive(Clone, Debug, Deserialize)]
+#[serde(from = "WholeNode")]
 pub struct Node {
     pub metadata: ObjectMeta,
+    pub addresses: Vec<IpAddr>,
+    pub is_ready: bool,
 }
 api_resource!(Node, "", "Node", "nodes", ClusterResourceScope);
+
+impl Node {
+    pub fn key(&self) -> ObjectKey {
+        ObjectKey::of(&self.metadata)
+    }
+}
+
+#[derive(Deserialize)]
+struct WholeNode {
+    metadata: ObjectMeta,
+    #[serde(default)]
+    status: serde_json::Value,
+}
+
+impl From<WholeNode> for Node {
+    fn from(WholeNode { metadata, status }: WholeNode) -> Self {
+        let each = |list: &str| status[list].as_array().into_iter().flatten();
+        Self {
+            metadata: ObjectMeta { annotations: None, ..metadata },
+            addresses: each("addresses").filter_map(|entry| entry["address"].as_str()?.parse().ok()).collect(),
+            is_ready: each("conditions").any(|condition| condition["type"] == "Ready" && condition["status"] == "True"),
+        }
+    }
+}

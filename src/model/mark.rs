@@ -5,7 +5,7 @@
 
 use std::fmt;
 
-/// `kuryr cluster=<cluster id> pod=<pod UID>`, or `… pool=<pool name>`
+/// `kuryr cluster=<cluster id> <kind of owner>=<its id>`
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mark {
     pub cluster: String,
@@ -14,14 +14,20 @@ pub struct Mark {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Owner {
+    /// By UID, as is a Service.
     Pod(String),
+    Service(String),
+    /// By name, as are the rest.
     Pool(String),
+    Node(String),
+    /// A security group that belongs to the whole cluster.
+    Group(String),
 }
 
 impl Owner {
     /// Also a new port's `device_id`, by which Neutron finds it quickly.
     pub fn id(&self) -> &str {
-        let (Self::Pod(id) | Self::Pool(id)) = self;
+        let (Self::Pod(id) | Self::Service(id) | Self::Pool(id) | Self::Node(id) | Self::Group(id)) = self;
         id
     }
 }
@@ -33,6 +39,9 @@ impl Mark {
         let owner = match owner.split_once('=')? {
             ("pod", uid) => Owner::Pod(word(uid)?),
             ("pool", name) => Owner::Pool(word(name)?),
+            ("service", uid) => Owner::Service(word(uid)?),
+            ("node", name) => Owner::Node(word(name)?),
+            ("group", name) => Owner::Group(word(name)?),
             _ => return None,
         };
         Some(Self { cluster: word(cluster)?, owner })
@@ -41,7 +50,13 @@ impl Mark {
 
 impl fmt::Display for Mark {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let kind = if matches!(self.owner, Owner::Pod(_)) { "pod" } else { "pool" };
+        let kind = match self.owner {
+            Owner::Pod(_) => "pod",
+            Owner::Service(_) => "service",
+            Owner::Pool(_) => "pool",
+            Owner::Node(_) => "node",
+            Owner::Group(_) => "group",
+        };
         write!(f, "kuryr cluster={} {kind}={}", self.cluster, self.owner.id())
     }
 }
@@ -52,7 +67,13 @@ mod tests {
 
     #[test]
     fn the_stored_form_is_fixed() {
-        for (owner, stored) in [(Owner::Pod("u1".into()), "pod=u1"), (Owner::Pool("n-1".into()), "pool=n-1")] {
+        for (owner, stored) in [
+            (Owner::Pod("u1".into()), "pod=u1"),
+            (Owner::Pool("n-1".into()), "pool=n-1"),
+            (Owner::Service("u2".into()), "service=u2"),
+            (Owner::Node("n".into()), "node=n"),
+            (Owner::Group("nodes".into()), "group=nodes"),
+        ] {
             let (mark, stored) = (Mark { cluster: "c1".into(), owner }, format!("kuryr cluster=c1 {stored}"));
             assert_eq!(mark.to_string(), stored);
             assert_eq!(Mark::parse(&stored), Some(mark));

@@ -2,15 +2,22 @@
 
 pub mod attachment;
 mod ids;
+pub mod kuryr_balancer;
 pub mod kuryr_node;
 pub mod kuryr_port;
 pub mod mark;
 pub mod neutron;
+pub mod octavia;
 mod os_vif;
 pub mod pod;
 pub mod pod_network;
 pub mod pool;
+pub mod service;
 pub mod vif;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 
 pub use ids::{Id, Mac, ObjectKey};
 
@@ -45,10 +52,24 @@ macro_rules! api_resource {
 pub(crate) use api_resource;
 
 /// Reads `null` as the type's default. OpenStack sends it for text and maps that were never set.
-fn null_as_default<'de, D, T>(deserializer: D) -> Result<T, D::Error>
-where
-    D: serde::Deserializer<'de>,
-    T: serde::Deserialize<'de> + Default,
-{
-    <Option<T> as serde::Deserialize>::deserialize(deserializer).map(Option::unwrap_or_default)
+fn null_as_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(deserializer: D) -> Result<T, D::Error> {
+    Option::<T>::deserialize(deserializer).map(Option::unwrap_or_default)
+}
+
+/// A schema cannot rule out every bad edit, and one must not fail the list of all objects.
+fn if_readable<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: D) -> Result<Option<T>, D::Error> {
+    Ok(serde_json::from_value(Value::deserialize(deserializer)?).ok())
+}
+
+fn readable_items<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: D) -> Result<Vec<T>, D::Error> {
+    let items: Vec<Value> = null_as_default(deserializer)?;
+    let mut items: Vec<T> = items.into_iter().filter_map(|item| serde_json::from_value(item).ok()).collect();
+    items.shrink_to_fit();
+    Ok(items)
+}
+
+/// FNV-1a. It is part of stored names, so it must never change, as the standard library's hash may.
+pub fn digest(value: &Value) -> String {
+    let step = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    format!("{:010x}", value.to_string().bytes().fold(0xcbf2_9ce4_8422_2325, step) >> 24)
 }

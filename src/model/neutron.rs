@@ -10,14 +10,16 @@ use super::mark::Mark;
 use super::{Id, Mac, null_as_default};
 
 pub const POD_DEVICE_OWNER: &str = "compute:kuryr";
+/// Of a node's own port. A Python controller would take one with the pods' owner into its pools.
+pub const NODE_DEVICE_OWNER: &str = "compute:kuryr-node";
 /// Of an idle port, with `port_debug`.
 pub const POOL_PORT_NAME: &str = "kuryr-pool-port";
 
-/// A kind of resource that Neutron lists.
+/// A kind of resource that Neutron or Octavia lists.
 pub trait Collection: DeserializeOwned {
     /// In the URL. The key in the reply has `_` for `-`.
     const PATH: &str;
-    /// Asking for no more than these spares Neutron much of its work.
+    /// Asking for no more than these spares Neutron much of its work. It spares Octavia none.
     const FIELDS: &[&str];
 }
 
@@ -47,7 +49,7 @@ pub struct Port {
     /// This and the rest come with extensions that a cloud may lack.
     pub port_security_enabled: Option<bool>,
     #[serde(default)]
-    pub allowed_address_pairs: Vec<IgnoredAny>,
+    pub allowed_address_pairs: Vec<AddressPair>,
     pub qos_policy_id: Option<String>,
     pub trunk_details: Option<IgnoredAny>,
     #[serde(default, deserialize_with = "null_as_default")]
@@ -118,6 +120,12 @@ impl PortOwnership {
 pub struct FixedIp {
     pub subnet_id: Id,
     pub ip_address: IpAddr,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct AddressPair {
+    /// An address or a prefix.
+    pub ip_address: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -240,6 +248,31 @@ pub struct SecurityGroup {
 named!(SecurityGroup, "security group", "security-groups");
 
 #[derive(Clone, Debug, Deserialize)]
+pub struct GroupRule {
+    pub id: Id,
+    pub security_group_id: Id,
+    #[serde(flatten)]
+    pub rule: Rule,
+}
+
+impl Collection for GroupRule {
+    const PATH: &str = "security-group-rules";
+    const FIELDS: &[&str] = &[];
+}
+
+/// What a security group allows. `None` is any.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Rule {
+    pub direction: String,
+    pub ethertype: String,
+    pub protocol: Option<String>,
+    pub port_range_min: Option<u16>,
+    pub port_range_max: Option<u16>,
+    pub remote_ip_prefix: Option<String>,
+    pub remote_group_id: Option<Id>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
 pub struct Router {
     #[serde(flatten)]
     pub identity: Identity,
@@ -259,12 +292,24 @@ impl Collection for Agent {
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct FloatingIp {
+    pub id: Id,
+    pub floating_ip_address: IpAddr,
     pub port_id: Option<Id>,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub project_id: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub description: String,
 }
 
 impl Collection for FloatingIp {
     const PATH: &str = "floatingips";
-    const FIELDS: &[&str] = &["id", "port_id"];
+    const FIELDS: &[&str] = &["id", "floating_ip_address", "port_id", "project_id", "description"];
+}
+
+impl FloatingIp {
+    pub fn mark(&self) -> Option<Mark> {
+        Mark::parse(&self.description)
+    }
 }
 
 /// The addresses of a subnet, or the ports of a quota.

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::kuryr_node::OVN;
 use super::pod_network::{Binding, PodNetwork};
-use super::{Id, ObjectKey, api_resource};
+use super::{Id, ObjectKey, api_resource, if_readable};
 
 pub const FINALIZER: &str = "kuryr.openstack.org/pool-finalizer";
 /// The `lastNamespace` of a port that may have served any. No namespace has that name.
@@ -173,11 +173,6 @@ impl NodeReport {
         }
         json!({"ports": changes(&old.ports, &self.ports), "refused": changes(&old.refused, &self.refused)})
     }
-}
-
-/// The schema cannot rule out every bad edit, and one must not fail the list of all pools.
-fn if_readable<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: D) -> Result<Option<T>, D::Error> {
-    Ok(serde_json::from_value(Value::deserialize(deserializer)?).ok())
 }
 
 fn readable_entries<'de, D, K, V>(deserializer: D) -> Result<BTreeMap<K, V>, D::Error>

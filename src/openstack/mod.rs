@@ -1,11 +1,14 @@
-//! Keystone and Neutron: typed calls with deadlines, and errors that say what to do.
+//! Keystone, Neutron and Octavia: typed calls with deadlines, and errors that say what to do.
 
 mod error;
 mod http;
+mod listing;
 mod login;
 mod neutron;
+mod octavia;
 mod session;
 
 pub use error::{Error, Refusal};
 pub use neutron::Neutron;
+pub use octavia::Octavia;
 pub use session::Session;

@@ -1,22 +1,18 @@
 //! The calls that we make to Neutron.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
-use reqwest::{Method, Url};
-use serde::Deserialize;
+use reqwest::Method;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tracing::warn;
 
 use super::http::Reply;
-use super::session::{Call, Service};
+use super::session::{Call, NEUTRON};
 use super::{Error, Session};
 use crate::model::Id;
 use crate::model::neutron::{Collection, Named, NewPort, Port, Room};
 use crate::model::pod_network::PodNetwork;
 
-const NEUTRON: Service = Service { name: "Neutron", catalog_type: "network", version: "v2.0" };
-const PAGE_SIZE: &str = "500";
 /// Keeps a URL under the 8 KiB that common proxies accept.
 const IDS_PER_CALL: usize = 100;
 
@@ -35,30 +31,7 @@ impl Neutron {
 
     /// All pages. A filter that is repeated matches any of its values.
     pub async fn list<T: Collection>(&self, filters: &[(&str, &str)]) -> Result<Vec<T>, Error> {
-        let key = T::PATH.replace('-', "_");
-        let (mut all, mut marker, mut markers_seen) = (Vec::new(), None::<String>, HashSet::new());
-        loop {
-            let mut query = filters.to_vec();
-            query.extend(T::FIELDS.iter().map(|field| ("fields", *field)));
-            query.push(("limit", PAGE_SIZE));
-            query.extend(marker.as_deref().map(|marker| ("marker", marker)));
-            let call = Call { method: Method::GET, path: &[T::PATH], query: &query, body: None };
-            let reply = self.0.call(&NEUTRON, call).await?;
-            let page: Value = reply.json()?;
-            // A reply without the list must never pass for an empty one.
-            for item in page[&key].as_array().ok_or_else(|| reply.unusable(format!("it lists no {key}")))? {
-                match T::deserialize(item) {
-                    Ok(item) => all.push(item),
-                    Err(error) => warn!("Skipping {} among Neutron's {key}, which we cannot read: {error}", item["id"]),
-                }
-            }
-            marker = next_marker(&page[format!("{key}_links")]);
-            match &marker {
-                None => return Ok(all),
-                Some(next) if !markers_seen.insert(next.clone()) => return Err(reply.unusable("its pages repeat")),
-                Some(_) => {}
-            }
-        }
+        self.0.list(&NEUTRON, &[], filters).await
     }
 
     /// Those whose `field` is one of `ids`. With no ids there is no call.
@@ -78,7 +51,7 @@ impl Neutron {
     }
 
     pub async fn create_port(&self, port: &NewPort) -> Result<Port, Error> {
-        Ok(self.write(Method::POST, &["ports"], Some(json!({"port": port}))).await?.json::<OnePort>()?.port)
+        self.create(json!(port)).await
     }
 
     /// After an error, some of them may exist.
@@ -117,20 +90,49 @@ impl Neutron {
 
     /// An empty `host` unbinds the port.
     pub async fn bind_port(&self, id: &Id, host: &str) -> Result<Port, Error> {
-        let body = json!({"port": {"binding:host_id": host}});
-        Ok(self.write(Method::PUT, &["ports", id.as_str()], Some(body)).await?.json::<OnePort>()?.port)
+        self.update_port(id, json!({"binding:host_id": host})).await
     }
 
-    pub async fn set_port_tags(&self, id: &Id, tags: &[&String]) -> Result<(), Error> {
-        self.write(Method::PUT, &["ports", id.as_str(), "tags"], Some(json!({"tags": tags}))).await.map(drop)
+    pub async fn update_port(&self, id: &Id, changes: Value) -> Result<Port, Error> {
+        Ok(self
+            .write(Method::PUT, &["ports", id.as_str()], Some(json!({"port": changes})))
+            .await?
+            .json::<OnePort>()?
+            .port)
     }
 
-    /// Succeeds if the port is gone already.
-    pub async fn delete_port(&self, id: &Id) -> Result<(), Error> {
-        match self.write(Method::DELETE, &["ports", id.as_str()], None).await {
-            Err(error) if error.refusal().is_some_and(|refusal| refusal.kind == "PortNotFound") => Ok(()),
+    pub async fn set_tags<T: Collection>(&self, id: &Id, tags: &[impl Serialize]) -> Result<(), Error> {
+        self.write(Method::PUT, &[T::PATH, id.as_str(), "tags"], Some(json!({"tags": tags}))).await.map(drop)
+    }
+
+    pub async fn create<T: Collection>(&self, fields: Value) -> Result<T, Error> {
+        let key = T::PATH.replace('-', "_");
+        let key = key.trim_end_matches('s');
+        let reply = self.write(Method::POST, &[T::PATH], Some(json!({key: fields}))).await?;
+        T::deserialize(&reply.json::<Value>()?[key]).map_err(|error| reply.unusable(error))
+    }
+
+    /// With no port, it is detached.
+    pub async fn attach_floating_ip(&self, id: &Id, port: Option<&Id>) -> Result<(), Error> {
+        let body = json!({"floatingip": {"port_id": port}});
+        self.write(Method::PUT, &["floatingips", id.as_str()], Some(body)).await.map(drop)
+    }
+
+    /// Succeeds if it is gone already.
+    pub async fn delete<T: Collection>(&self, id: &Id) -> Result<(), Error> {
+        match self.write(Method::DELETE, &[T::PATH, id.as_str()], None).await {
+            // A proxy's 404 has no type, and says nothing about the resource.
+            Err(error)
+                if error.refusal().is_some_and(|it| it.kind.ends_with("NotFound") && it.kind != "HTTPNotFound") =>
+            {
+                Ok(())
+            }
             outcome => outcome.map(drop),
         }
+    }
+
+    pub async fn delete_port(&self, id: &Id) -> Result<(), Error> {
+        self.delete::<Port>(id).await
     }
 
     async fn write(&self, method: Method, path: &[&str], body: Option<Value>) -> Result<Reply, Error> {
@@ -144,13 +146,6 @@ fn room(total: &Value, used: &Value) -> Option<Room> {
     Some(Room { total, free: total.saturating_sub(used.as_f64()? as usize) })
 }
 
-/// Only the marker is taken from the link. Behind a proxy its host is often one that we cannot, or should not, call.
-fn next_marker(links: &Value) -> Option<String> {
-    let next = links.as_array()?.iter().find(|link| link["rel"] == "next")?;
-    let url = Url::parse(next["href"].as_str()?).ok()?;
-    url.query_pairs().find(|(name, _)| name == "marker").map(|(_, marker)| marker.into_owned())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -160,14 +155,5 @@ mod tests {
         assert_eq!(room(&json!(-1), &json!(7)), None);
         assert_eq!(room(&json!(5), &json!(7)), Some(Room { total: 5, free: 0 }));
         assert_eq!(room(&"18446744073709551616".parse().unwrap(), &json!(7)).unwrap().free, usize::MAX - 7);
-    }
-
-    #[test]
-    fn the_next_page_is_named_by_its_marker() {
-        let previous = json!({"rel": "previous", "href": "http://inner/v2.0/ports?marker=a&page_reverse=True"});
-        let next = json!({"rel": "next", "href": "http://inner/v2.0/ports?limit=2&marker=b"});
-        assert_eq!(next_marker(&json!([previous, next])).as_deref(), Some("b"));
-        assert_eq!(next_marker(&json!([previous])), None);
-        assert_eq!(next_marker(&Value::Null), None);
     }
 }

@@ -18,17 +18,26 @@ use crate::config::{Cloud, Interface, Located, Problem};
 use crate::model::Id;
 use crate::runtime::lock;
 
-/// Neutron serves the whole cloud, and answers no sooner for being asked more at once.
-const CALLS_IN_FLIGHT: usize = 8;
 /// Many pods wait during an outage. They share one failed login, and do not each try their own.
 const LOGIN_PAUSE: Duration = Duration::from_secs(3);
 
 pub struct Service {
     pub name: &'static str,
     pub catalog_type: &'static str,
-    /// The catalog's URL may or may not end in it.
+    /// The catalog's URL may or may not end in a version.
     pub version: &'static str,
+    /// Its own limit on calls, so that an Octavia that hangs keeps no pod from Neutron.
+    in_flight: fn(&Session) -> &Semaphore,
 }
+
+pub const NEUTRON: Service =
+    Service { name: "Neutron", catalog_type: "network", version: "v2.0", in_flight: |session| &session.neutron_calls };
+pub const OCTAVIA: Service = Service {
+    name: "Octavia",
+    catalog_type: "load-balancer",
+    version: "v2",
+    in_flight: |session| &session.octavia_calls,
+};
 
 pub struct Call<'a> {
     pub method: Method,
@@ -45,7 +54,9 @@ pub struct Session {
     login: Mutex<Option<Arc<dyn AuthType>>>,
     /// Held while logging in.
     last_failure: tokio::sync::Mutex<Option<(Instant, Error)>>,
-    in_flight: Semaphore,
+    /// These serve the whole cloud, and answer no sooner for being asked more at once.
+    neutron_calls: Semaphore,
+    octavia_calls: Semaphore,
 }
 
 impl Session {
@@ -62,12 +73,13 @@ impl Session {
             filters,
             login: Mutex::default(),
             last_failure: tokio::sync::Mutex::default(),
-            in_flight: Semaphore::new(CALLS_IN_FLIGHT),
+            neutron_calls: Semaphore::new(8),
+            octavia_calls: Semaphore::new(4),
         })
     }
 
     pub(super) async fn call(&self, service: &Service, call: Call<'_>) -> Result<Reply, Error> {
-        let _permit = self.in_flight.acquire().await;
+        let _permit = (service.in_flight)(self).acquire().await;
         let login = self.logged_in().await?;
         match self.call_as(&login, service, &call).await {
             // A token can be revoked long before it expires, and osauth would keep it until then.
@@ -79,6 +91,15 @@ impl Session {
             }
             outcome => outcome,
         }
+    }
+
+    /// The document at the service's root, which lists its API versions.
+    pub(super) async fn versions(&self, service: &Service) -> Result<Value, Error> {
+        let mut url = self.endpoint(&self.logged_in().await?, service).await?;
+        if let Ok(mut path) = url.path_segments_mut() {
+            path.pop().push("");
+        }
+        self.http.send(service.name, self.http.client.get(url)).await?.json()
     }
 
     async fn call_as(&self, login: &Arc<dyn AuthType>, service: &Service, call: &Call<'_>) -> Result<Reply, Error> {
@@ -229,7 +250,8 @@ impl Session {
 
 fn versioned(mut url: Url, version: &str) -> Url {
     let base = url.path().trim_end_matches('/');
-    let path = format!("{}/{version}", base.strip_suffix(version).unwrap_or(base).trim_end_matches('/'));
+    let unversioned = base.strip_suffix("/v2.0").or(base.strip_suffix("/v2"));
+    let path = format!("{}/{version}", unversioned.unwrap_or(base));
     url.set_path(&path);
     url
 }

@@ -40,7 +40,7 @@ pub fn wiring(vif: &Vif, mtu_limit: Option<u32>) -> Wiring {
     wiring
 }
 
-fn everything(family_of: IpAddr) -> IpNet {
+pub fn everything(family_of: IpAddr) -> IpNet {
     let any = if family_of.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     IpNet::new_assert(any, 0)
 }

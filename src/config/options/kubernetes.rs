@@ -1,6 +1,6 @@
 //! `[kubernetes]`: the API server, and the handlers and drivers of the controller.
 
-use super::{Effect, Kind, NO_NESTING, NO_SERVICES, Opt};
+use super::{Effect, Kind, NO_NESTING, Opt};
 use super::{list, missed, moot, option, path, seconds, switch, text};
 
 const NO_EXTRA_PORTS: Effect = Effect::Missed("this release gives each pod one interface");
@@ -39,9 +39,17 @@ section! {
     CLUSTER_ID = text("cluster_id").controller();
     /// Name each port after its pod.
     PORT_DEBUG = switch("port_debug", false).controller();
-    /// What the controller looks after. It must include `vif`, which stands for pods. Handlers for anything else
-    /// have no effect in this release.
-    ENABLED_HANDLERS = list("enabled_handlers").default("vif,kuryrport").controller();
+    /// What the controller looks after. It must include `vif`, which stands for pods. With `service`, Services get
+    /// load balancers. Handlers for anything else have no effect in this release.
+    ENABLED_HANDLERS =
+        list("enabled_handlers").default("vif,endpoints,service,kuryrloadbalancer,kuryrport").controller();
+    /// The Octavia provider of Services. `default` means `amphora` where the cloud has it, and else `ovn`.
+    PROVIDER = text("endpoints_driver_octavia_provider").default("default").controller();
+    /// Give each node a port of its own on the pod network. kubelet's probes, NodePorts, `hostPort`, host-network
+    /// backends and kube-proxy need it.
+    CONNECT_NODES = switch("connect_nodes", false).controller().shipped("true");
+    /// On a connected node where kube-proxy runs, send the pods' traffic for cluster IPs through it.
+    USE_KUBE_PROXY = switch("use_kube_proxy", true).controller();
     /// How a pod is attached.
     POD_VIF_DRIVER =
         driver("pod_vif_driver", &["neutron-vif"], &["nested-vlan", "nested-macvlan", "nested-dpdk", "sriov"]);
@@ -68,7 +76,6 @@ section! {
         missed("multi_vif_drivers", NO_EXTRA_PORTS).default("noop"),
         missed("additional_ifname_prefix", NO_EXTRA_PORTS).default("eth"),
         missed("nodes_subnets_driver", NO_NESTING).default("config"),
-        missed("endpoints_driver_octavia_provider", NO_SERVICES).default("default"),
         missed("controller_ha", Effect::Missed("this release elects no leader, so only one controller may run"))
             .default("false"),
         moot("controller_ha_elector_port").default("16401"),

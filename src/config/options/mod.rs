@@ -15,6 +15,7 @@ pub mod logging;
 mod network;
 pub mod neutron;
 mod node;
+pub mod octavia;
 pub mod pools;
 mod unused;
 
@@ -30,6 +31,7 @@ pub const SECTIONS: &[&[&Opt]] = &[
     neutron_defaults::OPTIONS,
     namespace_subnet::OPTIONS,
     pools::OPTIONS,
+    octavia::OPTIONS,
     cni_daemon::OPTIONS,
     os_vif_ovs::OPTIONS,
     health_server::OPTIONS,
@@ -39,7 +41,6 @@ pub const SECTIONS: &[&[&Opt]] = &[
     unused::ingress::OPTIONS,
     unused::namespace_sg::OPTIONS,
     unused::nested_dpdk::OPTIONS,
-    unused::octavia_defaults::OPTIONS,
     unused::pod_vif_nested::OPTIONS,
     unused::pool_manager::OPTIONS,
     unused::prometheus_exporter::OPTIONS,
@@ -51,7 +52,6 @@ pub const IGNORED_SECTIONS: &[&str] =
     &["cache", "cache_defaults", "*_caching", "os_vif_linux_bridge", "oslo_*", "privsep*", "sriov", "vif_plug_*"];
 
 const NO_NESTING: Effect = Effect::Missed("this release has no nested pods");
-const NO_SERVICES: Effect = Effect::Missed("this release does not handle Services");
 
 /// Which of the two services reads a configuration.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]

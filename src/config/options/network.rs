@@ -1,7 +1,7 @@
 //! The Neutron resources that pods and Services use.
 
 pub mod neutron_defaults {
-    use crate::config::options::{Effect, Kind, NO_SERVICES, Opt, list, missed, option, text};
+    use crate::config::options::{Effect, Kind, Opt, list, missed, option, seconds, text};
 
     section! {
         "neutron_defaults";
@@ -12,20 +12,23 @@ pub mod neutron_defaults {
         POD_SECURITY_GROUPS = list("pod_security_groups").controller().essential("pods");
         /// The project that owns the pods' ports, by id or name. If unset, the project of the login.
         PROJECT = text("project").controller();
-        /// The subnet of the cluster IPs, by id or name, or one for each address family. This release only checks it.
+        /// The subnet of the cluster IPs, by id or name, or one for each address family. Without it, Services get no
+        /// load balancers.
         SERVICE_SUBNET = list("service_subnet").controller();
-        /// The network of the Services' floating IPs, by id or name. This release only checks it.
+        /// The network of the Services' floating IPs, by id or name.
         EXTERNAL_NETWORK = text("external_svc_net").controller();
+        /// The subnet of that network to take floating IPs from, by id or name. If unset, any.
+        EXTERNAL_SUBNET = text("external_svc_subnet").controller();
+        /// Seconds after which a load balancer that Octavia is still busy with counts as stuck.
+        BALANCER_TIMEOUT = seconds("lbaas_activation_timeout", "300").controller();
         /// The Open vSwitch bridge for ports whose Neutron binding names none.
         OVS_BRIDGE = text("ovs_bridge").default("br-int");
         /// The largest MTU of a pod's interface. With 0, the network's MTU alone decides.
         MTU = option("network_device_mtu", Kind::Number { min: 0, max: 65_535 }).default("0");
-        /// Tags for the Neutron resources that the controller creates.
+        /// Tags for the OpenStack resources that the controller creates.
         RESOURCE_TAGS = list("resource_tags").controller();
 
         unused: [
-            missed("external_svc_subnet", NO_SERVICES),
-            missed("lbaas_activation_timeout", NO_SERVICES).default("300"),
             missed("subnet_mapping", Effect::Missed("this release puts every pod in pod_subnet")),
         ]
     }

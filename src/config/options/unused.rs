@@ -46,22 +46,6 @@ pub mod nested_dpdk {
     }
 }
 
-pub mod octavia_defaults {
-    use crate::config::options::{NO_SERVICES, Opt, missed, moot};
-
-    section! {
-        "octavia_defaults";
-        unused: [
-            missed("member_mode", NO_SERVICES).default("L3"),
-            missed("enforce_sg_rules", NO_SERVICES).default("true"),
-            missed("lb_algorithm", NO_SERVICES).default("ROUND_ROBIN"),
-            missed("timeout_client_data", NO_SERVICES).default("0"),
-            missed("timeout_member_data", NO_SERVICES).default("0"),
-            moot("sg_mode"),
-        ]
-    }
-}
-
 pub mod pod_vif_nested {
     use crate::config::options::{NO_NESTING, Opt, missed, moot};
 

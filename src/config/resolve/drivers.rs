@@ -6,8 +6,9 @@ use crate::config::value::{self, Complaint};
 
 /// The handler without which the Python Kuryr leaves pods alone.
 const POD_HANDLER: &str = "vif";
+/// The handler that gives Services load balancers, and its name before Victoria.
+const SERVICE_HANDLERS: [&str; 2] = ["service", "lbaasspec"];
 
-const SERVICES: Option<&str> = Some("handle Services");
 const NAMESPACES: Option<&str> = Some("give namespaces their own subnets");
 const POLICIES: Option<&str> = Some("enforce NetworkPolicies");
 const INGRESSES: Option<&str> = Some("handle Ingresses or Routes");
@@ -30,11 +31,11 @@ const fn renamed(name: &'static str, lacking: Option<&'static str>, successor: &
 const HANDLERS: &[Handler] = &[
     handler(POD_HANDLER, None),
     handler("kuryrport", None),
-    handler("service", SERVICES),
-    handler("endpoints", SERVICES),
-    handler("kuryrloadbalancer", SERVICES),
-    renamed("lbaasspec", SERVICES, "service"),
-    renamed("lb", SERVICES, "endpoints and kuryrloadbalancer"),
+    handler("service", None),
+    handler("endpoints", None),
+    handler("kuryrloadbalancer", None),
+    handler("lbaasspec", None),
+    handler("lb", None),
     handler("namespace", NAMESPACES),
     handler("kuryrnetwork", NAMESPACES),
     handler("kuryrnetwork_population", NAMESPACES),
@@ -49,7 +50,6 @@ const HANDLERS: &[Handler] = &[
 ];
 
 pub fn check(reader: &mut Reader) {
-    check_handlers(reader);
     for driver in [
         opt::POD_VIF_DRIVER,
         opt::POD_SUBNETS_DRIVER,
@@ -64,9 +64,10 @@ pub fn check(reader: &mut Reader) {
     }
 }
 
-fn check_handlers(reader: &mut Reader) {
+/// Also warns about the handlers that have no effect.
+pub fn handles_services(reader: &mut Reader) -> bool {
     let Some(enabled) = reader.parse(opt::ENABLED_HANDLERS, |text| handlers(text).map(Some)).transpose() else {
-        return;
+        return false;
     };
     let idle = || HANDLERS.iter().filter(|handler| handler.lacking.is_some() && enabled.value.contains(&handler.name));
     let names: Vec<_> = idle()
@@ -79,8 +80,9 @@ fn check_handlers(reader: &mut Reader) {
     lacking.dedup();
     if !names.is_empty() {
         let cause = format!("{} can have no effect: this release does not {}", names.join(", "), lacking.join(" or "));
-        reader.warn(&enabled.place, cause, "Only vif and kuryrport are needed");
+        reader.warn(&enabled.place, cause, "Take them off the list");
     }
+    enabled.value.iter().any(|name| SERVICE_HANDLERS.contains(name))
 }
 
 fn handlers(text: &str) -> Result<Vec<&'static str>, Complaint> {

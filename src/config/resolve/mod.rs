@@ -8,6 +8,7 @@ mod logging;
 mod network;
 mod node;
 mod pools;
+mod services;
 
 use super::options::{self, Opt, Role, health_server, neutron, neutron_defaults};
 use super::reader::Reader;
@@ -23,7 +24,7 @@ pub fn controller(reader: &mut Reader) -> ControllerSettings {
         cloud: cloud::cloud(reader),
         pods: network::pods(reader),
         pools: pools::pools(reader),
-        services: network::services(reader),
+        services: services::services(reader),
         health_port: reader.port(health_server::PORT),
         logging: logging::logging(reader, Role::Controller),
     };

@@ -1,9 +1,9 @@
-//! The Neutron resources that pods and Services use.
+//! The Neutron resources that pods use.
 
 use crate::config::options::{Opt, kubernetes, namespace_subnet, neutron_defaults as opt};
 use crate::config::reader::Reader;
 use crate::config::value::Complaint;
-use crate::config::{Located, Pods, Services};
+use crate::config::{Located, Pods};
 
 /// The least that IPv4 allows.
 const MIN_MTU: u32 = 68;
@@ -29,11 +29,7 @@ pub fn pods(reader: &mut Reader) -> Pods {
     }
 }
 
-pub fn services(reader: &mut Reader) -> Services {
-    Services { subnets: subnets(reader, opt::SERVICE_SUBNET), external_network: reader.text(opt::EXTERNAL_NETWORK) }
-}
-
-fn subnets(reader: &mut Reader, opt: &Opt) -> Located<Vec<String>> {
+pub fn subnets(reader: &mut Reader, opt: &Opt) -> Located<Vec<String>> {
     let subnets = reader.list(opt);
     if subnets.value.len() > 2 {
         let cause = format!("names {} subnets", subnets.value.len());

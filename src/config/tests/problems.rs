@@ -86,7 +86,7 @@ fn a_guess_or_an_idle_option_draws_one_warning() {
         ("[kubernetes]\nenable_manager = true\nenable_manager = true", "kuryrctl pool"),
         ("[vif_pool]\nports_pool_max = 3", "pools hold 3"),
         ("[kubernetes]\ncontroller_ha = yes", "only one controller"),
-        ("[kubernetes]\nenabled_handlers = vif,lb,lbaasspec,policy", "handle Services or enforce NetworkPolicies"),
+        ("[kubernetes]\nenabled_handlers = vif,lb,lbaasspec,policy", "does not enforce NetworkPolicies"),
         ("[kubernetes]\nwatch_retry_timeout = 5\n  port_debug = true", "which is lost"),
         ("[DEFAULT]\nlog_date_format = %", "strftime"),
     ] {

@@ -1,4 +1,4 @@
-//! Gives each pod a Neutron port and takes it back. Nothing else writes ports.
+//! Gives each pod and each node a Neutron port, and takes it back. Nothing else makes ports.
 
 mod activate;
 mod pools;
@@ -6,6 +6,7 @@ mod provide;
 mod release;
 mod strays;
 mod trouble;
+mod uplinks;
 
 use std::collections::{BTreeSet, HashMap};
 use std::convert::Infallible;
@@ -87,6 +88,7 @@ impl<'a> Ports<'a> {
     /// The work that belongs to no single pod.
     pub async fn tend(&self) -> Infallible {
         tokio::select! {
+            (never, ()) = futures::future::join(self.keep_uplinks(), self.advise_on_probes()) => never,
             never = self.lookups.serve(&self.context.neutron) => never,
             never = self.collect_strays() => never,
             never = self.tend_pools() => never,

@@ -72,7 +72,7 @@ impl Ports<'_> {
         let wanted = &self.context.settings.pods.resource_tags;
         if !wanted.iter().all(|tag| port.tags.contains(tag)) {
             let tags: BTreeSet<_> = port.tags.iter().chain(wanted).collect();
-            self.context.neutron.set_port_tags(&port.id, &Vec::from_iter(tags)).await?;
+            self.context.neutron.set_tags::<Port>(&port.id, &Vec::from_iter(tags)).await?;
         }
         Ok(())
     }
@@ -80,7 +80,7 @@ impl Ports<'_> {
     /// A node whose daemon has not reported goes by its Kubernetes name.
     pub(super) fn neutron_host(&self, pod: &Pod) -> String {
         let node = self.context.nodes.get(&ObjectKey::cluster_wide(&pod.spec.node_name));
-        let reported = node.map(|node| node.status.neutron_host.clone()).filter(|host| !host.is_empty());
+        let reported = node.map(|node| node.status.host.neutron_host.clone()).filter(|host| !host.is_empty());
         reported.unwrap_or_else(|| pod.spec.node_name.clone())
     }
 

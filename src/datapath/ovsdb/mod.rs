@@ -11,6 +11,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{sleep, timeout};
 
 use self::connection::Transaction;
+pub(super) use self::framing::Framing;
 pub use self::switch::{Interface, Switch};
 use super::Error;
 use crate::config::{Located, OvsdbAddress};
@@ -87,8 +88,18 @@ impl Ovsdb {
     /// The row is always new: in an edited one, `ovn-installed` could be left over from before. `label` is
     /// one more entry of its `external_ids`, for people.
     pub async fn plug(&self, port: &Id, mac: Mac, bridge: &str, label: (&str, &str)) -> Result<String, Error> {
+        self.plug_link(&port.tap_name(), port, mac, bridge, label).await
+    }
+
+    pub async fn plug_link(
+        &self,
+        tap: &str,
+        port: &Id,
+        mac: Mac,
+        bridge: &str,
+        label: (&str, &str),
+    ) -> Result<String, Error> {
         self.await_removals().await?;
-        let tap = port.tap_name();
         let ids = json!([
             ["iface-id", port],
             ["iface-status", "active"],
@@ -136,6 +147,19 @@ impl Ovsdb {
         let stuck =
             |_| Error("Open vSwitch takes in no changes. Check ovs-vswitchd and ovsdb-server on this node".into());
         timeout(PATIENCE, taken_in).await.map_err(stuck)
+    }
+
+    /// Fails if OVN does not bind the link. Neutron's agent leaves no sign here, and nor does a database that is away.
+    pub async fn await_binding(&self, link: &str, port: &Id) -> Result<(), Error> {
+        let is_bound = |switch: &Switch| {
+            !switch.runs_ovn() || switch.interface_named(link).is_some_and(|(_, row)| row.ovn_installed)
+        };
+        let _ = timeout(PATIENCE, self.until(|switch| is_bound(switch).then_some(()))).await;
+        if self.read(is_bound) == Some(false) {
+            let cure = "If it was deleted, the controller replaces it; otherwise check ovn-controller";
+            return Err(Error(format!("OVN has not bound port {port} here. {cure}")));
+        }
+        Ok(())
     }
 
     /// Fails unless the port's link is on its bridge and in working order.

@@ -92,9 +92,13 @@ impl Switch {
         self.bridges.values().any(|bridge| bridge.name == name)
     }
 
+    pub fn is_userspace(&self, bridge: &str) -> bool {
+        self.bridges.values().any(|candidate| candidate.name == bridge && candidate.userspace)
+    }
+
     /// The userspace datapath completes offloaded checksums only with TSO on. Otherwise TCP fails, while ping works.
     pub fn needs_software_checksums(&self, bridge: &str) -> bool {
-        self.bridges.values().any(|candidate| candidate.name == bridge && candidate.userspace)
+        self.is_userspace(bridge)
             && self.other_config.get("userspace-tso-enable").is_none_or(|enabled| enabled != "true")
     }
 

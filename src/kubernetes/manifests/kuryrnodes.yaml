@@ -3,7 +3,7 @@ kind: CustomResourceDefinition
 metadata:
   name: kuryrnodes.openstack.org
   annotations:
-    kuryr.openstack.org/revision: "1"
+    kuryr.openstack.org/revision: "2"
 spec:
   group: openstack.org
   scope: Cluster
@@ -17,13 +17,44 @@ spec:
       additionalPrinterColumns:
         - {name: Neutron host, type: string, jsonPath: .status.neutronHost}
         - {name: Backend, type: string, jsonPath: .status.backend}
+        - {name: Address, type: string, jsonPath: '.spec.uplink.subnets[0].address'}
+        - {name: kube-proxy, type: boolean, priority: 1, jsonPath: .status.uplink.kubeProxy}
+        - {name: Trouble, type: string, priority: 1, jsonPath: .status.uplink.trouble}
         - {name: Version, type: string, jsonPath: .status.version}
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
       schema:
         openAPIV3Schema:
-          description: What kuryr-daemon reports about the Node with the same name.
+          description: What kuryr-daemon and kuryr-controller tell each other about the Node with the same name.
           type: object
           properties:
+            spec:
+              type: object
+              properties:
+                disconnected:
+                  description: The node had a port of its own, and is to remove it.
+                  type: boolean
+                uplink:
+                  description: The node's own port on the pod network.
+                  type: object
+                  required: [port, mac, bridge, subnets, serviceRanges, kubeProxy]
+                  properties:
+                    port: {type: string}
+                    mac: {type: string}
+                    bridge: {type: string}
+                    mtu: {type: integer}
+                    subnets:
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          cidr: {type: string}
+                          gateway: {type: string}
+                          address: {type: string}
+                          forwardingAddress: {type: string}
+                    serviceRanges: {type: array, items: {type: string}}
+                    kubeProxy:
+                      description: The node's pods call cluster IPs through this port.
+                      type: boolean
             status:
               type: object
               properties:
@@ -37,3 +68,13 @@ spec:
                 version:
                   description: The daemon's version.
                   type: string
+                uplink:
+                  type: object
+                  properties:
+                    port:
+                      description: The node's own port, once it is plugged.
+                      type: string
+                    kubeProxy:
+                      description: kube-proxy runs on the node.
+                      type: boolean
+                    trouble: {type: string}

@@ -8,8 +8,12 @@ use tracing::{info, warn};
 use super::{Cluster, Error};
 use crate::model::{ObjectKey, api_resource};
 
-pub const DEFINITIONS: &[&str] =
-    &[include_str!("kuryrports.yaml"), include_str!("kuryrnodes.yaml"), include_str!("kuryrportpools.yaml")];
+pub const DEFINITIONS: &[&str] = &[
+    include_str!("kuryrports.yaml"),
+    include_str!("kuryrnodes.yaml"),
+    include_str!("kuryrportpools.yaml"),
+    include_str!("kuryrloadbalancers.yaml"),
+];
 pub const RBAC: &str = include_str!("rbac.yaml");
 
 /// Raised with every change to a definition, so that an older controller never undoes a newer one's.
@@ -65,7 +69,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::model::kuryr_node::{KuryrNode, KuryrNodeStatus};
+    use crate::model::kuryr_node::KuryrNode;
     use crate::model::pool::KuryrPortPool;
     use crate::testing;
 
@@ -74,6 +78,7 @@ mod tests {
         if schema["x-kubernetes-preserve-unknown-fields"] == true {
             return;
         }
+        value.as_array().into_iter().flatten().for_each(|item| assert_declared(item, &schema["items"]));
         for (name, inner) in value.as_object().into_iter().flatten().filter(|(name, _)| *name != "metadata") {
             let declared = schema["properties"].get(name).or(schema.get("additionalProperties"));
             assert_declared(inner, declared.unwrap_or_else(|| panic!("{name} is not in the schema")));
@@ -85,8 +90,8 @@ mod tests {
         let pool: KuryrPortPool = serde_json::from_str(testing::STORED_POOL).unwrap();
         let mut port = testing::claiming(&pool, "uid", "used");
         port.spec.pod_static_uid = Some("hash".into());
-        let node = KuryrNode { metadata: ObjectMeta::default(), status: KuryrNodeStatus::default() };
-        let samples = [json!(port), json!(node), json!(pool)];
+        let node: KuryrNode = serde_json::from_str(testing::STORED_NODE).unwrap();
+        let samples = [json!(port), json!(node), json!(pool), testing::STORED_BALANCER.parse().unwrap()];
         assert_eq!(samples.len(), DEFINITIONS.len());
         for (sample, yaml) in samples.iter().zip(DEFINITIONS) {
             let (definition, whole) = parse(yaml).unwrap();

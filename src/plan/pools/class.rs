@@ -1,23 +1,18 @@
 //! Which pool serves a pod: there is one for each node, project, network and set of security groups.
 
 use kube::api::ObjectMeta;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::config::{Cloud, Pods};
+use crate::model::digest;
 use crate::model::kuryr_node::KuryrNode;
 use crate::model::kuryr_port::{NODE_LABEL, node_label};
 use crate::model::pod_network::PodNetwork;
 use crate::model::pool::{FINALIZER, KuryrPortPool, PoolSpec, PoolStatus};
 
-/// FNV-1a. It is part of stored names, so it must never change, as the standard library's hash may.
-fn digest(value: &Value) -> String {
-    let step = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-    format!("{:010x}", value.to_string().bytes().fold(0xcbf2_9ce4_8422_2325, step) >> 24)
-}
-
 /// `None` until the node's daemon has reported, since nobody would plug the ports.
 pub fn pool_name(node: &KuryrNode, network: &PodNetwork) -> Option<String> {
-    let (name, status) = (node.metadata.name.as_ref()?, &node.status);
+    let (name, status) = (node.metadata.name.as_ref()?, &node.status.host);
     let subnets: Vec<_> = network.subnets.iter().map(|subnet| &subnet.id).collect();
     let class = json!([
         name,
@@ -49,8 +44,8 @@ pub fn empty_pool(name: &str, node: &KuryrNode, network: &PodNetwork, settings: 
         },
         spec: PoolSpec {
             node_name,
-            neutron_host: node.status.neutron_host.clone(),
-            backend: node.status.backend.clone(),
+            neutron_host: node.status.host.neutron_host.clone(),
+            backend: node.status.host.backend.clone(),
             settings: settings.into(),
             network: Some(network.clone()),
             ..PoolSpec::default()

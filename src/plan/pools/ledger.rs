@@ -1,6 +1,7 @@
 //! Where each port of a pool stands, which one a pod gets, and how it is given back.
 
 use std::collections::HashSet;
+use std::net::IpAddr;
 
 use crate::model::Id;
 use crate::model::kuryr_port::KuryrPort;
@@ -30,6 +31,14 @@ impl<'a> Ledger<'a> {
     /// `claimed`: the ports that a KuryrPort names, in whatever generation, or is about to.
     pub fn new(pool: &'a KuryrPortPool, claimed: impl Iterator<Item = Id>) -> Self {
         Self { pool, claimed: claimed.collect() }
+    }
+
+    /// A port whose pod has ended stays in use while a load balancer sends to its address. True if there is one.
+    pub fn hold(&mut self, is_member: impl Fn(&IpAddr) -> bool) -> bool {
+        let before = self.claimed.len();
+        let has_served = |port: &PoolPort| port.generation > 1 && port.binding.addresses.iter().any(&is_member);
+        self.claimed.extend(self.pool.spec.ports.iter().filter(|(_, port)| has_served(port)).map(|(id, _)| id.clone()));
+        self.claimed.len() > before
     }
 
     pub fn is_claimed(&self, port: &Id) -> bool {
@@ -127,6 +136,16 @@ mod tests {
         assert_eq!(picked(&pool, &[], "shop").as_deref(), Some("used"));
         assert_eq!(picked(&pool, &[], "bank").as_deref(), Some("clean"));
         assert_eq!(picked(&pool, &["clean"], "bank"), None);
+    }
+
+    #[test]
+    fn a_used_port_rests_while_a_balancer_sends_to_it() {
+        let mut pool = pool_of(&[("a", Standing::Unchecked)]);
+        pool.spec.ports.get_mut(&id("a")).unwrap().generation = 2;
+        pool.status.report.ports.insert(id("a"), 2);
+        let mut ledger = Ledger::new(&pool, [].into_iter());
+        assert!(!ledger.hold(|_| false) && ledger.pick("shop").is_some());
+        assert!(ledger.hold(|_| true) && ledger.pick("shop").is_none());
     }
 
     #[test]

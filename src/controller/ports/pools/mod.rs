@@ -19,8 +19,10 @@ use tracing::debug;
 use self::room::Rations;
 use super::{Ports, Trouble};
 use crate::controller::queue::Queue;
+use crate::model::kuryr_balancer::KuryrLoadBalancer;
 use crate::model::pool::{Claim, KuryrPortPool, Summary, Swap};
 use crate::model::{Id, ObjectKey};
+use crate::plan::balancers::ownership::Holds;
 use crate::plan::pools::class::pool_name;
 use crate::plan::pools::ledger::{Ledger, Standing};
 use crate::plan::pools::sizing::Demand;
@@ -57,6 +59,9 @@ pub struct Pools {
     memory: Mutex<HashMap<PoolKey, Memory>>,
     /// The pool in whose `waiting` or `reserved` each pod is.
     applicants: Mutex<HashMap<ObjectKey, PoolKey>>,
+    holds: Mutex<Holds>,
+    /// The pools with a port that only a load balancer keeps from the next pod.
+    held_up: Mutex<HashSet<PoolKey>>,
     rations: Mutex<Rations>,
     remeasure: Notify,
     unsummarized: Mutex<Vec<PoolKey>>,
@@ -119,7 +124,23 @@ impl Ports<'_> {
         let reserved: Vec<_> = self
             .pools
             .remember(&PoolKey::of(pool), |memory| memory.reserved.values().map(|claim| claim.port.clone()).collect());
-        Ledger::new(pool, records.iter().flat_map(|record| record.ports()).chain(reserved))
+        let mut ledger = Ledger::new(pool, records.iter().flat_map(|record| record.ports()).chain(reserved));
+        let holds = lock(&self.pools.holds);
+        if ledger.hold(|address| holds.contains(address)) {
+            lock(&self.pools.held_up).insert(PoolKey::of(pool));
+        }
+        ledger
+    }
+
+    pub fn balancer_changed(&self, record: &KuryrLoadBalancer) {
+        let key = record.key();
+        let current = self.context.balancers.get(&key);
+        if lock(&self.pools.holds).set(key, current.as_deref()) {
+            for pool in std::mem::take(&mut *lock(&self.pools.held_up)) {
+                self.wake_waiting_pods(&pool);
+                self.pools.queue.push(pool);
+            }
+        }
     }
 
     async fn swap(&self, pool: &KuryrPortPool, swaps: &[Swap]) -> Result<(), Trouble> {

@@ -1,0 +1,32 @@
+//! How Services are served, and whether the nodes join the pod network.
+
+use super::{drivers, network};
+use crate::config::options::{kubernetes, neutron_defaults, octavia as opt};
+use crate::config::reader::Reader;
+use crate::config::{Balancers, Services};
+
+/// What the Python Kuryr calls a provider that is not named.
+const ANY_PROVIDER: &str = "default";
+
+pub fn services(reader: &mut Reader) -> Services {
+    let mut timeout = |opt| Some(reader.number(opt).value).filter(|milliseconds| *milliseconds > 0);
+    let balancers = Balancers {
+        client_timeout: timeout(opt::CLIENT_TIMEOUT),
+        member_timeout: timeout(opt::MEMBER_TIMEOUT),
+        provider: reader.text(kubernetes::PROVIDER).map(|name| name.filter(|name| name != ANY_PROVIDER)),
+        algorithm: reader.choice(opt::ALGORITHM),
+        members_on_own_subnet: reader.choice(opt::MEMBER_MODE).value == Some("L2"),
+        require_class: reader.switch(opt::REQUIRE_CLASS),
+        patience: reader.seconds(neutron_defaults::BALANCER_TIMEOUT),
+        drift_interval: reader.seconds(opt::DRIFT_INTERVAL),
+    };
+    Services {
+        enabled: drivers::handles_services(reader),
+        subnets: network::subnets(reader, neutron_defaults::SERVICE_SUBNET),
+        external_network: reader.text(neutron_defaults::EXTERNAL_NETWORK),
+        external_subnet: reader.text(neutron_defaults::EXTERNAL_SUBNET),
+        connect_nodes: reader.switch(kubernetes::CONNECT_NODES),
+        use_kube_proxy: reader.switch(kubernetes::USE_KUBE_PROXY),
+        balancers,
+    }
+}

@@ -1,0 +1,224 @@
+//! One pass over one Service: plan, look, record, and make one call.
+
+use std::time::Duration;
+
+use kube::Resource;
+use serde_json::json;
+use tokio::time::Instant;
+use tracing::{debug, info};
+
+use super::look::{Clue, SOONEST_POLL, Sight};
+use super::{Balancers, LastLook, Outcome, Trouble};
+use crate::model::ObjectKey;
+use crate::model::kuryr_balancer::{BalancerSpec, BalancerStatus, KuryrLoadBalancer, Settled};
+use crate::model::octavia::LoadBalancer;
+use crate::model::service::Service;
+use crate::plan::balancers::ownership::service_of;
+use crate::plan::balancers::record;
+use crate::plan::balancers::requests::request;
+use crate::plan::balancers::steps::{Cause, Step, is_guarded, next_step};
+use crate::plan::balancers::wanted::{ADDRESS_SKIPPED, Inputs, Wanted, wanted};
+use crate::runtime::lock;
+
+/// A Service's first slice follows it at once, and a balancer answers soonest if it is created with its members.
+const SLICE_PATIENCE: Duration = Duration::from_secs(1);
+/// Between looks at something that only an operator can change.
+const LATER: Duration = Duration::from_secs(30);
+const LONGEST_REPAIR_PAUSE: Duration = Duration::from_secs(300);
+
+impl Balancers<'_> {
+    pub(super) async fn converge(
+        &self,
+        service: &Service,
+        record: Option<&KuryrLoadBalancer>,
+    ) -> Result<Outcome, Trouble> {
+        let key = service.key();
+        let Some(wanted) = self.plan(service) else { return Ok(Outcome::Done) };
+        let plan = wanted.digest(service);
+        let is_settled = record.and_then(|it| it.status.settled.as_ref()).is_some_and(|settled| settled.plan == plan);
+        if is_settled && lock(&self.memory).get(&key).is_none_or(|memory| !memory.is_doubted) {
+            return Ok(Outcome::Done);
+        }
+        let told = record.map_or(&[][..], |record| &record.status.notices);
+        for (reason, message) in wanted.notices.iter().filter(|(_, message)| !told.contains(message)) {
+            self.context.events.warn(service.object_ref(&()), reason, message, None);
+        }
+        let Some(vip) = wanted.vips.first() else { return Ok(Outcome::Done) };
+        if record.is_none()
+            && service.spec.selector.is_some()
+            && self.slices.in_group(&key.to_string()).is_empty()
+            && let Some(rest) = SLICE_PATIENCE.checked_sub(self.waited(&key))
+        {
+            return Ok(Outcome::AgainIn(rest));
+        }
+
+        let clue = Clue { uid: service.uid(), record, address: Some(vip.ip_address), subnet: vip.subnet_id.as_str() };
+        let tree = match self.recall_or_look(&key, &wanted, &clue).await? {
+            Sight::Absent => None,
+            Sight::Taken(other) => return self.stand_back(service, &other).await,
+            Sight::Locked(balancer) => return Ok(self.await_unlocking(&key, service.object_ref(&()), &balancer)),
+            Sight::Open(tree) if tree.is_pending() && !self.is_out_of_patience(&key) => return Ok(self.poll(&key)),
+            Sight::Open(tree) => Some(*tree),
+        };
+        let step = match &tree {
+            Some(tree) if tree.is_pending() => Some(Step::Rebuild(&tree.balancer.id, Cause::Stuck)),
+            _ => next_step(&wanted, tree.as_ref()),
+        };
+
+        let spec = record::spec(service, &wanted, &self.context.topology.pod_network().security_groups);
+        let public_ip = record.and_then(|record| record.status.public_ip.clone());
+        let mut status = record::status(&wanted, tree.as_ref(), public_ip);
+        let mut record = record.cloned();
+        // The record comes before the call: it has the finalizer, and it keeps the members' addresses from other pods.
+        let mut outcome = Outcome::Done;
+        if step.is_some() || record.is_none() {
+            record = Some(self.store(service, record, &spec, &status).await?);
+        }
+        if let Some(step) = &step {
+            outcome = self.take(service, &wanted, step, &spec).await?;
+        }
+        let is_staying = !matches!(step, Some(Step::Rebuild(..)));
+        let Some(tree) = tree.as_ref().filter(|_| is_staying) else { return Ok(outcome) };
+        let mut is_floating = false;
+        if is_guarded(&wanted, tree) {
+            (status.public_ip, is_floating) = self.float(service, &wanted, tree, status.public_ip.take()).await?;
+        }
+        if step.is_none() && is_floating {
+            status.settled = Some(Settled { plan, octavia: tree.balancer.version() });
+        }
+        self.publish(service, &wanted, status.public_ip.as_ref().filter(|_| is_floating)).await?;
+        self.store(service, record, &spec, &status).await?;
+        self.remember(&key, |memory| match &step {
+            None => {
+                (memory.repairs, memory.waiting_since, memory.is_doubted) = (None, None, false);
+                memory.last_look = Some(LastLook::Whole(tree.clone()));
+            }
+            Some(step) => memory.last_look = step.is_about_members().then(|| LastLook::ButMembers(tree.clone())),
+        });
+        Ok(if step.is_none() && !is_floating { Outcome::AgainIn(LATER) } else { outcome })
+    }
+
+    /// `None` until Octavia has been found, which has every Service looked at again.
+    fn plan(&self, service: &Service) -> Option<Wanted> {
+        let (settings, slices) = (&self.context.settings, self.slices.in_group(&service.key().to_string()));
+        let hosts = lock(&self.hosts).clone();
+        Some(wanted(&Inputs {
+            service,
+            slices: &slices.iter().map(|slice| &**slice).collect::<Vec<_>>(),
+            settings: &settings.services,
+            ground: &*self.ground()?,
+            network: &self.context.topology.pod_network(),
+            hosts: &hosts,
+            tags: &settings.pods.resource_tags,
+        }))
+    }
+
+    /// A member can come or go on what we saw last, with no look first. If that was wrong, the next look tells.
+    async fn recall_or_look(&self, key: &ObjectKey, wanted: &Wanted, clue: &Clue<'_>) -> Result<Sight, Trouble> {
+        let last_look = self.remember(key, |memory| {
+            if std::mem::take(&mut memory.is_doubted) {
+                (memory.last_look, memory.floated) = (None, None);
+            }
+            memory.last_look.take()
+        });
+        let frame = match last_look {
+            Some(LastLook::Whole(tree)) if next_step(wanted, Some(&tree)).is_some_and(|it| it.is_about_members()) => {
+                return Ok(Sight::Open(tree.into()));
+            }
+            Some(LastLook::ButMembers(tree)) => Some(tree),
+            _ => None,
+        };
+        let sight = self.look(clue, frame.clone()).await?;
+        let is_busy = matches!(&sight, Sight::Locked(_)) || matches!(&sight, Sight::Open(tree) if tree.is_pending());
+        self.remember(key, |memory| {
+            // A record that is settled must not end the wait for a balancer that somebody else keeps busy.
+            memory.is_doubted |= is_busy && frame.is_none();
+            memory.last_look = frame.map(LastLook::ButMembers);
+        });
+        Ok(sight)
+    }
+
+    async fn stand_back(&self, service: &Service, other: &LoadBalancer) -> Result<Outcome, Trouble> {
+        let (key, id) = (service.key(), &other.id);
+        if service_of(other.mark(), &self.context.cluster_id).is_some() {
+            // An earlier Service had the address.
+            self.delete_if_stray(other).await?;
+            return Ok(self.poll(&key));
+        }
+        if service.is_the_api() {
+            debug!("Service {key} is left to load balancer {id}, which was there before us");
+        } else {
+            let message = format!(
+                "Load balancer {id} ({:?}) has the cluster IP and is not this cluster's, so it is left alone. Delete \
+                 it, or give the Service another cluster IP.",
+                other.name
+            );
+            self.context.events.warn(service.object_ref(&()), ADDRESS_SKIPPED, message, None);
+        }
+        self.remember(&key, |memory| memory.is_doubted = true);
+        Ok(Outcome::AgainIn(LATER.min(self.context.settings.services.balancers.drift_interval)))
+    }
+
+    async fn take(
+        &self,
+        service: &Service,
+        wanted: &Wanted,
+        step: &Step<'_>,
+        spec: &BalancerSpec,
+    ) -> Result<Outcome, Trouble> {
+        let object = service.key();
+        if let Some(rest) = step.is_repair().then(|| self.pause_before_repair(&object)).flatten() {
+            return Ok(Outcome::AgainIn(rest));
+        }
+        match step {
+            Step::Create => info!(%object, "Service {object} gets a load balancer on {:?}", spec.cluster_ips),
+            Step::Rebuild(id, cause) => {
+                let message = format!("Load balancer {id} is being deleted and made again, since {cause}.");
+                self.context.events.warn(service.object_ref(&()), "LoadBalancerRebuilt", message, None);
+            }
+            _ => {}
+        }
+        let sent = self.context.octavia.send(request(step, wanted, &self.mark(service.uid()))).await;
+        if matches!(step, Step::Create) && sent.as_ref().is_err_and(|error| error.refusal().is_some()) {
+            self.clear_addresses(&object, &spec.cluster_ips).await?;
+        }
+        sent?;
+        self.remember(&object, |memory| (memory.waiting_since, memory.last_look) = (Some(Instant::now()), None));
+        Ok(Outcome::AgainIn(SOONEST_POLL))
+    }
+
+    /// A balancer that fails whenever it is made must not be made every few seconds.
+    fn pause_before_repair(&self, key: &ObjectKey) -> Option<Duration> {
+        self.remember(key, |memory| {
+            let (now, (count, due)) = (Instant::now(), memory.repairs.unwrap_or((0, Instant::now())));
+            if count > 0 && due > now {
+                return Some(due - now);
+            }
+            let pause = Duration::from_secs(5).saturating_mul(2u32.saturating_pow(count)).min(LONGEST_REPAIR_PAUSE);
+            memory.repairs = Some((count.saturating_add(1), now + pause));
+            None
+        })
+    }
+
+    /// Writes only if it must.
+    async fn store(
+        &self,
+        service: &Service,
+        record: Option<KuryrLoadBalancer>,
+        spec: &BalancerSpec,
+        status: &BalancerStatus,
+    ) -> Result<KuryrLoadBalancer, Trouble> {
+        let (cluster, metadata) = (&self.context.cluster, record::metadata(service, spec));
+        let written = match record {
+            Some(record) if (&record.spec, &record.status) == (spec, status) => return Ok(record),
+            Some(record) => {
+                cluster
+                    .update(&record, json!({"metadata": {"labels": metadata.labels}, "spec": spec, "status": status}))
+                    .await?
+            }
+            None => cluster.create(&KuryrLoadBalancer { metadata, spec: spec.clone(), status: status.clone() }).await?,
+        };
+        self.context.balancers.catch_up_with(&written).await;
+        Ok(written)
+    }
+}

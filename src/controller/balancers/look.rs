@@ -1,0 +1,136 @@
+//! Finds a Service's balancer in Octavia, and waits while Octavia is busy with it.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::ObjectReference;
+use tokio::time::Instant;
+use tracing::info;
+
+use super::{Balancers, Outcome, Trouble};
+use crate::model::ObjectKey;
+use crate::model::kuryr_balancer::KuryrLoadBalancer;
+use crate::model::neutron::Port;
+use crate::model::octavia::{LoadBalancer, Tree};
+use crate::plan::balancers::ownership::{balancer_of_vip_port, goes_with};
+use crate::plan::balancers::requests::deletion;
+
+/// Each poll takes time from the provider that we are waiting for.
+pub const SOONEST_POLL: Duration = Duration::from_millis(250);
+const LATEST_POLL: Duration = Duration::from_secs(10);
+/// Octavia makes the port before it lists the balancer, so a create call may still be under way for this long.
+const VIP_PORT_PATIENCE: Duration = Duration::from_secs(10);
+
+pub enum Sight {
+    Absent,
+    /// Its address has a balancer that is not this Service's.
+    Taken(Box<LoadBalancer>),
+    /// Octavia refuses all calls for it.
+    Locked(Box<LoadBalancer>),
+    /// Parts of it may be pending still.
+    Open(Box<Tree>),
+}
+
+/// Where to look, and for whose balancer.
+pub struct Clue<'a> {
+    pub uid: &'a str,
+    pub record: Option<&'a KuryrLoadBalancer>,
+    pub address: Option<IpAddr>,
+    pub subnet: &'a str,
+}
+
+impl Balancers<'_> {
+    /// `earlier`: a tree whose listeners and pools can be relied on.
+    pub(super) async fn look(&self, clue: &Clue<'_>, earlier: Option<Tree>) -> Result<Sight, Trouble> {
+        let octavia = &self.context.octavia;
+        let is_ours = |it: &LoadBalancer| goes_with(it, clue.uid, clue.record, &self.context.cluster_id);
+        let mut found = match clue.record.and_then(KuryrLoadBalancer::balancer_id) {
+            Some(id) => octavia.balancer(id).await?.filter(is_ours),
+            None => None,
+        };
+        if let (None, Some(address)) = (&found, clue.address) {
+            let filters = [("vip_address", &*address.to_string()), ("vip_subnet_id", clue.subnet)];
+            let there = octavia.list::<LoadBalancer>(&filters).await?.into_iter();
+            let (ours, others): (Vec<_>, Vec<_>) =
+                there.filter(|it| it.vip_address == Some(address)).partition(is_ours);
+            // Twins, from a create call that was answered too late, are left to the search for drift.
+            found = ours.into_iter().next();
+            if let (None, Some(other)) = (&found, others.into_iter().next()) {
+                return Ok(Sight::Taken(other.into()));
+            }
+        }
+        Ok(match found {
+            None => Sight::Absent,
+            Some(balancer) if balancer.state.is_pending() => Sight::Locked(balancer.into()),
+            Some(balancer) => {
+                let same = |tree: &Tree| {
+                    (&tree.balancer.listeners, &tree.balancer.pools) == (&balancer.listeners, &balancer.pools)
+                };
+                let earlier = earlier.filter(same);
+                Sight::Open(octavia.tree(balancer, earlier).await?.into())
+            }
+        })
+    }
+
+    /// How long this Service has been waiting, from now if it was not.
+    pub(super) fn waited(&self, key: &ObjectKey) -> Duration {
+        self.remember(key, |memory| memory.waiting_since.get_or_insert_with(Instant::now).elapsed())
+    }
+
+    pub(super) fn is_out_of_patience(&self, key: &ObjectKey) -> bool {
+        self.waited(key) > self.context.settings.services.balancers.patience
+    }
+
+    /// Polls less often the longer it takes.
+    pub(super) fn poll(&self, key: &ObjectKey) -> Outcome {
+        Outcome::AgainIn((self.waited(key) / 20).clamp(SOONEST_POLL, LATEST_POLL))
+    }
+
+    pub(super) fn await_unlocking(&self, key: &ObjectKey, about: ObjectReference, balancer: &LoadBalancer) -> Outcome {
+        if self.is_out_of_patience(key) {
+            let message = format!(
+                "Load balancer {} has been {} for over {} s, and Octavia takes no change until that ends. Check \
+                 Octavia's workers and its driver agent.",
+                balancer.id,
+                balancer.state.provisioning_status,
+                self.context.settings.services.balancers.patience.as_secs()
+            );
+            self.context.events.warn(about, "LoadBalancerStuck", message, None);
+        }
+        self.poll(key)
+    }
+
+    pub(super) async fn delete_balancer(&self, balancer: &LoadBalancer, why: &str) -> Result<(), Trouble> {
+        self.context.octavia.send(deletion(&balancer.id)).await?;
+        let (id, object) = (&balancer.id, &balancer.name);
+        info!(object, balancer = %id, "Deleting load balancer {id} of Service {object}: {why}");
+        Ok(())
+    }
+
+    /// Deletes the ports that a refused create call left on these addresses. They would fail every later one.
+    /// False while it is too early to tell.
+    pub(super) async fn clear_addresses(&self, key: &ObjectKey, addresses: &[IpAddr]) -> Result<bool, Trouble> {
+        let Some(ground) = self.ground() else { return Ok(true) };
+        for (&address, subnet) in addresses.iter().filter_map(|it| Some((it, ground.subnet_holding(*it)?))) {
+            let filters = [format!("ip_address={address}"), format!("subnet_id={subnet}")];
+            for port in self.context.neutron.list::<Port>(&filters.each_ref().map(|it| ("fixed_ips", &**it))).await? {
+                let Some(balancer) = balancer_of_vip_port(&port) else {
+                    return Err(Trouble::AddressTaken { address, port: port.id, owner: port.device_owner });
+                };
+                if self.context.octavia.balancer(&balancer).await?.is_some() {
+                    continue;
+                }
+                let since = self.remember(key, |memory| {
+                    memory.suspect_port.take_if(|(suspect, _)| *suspect != balancer);
+                    memory.suspect_port.get_or_insert((balancer, Instant::now())).1
+                });
+                if since.elapsed() < VIP_PORT_PATIENCE {
+                    return Ok(false);
+                }
+                self.context.neutron.delete_port(&port.id).await?;
+                info!(port = %port.id, "Deleted port {}, which Octavia left on {address} with no load balancer", port.id);
+            }
+        }
+        Ok(true)
+    }
+}

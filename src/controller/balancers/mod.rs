@@ -1,0 +1,231 @@
+//! Gives each Service a load balancer in Octavia. Nothing else calls Octavia.
+
+mod converge;
+mod drift;
+mod floating;
+mod ground;
+mod look;
+mod release;
+mod trouble;
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use kube::Resource;
+use kube::api::Patch;
+use kube::runtime::watcher;
+use serde_json::json;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+use tracing::debug;
+
+use self::ground::Survey;
+use self::trouble::Trouble;
+use super::Context;
+use super::queue::{Outcome, Queue};
+use crate::kubernetes::Cache;
+use crate::model::kuryr_balancer::KuryrLoadBalancer;
+use crate::model::kuryr_node::Node;
+use crate::model::mark::{Mark, Owner};
+use crate::model::octavia::Tree;
+use crate::model::service::{EndpointSlice, INHERITED_FINALIZER, Service};
+use crate::model::{Id, ObjectKey};
+use crate::plan::balancers::hosts::Hosts;
+use crate::runtime::{Health, lock};
+
+/// Nodes change in crowds, and each change has every Service planned again.
+const HOSTS_PAUSE: Duration = Duration::from_secs(1);
+
+pub struct Balancers<'a> {
+    context: &'a Context,
+    services: Cache<Service>,
+    /// By Service.
+    slices: Cache<EndpointSlice>,
+    nodes: Cache<Node>,
+    queue: Queue<ObjectKey>,
+    survey: Mutex<Survey>,
+    resurvey: Notify,
+    hosts: Mutex<Arc<Hosts>>,
+    memory: Mutex<HashMap<ObjectKey, Memory>>,
+}
+
+/// What is known about a balancer beyond its record. A restart loses it and does no harm.
+#[derive(Default)]
+struct Memory {
+    /// It may differ from what the record says.
+    is_doubted: bool,
+    last_look: Option<LastLook>,
+    /// Since when we have waited: for the first slice, or for Octavia.
+    waiting_since: Option<Instant>,
+    /// What the floating IP was last brought in line with.
+    floated: Option<String>,
+    /// Since the last time that all was well, and when the next may be made.
+    repairs: Option<(u32, Instant)>,
+    /// A port on the cluster IP whose balancer does not exist, and since when.
+    suspect_port: Option<(Id, Instant)>,
+}
+
+enum LastLook {
+    /// Nothing has been asked of the balancer since.
+    Whole(Tree),
+    /// Its members have been changed since.
+    ButMembers(Tree),
+}
+
+impl<'a> Balancers<'a> {
+    pub fn new(context: &'a Context) -> Self {
+        Self {
+            context,
+            services: Cache::new("The watch of Services"),
+            slices: Cache::<EndpointSlice>::new("The watch of EndpointSlices").grouped_by(|slice| &slice.service),
+            nodes: Cache::new("The watch of Nodes"),
+            queue: Queue::default(),
+            survey: Mutex::default(),
+            resurvey: Notify::new(),
+            hosts: Mutex::default(),
+            memory: Mutex::default(),
+        }
+    }
+
+    /// Otherwise balancers from before stay as they are, until their records are deleted.
+    fn is_enabled(&self) -> bool {
+        self.context.settings.services.enabled
+    }
+
+    pub fn record_changed(&self, record: &KuryrLoadBalancer) {
+        // The rest are our own writes, and a pass for those would cut the pause between two polls short.
+        let is_news = !lock(&self.memory).contains_key(&record.key()) || self.record(&record.key()).is_none();
+        if record.is_terminating() || (is_news && self.is_enabled()) {
+            self.queue.push(record.key());
+        }
+    }
+
+    pub async fn watch(&self, health: &Health) -> Infallible {
+        if !self.is_enabled() {
+            return std::future::pending().await;
+        }
+        let (cluster, all) = (&self.context.cluster, watcher::Config::default);
+        // A slice that is relabelled leaves its old Service, which the cache no longer tells.
+        let owners = Mutex::new(HashMap::new());
+        let slice_changed = |slice: &EndpointSlice| {
+            let (key, mut owners) = (ObjectKey::of(&slice.metadata), lock(&owners));
+            let former = if self.slices.get(&key).is_some() {
+                owners.insert(key, slice.service_key())
+            } else {
+                owners.remove(&key)
+            };
+            former.flatten().into_iter().chain(slice.service_key()).for_each(|service| self.queue.push(service));
+        };
+        tokio::select! {
+            never = self.services.follow(cluster, all(), health, |service| self.queue.push(service.key())) => never,
+            never = self.slices.follow(cluster, all(), health, slice_changed) => never,
+            never = self.nodes.follow(cluster, all(), health, |_| ()) => never,
+        }
+    }
+
+    /// Runs passes until `stopping`, and then lets those in hand finish.
+    pub async fn work(&self, stopping: &CancellationToken) {
+        if !self.is_enabled() {
+            return self.queue.work(stopping, |key| self.reconcile(key)).await;
+        }
+        let (records, kuryr_nodes) = (&self.context.balancers, &self.context.nodes);
+        let filled = async {
+            tokio::join!(
+                self.services.filled(),
+                self.slices.filled(),
+                self.nodes.filled(),
+                records.filled(),
+                kuryr_nodes.filled()
+            )
+        };
+        if stopping.run_until_cancelled(filled).await.is_none() {
+            return;
+        }
+        self.update_hosts();
+        tokio::select! {
+            () = self.queue.work(stopping, |key| self.reconcile(key)) => {}
+            never = self.keep_surveying() => match never {},
+            never = self.keep_checking_drift() => match never {},
+            never = self.follow_hosts() => match never {},
+        }
+    }
+
+    async fn follow_hosts(&self) -> Infallible {
+        let mut changes = stream::select(self.nodes.changes(), self.context.nodes.changes()).boxed();
+        loop {
+            changes.next().await;
+            self.update_hosts();
+            sleep(HOSTS_PAUSE).await;
+        }
+    }
+
+    fn update_hosts(&self) {
+        let nodes = self.nodes.all().into_iter();
+        let pairs: Vec<_> = nodes.filter_map(|node| Some((self.context.nodes.get(&node.key())?, node))).collect();
+        let hosts = Arc::new(Hosts::new(pairs.iter().map(|(record, node)| (&**node, &**record))));
+        if std::mem::replace(&mut *lock(&self.hosts), hosts.clone()) != hosts {
+            self.review_all();
+        }
+    }
+
+    fn review_all(&self) {
+        self.services.all().iter().for_each(|service| self.queue.push(service.key()));
+    }
+
+    fn record(&self, key: &ObjectKey) -> Option<Arc<KuryrLoadBalancer>> {
+        self.context.balancers.get(key)
+    }
+
+    fn remember<T>(&self, key: &ObjectKey, access: impl FnOnce(&mut Memory) -> T) -> T {
+        access(lock(&self.memory).entry(key.clone()).or_default())
+    }
+
+    fn doubt(&self, key: ObjectKey) {
+        self.remember(&key, |memory| memory.is_doubted = true);
+        self.queue.push(key);
+    }
+
+    fn mark(&self, uid: &str) -> Mark {
+        Mark { cluster: self.context.cluster_id.clone(), owner: Owner::Service(uid.into()) }
+    }
+
+    async fn reconcile(&self, key: ObjectKey) -> Outcome {
+        let (service, record) = (self.services.get(&key), self.record(&key));
+        let served = service.as_deref().filter(|service| service.needs_balancer());
+        let pass = async {
+            if let Some(service) = service.as_deref().filter(|service| service.has_inherited_finalizer()) {
+                let metadata =
+                    json!({"uid": service.uid(), "$deleteFromPrimitiveList/finalizers": [INHERITED_FINALIZER]});
+                self.context.cluster.patch::<Service>(&key, Patch::Strategic(json!({"metadata": metadata}))).await?;
+            }
+            match (served, record.as_deref()) {
+                (_, Some(record)) if record.is_terminating() || served.is_none_or(|it| !record.is_for(it)) => {
+                    self.release(record).await
+                }
+                (Some(service), record) => self.converge(service, record).await,
+                (None, _) => {
+                    lock(&self.memory).remove(&key);
+                    Ok(Outcome::Done)
+                }
+            }
+        };
+        let trouble: Trouble = match pass.await {
+            Ok(outcome) => return outcome,
+            Err(trouble) => trouble,
+        };
+        self.remember(&key, |memory| (memory.is_doubted, memory.last_look) = (true, None));
+        if trouble.is_outdated_view() {
+            debug!("Service {key} will be looked at again. {trouble}");
+        } else if let Some(about) = service.map(|it| it.object_ref(&())).or(record.map(|it| it.object_ref(&()))) {
+            if trouble.is_outage() {
+                self.resurvey.notify_one();
+            }
+            self.context.events.warn(about, trouble.reason(), trouble.to_string(), trouble.request_id());
+        }
+        Outcome::Failed
+    }
+}

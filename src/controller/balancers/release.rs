@@ -1,0 +1,70 @@
+//! Deletes a Service's floating IP and balancer, and only then its record.
+
+use kube::Resource;
+use tracing::info;
+
+use super::look::{Clue, Sight};
+use super::{Balancers, Outcome, Trouble};
+use crate::model::Id;
+use crate::model::kuryr_balancer::{FINALIZER, KuryrLoadBalancer};
+use crate::model::service::Service;
+use crate::plan::balancers::floating::{Situation, Wish, plan};
+use crate::runtime::lock;
+
+impl Balancers<'_> {
+    pub(super) async fn release(&self, record: &KuryrLoadBalancer) -> Result<Outcome, Trouble> {
+        let (cluster, object, spec) = (&self.context.cluster, record.key(), &record.spec);
+        // The two watches are not ordered, and a mistake here would cut off a Service.
+        let existing = cluster.get::<Service>(&object).await?.filter(|it| record.is_for(it));
+        let service = existing.as_ref().filter(|it| it.needs_balancer() && self.is_enabled());
+        if service.is_some() && !record.is_terminating() {
+            return Ok(Outcome::Failed);
+        }
+        let clue = Clue { uid: &spec.service_uid, record: Some(record), address: spec.ip, subnet: &spec.subnet_id };
+        match self.look(&clue, None).await? {
+            Sight::Locked(balancer) => return Ok(self.await_unlocking(&object, record.object_ref(&()), &balancer)),
+            // The provider's queued work would put back parts of what it has just deleted.
+            Sight::Open(tree) if tree.is_pending() && !self.is_out_of_patience(&object) => {
+                return Ok(self.poll(&object));
+            }
+            Sight::Open(tree) => {
+                // Somebody has deleted the record to have the balancer made anew. The Service keeps its address.
+                if service.is_none() {
+                    self.release_floating_ip(record, tree.balancer.vip_port_id.as_ref()).await?;
+                }
+                self.delete_balancer(&tree.balancer, "its Service needs none, or its record has been deleted").await?;
+                return Ok(self.poll(&object));
+            }
+            Sight::Absent | Sight::Taken(_) => {}
+        }
+        if service.is_none() {
+            self.release_floating_ip(record, None).await?;
+        }
+        let is_ours = |it: &&Service| record.status.public_ip.iter().any(|ip| it.ingress == [ip.ip_addr.to_string()]);
+        if let Some(service) = existing.as_ref().filter(is_ours) {
+            self.set_ingress(service, None).await?;
+        }
+        if record.balancer_id().is_none() {
+            match self.clear_addresses(&object, &spec.cluster_ips).await {
+                Ok(false) => return Ok(self.poll(&object)),
+                Ok(true) | Err(Trouble::AddressTaken { .. }) => {}
+                Err(trouble) => return Err(trouble),
+            }
+        }
+        cluster.let_go(record, FINALIZER).await?;
+        self.context.balancers.catch_up_with_deletion(record).await;
+        lock(&self.memory).remove(&object);
+        info!(%object, "Service {object} has no load balancer any more");
+        Ok(Outcome::Done)
+    }
+
+    async fn release_floating_ip(&self, record: &KuryrLoadBalancer, port: Option<&Id>) -> Result<(), Trouble> {
+        let (uid, recorded, wish) = (&record.spec.service_uid, record.status.public_ip.as_ref(), &Wish::None);
+        if recorded.is_none() && record.spec.r#type != "LoadBalancer" {
+            return Ok(());
+        }
+        let (found, mark) = (self.floating_ips(uid, port, recorded, wish).await?, &self.mark(uid));
+        let situation = Situation { wish, found: &found, recorded, port, mark, project: None, ingress: &[] };
+        self.give_up_floating_ips(&record.key(), &plan(&situation)).await
+    }
+}

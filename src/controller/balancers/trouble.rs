@@ -1,0 +1,80 @@
+//! What can keep a Service from its load balancer, in the words of the Event that it gets.
+
+use std::net::IpAddr;
+
+use reqwest::StatusCode;
+
+use crate::model::Id;
+use crate::plan::balancers::wanted::{ADDRESS_SKIPPED, NO_FLOATING_IP};
+use crate::{kubernetes, openstack};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Trouble {
+    #[error("{} {}", .0, diagnose(.0).1)]
+    OpenStack(#[from] openstack::Error),
+    #[error(transparent)]
+    Kubernetes(#[from] kubernetes::Error),
+    #[error(
+        "Cluster IP {address} is taken by port {port} ({owner}). Delete that port, and keep the allocation pool of \
+         service_subnet out of the Service range."
+    )]
+    AddressTaken { address: IpAddr, port: Id, owner: String },
+}
+
+/// The Event's reason, and the cure.
+fn diagnose(error: &openstack::Error) -> (&'static str, &'static str) {
+    let (kind, message) = error.refusal().map_or(("", ""), |refusal| (&refusal.kind, &refusal.message));
+    match kind {
+        "OverQuota" => ("QuotaExceeded", "Raise the project's quota with `openstack quota set --floating-ips`."),
+        "ExternalGatewayForFloatingIPNotFound" => {
+            (NO_FLOATING_IP, "Attach service_subnet to a router whose gateway is on the floating IP's network.")
+        }
+        "IpAddressGenerationFailure" | "ExternalIpAddressExhausted" => {
+            (NO_FLOATING_IP, "Free an address on external_svc_net.")
+        }
+        _ if error.has_status(StatusCode::FORBIDDEN) && message.contains("Quota") => {
+            ("QuotaExceeded", "Raise the project's quota with `openstack loadbalancer quota set`.")
+        }
+        _ if error.has_status(StatusCode::FORBIDDEN) => {
+            ("KuryrEnsureLBError", "Give the user in [neutron] the role member or load-balancer_member.")
+        }
+        _ if error.is_outage() && !error.has_status(StatusCode::NOT_IMPLEMENTED) => {
+            ("OpenStackUnavailable", "The call is retried until it works.")
+        }
+        _ => ("KuryrEnsureLBError", "The call is retried."),
+    }
+}
+
+impl Trouble {
+    pub fn reason(&self) -> &'static str {
+        match self {
+            Self::OpenStack(error) => diagnose(error).0,
+            Self::Kubernetes(_) => "KubernetesWriteFailed",
+            Self::AddressTaken { .. } => ADDRESS_SKIPPED,
+        }
+    }
+
+    pub fn request_id(&self) -> Option<&str> {
+        match self {
+            Self::OpenStack(error) => error.refusal()?.request_id.as_deref(),
+            _ => None,
+        }
+    }
+
+    pub fn is_outage(&self) -> bool {
+        matches!(self, Self::OpenStack(error) if error.is_outage() || matches!(error, openstack::Error::Config(_)))
+    }
+
+    /// Something changed between our look and our call. Nothing is wrong, and nobody need be told.
+    pub fn is_outdated_view(&self) -> bool {
+        match self {
+            Self::Kubernetes(error) => error.is_outdated(),
+            Self::OpenStack(error) => error.refusal().is_some_and(|refusal| {
+                let is_locked = refusal.status == StatusCode::CONFLICT && refusal.message.contains("immutable");
+                is_locked
+                    || (refusal.service == "Octavia" && error.is_not_found() && refusal.message.ends_with("not found"))
+            }),
+            Self::AddressTaken { .. } => false,
+        }
+    }
+}

@@ -1,0 +1,278 @@
+//! Gives each node a port of its own on the pod network, in a security group that all of them share.
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use ipnet::IpNet;
+use kube::Resource;
+use kube::api::Patch;
+use serde_json::json;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tracing::{info, warn};
+
+use super::{Ports, Trouble};
+use crate::model::kuryr_node::{KuryrNode, KuryrNodeSpec, Node};
+use crate::model::mark::{Mark, Owner};
+use crate::model::neutron::{GroupRule, NODE_DEVICE_OWNER, NewPort, Port, Rule, SecurityGroup};
+use crate::model::pod_network::PodNetwork;
+use crate::model::{Id, ObjectKey};
+use crate::plan::pod_network::{binding, new_port};
+use crate::plan::uplink::port as plan;
+use crate::runtime::Backoff;
+
+const GROUP_NAME: &str = "kuryr-nodes";
+/// Lets changes that come in a burst merge.
+const SETTLE: Duration = Duration::from_millis(200);
+/// Leaves half of the calls that may be in flight to pods.
+const NODES_AT_ONCE: usize = 4;
+
+/// All that a round depends on, in Kubernetes.
+#[derive(PartialEq)]
+struct Aim {
+    network: Arc<PodNetwork>,
+    nodes: Vec<Arc<KuryrNode>>,
+    rules: BTreeSet<Rule>,
+}
+
+impl Ports<'_> {
+    pub(super) async fn keep_uplinks(&self) -> Infallible {
+        let context = self.context;
+        let mut changes = stream::select(context.nodes.changes(), context.balancers.changes()).boxed();
+        let next_audit = || Instant::now() + context.settings.services.balancers.drift_interval;
+        let (mut reached, mut audit, mut backoff) = (None, next_audit(), Backoff::default());
+        context.balancers.filled().await;
+        loop {
+            let aim = self.aim();
+            if reached.as_ref() != Some(&aim) {
+                let round = if context.settings.services.connect_nodes {
+                    self.connect(&aim).await
+                } else {
+                    self.disconnect(&aim).await.map(|()| true)
+                };
+                if let (Err(trouble), Some(node)) = (&round, aim.nodes.first()) {
+                    self.tell_node(node, trouble);
+                }
+                if !matches!(round, Ok(true)) {
+                    // A node that joins meanwhile need not wait for another's next attempt.
+                    let _ = timeout(backoff.pause(), context.nodes.changes().skip(1).boxed().next()).await;
+                    reached = None;
+                    continue;
+                }
+                (reached, backoff) = (Some(aim), Backoff::default());
+            }
+            if timeout_at(audit, changes.next()).await.is_err() || Instant::now() > audit {
+                (reached, audit) = (None, next_audit());
+            }
+            sleep(SETTLE).await;
+        }
+    }
+
+    fn aim(&self) -> Aim {
+        let (network, mut nodes) = (self.context.topology.pod_network(), self.context.nodes.all());
+        nodes.retain(|node| !node.status.host.neutron_host.is_empty());
+        nodes.sort_by(|a, b| a.name().cmp(b.name()));
+        let balancers = self.context.balancers.all();
+        let relays = balancers.iter().flat_map(|record| &record.spec.relays);
+        let rules = plan::rules(&network, relays, nodes.iter().any(|node| self.uses_kube_proxy(node)));
+        Aim { network, nodes, rules }
+    }
+
+    fn uses_kube_proxy(&self, node: &KuryrNode) -> bool {
+        self.context.settings.services.use_kube_proxy && node.status.uplink.kube_proxy
+    }
+
+    fn tell_node(&self, node: &KuryrNode, trouble: &Trouble) {
+        if !trouble.is_outdated_view() {
+            let message = format!("The node's own port is not as it should be. {trouble}");
+            self.context.events.warn(node.object_ref(&()), trouble.reason(), message, trouble.request_id());
+        }
+    }
+
+    fn mark_of(&self, owner: Owner) -> Mark {
+        Mark { cluster: self.context.cluster_id.clone(), owner }
+    }
+
+    /// With the name of each one's node.
+    async fn uplink_ports(&self) -> Result<Vec<(String, Port)>, Trouble> {
+        let ports = self.context.neutron.list::<Port>(&[("device_owner", NODE_DEVICE_OWNER)]).await?;
+        let with_node = |port: Port| match port.mark()? {
+            Mark { cluster, owner: Owner::Node(name) } if cluster == self.context.cluster_id => Some((name, port)),
+            _ => None,
+        };
+        Ok(ports.into_iter().filter_map(with_node).collect())
+    }
+
+    async fn groups(&self) -> Result<Vec<Id>, Trouble> {
+        let description = self.mark_of(Owner::Group("nodes".into())).to_string();
+        let project = self.context.topology.pod_network().project.clone();
+        let mut filters = vec![("description", &*description)];
+        filters.extend(project.as_ref().map(|id| ("project_id", id.as_str())));
+        let groups = self.context.neutron.list::<SecurityGroup>(&filters).await?;
+        Ok(Vec::from_iter(groups.into_iter().map(|group| group.identity.id).collect::<BTreeSet<_>>()))
+    }
+
+    /// False if a node had trouble, which is its Event by now.
+    async fn connect(&self, aim: &Aim) -> Result<bool, Trouble> {
+        let (neutron, groups) = (&self.context.neutron, self.groups().await?);
+        let group = match groups.first() {
+            Some(group) => group.clone(),
+            None => self.create_group(&aim.network).await?,
+        };
+        let ruled = self.set_rules(&group, aim).await;
+        let (ports, ranges) = (self.uplink_ports().await?, self.service_ranges().await?);
+        let connect = async |node: &Arc<KuryrNode>| {
+            let own = ports.iter().filter(|(name, _)| name == node.name()).map(|(_, port)| port).collect();
+            self.connect_node(node, own, &group, &aim.network, &ranges).await.inspect_err(|it| self.tell_node(node, it))
+        };
+        let outcomes: Vec<_> = stream::iter(&aim.nodes).map(connect).buffer_unordered(NODES_AT_ONCE).collect().await;
+        for (name, port) in ports.iter().filter(|(name, _)| aim.nodes.iter().all(|node| node.name() != name)) {
+            // The daemon replaces a KuryrNode that somebody deleted. Only the Node's own absence counts.
+            if self.context.cluster.get::<Node>(&ObjectKey::cluster_wide(name)).await?.is_none() {
+                self.delete_uplink(name, port).await?;
+            }
+        }
+        ruled?;
+        for twin in groups.iter().skip(1) {
+            neutron.delete::<SecurityGroup>(twin).await?;
+        }
+        Ok(outcomes.iter().all(Result::is_ok))
+    }
+
+    async fn service_ranges(&self) -> Result<Vec<IpNet>, Trouble> {
+        let published = self.context.published_service_ranges().await?;
+        if !published.is_empty() {
+            return Ok(published);
+        }
+        Ok(self.context.service_subnets().await?.iter().map(|subnet| subnet.cidr).collect())
+    }
+
+    async fn create_group(&self, network: &PodNetwork) -> Result<Id, Trouble> {
+        let (neutron, tags) = (&self.context.neutron, &self.context.settings.pods.resource_tags);
+        let mut fields =
+            json!({"name": GROUP_NAME, "description": self.mark_of(Owner::Group("nodes".into())).to_string()});
+        network.project.iter().for_each(|id| fields["project_id"] = json!(id));
+        let id = neutron.create::<SecurityGroup>(fields).await?.identity.id;
+        info!("Created the nodes' security group {id}");
+        if !tags.is_empty() {
+            neutron.set_tags::<SecurityGroup>(&id, tags).await?;
+        }
+        Ok(id)
+    }
+
+    async fn set_rules(&self, group: &Id, aim: &Aim) -> Result<(), Trouble> {
+        let neutron = &self.context.neutron;
+        let mut present = neutron.list::<GroupRule>(&[("security_group_id", group.as_str())]).await?;
+        present.retain(|rule| rule.security_group_id == *group);
+        for surplus in present.iter().filter(|it| !aim.rules.contains(&it.rule)) {
+            neutron.delete::<GroupRule>(&surplus.id).await?;
+        }
+        for missing in aim.rules.iter().filter(|rule| present.iter().all(|it| it.rule != **rule)) {
+            let mut fields = json!(missing);
+            fields["security_group_id"] = json!(group);
+            aim.network.project.iter().for_each(|id| fields["project_id"] = json!(id));
+            neutron.create::<GroupRule>(fields).await?;
+        }
+        Ok(())
+    }
+
+    async fn connect_node(
+        &self,
+        node: &KuryrNode,
+        mut ports: Vec<&Port>,
+        group: &Id,
+        network: &PodNetwork,
+        ranges: &[IpNet],
+    ) -> Result<(), Trouble> {
+        let (context, name, host) = (self.context, node.name(), &node.status.host.neutron_host);
+        ports.sort_by_key(|port| node.spec.uplink.as_ref().is_none_or(|uplink| uplink.port != port.id));
+        let kept = ports.iter().copied().find(|port| plan::subnets(network, port).is_some());
+        for port in ports.iter().filter(|port| kept.is_none_or(|kept| kept.id != port.id)) {
+            self.delete_uplink(name, port).await?;
+        }
+        let mut port = match kept {
+            Some(port) => port.clone(),
+            None => {
+                let like_a_pods =
+                    new_port(network, &context.settings.pods, "", &self.mark_of(Owner::Node(name.into())), host);
+                let fixed_ips = [&like_a_pods.fixed_ips[..], &like_a_pods.fixed_ips].concat();
+                let (name, security_groups) = (name.into(), vec![group.clone()]);
+                let wanted =
+                    NewPort { name, fixed_ips, security_groups, device_owner: NODE_DEVICE_OWNER, ..like_a_pods };
+                context.neutron.create_port(&wanted).await?
+            }
+        };
+        self.tag(&port).await?;
+        if !port.is_bound_to(host) {
+            port = context.neutron.bind_port(&port.id, host).await?;
+        }
+        self.require_bound(name, &port, host).await?;
+        let kube_proxy = self.uses_kube_proxy(node);
+        let pairs = plan::address_pairs(network, ranges, kube_proxy);
+        let has_pairs = pairs == port.allowed_address_pairs.iter().map(|pair| pair.ip_address.clone()).collect();
+        if !has_pairs || !port.admin_state_up || port.security_groups != [group.clone()] {
+            let pairs: Vec<_> = pairs.iter().map(|range| json!({"ip_address": range})).collect();
+            let changes = json!({"allowed_address_pairs": pairs, "security_groups": [group], "admin_state_up": true});
+            context.neutron.update_port(&port.id, changes).await?;
+        }
+        let binding = binding(&port, &context.settings.pods.bridge);
+        let binding = binding.map_err(|why| Trouble::Unpluggable { port: port.id.clone(), why })?;
+        let spec =
+            KuryrNodeSpec { uplink: plan::uplink(network, &port, binding, ranges, kube_proxy), disconnected: false };
+        if self.set_spec(node, spec).await? {
+            let services = if kube_proxy { "; its pods call Services through kube-proxy" } else { "" };
+            info!(port = %port.id, "Node {name} has port {} on the pod network{services}", port.id);
+        }
+        Ok(())
+    }
+
+    async fn set_spec(&self, node: &KuryrNode, spec: KuryrNodeSpec) -> Result<bool, Trouble> {
+        if node.spec != spec {
+            let key = ObjectKey::of(&node.metadata);
+            let written = self.context.cluster.patch(&key, Patch::Merge(json!({"spec": spec}))).await?;
+            self.context.nodes.catch_up_with(&written).await;
+        }
+        Ok(node.spec != spec)
+    }
+
+    async fn delete_uplink(&self, node: &str, port: &Port) -> Result<(), Trouble> {
+        self.context.neutron.delete_port(&port.id).await?;
+        info!(port = %port.id, "Deleted port {} of node {node}", port.id);
+        Ok(())
+    }
+
+    /// The specs go last: they are what tells a controller that there is anything to delete.
+    async fn disconnect(&self, aim: &Aim) -> Result<(), Trouble> {
+        let connected: Vec<_> = aim.nodes.iter().filter(|node| node.spec.uplink.is_some()).collect();
+        if connected.is_empty() {
+            return Ok(());
+        }
+        for (node, port) in self.uplink_ports().await? {
+            self.delete_uplink(&node, &port).await?;
+        }
+        for group in self.groups().await? {
+            self.context.neutron.delete::<SecurityGroup>(&group).await?;
+        }
+        for node in connected {
+            self.set_spec(node, KuryrNodeSpec { uplink: None, disconnected: true }).await?;
+        }
+        Ok(())
+    }
+
+    /// Warns, once, if the pods' groups keep kubelet's probes out.
+    pub(super) async fn advise_on_probes(&self) {
+        if !self.context.settings.services.connect_nodes {
+            return;
+        }
+        let network = self.context.topology.pod_network();
+        if let Ok(rules) = self.context.neutron.list_any("security_group_id", &network.security_groups).await
+            && let Some(cidr) = plan::subnet_shut_out(&network, &rules)
+        {
+            let cause = format!("no rule of these groups admits {cidr}, so kubelet's probes and NodePorts fail");
+            let cure = format!("Add one with `openstack security group rule create --remote-ip {cidr} --protocol any`");
+            warn!("{}", self.context.settings.pods.security_groups.place.problem(cause, cure));
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! Puts the node on the pod network, and keeps its NodePorts, its relays and its pods' routes to kube-proxy.
+
+use std::convert::Infallible;
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use kube::Resource;
+use serde_json::json;
+use tokio::net::TcpStream;
+use tokio::time::{Instant, sleep, timeout};
+use tracing::{debug, info};
+
+use super::Daemon;
+use crate::datapath::ovsdb::Switch;
+use crate::datapath::{Error, nft, uplink, veth};
+use crate::model::kuryr_node::{KuryrNode, Uplink, UplinkReport};
+use crate::model::vif::Route;
+use crate::plan::uplink::{BRIDGE_LINK, LINK, firewall, routes};
+use crate::plan::wiring::mtu;
+
+/// Nothing announces that kube-proxy has started, or that a firewall manager has flushed our table.
+const LOOK_ANYWAY: Duration = Duration::from_secs(5);
+/// Nor that somebody has removed an address or a route.
+const SET_UP_ANYWAY: Duration = Duration::from_secs(30);
+const SETTLE: Duration = Duration::from_millis(100);
+/// Of its health check and of its metrics.
+const KUBE_PROXY_PORTS: [u16; 2] = [10256, 10249];
+/// kube-proxy's rules go on working while it restarts. In iptables mode we cannot see them cheaply.
+const KUBE_PROXY_GRACE: Duration = Duration::from_secs(60);
+
+/// What has been done, so that a round need not do it again.
+#[derive(Default)]
+struct Done {
+    link: Option<(Uplink, Instant)>,
+    ruleset: String,
+    pod_routes: Option<Vec<Route>>,
+    /// When kube-proxy last answered without having a table of its own.
+    kube_proxy_heard: Option<Instant>,
+    has_looked_for_kube_proxy: bool,
+}
+
+impl Daemon {
+    pub(super) async fn keep_uplink(&self) -> Infallible {
+        tokio::join!(self.nodes.filled(), self.balancers.filled());
+        let (mut changes, mut done) =
+            (stream::select(self.nodes.changes(), self.balancers.changes()).boxed(), Done::default());
+        loop {
+            tokio::select! {
+                _ = timeout(LOOK_ANYWAY, changes.next()) => {}
+                () = self.pod_routes_outdated.notified() => done.pod_routes = None,
+            }
+            sleep(SETTLE).await;
+            self.ovsdb.until(|_| Some(())).await;
+            let Some(node) = self.own_node() else { continue };
+            let mut report = UplinkReport { trouble: None, ..node.status.uplink.clone() };
+            let outcome = match &node.spec.uplink {
+                Some(uplink) => self.connect(uplink, &mut done, &mut report).await,
+                None if node.spec.disconnected => self.disconnect(&mut done, &mut report).await,
+                None => continue,
+            };
+            if let Err(error) = outcome {
+                let message = format!("The node is not on the pod network as it should be. {error}.");
+                self.events.warn(node.object_ref(&()), "NodeNotConnected", message, None);
+                (report.trouble, done.link) = (Some(error.to_string()), None);
+            }
+            self.route_pods(&mut done).await;
+            self.report_uplink(&node, report).await;
+        }
+    }
+
+    /// What a pod that starts now should have.
+    pub(super) fn pod_routes(&self) -> Vec<Route> {
+        routes::of_pods(self.own_node().as_ref().and_then(|node| node.spec.uplink.as_ref()))
+    }
+
+    async fn connect(&self, wanted: &Uplink, done: &mut Done, report: &mut UplinkReport) -> Result<(), Error> {
+        let tables = nft::tables().await?;
+        report.kube_proxy = done.finds_kube_proxy(&tables, report.kube_proxy).await;
+        let row = |switch: &Switch| switch.interface_named(BRIDGE_LINK).and_then(|(_, row)| row.port.clone());
+        let is_plugged =
+            self.ovsdb.read(row).is_none_or(|port| port.as_deref() == Some(wanted.port.as_str())) && veth::exists(LINK);
+        if !is_plugged {
+            report.port = None;
+            uplink::check_routes(wanted.clone()).await?;
+        }
+        // The firewall comes first, so that the node is never open to the pods.
+        let mut records = self.balancers.all();
+        records.sort_by_key(|record| (record.metadata.creation_timestamp.clone(), record.key()));
+        let specs: Vec<_> = records.iter().filter(|it| !it.is_terminating()).map(|record| &record.spec).collect();
+        let ruleset = firewall::ruleset(&self.settings.node_name.value, wanted, &specs, report.kube_proxy);
+        if ruleset != done.ruleset || !tables.iter().any(|table| table == firewall::TABLE) {
+            nft::run(ruleset.clone()).await?;
+            done.ruleset = ruleset;
+        }
+        if !is_plugged {
+            self.ovsdb.unplug(BRIDGE_LINK).await?;
+            uplink::remove().await?;
+        }
+        if !is_plugged || done.link.as_ref().is_none_or(|(set_up, at)| set_up != wanted || at.elapsed() > SET_UP_ANYWAY)
+        {
+            let software_checksums =
+                self.ovsdb.read(|switch| switch.needs_software_checksums(&wanted.bridge)) != Some(false);
+            uplink::set_up(wanted.clone(), mtu(wanted.mtu, self.settings.mtu_limit), software_checksums).await?;
+            done.link = Some((wanted.clone(), Instant::now()));
+        }
+        if !is_plugged {
+            let label = ("kuryr-node", &*self.settings.node_name.value);
+            self.ovsdb.plug_link(BRIDGE_LINK, &wanted.port, wanted.mac, &wanted.bridge, label).await?;
+            info!(port = %wanted.port, "The node is on the pod network as {LINK}, with port {}", wanted.port);
+        }
+        // The report has the controller look at Neutron at once, and take relays elsewhere.
+        self.ovsdb.await_binding(BRIDGE_LINK, &wanted.port).await.inspect_err(|_| report.port = None)?;
+        report.port = Some(wanted.port.to_string());
+        Ok(())
+    }
+
+    async fn disconnect(&self, done: &mut Done, report: &mut UplinkReport) -> Result<(), Error> {
+        if *report != UplinkReport::default() || !done.ruleset.is_empty() || veth::exists(BRIDGE_LINK) {
+            self.ovsdb.unplug(BRIDGE_LINK).await?;
+            uplink::remove().await?;
+            nft::run(firewall::removal()).await?;
+            (*done, *report) = Default::default();
+            info!("The node has left the pod network");
+        }
+        Ok(())
+    }
+
+    /// kube-proxy may well start after the first pods have.
+    async fn route_pods(&self, done: &mut Done) {
+        let wanted = self.pod_routes();
+        if done.pod_routes.as_ref() == Some(&wanted) {
+            return;
+        }
+        for attachment in self.attachments.all().into_iter().filter(|attachment| attachment.complete) {
+            let Ok(netns) = self.open_netns(&attachment.netns) else { continue };
+            if let Err(error) = veth::set_service_routes(netns, attachment.key.interface, wanted.clone()).await {
+                debug!("Pod {} keeps its routes. {error}", attachment.pod);
+            }
+        }
+        done.pod_routes = Some(wanted);
+    }
+
+    async fn report_uplink(&self, node: &KuryrNode, report: UplinkReport) {
+        if report != node.status.uplink {
+            match self.cluster.set_status(&self.node_key(), json!({"uplink": report})).await {
+                Ok(written) => self.nodes.catch_up_with(&written).await,
+                Err(error) => debug!("The state of the node's port is not reported yet. {error}"),
+            }
+        }
+    }
+}
+
+impl Done {
+    async fn finds_kube_proxy(&mut self, tables: &[String], was_reported: bool) -> bool {
+        let is_first_look = !std::mem::replace(&mut self.has_looked_for_kube_proxy, true);
+        if tables.iter().any(|table| table.ends_with(" kube-proxy")) {
+            self.kube_proxy_heard = None;
+            return true;
+        }
+        let mut answers = is_first_look && was_reported;
+        for port in KUBE_PROXY_PORTS {
+            answers |= matches!(timeout(SETTLE, TcpStream::connect((Ipv4Addr::LOCALHOST, port))).await, Ok(Ok(_)));
+        }
+        if answers {
+            self.kube_proxy_heard = Some(Instant::now());
+        }
+        self.kube_proxy_heard.is_some_and(|heard| heard.elapsed() < KUBE_PROXY_GRACE)
+    }
+}

@@ -1,0 +1,44 @@
+//! Open vSwitch's connection tracking, through the control socket of ovs-vswitchd.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::time::Duration;
+
+use futures::StreamExt;
+use serde_json::json;
+use tokio::io::AsyncWriteExt;
+use tokio::net::UnixStream;
+use tokio_util::codec::FramedRead;
+
+use super::ovsdb::Framing;
+use super::{Doing, Error};
+use crate::plan::udp_flows::Flows;
+
+const PATIENCE: Duration = Duration::from_secs(15);
+
+fn tuple(end: &str, address: SocketAddr) -> String {
+    let family = if address.is_ipv4() { "nw" } else { "ipv6" };
+    format!("ct_{family}_{end}={},ct_tp_{end}={},ct_nw_proto=17", address.ip(), address.port())
+}
+
+/// `run_dir` is Open vSwitch's. Matching on part of a tuple takes its version 3.1.
+pub async fn forget(run_dir: &Path, is_userspace: bool, flows: impl Iterator<Item = &Flows>) -> Result<(), Error> {
+    let pid_file = run_dir.join("ovs-vswitchd.pid");
+    let pid = std::fs::read_to_string(&pid_file).doing(format!("read {}", pid_file.display()))?;
+    let socket = run_dir.join(format!("ovs-vswitchd.{}.ctl", pid.trim().parse::<u32>().doing("read a process id")?));
+    let (replies, mut requests) =
+        UnixStream::connect(&socket).await.doing(format!("open {}", socket.display()))?.into_split();
+    let mut replies = FramedRead::new(replies, Framing::default());
+    let datapath = if is_userspace { "netdev@ovs-netdev" } else { "system@ovs-system" };
+    for Flows { service, member } in flows {
+        let params = [datapath, &tuple("dst", *service), &tuple("src", *member)];
+        let request = json!({"id": 0, "method": "dpctl/flush-conntrack", "params": params});
+        requests.write_all(request.to_string().as_bytes()).await.doing("write to ovs-vswitchd")?;
+        let reply = tokio::time::timeout(PATIENCE, replies.next()).await.ok().flatten();
+        let reply = reply.ok_or("it does not answer").doing("reach ovs-vswitchd")?.doing("read from ovs-vswitchd")?;
+        if let Some(error) = reply["error"].as_str() {
+            return Err(Error(format!("ovs-vswitchd refused: {}", error.lines().next().unwrap_or_default())));
+        }
+    }
+    Ok(())
+}

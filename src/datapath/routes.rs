@@ -1,0 +1,116 @@
+//! Routes and routing rules of one namespace.
+
+use std::io;
+use std::net::IpAddr;
+
+use futures::TryStreamExt;
+use ipnet::IpNet;
+use nix::errno::Errno;
+use rtnetlink::packet_route::AddressFamily;
+use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteProtocol, RouteScope};
+use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute};
+use rtnetlink::{IpVersion, RouteMessageBuilder};
+
+use super::links::{Link, Links, plain, unless};
+use crate::model::vif::Route;
+
+pub const MAIN_TABLE: u32 = 254;
+/// Tells the routes that we keep in step, and may remove, from all others.
+const OUR_PROTOCOL: RouteProtocol = RouteProtocol::Other(107);
+/// Just ahead of the main table.
+const RULE_PRIORITY: u32 = 32_107;
+
+struct Found {
+    route: Route,
+    table: u32,
+    link: Option<u32>,
+    message: RouteMessage,
+}
+
+fn read(message: RouteMessage) -> Option<Found> {
+    let address = |address: &RouteAddress| match address {
+        RouteAddress::Inet(address) => Some(IpAddr::from(*address)),
+        RouteAddress::Inet6(address) => Some(IpAddr::from(*address)),
+        _ => None,
+    };
+    let is_v6 = message.header.address_family == AddressFamily::Inet6;
+    let mut destination = if is_v6 { IpAddr::from([0; 16]) } else { IpAddr::from([0; 4]) };
+    let (mut gateway, mut table, mut link) = (None, message.header.table.into(), None);
+    for attribute in &message.attributes {
+        match attribute {
+            RouteAttribute::Destination(named) => destination = address(named)?,
+            RouteAttribute::Gateway(named) => gateway = address(named),
+            RouteAttribute::Table(id) => table = *id,
+            RouteAttribute::Oif(index) => link = Some(*index),
+            _ => {}
+        }
+    }
+    let destination = IpNet::new(destination, message.header.destination_prefix_length).ok()?;
+    Some(Found { route: Route { destination, gateway }, table, link, message })
+}
+
+fn describe(link: &Link, route: &Route, gateway_is_off_subnet: bool) -> io::Result<RouteMessageBuilder> {
+    let builder = RouteMessageBuilder::<IpAddr>::new().output_interface(link.index);
+    let builder = builder.destination_prefix(route.destination.addr(), route.destination.prefix_len());
+    let builder = match route.gateway {
+        Some(gateway) if gateway_is_off_subnet => builder.and_then(|route| route.onlink().gateway(gateway)),
+        Some(gateway) => builder.and_then(|route| route.gateway(gateway)),
+        None => builder.map(|route| route.scope(RouteScope::Link)),
+    };
+    builder.map_err(io::Error::other)
+}
+
+impl Links {
+    async fn routes(&self) -> io::Result<Vec<Found>> {
+        let request = self.0.route().get(RouteMessageBuilder::<IpAddr>::new().build());
+        let messages: Vec<_> = request.execute().try_collect().await.map_err(plain)?;
+        Ok(messages.into_iter().filter_map(read).collect())
+    }
+
+    /// Those of the main table that do not lead to `link`.
+    pub async fn routes_besides(&self, link: Option<&Link>) -> io::Result<Vec<Route>> {
+        let counts = |it: &Found| it.table == MAIN_TABLE && link.is_none_or(|link| it.link != Some(link.index));
+        Ok(self.routes().await?.into_iter().filter(counts).map(|found| found.route).collect())
+    }
+
+    /// False if there is a route to that destination already.
+    pub async fn add_route(&self, link: &Link, route: &Route, gateway_is_off_subnet: bool) -> io::Result<bool> {
+        let added = self.0.route().add(describe(link, route, gateway_is_off_subnet)?.build()).execute().await;
+        Ok(unless(Errno::EEXIST, added)?.is_some())
+    }
+
+    /// Makes these the routes that we keep on the link. Somebody else's to the same destination stays.
+    pub async fn set_own_routes(&self, link: &Link, table: u32, wanted: &[Route]) -> io::Result<()> {
+        let mut present = self.routes().await?;
+        present.retain(|it| (it.table, it.link, it.message.header.protocol) == (table, Some(link.index), OUR_PROTOCOL));
+        for surplus in present.iter().filter(|found| !wanted.contains(&found.route)) {
+            unless(Errno::ESRCH, self.0.route().del(surplus.message.clone()).execute().await)?;
+        }
+        for missing in wanted.iter().filter(|route| present.iter().all(|found| found.route != **route)) {
+            let message = describe(link, missing, false)?.table_id(table).protocol(OUR_PROTOCOL).build();
+            unless(Errno::EEXIST, self.0.route().add(message).execute().await)?;
+        }
+        Ok(())
+    }
+
+    /// Has packets that carry the bit `mark` looked up in `table`.
+    pub async fn route_marked(&self, is_v4: bool, mark: u32, table: u32) -> io::Result<()> {
+        let mut request =
+            self.0.rule().add().action(RuleAction::ToTable).table_id(table).priority(RULE_PRIORITY).fw_mark(mark);
+        request.message_mut().header.family = if is_v4 { AddressFamily::Inet } else { AddressFamily::Inet6 };
+        request.message_mut().attributes.push(RuleAttribute::FwMask(mark));
+        unless(Errno::EEXIST, request.execute().await).map(drop)
+    }
+
+    pub async fn unroute_marked(&self, mark: u32, table: u32) -> io::Result<()> {
+        for family in [IpVersion::V4, IpVersion::V6] {
+            // A node without IPv6 has no such rules to list.
+            let rules: Vec<_> = self.0.rule().get(family).execute().try_collect().await.unwrap_or_default();
+            let ours = [RuleAttribute::FwMark(mark), RuleAttribute::Table(table)];
+            for rule in rules.into_iter().filter(|rule| ours.iter().all(|it| rule.attributes.contains(it))) {
+                unless(Errno::ENOENT, self.0.rule().del(rule).execute().await)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,77 @@
+//! The calls that we make to Octavia.
+
+use std::sync::Arc;
+
+use futures::future::try_join_all;
+use reqwest::Method;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::session::{Call, OCTAVIA};
+use super::{Error, Session};
+use crate::model::Id;
+use crate::model::neutron::Collection;
+use crate::model::octavia::{LoadBalancer, Pool, Tree};
+use crate::plan::balancers::requests::Request;
+
+const ROOT: &str = "lbaas";
+
+#[derive(Clone)]
+pub struct Octavia(Arc<Session>);
+
+impl Octavia {
+    pub fn new(session: Arc<Session>) -> Self {
+        Self(session)
+    }
+
+    pub async fn list<T: Collection>(&self, filters: &[(&str, &str)]) -> Result<Vec<T>, Error> {
+        self.0.list(&OCTAVIA, &[ROOT], filters).await
+    }
+
+    /// The N of the newest API version 2.N, unless the cloud keeps that to itself.
+    pub async fn minor_version(&self) -> Option<u32> {
+        let listed = self.0.versions(&OCTAVIA).await.ok()?;
+        let minor = |version: &Value| version["id"].as_str()?.strip_prefix("v2.")?.parse().ok();
+        listed["versions"].as_array()?.iter().filter_map(minor).max()
+    }
+
+    pub async fn balancer(&self, id: &Id) -> Result<Option<LoadBalancer>, Error> {
+        #[derive(Deserialize)]
+        struct One {
+            loadbalancer: LoadBalancer,
+        }
+        let call = Call { method: Method::GET, path: &[ROOT, "loadbalancers", id.as_str()], query: &[], body: None };
+        match self.0.call(&OCTAVIA, call).await {
+            // A proxy's 404 says nothing about the balancer.
+            Err(error) if error.is_not_found() && error.to_string().contains(id.as_str()) => Ok(None),
+            reply => Ok(Some(reply?.json::<One>()?.loadbalancer)),
+        }
+    }
+
+    /// Listeners and pools are taken from `earlier`, if given. That spares Octavia two calls of four.
+    pub async fn tree(&self, balancer: LoadBalancer, earlier: Option<Tree>) -> Result<Tree, Error> {
+        let (listeners, pools) = match earlier {
+            Some(tree) => (tree.listeners, tree.pools),
+            None => {
+                let filter = [("load_balancer_id", balancer.id.as_str())];
+                tokio::try_join!(self.list(&filter), self.list(&filter))?
+            }
+        };
+        let fill = async |pool: Pool| {
+            let members = self.0.list(&OCTAVIA, &[ROOT, "pools", pool.id.as_str()], &[]).await?;
+            Ok::<_, Error>(Pool { members, ..pool })
+        };
+        let mut tree = Tree { balancer, listeners, pools };
+        // Were a filter ignored, we would take other balancers' children for surplus.
+        tree.listeners.retain(|listener| tree.balancer.listeners.iter().any(|own| own.id == listener.id));
+        tree.pools.retain(|pool| tree.balancer.pools.iter().any(|own| own.id == pool.id));
+        tree.pools = try_join_all(tree.pools.into_iter().map(fill)).await?;
+        Ok(tree)
+    }
+
+    pub async fn send(&self, Request { method, path, body }: Request<'_>) -> Result<(), Error> {
+        let is_whole_balancer = method == Method::DELETE && path.first() == Some(&"loadbalancers");
+        let query: &[_] = if is_whole_balancer { &[("cascade", "true")] } else { &[] };
+        self.0.call(&OCTAVIA, Call { method, path: &[&[ROOT], &path[..]].concat(), query, body }).await.map(drop)
+    }
+}

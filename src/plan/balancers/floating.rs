@@ -1,0 +1,144 @@
+//! Which floating IP leads to a Service's balancer.
+
+use std::net::IpAddr;
+
+use serde::Serialize;
+
+use super::ground::External;
+use crate::model::Id;
+use crate::model::kuryr_balancer::{Allocation, PublicIp};
+use crate::model::mark::Mark;
+use crate::model::neutron::FloatingIp;
+
+/// Of one that the Python Kuryr allocated.
+const INHERITED_DESCRIPTION: &str = "kuryr_lb";
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub enum Wish {
+    None,
+    /// The one that it has, if any, and no new one.
+    Keep,
+    Any(External),
+    /// `loadBalancerIP`.
+    Exactly(IpAddr),
+    /// `externalIPs`, most of which are no floating IPs. It does not go into the Service's status.
+    OneOf(Vec<IpAddr>),
+}
+
+impl Wish {
+    pub fn addresses(&self) -> &[IpAddr] {
+        match self {
+            Self::Exactly(address) => std::slice::from_ref(address),
+            Self::OneOf(addresses) => addresses,
+            _ => &[],
+        }
+    }
+
+    pub fn is_published(&self) -> bool {
+        !matches!(self, Self::None | Self::OneOf(_))
+    }
+}
+
+pub struct Situation<'a> {
+    pub wish: &'a Wish,
+    /// Those that are marked for the Service, attached to `port`, recorded or wished for.
+    pub found: &'a [FloatingIp],
+    pub recorded: Option<&'a PublicIp>,
+    /// The balancer's, unless that is gone.
+    pub port: Option<&'a Id>,
+    pub mark: &'a Mark,
+    pub project: Option<&'a Id>,
+    /// What the Service's status says.
+    pub ingress: &'a [String],
+}
+
+/// In the order in which it is to be carried out.
+#[derive(Debug, Default, PartialEq)]
+pub struct Plan<'a> {
+    pub delete: Vec<&'a Id>,
+    pub detach: Vec<&'a Id>,
+    pub allocate: Option<&'a External>,
+    pub attach: Option<&'a Id>,
+    /// Unless one is allocated.
+    pub result: Option<PublicIp>,
+    /// Another controller wrote the Service's status.
+    pub status_is_foreign: bool,
+    pub complaint: Option<String>,
+}
+
+impl Situation<'_> {
+    fn is_recorded(&self, ip: &FloatingIp) -> bool {
+        self.recorded.is_some_and(|recorded| recorded.ip_id == ip.id)
+    }
+
+    fn is_attached(&self, ip: &FloatingIp) -> bool {
+        self.port.is_some() && ip.port_id.as_ref() == self.port
+    }
+
+    /// It is ours to delete.
+    fn is_allocated(&self, ip: &FloatingIp) -> bool {
+        let is_inherited = ip.description == INHERITED_DESCRIPTION
+            && self.recorded.is_some_and(|it| it.ip_id == ip.id && it.alloc_method == Allocation::Pool);
+        is_inherited || ip.mark().as_ref() == Some(self.mark)
+    }
+
+    /// An admin sees every project's floating IPs, and whoever writes a Service must not get at those.
+    fn is_free(&self, ip: &FloatingIp) -> bool {
+        let is_unclaimed = ip.port_id.is_none() && (ip.mark().is_none() || self.is_allocated(ip));
+        self.is_attached(ip) || (is_unclaimed && self.project.is_none_or(|project| ip.project_id == project.as_str()))
+    }
+}
+
+pub fn plan<'a>(now: &Situation<'a>) -> Plan<'a> {
+    let usable = || now.found.iter().filter(|ip| now.is_free(ip));
+    let at = |address: &IpAddr| usable().find(|ip| ip.floating_ip_address == *address);
+    let current = (usable().find(|ip| now.is_attached(ip)))
+        .or_else(|| usable().find(|ip| now.is_recorded(ip)))
+        .or_else(|| usable().find(|ip| now.is_allocated(ip)));
+    let ours =
+        now.found.iter().filter(|ip| now.is_attached(ip) || now.is_allocated(ip)).map(|ip| ip.floating_ip_address);
+    let ours: Vec<_> = ours.chain(now.recorded.map(|it| it.ip_addr)).map(|address| address.to_string()).collect();
+    let mut plan = Plan { status_is_foreign: now.ingress.iter().any(|entry| !ours.contains(entry)), ..Plan::default() };
+    let chosen = match now.wish {
+        Wish::None => None,
+        Wish::OneOf(addresses) => {
+            current.filter(|ip| addresses.contains(&ip.floating_ip_address)).or_else(|| addresses.iter().find_map(at))
+        }
+        Wish::Keep => current,
+        _ if plan.status_is_foreign => {
+            plan.complaint = Some(format!(
+                "Another controller has put {:.100} in the Service's status, so Kuryr leaves it to that one. To give \
+                 Kuryr only its own Services, set [octavia_defaults] require_load_balancer_class = true.",
+                now.ingress.join(", ")
+            ));
+            current
+        }
+        Wish::Any(external) => {
+            plan.allocate = current.is_none().then_some(external);
+            current
+        }
+        Wish::Exactly(address) => at(address).or_else(|| {
+            plan.complaint = Some(format!(
+                "loadBalancerIP {address} is not a free floating IP of the cluster's project. Create it with \
+                 `openstack floating ip create`, detach it, or remove the field."
+            ));
+            current
+        }),
+    };
+    for ip in now.found.iter().filter(|ip| chosen.is_none_or(|chosen| chosen.id != ip.id)) {
+        // Whoever has attached ours to something else is using it.
+        if now.is_allocated(ip) && (ip.port_id.is_none() || now.is_attached(ip)) {
+            plan.delete.push(&ip.id);
+        } else if now.is_attached(ip) && (chosen.is_some() || now.is_recorded(ip)) {
+            plan.detach.push(&ip.id);
+        }
+    }
+    plan.attach = chosen.filter(|ip| !now.is_attached(ip)).map(|ip| &ip.id);
+    plan.result = chosen.map(|ip| entry(ip, now.is_allocated(ip)));
+    plan
+}
+
+pub fn entry(ip: &FloatingIp, is_allocated: bool) -> PublicIp {
+    let alloc_method = if is_allocated { Allocation::Pool } else { Allocation::User };
+    PublicIp { ip_id: ip.id.clone(), ip_addr: ip.floating_ip_address, alloc_method }
+}

@@ -1,0 +1,92 @@
+//! What the cloud offers to Services.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use serde::Serialize;
+
+use crate::config::{Balancers, Problem};
+use crate::model::Id;
+
+const OVN: &str = "ovn";
+const AMPHORA: &str = "amphora";
+const OVN_ALGORITHM: &str = "SOURCE_IP_PORT";
+/// The versions 2.N of the API that brought these.
+const SCTP_SINCE: u32 = 23;
+const DUAL_STACK_SINCE: u32 = 26;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Ground {
+    pub provider: Provider,
+    pub subnets: Vec<(Id, IpNet)>,
+    /// `Err` says why there are no floating IPs to be had.
+    pub external: Result<External, String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct External {
+    pub network: Id,
+    pub subnet: Option<Id>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Provider {
+    pub name: String,
+    pub algorithm: &'static str,
+    pub has_sctp: bool,
+    pub has_dual_stack: bool,
+}
+
+impl Ground {
+    pub fn subnet_holding(&self, address: IpAddr) -> Option<&Id> {
+        self.subnets.iter().find(|(_, cidr)| cidr.contains(&address)).map(|(id, _)| id)
+    }
+}
+
+impl Provider {
+    /// Octavia publishes no abilities. Any provider but this one is taken for a proxy, as Amphora is.
+    pub fn is_ovn(&self) -> bool {
+        self.name == OVN
+    }
+
+    /// Amphora goes by several names, and a change between those is no reason to rebuild.
+    pub fn is_like(&self, name: &str) -> bool {
+        let is_amphora = |name: &str| name.starts_with(AMPHORA) || name == "octavia";
+        self.name == name || (is_amphora(&self.name) && is_amphora(name))
+    }
+}
+
+/// The provider among those `offered`, and a warning if the algorithm that is set does not work on it.
+pub fn choose_provider(
+    settings: &Balancers,
+    offered: &[String],
+    minor_version: Option<u32>,
+) -> Result<(Provider, Option<Problem>), Problem> {
+    let candidates = settings.provider.value.as_deref().map_or(vec![AMPHORA, "octavia", OVN], |name| vec![name]);
+    let name = candidates.iter().find(|name| offered.iter().any(|offer| offer == *name)).ok_or_else(|| {
+        let cause = format!("Octavia has no provider {}", candidates.join(" or "));
+        settings.provider.place.problem(cause, format!("Name one that it has: {}", offered.join(", ")))
+    })?;
+    let is_ovn = *name == OVN;
+    let usual = if is_ovn { OVN_ALGORITHM } else { "ROUND_ROBIN" };
+    let asked = settings.algorithm.value.unwrap_or(usual);
+    let algorithm = if is_ovn == (asked == OVN_ALGORITHM) { asked } else { usual };
+    let warning = (algorithm != asked).then(|| {
+        let cause = format!("the provider {name} has no {asked}, so Services get {algorithm}");
+        settings.algorithm.place.problem(cause, "Remove the option")
+    });
+    let has = |since| minor_version.is_none_or(|minor| minor >= since);
+    let (has_sctp, has_dual_stack) = (has(SCTP_SINCE), has(DUAL_STACK_SINCE));
+    Ok((Provider { name: (*name).into(), algorithm, has_sctp, has_dual_stack }, warning))
+}
+
+/// What ails Services, given why Octavia cannot be used now.
+pub fn verdict(trouble: &str, has_worked: bool, has_kube_proxy: bool) -> Option<String> {
+    (!has_kube_proxy).then(|| match has_worked {
+        true => format!("Load balancers go on working, but changes to Services wait. {trouble}"),
+        false => format!(
+            "Pods work, but Services do not. {trouble} Without Octavia, run kube-proxy on the nodes and set \
+             [kubernetes] connect_nodes = true."
+        ),
+    })
+}

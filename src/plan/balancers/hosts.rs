@@ -1,0 +1,53 @@
+//! The nodes, as far as they can stand in for a backend that is not on Neutron.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+
+use crate::model::kuryr_node::{KuryrNode, Node, Uplink, UplinkSubnet};
+
+/// A relay that dies takes its share of new connections with it until its Node is NotReady.
+const API_RELAYS: usize = 3;
+
+#[derive(Clone, Debug, PartialEq)]
+struct Host {
+    name: String,
+    uplink: Uplink,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Hosts {
+    /// By each of the addresses that Kubernetes has for the node.
+    by_address: HashMap<IpAddr, Host>,
+    /// Ready and plugged, in the order of their names.
+    working: Vec<Host>,
+}
+
+impl Hosts {
+    pub fn new<'a>(nodes: impl Iterator<Item = (&'a Node, &'a KuryrNode)>) -> Self {
+        let mut hosts = Self::default();
+        let mut nodes: Vec<_> = nodes.collect();
+        nodes.sort_by_key(|(_, record)| record.name());
+        for (node, record) in nodes {
+            let Some(uplink) = record.spec.uplink.clone() else { continue };
+            let is_plugged = record.status.uplink.port.as_deref() == Some(uplink.port.as_str());
+            let host = Host { name: record.name().into(), uplink };
+            hosts.by_address.extend(node.addresses.iter().map(|address| (*address, host.clone())));
+            if node.is_ready && is_plugged {
+                hosts.working.push(host);
+            }
+        }
+        hosts
+    }
+
+    /// The connected node that has this address, and its place on the pod network.
+    pub fn with_address(&self, address: IpAddr) -> Option<(&str, &UplinkSubnet)> {
+        let host = self.by_address.get(&address)?;
+        Some((&host.name, host.uplink.subnet_for(address)?))
+    }
+
+    /// Pairs API servers that are on no node with the nodes that are to relay to them.
+    pub fn relays_to(&self, servers: &[IpAddr]) -> Vec<(&str, &UplinkSubnet, IpAddr)> {
+        let relays = self.working.iter().take(API_RELAYS.max(servers.len())).zip(servers.iter().cycle());
+        relays.filter_map(|(host, server)| Some((&*host.name, host.uplink.subnet_for(*server)?, *server))).collect()
+    }
+}

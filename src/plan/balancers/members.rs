@@ -1,0 +1,71 @@
+//! Which endpoints become the members of one Service port.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+
+use super::wanted::{Inputs, MEMBER_SKIPPED, Notices, WantedMember};
+use crate::model::kuryr_balancer::Relay;
+use crate::model::octavia::Vip;
+use crate::model::service::{Endpoint, ServicePort};
+
+/// As kube-proxy chooses: the ready ones, and if there are none, those that still serve while they terminate.
+fn serving<'a>(inputs: &Inputs<'a>, port: &ServicePort, family_of: IpAddr) -> BTreeMap<SocketAddr, &'a Endpoint> {
+    let mut all = Vec::new();
+    for slice in inputs.slices {
+        let same = slice.ports.iter().find(|it| it.name == port.name && it.protocol == port.protocol);
+        let Some(number) = same.and_then(|it| u16::try_from(it.port?).ok()).filter(|it| *it > 0) else { continue };
+        let endpoints = slice.endpoints.iter().filter(|it| it.address.is_ipv4() == family_of.is_ipv4());
+        all.extend(endpoints.map(|endpoint| (SocketAddr::from((endpoint.address, number)), endpoint)));
+    }
+    let any_is_ready = all.iter().any(|(_, endpoint)| endpoint.is_ready);
+    all.into_iter()
+        .filter(|(_, endpoint)| if any_is_ready { endpoint.is_ready } else { endpoint.is_draining })
+        .collect()
+}
+
+pub(super) fn members(
+    inputs: &Inputs<'_>,
+    port: &ServicePort,
+    vip: &Vip,
+    relays: &mut Vec<Relay>,
+    notices: &mut Notices,
+) -> BTreeMap<SocketAddr, WantedMember> {
+    let (key, mut chosen, mut api_servers) = (inputs.service.key(), Vec::new(), Vec::new());
+    let mut relay = |node: &str, address: IpAddr, to: SocketAddr| {
+        let member = SocketAddr::from((address, to.port()));
+        relays.push(Relay { node: node.into(), protocol: port.protocol, port: port.port, member, to });
+        member
+    };
+    let pod_subnet = |address: IpAddr| inputs.network.subnets.iter().find(|subnet| subnet.cidr.contains(&address));
+    for (target, endpoint) in serving(inputs, port, vip.ip_address) {
+        let name = endpoint.pod.as_deref().unwrap_or(&key.name);
+        match inputs.hosts.with_address(target.ip()) {
+            _ if pod_subnet(target.ip()).is_some() => chosen.push((target, name)),
+            Some((node, subnet)) => chosen.push((relay(node, subnet.address, target), name)),
+            None if inputs.service.is_the_api() && inputs.settings.connect_nodes => api_servers.push(target),
+            None => chosen.push((target, name)),
+        }
+    }
+    let addresses: Vec<_> = api_servers.iter().map(SocketAddr::ip).collect();
+    for (node, subnet, server) in inputs.hosts.relays_to(&addresses) {
+        // On the other address, where it cannot clash with a process of the node that has the same port.
+        let to = api_servers.iter().find(|target| target.ip() == server);
+        chosen.extend(to.map(|to| (relay(node, subnet.forwarding_address, *to), key.name.as_str())));
+    }
+    let mut members = BTreeMap::new();
+    for (target, name) in chosen {
+        let subnet = match pod_subnet(target.ip()) {
+            _ if !inputs.settings.balancers.members_on_own_subnet => &vip.subnet_id,
+            Some(subnet) => &subnet.id,
+            None => {
+                let cause = format!("Endpoint {} gets no traffic: it is outside pod_subnet.", target.ip());
+                notices
+                    .add(MEMBER_SKIPPED, cause + " Set [octavia_defaults] member_mode = L3 to reach it by the router.");
+                continue;
+            }
+        };
+        let name = format!("{}/{name}:{}", key.namespace, target.port());
+        members.insert(target, WantedMember { name, subnet: subnet.clone() });
+    }
+    members
+}

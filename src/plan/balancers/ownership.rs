@@ -1,0 +1,63 @@
+//! Which load balancers and VIP ports are ours.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
+
+use crate::model::kuryr_balancer::KuryrLoadBalancer;
+use crate::model::mark::{Mark, Owner};
+use crate::model::neutron::Port;
+use crate::model::octavia::LoadBalancer;
+use crate::model::{Id, ObjectKey};
+
+/// The UID of the Service for which this cluster made the resource.
+pub fn service_of(mark: Option<Mark>, cluster: &str) -> Option<String> {
+    match mark? {
+        Mark { cluster: marked, owner: Owner::Service(uid) } if marked == cluster => Some(uid),
+        _ => None,
+    }
+}
+
+/// The Python Kuryr left no mark, so an unmarked balancer goes with a record that names it and has its name.
+pub fn goes_with(balancer: &LoadBalancer, uid: &str, record: Option<&KuryrLoadBalancer>, cluster: &str) -> bool {
+    match balancer.mark() {
+        None => {
+            record.is_some_and(|it| it.balancer_id() == Some(&balancer.id) && it.key().to_string() == balancer.name)
+        }
+        mark => service_of(mark, cluster).as_deref() == Some(uid),
+    }
+}
+
+/// The balancer for which Octavia made this port. It keeps the port when it then refuses the balancer.
+pub fn balancer_of_vip_port(port: &Port) -> Option<Id> {
+    let is_vip = ["ovn-lb-vip-", "octavia-lb-"].iter().any(|prefix| port.name.starts_with(prefix));
+    let id = port.name.get(port.name.len().checked_sub(36)?..).filter(|_| is_vip && !port.is_active())?;
+    id.parse().ok()
+}
+
+/// The addresses that balancers send to. A pooled port that has one must not go to another pod.
+#[derive(Default)]
+pub struct Holds {
+    by_record: HashMap<ObjectKey, BTreeSet<IpAddr>>,
+    counts: HashMap<IpAddr, u32>,
+}
+
+impl Holds {
+    pub fn contains(&self, address: &IpAddr) -> bool {
+        self.counts.contains_key(address)
+    }
+
+    /// True if that has freed an address.
+    pub fn set(&mut self, key: ObjectKey, record: Option<&KuryrLoadBalancer>) -> bool {
+        let new: BTreeSet<_> = record.into_iter().flat_map(KuryrLoadBalancer::member_addresses).collect();
+        new.iter().for_each(|address| *self.counts.entry(*address).or_default() += 1);
+        let old = if new.is_empty() { self.by_record.remove(&key) } else { self.by_record.insert(key, new) };
+        let before = self.counts.len();
+        for address in old.into_iter().flatten() {
+            match self.counts.get_mut(&address) {
+                Some(count) if *count > 1 => *count -= 1,
+                _ => drop(self.counts.remove(&address)),
+            }
+        }
+        self.counts.len() < before
+    }
+}

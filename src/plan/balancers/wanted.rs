@@ -1,0 +1,274 @@
+//! The whole tree that a Service asks for, and what of it cannot be had.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
+
+use ipnet::IpNet;
+use serde::Serialize;
+use serde_json::json;
+
+use super::floating::Wish;
+use super::ground::{Ground, Provider};
+use super::hosts::Hosts;
+use super::members::members;
+use crate::config::Services;
+use crate::model::kuryr_balancer::Relay;
+use crate::model::octavia::{Persistence, Vip};
+use crate::model::pod_network::PodNetwork;
+use crate::model::service::{
+    CLIENT_TIMEOUT_ANNOTATION, EndpointSlice, MEMBER_TIMEOUT_ANNOTATION, OUR_CLASS, Protocol, SOURCE_RANGES_ANNOTATION,
+    Service, TOPOLOGY_ANNOTATION,
+};
+use crate::model::{Id, digest};
+
+/// The reasons of Events.
+pub const NOT_HONOURED: &str = "FieldNotHonoured";
+pub const ADDRESS_SKIPPED: &str = "ClusterIPNotServed";
+pub const MEMBER_SKIPPED: &str = "KuryrSkipMember";
+pub const NO_FLOATING_IP: &str = "NoFloatingIP";
+
+const NOTICES_PER_REASON: usize = 10;
+/// Kubernetes' default, in seconds.
+const USUAL_AFFINITY: u32 = 10_800;
+const LONGEST_OVN_AFFINITY: u32 = 65_535;
+
+pub struct Inputs<'a> {
+    pub service: &'a Service,
+    pub slices: &'a [&'a EndpointSlice],
+    pub settings: &'a Services,
+    pub ground: &'a Ground,
+    pub network: &'a PodNetwork,
+    pub hosts: &'a Hosts,
+    pub tags: &'a [String],
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Wanted {
+    pub name: String,
+    pub project: Option<Id>,
+    pub tags: Vec<String>,
+    pub provider: Provider,
+    /// None at all if the Service cannot have a balancer.
+    pub vips: Vec<Vip>,
+    pub persistence: Option<Persistence>,
+    pub client_timeout: Option<u32>,
+    pub member_timeout: Option<u32>,
+    /// Empty: all.
+    pub allowed_cidrs: BTreeSet<IpNet>,
+    pub listeners: Vec<WantedListener>,
+    pub relays: Vec<Relay>,
+    pub floating_ip: Wish,
+    pub notices: Notices,
+}
+
+/// A listener and its pool.
+#[derive(Clone, Debug, Serialize)]
+pub struct WantedListener {
+    pub name: String,
+    pub protocol: Protocol,
+    pub port: u16,
+    pub members: BTreeMap<SocketAddr, WantedMember>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct WantedMember {
+    pub name: String,
+    pub subnet: Id,
+}
+
+/// What the Service's Events are to say, by reason.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Notices(BTreeMap<&'static str, BTreeSet<String>>);
+
+impl Notices {
+    pub fn add(&mut self, reason: &'static str, text: impl Into<String>) {
+        let texts = self.0.entry(reason).or_default();
+        if texts.len() < NOTICES_PER_REASON {
+            texts.insert(text.into());
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&'static str, String)> {
+        self.0.iter().map(|(reason, texts)| (*reason, Vec::from_iter(texts.iter().map(String::as_str)).join(" ")))
+    }
+}
+
+impl Wanted {
+    /// Whether a listener of this protocol, as Octavia names it, has idle timeouts.
+    pub fn has_timeouts(&self, protocol: &str) -> bool {
+        protocol == Protocol::Tcp.name() && !self.provider.is_ovn()
+    }
+
+    /// Of this, and of all else in the Service that its record or its status depend on.
+    pub fn digest(&self, service: &Service) -> String {
+        let node_ports: Vec<_> = service.spec.ports.iter().map(|port| port.node_port).collect();
+        digest(&json!([
+            self,
+            service.uid(),
+            service.spec.r#type,
+            service.spec.external_ips,
+            node_ports,
+            service.ingress
+        ]))
+    }
+}
+
+pub fn wanted(inputs: &Inputs<'_>) -> Wanted {
+    let Inputs { service, ground, settings, .. } = inputs;
+    let (name, mut notices, mut relays) = (service.key().to_string(), Notices::default(), Vec::new());
+    let vips = vips(inputs, &mut notices);
+    let mut listeners = Vec::new();
+    for port in &service.spec.ports {
+        if port.protocol == Protocol::Sctp && !ground.provider.has_sctp {
+            notices.add(NOT_HONOURED, format!("SCTP port {} is not served: that needs Octavia API 2.23.", port.port));
+            continue;
+        }
+        listeners.push(WantedListener {
+            name: format!("{name}:{}:{}", port.protocol, port.port),
+            protocol: port.protocol,
+            port: port.port,
+            members: vips.iter().flat_map(|vip| members(inputs, port, vip, &mut relays, &mut notices)).collect(),
+        });
+    }
+    let (allowed_cidrs, is_guarded) = match allowed_cidrs(inputs, &vips) {
+        Ok(cidrs) => (cidrs, true),
+        Err(why) => {
+            let effect = "so the Service gets no new floating IP, and one that it has is open to all";
+            notices.add(NOT_HONOURED, format!("loadBalancerSourceRanges cannot be applied, {effect}: {why}."));
+            (BTreeSet::new(), false)
+        }
+    };
+    note_what_is_ignored(inputs, &mut notices);
+    Wanted {
+        project: inputs.network.project.clone(),
+        tags: inputs.tags.to_vec(),
+        provider: ground.provider.clone(),
+        persistence: persistence(inputs, &mut notices),
+        client_timeout: timeout(inputs, CLIENT_TIMEOUT_ANNOTATION, settings.balancers.client_timeout, &mut notices),
+        member_timeout: timeout(inputs, MEMBER_TIMEOUT_ANNOTATION, settings.balancers.member_timeout, &mut notices),
+        floating_ip: if is_guarded { floating_ip(inputs, &vips, &mut notices) } else { Wish::Keep },
+        name,
+        vips,
+        allowed_cidrs,
+        listeners,
+        relays,
+        notices,
+    }
+}
+
+fn vips(Inputs { service, ground, .. }: &Inputs<'_>, notices: &mut Notices) -> Vec<Vip> {
+    let mut vips = Vec::new();
+    for &ip_address in &service.spec.cluster_ips {
+        let why = match ground.subnet_holding(ip_address) {
+            None => "it is in no subnet of [neutron_defaults] service_subnet. Name a subnet that holds it",
+            Some(_) if !vips.is_empty() && !ground.provider.has_dual_stack => "dual stack needs Octavia API 2.26",
+            Some(subnet) => {
+                vips.push(Vip { ip_address, subnet_id: subnet.clone() });
+                continue;
+            }
+        };
+        notices.add(ADDRESS_SKIPPED, format!("Cluster IP {ip_address} gets no load balancer: {why}."));
+    }
+    vips
+}
+
+fn is_ours_to_publish(Inputs { service, settings, .. }: &Inputs<'_>) -> bool {
+    let class = service.spec.load_balancer_class.as_deref();
+    service.spec.r#type == "LoadBalancer" && class.map_or(!settings.balancers.require_class, |it| it == OUR_CLASS)
+}
+
+fn allowed_cidrs(inputs: &Inputs<'_>, vips: &[Vip]) -> Result<BTreeSet<IpNet>, String> {
+    let Inputs { service, ground, network, .. } = inputs;
+    let mut texts: Vec<_> = service.spec.load_balancer_source_ranges.iter().map(String::as_str).collect();
+    if texts.is_empty() {
+        texts.extend(service.annotation(SOURCE_RANGES_ANNOTATION).into_iter().flat_map(|list| list.split(',')));
+    }
+    let parse = |text: &str| text.parse().map_err(|_| format!("{text:.50} is no address range"));
+    let texts = texts.into_iter().map(str::trim).filter(|text| !text.is_empty() && is_ours_to_publish(inputs));
+    let ranges: Vec<IpNet> = texts.map(parse).collect::<Result<_, _>>()?;
+    if ranges.is_empty() || ranges.iter().any(|range| range.prefix_len() == 0 && range.addr().is_ipv4()) {
+        return Ok(BTreeSet::new());
+    }
+    if ground.provider.is_ovn() {
+        return Err("the OVN provider has no allowed_cidrs. Remove the field, or use Amphora".into());
+    }
+    // The ranges are about the outside. The same listeners serve the cluster IP, which must stay open to the cluster.
+    let inside = network.subnets.iter().map(|subnet| subnet.cidr).chain(ground.subnets.iter().map(|(_, cidr)| *cidr));
+    let has_vip = |range: &IpNet| vips.iter().any(|vip| vip.ip_address.is_ipv4() == range.addr().is_ipv4());
+    Ok(ranges.into_iter().chain(inside).filter(has_vip).map(|range| range.trunc()).collect())
+}
+
+fn floating_ip(inputs: &Inputs<'_>, vips: &[Vip], notices: &mut Notices) -> Wish {
+    let (spec, has_v4) = (&inputs.service.spec, vips.iter().any(|vip| vip.ip_address.is_ipv4()));
+    if !is_ours_to_publish(inputs) {
+        let offered: Vec<_> = spec.external_ips.iter().copied().filter(|it| it.is_ipv4() && has_v4).collect();
+        return if offered.is_empty() { Wish::None } else { Wish::OneOf(offered) };
+    }
+    let why = match (spec.load_balancer_ip.as_str(), &inputs.ground.external) {
+        _ if !has_v4 => "floating IPs are IPv4, and it has no such cluster IP. Make it dual stack.".into(),
+        ("", Ok(external)) => return Wish::Any(external.clone()),
+        ("", Err(why)) => why.clone(),
+        (text, _) => match text.parse::<IpAddr>() {
+            Ok(address) => return Wish::Exactly(address),
+            Err(_) => format!("loadBalancerIP {text:.50} is no address. Correct it."),
+        },
+    };
+    notices.add(NO_FLOATING_IP, format!("The Service gets no new floating IP: {why}"));
+    Wish::Keep
+}
+
+fn persistence(Inputs { service, ground, .. }: &Inputs<'_>, notices: &mut Notices) -> Option<Persistence> {
+    if service.spec.session_affinity != "ClientIP" {
+        return None;
+    }
+    let asked = service.spec.session_affinity_config.as_ref().and_then(|it| it.client_ip.as_ref()?.timeout_seconds);
+    let seconds = asked.map_or(USUAL_AFFINITY, i32::unsigned_abs);
+    let persistence_timeout = ground.provider.is_ovn().then_some(seconds.min(LONGEST_OVN_AFFINITY));
+    if persistence_timeout.unwrap_or(USUAL_AFFINITY) != seconds {
+        let kept = persistence_timeout.map_or("as long as it sees fit".into(), |most| format!("{most} s at most"));
+        notices.add(
+            NOT_HONOURED,
+            format!("The affinity's timeoutSeconds is ignored: the provider keeps a client for {kept}."),
+        );
+    }
+    Some(Persistence { r#type: "SOURCE_IP".into(), persistence_timeout })
+}
+
+fn timeout(inputs: &Inputs<'_>, annotation: &str, configured: Option<u32>, notices: &mut Notices) -> Option<u32> {
+    let is_ovn = inputs.ground.provider.is_ovn();
+    let why = match inputs.service.annotation(annotation).map(|text| text.trim().parse::<i32>()) {
+        None | Some(Ok(0)) => None,
+        Some(_) if is_ovn => Some("the OVN provider has no idle timeouts"),
+        Some(Ok(milliseconds @ 1..)) => return Some(milliseconds.unsigned_abs()),
+        Some(_) => Some("it must be a number of milliseconds"),
+    };
+    if let Some(why) = why {
+        notices.add(NOT_HONOURED, format!("The annotation {annotation} is ignored: {why}."));
+    }
+    configured.filter(|_| !is_ovn)
+}
+
+fn note_what_is_ignored(Inputs { service, slices, settings, .. }: &Inputs<'_>, notices: &mut Notices) {
+    let spec = &service.spec;
+    let has_topology =
+        service.annotation(TOPOLOGY_ANNOTATION).is_some_and(|mode| !mode.eq_ignore_ascii_case("disabled"));
+    for (is_set, field) in [
+        (spec.external_traffic_policy == "Local", "externalTrafficPolicy: Local"),
+        (spec.internal_traffic_policy == "Local", "internalTrafficPolicy: Local"),
+        (!spec.traffic_distribution.is_empty(), "trafficDistribution"),
+        (has_topology, TOPOLOGY_ANNOTATION),
+    ] {
+        if is_set {
+            notices.add(NOT_HONOURED, format!("{field} is ignored: Octavia spreads traffic over all backends."));
+        }
+    }
+    // A Service of type LoadBalancer has node ports that nobody asked for.
+    for (is_set, what) in [(spec.r#type == "NodePort", "nodePort"), (!spec.external_ips.is_empty(), "externalIPs")] {
+        if is_set && !settings.connect_nodes {
+            notices.add(NOT_HONOURED, format!("The nodes do not serve {what}: set [kubernetes] connect_nodes = true."));
+        }
+    }
+    if slices.iter().any(|slice| slice.has_names) {
+        notices.add(MEMBER_SKIPPED, "An EndpointSlice of type FQDN gets no traffic. Give addresses.");
+    }
+}

@@ -1,0 +1,15 @@
+//! The node's own port on the pod network: what Neutron must allow it, and what the node must do with it.
+
+pub mod firewall;
+pub mod port;
+pub mod routes;
+#[cfg(test)]
+mod tests;
+
+/// The node's end of the veth, and the end that is on the bridge.
+pub const LINK: &str = "kuryr0";
+pub const BRIDGE_LINK: &str = "kuryr0-br";
+/// A bit of the packet mark that neither kube-proxy nor portmap uses. It sends a reply back the way its request came.
+pub const REPLY_MARK: u32 = 0x0800_0000;
+/// The routing table of those replies.
+pub const REPLY_TABLE: u32 = 107;

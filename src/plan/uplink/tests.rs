@@ -1,0 +1,83 @@
+use serde_json::json;
+
+use super::{firewall, port, routes};
+use crate::model::kuryr_balancer::BalancerSpec;
+use crate::model::kuryr_node::{KuryrNode, Uplink};
+use crate::model::vif::Route;
+use crate::testing::{self, STORED_NODE, from};
+
+fn uplink() -> Uplink {
+    from::<KuryrNode>(STORED_NODE.parse().unwrap()).spec.uplink.unwrap()
+}
+
+fn published(address: &str) -> BalancerSpec {
+    from(json!({
+        "clusterIPs": [address], "externalIPs": ["192.0.2.99"],
+        "ports": [{"port": 80, "protocol": "TCP", "targetPort": "8080", "nodePort": 30080}],
+        "relays": [{"node": "node2", "protocol": "TCP", "port": 80, "member": "10.244.0.21:8080", "to": "192.0.2.12:8080"}],
+    }))
+}
+
+#[test]
+fn a_stored_node_is_read_and_written_back_the_same() {
+    let stored: serde_json::Value = STORED_NODE.parse().unwrap();
+    let written = json!(from::<KuryrNode>(stored.clone()));
+    assert_eq!((&written["spec"], &written["status"]), (&stored["spec"], &stored["status"]));
+}
+
+#[test]
+fn a_node_port_leads_to_the_cluster_ip_of_the_first_service_that_has_it() {
+    let rules = firewall::ruleset("node1", &uplink(), &[&published("10.96.0.7"), &published("10.96.0.8")], false);
+    assert!(rules.contains("{ tcp . 30080 : 10.96.0.7 . 80 }"), "{rules}");
+    assert!(rules.contains("{ 192.0.2.99 . tcp . 80 : 10.96.0.7 . 80 }"), "{rules}");
+    assert!(!rules.contains("10.96.0.8") && !rules.contains("192.0.2.12"), "{rules}");
+}
+
+#[test]
+fn beside_kube_proxy_only_relays_remain() {
+    let rules = firewall::ruleset("node2", &uplink(), &[&published("10.96.0.7")], true);
+    assert!(rules.contains("{ 10.244.0.21 . tcp . 8080 : 192.0.2.12 . 8080 }"), "{rules}");
+    assert!(!rules.contains("30080") && !rules.contains("192.0.2.99"), "{rules}");
+}
+
+#[test]
+fn the_nodes_group_admits_ping_and_what_is_published() {
+    let admitted = |has_kube_proxy| {
+        let rules = port::rules(&testing::network(), published("10.96.0.7").relays.iter(), has_kube_proxy).into_iter();
+        let ingress = rules.filter(|rule| rule.direction == "ingress" && rule.ethertype == "IPv4");
+        json!(Vec::from_iter(ingress.map(|rule| (rule.protocol, rule.port_range_min, rule.remote_ip_prefix))))
+    };
+    assert_eq!(admitted(false), json!([["icmp", null, null], ["tcp", 8080, null]]));
+    assert_eq!(admitted(true)[0], json!([null, null, "10.244.0.0/16"]));
+    assert!(port::address_pairs(&testing::network(), &uplink().service_ranges, false).is_empty());
+}
+
+#[test]
+fn a_port_needs_two_addresses_in_each_subnet() {
+    let mut port = testing::port("uplink");
+    assert_eq!(port::subnets(&testing::network(), &port), None);
+    for (subnet, address) in [("v4", "10.244.0.4"), ("v6", "fd00::6")] {
+        port.fixed_ips.push(from(json!({"subnet_id": subnet, "ip_address": address})));
+    }
+    let subnets = port::subnets(&testing::network(), &port).unwrap();
+    assert_eq!(json!([subnets[0].address, subnets[0].forwarding_address]), json!(["10.244.0.4", "10.244.0.5"]));
+}
+
+#[test]
+fn pods_call_their_node_only_for_kube_proxy() {
+    assert_eq!(routes::of_pods(Some(&uplink())), []);
+    let first = routes::of_pods(Some(&Uplink { kube_proxy: true, ..uplink() })).remove(0);
+    assert_eq!(json!([first.destination, first.gateway]), json!(["10.96.0.0/17", "10.244.0.11"]));
+}
+
+#[test]
+fn a_route_of_the_nodes_own_is_never_overridden() {
+    let clashes = |destination: &str, gateway: Option<&str>| {
+        let route = Route { destination: destination.parse().unwrap(), gateway: gateway.map(|it| it.parse().unwrap()) };
+        routes::clash(&uplink(), &[route]).is_some()
+    };
+    assert!(
+        clashes("10.244.7.0/24", Some("192.0.2.1")) && clashes("10.96.0.0/17", None) && clashes("10.0.0.0/8", None)
+    );
+    assert!(!clashes("10.0.0.0/8", Some("192.0.2.1")) && !clashes("0.0.0.0/0", None) && !clashes("192.0.2.0/24", None));
+}
