@@ -14,13 +14,13 @@ export PROFILE ?= release
 export PYTHONDONTWRITEBYTECODE := 1
 MAKEFLAGS += --no-print-directory
 
-.PHONY: help demo test lint test-unit test-lab test-slow test-ovs bench scale build deb lab-image clean root rust checks
+.PHONY: help demo test lint test-unit test-lab test-slow test-services test-ovs bench scale build deb lab-image clean root rust checks
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
 
 # The lab's image mostly waits for the network, so `demo` and `test` build it while Rust compiles.
-demo: root rust ## Boot a lab, install the packages on it and show pods talking (root)
+demo: root rust ## Boot a lab, install the packages on it and show pods and a Service (root)
 	@tools/apt-install $(sort $(BUILD_PACKAGES) $(LAB_PACKAGES))
 	@$(MAKE) -j2 lab-image deb
 	@tests/lab/demo
@@ -51,15 +51,18 @@ test-unit: rust ## Run the Rust tests
 	$(CARGO) test --locked
 
 test-lab: root deb lab-image $(VENV)/installed ## Run the end-to-end tests on a fresh lab (root)
-	$(PYTEST) -m 'not slow and not ovs'
+	$(PYTEST) -m 'not slow and not services and not ovs'
 
 test-slow: root deb lab-image $(VENV)/installed ## Run the slow end-to-end tests on a fresh lab (root)
 	$(PYTEST) -m 'slow and not ovs'
 
+test-services: root deb lab-image $(VENV)/installed ## Run the long tests of Services on a fresh lab (root)
+	$(PYTEST) -m services
+
 test-ovs: root deb lab-image $(VENV)/installed ## Run the ML2/OVS end-to-end tests on a fresh lab (root)
 	TEST_LAB_BACKEND=ovs $(PYTEST) -m ovs
 
-bench: root deb lab-image ## Time pod start against the bridge plugin and the Python Kuryr (root)
+bench: root deb lab-image ## Time pods and Services against the Python Kuryr and others (root)
 	@tools/apt-install python3
 	$(KEEP) tests/bench/run $(BENCH_ARGS)
 

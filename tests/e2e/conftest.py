@@ -11,6 +11,7 @@ import pytest
 from lab import (
     CONF,
     CONTROL,
+    CONTROLLER,
     NODES,
     SERVICES,
     SHARE,
@@ -25,7 +26,8 @@ from lab import (
     until,
     write,
 )
-from pods import Pods
+from pods import Host, Pods
+from services import Services, connected_cluster
 
 
 @pytest.fixture
@@ -63,7 +65,7 @@ def pods(configure: Callable[..., None]) -> Iterator[Pods]:
     set_faults()
     for service in SERVICES.values():
         service.systemctl("start")
-    pods.kubectl("delete statefulsets,jobs,pods --all --force --grace-period 0")
+    pods.kubectl("delete deployments,replicasets,statefulsets,jobs,pods --all --force --grace-period 0")
     kubectl(f"delete namespace {pods.namespace} --wait=false --ignore-not-found")
     until(lambda: not kubectl("get kuryrports --all-namespaces -o name"), "the KuryrPorts to go")
     if kubectl("get kuryrportpools -o name"):
@@ -72,6 +74,29 @@ def pods(configure: Callable[..., None]) -> Iterator[Pods]:
     until(lambda: not pod_ports(), "the Neutron ports to go")
     until(lambda: not any(map(leftovers, NODES)), "the links, bridge ports and records to go")
     assert set(restarts.values()) == {"0"}, restarts
+
+
+@pytest.fixture(scope="module")
+def connected() -> Iterator[None]:
+    """Services get balancers, and the nodes their ports."""
+    with connected_cluster():
+        yield
+
+
+@pytest.fixture
+def services(connected: None, pods: Pods) -> Iterator[Services]:
+    services = Services(pods)
+    yield services
+    set_faults()
+    CONTROLLER.systemctl("start")
+    services.clear()
+
+
+@pytest.fixture
+def outside() -> Host:
+    """A host on the public network."""
+    sh("node1", "/lab/guest/public-net")
+    return Host("node1", "ip netns exec public", ["203.0.113.1"])
 
 
 @pytest.fixture
@@ -118,6 +143,9 @@ class Proxy:
         lines = (SHARE / "requests.log").read_text().splitlines()
         return [line for line in lines if line.startswith(prefix) and not line.startswith("done ")]
 
+    def answered(self, prefix: str) -> int:
+        return (SHARE / "requests.log").read_text().count(f"done {prefix}")
+
     def most_at_once(self, prefix: str) -> int:
         lines = (SHARE / "requests.log").read_text().splitlines()
         return max(itertools.accumulate(line.startswith(prefix) - line.startswith(f"done {prefix}") for line in lines))
@@ -125,10 +153,12 @@ class Proxy:
 
 @pytest.fixture(scope="session")
 def proxy() -> Iterator[Proxy]:
-    """It is Neutron's internal endpoint. Kubernetes behind it is plain HTTP, with a node's rights."""
-    (service,) = keystone("services?type=network")["services"]
-    endpoint = {"service_id": service["id"], "interface": "internal", "region_id": "RegionOne"}
-    made = keystone("endpoints", "POST", {"endpoint": {**endpoint, "url": f"http://{CONTROL}:19696/"}})
+    """It is Neutron's and Octavia's internal endpoint. Kubernetes behind it is plain HTTP, with a node's rights."""
+    made = []
+    for kind, port in ("network", 19696), ("load-balancer", 19876):
+        for service in keystone(f"services?type={kind}")["services"]:
+            endpoint = {"service_id": service["id"], "interface": "internal", "region_id": "RegionOne"}
+            made.append(keystone("endpoints", "POST", {"endpoint": {**endpoint, "url": f"http://{CONTROL}:{port}/"}}))
     sh(
         "control",
         f"""systemd-run -q --collect -u kubectl-proxy /opt/kubernetes/bin/kubectl proxy --accept-hosts '.*' \
@@ -140,12 +170,13 @@ def proxy() -> Iterator[Proxy]:
     proxy.start()
     yield proxy
     sh("control", "systemctl stop fault-proxy kubectl-proxy")
-    keystone(f"endpoints/{made['endpoint']['id']}", "DELETE")
+    for one in made:
+        keystone(f"endpoints/{one['endpoint']['id']}", "DELETE")
 
 
 @pytest.fixture
 def faults(proxy: Proxy, pods: Pods, configure: Callable[..., None]) -> Iterator[Proxy]:
-    """The controller reaches Keystone and Neutron through the proxy."""
+    """The controller reaches OpenStack through the proxy."""
     configure("control", proxy.CONTROLLER_CONF)
     proxy.forget_requests()
     yield proxy

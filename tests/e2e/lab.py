@@ -76,6 +76,10 @@ def neutron(path: str, method: str = "GET", body: Any = None) -> Any:
     return call(f"http://{CONTROL}:9696/v2.0/{path}", method, body, None)
 
 
+def octavia(path: str, method: str = "GET", body: Any = None) -> Any:
+    return call(f"http://{CONTROL}:9876/v2/lbaas/{path}", method, body, None)
+
+
 def keystone(path: str, method: str = "GET", body: Any = None, token: str | None = None) -> Any:
     return call(f"http://{CONTROL}:5000/v3/{path}", method, body, token)
 

@@ -1,5 +1,6 @@
 """Pods in a test's own namespace, and traffic between them."""
 
+import contextlib
 import json
 import shlex
 from dataclasses import dataclass
@@ -25,6 +26,12 @@ class Host:
     def run(self, script: str) -> str:
         return sh(self.machine, f"{self.prefix} sh -ec {shlex.quote(script)}")
 
+    def spawn(self, undo: contextlib.ExitStack, unit: str, script: str) -> None:
+        """Runs the script until the test ends. Its output is in /run/UNIT.log."""
+        undo.callback(attempt, self.machine, f"systemctl stop {unit}")
+        run = f"systemd-run -q --collect -u {unit} -p StandardOutput=truncate:/run/{unit}.log"
+        sh(self.machine, f"{run} {self.prefix} sh -c {shlex.quote(script)}")
+
     def pings(self, address: str, packet_size: int = 100) -> bool:
         payload = packet_size - (48 if ":" in address else 28)
         return self.attempt(f"ping -c 1 -w 5 -i 0.2 -M do -s {payload} {address}").returncode == 0
@@ -34,6 +41,18 @@ class Host:
         target = f"[{address}]" if ":" in address else address
         script = f"head -c 200000 /dev/zero | socat -t 5 -T 5 - TCP:{target}:8080,connect-timeout={patience} | wc -c"
         return self.attempt(script).stdout.strip() == "200000"
+
+    def replies(self, address: str, port: int = 80, protocol: str = "TCP", times: int = 1) -> set[str]:
+        """Each from a new source port. A call without a reply counts as "none"."""
+        target = f"{protocol}:[{address}]:{port}" if ":" in address else f"{protocol}:{address}:{port}"
+        call = f"echo | socat -t 1 - {target}" if protocol == "UDP" else f"socat -u -T 3 {target},connect-timeout=1.5 -"
+        return set(self.run(f'for n in $(seq {times}); do echo "$({call} | grep . || echo none)"; done').split())
+
+    def hears(self, names: set[str], address: str, port: int = 80, protocol: str = "TCP") -> None:
+        """Waits until exactly these answer there."""
+        times = 8 * len(names) - 7 if protocol == "TCP" else len(names)
+        until(lambda: self.replies(address, port, protocol) <= names, f"{names} on {protocol} {address} {port}")
+        until(lambda: self.replies(address, port, protocol, times) == names, f"all of {names} on {address} {port}")
 
 
 def template(script: str = SERVE, node: str | None = "node1", **spec: Any) -> dict[str, Any]:

@@ -81,7 +81,8 @@ class Namespace:
             self._thread.connection = self._connect(PATIENCE)
         self._thread.expires = time.monotonic() + 60
         connection: http.client.HTTPSConnection = self._thread.connection
-        connection.request(method, path, json.dumps(body) if body else None, {"Content-Type": "application/json"})
+        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        connection.request(method, path, json.dumps(body) if body else None, {"Content-Type": kind})
         response = connection.getresponse()
         text = response.read().decode()
         if response.status >= 300:
@@ -97,13 +98,15 @@ class Namespace:
             if not self._changed.wait_for(condition, PATIENCE):
                 sys.exit(f"waited {PATIENCE} s for {what}: see the CNI's journals and `kubectl get events -A`")
 
-    def start(self, name: str, script: str, node: str, role: str = "") -> float:
-        """Creates a pod, and returns the time just before the request was sent."""
-        container = {"name": "main", "image": "lab.test/tools:1", "command": ["sh", "-c", script]}
-        pod = {
-            "metadata": {"name": name, "labels": {"role": role or name}},
-            "spec": {"nodeName": node, "automountServiceAccountToken": False, "containers": [container]},
-        }
+    def start(self, name: str, script: str, node: str, role: str = "", as_node: bool = False) -> float:
+        """Creates a pod, and returns the time just before the request was sent. `as_node`: with the node's files."""
+        container: Json = {"name": "main", "image": "lab.test/tools:1", "command": ["sh", "-c", script]}
+        spec = {"nodeName": node, "automountServiceAccountToken": False, "containers": [container]}
+        if as_node:
+            container["command"][:0] = ["chroot", "/node"]
+            container["volumeMounts"] = [{"name": "node", "mountPath": "/node"}]
+            spec["volumes"] = [{"name": "node", "hostPath": {"path": "/"}}]
+        pod = {"metadata": {"name": name, "labels": {"role": role or name}}, "spec": spec}
         sent = time.time()
         self.call("POST", f"{self.path}/pods", pod)
         return sent

@@ -1,0 +1,189 @@
+"""Pods that answer with their names, and how soon a caller on the other node hears them through a balancer."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from cluster import Json, Namespace, until
+
+SHARE = Path("/lab/share")
+ANSWER = """exec python3 -c 'import socket
+server = socket.create_server(("", 8080))
+while True:
+    with server.accept()[0] as client:
+        client.send(socket.gethostname().encode())'"""
+CALLS_A_SECOND = 60
+# While one backend comes or goes, so that the figure is as sharp with many backends as with few.
+CALLS_A_SECOND_EACH = 6
+CHANGES = 5
+SILENCE = 3
+ADDRESSES = (f"10.96.{int(time.time()) // 10 % 120 + 1}.{n}" for n in itertools.count(1))
+
+
+class Backends:
+    def __init__(self, space: Namespace, count: int, settle: Callable[[], bool]) -> None:
+        self.space, self._settle, self.was_quiet = space, settle, True
+        self.names = [f"backend-{n}" for n in range(count)]
+        self.call("0.0.0.0", 0)
+        self._log = (SHARE / "calls.log").open("w+")
+        # By backend: when the first reply came, and when the last call that it answered was sent.
+        self._first: dict[str, float] = {}
+        self._last: dict[str, float] = {}
+        for name in self.names:
+            space.start(name, ANSWER, "node1", role="backend", as_node=True)
+        space.start("caller", "exec /lab/guest/caller", "node2", as_node=True)
+        space.ready("caller", *self.names)
+
+    def call(self, address: str, rate: float) -> None:
+        (SHARE / "calls.new").write_text(f"{address} {rate}")
+        (SHARE / "calls.new").rename(SHARE / "calls.order")
+
+    def _listen(self) -> None:
+        for sent, answered, name in map(str.split, self._log.readlines()):
+            self._first.setdefault(name, float(answered))
+            self._last[name] = float(sent)
+
+    def _begin(self, address: str, rate: float) -> float:
+        self.call(address, 0)
+        self.was_quiet &= self._settle()
+        self._listen()
+        self._first.clear()
+        self.call(address, rate)
+        time.sleep(0.2)
+        return time.time()
+
+    def _heard(self, name: str) -> float:
+        def first() -> float | None:
+            self._listen()
+            return self._first.get(name)
+
+        return until(first, f"{name} to answer", 0.1)
+
+    def _last_heard(self, name: str, since: float) -> float:
+        def last() -> float | None:
+            self._listen()
+            at = max(since, self._last.get(name, 0))
+            return at if time.time() > at + SILENCE else None
+
+        return until(last, f"{name} to fall silent", 0.1)
+
+    def _time_creation(self, address: str, create: Callable[[], object]) -> tuple[float, float]:
+        began = self._begin(address, CALLS_A_SECOND)
+        create()
+        replies = [self._heard(name) - began for name in self.names]
+        return min(replies), max(replies)
+
+    def _label(self, name: str, role: str) -> None:
+        self.space.call("PATCH", f"{self.space.path}/pods/{name}", {"metadata": {"labels": {"role": role}}})
+
+    def behind_a_service(self, rounds: int) -> Json:
+        path, creations, removals, additions = f"{self.space.path}/services", [], [], []
+        for number, address in zip(range(rounds), ADDRESSES, strict=False):
+            if number:
+                self.space.call("DELETE", f"{path}/web-{number - 1}")
+            spec = {"clusterIP": address, "selector": {"role": "backend"}, "ports": [{"port": 80, "targetPort": 8080}]}
+            service = {"metadata": {"name": f"web-{number}"}, "spec": spec}
+            creations.append(self._time_creation(address, partial(self.space.call, "POST", path, service)))
+        rate = CALLS_A_SECOND_EACH * len(self.names)
+        for name in self.names[:CHANGES]:
+            began = self._begin(address, rate)
+            self._label(name, "spare")
+            removals.append(self._last_heard(name, began) - began)
+            began = self._begin(address, rate)
+            self._label(name, "backend")
+            additions.append(self._heard(name) - began)
+        self._begin(address, 0)
+        self.space.call("DELETE", f"{path}/web-{rounds - 1}")
+        first, every = zip(*creations, strict=True)
+        samples = {"first_reply": first, "all_backends": every, "removed": removals, "added": additions}
+        figures = {f"{name}_s": statistics.median(values) for name, values in samples.items()}
+        rounded = {name: [round(value, 3) for value in values] for name, values in samples.items()}
+        return {"quiet": self.was_quiet, **figures, "seconds": rounded}
+
+    def behind_direct_calls(self, rounds: int) -> Json:
+        """Each sequence once, and the fastest until it has had its rounds."""
+        octavia = Octavia([self.space.pods[name]["status"]["podIP"] for name in self.names])
+
+        def run(sequence: Callable[[str], None]) -> float:
+            address = next(ADDRESSES)
+            _, every = self._time_creation(address, partial(sequence, address))
+            self._begin(address, 0)
+            octavia.delete()
+            return round(every, 3)
+
+        times = {sequence: [run(sequence)] for sequence in (octavia.one_call, octavia.then_singly, octavia.then_batch)}
+        fastest = min(times, key=lambda sequence: times[sequence])
+        times[fastest] += [run(fastest) for _ in range(rounds - 1)]
+        return {
+            "quiet": self.was_quiet,
+            "fastest": fastest.__name__,
+            "all_backends_s": statistics.median(times[fastest]),
+            "seconds": {sequence.__name__: values for sequence, values in times.items()},
+        }
+
+
+class Octavia:
+    """Ways to put members behind an address of the OVN provider."""
+
+    def __init__(self, members: list[str]) -> None:
+        # It takes a second, which the other measurements need not spend.
+        import openstack
+
+        self._ids = dict(line.split("=") for line in (SHARE / "ids.env").read_text().split())
+        subnet = self._ids["SERVICE_SUBNET"]
+        self._members = [{"address": address, "protocol_port": 8080, "subnet_id": subnet} for address in members]
+        self._api = openstack.connect().load_balancer
+        self._made: Json = {}
+        self._send("GET", "providers")
+
+    def _send(self, method: str, path: str, body: Json | None = None) -> Any:
+        """Repeats a call for as long as the balancer is locked."""
+
+        def accepted() -> Any:
+            reply = self._api.request(f"/lbaas/{path}", method, json=body)
+            return None if reply.status_code == 409 else reply
+
+        reply = until(accepted, f"Octavia to take {method} {path}", 0.25)
+        reply.raise_for_status()
+        return reply
+
+    def _create(self, address: str, members: list[Json]) -> str:
+        pool = {"name": "direct", "protocol": "TCP", "lb_algorithm": "SOURCE_IP_PORT", "members": members}
+        balancer = {
+            "project_id": self._ids["PROJECT"],
+            "vip_address": address,
+            "vip_subnet_id": self._ids["SERVICE_SUBNET"],
+            "listeners": [{"protocol": "TCP", "protocol_port": 80, "default_pool": pool}],
+        }
+        self._made = self._send("POST", "loadbalancers", {"loadbalancer": balancer}).json()["loadbalancer"]
+        return f"pools/{self._made['pools'][0]['id']}/members"
+
+    def one_call(self, address: str) -> None:
+        self._create(address, self._members)
+
+    def then_singly(self, address: str) -> None:
+        path = self._create(address, self._members[:1])
+        for member in self._members[1:]:
+            self._await_members(path)
+            self._send("POST", path, {"member": member})
+
+    def then_batch(self, address: str) -> None:
+        path = self._create(address, self._members[:1])
+        self._await_members(path)
+        self._send("PUT", path, {"members": self._members})
+
+    def _await_members(self, path: str) -> None:
+        """The balancer is unlocked too early, and calls that overlap can lose members."""
+
+        def are_active() -> bool | None:
+            members = self._send("GET", path).json()["members"]
+            return all(member["provisioning_status"] == "ACTIVE" for member in members) or None
+
+        until(are_active, "the members", 0.25)
+
+    def delete(self) -> None:
+        self._send("DELETE", f"loadbalancers/{self._made['id']}?cascade=true")
