@@ -15,8 +15,9 @@ LAB = Path(__file__).resolve().parents[1] / "lab"
 NODES = ("node1", "node2")
 BURST = 50
 FEW_PODS = 10
-OVS_PODS = 30
+SOME_PODS = 30
 CHURN_PODS = 100
+BACKENDS = (10, 50)
 # A pool that is in demand grows when it has fewer than 20.
 SPARE_PORTS = 25
 STARTED = time.monotonic()
@@ -66,8 +67,8 @@ class Lab:
         del figures["measurement"]
         return figures
 
-    def deploy(self, pools: bool) -> None:
-        self.run("kuryr", "deploy", LAB_POOLS=str(int(pools)))
+    def deploy(self, pools: bool, services: bool = False) -> None:
+        self.run("kuryr", "deploy", LAB_POOLS=str(int(pools)), LAB_SERVICES=str(int(services)))
 
     def reconfigure(self, *options: str) -> None:
         self.on("control", "/lab/guest/configure-kuryr", "pod", *options)
@@ -154,3 +155,26 @@ def neutron_bound(parts: set[str]) -> Measured:
             yield "kuryr", "churn", lab.measure("churn", "--pools", count=CHURN_PODS)
             lab.reconfigure(pools, "port_debug = true")
             yield "kuryr", "debug-churn", lab.measure("churn", "--pools", "--ports", count=CHURN_PODS)
+
+
+def services(rounds: int) -> Measured:
+    few, many = BACKENDS
+    with fresh_lab("Services") as lab:
+        lab.deploy(pools=True, services=True)
+        lab.on("control", "kuryrctl", "pool", "fill", "--node", NODES[0], "--ports", str(SOME_PODS + SPARE_PORTS))
+        yield "kuryr", "pods", lab.measure("pods", "--pools", count=SOME_PODS)
+        yield "kuryr", "few", lab.measure("service", f"--rounds={rounds}", count=few)
+        yield "octavia", "few", lab.measure("octavia", f"--rounds={rounds}", count=few)
+        yield "kuryr", "many", lab.measure("service", count=many)
+        lab.measure("quiet")
+        for node in NODES:
+            lab.on(node, "/lab/guest/kube-proxy", "start")
+        lab.reconfigure("vif_pool_driver = neutron", "connect_nodes = true")
+        yield "kube-proxy", "few", lab.measure("service", f"--rounds={rounds}", count=few)
+        yield "kube-proxy", "many", lab.measure("service", count=many)
+
+
+def python_services(rounds: int) -> Measured:
+    with fresh_lab("the Python Kuryr's Services") as lab:
+        lab.run("python-kuryr", "start")
+        yield "python", "few", lab.measure("service", f"--rounds={rounds}", count=BACKENDS[0])

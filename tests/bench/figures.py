@@ -87,7 +87,7 @@ def ratio(above: float | None, below: float | None) -> float | None:
     return None if above is None or below is None else above / below
 
 
-def targets(results: Results) -> list[Target]:
+def pod_targets(results: Results) -> list[Target]:
     start, refilling, bridge, python = map(results.start_median, ("kuryr", "kuryr-refilling", "bridge", "python-pools"))
     return [
         Target("Median pod start, pools filled, over `bridge`'s", ratio(start, bridge), 1.25),
@@ -113,4 +113,18 @@ def targets(results: Results) -> list[Target]:
         ),
         Target("First connections that failed", results.failed("kuryr"), 0),
         Target("The same while pools refill", results.failed("kuryr-refilling"), 0),
+    ]
+
+
+def service_targets(results: Results) -> list[Target]:
+    def over(key: str, above: tuple[str, str], below: tuple[str, str]) -> float | None:
+        return ratio(results.median(*above, key), results.median(*below, key))
+
+    ours, many, python, direct = ("kuryr", "few"), ("kuryr", "many"), ("python", "few"), ("octavia", "few")
+    return [
+        Target("The Python Kuryr's first reply, over ours", over("first_reply_s", python, ours), 5, at_least=True),
+        Target("All ten reply, over the fastest direct calls", over("all_backends_s", ours, direct), 1.25),
+        Target("A backend removed, over the Python Kuryr", over("removed_s", ours, python), 1),
+        Target("A backend added, with 50 over with ten", over("added_s", many, ours), 2),
+        Target("A backend removed, with 50 over with ten", over("removed_s", many, ours), 2),
     ]

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from figures import Results, ratio, targets
+from figures import Results, Target, pod_targets, ratio, service_targets
 
 NAMES = {
     "bridge": "bridge plugin",
@@ -72,34 +72,57 @@ def chart(results: Results) -> str:
     return "\n".join([*lines, "</svg>\n"])
 
 
-def block(results: Results) -> str:
-    document = results.document
-    paragraphs = [
+def verdicts(targets: list[Target]) -> str:
+    rows = [[target.what, target.bound, target.shown, target.verdict] for target in targets]
+    return table(["Target, under OVN", "Bound", "Measured", ""], rows)
+
+
+def pods(results: Results, docs: Path) -> list[str]:
+    (docs / "performance.svg").write_text(chart(results))
+    return [
         "![Median pod start of each contestant, as in the table below](performance.svg)",
         comparison(results),
         f"Neutron alone needs {cell(results.bulk(), '{:.1f} s')} to create and activate 50 ports in bulk.",
-        table(
-            ["Target, under OVN", "Bound", "Measured", ""],
-            [[target.what, target.bound, target.shown, target.verdict] for target in targets(results)],
-        ),
-        f"Measured by `sudo make bench` on {document['date']}, in {document['minutes']} minutes, with"
-        f" {document['rounds']} rounds of {document['pods']} pods, by the\n[method](#method) below."
-        f" The whole lab shared one host: {document['hardware']}.\n"
-        "Every sample is in [performance.json](performance.json).",
+        verdicts(pod_targets(results)),
+    ]
+
+
+def services(results: Results, _docs: Path) -> list[str]:
+    names = {
+        "kuryr": "Kuryr, OVN provider",
+        "python": "Python Kuryr",
+        "octavia": "Direct calls",
+        "kube-proxy": "kube-proxy",
+    }
+    titles = {
+        "first_reply_s": "first reply",
+        "all_backends_s": "all reply",
+        "added_s": "one added",
+        "removed_s": "one removed",
+    }
+    rows = [
+        [f"{count} backends: {title}", *(cell(results.median(name, size, key), "{:.2f} s") for name in names)]
+        for size, count in (("few", 10), ("many", 50))
+        for key, title in titles.items()
+    ]
+    start, add = (cell(figure("kuryr"), "{:.3f} s") for figure in (results.start_median, results.cni_add))
+    connected = f"With `connect_nodes` and `portmap`, pods from a filled pool start in {start}, and ADD takes {add}."
+    return [table(["", *names.values()], rows), connected, verdicts(service_targets(results))]
+
+
+def render(suite: str, results: Results, docs: Path) -> None:
+    document, page = results.document, docs / "performance.md"
+    paragraphs = [
+        *{"pods": pods, "services": services}[suite](results, docs),
+        f"Measured by `sudo make bench` on {document['date']}, in {document['minutes']} minutes."
+        f" Every sample is in [bench-{suite}.json](bench-{suite}.json).\n"
+        f"The whole lab shared one host: {document['hardware']}.",
     ]
     if disturbed := results.disturbed():
         paragraphs.append(f"The host was not quiet when these began: {', '.join(disturbed)}.")
-    return "\n\n".join(paragraphs)
-
-
-def render(results: Results, docs: Path) -> None:
-    page = docs / "performance.md"
-    text, found = re.subn(
-        r"(?s)<!-- bench -->.*?<!-- /bench -->",
-        lambda _: f"<!-- bench -->\n{block(results)}\n<!-- /bench -->",
-        page.read_text(),
-    )
+    begin, end = f"<!-- bench {suite} -->", f"<!-- /bench {suite} -->"
+    block = "\n".join([begin, "\n\n".join(paragraphs), end])
+    text, found = re.subn(f"(?s){begin}.*?{end}", lambda _: block, page.read_text())
     if found != 1:
-        sys.exit(f"bench: {page} must have one block from <!-- bench --> to <!-- /bench -->: restore it, then --render")
+        sys.exit(f"bench: {page} must have one block from {begin} to {end}: restore it, then --render")
     page.write_text(text)
-    (docs / "performance.svg").write_text(chart(results))

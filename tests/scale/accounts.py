@@ -10,9 +10,7 @@ from scale.nodes import Assignment
 ANNOTATION = "kuryr.openstack.org/interfaces"
 
 
-async def discrepancies(
-    kube: Kube, ports: dict[str, Json], started: dict[str, tuple[str, Assignment]], pools: bool
-) -> list[str]:
+async def discrepancies(kube: Kube, ports: dict[str, Json], started: dict[str, tuple[str, Assignment]]) -> list[str]:
     """`started` has, by pod name, the node and the port with which the pod began to run."""
     recorded = {item["metadata"]["name"]: objects.port_of(item) async for item in kube.items(f"{KURYR}/kuryrports")}
     annotations = {
@@ -33,10 +31,9 @@ async def discrepancies(
         elif (port["binding:host_id"], port["fixed_ips"][0]["ip_address"]) != (node, given.address):
             found.append(f"in Neutron the port {given.port} of {name} is not {given.address} on {node}")
     pooled: set[str] = set()
-    if pools:
-        async for pool in kube.items(f"{KURYR}/kuryrportpools"):
-            listed = set(pool["spec"].get("ports", {}))
-            found += [f"the port {key} is in two pools" for key in listed & pooled]
-            pooled |= listed
+    async for pool in kube.items(f"{KURYR}/kuryrportpools"):
+        listed = set(pool["spec"].get("ports", {}))
+        found += [f"the port {key} is in two pools" for key in listed & pooled]
+        pooled |= listed
     found += [f"Neutron has no port {key}, which a pool lists" for key in pooled - ports.keys()]
     return found + [f"no pod or pool has the port {key}" for key in ports.keys() - users.keys() - pooled]

@@ -1,4 +1,4 @@
-"""The stand-in Keystone and Neutron on one loopback port. The user, password and project are all `kuryr`.
+"""The stand-in Keystone, Neutron and Octavia on one loopback port. The user, password and project are all `kuryr`.
 
 `python -m scale.cloud` prints its URL and ids as a line of JSON, and serves until its standard input ends.
 """
@@ -16,12 +16,15 @@ from urllib.parse import parse_qs, urlencode
 from scale import wire
 from scale.common import Json
 from scale.neutron import PORT_FILTERS, Neutron, refuse_unknown
-from scale.table import Refusal
+from scale.octavia import VERSIONS, Octavia
+from scale.table import Refusal, Table
+
+OCTAVIA = "/load-balancer"
 
 
 @dataclass(frozen=True)
 class Latency:
-    """Seconds for every call to Neutron, and on top of that for each port that a call creates."""
+    """Seconds for every call to Neutron or Octavia, and on top of that for each port that a call creates."""
 
     call: float = 0
     port: float = 0
@@ -29,12 +32,13 @@ class Latency:
 
 class Cloud:
     def __init__(self, latency: Latency) -> None:
-        self.neutron = Neutron()
+        self.neutron, self.octavia = Neutron(), Octavia()
         self.latency = latency
         self.url = ""
-        # By method and collection, such as "POST ports", whatever the answer. Logins are not Neutron's.
+        # By method and collection, such as "POST ports", whatever the answer. Logins are not counted.
         self.requests: Counter[str] = Counter()
-        # Calls that a real Neutron might have served. A run that has any has measured something else.
+        self.octavia_requests: Counter[str] = Counter()
+        # Calls that a real cloud might have served. A run that has any has measured something else.
         self.unserved: set[str] = set()
         self._token = uuid.uuid4().hex
 
@@ -61,35 +65,44 @@ class Cloud:
 
     async def _answer(self, method: str, target: str, headers: dict[str, str], body: bytes) -> tuple[int, Json]:
         path, _, query = target.partition("?")
+        is_octavias = path.startswith(OCTAVIA)
         try:
             request = json.loads(body or b"{}")
             if (method, path) == ("POST", "/v3/auth/tokens"):
                 return self._log_in(request["auth"]["identity"]["password"]["user"])
-            _, _, *parts = path.split("/")
-            self.requests[f"{method} {parts[0]}"] += 1
+            if path == f"{OCTAVIA}/":
+                return 200, VERSIONS
+            _, _, *parts = path.removeprefix(OCTAVIA).replace("/lbaas/", "/").split("/")
+            (self.octavia_requests if is_octavias else self.requests)[f"{method} {parts[0]}"] += 1
             if headers.get("x-auth-token") != self._token:
                 return 401, {"error": {"code": 401, "message": "The request you have made requires authentication."}}
             created = len(request.get("ports", [request])) if (method, parts) == ("POST", ["ports"]) else 0
             await asyncio.sleep(self.latency.call + created * self.latency.port)
-            return self._route(method, parts, parse_qs(query, keep_blank_values=True), request)
+            route = self._route_octavia if is_octavias else self._route
+            return route(method, parts, parse_qs(query, keep_blank_values=True), request)
         except Refusal as error:
             refusal = error
         except (LookupError, TypeError, ValueError) as error:
             refusal = Refusal(400, "HTTPBadRequest", f"The stand-in cannot serve this: {error!r}")
         if refusal.kind == "HTTPBadRequest":
             self.unserved.add(f"{method} {path}: {refusal}")
+        if is_octavias:
+            return refusal.status, {"faultcode": "Client", "faultstring": str(refusal)}
         return refusal.status, {"NeutronError": {"type": refusal.kind, "message": str(refusal), "detail": ""}}
 
     def _log_in(self, user: Json) -> tuple[int, Json]:
         if (user["name"], user["password"]) != ("kuryr", "kuryr"):
             return 401, {"error": {"code": 401, "message": "The request you have made requires authentication."}}
         now = datetime.now(UTC)
-        endpoint = {"interface": "public", "region": "RegionOne", "region_id": "RegionOne", "url": self.url}
+        endpoint = {"interface": "public", "region": "RegionOne", "region_id": "RegionOne"}
         token = {
             "issued_at": f"{now:%Y-%m-%dT%H:%M:%S.%fZ}",
             "expires_at": f"{now + timedelta(hours=1):%Y-%m-%dT%H:%M:%S.%fZ}",
             "project": {"id": self.neutron.project, "name": "kuryr"},
-            "catalog": [{"type": "network", "name": "neutron", "endpoints": [endpoint]}],
+            "catalog": [
+                {"type": "network", "name": "neutron", "endpoints": [endpoint | {"url": self.url}]},
+                {"type": "load-balancer", "name": "octavia", "endpoints": [endpoint | {"url": self.url + OCTAVIA}]},
+            ],
         }
         return 201, {"token": token}
 
@@ -116,7 +129,7 @@ class Cloud:
                 neutron.ports.get(key)["tags"] = body["tags"]
                 return 200, body
             case "GET", collection:
-                return 200, self._list(collection, query)
+                return 200, self._list(collection, neutron.tables[collection], query)
             case "GET", collection, key:
                 return 200, {noun: neutron.tables[collection].get(key)}
             case "POST", collection:
@@ -126,12 +139,36 @@ class Cloud:
                 return 204, {}
         raise Refusal(400, "HTTPBadRequest", "The stand-in has no such call: see tests/scale/cloud.py")
 
-    def _list(self, collection: str, query: dict[str, list[str]]) -> Json:
+    def _route_octavia(
+        self, method: str, parts: list[str], query: dict[str, list[str]], body: Json
+    ) -> tuple[int, Json]:
+        octavia = self.octavia
+        octavia.catch_up()
+        match method, *parts:
+            case "GET", collection:
+                return 200, self._list(collection, octavia.tables[collection], query)
+            case "GET", "loadbalancers", key:
+                return 200, {"loadbalancer": octavia.balancers.get(key)}
+            case "POST", "loadbalancers":
+                return 201, {"loadbalancer": octavia.create(body["loadbalancer"])}
+            case "DELETE", "loadbalancers", key if query == {"cascade": ["true"]}:
+                octavia.delete(key)
+                return 204, {}
+            case "GET", "pools", pool, "members":
+                return 200, {"members": octavia.members_of(pool)}
+            case "POST", "pools", pool, "members":
+                return 201, {"member": octavia.add_member(pool, body["member"])}
+            case "DELETE", "pools", pool, "members", key:
+                octavia.remove_member(pool, key)
+                return 204, {}
+        raise Refusal(400, "HTTPBadRequest", "The stand-in has no such call: see tests/scale/cloud.py")
+
+    def _list(self, collection: str, table: Table, query: dict[str, list[str]]) -> Json:
         filters = {name: values for name, values in query.items() if name not in ("fields", "limit", "marker")}
         if collection == "ports":
             refuse_unknown(set(filters), PORT_FILTERS)
         limit, fields = int(query.get("limit", ["0"])[0]) or None, query.get("fields")
-        rows = self.neutron.tables[collection].page(filters, query.get("marker", [""])[0], limit)
+        rows = table.page(filters, query.get("marker", [""])[0], limit)
         key = collection.replace("-", "_")
         reply: Json = {key: [{name: row[name] for name in fields if name in row} for row in rows] if fields else rows}
         # Neutron does not look ahead, so a full last page has a link too.

@@ -12,11 +12,12 @@ from scale.process import Process
 
 HEALTH_PORT = 8082
 POOL_IDLE_SECONDS = 30
+DRIFT_SECONDS = 30
 
 
-def configuration(plane: control_plane.ControlPlane, cloud: Cloud, pools: bool) -> str:
+def configuration(plane: control_plane.ControlPlane, cloud: Cloud, handlers: str) -> str:
     ids = cloud.neutron.ids
-    text = f"""\
+    return f"""\
 [DEFAULT]
 use_stderr = true
 
@@ -26,6 +27,7 @@ token_file = {plane.controller_token_file}
 ssl_ca_crt_file = {plane.ca_file}
 ssl_verify_server_crt = true
 vif_pool_driver = neutron
+enabled_handlers = {handlers}
 
 [neutron]
 auth_type = password
@@ -41,8 +43,14 @@ ovs_bridge = br-int
 project = {ids["PROJECT"]}
 pod_subnet = {ids["POD_SUBNET"]}
 pod_security_groups = {ids["POD_SECURITY_GROUP"]}
+service_subnet = {ids["SERVICE_SUBNET"]}
+
+[vif_pool]
+ports_pool_idle_time = {POOL_IDLE_SECONDS}
+
+[octavia_defaults]
+drift_check_interval = {DRIFT_SECONDS}
 """
-    return text + (f"\n[vif_pool]\nports_pool_idle_time = {POOL_IDLE_SECONDS}\n" if pools else "")
 
 
 class Controller:

@@ -1,6 +1,6 @@
 """Measures the controller on simulated clusters, and fails if it misses a target.
 
-A run with the default sizes and latencies also rewrites its part of docs/performance.md.
+Pods and Services are measured apart. Each, at its default settings, rewrites its part of docs/performance.md.
 """
 
 import argparse
@@ -11,20 +11,37 @@ import json
 import re
 import shutil
 import sys
+from collections.abc import Callable, Coroutine
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from scale import isolation, report, targets
+from scale import isolation, report, scenario, services, targets
 from scale.cloud import Latency
 from scale.common import Failure, Json
 from scale.control_plane import BIN
-from scale.scenario import IDLE_SECONDS, Setup, Size, measure
+from scale.rig import IDLE_SECONDS, Setup
+from scale.scenario import Size
 
 ROOT = Path(__file__).resolve().parents[2]
-SIZES = [Size(50, 2000), Size(500, 20_000)]
 LATENCY = Latency(call=0.02, port=0.01)
 # At all sizes but the largest, which is watched for as long as an idle cluster.
 SHORT_RESTART_WATCH = 15
+
+
+class Suite(NamedTuple):
+    sizes: list[Any]
+    measure: Callable[[Setup, Any], Coroutine[None, None, Json]]
+    judge: Callable[[list[Json]], list[targets.Verdict]]
+    rows: report.Rows
+    method: Callable[[Json], str]
+
+
+SIZES = [Size(50, 2000), Size(500, 20_000)]
+SUITES = {
+    "pods": Suite(SIZES, scenario.measure, targets.of_pods, report.POD_ROWS, report.pod_method),
+    "services": Suite([200, 2000], services.measure, targets.of_services, report.SERVICE_ROWS, report.service_method),
+}
 
 
 def parse_sizes(text: str) -> list[Size]:
@@ -36,46 +53,65 @@ def parse_sizes(text: str) -> list[Size]:
     return sorted(sizes, key=lambda size: size.pods)
 
 
+def parse_counts(text: str) -> list[int]:
+    if not re.fullmatch(r"[1-9]\d{0,3}(,[1-9]\d{0,3})*", text):
+        raise argparse.ArgumentTypeError(f"'{text}' is no list of counts: give numbers below 10,000, as in 20,200")
+    return sorted(set(map(int, text.split(","))))
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--sizes", type=parse_sizes, default=SIZES, help=f"NODESxPODS,... (default {','.join(map(str, SIZES))})")
+    add("--only", choices=SUITES, help="one of the two")
+    for name, parse, form in ("pods", parse_sizes, "NODESxPODS"), ("services", parse_counts, "COUNT"):
+        sizes = SUITES[name].sizes
+        add(f"--{name}", type=parse, default=sizes, help=f"{form},... (default {','.join(map(str, sizes))})")
     add("--bin-dir", type=Path, default=ROOT / "target/release", help="holds kuryr-controller and kuryrctl")
-    add("--output", type=Path, default=ROOT / "target/scale", help="the directory for results.json and the logs")
-    add("--call-latency", type=float, default=LATENCY.call, help="seconds for each Neutron call (default %(default)s)")
+    add("--output", type=Path, default=ROOT / "target/scale", help="the directory for the results and the logs")
+    add(
+        "--call-latency", type=float, default=LATENCY.call, help="seconds for each OpenStack call (default %(default)s)"
+    )
     add("--port-latency", type=float, default=LATENCY.port, help="and for each port created (default %(default)s)")
     return parser.parse_args()
 
 
-def run_all(arguments: argparse.Namespace) -> int:
-    output, latency = arguments.output.resolve(), Latency(arguments.call_latency, arguments.port_latency)
-    scratch = output / "scratch"
-    isolation.furnish(scratch)
+def run_suite(name: str, arguments: argparse.Namespace, scratch: Path) -> bool:
+    """False if a target is missed."""
+    suite, sizes = SUITES[name], getattr(arguments, name)
+    path, latency = scratch.parent / f"{name}.json", Latency(arguments.call_latency, arguments.port_latency)
     # An older run's figures must not pass for those of one that failed.
-    (output / "results.json").unlink(missing_ok=True)
-    # The collector would otherwise walk tens of thousands of ports again and again.
-    gc.set_threshold(50_000)
+    path.unlink(missing_ok=True)
     host = report.surroundings()
     runs: list[Json] = []
-    for size in arguments.sizes:
-        state, logs = scratch / str(size), output / str(size)
+    for size in sizes:
+        label = f"{name}-{size}"
+        state, logs = scratch / label, scratch.parent / label
         state.mkdir()
         logs.mkdir(exist_ok=True)
         for old in logs.glob("*.log"):
             old.unlink()
-        print(f"[{size}] starting etcd and kube-apiserver; the logs are in {logs}", flush=True)
-        watch = IDLE_SECONDS if size == arguments.sizes[-1] else SHORT_RESTART_WATCH
-        runs.append(asyncio.run(measure(Setup(size, arguments.bin_dir.resolve(), latency, state, logs, watch))))
+        print(f"[{label}] starting etcd and kube-apiserver; the logs are in {logs}", flush=True)
+        watch = IDLE_SECONDS if size == sizes[-1] else SHORT_RESTART_WATCH
+        setup = Setup(label, arguments.bin_dir.resolve(), latency, state, logs, watch)
+        runs.append(asyncio.run(suite.measure(setup, size)))
         shutil.rmtree(state)
-    verdicts = targets.judge(runs)
-    results = {"date": str(datetime.date.today()), "host": host, "neutron_latency": asdict(latency), "runs": runs}
-    text = json.dumps(results | {"targets": list(map(asdict, verdicts))}, indent=2)
-    (output / "results.json").write_text(text + "\n")
-    tables = report.tables(runs, verdicts)
-    print(f"\n{tables}\n\nAll figures are in {output / 'results.json'}")
-    if (arguments.sizes, latency) == (SIZES, LATENCY):
-        report.publish(ROOT / "docs/performance.md", f"{tables}\n\n{report.method(results)}")
-    return int(any(verdict.met is False for verdict in verdicts))
+    verdicts = suite.judge(runs)
+    results = {"date": str(datetime.date.today()), "host": host, "latency": asdict(latency), "runs": runs}
+    path.write_text(json.dumps(results | {"targets": list(map(asdict, verdicts))}, indent=2) + "\n")
+    tables = report.tables(suite.rows, runs, verdicts)
+    print(f"\n{tables}\n\nAll figures are in {path}\n")
+    if (sizes, latency) == (suite.sizes, LATENCY):
+        report.publish(ROOT / "docs/performance.md", name, f"{tables}\n\n{suite.method(results)}")
+    return all(verdict.met is not False for verdict in verdicts)
+
+
+def run_all(arguments: argparse.Namespace) -> int:
+    scratch = arguments.output.resolve() / "scratch"
+    isolation.furnish(scratch)
+    # The collector would otherwise walk tens of thousands of ports again and again.
+    gc.set_threshold(50_000)
+    outcomes = [run_suite(name, arguments, scratch) for name in SUITES if arguments.only in (None, name)]
+    return int(not all(outcomes))
 
 
 def main() -> int:
@@ -89,7 +125,9 @@ def main() -> int:
         if isolation.is_inside():
             status = run_all(arguments)
         else:
-            status = isolation.run_again_inside(sum(900 + size.pods / 10 for size in arguments.sizes))
+            status = isolation.run_again_inside(
+                sum(900 + size.pods / 10 for size in arguments.pods) + sum(900 + n / 2 for n in arguments.services)
+            )
     except* Failure as failures:
         print(f"scale: {failures.exceptions[0]}", file=sys.stderr)
     except* KeyboardInterrupt:

@@ -59,15 +59,19 @@ class Neutron:
         self._pool_sizes: dict[str, int] = {}
         self._macs = count(1)
         network = self.create("networks", {"name": "pod-net"})["id"]
+        services = {"name": "service", "network_id": self.create("networks", {})["id"], "cidr": "10.96.0.0/16"}
         # Named as in the lab's ids.env.
         self.ids: dict[str, str] = {
             "PROJECT": self.project,
             "POD_NETWORK": network,
             "POD_SUBNET": self.create("subnets", {"name": "pod", "network_id": network, "cidr": "10.128.0.0/15"})["id"],
+            "SERVICE_SUBNET": self.create("subnets", services)["id"],
             "PUBLIC_NETWORK": self.create("networks", {"name": "public-net", "router:external": True})["id"],
             "ROUTER": self.create("routers", {"name": "kuryr"})["id"],
             "POD_SECURITY_GROUP": self.create("security-groups", {"name": "kuryr-sg"})["id"],
         }
+        above_cluster_ips = [{"start": "10.96.128.1", "end": "10.96.255.253"}]
+        self.tables["subnets"].get(self.ids["SERVICE_SUBNET"])["allocation_pools"] = above_cluster_ips
 
     def create(self, collection: str, fields: Json) -> Json:
         """Anything but a port."""

@@ -7,34 +7,49 @@ import textwrap
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from scale import scenario
+from scale import scenario, services
 from scale.common import Failure, Json
 from scale.control_plane import BIN, from_image, output_of
-from scale.controller import POOL_IDLE_SECONDS
+from scale.controller import DRIFT_SECONDS, POOL_IDLE_SECONDS
+from scale.octavia import LOCKED_SECONDS
+from scale.rig import IDLE_SECONDS, READS
 from scale.targets import Verdict
 
-BEGIN, END = "<!-- scale -->", "<!-- /scale -->"
+Rows = dict[str, Callable[[Json], str]]
 
 
-def per_pod(run: Json, key: str) -> str:
-    writes = sum(count for call, count in run[key].items() if call.split()[0] not in scenario.READS)
-    return f"{sum(run[key].values()) / run['pods']:.2f} ({writes / run['pods']:.2f})"
+def per(unit: str, key: str) -> Callable[[Json], str]:
+    def show(run: Json) -> str:
+        writes = sum(count for call, count in run[key].items() if call.split()[0] not in READS)
+        return f"{sum(run[key].values()) / run[unit]:.2f} ({writes / run[unit]:.2f})"
+
+    return show
 
 
-ROWS: dict[str, Callable[[Json], str]] = {
+COSTS: Rows = {
+    "Controller's CPU time": lambda run: f"{run['cpu_seconds']:.2f} s",
+    "Of that, while idle": lambda run: f"{run['idle_cpu_seconds']:.2f} s",
+    "Peak memory, RSS (PSS)": lambda run: f"{run['peak_rss_mib']:.1f} ({run['peak_pss_mib']:.1f}) MiB",
+    "Memory when idle, RSS (PSS)": lambda run: f"{run['final_rss_mib']:.1f} ({run['final_pss_mib']:.1f}) MiB",
+}
+POD_ROWS: Rows = {
     "Pools, and ports once settled": lambda run: f"{run['pools']:,} and {run['ports']:,}",
     "First start, until every pool is filled": lambda run: f"{run['warm_up_seconds']:.1f} s",
     "Pods started a second": lambda run: f"{run['pods_per_second']:.0f}",
     "The controller's share of the CPU time meanwhile": lambda run: (
         f"{run['load_cpu_seconds']['controller'] / sum(run['load_cpu_seconds'].values()):.0%}"
     ),
-    "Controller's CPU time": lambda run: f"{run['cpu_seconds']:.2f} s",
-    "Of that, while idle": lambda run: f"{run['idle_cpu_seconds']:.2f} s",
-    "Peak memory, RSS (PSS)": lambda run: f"{run['peak_rss_mib']:.1f} ({run['peak_pss_mib']:.1f}) MiB",
-    "Memory when idle, RSS (PSS)": lambda run: f"{run['final_rss_mib']:.1f} ({run['final_pss_mib']:.1f}) MiB",
-    "Neutron requests per pod (writes)": lambda run: per_pod(run, "neutron_requests"),
-    "Kubernetes requests per pod (writes)": lambda run: per_pod(run, "kubernetes_requests"),
+    **COSTS,
+    "Neutron requests per pod (writes)": per("pods", "neutron_requests"),
+    "Kubernetes requests per pod (writes)": per("pods", "kubernetes_requests"),
     "Restart, until a new pod has its port": lambda run: f"{run['restart_seconds']:.1f} s",
+}
+SERVICE_ROWS: Rows = {
+    "Until every Service has its balancer": lambda run: f"{run['create_seconds']:.0f} s",
+    **COSTS,
+    "Octavia requests per Service (writes)": per("Services", "octavia_requests"),
+    "Kubernetes requests per Service (writes)": per("Services", "kubernetes_requests"),
+    "Octavia requests while idle": lambda run: f"{run['idle_octavia_requests']:,}",
 }
 
 
@@ -55,14 +70,13 @@ def table(head: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]])
 
 
-def tables(runs: list[Json], verdicts: list[Verdict]) -> str:
-    sizes = [f"{run['nodes']:,} nodes, {run['pods']:,} pods" for run in runs]
-    figures = table(["", *sizes], ([name, *map(show, runs)] for name, show in ROWS.items()))
+def tables(rows: Rows, runs: list[Json], verdicts: list[Verdict]) -> str:
+    figures = table(["", *(run["size"] for run in runs)], ([name, *map(show, runs)] for name, show in rows.items()))
     return f"{figures}\n\n" + table(["Target", "Figure", ""], ([one.target, one.figure, one.word] for one in verdicts))
 
 
-def method(results: Json) -> str:
-    host, latency = results["host"], results["neutron_latency"]
+def pod_method(results: Json) -> str:
+    host, latency = results["host"], results["latency"]
     watched = " and ".join(f"{run['restart_watch_seconds']:.0f} s" for run in results["runs"])
     paragraphs = [
         f"""**Real:** the controller under its own RBAC, kube-apiserver {host["kubernetes"]}, and etcd {host["etcd"]}
@@ -75,19 +89,36 @@ def method(results: Json) -> str:
         f"""**Method.** Each size gets a fresh cluster, with default pool sizes and an idle time of
         {POOL_IDLE_SECONDS} s for pools. {scenario.NODES_AT_ONCE} nodes at a time get their pods,
         {scenario.PODS_AT_ONCE} at once each, and the next when those run. CPU time and requests count from the
-        controller's first start, through filling and shrinking the pools, to the end of {scenario.IDLE_SECONDS} idle
+        controller's first start, through filling and shrinking the pools, to the end of {IDLE_SECONDS} idle
         seconds. Kubernetes requests come from the audit log. Peak memory covers two restarts as well: after the first,
         writes are counted until the controller has been ready for {watched} at the two sizes; with the second, a pod
         is created. PSS is sampled twice a second.""",
-        f"""**Hardware.** One run on {results["date"]}, with everything sharing {host["cores"]} cores of
-        {host["cpu"]} and {host["memory_gib"]} GiB, under Linux {host["linux"]}.""",
     ]
-    return "\n\n".join(textwrap.fill(" ".join(text.split()), 120, break_on_hyphens=False) for text in paragraphs)
+    return with_hardware(paragraphs, results)
 
 
-def publish(page: Path, block: str) -> None:
-    before, _, rest = (page.read_text() if page.exists() else "").partition(BEGIN)
-    _, end, after = rest.partition(END)
-    if not end:
-        raise Failure(f"{page} has no place for the figures: add the lines {BEGIN} and {END}")
-    page.write_text(f"{before}{BEGIN}\n{block}\n{END}{after}")
+def service_method(results: Json) -> str:
+    paragraph = f"""The same real controller and API server, with no pods or nodes. Each Service is of type ClusterIP
+        and has one port and {services.ENDPOINTS} endpoints, of which one is then replaced. Octavia is a stand-in for
+        the OVN provider that takes {results["latency"]["call"] * 1000:g} ms a call and locks a balancer for
+        {LOCKED_SECONDS:g} s after a write. It passes the same contract tests as the lab's Octavia, which is far slower.
+        Costs count from the controller's first start to the end of {IDLE_SECONDS} idle seconds, with a search for
+        drift every {DRIFT_SECONDS} s. Then the controller is restarted, and at last the Services are deleted."""
+    return with_hardware([paragraph], results)
+
+
+def with_hardware(paragraphs: list[str], results: Json) -> str:
+    host = results["host"]
+    hardware = f"""**Hardware.** One run on {results["date"]}, with everything sharing {host["cores"]} cores of
+        {host["cpu"]} and {host["memory_gib"]} GiB, under Linux {host["linux"]}."""
+    texts = (" ".join(text.split()) for text in (*paragraphs, hardware))
+    return "\n\n".join(textwrap.fill(text, 120, break_on_hyphens=False) for text in texts)
+
+
+def publish(page: Path, suite: str, block: str) -> None:
+    begin, end = f"<!-- scale {suite} -->", f"<!-- /scale {suite} -->"
+    before, _, rest = (page.read_text() if page.exists() else "").partition(begin)
+    _, found, after = rest.partition(end)
+    if not found:
+        raise Failure(f"{page} has no place for the figures: add the lines {begin} and {end}")
+    page.write_text(f"{before}{begin}\n{block}\n{end}{after}")

@@ -1,4 +1,4 @@
-"""One collection of the stand-in Neutron. A page costs about the same however many rows there are."""
+"""One collection of the stand-in cloud. A page costs about the same however many rows there are."""
 
 from bisect import bisect_left, bisect_right, insort
 from itertools import islice

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from scale.common import Json
-from scale.scenario import IDLE_SECONDS
+from scale.rig import IDLE_SECONDS
 
 TENFOLD_COST = 12
 MEMORY_MIB = 150
@@ -22,10 +22,10 @@ class Verdict:
         return {True: "met", False: "**missed**", None: "not judged"}[self.met]
 
 
-def growth(runs: list[Json], key: str, what: str) -> Verdict:
-    target = f"Ten times the pods and nodes: at most {TENFOLD_COST} times the {what}"
+def growth(runs: list[Json], counts: tuple[str, ...], key: str, what: str) -> Verdict:
+    target = f"Ten times the {' and '.join(counts)}: at most {TENFOLD_COST} times the {what}"
     small, large = runs[0], runs[-1]
-    if (large["nodes"], large["pods"]) != (10 * small["nodes"], 10 * small["pods"]) or not small[key]:
+    if any(large[count] != 10 * small[count] for count in counts) or not small[key]:
         return Verdict(target, "needs two sizes, one ten times the other", None)
     ratio = large[key] / small[key]
     return Verdict(target, f"{ratio:.2f} times", ratio <= TENFOLD_COST)
@@ -37,20 +37,39 @@ def limit(run: Json, target: str, key: str, most: float, unit: str) -> Verdict:
     return Verdict(f"At 20,000 pods: {target} {most} {unit}", f"{run[key]:.1f} {unit} at {run['pods']:,} pods", met)
 
 
-def no_writes(runs: list[Json], key: str, what: str) -> Verdict:
-    found = [f"{count} of {call} at {run['pods']:,} pods" for run in runs for call, count in run[key].items()]
-    return Verdict(f"{what}: no write to Neutron, none to Kubernetes but leases", "; ".join(found) or "none", not found)
+def no_writes(runs: list[Json]) -> list[Verdict]:
+    def verdict(key: str, what: str) -> Verdict:
+        found = [f"{count} of {call} at {run['size']}" for run in runs for call, count in run[key].items()]
+        target = f"{what}: no write to OpenStack, none to Kubernetes but leases"
+        return Verdict(target, "; ".join(found) or "none", not found)
 
-
-def judge(runs: list[Json]) -> list[Verdict]:
-    wrong = [text for run in runs for text in run["discrepancies"]]
-    accounts = f"{len(wrong)} discrepancies" + (f", such as: {wrong[0]}" if wrong else "")
     return [
-        growth(runs, "cpu_seconds", "CPU time"),
-        growth(runs, "peak_rss_mib", "peak memory"),
+        verdict("idle_writes", f"Idle for {IDLE_SECONDS} s"),
+        verdict("restart_writes", "A restart of an idle cluster"),
+    ]
+
+
+def accounts(runs: list[Json], target: str) -> Verdict:
+    wrong = [text for run in runs for text in run["discrepancies"]]
+    return Verdict(target, f"{len(wrong)} discrepancies" + (f", such as: {wrong[0]}" if wrong else ""), not wrong)
+
+
+def of_pods(runs: list[Json]) -> list[Verdict]:
+    return [
+        growth(runs, ("pods", "nodes"), "cpu_seconds", "CPU time"),
+        growth(runs, ("pods", "nodes"), "peak_rss_mib", "peak memory"),
         limit(runs[-1], "peak memory (RSS) at most", "peak_rss_mib", MEMORY_MIB, "MiB"),
         limit(runs[-1], "serving again after a restart within", "restart_seconds", RESTART_SECONDS, "s"),
-        no_writes(runs, "idle_writes", f"Idle for {IDLE_SECONDS} s"),
-        no_writes(runs, "restart_writes", "A restart of an idle cluster"),
-        Verdict("Every pod has its own port, and every port a pod or a pool", accounts, not wrong),
+        *no_writes(runs),
+        accounts(runs, "Every pod has its own port, and every port a pod or a pool"),
+    ]
+
+
+def of_services(runs: list[Json]) -> list[Verdict]:
+    return [
+        growth(runs, ("Services",), "cpu_seconds", "CPU time"),
+        growth(runs, ("Services",), "peak_rss_mib", "peak memory"),
+        growth(runs, ("Services",), "octavia_total", "requests to Octavia"),
+        *no_writes(runs),
+        accounts(runs, "Every Service has one balancer, with its endpoints as members, and takes it along"),
     ]
