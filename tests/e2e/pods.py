@@ -120,7 +120,10 @@ class Pods:
 
 
 class RunningPing:
-    """Twenty packets a second for as long as the `with` block lasts, of which none may be lost."""
+    """Twenty packets a second for as long as the `with` block lasts, of which none may be lost.
+
+    If a port is plugged meanwhile, both ends must be on one node: a userspace bridge then drops a tunnelled packet.
+    """
 
     def __init__(self, source: Host, address: str) -> None:
         self.source, self.address = source, address

@@ -90,7 +90,7 @@ def test_f5_pods_that_need_no_port_get_none_and_hold_nothing_up(pods, faults):
 
 
 def test_deleting_a_running_pods_record_does_not_cut_it_off(pods):
-    server, client = pods.start("server"), pods.start("client", "node2")
+    server, client = pods.start("server"), pods.start("client")
     with RunningPing(client, server.addresses[0]):
         pods.kubectl("delete kuryrport server --wait=false")
         CONTROLLER.restart()

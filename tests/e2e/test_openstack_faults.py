@@ -106,7 +106,7 @@ def test_a_pod_whose_port_was_deleted_gets_a_new_one_with_its_next_sandbox(pods)
 def test_f15_an_outage_delays_new_pods_and_nothing_else(pods, faults, configure, fault, seconds):
     """Neutron fails for the whole time. Keystone is needed, and fails too, from a restart half way through."""
     configure("control", faults.CONTROLLER_CONF + "timeout = 3")
-    server, client = pods.start("server"), pods.start("client", "node2")
+    server, client = pods.start("server"), pods.start("client")
     pods.start("leaving")
     with RunningPing(client, server.addresses[0]):
         if fault == "refuse":

@@ -129,7 +129,7 @@ def test_f6_a_port_is_not_reused_while_its_old_sandbox_exists(pods, proxy, warm,
 
 def test_the_daemon_refuses_a_port_that_another_pod_holds_and_the_controller_picks_again(pods, warm):
     warm()
-    holder, client = pods.start("holder"), pods.start("client", "node2")
+    holder, client = pods.start("holder"), pods.start("client")
     CONTROLLER.systemctl("stop")
     # What a leader that was paused would write.
     uid, theirs = pods.create("second"), pods.get("holder", "kuryrport")
@@ -345,7 +345,7 @@ def test_after_a_reboot_the_ports_are_plugged_again(pods, warm):
 @pytest.mark.slow
 def test_a_record_or_pool_removed_by_force_costs_no_running_pod_its_port(pods, warm):
     warm()
-    server, client = pods.start("server"), pods.start("client", "node2")
+    server, client = pods.start("server"), pods.start("client")
     port, strip = port_of(pods, "server"), """--type merge -p '{"metadata": {"finalizers": null}}'"""
     with RunningPing(client, server.addresses[0]):
         for kind, name in ("kuryrport", "server"), ("kuryrportpool", pool()["metadata"]["name"]):

@@ -115,7 +115,7 @@ def test_restarting_the_services_loses_no_packet(pods, how):
             service.systemctl(how)
             until(lambda service=service, before=before: service.show("InvocationID") != before, "a new process")
             service.await_ready()
-        assert pods.start("later").pings(client.addresses[0])
+    assert pods.start("later").pings(client.addresses[0])
     for service in SERVICES.values():
         service.restart()
 
