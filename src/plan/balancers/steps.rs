@@ -134,10 +134,9 @@ fn is_broken(wanted: &Wanted, pool: &Pool, member: &Member) -> bool {
 /// Amphora reloads once for each call, so it gets all members in one. The OVN provider would redo every member.
 fn removal<'a>(wanted: &Wanted, pool: &'a Pool, listener: &'a WantedListener) -> Option<Step<'a>> {
     let is_wanted = |member: &Member| listener.members.contains_key(&member.target());
-    let has_left = pool.members.iter().find(|member| !is_wanted(member));
-    let broken = pool.members.iter().find(|member| is_broken(wanted, pool, member));
     if !wanted.provider.is_ovn() {
-        return has_left.or(broken).map(|_| Step::SetMembers(pool, listener));
+        let must_go = |member| !is_wanted(member) || is_broken(wanted, pool, member);
+        return pool.members.iter().any(must_go).then_some(Step::SetMembers(pool, listener));
     }
     let family = |member: &Member| member.address.is_ipv4();
     // The last member of a family may well serve yet, and an empty pool certainly does not.

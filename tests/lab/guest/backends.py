@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cluster import Json, Namespace, until
+from cluster import Json, Namespace, lab_ids, until
 
 SHARE = Path("/lab/share")
 ANSWER = """exec python3 -c 'import socket
@@ -133,7 +133,7 @@ class Octavia:
         # It takes a second, which the other measurements need not spend.
         import openstack
 
-        self._ids = dict(line.split("=") for line in (SHARE / "ids.env").read_text().split())
+        self._ids = lab_ids()
         subnet = self._ids["SERVICE_SUBNET"]
         self._members = [{"address": address, "protocol_port": 8080, "subnet_id": subnet} for address in members]
         self._api = openstack.connect().load_balancer

@@ -34,6 +34,10 @@ def until(find: Callable[[], T | None], what: str, interval: float = 0.5) -> T:
     return found
 
 
+def lab_ids() -> dict[str, str]:
+    return dict(line.split("=") for line in Path("/lab/share/ids.env").read_text().split())
+
+
 def admin_tls() -> ssl.SSLContext:
     context = ssl.create_default_context(cafile="/lab/share/pki/ca.crt")
     parts = re.findall(r"client-(?:certificate|key)-data: (\S+)", Path(os.environ["KUBECONFIG"]).read_text())
