@@ -32,7 +32,7 @@ def run_again_inside(seconds: float) -> int:
     try:
         return subprocess.run([*command, sys.executable, "-B", *sys.argv], env=environment, timeout=seconds).returncode
     except subprocess.TimeoutExpired:
-        raise Failure(f"the run took more than {seconds:.0f} s: try smaller --sizes, or an idle machine") from None
+        raise Failure(f"the run took more than {seconds:.0f} s: try smaller sizes, or an idle machine") from None
 
 
 def furnish(scratch: Path) -> None:
