@@ -12,7 +12,7 @@ class Results:
         self.document = document
 
     def values(self, contestant: str, measurement: str, key: str) -> list[Any]:
-        return [run[key] for run in self.document["runs"].get(contestant, {}).get(measurement, [])]
+        return [run[key] for run in self.document["runs"].get(contestant, {}).get(measurement, []) if key in run]
 
     def median(self, contestant: str, measurement: str, key: str) -> float | None:
         values = self.values(contestant, measurement, key)
