@@ -22,6 +22,8 @@ pub const STORED_POOL: &str = include_str!("../tests/fixtures/kuryrportpool.json
 
 pub const STORED_NODE: &str = include_str!("../tests/fixtures/kuryrnode.json");
 pub const STORED_BALANCER: &str = include_str!("../tests/fixtures/kuryrloadbalancer.json");
+pub const STORED_NETWORK: &str = include_str!("../tests/fixtures/kuryrnetwork.json");
+pub const STORED_POLICY: &str = include_str!("../tests/fixtures/kuryrnetworkpolicy.json");
 /// In the Python Kuryr's format.
 pub const PYTHON_BALANCER: &str = include_str!("../tests/fixtures/python-kuryrloadbalancer.json");
 

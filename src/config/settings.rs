@@ -16,6 +16,8 @@ pub struct ControllerSettings {
     pub pods: Pods,
     pub pools: Pools,
     pub services: Services,
+    pub enforce_policies: bool,
+    pub projects: Projects,
     /// `None`: the UID of `kube-system`.
     pub cluster_id: Option<String>,
     pub health_port: Located<u16>,
@@ -145,7 +147,7 @@ pub enum Interface {
 pub struct Pods {
     /// `None`: the project that the credentials are scoped to.
     pub project: Located<Option<String>>,
-    /// One or two.
+    /// One or two. With `per_namespace` there may be none.
     pub subnets: Located<Vec<String>>,
     /// At least one.
     pub security_groups: Located<Vec<String>>,
@@ -154,7 +156,22 @@ pub struct Pods {
     pub mtu_limit: Located<Option<u32>>,
     pub resource_tags: Vec<String>,
     pub name_ports: bool,
+    pub node_subnets: Located<Vec<String>>,
+    /// Each namespace has a network, on `router` and with a subnet from each of `subnet_pools`.
+    pub per_namespace: bool,
     pub router: Located<Option<String>>,
+    pub subnet_pools: Located<Vec<String>>,
+}
+
+/// What goes into the project that its namespace names.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Projects {
+    pub of_pods: bool,
+    pub of_services: bool,
+    pub of_networks: bool,
+    pub of_policies: bool,
+    /// By id. `None`: any.
+    pub allowed: Option<Vec<String>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

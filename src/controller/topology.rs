@@ -1,5 +1,6 @@
 //! Looks up the resources that `kuryr.conf` names, and keeps doing so: it is also how we know that OpenStack is up.
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -13,10 +14,10 @@ use tokio::time::{sleep, timeout};
 use tracing::{debug, info, warn};
 
 use super::Context;
-use crate::config::{ControllerSettings, Place, Pods, Problem};
+use crate::config::{ControllerSettings, Located, Place, Pods, Problem};
 use crate::kubernetes::{self, Cluster};
 use crate::model::neutron::{Named, Network, Router, SecurityGroup, Subnet};
-use crate::model::pod_network::PodNetwork;
+use crate::model::pod_network::{NamespaceSite, Site};
 use crate::model::pool::KuryrPortPool;
 use crate::model::{Id, api_resource};
 use crate::openstack::{Error, Neutron, Session};
@@ -32,9 +33,8 @@ const SOONEST_REFRESH: Duration = Duration::from_secs(3);
 pub struct Topology {
     /// The digest of the settings that it follows from.
     pub settings: String,
-    pod_network: Mutex<Arc<PodNetwork>>,
+    site: Mutex<Arc<Site>>,
     doubted: Notify,
-    changed: Notify,
     confirmed: Notify,
 }
 
@@ -60,25 +60,41 @@ impl Finder<'_> {
         Ok(plan::choose(self.neutron.find(reference).await?, reference, self.project, place)?)
     }
 
-    async fn pod_network(&self, settings: &Pods) -> Result<PodNetwork, Error> {
-        let (mut subnets, mut security_groups) = (Vec::<Subnet>::new(), Vec::new());
-        for reference in &settings.subnets.value {
-            subnets.push(self.find(reference, &settings.subnets.place).await?);
-        }
-        let network = plan::common_network(&subnets, &settings.subnets.place)?;
-        let network = self.find(network.as_str(), &settings.subnets.place).await?;
-        for reference in &settings.security_groups.value {
-            let group: SecurityGroup = self.find(reference, &settings.security_groups.place).await?;
-            security_groups.push(group.identity.id);
-        }
-        Ok(pod_network(settings, self.project.cloned(), network, subnets, security_groups))
+    async fn find_all<T: Named>(&self, option: &Located<Vec<String>>) -> Result<Vec<T>, Error> {
+        try_join_all(option.value.iter().map(|reference| self.find(reference, &option.place))).await
+    }
+
+    async fn site(&self, settings: &Pods) -> Result<Site, Error> {
+        let subnets: Vec<Subnet> = self.find_all(&settings.subnets).await?;
+        let network = match subnets.is_empty() {
+            true => None,
+            false => {
+                let id = plan::common_network(&subnets, &settings.subnets.place)?;
+                Some(self.find(id.as_str(), &settings.subnets.place).await?)
+            }
+        };
+        // Neutron refuses a list that holds a group twice, as it would if named once by id and once by name.
+        let groups: Vec<SecurityGroup> = self.find_all(&settings.security_groups).await?;
+        let security_groups = Vec::from_iter(groups.into_iter().map(|it| it.identity.id).collect::<BTreeSet<_>>());
+        let namespaces = match settings.router.value.as_ref().filter(|_| settings.per_namespace) {
+            Some(reference) => {
+                let router: Router = self.find(reference, &settings.router.place).await?;
+                let pools = self.find_all(&settings.subnet_pools).await?;
+                plan::check_pools(&pools, &settings.subnet_pools.place)?;
+                Some(NamespaceSite { router: router.identity.id, pools })
+            }
+            None => None,
+        };
+        let project = self.project.cloned();
+        let shared = network.map(|it| pod_network(settings, project.clone(), it, subnets, security_groups.clone()));
+        Ok(Site { project, security_groups, shared, namespaces })
     }
 }
 
-async fn look_up(session: &Session, neutron: &Neutron, pods: &Pods, health: &Health) -> Result<PodNetwork, Problem> {
+async fn look_up(session: &Session, neutron: &Neutron, pods: &Pods, health: &Health) -> Result<Site, Problem> {
     let attempt = async || {
         let project = session.find_project(&pods.project).await?;
-        Finder { neutron, project: project.as_ref() }.pod_network(pods).await
+        Finder { neutron, project: project.as_ref() }.site(pods).await
     };
     let mut backoff = Backoff::default();
     loop {
@@ -119,24 +135,22 @@ impl Topology {
         };
         let found = tokio::select! {
             found = look_up(session, neutron, &settings.pods, health) => found?,
-            network = remembered, if settings.pools.enabled => {
+            network = remembered, if settings.pools.enabled && !settings.pods.per_namespace => {
                 info!("OpenStack has not answered yet; going on with the network that the pools have");
                 doubted.notify_one();
-                network
+                network.into()
             }
         };
-        let cidrs: Vec<_> = found.subnets.iter().map(|subnet| subnet.cidr.to_string()).collect();
-        info!("Pods get addresses in {} on network {}", cidrs.join(" and "), found.id);
-        let (changed, confirmed) = Default::default();
-        Ok(Self { settings: digest, pod_network: Mutex::new(Arc::new(found)), doubted, changed, confirmed })
+        let list = |ranges: Vec<IpNet>| Vec::from_iter(ranges.iter().map(IpNet::to_string)).join(" and ");
+        match found.default_class() {
+            Some(network) => info!("Pods get addresses in {} on network {}", list(found.pod_ranges()), network.id),
+            None => info!("Each namespace gets a network, with addresses from {}", list(found.namespace_ranges())),
+        }
+        Ok(Self { settings: digest, site: Mutex::new(Arc::new(found)), doubted, confirmed: Notify::new() })
     }
 
-    pub fn pod_network(&self) -> Arc<PodNetwork> {
-        lock(&self.pod_network).clone()
-    }
-
-    pub async fn changed(&self) {
-        self.changed.notified().await;
+    pub fn site(&self) -> Arc<Site> {
+        lock(&self.site).clone()
     }
 
     /// Returns when a look-up has next succeeded.
@@ -154,19 +168,19 @@ impl Topology {
         loop {
             sleep(SOONEST_REFRESH).await;
             let _ = timeout(REFRESH, self.doubted.notified()).await;
-            let known = self.pod_network();
+            let known = self.site();
             let finder = Finder { neutron: &context.neutron, project: known.project.as_ref() };
             let mut backoff = Backoff::default();
             let fresh = loop {
-                match finder.pod_network(&context.settings.pods).await {
+                match finder.site(&context.settings.pods).await {
                     Ok(fresh) => break fresh,
                     Err(error) => health.failing(SUBJECT, error),
                 }
                 backoff.sleep().await;
             };
             if fresh != *known {
-                *lock(&self.pod_network) = Arc::new(fresh);
-                self.changed.notify_one();
+                *lock(&self.site) = Arc::new(fresh);
+                context.classes_changed.notify_one();
             }
             self.confirmed.notify_waiters();
             health.working(SUBJECT);
@@ -181,7 +195,7 @@ impl Topology {
             Ok(Some(problem)) | Err(Error::Config(problem)) => warn!("{problem}"),
             Err(error) => warn!("A setting could not be checked. {error}"),
         };
-        tell(Ok(plan::check_mtu(&pods.mtu_limit, &self.pod_network())));
+        tell(Ok(self.site().shared.as_ref().and_then(|network| plan::check_mtu(&pods.mtu_limit, network))));
         if let Some(reference) = &pods.router.value {
             tell(context.find::<Router>(reference, &pods.router.place).await.map(|_| None));
         }
@@ -201,13 +215,15 @@ impl Topology {
 impl Context {
     /// The resource that the option at `place` names.
     pub(super) async fn find<T: Named>(&self, reference: &str, place: &Place) -> Result<T, Error> {
-        let network = self.topology.pod_network();
-        Finder { neutron: &self.neutron, project: network.project.as_ref() }.find(reference, place).await
+        Finder { neutron: &self.neutron, project: self.topology.site().project.as_ref() }.find(reference, place).await
+    }
+
+    pub(super) async fn subnets(&self, option: &Located<Vec<String>>) -> Result<Vec<Subnet>, Error> {
+        Finder { neutron: &self.neutron, project: self.topology.site().project.as_ref() }.find_all(option).await
     }
 
     pub(super) async fn service_subnets(&self) -> Result<Vec<Subnet>, Error> {
-        let option = &self.settings.services.subnets;
-        try_join_all(option.value.iter().map(|reference| self.find(reference, &option.place))).await
+        self.subnets(&self.settings.services.subnets).await
     }
 
     /// Kubernetes before 1.33 publishes none.

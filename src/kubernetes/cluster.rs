@@ -4,10 +4,10 @@ use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kube::api::{DeleteParams, GetParams, ListParams, ObjectList, Patch, PatchParams, PostParams, Preconditions};
+use kube::api::{DeleteParams, GetParams, ListParams, ObjectList, ObjectMeta, Patch, PatchParams, PostParams, Preconditions};
 use kube::core::Request;
 use kube::{Client, Resource};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 
@@ -50,9 +50,23 @@ impl Cluster {
     }
 
     pub async fn list<K: Object>(&self) -> Result<Vec<K>, Error> {
+        self.pages(|params| collection::<K>("").list(params)).await
+    }
+
+    /// As of now, and never from a cache of the server's that lags.
+    pub async fn metadata_in<K: Object>(&self, namespace: &str) -> Result<Vec<ObjectMeta>, Error> {
+        #[derive(Clone, Deserialize)]
+        struct Item {
+            metadata: ObjectMeta,
+        }
+        let items: Vec<Item> = self.pages(|params| collection::<K>(namespace).list_metadata(params)).await?;
+        Ok(items.into_iter().map(|item| item.metadata).collect())
+    }
+
+    async fn pages<T: Clone + DeserializeOwned>(&self, request: impl Fn(&ListParams) -> Built) -> Result<Vec<T>, Error> {
         let (mut all, mut params) = (Vec::new(), ListParams::default().limit(PAGE_SIZE));
         loop {
-            let page: ObjectList<K> = self.send(collection::<K>("").list(&params)).await?;
+            let page: ObjectList<T> = self.send(request(&params)).await?;
             all.extend(page.items);
             match page.metadata.continue_.filter(|token| !token.is_empty()) {
                 Some(token) => params = params.continue_token(&token),
@@ -80,6 +94,21 @@ impl Cluster {
         let force = matches!(patch, Patch::Apply(_));
         let params = PatchParams { force, ..PatchParams::apply(FIELD_MANAGER) };
         self.send(collection::<K>(&key.namespace).patch(&key.name, &params, &patch)).await
+    }
+
+    /// Creates the object, or makes it so.
+    pub async fn apply<K: Object>(&self, key: &ObjectKey, mut object: Value) -> Result<K, Error> {
+        (object["apiVersion"], object["kind"]) = (K::api_version(&()).into(), K::kind(&()).into());
+        self.patch(key, Patch::Apply(object)).await
+    }
+
+    /// Takes a finalizer off one of Kubernetes' own kinds. The UID keeps the patch off a namesake.
+    pub async fn remove_finalizer<K: Object>(&self, object: &K, finalizer: &str) -> Result<(), Error> {
+        if object.meta().finalizers.iter().flatten().any(|name| name == finalizer) {
+            let metadata = json!({"uid": object.meta().uid, "$deleteFromPrimitiveList/finalizers": [finalizer]});
+            self.patch::<K>(&ObjectKey::of(object.meta()), Patch::Strategic(json!({"metadata": metadata}))).await?;
+        }
+        Ok(())
     }
 
     /// Applies a JSON patch. One of its `test` operations that fails is a conflict.

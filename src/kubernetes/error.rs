@@ -36,13 +36,14 @@ impl Error {
             403 if message.contains("User \"system:anonymous\"") => Self::Anonymous,
             // Admission answers 403 as well, and no role cures that.
             403 if message.contains("is forbidden: User ") => Self::Forbidden(message),
+            403 if message.contains("because it is being terminated") => Self::NotFound(message),
             404 => Self::NotFound(message),
             409 => Self::Conflict(message),
             code => Self::Refused { code, message },
         }
     }
 
-    /// The object has changed or gone, and the watch is about to say so.
+    /// The object has changed or gone, or its namespace is going, and the watch is about to say so.
     pub fn is_outdated(&self) -> bool {
         matches!(self, Self::Conflict(_) | Self::NotFound(_))
     }

@@ -16,6 +16,11 @@ impl Id {
         &self.0
     }
 
+    /// It looks like what Keystone makes, and so is no name.
+    pub fn is_keystones(&self) -> bool {
+        self.0.len() >= 32 && self.0.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-')
+    }
+
     /// The host end of this port's veth, named as Nova names a VM's tap.
     pub fn tap_name(&self) -> String {
         "tap".chars().chain(self.0.chars().take(11)).collect()

@@ -47,6 +47,9 @@ pub struct Uplink {
     pub mtu: Option<u32>,
     pub subnets: Vec<UplinkSubnet>,
     pub service_ranges: Vec<IpNet>,
+    /// Where the namespaces' own subnets come from. They are behind the router.
+    #[serde(default)]
+    pub namespace_ranges: Vec<IpNet>,
     /// Neutron lets the port answer for cluster IPs, so this node's pods are to call them through it.
     pub kube_proxy: bool,
 }

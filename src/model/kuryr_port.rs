@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Value, json};
@@ -10,7 +9,7 @@ use serde_json::{Value, json};
 use super::pod::Pod;
 use super::pool::Claim;
 use super::vif::Vif;
-use super::{Id, ObjectKey, api_resource, os_vif};
+use super::{Id, ObjectKey, api_resource, if_readable, os_vif, owned_by};
 
 pub const FINALIZER: &str = "kuryr.openstack.org/kuryrport-finalizer";
 /// Lets each node watch its own records only.
@@ -47,6 +46,9 @@ pub struct KuryrPortStatus {
     /// Present if the first interface's port is from a pool.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pool: Option<PoolReference>,
+    /// Those of that port, in order. Absent while they are being changed, and in the Python Kuryr's records.
+    #[serde(rename = "securityGroups", deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
+    pub security_groups: Option<Vec<Id>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -114,20 +116,13 @@ impl KuryrPort {
     /// A record with no port yet.
     pub fn for_pod(pod: &Pod) -> Self {
         let key = pod.key();
-        let owner = OwnerReference {
-            api_version: "v1".into(),
-            kind: "Pod".into(),
-            name: key.name.clone(),
-            uid: pod.uid().into(),
-            ..OwnerReference::default()
-        };
         Self {
             metadata: ObjectMeta {
                 namespace: Some(key.namespace),
                 name: Some(key.name),
                 labels: Some([(NODE_LABEL.into(), node_label(&pod.spec.node_name))].into()),
                 finalizers: Some(vec![FINALIZER.into()]),
-                owner_references: Some(vec![owner]),
+                owner_references: owned_by(pod),
                 ..ObjectMeta::default()
             },
             spec: KuryrPortSpec {
@@ -171,6 +166,9 @@ impl KuryrPort {
     }
 
     pub fn set_primary_vif(&mut self, vif: Option<Vif>) {
+        if self.status.vifs.get(PRIMARY).and_then(Interface::port).as_ref() != vif.as_ref().map(|vif| &vif.port) {
+            self.status.security_groups = None;
+        }
         self.status.pool = None;
         match vif {
             Some(vif) => {

@@ -14,20 +14,21 @@ pub struct Mark {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Owner {
-    /// By UID, as is a Service.
+    /// By UID, as are a Service and a namespace.
     Pod(String),
     Service(String),
+    Namespace(String),
     /// By name, as are the rest.
     Pool(String),
     Node(String),
-    /// A security group that belongs to the whole cluster.
+    /// A security group, by what it is for.
     Group(String),
 }
 
 impl Owner {
     /// Also a new port's `device_id`, by which Neutron finds it quickly.
     pub fn id(&self) -> &str {
-        let (Self::Pod(id) | Self::Service(id) | Self::Pool(id) | Self::Node(id) | Self::Group(id)) = self;
+        let (Self::Pod(id) | Self::Service(id) | Self::Namespace(id) | Self::Pool(id) | Self::Node(id) | Self::Group(id)) = self;
         id
     }
 }
@@ -40,6 +41,7 @@ impl Mark {
             ("pod", uid) => Owner::Pod(word(uid)?),
             ("pool", name) => Owner::Pool(word(name)?),
             ("service", uid) => Owner::Service(word(uid)?),
+            ("namespace", uid) => Owner::Namespace(word(uid)?),
             ("node", name) => Owner::Node(word(name)?),
             ("group", name) => Owner::Group(word(name)?),
             _ => return None,
@@ -53,6 +55,7 @@ impl fmt::Display for Mark {
         let kind = match self.owner {
             Owner::Pod(_) => "pod",
             Owner::Service(_) => "service",
+            Owner::Namespace(_) => "namespace",
             Owner::Pool(_) => "pool",
             Owner::Node(_) => "node",
             Owner::Group(_) => "group",
@@ -71,6 +74,7 @@ mod tests {
             (Owner::Pod("u1".into()), "pod=u1"),
             (Owner::Pool("n-1".into()), "pool=n-1"),
             (Owner::Service("u2".into()), "service=u2"),
+            (Owner::Namespace("u3".into()), "namespace=u3"),
             (Owner::Node("n".into()), "node=n"),
             (Owner::Group("nodes".into()), "group=nodes"),
         ] {

@@ -3,18 +3,25 @@
 pub mod attachment;
 mod ids;
 pub mod kuryr_balancer;
+pub mod kuryr_network;
 pub mod kuryr_node;
+pub mod kuryr_policy;
 pub mod kuryr_port;
+pub mod labels;
 pub mod mark;
+pub mod namespace;
 pub mod neutron;
 pub mod octavia;
 mod os_vif;
 pub mod pod;
 pub mod pod_network;
+pub mod policy;
 pub mod pool;
 pub mod service;
 pub mod vif;
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::Resource;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
@@ -51,6 +58,17 @@ macro_rules! api_resource {
 }
 pub(crate) use api_resource;
 
+/// Has Kubernetes delete a record together with `owner`.
+pub fn owned_by<K: Resource<DynamicType = ()>>(owner: &K) -> Option<Vec<OwnerReference>> {
+    Some(vec![OwnerReference {
+        api_version: K::api_version(&()).into(),
+        kind: K::kind(&()).into(),
+        name: owner.meta().name.clone().unwrap_or_default(),
+        uid: owner.meta().uid.clone().unwrap_or_default(),
+        ..OwnerReference::default()
+    }])
+}
+
 /// Reads `null` as the type's default. OpenStack sends it for text and maps that were never set.
 fn null_as_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(deserializer: D) -> Result<T, D::Error> {
     Option::<T>::deserialize(deserializer).map(Option::unwrap_or_default)
@@ -72,4 +90,10 @@ fn readable_items<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: 
 pub fn digest(value: &Value) -> String {
     let step = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
     format!("{:010x}", value.to_string().bytes().fold(0xcbf2_9ce4_8422_2325, step) >> 24)
+}
+
+/// For a name that a tenant would gain by colliding with: 128 bits of SHA-256.
+pub fn strong_digest(value: &Value) -> String {
+    let hash = ring::digest::digest(&ring::digest::SHA256, value.to_string().as_bytes());
+    hash.as_ref().iter().take(16).map(|byte| format!("{byte:02x}")).collect()
 }

@@ -1,10 +1,11 @@
 //! Neutron's records, reduced to the fields that we read.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 use serde::de::{DeserializeOwned, IgnoredAny};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::mark::Mark;
 use super::{Id, Mac, null_as_default};
@@ -34,6 +35,8 @@ pub struct Port {
     pub description: String,
     #[serde(default, deserialize_with = "null_as_default")]
     pub device_owner: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub device_id: String,
     #[serde(default, deserialize_with = "null_as_default")]
     pub tags: Vec<String>,
     #[serde(rename = "binding:host_id", default, deserialize_with = "null_as_default")]
@@ -66,6 +69,7 @@ impl Collection for Port {
         "admin_state_up",
         "description",
         "device_owner",
+        "device_id",
         "tags",
         "binding:host_id",
         "binding:vif_type",
@@ -83,6 +87,15 @@ impl Collection for Port {
 impl Port {
     pub fn mark(&self) -> Option<Mark> {
         Mark::parse(&self.description)
+    }
+
+    pub fn is_router_interface(&self) -> bool {
+        self.device_owner.starts_with("network:router_interface") || self.device_owner == "network:ha_router_replicated_interface"
+    }
+
+    /// Whether its security groups are just these, which are in order.
+    pub fn has_groups(&self, groups: &[Id]) -> bool {
+        BTreeSet::from_iter(&self.security_groups).into_iter().eq(groups)
     }
 
     pub fn is_active(&self) -> bool {
@@ -103,11 +116,13 @@ pub struct PortOwnership {
     pub description: String,
     #[serde(default, deserialize_with = "null_as_default")]
     pub device_owner: String,
+    #[serde(default)]
+    pub security_groups: Vec<Id>,
 }
 
 impl Collection for PortOwnership {
     const PATH: &str = "ports";
-    const FIELDS: &[&str] = &["id", "status", "description", "device_owner"];
+    const FIELDS: &[&str] = &["id", "status", "description", "device_owner", "security_groups"];
 }
 
 impl PortOwnership {
@@ -199,8 +214,20 @@ pub struct Network {
     pub mtu: Option<u32>,
     #[serde(rename = "router:external", default)]
     pub external: bool,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub description: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub tags: Vec<String>,
 }
-named!(Network, "network", "networks", "mtu", "router:external");
+named!(Network, "network", "networks", "mtu", "router:external", "description", "tags");
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct SubnetPool {
+    #[serde(flatten)]
+    pub identity: Identity,
+    pub prefixes: Vec<IpNet>,
+}
+named!(SubnetPool, "subnet pool", "subnetpools", "prefixes");
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct Subnet {
@@ -215,6 +242,8 @@ pub struct Subnet {
     pub host_routes: Vec<HostRoute>,
     #[serde(default)]
     pub allocation_pools: Vec<AllocationPool>,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub tags: Vec<String>,
 }
 named!(
     Subnet,
@@ -225,7 +254,8 @@ named!(
     "gateway_ip",
     "dns_nameservers",
     "host_routes",
-    "allocation_pools"
+    "allocation_pools",
+    "tags"
 );
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -248,6 +278,25 @@ pub struct SecurityGroup {
 named!(SecurityGroup, "security group", "security-groups");
 
 #[derive(Clone, Debug, Deserialize)]
+pub struct GroupWithRules {
+    pub id: Id,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub project_id: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub description: String,
+    #[serde(rename = "security_group_rules")]
+    pub rules: Vec<GroupRule>,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub tags: Vec<String>,
+}
+
+impl Collection for GroupWithRules {
+    const PATH: &str = "security-groups";
+    const FIELDS: &[&str] = &["id", "project_id", "description", "security_group_rules", "tags"];
+}
+
+/// Any rule can be read, since one that was skipped would never be removed.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 pub struct GroupRule {
     pub id: Id,
     pub security_group_id: Id,
@@ -260,16 +309,72 @@ impl Collection for GroupRule {
     const FIELDS: &[&str] = &[];
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Direction {
+    Ingress,
+    Egress,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Family {
+    IPv4,
+    IPv6,
+}
+
+impl Family {
+    pub const BOTH: [Self; 2] = [Self::IPv4, Self::IPv6];
+
+    pub fn of(address: IpAddr) -> Self {
+        if address.is_ipv4() { Self::IPv4 } else { Self::IPv6 }
+    }
+
+    pub fn everything(self) -> IpNet {
+        match self {
+            Self::IPv4 => IpNet::V4(Default::default()),
+            Self::IPv6 => IpNet::V6(Default::default()),
+        }
+    }
+}
+
 /// What a security group allows. `None` is any.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Rule {
-    pub direction: String,
-    pub ethertype: String,
+    pub direction: Direction,
+    pub ethertype: Family,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub protocol: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub port_range_min: Option<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub port_range_max: Option<u16>,
-    pub remote_ip_prefix: Option<String>,
+    #[serde(default, deserialize_with = "prefix_or_address", skip_serializing_if = "Option::is_none")]
+    pub remote_ip_prefix: Option<IpNet>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub remote_group_id: Option<Id>,
+    /// We write none: older back ends read it as any address.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub remote_address_group_id: Option<Id>,
+}
+
+fn prefix_or_address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<IpNet>, D::Error> {
+    let parse = |text: String| text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+    Option::deserialize(deserializer)?.map(parse).transpose().map_err(serde::de::Error::custom)
+}
+
+impl Rule {
+    pub fn any(direction: Direction, ethertype: Family) -> Self {
+        Self {
+            direction,
+            ethertype,
+            protocol: None,
+            port_range_min: None,
+            port_range_max: None,
+            remote_ip_prefix: None,
+            remote_group_id: None,
+            remote_address_group_id: None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Deserialize)]

@@ -1,13 +1,17 @@
 //! A pod, reduced to what its network depends on. Whole pods would cost many times the memory.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Deserializer};
 use serde_json::json;
 
+use super::labels::Labels;
+use super::policy::PortName;
+use super::service::Protocol;
 use super::vif::Vif;
-use super::{ObjectKey, api_resource};
+use super::{ObjectKey, api_resource, null_as_default, readable_items};
 
 /// Tells people and tools which port the pod has. We never act on its content.
 pub const INTERFACES_ANNOTATION: &str = "kuryr.openstack.org/interfaces";
@@ -17,21 +21,22 @@ pub const INHERITED_FINALIZER: &str = "kuryr.openstack.org/pod-finalizer";
 const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(from = "WholePod")]
 pub struct Pod {
-    #[serde(deserialize_with = "trimmed")]
     pub metadata: ObjectMeta,
-    #[serde(default)]
+    pub labels: Labels,
     pub spec: PodSpec,
-    #[serde(default)]
     pub status: PodStatus,
 }
 api_resource!(Pod, "", "Pod", "pods", NamespaceResourceScope);
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct PodSpec {
     pub node_name: String,
     pub host_network: bool,
+    pub named_ports: Box<[(PortName, u16)]>,
+    /// The container's side of each `hostPort`.
+    pub host_ports: Box<[(Protocol, u16)]>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -40,9 +45,19 @@ pub struct PodStatus {
     pub phase: String,
     #[serde(rename = "podIP")]
     pub address: String,
+    #[serde(rename = "podIPs", deserialize_with = "addresses")]
+    pub addresses: Box<[IpAddr]>,
     /// kubelet keeps showing the address of a sandbox that has died.
     #[serde(rename = "conditions", deserialize_with = "says_no_sandbox")]
     pub lacks_sandbox: bool,
+}
+
+fn addresses<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Box<[IpAddr]>, D::Error> {
+    #[derive(Deserialize)]
+    struct Entry {
+        ip: IpAddr,
+    }
+    Ok(readable_items(deserializer)?.into_iter().map(|Entry { ip }| ip).collect())
 }
 
 fn says_no_sandbox<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
@@ -55,11 +70,60 @@ fn says_no_sandbox<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D
     Ok(conditions.iter().any(|it| it.r#type == "PodReadyToStartContainers" && it.status == "False"))
 }
 
-fn trimmed<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
-    let whole = ObjectMeta::deserialize(deserializer)?;
+#[derive(Deserialize)]
+struct WholePod {
+    metadata: ObjectMeta,
+    #[serde(default)]
+    spec: WholeSpec,
+    #[serde(default)]
+    status: PodStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct WholeSpec {
+    node_name: String,
+    host_network: bool,
+    #[serde(deserialize_with = "null_as_default")]
+    containers: Vec<Container>,
+    init_containers: Vec<Container>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Container {
+    restart_policy: String,
+    ports: Vec<ContainerPort>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ContainerPort {
+    name: String,
+    protocol: Protocol,
+    container_port: u16,
+    host_port: u16,
+}
+
+impl From<WholePod> for Pod {
+    fn from(WholePod { mut metadata, spec, status }: WholePod) -> Self {
+        let sidecars = spec.init_containers.iter().filter(|container| container.restart_policy == "Always");
+        let ports = || spec.containers.iter().chain(sidecars.clone()).flat_map(|container| &container.ports);
+        let named = |port: &ContainerPort| (PortName { protocol: port.protocol, name: port.name.clone() }, port.container_port);
+        let spec = PodSpec {
+            named_ports: ports().filter(|port| !port.name.is_empty()).map(named).collect(),
+            host_ports: ports().filter(|port| port.host_port > 0).map(|it| (it.protocol, it.container_port)).collect(),
+            host_network: spec.host_network,
+            node_name: spec.node_name,
+        };
+        Self { labels: metadata.labels.take().into(), metadata: trimmed(metadata), spec, status }
+    }
+}
+
+fn trimmed(whole: ObjectMeta) -> ObjectMeta {
     let read = |key: &String| key == INTERFACES_ANNOTATION || key == MIRROR_ANNOTATION;
     let annotations: BTreeMap<_, _> = whole.annotations.into_iter().flatten().filter(|(key, _)| read(key)).collect();
-    Ok(ObjectMeta {
+    ObjectMeta {
         name: whole.name,
         namespace: whole.namespace,
         uid: whole.uid,
@@ -68,7 +132,7 @@ fn trimmed<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::
         finalizers: whole.finalizers,
         annotations: Some(annotations),
         ..ObjectMeta::default()
-    })
+    }
 }
 
 impl Pod {
@@ -78,6 +142,15 @@ impl Pod {
 
     pub fn uid(&self) -> &str {
         self.metadata.uid.as_deref().unwrap_or_default()
+    }
+
+    pub fn namespace(&self) -> &str {
+        self.metadata.namespace.as_deref().unwrap_or_default()
+    }
+
+    /// Where two containers use the name, the first has it, as for a Service.
+    pub fn port(&self, name: &PortName) -> Option<u16> {
+        self.spec.named_ports.iter().find(|(own, _)| own == name).map(|(_, number)| *number)
     }
 
     pub fn annotation(&self, key: &str) -> Option<&str> {

@@ -1,13 +1,66 @@
-//! The network that pods join, as looked up in Neutron. Pools store it, so that pods start while Neutron is down.
+//! Where pods go, as looked up in Neutron. Pools store it, so that pods start while Neutron is down.
 
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::neutron::{Family, SubnetPool};
 use super::vif::{Route, Vif, VifNetwork, VifSubnet};
 use super::{Id, Mac};
 
+/// What `kuryr.conf` names.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Site {
+    pub project: Option<Id>,
+    /// In order.
+    pub security_groups: Vec<Id>,
+    /// That of `pod_subnet`. Where namespaces have their own, only the nodes are on it, and there may be none.
+    pub shared: Option<PodNetwork>,
+    pub namespaces: Option<NamespaceSite>,
+}
+
+/// What a namespace's own network is made from.
+#[derive(Clone, Debug, PartialEq)]
+pub struct NamespaceSite {
+    pub router: Id,
+    /// One for each family.
+    pub pools: Vec<SubnetPool>,
+}
+
+impl Site {
+    /// The class of a pod that nothing singles out.
+    pub fn default_class(&self) -> Option<&PodNetwork> {
+        self.shared.as_ref().filter(|_| self.namespaces.is_none())
+    }
+
+    pub fn shared_subnets(&self) -> &[PodSubnet] {
+        self.shared.as_ref().map_or(&[], |network| &network.subnets)
+    }
+
+    pub fn namespace_ranges(&self) -> Vec<IpNet> {
+        self.namespaces.iter().flat_map(|it| &it.pools).flat_map(|pool| pool.prefixes.iter().copied()).collect()
+    }
+
+    /// Every pod's addresses are in these.
+    pub fn pod_ranges(&self) -> Vec<IpNet> {
+        self.shared_subnets().iter().map(|subnet| subnet.cidr).chain(self.namespace_ranges()).collect()
+    }
+
+    pub fn families(&self) -> Vec<Family> {
+        let ranges = self.pod_ranges();
+        Family::BOTH.into_iter().filter(|family| ranges.iter().any(|it| Family::of(it.addr()) == *family)).collect()
+    }
+}
+
+impl From<PodNetwork> for Site {
+    fn from(network: PodNetwork) -> Self {
+        let (project, security_groups) = (network.project.clone(), network.security_groups.clone());
+        Self { project, security_groups, shared: Some(network), namespaces: None }
+    }
+}
+
+/// With its project and groups, this is a pod's class: pods of one class can have each other's ports.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PodNetwork {

@@ -7,6 +7,7 @@ use std::str::FromStr;
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Deserializer, Serialize};
 
+use super::labels::Labels;
 use super::{ObjectKey, api_resource, null_as_default};
 
 /// The Python Kuryr's. While it is there, a stopped controller blocks `kubectl delete service`.
@@ -17,9 +18,11 @@ pub const MEMBER_TIMEOUT_ANNOTATION: &str = "openstack.org/kuryr-timeout-member-
 pub const SOURCE_RANGES_ANNOTATION: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 pub const TOPOLOGY_ANNOTATION: &str = "service.kubernetes.io/topology-mode";
 const OTHER_PROXY_LABEL: &str = "service.kubernetes.io/service-proxy-name";
+const MANAGER_LABEL: &str = "endpointslice.kubernetes.io/managed-by";
+const SELECTOR_MANAGER: &str = "endpointslice-controller.k8s.io";
 const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
 pub enum Protocol {
     #[default]
@@ -71,7 +74,8 @@ pub struct ServiceSpec {
     #[serde(rename = "externalIPs", deserialize_with = "those_that_parse")]
     pub external_ips: Vec<IpAddr>,
     pub ports: Vec<ServicePort>,
-    pub selector: Option<serde::de::IgnoredAny>,
+    /// Empty if there is none.
+    pub selector: Labels,
     pub session_affinity: String,
     pub session_affinity_config: Option<k8s_openapi::api::core::v1::SessionAffinityConfig>,
     #[serde(rename = "loadBalancerIP")]
@@ -131,6 +135,10 @@ impl Service {
         self.metadata.uid.as_deref().unwrap_or_default()
     }
 
+    pub fn namespace(&self) -> &str {
+        self.metadata.namespace.as_deref().unwrap_or_default()
+    }
+
     pub fn annotation(&self, key: &str) -> Option<&str> {
         self.metadata.annotations.as_ref()?.get(key).map(String::as_str)
     }
@@ -143,10 +151,6 @@ impl Service {
     pub fn is_the_api(&self) -> bool {
         self.metadata.namespace.as_deref() == Some("default") && self.metadata.name.as_deref() == Some("kubernetes")
     }
-
-    pub fn has_inherited_finalizer(&self) -> bool {
-        self.metadata.finalizers.iter().flatten().any(|finalizer| finalizer == INHERITED_FINALIZER)
-    }
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -157,6 +161,8 @@ pub struct EndpointSlice {
     pub service: String,
     /// Its endpoints are host names.
     pub has_names: bool,
+    /// Kubernetes fills it from the Service's selector.
+    pub follows_selector: bool,
     pub ports: Vec<SlicePort>,
     pub endpoints: Vec<Endpoint>,
 }
@@ -195,7 +201,8 @@ struct WholeSlice {
 
 impl From<WholeSlice> for EndpointSlice {
     fn from(WholeSlice { metadata, address_type, ports, endpoints }: WholeSlice) -> Self {
-        let service = metadata.labels.as_ref().and_then(|labels| labels.get(SERVICE_LABEL)).map_or("", String::as_str);
+        let label = |key| metadata.labels.as_ref().and_then(|labels| labels.get(key)).map_or("", String::as_str);
+        let service = label(SERVICE_LABEL);
         let endpoints = endpoints.into_iter().filter_map(|endpoint| {
             let conditions = endpoint.conditions.unwrap_or_default();
             Some(Endpoint {
@@ -209,6 +216,7 @@ impl From<WholeSlice> for EndpointSlice {
         Self {
             service: format!("{}/{service}", ObjectKey::of(&metadata).namespace),
             has_names: address_type == "FQDN",
+            follows_selector: label(MANAGER_LABEL) == SELECTOR_MANAGER,
             ports,
             endpoints: endpoints.collect(),
             metadata: ObjectMeta { annotations: None, ..metadata },
@@ -217,6 +225,12 @@ impl From<WholeSlice> for EndpointSlice {
 }
 
 impl EndpointSlice {
+    /// Where the endpoints listen for this port of their Service.
+    pub fn number_of(&self, port: &ServicePort) -> Option<u16> {
+        let same = self.ports.iter().find(|it| it.name == port.name && it.protocol == port.protocol)?;
+        u16::try_from(same.port?).ok().filter(|number| *number > 0)
+    }
+
     pub fn service_key(&self) -> Option<ObjectKey> {
         ObjectKey::parse(&self.service)
     }

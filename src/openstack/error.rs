@@ -65,6 +65,11 @@ impl Error {
         self.refusal().is_some_and(|refusal| refusal.status == status)
     }
 
+    /// Whether Neutron has this name for it, such as `OverQuota`.
+    pub fn is_kind(&self, kind: &str) -> bool {
+        self.refusal().is_some_and(|refusal| refusal.kind == kind)
+    }
+
     pub fn is_not_found(&self) -> bool {
         self.has_status(StatusCode::NOT_FOUND)
     }

@@ -1,16 +1,17 @@
 //! The calls that we make to Neutron.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use reqwest::Method;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::http::Reply;
 use super::session::{Call, NEUTRON};
 use super::{Error, Session};
 use crate::model::Id;
-use crate::model::neutron::{Collection, Named, NewPort, Port, Room};
+use crate::model::neutron::{Collection, GroupRule, Named, NewPort, Port, Room, Rule};
 use crate::model::pod_network::PodNetwork;
 
 /// Keeps a URL under the 8 KiB that common proxies accept.
@@ -101,8 +102,13 @@ impl Neutron {
             .port)
     }
 
-    pub async fn set_tags<T: Collection>(&self, id: &Id, tags: &[impl Serialize]) -> Result<(), Error> {
-        self.write(Method::PUT, &[T::PATH, id.as_str(), "tags"], Some(json!({"tags": tags}))).await.map(drop)
+    /// Adds those of the `wanted` tags that are not `present`. Most clouds drop or refuse the tags of a create call.
+    pub async fn tag<T: Collection>(&self, id: &Id, present: &[String], wanted: &[String]) -> Result<(), Error> {
+        if !wanted.iter().all(|tag| present.contains(tag)) {
+            let tags: BTreeSet<_> = present.iter().chain(wanted).collect();
+            self.write(Method::PUT, &[T::PATH, id.as_str(), "tags"], Some(json!({"tags": tags}))).await?;
+        }
+        Ok(())
     }
 
     pub async fn create<T: Collection>(&self, fields: Value) -> Result<T, Error> {
@@ -110,6 +116,36 @@ impl Neutron {
         let key = key.trim_end_matches('s');
         let reply = self.write(Method::POST, &[T::PATH], Some(json!({key: fields}))).await?;
         T::deserialize(&reply.json::<Value>()?[key]).map_err(|error| reply.unusable(error))
+    }
+
+    /// All or none. The rules must be of one group.
+    pub async fn create_rules(&self, group: &Id, project: &str, rules: &[Rule]) -> Result<Vec<GroupRule>, Error> {
+        #[derive(Deserialize)]
+        struct Made {
+            security_group_rules: Vec<GroupRule>,
+        }
+        let in_group = |rule: &Rule| {
+            let mut fields = json!(rule);
+            (fields["security_group_id"], fields["project_id"]) = (json!(group), json!(project));
+            fields
+        };
+        let body = json!({"security_group_rules": Vec::from_iter(rules.iter().map(in_group))});
+        Ok(self.write(Method::POST, &[GroupRule::PATH], Some(body)).await?.json::<Made>()?.security_group_rules)
+    }
+
+    pub async fn describe_group(&self, id: &Id, name: &str, description: &str) -> Result<(), Error> {
+        let body = json!({"security_group": {"name": name, "description": description}});
+        self.write(Method::PUT, &["security-groups", id.as_str()], Some(body)).await.map(drop)
+    }
+
+    pub async fn add_router_interface(&self, router: &Id, subnet: &Id) -> Result<(), Error> {
+        let path = ["routers", router.as_str(), "add_router_interface"];
+        self.write(Method::PUT, &path, Some(json!({"subnet_id": subnet}))).await.map(drop)
+    }
+
+    pub async fn remove_router_interface(&self, port: &Port) -> Result<(), Error> {
+        let path = ["routers", &port.device_id, "remove_router_interface"];
+        self.write(Method::PUT, &path, Some(json!({"port_id": port.id}))).await.map(drop)
     }
 
     /// With no port, it is detached.

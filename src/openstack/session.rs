@@ -213,10 +213,9 @@ impl Session {
             self.logged_in().await?;
             return Ok(self.general_login().grant().await?.project.clone());
         };
-        let looks_like_an_id = reference.len() >= 32 && reference.bytes().all(|b| b.is_ascii_hexdigit() || b == b'-');
-        if looks_like_an_id {
+        if let Some(id) = reference.parse::<Id>().ok().filter(Id::is_keystones) {
             // Not looked up: Keystone's public endpoint often hides other projects, even from a service user.
-            return Ok(reference.parse().ok());
+            return Ok(Some(id));
         }
         let mut found = self.projects_named(reference, "auth/projects").await?;
         if found.is_empty() {

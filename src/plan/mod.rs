@@ -2,12 +2,18 @@
 
 pub mod activation;
 pub mod balancers;
+pub mod networks;
+pub mod notices;
 pub mod ownership;
 pub mod pod;
 pub mod pod_network;
+pub mod policy;
 pub mod pools;
+pub mod prefixes;
+pub mod projects;
 pub mod sandbox;
 pub mod topology;
 pub mod udp_flows;
 pub mod uplink;
+pub mod verdict;
 pub mod wiring;

@@ -91,8 +91,8 @@ mod tests {
         let records = [record_with(&pod("served"), vif()), KuryrPort::for_pod(&pod("in-progress"))];
         let pools = [pool_of(&[("idle", Standing::Ready)])];
         let claims = Accounts::new(records.iter(), pools.iter(), ["served", "unrecorded"].into_iter());
-        let stray = |Port { id, status, description, device_owner, .. }| {
-            claims.is_stray(&PortOwnership { id, status, description, device_owner }, "us")
+        let stray = |Port { id, status, description, device_owner, security_groups, .. }| {
+            claims.is_stray(&PortOwnership { id, status, description, device_owner, security_groups }, "us")
         };
         assert!(stray(marked("p", "us", "gone")));
         assert!(stray(marked("twin", "us", "served")));

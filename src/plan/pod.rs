@@ -15,10 +15,22 @@ pub enum Step<'a> {
     Activate(&'a Pod, &'a KuryrPort, &'a Vif),
     /// The port is from a pool, and so worked before the pod got it. The node may still refuse it.
     Pooled(&'a Pod, &'a KuryrPort),
+    /// The pod runs on its port, or is shutting down.
+    Keep(&'a Pod, &'a KuryrPort),
     Release(&'a KuryrPort),
     /// Release, but not yet: kubelet replaces a deleted mirror pod while the static pod runs on.
     AwaitMirror(&'a KuryrPort),
     Unusable(&'a Pod, &'a str),
+}
+
+impl<'a> Step<'a> {
+    /// The pod and its record, if it has a port and keeps it.
+    pub fn holder(&self) -> Option<(&'a Pod, &'a KuryrPort)> {
+        match *self {
+            Self::Activate(pod, record, _) | Self::Pooled(pod, record) | Self::Keep(pod, record) => Some((pod, record)),
+            _ => None,
+        }
+    }
 }
 
 pub fn needs_port(pod: &Pod) -> bool {
@@ -35,9 +47,9 @@ pub fn next_step<'a>(pod: Option<&'a Pod>, record: Option<&'a KuryrPort>) -> Ste
             Err(reason) => Step::Unusable(pod, reason),
             Ok(None) if pod.is_terminating() => Step::Release(record),
             Ok(None) => Step::Provide(pod, record),
-            Ok(Some(_)) if pod.is_terminating() => Step::Nothing,
+            Ok(Some(_)) if pod.is_terminating() => Step::Keep(pod, record),
             Ok(Some(_)) if record.status.pool.is_some() => Step::Pooled(pod, record),
-            Ok(Some(vif)) if vif.active && pod.has_network() => Step::Nothing,
+            Ok(Some(vif)) if vif.active && pod.has_network() => Step::Keep(pod, record),
             Ok(Some(vif)) => Step::Activate(pod, record, vif),
         },
         (_, Some(record)) => Step::Release(record),
@@ -85,7 +97,7 @@ mod tests {
         assert_eq!(next_step(Some(&pod), Some(&waiting)), Step::Activate(&pod, &waiting, &down));
         let active = record_with(&pod, vif());
         assert_eq!(next_step(Some(&pod), Some(&active)), Step::Activate(&pod, &active, &vif()));
-        assert_eq!(next_step(Some(&running(pod)), Some(&active)), Step::Nothing);
+        assert!(matches!(next_step(Some(&running(pod)), Some(&active)), Step::Keep(..)));
     }
 
     #[test]
@@ -114,7 +126,7 @@ mod tests {
     #[test]
     fn a_terminating_pod_keeps_a_port_but_gets_none() {
         let pod = terminating(pod("a"));
-        assert_eq!(next_step(Some(&pod), Some(&record_with(&pod, vif()))), Step::Nothing);
+        assert!(matches!(next_step(Some(&pod), Some(&record_with(&pod, vif()))), Step::Keep(..)));
         let empty = KuryrPort::for_pod(&pod);
         assert_eq!(next_step(Some(&pod), Some(&empty)), Step::Release(&empty));
     }
@@ -123,14 +135,14 @@ mod tests {
     fn deleting_the_record_does_not_cut_off_a_running_pod() {
         let mut record = record_with(&pod("a"), vif());
         record.metadata.deletion_timestamp = from(json!("2026-01-01T00:00:00Z"));
-        assert_eq!(next_step(Some(&running(pod("a"))), Some(&record)), Step::Nothing);
+        assert!(matches!(next_step(Some(&running(pod("a"))), Some(&record)), Step::Keep(..)));
     }
 
     #[test]
     fn a_static_pod_keeps_its_port_across_mirrors() {
         let record = record_with(&mirror("a", "hash"), vif());
         assert_eq!(next_step(None, Some(&record)), Step::AwaitMirror(&record));
-        assert_eq!(next_step(Some(&mirror("b", "hash")), Some(&record)), Step::Nothing);
+        assert!(matches!(next_step(Some(&mirror("b", "hash")), Some(&record)), Step::Keep(..)));
         assert_eq!(next_step(Some(&mirror("b", "edited")), Some(&record)), Step::Release(&record));
     }
 

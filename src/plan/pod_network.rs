@@ -23,11 +23,8 @@ pub fn pod_network(
     project: Option<Id>,
     network: Network,
     subnets: Vec<Subnet>,
-    mut security_groups: Vec<Id>,
+    security_groups: Vec<Id>,
 ) -> PodNetwork {
-    // Neutron refuses a list that holds a group twice, as it would if named once by id and once by name.
-    security_groups.sort();
-    security_groups.dedup();
     let subnet = |subnet: Subnet| PodSubnet {
         id: subnet.identity.id,
         cidr: subnet.cidr,
@@ -106,7 +103,10 @@ mod tests {
             mtu_limit: located(None),
             resource_tags: vec!["k8s".into()],
             name_ports: true,
+            node_subnets: located(vec![]),
+            per_namespace: false,
             router: located(None),
+            subnet_pools: located(vec![]),
         }
     }
 

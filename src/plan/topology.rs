@@ -4,7 +4,7 @@ use ipnet::IpNet;
 
 use crate::config::{Located, Place, Problem};
 use crate::model::Id;
-use crate::model::neutron::{Named, Network, SecurityGroup, Subnet};
+use crate::model::neutron::{Named, Network, SecurityGroup, Subnet, SubnetPool};
 use crate::model::pod_network::PodNetwork;
 
 /// Picks what `reference` means among the resources that bear it as id or name.
@@ -55,6 +55,16 @@ pub fn common_network<'a>(subnets: &'a [Subnet], place: &Place) -> Result<&'a Id
         )),
         [first, _] => Ok(&first.network_id),
         _ => Err(place.problem("it takes one or two subnets", "Name one subnet for each IP family")),
+    }
+}
+
+/// A namespace gets one subnet from each pool, and so must not get two of a family.
+pub fn check_pools(pools: &[SubnetPool], place: &Place) -> Result<(), Problem> {
+    let families: Vec<_> = pools.iter().map(|pool| pool.prefixes.first().map(|it| it.addr().is_ipv4())).collect();
+    match families.as_slice() {
+        [Some(_)] => Ok(()),
+        [Some(first), Some(second)] if first != second => Ok(()),
+        _ => Err(place.problem("it takes one pool with prefixes for each IP family", "See `openstack subnet pool list`")),
     }
 }
 

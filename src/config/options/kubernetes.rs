@@ -5,6 +5,8 @@ use super::{list, missed, moot, option, path, seconds, switch, text};
 
 const NO_EXTRA_PORTS: Effect = Effect::Missed("this release gives each pod one interface");
 
+const PROJECT_DRIVERS: &[&str] = &["default", "annotation"];
+
 const fn driver(name: &'static str, supported: &'static [&'static str], unsupported: &'static [&'static str]) -> Opt {
     option(name, Kind::Choice { supported, unsupported }).default(supported[0]).controller()
 }
@@ -40,9 +42,11 @@ section! {
     /// Name each port after its pod.
     PORT_DEBUG = switch("port_debug", false).controller();
     /// What the controller looks after. It must include `vif`, which stands for pods. With `service`, Services get
-    /// load balancers. Handlers for anything else have no effect in this release.
-    ENABLED_HANDLERS =
-        list("enabled_handlers").default("vif,endpoints,service,kuryrloadbalancer,kuryrport").controller();
+    /// load balancers. With `policy`, and `pod_security_groups_driver = policy`, NetworkPolicies are enforced.
+    ENABLED_HANDLERS = list("enabled_handlers")
+        .default("vif,endpoints,service,kuryrloadbalancer,kuryrport")
+        .controller()
+        .shipped("vif,service,policy");
     /// The Octavia provider of Services. `default` means `amphora` where the cloud has it, and else `ovn`.
     PROVIDER = text("endpoints_driver_octavia_provider").default("default").controller();
     /// Give each node a port of its own on the pod network. kubelet's probes, NodePorts, `hostPort`, host-network
@@ -56,20 +60,22 @@ section! {
     /// With `neutron`, pods start on warm ports from a pool on their node; see `[vif_pool]`. With `noop`, each pod
     /// waits for Neutron to make its port.
     VIF_POOL_DRIVER = driver("vif_pool_driver", &["noop", "neutron", "multi_pool"], &["nested"]).shipped("neutron");
-    /// How a pod's subnets are chosen.
-    POD_SUBNETS_DRIVER = driver("pod_subnets_driver", &["default"], &["namespace"]);
-    /// How a pod's security groups are chosen.
-    POD_GROUPS_DRIVER = driver("pod_security_groups_driver", &["default"], &["policy", "namespace"]);
-    /// How a Service's security groups are chosen.
-    SERVICE_GROUPS_DRIVER = driver("service_security_groups_driver", &["default"], &["policy", "namespace"]);
-    /// How a pod's project is chosen.
-    POD_PROJECT_DRIVER = driver("pod_project_driver", &["default"], &["annotation"]);
-    /// How a Service's project is chosen.
-    SERVICE_PROJECT_DRIVER = driver("service_project_driver", &["default"], &["annotation"]);
-    /// How a namespace's project is chosen.
-    NAMESPACE_PROJECT_DRIVER = driver("namespace_project_driver", &["default"], &["annotation"]);
-    /// How a NetworkPolicy's project is chosen.
-    POLICY_PROJECT_DRIVER = driver("network_policy_project_driver", &["default"], &["annotation"]);
+    /// With `namespace`, each namespace gets a network of its own; see `[namespace_subnet]`.
+    POD_SUBNETS_DRIVER = driver("pod_subnets_driver", &["default", "namespace"], &[]);
+    /// With `policy`, a pod that a NetworkPolicy selects gets that policy's groups in place of `pod_security_groups`.
+    POD_GROUPS_DRIVER = driver("pod_security_groups_driver", &["default", "policy"], &["namespace"]).shipped("policy");
+    /// Both values have the same effect: a Service obeys the policies of its pods.
+    SERVICE_GROUPS_DRIVER = driver("service_security_groups_driver", &["default", "policy"], &["namespace"]);
+    /// With `annotation`, a pod's port is in the project that `openstack.org/kuryr-project` on its namespace names.
+    POD_PROJECT_DRIVER = driver("pod_project_driver", PROJECT_DRIVERS, &[]);
+    /// The same for a Service's load balancer and floating IP.
+    SERVICE_PROJECT_DRIVER = driver("service_project_driver", PROJECT_DRIVERS, &[]);
+    /// The same for a namespace's own network.
+    NAMESPACE_PROJECT_DRIVER = driver("namespace_project_driver", PROJECT_DRIVERS, &[]);
+    /// The same for a NetworkPolicy's security group.
+    POLICY_PROJECT_DRIVER = driver("network_policy_project_driver", PROJECT_DRIVERS, &[]);
+    /// The ids of the projects that a namespace may name. With `*`, or if unset, any.
+    ALLOWED_PROJECTS = list("allowed_projects").controller();
 
     unused: [
         missed("enable_manager", Effect::Missed("kuryrctl pool replaces the pool manager")).default("false"),

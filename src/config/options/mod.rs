@@ -19,7 +19,7 @@ pub mod octavia;
 pub mod pools;
 mod unused;
 
-pub use network::{namespace_subnet, neutron_defaults};
+pub use network::{namespace_subnet, neutron_defaults, pod_vif_nested};
 pub use node::{cni_daemon, cni_health_server, health_server, os_vif_ovs};
 
 pub const DEFAULT_SECTION: &str = "DEFAULT";
@@ -30,6 +30,7 @@ pub const SECTIONS: &[&[&Opt]] = &[
     neutron::OPTIONS,
     neutron_defaults::OPTIONS,
     namespace_subnet::OPTIONS,
+    pod_vif_nested::OPTIONS,
     pools::OPTIONS,
     octavia::OPTIONS,
     cni_daemon::OPTIONS,
@@ -41,7 +42,6 @@ pub const SECTIONS: &[&[&Opt]] = &[
     unused::ingress::OPTIONS,
     unused::namespace_sg::OPTIONS,
     unused::nested_dpdk::OPTIONS,
-    unused::pod_vif_nested::OPTIONS,
     unused::pool_manager::OPTIONS,
     unused::prometheus_exporter::OPTIONS,
     unused::vhostuser::OPTIONS,

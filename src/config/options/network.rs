@@ -7,8 +7,9 @@ pub mod neutron_defaults {
         "neutron_defaults";
 
         /// The subnet that pods get their addresses from, by id or name. For dual stack, an IPv4 and an IPv6 subnet.
+        /// Where namespaces have networks of their own, only the nodes' ports are on it.
         POD_SUBNET = list("pod_subnet").controller().essential("pods");
-        /// The security groups of every pod, by id or name.
+        /// The security groups of every pod that no NetworkPolicy selects, by id or name.
         POD_SECURITY_GROUPS = list("pod_security_groups").controller().essential("pods");
         /// The project that owns the pods' ports, by id or name. If unset, the project of the login.
         PROJECT = text("project").controller();
@@ -29,22 +30,35 @@ pub mod neutron_defaults {
         RESOURCE_TAGS = list("resource_tags").controller();
 
         unused: [
-            missed("subnet_mapping", Effect::Missed("this release puts every pod in pod_subnet")),
+            missed("subnet_mapping", Effect::Missed("this release gives each pod one interface")),
         ]
     }
 }
 
 pub mod namespace_subnet {
-    use crate::config::options::{Effect, Opt, missed, text};
+    use crate::config::options::{Opt, list, text};
 
     section! {
         "namespace_subnet";
 
-        /// The router of the pod subnets, by id or name. This release only checks it.
+        /// With `pod_subnets_driver = namespace`, the router that joins the namespaces' networks, by id or name.
         POD_ROUTER = text("pod_router").controller();
+        /// The subnet pool that their subnets come from, by id or name, or one for each address family. Its default
+        /// prefix length is the size of each.
+        SUBNET_POOL = list("pod_subnet_pool").controller();
+    }
+}
 
-        unused: [
-            missed("pod_subnet_pool", Effect::Missed("this release puts every pod in pod_subnet")),
-        ]
+pub mod pod_vif_nested {
+    use crate::config::options::{Opt, list, moot};
+
+    section! {
+        "pod_vif_nested";
+
+        /// The nodes' own subnets, by id or name. Without `connect_nodes`, pods under a NetworkPolicy admit these, so
+        /// that kubelet's probes pass.
+        NODE_SUBNETS = list("worker_nodes_subnets").formerly(&["worker_nodes_subnet"]).controller();
+
+        unused: [moot("rev_update_attempts").default("3"),]
     }
 }

@@ -25,7 +25,8 @@ section! {
     /// Give a floating IP only to Services whose `loadBalancerClass` is `kuryr.openstack.org/octavia`, and leave
     /// those with no class to another controller.
     REQUIRE_CLASS = switch("require_load_balancer_class", false).controller();
-    /// Seconds between searches for load balancers, floating IPs and nodes' ports that somebody has changed in OpenStack.
+    /// Seconds between searches for load balancers, floating IPs, nodes' ports, policies' groups and namespaces'
+    /// networks that somebody has changed in OpenStack.
     DRIFT_INTERVAL = seconds("drift_check_interval", "120").controller();
 
     unused: [

@@ -29,7 +29,7 @@ pub mod ingress {
 pub mod namespace_sg {
     use crate::config::options::{Effect, Opt, missed};
 
-    const NO_ISOLATION: Effect = Effect::Missed("this release gives every pod the groups in pod_security_groups");
+    const NO_ISOLATION: Effect = Effect::Missed("NetworkPolicies have taken its place");
 
     section! {
         "namespace_sg";
@@ -43,18 +43,6 @@ pub mod nested_dpdk {
     section! {
         "nested_dpdk";
         unused: [moot("dpdk_driver"), moot("pci_mount_point"),]
-    }
-}
-
-pub mod pod_vif_nested {
-    use crate::config::options::{NO_NESTING, Opt, missed, moot};
-
-    section! {
-        "pod_vif_nested";
-        unused: [
-            missed("worker_nodes_subnets", NO_NESTING).formerly(&["worker_nodes_subnet"]),
-            moot("rev_update_attempts").default("3"),
-        ]
     }
 }
 

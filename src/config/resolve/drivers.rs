@@ -1,94 +1,78 @@
-//! Checks that the handlers and drivers ask for nothing which it would be unsafe to leave undone.
+//! The handlers and drivers: what they turn on, and that they ask for nothing which it would be unsafe to leave undone.
 
-use crate::config::options::kubernetes as opt;
+use crate::config::options::{Opt, kubernetes as opt};
 use crate::config::reader::Reader;
 use crate::config::value::{self, Complaint};
+use crate::config::{Located, Projects};
 
 /// The handler without which the Python Kuryr leaves pods alone.
 const POD_HANDLER: &str = "vif";
 /// The handler that gives Services load balancers, and its name before Victoria.
 const SERVICE_HANDLERS: [&str; 2] = ["service", "lbaasspec"];
-
-const NAMESPACES: Option<&str> = Some("give namespaces their own subnets");
-const POLICIES: Option<&str> = Some("enforce NetworkPolicies");
-const INGRESSES: Option<&str> = Some("handle Ingresses or Routes");
-
-struct Handler {
-    name: &'static str,
-    /// What this release does not do, if the handler has no effect.
-    lacking: Option<&'static str>,
-    successor: Option<&'static str>,
-}
-
-const fn handler(name: &'static str, lacking: Option<&'static str>) -> Handler {
-    Handler { name, lacking, successor: None }
-}
-
-const fn renamed(name: &'static str, lacking: Option<&'static str>, successor: &'static str) -> Handler {
-    Handler { name, lacking, successor: Some(successor) }
-}
-
-const HANDLERS: &[Handler] = &[
-    handler(POD_HANDLER, None),
-    handler("kuryrport", None),
-    handler("service", None),
-    handler("endpoints", None),
-    handler("kuryrloadbalancer", None),
-    handler("lbaasspec", None),
-    handler("lb", None),
-    handler("namespace", NAMESPACES),
-    handler("kuryrnetwork", NAMESPACES),
-    handler("kuryrnetwork_population", NAMESPACES),
-    renamed("kuryrnet", NAMESPACES, "kuryrnetwork_population"),
-    handler("policy", POLICIES),
-    handler("kuryrnetworkpolicy", POLICIES),
-    handler("pod_label", POLICIES),
-    renamed("kuryrnetpolicy", POLICIES, "kuryrnetworkpolicy"),
-    handler("ingresslb", INGRESSES),
-    handler("ocproute", INGRESSES),
-    handler("openshift_machine", Some("follow OpenShift Machines")),
+const POLICY_HANDLER: &str = "policy";
+/// Each does a part of what one of those, or a driver, turns on whole.
+const HELPERS: &[&str] = &[
+    "kuryrport",
+    "endpoints",
+    "kuryrloadbalancer",
+    "lb",
+    "namespace",
+    "kuryrnetwork",
+    "kuryrnetwork_population",
+    "kuryrnet",
+    "kuryrnetworkpolicy",
+    "kuryrnetpolicy",
+    "pod_label",
+];
+/// With what this release does not do.
+const IDLE: &[(&str, &str)] = &[
+    ("ingresslb", "handle Ingresses or Routes"),
+    ("ocproute", "handle Ingresses or Routes"),
+    ("openshift_machine", "follow OpenShift Machines"),
 ];
 
-pub fn check(reader: &mut Reader) {
-    for driver in [
-        opt::POD_VIF_DRIVER,
-        opt::POD_SUBNETS_DRIVER,
-        opt::POD_GROUPS_DRIVER,
-        opt::SERVICE_GROUPS_DRIVER,
-        opt::POD_PROJECT_DRIVER,
-        opt::SERVICE_PROJECT_DRIVER,
-        opt::NAMESPACE_PROJECT_DRIVER,
-        opt::POLICY_PROJECT_DRIVER,
-    ] {
-        reader.choice(driver);
-    }
+pub struct Duties {
+    pub services: bool,
+    pub policies: bool,
 }
 
-/// Also warns about the handlers that have no effect.
-pub fn handles_services(reader: &mut Reader) -> bool {
+pub fn duties(reader: &mut Reader) -> Duties {
+    reader.choice(opt::POD_VIF_DRIVER);
+    reader.choice(opt::SERVICE_GROUPS_DRIVER);
+    let driver = reader.choice(opt::POD_GROUPS_DRIVER);
     let Some(enabled) = reader.parse(opt::ENABLED_HANDLERS, |text| handlers(text).map(Some)).transpose() else {
-        return false;
+        return Duties { services: false, policies: false };
     };
-    let idle = || HANDLERS.iter().filter(|handler| handler.lacking.is_some() && enabled.value.contains(&handler.name));
-    let names: Vec<_> = idle()
-        .map(|handler| match handler.successor {
-            Some(successor) => format!("{} (now {successor})", handler.name),
-            None => handler.name.to_owned(),
-        })
-        .collect();
-    let mut lacking: Vec<_> = idle().filter_map(|handler| handler.lacking).collect();
+    warn_of_idle_handlers(reader, &enabled);
+    let (has_handler, has_driver) = (enabled.value.contains(&POLICY_HANDLER), driver.value == Some("policy"));
+    if has_handler && !has_driver && !reader.is_refused(&driver.place) {
+        let cause = "has policy, but NetworkPolicies are not enforced without its driver";
+        reader.warn(&enabled.place, cause, "Set pod_security_groups_driver = policy");
+    } else if has_driver && !has_handler {
+        let cause = "NetworkPolicies are not enforced without their handler";
+        reader.warn(&driver.place, cause, "Add policy to enabled_handlers");
+    }
+    let services = enabled.value.iter().any(|name| SERVICE_HANDLERS.contains(name));
+    Duties { services, policies: has_handler && has_driver }
+}
+
+fn warn_of_idle_handlers(reader: &mut Reader, enabled: &Located<Vec<&str>>) {
+    let (names, mut lacking): (Vec<_>, Vec<_>) = IDLE.iter().copied().filter(|(name, _)| enabled.value.contains(name)).unzip();
     lacking.dedup();
     if !names.is_empty() {
         let cause = format!("{} can have no effect: this release does not {}", names.join(", "), lacking.join(" or "));
         reader.warn(&enabled.place, cause, "Take them off the list");
     }
-    enabled.value.iter().any(|name| SERVICE_HANDLERS.contains(name))
 }
 
 fn handlers(text: &str) -> Result<Vec<&'static str>, Complaint> {
+    let all = || {
+        let main = [POD_HANDLER, POLICY_HANDLER].into_iter().chain(SERVICE_HANDLERS);
+        main.chain(HELPERS.iter().copied()).chain(IDLE.iter().map(|(name, _)| *name))
+    };
     let known = |name: &String| {
-        HANDLERS.iter().map(|handler| handler.name).find(|known| known == name).ok_or_else(|| {
-            let cure = match value::nearest(name, HANDLERS.iter().map(|handler| (handler.name, handler.name))) {
+        all().find(|known| known == name).ok_or_else(|| {
+            let cure = match value::nearest(name, all().map(|known| (known, known))) {
                 Some(meant) => format!("The nearest name is {meant}"),
                 None => "List names such as vif,kuryrport, with commas between them".to_owned(),
             };
@@ -100,4 +84,28 @@ fn handlers(text: &str) -> Result<Vec<&'static str>, Complaint> {
         return Err(Complaint::new("leaving pods alone is not supported by this release", "Add vif to the list"));
     }
     Ok(enabled)
+}
+
+pub fn projects(reader: &mut Reader) -> Projects {
+    let mut by_annotation = |driver: &Opt| reader.choice(driver).value == Some("annotation");
+    let mut projects = Projects {
+        of_pods: by_annotation(opt::POD_PROJECT_DRIVER),
+        of_services: by_annotation(opt::SERVICE_PROJECT_DRIVER),
+        of_networks: by_annotation(opt::NAMESPACE_PROJECT_DRIVER),
+        of_policies: by_annotation(opt::POLICY_PROJECT_DRIVER),
+        allowed: None,
+    };
+    let Located { value: allowed, place } = reader.list(opt::ALLOWED_PROJECTS);
+    let is_id = |text: &String| text.len() >= 32 && text.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
+    if allowed.is_empty() {
+        if projects != Projects::default() {
+            let cause = "is not set, so whoever may annotate a namespace can put its pods into any project";
+            reader.warn(&place, cause, "List the projects' ids, or write *");
+        }
+    } else if allowed.iter().all(is_id) {
+        projects.allowed = Some(allowed);
+    } else if allowed != ["*"] {
+        reader.error(&place, "holds something that is no project's id", "Take ids from `openstack project list`, or write only *");
+    }
+    projects
 }

@@ -18,17 +18,20 @@ use super::{ClientCertificate, ControllerSettings};
 pub use node::daemon;
 
 pub fn controller(reader: &mut Reader) -> ControllerSettings {
+    let duties = drivers::duties(reader);
     let settings = ControllerSettings {
         kubernetes: kubernetes::kubernetes(reader),
         cluster_id: kubernetes::cluster_id(reader),
         cloud: cloud::cloud(reader),
         pods: network::pods(reader),
         pools: pools::pools(reader),
-        services: services::services(reader),
+        services: services::services(reader, duties.services),
+        enforce_policies: duties.policies,
+        projects: drivers::projects(reader),
         health_port: reader.port(health_server::PORT),
         logging: logging::logging(reader, Role::Controller),
     };
-    drivers::check(reader);
+    network::check_nodes(reader, &settings);
     settings
 }
 

@@ -1,6 +1,6 @@
 //! How Services are served, and whether the nodes join the pod network.
 
-use super::{drivers, network};
+use super::network;
 use crate::config::options::{kubernetes, neutron_defaults, octavia as opt};
 use crate::config::reader::Reader;
 use crate::config::{Balancers, Services};
@@ -8,7 +8,7 @@ use crate::config::{Balancers, Services};
 /// What the Python Kuryr calls a provider that is not named.
 const ANY_PROVIDER: &str = "default";
 
-pub fn services(reader: &mut Reader) -> Services {
+pub fn services(reader: &mut Reader, enabled: bool) -> Services {
     let mut timeout = |opt| Some(reader.number(opt).value).filter(|milliseconds| *milliseconds > 0);
     let balancers = Balancers {
         client_timeout: timeout(opt::CLIENT_TIMEOUT),
@@ -21,7 +21,7 @@ pub fn services(reader: &mut Reader) -> Services {
         drift_interval: reader.seconds(opt::DRIFT_INTERVAL),
     };
     Services {
-        enabled: drivers::handles_services(reader),
+        enabled,
         subnets: network::subnets(reader, neutron_defaults::SERVICE_SUBNET),
         external_network: reader.text(neutron_defaults::EXTERNAL_NETWORK),
         external_subnet: reader.text(neutron_defaults::EXTERNAL_SUBNET),

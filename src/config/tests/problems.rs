@@ -24,9 +24,8 @@ fn a_bad_value_stops_the_controller() {
         ("kubernetes", "use_events = maybe", "true or false"),
         ("kubernetes", "cluster_id = my cluster", "letters, digits"),
         ("kubernetes", "pod_vif_driver = nested-vlan", "not supported by this release"),
-        ("kubernetes", "pod_subnets_driver = namespace", "not supported by this release"),
-        ("kubernetes", "pod_security_groups_driver = policy", "not supported by this release"),
-        ("kubernetes", "pod_project_driver = annotation", "not supported by this release"),
+        ("kubernetes", "pod_security_groups_driver = namespace", "not supported by this release"),
+        ("kubernetes", "allowed_projects = admin", "no project's id"),
         ("kubernetes", "enabled_handlers = service,endpoints", "not supported by this release"),
         ("kubernetes", "enabled_handlers = vif,kuryrprot", "nearest name is kuryrport"),
         ("health_server", "port = 65536", "from 0 to 65535"),
@@ -34,6 +33,19 @@ fn a_bad_value_stops_the_controller() {
         let place = format!("kuryr.conf:2: [{section}] {}:", line.split(' ').next().unwrap());
         assert_one(&valid_and(&format!("[{section}]\n{line}\n")).report(Role::Controller).errors, &[&place, says]);
     }
+}
+
+#[test]
+fn namespace_networks_need_a_router_and_a_pool_and_pod_subnet_only_for_the_nodes() {
+    let errors = |text: &str| {
+        let text = format!("[kubernetes]\npod_subnets_driver = namespace\n{text}\n[neutron_defaults]\npod_subnet =\n");
+        valid_and(&text).report(Role::Controller).errors
+    };
+    let complete = "[namespace_subnet]\npod_router = r\npod_subnet_pool = p";
+    assert_eq!(errors(complete), []);
+    assert_one(&errors("[namespace_subnet]\npod_router = r"), &["pod_subnet_pool"]);
+    assert_one(&errors("[namespace_subnet]\npod_subnet_pool = p"), &["pod_router"]);
+    assert_one(&errors(&format!("connect_nodes = true\n{complete}")), &["pod_subnet", "the nodes' own ports"]);
 }
 
 #[test]
@@ -86,7 +98,11 @@ fn a_guess_or_an_idle_option_draws_one_warning() {
         ("[kubernetes]\nenable_manager = true\nenable_manager = true", "kuryrctl pool"),
         ("[vif_pool]\nports_pool_max = 3", "pools hold 3"),
         ("[kubernetes]\ncontroller_ha = yes", "only one controller"),
-        ("[kubernetes]\nenabled_handlers = vif,lb,lbaasspec,policy", "does not enforce NetworkPolicies"),
+        ("[kubernetes]\nenabled_handlers = vif,lb,lbaasspec,policy", "not enforced without its driver"),
+        ("[kubernetes]\npod_security_groups_driver = policy", "not enforced without their handler"),
+        ("[kubernetes]\nenabled_handlers = vif,policy\npod_security_groups_driver = policy", "kubelet's probes"),
+        ("[kubernetes]\nenabled_handlers = vif,ocproute", "does not handle Ingresses"),
+        ("[kubernetes]\npod_project_driver = annotation", "into any project"),
         ("[kubernetes]\nwatch_retry_timeout = 5\n  port_debug = true", "which is lost"),
         ("[DEFAULT]\nlog_date_format = %", "strftime"),
     ] {

@@ -11,6 +11,7 @@ use super::look::{Clue, SOONEST_POLL, Sight};
 use super::{Balancers, LastLook, Outcome, Trouble};
 use crate::model::ObjectKey;
 use crate::model::kuryr_balancer::{BalancerSpec, BalancerStatus, KuryrLoadBalancer, Settled};
+use crate::model::kuryr_network::KuryrNetwork;
 use crate::model::octavia::LoadBalancer;
 use crate::model::service::Service;
 use crate::plan::balancers::ownership::service_of;
@@ -18,12 +19,16 @@ use crate::plan::balancers::record;
 use crate::plan::balancers::requests::request;
 use crate::plan::balancers::steps::{Cause, Step, is_guarded, next_step};
 use crate::plan::balancers::wanted::{ADDRESS_SKIPPED, Inputs, Wanted, wanted};
+use crate::plan::policy::Guards;
+use crate::plan::projects::Asset;
 use crate::runtime::lock;
 
 /// A Service's first slice follows it at once, and a balancer answers soonest if it is created with its members.
 const SLICE_PATIENCE: Duration = Duration::from_secs(1);
 /// Between looks at something that only an operator can change.
 const LATER: Duration = Duration::from_secs(30);
+/// Between looks at whether the policies have closed what a new member would open.
+const POLICY_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_REPAIR_PAUSE: Duration = Duration::from_secs(300);
 
 impl Balancers<'_> {
@@ -33,7 +38,8 @@ impl Balancers<'_> {
         record: Option<&KuryrLoadBalancer>,
     ) -> Result<Outcome, Trouble> {
         let key = service.key();
-        let Some(wanted) = self.plan(service) else { return Ok(Outcome::Done) };
+        let Some(guards) = self.policies.guards_of(&key) else { return Ok(Outcome::Done) };
+        let Some(wanted) = self.plan(service, record, &guards)? else { return Ok(Outcome::Done) };
         let plan = wanted.digest(service);
         let is_settled = record.and_then(|it| it.status.settled.as_ref()).is_some_and(|settled| settled.plan == plan);
         if is_settled && lock(&self.memory).get(&key).is_none_or(|memory| !memory.is_doubted) {
@@ -45,7 +51,7 @@ impl Balancers<'_> {
         }
         let Some(vip) = wanted.vips.first() else { return Ok(Outcome::Done) };
         if record.is_none()
-            && service.spec.selector.is_some()
+            && !service.spec.selector.is_empty()
             && self.slices.in_group(&key.to_string()).is_empty()
             && let Some(rest) = SLICE_PATIENCE.checked_sub(self.waited(&key))
         {
@@ -65,7 +71,7 @@ impl Balancers<'_> {
             _ => next_step(&wanted, tree.as_ref()),
         };
 
-        let spec = record::spec(service, &wanted, &self.context.topology.pod_network().security_groups);
+        let spec = record::spec(service, &wanted, &self.context.topology.site().security_groups);
         let public_ip = record.and_then(|record| record.status.public_ip.clone());
         let mut status = record::status(&wanted, tree.as_ref(), public_ip);
         let mut record = record.cloned();
@@ -75,6 +81,9 @@ impl Balancers<'_> {
             record = Some(self.store(service, record, &spec, &status).await?);
         }
         if let Some(step) = &step {
+            if step.adds_members() && !self.policies.are_ready_for(&key, &guards, &spec.cluster_ips).await {
+                return Ok(Outcome::AgainIn(POLICY_PAUSE));
+            }
             outcome = self.take(service, &wanted, step, &spec).await?;
         }
         let is_staying = !matches!(step, Some(Step::Rebuild(..)));
@@ -98,19 +107,33 @@ impl Balancers<'_> {
         Ok(if step.is_none() && !is_floating { Outcome::AgainIn(LATER) } else { outcome })
     }
 
-    /// `None` until Octavia has been found, which has every Service looked at again.
-    fn plan(&self, service: &Service) -> Option<Wanted> {
+    /// `None` until Octavia and the namespace have been found, which has the Service looked at again.
+    fn plan(&self, service: &Service, record: Option<&KuryrLoadBalancer>, guards: &Guards) -> Result<Option<Wanted>, Trouble> {
         let (settings, slices) = (&self.context.settings, self.slices.in_group(&service.key().to_string()));
-        let hosts = lock(&self.hosts).clone();
-        Some(wanted(&Inputs {
+        // A balancer stays in its project, and goes on following its pods, whatever the namespace says later.
+        let project = match record.and_then(|record| record.status.loadbalancer.as_ref()) {
+            Some(balancer) if settings.projects.of_services => Some(balancer.project_id.parse().ok()),
+            _ => self.context.project_of(Asset::Balancer, service.namespace())?,
+        };
+        let Some((project, ground)) = project.zip(self.ground()) else { return Ok(None) };
+        let (hosts, site) = (lock(&self.hosts).clone(), self.context.topology.site());
+        let networks = match service.spec.selector.is_empty() {
+            true => self.context.networks.all(),
+            false => Vec::from_iter(self.context.networks.get(&KuryrNetwork::key_in(service.namespace()))),
+        };
+        let own_subnets = networks.iter().flat_map(|record| &record.status.network).flat_map(|it| &it.subnets);
+        Ok(Some(wanted(&Inputs {
             service,
             slices: &slices.iter().map(|slice| &**slice).collect::<Vec<_>>(),
             settings: &settings.services,
-            ground: &*self.ground()?,
-            network: &self.context.topology.pod_network(),
+            ground: &ground,
+            project: project.as_ref(),
+            pod_ranges: &site.pod_ranges(),
+            pod_subnets: &Vec::from_iter(site.shared_subnets().iter().chain(own_subnets).cloned()),
+            guards,
             hosts: &hosts,
             tags: &settings.pods.resource_tags,
-        }))
+        })))
     }
 
     /// A member can come or go on what we saw last, with no look first. If that was wrong, the next look tells.

@@ -14,6 +14,7 @@ use crate::model::neutron::FloatingIp;
 use crate::model::octavia::LoadBalancer;
 use crate::model::service::Service;
 use crate::plan::balancers::ownership::service_of;
+use crate::plan::projects::Asset;
 
 /// A change that leaves no trace on the balancer itself is found by looking at a few in full, in turn.
 const FULL_LOOKS_PER_ROUND: usize = 10;
@@ -42,12 +43,8 @@ impl Balancers<'_> {
         }
     }
 
-    fn project_filter(&self) -> Option<String> {
-        self.context.topology.pod_network().project.as_ref().map(ToString::to_string)
-    }
-
     async fn check_balancers(&self, settled: &[Arc<KuryrLoadBalancer>]) -> Result<(), Trouble> {
-        let project = self.project_filter();
+        let project = self.context.project_filter(Asset::Balancer);
         let filter = project.as_deref().map(|id| ("project_id", id));
         let found = self.context.octavia.list::<LoadBalancer>(filter.as_slice()).await?;
         let versions: HashMap<_, _> = found.iter().map(|balancer| (&balancer.id, balancer.version())).collect();
@@ -96,7 +93,7 @@ impl Balancers<'_> {
         if self.context.settings.services.external_network.value.is_none() && with_one().next().is_none() {
             return Ok(());
         }
-        let project = self.project_filter();
+        let project = self.context.project_filter(Asset::Balancer);
         let filter = project.as_deref().map(|id| ("project_id", id));
         let found = self.context.neutron.list::<FloatingIp>(filter.as_slice()).await?;
         for (record, recorded) in with_one() {

@@ -61,7 +61,7 @@ impl Balancers<'_> {
                     if known.ground.as_ref() != Some(&ground) {
                         info!("Services get load balancers from the provider {}", ground.provider.name);
                         warning.inspect(|problem| warn!("{problem}"));
-                        self.review_all();
+                        self.review(|_| true);
                     }
                     backoff = Backoff::default();
                     sleep(SOONEST_REFRESH).await;

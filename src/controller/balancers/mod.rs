@@ -15,9 +15,7 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use kube::Resource;
-use kube::api::Patch;
 use kube::runtime::watcher;
-use serde_json::json;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
@@ -26,9 +24,11 @@ use tracing::debug;
 use self::ground::Survey;
 use self::trouble::Trouble;
 use super::Context;
+use super::policies::Policies;
 use super::queue::{Outcome, Queue};
 use crate::kubernetes::Cache;
 use crate::model::kuryr_balancer::KuryrLoadBalancer;
+use crate::model::kuryr_network::KuryrNetwork;
 use crate::model::kuryr_node::Node;
 use crate::model::mark::{Mark, Owner};
 use crate::model::octavia::Tree;
@@ -42,11 +42,13 @@ const HOSTS_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Balancers<'a> {
     context: &'a Context,
-    services: Cache<Service>,
-    /// By Service.
-    slices: Cache<EndpointSlice>,
+    policies: &'a Policies<'a>,
+    services: &'a Cache<Service>,
+    slices: &'a Cache<EndpointSlice>,
+    /// The Service of each slice. One that is relabelled leaves its old Service, which the cache no longer tells.
+    owners: Mutex<HashMap<ObjectKey, Option<ObjectKey>>>,
     nodes: Cache<Node>,
-    queue: Queue<ObjectKey>,
+    queue: &'a Queue<ObjectKey>,
     survey: Mutex<Survey>,
     resurvey: Notify,
     hosts: Mutex<Arc<Hosts>>,
@@ -77,13 +79,15 @@ enum LastLook {
 }
 
 impl<'a> Balancers<'a> {
-    pub fn new(context: &'a Context) -> Self {
+    pub fn new(context: &'a Context, policies: &'a Policies<'a>) -> Self {
         Self {
             context,
-            services: Cache::new("The watch of Services"),
-            slices: Cache::<EndpointSlice>::new("The watch of EndpointSlices").grouped_by(|slice| &slice.service),
+            policies,
+            services: &context.services,
+            slices: &context.slices,
+            owners: Mutex::default(),
             nodes: Cache::new("The watch of Nodes"),
-            queue: Queue::default(),
+            queue: &context.service_queue,
             survey: Mutex::default(),
             resurvey: Notify::new(),
             hosts: Mutex::default(),
@@ -104,27 +108,39 @@ impl<'a> Balancers<'a> {
         }
     }
 
+    pub fn service_changed(&self, service: &Service) {
+        if self.is_enabled() {
+            self.queue.push(service.key());
+        }
+    }
+
+    pub fn slice_changed(&self, slice: &EndpointSlice) {
+        if self.is_enabled() {
+            let (key, mut owners) = (ObjectKey::of(&slice.metadata), lock(&self.owners));
+            let exists = self.slices.get(&key).is_some();
+            let former = if exists { owners.insert(key, slice.service_key()) } else { owners.remove(&key) };
+            former.flatten().into_iter().chain(slice.service_key()).for_each(|service| self.queue.push(service));
+        }
+    }
+
+    pub fn namespace_changed(&self, namespace: &str) {
+        if self.is_enabled() && self.context.settings.projects.of_services {
+            self.review(|service| service.namespace() == namespace);
+        }
+    }
+
+    /// A member's subnet may have come or gone.
+    pub fn network_changed(&self, record: &KuryrNetwork) {
+        if self.is_enabled() && self.context.settings.services.balancers.members_on_own_subnet {
+            self.review(|service| service.namespace() == record.namespace() || service.spec.selector.is_empty());
+        }
+    }
+
     pub async fn watch(&self, health: &Health) -> Infallible {
         if !self.is_enabled() {
             return std::future::pending().await;
         }
-        let (cluster, all) = (&self.context.cluster, watcher::Config::default);
-        // A slice that is relabelled leaves its old Service, which the cache no longer tells.
-        let owners = Mutex::new(HashMap::new());
-        let slice_changed = |slice: &EndpointSlice| {
-            let (key, mut owners) = (ObjectKey::of(&slice.metadata), lock(&owners));
-            let former = if self.slices.get(&key).is_some() {
-                owners.insert(key, slice.service_key())
-            } else {
-                owners.remove(&key)
-            };
-            former.flatten().into_iter().chain(slice.service_key()).for_each(|service| self.queue.push(service));
-        };
-        tokio::select! {
-            never = self.services.follow(cluster, all(), health, |service| self.queue.push(service.key())) => never,
-            never = self.slices.follow(cluster, all(), health, slice_changed) => never,
-            never = self.nodes.follow(cluster, all(), health, |_| ()) => never,
-        }
+        self.nodes.follow(&self.context.cluster, watcher::Config::default(), health, |_| ()).await
     }
 
     /// Runs passes until `stopping`, and then lets those in hand finish.
@@ -168,12 +184,12 @@ impl<'a> Balancers<'a> {
         let pairs: Vec<_> = nodes.filter_map(|node| Some((self.context.nodes.get(&node.key())?, node))).collect();
         let hosts = Arc::new(Hosts::new(pairs.iter().map(|(record, node)| (&**node, &**record))));
         if std::mem::replace(&mut *lock(&self.hosts), hosts.clone()) != hosts {
-            self.review_all();
+            self.review(|_| true);
         }
     }
 
-    fn review_all(&self) {
-        self.services.all().iter().for_each(|service| self.queue.push(service.key()));
+    fn review(&self, is_concerned: impl Fn(&Service) -> bool) {
+        self.services.all().iter().filter(|service| is_concerned(service)).for_each(|service| self.queue.push(service.key()));
     }
 
     fn record(&self, key: &ObjectKey) -> Option<Arc<KuryrLoadBalancer>> {
@@ -194,13 +210,11 @@ impl<'a> Balancers<'a> {
     }
 
     async fn reconcile(&self, key: ObjectKey) -> Outcome {
-        let (service, record) = (self.services.get(&key), self.record(&key));
+        let (service, record) = (self.services.get(&key).filter(|_| self.is_enabled()), self.record(&key));
         let served = service.as_deref().filter(|service| service.needs_balancer());
         let pass = async {
-            if let Some(service) = service.as_deref().filter(|service| service.has_inherited_finalizer()) {
-                let metadata =
-                    json!({"uid": service.uid(), "$deleteFromPrimitiveList/finalizers": [INHERITED_FINALIZER]});
-                self.context.cluster.patch::<Service>(&key, Patch::Strategic(json!({"metadata": metadata}))).await?;
+            if let Some(service) = service.as_deref() {
+                self.context.cluster.remove_finalizer(service, INHERITED_FINALIZER).await?;
             }
             match (served, record.as_deref()) {
                 (_, Some(record)) if record.is_terminating() || served.is_none_or(|it| !record.is_for(it)) => {

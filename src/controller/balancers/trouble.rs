@@ -6,6 +6,7 @@ use reqwest::StatusCode;
 
 use crate::model::Id;
 use crate::plan::balancers::wanted::{ADDRESS_SKIPPED, NO_FLOATING_IP};
+use crate::plan::projects;
 use crate::{kubernetes, openstack};
 
 #[derive(Debug, thiserror::Error)]
@@ -14,6 +15,8 @@ pub enum Trouble {
     OpenStack(#[from] openstack::Error),
     #[error(transparent)]
     Kubernetes(#[from] kubernetes::Error),
+    #[error(transparent)]
+    Project(#[from] projects::Refused),
     #[error(
         "Cluster IP {address} is taken by port {port} ({owner}). Delete that port, and keep the allocation pool of \
          service_subnet out of the Service range."
@@ -50,6 +53,7 @@ impl Trouble {
         match self {
             Self::OpenStack(error) => diagnose(error).0,
             Self::Kubernetes(_) => "KubernetesWriteFailed",
+            Self::Project(_) => projects::REFUSED,
             Self::AddressTaken { .. } => ADDRESS_SKIPPED,
         }
     }
@@ -74,7 +78,7 @@ impl Trouble {
                 is_locked
                     || (refusal.service == "Octavia" && error.is_not_found() && refusal.message.ends_with("not found"))
             }),
-            Self::AddressTaken { .. } => false,
+            Self::Project(_) | Self::AddressTaken { .. } => false,
         }
     }
 }

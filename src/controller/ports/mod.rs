@@ -1,8 +1,10 @@
-//! Gives each pod and each node a Neutron port, and takes it back. Nothing else makes ports.
+//! Gives each pod and each node a Neutron port, keeps its groups, and takes it back. Nothing else makes ports.
 
 mod activate;
+mod class;
 mod pools;
 mod provide;
+mod regroup;
 mod release;
 mod strays;
 mod trouble;
@@ -25,11 +27,14 @@ use self::pools::{PoolKey, Pools};
 use self::strays::Strays;
 use self::trouble::Trouble;
 use super::Context;
+use super::networks::Networks;
+use super::policies::Policies;
 use super::queue::{Outcome, Queue};
 use crate::model::ObjectKey;
 use crate::model::kuryr_node::KuryrNode;
 use crate::model::kuryr_port::{KuryrPort, PRIMARY};
 use crate::model::pod::{INHERITED_FINALIZER, INTERFACES_ANNOTATION, Pod};
+use crate::model::pod_network::PodNetwork;
 use crate::model::vif::Vif;
 use crate::plan::pod::{Step, missing_annotation, next_step};
 use crate::runtime::lock;
@@ -39,7 +44,9 @@ const MIRROR_PATIENCE: Duration = Duration::from_secs(120);
 
 pub struct Ports<'a> {
     context: &'a Context,
-    queue: Queue<ObjectKey>,
+    networks: &'a Networks<'a>,
+    policies: &'a Policies<'a>,
+    queue: &'a Queue<ObjectKey>,
     pools: Pools,
     lookups: Lookups,
     strays: Strays,
@@ -47,19 +54,24 @@ pub struct Ports<'a> {
     activating: Mutex<HashMap<ObjectKey, Wait>>,
     mirror_gone_since: Mutex<HashMap<ObjectKey, Instant>>,
     short_of_room: Mutex<BTreeSet<ObjectKey>>,
+    /// Pods whose ports may have other groups than their records say.
+    regrouped_by_others: Mutex<BTreeSet<ObjectKey>>,
 }
 
 impl<'a> Ports<'a> {
-    pub fn new(context: &'a Context) -> Self {
+    pub fn new(context: &'a Context, networks: &'a Networks<'a>, policies: &'a Policies<'a>) -> Self {
         Self {
             context,
-            queue: Queue::default(),
+            networks,
+            policies,
+            queue: &context.pod_queue,
             pools: Pools::default(),
             lookups: Lookups::default(),
             strays: Strays::default(),
             activating: Mutex::default(),
             mirror_gone_since: Mutex::default(),
             short_of_room: Mutex::default(),
+            regrouped_by_others: Mutex::default(),
         }
     }
 
@@ -88,7 +100,7 @@ impl<'a> Ports<'a> {
     /// The work that belongs to no single pod.
     pub async fn tend(&self) -> Infallible {
         tokio::select! {
-            (never, ()) = futures::future::join(self.keep_uplinks(), self.advise_on_probes()) => never,
+            (never, ()) = futures::future::join(self.keep_uplinks(), self.advise_on_groups()) => never,
             never = self.lookups.serve(&self.context.neutron) => never,
             never = self.collect_strays() => never,
             never = self.tend_pools() => never,
@@ -99,14 +111,9 @@ impl<'a> Ports<'a> {
         let (pod, record) = (self.context.pods.get(&key), self.context.records.get(&key));
         let (pod, record) = (pod.as_deref(), record.as_deref());
         let step = next_step(pod, record);
-        let pool = match step {
-            Step::Record(pod) | Step::Provide(pod, _) => self.pool_for(pod),
-            _ => None,
-        };
-        self.withdraw(&key, pool.as_ref());
         self.forget_other_steps(&key, &step);
         // Side by side, so that a Neutron that hangs does not hold up the pod's own metadata.
-        let (stepped, tidied) = tokio::join!(self.take(&key, step, pool), self.update_pod(pod, record));
+        let (stepped, tidied) = tokio::join!(self.take(&key, step), self.update_pod(pod, record));
         match stepped.and_then(|outcome| tidied.map(|()| outcome)) {
             Ok(outcome) => outcome,
             Err(trouble) => {
@@ -116,14 +123,18 @@ impl<'a> Ports<'a> {
         }
     }
 
-    async fn take(&self, key: &ObjectKey, step: Step<'_>, pool: Option<PoolKey>) -> Result<Outcome, Trouble> {
+    async fn take(&self, key: &ObjectKey, step: Step<'_>) -> Result<Outcome, Trouble> {
+        // First, so that no other trouble keeps a policy from a pod. The record's change brings the next pass.
+        if let Some((pod, record)) = step.holder()
+            && self.regroup(pod, record).await?
+        {
+            return Ok(Outcome::Done);
+        }
         match step {
-            Step::Nothing => {}
-            Step::Record(pod) if let Some(pool) = &pool => self.claim(pool, pod, None).await?,
-            Step::Provide(pod, record) if let Some(pool) = &pool => self.claim(pool, pod, Some(record)).await?,
+            Step::Nothing | Step::Keep(..) => {}
+            Step::Record(pod) => return self.place(pod, None).await,
+            Step::Provide(pod, record) => return self.place(pod, Some(record)).await,
             Step::Pooled(pod, record) => return self.follow_claim(pod, record).await,
-            Step::Record(pod) => self.record_and_provide(pod).await?,
-            Step::Provide(pod, record) => self.resume_providing(pod, record).await?,
             Step::Activate(pod, record, vif) => return self.activate(pod, record, vif).await,
             Step::Release(record) => return self.release(record).await,
             Step::AwaitMirror(record) => {
@@ -140,6 +151,12 @@ impl<'a> Ports<'a> {
 
     fn forget_other_steps(&self, key: &ObjectKey, step: &Step<'_>) {
         lock(&self.short_of_room).remove(key);
+        if !matches!(step, Step::Record(_) | Step::Provide(..)) {
+            self.withdraw(key, None);
+        }
+        if step.holder().is_none() {
+            lock(&self.regrouped_by_others).remove(key);
+        }
         if !matches!(step, Step::Activate(..)) {
             lock(&self.activating).remove(key);
         }
@@ -174,11 +191,20 @@ impl<'a> Ports<'a> {
     }
 
     async fn write_primary(&self, record: &KuryrPort, wanted: &KuryrPort) -> Result<(), Trouble> {
+        let (vif, status) = (wanted.status.vifs.get(PRIMARY), &wanted.status);
         let changes =
-            json!({"status": {"vifs": {PRIMARY: wanted.status.vifs.get(PRIMARY)}, "pool": wanted.status.pool}});
+            json!({"status": {"vifs": {PRIMARY: vif}, "pool": status.pool, "securityGroups": status.security_groups}});
         let written = self.context.cluster.update(record, changes).await?;
         self.context.records.catch_up_with(&written).await;
         Ok(())
+    }
+
+    /// Neutron has refused a port of this class, perhaps since somebody has deleted a part of it.
+    fn doubt_class(&self, class: &PodNetwork, trouble: &Trouble) {
+        if matches!(trouble, Trouble::OpenStack(error) if error.is_not_found()) {
+            self.networks.doubt(&class.id);
+            self.policies.doubt(&class.security_groups);
+        }
     }
 
     fn report(&self, key: ObjectKey, pod: Option<&Pod>, record: Option<&KuryrPort>, trouble: &Trouble) {

@@ -61,6 +61,7 @@ impl Ports<'_> {
             let owners: Vec<_> = lock(&self.strays.expected).keys().map(|owner| owner.id().to_owned()).collect();
             context.neutron.list_any("device_id", &owners).await?
         };
+        self.compare_groups(&ports);
         if !ports.is_empty() {
             let (records, pools) = (context.records.all(), context.pools.all());
             self.keep_strays(&mut ports, records.iter().map(|it| &**it), pools.iter().map(|it| &**it));

@@ -5,6 +5,7 @@ use reqwest::StatusCode;
 use crate::model::Id;
 use crate::model::neutron::{Agent, Port};
 use crate::plan::pod_network::Unpluggable;
+use crate::plan::projects;
 use crate::{kubernetes, openstack};
 
 #[derive(Debug, thiserror::Error)]
@@ -13,6 +14,8 @@ pub enum Trouble {
     OpenStack(#[from] openstack::Error),
     #[error(transparent)]
     Kubernetes(#[from] kubernetes::Error),
+    #[error(transparent)]
+    Project(#[from] projects::Refused),
     #[error("Port {port} is {state} on host {host}. {advice} Binding is retried.")]
     Unbound { port: Id, state: String, host: String, advice: String },
     #[error("Port {port} is still DOWN on host {host} after {waited} s, and is being bound again. {}", down_advice(*.disabled, .port))]
@@ -38,7 +41,7 @@ fn diagnose(error: &openstack::Error) -> (&'static str, &'static str) {
     match error.refusal().map_or("", |refusal| &refusal.kind) {
         "OverQuota" => (QUOTA, "Raise the project's quota with `openstack quota set --ports`."),
         "IpAddressGenerationFailure" => {
-            (SUBNET_FULL, "The pod waits for an address. Delete pods, or widen the allocation pool of pod_subnet.")
+            (SUBNET_FULL, "The pod waits for an address. Delete pods, or widen the allocation pool of their subnet.")
         }
         _ if error.is_outage() => ("OpenStackUnavailable", "The call is retried until it works."),
         _ if error.has_status(StatusCode::FORBIDDEN) => (
@@ -80,6 +83,7 @@ impl Trouble {
         match self {
             Self::OpenStack(error) => diagnose(error).0,
             Self::Kubernetes(_) => "KubernetesWriteFailed",
+            Self::Project(_) => projects::REFUSED,
             Self::Unbound { .. } | Self::Unpluggable { .. } => "PortBindingFailed",
             Self::StaysDown { .. } | Self::NeverWarm { .. } | Self::Vanished(_) => "ActivatePortFailed",
             Self::UnusableRecord(_) => "UnusableKuryrPort",
@@ -101,6 +105,10 @@ impl Trouble {
     /// The next port that is released will cure it.
     pub fn is_lack_of_room(&self) -> bool {
         matches!(self.reason(), QUOTA | SUBNET_FULL)
+    }
+
+    pub fn is_lack_of_quota(&self) -> bool {
+        self.reason() == QUOTA
     }
 
     pub fn casts_doubt_on_topology(&self) -> bool {

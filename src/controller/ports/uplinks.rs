@@ -17,7 +17,7 @@ use super::{Ports, Trouble};
 use crate::model::kuryr_node::{KuryrNode, KuryrNodeSpec, Node};
 use crate::model::mark::{Mark, Owner};
 use crate::model::neutron::{GroupRule, NODE_DEVICE_OWNER, NewPort, Port, Rule, SecurityGroup};
-use crate::model::pod_network::PodNetwork;
+use crate::model::pod_network::{PodNetwork, Site};
 use crate::model::{Id, ObjectKey};
 use crate::plan::pod_network::{binding, new_port};
 use crate::plan::uplink::port as plan;
@@ -32,7 +32,7 @@ const NODES_AT_ONCE: usize = 4;
 /// All that a round depends on, in Kubernetes.
 #[derive(PartialEq)]
 struct Aim {
-    network: Arc<PodNetwork>,
+    site: Arc<Site>,
     nodes: Vec<Arc<KuryrNode>>,
     rules: BTreeSet<Rule>,
 }
@@ -47,10 +47,9 @@ impl Ports<'_> {
         loop {
             let aim = self.aim();
             if reached.as_ref() != Some(&aim) {
-                let round = if context.settings.services.connect_nodes {
-                    self.connect(&aim).await
-                } else {
-                    self.disconnect(&aim).await.map(|()| true)
+                let round = match aim.site.shared.as_ref().filter(|_| context.settings.services.connect_nodes) {
+                    Some(network) => self.connect(&aim, network).await,
+                    None => self.disconnect(&aim).await.map(|()| true),
                 };
                 if let (Err(trouble), Some(node)) = (&round, aim.nodes.first()) {
                     self.tell_node(node, trouble);
@@ -71,17 +70,20 @@ impl Ports<'_> {
     }
 
     fn aim(&self) -> Aim {
-        let (network, mut nodes) = (self.context.topology.pod_network(), self.context.nodes.all());
+        let (site, mut nodes) = (self.context.topology.site(), self.context.nodes.all());
         nodes.retain(|node| !node.status.host.neutron_host.is_empty());
         nodes.sort_by(|a, b| a.name().cmp(b.name()));
         let balancers = self.context.balancers.all();
         let relays = balancers.iter().flat_map(|record| &record.spec.relays);
-        let rules = plan::rules(&network, relays, nodes.iter().any(|node| self.uses_kube_proxy(node)));
-        Aim { network, nodes, rules }
+        let has_kube_proxy = nodes.iter().any(|node| self.uses_kube_proxy(node));
+        let rules = site.shared.as_ref().map(|network| plan::rules(network, relays, has_kube_proxy)).unwrap_or_default();
+        Aim { site, nodes, rules }
     }
 
+    /// A pod can route to its node only if both are on one network.
     fn uses_kube_proxy(&self, node: &KuryrNode) -> bool {
-        self.context.settings.services.use_kube_proxy && node.status.uplink.kube_proxy
+        let settings = &self.context.settings;
+        settings.services.use_kube_proxy && !settings.pods.per_namespace && node.status.uplink.kube_proxy
     }
 
     fn tell_node(&self, node: &KuryrNode, trouble: &Trouble) {
@@ -107,7 +109,7 @@ impl Ports<'_> {
 
     async fn groups(&self) -> Result<Vec<Id>, Trouble> {
         let description = self.mark_of(Owner::Group("nodes".into())).to_string();
-        let project = self.context.topology.pod_network().project.clone();
+        let project = self.context.topology.site().project.clone();
         let mut filters = vec![("description", &*description)];
         filters.extend(project.as_ref().map(|id| ("project_id", id.as_str())));
         let groups = self.context.neutron.list::<SecurityGroup>(&filters).await?;
@@ -115,17 +117,17 @@ impl Ports<'_> {
     }
 
     /// False if a node had trouble, which is its Event by now.
-    async fn connect(&self, aim: &Aim) -> Result<bool, Trouble> {
+    async fn connect(&self, aim: &Aim, network: &PodNetwork) -> Result<bool, Trouble> {
         let (neutron, groups) = (&self.context.neutron, self.groups().await?);
         let group = match groups.first() {
             Some(group) => group.clone(),
-            None => self.create_group(&aim.network).await?,
+            None => self.create_group(network).await?,
         };
         let ruled = self.set_rules(&group, aim).await;
         let (ports, ranges) = (self.uplink_ports().await?, self.service_ranges().await?);
         let connect = async |node: &Arc<KuryrNode>| {
             let own = ports.iter().filter(|(name, _)| name == node.name()).map(|(_, port)| port).collect();
-            self.connect_node(node, own, &group, &aim.network, &ranges).await.inspect_err(|it| self.tell_node(node, it))
+            self.connect_node(node, own, &group, network, &ranges).await.inspect_err(|it| self.tell_node(node, it))
         };
         let outcomes: Vec<_> = stream::iter(&aim.nodes).map(connect).buffer_unordered(NODES_AT_ONCE).collect().await;
         for (name, port) in ports.iter().filter(|(name, _)| aim.nodes.iter().all(|node| node.name() != name)) {
@@ -156,9 +158,7 @@ impl Ports<'_> {
         network.project.iter().for_each(|id| fields["project_id"] = json!(id));
         let id = neutron.create::<SecurityGroup>(fields).await?.identity.id;
         info!("Created the nodes' security group {id}");
-        if !tags.is_empty() {
-            neutron.set_tags::<SecurityGroup>(&id, tags).await?;
-        }
+        neutron.tag::<SecurityGroup>(&id, &[], tags).await?;
         Ok(id)
     }
 
@@ -172,7 +172,7 @@ impl Ports<'_> {
         for missing in aim.rules.iter().filter(|rule| present.iter().all(|it| it.rule != **rule)) {
             let mut fields = json!(missing);
             fields["security_group_id"] = json!(group);
-            aim.network.project.iter().for_each(|id| fields["project_id"] = json!(id));
+            aim.site.project.iter().for_each(|id| fields["project_id"] = json!(id));
             neutron.create::<GroupRule>(fields).await?;
         }
         Ok(())
@@ -219,8 +219,8 @@ impl Ports<'_> {
         }
         let binding = binding(&port, &context.settings.pods.bridge);
         let binding = binding.map_err(|why| Trouble::Unpluggable { port: port.id.clone(), why })?;
-        let spec =
-            KuryrNodeSpec { uplink: plan::uplink(network, &port, binding, ranges, kube_proxy), disconnected: false };
+        let uplink = plan::uplink(network, &port, binding, ranges, &context.topology.site().namespace_ranges(), kube_proxy);
+        let spec = KuryrNodeSpec { uplink, disconnected: false };
         if self.set_spec(node, spec).await? {
             let services = if kube_proxy { "; its pods call Services through kube-proxy" } else { "" };
             info!(port = %port.id, "Node {name} has port {} on the pod network{services}", port.id);
@@ -261,18 +261,22 @@ impl Ports<'_> {
         Ok(())
     }
 
-    /// Warns, once, if the pods' groups keep kubelet's probes out.
-    pub(super) async fn advise_on_probes(&self) {
-        if !self.context.settings.services.connect_nodes {
-            return;
-        }
-        let network = self.context.topology.pod_network();
-        if let Ok(rules) = self.context.neutron.list_any("security_group_id", &network.security_groups).await
-            && let Some(cidr) = plan::subnet_shut_out(&network, &rules)
+    /// Warns, once, if the pods' groups keep out kubelet's probes, or the pods that are in other groups.
+    pub(super) async fn advise_on_groups(&self) {
+        let (settings, site) = (&self.context.settings, self.context.topology.site());
+        let (ranges, effect) = match () {
+            () if settings.enforce_policies => (site.pod_ranges(), "probes, and calls from pods that a policy selects,"),
+            () if settings.services.connect_nodes => {
+                (site.shared_subnets().iter().map(|subnet| subnet.cidr).collect(), "kubelet's probes and NodePorts")
+            }
+            () => return,
+        };
+        if let Ok(rules) = self.context.neutron.list_any("security_group_id", &site.security_groups).await
+            && let Some(cidr) = plan::range_shut_out(&ranges, &rules)
         {
-            let cause = format!("no rule of these groups admits {cidr}, so kubelet's probes and NodePorts fail");
+            let cause = format!("no rule of these groups admits {cidr}, so {effect} fail");
             let cure = format!("Add one with `openstack security group rule create --remote-ip {cidr} --protocol any`");
-            warn!("{}", self.context.settings.pods.security_groups.place.problem(cause, cure));
+            warn!("{}", settings.pods.security_groups.place.problem(cause, cure));
         }
     }
 }

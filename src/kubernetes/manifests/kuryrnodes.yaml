@@ -3,7 +3,7 @@ kind: CustomResourceDefinition
 metadata:
   name: kuryrnodes.openstack.org
   annotations:
-    kuryr.openstack.org/revision: "2"
+    kuryr.openstack.org/revision: "3"
 spec:
   group: openstack.org
   scope: Cluster
@@ -52,6 +52,7 @@ spec:
                           address: {type: string}
                           forwardingAddress: {type: string}
                     serviceRanges: {type: array, items: {type: string}}
+                    namespaceRanges: {type: array, items: {type: string}}
                     kubeProxy:
                       description: The node's pods call cluster IPs through this port.
                       type: boolean

@@ -3,7 +3,7 @@ kind: CustomResourceDefinition
 metadata:
   name: kuryrports.openstack.org
   annotations:
-    kuryr.openstack.org/revision: "2"
+    kuryr.openstack.org/revision: "3"
 spec:
   group: openstack.org
   scope: Namespaced
@@ -52,3 +52,7 @@ spec:
                     named:
                       description: The port has been given the pod's name.
                       type: boolean
+                securityGroups:
+                  description: Those of the first interface's port. Absent while they are being changed.
+                  type: array
+                  items: {type: string}

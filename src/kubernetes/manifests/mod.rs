@@ -13,6 +13,8 @@ pub const DEFINITIONS: &[&str] = &[
     include_str!("kuryrnodes.yaml"),
     include_str!("kuryrportpools.yaml"),
     include_str!("kuryrloadbalancers.yaml"),
+    include_str!("kuryrnetworks.yaml"),
+    include_str!("kuryrnetworkpolicies.yaml"),
 ];
 pub const RBAC: &str = include_str!("rbac.yaml");
 
@@ -91,7 +93,9 @@ mod tests {
         let mut port = testing::claiming(&pool, "uid", "used");
         port.spec.pod_static_uid = Some("hash".into());
         let node: KuryrNode = serde_json::from_str(testing::STORED_NODE).unwrap();
-        let samples = [json!(port), json!(node), json!(pool), testing::STORED_BALANCER.parse().unwrap()];
+        port.status.security_groups = Some(vec![testing::id("group")]);
+        let stored = [testing::STORED_BALANCER, testing::STORED_NETWORK, testing::STORED_POLICY].map(|it| it.parse().unwrap());
+        let samples = [[json!(port), json!(node), json!(pool)], stored].concat();
         assert_eq!(samples.len(), DEFINITIONS.len());
         for (sample, yaml) in samples.iter().zip(DEFINITIONS) {
             let (definition, whole) = parse(yaml).unwrap();

@@ -30,11 +30,16 @@ rules:
   - apiGroups: [openstack.org]
     resources: [kuryrloadbalancers]
     verbs: [get, list, watch, create, patch, delete]
-  # Its UID identifies the cluster.
   - apiGroups: [""]
     resources: [namespaces]
-    resourceNames: [kube-system]
-    verbs: [get]
+    verbs: [get, list, watch]
+  # Patching a NetworkPolicy takes the Python Kuryr's finalizer off it.
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list, watch, patch]
+  - apiGroups: [openstack.org]
+    resources: [kuryrnetworks, kuryrnetworkpolicies]
+    verbs: [list, watch, create, patch, delete]
   - apiGroups: [networking.k8s.io]
     resources: [servicecidrs]
     verbs: [list]
@@ -57,7 +62,12 @@ rules:
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
     resourceNames:
-      [kuryrports.openstack.org, kuryrnodes.openstack.org, kuryrportpools.openstack.org, kuryrloadbalancers.openstack.org]
+      - kuryrports.openstack.org
+      - kuryrnodes.openstack.org
+      - kuryrportpools.openstack.org
+      - kuryrloadbalancers.openstack.org
+      - kuryrnetworks.openstack.org
+      - kuryrnetworkpolicies.openstack.org
     verbs: [get, create, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -56,6 +56,11 @@ impl Provider {
     }
 }
 
+/// Whether the members of this provider's balancers see the balancer in the client's place.
+pub fn hides_clients(provider: &str) -> bool {
+    !provider.is_empty() && provider != OVN
+}
+
 /// The provider among those `offered`, and a warning if the algorithm that is set does not work on it.
 pub fn choose_provider(
     settings: &Balancers,

@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
-use super::wanted::{Inputs, MEMBER_SKIPPED, Notices, WantedMember};
+use super::wanted::{Inputs, MEMBER_SKIPPED, WantedMember};
 use crate::model::kuryr_balancer::Relay;
 use crate::model::octavia::Vip;
 use crate::model::service::{Endpoint, ServicePort};
+use crate::plan::notices::Notices;
 
 /// As kube-proxy chooses: the ready ones, and if there are none, those that still serve while they terminate.
 fn serving<'a>(inputs: &Inputs<'a>, port: &ServicePort, family_of: IpAddr) -> BTreeMap<SocketAddr, &'a Endpoint> {
     let mut all = Vec::new();
     for slice in inputs.slices {
-        let same = slice.ports.iter().find(|it| it.name == port.name && it.protocol == port.protocol);
-        let Some(number) = same.and_then(|it| u16::try_from(it.port?).ok()).filter(|it| *it > 0) else { continue };
+        let Some(number) = slice.number_of(port) else { continue };
         let endpoints = slice.endpoints.iter().filter(|it| it.address.is_ipv4() == family_of.is_ipv4());
         all.extend(endpoints.map(|endpoint| (SocketAddr::from((endpoint.address, number)), endpoint)));
     }
@@ -36,7 +36,7 @@ pub(super) fn members(
         relays.push(Relay { node: node.into(), protocol: port.protocol, port: port.port, member, to });
         member
     };
-    let pod_subnet = |address: IpAddr| inputs.network.subnets.iter().find(|subnet| subnet.cidr.contains(&address));
+    let pod_subnet = |address: IpAddr| inputs.pod_subnets.iter().find(|subnet| subnet.cidr.contains(&address));
     for (target, endpoint) in serving(inputs, port, vip.ip_address) {
         let name = endpoint.pod.as_deref().unwrap_or(&key.name);
         match inputs.hosts.with_address(target.ip()) {
@@ -58,7 +58,7 @@ pub(super) fn members(
             _ if !inputs.settings.balancers.members_on_own_subnet => &vip.subnet_id,
             Some(subnet) => &subnet.id,
             None => {
-                let cause = format!("Endpoint {} gets no traffic: it is outside pod_subnet.", target.ip());
+                let cause = format!("Endpoint {} gets no traffic: it is outside the pods' subnets.", target.ip());
                 notices
                     .add(MEMBER_SKIPPED, cause + " Set [octavia_defaults] member_mode = L3 to reach it by the router.");
                 continue;

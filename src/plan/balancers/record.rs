@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::ObjectMeta;
 
 use super::wanted::Wanted;
-use crate::model::Id;
+use crate::model::{Id, owned_by};
 use crate::model::kuryr_balancer::{
     BalancerEntry, BalancerSpec, BalancerStatus, FINALIZER, ListenerEntry, MemberEntry, NODES_LABEL, PoolEntry,
     PortSpec, PublicIp, Slice, SliceEndpoint, SlicePort,
@@ -16,13 +15,12 @@ use crate::model::service::Service;
 
 pub fn metadata(service: &Service, spec: &BalancerSpec) -> ObjectMeta {
     let key = service.key();
-    let (api_version, kind, name, uid) = ("v1".into(), "Service".into(), key.name.clone(), service.uid().into());
     ObjectMeta {
         namespace: Some(key.namespace),
         name: Some(key.name),
         labels: Some([(NODES_LABEL.into(), spec.concerns_nodes().to_string())].into()),
         finalizers: Some(vec![FINALIZER.into()]),
-        owner_references: Some(vec![OwnerReference { api_version, kind, name, uid, ..OwnerReference::default() }]),
+        owner_references: owned_by(service),
         ..ObjectMeta::default()
     }
 }

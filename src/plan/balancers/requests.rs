@@ -49,12 +49,12 @@ fn named(wanted: &Wanted, name: &str, fields: Value) -> Value {
 }
 
 /// In an update, null restores Octavia's default.
-fn listener_settings(wanted: &Wanted, protocol: &str) -> Value {
+fn listener_settings(wanted: &Wanted, listener: &WantedListener) -> Value {
     let mut settings = json!({"admin_state_up": true});
     if !wanted.provider.is_ovn() {
-        settings["allowed_cidrs"] = json!(Some(&wanted.allowed_cidrs).filter(|cidrs| !cidrs.is_empty()));
+        settings["allowed_cidrs"] = json!(Some(&listener.allowed_cidrs).filter(|cidrs| !cidrs.is_empty()));
     }
-    if wanted.has_timeouts(protocol) {
+    if wanted.has_timeouts(listener.protocol.name()) {
         settings["description"] = timeouts_note(wanted).into();
         settings["timeout_client_data"] = json!(wanted.client_timeout);
         settings["timeout_member_data"] = json!(wanted.member_timeout);
@@ -64,7 +64,7 @@ fn listener_settings(wanted: &Wanted, protocol: &str) -> Value {
 
 fn listener(wanted: &Wanted, listener: &WantedListener) -> Value {
     let fields = json!({"protocol": listener.protocol, "protocol_port": listener.port});
-    named(wanted, &listener.name, with(fields, listener_settings(wanted, listener.protocol.name())))
+    named(wanted, &listener.name, with(fields, listener_settings(wanted, listener)))
 }
 
 fn pool_settings(wanted: &Wanted) -> Value {
@@ -124,8 +124,8 @@ pub fn request<'a>(step: &Step<'a>, wanted: &Wanted, mark: &Mark) -> Request<'a>
         Step::CreateListener(id, one) => {
             post(vec!["listeners"], json!({"listener": with(listener(wanted, one), json!({"loadbalancer_id": id}))}))
         }
-        Step::UpdateListener(it) => {
-            put(vec!["listeners", it.id.as_str()], json!({"listener": listener_settings(wanted, &it.protocol)}))
+        Step::UpdateListener(it, one) => {
+            put(vec!["listeners", it.id.as_str()], json!({"listener": listener_settings(wanted, one)}))
         }
         Step::DeleteListener(id) => delete(vec!["listeners", id.as_str()]),
         Step::CreatePool(id, one) => {

@@ -3,10 +3,13 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
+use ipnet::IpNet;
+
 use super::requests::timeouts_note;
 use super::wanted::{Wanted, WantedListener};
 use crate::model::Id;
 use crate::model::octavia::{Listener, Member, Pool, Tree};
+use crate::plan::prefixes::intersect;
 
 #[derive(Clone, Debug)]
 pub enum Step<'a> {
@@ -15,7 +18,7 @@ pub enum Step<'a> {
     Rebuild(&'a Id, Cause),
     Enable(&'a Id),
     CreateListener(&'a Id, &'a WantedListener),
-    UpdateListener(&'a Listener),
+    UpdateListener(&'a Listener, &'a WantedListener),
     DeleteListener(&'a Id),
     CreatePool(&'a Id, &'a WantedListener),
     UpdatePool(&'a Pool),
@@ -47,6 +50,11 @@ impl Step<'_> {
         matches!(self, Self::AddMember(..) | Self::RemoveMember(..) | Self::ReplaceMember(..) | Self::SetMembers(..))
     }
 
+    /// Clients may reach a backend that they could not before.
+    pub fn adds_members(&self) -> bool {
+        matches!(self, Self::Create | Self::AddMember(..) | Self::SetMembers(..))
+    }
+
     /// What it mends may well break again at once.
     pub fn is_repair(&self) -> bool {
         matches!(self, Self::Rebuild(..) | Self::ReplaceMember(..))
@@ -73,7 +81,12 @@ pub fn next_step<'a>(wanted: &'a Wanted, tree: Option<&'a Tree>) -> Option<Step<
         return Some(Step::Rebuild(id, cause));
     }
     let pools = || pairs.iter().filter_map(|pair| Some((pair.pool?, pair.wanted)));
-    // An endpoint that has left is the most urgent: clients are being sent to it.
+    // A new member may be one that only a narrower listener protects.
+    let narrowing = || {
+        let mut listeners = pairs.iter().filter_map(|pair| Some((pair.listener?, pair.wanted)));
+        listeners.find(|(listener, it)| !stays_within(listener, &it.allowed_cidrs)).map(|(listener, it)| Step::UpdateListener(listener, it))
+    };
+    // An endpoint that has left is urgent: clients are being sent to it.
     let removal = || pools().find_map(|(pool, listener)| removal(wanted, pool, listener));
     let update = || pairs.iter().find_map(|pair| update(wanted, pair));
     let creation = || {
@@ -93,6 +106,7 @@ pub fn next_step<'a>(wanted: &'a Wanted, tree: Option<&'a Tree>) -> Option<Step<
     };
     (!tree.balancer.state.admin_state_up)
         .then_some(Step::Enable(id))
+        .or_else(narrowing)
         .or_else(removal)
         .or_else(update)
         .or_else(creation)
@@ -102,11 +116,17 @@ pub fn next_step<'a>(wanted: &'a Wanted, tree: Option<&'a Tree>) -> Option<Step<
 
 /// Whether every listener keeps out whom it should, so that a floating IP may lead to them.
 pub fn is_guarded(wanted: &Wanted, tree: &Tree) -> bool {
-    wanted.allowed_cidrs.is_empty() || tree.listeners.iter().all(|listener| admits_as_wanted(wanted, listener))
+    tree.listeners.iter().all(|listener| stays_within(listener, &wanted.source_ranges))
 }
 
-fn admits_as_wanted(wanted: &Wanted, listener: &Listener) -> bool {
-    BTreeSet::from_iter(listener.allowed_cidrs.iter().copied()) == wanted.allowed_cidrs
+/// Empty: all.
+fn admitted(listener: &Listener) -> BTreeSet<IpNet> {
+    listener.allowed_cidrs.iter().copied().collect()
+}
+
+fn stays_within(listener: &Listener, allowed: &BTreeSet<IpNet>) -> bool {
+    let admitted = admitted(listener);
+    allowed.is_empty() || (!admitted.is_empty() && intersect(&admitted, allowed).is_superset(&admitted))
 }
 
 fn cause_to_rebuild(wanted: &Wanted, tree: &Tree, pairs: &[Pair<'_>]) -> Option<Cause> {
@@ -169,8 +189,8 @@ fn update<'a>(wanted: &Wanted, pair: &Pair<'a>) -> Option<Step<'a>> {
         && (differs(wanted.client_timeout, listener.timeout_client_data)
             || differs(wanted.member_timeout, listener.timeout_member_data)
             || listener.description != timeouts_note(wanted));
-    if timeouts_differ || !listener.state.admin_state_up || !admits_as_wanted(wanted, listener) {
-        return Some(Step::UpdateListener(listener));
+    if timeouts_differ || !listener.state.admin_state_up || admitted(listener) != pair.wanted.allowed_cidrs {
+        return Some(Step::UpdateListener(listener, pair.wanted));
     }
     let pool = pair.pool?;
     let is_as_wanted = pool.state.admin_state_up

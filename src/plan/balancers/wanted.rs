@@ -14,12 +14,15 @@ use super::members::members;
 use crate::config::Services;
 use crate::model::kuryr_balancer::Relay;
 use crate::model::octavia::{Persistence, Vip};
-use crate::model::pod_network::PodNetwork;
+use crate::model::pod_network::PodSubnet;
 use crate::model::service::{
     CLIENT_TIMEOUT_ANNOTATION, EndpointSlice, MEMBER_TIMEOUT_ANNOTATION, OUR_CLASS, Protocol, SOURCE_RANGES_ANNOTATION,
-    Service, TOPOLOGY_ANNOTATION,
+    Service, ServicePort, TOPOLOGY_ANNOTATION,
 };
 use crate::model::{Id, digest};
+use crate::plan::notices::Notices;
+use crate::plan::policy::Guards;
+use crate::plan::prefixes::intersect;
 
 /// The reasons of Events.
 pub const NOT_HONOURED: &str = "FieldNotHonoured";
@@ -27,7 +30,6 @@ pub const ADDRESS_SKIPPED: &str = "ClusterIPNotServed";
 pub const MEMBER_SKIPPED: &str = "KuryrSkipMember";
 pub const NO_FLOATING_IP: &str = "NoFloatingIP";
 
-const NOTICES_PER_REASON: usize = 10;
 /// Kubernetes' default, in seconds.
 const USUAL_AFFINITY: u32 = 10_800;
 const LONGEST_OVN_AFFINITY: u32 = 65_535;
@@ -37,7 +39,13 @@ pub struct Inputs<'a> {
     pub slices: &'a [&'a EndpointSlice],
     pub settings: &'a Services,
     pub ground: &'a Ground,
-    pub network: &'a PodNetwork,
+    pub project: Option<&'a Id>,
+    /// Every pod's addresses are in these.
+    pub pod_ranges: &'a [IpNet],
+    /// The pod subnets that hold an endpoint, at least.
+    pub pod_subnets: &'a [PodSubnet],
+    /// What the backends' NetworkPolicies ask of a balancer that hides its clients.
+    pub guards: &'a Guards,
     pub hosts: &'a Hosts,
     pub tags: &'a [String],
 }
@@ -53,8 +61,8 @@ pub struct Wanted {
     pub persistence: Option<Persistence>,
     pub client_timeout: Option<u32>,
     pub member_timeout: Option<u32>,
-    /// Empty: all.
-    pub allowed_cidrs: BTreeSet<IpNet>,
+    /// Who may call through a floating IP, and the cluster itself. Empty: all.
+    pub source_ranges: BTreeSet<IpNet>,
     pub listeners: Vec<WantedListener>,
     pub relays: Vec<Relay>,
     pub floating_ip: Wish,
@@ -67,6 +75,8 @@ pub struct WantedListener {
     pub name: String,
     pub protocol: Protocol,
     pub port: u16,
+    /// Empty: all.
+    pub allowed_cidrs: BTreeSet<IpNet>,
     pub members: BTreeMap<SocketAddr, WantedMember>,
 }
 
@@ -74,23 +84,6 @@ pub struct WantedListener {
 pub struct WantedMember {
     pub name: String,
     pub subnet: Id,
-}
-
-/// What the Service's Events are to say, by reason.
-#[derive(Clone, Debug, Default, Serialize)]
-pub struct Notices(BTreeMap<&'static str, BTreeSet<String>>);
-
-impl Notices {
-    pub fn add(&mut self, reason: &'static str, text: impl Into<String>) {
-        let texts = self.0.entry(reason).or_default();
-        if texts.len() < NOTICES_PER_REASON {
-            texts.insert(text.into());
-        }
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = (&'static str, String)> {
-        self.0.iter().map(|(reason, texts)| (*reason, Vec::from_iter(texts.iter().map(String::as_str)).join(" ")))
-    }
 }
 
 impl Wanted {
@@ -117,6 +110,14 @@ pub fn wanted(inputs: &Inputs<'_>) -> Wanted {
     let Inputs { service, ground, settings, .. } = inputs;
     let (name, mut notices, mut relays) = (service.key().to_string(), Notices::default(), Vec::new());
     let vips = vips(inputs, &mut notices);
+    let (source_ranges, is_guarded) = match source_ranges(inputs, &vips) {
+        Ok(cidrs) => (cidrs, true),
+        Err(why) => {
+            let effect = "so the Service gets no new floating IP, and one that it has is open to all";
+            notices.add(NOT_HONOURED, format!("loadBalancerSourceRanges cannot be applied, {effect}: {why}."));
+            (BTreeSet::new(), false)
+        }
+    };
     let mut listeners = Vec::new();
     for port in &service.spec.ports {
         if port.protocol == Protocol::Sctp && !ground.provider.has_sctp {
@@ -127,20 +128,13 @@ pub fn wanted(inputs: &Inputs<'_>) -> Wanted {
             name: format!("{name}:{}:{}", port.protocol, port.port),
             protocol: port.protocol,
             port: port.port,
+            allowed_cidrs: allowed_cidrs(inputs, port, &source_ranges),
             members: vips.iter().flat_map(|vip| members(inputs, port, vip, &mut relays, &mut notices)).collect(),
         });
     }
-    let (allowed_cidrs, is_guarded) = match allowed_cidrs(inputs, &vips) {
-        Ok(cidrs) => (cidrs, true),
-        Err(why) => {
-            let effect = "so the Service gets no new floating IP, and one that it has is open to all";
-            notices.add(NOT_HONOURED, format!("loadBalancerSourceRanges cannot be applied, {effect}: {why}."));
-            (BTreeSet::new(), false)
-        }
-    };
     note_what_is_ignored(inputs, &mut notices);
     Wanted {
-        project: inputs.network.project.clone(),
+        project: inputs.project.cloned(),
         tags: inputs.tags.to_vec(),
         provider: ground.provider.clone(),
         persistence: persistence(inputs, &mut notices),
@@ -149,7 +143,7 @@ pub fn wanted(inputs: &Inputs<'_>) -> Wanted {
         floating_ip: if is_guarded { floating_ip(inputs, &vips, &mut notices) } else { Wish::Keep },
         name,
         vips,
-        allowed_cidrs,
+        source_ranges,
         listeners,
         relays,
         notices,
@@ -177,8 +171,17 @@ fn is_ours_to_publish(Inputs { service, settings, .. }: &Inputs<'_>) -> bool {
     service.spec.r#type == "LoadBalancer" && class.map_or(!settings.balancers.require_class, |it| it == OUR_CLASS)
 }
 
-fn allowed_cidrs(inputs: &Inputs<'_>, vips: &[Vip]) -> Result<BTreeSet<IpNet>, String> {
-    let Inputs { service, ground, network, .. } = inputs;
+fn allowed_cidrs(inputs: &Inputs<'_>, port: &ServicePort, source_ranges: &BTreeSet<IpNet>) -> BTreeSet<IpNet> {
+    match inputs.guards.get(&(port.protocol, port.port)).filter(|_| !inputs.ground.provider.is_ovn()) {
+        None => source_ranges.clone(),
+        Some(guard) if source_ranges.is_empty() => guard.clone(),
+        // Both hold the cluster IP, so this is never empty.
+        Some(guard) => intersect(guard, source_ranges),
+    }
+}
+
+fn source_ranges(inputs: &Inputs<'_>, vips: &[Vip]) -> Result<BTreeSet<IpNet>, String> {
+    let Inputs { service, ground, pod_ranges, .. } = inputs;
     let mut texts: Vec<_> = service.spec.load_balancer_source_ranges.iter().map(String::as_str).collect();
     if texts.is_empty() {
         texts.extend(service.annotation(SOURCE_RANGES_ANNOTATION).into_iter().flat_map(|list| list.split(',')));
@@ -193,7 +196,7 @@ fn allowed_cidrs(inputs: &Inputs<'_>, vips: &[Vip]) -> Result<BTreeSet<IpNet>, S
         return Err("the OVN provider has no allowed_cidrs. Remove the field, or use Amphora".into());
     }
     // The ranges are about the outside. The same listeners serve the cluster IP, which must stay open to the cluster.
-    let inside = network.subnets.iter().map(|subnet| subnet.cidr).chain(ground.subnets.iter().map(|(_, cidr)| *cidr));
+    let inside = pod_ranges.iter().copied().chain(ground.subnets.iter().map(|(_, cidr)| *cidr));
     let has_vip = |range: &IpNet| vips.iter().any(|vip| vip.ip_address.is_ipv4() == range.addr().is_ipv4());
     Ok(ranges.into_iter().chain(inside).filter(has_vip).map(|range| range.trunc()).collect())
 }

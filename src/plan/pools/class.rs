@@ -4,7 +4,7 @@ use kube::api::ObjectMeta;
 use serde_json::json;
 
 use crate::config::{Cloud, Pods};
-use crate::model::digest;
+use crate::model::{Id, digest};
 use crate::model::kuryr_node::KuryrNode;
 use crate::model::kuryr_port::{NODE_LABEL, node_label};
 use crate::model::pod_network::PodNetwork;
@@ -13,16 +13,8 @@ use crate::model::pool::{FINALIZER, KuryrPortPool, PoolSpec, PoolStatus};
 /// `None` until the node's daemon has reported, since nobody would plug the ports.
 pub fn pool_name(node: &KuryrNode, network: &PodNetwork) -> Option<String> {
     let (name, status) = (node.metadata.name.as_ref()?, &node.status.host);
-    let subnets: Vec<_> = network.subnets.iter().map(|subnet| &subnet.id).collect();
-    let class = json!([
-        name,
-        status.neutron_host,
-        status.backend,
-        network.project,
-        network.id,
-        subnets,
-        network.security_groups
-    ]);
+    let (project, id, subnets, groups) = identity(network);
+    let class = json!([name, status.neutron_host, status.backend, project, id, subnets, groups]);
     (!status.neutron_host.is_empty()).then(|| format!("{}-{}", node_label(name), digest(&class)))
 }
 
@@ -31,6 +23,15 @@ pub fn settings_digest(cloud: &Cloud, pods: &Pods) -> String {
     let login_scope = format!("{:?}", cloud.scope);
     let placement = json!([pods.project.value, pods.subnets.value, pods.security_groups.value, pods.mtu_limit.value]);
     digest(&json!([cloud.auth_url.value, cloud.region.value, login_scope, placement]))
+}
+
+/// Whether a port that was made for one class will do for the other. Names, routes and the MTU may differ.
+pub fn is_same_class(one: &PodNetwork, other: &PodNetwork) -> bool {
+    identity(one) == identity(other)
+}
+
+fn identity(class: &PodNetwork) -> (&Option<Id>, &Id, Vec<&Id>, &[Id]) {
+    (&class.project, &class.id, class.subnets.iter().map(|subnet| &subnet.id).collect(), &class.security_groups)
 }
 
 pub fn empty_pool(name: &str, node: &KuryrNode, network: &PodNetwork, settings: &str) -> KuryrPortPool {

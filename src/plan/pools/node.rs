@@ -44,7 +44,10 @@ pub fn task(listed: Option<&PoolPort>, slot: Option<&Slot>, veth: Veth) -> Optio
 pub fn admits(listed: Option<&PoolPort>, slot: Option<&Slot>, claim: &Claim, pod_uid: &str) -> bool {
     match slot {
         Some(Slot { state: SlotState::Held(holder), .. }) => holder == pod_uid,
-        Some(Slot { state: SlotState::Parked, generation, .. }) => *generation == claim.generation,
+        // A policy may have overtaken the pod, and then the port is more open than it should be.
+        Some(Slot { state: SlotState::Parked, generation, .. }) => {
+            *generation == claim.generation && listed.is_none_or(|listed| !listed.retire)
+        }
         Some(Slot { state: SlotState::Spent, .. }) => false,
         // The node has rebooted, and nobody holds anything.
         None => listed.is_none_or(|listed| listed.generation == claim.generation && !listed.retire),

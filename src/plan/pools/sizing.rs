@@ -2,8 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use ipnet::IpNet;
+
 use crate::config::Pools;
 use crate::model::neutron::Room;
+use crate::model::pod_network::PodNetwork;
 use crate::model::pool::Request;
 
 /// Twice what kubelet runs by default. Each idle port is a link, an address and a few flows on every node.
@@ -16,6 +19,39 @@ pub struct Size {
     pub wanted: usize,
     /// It never grows past this, and shrinks to it.
     pub most: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// It serves the pods that no policy or namespace singles out. A node has one such pool at most.
+    Default,
+    /// A node may have as many of these as it has pods, so each holds little.
+    Special { has_pods: bool },
+}
+
+impl Role {
+    /// The idle ports that it has when nothing happens.
+    pub fn least(self, settings: &Pools) -> usize {
+        match self {
+            Self::Default => settings.min,
+            Self::Special { has_pods } => settings.min.min(has_pods.into()),
+        }
+    }
+
+    /// What it may have beyond those that it wants. A refill overshoots by up to a batch.
+    pub fn slack(self, settings: &Pools) -> usize {
+        if self == Self::Default { settings.batch } else { 0 }
+    }
+
+    /// Its part of the node's share. The default pool has half, and the `special` ones divide the rest.
+    pub fn part_of(self, share: usize, special: usize, has_default: bool) -> usize {
+        let theirs = if has_default { share / 2 } else { share };
+        match self {
+            Self::Default if special == 0 => share,
+            Self::Default => share - theirs,
+            Self::Special { .. } => theirs / special.max(1),
+        }
+    }
 }
 
 /// How the number of a pool's pods has moved.
@@ -47,17 +83,16 @@ impl Demand {
 }
 
 /// `share` is this pool's part of the addresses and quota that are left. `request` has not expired.
-pub fn size(settings: &Pools, demand: &Demand, request: Option<&Request>, share: usize, now: Instant) -> Size {
+pub fn size(settings: &Pools, role: Role, demand: &Demand, request: Option<&Request>, share: usize, now: Instant) -> Size {
     let drained = request.is_some_and(|request| request.drain);
     let limit = if drained { 0 } else { settings.max.unwrap_or(usize::MAX).min(share).min(MOST_IDLE_PER_NODE) };
     let requested = request.map_or(0, |request| request.total.saturating_sub(demand.pods));
     // As many again as came lately, so that a pool stays ahead of a rollout.
     let expected = demand.recent_growth().min(2 * settings.batch);
-    let wanted = settings.min.max(expected).max(requested).min(limit);
+    let wanted = role.least(settings).max(expected).max(requested).min(limit);
     let most = match now - demand.changed >= settings.idle_time {
         true if wanted == 0 => 0,
-        // A refill overshoots by up to a batch, and that must not count as surplus.
-        true => limit.min(wanted + settings.batch),
+        true => limit.min(wanted + role.slack(settings)),
         false => limit,
     };
     Size { wanted, most }
@@ -69,6 +104,12 @@ pub fn size(settings: &Pools, demand: &Demand, request: Option<&Request>, share:
 pub fn capacity(rooms: &[Room], pooled_now: usize, reserve: usize) -> Option<usize> {
     let holds = |room: &Room| room.free.saturating_add(pooled_now).saturating_sub(reserve.min(room.total.div_ceil(10)));
     rooms.iter().map(holds).min()
+}
+
+/// The addresses of a namespace's own network, which nothing else is expected to use. Neutron keeps three.
+pub fn room_in(network: &PodNetwork) -> Vec<Room> {
+    let size = |cidr: IpNet| 1usize.checked_shl((cidr.max_prefix_len() - cidr.prefix_len()).into()).unwrap_or(usize::MAX);
+    network.subnets.iter().map(|subnet| size(subnet.cidr).saturating_sub(3)).map(|total| Room { total, free: total }).collect()
 }
 
 /// Pods come first, and the nodes share what they leave equally.
@@ -96,7 +137,7 @@ mod tests {
         let mut demand = Demand::new(0, start);
         let mut size_at = |seconds, pods| {
             demand.observe(pods, after(seconds, start));
-            size(&pool_settings(), &demand, None, 100, after(seconds, start))
+            size(&pool_settings(), Role::Default, &demand, None, 100, after(seconds, start))
         };
         assert_eq!(size_at(0, 0), Size { wanted: 5, most: 100 });
         assert_eq!(size_at(10, 12), Size { wanted: 12, most: 100 });
@@ -106,11 +147,20 @@ mod tests {
     }
 
     #[test]
+    fn a_special_pool_keeps_one_port_while_it_has_pods_and_all_stay_within_the_nodes_share() {
+        let start = Instant::now();
+        let at_rest = |has_pods| size(&pool_settings(), Role::Special { has_pods }, &Demand::new(3, start), None, 100, after(300, start));
+        assert_eq!([at_rest(true), at_rest(false)], [Size { wanted: 1, most: 1 }, Size::default()]);
+        let parts = |special, has_default| [Role::Default, Role::Special { has_pods: true }].map(|role| role.part_of(41, special, has_default));
+        assert_eq!([parts(0, true)[0], parts(4, true)[0], parts(4, true)[1], parts(4, false)[1]], [41, 21, 5, 10]);
+    }
+
+    #[test]
     fn a_request_counts_the_ports_in_use_and_obeys_the_limits() {
         let now = Instant::now();
         let fill = Request { until: jiff::Timestamp::MAX, total: 60, drain: false };
         let wanted = |settings: &Pools, request: &Request, share| {
-            size(settings, &Demand::new(20, now), Some(request), share, now).wanted
+            size(settings, Role::Default, &Demand::new(20, now), Some(request), share, now).wanted
         };
         assert_eq!(wanted(&pool_settings(), &fill, 100), 40);
         assert_eq!(wanted(&pool_settings(), &fill, 3), 3);

@@ -1,26 +1,13 @@
 //! The controller's side: the nodes' Neutron ports and their security group.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
 
 use ipnet::IpNet;
 
 use crate::model::kuryr_balancer::Relay;
 use crate::model::kuryr_node::{Uplink, UplinkSubnet};
-use crate::model::neutron::{GroupRule, Port, Rule};
+use crate::model::neutron::{Direction, Family, GroupRule, Port, Rule};
 use crate::model::pod_network::{Binding, PodNetwork, PodSubnet};
-
-fn rule(direction: &str, family_of: IpAddr) -> Rule {
-    Rule {
-        direction: direction.into(),
-        ethertype: if family_of.is_ipv4() { "IPv4" } else { "IPv6" }.into(),
-        protocol: None,
-        port_range_min: None,
-        port_range_max: None,
-        remote_ip_prefix: None,
-        remote_group_id: None,
-    }
-}
 
 /// A node may be a hypervisor, so only ping and what Services publish get in. kube-proxy must get every call to a
 /// cluster IP, and a rule cannot name a destination: there the node's own firewall keeps the rest out.
@@ -29,15 +16,15 @@ pub fn rules<'a>(
     relays: impl Iterator<Item = &'a Relay>,
     has_kube_proxy: bool,
 ) -> BTreeSet<Rule> {
-    let mut rules = BTreeSet::from([IpAddr::from([0; 4]), IpAddr::from([0; 16])].map(|any| rule("egress", any)));
+    let mut rules = BTreeSet::from(Family::BOTH.map(|family| Rule::any(Direction::Egress, family)));
     for cidr in network.subnets.iter().map(|subnet| subnet.cidr) {
-        let (ingress, ping) = (rule("ingress", cidr.addr()), if cidr.addr().is_ipv4() { "icmp" } else { "ipv6-icmp" });
+        let (ingress, ping) = (Rule::any(Direction::Ingress, Family::of(cidr.addr())), if cidr.addr().is_ipv4() { "icmp" } else { "ipv6-icmp" });
         rules.insert(Rule { protocol: Some(ping.into()), ..ingress.clone() });
-        rules.extend(has_kube_proxy.then(|| Rule { remote_ip_prefix: Some(cidr.to_string()), ..ingress }));
+        rules.extend(has_kube_proxy.then(|| Rule { remote_ip_prefix: Some(cidr), ..ingress }));
     }
     rules.extend(relays.map(|Relay { protocol, member, .. }| {
         let (protocol, port) = (Some(protocol.lower_case()), Some(member.port()));
-        Rule { protocol, port_range_min: port, port_range_max: port, ..rule("ingress", member.ip()) }
+        Rule { protocol, port_range_min: port, port_range_max: port, ..Rule::any(Direction::Ingress, Family::of(member.ip())) }
     }));
     rules
 }
@@ -65,6 +52,7 @@ pub fn uplink(
     port: &Port,
     binding: Binding,
     service_ranges: &[IpNet],
+    namespace_ranges: &[IpNet],
     kube_proxy: bool,
 ) -> Option<Uplink> {
     Some(Uplink {
@@ -74,18 +62,17 @@ pub fn uplink(
         mtu: network.mtu,
         subnets: subnets(network, port)?,
         service_ranges: service_ranges.to_vec(),
+        namespace_ranges: namespace_ranges.to_vec(),
         kube_proxy,
     })
 }
 
-/// A pod subnet from which the pods' groups admit nothing. kubelet's probes come from there.
-pub fn subnet_shut_out(network: &PodNetwork, pod_rules: &[GroupRule]) -> Option<IpNet> {
-    let admits = |cidr: &IpNet, Rule { direction, ethertype, remote_ip_prefix, remote_group_id, .. }: &Rule| {
-        let covers = |prefix: &String| prefix.parse::<IpNet>().is_ok_and(|prefix| prefix.contains(cidr));
-        let ingress = rule("ingress", cidr.addr());
-        (direction, ethertype) == (&ingress.direction, &ingress.ethertype)
-            && remote_group_id.is_none()
-            && remote_ip_prefix.as_ref().is_none_or(covers)
+/// One of the pods' ranges from which the pods' groups admit nothing.
+pub fn range_shut_out(ranges: &[IpNet], pod_rules: &[GroupRule]) -> Option<IpNet> {
+    let admits = |range: &IpNet, rule: &Rule| {
+        (rule.direction, rule.ethertype) == (Direction::Ingress, Family::of(range.addr()))
+            && rule.remote_group_id.is_none()
+            && rule.remote_ip_prefix.is_none_or(|prefix| prefix.contains(range))
     };
-    network.subnets.iter().map(|subnet| subnet.cidr).find(|cidr| !pod_rules.iter().any(|it| admits(cidr, &it.rule)))
+    ranges.iter().copied().find(|range| !pod_rules.iter().any(|it| admits(range, &it.rule)))
 }

@@ -6,15 +6,15 @@ use crate::model::kuryr_node::{Uplink, UplinkSubnet};
 use crate::model::vif::Route;
 use crate::plan::wiring::everything;
 
-fn service_routes(uplink: &Uplink, hop: impl Fn(&UplinkSubnet) -> Option<std::net::IpAddr>) -> Vec<Route> {
+fn routes_to(ranges: &[IpNet], uplink: &Uplink, hop: impl Fn(&UplinkSubnet) -> Option<std::net::IpAddr>) -> Vec<Route> {
     let route =
         |range: &IpNet| Some(Route { destination: range.trunc(), gateway: hop(uplink.subnet_for(range.addr())?) });
-    uplink.service_ranges.iter().filter_map(route).collect()
+    ranges.iter().filter_map(route).collect()
 }
 
 /// The kernel adds those to the pod subnets itself.
 pub fn of_node(uplink: &Uplink) -> Vec<Route> {
-    service_routes(uplink, |subnet| subnet.gateway)
+    routes_to(&[&uplink.service_ranges[..], &uplink.namespace_ranges].concat(), uplink, |subnet| subnet.gateway)
 }
 
 pub fn of_replies(uplink: &Uplink) -> Vec<Route> {
@@ -26,7 +26,7 @@ pub fn of_replies(uplink: &Uplink) -> Vec<Route> {
 }
 
 pub fn of_pods(uplink: Option<&Uplink>) -> Vec<Route> {
-    uplink.filter(|it| it.kube_proxy).map(|it| service_routes(it, |subnet| Some(subnet.address))).unwrap_or_default()
+    uplink.filter(|it| it.kube_proxy).map(|it| routes_to(&it.service_ranges, it, |subnet| Some(subnet.address))).unwrap_or_default()
 }
 
 /// One of our ranges, and the route of the node's that it would take traffic from or lose traffic to. A wider route

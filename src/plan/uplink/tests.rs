@@ -3,6 +3,7 @@ use serde_json::json;
 use super::{firewall, port, routes};
 use crate::model::kuryr_balancer::BalancerSpec;
 use crate::model::kuryr_node::{KuryrNode, Uplink};
+use crate::model::neutron::{Direction, Family};
 use crate::model::vif::Route;
 use crate::testing::{self, STORED_NODE, from};
 
@@ -44,7 +45,7 @@ fn beside_kube_proxy_only_relays_remain() {
 fn the_nodes_group_admits_ping_and_what_is_published() {
     let admitted = |has_kube_proxy| {
         let rules = port::rules(&testing::network(), published("10.96.0.7").relays.iter(), has_kube_proxy).into_iter();
-        let ingress = rules.filter(|rule| rule.direction == "ingress" && rule.ethertype == "IPv4");
+        let ingress = rules.filter(|rule| (rule.direction, rule.ethertype) == (Direction::Ingress, Family::IPv4));
         json!(Vec::from_iter(ingress.map(|rule| (rule.protocol, rule.port_range_min, rule.remote_ip_prefix))))
     };
     assert_eq!(admitted(false), json!([["icmp", null, null], ["tcp", 8080, null]]));
@@ -68,6 +69,12 @@ fn pods_call_their_node_only_for_kube_proxy() {
     assert_eq!(routes::of_pods(Some(&uplink())), []);
     let first = routes::of_pods(Some(&Uplink { kube_proxy: true, ..uplink() })).remove(0);
     assert_eq!(json!([first.destination, first.gateway]), json!(["10.96.0.0/17", "10.244.0.11"]));
+}
+
+#[test]
+fn the_node_reaches_services_and_the_namespaces_subnets_through_the_router() {
+    let routes = routes::of_node(&uplink()).into_iter().filter(|route| route.gateway == "10.244.0.1".parse().ok());
+    assert_eq!(json!(Vec::from_iter(routes.map(|route| route.destination))), json!(["10.96.0.0/17", "10.128.0.0/14"]));
 }
 
 #[test]

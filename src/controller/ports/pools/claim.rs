@@ -1,5 +1,6 @@
 //! A pod's side of a pool: taking a port, and giving it back.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use kube::Resource;
@@ -13,8 +14,10 @@ use crate::model::ObjectKey;
 use crate::model::kuryr_port::KuryrPort;
 use crate::model::mark::Owner;
 use crate::model::pod::Pod;
+use crate::model::pod_network::PodNetwork;
 use crate::model::pool::{Claim, KuryrPortPool};
 use crate::plan::pod_network::port_name;
+use crate::plan::pools::class::is_same_class;
 use crate::plan::pools::ledger::{give_back, is_void, port_under};
 use crate::runtime::lock;
 
@@ -23,12 +26,20 @@ const NAMING_PATIENCE: Duration = Duration::from_secs(5);
 
 impl Ports<'_> {
     /// `None` if the pod's port must be made on demand.
-    pub(in crate::controller::ports) fn pool_for(&self, pod: &Pod) -> Option<PoolKey> {
-        let key = self.current_pool(&pod.spec.node_name)?;
-        match self.context.pools.get(&key.object()) {
-            pool if pod.has_network() => pool.and_then(|pool| port_under(&pool, pod).map(|_| key)),
-            pool => pool.is_none_or(|pool| !pool.is_terminating()).then_some(key),
-        }
+    pub(in crate::controller::ports) fn pool_for(&self, pod: &Pod, class: &PodNetwork) -> Option<PoolKey> {
+        let key = self.pool_of(&pod.spec.node_name, class).filter(|_| !pod.has_network())?;
+        // A name is only a short digest of its class, and a tenant's labels choose the class.
+        let is_fit = |pool: Arc<KuryrPortPool>| {
+            !pool.is_terminating() && pool.spec.network.as_ref().is_none_or(|own| is_same_class(own, class))
+        };
+        self.context.pools.get(&key.object()).is_none_or(is_fit).then_some(key)
+    }
+
+    /// The pool and class of the port that a running pod is on, for when its record has been removed by force.
+    pub(in crate::controller::ports) fn pool_under(&self, pod: &Pod) -> Option<(PoolKey, PodNetwork)> {
+        let pools = if pod.has_network() { self.context.pools.in_group(&pod.spec.node_name) } else { Vec::new() };
+        let pool = pools.iter().find(|pool| port_under(pool, pod).is_some())?;
+        Some((PoolKey::of(pool), pool.spec.network.clone()?))
     }
 
     /// Ends the pod's wait or reservation in any pool but `staying_in`.
@@ -46,6 +57,7 @@ impl Ports<'_> {
     pub(in crate::controller::ports) async fn claim(
         &self,
         key: &PoolKey,
+        class: &PodNetwork,
         pod: &Pod,
         record: Option<&KuryrPort>,
     ) -> Result<(), Trouble> {
@@ -55,13 +67,15 @@ impl Ports<'_> {
         let Some((pool, Claim { port, generation })) =
             pool.and_then(|pool| self.reserve(key, &pool, pod).map(|claim| (pool, claim)))
         else {
-            self.wait_in_line(key, pod);
+            self.wait_in_line(key, class, pod);
             return Ok(());
         };
         let Some(listed) = pool.spec.ports.get(&port) else { return Ok(()) };
-        let vif = self.context.topology.pod_network().vif(&port, &listed.binding, true);
+        let vif = class.vif(&port, &listed.binding, true);
         let mut wanted = record.cloned().unwrap_or_else(|| KuryrPort::for_pod(pod));
         wanted.set_pooled_vif(vif, &key.name, generation);
+        // A port that is retiring under a running pod has been given other groups.
+        wanted.status.security_groups = (!listed.retire).then(|| class.security_groups.clone());
         match record {
             Some(record) => self.write_primary(record, &wanted).await?,
             None => self.context.records.catch_up_with(&self.context.cluster.create(&wanted).await?).await,
@@ -88,9 +102,11 @@ impl Ports<'_> {
         Some(claim)
     }
 
-    fn wait_in_line(&self, key: &PoolKey, pod: &Pod) {
+    fn wait_in_line(&self, key: &PoolKey, class: &PodNetwork, pod: &Pod) {
         let (is_new, trouble) =
-            self.pools.remember(key, |memory| (memory.waiting.insert(pod.key()), memory.trouble.clone()));
+            self.pools.remember(key, |memory| {
+ memory.class = Some(class.clone());
+ (memory.waiting.insert(pod.key()), memory.trouble.clone()) });
         if is_new {
             debug!("Pod {} waits for pool {key}", pod.key());
             self.pools.queue.push(key.clone());

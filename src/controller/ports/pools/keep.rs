@@ -10,12 +10,13 @@ use tracing::{debug, info};
 use super::{Memory, PoolKey};
 use crate::controller::ports::{Outcome, Ports, Trouble};
 use crate::model::kuryr_node::Node;
+use crate::model::pod_network::PodNetwork;
 use crate::model::pool::{FINALIZER, KuryrPortPool};
 use crate::model::{Id, ObjectKey};
 use crate::plan::activation::patience;
 use crate::plan::pools::class::empty_pool;
 use crate::plan::pools::ledger::{Ledger, Standing};
-use crate::plan::pools::sizing::{Demand, Size, size};
+use crate::plan::pools::sizing::{Demand, Role, Size, size};
 use crate::plan::pools::upkeep::{Situation, Upkeep, upkeep};
 use crate::runtime::lock;
 
@@ -57,15 +58,14 @@ impl Ports<'_> {
     }
 
     async fn pool_pass(&self, key: &PoolKey) -> Result<Outcome, Trouble> {
-        let is_current = self.current_pool(&key.node).as_ref() == Some(key);
-        let pool = self.context.pools.get(&key.object());
-        let is_serving = pool.as_ref().map_or(is_current, |pool| self.is_serving(pool));
-        if !is_serving {
-            self.wake_waiting_pods(key);
-        }
-        let Some(pool) = pool else { return self.found_or_forget(key, is_current).await.map(|()| Outcome::Done) };
-        if is_serving {
-            self.store_network(&pool).await?;
+        let Some(pool) = self.context.pools.get(&key.object()) else {
+            return self.found_or_forget(key).await.map(|()| Outcome::Done);
+        };
+        let (class, is_default) = (self.class_served(&pool), self.default_pool(&key.node).as_ref() == Some(key));
+        let is_serving = class.is_some();
+        match &class {
+            Some(class) => self.store_network(&pool, class, is_default).await?,
+            None => self.wake_waiting_pods(key),
         }
         // The daemon replaces a KuryrNode that somebody deleted. Only the Node's own absence is consent.
         let node = ObjectKey::cluster_wide(&key.node);
@@ -73,7 +73,9 @@ impl Ports<'_> {
             self.context.nodes.get(&node).is_none() && self.context.cluster.get::<Node>(&node).await?.is_none();
 
         let ledger = self.ledger(&pool);
-        let situation = Situation { node_is_gone, ..self.assess(key, &ledger, is_serving) };
+        let has_pods = ledger.with(Standing::InUse).any(|(_, port)| !port.retire);
+        let role = if is_default { Role::Default } else { Role::Special { has_pods } };
+        let situation = Situation { node_is_gone, ..self.assess(key, &ledger, role, is_serving) };
         let plan = upkeep(&ledger, &situation);
         self.pools.remember(key, |memory| {
             memory.deferred_since = plan.deferred.then(|| memory.deferred_since.unwrap_or_else(Instant::now));
@@ -93,8 +95,10 @@ impl Ports<'_> {
         {
             return Ok(Outcome::AgainIn(rest));
         }
-        let awaits_neutron = self.supply(key, &ledger, &plan).await?;
-        if !is_serving && pool.spec.ports.is_empty() {
+        let awaits_neutron = self.supply(key, &ledger, &plan).await;
+        let awaits_neutron = awaits_neutron.inspect_err(|trouble| class.iter().for_each(|it| self.doubt_class(it, trouble)))?;
+        let is_unwanted = !is_default && situation.size.most == 0 && self.pools.remember(key, |memory| memory.waiting.is_empty());
+        if (!is_serving || is_unwanted) && pool.spec.ports.is_empty() && plan.create == 0 {
             self.context.cluster.let_go(&*pool, FINALIZER).await?;
             self.context.pools.catch_up_with_deletion(&pool).await;
             info!("Pool {key} is gone");
@@ -108,11 +112,9 @@ impl Ports<'_> {
                 memory.trouble = None;
             }
         });
-        let settings = &self.context.settings.pools;
-        let idle = ledger.count(Standing::Ready) + ledger.count(Standing::Unchecked);
-        let may_shrink = situation.size.wanted > settings.min
-            || idle > situation.size.wanted + settings.batch
-            || (idle > 0 && settings.min == 0);
+        let (settings, Size { wanted, .. }) = (&self.context.settings.pools, situation.size);
+        let (least, idle) = (role.least(settings), ledger.count(Standing::Ready) + ledger.count(Standing::Unchecked));
+        let may_shrink = wanted > least || idle > wanted + role.slack(settings) || (least == 0 && (idle > 0 || !is_default));
         Ok(match () {
             () if awaits_neutron || plan.deferred => Outcome::AgainIn(SOON),
             () if is_unsettled
@@ -127,36 +129,47 @@ impl Ports<'_> {
         })
     }
 
-    async fn found_or_forget(&self, key: &PoolKey, is_current: bool) -> Result<(), Trouble> {
-        let context = self.context;
-        match context.nodes.get(&ObjectKey::cluster_wide(&key.node)).filter(|_| is_current) {
-            Some(node) => {
-                let pool = empty_pool(&key.name, &node, &context.topology.pod_network(), &context.topology.settings);
+    async fn found_or_forget(&self, key: &PoolKey) -> Result<(), Trouble> {
+        let (context, site) = (self.context, self.context.topology.site());
+        let asked = self.pools.remember(key, |memory| memory.class.clone().filter(|_| !memory.waiting.is_empty()));
+        let default = site.default_class().and_then(|class| self.served_by(key, class));
+        let settings = self.settings_digest(default.is_some());
+        let class = default.or_else(|| self.served_by(key, &asked?));
+        match class.zip(context.nodes.get(&ObjectKey::cluster_wide(&key.node))) {
+            Some((class, node)) => {
+                let pool = empty_pool(&key.name, &node, &class, settings);
                 context.pools.catch_up_with(&context.cluster.create(&pool).await?).await;
                 info!("Node {} has the pool {key}", key.node);
             }
             None => {
-                self.account(key, None);
+                self.wake_waiting_pods(key);
+                self.close_account(key);
+                // Its pods ask again, and must then count as new.
                 lock(&self.pools.memory).remove(key);
             }
         }
         Ok(())
     }
 
+    /// Only the default pool's network is what `kuryr.conf` leads to.
+    fn settings_digest(&self, is_default: bool) -> &str {
+        if is_default { &self.context.topology.settings } else { "" }
+    }
+
     /// Keeps the pool's copy of the network current, for a controller that starts while Neutron is down.
-    async fn store_network(&self, pool: &KuryrPortPool) -> Result<(), Trouble> {
-        let (network, settings) = (self.context.topology.pod_network(), &self.context.topology.settings);
-        if pool.spec.network.as_ref() != Some(&network) || pool.spec.settings != *settings {
-            let changes = json!({"spec": {"network": *network, "settings": settings}});
+    async fn store_network(&self, pool: &KuryrPortPool, class: &PodNetwork, is_default: bool) -> Result<(), Trouble> {
+        let settings = self.settings_digest(is_default);
+        if pool.spec.network.as_ref() != Some(class) || pool.spec.settings != settings {
+            let changes = json!({"spec": {"network": class, "settings": settings}});
             self.context.pools.catch_up_with(&self.context.cluster.update(pool, changes).await?).await;
         }
         Ok(())
     }
 
-    fn assess(&self, key: &PoolKey, ledger: &Ledger<'_>, is_serving: bool) -> Situation {
+    fn assess(&self, key: &PoolKey, ledger: &Ledger<'_>, role: Role, is_serving: bool) -> Situation {
         let (settings, now) = (&self.context.settings.pools, Instant::now());
         let waiting = self.pools.remember(key, |memory| if is_serving { memory.waiting.len() } else { 0 });
-        let (share, others_wait) = self.account(key, Some((ledger.count(Standing::InUse), waiting)));
+        let (share, others_wait) = self.account(ledger.pool, role, (ledger.count(Standing::InUse), waiting));
         let request = ledger.pool.spec.request.as_ref().filter(|request| request.until > jiff::Timestamp::now());
         let is_starting = |record: &ObjectKey| self.context.pods.get(record).is_some_and(|pod| !pod.has_network());
         self.pools.remember(key, |memory| {
@@ -165,16 +178,17 @@ impl Ports<'_> {
             demand.observe(pods, now);
             let size = match share {
                 _ if !is_serving => Size::default(),
-                Some(share) => size(settings, demand, request, share, now),
+                Some(share) => size(settings, role, demand, request, share, now),
                 // Until Neutron has said how much room there is, the pool stays as it is.
-                None => Size { wanted: 0, ..size(settings, demand, request, usize::MAX, now) },
+                None => Size { wanted: 0, ..size(settings, role, demand, request, usize::MAX, now) },
             };
             memory.wanted = (share.is_some() || !is_serving).then_some(size.wanted);
             let may_defer = memory.deferred_since.is_none_or(|since| now - since < LONGEST_DEFERRAL);
             let records = if may_defer { self.context.records.in_group(&key.node) } else { Vec::new() };
             let (starting, others_wait) =
                 (records.iter().filter(|it| is_starting(&it.key())).count(), others_wait && may_defer);
-            let batch = memory.small_batch.unwrap_or(settings.batch);
+            let modest = if role == Role::Default { usize::MAX } else { size.wanted.max(waiting).max(1) };
+            let batch = memory.small_batch.unwrap_or(settings.batch).min(modest);
             Situation {
                 size,
                 batch,

@@ -20,6 +20,7 @@ use self::room::Rations;
 use super::{Ports, Trouble};
 use crate::controller::queue::Queue;
 use crate::model::kuryr_balancer::KuryrLoadBalancer;
+use crate::model::pod_network::PodNetwork;
 use crate::model::pool::{Claim, KuryrPortPool, Summary, Swap};
 use crate::model::{Id, ObjectKey};
 use crate::plan::balancers::ownership::Holds;
@@ -30,6 +31,8 @@ use crate::runtime::{Backoff, lock};
 
 /// The counts are for people, and one write can cover a whole burst.
 const SUMMARY_PAUSE: Duration = Duration::from_secs(1);
+/// Policies and namespaces go in crowds, and each has every pool looked at.
+const REVIEW_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct PoolKey {
@@ -72,6 +75,8 @@ pub struct Pools {
 #[derive(Default)]
 struct Memory {
     waiting: BTreeSet<ObjectKey>,
+    /// That of the waiting pods, from which the pool is founded.
+    class: Option<PodNetwork>,
     /// Picked for pods whose records the watch has not shown yet.
     reserved: HashMap<ObjectKey, Claim>,
     deferred_since: Option<Instant>,
@@ -108,15 +113,28 @@ impl Pools {
 }
 
 impl Ports<'_> {
-    /// The pool that pods on this node take their ports from, whether or not it exists yet.
-    fn current_pool(&self, node: &str) -> Option<PoolKey> {
+    /// The pool of this class on this node, whether or not it exists yet.
+    fn pool_of(&self, node: &str, class: &PodNetwork) -> Option<PoolKey> {
         let report =
             self.context.nodes.get(&ObjectKey::cluster_wide(node)).filter(|_| self.context.settings.pools.enabled)?;
-        Some(PoolKey { name: pool_name(&report, &self.context.topology.pod_network())?, node: node.into() })
+        Some(PoolKey { name: pool_name(&report, class)?, node: node.into() })
     }
 
-    fn is_serving(&self, pool: &KuryrPortPool) -> bool {
-        !pool.is_terminating() && self.current_pool(&pool.spec.node_name) == Some(PoolKey::of(pool))
+    /// The only one that exists before a pod asks for it.
+    fn default_pool(&self, node: &str) -> Option<PoolKey> {
+        self.pool_of(node, self.context.topology.site().default_class()?)
+    }
+
+    /// The class as it is now, if a new pod could take a port of it from this pool.
+    fn served_by(&self, key: &PoolKey, class: &PodNetwork) -> Option<PodNetwork> {
+        self.current_form_of(class).filter(|current| self.pool_of(&key.node, current).as_ref() == Some(key))
+    }
+
+    fn class_served(&self, pool: &KuryrPortPool) -> Option<PodNetwork> {
+        let key = PoolKey::of(pool);
+        let default = || self.context.topology.site().default_class().and_then(|class| self.served_by(&key, class));
+        let class = pool.spec.network.as_ref().map_or_else(default, |class| self.served_by(&key, class));
+        class.filter(|_| !pool.is_terminating())
     }
 
     fn ledger<'p>(&self, pool: &'p KuryrPortPool) -> Ledger<'p> {
@@ -143,7 +161,7 @@ impl Ports<'_> {
         }
     }
 
-    async fn swap(&self, pool: &KuryrPortPool, swaps: &[Swap]) -> Result<(), Trouble> {
+    pub(super) async fn swap(&self, pool: &KuryrPortPool, swaps: &[Swap]) -> Result<(), Trouble> {
         if !swaps.is_empty() {
             let written = self.context.cluster.edit(&pool.key(), pool.patch(swaps)).await?;
             self.context.pools.catch_up_with(&written).await;
@@ -167,7 +185,7 @@ impl Ports<'_> {
     /// Looks again at the pools that the node has, and at the one that it should have.
     pub(super) fn review_pools_of(&self, node: &str) {
         let existing = self.context.pools.in_group(node);
-        for key in existing.iter().map(|pool| PoolKey::of(pool)).chain(self.current_pool(node)) {
+        for key in existing.iter().map(|pool| PoolKey::of(pool)).chain(self.default_pool(node)) {
             self.pools.queue.push(key);
         }
     }
@@ -187,18 +205,19 @@ impl Ports<'_> {
 
     /// The work that belongs to no single pool.
     pub(super) async fn tend_pools(&self) -> Infallible {
-        let follow_topology = async {
+        let follow_classes = async {
             loop {
                 self.context
                     .nodes
                     .all()
                     .iter()
                     .for_each(|node| self.review_pools_of(&ObjectKey::of(&node.metadata).name));
-                self.context.topology.changed().await;
+                sleep(REVIEW_PAUSE).await;
+                self.context.classes_changed.notified().await;
             }
         };
         tokio::select! {
-            never = follow_topology => never,
+            never = follow_classes => never,
             never = self.keep_checking() => never,
             never = self.keep_measuring_room() => never,
             never = self.keep_summarizing() => never,
@@ -213,11 +232,11 @@ impl Ports<'_> {
             let due: HashSet<_> = lock(&self.pools.unsummarized).drain(..).collect();
             for key in due {
                 let Some(pool) = self.context.pools.get(&key.object()) else { continue };
-                let ledger = self.ledger(&pool);
+                let (ledger, is_ending) = (self.ledger(&pool), self.class_served(&pool).is_none());
                 let summary = self.pools.remember(&key, |memory| Summary {
                     ready: Some(ledger.count(Standing::Ready) + ledger.count(Standing::Unchecked)),
                     wanted: memory.wanted.or(pool.status.summary.wanted),
-                    ending: (!self.is_serving(&pool)).then_some(true),
+                    ending: is_ending.then_some(true),
                     in_use: Some(ledger.count(Standing::InUse)),
                     trouble: memory.trouble.as_ref().map(|(_, message)| message.clone()),
                 });

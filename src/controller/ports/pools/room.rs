@@ -9,8 +9,11 @@ use tracing::debug;
 
 use super::PoolKey;
 use crate::controller::ports::Ports;
+use crate::model::Id;
+use crate::model::pod_network::PodNetwork;
+use crate::model::pool::KuryrPortPool;
 use crate::openstack::Error;
-use crate::plan::pools::sizing::{capacity, share};
+use crate::plan::pools::sizing::{Role, capacity, room_in, share};
 use crate::runtime::lock;
 
 const MEASURE: Duration = Duration::from_secs(60);
@@ -18,9 +21,20 @@ const SOONEST_MEASURE: Duration = Duration::from_secs(3);
 /// A share above this is more than a pool ordinarily holds, so the pools need not all be told when it changes.
 const AMPLE: usize = 64;
 
+/// A project and a network that are not both the usual ones. They have limits of their own, which we do not measure.
+type Place = (Option<Id>, Id);
+
 #[derive(Default)]
 pub struct Rations {
     is_measured: bool,
+    /// Of the usual project and network. It counts every pool, and is shared by the nodes.
+    cluster: Ration,
+    /// Each is shared by its pools.
+    places: HashMap<Place, Ration>,
+}
+
+#[derive(Default)]
+struct Ration {
     capacity: Option<usize>,
     /// Each pool's pods: those with a port, and those that wait. The sums are kept, as every pass needs them.
     loads: HashMap<PoolKey, (usize, usize)>,
@@ -29,42 +43,94 @@ pub struct Rations {
     share: Option<usize>,
 }
 
+impl Ration {
+    fn note(&mut self, key: &PoolKey, load: Option<(usize, usize)>) {
+        let old = match load {
+            Some(load) => self.loads.insert(key.clone(), load),
+            None => self.loads.remove(key),
+        };
+        let (old, new) = (old.unwrap_or_default(), load.unwrap_or_default());
+        self.pods = self.pods + new.0 + new.1 - old.0 - old.1;
+        self.waiting = self.waiting + new.1 - old.1;
+    }
+
+    fn lower_to(&mut self, at_most: usize) {
+        self.capacity = Some(self.capacity.unwrap_or(usize::MAX).min(at_most));
+    }
+}
+
 impl Ports<'_> {
+    fn place_of(&self, class: &PodNetwork) -> Option<Place> {
+        let site = self.context.topology.site();
+        let is_usual = class.project == site.project && site.default_class().is_some();
+        (!is_usual).then(|| (class.project.clone(), class.id.clone()))
+    }
+
     /// Notes a pool's pods. Returns its share of idle ports, if known, and whether any pod waits for any pool.
-    pub(super) fn account(&self, key: &PoolKey, load: Option<(usize, usize)>) -> (Option<usize>, bool) {
-        self.ration(|rations| {
-            let old = match load {
-                Some(load) => rations.loads.insert(key.clone(), load),
-                None => rations.loads.remove(key),
-            };
-            let (old, new) = (old.unwrap_or_default(), load.unwrap_or_default());
-            rations.pods = rations.pods + new.0 + new.1 - old.0 - old.1;
-            rations.waiting = rations.waiting + new.1 - old.1;
-        })
-    }
-
-    fn ration(&self, change: impl FnOnce(&mut Rations)) -> (Option<usize>, bool) {
+    pub(super) fn account(&self, pool: &KuryrPortPool, role: Role, load: (usize, usize)) -> (Option<usize>, bool) {
+        let (key, has_default) = (PoolKey::of(pool), !self.context.settings.pods.per_namespace);
+        let special = self.context.pools.in_group(&key.node).len().saturating_sub(has_default.into());
         let mut rations = lock(&self.pools.rations);
-        change(&mut rations);
-        let new = rations
-            .is_measured
-            .then(|| share(rations.capacity, rations.pods, self.context.nodes.count(), rations.share));
-        let old = std::mem::replace(&mut rations.share, new);
-        if old != new && old.min(new) < Some(AMPLE) {
-            rations.loads.keys().for_each(|key| self.pools.queue.push(key.clone()));
+        rations.cluster.note(&key, Some(load));
+        let mut part = self.share_among_nodes(&mut rations).map(|share| role.part_of(share, special, has_default));
+        if let Some((class, place)) = pool.spec.network.as_ref().and_then(|class| Some((class, self.place_of(class)?))) {
+            let ration = rations.places.entry(place).or_default();
+            ration.note(&key, Some(load));
+            if !has_default && let Some(room) = capacity(&room_in(class), 0, self.context.settings.pools.reserve) {
+                ration.lower_to(room);
+            }
+            let share = self.share_out(ration, ration.loads.len());
+            part = part.map(|part| part.min(share));
         }
-        (new, rations.waiting > 0)
+        (part, rations.cluster.waiting > 0)
     }
 
-    fn pooled_ports(&self) -> usize {
-        self.context.pools.all().iter().map(|pool| pool.spec.ports.len()).sum()
+    pub(super) fn close_account(&self, key: &PoolKey) {
+        let mut rations = lock(&self.pools.rations);
+        rations.cluster.note(key, None);
+        rations.places.retain(|_, ration| {
+            ration.note(key, None);
+            !ration.loads.is_empty()
+        });
+        self.share_among_nodes(&mut rations);
+    }
+
+    fn share_among_nodes(&self, rations: &mut Rations) -> Option<usize> {
+        rations.is_measured.then(|| self.share_out(&mut rations.cluster, self.context.nodes.count()))
+    }
+
+    fn share_out(&self, ration: &mut Ration, among: usize) -> usize {
+        let new = share(ration.capacity, ration.pods, among, ration.share);
+        let old = ration.share.replace(new);
+        if old != Some(new) && old.min(Some(new)) < Some(AMPLE) {
+            ration.loads.keys().for_each(|key| self.pools.queue.push(key.clone()));
+        }
+        new
+    }
+
+    fn pooled_ports(&self, is_counted: impl Fn(&KuryrPortPool) -> bool) -> usize {
+        self.context.pools.all().iter().filter(|pool| is_counted(pool)).map(|pool| pool.spec.ports.len()).sum()
     }
 
     /// Neutron had no room for `count` more. That is worth knowing even where we may not ask how much is left.
-    pub(super) fn ran_short(&self, count: usize) {
-        let at_most = (self.pooled_ports() + count).saturating_sub(1);
-        self.ration(|rations| rations.capacity = Some(rations.capacity.unwrap_or(usize::MAX).min(at_most)));
-        self.pools.remeasure.notify_one();
+    pub(super) fn ran_short(&self, class: &PodNetwork, count: usize, is_of_quota: bool) {
+        let site = self.context.topology.site();
+        let is_clusters = if is_of_quota { class.project == site.project } else { site.default_class().is_some() };
+        let place = self.place_of(class).filter(|_| !is_clusters);
+        let is_there = |pool: &KuryrPortPool| pool.spec.network.as_ref().and_then(|it| self.place_of(it)) == place;
+        let at_most = (self.pooled_ports(|pool| place.is_none() || is_there(pool)) + count).saturating_sub(1);
+        let mut rations = lock(&self.pools.rations);
+        match place.and_then(|place| rations.places.get_mut(&place)) {
+            Some(ration) => {
+                ration.lower_to(at_most);
+                self.share_out(ration, ration.loads.len());
+            }
+            None => {
+                rations.cluster.lower_to(at_most);
+                self.share_among_nodes(&mut rations);
+                self.pools.remeasure.notify_one();
+            }
+        }
     }
 
     /// Lets the pods and pools that lack an address or quota try again at once.
@@ -97,9 +163,14 @@ impl Ports<'_> {
     }
 
     async fn measure_room(&self) -> Result<(), Error> {
-        let (neutron, network) = (&self.context.neutron, self.context.topology.pod_network());
-        let (addresses, quota) =
-            tokio::join!(neutron.address_room(&network), neutron.port_quota(network.project.as_ref()));
+        let (neutron, site) = (&self.context.neutron, self.context.topology.site());
+        let addresses = async {
+            match site.default_class() {
+                Some(network) => neutron.address_room(network).await,
+                None => Ok(Vec::new()),
+            }
+        };
+        let (addresses, quota) = tokio::join!(addresses, neutron.port_quota(site.project.as_ref()));
         let mut rooms = Vec::new();
         for answer in [addresses, quota] {
             match answer {
@@ -109,11 +180,14 @@ impl Ports<'_> {
                 Err(error) => return Err(error),
             }
         }
-        let measured = capacity(&rooms, self.pooled_ports(), self.context.settings.pools.reserve);
-        self.ration(|rations| {
-            let learnt = rations.capacity.filter(|_| rations.waiting > 0);
-            (rations.is_measured, rations.capacity) = (true, [measured, learnt].into_iter().flatten().min());
-        });
+        let measured = capacity(&rooms, self.pooled_ports(|_| true), self.context.settings.pools.reserve);
+        let mut rations = lock(&self.pools.rations);
+        // What a refusal has taught holds only for as long as pods wait.
+        let learnt = |ration: &Ration| ration.capacity.filter(|_| ration.waiting > 0);
+        rations.places.values_mut().for_each(|ration| ration.capacity = learnt(ration));
+        rations.cluster.capacity = [measured, learnt(&rations.cluster)].into_iter().flatten().min();
+        rations.is_measured = true;
+        self.share_among_nodes(&mut rations);
         Ok(())
     }
 }

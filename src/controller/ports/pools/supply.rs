@@ -122,8 +122,9 @@ impl Ports<'_> {
 
     async fn grow(&self, key: &PoolKey, pool: &KuryrPortPool, count: usize) -> Result<(), Trouble> {
         let (context, mark) = (self.context, mark_of(pool, &self.context.cluster_id));
+        let Some(class) = self.class_served(pool) else { return Ok(()) };
         let wanted = new_port(
-            &context.topology.pod_network(),
+            &class,
             &context.settings.pods,
             POOL_PORT_NAME,
             &mark,
@@ -137,7 +138,7 @@ impl Ports<'_> {
             return Ok(());
         };
         if trouble.is_lack_of_room() {
-            self.ran_short(count);
+            self.ran_short(&class, count, trouble.is_lack_of_quota());
             self.pools.remember(key, |memory| memory.small_batch = Some(1));
             // A bulk create is all or nothing, so there may well be room for fewer.
             if count > 1 {

@@ -13,6 +13,7 @@ use crate::config::{Balancers, Services};
 use crate::model::kuryr_node::{KuryrNode, Node};
 use crate::model::mark::{Mark, Owner};
 use crate::model::service::EndpointSlice;
+use crate::plan::policy::Guards;
 use crate::testing::{self, STORED_NODE, from, id, located};
 
 /// `shop/web` on 10.96.0.7, port 80, in a cluster with one connected node, 192.0.2.11.
@@ -23,6 +24,7 @@ struct Case {
     service: Value,
     slices: Vec<Value>,
     settings: Services,
+    guards: Guards,
 }
 
 fn mark() -> Mark {
@@ -58,7 +60,7 @@ fn on(provider: &'static str) -> Case {
         "metadata": {"namespace": "shop", "name": "web", "uid": "uid"},
         "spec": {"type": "ClusterIP", "clusterIPs": ["10.96.0.7"], "ports": [{"port": 80}]},
     });
-    Case { provider, minor_version: 28, service, slices: Vec::new(), settings }
+    Case { provider, minor_version: 28, service, slices: Vec::new(), settings, guards: Guards::new() }
 }
 
 impl Case {
@@ -98,12 +100,16 @@ impl Case {
         let node: Node = from(json!({"metadata": {"name": "node1"}, "status": status}));
         let record: KuryrNode = from(STORED_NODE.parse().unwrap());
         let slices: Vec<EndpointSlice> = self.slices.iter().cloned().map(from).collect();
+        let network = testing::network();
         wanted(&Inputs {
             service: &from(self.service.clone()),
             slices: &Vec::from_iter(&slices),
             settings: &self.settings,
             ground: &Ground { provider, subnets, external: Ok(external()) },
-            network: &testing::network(),
+            project: network.project.as_ref(),
+            pod_ranges: &Vec::from_iter(network.subnets.iter().map(|subnet| subnet.cidr)),
+            pod_subnets: &network.subnets,
+            guards: &self.guards,
             hosts: &Hosts::new([(&node, &record)].into_iter()),
             tags: &[],
         })

@@ -212,7 +212,7 @@ proptest! {
             let targets = BTreeSet::from_iter(pool.members.iter().map(|member| member.target()));
             prop_assert!(targets.iter().eq(one.members.keys()) && targets.len() == pool.members.len());
             prop_assert_eq!(&pool.session_persistence, &wanted.persistence);
-            prop_assert!(listener.allowed_cidrs.iter().eq(&wanted.allowed_cidrs));
+            prop_assert!(listener.allowed_cidrs.iter().eq(&wanted.source_ranges));
             prop_assert_eq!(listener.timeout_client_data, wanted.client_timeout.filter(|_| listener.protocol == "TCP"));
         }
     }

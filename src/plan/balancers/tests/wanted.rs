@@ -121,7 +121,7 @@ fn a_floating_ip_is_for_our_class_and_only_behind_its_source_ranges() {
     ] {
         assert_eq!(case.plan().floating_ip, wish, "{}", case.service);
     }
-    let allowed = public("amphora").spec(ranges()).plan().allowed_cidrs;
+    let allowed = public("amphora").spec(ranges()).plan().source_ranges;
     assert_eq!(json!(allowed), json!(["10.96.0.0/16", "10.244.0.0/16", "198.51.100.0/24"]));
 }
 
@@ -132,4 +132,17 @@ fn the_digest_follows_the_plan_and_not_the_order_of_slices() {
     assert_eq!(digest(on("ovn").ready(&a).ready(&b)), digest(on("ovn").ready(&b).ready(&a)));
     assert_ne!(digest(on("ovn").ready(&a)), digest(on("ovn").ready(&b)));
     assert_ne!(digest(on("ovn")), digest(on("ovn").spec(json!({"ports": [{"port": 80, "nodePort": 30080}]}))));
+}
+
+#[test]
+fn a_policys_guard_narrows_the_listeners_of_a_proxy_only() {
+    let admitted = |case: Case| {
+        let guard = crate::testing::from(json!(["10.96.0.7/32", "10.244.0.5/32", "198.51.0.0/16"]));
+        let case = case.with(|case| case.guards = [((crate::model::service::Protocol::Tcp, 80), guard)].into());
+        json!(case.plan().listeners[0].allowed_cidrs)
+    };
+    assert_eq!(admitted(on("ovn")), json!([]));
+    assert_eq!(admitted(on("amphora")), json!(["10.96.0.7/32", "10.244.0.5/32", "198.51.0.0/16"]));
+    let ranged = on("amphora").spec(json!({"type": "LoadBalancer", "loadBalancerSourceRanges": ["198.51.100.0/24"]}));
+    assert_eq!(admitted(ranged), json!(["10.96.0.7/32", "10.244.0.5/32", "198.51.100.0/24"]));
 }

@@ -1,0 +1,154 @@
+//! Gives a namespace a network of its own when its first pod needs one, and takes it back with the namespace.
+
+mod provide;
+mod release;
+mod sweep;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Mutex;
+
+use kube::Resource;
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+use tracing::debug;
+
+use super::Context;
+use super::queue::{Outcome, Queue};
+use super::setback::Setback;
+use crate::model::kuryr_network::KuryrNetwork;
+use crate::model::namespace::Namespace;
+use crate::model::neutron::Network;
+use crate::model::pod::Pod;
+use crate::model::pod_network::PodNetwork;
+use crate::model::{Id, ObjectKey};
+use crate::plan::networks::{goes_with, mark};
+use crate::plan::notices::Complaint;
+use crate::plan::pod::needs_port;
+use crate::plan::projects::Asset;
+use crate::runtime::lock;
+
+pub struct Networks<'a> {
+    context: &'a Context,
+    /// Of namespaces' names, as are the next two.
+    queue: Queue<String>,
+    troubles: Mutex<HashMap<String, Complaint>>,
+    /// Their networks may not be as their records say.
+    doubted: Mutex<HashSet<String>>,
+    /// Calls that take from one subnet pool, or change one router, fail each other.
+    taking_turns: tokio::sync::Mutex<()>,
+    sweep_now: Notify,
+}
+
+impl<'a> Networks<'a> {
+    pub fn new(context: &'a Context) -> Self {
+        let (queue, troubles, doubted, taking_turns, sweep_now) = Default::default();
+        Self { context, queue, troubles, doubted, taking_turns, sweep_now }
+    }
+
+    pub fn review(&self, namespace: &str) {
+        self.queue.push(namespace.into());
+    }
+
+    pub fn record_changed(&self, record: &KuryrNetwork) {
+        self.review(record.namespace());
+        // We forget the network before we let its record go, so this one was removed by force.
+        if record.status.network.is_some() && self.record(record.namespace()).is_none() {
+            self.sweep_now.notify_one();
+        }
+    }
+
+    /// Neutron has refused a port on it.
+    pub fn doubt(&self, network: &Id) {
+        for record in self.context.networks.in_group(network.as_str()) {
+            lock(&self.doubted).insert(record.namespace().into());
+            self.review(record.namespace());
+        }
+    }
+
+    /// With `None` the pod waits, and is woken.
+    pub fn network_for(&self, pod: &Pod) -> Option<PodNetwork> {
+        let network = self.record(pod.namespace()).and_then(|record| record.status.network.clone());
+        if network.is_none() {
+            // A push would cut a back-off short.
+            match lock(&self.troubles).get(pod.namespace()).cloned() {
+                Some(Complaint { reason, message }) => self.context.events.warn(pod.object_ref(&()), reason, message, None),
+                None => self.review(pod.namespace()),
+            }
+        }
+        network
+    }
+
+    /// Runs passes until `stopping`, and then lets those in hand finish.
+    pub async fn work(&self, stopping: &CancellationToken) {
+        self.queue.work(stopping, |name| self.reconcile(name)).await;
+    }
+
+    fn record(&self, namespace: &str) -> Option<std::sync::Arc<KuryrNetwork>> {
+        self.context.networks.get(&KuryrNetwork::key_in(namespace))
+    }
+
+    async fn reconcile(&self, name: String) -> Outcome {
+        let namespace = self.context.namespaces.get(&ObjectKey::cluster_wide(&name));
+        let outcome = match &namespace {
+            Some(namespace) => self.pass(namespace).await,
+            None => Ok(Outcome::Done),
+        };
+        match (outcome, namespace) {
+            (Err(setback), Some(namespace)) if !setback.is_outdated_view() => {
+                let message = format!("The network of namespace {name} is not as it should be. {setback}");
+                // A namespace that is being deleted takes no Events, so they are about the namespace itself.
+                self.context.events.warn(namespace.object_ref(&()), setback.reason(), message.clone(), None);
+                lock(&self.troubles).insert(name.clone(), Complaint { reason: setback.reason(), message });
+                self.context.wake_pods_in(&name);
+                Outcome::Failed
+            }
+            (Err(setback), _) => {
+                debug!("Namespace {name} will be looked at again. {setback}");
+                Outcome::Failed
+            }
+            (Ok(outcome), _) => {
+                lock(&self.troubles).remove(&name);
+                outcome
+            }
+        }
+    }
+
+    async fn pass(&self, namespace: &Namespace) -> Result<Outcome, Setback> {
+        let (context, site) = (self.context, self.context.topology.site());
+        let site = site.namespaces.as_ref().filter(|_| !namespace.is_terminating());
+        match (self.record(namespace.name()), site) {
+            (Some(record), _) if record.is_terminating() => return self.release(namespace, &record).await,
+            (Some(record), Some(site)) => {
+                if record.status.network.is_none() || lock(&self.doubted).contains(namespace.name()) {
+                    self.provide(namespace, &record, site).await?;
+                }
+            }
+            (None, Some(site)) if self.has_waiting_pod(namespace.name()) => {
+                let Some(project) = context.project_of(Asset::Network, namespace.name())? else { return Ok(Outcome::Done) };
+                // The record comes first: it has the finalizer.
+                let record = context.cluster.create(&KuryrNetwork::for_namespace(namespace, project.as_ref())).await?;
+                context.networks.catch_up_with(&record).await;
+                self.provide(namespace, &record, site).await?;
+            }
+            _ => {}
+        }
+        lock(&self.doubted).remove(namespace.name());
+        Ok(Outcome::Done)
+    }
+
+    fn has_waiting_pod(&self, namespace: &str) -> bool {
+        let has_port = |pod: &Pod| self.context.records.get(&pod.key()).is_some_and(|it| it.is_for(pod) && it.ports().count() > 0);
+        self.context.pods.in_group(namespace).iter().any(|pod| needs_port(pod) && !pod.is_terminating() && !has_port(pod))
+    }
+
+    /// Every network that exists for the namespace, that of the record first.
+    async fn networks_of(&self, namespace: &Namespace, record: &KuryrNetwork) -> Result<Vec<Network>, Setback> {
+        let (neutron, cluster) = (&self.context.neutron, &self.context.cluster_id);
+        let mut found: Vec<Network> = neutron.list(&[("description", &mark(namespace, cluster).to_string())]).await?;
+        let unseen = record.status.net_id.as_ref().filter(|id| found.iter().all(|it| it.identity.id != **id));
+        found.extend(neutron.list_any("id", unseen.as_slice()).await?);
+        found.retain(|network| goes_with(network, namespace, record, cluster));
+        found.sort_by_key(|it| (record.status.net_id.as_ref() != Some(&it.identity.id), it.identity.id.clone()));
+        Ok(found)
+    }
+}

@@ -1,0 +1,79 @@
+//! Takes a network down in order: members and ports, the router interfaces, the network with its subnets, the record.
+
+use std::time::Duration;
+
+use serde_json::json;
+use tracing::info;
+
+use super::{Networks, Outcome, Setback};
+use crate::model::Id;
+use crate::model::kuryr_network::{FINALIZER, KuryrNetwork};
+use crate::model::kuryr_port::KuryrPort;
+use crate::model::namespace::Namespace;
+use crate::model::neutron::{Network, Port};
+use crate::plan::networks::{Tenant, tenant};
+
+const SOON: Duration = Duration::from_secs(1);
+/// For a record that somebody has deleted under running pods, which may run for months.
+const LATER: Duration = Duration::from_secs(10);
+
+impl Networks<'_> {
+    pub(super) async fn release(&self, namespace: &Namespace, record: &KuryrNetwork) -> Result<Outcome, Setback> {
+        let (context, name) = (self.context, namespace.name());
+        let wait = Outcome::AgainIn(if namespace.is_terminating() { SOON } else { LATER });
+        let is_on_it = |port: &KuryrPort| {
+            port.metadata.namespace.as_deref() == Some(name)
+                && port.readable_vifs().all(|(_, vif)| Some(&vif.network.id) == record.status.net_id.as_ref())
+        };
+        let has_pods = context.records.all().iter().any(|port| is_on_it(port));
+        if record.status.network.is_some() {
+            if !namespace.is_terminating() && (has_pods || self.has_waiting_pod(name)) {
+                return Ok(wait);
+            }
+            // From here on no pod joins it, its pools end, and its members leave.
+            let written = context.cluster.update(record, json!({"status": {"network": null}})).await?;
+            context.networks.catch_up_with(&written).await;
+            return Ok(Outcome::AgainIn(Duration::ZERO));
+        }
+        let has_balancers = context.balancers.all().iter().any(|balancer| {
+            let has_member = balancer.status.members.iter().any(|it| Some(&it.subnet_id) == record.status.subnet_id.as_ref());
+            has_member || (namespace.is_terminating() && balancer.key().namespace == name)
+        });
+        if has_pods || has_balancers || record.status.net_id.as_ref().is_some_and(|id| self.has_pools(id)) {
+            return Ok(Outcome::AgainIn(SOON));
+        }
+        for network in self.networks_of(namespace, record).await? {
+            self.tear_down(&network.identity.id, self.ports_on(&network.identity.id).await?).await?;
+        }
+        context.cluster.let_go(record, FINALIZER).await?;
+        context.networks.catch_up_with_deletion(record).await;
+        Ok(Outcome::Done)
+    }
+
+    pub(super) fn has_pools(&self, network: &Id) -> bool {
+        self.context.pools.all().iter().any(|pool| pool.spec.network.as_ref().is_some_and(|it| it.id == *network))
+    }
+
+    pub(super) async fn ports_on(&self, network: &Id) -> Result<Vec<Port>, Setback> {
+        Ok(self.context.neutron.list(&[("network_id", network.as_str())]).await?)
+    }
+
+    pub(super) async fn tear_down(&self, network: &Id, ports: Vec<Port>) -> Result<(), Setback> {
+        let neutron = &self.context.neutron;
+        let those = |kind: Tenant| ports.iter().filter(move |port| tenant(port, &self.context.cluster_id) == kind);
+        for port in those(Tenant::Ours) {
+            neutron.delete_port(&port.id).await?;
+        }
+        // A VM keeps its router, too.
+        if let Some(port) = those(Tenant::Foreign).next() {
+            return Err(Setback::ForeignPort { network: network.clone(), port: port.id.clone(), owner: port.device_owner.clone() });
+        }
+        for port in those(Tenant::RouterInterface) {
+            let _turn = self.taking_turns.lock().await;
+            neutron.remove_router_interface(port).await?;
+        }
+        neutron.delete::<Network>(network).await?;
+        info!("Deleted network {network}");
+        Ok(())
+    }
+}

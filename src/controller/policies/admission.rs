@@ -1,0 +1,128 @@
+//! What pods, pools and balancers ask of the policies.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
+
+use kube::Resource;
+use kube::api::ObjectMeta;
+use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
+
+use super::Policies;
+use crate::controller::queue::{Outcome, Queue};
+use crate::kubernetes::Error;
+use crate::model::pod::Pod;
+use crate::model::policy::NetworkPolicy;
+use crate::model::{Id, ObjectKey};
+use crate::plan::policy::Guards;
+use crate::runtime::lock;
+
+type Listing = Result<Arc<Vec<ObjectMeta>>, Error>;
+
+/// All pods of a namespace that ask while one list is under way share the next.
+#[derive(Default)]
+pub struct Listings {
+    asked: Mutex<HashMap<String, Vec<oneshot::Sender<Listing>>>>,
+    queue: Queue<String>,
+}
+
+impl Policies<'_> {
+    pub(super) async fn serve_listings(&self) {
+        let list = async |namespace: String| {
+            let askers = lock(&self.listings.asked).remove(&namespace).unwrap_or_default();
+            if !askers.is_empty() {
+                let listing = self.context.cluster.metadata_in::<NetworkPolicy>(&namespace).await.map(Arc::new);
+                askers.into_iter().for_each(|asker| drop(asker.send(listing.clone())));
+            }
+            Outcome::Done
+        };
+        self.listings.queue.work(&CancellationToken::new(), list).await;
+    }
+
+    /// Whether we know the namespace's policies as they are now. The watches of pods and of policies are not ordered,
+    /// and a policy that was made just before its pod must not be missed.
+    pub async fn are_current_in(&self, namespace: &str) -> Result<bool, Error> {
+        if !self.are_enforced() {
+            return Ok(true);
+        }
+        let (reply, answer) = oneshot::channel();
+        lock(&self.listings.asked).entry(namespace.into()).or_default().push(reply);
+        self.listings.queue.push(namespace.into());
+        let Ok(listing) = answer.await else { return Ok(false) };
+        let listed = listing?;
+        Ok(lock(&self.state).scopes.get(namespace).is_some_and(|scope| scope.has_policies(listed.iter())))
+    }
+
+    /// The groups for the pod's port, which has `present` if it exists. With `None` the pod waits, and is woken.
+    pub async fn groups_for(&self, pod: &Pod, present: Option<&[Id]>) -> Option<Vec<Id>> {
+        let usual = &self.context.topology.site().security_groups;
+        if !self.are_enforced() {
+            return Some(usual.clone());
+        }
+        let membership = || lock(&self.state).scopes.get(pod.namespace()).map(|scope| scope.membership(pod));
+        let mut wanted = membership()?;
+        // It may be the first pod in which a port's name has this number.
+        if self.plan().is_some_and(|plan| wanted.groups.iter().any(|key| !plan.groups.contains_key(key))) {
+            self.rounds.catch_up().await;
+            wanted = membership()?;
+        }
+        if wanted.groups.is_empty() {
+            return Some(usual.clone());
+        }
+        let mut state = lock(&self.state);
+        let grouping = state.plan.as_ref().and_then(|plan| state.stock.grouping(&wanted, plan, usual, present));
+        let trouble = match &grouping {
+            Some(grouping) if grouping.lacking.is_empty() => return Some(grouping.groups.clone()),
+            Some(grouping) => grouping.lacking.iter().find_map(|key| state.stock.trouble(key)),
+            None => state.survey_trouble.as_ref().filter(|_| state.plan.is_none() && present.is_none()),
+        };
+        if let Some(trouble) = trouble {
+            let message = format!("The pod lacks a security group that NetworkPolicies give it. {}", trouble.message);
+            self.context.events.warn(pod.object_ref(&()), trouble.reason, message, None);
+        }
+        state.waiting.insert(pod.key());
+        grouping.map(|grouping| grouping.groups)
+    }
+
+    /// Whether a port's groups are ours to change. Without policies they stay, but for those that policies left.
+    pub fn govern(&self, groups: Option<&[Id]>) -> bool {
+        let stock = &lock(&self.state).stock;
+        let is_left_over = |groups: &[Id]| groups.iter().any(|id| stock.key_of(id).is_some());
+        self.are_enforced() || (!stock.held.is_empty() && groups.is_none_or(is_left_over))
+    }
+
+    /// Whether a new pod could get just these groups.
+    pub fn could_give(&self, groups: &[Id]) -> bool {
+        let (state, usual) = (lock(&self.state), &self.context.topology.site().security_groups);
+        match &state.plan {
+            _ if groups == usual => true,
+            _ if !self.are_enforced() => false,
+            None => true,
+            Some(plan) => {
+                let is_planned = |id: &Id| state.stock.key_of(id).is_some_and(|key| plan.groups.contains_key(key));
+                let others: Vec<_> = groups.iter().filter(|id| !is_planned(id)).collect();
+                others.is_empty() || others.into_iter().eq(usual)
+            }
+        }
+    }
+
+    /// `None` until they are known, which has every Service looked at again.
+    pub fn guards_of(&self, service: &ObjectKey) -> Option<Guards> {
+        match self.plan() {
+            Some(plan) => Some(plan.guards.get(service).cloned().unwrap_or_default()),
+            None => (!self.are_enforced() || self.policies.count() == 0).then(Guards::new),
+        }
+    }
+
+    /// Whether a balancer that was planned with these guards may gain members: no policy's rule is left that would
+    /// let a pod reach them through these cluster IPs and should not.
+    pub async fn are_ready_for(&self, service: &ObjectKey, guards: &Guards, cluster_ips: &[IpAddr]) -> bool {
+        if !self.are_enforced() || self.policies.count() == 0 {
+            return true;
+        }
+        self.rounds.catch_up().await;
+        self.guards_of(service).as_ref() == Some(guards)
+            && self.plan().is_some_and(|plan| !lock(&self.state).stock.exposes(cluster_ips, &plan))
+    }
+}

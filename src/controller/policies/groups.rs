@@ -1,0 +1,192 @@
+//! One pass over one security group: it is made, gets its rules, or is deleted.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use serde_json::json;
+use tokio::time::Instant;
+use tracing::{debug, info, warn};
+
+use super::Policies;
+use crate::controller::queue::Outcome;
+use crate::controller::setback::Setback;
+use crate::model::Id;
+use crate::model::neutron::{GroupRule, GroupWithRules, Rule};
+use crate::openstack::Error;
+use crate::plan::notices::Complaint;
+use crate::plan::policy::groups::{GroupKey, GroupPlan};
+use crate::plan::projects::Asset;
+use crate::runtime::lock;
+
+/// Neutron's time goes first to the policy that took the last one.
+const SPARE_PAUSE: Duration = Duration::from_secs(3);
+const RULES_PER_CALL: usize = 50;
+const DELETIONS_AT_ONCE: usize = 4;
+/// Pods and pools have let a group go by then, unless something else holds it.
+const IN_USE_PATIENCE: Duration = Duration::from_secs(120);
+
+impl Policies<'_> {
+    pub(super) async fn keep_group(&self, key: GroupKey) -> Outcome {
+        let doubt = self.resolve_doubt(&key).await;
+        let _shared = self.changing_groups.read().await;
+        let Some(plan) = self.plan() else { return Outcome::Done };
+        let wanted = plan.groups.get(&key);
+        let outcome = match (doubt, wanted) {
+            (Err(setback), _) => Err(setback),
+            (Ok(()), Some(wanted)) => self.provide_group(&key, wanted).await,
+            (Ok(()), None) => self.delete_group(&key).await,
+        };
+        let setback = match outcome {
+            Ok(outcome) => return outcome,
+            Err(setback) => setback,
+        };
+        // Any other refusal may mean that somebody has changed the group.
+        if matches!(&setback, Setback::OpenStack(error) if !error.is_kind("OverQuota")) {
+            lock(&self.state).doubted.insert(key.clone());
+        }
+        match wanted {
+            Some(wanted) => {
+                if !key.is_spare() && lock(&self.state).stock.trouble(&key) != Some(&setback.complaint()) {
+                    warn!("Security group {} is not as it should be. {setback}", wanted.name);
+                }
+                self.assess(&key, wanted, Some(setback.complaint()));
+            }
+            None => debug!("Security group {key} is not deleted yet. {setback}"),
+        }
+        Outcome::Failed
+    }
+
+    fn assess(&self, key: &GroupKey, plan: &Arc<GroupPlan>, trouble: Option<Complaint>) {
+        let mut state = lock(&self.state);
+        if state.stock.assess(key, plan, trouble) {
+            self.announce(&mut state, key);
+        }
+    }
+
+    /// Between the steps of a pass. Trouble lasts until a pass has ended without it.
+    fn reassess(&self, key: &GroupKey, plan: &Arc<GroupPlan>) {
+        let trouble = lock(&self.state).stock.trouble(key).cloned();
+        self.assess(key, plan, trouble);
+    }
+
+    fn held(&self, key: &GroupKey) -> Option<(Id, String, Vec<String>)> {
+        lock(&self.state).stock.held.get(key).map(|it| (it.id.clone(), it.project_id.clone(), it.tags.clone()))
+    }
+
+    fn amend(&self, key: &GroupKey, change: impl FnOnce(&mut GroupWithRules)) {
+        lock(&self.state).stock.held.get_mut(key).map(change);
+    }
+
+    async fn provide_group(&self, key: &GroupKey, plan: &Arc<GroupPlan>) -> Result<Outcome, Setback> {
+        if self.held(key).is_none() {
+            let taken = lock(&self.state).spare_taken.filter(|_| key.is_spare());
+            if let Some(rest) = taken.and_then(|at| SPARE_PAUSE.checked_sub(at.elapsed())) {
+                return Ok(Outcome::AgainIn(rest));
+            }
+            let Some(group) = self.obtain(key, plan).await? else { return Ok(Outcome::Failed) };
+            info!("Security group {} is {}", plan.name, group.id);
+            lock(&self.state).stock.held.insert(key.clone(), group);
+        }
+        let Some((id, project, tags)) = self.held(key) else { return Ok(Outcome::Failed) };
+        lock(&self.state).lingering.remove(key);
+        self.reassess(key, plan);
+        let changes = lock(&self.state).stock.changes(key, plan);
+        self.delete_rules(key, &changes.withdraw).await?;
+        self.reassess(key, plan);
+        let created = self.create_rules(key, &id, &project, &changes.create).await;
+        self.delete_rules(key, &changes.replace).await?;
+        match created {
+            // What has just been deleted may have made the room.
+            Err(error) if error.is_kind("OverQuota") && !changes.replace.is_empty() => {
+                return Ok(Outcome::AgainIn(Duration::ZERO));
+            }
+            created => created?,
+        }
+        let (gained, lost) = (changes.create.len(), changes.withdraw.len() + changes.replace.len());
+        if gained + lost > 0 {
+            info!("Security group {} has gained {gained} rules and lost {lost}", plan.name);
+        }
+        self.assess(key, plan, None);
+        let wanted_tags = &self.context.settings.pods.resource_tags;
+        self.context.neutron.tag::<GroupWithRules>(&id, &tags, wanted_tags).await?;
+        self.amend(key, |group| group.tags.clone_from(wanted_tags));
+        Ok(Outcome::Done)
+    }
+
+    /// `None` while the watch has not shown its namespace.
+    async fn obtain(&self, key: &GroupKey, plan: &GroupPlan) -> Result<Option<GroupWithRules>, Setback> {
+        let (context, usual) = (self.context, self.context.topology.site().project.clone());
+        let project = match &plan.namespace {
+            Some(namespace) => context.project_of(Asset::Group, namespace)?,
+            None => Some(usual.clone()),
+        };
+        let Some(project) = project else { return Ok(None) };
+        let description = key.mark(&context.cluster_id).to_string();
+        let spare = (project == usual && !key.is_spare()).then(|| lock(&self.state).stock.take_spare()).flatten();
+        if let Some((spare, group)) = spare {
+            lock(&self.state).spare_taken = Some(Instant::now());
+            self.group_queue.push(spare.clone());
+            // The mark comes first, so that a group that is marked as a spare is never in use.
+            let marked = context.neutron.describe_group(&group.id, &plan.name, &description).await;
+            marked.inspect_err(|_| drop(lock(&self.state).doubted.insert(spare)))?;
+            return Ok(Some(GroupWithRules { description, ..group }));
+        }
+        let mut fields = json!({"name": plan.name, "description": description});
+        project.iter().for_each(|id| fields["project_id"] = json!(id));
+        Ok(Some(context.neutron.create(fields).await?))
+    }
+
+    async fn create_rules(&self, key: &GroupKey, group: &Id, project: &str, rules: &[Rule]) -> Result<(), Error> {
+        for some in rules.chunks(RULES_PER_CALL) {
+            let made = self.context.neutron.create_rules(group, project, some).await?;
+            self.amend(key, |group| group.rules.extend(made));
+        }
+        Ok(())
+    }
+
+    /// Carries on past a failure, and reports the first.
+    async fn delete_rules(&self, key: &GroupKey, rules: &[Id]) -> Result<(), Error> {
+        let delete = async |id: &Id| {
+            self.context.neutron.delete::<GroupRule>(id).await?;
+            self.amend(key, |group| group.rules.retain(|rule| rule.id != *id));
+            Ok(())
+        };
+        let deletions = stream::iter(rules).map(delete).buffer_unordered(DELETIONS_AT_ONCE);
+        deletions.fold(Ok(()), async |first, next| first.and(next)).await
+    }
+
+    async fn delete_group(&self, key: &GroupKey) -> Result<Outcome, Setback> {
+        if let Some((id, ..)) = self.held(key) {
+            match self.context.neutron.delete::<GroupWithRules>(&id).await {
+                Err(error) if error.is_kind("SecurityGroupInUse") => return Ok(self.linger(key, &id)),
+                deleted => deleted?,
+            }
+            info!("Deleted security group {id} ({key})");
+        }
+        let mut state = lock(&self.state);
+        state.lingering.remove(key);
+        state.stock.remove(key);
+        self.announce(&mut state, key);
+        Ok(Outcome::Done)
+    }
+
+    fn linger(&self, key: &GroupKey, id: &Id) -> Outcome {
+        let mut state = lock(&self.state);
+        let since = state.lingering.entry(key.clone()).or_insert_with(Instant::now);
+        if since.elapsed() > IN_USE_PATIENCE {
+            *since = Instant::now();
+            warn!("Security group {id} is to go, but is in use. See `openstack port list --security-group {id}`.");
+        }
+        Outcome::Failed
+    }
+
+    /// Neutron has refused a port for the sake of one of these groups.
+    pub fn doubt(&self, groups: &[Id]) {
+        let mut state = lock(&self.state);
+        for key in Vec::from_iter(groups.iter().filter_map(|id| state.stock.key_of(id).cloned())) {
+            state.doubted.insert(key.clone());
+            self.group_queue.push(key);
+        }
+    }
+}

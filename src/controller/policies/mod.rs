@@ -1,0 +1,137 @@
+//! Makes security groups of NetworkPolicies, and says which of them each pod's port must be in.
+
+mod admission;
+mod groups;
+mod planning;
+mod records;
+mod survey;
+
+use std::collections::{HashMap, HashSet};
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex};
+
+use kube::runtime::watcher;
+use tokio::sync::RwLock;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use self::admission::Listings;
+use self::planning::Rounds;
+use self::survey::Addresses;
+use super::Context;
+use super::queue::Queue;
+use crate::kubernetes::Cache;
+use crate::model::ObjectKey;
+use crate::model::kuryr_policy::KuryrNetworkPolicy;
+use crate::model::policy::NetworkPolicy;
+use crate::plan::notices::Complaint;
+use crate::plan::policy::Plan;
+use crate::plan::policy::groups::GroupKey;
+use crate::plan::policy::membership::Scope;
+use crate::plan::policy::stock::Stock;
+use crate::runtime::{Health, lock};
+
+/// Where policies are not enforced this runs all the same, as if there were none, and so removes what it once made.
+pub struct Policies<'a> {
+    context: &'a Context,
+    policies: Cache<NetworkPolicy>,
+    records: Cache<KuryrNetworkPolicy>,
+    state: Mutex<State>,
+    rounds: Rounds,
+    listings: Listings,
+    group_queue: Queue<GroupKey>,
+    record_queue: Queue<ObjectKey>,
+    /// Passes over groups share it. A survey has it alone, so that what it lists is not changed meanwhile.
+    changing_groups: RwLock<()>,
+}
+
+#[derive(Default)]
+struct State {
+    /// By namespace.
+    scopes: HashMap<String, Scope>,
+    /// `None` until Neutron has been surveyed, as is `plan`.
+    addresses: Option<Addresses>,
+    plan: Option<Arc<Plan>>,
+    survey_trouble: Option<Complaint>,
+    stock: Stock,
+    /// Groups that may not be as `stock` has them.
+    doubted: HashSet<GroupKey>,
+    /// Pods that wait for a group, or go without one.
+    waiting: HashSet<ObjectKey>,
+    spare_taken: Option<Instant>,
+    /// Since when each group that is to go has been found in use.
+    lingering: HashMap<GroupKey, Instant>,
+}
+
+impl<'a> Policies<'a> {
+    pub fn new(context: &'a Context) -> Self {
+        Self {
+            context,
+            policies: Cache::new("The watch of NetworkPolicies"),
+            records: Cache::new("The watch of KuryrNetworkPolicies"),
+            state: Mutex::default(),
+            rounds: Rounds::default(),
+            listings: Listings::default(),
+            group_queue: Queue::default(),
+            record_queue: Queue::default(),
+            changing_groups: RwLock::new(()),
+        }
+    }
+
+    pub fn are_enforced(&self) -> bool {
+        self.context.settings.enforce_policies
+    }
+
+    pub async fn filled(&self) {
+        tokio::join!(self.policies.filled(), self.records.filled());
+        if self.are_enforced() {
+            tokio::join!(self.context.services.filled(), self.context.slices.filled(), self.context.balancers.filled());
+        }
+    }
+
+    pub async fn watch(&self, health: &Health) -> Infallible {
+        let (cluster, all) = (&self.context.cluster, watcher::Config::default);
+        let policy_changed = |policy: &NetworkPolicy| {
+            self.rounds.rescope();
+            self.record_queue.push(policy.key());
+        };
+        tokio::select! {
+            never = self.policies.follow(cluster, all(), health, policy_changed) => never,
+            never = self.records.follow(cluster, all(), health, |record| self.record_queue.push(record.key())) => never,
+        }
+    }
+
+    pub fn namespace_changed(&self) {
+        self.rounds.rescope();
+    }
+
+    /// Runs passes until `stopping`, and then lets those in hand finish.
+    pub async fn work(&self, stopping: &CancellationToken) {
+        let groups = self.group_queue.work(stopping, |key| self.keep_group(key));
+        tokio::join!(groups, self.record_queue.work(stopping, |key| self.keep_record(key)));
+    }
+
+    /// The work that the passes of pods and Services wait for, and so must outlast them.
+    pub async fn tend(&self) -> Infallible {
+        tokio::join!(self.keep_planning(), self.keep_surveying(), self.serve_listings()).0
+    }
+
+    fn plan(&self) -> Option<Arc<Plan>> {
+        lock(&self.state).plan.clone()
+    }
+
+    fn wake_waiting_pods(&self, state: &mut State) {
+        state.waiting.drain().for_each(|pod| self.context.pod_queue.push(pod));
+    }
+
+    /// Has all looked at again that depends on how far this group is.
+    fn announce(&self, state: &mut State, key: &GroupKey) {
+        self.wake_waiting_pods(state);
+        let Some(plan) = &state.plan else { return };
+        for (policy, planned) in plan.policies.iter().filter(|(_, planned)| planned.groups.contains(key)) {
+            self.record_queue.push(policy.clone());
+            let names_it = |other: &&GroupKey| plan.groups.get(*other).is_some_and(|it| it.peers().any(|peer| peer == key));
+            planned.groups.iter().filter(names_it).for_each(|other| self.group_queue.push(other.clone()));
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! Lists our groups in Neutron: at start, after a call whose outcome is in doubt, and at intervals.
+
+use std::convert::Infallible;
+
+use ipnet::IpNet;
+use tokio::time::sleep;
+use tracing::{debug, info, warn};
+
+use super::Policies;
+use crate::controller::setback::Setback;
+use crate::model::neutron::{GroupWithRules, Subnet};
+use crate::openstack::Error;
+use crate::plan::policy::groups::GroupKey;
+use crate::plan::policy::record::inherited_description;
+use crate::plan::prefixes::{allocated, cluster_ip_ranges};
+use crate::plan::projects::Asset;
+use crate::runtime::{Backoff, lock};
+
+/// The ranges that rules depend on.
+#[derive(Default)]
+pub struct Addresses {
+    pub cluster_ips: Vec<IpNet>,
+    /// What an amphora on the Service subnet may have.
+    pub balancers: Vec<IpNet>,
+    pub node_subnets: Vec<IpNet>,
+}
+
+impl Policies<'_> {
+    pub(super) async fn keep_surveying(&self) -> Infallible {
+        let mut backoff = Backoff::default();
+        loop {
+            let survey = async {
+                let addresses = self.find_addresses().await?;
+                let _alone = self.changing_groups.write().await;
+                self.survey_groups().await?;
+                let mut state = lock(&self.state);
+                let is_first = state.addresses.replace(addresses).is_none();
+                self.replan(&mut state);
+                if is_first {
+                    self.review_everything();
+                }
+                Ok::<_, Setback>(state.stock.held.is_empty() && !self.are_enforced())
+            };
+            let outcome = survey.await;
+            {
+                let mut state = lock(&self.state);
+                state.survey_trouble = outcome.as_ref().err().map(Setback::complaint);
+                self.wake_waiting_pods(&mut state);
+            }
+            match outcome {
+                Ok(true) => return std::future::pending().await,
+                Ok(false) => {
+                    backoff = Backoff::default();
+                    sleep(self.context.settings.services.balancers.drift_interval).await;
+                }
+                Err(setback) => {
+                    debug!("The policies' groups will be listed again. {setback}");
+                    backoff.sleep().await;
+                }
+            }
+        }
+    }
+
+    fn review_everything(&self) {
+        let context = self.context;
+        self.records.all().iter().for_each(|record| self.record_queue.push(record.key()));
+        context.classes_changed.notify_one();
+        if self.are_enforced() && context.settings.services.enabled {
+            context.services.all().iter().for_each(|service| context.service_queue.push(service.key()));
+        }
+    }
+
+    async fn find_addresses(&self) -> Result<Addresses, Setback> {
+        let (context, settings) = (self.context, &self.context.settings);
+        if !self.are_enforced() {
+            return Ok(Addresses::default());
+        }
+        // A wrong name makes policies tighter, and is no reason to leave them undone.
+        let or_none = |found: Result<Vec<Subnet>, Error>, is_told_elsewhere: bool| match found {
+            Err(Error::Config(problem)) => {
+                if !is_told_elsewhere {
+                    warn!("{problem}");
+                }
+                Ok(Vec::new())
+            }
+            found => found,
+        };
+        let service_subnets = or_none(context.service_subnets().await, true)?;
+        let node_subnets = match settings.services.connect_nodes {
+            true => Vec::new(),
+            false => or_none(context.subnets(&settings.pods.node_subnets).await, false)?,
+        };
+        Ok(Addresses {
+            cluster_ips: cluster_ip_ranges(&context.published_service_ranges().await?, &service_subnets),
+            balancers: service_subnets.iter().flat_map(allocated).collect(),
+            node_subnets: node_subnets.iter().map(|subnet| subnet.cidr).collect(),
+        })
+    }
+
+    /// One survey serves all groups that were in doubt when it began.
+    pub(super) async fn resolve_doubt(&self, key: &GroupKey) -> Result<(), Setback> {
+        let is_doubted = || lock(&self.state).doubted.contains(key);
+        if is_doubted() {
+            let _alone = self.changing_groups.write().await;
+            if is_doubted() {
+                self.survey_groups().await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn survey_groups(&self) -> Result<(), Setback> {
+        let project = self.context.project_filter(Asset::Group);
+        let filter = project.as_deref().map(|id| ("project_id", id));
+        let mut found = self.context.neutron.list::<GroupWithRules>(filter.as_slice()).await?;
+        self.retire_inherited(&mut found).await?;
+        let mut state = lock(&self.state);
+        let before: Vec<_> = state.stock.held.iter().map(|(key, group)| (key.clone(), group.id.clone())).collect();
+        let changed = state.stock.replace(found, &self.context.cluster_id);
+        state.doubted.clear();
+        for key in &changed {
+            self.group_queue.push(key.clone());
+            self.announce(&mut state, key);
+        }
+        let is_replaced = before.iter().any(|(key, id)| state.stock.id_of(key).as_ref() != Some(id));
+        if is_replaced || (before.is_empty() && !changed.is_empty()) {
+            self.context.pods.all().iter().for_each(|pod| self.context.pod_queue.push(pod.key()));
+            self.context.classes_changed.notify_one();
+        }
+        Ok(())
+    }
+
+    /// The Python Kuryr's group of a policy stays as it is until its pods have ours. Its record is about to forget it.
+    async fn retire_inherited(&self, found: &mut [GroupWithRules]) -> Result<(), Error> {
+        for record in self.records.all().iter().filter(|record| record.status.digest.is_empty()) {
+            let (key, id) = (record.key(), record.status.security_group_id.as_ref());
+            let description = inherited_description(&key.namespace, &key.name);
+            if let Some(group) = found.iter_mut().find(|it| Some(&it.id) == id && it.description == description) {
+                group.description = GroupKey::retired(&group.id).mark(&self.context.cluster_id).to_string();
+                self.context.neutron.describe_group(&group.id, "kuryr-retired", &group.description).await?;
+                info!("Security group {} of NetworkPolicy {key} is the Python Kuryr's, and is being replaced", group.id);
+            }
+        }
+        Ok(())
+    }
+}

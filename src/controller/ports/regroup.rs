@@ -1,0 +1,100 @@
+//! Keeps the security groups of a pod's port as the policies want them.
+
+use std::collections::HashMap;
+
+use serde_json::json;
+use tracing::info;
+
+use super::{Ports, Trouble};
+use crate::model::kuryr_port::KuryrPort;
+use crate::model::mark::Owner;
+use crate::model::neutron::{Port, PortOwnership};
+use crate::model::pod::Pod;
+use crate::model::{Id, ObjectKey};
+use crate::plan::ownership::goes_with;
+use crate::plan::pools::ledger::retire;
+use crate::runtime::lock;
+
+impl Ports<'_> {
+    /// True if it has changed the record.
+    pub(super) async fn regroup(&self, pod: &Pod, record: &KuryrPort) -> Result<bool, Trouble> {
+        let (object, Ok(Some(vif))) = (pod.key(), record.primary_vif()) else { return Ok(false) };
+        let is_doubted = lock(&self.regrouped_by_others).contains(&object);
+        let recorded = record.status.security_groups.as_deref().filter(|_| !is_doubted);
+        if !self.policies.govern(recorded) {
+            return Ok(false);
+        }
+        let wanted = self.policies.groups_for(pod, Some(recorded.unwrap_or_default())).await;
+        if wanted.is_some() && wanted.as_deref() == recorded {
+            return Ok(false);
+        }
+        if recorded.is_some() && !pod.has_network() {
+            // A policy has overtaken the pod. Unless the node is quicker, it refuses this port, and the pod gets another.
+            self.retire_claim(record).await?;
+        }
+        let Some(wanted) = wanted else { return Ok(false) };
+        let port = &vif.port;
+        // A record alone is no proof that the port is the pod's.
+        if recorded.is_none() || !self.is_pooled_for(record) {
+            let found = self.context.neutron.list_any::<Port>("id", &[port]).await?.pop();
+            let found = found.filter(|found| self.is_pooled_for(record) || goes_with(found, record, &self.context.cluster_id));
+            let Some(found) = found else { return Ok(false) };
+            if found.has_groups(&wanted) || !self.policies.govern(Some(&found.security_groups)) {
+                let mut groups = found.security_groups;
+                groups.sort();
+                return self.record_groups(record, Some(&groups)).await.map(|_| true);
+            }
+        }
+        // Both come before the call, whose outcome may be in doubt. The port has left its pool's class for good.
+        let (_, record) = tokio::try_join!(self.retire_claim(record), self.record_groups(record, None))?;
+        if let Err(error) = self.context.neutron.update_port(port, json!({"security_groups": wanted})).await {
+            if error.is_doubtful() {
+                // It may yet overtake a later call.
+                self.strays.expect(Owner::Pod(record.spec.pod_uid.clone()));
+                record.claim().into_iter().for_each(|(pool, _)| self.strays.expect(Owner::Pool(pool.into())));
+            } else if error.is_kind("SecurityGroupNotFound") {
+                self.policies.doubt(&wanted);
+            }
+            return Err(error.into());
+        }
+        info!(%object, %port, "Pod {object} has the security groups {}", json!(wanted));
+        self.record_groups(&record, Some(&wanted)).await.map(|_| true)
+    }
+
+    fn is_pooled_for(&self, record: &KuryrPort) -> bool {
+        let Some((name, claim)) = record.claim() else { return false };
+        let pool = self.context.pools.get(&ObjectKey::cluster_wide(name));
+        pool.is_some_and(|pool| pool.spec.node_name == record.spec.pod_node_name && pool.spec.ports.contains_key(&claim.port))
+    }
+
+    /// A sandbox that has the port keeps it. It is deleted afterwards.
+    async fn retire_claim(&self, record: &KuryrPort) -> Result<(), Trouble> {
+        let Some((name, claim)) = record.claim() else { return Ok(()) };
+        let Some(pool) = self.context.pools.get(&ObjectKey::cluster_wide(name)) else { return Ok(()) };
+        let listed = pool.spec.ports.get(&claim.port).filter(|listed| !listed.retire);
+        self.swap(&pool, listed.map(|listed| retire(&claim.port, listed)).as_slice()).await
+    }
+
+    async fn record_groups(&self, record: &KuryrPort, groups: Option<&[Id]>) -> Result<KuryrPort, Trouble> {
+        let written = self.context.cluster.update(record, json!({"status": {"securityGroups": groups}})).await?;
+        self.context.records.catch_up_with(&written).await;
+        lock(&self.regrouped_by_others).remove(&record.key());
+        Ok(written)
+    }
+
+    /// Has the pods looked at whose ports, by a list from Neutron, have other groups than their records say.
+    pub(super) fn compare_groups(&self, ports: &[PortOwnership]) {
+        if ports.is_empty() || !self.policies.are_enforced() {
+            return;
+        }
+        let listed: HashMap<_, _> = ports.iter().map(|port| (&port.id, &port.security_groups)).collect();
+        for record in self.context.records.all() {
+            let (Ok(Some(vif)), Some(recorded)) = (record.primary_vif(), &record.status.security_groups) else { continue };
+            let differs = |found: &&Vec<Id>| found.len() != recorded.len() || found.iter().any(|id| !recorded.contains(id));
+            if listed.get(&vif.port).is_some_and(differs) {
+                lock(&self.regrouped_by_others).insert(record.key());
+                self.queue.push(record.key());
+            }
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! What can keep a policy from its groups or a namespace from its network, in the words of the Event that it gets.
+
+use reqwest::StatusCode;
+
+use crate::model::Id;
+use crate::plan::notices::Complaint;
+use crate::plan::projects;
+use crate::{kubernetes, openstack};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Setback {
+    #[error("{} {}", .0, diagnose(.0).1)]
+    OpenStack(#[from] openstack::Error),
+    #[error(transparent)]
+    Kubernetes(#[from] kubernetes::Error),
+    #[error(transparent)]
+    Project(#[from] projects::Refused),
+    #[error("Network {network} is not deleted, since port {port} ({owner:?}) on it is not Kuryr's. Delete that port.")]
+    ForeignPort { network: Id, port: Id, owner: String },
+}
+
+/// As Neutron's message names each, and as `openstack quota set` does.
+const QUOTAS: [(&str, &str); 5] = [
+    ("security_group_rule", "--secgroup-rules"),
+    ("security_group", "--secgroups"),
+    ("subnet", "--subnets"),
+    ("network", "--networks"),
+    ("port", "--ports"),
+];
+
+/// The Event's reason, and the cure.
+fn diagnose(error: &openstack::Error) -> (&'static str, String) {
+    let (kind, message) = error.refusal().map_or(("", ""), |refusal| (&refusal.kind, &refusal.message));
+    let (reason, cure) = match kind {
+        "OverQuota" => {
+            let flags = QUOTAS.iter().filter(|(resource, _)| message.contains(&format!("'{resource}'")));
+            let flags: String = flags.map(|(_, flag)| format!(" {flag}")).collect();
+            return ("QuotaExceeded", format!("Raise the project's quota with `openstack quota set{flags}`."));
+        }
+        "SubnetAllocationError" | "SubnetPoolQuotaExceeded" => {
+            ("SubnetPoolFull", "Add a prefix to pod_subnet_pool with `openstack subnet pool set --pool-prefix`.")
+        }
+        "NoNetworkAvailable" => ("NeutronRefused", "Widen the range of tenant segments in Neutron's ML2 settings."),
+        _ if error.is_outage() => ("OpenStackUnavailable", "The call is retried until it works."),
+        _ if error.has_status(StatusCode::FORBIDDEN) => ("NeutronRefused", "Give the user in [neutron] the admin role."),
+        _ => ("NeutronRefused", "The call is retried."),
+    };
+    (reason, cure.into())
+}
+
+impl Setback {
+    pub fn reason(&self) -> &'static str {
+        match self {
+            Self::OpenStack(error) => diagnose(error).0,
+            Self::Kubernetes(_) => "KubernetesWriteFailed",
+            Self::Project(_) => projects::REFUSED,
+            Self::ForeignPort { .. } => "NetworkInUse",
+        }
+    }
+
+    pub fn complaint(&self) -> Complaint {
+        Complaint { reason: self.reason(), message: self.to_string() }
+    }
+
+    /// Nothing is wrong, and nobody need be told.
+    pub fn is_outdated_view(&self) -> bool {
+        matches!(self, Self::Kubernetes(error) if error.is_outdated())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::openstack::Refusal;
+
+    #[test]
+    fn the_cure_names_the_quota_that_ran_out() {
+        for (resource, flag) in QUOTAS {
+            let message = format!("Quota exceeded for resources: ['{resource}']");
+            let refusal =
+                Refusal { service: "Neutron", status: StatusCode::CONFLICT, kind: "OverQuota".into(), message, request_id: None };
+            let complaint = Setback::from(openstack::Error::from(refusal)).complaint();
+            assert!(complaint.message.ends_with(&format!("`openstack quota set {flag}`.")), "{complaint:?}");
+        }
+    }
+}

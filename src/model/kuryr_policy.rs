@@ -1,0 +1,42 @@
+//! KuryrNetworkPolicy: shows a NetworkPolicy's security groups and rules. Only the parts that we read back are here.
+
+use kube::api::ObjectMeta;
+use serde::Deserialize;
+
+use super::{Id, ObjectKey, api_resource, if_readable};
+
+/// The Python Kuryr put it on the NetworkPolicy too.
+pub const FINALIZER: &str = "kuryr.openstack.org/networkpolicy-finalizer";
+/// The Python Kuryr finds the NetworkPolicy by it.
+pub const LINK_ANNOTATION: &str = "networkPolicyLink";
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct KuryrNetworkPolicy {
+    pub metadata: ObjectMeta,
+    pub status: PolicyStatus,
+}
+api_resource!(KuryrNetworkPolicy, "openstack.org", "KuryrNetworkPolicy", "kuryrnetworkpolicies", NamespaceResourceScope);
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PolicyStatus {
+    #[serde(deserialize_with = "if_readable")]
+    pub security_group_id: Option<Id>,
+    /// Empty in the Python Kuryr's records, as is `digest`.
+    pub policy_uid: String,
+    /// Of the whole record, so that it need not be held in memory to be compared.
+    pub digest: String,
+    /// What the policy's Events said, which Kubernetes forgets after an hour.
+    pub notices: Vec<String>,
+}
+
+impl KuryrNetworkPolicy {
+    pub fn key(&self) -> ObjectKey {
+        ObjectKey::of(&self.metadata)
+    }
+
+    pub fn is_terminating(&self) -> bool {
+        self.metadata.deletion_timestamp.is_some()
+    }
+}

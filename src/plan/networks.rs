@@ -1,0 +1,151 @@
+//! A namespace's own network: what to ask for, what is ours, and what keeps it from going.
+
+use serde_json::{Value, json};
+
+use crate::model::Id;
+use crate::model::kuryr_network::{KuryrNetwork, NetworkStatus};
+use crate::model::mark::{Mark, Owner};
+use crate::model::namespace::Namespace;
+use crate::model::neutron::{Family, Network, POD_DEVICE_OWNER, Port, Subnet, SubnetPool};
+use crate::model::pod_network::PodNetwork;
+
+pub fn mark(namespace: &Namespace, cluster: &str) -> Mark {
+    Mark { cluster: cluster.into(), owner: Owner::Namespace(namespace.uid().into()) }
+}
+
+/// The UID of the namespace for which this cluster made the network.
+pub fn namespace_of(network: &Network, cluster: &str) -> Option<String> {
+    match Mark::parse(&network.description).filter(|mark| mark.cluster == cluster)?.owner {
+        Owner::Namespace(uid) => Some(uid),
+        _ => None,
+    }
+}
+
+fn name(namespace: &Namespace) -> String {
+    format!("{}/{}", namespace.uid(), namespace.name())
+}
+
+/// The Python Kuryr left no mark, so an unmarked network goes with a record that names it, if it has that Kuryr's name.
+pub fn goes_with(network: &Network, namespace: &Namespace, record: &KuryrNetwork, cluster: &str) -> bool {
+    match Mark::parse(&network.description) {
+        Some(marked) => marked == mark(namespace, cluster),
+        None => {
+            record.status.net_id.as_ref() == Some(&network.identity.id)
+                && [name(namespace), format!("ns/{}-net", namespace.name())].contains(&network.identity.name)
+        }
+    }
+}
+
+pub fn new_network(namespace: &Namespace, project: Option<&Id>, cluster: &str) -> Value {
+    let mut fields = json!({"name": name(namespace), "description": mark(namespace, cluster).to_string()});
+    project.iter().for_each(|id| fields["project_id"] = json!(id));
+    fields
+}
+
+/// For each of the pools of whose family the network has no subnet yet.
+pub fn new_subnets(network: &Network, present: &[Subnet], pools: &[SubnetPool]) -> Vec<Value> {
+    let request = |pool: &SubnetPool| {
+        let family = Family::of(pool.prefixes.first()?.addr());
+        present.iter().all(|subnet| Family::of(subnet.cidr.addr()) != family).then(|| {
+            json!({
+                "name": network.identity.name, "description": network.description, "enable_dhcp": false,
+                "project_id": network.identity.project_id, "network_id": network.identity.id,
+                "subnetpool_id": pool.identity.id, "ip_version": if family == Family::IPv4 { 4 } else { 6 },
+            })
+        })
+    };
+    pools.iter().filter_map(request).collect()
+}
+
+/// The one of each family that pods use, IPv4 first: that of the record, if it is still there. Any other, which a
+/// lost reply can leave, goes with the network.
+pub fn choose_subnets(mut present: Vec<Subnet>, record: &KuryrNetwork) -> Vec<Subnet> {
+    let is_recorded = |id: &Id| {
+        record.status.subnet_id.as_deref() == Some(id.as_str())
+            || record.status.network.iter().flat_map(|network| &network.subnets).any(|subnet| subnet.id == *id)
+    };
+    present.sort_by_key(|it| (Family::of(it.cidr.addr()), !is_recorded(&it.identity.id), it.identity.id.clone()));
+    present.dedup_by_key(|it| Family::of(it.cidr.addr()));
+    present
+}
+
+pub fn status(network: PodNetwork, router: &Id) -> NetworkStatus {
+    NetworkStatus {
+        net_id: Some(network.id.clone()),
+        subnet_id: network.subnets.first().map(|subnet| subnet.id.to_string()),
+        subnet_cidr: network.subnets.first().map(|subnet| subnet.cidr.to_string()),
+        router_id: Some(router.to_string()),
+        network: Some(network),
+    }
+}
+
+/// What is to become of a port on a network that is to go.
+#[derive(Debug, PartialEq)]
+pub enum Tenant {
+    Ours,
+    RouterInterface,
+    /// DHCP and metadata. It goes with the network.
+    Neutrons,
+    Foreign,
+}
+
+pub fn tenant(port: &Port, cluster: &str) -> Tenant {
+    let owner = port.device_owner.as_str();
+    match port.mark() {
+        Some(mark) if mark.cluster == cluster => Tenant::Ours,
+        None if owner == POD_DEVICE_OWNER => Tenant::Ours,
+        _ if port.is_router_interface() => Tenant::RouterInterface,
+        _ if matches!(owner, "network:dhcp" | "network:distributed") => Tenant::Neutrons,
+        _ => Tenant::Foreign,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{STORED_NETWORK, from, port};
+
+    fn shop(uid: &str) -> Namespace {
+        from(json!({"metadata": {"name": "shop", "uid": uid}}))
+    }
+
+    fn record() -> KuryrNetwork {
+        from(STORED_NETWORK.parse().unwrap())
+    }
+
+    #[test]
+    fn a_network_goes_with_its_namespace_and_never_with_a_namesake_or_a_forged_record() {
+        let goes = |id: &str, name: &str, description: &str| {
+            let network = from(json!({"id": id, "name": name, "description": description}));
+            goes_with(&network, &shop("new"), &record(), "us")
+        };
+        assert!(goes("other", "", "kuryr cluster=us namespace=new"));
+        assert!(goes("net", "new/shop", "") && goes("net", "ns/shop-net", "k8s"));
+        assert!(!goes("net", "new/shop", "kuryr cluster=us namespace=old"));
+        assert!(!goes("net", "new/shop", "kuryr cluster=them namespace=new"));
+        assert!(!goes("net", "a tenant's", "") && !goes("other", "new/shop", ""));
+    }
+
+    #[test]
+    fn each_family_gets_one_subnet_and_the_recorded_one_stays() {
+        let subnet = |id: &str, cidr: &str| from::<Subnet>(json!({"id": id, "network_id": "net", "cidr": cidr}));
+        let present = vec![subnet("a-twin", "10.128.1.0/24"), subnet("v4", "10.128.0.0/24")];
+        let pools: Vec<SubnetPool> =
+            from(json!([{"id": "p4", "prefixes": ["10.128.0.0/14"]}, {"id": "p6", "prefixes": ["fd00:128::/48"]}]));
+        let requests = new_subnets(&from(json!({"id": "net"})), &present, &pools);
+        assert_eq!(Vec::from_iter(requests.iter().map(|it| &it["subnetpool_id"])), ["p6"]);
+        assert_eq!(choose_subnets(present.clone(), &record()), present[1..]);
+    }
+
+    #[test]
+    fn a_detached_port_of_ours_goes_and_a_vm_stays() {
+        let judge = |owner: &str, description: &str| {
+            tenant(&Port { device_owner: owner.into(), description: description.into(), ..port("p") }, "us")
+        };
+        assert_eq!([judge("", "kuryr cluster=us pod=u"), judge("compute:kuryr", "")], [Tenant::Ours, Tenant::Ours]);
+        assert_eq!(judge("compute:kuryr", "kuryr cluster=them pod=u"), Tenant::Foreign);
+        assert_eq!([judge("compute:nova", ""), judge("", "")], [Tenant::Foreign, Tenant::Foreign]);
+        assert_eq!(judge("network:router_interface_distributed", ""), Tenant::RouterInterface);
+        assert_eq!(judge("network:distributed", ""), Tenant::Neutrons);
+    }
+}

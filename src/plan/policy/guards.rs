@@ -1,0 +1,62 @@
+//! Ingress policies behind a balancer that hides its clients: its listeners admit whom all the backends would.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use ipnet::IpNet;
+
+use super::fronts::{Backend, Front, Fronts};
+use super::index::Index;
+use super::rules::sources;
+use super::{Guards, Terrain};
+use crate::model::ObjectKey;
+use crate::model::neutron::Family;
+use crate::model::policy::{NetworkPolicy, Peer};
+use crate::plan::prefixes::intersect;
+
+pub fn guards(
+    policies: &[Arc<NetworkPolicy>],
+    index: &Index<'_>,
+    fronts: &Fronts<'_, '_>,
+    terrain: &Terrain,
+) -> HashMap<ObjectKey, Guards> {
+    let mut by_namespace = HashMap::<_, Vec<_>>::new();
+    for policy in policies.iter().filter(|policy| policy.ingress.is_some()) {
+        by_namespace.entry(policy.namespace()).or_default().push(&**policy);
+    }
+    let mut all = HashMap::<_, Guards>::new();
+    for front in fronts.all() {
+        let peers_of = |backend: &Backend<'_>| {
+            let pod = backend.pod?;
+            let mut isolating = by_namespace.get(pod.namespace())?.iter().filter(|it| it.selector.matches(&pod.labels)).peekable();
+            isolating.peek()?;
+            let rules = isolating.flat_map(|policy| policy.ingress_rules()).filter(|rule| backend.listens_on(rule));
+            Some(rules.flat_map(|rule| &rule.peers).collect::<BTreeSet<_>>())
+        };
+        let demands: BTreeSet<_> = front.backends.iter().filter_map(peers_of).collect();
+        let everything = BTreeSet::from([Family::of(front.address).everything()]);
+        let admitted = demands.iter().fold(everything, |so_far, peers| intersect(&so_far, &clients(front, peers, index, terrain)));
+        let guard = all.entry(front.service.key()).or_default().entry((front.port.protocol, front.port.port));
+        guard.or_default().extend(IpNet::aggregate(&Vec::from_iter(admitted)));
+    }
+    all.retain(|_, guards| {
+        guards.retain(|_, admitted| admitted.iter().any(|prefix| prefix.prefix_len() > 0));
+        !guards.is_empty()
+    });
+    all
+}
+
+/// Never empty, which Octavia would read as all: the cluster IP is there, and calls nobody.
+fn clients(front: &Front<'_>, peers: &BTreeSet<&Peer>, index: &Index<'_>, terrain: &Terrain) -> BTreeSet<IpNet> {
+    let mut clients: BTreeSet<_> = terrain.nodes.iter().copied().chain([front.address.into()]).collect();
+    if let [only] = front.backends.as_slice() {
+        clients.extend(only.address.map(IpNet::from));
+    }
+    for peer in peers {
+        clients.extend(sources(peer, terrain));
+        if matches!(peer, Peer::Pods { .. }) {
+            clients.extend(index.pods_of(peer).flat_map(|pod| pod.status.addresses.iter().copied().map(IpNet::from)));
+        }
+    }
+    clients
+}

@@ -1,0 +1,74 @@
+//! What a policy's KuryrNetworkPolicy says, in a form that the Python Kuryr can go on from.
+
+use serde_json::{Value, json};
+
+use super::groups::GroupKey;
+use crate::model::kuryr_policy::{FINALIZER, LINK_ANNOTATION};
+use crate::model::neutron::{Direction, GroupRule};
+use crate::model::policy::NetworkPolicy;
+use crate::model::{Id, digest, owned_by};
+
+/// Each is listed twice, and an object must fit into etcd.
+const MOST_RULES_LISTED: usize = 1000;
+
+pub struct Applied<'a> {
+    /// The policy's own group, if it has one.
+    pub main: Option<(&'a Id, &'a [GroupRule])>,
+    pub groups: Vec<(&'a GroupKey, &'a Id)>,
+    /// Every group is as planned.
+    pub is_whole: bool,
+    pub notices: Vec<String>,
+}
+
+/// The description by which a group of the Python Kuryr's is known.
+pub fn inherited_description(namespace: &str, name: &str) -> String {
+    format!("Kuryr-Kubernetes Network Policy {namespace}/{name} SG")
+}
+
+pub fn record(policy: &NetworkPolicy, applied: &Applied<'_>) -> Value {
+    let mut rules: Vec<_> = applied.main.iter().flat_map(|(_, rules)| *rules).collect();
+    rules.sort();
+    rules.truncate(MOST_RULES_LISTED);
+    let one_way = |direction| -> Vec<_> {
+        rules.iter().filter(|it| it.rule.direction == direction).map(|it| json!({"sgRule": it.rule})).collect()
+    };
+    let with_ids = |GroupRule { id, security_group_id, rule }: &&GroupRule| {
+        let mut fields = json!(rule);
+        (fields["id"], fields["security_group_id"]) = (json!(id), json!(security_group_id));
+        fields
+    };
+    let types = [policy.ingress.as_ref().map(|_| "Ingress"), policy.egress.as_ref().map(|_| "Egress")];
+    let groups: Vec<_> = applied.groups.iter().map(|(key, id)| json!({"purpose": key.to_string(), "id": id})).collect();
+    let key = policy.key();
+    let mut record = json!({
+        "metadata": {
+            "namespace": key.namespace,
+            "name": key.name,
+            "annotations": {
+                LINK_ANNOTATION: format!("/apis/networking.k8s.io/v1/namespaces/{}/networkpolicies/{}", key.namespace, key.name),
+            },
+            "finalizers": [FINALIZER],
+            "ownerReferences": owned_by(policy),
+        },
+        "spec": {
+            "podSelector": policy.written_selector,
+            "policyTypes": Vec::from_iter(types.into_iter().flatten()),
+            "ingressSgRules": one_way(Direction::Ingress),
+            "egressSgRules": one_way(Direction::Egress),
+        },
+        "status": {
+            "podSelector": policy.written_selector,
+            "securityGroupRules": Vec::from_iter(rules.iter().map(with_ids)),
+            "policyUid": policy.uid(),
+            "policyGeneration": policy.metadata.generation.unwrap_or_default(),
+            "groups": groups,
+            "applied": applied.is_whole,
+            "notices": applied.notices,
+        },
+    });
+    if let Some((id, _)) = applied.main {
+        record["status"]["securityGroupId"] = json!(id);
+    }
+    record["status"]["digest"] = digest(&record).into();
+    record
+}

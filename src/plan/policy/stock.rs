@@ -1,0 +1,140 @@
+//! The groups that exist, how far each is from its plan, and so which of them a pod may join now.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use super::Plan;
+use super::changes::{Changes, changes};
+use super::groups::{GroupKey, GroupPlan};
+use super::membership::Membership;
+use crate::model::Id;
+use crate::model::neutron::{Direction, GroupWithRules};
+use crate::plan::notices::Complaint;
+
+#[derive(Default)]
+pub struct Stock {
+    pub held: HashMap<GroupKey, GroupWithRules>,
+    progress: HashMap<GroupKey, Progress>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Progress {
+    plan: Arc<GroupPlan>,
+    /// It exists, and allows nothing that its plan does not.
+    is_tight: bool,
+    pub is_whole: bool,
+    /// It is whole, or as near as it can be for now.
+    pub is_settled: bool,
+    pub trouble: Option<Complaint>,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Grouping {
+    /// In order.
+    pub groups: Vec<Id>,
+    /// The groups that are left out, which makes the pod tighter than asked.
+    pub lacking: Vec<GroupKey>,
+}
+
+impl Stock {
+    pub fn id_of(&self, key: &GroupKey) -> Option<Id> {
+        self.held.get(key).map(|group| group.id.clone())
+    }
+
+    pub fn key_of(&self, id: &Id) -> Option<&GroupKey> {
+        self.held.iter().find(|(_, group)| group.id == *id).map(|(key, _)| key)
+    }
+
+    pub fn changes(&self, key: &GroupKey, plan: &GroupPlan) -> Changes {
+        changes(plan, self.held.get(key).map_or(&[], |group| &group.rules), |peer| self.id_of(peer))
+    }
+
+    /// `None` if the group has not been looked at since its plan last changed.
+    pub fn progress(&self, key: &GroupKey, plan: &Plan) -> Option<&Progress> {
+        self.progress.get(key).filter(|it| plan.groups.get(key).is_some_and(|wanted| Arc::ptr_eq(wanted, &it.plan)))
+    }
+
+    pub fn trouble(&self, key: &GroupKey) -> Option<&Complaint> {
+        self.progress.get(key)?.trouble.as_ref()
+    }
+
+    /// Notes where the group stands. True if that is news.
+    pub fn assess(&mut self, key: &GroupKey, plan: &Arc<GroupPlan>, trouble: Option<Complaint>) -> bool {
+        let left = self.changes(key, plan);
+        let is_tight = self.held.contains_key(key) && left.is_tight();
+        let has_done_its_part = is_tight && left.create.is_empty();
+        let awaits_a_peer = plan.peers().any(|peer| !self.held.contains_key(peer) && self.trouble(peer).is_none());
+        let progress = Progress {
+            plan: plan.clone(),
+            is_tight,
+            is_whole: has_done_its_part && !left.lacks_peers,
+            is_settled: trouble.is_some() || (has_done_its_part && !awaits_a_peer),
+            trouble,
+        };
+        self.progress.insert(key.clone(), progress.clone()) != Some(progress)
+    }
+
+    pub fn remove(&mut self, key: &GroupKey) -> Option<GroupWithRules> {
+        self.progress.remove(key);
+        self.held.remove(key)
+    }
+
+    pub fn take_spare(&mut self) -> Option<(GroupKey, GroupWithRules)> {
+        let key = GroupKey::spares().find(|key| self.progress.get(key).is_some_and(|it| it.is_whole))?;
+        self.remove(&key).map(|group| (key, group))
+    }
+
+    /// Takes Neutron's list for the truth. Returns the keys whose groups are not what we thought.
+    pub fn replace(&mut self, mut found: Vec<GroupWithRules>, cluster: &str) -> BTreeSet<GroupKey> {
+        let known: HashMap<_, _> = self.held.iter().map(|(key, group)| (group.id.clone(), key.clone())).collect();
+        found.sort_by_key(|group| (!known.contains_key(&group.id), group.id.clone()));
+        let mut held = HashMap::new();
+        for group in found {
+            // A group that has served one purpose never serves another: ports and rules may still name it.
+            let key = match (GroupKey::in_description(&group.description, cluster), known.get(&group.id)) {
+                (None, None) => continue,
+                (Some(key), known) if known.is_none_or(|known| *known == key) && !held.contains_key(&key) => key,
+                _ => GroupKey::retired(&group.id),
+            };
+            held.insert(key, group);
+        }
+        let content = |all: &HashMap<GroupKey, GroupWithRules>, key: &GroupKey| {
+            all.get(key).map(|group| (group.id.clone(), BTreeSet::from_iter(group.rules.iter().map(|it| it.id.clone()))))
+        };
+        let keys = held.keys().chain(self.held.keys());
+        let changed: BTreeSet<_> = keys.filter(|key| content(&held, key) != content(&self.held, key)).cloned().collect();
+        self.progress.retain(|key, _| !changed.contains(key));
+        self.held = held;
+        changed
+    }
+
+    /// `None` while the pod must wait. `present` are the groups of its port, if it has one.
+    ///
+    /// A new pod waits for all rules, so that its first connection works. A running one is isolated without delay.
+    pub fn grouping(&self, membership: &Membership, plan: &Plan, usual: &[Id], present: Option<&[Id]>) -> Option<Grouping> {
+        let (mut groups, mut lacking) = (BTreeSet::new(), Vec::new());
+        groups.extend(usual.iter().filter(|_| !membership.is_isolated).cloned());
+        for key in &membership.groups {
+            match (self.id_of(key), self.progress(key, plan)) {
+                _ if !plan.groups.contains_key(key) => lacking.push(key.clone()),
+                (Some(id), _) if present.is_some_and(|present| present.contains(&id)) => drop(groups.insert(id)),
+                (Some(id), Some(it)) if it.is_tight && (it.is_settled || present.is_some()) => drop(groups.insert(id)),
+                (_, Some(it)) if it.is_settled => lacking.push(key.clone()),
+                _ => return None,
+            }
+        }
+        Some(Grouping { groups: Vec::from_iter(groups), lacking })
+    }
+
+    /// Whether a rule that is to go still lets pods call one of these addresses.
+    pub fn exposes(&self, addresses: &[IpAddr], plan: &Plan) -> bool {
+        let loose = plan.groups.iter().filter(|(key, _)| !self.progress(key, plan).is_some_and(|it| it.is_tight));
+        loose.filter_map(|(key, wanted)| Some((self.held.get(key)?, self.changes(key, wanted)))).any(|(group, left)| {
+            let surplus = group.rules.iter().filter(|it| left.withdraw.contains(&it.id) || left.replace.contains(&it.id));
+            surplus.map(|it| &it.rule).filter(|it| it.direction == Direction::Egress && it.remote_group_id.is_none()).any(
+                |rule| addresses.iter().any(|ip| rule.remote_ip_prefix.unwrap_or(rule.ethertype.everything()).contains(ip)),
+            )
+        })
+    }
+}

@@ -1,0 +1,82 @@
+//! Which project a namespace's ports, network, groups and balancers belong to.
+
+use crate::config::Projects;
+use crate::model::Id;
+use crate::model::namespace::{Namespace, PROJECT_ANNOTATION};
+
+/// Each has a driver of its own in `kuryr.conf`.
+#[derive(Clone, Copy, Debug)]
+pub enum Asset {
+    Port,
+    Network,
+    Group,
+    Balancer,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refused {
+    #[error(
+        "The annotation {PROJECT_ANNOTATION} of namespace {namespace} is {text:.70}, which is no project's id. Take \
+         one from `openstack project list`."
+    )]
+    Malformed { namespace: String, text: String },
+    #[error(
+        "Namespace {namespace} names project {project}, which is not in [kubernetes] allowed_projects. Add it there, \
+         or change the annotation {PROJECT_ANNOTATION}."
+    )]
+    NotAllowed { namespace: String, project: Id },
+}
+
+/// The reason of the Event.
+pub const REFUSED: &str = "ProjectRefused";
+
+impl Asset {
+    pub fn follows_annotation(self, settings: &Projects) -> bool {
+        match self {
+            Self::Port => settings.of_pods,
+            Self::Network => settings.of_networks,
+            Self::Group => settings.of_policies,
+            Self::Balancer => settings.of_services,
+        }
+    }
+}
+
+/// A wish that is refused never falls back to `usual`, whose networks and quota are not the tenant's.
+pub fn project_of(asset: Asset, namespace: &Namespace, settings: &Projects, usual: Option<&Id>) -> Result<Option<Id>, Refused> {
+    let wish = namespace.project.as_deref().map(str::trim).filter(|text| !text.is_empty());
+    let Some(text) = wish.filter(|_| asset.follows_annotation(settings)) else { return Ok(usual.cloned()) };
+    let namespace = namespace.name().into();
+    // Neutron takes any text for a project, so a name would quietly make resources that nobody owns.
+    match text.parse::<Id>().ok().filter(Id::is_keystones) {
+        None => Err(Refused::Malformed { namespace, text: format!("{text:?}") }),
+        Some(project) if is_allowed(&project, settings, usual) => Ok(Some(project)),
+        Some(project) => Err(Refused::NotAllowed { namespace, project }),
+    }
+}
+
+pub fn is_allowed(project: &Id, settings: &Projects, usual: Option<&Id>) -> bool {
+    usual == Some(project) || settings.allowed.as_ref().is_none_or(|allowed| allowed.iter().any(|id| id == project.as_str()))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::{from, id};
+
+    #[test]
+    fn only_an_allowed_id_is_followed_and_only_where_the_driver_says_so() {
+        let (ours, theirs) = ("a".repeat(32), "b".repeat(32));
+        let settings = Projects { of_pods: true, allowed: Some(vec![ours.clone()]), ..Projects::default() };
+        let choose = |asset, text: &str| {
+            let namespace = from(json!({"metadata": {"name": "shop", "annotations": {PROJECT_ANNOTATION: text}}}));
+            project_of(asset, &namespace, &settings, Some(&id("usual")))
+        };
+        assert_eq!(choose(Asset::Port, &ours), Ok(Some(id(&ours))));
+        assert_eq!(choose(Asset::Port, ""), Ok(Some(id("usual"))));
+        assert_eq!(choose(Asset::Balancer, &theirs), Ok(Some(id("usual"))));
+        assert!(matches!(choose(Asset::Port, &theirs), Err(Refused::NotAllowed { .. })));
+        assert!(matches!(choose(Asset::Port, "admin"), Err(Refused::Malformed { .. })));
+    }
+}
