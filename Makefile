@@ -14,7 +14,7 @@ export PROFILE ?= release
 export PYTHONDONTWRITEBYTECODE := 1
 MAKEFLAGS += --no-print-directory
 
-.PHONY: help demo test lint test-unit test-lab test-slow test-services test-ovs bench scale build deb lab-image clean root rust checks
+.PHONY: help demo test lint test-unit test-lab test-slow test-services test-policy test-ovs bench scale build deb lab-image clean root rust checks
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
@@ -51,7 +51,7 @@ test-unit: rust ## Run the Rust tests
 	$(CARGO) test --locked
 
 test-lab: root deb lab-image $(VENV)/installed ## Run the end-to-end tests on a fresh lab (root)
-	$(PYTEST) -m 'not slow and not services and not ovs'
+	$(PYTEST) -m 'not slow and not services and not policy and not ovs'
 
 test-slow: root deb lab-image $(VENV)/installed ## Run the slow end-to-end tests on a fresh lab (root)
 	$(PYTEST) -m 'slow and not ovs'
@@ -59,10 +59,13 @@ test-slow: root deb lab-image $(VENV)/installed ## Run the slow end-to-end tests
 test-services: root deb lab-image $(VENV)/installed ## Run the long tests of Services on a fresh lab (root)
 	$(PYTEST) -m services
 
+test-policy: root deb lab-image $(VENV)/installed ## Run all tests of policies and namespaces on a fresh lab (root)
+	$(PYTEST) -m 'not ovs' -k 'test_polic or test_namespaces'
+
 test-ovs: root deb lab-image $(VENV)/installed ## Run the ML2/OVS end-to-end tests on a fresh lab (root)
 	TEST_LAB_BACKEND=ovs $(PYTEST) -m ovs
 
-bench: root deb lab-image ## Time pods and Services against the Python Kuryr and others (root)
+bench: root deb lab-image ## Time pods, Services and policies against the Python Kuryr and others (root)
 	@tools/apt-install python3
 	$(KEEP) tests/bench/run $(BENCH_ARGS)
 

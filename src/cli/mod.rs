@@ -2,6 +2,7 @@
 
 mod config;
 mod manifests;
+mod policy;
 mod pool;
 
 use std::io::{self, Write};
@@ -31,6 +32,9 @@ enum Command {
     Config(ConfigCommand),
     /// Print the custom resource definitions and the roles, for `kubectl apply -f -`
     Manifests(manifests::Manifests),
+    /// Work with NetworkPolicies
+    #[command(subcommand)]
+    Policy(PolicyCommand),
     /// Show, fill and drain the pools of warm ports
     Pool(pool::Pool),
 }
@@ -41,10 +45,20 @@ enum ConfigCommand {
     Check(config::Check),
 }
 
+#[derive(Subcommand)]
+enum PolicyCommand {
+    /// Say whether a connection is allowed, and which policy decides
+    Check(policy::Check),
+}
+
 pub fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Config(ConfigCommand::Check(arguments)) => return config::check(&arguments),
         Command::Manifests(manifests) => manifests.run(),
+        Command::Policy(PolicyCommand::Check(check)) => match block_on(check.run()) {
+            Ok(code) => return code,
+            Err(failure) => Err(failure),
+        },
         Command::Pool(pool) => block_on(pool.run()),
     };
     let Err(failure) = outcome else { return ExitCode::SUCCESS };
@@ -52,7 +66,7 @@ pub fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
-fn block_on(command: impl Future<Output = Result<(), Failure>>) -> Result<(), Failure> {
+fn block_on<T>(command: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(command)
 }
 

@@ -26,15 +26,15 @@ use crate::config::{ControllerSettings, Located, Logging, Problem};
 use crate::kubernetes::{self, Cache, Cluster, Events, manifests};
 use crate::model::kuryr_balancer::KuryrLoadBalancer;
 use crate::model::kuryr_network::KuryrNetwork;
-use crate::model::namespace::Namespace;
-use crate::model::service::{EndpointSlice, Service as KubeService};
 use crate::model::kuryr_node::KuryrNode;
 use crate::model::kuryr_port::KuryrPort;
+use crate::model::namespace::Namespace;
 use crate::model::pod::Pod;
 use crate::model::pool::KuryrPortPool;
+use crate::model::service::{EndpointSlice, Service as KubeService};
 use crate::model::{Id, ObjectKey};
-use crate::plan::projects::{self, Asset, project_of};
 use crate::openstack::{Neutron, Octavia, Session};
+use crate::plan::projects::{self, Asset, project_of};
 use crate::runtime::{Backoff, Failure, Health, Process, Service};
 
 /// Pods go on without the KuryrLoadBalancers if those cannot be listed, as before new RBAC has been applied.
@@ -103,7 +103,12 @@ impl Service for ControllerSettings {
         let reconcile = async {
             if stopping.run_until_cancelled(filled()).await.is_some() {
                 let stopping = &stopping;
-                tokio::join!(ports.work(stopping), balancers.work(stopping), networks.work(stopping), policies.work(stopping));
+                tokio::join!(
+                    ports.work(stopping),
+                    balancers.work(stopping),
+                    networks.work(stopping),
+                    policies.work(stopping)
+                );
             }
         };
         let background = async {

@@ -42,7 +42,9 @@ fn diagnose(error: &openstack::Error) -> (&'static str, String) {
         }
         "NoNetworkAvailable" => ("NeutronRefused", "Widen the range of tenant segments in Neutron's ML2 settings."),
         _ if error.is_outage() => ("OpenStackUnavailable", "The call is retried until it works."),
-        _ if error.has_status(StatusCode::FORBIDDEN) => ("NeutronRefused", "Give the user in [neutron] the admin role."),
+        _ if error.has_status(StatusCode::FORBIDDEN) => {
+            ("NeutronRefused", "Give the user in [neutron] the admin role.")
+        }
         _ => ("NeutronRefused", "The call is retried."),
     };
     (reason, cure.into())
@@ -77,8 +79,13 @@ mod tests {
     fn the_cure_names_the_quota_that_ran_out() {
         for (resource, flag) in QUOTAS {
             let message = format!("Quota exceeded for resources: ['{resource}']");
-            let refusal =
-                Refusal { service: "Neutron", status: StatusCode::CONFLICT, kind: "OverQuota".into(), message, request_id: None };
+            let refusal = Refusal {
+                service: "Neutron",
+                status: StatusCode::CONFLICT,
+                kind: "OverQuota".into(),
+                message,
+                request_id: None,
+            };
             let complaint = Setback::from(openstack::Error::from(refusal)).complaint();
             assert!(complaint.message.ends_with(&format!("`openstack quota set {flag}`.")), "{complaint:?}");
         }

@@ -4,11 +4,13 @@ use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kube::api::{DeleteParams, GetParams, ListParams, ObjectList, ObjectMeta, Patch, PatchParams, PostParams, Preconditions};
+use kube::api::{
+    DeleteParams, GetParams, ListParams, ObjectList, ObjectMeta, Patch, PatchParams, PostParams, Preconditions,
+};
 use kube::core::Request;
 use kube::{Client, Resource};
-use serde::{Deserialize, Serialize};
 use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::Error;
@@ -63,7 +65,10 @@ impl Cluster {
         Ok(items.into_iter().map(|item| item.metadata).collect())
     }
 
-    async fn pages<T: Clone + DeserializeOwned>(&self, request: impl Fn(&ListParams) -> Built) -> Result<Vec<T>, Error> {
+    async fn pages<T: Clone + DeserializeOwned>(
+        &self,
+        request: impl Fn(&ListParams) -> Built,
+    ) -> Result<Vec<T>, Error> {
         let (mut all, mut params) = (Vec::new(), ListParams::default().limit(PAGE_SIZE));
         loop {
             let page: ObjectList<T> = self.send(request(&params)).await?;

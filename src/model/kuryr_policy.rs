@@ -16,7 +16,13 @@ pub struct KuryrNetworkPolicy {
     pub metadata: ObjectMeta,
     pub status: PolicyStatus,
 }
-api_resource!(KuryrNetworkPolicy, "openstack.org", "KuryrNetworkPolicy", "kuryrnetworkpolicies", NamespaceResourceScope);
+api_resource!(
+    KuryrNetworkPolicy,
+    "openstack.org",
+    "KuryrNetworkPolicy",
+    "kuryrnetworkpolicies",
+    NamespaceResourceScope
+);
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -27,6 +33,8 @@ pub struct PolicyStatus {
     pub policy_uid: String,
     /// Of the whole record, so that it need not be held in memory to be compared.
     pub digest: String,
+    pub policy_generation: Option<i64>,
+    pub applied: bool,
     /// What the policy's Events said, which Kubernetes forgets after an hour.
     pub notices: Vec<String>,
 }

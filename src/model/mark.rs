@@ -28,7 +28,12 @@ pub enum Owner {
 impl Owner {
     /// Also a new port's `device_id`, by which Neutron finds it quickly.
     pub fn id(&self) -> &str {
-        let (Self::Pod(id) | Self::Service(id) | Self::Namespace(id) | Self::Pool(id) | Self::Node(id) | Self::Group(id)) = self;
+        let (Self::Pod(id)
+        | Self::Service(id)
+        | Self::Namespace(id)
+        | Self::Pool(id)
+        | Self::Node(id)
+        | Self::Group(id)) = self;
         id
     }
 }

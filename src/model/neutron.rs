@@ -90,7 +90,8 @@ impl Port {
     }
 
     pub fn is_router_interface(&self) -> bool {
-        self.device_owner.starts_with("network:router_interface") || self.device_owner == "network:ha_router_replicated_interface"
+        self.device_owner.starts_with("network:router_interface")
+            || self.device_owner == "network:ha_router_replicated_interface"
     }
 
     /// Whether its security groups are just these, which are in order.

@@ -109,7 +109,8 @@ impl From<WholePod> for Pod {
     fn from(WholePod { mut metadata, spec, status }: WholePod) -> Self {
         let sidecars = spec.init_containers.iter().filter(|container| container.restart_policy == "Always");
         let ports = || spec.containers.iter().chain(sidecars.clone()).flat_map(|container| &container.ports);
-        let named = |port: &ContainerPort| (PortName { protocol: port.protocol, name: port.name.clone() }, port.container_port);
+        let named =
+            |port: &ContainerPort| (PortName { protocol: port.protocol, name: port.name.clone() }, port.container_port);
         let spec = PodSpec {
             named_ports: ports().filter(|port| !port.name.is_empty()).map(named).collect(),
             host_ports: ports().filter(|port| port.host_port > 0).map(|it| (it.protocol, it.container_port)).collect(),

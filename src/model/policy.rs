@@ -110,7 +110,6 @@ impl NetworkPolicy {
         self.metadata.uid.as_deref().unwrap_or_default()
     }
 
-
     /// Equal in two copies that say the same.
     pub fn edition(&self) -> (String, Option<i64>) {
         (self.uid().into(), self.metadata.generation)

@@ -42,7 +42,12 @@ impl Asset {
 }
 
 /// A wish that is refused never falls back to `usual`, whose networks and quota are not the tenant's.
-pub fn project_of(asset: Asset, namespace: &Namespace, settings: &Projects, usual: Option<&Id>) -> Result<Option<Id>, Refused> {
+pub fn project_of(
+    asset: Asset,
+    namespace: &Namespace,
+    settings: &Projects,
+    usual: Option<&Id>,
+) -> Result<Option<Id>, Refused> {
     let wish = namespace.project.as_deref().map(str::trim).filter(|text| !text.is_empty());
     let Some(text) = wish.filter(|_| asset.follows_annotation(settings)) else { return Ok(usual.cloned()) };
     let namespace = namespace.name().into();
@@ -55,7 +60,8 @@ pub fn project_of(asset: Asset, namespace: &Namespace, settings: &Projects, usua
 }
 
 pub fn is_allowed(project: &Id, settings: &Projects, usual: Option<&Id>) -> bool {
-    usual == Some(project) || settings.allowed.as_ref().is_none_or(|allowed| allowed.iter().any(|id| id == project.as_str()))
+    usual == Some(project)
+        || settings.allowed.as_ref().is_none_or(|allowed| allowed.iter().any(|id| id == project.as_str()))
 }
 
 #[cfg(test)]

@@ -64,7 +64,9 @@ pub fn check_pools(pools: &[SubnetPool], place: &Place) -> Result<(), Problem> {
     match families.as_slice() {
         [Some(_)] => Ok(()),
         [Some(first), Some(second)] if first != second => Ok(()),
-        _ => Err(place.problem("it takes one pool with prefixes for each IP family", "See `openstack subnet pool list`")),
+        _ => {
+            Err(place.problem("it takes one pool with prefixes for each IP family", "See `openstack subnet pool list`"))
+        }
     }
 }
 

@@ -32,6 +32,11 @@ class Host:
         run = f"systemd-run -q --collect -u {unit} -p StandardOutput=truncate:/run/{unit}.log"
         sh(self.machine, f"{run} {self.prefix} sh -c {shlex.quote(script)}")
 
+    def answered(self, calls: dict[str, tuple[str, str, int]]) -> set[str]:
+        """Makes all calls at once, each a protocol, an address and a port of `probe serve`."""
+        lines = "".join(f"{token} {protocol} {address} {port}\n" for token, (protocol, address, port) in calls.items())
+        return set(sh(self.machine, f"{self.prefix} /lab/guest/probe call", lines).split())
+
     def pings(self, address: str, packet_size: int = 100) -> bool:
         payload = packet_size - (48 if ":" in address else 28)
         return self.attempt(f"ping -c 1 -w 5 -i 0.2 -M do -s {payload} {address}").returncode == 0

@@ -52,9 +52,9 @@ def api_service_withheld() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def connected_cluster() -> Iterator[None]:
+def connected_cluster(more: str = "") -> Iterator[None]:
     original = sh("control", f"cat {CONF}")
-    write("control", CONF, f"{original}\n{CONNECTED}")
+    write("control", CONF, f"{original}\n{CONNECTED}{more}")
     try:
         CONTROLLER.restart()
         until(lambda: all(uplink(name).get("port") for name in NODES), "the nodes' ports")

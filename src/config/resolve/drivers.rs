@@ -57,7 +57,8 @@ pub fn duties(reader: &mut Reader) -> Duties {
 }
 
 fn warn_of_idle_handlers(reader: &mut Reader, enabled: &Located<Vec<&str>>) {
-    let (names, mut lacking): (Vec<_>, Vec<_>) = IDLE.iter().copied().filter(|(name, _)| enabled.value.contains(name)).unzip();
+    let (names, mut lacking): (Vec<_>, Vec<_>) =
+        IDLE.iter().copied().filter(|(name, _)| enabled.value.contains(name)).unzip();
     lacking.dedup();
     if !names.is_empty() {
         let cause = format!("{} can have no effect: this release does not {}", names.join(", "), lacking.join(" or "));
@@ -105,7 +106,11 @@ pub fn projects(reader: &mut Reader) -> Projects {
     } else if allowed.iter().all(is_id) {
         projects.allowed = Some(allowed);
     } else if allowed != ["*"] {
-        reader.error(&place, "holds something that is no project's id", "Take ids from `openstack project list`, or write only *");
+        reader.error(
+            &place,
+            "holds something that is no project's id",
+            "Take ids from `openstack project list`, or write only *",
+        );
     }
     projects
 }

@@ -11,7 +11,8 @@ const MIN_MTU: u32 = 68;
 pub fn pods(reader: &mut Reader) -> Pods {
     let subnets = subnets(reader, opt::POD_SUBNET);
     let per_namespace = reader.choice(kubernetes::POD_SUBNETS_DRIVER).value == Some("namespace");
-    let (router, subnet_pools) = (reader.text(namespace_subnet::POD_ROUTER), self::subnets(reader, namespace_subnet::SUBNET_POOL));
+    let (router, subnet_pools) =
+        (reader.text(namespace_subnet::POD_ROUTER), self::subnets(reader, namespace_subnet::SUBNET_POOL));
     if per_namespace && router.value.is_none() {
         reader.missing(namespace_subnet::POD_ROUTER, "the id or name of the router for the namespaces' networks");
     }
@@ -43,11 +44,16 @@ pub fn pods(reader: &mut Reader) -> Pods {
 pub fn check_nodes(reader: &mut Reader, settings: &ControllerSettings) {
     let pods = &settings.pods;
     if settings.services.connect_nodes && pods.per_namespace && pods.subnets.value.is_empty() {
-        reader.missing(opt::POD_SUBNET, "a subnet on pod_router for the nodes' own ports, which connect_nodes asks for");
+        reader
+            .missing(opt::POD_SUBNET, "a subnet on pod_router for the nodes' own ports, which connect_nodes asks for");
     }
     if settings.enforce_policies && !settings.services.connect_nodes && pods.node_subnets.value.is_empty() {
         let cause = "is not set, nor is connect_nodes, so a NetworkPolicy will keep kubelet's probes from its pods";
-        reader.warn(&pods.node_subnets.place, cause, "Set [kubernetes] connect_nodes = true, or name the subnets that the nodes call pods from");
+        reader.warn(
+            &pods.node_subnets.place,
+            cause,
+            "Set [kubernetes] connect_nodes = true, or name the subnets that the nodes call pods from",
+        );
     }
 }
 

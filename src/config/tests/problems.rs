@@ -8,7 +8,7 @@ fn a_bad_value_stops_the_controller() {
         ("neutron_defaults", "project = {id_of_project}", "placeholder"),
         ("neutron_defaults", "pod_security_groups = a, <id>", "placeholder"),
         ("neutron_defaults", "pod_security_groups = {id_of_group(s), comma separated}", "placeholder"),
-        ("neutron_defaults", "pod_subnet = a,b,c", "names 3 subnets"),
+        ("neutron_defaults", "pod_subnet = a,b,c", "has 3 names"),
         ("neutron_defaults", "pod_subnet =", "is not set"),
         ("neutron_defaults", "network_device_mtu = 9", "at least 68"),
         ("neutron", "auth_url = http://{keystone}:5000", "placeholder"),

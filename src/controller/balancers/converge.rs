@@ -108,7 +108,12 @@ impl Balancers<'_> {
     }
 
     /// `None` until Octavia and the namespace have been found, which has the Service looked at again.
-    fn plan(&self, service: &Service, record: Option<&KuryrLoadBalancer>, guards: &Guards) -> Result<Option<Wanted>, Trouble> {
+    fn plan(
+        &self,
+        service: &Service,
+        record: Option<&KuryrLoadBalancer>,
+        guards: &Guards,
+    ) -> Result<Option<Wanted>, Trouble> {
         let (settings, slices) = (&self.context.settings, self.slices.in_group(&service.key().to_string()));
         // A balancer stays in its project, and goes on following its pods, whatever the namespace says later.
         let project = match record.and_then(|record| record.status.loadbalancer.as_ref()) {

@@ -106,9 +106,7 @@ impl Balancers<'_> {
                 id.iter().for_each(|id| fields[name] = json!(id));
             }
             let made: FloatingIp = neutron.create(fields).await?;
-            if !wanted.tags.is_empty() {
-                neutron.set_tags::<FloatingIp>(&made.id, &wanted.tags).await?;
-            }
+            neutron.tag::<FloatingIp>(&made.id, &[], &wanted.tags).await?;
             result = Some(entry(&made, true));
         } else if let Some(id) = plan.attach {
             neutron.attach_floating_ip(id, port).await?;

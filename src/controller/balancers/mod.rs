@@ -189,7 +189,11 @@ impl<'a> Balancers<'a> {
     }
 
     fn review(&self, is_concerned: impl Fn(&Service) -> bool) {
-        self.services.all().iter().filter(|service| is_concerned(service)).for_each(|service| self.queue.push(service.key()));
+        self.services
+            .all()
+            .iter()
+            .filter(|service| is_concerned(service))
+            .for_each(|service| self.queue.push(service.key()));
     }
 
     fn record(&self, key: &ObjectKey) -> Option<Arc<KuryrLoadBalancer>> {

@@ -71,7 +71,9 @@ impl<'a> Networks<'a> {
         if network.is_none() {
             // A push would cut a back-off short.
             match lock(&self.troubles).get(pod.namespace()).cloned() {
-                Some(Complaint { reason, message }) => self.context.events.warn(pod.object_ref(&()), reason, message, None),
+                Some(Complaint { reason, message }) => {
+                    self.context.events.warn(pod.object_ref(&()), reason, message, None)
+                }
                 None => self.review(pod.namespace()),
             }
         }
@@ -124,7 +126,9 @@ impl<'a> Networks<'a> {
                 }
             }
             (None, Some(site)) if self.has_waiting_pod(namespace.name()) => {
-                let Some(project) = context.project_of(Asset::Network, namespace.name())? else { return Ok(Outcome::Done) };
+                let Some(project) = context.project_of(Asset::Network, namespace.name())? else {
+                    return Ok(Outcome::Done);
+                };
                 // The record comes first: it has the finalizer.
                 let record = context.cluster.create(&KuryrNetwork::for_namespace(namespace, project.as_ref())).await?;
                 context.networks.catch_up_with(&record).await;
@@ -137,8 +141,13 @@ impl<'a> Networks<'a> {
     }
 
     fn has_waiting_pod(&self, namespace: &str) -> bool {
-        let has_port = |pod: &Pod| self.context.records.get(&pod.key()).is_some_and(|it| it.is_for(pod) && it.ports().count() > 0);
-        self.context.pods.in_group(namespace).iter().any(|pod| needs_port(pod) && !pod.is_terminating() && !has_port(pod))
+        let has_port =
+            |pod: &Pod| self.context.records.get(&pod.key()).is_some_and(|it| it.is_for(pod) && it.ports().count() > 0);
+        self.context
+            .pods
+            .in_group(namespace)
+            .iter()
+            .any(|pod| needs_port(pod) && !pod.is_terminating() && !has_port(pod))
     }
 
     /// Every network that exists for the namespace, that of the record first.

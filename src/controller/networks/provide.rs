@@ -14,7 +14,12 @@ use crate::plan::projects::Asset;
 
 impl Networks<'_> {
     /// It looks before each create, so an attempt whose reply was lost is taken up.
-    pub(super) async fn provide(&self, namespace: &Namespace, record: &KuryrNetwork, site: &NamespaceSite) -> Result<(), Setback> {
+    pub(super) async fn provide(
+        &self,
+        namespace: &Namespace,
+        record: &KuryrNetwork,
+        site: &NamespaceSite,
+    ) -> Result<(), Setback> {
         let (context, neutron, settings) = (self.context, &self.context.neutron, &self.context.settings.pods);
         let network = match self.networks_of(namespace, record).await?.into_iter().next() {
             Some(network) => network,
@@ -31,13 +36,19 @@ impl Networks<'_> {
         if wanted != record.status {
             let written = context.cluster.update(record, json!({"status": wanted})).await?;
             context.networks.catch_up_with(&written).await;
-            let (id, cidr) = (wanted.net_id.map(|id| id.to_string()).unwrap_or_default(), wanted.subnet_cidr.unwrap_or_default());
+            let (id, cidr) =
+                (wanted.net_id.map(|id| id.to_string()).unwrap_or_default(), wanted.subnet_cidr.unwrap_or_default());
             info!("Namespace {} has network {id} with {cidr}", namespace.name());
         }
         Ok(())
     }
 
-    async fn provide_subnets(&self, network: &Network, record: &KuryrNetwork, site: &NamespaceSite) -> Result<Vec<Subnet>, Setback> {
+    async fn provide_subnets(
+        &self,
+        network: &Network,
+        record: &KuryrNetwork,
+        site: &NamespaceSite,
+    ) -> Result<Vec<Subnet>, Setback> {
         let (neutron, on_it) = (&self.context.neutron, [("network_id", network.identity.id.as_str())]);
         let (mut present, ports) = tokio::try_join!(neutron.list::<Subnet>(&on_it), neutron.list::<Port>(&on_it))?;
         for request in new_subnets(network, &present, &site.pools) {

@@ -36,7 +36,8 @@ impl Networks<'_> {
             return Ok(Outcome::AgainIn(Duration::ZERO));
         }
         let has_balancers = context.balancers.all().iter().any(|balancer| {
-            let has_member = balancer.status.members.iter().any(|it| Some(&it.subnet_id) == record.status.subnet_id.as_ref());
+            let has_member =
+                balancer.status.members.iter().any(|it| Some(&it.subnet_id) == record.status.subnet_id.as_ref());
             has_member || (namespace.is_terminating() && balancer.key().namespace == name)
         });
         if has_pods || has_balancers || record.status.net_id.as_ref().is_some_and(|id| self.has_pools(id)) {
@@ -66,7 +67,11 @@ impl Networks<'_> {
         }
         // A VM keeps its router, too.
         if let Some(port) = those(Tenant::Foreign).next() {
-            return Err(Setback::ForeignPort { network: network.clone(), port: port.id.clone(), owner: port.device_owner.clone() });
+            return Err(Setback::ForeignPort {
+                network: network.clone(),
+                port: port.id.clone(),
+                owner: port.device_owner.clone(),
+            });
         }
         for port in those(Tenant::RouterInterface) {
             let _turn = self.taking_turns.lock().await;

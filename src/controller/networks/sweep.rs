@@ -23,7 +23,12 @@ impl Networks<'_> {
         let interval = self.context.settings.services.balancers.drift_interval;
         let mut is_due = self.context.settings.pods.per_namespace;
         loop {
-            let is_done = !is_due || self.sweep().await.inspect_err(|it| warn!("Namespaces' networks were not checked. {it}")).unwrap_or(true);
+            let is_done = !is_due
+                || self
+                    .sweep()
+                    .await
+                    .inspect_err(|it| warn!("Namespaces' networks were not checked. {it}"))
+                    .unwrap_or(true);
             sleep(SOON).await;
             let is_asked = !is_done || timeout(interval, self.sweep_now.notified()).await.is_ok();
             is_due = is_asked || self.context.settings.pods.per_namespace;
@@ -35,10 +40,12 @@ impl Networks<'_> {
         let (context, project) = (self.context, self.context.project_filter(Asset::Network));
         // From before the lists, so that whatever a record names is older than they are.
         let records = context.networks.all();
-        let found: Vec<Network> = context.neutron.list(project.as_deref().map(|id| ("project_id", id)).as_slice()).await?;
+        let found: Vec<Network> =
+            context.neutron.list(project.as_deref().map(|id| ("project_id", id)).as_slice()).await?;
         if let Some(site) = &context.topology.site().namespaces {
             let interfaces: Vec<Port> = context.neutron.list(&[("device_id", site.router.as_str())]).await?;
-            let routed: HashSet<_> = interfaces.iter().flat_map(|port| &port.fixed_ips).map(|ip| &ip.subnet_id).collect();
+            let routed: HashSet<_> =
+                interfaces.iter().flat_map(|port| &port.fixed_ips).map(|ip| &ip.subnet_id).collect();
             let networks = records.iter().flat_map(|record| &record.status.network);
             let is_unsound = |it: &&PodNetwork| {
                 it.subnets.len() < site.pools.len() || it.subnets.iter().any(|subnet| !routed.contains(&subnet.id))
@@ -51,7 +58,8 @@ impl Networks<'_> {
             return Ok(true);
         }
         // The caches may lag. A record is written before its network is made, so lists after Neutron's have it.
-        let (records, namespaces) = tokio::try_join!(context.cluster.list::<KuryrNetwork>(), context.cluster.list::<Namespace>())?;
+        let (records, namespaces) =
+            tokio::try_join!(context.cluster.list::<KuryrNetwork>(), context.cluster.list::<Namespace>())?;
         let names: HashMap<_, _> = namespaces.iter().map(|namespace| (namespace.uid(), namespace)).collect();
         let mut is_done = true;
         for network in strays.into_iter().take(DELETIONS_PER_SWEEP) {
@@ -67,7 +75,8 @@ impl Networks<'_> {
             if !is_wanted {
                 let ports = self.ports_on(id).await?;
                 // An active port is plugged into something: a sandbox that is still ending, or a pod of a cloned cluster.
-                let is_in_use = ports.iter().any(|port| port.is_active() && tenant(port, &context.cluster_id) == Tenant::Ours);
+                let is_in_use =
+                    ports.iter().any(|port| port.is_active() && tenant(port, &context.cluster_id) == Tenant::Ours);
                 if is_in_use || self.has_pools(id) {
                     is_done = false;
                 } else if let Err(setback) = self.tear_down(id, ports).await {

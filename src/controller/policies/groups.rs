@@ -129,7 +129,7 @@ impl Policies<'_> {
             self.group_queue.push(spare.clone());
             // The mark comes first, so that a group that is marked as a spare is never in use.
             let marked = context.neutron.describe_group(&group.id, &plan.name, &description).await;
-            marked.inspect_err(|_| drop(lock(&self.state).doubted.insert(spare)))?;
+            marked.inspect_err(|_| lock(&self.state).doubted.extend([spare]))?;
             return Ok(Some(GroupWithRules { description, ..group }));
         }
         let mut fields = json!({"name": plan.name, "description": description});

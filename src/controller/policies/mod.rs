@@ -130,7 +130,8 @@ impl<'a> Policies<'a> {
         let Some(plan) = &state.plan else { return };
         for (policy, planned) in plan.policies.iter().filter(|(_, planned)| planned.groups.contains(key)) {
             self.record_queue.push(policy.clone());
-            let names_it = |other: &&GroupKey| plan.groups.get(*other).is_some_and(|it| it.peers().any(|peer| peer == key));
+            let names_it =
+                |other: &&GroupKey| plan.groups.get(*other).is_some_and(|it| it.peers().any(|peer| peer == key));
             planned.groups.iter().filter(names_it).for_each(|other| self.group_queue.push(other.clone()));
         }
     }

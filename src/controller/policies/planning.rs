@@ -79,7 +79,8 @@ impl Policies<'_> {
         let policies = self.policies.all();
         if !self.rounds.are_scopes_current.swap(true, Relaxed) {
             let new = scopes(&policies, &self.context.namespaces.all());
-            let changed = new.iter().filter(|(name, scope)| !state.scopes.get(*name).is_some_and(|old| old.is_like(scope)));
+            let changed =
+                new.iter().filter(|(name, scope)| !state.scopes.get(*name).is_some_and(|old| old.is_like(scope)));
             changed.for_each(|(name, _)| self.context.wake_pods_in(name));
             state.scopes = new;
         }
@@ -105,7 +106,10 @@ impl Policies<'_> {
         let has_proxy = settings.enabled && balancers.iter().any(|record| hides_clients(&record.spec.provider));
         Some(Terrain {
             families: context.topology.site().families(),
-            nodes: subnets().map(|subnet| subnet.address.into()).chain(addresses.node_subnets.iter().copied()).collect(),
+            nodes: subnets()
+                .map(|subnet| subnet.address.into())
+                .chain(addresses.node_subnets.iter().copied())
+                .collect(),
             forwarders: subnets().map(|subnet| subnet.forwarding_address.into()).collect(),
             cluster_ips: addresses.cluster_ips.clone(),
             relays: balancers.iter().flat_map(|record| &record.spec.relays).cloned().collect(),
@@ -133,7 +137,9 @@ impl Policies<'_> {
         let replanned = new.policies.iter().filter(|(key, planned)| old.policies.get(key) != Some(planned));
         replanned.for_each(|(key, _)| self.record_queue.push(key.clone()));
         let services = new.guards.keys().chain(old.guards.keys());
-        services.filter(|key| new.guards.get(key) != old.guards.get(key)).for_each(|key| self.context.service_queue.push(key.clone()));
+        services
+            .filter(|key| new.guards.get(key) != old.guards.get(key))
+            .for_each(|key| self.context.service_queue.push(key.clone()));
         state.plan = Some(Arc::new(new));
     }
 }

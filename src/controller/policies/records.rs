@@ -28,14 +28,20 @@ impl Policies<'_> {
         match self.record_pass(policy.as_deref(), record.as_deref()).await {
             Ok(outcome) => return outcome,
             Err(setback) => match policy.filter(|_| !setback.is_outdated_view()) {
-                Some(policy) => self.context.events.warn(policy.object_ref(&()), setback.reason(), setback.to_string(), None),
+                Some(policy) => {
+                    self.context.events.warn(policy.object_ref(&()), setback.reason(), setback.to_string(), None)
+                }
                 None => debug!("NetworkPolicy {key} will be looked at again. {setback}"),
             },
         }
         Outcome::Failed
     }
 
-    async fn record_pass(&self, policy: Option<&NetworkPolicy>, record: Option<&KuryrNetworkPolicy>) -> Result<Outcome, Setback> {
+    async fn record_pass(
+        &self,
+        policy: Option<&NetworkPolicy>,
+        record: Option<&KuryrNetworkPolicy>,
+    ) -> Result<Outcome, Setback> {
         let mut outcome = Outcome::Done;
         if let Some(policy) = policy {
             self.context.cluster.remove_finalizer(policy, FINALIZER).await?;
@@ -46,7 +52,9 @@ impl Policies<'_> {
         }
         match (policy.filter(|_| self.are_enforced()), record) {
             (None, None) => {}
-            (Some(policy), record) if !record.is_some_and(KuryrNetworkPolicy::is_terminating) => self.store(policy, record).await?,
+            (Some(policy), record) if !record.is_some_and(KuryrNetworkPolicy::is_terminating) => {
+                self.store(policy, record).await?
+            }
             (policy, record) => {
                 let Some(record) = record.filter(|_| self.plan().is_some()) else { return Ok(outcome) };
                 let is_its_own = |key: &GroupKey| key.is_of_policy(&record.status.policy_uid);
@@ -73,9 +81,13 @@ impl Policies<'_> {
             for trouble in progress.iter().flat_map(|it| &it.trouble) {
                 notices.add(trouble.reason, format!("It is not applied in full. {}", trouble.message));
             }
-            let main = GroupKey::of_policy(policy.uid());
+            let main = GroupKey::of_policy(policy);
             let applied = Applied {
-                main: stock.held.get(&main).filter(|_| planned.groups.contains(&main)).map(|it| (&it.id, &it.rules[..])),
+                main: stock
+                    .held
+                    .get(&main)
+                    .filter(|_| planned.groups.contains(&main))
+                    .map(|it| (&it.id, &it.rules[..])),
                 groups: planned.groups.iter().filter_map(|key| Some((key, &stock.held.get(key)?.id))).collect(),
                 is_whole: progress.iter().all(|it| it.is_whole),
                 notices: notices.iter().map(|(_, message)| message).collect(),

@@ -138,7 +138,10 @@ impl Policies<'_> {
             if let Some(group) = found.iter_mut().find(|it| Some(&it.id) == id && it.description == description) {
                 group.description = GroupKey::retired(&group.id).mark(&self.context.cluster_id).to_string();
                 self.context.neutron.describe_group(&group.id, "kuryr-retired", &group.description).await?;
-                info!("Security group {} of NetworkPolicy {key} is the Python Kuryr's, and is being replaced", group.id);
+                info!(
+                    "Security group {} of NetworkPolicy {key} is the Python Kuryr's, and is being replaced",
+                    group.id
+                );
             }
         }
         Ok(())

@@ -42,11 +42,14 @@ impl Ports<'_> {
         let (site, projects) = (self.context.topology.site(), &self.context.settings.projects);
         let network = match site.default_class() {
             Some(shared) => shared.clone(),
-            None => self.context.networks.in_group(class.id.as_str()).iter().find_map(|it| it.status.network.clone())?,
+            None => {
+                self.context.networks.in_group(class.id.as_str()).iter().find_map(|it| it.status.network.clone())?
+            }
         };
         let may_be_named = |project| projects.of_pods && is_allowed(project, projects, site.project.as_ref());
         let has_project = class.project == site.project || class.project.as_ref().is_some_and(may_be_named);
-        let current = PodNetwork { project: class.project.clone(), security_groups: class.security_groups.clone(), ..network };
+        let current =
+            PodNetwork { project: class.project.clone(), security_groups: class.security_groups.clone(), ..network };
         (has_project && self.policies.could_give(&class.security_groups)).then_some(current)
     }
 }

@@ -26,11 +26,17 @@ impl Ports<'_> {
     }
 
     /// Takes up what a failed attempt, or a controller that was killed, may have left.
-    pub(super) async fn resume_providing(&self, pod: &Pod, class: &PodNetwork, record: &KuryrPort) -> Result<Outcome, Trouble> {
+    pub(super) async fn resume_providing(
+        &self,
+        pod: &Pod,
+        class: &PodNetwork,
+        record: &KuryrPort,
+    ) -> Result<Outcome, Trouble> {
         let mut usable = None;
         for port in self.ports_of(record).await? {
             // A running pod's groups are changed in place, afterwards.
-            if usable.is_none() && holds(class, &port) && (port.has_groups(&class.security_groups) || pod.has_network()) {
+            if usable.is_none() && holds(class, &port) && (port.has_groups(&class.security_groups) || pod.has_network())
+            {
                 usable = Some(port);
             } else {
                 self.context.neutron.delete_port(&port.id).await?;
@@ -39,7 +45,13 @@ impl Ports<'_> {
         self.provide(pod, class, record, usable).await
     }
 
-    async fn provide(&self, pod: &Pod, class: &PodNetwork, record: &KuryrPort, existing: Option<Port>) -> Result<Outcome, Trouble> {
+    async fn provide(
+        &self,
+        pod: &Pod,
+        class: &PodNetwork,
+        record: &KuryrPort,
+        existing: Option<Port>,
+    ) -> Result<Outcome, Trouble> {
         let (neutron, settings, host) = (&self.context.neutron, &self.context.settings.pods, self.neutron_host(pod));
         let port = match existing {
             Some(port) if port.is_bound_to(&host) => port,
@@ -61,7 +73,9 @@ impl Ports<'_> {
             binding(&port, &settings.bridge).map_err(|why| Trouble::Unpluggable { port: port.id.clone(), why })?;
         // Neutron took its time, and a policy or a label may have come meanwhile.
         let latest = self.context.pods.get(&pod.key());
-        if self.policies.groups_for(latest.as_deref().unwrap_or(pod), None).await.as_ref() != Some(&class.security_groups) {
+        if self.policies.groups_for(latest.as_deref().unwrap_or(pod), None).await.as_ref()
+            != Some(&class.security_groups)
+        {
             return Ok(Outcome::AgainIn(Duration::ZERO));
         }
         let (vif, mut wanted) = (class.vif(&port.id, &binding, false), record.clone());

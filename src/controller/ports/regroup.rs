@@ -37,7 +37,8 @@ impl Ports<'_> {
         // A record alone is no proof that the port is the pod's.
         if recorded.is_none() || !self.is_pooled_for(record) {
             let found = self.context.neutron.list_any::<Port>("id", &[port]).await?.pop();
-            let found = found.filter(|found| self.is_pooled_for(record) || goes_with(found, record, &self.context.cluster_id));
+            let found =
+                found.filter(|found| self.is_pooled_for(record) || goes_with(found, record, &self.context.cluster_id));
             let Some(found) = found else { return Ok(false) };
             if found.has_groups(&wanted) || !self.policies.govern(Some(&found.security_groups)) {
                 let mut groups = found.security_groups;
@@ -64,7 +65,9 @@ impl Ports<'_> {
     fn is_pooled_for(&self, record: &KuryrPort) -> bool {
         let Some((name, claim)) = record.claim() else { return false };
         let pool = self.context.pools.get(&ObjectKey::cluster_wide(name));
-        pool.is_some_and(|pool| pool.spec.node_name == record.spec.pod_node_name && pool.spec.ports.contains_key(&claim.port))
+        pool.is_some_and(|pool| {
+            pool.spec.node_name == record.spec.pod_node_name && pool.spec.ports.contains_key(&claim.port)
+        })
     }
 
     /// A sandbox that has the port keeps it. It is deleted afterwards.
@@ -89,8 +92,11 @@ impl Ports<'_> {
         }
         let listed: HashMap<_, _> = ports.iter().map(|port| (&port.id, &port.security_groups)).collect();
         for record in self.context.records.all() {
-            let (Ok(Some(vif)), Some(recorded)) = (record.primary_vif(), &record.status.security_groups) else { continue };
-            let differs = |found: &&Vec<Id>| found.len() != recorded.len() || found.iter().any(|id| !recorded.contains(id));
+            let (Ok(Some(vif)), Some(recorded)) = (record.primary_vif(), &record.status.security_groups) else {
+                continue;
+            };
+            let differs =
+                |found: &&Vec<Id>| found.len() != recorded.len() || found.iter().any(|id| !recorded.contains(id));
             if listed.get(&vif.port).is_some_and(differs) {
                 lock(&self.regrouped_by_others).insert(record.key());
                 self.queue.push(record.key());

@@ -76,7 +76,8 @@ impl Ports<'_> {
         let balancers = self.context.balancers.all();
         let relays = balancers.iter().flat_map(|record| &record.spec.relays);
         let has_kube_proxy = nodes.iter().any(|node| self.uses_kube_proxy(node));
-        let rules = site.shared.as_ref().map(|network| plan::rules(network, relays, has_kube_proxy)).unwrap_or_default();
+        let rules =
+            site.shared.as_ref().map(|network| plan::rules(network, relays, has_kube_proxy)).unwrap_or_default();
         Aim { site, nodes, rules }
     }
 
@@ -219,7 +220,8 @@ impl Ports<'_> {
         }
         let binding = binding(&port, &context.settings.pods.bridge);
         let binding = binding.map_err(|why| Trouble::Unpluggable { port: port.id.clone(), why })?;
-        let uplink = plan::uplink(network, &port, binding, ranges, &context.topology.site().namespace_ranges(), kube_proxy);
+        let uplink =
+            plan::uplink(network, &port, binding, ranges, &context.topology.site().namespace_ranges(), kube_proxy);
         let spec = KuryrNodeSpec { uplink, disconnected: false };
         if self.set_spec(node, spec).await? {
             let services = if kube_proxy { "; its pods call Services through kube-proxy" } else { "" };
@@ -265,7 +267,9 @@ impl Ports<'_> {
     pub(super) async fn advise_on_groups(&self) {
         let (settings, site) = (&self.context.settings, self.context.topology.site());
         let (ranges, effect) = match () {
-            () if settings.enforce_policies => (site.pod_ranges(), "probes, and calls from pods that a policy selects,"),
+            () if settings.enforce_policies => {
+                (site.pod_ranges(), "probes, and calls from pods that a policy selects,")
+            }
             () if settings.services.connect_nodes => {
                 (site.shared_subnets().iter().map(|subnet| subnet.cidr).collect(), "kubelet's probes and NodePorts")
             }

@@ -94,7 +94,8 @@ mod tests {
         port.spec.pod_static_uid = Some("hash".into());
         let node: KuryrNode = serde_json::from_str(testing::STORED_NODE).unwrap();
         port.status.security_groups = Some(vec![testing::id("group")]);
-        let stored = [testing::STORED_BALANCER, testing::STORED_NETWORK, testing::STORED_POLICY].map(|it| it.parse().unwrap());
+        let stored =
+            [testing::STORED_BALANCER, testing::STORED_NETWORK, testing::STORED_POLICY].map(|it| it.parse().unwrap());
         let samples = [[json!(port), json!(node), json!(pool)], stored].concat();
         assert_eq!(samples.len(), DEFINITIONS.len());
         for (sample, yaml) in samples.iter().zip(DEFINITIONS) {

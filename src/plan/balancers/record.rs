@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use kube::api::ObjectMeta;
 
 use super::wanted::Wanted;
-use crate::model::{Id, owned_by};
 use crate::model::kuryr_balancer::{
     BalancerEntry, BalancerSpec, BalancerStatus, FINALIZER, ListenerEntry, MemberEntry, NODES_LABEL, PoolEntry,
     PortSpec, PublicIp, Slice, SliceEndpoint, SlicePort,
 };
 use crate::model::octavia::Tree;
 use crate::model::service::Service;
+use crate::model::{Id, owned_by};
 
 pub fn metadata(service: &Service, spec: &BalancerSpec) -> ObjectMeta {
     let key = service.key();

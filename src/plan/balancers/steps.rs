@@ -84,7 +84,9 @@ pub fn next_step<'a>(wanted: &'a Wanted, tree: Option<&'a Tree>) -> Option<Step<
     // A new member may be one that only a narrower listener protects.
     let narrowing = || {
         let mut listeners = pairs.iter().filter_map(|pair| Some((pair.listener?, pair.wanted)));
-        listeners.find(|(listener, it)| !stays_within(listener, &it.allowed_cidrs)).map(|(listener, it)| Step::UpdateListener(listener, it))
+        listeners
+            .find(|(listener, it)| !stays_within(listener, &it.allowed_cidrs))
+            .map(|(listener, it)| Step::UpdateListener(listener, it))
     };
     // An endpoint that has left is urgent: clients are being sent to it.
     let removal = || pools().find_map(|(pool, listener)| removal(wanted, pool, listener));

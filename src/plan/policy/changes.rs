@@ -29,7 +29,9 @@ impl Changes {
 /// In the form in which Neutron stores it, which has no whole range of addresses or of ports.
 pub fn rule(permit: &Permit, id_of: impl Fn(&GroupKey) -> Option<Id>) -> Option<Rule> {
     let mut rule = match &permit.remote {
-        Remote::Group(key, family) => Rule { remote_group_id: Some(id_of(key)?), ..Rule::any(permit.direction, *family) },
+        Remote::Group(key, family) => {
+            Rule { remote_group_id: Some(id_of(key)?), ..Rule::any(permit.direction, *family) }
+        }
         Remote::Prefix(prefix) => Rule {
             remote_ip_prefix: Some(*prefix).filter(|prefix| prefix.prefix_len() > 0),
             ..Rule::any(permit.direction, Family::of(prefix.addr()))

@@ -10,7 +10,7 @@ use super::{Proxy, Terrain};
 use crate::model::mark::{Mark, Owner};
 use crate::model::neutron::{Direction, Family};
 use crate::model::policy::{Namespaces, NetworkPolicy, Peer, PortName, Ports};
-use crate::model::{Id, strong_digest};
+use crate::model::{Id, digest, strong_digest};
 
 /// Making a group and emptying it of the cloud's template rules takes longer than all else that a new policy needs.
 const SPARES: [&str; 2] = ["spare-1", "spare-2"];
@@ -41,8 +41,9 @@ impl GroupKey {
         Self(format!("retired/{id}"))
     }
 
-    pub fn of_policy(uid: &str) -> Self {
-        Self(format!("rules/{uid}"))
+    /// Another selector gets another group. Pods that are yet to leave the old one must not gain the new rules.
+    pub fn of_policy(policy: &NetworkPolicy) -> Self {
+        Self(format!("rules/{}/{}", policy.uid(), digest(&json!(policy.selector))))
     }
 
     /// For those pods only in which the name has this number.
@@ -167,10 +168,11 @@ mod tests {
         let http = PortName { protocol: Protocol::Tcp, name: "http".into() };
         let peer = Peer::Pods { namespaces: Namespaces::One("shop".into()), pods: Default::default() };
         assert_eq!(json!(peer).to_string(), r#"{"Pods":{"namespaces":{"One":"shop"},"pods":[]}}"#);
+        let policy = crate::testing::from(json!({"metadata": {"uid": "u1"}}));
         for (key, stored) in [
             (GroupKey::base(), "base"),
             (GroupKey::open(Direction::Egress), "open-egress"),
-            (GroupKey::of_policy("u1").with_port(&http, 80), "rules/u1/TCP/http/80"),
+            (GroupKey::of_policy(&policy).with_port(&http, 80), "rules/u1/09612b07b5/TCP/http/80"),
             (peer_key(&peer), "peers/f36f76495730ec5fcd17d90d88e22ccd"),
         ] {
             let description = format!("kuryr cluster=c1 group=policy/{stored}");

@@ -28,14 +28,16 @@ pub fn guards(
     for front in fronts.all() {
         let peers_of = |backend: &Backend<'_>| {
             let pod = backend.pod?;
-            let mut isolating = by_namespace.get(pod.namespace())?.iter().filter(|it| it.selector.matches(&pod.labels)).peekable();
+            let mut isolating =
+                by_namespace.get(pod.namespace())?.iter().filter(|it| it.selector.matches(&pod.labels)).peekable();
             isolating.peek()?;
             let rules = isolating.flat_map(|policy| policy.ingress_rules()).filter(|rule| backend.listens_on(rule));
             Some(rules.flat_map(|rule| &rule.peers).collect::<BTreeSet<_>>())
         };
         let demands: BTreeSet<_> = front.backends.iter().filter_map(peers_of).collect();
         let everything = BTreeSet::from([Family::of(front.address).everything()]);
-        let admitted = demands.iter().fold(everything, |so_far, peers| intersect(&so_far, &clients(front, peers, index, terrain)));
+        let admitted =
+            demands.iter().fold(everything, |so_far, peers| intersect(&so_far, &clients(front, peers, index, terrain)));
         let guard = all.entry(front.service.key()).or_default().entry((front.port.protocol, front.port.port));
         guard.or_default().extend(IpNet::aggregate(&Vec::from_iter(admitted)));
     }

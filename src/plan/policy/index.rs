@@ -64,7 +64,9 @@ impl<'a> Index<'a> {
     pub fn pods_in(&self, namespace: &str) -> &[&'a Pod] {
         let all = self.by_namespace.get_or_init(|| {
             let mut all = HashMap::<_, Vec<_>>::new();
-            self.unfinished().filter(|pod| needs_port(pod)).for_each(|pod| all.entry(pod.namespace()).or_default().push(pod));
+            self.unfinished()
+                .filter(|pod| needs_port(pod))
+                .for_each(|pod| all.entry(pod.namespace()).or_default().push(pod));
             all
         });
         all.get(namespace).map_or(&[], Vec::as_slice)

@@ -66,9 +66,10 @@ fn has_numbers(rule: &PolicyRule) -> bool {
 fn peer_groups(policy: &NetworkPolicy) -> impl Iterator<Item = (&Peer, Option<&PortName>)> {
     let plain = policy.ingress_rules().iter().chain(policy.egress_rules().iter().filter(|rule| has_numbers(rule)));
     let plain = plain.flat_map(|rule| &rule.peers).filter(|peer| matches!(peer, Peer::Pods { .. }));
-    let named = policy.egress_rules().iter().flat_map(|rule| {
-        names(rule).flat_map(|name| rule.peers.iter().map(move |peer| (peer, Some(name))))
-    });
+    let named = policy
+        .egress_rules()
+        .iter()
+        .flat_map(|rule| names(rule).flat_map(|name| rule.peers.iter().map(move |peer| (peer, Some(name)))));
     plain.map(|peer| (peer, None)).chain(named).take(super::rules::MOST_RULES)
 }
 
@@ -83,7 +84,7 @@ impl Scope {
         for policy in self.policies.iter().filter(|policy| policy.selector.matches(&pod.labels)) {
             ingress |= policy.ingress.is_some();
             egress |= policy.egress.is_some();
-            let key = GroupKey::of_policy(policy.uid());
+            let key = GroupKey::of_policy(policy);
             let named = policy.ingress_rules().iter().flat_map(names);
             groups.extend(named.filter_map(|name| Some(key.with_port(name, pod.port(name)?))));
             groups.extend(has_main_group(policy).then_some(key));

@@ -24,7 +24,8 @@ pub fn on_hidden_clients<'a>(
         return;
     }
     let tells_clients_apart = |backend: &Backend<'_>| {
-        let mut peers = policy.ingress_rules().iter().filter(|rule| backend.listens_on(rule)).flat_map(|it| &it.peers).peekable();
+        let mut peers =
+            policy.ingress_rules().iter().filter(|rule| backend.listens_on(rule)).flat_map(|it| &it.peers).peekable();
         backend.pod.is_some_and(|pod| pod.namespace() == policy.namespace() && policy.selector.matches(&pod.labels))
             && peers.peek().is_some()
             && !peers.any(is_anybody)

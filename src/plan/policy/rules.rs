@@ -38,13 +38,13 @@ struct Builder<'b> {
 struct Full;
 
 pub fn build<'a>(policy: &NetworkPolicy, index: &Index<'a>, fronts: &Fronts<'a, '_>, terrain: &Terrain) -> Built {
-    let mut builder =
-        Builder { policy, terrain, main: GroupKey::of_policy(policy.uid()), steps: 0, built: Built::default() };
+    let mut builder = Builder { policy, terrain, main: GroupKey::of_policy(policy), steps: 0, built: Built::default() };
     if has_main_group(policy) {
         builder.own_group(None);
     }
     if builder.ingress(index).and_then(|()| builder.egress(index, fronts)).is_err() {
-        let text = format!("It needs more than {MOST_RULES} rules, and the rest allow nothing. Split it, or merge peers.");
+        let text =
+            format!("It needs more than {MOST_RULES} rules, and the rest allow nothing. Split it, or merge peers.");
         builder.built.notices.add(NOT_IN_FULL, text);
     }
     for flaw in &policy.flaws {
@@ -96,8 +96,15 @@ impl Builder<'_> {
         let key = port.map_or_else(|| peer_key(peer), |(name, number)| peer_key(peer).with_port(name, number));
         let group = || GroupPlan::named(peer_name(peer) + &suffix(port), None);
         self.built.groups.entry(key.clone()).or_insert_with(group);
-        let is_meant = |family: &Family| !matches!(peer, Peer::Block(block) if Family::of(block.cidr.addr()) != *family);
-        self.terrain.families.iter().copied().filter(is_meant).map(|family| Remote::Group(key.clone(), family)).collect()
+        let is_meant =
+            |family: &Family| !matches!(peer, Peer::Block(block) if Family::of(block.cidr.addr()) != *family);
+        self.terrain
+            .families
+            .iter()
+            .copied()
+            .filter(is_meant)
+            .map(|family| Remote::Group(key.clone(), family))
+            .collect()
     }
 
     fn allow(&mut self, group: &GroupKey, direction: Direction, remotes: &[Remote], ports: Ports) -> Result<(), Full> {
@@ -106,8 +113,9 @@ impl Builder<'_> {
         }
         for remote in remotes {
             self.step()?;
-            let rules = self.built.groups.get_mut(group).map(|group| &mut group.rules);
-            rules.into_iter().for_each(|rules| drop(rules.insert(Permit { direction, remote: remote.clone(), ports })));
+            if let Some(group) = self.built.groups.get_mut(group) {
+                group.rules.insert(Permit { direction, remote: remote.clone(), ports });
+            }
         }
         Ok(())
     }
@@ -132,7 +140,9 @@ impl Builder<'_> {
                     Peer::Pods { .. } => self.step().map(|()| self.peer_group(peer, None))?,
                     _ => sources(peer, self.terrain).into_iter().map(Remote::Prefix).collect(),
                 };
-                targets.iter().try_for_each(|(group, ports)| self.allow(group, Direction::Ingress, &remotes, *ports))?;
+                targets
+                    .iter()
+                    .try_for_each(|(group, ports)| self.allow(group, Direction::Ingress, &remotes, *ports))?;
             }
         }
         Ok(())
@@ -147,7 +157,9 @@ impl Builder<'_> {
         }
         let (open, closed) = self.sort_fronts(index, fronts);
         let mut broad = Vec::new();
-        for (peer, port) in rules.iter().flat_map(|rule| rule.peers.iter().flat_map(|peer| rule.ports.iter().map(move |it| (peer, it)))) {
+        for (peer, port) in
+            rules.iter().flat_map(|rule| rule.peers.iter().flat_map(|peer| rule.ports.iter().map(move |it| (peer, it))))
+        {
             match (peer, port) {
                 (_, PolicyPort::Named(name)) => {
                     self.step()?;
@@ -162,17 +174,25 @@ impl Builder<'_> {
                 }
                 (_, PolicyPort::Numbered(ports)) => {
                     let prefixes = prefixes(peer, &self.ranges_to_close(peer, *ports, &closed), self.terrain);
-                    self.allow(&main, Direction::Egress, &Vec::from_iter(prefixes.iter().copied().map(Remote::Prefix)), *ports)?;
+                    self.allow(
+                        &main,
+                        Direction::Egress,
+                        &Vec::from_iter(prefixes.iter().copied().map(Remote::Prefix)),
+                        *ports,
+                    )?;
                     broad.extend(prefixes.into_iter().map(|prefix| (prefix, *ports)));
                 }
             }
         }
         let is_allowed = |backend: Backend<'_>| backend.is_allowed_by(rules) == Some(true);
-        let relays = self.terrain.relays.iter().filter(|it| is_allowed(Backend::outside(it.to.ip(), it.protocol, it.to.port())));
+        let relays =
+            self.terrain.relays.iter().filter(|it| is_allowed(Backend::outside(it.to.ip(), it.protocol, it.to.port())));
         let relays = relays.map(|relay| (relay.member.ip(), relay.protocol, relay.member.port()));
-        let doors: BTreeSet<_> = open.iter().map(|it| (it.address, it.port.protocol, it.port.port)).chain(relays).collect();
+        let doors: BTreeSet<_> =
+            open.iter().map(|it| (it.address, it.port.protocol, it.port.port)).chain(relays).collect();
         for (address, protocol, port) in doors {
-            let is_open = broad.iter().any(|(prefix, ports)| prefix.contains(&address) && ports.contains(protocol, port));
+            let is_open =
+                broad.iter().any(|(prefix, ports)| prefix.contains(&address) && ports.contains(protocol, port));
             if !is_open && self.terrain.families.contains(&Family::of(address)) {
                 self.allow(&main, Direction::Egress, &[Remote::Prefix(address.into())], Ports::one(protocol, port))?;
             }
@@ -181,11 +201,16 @@ impl Builder<'_> {
     }
 
     /// Those whose backends are all allowed, and those with one that is not.
-    fn sort_fronts<'f, 'a>(&mut self, index: &Index<'a>, fronts: &'f Fronts<'a, '_>) -> (Vec<&'f Front<'a>>, Vec<&'f Front<'a>>) {
+    fn sort_fronts<'f, 'a>(
+        &mut self,
+        index: &Index<'a>,
+        fronts: &'f Fronts<'a, '_>,
+    ) -> (Vec<&'f Front<'a>>, Vec<&'f Front<'a>>) {
         let rules = self.policy.egress_rules();
         let peers = || rules.iter().flat_map(|rule| &rule.peers);
         let candidates: Vec<_> = if peers().all(|peer| matches!(peer, Peer::Pods { .. })) {
-            let namespaces: BTreeSet<_> = peers().flat_map(|peer| index.namespaces_of(peer)).map(|it| it.name()).collect();
+            let namespaces: BTreeSet<_> =
+                peers().flat_map(|peer| index.namespaces_of(peer)).map(|it| it.name()).collect();
             fronts.leading_into(namespaces).collect()
         } else {
             fronts.all().collect()
@@ -219,7 +244,12 @@ impl Builder<'_> {
                 && !matches!(peer, Peer::Block(block) if !block.contains(&front.address))
         };
         let range = |front: &&Front<'_>| {
-            self.terrain.cluster_ips.iter().copied().find(|range| range.contains(&front.address)).unwrap_or(front.address.into())
+            self.terrain
+                .cluster_ips
+                .iter()
+                .copied()
+                .find(|range| range.contains(&front.address))
+                .unwrap_or(front.address.into())
         };
         Vec::from_iter(closed.iter().filter(is_covered).map(range).collect::<BTreeSet<_>>())
     }

@@ -72,7 +72,8 @@ impl Stock {
             is_settled: trouble.is_some() || (has_done_its_part && !awaits_a_peer),
             trouble,
         };
-        self.progress.insert(key.clone(), progress.clone()) != Some(progress)
+        let before = self.progress.insert(key.clone(), progress.clone());
+        before.is_none_or(|before| before != progress || !Arc::ptr_eq(&before.plan, plan))
     }
 
     pub fn remove(&mut self, key: &GroupKey) -> Option<GroupWithRules> {
@@ -100,10 +101,12 @@ impl Stock {
             held.insert(key, group);
         }
         let content = |all: &HashMap<GroupKey, GroupWithRules>, key: &GroupKey| {
-            all.get(key).map(|group| (group.id.clone(), BTreeSet::from_iter(group.rules.iter().map(|it| it.id.clone()))))
+            all.get(key)
+                .map(|group| (group.id.clone(), BTreeSet::from_iter(group.rules.iter().map(|it| it.id.clone()))))
         };
         let keys = held.keys().chain(self.held.keys());
-        let changed: BTreeSet<_> = keys.filter(|key| content(&held, key) != content(&self.held, key)).cloned().collect();
+        let changed: BTreeSet<_> =
+            keys.filter(|key| content(&held, key) != content(&self.held, key)).cloned().collect();
         self.progress.retain(|key, _| !changed.contains(key));
         self.held = held;
         changed
@@ -112,14 +115,20 @@ impl Stock {
     /// `None` while the pod must wait. `present` are the groups of its port, if it has one.
     ///
     /// A new pod waits for all rules, so that its first connection works. A running one is isolated without delay.
-    pub fn grouping(&self, membership: &Membership, plan: &Plan, usual: &[Id], present: Option<&[Id]>) -> Option<Grouping> {
+    pub fn grouping(
+        &self,
+        membership: &Membership,
+        plan: &Plan,
+        usual: &[Id],
+        present: Option<&[Id]>,
+    ) -> Option<Grouping> {
         let (mut groups, mut lacking) = (BTreeSet::new(), Vec::new());
         groups.extend(usual.iter().filter(|_| !membership.is_isolated).cloned());
         for key in &membership.groups {
             match (self.id_of(key), self.progress(key, plan)) {
                 _ if !plan.groups.contains_key(key) => lacking.push(key.clone()),
-                (Some(id), _) if present.is_some_and(|present| present.contains(&id)) => drop(groups.insert(id)),
-                (Some(id), Some(it)) if it.is_tight && (it.is_settled || present.is_some()) => drop(groups.insert(id)),
+                (Some(id), _) if present.is_some_and(|present| present.contains(&id)) => groups.extend([id]),
+                (Some(id), Some(it)) if it.is_tight && (it.is_settled || present.is_some()) => groups.extend([id]),
                 (_, Some(it)) if it.is_settled => lacking.push(key.clone()),
                 _ => return None,
             }
@@ -131,10 +140,14 @@ impl Stock {
     pub fn exposes(&self, addresses: &[IpAddr], plan: &Plan) -> bool {
         let loose = plan.groups.iter().filter(|(key, _)| !self.progress(key, plan).is_some_and(|it| it.is_tight));
         loose.filter_map(|(key, wanted)| Some((self.held.get(key)?, self.changes(key, wanted)))).any(|(group, left)| {
-            let surplus = group.rules.iter().filter(|it| left.withdraw.contains(&it.id) || left.replace.contains(&it.id));
-            surplus.map(|it| &it.rule).filter(|it| it.direction == Direction::Egress && it.remote_group_id.is_none()).any(
-                |rule| addresses.iter().any(|ip| rule.remote_ip_prefix.unwrap_or(rule.ethertype.everything()).contains(ip)),
-            )
+            let surplus =
+                group.rules.iter().filter(|it| left.withdraw.contains(&it.id) || left.replace.contains(&it.id));
+            surplus
+                .map(|it| &it.rule)
+                .filter(|it| it.direction == Direction::Egress && it.remote_group_id.is_none())
+                .any(|rule| {
+                    addresses.iter().any(|ip| rule.remote_ip_prefix.unwrap_or(rule.ethertype.everything()).contains(ip))
+                })
         })
     }
 }

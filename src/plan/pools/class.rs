@@ -4,11 +4,11 @@ use kube::api::ObjectMeta;
 use serde_json::json;
 
 use crate::config::{Cloud, Pods};
-use crate::model::{Id, digest};
 use crate::model::kuryr_node::KuryrNode;
 use crate::model::kuryr_port::{NODE_LABEL, node_label};
 use crate::model::pod_network::PodNetwork;
 use crate::model::pool::{FINALIZER, KuryrPortPool, PoolSpec, PoolStatus};
+use crate::model::{Id, digest};
 
 /// `None` until the node's daemon has reported, since nobody would plug the ports.
 pub fn pool_name(node: &KuryrNode, network: &PodNetwork) -> Option<String> {

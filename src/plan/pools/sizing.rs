@@ -83,7 +83,14 @@ impl Demand {
 }
 
 /// `share` is this pool's part of the addresses and quota that are left. `request` has not expired.
-pub fn size(settings: &Pools, role: Role, demand: &Demand, request: Option<&Request>, share: usize, now: Instant) -> Size {
+pub fn size(
+    settings: &Pools,
+    role: Role,
+    demand: &Demand,
+    request: Option<&Request>,
+    share: usize,
+    now: Instant,
+) -> Size {
     let drained = request.is_some_and(|request| request.drain);
     let limit = if drained { 0 } else { settings.max.unwrap_or(usize::MAX).min(share).min(MOST_IDLE_PER_NODE) };
     let requested = request.map_or(0, |request| request.total.saturating_sub(demand.pods));
@@ -108,8 +115,14 @@ pub fn capacity(rooms: &[Room], pooled_now: usize, reserve: usize) -> Option<usi
 
 /// The addresses of a namespace's own network, which nothing else is expected to use. Neutron keeps three.
 pub fn room_in(network: &PodNetwork) -> Vec<Room> {
-    let size = |cidr: IpNet| 1usize.checked_shl((cidr.max_prefix_len() - cidr.prefix_len()).into()).unwrap_or(usize::MAX);
-    network.subnets.iter().map(|subnet| size(subnet.cidr).saturating_sub(3)).map(|total| Room { total, free: total }).collect()
+    let size =
+        |cidr: IpNet| 1usize.checked_shl((cidr.max_prefix_len() - cidr.prefix_len()).into()).unwrap_or(usize::MAX);
+    network
+        .subnets
+        .iter()
+        .map(|subnet| size(subnet.cidr).saturating_sub(3))
+        .map(|total| Room { total, free: total })
+        .collect()
 }
 
 /// Pods come first, and the nodes share what they leave equally.
@@ -149,9 +162,13 @@ mod tests {
     #[test]
     fn a_special_pool_keeps_one_port_while_it_has_pods_and_all_stay_within_the_nodes_share() {
         let start = Instant::now();
-        let at_rest = |has_pods| size(&pool_settings(), Role::Special { has_pods }, &Demand::new(3, start), None, 100, after(300, start));
+        let at_rest = |has_pods| {
+            size(&pool_settings(), Role::Special { has_pods }, &Demand::new(3, start), None, 100, after(300, start))
+        };
         assert_eq!([at_rest(true), at_rest(false)], [Size { wanted: 1, most: 1 }, Size::default()]);
-        let parts = |special, has_default| [Role::Default, Role::Special { has_pods: true }].map(|role| role.part_of(41, special, has_default));
+        let parts = |special, has_default| {
+            [Role::Default, Role::Special { has_pods: true }].map(|role| role.part_of(41, special, has_default))
+        };
         assert_eq!([parts(0, true)[0], parts(4, true)[0], parts(4, true)[1], parts(4, false)[1]], [41, 21, 5, 10]);
     }
 

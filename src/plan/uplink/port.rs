@@ -18,13 +18,21 @@ pub fn rules<'a>(
 ) -> BTreeSet<Rule> {
     let mut rules = BTreeSet::from(Family::BOTH.map(|family| Rule::any(Direction::Egress, family)));
     for cidr in network.subnets.iter().map(|subnet| subnet.cidr) {
-        let (ingress, ping) = (Rule::any(Direction::Ingress, Family::of(cidr.addr())), if cidr.addr().is_ipv4() { "icmp" } else { "ipv6-icmp" });
+        let (ingress, ping) = (
+            Rule::any(Direction::Ingress, Family::of(cidr.addr())),
+            if cidr.addr().is_ipv4() { "icmp" } else { "ipv6-icmp" },
+        );
         rules.insert(Rule { protocol: Some(ping.into()), ..ingress.clone() });
         rules.extend(has_kube_proxy.then(|| Rule { remote_ip_prefix: Some(cidr), ..ingress }));
     }
     rules.extend(relays.map(|Relay { protocol, member, .. }| {
         let (protocol, port) = (Some(protocol.lower_case()), Some(member.port()));
-        Rule { protocol, port_range_min: port, port_range_max: port, ..Rule::any(Direction::Ingress, Family::of(member.ip())) }
+        Rule {
+            protocol,
+            port_range_min: port,
+            port_range_max: port,
+            ..Rule::any(Direction::Ingress, Family::of(member.ip()))
+        }
     }));
     rules
 }

@@ -26,7 +26,10 @@ pub fn of_replies(uplink: &Uplink) -> Vec<Route> {
 }
 
 pub fn of_pods(uplink: Option<&Uplink>) -> Vec<Route> {
-    uplink.filter(|it| it.kube_proxy).map(|it| routes_to(&it.service_ranges, it, |subnet| Some(subnet.address))).unwrap_or_default()
+    uplink
+        .filter(|it| it.kube_proxy)
+        .map(|it| routes_to(&it.service_ranges, it, |subnet| Some(subnet.address)))
+        .unwrap_or_default()
 }
 
 /// One of our ranges, and the route of the node's that it would take traffic from or lose traffic to. A wider route

@@ -103,10 +103,10 @@ impl Ports<'_> {
     }
 
     fn wait_in_line(&self, key: &PoolKey, class: &PodNetwork, pod: &Pod) {
-        let (is_new, trouble) =
-            self.pools.remember(key, |memory| {
- memory.class = Some(class.clone());
- (memory.waiting.insert(pod.key()), memory.trouble.clone()) });
+        let (is_new, trouble) = self.pools.remember(key, |memory| {
+            memory.class = Some(class.clone());
+            (memory.waiting.insert(pod.key()), memory.trouble.clone())
+        });
         if is_new {
             debug!("Pod {} waits for pool {key}", pod.key());
             self.pools.queue.push(key.clone());

@@ -96,8 +96,10 @@ impl Ports<'_> {
             return Ok(Outcome::AgainIn(rest));
         }
         let awaits_neutron = self.supply(key, &ledger, &plan).await;
-        let awaits_neutron = awaits_neutron.inspect_err(|trouble| class.iter().for_each(|it| self.doubt_class(it, trouble)))?;
-        let is_unwanted = !is_default && situation.size.most == 0 && self.pools.remember(key, |memory| memory.waiting.is_empty());
+        let awaits_neutron =
+            awaits_neutron.inspect_err(|trouble| class.iter().for_each(|it| self.doubt_class(it, trouble)))?;
+        let is_unwanted =
+            !is_default && situation.size.most == 0 && self.pools.remember(key, |memory| memory.waiting.is_empty());
         if (!is_serving || is_unwanted) && pool.spec.ports.is_empty() && plan.create == 0 {
             self.context.cluster.let_go(&*pool, FINALIZER).await?;
             self.context.pools.catch_up_with_deletion(&pool).await;
@@ -114,7 +116,8 @@ impl Ports<'_> {
         });
         let (settings, Size { wanted, .. }) = (&self.context.settings.pools, situation.size);
         let (least, idle) = (role.least(settings), ledger.count(Standing::Ready) + ledger.count(Standing::Unchecked));
-        let may_shrink = wanted > least || idle > wanted + role.slack(settings) || (least == 0 && (idle > 0 || !is_default));
+        let may_shrink =
+            wanted > least || idle > wanted + role.slack(settings) || (least == 0 && (idle > 0 || !is_default));
         Ok(match () {
             () if awaits_neutron || plan.deferred => Outcome::AgainIn(SOON),
             () if is_unsettled

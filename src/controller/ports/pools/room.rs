@@ -73,7 +73,8 @@ impl Ports<'_> {
         let mut rations = lock(&self.pools.rations);
         rations.cluster.note(&key, Some(load));
         let mut part = self.share_among_nodes(&mut rations).map(|share| role.part_of(share, special, has_default));
-        if let Some((class, place)) = pool.spec.network.as_ref().and_then(|class| Some((class, self.place_of(class)?))) {
+        if let Some((class, place)) = pool.spec.network.as_ref().and_then(|class| Some((class, self.place_of(class)?)))
+        {
             let ration = rations.places.entry(place).or_default();
             ration.note(&key, Some(load));
             if !has_default && let Some(room) = capacity(&room_in(class), 0, self.context.settings.pools.reserve) {

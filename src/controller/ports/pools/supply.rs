@@ -123,13 +123,7 @@ impl Ports<'_> {
     async fn grow(&self, key: &PoolKey, pool: &KuryrPortPool, count: usize) -> Result<(), Trouble> {
         let (context, mark) = (self.context, mark_of(pool, &self.context.cluster_id));
         let Some(class) = self.class_served(pool) else { return Ok(()) };
-        let wanted = new_port(
-            &class,
-            &context.settings.pods,
-            POOL_PORT_NAME,
-            &mark,
-            &pool.spec.neutron_host,
-        );
+        let wanted = new_port(&class, &context.settings.pods, POOL_PORT_NAME, &mark, &pool.spec.neutron_host);
         let growth = async { self.enlist(pool, &context.neutron.create_ports(&wanted, count).await?, None).await };
         let Err(trouble) = growth.await else {
             let doubled = |small: usize| Some(small * 2).filter(|next| *next < context.settings.pools.batch);

@@ -1,7 +1,9 @@
 use serde_json::json;
 
-use super::{external, on};
-use crate::model::service::{CLIENT_TIMEOUT_ANNOTATION, OUR_CLASS, SOURCE_RANGES_ANNOTATION, TOPOLOGY_ANNOTATION};
+use super::{Case, external, on};
+use crate::model::service::{
+    CLIENT_TIMEOUT_ANNOTATION, OUR_CLASS, Protocol, SOURCE_RANGES_ANNOTATION, TOPOLOGY_ANNOTATION,
+};
 use crate::plan::balancers::floating::Wish;
 use crate::plan::balancers::ground::choose_provider;
 use crate::testing::{from, id, located};
@@ -52,8 +54,7 @@ fn terminating_endpoints_serve_only_when_none_is_ready() {
 fn the_member_mode_decides_the_subnet_and_who_can_be_served() {
     let l3 = on("ovn").ready(&["10.244.0.5", "198.51.100.9"]);
     let l2 = l3.clone().with(|it| it.settings.balancers.members_on_own_subnet = true);
-    let subnets =
-        |case: &super::Case| Vec::from_iter(case.plan().listeners[0].members.values().map(|it| it.subnet.clone()));
+    let subnets = |case: &Case| Vec::from_iter(case.plan().listeners[0].members.values().map(|it| it.subnet.clone()));
     assert_eq!((subnets(&l3), l3.notices()), (vec![id("service"); 2], String::new()));
     assert_eq!(subnets(&l2), [id("v4")]);
     assert!(l2.notices().starts_with("KuryrSkipMember: Endpoint 198.51.100.9"));
@@ -137,8 +138,8 @@ fn the_digest_follows_the_plan_and_not_the_order_of_slices() {
 #[test]
 fn a_policys_guard_narrows_the_listeners_of_a_proxy_only() {
     let admitted = |case: Case| {
-        let guard = crate::testing::from(json!(["10.96.0.7/32", "10.244.0.5/32", "198.51.0.0/16"]));
-        let case = case.with(|case| case.guards = [((crate::model::service::Protocol::Tcp, 80), guard)].into());
+        let guard = from(json!(["10.96.0.7/32", "10.244.0.5/32", "198.51.0.0/16"]));
+        let case = case.with(|case| case.guards = [((Protocol::Tcp, 80), guard)].into());
         json!(case.plan().listeners[0].allowed_cidrs)
     };
     assert_eq!(admitted(on("ovn")), json!([]));

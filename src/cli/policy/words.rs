@@ -1,0 +1,49 @@
+//! A verdict in words.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::networking::v1::NetworkPolicy;
+
+use crate::model::ObjectKey;
+use crate::model::kuryr_policy::KuryrNetworkPolicy;
+use crate::plan::verdict::{Ruling, Verdict};
+
+fn name(policy: &NetworkPolicy) -> String {
+    ObjectKey::of(&policy.metadata).to_string()
+}
+
+/// The outcome, and the reasons for egress and for ingress.
+pub fn of(verdict: &Verdict<'_>) -> [String; 3] {
+    let reason = |ruling: &Ruling<'_>| match ruling {
+        Ruling::NoPod => "not a pod".into(),
+        Ruling::NotIsolated => "no policy isolates it".into(),
+        Ruling::Exempt => "always allowed".into(),
+        Ruling::Allowed(policy, rule) => format!("rule {rule} of {}", name(policy)),
+        Ruling::Refused(policies) => {
+            format!("no rule of {}", Vec::from_iter(policies.iter().map(|it| name(it))).join(", "))
+        }
+    };
+    [if verdict.allows() { "allowed" } else { "refused" }.into(), reason(&verdict.egress), reason(&verdict.ingress)]
+}
+
+/// Where traffic may differ from what the deciding policies say.
+pub fn caveats(verdicts: &[Verdict<'_>], records: &[KuryrNetworkPolicy]) -> String {
+    let deciding =
+        verdicts.iter().flat_map(|verdict| verdict.egress.policies().iter().chain(verdict.ingress.policies()));
+    let mut text = String::new();
+    for (name, policy) in BTreeMap::from_iter(deciding.map(|policy| (name(policy), policy))) {
+        let status =
+            records.iter().map(|it| &it.status).find(|it| Some(&it.policy_uid) == policy.metadata.uid.as_ref());
+        let caveat = match status {
+            None => "It is not enforced, or not yet. See `kubectl describe networkpolicy`.".into(),
+            Some(status) if status.policy_generation != policy.metadata.generation => {
+                "Its last change is not applied yet.".into()
+            }
+            Some(status) => status.notices.join(" "),
+        };
+        if !caveat.is_empty() {
+            text += &format!("\n{name}: {caveat}\n");
+        }
+    }
+    text
+}

@@ -1,0 +1,160 @@
+//! Neutron's groups and ports in memory: changed by the controller's steps, one at a time, and filtering as OVN does.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+
+use super::world::{Dice, World, terrain};
+use crate::model::Id;
+use crate::model::neutron::{Direction, Family, GroupRule, GroupWithRules, Rule};
+use crate::model::pod::Pod;
+use crate::plan::notices::Complaint;
+use crate::plan::policy::groups::GroupKey;
+use crate::plan::policy::membership::{Membership, scopes};
+use crate::plan::policy::stock::Stock;
+use crate::plan::policy::{Plan, plan};
+use crate::testing::id;
+
+/// `pod_security_groups`, which allows all.
+const USUAL: &str = "usual";
+
+#[derive(Default)]
+pub struct Cloud {
+    pub stock: Stock,
+    pub plan: Plan,
+    /// The groups of the port that has each address.
+    ports: HashMap<IpAddr, Vec<Id>>,
+    wanted: Vec<(Box<[IpAddr]>, Membership)>,
+    made: usize,
+    pub rule_writes: usize,
+    /// No rule is made while there are as many.
+    pub rule_quota: Option<usize>,
+}
+
+#[derive(Clone)]
+enum Task {
+    Group(GroupKey),
+    Port(usize),
+}
+
+impl Cloud {
+    pub fn of(world: &World) -> Self {
+        let mut cloud = Self::default();
+        cloud.settle(world);
+        cloud
+    }
+
+    pub fn aim_at(&mut self, world: &World) {
+        let snapshot = world.snapshot();
+        let scopes = scopes(&snapshot.policies, &snapshot.namespaces);
+        self.plan = plan(&snapshot, &terrain());
+        let want = |pod: &Pod| (pod.status.addresses.clone(), scopes[pod.namespace()].membership(pod));
+        self.wanted = snapshot.pods.iter().map(|pod| want(pod)).collect();
+        self.ports.retain(|address, _| self.wanted.iter().any(|(addresses, _)| addresses.contains(address)));
+    }
+
+    pub fn settle(&mut self, world: &World) {
+        self.aim_at(world);
+        let tasks = self.tasks();
+        while tasks.iter().filter(|task| self.perform(task, usize::MAX)).count() > 0 {}
+    }
+
+    /// Takes one step of the many that are due, in any order. False if none is.
+    pub fn step(&mut self, dice: &mut Dice) -> bool {
+        let mut tasks = self.tasks();
+        while !tasks.is_empty() {
+            if self.perform(&tasks.swap_remove(dice.below(tasks.len())), 1 + dice.below(40)) {
+                return true;
+            }
+        }
+        false
+    }
+
+    fn tasks(&self) -> Vec<Task> {
+        let mut keys: Vec<_> = self.plan.groups.keys().chain(self.stock.held.keys()).cloned().collect();
+        keys.sort();
+        keys.dedup();
+        keys.into_iter().map(Task::Group).chain((0..self.wanted.len()).map(Task::Port)).collect()
+    }
+
+    fn perform(&mut self, task: &Task, most_rules: usize) -> bool {
+        match task {
+            Task::Group(key) if self.plan.groups.contains_key(key) => self.provide(key, most_rules),
+            Task::Group(key) => {
+                let is_unused = |id: Id| self.ports.values().all(|groups| !groups.contains(&id));
+                let Some(gone) = self.stock.id_of(key).filter(|id| is_unused(id.clone())) else { return false };
+                self.stock.remove(key);
+                let rules = self.stock.held.values_mut().map(|group| &mut group.rules);
+                rules.for_each(|rules| rules.retain(|it| it.rule.remote_group_id.as_ref() != Some(&gone)));
+                true
+            }
+            Task::Port(index) => {
+                let (addresses, membership) = &self.wanted[*index];
+                let present = self.ports.get(&addresses[0]).map(Vec::as_slice);
+                let grouping = self.stock.grouping(membership, &self.plan, &[id(USUAL)], present);
+                let Some(grouping) = grouping.filter(|it| Some(&it.groups[..]) != present) else { return false };
+                self.ports.extend(addresses.iter().map(|address| (*address, grouping.groups.clone())));
+                true
+            }
+        }
+    }
+
+    fn provide(&mut self, key: &GroupKey, most_rules: usize) -> bool {
+        let plan = self.plan.groups[key].clone();
+        if self.stock.progress(key, &self.plan).is_some_and(|it| it.is_whole) {
+            return false;
+        }
+        let room =
+            self.rule_quota.map(|quota| quota.saturating_sub(self.stock.held.values().map(|it| it.rules.len()).sum()));
+        let mut new_id = || {
+            self.made += 1;
+            id(&format!("id{}", self.made))
+        };
+        if !self.stock.held.contains_key(key) {
+            // The cloud's template.
+            let (group, rule) = (new_id(), Rule::any(Direction::Egress, Family::IPv4));
+            let rules = vec![GroupRule { id: new_id(), security_group_id: group.clone(), rule }];
+            let (project_id, description, tags) = Default::default();
+            self.stock.held.insert(key.clone(), GroupWithRules { id: group, rules, project_id, description, tags });
+            self.stock.assess(key, &plan, None);
+            return true;
+        }
+        let (changes, group) = (self.stock.changes(key, &plan), self.stock.held.get_mut(key).unwrap());
+        let (before, is_refused) = (group.rules.len(), room.is_some_and(|room| room < changes.create.len()));
+        let is_creating = changes.withdraw.is_empty() && !changes.create.is_empty() && !is_refused;
+        if is_creating {
+            let stored = |rule| GroupRule { id: new_id(), security_group_id: group.id.clone(), rule };
+            let made: Vec<_> = changes.create.into_iter().take(most_rules).map(stored).collect();
+            group.rules.extend(made);
+        } else {
+            let due = if changes.withdraw.is_empty() { changes.replace } else { changes.withdraw };
+            group.rules.retain(|rule| !due.iter().take(most_rules).any(|id| *id == rule.id));
+        }
+        let writes = group.rules.len().abs_diff(before);
+        self.rule_writes += writes;
+        let trouble =
+            (is_refused && writes == 0).then(|| Complaint { reason: "QuotaExceeded", message: String::new() });
+        self.stock.assess(key, &plan, trouble) || writes > 0
+    }
+
+    /// Whether the port at `own`, if that is one of ours, lets a connection with `other` pass.
+    pub fn passes(&self, direction: Direction, own: IpAddr, other: IpAddr, protocol: &str, port: u16) -> bool {
+        let Some(groups) = self.ports.get(&own) else { return true };
+        let matches = |rule: &Rule| {
+            (rule.direction, rule.ethertype) == (direction, Family::of(other))
+                && rule.port_range_min.zip(rule.port_range_max).is_none_or(|(min, max)| (min..=max).contains(&port))
+                && rule.protocol.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(protocol))
+                && rule.remote_ip_prefix.is_none_or(|prefix| prefix.contains(&other))
+                && rule
+                    .remote_group_id
+                    .as_ref()
+                    .is_none_or(|id| self.ports.get(&other).is_some_and(|its| its.contains(id)))
+        };
+        let joined = self.stock.held.values().filter(|group| groups.contains(&group.id));
+        groups.iter().any(|id| id.as_str() == USUAL)
+            || joined.flat_map(|group| &group.rules).any(|it| matches(&it.rule))
+    }
+
+    pub fn has_port(&self, address: &IpAddr) -> bool {
+        self.ports.contains_key(address)
+    }
+}

@@ -1,0 +1,131 @@
+mod agreement;
+mod cloud;
+mod world;
+
+use serde_json::{Value, json};
+
+use self::cloud::Cloud;
+use self::world::{World, address, terrain};
+use super::groups::GroupKey;
+use super::notices::{CLIENT_HIDDEN, NOT_IN_FULL, SERVICE_CLOSED};
+use super::record::{Applied, record};
+use super::rules::MOST_RULES;
+use super::{Plan, Proxy, Terrain, plan};
+use crate::model::kuryr_policy::KuryrNetworkPolicy;
+use crate::model::neutron::GroupWithRules;
+use crate::model::service::Protocol;
+use crate::testing::{STORED_POLICY, from, id};
+
+fn app(name: &str) -> Value {
+    json!({"matchLabels": {"app": name}})
+}
+
+/// `web` at 10.0.0.1 may call `db` at 10.0.0.2, whose Service is at 10.96.0.1. Nothing else is allowed.
+fn shop() -> World {
+    let mut world = World::empty();
+    world.add_pod("x", json!({"app": "web"}), json!([]));
+    add_db(&mut world, json!({"app": "db"}));
+    world.add_service("x", json!({"app": "db"}), json!({"protocol": "TCP", "port": 80, "targetPort": "sql"}));
+    world.add_policy("x", json!({"podSelector": app("db"), "ingress": [{"from": [{"podSelector": app("web")}], "ports": [{"port": 5432}]}]}));
+    world.add_policy("x", json!({"podSelector": app("web"), "egress": [{"to": [{"podSelector": app("db")}], "ports": [{"port": "sql"}]}]}));
+    world
+}
+
+fn add_db(world: &mut World, labels: Value) {
+    world.add_pod("x", labels, json!([{"name": "sql", "protocol": "TCP", "containerPort": 5432}]));
+}
+
+fn reasons(plan: &Plan) -> Vec<&'static str> {
+    plan.policies.values().flat_map(|policy| policy.notices.iter()).map(|(reason, _)| reason).collect()
+}
+
+#[test]
+fn pods_that_come_and_go_write_no_rule() {
+    let mut world = shop();
+    let mut cloud = Cloud::of(&world);
+    let writes = cloud.rule_writes;
+    for _ in 0..3 {
+        add_db(&mut world, json!({"app": "db"}));
+        world.add_pod("x", json!({"app": "web"}), json!([]));
+        cloud.settle(&world);
+        world.pods.drain(..2);
+        cloud.settle(&world);
+    }
+    assert_eq!(cloud.rule_writes, writes);
+}
+
+#[test]
+fn each_path_that_makes_a_policy_tighter_is_told() {
+    let told = |change: fn(&mut World, &mut Terrain)| {
+        let (mut world, mut terrain) = (shop(), terrain());
+        change(&mut world, &mut terrain);
+        reasons(&plan(&world.snapshot(), &terrain))
+    };
+    assert_eq!(told(|_, _| ()), [""; 0]);
+    assert_eq!(told(|_, terrain| terrain.has_kube_proxy = true), [CLIENT_HIDDEN]);
+    assert_eq!(told(|_, terrain| terrain.proxy = Some(Proxy::Unknown)), [CLIENT_HIDDEN]);
+    assert_eq!(told(|world, _| world.services[0]["spec"]["type"] = "NodePort".into()), [CLIENT_HIDDEN]);
+    assert_eq!(
+        told(|world, _| world.pods[1]["spec"]["containers"][0]["ports"][0]["hostPort"] = 5432.into()),
+        [CLIENT_HIDDEN]
+    );
+    let partly = |world: &mut World, _: &mut Terrain| {
+        world.policies[1]["spec"]["egress"][0]["to"][0]["podSelector"] = json!({"matchLabels": {"tier": "a"}});
+        add_db(world, json!({"app": "db", "tier": "a"}));
+    };
+    assert_eq!(told(partly), [SERVICE_CLOSED]);
+}
+
+#[test]
+fn a_huge_policy_is_cut_short_and_says_so() {
+    let ports: Vec<_> = (1..=200).map(|port| json!({"port": port})).collect();
+    let peers: Vec<_> = (0..200).map(|last| json!({"ipBlock": {"cidr": format!("198.51.100.{last}/32")}})).collect();
+    let mut world = World::empty();
+    world.add_policy("x", json!({"ingress": [{"from": peers, "ports": ports}]}));
+    let plan = plan(&world.snapshot(), &terrain());
+    assert_eq!(plan.groups.values().map(|group| group.rules.len()).max(), Some(MOST_RULES));
+    assert_eq!(reasons(&plan), [NOT_IN_FULL]);
+}
+
+#[test]
+fn an_amphoras_listener_admits_whom_its_backends_would() {
+    let terrain = Terrain { proxy: Some(Proxy::From(vec!["10.96.128.0/17".parse().unwrap()])), ..terrain() };
+    let mut world = shop();
+    world.add_pod("x", json!({"app": "stranger"}), json!([]));
+    let admits = |world: &World, client: &str| {
+        let guards = plan(&world.snapshot(), &terrain).guards.into_values().next();
+        guards.is_none_or(|guards| guards[&(Protocol::Tcp, 80)].iter().any(|it| it.contains(&address(client))))
+    };
+    let clients = ["10.0.0.1", "fd00::1", "10.0.0.200", "10.0.0.6", "10.0.0.201"];
+    assert_eq!(clients.map(|client| admits(&world, client)), [true, true, true, false, false]);
+    world.policies.remove(0);
+    assert!(admits(&world, "10.0.0.6"));
+}
+
+#[test]
+fn a_twin_or_a_group_whose_mark_was_changed_is_retired_and_another_clusters_is_left() {
+    let group = |id: &str, description: String| -> GroupWithRules {
+        from(json!({"id": id, "description": description, "security_group_rules": []}))
+    };
+    let (base, mut stock) = (GroupKey::base(), super::stock::Stock::default());
+    stock.replace(vec![group("old", base.mark("us").to_string())], "us");
+    let found = ["new", "old"].map(|id| group(id, base.mark("us").to_string()));
+    stock.replace([&found[..], &[group("theirs", base.mark("them").to_string())]].concat(), "us");
+    let keys = |stock: &super::stock::Stock| ["old", "new", "theirs"].map(|it| stock.key_of(&id(it)).cloned());
+    assert_eq!(keys(&stock), [Some(base), Some(GroupKey::retired(&id("new"))), None]);
+    stock.replace(vec![group("old", "mine now".into())], "us");
+    assert_eq!(keys(&stock), [Some(GroupKey::retired(&id("old"))), None, None]);
+}
+
+#[test]
+fn the_stored_record_is_fixed() {
+    let world = shop();
+    let (cloud, policy) = (Cloud::of(&world), &world.snapshot().policies[0]);
+    let main = &cloud.stock.held[&GroupKey::of_policy(policy)];
+    let groups = cloud.plan.policies[&policy.key()].groups.iter().map(|key| (key, &cloud.stock.held[key].id)).collect();
+    let written =
+        record(policy, &Applied { main: Some((&main.id, &main.rules)), groups, is_whole: true, notices: Vec::new() });
+    assert_eq!(written, STORED_POLICY.parse::<Value>().unwrap(), "{written}");
+    let status = from::<KuryrNetworkPolicy>(written).status;
+    assert_eq!((status.security_group_id.as_ref(), status.applied), (Some(&main.id), true));
+}

@@ -1,0 +1,131 @@
+"""A network and a project for each namespace."""
+
+import json
+
+import policies
+import pools
+import pytest
+from lab import CONTROLLER, ids, keystone, kubectl, neutron, pod_ports, until
+from pods import Pods, template
+from policies import PER_NAMESPACE, namespace_networks
+from services import balancers, node
+
+pytestmark = [pytest.mark.policy, pytest.mark.usefixtures("networks_go")]
+ANNOTATION = "openstack.org/kuryr-project"
+
+
+@pytest.fixture(scope="module")
+def connected():
+    with policies.enforcing_cluster(PER_NAMESPACE):
+        yield
+
+
+@pytest.fixture
+def networks_go(services, pods):
+    yield
+    kubectl(f"delete namespace {pods.namespace} --ignore-not-found --timeout 170s")
+    until(lambda: not namespace_networks(), "the networks to go")
+
+
+def make(namespace):
+    kubectl(f"create namespace {namespace}")
+    kubectl(f"-n {namespace} wait --for create serviceaccount/default")
+    return Pods(namespace)
+
+
+def network_of(pods):
+    return namespace_networks()[pods.get(pods.namespace, "namespace")["metadata"]["uid"]]
+
+
+def is_gone(pods):
+    return pods.get(pods.namespace, "namespace") is None
+
+
+def test_f35_a_namespace_goes_in_order_while_all_in_it_is_in_progress(pods, services, faults, configure):
+    configure("control", faults.CONTROLLER_CONF + pools.SMALL)
+    services.backend("one")
+    address = services.create()["clusterIP"]
+    node("node2").hears({"one"}, address)
+    network, mark = network_of(pods)["id"], pod_ports()[0]["description"].split(" pool=")[0]
+    detached = {"network_id": network, "project_id": ids()["PROJECT"], "description": f"{mark} pod=gone"}
+    neutron("ports", "POST", {"port": detached})
+    faults.inject({"service": "neutron", "match": "POST /v2.0/ports", "action": "delay", "seconds": 4})
+    for number in range(4):
+        services.backend(f"late-{number}", f"node{number % 2 + 1}")
+    services.create("second", selector={"role": "web"})
+    faults.forget_requests()
+    kubectl(f"delete namespace {pods.namespace} --wait=false")
+    until(lambda: is_gone(pods), "the namespace to go", 170)
+    steps = ("DELETE /v2/lbaas", "DELETE /v2.0/ports", "remove_router_interface", "DELETE /v2.0/networks")
+    calls = faults.requests("")
+    balancer, port, interface, last = ([n for n, call in enumerate(calls) if step in call] for step in steps)
+    assert max(balancer + port) < min(interface) <= max(interface) < min(last), calls
+    assert (namespace_networks(), pod_ports(), pools.pools()) == ({}, [], [])
+    assert [it["name"] for it in balancers()] == ["default/kubernetes"]
+    assert "rror" not in CONTROLLER.log()
+
+
+def test_f36_a_namesake_gets_a_network_of_its_own_and_an_unused_namespace_none(pods):
+    unused = [f"{pods.namespace}-{number}" for number in range(10)]
+    kubectl("create -f -", "".join(json.dumps({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": it}}) for it in unused))
+    pods.start("old")
+    old = network_of(pods)["id"]
+    # By force, so that the old network is still there when the new one is made.
+    CONTROLLER.systemctl("stop")
+    kubectl(f"delete namespace {pods.namespace} --wait=false")
+    for record in f"kuryrnetwork {pods.namespace}", "kuryrport old":
+        pods.kubectl(f"""patch {record} --type merge -p '{{"metadata": {{"finalizers": null}}}}'""")
+    until(lambda: is_gone(pods), "the namespace to go")
+    make(pods.namespace).create("new")
+    CONTROLLER.restart()
+    new = pods.running("new")
+    until(lambda: len(namespace_networks()) == 1, "the old network to go")
+    assert network_of(pods)["id"] != old
+    assert all(node("node2").echoes(address) for address in new.addresses)
+    kubectl(f"delete namespace {' '.join(unused)} {pods.namespace} --timeout 170s")
+    assert node("node2").echoes(make(pods.namespace).start("third").addresses[0])
+    assert len(namespace_networks()) == 1
+
+
+def test_lost_replies_make_nothing_twice_and_a_vm_keeps_its_network(pods, faults):
+    calls = ("POST /v2.0/networks", "POST /v2.0/subnets", "PUT /v2.0/routers")
+    faults.inject(*({"service": "neutron", "match": call, "action": "lose-reply", "times": 1} for call in calls))
+    pod = pods.start("web")
+    assert all(node("node2").echoes(address) for address in pod.addresses)
+    ((network,), record) = namespace_networks().values(), pods.get(pods.namespace, "kuryrnetwork")["status"]
+    assert (len(network["subnets"]), record["netId"], record["routerId"]) == (2, network["id"], ids()["ROUTER"])
+    foreign = {"network_id": network["id"], "project_id": ids()["PROJECT"], "device_owner": "compute:nova"}
+    foreign = neutron("ports", "POST", {"port": foreign})["port"]["id"]
+    kubectl(f"delete namespace {pods.namespace} --wait=false")
+    until(lambda: foreign in kubectl("get events -A --field-selector reason=NetworkInUse"), "an Event on the VM's port")
+    assert len(neutron(f"ports?network_id={network['id']}&device_id={ids()['ROUTER']}")["ports"]) == 2
+    neutron(f"ports/{foreign}", "DELETE")
+
+
+def test_a_full_subnet_pool_is_told_to_the_pod(pods, configure, undo):
+    tiny = {"name": "tiny", "prefixes": ["10.200.0.0/28"], "default_prefixlen": 27, "min_prefixlen": 8}
+    pool = neutron("subnetpools", "POST", {"subnetpool": {**tiny, "project_id": ids()["PROJECT"]}})["subnetpool"]["id"]
+    undo.callback(neutron, f"subnetpools/{pool}", "DELETE")
+    configure("control", "[namespace_subnet]\npod_subnet_pool = tiny")
+    pods.create("web")
+    assert "--pool-prefix" in pods.event("SubnetPoolFull")
+    neutron(f"subnetpools/{pool}", "PUT", {"subnetpool": {"prefixes": ["10.200.0.0/27"]}})
+    assert pods.running("web").addresses[0].startswith("10.200.0.")
+
+
+def test_a_namespace_may_name_an_allowed_project_only(pods, services, configure, undo):
+    project = keystone("projects", "POST", {"project": {"name": pods.namespace}})["project"]["id"]
+    undo.callback(keystone, f"projects/{project}", "DELETE")
+    drivers = "".join(f"{it}_project_driver = annotation\n" for it in ("pod", "service", "namespace", "network_policy"))
+    configure("control", f"[kubernetes]\n{drivers}allowed_projects = {project}")
+    kubectl(f"annotate namespace {pods.namespace} {ANNOTATION}={'f' * 32}")
+    services.backend("one")
+    assert "allowed_projects" in pods.event("ProjectRefused")
+    assert (pod_ports(), namespace_networks()) == ([], {})
+    kubectl(f"annotate namespace {pods.namespace} {ANNOTATION}={project} --overwrite")
+    policies.apply(policies.document(pods.namespace, "guard", {"ingress": [{"from": [{"podSelector": {}}]}]}))
+    pods.apply("v1", "Pod", "client", template(node="node2"))
+    pods.running("client").hears({"one"}, services.create()["clusterIP"])
+    (group,) = (group for purpose, group in policies.groups().items() if purpose.startswith("rules"))
+    made = [pods.only_port("one"), network_of(pods), group, *services.balancers()]
+    assert [it["project_id"] for it in made] == [project] * 4

@@ -1,0 +1,330 @@
+"""NetworkPolicies as pods, labels and Services change, with the results written out by hand."""
+
+import json
+
+import policies
+import pools
+import pytest
+from lab import CONTROLLER, NODES, ids, kubectl, neutron, pod_ports, sh, until
+from pods import Host, Pods
+from policies import BOTH_WAYS, SHARED_GROUPS, await_access, block, groups, labelled, start_server
+from services import NODE_ADDRESSES, uplink
+
+pytestmark = [pytest.mark.policy, pytest.mark.usefixtures("cleared")]
+WEB = [{"name": it.lower(), "port": 8080, "targetPort": 80, "protocol": it} for it in ("TCP", "UDP")]
+FROM_CLIENT = [{"from": [{"podSelector": labelled(role="client")}]}]
+
+
+@pytest.fixture(scope="module")
+def connected():
+    with policies.enforcing_cluster():
+        yield
+
+
+@pytest.fixture
+def cleared(services):
+    yield
+    kubectl("delete networkpolicies -A --all")
+    until(lambda: groups().keys() == SHARED_GROUPS, "all but the shared groups to go")
+
+
+@pytest.fixture
+def policy(pods):
+    return lambda name, **spec: policies.apply(policies.document(pods.namespace, name, spec))
+
+
+def server(pods, name, on="node1", ports=(), **labels):
+    start_server(pods, name, on, ports, **labels)
+    pods.kubectl(f"wait --for condition=Ready pod/{name} --timeout 90s")
+    return pods.running(name)
+
+
+def at(host, *ports):
+    return [f"{address} {port}" for address in host.addresses for port in ports or [80]]
+
+
+def front(services, name="web", **spec):
+    return [f"{services.create(name, ports=WEB, **spec)['clusterIP']} 8080"]
+
+
+def groups_of(pods, name):
+    purposes = {group["id"]: purpose.split("/")[0] for purpose, group in groups().items()}
+    port = neutron(f"ports/{pods.interface(name)['port_id']}")["port"]
+    return sorted((purposes | {ids()["POD_SECURITY_GROUP"]: "usual"})[it] for it in port["security_groups"])
+
+
+def test_f9_a_group_goes_although_warm_ports_carry_it(pods, policy, configure):
+    configure("control", pools.SMALL)
+    policy("guard", podSelector=labelled(role="web"), ingress=FROM_CLIENT)
+    server(pods, "early", role="web")
+    server(pods, "relabelled")
+    pods.kubectl("label pod relabelled role=web")
+    until(lambda: groups_of(pods, "relabelled") == ["base", "open-egress", "rules"], "the pod to join the group")
+    group = pods.get("guard", "kuryrnetworkpolicy")["status"]["securityGroupId"]
+    pods.kubectl("delete pods --all")
+    assert any(group in port["security_groups"] for port in pod_ports())
+    pods.kubectl("delete networkpolicy guard")
+    until(lambda: groups().keys() == SHARED_GROUPS, "the group to go")
+    for name in "one", "two", "three":
+        server(pods, name, role="web")
+        assert groups_of(pods, name) == ["usual"]
+
+
+def test_f28_a_bare_pod_is_not_matched_and_all_namespaces_are_not_the_world(pods, services, policy, outside, undo):
+    outside.spawn(undo, "probe", "exec /lab/guest/probe serve 80")
+    bare, web, client = server(pods, "bare"), server(pods, "web", role="web"), server(pods, "client", role="client")
+    inside = at(bare) + at(web) + front(services)
+    await_access(client, inside + at(outside), [])
+    policy("out", podSelector=labelled(role="client"), policyTypes=["Egress"], egress=[{"to": [{"namespaceSelector": {}}]}])
+    policy("in", podSelector=labelled(role="web"), ingress=FROM_CLIENT)
+    await_access(client, inside, at(outside))
+    await_access(bare, at(client) + at(outside), at(web))
+
+
+def test_f29_directions_protocols_ranges_and_the_last_policy(pods, policy):
+    web, client = server(pods, "web", role="web"), server(pods, "client", "node2", role="client")
+    policy("guard", podSelector=labelled(role="web"), policyTypes=["Ingress"])
+    await_access(client, [], at(web))
+    await_access(web, at(client), [])
+    policy("guard", podSelector=labelled(role="web"), ingress=FROM_CLIENT)
+    await_access(client, at(web, 80, 81), [])
+    assert client.pings(web.addresses[0])
+    for first, allowed, refused in (81, at(web, 81), at(web, 80)), (80, at(web, 80, 81), []):
+        ports = [{"protocol": it, "port": first, "endPort": 82} for it in ("TCP", "UDP", "SCTP")]
+        policy("guard", podSelector=labelled(role="web"), ingress=[{"ports": ports}])
+        await_access(client, allowed, refused)
+    acls = sh("control", "ovn-nbctl --db tcp:192.0.2.10:6641 --bare --columns match list acl")
+    assert "sctp.dst >= 80 && sctp.dst <= 82" in acls
+    pods.kubectl("delete networkpolicy guard")
+    until(lambda: groups_of(pods, "web") == ["usual"], "the pod to be open again")
+    until(lambda: client.pings(web.addresses[0]), "a ping")
+
+
+def test_f30_access_follows_labels_namespaces_and_selectors(pods, services, policy, undo):
+    abroad = Pods(f"{pods.namespace}-abroad")
+    kubectl(f"create namespace {abroad.namespace}")
+    abroad.kubectl("wait --for create serviceaccount/default")
+    web, client, far = server(pods, "web", role="web"), server(pods, "client", "node2"), server(abroad, "far")
+    calls, friends = at(web) + front(services), {"namespaceSelector": labelled(team="friends")}
+    policy("guard", ingress=[*FROM_CLIENT, {"from": [friends]}])
+    for caller, change in (client, f"-n {pods.namespace} pod client role"), (far, f"namespace {abroad.namespace} team"):
+        kubectl(f"label {change}={'client' if caller is client else 'friends'}")
+        await_access(caller, calls, [])
+        kubectl(f"label {change}-")
+        await_access(caller, [], calls)
+    await_access(web, [], at(client))
+    policy("guard", podSelector=labelled(role="web"), ingress=[{"from": [friends]}])
+    await_access(web, at(client), [])
+    await_access(client, [], calls)
+    kubectl(f"label namespace {abroad.namespace} team=friends")
+    await_access(far, calls, [])
+    kubectl(f"delete namespace {abroad.namespace}")
+    until(lambda: len(peers := [it for it in groups() if it.startswith("peers")]) == 1 and peers, "one peer group")
+    (peers,) = (group["id"] for purpose, group in groups().items() if purpose.startswith("peers"))
+    assert neutron(f"ports?security_groups={peers}")["ports"] == []
+
+
+def test_f31_exceptions_belong_to_their_block(pods, policy):
+    web, one, two, three = server(pods, "web", role="web"), *(pods.start(name) for name in ("one", "two", "three"))
+    first, second, target = f"{one.addresses[0]}/32", f"{two.addresses[0]}/32", at(web)[:1]
+    policy("most", podSelector=labelled(role="web"), ingress=[{"from": [block("10.244.0.0/16", first, second)]}])
+    await_access(three, target, at(web)[1:])
+    for caller in one, two:
+        await_access(caller, [], target)
+    policy("one", podSelector=labelled(role="web"), ingress=[{"from": [block(first)]}])
+    await_access(one, target, [])
+    await_access(two, [], target)
+
+
+def test_f32_a_port_name_is_resolved_in_each_pod(pods, policy):
+    def named(number):
+        return tuple({"name": it.lower(), "containerPort": number, "protocol": it} for it in ("TCP", "UDP"))
+
+    names = [{"port": it.lower(), "protocol": it} for it in ("TCP", "UDP")]
+    client, stranger = server(pods, "client", role="client"), pods.start("stranger")
+    policy("in", podSelector=labelled(guarded="yes"), ingress=[{"ports": names}])
+    policy("out", podSelector=labelled(role="client"), policyTypes=["Egress"], egress=[{"ports": names}])
+    old, new = server(pods, "old", ports=named(80), guarded="yes"), server(pods, "new", ports=named(81), guarded="yes")
+    unguarded = server(pods, "unguarded", ports=named(81))
+    await_access(stranger, at(old, 80) + at(new, 81), at(old, 81) + at(new, 80))
+    await_access(client, at(old, 80) + at(new, 81) + at(unguarded, 81), at(unguarded, 80))
+    pods.kubectl("delete pod new unguarded")
+    until(lambda: not any(purpose.endswith("/81") for purpose in groups()), "the groups for 81 to go")
+    await_access(client, at(old, 80), at(old, 81))
+
+
+def test_f33_under_a_default_deny_a_service_passes_the_allowed_and_no_node_is_a_way_round(pods, services, policy):
+    to_web = [{"to": [{"podSelector": labelled(role="web")}], "ports": [{"port": 80, "protocol": it["protocol"]} for it in WEB]}]
+    policy("deny", policyTypes=BOTH_WAYS)
+    policy("in", podSelector=labelled(role="web"), ingress=FROM_CLIENT)
+    policy("out", policyTypes=["Egress"], egress=to_web)
+    published = tuple({"containerPort": 80, "hostPort": 18082, "protocol": it["protocol"]} for it in WEB)
+    web, client = server(pods, "web", ports=published, role="web"), server(pods, "client", "node2", role="client")
+    ports = [it | {"nodePort": 30880} for it in WEB]
+    calls = [f"{services.create(type='NodePort', ports=ports)['clusterIP']} 8080"]
+    await_access(client, calls, at(web, 81))
+    await_access(web, calls, at(client))
+    await_access(server(pods, "stranger"), [], calls + at(web))
+    doors = [f"{NODE_ADDRESSES['node1'][0]} 18082", *(f"{NODE_ADDRESSES[name][0]} 30880" for name in NODES)]
+    neighbour = Host("control", "", [])
+    policy("subnet", podSelector=labelled(role="web"), ingress=[{"from": [block("10.244.0.0/16")]}])
+    until(policies.are_applied, "the policy for the subnet")
+    await_access(neighbour, [], doors)
+    services.notice("ClientHidden", "NodePort of Service")
+    services.notice("ClientHidden", "hostPort")
+    policy("subnet", podSelector=labelled(role="web"), ingress=[{}])
+    await_access(neighbour, doors, [])
+
+
+@pytest.mark.parametrize("driver", ["noop", "neutron"])
+def test_f34_a_pod_made_with_its_policy_is_never_open(pods, configure, driver):
+    configure("control", pools.SMALL if driver == "neutron" else "")
+    target = server(pods, "target").addresses[0]
+    for number in range(4):
+        name = f"caged-{number}"
+        script = f"while echo {pods.namespace}-{name} | socat -u - UDP:{target}:80; do sleep 0.01; done"
+        metadata = {"namespace": pods.namespace, "name": name, "labels": {"role": name}}
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": policies.template(script)}
+        cage = {"podSelector": labelled(role=name), "policyTypes": ["Egress"], "egress": [{"ports": [{"port": 9}]}]}
+        policies.apply(policies.document(pods.namespace, name, cage), pod)
+        pods.running(name)
+        assert groups_of(pods, name) == ["open-ingress", "rules"]
+    assert not any(pods.namespace in token for token in policies.heard())
+    pods.kubectl("delete networkpolicy caged-3")
+    until(lambda: f"{pods.namespace}-caged-3" in policies.heard(), "the freed pod's datagram")
+
+
+@pytest.mark.parametrize("vanishing", ["policy", "group"])
+def test_f34_a_group_that_vanishes_under_a_port_leaves_no_pod_stuck(pods, policy, faults, vanishing):
+    policy("guard", ingress=[{"ports": [{"port": 80}]}])
+    until(policies.are_applied, "the policy")
+    group = pods.get("guard", "kuryrnetworkpolicy")["status"]["securityGroupId"]
+    faults.inject({"service": "neutron", "match": "POST /v2.0/ports", "action": "delay", "seconds": 6, "times": 1})
+    pods.create("web")
+    until(lambda: faults.requests("neutron POST /v2.0/ports"), "the call for the port")
+    if vanishing == "policy":
+        pods.kubectl("delete networkpolicy guard")
+    else:
+        neutron(f"security-groups/{group}", "DELETE")
+    pods.running("web")
+    assert groups_of(pods, "web") == (["usual"] if vanishing == "policy" else ["base", "open-egress", "rules"])
+
+
+@pytest.mark.parametrize(("quota", "flag"), [("security_group_rule", "--secgroup-rules`"), ("security_group", "--secgroups`")])
+def test_a_quota_leaves_pods_tighter_and_the_event_says_what_to_raise(pods, services, policy, quota, flag):
+    web, client = server(pods, "web", role="web"), server(pods, "client", role="client")
+    path = f"quotas/{ids()['PROJECT']}"
+    neutron(path, "PUT", {"quota": {quota: 1}})
+    try:
+        # More than there are spare groups.
+        peers = [{"podSelector": labelled(role=role)} for role in ("one", "two", "three")]
+        policy("first", podSelector=labelled(role="web"), ingress=[{"from": peers}])
+        services.notice("QuotaExceeded", flag)
+        policy("guard", podSelector=labelled(role="web"), ingress=FROM_CLIENT)
+        await_access(client, [], at(web))
+        await_access(client, [], at(server(pods, "late", role="web")))
+        assert flag in policies.check(f"{pods.namespace}/client", f"{pods.namespace}/web", "80").stdout
+    finally:
+        neutron(path, "PUT", {"quota": {quota: -1}})
+    await_access(client, at(web) + at(pods.running("late")), [])
+    until(policies.are_applied, "the records to say so")
+
+
+def test_what_is_changed_by_hand_is_mended_and_a_restart_writes_nothing(pods, policy, faults, configure):
+    web, stranger = server(pods, "web", role="web"), pods.start("stranger")
+    policy("guard", podSelector=labelled(role="web"), ingress=FROM_CLIENT)
+    await_access(stranger, [], at(web))
+    until(lambda: groups().keys() >= SHARED_GROUPS and policies.are_applied(), "the spare groups")
+    until(lambda: not any(groups()[f"spare-{n}"]["security_group_rules"] for n in (1, 2)), "them to be empty")
+    CONTROLLER.systemctl("stop")
+    faults.forget_requests()
+    configure("control", f"{faults.CONTROLLER_CONF}[octavia_defaults]\ndrift_check_interval = 2")
+    until(lambda: faults.answered("neutron GET /v2.0/security-groups?") > 6, "a few surveys")
+    assert [call for call in faults.requests("neutron") if " GET " not in call] == []
+    group = pods.get("guard", "kuryrnetworkpolicy")["status"]["securityGroupId"]
+    rule = {"security_group_id": group, "direction": "ingress", "project_id": ids()["PROJECT"]}
+    rule = neutron("security-group-rules", "POST", {"security_group_rule": rule})["security_group_rule"]["id"]
+    until(lambda: rule not in json.dumps(groups()), "the rule to be removed")
+    neutron(f"ports/{pods.only_port('web')['id']}", "PUT", {"port": {"security_groups": [ids()["POD_SECURITY_GROUP"]]}})
+    CONTROLLER.restart()
+    until(lambda: groups_of(pods, "web") == ["base", "open-egress", "rules"], "the port to be put back")
+    await_access(stranger, [], at(web))
+
+
+@pytest.mark.parametrize("call", ["POST /v2.0/security-group", "PUT /v2.0/security-groups", "PUT /v2.0/ports"])
+def test_a_lost_reply_leaves_no_twin_and_no_gap(pods, policy, faults, call):
+    web, client = server(pods, "web", role="web"), server(pods, "client", role="client")
+    faults.inject({"service": "neutron", "match": call, "action": "lose-reply", "times": 2})
+    policy("guard", ingress=FROM_CLIENT)
+    until(policies.are_applied, "the policy")
+    await_access(web, [], at(client))
+    await_access(client, at(web), [])
+    count = len(SHARED_GROUPS) + 2
+    until(lambda: json.dumps(neutron("security-groups?fields=description")).count("policy/") == count, "no twin")
+
+
+def test_a_service_with_a_forbidden_backend_is_closed_and_says_so(pods, services, policy):
+    client, _ = server(pods, "client", role="client"), server(pods, "good", role="web", kind="good")
+    calls, egress = front(services), [{"to": [{"podSelector": labelled(kind="good")}]}]
+    policy("out", podSelector=labelled(role="client"), policyTypes=["Egress"], egress=egress)
+    until(policies.are_applied, "the policy")
+    await_access(client, calls, [])
+    server(pods, "bad", role="web")
+    services.notice("ServicePartlyAllowed", f"{pods.namespace}/web")
+    await_access(client, [], calls)
+    pods.delete("bad")
+    await_access(client, calls, [])
+
+
+def test_behind_kube_proxy_a_policy_fails_closed_and_says_so(pods, services, policy, undo):
+    undo.callback(until, lambda: not any(uplink(name)["kubeProxy"] for name in NODES), "kube-proxy to be missed")
+    for name in NODES:
+        undo.callback(sh, name, "/lab/guest/kube-proxy stop")
+        sh(name, "/lab/guest/kube-proxy start")
+    until(lambda: all(uplink(name)["kubeProxy"] for name in NODES), "kube-proxy to be noticed")
+    web, calls = server(pods, "web", role="web"), front(services)
+    strangers = [pods.start(name, name) for name in NODES]
+    await_access(strangers[0], calls, [])
+    policy("guard", podSelector=labelled(role="web"), ingress=FROM_CLIENT)
+    services.notice("ClientHidden", "kube-proxy")
+    for stranger in strangers:
+        await_access(stranger, [], calls + at(web))
+    policy("guard", podSelector=labelled(role="web"), ingress=[{}])
+    await_access(strangers[1], calls, [])
+
+
+def test_the_check_names_the_policy_and_turning_policies_off_is_told(pods, services, policy, configure):
+    web, client = server(pods, "web", role="web"), server(pods, "client", role="client")
+    policy("guard", ingress=FROM_CLIENT)
+    until(policies.are_applied, "the policy")
+    names = [f"{pods.namespace}/{name}" for name in ("client", "web")]
+    allowed, refused = policies.check(*names, "80"), policies.check(*names[::-1], "53/udp")
+    assert (allowed.returncode, refused.returncode) == (0, 3)
+    assert f"rule 1 of {pods.namespace}/guard" in allowed.stdout
+    assert f"no rule of {pods.namespace}/guard" in refused.stdout
+    assert "There is no pod default/absent" in policies.check("default/absent", names[0], "80").stderr
+    configure("control", "[kubernetes]\nenabled_handlers = vif,service")
+    services.notice("PolicyNotEnforced", "enabled_handlers")
+    await_access(web, at(client), [])
+    until(lambda: not groups(), "the groups to go")
+    assert "not enforced" in policies.check(*names[::-1], "80").stdout
+    configure("control", "")
+    await_access(web, [], at(client))
+
+
+def test_the_python_kuryrs_group_is_replaced_and_its_finalizers_let_go(pods, policy):
+    web, client = server(pods, "web", role="web"), server(pods, "client", role="client")
+    CONTROLLER.systemctl("stop")
+    group = {"project_id": ids()["PROJECT"], "description": f"Kuryr-Kubernetes Network Policy {pods.namespace}/guard SG"}
+    group = neutron("security-groups", "POST", {"security_group": group})["security_group"]["id"]
+    neutron(f"ports/{pods.only_port('web')['id']}", "PUT", {"port": {"security_groups": [group]}})
+    pods.kubectl("""patch kuryrport web --type merge -p '{"status": {"securityGroups": null}}'""")
+    document = policies.document(pods.namespace, "guard", {"podSelector": labelled(role="web"), "ingress": FROM_CLIENT})
+    document["metadata"]["finalizers"] = ["kuryr.openstack.org/networkpolicy-finalizer"]
+    spec = {"podSelector": labelled(role="web"), "policyTypes": ["Ingress"], "ingressSgRules": [], "egressSgRules": []}
+    record = {"apiVersion": "openstack.org/v1", "kind": "KuryrNetworkPolicy", "spec": spec}
+    policies.apply(document, document | record | {"status": {"securityGroupId": group, "securityGroupRules": []}})
+    CONTROLLER.restart()
+    await_access(client, at(web), [])
+    until(lambda: not neutron(f"security-groups?id={group}")["security_groups"], "the old group to go")
+    assert "finalizers" not in pods.get("guard", "networkpolicy")["metadata"]
