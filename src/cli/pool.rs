@@ -24,6 +24,9 @@ pub struct Pool {
     /// Only this node's; may be repeated
     #[arg(long, global = true)]
     node: Vec<String>,
+    /// Only this one; may be repeated
+    #[arg(long, global = true)]
+    pool: Vec<String>,
     /// Default: $KUBECONFIG, ~/.kube/config, or else the credentials in /etc/kuryr/kuryr.conf
     #[arg(long, global = true, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
@@ -35,7 +38,7 @@ enum Action {
     List,
     /// Warm ports up ahead of a rollout, and wait until they are ready
     Fill {
-        /// How many should be ready on each node
+        /// How many should be ready in each pool
         #[arg(long, value_parser = clap::value_parser!(u16).range(1..=MOST_IDLE_PER_NODE as i64))]
         ports: u16,
         #[command(flatten)]
@@ -80,12 +83,17 @@ impl Pool {
     async fn pools(&self, cluster: &Cluster) -> Result<Vec<KuryrPortPool>, Failure> {
         let mut pools: Vec<KuryrPortPool> = cluster.list().await?;
         if pools.is_empty() {
-            return Err("There are no pools. Set [kubernetes] vif_pool_driver = neutron for kuryr-controller.".into());
+            return Err("There are no pools. They need [kubernetes] vif_pool_driver = neutron for kuryr-controller, and \
+                        with a network for each namespace, a pod.".into());
         }
         if let Some(node) = self.node.iter().find(|node| pools.iter().all(|pool| pool.spec.node_name != **node)) {
             return Err(format!("Node {node:?} has no pool. `kubectl get kuryrnodes` lists those that can.").into());
         }
         pools.retain(|pool| self.node.is_empty() || self.node.contains(&pool.spec.node_name));
+        if let Some(name) = self.pool.iter().find(|name| pools.iter().all(|pool| pool.name() != *name)) {
+            return Err(format!("There is no pool {name:?} on these nodes. See `kuryrctl pool list`.").into());
+        }
+        pools.retain(|pool| self.pool.is_empty() || self.pool.iter().any(|name| name == pool.name()));
         if !matches!(self.action, Action::List) {
             pools.retain(|pool| pool.status.summary.ending != Some(true));
         }

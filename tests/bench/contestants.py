@@ -18,6 +18,14 @@ FEW_PODS = 10
 SOME_PODS = 30
 CHURN_PODS = 100
 BACKENDS = (10, 50)
+POLICY_ROUNDS = 7
+WORKERS = 20
+PYTHON_POLICIES = """\
+enabled_handlers = vif,kuryrport,service,endpoints,kuryrloadbalancer,\
+policy,kuryrnetworkpolicy,pod_label,namespace,kuryrnetwork
+pod_subnets_driver = namespace
+pod_security_groups_driver = policy
+service_security_groups_driver = policy"""
 # A pool that is in demand grows when it has fewer than 20.
 SPARE_PORTS = 25
 STARTED = time.monotonic()
@@ -67,8 +75,19 @@ class Lab:
         del figures["measurement"]
         return figures
 
-    def deploy(self, pools: bool, services: bool = False) -> None:
-        self.run("kuryr", "deploy", LAB_POOLS=str(int(pools)), LAB_SERVICES=str(int(services)))
+    def deploy(self, pools: bool, services: bool = False, policies: bool = False) -> None:
+        switches = {"LAB_POOLS": pools, "LAB_SERVICES": services, "LAB_POLICIES": policies}
+        self.run("kuryr", "deploy", **{name: str(int(is_on)) for name, is_on in switches.items()})
+
+    def use_bridge(self) -> None:
+        for node in NODES:
+            self.on(node, "/lab/guest/bridge-cni")
+        self.run("lab", "kubectl", "wait", "--for=condition=Ready", "nodes", "--all", "--timeout=90s")
+
+    def start_python(self, options: str = "") -> None:
+        with tempfile.NamedTemporaryFile("w") as extra:
+            print(f"[kubernetes]\n{options}", file=extra, flush=True)
+            self.run("python-kuryr", "start", extra.name)
 
     def reconfigure(self, *options: str) -> None:
         self.on("control", "/lab/guest/configure-kuryr", "pod", *options)
@@ -110,9 +129,7 @@ def fresh_lab(purpose: str, backend: str = "ovn") -> Iterator[Lab]:
 
 def bridge(pods: int) -> Measured:
     with fresh_lab("bridge") as lab:
-        for node in NODES:
-            lab.on(node, "/lab/guest/bridge-cni")
-        lab.run("lab", "kubectl", "wait", "--for=condition=Ready", "nodes", "--all", "--timeout=90s")
+        lab.use_bridge()
         yield "bridge", "pods", lab.measure("pods", count=pods)
         yield "bridge", "burst", lab.measure("burst", "--keep", count=BURST)
 
@@ -129,9 +146,8 @@ def kuryr(name: str, backend: str, pods: int) -> Measured:
 
 
 def python(name: str, driver: str) -> Measured:
-    with fresh_lab(name) as lab, tempfile.NamedTemporaryFile("w") as extra:
-        print(f"[kubernetes]\nvif_pool_driver = {driver}", file=extra, flush=True)
-        lab.run("python-kuryr", "start", extra.name)
+    with fresh_lab(name) as lab:
+        lab.start_python(f"vif_pool_driver = {driver}")
         yield name, "pods", lab.measure("pods", count=FEW_PODS)
         yield name, "memory", lab.memory("python-kuryr")
 
@@ -176,5 +192,22 @@ def services(rounds: int) -> Measured:
 
 def python_services(rounds: int) -> Measured:
     with fresh_lab("the Python Kuryr's Services") as lab:
-        lab.run("python-kuryr", "start")
+        lab.start_python()
         yield "python", "few", lab.measure("service", f"--rounds={rounds}", count=BACKENDS[0])
+
+
+def policies(parts: set[str]) -> Measured:
+    rounds = f"--rounds={POLICY_ROUNDS}"
+    if "kuryr-policies" in parts:
+        with fresh_lab("policies") as lab:
+            lab.deploy(pools=True, services=True, policies=True)
+            yield "kuryr", "policy", lab.measure("policy", rounds)
+            yield "kuryr", "scaleup", lab.measure("scaleup", count=WORKERS)
+    if "bridge-policies" in parts:
+        with fresh_lab("bridge") as lab:
+            lab.use_bridge()
+            yield "bridge", "scaleup", lab.measure("scaleup", count=WORKERS)
+    if "python-policies" in parts:
+        with fresh_lab("the Python Kuryr's policies") as lab:
+            lab.start_python(PYTHON_POLICIES)
+            yield "python", "policy", lab.measure("policy", rounds)

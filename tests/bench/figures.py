@@ -50,6 +50,9 @@ class Results:
     def requests_per_pod(self, measurement: str) -> float | None:
         return ratio(self.total("kuryr", measurement, "neutron_requests"), self.total("kuryr", measurement, "pods"))
 
+    def over(self, key: str, above: tuple[str, str], below: tuple[str, str]) -> float | None:
+        return ratio(self.median(*above, key), self.median(*below, key))
+
     def disturbed(self) -> list[str]:
         """The measurements that began on a host that was not quiet."""
         return [
@@ -117,9 +120,7 @@ def pod_targets(results: Results) -> list[Target]:
 
 
 def service_targets(results: Results) -> list[Target]:
-    def over(key: str, above: tuple[str, str], below: tuple[str, str]) -> float | None:
-        return ratio(results.median(*above, key), results.median(*below, key))
-
+    over = results.over
     ours, many, python, direct = ("kuryr", "few"), ("kuryr", "many"), ("python", "few"), ("octavia", "few")
     return [
         Target("The Python Kuryr's first reply, over ours", over("first_reply_s", python, ours), 5, at_least=True),
@@ -127,4 +128,16 @@ def service_targets(results: Results) -> list[Target]:
         Target("A backend removed, over the Python Kuryr", over("removed_s", ours, python), 1),
         Target("A backend added, with 50 over with ten", over("added_s", many, ours), 2),
         Target("A backend removed, with 50 over with ten", over("removed_s", many, ours), 2),
+    ]
+
+
+def policy_targets(results: Results) -> list[Target]:
+    over, theirs, ours = results.over, ("python", "policy"), ("kuryr", "policy")
+    workers, bridge = ("kuryr", "scaleup"), ("bridge", "scaleup")
+    return [
+        Target("The Python Kuryr's deny, over ours", over("deny_s", theirs, ours), 2, at_least=True),
+        Target("The Python Kuryr's allow, over ours", over("allow_s", theirs, ours), 2, at_least=True),
+        Target("A Deployment's further pod, over `bridge`'s", over("paced_s", workers, bridge), 1.5),
+        Target("The same without a pause, while pools refill", over("unbroken_s", workers, bridge), 1.5, binding=False),
+        Target("First connections that failed", results.total(*workers, "pods_whose_first_connection_failed"), 0),
     ]

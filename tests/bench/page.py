@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from figures import Results, Target, pod_targets, ratio, service_targets
+from figures import Results, Target, pod_targets, policy_targets, ratio, service_targets
 
 NAMES = {
     "bridge": "bridge plugin",
@@ -110,10 +110,25 @@ def services(results: Results, _docs: Path) -> list[str]:
     return [table(["", *names.values()], rows), connected, verdicts(service_targets(results))]
 
 
+def policies(results: Results, _docs: Path) -> list[str]:
+    names = {"kuryr": "Kuryr", "python": "Python Kuryr", "bridge": "bridge plugin"}
+    figures = {
+        "A deny takes effect": ("policy", "deny_s"),
+        "An allow takes effect": ("policy", "allow_s"),
+        "A Deployment's first pod": ("scaleup", "first_s"),
+        "A further pod": ("scaleup", "paced_s"),
+        "A further pod, without a pause": ("scaleup", "unbroken_s"),
+    }
+    rows = [
+        [title, *(cell(results.median(name, *key), "{:.2f} s") for name in names)] for title, key in figures.items()
+    ]
+    return [table(["", *names.values()], rows), verdicts(policy_targets(results))]
+
+
 def render(suite: str, results: Results, docs: Path) -> None:
     document, page = results.document, docs / "performance.md"
     paragraphs = [
-        *{"pods": pods, "services": services}[suite](results, docs),
+        *{"pods": pods, "services": services, "policies": policies}[suite](results, docs),
         f"Measured by `sudo make bench` on {document['date']}, in {document['minutes']} minutes."
         f" Every sample is in [bench-{suite}.json](bench-{suite}.json).\n"
         f"The whole lab shared one host: {document['hardware']}.",

@@ -20,6 +20,8 @@ SERVICE_PORT = 8080
 OUTSIDE = "203.0.113.1"
 # The same name is another number in the pods `c`.
 NAMED = {"a": 80, "b": 80, "c": 81}
+# By caller, callee, protocol and port.
+Verdicts = dict[tuple[str, str, str, int], bool]
 
 
 class Cell(NamedTuple):
@@ -46,14 +48,17 @@ class Grid:
             policies.start_server(space, name, f"node{number % 2 + 1}", tuple(ports), pod=name)
         self.pods = {f"{space.namespace}/{name}": space.running(name) for space, name in places}
         ports = [{"name": it, "port": SERVICE_PORT, "targetPort": 80, "protocol": it.upper()} for it in PROTOCOLS]
-        spec = {"type": "NodePort", "ipFamilyPolicy": "RequireDualStack", "ports": ports}
+        # Octavia takes seconds for each member, so only the Services `a` have both families.
+        stacks = {name: "RequireDualStack" if name == "a" else "SingleStack" for name in NAMED}
         self.services = {
-            f"{space.namespace}/{name}": Services(space).create(name, selector={"pod": name}, **spec)
+            f"{space.namespace}/{name}": Services(space).create(
+                name, selector={"pod": name}, type="NodePort", ipFamilyPolicy=stacks[name], ports=ports
+            )
             for space, name in places
         }
         self.add_neighbours(undo)
         for space, name in places:
-            until(lambda it=Services(space), name=name: len(it.record(name).get("members", [])) == 4, name, 300)
+            Services(space).settled(name, seconds=300, pause=3)
 
     def add_neighbours(self, undo: contextlib.ExitStack) -> None:
         undo.callback(vm, "remove", "grid", "node2")
@@ -69,8 +74,11 @@ class Grid:
 
     def remove(self) -> None:
         names = " ".join(space.namespace for space in self.spaces.values())
+        # The OVN provider can stall for minutes when many members leave at once.
+        for space in self.spaces.values():
+            space.kubectl("delete services --all --ignore-not-found")
         kubectl(f"delete namespace {names} --wait=false --ignore-not-found")
-        until(lambda: not kubectl(f"get namespace {names} --ignore-not-found -o name"), "the namespaces to go", 300)
+        until(lambda: not kubectl(f"get namespace {names} --ignore-not-found -o name"), "the namespaces to go", 300, 2)
         assert [port for port in pod_ports() if " pod=" in port["description"]] == []
 
     def address(self, pod: str, family: int = 0) -> str:
@@ -85,7 +93,7 @@ class Grid:
         self.policies = set(wanted)
         if wanted:
             policies.apply(*(policies.document(*key, spec) for key, spec in wanted.items()))
-        until(policies.are_applied, "the policies to be applied")
+        until(policies.are_applied, "the policies to be applied", pause=1)
 
     def expected(self) -> dict[Cell, bool]:
         """By `kuryrctl policy check`."""
@@ -98,16 +106,17 @@ class Grid:
             for (caller, callee, protocol, port), allowed in direct.items():
                 if caller in self.pods or (callee in self.pods and caller != "hidden"):
                     cells[Cell(caller, protocol, callees[callee], port)] = allowed
-            fronts = {f"service/{name}": spec["clusterIPs"][family] for name, spec in self.services.items()}
+            services = {name: spec for name, spec in self.services.items() if len(spec["clusterIPs"]) > family}
+            fronts = {f"service/{name}": spec["clusterIPs"][family] for name, spec in services.items()}
             balanced = verdicts([*self.pods, neighbour, "node"], list(fronts), [SERVICE_PORT], family)
             for (caller, callee, protocol, port), allowed in balanced.items():
                 cells[Cell(caller, protocol, fronts[callee], port)] = allowed
-            cells |= self.through_node_ports(direct, family)
+            cells |= self.through_node_ports(services, direct, family)
         return cells
 
-    def through_node_ports(self, direct: dict[tuple[str, str, str, int], bool], family: int) -> dict[Cell, bool]:
+    def through_node_ports(self, services: dict[str, Json], direct: Verdicts, family: int) -> dict[Cell, bool]:
         """A call must be allowed out to the node, and in from a hidden client."""
-        doors = [(it["name"], it["nodePort"], name) for name, spec in self.services.items() for it in spec["ports"]]
+        doors = [(it["name"], it["nodePort"], name) for name, spec in services.items() for it in spec["ports"]]
         admitted = {(protocol, port): direct["hidden", name, protocol, 80] for protocol, port, name in doors}
         cells = {Cell("control", it, NODE_ADDRESSES["node2"][family], port): ok for (it, port), ok in admitted.items()}
         if not family:
@@ -138,7 +147,7 @@ class Grid:
         return [pod["status"]["containerStatuses"][0]["ready"] for pod in found] == [True] * len(self.pods)
 
 
-def verdicts(callers: list[str], callees: list[str], ports, family: int) -> dict[tuple[str, str, str, int], bool]:
+def verdicts(callers: list[str], callees: list[str], ports, family: int) -> Verdicts:
     both = [f"{port}/{protocol}" for port in ports for protocol in PROTOCOLS]
     done = policies.check(*map(",".join, (callers, callees, both)), "-6" * family)
     rows = [line.split() for line in done.stdout.split("\n\n")[0].splitlines()[1:]]

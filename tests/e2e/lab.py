@@ -36,12 +36,12 @@ def kubectl(arguments: str, stdin: str = "") -> str:
     return sh("control", f"kubectl {arguments}", stdin)
 
 
-def until(find: Callable[[], Any], what: str, seconds: float = 90) -> Any:
+def until(find: Callable[[], Any], what: str, seconds: float = 90, pause: float = 0.3) -> Any:
     """The limit only keeps a broken run from hanging. No test measures speed with it."""
     deadline = time.monotonic() + seconds
     while not (found := find()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.3)
+        time.sleep(pause)
     return found
 
 

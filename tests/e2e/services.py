@@ -111,8 +111,8 @@ class Services:
     def record(self, name: str = "web") -> dict[str, Any]:
         return (self.pods.get(name, "kuryrloadbalancer") or {}).get("status", {})
 
-    def settled(self, name: str = "web") -> dict[str, Any]:
-        return until(lambda: (status := self.record(name)).get("settled") and status, f"{name} to settle")
+    def settled(self, name: str = "web", **waiting: float) -> dict[str, Any]:
+        return until(lambda: (status := self.record(name)).get("settled") and status, f"{name} to settle", **waiting)
 
     def balancers(self, name: str = "web") -> list[dict[str, Any]]:
         return balancers(f"{self.pods.namespace}/{name}")

@@ -1,5 +1,8 @@
 """Our requests against the real Octavia API and worker. Amphora's no-op drivers carry no traffic."""
 
+from ipaddress import ip_address, ip_network
+
+import policies
 import pytest
 from lab import CONTROLLER, ids, sh, until
 from pods import Host
@@ -63,6 +66,24 @@ def test_source_ranges_become_allowed_cidrs(services, configure):
     services.settled()
     assert sorted(listener(services, 80)["allowed_cidrs"]) == ["10.244.0.0/16", "10.96.0.0/16", "198.51.100.0/24"]
     services.change(loadBalancerSourceRanges=None)
+    until(lambda: not listener(services, 80)["allowed_cidrs"], "the listener to open")
+
+
+def test_a_policy_holds_under_ml2_ovs_and_narrows_the_listener(pods, services, configure, undo):
+    undo.callback(until, lambda: not policies.groups(), "the policies' groups to go")
+    configure("control", policies.ENFORCED)
+    policies.start_server(pods, "web", role="web")
+    policies.start_server(pods, "client", "node2", role="client")
+    web, client, stranger = pods.running("web"), pods.running("client"), pods.start("stranger")
+    services.create(ports=[{"port": 80}])
+    services.await_members(web.addresses[0])
+    ingress = [{"from": [{"podSelector": policies.labelled(role="client")}]}]
+    policies.apply(policies.document(pods.namespace, "guard", {"ingress": ingress}))
+    policies.await_access(client, [f"{address} 80" for address in web.addresses], [])
+    policies.await_access(stranger, [], [f"{address} 80" for address in web.addresses])
+    admitted = [*map(ip_network, until(lambda: listener(services, 80)["allowed_cidrs"], "the listener to narrow"))]
+    assert [any(ip_address(it.addresses[0]) in net for net in admitted) for it in (client, stranger)] == [True, False]
+    pods.kubectl("delete networkpolicy guard")
     until(lambda: not listener(services, 80)["allowed_cidrs"], "the listener to open")
 
 

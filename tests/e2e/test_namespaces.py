@@ -67,7 +67,10 @@ def test_f35_a_namespace_goes_in_order_while_all_in_it_is_in_progress(pods, serv
 
 def test_f36_a_namesake_gets_a_network_of_its_own_and_an_unused_namespace_none(pods):
     unused = [f"{pods.namespace}-{number}" for number in range(10)]
-    kubectl("create -f -", "".join(json.dumps({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": it}}) for it in unused))
+    kubectl(
+        "create -f -",
+        "".join(json.dumps({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": it}}) for it in unused),
+    )
     pods.start("old")
     old = network_of(pods)["id"]
     # By force, so that the old network is still there when the new one is made.

@@ -181,3 +181,37 @@ def test_floating_ips_are_found_by_port(cloud, site, undo):
     found = cloud.call(f"floatingips?port_id={port}&port_id={site.ids[0]}&fields=id&fields=port_id")
     assert found["floatingips"] == [{"id": floating, "port_id": port}]
     assert cloud.listed("floatingips", f"port_id={site.ids[0]}") == []
+
+
+def test_a_group_has_template_rules_takes_rules_in_bulk_and_goes_with_those_that_name_it(cloud, site):
+    project = {"project_id": site.project}
+    own, peers = (cloud.call("security-groups", "POST", {"security_group": project})["security_group"] for _ in "ab")
+    path, template = f"security-groups/{own['id']}", own["security_group_rules"]
+    assert sorted((it["direction"], it["ethertype"], it["protocol"]) for it in template) == [
+        ("egress", family, None) for family in ("IPv4", "IPv6")
+    ]
+    for rule in template:
+        cloud.call(f"security-group-rules/{rule['id']}", "DELETE")
+    cloud.call(path, "PUT", {"security_group": {"name": "new", "description": "marked"}})
+
+    def rules() -> list[str]:
+        (found,) = cloud.call(f"security-groups?description=marked&{site.own}")["security_groups"]
+        return sorted(rule["id"] for rule in found["security_group_rules"])
+
+    ingress = {**project, "security_group_id": own["id"], "direction": "ingress", "ethertype": "IPv4"}
+    web = {"protocol": "tcp", "port_range_min": 80, "port_range_max": 81, "remote_ip_prefix": "10.1.0.0/16"}
+    asked = [ingress | web, ingress | {"remote_group_id": peers["id"]}]
+    made = cloud.call("security-group-rules", "POST", {"security_group_rules": asked})["security_group_rules"]
+    assert all(rule | request == rule for rule, request in zip(made, asked, strict=True))
+    again = {"security_group_rules": [ingress | {"protocol": "udp"}, asked[0]]}
+    assert cloud.refusal("security-group-rules", "POST", again) == (409, "SecurityGroupRuleExists")
+    assert rules() == sorted(rule["id"] for rule in made)
+
+    port = cloud.call("ports", "POST", {"port": site.request(security_groups=[peers["id"]])})["port"]["id"]
+    assert cloud.refusal(f"security-groups/{peers['id']}", "DELETE") == (409, "SecurityGroupInUse")
+    cloud.call(f"ports/{port}", "PUT", {"port": {"security_groups": []}})
+    cloud.call(f"security-groups/{peers['id']}", "DELETE")
+    rejoin = {"port": {"security_groups": [peers["id"]]}}
+    assert cloud.refusal(f"ports/{port}", "PUT", rejoin) == (404, "SecurityGroupNotFound")
+    cloud.call(f"ports/{port}", "DELETE")
+    assert rules() == [made[0]["id"]]

@@ -75,7 +75,9 @@ def test_f28_a_bare_pod_is_not_matched_and_all_namespaces_are_not_the_world(pods
     bare, web, client = server(pods, "bare"), server(pods, "web", role="web"), server(pods, "client", role="client")
     inside = at(bare) + at(web) + front(services)
     await_access(client, inside + at(outside), [])
-    policy("out", podSelector=labelled(role="client"), policyTypes=["Egress"], egress=[{"to": [{"namespaceSelector": {}}]}])
+    policy(
+        "out", podSelector=labelled(role="client"), policyTypes=["Egress"], egress=[{"to": [{"namespaceSelector": {}}]}]
+    )
     policy("in", podSelector=labelled(role="web"), ingress=FROM_CLIENT)
     await_access(client, inside, at(outside))
     await_access(bare, at(client) + at(outside), at(web))
@@ -154,7 +156,12 @@ def test_f32_a_port_name_is_resolved_in_each_pod(pods, policy):
 
 
 def test_f33_under_a_default_deny_a_service_passes_the_allowed_and_no_node_is_a_way_round(pods, services, policy):
-    to_web = [{"to": [{"podSelector": labelled(role="web")}], "ports": [{"port": 80, "protocol": it["protocol"]} for it in WEB]}]
+    to_web = [
+        {
+            "to": [{"podSelector": labelled(role="web")}],
+            "ports": [{"port": 80, "protocol": it["protocol"]} for it in WEB],
+        }
+    ]
     policy("deny", policyTypes=BOTH_WAYS)
     policy("in", podSelector=labelled(role="web"), ingress=FROM_CLIENT)
     policy("out", policyTypes=["Egress"], egress=to_web)
@@ -210,7 +217,9 @@ def test_f34_a_group_that_vanishes_under_a_port_leaves_no_pod_stuck(pods, policy
     assert groups_of(pods, "web") == (["usual"] if vanishing == "policy" else ["base", "open-egress", "rules"])
 
 
-@pytest.mark.parametrize(("quota", "flag"), [("security_group_rule", "--secgroup-rules`"), ("security_group", "--secgroups`")])
+@pytest.mark.parametrize(
+    ("quota", "flag"), [("security_group_rule", "--secgroup-rules`"), ("security_group", "--secgroups`")]
+)
 def test_a_quota_leaves_pods_tighter_and_the_event_says_what_to_raise(pods, services, policy, quota, flag):
     web, client = server(pods, "web", role="web"), server(pods, "client", role="client")
     path = f"quotas/{ids()['PROJECT']}"
@@ -315,7 +324,10 @@ def test_the_check_names_the_policy_and_turning_policies_off_is_told(pods, servi
 def test_the_python_kuryrs_group_is_replaced_and_its_finalizers_let_go(pods, policy):
     web, client = server(pods, "web", role="web"), server(pods, "client", role="client")
     CONTROLLER.systemctl("stop")
-    group = {"project_id": ids()["PROJECT"], "description": f"Kuryr-Kubernetes Network Policy {pods.namespace}/guard SG"}
+    group = {
+        "project_id": ids()["PROJECT"],
+        "description": f"Kuryr-Kubernetes Network Policy {pods.namespace}/guard SG",
+    }
     group = neutron("security-groups", "POST", {"security_group": group})["security_group"]["id"]
     neutron(f"ports/{pods.only_port('web')['id']}", "PUT", {"port": {"security_groups": [group]}})
     pods.kubectl("""patch kuryrport web --type merge -p '{"status": {"securityGroups": null}}'""")

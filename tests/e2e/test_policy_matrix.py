@@ -63,8 +63,10 @@ REST = {
     "deny_egress": [("x", DENY_OUT)],
     "deny_both_for_one_pod": [("x", pods(A) | DENY)],
     "types_left_out": [("x", pods(A)), ("y", {"egress": [{"to": [pods(A)]}]})],
-    "rules_of_a_type_that_is_not_listed": [("x", {"ingress": [{"from": [pods(A)]}], "egress": [{}], **DENY_OUT})]
-    + [("y", {"egress": [{"to": [pods(A)]}], **DENY_IN})],
+    "rules_of_a_type_that_is_not_listed": [
+        ("x", {"ingress": [{"from": [pods(A)]}], "egress": [{}], **DENY_OUT}),
+        ("y", {"egress": [{"to": [pods(A)]}], **DENY_IN}),
+    ],
     "from_own_namespace": [("x", admit(pods({})))],
     "from_pods": [("x", admit(pods(B), on=A))],
     "from_a_namespace": [("x", admit(spaces(Y)))],
@@ -90,9 +92,20 @@ REST = {
     "two_rules": [
         ("x", {"ingress": [{"from": [pods(B)], "ports": [{"port": 80}]}, {"from": [spaces(Z)], "ports": [udp(81)]}]})
     ],
-    "two_policies_add_up": [("x", admit(spaces(Y), ports=[{"port": 80}])), ("x", admit(spaces(Z), on=A)), ("x", DENY_IN)],
-    "an_egress_policy_does_not_open_ingress": [("x", DENY_IN), ("x", let_out(pods(A))), ("y", DENY_OUT), ("y", admit())],
-    "from_the_vm": lambda grid: [("x", admit(block(f"{grid.vm.addresses[0]}/32"), block(f"{grid.vm.addresses[1]}/128")))],
+    "two_policies_add_up": [
+        ("x", admit(spaces(Y), ports=[{"port": 80}])),
+        ("x", admit(spaces(Z), on=A)),
+        ("x", DENY_IN),
+    ],
+    "an_egress_policy_does_not_open_ingress": [
+        ("x", DENY_IN),
+        ("x", let_out(pods(A))),
+        ("y", DENY_OUT),
+        ("y", admit()),
+    ],
+    "from_the_vm": lambda grid: [
+        ("x", admit(block(f"{grid.vm.addresses[0]}/32"), block(f"{grid.vm.addresses[1]}/128")))
+    ],
     "from_anywhere_in_one_family": [("x", admit(block("0.0.0.0/0"))), ("y", admit(block("::/0")))],
     "from_anywhere_but": lambda grid: [
         ("x", admit(block("0.0.0.0/0", "10.0.0.0/8"), block("fd00::/8", host(grid, "z/c", 1)), on=A))

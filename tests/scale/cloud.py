@@ -125,6 +125,11 @@ class Cloud:
                 return 201, {"port": neutron.create_ports([body["port"]])[0]}
             case "PUT", "ports", key:
                 return 200, {"port": neutron.update_port(key, body["port"])}
+            case "POST", "security-group-rules":
+                return 201, {"security_group_rules": neutron.groups.add_rules(body["security_group_rules"])}
+            case "PUT", "security-groups", key:
+                neutron.groups.table.get(key).update(body[noun])
+                return 200, {noun: neutron.groups.table.get(key)}
             case "PUT", "ports", key, "tags":
                 neutron.ports.get(key)["tags"] = body["tags"]
                 return 200, body

@@ -28,6 +28,7 @@ ssl_ca_crt_file = {plane.ca_file}
 ssl_verify_server_crt = true
 vif_pool_driver = neutron
 enabled_handlers = {handlers}
+pod_security_groups_driver = {"policy" if "policy" in handlers else "default"}
 
 [neutron]
 auth_type = password

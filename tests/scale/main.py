@@ -1,6 +1,6 @@
 """Measures the controller on simulated clusters, and fails if it misses a target.
 
-Pods and Services are measured apart. Each, at its default settings, rewrites its part of docs/performance.md.
+Pods, Services and policies are measured apart. Each, at its default settings, rewrites its part of docs/performance.md.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from scale import isolation, report, scenario, services, targets
+from scale import isolation, policies, report, scenario, services, targets
 from scale.cloud import Latency
 from scale.common import Failure, Json
 from scale.control_plane import BIN
@@ -41,6 +41,7 @@ SIZES = [Size(50, 2000), Size(500, 20_000)]
 SUITES = {
     "pods": Suite(SIZES, scenario.measure, targets.of_pods, report.POD_ROWS, report.pod_method),
     "services": Suite([200, 2000], services.measure, targets.of_services, report.SERVICE_ROWS, report.service_method),
+    "policies": Suite([50, 500], policies.measure, targets.of_policies, report.POLICY_ROWS, report.policy_method),
 }
 
 
@@ -62,9 +63,9 @@ def parse_counts(text: str) -> list[int]:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--only", choices=SUITES, help="one of the two")
-    for name, parse, form in ("pods", parse_sizes, "NODESxPODS"), ("services", parse_counts, "COUNT"):
-        sizes = SUITES[name].sizes
+    add("--only", choices=SUITES, help="one of the three")
+    for name, (sizes, *_) in SUITES.items():
+        parse, form = (parse_sizes, "NODESxPODS") if name == "pods" else (parse_counts, "COUNT")
         add(f"--{name}", type=parse, default=sizes, help=f"{form},... (default {','.join(map(str, sizes))})")
     add("--bin-dir", type=Path, default=ROOT / "target/release", help="holds kuryr-controller and kuryrctl")
     add("--output", type=Path, default=ROOT / "target/scale", help="the directory for the results and the logs")
@@ -125,9 +126,10 @@ def main() -> int:
         if isolation.is_inside():
             status = run_all(arguments)
         else:
-            status = isolation.run_again_inside(
-                sum(900 + size.pods / 10 for size in arguments.pods) + sum(900 + n / 2 for n in arguments.services)
-            )
+            work = [size.pods / 10 for size in arguments.pods] + [
+                n / 2 for n in arguments.services + arguments.policies
+            ]
+            status = isolation.run_again_inside(sum(900 + seconds for seconds in work))
     except* Failure as failures:
         print(f"scale: {failures.exceptions[0]}", file=sys.stderr)
     except* KeyboardInterrupt:

@@ -10,6 +10,7 @@ from copy import deepcopy
 from itertools import count
 
 from scale.common import Json
+from scale.groups import Groups
 from scale.table import Refusal, Table
 
 DEFAULT_PORT_QUOTA = 500
@@ -44,11 +45,12 @@ def refuse_unknown(given: set[str], known: set[str]) -> None:
 class Neutron:
     def __init__(self) -> None:
         self.ports = Table("Port", "device_id", "description", "device_owner", "project_id")
+        self.groups = Groups()
         self.tables = {
             "ports": self.ports,
             "networks": Table("Network"),
             "subnets": Table("Subnet"),
-            "security-groups": Table("SecurityGroup"),
+            "security-groups": self.groups.table,
             "routers": Table("Router"),
             "agents": Table("Agent", "host"),
             "floatingips": Table("FloatingIP"),
@@ -79,7 +81,7 @@ class Neutron:
         row |= deepcopy(DEFAULTS.get(collection, {})) | fields
         if collection == "subnets":
             self._lay_out(row)
-        return self.tables[collection].add(row)
+        return self.groups.add(row) if collection == "security-groups" else self.tables[collection].add(row)
 
     def _lay_out(self, subnet: Json) -> None:
         gateway, *pool = map(str, ipaddress.IPv4Network(subnet["cidr"]).hosts())
@@ -90,8 +92,13 @@ class Neutron:
         self.create("agents", {"host": host, "alive": True, "agent_type": "OVN Controller agent"})
 
     def delete(self, collection: str, key: str) -> None:
+        if collection == "security-groups":
+            return self.groups.remove(key)
+        if collection == "security-group-rules":
+            return self.groups.remove_rule(key)
         row = self.tables[collection].remove(key)
         if collection == "ports":
+            self.groups.members.subtract(row["security_groups"])
             for fixed in row["fixed_ips"]:
                 self._free_addresses[fixed["subnet_id"]].append(fixed["ip_address"])
 
@@ -122,6 +129,7 @@ class Neutron:
         port["fixed_ips"] = [{"subnet_id": key, "ip_address": self._free_addresses[key].pop()} for key in subnets]
         # Without the extension driver tag_ports_during_bulk_creation, Neutron drops them without a word.
         port["tags"] = []
+        self.groups.members.update(port["security_groups"])
         self._bind(port)
         return port
 
@@ -134,8 +142,12 @@ class Neutron:
 
     def update_port(self, key: str, changes: Json) -> Json:
         refuse_unknown(set(changes), set(PORT_DEFAULTS))
+        for group in changes.get("security_groups", ()):
+            self.groups.table.get(group)
         old = self.ports.remove(key)
         port = old | changes
+        self.groups.members.subtract(old["security_groups"])
+        self.groups.members.update(port["security_groups"])
         port["allowed_address_pairs"] = [
             {"mac_address": port["mac_address"], **pair} for pair in port["allowed_address_pairs"]
         ]

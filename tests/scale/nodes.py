@@ -86,11 +86,11 @@ class Nodes:
         if waiting and not waiting.done() and event != "DELETED" and (port := objects.port_of(record)):
             waiting.set_result(Assignment(*port, time.monotonic()))
 
-    async def start_pod(self, user: Kube, namespace: str, name: str, node: str) -> Assignment:
+    async def start_pod(self, user: Kube, namespace: str, name: str, node: str, app: str = "web") -> Assignment:
         """Creates the pod, waits for its port, and reports it running."""
         path = f"/api/v1/namespaces/{namespace}/pods"
         waiting = self._waiting[namespace, name] = asyncio.Future[Assignment]()
-        await user.call("POST", path, objects.pod(name, node))
+        await user.call("POST", path, objects.pod(name, node, app))
         try:
             assignment = await asyncio.wait_for(waiting, PORT_SECONDS)
         except TimeoutError:

@@ -5,7 +5,7 @@ from scale.common import Json
 IMAGE = "registry.example/shop/web:1.42.7"
 
 
-def pod(name: str, node: str) -> Json:
+def pod(name: str, node: str, app: str = "web") -> Json:
     probe = {"httpGet": {"path": "/healthz", "port": "http"}, "initialDelaySeconds": 5, "periodSeconds": 10}
     container = {
         "name": "web",
@@ -17,7 +17,7 @@ def pod(name: str, node: str) -> Json:
         "livenessProbe": probe,
         "readinessProbe": probe,
     }
-    labels = {"app.kubernetes.io/name": "web", "app.kubernetes.io/part-of": "shop", "pod-template-hash": "7c5ddbdf54"}
+    labels = {"app.kubernetes.io/name": app, "app.kubernetes.io/part-of": "shop", "pod-template-hash": "7c5ddbdf54"}
     return {
         "metadata": {"name": name, "labels": labels, "annotations": {"prometheus.io/scrape": "true"}},
         "spec": {"nodeName": node, "containers": [container]},

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from scale import scenario, services
+from scale import policies, scenario, services
 from scale.common import Failure, Json
 from scale.control_plane import BIN, from_image, output_of
 from scale.controller import DRIFT_SECONDS, POOL_IDLE_SECONDS
@@ -50,6 +50,13 @@ SERVICE_ROWS: Rows = {
     "Octavia requests per Service (writes)": per("Services", "octavia_requests"),
     "Kubernetes requests per Service (writes)": per("Services", "kubernetes_requests"),
     "Octavia requests while idle": lambda run: f"{run['idle_octavia_requests']:,}",
+}
+POLICY_ROWS: Rows = {
+    "Groups and rules": lambda run: f"{run['groups']:,} and {run['rules']:,}",
+    "Until every running pod is in its groups": lambda run: f"{run['apply_seconds']:.1f} s",
+    **COSTS,
+    "Neutron requests per policy (writes)": per("policies", "neutron_requests"),
+    "Kubernetes requests per policy (writes)": per("policies", "kubernetes_requests"),
 }
 
 
@@ -104,6 +111,15 @@ def service_method(results: Json) -> str:
         {LOCKED_SECONDS:g} s after a write. It passes the same contract tests as the lab's Octavia, which is far slower.
         Costs count from the controller's first start to the end of {IDLE_SECONDS} idle seconds, with a search for
         drift every {DRIFT_SECONDS} s. Then the controller is restarted, and at last the Services are deleted."""
+    return with_hardware([paragraph], results)
+
+
+def policy_method(results: Json) -> str:
+    paragraph = f"""The real and simulated parts are those of the pods' run. Each namespace has {len(policies.APPS)}
+        pods, a Service and {len(policies.POLICIES)} policies: a default deny, and rules by block, by pod, by namespace
+        and by named port. There is a node for every two namespaces. The policies are created all at once, over running
+        pods. Then each pod is replaced {policies.GENERATIONS - 1} times. Costs include the pods and their pools, and
+        count to the end of {IDLE_SECONDS} idle seconds. The stand-in makes rules far faster than Neutron does."""
     return with_hardware([paragraph], results)
 
 

@@ -73,3 +73,15 @@ def of_services(runs: list[Json]) -> list[Verdict]:
         *no_writes(runs),
         accounts(runs, "Every Service has one balancer, with its endpoints as members, and takes it along"),
     ]
+
+
+def of_policies(runs: list[Json]) -> list[Verdict]:
+    writes, pods = (sum(run[key] for run in runs) for key in ("churn_writes", "replaced_pods"))
+    return [
+        growth(runs, ("policies",), "cpu_seconds", "CPU time"),
+        growth(runs, ("policies",), "peak_rss_mib", "peak memory"),
+        growth(runs, ("policies",), "neutron_total", "requests to Neutron"),
+        Verdict("Replacing pods writes no rule and no group", f"{writes} writes for {pods} pods", not writes),
+        *no_writes(runs),
+        accounts(runs, "Every policy is applied, every pod is in just its groups, and those go with the policies"),
+    ]

@@ -6,6 +6,8 @@ mod words;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use clap::ArgAction::Set;
+
 use self::ends::{Cast, Name, Port};
 use super::{Failure, connect, print, table};
 use crate::kubernetes::Error;
@@ -21,13 +23,13 @@ const REFUSED: u8 = 3;
 pub struct Check {
     /// NAMESPACE/POD, an address, `node` for a node's own traffic, or `hidden` for a client behind a NodePort, a
     /// hostPort or kube-proxy
-    #[arg(required = true, value_delimiter = ',', num_args = 1)]
+    #[arg(required = true, value_delimiter = ',', num_args = 1, action = Set)]
     from: Vec<Name>,
     /// NAMESPACE/POD, service/NAMESPACE/NAME or an address
-    #[arg(required = true, value_delimiter = ',', num_args = 1)]
+    #[arg(required = true, value_delimiter = ',', num_args = 1, action = Set)]
     to: Vec<Name>,
     /// Such as 80, 53/udp or 9/sctp
-    #[arg(required = true, value_delimiter = ',', num_args = 1)]
+    #[arg(required = true, value_delimiter = ',', num_args = 1, action = Set)]
     port: Vec<Port>,
     /// Where both ends have both families
     #[arg(short = '6', long)]

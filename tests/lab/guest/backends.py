@@ -5,76 +5,29 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+from calls import CALLS_A_SECOND, Caller, answer
 from cluster import Json, Namespace, lab_ids, until
 
-SHARE = Path("/lab/share")
-ANSWER = """exec python3 -c 'import socket
-server = socket.create_server(("", 8080))
-while True:
-    with server.accept()[0] as client:
-        client.send(socket.gethostname().encode())'"""
-CALLS_A_SECOND = 60
 # While one backend comes or goes, so that the figure is as sharp with many backends as with few.
 CALLS_A_SECOND_EACH = 6
 CHANGES = 5
-SILENCE = 3
 ADDRESSES = (f"10.96.{int(time.time()) // 10 % 120 + 1}.{n}" for n in itertools.count(1))
 
 
 class Backends:
     def __init__(self, space: Namespace, count: int, settle: Callable[[], bool]) -> None:
-        self.space, self._settle, self.was_quiet = space, settle, True
+        self.space, self.caller = space, Caller(space, settle)
         self.names = [f"backend-{n}" for n in range(count)]
-        self.call("0.0.0.0", 0)
-        self._log = (SHARE / "calls.log").open("w+")
-        # By backend: when the first reply came, and when the last call that it answered was sent.
-        self._first: dict[str, float] = {}
-        self._last: dict[str, float] = {}
         for name in self.names:
-            space.start(name, ANSWER, "node1", role="backend", as_node=True)
-        space.start("caller", "exec /lab/guest/caller", "node2", as_node=True)
+            space.start(name, answer(8080), "node1", role="backend", as_node=True)
         space.ready("caller", *self.names)
 
-    def call(self, address: str, rate: float) -> None:
-        (SHARE / "calls.new").write_text(f"{address} {rate}")
-        (SHARE / "calls.new").rename(SHARE / "calls.order")
-
-    def _listen(self) -> None:
-        for sent, answered, name in map(str.split, self._log.readlines()):
-            self._first.setdefault(name, float(answered))
-            self._last[name] = float(sent)
-
-    def _begin(self, address: str, rate: float) -> float:
-        self.call(address, 0)
-        self.was_quiet &= self._settle()
-        self._listen()
-        self._first.clear()
-        self.call(address, rate)
-        time.sleep(0.2)
-        return time.time()
-
-    def _heard(self, name: str) -> float:
-        def first() -> float | None:
-            self._listen()
-            return self._first.get(name)
-
-        return until(first, f"{name} to answer", 0.1)
-
-    def _last_heard(self, name: str, since: float) -> float:
-        def last() -> float | None:
-            self._listen()
-            at = max(since, self._last.get(name, 0))
-            return at if time.time() > at + SILENCE else None
-
-        return until(last, f"{name} to fall silent", 0.1)
-
     def _time_creation(self, address: str, create: Callable[[], object]) -> tuple[float, float]:
-        began = self._begin(address, CALLS_A_SECOND)
+        began = self.caller.begin(address, CALLS_A_SECOND)
         create()
-        replies = [self._heard(name) - began for name in self.names]
+        replies = [self.caller.heard(name) - began for name in self.names]
         return min(replies), max(replies)
 
     def _label(self, name: str, role: str) -> None:
@@ -90,19 +43,17 @@ class Backends:
             creations.append(self._time_creation(address, partial(self.space.call, "POST", path, service)))
         rate = CALLS_A_SECOND_EACH * len(self.names)
         for name in self.names[:CHANGES]:
-            began = self._begin(address, rate)
+            began = self.caller.begin(address, rate)
             self._label(name, "spare")
-            removals.append(self._last_heard(name, began) - began)
-            began = self._begin(address, rate)
+            removals.append(self.caller.last_heard(name, began) - began)
+            began = self.caller.begin(address, rate)
             self._label(name, "backend")
-            additions.append(self._heard(name) - began)
-        self._begin(address, 0)
+            additions.append(self.caller.heard(name) - began)
+        self.caller.begin(address, 0)
         self.space.call("DELETE", f"{path}/web-{rounds - 1}")
         first, every = zip(*creations, strict=True)
         samples = {"first_reply": first, "all_backends": every, "removed": removals, "added": additions}
-        figures = {f"{name}_s": statistics.median(values) for name, values in samples.items()}
-        rounded = {name: [round(value, 3) for value in values] for name, values in samples.items()}
-        return {"quiet": self.was_quiet, **figures, "seconds": rounded}
+        return self.caller.figures(samples)
 
     def behind_direct_calls(self, rounds: int) -> Json:
         """Each sequence once, and the fastest until it has had its rounds."""
@@ -111,7 +62,7 @@ class Backends:
         def run(sequence: Callable[[str], None]) -> float:
             address = next(ADDRESSES)
             _, every = self._time_creation(address, partial(sequence, address))
-            self._begin(address, 0)
+            self.caller.begin(address, 0)
             octavia.delete()
             return round(every, 3)
 
@@ -119,7 +70,7 @@ class Backends:
         fastest = min(times, key=lambda sequence: times[sequence])
         times[fastest] += [run(fastest) for _ in range(rounds - 1)]
         return {
-            "quiet": self.was_quiet,
+            "quiet": self.caller.was_quiet,
             "fastest": fastest.__name__,
             "all_backends_s": statistics.median(times[fastest]),
             "seconds": {sequence.__name__: values for sequence, values in times.items()},

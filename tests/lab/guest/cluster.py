@@ -102,15 +102,23 @@ class Namespace:
             if not self._changed.wait_for(condition, PATIENCE):
                 sys.exit(f"waited {PATIENCE} s for {what}: see the CNI's journals and `kubectl get events -A`")
 
-    def start(self, name: str, script: str, node: str, role: str = "", as_node: bool = False) -> float:
-        """Creates a pod, and returns the time just before the request was sent. `as_node`: with the node's files."""
+    @staticmethod
+    def pod_spec(script: str, node: str, as_node: bool = False) -> Json:
+        """`as_node`: with the node's files."""
         container: Json = {"name": "main", "image": "lab.test/tools:1", "command": ["sh", "-c", script]}
         spec = {"nodeName": node, "automountServiceAccountToken": False, "containers": [container]}
         if as_node:
             container["command"][:0] = ["chroot", "/node"]
             container["volumeMounts"] = [{"name": "node", "mountPath": "/node"}]
             spec["volumes"] = [{"name": "node", "hostPath": {"path": "/"}}]
-        pod = {"metadata": {"name": name, "labels": {"role": role or name}}, "spec": spec}
+        return spec
+
+    def start(self, name: str, script: str, node: str, role: str = "", as_node: bool = False) -> float:
+        """Creates a pod, and returns the time just before the request was sent."""
+        pod = {
+            "metadata": {"name": name, "labels": {"role": role or name}},
+            "spec": self.pod_spec(script, node, as_node),
+        }
         sent = time.time()
         self.call("POST", f"{self.path}/pods", pod)
         return sent
