@@ -83,8 +83,11 @@ impl Pool {
     async fn pools(&self, cluster: &Cluster) -> Result<Vec<KuryrPortPool>, Failure> {
         let mut pools: Vec<KuryrPortPool> = cluster.list().await?;
         if pools.is_empty() {
-            return Err("There are no pools. They need [kubernetes] vif_pool_driver = neutron for kuryr-controller, and \
-                        with a network for each namespace, a pod.".into());
+            return Err(
+                "There are no pools. They need [kubernetes] vif_pool_driver = neutron for kuryr-controller, and \
+                        with a network for each namespace, a pod."
+                    .into(),
+            );
         }
         if let Some(node) = self.node.iter().find(|node| pools.iter().all(|pool| pool.spec.node_name != **node)) {
             return Err(format!("Node {node:?} has no pool. `kubectl get kuryrnodes` lists those that can.").into());

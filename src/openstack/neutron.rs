@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use reqwest::Method;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::http::Reply;
@@ -131,6 +132,16 @@ impl Neutron {
         };
         let body = json!({"security_group_rules": Vec::from_iter(rules.iter().map(in_group))});
         Ok(self.write(Method::POST, &[GroupRule::PATH], Some(body)).await?.json::<Made>()?.security_group_rules)
+    }
+
+    pub async fn has_ports_in(&self, group: &Id) -> Result<bool, Error> {
+        #[derive(Deserialize)]
+        struct Page {
+            ports: Vec<IgnoredAny>,
+        }
+        let query = [("security_groups", group.as_str()), ("fields", "id"), ("limit", "1")];
+        let reply = self.0.call(&NEUTRON, Call { method: Method::GET, path: &["ports"], query: &query, body: None });
+        Ok(!reply.await?.json::<Page>()?.ports.is_empty())
     }
 
     pub async fn describe_group(&self, id: &Id, name: &str, description: &str) -> Result<(), Error> {

@@ -86,7 +86,7 @@ def test_f5_pods_that_need_no_port_get_none_and_hold_nothing_up(pods, faults):
     pods.start("ordinary")
     assert pods.kubectl("get kuryrports -o jsonpath={..metadata.name}").split() == ["no-address", "ordinary"]
     assert len(pod_ports()) == len(faults.requests("neutron POST")) == 2
-    assert pods.events() == []
+    assert [pods.event("PolicyNotEnforced")] == pods.events()
 
 
 def test_deleting_a_running_pods_record_does_not_cut_it_off(pods):

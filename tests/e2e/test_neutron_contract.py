@@ -209,6 +209,7 @@ def test_a_group_has_template_rules_takes_rules_in_bulk_and_goes_with_those_that
 
     port = cloud.call("ports", "POST", {"port": site.request(security_groups=[peers["id"]])})["port"]["id"]
     assert cloud.refusal(f"security-groups/{peers['id']}", "DELETE") == (409, "SecurityGroupInUse")
+    assert [cloud.listed("ports", f"security_groups={it['id']}&limit=1") for it in (peers, own)] == [[port], []]
     cloud.call(f"ports/{port}", "PUT", {"port": {"security_groups": []}})
     cloud.call(f"security-groups/{peers['id']}", "DELETE")
     rejoin = {"port": {"security_groups": [peers["id"]]}}

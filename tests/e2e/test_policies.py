@@ -5,7 +5,7 @@ import json
 import policies
 import pools
 import pytest
-from lab import CONTROLLER, NODES, ids, kubectl, neutron, pod_ports, sh, until
+from lab import CONTROLLER, NODES, SHARE, ids, kubectl, neutron, pod_ports, sh, until
 from pods import Host, Pods
 from policies import BOTH_WAYS, SHARED_GROUPS, await_access, block, groups, labelled, start_server
 from services import NODE_ADDRESSES, uplink
@@ -270,6 +270,20 @@ def test_a_lost_reply_leaves_no_twin_and_no_gap(pods, policy, faults, call):
     await_access(client, at(web), [])
     count = len(SHARED_GROUPS) + 2
     until(lambda: json.dumps(neutron("security-groups?fields=description")).count("policy/") == count, "no twin")
+
+
+def test_a_group_is_not_deleted_under_the_call_with_which_a_port_leaves_it(pods, policy, faults):
+    """Neutron would never pass another change of that port on to OVN."""
+    server(pods, "web")
+    policy("guard", ingress=[{}])
+    until(lambda: groups_of(pods, "web") == ["base", "open-egress", "rules"], "the pod to join the group")
+    faults.inject({"service": "neutron", "match": "PUT /v2.0/ports", "action": "delay-reply", "seconds": 15})
+    until(lambda: pods.get("web", "kuryrport")["status"].get("securityGroups"), "the record to say so")
+    faults.forget_requests()
+    pods.kubectl("delete networkpolicy guard")
+    until(lambda: faults.answered("neutron DELETE /v2.0/security-groups"), "the group to go")
+    calls = (SHARE / "requests.log").read_text()
+    assert calls.index("done neutron PUT /v2.0/ports") < calls.index("neutron DELETE /v2.0/security-groups")
 
 
 def test_a_service_with_a_forbidden_backend_is_closed_and_says_so(pods, services, policy):

@@ -171,6 +171,8 @@ class Cloud:
     def _list(self, collection: str, table: Table, query: dict[str, list[str]]) -> Json:
         filters = {name: values for name, values in query.items() if name not in ("fields", "limit", "marker")}
         if collection == "ports":
+            if groups := filters.pop("security_groups", None):
+                filters["id"] = [port for group in groups for port in self.neutron.groups.members[group]]
             refuse_unknown(set(filters), PORT_FILTERS)
         limit, fields = int(query.get("limit", ["0"])[0]) or None, query.get("fields")
         rows = table.page(filters, query.get("marker", [""])[0], limit)

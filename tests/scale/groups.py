@@ -1,7 +1,7 @@
 """The stand-in Neutron's security groups and their rules."""
 
 import uuid
-from collections import Counter
+from collections import defaultdict
 
 from scale.common import Json
 from scale.table import Refusal, Table
@@ -18,8 +18,16 @@ class Groups:
     def __init__(self) -> None:
         self.table = Table("SecurityGroup")
         self.rules = Table("SecurityGroupRule", "remote_group_id")
-        # How many ports are in each.
-        self.members: Counter[str] = Counter()
+        # The ids of the ports in each.
+        self.members: defaultdict[str, set[str]] = defaultdict(set)
+
+    def join(self, port: Json) -> None:
+        for group in port["security_groups"]:
+            self.members[group].add(port["id"])
+
+    def leave(self, port: Json) -> None:
+        for group in port["security_groups"]:
+            self.members[group].remove(port["id"])
 
     def add(self, group: Json) -> Json:
         group = self.table.add({"description": "", "tags": [], **group, "security_group_rules": []})

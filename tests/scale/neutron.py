@@ -98,7 +98,7 @@ class Neutron:
             return self.groups.remove_rule(key)
         row = self.tables[collection].remove(key)
         if collection == "ports":
-            self.groups.members.subtract(row["security_groups"])
+            self.groups.leave(row)
             for fixed in row["fixed_ips"]:
                 self._free_addresses[fixed["subnet_id"]].append(fixed["ip_address"])
 
@@ -129,7 +129,7 @@ class Neutron:
         port["fixed_ips"] = [{"subnet_id": key, "ip_address": self._free_addresses[key].pop()} for key in subnets]
         # Without the extension driver tag_ports_during_bulk_creation, Neutron drops them without a word.
         port["tags"] = []
-        self.groups.members.update(port["security_groups"])
+        self.groups.join(port)
         self._bind(port)
         return port
 
@@ -146,8 +146,8 @@ class Neutron:
             self.groups.table.get(group)
         old = self.ports.remove(key)
         port = old | changes
-        self.groups.members.subtract(old["security_groups"])
-        self.groups.members.update(port["security_groups"])
+        self.groups.leave(old)
+        self.groups.join(port)
         port["allowed_address_pairs"] = [
             {"mac_address": port["mac_address"], **pair} for pair in port["allowed_address_pairs"]
         ]

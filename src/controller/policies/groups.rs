@@ -21,6 +21,7 @@ use crate::runtime::lock;
 
 /// Neutron's time goes first to the policy that took the last one.
 const SPARE_PAUSE: Duration = Duration::from_secs(3);
+const DEPARTURE_PAUSE: Duration = Duration::from_secs(2);
 const RULES_PER_CALL: usize = 50;
 const DELETIONS_AT_ONCE: usize = 4;
 /// Pods and pools have let a group go by then, unless something else holds it.
@@ -79,7 +80,8 @@ impl Policies<'_> {
     }
 
     async fn provide_group(&self, key: &GroupKey, plan: &Arc<GroupPlan>) -> Result<Outcome, Setback> {
-        if self.held(key).is_none() {
+        let is_new = self.held(key).is_none();
+        if is_new {
             let taken = lock(&self.state).spare_taken.filter(|_| key.is_spare());
             if let Some(rest) = taken.and_then(|at| SPARE_PAUSE.checked_sub(at.elapsed())) {
                 return Ok(Outcome::AgainIn(rest));
@@ -91,7 +93,11 @@ impl Policies<'_> {
         let Some((id, project, tags)) = self.held(key) else { return Ok(Outcome::Failed) };
         lock(&self.state).lingering.remove(key);
         self.reassess(key, plan);
-        let changes = lock(&self.state).stock.changes(key, plan);
+        let mut changes = lock(&self.state).stock.changes(key, plan);
+        if is_new {
+            // No traffic depends on the cloud's template rules, and running pods are not isolated until those are gone.
+            changes.withdraw.append(&mut changes.replace);
+        }
         self.delete_rules(key, &changes.withdraw).await?;
         self.reassess(key, plan);
         let created = self.create_rules(key, &id, &project, &changes.create).await;
@@ -158,6 +164,13 @@ impl Policies<'_> {
 
     async fn delete_group(&self, key: &GroupKey) -> Result<Outcome, Setback> {
         if let Some((id, ..)) = self.held(key) {
+            // In this order: a port that left before the question is still among the departures after it.
+            if self.context.neutron.has_ports_in(&id).await? {
+                return Ok(self.linger(key, &id));
+            }
+            if self.departures.may_concern(&id) {
+                return Ok(Outcome::AgainIn(DEPARTURE_PAUSE));
+            }
             match self.context.neutron.delete::<GroupWithRules>(&id).await {
                 Err(error) if error.is_kind("SecurityGroupInUse") => return Ok(self.linger(key, &id)),
                 deleted => deleted?,

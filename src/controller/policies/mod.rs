@@ -1,6 +1,7 @@
 //! Makes security groups of NetworkPolicies, and says which of them each pod's port must be in.
 
 mod admission;
+mod departures;
 mod groups;
 mod planning;
 mod records;
@@ -16,6 +17,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use self::admission::Listings;
+use self::departures::Departures;
 use self::planning::Rounds;
 use self::survey::Addresses;
 use super::Context;
@@ -37,6 +39,7 @@ pub struct Policies<'a> {
     policies: Cache<NetworkPolicy>,
     records: Cache<KuryrNetworkPolicy>,
     state: Mutex<State>,
+    pub departures: Departures,
     rounds: Rounds,
     listings: Listings,
     group_queue: Queue<GroupKey>,
@@ -70,6 +73,7 @@ impl<'a> Policies<'a> {
             policies: Cache::new("The watch of NetworkPolicies"),
             records: Cache::new("The watch of KuryrNetworkPolicies"),
             state: Mutex::default(),
+            departures: Departures::new(),
             rounds: Rounds::default(),
             listings: Listings::default(),
             group_queue: Queue::default(),

@@ -33,7 +33,7 @@ impl Ports<'_> {
             self.retire_claim(record).await?;
         }
         let Some(wanted) = wanted else { return Ok(false) };
-        let port = &vif.port;
+        let (port, mut present) = (&vif.port, recorded.unwrap_or_default().to_vec());
         // A record alone is no proof that the port is the pod's.
         if recorded.is_none() || !self.is_pooled_for(record) {
             let found = self.context.neutron.list_any::<Port>("id", &[port]).await?.pop();
@@ -45,11 +45,14 @@ impl Ports<'_> {
                 groups.sort();
                 return self.record_groups(record, Some(&groups)).await.map(|_| true);
             }
+            present = found.security_groups;
         }
         // Both come before the call, whose outcome may be in doubt. The port has left its pool's class for good.
         let (_, record) = tokio::try_join!(self.retire_claim(record), self.record_groups(record, None))?;
+        let departure = self.policies.departures.begin(&present);
         if let Err(error) = self.context.neutron.update_port(port, json!({"security_groups": wanted})).await {
             if error.is_doubtful() {
+                self.policies.departures.lose_track_of(departure);
                 // It may yet overtake a later call.
                 self.strays.expect(Owner::Pod(record.spec.pod_uid.clone()));
                 record.claim().into_iter().for_each(|(pool, _)| self.strays.expect(Owner::Pool(pool.into())));
