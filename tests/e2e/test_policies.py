@@ -223,7 +223,7 @@ def test_f34_a_group_that_vanishes_under_a_port_leaves_no_pod_stuck(pods, policy
 def test_a_quota_leaves_pods_tighter_and_the_event_says_what_to_raise(pods, services, policy, quota, flag):
     web, client = server(pods, "web", role="web"), server(pods, "client", role="client")
     path = f"quotas/{ids()['PROJECT']}"
-    neutron(path, "PUT", {"quota": {quota: 1}})
+    neutron(path, "PUT", {"quota": {quota: 1, "force": True}})
     try:
         # More than there are spare groups.
         peers = [{"podSelector": labelled(role=role)} for role in ("one", "two", "three")]
@@ -284,6 +284,16 @@ def test_a_group_is_not_deleted_under_the_call_with_which_a_port_leaves_it(pods,
     until(lambda: faults.answered("neutron DELETE /v2.0/security-groups"), "the group to go")
     calls = (SHARE / "requests.log").read_text()
     assert calls.index("done neutron PUT /v2.0/ports") < calls.index("neutron DELETE /v2.0/security-groups")
+
+
+def test_a_large_group_that_loses_its_rules_is_replaced(pods, policy):
+    web, client = server(pods, "web", role="web"), pods.start("client")
+    policy("guard", podSelector=labelled(role="web"), ingress=[{"ports": [{"port": port} for port in range(70, 90)]}])
+    until(policies.are_applied, "the policy")
+    old = pods.get("guard", "kuryrnetworkpolicy")["status"]["securityGroupId"]
+    policy("guard", podSelector=labelled(role="web"), ingress=[{"ports": [{"port": 81, "protocol": it["protocol"]} for it in WEB]}])
+    await_access(client, at(web, 81), at(web, 80))
+    until(lambda: old not in json.dumps(groups()) and policies.are_applied(), "the old group to go")
 
 
 def test_a_service_with_a_forbidden_backend_is_closed_and_says_so(pods, services, policy):

@@ -1,6 +1,7 @@
 """Real traffic against the evaluator, in every cell of the grid, under policies that cover every field."""
 
 import time
+from ipaddress import ip_network
 
 import pytest
 from grid import OUTSIDE, SERVICE_PORT, grid_under
@@ -108,7 +109,8 @@ REST = {
     ],
     "from_anywhere_in_one_family": [("x", admit(block("0.0.0.0/0"))), ("y", admit(block("::/0")))],
     "from_anywhere_but": lambda grid: [
-        ("x", admit(block("0.0.0.0/0", "10.0.0.0/8"), block("fd00::/8", host(grid, "z/c", 1)), on=A))
+        ("x", admit(block("0.0.0.0/0", "10.0.0.0/8"), block("::/0", "fc00::/7"), on=A)),
+        ("y", admit(block(str(ip_network(host(grid, "z/c", 1)).supernet(10)), host(grid, "z/c", 1)), on=B)),
     ],
     "to_pods": [("x", let_out(pods(B), on=A))],
     "to_all_namespaces": [("x", let_out(spaces({})))],

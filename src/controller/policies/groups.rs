@@ -12,9 +12,10 @@ use super::Policies;
 use crate::controller::queue::Outcome;
 use crate::controller::setback::Setback;
 use crate::model::Id;
-use crate::model::neutron::{GroupRule, GroupWithRules, Rule};
+use crate::model::neutron::{GroupRule, GroupWithRules};
 use crate::openstack::Error;
 use crate::plan::notices::Complaint;
+use crate::plan::policy::changes::Changes;
 use crate::plan::policy::groups::{GroupKey, GroupPlan};
 use crate::plan::projects::Asset;
 use crate::runtime::lock;
@@ -22,7 +23,8 @@ use crate::runtime::lock;
 /// Neutron's time goes first to the policy that took the last one.
 const SPARE_PAUSE: Duration = Duration::from_secs(3);
 const DEPARTURE_PAUSE: Duration = Duration::from_secs(2);
-const RULES_PER_CALL: usize = 50;
+/// Neutron takes up to a second for a rule of a large group, and a pass holds up newer plans and the survey.
+const RULES_PER_PASS: usize = 10;
 const DELETIONS_AT_ONCE: usize = 4;
 /// Pods and pools have let a group go by then, unless something else holds it.
 const IN_USE_PATIENCE: Duration = Duration::from_secs(120);
@@ -71,8 +73,8 @@ impl Policies<'_> {
         self.assess(key, plan, trouble);
     }
 
-    fn held(&self, key: &GroupKey) -> Option<(Id, String, Vec<String>)> {
-        lock(&self.state).stock.held.get(key).map(|it| (it.id.clone(), it.project_id.clone(), it.tags.clone()))
+    fn held(&self, key: &GroupKey) -> Option<GroupWithRules> {
+        lock(&self.state).stock.held.get(key).cloned()
     }
 
     fn amend(&self, key: &GroupKey, change: impl FnOnce(&mut GroupWithRules)) {
@@ -90,28 +92,23 @@ impl Policies<'_> {
             info!("Security group {} is {}", plan.name, group.id);
             lock(&self.state).stock.held.insert(key.clone(), group);
         }
-        let Some((id, project, tags)) = self.held(key) else { return Ok(Outcome::Failed) };
+        let Some(GroupWithRules { id, project_id: project, tags, rules, .. }) = self.held(key) else {
+            return Ok(Outcome::Failed);
+        };
         lock(&self.state).lingering.remove(key);
         self.reassess(key, plan);
         let mut changes = lock(&self.state).stock.changes(key, plan);
         if is_new {
             // No traffic depends on the cloud's template rules, and running pods are not isolated until those are gone.
             changes.withdraw.append(&mut changes.replace);
+        } else if changes.is_better_begun_anew(rules.len()) {
+            lock(&self.state).doubted.insert(key.clone());
+            self.retire_group(&id).await?;
+            return Ok(Outcome::AgainIn(Duration::ZERO));
         }
-        self.delete_rules(key, &changes.withdraw).await?;
-        self.reassess(key, plan);
-        let created = self.create_rules(key, &id, &project, &changes.create).await;
-        self.delete_rules(key, &changes.replace).await?;
-        match created {
-            // What has just been deleted may have made the room.
-            Err(error) if error.is_kind("OverQuota") && !changes.replace.is_empty() => {
-                return Ok(Outcome::AgainIn(Duration::ZERO));
-            }
-            created => created?,
-        }
-        let (gained, lost) = (changes.create.len(), changes.withdraw.len() + changes.replace.len());
-        if gained + lost > 0 {
-            info!("Security group {} has gained {gained} rules and lost {lost}", plan.name);
+        if !self.change_rules(key, plan, &id, &project, &changes).await? {
+            self.assess(key, plan, None);
+            return Ok(Outcome::AgainIn(Duration::ZERO));
         }
         self.assess(key, plan, None);
         let wanted_tags = &self.context.settings.pods.resource_tags;
@@ -143,27 +140,53 @@ impl Policies<'_> {
         Ok(Some(context.neutron.create(fields).await?))
     }
 
-    async fn create_rules(&self, key: &GroupKey, group: &Id, project: &str, rules: &[Rule]) -> Result<(), Error> {
-        for some in rules.chunks(RULES_PER_CALL) {
-            let made = self.context.neutron.create_rules(group, project, some).await?;
-            self.amend(key, |group| group.rules.extend(made));
+    /// Makes the first few of the changes. True if those were all.
+    async fn change_rules(
+        &self,
+        key: &GroupKey,
+        plan: &Arc<GroupPlan>,
+        id: &Id,
+        project: &str,
+        changes: &Changes,
+    ) -> Result<bool, Error> {
+        if !self.delete_rules(key, plan, &changes.withdraw).await? {
+            return Ok(false);
         }
-        Ok(())
+        self.reassess(key, plan);
+        if let Some(some) = changes.create.chunks(RULES_PER_PASS).next() {
+            match self.context.neutron.create_rules(id, project, some).await {
+                Ok(made) => self.amend(key, |group| group.rules.extend(made)),
+                Err(error) => {
+                    self.delete_rules(key, plan, &changes.replace).await?;
+                    // What has just been deleted may have made the room.
+                    return if error.is_kind("OverQuota") && !changes.replace.is_empty() {
+                        Ok(false)
+                    } else {
+                        Err(error)
+                    };
+                }
+            }
+            info!("Security group {} has gained {} rules", plan.name, some.len());
+        }
+        Ok(changes.create.len() <= RULES_PER_PASS && self.delete_rules(key, plan, &changes.replace).await?)
     }
 
-    /// Carries on past a failure, and reports the first.
-    async fn delete_rules(&self, key: &GroupKey, rules: &[Id]) -> Result<(), Error> {
+    /// Deletes the first few, carrying on past a failure. True if those were all.
+    async fn delete_rules(&self, key: &GroupKey, plan: &GroupPlan, rules: &[Id]) -> Result<bool, Error> {
+        let Some(some) = rules.chunks(RULES_PER_PASS).next() else { return Ok(true) };
         let delete = async |id: &Id| {
             self.context.neutron.delete::<GroupRule>(id).await?;
             self.amend(key, |group| group.rules.retain(|rule| rule.id != *id));
             Ok(())
         };
-        let deletions = stream::iter(rules).map(delete).buffer_unordered(DELETIONS_AT_ONCE);
-        deletions.fold(Ok(()), async |first, next| first.and(next)).await
+        let deletions = stream::iter(some).map(delete).buffer_unordered(DELETIONS_AT_ONCE);
+        deletions.fold(Ok::<_, Error>(()), async |first, next| first.and(next)).await?;
+        info!("Security group {} has lost {} rules", plan.name, some.len());
+        Ok(some.len() == rules.len())
     }
 
     async fn delete_group(&self, key: &GroupKey) -> Result<Outcome, Setback> {
-        if let Some((id, ..)) = self.held(key) {
+        if let Some(GroupWithRules { id, .. }) = self.held(key) {
             // In this order: a port that left before the question is still among the departures after it.
             if self.context.neutron.has_ports_in(&id).await? {
                 return Ok(self.linger(key, &id));
@@ -182,6 +205,12 @@ impl Policies<'_> {
         state.stock.remove(key);
         self.announce(&mut state, key);
         Ok(Outcome::Done)
+    }
+
+    /// The next survey then has its ports moved out, and it is deleted. Returns its new description.
+    pub(super) async fn retire_group(&self, id: &Id) -> Result<String, Error> {
+        let description = GroupKey::retired(id).mark(&self.context.cluster_id).to_string();
+        self.context.neutron.describe_group(id, "kuryr-retired", &description).await.map(|()| description)
     }
 
     fn linger(&self, key: &GroupKey, id: &Id) -> Outcome {

@@ -136,8 +136,7 @@ impl Policies<'_> {
             let (key, id) = (record.key(), record.status.security_group_id.as_ref());
             let description = inherited_description(&key.namespace, &key.name);
             if let Some(group) = found.iter_mut().find(|it| Some(&it.id) == id && it.description == description) {
-                group.description = GroupKey::retired(&group.id).mark(&self.context.cluster_id).to_string();
-                self.context.neutron.describe_group(&group.id, "kuryr-retired", &group.description).await?;
+                group.description = self.retire_group(&group.id).await?;
                 info!(
                     "Security group {} of NetworkPolicy {key} is the Python Kuryr's, and is being replaced",
                     group.id

@@ -8,6 +8,9 @@ use crate::model::neutron::{Family, GroupRule, Rule};
 use crate::model::policy::Ports;
 use crate::plan::prefixes::overlap;
 
+/// What one exception to an IPv4 block may take. More would keep a rule that allows too much for too long.
+const MOST_BEFORE_REPLACING: usize = 32;
+
 /// In this order, so that nothing is allowed for longer than it must be, and nothing that stays allowed has a gap.
 #[derive(Debug, Default, PartialEq)]
 pub struct Changes {
@@ -20,6 +23,11 @@ pub struct Changes {
 }
 
 impl Changes {
+    /// Neutron deletes rules one by one, so moving the ports to a new group takes effect sooner.
+    pub fn is_better_begun_anew(&self, rules_now: usize) -> bool {
+        self.withdraw.len() > MOST_BEFORE_REPLACING.max(rules_now / 2)
+    }
+
     /// The group allows nothing that it should not.
     pub fn is_tight(&self) -> bool {
         self.withdraw.is_empty() && self.replace.is_empty()
@@ -48,8 +56,9 @@ pub fn changes(plan: &GroupPlan, present: &[GroupRule], id_of: impl Fn(&GroupKey
     let mut missing: BTreeSet<_> = plan.rules.iter().filter_map(|permit| rule(permit, &id_of)).collect();
     let lacks_peers = missing.len() < plan.rules.len();
     let surplus: Vec<_> = present.iter().filter(|it| !missing.remove(&normal(&it.rule))).collect();
-    let (replace, withdraw): (Vec<_>, Vec<_>) =
-        surplus.into_iter().partition(|old| missing.iter().any(|new| share_traffic(&old.rule, new)));
+    let (replace, withdraw): (Vec<_>, Vec<_>) = surplus.into_iter().partition(|old| {
+        missing.len() <= MOST_BEFORE_REPLACING && missing.iter().any(|new| share_traffic(&old.rule, new))
+    });
     let ids = |rules: Vec<&GroupRule>| rules.into_iter().map(|rule| rule.id.clone()).collect();
     Changes { withdraw: ids(withdraw), create: Vec::from_iter(missing), replace: ids(replace), lacks_peers }
 }
