@@ -3,7 +3,7 @@
 use kube::api::ObjectMeta;
 use serde::Deserialize;
 
-use super::{Id, ObjectKey, api_resource, if_readable};
+use super::{Id, ObjectKey, api_resource, if_readable, readable_items};
 
 /// The Python Kuryr put it on the NetworkPolicy too.
 pub const FINALIZER: &str = "kuryr.openstack.org/networkpolicy-finalizer";
@@ -35,8 +35,15 @@ pub struct PolicyStatus {
     pub digest: String,
     pub policy_generation: Option<i64>,
     pub applied: bool,
+    #[serde(deserialize_with = "readable_items")]
+    pub groups: Vec<ListedGroup>,
     /// What the policy's Events said, which Kubernetes forgets after an hour.
     pub notices: Vec<String>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct ListedGroup {
+    pub id: Id,
 }
 
 impl KuryrNetworkPolicy {

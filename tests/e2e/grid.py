@@ -93,7 +93,7 @@ class Grid:
         self.policies = set(wanted)
         if wanted:
             policies.apply(*(policies.document(*key, spec) for key, spec in wanted.items()))
-        until(policies.are_applied, "the policies to be applied", pause=1)
+        until(policies.are_applied, "the policies to be applied", 300, pause=1)
 
     def expected(self) -> dict[Cell, bool]:
         """By `kuryrctl policy check`."""

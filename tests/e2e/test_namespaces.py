@@ -132,3 +132,14 @@ def test_a_namespace_may_name_an_allowed_project_only(pods, services, configure,
     (group,) = (group for purpose, group in policies.groups().items() if purpose.startswith("rules"))
     made = [pods.only_port("one"), network_of(pods), group, *services.balancers()]
     assert [it["project_id"] for it in made] == [project] * 4
+    configure("control", "")
+    pods.kubectl("delete networkpolicy guard")
+    until(lambda: group["id"] not in json.dumps(policies.groups()), "the group to go, although its driver has")
+
+
+def test_pods_stay_within_reach_when_the_driver_is_changed(pods, configure):
+    old = pods.start("old")
+    configure("control", "[kubernetes]\npod_subnets_driver = default")
+    assert pods.start("new").addresses[0].startswith("10.244.")
+    until(lambda: "10.128.0.0/14" not in node("node2").run("ip route"), "the route to the pool to go")
+    until(lambda: all(node("node2").echoes(address) for address in old.addresses), "the old pod to answer")

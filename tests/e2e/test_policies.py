@@ -286,12 +286,27 @@ def test_a_group_is_not_deleted_under_the_call_with_which_a_port_leaves_it(pods,
     assert calls.index("done neutron PUT /v2.0/ports") < calls.index("neutron DELETE /v2.0/security-groups")
 
 
+def test_a_policy_is_not_applied_while_a_port_lacks_its_groups(pods, services, policy, faults):
+    server(pods, "web")
+    faults.inject({"service": "neutron", "match": "PUT /v2.0/ports", "action": "status", "status": 503})
+    policy("deny")
+    services.notice("PolicyNotInFull", "Pod web is not in its groups")
+    assert not policies.are_applied()
+    faults.inject()
+    until(policies.are_applied, "the policy")
+    assert groups_of(pods, "web") == ["base", "open-egress"]
+
+
 def test_a_large_group_that_loses_its_rules_is_replaced(pods, policy):
     web, client = server(pods, "web", role="web"), pods.start("client")
     policy("guard", podSelector=labelled(role="web"), ingress=[{"ports": [{"port": port} for port in range(70, 90)]}])
     until(policies.are_applied, "the policy")
     old = pods.get("guard", "kuryrnetworkpolicy")["status"]["securityGroupId"]
-    policy("guard", podSelector=labelled(role="web"), ingress=[{"ports": [{"port": 81, "protocol": it["protocol"]} for it in WEB]}])
+    policy(
+        "guard",
+        podSelector=labelled(role="web"),
+        ingress=[{"ports": [{"port": 81, "protocol": it["protocol"]} for it in WEB]}],
+    )
     await_access(client, at(web, 81), at(web, 80))
     until(lambda: old not in json.dumps(groups()) and policies.are_applied(), "the old group to go")
 

@@ -115,16 +115,19 @@ REST = {
     "to_pods": [("x", let_out(pods(B), on=A))],
     "to_all_namespaces": [("x", let_out(spaces({})))],
     "to_a_namespace_on_a_port": [("x", let_out(spaces(Y), ports=[{"port": 80}, udp(81)]))],
-    "to_the_services_own_port": [("x", let_out(ports=[{"port": SERVICE_PORT}, udp(SERVICE_PORT)], on=A))],
+    "to_the_services_own_port": [
+        ("x", let_out(block("0.0.0.0/0"), block("fd00:96::/108"), ports=[udp(SERVICE_PORT)], on=A))
+    ],
     "to_a_named_port_anywhere": [("x", let_out(ports=[{"port": "web-tcp"}]))],
     "to_a_named_port_in_a_block": lambda grid: [
         ("x", let_out(block("10.0.0.0/8", host(grid, "y/a")), ports=[udp("web-udp")]))
     ],
     "to_the_outside_only": [("x", let_out(block("0.0.0.0/0", "10.0.0.0/8")))],
     "to_all_but_one_pod_and_one_host": lambda grid: [
-        ("x", let_out(block("0.0.0.0/0", host(grid, "y/b"), f"{OUTSIDE}/32"), block(host(grid, "z/a", 1))))
+        ("x", let_out(block("10.0.0.0/8", host(grid, "y/b")), block(host(grid, "z/a", 1)), on=A)),
+        ("y", let_out(block("203.0.113.0/24", f"{OUTSIDE}/32"), on=A)),
     ],
-    "to_cluster_ips_but_not_their_backends": [("x", let_out(block("10.96.0.0/16"), block("fd00:96::/64")))],
+    "to_cluster_ips_but_not_their_backends": [("x", let_out(block("10.96.0.0/16"), block("fd00:96::/108")))],
     "both_ends_must_agree": [("x", let_out(spaces(Y) | pods(A), spaces(Z))), ("y", admit(spaces(X) | pods(C)))],
 }
 SETS = SHORT | REST

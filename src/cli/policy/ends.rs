@@ -8,6 +8,7 @@ use k8s_openapi::api::core::v1::Pod;
 
 use crate::kubernetes::{Cluster, Error};
 use crate::model::ObjectKey;
+use crate::model::kuryr_node::KuryrNode;
 use crate::model::service::{EndpointSlice, Protocol, Service};
 use crate::plan::verdict::{Connection, End};
 
@@ -34,7 +35,7 @@ impl FromStr for Name {
             ["service" | "svc", namespace, name] => Some(Self::Service(key(namespace, name))),
             _ => None,
         }
-        .ok_or("write NAMESPACE/POD, service/NAMESPACE/NAME, an address, `node` or `hidden`")
+        .ok_or("write NAMESPACE/POD or an address; for FROM also `node` or `hidden`, and for TO service/NAMESPACE/NAME")
     }
 }
 
@@ -77,6 +78,7 @@ pub struct Cast {
     pods: Vec<Pod>,
     services: Vec<Service>,
     slices: Vec<EndpointSlice>,
+    nodes: Vec<KuryrNode>,
 }
 
 fn addresses(pod: &Pod) -> impl Iterator<Item = IpAddr> {
@@ -94,8 +96,9 @@ impl Cast {
             match name {
                 Name::Pod(key) => cast.pods.extend(cluster.get(key).await?),
                 Name::Service(_) | Name::Address(_) => {
-                    let (pods, services, slices) = tokio::try_join!(cluster.list(), cluster.list(), cluster.list())?;
-                    return Ok(Self { pods, services, slices });
+                    let (pods, services, slices, nodes) =
+                        tokio::try_join!(cluster.list(), cluster.list(), cluster.list(), cluster.list())?;
+                    return Ok(Self { pods, services, slices, nodes });
                 }
                 Name::Node | Name::Hidden => {}
             }
@@ -120,7 +123,7 @@ impl Cast {
             Name::Pod(key) => {
                 self.pod(key).map(|pod| if is_on_host(pod) { End::Node } else { End::Pod(pod, of_family(&caller)) })?
             }
-            Name::Address(address) => self.at(*address),
+            Name::Address(address) => self.node_at(*address).unwrap_or_else(|| self.at(*address)),
             Name::Node => End::Node,
             Name::Hidden => {
                 End::Hidden(if is_v6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() })
@@ -130,7 +133,11 @@ impl Cast {
         let connection =
             |to, number, is_balanced| Connection { from, to, protocol: port.1.name(), port: number, is_balanced };
         let is_meant = |service: &&Service| match to {
-            Name::Address(address) => service.spec.cluster_ips.contains(address),
+            // A pod's egress rules see a floating IP as a plain address.
+            Name::Address(address) => {
+                service.spec.cluster_ips.contains(address)
+                    || (service.ingress.contains(&address.to_string()) && !matches!(from, End::Pod(..)))
+            }
             _ => *to == Name::Service(service.key()),
         };
         if let Some(service) = self.services.iter().find(is_meant) {
@@ -165,6 +172,12 @@ impl Cast {
             Name::Address(address) => Ok(vec![*address]),
             Name::Node | Name::Hidden => Ok(Vec::new()),
         }
+    }
+
+    fn node_at(&self, address: IpAddr) -> Option<End<'_>> {
+        let mut subnets = self.nodes.iter().flat_map(|node| &node.spec.uplink).flat_map(|uplink| &uplink.subnets);
+        let subnet = subnets.find(|it| [it.address, it.forwarding_address].contains(&address))?;
+        Some(if subnet.address == address { End::Node } else { End::Hidden(address) })
     }
 
     fn at(&self, address: IpAddr) -> End<'_> {
@@ -205,9 +218,13 @@ mod tests {
     fn a_cluster_ip_stands_for_its_backends_and_mistakes_are_named() {
         let web = json!({"namespace": "shop", "name": "web", "labels": {"kubernetes.io/service-name": "web"}});
         let endpoints = json!([{"addresses": ["10.0.0.1"]}, {"addresses": ["192.0.2.1"]}]);
+        let floating = json!({"loadBalancer": {"ingress": [{"ip": "203.0.113.9"}]}});
         let cast = Cast {
             pods: from(json!([{"metadata": web, "status": {"podIPs": [{"ip": "10.0.0.1"}]}}])),
-            services: from(json!([{"metadata": web, "spec": {"clusterIPs": ["10.96.0.1"], "ports": [{"port": 80}]}}])),
+            services: from(
+                json!([{"metadata": web, "spec": {"clusterIPs": ["10.96.0.1"], "ports": [{"port": 80}]}, "status": floating}]),
+            ),
+            nodes: Vec::new(),
             slices: from(json!([{"metadata": web, "ports": [{"port": 8080}], "endpoints": endpoints}])),
         };
         let ask = |from: &str, to: &str, port: &str| {
@@ -217,6 +234,7 @@ mod tests {
                 .unwrap_or_else(|it| it)
         };
         assert_eq!(ask("node", "10.96.0.1", "80"), "10.96.0.1(web:8080) 10.96.0.1(192.0.2.1:8080)");
+        assert!(ask("203.0.113.1", "203.0.113.9", "80").starts_with("203.0.113.9(web:8080)"));
         assert!(ask("node", "svc/shop/web", "80/udp").contains("has no port 80/udp"));
         assert!(ask("shop/db", "shop/web", "80").contains("no pod shop/db"));
         assert!(ask("::1", "shop/web", "80").contains("no address family in common"));

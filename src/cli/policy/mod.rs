@@ -18,7 +18,7 @@ const REFUSED: u8 = 3;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Each argument may be a list with commas. Exit code: 0 if all is allowed, 3 if not, 1 on an error."
+    after_help = "Each argument may be a list with commas. Exit code: 0 if all is allowed, 3 if not, 1 or 2 on an error."
 )]
 pub struct Check {
     /// NAMESPACE/POD, an address, `node` for a node's own traffic, or `hidden` for a client behind a NodePort, a

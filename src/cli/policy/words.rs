@@ -45,5 +45,9 @@ pub fn caveats(verdicts: &[Verdict<'_>], records: &[KuryrNetworkPolicy]) -> Stri
             text += &format!("\n{name}: {caveat}\n");
         }
     }
+    if verdicts.iter().any(|verdict| verdict.ingress == Ruling::NoPod) {
+        text += "\nA TO that is not a pod admits all, for all that policies say. If it leads on to a pod, as a NodePort or a hostPort \
+                 does, ask about that pod too, from `hidden`.\n";
+    }
     text
 }

@@ -118,12 +118,11 @@ impl<'a> Networks<'a> {
     async fn pass(&self, namespace: &Namespace) -> Result<Outcome, Setback> {
         let (context, site) = (self.context, self.context.topology.site());
         let site = site.namespaces.as_ref().filter(|_| !namespace.is_terminating());
+        let is_doubted = lock(&self.doubted).contains(namespace.name());
         match (self.record(namespace.name()), site) {
             (Some(record), _) if record.is_terminating() => return self.release(namespace, &record).await,
-            (Some(record), Some(site)) => {
-                if record.status.network.is_none() || lock(&self.doubted).contains(namespace.name()) {
-                    self.provide(namespace, &record, site).await?;
-                }
+            (Some(record), Some(site)) if is_doubted || record.status.network.is_none() => {
+                self.provide(namespace, &record, site).await?;
             }
             (None, Some(site)) if self.has_waiting_pod(namespace.name()) => {
                 let Some(project) = context.project_of(Asset::Network, namespace.name())? else {

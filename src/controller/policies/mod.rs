@@ -36,6 +36,7 @@ use crate::runtime::{Health, lock};
 /// Where policies are not enforced this runs all the same, as if there were none, and so removes what it once made.
 pub struct Policies<'a> {
     context: &'a Context,
+    /// By namespace.
     policies: Cache<NetworkPolicy>,
     records: Cache<KuryrNetworkPolicy>,
     state: Mutex<State>,
@@ -61,6 +62,8 @@ struct State {
     doubted: HashSet<GroupKey>,
     /// Pods that wait for a group, or go without one.
     waiting: HashSet<ObjectKey>,
+    /// Since when each policy has been waiting for a group or a port.
+    pending: HashMap<ObjectKey, Instant>,
     spare_taken: Option<Instant>,
     /// Since when each group that is to go has been found in use.
     lingering: HashMap<GroupKey, Instant>,
@@ -70,7 +73,7 @@ impl<'a> Policies<'a> {
     pub fn new(context: &'a Context) -> Self {
         Self {
             context,
-            policies: Cache::new("The watch of NetworkPolicies"),
+            policies: Cache::new("The watch of NetworkPolicies").grouped_by(NetworkPolicy::namespace),
             records: Cache::new("The watch of KuryrNetworkPolicies"),
             state: Mutex::default(),
             departures: Departures::new(),

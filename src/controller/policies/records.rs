@@ -3,15 +3,18 @@
 use std::time::Duration;
 
 use kube::Resource;
+use tokio::time::Instant;
 use tracing::debug;
 
-use super::Policies;
+use super::{Policies, State};
 use crate::controller::queue::Outcome;
 use crate::controller::setback::Setback;
 use crate::model::ObjectKey;
 use crate::model::kuryr_policy::{FINALIZER, KuryrNetworkPolicy};
 use crate::model::policy::NetworkPolicy;
+use crate::plan::policy::Plan;
 use crate::plan::policy::groups::GroupKey;
+use crate::plan::policy::notices::NOT_IN_FULL;
 use crate::plan::policy::record::{Applied, record};
 use crate::runtime::lock;
 
@@ -20,11 +23,18 @@ const NOT_ENFORCED: &str = "This policy is not enforced, and its pods are as ope
                             pod_security_groups_driver = policy.";
 /// Kubernetes forgets an Event after an hour.
 const REMINDER: Duration = Duration::from_secs(1800);
-const SOON: Duration = Duration::from_secs(1);
+const SOON: Duration = Duration::from_millis(500);
+/// Most policies are applied sooner, and then their records are written once.
+const NEW_PATIENCE: Duration = Duration::from_secs(2);
+/// For a policy that was applied, as after a restart, and before pods that lag are told of.
+const PATIENCE: Duration = Duration::from_secs(10);
 
 impl Policies<'_> {
     pub(super) async fn keep_record(&self, key: ObjectKey) -> Outcome {
         let (policy, record) = (self.policies.get(&key), self.records.get(&key));
+        if policy.is_none() {
+            lock(&self.state).pending.remove(&key);
+        }
         match self.record_pass(policy.as_deref(), record.as_deref()).await {
             Ok(outcome) => return outcome,
             Err(setback) => match policy.filter(|_| !setback.is_outdated_view()) {
@@ -53,7 +63,7 @@ impl Policies<'_> {
         match (policy.filter(|_| self.are_enforced()), record) {
             (None, None) => {}
             (Some(policy), record) if !record.is_some_and(KuryrNetworkPolicy::is_terminating) => {
-                self.store(policy, record).await?
+                outcome = self.store(policy, record).await?;
             }
             (policy, record) => {
                 let Some(record) = record.filter(|_| self.plan().is_some()) else { return Ok(outcome) };
@@ -69,16 +79,53 @@ impl Policies<'_> {
         Ok(outcome)
     }
 
-    /// Does nothing while a group is on its way. That group's end has the policy looked at again.
-    async fn store(&self, policy: &NetworkPolicy, stored: Option<&KuryrNetworkPolicy>) -> Result<(), Setback> {
-        let (key, Some(plan)) = (policy.key(), self.plan()) else { return Ok(()) };
-        let Some(planned) = plan.policies.get(&key).filter(|it| it.edition == policy.edition()) else { return Ok(()) };
-        let mut notices = planned.notices.clone();
+    /// A pod's port has not taken its groups, so the policies of its namespace may not hold any more.
+    pub fn review(&self, namespace: &str) {
+        self.policies.in_group(namespace).iter().for_each(|policy| self.record_queue.push(policy.key()));
+    }
+
+    /// The first of the policy's pods whose port has other groups than it should.
+    fn straggler(&self, policy: &NetworkPolicy, state: &State, plan: &Plan) -> Option<String> {
+        let (context, scope) = (self.context, state.scopes.get(policy.namespace())?);
+        let (site, mut pods) = (context.topology.site(), context.pods.in_group(policy.namespace()));
+        pods.retain(|pod| {
+            let record = context.records.get(&pod.key()).filter(|it| it.is_for(pod) && it.ports().count() > 0);
+            record.filter(|_| policy.selector.matches(&pod.labels) && !pod.is_finished()).is_some_and(|record| {
+                let present = record.status.security_groups.as_deref();
+                let wanted = state.stock.grouping(&scope.membership(pod), plan, &site.security_groups, present);
+                wanted.is_none_or(|wanted| Some(&wanted.groups[..]) != present)
+            })
+        });
+        pods.iter().map(|pod| pod.key().name).min()
+    }
+
+    async fn store(&self, policy: &NetworkPolicy, stored: Option<&KuryrNetworkPolicy>) -> Result<Outcome, Setback> {
+        let (key, Some(plan)) = (policy.key(), self.plan()) else { return Ok(Outcome::Done) };
+        let Some(planned) = plan.policies.get(&key).filter(|it| it.edition == policy.edition()) else {
+            return Ok(Outcome::Done);
+        };
+        let stored = stored.map(|it| &it.status).filter(|status| status.policy_uid == policy.uid());
+        let (mut notices, mut outcome) = (planned.notices.clone(), Outcome::Done);
         let wanted = {
-            let stock = &lock(&self.state).stock;
-            let progress = planned.groups.iter().map(|group| stock.progress(group, &plan).filter(|it| it.is_settled));
-            let Some(progress) = progress.collect::<Option<Vec<_>>>() else { return Ok(()) };
-            for trouble in progress.iter().flat_map(|it| &it.trouble) {
+            let state = &mut *lock(&self.state);
+            let (stock, straggler) = (&state.stock, self.straggler(policy, state, &plan));
+            let progress: Vec<_> = planned.groups.iter().map(|group| stock.progress(group, &plan)).collect();
+            if straggler.is_some() || !progress.iter().all(|it| it.is_some_and(|it| it.is_settled)) {
+                let waited = state.pending.entry(key.clone()).or_insert_with(Instant::now).elapsed();
+                let is_new = stored.is_none_or(|status| status.policy_generation != policy.metadata.generation);
+                outcome = Outcome::AgainIn(SOON.max(waited / 10).min(PATIENCE));
+                if waited < if is_new { NEW_PATIENCE } else { PATIENCE } {
+                    return Ok(outcome);
+                }
+                if let Some(pod) = straggler.as_ref().filter(|_| waited >= PATIENCE) {
+                    let text =
+                        format!("Pod {pod} is not in its groups yet, and may be as open as before. See its Events.");
+                    notices.add(NOT_IN_FULL, text);
+                }
+            } else {
+                state.pending.remove(&key);
+            }
+            for trouble in progress.iter().flatten().flat_map(|it| &it.trouble) {
                 notices.add(trouble.reason, format!("It is not applied in full. {}", trouble.message));
             }
             let main = GroupKey::of_policy(policy);
@@ -89,18 +136,17 @@ impl Policies<'_> {
                     .filter(|_| planned.groups.contains(&main))
                     .map(|it| (&it.id, &it.rules[..])),
                 groups: planned.groups.iter().filter_map(|key| Some((key, &stock.held.get(key)?.id))).collect(),
-                is_whole: progress.iter().all(|it| it.is_whole),
+                is_whole: straggler.is_none() && progress.iter().all(|it| it.is_some_and(|it| it.is_whole)),
                 notices: notices.iter().map(|(_, message)| message).collect(),
             };
             record(policy, &applied)
         };
-        let stored = stored.map(|it| &it.status).filter(|status| status.policy_uid == policy.uid());
         for (reason, message) in notices.iter().filter(|(_, text)| stored.is_none_or(|it| !it.notices.contains(text))) {
             self.context.events.warn(policy.object_ref(&()), reason, message, None);
         }
         if stored.is_none_or(|status| wanted["status"]["digest"] != status.digest) {
             self.records.catch_up_with(&self.context.cluster.apply(&key, wanted).await?).await;
         }
-        Ok(())
+        Ok(outcome)
     }
 }

@@ -1,5 +1,6 @@
 //! Lists our groups in Neutron: at start, after a call whose outcome is in doubt, and at intervals.
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 
 use ipnet::IpNet;
@@ -113,6 +114,13 @@ impl Policies<'_> {
         let project = self.context.project_filter(Asset::Group);
         let filter = project.as_deref().map(|id| ("project_id", id));
         let mut found = self.context.neutron.list::<GroupWithRules>(filter.as_slice()).await?;
+        // Groups that were made while a project driver put them elsewhere.
+        let mut unseen: BTreeSet<_> = lock(&self.state).stock.held.values().map(|group| group.id.clone()).collect();
+        unseen.extend(self.records.all().iter().flat_map(|record| &record.status.groups).map(|group| group.id.clone()));
+        for group in &found {
+            unseen.remove(&group.id);
+        }
+        found.extend(self.context.neutron.list_any("id", &Vec::from_iter(unseen)).await?);
         self.retire_inherited(&mut found).await?;
         let mut state = lock(&self.state);
         let before: Vec<_> = state.stock.held.iter().map(|(key, group)| (key.clone(), group.id.clone())).collect();

@@ -126,7 +126,7 @@ impl<'a> Ports<'a> {
     async fn take(&self, key: &ObjectKey, step: Step<'_>) -> Result<Outcome, Trouble> {
         // First, so that no other trouble keeps a policy from a pod. The record's change brings the next pass.
         if let Some((pod, record)) = step.holder()
-            && self.regroup(pod, record).await?
+            && self.regroup(pod, record).await.inspect_err(|_| self.policies.review(pod.namespace()))?
         {
             return Ok(Outcome::Done);
         }

@@ -35,12 +35,17 @@ struct Aim {
     site: Arc<Site>,
     nodes: Vec<Arc<KuryrNode>>,
     rules: BTreeSet<Rule>,
+    namespace_ranges: Vec<IpNet>,
 }
 
 impl Ports<'_> {
     pub(super) async fn keep_uplinks(&self) -> Infallible {
         let context = self.context;
-        let mut changes = stream::select(context.nodes.changes(), context.balancers.changes()).boxed();
+        let mut changes = stream::select_all([
+            context.nodes.changes().boxed(),
+            context.balancers.changes().boxed(),
+            context.networks.changes().boxed(),
+        ]);
         let next_audit = || Instant::now() + context.settings.services.balancers.drift_interval;
         let (mut reached, mut audit, mut backoff) = (None, next_audit(), Backoff::default());
         context.balancers.filled().await;
@@ -69,6 +74,15 @@ impl Ports<'_> {
         }
     }
 
+    /// Pods stay on a network that was made under another driver or from another pool, and are still probed.
+    fn namespace_ranges(&self) -> Vec<IpNet> {
+        let (mut ranges, records) = (self.context.topology.site().namespace_ranges(), self.context.networks.all());
+        let subnets = records.iter().flat_map(|record| &record.status.network).flat_map(|network| &network.subnets);
+        let others = subnets.map(|it| it.cidr).filter(|cidr| !ranges.iter().any(|range| range.contains(cidr)));
+        ranges.extend(BTreeSet::from_iter(others));
+        ranges
+    }
+
     fn aim(&self) -> Aim {
         let (site, mut nodes) = (self.context.topology.site(), self.context.nodes.all());
         nodes.retain(|node| !node.status.host.neutron_host.is_empty());
@@ -78,7 +92,7 @@ impl Ports<'_> {
         let has_kube_proxy = nodes.iter().any(|node| self.uses_kube_proxy(node));
         let rules =
             site.shared.as_ref().map(|network| plan::rules(network, relays, has_kube_proxy)).unwrap_or_default();
-        Aim { site, nodes, rules }
+        Aim { namespace_ranges: self.namespace_ranges(), site, nodes, rules }
     }
 
     /// A pod can route to its node only if both are on one network.
@@ -220,8 +234,7 @@ impl Ports<'_> {
         }
         let binding = binding(&port, &context.settings.pods.bridge);
         let binding = binding.map_err(|why| Trouble::Unpluggable { port: port.id.clone(), why })?;
-        let uplink =
-            plan::uplink(network, &port, binding, ranges, &context.topology.site().namespace_ranges(), kube_proxy);
+        let uplink = plan::uplink(network, &port, binding, ranges, &self.namespace_ranges(), kube_proxy);
         let spec = KuryrNodeSpec { uplink, disconnected: false };
         if self.set_spec(node, spec).await? {
             let services = if kube_proxy { "; its pods call Services through kube-proxy" } else { "" };

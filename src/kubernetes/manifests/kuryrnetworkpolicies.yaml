@@ -15,7 +15,7 @@ spec:
       additionalPrinterColumns:
         - {name: SG-ID, type: string, jsonPath: .status.securityGroupId}
         - {name: Applied, type: boolean, jsonPath: .status.applied}
-        - {name: Notice, type: string, priority: 1, jsonPath: ".status.notices[0]"}
+        - {name: Notices, type: string, priority: 1, jsonPath: .status.notices}
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
       schema:
         openAPIV3Schema:
@@ -97,7 +97,7 @@ spec:
                       purpose: {type: string}
                       id: {type: string}
                 applied:
-                  description: Neutron has every group and rule that is planned for this generation.
+                  description: Neutron has every group and rule that is planned for this generation, and its pods are in them.
                   type: boolean
                 notices:
                   description: Where the result is tighter than the policy asks.

@@ -9,7 +9,7 @@ pub mod groups;
 mod guards;
 mod index;
 pub mod membership;
-mod notices;
+pub mod notices;
 pub mod record;
 mod rules;
 pub mod stock;

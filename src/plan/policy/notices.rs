@@ -40,7 +40,7 @@ pub fn on_hidden_clients<'a>(
             tell(format!("For Service {service}, kube-proxy"));
         } else if matches!(terrain.proxy, Some(Proxy::Unknown)) {
             tell(format!("For Service {service}, Amphora with member_mode = L2"));
-        } else if spec.r#type == "NodePort" {
+        } else if front.port.node_port.is_some() {
             tell(format!("The NodePort of Service {service}"));
         } else if !spec.external_ips.is_empty() {
             tell(format!("A node that serves an external IP of Service {service}"));

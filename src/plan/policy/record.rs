@@ -15,7 +15,7 @@ pub struct Applied<'a> {
     /// The policy's own group, if it has one.
     pub main: Option<(&'a Id, &'a [GroupRule])>,
     pub groups: Vec<(&'a GroupKey, &'a Id)>,
-    /// Every group is as planned.
+    /// Every group is as planned, and every pod in its groups.
     pub is_whole: bool,
     pub notices: Vec<String>,
 }

@@ -23,7 +23,7 @@ pub fn rules<'a>(
             if cidr.addr().is_ipv4() { "icmp" } else { "ipv6-icmp" },
         );
         rules.insert(Rule { protocol: Some(ping.into()), ..ingress.clone() });
-        rules.extend(has_kube_proxy.then(|| Rule { remote_ip_prefix: Some(cidr), ..ingress }));
+        rules.extend(has_kube_proxy.then_some(Rule { remote_ip_prefix: Some(cidr), ..ingress }));
     }
     rules.extend(relays.map(|Relay { protocol, member, .. }| {
         let (protocol, port) = (Some(protocol.lower_case()), Some(member.port()));

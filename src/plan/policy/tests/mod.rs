@@ -64,7 +64,7 @@ fn each_path_that_makes_a_policy_tighter_is_told() {
     assert_eq!(told(|_, _| ()), [""; 0]);
     assert_eq!(told(|_, terrain| terrain.has_kube_proxy = true), [CLIENT_HIDDEN]);
     assert_eq!(told(|_, terrain| terrain.proxy = Some(Proxy::Unknown)), [CLIENT_HIDDEN]);
-    assert_eq!(told(|world, _| world.services[0]["spec"]["type"] = "NodePort".into()), [CLIENT_HIDDEN]);
+    assert_eq!(told(|world, _| world.services[0]["spec"]["ports"][0]["nodePort"] = 30080.into()), [CLIENT_HIDDEN]);
     assert_eq!(
         told(|world, _| world.pods[1]["spec"]["containers"][0]["ports"][0]["hostPort"] = 5432.into()),
         [CLIENT_HIDDEN]

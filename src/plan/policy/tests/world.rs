@@ -50,9 +50,8 @@ impl Dice {
     }
 
     fn labels(&mut self) -> Value {
-        let pairs =
-            ["app", "tier"].into_iter().filter_map(|key| (!self.one_in(3)).then(|| (key, self.pick(&["a", "b"]))));
-        Value::from_iter(pairs)
+        let values = ["app", "tier"].map(|key| (key, self.pick(&["a", "b", ""])));
+        Value::from_iter(values.into_iter().filter(|(_, value)| !value.is_empty()))
     }
 
     fn selector(&mut self) -> Value {
