@@ -206,6 +206,7 @@ def test_a_group_has_template_rules_takes_rules_in_bulk_and_goes_with_those_that
     again = {"security_group_rules": [ingress | {"protocol": "udp"}, asked[0]]}
     assert cloud.refusal("security-group-rules", "POST", again) == (409, "SecurityGroupRuleExists")
     assert rules() == sorted(rule["id"] for rule in made)
+    assert rules() == cloud.listed("security-group-rules", f"security_group_id={own['id']}")
 
     port = cloud.call("ports", "POST", {"port": site.request(security_groups=[peers["id"]])})["port"]["id"]
     assert cloud.refusal(f"security-groups/{peers['id']}", "DELETE") == (409, "SecurityGroupInUse")

@@ -51,6 +51,7 @@ class Neutron:
             "networks": Table("Network"),
             "subnets": Table("Subnet"),
             "security-groups": self.groups.table,
+            "security-group-rules": self.groups.rules,
             "routers": Table("Router"),
             "agents": Table("Agent", "host"),
             "floatingips": Table("FloatingIP"),
