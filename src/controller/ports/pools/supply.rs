@@ -109,6 +109,10 @@ impl Ports<'_> {
             let mut ports: Vec<Port> = self.context.neutron.list(&filters).await?;
             let is_unlisted = |id: &Id| !pool.spec.ports.contains_key(id) && !ledger.is_claimed(id);
             ports.retain(|port| port.mark().as_ref() == Some(&mark) && is_unlisted(&port.id));
+            // Neutron lists a port before it binds it, and the call that made it may still be at work.
+            for port in ports.iter_mut().filter(|port| port.vif_type == "unbound") {
+                *port = self.context.neutron.bind_port(&port.id, &pool.spec.neutron_host).await?;
+            }
             // Nothing is known of their past, so they are checked before any pod gets them.
             self.enlist(pool, &ports, Some(UNKNOWN_NAMESPACE)).await.map(|()| !ports.is_empty())
         };
