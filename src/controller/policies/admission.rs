@@ -81,7 +81,7 @@ impl Policies<'_> {
             let message = format!("The pod lacks a security group that NetworkPolicies give it. {}", trouble.message);
             self.context.events.warn(pod.object_ref(&()), trouble.reason, message, None);
         }
-        state.waiting.insert(pod.key());
+        state.waiting.insert(pod.key(), wanted.groups);
         grouping.map(|grouping| grouping.groups)
     }
 
@@ -89,7 +89,7 @@ impl Policies<'_> {
     pub fn govern(&self, groups: Option<&[Id]>) -> bool {
         let stock = &lock(&self.state).stock;
         let is_left_over = |groups: &[Id]| groups.iter().any(|id| stock.key_of(id).is_some());
-        self.are_enforced() || (!stock.held.is_empty() && groups.is_none_or(is_left_over))
+        self.are_enforced() || (!stock.held().is_empty() && groups.is_none_or(is_left_over))
     }
 
     /// Whether a new pod could get just these groups.

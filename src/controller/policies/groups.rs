@@ -74,11 +74,11 @@ impl Policies<'_> {
     }
 
     fn held(&self, key: &GroupKey) -> Option<GroupWithRules> {
-        lock(&self.state).stock.held.get(key).cloned()
+        lock(&self.state).stock.held().get(key).cloned()
     }
 
     fn amend(&self, key: &GroupKey, change: impl FnOnce(&mut GroupWithRules)) {
-        lock(&self.state).stock.held.get_mut(key).map(change);
+        lock(&self.state).stock.get_mut(key).map(change);
     }
 
     async fn provide_group(&self, key: &GroupKey, plan: &Arc<GroupPlan>) -> Result<Outcome, Setback> {
@@ -90,7 +90,7 @@ impl Policies<'_> {
             }
             let Some(group) = self.obtain(key, plan).await? else { return Ok(Outcome::Failed) };
             info!("Security group {} is {}", plan.name, group.id);
-            lock(&self.state).stock.held.insert(key.clone(), group);
+            lock(&self.state).stock.insert(key, group);
         }
         let Some(GroupWithRules { id, project_id: project, tags, rules, .. }) = self.held(key) else {
             return Ok(Outcome::Failed);

@@ -7,7 +7,7 @@ mod planning;
 mod records;
 mod survey;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 
@@ -60,8 +60,8 @@ struct State {
     stock: Stock,
     /// Groups that may not be as `stock` has them.
     doubted: HashSet<GroupKey>,
-    /// Pods that wait for a group, or go without one.
-    waiting: HashSet<ObjectKey>,
+    /// Pods that wait for a group, or go without one, and the groups that each is to be in.
+    waiting: HashMap<ObjectKey, BTreeSet<GroupKey>>,
     /// Since when each policy has been waiting for a group or a port.
     pending: HashMap<ObjectKey, Instant>,
     spare_taken: Option<Instant>,
@@ -127,13 +127,10 @@ impl<'a> Policies<'a> {
         lock(&self.state).plan.clone()
     }
 
-    fn wake_waiting_pods(&self, state: &mut State) {
-        state.waiting.drain().for_each(|pod| self.context.pod_queue.push(pod));
-    }
-
     /// Has all looked at again that depends on how far this group is.
     fn announce(&self, state: &mut State, key: &GroupKey) {
-        self.wake_waiting_pods(state);
+        let concerned = state.waiting.extract_if(|_, groups| groups.contains(key));
+        concerned.for_each(|(pod, _)| self.context.pod_queue.push(pod));
         let Some(plan) = &state.plan else { return };
         for (policy, planned) in plan.policies.iter().filter(|(_, planned)| planned.groups.contains(key)) {
             self.record_queue.push(policy.clone());

@@ -69,7 +69,7 @@ impl Policies<'_> {
                 let Some(record) = record.filter(|_| self.plan().is_some()) else { return Ok(outcome) };
                 let is_its_own = |key: &GroupKey| key.is_of_policy(&record.status.policy_uid);
                 // It outlasts its groups, so that one who waits for the records to go may then remove Kuryr.
-                if policy.is_none() && lock(&self.state).stock.held.keys().any(is_its_own) {
+                if policy.is_none() && lock(&self.state).stock.held().keys().any(is_its_own) {
                     return Ok(Outcome::AgainIn(SOON));
                 }
                 self.context.cluster.let_go(record, FINALIZER).await?;
@@ -131,11 +131,11 @@ impl Policies<'_> {
             let main = GroupKey::of_policy(policy);
             let applied = Applied {
                 main: stock
-                    .held
+                    .held()
                     .get(&main)
                     .filter(|_| planned.groups.contains(&main))
                     .map(|it| (&it.id, &it.rules[..])),
-                groups: planned.groups.iter().filter_map(|key| Some((key, &stock.held.get(key)?.id))).collect(),
+                groups: planned.groups.iter().filter_map(|key| Some((key, &stock.held().get(key)?.id))).collect(),
                 is_whole: straggler.is_none() && progress.iter().all(|it| it.is_some_and(|it| it.is_whole)),
                 notices: notices.iter().map(|(_, message)| message).collect(),
             };

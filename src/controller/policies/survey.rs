@@ -40,13 +40,13 @@ impl Policies<'_> {
                 if is_first {
                     self.review_everything();
                 }
-                Ok::<_, Setback>(state.stock.held.is_empty() && !self.are_enforced())
+                Ok::<_, Setback>(state.stock.held().is_empty() && !self.are_enforced())
             };
             let outcome = survey.await;
             {
                 let mut state = lock(&self.state);
                 state.survey_trouble = outcome.as_ref().err().map(Setback::complaint);
-                self.wake_waiting_pods(&mut state);
+                state.waiting.drain().for_each(|(pod, _)| self.context.pod_queue.push(pod));
             }
             match outcome {
                 Ok(true) => return std::future::pending().await,
@@ -115,7 +115,7 @@ impl Policies<'_> {
         let filter = project.as_deref().map(|id| ("project_id", id));
         let mut found = self.context.neutron.list::<GroupWithRules>(filter.as_slice()).await?;
         // Groups that were made while a project driver put them elsewhere.
-        let mut unseen: BTreeSet<_> = lock(&self.state).stock.held.values().map(|group| group.id.clone()).collect();
+        let mut unseen: BTreeSet<_> = lock(&self.state).stock.held().values().map(|group| group.id.clone()).collect();
         unseen.extend(self.records.all().iter().flat_map(|record| &record.status.groups).map(|group| group.id.clone()));
         for group in &found {
             unseen.remove(&group.id);
@@ -123,7 +123,7 @@ impl Policies<'_> {
         found.extend(self.context.neutron.list_any("id", &Vec::from_iter(unseen)).await?);
         self.retire_inherited(&mut found).await?;
         let mut state = lock(&self.state);
-        let before: Vec<_> = state.stock.held.iter().map(|(key, group)| (key.clone(), group.id.clone())).collect();
+        let before: Vec<_> = state.stock.held().iter().map(|(key, group)| (key.clone(), group.id.clone())).collect();
         let changed = state.stock.replace(found, &self.context.cluster_id);
         state.doubted.clear();
         for key in &changed {

@@ -14,7 +14,8 @@ use crate::plan::notices::Complaint;
 
 #[derive(Default)]
 pub struct Stock {
-    pub held: HashMap<GroupKey, GroupWithRules>,
+    held: HashMap<GroupKey, GroupWithRules>,
+    keys: HashMap<Id, GroupKey>,
     progress: HashMap<GroupKey, Progress>,
 }
 
@@ -38,12 +39,27 @@ pub struct Grouping {
 }
 
 impl Stock {
+    pub fn held(&self) -> &HashMap<GroupKey, GroupWithRules> {
+        &self.held
+    }
+
+    /// For a key that has no group.
+    pub fn insert(&mut self, key: &GroupKey, group: GroupWithRules) {
+        self.keys.insert(group.id.clone(), key.clone());
+        self.held.insert(key.clone(), group);
+    }
+
+    /// For anything but its id.
+    pub fn get_mut(&mut self, key: &GroupKey) -> Option<&mut GroupWithRules> {
+        self.held.get_mut(key)
+    }
+
     pub fn id_of(&self, key: &GroupKey) -> Option<Id> {
         self.held.get(key).map(|group| group.id.clone())
     }
 
     pub fn key_of(&self, id: &Id) -> Option<&GroupKey> {
-        self.held.iter().find(|(_, group)| group.id == *id).map(|(key, _)| key)
+        self.keys.get(id)
     }
 
     pub fn changes(&self, key: &GroupKey, plan: &GroupPlan) -> Changes {
@@ -78,7 +94,9 @@ impl Stock {
 
     pub fn remove(&mut self, key: &GroupKey) -> Option<GroupWithRules> {
         self.progress.remove(key);
-        self.held.remove(key)
+        let group = self.held.remove(key)?;
+        self.keys.remove(&group.id);
+        Some(group)
     }
 
     pub fn take_spare(&mut self) -> Option<(GroupKey, GroupWithRules)> {
@@ -88,7 +106,7 @@ impl Stock {
 
     /// Takes Neutron's list for the truth. Returns the keys whose groups are not what we thought.
     pub fn replace(&mut self, mut found: Vec<GroupWithRules>, cluster: &str) -> BTreeSet<GroupKey> {
-        let known: HashMap<_, _> = self.held.iter().map(|(key, group)| (group.id.clone(), key.clone())).collect();
+        let known = &self.keys;
         found.sort_by_key(|group| (!known.contains_key(&group.id), group.id.clone()));
         let mut held = HashMap::new();
         for group in found {
@@ -108,6 +126,7 @@ impl Stock {
         let changed: BTreeSet<_> =
             keys.filter(|key| content(&held, key) != content(&self.held, key)).cloned().collect();
         self.progress.retain(|key, _| !changed.contains(key));
+        self.keys = held.iter().map(|(key, group)| (group.id.clone(), key.clone())).collect();
         self.held = held;
         changed
     }

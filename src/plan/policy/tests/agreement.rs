@@ -188,7 +188,7 @@ fn after_each_change_they_agree_and_meanwhile_no_pod_is_more_open_than_before_or
                 }
             }
             assert_agreement(&world, &cloud, &mut dice, &mut Tally::default());
-            assert_eq!(cloud.stock.held.len(), cloud.plan.groups.len(), "a group is left in {world:?}");
+            assert_eq!(cloud.stock.held().len(), cloud.plan.groups.len(), "a group is left in {world:?}");
         }
     }
 }

@@ -70,7 +70,7 @@ impl Cloud {
     }
 
     fn tasks(&self) -> Vec<Task> {
-        let mut keys: Vec<_> = self.plan.groups.keys().chain(self.stock.held.keys()).cloned().collect();
+        let mut keys: Vec<_> = self.plan.groups.keys().chain(self.stock.held().keys()).cloned().collect();
         keys.sort();
         keys.dedup();
         keys.into_iter().map(Task::Group).chain((0..self.wanted.len()).map(Task::Port)).collect()
@@ -83,8 +83,10 @@ impl Cloud {
                 let is_unused = |id: Id| self.ports.values().all(|groups| !groups.contains(&id));
                 let Some(gone) = self.stock.id_of(key).filter(|id| is_unused(id.clone())) else { return false };
                 self.stock.remove(key);
-                let rules = self.stock.held.values_mut().map(|group| &mut group.rules);
-                rules.for_each(|rules| rules.retain(|it| it.rule.remote_group_id.as_ref() != Some(&gone)));
+                for other in Vec::from_iter(self.stock.held().keys().cloned()) {
+                    let rules = &mut self.stock.get_mut(&other).unwrap().rules;
+                    rules.retain(|it| it.rule.remote_group_id.as_ref() != Some(&gone));
+                }
                 true
             }
             Task::Port(index) => {
@@ -103,22 +105,23 @@ impl Cloud {
         if self.stock.progress(key, &self.plan).is_some_and(|it| it.is_whole) {
             return false;
         }
-        let room =
-            self.rule_quota.map(|quota| quota.saturating_sub(self.stock.held.values().map(|it| it.rules.len()).sum()));
+        let room = self
+            .rule_quota
+            .map(|quota| quota.saturating_sub(self.stock.held().values().map(|it| it.rules.len()).sum()));
         let mut new_id = || {
             self.made += 1;
             id(&format!("id{}", self.made))
         };
-        if !self.stock.held.contains_key(key) {
+        if !self.stock.held().contains_key(key) {
             // The cloud's template.
             let (group, rule) = (new_id(), Rule::any(Direction::Egress, Family::IPv4));
             let rules = vec![GroupRule { id: new_id(), security_group_id: group.clone(), rule }];
             let (project_id, description, tags) = Default::default();
-            self.stock.held.insert(key.clone(), GroupWithRules { id: group, rules, project_id, description, tags });
+            self.stock.insert(key, GroupWithRules { id: group, rules, project_id, description, tags });
             self.stock.assess(key, &plan, None);
             return true;
         }
-        let (changes, group) = (self.stock.changes(key, &plan), self.stock.held.get_mut(key).unwrap());
+        let (changes, group) = (self.stock.changes(key, &plan), self.stock.get_mut(key).unwrap());
         let (before, is_refused) = (group.rules.len(), room.is_some_and(|room| room < changes.create.len()));
         let is_creating = changes.withdraw.is_empty() && !changes.create.is_empty() && !is_refused;
         if is_creating {
@@ -149,7 +152,7 @@ impl Cloud {
                     .as_ref()
                     .is_none_or(|id| self.ports.get(&other).is_some_and(|its| its.contains(id)))
         };
-        let joined = self.stock.held.values().filter(|group| groups.contains(&group.id));
+        let joined = self.stock.held().values().filter(|group| groups.contains(&group.id));
         groups.iter().any(|id| id.as_str() == USUAL)
             || joined.flat_map(|group| &group.rules).any(|it| matches(&it.rule))
     }

@@ -121,8 +121,9 @@ fn a_twin_or_a_group_whose_mark_was_changed_is_retired_and_another_clusters_is_l
 fn the_stored_record_is_fixed() {
     let world = shop();
     let (cloud, policy) = (Cloud::of(&world), &world.snapshot().policies[0]);
-    let main = &cloud.stock.held[&GroupKey::of_policy(policy)];
-    let groups = cloud.plan.policies[&policy.key()].groups.iter().map(|key| (key, &cloud.stock.held[key].id)).collect();
+    let main = &cloud.stock.held()[&GroupKey::of_policy(policy)];
+    let groups =
+        cloud.plan.policies[&policy.key()].groups.iter().map(|key| (key, &cloud.stock.held()[key].id)).collect();
     let written =
         record(policy, &Applied { main: Some((&main.id, &main.rules)), groups, is_whole: true, notices: Vec::new() });
     assert_eq!(written, STORED_POLICY.parse::<Value>().unwrap(), "{written}");
