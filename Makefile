@@ -14,7 +14,7 @@ export PROFILE ?= release
 export PYTHONDONTWRITEBYTECODE := 1
 MAKEFLAGS += --no-print-directory
 
-.PHONY: help demo test lint test-unit test-lab test-slow test-services test-policy test-ovs bench scale build deb lab-image clean root rust checks
+.PHONY: help demo test lint test-unit test-lab test-slow test-services test-policy test-ovs test-recovery test-takeover chaos fuzz bench scale build deb lab-image clean root rust checks
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
@@ -51,7 +51,7 @@ test-unit: rust ## Run the Rust tests
 	$(CARGO) test --locked
 
 test-lab: root deb lab-image $(VENV)/installed ## Run the end-to-end tests on a fresh lab (root)
-	$(PYTEST) -m 'not slow and not services and not policy and not ovs'
+	$(PYTEST) -m 'not slow and not services and not policy and not recovery and not ovs and not takeover and not chaos'
 
 test-slow: root deb lab-image $(VENV)/installed ## Run the slow end-to-end tests on a fresh lab (root)
 	$(PYTEST) -m 'slow and not ovs'
@@ -64,6 +64,20 @@ test-policy: root deb lab-image $(VENV)/installed ## Run all tests of policies a
 
 test-ovs: root deb lab-image $(VENV)/installed ## Run the ML2/OVS end-to-end tests on a fresh lab (root)
 	TEST_LAB_BACKEND=ovs $(PYTEST) -m ovs
+
+test-recovery: root deb lab-image $(VENV)/installed ## Run the long tests of failover, orphans and nodes on a fresh lab (root)
+	$(PYTEST) -m recovery
+
+test-takeover: root deb lab-image $(VENV)/installed ## Take a running Python Kuryr over, and go back, on a fresh lab (root)
+	tests/lab/python-kuryr install
+	TEST_LAB_FQDN=0 $(PYTEST) -m takeover
+
+chaos: root deb lab-image $(VENV)/installed ## Soak a fresh lab in faults; takes CHAOS_SEED and CHAOS_MINUTES (root)
+	$(PYTEST) -m chaos --capture=no
+
+fuzz: rust ## Fuzz the INI, CNI, OVSDB and VIF parsers, each for FUZZ_SECONDS
+	@tools/apt-install $(BUILD_PACKAGES)
+	$(KEEP) tests/fuzz/run
 
 bench: root deb lab-image ## Time pods, Services and policies against the Python Kuryr and others (root)
 	@tools/apt-install python3

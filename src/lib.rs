@@ -8,6 +8,9 @@ pub mod config;
 pub mod controller;
 pub mod daemon;
 pub mod datapath;
+pub mod estate;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 pub mod kubernetes;
 pub mod model;
 pub mod openstack;

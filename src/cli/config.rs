@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use super::counted;
 use crate::config::{self, EXIT_BAD_CONFIG, Effective, Report, Role, Sources};
 
 /// A longer setting pushes its own origin to the right, and not everyone's.
@@ -56,10 +57,9 @@ fn write_settings(out: &mut impl Write, role: Role, inferred: bool, settings: &[
 }
 
 fn verdict(report: &Report) -> String {
-    let count = |number: usize, noun: &str| format!("{number} {noun}{}", if number == 1 { "" } else { "s" });
-    let warnings = count(report.warnings.len(), "warning");
+    let warnings = counted(report.warnings.len(), "warning");
     match report.errors.len() {
         0 => format!("The configuration is valid, with {warnings}."),
-        errors => format!("The configuration is not valid: {}, {warnings}.", count(errors, "error")),
+        errors => format!("The configuration is not valid: {}, {warnings}.", counted(errors, "error")),
     }
 }

@@ -1,9 +1,13 @@
 //! `kuryrctl`: the operator's command.
 
 mod config;
+mod deputy;
+mod gc;
 mod manifests;
+mod migrate;
 mod policy;
 mod pool;
+mod uninstall;
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -16,6 +20,9 @@ use crate::config::{ApiAccess, Kubernetes, Located, Origin, Place, load_daemon};
 use crate::kubernetes::Cluster;
 
 type Failure = Box<dyn std::error::Error>;
+
+/// The exit code of a check that ran, and whose answer is no.
+const NO: u8 = 3;
 
 /// Sets up and checks Kuryr.
 #[derive(Parser)]
@@ -30,13 +37,28 @@ enum Command {
     /// Work with kuryr.conf
     #[command(subcommand)]
     Config(ConfigCommand),
-    /// Print the custom resource definitions and the roles, for `kubectl apply -f -`
+    /// List what this cluster has in OpenStack and nothing accounts for, and delete it when told to
+    Gc(gc::Gc),
+    /// Print the custom resource definitions, the roles and the admission policies, for `kubectl apply -f -`
     Manifests(manifests::Manifests),
+    /// Take over from the Python Kuryr, or go back to it
+    #[command(subcommand)]
+    Migrate(MigrateCommand),
     /// Work with NetworkPolicies
     #[command(subcommand)]
     Policy(PolicyCommand),
     /// Show, fill and drain the pools of warm ports
     Pool(pool::Pool),
+    /// Delete all that this cluster has in OpenStack, and Kuryr's records and finalizers. Pods lose their network
+    Uninstall(uninstall::Uninstall),
+}
+
+#[derive(Subcommand)]
+enum MigrateCommand {
+    /// Say what a takeover will adopt, what traffic it will stop and what quota it needs. Changes nothing
+    Check(migrate::Check),
+    /// Leave the cluster as the Python Kuryr expects it. Running pods keep their network
+    Back(migrate::Back),
 }
 
 #[derive(Subcommand)]
@@ -52,18 +74,21 @@ enum PolicyCommand {
 }
 
 pub fn main() -> ExitCode {
+    let success = |()| ExitCode::SUCCESS;
     let outcome = match Arguments::parse().command {
         Command::Config(ConfigCommand::Check(arguments)) => return config::check(&arguments),
-        Command::Manifests(manifests) => manifests.run(),
-        Command::Policy(PolicyCommand::Check(check)) => match block_on(check.run()) {
-            Ok(code) => return code,
-            Err(failure) => Err(failure),
-        },
-        Command::Pool(pool) => block_on(pool.run()),
+        Command::Gc(gc) => block_on(gc.run()).map(success),
+        Command::Manifests(manifests) => manifests.run().map(success),
+        Command::Migrate(MigrateCommand::Check(check)) => block_on(check.run()),
+        Command::Migrate(MigrateCommand::Back(back)) => block_on(back.run()).map(success),
+        Command::Policy(PolicyCommand::Check(check)) => block_on(check.run()),
+        Command::Pool(pool) => block_on(pool.run()).map(success),
+        Command::Uninstall(uninstall) => block_on(uninstall.run()).map(success),
     };
-    let Err(failure) = outcome else { return ExitCode::SUCCESS };
-    let _ = writeln!(io::stderr(), "kuryrctl: {failure}");
-    ExitCode::FAILURE
+    outcome.unwrap_or_else(|failure| {
+        let _ = writeln!(io::stderr(), "kuryrctl: {failure}");
+        ExitCode::FAILURE
+    })
 }
 
 fn block_on<T>(command: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
@@ -76,12 +101,7 @@ async fn connect(kubeconfig: Option<&Path>) -> Result<Cluster, Failure> {
         std::env::var_os("KUBECONFIG").into_iter().flat_map(|all| std::env::split_paths(&all).collect::<Vec<_>>());
     let usual = listed.chain(std::env::home_dir().map(|home| home.join(".kube/config"))).find(|path| path.exists());
     let settings = match kubeconfig.map(PathBuf::from).or(usual) {
-        Some(value) => {
-            let place = Place { section: "kubernetes".into(), option: "kubeconfig", origin: Origin::Default };
-            let timeout = Duration::from_secs(30);
-            let access = ApiAccess::Kubeconfig(Located { value, place });
-            Kubernetes { access, connect_timeout: timeout, read_timeout: timeout, use_events: false }
-        }
+        Some(file) => access_by(file),
         // Any kuryr.conf is a valid one for a node, which needs nothing but the way to Kubernetes.
         None => {
             let loaded = load_daemon(["kuryrctl".into()]).map_err(|error| format!("Pass --kubeconfig. {error}"))?;
@@ -89,6 +109,20 @@ async fn connect(kubeconfig: Option<&Path>) -> Result<Cluster, Failure> {
         }
     };
     Ok(Cluster::new(&settings).await?)
+}
+
+fn access_by(kubeconfig: PathBuf) -> Kubernetes {
+    let place = Place { section: "kubernetes".into(), option: "kubeconfig", origin: Origin::Default };
+    let (access, timeout) = (ApiAccess::Kubeconfig(Located { value: kubeconfig, place }), Duration::from_secs(30));
+    Kubernetes { access, connect_timeout: timeout, read_timeout: timeout, use_events: false }
+}
+
+fn counted(count: usize, noun: impl std::fmt::Display) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+fn say(line: impl std::fmt::Display) -> Result<(), Failure> {
+    print(&format!("{line}\n"))
 }
 
 /// A reader that has seen enough, such as `head`, is no failure.

@@ -57,6 +57,21 @@ pub struct PodIdentity {
 }
 
 impl Request {
+    /// From the JSON that the Python Kuryr's plugin posts. That plugin makes the result, so its version is no concern.
+    pub fn from_old_shim(command: &str, body: &[u8]) -> Result<Self, Error> {
+        let posted: Value = serde_json::from_slice(body)
+            .map_err(|error| Code::Decoding.because(format!("kuryr-daemon cannot read the call: {error}")))?;
+        let text = |name: &str| posted[name].as_str().unwrap_or_default().to_owned();
+        Ok(Self {
+            command: command.into(),
+            container_id: text("CNI_CONTAINERID"),
+            netns: text("CNI_NETNS"),
+            interface: text("CNI_IFNAME"),
+            args: text("CNI_ARGS"),
+            config: serde_json::json!({"cniVersion": "0.3.1", "name": posted["config_kuryr"]["name"]}),
+        })
+    }
+
     pub fn parse(&self) -> Result<Call, Error> {
         let (verb, since) = match self.command.as_str() {
             "ADD" => (Verb::Add(self.sandbox()?, self.pod()?), "0.3.0"),
@@ -80,6 +95,11 @@ impl Request {
             _ => return Err(Code::BadConfig.because("prevResult is not an object")),
         };
         Ok(Call { version, network: self.config["name"].as_str().unwrap_or_default().into(), previous_result, verb })
+    }
+
+    /// The sandbox and its pod, which a runtime need not name in a DEL.
+    pub fn whereabouts(&self) -> Option<(Sandbox, PodIdentity)> {
+        self.sandbox().ok().zip(self.pod().ok())
     }
 
     fn key(&self) -> Result<AttachmentKey, Error> {

@@ -14,6 +14,8 @@ use super::syntax::Entry;
 use super::{Located, Problem};
 
 const DEFAULT_FILE: &str = "/etc/kuryr/kuryr.conf";
+/// Where systemd takes the credentials from that it passes to the controller.
+const CREDENTIAL_STORE: &str = "/etc/credstore";
 const MAX_FILE_BYTES: usize = 1024 * 1024;
 const MAX_FILES_IN_DIRECTORY: usize = 100;
 
@@ -49,6 +51,15 @@ impl Inputs {
             host_name: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
             service_account_files: service_account.filter(|path| Path::new(path).exists()).collect(),
         })
+    }
+
+    /// For a command that logs in as the controller does, and that systemd has not started.
+    pub fn with_stored_credentials(mut self) -> Self {
+        if self.credentials.is_empty() {
+            let store = Path::new(CREDENTIAL_STORE);
+            self.credentials = credentials_in(store, |name| File::open(store.join(name)).map_err(|it| it.to_string()));
+        }
+        self
     }
 
     /// The file in which to tell an operator to set a missing option.
@@ -132,9 +143,15 @@ fn credentials() -> BTreeMap<&'static str, Result<String, String>> {
     let (Ok(loader), Some(directory)) = (CredentialsLoader::open(), CredentialsLoader::path_from_env()) else {
         return BTreeMap::new();
     };
+    credentials_in(&directory, |name| loader.get(name).map_err(|error| error.to_string()))
+}
+
+fn credentials_in(
+    directory: &Path,
+    open: impl Fn(&str) -> Result<File, String>,
+) -> BTreeMap<&'static str, Result<String, String>> {
     let read = |name| {
-        let file = loader.get(name).map_err(|error| error.to_string())?;
-        let bytes = read_at_most(file, MAX_VALUE_BYTES).map_err(|error| error.to_string())?;
+        let bytes = read_at_most(open(name)?, MAX_VALUE_BYTES).map_err(|error| error.to_string())?;
         let text = String::from_utf8(bytes).map_err(|_| "it is not UTF-8 text".to_owned())?;
         Ok(text.trim_end_matches(['\r', '\n']).to_owned())
     };

@@ -25,6 +25,12 @@ pub enum LoadError {
     Invalid { errors: Vec<Problem>, warnings: Vec<Problem> },
 }
 
+impl From<Problem> for LoadError {
+    fn from(error: Problem) -> Self {
+        Self::Invalid { errors: vec![error], warnings: Vec::new() }
+    }
+}
+
 impl LoadError {
     /// Prints what there is to say, and gives the code to exit with.
     pub fn exit(self) -> ExitCode {
@@ -62,16 +68,37 @@ pub fn load_daemon(args: impl IntoIterator<Item = OsString>) -> Result<Loaded<Da
     load(Role::Daemon, args, resolve::daemon)
 }
 
+/// The controller's settings, for a command of the operator's that acts in its place.
+pub fn load_as_controller(sources: &Sources) -> Result<ControllerSettings, LoadError> {
+    let inputs = Inputs::gather(sources)?.with_stored_credentials();
+    settle(&inputs, Role::Controller, resolve::controller).map(|loaded| loaded.settings)
+}
+
+/// What both services make of one file, with nothing else to go by.
+#[cfg(any(test, feature = "fuzz"))]
+pub fn problems_in(bytes: &[u8]) -> Vec<Problem> {
+    let layers = vec![inputs::Layer::File { path: "kuryr.conf".into(), bytes: bytes.into() }];
+    let inputs = Inputs { layers, host_name: "node".into(), ..Inputs::default() };
+    let reports = [
+        evaluate(&inputs, Role::Controller, resolve::controller).1,
+        evaluate(&inputs, Role::Daemon, resolve::daemon).1,
+    ];
+    reports.into_iter().flat_map(|report| [report.errors, report.warnings]).flatten().collect()
+}
+
 fn load<T>(
     role: Role,
     args: impl IntoIterator<Item = OsString>,
     resolve: fn(&mut Reader) -> T,
 ) -> Result<Loaded<T>, LoadError> {
     let args: Vec<_> = args.into_iter().collect();
-    let mut inputs = Inputs::gather(&flags::parse(role, &args)?)
-        .map_err(|error| LoadError::Invalid { errors: vec![error], warnings: Vec::new() })?;
+    let mut inputs = Inputs::gather(&flags::parse(role, &args)?)?;
     inputs.program = args.first().and_then(|path| Some(Path::new(path).file_name()?.to_str()?.to_owned()));
-    match evaluate(&inputs, role, resolve) {
+    settle(&inputs, role, resolve)
+}
+
+fn settle<T>(inputs: &Inputs, role: Role, resolve: fn(&mut Reader) -> T) -> Result<Loaded<T>, LoadError> {
+    match evaluate(inputs, role, resolve) {
         (Some(settings), report) => Ok(Loaded { settings, warnings: report.warnings }),
         (None, Report { errors, warnings, .. }) => Err(LoadError::Invalid { errors, warnings }),
     }

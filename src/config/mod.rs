@@ -22,7 +22,9 @@ mod tests;
 mod value;
 
 pub use flags::Sources;
-pub use load::{LoadError, Loaded, inspect, load_controller, load_daemon};
+#[cfg(any(test, feature = "fuzz"))]
+pub use load::problems_in;
+pub use load::{LoadError, Loaded, inspect, load_as_controller, load_controller, load_daemon};
 pub use options::Role;
 pub use place::*;
 pub use reader::{Effective, Report};

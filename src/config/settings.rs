@@ -18,6 +18,7 @@ pub struct ControllerSettings {
     pub services: Services,
     pub enforce_policies: bool,
     pub projects: Projects,
+    pub collector: Collector,
     /// `None`: the UID of `kube-system`.
     pub cluster_id: Option<String>,
     pub health_port: Located<u16>,
@@ -43,6 +44,8 @@ pub struct DaemonSettings {
     pub run_dir: Located<PathBuf>,
     /// `None`: write no CNI configuration.
     pub cni_conf_dir: Located<Option<PathBuf>>,
+    /// Where to answer the Python Kuryr's plugin, on loopback.
+    pub old_shim: Option<Located<SocketAddr>>,
     pub health_port: Located<u16>,
 }
 
@@ -184,6 +187,13 @@ pub struct Pools {
     pub reserve: usize,
     pub check_after: Duration,
     pub idle_time: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct Collector {
+    pub interval: Duration,
+    pub grace: Duration,
+    pub max_deletions: usize,
 }
 
 #[derive(Clone, Debug)]

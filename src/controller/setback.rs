@@ -2,7 +2,7 @@
 
 use reqwest::StatusCode;
 
-use crate::model::Id;
+use crate::estate::ForeignPort;
 use crate::plan::notices::Complaint;
 use crate::plan::projects;
 use crate::{kubernetes, openstack};
@@ -15,8 +15,8 @@ pub enum Setback {
     Kubernetes(#[from] kubernetes::Error),
     #[error(transparent)]
     Project(#[from] projects::Refused),
-    #[error("Network {network} is not deleted, since port {port} ({owner:?}) on it is not Kuryr's. Delete that port.")]
-    ForeignPort { network: Id, port: Id, owner: String },
+    #[error(transparent)]
+    InUse(#[from] ForeignPort),
 }
 
 /// As Neutron's message names each, and as `openstack quota set` does.
@@ -56,7 +56,7 @@ impl Setback {
             Self::OpenStack(error) => diagnose(error).0,
             Self::Kubernetes(_) => "KubernetesWriteFailed",
             Self::Project(_) => projects::REFUSED,
-            Self::ForeignPort { .. } => "NetworkInUse",
+            Self::InUse(_) => "NetworkInUse",
         }
     }
 

@@ -1,27 +1,21 @@
-//! Looks up the resources that `kuryr.conf` names, and keeps doing so: it is also how we know that OpenStack is up.
+//! Keeps looking up the resources that `kuryr.conf` names, which is also how we know that OpenStack is up.
 
-use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use futures::future::try_join_all;
 use ipnet::IpNet;
-use kube::api::ObjectMeta;
-use serde::Deserialize;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 use tracing::{debug, info, warn};
 
 use super::Context;
 use crate::config::{ControllerSettings, Located, Place, Pods, Problem};
-use crate::kubernetes::{self, Cluster};
-use crate::model::neutron::{Named, Network, Router, SecurityGroup, Subnet};
-use crate::model::pod_network::{NamespaceSite, Site};
+use crate::kubernetes::Cluster;
+use crate::model::neutron::{Named, Network, Router, Subnet};
+use crate::model::pod_network::Site;
 use crate::model::pool::KuryrPortPool;
-use crate::model::{Id, api_resource};
-use crate::openstack::{Error, Neutron, Session};
-use crate::plan::pod_network::pod_network;
+use crate::openstack::{Error, Finder, Neutron, Session};
 use crate::plan::pools::class::settings_digest;
 use crate::plan::topology as plan;
 use crate::runtime::{Backoff, Health, lock};
@@ -36,59 +30,6 @@ pub struct Topology {
     site: Mutex<Arc<Site>>,
     doubted: Notify,
     confirmed: Notify,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-struct ServiceCidr {
-    metadata: ObjectMeta,
-    spec: ServiceCidrSpec,
-}
-api_resource!(ServiceCidr, "networking.k8s.io", "ServiceCIDR", "servicecidrs", ClusterResourceScope);
-
-#[derive(Clone, Debug, Deserialize)]
-struct ServiceCidrSpec {
-    cidrs: Vec<IpNet>,
-}
-
-struct Finder<'a> {
-    neutron: &'a Neutron,
-    project: Option<&'a Id>,
-}
-
-impl Finder<'_> {
-    async fn find<T: Named>(&self, reference: &str, place: &Place) -> Result<T, Error> {
-        Ok(plan::choose(self.neutron.find(reference).await?, reference, self.project, place)?)
-    }
-
-    async fn find_all<T: Named>(&self, option: &Located<Vec<String>>) -> Result<Vec<T>, Error> {
-        try_join_all(option.value.iter().map(|reference| self.find(reference, &option.place))).await
-    }
-
-    async fn site(&self, settings: &Pods) -> Result<Site, Error> {
-        let subnets: Vec<Subnet> = self.find_all(&settings.subnets).await?;
-        let network = match subnets.is_empty() {
-            true => None,
-            false => {
-                let id = plan::common_network(&subnets, &settings.subnets.place)?;
-                Some(self.find(id.as_str(), &settings.subnets.place).await?)
-            }
-        };
-        // Neutron refuses a list that holds a group twice, as it would if named once by id and once by name.
-        let groups: Vec<SecurityGroup> = self.find_all(&settings.security_groups).await?;
-        let security_groups = Vec::from_iter(groups.into_iter().map(|it| it.identity.id).collect::<BTreeSet<_>>());
-        let namespaces = match settings.router.value.as_ref().filter(|_| settings.per_namespace) {
-            Some(reference) => {
-                let router: Router = self.find(reference, &settings.router.place).await?;
-                let pools = self.find_all(&settings.subnet_pools).await?;
-                plan::check_pools(&pools, &settings.subnet_pools.place)?;
-                Some(NamespaceSite { router: router.identity.id, pools })
-            }
-            None => None,
-        };
-        let project = self.project.cloned();
-        let shared = network.map(|it| pod_network(settings, project.clone(), it, subnets, security_groups.clone()));
-        Ok(Site { project, security_groups, shared, namespaces })
-    }
 }
 
 async fn look_up(session: &Session, neutron: &Neutron, pods: &Pods, health: &Health) -> Result<Site, Problem> {
@@ -203,7 +144,7 @@ impl Topology {
             let place = &services.external_network.place;
             tell(context.find::<Network>(reference, place).await.map(|network| plan::check_external(&network, place)));
         }
-        let ranges = context.published_service_ranges().await;
+        let ranges = context.cluster.service_ranges().await;
         let ranges = ranges.inspect_err(|error| debug!("The Service range is unknown. {error}")).unwrap_or_default();
         for reference in &services.subnets.value {
             let place = &services.subnets.place;
@@ -224,13 +165,5 @@ impl Context {
 
     pub(super) async fn service_subnets(&self) -> Result<Vec<Subnet>, Error> {
         self.subnets(&self.settings.services.subnets).await
-    }
-
-    /// Kubernetes before 1.33 publishes none.
-    pub(super) async fn published_service_ranges(&self) -> Result<Vec<IpNet>, kubernetes::Error> {
-        match self.cluster.list::<ServiceCidr>().await {
-            Err(kubernetes::Error::NotFound(_)) => Ok(Vec::new()),
-            listed => Ok(IpNet::aggregate(&listed?.into_iter().flat_map(|range| range.spec.cidrs).collect())),
-        }
     }
 }

@@ -2,18 +2,17 @@
 
 use std::path::{Path, PathBuf};
 
-use serde_json::Value;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use super::Daemon;
 use super::pod_port::PodPort;
-use crate::cni::{Call, Code, Error, PodIdentity, Sandbox, result};
+use crate::cni::{Call, Code, Error, PodIdentity, Sandbox};
 use crate::datapath::netns::Netns;
 use crate::datapath::ovsdb::Switch;
 use crate::datapath::{self, veth};
-use crate::model::attachment::{Attachment, Slot, SlotState};
+use crate::model::attachment::{Attachment, Slot, SlotState, Wiring};
 use crate::model::pool::Claim;
 use crate::model::vif::Vif;
 use crate::plan::pools::node::Veth;
@@ -65,13 +64,13 @@ impl Daemon {
         sandbox: &Sandbox,
         pod: &PodIdentity,
         give_up: &CancellationToken,
-    ) -> Result<Value, Error> {
+    ) -> Result<(Wiring, Vif), Error> {
         let began = Instant::now();
         let netns = self.open_netns(&sandbox.netns)?;
         let turn = self.sandbox_turns.take(&sandbox.key).await;
         let mut adding =
             Adding { daemon: self, port: PodPort::follow(self, pod), netns, give_up: [give_up, &turn.overtaken] };
-        let Attachment { wiring, key, pod: object, .. } = loop {
+        let (Attachment { wiring, key, pod: object, .. }, vif) = loop {
             let offer = adding.await_offer().await?;
             let wanted = Attachment {
                 key: sandbox.key.clone(),
@@ -82,12 +81,12 @@ impl Daemon {
                 complete: false,
             };
             if let Some(attached) = adding.attach(wanted, &offer).await? {
-                break attached;
+                break (attached, offer.vif);
             }
         };
         let (port, tap) = (&wiring.port, wiring.port.tap_name());
         info!(%object, %port, "Pod {object} is on {} as {tap} ({key}), after {:.0?}", wiring.bridge, began.elapsed());
-        Ok(result::render(call, &key.interface, &sandbox.netns, &wiring))
+        Ok((wiring, vif))
     }
 
     pub(super) fn open_netns(&self, path: &Path) -> Result<Netns, Error> {

@@ -2,6 +2,8 @@
 
 mod add;
 mod cni_conf;
+mod inherited;
+mod old_shim;
 mod pod_port;
 mod record;
 mod report;
@@ -76,7 +78,7 @@ impl Service for DaemonSettings {
     async fn run(self, Process { health, stopping }: Process) -> Result<(), Failure> {
         let cluster = Cluster::new(&self.kubernetes).await?;
         // The socket is opened before anything is waited for: DEL needs neither Kubernetes nor the controller.
-        let server = Server::listen(&self.run_dir)?;
+        let server = Server::listen(&self.run_dir, self.old_shim.as_ref()).await?;
         let daemon = Arc::new(Daemon {
             attachments: Record::open(&self.run_dir)?,
             slots: Record::open(&self.run_dir)?,
@@ -85,7 +87,7 @@ impl Service for DaemonSettings {
             nodes: Cache::new("The watch of this node's KuryrNode"),
             balancers: Cache::new("The watch of KuryrLoadBalancers"),
             pools: Cache::new("The watch of KuryrPortPools"),
-            events: Events::start(&cluster, self.kubernetes.use_events, Self::NAME, Some(&self.node_name.value)),
+            events: Events::new(self.kubernetes.use_events, Self::NAME, Some(&self.node_name.value)),
             ports: Cache::new("The watch of KuryrPorts"),
             ovsdb: Ovsdb::start(self.ovsdb.clone(), health.clone()),
             has_reported: AtomicBool::new(false),
@@ -104,6 +106,7 @@ impl Service for DaemonSettings {
             never = daemon.pools.follow(&daemon.cluster, here, &health, |_| ()) => match never {},
             never = daemon.nodes.follow(&daemon.cluster, own, &health, |_| ()) => match never {},
             never = daemon.balancers.follow(&daemon.cluster, for_nodes, &health, |_| ()) => match never {},
+            never = daemon.events.deliver(&daemon.cluster) => match never {},
             never = daemon.keep_uplink() => match never {},
             never = daemon.keep_udp_flows_fresh() => match never {},
             never = daemon.keep_warm(&health) => match never {},

@@ -1,6 +1,7 @@
 //! The socket that the shim calls. Only root can reach it.
 
 use std::fs::{self, DirBuilder, File, Permissions};
+use std::net::SocketAddr;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -14,8 +15,10 @@ use tokio_util::task::TaskTracker;
 use tracing::{debug, warn};
 
 use super::Daemon;
-use crate::cni::{Code, LARGEST_MESSAGE, Request, Response, SOCKET_NAME, Verb};
+use super::old_shim::OldShim;
+use crate::cni::{Code, Error, LARGEST_MESSAGE, Request, Response, SOCKET_NAME, Verb, result};
 use crate::config::Located;
+use crate::model::vif::Vif;
 use crate::runtime::Failure;
 
 const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
@@ -24,12 +27,13 @@ const STOP_GRACE: Duration = Duration::from_secs(2);
 
 pub struct Server {
     listener: UnixListener,
+    old_shim: Option<OldShim>,
     /// Locked, so that a second daemon cannot take the socket from under us.
     only_daemon: File,
 }
 
 impl Server {
-    pub fn listen(run_dir: &Located<PathBuf>) -> Result<Self, Failure> {
+    pub async fn listen(run_dir: &Located<PathBuf>, old_shim: Option<&Located<SocketAddr>>) -> Result<Self, Failure> {
         let Located { value: directory, place } = run_dir;
         let unusable =
             |error| place.problem(format!("cannot use {}: {error}", directory.display()), "Run kuryr-daemon as root");
@@ -42,11 +46,18 @@ impl Server {
         let _ = fs::remove_file(&socket);
         let listener = UnixListener::bind(&socket).map_err(unusable)?;
         fs::set_permissions(&socket, Permissions::from_mode(0o600)).map_err(unusable)?;
-        Ok(Self { listener, only_daemon })
+        let old_shim = match old_shim {
+            Some(address) => Some(OldShim::listen(address).await?),
+            None => None,
+        };
+        Ok(Self { listener, old_shim, only_daemon })
     }
 
     pub async fn serve(self, daemon: &Arc<Daemon>, stopping: &CancellationToken) {
         let (calls, give_up) = (TaskTracker::new(), CancellationToken::new());
+        if let Some(old_shim) = self.old_shim {
+            calls.spawn(old_shim.serve(daemon.clone(), calls.clone(), give_up.clone(), stopping.clone()));
+        }
         while let Some(accepted) = stopping.run_until_cancelled(self.listener.accept()).await {
             match accepted {
                 Ok((stream, _)) => drop(calls.spawn(answer(daemon.clone(), stream, give_up.child_token()))),
@@ -73,7 +84,8 @@ async fn answer(daemon: Arc<Daemon>, stream: UnixStream, give_up: CancellationTo
     let (reader, mut writer) = stream.into_split();
     let (mut reader, mut line) = (BufReader::new(reader.take(LARGEST_MESSAGE as u64)), Vec::new());
     let _ = timeout(REQUEST_PATIENCE, reader.read_until(b'\n', &mut line)).await;
-    let response = match serde_json::from_slice::<Request>(&line) {
+    let response: Response = match serde_json::from_slice::<Request>(&line) {
+        _ if line.len() >= LARGEST_MESSAGE => Err(Code::BadConfig.because("The call is over 2 MiB")),
         Err(error) => Err(Code::Decoding.because(format!("kuryr-daemon cannot read the call: {error}"))),
         Ok(request) => {
             // The call is asked to give up rather than dropped, so that it can undo what it has done.
@@ -83,7 +95,7 @@ async fn answer(daemon: Arc<Daemon>, stream: UnixStream, give_up: CancellationTo
                 std::future::pending().await
             };
             tokio::select! {
-                response = dispatch(&daemon, &request, &give_up) => response,
+                added = dispatch(&daemon, &request, &give_up) => added.map(|added| added.map(|(result, _)| result)),
                 never = notice_hang_up => never,
             }
         }
@@ -97,14 +109,22 @@ async fn answer(daemon: Arc<Daemon>, stream: UnixStream, give_up: CancellationTo
     }
 }
 
-async fn dispatch(daemon: &Daemon, request: &Request, give_up: &CancellationToken) -> Response {
+/// An ADD yields its result, and the VIF that this follows from.
+pub(super) async fn dispatch(
+    daemon: &Daemon,
+    request: &Request,
+    give_up: &CancellationToken,
+) -> Result<Option<(serde_json::Value, Vif)>, Error> {
     let call = request.parse()?;
     debug!("CNI {} of container {:?} with {:?}", request.command, request.container_id, request.args);
     let nothing = |()| None;
     let response = match &call.verb {
-        Verb::Add(sandbox, pod) => daemon.add(&call, sandbox, pod, give_up).await.map(Some),
-        Verb::Del(key) => daemon.del(key).await.map(nothing),
-        Verb::Check(sandbox) => daemon.check(&call, sandbox).await.map(nothing),
+        Verb::Add(sandbox, pod) => daemon
+            .add(&call, sandbox, pod, give_up)
+            .await
+            .map(|(wiring, vif)| Some((result::render(&call, &sandbox.key.interface, &sandbox.netns, &wiring), vif))),
+        Verb::Del(key) => daemon.del(key).await.and(daemon.del_inherited(request).await).map(nothing),
+        Verb::Check(sandbox) => daemon.check(&call, sandbox, request).await.map(nothing),
         Verb::Gc(valid) => daemon.collect_garbage(&call.network, valid.as_deref()).await.map(nothing),
         Verb::Status => return daemon.obstacle().map_or(Ok(None), |cause| Err(Code::Unavailable.because(cause))),
     };

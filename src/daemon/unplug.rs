@@ -4,15 +4,19 @@ use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::time::Duration;
 
+use tokio::time::sleep;
 use tracing::{info, warn};
 
 use super::Daemon;
-use crate::cni::{Call, Code, Error, Sandbox, result};
+use crate::cni::{Call, Code, Error, Request, Sandbox, result};
 use crate::datapath::netns::Netns;
+use crate::datapath::ovsdb::Row;
 use crate::datapath::{self, veth};
 use crate::model::attachment::{Attachment, AttachmentKey, Wiring};
 
 const TIDY_EVERY: Duration = Duration::from_secs(60);
+/// Whoever has taken a port off the bridge may be about to put it back.
+const BEFORE_REPLUGGING: Duration = Duration::from_secs(10);
 
 impl Daemon {
     /// Taking the turn ends an ADD that is still waiting for this sandbox.
@@ -38,18 +42,20 @@ impl Daemon {
 
     /// The caller has the link's turn. The record goes last, so that a failure leaves a way to try again.
     pub(super) async fn unplug(&self, tap: &str) -> Result<(), Error> {
-        self.ovsdb.unplug(tap).await?;
-        if veth::exists(tap) {
+        if self.ovsdb.unplug(tap).await? != Row::Foreign && veth::exists(tap) {
             veth::delete(tap.into()).await?;
         }
         self.attachments.remove(tap)
     }
 
-    pub(super) async fn check(&self, call: &Call, sandbox: &Sandbox) -> Result<(), Error> {
+    pub(super) async fn check(&self, call: &Call, sandbox: &Sandbox, request: &Request) -> Result<(), Error> {
         let key = &sandbox.key;
-        let attachment = self.attachments.of_sandbox(key).filter(|attachment| attachment.complete);
-        let attachment = attachment.ok_or_else(|| Code::UnknownContainer.because(format!("{key} is not attached")))?;
-        let expected = result::expected(call.previous_result.as_ref(), attachment.wiring)?;
+        let wiring = match self.attachments.of_sandbox(key) {
+            Some(attachment) => attachment.complete.then_some(attachment.wiring),
+            None => self.inherited_wiring(request).await,
+        };
+        let wiring = wiring.ok_or_else(|| Code::UnknownContainer.because(format!("{key} is not attached")))?;
+        let expected = result::expected(call.previous_result.as_ref(), wiring)?;
         self.verify(self.open_netns(&sandbox.netns)?, key, expected).await.map_err(|error| Code::Broken.because(error))
     }
 
@@ -82,8 +88,33 @@ impl Daemon {
             if let Err(error) = self.tidy().await {
                 warn!("Dead bridge ports are left for now: {error}");
             }
-            tokio::time::sleep(TIDY_EVERY).await;
+            let fallen_off = Vec::from_iter(self.attachments.all().into_iter().filter(|it| self.has_fallen_off(it)));
+            sleep(BEFORE_REPLUGGING).await;
+            for attachment in fallen_off {
+                if let Err(error) = self.replug(&attachment).await {
+                    warn!("Pod {} is off the bridge, and is left so for now: {error}", attachment.pod);
+                }
+            }
+            sleep(TIDY_EVERY - BEFORE_REPLUGGING).await;
         }
+    }
+
+    fn has_fallen_off(&self, attachment: &Attachment) -> bool {
+        let tap = attachment.wiring.port.tap_name();
+        attachment.complete
+            && self.ovsdb.read(|switch| switch.interface_named(&tap).is_none()) == Some(true)
+            && veth::exists(&tap)
+    }
+
+    async fn replug(&self, attachment: &Attachment) -> Result<(), Error> {
+        let Attachment { wiring: Wiring { port, mac, bridge, .. }, pod: object, .. } = attachment;
+        let tap = port.tap_name();
+        let _turn = self.link_turns.take(&tap).await;
+        if self.attachments.of_link(&tap).as_ref() == Some(attachment) && self.has_fallen_off(attachment) {
+            self.ovsdb.plug(port, *mac, bridge, ("kuryr-pod", &object.to_string())).await?;
+            warn!(%object, %port, "Something took {tap} of pod {object} off {bridge}. It is plugged in again");
+        }
+        Ok(())
     }
 
     /// Removes the bridge ports and records of ours whose veth is gone. Open vSwitch's rows outlive a reboot.

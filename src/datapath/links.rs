@@ -19,6 +19,8 @@ pub struct Link {
     pub is_up: bool,
     pub is_veth: bool,
     pub mtu: Option<u32>,
+    /// The index of a veth's other end, in that end's namespace.
+    pub peer: Option<u32>,
 }
 
 pub(super) fn plain(error: rtnetlink::Error) -> io::Error {
@@ -52,6 +54,7 @@ impl Links {
             is_up: link.header.flags.contains(LinkFlags::Up),
             is_veth: link.attributes.iter().any(is_veth),
             mtu: link.attributes.iter().find_map(|it| if let LinkAttribute::Mtu(mtu) = it { Some(*mtu) } else { None }),
+            peer: link.attributes.iter().find_map(|it| if let LinkAttribute::Link(at) = it { Some(*at) } else { None }),
         }))
     }
 

@@ -149,6 +149,16 @@ pub async fn delete(tap: String) -> Result<(), Error> {
     .await
 }
 
+/// The node's link at the other end of the sandbox's veth of this name. It changes nothing in the sandbox.
+pub async fn host_end(netns: Netns, name: String) -> Result<Option<String>, Error> {
+    let inside = on_throwaway_thread(async move |thread| {
+        thread.enter(&netns)?;
+        Links::open(&thread)?.find(&name).await
+    });
+    let peer = inside.await?.filter(|link| link.is_veth).and_then(|link| link.peer);
+    Ok(peer.and_then(|index| nix::net::if_::if_indextoname(index).ok()?.into_string().ok()))
+}
+
 pub fn exists(tap: &str) -> bool {
     nix::net::if_::if_nametoindex(tap) != Err(nix::errno::Errno::ENODEV)
 }

@@ -5,25 +5,23 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::StreamExt;
-use kube::Api;
 use kube::runtime::watcher::{self, Event};
-use tokio::sync::watch;
-use tokio::time::{Instant, timeout};
-use tracing::debug;
+use tokio::sync::{Mutex, watch};
+use tokio::time::timeout;
 
-use super::{Cluster, Error, Object};
+use super::feed::Feed;
+use super::{Cluster, Object};
 use crate::model::ObjectKey;
-use crate::runtime::{Backoff, Health};
+use crate::runtime::Health;
 
-/// A watch that lasted this long was sound, so its end is no reason to slow down.
-const STEADY: Duration = Duration::from_secs(60);
 const CATCH_UP_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Cache<K> {
     /// What health reports call this watch.
     subject: &'static str,
     state: watch::Sender<State<K>>,
+    /// Outlasts each call of [`Self::follow`].
+    feed: Mutex<Option<Feed<K>>>,
 }
 
 struct State<K> {
@@ -98,7 +96,7 @@ impl<K: Object> Cache<K> {
     pub fn new(subject: &'static str) -> Self {
         let (objects, groups, unlisted) = Default::default();
         let state = State { objects, group_of: None, groups, unlisted, filled: false, newest_version: 0 };
-        Self { subject, state: watch::Sender::new(state) }
+        Self { subject, state: watch::Sender::new(state), feed: Mutex::new(None) }
     }
 
     /// Makes [`Self::in_group`] work.
@@ -151,7 +149,14 @@ impl<K: Object> Cache<K> {
         let _ = self.state.subscribe().wait_for(condition).await;
     }
 
-    /// Keeps the cache current, and calls `changed` for every object that comes, changes or goes.
+    /// Takes the cache for unfilled until all has been listed again. Nothing may be following it.
+    pub async fn distrust(&self) {
+        *self.feed.lock().await = None;
+        self.state.send_modify(|state| state.filled = false);
+    }
+
+    /// Calls `changed` for every object that it holds, and then for each that comes, changes or goes. If the future is
+    /// dropped, the next call goes on with the same watch.
     pub async fn follow(
         &self,
         cluster: &Cluster,
@@ -159,45 +164,14 @@ impl<K: Object> Cache<K> {
         health: &Health,
         changed: impl Fn(&K),
     ) -> Infallible {
-        // A watch that is silent for longer than it was asked to last is taken for dead. The server allows 295 s.
-        let selection = selection.timeout(cluster.timeout.as_secs().clamp(5, 290) as u32);
-        let start = || watcher::watcher(Api::<K>::all(cluster.client.clone()), selection.clone()).boxed();
-        let (mut events, mut backoff, mut last_error) = (start(), Backoff::default(), Instant::now());
+        self.all().iter().for_each(|object| changed(object));
+        let mut feed = self.feed.lock().await;
+        let feed = feed.get_or_insert_with(|| Feed::new(cluster, selection, self.subject, health));
         loop {
-            match events.next().await {
-                Some(Ok(event)) => {
-                    if matches!(event, Event::InitDone) {
-                        health.working(self.subject);
-                    }
-                    let mut objects = Vec::new();
-                    self.state.send_modify(|state| objects = state.apply(event));
-                    objects.iter().for_each(|object| changed(object));
-                    continue;
-                }
-                Some(Err(watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error))) => {
-                    health.failing(self.subject, explain::<K>(cluster.connection.explain(&error)));
-                    // A resumed watch may stay silent. A new list shows that it works again.
-                    events = start();
-                }
-                Some(Err(error)) => debug!("{} was interrupted and will resume: {error}", self.subject),
-                None => events = start(),
-            }
-            if last_error.elapsed() > STEADY {
-                backoff = Backoff::default();
-            }
-            backoff.sleep().await;
-            last_error = Instant::now();
+            let (event, mut objects) = (feed.next().await, Vec::new());
+            self.state.send_modify(|state| objects = state.apply(event));
+            objects.iter().for_each(|object| changed(object));
         }
-    }
-}
-
-fn explain<K: Object>(error: Error) -> String {
-    match error {
-        Error::NotFound(_) => format!(
-            "The cluster does not know {} yet. Start kuryr-controller, or apply `kuryrctl manifests`.",
-            K::plural(&())
-        ),
-        other => other.to_string(),
     }
 }
 

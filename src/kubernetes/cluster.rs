@@ -4,6 +4,7 @@ use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ipnet::IpNet;
 use kube::api::{
     DeleteParams, GetParams, ListParams, ObjectList, ObjectMeta, Patch, PatchParams, PostParams, Preconditions,
 };
@@ -17,6 +18,8 @@ use super::Error;
 use super::connection::Connection;
 use crate::config::{Kubernetes, Problem};
 use crate::model::ObjectKey;
+use crate::model::namespace::Namespace;
+use crate::model::service::ServiceCidr;
 
 const PAGE_SIZE: u32 = 500;
 const FIELD_MANAGER: &str = "kuryr";
@@ -53,6 +56,30 @@ impl Cluster {
 
     pub async fn list<K: Object>(&self) -> Result<Vec<K>, Error> {
         self.pages(|params| collection::<K>("").list(params)).await
+    }
+
+    /// Empty if the cluster does not know the kind.
+    pub async fn list_if_defined<K: Object>(&self) -> Result<Vec<K>, Error> {
+        match self.list().await {
+            Err(Error::NotFound(_)) => Ok(Vec::new()),
+            listed => listed,
+        }
+    }
+
+    /// What marks this cluster's resources in OpenStack: the `configured` id, or else the UID of `kube-system`.
+    pub async fn id(&self, configured: Option<&str>) -> Result<String, Error> {
+        if let Some(id) = configured {
+            return Ok(id.into());
+        }
+        let namespace = self.get::<Namespace>(&ObjectKey::cluster_wide("kube-system")).await?;
+        let missing = || Error::NotFound("namespace kube-system; check [kubernetes] api_root".into());
+        namespace.and_then(|namespace| namespace.metadata.uid).ok_or_else(missing)
+    }
+
+    /// Kubernetes before 1.33 publishes none.
+    pub async fn service_ranges(&self) -> Result<Vec<IpNet>, Error> {
+        let published = self.list_if_defined::<ServiceCidr>().await?;
+        Ok(IpNet::aggregate(&published.into_iter().flat_map(|range| range.spec.cidrs).collect()))
     }
 
     /// As of now, and never from a cache of the server's that lags.
@@ -156,6 +183,12 @@ impl Cluster {
                 return Ok(());
             }
         }
+        self.delete(object).await
+    }
+
+    /// This very object, never a namesake. Succeeds if it is gone already.
+    pub async fn delete<K: Object>(&self, object: &K) -> Result<(), Error> {
+        let key = ObjectKey::of(object.meta());
         let same = Preconditions { uid: object.meta().uid.clone(), resource_version: None };
         let request = collection::<K>(&key.namespace).delete(&key.name, &DeleteParams::default().preconditions(same));
         match self.send::<IgnoredAny>(request).await {

@@ -171,6 +171,10 @@ async fn from_kubeconfig(file: &Located<PathBuf>, sources: &mut Sources) -> Resu
     let mut config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default())
         .await
         .map_err(|error| place.problem(error, &cure))?;
+    if config.accept_invalid_certs {
+        let cause = "it has insecure-skip-tls-verify, so anyone on the network can pose as the API server";
+        warn!("{}", place.problem(cause, "Give it the cluster's certificate-authority instead"));
+    }
     let auth = &mut config.auth_info;
     for named in [&auth.client_certificate, &auth.client_key].into_iter().flatten() {
         sources.read(Path::new(named), place)?;

@@ -1,6 +1,7 @@
 //! Trouble with an object, told in the log and in an Event on that object.
 
 use std::collections::HashMap;
+use std::convert::Infallible;
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -24,6 +25,7 @@ const REPEAT_CHANGED: Duration = Duration::from_secs(10);
 pub struct Events {
     source: EventSource,
     outbox: Option<mpsc::Sender<Event>>,
+    unsent: tokio::sync::Mutex<mpsc::Receiver<Event>>,
     recent: Mutex<Recent>,
 }
 
@@ -48,22 +50,21 @@ impl Recent {
 }
 
 impl Events {
-    /// Events are sent in the background: no pod waits for one.
-    pub fn start(cluster: &Cluster, enabled: bool, component: &str, host: Option<&str>) -> Self {
-        let outbox = enabled.then(|| {
-            let (outbox, mut unsent) = mpsc::channel::<Event>(BACKLOG);
-            let cluster = cluster.clone();
-            tokio::spawn(async move {
-                while let Some(event) = unsent.recv().await {
-                    if let Err(error) = cluster.create(&event).await {
-                        debug!("An Event was not recorded. {error}");
-                    }
-                }
-            });
-            outbox
-        });
+    pub fn new(enabled: bool, component: &str, host: Option<&str>) -> Self {
+        let (outbox, unsent) = mpsc::channel(BACKLOG);
         let source = EventSource { component: Some(component.into()), host: host.map(Into::into) };
-        Self { source, outbox, recent: Mutex::default() }
+        Self { source, outbox: enabled.then_some(outbox), unsent: unsent.into(), recent: Mutex::default() }
+    }
+
+    /// Sends them apart from the work that they are about, so that no pod waits for one.
+    pub async fn deliver(&self, cluster: &Cluster) -> Infallible {
+        let mut unsent = self.unsent.lock().await;
+        while let Some(event) = unsent.recv().await {
+            if let Err(error) = cluster.create(&event).await {
+                debug!("An Event was not recorded. {error}");
+            }
+        }
+        std::future::pending().await
     }
 
     pub fn warn(&self, about: ObjectReference, reason: &'static str, message: String, request_id: Option<&str>) {

@@ -106,6 +106,10 @@ pub struct BalancerStatus {
     pub members: Vec<MemberEntry>,
     #[serde(rename = "service_pub_ip_info", deserialize_with = "if_readable")]
     pub public_ip: Option<PublicIp>,
+    /// Present while `public_ip` is the Python Kuryr's and the Service asks for the same as at the takeover: a digest
+    /// of that.
+    #[serde(rename = "adoptedFor")]
+    pub adopted_for: Option<String>,
     /// Present while there is nothing left to do.
     #[serde(deserialize_with = "if_readable")]
     pub settled: Option<Settled>,

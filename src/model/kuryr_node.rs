@@ -11,6 +11,7 @@ use super::{Id, Mac, ObjectKey, api_resource, if_readable};
 /// The two back ends.
 pub const OVN: &str = "ovn";
 pub const OVS_AGENT: &str = "ovs";
+const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -20,6 +21,11 @@ pub struct KuryrNode {
     pub status: KuryrNodeStatus,
 }
 api_resource!(KuryrNode, "openstack.org", "KuryrNode", "kuryrnodes", ClusterResourceScope);
+
+impl KuryrNodeSpec {
+    /// Has the daemon take the node off the pod network.
+    pub const DISCONNECTED: Self = Self { uplink: None, disconnected: true };
+}
 
 impl KuryrNode {
     pub fn name(&self) -> &str {
@@ -106,10 +112,22 @@ pub struct Node {
     pub metadata: ObjectMeta,
     pub addresses: Vec<IpAddr>,
     pub is_ready: bool,
+    is_cordoned: bool,
+    is_out_of_service: bool,
 }
 api_resource!(Node, "", "Node", "nodes", ClusterResourceScope);
 
 impl Node {
+    /// An operator has vouched that nothing runs on it. Kubernetes itself asks for both conditions.
+    pub fn is_dead(&self) -> bool {
+        self.is_out_of_service && !self.is_ready
+    }
+
+    /// It is to get no new pods, and so needs no idle ports.
+    pub fn is_leaving(&self) -> bool {
+        self.is_cordoned || self.is_out_of_service
+    }
+
     pub fn key(&self) -> ObjectKey {
         ObjectKey::of(&self.metadata)
     }
@@ -119,16 +137,40 @@ impl Node {
 struct WholeNode {
     metadata: ObjectMeta,
     #[serde(default)]
+    spec: serde_json::Value,
+    #[serde(default)]
     status: serde_json::Value,
 }
 
 impl From<WholeNode> for Node {
-    fn from(WholeNode { metadata, status }: WholeNode) -> Self {
+    fn from(WholeNode { metadata, spec, status }: WholeNode) -> Self {
         let each = |list: &str| status[list].as_array().into_iter().flatten();
         Self {
             metadata: ObjectMeta { annotations: None, ..metadata },
             addresses: each("addresses").filter_map(|entry| entry["address"].as_str()?.parse().ok()).collect(),
+            is_cordoned: spec["unschedulable"] == true,
+            is_out_of_service: spec["taints"].as_array().into_iter().flatten().any(|it| it["key"] == OUT_OF_SERVICE),
             is_ready: each("conditions").any(|condition| condition["type"] == "Ready" && condition["status"] == "True"),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_tainted_node_is_dead_only_once_it_is_not_ready() {
+        let state = |spec, ready: &str| {
+            let status = json!({"conditions": [{"type": "Ready", "status": ready}]});
+            let node: Node = crate::testing::from(json!({"metadata": {}, "spec": spec, "status": status}));
+            (node.is_leaving(), node.is_dead())
+        };
+        let tainted = || json!({"taints": [{"key": OUT_OF_SERVICE, "effect": "NoExecute"}]});
+        assert_eq!(state(json!({}), "Unknown"), (false, false));
+        assert_eq!(state(json!({"unschedulable": true}), "Unknown"), (true, false));
+        assert_eq!([state(tainted(), "True"), state(tainted(), "Unknown")], [(true, false), (true, true)]);
     }
 }

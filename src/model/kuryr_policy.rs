@@ -51,6 +51,11 @@ impl KuryrNetworkPolicy {
         ObjectKey::of(&self.metadata)
     }
 
+    /// The Python Kuryr wrote it.
+    pub fn is_inherited(&self) -> bool {
+        self.status.digest.is_empty()
+    }
+
     pub fn is_terminating(&self) -> bool {
         self.metadata.deletion_timestamp.is_some()
     }

@@ -55,17 +55,23 @@ impl Mark {
     }
 }
 
+impl fmt::Display for Owner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kind = match self {
+            Self::Pod(_) => "pod",
+            Self::Service(_) => "service",
+            Self::Namespace(_) => "namespace",
+            Self::Pool(_) => "pool",
+            Self::Node(_) => "node",
+            Self::Group(_) => "group",
+        };
+        write!(f, "{kind}={}", self.id())
+    }
+}
+
 impl fmt::Display for Mark {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let kind = match self.owner {
-            Owner::Pod(_) => "pod",
-            Owner::Service(_) => "service",
-            Owner::Namespace(_) => "namespace",
-            Owner::Pool(_) => "pool",
-            Owner::Node(_) => "node",
-            Owner::Group(_) => "group",
-        };
-        write!(f, "kuryr cluster={} {kind}={}", self.cluster, self.owner.id())
+        write!(f, "kuryr cluster={} {}", self.cluster, self.owner)
     }
 }
 

@@ -119,14 +119,24 @@ pub struct PortOwnership {
     pub device_owner: String,
     #[serde(default)]
     pub security_groups: Vec<Id>,
+    pub network_id: Id,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub tags: Vec<String>,
+    #[serde(rename = "binding:host_id", default, deserialize_with = "null_as_default")]
+    pub host: String,
 }
 
 impl Collection for PortOwnership {
     const PATH: &str = "ports";
-    const FIELDS: &[&str] = &["id", "status", "description", "device_owner", "security_groups"];
+    const FIELDS: &[&str] =
+        &["id", "status", "description", "device_owner", "security_groups", "network_id", "tags", "binding:host_id"];
 }
 
 impl PortOwnership {
+    pub fn is_active(&self) -> bool {
+        self.status == "ACTIVE"
+    }
+
     pub fn mark(&self) -> Option<Mark> {
         Mark::parse(&self.description)
     }
@@ -275,8 +285,10 @@ pub struct AllocationPool {
 pub struct SecurityGroup {
     #[serde(flatten)]
     pub identity: Identity,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub description: String,
 }
-named!(SecurityGroup, "security group", "security-groups");
+named!(SecurityGroup, "security group", "security-groups", "description");
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct GroupWithRules {

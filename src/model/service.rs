@@ -154,6 +154,18 @@ impl Service {
 }
 
 #[derive(Clone, Debug, Deserialize)]
+pub struct ServiceCidr {
+    metadata: ObjectMeta,
+    pub spec: ServiceCidrSpec,
+}
+api_resource!(ServiceCidr, "networking.k8s.io", "ServiceCIDR", "servicecidrs", ClusterResourceScope);
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct ServiceCidrSpec {
+    pub cidrs: Vec<ipnet::IpNet>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
 #[serde(from = "WholeSlice")]
 pub struct EndpointSlice {
     pub metadata: ObjectMeta,

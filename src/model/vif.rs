@@ -51,6 +51,11 @@ impl VifSubnet {
 }
 
 impl Vif {
+    /// As the Python Kuryr's plugin expects it.
+    pub fn to_os_vif(&self) -> serde_json::Value {
+        serde_json::json!(super::os_vif::encode(self))
+    }
+
     pub fn addresses(&self) -> impl Iterator<Item = IpNet> {
         self.network.subnets.iter().flat_map(VifSubnet::prefixed_addresses)
     }

@@ -1,6 +1,7 @@
 //! Keystone, Neutron and Octavia: typed calls with deadlines, and errors that say what to do.
 
 mod error;
+mod finder;
 mod http;
 mod listing;
 mod login;
@@ -9,6 +10,7 @@ mod octavia;
 mod session;
 
 pub use error::{Error, Refusal};
+pub use finder::Finder;
 pub use neutron::Neutron;
 pub use octavia::Octavia;
 pub use session::Session;

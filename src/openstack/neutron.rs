@@ -1,25 +1,30 @@
 //! The calls that we make to Neutron.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use reqwest::Method;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
+use tokio::sync::Mutex;
 
 use super::http::Reply;
 use super::session::{Call, NEUTRON};
 use super::{Error, Session};
 use crate::model::Id;
-use crate::model::neutron::{Collection, GroupRule, Named, NewPort, Port, Room, Rule};
+use crate::model::neutron::{Collection, GroupRule, Named, NewPort, Port, Room, Rule, Subnet};
 use crate::model::pod_network::PodNetwork;
 
 /// Keeps a URL under the 8 KiB that common proxies accept.
 const IDS_PER_CALL: usize = 100;
 
 #[derive(Clone)]
-pub struct Neutron(Arc<Session>);
+pub struct Neutron {
+    session: Arc<Session>,
+    /// Calls that take from one subnet pool, or change one router, fail each other.
+    turns: Arc<Mutex<()>>,
+}
 
 #[derive(Deserialize)]
 struct OnePort {
@@ -28,12 +33,12 @@ struct OnePort {
 
 impl Neutron {
     pub fn new(session: Arc<Session>) -> Self {
-        Self(session)
+        Self { session, turns: Arc::default() }
     }
 
     /// All pages. A filter that is repeated matches any of its values.
     pub async fn list<T: Collection>(&self, filters: &[(&str, &str)]) -> Result<Vec<T>, Error> {
-        self.0.list(&NEUTRON, &[], filters).await
+        self.session.list(&NEUTRON, &[], filters).await
     }
 
     /// Those whose `field` is one of `ids`. With no ids there is no call.
@@ -79,15 +84,16 @@ impl Neutron {
         Ok(ours.filter_map(|subnet| room(&subnet["total_ips"], &subnet["used_ips"])).collect())
     }
 
-    /// Empty if there is no limit.
-    pub async fn port_quota(&self, project: Option<&Id>) -> Result<Vec<Room>, Error> {
-        let Some(project) = project else { return Ok(Vec::new()) };
-        let ports = &self.read(&["quotas", project.as_str(), "details"]).await?["quota"]["port"];
-        Ok(room(&ports["limit"], &ports["used"]).into_iter().collect())
+    /// Of those resources that have a limit, by Neutron's name for them, such as `port`.
+    pub async fn quotas(&self, project: Option<&Id>) -> Result<BTreeMap<String, Room>, Error> {
+        let Some(project) = project else { return Ok(BTreeMap::new()) };
+        let reply = self.read(&["quotas", project.as_str(), "details"]).await?;
+        let each = reply["quota"].as_object().into_iter().flatten();
+        Ok(each.filter_map(|(name, it)| Some((name.clone(), room(&it["limit"], &it["used"])?))).collect())
     }
 
     async fn read(&self, path: &[&str]) -> Result<Value, Error> {
-        self.0.call(&NEUTRON, Call { method: Method::GET, path, query: &[], body: None }).await?.json()
+        self.session.call(&NEUTRON, Call { method: Method::GET, path, query: &[], body: None }).await?.json()
     }
 
     /// An empty `host` unbinds the port.
@@ -140,21 +146,30 @@ impl Neutron {
             ports: Vec<IgnoredAny>,
         }
         let query = [("security_groups", group.as_str()), ("fields", "id"), ("limit", "1")];
-        let reply = self.0.call(&NEUTRON, Call { method: Method::GET, path: &["ports"], query: &query, body: None });
+        let reply =
+            self.session.call(&NEUTRON, Call { method: Method::GET, path: &["ports"], query: &query, body: None });
         Ok(!reply.await?.json::<Page>()?.ports.is_empty())
     }
 
-    pub async fn describe_group(&self, id: &Id, name: &str, description: &str) -> Result<(), Error> {
-        let body = json!({"security_group": {"name": name, "description": description}});
+    pub async fn describe_group(&self, id: &Id, name: Option<&str>, description: &str) -> Result<(), Error> {
+        let mut body = json!({"security_group": {"description": description}});
+        name.iter().for_each(|name| body["security_group"]["name"] = json!(name));
         self.write(Method::PUT, &["security-groups", id.as_str()], Some(body)).await.map(drop)
     }
 
+    pub async fn create_subnet(&self, fields: Value) -> Result<Subnet, Error> {
+        let _turn = self.turns.lock().await;
+        self.create(fields).await
+    }
+
     pub async fn add_router_interface(&self, router: &Id, subnet: &Id) -> Result<(), Error> {
+        let _turn = self.turns.lock().await;
         let path = ["routers", router.as_str(), "add_router_interface"];
         self.write(Method::PUT, &path, Some(json!({"subnet_id": subnet}))).await.map(drop)
     }
 
     pub async fn remove_router_interface(&self, port: &Port) -> Result<(), Error> {
+        let _turn = self.turns.lock().await;
         let path = ["routers", &port.device_id, "remove_router_interface"];
         self.write(Method::PUT, &path, Some(json!({"port_id": port.id}))).await.map(drop)
     }
@@ -183,7 +198,7 @@ impl Neutron {
     }
 
     async fn write(&self, method: Method, path: &[&str], body: Option<Value>) -> Result<Reply, Error> {
-        self.0.call(&NEUTRON, Call { method, path, query: &[], body }).await
+        self.session.call(&NEUTRON, Call { method, path, query: &[], body }).await
     }
 }
 

@@ -2,6 +2,9 @@
 
 pub mod activation;
 pub mod balancers;
+pub mod election;
+pub mod estate;
+pub mod inheritance;
 pub mod networks;
 pub mod notices;
 pub mod ownership;

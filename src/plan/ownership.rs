@@ -21,6 +21,13 @@ pub fn goes_with(port: &Port, record: &KuryrPort, cluster: &str) -> bool {
         }
 }
 
+/// Whether it looks like a port of the Python Kuryr's pools. Whose, only its host and the records tell.
+pub fn is_left_idle(port: &PortOwnership, tags: &[String]) -> bool {
+    port.device_owner == POD_DEVICE_OWNER
+        && port.description.is_empty()
+        && tags.iter().all(|tag| port.tags.contains(tag))
+}
+
 /// What Kubernetes accounts for.
 #[derive(Default)]
 pub struct Accounts {
@@ -50,11 +57,15 @@ impl Accounts {
         accounts
     }
 
+    pub fn names(&self, port: &Id) -> bool {
+        self.ports.contains(port)
+    }
+
     /// A port of this cluster that nothing names or waits for: one from a create that was answered too late, or one
     /// whose record or pool was removed by force.
     pub fn is_stray(&self, port: &PortOwnership, cluster: &str) -> bool {
         port.device_owner == POD_DEVICE_OWNER
-            && !self.ports.contains(&port.id)
+            && !self.names(&port.id)
             && port.mark().is_some_and(|mark| mark.cluster == cluster && !self.waiting.contains(&mark.owner))
     }
 }
@@ -91,8 +102,10 @@ mod tests {
         let records = [record_with(&pod("served"), vif()), KuryrPort::for_pod(&pod("in-progress"))];
         let pools = [pool_of(&[("idle", Standing::Ready)])];
         let claims = Accounts::new(records.iter(), pools.iter(), ["served", "unrecorded"].into_iter());
-        let stray = |Port { id, status, description, device_owner, security_groups, .. }| {
-            claims.is_stray(&PortOwnership { id, status, description, device_owner, security_groups }, "us")
+        let stray = |Port { id, status, description, device_owner, security_groups, tags, host, .. }| {
+            let network_id = id.clone();
+            let port = PortOwnership { id, status, description, device_owner, security_groups, network_id, tags, host };
+            claims.is_stray(&port, "us")
         };
         assert!(stray(marked("p", "us", "gone")));
         assert!(stray(marked("twin", "us", "served")));

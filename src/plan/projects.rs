@@ -39,6 +39,11 @@ impl Asset {
             Self::Balancer => settings.of_services,
         }
     }
+
+    /// For a list of all that we may have made of this kind. An admin's list would hold the whole cloud's.
+    pub fn sole_project<'a>(self, settings: &Projects, usual: Option<&'a Id>) -> Option<&'a Id> {
+        usual.filter(|_| !self.follows_annotation(settings))
+    }
 }
 
 /// A wish that is refused never falls back to `usual`, whose networks and quota are not the tenant's.

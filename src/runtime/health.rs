@@ -22,6 +22,7 @@ pub(super) struct State {
     /// What the service does. `None` until it has started.
     summary: Option<String>,
     troubles: BTreeMap<&'static str, String>,
+    is_unlogged: bool,
 }
 
 impl State {
@@ -45,11 +46,16 @@ impl State {
 }
 
 impl Health {
+    /// For work whose trouble somebody else reports.
+    pub fn unlogged() -> Self {
+        Self(watch::Sender::new(State { is_unlogged: true, ..State::default() }))
+    }
+
     /// Reports that `subject` does not work. It is logged when the cause changes, not at every attempt.
     pub fn failing(&self, subject: &'static str, cause: impl Display) {
         let cause = cause.to_string();
         self.0.send_if_modified(|state| {
-            if !state.troubles.values().any(|known| *known == cause) {
+            if !state.is_unlogged && !state.troubles.values().any(|known| *known == cause) {
                 warn!("{cause}");
             }
             state.troubles.insert(subject, cause.clone()) != Some(cause)
@@ -57,7 +63,7 @@ impl Health {
     }
 
     pub fn working(&self, subject: &'static str) {
-        if self.0.send_if_modified(|state| state.troubles.remove(subject).is_some()) {
+        if self.0.send_if_modified(|state| state.troubles.remove(subject).is_some() && !state.is_unlogged) {
             info!("{subject} works again");
         }
     }
@@ -72,6 +78,10 @@ impl Health {
     /// Says what the service is doing, and thereby that it has started.
     pub fn serving(&self, summary: String) {
         self.0.send_if_modified(|state| state.summary.replace(summary.clone()) != Some(summary));
+    }
+
+    pub fn trouble(&self) -> Option<String> {
+        self.0.borrow().trouble()
     }
 
     pub(super) fn subscribe(&self) -> watch::Receiver<State> {
@@ -92,7 +102,7 @@ impl Health {
             Failure::Other(port.place.problem(cause, "Stop what uses it, or choose another port").to_string())
         })?;
         let health = self.clone();
-        let ready = async move || match health.0.borrow().trouble() {
+        let ready = async move || match health.trouble() {
             None => (StatusCode::OK, "ok".to_owned()),
             Some(trouble) => (StatusCode::INTERNAL_SERVER_ERROR, trouble),
         };

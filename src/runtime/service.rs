@@ -76,11 +76,12 @@ async fn supervise<S: Service>(settings: S) -> Result<(), Failure> {
     let mut interrupt = signal(SignalKind::interrupt()).map_err(cannot_start)?;
     // Log rotation sends it, and unhandled it would end the process.
     let _hangup = signal(SignalKind::hangup()).map_err(cannot_start)?;
-    let health_server = process.health.listen(settings.health_port()).await?;
+    // It keeps its port to the end, which tells the next controller on this machine that we have gone.
+    let mut health_server = Box::pin(process.health.listen(settings.health_port()).await?);
     let mut work = Box::pin(settings.run(process.clone()));
     tokio::select! {
         outcome = &mut work => return outcome,
-        _ = health_server => return Err(Failure::Other("The health server has ended".into())),
+        _ = &mut health_server => return Err(Failure::Other("The health server has ended".into())),
         () = keep_systemd_informed(&process.health) => {}
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}

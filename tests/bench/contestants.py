@@ -19,6 +19,7 @@ SOME_PODS = 30
 CHURN_PODS = 100
 BACKENDS = (10, 50)
 POLICY_ROUNDS = 7
+FAILOVER_ROUNDS = 3
 WORKERS = 20
 PYTHON_POLICIES = """\
 enabled_handlers = vif,kuryrport,service,endpoints,kuryrloadbalancer,\
@@ -211,3 +212,11 @@ def policies(parts: set[str]) -> Measured:
         with fresh_lab("the Python Kuryr's policies") as lab:
             lab.start_python(PYTHON_POLICIES)
             yield "python", "policy", lab.measure("policy", rounds)
+
+
+def failover() -> Measured:
+    with fresh_lab("failover") as lab:
+        lab.deploy(pools=False)
+        yield "noop", "failover", lab.measure("failover", f"--rounds={FAILOVER_ROUNDS}")
+        lab.reconfigure("vif_pool_driver = neutron")
+        yield "kuryr", "failover", lab.measure("failover", f"--rounds={FAILOVER_ROUNDS}")

@@ -141,3 +141,11 @@ def policy_targets(results: Results) -> list[Target]:
         Target("The same without a pause, while pools refill", over("unbroken_s", workers, bridge), 1.5, binding=False),
         Target("First connections that failed", results.total(*workers, "pods_whose_first_connection_failed"), 0),
     ]
+
+
+def failover_targets(results: Results) -> list[Target]:
+    return [
+        Target(f"Seconds after {how}, {pools}", results.median(name, "failover", key), limit)
+        for how, key, limit in (("`kill -9`", "killed_s", 15), ("a clean stop", "stopped_s", 2))
+        for name, pools in (("kuryr", "with pools"), ("noop", "without"))
+    ]

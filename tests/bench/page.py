@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from figures import Results, Target, pod_targets, policy_targets, ratio, service_targets
+from figures import Results, Target, failover_targets, pod_targets, policy_targets, ratio, service_targets
 
 NAMES = {
     "bridge": "bridge plugin",
@@ -125,10 +125,14 @@ def policies(results: Results, _docs: Path) -> list[str]:
     return [table(["", *names.values()], rows), verdicts(policy_targets(results))]
 
 
+def failover(results: Results, _docs: Path) -> list[str]:
+    return [verdicts(failover_targets(results))]
+
+
 def render(suite: str, results: Results, docs: Path) -> None:
     document, page = results.document, docs / "performance.md"
     paragraphs = [
-        *{"pods": pods, "services": services, "policies": policies}[suite](results, docs),
+        *{"pods": pods, "services": services, "policies": policies, "failover": failover}[suite](results, docs),
         f"Measured by `sudo make bench` on {document['date']}, in {document['minutes']} minutes."
         f" Every sample is in [bench-{suite}.json](bench-{suite}.json).\n"
         f"The whole lab shared one host: {document['hardware']}.",

@@ -122,6 +122,7 @@ class Proxy:
     """tests/lab/guest/fault-proxy, which also lists the actions."""
 
     CONTROLLER_CONF = f"[neutron]\nauth_url = http://{CONTROL}:15000\nendpoint_type = internal\n"
+    CONTROLLER_API_CONF = f'[kubernetes]\napi_root = http://{CONTROL}:18002\ntoken_file = ""\n'
     NODE_CONF = f"[kubernetes]\napi_root = http://{CONTROL}:18001\n"
 
     inject = staticmethod(set_faults)
@@ -153,23 +154,24 @@ class Proxy:
 
 @pytest.fixture(scope="session")
 def proxy() -> Iterator[Proxy]:
-    """It is Neutron's and Octavia's internal endpoint. Kubernetes behind it is plain HTTP, with a node's rights."""
+    """Neutron's and Octavia's internal endpoint, and Kubernetes as plain HTTP with node1's or the controller's rights."""
     made = []
     for kind, port in ("network", 19696), ("load-balancer", 19876):
         for service in keystone(f"services?type={kind}")["services"]:
             endpoint = {"service_id": service["id"], "interface": "internal", "region_id": "RegionOne"}
             made.append(keystone("endpoints", "POST", {"endpoint": {**endpoint, "url": f"http://{CONTROL}:{port}/"}}))
-    sh(
-        "control",
-        f"""systemd-run -q --collect -u kubectl-proxy /opt/kubernetes/bin/kubectl proxy --accept-hosts '.*' \
-            --server https://{CONTROL}:6443 --certificate-authority /lab/share/pki/ca.crt \
-            --token "$(kubectl -n kube-system create token kuryr-cni --duration 8h)" """,
-    )
+    for port, account in (8001, "kuryr-nodes create token node1"), (8002, "kube-system create token kuryr-controller"):
+        sh(
+            "control",
+            f"""systemd-run -q --collect -u kubectl-proxy-{port} /opt/kubernetes/bin/kubectl proxy --accept-hosts '.*' \
+                --port {port} --server https://{CONTROL}:6443 --certificate-authority /lab/share/pki/ca.crt \
+                --token "$(kubectl -n {account} --duration 8h)" """,
+        )
     proxy = Proxy()
     proxy.inject()
     proxy.start()
     yield proxy
-    sh("control", "systemctl stop fault-proxy kubectl-proxy")
+    sh("control", "systemctl stop fault-proxy kubectl-proxy-8001 kubectl-proxy-8002")
     for one in made:
         keystone(f"endpoints/{one['endpoint']['id']}", "DELETE")
 

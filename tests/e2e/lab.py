@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import time
 from collections.abc import Callable
@@ -101,11 +102,10 @@ def vm(*arguments: str) -> list[str]:
 
 
 class Service:
-    """The Kuryr service of one machine."""
+    """A Kuryr service on one machine."""
 
-    def __init__(self, machine: str) -> None:
-        self.machine = machine
-        self.unit, self.port = ("kuryr-controller", 8082) if machine == "control" else ("kuryr-daemon", 8090)
+    def __init__(self, machine: str, unit: str, port: int) -> None:
+        self.machine, self.unit, self.port = machine, unit, port
 
     def systemctl(self, verb: str) -> None:
         sh(self.machine, f"systemctl {verb} {self.unit}")
@@ -130,5 +130,29 @@ class Service:
         )
 
 
-SERVICES = {machine: Service(machine) for machine in ("control", *NODES)}
-CONTROLLER = SERVICES["control"]
+CONTROLLER = Service("control", "kuryr-controller", 8082)
+# It runs only where a test has started it.
+STANDBY = Service("control", "kuryr-standby", 8083)
+SERVICES = {"control": CONTROLLER} | {node: Service(node, "kuryr-daemon", 8090) for node in NODES}
+
+
+def start_standby(more: str = "") -> None:
+    sh("control", f"/lab/guest/standby {shlex.quote(more)}")
+    until(lambda: STANDBY.show("StatusText").startswith("Standing by"), "the second controller to stand by")
+
+
+def reboot(node: str) -> None:
+    subprocess.run([LAB, "reboot", node], check=True, timeout=180)
+    SERVICES[node].systemctl("start")
+
+
+def cluster_id() -> str:
+    return kubectl("get namespace kube-system -o jsonpath={.metadata.uid}")
+
+
+def inventory() -> set[str]:
+    """All that is in Neutron and Octavia, but for the group that Neutron gives a project at its first use."""
+    kinds = "ports", "networks", "subnets", "security_groups", "floatingips"
+    found = {kind: neutron(kind.replace("_", "-"))[kind] for kind in kinds} | octavia("loadbalancers")
+    each = ((kind, it) for kind, items in found.items() for it in items if it.get("name") != "default")
+    return {f"{kind} {it['id']}" for kind, it in each}

@@ -143,3 +143,27 @@ def test_pods_stay_within_reach_when_the_driver_is_changed(pods, configure):
     assert pods.start("new").addresses[0].startswith("10.244.")
     until(lambda: "10.128.0.0/14" not in node("node2").run("ip route"), "the route to the pool to go")
     until(lambda: all(node("node2").echoes(address) for address in old.addresses), "the old pod to answer")
+
+
+def test_f16_many_networks_at_once_survive_conflicts_and_lose_no_update(pods, faults, configure, undo):
+    configure("control", faults.CONTROLLER_CONF)
+    conflict = {"service": "neutron", "action": "status", "status": 409, "times": 3}
+    faults.inject({**conflict, "match": "POST /v2.0/subnets"}, {**conflict, "match": "PUT /v2.0/routers"})
+    spaces = [make(f"{pods.namespace}-{n}") for n in range(6)]
+    try:
+        for space in spaces:
+            space.create("web")
+        # Somebody else takes from the same pool, and changes the same router, meanwhile.
+        network = neutron("networks", "POST", {"network": {"project_id": ids()["PROJECT"]}})["network"]["id"]
+        undo.callback(neutron, f"networks/{network}", "DELETE")
+        fields = {"network_id": network, "subnetpool_id": ids()["SUBNET_POOL"], "ip_version": 4}
+        theirs = neutron("subnets", "POST", {"subnet": {**fields, "project_id": ids()["PROJECT"]}})["subnet"]
+        router, interface = f"routers/{ids()['ROUTER']}", {"subnet_id": theirs["id"]}
+        neutron(f"{router}/add_router_interface", "PUT", interface)
+        undo.callback(neutron, f"{router}/remove_router_interface", "PUT", interface)
+        hosts = [space.running("web") for space in spaces]
+        assert all(hosts[0].pings(address) for host in hosts[1:] for address in host.addresses)
+        assert hosts[0].pings(theirs["gateway_ip"])
+        assert [len(network["subnets"]) for network in namespace_networks().values()] == [2] * len(spaces)
+    finally:
+        kubectl(f"delete namespace {' '.join(space.namespace for space in spaces)} --timeout 170s")

@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from lab import CONTROLLER, SERVICES, ids, keystone, neutron, pod_ports, sh, until
+from lab import CONTROLLER, SERVICES, cluster_id, ids, keystone, neutron, pod_ports, sh, until
 from pods import RunningPing
 
 CREATE = {"service": "neutron", "match": "POST /v2.0/ports", "times": 1}
@@ -39,8 +39,7 @@ def test_f12_a_create_that_succeeds_after_its_retry_leaves_one_port(pods, faults
 
 def test_ports_of_vms_and_of_other_clusters_are_left_alone(pods, faults):
     ours = {"device_owner": "compute:kuryr", "network_id": ids()["POD_NETWORK"], "project_id": ids()["PROJECT"]}
-    cluster = sh("control", "kubectl get namespace kube-system -o jsonpath={.metadata.uid}")
-    descriptions = ["", "kuryr cluster=other pod=gone", *[f"kuryr cluster={cluster} pod=gone"] * 3]
+    descriptions = ["", "kuryr cluster=other pod=gone", *[f"kuryr cluster={cluster_id()} pod=gone"] * 3]
     made = neutron("ports", "POST", {"ports": [{**ours, "description": text} for text in descriptions]})["ports"]
     foreign = {port["id"] for port in made[:2]}
     # Our three strays are found only by following the pages.

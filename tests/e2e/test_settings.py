@@ -132,7 +132,9 @@ def test_a_kubernetes_token_is_read_again_when_it_changes(pods, undo):
 def test_in_a_pod_the_service_account_is_used(pods, configure, undo):
     account, drop_in = "/run/secrets/kubernetes.io/serviceaccount", "/run/systemd/system/kuryr-daemon.service.d"
     undo.callback(sh, "node1", f"rm -r /run/secrets {drop_in}; systemctl daemon-reload")
-    write("node1", f"{account}/token", kubectl("-n kube-system create token kuryr-cni"))
+    # As the token of a pod, it names its node.
+    bound = "--bound-object-kind Node --bound-object-name node1"
+    write("node1", f"{account}/token", kubectl(f"-n kube-system create token kuryr-cni {bound}"))
     variables = f"KUBERNETES_SERVICE_HOST={CONTROL} KUBERNETES_SERVICE_PORT_HTTPS=6443 KUBERNETES_NODE_NAME=node1"
     write("node1", f"{drop_in}/pod.conf", f"[Service]\nEnvironment={variables}\n")
     sh("node1", f"cp /etc/kuryr/ca.crt {account}; systemctl daemon-reload")

@@ -123,7 +123,7 @@ async def rigged(setup: Setup, handlers: str) -> AsyncIterator[Rig]:
             guards = plane.etcd.supervise(), plane.server.supervise(), guard_cloud()
             endless: list[asyncio.Task[None]] = [tasks.create_task(guard) for guard in guards]
             await plane.await_ready()
-            plane.apply(output_of([setup.programs / "kuryrctl", "manifests"]))
+            plane.apply(output_of([setup.programs / "kuryrctl", "manifests", "--no-admission-policies"]))
             yield Rig(setup, plane, cloud, controller, tasks, endless, time.monotonic())
             await controller.stop()
             for task in endless:

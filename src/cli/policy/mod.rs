@@ -9,12 +9,9 @@ use std::process::ExitCode;
 use clap::ArgAction::Set;
 
 use self::ends::{Cast, Name, Port};
-use super::{Failure, connect, print, table};
-use crate::kubernetes::Error;
+use super::{Failure, NO, connect, print, table};
 use crate::model::kuryr_policy::KuryrNetworkPolicy;
 use crate::plan::verdict::Judge;
-
-const REFUSED: u8 = 3;
 
 #[derive(clap::Args)]
 #[command(
@@ -44,10 +41,7 @@ impl Check {
         let cluster = connect(self.kubeconfig.as_deref()).await?;
         let (policies, namespaces, cast) =
             tokio::try_join!(cluster.list(), cluster.list(), Cast::gather(&cluster, self.from.iter().chain(&self.to)))?;
-        let records = match cluster.list::<KuryrNetworkPolicy>().await {
-            Err(Error::NotFound(_)) => Vec::new(),
-            records => records?,
-        };
+        let records = cluster.list_if_defined::<KuryrNetworkPolicy>().await?;
         let (judge, mut rows, mut verdicts) =
             (Judge { policies: &policies, namespaces: &namespaces }, Vec::new(), Vec::new());
         for (from, to) in self.from.iter().flat_map(|from| self.to.iter().map(move |to| (from, to))) {
@@ -62,6 +56,6 @@ impl Check {
         }
         print(&table(["FROM", "TO", "PORT", "VERDICT", "EGRESS", "INGRESS"], rows.into_iter()))?;
         print(&words::caveats(&verdicts, &records))?;
-        Ok(if verdicts.iter().all(|verdict| verdict.allows()) { ExitCode::SUCCESS } else { REFUSED.into() })
+        Ok(if verdicts.iter().all(|verdict| verdict.allows()) { ExitCode::SUCCESS } else { NO.into() })
     }
 }

@@ -82,8 +82,7 @@ section! {
         missed("multi_vif_drivers", NO_EXTRA_PORTS).default("noop"),
         missed("additional_ifname_prefix", NO_EXTRA_PORTS).default("eth"),
         missed("nodes_subnets_driver", NO_NESTING).default("config"),
-        missed("controller_ha", Effect::Missed("this release elects no leader, so only one controller may run"))
-            .default("false"),
+        moot("controller_ha").default("false"),
         moot("controller_ha_elector_port").default("16401"),
         moot("watch_retry_timeout").default("60"),
         moot("watch_reconcile_period").default("120"),

@@ -10,6 +10,7 @@ macro_rules! section {
     };
 }
 
+pub mod collector;
 pub mod kubernetes;
 pub mod logging;
 mod network;
@@ -33,6 +34,7 @@ pub const SECTIONS: &[&[&Opt]] = &[
     pod_vif_nested::OPTIONS,
     pools::OPTIONS,
     octavia::OPTIONS,
+    collector::OPTIONS,
     cni_daemon::OPTIONS,
     os_vif_ovs::OPTIONS,
     health_server::OPTIONS,

@@ -7,7 +7,7 @@ const fn port(default: &'static str) -> Opt {
 }
 
 pub mod cni_daemon {
-    use crate::config::options::{Effect, Opt, missed, moot, path, seconds, switch, text};
+    use crate::config::options::{Opt, moot, path, seconds, switch, text};
 
     section! {
         "cni_daemon";
@@ -27,11 +27,13 @@ pub mod cni_daemon {
         DOCKER_MODE = switch("docker_mode", false).daemon();
         /// Where the host's `/proc` is mounted, if `docker_mode` is on.
         NETNS_PROC_DIR = path("netns_proc_dir").daemon();
+        /// Also answer the Python Kuryr's `kuryr-cni`, over HTTP on `bind_address`. Any process of root in the node's
+        /// network namespace can call that, so turn it off once the node has our plugin.
+        SERVE_OLD_SHIM = switch("serve_old_shim", false).daemon();
+        /// Where that plugin calls, if `serve_old_shim` is on. It must be a loopback address.
+        BIND_ADDRESS = text("bind_address").default("127.0.0.1:5036").daemon();
 
         unused: [
-            missed("bind_address", Effect::Missed("kuryr-cni reaches the daemon over a Unix socket in run_dir"))
-                .default("127.0.0.1:5036")
-                .daemon(),
             moot("worker_num").default("30"),
             moot("pyroute2_timeout").default("10"),
             moot("cni_failures_count").default("3"),

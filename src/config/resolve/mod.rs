@@ -10,10 +10,10 @@ mod node;
 mod pools;
 mod services;
 
-use super::options::{self, Opt, Role, health_server, neutron, neutron_defaults};
+use super::options::{self, Opt, Role, collector, health_server, neutron, neutron_defaults};
 use super::reader::Reader;
 use super::store::Store;
-use super::{ClientCertificate, ControllerSettings};
+use super::{ClientCertificate, Collector, ControllerSettings};
 
 pub use node::daemon;
 
@@ -28,6 +28,11 @@ pub fn controller(reader: &mut Reader) -> ControllerSettings {
         services: services::services(reader, duties.services),
         enforce_policies: duties.policies,
         projects: drivers::projects(reader),
+        collector: Collector {
+            interval: reader.seconds(collector::INTERVAL),
+            grace: reader.seconds(collector::GRACE_PERIOD),
+            max_deletions: reader.number(collector::MAX_DELETIONS).value as usize,
+        },
         health_port: reader.port(health_server::PORT),
         logging: logging::logging(reader, Role::Controller),
     };

@@ -1,5 +1,6 @@
 //! The settings of the node daemon.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use super::{kubernetes, logging, network};
@@ -26,6 +27,7 @@ pub fn daemon(reader: &mut Reader) -> DaemonSettings {
         }),
         bridge: network::bridge(reader),
         mtu_limit: network::mtu_limit(reader).value,
+        old_shim: old_shim(reader),
         health_port: reader.port(cni_health_server::PORT),
         logging: logging::logging(reader, Role::Daemon),
     }
@@ -57,6 +59,21 @@ fn host_proc(reader: &mut Reader) -> Option<PathBuf> {
     }
     reader.overruled(&[opt::NETNS_PROC_DIR], "docker_mode is off");
     None
+}
+
+fn old_shim(reader: &mut Reader) -> Option<Located<SocketAddr>> {
+    if !reader.switch(opt::SERVE_OLD_SHIM) {
+        if reader.text(opt::BIND_ADDRESS).value.is_some_and(|text| Some(&*text) != opt::BIND_ADDRESS.default) {
+            reader.overruled(&[opt::BIND_ADDRESS], "serve_old_shim is off");
+        }
+        return None;
+    }
+    let on_loopback = |text: &str| {
+        let address = text.replacen("localhost:", "127.0.0.1:", 1).parse::<SocketAddr>().ok();
+        let refusal = || Complaint::new("it is no loopback address with a port", "Write it like 127.0.0.1:5036");
+        address.filter(|it| it.ip().is_loopback() && it.port() > 0).map(Some).ok_or_else(refusal)
+    };
+    reader.or_default(opt::BIND_ADDRESS, on_loopback).transpose()
 }
 
 fn absolute(path: &str) -> Result<PathBuf, Complaint> {

@@ -97,7 +97,6 @@ fn a_guess_or_an_idle_option_draws_one_warning() {
         ("[kubernetes]\nkubeconfig = /k", "api_root: has no effect, because kubeconfig is set"),
         ("[kubernetes]\nenable_manager = true\nenable_manager = true", "kuryrctl pool"),
         ("[vif_pool]\nports_pool_max = 3", "pools hold 3"),
-        ("[kubernetes]\ncontroller_ha = yes", "only one controller"),
         ("[kubernetes]\nenabled_handlers = vif,lb,lbaasspec,policy", "not enforced without its driver"),
         ("[kubernetes]\npod_security_groups_driver = policy", "not enforced without their handler"),
         ("[kubernetes]\nenabled_handlers = vif,policy\npod_security_groups_driver = policy", "kubelet's probes"),
@@ -114,7 +113,7 @@ fn a_guess_or_an_idle_option_draws_one_warning() {
 
 #[test]
 fn options_that_nobody_would_miss_are_accepted_silently() {
-    let text = "[kubernetes]\ncontroller_ha = No\nvif_pool_driver = noop\nwatch_retry_timeout = 5\n\
+    let text = "[kubernetes]\nenable_manager = No\nvif_pool_driver = noop\nwatch_retry_timeout = 5\n\
                 [oslo_concurrency]\nlock_path = /l\n[subnet_caching]\ncaching = true\n\
                 [DEFAULT]\nbindir = $pybasedir/bin\n";
     let report = valid_and(text).report(Role::Controller);
@@ -147,4 +146,15 @@ fn values_and_references_have_limits() {
         format!("[neutron]\nregion_name = {}\n[DEFAULT]\nbindir = {}", "$bindir".repeat(20), "$pybasedir".repeat(20));
     assert_one(&valid_and(&wide).report(Role::Controller).errors, &["too many"]);
     assert_eq!(files(&[&"noise\n".repeat(1000)]).report(Role::Daemon).errors.len(), 10);
+}
+
+#[test]
+fn the_old_shim_is_served_only_when_asked_and_only_on_loopback() {
+    let address = |text: &str| valid_and(text).daemon().old_shim.map(|it| it.value.to_string());
+    assert_eq!(address("[cni_daemon]\nbind_address = 127.0.0.1:5036"), None);
+    let on = "[cni_daemon]\nserve_old_shim = true\n";
+    assert_eq!(address(on).as_deref(), Some("127.0.0.1:5036"));
+    assert_eq!(address(&format!("{on}bind_address = localhost:7")).as_deref(), Some("127.0.0.1:7"));
+    let exposed = valid_and(&format!("{on}bind_address = 0.0.0.0:5036"));
+    assert_one(&exposed.report(Role::Daemon).errors, &["bind_address", "loopback"]);
 }

@@ -15,10 +15,10 @@ use crate::model::kuryr_network::KuryrNetwork;
 use crate::model::octavia::LoadBalancer;
 use crate::model::service::Service;
 use crate::plan::balancers::ownership::service_of;
-use crate::plan::balancers::record;
 use crate::plan::balancers::requests::request;
 use crate::plan::balancers::steps::{Cause, Step, is_guarded, next_step};
 use crate::plan::balancers::wanted::{ADDRESS_SKIPPED, Inputs, Wanted, wanted};
+use crate::plan::balancers::{adoption, record};
 use crate::plan::policy::Guards;
 use crate::plan::projects::Asset;
 use crate::runtime::lock;
@@ -39,17 +39,15 @@ impl Balancers<'_> {
     ) -> Result<Outcome, Trouble> {
         let key = service.key();
         let Some(guards) = self.policies.guards_of(&key) else { return Ok(Outcome::Done) };
-        let Some(wanted) = self.plan(service, record, &guards)? else { return Ok(Outcome::Done) };
+        let Some(mut wanted) = self.plan(service, record, &guards)? else { return Ok(Outcome::Done) };
+        let adopted_for = adoption::keep_floating_ip(&mut wanted, service, record);
         let plan = wanted.digest(service);
         let is_settled = record.and_then(|it| it.status.settled.as_ref()).is_some_and(|settled| settled.plan == plan);
         if is_settled && lock(&self.memory).get(&key).is_none_or(|memory| !memory.is_doubted) {
             return Ok(Outcome::Done);
         }
-        let told = record.map_or(&[][..], |record| &record.status.notices);
-        for (reason, message) in wanted.notices.iter().filter(|(_, message)| !told.contains(message)) {
-            self.context.events.warn(service.object_ref(&()), reason, message, None);
-        }
-        let Some(vip) = wanted.vips.first() else { return Ok(Outcome::Done) };
+        self.tell(service, record, &wanted);
+        let Some(vip) = wanted.vips.first().cloned() else { return Ok(Outcome::Done) };
         if record.is_none()
             && !service.spec.selector.is_empty()
             && self.slices.in_group(&key.to_string()).is_empty()
@@ -66,6 +64,10 @@ impl Balancers<'_> {
             Sight::Open(tree) if tree.is_pending() && !self.is_out_of_patience(&key) => return Ok(self.poll(&key)),
             Sight::Open(tree) => Some(*tree),
         };
+        if let Some(tree) = tree.as_ref().filter(|tree| tree.balancer.mark().is_none()) {
+            adoption::spare_rebuild(&mut wanted, &tree.balancer);
+            self.tell(service, record, &wanted);
+        }
         let step = match &tree {
             Some(tree) if tree.is_pending() => Some(Step::Rebuild(&tree.balancer.id, Cause::Stuck)),
             _ => next_step(&wanted, tree.as_ref()),
@@ -73,7 +75,7 @@ impl Balancers<'_> {
 
         let spec = record::spec(service, &wanted, &self.context.topology.site().security_groups);
         let public_ip = record.and_then(|record| record.status.public_ip.clone());
-        let mut status = record::status(&wanted, tree.as_ref(), public_ip);
+        let mut status = BalancerStatus { adopted_for, ..record::status(&wanted, tree.as_ref(), public_ip) };
         let mut record = record.cloned();
         // The record comes before the call: it has the finalizer, and it keeps the members' addresses from other pods.
         let mut outcome = Outcome::Done;
@@ -105,6 +107,13 @@ impl Balancers<'_> {
             Some(step) => memory.last_look = step.is_about_members().then(|| LastLook::ButMembers(tree.clone())),
         });
         Ok(if step.is_none() && !is_floating { Outcome::AgainIn(LATER) } else { outcome })
+    }
+
+    fn tell(&self, service: &Service, record: Option<&KuryrLoadBalancer>, wanted: &Wanted) {
+        let told = record.map_or(&[][..], |record| &record.status.notices);
+        for (reason, message) in wanted.notices.iter().filter(|(_, message)| !told.contains(message)) {
+            self.context.events.warn(service.object_ref(&()), reason, message, None);
+        }
     }
 
     /// `None` until Octavia and the namespace have been found, which has the Service looked at again.

@@ -1,24 +1,23 @@
-//! Octavia has no watch. One list tells which balancers somebody has changed, and which nothing accounts for.
+//! Octavia has no watch. One list tells which balancers somebody has changed, and whether
+//! the collector has work.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
 use std::sync::Arc;
 
 use tokio::time::sleep;
-use tracing::{debug, info};
+use tracing::debug;
 
 use super::{Balancers, Trouble};
 use crate::model::ObjectKey;
 use crate::model::kuryr_balancer::KuryrLoadBalancer;
 use crate::model::neutron::FloatingIp;
 use crate::model::octavia::LoadBalancer;
-use crate::model::service::Service;
-use crate::plan::balancers::ownership::service_of;
+use crate::plan::balancers::ownership::{is_stray, service_of};
 use crate::plan::projects::Asset;
 
 /// A change that leaves no trace on the balancer itself is found by looking at a few in full, in turn.
 const FULL_LOOKS_PER_ROUND: usize = 10;
-const DELETIONS_PER_ROUND: usize = 20;
 
 impl Balancers<'_> {
     pub(super) async fn keep_checking_drift(&self) -> Infallible {
@@ -55,37 +54,32 @@ impl Balancers<'_> {
                 self.doubt(record.key());
             }
         }
-        let mut deleted = 0;
-        for balancer in &found {
-            if deleted < DELETIONS_PER_ROUND && self.delete_if_stray(balancer).await? {
-                deleted += 1;
-            }
+        let records = self.context.balancers.all();
+        let named: HashSet<_> = records.iter().filter_map(|record| record.balancer_id()).collect();
+        if found.iter().any(|it| !named.contains(&it.id) && self.looks_stray(it).is_some()) {
+            self.context.orphan_suspected.notify_one();
         }
         Ok(())
     }
 
-    /// One of ours whose Service is gone, or has another: from a create call that was answered too late, or a record
-    /// that was removed by force.
-    pub(super) async fn delete_if_stray(&self, balancer: &LoadBalancer) -> Result<bool, Trouble> {
-        let uid = service_of(balancer.mark(), &self.context.cluster_id).filter(|_| !balancer.state.is_pending());
-        let Some((uid, key)) = uid.zip(ObjectKey::parse(&balancer.name)) else { return Ok(false) };
-        let is_stray = |service: Option<&Service>, record: Option<&KuryrLoadBalancer>| match record
-            .filter(|record| record.spec.service_uid == uid)
-        {
-            Some(record) => record.status.settled.is_some() && record.balancer_id() != Some(&balancer.id),
-            None => !service.is_some_and(|service| service.uid() == uid && service.needs_balancer()),
-        };
+    /// The UID and name of the Service for which we made it, if the caches say that this has no use for it.
+    fn looks_stray(&self, balancer: &LoadBalancer) -> Option<(String, ObjectKey)> {
+        let uid = service_of(balancer.mark(), &self.context.cluster_id).filter(|_| !balancer.state.is_pending())?;
+        let key = ObjectKey::parse(&balancer.name)?;
+        let (service, record) = (self.services.get(&key), self.record(&key));
+        is_stray(&balancer.id, &uid, service.as_deref(), record.as_deref()).then_some((uid, key))
+    }
+
+    /// For one that holds an address which a new Service needs, and so cannot wait for the collector.
+    pub(super) async fn delete_if_stray(&self, balancer: &LoadBalancer) -> Result<(), Trouble> {
         // Somebody may have renamed it.
-        let is_named = || self.context.balancers.all().iter().any(|record| record.balancer_id() == Some(&balancer.id));
-        if !is_stray(self.services.get(&key).as_deref(), self.record(&key).as_deref()) || is_named() {
-            return Ok(false);
-        }
+        let is_named = self.context.balancers.all().iter().any(|record| record.balancer_id() == Some(&balancer.id));
+        let Some((uid, key)) = self.looks_stray(balancer).filter(|_| !is_named) else { return Ok(()) };
         let (service, record) = tokio::try_join!(self.context.cluster.get(&key), self.context.cluster.get(&key))?;
-        let is_stray = is_stray(service.as_ref(), record.as_ref());
-        if is_stray {
+        if is_stray(&balancer.id, &uid, service.as_ref(), record.as_ref()) {
             self.delete_balancer(balancer, "no Service uses it").await?;
         }
-        Ok(is_stray)
+        Ok(())
     }
 
     async fn check_floating_ips(&self, settled: &[Arc<KuryrLoadBalancer>]) -> Result<(), Trouble> {
@@ -102,16 +96,11 @@ impl Balancers<'_> {
                 self.doubt(record.key());
             }
         }
-        let owner = |ip: &FloatingIp| service_of(ip.mark(), &self.context.cluster_id);
-        let mut idle: Vec<_> = found.iter().filter(|ip| ip.port_id.is_none() && owner(ip).is_some()).collect();
-        if !idle.is_empty() {
-            // Not from the cache, which may lag.
-            let services = self.context.cluster.list::<Service>().await?;
-            idle.retain(|ip| services.iter().all(|service| Some(service.uid()) != owner(ip).as_deref()));
-        }
-        for ip in idle.into_iter().take(DELETIONS_PER_ROUND) {
-            self.context.neutron.delete::<FloatingIp>(&ip.id).await?;
-            info!("Deleted floating IP {}, which no Service uses ({})", ip.floating_ip_address, ip.description);
+        let services = self.services.all();
+        let uids: HashSet<_> = services.iter().map(|service| service.uid()).collect();
+        let idle = found.iter().filter(|ip| ip.port_id.is_none());
+        if idle.filter_map(|ip| service_of(ip.mark(), &self.context.cluster_id)).any(|uid| !uids.contains(&*uid)) {
+            self.context.orphan_suspected.notify_one();
         }
         Ok(())
     }

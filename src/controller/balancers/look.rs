@@ -53,7 +53,7 @@ impl Balancers<'_> {
             let there = octavia.list::<LoadBalancer>(&filters).await?.into_iter();
             let (ours, others): (Vec<_>, Vec<_>) =
                 there.filter(|it| it.vip_address == Some(address)).partition(is_ours);
-            // Twins, from a create call that was answered too late, are left to the search for drift.
+            // Twins, from a create call that was answered too late, are left to the collector.
             found = ours.into_iter().next();
             if let (None, Some(other)) = (&found, others.into_iter().next()) {
                 return Ok(Sight::Taken(other.into()));

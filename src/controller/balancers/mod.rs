@@ -15,7 +15,6 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use kube::Resource;
-use kube::runtime::watcher;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
@@ -35,7 +34,7 @@ use crate::model::octavia::Tree;
 use crate::model::service::{EndpointSlice, INHERITED_FINALIZER, Service};
 use crate::model::{Id, ObjectKey};
 use crate::plan::balancers::hosts::Hosts;
-use crate::runtime::{Health, lock};
+use crate::runtime::lock;
 
 /// Nodes change in crowds, and each change has every Service planned again.
 const HOSTS_PAUSE: Duration = Duration::from_secs(1);
@@ -47,7 +46,7 @@ pub struct Balancers<'a> {
     slices: &'a Cache<EndpointSlice>,
     /// The Service of each slice. One that is relabelled leaves its old Service, which the cache no longer tells.
     owners: Mutex<HashMap<ObjectKey, Option<ObjectKey>>>,
-    nodes: Cache<Node>,
+    nodes: &'a Cache<Node>,
     queue: &'a Queue<ObjectKey>,
     survey: Mutex<Survey>,
     resurvey: Notify,
@@ -86,7 +85,7 @@ impl<'a> Balancers<'a> {
             services: &context.services,
             slices: &context.slices,
             owners: Mutex::default(),
-            nodes: Cache::new("The watch of Nodes"),
+            nodes: &context.kube_nodes,
             queue: &context.service_queue,
             survey: Mutex::default(),
             resurvey: Notify::new(),
@@ -136,28 +135,13 @@ impl<'a> Balancers<'a> {
         }
     }
 
-    pub async fn watch(&self, health: &Health) -> Infallible {
-        if !self.is_enabled() {
-            return std::future::pending().await;
-        }
-        self.nodes.follow(&self.context.cluster, watcher::Config::default(), health, |_| ()).await
-    }
-
     /// Runs passes until `stopping`, and then lets those in hand finish.
     pub async fn work(&self, stopping: &CancellationToken) {
         if !self.is_enabled() {
             return self.queue.work(stopping, |key| self.reconcile(key)).await;
         }
-        let (records, kuryr_nodes) = (&self.context.balancers, &self.context.nodes);
-        let filled = async {
-            tokio::join!(
-                self.services.filled(),
-                self.slices.filled(),
-                self.nodes.filled(),
-                records.filled(),
-                kuryr_nodes.filled()
-            )
-        };
+        let filled =
+            async { tokio::join!(self.services.filled(), self.slices.filled(), self.context.balancers.filled()) };
         if stopping.run_until_cancelled(filled).await.is_none() {
             return;
         }

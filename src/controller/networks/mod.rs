@@ -1,14 +1,13 @@
 //! Gives a namespace a network of its own when its first pod needs one, and takes it back with the namespace.
 
+mod drift;
 mod provide;
 mod release;
-mod sweep;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Mutex;
 
 use kube::Resource;
-use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tracing::debug;
 
@@ -34,15 +33,11 @@ pub struct Networks<'a> {
     troubles: Mutex<HashMap<String, Complaint>>,
     /// Their networks may not be as their records say.
     doubted: Mutex<HashSet<String>>,
-    /// Calls that take from one subnet pool, or change one router, fail each other.
-    taking_turns: tokio::sync::Mutex<()>,
-    sweep_now: Notify,
 }
 
 impl<'a> Networks<'a> {
     pub fn new(context: &'a Context) -> Self {
-        let (queue, troubles, doubted, taking_turns, sweep_now) = Default::default();
-        Self { context, queue, troubles, doubted, taking_turns, sweep_now }
+        Self { context, queue: Queue::default(), troubles: Mutex::default(), doubted: Mutex::default() }
     }
 
     pub fn review(&self, namespace: &str) {
@@ -53,7 +48,7 @@ impl<'a> Networks<'a> {
         self.review(record.namespace());
         // We forget the network before we let its record go, so this one was removed by force.
         if record.status.network.is_some() && self.record(record.namespace()).is_none() {
-            self.sweep_now.notify_one();
+            self.context.orphan_suspected.notify_one();
         }
     }
 

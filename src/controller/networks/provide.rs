@@ -52,15 +52,13 @@ impl Networks<'_> {
         let (neutron, on_it) = (&self.context.neutron, [("network_id", network.identity.id.as_str())]);
         let (mut present, ports) = tokio::try_join!(neutron.list::<Subnet>(&on_it), neutron.list::<Port>(&on_it))?;
         for request in new_subnets(network, &present, &site.pools) {
-            let _turn = self.taking_turns.lock().await;
-            present.push(neutron.create(request).await?);
+            present.push(neutron.create_subnet(request).await?);
         }
         let subnets = choose_subnets(present, record);
         for Subnet { identity, tags, .. } in &subnets {
             neutron.tag::<Subnet>(&identity.id, tags, &self.context.settings.pods.resource_tags).await?;
             let interfaces = ports.iter().filter(|port| port.is_router_interface());
             if !interfaces.flat_map(|port| &port.fixed_ips).any(|ip| ip.subnet_id == identity.id) {
-                let _turn = self.taking_turns.lock().await;
                 neutron.add_router_interface(&site.router, &identity.id).await?;
             }
         }

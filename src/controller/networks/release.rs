@@ -6,12 +6,11 @@ use serde_json::json;
 use tracing::info;
 
 use super::{Networks, Outcome, Setback};
+use crate::estate::tear_down;
 use crate::model::Id;
 use crate::model::kuryr_network::{FINALIZER, KuryrNetwork};
 use crate::model::kuryr_port::KuryrPort;
 use crate::model::namespace::Namespace;
-use crate::model::neutron::{Network, Port};
-use crate::plan::networks::{Tenant, tenant};
 
 const SOON: Duration = Duration::from_secs(1);
 /// For a record that somebody has deleted under running pods, which may run for months.
@@ -44,41 +43,15 @@ impl Networks<'_> {
             return Ok(Outcome::AgainIn(SOON));
         }
         for network in self.networks_of(namespace, record).await? {
-            self.tear_down(&network.identity.id, self.ports_on(&network.identity.id).await?).await?;
+            tear_down(&context.neutron, &network.identity.id, &context.cluster_id).await??;
+            info!("Deleted network {} of namespace {name}", network.identity.id);
         }
         context.cluster.let_go(record, FINALIZER).await?;
         context.networks.catch_up_with_deletion(record).await;
         Ok(Outcome::Done)
     }
 
-    pub(super) fn has_pools(&self, network: &Id) -> bool {
+    fn has_pools(&self, network: &Id) -> bool {
         self.context.pools.all().iter().any(|pool| pool.spec.network.as_ref().is_some_and(|it| it.id == *network))
-    }
-
-    pub(super) async fn ports_on(&self, network: &Id) -> Result<Vec<Port>, Setback> {
-        Ok(self.context.neutron.list(&[("network_id", network.as_str())]).await?)
-    }
-
-    pub(super) async fn tear_down(&self, network: &Id, ports: Vec<Port>) -> Result<(), Setback> {
-        let neutron = &self.context.neutron;
-        let those = |kind: Tenant| ports.iter().filter(move |port| tenant(port, &self.context.cluster_id) == kind);
-        for port in those(Tenant::Ours) {
-            neutron.delete_port(&port.id).await?;
-        }
-        // A VM keeps its router, too.
-        if let Some(port) = those(Tenant::Foreign).next() {
-            return Err(Setback::ForeignPort {
-                network: network.clone(),
-                port: port.id.clone(),
-                owner: port.device_owner.clone(),
-            });
-        }
-        for port in those(Tenant::RouterInterface) {
-            let _turn = self.taking_turns.lock().await;
-            neutron.remove_router_interface(port).await?;
-        }
-        neutron.delete::<Network>(network).await?;
-        info!("Deleted network {network}");
-        Ok(())
     }
 }

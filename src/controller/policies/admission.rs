@@ -71,7 +71,10 @@ impl Policies<'_> {
             return Some(usual.clone());
         }
         let mut state = lock(&self.state);
-        let grouping = state.plan.as_ref().and_then(|plan| state.stock.grouping(&wanted, plan, usual, present));
+        let grouping = state.plan.as_ref().and_then(|plan| match present.filter(|_| !state.inherited.is_empty()) {
+            Some(present) => state.stock.grouping_in_handover(&wanted, plan, usual, present, &state.inherited),
+            None => state.stock.grouping(&wanted, plan, usual, present),
+        });
         let trouble = match &grouping {
             Some(grouping) if grouping.lacking.is_empty() => return Some(grouping.groups.clone()),
             Some(grouping) => grouping.lacking.iter().find_map(|key| state.stock.trouble(key)),

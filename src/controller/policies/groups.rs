@@ -101,6 +101,8 @@ impl Policies<'_> {
         if is_new {
             // No traffic depends on the cloud's template rules, and running pods are not isolated until those are gone.
             changes.withdraw.append(&mut changes.replace);
+        } else if lock(&self.state).inherited.contains(&id) {
+            changes = Changes { create: changes.create, ..Changes::default() };
         } else if changes.is_better_begun_anew(rules.len()) {
             lock(&self.state).doubted.insert(key.clone());
             self.retire_group(&id).await?;
@@ -131,7 +133,7 @@ impl Policies<'_> {
             lock(&self.state).spare_taken = Some(Instant::now());
             self.group_queue.push(spare.clone());
             // The mark comes first, so that a group that is marked as a spare is never in use.
-            let marked = context.neutron.describe_group(&group.id, &plan.name, &description).await;
+            let marked = context.neutron.describe_group(&group.id, Some(&plan.name), &description).await;
             marked.inspect_err(|_| lock(&self.state).doubted.extend([spare]))?;
             return Ok(Some(GroupWithRules { description, ..group }));
         }
@@ -210,7 +212,7 @@ impl Policies<'_> {
     /// The next survey then has its ports moved out, and it is deleted. Returns its new description.
     pub(super) async fn retire_group(&self, id: &Id) -> Result<String, Error> {
         let description = GroupKey::retired(id).mark(&self.context.cluster_id).to_string();
-        self.context.neutron.describe_group(id, "kuryr-retired", &description).await.map(|()| description)
+        self.context.neutron.describe_group(id, Some("kuryr-retired"), &description).await.map(|()| description)
     }
 
     fn linger(&self, key: &GroupKey, id: &Id) -> Outcome {

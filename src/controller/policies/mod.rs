@@ -3,6 +3,7 @@
 mod admission;
 mod departures;
 mod groups;
+mod handover;
 mod planning;
 mod records;
 mod survey;
@@ -11,7 +12,6 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 
-use kube::runtime::watcher;
 use tokio::sync::RwLock;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -23,22 +23,22 @@ use self::survey::Addresses;
 use super::Context;
 use super::queue::Queue;
 use crate::kubernetes::Cache;
-use crate::model::ObjectKey;
 use crate::model::kuryr_policy::KuryrNetworkPolicy;
 use crate::model::policy::NetworkPolicy;
+use crate::model::{Id, ObjectKey};
 use crate::plan::notices::Complaint;
 use crate::plan::policy::Plan;
 use crate::plan::policy::groups::GroupKey;
 use crate::plan::policy::membership::Scope;
 use crate::plan::policy::stock::Stock;
-use crate::runtime::{Health, lock};
+use crate::runtime::lock;
 
 /// Where policies are not enforced this runs all the same, as if there were none, and so removes what it once made.
 pub struct Policies<'a> {
     context: &'a Context,
     /// By namespace.
-    policies: Cache<NetworkPolicy>,
-    records: Cache<KuryrNetworkPolicy>,
+    policies: &'a Cache<NetworkPolicy>,
+    records: &'a Cache<KuryrNetworkPolicy>,
     state: Mutex<State>,
     pub departures: Departures,
     rounds: Rounds,
@@ -58,6 +58,8 @@ struct State {
     plan: Option<Arc<Plan>>,
     survey_trouble: Option<Complaint>,
     stock: Stock,
+    /// The Python Kuryr's groups, for as long as they keep their rules and their ports.
+    inherited: HashSet<Id>,
     /// Groups that may not be as `stock` has them.
     doubted: HashSet<GroupKey>,
     /// Pods that wait for a group, or go without one, and the groups that each is to be in.
@@ -73,9 +75,9 @@ impl<'a> Policies<'a> {
     pub fn new(context: &'a Context) -> Self {
         Self {
             context,
-            policies: Cache::new("The watch of NetworkPolicies").grouped_by(NetworkPolicy::namespace),
-            records: Cache::new("The watch of KuryrNetworkPolicies"),
-            state: Mutex::default(),
+            policies: &context.policies,
+            records: &context.policy_records,
+            state: Mutex::new(State { inherited: handover::inherited_groups(context), ..State::default() }),
             departures: Departures::new(),
             rounds: Rounds::default(),
             listings: Listings::default(),
@@ -89,23 +91,13 @@ impl<'a> Policies<'a> {
         self.context.settings.enforce_policies
     }
 
-    pub async fn filled(&self) {
-        tokio::join!(self.policies.filled(), self.records.filled());
-        if self.are_enforced() {
-            tokio::join!(self.context.services.filled(), self.context.slices.filled(), self.context.balancers.filled());
-        }
+    pub fn policy_changed(&self, policy: &NetworkPolicy) {
+        self.rounds.rescope();
+        self.record_queue.push(policy.key());
     }
 
-    pub async fn watch(&self, health: &Health) -> Infallible {
-        let (cluster, all) = (&self.context.cluster, watcher::Config::default);
-        let policy_changed = |policy: &NetworkPolicy| {
-            self.rounds.rescope();
-            self.record_queue.push(policy.key());
-        };
-        tokio::select! {
-            never = self.policies.follow(cluster, all(), health, policy_changed) => never,
-            never = self.records.follow(cluster, all(), health, |record| self.record_queue.push(record.key())) => never,
-        }
+    pub fn record_changed(&self, record: &KuryrNetworkPolicy) {
+        self.record_queue.push(record.key());
     }
 
     pub fn namespace_changed(&self) {
@@ -120,7 +112,7 @@ impl<'a> Policies<'a> {
 
     /// The work that the passes of pods and Services wait for, and so must outlast them.
     pub async fn tend(&self) -> Infallible {
-        tokio::join!(self.keep_planning(), self.keep_surveying(), self.serve_listings()).0
+        tokio::join!(self.keep_planning(), self.keep_surveying(), self.serve_listings(), self.hand_over()).0
     }
 
     fn plan(&self) -> Option<Arc<Plan>> {

@@ -62,6 +62,7 @@ impl Policies<'_> {
         }
         match (policy.filter(|_| self.are_enforced()), record) {
             (None, None) => {}
+            (Some(_), Some(record)) if record.is_inherited() && self.is_handing_over() => {}
             (Some(policy), record) if !record.is_some_and(KuryrNetworkPolicy::is_terminating) => {
                 outcome = self.store(policy, record).await?;
             }

@@ -5,14 +5,13 @@ use std::convert::Infallible;
 
 use ipnet::IpNet;
 use tokio::time::sleep;
-use tracing::{debug, info, warn};
+use tracing::{debug, warn};
 
 use super::Policies;
 use crate::controller::setback::Setback;
 use crate::model::neutron::{GroupWithRules, Subnet};
 use crate::openstack::Error;
 use crate::plan::policy::groups::GroupKey;
-use crate::plan::policy::record::inherited_description;
 use crate::plan::prefixes::{allocated, cluster_ip_ranges};
 use crate::plan::projects::Asset;
 use crate::runtime::{Backoff, lock};
@@ -92,7 +91,7 @@ impl Policies<'_> {
             false => or_none(context.subnets(&settings.pods.node_subnets).await, false)?,
         };
         Ok(Addresses {
-            cluster_ips: cluster_ip_ranges(&context.published_service_ranges().await?, &service_subnets),
+            cluster_ips: cluster_ip_ranges(&context.cluster.service_ranges().await?, &service_subnets),
             balancers: service_subnets.iter().flat_map(allocated).collect(),
             node_subnets: node_subnets.iter().map(|subnet| subnet.cidr).collect(),
         })
@@ -116,12 +115,14 @@ impl Policies<'_> {
         let mut found = self.context.neutron.list::<GroupWithRules>(filter.as_slice()).await?;
         // Groups that were made while a project driver put them elsewhere.
         let mut unseen: BTreeSet<_> = lock(&self.state).stock.held().values().map(|group| group.id.clone()).collect();
-        unseen.extend(self.records.all().iter().flat_map(|record| &record.status.groups).map(|group| group.id.clone()));
+        for status in self.records.all().iter().map(|record| &record.status) {
+            unseen.extend(status.groups.iter().map(|group| &group.id).chain(&status.security_group_id).cloned());
+        }
         for group in &found {
             unseen.remove(&group.id);
         }
         found.extend(self.context.neutron.list_any("id", &Vec::from_iter(unseen)).await?);
-        self.retire_inherited(&mut found).await?;
+        self.adopt_inherited(&mut found).await?;
         let mut state = lock(&self.state);
         let before: Vec<_> = state.stock.held().iter().map(|(key, group)| (key.clone(), group.id.clone())).collect();
         let changed = state.stock.replace(found, &self.context.cluster_id);
@@ -134,22 +135,6 @@ impl Policies<'_> {
         if is_replaced || (before.is_empty() && !changed.is_empty()) {
             self.context.pods.all().iter().for_each(|pod| self.context.pod_queue.push(pod.key()));
             self.context.classes_changed.notify_one();
-        }
-        Ok(())
-    }
-
-    /// The Python Kuryr's group of a policy stays as it is until its pods have ours. Its record is about to forget it.
-    async fn retire_inherited(&self, found: &mut [GroupWithRules]) -> Result<(), Error> {
-        for record in self.records.all().iter().filter(|record| record.status.digest.is_empty()) {
-            let (key, id) = (record.key(), record.status.security_group_id.as_ref());
-            let description = inherited_description(&key.namespace, &key.name);
-            if let Some(group) = found.iter_mut().find(|it| Some(&it.id) == id && it.description == description) {
-                group.description = self.retire_group(&group.id).await?;
-                info!(
-                    "Security group {} of NetworkPolicy {key} is the Python Kuryr's, and is being replaced",
-                    group.id
-                );
-            }
         }
         Ok(())
     }

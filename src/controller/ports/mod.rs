@@ -2,6 +2,7 @@
 
 mod activate;
 mod class;
+mod drift;
 mod pools;
 mod provide;
 mod regroup;
@@ -102,7 +103,7 @@ impl<'a> Ports<'a> {
         tokio::select! {
             (never, ()) = futures::future::join(self.keep_uplinks(), self.advise_on_groups()) => never,
             never = self.lookups.serve(&self.context.neutron) => never,
-            never = self.collect_strays() => never,
+            never = self.keep_vigil() => never,
             never = self.tend_pools() => never,
         }
     }

@@ -1,14 +1,12 @@
 //! Keeps the security groups of a pod's port as the policies want them.
 
-use std::collections::HashMap;
-
 use serde_json::json;
 use tracing::info;
 
 use super::{Ports, Trouble};
 use crate::model::kuryr_port::KuryrPort;
 use crate::model::mark::Owner;
-use crate::model::neutron::{Port, PortOwnership};
+use crate::model::neutron::{POD_DEVICE_OWNER, Port};
 use crate::model::pod::Pod;
 use crate::model::{Id, ObjectKey};
 use crate::plan::ownership::goes_with;
@@ -24,6 +22,11 @@ impl Ports<'_> {
         if !self.policies.govern(recorded) {
             return Ok(false);
         }
+        if recorded.is_none() && self.policies.is_handing_over() {
+            // Which groups it is to keep for now depends on which it has.
+            let Some(found) = self.own_port(record, &vif.port).await? else { return Ok(false) };
+            return self.record_found_groups(record, found).await;
+        }
         let wanted = self.policies.groups_for(pod, Some(recorded.unwrap_or_default())).await;
         if wanted.is_some() && wanted.as_deref() == recorded {
             return Ok(false);
@@ -36,14 +39,9 @@ impl Ports<'_> {
         let (port, mut present) = (&vif.port, recorded.unwrap_or_default().to_vec());
         // A record alone is no proof that the port is the pod's.
         if recorded.is_none() || !self.is_pooled_for(record) {
-            let found = self.context.neutron.list_any::<Port>("id", &[port]).await?.pop();
-            let found =
-                found.filter(|found| self.is_pooled_for(record) || goes_with(found, record, &self.context.cluster_id));
-            let Some(found) = found else { return Ok(false) };
+            let Some(found) = self.own_port(record, port).await? else { return Ok(false) };
             if found.has_groups(&wanted) || !self.policies.govern(Some(&found.security_groups)) {
-                let mut groups = found.security_groups;
-                groups.sort();
-                return self.record_groups(record, Some(&groups)).await.map(|_| true);
+                return self.record_found_groups(record, found).await;
             }
             present = found.security_groups;
         }
@@ -63,6 +61,18 @@ impl Ports<'_> {
         }
         info!(%object, %port, "Pod {object} has the security groups {}", json!(wanted));
         self.record_groups(&record, Some(&wanted)).await.map(|_| true)
+    }
+
+    /// `None` if it is gone, or the record has no right to it.
+    pub(super) async fn own_port(&self, record: &KuryrPort, id: &Id) -> Result<Option<Port>, Trouble> {
+        let found = self.context.neutron.list_any::<Port>("id", &[id]).await?.pop();
+        let is_pooled = |port: &Port| self.is_pooled_for(record) && port.device_owner == POD_DEVICE_OWNER;
+        Ok(found.filter(|port| is_pooled(port) || goes_with(port, record, &self.context.cluster_id)))
+    }
+
+    async fn record_found_groups(&self, record: &KuryrPort, mut port: Port) -> Result<bool, Trouble> {
+        port.security_groups.sort();
+        self.record_groups(record, Some(&port.security_groups)).await.map(|_| true)
     }
 
     fn is_pooled_for(&self, record: &KuryrPort) -> bool {
@@ -86,24 +96,5 @@ impl Ports<'_> {
         self.context.records.catch_up_with(&written).await;
         lock(&self.regrouped_by_others).remove(&record.key());
         Ok(written)
-    }
-
-    /// Has the pods looked at whose ports, by a list from Neutron, have other groups than their records say.
-    pub(super) fn compare_groups(&self, ports: &[PortOwnership]) {
-        if ports.is_empty() || !self.policies.are_enforced() {
-            return;
-        }
-        let listed: HashMap<_, _> = ports.iter().map(|port| (&port.id, &port.security_groups)).collect();
-        for record in self.context.records.all() {
-            let (Ok(Some(vif)), Some(recorded)) = (record.primary_vif(), &record.status.security_groups) else {
-                continue;
-            };
-            let differs =
-                |found: &&Vec<Id>| found.len() != recorded.len() || found.iter().any(|id| !recorded.contains(id));
-            if listed.get(&vif.port).is_some_and(differs) {
-                lock(&self.regrouped_by_others).insert(record.key());
-                self.queue.push(record.key());
-            }
-        }
     }
 }

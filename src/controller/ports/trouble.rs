@@ -27,6 +27,8 @@ pub enum Trouble {
     NeverWarm { port: Id, host: String, waited: u64 },
     #[error("Port {0} has been deleted in Neutron. The pod gets a new one.")]
     Vanished(Id),
+    #[error("Port {0} has been deleted in Neutron, or taken by another, so the pod has no network. Delete the pod.")]
+    Lost(Id),
     #[error("Port {port} cannot be used: {why}. Change that in OpenStack, and delete the pod.")]
     Unpluggable { port: Id, why: Unpluggable },
     #[error("The pod's KuryrPort cannot be used: {0}. Delete the pod, so that it gets a new one.")]
@@ -86,6 +88,7 @@ impl Trouble {
             Self::Project(_) => projects::REFUSED,
             Self::Unbound { .. } | Self::Unpluggable { .. } => "PortBindingFailed",
             Self::StaysDown { .. } | Self::NeverWarm { .. } | Self::Vanished(_) => "ActivatePortFailed",
+            Self::Lost(_) => "PortLost",
             Self::UnusableRecord(_) => "UnusableKuryrPort",
         }
     }

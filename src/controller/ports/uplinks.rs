@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tracing::{info, warn};
 
 use super::{Ports, Trouble};
-use crate::model::kuryr_node::{KuryrNode, KuryrNodeSpec, Node};
+use crate::model::kuryr_node::{KuryrNode, KuryrNodeSpec};
 use crate::model::mark::{Mark, Owner};
 use crate::model::neutron::{GroupRule, NODE_DEVICE_OWNER, NewPort, Port, Rule, SecurityGroup};
 use crate::model::pod_network::{PodNetwork, Site};
@@ -43,6 +43,7 @@ impl Ports<'_> {
         let context = self.context;
         let mut changes = stream::select_all([
             context.nodes.changes().boxed(),
+            context.kube_nodes.changes().boxed(),
             context.balancers.changes().boxed(),
             context.networks.changes().boxed(),
         ]);
@@ -85,7 +86,8 @@ impl Ports<'_> {
 
     fn aim(&self) -> Aim {
         let (site, mut nodes) = (self.context.topology.site(), self.context.nodes.all());
-        nodes.retain(|node| !node.status.host.neutron_host.is_empty());
+        let is_dead = |node: &KuryrNode| self.context.kube_node(node.name()).is_some_and(|it| it.is_dead());
+        nodes.retain(|node| !node.status.host.neutron_host.is_empty() && !is_dead(node));
         nodes.sort_by(|a, b| a.name().cmp(b.name()));
         let balancers = self.context.balancers.all();
         let relays = balancers.iter().flat_map(|record| &record.spec.relays);
@@ -146,8 +148,12 @@ impl Ports<'_> {
         };
         let outcomes: Vec<_> = stream::iter(&aim.nodes).map(connect).buffer_unordered(NODES_AT_ONCE).collect().await;
         for (name, port) in ports.iter().filter(|(name, _)| aim.nodes.iter().all(|node| node.name() != name)) {
-            // The daemon replaces a KuryrNode that somebody deleted. Only the Node's own absence counts.
-            if self.context.cluster.get::<Node>(&ObjectKey::cluster_wide(name)).await?.is_none() {
+            // The daemon replaces a KuryrNode that somebody deleted. Only the Node itself counts.
+            if self.context.is_node_lost(name).await? {
+                // First, so that policies stop trusting an address that a pod may get next.
+                if let Some(node) = self.context.nodes.get(&ObjectKey::cluster_wide(name)) {
+                    self.set_spec(&node, KuryrNodeSpec::DISCONNECTED).await?;
+                }
                 self.delete_uplink(name, port).await?;
             }
         }
@@ -159,7 +165,7 @@ impl Ports<'_> {
     }
 
     async fn service_ranges(&self) -> Result<Vec<IpNet>, Trouble> {
-        let published = self.context.published_service_ranges().await?;
+        let published = self.context.cluster.service_ranges().await?;
         if !published.is_empty() {
             return Ok(published);
         }
@@ -271,7 +277,7 @@ impl Ports<'_> {
             self.context.neutron.delete::<SecurityGroup>(&group).await?;
         }
         for node in connected {
-            self.set_spec(node, KuryrNodeSpec { uplink: None, disconnected: true }).await?;
+            self.set_spec(node, KuryrNodeSpec::DISCONNECTED).await?;
         }
         Ok(())
     }

@@ -11,7 +11,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{sleep, timeout};
 
 use self::connection::Transaction;
-pub(super) use self::framing::Framing;
+pub(crate) use self::framing::Framing;
 pub use self::switch::{Interface, Switch};
 use super::Error;
 use crate::config::{Located, OvsdbAddress};
@@ -22,6 +22,14 @@ use crate::runtime::Health;
 const PATIENCE: Duration = Duration::from_secs(15);
 /// The server is local, so trying often costs nothing.
 const RECONNECT: Duration = Duration::from_millis(250);
+
+/// What became of a link's row.
+#[derive(PartialEq, Eq)]
+pub enum Row {
+    Absent,
+    Foreign,
+    Removed,
+}
 
 pub struct Ovsdb {
     /// `None` while there is no connection.
@@ -125,15 +133,17 @@ impl Ovsdb {
     }
 
     /// Takes the link off whichever bridge has it. A row that is not ours, such as a VM's, is left alone.
-    pub async fn unplug(&self, tap: &str) -> Result<(), Error> {
-        let Some((_, port_row)) = self.find(tap).await?.filter(|(interface, _)| interface.is_ours) else {
-            return Ok(());
+    pub async fn unplug(&self, tap: &str) -> Result<Row, Error> {
+        let port_row = match self.find(tap).await? {
+            None => return Ok(Row::Absent),
+            Some((interface, _)) if !interface.is_ours => return Ok(Row::Foreign),
+            Some((_, port_row)) => port_row,
         };
         let removal = json!({"op": "mutate", "table": "Bridge", "where": [["ports", "includes", port_row]],
             "mutations": [["ports", "delete", port_row]]});
         let receipt =
             json!({"op": "mutate", "table": "Open_vSwitch", "where": [], "mutations": [["next_cfg", "+=", 1]]});
-        self.transact(vec![removal, receipt]).await.map(drop)
+        self.transact(vec![removal, receipt]).await.map(|_| Row::Removed)
     }
 
     /// If ovs-vswitchd sees a name go and come back in one step, it keeps the device that it had open, which is dead.

@@ -54,7 +54,7 @@ impl Switch {
     }
 
     /// Takes in a monitor's reply or update, in which a changed row comes whole.
-    pub(super) fn apply(&mut self, tables: &Value) {
+    pub(crate) fn apply(&mut self, tables: &Value) {
         let rows = |table: &str| tables[table].as_object().into_iter().flatten();
         for row in rows("Open_vSwitch").filter_map(|(_, change)| change.get("new")) {
             (self.external_ids, self.other_config) = (map(&row["external_ids"]), map(&row["other_config"]));

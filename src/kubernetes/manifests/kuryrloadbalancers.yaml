@@ -3,7 +3,7 @@ kind: CustomResourceDefinition
 metadata:
   name: kuryrloadbalancers.openstack.org
   annotations:
-    kuryr.openstack.org/revision: "1"
+    kuryr.openstack.org/revision: "2"
 spec:
   group: openstack.org
   scope: Namespaced
@@ -144,6 +144,9 @@ spec:
                     ip_id: {type: string}
                     ip_addr: {type: string}
                     alloc_method: {type: string}
+                adoptedFor:
+                  description: A digest of what the Service asked for when its floating IP was taken over.
+                  type: string
                 settled:
                   description: Present while the load balancer is as the Service asks.
                   type: object

@@ -1,4 +1,4 @@
-//! The custom resource definitions and the roles that the services run under.
+//! The custom resource definitions, the roles that the services run under, and the admission policies.
 
 use kube::api::{ObjectMeta, Patch};
 use serde::Deserialize;
@@ -17,6 +17,7 @@ pub const DEFINITIONS: &[&str] = &[
     include_str!("kuryrnetworkpolicies.yaml"),
 ];
 pub const RBAC: &str = include_str!("rbac.yaml");
+pub const ADMISSION: &str = include_str!("admission.yaml");
 
 /// Raised with every change to a definition, so that an older controller never undoes a newer one's.
 const REVISION_ANNOTATION: &str = "kuryr.openstack.org/revision";

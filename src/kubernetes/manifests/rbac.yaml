@@ -6,6 +6,11 @@ apiVersion: v1
 kind: ServiceAccount
 metadata: {name: kuryr-cni, namespace: kube-system}
 ---
+# A ServiceAccount in it stands for the node of the same name.
+apiVersion: v1
+kind: Namespace
+metadata: {name: kuryr-nodes}
+---
 # The roles are not named as the Python Kuryr's are, so applying them takes nothing from one that still runs.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -58,6 +63,14 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [kuryr-controller]
+    verbs: [list, watch]
+  # `kuryrctl migrate check` looks for what releases before Victoria stored.
+  - apiGroups: [openstack.org]
+    resources: [kuryrnets, kuryrnetpolicies]
+    verbs: [list]
   # Without this rule, apply the definitions yourself after each upgrade.
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
@@ -108,3 +121,25 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "kuryr:d
 subjects:
   - {kind: ServiceAccount, name: kuryr-cni, namespace: kube-system}
   - {kind: Group, apiGroup: rbac.authorization.k8s.io, name: "kuryr:nodes"}
+  - {kind: Group, apiGroup: rbac.authorization.k8s.io, name: "system:serviceaccounts:kuryr-nodes"}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: "kuryr:controller", namespace: kube-system}
+rules:
+  # RBAC cannot limit a create to one name.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [kuryr-controller]
+    verbs: [get, patch, delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: "kuryr:controller", namespace: kube-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: "kuryr:controller"}
+subjects:
+  - {kind: ServiceAccount, name: kuryr-controller, namespace: kube-system}
+  - {kind: Group, apiGroup: rbac.authorization.k8s.io, name: "kuryr:controllers"}

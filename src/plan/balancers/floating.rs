@@ -66,6 +66,12 @@ pub struct Plan<'a> {
     pub complaint: Option<String>,
 }
 
+/// Whether the Python Kuryr allocated it for the Service whose record has this entry.
+pub fn is_inherited(ip: &FloatingIp, recorded: Option<&PublicIp>) -> bool {
+    ip.description == INHERITED_DESCRIPTION
+        && recorded.is_some_and(|it| it.ip_id == ip.id && it.alloc_method == Allocation::Pool)
+}
+
 impl Situation<'_> {
     fn is_recorded(&self, ip: &FloatingIp) -> bool {
         self.recorded.is_some_and(|recorded| recorded.ip_id == ip.id)
@@ -77,9 +83,7 @@ impl Situation<'_> {
 
     /// It is ours to delete.
     fn is_allocated(&self, ip: &FloatingIp) -> bool {
-        let is_inherited = ip.description == INHERITED_DESCRIPTION
-            && self.recorded.is_some_and(|it| it.ip_id == ip.id && it.alloc_method == Allocation::Pool);
-        is_inherited || ip.mark().as_ref() == Some(self.mark)
+        is_inherited(ip, self.recorded) || ip.mark().as_ref() == Some(self.mark)
     }
 
     /// An admin sees every project's floating IPs, and whoever writes a Service must not get at those.

@@ -7,6 +7,7 @@ use crate::model::kuryr_balancer::KuryrLoadBalancer;
 use crate::model::mark::{Mark, Owner};
 use crate::model::neutron::Port;
 use crate::model::octavia::LoadBalancer;
+use crate::model::service::Service;
 use crate::model::{Id, ObjectKey};
 
 /// The UID of the Service for which this cluster made the resource.
@@ -24,6 +25,15 @@ pub fn goes_with(balancer: &LoadBalancer, uid: &str, record: Option<&KuryrLoadBa
             record.is_some_and(|it| it.balancer_id() == Some(&balancer.id) && it.key().to_string() == balancer.name)
         }
         mark => service_of(mark, cluster).as_deref() == Some(uid),
+    }
+}
+
+/// Of a balancer that was made for the Service with this UID: that Service is gone, or has another. It is from a create
+/// call that was answered too late, or its record was removed by force.
+pub fn is_stray(balancer: &Id, uid: &str, service: Option<&Service>, record: Option<&KuryrLoadBalancer>) -> bool {
+    match record.filter(|record| record.spec.service_uid == uid) {
+        Some(record) => record.status.settled.is_some() && record.balancer_id() != Some(balancer),
+        None => !service.is_some_and(|service| service.uid() == uid && service.needs_balancer()),
     }
 }
 

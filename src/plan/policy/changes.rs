@@ -9,7 +9,7 @@ use crate::model::policy::Ports;
 use crate::plan::prefixes::overlap;
 
 /// What one exception to an IPv4 block may take. More would keep a rule that allows too much for too long.
-const MOST_BEFORE_REPLACING: usize = 32;
+pub const MOST_BEFORE_REPLACING: usize = 32;
 
 /// In this order, so that nothing is allowed for longer than it must be, and nothing that stays allowed has a gap.
 #[derive(Debug, Default, PartialEq)]

@@ -74,7 +74,7 @@ fn peer_groups(policy: &NetworkPolicy) -> impl Iterator<Item = (&Peer, Option<&P
 }
 
 /// A policy that allows nothing, or only by the names of its own pods' ports, needs no such group.
-pub(super) fn has_main_group(policy: &NetworkPolicy) -> bool {
+pub fn has_main_group(policy: &NetworkPolicy) -> bool {
     !policy.egress_rules().is_empty() || policy.ingress_rules().iter().any(has_numbers)
 }
 

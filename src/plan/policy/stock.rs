@@ -1,6 +1,6 @@
 //! The groups that exist, how far each is from its plan, and so which of them a pod may join now.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -153,6 +153,22 @@ impl Stock {
             }
         }
         Some(Grouping { groups: Vec::from_iter(groups), lacking })
+    }
+
+    /// While the `inherited` groups keep their old rules, a running pod joins them all the same, and leaves none.
+    pub fn grouping_in_handover(
+        &self,
+        membership: &Membership,
+        plan: &Plan,
+        usual: &[Id],
+        present: &[Id],
+        inherited: &HashSet<Id>,
+    ) -> Option<Grouping> {
+        let joinable = membership.groups.iter().filter_map(|key| self.id_of(key)).filter(|id| inherited.contains(id));
+        let as_if_present = Vec::from_iter(joinable.chain(present.iter().cloned()));
+        let Grouping { groups, lacking } = self.grouping(membership, plan, usual, Some(&as_if_present))?;
+        let kept = present.iter().filter(|id| inherited.contains(id)).cloned();
+        Some(Grouping { groups: Vec::from_iter(BTreeSet::from_iter(kept.chain(groups))), lacking })
     }
 
     /// Whether a rule that is to go still lets pods call one of these addresses.

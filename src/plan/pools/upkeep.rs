@@ -23,7 +23,7 @@ pub struct Situation {
     pub others_wait: bool,
     /// Ports that have been warming for too long.
     pub overdue: HashSet<Id>,
-    /// The Node has been deleted, which counts as its consent.
+    /// The Node has been deleted or put out of service, which counts as its consent.
     pub node_is_gone: bool,
 }
 

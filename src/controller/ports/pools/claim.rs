@@ -19,6 +19,7 @@ use crate::model::pool::{Claim, KuryrPortPool};
 use crate::plan::pod_network::port_name;
 use crate::plan::pools::class::is_same_class;
 use crate::plan::pools::ledger::{give_back, is_void, port_under};
+use crate::plan::projects::Asset;
 use crate::runtime::lock;
 
 /// A pod's release waits behind the naming of its port, and must not wait for a Neutron that hangs.
@@ -38,8 +39,15 @@ impl Ports<'_> {
     /// The pool and class of the port that a running pod is on, for when its record has been removed by force.
     pub(in crate::controller::ports) fn pool_under(&self, pod: &Pod) -> Option<(PoolKey, PodNetwork)> {
         let pools = if pod.has_network() { self.context.pools.in_group(&pod.spec.node_name) } else { Vec::new() };
-        let pool = pools.iter().find(|pool| port_under(pool, pod).is_some())?;
-        Some((PoolKey::of(pool), pool.spec.network.clone()?))
+        let (pool, (port, _)) = pools.iter().find_map(|pool| Some((pool, port_under(pool, pod)?)))?;
+        let class = pool.spec.network.clone()?;
+        // Whoever may write a pod's status can put any address there.
+        let mut neighbours = self.context.records.in_group(&pod.spec.node_name).into_iter();
+        let is_taken = neighbours.any(|other| other.key() != pod.key() && other.ports().any(|id| id == *port));
+        let is_foreign =
+            self.context.networks.in_group(class.id.as_str()).iter().any(|it| it.namespace() != pod.namespace())
+                || self.context.project_of(Asset::Port, pod.namespace()).ok()?.as_ref() != Some(&class.project);
+        (!is_taken && !is_foreign).then(|| (PoolKey::of(pool), class))
     }
 
     /// Ends the pod's wait or reservation in any pool but `staying_in`.

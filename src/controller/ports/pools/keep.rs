@@ -9,7 +9,6 @@ use tracing::{debug, info};
 
 use super::{Memory, PoolKey};
 use crate::controller::ports::{Outcome, Ports, Trouble};
-use crate::model::kuryr_node::Node;
 use crate::model::pod_network::PodNetwork;
 use crate::model::pool::{FINALIZER, KuryrPortPool};
 use crate::model::{Id, ObjectKey};
@@ -67,10 +66,7 @@ impl Ports<'_> {
             Some(class) => self.store_network(&pool, class, is_default).await?,
             None => self.wake_waiting_pods(key),
         }
-        // The daemon replaces a KuryrNode that somebody deleted. Only the Node's own absence is consent.
-        let node = ObjectKey::cluster_wide(&key.node);
-        let node_is_gone =
-            self.context.nodes.get(&node).is_none() && self.context.cluster.get::<Node>(&node).await?.is_none();
+        let node_is_gone = self.context.is_node_lost(&key.node).await?;
 
         let ledger = self.ledger(&pool);
         let has_pods = ledger.with(Standing::InUse).any(|(_, port)| !port.retire);
@@ -174,18 +170,19 @@ impl Ports<'_> {
         let waiting = self.pools.remember(key, |memory| if is_serving { memory.waiting.len() } else { 0 });
         let (share, others_wait) = self.account(ledger.pool, role, (ledger.count(Standing::InUse), waiting));
         let request = ledger.pool.spec.request.as_ref().filter(|request| request.until > jiff::Timestamp::now());
+        let keeps_spares = is_serving && !self.context.kube_node(&key.node).is_some_and(|node| node.is_leaving());
         let is_starting = |record: &ObjectKey| self.context.pods.get(record).is_some_and(|pod| !pod.has_network());
         self.pools.remember(key, |memory| {
             let pods = ledger.count(Standing::InUse) + waiting;
             let demand = memory.demand.get_or_insert_with(|| Demand::new(pods, now));
             demand.observe(pods, now);
             let size = match share {
-                _ if !is_serving => Size::default(),
+                _ if !keeps_spares => Size::default(),
                 Some(share) => size(settings, role, demand, request, share, now),
                 // Until Neutron has said how much room there is, the pool stays as it is.
                 None => Size { wanted: 0, ..size(settings, role, demand, request, usize::MAX, now) },
             };
-            memory.wanted = (share.is_some() || !is_serving).then_some(size.wanted);
+            memory.wanted = (share.is_some() || !keeps_spares).then_some(size.wanted);
             let may_defer = memory.deferred_since.is_none_or(|since| now - since < LONGEST_DEFERRAL);
             let records = if may_defer { self.context.records.in_group(&key.node) } else { Vec::new() };
             let (starting, others_wait) =

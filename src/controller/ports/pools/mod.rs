@@ -67,6 +67,7 @@ pub struct Pools {
     held_up: Mutex<HashSet<PoolKey>>,
     rations: Mutex<Rations>,
     remeasure: Notify,
+    inheriting: tokio::sync::Mutex<()>,
     unsummarized: Mutex<Vec<PoolKey>>,
     summarize: Notify,
 }
@@ -103,12 +104,6 @@ struct Memory {
 impl Pools {
     fn remember<T>(&self, key: &PoolKey, access: impl FnOnce(&mut Memory) -> T) -> T {
         access(lock(&self.memory).entry(key.clone()).or_default())
-    }
-
-    /// Has the pool look for ports that Neutron holds for it and that it does not list.
-    pub fn doubt(&self, key: PoolKey) {
-        self.remember(&key, |memory| (memory.is_complete, memory.has_strays) = (false, true));
-        self.queue.push(key);
     }
 }
 
@@ -182,8 +177,17 @@ impl Ports<'_> {
         self.pools.queue.push(key);
     }
 
+    /// Has the pool look for ports that Neutron holds for it and that it does not list. It alone knows whether one of
+    /// its calls is still under way.
+    pub fn doubt_pool(&self, name: &str) {
+        if let Some(key) = self.context.pools.get(&ObjectKey::cluster_wide(name)).map(|pool| PoolKey::of(&pool)) {
+            self.pools.remember(&key, |memory| (memory.is_complete, memory.has_strays) = (false, true));
+            self.pools.queue.push(key);
+        }
+    }
+
     /// Looks again at the pools that the node has, and at the one that it should have.
-    pub(super) fn review_pools_of(&self, node: &str) {
+    pub fn review_pools_of(&self, node: &str) {
         let existing = self.context.pools.in_group(node);
         for key in existing.iter().map(|pool| PoolKey::of(pool)).chain(self.default_pool(node)) {
             self.pools.queue.push(key);

@@ -171,7 +171,8 @@ impl Ports<'_> {
                 None => Ok(Vec::new()),
             }
         };
-        let (addresses, quota) = tokio::join!(addresses, neutron.port_quota(site.project.as_ref()));
+        let (addresses, quota) = tokio::join!(addresses, neutron.quotas(site.project.as_ref()));
+        let quota = quota.map(|mut all| Vec::from_iter(all.remove("port")));
         let mut rooms = Vec::new();
         for answer in [addresses, quota] {
             match answer {

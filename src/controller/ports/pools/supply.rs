@@ -4,14 +4,17 @@ use std::time::{Duration, Instant};
 
 use futures::future::try_join_all;
 use kube::Resource;
+use serde_json::json;
 use tracing::{info, warn};
 
 use super::PoolKey;
 use crate::controller::ports::{Ports, Trouble};
 use crate::model::Id;
-use crate::model::neutron::{POD_DEVICE_OWNER, POOL_PORT_NAME, Port};
+use crate::model::mark::Mark;
+use crate::model::neutron::{POD_DEVICE_OWNER, POOL_PORT_NAME, Port, PortOwnership};
 use crate::model::pool::{KuryrPortPool, PoolPort, Swap, UNKNOWN_NAMESPACE};
-use crate::plan::pod_network::{binding, new_port};
+use crate::plan::ownership::is_left_idle;
+use crate::plan::pod_network::{binding, holds, new_port};
 use crate::plan::pools::inspection::mark_of;
 use crate::plan::pools::ledger::{Ledger, Standing, retire};
 use crate::plan::pools::upkeep::Upkeep;
@@ -62,9 +65,15 @@ impl Ports<'_> {
                 .take(DELETIONS_PER_PASS)
                 .collect()
         });
-        let mut deleted = Vec::new();
+        let (mut deleted, ids) = (Vec::new(), Vec::from_iter(due.iter().map(|swap| &swap.port)));
+        let found: Vec<PortOwnership> = self.context.neutron.list_any("id", &ids).await?;
         for swap in due {
             let port = &swap.port;
+            if let Some(taken) = found.iter().find(|it| it.id == *port && it.device_owner != POD_DEVICE_OWNER) {
+                warn!(%port, "Port {port} leaves pool {key} undeleted, since its owner is {:?} now", taken.device_owner);
+                deleted.push(swap.clone());
+                continue;
+            }
             match self.context.neutron.delete_port(port).await {
                 Ok(()) => {
                     info!(%port, "Deleted port {port} of pool {key}");
@@ -109,6 +118,7 @@ impl Ports<'_> {
             let mut ports: Vec<Port> = self.context.neutron.list(&filters).await?;
             let is_unlisted = |id: &Id| !pool.spec.ports.contains_key(id) && !ledger.is_claimed(id);
             ports.retain(|port| port.mark().as_ref() == Some(&mark) && is_unlisted(&port.id));
+            ports.extend(self.inherit(ledger, &mark).await?);
             // Neutron lists a port before it binds it, and the call that made it may still be at work.
             for port in ports.iter_mut().filter(|port| port.vif_type == "unbound") {
                 *port = self.context.neutron.bind_port(&port.id, &pool.spec.neutron_host).await?;
@@ -122,6 +132,36 @@ impl Ports<'_> {
             Err(_) => memory.is_complete = false,
         });
         outcome
+    }
+
+    /// Makes the ports that the Python Kuryr's pools have left on this node and network into ports of this pool.
+    async fn inherit(&self, ledger: &Ledger<'_>, mark: &Mark) -> Result<Vec<Port>, Trouble> {
+        let (neutron, settings, spec) = (&self.context.neutron, &self.context.settings.pods, &ledger.pool.spec);
+        let Some(class) = self.class_served(ledger.pool) else { return Ok(Vec::new()) };
+        // That Kuryr bound to the name in Kubernetes, which no node can choose for itself.
+        let (host, network) = (("binding:host_id", &*spec.node_name), ("network_id", class.id.as_str()));
+        let mut filters = vec![host, network, ("device_owner", POD_DEVICE_OWNER), ("status", "DOWN")];
+        filters.extend(class.project.as_ref().map(|id| ("project_id", id.as_str())));
+        let mut left: Vec<PortOwnership> = neutron.list(&filters).await?;
+        left.retain(|port| port.host == spec.node_name && is_left_idle(port, &settings.resource_tags));
+        left.retain(|port| !port.is_active() && !ledger.is_claimed(&port.id));
+        if left.is_empty() {
+            return Ok(Vec::new());
+        }
+        let _one_pool_at_a_time = self.pools.inheriting.lock().await;
+        let ids = Vec::from_iter(left.iter().map(|port| &port.id));
+        let mut inherited = Vec::new();
+        for port in neutron.list_any::<Port>("id", &ids).await? {
+            if port.description.is_empty() && holds(&class, &port) {
+                let changes = json!({
+                    "description": mark.to_string(), "device_id": mark.owner.id(),
+                    "security_groups": class.security_groups, "binding:host_id": spec.neutron_host,
+                });
+                inherited.push(neutron.update_port(&port.id, changes).await?);
+                info!(port = %port.id, "Pool {} has taken over the idle port {}", ledger.pool.name(), port.id);
+            }
+        }
+        Ok(inherited)
     }
 
     async fn grow(&self, key: &PoolKey, pool: &KuryrPortPool, count: usize) -> Result<(), Trouble> {

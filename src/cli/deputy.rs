@@ -1,0 +1,100 @@
+//! For the commands that act in the controller's place, with its settings and credentials.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::time::timeout;
+
+use super::{Failure, access_by, counted};
+use crate::config::{ControllerSettings, Sources, load_as_controller};
+use crate::estate::Estate;
+use crate::kubernetes::{Cluster, Election};
+use crate::model::pod_network::Site;
+use crate::openstack::{Finder, Neutron, Octavia, Session};
+use crate::plan::election::LEASE_TIME;
+use crate::plan::estate::{Census, Holdings, Item, Kind};
+use crate::runtime::{Health, lock};
+
+#[derive(clap::Args)]
+pub struct Access {
+    #[command(flatten)]
+    sources: Sources,
+    /// Reach Kubernetes with this in place of the credentials in kuryr.conf
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+}
+
+pub struct Deputy {
+    pub settings: ControllerSettings,
+    pub cluster_id: String,
+    pub cluster: Cluster,
+    pub neutron: Neutron,
+    pub octavia: Octavia,
+    pub site: Arc<Site>,
+}
+
+pub struct Inventory {
+    pub holdings: Holdings,
+    pub census: Census,
+    pub items: Vec<Item>,
+}
+
+impl Access {
+    pub async fn open(&self) -> Result<Deputy, Failure> {
+        let settings = load_as_controller(&self.sources)
+            .map_err(|error| format!("This needs the controller's kuryr.conf; see --config-file. {error}"))?;
+        // $KUBECONFIG may well be for another cluster, and all of this one's would then look like orphans.
+        let access = self.kubeconfig.clone().map_or_else(|| settings.kubernetes.clone(), access_by);
+        let (cluster, session) = (Cluster::new(&access).await?, Arc::new(Session::new(settings.cloud.clone())?));
+        let (cluster_id, neutron) = (cluster.id(settings.cluster_id.as_deref()).await?, Neutron::new(session.clone()));
+        let project = session.find_project(&settings.pods.project).await?;
+        let site = Finder { neutron: &neutron, project: project.as_ref() }.site(&settings.pods).await?.into();
+        Ok(Deputy { settings, cluster_id, cluster, neutron, octavia: Octavia::new(session), site })
+    }
+}
+
+impl Deputy {
+    pub fn estate(&self) -> Estate<'_> {
+        let Self { settings, cluster_id, cluster, neutron, octavia, site } = self;
+        Estate { settings, cluster_id, cluster, neutron, octavia, site: site.clone() }
+    }
+
+    /// Fails unless every list is whole.
+    pub async fn inventory(&self) -> Result<Inventory, Failure> {
+        let estate = self.estate();
+        let (holdings, octavia_trouble) = estate.holdings().await?;
+        octavia_trouble.map_or(Ok(()), Err)?;
+        let census = estate.census().await?;
+        if let Some(kind) = census.gap() {
+            return Err(format!("Kubernetes lists no {kind}, which cannot be. Check [kubernetes] api_root").into());
+        }
+        Ok(Inventory { items: estate.appraise(&holdings, &census), holdings, census })
+    }
+
+    /// Holds the controllers' Lease for the work, so that none of them undoes it, and then deletes the Lease.
+    pub async fn alone(&self, work: impl Future<Output = Result<(), Failure>>) -> Result<(), Failure> {
+        let (health, leader) = (Health::unlogged(), Mutex::new(None));
+        let election = Election::new(&self.cluster, &health, None);
+        let campaign = election.win(|holder| *lock(&leader) = Some(format!("{holder:.200}")));
+        if !matches!(timeout(LEASE_TIME + Duration::from_secs(2), campaign).await, Ok(Ok(()))) {
+            return Err(match lock(&leader).take() {
+                Some(leader) => format!("A controller runs, as {leader}. Stop every kuryr-controller first").into(),
+                None => {
+                    format!("The controllers' Lease cannot be taken. {}", health.trouble().unwrap_or_default()).into()
+                }
+            });
+        }
+        let outcome = election.while_leading(work).await;
+        let abolished = election.abolish().await;
+        outcome.ok_or("The controllers' Lease was lost half way. Check the API server, and run this again")??;
+        Ok(abolished?)
+    }
+}
+
+/// Such as "3 ports, 1 network".
+pub fn tally<'a>(items: impl Iterator<Item = &'a Item> + Clone) -> String {
+    let counts = Kind::ALL.map(|kind| (kind, items.clone().filter(|item| item.kind == kind).count()));
+    let words = counts.iter().filter(|(_, count)| *count > 0).map(|(kind, count)| counted(*count, kind));
+    Some(Vec::from_iter(words).join(", ")).filter(|text| !text.is_empty()).unwrap_or_else(|| "nothing".into())
+}

@@ -1,0 +1,60 @@
+//! `kuryrctl gc`: the collector's view, and its work on demand.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use super::deputy::{Access, tally};
+use super::{Failure, counted, print, say, table};
+use crate::plan::estate::Item;
+use crate::plan::estate::collection::too_many;
+
+/// Between two looks that must agree. The operator's word stands in for the grace period.
+const SECOND_LOOK: Duration = Duration::from_secs(2);
+
+#[derive(clap::Args)]
+pub struct Gc {
+    #[command(flatten)]
+    access: Access,
+    /// Delete the orphans, with no grace period and no cap
+    #[arg(long)]
+    delete: bool,
+    /// Even if they are more than ten, and most of their kind
+    #[arg(long, requires = "delete")]
+    force: bool,
+}
+
+impl Gc {
+    pub async fn run(&self) -> Result<(), Failure> {
+        let deputy = self.access.open().await?;
+        let items = deputy.inventory().await?.items;
+        let row = |item: &Item| {
+            let verdict = format!("{}: {}", if item.is_orphan() { "orphan" } else { "stays" }, item.reason()?);
+            Some([item.kind.to_string(), item.id.to_string(), item.purpose.escape_debug().to_string(), verdict])
+        };
+        if items.iter().any(|item| item.reason().is_some()) {
+            print(&table(["KIND", "ID", "FOR", "VERDICT"], items.iter().filter_map(row)))?;
+        }
+        let orphans: HashSet<_> = items.iter().filter(|item| item.is_orphan()).map(|item| &item.id).collect();
+        let (id, found) = (&deputy.cluster_id, counted(orphans.len(), "orphan"));
+        say(format!("Cluster {id} has {}; {found}.", tally(items.iter())))?;
+        if orphans.is_empty() {
+            return Ok(());
+        } else if !self.delete {
+            return say("Add --delete to delete the orphans.");
+        } else if let Some(too_many) = too_many(&items).pop().filter(|_| !self.force) {
+            return Err(too_many.into());
+        }
+        tokio::time::sleep(SECOND_LOOK).await;
+        let mut failures = 0;
+        for item in deputy.inventory().await?.items.iter().filter(|it| it.is_orphan() && orphans.contains(&it.id)) {
+            match deputy.estate().delete(item).await {
+                Ok(()) => say(format!("Deleted {item}"))?,
+                Err(error) => {
+                    failures += 1;
+                    say(format!("Cannot delete {item}. {error}"))?;
+                }
+            }
+        }
+        if failures == 0 { Ok(()) } else { Err(format!("{} could not be deleted", counted(failures, "orphan")).into()) }
+    }
+}

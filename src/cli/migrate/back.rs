@@ -1,0 +1,105 @@
+//! `kuryrctl migrate back`: removes what the Python Kuryr would leak or trip over.
+
+use std::collections::HashSet;
+
+use kube::api::Patch;
+use serde_json::json;
+
+use crate::cli::deputy::{Access, Deputy, Inventory};
+use crate::cli::uninstall::{let_go, unless_gone};
+use crate::cli::{Failure, counted, say};
+use crate::model::kuryr_balancer::KuryrLoadBalancer;
+use crate::model::kuryr_port::KuryrPort;
+use crate::model::neutron::{NODE_DEVICE_OWNER, PortOwnership};
+use crate::model::{Id, kuryr_policy, pool};
+use crate::plan::estate::{Item, Kind};
+
+#[derive(clap::Args)]
+pub struct Back {
+    #[command(flatten)]
+    access: Access,
+}
+
+impl Back {
+    pub async fn run(&self) -> Result<(), Failure> {
+        let deputy = self.access.open().await?;
+        let work = async {
+            let inventory = deputy.inventory().await?;
+            let own_ports = own_ports(&inventory);
+            if own_ports.iter().any(|port| port.device_owner == NODE_DEVICE_OWNER) {
+                let cure = "Run kuryr-controller once with [kubernetes] connect_nodes = false";
+                return Err(
+                    format!("The nodes have ports of their own, which the Python Kuryr does not tend. {cure}").into()
+                );
+            }
+            hand_back_ports(&deputy, &inventory, &own_ports).await?;
+            hand_back_records(&deputy, &inventory).await?;
+            remove_groups(&deputy).await
+        };
+        deputy.alone(work).await
+    }
+}
+
+fn marked(inventory: &Inventory, kind: Kind) -> impl Iterator<Item = &Item> {
+    inventory.items.iter().filter(move |item| item.kind == kind && !item.is_inherited)
+}
+
+fn own_ports(inventory: &Inventory) -> Vec<&PortOwnership> {
+    let ids: HashSet<_> = marked(inventory, Kind::Port).map(|item| &item.id).collect();
+    inventory.holdings.ports.iter().filter(|port| ids.contains(&port.id)).collect()
+}
+
+/// That Kuryr passes a port from pod to pod, after which a mark would name the wrong owner.
+async fn hand_back_ports(deputy: &Deputy, inventory: &Inventory, ports: &[&PortOwnership]) -> Result<(), Failure> {
+    let in_use: HashSet<Id> = inventory.census.records.iter().flat_map(|record| record.ports()).collect();
+    let (kept, idle): (Vec<&PortOwnership>, Vec<_>) = ports.iter().partition(|port| in_use.contains(&port.id));
+    let_go(&deputy.cluster, &inventory.census.pools, pool::FINALIZER).await?;
+    for port in &idle {
+        deputy.neutron.delete_port(&port.id).await?;
+    }
+    for port in &kept {
+        deputy.neutron.update_port(&port.id, json!({"description": ""})).await?;
+    }
+    say(format!("Handed back {}, and deleted {}.", counted(kept.len(), "port"), counted(idle.len(), "idle port")))
+}
+
+/// That Kuryr would keep our additions, and they would be wrong by the next takeover.
+async fn hand_back_records(deputy: &Deputy, Inventory { census, .. }: &Inventory) -> Result<(), Failure> {
+    let cluster = &deputy.cluster;
+    for record in census.records.iter().filter(|it| it.status.pool.is_some() || it.status.security_groups.is_some()) {
+        let changes = json!({"status": {"pool": null, "securityGroups": null}});
+        unless_gone(cluster.patch::<KuryrPort>(&record.key(), Patch::Merge(changes)).await)?;
+    }
+    for record in census.balancers.iter().filter(|record| record.status.settled.is_some()) {
+        let changes = json!({"status": {"settled": null}});
+        unless_gone(cluster.patch::<KuryrLoadBalancer>(&record.key(), Patch::Merge(changes)).await)?;
+    }
+    // It cannot read rules that name a group, and makes a new group for a policy that has no record.
+    let ours = Vec::from_iter(census.policy_records.iter().filter(|record| !record.is_inherited()).cloned());
+    Ok(let_go(cluster, &ours, kuryr_policy::FINALIZER).await?)
+}
+
+/// Our rules name our groups, so no port may leave one while a pod depends on those rules.
+async fn remove_groups(deputy: &Deputy) -> Result<(), Failure> {
+    let inventory = deputy.inventory().await?;
+    let groups: HashSet<_> = marked(&inventory, Kind::Group).map(|item| &item.id).collect();
+    let is_ours = |id: &Id| groups.contains(id);
+    let members =
+        Vec::from_iter(inventory.holdings.ports.iter().filter(|port| port.security_groups.iter().any(is_ours)));
+    let dependent = members.iter().filter(|port| port.security_groups.iter().all(is_ours)).count();
+    if dependent > 0 {
+        return say(format!(
+            "Our security groups stay, since they are all that guards {}. Start the Python controller, and run this \
+             again when that has given the pods its own.",
+            counted(dependent, "pod")
+        ));
+    }
+    for port in members {
+        let others = Vec::from_iter(port.security_groups.iter().filter(|id| !is_ours(id)));
+        deputy.neutron.update_port(&port.id, json!({"security_groups": others})).await?;
+    }
+    for group in marked(&inventory, Kind::Group) {
+        deputy.estate().delete(group).await?;
+    }
+    say(format!("Deleted {}. The cluster is the Python Kuryr's.", counted(groups.len(), "security group")))
+}

@@ -1,0 +1,92 @@
+//! `kuryrctl migrate check`: what a takeover would do. It only reads.
+
+use std::collections::HashMap;
+use std::process::ExitCode;
+
+use k8s_openapi::api::core::v1::Pod;
+
+use super::{obstacles, quota};
+use crate::cli::deputy::{Access, Deputy, Inventory, tally};
+use crate::cli::{Failure, NO, counted, print, say, table};
+use crate::model::ObjectKey;
+use crate::model::neutron::GroupWithRules;
+use crate::plan::estate::{Item, Kind, Standing};
+use crate::plan::inheritance::{Resident, Stoppage, stoppages};
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Exit code: 0 if the takeover can go ahead, 3 if something must be done first, 1 or 2 on an error."
+)]
+pub struct Check {
+    #[command(flatten)]
+    access: Access,
+    /// List each resource
+    #[arg(long, short)]
+    verbose: bool,
+}
+
+impl Check {
+    pub async fn run(&self) -> Result<ExitCode, Failure> {
+        let deputy = self.access.open().await?;
+        let inventory = deputy.inventory().await?;
+        let pods = deputy.cluster.list::<Pod>().await?;
+        self.tell_adoption(&deputy, &inventory)?;
+        tell_traffic(&deputy, &inventory, &pods).await?;
+        let mut first = obstacles::find(&deputy, &inventory, &pods).await?;
+        first.extend(quota::tell(&deputy, &inventory).await?);
+        if first.is_empty() {
+            return say("\nThe takeover can go ahead.").map(|()| ExitCode::SUCCESS);
+        }
+        say("\nBefore the takeover:")?;
+        first.iter().try_for_each(|obstacle| say(format!("- {obstacle}")))?;
+        Ok(NO.into())
+    }
+
+    fn tell_adoption(&self, deputy: &Deputy, Inventory { items, census, .. }: &Inventory) -> Result<(), Failure> {
+        let inherited = || items.iter().filter(|item| item.is_inherited);
+        say(format!("To be adopted: {}.", tally(inherited().filter(|item| item.standing == Standing::Wanted))))?;
+        let idle = inherited().filter(|item| item.kind == Kind::Port && item.standing != Standing::Wanted).count();
+        if idle > 0 {
+            let fate = match deputy.settings.pools.enabled {
+                true => "go to the nodes' pools, or are deleted where no pool needs them",
+                false => "are deleted, since pools are off",
+            };
+            say(format!("Idle ports, {idle} in all, {fate}."))?;
+        }
+        let lacks_one =
+            |key: ObjectKey| !census.balancers.iter().any(|it| it.key() == key && it.balancer_id().is_some());
+        let unserved = census.services.iter().filter(|it| it.needs_balancer() && lacks_one(it.key())).count();
+        if unserved > 0 && deputy.settings.services.enabled {
+            say(format!("New load balancers for {}, unless one holds the cluster IP.", counted(unserved, "Service")))?;
+        }
+        if self.verbose {
+            let row =
+                |item: &Item| [item.kind.to_string(), item.id.to_string(), item.purpose.escape_debug().to_string()];
+            print(&table(["KIND", "ID", "FOR"], inherited().map(row)))?;
+        }
+        Ok(())
+    }
+}
+
+async fn tell_traffic(deputy: &Deputy, inventory: &Inventory, pods: &[Pod]) -> Result<(), Failure> {
+    if !deputy.settings.enforce_policies {
+        return say("\nNo traffic will stop, since this kuryr.conf enforces no NetworkPolicies.");
+    }
+    let records: HashMap<_, _> = inventory.census.records.iter().map(|record| (record.key(), record)).collect();
+    let ports: HashMap<_, _> = inventory.holdings.ports.iter().map(|port| (&port.id, port)).collect();
+    let resident = |pod| {
+        let vif = records.get(&ObjectKey::of(kube::Resource::meta(pod)))?.primary_vif().ok()??;
+        Some(Resident { pod, address: vif.addresses().next()?.addr(), groups: &ports.get(&vif.port)?.security_groups })
+    };
+    let residents = Vec::from_iter(pods.iter().filter_map(resident));
+    let ids = std::collections::BTreeSet::from_iter(residents.iter().flat_map(|resident| resident.groups));
+    let groups: Vec<GroupWithRules> = deputy.neutron.list_any("id", &Vec::from_iter(ids)).await?;
+    let (policies, namespaces) = tokio::try_join!(deputy.cluster.list(), deputy.cluster.list())?;
+    let found = stoppages(&residents, &groups, &policies, &namespaces);
+    if found.is_empty() {
+        return say("\nNo traffic will stop: the pods' security groups allow nothing that the policies forbid.");
+    }
+    say("\nThis passes today and will stop, since no rule of these policies allows it. Add one where it is needed.")?;
+    let row = |it: Stoppage| [it.from, it.to, it.ports.join(","), Vec::from_iter(it.policies).join(",")];
+    print(&table(["FROM", "TO", "PORTS", "POLICIES"], found.into_iter().map(row)))
+}

@@ -1,0 +1,109 @@
+//! What the Python Kuryr has left that cannot be adopted as it is.
+
+use std::collections::{HashMap, HashSet};
+
+use k8s_openapi::api::core::v1::{Pod, Service};
+use kube::api::ObjectMeta;
+use serde::Deserialize;
+
+use crate::cli::Failure;
+use crate::cli::deputy::{Deputy, Inventory};
+use crate::kubernetes::{Cluster, Error, Object};
+use crate::model::octavia::ProviderName;
+use crate::model::{ObjectKey, api_resource};
+use crate::plan::balancers::ground::choose_provider;
+use crate::plan::estate::Kind;
+
+/// Where releases before Victoria kept a pod's port and a Service's balancer.
+const VIF_ANNOTATION: &str = "openstack.org/kuryr-vif";
+const BALANCER_ANNOTATION: &str = "openstack.org/kuryr-lbaas-spec";
+const NAMES_SHOWN: usize = 10;
+
+#[derive(Clone, Debug, Deserialize)]
+struct KuryrNet {
+    metadata: ObjectMeta,
+}
+api_resource!(KuryrNet, "openstack.org", "KuryrNet", "kuryrnets", ClusterResourceScope);
+
+#[derive(Clone, Debug, Deserialize)]
+struct KuryrNetPolicy {
+    metadata: ObjectMeta,
+}
+api_resource!(KuryrNetPolicy, "openstack.org", "KuryrNetPolicy", "kuryrnetpolicies", NamespaceResourceScope);
+
+/// `None` if there are no such objects.
+fn obstacle(subject: &str, names: impl IntoIterator<Item = impl ToString>, cure: &str) -> Option<String> {
+    let mut names = Vec::from_iter(names.into_iter().map(|name| name.to_string()));
+    names.sort();
+    let more = names.len().saturating_sub(NAMES_SHOWN);
+    let rest = if more > 0 { format!(" and {more} more") } else { String::new() };
+    names.truncate(NAMES_SHOWN);
+    (!names.is_empty()).then(|| format!("{subject}: {}{rest}. {cure}.", names.join(", ")))
+}
+
+fn annotated<K: Object>(objects: &[K], annotation: &str, recorded: &HashSet<ObjectKey>) -> Vec<ObjectKey> {
+    let has_it = |object: &&K| object.meta().annotations.as_ref().is_some_and(|all| all.contains_key(annotation));
+    objects
+        .iter()
+        .filter(has_it)
+        .map(|object| ObjectKey::of(object.meta()))
+        .filter(|key| !recorded.contains(key))
+        .collect()
+}
+
+/// The Python Kuryr's own role does not cover the kinds that it has dropped.
+async fn obsolete<K: Object>(cluster: &Cluster) -> Result<Vec<String>, Error> {
+    let objects = match cluster.list_if_defined::<K>().await {
+        Err(Error::Forbidden(_)) => Vec::new(),
+        listed => listed?,
+    };
+    Ok(objects.iter().map(|object| format!("{} {}", K::kind(&()), ObjectKey::of(object.meta()))).collect())
+}
+
+pub async fn find(deputy: &Deputy, inventory: &Inventory, pods: &[Pod]) -> Result<Vec<String>, Failure> {
+    let (cluster, Inventory { census, holdings, items }) = (&deputy.cluster, inventory);
+    let convert = "Run the Python Kuryr's Victoria release (3.0) once, which converts that";
+    let old_pods = annotated(pods, VIF_ANNOTATION, &census.records.iter().map(|it| it.key()).collect());
+    let recorded = census.balancers.iter().map(|it| it.key()).collect();
+    let old_services = annotated(&cluster.list::<Service>().await?, BALANCER_ANNOTATION, &recorded);
+    let old_records = [obsolete::<KuryrNet>(cluster).await?, obsolete::<KuryrNetPolicy>(cluster).await?].concat();
+    let unusable = census.records.iter().filter_map(|it| Some(format!("{} ({})", it.key(), it.primary_vif().err()?)));
+    let ours: HashSet<_> = items.iter().map(|item| &item.id).collect();
+    let portless = census
+        .records
+        .iter()
+        .filter(|it| it.primary_vif().is_ok_and(|vif| vif.is_some_and(|it| !ours.contains(&it.port))));
+    let several = census.records.iter().filter(|record| record.status.vifs.len() > 1).map(|record| record.key());
+    let balancers: HashMap<_, _> = holdings.balancers.iter().map(|balancer| (&balancer.id, balancer)).collect();
+    let balancers =
+        Vec::from_iter(items.iter().filter(|it| it.kind == Kind::Balancer).filter_map(|it| balancers.get(&it.id)));
+    let mut found = vec![
+        obstacle(
+            "Pods whose port is in an annotation, from a release before Victoria",
+            old_pods,
+            &format!("{convert}. Or else restart them after the takeover, and delete their old ports by hand"),
+        ),
+        obstacle(
+            "Services whose load balancer is in an annotation, from a release before Victoria",
+            old_services,
+            &format!("{convert}. Or else delete their load balancers at the takeover, and they get new ones"),
+        ),
+        obstacle("Records from a release before Victoria", old_records, &format!("{convert}. If it has, delete them")),
+        obstacle("Pods that this release cannot serve", unusable, "It plugs only a plain Open vSwitch port"),
+        obstacle("Pods with several ports", several, "This release plugs only the first into a new sandbox"),
+        obstacle("Pods whose port is gone, or is not Kuryr's", portless.map(|it| it.key()), "Delete them"),
+    ];
+    if deputy.settings.services.enabled && !balancers.is_empty() {
+        let offered = Vec::from_iter(deputy.octavia.list::<ProviderName>(&[]).await?.into_iter().map(|it| it.name));
+        let (provider, _) = choose_provider(&deputy.settings.services.balancers, &offered, None)?;
+        let others = balancers.iter().filter(|it| !provider.is_like(&it.provider));
+        found.push(obstacle(
+            &format!("Load balancers that would be rebuilt on the provider {}", provider.name),
+            others.map(|it| format!("{} ({})", it.name, it.provider)),
+            "Name theirs in [kubernetes] endpoints_driver_octavia_provider",
+        ));
+        let failed = balancers.iter().filter(|it| it.state.has_failed()).map(|it| &it.name);
+        found.push(obstacle("Load balancers in ERROR, which would be rebuilt", failed, "Mend or delete them"));
+    }
+    Ok(found.into_iter().flatten().collect())
+}

@@ -1,0 +1,130 @@
+//! `kuryrctl uninstall`: OpenStack first and the records last, so that a run that fails can be repeated.
+
+use std::io::{self, BufRead, Read};
+use std::sync::Arc;
+use std::time::Duration;
+
+use kube::api::Patch;
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+
+use super::deputy::{Access, Deputy, Inventory, tally};
+use super::{Failure, counted, print, say};
+use crate::kubernetes::{Cluster, Error, Object};
+use crate::model::kuryr_node::{KuryrNode, KuryrNodeSpec};
+use crate::model::pod::{INTERFACES_ANNOTATION, Pod};
+use crate::model::policy::NetworkPolicy;
+use crate::model::{ObjectKey, kuryr_balancer, kuryr_network, kuryr_policy, kuryr_port, pod, pool, service};
+use crate::plan::estate::{Census, Kind};
+
+/// With no progress. Octavia takes its time over a balancer.
+const OCTAVIA_PATIENCE: Duration = Duration::from_secs(300);
+const NEUTRON_PATIENCE: Duration = Duration::from_secs(10);
+const PAUSE: Duration = Duration::from_secs(1);
+
+#[derive(clap::Args)]
+pub struct Uninstall {
+    #[command(flatten)]
+    access: Access,
+    /// Do not ask
+    #[arg(long)]
+    yes: bool,
+}
+
+impl Uninstall {
+    pub async fn run(&self) -> Result<(), Failure> {
+        let deputy = self.access.open().await?;
+        let Inventory { items, census, .. } = deputy.inventory().await?;
+        say(format!("Cluster {} has {} in OpenStack.", deputy.cluster_id, tally(items.iter())))?;
+        say(format!("All that is deleted, and {} will have no network.", counted(census.records.len(), "pod")))?;
+        if !self.yes {
+            print("Type `uninstall` to go on: ")?;
+            io::Write::flush(&mut io::stdout())?;
+            let mut answer = String::new();
+            io::stdin().lock().take(100).read_line(&mut answer)?;
+            if answer.trim() != "uninstall" {
+                return Err("Nothing is deleted".into());
+            }
+        }
+        let removal = async {
+            let census = empty_openstack(&deputy).await?;
+            Ok(empty_kubernetes(&deputy.cluster, &census).await?)
+        };
+        deputy.alone(removal).await?;
+        say("Kuryr has left the cluster. Now run `kuryrctl manifests | kubectl delete -f -`, and purge its packages.")
+    }
+}
+
+/// One kind after another, since each keeps the next from going.
+async fn empty_openstack(deputy: &Deputy) -> Result<Census, Failure> {
+    let (mut fewest, mut since) = (usize::MAX, Instant::now());
+    loop {
+        let Inventory { items, census, holdings } = deputy.inventory().await?;
+        let Some(kind) = items.first().map(|item| item.kind) else { return Ok(census) };
+        if items.len() < fewest {
+            (fewest, since) = (items.len(), Instant::now());
+        }
+        let mut trouble = None;
+        for item in items.iter().filter(|item| item.kind == kind) {
+            if holdings.balancers.iter().any(|it| it.id == item.id && it.state.is_pending()) {
+                trouble = Some(format!("Octavia is still busy with {item}."));
+                continue;
+            }
+            match deputy.estate().delete(item).await {
+                Ok(()) => say(format!("Deleted {item}"))?,
+                Err(error) => trouble = Some(format!("Cannot delete {item}. {error}")),
+            }
+        }
+        let patience = if kind == Kind::Balancer { OCTAVIA_PATIENCE } else { NEUTRON_PATIENCE };
+        if let Some(trouble) = trouble.filter(|_| since.elapsed() > patience) {
+            return Err(format!("{trouble} Then run this again; the records are kept until then").into());
+        }
+        sleep(PAUSE).await;
+    }
+}
+
+async fn empty_kubernetes(cluster: &Cluster, census: &Census) -> Result<(), Error> {
+    for node in census.nodes.iter().filter(|node| node.spec.uplink.is_some()) {
+        let changes = Patch::Merge(json!({"spec": KuryrNodeSpec::DISCONNECTED}));
+        unless_gone(cluster.patch::<KuryrNode>(&ObjectKey::of(&node.metadata), changes).await)?;
+    }
+    for service in &census.services {
+        let record = census.balancers.iter().find(|record| record.key() == service.key());
+        if record
+            .and_then(|it| it.status.public_ip.as_ref())
+            .is_some_and(|ip| service.ingress == [ip.ip_addr.to_string()])
+        {
+            unless_gone(cluster.update_status(&**service, json!({"loadBalancer": {"ingress": null}})).await)?;
+        }
+        unless_gone(cluster.remove_finalizer(&**service, service::INHERITED_FINALIZER).await)?;
+    }
+    for pod in &census.pods {
+        if pod.annotation(INTERFACES_ANNOTATION).is_some() {
+            let changes = json!({"metadata": {"annotations": {INTERFACES_ANNOTATION: null}}});
+            unless_gone(cluster.patch::<Pod>(&pod.key(), Patch::Merge(changes)).await)?;
+        }
+        unless_gone(cluster.remove_finalizer(&**pod, pod::INHERITED_FINALIZER).await)?;
+    }
+    for policy in cluster.list::<NetworkPolicy>().await? {
+        unless_gone(cluster.remove_finalizer(&policy, kuryr_policy::FINALIZER).await)?;
+    }
+    let_go(cluster, &census.balancers, kuryr_balancer::FINALIZER).await?;
+    let_go(cluster, &census.records, kuryr_port::FINALIZER).await?;
+    let_go(cluster, &census.pools, pool::FINALIZER).await?;
+    let_go(cluster, &census.networks, kuryr_network::FINALIZER).await?;
+    let_go(cluster, &census.policy_records, kuryr_policy::FINALIZER).await
+}
+
+pub(super) async fn let_go<K: Object>(cluster: &Cluster, records: &[Arc<K>], finalizer: &str) -> Result<(), Error> {
+    for record in records {
+        unless_gone(cluster.let_go(&**record, finalizer).await)?;
+    }
+    Ok(())
+}
+
+pub(super) fn unless_gone<T>(outcome: Result<T, Error>) -> Result<(), Error> {
+    match outcome {
+        Ok(_) | Err(Error::NotFound(_)) => Ok(()),
+        Err(error) => Err(error),
+    }
+}

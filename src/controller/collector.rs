@@ -1,0 +1,90 @@
+//! Compares OpenStack with Kubernetes: at start, at intervals, and when somebody suspects an orphan.
+
+use std::convert::Infallible;
+use std::time::{Duration, Instant};
+
+use tokio::time::{sleep, timeout};
+use tracing::{debug, info, warn};
+
+use super::Context;
+use super::ports::Ports;
+use super::setback::Setback;
+use crate::estate::Estate;
+use crate::plan::estate::collection::Suspects;
+use crate::plan::estate::{Census, Item, Standing};
+use crate::runtime::Backoff;
+
+/// A call of the leader before us may still have been under way at our first look.
+const SECOND_LOOK: Duration = Duration::from_secs(60);
+const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
+
+pub async fn keep_collecting(context: &Context, ports: &Ports<'_>) -> Infallible {
+    let (mut suspects, mut backoff, began) = (Suspects::default(), Backoff::default(), Instant::now());
+    loop {
+        let pause = match collect(context, ports, &mut suspects).await {
+            Ok(pause) => {
+                backoff = Backoff::default();
+                pause.min(SECOND_LOOK.checked_sub(began.elapsed()).unwrap_or(pause))
+            }
+            Err(setback) => {
+                debug!("The search for orphans will be repeated. {setback}");
+                backoff.pause() * 3
+            }
+        };
+        sleep(SHORTEST_PAUSE).await;
+        let _ = timeout(pause.saturating_sub(SHORTEST_PAUSE), context.orphan_suspected.notified()).await;
+    }
+}
+
+/// Returns the time until the next pass.
+async fn collect(context: &Context, ports: &Ports<'_>, suspects: &mut Suspects) -> Result<Duration, Setback> {
+    let Context { settings, cluster_id, cluster, neutron, octavia, .. } = context;
+    let estate = Estate { settings, cluster_id, cluster, neutron, octavia, site: context.topology.site() };
+    // From before the lists, so that whatever they name is older than those are.
+    let records = context.records.all();
+    let (holdings, octavia_trouble) = estate.holdings().await?;
+    ports.compare(&records, &holdings.ports).await;
+    drop(records);
+    let mut items = estate.appraise(&holdings, &cached_census(context));
+    if items.iter().any(Item::is_orphan) {
+        let census = estate.census().await?;
+        if let Some(kind) = census.gap() {
+            warn!("Kubernetes lists no {kind}, which cannot be, so no orphan is deleted. Check [kubernetes] api_root.");
+            return Ok(settings.collector.interval);
+        }
+        items = estate.appraise(&holdings, &census);
+    }
+    for item in &items {
+        if let Standing::Unlisted(pool) = &item.standing {
+            ports.doubt_pool(pool);
+        }
+    }
+    let idle_time = if settings.pools.enabled { settings.pools.idle_time } else { Duration::ZERO };
+    let round = suspects.round(&items, &settings.collector, idle_time, Instant::now());
+    round.spared.iter().for_each(|too_many| warn!("{too_many}"));
+    for item in round.delete {
+        match estate.delete(item).await {
+            Ok(()) => info!("Deleted {item}: {}", item.reason().unwrap_or_default()),
+            Err(error) => warn!("The orphan {item} is not deleted yet. {error}"),
+        }
+    }
+    match octavia_trouble.filter(|error| error.is_outage() && settings.services.enabled) {
+        Some(_) => Ok(round.next_in.min(SECOND_LOOK)),
+        None => Ok(round.next_in),
+    }
+}
+
+fn cached_census(context: &Context) -> Census {
+    Census {
+        namespaces: context.namespaces.all(),
+        kube_nodes: context.kube_nodes.all(),
+        nodes: context.nodes.all(),
+        pods: context.pods.all(),
+        records: context.records.all(),
+        pools: context.pools.all(),
+        services: context.services.all(),
+        balancers: context.balancers.all(),
+        networks: context.networks.all(),
+        policy_records: context.policy_records.all(),
+    }
+}

@@ -1,0 +1,37 @@
+//! Finds the networks that somebody has deleted or taken off the router.
+
+use std::collections::HashSet;
+use std::convert::Infallible;
+
+use tokio::time::sleep;
+use tracing::debug;
+
+use super::{Networks, Setback};
+use crate::model::neutron::Port;
+use crate::model::pod_network::PodNetwork;
+
+impl Networks<'_> {
+    pub async fn tend(&self) -> Infallible {
+        loop {
+            if let Err(setback) = self.check_drift().await {
+                debug!("Namespaces' networks will be checked in the next round. {setback}");
+            }
+            sleep(self.context.settings.services.balancers.drift_interval).await;
+        }
+    }
+
+    async fn check_drift(&self) -> Result<(), Setback> {
+        let (context, site) = (self.context, self.context.topology.site());
+        let Some(site) = &site.namespaces else { return Ok(()) };
+        // From before the list, so that whatever a record names is older than it is.
+        let records = context.networks.all();
+        let interfaces: Vec<Port> = context.neutron.list(&[("device_id", site.router.as_str())]).await?;
+        let routed: HashSet<_> = interfaces.iter().flat_map(|port| &port.fixed_ips).map(|ip| &ip.subnet_id).collect();
+        let networks = records.iter().flat_map(|record| &record.status.network);
+        let is_unsound = |it: &&PodNetwork| {
+            it.subnets.len() < site.pools.len() || it.subnets.iter().any(|subnet| !routed.contains(&subnet.id))
+        };
+        networks.filter(is_unsound).for_each(|network| self.doubt(&network.id));
+        Ok(())
+    }
+}

@@ -1,0 +1,73 @@
+//! Holds running pods' records against a list of their ports.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use kube::Resource;
+use tracing::{debug, info};
+
+use super::{Ports, Trouble};
+use crate::model::Id;
+use crate::model::kuryr_port::KuryrPort;
+use crate::model::neutron::PortOwnership;
+use crate::model::pod::Pod;
+use crate::runtime::lock;
+
+impl Ports<'_> {
+    /// `ports` are all of pods', and were listed after `records`.
+    pub async fn compare(&self, records: &[Arc<KuryrPort>], ports: &[PortOwnership]) {
+        self.compare_groups(&self.context.records.all(), ports);
+        let listed: HashMap<_, _> = ports.iter().map(|port| (&port.id, port)).collect();
+        for record in records {
+            let Ok(Some(vif)) = record.primary_vif() else { continue };
+            let port = listed.get(&vif.port);
+            if port.is_none_or(|port| port.host.is_empty())
+                && let Some(pod) = self.pod_on(record, &vif.port)
+                && let Err(trouble) = self.mend(&pod, record, &vif.port).await
+            {
+                debug!("Port {} of pod {} is left for the next round. {trouble}", vif.port, pod.key());
+            }
+        }
+    }
+
+    /// The record's pod, if that still runs on this port.
+    fn pod_on(&self, record: &KuryrPort, port: &Id) -> Option<Arc<Pod>> {
+        let current = self.context.records.get(&record.key()).filter(|it| it.ports().any(|id| id == *port))?;
+        let is_running = |pod: &Arc<Pod>| pod.has_network() && !pod.is_terminating() && !pod.is_finished();
+        self.context.pods.get(&record.key()).filter(|pod| current.is_for(pod) && is_running(pod))
+    }
+
+    async fn mend(&self, pod: &Pod, record: &KuryrPort, id: &Id) -> Result<(), Trouble> {
+        match self.own_port(record, id).await? {
+            Some(port) if port.host.is_empty() => {
+                self.context.neutron.bind_port(id, &self.neutron_host(pod)).await?;
+                info!(object = %pod.key(), port = %id, "Port {id} of pod {} was unbound, and is bound again", pod.key());
+            }
+            None if self.pod_on(record, id).is_some() => {
+                let lost = Trouble::Lost(id.clone());
+                self.context.events.warn(pod.object_ref(&()), lost.reason(), lost.to_string(), None);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Has the pods looked at whose ports have other groups than their records say.
+    pub(super) fn compare_groups(&self, records: &[Arc<KuryrPort>], ports: &[PortOwnership]) {
+        if !self.policies.are_enforced() {
+            return;
+        }
+        let listed: HashMap<_, _> = ports.iter().map(|port| (&port.id, &port.security_groups)).collect();
+        for record in records {
+            let (Ok(Some(vif)), Some(recorded)) = (record.primary_vif(), &record.status.security_groups) else {
+                continue;
+            };
+            let differs =
+                |found: &&Vec<Id>| found.len() != recorded.len() || found.iter().any(|id| !recorded.contains(id));
+            if listed.get(&vif.port).is_some_and(differs) {
+                lock(&self.regrouped_by_others).insert(record.key());
+                self.queue.push(record.key());
+            }
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! Keeps the caches current, and tells the reconcilers of a term what has changed.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use kube::runtime::watcher;
+
+use super::Context;
+use super::term::Crew;
+use crate::kubernetes::{Cache, Object};
+use crate::runtime::Health;
+
+/// Pods go on without the KuryrLoadBalancers if those cannot be listed, as before new RBAC has been applied.
+const BALANCERS_PATIENCE: Duration = Duration::from_secs(5);
+
+struct Follower<'a> {
+    context: &'a Context,
+    health: &'a Health,
+    crew: Option<&'a Crew<'a>>,
+}
+
+impl Follower<'_> {
+    async fn some<K: Object>(&self, cache: &Cache<K>, only: watcher::Config, tell: fn(&Crew<'_>, &K)) -> Infallible {
+        let changed = |object: &K| self.crew.into_iter().for_each(|crew| tell(crew, object));
+        cache.follow(&self.context.cluster, only, self.health, changed).await
+    }
+
+    async fn all<K: Object>(&self, cache: &Cache<K>, tell: fn(&Crew<'_>, &K)) -> Infallible {
+        self.some(cache, watcher::Config::default(), tell).await
+    }
+}
+
+impl Context {
+    /// A standby has no `crew`. A new one is first told of all that the caches hold.
+    pub(super) async fn watch<'a>(&'a self, health: &'a Health, crew: Option<&'a Crew<'a>>) -> Infallible {
+        let follow = Follower { context: self, health, crew };
+        let scheduled = watcher::Config::default().fields("spec.nodeName!=");
+        let needs_services = self.settings.services.enabled || self.settings.enforce_policies;
+        let namespaces = follow.all(&self.namespaces, |crew, namespace| {
+            crew.context.wake_pods_in(namespace.name());
+            crew.networks.review(namespace.name());
+            crew.policies.namespace_changed();
+            crew.balancers.namespace_changed(namespace.name());
+        });
+        let networks = follow.all(&self.networks, |crew, record| {
+            crew.context.wake_pods_in(record.namespace());
+            crew.context.classes_changed.notify_one();
+            crew.networks.record_changed(record);
+            crew.balancers.network_changed(record);
+        });
+        let balancers = follow.all(&self.balancers, |crew, record| {
+            crew.ports.balancer_changed(record);
+            crew.balancers.record_changed(record);
+        });
+        tokio::select! {
+            never = namespaces => never,
+            never = networks => never,
+            never = balancers => never,
+            never = follow.some(&self.pods, scheduled, |crew, it| crew.ports.pod_changed(it)) => never,
+            never = follow.all(&self.records, |crew, it| crew.ports.record_changed(it)) => never,
+            never = follow.all(&self.nodes, |crew, it| crew.ports.node_changed(it)) => never,
+            never = follow.all(&self.kube_nodes, |crew, it| crew.ports.review_pools_of(&it.key().name)) => never,
+            never = follow.all(&self.pools, |crew, it| crew.ports.pool_changed(it)) => never,
+            never = follow.all(&self.policies, |crew, it| crew.policies.policy_changed(it)) => never,
+            never = follow.all(&self.policy_records, |crew, it| crew.policies.record_changed(it)) => never,
+            never = follow.all(&self.services, |crew, it| crew.balancers.service_changed(it)), if needs_services => never,
+            never = follow.all(&self.slices, |crew, it| crew.balancers.slice_changed(it)), if needs_services => never,
+        }
+    }
+
+    /// Nothing is decided on half a view: a record whose pod is not listed yet would look abandoned.
+    pub(super) async fn filled(&self) {
+        tokio::join!(
+            self.namespaces.filled(),
+            self.pods.filled(),
+            self.records.filled(),
+            self.nodes.filled(),
+            self.kube_nodes.filled(),
+            self.pools.filled(),
+            self.networks.filled(),
+            self.policies.filled(),
+            self.policy_records.filled(),
+        );
+        if self.settings.enforce_policies {
+            tokio::join!(self.services.filled(), self.slices.filled(), self.balancers.filled());
+        }
+        let _ = tokio::time::timeout(BALANCERS_PATIENCE, self.balancers.filled()).await;
+    }
+
+    /// After a pause or a partition, a watch may have died or be far behind.
+    pub(super) async fn distrust_caches(&self) {
+        tokio::join!(
+            self.namespaces.distrust(),
+            self.pods.distrust(),
+            self.records.distrust(),
+            self.nodes.distrust(),
+            self.kube_nodes.distrust(),
+            self.pools.distrust(),
+            self.networks.distrust(),
+            self.policies.distrust(),
+            self.policy_records.distrust(),
+            self.services.distrust(),
+            self.slices.distrust(),
+            self.balancers.distrust(),
+        );
+    }
+}

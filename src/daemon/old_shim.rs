@@ -1,0 +1,134 @@
+//! The Python Kuryr's HTTP interface, for a node that still has that Kuryr's `kuryr-cni`.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use axum::body::{Body, to_bytes};
+use axum::extract::ConnectInfo;
+use axum::http::{StatusCode, header};
+use axum::routing::post;
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tracing::{info, warn};
+
+use super::Daemon;
+use super::server::dispatch;
+use crate::cni::{Code, Error, LARGEST_MESSAGE, Request};
+use crate::config::Located;
+use crate::runtime::Failure;
+
+pub struct OldShim {
+    listener: TcpListener,
+    address: SocketAddr,
+}
+
+#[derive(Clone)]
+struct Desk {
+    daemon: Arc<Daemon>,
+    address: SocketAddr,
+    calls: TaskTracker,
+    give_up: CancellationToken,
+}
+
+impl OldShim {
+    pub async fn listen(Located { value: address, place }: &Located<SocketAddr>) -> Result<Self, Failure> {
+        let listener = TcpListener::bind(address).await.map_err(|error| {
+            let cause = format!("cannot listen on {address}: {error}");
+            Failure::Other(place.problem(cause, "Stop the Python Kuryr's daemon").to_string())
+        })?;
+        info!("Serving the Python Kuryr's plugin on {address}");
+        Ok(Self { listener, address: *address })
+    }
+
+    pub async fn serve(
+        self,
+        daemon: Arc<Daemon>,
+        calls: TaskTracker,
+        give_up: CancellationToken,
+        stopping: CancellationToken,
+    ) {
+        let desk = Desk { daemon, address: self.address, calls, give_up: give_up.clone() };
+        let route = |command| {
+            let desk = desk.clone();
+            post(async move |ConnectInfo(peer): ConnectInfo<SocketAddr>, body: Body| {
+                let (status, body) = desk.answer(command, peer, body).await.unwrap_or_else(refusal);
+                (status, [(header::CONTENT_TYPE, "application/json")], body)
+            })
+        };
+        let routes = axum::Router::new().route("/addNetwork", route("ADD")).route("/delNetwork", route("DEL"));
+        let server = axum::serve(self.listener, routes.into_make_service_with_connect_info::<SocketAddr>());
+        give_up.run_until_cancelled(server.with_graceful_shutdown(stopping.cancelled_owned()).into_future()).await;
+    }
+}
+
+impl Desk {
+    async fn answer(&self, command: &str, peer: SocketAddr, body: Body) -> Result<(StatusCode, String), Error> {
+        let table = if peer.is_ipv4() { "/proc/self/net/tcp" } else { "/proc/self/net/tcp6" };
+        if !is_roots(&std::fs::read_to_string(table).unwrap_or_default(), peer, self.address) {
+            warn!("Refused a CNI call from a user other than root");
+            return Ok((StatusCode::FORBIDDEN, refusal(Code::Io.because("Only root may call kuryr-daemon")).1));
+        }
+        let body =
+            to_bytes(body, LARGEST_MESSAGE).await.map_err(|_| Code::BadConfig.because("The call is over 2 MiB"))?;
+        let request = Request::from_old_shim(command, &body)?;
+        // A caller that hangs up has this future dropped. The call is then asked to give up, and undoes its work.
+        let (daemon, give_up) = (self.daemon.clone(), self.give_up.child_token());
+        let _on_hang_up = give_up.clone().drop_guard();
+        let call = self.calls.spawn(async move { dispatch(&daemon, &request, &give_up).await });
+        Ok(match call.await.map_err(|error| Code::Io.because(error))?? {
+            Some((_, vif)) => (StatusCode::ACCEPTED, vif.to_os_vif().to_string()),
+            None => (StatusCode::NO_CONTENT, String::new()),
+        })
+    }
+}
+
+fn refusal(Error { code, msg }: Error) -> (StatusCode, String) {
+    let is_any = |codes: &[Code]| codes.iter().any(|it| *it as u32 == code);
+    let status = match () {
+        () if is_any(&[Code::BadEnvironment, Code::BadConfig, Code::Decoding, Code::BadNetns]) => {
+            StatusCode::BAD_REQUEST
+        }
+        () if is_any(&[Code::UnknownContainer]) => StatusCode::GONE,
+        () if is_any(&[Code::TryAgain]) => StatusCode::GATEWAY_TIMEOUT,
+        () => StatusCode::INTERNAL_SERVER_ERROR,
+    };
+    (status, Value::to_string(&json!({"code": code, "msg": msg, "details": ""})))
+}
+
+/// By the kernel's `table` of TCP sockets. One that has been closed shows as root's there, so it must be open.
+fn is_roots(table: &str, caller: SocketAddr, server: SocketAddr) -> bool {
+    const ESTABLISHED: &str = "01";
+    let written = |address: SocketAddr| {
+        let octets = match address.ip() {
+            IpAddr::V4(ip) => ip.octets().to_vec(),
+            IpAddr::V6(ip) => ip.octets().to_vec(),
+        };
+        let words = octets.as_chunks().0.iter().map(|word| format!("{:08X}", u32::from_ne_bytes(*word)));
+        format!("{}:{:04X}", String::from_iter(words), address.port())
+    };
+    let (caller, server) = (written(caller), written(server));
+    table.lines().any(|line| {
+        matches!(Vec::from_iter(line.split_whitespace())[..],
+            [_, local, remote, ESTABLISHED, _, _, _, "0", _, inode, ..] if local == caller && remote == server && inode != "0")
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_open_socket_of_roots_is_admitted() {
+        let loopback = format!("{:08X}", u32::from_ne_bytes([127, 0, 0, 1]));
+        let admits = |state: &str, uid: u32, inode: u32| {
+            let line = format!("7: {loopback}:9C40 {loopback}:13AC {state} 0:0 00:0 00000000 {uid} 0 {inode} 1");
+            is_roots(&line, ([127, 0, 0, 1], 40000).into(), ([127, 0, 0, 1], 5036).into())
+        };
+        assert_eq!(
+            [admits("01", 0, 5), admits("01", 1000, 5), admits("05", 0, 0), admits("01", 0, 0)],
+            [true, false, false, false]
+        );
+    }
+}

@@ -1,0 +1,136 @@
+//! Lists and deletes what this cluster has in OpenStack, for the collector and for `kuryrctl`.
+
+use std::sync::Arc;
+
+use crate::config::ControllerSettings;
+use crate::kubernetes::{self, Cluster, Object};
+use crate::model::Id;
+use crate::model::neutron::{
+    Collection, FloatingIp, NODE_DEVICE_OWNER, Network, POD_DEVICE_OWNER, Port, SecurityGroup,
+};
+use crate::model::pod_network::Site;
+use crate::openstack::{self, Neutron, Octavia};
+use crate::plan::balancers::requests::deletion;
+use crate::plan::estate::{Census, Holdings, Item, Kind, Terms, appraise};
+use crate::plan::networks::{Tenant, tenant};
+use crate::plan::projects::Asset;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Undeleted {
+    #[error(transparent)]
+    OpenStack(#[from] openstack::Error),
+    #[error(transparent)]
+    InUse(#[from] ForeignPort),
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("Network {network} is not deleted, since port {port} ({owner:?}) on it is not Kuryr's. Delete that port.")]
+pub struct ForeignPort {
+    network: Id,
+    port: Id,
+    owner: String,
+}
+
+pub struct Estate<'a> {
+    pub settings: &'a ControllerSettings,
+    pub cluster_id: &'a str,
+    pub cluster: &'a Cluster,
+    pub neutron: &'a Neutron,
+    pub octavia: &'a Octavia,
+    pub site: Arc<Site>,
+}
+
+impl Estate<'_> {
+    fn filter(&self, asset: Asset) -> Option<(&'static str, &str)> {
+        asset.sole_project(&self.settings.projects, self.site.project.as_ref()).map(|id| ("project_id", id.as_str()))
+    }
+
+    async fn in_project<T: Collection>(&self, asset: Asset) -> Result<Vec<T>, openstack::Error> {
+        self.neutron.list(self.filter(asset).as_slice()).await
+    }
+
+    /// Trouble with Octavia comes beside the rest, which does not depend on it.
+    pub async fn holdings(&self) -> Result<(Holdings, Option<openstack::Error>), openstack::Error> {
+        let ports = self.neutron.list(&[POD_DEVICE_OWNER, NODE_DEVICE_OWNER].map(|it| ("device_owner", it))).await?;
+        let floating_ips = match self.in_project(Asset::Balancer).await {
+            // A cloud without routers has none.
+            Err(error) if error.is_not_found() => Vec::new(),
+            listed => listed?,
+        };
+        let (networks, groups) = (self.in_project(Asset::Network).await?, self.in_project(Asset::Group).await?);
+        let (balancers, trouble) = match self.octavia.list(self.filter(Asset::Balancer).as_slice()).await {
+            Ok(balancers) => (balancers, None),
+            // The catalog has no Octavia.
+            Err(openstack::Error::Config(_)) => (Vec::new(), None),
+            Err(error) => (Vec::new(), Some(error)),
+        };
+        Ok((Holdings { ports, balancers, floating_ips, networks, groups }, trouble))
+    }
+
+    /// From the API server, since caches may lag. A kind that it does not know has no objects.
+    pub async fn census(&self) -> Result<Census, kubernetes::Error> {
+        async fn all<K: Object>(cluster: &Cluster) -> Result<Vec<Arc<K>>, kubernetes::Error> {
+            Ok(cluster.list_if_defined().await?.into_iter().map(Arc::new).collect())
+        }
+        let cluster = self.cluster;
+        // A port goes from a waiting pod to its record, and so must be looked for in that order.
+        Ok(Census {
+            namespaces: all(cluster).await?,
+            kube_nodes: all(cluster).await?,
+            nodes: all(cluster).await?,
+            pods: all(cluster).await?,
+            records: all(cluster).await?,
+            pools: all(cluster).await?,
+            services: all(cluster).await?,
+            balancers: all(cluster).await?,
+            networks: all(cluster).await?,
+            policy_records: all(cluster).await?,
+        })
+    }
+
+    pub fn appraise(&self, holdings: &Holdings, census: &Census) -> Vec<Item> {
+        let network = self.site.shared.as_ref().map(|network| &network.id);
+        appraise(
+            holdings,
+            census,
+            &Terms { cluster: self.cluster_id, tags: &self.settings.pods.resource_tags, network },
+        )
+    }
+
+    /// Octavia goes on with a balancer after this has returned.
+    pub async fn delete(&self, Item { kind, id, .. }: &Item) -> Result<(), Undeleted> {
+        match kind {
+            Kind::FloatingIp => self.neutron.delete::<FloatingIp>(id).await?,
+            Kind::Balancer => self.octavia.send(deletion(id)).await?,
+            Kind::Port => self.neutron.delete_port(id).await?,
+            Kind::Network => tear_down(self.neutron, id, self.cluster_id).await??,
+            Kind::Group => self.neutron.delete::<SecurityGroup>(id).await?,
+        }
+        Ok(())
+    }
+}
+
+/// Deletes our ports on the network, its router interfaces, and then the network with its subnets.
+pub async fn tear_down(
+    neutron: &Neutron,
+    network: &Id,
+    cluster: &str,
+) -> Result<Result<(), ForeignPort>, openstack::Error> {
+    let ports: Vec<Port> = neutron.list(&[("network_id", network.as_str())]).await?;
+    let those = |kind: Tenant| ports.iter().filter(move |port| tenant(port, cluster) == kind);
+    for port in those(Tenant::Ours) {
+        neutron.delete_port(&port.id).await?;
+    }
+    // A VM keeps its router, too.
+    if let Some(port) = those(Tenant::Foreign).next() {
+        return Ok(Err(ForeignPort {
+            network: network.clone(),
+            port: port.id.clone(),
+            owner: port.device_owner.clone(),
+        }));
+    }
+    for port in those(Tenant::RouterInterface) {
+        neutron.remove_router_interface(port).await?;
+    }
+    neutron.delete::<Network>(network).await.map(Ok)
+}

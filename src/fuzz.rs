@@ -1,0 +1,65 @@
+//! What `make fuzz` feeds: each parser of outside input, and the code that acts on what it yields.
+
+use serde_json::{Value, json};
+use tokio_util::bytes::BytesMut;
+use tokio_util::codec::Decoder;
+
+use crate::cni::{Request, Verb, result};
+use crate::datapath::ovsdb::{Framing, Switch};
+use crate::model::attachment::Attachment;
+use crate::model::kuryr_port::KuryrPort;
+use crate::plan::wiring::wiring;
+
+/// Each returns whether the input was accepted, and panics on a fault.
+pub type Target = fn(&[u8]) -> bool;
+
+pub const TARGETS: [(&str, Target); 4] = [("ini", ini), ("cni", cni), ("ovsdb", ovsdb), ("vif", vif)];
+
+fn ini(bytes: &[u8]) -> bool {
+    crate::config::problems_in(bytes).iter().map(ToString::to_string).count() == 0
+}
+
+fn cni(bytes: &[u8]) -> bool {
+    let requests = serde_json::from_slice::<Request>(bytes).into_iter().chain(Request::from_old_shim("ADD", bytes));
+    let calls = Vec::from_iter(requests.filter_map(|request| request.parse().ok()));
+    let attached = serde_json::from_str::<Attachment>(include_str!("../tests/fixtures/attachment.json"));
+    for (call, Attachment { wiring, .. }) in calls.iter().zip(attached.iter().cycle()) {
+        if let Verb::Add(sandbox, pod) = &call.verb {
+            assert!(!sandbox.key.interface.contains('/') && !pod.key.name.contains(['/', '?']));
+            assert!(result::render(call, &sandbox.key.interface, &sandbox.netns, wiring)["ips"].is_array());
+        }
+        let _ = result::expected(call.previous_result.as_ref(), wiring.clone());
+    }
+    !calls.is_empty()
+}
+
+fn ovsdb(bytes: &[u8]) -> bool {
+    let (mut framing, mut buffer, mut switch) = (Framing::default(), BytesMut::from(bytes), Switch::default());
+    while let Ok(Some(message)) = framing.decode(&mut buffer) {
+        switch.apply(&message["result"]);
+        switch.apply(&message["params"][1]);
+    }
+    switch != Switch::default()
+}
+
+fn vif(bytes: &[u8]) -> bool {
+    let Ok(record) = serde_json::from_slice::<KuryrPort>(bytes) else { return false };
+    let again = serde_json::from_value::<KuryrPort>(json!(record)).ok();
+    assert_eq!(again.as_ref().map(KuryrPort::primary_vif), Some(record.primary_vif()));
+    let plugged = record.readable_vifs().map(|(_, vif)| (wiring(vif, None).port.tap_name(), vif.to_os_vif()));
+    let plugged: Vec<(String, Value)> = plugged.collect();
+    assert!(plugged.iter().all(|(tap, _)| tap.len() < 16 && !tap.contains('/')));
+    !plugged.is_empty()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_seed_is_accepted_and_noise_is_not() {
+        for (name, target) in super::TARGETS {
+            let seeds = std::fs::read_dir(format!("{}/tests/fuzz/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+            let verdicts = Vec::from_iter(seeds.map(|seed| target(&std::fs::read(seed.unwrap().path()).unwrap())));
+            assert!(!verdicts.is_empty() && !verdicts.contains(&false) && !target(b"[\xff"), "{name}: {verdicts:?}");
+        }
+    }
+}

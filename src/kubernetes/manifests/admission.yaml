@@ -1,0 +1,97 @@
+# RBAC cannot limit a node to its own objects.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: kuryr-nodes}
+spec:
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [openstack.org]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE]
+        resources: [kuryrnodes, kuryrnodes/status, kuryrportpools/status]
+      - {apiGroups: [""], apiVersions: ["*"], operations: [CREATE], resources: [events]}
+  matchConditions:
+    - name: is-a-node
+      expression: >-
+        request.userInfo.username == 'system:serviceaccount:kube-system:kuryr-cni' ||
+        request.userInfo.groups.exists(it, it in ['kuryr:nodes', 'system:serviceaccounts:kuryr-nodes'])
+  variables:
+    - name: names
+      expression: >-
+        ['kuryr:node:', 'system:serviceaccount:kuryr-nodes:']
+        .filter(it, request.userInfo.username.startsWith(it)).map(it, request.userInfo.username.substring(size(it))) +
+        request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])
+    - name: concerned
+      expression: >-
+        request.resource.resource == 'events' ? dyn(object).?source.?host.orValue('') :
+        request.resource.resource == 'kuryrnodes' ? object.metadata.name : dyn(oldObject).spec.nodeName
+  validations:
+    - expression: size(variables.names) > 0
+      reason: Forbidden
+      message: >-
+        these credentials name no node. Use a token of the ServiceAccount kuryr-nodes/NODE, or a certificate for
+        kuryr:node:NODE
+    - expression: size(variables.names) == 0 || variables.names[0] == variables.concerned
+      reason: Forbidden
+      message: a node may change only its own objects. Give each node credentials of its own
+    - expression: >-
+        request.resource.resource != 'kuryrnodes' || request.operation != 'CREATE' ||
+        !dyn(object).?spec.?uplink.hasValue()
+      reason: Forbidden
+      message: only kuryr-controller gives a node its port
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: kuryr-nodes}
+spec: {policyName: kuryr-nodes, validationActions: [Deny]}
+---
+# A role that grants all of a namespace must not reach Kuryr's records in it.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: kuryr-records}
+spec:
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [openstack.org]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE]
+        resources: [kuryrports, kuryrloadbalancers, kuryrnetworks, kuryrnetworkpolicies]
+  validations:
+    - expression: authorizer.group('openstack.org').resource(request.resource.resource).check('patch').allowed()
+      reason: Forbidden
+      message: Kuryr's records are written by kuryr-controller, or by those who may patch them in every namespace
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: kuryr-records}
+spec: {policyName: kuryr-records, validationActions: [Deny]}
+---
+# Being allowed to edit a namespace is not enough to put its pods into an OpenStack project.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: kuryr-projects}
+spec:
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE]
+        resources: [namespaces, namespaces/status, namespaces/finalize]
+  variables:
+    - name: before
+      expression: "oldObject == null ? '' : oldObject.metadata.?annotations[?'openstack.org/kuryr-project'].orValue('')"
+    - name: after
+      expression: object.metadata.?annotations[?'openstack.org/kuryr-project'].orValue('')
+  validations:
+    - expression: >-
+        variables.before == variables.after ||
+        authorizer.group('openstack.org').resource('projects').name(variables.after).check('use').allowed()
+      reason: Forbidden
+      message: >-
+        changing the annotation openstack.org/kuryr-project needs the verb use on projects.openstack.org with the
+        project's id as its name
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: kuryr-projects}
+spec: {policyName: kuryr-projects, validationActions: [Deny]}

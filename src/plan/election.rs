@@ -1,0 +1,80 @@
+//! Who may take the controllers' Lease, and when. No clock but our own is trusted.
+
+use std::time::Duration;
+
+/// How long the others wait for a Lease that is not renewed.
+pub const LEASE_TIME: Duration = Duration::from_secs(10);
+/// How long its holder may act, from when it sent its last renewal. The rest is for its calls to land.
+pub const TENURE: Duration = Duration::from_secs(7);
+pub const RENEWAL: Duration = Duration::from_secs(2);
+const LONGEST_LEASE: Duration = Duration::from_secs(300);
+
+#[derive(Clone, Debug)]
+pub struct Candidate {
+    pub host: String,
+    /// What no two live processes can share, if there is such a thing.
+    pub seat: Option<String>,
+    /// Differs for each process.
+    pub run: String,
+}
+
+/// The Lease as a candidate has seen it.
+#[derive(Clone, Copy, Debug)]
+pub struct Sighting<'a> {
+    /// Empty: nobody.
+    pub holder: &'a str,
+    pub seconds: Option<i32>,
+    pub unchanged_for: Duration,
+    /// It has not changed since this process first looked.
+    pub is_first: bool,
+}
+
+impl Candidate {
+    pub fn identity(&self) -> String {
+        format!("{}_{}_{}", self.host, self.seat.as_deref().unwrap_or_default(), self.run)
+    }
+
+    /// How long it must wait before it may take the Lease, if that does not change.
+    pub fn wait(&self, Sighting { holder, seconds, unchanged_for, is_first }: Sighting<'_>) -> Duration {
+        // Only at first sight, so that two clones of one machine do not take it from each other for ever.
+        let has_died =
+            is_first && self.seat.as_ref().is_some_and(|seat| holder.starts_with(&format!("{}_{seat}_", self.host)));
+        if holder.is_empty() || holder == self.identity() || has_died {
+            return Duration::ZERO;
+        }
+        let stated = seconds.and_then(|seconds| u64::try_from(seconds).ok()).map(Duration::from_secs);
+        stated.unwrap_or_default().clamp(LEASE_TIME, LONGEST_LEASE).saturating_sub(unchanged_for)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn wait(seat: Option<&str>, holder: &str, seconds: i32, unchanged_for: u64, is_first: bool) -> u64 {
+        let candidate = Candidate { host: "here".into(), seat: seat.map(Into::into), run: "now".into() };
+        let unchanged_for = Duration::from_secs(unchanged_for);
+        candidate.wait(Sighting { holder, seconds: Some(seconds), unchanged_for, is_first }).as_secs()
+    }
+
+    #[test]
+    fn a_lease_is_taken_when_it_is_free_our_own_or_run_out() {
+        assert_eq!(wait(None, "", 10, 0, false), 0);
+        assert_eq!(wait(None, "here__now", 10, 0, false), 0);
+        assert_eq!([0, 9, 10].map(|seconds| wait(None, "other", 10, seconds, true)), [10, 1, 0]);
+    }
+
+    #[test]
+    fn the_holders_own_duration_counts_within_limits() {
+        assert_eq!([-5, 1, 30, i32::MAX].map(|seconds| wait(None, "other", seconds, 0, false)), [10, 10, 30, 300]);
+        assert!(RENEWAL * 3 < TENURE && TENURE < LEASE_TIME);
+    }
+
+    #[test]
+    fn only_a_process_that_had_our_seat_before_us_is_known_to_be_dead() {
+        assert_eq!(wait(Some("a"), "here_a_before", 10, 0, true), 0);
+        assert_eq!(wait(Some("a"), "here_a_clone", 10, 0, false), 10);
+        assert_eq!(wait(Some("a"), "here_b_beside", 10, 0, true), 10);
+        assert_eq!(wait(None, "here__beside", 10, 0, true), 10);
+    }
+}

@@ -1,0 +1,178 @@
+//! Picks out what is ours. A mark is proof, and so is a record together with the Python Kuryr's traits. A name is none.
+
+use std::collections::{HashMap, HashSet};
+
+use super::{Census, Holdings, Item, Kind, Standing};
+use crate::model::kuryr_balancer::KuryrLoadBalancer;
+use crate::model::mark::{Mark, Owner};
+use crate::model::neutron::{NODE_DEVICE_OWNER, POD_DEVICE_OWNER, PortOwnership};
+use crate::model::{Id, ObjectKey};
+use crate::plan::balancers::{floating, ownership as balancers};
+use crate::plan::ownership::{Accounts, is_left_idle};
+use crate::plan::policy::record::inherited_description;
+use crate::plan::{networks, pod};
+
+/// An active port is plugged into something: a sandbox that is still ending, or a pod of a cloned cluster.
+const PLUGGED: Standing = Standing::Held("it is plugged in");
+
+pub struct Terms<'a> {
+    pub cluster: &'a str,
+    /// `resource_tags`.
+    pub tags: &'a [String],
+    /// That of `pod_subnet`.
+    pub network: Option<&'a Id>,
+}
+
+/// In the order in which they can be deleted.
+pub fn appraise(holdings: &Holdings, census: &Census, terms: &Terms<'_>) -> Vec<Item> {
+    let appraiser = Appraiser { holdings, census, terms };
+    let balancers = appraiser.balancers();
+    [appraiser.floating_ips(&balancers), balancers, appraiser.ports(), appraiser.networks(), appraiser.groups()]
+        .concat()
+}
+
+struct Appraiser<'a> {
+    holdings: &'a Holdings,
+    census: &'a Census,
+    terms: &'a Terms<'a>,
+}
+
+fn item(kind: Kind, id: &Id, purpose: impl ToString, is_inherited: bool, standing: Standing) -> Option<Item> {
+    Some(Item { kind, id: id.clone(), purpose: purpose.to_string(), is_inherited, standing })
+}
+
+impl Appraiser<'_> {
+    fn owner(&self, description: &str) -> Option<Owner> {
+        Mark::parse(description).filter(|mark| mark.cluster == self.terms.cluster).map(|mark| mark.owner)
+    }
+
+    fn ports(&self) -> Vec<Item> {
+        let Census { records, pools, pods, kube_nodes, nodes, networks, .. } = self.census;
+        let waiting = pods.iter().filter(|it| pod::needs_port(it)).map(|it| it.uid());
+        let accounts = Accounts::new(records.iter().map(|it| &**it), pools.iter().map(|it| &**it), waiting);
+        let pools: HashSet<_> = pools.iter().map(|pool| pool.name()).collect();
+        let kube_nodes: HashSet<_> = kube_nodes.iter().map(|node| node.key().name).collect();
+        let served: HashSet<_> = nodes.iter().map(|node| node.name()).collect();
+        let networks: HashSet<_> = networks.iter().flat_map(|it| &it.status.net_id).chain(self.terms.network).collect();
+        let unless_plugged = |port: &PortOwnership, standing| if port.is_active() { PLUGGED } else { standing };
+        let appraise = |port: &PortOwnership| {
+            let Some(owner) = self.owner(&port.description) else {
+                if port.device_owner == POD_DEVICE_OWNER && port.mark().is_none() && accounts.names(&port.id) {
+                    return item(Kind::Port, &port.id, "a pod's", true, Standing::Wanted);
+                }
+                // Only one cluster's node can be a host, so that is the proof.
+                let is_here = kube_nodes.contains(&port.host) && networks.contains(&port.network_id);
+                (is_here && is_left_idle(port, self.terms.tags)).then_some(())?;
+                let standing = match served.contains(&*port.host) {
+                    true => {
+                        unless_plugged(port, Standing::Orphan("the Python Kuryr left it, and no pool has taken it"))
+                    }
+                    false => Standing::Held("its node's pool takes it once kuryr-daemon runs there"),
+                };
+                return item(Kind::Port, &port.id, format!("idle on {}", port.host), true, standing);
+            };
+            let standing = match (&owner, port.device_owner.as_str()) {
+                (Owner::Node(name), NODE_DEVICE_OWNER) if kube_nodes.contains(name) => Standing::Wanted,
+                (Owner::Node(_), NODE_DEVICE_OWNER) => Standing::Orphan("its Node is gone"),
+                (_, POD_DEVICE_OWNER) if !accounts.is_stray(port, self.terms.cluster) => Standing::Wanted,
+                (Owner::Pool(name), POD_DEVICE_OWNER) if pools.contains(&**name) => Standing::Unlisted(name.clone()),
+                (_, POD_DEVICE_OWNER) => unless_plugged(port, Standing::Orphan("no pod or pool has it")),
+                _ => return None,
+            };
+            item(Kind::Port, &port.id, owner, false, standing)
+        };
+        self.holdings.ports.iter().filter_map(appraise).collect()
+    }
+
+    fn balancers(&self) -> Vec<Item> {
+        let Census { services, balancers: records, .. } = self.census;
+        let services: HashMap<_, _> = services.iter().map(|it| (it.uid(), &**it)).collect();
+        let by_service: HashMap<_, _> = records.iter().map(|it| (&*it.spec.service_uid, &**it)).collect();
+        let naming: HashMap<_, _> = records.iter().filter_map(|it| Some((it.balancer_id()?, &**it))).collect();
+        let items = self.holdings.balancers.iter().filter_map(|balancer| {
+            let record = naming.get(&balancer.id).copied();
+            let Some(uid) = balancers::service_of(balancer.mark(), self.terms.cluster) else {
+                balancers::goes_with(balancer, "", record, self.terms.cluster).then_some(())?;
+                return item(Kind::Balancer, &balancer.id, &balancer.name, true, Standing::Wanted);
+            };
+            let (service, own) = (services.get(&*uid).copied(), by_service.get(&*uid).copied());
+            let standing = match record.is_none() && balancers::is_stray(&balancer.id, &uid, service, own) {
+                false => Standing::Wanted,
+                true if balancer.state.is_pending() => Standing::Held("Octavia is busy with it"),
+                true => Standing::Orphan("no Service uses it"),
+            };
+            item(Kind::Balancer, &balancer.id, &balancer.name, false, standing)
+        });
+        items.collect()
+    }
+
+    fn floating_ips(&self, balancers: &[Item]) -> Vec<Item> {
+        let Census { services, balancers: records, .. } = self.census;
+        let uids = services.iter().map(|it| it.uid()).chain(records.iter().map(|it| &*it.spec.service_uid));
+        let uids: HashSet<_> = uids.collect();
+        let recorded: HashMap<_, &KuryrLoadBalancer> =
+            records.iter().filter_map(|it| Some((&it.status.public_ip.as_ref()?.ip_id, &**it))).collect();
+        let ours: HashSet<_> = balancers.iter().map(|item| &item.id).collect();
+        let all = self.holdings.balancers.iter();
+        let vip_ports: HashSet<_> = all.filter(|it| ours.contains(&it.id)).flat_map(|it| &it.vip_port_id).collect();
+        let items = self.holdings.floating_ips.iter().filter_map(|ip| {
+            // Whoever has attached it to something else is using it.
+            ip.port_id.as_ref().is_none_or(|port| vip_ports.contains(port)).then_some(())?;
+            let record = recorded.get(&ip.id).and_then(|record| record.status.public_ip.as_ref());
+            let standing = match balancers::service_of(ip.mark(), self.terms.cluster) {
+                Some(uid) if record.is_none() && !uids.contains(&*uid) => Standing::Orphan("its Service is gone"),
+                None if !floating::is_inherited(ip, record) => return None,
+                _ => Standing::Wanted,
+            };
+            item(Kind::FloatingIp, &ip.id, ip.floating_ip_address, ip.mark().is_none(), standing)
+        });
+        items.collect()
+    }
+
+    fn networks(&self) -> Vec<Item> {
+        let Census { namespaces, networks: records, pools, .. } = self.census;
+        let by_uid: HashMap<_, _> = namespaces.iter().map(|it| (it.uid(), &**it)).collect();
+        let by_name: HashMap<_, _> = namespaces.iter().map(|it| (it.name(), &**it)).collect();
+        let by_namespace: HashMap<_, _> = records.iter().map(|it| (it.namespace(), &**it)).collect();
+        let naming: HashMap<_, _> = records.iter().filter_map(|it| Some((it.status.net_id.as_ref()?, &**it))).collect();
+        let plugged = self.holdings.ports.iter().filter(|port| port.is_active()).map(|port| &port.network_id);
+        let pooled = pools.iter().flat_map(|pool| &pool.spec.network).map(|network| &network.id);
+        let in_use: HashSet<_> = plugged.chain(pooled).collect();
+        let items = self.holdings.networks.iter().filter_map(|network| {
+            let (id, name) = (&network.identity.id, &network.identity.name);
+            let Some(uid) = networks::namespace_of(network, self.terms.cluster) else {
+                let record = naming.get(id)?;
+                networks::goes_with(network, by_name.get(record.namespace())?, record, self.terms.cluster)
+                    .then_some(())?;
+                return item(Kind::Network, id, name, true, Standing::Wanted);
+            };
+            let is_awaited = by_uid.get(&*uid).is_some_and(|namespace| match by_namespace.get(namespace.name()) {
+                Some(record) => record.status.net_id.is_none(),
+                // Its pods may run on it yet, and the next one takes it up again.
+                None => !namespace.is_terminating(),
+            });
+            let standing = match () {
+                () if is_awaited || naming.contains_key(id) => Standing::Wanted,
+                () if in_use.contains(id) => Standing::Held("pods or pools are on it"),
+                () => Standing::Orphan("no namespace uses it"),
+            };
+            item(Kind::Network, id, name, false, standing)
+        });
+        items.collect()
+    }
+
+    /// None is an orphan here. Only the plan of all policies tells, and whoever has that deletes them.
+    fn groups(&self) -> Vec<Item> {
+        let records = self.census.policy_records.iter();
+        let naming: HashMap<_, _> =
+            records.filter_map(|it| Some((it.status.security_group_id.as_ref()?, it))).collect();
+        let items = self.holdings.groups.iter().filter_map(|group| {
+            let (id, is_marked) = (&group.identity.id, self.owner(&group.description).is_some());
+            let is_its_own =
+                |ObjectKey { namespace, name }| group.description == inherited_description(&namespace, &name);
+            (is_marked || naming.get(id).is_some_and(|record| is_its_own(record.key()))).then_some(())?;
+            item(Kind::Group, id, &group.identity.name, !is_marked, Standing::Wanted)
+        });
+        items.collect()
+    }
+}

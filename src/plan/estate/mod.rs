@@ -1,0 +1,124 @@
+//! What this cluster has in OpenStack, and whether Kubernetes accounts for it.
+
+mod appraisal;
+pub mod collection;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use self::appraisal::{Terms, appraise};
+use crate::model::Id;
+use crate::model::kuryr_balancer::KuryrLoadBalancer;
+use crate::model::kuryr_network::KuryrNetwork;
+use crate::model::kuryr_node::{KuryrNode, Node};
+use crate::model::kuryr_policy::KuryrNetworkPolicy;
+use crate::model::kuryr_port::KuryrPort;
+use crate::model::namespace::Namespace;
+use crate::model::neutron::{FloatingIp, Network, PortOwnership, SecurityGroup};
+use crate::model::octavia::LoadBalancer;
+use crate::model::pod::Pod;
+use crate::model::pool::KuryrPortPool;
+use crate::model::service::Service;
+
+/// OpenStack's lists. They hold what is others' too.
+#[derive(Default)]
+pub struct Holdings {
+    pub ports: Vec<PortOwnership>,
+    pub balancers: Vec<LoadBalancer>,
+    pub floating_ips: Vec<FloatingIp>,
+    pub networks: Vec<Network>,
+    pub groups: Vec<SecurityGroup>,
+}
+
+/// Kubernetes' lists. A record is written before its resource is made, so these must be the later ones.
+#[derive(Default)]
+pub struct Census {
+    pub namespaces: Vec<Arc<Namespace>>,
+    pub kube_nodes: Vec<Arc<Node>>,
+    pub nodes: Vec<Arc<KuryrNode>>,
+    pub pods: Vec<Arc<Pod>>,
+    pub records: Vec<Arc<KuryrPort>>,
+    pub pools: Vec<Arc<KuryrPortPool>>,
+    pub services: Vec<Arc<Service>>,
+    pub balancers: Vec<Arc<KuryrLoadBalancer>>,
+    pub networks: Vec<Arc<KuryrNetwork>>,
+    pub policy_records: Vec<Arc<KuryrNetworkPolicy>>,
+}
+
+impl Census {
+    /// The kind of which every cluster has an object, and this one is said to have none.
+    pub fn gap(&self) -> Option<&'static str> {
+        let lists = [("namespaces", self.namespaces.len()), ("Services", self.services.len())];
+        lists.into_iter().find_map(|(kind, count)| (count == 0).then_some(kind))
+    }
+}
+
+/// In the order in which they can be deleted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Kind {
+    FloatingIp,
+    Balancer,
+    Port,
+    Network,
+    Group,
+}
+
+impl Kind {
+    pub const ALL: [Self; 5] = [Self::FloatingIp, Self::Balancer, Self::Port, Self::Network, Self::Group];
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::FloatingIp => "floating IP",
+            Self::Balancer => "load balancer",
+            Self::Port => "port",
+            Self::Network => "network",
+            Self::Group => "security group",
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Item {
+    pub kind: Kind,
+    pub id: Id,
+    /// For people: what it is, or was, for.
+    pub purpose: String,
+    /// The Python Kuryr made it, and it has no mark.
+    pub is_inherited: bool,
+    pub standing: Standing,
+}
+
+impl fmt::Display for Item {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} ({})", self.kind, self.id, self.purpose)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Standing {
+    Wanted,
+    /// A port of the pool with this name, which has yet to take it in.
+    Unlisted(String),
+    /// Nothing accounts for it, but it may not go, for this reason.
+    Held(&'static str),
+    /// It may go, for this reason.
+    Orphan(&'static str),
+}
+
+impl Item {
+    pub fn is_orphan(&self) -> bool {
+        matches!(self.standing, Standing::Orphan(_))
+    }
+
+    /// `None` if something accounts for it.
+    pub fn reason(&self) -> Option<&'static str> {
+        match self.standing {
+            Standing::Held(reason) | Standing::Orphan(reason) => Some(reason),
+            Standing::Wanted | Standing::Unlisted(_) => None,
+        }
+    }
+}

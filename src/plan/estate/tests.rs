@@ -1,0 +1,171 @@
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::collection::Suspects;
+use super::*;
+use crate::config::Collector;
+use crate::testing::{self, from, id};
+
+fn objects<T: DeserializeOwned>(all: Value) -> Vec<Arc<T>> {
+    from::<Vec<T>>(all).into_iter().map(Arc::new).collect()
+}
+
+fn with(mut base: Value, changes: Value) -> Value {
+    changes.as_object().unwrap().iter().for_each(|(key, value)| base[key] = value.clone());
+    base
+}
+
+fn port(id: &str, changes: Value) -> Value {
+    let plain = json!({
+        "id": id, "status": "DOWN", "device_owner": "compute:kuryr", "network_id": "net", "binding:host_id": "node1",
+        "tags": ["k8s"],
+    });
+    with(plain, changes)
+}
+
+fn marked(owner: &str) -> Value {
+    json!({"description": format!("kuryr cluster=us {owner}")})
+}
+
+fn census() -> Census {
+    Census {
+        namespaces: objects(json!([{"metadata": {"name": "default", "uid": "ns"}}])),
+        kube_nodes: objects(json!([{"metadata": {"name": "node1"}}, {"metadata": {"name": "python"}}])),
+        nodes: objects(json!([{"metadata": {"name": "node1"}}])),
+        ..Census::default()
+    }
+}
+
+/// Each as its id and a letter for its standing.
+fn standings(holdings: Holdings, census: &Census) -> String {
+    let terms = Terms { cluster: "us", tags: &["k8s".into()], network: Some(&id("net")) };
+    let letter = |item: &Item| format!("{}:{:.1}", item.id, format!("{:?}", item.standing));
+    Vec::from_iter(appraise(&holdings, census, &terms).iter().map(letter)).join(" ")
+}
+
+#[test]
+fn f17_a_port_is_ours_by_its_mark_its_record_or_its_host() {
+    let recorded = testing::vif().port;
+    let ports = from(json!([
+        port(recorded.as_str(), json!({})),
+        port("stray", marked("pod=gone")),
+        port("plugged", with(marked("pod=gone"), json!({"status": "ACTIVE"}))),
+        port("unlisted", marked("pool=p")),
+        port("uplink", with(marked("node=node1"), json!({"device_owner": NODE}))),
+        port("dead-uplink", with(marked("node=gone"), json!({"device_owner": NODE}))),
+        port("left", json!({})),
+        port("left-for-later", json!({"binding:host_id": "python"})),
+        port("other-cluster", json!({"description": "kuryr cluster=them pod=gone"})),
+        port("other-host", json!({"binding:host_id": "elsewhere"})),
+        port("other-network", json!({"network_id": "elsewhere"})),
+        port("other-tags", json!({"tags": ["theirs"]})),
+        port("described", json!({"description": "somebody's"})),
+        port("vm", with(marked("pod=gone"), json!({"device_owner": "compute:nova"}))),
+    ]));
+    const NODE: &str = "compute:kuryr-node";
+    let pools = objects(json!([{"metadata": {"name": "p"}}]));
+    let census = Census { records: vec![testing::python_record().into()], pools, ..census() };
+    assert_eq!(
+        standings(Holdings { ports, ..Holdings::default() }, &census),
+        format!("{recorded}:W stray:O plugged:H unlisted:U uplink:W dead-uplink:O left:O left-for-later:H")
+    );
+}
+
+#[test]
+fn f17_a_balancer_or_floating_ip_is_not_ours_by_its_name() {
+    let balancer = |id: &str, changes| {
+        let plain = json!({
+            "id": id, "name": "default/web", "provisioning_status": "ACTIVE", "admin_state_up": true,
+            "project_id": "p", "provider": "ovn", "vip_port_id": format!("{id}-vip"),
+        });
+        with(plain, changes)
+    };
+    let ip = |id: &str, port: Option<&str>, changes| {
+        with(json!({"id": id, "floating_ip_address": "203.0.113.9", "port_id": port}), changes)
+    };
+    let holdings = Holdings {
+        balancers: from(json!([
+            balancer("awaited", marked("service=web")),
+            balancer("stray", marked("service=gone")),
+            balancer("busy", with(marked("service=gone"), json!({"provisioning_status": "PENDING_CREATE"}))),
+            balancer("namesake", json!({})),
+            balancer("theirs", json!({"description": "kuryr cluster=them service=gone"})),
+        ])),
+        floating_ips: from(json!([
+            ip("kept", None, marked("service=web")),
+            ip("idle", None, marked("service=gone")),
+            ip("on-stray", Some("stray-vip"), marked("service=gone")),
+            ip("on-vm", Some("vm"), marked("service=gone")),
+            ip("pythons", None, json!({"description": "kuryr_lb"})),
+        ])),
+        ..Holdings::default()
+    };
+    let services = objects(json!([{"metadata": {"uid": "web"}, "spec": {"clusterIPs": ["10.96.0.9"]}}]));
+    assert_eq!(
+        standings(holdings, &Census { services, ..census() }),
+        "kept:W idle:O on-stray:O awaited:W stray:O busy:H"
+    );
+}
+
+#[test]
+fn a_network_stays_while_a_namespace_a_record_or_a_pod_has_it() {
+    let network = |id: &str, changes| with(json!({"id": id, "name": "ns/default"}), changes);
+    let holdings = || Holdings {
+        networks: from(json!([
+            network("own", marked("namespace=ns")),
+            network("stray", marked("namespace=gone")),
+            network("lived-in", marked("namespace=gone")),
+            network("pythons", json!({})),
+        ])),
+        ports: from(json!([port("p", json!({"status": "ACTIVE", "network_id": "lived-in"}))])),
+        ..Holdings::default()
+    };
+    assert_eq!(standings(holdings(), &census()), "own:W stray:O lived-in:H");
+    let networks = objects(json!([{"metadata": {"namespace": "default"}, "status": {"netId": "pythons"}}]));
+    assert_eq!(standings(holdings(), &Census { networks, ..census() }), "own:O stray:O lived-in:H pythons:W");
+}
+
+#[test]
+fn a_census_without_namespaces_or_services_is_not_believed() {
+    assert_eq!([Census::default().gap(), census().gap()], [Some("namespaces"), Some("Services")]);
+}
+
+fn ports(orphans: usize, wanted: usize) -> Vec<Item> {
+    let item = |n: usize| Item {
+        kind: Kind::Port,
+        id: id(&format!("p{n}")),
+        purpose: String::new(),
+        is_inherited: false,
+        standing: if n < orphans { Standing::Orphan("") } else { Standing::Wanted },
+    };
+    (0..orphans + wanted).map(item).collect()
+}
+
+/// Deletions, and seconds until the next look, for rounds at these seconds.
+fn rounds(rounds: &[(u64, &[Item])]) -> Vec<(usize, u64)> {
+    let seconds = Duration::from_secs;
+    let settings = Collector { interval: seconds(600), grace: seconds(60), max_deletions: 12 };
+    let (mut suspects, began) = (Suspects::default(), Instant::now());
+    let each = rounds.iter().map(|(at, items)| suspects.round(items, &settings, seconds(300), began + seconds(*at)));
+    each.map(|round| (round.delete.len(), round.next_in.as_secs())).collect()
+}
+
+#[test]
+fn an_orphan_goes_after_an_unbroken_grace_period() {
+    let (orphan, wanted) = (&ports(1, 0), &ports(0, 1));
+    assert_eq!(rounds(&[(0, orphan), (59, orphan), (60, orphan)]), [(0, 60), (0, 1), (1, 60)]);
+    assert_eq!(rounds(&[(0, orphan), (30, wanted), (60, orphan)]), [(0, 60), (0, 600), (0, 60)]);
+    let inherited = &[Item { is_inherited: true, ..orphan[0].clone() }];
+    assert_eq!(rounds(&[(0, inherited), (60, inherited), (300, inherited)]), [(0, 300), (0, 240), (1, 150)]);
+    let held = &[Item { standing: Standing::Held(""), ..orphan[0].clone() }];
+    assert_eq!(rounds(&[(0, held), (400, held), (401, orphan)]), [(0, 60), (0, 200), (0, 60)]);
+}
+
+#[test]
+fn a_pass_has_a_cap_and_most_of_a_kind_is_never_deleted() {
+    let deleted = |items: Vec<Item>| rounds(&[(0, &items), (60, &items)])[1].0;
+    assert_eq!([ports(10, 0), ports(11, 0), ports(30, 29), ports(30, 30)].map(deleted), [10, 0, 0, 12]);
+}

@@ -1,0 +1,118 @@
+"""`make chaos`: workloads come and go under one fault after another. The seed fixes the choices, not the timing."""
+
+import contextlib
+import os
+import random
+import statistics
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import chaos_faults
+import chaos_world
+import policies
+import pools
+import pytest
+from lab import NODES, SERVICES, STANDBY, inventory, kubectl, leftovers, sh, start_standby, until
+
+pytestmark = pytest.mark.chaos
+
+SEED = int(os.environ.get("CHAOS_SEED", "1"))
+MINUTES = float(os.environ.get("CHAOS_MINUTES", "20"))
+STEADY = {"controller": STANDBY, "daemon": SERVICES["node2"]}
+PATIENCE = 300
+
+
+def resident_mib(service):
+    return int(sh(service.machine, f"ps -o rss= -p {service.show('MainPID')}")) / 1024
+
+
+class Soak:
+    def __init__(self, proxy):
+        self.proxy, self.world, self.over = proxy, chaos_world.World(SEED), threading.Event()
+        self.faults, self.freed, self.looks = Counter(), 0, 0
+        self.memory = {name: [] for name in STEADY}
+        self.began = time.monotonic()
+
+    def say(self, text):
+        print(f"[{time.strftime('%T')} {time.monotonic() - self.began:4.0f} s] {text}", flush=True)
+
+    def churn(self):
+        while not self.over.wait(1):
+            with contextlib.suppress(AssertionError):
+                self.world.step()
+
+    def disturb(self):
+        dice = random.Random(SEED)
+        deck = list(chaos_faults.deck(self.proxy.inject, dice).items())
+        while True:
+            for name, fault in dice.sample(deck, len(deck)):
+                if self.over.wait(dice.uniform(5, 25)):
+                    return
+                self.say(name)
+                fault()
+                self.faults[name] += 1
+
+    def check(self):
+        self.looks += 1
+        assert chaos_world.shared_addresses() == []
+        assert [token for token in chaos_world.heard() if token.startswith("intruder")] == []
+        self.freed += chaos_faults.free_stuck_balancers()
+
+    def run(self):
+        self.world.found()
+        deadline = time.monotonic() + MINUTES * 60
+        with ThreadPoolExecutor() as background:
+            threads = [background.submit(self.churn), background.submit(self.disturb)]
+            try:
+                while time.monotonic() < deadline and not any(thread.done() for thread in threads):
+                    self.check()
+                    for name, service in STEADY.items():
+                        self.memory[name].append(resident_mib(service))
+                    time.sleep(3)
+            finally:
+                self.over.set()
+            for thread in threads:
+                thread.result()
+
+    def await_none(self, find_fault):
+        """Returns the seconds that it took."""
+        began = time.monotonic()
+        while fault := find_fault():
+            self.check()
+            assert time.monotonic() < began + PATIENCE, fault
+            time.sleep(2)
+        return time.monotonic() - began
+
+    def growth(self, name):
+        """The medians of the second quarter of the run and of the last."""
+        samples, quarter = self.memory[name], len(self.memory[name]) // 4
+        return statistics.median(samples[quarter : 2 * quarter]), statistics.median(samples[-quarter:])
+
+
+def test_a_soak_in_faults_ends_with_no_violation_and_no_leak(proxy):
+    mode, subnets = ("shared", "") if SEED % 2 else ("per namespace", policies.PER_NAMESPACE)
+    conf = f"{subnets}{pools.SMALL}{proxy.CONTROLLER_API_CONF}{proxy.CONTROLLER_CONF}timeout = 20\n"
+    soak, before = Soak(proxy), inventory()
+    with policies.enforcing_cluster(conf + "[collector]\ngrace_period = 20\ninterval = 60\n"):
+        start_standby()
+        processes = [service.show("MainPID") for service in STEADY.values()]
+        soak.run()
+        converging = soak.await_none(chaos_world.divergence)
+        assert [service.show("MainPID") for service in STEADY.values()] == processes
+        soak.say("deleting the workloads")
+        names = [it["metadata"]["name"] for it in chaos_world.listing("namespaces")]
+        kubectl(f"delete namespace {' '.join(names)} --wait=false")
+        soak.await_none(lambda: chaos_world.listing("namespaces"))
+        STANDBY.systemctl("stop")
+    soak.await_none(lambda: inventory() ^ before)
+    until(lambda: not any(map(leftovers, NODES)), "the nodes to be clean")
+
+    friends = sum(count for token, count in chaos_world.heard().items() if token.startswith("friend"))
+    made = " / ".join(str(soak.world.done[kind]) for kind in ("pod", "service", "networkpolicy", "namespace"))
+    memory = [soak.growth(name) for name in STEADY]
+    cells = [SEED, mode, soak.faults.total(), made, soak.looks, f"{friends:,}", soak.freed, f"{converging:.0f} s"]
+    print("\n|", " | ".join(map(str, cells + [f"{early:.1f}, {late:.1f}" for early, late in memory])), "|")
+    assert friends > 0
+    assert all(late < early * 1.15 for early, late in memory)

@@ -1,0 +1,205 @@
+"""Orphans, drift, `kuryrctl gc` and `kuryrctl uninstall`."""
+
+import json
+import subprocess
+
+import policies
+import pools
+import pytest
+from lab import (
+    CONF,
+    CONTROLLER,
+    LAB,
+    NODES,
+    SERVICES,
+    attempt,
+    cluster_id,
+    ids,
+    inventory,
+    kubectl,
+    leftovers,
+    neutron,
+    octavia,
+    pod_ports,
+    sh,
+    until,
+)
+from services import CONNECTED, Services, balancers
+
+BY_HAND = "[collector]\nmax_deletions = 0\ninterval = 3"
+
+
+def ports(count, description, **fields):
+    port = {"device_owner": "compute:kuryr", "network_id": ids()["POD_NETWORK"], "project_id": ids()["PROJECT"]}
+    made = neutron("ports", "POST", {"ports": [{**port, "description": description, **fields}] * count})
+    return {port["id"] for port in made["ports"]}
+
+
+def ours(owner):
+    return f"kuryr cluster={cluster_id()} {owner}"
+
+
+def kuryrctl(arguments, stdin=""):
+    return attempt("control", f"kuryrctl {arguments}", stdin)
+
+
+def test_most_of_a_kind_goes_only_when_the_operator_insists(pods, configure):
+    pods.start("web")
+    kept, strays = pods.only_port("web")["id"], ports(11, ours("pod=gone"))
+    configure("control", "[collector]\ninterval = 3")
+    until(lambda: CONTROLLER.log().count("11 of this cluster's 12 ports seem to be orphans") > 1, "two passes")
+    listing, refusal = kuryrctl("gc"), kuryrctl("gc --delete")
+    assert listing.returncode == 0 and all(port in listing.stdout for port in strays) and kept not in listing.stdout
+    assert refusal.returncode == 1 and "--force" in refusal.stderr and len(pod_ports()) == 12
+    assert kuryrctl("gc --delete --force").returncode == 0
+    assert [port["id"] for port in pod_ports()] == [kept]
+
+
+@pytest.mark.recovery
+def test_f17_only_this_clusters_orphans_go(pods, configure, create, undo):
+    configure("control", BY_HAND)
+    project, before = {"project_id": ids()["PROJECT"]}, inventory()
+
+    def belongings(mark, address):
+        subnet = {"vip_subnet_id": ids()["SERVICE_SUBNET"], "vip_address": address, "name": f"{pods.namespace}/web"}
+        fields = {**subnet, **project, "description": mark("service=gone")}
+        balancer = octavia("loadbalancers", "POST", {"loadbalancer": fields})["loadbalancer"]["id"]
+        floating = {"floating_network_id": ids()["PUBLIC_NETWORK"], "description": mark("service=gone")}
+        network = {"name": f"uid/{pods.namespace}", "description": mark("namespace=gone")}
+        ip = neutron("floatingips", "POST", {"floatingip": floating | project})["floatingip"]["id"]
+        net = neutron("networks", "POST", {"network": network | project})["network"]["id"]
+        return balancer, ip, net, *ports(1, mark("pod=gone"))
+
+    for n, mark in enumerate([lambda owner: f"kuryr cluster=other {owner}", lambda _: ""]):
+        balancer, ip, net, port = belongings(mark, f"10.96.100.{n + 1}")
+        undo.callback(until, lambda b=balancer: b not in [it["id"] for it in balancers()], "the balancer to go")
+        undo.callback(octavia, f"loadbalancers/{balancer}?cascade=true", "DELETE")
+        undo.callback(neutron, f"floatingips/{ip}", "DELETE")
+        undo.callback(neutron, f"networks/{net}", "DELETE")
+    create(
+        "port", network_id=ids()["POD_NETWORK"], fixed_ips=[], device_owner="compute:nova", description=ours("pod=x")
+    )
+    theirs, foreign_ports = inventory(), pod_ports()
+    orphans = belongings(ours, "10.96.100.9")
+    until(lambda: kuryrctl("gc").stdout.count("orphan: ") == len(orphans), "kuryrctl gc to list them")
+    assert all(orphan in kuryrctl("gc").stdout for orphan in orphans)
+    configure("control", "")
+    until(lambda: inventory() <= theirs, "the orphans to go")
+    assert inventory() == theirs > before
+    for port in foreign_ports:
+        neutron(f"ports/{port['id']}", "DELETE")
+
+
+@pytest.mark.recovery
+def test_an_empty_or_failed_listing_deletes_nothing_and_a_pass_has_a_cap(pods, proxy, configure):
+    nothing = json.dumps({"metadata": {"resourceVersion": "1"}, "items": []})
+    lie = {"service": "api", "match": r"GET /api/v1/services\?", "action": "status"}
+    proxy.inject({**lie, "status": 200, "body": nothing})
+    configure("control", proxy.CONTROLLER_API_CONF + "[collector]\ninterval = 3\nmax_deletions = 2")
+    ports(5, ours("pod=gone"))
+    until(lambda: CONTROLLER.log().count("Kubernetes lists no Services") > 1, "two passes")
+    proxy.inject({**lie, "status": 500})
+    proxy.forget_requests()
+    until(lambda: len(proxy.requests("api GET /api/v1/services")) > 2, "three more")
+    assert len(pod_ports()) == 5
+    proxy.inject()
+    counts = set()
+    until(lambda: counts.add(len(pod_ports())) or 0 in counts, "the orphans to go", pause=0)
+    assert {3, 1} <= counts
+
+
+@pytest.mark.recovery
+def test_a_running_pods_drift_is_mended_or_named(pods, configure):
+    configure("control", "[collector]\ninterval = 3")
+    unbound, off_bridge, client = pods.start("unbound"), pods.start("off-bridge"), pods.start("client", "node2")
+    pods.start("lost")
+    neutron(f"ports/{pods.only_port('lost')['id']}", "DELETE")
+    neutron(f"ports/{pods.only_port('unbound')['id']}", "PUT", {"port": {"binding:host_id": ""}})
+    sh("node1", f"ovs-vsctl del-port tap{pods.only_port('off-bridge')['id'][:11]}")
+    assert "Delete the pod" in pods.event("PortLost")
+    until(lambda: pods.only_port("unbound")["binding:host_id"] == "node1", "the port to be bound again")
+    until(lambda: client.pings(off_bridge.addresses[0]), "the pod to be on the bridge again")
+    assert client.echoes(unbound.addresses[0]) and len(pods.events("PortLost")) == 1
+
+
+def populate(pods):
+    services = Services(pods)
+    services.backend("web")
+    services.create(type="LoadBalancer")
+    spec = {"ingress": [{"from": [{"podSelector": {}}]}]}
+    policies.apply(policies.document(pods.namespace, "guard", spec))
+    services.await_members(pods.running("web").addresses[0])
+    until(policies.are_applied, "the policy")
+
+
+@pytest.mark.recovery
+@pytest.mark.parametrize("records", ["terminating", "removed by force"])
+def test_f38_what_is_deleted_while_the_controller_is_down_goes_at_its_start(pods, records):
+    with policies.enforcing_cluster():
+        until(lambda: policies.groups().keys() == policies.SHARED_GROUPS, "the shared groups")
+        before = len(inventory())
+        populate(pods)
+        CONTROLLER.systemctl("stop")
+        pods.kubectl("delete pods,services,networkpolicies --all")
+        names = pods.kubectl("get kuryrports,kuryrloadbalancers,kuryrnetworkpolicies -o name").split()
+        assert len(names) == 3
+        for name in names:
+            pods.kubectl(f"wait --for jsonpath={{.metadata.deletionTimestamp}} {name}")
+            if records == "removed by force":
+                pods.kubectl(f"""patch {name} --type merge -p '{{"metadata": {{"finalizers": null}}}}'""")
+        CONTROLLER.restart()
+        until(lambda: len(inventory()) == before and policies.groups().keys() == policies.SHARED_GROUPS, "all to go")
+        until(lambda: not pods.kubectl("get kuryrports,kuryrloadbalancers,kuryrnetworkpolicies -o name"), "no record")
+
+
+@pytest.mark.recovery
+def test_f40_odd_records_of_every_kind_hold_nothing_up(pods):
+    def store(kind, name, **fields):
+        body = {"apiVersion": "openstack.org/v1", "kind": kind, "metadata": {"name": name}, **fields}
+        pods.kubectl("create --validate=false -f -", json.dumps(body))
+
+    with policies.enforcing_cluster():
+        CONTROLLER.systemctl("stop")
+        uid = pods.create_without_sandbox("odd")
+        old_vif = {"eth0": {"default": True, "vif": {"versioned_object.name": "VIFBridge"}}}
+        store("KuryrPort", "odd", spec={"podUid": uid, "podNodeName": "node1"}, status={"vifs": old_vif})
+        store("KuryrPort", "bare", spec={"podUid": "gone", "podNodeName": "node1"})
+        store("KuryrLoadBalancer", "bare", spec={"ip": "nonsense"})
+        store("KuryrNetwork", "bare")
+        rules = {"ingressSgRules": [], "egressSgRules": [], "podSelector": {}, "policyTypes": []}
+        store("KuryrNetworkPolicy", "bare", spec=rules, status={"securityGroupRules": [], "securityGroupId": "?"})
+        for service in SERVICES.values():
+            service.restart()
+        assert "Delete the pod" in pods.event("UnusableKuryrPort")
+        populate(pods)
+        assert CONTROLLER.probe("ready") == "ok"
+        pods.kubectl("delete pods,services,networkpolicies,kuryrnetworks --all")
+
+
+@pytest.mark.recovery
+def test_uninstall_asks_first_and_leaves_nothing(pods, undo):
+    before, original = inventory(), sh("control", f"cat {CONF}")
+    undo.callback(subprocess.run, [LAB.with_name("kuryr"), "start"], check=True)
+    undo.callback(sh, "control", f"cat >{CONF}", original + "\n")
+    sh("control", f"cat >>{CONF}", CONNECTED + policies.ENFORCED + policies.PER_NAMESPACE + pools.SMALL)
+    CONTROLLER.restart()
+    populate(pods)
+    pods.kubectl("""patch pod web --type merge -p '{"metadata": {"labels": {"seen": "yes"}}}'""")
+    assert "Stop every kuryr-controller" in kuryrctl("uninstall --yes").stderr
+    CONTROLLER.systemctl("stop")
+    pods.kubectl(
+        """patch pod web --type merge -p '{"metadata": {"finalizers": ["kuryr.openstack.org/pod-finalizer"]}}'"""
+    )
+    full, declined = inventory(), kuryrctl("uninstall", "no\n")
+    assert declined.returncode == 1 and "1 pod will have no network" in declined.stdout and inventory() == full
+    done = kuryrctl("uninstall", "uninstall\n")
+    assert done.returncode == 0, done
+    assert inventory() == before
+    assert (
+        kubectl("get kuryrports,kuryrportpools,kuryrloadbalancers,kuryrnetworks,kuryrnetworkpolicies -A -o name") == ""
+    )
+    assert "kuryr" not in json.dumps([pods.get("web")["metadata"].get(key) for key in ("finalizers", "annotations")])
+    assert Services(pods).ingress() == [] and "kuryr" not in kubectl("-n kube-system get leases -o name")
+    pods.kubectl("delete pods,services,networkpolicies --all")
+    until(lambda: not any(map(leftovers, NODES)) and "kuryr0" not in sh("node1", "ip link"), "the nodes to be clean")
+    sh("control", f"cat >{CONF}", original + "\n")

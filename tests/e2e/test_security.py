@@ -1,0 +1,103 @@
+"""What docs/security.md promises, tried with the rights of a node and of a tenant."""
+
+import json
+
+import pools
+import pytest
+from lab import NODES, SERVICES, attempt, ids, kubectl, neutron, sh, until
+from pods import template
+
+NODE2 = "kubectl --kubeconfig /etc/kuryr/kubeconfig"
+
+
+def refusal(machine, script, stdin=""):
+    done = attempt(machine, script, stdin)
+    assert done.returncode != 0, done
+    return done.stderr
+
+
+def tenant_of(pods):
+    """One who may do anything in the namespace, and to it."""
+    pods.kubectl("create rolebinding all --clusterrole cluster-admin --user tenant")
+    return f"kubectl --as tenant -n {pods.namespace}"
+
+
+def test_a_node_has_no_openstack_credentials_and_changes_only_its_own_objects():
+    for node in NODES:
+        assert sh(node, "cat /etc/kuryr/kuryr.conf; ls /etc/credstore || true").count("password") == 0
+    report = """--subresource status --type merge --dry-run=server -p '{"status": {"neutronHost": "elsewhere"}}'"""
+    sh("node2", f"{NODE2} patch kuryrnode node2 {report}")
+    assert "only its own objects" in refusal("node2", f"{NODE2} patch kuryrnode node1 {report}")
+    by_certificate = "kubectl --as kuryr:node:node1 --as-group kuryr:nodes"
+    assert "only its own objects" in refusal("control", f"{by_certificate} patch kuryrnode node2 {report}")
+    shared = "kubectl --as system:serviceaccount:kube-system:kuryr-cni"
+    assert "name no node" in refusal("control", f"{shared} patch kuryrnode node2 {report}")
+    for verb in "patch kuryrnodes", "patch kuryrports", "patch kuryrportpools", "patch pods", "create leases":
+        assert attempt("node2", f"{NODE2} auth can-i -A {verb}").stdout.strip() == "no"
+
+
+def test_a_tenant_writes_no_record_and_names_no_project(pods):
+    tenant, server = tenant_of(pods), pods.start("victim")
+    record = pods.get("victim", "kuryrport") | {"metadata": {"name": "thief"}}
+    assert "written by kuryr-controller" in refusal("control", f"{tenant} create -f -", json.dumps(record))
+    annotate = f"{tenant} annotate --dry-run=server namespace {pods.namespace}"
+    assert "needs the verb use" in refusal("control", f"{annotate} openstack.org/kuryr-project={ids()['PROJECT']}")
+    sh("control", f"{annotate} other=thing")
+    claims = {"kuryr.openstack.org/interfaces": json.dumps({"eth0": pods.interface("victim")})}
+    pods.apply("v1", "Pod", "thief", template(), annotations=claims)
+    thief = pods.running("thief")
+    assert thief.addresses != server.addresses and thief.echoes(server.addresses[0])
+    pods.delete("thief")
+    until(lambda: not pods.get("thief", "kuryrport"), "the thief's record to go")
+    assert pods.only_port("victim")["status"] == "ACTIVE"
+
+
+@pytest.mark.recovery
+def test_a_forged_pod_address_claims_no_port(pods, configure):
+    configure("control", pools.SMALL)
+    server = pods.start("victim")
+    SERVICES["control"].systemctl("stop")
+    sh("node1", "systemctl stop kubelet")
+    try:
+        pods.create("thief")
+        status = json.dumps({"status": {"podIP": server.addresses[0], "podIPs": [{"ip": server.addresses[0]}]}})
+        sh("control", f"{tenant_of(pods)} patch pod thief --subresource status --type merge -p '{status}'")
+        SERVICES["control"].restart()
+        assert pods.interface("thief")["port_id"] != pods.interface("victim")["port_id"]
+    finally:
+        sh("node1", "systemctl start kubelet")
+
+
+@pytest.mark.recovery
+def test_a_pooled_port_that_a_vm_has_taken_is_not_deleted(pods, configure, undo):
+    configure("control", pools.SMALL)
+    pools.settle()
+    taken = next(iter(pools.listed()))
+    neutron(f"ports/{taken}", "PUT", {"port": {"device_owner": "compute:nova"}})
+    undo.callback(neutron, f"ports/{taken}", "DELETE")
+    configure("control", "")
+    until(lambda: not kubectl("get kuryrportpools -o name"), "the pools to go")
+    assert neutron(f"ports/{taken}")["port"]["device_owner"] == "compute:nova"
+
+
+def test_both_ways_to_the_daemon_are_for_root_alone_and_refuse_a_flood(configure):
+    post = "curl -s -o /dev/null -w '%{http_code}' --json @- http://127.0.0.1:5036/delNetwork"
+    call = json.dumps({"CNI_CONTAINERID": "none", "CNI_IFNAME": "eth0"})
+    assert attempt("node1", post, call).stdout == "000"
+    configure("node1", "[cni_daemon]\nserve_old_shim = true")
+    nobody, flood = "setpriv --reuid nobody", "head -c 3M /dev/zero"
+    assert [sh("node1", command, call) for command in (post, f"{nobody} {post}")] == ["204", "403"]
+    assert attempt("node1", f"{flood} | {post}").stdout == "400"
+    socket = "socat -t 5 - UNIX:/run/kuryr/cni.sock"
+    assert "Permission denied" in refusal("node1", f"{nobody} {socket}")
+    assert "over 2 MiB" in attempt("node1", f"head -c 2M /dev/zero | {socket}").stdout
+
+
+@pytest.mark.recovery
+def test_a_kubeconfig_that_checks_no_certificate_is_warned_about(configure):
+    sh(
+        "node2",
+        "sed 's/certificate-authority: [^}]*/insecure-skip-tls-verify: true/' /etc/kuryr/kubeconfig >/run/blind",
+    )
+    configure("node2", "[kubernetes]\nkubeconfig = /run/blind", replace=True)
+    assert "insecure-skip-tls-verify" in SERVICES["node2"].log()
