@@ -27,9 +27,13 @@ mod formats {
         match stored {
             Value::Object(fields) => fields
                 .iter()
-                .filter(|(name, _)| !["apiVersion", "kind"].contains(&name.as_str()) && !NOT_KEPT.contains(&name.as_str()))
+                .filter(|(name, _)| {
+                    !["apiVersion", "kind"].contains(&name.as_str()) && !NOT_KEPT.contains(&name.as_str())
+                })
                 .find_map(|(name, value)| loss(value, &read[name], &format!("{path}/{name}"))),
-            Value::Array(items) => items.iter().enumerate().find_map(|(at, it)| loss(it, &read[at], &format!("{path}/{at}"))),
+            Value::Array(items) => {
+                items.iter().enumerate().find_map(|(at, it)| loss(it, &read[at], &format!("{path}/{at}")))
+            }
             _ => (stored != read).then(|| format!("{path}: {stored} became {read}")),
         }
     }

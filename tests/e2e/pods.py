@@ -152,4 +152,5 @@ class RunningPing:
         finally:
             sh(self.source.machine, "systemctl stop ping")
         answered = sorted(self.answered())
-        assert answered == list(range(1, len(answered) + 1)), f"packets were lost: {answered}"
+        lost = sorted(set(range(1, answered[-1])) - set(answered))
+        assert not lost and len(answered) == answered[-1], f"of {answered[-1]} packets, these were lost: {lost}"

@@ -4,10 +4,20 @@ import json
 
 import pools
 import pytest
-from lab import NODES, SERVICES, attempt, ids, kubectl, neutron, sh, until
+from lab import CONTROL, NODES, SERVICES, attempt, ids, kubectl, neutron, sh, until
 from pods import template
 
 NODE2 = "kubectl --kubeconfig /etc/kuryr/kubeconfig"
+REPORT = (
+    "curl -s --fail-with-body --cacert /etc/kuryr/ca.crt -X PATCH -H 'Content-Type: application/merge-patch+json' "
+    """-d '{{"status": {{"neutronHost": "elsewhere"}}}}' """
+    f"https://{CONTROL}:6443/apis/openstack.org/v1/kuryrnodes/{{}}/status?dryRun=All"
+)
+
+
+def report_on(node, namespace, account):
+    token = kubectl(f"-n {namespace} create token {account}")
+    return attempt("control", f"{REPORT.format(node)} -H 'Authorization: Bearer {token}'")
 
 
 def refusal(machine, script, stdin=""):
@@ -25,13 +35,11 @@ def tenant_of(pods):
 def test_a_node_has_no_openstack_credentials_and_changes_only_its_own_objects():
     for node in NODES:
         assert sh(node, "cat /etc/kuryr/kuryr.conf; ls /etc/credstore || true").count("password") == 0
-    report = """--subresource status --type merge --dry-run=server -p '{"status": {"neutronHost": "elsewhere"}}'"""
-    sh("node2", f"{NODE2} patch kuryrnode node2 {report}")
-    assert "only its own objects" in refusal("node2", f"{NODE2} patch kuryrnode node1 {report}")
-    by_certificate = "kubectl --as kuryr:node:node1 --as-group kuryr:nodes"
-    assert "only its own objects" in refusal("control", f"{by_certificate} patch kuryrnode node2 {report}")
-    shared = "kubectl --as system:serviceaccount:kube-system:kuryr-cni"
-    assert "name no node" in refusal("control", f"{shared} patch kuryrnode node2 {report}")
+    assert report_on("node2", "kuryr-nodes", "node2").returncode == 0
+    assert "only its own objects" in report_on("node1", "kuryr-nodes", "node2").stdout
+    assert "name no node" in report_on("node2", "kube-system", "kuryr-cni").stdout
+    certificate = "--cert /etc/kuryr/client.crt --key /etc/kuryr/client.key"
+    assert "only its own objects" in attempt("node1", f"{REPORT.format('node2')} {certificate}").stdout
     for verb in "patch kuryrnodes", "patch kuryrports", "patch kuryrportpools", "patch pods", "create leases":
         assert attempt("node2", f"{NODE2} auth can-i -A {verb}").stdout.strip() == "no"
 

@@ -131,7 +131,7 @@ def python_cluster():
         (SHARE / "python.conf").write_text(conf)
         empty, pods = inventory(), Pods(f"old-{uuid.uuid4().hex[:8]}")
         script("python-kuryr", "start", SHARE / "python.conf")
-        kubectl(f"create namespace {pods.namespace}")
+        kubectl(f"create namespace {pods.namespace}; kubectl label namespace {pods.namespace} old=yes")
         pods.kubectl("wait --for create serviceaccount/default")
         cluster = Cluster(pods, Services(pods), None, None, None, "", empty)
         cluster.web, cluster.client = cluster.run("web", "web"), cluster.run("client", "client")
@@ -150,6 +150,10 @@ def python_cluster():
         yield start
         for machine in SERVICES:
             attempt(machine, "systemctl stop 'python-kuryr-*'")
+        # So that one failure does not fail the rest.
+        attempt("control", "systemctl stop kuryr-controller; kuryrctl uninstall --yes")
+        kubectl("delete pods -A -l role --force")
+        kubectl("delete namespaces -l old --timeout 170s")
 
 
 def idle_ports(cluster):
@@ -176,8 +180,9 @@ def test_the_controller_first_and_then_node_by_node(python_cluster):
     cluster = python_cluster(PER_NAMESPACE)
     pods, web = cluster.pods, cluster.web.addresses[0]
     # One of the Python Kuryr's holes: this policy's group admits everybody.
+    only_egress = {"podSelector": labelled(role="web"), "policyTypes": ["Egress"], "egress": [{}]}
     policies.apply(
-        policies.document(pods.namespace, "hole", {**FROM_CLIENT, "policyTypes": ["Egress"], "egress": [{}]})
+        policies.document(pods.namespace, "hole", only_egress)
     )
     until(lambda: cluster.stranger.echoes(web, 1), "the hole")
     report = sh("control", "kuryrctl migrate check")

@@ -58,7 +58,7 @@ impl Appraiser<'_> {
         let appraise = |port: &PortOwnership| {
             let Some(owner) = self.owner(&port.description) else {
                 if port.device_owner == POD_DEVICE_OWNER && port.mark().is_none() && accounts.names(&port.id) {
-                    return item(Kind::Port, &port.id, "a pod's", true, Standing::Wanted);
+                    return item(Kind::Port, &port.id, "of a pod", true, Standing::Wanted);
                 }
                 // Only one cluster's node can be a host, so that is the proof.
                 let is_here = kube_nodes.contains(&port.host) && networks.contains(&port.network_id);
