@@ -154,7 +154,7 @@ class Proxy:
 
 @pytest.fixture(scope="session")
 def proxy() -> Iterator[Proxy]:
-    """Neutron's and Octavia's internal endpoint, and Kubernetes as plain HTTP with node1's or the controller's rights."""
+    """Neutron's and Octavia's internal endpoint, and Kubernetes as plain HTTP, as node1 or as the controller."""
     made = []
     for kind, port in ("network", 19696), ("load-balancer", 19876):
         for service in keystone(f"services?type={kind}")["services"]:

@@ -53,6 +53,11 @@ def test_the_standby_takes_over_in_a_burst_without_listing_again(pods, proxy, co
     standby(proxy.CONTROLLER_API_CONF)
     pools.settle()
     names = [f"web-{n}" for n in range(8)]
+
+    def listings():
+        return [it for it in proxy.requests("api GET /api/v1/pods?") if "watch=true" not in it]
+
+    assert listings()
     proxy.forget_requests()
     for name in names[:4]:
         pods.create(name)
@@ -60,7 +65,7 @@ def test_the_standby_takes_over_in_a_burst_without_listing_again(pods, proxy, co
     for name in names[4:]:
         pods.create(name)
     assert len({pods.running(name).addresses[0] for name in names}) == len(names)
-    assert leads(STANDBY) and proxy.requests("api GET /api/v1/pods?&fieldSelector") == []
+    assert leads(STANDBY) and listings() == []
     until(lambda: {port["id"] for port in pod_ports()} == {*pools.listed(), *pools.listed("node2")}, "no stray port")
 
 

@@ -181,9 +181,7 @@ def test_the_controller_first_and_then_node_by_node(python_cluster):
     pods, web = cluster.pods, cluster.web.addresses[0]
     # One of the Python Kuryr's holes: this policy's group admits everybody.
     only_egress = {"podSelector": labelled(role="web"), "policyTypes": ["Egress"], "egress": [{}]}
-    policies.apply(
-        policies.document(pods.namespace, "hole", only_egress)
-    )
+    policies.apply(policies.document(pods.namespace, "hole", only_egress))
     until(lambda: cluster.stranger.echoes(web, 1), "the hole")
     report = sh("control", "kuryrctl migrate check")
     assert "1 floating IP, 1 load balancer, 3 ports, 1 network, 2 security groups" in report, report
@@ -248,8 +246,11 @@ def test_going_back_and_forth_again(python_cluster):
         ours = cluster.run("ours", "client")
         CONTROLLER.systemctl("stop")
         assert "run this again" in sh("control", "kuryrctl migrate back")
-        sh("control", "systemctl start python-kuryr-controller")
-        until(lambda: "is the Python Kuryr's" in sh("control", "kuryrctl migrate back"), "our groups to go", pause=5)
+    # The Python controller takes a client out of our groups before its server has a group that admits it.
+    sh("control", "systemctl start python-kuryr-controller")
+    until(lambda: "is the Python Kuryr's" in sh("control", "kuryrctl migrate back"), "our groups to go", pause=5)
+    until(lambda: cluster.client.echoes(cluster.address, 1), "the Python Kuryr's group to admit the client")
+    with cluster.traffic():
         for node in NODES:
             sh(node, f"dpkg --purge kuryr-daemon; {PYTHON_SHIM}; systemctl start python-kuryr-daemon")
         cluster.serves_a_new_client("theirs")

@@ -1,5 +1,6 @@
 //! A Service to plan for. The tests are in a file for each stage of the planning.
 
+mod adoption;
 mod floating;
 mod steps;
 mod wanted;

@@ -2,11 +2,14 @@ mod agreement;
 mod cloud;
 mod world;
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 
 use self::cloud::Cloud;
 use self::world::{World, address, terrain};
 use super::groups::GroupKey;
+use super::membership::scopes;
 use super::notices::{CLIENT_HIDDEN, NOT_IN_FULL, SERVICE_CLOSED};
 use super::record::{Applied, record};
 use super::rules::MOST_RULES;
@@ -115,6 +118,26 @@ fn a_twin_or_a_group_whose_mark_was_changed_is_retired_and_another_clusters_is_l
     assert_eq!(keys(&stock), [Some(base), Some(GroupKey::retired(&id("new"))), None]);
     stock.replace(vec![group("old", "mine now".into())], "us");
     assert_eq!(keys(&stock), [Some(GroupKey::retired(&id("old"))), None, None]);
+}
+
+#[test]
+fn in_a_handover_a_running_pod_joins_a_loose_group_and_leaves_no_old_one() {
+    let world = shop();
+    let (mut cloud, snapshot) = (Cloud::of(&world), world.snapshot());
+    let membership = scopes(&snapshot.policies, &snapshot.namespaces)["x"].membership(&snapshot.pods[1]);
+    let settled = cloud.stock.grouping(&membership, &cloud.plan, &[], None).unwrap().groups;
+
+    let key = GroupKey::of_policy(&snapshot.policies[0]);
+    let adopted = cloud.stock.get_mut(&key).unwrap();
+    let old_rule = json!({"id": "rule", "security_group_id": adopted.id, "direction": "ingress", "ethertype": "IPv4"});
+    adopted.rules.push(from(old_rule));
+    let inherited = [adopted.id.clone(), id("retired")].into();
+    cloud.stock.assess(&key, &cloud.plan.groups[&key], None);
+
+    let present = [id("retired"), id("usual")];
+    assert_eq!(cloud.stock.grouping(&membership, &cloud.plan, &[], Some(&present)), None);
+    let joined = cloud.stock.grouping_in_handover(&membership, &cloud.plan, &[], &present, &inherited).unwrap();
+    assert_eq!(BTreeSet::from_iter(joined.groups), settled.into_iter().chain([id("retired")]).collect());
 }
 
 #[test]

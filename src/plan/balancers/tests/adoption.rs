@@ -1,0 +1,47 @@
+use serde_json::{Value, json};
+
+use super::{Case, mark, on};
+use crate::model::kuryr_balancer::KuryrLoadBalancer;
+use crate::plan::balancers::adoption::{keep_floating_ip, spare_rebuild};
+use crate::plan::balancers::floating::Wish;
+use crate::testing::from;
+
+fn python_record() -> KuryrLoadBalancer {
+    let mut record: Value = include_str!("../../../../tests/fixtures/python-kuryrloadbalancer.json").parse().unwrap();
+    record["status"]["service_pub_ip_info"] = json!({"ip_id": "ip", "ip_addr": "203.0.113.1", "alloc_method": "pool"});
+    from(record)
+}
+
+fn asking_for(address: &str) -> Case {
+    on("ovn").spec(json!({"type": "LoadBalancer", "loadBalancerIP": address}))
+}
+
+fn outcome(case: &Case, record: &KuryrLoadBalancer) -> (Wish, Option<String>) {
+    let mut wanted = case.plan();
+    let adopted_for = keep_floating_ip(&mut wanted, &from(case.service.clone()), Some(record));
+    (wanted.floating_ip, adopted_for)
+}
+
+#[test]
+fn a_floating_ip_stays_until_the_service_asks_for_something_else() {
+    let (case, mut record) = (asking_for("203.0.113.2"), python_record());
+    let (wish, adopted_for) = outcome(&case, &record);
+    assert_eq!(wish, Wish::Keep);
+    (record.spec.service_uid, record.status.adopted_for) = ("uid".into(), adopted_for.clone());
+    assert_eq!(outcome(&case, &record), (Wish::Keep, adopted_for));
+    assert_eq!(outcome(&asking_for("203.0.113.3"), &record), (Wish::Exactly([203, 0, 113, 3].into()), None));
+    assert_eq!(outcome(&on("ovn"), &record), (Wish::None, None));
+}
+
+#[test]
+fn only_an_unmarked_ovn_balancer_goes_without_affinity() {
+    let has_affinity = |provider, description: &str| {
+        let mut wanted = on(provider).spec(json!({"sessionAffinity": "ClientIP"})).plan();
+        let balancer = json!({"id": "lb", "provisioning_status": "ACTIVE", "operating_status": "ONLINE",
+            "admin_state_up": true, "project_id": "project", "provider": provider, "description": description});
+        spare_rebuild(&mut wanted, &from(balancer));
+        wanted.persistence.is_some()
+    };
+    assert!(!has_affinity("ovn", ""));
+    assert!(has_affinity("ovn", &mark().to_string()) && has_affinity("amphora", ""));
+}
