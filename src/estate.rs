@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use crate::config::ControllerSettings;
 use crate::kubernetes::{self, Cluster, Object};
-use crate::model::Id;
+use crate::model::namespace::Namespace;
 use crate::model::neutron::{
     Collection, FloatingIp, NODE_DEVICE_OWNER, Network, POD_DEVICE_OWNER, Port, SecurityGroup,
 };
 use crate::model::pod_network::Site;
+use crate::model::{Id, ObjectKey};
 use crate::openstack::{self, Neutron, Octavia};
 use crate::plan::balancers::requests::deletion;
 use crate::plan::estate::{Census, Holdings, Item, Kind, Terms, appraise};
@@ -30,6 +31,14 @@ pub struct ForeignPort {
     port: Id,
     owner: String,
 }
+
+/// Somebody has forced its deletion, or Kubernetes overlooked custom resources while its API server was starting.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "Namespace {0} is gone, but Kuryr's records in it are not, and Kubernetes takes no write to them. They may hold \
+     ports or a network. Run `kubectl create namespace {0}; kubectl delete namespace {0} --wait=false`."
+)]
+pub struct Stranded(String);
 
 pub struct Estate<'a> {
     pub settings: &'a ControllerSettings,
@@ -86,6 +95,17 @@ impl Estate<'_> {
             networks: all(cluster).await?,
             policy_records: all(cluster).await?,
         })
+    }
+
+    pub async fn stranded(&self, census: &Census) -> Result<Vec<Stranded>, kubernetes::Error> {
+        let mut stranded = Vec::new();
+        for name in census.missing_namespaces() {
+            // It may be newer than the list of namespaces.
+            if self.cluster.get::<Namespace>(&ObjectKey::cluster_wide(&name)).await?.is_none() {
+                stranded.push(Stranded(name));
+            }
+        }
+        Ok(stranded)
     }
 
     pub fn appraise(&self, holdings: &Holdings, census: &Census) -> Vec<Item> {

@@ -3,10 +3,10 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use super::deputy::{Access, tally};
+use super::deputy::{Access, Inventory, tally};
 use super::{Failure, counted, print, say, table};
-use crate::plan::estate::Item;
 use crate::plan::estate::collection::too_many;
+use crate::plan::estate::{Item, Standing};
 
 /// Between two looks that must agree. The operator's word stands in for the grace period.
 const SECOND_LOOK: Duration = Duration::from_secs(2);
@@ -26,7 +26,12 @@ pub struct Gc {
 impl Gc {
     pub async fn run(&self) -> Result<(), Failure> {
         let deputy = self.access.open().await?;
-        let items = deputy.inventory().await?.items;
+        let Inventory { mut items, census, .. } = deputy.inventory().await?;
+        // A Python controller that still runs has its pools in memory, where nobody can see them.
+        for item in items.iter_mut().filter(|item| item.is_inherited && item.is_orphan()) {
+            item.standing = Standing::Held("our controller gives it to a pool, or deletes it");
+        }
+        deputy.estate().stranded(&census).await?.iter().try_for_each(say)?;
         let row = |item: &Item| {
             let verdict = format!("{}: {}", if item.is_orphan() { "orphan" } else { "stays" }, item.reason()?);
             Some([item.kind.to_string(), item.id.to_string(), item.purpose.escape_debug().to_string(), verdict])

@@ -1,5 +1,6 @@
 //! `kuryrctl uninstall`: OpenStack first and the records last, so that a run that fails can be repeated.
 
+use std::collections::HashSet;
 use std::io::{self, BufRead, Read};
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,6 +11,7 @@ use tokio::time::{Instant, sleep};
 
 use super::deputy::{Access, Deputy, Inventory, tally};
 use super::{Failure, counted, print, say};
+use crate::estate::Undeleted;
 use crate::kubernetes::{Cluster, Error, Object};
 use crate::model::kuryr_node::{KuryrNode, KuryrNodeSpec};
 use crate::model::pod::{INTERFACES_ANNOTATION, Pod};
@@ -35,9 +37,15 @@ impl Uninstall {
     pub async fn run(&self) -> Result<(), Failure> {
         let deputy = self.access.open().await?;
         let Inventory { items, census, .. } = deputy.inventory().await?;
+        if let Some(stranded) = deputy.estate().stranded(&census).await?.pop() {
+            return Err(stranded.into());
+        }
         say(format!("Cluster {} has {} in OpenStack.", deputy.cluster_id, tally(items.iter())))?;
         say(format!("All that is deleted, and {} will have no network.", counted(census.records.len(), "pod")))?;
+        say("A Python controller must be stopped first, or it makes all of that again.")?;
         if !self.yes {
+            // Nobody should have to confirm what is then refused. The Lease is not held while we wait for the answer.
+            deputy.alone(async { Ok(()) }).await?;
             print("Type `uninstall` to go on: ")?;
             io::Write::flush(&mut io::stdout())?;
             let mut answer = String::new();
@@ -51,15 +59,19 @@ impl Uninstall {
             Ok(empty_kubernetes(&deputy.cluster, &census).await?)
         };
         deputy.alone(removal).await?;
-        say("Kuryr has left the cluster. Now run `kuryrctl manifests | kubectl delete -f -`, and purge its packages.")
+        say(
+            "Kuryr has left the cluster. Delete the pods that it served, which takes its daemons and its plugin. Then run \
+             `kuryrctl manifests | kubectl delete -f -`, and purge its packages.",
+        )
     }
 }
 
 /// One kind after another, since each keeps the next from going.
 async fn empty_openstack(deputy: &Deputy) -> Result<Census, Failure> {
-    let (mut fewest, mut since) = (usize::MAX, Instant::now());
+    let (mut fewest, mut since, mut kept) = (usize::MAX, Instant::now(), HashSet::new());
     loop {
-        let Inventory { items, census, holdings } = deputy.inventory().await?;
+        let Inventory { mut items, census, holdings } = deputy.inventory().await?;
+        items.retain(|item| !kept.contains(&item.id));
         let Some(kind) = items.first().map(|item| item.kind) else { return Ok(census) };
         if items.len() < fewest {
             (fewest, since) = (items.len(), Instant::now());
@@ -72,6 +84,10 @@ async fn empty_openstack(deputy: &Deputy) -> Result<Census, Failure> {
             }
             match deputy.estate().delete(item).await {
                 Ok(()) => say(format!("Deleted {item}"))?,
+                Err(Undeleted::InUse(in_use)) => {
+                    say(format!("{in_use} Then delete the network by hand."))?;
+                    kept.insert(item.id.clone());
+                }
                 Err(error) => trouble = Some(format!("Cannot delete {item}. {error}")),
             }
         }

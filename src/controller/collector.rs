@@ -45,7 +45,10 @@ async fn collect(context: &Context, ports: &Ports<'_>, suspects: &mut Suspects) 
     let (holdings, octavia_trouble) = estate.holdings().await?;
     ports.compare(&records, &holdings.ports).await;
     drop(records);
-    let mut items = estate.appraise(&holdings, &cached_census(context));
+    let census = cached_census(context);
+    estate.stranded(&census).await?.iter().for_each(|stranded| warn!("{stranded}"));
+    let mut items = estate.appraise(&holdings, &census);
+    drop(census);
     if items.iter().any(Item::is_orphan) {
         let census = estate.census().await?;
         if let Some(kind) = census.gap() {

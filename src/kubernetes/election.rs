@@ -58,6 +58,14 @@ fn key() -> ObjectKey {
     ObjectKey { namespace: NAMESPACE.into(), name: NAME.into() }
 }
 
+/// As the Lease has it. Credentials that may not read it, such as the Python Kuryr's, see none.
+pub async fn current_leader(cluster: &Cluster) -> Result<Option<String>, Error> {
+    match cluster.get::<Lease>(&key()).await {
+        Err(Error::Forbidden(_)) => Ok(None),
+        lease => Ok(lease?.and_then(|it| it.spec?.holder_identity).filter(|holder| !holder.is_empty())),
+    }
+}
+
 /// A TCP port of this network namespace of this machine.
 fn seat(port: u16) -> Option<String> {
     let machine = libsystemd::id128::get_machine().map(|id| id.lower_hex()).unwrap_or_default();

@@ -30,7 +30,10 @@ pub enum Error {
 
 impl Error {
     pub(super) fn from_status(code: u16, message: &str) -> Self {
-        let message = message.trim().trim_end_matches('.').to_owned();
+        let message = match message.trim().trim_end_matches('.') {
+            "" => "no reason given".to_owned(),
+            message => message.to_owned(),
+        };
         match code {
             401 => Self::Unauthorized,
             403 if message.contains("User \"system:anonymous\"") => Self::Anonymous,

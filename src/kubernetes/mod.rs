@@ -12,6 +12,6 @@ pub mod manifests;
 
 pub use cache::{Cache, version_of};
 pub use cluster::{Cluster, Object};
-pub use election::{Election, Interrupted};
+pub use election::{Election, Interrupted, current_leader};
 pub use error::Error;
 pub use events::Events;

@@ -4,12 +4,13 @@ The second controller and node2's daemon are paused but never ended, so that the
 """
 
 import random
+import re
 import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from lab import CONTROLLER, SERVICES, STANDBY, Service, reboot, sh
+from lab import CONTROLLER, SERVICES, STANDBY, Service, attempt, reboot, sh
 
 # Longer than the Lease, and shorter than systemd's watchdog.
 PAUSE_SECONDS = 14
@@ -38,6 +39,14 @@ def free_stuck_balancers() -> int:
     )
     statements = f"UPDATE load_balancer SET provisioning_status = 'ERROR' WHERE {stuck}; SELECT ROW_COUNT()"
     return int(sh("control", "mariadb --skip-column-names octavia", statements))
+
+
+def free_stranded_records() -> int:
+    """Does what `kuryrctl gc` asks for. An API server that is starting lets a namespace go before its records."""
+    cures = re.findall(r"Run `(kubectl create namespace .*)`", attempt("control", "kuryrctl gc").stdout)
+    for cure in cures:
+        sh("control", cure)
+    return len(cures)
 
 
 def deck(inject: Callable[..., None], dice: random.Random) -> dict[str, Callable[[], None]]:

@@ -31,7 +31,7 @@ def resident_mib(service):
 class Soak:
     def __init__(self, proxy):
         self.proxy, self.world, self.over = proxy, chaos_world.World(SEED), threading.Event()
-        self.faults, self.freed, self.looks = Counter(), 0, 0
+        self.faults, self.freed, self.revived, self.looks = Counter(), 0, 0, 0
         self.memory = {name: [] for name in STEADY}
         self.began = time.monotonic()
 
@@ -81,6 +81,7 @@ class Soak:
         began = time.monotonic()
         while fault := find_fault():
             self.check()
+            self.revived += chaos_faults.free_stranded_records()
             assert time.monotonic() < began + PATIENCE, fault
             time.sleep(2)
         return time.monotonic() - began
@@ -94,6 +95,8 @@ class Soak:
 def test_a_soak_in_faults_ends_with_no_violation_and_no_leak(proxy):
     mode, subnets = ("shared", "") if SEED % 2 else ("per namespace", policies.PER_NAMESPACE)
     conf = f"{subnets}{pools.SMALL}{proxy.CONTROLLER_API_CONF}{proxy.CONTROLLER_CONF}timeout = 20\n"
+    # The wait for a balancer's lost work begins anew with each leader.
+    conf += "[neutron_defaults]\nlbaas_activation_timeout = 60\n"
     soak, before = Soak(proxy), inventory()
     with policies.enforcing_cluster(conf + "[collector]\ngrace_period = 20\ninterval = 60\n"):
         start_standby()
@@ -104,7 +107,7 @@ def test_a_soak_in_faults_ends_with_no_violation_and_no_leak(proxy):
         soak.say("deleting the workloads")
         names = [it["metadata"]["name"] for it in chaos_world.listing("namespaces")]
         kubectl(f"delete namespace {' '.join(names)} --wait=false")
-        soak.await_none(lambda: chaos_world.listing("namespaces"))
+        soak.await_none(lambda: chaos_world.listing("namespaces,kuryrports,kuryrloadbalancers,kuryrnetworks"))
         STANDBY.systemctl("stop")
     soak.await_none(lambda: inventory() ^ before)
     until(lambda: not any(map(leftovers, NODES)), "the nodes to be clean")
@@ -112,7 +115,8 @@ def test_a_soak_in_faults_ends_with_no_violation_and_no_leak(proxy):
     friends = sum(count for token, count in chaos_world.heard().items() if token.startswith("friend"))
     made = " / ".join(str(soak.world.done[kind]) for kind in ("pod", "service", "networkpolicy", "namespace"))
     memory = [soak.growth(name) for name in STEADY]
-    cells = [SEED, mode, soak.faults.total(), made, soak.looks, f"{friends:,}", soak.freed, f"{converging:.0f} s"]
+    freed = f"{soak.freed} / {soak.revived}"
+    cells = [SEED, mode, soak.faults.total(), made, soak.looks, f"{friends:,}", freed, f"{converging:.0f} s"]
     print("\n|", " | ".join(map(str, cells + [f"{early:.1f}, {late:.1f}" for early, late in memory])), "|")
     assert friends > 0
     assert all(late < early * 1.15 for early, late in memory)

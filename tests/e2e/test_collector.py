@@ -56,6 +56,26 @@ def test_most_of_a_kind_goes_only_when_the_operator_insists(pods, configure):
 
 
 @pytest.mark.recovery
+def test_records_in_a_namespace_that_was_forced_out_are_told_of_and_freed(pods, configure):
+    configure("control", policies.PER_NAMESPACE + "[collector]\ninterval = 3\n")
+    pods.start("web")
+    CONTROLLER.systemctl("stop")
+    kubectl(f"delete namespace {pods.namespace} --wait=false")
+    until(lambda: not pods.get("web"), "the pod to go")
+    forced = json.dumps({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": pods.namespace}, "spec": {}})
+    kubectl(f"replace --raw /api/v1/namespaces/{pods.namespace}/finalize -f -", forced)
+    told = f"Namespace {pods.namespace} is gone, but"
+    until(lambda: told in kuryrctl("gc").stdout, "gc to tell")
+    assert told in kuryrctl("uninstall --yes").stderr
+    CONTROLLER.restart()
+    until(lambda: told in CONTROLLER.log(), "the log to tell")
+    sh("control", kuryrctl("gc").stdout.split("`")[1])
+    until(lambda: not kubectl("get kuryrports,kuryrnetworks -A -o name"), "the records to go")
+    until(lambda: not pod_ports() and not policies.namespace_networks(), "the port and the network to go")
+    kubectl(f"wait --for delete namespace/{pods.namespace}; kubectl create namespace {pods.namespace}")
+
+
+@pytest.mark.recovery
 def test_f17_only_this_clusters_orphans_go(pods, configure, create, undo):
     configure("control", BY_HAND)
     project, before = {"project_id": ids()["PROJECT"]}, inventory()
@@ -185,15 +205,20 @@ def test_uninstall_asks_first_and_leaves_nothing(pods, undo):
     CONTROLLER.restart()
     populate(pods)
     pods.kubectl("""patch pod web --type merge -p '{"metadata": {"labels": {"seen": "yes"}}}'""")
-    assert "Stop every kuryr-controller" in kuryrctl("uninstall --yes").stderr
+    refusal = kuryrctl("uninstall", "uninstall\n")
+    assert "Stop every kuryr-controller" in refusal.stderr and "Type" not in refusal.stdout
     CONTROLLER.systemctl("stop")
     pods.kubectl(
         """patch pod web --type merge -p '{"metadata": {"finalizers": ["kuryr.openstack.org/pod-finalizer"]}}'"""
     )
     full, declined = inventory(), kuryrctl("uninstall", "no\n")
     assert declined.returncode == 1 and "1 pod will have no network" in declined.stdout and inventory() == full
+    network = pods.only_port("web")["network_id"]
+    vm = neutron("ports", "POST", {"port": {"network_id": network, "device_owner": "compute:nova"}})["port"]["id"]
     done = kuryrctl("uninstall", "uninstall\n")
-    assert done.returncode == 0, done
+    assert done.returncode == 0 and f"Network {network} is not deleted, since port {vm}" in done.stdout, done
+    neutron(f"ports/{vm}", "DELETE")
+    assert kuryrctl("uninstall --yes").returncode == 0
     assert inventory() == before
     assert (
         kubectl("get kuryrports,kuryrportpools,kuryrloadbalancers,kuryrnetworks,kuryrnetworkpolicies -A -o name") == ""

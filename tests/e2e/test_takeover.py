@@ -217,6 +217,12 @@ def test_the_controller_first_and_then_node_by_node(python_cluster):
 
 def test_node_by_node_and_then_the_controller(python_cluster):
     cluster = python_cluster(SHARED)
+    policies.apply(policies.document(cluster.pods.namespace, "deny", {"podSelector": labelled(role="stranger")}))
+
+    def group_of_deny():
+        return (cluster.pods.get("deny", "kuryrnetworkpolicy") or {}).get("status", {}).get("securityGroupId")
+
+    until(group_of_deny, "the Python Kuryr's group")
     before = cluster.identities()
     with cluster.traffic():
         apply_manifests()
@@ -225,12 +231,15 @@ def test_node_by_node_and_then_the_controller(python_cluster):
             cluster.serves_a_new_client(f"on-{node}", node)
         sh("control", "systemctl stop python-kuryr-controller")
         idle = idle_ports(cluster)
+        assert "0 orphans" in sh("control", "kuryrctl gc --delete")
         take_over_controller()
         await_adoption(cluster)
         until(lambda: idle and idle <= pooled(), "the idle ports to be in our pools")
         for node in NODES:
             cluster.serves_a_new_client(f"later-on-{node}", node)
     assert cluster.identities() == before and not cluster.stranger.echoes(cluster.web.addresses[0], 1)
+    assert group_of_deny() is None
+    assert "rules: 0.\nNodes without our daemon: 0." in sh("control", "kuryrctl migrate check")
     cluster.end()
 
 

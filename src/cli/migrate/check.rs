@@ -7,7 +7,8 @@ use k8s_openapi::api::core::v1::Pod;
 
 use super::{obstacles, quota};
 use crate::cli::deputy::{Access, Deputy, Inventory, tally};
-use crate::cli::{Failure, NO, counted, print, say, table};
+use crate::cli::{Failure, NO, print, say, table};
+use crate::kubernetes::current_leader;
 use crate::model::ObjectKey;
 use crate::model::neutron::GroupWithRules;
 use crate::plan::estate::{Item, Kind, Standing};
@@ -29,6 +30,13 @@ impl Check {
     pub async fn run(&self) -> Result<ExitCode, Failure> {
         let deputy = self.access.open().await?;
         let inventory = deputy.inventory().await?;
+        if let Some(leader) = current_leader(&deputy.cluster).await? {
+            let pending = inventory.census.policy_records.iter().filter(|record| record.is_inherited()).count();
+            let nodes = inventory.census.kube_nodes.len().saturating_sub(inventory.census.nodes.len());
+            say(format!("Our controller has taken over, as {leader:.200}."))?;
+            say(format!("NetworkPolicies that still have the Python Kuryr's rules: {pending}."))?;
+            return say(format!("Nodes without our daemon: {nodes}.")).map(|()| ExitCode::SUCCESS);
+        }
         let pods = deputy.cluster.list::<Pod>().await?;
         self.tell_adoption(&deputy, &inventory)?;
         tell_traffic(&deputy, &inventory, &pods).await?;
@@ -55,10 +63,10 @@ impl Check {
         }
         let lacks_one =
             |key: ObjectKey| !census.balancers.iter().any(|it| it.key() == key && it.balancer_id().is_some());
-        let unserved = census.services.iter().filter(|it| it.needs_balancer() && lacks_one(it.key())).count();
-        if unserved > 0 && deputy.settings.services.enabled {
-            say(format!("New load balancers for {}, unless one holds the cluster IP.", counted(unserved, "Service")))?;
-        }
+        let unserved = census.services.iter().filter(|it| it.needs_balancer() && lacks_one(it.key()));
+        let subject = "Services that get a new load balancer, unless one holds the cluster IP";
+        let new = obstacles::obstacle(subject, unserved.map(|it| it.key()), "See `openstack loadbalancer quota show`");
+        new.filter(|_| deputy.settings.services.enabled).into_iter().try_for_each(say)?;
         if self.verbose {
             let row =
                 |item: &Item| [item.kind.to_string(), item.id.to_string(), item.purpose.escape_debug().to_string()];
@@ -88,5 +96,6 @@ async fn tell_traffic(deputy: &Deputy, inventory: &Inventory, pods: &[Pod]) -> R
     }
     say("\nThis passes today and will stop, since no rule of these policies allows it. Add one where it is needed.")?;
     let row = |it: Stoppage| [it.from, it.to, it.ports.join(","), Vec::from_iter(it.policies).join(",")];
-    print(&table(["FROM", "TO", "PORTS", "POLICIES"], found.into_iter().map(row)))
+    print(&table(["FROM", "TO", "PORTS", "POLICIES"], found.into_iter().map(row)))?;
+    say("(+N) are further pods like the one named. \"other\" is a port that no pod declares and no rule names.")
 }

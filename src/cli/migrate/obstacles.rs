@@ -32,7 +32,7 @@ struct KuryrNetPolicy {
 api_resource!(KuryrNetPolicy, "openstack.org", "KuryrNetPolicy", "kuryrnetpolicies", NamespaceResourceScope);
 
 /// `None` if there are no such objects.
-fn obstacle(subject: &str, names: impl IntoIterator<Item = impl ToString>, cure: &str) -> Option<String> {
+pub fn obstacle(subject: &str, names: impl IntoIterator<Item = impl ToString>, cure: &str) -> Option<String> {
     let mut names = Vec::from_iter(names.into_iter().map(|name| name.to_string()));
     names.sort();
     let more = names.len().saturating_sub(NAMES_SHOWN);

@@ -1,6 +1,7 @@
 //! Deletes a Service's floating IP and balancer, and only then its record.
 
 use kube::Resource;
+use tokio::time::Instant;
 use tracing::info;
 
 use super::look::{Clue, Sight};
@@ -33,6 +34,7 @@ impl Balancers<'_> {
                     self.release_floating_ip(record, tree.balancer.vip_port_id.as_ref()).await?;
                 }
                 self.delete_balancer(&tree.balancer, "its Service needs none, or its record has been deleted").await?;
+                self.remember(&object, |memory| memory.waiting_since = Some(Instant::now()));
                 return Ok(self.poll(&object));
             }
             Sight::Absent | Sight::Taken(_) => {}

@@ -122,7 +122,11 @@ impl Policies<'_> {
     }
 
     fn adopt_plan(&self, state: &mut State, mut new: Plan) {
-        let old = state.plan.take().unwrap_or_default();
+        let old = state.plan.take().unwrap_or_else(|| {
+            // Without a plan every class counted as one that a pod could have.
+            self.context.classes_changed.notify_one();
+            Arc::default()
+        });
         for (key, group) in &mut new.groups {
             match old.groups.get(key) {
                 // The stock knows a plan by its address.

@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use kube::Resource;
+use kube::api::Patch;
+use serde_json::json;
 use tokio::time::Instant;
 use tracing::debug;
 
@@ -105,6 +107,7 @@ impl Policies<'_> {
         let Some(planned) = plan.policies.get(&key).filter(|it| it.edition == policy.edition()) else {
             return Ok(Outcome::Done);
         };
+        let has_group = stored.is_some_and(|it| it.status.security_group_id.is_some());
         let stored = stored.map(|it| &it.status).filter(|status| status.policy_uid == policy.uid());
         let (mut notices, mut outcome) = (planned.notices.clone(), Outcome::Done);
         let wanted = {
@@ -146,6 +149,11 @@ impl Policies<'_> {
             self.context.events.warn(policy.object_ref(&()), reason, message, None);
         }
         if stored.is_none_or(|status| wanted["status"]["digest"] != status.digest) {
+            // Applying takes away only what we wrote, and the Python Kuryr's group may have been replaced by none.
+            if has_group && wanted["status"]["securityGroupId"].is_null() {
+                let forget = Patch::Merge(json!({"status": {"securityGroupId": null}}));
+                self.context.cluster.patch::<KuryrNetworkPolicy>(&key, forget).await?;
+            }
             self.records.catch_up_with(&self.context.cluster.apply(&key, wanted).await?).await;
         }
         Ok(outcome)

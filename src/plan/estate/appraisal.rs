@@ -50,6 +50,7 @@ impl Appraiser<'_> {
         let Census { records, pools, pods, kube_nodes, nodes, networks, .. } = self.census;
         let waiting = pods.iter().filter(|it| pod::needs_port(it)).map(|it| it.uid());
         let accounts = Accounts::new(records.iter().map(|it| &**it), pools.iter().map(|it| &**it), waiting);
+        let holders: HashMap<_, _> = records.iter().flat_map(|it| it.ports().map(|port| (port, it.key()))).collect();
         let pools: HashSet<_> = pools.iter().map(|pool| pool.name()).collect();
         let kube_nodes: HashSet<_> = kube_nodes.iter().map(|node| node.key().name).collect();
         let served: HashSet<_> = nodes.iter().map(|node| node.name()).collect();
@@ -58,7 +59,8 @@ impl Appraiser<'_> {
         let appraise = |port: &PortOwnership| {
             let Some(owner) = self.owner(&port.description) else {
                 if port.device_owner == POD_DEVICE_OWNER && port.mark().is_none() && accounts.names(&port.id) {
-                    return item(Kind::Port, &port.id, "of a pod", true, Standing::Wanted);
+                    let purpose = holders.get(&port.id).map_or("in a pool".into(), |pod| format!("pod {pod}"));
+                    return item(Kind::Port, &port.id, purpose, true, Standing::Wanted);
                 }
                 // Only one cluster's node can be a host, so that is the proof.
                 let is_here = kube_nodes.contains(&port.host) && networks.contains(&port.network_id);

@@ -5,6 +5,7 @@ pub mod collection;
 #[cfg(test)]
 mod tests;
 
+use std::collections::{BTreeSet, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
@@ -52,6 +53,16 @@ impl Census {
     pub fn gap(&self) -> Option<&'static str> {
         let lists = [("namespaces", self.namespaces.len()), ("Services", self.services.len())];
         lists.into_iter().find_map(|(kind, count)| (count == 0).then_some(kind))
+    }
+
+    /// Those that records are in, but that are not listed.
+    pub fn missing_namespaces(&self) -> BTreeSet<String> {
+        let listed: HashSet<_> = self.namespaces.iter().map(|namespace| namespace.name()).collect();
+        let metadata = (self.records.iter().map(|it| &it.metadata))
+            .chain(self.balancers.iter().map(|it| &it.metadata))
+            .chain(self.networks.iter().map(|it| &it.metadata))
+            .chain(self.policy_records.iter().map(|it| &it.metadata));
+        metadata.flat_map(|it| &it.namespace).filter(|name| !listed.contains(name.as_str())).cloned().collect()
     }
 }
 
