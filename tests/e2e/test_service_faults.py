@@ -1,8 +1,10 @@
 """Balancers when Octavia, an operator or the controller itself misbehaves. The endpoints are mostly mere addresses."""
 
+import uuid
+
 import pytest
 from lab import CONTROLLER, attempt, ids, keystone, neutron, octavia, sh, until
-from services import OTHER_PROXY, api_service_withheld, balancers, floating_ips
+from services import OTHER_PROXY, api_service_withheld, balancers, floating_ips, vip_ports
 
 pytestmark = pytest.mark.services
 WATCHFUL = "[octavia_defaults]\ndrift_check_interval = 4\n"
@@ -129,6 +131,22 @@ def test_a_refused_create_is_named_and_retried(services, undo):
     services.notice("QuotaExceeded", "openstack loadbalancer quota set")
     octavia(quota, "PUT", {"quota": {"load_balancer": -1}})
     services.await_members(A)
+
+
+def test_the_port_of_a_rebuild_that_failed_goes_with_the_service(services):
+    services.set_endpoints(A)
+    address = services.create(selector=None)["clusterIP"]
+    services.await_members(A)
+    CONTROLLER.systemctl("stop")
+    when_unlocked(f"loadbalancers/{services.balancers()[0]['id']}?cascade=true", "DELETE")
+    until(lambda: not services.balancers(), "the balancer to go")
+    name, fixed = f"ovn-lb-vip-{uuid.uuid4()}", [{"subnet_id": ids()["SERVICE_SUBNET"], "ip_address": address}]
+    network = neutron(f"subnets/{ids()['SERVICE_SUBNET']}")["subnet"]["network_id"]
+    port = {"name": name, "network_id": network, "project_id": ids()["PROJECT"], "fixed_ips": fixed}
+    neutron("ports", "POST", {"port": port})
+    services.pods.kubectl("delete services --all")
+    CONTROLLER.restart()
+    until(lambda: name not in vip_ports(), "the port to go")
 
 
 def test_an_operators_balancer_on_the_apis_address_is_respected(services, configure):

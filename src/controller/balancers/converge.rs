@@ -216,8 +216,13 @@ impl Balancers<'_> {
             _ => {}
         }
         let sent = self.context.octavia.send(request(step, wanted, &self.mark(service.uid()))).await;
-        if matches!(step, Step::Create) && sent.as_ref().is_err_and(|error| error.refusal().is_some()) {
-            self.clear_addresses(&object, &spec.cluster_ips).await?;
+        let is_refused = matches!(step, Step::Create) && sent.as_ref().is_err_and(|error| error.refusal().is_some());
+        if let Some(ground) = self.ground().filter(|_| is_refused) {
+            for (&address, subnet) in spec.cluster_ips.iter().filter_map(|it| Some((it, ground.subnet_holding(*it)?))) {
+                if !self.clear_address(&object, address, subnet.as_str()).await? {
+                    break;
+                }
+            }
         }
         sent?;
         self.remember(&object, |memory| (memory.waiting_since, memory.last_look) = (Some(Instant::now()), None));

@@ -107,29 +107,26 @@ impl Balancers<'_> {
         Ok(())
     }
 
-    /// Deletes the ports that a refused create call left on these addresses. They would fail every later one.
+    /// Deletes the port that a failed create call left on this address. It would fail every later one.
     /// False while it is too early to tell.
-    pub(super) async fn clear_addresses(&self, key: &ObjectKey, addresses: &[IpAddr]) -> Result<bool, Trouble> {
-        let Some(ground) = self.ground() else { return Ok(true) };
-        for (&address, subnet) in addresses.iter().filter_map(|it| Some((it, ground.subnet_holding(*it)?))) {
-            let filters = [format!("ip_address={address}"), format!("subnet_id={subnet}")];
-            for port in self.context.neutron.list::<Port>(&filters.each_ref().map(|it| ("fixed_ips", &**it))).await? {
-                let Some(balancer) = balancer_of_vip_port(&port) else {
-                    return Err(Trouble::AddressTaken { address, port: port.id, owner: port.device_owner });
-                };
-                if self.context.octavia.balancer(&balancer).await?.is_some() {
-                    continue;
-                }
-                let since = self.remember(key, |memory| {
-                    memory.suspect_port.take_if(|(suspect, _)| *suspect != balancer);
-                    memory.suspect_port.get_or_insert((balancer, Instant::now())).1
-                });
-                if since.elapsed() < VIP_PORT_PATIENCE {
-                    return Ok(false);
-                }
-                self.context.neutron.delete_port(&port.id).await?;
-                info!(port = %port.id, "Deleted port {}, which Octavia left on {address} with no load balancer", port.id);
+    pub(super) async fn clear_address(&self, key: &ObjectKey, address: IpAddr, subnet: &str) -> Result<bool, Trouble> {
+        let filters = [format!("ip_address={address}"), format!("subnet_id={subnet}")];
+        for port in self.context.neutron.list::<Port>(&filters.each_ref().map(|it| ("fixed_ips", &**it))).await? {
+            let Some(balancer) = balancer_of_vip_port(&port) else {
+                return Err(Trouble::AddressTaken { address, port: port.id, owner: port.device_owner });
+            };
+            if self.context.octavia.balancer(&balancer).await?.is_some() {
+                continue;
             }
+            let since = self.remember(key, |memory| {
+                memory.suspect_port.take_if(|(suspect, _)| *suspect != balancer);
+                memory.suspect_port.get_or_insert((balancer, Instant::now())).1
+            });
+            if since.elapsed() < VIP_PORT_PATIENCE {
+                return Ok(false);
+            }
+            self.context.neutron.delete_port(&port.id).await?;
+            info!(port = %port.id, "Deleted port {}, which Octavia left on {address} with no load balancer", port.id);
         }
         Ok(true)
     }

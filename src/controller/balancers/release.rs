@@ -46,8 +46,9 @@ impl Balancers<'_> {
         if let Some(service) = existing.as_ref().filter(is_ours) {
             self.set_ingress(service, None).await?;
         }
-        if record.balancer_id().is_none() {
-            match self.clear_addresses(&object, &spec.cluster_ips).await {
+        // Even where the record names a balancer: the call that was to replace that one may have failed.
+        if let Some(address) = spec.ip.filter(|_| !spec.subnet_id.is_empty()) {
+            match self.clear_address(&object, address, &spec.subnet_id).await {
                 Ok(false) => return Ok(self.poll(&object)),
                 Ok(true) | Err(Trouble::AddressTaken { .. }) => {}
                 Err(trouble) => return Err(trouble),
