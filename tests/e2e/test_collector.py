@@ -213,8 +213,8 @@ def test_uninstall_asks_first_and_leaves_nothing(pods, undo):
     )
     full, declined = inventory(), kuryrctl("uninstall", "no\n")
     assert declined.returncode == 1 and "1 pod will have no network" in declined.stdout and inventory() == full
-    network = pods.only_port("web")["network_id"]
-    vm = neutron("ports", "POST", {"port": {"network_id": network, "device_owner": "compute:nova"}})["port"]["id"]
+    network = pods.get(pods.namespace, "kuryrnetwork")["status"]["netId"]
+    (vm,) = ports(1, "", network_id=network, device_owner="compute:nova")
     done = kuryrctl("uninstall", "uninstall\n")
     assert done.returncode == 0 and f"Network {network} is not deleted, since port {vm}" in done.stdout, done
     neutron(f"ports/{vm}", "DELETE")
