@@ -87,6 +87,9 @@ class Cluster:
 
     def serves_a_new_client(self, name, node="node1"):
         client = self.run(name, "client", node)
+        if attempt("control", "systemctl is-active python-kuryr-controller").returncode == 0:
+            # It reads the pods' addresses when a port becomes active, which may be before kubelet has published one.
+            self.pods.kubectl(f"annotate --overwrite networkpolicy web newest={name}")
         until(lambda: client.echoes(self.web.addresses[0], 1) and client.echoes(self.address, 1), f"{name} to call")
 
     def identities(self):
