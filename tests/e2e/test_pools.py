@@ -153,6 +153,13 @@ def test_f7_a_burst_on_empty_pools_survives_a_failed_bulk_create(pods, proxy, wa
     pods.kubectl("create -f -", "\n".join(map(json.dumps, manifests)))
     pods.kubectl("wait --for condition=Ready pods --all --timeout 170s")
     assert len(set(pods.kubectl("get pods -o jsonpath={..status.podIP}").split())) == count
+
+    def is_refilled():
+        has_enough = all(it["status"].get("ready", 0) >= it["status"].get("wanted", 0) for it in pools())
+        return has_enough and proxy.answered("neutron POST") == len(proxy.requests("neutron POST"))
+
+    # Two batches that outlive their pools would be more orphans than the collector trusts.
+    until(is_refilled, "the refills to end")
     until(
         lambda: {port["id"] for port in pod_ports()} == {*listed("node1"), *listed("node2")}, "every port to be listed"
     )
