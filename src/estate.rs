@@ -6,7 +6,7 @@ use crate::config::ControllerSettings;
 use crate::kubernetes::{self, Cluster, Object};
 use crate::model::namespace::Namespace;
 use crate::model::neutron::{
-    Collection, FloatingIp, NODE_DEVICE_OWNER, Network, POD_DEVICE_OWNER, Port, SecurityGroup,
+    Collection, FloatingIp, NODE_DEVICE_OWNER, Network, POD_DEVICE_OWNER, Port, SUBPORT_OWNER, SecurityGroup,
 };
 use crate::model::pod_network::Site;
 use crate::model::{Id, ObjectKey};
@@ -60,7 +60,10 @@ impl Estate<'_> {
 
     /// Trouble with Octavia comes beside the rest, which does not depend on it.
     pub async fn holdings(&self) -> Result<(Holdings, Option<openstack::Error>), openstack::Error> {
-        let ports = self.neutron.list(&[POD_DEVICE_OWNER, NODE_DEVICE_OWNER].map(|it| ("device_owner", it))).await?;
+        // A subport that has been taken off its trunk has no owner.
+        let nested: &[&str] = if self.settings.drivers.may_nest() { &[SUBPORT_OWNER, ""] } else { &[] };
+        let owners = [POD_DEVICE_OWNER, NODE_DEVICE_OWNER].iter().chain(nested);
+        let ports = self.neutron.list(&Vec::from_iter(owners.map(|it| ("device_owner", *it)))).await?;
         let floating_ips = match self.in_project(Asset::Balancer).await {
             // A cloud without routers has none.
             Err(error) if error.is_not_found() => Vec::new(),
@@ -122,7 +125,7 @@ impl Estate<'_> {
         match kind {
             Kind::FloatingIp => self.neutron.delete::<FloatingIp>(id).await?,
             Kind::Balancer => self.octavia.send(deletion(id)).await?,
-            Kind::Port => self.neutron.delete_port(id).await?,
+            Kind::Port => self.neutron.discard(&Vec::from_iter(&self.neutron.port(id).await?)).await?,
             Kind::Network => tear_down(self.neutron, id, self.cluster_id).await??,
             Kind::Group => self.neutron.delete::<SecurityGroup>(id).await?,
         }
@@ -138,9 +141,7 @@ pub async fn tear_down(
 ) -> Result<Result<(), ForeignPort>, openstack::Error> {
     let ports: Vec<Port> = neutron.list(&[("network_id", network.as_str())]).await?;
     let those = |kind: Tenant| ports.iter().filter(move |port| tenant(port, cluster) == kind);
-    for port in those(Tenant::Ours) {
-        neutron.delete_port(&port.id).await?;
-    }
+    neutron.discard(&Vec::from_iter(those(Tenant::Ours))).await?;
     // A VM keeps its router, too.
     if let Some(port) = those(Tenant::Foreign).next() {
         return Ok(Err(ForeignPort {

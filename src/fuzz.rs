@@ -23,10 +23,10 @@ fn cni(bytes: &[u8]) -> bool {
     let requests = serde_json::from_slice::<Request>(bytes).into_iter().chain(Request::from_old_shim("ADD", bytes));
     let calls = Vec::from_iter(requests.filter_map(|request| request.parse().ok()));
     let attached = serde_json::from_str::<Attachment>(include_str!("../tests/fixtures/attachment.json"));
-    for (call, Attachment { wiring, .. }) in calls.iter().zip(attached.iter().cycle()) {
+    for (call, attachment @ Attachment { wiring, .. }) in calls.iter().zip(attached.iter().cycle()) {
         if let Verb::Add(sandbox, pod) = &call.verb {
             assert!(!sandbox.key.interface.contains('/') && !pod.key.name.contains(['/', '?']));
-            assert!(result::render(call, &sandbox.key.interface, &sandbox.netns, wiring)["ips"].is_array());
+            assert!(result::render(call, std::slice::from_ref(attachment))["ips"].is_array());
         }
         let _ = result::expected(call.previous_result.as_ref(), wiring.clone());
     }

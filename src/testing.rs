@@ -95,7 +95,7 @@ pub fn record_with(pod: &Pod, vif: Vif) -> KuryrPort {
 /// Bound to `node1` and not yet plugged.
 pub fn port(id: &str) -> Port {
     from(json!({
-        "id": id, "mac_address": "fa:16:3e:00:00:01", "status": "DOWN", "admin_state_up": true,
+        "id": id, "network_id": "net", "mac_address": "fa:16:3e:00:00:01", "status": "DOWN", "admin_state_up": true,
         "device_owner": "compute:kuryr", "binding:host_id": "node1", "binding:vif_type": "ovs",
         "binding:vif_details": {"port_filter": true},
         "fixed_ips": [{"subnet_id": "v4", "ip_address": "10.244.0.5"}, {"subnet_id": "v6", "ip_address": "fd00::5"}],
@@ -163,4 +163,12 @@ pub fn controller_settings() -> crate::config::ControllerSettings {
     std::io::Write::write_all(&mut file, text.as_bytes()).unwrap();
     let args = ["kuryr-controller".into(), "--config-file".into(), file.path().into()];
     crate::config::load_controller(&args, &Default::default()).unwrap().settings
+}
+
+pub fn nested_node() -> crate::model::kuryr_node::KuryrNode {
+    serde_json::from_str(include_str!("../tests/fixtures/kuryrnode.nested.json")).unwrap()
+}
+
+pub fn pool_of_every_plug() -> KuryrPortPool {
+    serde_json::from_str(include_str!("../tests/fixtures/kuryrportpool.plugs.json")).unwrap()
 }

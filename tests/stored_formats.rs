@@ -53,12 +53,13 @@ mod formats {
             "kuryrportpool" => reread::<KuryrPortPool>(stored),
             "kuryrport" => {
                 let record: KuryrPort = serde_json::from_value(stored.clone()).unwrap();
-                assert!(matches!(record.primary_vif(), Ok(Some(_))));
+                assert!(matches!(record.primary_vif(), Ok(Some(_))) && record.flaw().is_none());
                 json!(record)
             }
             "marks" => {
-                let marks = stored.as_array().unwrap().iter().map(|text| Mark::parse(text.as_str().unwrap()));
-                marks.map(|mark| json!(mark.map(|it| it.to_string()))).collect()
+                let again =
+                    |text: &str| json!(Mark::parse(text).map(|it| it.description(Mark::parent_in(text).as_ref())));
+                stored.as_array().unwrap().iter().map(|text| again(text.as_str().unwrap())).collect()
             }
             // It is a report, and is written anew from its policy. Only what leads to the groups is read.
             "kuryrnetworkpolicy" => {

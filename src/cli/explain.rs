@@ -80,17 +80,20 @@ impl Explain {
     async fn pod(&self, cluster: &Cluster, pod: &Pod) -> Result<Vec<Finding>, Failure> {
         let (key, node_key) = (pod.key(), ObjectKey::cluster_wide(&pod.spec.node_name));
         let (record, report) = tokio::try_join!(cluster.pick::<KuryrPort>(&key), cluster.pick::<KuryrNode>(&node_key))?;
-        let id = record.as_ref().and_then(|it| it.primary_vif().ok()?).map(|vif| vif.port.clone());
-        let port = self
-            .in_openstack(async |session| Ok(Neutron::new(session).list_any("id", id.as_slice()).await?.pop()))
-            .await;
-        let node = if id.is_some() { cluster.get::<Node>(&node_key).await? } else { None };
-        let interface = match node.zip(id) {
-            Some((node, id)) => Prober::new()?.ask_daemon(&node, report.as_ref(), &format!("interface/{id}")).await,
-            None => Answer::Unknown("the node is gone".into()),
-        };
+        let own = Vec::from_iter(record.iter().flat_map(KuryrPort::readable_vifs).map(|(_, vif)| &vif.port));
+        let ids = Vec::from_iter(own.iter().copied().chain(report.as_ref().and_then(|it| Some(&it.parent()?.port))));
+        let ports = self.in_openstack(async |session| Neutron::new(session).list_any("id", &ids).await).await;
+        let node = if own.is_empty() { None } else { cluster.get::<Node>(&node_key).await? };
+        let mut interfaces = Vec::new();
+        for id in own {
+            interfaces.push(match &node {
+                Some(node) => Prober::new()?.ask_daemon(node, report.as_ref(), &format!("interface/{id}")).await,
+                None => Answer::Unknown("the node is gone".into()),
+            });
+        }
+
         let warnings = warnings(cluster, &key.namespace).await;
-        Ok(pod::Links { pod, warning: warnings.on(&pod.metadata), node: report, record, port, interface }.chain())
+        Ok(pod::Links { pod, warning: warnings.on(&pod.metadata), node: report, record, ports, interfaces }.chain())
     }
 
     async fn service(&self, cluster: &Cluster, service: &Service) -> Result<Vec<Finding>, Failure> {

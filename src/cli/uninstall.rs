@@ -132,7 +132,7 @@ async fn await_nodes(cluster: &Cluster) -> Result<(), Error> {
 
 async fn empty_kubernetes(cluster: &Cluster, census: &Census) -> Result<(), Error> {
     for node in census.nodes.iter().filter(|node| node.spec.uplink.is_some()) {
-        let changes = Patch::Merge(json!({"spec": KuryrNodeSpec::DISCONNECTED}));
+        let changes = Patch::Merge(KuryrNodeSpec::with_uplink(None));
         unless_gone(cluster.patch::<KuryrNode>(&ObjectKey::of(&node.metadata), changes).await)?;
     }
     for service in &census.services {

@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::{Code, Error};
 use crate::model::ObjectKey;
 use crate::model::attachment::AttachmentKey;
+use crate::model::is_link_name;
 
 /// In rising order.
 pub const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
@@ -103,12 +104,9 @@ impl Request {
     }
 
     fn key(&self) -> Result<AttachmentKey, Error> {
-        let interface_fits = (1..=15).contains(&self.interface.len())
-            && !matches!(self.interface.as_str(), "." | "..")
-            && self.interface.bytes().all(|byte| byte.is_ascii_graphic() && !b"/:%".contains(&byte));
         Ok(AttachmentKey {
             container_id: checked("CNI_CONTAINERID", &self.container_id, is_name(&self.container_id))?,
-            interface: checked("CNI_IFNAME", &self.interface, interface_fits)?,
+            interface: checked("CNI_IFNAME", &self.interface, is_link_name(&self.interface))?,
         })
     }
 

@@ -1,37 +1,42 @@
 //! The result of ADD, in the caller's version of CNI.
 
-use std::path::Path;
-
 use ipnet::IpNet;
 use serde_json::{Map, Value, json};
 
 use super::{Call, Code, Error};
-use crate::model::attachment::Wiring;
+use crate::model::attachment::{Attachment, Wiring};
 
 /// Adds our interfaces, addresses and routes to what earlier plugins of the chain have reported.
-pub fn render(call: &Call, interface: &str, netns: &Path, wiring: &Wiring) -> Value {
+pub fn render(call: &Call, attachments: &[Attachment]) -> Value {
     let mut result = call.previous_result.as_ref().and_then(Value::as_object).cloned().unwrap_or_default();
-    let mut inside = json!({"name": interface, "mac": wiring.mac, "sandbox": netns.to_string_lossy()});
+    attachments.iter().for_each(|attachment| add_interface(&mut result, call, attachment));
+    result.insert("cniVersion".into(), call.version.into());
+    result.into()
+}
+
+fn add_interface(result: &mut Map<String, Value>, call: &Call, attachment: &Attachment) {
+    let wiring = &attachment.wiring;
+    let mut inside =
+        json!({"name": attachment.interface(), "mac": wiring.mac, "sandbox": attachment.netns.to_string_lossy()});
     if call.version >= "1.1.0" {
         inside["mtu"] = wiring.mtu.into();
     }
     // The host end is listed for the bandwidth plugin, which shapes on it.
-    let index = extend(&mut result, "interfaces", [json!({"name": wiring.port.tap_name()}), inside]) - 1;
+    let outside = wiring.plug.has_veth().then(|| json!({"name": wiring.port.tap_name()}));
+    let index = extend(result, "interfaces", outside.into_iter().chain([inside])) - 1;
     let addresses = wiring.addresses.iter().map(|address| {
         let family = (call.version < "1.0.0").then(|| if address.address.addr().is_ipv4() { "4" } else { "6" });
         without_nulls(
             json!({"version": family, "address": address.address, "gateway": address.gateway, "interface": index}),
         )
     });
-    extend(&mut result, "ips", addresses);
+    extend(result, "ips", addresses);
     let routes =
         wiring.routes.iter().map(|route| without_nulls(json!({"dst": route.destination, "gw": route.gateway})));
-    extend(&mut result, "routes", routes);
+    extend(result, "routes", routes);
     if !wiring.nameservers.is_empty() && result.get("dns").is_none_or(|dns| dns["nameservers"].is_null()) {
         result.insert("dns".into(), json!({"nameservers": wiring.nameservers}));
     }
-    result.insert("cniVersion".into(), call.version.into());
-    result.into()
 }
 
 /// What CHECK must find in the sandbox. Later plugins may have dropped routes, and then say so in the result.
@@ -67,15 +72,38 @@ fn without_nulls(mut object: Value) -> Value {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cni::Verb;
+    use crate::cni::{Sandbox, Verb};
+    use crate::model::attachment::AttachmentKey;
+    use crate::model::kuryr_port::KuryrPort;
+    use crate::model::plug::Plug;
+    use crate::model::vif::Vif;
+    use crate::plan::wiring::attachments;
 
     fn wiring() -> Wiring {
         crate::plan::wiring::wiring(&crate::testing::vif(), None)
     }
 
-    fn rendered(version: &'static str, previous_result: Option<Value>) -> Value {
+    fn rendered_of(record: &KuryrPort, version: &'static str, previous_result: Option<Value>) -> Value {
         let call = Call { version, network: "kuryr".into(), previous_result, verb: Verb::Status };
-        render(&call, "eth0", Path::new("/run/netns/a"), &wiring())
+        let key = AttachmentKey { container_id: "c".into(), interface: "eth0".into() };
+        render(&call, &attachments(record, &Sandbox { key, netns: "/run/netns/a".into() }, "kuryr", None))
+    }
+
+    fn rendered(version: &'static str, previous_result: Option<Value>) -> Value {
+        rendered_of(&crate::testing::python_record(), version, previous_result)
+    }
+
+    #[test]
+    fn a_further_interface_has_its_addresses_and_no_default_route() {
+        let mut record = crate::testing::python_record();
+        let subport = Vif { plug: Plug::Vlan(7), ..crate::testing::vif() };
+        record.set_further_vif("data", subport, &record.key());
+        let result = rendered_of(&record, "1.0.0", None);
+        let each = |list: &str, field: &str| {
+            Value::from_iter(result[list].as_array().unwrap().iter().map(|it| it[field].clone()))
+        };
+        assert_eq!(each("interfaces", "name"), json!([wiring().port.tap_name(), "eth0", "data"]));
+        assert_eq!((each("ips", "interface"), each("routes", "dst")), (json!([1, 2]), json!(["0.0.0.0/0"])));
     }
 
     #[test]

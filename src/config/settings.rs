@@ -7,6 +7,7 @@ use std::time::Duration;
 use secrecy::SecretString;
 
 use super::Located;
+use crate::model::plug::Driver;
 
 #[derive(Clone, Debug)]
 pub struct ControllerSettings {
@@ -14,6 +15,7 @@ pub struct ControllerSettings {
     pub kubernetes: Kubernetes,
     pub cloud: Cloud,
     pub pods: Pods,
+    pub drivers: Drivers,
     pub pools: Pools,
     pub services: Services,
     pub enforce_policies: bool,
@@ -35,6 +37,9 @@ pub struct DaemonSettings {
     /// At least one, to be tried in order.
     pub ovsdb: Located<Vec<OvsdbAddress>>,
     pub bridge: Located<String>,
+    /// On a nested node. `None`: the daemon finds it out.
+    pub parent_link: Located<Option<String>>,
+    pub sockets: Sockets,
     pub mtu_limit: Option<u32>,
     /// How long a CNI ADD waits for the pod's port.
     pub port_timeout: Duration,
@@ -47,6 +52,13 @@ pub struct DaemonSettings {
     /// Where to answer the Python Kuryr's plugin, on loopback.
     pub old_shim: Option<Located<SocketAddr>>,
     pub ports: Ports,
+}
+
+/// The directories of vhost-user sockets.
+#[derive(Clone, Debug)]
+pub struct Sockets {
+    pub for_pods: PathBuf,
+    pub of_switch: PathBuf,
 }
 
 /// Where a service answers questions about itself.
@@ -172,6 +184,32 @@ pub struct Pods {
     pub per_namespace: bool,
     pub router: Located<Option<String>>,
     pub subnet_pools: Located<Vec<String>>,
+}
+
+/// How pods are attached.
+#[derive(Clone, Debug)]
+pub struct Drivers {
+    pub default: Driver,
+    /// A Node's label overrides that.
+    pub by_label: bool,
+    pub pooled: Vec<Driver>,
+    /// At one change of a parent's address pairs.
+    pub attempts: u32,
+    /// `None`: pods have one interface.
+    pub further: Option<FurtherNetworks>,
+}
+
+impl Drivers {
+    pub fn may_nest(&self) -> bool {
+        self.by_label || self.default.is_nested()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct FurtherNetworks {
+    pub prefix: String,
+    /// By `driverType`, in lower case.
+    pub subnets: Vec<(String, String)>,
 }
 
 /// What goes into the project that its namespace names.

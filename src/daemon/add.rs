@@ -1,6 +1,8 @@
-//! CNI ADD: wait for the pod's port, plug it, and answer once traffic can flow.
+//! CNI ADD: wait for the pod's ports, plug all of them or none, and answer once traffic can flow.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
@@ -11,35 +13,45 @@ use super::pod_port::PodPort;
 use crate::cni::{Call, Code, Error, PodIdentity, Sandbox};
 use crate::datapath::netns::Netns;
 use crate::datapath::ovsdb::Switch;
-use crate::datapath::{self, veth};
+use crate::datapath::{self, sandbox};
+use crate::model::Id;
 use crate::model::attachment::{Attachment, Slot, SlotState, Wiring};
+use crate::model::kuryr_port::KuryrPort;
+use crate::model::plug::Devices;
 use crate::model::pool::Claim;
 use crate::model::vif::Vif;
-use crate::plan::pools::node::Veth;
-use crate::plan::wiring::wiring;
+use crate::plan::pools::node::PodEnd;
+use crate::plan::wiring::attachments;
 use crate::runtime::metrics;
 
+/// A subnet may have a gateway's address and no router, so a pod starts after this even with no answer.
+const GATEWAY_PATIENCE: Duration = Duration::from_secs(10);
 impl From<datapath::Error> for Error {
     fn from(error: datapath::Error) -> Self {
         Code::Datapath.because(error)
     }
 }
 
-/// The port that a pod's KuryrPort names.
+/// The ports that a pod's KuryrPort names.
 struct Offer {
+    record: Arc<KuryrPort>,
+    /// The first interface's.
     vif: Vif,
-    /// If it is from a pool.
+    /// If that is from a pool.
     claim: Option<Claim>,
-    pod_uid: String,
 }
 
 impl Offer {
     fn stands(&self, daemon: &Daemon) -> bool {
-        self.claim.as_ref().is_none_or(|claim| daemon.may_hold(claim, &self.pod_uid))
+        self.claim.as_ref().is_none_or(|claim| daemon.may_hold(claim, &self.record.spec.pod_uid))
     }
 
-    fn note(&self, daemon: &Daemon, state: SlotState) -> Result<(), Error> {
-        let Some(Claim { port, generation }) = self.claim.clone() else { return Ok(()) };
+    fn claim_on(&self, port: &Id) -> Option<&Claim> {
+        self.claim.as_ref().filter(|claim| claim.port == *port)
+    }
+
+    fn note(&self, daemon: &Daemon, port: &Id, state: SlotState) -> Result<(), Error> {
+        let Some(Claim { port, generation }) = self.claim_on(port).cloned() else { return Ok(()) };
         daemon.slots.write(&Slot { port, generation, state })
     }
 }
@@ -66,30 +78,24 @@ impl Daemon {
         sandbox: &Sandbox,
         pod: &PodIdentity,
         give_up: &CancellationToken,
-    ) -> Result<(Wiring, Vif), Error> {
+    ) -> Result<(Vec<Attachment>, Vif), Error> {
         let began = Instant::now();
         let netns = self.open_netns(&sandbox.netns)?;
         let turn = self.sandbox_turns.take(&sandbox.key).await;
         let (port, give_up) = (PodPort::follow(self, pod), [give_up, &turn.overtaken]);
         let mut adding = Adding { daemon: self, port, netns, give_up, phase_began: began };
-        let (Attachment { wiring, key, pod: object, .. }, vif) = loop {
+        let (attached, vif) = loop {
             let offer = adding.await_offer().await?;
             adding.end_phase("port");
-            let wanted = Attachment {
-                key: sandbox.key.clone(),
-                cni_network: call.network.clone(),
-                pod: pod.key.clone(),
-                netns: sandbox.netns.clone(),
-                wiring: wiring(&offer.vif, self.settings.mtu_limit),
-                complete: false,
-            };
-            if let Some(attached) = adding.attach(wanted, &offer).await? {
+            let wanted = attachments(&offer.record, sandbox, &call.network, self.settings.mtu_limit);
+            if let Some(attached) = adding.attach_all(wanted, &offer).await? {
                 break (attached, offer.vif);
             }
         };
-        let (port, tap) = (&wiring.port, wiring.port.tap_name());
-        info!(%object, %port, "Pod {object} is on {} as {tap} ({key}), after {:.0?}", wiring.bridge, began.elapsed());
-        Ok((wiring, vif))
+        for Attachment { wiring: Wiring { port, plug, .. }, key, pod: object, .. } in &attached {
+            info!(%object, %port, "Pod {object} is {} ({key}), after {:.0?}", plug.describe(port), began.elapsed());
+        }
+        Ok((attached, vif))
     }
 
     pub(super) fn open_netns(&self, path: &Path) -> Result<Netns, Error> {
@@ -110,10 +116,9 @@ impl Adding<'_> {
     /// A claim that we refuse is reported to the controller, which then offers another port.
     async fn await_offer(&mut self) -> Result<Offer, Error> {
         let (daemon, patience) = (self.daemon, self.daemon.settings.port_timeout);
-        let offered = self.port.until(|record, vif| {
-            let claim = record.claim().map(|(_, claim)| claim);
-            Some(Offer { vif: vif?.clone(), claim, pod_uid: record.spec.pod_uid.clone() })
-                .filter(|it| it.stands(daemon))
+        let offered = self.port.until(|record| {
+            let (vif, claim) = (record.primary_vif().ok()??.clone(), record.claim().map(|(_, claim)| claim));
+            Some(Offer { record: record.clone(), vif, claim }).filter(|it| it.stands(daemon))
         });
         let found = unless_cancelled(self.give_up, timeout(patience, offered)).await?;
         found.unwrap_or_else(|_| {
@@ -133,13 +138,35 @@ impl Adding<'_> {
     }
 
     /// `None` if another pod has got the port first.
-    async fn attach(&mut self, wanted: Attachment, offer: &Offer) -> Result<Option<Attachment>, Error> {
-        let vif = &offer.vif;
-        let (daemon, tap) = (self.daemon, wanted.wiring.port.tap_name());
+    async fn attach_all(&mut self, wanted: Vec<Attachment>, offer: &Offer) -> Result<Option<Vec<Attachment>>, Error> {
+        let (daemon, mut attached) = (self.daemon, Vec::new());
         // An attempt that a crash cut short may have left this sandbox on a port that has been replaced since.
-        if daemon.attachments.of_sandbox(&wanted.key).is_some_and(|earlier| earlier.wiring.port != vif.port) {
-            daemon.detach(&wanted.key).await?;
+        for earlier in wanted.iter().take(1).flat_map(|first| daemon.attachments.of_sandbox(&first.key)) {
+            if wanted.iter().all(|it| it.wiring.port != earlier.wiring.port) {
+                daemon.detach_one(&earlier).await?;
+            }
         }
+        for next in wanted {
+            let key = next.key.clone();
+            match self.attach(next, offer).await {
+                Ok(Some(attachment)) => attached.push(attachment),
+                failed => {
+                    if !attached.is_empty()
+                        && let Err(error) = daemon.detach(&key).await
+                    {
+                        warn!("The other interfaces beside {key} are left for the runtime's DEL to remove: {error}");
+                    }
+                    return failed.map(|_| None);
+                }
+            }
+        }
+        Ok(Some(attached))
+    }
+
+    async fn attach(&mut self, wanted: Attachment, offer: &Offer) -> Result<Option<Attachment>, Error> {
+        let (daemon, port) = (self.daemon, &wanted.wiring.port.clone());
+        let tap = port.tap_name();
+        daemon.free_vlan(&wanted.wiring).await?;
         let _turn = unless_cancelled(self.give_up, daemon.link_turns.take(&tap)).await?;
         if !offer.stands(daemon) {
             return Ok(None);
@@ -147,22 +174,24 @@ impl Adding<'_> {
         if let Some(holder) = daemon.attachments.of_link(&tap).filter(|holder| holder.complete) {
             if holder.key == wanted.key {
                 // The runtime, or the shim, never got our answer.
-                if daemon.verify(self.netns.clone(), &holder.key, holder.wiring.clone()).await.is_ok() {
+                if daemon.verify(self.netns.clone(), &holder).await.is_ok() {
                     return Ok(Some(holder));
                 }
-            } else if veth::exists(&tap) && daemon.open_netns(&holder.netns).is_ok() {
+            } else if daemon.is_alive(&holder) && daemon.open_netns(&holder.netns).is_ok() {
                 // A runtime ends one sandbox before it starts the next, so this call is the latecomer.
-                let cause =
-                    format!("Port {} is in use as {}. If that sandbox is dead, delete the pod", vif.port, holder.key);
+                let cause = format!("Port {port} is in use as {}. If that sandbox is dead, delete the pod", holder.key);
                 return Err(Code::TryAgain.because(cause));
             }
         }
         let parked_row = |switch: &Switch| {
-            let is_parked = offer.claim.is_some() && daemon.veth_of(&vif.port, switch) == Veth::Parked;
-            switch.interface_named(&tap).filter(|_| is_parked).map(|(row, _)| row.to_owned())
+            let end = offer.claim_on(port).map(|_| daemon.pod_end(port, Some(&wanted.wiring.plug), Some(switch)));
+            switch
+                .interface_of(&Devices::of(port))
+                .filter(|_| end == Some(PodEnd::Parked))
+                .map(|(row, _)| row.to_owned())
         };
         let parked_row = daemon.ovsdb.read(parked_row).flatten();
-        offer.note(daemon, SlotState::Held(offer.pod_uid.clone()))?;
+        offer.note(daemon, port, SlotState::Held(offer.record.spec.pod_uid.clone()))?;
         if parked_row.is_none() {
             daemon.unplug(&tap).await?;
         }
@@ -181,42 +210,74 @@ impl Adding<'_> {
         offer: &Offer,
         parked_row: Option<String>,
     ) -> Result<Attachment, Error> {
-        let Daemon { ovsdb, attachments, .. } = self.daemon;
-        let (name, wiring) = (attachment.key.interface.clone(), attachment.wiring.clone());
-        // If the connection has just been lost, software checksums are the choice that works on every bridge.
-        let software_checksums = ovsdb.read(|switch| switch.needs_software_checksums(&wiring.bridge)) != Some(false);
-        let source = if parked_row.is_some() { veth::Source::Parked } else { veth::Source::New };
-        attachments.write(&attachment)?;
-        attachment.wiring.routes =
-            veth::attach(self.netns.clone(), name, wiring.clone(), source, software_checksums).await?;
-        let service_routes = self.daemon.pod_routes();
-        if !service_routes.is_empty() {
-            veth::set_service_routes(self.netns.clone(), attachment.key.interface.clone(), service_routes.clone())
+        let (daemon, Wiring { port, mac, plug, mtu, .. }) = (self.daemon, &attachment.wiring.clone());
+        daemon.attachments.write(&attachment)?;
+        attachment.wiring.routes = daemon.enter_sandbox(&self.netns, &attachment, parked_row.is_some()).await?;
+        let service_routes = daemon.pod_routes();
+        if !service_routes.is_empty() && attachment.takes_service_routes() {
+            sandbox::set_service_routes(self.netns.clone(), attachment.key.interface.clone(), service_routes.clone())
                 .await?;
         }
         let row = match parked_row {
-            Some(row) => row,
-            None => {
-                ovsdb.plug(&wiring.port, wiring.mac, &wiring.bridge, ("kuryr-pod", &attachment.pod.to_string())).await?
-            }
+            Some(row) => Some(row),
+            None => daemon.join_switch(port, *mac, plug, *mtu, ("kuryr-pod", &attachment.pod.to_string())).await?,
         };
         self.end_phase("plug");
-        self.await_traffic(&row, offer).await?;
+        match row {
+            Some(row) => self.await_switch(&row, port, offer).await?,
+            None => self.await_hypervisor(&attachment).await?,
+        }
         self.end_phase("traffic");
+        daemon.hand_over(&attachment)?;
         attachment.complete = true;
-        attachments.write(&attachment)?;
-        if service_routes != self.daemon.pod_routes() {
-            self.daemon.pod_routes_outdated.notify_one();
+        daemon.attachments.write(&attachment)?;
+        if service_routes != daemon.pod_routes() {
+            daemon.pod_routes_outdated.notify_one();
         }
         Ok(attachment)
     }
 
-    async fn await_traffic(&mut self, row: &str, offer: &Offer) -> Result<(), Error> {
-        let (ovsdb, patience, port) = (&self.daemon.ovsdb, self.daemon.settings.port_timeout, &offer.vif.port);
+    /// Until the controller has seen the port ACTIVE, if that `counts`, or has withdrawn it.
+    async fn await_neutron(&mut self, port: &Id, counts: bool) -> Result<(), Error> {
+        let settled = self.port.until(|record| match record.readable_vifs().find(|(_, vif)| vif.port == *port) {
+            Some((_, vif)) => (counts && vif.active).then_some(Ok(())),
+            None => Some(Err(Code::TryAgain.because(format!("kuryr-controller has withdrawn port {port}")))),
+        });
+        settled.await?
+    }
+
+    /// OVN calls a subport ACTIVE before the hypervisor has its flows. Only an answer from outside shows that it has.
+    async fn await_hypervisor(&mut self, attachment: &Attachment) -> Result<(), Error> {
+        let (patience, Wiring { port, addresses, .. }) = (self.daemon.settings.port_timeout, &attachment.wiring);
+        unless_cancelled(self.give_up, timeout(patience, self.await_neutron(port, true))).await?.unwrap_or_else(
+            |_| {
+                let advice = "Check kuryr-controller, the node's trunk, and Neutron's agent on its hypervisor";
+                let cause =
+                    format!("Port {port} is not ACTIVE {} s after it was plugged. {advice}.", patience.as_secs());
+                Err(self.timed_out("CNITimedOutWaitingForActiveVIFs", cause))
+            },
+        )?;
+        let mut gateways = addresses.iter().filter_map(|it| Some((it.address.addr(), it.gateway?)));
+        let Some((own, gateway)) = gateways.next().filter(|_| attachment.further.is_none()) else { return Ok(()) };
+        let name = attachment.interface().into();
+        let asked = sandbox::hears_gateway(self.netns.clone(), name, own, gateway, GATEWAY_PATIENCE);
+        if !unless_cancelled(self.give_up, asked).await?? {
+            let message = format!(
+                "The gateway {gateway} does not answer on port {port}, so the pod may have no network. Check that its \
+                 subnet has a router, and run `kuryrctl explain pod {}`.",
+                attachment.pod
+            );
+            self.daemon.events.warn(self.port.reference(), "GatewaySilent", message, None);
+        }
+        Ok(())
+    }
+
+    async fn await_switch(&mut self, row: &str, port: &Id, offer: &Offer) -> Result<(), Error> {
+        let (ovsdb, patience, give_up) = (&self.daemon.ovsdb, self.daemon.settings.port_timeout, self.give_up);
         let attached = ovsdb.until(|switch| {
             let interface = switch.interface_row(row)?;
             match &interface.error {
-                Some(error) => Some(Err(Code::Datapath.because(format!("Open vSwitch cannot use the veth: {error}")))),
+                Some(error) => Some(Err(Code::Datapath.because(format!("Open vSwitch cannot use the port: {error}")))),
                 None => interface.attached.then(|| Ok(switch.runs_ovn())),
             }
         });
@@ -224,16 +285,12 @@ impl Adding<'_> {
         let flowing = async {
             // On OVN an `active` may date from an earlier sandbox, and the switch itself knows better and sooner.
             let trust_neutron = !attached.await?;
-            let settled = self.port.until(|_, vif| match vif.filter(|vif| vif.port == *port) {
-                Some(vif) => (trust_neutron && vif.active).then_some(Ok(())),
-                None => Some(Err(Code::TryAgain.because(format!("kuryr-controller has withdrawn port {port}")))),
-            });
             tokio::select! {
                 () = installed => Ok(()),
-                settled = settled => settled?,
+                settled = self.await_neutron(port, trust_neutron) => settled,
             }
         };
-        unless_cancelled(self.give_up, timeout(patience, flowing)).await?.unwrap_or_else(|_| {
+        unless_cancelled(give_up, timeout(patience, flowing)).await?.unwrap_or_else(|_| {
             let diagnose = |switch: &Switch| match switch.interface_row(row) {
                 Some(interface) if !interface.attached => "Open vSwitch has not attached it. Check ovs-vswitchd",
                 Some(_) if switch.runs_ovn() => {
@@ -248,7 +305,7 @@ impl Adding<'_> {
                 patience.as_secs()
             );
             // Refusing it from now on gets the pod another.
-            offer.note(self.daemon, SlotState::Spent)?;
+            offer.note(self.daemon, port, SlotState::Spent)?;
             Err(self.timed_out("CNITimedOutWaitingForActiveVIFs", cause))
         })
     }

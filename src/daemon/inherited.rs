@@ -3,41 +3,84 @@
 use tracing::info;
 
 use super::Daemon;
-use crate::cni::{Error, Request};
+use crate::cni::{Error, Request, Sandbox};
 use crate::datapath::ovsdb::Switch;
-use crate::datapath::veth;
-use crate::model::attachment::Wiring;
+use crate::datapath::{veth, vhostuser};
+use crate::model::attachment::Attachment;
+use crate::model::kuryr_port::KuryrPort;
+use crate::model::plug::{Devices, Plug};
 use crate::model::{Id, ObjectKey};
-use crate::plan::wiring::wiring;
+use crate::plan::wiring::attachments;
 
 impl Daemon {
-    /// The port that the call's sandbox is on, if it is Kuryr's and neither we nor another pod have it.
-    async fn inherited_port(&self, request: &Request) -> Option<(Id, ObjectKey)> {
-        let (sandbox, pod) = request.whereabouts().filter(|_| self.ports.is_filled())?;
-        let tap = veth::host_end(self.open_netns(&sandbox.netns).ok()?, sandbox.key.interface).await.ok()??;
-        let on_it = |switch: &Switch| switch.interface_named(&tap).filter(|(_, row)| row.is_ours)?.1.port.clone();
+    /// The port that this veth of the sandbox is on, if it is Kuryr's and neither we nor another pod have it.
+    async fn inherited_port(&self, sandbox: &Sandbox, name: &str, pod: &ObjectKey) -> Option<Id> {
+        let tap = veth::host_end(self.open_netns(&sandbox.netns).ok()?, name.into()).await.ok()??;
+        let on_it = |switch: &Switch| {
+            switch.interface_of(&Devices::beside(&tap)).filter(|(_, row)| row.is_ours)?.1.port.clone()
+        };
         let port = self.ovsdb.read(on_it)??.parse::<Id>().ok().filter(|port| port.tap_name() == tap)?;
         // A pod that may change its links can make its own look like the far end of any other.
-        let is_anothers = self.ports.all().iter().any(|it| it.key() != pod.key && it.ports().any(|id| id == port));
-        (!is_anothers && self.slots.of_link(&tap).is_none()).then_some((port, pod.key))
+        let is_anothers = self.ports.all().iter().any(|it| it.key() != *pod && it.ports().any(|id| id == port));
+        (!is_anothers && self.slots.of_link(&tap).is_none()).then_some(port)
     }
 
-    /// Where this finds nothing, the link goes with its namespace, and the bridge port at the next tidying.
+    /// Where this finds nothing, a link goes with its namespace, and the bridge port at the next tidying.
     pub(super) async fn del_inherited(&self, request: &Request) -> Result<(), Error> {
-        let Some((port, object)) = self.inherited_port(request).await else { return Ok(()) };
-        let tap = port.tap_name();
-        let _turn = self.link_turns.take(&tap).await;
-        if self.attachments.of_link(&tap).is_none() {
-            self.unplug(&tap).await?;
-            info!(%object, %port, "Pod {object}, which the Python Kuryr plugged, is unplugged");
+        let Some((sandbox, pod)) = request.whereabouts().filter(|_| self.ports.is_filled()) else { return Ok(()) };
+        // It works even when the pod's KuryrPort has gone first.
+        let mut ports = Vec::from_iter(self.inherited_port(&sandbox, &sandbox.key.interface, &pod.key).await);
+        for attachment in self.inherited_attachments(request).await {
+            match attachment.wiring.plug {
+                Plug::Vlan(_) | Plug::Macvlan {} => self.unplug_nested(&attachment).await?,
+                Plug::VhostUser { .. } => {
+                    vhostuser::withdraw(&attachment, &self.settings.sockets)?;
+                    ports.push(attachment.wiring.port);
+                }
+                Plug::Veth(_) | Plug::Hybrid(_) => ports.extend(attachment.further.map(|_| attachment.wiring.port)),
+            }
+        }
+        let object = pod.key;
+        for port in ports {
+            let tap = port.tap_name();
+            let _turn = self.link_turns.take(&tap).await;
+            if self.attachments.of_link(&tap).is_none() {
+                self.unplug(&tap).await?;
+                info!(%object, %port, "Pod {object}, which the Python Kuryr plugged, is unplugged");
+            }
         }
         Ok(())
     }
 
-    /// What the pod's KuryrPort says that its sandbox has.
-    pub(super) async fn inherited_wiring(&self, request: &Request) -> Option<Wiring> {
-        let (port, pod) = self.inherited_port(request).await?;
-        let record = self.ports.get(&pod).filter(|_| self.attachments.of_link(&port.tap_name()).is_none())?;
-        Some(wiring(record.primary_vif().ok()?.filter(|vif| vif.port == port)?, self.settings.mtu_limit))
+    /// What the pod's KuryrPort says that the call's sandbox has, as far as the node bears that out.
+    pub(super) async fn inherited_attachments(&self, request: &Request) -> Vec<Attachment> {
+        let Some((sandbox, pod)) = request.whereabouts().filter(|_| self.ports.is_filled()) else { return Vec::new() };
+        let Some(record) = self.ports.get(&pod.key).filter(|record| is_inherited(record)) else { return Vec::new() };
+        let mut found = Vec::new();
+        for attachment in attachments(&record, &sandbox, "", self.settings.mtu_limit) {
+            let port = &attachment.wiring.port;
+            let is_there = match attachment.wiring.plug {
+                _ if self.attachments.of_link(&port.tap_name()).is_some() => false,
+                Plug::Veth(_) | Plug::Hybrid(_) => {
+                    self.inherited_port(&sandbox, attachment.interface(), &pod.key).await.as_ref() == Some(port)
+                }
+                Plug::VhostUser { .. } => vhostuser::verify(&attachment, &self.settings.sockets).is_ok(),
+                Plug::Vlan(_) | Plug::Macvlan {} => true,
+            };
+            found.extend(is_there.then_some(Attachment { complete: true, ..attachment }));
+        }
+        found
     }
+
+    /// Whether a pod may have this nested port though we have no record of it.
+    pub(super) fn is_inherited_nested(&self, port: &Id) -> bool {
+        let has_it =
+            |record: &KuryrPort| record.readable_vifs().any(|(_, vif)| vif.port == *port && vif.plug.is_nested());
+        self.ports.all().iter().any(|record| is_inherited(record) && has_it(record))
+    }
+}
+
+/// It may be. The Python Kuryr's ports are in no pool of ours.
+fn is_inherited(record: &KuryrPort) -> bool {
+    record.status.pool.is_none()
 }

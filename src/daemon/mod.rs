@@ -4,11 +4,13 @@ mod add;
 pub mod cni_conf;
 mod inherited;
 mod old_shim;
+mod plugs;
 mod pod_port;
 mod record;
 mod report;
 mod server;
-mod turns;
+mod tidy;
+
 mod udp_flows;
 mod unplug;
 mod uplink;
@@ -20,29 +22,33 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use futures::StreamExt;
 use kube::runtime::watcher;
-use tokio::sync::Notify;
-use tokio::time::sleep;
+use tokio::sync::{Notify, watch};
+use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use self::record::Record;
 pub use self::report::unknown_node;
 use self::server::Server;
-use self::turns::Turns;
+
 use crate::config::{DaemonSettings, LoadError, Loaded, Logging, Ports, StoredSecrets, load_daemon};
 use crate::datapath::is_up;
 use crate::datapath::ovsdb::Ovsdb;
 use crate::kubernetes::{Cache, Cluster, Events};
-use crate::model::ObjectKey;
 use crate::model::attachment::{Attachment, AttachmentKey, Slot};
 use crate::model::kuryr_balancer::{KuryrLoadBalancer, NODES_LABEL};
 use crate::model::kuryr_node::KuryrNode;
 use crate::model::kuryr_port::{KuryrPort, NODE_LABEL, node_label};
 use crate::model::pool::KuryrPortPool;
+use crate::model::{Id, ObjectKey};
 use crate::plan::findings::counted;
-use crate::runtime::{Failure, Health, Process, Service, metrics};
+use crate::runtime::{Failure, Health, Process, Service, Turns, metrics};
 
 const NO_OVSDB: &str = "kuryr-daemon has no connection to Open vSwitch's database";
+
+/// How long a new node waits to hear that it is nested, before it complains that it has no Open vSwitch.
+const TOLD_OF_NESTING: Duration = Duration::from_secs(2);
 
 struct Daemon {
     settings: DaemonSettings,
@@ -92,6 +98,7 @@ impl Service for DaemonSettings {
         let cluster = Cluster::new(&self.kubernetes).await?;
         // The socket is opened before anything is waited for: DEL needs neither Kubernetes nor the controller.
         let server = Server::listen(&self.run_dir, self.old_shim.as_ref()).await?;
+        let needs_switch = watch::Sender::new(false);
         let daemon = Arc::new(Daemon {
             attachments: Record::open(&self.run_dir)?,
             slots: Record::open(&self.run_dir)?,
@@ -102,17 +109,15 @@ impl Service for DaemonSettings {
             pools: Cache::new("The watch of KuryrPortPools"),
             events: Events::new(self.kubernetes.use_events, Self::NAME, Some(&self.node_name.value)),
             ports: Cache::new("The watch of KuryrPorts"),
-            ovsdb: Ovsdb::start(self.ovsdb.clone(), health.clone()),
+            ovsdb: Ovsdb::start(self.ovsdb.clone(), health.clone(), needs_switch.subscribe()),
             has_reported: AtomicBool::new(false),
             sandbox_turns: Turns::default(),
             link_turns: Turns::default(),
             cluster,
             settings: self,
         });
-        let ovsdb = daemon.ovsdb.clone();
-        interfaces.answer_with(move |port| {
-            ovsdb.read(|switch| switch.state_of(port, is_up(&port.tap_name()))).unwrap_or_else(|| Err(NO_OVSDB.into()))
-        });
+        let inspected = Arc::downgrade(&daemon);
+        interfaces.answer_with(move |port| inspected.upgrade().ok_or("kuryr-daemon is stopping")?.state_of(port));
         let here = format!("{NODE_LABEL}={}", node_label(&daemon.settings.node_name.value));
         let here = watcher::Config::default().labels(&here);
         let own = watcher::Config::default().fields(&format!("metadata.name={}", daemon.settings.node_name.value));
@@ -124,6 +129,7 @@ impl Service for DaemonSettings {
             never = daemon.nodes.follow(&daemon.cluster, own, &health, |_| ()) => match never {},
             never = daemon.balancers.follow(&daemon.cluster, for_nodes, &health, |_| ()) => match never {},
             never = daemon.events.deliver(&daemon.cluster) => match never {},
+            never = daemon.follow_need_of_switch(&needs_switch) => match never {},
             never = daemon.keep_uplink() => match never {},
             never = daemon.keep_udp_flows_fresh() => match never {},
             never = daemon.keep_warm(&health) => match never {},
@@ -152,13 +158,49 @@ impl Daemon {
         self.nodes.get(&self.node_key())
     }
 
+    /// The controller decides that, so that a node's own kuryr.conf need not say it.
+    fn is_nested(&self) -> bool {
+        self.own_node().is_some_and(|node| node.spec.nesting.is_some())
+    }
+
+    async fn follow_need_of_switch(&self, is_needed: &watch::Sender<bool>) -> Infallible {
+        let mut changes = self.nodes.changes().boxed();
+        let _ = timeout(TOLD_OF_NESTING, async { while !self.is_nested() && changes.next().await.is_some() {} }).await;
+        loop {
+            is_needed.send_replace(!self.is_nested());
+            changes.next().await;
+        }
+    }
+
+    /// Waits for the connection to Open vSwitch, on a node that has one.
+    async fn await_switch(&self) {
+        let mut changes = self.nodes.changes().boxed();
+        tokio::select! {
+        () = self.ovsdb.until(|_| Some(())) => {}
+        () = async { while !self.is_nested() { changes.next().await; } } => {}
+        }
+    }
+
+    /// In words, for `kuryrctl explain`.
+    fn state_of(&self, port: &Id) -> Result<String, String> {
+        match self.attachments.of_link(&port.tap_name()).filter(|it| it.wiring.plug.is_nested()) {
+            Some(it) if self.is_alive(&it) => Ok(format!("{} is {}", it.interface(), it.wiring.plug.describe(port))),
+            None if self.is_inherited_nested(port) => Ok("kuryr-daemon did not plug it, and cannot see it".into()),
+            _ if self.is_nested() => {
+                Err("The node has no link for it. Delete the pod, and it is plugged afresh".into())
+            }
+            _ => self.ovsdb.read(|switch| switch.state_of(port, is_up)).unwrap_or_else(|| Err(NO_OVSDB.into())),
+        }
+    }
+
     fn missing_bridge(&self) -> Option<String> {
-        self.ovsdb.read(|switch| switch.pod_bridge(&self.settings.bridge).err())?.map(|problem| problem.to_string())
+        let problem = self.ovsdb.read(|switch| switch.pod_bridge(&self.settings.bridge).err())?;
+        problem.filter(|_| !self.is_nested()).map(|problem| problem.to_string())
     }
 
     /// Why no ADD can succeed now.
     fn obstacle(&self) -> Option<String> {
-        if self.ovsdb.read(|_| ()).is_none() {
+        if self.ovsdb.read(|_| ()).is_none() && !self.is_nested() {
             Some(NO_OVSDB.into())
         } else if !self.ports.is_filled() {
             Some("kuryr-daemon has not been able to list KuryrPorts. See `systemctl status kuryr-daemon`".into())
@@ -196,7 +238,7 @@ impl Daemon {
                 health.note("Writing the CNI configuration", installed.err());
             }
             if announced {
-                let pods = self.attachments.count();
+                let pods = self.attachments.count_pods();
                 health.serving(format!("Serving {} on node {node}", counted(pods, "pod")));
                 metrics::ATTACHED_PODS.of([]).set(metrics::count(pods));
             }

@@ -16,7 +16,7 @@ use crate::cni::{Code, Error, PodIdentity};
 use crate::kubernetes::{self, version_of};
 use crate::model::kuryr_port::KuryrPort;
 use crate::model::pod::Pod;
-use crate::model::vif::Vif;
+
 use crate::plan::sandbox::owner;
 
 /// Most pods have their port by then.
@@ -54,12 +54,13 @@ impl<'a> PodPort<'a> {
         Self { daemon, pod: pod.clone(), api_uid: None, record: None, api_trouble: None, news }
     }
 
-    /// Waits until `find` finds something in the pod's record and its VIF. Fails once the pod is gone.
-    pub async fn until<T>(&mut self, find: impl Fn(&KuryrPort, Option<&Vif>) -> Option<T>) -> Result<T, Error> {
+    /// Waits until `find` finds something in the pod's record. Fails once the pod is gone.
+    pub async fn until<T>(&mut self, find: impl Fn(&Arc<KuryrPort>) -> Option<T>) -> Result<T, Error> {
         loop {
             if let Some(record) = &self.record {
                 let unusable = |reason| Code::Datapath.because(format!("The pod's KuryrPort cannot be used: {reason}"));
-                if let Some(found) = find(record, record.primary_vif().map_err(unusable)?) {
+                record.flaw().map_or(Ok(()), |flaw| Err(unusable(flaw)))?;
+                if let Some(found) = find(record) {
                     return Ok(found);
                 }
             }

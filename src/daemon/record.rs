@@ -62,10 +62,6 @@ impl<T: Entry> Record<T> {
         Ok(Self { directory, entries: Mutex::new(entries) })
     }
 
-    pub fn count(&self) -> usize {
-        lock(&self.entries).len()
-    }
-
     pub fn all(&self) -> Vec<T> {
         lock(&self.entries).values().cloned().collect()
     }
@@ -99,8 +95,15 @@ impl<T: Entry> Record<T> {
 }
 
 impl Record<Attachment> {
-    pub fn of_sandbox(&self, key: &AttachmentKey) -> Option<Attachment> {
-        lock(&self.entries).values().find(|attachment| attachment.key == *key).cloned()
+    /// The first interface comes first.
+    pub fn of_sandbox(&self, key: &AttachmentKey) -> Vec<Attachment> {
+        let mut all = Vec::from_iter(lock(&self.entries).values().filter(|attachment| attachment.key == *key).cloned());
+        all.sort_by(|a, b| a.further.cmp(&b.further));
+        all
+    }
+
+    pub fn count_pods(&self) -> usize {
+        lock(&self.entries).values().filter(|attachment| attachment.further.is_none()).count()
     }
 }
 
@@ -122,7 +125,7 @@ mod tests {
         fs::write(directory.join("damaged.json"), "{").unwrap();
         assert_eq!(open().all(), [entry]);
         open().remove(tap).unwrap();
-        assert_eq!(open().count(), 0);
+        assert_eq!(open().all(), []);
     }
 
     #[test]

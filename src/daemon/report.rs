@@ -26,20 +26,34 @@ impl Daemon {
         self.nodes.filled().await;
         let (mut changes, mut backoff) = (self.nodes.changes().boxed(), Backoff::default());
         loop {
-            let wanted = self.ovsdb.until(|switch| Some(self.status(switch))).await;
-            let outcome = self.report(&wanted).await;
+            let wanted = self.wanted_report();
+            let outcome = self.report(wanted.as_ref()).await;
             health.note("Reporting this node", outcome.as_ref().err());
             if outcome.is_err() {
                 backoff.sleep().await;
                 continue;
             }
-            self.has_reported.store(true, Ordering::Relaxed);
+            self.has_reported.fetch_or(wanted.is_some(), Ordering::Relaxed);
             backoff = Backoff::default();
+            let is_nested = self.is_nested();
             tokio::select! {
-                _ = changes.next() => {}
-                () = self.ovsdb.until(|switch| (self.status(switch) != wanted).then_some(())) => {}
+            _ = changes.next() => {}
+            () = self.ovsdb.until(|switch| (Some(self.status(switch)) != wanted).then_some(())), if !is_nested => {}
             }
         }
+    }
+
+    /// `None` while the node has neither Open vSwitch nor word that it needs none.
+    fn wanted_report(&self) -> Option<HostReport> {
+        match self.own_node().and_then(|node| Some(node.spec.nesting.as_ref()?.driver)) {
+            Some(driver) => Some(self.host_report(self.settings.node_name.value.clone(), driver.name())),
+            None => self.ovsdb.read(|switch| self.status(switch)),
+        }
+    }
+
+    fn host_report(&self, neutron_host: String, backend: &str) -> HostReport {
+        let (version, health_port) = (env!("CARGO_PKG_VERSION").into(), Some(self.settings.ports.health.value));
+        HostReport { neutron_host, backend: backend.into(), version, health_port }
     }
 
     fn status(&self, switch: &Switch) -> HostReport {
@@ -48,26 +62,27 @@ impl Daemon {
             Some(name) => name.into(),
             None => nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
         };
-        HostReport {
-            neutron_host: self.settings.neutron_host.value.clone().unwrap_or_else(detected),
-            backend: if switch.runs_ovn() { OVN } else { OVS_AGENT }.into(),
-            version: env!("CARGO_PKG_VERSION").into(),
-            health_port: Some(self.settings.ports.health.value),
-        }
+        let host = self.settings.neutron_host.value.clone().unwrap_or_else(detected);
+        self.host_report(host, if switch.runs_ovn() { OVN } else { OVS_AGENT })
     }
 
-    async fn report(&self, wanted: &HostReport) -> Result<(), Error> {
-        let key = &self.node_key();
-        match self.own_node() {
-            Some(node) if node.status.host == *wanted => return Ok(()),
-            Some(_) => {}
-            None => match self.cluster.create(&self.empty_report(key).await?).await {
+    /// Even with nothing to report there must be a KuryrNode, in which the controller can say that the node is nested.
+    async fn report(&self, wanted: Option<&HostReport>) -> Result<(), Error> {
+        let (key, present) = (&self.node_key(), self.own_node());
+        if present.is_none() {
+            match self.cluster.create(&self.empty_report(key).await?).await {
                 Ok(_) | Err(Error::Conflict(_)) => {}
                 Err(error) => return Err(error),
-            },
+            }
         }
+        let Some(wanted) = wanted.filter(|wanted| present.is_none_or(|node| node.status.host != **wanted)) else {
+            return Ok(());
+        };
         self.nodes.catch_up_with(&self.cluster.set_status(key, wanted).await?).await;
-        info!("Node {key} is host {} to Neutron", wanted.neutron_host);
+        match self.is_nested() {
+            true => info!("Node {key} has the driver {}", wanted.backend),
+            false => info!("Node {key} is host {} to Neutron", wanted.neutron_host),
+        }
         Ok(())
     }
 

@@ -109,7 +109,7 @@ async fn answer(daemon: Arc<Daemon>, stream: UnixStream, give_up: CancellationTo
     }
 }
 
-/// An ADD yields its result, and the VIF that this follows from.
+/// An ADD yields its result, and the first interface's VIF.
 pub(super) async fn dispatch(
     daemon: &Daemon,
     request: &Request,
@@ -122,7 +122,7 @@ pub(super) async fn dispatch(
         Verb::Add(sandbox, pod) => daemon
             .add(&call, sandbox, pod, give_up)
             .await
-            .map(|(wiring, vif)| Some((result::render(&call, &sandbox.key.interface, &sandbox.netns, &wiring), vif))),
+            .map(|(attachments, vif)| Some((result::render(&call, &attachments), vif))),
         Verb::Del(key) => daemon.del(key).await.and(daemon.del_inherited(request).await).map(nothing),
         Verb::Check(sandbox) => daemon.check(&call, sandbox, request).await.map(nothing),
         Verb::Gc(valid) => daemon.collect_garbage(&call.network, valid.as_deref()).await.map(nothing),

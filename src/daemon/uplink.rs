@@ -12,11 +12,13 @@ use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, info};
 
 use super::Daemon;
-use crate::datapath::ovsdb::Switch;
-use crate::datapath::{Error, nft, uplink, veth};
-use crate::model::kuryr_node::{KuryrNode, Uplink, UplinkReport};
+use crate::datapath::ovsdb::{Device, Switch};
+use crate::datapath::{Error, exists, hybrid, nft, sandbox, uplink, veth};
+use crate::model::kuryr_balancer::BalancerSpec;
+use crate::model::kuryr_node::{KuryrNode, Uplink, UplinkKind, UplinkReport};
+use crate::model::plug::Devices;
 use crate::model::vif::Route;
-use crate::plan::uplink::{BRIDGE_LINK, LINK, firewall, routes};
+use crate::plan::uplink::{BRIDGE_LINK, LINK, firewall, routes, switch_port};
 use crate::plan::wiring::mtu;
 
 /// Nothing announces that kube-proxy has started, or that a firewall manager has flushed our table.
@@ -51,10 +53,13 @@ impl Daemon {
                 () = self.pod_routes_outdated.notified() => done.pod_routes = None,
             }
             sleep(SETTLE).await;
-            self.ovsdb.until(|_| Some(())).await;
+            self.await_switch().await;
             let Some(node) = self.own_node() else { continue };
             let mut report = UplinkReport { trouble: None, ..node.status.uplink.clone() };
             let outcome = match &node.spec.uplink {
+                Some(uplink) if uplink.kind == UplinkKind::Parent => {
+                    self.connect_nested(uplink, &mut done, &mut report).await
+                }
                 Some(uplink) => self.connect(uplink, &mut done, &mut report).await,
                 None if node.spec.disconnected => self.disconnect(&mut done, &mut report).await,
                 None => continue,
@@ -77,48 +82,93 @@ impl Daemon {
     async fn connect(&self, wanted: &Uplink, done: &mut Done, report: &mut UplinkReport) -> Result<(), Error> {
         let tables = nft::tables().await?;
         report.kube_proxy = done.finds_kube_proxy(&tables, report.kube_proxy).await;
-        let row = |switch: &Switch| switch.interface_named(BRIDGE_LINK).and_then(|(_, row)| row.port.clone());
+        let place = switch_port(wanted);
+        let row = |switch: &Switch| switch.interface_named(&place.name).and_then(|(_, row)| row.port.clone());
         let is_plugged =
-            self.ovsdb.read(row).is_none_or(|port| port.as_deref() == Some(wanted.port.as_str())) && veth::exists(LINK);
+            self.ovsdb.read(row).is_none_or(|port| port.as_deref() == Some(wanted.port.as_str())) && exists(LINK);
         if !is_plugged {
             report.port = None;
             uplink::check_routes(wanted.clone()).await?;
         }
         // The firewall comes first, so that the node is never open to the pods.
-        let mut records = self.balancers.all();
-        records.sort_by_key(|record| (record.metadata.creation_timestamp.clone(), record.key()));
-        let specs: Vec<_> = records.iter().filter(|it| !it.is_terminating()).map(|record| &record.spec).collect();
-        let ruleset = firewall::ruleset(&self.settings.node_name.value, wanted, &specs, report.kube_proxy);
-        if ruleset != done.ruleset || !tables.iter().any(|table| table == firewall::TABLE) {
-            nft::run(ruleset.clone()).await?;
-            done.ruleset = ruleset;
-        }
+        let has_kube_proxy = report.kube_proxy;
+        self.set_firewall(done, &tables, |node, specs| firewall::ruleset(node, wanted, specs, has_kube_proxy)).await?;
         if !is_plugged {
-            self.ovsdb.unplug(BRIDGE_LINK).await?;
-            uplink::remove().await?;
+            self.remove_link().await?;
+            // It outlives a reboot.
+            self.ovsdb.unplug(&place.name).await?;
         }
-        if !is_plugged || done.link.as_ref().is_none_or(|(set_up, at)| set_up != wanted || at.elapsed() > SET_UP_ANYWAY)
-        {
-            let software_checksums =
-                self.ovsdb.read(|switch| switch.needs_software_checksums(&wanted.bridge)) != Some(false);
-            uplink::set_up(wanted.clone(), mtu(wanted.mtu, self.settings.mtu_limit), software_checksums).await?;
+        if !is_plugged || done.is_link_due(wanted) {
+            let (mtu, software_checksums) =
+                (mtu(wanted.mtu, self.settings.mtu_limit), self.needs_software_checksums(&wanted.bridge));
+            uplink::set_up(wanted.clone(), mtu, software_checksums).await?;
+            if wanted.kind == UplinkKind::Hybrid {
+                hybrid::bridge(Devices::of(&wanted.port), mtu, software_checksums).await?;
+            }
             done.link = Some((wanted.clone(), Instant::now()));
         }
         if !is_plugged {
             let label = ("kuryr-node", &*self.settings.node_name.value);
-            self.ovsdb.plug_link(BRIDGE_LINK, &wanted.port, wanted.mac, &wanted.bridge, label).await?;
+            self.ovsdb.plug(&place, Device::Link, &wanted.port, wanted.mac, label).await?;
             info!(port = %wanted.port, "The node is on the pod network as {LINK}, with port {}", wanted.port);
         }
         // The report has the controller look at Neutron at once, and take relays elsewhere.
-        self.ovsdb.await_binding(BRIDGE_LINK, &wanted.port).await.inspect_err(|_| report.port = None)?;
+        self.ovsdb.await_binding(&place.name, &wanted.port).await.inspect_err(|_| report.port = None)?;
         report.port = Some(wanted.port.to_string());
         Ok(())
     }
 
-    async fn disconnect(&self, done: &mut Done, report: &mut UplinkReport) -> Result<(), Error> {
-        if *report != UplinkReport::default() || !done.ruleset.is_empty() || veth::exists(BRIDGE_LINK) {
+    async fn connect_nested(&self, wanted: &Uplink, done: &mut Done, report: &mut UplinkReport) -> Result<(), Error> {
+        let (tables, parent) = (nft::tables().await?, self.parent_link().await?);
+        report.kube_proxy = done.finds_kube_proxy(&tables, report.kube_proxy).await;
+        if exists(LINK) {
+            self.remove_link().await?;
+        }
+        let (has_kube_proxy, index) = (report.kube_proxy, parent.index());
+        let ruleset =
+            |node: &str, specs: &[&BalancerSpec]| firewall::nested_ruleset(node, wanted, specs, has_kube_proxy, index);
+        self.set_firewall(done, &tables, ruleset).await?;
+        if done.is_link_due(wanted) {
+            uplink::set_up_nested(wanted.clone(), parent).await?;
+            done.link = Some((wanted.clone(), Instant::now()));
+        }
+        report.port = Some(wanted.port.to_string());
+        Ok(())
+    }
+
+    async fn set_firewall(
+        &self,
+        done: &mut Done,
+        tables: &[String],
+        ruleset: impl Fn(&str, &[&BalancerSpec]) -> String,
+    ) -> Result<(), Error> {
+        let mut records = self.balancers.all();
+        records.sort_by_key(|record| (record.metadata.creation_timestamp.clone(), record.key()));
+        let specs: Vec<_> = records.iter().filter(|it| !it.is_terminating()).map(|record| &record.spec).collect();
+        let ruleset = ruleset(&self.settings.node_name.value, &specs);
+        if ruleset != done.ruleset || !tables.iter().any(|table| table == firewall::TABLE) {
+            nft::run(ruleset.clone()).await?;
+            done.ruleset = ruleset;
+        }
+        Ok(())
+    }
+
+    /// Of whichever kind and port it is.
+    async fn remove_link(&self) -> Result<(), Error> {
+        if !self.is_nested() || self.ovsdb.read(|_| ()).is_some() {
             self.ovsdb.unplug(BRIDGE_LINK).await?;
-            uplink::remove().await?;
+        }
+        if let Some(tap) = uplink::present_far_end().await?.filter(|name| name.starts_with("tap")) {
+            veth::delete(tap.clone()).await?;
+            self.ovsdb.unplug(&Devices::beside(&tap).switch_end).await?;
+            hybrid::delete(Devices::beside(&tap)).await?;
+        }
+        uplink::remove().await
+    }
+
+    async fn disconnect(&self, done: &mut Done, report: &mut UplinkReport) -> Result<(), Error> {
+        if *report != UplinkReport::default() || !done.ruleset.is_empty() || exists(LINK) {
+            self.remove_link().await?;
             nft::run(firewall::removal()).await?;
             (*done, *report) = Default::default();
             info!("The node has left the pod network");
@@ -132,9 +182,9 @@ impl Daemon {
         if done.pod_routes.as_ref() == Some(&wanted) {
             return;
         }
-        for attachment in self.attachments.all().into_iter().filter(|attachment| attachment.complete) {
+        for attachment in self.attachments.all().into_iter().filter(|it| it.complete && it.takes_service_routes()) {
             let Ok(netns) = self.open_netns(&attachment.netns) else { continue };
-            if let Err(error) = veth::set_service_routes(netns, attachment.key.interface, wanted.clone()).await {
+            if let Err(error) = sandbox::set_service_routes(netns, attachment.key.interface, wanted.clone()).await {
                 debug!("Pod {} keeps its routes. {error}", attachment.pod);
             }
         }
@@ -152,6 +202,10 @@ impl Daemon {
 }
 
 impl Done {
+    fn is_link_due(&self, wanted: &Uplink) -> bool {
+        self.link.as_ref().is_none_or(|(set_up, at)| set_up != wanted || at.elapsed() > SET_UP_ANYWAY)
+    }
+
     async fn finds_kube_proxy(&mut self, tables: &[String], was_reported: bool) -> bool {
         let is_first_look = !std::mem::replace(&mut self.has_looked_for_kube_proxy, true);
         if tables.iter().any(|table| table.ends_with(" kube-proxy")) {

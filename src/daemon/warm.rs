@@ -12,12 +12,12 @@ use tracing::debug;
 use super::Daemon;
 use crate::cni::Error;
 use crate::datapath::ovsdb::{Interface, Switch};
-use crate::datapath::veth;
 use crate::kubernetes;
 use crate::model::Id;
 use crate::model::attachment::{Slot, SlotState};
+use crate::model::plug::{Devices, Plug};
 use crate::model::pool::{Claim, KuryrPortPool, PoolPort};
-use crate::plan::pools::node::{Task, Veth, admits, report, task};
+use crate::plan::pools::node::{Task, admits, report, task};
 use crate::plan::wiring::mtu;
 use crate::runtime::{Backoff, Health};
 
@@ -41,7 +41,7 @@ impl Daemon {
                 () = self.link_freed.notified() => {}
             }
             sleep(SETTLE).await;
-            self.ovsdb.until(|_| Some(())).await;
+            self.await_switch().await;
             let plugged = self.work_on_ports().await.map_err(|error| format!("A pooled port is not plugged. {error}."));
             let outcome = plugged.and(self.report_pools().await.map_err(|error| error.to_string()));
             health.note("Keeping ports warm", outcome.as_ref().err());
@@ -72,8 +72,11 @@ impl Daemon {
             return Ok(());
         }
         let _turn = self.link_turns.take(&tap).await;
-        let Some(veth) = self.ovsdb.read(|switch| self.veth_of(port, switch)) else { return Ok(()) };
-        let Some(task) = task(listing.map(|(_, listed)| listed), self.slots.of_link(&tap).as_ref(), veth) else {
+        let plug = listing.map(|(_, listed)| &listed.binding.plug);
+        let needs_no_switch = plug.map_or_else(|| self.is_nested(), Plug::is_nested);
+        let end = self.ovsdb.read(|switch| self.pod_end(port, plug, Some(switch)));
+        let Some(end) = end.or_else(|| needs_no_switch.then(|| self.pod_end(port, plug, None))) else { return Ok(()) };
+        let Some(task) = task(listing.map(|(_, listed)| listed), self.slots.of_link(&tap).as_ref(), end) else {
             return Ok(());
         };
         debug!("Pooled port {port}: {task:?}");
@@ -85,39 +88,30 @@ impl Daemon {
         }
         // Plugged again before OVN has dropped its connection tracking, it would keep its last pod's connections.
         // The switch says when that is over, and so wakes us.
-        if self.ovsdb.read(|switch| switch.tracks_connections_of(port)) == Some(false) {
+        if needs_no_switch || self.ovsdb.read(|switch| switch.tracks_connections_of(port)) == Some(false) {
             let mtu = mtu(pool.spec.network.as_ref().and_then(|network| network.mtu), self.settings.mtu_limit);
-            veth::park(port.clone(), listed.binding.mac, mtu).await?;
-            self.ovsdb.plug(port, listed.binding.mac, &listed.binding.bridge, ("kuryr-pool", pool.name())).await?;
+            self.park(port, &listed.binding, mtu, pool.name()).await?;
             self.slots.write(&slot(SlotState::Parked))?;
         }
         Ok(())
     }
 
-    pub(super) fn veth_of(&self, port: &Id, switch: &Switch) -> Veth {
-        let tap = port.tap_name();
-        if self.attachments.of_link(&tap).is_some() {
-            Veth::InSandbox
-        } else if veth::exists(&port.parked_name()) {
-            if switch.interface_named(&tap).is_some() { Veth::Parked } else { Veth::Absent }
-        } else if veth::exists(&tap) {
-            // The record has been lost, and the pod's end is in some namespace.
-            Veth::InSandbox
-        } else {
-            Veth::Absent
-        }
-    }
-
     async fn report_pools(&self) -> Result<(), kubernetes::Error> {
         let carrying = |switch: &Switch| -> HashMap<String, bool> {
             let carries = |row: &Interface| row.attached && (row.ovn_installed || !switch.runs_ovn());
-            switch.interfaces().map(|row| (row.name.clone(), carries(row))).collect()
+            switch
+                .interfaces()
+                .filter(|row| row.is_ours)
+                .map(|row| (Devices::beside(&row.name).tap, carries(row)))
+                .collect()
         };
         for pool in self.own_pools() {
-            let Some(carrying) = self.ovsdb.read(carrying) else { break };
+            // Whether a subport works, only Neutron can tell.
+            let is_nested = pool.spec.parent.is_some();
+            let Some(carrying) = self.ovsdb.read(carrying).or_else(|| is_nested.then(HashMap::new)) else { continue };
             let records = self.ports.all();
             let slot_of = |port: &Id| self.slots.of_link(&port.tap_name());
-            let carries = |port: &Id| carrying.get(&port.tap_name()) == Some(&true);
+            let carries = |port: &Id| is_nested || carrying.get(&port.tap_name()) == Some(&true);
             let told = report(&pool, records.iter().map(|record| &**record), slot_of, carries);
             if told != pool.status.report {
                 match self.cluster.set_status(&pool.key(), told.changes_from(&pool.status.report)).await {

@@ -1,6 +1,7 @@
 //! Links and addresses of one namespace, over netlink.
 
 use std::io;
+use std::net::IpAddr;
 
 use futures::TryStreamExt;
 use ipnet::IpNet;
@@ -11,9 +12,14 @@ use rtnetlink::{Handle, LinkUnspec};
 
 use super::netns::Throwaway;
 use super::{Doing, Error};
+use crate::model::Mac;
+
+/// A metric, which means nothing on an address with no subnet, tells ours from the link owner's.
+const GUEST_MARK: AddressAttribute = AddressAttribute::RoutePriority(107);
 
 pub struct Links(pub(super) Handle);
 
+#[derive(Clone, Default)]
 pub struct Link {
     pub index: u32,
     pub is_up: bool,
@@ -21,6 +27,37 @@ pub struct Link {
     pub mtu: Option<u32>,
     /// The index of a veth's other end, in that end's namespace.
     pub peer: Option<u32>,
+    pub name: String,
+    pub mac: Option<Mac>,
+    /// A VLAN or a macvlan, which has its parent's MAC address unless it was given another.
+    pub is_stacked: bool,
+    /// It is part of a bridge or a bond.
+    pub is_enslaved: bool,
+}
+
+impl From<LinkMessage> for Link {
+    fn from(message: LinkMessage) -> Self {
+        let mut link = Self {
+            index: message.header.index,
+            is_up: message.header.flags.contains(LinkFlags::Up),
+            ..Self::default()
+        };
+        for attribute in message.attributes {
+            match attribute {
+                LinkAttribute::LinkInfo(info) => {
+                    let is = |kind| info.contains(&LinkInfo::Kind(kind));
+                    (link.is_veth, link.is_stacked) = (is(InfoKind::Veth), is(InfoKind::Vlan) || is(InfoKind::MacVlan));
+                }
+                LinkAttribute::Mtu(mtu) => link.mtu = Some(mtu),
+                LinkAttribute::Link(index) => link.peer = Some(index),
+                LinkAttribute::IfName(name) => link.name = name,
+                LinkAttribute::Address(octets) => link.mac = octets.try_into().ok().map(Mac),
+                LinkAttribute::Controller(_) => link.is_enslaved = true,
+                _ => {}
+            }
+        }
+        link
+    }
 }
 
 pub(super) fn plain(error: rtnetlink::Error) -> io::Error {
@@ -48,14 +85,11 @@ impl Links {
 
     pub async fn find(&self, name: &str) -> Result<Option<Link>, Error> {
         let found = self.0.link().get().match_name(name).execute().try_next().await;
-        let is_veth = |attribute: &LinkAttribute| matches!(attribute, LinkAttribute::LinkInfo(info) if info.contains(&LinkInfo::Kind(InfoKind::Veth)));
-        Ok(unless(Errno::ENODEV, found).doing(format!("look for link {name}"))?.flatten().map(|link| Link {
-            index: link.header.index,
-            is_up: link.header.flags.contains(LinkFlags::Up),
-            is_veth: link.attributes.iter().any(is_veth),
-            mtu: link.attributes.iter().find_map(|it| if let LinkAttribute::Mtu(mtu) = it { Some(*mtu) } else { None }),
-            peer: link.attributes.iter().find_map(|it| if let LinkAttribute::Link(at) = it { Some(*at) } else { None }),
-        }))
+        Ok(unless(Errno::ENODEV, found).doing(format!("look for link {name}"))?.flatten().map(Link::from))
+    }
+
+    pub async fn all(&self) -> Result<Vec<Link>, Error> {
+        self.0.link().get().execute().map_ok(Link::from).try_collect().await.map_err(plain).doing("list the links")
     }
 
     pub async fn require(&self, name: &str) -> Result<Link, Error> {
@@ -81,7 +115,29 @@ impl Links {
     }
 
     pub async fn add_address(&self, link: &Link, address: IpNet) -> io::Result<()> {
+        self.add_address_with(link, address, None).await
+    }
+
+    /// Makes these the addresses that we keep on links that are not ours.
+    pub async fn set_guest_addresses(&self, wanted: Option<(&Link, &[IpAddr])>) -> io::Result<()> {
+        let all: Vec<_> = self.0.address().get().execute().try_collect().await.map_err(plain)?;
+        for found in all.into_iter().filter(|found| found.attributes.contains(&GUEST_MARK)) {
+            let is_it = |address: &IpAddr| found.attributes.contains(&AddressAttribute::Address(*address));
+            if !wanted.is_some_and(|(link, addresses)| link.index == found.header.index && addresses.iter().any(is_it))
+            {
+                unless(Errno::EADDRNOTAVAIL, self.0.address().del(found).execute().await)?;
+            }
+        }
+        let Some((link, addresses)) = wanted else { return Ok(()) };
+        for address in addresses {
+            self.add_address_with(link, (*address).into(), Some(GUEST_MARK)).await?;
+        }
+        Ok(())
+    }
+
+    async fn add_address_with(&self, link: &Link, address: IpNet, mark: Option<AddressAttribute>) -> io::Result<()> {
         let mut request = self.0.address().add(link.index, address.addr(), address.prefix_len()).replace();
+        request.message_mut().attributes.extend(mark);
         if address.addr().is_ipv6() {
             // Neutron vouches for the address, and detecting duplicates would keep it unusable for a second.
             request.message_mut().header.flags |= AddressHeaderFlags::Nodad;
@@ -102,8 +158,18 @@ impl Links {
     }
 }
 
+pub fn exists(link: &str) -> bool {
+    nix::net::if_::if_nametoindex(link) != Err(Errno::ENODEV)
+}
+
+/// In the current thread's namespace. It writes only if it must, since `/proc/sys` may be read-only.
+pub(super) fn set_ipv6_disabled(link: &str, disabled: bool) -> io::Result<()> {
+    let (path, wanted) = (format!("/proc/sys/net/ipv6/conf/{link}/disable_ipv6"), if disabled { "1" } else { "0" });
+    if std::fs::read_to_string(&path)?.trim() == wanted { Ok(()) } else { std::fs::write(path, wanted) }
+}
+
 /// The name of the link that has this address.
-pub fn link_with(wanted: std::net::IpAddr) -> Option<String> {
+pub fn link_with(wanted: IpAddr) -> Option<String> {
     let has_it = |entry: &nix::ifaddrs::InterfaceAddress| {
         entry.address.is_some_and(|address| {
             let (v4, v6) =

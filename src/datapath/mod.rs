@@ -1,16 +1,22 @@
 //! The node's network devices: namespaces, netlink, nftables and Open vSwitch. No child process is on a pod's path.
 
 pub mod conntrack;
+pub mod hybrid;
 mod links;
+pub mod macvlan;
+pub mod nested;
 pub mod netns;
 pub mod nft;
 mod offload;
 pub mod ovsdb;
 mod routes;
+pub mod sandbox;
 pub mod uplink;
 pub mod veth;
+pub mod vhostuser;
+pub mod vlan;
 
-pub use links::{is_up, link_with};
+pub use links::{exists, is_up, link_with};
 
 /// Something that the kernel or Open vSwitch refused, with what we were doing.
 #[derive(Debug, thiserror::Error)]

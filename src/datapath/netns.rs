@@ -57,7 +57,7 @@ pub(super) async fn on_throwaway_thread<T: Send + 'static>(
 ) -> Result<T, Error> {
     let (done, outcome) = oneshot::channel();
     let run = move || {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().doing("start a thread");
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().doing("start a thread");
         let _ = done.send(runtime.and_then(|runtime| runtime.block_on(work(Throwaway(PhantomData)))));
     };
     std::thread::Builder::new().name("netlink".into()).spawn(run).doing("start a thread")?;

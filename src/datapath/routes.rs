@@ -20,6 +20,9 @@ const OUR_PROTOCOL: RouteProtocol = RouteProtocol::Other(107);
 /// Just ahead of the main table.
 const RULE_PRIORITY: u32 = 32_107;
 
+/// In a pod, each further interface has the table of this number plus its index.
+const SOURCE_TABLES: u32 = 1000;
+
 struct Found {
     route: Route,
     table: u32,
@@ -89,6 +92,38 @@ impl Links {
         for missing in wanted.iter().filter(|route| present.iter().all(|found| found.route != **route)) {
             let message = describe(link, missing, false)?.table_id(table).protocol(OUR_PROTOCOL).build();
             unless(Errno::EEXIST, self.0.route().add(message).execute().await)?;
+        }
+        Ok(())
+    }
+
+    /// Sends what the node itself has for `address` to this link, from `source`.
+    pub async fn route_host(&self, link: &Link, address: IpAddr, source: Option<IpAddr>) -> io::Result<()> {
+        let mut route = describe(link, &Route { destination: address.into(), gateway: None }, false)?;
+        if let Some(source) = source {
+            route = route.pref_source(source).map_err(io::Error::other)?;
+        }
+        self.0.route().add(route.build()).replace().execute().await.map_err(plain)
+    }
+
+    pub async fn unroute_host(&self, link: &Link, address: IpAddr) -> io::Result<()> {
+        let route = describe(link, &Route { destination: address.into(), gateway: None }, false)?;
+        unless(Errno::ESRCH, self.0.route().del(route.build()).execute().await).map(drop)
+    }
+
+    /// Has what is sent from `sources` leave by these routes of the link. The main table serves for the rest.
+    pub async fn route_sources(&self, link: &Link, sources: &[IpAddr], routes: &[Route]) -> io::Result<()> {
+        let table = SOURCE_TABLES.saturating_add(link.index);
+        for route in routes {
+            let message = describe(link, route, route.gateway.is_some())?.table_id(table).build();
+            unless(Errno::EEXIST, self.0.route().add(message).execute().await)?;
+        }
+        for source in sources {
+            let mut request = self.0.rule().add().action(RuleAction::ToTable).table_id(table).priority(RULE_PRIORITY);
+            let rule = request.message_mut();
+            (rule.header.family, rule.header.src_len) =
+                if source.is_ipv4() { (AddressFamily::Inet, 32) } else { (AddressFamily::Inet6, 128) };
+            rule.attributes.push(RuleAttribute::Source(*source));
+            unless(Errno::EEXIST, request.execute().await)?;
         }
         Ok(())
     }

@@ -6,11 +6,12 @@ use ipnet::IpNet;
 use rtnetlink::LinkUnspec;
 
 use super::links::Links;
+use super::nested::ParentLink;
 use super::netns::on_throwaway_thread;
 use super::routes::MAIN_TABLE;
 use super::{Doing, Error, offload, veth};
 use crate::model::kuryr_node::Uplink;
-use crate::plan::uplink::{BRIDGE_LINK, LINK, REPLY_MARK, REPLY_TABLE, routes};
+use crate::plan::uplink::{BRIDGE_LINK, LINK, REPLY_MARK, REPLY_TABLE, far_end, routes};
 
 /// Fails if the node has a route of its own that overlaps ours.
 pub async fn check_routes(uplink: Uplink) -> Result<(), Error> {
@@ -30,14 +31,14 @@ pub async fn check_routes(uplink: Uplink) -> Result<(), Error> {
 /// Makes whatever is missing. A link that is there must be this port's.
 pub async fn set_up(uplink: Uplink, mtu: u32, software_checksums: bool) -> Result<(), Error> {
     on_throwaway_thread(async move |thread| {
-        let host = Links::open(&thread)?;
-        if host.find(BRIDGE_LINK).await?.is_none() {
+        let (host, far_end) = (Links::open(&thread)?, far_end(&uplink));
+        if host.find(&far_end).await?.is_none() {
             let own_end = LinkUnspec::new_with_name(LINK).address(uplink.mac.0.into()).mtu(mtu);
-            if !veth::create(&host, BRIDGE_LINK, own_end, mtu).await? {
+            if !veth::create(&host, &far_end, own_end, mtu).await? {
                 return Err(Error(format!("The node has a link named {LINK} that is not ours")));
             }
         }
-        for name in [BRIDGE_LINK, LINK] {
+        for name in [&far_end, LINK] {
             let link = host.require(name).await?;
             if link.mtu != Some(mtu) {
                 host.change(LinkUnspec::new_with_index(link.index).mtu(mtu).build()).await.doing("set the MTU")?;
@@ -62,11 +63,35 @@ pub async fn set_up(uplink: Uplink, mtu: u32, software_checksums: bool) -> Resul
     .await
 }
 
+/// A nested node has its addresses and routes. It gets those that it forwards from.
+pub async fn set_up_nested(uplink: Uplink, parent: ParentLink) -> Result<(), Error> {
+    on_throwaway_thread(async move |thread| {
+        let addresses = Vec::from_iter(uplink.subnets.iter().map(|subnet| subnet.forwarding_address));
+        for address in &addresses {
+            if address.is_ipv4() { set("ipv4/ip_forward", "1")? } else { forward_ipv6()? }
+        }
+        let given = Links::open(&thread)?.set_guest_addresses(Some((&parent.0, &addresses))).await;
+        given.doing(format!("give {} the addresses to forward from", parent.name()))
+    })
+    .await
+}
+
+/// The link at the far end of the node's own, whichever port that is of.
+pub async fn present_far_end() -> Result<Option<String>, Error> {
+    on_throwaway_thread(async |thread| {
+        let own = Links::open(&thread)?.find(LINK).await?.filter(|link| link.is_veth);
+        Ok(own.and_then(|link| nix::net::if_::if_indextoname(link.peer?).ok()?.into_string().ok()))
+    })
+    .await
+}
+
 /// Forwarding stays on: by now something else may depend on it.
 pub async fn remove() -> Result<(), Error> {
     veth::delete(BRIDGE_LINK.into()).await?;
     on_throwaway_thread(async |thread| {
-        Links::open(&thread)?.unroute_marked(REPLY_MARK, REPLY_TABLE).await.doing("remove a routing rule")
+        let host = Links::open(&thread)?;
+        host.set_guest_addresses(None).await.doing("remove the addresses to forward from")?;
+        host.unroute_marked(REPLY_MARK, REPLY_TABLE).await.doing("remove a routing rule")
     })
     .await
 }

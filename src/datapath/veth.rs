@@ -1,13 +1,11 @@
 //! A veth from the node into a sandbox.
 
-use std::net::IpAddr;
-
 use rtnetlink::packet_route::link::{InfoData, InfoVeth};
 use rtnetlink::{LinkMessageBuilder, LinkUnspec, LinkVeth};
 
-use super::links::Links;
+use super::links::{Links, set_ipv6_disabled};
 use super::netns::{Netns, on_throwaway_thread};
-use super::routes::MAIN_TABLE;
+use super::sandbox::configure;
 use super::{Doing, Error, offload};
 use crate::model::attachment::Wiring;
 use crate::model::vif::Route;
@@ -96,47 +94,6 @@ pub(super) async fn create(
     Ok(true)
 }
 
-async fn configure(pod: &Links, name: &str, wiring: &Wiring) -> Result<Vec<Route>, Error> {
-    if wiring.addresses.iter().any(|address| address.address.addr().is_ipv6()) {
-        set_ipv6_disabled(name, false)
-            .doing(format!("turn on IPv6 on the pod's {name}, whose MTU is {}", wiring.mtu))?;
-    }
-    let link = pod.require(name).await?;
-    pod.bring_up(&link).await.doing(format!("bring up the pod's {name}"))?;
-    for address in wiring.addresses.iter().map(|address| address.address) {
-        pod.add_address(&link, address).await.doing(format!("give the pod the address {address}"))?;
-    }
-    let on_subnet = |gateway: IpAddr| wiring.addresses.iter().any(|address| address.address.contains(&gateway));
-    let mut added = Vec::new();
-    for route in &wiring.routes {
-        let off_subnet = route.gateway.is_some_and(|gateway| !on_subnet(gateway));
-        if pod.add_route(&link, route, off_subnet).await.doing(format!("add the route to {}", route.destination))? {
-            added.push(route.clone());
-        }
-    }
-    Ok(added)
-}
-
-/// Makes these the pod's routes to kube-proxy. They come and go while it runs, so they are no part of its wiring.
-pub async fn set_service_routes(netns: Netns, name: String, mut routes: Vec<Route>) -> Result<(), Error> {
-    on_throwaway_thread(async move |thread| {
-        thread.enter(&netns)?;
-        let pod = Links::open(&thread)?;
-        let link = pod.require(&name).await?;
-        let addresses = pod.addresses(&link).await.doing("list the pod's addresses")?;
-        // A pod from before `pod_subnet` changed is not next to the node's port.
-        routes.retain(|route| route.gateway.is_some_and(|hop| addresses.iter().any(|subnet| subnet.contains(&hop))));
-        pod.set_own_routes(&link, MAIN_TABLE, &routes).await.doing("route the pod to kube-proxy")
-    })
-    .await
-}
-
-/// In the current thread's namespace. It writes only if it must, since `/proc/sys` may be read-only.
-fn set_ipv6_disabled(link: &str, disabled: bool) -> std::io::Result<()> {
-    let (path, wanted) = (format!("/proc/sys/net/ipv6/conf/{link}/disable_ipv6"), if disabled { "1" } else { "0" });
-    if std::fs::read_to_string(&path)?.trim() == wanted { Ok(()) } else { std::fs::write(path, wanted) }
-}
-
 /// Deleting the host end takes the pod's with it, so no namespace is entered. A link that is no veth is a VM's.
 pub async fn delete(tap: String) -> Result<(), Error> {
     on_throwaway_thread(async move |thread| {
@@ -157,31 +114,4 @@ pub async fn host_end(netns: Netns, name: String) -> Result<Option<String>, Erro
     });
     let peer = inside.await?.filter(|link| link.is_veth).and_then(|link| link.peer);
     Ok(peer.and_then(|index| nix::net::if_::if_indextoname(index).ok()?.into_string().ok()))
-}
-
-pub fn exists(tap: &str) -> bool {
-    nix::net::if_::if_nametoindex(tap) != Err(nix::errno::Errno::ENODEV)
-}
-
-/// Fails with the first difference between `wiring` and what is there.
-pub async fn verify(netns: Netns, name: String, wiring: Wiring) -> Result<(), Error> {
-    on_throwaway_thread(async move |thread| {
-        let require_up = async |links: &Links, name: &str| match links.require(name).await? {
-            link if link.is_up => Ok(link),
-            _ => Err(Error(format!("Link {name} is down"))),
-        };
-        require_up(&Links::open(&thread)?, &wiring.port.tap_name()).await?;
-        thread.enter(&netns)?;
-        let pod = Links::open(&thread)?;
-        let addresses = pod.addresses(&require_up(&pod, &name).await?).await.doing("list the pod's addresses")?;
-        if let Some(missing) = wiring.addresses.iter().find(|wanted| !addresses.contains(&wanted.address)) {
-            return Err(Error(format!("The pod's {name} lacks the address {}", missing.address)));
-        }
-        let routes = pod.routes_besides(None).await.doing("list the pod's routes")?;
-        match wiring.routes.iter().find(|wanted| routes.iter().all(|route| route.destination != wanted.destination)) {
-            Some(missing) => Err(Error(format!("The pod lacks the route to {}", missing.destination))),
-            None => Ok(()),
-        }
-    })
-    .await
 }

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::plug::Plug;
 use super::vif::Route;
 use super::{Id, Mac, ObjectKey};
 
@@ -27,6 +28,9 @@ impl fmt::Display for AttachmentKey {
 pub struct Attachment {
     #[serde(flatten)]
     pub key: AttachmentKey,
+    /// The name of a further interface. One ADD makes all of a pod's, so they share the key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub further: Option<String>,
     /// The `name` of the CNI configuration. GC speaks for one network at a time.
     pub cni_network: String,
     pub pod: ObjectKey,
@@ -36,12 +40,25 @@ pub struct Attachment {
     pub complete: bool,
 }
 
+impl Attachment {
+    /// Those lead to the node's own port, which is beside the first interface.
+    pub fn takes_service_routes(&self) -> bool {
+        self.further.is_none() && self.wiring.plug.has_veth()
+    }
+
+    /// In the sandbox.
+    pub fn interface(&self) -> &str {
+        self.further.as_deref().unwrap_or(&self.key.interface)
+    }
+}
+
 /// Everything that is set up for one port.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Wiring {
     pub port: Id,
     pub mac: Mac,
-    pub bridge: String,
+    #[serde(flatten)]
+    pub plug: Plug,
     pub mtu: u32,
     pub addresses: Vec<Address>,
     pub routes: Vec<Route>,

@@ -90,6 +90,13 @@ impl fmt::Display for Mac {
     }
 }
 
+/// Whether Linux takes it as the name of a link, and it is safe in a path.
+pub fn is_link_name(name: &str) -> bool {
+    (1..=15).contains(&name.len())
+        && !matches!(name, "." | "..")
+        && name.bytes().all(|byte| byte.is_ascii_graphic() && !b"/:%".contains(&byte))
+}
+
 /// The name of a Kubernetes object. A pod and its KuryrPort share one. Cluster-wide objects have no namespace.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ObjectKey {

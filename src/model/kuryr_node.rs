@@ -6,9 +6,10 @@ use ipnet::IpNet;
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
+use super::plug::{Driver, Parent};
 use super::{Id, Mac, ObjectKey, api_resource, if_readable};
 
-/// The two back ends.
+/// The back ends of Open vSwitch. A nested node reports its driver instead.
 pub const OVN: &str = "ovn";
 pub const OVS_AGENT: &str = "ovs";
 const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
@@ -23,13 +24,27 @@ pub struct KuryrNode {
 api_resource!(KuryrNode, "openstack.org", "KuryrNode", "kuryrnodes", ClusterResourceScope);
 
 impl KuryrNodeSpec {
-    /// Has the daemon take the node off the pod network.
-    pub const DISCONNECTED: Self = Self { uplink: None, disconnected: true };
+    /// The merge patch that gives the node this uplink. With none, the daemon takes the node off the pod network.
+    pub fn with_uplink(uplink: Option<&Uplink>) -> serde_json::Value {
+        serde_json::json!({"spec": {"uplink": uplink, "disconnected": uplink.is_none()}})
+    }
 }
 
 impl KuryrNode {
     pub fn name(&self) -> &str {
         self.metadata.name.as_deref().unwrap_or_default()
+    }
+
+    pub fn parent(&self) -> Option<&Parent> {
+        self.spec.nesting.as_ref()?.parent.as_ref()
+    }
+
+    pub fn trouble(&self) -> Option<&str> {
+        self.spec.nesting.as_ref().and_then(|nesting| nesting.trouble.as_deref()).or(self
+            .status
+            .uplink
+            .trouble
+            .as_deref())
     }
 
     pub fn uses_kube_proxy(&self) -> bool {
@@ -45,6 +60,26 @@ pub struct KuryrNodeSpec {
     pub uplink: Option<Uplink>,
     /// The node had an uplink, and is to remove it.
     pub disconnected: bool,
+    /// Present if the node is a VM whose pods share its port. It then needs no Open vSwitch.
+    #[serde(deserialize_with = "if_readable")]
+    pub nesting: Option<Nesting>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Nesting {
+    pub driver: Driver,
+    pub parent: Option<Parent>,
+    /// Why no pod can have a port there.
+    pub trouble: Option<String>,
+}
+
+impl Nesting {
+    pub fn usable_parent(&self) -> Result<&Parent, &str> {
+        match (&self.parent, &self.trouble) {
+            (Some(parent), None) => Ok(parent),
+            (_, trouble) => Err(trouble.as_deref().unwrap_or("The controller has not found the node's port yet.")),
+        }
+    }
 }
 
 /// The node's own port on the pod network.
@@ -52,7 +87,10 @@ pub struct KuryrNodeSpec {
 #[serde(rename_all = "camelCase")]
 pub struct Uplink {
     pub port: Id,
+    #[serde(default)]
+    pub kind: UplinkKind,
     pub mac: Mac,
+    /// Empty on a nested node.
     pub bridge: String,
     pub mtu: Option<u32>,
     pub subnets: Vec<UplinkSubnet>,
@@ -62,6 +100,16 @@ pub struct Uplink {
     pub namespace_ranges: Vec<IpNet>,
     /// Neutron lets the port answer for cluster IPs, so this node's pods are to call them through it.
     pub kube_proxy: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum UplinkKind {
+    #[default]
+    Veth,
+    Hybrid,
+    /// The node is on Neutron already, by its VM's port. Ours only holds the forwarding addresses.
+    Parent,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::pod::Pod;
 use super::pool::Claim;
 use super::vif::Vif;
-use super::{Id, ObjectKey, api_resource, if_readable, os_vif, owned_by};
+use super::{Id, ObjectKey, api_resource, if_readable, is_link_name, os_vif, owned_by};
 
 pub const FINALIZER: &str = "kuryr.openstack.org/kuryrport-finalizer";
 /// Lets each node watch its own records only.
@@ -46,7 +46,7 @@ pub struct KuryrPortStatus {
     /// Present if the first interface's port is from a pool.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pool: Option<PoolReference>,
-    /// Those of that port, in order. Absent while they are being changed, and in the Python Kuryr's records.
+    /// Those of its ports, in order. Absent while they are being changed, and in the Python Kuryr's records.
     #[serde(rename = "securityGroups", deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
     pub security_groups: Option<Vec<Id>>,
 }
@@ -62,8 +62,13 @@ pub struct PoolReference {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Interface {
-    /// Boxed, because a map allocates room for eleven entries and most pods have one.
-    Readable { default: bool, vif: Box<Vif> },
+    Readable {
+        default: bool,
+        /// Boxed, because a map allocates room for eleven entries and most pods have one.
+        vif: Box<Vif>,
+        /// The NetworkAttachmentDefinition that a further interface was made from.
+        definition: Option<Box<str>>,
+    },
     /// Kept as it was found, so that writing the record back loses nothing.
     Unreadable { stored: Box<Value>, reason: String },
 }
@@ -72,7 +77,11 @@ impl<'de> Deserialize<'de> for Interface {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let stored = Value::deserialize(deserializer)?;
         Ok(match os_vif::decode(&stored["vif"]) {
-            Ok(vif) => Self::Readable { default: stored["default"] == true, vif: vif.into() },
+            Ok(vif) => Self::Readable {
+                default: stored["default"] == true,
+                vif: vif.into(),
+                definition: stored["definition"].as_str().map(Into::into),
+            },
             Err(reason) => Self::Unreadable { stored: stored.into(), reason },
         })
     }
@@ -81,8 +90,10 @@ impl<'de> Deserialize<'de> for Interface {
 impl Serialize for Interface {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match self {
-            Self::Readable { default, vif } => {
-                json!({"default": default, "vif": os_vif::encode(vif)}).serialize(serializer)
+            Self::Readable { default, vif, definition } => {
+                let mut stored = json!({"default": default, "vif": os_vif::encode(vif)});
+                definition.iter().for_each(|name| stored["definition"] = json!(name));
+                stored.serialize(serializer)
             }
             Self::Unreadable { stored, .. } => stored.serialize(serializer),
         }
@@ -171,15 +182,49 @@ impl KuryrPort {
         }
         self.status.pool = None;
         match vif {
-            Some(vif) => {
-                self.status.vifs.insert(PRIMARY.into(), Interface::Readable { default: true, vif: vif.into() })
-            }
+            Some(vif) => self
+                .status
+                .vifs
+                .insert(PRIMARY.into(), Interface::Readable { default: true, vif: vif.into(), definition: None }),
             None => self.status.vifs.remove(PRIMARY),
         };
     }
 
+    pub fn set_further_vif(&mut self, name: &str, vif: Vif, definition: &ObjectKey) {
+        let definition = Some(definition.to_string().into());
+        self.status.vifs.insert(name.into(), Interface::Readable { default: false, vif: vif.into(), definition });
+    }
+
+    pub fn set_active(&mut self, port: &Id) {
+        for interface in self.status.vifs.values_mut() {
+            if let Interface::Readable { vif, .. } = interface {
+                vif.active |= vif.port == *port;
+            }
+        }
+    }
+
+    pub fn definition_of(&self, name: &str) -> Option<&str> {
+        match self.status.vifs.get(name)? {
+            Interface::Readable { definition, .. } => definition.as_deref(),
+            Interface::Unreadable { .. } => None,
+        }
+    }
+
+    /// Why the pod cannot have all of its interfaces.
+    pub fn flaw(&self) -> Option<&str> {
+        let misnamed = |name: &str| (!is_link_name(name)).then_some("an interface has a name that no link can have");
+        self.status.vifs.iter().find_map(|(name, interface)| interface.vif().err().or_else(|| misnamed(name)))
+    }
+
+    /// In the order in which they are plugged, which begins with the first interface.
     pub fn readable_vifs(&self) -> impl Iterator<Item = (&str, &Vif)> {
-        self.status.vifs.iter().filter_map(|(name, interface)| Some((name.as_str(), interface.vif().ok()?)))
+        let primary = self.primary_vif().ok().flatten().map(|vif| (PRIMARY, vif));
+        primary.into_iter().chain(self.further_vifs())
+    }
+
+    pub fn further_vifs(&self) -> impl Iterator<Item = (&str, &Vif)> {
+        let further = self.status.vifs.iter().filter(|(name, _)| *name != PRIMARY);
+        further.filter_map(|(name, interface)| Some((name.as_str(), interface.vif().ok()?)))
     }
 
     /// Every port that the record names, in readable entries or not.
@@ -225,9 +270,9 @@ mod tests {
     #[test]
     fn a_vif_of_another_kind_still_names_its_port() {
         let mut stored = stored();
-        stored["status"]["vifs"]["eth0"]["vif"]["versioned_object.name"] = json!("VIFVlanNested");
+        stored["status"]["vifs"]["eth0"]["vif"]["versioned_object.name"] = json!("VIFDPDKNested");
         let record: KuryrPort = from(stored.clone());
-        assert!(record.primary_vif().unwrap_err().contains("VIFVlanNested"));
+        assert!(record.primary_vif().unwrap_err().contains("VIFDPDKNested"));
         assert_eq!(record.ports().collect::<Vec<_>>(), [testing::vif().port]);
         assert_eq!(json!(record)["status"], stored["status"]);
     }
@@ -254,5 +299,30 @@ mod tests {
             let read: Interface = from(entry);
             prop_assert_eq!(from::<Interface>(json!(read)), read);
         }
+    }
+
+    #[test]
+    fn every_plug_is_stored_as_its_os_vif_kind_and_read_back() {
+        use crate::model::plug::{Plug, SocketMode};
+        for (plug, kind, field, value) in [
+            (Plug::Hybrid("br-int".into()), "VIFBridge", "bridge_name", json!("qbr367ec972-15")),
+            (
+                Plug::VhostUser { bridge: "br-int".into(), mode: SocketMode::Server },
+                "VIFVHostUser",
+                "vif_name",
+                json!("vhu367ec972-15"),
+            ),
+            (Plug::Vlan(4094), "VIFVlanNested", "vlan_id", json!(4094)),
+            (Plug::Macvlan {}, "VIFMacvlanNested", "plugin", json!("noop")),
+        ] {
+            let vif = Vif { plug, ..crate::testing::vif() };
+            let stored = vif.to_os_vif();
+            assert_eq!(
+                (&stored["versioned_object.name"], &stored["versioned_object.data"][field]),
+                (&json!(kind), &value)
+            );
+            assert_eq!(os_vif::decode(&stored), Ok(vif));
+        }
+        assert!(os_vif::decode(&Vif { plug: Plug::Vlan(4095), ..crate::testing::vif() }.to_os_vif()).is_err());
     }
 }

@@ -5,6 +5,11 @@
 
 use std::fmt;
 
+use super::Id;
+
+/// Follows the mark of a nested port, with the id of the port that it must be taken off before it is deleted.
+const PARENT: &str = " parent=";
+
 /// `kuryr cluster=<cluster id> <kind of owner>=<its id>`
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mark {
@@ -39,7 +44,21 @@ impl Owner {
 }
 
 impl Mark {
+    pub fn description(&self, parent: Option<&Id>) -> String {
+        parent.map_or_else(|| self.to_string(), |parent| format!("{self}{PARENT}{parent}"))
+    }
+
+    pub fn parent_in(description: &str) -> Option<Id> {
+        Self::split(description).filter(|_| Self::parse(description).is_some()).map(|(_, parent)| parent)
+    }
+
+    fn split(description: &str) -> Option<(&str, Id)> {
+        let (mark, parent) = description.split_once(PARENT)?;
+        Some((mark, parent.parse().ok()?))
+    }
+
     pub fn parse(description: &str) -> Option<Self> {
+        let description = Self::split(description).map_or(description, |(mark, _)| mark);
         let (cluster, owner) = description.strip_prefix("kuryr cluster=")?.split_once(' ')?;
         let word = |text: &str| (!text.is_empty() && !text.contains(' ')).then(|| text.to_owned());
         let owner = match owner.split_once('=')? {

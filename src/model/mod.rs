@@ -2,6 +2,7 @@
 
 pub mod attachment;
 pub mod event;
+pub mod further;
 mod ids;
 pub mod kuryr_balancer;
 pub mod kuryr_network;
@@ -14,6 +15,7 @@ pub mod namespace;
 pub mod neutron;
 pub mod octavia;
 mod os_vif;
+pub mod plug;
 pub mod pod;
 pub mod pod_network;
 pub mod policy;
@@ -27,7 +29,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
-pub use ids::{Id, Mac, ObjectKey};
+pub use ids::{Id, Mac, ObjectKey, is_link_name};
 
 /// Tells kube where a type with a `metadata` field lives in the API.
 macro_rules! api_resource {

@@ -4,15 +4,18 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::mark::Mark;
-use super::{Id, Mac, null_as_default};
+use super::plug::SocketMode;
+use super::{Id, Mac, if_readable, null_as_default};
 
 pub const POD_DEVICE_OWNER: &str = "compute:kuryr";
 /// Of a node's own port. A Python controller would take one with the pods' owner into its pools.
 pub const NODE_DEVICE_OWNER: &str = "compute:kuryr-node";
+/// What Neutron makes a port's owner while it is on a trunk. Afterwards the port has none.
+pub const SUBPORT_OWNER: &str = "trunk:subport";
 /// Of an idle port, with `port_debug`.
 pub const POOL_PORT_NAME: &str = "kuryr-pool-port";
 pub const ROUTER_INTERFACE_OWNERS: [&str; 3] =
@@ -29,6 +32,9 @@ pub trait Collection: DeserializeOwned {
 #[derive(Clone, Debug, Deserialize)]
 pub struct Port {
     pub id: Id,
+    pub network_id: Id,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub project_id: String,
     pub mac_address: Mac,
     pub fixed_ips: Vec<FixedIp>,
     pub status: String,
@@ -56,7 +62,8 @@ pub struct Port {
     #[serde(default)]
     pub allowed_address_pairs: Vec<AddressPair>,
     pub qos_policy_id: Option<String>,
-    pub trunk_details: Option<IgnoredAny>,
+    pub trunk_details: Option<Trunk>,
+    pub revision_number: Option<u64>,
     #[serde(default, deserialize_with = "null_as_default")]
     pub dns_name: String,
 }
@@ -83,12 +90,27 @@ impl Collection for Port {
         "qos_policy_id",
         "dns_name",
         "trunk_details",
+        "revision_number",
+        "network_id",
+        "project_id",
     ];
 }
 
 impl Port {
     pub fn mark(&self) -> Option<Mark> {
         Mark::parse(&self.description)
+    }
+
+    pub fn parent(&self) -> Option<Id> {
+        Mark::parent_in(&self.description)
+    }
+
+    pub fn is_for_pods(&self) -> bool {
+        is_for_pods(&self.device_owner, &self.description)
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.fixed_ips.iter().map(|ip| ip.ip_address)
     }
 
     pub fn is_router_interface(&self) -> bool {
@@ -107,6 +129,12 @@ impl Port {
     pub fn is_bound_to(&self, host: &str) -> bool {
         self.host == host && !matches!(self.vif_type.as_str(), "unbound" | "binding_failed")
     }
+}
+
+/// Whether it has an owner that Kuryr's ports for pods have. With any other, somebody has taken it.
+fn is_for_pods(device_owner: &str, description: &str) -> bool {
+    device_owner == POD_DEVICE_OWNER
+        || (matches!(device_owner, SUBPORT_OWNER | "") && Mark::parent_in(description).is_some())
 }
 
 /// Enough of a port to tell whose it is, for a list of them all.
@@ -134,6 +162,14 @@ impl Collection for PortOwnership {
 }
 
 impl PortOwnership {
+    pub fn parent(&self) -> Option<Id> {
+        Mark::parent_in(&self.description)
+    }
+
+    pub fn is_for_pods(&self) -> bool {
+        is_for_pods(&self.device_owner, &self.description)
+    }
+
     pub fn is_active(&self) -> bool {
         self.status == "ACTIVE"
     }
@@ -149,10 +185,32 @@ pub struct FixedIp {
     pub ip_address: IpAddr,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AddressPair {
     /// An address or a prefix.
     pub ip_address: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mac_address: Option<Mac>,
+}
+
+/// As its parent port shows it.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Trunk {
+    pub trunk_id: Id,
+    #[serde(default)]
+    pub sub_ports: Vec<Subport>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+pub struct Subport {
+    pub port_id: Id,
+    pub segmentation_id: u16,
+}
+
+impl Trunk {
+    pub fn vlan_of(&self, port: &Id) -> Option<u16> {
+        self.sub_ports.iter().find(|subport| subport.port_id == *port).map(|subport| subport.segmentation_id)
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -161,6 +219,8 @@ pub struct VifDetails {
     pub port_filter: bool,
     pub ovs_hybrid_plug: bool,
     pub bridge_name: Option<String>,
+    #[serde(deserialize_with = "if_readable")]
+    pub vhostuser_mode: Option<SocketMode>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -168,21 +228,27 @@ pub struct NewPort {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub project_id: Option<Id>,
     pub network_id: Id,
-    pub fixed_ips: Vec<AnyAddress>,
+    pub fixed_ips: Vec<WantedAddress>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mac_address: Option<Mac>,
     pub security_groups: Vec<Id>,
     pub name: String,
     pub description: String,
     pub device_owner: &'static str,
     pub device_id: String,
-    #[serde(rename = "binding:host_id")]
+    /// Naming one takes more than the member role.
+    #[serde(rename = "binding:host_id", skip_serializing_if = "String::is_empty")]
     pub host: String,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tags: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct AnyAddress {
+pub struct WantedAddress {
     pub subnet_id: Id,
+    /// `None`: any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ip_address: Option<IpAddr>,
 }
 
 /// What it takes to find a resource by id or name.
@@ -226,12 +292,13 @@ pub struct Network {
     pub mtu: Option<u32>,
     #[serde(rename = "router:external", default)]
     pub external: bool,
+    pub port_security_enabled: Option<bool>,
     #[serde(default, deserialize_with = "null_as_default")]
     pub description: String,
     #[serde(default, deserialize_with = "null_as_default")]
     pub tags: Vec<String>,
 }
-named!(Network, "network", "networks", "mtu", "router:external", "description", "tags");
+named!(Network, "network", "networks", "mtu", "router:external", "port_security_enabled", "description", "tags");
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct SubnetPool {

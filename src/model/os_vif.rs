@@ -6,10 +6,15 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::plug::{Devices, Plug, SocketMode, VLAN_IDS};
 use super::vif::{Route, Vif, VifNetwork, VifSubnet};
 use super::{Id, Mac};
 
 const OPEN_VSWITCH: &str = "VIFOpenVSwitch";
+const HYBRID: &str = "VIFBridge";
+const VHOST_USER: &str = "VIFVHostUser";
+const VLAN: &str = "VIFVlanNested";
+const MACVLAN: &str = "VIFMacvlanNested";
 
 #[derive(Serialize, Deserialize)]
 pub struct Wrapped<T> {
@@ -51,7 +56,12 @@ pub struct StoredVif {
     active: bool,
     #[serde(default)]
     has_traffic_filtering: bool,
-    bridge_name: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    bridge_name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    mode: Option<SocketMode>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    vlan_id: Option<u16>,
     network: Wrapped<StoredNetwork>,
     // The rest follows from the above, and is written for the Python Kuryr alone. In particular a link's name is
     // never taken from a record: one that said `eth0` would have the node's own interface replaced.
@@ -61,7 +71,9 @@ pub struct StoredVif {
     plugin: String,
     #[serde(skip_deserializing)]
     preserve_on_delete: bool,
-    #[serde(skip_deserializing)]
+    #[serde(skip_deserializing, skip_serializing_if = "Option::is_none")]
+    path: Option<String>,
+    #[serde(skip_deserializing, skip_serializing_if = "Option::is_none")]
     port_profile: Option<Wrapped<Profile>>,
 }
 
@@ -76,8 +88,8 @@ struct StoredNetwork {
     label: Option<String>,
     mtu: Option<u32>,
     subnets: List<StoredSubnet>,
-    #[serde(skip_deserializing)]
-    bridge: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    bridge: Option<String>,
     #[serde(skip_deserializing)]
     multi_host: bool,
     #[serde(skip_deserializing)]
@@ -120,38 +132,64 @@ pub fn encode(vif: &Vif) -> Wrapped<StoredVif> {
             subnet.routes.iter().map(|route| StoredRoute { cidr: route.destination, gateway: route.gateway }),
         ),
     };
+    let bridge = vif.plug.switch_port(&vif.port).map(|it| it.bridge);
     let network = StoredNetwork {
         id: vif.network.id.clone(),
         label: Some(vif.network.name.clone()),
         mtu: vif.network.mtu,
         subnets: wrap_list("Subnet", vif.network.subnets.iter().map(subnet)),
-        bridge: vif.bridge.clone(),
+        bridge: bridge.clone(),
         multi_host: false,
         should_provide_bridge: false,
         should_provide_vlan: false,
     };
-    let stored = StoredVif {
+    let Devices { tap, linux_bridge, socket, .. } = Devices::of(&vif.port);
+    let profile = wrap("VIFPortProfileOpenVSwitch", "1.3", Profile { interface_id: vif.port.clone() });
+    let common = StoredVif {
         id: vif.port.clone(),
         address: vif.mac,
         active: vif.active,
         has_traffic_filtering: vif.filtered,
-        bridge_name: vif.bridge.clone(),
+        bridge_name: None,
+        mode: None,
+        vlan_id: None,
         network: wrap("Network", "1.1", network),
-        vif_name: vif.port.tap_name(),
-        plugin: "ovs".into(),
+        vif_name: tap,
+        plugin: if bridge.is_some() { "ovs" } else { "noop" }.into(),
         preserve_on_delete: false,
-        port_profile: Some(wrap("VIFPortProfileOpenVSwitch", "1.3", Profile { interface_id: vif.port.clone() })),
+        path: None,
+        port_profile: bridge.is_some().then_some(profile),
     };
-    wrap(OPEN_VSWITCH, "1.0", stored)
+    match vif.plug {
+        Plug::Veth(_) => wrap(OPEN_VSWITCH, "1.0", StoredVif { bridge_name: bridge, ..common }),
+        Plug::Hybrid(_) => wrap(HYBRID, "1.0", StoredVif { bridge_name: Some(linux_bridge), ..common }),
+        Plug::VhostUser { mode, .. } => {
+            let path = Some(format!("/var/cni/vhostuser/{socket}"));
+            wrap(VHOST_USER, "1.1", StoredVif { mode: Some(mode), path, vif_name: socket, ..common })
+        }
+        Plug::Vlan(id) => wrap(VLAN, "1.0", StoredVif { vlan_id: Some(id), ..common }),
+        Plug::Macvlan {} => wrap(MACVLAN, "1.0", common),
+    }
+}
+
+fn plug_of(kind: &str, vif: &StoredVif) -> Result<Plug, String> {
+    let bridge = |name: &Option<String>| name.clone().ok_or("it names no bridge");
+    Ok(match kind {
+        OPEN_VSWITCH => Plug::Veth(bridge(&vif.bridge_name)?),
+        HYBRID => Plug::Hybrid(bridge(&vif.network.data.bridge)?),
+        VHOST_USER => {
+            Plug::VhostUser { bridge: bridge(&vif.network.data.bridge)?, mode: vif.mode.ok_or("it has no mode")? }
+        }
+        VLAN => Plug::Vlan(vif.vlan_id.filter(|id| VLAN_IDS.contains(id)).ok_or("it has no VLAN id from 1 to 4094")?),
+        MACVLAN => Plug::Macvlan {},
+        other => return Err(format!("it is a {other}, which this release does not attach")),
+    })
 }
 
 pub fn decode(stored: &Value) -> Result<Vif, String> {
-    match stored["versioned_object.name"].as_str() {
-        Some(OPEN_VSWITCH) => {}
-        Some(other) => return Err(format!("it is a {other}, and this release attaches only a {OPEN_VSWITCH}")),
-        None => return Err("it is not an os-vif object".into()),
-    }
+    let kind = stored["versioned_object.name"].as_str().ok_or("it is not an os-vif object")?;
     let vif = Wrapped::<StoredVif>::deserialize(stored).map_err(|error| error.to_string())?.data;
+    let plug = plug_of(kind, &vif)?;
     let network = vif.network.data;
     let subnets: Vec<_> = items(network.subnets)
         .map(|subnet| VifSubnet {
@@ -174,7 +212,7 @@ pub fn decode(stored: &Value) -> Result<Vif, String> {
         mac: vif.address,
         active: vif.active,
         filtered: vif.has_traffic_filtering,
-        bridge: vif.bridge_name,
+        plug,
         network: VifNetwork { id: network.id, name: network.label.unwrap_or_default(), mtu: network.mtu, subnets },
     })
 }

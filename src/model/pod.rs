@@ -7,6 +7,7 @@ use kube::api::ObjectMeta;
 use serde::{Deserialize, Deserializer};
 use serde_json::json;
 
+use super::further::{NETWORKS_ANNOTATION, STATUS_ANNOTATION};
 use super::labels::Labels;
 use super::policy::PortName;
 use super::service::Protocol;
@@ -122,7 +123,9 @@ impl From<WholePod> for Pod {
 }
 
 fn trimmed(whole: ObjectMeta) -> ObjectMeta {
-    let read = |key: &String| key == INTERFACES_ANNOTATION || key == MIRROR_ANNOTATION;
+    let read = |key: &String| {
+        [INTERFACES_ANNOTATION, MIRROR_ANNOTATION, NETWORKS_ANNOTATION, STATUS_ANNOTATION].contains(&key.as_str())
+    };
     let annotations: BTreeMap<_, _> = whole.annotations.into_iter().flatten().filter(|(key, _)| read(key)).collect();
     ObjectMeta {
         name: whole.name,

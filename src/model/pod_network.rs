@@ -6,6 +6,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::neutron::{Family, SubnetPool};
+use super::plug::Plug;
 use super::vif::{Route, Vif, VifNetwork, VifSubnet};
 use super::{Id, Mac};
 
@@ -82,12 +83,13 @@ pub struct PodSubnet {
     pub routes: Vec<Route>,
 }
 
-/// What is particular to one bound port.
+/// What is particular to one port that can be plugged.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Binding {
     pub mac: Mac,
     pub addresses: Vec<IpAddr>,
-    pub bridge: String,
+    #[serde(flatten)]
+    pub plug: Plug,
     /// Security groups apply to it.
     #[serde(default)]
     pub filtered: bool,
@@ -107,7 +109,7 @@ impl PodNetwork {
             mac: binding.mac,
             active,
             filtered: binding.filtered,
-            bridge: binding.bridge.clone(),
+            plug: binding.plug.clone(),
             network: VifNetwork {
                 id: self.id.clone(),
                 name: self.name.clone(),

@@ -9,6 +9,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value, json};
 
 use super::kuryr_node::OVN;
+use super::plug::Parent;
 use super::pod_network::{Binding, PodNetwork};
 use super::{Id, ObjectKey, api_resource, if_readable};
 
@@ -32,6 +33,9 @@ pub struct PoolSpec {
     pub node_name: String,
     pub neutron_host: String,
     pub backend: String,
+    /// On a nested node, the port on whose trunk these are.
+    #[serde(deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
+    pub parent: Option<Parent>,
     /// A digest of the options from which `network` was looked up.
     pub settings: String,
     #[serde(deserialize_with = "if_readable")]

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::plug::Plug;
 use super::{Id, Mac};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -15,7 +16,7 @@ pub struct Vif {
     pub active: bool,
     /// Security groups apply to it.
     pub filtered: bool,
-    pub bridge: String,
+    pub plug: Plug,
     pub network: VifNetwork,
 }
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use osauth::{AuthType, EndpointFilters, ErrorKind, InterfaceType};
-use reqwest::{Method, StatusCode, Url};
+use reqwest::{StatusCode, Url};
 use secrecy::ExposeSecret;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -81,6 +81,9 @@ impl Account {
             path.extend(call.path);
         }
         let mut request = self.http.client.request(call.method.clone(), url).query(call.query);
+        if let Some(revision) = call.revision {
+            request = request.header(reqwest::header::IF_MATCH, format!("revision_number={revision}"));
+        }
         if let Some(body) = &call.body {
             request = request.json(body);
         }
@@ -214,7 +217,7 @@ impl Account {
         struct Listing {
             projects: Vec<crate::model::neutron::Identity>,
         }
-        let projects = match self.call(&KEYSTONE, &Call { method: Method::GET, path, query: &[], body: None }).await {
+        let projects = match self.call(&KEYSTONE, &Call::get(path, &[])).await {
             Err(error) if error.has_status(StatusCode::FORBIDDEN) => Vec::new(),
             reply => reply?.json::<Listing>()?.projects,
         };

@@ -25,7 +25,8 @@ impl Keystone {
         let collection = format!("{kind}s");
         let query =
             Vec::from_iter([("name", reference)].into_iter().chain(domain.map(|id| ("domain_id", id.as_str()))));
-        let call = Call { method: Method::GET, path: &[&collection], query: &query, body: None };
+        let path = [&*collection];
+        let call = Call::get(&path, &query);
         let named = field::<Vec<Identity>>(&self.0.call(&KEYSTONE, call).await?, &collection)?.pop();
         let (None, Ok(id)) = (&named, reference.parse::<Id>()) else { return Ok(named) };
         match self.send(Method::GET, &[&collection, id.as_str()], None).await {
@@ -68,7 +69,7 @@ impl Keystone {
     }
 
     async fn send(&self, method: Method, path: &[&str], body: Option<Value>) -> Result<Reply, Error> {
-        self.0.call(&KEYSTONE, Call { method, path, query: &[], body }).await
+        self.0.call(&KEYSTONE, Call::write(method, path, body)).await
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use reqwest::{Method, Url};
+use reqwest::Url;
 use serde_json::Value;
 use tracing::warn;
 
@@ -27,8 +27,7 @@ impl Session {
             query.extend(T::FIELDS.iter().map(|field| ("fields", *field)));
             query.push(("limit", PAGE_SIZE));
             query.extend(marker.as_deref().map(|marker| ("marker", marker)));
-            let reply =
-                self.call(service, Call { method: Method::GET, path: &path, query: &query, body: None }).await?;
+            let reply = self.call(service, Call::get(&path, &query)).await?;
             let page: Value = reply.json()?;
             // A reply without the list must never pass for an empty one.
             for item in page[&key].as_array().ok_or_else(|| reply.unusable(format!("it lists no {key}")))? {

@@ -9,6 +9,7 @@ mod listing;
 mod login;
 mod neutron;
 mod octavia;
+mod parents;
 mod session;
 
 pub use account::Account;
@@ -18,4 +19,5 @@ pub use keystone::Keystone;
 pub use login::Grant;
 pub use neutron::Neutron;
 pub use octavia::Octavia;
+pub use parents::Unfit;
 pub use session::Session;

@@ -17,15 +17,18 @@ use crate::model::neutron::{
     Collection, GroupRule, Named, NewPort, Port, ROUTER_INTERFACE_OWNERS, Room, Rule, Subnet, SubnetRoom,
 };
 use crate::model::pod_network::{PodNetwork, Site};
+use crate::runtime::Turns;
 
 /// Keeps a URL under the 8 KiB that common proxies accept.
 const IDS_PER_CALL: usize = 100;
 
 #[derive(Clone)]
 pub struct Neutron {
-    session: Arc<Session>,
+    pub(super) session: Arc<Session>,
     /// Calls that take from one subnet pool, or change one router, fail each other.
     turns: Arc<Mutex<()>>,
+    /// So do calls that change one parent's trunk or address pairs.
+    pub(super) parent_turns: Arc<Turns<Id>>,
 }
 
 #[derive(Deserialize)]
@@ -35,7 +38,7 @@ struct OnePort {
 
 impl Neutron {
     pub fn new(session: Arc<Session>) -> Self {
-        Self { session, turns: Arc::default() }
+        Self { session, turns: Arc::default(), parent_turns: Arc::default() }
     }
 
     /// All pages. A filter that is repeated matches any of its values.
@@ -59,17 +62,21 @@ impl Neutron {
         if by_id.is_empty() { self.list(&[("name", reference)]).await } else { Ok(by_id) }
     }
 
+    pub async fn port(&self, id: &Id) -> Result<Option<Port>, Error> {
+        Ok(self.list_any("id", &[id]).await?.pop())
+    }
+
     pub async fn create_port(&self, port: &NewPort) -> Result<Port, Error> {
         self.create(json!(port)).await
     }
 
-    /// After an error, some of them may exist.
-    pub async fn create_ports(&self, port: &NewPort, count: usize) -> Result<Vec<Port>, Error> {
+    /// A refusal makes none. After any other error, some of them may exist.
+    pub async fn create_ports(&self, ports: &[NewPort]) -> Result<Vec<Port>, Error> {
         #[derive(Deserialize)]
         struct Made {
             ports: Vec<Port>,
         }
-        Ok(self.write(Method::POST, &["ports"], Some(json!({"ports": vec![port; count]}))).await?.json::<Made>()?.ports)
+        Ok(self.write(Method::POST, &["ports"], Some(json!({"ports": ports}))).await?.json::<Made>()?.ports)
     }
 
     pub async fn name_port(&self, id: &Id, name: &str, device_id: &str) -> Result<(), Error> {
@@ -91,7 +98,7 @@ impl Neutron {
         }
         let (path, ranges) = (&["network-ip-availabilities"], site.pod_ranges());
         let query = Vec::from_iter(site.project.as_ref().map(|id| ("project_id", id.as_str())));
-        let call = Call { method: Method::GET, path, query: &query, body: None };
+        let call = Call::get(path, &query);
         let reply: Value = self.session.call(&NEUTRON, call).await?.json()?;
         let all = reply["network_ip_availabilities"].as_array().into_iter().flatten().flat_map(subnet_rooms);
         Ok(all.filter(|subnet| ranges.iter().any(|range| range.contains(&subnet.cidr))).collect())
@@ -136,7 +143,7 @@ impl Neutron {
     }
 
     async fn read(&self, path: &[&str]) -> Result<Value, Error> {
-        self.session.call(&NEUTRON, Call { method: Method::GET, path, query: &[], body: None }).await?.json()
+        self.session.call(&NEUTRON, Call::get(path, &[])).await?.json()
     }
 
     /// An empty `host` unbinds the port.
@@ -189,8 +196,7 @@ impl Neutron {
             ports: Vec<IgnoredAny>,
         }
         let query = [("security_groups", group.as_str()), ("fields", "id"), ("limit", "1")];
-        let reply =
-            self.session.call(&NEUTRON, Call { method: Method::GET, path: &["ports"], query: &query, body: None });
+        let reply = self.session.call(&NEUTRON, Call::get(&["ports"], &query));
         Ok(!reply.await?.json::<Page>()?.ports.is_empty())
     }
 
@@ -236,12 +242,13 @@ impl Neutron {
         }
     }
 
+    /// One that may be nested must be taken off its parent first.
     pub async fn delete_port(&self, id: &Id) -> Result<(), Error> {
         self.delete::<Port>(id).await
     }
 
-    async fn write(&self, method: Method, path: &[&str], body: Option<Value>) -> Result<Reply, Error> {
-        self.session.call(&NEUTRON, Call { method, path, query: &[], body }).await
+    pub(super) async fn write(&self, method: Method, path: &[&str], body: Option<Value>) -> Result<Reply, Error> {
+        self.session.call(&NEUTRON, Call::write(method, path, body)).await
     }
 }
 

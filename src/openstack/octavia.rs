@@ -40,15 +40,17 @@ impl Octavia {
     /// The project's limits, and those of a project that was given none.
     pub async fn limits(&self, project: &Id) -> Result<[Value; 2], Error> {
         let read = async |whose| {
-            let call = Call { method: Method::GET, path: &[ROOT, "quotas", whose], query: &[], body: None };
-            Ok::<_, Error>(self.0.call(&OCTAVIA, call).await?.json::<Value>()?["quota"].clone())
+            Ok::<_, Error>(
+                self.0.call(&OCTAVIA, Call::get(&[ROOT, "quotas", whose], &[])).await?.json::<Value>()?["quota"]
+                    .clone(),
+            )
         };
         Ok(tokio::try_join!(read(project.as_str()), read("defaults"))?.into())
     }
 
     pub async fn set_limits(&self, project: &Id, limits: Value) -> Result<(), Error> {
         let (path, body) = (&[ROOT, "quotas", project.as_str()], Some(json!({"quota": limits})));
-        self.0.call(&OCTAVIA, Call { method: Method::PUT, path, query: &[], body }).await.map(drop)
+        self.0.call(&OCTAVIA, Call::write(Method::PUT, path, body)).await.map(drop)
     }
 
     /// The provider that `settings` lead to, and a warning about them.
@@ -62,8 +64,7 @@ impl Octavia {
         struct One {
             loadbalancer: LoadBalancer,
         }
-        let call = Call { method: Method::GET, path: &[ROOT, "loadbalancers", id.as_str()], query: &[], body: None };
-        match self.0.call(&OCTAVIA, call).await {
+        match self.0.call(&OCTAVIA, Call::get(&[ROOT, "loadbalancers", id.as_str()], &[])).await {
             // A proxy's 404 says nothing about the balancer.
             Err(error) if error.is_not_found() && error.to_string().contains(id.as_str()) => Ok(None),
             reply => Ok(Some(reply?.json::<One>()?.loadbalancer)),
@@ -94,6 +95,9 @@ impl Octavia {
     pub async fn send(&self, Request { method, path, body }: Request<'_>) -> Result<(), Error> {
         let is_whole_balancer = method == Method::DELETE && path.first() == Some(&"loadbalancers");
         let query: &[_] = if is_whole_balancer { &[("cascade", "true")] } else { &[] };
-        self.0.call(&OCTAVIA, Call { method, path: &[&[ROOT], &path[..]].concat(), query, body }).await.map(drop)
+        self.0
+            .call(&OCTAVIA, Call { method, path: &[&[ROOT], &path[..]].concat(), query, body, revision: None })
+            .await
+            .map(drop)
     }
 }

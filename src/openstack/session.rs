@@ -38,6 +38,18 @@ pub struct Call<'a> {
     pub path: &'a [&'a str],
     pub query: &'a [(&'a str, &'a str)],
     pub body: Option<Value>,
+    /// Neutron refuses the call with 412 if the resource has another by now.
+    pub revision: Option<u64>,
+}
+
+impl<'a> Call<'a> {
+    pub fn get(path: &'a [&'a str], query: &'a [(&'a str, &'a str)]) -> Self {
+        Self { method: Method::GET, path, query, body: None, revision: None }
+    }
+
+    pub fn write(method: Method, path: &'a [&'a str], body: Option<Value>) -> Self {
+        Self { method, path, query: &[], body, revision: None }
+    }
 }
 
 pub struct Session {

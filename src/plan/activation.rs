@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::model::neutron::Port;
+use crate::model::plug::Plug;
 
 /// Many times what a busy agent needs, and less than the minute after which CNI ADD gives up.
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -14,7 +15,9 @@ pub enum Verdict {
     LookAgainIn(Duration),
     /// Binding anew is safe even if the node has just started the pod on this port. Replacing would not be.
     Rebind(Stuck),
-    /// Somebody deleted it.
+    /// A subport has no binding of its own to renew.
+    ParentIsDown,
+    /// Somebody deleted it, or took it off its trunk.
     Replace,
 }
 
@@ -41,8 +44,23 @@ pub fn judge(port: Option<&Port>, host: &str, waited: Duration, rebinds: u32) ->
     } else if waited >= patience(rebinds) {
         Verdict::Rebind(if port.admin_state_up { Stuck::Down } else { Stuck::Disabled })
     } else {
-        Verdict::LookAgainIn((waited / 8).min(Duration::from_secs(5)))
+        look_again(waited)
     }
+}
+
+/// A macvlan's port is never bound, and so stays DOWN.
+pub fn judge_nested(port: Option<&Port>, plug: &Plug, waited: Duration, complaints: u32) -> Verdict {
+    match port {
+        None => Verdict::Replace,
+        Some(port) if port.is_active() || !matches!(plug, Plug::Vlan(_)) => Verdict::Active,
+        Some(port) if port.device_owner.is_empty() => Verdict::Replace,
+        Some(_) if waited >= patience(complaints) => Verdict::ParentIsDown,
+        Some(_) => look_again(waited),
+    }
+}
+
+fn look_again(waited: Duration) -> Verdict {
+    Verdict::LookAgainIn((waited / 8).min(Duration::from_secs(5)))
 }
 
 #[cfg(test)]
@@ -77,5 +95,17 @@ mod tests {
         let disabled = Port { admin_state_up: false, ..port("p") };
         assert_eq!(judge(Some(&disabled), "node1", seconds(30), 0), Verdict::Rebind(Stuck::Disabled));
         assert_eq!(judge(None, "node1", seconds(0), 0), Verdict::Replace);
+    }
+
+    #[test]
+    fn a_subport_is_never_bound_anew() {
+        let judged = |owner: &str, status: &str, waited| {
+            let port = Port { device_owner: owner.into(), status: status.into(), ..crate::testing::port("p") };
+            judge_nested(Some(&port), &Plug::Vlan(1), waited, 0)
+        };
+        assert_eq!(judged("trunk:subport", "ACTIVE", Duration::ZERO), Verdict::Active);
+        assert_eq!(judged("trunk:subport", "DOWN", Duration::ZERO), Verdict::LookAgainIn(Duration::ZERO));
+        assert_eq!(judged("trunk:subport", "DOWN", PATIENCE), Verdict::ParentIsDown);
+        assert_eq!(judged("", "DOWN", Duration::ZERO), Verdict::Replace);
     }
 }

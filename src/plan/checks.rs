@@ -15,6 +15,7 @@ use crate::config::ControllerSettings;
 use crate::model::Id;
 use crate::model::kuryr_node::{KuryrNode, Node};
 use crate::model::neutron::{Agent, Direction, Family, GroupRule, QUOTAS, Room, Subnet, SubnetRoom};
+use crate::model::plug::Driver;
 
 pub const NEAR_EXPIRY: SignedDuration = SignedDuration::from_hours(30 * 24);
 
@@ -59,8 +60,12 @@ pub fn may_bind_ports(roles: &[&str]) -> bool {
 
 pub fn extensions(present: &BTreeSet<String>, settings: &ControllerSettings) -> Vec<Finding> {
     let ControllerSettings { pods, services, .. } = settings;
-    let uses = [
+    let uses = |driver| settings.drivers.default == driver || settings.drivers.pooled.contains(&driver);
+    let needs = [
         ("binding", true, Failed, "binding ports to nodes"),
+        ("trunk-details", uses(Driver::NestedVlan), Failed, "nested-vlan"),
+        ("allowed-address-pairs", uses(Driver::NestedMacvlan), Failed, "nested-macvlan"),
+        ("revision-if-match", settings.drivers.may_nest(), Warning, "sharing a VM's address pairs with others"),
         ("security-group", true, Failed, "the pods' groups"),
         ("standard-attr-description", true, Failed, "telling Kuryr's resources from others"),
         ("standard-attr-tag", !pods.resource_tags.is_empty(), Failed, "resource_tags"),
@@ -69,7 +74,7 @@ pub fn extensions(present: &BTreeSet<String>, settings: &ControllerSettings) -> 
         ("allowed-address-pairs", services.connect_nodes && services.use_kube_proxy, Warning, "kube-proxy"),
         ("net-mtu", pods.mtu_limit.value.is_none(), Warning, "the pods' MTU"),
     ];
-    let lacking = uses.into_iter().filter(|(alias, is_used, ..)| *is_used && !present.contains(*alias));
+    let lacking = needs.into_iter().filter(|(alias, is_used, ..)| *is_used && !present.contains(*alias));
     let finding = |(alias, _, verdict, purpose): (&str, bool, Verdict, &str)| {
         verdict.on(
             "Extensions",
@@ -199,13 +204,16 @@ pub fn amphora_rule(subnets: &[Subnet], groups: &[Id], rules: &[GroupRule]) -> F
 
 /// `agents` is empty if Neutron keeps them from this user.
 pub fn hosts(nodes: &[Node], reports: &[KuryrNode], agents: &[Agent]) -> Vec<Finding> {
-    let mut by_trouble = BTreeMap::<&str, Vec<String>>::new();
+    let (mut by_trouble, mut orphaned) = (BTreeMap::<&str, Vec<String>>::new(), Vec::new());
     for name in nodes.iter().filter(|node| !node.is_dead()).map(|node| node.key().name) {
-        let host = reports.iter().find(|it| it.name() == name).map_or("", |it| &it.status.host.neutron_host);
+        let report = reports.iter().find(|it| it.name() == name);
+        let host = report.map_or("", |it| &it.status.host.neutron_host);
+        let nesting = report.and_then(|it| it.spec.nesting.as_ref());
+        orphaned.extend(nesting.and_then(|it| it.usable_parent().err()).map(|trouble| Failed.on("Nodes", trouble)));
         let own = Vec::from_iter(agents.iter().filter(|agent| agent.host == host));
         let trouble = match () {
             () if host.is_empty() => "kuryr-daemon has never reported. Start it there, and run `kuryrctl doctor` there",
-            () if agents.is_empty() || own.iter().any(|agent| agent.alive) => continue,
+            () if nesting.is_some() || agents.is_empty() || own.iter().any(|agent| agent.alive) => continue,
             () if own.is_empty() => {
                 "Neutron has no agent of that name. Set [cni_daemon] neutron_host to the one in `openstack network agent list`"
             }
@@ -221,7 +229,12 @@ pub fn hosts(nodes: &[Node], reports: &[KuryrNode], agents: &[Agent]) -> Vec<Fin
         by_trouble.iter().map(|(trouble, names)| Failed.on("Nodes", format!("On {}, {trouble}.", listed(names))));
     let known =
         if agents.is_empty() { "Neutron does not show us its agents" } else { "each has a live agent in Neutron" };
-    or_well(findings, "Nodes", format!("{} reported; {known}", reports.len()))
+    let known = if reports.iter().any(|it| it.spec.nesting.is_some()) {
+        &format!("{known}, or is a VM with a known port")
+    } else {
+        known
+    };
+    or_well(findings.chain(orphaned), "Nodes", format!("{} reported; {known}", reports.len()))
 }
 
 /// Where Services have no balancers. `None` if no node has kube-proxy either.

@@ -113,8 +113,8 @@ impl Scene {
                 State::Stuck("kuryr-daemon has never reported. Start it, and run `kuryrctl doctor` there.".into())
             }
             (_, finding) if finding.has_failed() => State::Stuck(finding.detail),
-            (Some(report), finding) => match &report.status.uplink.trouble {
-                Some(trouble) => State::Stuck(trouble.clone()),
+            (Some(report), finding) => match report.trouble() {
+                Some(trouble) => State::Stuck(trouble.into()),
                 None if finding.verdict == Verdict::Ok => State::Well,
                 None => State::Underway,
             },

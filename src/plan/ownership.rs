@@ -5,7 +5,8 @@ use std::collections::HashSet;
 use crate::model::Id;
 use crate::model::kuryr_port::KuryrPort;
 use crate::model::mark::{Mark, Owner};
-use crate::model::neutron::{POD_DEVICE_OWNER, Port, PortOwnership};
+use crate::model::neutron::{POD_DEVICE_OWNER, POOL_PORT_NAME, Port, PortOwnership, SUBPORT_OWNER};
+use crate::model::plug::Plug;
 use crate::model::pool::KuryrPortPool;
 
 /// Whether `port` goes with `record`.
@@ -13,12 +14,23 @@ use crate::model::pool::KuryrPortPool;
 /// The Python Kuryr left no mark, so an unmarked port goes if the record names it. A record alone is not enough:
 /// whoever can write one could name a VM's port, or another pod's.
 pub fn goes_with(port: &Port, record: &KuryrPort, cluster: &str) -> bool {
-    let owned_by_a_pod = port.device_owner == POD_DEVICE_OWNER;
-    owned_by_a_pod
-        && match port.mark() {
-            Some(mark) => mark == Mark { cluster: cluster.into(), owner: Owner::Pod(record.spec.pod_uid.clone()) },
-            None => record.ports().any(|id| id == port.id),
+    match port.mark() {
+        Some(mark) => {
+            port.is_for_pods()
+                && mark == Mark { cluster: cluster.into(), owner: Owner::Pod(record.spec.pod_uid.clone()) }
         }
+        None if port.device_owner == SUBPORT_OWNER => {
+            record.readable_vifs().any(|(_, vif)| vif.port == port.id && matches!(vif.plug, Plug::Vlan(_)))
+        }
+        None => port.is_for_pods() && record.ports().any(|id| id == port.id),
+    }
+}
+
+/// Whether a port on a node's trunk looks like one of the Python Kuryr's pools. An operator's own has a name.
+pub fn is_idle_subport(port: &Port, tags: &[String]) -> bool {
+    port.description.is_empty()
+        && (port.name.is_empty() || port.name == POOL_PORT_NAME)
+        && tags.iter().all(|tag| port.tags.contains(tag))
 }
 
 /// Whether it looks like a port of the Python Kuryr's pools. Whose, only its host and the records tell.
@@ -64,7 +76,7 @@ impl Accounts {
     /// A port of this cluster that nothing names or waits for: one from a create that was answered too late, or one
     /// whose record or pool was removed by force.
     pub fn is_stray(&self, port: &PortOwnership, cluster: &str) -> bool {
-        port.device_owner == POD_DEVICE_OWNER
+        port.is_for_pods()
             && !self.names(&port.id)
             && port.mark().is_some_and(|mark| mark.cluster == cluster && !self.waiting.contains(&mark.owner))
     }
@@ -117,5 +129,23 @@ mod tests {
         let pooled = |id| Port { description: "kuryr cluster=us pool=node1-0123456789".into(), ..port(id) };
         assert!(!stray(pooled("idle")) && stray(pooled("unlisted")));
         assert!(!stray(Port { device_owner: "compute:nova".into(), ..marked("p", "us", "gone") }));
+    }
+
+    #[test]
+    fn a_subport_is_ours_only_if_its_mark_or_its_record_says_that_it_is_one() {
+        use crate::testing::{pod, port, record_with, vif};
+        let goes = |description: &str, owner: &str, plug: Plug| {
+            let port =
+                Port { description: description.into(), device_owner: owner.into(), ..port(vif().port.as_str()) };
+            goes_with(&port, &record_with(&pod("u"), crate::model::vif::Vif { plug, ..vif() }), "c")
+        };
+        let (nested, plain) = ("kuryr cluster=c pod=u parent=vm", "kuryr cluster=c pod=u");
+        assert!(
+            goes(nested, SUBPORT_OWNER, Plug::Vlan(1))
+                && goes(nested, "", Plug::Vlan(1))
+                && goes("", SUBPORT_OWNER, Plug::Vlan(1))
+        );
+        assert!(!goes(nested, "compute:nova", Plug::Vlan(1)) && !goes("", "", Plug::Vlan(1)));
+        assert!(!goes(plain, SUBPORT_OWNER, vif().plug) && !goes("", SUBPORT_OWNER, vif().plug));
     }
 }

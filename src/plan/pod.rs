@@ -1,5 +1,8 @@
 //! The next step for one pod name, from the pod and the KuryrPort that bear it.
 
+use std::collections::BTreeMap;
+
+use crate::model::further::{STATUS_ANNOTATION, network_status};
 use crate::model::kuryr_port::KuryrPort;
 use crate::model::pod::{INTERFACES_ANNOTATION, Pod, interfaces_annotation};
 use crate::model::vif::Vif;
@@ -11,7 +14,7 @@ pub enum Step<'a> {
     Record(&'a Pod),
     /// The record has no port. An earlier attempt may have made one all the same.
     Provide(&'a Pod, &'a KuryrPort),
-    /// The pod does not run on the port yet, or not any more.
+    /// The pod does not run on this port yet, or not any more.
     Activate(&'a Pod, &'a KuryrPort, &'a Vif),
     /// The port is from a pool, and so worked before the pod got it. The node may still refuse it.
     Pooled(&'a Pod, &'a KuryrPort),
@@ -43,24 +46,32 @@ pub fn next_step<'a>(pod: Option<&'a Pod>, record: Option<&'a KuryrPort>) -> Ste
         (Some(pod), None) if needs_port(pod) && !pod.is_terminating() => Step::Record(pod),
         (_, None) => Step::Nothing,
         (None, Some(record)) if record.spec.pod_static_uid.is_some() => Step::AwaitMirror(record),
-        (Some(pod), Some(record)) if record.is_for(pod) && needs_port(pod) => match record.primary_vif() {
-            Err(reason) => Step::Unusable(pod, reason),
-            Ok(None) if pod.is_terminating() => Step::Release(record),
-            Ok(None) => Step::Provide(pod, record),
-            Ok(Some(_)) if pod.is_terminating() => Step::Keep(pod, record),
-            Ok(Some(_)) if record.status.pool.is_some() => Step::Pooled(pod, record),
-            Ok(Some(vif)) if vif.active && pod.has_network() => Step::Keep(pod, record),
-            Ok(Some(vif)) => Step::Activate(pod, record, vif),
-        },
+        (Some(pod), Some(record)) if record.is_for(pod) && needs_port(pod) => {
+            match (record.flaw(), record.primary_vif()) {
+                (Some(reason), _) | (_, Err(reason)) => Step::Unusable(pod, reason),
+                (_, Ok(None)) if pod.is_terminating() => Step::Release(record),
+                (_, Ok(None)) => Step::Provide(pod, record),
+                _ if pod.is_terminating() => Step::Keep(pod, record),
+                _ if record.status.pool.is_some() => Step::Pooled(pod, record),
+                (_, Ok(Some(primary))) => match record.readable_vifs().find(|(_, vif)| !vif.active) {
+                    Some((_, vif)) => Step::Activate(pod, record, vif),
+                    None if pod.has_network() => Step::Keep(pod, record),
+                    None => Step::Activate(pod, record, primary),
+                },
+            }
+        }
         (_, Some(record)) => Step::Release(record),
     }
 }
 
-/// The annotation that the pod should have and has not.
-pub fn missing_annotation(pod: &Pod, record: Option<&KuryrPort>) -> Option<String> {
-    let record = record.filter(|record| record.is_for(pod) && record.readable_vifs().next().is_some())?;
-    let wanted = interfaces_annotation(record.readable_vifs());
-    (pod.annotation(INTERFACES_ANNOTATION) != Some(&wanted)).then_some(wanted)
+/// The annotations that the pod should have and has not.
+pub fn missing_annotations(pod: &Pod, record: Option<&KuryrPort>) -> BTreeMap<&'static str, String> {
+    let Some(record) = record.filter(|record| record.is_for(pod) && record.readable_vifs().next().is_some()) else {
+        return BTreeMap::new();
+    };
+    let status = network_status(record).map(|status| (STATUS_ANNOTATION, status));
+    let wanted = status.into_iter().chain([(INTERFACES_ANNOTATION, interfaces_annotation(record.readable_vifs()))]);
+    wanted.filter(|(key, value)| pod.annotation(key) != Some(value)).collect()
 }
 
 #[cfg(test)]
@@ -150,9 +161,26 @@ mod tests {
     fn the_annotation_is_written_once_and_never_from_a_namesakes_record() {
         let mut pod = pod("a");
         let record = record_with(&pod, vif());
-        assert_eq!(missing_annotation(&crate::testing::pod("namesake"), Some(&record)), None);
-        let wanted = missing_annotation(&pod, Some(&record)).unwrap();
-        pod.metadata.annotations = Some([(INTERFACES_ANNOTATION.into(), wanted)].into());
-        assert_eq!(missing_annotation(&pod, Some(&record)), None);
+        assert!(missing_annotations(&crate::testing::pod("namesake"), Some(&record)).is_empty());
+        let wanted = missing_annotations(&pod, Some(&record));
+        assert_eq!(Vec::from_iter(wanted.keys()), [&INTERFACES_ANNOTATION]);
+        pod.metadata.annotations = Some(wanted.into_iter().map(|(key, value)| (key.into(), value)).collect());
+        assert!(missing_annotations(&pod, Some(&record)).is_empty());
+    }
+
+    #[test]
+    fn each_further_port_is_activated_and_shows_in_the_network_status() {
+        let (pod, second) = (pod("a"), Vif { port: crate::testing::id("second"), active: false, ..vif() });
+        let mut record = record_with(&pod, Vif { active: true, ..vif() });
+        record.set_further_vif("data", second.clone(), &crate::model::ObjectKey::parse("net/b").unwrap());
+        let mut record: KuryrPort = crate::testing::from(serde_json::json!(record));
+        assert_eq!(next_step(Some(&pod), Some(&record)), Step::Activate(&pod, &record, &second));
+        let status: serde_json::Value = missing_annotations(&pod, Some(&record))[STATUS_ANNOTATION].parse().unwrap();
+        let summary =
+            |at: usize| format!("{} {} {}", status[at]["name"], status[at]["interface"], status[at]["default"]);
+        assert_eq!([0, 1].map(summary), [r#""kuryr" "eth0" true"#, r#""net/b" "data" false"#]);
+
+        record.set_further_vif("../x", second, &record.key());
+        assert!(matches!(next_step(Some(&pod), Some(&record)), Step::Unusable(..)));
     }
 }

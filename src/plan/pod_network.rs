@@ -1,18 +1,25 @@
 //! Between the pod network and Neutron's ports: what to ask for, and what a reply means.
 
+use std::net::IpAddr;
+
+use super::nesting::counterpart;
 use crate::config::Pods;
-use crate::model::Id;
+use crate::model::further::Selection;
 use crate::model::mark::Mark;
-use crate::model::neutron::{AnyAddress, Network, NewPort, POD_DEVICE_OWNER, Port, Subnet};
+use crate::model::neutron::{Network, NewPort, POD_DEVICE_OWNER, Port, Subnet, WantedAddress};
+use crate::model::plug::{Driver, Parent, Plug};
+use crate::model::pod::Pod;
 use crate::model::pod_network::{Binding, PodNetwork, PodSubnet};
+use crate::model::pool::PoolSpec;
 use crate::model::vif::Route;
+use crate::model::{Id, Mac};
 
 const LONGEST_NEUTRON_NAME: usize = 255;
 
 /// Why a bound port cannot be given to a pod.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unpluggable {
-    #[error("Neutron bound it as {0}, and this release plugs only a plain Open vSwitch port")]
+    #[error("Neutron bound it as {0}, and this release plugs only ports of Open vSwitch")]
     Binding(String),
     #[error("Neutron hides how it is bound, as it does from a user who has neither the admin nor the service role")]
     HiddenBinding,
@@ -49,17 +56,121 @@ pub fn port_name(settings: &Pods, name: &str) -> String {
     name.chars().take(if settings.name_ports { LONGEST_NEUTRON_NAME } else { 0 }).collect()
 }
 
-pub fn new_port(network: &PodNetwork, settings: &Pods, name: &str, mark: &Mark, host: &str) -> NewPort {
+/// Where a node's ports go.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Anchor {
+    /// They are bound to the host of this name.
+    Host(String),
+    Trunk(Parent),
+    AddressPairs(Parent),
+}
+
+impl Anchor {
+    pub fn nested(driver: Driver, parent: Parent) -> Self {
+        if driver == Driver::NestedMacvlan { Self::AddressPairs(parent) } else { Self::Trunk(parent) }
+    }
+
+    /// Only nested-vlan has pools among the nested drivers.
+    pub fn of_pool(pool: &PoolSpec) -> Self {
+        pool.parent.clone().map_or_else(|| Self::Host(pool.neutron_host.clone()), Self::Trunk)
+    }
+
+    pub fn parent(&self) -> Option<&Parent> {
+        match self {
+            Self::Host(_) => None,
+            Self::Trunk(parent) | Self::AddressPairs(parent) => Some(parent),
+        }
+    }
+
+    pub fn description(&self, mark: &Mark) -> String {
+        mark.description(self.parent().map(|parent| &parent.port))
+    }
+
+    /// Neutron takes no port that has one onto a trunk.
+    pub fn device_id<'a>(&self, mark: &'a Mark) -> &'a str {
+        if matches!(self, Self::Trunk(_)) { "" } else { mark.owner.id() }
+    }
+}
+
+/// One port that a pod is to have.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Wish {
+    pub network: PodNetwork,
+    pub anchor: Anchor,
+    /// `None` for the first interface.
+    pub selection: Option<Selection>,
+}
+
+impl Wish {
+    pub fn new_port(&self, settings: &Pods, name: &str, mark: &Mark) -> NewPort {
+        let mut port = new_port(&self.network, settings, name, mark, &self.anchor);
+        let Some(Selection { addresses, .. }) = &self.selection else { return port };
+        port.mac_address = self.mac();
+        port.fixed_ips.clear();
+        for subnet in &self.network.subnets {
+            let asked = Vec::from_iter(addresses.iter().filter(|it| subnet.cidr.contains(*it)).copied().map(Some));
+            let each = if asked.is_empty() { vec![None] } else { asked };
+            port.fixed_ips
+                .extend(each.into_iter().map(|ip_address| WantedAddress { subnet_id: subnet.id.clone(), ip_address }));
+        }
+        port
+    }
+
+    /// What singles its port out: the addresses that the pod has asked for, or runs on.
+    fn addresses<'a>(&'a self, pod: &'a Pod) -> &'a [IpAddr] {
+        match &self.selection {
+            Some(selection) => &selection.addresses,
+            None if pod.has_network() => &pod.status.addresses,
+            None => &[],
+        }
+    }
+
+    /// The port's, for the pod to have the one that it asks for.
+    fn mac(&self) -> Option<Mac> {
+        let asked = self.selection.as_ref()?.mac?;
+        Some(if matches!(self.anchor, Anchor::AddressPairs(_)) { counterpart(asked) } else { asked })
+    }
+
+    /// A running pod's groups are changed in place, afterwards.
+    fn is_met_by(&self, port: &Port, pod: &Pod) -> bool {
+        holds(&self.network, port)
+            && (port.has_groups(&self.network.security_groups) || pod.has_network())
+            && port.parent().as_ref() == self.anchor.parent().map(|parent| &parent.port)
+            && self.mac().is_none_or(|mac| mac == port.mac_address)
+            && (self.selection.is_none() || self.has_addresses(port, pod))
+    }
+
+    fn has_addresses(&self, port: &Port, pod: &Pod) -> bool {
+        self.addresses(pod).iter().all(|address| port.addresses().any(|own| own == *address))
+    }
+}
+
+/// Takes the port for each wish out of `ports`, if an earlier attempt has made it. What remains is of no use.
+pub fn allot(wishes: &[Wish], ports: &mut Vec<Port>, pod: &Pod) -> Vec<Option<Port>> {
+    let mut allotted = vec![None; wishes.len()];
+    let mut order = Vec::from_iter(wishes.iter().zip(&mut allotted));
+    // A wish that any port meets must not take the only one that meets another.
+    order.sort_by_key(|(wish, _)| (wish.addresses(pod).is_empty(), wish.mac().is_none()));
+    for (wish, slot) in order {
+        ports.sort_by_key(|port| !wish.has_addresses(port, pod));
+        *slot = ports.iter().position(|port| wish.is_met_by(port, pod)).map(|at| ports.remove(at));
+    }
+    allotted
+}
+
+pub fn new_port(network: &PodNetwork, settings: &Pods, name: &str, mark: &Mark, anchor: &Anchor) -> NewPort {
+    let any_address = |subnet: &PodSubnet| WantedAddress { subnet_id: subnet.id.clone(), ip_address: None };
     NewPort {
         project_id: network.project.clone(),
         network_id: network.id.clone(),
-        fixed_ips: network.subnets.iter().map(|subnet| AnyAddress { subnet_id: subnet.id.clone() }).collect(),
+        fixed_ips: network.subnets.iter().map(any_address).collect(),
+        mac_address: None,
         security_groups: network.security_groups.clone(),
         name: port_name(settings, name),
-        description: mark.to_string(),
+        description: anchor.description(mark),
         device_owner: POD_DEVICE_OWNER,
-        device_id: mark.owner.id().into(),
-        host: host.to_owned(),
+        device_id: anchor.device_id(mark).into(),
+        host: if let Anchor::Host(host) = anchor { host.clone() } else { String::new() },
         tags: settings.resource_tags.clone(),
     }
 }
@@ -69,21 +180,30 @@ pub fn holds(network: &PodNetwork, port: &Port) -> bool {
     network.subnets.iter().all(|subnet| port.fixed_ips.iter().any(|ip| ip.subnet_id == subnet.id))
 }
 
-pub fn binding(port: &Port, default_bridge: &str) -> Result<Binding, Unpluggable> {
-    match port.vif_type.as_str() {
-        "ovs" if port.vif_details.ovs_hybrid_plug => return Err(Unpluggable::Binding("a hybrid plug".into())),
-        "ovs" => {}
-        "" => return Err(Unpluggable::HiddenBinding),
-        other => return Err(Unpluggable::Binding(other.into())),
+/// What Neutron's binding of a port to a host asks of that host.
+pub fn plug_of(port: &Port, default_bridge: &str) -> Result<Plug, Unpluggable> {
+    let details = &port.vif_details;
+    let bridge = details.bridge_name.clone().unwrap_or_else(|| default_bridge.into());
+    match (port.vif_type.as_str(), details.vhostuser_mode) {
+        ("ovs", _) if details.ovs_hybrid_plug => Ok(Plug::Hybrid(bridge)),
+        ("ovs", _) => Ok(Plug::Veth(bridge)),
+        ("vhostuser", Some(mode)) => Ok(Plug::VhostUser { bridge, mode }),
+        ("vhostuser", None) => Err(Unpluggable::Binding("vhostuser with no mode".into())),
+        ("", _) => Err(Unpluggable::HiddenBinding),
+        (other, _) => Err(Unpluggable::Binding(other.into())),
     }
-    let mut addresses: Vec<_> = port.fixed_ips.iter().map(|ip| ip.ip_address).collect();
+}
+
+pub fn binding(port: &Port, plug: Plug) -> Binding {
+    let mut addresses = Vec::from_iter(port.addresses());
     addresses.sort();
-    Ok(Binding {
-        mac: port.mac_address,
-        addresses,
-        bridge: port.vif_details.bridge_name.clone().unwrap_or_else(|| default_bridge.into()),
-        filtered: port.vif_details.port_filter,
-    })
+    let filtered = match plug {
+        Plug::Vlan(_) => port.port_security_enabled != Some(false),
+        Plug::Macvlan {} => false,
+        Plug::Veth(_) | Plug::Hybrid(_) | Plug::VhostUser { .. } => port.vif_details.port_filter,
+    };
+    let mac = if plug == (Plug::Macvlan {}) { counterpart(port.mac_address) } else { port.mac_address };
+    Binding { mac, addresses, plug, filtered }
 }
 
 #[cfg(test)]
@@ -92,7 +212,7 @@ mod tests {
 
     use super::*;
     use crate::model::mark::Owner;
-    use crate::testing::{from, id, located, network, port};
+    use crate::testing::{from, id, located, nested_node, network, port};
 
     fn settings() -> Pods {
         Pods {
@@ -114,7 +234,7 @@ mod tests {
     fn the_create_call_carries_the_mark_the_host_and_both_subnets() {
         let mark = Mark { cluster: "c".into(), owner: Owner::Pod("u".into()) };
         assert_eq!(
-            json!(new_port(&network(), &settings(), "default/web", &mark, "node1.example.org")),
+            json!(new_port(&network(), &settings(), "default/web", &mark, &Anchor::Host("node1.example.org".into()))),
             json!({
                 "project_id": "project", "network_id": "net", "fixed_ips": [{"subnet_id": "v4"}, {"subnet_id": "v6"}],
                 "security_groups": ["group"], "name": "default/web", "description": "kuryr cluster=c pod=u",
@@ -126,9 +246,9 @@ mod tests {
 
     #[test]
     fn the_vif_has_an_address_of_each_family() {
-        let vif = network().vif(&id("p"), &binding(&port("p"), "br-pods").unwrap(), false);
+        let vif = network().vif(&id("p"), &binding(&port("p"), plug_of(&port("p"), "br-pods").unwrap()), false);
         assert_eq!(json!(vif.addresses().collect::<Vec<_>>()), json!(["10.244.0.5/16", "fd00::5/64"]));
-        assert_eq!(vif.bridge, "br-pods");
+        assert_eq!(vif.plug, Plug::Veth("br-pods".into()));
     }
 
     #[test]
@@ -141,10 +261,65 @@ mod tests {
     }
 
     #[test]
-    fn a_hybrid_plug_is_refused_because_a_plain_one_would_skip_the_firewall() {
-        let mut hybrid = port("p");
-        hybrid.vif_details.ovs_hybrid_plug = true;
-        assert_eq!(binding(&hybrid, "br-int"), Err(Unpluggable::Binding("a hybrid plug".into())));
+    fn neutrons_binding_chooses_the_plug() {
+        let plug = |vif_type: &str, details| {
+            plug_of(&Port { vif_type: vif_type.into(), vif_details: from(details), ..port("p") }, "br")
+        };
+        assert_eq!(plug("ovs", json!({"ovs_hybrid_plug": true})), Ok(Plug::Hybrid("br".into())));
+        let socket = Plug::VhostUser { bridge: "br".into(), mode: crate::model::plug::SocketMode::Client };
+        assert_eq!(plug("vhostuser", json!({"vhostuser_mode": "client"})), Ok(socket));
+        assert!(plug("vhostuser", json!({"vhostuser_mode": "odd"})).is_err());
+        assert_eq!(plug("hw_veb", json!({})), Err(Unpluggable::Binding("hw_veb".into())));
+    }
+
+    fn wish(anchor: Anchor, addresses: &[&str], mac: Option<Mac>) -> Wish {
+        let addresses = addresses.iter().map(|it| it.parse().unwrap()).collect();
+        let definition = crate::model::ObjectKey::cluster_wide("a");
+        Wish {
+            network: network(),
+            anchor,
+            selection: Some(Selection { definition, interface: "eth1".into(), addresses, mac }),
+        }
+    }
+
+    #[test]
+    fn a_nested_port_names_its_parent_and_no_host() {
+        let (mark, parent) =
+            (Mark { cluster: "c".into(), owner: Owner::Pod("u".into()) }, nested_node().parent().cloned().unwrap());
+        let subport = json!(wish(Anchor::Trunk(parent.clone()), &["fd00::9"], None).new_port(&settings(), "", &mark));
+        assert_eq!(
+            (&subport["description"], &subport["device_id"]),
+            (&json!("kuryr cluster=c pod=u parent=vm-port"), &json!(""))
+        );
+        assert_eq!(subport.get("binding:host_id"), None);
+        assert_eq!(subport["fixed_ips"], json!([{"subnet_id": "v4"}, {"subnet_id": "v6", "ip_address": "fd00::9"}]));
+
+        let asked = Mac([2, 0, 0, 0, 0, 1]);
+        let reserving = wish(Anchor::AddressPairs(parent), &[], Some(asked)).new_port(&settings(), "", &mark);
+        let made = Port { mac_address: reserving.mac_address.unwrap(), ..port("p") };
+        assert_ne!(made.mac_address, asked);
+        assert_eq!(binding(&made, Plug::Macvlan {}).mac, asked);
+    }
+
+    #[test]
+    fn a_port_with_an_address_that_was_asked_for_goes_to_that_interface() {
+        let host = || Anchor::Host("node1".into());
+        let wishes = [
+            Wish { selection: None, ..wish(host(), &[], None) },
+            wish(host(), &["10.244.0.5"], None),
+            wish(host(), &[], None),
+        ];
+        let mut ports = Vec::from(
+            ["asked", "any", "regrouped"].map(|name| Port { security_groups: network().security_groups, ..port(name) }),
+        );
+        ports[1].fixed_ips[0].ip_address = [10, 244, 0, 6].into();
+        ports[2].security_groups.clear();
+        let allotted = allot(&wishes, &mut ports, &crate::testing::pod("u"));
+        assert_eq!(
+            Vec::from_iter(allotted.into_iter().map(|it| it.map(|port| port.id))),
+            [Some(id("any")), Some(id("asked")), None]
+        );
+        assert_eq!(Vec::from_iter(ports.iter().map(|port| port.id.as_str())), ["regrouped"]);
     }
 
     #[test]

@@ -4,7 +4,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 
-use crate::model::attachment::{Address, Wiring};
+use crate::cni::Sandbox;
+use crate::model::attachment::{Address, Attachment, Wiring};
+use crate::model::kuryr_port::{KuryrPort, PRIMARY};
 use crate::model::vif::{Route, Vif};
 
 const ETHERNET_MTU: u32 = 1500;
@@ -17,7 +19,7 @@ pub fn wiring(vif: &Vif, mtu_limit: Option<u32>) -> Wiring {
     let mut wiring = Wiring {
         port: vif.port.clone(),
         mac: vif.mac,
-        bridge: vif.bridge.clone(),
+        plug: vif.plug.clone(),
         mtu: mtu(vif.network.mtu, mtu_limit),
         addresses: Vec::new(),
         routes: Vec::new(),
@@ -38,6 +40,40 @@ pub fn wiring(vif: &Vif, mtu_limit: Option<u32>) -> Wiring {
         }
     }
     wiring
+}
+
+/// What the sandbox is to have of the record's ports, beginning with the first interface.
+pub fn attachments(
+    record: &KuryrPort,
+    sandbox: &Sandbox,
+    cni_network: &str,
+    mtu_limit: Option<u32>,
+) -> Vec<Attachment> {
+    let attachment = |(name, vif): (&str, &Vif)| Attachment {
+        key: sandbox.key.clone(),
+        further: (name != PRIMARY).then(|| name.into()),
+        cni_network: cni_network.into(),
+        pod: record.key(),
+        netns: sandbox.netns.clone(),
+        wiring: if name == PRIMARY { wiring(vif, mtu_limit) } else { further_wiring(vif, mtu_limit) },
+        complete: false,
+    };
+    record.readable_vifs().map(attachment).collect()
+}
+
+/// Only the first interface has a default route, and name servers.
+fn further_wiring(vif: &Vif, mtu_limit: Option<u32>) -> Wiring {
+    let mut wiring = Wiring { nameservers: Vec::new(), ..wiring(vif, mtu_limit) };
+    wiring.routes.retain(|route| route.destination.prefix_len() > 0);
+    wiring
+}
+
+/// For what a pod sends from a further interface's address. Port security would drop that on any other interface.
+pub fn source_routes(wiring: &Wiring) -> Vec<Route> {
+    let on_link = wiring.addresses.iter().map(|it| Route { destination: it.address.trunc(), gateway: None });
+    let gateways = wiring.addresses.iter().filter_map(|it| it.gateway);
+    let defaults = gateways.map(|hop| Route { destination: everything(hop), gateway: Some(hop) });
+    on_link.chain(wiring.routes.iter().cloned()).chain(defaults).collect()
 }
 
 pub fn everything(family_of: IpAddr) -> IpNet {

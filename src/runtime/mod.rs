@@ -5,6 +5,7 @@ mod logging;
 pub mod metrics;
 pub mod reload;
 mod service;
+mod turns;
 mod web;
 
 use std::error::Error;
@@ -19,6 +20,7 @@ use crate::config::{Place, Problem};
 
 pub use health::Health;
 pub use service::{Failure, Process, Reloads, Service, main};
+pub use turns::Turns;
 pub use web::Scrapes;
 
 const LARGEST_CREDENTIAL_FILE: u64 = 4 << 20;

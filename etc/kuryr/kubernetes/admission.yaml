@@ -36,7 +36,7 @@ spec:
       message: a node may change only its own objects. Give each node credentials of its own
     - expression: >-
         request.resource.resource != 'kuryrnodes' || request.operation != 'CREATE' ||
-        !dyn(object).?spec.?uplink.hasValue()
+        !(dyn(object).?spec.?uplink.hasValue() || dyn(object).?spec.?nesting.hasValue())
       reason: Forbidden
       message: only kuryr-controller gives a node its port
 ---
@@ -95,3 +95,33 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata: {name: kuryr-projects}
 spec: {policyName: kuryr-projects, validationActions: [Deny]}
+---
+# A definition can name any subnet that the controller sees, so a role that grants all of a namespace is not enough.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: kuryr-further-networks}
+spec:
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [k8s.cni.cncf.io]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE]
+        resources: [network-attachment-definitions]
+  variables:
+    - name: before
+      expression: "oldObject == null ? '' : oldObject.metadata.?annotations[?'openstack.org/kuryr-config'].orValue('')"
+    - name: after
+      expression: object.metadata.?annotations[?'openstack.org/kuryr-config'].orValue('')
+  validations:
+    - expression: >-
+        variables.before == variables.after ||
+        authorizer.group('k8s.cni.cncf.io').resource('network-attachment-definitions').check('patch').allowed()
+      reason: Forbidden
+      message: >-
+        the annotation openstack.org/kuryr-config is written by those who may patch NetworkAttachmentDefinitions in
+        every namespace
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: kuryr-further-networks}
+spec: {policyName: kuryr-further-networks, validationActions: [Deny]}

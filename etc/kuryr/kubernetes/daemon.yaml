@@ -55,6 +55,7 @@ spec:
             - {name: cni-config, mountPath: /etc/cni/net.d}
             - {name: run, mountPath: /run/kuryr}
             - {name: openvswitch, mountPath: /run/openvswitch}
+            - {name: vhostuser, mountPath: /var/cni/vhostuser}
             # A runtime names a pod's namespace by a mount that it makes later, or by a path in /proc.
             - {name: netns, mountPath: /run/netns, mountPropagation: HostToContainer}
             - {name: proc, mountPath: /host_proc, readOnly: true}
@@ -68,9 +69,11 @@ spec:
         # The plugin's socket, and the record of attachments, which the next daemon needs.
         - name: run
           hostPath: {path: /run/kuryr, type: DirectoryOrCreate}
-        # The directory, since Open vSwitch makes its sockets anew at each start.
+        # The directory, since Open vSwitch makes its sockets anew at each start. A nested node has none.
         - name: openvswitch
-          hostPath: {path: /run/openvswitch, type: Directory}
+          hostPath: {path: /run/openvswitch, type: DirectoryOrCreate}
+        - name: vhostuser
+          hostPath: {path: /var/cni/vhostuser, type: DirectoryOrCreate}
         - name: netns
           hostPath: {path: /run/netns, type: DirectoryOrCreate}
         - name: proc

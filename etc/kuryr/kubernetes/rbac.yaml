@@ -64,6 +64,9 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch]
+  - apiGroups: [k8s.cni.cncf.io]
+    resources: [network-attachment-definitions]
+    verbs: [get]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [kuryr-controller]
@@ -82,6 +85,7 @@ rules:
       - kuryrloadbalancers.openstack.org
       - kuryrnetworks.openstack.org
       - kuryrnetworkpolicies.openstack.org
+      - network-attachment-definitions.k8s.cni.cncf.io
     verbs: [get, create, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -78,12 +78,13 @@ async fn login(settings: &ControllerSettings, session: &Arc<Session>, neutron: &
             end.map(|end| vec![checks::expiry(CREDENTIALS, end, Timestamp::now(), cure)]),
         ));
     }
+    let binds_nothing = settings.drivers.default.is_nested() && !settings.drivers.by_label;
     // A cloud's own policy may give that right to any role, and then shows it the binding too.
     let sees_bindings = async || {
         let ports = neutron.list::<PortOwnership>(&[("device_owner", POD_DEVICE_OWNER)]).await.unwrap_or_default();
         ports.iter().any(|port| !port.host.is_empty())
     };
-    found.push(if checks::may_bind_ports(&roles) || sees_bindings().await {
+    found.push(if binds_nothing || checks::may_bind_ports(&roles) || sees_bindings().await {
         Well.on("OpenStack roles", listed(&roles))
     } else {
         let project = grant.project.as_ref().map_or("PROJECT", |id| id.as_str());

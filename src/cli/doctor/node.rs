@@ -3,16 +3,18 @@
 use std::path::Path;
 use std::time::Duration;
 
+use tokio::sync::watch;
 use tokio::time::timeout;
 
 use crate::cni::PLUGIN_TYPE;
 use crate::config::{DaemonSettings, read_text};
 use crate::daemon::cni_conf::{configurations, directories_with};
+use crate::datapath::nested::ParentLink;
 use crate::datapath::ovsdb::Ovsdb;
 use crate::datapath::{link_with, nft};
 use crate::kubernetes::Cluster;
 use crate::model::ObjectKey;
-use crate::model::kuryr_node::{KuryrNode, Node};
+use crate::model::kuryr_node::{KuryrNode, Nesting, Node};
 use crate::model::kuryr_port::KuryrPort;
 use crate::plan::checks::{self, Tunnel};
 use crate::plan::findings::Finding;
@@ -39,7 +41,11 @@ pub async fn check(settings: &DaemonSettings, cluster: Option<&Cluster>, found: 
             mtu = here.filter_map(|it| it.primary_vif().ok()??.network.mtu).max();
         }
     }
-    check_switch(settings, mtu.map(|mtu| wiring::mtu(Some(mtu), settings.mtu_limit)), found).await;
+    let mtu = mtu.map(|mtu| wiring::mtu(Some(mtu), settings.mtu_limit));
+    match report.as_ref().and_then(|report| report.spec.nesting.as_ref()) {
+        Some(nesting) => check_parent(settings, nesting, mtu, found).await,
+        None => check_switch(settings, mtu, found).await,
+    }
     found.push(match &settings.cni_conf_dir.value {
         Some(directory) => {
             let first = configurations(directory).into_iter().next().map(|(path, _)| path);
@@ -58,10 +64,19 @@ pub async fn check(settings: &DaemonSettings, cluster: Option<&Cluster>, found: 
     }
 }
 
+async fn check_parent(settings: &DaemonSettings, nesting: &Nesting, mtu: Option<u32>, found: &mut Vec<Finding>) {
+    let parent = nesting.usable_parent();
+    found.push(Finding::of("VM's port", parent.map(|parent| format!("{}, for {}", parent.port, nesting.driver))));
+    let Some(parent) = &nesting.parent else { return };
+    let link = ParentLink::find(settings.parent_link.clone(), Some(parent.mac)).await;
+    let link = link.and_then(|link| link.check_mtu(mtu.unwrap_or_default()).map(|()| link.name().to_owned()));
+    found.push(Finding::of("VM's interface", link.map_err(|error| format!("{error}."))));
+}
+
 async fn check_switch(settings: &DaemonSettings, mtu: Option<u32>, found: &mut Vec<Finding>) {
     let health = Health::unlogged();
     health.serving(String::new());
-    let ovsdb = Ovsdb::start(settings.ovsdb.clone(), health.clone());
+    let ovsdb = Ovsdb::start(settings.ovsdb.clone(), health.clone(), watch::channel(true).1);
     let Ok(switch) = timeout(OVSDB_PATIENCE, ovsdb.until(|switch| Some(switch.clone()))).await else {
         let silent = || "ovsdb-server does not answer. Restart Open vSwitch.".into();
         return found.push(Failed.on("OVSDB", health.trouble().unwrap_or_else(silent)));

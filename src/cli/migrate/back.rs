@@ -11,7 +11,7 @@ use crate::cli::uninstall::{let_go, unless_gone};
 use crate::cli::{Failure, Outcome, YES};
 use crate::model::kuryr_balancer::KuryrLoadBalancer;
 use crate::model::kuryr_port::KuryrPort;
-use crate::model::neutron::{NODE_DEVICE_OWNER, PortOwnership};
+use crate::model::neutron::{NODE_DEVICE_OWNER, Port, PortOwnership};
 use crate::model::{Id, kuryr_policy, pool};
 use crate::plan::estate::{Item, Kind};
 use crate::plan::findings::counted;
@@ -56,9 +56,8 @@ async fn hand_back_ports(deputy: &Deputy, inventory: &Inventory, ports: &[&PortO
     let in_use: HashSet<Id> = inventory.census.records.iter().flat_map(|record| record.ports()).collect();
     let (kept, idle): (Vec<&PortOwnership>, Vec<_>) = ports.iter().partition(|port| in_use.contains(&port.id));
     let_go(&deputy.cluster, &inventory.census.pools, pool::FINALIZER).await?;
-    for port in &idle {
-        deputy.neutron.delete_port(&port.id).await?;
-    }
+    let idle: Vec<Port> = deputy.neutron.list_any("id", &Vec::from_iter(idle.iter().map(|port| &port.id))).await?;
+    deputy.neutron.discard(&Vec::from_iter(&idle)).await?;
     for port in &kept {
         deputy.neutron.update_port(&port.id, json!({"description": ""})).await?;
     }

@@ -64,13 +64,13 @@ pub async fn find(deputy: &Deputy, inventory: &Inventory, pods: &[Pod]) -> Resul
     let recorded = census.balancers.iter().map(|it| it.key()).collect();
     let old_services = annotated(&cluster.list::<Service>().await?, BALANCER_ANNOTATION, &recorded);
     let old_records = [obsolete::<KuryrNet>(cluster).await?, obsolete::<KuryrNetPolicy>(cluster).await?].concat();
-    let unusable = census.records.iter().filter_map(|it| Some(format!("{} ({})", it.key(), it.primary_vif().err()?)));
+    let unusable = census.records.iter().filter_map(|it| Some(format!("{} ({})", it.key(), it.flaw()?)));
     let ours: HashSet<_> = items.iter().map(|item| &item.id).collect();
     let portless = census
         .records
         .iter()
         .filter(|it| it.primary_vif().is_ok_and(|vif| vif.is_some_and(|it| !ours.contains(&it.port))));
-    let several = census.records.iter().filter(|record| record.status.vifs.len() > 1).map(|record| record.key());
+
     let balancers: HashMap<_, _> = holdings.balancers.iter().map(|balancer| (&balancer.id, balancer)).collect();
     let balancers =
         Vec::from_iter(items.iter().filter(|it| it.kind == Kind::Balancer).filter_map(|it| balancers.get(&it.id)));
@@ -86,8 +86,7 @@ pub async fn find(deputy: &Deputy, inventory: &Inventory, pods: &[Pod]) -> Resul
             &format!("{convert}. Or else delete their load balancers at the takeover, and they get new ones"),
         ),
         obstacle("Records from a release before Victoria", old_records, &format!("{convert}. If it has, delete them")),
-        obstacle("Pods that this release cannot serve", unusable, "It plugs only a plain Open vSwitch port"),
-        obstacle("Pods with several ports", several, "This release plugs only the first into a new sandbox"),
+        obstacle("Pods that this release cannot serve", unusable, "Move them to a driver that it has"),
         obstacle("Pods whose port is gone, or is not Kuryr's", portless.map(|it| it.key()), "Delete them"),
     ];
     if deputy.settings.services.enabled && !balancers.is_empty() {

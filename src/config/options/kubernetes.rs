@@ -1,9 +1,7 @@
 //! `[kubernetes]`: the API server, and the handlers and drivers of the controller.
 
-use super::{Effect, Kind, NO_NESTING, Opt};
+use super::{Effect, Kind, Opt};
 use super::{list, missed, moot, option, path, seconds, switch, text};
-
-const NO_EXTRA_PORTS: Effect = Effect::Missed("this release gives each pod one interface");
 
 const PROJECT_DRIVERS: &[&str] = &["default", "annotation"];
 
@@ -54,12 +52,17 @@ section! {
     CONNECT_NODES = switch("connect_nodes", false).controller().shipped("true");
     /// On a connected node where kube-proxy runs, send the pods' traffic for cluster IPs through it.
     USE_KUBE_PROXY = switch("use_kube_proxy", true).controller();
-    /// How a pod is attached.
-    POD_VIF_DRIVER =
-        driver("pod_vif_driver", &["neutron-vif"], &["nested-vlan", "nested-macvlan", "nested-dpdk", "sriov"]);
-    /// With `neutron`, pods start on warm ports from a pool on their node; see `[vif_pool]`. With `noop`, each pod
-    /// waits for Neutron to make its port.
-    VIF_POOL_DRIVER = driver("vif_pool_driver", &["noop", "neutron", "multi_pool"], &["nested"]).shipped("neutron");
+    /// How a pod is attached: to its node's Open vSwitch or, where the node is a VM, to that VM's port.
+    POD_VIF_DRIVER = driver("pod_vif_driver", &["neutron-vif", "nested-vlan", "nested-macvlan"], &[]);
+    /// With `neutron` or `nested`, pods start on warm ports from a pool on their node; see `[vif_pool]`. With `noop`,
+    /// each pod waits for Neutron to make its port. With `multi_pool`, the label `pod_vif` on a Node overrides
+    /// `pod_vif_driver`, and `vif_pool_mapping` says which drivers have pools.
+    VIF_POOL_DRIVER = driver("vif_pool_driver", &["noop", "neutron", "nested", "multi_pool"], &[]).shipped("neutron");
+    /// With `npwg_multiple_interfaces`, a pod gets the further networks that `k8s.v1.cni.cncf.io/networks` on it
+    /// names. Use `noop` where Multus does that.
+    MULTI_VIF_DRIVERS = list("multi_vif_drivers").default("noop").controller().shipped("npwg_multiple_interfaces");
+    /// A further interface whose pod gives it no name has this one, and its number in the list.
+    INTERFACE_PREFIX = text("additional_ifname_prefix").default("eth").controller();
     /// With `namespace`, each namespace gets a network of its own; see `[namespace_subnet]`.
     POD_SUBNETS_DRIVER = driver("pod_subnets_driver", &["default", "namespace"], &[]);
     /// With `policy`, a pod that a NetworkPolicy selects gets that policy's groups in place of `pod_security_groups`.
@@ -79,9 +82,8 @@ section! {
 
     unused: [
         missed("enable_manager", Effect::Missed("kuryrctl pool replaces the pool manager")).default("false"),
-        missed("multi_vif_drivers", NO_EXTRA_PORTS).default("noop"),
-        missed("additional_ifname_prefix", NO_EXTRA_PORTS).default("eth"),
-        missed("nodes_subnets_driver", NO_NESTING).default("config"),
+        missed("nodes_subnets_driver", Effect::Missed("a VM's port is found by its Node's address"))
+            .default("config"),
         moot("controller_ha").default("false"),
         moot("controller_ha_elector_port").default("16401"),
         moot("watch_retry_timeout").default("60"),

@@ -21,7 +21,7 @@ pub mod pools;
 mod unused;
 
 pub use network::{namespace_subnet, neutron_defaults, pod_vif_nested};
-pub use node::{cni_daemon, cni_health_server, health_server, os_vif_ovs, prometheus_exporter};
+pub use node::{binding, cni_daemon, cni_health_server, health_server, os_vif_ovs, prometheus_exporter, vhostuser};
 
 pub const DEFAULT_SECTION: &str = "DEFAULT";
 
@@ -37,23 +37,21 @@ pub const SECTIONS: &[&[&Opt]] = &[
     collector::OPTIONS,
     cni_daemon::OPTIONS,
     os_vif_ovs::OPTIONS,
+    binding::OPTIONS,
+    vhostuser::OPTIONS,
     health_server::OPTIONS,
     cni_health_server::OPTIONS,
     prometheus_exporter::OPTIONS,
     logging::OPTIONS,
-    unused::binding::OPTIONS,
     unused::ingress::OPTIONS,
     unused::namespace_sg::OPTIONS,
     unused::nested_dpdk::OPTIONS,
     unused::pool_manager::OPTIONS,
-    unused::vhostuser::OPTIONS,
 ];
 
 /// Sections of Python libraries and of retired drivers, which may hold anything. `*` stands for any text.
 pub const IGNORED_SECTIONS: &[&str] =
     &["cache", "cache_defaults", "*_caching", "os_vif_linux_bridge", "oslo_*", "privsep*", "sriov", "vif_plug_*"];
-
-const NO_NESTING: Effect = Effect::Missed("this release has no nested pods");
 
 /// Which of the two services reads a configuration.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]

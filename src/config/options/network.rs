@@ -1,7 +1,7 @@
 //! The Neutron resources that pods and Services use.
 
 pub mod neutron_defaults {
-    use crate::config::options::{Effect, Kind, Opt, list, missed, option, seconds, text};
+    use crate::config::options::{Kind, Opt, list, option, seconds, text};
 
     section! {
         "neutron_defaults";
@@ -29,9 +29,9 @@ pub mod neutron_defaults {
         /// Tags for the OpenStack resources that the controller creates.
         RESOURCE_TAGS = list("resource_tags").controller();
 
-        unused: [
-            missed("subnet_mapping", Effect::Missed("this release gives each pod one interface")),
-        ]
+        /// The subnet of a further network whose definition has a `driverType` and no `subnetId`, as in
+        /// `neutron-vif:storage`.
+        SUBNET_MAPPING = list("subnet_mapping").controller();
     }
 }
 
@@ -50,15 +50,17 @@ pub mod namespace_subnet {
 }
 
 pub mod pod_vif_nested {
-    use crate::config::options::{Opt, list, moot};
+    use crate::config::options::{Kind, Opt, list, option};
 
     section! {
         "pod_vif_nested";
 
         /// The nodes' own subnets, by id or name. Without `connect_nodes`, pods under a NetworkPolicy admit these, so
-        /// that kubelet's probes pass.
+        /// that kubelet's probes pass. A nested node's port is looked for on these or, if unset, in the pods' project.
         NODE_SUBNETS = list("worker_nodes_subnets").formerly(&["worker_nodes_subnet"]).controller();
 
-        unused: [moot("rev_update_attempts").default("3"),]
+        /// How often in a row a change to a VM's address pairs is tried when somebody else changes that port too.
+        /// The pod then tries again after a pause.
+        ATTEMPTS = option("rev_update_attempts", Kind::Number { min: 1, max: 100 }).default("3").controller();
     }
 }

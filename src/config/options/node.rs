@@ -68,6 +68,33 @@ pub mod os_vif_ovs {
     }
 }
 
+pub mod binding {
+    use crate::config::options::{Opt, moot, text};
+
+    section! {
+        "binding";
+        /// On a nested node, the interface that pods share. If unset, the one with the MAC address of the VM's port.
+        LINK = text("link_iface").daemon();
+        unused: [
+            moot("default_driver").formerly(&["driver"]),
+            moot("veth_dst_prefix"),
+            moot("enabled_drivers"),
+        ]
+    }
+}
+
+pub mod vhostuser {
+    use crate::config::options::{Opt, path};
+
+    section! {
+        "vhostuser";
+        /// The directory that pods on vhost-user ports mount. It holds their sockets, and a file that describes each.
+        MOUNT_POINT = path("mount_point").default("/var/cni/vhostuser").daemon();
+        /// Where Open vSwitch makes the sockets that it serves.
+        SWITCH_PATH = path("ovs_vhu_path").default("/var/run/openvswitch/").daemon();
+    }
+}
+
 pub mod health_server {
     use super::{Opt, port};
 

@@ -22,7 +22,8 @@ section! {
     IDLE_TIME = seconds("ports_pool_idle_time", "300").controller().live();
     /// Idle ports leave a tenth of each subnet and of the port quota free for VMs, but no more than this many.
     RESERVE = ports("ports_pool_reserve", 0, "32");
-    /// With `vif_pool_driver = multi_pool`, the pool driver of each VIF driver, as in `neutron-vif:neutron`.
+    /// With `vif_pool_driver = multi_pool`, the pool driver of each VIF driver, as in
+    /// `neutron-vif:neutron,nested-vlan:nested`.
     MAPPING = list("vif_pool_mapping").controller();
     /// The same the other way round, as in `neutron:neutron-vif`. Used if `vif_pool_mapping` is empty.
     INVERSE_MAPPING = list("pools_vif_drivers").controller();

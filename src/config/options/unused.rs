@@ -1,22 +1,5 @@
 //! Sections of the Python Kuryr in which no option has an effect.
 
-pub mod binding {
-    use crate::config::options::{NO_NESTING, Opt, missed, moot};
-
-    section! {
-        "binding";
-        unused: [
-            missed("link_iface", NO_NESTING).daemon(),
-            missed("default_driver", NO_NESTING)
-                .default("kuryr.lib.binding.drivers.veth")
-                .formerly(&["driver"])
-                .daemon(),
-            moot("veth_dst_prefix"),
-            moot("enabled_drivers"),
-        ]
-    }
-}
-
 pub mod ingress {
     use crate::config::options::{Effect, Opt, missed};
 
@@ -52,14 +35,5 @@ pub mod pool_manager {
     section! {
         "pool_manager";
         unused: [moot("sock_file").default("/run/kuryr/kuryr_manage.sock"),]
-    }
-}
-
-pub mod vhostuser {
-    use crate::config::options::{Opt, moot};
-
-    section! {
-        "vhostuser";
-        unused: [moot("mount_point"), moot("ovs_vhu_path"),]
     }
 }

@@ -37,7 +37,6 @@ pub struct Duties {
 }
 
 pub fn duties(reader: &mut Reader) -> Duties {
-    reader.choice(opt::POD_VIF_DRIVER);
     reader.choice(opt::SERVICE_GROUPS_DRIVER);
     let driver = reader.choice(opt::POD_GROUPS_DRIVER);
     let Some(enabled) = reader.parse(opt::ENABLED_HANDLERS, |text| handlers(text).map(Some)).transpose() else {

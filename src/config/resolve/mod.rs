@@ -1,6 +1,7 @@
 //! Builds each service's settings from the options. After an error these functions carry on with a stand-in, and
 //! the caller throws their result away.
 
+mod attaching;
 mod cloud;
 mod drivers;
 mod kubernetes;
@@ -22,13 +23,14 @@ pub use kubernetes::kubernetes;
 pub use node::{daemon, valid_node_name};
 
 pub fn controller(reader: &mut Reader) -> ControllerSettings {
-    let duties = drivers::duties(reader);
+    let (duties, attaching) = (drivers::duties(reader), attaching::drivers(reader));
     let settings = ControllerSettings {
         kubernetes: kubernetes::kubernetes(reader, None),
         cluster_id: kubernetes::cluster_id(reader),
         cloud: cloud::cloud(reader),
         pods: network::pods(reader),
-        pools: pools::pools(reader),
+        pools: pools::pools(reader, &attaching),
+        drivers: attaching,
         services: services::services(reader, duties.services),
         enforce_policies: duties.policies,
         projects: drivers::projects(reader),

@@ -4,10 +4,13 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use super::{kubernetes, logging, network};
-use crate::config::options::{Role, cni_daemon as opt, cni_health_server, os_vif_ovs, prometheus_exporter};
+use crate::config::options::{
+    Role, binding, cni_daemon as opt, cni_health_server, os_vif_ovs, prometheus_exporter, vhostuser,
+};
 use crate::config::reader::Reader;
 use crate::config::value::{self, Complaint};
-use crate::config::{DaemonSettings, Located, Origin, Ports};
+use crate::config::{DaemonSettings, Located, Origin, Ports, Sockets};
+use crate::model::is_link_name;
 
 const NODE_NAME_VARIABLE: &str = "KUBERNETES_NODE_NAME";
 const MAX_NODE_NAME_CHARS: usize = 253;
@@ -27,6 +30,14 @@ pub fn daemon(reader: &mut Reader) -> DaemonSettings {
             items => items.iter().map(|item| value::ovsdb_address(item)).collect(),
         }),
         bridge: network::bridge(reader),
+        parent_link: reader.optional(binding::LINK, |name| match is_link_name(name) {
+            true => Ok(name.to_owned()),
+            false => Err(Complaint::new("no interface can have this name", "Take one from \"ip link\", or unset it")),
+        }),
+        sockets: Sockets {
+            for_pods: reader.or_default(vhostuser::MOUNT_POINT, absolute).value,
+            of_switch: reader.or_default(vhostuser::SWITCH_PATH, absolute).value,
+        },
         mtu_limit: network::mtu_limit(reader).value,
         old_shim: old_shim(reader),
         ports: Ports {

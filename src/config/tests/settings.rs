@@ -194,14 +194,17 @@ fn the_role_follows_from_the_content() {
 }
 
 #[test]
-fn multi_pool_follows_the_mapping_of_our_vif_driver() {
-    for (mapping, enabled) in [
-        ("vif_pool_mapping = nested-vlan:nested, neutron-vif: neutron", true),
-        ("vif_pool_mapping = neutron-vif:noop\npools_vif_drivers = neutron:neutron-vif", false),
-        ("pools_vif_drivers = neutron:neutron-vif", true),
-        ("", false),
+fn multi_pool_says_which_drivers_have_pools() {
+    use crate::model::plug::Driver::{NestedVlan, NeutronVif};
+    for (mapping, pooled) in [
+        ("vif_pool_mapping = nested-vlan:nested, neutron-vif: neutron, sriov:noop", &[NestedVlan, NeutronVif][..]),
+        ("vif_pool_mapping = neutron-vif:noop\npools_vif_drivers = neutron:neutron-vif", &[]),
+        ("pools_vif_drivers = nested:nested-vlan", &[NestedVlan]),
+        ("", &[]),
     ] {
         let text = format!("[kubernetes]\nvif_pool_driver = multi_pool\n[vif_pool]\n{mapping}");
-        assert_eq!(valid_and(&text).controller().pools.enabled, enabled, "{mapping}");
+        let (settings, enabled) = (valid_and(&text).controller(), !pooled.is_empty());
+        assert_eq!((&settings.drivers.pooled[..], settings.drivers.by_label), (pooled, true), "{mapping}");
+        assert_eq!(settings.pools.enabled, enabled, "{mapping}");
     }
 }

@@ -15,7 +15,7 @@ use crate::model::neutron::Port;
 use crate::model::pod::Pod;
 use crate::model::vif::Vif;
 use crate::openstack::{Error, Neutron};
-use crate::plan::activation::{PATIENCE, Stuck, Verdict, judge};
+use crate::plan::activation::{PATIENCE, Stuck, Verdict, judge, judge_nested};
 use crate::runtime::lock;
 
 /// How long a look-up waits for others to join it. No port is active sooner.
@@ -60,7 +60,7 @@ impl Lookups {
 
 impl Ports<'_> {
     pub(super) async fn activate(&self, pod: &Pod, record: &KuryrPort, vif: &Vif) -> Result<Outcome, Trouble> {
-        let (neutron, key, host) = (&self.context.neutron, pod.key(), self.neutron_host(pod));
+        let (neutron, key, host) = (&self.context.neutron, pod.key(), self.neutron_host(&pod.spec.node_name));
         let wait = *lock(&self.activating).entry(key.clone()).or_insert(Wait { since: Instant::now(), rebinds: 0 });
         let verdict = if pod.has_network() {
             // The node has seen the port work. Whatever Neutron's status says, a running pod is left alone.
@@ -70,7 +70,10 @@ impl Ports<'_> {
             Verdict::LookAgainIn(rest)
         } else {
             let Some(port) = self.lookups.look_up(&vif.port).await else { return Ok(Outcome::Failed) };
-            judge(port?.as_ref(), &host, wait.since.elapsed(), wait.rebinds)
+            match vif.plug.is_nested() {
+                true => judge_nested(port?.as_ref(), &vif.plug, wait.since.elapsed(), wait.rebinds),
+                false => judge(port?.as_ref(), &host, wait.since.elapsed(), wait.rebinds),
+            }
         };
         let tell = |trouble: Trouble| {
             self.context.events.warn(pod.object_ref(&()), trouble.reason(), trouble.to_string(), None);
@@ -78,11 +81,24 @@ impl Ports<'_> {
         match verdict {
             Verdict::LookAgainIn(rest) => return Ok(Outcome::AgainIn(rest)),
             Verdict::Active if vif.active => return Ok(Outcome::AgainIn(PATIENCE)),
-            Verdict::Active => self.record_vif(record, Some(Vif { active: true, ..vif.clone() })).await?,
+            Verdict::Active => {
+                let mut wanted = record.clone();
+                wanted.set_active(&vif.port);
+                self.write_vifs(record, &wanted).await?;
+            }
+            Verdict::ParentIsDown => {
+                tell(Trouble::SubportDown { port: vif.port.clone(), waited: wait.since.elapsed().as_secs() });
+                lock(&self.activating).insert(key, Wait { since: Instant::now(), rebinds: wait.rebinds + 1 });
+                return Ok(Outcome::AgainIn(Duration::ZERO));
+            }
             Verdict::Replace => {
                 lock(&self.activating).remove(&key);
                 tell(Trouble::Vanished(vif.port.clone()));
-                self.record_vif(record, None).await?;
+                // What remains could not be told from another's once the record has stopped naming it.
+                if record.status.vifs.len() > 1 || vif.plug.is_nested() {
+                    self.discard(record, self.ports_of(record).await?).await?;
+                }
+                self.forget_vifs(record).await?;
             }
             Verdict::Rebind(stuck) => {
                 if stuck != Stuck::NotBoundHere {

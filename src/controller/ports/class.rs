@@ -18,7 +18,9 @@ impl Ports<'_> {
             return Ok(Outcome::Failed);
         }
         let class = self.class_of(pod).await;
-        let pool = class.as_ref().ok().and_then(|class| self.pool_for(pod, class.as_ref()?));
+        // A pod with further networks waits for Neutron anyway, and gets all of its ports from one call.
+        let has_one_port = self.selections_of(pod).is_ok_and(|further| further.is_empty());
+        let pool = class.as_ref().ok().filter(|_| has_one_port).and_then(|class| self.pool_for(pod, class.as_ref()?));
         self.withdraw(&pod.key(), pool.as_ref());
         let Some(class) = class? else { return Ok(Outcome::Done) };
         let placed = match (pool, record) {

@@ -9,8 +9,9 @@ use tracing::{debug, info};
 use super::{Ports, Trouble};
 use crate::model::Id;
 use crate::model::kuryr_port::KuryrPort;
-use crate::model::neutron::PortOwnership;
+use crate::model::neutron::{Port, PortOwnership};
 use crate::model::pod::Pod;
+use crate::model::vif::Vif;
 use crate::runtime::lock;
 
 impl Ports<'_> {
@@ -18,12 +19,14 @@ impl Ports<'_> {
     pub async fn compare(&self, records: &[Arc<KuryrPort>], ports: &[PortOwnership]) {
         self.compare_groups(&self.context.records.all(), ports);
         let listed: HashMap<_, _> = ports.iter().map(|port| (&port.id, port)).collect();
-        for record in records {
-            let Ok(Some(vif)) = record.primary_vif() else { continue };
-            let port = listed.get(&vif.port);
-            if port.is_none_or(|port| port.host.is_empty())
+        for (record, vif) in records.iter().flat_map(|record| record.readable_vifs().map(move |(_, vif)| (record, vif)))
+        {
+            let is_loose = |port: &&PortOwnership| {
+                if vif.plug.is_nested() { port.device_owner.is_empty() } else { port.host.is_empty() }
+            };
+            if listed.get(&vif.port).is_none_or(is_loose)
                 && let Some(pod) = self.pod_on(record, &vif.port)
-                && let Err(trouble) = self.mend(&pod, record, &vif.port).await
+                && let Err(trouble) = self.mend(&pod, record, vif).await
             {
                 debug!("Port {} of pod {} is left for the next round. {trouble}", vif.port, pod.key());
             }
@@ -37,10 +40,13 @@ impl Ports<'_> {
         self.context.pods.get(&record.key()).filter(|pod| current.is_for(pod) && is_running(pod))
     }
 
-    async fn mend(&self, pod: &Pod, record: &KuryrPort, id: &Id) -> Result<(), Trouble> {
-        match self.own_port(record, id).await? {
-            Some(port) if port.host.is_empty() => {
-                self.context.neutron.bind_port(id, &self.neutron_host(pod)).await?;
+    async fn mend(&self, pod: &Pod, record: &KuryrPort, vif: &Vif) -> Result<(), Trouble> {
+        let id = &vif.port;
+        // Its VLAN id may be another's by now, and the pod's link cannot be given a new one.
+        let is_detached = |port: &Port| port.device_owner.is_empty();
+        match self.own_port(record, id).await?.filter(|port| !is_detached(port)) {
+            Some(port) if port.host.is_empty() && !vif.plug.is_nested() => {
+                self.context.neutron.bind_port(id, &self.neutron_host(&pod.spec.node_name)).await?;
                 info!(object = %pod.key(), port = %id, "Port {id} of pod {} was unbound, and is bound again", pod.key());
             }
             None if self.pod_on(record, id).is_some() => {
@@ -64,7 +70,10 @@ impl Ports<'_> {
             };
             let differs =
                 |found: &&Vec<Id>| found.len() != recorded.len() || found.iter().any(|id| !recorded.contains(id));
-            if listed.get(&vif.port).is_some_and(differs) {
+            // A further network may have no port security, and then has no groups.
+            let further =
+                record.further_vifs().filter_map(|(_, vif)| listed.get(&vif.port)).filter(|it| !it.is_empty());
+            if listed.get(&vif.port).into_iter().chain(further).any(differs) {
                 lock(&self.regrouped_by_others).insert(record.key());
                 self.queue.push(record.key());
             }

@@ -3,6 +3,8 @@
 mod activate;
 mod class;
 mod drift;
+mod drivers;
+mod nested_uplinks;
 mod pools;
 mod provide;
 mod regroup;
@@ -10,8 +12,9 @@ mod release;
 mod strays;
 mod trouble;
 mod uplinks;
+mod wishes;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::convert::Infallible;
 use std::sync::Mutex;
 use std::time::Duration;
@@ -24,6 +27,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::debug;
 
 use self::activate::{Lookups, Wait};
+use self::drivers::Parents;
 use self::pools::{PoolKey, Pools};
 use self::strays::Strays;
 use self::trouble::Trouble;
@@ -33,11 +37,11 @@ use super::policies::Policies;
 use super::queue::{Outcome, Queue};
 use crate::model::ObjectKey;
 use crate::model::kuryr_node::KuryrNode;
-use crate::model::kuryr_port::{KuryrPort, PRIMARY};
-use crate::model::pod::{INHERITED_FINALIZER, INTERFACES_ANNOTATION, Pod};
+use crate::model::kuryr_port::KuryrPort;
+use crate::model::pod::{INHERITED_FINALIZER, Pod};
 use crate::model::pod_network::PodNetwork;
-use crate::model::vif::Vif;
-use crate::plan::pod::{Step, missing_annotation, next_step};
+
+use crate::plan::pod::{Step, missing_annotations, next_step};
 use crate::runtime::{lock, metrics};
 
 /// kubelet makes a new mirror pod at its next sync, which is at most 90 s away.
@@ -49,6 +53,7 @@ pub struct Ports<'a> {
     policies: &'a Policies<'a>,
     queue: &'a Queue<ObjectKey>,
     pools: Pools,
+    parents: Parents,
     lookups: Lookups,
     strays: Strays,
     /// Losing what follows, in a restart, only makes a wait longer.
@@ -69,6 +74,7 @@ impl<'a> Ports<'a> {
             policies,
             queue: &context.pod_queue,
             pools: Pools::default(),
+            parents: Parents::default(),
             lookups: Lookups::default(),
             strays: Strays::default(),
             activating: Mutex::default(),
@@ -106,6 +112,7 @@ impl<'a> Ports<'a> {
         tokio::select! {
             (never, ()) = futures::future::join(self.keep_uplinks(), self.advise_on_groups()) => never,
             never = self.lookups.serve(&self.context.neutron) => never,
+            never = self.keep_telling_of_parents() => never,
             never = self.keep_vigil() => never,
             never = self.tend_pools() => never,
         }
@@ -129,6 +136,7 @@ impl<'a> Ports<'a> {
     }
 
     async fn take(&self, key: &ObjectKey, step: Step<'_>) -> Result<Outcome, Trouble> {
+        step.holder().into_iter().for_each(|(pod, record)| self.warn_of_idle_policies(pod, record));
         // First, so that no other trouble keeps a policy from a pod. The record's change brings the next pass.
         if let Some((pod, record)) = step.holder()
             && self.regroup(pod, record).await.inspect_err(|_| self.policies.review(pod.namespace()))?
@@ -185,14 +193,14 @@ impl<'a> Ports<'a> {
 
     async fn update_pod(&self, pod: Option<&Pod>, record: Option<&KuryrPort>) -> Result<(), Trouble> {
         let Some(pod) = pod else { return Ok(()) };
-        let annotation = missing_annotation(pod, record);
-        if annotation.is_none() && !pod.has_inherited_finalizer() {
+        let annotations = missing_annotations(pod, record);
+        if annotations.is_empty() && !pod.has_inherited_finalizer() {
             return Ok(());
         }
         // The UID keeps the patch off a namesake. A resource version would clash with kubelet's status updates.
         let mut metadata = json!({"uid": pod.uid()});
-        if let Some(annotation) = annotation {
-            metadata["annotations"] = json!({INTERFACES_ANNOTATION: annotation});
+        if !annotations.is_empty() {
+            metadata["annotations"] = json!(annotations);
         }
         if pod.has_inherited_finalizer() {
             metadata["$deleteFromPrimitiveList/finalizers"] = json!([INHERITED_FINALIZER]);
@@ -202,16 +210,15 @@ impl<'a> Ports<'a> {
         Ok(())
     }
 
-    async fn record_vif(&self, record: &KuryrPort, vif: Option<Vif>) -> Result<(), Trouble> {
-        let mut wanted = record.clone();
-        wanted.set_primary_vif(vif);
-        self.write_primary(record, &wanted).await
+    async fn forget_vifs(&self, record: &KuryrPort) -> Result<(), Trouble> {
+        self.write_vifs(record, &KuryrPort { status: Default::default(), ..record.clone() }).await
     }
 
-    async fn write_primary(&self, record: &KuryrPort, wanted: &KuryrPort) -> Result<(), Trouble> {
-        let (vif, status) = (wanted.status.vifs.get(PRIMARY), &wanted.status);
-        let changes =
-            json!({"status": {"vifs": {PRIMARY: vif}, "pool": status.pool, "securityGroups": status.security_groups}});
+    async fn write_vifs(&self, record: &KuryrPort, wanted: &KuryrPort) -> Result<(), Trouble> {
+        let status = &wanted.status;
+        let names = record.status.vifs.keys().chain(status.vifs.keys());
+        let vifs = BTreeMap::from_iter(names.map(|name| (name, status.vifs.get(name))));
+        let changes = json!({"status": {"vifs": vifs, "pool": status.pool, "securityGroups": status.security_groups}});
         let written = self.context.cluster.update(record, changes).await?;
         self.context.records.catch_up_with(&written).await;
         Ok(())
@@ -232,7 +239,7 @@ impl<'a> Ports<'a> {
         if trouble.casts_doubt_on_topology() {
             self.context.topology.doubt();
         }
-        if trouble.is_lack_of_room() {
+        if trouble.awaits_a_release() {
             lock(&self.short_of_room).insert(key);
         }
         if let Some(about) = pod.map(|pod| pod.object_ref(&())).or_else(|| record.map(|record| record.object_ref(&())))

@@ -6,7 +6,7 @@ use tracing::info;
 use super::{Ports, Trouble};
 use crate::model::kuryr_port::KuryrPort;
 use crate::model::mark::Owner;
-use crate::model::neutron::{POD_DEVICE_OWNER, Port};
+use crate::model::neutron::Port;
 use crate::model::pod::Pod;
 use crate::model::{Id, ObjectKey};
 use crate::plan::ownership::goes_with;
@@ -37,6 +37,7 @@ impl Ports<'_> {
         }
         let Some(wanted) = wanted else { return Ok(false) };
         let (port, mut present) = (&vif.port, recorded.unwrap_or_default().to_vec());
+        self.regroup_further(record, &wanted).await?;
         // A record alone is no proof that the port is the pod's.
         if recorded.is_none() || !self.is_pooled_for(record) {
             let Some(found) = self.own_port(record, port).await? else { return Ok(false) };
@@ -47,7 +48,27 @@ impl Ports<'_> {
         }
         // Both come before the call, whose outcome may be in doubt. The port has left its pool's class for good.
         let (_, record) = tokio::try_join!(self.retire_claim(record), self.record_groups(record, None))?;
-        let departure = self.policies.departures.begin(&present);
+        self.set_groups(&record, port, &present, &wanted).await?;
+        info!(%object, %port, "Pod {object} has the security groups {}", json!(wanted));
+        self.record_groups(&record, Some(&wanted)).await.map(|_| true)
+    }
+
+    /// The groups in the record are the first port's, and are written last, so a failure here is tried again.
+    async fn regroup_further(&self, record: &KuryrPort, wanted: &[Id]) -> Result<(), Trouble> {
+        for (_, vif) in record.further_vifs() {
+            let is_due = |port: &Port| {
+                port.port_security_enabled != Some(false)
+                    && !port.has_groups(wanted)
+                    && self.policies.govern(Some(&port.security_groups))
+            };
+            let Some(port) = self.own_port(record, &vif.port).await?.filter(is_due) else { continue };
+            self.set_groups(record, &port.id, &port.security_groups, wanted).await?;
+        }
+        Ok(())
+    }
+
+    async fn set_groups(&self, record: &KuryrPort, port: &Id, present: &[Id], wanted: &[Id]) -> Result<(), Trouble> {
+        let departure = self.policies.departures.begin(present);
         if let Err(error) = self.context.neutron.update_port(port, json!({"security_groups": wanted})).await {
             if error.is_doubtful() {
                 self.policies.departures.lose_track_of(departure);
@@ -55,18 +76,18 @@ impl Ports<'_> {
                 self.strays.expect(Owner::Pod(record.spec.pod_uid.clone()));
                 record.claim().into_iter().for_each(|(pool, _)| self.strays.expect(Owner::Pool(pool.into())));
             } else if error.is_kind("SecurityGroupNotFound") {
-                self.policies.doubt(&wanted);
+                self.policies.doubt(wanted);
             }
             return Err(error.into());
         }
-        info!(%object, %port, "Pod {object} has the security groups {}", json!(wanted));
-        self.record_groups(&record, Some(&wanted)).await.map(|_| true)
+
+        Ok(())
     }
 
     /// `None` if it is gone, or the record has no right to it.
     pub(super) async fn own_port(&self, record: &KuryrPort, id: &Id) -> Result<Option<Port>, Trouble> {
-        let found = self.context.neutron.list_any::<Port>("id", &[id]).await?.pop();
-        let is_pooled = |port: &Port| self.is_pooled_for(record) && port.device_owner == POD_DEVICE_OWNER;
+        let found = self.context.neutron.port(id).await?;
+        let is_pooled = |port: &Port| self.is_pooled_for(record) && port.is_for_pods();
         Ok(found.filter(|port| is_pooled(port) || goes_with(port, record, &self.context.cluster_id)))
     }
 

@@ -18,8 +18,9 @@ impl Ports<'_> {
         if record.claim().is_some() {
             self.return_port(record, false).await?;
         } else {
-            for port in self.ports_of(record).await?.into_iter().map(|port| port.id) {
-                self.context.neutron.delete_port(&port).await?;
+            let ports = self.ports_of(record).await?;
+            self.discard(record, ports.clone()).await?;
+            for port in ports.into_iter().map(|port| port.id) {
                 info!(%object, %port, "Pod {object} has ended; deleted its port {port}");
                 self.room_was_made();
             }

@@ -4,8 +4,10 @@ use reqwest::StatusCode;
 
 use crate::model::Id;
 use crate::model::neutron::{Agent, Port};
+use crate::openstack::Unfit;
+use crate::plan::nesting::Mislabelled;
 use crate::plan::pod_network::Unpluggable;
-use crate::plan::projects;
+use crate::plan::{further, projects};
 use crate::{kubernetes, openstack};
 
 #[derive(Debug, thiserror::Error)]
@@ -16,6 +18,25 @@ pub enum Trouble {
     Kubernetes(#[from] kubernetes::Error),
     #[error(transparent)]
     Project(#[from] projects::Refused),
+    #[error(transparent)]
+    Networks(#[from] further::Invalid),
+    #[error(transparent)]
+    Mislabelled(#[from] Mislabelled),
+    #[error("{0}")]
+    NoParent(String),
+    #[error(transparent)]
+    Unfit(#[from] Unfit),
+    #[error(
+        "The pod is to be on network {wanted}, but a macvlan can only be on {has}, where the node's port {parent} is. \
+         Name a subnet of that network, or use nested-vlan."
+    )]
+    OtherNetwork { wanted: Id, parent: Id, has: Id },
+    #[error("Neutron has made a port with other groups or addresses than were asked for. It is replaced.")]
+    NotAsAsked,
+    #[error(
+        "Subport {port} is still DOWN after {waited} s. Check the node's trunk, and Neutron's agent on its hypervisor."
+    )]
+    SubportDown { port: Id, waited: u64 },
     #[error("Port {port} is {state} on host {host}. {advice} Binding is retried.")]
     Unbound { port: Id, state: String, host: String, advice: String },
     #[error("Port {port} is still DOWN on host {host} after {waited} s, and is being bound again. {}", down_advice(*.disabled, .port))]
@@ -25,9 +46,11 @@ pub enum Trouble {
          and ovn-controller or the Open vSwitch agent, on that host."
     )]
     NeverWarm { port: Id, host: String, waited: u64 },
-    #[error("Port {0} has been deleted in Neutron. The pod gets a new one.")]
+    #[error("Port {0} has been deleted in Neutron, or taken off its trunk. The pod gets a new one.")]
     Vanished(Id),
-    #[error("Port {0} has been deleted in Neutron, or taken by another, so the pod has no network. Delete the pod.")]
+    #[error(
+        "Port {0} has been deleted in Neutron, taken by another or taken off its trunk, so the pod has no network. Delete the pod."
+    )]
     Lost(Id),
     #[error("Port {port} cannot be used: {why}. Change that in OpenStack, and delete the pod.")]
     Unpluggable { port: Id, why: Unpluggable },
@@ -37,6 +60,8 @@ pub enum Trouble {
 
 const QUOTA: &str = "QuotaExceeded";
 const SUBNET_FULL: &str = "SubnetFull";
+const PAIR_LIMIT: &str = "AddressPairLimit";
+const TRUNK_FULL: &str = "TrunkFull";
 
 /// The Event's reason, and the cure.
 fn diagnose(error: &openstack::Error) -> (&'static str, &'static str) {
@@ -44,6 +69,17 @@ fn diagnose(error: &openstack::Error) -> (&'static str, &'static str) {
         "OverQuota" => (QUOTA, "Raise the project's quota with `openstack quota set --ports`."),
         "IpAddressGenerationFailure" => {
             (SUBNET_FULL, "The pod waits for an address. Delete pods, or widen the allocation pool of their subnet.")
+        }
+        "AllowedAddressPairExhausted" => (
+            PAIR_LIMIT,
+            "With nested-macvlan, each address of a pod takes one on the node's port, so the pod waits for another to \
+             end. Lower kubelet's maxPods, have max_allowed_address_pair raised in Neutron, or use nested-vlan.",
+        ),
+        "IpAddressAlreadyAllocated" | "IpAddressInUse" | "MacAddressInUse" => {
+            ("AddressInUse", "The pod waits for it. Delete what has that address, or ask for another.")
+        }
+        "SubPortMtuGreaterThanTrunkPortMtu" => {
+            ("PortRefused", "Lower the MTU of the pod's network to that of the node's.")
         }
         _ if error.is_outage() => ("OpenStackUnavailable", "The call is retried until it works."),
         _ if error.has_status(StatusCode::FORBIDDEN) => (
@@ -86,8 +122,16 @@ impl Trouble {
             Self::OpenStack(error) => diagnose(error).0,
             Self::Kubernetes(_) => "KubernetesWriteFailed",
             Self::Project(_) => projects::REFUSED,
-            Self::Unbound { .. } | Self::Unpluggable { .. } => "PortBindingFailed",
-            Self::StaysDown { .. } | Self::NeverWarm { .. } | Self::Vanished(_) => "ActivatePortFailed",
+            Self::Networks(_) => "InvalidNetworks",
+            Self::Unfit(Unfit::NoVlan(_)) => TRUNK_FULL,
+            Self::NoParent(_) | Self::Unfit(_) => "NoParentPort",
+            Self::NotAsAsked => "PortRefused",
+            Self::Mislabelled(_) | Self::OtherNetwork { .. } | Self::Unbound { .. } | Self::Unpluggable { .. } => {
+                "PortBindingFailed"
+            }
+            Self::SubportDown { .. } | Self::StaysDown { .. } | Self::NeverWarm { .. } | Self::Vanished(_) => {
+                "ActivatePortFailed"
+            }
             Self::Lost(_) => "PortLost",
             Self::UnusableRecord(_) => "UnusableKuryrPort",
         }
@@ -105,7 +149,11 @@ impl Trouble {
         matches!(self, Self::Kubernetes(error) if error.is_outdated())
     }
 
-    /// The next port that is released will cure it.
+    /// The next port that is released may cure it.
+    pub fn awaits_a_release(&self) -> bool {
+        self.is_lack_of_room() || matches!(self.reason(), PAIR_LIMIT | TRUNK_FULL | "AddressInUse")
+    }
+
     pub fn is_lack_of_room(&self) -> bool {
         matches!(self.reason(), QUOTA | SUBNET_FULL)
     }
@@ -115,7 +163,7 @@ impl Trouble {
     }
 
     pub fn casts_doubt_on_topology(&self) -> bool {
-        matches!(self, Self::OpenStack(_)) && !self.is_lack_of_room()
+        matches!(self, Self::OpenStack(_)) && !self.awaits_a_release()
     }
 }
 

@@ -14,12 +14,13 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tracing::{info, warn};
 
 use super::{Ports, Trouble};
-use crate::model::kuryr_node::{KuryrNode, KuryrNodeSpec};
+use crate::model::kuryr_node::{KuryrNode, KuryrNodeSpec, Uplink};
 use crate::model::mark::{Mark, Owner};
 use crate::model::neutron::{GroupRule, NODE_DEVICE_OWNER, NewPort, Port, Rule, SecurityGroup};
+use crate::model::plug::Driver;
 use crate::model::pod_network::{PodNetwork, Site};
 use crate::model::{Id, ObjectKey};
-use crate::plan::pod_network::{binding, new_port};
+use crate::plan::pod_network::{Anchor, new_port};
 use crate::plan::uplink::port as plan;
 use crate::runtime::Backoff;
 
@@ -110,7 +111,7 @@ impl Ports<'_> {
         }
     }
 
-    fn mark_of(&self, owner: Owner) -> Mark {
+    pub(super) fn mark_of(&self, owner: Owner) -> Mark {
         Mark { cluster: self.context.cluster_id.clone(), owner }
     }
 
@@ -144,7 +145,12 @@ impl Ports<'_> {
         let (ports, ranges) = (self.uplink_ports().await?, self.service_ranges().await?);
         let connect = async |node: &Arc<KuryrNode>| {
             let own = ports.iter().filter(|(name, _)| name == node.name()).map(|(_, port)| port).collect();
-            self.connect_node(node, own, &group, network, &ranges).await.inspect_err(|it| self.tell_node(node, it))
+            let connected = match self.driver_of(node.name()) {
+                Ok(Driver::NeutronVif) => self.connect_node(node, own, &group, network, &ranges).await,
+                Ok(_) => self.connect_nested_node(node, own, &group).await,
+                Err(trouble) => Err(trouble),
+            };
+            connected.inspect_err(|it| self.tell_node(node, it))
         };
         let outcomes: Vec<_> = stream::iter(&aim.nodes).map(connect).buffer_unordered(NODES_AT_ONCE).collect().await;
         for (name, port) in ports.iter().filter(|(name, _)| aim.nodes.iter().all(|node| node.name() != name)) {
@@ -152,7 +158,7 @@ impl Ports<'_> {
             if self.context.is_node_lost(name).await? {
                 // First, so that policies stop trusting an address that a pod may get next.
                 if let Some(node) = self.context.nodes.get(&ObjectKey::cluster_wide(name)) {
-                    self.set_spec(&node, KuryrNodeSpec::DISCONNECTED).await?;
+                    self.set_uplink(&node, None).await?;
                 }
                 self.delete_uplink(name, port).await?;
             }
@@ -209,15 +215,20 @@ impl Ports<'_> {
     ) -> Result<(), Trouble> {
         let (context, name, host) = (self.context, node.name(), &node.status.host.neutron_host);
         ports.sort_by_key(|port| node.spec.uplink.as_ref().is_none_or(|uplink| uplink.port != port.id));
-        let kept = ports.iter().copied().find(|port| plan::subnets(network, port).is_some());
+        let kept = ports.iter().copied().find(|port| port.parent().is_none() && plan::subnets(network, port).is_some());
         for port in ports.iter().filter(|port| kept.is_none_or(|kept| kept.id != port.id)) {
             self.delete_uplink(name, port).await?;
         }
         let mut port = match kept {
             Some(port) => port.clone(),
             None => {
-                let like_a_pods =
-                    new_port(network, &context.settings.pods, "", &self.mark_of(Owner::Node(name.into())), host);
+                let like_a_pods = new_port(
+                    network,
+                    &context.settings.pods,
+                    "",
+                    &self.mark_of(Owner::Node(name.into())),
+                    &Anchor::Host(host.clone()),
+                );
                 let fixed_ips = [&like_a_pods.fixed_ips[..], &like_a_pods.fixed_ips].concat();
                 let (name, security_groups) = (name.into(), vec![group.clone()]);
                 let wanted =
@@ -229,7 +240,7 @@ impl Ports<'_> {
         if !port.is_bound_to(host) {
             port = context.neutron.bind_port(&port.id, host).await?;
         }
-        self.require_bound(name, &port, host).await?;
+        let plug = self.bound_plug(name, host, &port).await?;
         let kube_proxy = self.uses_kube_proxy(node);
         let pairs = plan::address_pairs(network, ranges, kube_proxy);
         let has_pairs = pairs == port.allowed_address_pairs.iter().map(|pair| pair.ip_address.clone()).collect();
@@ -238,28 +249,26 @@ impl Ports<'_> {
             let changes = json!({"allowed_address_pairs": pairs, "security_groups": [group], "admin_state_up": true});
             context.neutron.update_port(&port.id, changes).await?;
         }
-        let binding = binding(&port, &context.settings.pods.bridge);
-        let binding = binding.map_err(|why| Trouble::Unpluggable { port: port.id.clone(), why })?;
-        let uplink = plan::uplink(network, &port, binding, ranges, &self.namespace_ranges(), kube_proxy);
-        let spec = KuryrNodeSpec { uplink, disconnected: false };
-        if self.set_spec(node, spec).await? {
+        let uplink = plan::uplink(network, &port, &plug, ranges, &self.namespace_ranges(), kube_proxy);
+        if self.set_uplink(node, uplink).await? {
             let services = if kube_proxy { "; its pods call Services through kube-proxy" } else { "" };
             info!(port = %port.id, "Node {name} has port {} on the pod network{services}", port.id);
         }
         Ok(())
     }
 
-    async fn set_spec(&self, node: &KuryrNode, spec: KuryrNodeSpec) -> Result<bool, Trouble> {
-        if node.spec != spec {
-            let key = ObjectKey::of(&node.metadata);
-            let written = self.context.cluster.patch(&key, Patch::Merge(json!({"spec": spec}))).await?;
-            self.context.nodes.catch_up_with(&written).await;
+    /// True if that is a change.
+    pub(super) async fn set_uplink(&self, node: &KuryrNode, uplink: Option<Uplink>) -> Result<bool, Trouble> {
+        let is_new = node.spec.uplink != uplink || node.spec.disconnected != uplink.is_none();
+        if is_new {
+            let (key, changes) = (ObjectKey::of(&node.metadata), KuryrNodeSpec::with_uplink(uplink.as_ref()));
+            self.context.nodes.catch_up_with(&self.context.cluster.patch(&key, Patch::Merge(changes)).await?).await;
         }
-        Ok(node.spec != spec)
+        Ok(is_new)
     }
 
-    async fn delete_uplink(&self, node: &str, port: &Port) -> Result<(), Trouble> {
-        self.context.neutron.delete_port(&port.id).await?;
+    pub(super) async fn delete_uplink(&self, node: &str, port: &Port) -> Result<(), Trouble> {
+        self.context.neutron.discard(&[port]).await?;
         info!(port = %port.id, "Deleted port {} of node {node}", port.id);
         Ok(())
     }
@@ -277,7 +286,7 @@ impl Ports<'_> {
             self.context.neutron.delete::<SecurityGroup>(&group).await?;
         }
         for node in connected {
-            self.set_spec(node, KuryrNodeSpec::DISCONNECTED).await?;
+            self.set_uplink(node, None).await?;
         }
         Ok(())
     }

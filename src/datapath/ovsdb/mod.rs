@@ -6,6 +6,7 @@ mod switch;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -17,6 +18,7 @@ pub(crate) use self::framing::Framing;
 pub use self::switch::{Interface, Switch};
 use super::Error;
 use crate::config::{Located, OvsdbAddress};
+use crate::model::plug::SwitchPort;
 use crate::model::{Id, Mac};
 use crate::runtime::Health;
 
@@ -33,6 +35,33 @@ pub enum Row {
     Removed,
 }
 
+/// What Open vSwitch is to open for a port.
+pub enum Device {
+    Link,
+    /// A vhost-user socket that it makes in its own directory.
+    ServedSocket {
+        mtu: u32,
+    },
+    /// One that the pod makes.
+    SocketAt {
+        path: PathBuf,
+        mtu: u32,
+    },
+}
+
+impl Device {
+    fn columns(&self) -> Value {
+        match self {
+            Self::Link => json!({}),
+            Self::ServedSocket { mtu } => json!({"type": "dpdkvhostuser", "mtu_request": mtu}),
+            Self::SocketAt { path, mtu } => {
+                let options = json!(["map", [["vhost-server-path", path.to_string_lossy()]]]);
+                json!({"type": "dpdkvhostuserclient", "mtu_request": mtu, "options": options})
+            }
+        }
+    }
+}
+
 #[derive(Clone)]
 pub struct Ovsdb {
     /// `None` while there is no connection.
@@ -41,8 +70,8 @@ pub struct Ovsdb {
 }
 
 impl Ovsdb {
-    /// Connects in the background, and again whenever the connection is lost.
-    pub fn start(addresses: Located<Vec<OvsdbAddress>>, health: Health) -> Self {
+    /// Connects in the background, and again whenever the connection is lost. That is trouble only while `is_needed`.
+    pub fn start(addresses: Located<Vec<OvsdbAddress>>, health: Health, is_needed: watch::Receiver<bool>) -> Self {
         const SUBJECT: &str = "Open vSwitch's database";
         let (publisher, switch) = watch::channel(None);
         let (transactions, mut queued) = mpsc::channel(256);
@@ -65,7 +94,8 @@ impl Ovsdb {
                     Err(failures) => failures,
                 };
                 let cause = format!("ovsdb-server cannot be used: {cause}");
-                health.failing(SUBJECT, addresses.place.problem(cause, "Start Open vSwitch, or correct the address"));
+                let cure = "Start Open vSwitch, or correct the address. In a VM, give the node a nested pod_vif_driver";
+                health.note(SUBJECT, is_needed.borrow().then(|| addresses.place.problem(cause, cure)));
                 sleep(RECONNECT).await;
             }
         });
@@ -94,22 +124,19 @@ impl Ovsdb {
         }
     }
 
-    /// Puts the port's link on its bridge, and returns the UUID of the new Interface row.
+    /// Puts the port on its bridge, and returns the UUID of the new Interface row.
     ///
     /// The row is always new: in an edited one, `ovn-installed` could be left over from before. `label` is
     /// one more entry of its `external_ids`, for people.
-    pub async fn plug(&self, port: &Id, mac: Mac, bridge: &str, label: (&str, &str)) -> Result<String, Error> {
-        self.plug_link(&port.tap_name(), port, mac, bridge, label).await
-    }
-
-    pub async fn plug_link(
+    pub async fn plug(
         &self,
-        tap: &str,
+        place: &SwitchPort,
+        device: Device,
         port: &Id,
         mac: Mac,
-        bridge: &str,
         label: (&str, &str),
     ) -> Result<String, Error> {
+        let SwitchPort { bridge, name } = place;
         self.await_removals().await?;
         let ids = json!([
             ["iface-id", port],
@@ -118,12 +145,13 @@ impl Ovsdb {
             ["vm-uuid", switch::OUR_VM_UUID],
             label,
         ]);
+        let mut interface = device.columns();
+        (interface["name"], interface["external_ids"]) = (json!(name), json!(["map", ids]));
         let results = self
             .transact(vec![
-                json!({"op": "insert", "table": "Interface", "uuid-name": "interface",
-                    "row": {"name": tap, "external_ids": ["map", ids]}}),
+                json!({"op": "insert", "table": "Interface", "uuid-name": "interface", "row": interface}),
                 json!({"op": "insert", "table": "Port", "uuid-name": "port",
-                    "row": {"name": tap, "interfaces": ["named-uuid", "interface"]}}),
+                    "row": {"name": name, "interfaces": ["named-uuid", "interface"]}}),
                 json!({"op": "mutate", "table": "Bridge", "where": [["name", "==", bridge]],
                     "mutations": [["ports", "insert", ["named-uuid", "port"]]]}),
             ])
@@ -176,13 +204,13 @@ impl Ovsdb {
     }
 
     /// Fails unless the port's link is on its bridge and in working order.
-    pub async fn verify(&self, port: &Id, bridge: &str) -> Result<(), Error> {
-        let tap = port.tap_name();
+    pub async fn verify(&self, port: &Id, place: &SwitchPort) -> Result<(), Error> {
+        let SwitchPort { bridge, name: tap } = place;
         let broken = |what: &str| Err(Error(format!("In Open vSwitch, {tap} {what}")));
-        let Some((interface, port_row)) = self.find(&tap).await? else { return broken("is missing") };
+        let Some((interface, port_row)) = self.find(tap).await? else { return broken("is missing") };
         let holder =
             json!({"op": "select", "table": "Bridge", "where": [["ports", "includes", port_row]], "columns": ["name"]});
-        if self.transact(vec![holder]).await?[0]["rows"][0]["name"] != bridge {
+        if self.transact(vec![holder]).await?[0]["rows"][0]["name"] != *bridge {
             broken(&format!("is not on {bridge}"))
         } else if interface.port.as_deref() != Some(port.as_str()) {
             broken(&format!("does not have the iface-id {port}"))

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use crate::config::{Located, Origin, Problem};
 use crate::model::Id;
+use crate::model::plug::Devices;
 
 type Map = BTreeMap<String, String>;
 
@@ -95,9 +96,12 @@ impl Switch {
     }
 
     /// In words, for `kuryrctl explain`.
-    pub fn state_of(&self, port: &Id, is_link_up: bool) -> Result<String, String> {
-        let (tap, again) = (port.tap_name(), "Delete the pod, and it is plugged afresh");
-        match self.interface_named(&tap).map(|(_, row)| row) {
+    pub fn state_of(&self, port: &Id, is_up: impl Fn(&str) -> bool) -> Result<String, String> {
+        let (devices, again) = (Devices::of(port), "Delete the pod, and it is plugged afresh");
+        let row = self.interface_of(&devices).map(|(_, row)| row);
+        let tap = row.map_or(&devices.tap, |row| &row.name);
+        let down = devices.links_behind(tap).into_iter().find(|link| !is_up(link)).unwrap_or_default();
+        match row {
             None => Err(format!("Open vSwitch has no {tap}. {again}")),
             Some(row) if row.port.as_deref() != Some(port.as_str()) => {
                 Err(format!("{tap} has another iface-id. {again}"))
@@ -105,7 +109,7 @@ impl Switch {
             Some(Interface { attached: false, error, .. }) => {
                 Err(format!("{tap} is not attached: {}. {again}", error.as_deref().unwrap_or("no reason given")))
             }
-            Some(_) if !is_link_up => Err(format!("{tap} is down. Run `ip link set {tap} up` on the node")),
+            Some(_) if !down.is_empty() => Err(format!("{down} is down. Run `ip link set {down} up` on the node")),
             Some(row) if self.runs_ovn() && !row.ovn_installed => {
                 Err(format!("OVN has installed no flows for {tap}. Check ovn-controller on the node"))
             }
@@ -134,6 +138,11 @@ impl Switch {
     /// With the UUID of its row.
     pub fn interface_named(&self, name: &str) -> Option<(&str, &Interface)> {
         self.interfaces.iter().find(|(_, row)| row.name == name).map(|(uuid, row)| (uuid.as_str(), row))
+    }
+
+    /// Whichever of a port's devices is on a bridge.
+    pub fn interface_of(&self, devices: &Devices) -> Option<(&str, &Interface)> {
+        devices.on_switch().into_iter().find_map(|name| self.interface_named(name))
     }
 
     /// ovn-controller notes each port's conntrack zone on the bridge, and drops the note when it has flushed the zone.

@@ -3,7 +3,7 @@ kind: CustomResourceDefinition
 metadata:
   name: kuryrnodes.openstack.org
   annotations:
-    kuryr.openstack.org/revision: "4"
+    kuryr.openstack.org/revision: "5"
 spec:
   group: openstack.org
   scope: Cluster
@@ -33,12 +33,32 @@ spec:
                 disconnected:
                   description: The node had a port of its own, and is to remove it.
                   type: boolean
+                nesting:
+                  description: Present if the node is a VM whose pods share its port.
+                  type: object
+                  required: [driver]
+                  properties:
+                    driver: {type: string, enum: [nested-vlan, nested-macvlan]}
+                    parent:
+                      description: That port.
+                      type: object
+                      properties:
+                        port: {type: string}
+                        mac: {type: string}
+                        network: {type: string}
+                    trouble:
+                      description: Why no pod can have a port there.
+                      type: string
                 uplink:
                   description: The node's own port on the pod network.
                   type: object
                   required: [port, mac, bridge, subnets, serviceRanges, kubeProxy]
                   properties:
                     port: {type: string}
+                    kind:
+                      description: With parent, the node is nested, and this port only holds its forwarding addresses.
+                      type: string
+                      enum: [veth, hybrid, parent]
                     mac: {type: string}
                     bridge: {type: string}
                     mtu: {type: integer}
@@ -64,7 +84,7 @@ spec:
                   type: string
                   maxLength: 255
                 backend:
-                  description: What programs the node's Open vSwitch, ovn or ovs.
+                  description: What programs the node's Open vSwitch, ovn or ovs. A nested node has its driver here.
                   type: string
                 version:
                   description: The daemon's version.

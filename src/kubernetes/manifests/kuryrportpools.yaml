@@ -3,7 +3,7 @@ kind: CustomResourceDefinition
 metadata:
   name: kuryrportpools.openstack.org
   annotations:
-    kuryr.openstack.org/revision: "1"
+    kuryr.openstack.org/revision: "2"
 spec:
   group: openstack.org
   scope: Cluster
@@ -35,6 +35,13 @@ spec:
                 nodeName: {type: string}
                 neutronHost: {type: string}
                 backend: {type: string}
+                parent:
+                  description: On a nested node, the port on whose trunk these are.
+                  type: object
+                  properties:
+                    port: {type: string}
+                    mac: {type: string}
+                    network: {type: string}
                 settings:
                   description: A digest of the options from which the network was looked up.
                   type: string
@@ -63,7 +70,7 @@ spec:
                   x-kubernetes-map-type: atomic
                   additionalProperties:
                     type: object
-                    required: [generation, mac, addresses, bridge]
+                    required: [generation, mac, addresses]
                     properties:
                       generation:
                         description: Raised each time the port must be plugged afresh, or is to be retired.
@@ -71,7 +78,22 @@ spec:
                         minimum: 1
                       mac: {type: string}
                       addresses: {type: array, items: {type: string}}
-                      bridge: {type: string}
+                      bridge:
+                        description: It is a veth on this bridge. A port has this or one of the next three.
+                        type: string
+                      hybrid:
+                        description: It has the hybrid plug, on this bridge.
+                        type: string
+                      vhostUser:
+                        type: object
+                        properties:
+                          bridge: {type: string}
+                          mode: {type: string, enum: [client, server]}
+                      vlan:
+                        description: It is a subport with this VLAN id.
+                        type: integer
+                        minimum: 1
+                        maximum: 4094
                       filtered: {type: boolean}
                       active:
                         description: Neutron has reported it ACTIVE. Used only without OVN.

@@ -18,6 +18,7 @@ pub const DEFINITIONS: &[&str] = &[
     include_str!("kuryrloadbalancers.yaml"),
     include_str!("kuryrnetworks.yaml"),
     include_str!("kuryrnetworkpolicies.yaml"),
+    include_str!("network-attachment-definitions.yaml"),
 ];
 pub const RBAC: &str = include_str!("../../../etc/kuryr/kubernetes/rbac.yaml");
 pub const ADMISSION: &str = include_str!("../../../etc/kuryr/kubernetes/admission.yaml");
@@ -166,13 +167,16 @@ mod tests {
         let stored =
             [testing::STORED_BALANCER, testing::STORED_NETWORK, testing::STORED_POLICY].map(|it| it.parse().unwrap());
         let samples = [[json!(port), json!(node), json!(pool)], stored].concat();
-        assert_eq!(samples.len(), DEFINITIONS.len());
-        for (sample, yaml) in samples.iter().zip(DEFINITIONS) {
+        let ours = Vec::from_iter(DEFINITIONS.iter().filter(|yaml| yaml.contains("group: openstack.org")));
+        assert_eq!(samples.len(), ours.len());
+        let nested =
+            [(json!(testing::nested_node()), &DEFINITIONS[1]), (json!(testing::pool_of_every_plug()), &DEFINITIONS[2])];
+        for (sample, yaml) in samples.into_iter().zip(ours).chain(nested) {
             let whole = objects(yaml).remove(0);
             let definition = Definition::deserialize(&whole).unwrap();
             assert!(definition.revision().is_some());
             assert!(RBAC.contains(&definition.metadata.name.unwrap()));
-            assert_declared(sample, &whole["spec"]["versions"][0]["schema"]["openAPIV3Schema"]);
+            assert_declared(&sample, &whole["spec"]["versions"][0]["schema"]["openAPIV3Schema"]);
         }
     }
 }

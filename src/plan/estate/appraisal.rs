@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use super::{Census, Holdings, Item, Kind, Standing};
 use crate::model::kuryr_balancer::KuryrLoadBalancer;
 use crate::model::mark::{Mark, Owner};
-use crate::model::neutron::{NODE_DEVICE_OWNER, POD_DEVICE_OWNER, PortOwnership};
+use crate::model::neutron::{NODE_DEVICE_OWNER, POD_DEVICE_OWNER, PortOwnership, SUBPORT_OWNER};
 use crate::model::{Id, ObjectKey};
 use crate::plan::balancers::{floating, ownership as balancers};
 use crate::plan::ownership::{Accounts, is_left_idle};
@@ -55,10 +55,18 @@ impl Appraiser<'_> {
         let kube_nodes: HashSet<_> = kube_nodes.iter().map(|node| node.key().name).collect();
         let served: HashSet<_> = nodes.iter().map(|node| node.name()).collect();
         let networks: HashSet<_> = networks.iter().flat_map(|it| &it.status.net_id).chain(self.terms.network).collect();
-        let unless_plugged = |port: &PortOwnership, standing| if port.is_active() { PLUGGED } else { standing };
+        let parents: HashSet<_> = nodes.iter().filter_map(|node| Some(&node.parent()?.port)).collect();
+        let unless_plugged = |port: &PortOwnership, standing| {
+            // A subport has its parent's status, which says no more than that some node is there.
+            let is_on_our_trunk = port.parent().is_some_and(|parent| parents.contains(&parent));
+            if port.is_active() && !is_on_our_trunk { PLUGGED } else { standing }
+        };
         let appraise = |port: &PortOwnership| {
             let Some(owner) = self.owner(&port.description) else {
-                if port.device_owner == POD_DEVICE_OWNER && port.mark().is_none() && accounts.names(&port.id) {
+                if [POD_DEVICE_OWNER, SUBPORT_OWNER].contains(&&*port.device_owner)
+                    && port.mark().is_none()
+                    && accounts.names(&port.id)
+                {
                     let purpose = holders.get(&port.id).map_or("in a pool".into(), |pod| format!("pod {pod}"));
                     return item(Kind::Port, &port.id, purpose, true, Standing::Wanted);
                 }
@@ -76,10 +84,10 @@ impl Appraiser<'_> {
             let standing = match (&owner, port.device_owner.as_str()) {
                 (Owner::Node(name), NODE_DEVICE_OWNER) if kube_nodes.contains(name) => Standing::Wanted,
                 (Owner::Node(_), NODE_DEVICE_OWNER) => Standing::Orphan("its Node is gone"),
-                (_, POD_DEVICE_OWNER) if !accounts.is_stray(port, self.terms.cluster) => Standing::Wanted,
-                (Owner::Pool(name), POD_DEVICE_OWNER) if pools.contains(&**name) => Standing::Unlisted(name.clone()),
-                (_, POD_DEVICE_OWNER) => unless_plugged(port, Standing::Orphan("no pod or pool has it")),
-                _ => return None,
+                _ if !port.is_for_pods() => return None,
+                _ if !accounts.is_stray(port, self.terms.cluster) => Standing::Wanted,
+                (Owner::Pool(name), _) if pools.contains(&**name) => Standing::Unlisted(name.clone()),
+                _ => unless_plugged(port, Standing::Orphan("no pod or pool has it")),
             };
             item(Kind::Port, &port.id, owner, false, standing)
         };

@@ -1,15 +1,19 @@
-//! From a pod to its Neutron port and its interface in Open vSwitch.
+//! From a pod to its Neutron ports and their interfaces on its node.
+
+use ipnet::IpNet;
 
 use super::{Seen, kubectl, missing};
 use crate::model::event::Warning;
 use crate::model::kuryr_node::KuryrNode;
-use crate::model::kuryr_port::KuryrPort;
-use crate::model::neutron::Port;
+use crate::model::kuryr_port::{KuryrPort, PRIMARY};
+use crate::model::neutron::{AddressPair, Port};
+use crate::model::plug::Plug;
 use crate::model::pod::Pod;
 use crate::model::vif::Vif;
 use crate::plan::checks::Answer;
 use crate::plan::findings::Verdict::{Failed, Ok as Well, Skipped};
 use crate::plan::findings::{Finding, listed, quoted};
+use crate::plan::nesting::counterpart;
 use crate::plan::pod::needs_port;
 
 pub struct Links<'a> {
@@ -17,8 +21,10 @@ pub struct Links<'a> {
     pub warning: Option<&'a Warning>,
     pub node: Option<KuryrNode>,
     pub record: Option<KuryrPort>,
-    pub port: Seen<Option<Port>>,
-    pub interface: Answer,
+    /// Those of the record, and the node's own if it is nested.
+    pub ports: Seen<Vec<Port>>,
+    /// What the daemon says of each of the record's ports.
+    pub interfaces: Vec<Answer>,
 }
 
 impl Links<'_> {
@@ -35,7 +41,16 @@ impl Links<'_> {
             return chain;
         }
         let host = self.node.as_ref().map(|it| it.status.host.neutron_host.as_str()).filter(|it| !it.is_empty());
+        let nesting = self.node.as_ref().and_then(|node| node.spec.nesting.as_ref());
         chain.push(match host {
+            Some(_) if nesting.is_some() => {
+                let parent = nesting
+                    .iter()
+                    .map(|it| it.usable_parent().map(|vm| format!("a VM with port {}, for {}", vm.port, it.driver)));
+                Finding::of("Node", parent.collect::<Result<String, _>>())
+                    .shown_by(format!("kubectl get kuryrnode {node} -o yaml"))
+            }
+
             Some(host) => Well
                 .on("Node", format!("{host} to Neutron"))
                 .shown_by(format!("openstack network agent list --host {}", quoted(host))),
@@ -45,30 +60,33 @@ impl Links<'_> {
         });
         let record = self.record.as_ref().filter(|record| record.is_for(pod));
         let shown = |link: Finding| link.shown_by(kubectl("get", "kuryrport", &pod.key()));
-        let vif = match record.map(KuryrPort::primary_vif) {
-            Some(Ok(Some(vif))) => vif,
-            Some(Err(reason)) => {
-                return [
-                    chain,
-                    vec![shown(Failed.on("KuryrPort", format!("It cannot be read: {reason}. Delete the pod.")))],
-                ]
-                .concat();
-            }
-            _ => {
-                let link =
-                    missing("KuryrPort", "The pod has no port yet", self.warning, "Check that kuryr-controller runs.");
-                return [chain, vec![shown(link)]].concat();
-            }
+        if let Some(reason) = record.and_then(KuryrPort::flaw) {
+            chain.push(shown(Failed.on("KuryrPort", format!("It cannot be read: {reason}. Delete the pod."))));
+            return chain;
+        }
+        let Some(record) = record.filter(|record| !record.status.vifs.is_empty()) else {
+            let advice = "Check that kuryr-controller runs.";
+            chain.push(shown(missing("KuryrPort", "The pod has no port yet", self.warning, advice)));
+            return chain;
         };
-        let pool =
-            record.and_then(KuryrPort::claim).map(|(pool, _)| format!(", from the pool {pool}")).unwrap_or_default();
-        chain.push(shown(Well.on("KuryrPort", format!("{}{pool}", listed(vif.addresses())))));
-        let interface = self.interface.clone().of("OVS interface", "kuryr-daemon");
-        let port = self.port_link(vif, host, interface.has_failed());
-        let is_whole = !port.has_failed() && !interface.has_failed();
-        chain.push(port.shown_by(format!("openstack port show {}", vif.port)));
-        chain.push(interface.shown_by(format!("ovs-vsctl list interface {}  # on {node}", vif.port.tap_name())));
-        if is_whole && !pod.has_network() {
+        let pool = record.claim().map(|(pool, _)| format!(", from the pool {pool}")).unwrap_or_default();
+        let addresses = listed(record.readable_vifs().flat_map(|(_, vif)| vif.addresses()));
+        chain.push(shown(Well.on("KuryrPort", format!("{addresses}{pool}"))));
+
+        let before = chain.len();
+        for ((name, vif), answer) in record.readable_vifs().zip(&self.interfaces) {
+            let subject = |link: &str| if name == PRIMARY { link.to_owned() } else { format!("{link} of {name}") };
+            let (kind, command) = match vif.plug.switch_port(&vif.port) {
+                Some(place) => ("OVS interface", format!("ovs-vsctl list interface {}", place.name)),
+                None => ("Interface", "ip -all netns exec ip -d link".into()),
+            };
+            let interface = answer.clone().of(&subject(kind), "kuryr-daemon");
+            let port = self.port_link(&subject("Neutron port"), vif, host, interface.has_failed());
+            chain.push(port.shown_by(format!("openstack port show {}", vif.port)));
+            chain.extend(self.parent_link(&subject("VM's port"), vif));
+            chain.push(interface.shown_by(format!("{command}  # on {node}")));
+        }
+        if !chain[before..].iter().any(Finding::has_failed) && !pod.has_network() {
             let cause = self.warning.map_or("It may be under way.", |it| &it.message);
             let verdict = if self.warning.is_some() { Failed } else { Skipped };
             chain.push(verdict.on("Sandbox", format!("kubelet has made none. {cause}")));
@@ -76,51 +94,85 @@ impl Links<'_> {
         chain
     }
 
-    fn port_link(&self, vif: &Vif, host: Option<&str>, is_unplugged: bool) -> Finding {
-        const SUBJECT: &str = "Neutron port";
-        let (id, port) = match &self.port {
-            Err(why) => return Skipped.on(SUBJECT, why),
+    fn parent_link(&self, subject: &str, vif: &Vif) -> Option<Finding> {
+        let id = &self.node.as_ref()?.parent().filter(|_| vif.plug.is_nested())?.port;
+        let parent = self.ports.as_ref().ok()?.iter().find(|port| port.id == *id);
+        let is_allowed = |parent: &Port, address: IpNet| {
+            let wanted = AddressPair { ip_address: address.addr().to_string(), mac_address: Some(vif.mac) };
+            parent.allowed_address_pairs.contains(&wanted)
+        };
+        let again = "Delete the pod, and it gets a new port.";
+        let link = match (parent, &vif.plug) {
+            (None, _) => Failed.on(subject, format!("{id} has been deleted. Give the node's VM a port.")),
+            (Some(parent), Plug::Vlan(vlan)) => match &parent.trunk_details {
+                Some(trunk) if trunk.vlan_of(&vif.port) == Some(*vlan) => {
+                    Well.on(subject, format!("its trunk {} has the port as VLAN {vlan}", trunk.trunk_id))
+                }
+                _ => Failed.on(subject, format!("Its trunk does not have the port as VLAN {vlan}. {again}")),
+            },
+            (Some(parent), _) if vif.addresses().all(|address| is_allowed(parent, address)) => {
+                Well.on(subject, "it may send from the pod's addresses, and only its own security groups apply")
+            }
+            (Some(_), _) => Failed.on(subject, format!("Its allowed address pairs lack the pod's. {again}")),
+        };
+        Some(link.shown_by(format!("openstack port show {id}")))
+    }
+
+    fn port_link(&self, subject: &str, vif: &Vif, host: Option<&str>, is_unplugged: bool) -> Finding {
+        let (id, port) = match self.ports.as_ref().map(|ports| ports.iter().find(|port| port.id == vif.port)) {
+            Err(why) => return Skipped.on(subject, why),
             Ok(None) => {
                 return Failed
-                    .on(SUBJECT, format!("{} has been deleted. Delete the pod, and it gets a new one.", vif.port));
+                    .on(subject, format!("{} has been deleted. Delete the pod, and it gets a new one.", vif.port));
             }
             Ok(Some(port)) => (&port.id, port),
         };
         let has = |address| port.fixed_ips.iter().any(|ip| ip.ip_address == address);
         let groups = self.record.as_ref().and_then(|it| it.status.security_groups.as_deref());
+        let is_further = self.record.iter().flat_map(KuryrPort::further_vifs).any(|(_, it)| it.port == vif.port);
         let flaw = match () {
             () if !port.admin_state_up => format!("It is disabled. Run `openstack port set --enable {id}`."),
-            () if host.is_some_and(|host| !port.is_bound_to(host)) => {
+            () if !vif.plug.is_nested() && host.is_some_and(|host| !port.is_bound_to(host)) => {
                 format!(
                     "It is not bound to the node: its host is {:?}, as {}. Run `kuryrctl doctor`.",
                     port.host, port.vif_type
                 )
             }
-            () if port.mac_address != vif.mac || !vif.addresses().all(|it| has(it.addr())) => {
+            () if ![port.mac_address, counterpart(port.mac_address)].contains(&vif.mac)
+                || !vif.addresses().all(|it| has(it.addr())) =>
+            {
                 "Somebody has changed its addresses. Delete the pod, and it gets a new one.".into()
             }
-            () if groups.is_some_and(|groups| !port.has_groups(groups)) => {
+            () if vif.plug == (Plug::Macvlan {}) => {
+                return Well.on(subject, format!("{id} reserves the pod's addresses"));
+            }
+            () if !(is_further && port.port_security_enabled == Some(false))
+                && groups.is_some_and(|groups| !port.has_groups(groups)) =>
+            {
                 format!(
                     "Its security groups should be {}. The controller puts them back.",
                     listed(groups.unwrap_or_default())
                 )
             }
             // That follows from the next link.
-            () if !port.is_active() && is_unplugged => return Skipped.on(SUBJECT, format!("{id} is {}", port.status)),
+            () if !port.is_active() && is_unplugged => return Skipped.on(subject, format!("{id} is {}", port.status)),
             () if !port.is_active() => {
                 format!("It is {}. Check ovn-controller or Neutron's agent on the node.", port.status)
             }
-            () => return Well.on(SUBJECT, format!("{id} is ACTIVE, in the groups {}", listed(&port.security_groups))),
+            () => return Well.on(subject, format!("{id} is ACTIVE, in the groups {}", listed(&port.security_groups))),
         };
-        Failed.on(SUBJECT, flaw)
+        Failed.on(subject, flaw)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::super::broken;
     use super::*;
     use crate::model::neutron::FixedIp;
+    use crate::plan::nesting::pairs_for;
     use crate::testing;
 
     fn chain_after(damage: impl FnOnce(&mut Links<'_>, &mut Port)) -> Vec<Finding> {
@@ -129,11 +181,13 @@ mod tests {
         let fixed_ips =
             vif.addresses().map(|it| FixedIp { subnet_id: testing::id("s"), ip_address: it.addr() }).collect();
         let (status, host, vif_type) = ("ACTIVE".into(), "host".into(), "ovs".into());
-        let mut port = Port { mac_address: vif.mac, fixed_ips, status, host, vif_type, ..testing::port("p") };
-        let (record, interface) = (Some(testing::record_with(&pod, vif)), Answer::Well(String::new()));
-        let mut links = Links { pod: &pod, warning: None, node: Some(node), record, port: Ok(None), interface };
+        let mut port =
+            Port { mac_address: vif.mac, fixed_ips, status, host, vif_type, ..testing::port(vif.port.as_str()) };
+        let (record, interfaces) = (Some(testing::record_with(&pod, vif)), vec![Answer::Well(String::new())]);
+        let mut links = Links { pod: &pod, warning: None, node: Some(node), record, ports: Ok(Vec::new()), interfaces };
         damage(&mut links, &mut port);
-        Links { port: Ok(Some(port)), ..links }.chain()
+        links.ports.as_mut().unwrap().push(port);
+        links.chain()
     }
 
     #[test]
@@ -143,7 +197,26 @@ mod tests {
         assert_eq!(broken(&chain_after(|_, port| port.host = "other".into())), ["Neutron port"]);
         assert_eq!(broken(&chain_after(|_, port| port.fixed_ips.clear())), ["Neutron port"]);
         let unplugged =
-            chain_after(|links, port| (links.interface, port.status) = (Answer::Ill("gone".into()), "DOWN".into()));
+            chain_after(|links, port| (links.interfaces[0], port.status) = (Answer::Ill("gone".into()), "DOWN".into()));
         assert_eq!(broken(&unplugged), ["OVS interface"]);
+    }
+
+    #[test]
+    fn a_nested_port_is_followed_to_its_parent() {
+        let chain = |plug: Plug, vlan_on_trunk: u16, has_pair: bool| {
+            chain_after(|links, port| {
+                let vif = Vif { plug, ..testing::vif() };
+                let mut parent = testing::port("vm-port");
+                let subport = json!({"port_id": vif.port, "segmentation_id": vlan_on_trunk});
+                parent.trunk_details = testing::from(json!({"trunk_id": "t", "sub_ports": [subport]}));
+                parent.allowed_address_pairs.extend(pairs_for(port, vif.mac).filter(|_| has_pair));
+                (links.record, links.node) = (Some(testing::record_with(links.pod, vif)), Some(testing::nested_node()));
+                (links.ports, port.host) = (Ok(vec![parent]), String::new());
+            })
+        };
+        assert_eq!(broken(&chain(Plug::Vlan(7), 7, false)), [""; 0]);
+        assert_eq!(broken(&chain(Plug::Vlan(7), 8, false)), ["VM's port"]);
+        assert_eq!(broken(&chain(Plug::Macvlan {}, 0, true)), [""; 0]);
+        assert_eq!(broken(&chain(Plug::Macvlan {}, 0, false)), ["VM's port"]);
     }
 }

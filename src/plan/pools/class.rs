@@ -6,6 +6,7 @@ use serde_json::json;
 use crate::config::{Cloud, Pods};
 use crate::model::kuryr_node::KuryrNode;
 use crate::model::kuryr_port::{NODE_LABEL, node_label};
+use crate::model::plug::Driver;
 use crate::model::pod_network::PodNetwork;
 use crate::model::pool::{FINALIZER, KuryrPortPool, PoolSpec, PoolStatus};
 use crate::model::{Id, digest};
@@ -14,8 +15,16 @@ use crate::model::{Id, digest};
 pub fn pool_name(node: &KuryrNode, network: &PodNetwork) -> Option<String> {
     let (name, status) = (node.metadata.name.as_ref()?, &node.status.host);
     let (project, id, subnets, groups) = identity(network);
-    let class = json!([name, status.neutron_host, status.backend, project, id, subnets, groups]);
+    let host = node.parent().map_or(&*status.neutron_host, |parent| parent.port.as_str());
+    let class = json!([name, host, status.backend, project, id, subnets, groups]);
     (!status.neutron_host.is_empty()).then(|| format!("{}-{}", node_label(name), digest(&class)))
+}
+
+/// Whether the node's daemon has taken in that the node has this driver.
+pub fn has_settled_on(node: &KuryrNode, driver: Driver) -> bool {
+    let reported = node.status.host.backend.parse().unwrap_or(Driver::NeutronVif);
+    let told = node.spec.nesting.as_ref().map_or(Some(Driver::NeutronVif), |it| it.parent.as_ref().map(|_| it.driver));
+    reported == driver && told == Some(driver)
 }
 
 /// Equal digests mean that a stored network is what these settings would find.
@@ -47,6 +56,7 @@ pub fn empty_pool(name: &str, node: &KuryrNode, network: &PodNetwork, settings: 
             node_name,
             neutron_host: node.status.host.neutron_host.clone(),
             backend: node.status.host.backend.clone(),
+            parent: node.parent().cloned(),
             settings: settings.into(),
             network: Some(network.clone()),
             ..PoolSpec::default()

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::model::mark::{Mark, Owner};
-use crate::model::neutron::{POD_DEVICE_OWNER, Port};
+use crate::model::neutron::Port;
 use crate::model::pool::{KuryrPortPool, PoolPort};
 
 pub fn mark_of(pool: &KuryrPortPool, cluster: &str) -> Mark {
@@ -18,6 +18,7 @@ pub fn defect(
     has_floating_ip: bool,
 ) -> Option<&'static str> {
     let Some(port) = found else { return Some("it is gone from Neutron") };
+    let is_nested = listed.binding.plug.is_nested();
     let groups = pool.spec.network.iter().flat_map(|network| &network.security_groups);
     let addresses: BTreeSet<_> = port.fixed_ips.iter().map(|ip| &ip.ip_address).collect();
     [
@@ -31,8 +32,9 @@ pub fn defect(
         (!port.admin_state_up, "it is disabled"),
         (port.mac_address != listed.binding.mac, "its MAC address has changed"),
         (addresses != listed.binding.addresses.iter().collect(), "its addresses have changed"),
-        (!port.is_bound_to(&pool.spec.neutron_host), "it is no longer bound to its node"),
-        (port.device_owner != POD_DEVICE_OWNER, "its owner has changed"),
+        (!is_nested && !port.is_bound_to(&pool.spec.neutron_host), "it is no longer bound to its node"),
+        (is_nested && port.device_owner.is_empty(), "it is no longer on its trunk"),
+        (!port.is_for_pods(), "its owner has changed"),
         (port.mark().is_none_or(|mark| mark.owner != Owner::Pool(pool.name().into())), "its description has changed"),
     ]
     .into_iter()

@@ -95,7 +95,8 @@ pub fn retire(id: &Id, port: &PoolPort) -> Swap {
 pub fn give_back(pool: &KuryrPortPool, claim: &Claim, namespace: &str, is_shared: bool) -> Option<Swap> {
     let port = pool.spec.ports.get(&claim.port).filter(|port| port.generation == claim.generation)?;
     if !pool.is_on_ovn() {
-        // Only ACTIVE would say that it is plugged again, and Neutron may not have noticed it go DOWN in between.
+        // Only ACTIVE would say that it is plugged again, and Neutron may not have noticed it go DOWN in between. A
+        // subport is never unplugged at all, so the hypervisor would keep its last pod's connections.
         return Some(retire(&claim.port, port));
     }
     let last_namespace = Some(if is_shared { UNKNOWN_NAMESPACE } else { namespace }.into());

@@ -5,9 +5,9 @@ use crate::model::attachment::{Slot, SlotState};
 use crate::model::kuryr_port::KuryrPort;
 use crate::model::pool::{Claim, KuryrPortPool, NodeReport, PoolPort};
 
-/// Where the pod's end of a port's veth is.
+/// Where the pod's end of a port is: that of its veth, or its socket. A subport has nothing to park, and always is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Veth {
+pub enum PodEnd {
     /// Or half made.
     Absent,
     Parked,
@@ -25,8 +25,8 @@ pub enum Task {
 }
 
 /// `listed` is the port's entry in its pool.
-pub fn task(listed: Option<&PoolPort>, slot: Option<&Slot>, veth: Veth) -> Option<Task> {
-    if veth == Veth::InSandbox {
+pub fn task(listed: Option<&PoolPort>, slot: Option<&Slot>, end: PodEnd) -> Option<Task> {
+    if end == PodEnd::InSandbox {
         return None;
     }
     let Some(listed) = listed else { return slot.map(|_| Task::Forget) };
@@ -35,7 +35,7 @@ pub fn task(listed: Option<&PoolPort>, slot: Option<&Slot>, veth: Veth) -> Optio
         _ if listed.retire => Some(Task::Retire),
         // DEL alone is no release: kubelet may make another sandbox for the same pod.
         Some(SlotState::Held(_)) => None,
-        Some(SlotState::Parked) if veth == Veth::Parked => None,
+        Some(SlotState::Parked) if end == PodEnd::Parked => None,
         Some(SlotState::Parked) | None => Some(Task::Park),
     }
 }
@@ -105,20 +105,20 @@ mod tests {
     #[test]
     fn a_released_port_is_plugged_afresh_only_once_its_sandbox_is_gone() {
         let held = slot(1, SlotState::Held("pod".into()));
-        assert_eq!(task(Some(&listed(1, false)), Some(&held), Veth::Absent), None);
-        assert_eq!(task(Some(&listed(2, false)), Some(&held), Veth::InSandbox), None);
-        assert_eq!(task(Some(&listed(2, false)), Some(&held), Veth::Absent), Some(Task::Park));
-        assert_eq!(task(Some(&listed(2, true)), Some(&held), Veth::InSandbox), None);
-        assert_eq!(task(Some(&listed(2, true)), Some(&held), Veth::Absent), Some(Task::Retire));
-        assert_eq!(task(None, Some(&held), Veth::InSandbox), None);
+        assert_eq!(task(Some(&listed(1, false)), Some(&held), PodEnd::Absent), None);
+        assert_eq!(task(Some(&listed(2, false)), Some(&held), PodEnd::InSandbox), None);
+        assert_eq!(task(Some(&listed(2, false)), Some(&held), PodEnd::Absent), Some(Task::Park));
+        assert_eq!(task(Some(&listed(2, true)), Some(&held), PodEnd::InSandbox), None);
+        assert_eq!(task(Some(&listed(2, true)), Some(&held), PodEnd::Absent), Some(Task::Retire));
+        assert_eq!(task(None, Some(&held), PodEnd::InSandbox), None);
     }
 
     #[test]
     fn a_parked_port_is_left_alone_or_mended() {
         let parked = slot(1, SlotState::Parked);
-        assert_eq!(task(Some(&listed(1, false)), Some(&parked), Veth::Parked), None);
-        assert_eq!(task(Some(&listed(1, false)), Some(&parked), Veth::Absent), Some(Task::Park));
-        assert_eq!(task(None, Some(&parked), Veth::Parked), Some(Task::Forget));
+        assert_eq!(task(Some(&listed(1, false)), Some(&parked), PodEnd::Parked), None);
+        assert_eq!(task(Some(&listed(1, false)), Some(&parked), PodEnd::Absent), Some(Task::Park));
+        assert_eq!(task(None, Some(&parked), PodEnd::Parked), Some(Task::Forget));
     }
 
     #[test]

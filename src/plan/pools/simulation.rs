@@ -11,7 +11,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
 use super::ledger::{Ledger, Standing, give_back, is_void};
-use super::node::{Task, Veth, admits, report, task};
+use super::node::{PodEnd, Task, admits, report, task};
 use super::sizing::Size;
 use super::upkeep::{Situation, upkeep};
 use crate::model::Id;
@@ -280,9 +280,9 @@ impl World {
             let crashes = self.fault(30);
             let (here, listed) = (&mut self.nodes[node], pool.spec.ports.get(&id));
             let veth = match (here.sandboxes.contains_key(&id), here.parked.contains(&id)) {
-                (true, _) => Veth::InSandbox,
-                (_, true) => Veth::Parked,
-                _ => Veth::Absent,
+                (true, _) => PodEnd::InSandbox,
+                (_, true) => PodEnd::Parked,
+                _ => PodEnd::Absent,
             };
             let Some(task) = task(listed, here.slots.get(&id), veth) else { continue };
             here.parked.remove(&id);

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use super::{LINK, REPLY_MARK};
 use crate::model::kuryr_balancer::{BalancerSpec, PortSpec};
-use crate::model::kuryr_node::{Uplink, UplinkSubnet};
+use crate::model::kuryr_node::{Uplink, UplinkKind, UplinkSubnet};
 use crate::model::service::Protocol;
 
 pub const TABLE: &str = "inet kuryr";
@@ -64,13 +64,10 @@ struct Chains {
     arriving: String,
     own: String,
     node_ports: String,
-    sources: String,
 }
 
 impl Chains {
-    fn add_family(&mut self, subnet: &UplinkSubnet, all: &Translations) {
-        let UplinkSubnet { address, forwarding_address, .. } = subnet;
-        let is_v4 = address.is_ipv4();
+    fn add_family(&mut self, is_v4: bool, all: &Translations) {
         let (ip, loopback) = if is_v4 { ("ip", "127.0.0.0/8") } else { ("ip6", "::1") };
         let by_address = |condition: &str, map: &BTreeMap<(IpAddr, Protocol, u16), SocketAddr>| {
             let entries = map.iter().filter(|((from, ..), to)| from.is_ipv4() == is_v4 && to.is_ipv4() == is_v4);
@@ -87,37 +84,81 @@ impl Chains {
             node_ports.map(|((_, protocol, port), to)| (format!("{} . {port}", protocol.lower_case()), to));
         let is_for_us = format!("{ip} daddr != {loopback} fib daddr type local");
         self.node_ports += &dnat(&is_for_us, ip, "meta l4proto . th dport", node_ports);
-        self.sources += &format!(
-            "    oifname {LINK} meta nfproto {family} fib saddr type local snat {ip} to {address}\n    \
-                 oifname {LINK} meta nfproto {family} snat {ip} to {forwarding_address}\n    \
-                 oifname != lo {ip} saddr {address} ct status dnat masquerade\n",
-            family = if is_v4 { "ipv4" } else { "ipv6" },
-        );
     }
-}
 
-/// A script that replaces the table in one transaction.
-///
-/// Our translations run ahead of kube-proxy's and portmap's. Port security drops whatever leaves with another source.
-pub fn ruleset(node: &str, uplink: &Uplink, balancers: &[&BalancerSpec], has_kube_proxy: bool) -> String {
-    let (all, mut chains) = (translations(node, balancers, has_kube_proxy), Chains::default());
-    uplink.subnets.iter().for_each(|subnet| chains.add_family(subnet, &all));
-    let Chains { arriving, own, node_ports, sources } = chains;
-    let turn_back = if uplink.kube_proxy { format!("iifname {LINK} oifname {LINK} accept") } else { String::new() };
-    let (removal, came_in) = (removal(), format!("ct mark & {REPLY_MARK:#x} != 0"));
-    let mark_reply = format!("ct direction reply {came_in} meta mark set meta mark | {REPLY_MARK:#x}");
-    format!(
-        "{removal}table {TABLE} {{
-  chain arriving {{
+    /// Our translations run ahead of kube-proxy's and portmap's.
+    fn of(node: &str, uplink: &Uplink, balancers: &[&BalancerSpec], has_kube_proxy: bool) -> String {
+        let (all, mut chains) = (translations(node, balancers, has_kube_proxy), Self::default());
+        uplink.subnets.iter().for_each(|subnet| chains.add_family(subnet.address.is_ipv4(), &all));
+        let Self { arriving, own, node_ports } = chains;
+        // The hybrid plug has bridged packets pass these hooks too, before its filter has seen them.
+        let unbridged = if uplink.kind == UplinkKind::Hybrid { "    iifname \"qbr*\" accept\n" } else { "" };
+        format!(
+            "  chain arriving {{
     type nat hook prerouting priority -105;
-{arriving}    jump node_ports
+{unbridged}{arriving}    jump node_ports
   }}
   chain own {{
     type nat hook output priority -105;
 {own}    jump node_ports
   }}
   chain node_ports {{
-{node_ports}  }}
+{node_ports}  }}"
+        )
+    }
+}
+
+/// As nft calls the family of an address: for a header, and for `meta nfproto`.
+fn family_of(address: &IpAddr) -> (&'static str, &'static str) {
+    if address.is_ipv4() { ("ip", "ipv4") } else { ("ip6", "ipv6") }
+}
+
+/// For a node whose VM's interface has the index `parent`. The VM's own security groups guard it.
+pub fn nested_ruleset(
+    node: &str,
+    uplink: &Uplink,
+    balancers: &[&BalancerSpec],
+    has_kube_proxy: bool,
+    parent: u32,
+) -> String {
+    let rules = |UplinkSubnet { address, forwarding_address, .. }: &UplinkSubnet| {
+        let (ip, family) = family_of(address);
+        format!(
+            "    oif {parent} {ip} saddr {forwarding_address} snat {ip} to {address}\n    \
+             oif {parent} meta nfproto {family} ct status dnat fib saddr type != local snat {ip} to {forwarding_address}\n"
+        )
+    };
+    let (removal, sources) = (removal(), String::from_iter(uplink.subnets.iter().map(rules)));
+    let translating = Chains::of(node, uplink, balancers, has_kube_proxy);
+    format!(
+        "{removal}table {TABLE} {{
+{translating}
+  chain sources {{
+    type nat hook postrouting priority 95;
+{sources}  }}
+}}
+"
+    )
+}
+
+/// A script that replaces the table in one transaction. Port security drops whatever leaves with another source.
+pub fn ruleset(node: &str, uplink: &Uplink, balancers: &[&BalancerSpec], has_kube_proxy: bool) -> String {
+    let rules = |UplinkSubnet { address, forwarding_address, .. }: &UplinkSubnet| {
+        let (ip, family) = family_of(address);
+        format!(
+            "    oifname {LINK} meta nfproto {family} fib saddr type local snat {ip} to {address}\n    \
+             oifname {LINK} meta nfproto {family} snat {ip} to {forwarding_address}\n    \
+             oifname != lo {ip} saddr {address} ct status dnat masquerade\n"
+        )
+    };
+    let sources = String::from_iter(uplink.subnets.iter().map(rules));
+    let translating = Chains::of(node, uplink, balancers, has_kube_proxy);
+    let turn_back = if uplink.kube_proxy { format!("iifname {LINK} oifname {LINK} accept") } else { String::new() };
+    let (removal, came_in) = (removal(), format!("ct mark & {REPLY_MARK:#x} != 0"));
+    let mark_reply = format!("ct direction reply {came_in} meta mark set meta mark | {REPLY_MARK:#x}");
+    format!(
+        "{removal}table {TABLE} {{
+{translating}
   chain sources {{
     type nat hook postrouting priority 95;
 {sources}    {came_in} oifname != lo ct status dnat masquerade

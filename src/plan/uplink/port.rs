@@ -4,10 +4,15 @@ use std::collections::BTreeSet;
 
 use ipnet::IpNet;
 
+use crate::model::Id;
 use crate::model::kuryr_balancer::Relay;
-use crate::model::kuryr_node::{Uplink, UplinkSubnet};
-use crate::model::neutron::{Direction, Family, GroupRule, Port, Rule};
-use crate::model::pod_network::{Binding, PodNetwork, PodSubnet};
+use crate::model::kuryr_node::{Uplink, UplinkKind, UplinkSubnet};
+use crate::model::mark::Mark;
+use crate::model::neutron::{
+    Direction, Family, GroupRule, NODE_DEVICE_OWNER, NewPort, Port, Rule, Subnet, WantedAddress,
+};
+use crate::model::plug::Plug;
+use crate::model::pod_network::{PodNetwork, PodSubnet};
 
 /// A node may be a hypervisor, so only ping and what Services publish get in. kube-proxy must get every call to a
 /// cluster IP, and a rule cannot name a destination: there the node's own firewall keeps the rest out.
@@ -58,20 +63,61 @@ pub fn subnets(network: &PodNetwork, port: &Port) -> Option<Vec<UplinkSubnet>> {
 pub fn uplink(
     network: &PodNetwork,
     port: &Port,
-    binding: Binding,
+    plug: &Plug,
     service_ranges: &[IpNet],
     namespace_ranges: &[IpNet],
     kube_proxy: bool,
 ) -> Option<Uplink> {
     Some(Uplink {
         port: port.id.clone(),
-        mac: binding.mac,
-        bridge: binding.bridge,
+        // Neutron binds every port of a DPDK node as vhost-user, but goes by the id alone, and so serves a veth too.
+        kind: if matches!(plug, Plug::Hybrid(_)) { UplinkKind::Hybrid } else { UplinkKind::Veth },
+        mac: port.mac_address,
+        bridge: plug.switch_port(&port.id)?.bridge,
         mtu: network.mtu,
         subnets: subnets(network, port)?,
         service_ranges: service_ranges.to_vec(),
         namespace_ranges: namespace_ranges.to_vec(),
         kube_proxy,
+    })
+}
+
+/// It is never bound. It keeps Neutron from giving its addresses to another.
+pub fn forwarding_port(parent: &Port, subnets: &[Subnet], mark: &Mark, project: Option<&Id>, group: &Id) -> NewPort {
+    let any_address = |subnet: &Subnet| WantedAddress { subnet_id: subnet.identity.id.clone(), ip_address: None };
+    NewPort {
+        project_id: project.cloned(),
+        network_id: parent.network_id.clone(),
+        fixed_ips: subnets.iter().map(any_address).collect(),
+        mac_address: None,
+        security_groups: Vec::from_iter((parent.port_security_enabled != Some(false)).then(|| group.clone())),
+        name: mark.owner.id().into(),
+        description: mark.description(Some(&parent.id)),
+        device_owner: NODE_DEVICE_OWNER,
+        device_id: mark.owner.id().into(),
+        host: String::new(),
+        tags: Vec::new(),
+    }
+}
+
+/// A nested node sends from its VM's addresses, and forwards from those of `own`. `None` if that lacks one.
+pub fn nested_uplink(parent: &Port, own: &Port, subnets: &[Subnet]) -> Option<Uplink> {
+    let subnet = |subnet: &Subnet| {
+        let on_it =
+            |port: &Port| port.fixed_ips.iter().find(|ip| ip.subnet_id == subnet.identity.id).map(|ip| ip.ip_address);
+        let (address, forwarding_address) = on_it(parent).zip(on_it(own))?;
+        Some(UplinkSubnet { cidr: subnet.cidr, gateway: subnet.gateway_ip, address, forwarding_address })
+    };
+    Some(Uplink {
+        port: own.id.clone(),
+        kind: UplinkKind::Parent,
+        mac: parent.mac_address,
+        bridge: String::new(),
+        mtu: None,
+        subnets: subnets.iter().map(subnet).collect::<Option<_>>()?,
+        service_ranges: Vec::new(),
+        namespace_ranges: Vec::new(),
+        kube_proxy: false,
     })
 }
 

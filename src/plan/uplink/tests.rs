@@ -21,7 +21,7 @@ fn published(address: &str) -> BalancerSpec {
 
 #[test]
 fn a_stored_node_is_read_and_written_back_the_same() {
-    let stored: serde_json::Value = STORED_NODE.parse().unwrap();
+    let stored: serde_json::Value = include_str!("../../../tests/fixtures/kuryrnode.nested.json").parse().unwrap();
     let written = json!(from::<KuryrNode>(stored.clone()));
     assert_eq!((&written["spec"], &written["status"]), (&stored["spec"], &stored["status"]));
 }
@@ -87,4 +87,12 @@ fn a_route_of_the_nodes_own_is_never_overridden() {
         clashes("10.244.7.0/24", Some("192.0.2.1")) && clashes("10.96.0.0/17", None) && clashes("10.0.0.0/8", None)
     );
     assert!(!clashes("10.0.0.0/8", Some("192.0.2.1")) && !clashes("0.0.0.0/0", None) && !clashes("192.0.2.0/24", None));
+}
+
+#[test]
+fn a_nested_node_forwards_from_an_address_of_ours_and_drops_nothing() {
+    let uplink = crate::testing::nested_node().spec.uplink.unwrap();
+    let ruleset = firewall::nested_ruleset("node1", &uplink, &[], false, 2);
+    assert!(ruleset.contains("oif 2 meta nfproto ipv4 ct status dnat fib saddr type != local snat ip to 10.244.0.12"));
+    assert!(!ruleset.contains("drop") && !ruleset.contains("kuryr0"), "{ruleset}");
 }

@@ -85,7 +85,7 @@ impl Ports<'_> {
         // A port that is retiring under a running pod has been given other groups.
         wanted.status.security_groups = (!listed.retire).then(|| class.security_groups.clone());
         match record {
-            Some(record) => self.write_primary(record, &wanted).await?,
+            Some(record) => self.write_vifs(record, &wanted).await?,
             None => self.context.records.catch_up_with(&self.context.cluster.create(&wanted).await?).await,
         }
         let addresses: Vec<_> = listed.binding.addresses.iter().map(ToString::to_string).collect();
@@ -140,7 +140,7 @@ impl Ports<'_> {
         if is_void(pod, record, self.context.pools.get(&ObjectKey::cluster_wide(pool)).as_deref()) {
             info!(%object, %port, "Pod {object} cannot have port {port} on its node, and gets another");
             self.return_port(record, true).await?;
-            self.record_vif(record, None).await?;
+            self.forget_vifs(record).await?;
         } else if settings.name_ports && pod.has_network() && record.status.pool.as_ref().is_some_and(|it| !it.named) {
             let name = port_name(settings, &object.to_string());
             let naming = self.context.neutron.name_port(port, &name, &record.spec.pod_uid);

@@ -84,7 +84,11 @@ impl Ports<'_> {
                 memory.dead_rounds
             });
             let (host, waited) = (pool.spec.neutron_host.clone(), patience(rounds - 1).as_secs());
-            self.tell(key, &Trouble::NeverWarm { port: port.clone(), host, waited });
+            let trouble = match pool.spec.parent {
+                Some(_) => Trouble::SubportDown { port: port.clone(), waited },
+                None => Trouble::NeverWarm { port: port.clone(), host, waited },
+            };
+            self.tell(key, &trouble);
         }
         if let Some(rest) =
             self.pools.remember(key, |memory| memory.resting.as_ref()?.0.checked_duration_since(Instant::now()))

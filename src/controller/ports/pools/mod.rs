@@ -24,7 +24,7 @@ use crate::model::pod_network::PodNetwork;
 use crate::model::pool::{Claim, KuryrPortPool, Summary, Swap};
 use crate::model::{Id, ObjectKey};
 use crate::plan::balancers::ownership::Holds;
-use crate::plan::pools::class::pool_name;
+use crate::plan::pools::class::{has_settled_on, pool_name};
 use crate::plan::pools::ledger::{Ledger, Standing};
 use crate::plan::pools::sizing::Demand;
 use crate::runtime::{Backoff, lock};
@@ -110,8 +110,9 @@ impl Pools {
 impl Ports<'_> {
     /// The pool of this class on this node, whether or not it exists yet.
     fn pool_of(&self, node: &str, class: &PodNetwork) -> Option<PoolKey> {
-        let report =
-            self.context.nodes.get(&ObjectKey::cluster_wide(node)).filter(|_| self.context.settings.pools.enabled)?;
+        let driver =
+            self.driver_of(node).ok().filter(|driver| self.context.settings.drivers.pooled.contains(driver))?;
+        let report = self.context.nodes.get(&ObjectKey::cluster_wide(node)).filter(|it| has_settled_on(it, driver))?;
         Some(PoolKey { name: pool_name(&report, class)?, node: node.into() })
     }
 

@@ -14,7 +14,7 @@ use crate::model::mark::Mark;
 use crate::model::neutron::{POD_DEVICE_OWNER, POOL_PORT_NAME, Port, PortOwnership};
 use crate::model::pool::{KuryrPortPool, PoolPort, Swap, UNKNOWN_NAMESPACE};
 use crate::plan::ownership::is_left_idle;
-use crate::plan::pod_network::{binding, holds, new_port};
+use crate::plan::pod_network::{Anchor, holds, new_port};
 use crate::plan::pools::inspection::mark_of;
 use crate::plan::pools::ledger::{Ledger, Standing, retire};
 use crate::plan::pools::upkeep::Upkeep;
@@ -66,10 +66,11 @@ impl Ports<'_> {
                 .collect()
         });
         let (mut deleted, ids) = (Vec::new(), Vec::from_iter(due.iter().map(|swap| &swap.port)));
-        let found: Vec<PortOwnership> = self.context.neutron.list_any("id", &ids).await?;
+        let found: Vec<Port> = self.context.neutron.list_any("id", &ids).await?;
+        self.context.neutron.unnest(&Vec::from_iter(found.iter().filter(|port| port.is_for_pods()))).await?;
         for swap in due {
             let port = &swap.port;
-            if let Some(taken) = found.iter().find(|it| it.id == *port && it.device_owner != POD_DEVICE_OWNER) {
+            if let Some(taken) = found.iter().find(|it| it.id == *port && !it.is_for_pods()) {
                 warn!(%port, "Port {port} leaves pool {key} undeleted, since its owner is {:?} now", taken.device_owner);
                 deleted.push(swap.clone());
                 continue;
@@ -114,13 +115,16 @@ impl Ports<'_> {
         }
         let (pool, mark) = (ledger.pool, mark_of(ledger.pool, &self.context.cluster_id));
         let adoption = async {
-            let filters = [("description", &*mark.to_string()), ("device_owner", POD_DEVICE_OWNER)];
+            let anchor = Anchor::of_pool(&pool.spec);
+            let description = anchor.description(&mark);
+            let mut filters = vec![("description", &*description)];
+            filters.extend(anchor.parent().is_none().then_some(("device_owner", POD_DEVICE_OWNER)));
             let mut ports: Vec<Port> = self.context.neutron.list(&filters).await?;
             let is_unlisted = |id: &Id| !pool.spec.ports.contains_key(id) && !ledger.is_claimed(id);
-            ports.retain(|port| port.mark().as_ref() == Some(&mark) && is_unlisted(&port.id));
+            ports.retain(|port| port.mark().as_ref() == Some(&mark) && port.is_for_pods() && is_unlisted(&port.id));
             ports.extend(self.inherit(ledger, &mark).await?);
             // Neutron lists a port before it binds it, and the call that made it may still be at work.
-            for port in ports.iter_mut().filter(|port| port.vif_type == "unbound") {
+            for port in ports.iter_mut().filter(|port| port.vif_type == "unbound" && anchor.parent().is_none()) {
                 *port = self.context.neutron.bind_port(&port.id, &pool.spec.neutron_host).await?;
             }
             // Nothing is known of their past, so they are checked before any pod gets them.
@@ -138,6 +142,11 @@ impl Ports<'_> {
     async fn inherit(&self, ledger: &Ledger<'_>, mark: &Mark) -> Result<Vec<Port>, Trouble> {
         let (neutron, settings, spec) = (&self.context.neutron, &self.context.settings.pods, &ledger.pool.spec);
         let Some(class) = self.class_served(ledger.pool) else { return Ok(Vec::new()) };
+        if let Some(parent) = &spec.parent {
+            let _one_pool_at_a_time = self.pools.inheriting.lock().await;
+            let is_known = |id: &Id| spec.ports.contains_key(id) || ledger.is_claimed(id);
+            return self.inherit_subports(parent, &class, mark, is_known).await;
+        }
         // That Kuryr bound to the name in Kubernetes, which no node can choose for itself.
         let (host, network) = (("binding:host_id", &*spec.node_name), ("network_id", class.id.as_str()));
         let mut filters = vec![host, network, ("device_owner", POD_DEVICE_OWNER), ("status", "DOWN")];
@@ -167,8 +176,9 @@ impl Ports<'_> {
     async fn grow(&self, key: &PoolKey, pool: &KuryrPortPool, count: usize) -> Result<(), Trouble> {
         let (context, mark) = (self.context, mark_of(pool, &self.context.cluster_id));
         let Some(class) = self.class_served(pool) else { return Ok(()) };
-        let wanted = new_port(&class, &context.settings.pods, POOL_PORT_NAME, &mark, &pool.spec.neutron_host);
-        let growth = async { self.enlist(pool, &context.neutron.create_ports(&wanted, count).await?, None).await };
+        let wanted = new_port(&class, &context.settings.pods, POOL_PORT_NAME, &mark, &Anchor::of_pool(&pool.spec));
+        let growth =
+            async { self.enlist(pool, &context.neutron.create_ports(&vec![wanted; count]).await?, None).await };
         let Err(trouble) = growth.await else {
             let doubled = |small: usize| Some(small * 2).filter(|next| *next < context.pool_settings().batch);
             self.pools.remember(key, |memory| memory.small_batch = memory.small_batch.and_then(doubled));
@@ -194,13 +204,9 @@ impl Ports<'_> {
     /// Lists the ports in the pool. One that cannot be plugged is deleted, and is the error.
     async fn enlist(&self, pool: &KuryrPortPool, ports: &[Port], last_namespace: Option<&str>) -> Result<(), Trouble> {
         let (mut swaps, mut outcome) = (Vec::new(), Ok(()));
-        for port in ports {
-            let usable = async {
-                self.require_bound(&pool.spec.node_name, port, &pool.spec.neutron_host).await?;
-                let binding = binding(port, &self.context.settings.pods.bridge);
-                binding.map_err(|why| Trouble::Unpluggable { port: port.id.clone(), why })
-            };
-            match usable.await {
+        let bindings = self.fasten(&pool.spec.node_name, &Anchor::of_pool(&pool.spec), &Vec::from_iter(ports)).await?;
+        for (port, binding) in ports.iter().zip(bindings) {
+            match binding {
                 Ok(binding) => {
                     self.tag(port).await?;
                     let last_namespace = last_namespace.map(Into::into);

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 use tokio::sync::{Mutex as AsyncMutex, OwnedMutexGuard};
 use tokio_util::sync::CancellationToken;
 
-use crate::runtime::lock;
+use super::lock;
 
 pub struct Turns<K>(Mutex<HashMap<K, Line>>);
 

@@ -1,0 +1,190 @@
+//! The node's side of each way to attach a pod. All else in the daemon leaves the differences to this file.
+//!
+//! Whoever plugs or unplugs a port has the turn of its link.
+
+use std::sync::Arc;
+
+use super::Daemon;
+use crate::cni::{Code, Error};
+use crate::datapath::nested::{self, ParentLink};
+use crate::datapath::netns::Netns;
+use crate::datapath::ovsdb::{Device, Row, Switch};
+use crate::datapath::{self, exists, hybrid, macvlan, sandbox, veth, vhostuser, vlan};
+use crate::model::attachment::{Attachment, Wiring};
+use crate::model::kuryr_port::KuryrPort;
+use crate::model::plug::{Devices, Plug, SocketMode, SwitchPort};
+use crate::model::pod_network::Binding;
+use crate::model::vif::Route;
+use crate::model::{Id, Mac};
+use crate::plan::pools::node::PodEnd;
+
+impl Daemon {
+    pub(super) async fn parent_link(&self) -> Result<ParentLink, datapath::Error> {
+        let mac = self.own_node().and_then(|node| Some(node.parent()?.mac));
+        ParentLink::find(self.settings.parent_link.clone(), mac).await
+    }
+
+    /// If the connection has just been lost, software checksums are the choice that works on every bridge.
+    pub(super) fn needs_software_checksums(&self, bridge: &str) -> bool {
+        self.ovsdb.read(|switch| switch.needs_software_checksums(bridge)) != Some(false)
+    }
+
+    /// Sets up all of a pooled port that needs no pod.
+    pub(super) async fn park(&self, port: &Id, binding: &Binding, mtu: u32, pool: &str) -> Result<(), Error> {
+        if binding.plug.has_veth() {
+            veth::park(port.clone(), binding.mac, mtu).await?;
+        }
+        self.join_switch(port, binding.mac, &binding.plug, mtu, ("kuryr-pool", pool)).await.map(drop)
+    }
+
+    /// Neutron gives a VLAN id out again as soon as its port is gone, which may be before that port's sandbox is.
+    pub(super) async fn free_vlan(&self, wanted: &Wiring) -> Result<(), Error> {
+        let is_rival = |it: &Attachment| {
+            matches!(it.wiring.plug, Plug::Vlan(_)) && it.wiring.plug == wanted.plug && it.wiring.port != wanted.port
+        };
+        for rival in self.attachments.all().into_iter().filter(is_rival) {
+            let is_named = |record: Arc<KuryrPort>| record.ports().any(|port| port == rival.wiring.port);
+            if !self.ports.is_filled() || self.ports.get(&rival.pod).is_some_and(is_named) {
+                let place = wanted.plug.describe(&wanted.port);
+                return Err(
+                    Code::TryAgain.because(format!("Pod {} is still {place}. If that stays so, delete it", rival.pod))
+                );
+            }
+            self.detach_one(&rival).await?;
+        }
+        Ok(())
+    }
+
+    /// Gives the sandbox its interface, unless that is a socket. Returns the routes that were added.
+    pub(super) async fn enter_sandbox(
+        &self,
+        netns: &Netns,
+        attachment: &Attachment,
+        is_parked: bool,
+    ) -> Result<Vec<Route>, Error> {
+        let (name, wiring) = (attachment.interface().to_owned(), attachment.wiring.clone());
+        let routes = match &attachment.wiring.plug {
+            Plug::Veth(bridge) | Plug::Hybrid(bridge) => {
+                let source = if is_parked { veth::Source::Parked } else { veth::Source::New };
+                veth::attach(netns.clone(), name, wiring, source, self.needs_software_checksums(bridge)).await?
+            }
+            Plug::Vlan(id) => vlan::attach(self.parent_link().await?, *id, netns.clone(), name, wiring).await?,
+            Plug::Macvlan {} => macvlan::attach(self.parent_link().await?, netns.clone(), name, wiring).await?,
+            Plug::VhostUser { .. } => return Ok(wiring.routes),
+        };
+        if let Some(name) = &attachment.further {
+            sandbox::route_by_source(netns.clone(), name.clone(), attachment.wiring.clone()).await?;
+        }
+        Ok(routes)
+    }
+
+    /// Returns the UUID of the port's Interface row. A nested port has none.
+    pub(super) async fn join_switch(
+        &self,
+        port: &Id,
+        mac: Mac,
+        plug: &Plug,
+        mtu: u32,
+        label: (&str, &str),
+    ) -> Result<Option<String>, Error> {
+        let Some(place) = plug.switch_port(port) else { return Ok(None) };
+        let device = match plug {
+            Plug::VhostUser { mode: SocketMode::Client, .. } => Device::ServedSocket { mtu },
+            Plug::VhostUser { .. } => Device::SocketAt { path: self.settings.sockets.for_pods.join(&place.name), mtu },
+            _ => Device::Link,
+        };
+        if let Plug::Hybrid(bridge) = plug {
+            hybrid::bridge(Devices::of(port), mtu, self.needs_software_checksums(bridge)).await?;
+        }
+        Ok(Some(self.ovsdb.plug(&place, device, port, mac, label).await?))
+    }
+
+    /// The last step of an ADD, once the port carries traffic.
+    pub(super) fn hand_over(&self, attachment: &Attachment) -> Result<(), Error> {
+        match attachment.wiring.plug {
+            Plug::VhostUser { mode, .. } => Ok(vhostuser::publish(attachment, mode, &self.settings.sockets)?),
+            _ => Ok(()),
+        }
+    }
+
+    /// Removes whatever there is of the port with this tap's name, even with no record of it. The record goes last, so
+    /// that a failure leaves a way to try again.
+    pub(super) async fn unplug(&self, tap: &str) -> Result<(), Error> {
+        let attachment = self.attachments.of_link(tap);
+        match attachment.as_ref().map(|it| (it, &it.wiring.plug)) {
+            Some((attachment, Plug::Vlan(_) | Plug::Macvlan {})) => self.unplug_nested(attachment).await?,
+            Some((attachment, Plug::VhostUser { .. })) => {
+                vhostuser::withdraw(attachment, &self.settings.sockets)?;
+                self.leave_switch(tap, Some(&attachment.wiring)).await?;
+            }
+            None if self.is_nested() && self.ovsdb.read(|_| ()).is_none() => {}
+            _ => self.leave_switch(tap, attachment.as_ref().map(|it| &it.wiring)).await?,
+        }
+        self.attachments.remove(tap)
+    }
+
+    pub(super) async fn unplug_nested(&self, attachment: &Attachment) -> Result<(), Error> {
+        let Wiring { mac, plug, addresses, .. } = &attachment.wiring;
+        // A namespace that has ended has taken its links with it.
+        if let Ok(netns) = self.open_netns(&attachment.netns) {
+            nested::delete(netns, *mac).await?;
+        }
+        if *plug == (Plug::Macvlan {}) {
+            macvlan::unroute(addresses.iter().map(|it| it.address.addr()).collect()).await?;
+        }
+        Ok(())
+    }
+
+    async fn leave_switch(&self, tap: &str, wiring: Option<&Wiring>) -> Result<(), Error> {
+        let devices = Devices::beside(tap);
+        let recorded =
+            wiring.and_then(|wiring| wiring.plug.switch_port(&wiring.port)).map(|SwitchPort { name, .. }| name);
+        let seen = || self.ovsdb.read(|switch| Some(switch.interface_of(&devices)?.1.name.clone())).flatten();
+        let name = recorded.or_else(seen).unwrap_or_else(|| tap.into());
+        if self.ovsdb.unplug(&name).await? == Row::Foreign {
+            return Ok(());
+        }
+        if exists(tap) {
+            veth::delete(tap.into()).await?;
+        }
+        vhostuser::remove_socket(&devices.socket, &self.settings.sockets)?;
+        Ok(hybrid::delete(devices).await?)
+    }
+
+    /// Fails with the first difference between the attachment and what is there.
+    pub(super) async fn verify(&self, netns: Netns, attachment: &Attachment) -> Result<(), datapath::Error> {
+        let wiring = &attachment.wiring;
+        if let Some(place) = wiring.plug.switch_port(&wiring.port) {
+            self.ovsdb.verify(&wiring.port, &place).await?;
+        }
+        match wiring.plug {
+            Plug::VhostUser { .. } => vhostuser::verify(attachment, &self.settings.sockets),
+            _ => sandbox::verify(netns, attachment.interface().into(), wiring.clone()).await,
+        }
+    }
+
+    /// Whether its sandbox is still there. A veth ends with that, and shows it even where the path no longer does.
+    pub(super) fn is_alive(&self, attachment: &Attachment) -> bool {
+        match attachment.wiring.plug.has_veth() {
+            true => exists(&attachment.wiring.port.tap_name()),
+            false => self.open_netns(&attachment.netns).is_ok(),
+        }
+    }
+
+    /// `plug` is the one that the port's pool lists.
+    pub(super) fn pod_end(&self, port: &Id, plug: Option<&Plug>, switch: Option<&Switch>) -> PodEnd {
+        let devices = Devices::of(port);
+        let if_on_switch = || {
+            if switch.is_some_and(|it| it.interface_of(&devices).is_some()) { PodEnd::Parked } else { PodEnd::Absent }
+        };
+        match plug {
+            _ if self.attachments.of_link(&devices.tap).is_some() => PodEnd::InSandbox,
+            Some(Plug::Vlan(_) | Plug::Macvlan {}) => PodEnd::Parked,
+            Some(Plug::VhostUser { .. }) => if_on_switch(),
+            _ if exists(&port.parked_name()) => if_on_switch(),
+            // The record has been lost, and the pod's end is in some namespace.
+            _ if exists(&devices.tap) => PodEnd::InSandbox,
+            _ => PodEnd::Absent,
+        }
+    }
+}

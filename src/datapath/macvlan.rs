@@ -1,0 +1,93 @@
+//! A macvlan on the VM's interface, in a sandbox, and the way from the node to it.
+//!
+//! A parent cannot talk to its own macvlans, but they can to each other. So the node has one too, with no address.
+
+use std::net::IpAddr;
+
+use rtnetlink::packet_route::link::MacVlanMode;
+use rtnetlink::{LinkMacVlan, LinkMessageBuilder};
+
+use super::links::{Link, Links, plain};
+use super::nested::ParentLink;
+use super::netns::{Netns, on_throwaway_thread};
+use super::sandbox::configure;
+use super::{Doing, Error};
+use crate::model::Mac;
+use crate::model::attachment::Wiring;
+use crate::model::vif::Route;
+
+const NODES_LINK: &str = "kuryr-macvlan";
+
+fn macvlan(name: &str) -> LinkMessageBuilder<LinkMacVlan> {
+    LinkMessageBuilder::<LinkMacVlan>::new(name).mode(MacVlanMode::Bridge)
+}
+
+/// Returns the routes that were added.
+pub async fn attach(parent: ParentLink, netns: Netns, name: String, wiring: Wiring) -> Result<Vec<Route>, Error> {
+    on_throwaway_thread(async move |thread| {
+        let host = Links::open(&thread)?;
+        let (sibling, own_addresses) = (nodes_link(&host, &parent).await?, host.addresses(&parent.0).await);
+        let mut own_addresses = own_addresses.doing("list the node's addresses")?;
+        own_addresses.retain(|it| !matches!(it.addr(), IpAddr::V6(address) if address.is_unicast_link_local()));
+        if !parent.stack(&thread, macvlan(&name), (&netns, &name), &wiring).await? {
+            return Err(Error(format!("The pod has an interface named {} already", wiring.port.tap_name())));
+        }
+        let pod = Links::open(&thread)?;
+        let (routes, inside) = (configure(&pod, &name, &wiring).await?, pod.require(&name).await?);
+
+        for address in wiring.addresses.iter().map(|it| it.address.addr()) {
+            let nodes =
+                Vec::from_iter(own_addresses.iter().map(|it| it.addr()).filter(|it| it.is_ipv4() == address.is_ipv4()));
+            for node in &nodes {
+                // Neutron's switch would answer for the node with the parent's MAC address.
+                let neighbour = pod.0.neighbours().add(inside.index, *node).link_layer_address(&sibling_mac(&parent).0);
+                neighbour.replace().execute().await.map_err(plain).doing("show the pod its node")?;
+                pod.route_host(&inside, *node, None).await.doing("route the pod to its node")?;
+            }
+            // The kernel lists the newest IPv6 address first, and ours, which has no subnet, is no good here.
+            let has_subnet = |node: &&IpAddr| {
+                own_addresses.iter().any(|it| it.addr() == **node && it.prefix_len() < it.max_prefix_len())
+            };
+            let source = nodes.iter().find(has_subnet).or(nodes.first()).copied();
+            host.route_host(&sibling, address, source).await.doing("route the node to the pod")?;
+        }
+        Ok(routes)
+    })
+    .await
+}
+
+/// Pods know it, so it is the same whenever the link is made: the parent's, under a locally administered prefix.
+fn sibling_mac(parent: &ParentLink) -> Mac {
+    let mut mac = parent.0.mac.unwrap_or(Mac([0; 6]));
+    mac.0[0] = if mac.0[0] == 0x0e { 0x0a } else { 0x0e };
+    mac
+}
+
+async fn nodes_link(host: &Links, parent: &ParentLink) -> Result<Link, Error> {
+    let wanted = macvlan(NODES_LINK).link(parent.index()).address(sibling_mac(parent).0.into());
+    if host.find(NODES_LINK).await?.is_none() {
+        // Another pod's ADD may be quicker, and then the name or the address is taken.
+        let added = host.add(wanted.build()).await;
+        if host.find(NODES_LINK).await?.is_none() {
+            added.doing(format!("create {NODES_LINK} on {}, which takes the kernel module macvlan", parent.name()))?;
+        }
+    }
+    // The router's advertisements must not give the node an address or a route here. It fails where IPv6 is absent.
+    let _ = std::fs::write(format!("/proc/sys/net/ipv6/conf/{NODES_LINK}/accept_ra"), "0");
+    let link = host.require(NODES_LINK).await?;
+    host.bring_up(&link).await.doing(format!("bring up {NODES_LINK}"))?;
+    Ok(link)
+}
+
+/// The next pod with these addresses may be on another node.
+pub async fn unroute(addresses: Vec<IpAddr>) -> Result<(), Error> {
+    on_throwaway_thread(async move |thread| {
+        let host = Links::open(&thread)?;
+        let Some(sibling) = host.find(NODES_LINK).await? else { return Ok(()) };
+        for address in addresses {
+            host.unroute_host(&sibling, address).await.doing(format!("remove the route to {address}"))?;
+        }
+        Ok(())
+    })
+    .await
+}

@@ -1,0 +1,103 @@
+//! What the two nested plugs share: the VM's interface, and a link on top of it in a sandbox.
+
+use rtnetlink::LinkMessageBuilder;
+
+use super::links::{Link, Links};
+use super::netns::{Netns, Throwaway, on_throwaway_thread};
+use super::{Doing, Error};
+use crate::config::Located;
+use crate::model::Mac;
+use crate::model::attachment::Wiring;
+
+/// The VM's interface.
+#[derive(Clone)]
+pub struct ParentLink(pub(super) Link);
+
+impl ParentLink {
+    /// `mac` is that of the VM's port, once the controller has found it.
+    pub async fn find(option: Located<Option<String>>, mac: Option<Mac>) -> Result<Self, Error> {
+        on_throwaway_thread(async move |thread| {
+            let host = Links::open(&thread)?;
+            let fault = |cause: String, cure: &str| {
+                Error(option.place.problem(cause, cure).to_string().trim_end_matches('.').into())
+            };
+            let found = match (&option.value, mac) {
+                (Some(name), _) => host
+                    .find(name)
+                    .await?
+                    .ok_or_else(|| fault(format!("the node has no interface {name}"), "Correct it, or unset it")),
+                (None, Some(mac)) => {
+                    let is_it = |link: &Link| link.mac == Some(mac) && !link.is_stacked && !link.is_enslaved;
+                    let cause =
+                        format!("it is not set, and no interface has {mac}, the MAC address of the node's port");
+                    host.all().await?.into_iter().find(is_it).ok_or_else(|| fault(cause, "Name the VM's interface"))
+                }
+                (None, None) => Err(Error(
+                    "kuryr-controller has not found the node's port. See `kubectl describe kuryrnode`".into(),
+                )),
+            };
+            found.map(Self)
+        })
+        .await
+    }
+
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    pub fn index(&self) -> u32 {
+        self.0.index
+    }
+
+    pub fn check_mtu(&self, needed: u32) -> Result<(), Error> {
+        match self.0.mtu.filter(|mtu| *mtu < needed) {
+            Some(mtu) => Err(Error(format!(
+                "The pod's network has the MTU {needed}, and the node's {} only {mtu}. Raise that, or set \
+                 [neutron_defaults] network_device_mtu",
+                self.name()
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// Makes the link right in the sandbox, so that no failure leaves it on the node, and enters the sandbox.
+    /// False if the parent has one like it already.
+    pub(super) async fn stack<T>(
+        &self,
+        thread: &Throwaway,
+        link: LinkMessageBuilder<T>,
+        (netns, name): (&Netns, &str),
+        wiring: &Wiring,
+    ) -> Result<bool, Error> {
+        self.check_mtu(wiring.mtu)?;
+        let host = Links::open(thread)?;
+        thread.enter(netns)?;
+        if Links::open(thread)?.find(name).await?.is_some() {
+            return Err(Error(format!("The pod has an interface named {name} already")));
+        }
+        // Older kernels look for the new name on the node, which has an eth0 of its own.
+        let interim = wiring.port.tap_name();
+        let link = link.name(&interim).link(self.0.index).address(wiring.mac.0.into()).mtu(wiring.mtu);
+        let creating =
+            format!("create the pod's {name} on {}, which takes the kernel module 8021q or macvlan", self.name());
+        if !host.add(link.setns_by_fd(netns.raw_fd()).build()).await.doing(creating)? {
+            return Ok(false);
+        }
+        let pod = Links::open(thread)?;
+        let renamed = rtnetlink::LinkUnspec::new_with_index(pod.require(&interim).await?.index).name(name);
+        pod.change(renamed.build()).await.doing(format!("name the pod's {name}"))
+    }
+}
+
+/// Deletes the sandbox's VLAN or macvlan with this MAC address, whatever the pod has renamed it to.
+pub async fn delete(netns: Netns, mac: Mac) -> Result<(), Error> {
+    on_throwaway_thread(async move |thread| {
+        thread.enter(&netns)?;
+        let pod = Links::open(&thread)?;
+        for link in pod.all().await?.iter().filter(|link| link.is_stacked && link.mac == Some(mac)) {
+            pod.delete(link).await.doing(format!("delete the pod's {}", link.name))?;
+        }
+        Ok(())
+    })
+    .await
+}

@@ -1,0 +1,132 @@
+//! An interface inside a sandbox, of whatever kind: its addresses and routes.
+
+use std::net::{IpAddr, UdpSocket};
+use std::time::Duration;
+
+use futures::TryStreamExt;
+use rtnetlink::packet_route::neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState};
+use tokio::time::{Instant, sleep};
+
+use super::links::{Link, Links, plain, set_ipv6_disabled};
+use super::netns::{Netns, on_throwaway_thread};
+use super::routes::MAIN_TABLE;
+use super::{Doing, Error};
+use crate::model::attachment::Wiring;
+use crate::model::vif::Route;
+use crate::plan::wiring::source_routes;
+
+/// The kernel itself would ask only once a second.
+const ASK_GATEWAY_EVERY: Duration = Duration::from_millis(50);
+const DISCARD_PORT: u16 = 9;
+
+/// Returns the routes that were added: one that exists is left alone.
+pub(super) async fn configure(pod: &Links, name: &str, wiring: &Wiring) -> Result<Vec<Route>, Error> {
+    if wiring.addresses.iter().any(|address| address.address.addr().is_ipv6()) {
+        set_ipv6_disabled(name, false)
+            .doing(format!("turn on IPv6 on the pod's {name}, whose MTU is {}", wiring.mtu))?;
+    }
+    let link = pod.require(name).await?;
+    pod.bring_up(&link).await.doing(format!("bring up the pod's {name}"))?;
+    for address in wiring.addresses.iter().map(|address| address.address) {
+        pod.add_address(&link, address).await.doing(format!("give the pod the address {address}"))?;
+    }
+    let on_subnet = |gateway: IpAddr| wiring.addresses.iter().any(|address| address.address.contains(&gateway));
+    let mut added = Vec::new();
+    for route in &wiring.routes {
+        let off_subnet = route.gateway.is_some_and(|gateway| !on_subnet(gateway));
+        if pod.add_route(&link, route, off_subnet).await.doing(format!("add the route to {}", route.destination))? {
+            added.push(route.clone());
+        }
+    }
+    Ok(added)
+}
+
+/// Makes these the pod's routes to kube-proxy. They come and go while it runs, so they are no part of its wiring.
+pub async fn set_service_routes(netns: Netns, name: String, mut routes: Vec<Route>) -> Result<(), Error> {
+    on_throwaway_thread(async move |thread| {
+        thread.enter(&netns)?;
+        let pod = Links::open(&thread)?;
+        let link = pod.require(&name).await?;
+        let addresses = pod.addresses(&link).await.doing("list the pod's addresses")?;
+        // A pod from before `pod_subnet` changed is not next to the node's port.
+        routes.retain(|route| route.gateway.is_some_and(|hop| addresses.iter().any(|subnet| subnet.contains(&hop))));
+        pod.set_own_routes(&link, MAIN_TABLE, &routes).await.doing("route the pod to kube-proxy")
+    })
+    .await
+}
+
+/// Has a further interface answer by itself.
+pub async fn route_by_source(netns: Netns, name: String, wiring: Wiring) -> Result<(), Error> {
+    on_throwaway_thread(async move |thread| {
+        thread.enter(&netns)?;
+        let pod = Links::open(&thread)?;
+        let sources = Vec::from_iter(wiring.addresses.iter().map(|it| it.address.addr()));
+        let routed = pod.route_sources(&pod.require(&name).await?, &sources, &source_routes(&wiring)).await;
+        routed.doing(format!("route what the pod sends from {name}"))
+    })
+    .await
+}
+
+/// Whether the gateway has answered ARP or neighbour discovery in time, which shows that the port carries traffic.
+pub async fn hears_gateway(
+    netns: Netns,
+    name: String,
+    own: IpAddr,
+    gateway: IpAddr,
+    patience: Duration,
+) -> Result<bool, Error> {
+    on_throwaway_thread(async move |thread| {
+        thread.enter(&netns)?;
+        let (pod, began) = (Links::open(&thread)?, Instant::now());
+        let (link, socket) = (pod.require(&name).await?, UdpSocket::bind((own, 0)).doing("call the gateway")?);
+        let mut pause = Duration::from_millis(2);
+        while began.elapsed() < patience {
+            let _ = socket.send_to(&[], (gateway, DISCARD_PORT));
+            sleep(pause).await;
+            match neighbour(&pod, &link, gateway).await? {
+                Some(entry) if entry.header.state == NeighbourState::Reachable => return Ok(true),
+                // An answer that comes for no entry is dropped, so a slow one must be given longer each time.
+                Some(entry) if pause >= ASK_GATEWAY_EVERY => drop(pod.0.neighbours().del(entry).execute().await),
+                _ => {}
+            }
+            pause = (pause * 3 / 2).min(Duration::from_secs(1));
+        }
+        Ok(false)
+    })
+    .await
+}
+
+async fn neighbour(pod: &Links, link: &Link, address: IpAddr) -> Result<Option<NeighbourMessage>, Error> {
+    let wanted = NeighbourAttribute::Destination(match address {
+        IpAddr::V4(address) => NeighbourAddress::Inet(address),
+        IpAddr::V6(address) => NeighbourAddress::Inet6(address),
+    });
+    let all: Vec<_> =
+        pod.0.neighbours().get().execute().try_collect().await.map_err(plain).doing("list the pod's neighbours")?;
+    Ok(all.into_iter().find(|entry| entry.header.ifindex == link.index && entry.attributes.contains(&wanted)))
+}
+
+/// Fails with the first difference between `wiring` and what is there.
+pub async fn verify(netns: Netns, name: String, wiring: Wiring) -> Result<(), Error> {
+    on_throwaway_thread(async move |thread| {
+        let require_up = async |links: &Links, name: &str| match links.require(name).await? {
+            link if link.is_up => Ok(link),
+            _ => Err(Error(format!("Link {name} is down"))),
+        };
+        if wiring.plug.has_veth() {
+            require_up(&Links::open(&thread)?, &wiring.port.tap_name()).await?;
+        }
+        thread.enter(&netns)?;
+        let pod = Links::open(&thread)?;
+        let addresses = pod.addresses(&require_up(&pod, &name).await?).await.doing("list the pod's addresses")?;
+        if let Some(missing) = wiring.addresses.iter().find(|wanted| !addresses.contains(&wanted.address)) {
+            return Err(Error(format!("The pod's {name} lacks the address {}", missing.address)));
+        }
+        let routes = pod.routes_besides(None).await.doing("list the pod's routes")?;
+        match wiring.routes.iter().find(|wanted| routes.iter().all(|route| route.destination != wanted.destination)) {
+            Some(missing) => Err(Error(format!("The pod lacks the route to {}", missing.destination))),
+            None => Ok(()),
+        }
+    })
+    .await
+}

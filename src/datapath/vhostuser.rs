@@ -1,0 +1,72 @@
+//! A vhost-user port as its pod sees it: a socket, and a file that names it, in a directory that the pod mounts.
+
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use serde_json::json;
+use tracing::warn;
+
+use super::{Doing, Error};
+use crate::config::Sockets;
+use crate::model::attachment::Attachment;
+use crate::model::plug::{Devices, SocketMode};
+use crate::runtime::replace_file;
+
+fn description_of(attachment: &Attachment, directories: &Sockets) -> PathBuf {
+    directories.for_pods.join(format!("{}-{}", attachment.key.container_id, attachment.interface()))
+}
+
+fn using(path: &Path) -> String {
+    format!("use {}, which kuryr-daemon.service must list in ReadWritePaths=", path.display())
+}
+
+/// In the Python Kuryr's format. With `Client`, Open vSwitch must have made the socket by now.
+pub fn publish(attachment: &Attachment, mode: SocketMode, directories: &Sockets) -> Result<(), Error> {
+    let socket = Devices::of(&attachment.wiring.port).socket;
+    let description = json!({"vhostname": socket, "vhostmac": attachment.wiring.mac, "mode": mode});
+    let written = fs::create_dir_all(&directories.for_pods)
+        .and_then(|()| replace_file(&description_of(attachment, directories), description.to_string().as_bytes()));
+    written.doing(using(&directories.for_pods))?;
+    if mode == SocketMode::Client { fetch_socket(&socket, directories) } else { Ok(()) }
+}
+
+/// Puts the socket that Open vSwitch serves where pods see it. It makes a new one whenever it restarts.
+pub fn fetch_socket(socket: &str, directories: &Sockets) -> Result<(), Error> {
+    let (served, seen) = (directories.of_switch.join(socket), directories.for_pods.join(socket));
+    if !served.exists() && !seen.exists() {
+        let cure = "Set [vhostuser] ovs_vhu_path to where it makes its sockets";
+        return Err(Error(format!("Open vSwitch has made no socket {}. {cure}", served.display())));
+    }
+    if !served.exists() || fs::canonicalize(&seen).ok() == fs::canonicalize(&served).ok() {
+        return Ok(());
+    }
+    match fs::rename(&served, &seen) {
+        Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {
+            warn!(
+                "A socket cannot move to another mount, so {} only points to it, and the pod must mount {} too. Put \
+                 [vhostuser] mount_point inside ovs_vhu_path.",
+                seen.display(),
+                directories.of_switch.display()
+            );
+            remove(&seen).and_then(|()| std::os::unix::fs::symlink(&served, &seen).doing(using(&directories.for_pods)))
+        }
+        moved => moved.doing(using(&directories.of_switch)),
+    }
+}
+
+pub fn verify(attachment: &Attachment, directories: &Sockets) -> Result<(), Error> {
+    let path = description_of(attachment, directories);
+    fs::symlink_metadata(&path).map(drop).doing(format!("find {}", path.display()))
+}
+
+pub fn withdraw(attachment: &Attachment, directories: &Sockets) -> Result<(), Error> {
+    remove(&description_of(attachment, directories))
+}
+
+pub fn remove_socket(socket: &str, directories: &Sockets) -> Result<(), Error> {
+    remove(&directories.for_pods.join(socket))
+}
+
+fn remove(path: &Path) -> Result<(), Error> {
+    if fs::symlink_metadata(path).is_ok() { fs::remove_file(path).doing(using(path)) } else { Ok(()) }
+}
