@@ -11,7 +11,7 @@ CARGO := $(KEEP) tools/cargo
 VENV := target/venv
 PYTEST := $(KEEP) tools/test-in-lab $(VENV)/bin/pytest tests/e2e --verbose --durations=10 $(PYTEST_ARGS)
 # The markers, beside ovs, of the tests that `test-lab` leaves to a target of their own.
-OWN_TARGET := slow services policy recovery takeover chaos packages bootstrap operations
+OWN_TARGET := slow services policy recovery takeover chaos packages bootstrap operations bindings hybrid
 
 # Cargo's name for how the programs are built.
 export PROFILE ?= release
@@ -21,8 +21,8 @@ export PYTHONDONTWRITEBYTECODE := 1
 MAKEFLAGS += --no-print-directory
 
 .PHONY: help demo test lint lint-packages test-unit test-lab test-slow test-services test-policy test-ovs test-recovery
-.PHONY: test-takeover test-packages test-bootstrap test-operations chaos fuzz bench scale build deb rpm image lab-image
-.PHONY: clean root rust checks
+.PHONY: test-takeover test-packages test-bootstrap test-operations test-bindings chaos fuzz bench scale build deb rpm
+.PHONY: image lab-image clean root rust checks
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
@@ -96,6 +96,10 @@ test-bootstrap: root deb lab-image $(VENV)/installed ## Test `kuryrctl bootstrap
 test-operations: root deb lab-image $(VENV)/installed ## Run the long tests of kuryrctl, metrics and reload on a fresh lab (root)
 	$(PYTEST) -m operations
 
+test-bindings: root deb lab-image $(VENV)/installed ## Test each way to attach a pod, on two fresh labs (root)
+	TEST_LAB_EXTRAS=1 $(PYTEST) -m bindings
+	TEST_LAB_BACKEND=ovs $(PYTEST) -m hybrid
+
 chaos: root deb lab-image $(VENV)/installed ## Soak a fresh lab in faults; takes CHAOS_SEED and CHAOS_MINUTES (root)
 	$(PYTEST) -m chaos --capture=no
 
@@ -103,7 +107,7 @@ fuzz: rust ## Fuzz the INI, CNI, OVSDB and VIF parsers, each for FUZZ_SECONDS
 	@tools/apt-install $(BUILD_PACKAGES)
 	$(KEEP) tests/fuzz/run
 
-bench: root deb lab-image ## Time pods, Services and policies against the Python Kuryr and others (root)
+bench: root deb lab-image ## Time pods, Services, policies and traffic against the Python Kuryr and others (root)
 	@tools/apt-install python3
 	$(KEEP) tests/bench/run $(BENCH_ARGS)
 

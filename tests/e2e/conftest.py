@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import pytest
+from guests import Guest, await_nothing_left, booted, use_driver
 from lab import (
     CONF,
     CONTROL,
@@ -90,6 +91,31 @@ def services(connected: None, pods: Pods) -> Iterator[Services]:
     set_faults()
     CONTROLLER.systemctl("start")
     services.clear()
+
+
+@pytest.fixture(scope="session")
+def nested_booted() -> Iterator[None]:
+    with booted("nested"):
+        yield
+
+
+def nested_guest(driver: str, pods: Pods, undo: contextlib.ExitStack) -> Iterator[Guest]:
+    use_driver(driver)
+    undo.callback(await_nothing_left)
+    guest = Guest("nested", pods, undo)
+    yield guest
+    set_faults()
+    guest.close()
+
+
+@pytest.fixture
+def vlan(nested_booted: None, pods: Pods, undo: contextlib.ExitStack) -> Iterator[Guest]:
+    yield from nested_guest("nested-vlan", pods, undo)
+
+
+@pytest.fixture
+def macvlan(nested_booted: None, pods: Pods, undo: contextlib.ExitStack) -> Iterator[Guest]:
+    yield from nested_guest("nested-macvlan", pods, undo)
 
 
 @pytest.fixture

@@ -1,0 +1,118 @@
+"""Pods with several interfaces, from NetworkAttachmentDefinitions."""
+
+import json
+
+import pytest
+from bindings import assert_kuryrctl_is_content
+from guests import link_of
+from lab import ids, kubectl, leftovers, pod_ports, sh, until
+from pods import MTU, template
+from sandbox import Sandbox
+
+pytestmark = pytest.mark.bindings
+NETWORKS = "k8s.v1.cni.cncf.io/networks"
+STATUS = "k8s.v1.cni.cncf.io/network-status"
+PREFIXES = {"red": "10.71.0.", "blue": "10.72.0."}
+
+
+@pytest.fixture(scope="module")
+def definable():
+    sh("control", "kuryrctl manifests | kubectl apply --server-side --force-conflicts -f -")
+    kubectl("wait --for condition=Established crd/network-attachment-definitions.k8s.cni.cncf.io")
+
+
+@pytest.fixture(autouse=True)
+def networks(definable, create, pods, configure):
+    """No router joins them, so a packet that arrives has taken the interface on its network."""
+    made = {}
+    for name, prefix in PREFIXES.items():
+        made[name] = create("network", name=name)["id"]
+        subnet = create("subnet", network_id=made[name], cidr=f"{prefix}0/24", ip_version=4, enable_dhcp=False)
+        annotations = {"openstack.org/kuryr-config": json.dumps({"subnetId": subnet["id"]})}
+        pods.apply("k8s.cni.cncf.io/v1", "NetworkAttachmentDefinition", name, {}, annotations=annotations)
+    configure("control", "[kubernetes]\nmulti_vif_drivers = npwg_multiple_interfaces")
+    return made
+
+
+def ask(pods, name, wanted, spec):
+    annotation = wanted if isinstance(wanted, str) else json.dumps(wanted)
+    return pods.apply("v1", "Pod", name, spec, annotations={NETWORKS: annotation})
+
+
+def sandbox_for(pods, undo, name, wanted):
+    """kubelet waits for the volume for ever, which leaves the CNI calls to the test."""
+    spec = template(volumes=[{"name": "absent", "configMap": {"name": "absent"}}])
+    spec["containers"][0]["volumeMounts"] = [{"name": "absent", "mountPath": "/absent"}]
+    return Sandbox(undo, pods, name, ask(pods, name, wanted, spec))
+
+
+def interfaces(host):
+    return {link["ifname"] for link in json.loads(host.run("ip -j link")) if link["link_type"] == "ether"}
+
+
+def status_of(pods, name):
+    """By interface."""
+    text = until(lambda: pods.get(name)["metadata"]["annotations"].get(STATUS), f"the network status of {name}")
+    return {entry["interface"]: entry for entry in json.loads(text)}
+
+
+def test_each_of_three_interfaces_carries_traffic_in_either_form_of_the_annotation(pods, networks):
+    requested = {"name": "red", "interface": "signal", "ips": ["10.71.0.77/24"], "mac": "02:00:00:71:00:77"}
+    uid = ask(pods, "short", f"red, {pods.namespace}/blue", template())
+    ask(pods, "long", [requested, {"name": "blue", "namespace": pods.namespace}], template(node="node2"))
+    short, long = pods.running("short"), pods.running("long")
+    assert {port["network_id"] for port in pod_ports(uid)} == {ids()["POD_NETWORK"], *networks.values()}
+    assert interfaces(short) == {"eth0", "eth1", "eth2"}
+    (unnamed,) = interfaces(long) - {"eth0", "signal"}
+    assert unnamed in ("eth1", "eth2")
+
+    for name, host, caller, (red, blue) in (
+        ("short", short, long, ("eth1", "eth2")),
+        ("long", long, short, ("signal", unnamed)),
+    ):
+        status = status_of(pods, name)
+        assert status.keys() == {"eth0", red, blue}
+        assert [interface for interface, entry in status.items() if entry.get("default")] == ["eth0"]
+        assert sorted(status["eth0"]["ips"]) == sorted(host.addresses)
+        for interface, network in (red, "red"), (blue, "blue"):
+            assert status[interface]["name"] == f"{pods.namespace}/{network}"
+            assert status[interface]["ips"][0].startswith(PREFIXES[network])
+        for interface, entry in status.items():
+            link = link_of(host, interface)
+            assert link["address"] == entry["mac"]
+            assert {it["local"] for it in link["addr_info"] if it["scope"] == "global"} == set(entry["ips"])
+            assert all(caller.pings(address, MTU) and caller.echoes(address) for address in entry["ips"])
+        assert [route["dev"] for route in json.loads(host.run("ip -j route show default"))] == ["eth0"]
+
+    signal = status_of(pods, "long")["signal"]
+    assert (signal["ips"], signal["mac"]) == (["10.71.0.77"], requested["mac"])
+    assert_kuryrctl_is_content(pods, "long", "node2")
+
+
+def test_a_missing_definition_gives_no_port_and_no_interface(pods, configure, undo):
+    configure("node1", "[cni_daemon]\nvif_annotation_timeout = 2")
+    sandbox = sandbox_for(pods, undo, "web", "red,green")
+    assert "green" in pods.event("InvalidNetworks")
+    assert "code" in sandbox.call("ADD")
+    assert (interfaces(sandbox), pod_ports()) == (set(), [])
+
+
+def test_an_address_that_is_taken_gives_no_interface(create, pods, configure, undo, networks):
+    create("port", network_id=networks["blue"], fixed_ips=[{"ip_address": "10.72.0.9"}])
+    configure("node1", "[cni_daemon]\nvif_annotation_timeout = 2")
+    sandbox = sandbox_for(pods, undo, "web", [{"name": "red"}, {"name": "blue", "ips": ["10.72.0.9"]}])
+    until(lambda: any("10.72.0.9" in message for message in pods.events()), "an Event that names the address")
+    assert "code" in sandbox.call("ADD")
+    assert (interfaces(sandbox), leftovers("node1")) == (set(), [])
+
+
+def test_an_interface_that_cannot_be_made_takes_the_others_along(pods, undo):
+    sandbox = sandbox_for(pods, undo, "web", "red,blue")
+    sandbox.run("ip link add eth2 type bridge")
+    assert "code" in sandbox.call("ADD")
+    assert (interfaces(sandbox), leftovers("node1")) == ({"eth2"}, [])
+    sandbox.run("ip link delete eth2")
+    sandbox.add()
+    assert interfaces(sandbox) == {"eth0", "eth1", "eth2"}
+    assert sandbox.call("DEL") is None
+    assert (interfaces(sandbox), leftovers("node1")) == (set(), [])
