@@ -42,11 +42,12 @@ def say(text: str) -> None:
 
 
 class Lab:
-    def __init__(self, backend: str = "ovn") -> None:
+    def __init__(self, backend: str = "ovn", extras: bool = False) -> None:
         self.environment = os.environ | {
             # Not LAB_NAME, which a user may have exported for a lab that is to stay.
             "LAB_NAME": os.environ.get("BENCH_LAB_NAME", "bench"),
             "LAB_BACKEND": backend,
+            "LAB_EXTRAS": str(int(extras)),
             "LAB_NODES": str(len(NODES)),
             # The Python Kuryr works in no other way, and all are to have the same lab.
             "LAB_FQDN": "0",
@@ -114,8 +115,8 @@ class Lab:
 
 
 @contextmanager
-def fresh_lab(purpose: str, backend: str = "ovn") -> Iterator[Lab]:
-    lab = Lab(backend)
+def fresh_lab(purpose: str, backend: str = "ovn", extras: bool = False) -> Iterator[Lab]:
+    lab = Lab(backend, extras)
     say(f"booting a lab for {purpose}")
     lab.run("lab", "down")
     try:

@@ -149,3 +149,12 @@ def failover_targets(results: Results) -> list[Target]:
         for how, key, limit in (("`kill -9`", "killed_s", 15), ("a clean stop", "stopped_s", 2))
         for name, pools in (("kuryr", "with pools"), ("noop", "without"))
     ]
+
+
+def nested_targets(results: Results) -> list[Target]:
+    """Not binding: the emulated CPU limits both, and their ratio varies from run to run."""
+    ours, overlay = ("nested-vlan", "stream"), ("vxlan", "stream")
+    return [
+        Target(f"{way} the VM, over VXLAN's", results.over(key, ours, overlay), 1, at_least=True, binding=False)
+        for way, key in (("Throughput out of", "out_mbit_s"), ("Throughput into", "in_mbit_s"))
+    ]

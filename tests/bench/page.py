@@ -5,7 +5,16 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from figures import Results, Target, failover_targets, pod_targets, policy_targets, ratio, service_targets
+from figures import (
+    Results,
+    Target,
+    failover_targets,
+    nested_targets,
+    pod_targets,
+    policy_targets,
+    ratio,
+    service_targets,
+)
 
 NAMES = {
     "bridge": "bridge plugin",
@@ -129,10 +138,25 @@ def failover(results: Results, _docs: Path) -> list[str]:
     return [verdicts(failover_targets(results))]
 
 
+def nested(results: Results, _docs: Path) -> list[str]:
+    names = {"nested-vlan": "Kuryr, `nested-vlan`", "vxlan": "VXLAN overlay"}
+    figures = {
+        "Out of the VM": ("out_mbit_s", "{:.0f} Mbit/s"),
+        "Into the VM": ("in_mbit_s", "{:.0f} Mbit/s"),
+        "TCP payload in a packet": ("mss", "{:.0f} bytes"),
+    }
+    rows = [
+        [title, *(cell(results.median(name, "stream", key), form) for name in names)]
+        for title, (key, form) in figures.items()
+    ]
+    return [table(["", *names.values()], rows), verdicts(nested_targets(results))]
+
+
 def render(suite: str, results: Results, docs: Path) -> None:
     document, page = results.document, docs / "performance.md"
+    sections = {"pods": pods, "services": services, "policies": policies, "failover": failover, "nested": nested}
     paragraphs = [
-        *{"pods": pods, "services": services, "policies": policies, "failover": failover}[suite](results, docs),
+        *sections[suite](results, docs),
         f"Measured by `sudo make bench` on {document['date']}, in {document['minutes']} minutes."
         f" Every sample is in [bench-{suite}.json](bench-{suite}.json).\n"
         f"The whole lab shared one host: {document['hardware']}.",
