@@ -92,8 +92,8 @@ impl Daemon {
                 break (attached, offer.vif);
             }
         };
-        for Attachment { wiring: Wiring { port, plug, .. }, key, pod: object, .. } in &attached {
-            info!(%object, %port, "Pod {object} is {} ({key}), after {:.0?}", plug.describe(port), began.elapsed());
+        for attachment @ Attachment { wiring: Wiring { port, plug, .. }, pod: object, .. } in &attached {
+            info!(%object, %port, "Pod {object} is {} ({}), after {:.0?}", plug.describe(port), attachment.place(), began.elapsed());
         }
         Ok((attached, vif))
     }

@@ -40,6 +40,7 @@ use crate::model::attachment::{Attachment, AttachmentKey, Slot};
 use crate::model::kuryr_balancer::{KuryrLoadBalancer, NODES_LABEL};
 use crate::model::kuryr_node::KuryrNode;
 use crate::model::kuryr_port::{KuryrPort, NODE_LABEL, node_label};
+use crate::model::plug::Devices;
 use crate::model::pool::KuryrPortPool;
 use crate::model::{Id, ObjectKey};
 use crate::plan::findings::counted;
@@ -183,10 +184,11 @@ impl Daemon {
 
     /// In words, for `kuryrctl explain`.
     fn state_of(&self, port: &Id) -> Result<String, String> {
+        let is_on_switch = self.ovsdb.read(|switch| switch.interface_of(&Devices::of(port)).is_some()) == Some(true);
         match self.attachments.of_link(&port.tap_name()).filter(|it| it.wiring.plug.is_nested()) {
             Some(it) if self.is_alive(&it) => Ok(format!("{} is {}", it.interface(), it.wiring.plug.describe(port))),
             None if self.is_inherited_nested(port) => Ok("kuryr-daemon did not plug it, and cannot see it".into()),
-            _ if self.is_nested() => {
+            _ if self.is_nested() && !is_on_switch => {
                 Err("The node has no link for it. Delete the pod, and it is plugged afresh".into())
             }
             _ => self.ovsdb.read(|switch| switch.state_of(port, is_up)).unwrap_or_else(|| Err(NO_OVSDB.into())),

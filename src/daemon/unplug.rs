@@ -29,7 +29,7 @@ impl Daemon {
         // A newer sandbox may have taken the port over while we waited.
         if self.attachments.of_link(&tap).is_some_and(|holder| holder.key == *key) {
             self.unplug(&tap).await?;
-            info!(%object, %port, "Pod {object} is unplugged ({key})");
+            info!(%object, %port, "Pod {object} is unplugged ({})", attachment.place());
         }
         Ok(())
     }

@@ -41,7 +41,7 @@ impl Daemon {
                 () = self.link_freed.notified() => {}
             }
             sleep(SETTLE).await;
-            self.await_switch().await;
+
             let plugged = self.work_on_ports().await.map_err(|error| format!("A pooled port is not plugged. {error}."));
             let outcome = plugged.and(self.report_pools().await.map_err(|error| error.to_string()));
             health.note("Keeping ports warm", outcome.as_ref().err());
@@ -80,7 +80,10 @@ impl Daemon {
             return Ok(());
         };
         debug!("Pooled port {port}: {task:?}");
-        self.unplug(&tap).await?;
+        // An idle subport has nothing on the node.
+        if !needs_no_switch {
+            self.unplug(&tap).await?;
+        }
         let Some((pool, listed)) = listing else { return self.slots.remove(&tap) };
         let slot = |state| Slot { port: port.clone(), generation: listed.generation, state };
         if task == Task::Retire {

@@ -46,6 +46,11 @@ impl Attachment {
         self.further.is_none() && self.wiring.plug.has_veth()
     }
 
+    /// For the log.
+    pub fn place(&self) -> AttachmentKey {
+        AttachmentKey { interface: self.interface().into(), ..self.key.clone() }
+    }
+
     /// In the sandbox.
     pub fn interface(&self) -> &str {
         self.further.as_deref().unwrap_or(&self.key.interface)

@@ -93,7 +93,7 @@ impl fmt::Display for Mac {
 /// Whether Linux takes it as the name of a link, and it is safe in a path.
 pub fn is_link_name(name: &str) -> bool {
     (1..=15).contains(&name.len())
-        && !matches!(name, "." | "..")
+        && !matches!(name, "." | ".." | "all" | "default")
         && name.bytes().all(|byte| byte.is_ascii_graphic() && !b"/:%".contains(&byte))
 }
 

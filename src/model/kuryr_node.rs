@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
-use super::plug::{Driver, Parent};
+use super::plug::{DRIVER_LABEL, Driver, Parent};
 use super::{Id, Mac, ObjectKey, api_resource, if_readable};
 
 /// The back ends of Open vSwitch. A nested node reports its driver instead.
@@ -165,6 +165,8 @@ pub struct UplinkReport {
 pub struct Node {
     pub metadata: ObjectMeta,
     pub addresses: Vec<IpAddr>,
+    /// A cache keeps no other label.
+    pub driver_label: Option<String>,
     pub is_ready: bool,
     is_cordoned: bool,
     is_out_of_service: bool,
@@ -200,7 +202,8 @@ impl From<WholeNode> for Node {
     fn from(WholeNode { metadata, spec, status }: WholeNode) -> Self {
         let each = |list: &str| status[list].as_array().into_iter().flatten();
         Self {
-            metadata: ObjectMeta { annotations: None, ..metadata },
+            driver_label: metadata.labels.as_ref().and_then(|labels| labels.get(DRIVER_LABEL)).cloned(),
+            metadata: ObjectMeta { annotations: None, labels: None, ..metadata },
             addresses: each("addresses").filter_map(|entry| entry["address"].as_str()?.parse().ok()).collect(),
             is_cordoned: spec["unschedulable"] == true,
             is_out_of_service: spec["taints"].as_array().into_iter().flatten().any(|it| it["key"] == OUT_OF_SERVICE),

@@ -109,6 +109,10 @@ impl Port {
         is_for_pods(&self.device_owner, &self.description)
     }
 
+    pub fn has_port_security(&self) -> bool {
+        self.port_security_enabled != Some(false)
+    }
+
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
         self.fixed_ips.iter().map(|ip| ip.ip_address)
     }

@@ -69,7 +69,10 @@ impl Neutron {
         pairs: &[AddressPair],
         attempts: u32,
     ) -> Result<Result<(), Unfit>, Error> {
-        let allow = async |port: Port| self.set_pairs(&port, with_pairs(&port, pairs)).await;
+        // Without port security the parent may send from any address, and Neutron takes no pairs.
+        let allow = async |port: Port| {
+            if port.has_port_security() { self.set_pairs(&port, with_pairs(&port, pairs)).await } else { Ok(()) }
+        };
         Ok(self.change_parent(parent, attempts, allow).await?.ok_or_else(|| Unfit::Gone(parent.clone())))
     }
 

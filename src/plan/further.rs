@@ -6,6 +6,7 @@ use ipnet::IpNet;
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::findings::listed;
 use crate::config::FurtherNetworks;
 use crate::model::further::{CONFIG_ANNOTATION, NETWORKS_ANNOTATION, NetworkAttachmentDefinition, Selection};
 use crate::model::kuryr_port::PRIMARY;
@@ -15,6 +16,7 @@ use crate::model::{Mac, ObjectKey, is_link_name};
 
 const LONGEST_ANNOTATION: usize = 16 << 10;
 const MOST_NETWORKS: usize = 16;
+const MOST_ADDRESSES: usize = 16;
 /// Keys of the standard that would change the pod's traffic. To ignore one would be to give the pod something else.
 const UNSUPPORTED: [&str; 4] = ["default-route", "portMappings", "bandwidth", "infiniband-guid"];
 
@@ -51,6 +53,16 @@ pub fn selections(annotation: &str, namespace: &str, prefix: &str) -> Result<Vec
             if [PRIMARY, "lo"].contains(&name.as_str()) || all.iter().any(|earlier| earlier.interface == *name) {
                 return Err(format!("the pod would have two interfaces named {name}"));
             }
+            // Neutron would not refuse that, but try the same call again and again.
+            if let Some(mac) = selection.mac.filter(|mac| all.iter().any(|earlier| earlier.mac == Some(*mac))) {
+                return Err(format!("it asks for {mac} twice"));
+            }
+            let beside = all.iter().filter(|it| it.definition == selection.definition).chain([&selection]);
+            let addresses = Vec::from_iter(beside.flat_map(|it| &it.addresses));
+            if let Some(address) = addresses.iter().find(|it| addresses.iter().filter(|other| other == it).count() > 1)
+            {
+                return Err(format!("it asks for {address} twice"));
+            }
             all.push(selection);
         }
         Ok(all)
@@ -73,7 +85,8 @@ fn elements(text: &str) -> Result<Vec<Element>, String> {
     }
     let unreadable =
         |error: serde_json::Error| format!("it is no JSON list of objects with a name ({:.200})", error.to_string());
-    let objects: Vec<serde_json::Map<String, Value>> = serde_json::from_str(text).map_err(unreadable)?;
+    let mut objects: Vec<serde_json::Map<String, Value>> = serde_json::from_str(text).map_err(unreadable)?;
+    objects.iter_mut().for_each(|object| object.retain(|_, value| !value.is_null()));
     if let Some(key) = UNSUPPORTED.iter().find(|key| objects.iter().any(|object| object.contains_key(**key))) {
         return Err(format!("{key} is not supported"));
     }
@@ -101,6 +114,9 @@ impl Element {
             let parsed = text.parse().or_else(|_| text.parse::<IpNet>().map(|prefixed| prefixed.addr()));
             parsed.map_err(|_| format!("{:?} is not an IP address", shortened(text)))
         };
+        if self.ips.len() > MOST_ADDRESSES {
+            return Err(format!("it asks for more than {MOST_ADDRESSES} addresses on one interface"));
+        }
         let addresses: Vec<IpAddr> = self.ips.iter().map(address).collect::<Result<_, _>>()?;
         let mac = (!self.mac.is_empty()).then(|| Mac::try_from(shortened(&self.mac))).transpose()?;
         if let Some(mac) = mac.filter(|mac| mac.0[0] & 1 == 1 || mac.0 == [0; 6]) {
@@ -166,15 +182,14 @@ pub fn target(
     read().map_err(|cause| Invalid::Definition(key.clone(), cause))
 }
 
-/// Fails if the network has no subnet for an address that the pod asks for.
+/// Fails if the pod asks for an address that no pod on the network can have.
 pub fn check_addresses(selection: &Selection, network: &PodNetwork) -> Result<(), Invalid> {
-    match selection.addresses.iter().find(|it| !network.subnets.iter().any(|subnet| subnet.cidr.contains(*it))) {
-        Some(stray) => {
-            let cidrs = super::findings::listed(network.subnets.iter().map(|subnet| subnet.cidr));
-            Err(Invalid::Annotation(format!("{stray} lies outside {cidrs}, the subnet of {}", selection.definition)))
-        }
-        None => Ok(()),
-    }
+    let (definition, cidrs) = (&selection.definition, listed(network.subnets.iter().map(|subnet| subnet.cidr)));
+    let flaw = |address: &IpAddr| match network.subnets.iter().find(|subnet| subnet.cidr.contains(address)) {
+        None => Some(format!("{address} lies outside {cidrs}, the subnet of {definition}")),
+        Some(subnet) => (subnet.gateway == Some(*address)).then(|| format!("{address} is the gateway of {definition}")),
+    };
+    selection.addresses.iter().find_map(flaw).map_or(Ok(()), |flaw| Err(Invalid::Annotation(flaw)))
 }
 
 #[cfg(test)]
@@ -192,7 +207,7 @@ mod tests {
 
     fn full() -> Value {
         json!([{"name": "a"}, {"name": "b", "namespace": "net", "interface": "data", "mac": "02:00:00:00:00:01",
-                "ips": ["10.244.0.9/24", "fd00::9"], "cni-args": {}}, {"name": "a"}])
+                "ips": ["10.244.0.9/24", "fd00::9"], "cni-args": {}}, {"name": "a", "ips": null}])
     }
 
     #[test]
@@ -208,7 +223,9 @@ mod tests {
         );
         asked.addresses = vec![[10, 244, 0, 9].into()];
         assert_eq!(check_addresses(&asked, &network()), Ok(()));
-        asked.addresses.push([192, 0, 2, 1].into());
+        asked.addresses = Vec::from_iter(network().subnets[0].gateway);
+        assert!(check_addresses(&asked, &network()).unwrap_err().to_string().contains("is the gateway of net/b"));
+        asked.addresses = vec![[192, 0, 2, 1].into()];
         assert!(check_addresses(&asked, &network()).unwrap_err().to_string().contains("192.0.2.1 lies outside"));
     }
 
@@ -218,6 +235,9 @@ mod tests {
             ("a@eth0", "two interfaces named eth0"),
             ("a@eth2,b", "two interfaces named eth2"),
             ("a@far-too-long-a-name", "no interface can be named"),
+            ("a@all", "no interface can be named"),
+            (r#"[{"name": "a", "ips": ["10.0.0.1"]}, {"name": "a", "ips": ["10.0.0.1/8"]}]"#, "10.0.0.1 twice"),
+            (r#"[{"name": "a", "mac": "02:00:00:00:00:01"}, {"name": "b", "mac": "02:00:00:00:00:01"}]"#, ":01 twice"),
             ("../pods/x", "no such name as \"..\""),
             ("a/b/c", "no such name as \"b/c\""),
             ("a?watch=1", "no such name"),

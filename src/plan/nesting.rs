@@ -3,12 +3,12 @@
 use std::collections::HashSet;
 use std::net::IpAddr;
 
-use super::findings::listed;
+use super::findings::{Finding, Verdict, listed};
 use crate::config::Drivers;
 use crate::model::kuryr_node::{Nesting, Node};
-use crate::model::kuryr_port::KuryrPort;
+
 use crate::model::neutron::{AddressPair, Port, Subport, Trunk};
-use crate::model::plug::{DRIVER_LABEL, Driver, NoDriver, Parent, Plug, VLAN_IDS};
+use crate::model::plug::{DRIVER_LABEL, Driver, NoDriver, Parent, VLAN_IDS};
 use crate::model::{Id, Mac};
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -20,10 +20,23 @@ pub struct Mislabelled {
 }
 
 pub fn driver_of(node: &Node, settings: &Drivers) -> Result<Driver, Mislabelled> {
-    match node.metadata.labels.as_ref().and_then(|labels| labels.get(DRIVER_LABEL)).filter(|_| settings.by_label) {
+    match node.driver_label.as_ref().filter(|_| settings.by_label) {
         Some(label) => label.parse().map_err(|why| Mislabelled { node: node.key().name, label: label.clone(), why }),
         None => Ok(settings.default),
     }
+}
+
+/// For `doctor`: the labels that are wrong, or have no effect.
+pub fn label_findings(nodes: &[Node], settings: &Drivers) -> Vec<Finding> {
+    let wrong =
+        nodes.iter().filter_map(|node| driver_of(node, settings).err()).map(|it| Verdict::Failed.on("Nodes", it));
+    let is_ignored = |node: &&Node| {
+        !settings.by_label && node.driver_label.as_ref().is_some_and(|label| label.parse() != Ok(settings.default))
+    };
+    let ignored = listed(nodes.iter().filter(is_ignored).map(Node::key));
+    let advice =
+        format!("The label {DRIVER_LABEL} on {ignored} has no effect. Set [kubernetes] vif_pool_driver = multi_pool.");
+    wrong.chain((!ignored.is_empty()).then(|| Verdict::Warning.on("Nodes", advice))).collect()
 }
 
 /// Where a node's port may be. Networks can overlap, and a node chooses the addresses that it reports.
@@ -65,7 +78,7 @@ pub fn nesting(driver: Driver, node: &Node, ports: &[Port], whereabouts: &Wherea
             (
                 None,
                 Some(format!(
-                    "No port {place} has an address of node {name} ({addresses}), whose driver is {driver}. {cure}."
+                    "No port {place} has an address of node {name} ({addresses}), whose driver is {driver}. {cure} or, if it is no VM, correct its driver."
                 )),
             )
         }
@@ -94,13 +107,6 @@ pub fn new_subports(trunk: &Trunk, ports: &[&Id]) -> Option<Vec<Subport>> {
     let mut free = VLAN_IDS.filter(|id| !taken.contains(id));
     let missing = ports.iter().filter(|port| trunk.vlan_of(port).is_none());
     missing.map(|&port| Some(Subport { port_id: port.clone(), segmentation_id: free.next()? })).collect()
-}
-
-pub const UNFILTERED: &str = "With nested-macvlan, only the security groups of the node's VM apply. Run such pods on \
-                              nodes with nested-vlan.";
-
-pub fn is_unfiltered(record: &KuryrPort) -> bool {
-    record.readable_vifs().any(|(_, vif)| vif.plug == Plug::Macvlan {})
 }
 
 /// Between a macvlan's MAC address and its port's, either way: `fa:` and `fe:`. With the same on both, OVN would not
@@ -161,7 +167,9 @@ mod tests {
     fn a_label_counts_only_with_multi_pool() {
         let (mut settings, labelled) = (controller_settings().drivers, node(json!({"pod_vif": "nested-vlan"})));
         assert_eq!(driver_of(&labelled, &settings), Ok(Driver::NeutronVif));
+        assert!(label_findings(std::slice::from_ref(&labelled), &settings)[0].detail.contains("on vm has no effect"));
         settings.by_label = true;
+        assert!(label_findings(std::slice::from_ref(&labelled), &settings).is_empty());
         assert_eq!(driver_of(&labelled, &settings), Ok(Driver::NestedVlan));
         assert_eq!(driver_of(&node(json!({})), &settings), Ok(Driver::NeutronVif));
         let refusal = driver_of(&node(json!({"pod_vif": "sriov"})), &settings).unwrap_err().to_string();

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use crate::model::Id;
 use crate::model::kuryr_network::{KuryrNetwork, NetworkStatus};
+use crate::model::kuryr_port::KuryrPort;
 use crate::model::mark::{Mark, Owner};
 use crate::model::namespace::Namespace;
 use crate::model::neutron::{Family, Network, POD_DEVICE_OWNER, Port, Subnet, SubnetPool};
@@ -79,6 +80,14 @@ pub fn status(network: PodNetwork, router: &Id) -> NetworkStatus {
     }
 }
 
+/// Whether the record's pod is on the network of this namespace, or may be about to be. A pod of another namespace can
+/// have it as a further network.
+pub fn keeps_network(record: &KuryrPort, namespace: &str, network: Option<&Id>) -> bool {
+    let is_undecided =
+        record.readable_vifs().next().is_none() && record.metadata.namespace.as_deref() == Some(namespace);
+    is_undecided || record.readable_vifs().any(|(_, vif)| Some(&vif.network.id) == network)
+}
+
 /// What is to become of a port on a network that is to go.
 #[derive(Debug, PartialEq)]
 pub enum Tenant {
@@ -147,5 +156,20 @@ mod tests {
         assert_eq!([judge("compute:nova", ""), judge("", "")], [Tenant::Foreign, Tenant::Foreign]);
         assert_eq!(judge("network:router_interface_distributed", ""), Tenant::RouterInterface);
         assert_eq!(judge("network:distributed", ""), Tenant::Neutrons);
+    }
+
+    #[test]
+    fn any_interface_of_any_pod_keeps_a_network() {
+        use crate::testing::{id, pod, record_with, vif};
+        let (mut record, mut further) = (record_with(&pod("u"), vif()), vif());
+        further.network.id = id("further");
+        record.set_further_vif("eth1", further, &record.key());
+        assert!(
+            keeps_network(&record, "default", Some(&vif().network.id))
+                && keeps_network(&record, "other", Some(&id("further")))
+        );
+        assert!(!keeps_network(&record, "default", Some(&id("third"))));
+        let waiting = KuryrPort::for_pod(&pod("u"));
+        assert!(keeps_network(&waiting, "default", None) && !keeps_network(&waiting, "other", None));
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::model::further::{STATUS_ANNOTATION, network_status};
 use crate::model::kuryr_port::KuryrPort;
+use crate::model::plug::Plug;
 use crate::model::pod::{INTERFACES_ANNOTATION, Pod, interfaces_annotation};
 use crate::model::vif::Vif;
 
@@ -62,6 +63,15 @@ pub fn next_step<'a>(pod: Option<&'a Pod>, record: Option<&'a KuryrPort>) -> Ste
         }
         (_, Some(record)) => Step::Release(record),
     }
+}
+
+/// Why no policy holds on one of the pod's interfaces, and the cure.
+pub fn gap_in_policies(record: &KuryrPort) -> Option<String> {
+    record.readable_vifs().find_map(|(name, vif)| match record.definition_of(name) {
+_ if vif.plug == (Plug::Macvlan {}) => Some("With nested-macvlan, only the security groups of the node's VM apply. Run such pods on nodes with nested-vlan.".into()),
+Some(definition) if !vif.filtered => Some(format!("The network of {definition} has no port security, so nothing filters there. Turn that on, or keep such pods off it.")),
+_ => None,
+})
 }
 
 /// The annotations that the pod should have and has not.
@@ -182,5 +192,17 @@ mod tests {
 
         record.set_further_vif("../x", second, &record.key());
         assert!(matches!(next_step(Some(&pod), Some(&record)), Step::Unusable(..)));
+    }
+
+    #[test]
+    fn a_policy_has_a_gap_on_a_macvlan_and_on_a_network_without_port_security() {
+        let mut record = record_with(&pod("a"), vif());
+        let mut with = |vif| {
+            record.set_further_vif("data", vif, &crate::model::ObjectKey::parse("net/b").unwrap());
+            gap_in_policies(&record).unwrap_or_default()
+        };
+        assert_eq!(with(Vif { filtered: true, ..vif() }), "");
+        assert!(with(Vif { filtered: false, ..vif() }).starts_with("The network of net/b has no port security"));
+        assert!(with(Vif { plug: Plug::Macvlan {}, ..vif() }).starts_with("With nested-macvlan"));
     }
 }

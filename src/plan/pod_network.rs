@@ -197,11 +197,13 @@ pub fn plug_of(port: &Port, default_bridge: &str) -> Result<Plug, Unpluggable> {
 pub fn binding(port: &Port, plug: Plug) -> Binding {
     let mut addresses = Vec::from_iter(port.addresses());
     addresses.sort();
-    let filtered = match plug {
-        Plug::Vlan(_) => port.port_security_enabled != Some(false),
-        Plug::Macvlan {} => false,
-        Plug::Veth(_) | Plug::Hybrid(_) | Plug::VhostUser { .. } => port.vif_details.port_filter,
-    };
+    let filtered = port.has_port_security()
+        && match plug {
+            Plug::Veth(_) | Plug::Hybrid(_) => port.vif_details.port_filter,
+            // Neutron does not say so of these, even where OVN filters them.
+            Plug::Vlan(_) | Plug::VhostUser { .. } => true,
+            Plug::Macvlan {} => false,
+        };
     let mac = if plug == (Plug::Macvlan {}) { counterpart(port.mac_address) } else { port.mac_address };
     Binding { mac, addresses, plug, filtered }
 }

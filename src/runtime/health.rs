@@ -60,6 +60,11 @@ impl Health {
         }
     }
 
+    /// For a subject that has ceased to matter, whether or not it works.
+    pub fn forget(&self, subject: &'static str) {
+        self.0.send_if_modified(|state| state.troubles.remove(subject).is_some());
+    }
+
     pub fn note(&self, subject: &'static str, trouble: Option<impl Display>) {
         match trouble {
             Some(cause) => self.failing(subject, cause),

@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Iterator
 from typing import Any
 
-from lab import CONF, LAB, Service, kubectl, neutron, sh, until
+from lab import LAB, Service, kubectl, neutron, sh, until
 from pods import SERVE, Host, Pods, template
 
 Json = dict[str, Any]
@@ -27,7 +27,10 @@ def daemon_of(guest: str) -> Service:
 def booted(guest: str) -> Iterator[None]:
     try:
         subprocess.run([LAB, "qemu", "start", guest], check=True, stdin=subprocess.DEVNULL, timeout=300)
-        daemon_of(guest).await_ready()
+        # `nested` is not ready until the controller has told it that it needs no Open vSwitch.
+        until(lambda: kubectl(f"get kuryrnode {guest} --ignore-not-found"), f"the daemon on {guest}")
+        if guest != "nested":
+            daemon_of(guest).await_ready()
         yield
     finally:
         subprocess.run([LAB, "qemu", "stop", guest], check=True, stdin=subprocess.DEVNULL, timeout=180)
@@ -35,10 +38,7 @@ def booted(guest: str) -> Iterator[None]:
 
 def use_driver(driver: str) -> None:
     """For the guest `nested`."""
-    if kubectl("get node nested -o jsonpath={.metadata.labels.pod_vif}") != driver:
-        kubectl(f"label --overwrite node nested pod_vif={driver}")
-        sh("nested", f"sed -i 's/^pod_vif_driver = .*/pod_vif_driver = {driver}/' {CONF}")
-        daemon_of("nested").restart()
+    kubectl(f"label --overwrite node nested pod_vif={driver}")
 
 
 def parent() -> Json:
@@ -57,7 +57,13 @@ def vlans() -> dict[str, int]:
 
 
 def paired() -> set[str]:
-    return {pair["ip_address"] for pair in parent()["allowed_address_pairs"]}
+    """But for the addresses that the node forwards from."""
+    return {pair["ip_address"] for pair in parent()["allowed_address_pairs"]} - forwarding_addresses()
+
+
+def forwarding_addresses() -> set[str]:
+    own = neutron("ports?device_owner=compute:kuryr-node&device_id=nested")["ports"]
+    return {entry["ip_address"] for port in own for entry in port["fixed_ips"]}
 
 
 def kuryr_ports() -> set[str]:
@@ -85,10 +91,10 @@ class Guest:
         self.name, self.pods, self.undo = name, pods, undo
         self.created: set[str] = set()
 
-    def create(self, *names: str, **labels: str) -> None:
+    def create(self, *names: str, annotations: dict[str, str] | None = None, **labels: str) -> None:
         """All at once."""
         common = {"apiVersion": "v1", "kind": "Pod", "spec": template(node=self.name)}
-        items = [{**common, "metadata": {"name": name, "labels": labels}} for name in names]
+        items = [{**common, "metadata": {"name": name, "labels": labels, "annotations": annotations}} for name in names]
         self.pods.kubectl(
             "create --validate=false -f -", json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
         )

@@ -2,16 +2,18 @@
 
 import json
 
+import policies
 import pytest
 from bindings import assert_kuryrctl_is_content
 from guests import link_of
-from lab import ids, kubectl, leftovers, pod_ports, sh, until
+from lab import attempt, ids, kubectl, leftovers, pod_ports, sh, until
 from pods import MTU, template
 from sandbox import Sandbox
 
 pytestmark = pytest.mark.bindings
 NETWORKS = "k8s.v1.cni.cncf.io/networks"
 STATUS = "k8s.v1.cni.cncf.io/network-status"
+FURTHER = "multi_vif_drivers = npwg_multiple_interfaces"
 PREFIXES = {"red": "10.71.0.", "blue": "10.72.0."}
 
 
@@ -30,7 +32,7 @@ def networks(definable, create, pods, configure):
         subnet = create("subnet", network_id=made[name], cidr=f"{prefix}0/24", ip_version=4, enable_dhcp=False)
         annotations = {"openstack.org/kuryr-config": json.dumps({"subnetId": subnet["id"]})}
         pods.apply("k8s.cni.cncf.io/v1", "NetworkAttachmentDefinition", name, {}, annotations=annotations)
-    configure("control", "[kubernetes]\nmulti_vif_drivers = npwg_multiple_interfaces")
+    configure("control", f"[kubernetes]\n{FURTHER}")
     return made
 
 
@@ -116,3 +118,24 @@ def test_an_interface_that_cannot_be_made_takes_the_others_along(pods, undo):
     assert interfaces(sandbox) == {"eth0", "eth1", "eth2"}
     assert sandbox.call("DEL") is None
     assert (interfaces(sandbox), leftovers("node1")) == (set(), [])
+
+
+def test_a_policy_covers_a_further_interface(pods, configure, undo):
+    undo.callback(until, lambda: not policies.groups(), "the policy's groups to go")
+    configure("control", f"{policies.ENFORCED}[kubernetes]\n{FURTHER}\nenabled_handlers = vif,policy")
+    for name in "web", "caller":
+        pods.apply("v1", "Pod", name, template(), annotations={NETWORKS: "red"}, labels={"role": name})
+    caller, _ = pods.running("caller"), pods.running("web")
+    (address,) = status_of(pods, "web")["eth1"]["ips"]
+    assert caller.echoes(address)
+    policies.apply(policies.document(pods.namespace, "shut", {"podSelector": policies.labelled(role="web")}))
+    until(lambda: not caller.echoes(address, 1), "the policy to shut eth1")
+    pods.kubectl("delete networkpolicy shut")
+    until(lambda: caller.echoes(address, 1), "eth1 to open again")
+
+
+def test_a_tenant_cannot_define_a_network(pods):
+    pods.kubectl("create rolebinding all --clusterrole cluster-admin --user tenant")
+    annotate = f"kubectl --as tenant -n {pods.namespace} annotate --overwrite net-attach-def red"
+    assert "in every namespace" in attempt("control", f"{annotate} openstack.org/kuryr-config={{}}").stderr
+    sh("control", f"{annotate} other=thing")

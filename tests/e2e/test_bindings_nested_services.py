@@ -2,10 +2,10 @@
 
 import policies
 import pytest
-from guests import mixed
+from guests import forwarding_addresses, mixed, parent
 from lab import kubectl, until
-from pods import template
-from services import answer
+from pods import Host, template
+from services import answer, uplink
 
 pytestmark = [pytest.mark.bindings, pytest.mark.usefixtures("nested_booted")]
 
@@ -53,6 +53,21 @@ def test_a_macvlan_pod_is_a_backend_and_is_told_that_a_policy_does_nothing(pods,
     stranger.hears({"web"}, address)
     assert pods.events("PolicyNotEnforced") == []
     guard()
-    assert "macvlan" in pods.event("PolicyNotEnforced")
+    told = "get events --field-selector reason=PolicyNotEnforced -o jsonpath={..involvedObject.kind}"
+    until(lambda: sorted(pods.kubectl(told).split()) == ["NetworkPolicy", "Pod"], "both to be told")
+    assert all("macvlan" in message for message in pods.events("PolicyNotEnforced"))
     until(lambda: pods.get("guard", "kuryrnetworkpolicy"), "the policy's record")
     assert stranger.replies(web.addresses[0], 8080) == {"web"}
+
+
+def test_a_nested_nodes_node_port_answers_and_is_no_way_around_a_policy(pods, services, vlan, guard):
+    until(lambda: uplink("nested").get("port"), "the node's forwarding addresses")
+    services.backend("metal", "node2", "socat TCP-LISTEN:8080,fork,reuseaddr SYSTEM:'echo $SOCAT_PEERADDR'")
+    stranger, metal, node = pods.start("stranger"), pods.running("metal"), Host("nested", "", [])
+    node_port = services.create(type="NodePort")["ports"][0]["nodePort"]
+    services.await_members(metal.addresses[0])
+    (own,) = (entry["ip_address"] for entry in parent()["fixed_ips"] if "." in entry["ip_address"])
+    stranger.hears({address for address in forwarding_addresses() if "." in address}, own, node_port)
+    guard()
+    until(lambda: not any(stranger.replies(own, node_port)), "the policy to shut the NodePort")
+    node.hears({own}, metal.addresses[0], 8080)

@@ -98,7 +98,9 @@ def test_after_a_restart_of_the_controller_no_id_is_lost_or_doubled(pods, vlan, 
     assert all(late.pings(address, MTU) for address in stays.addresses)
     now = warm_subports() if pool == "nested" else vlans()
     assert now[port_of(pods, "stays")] == kept != now[port_of(pods, "late")]
-    assert sorted(now.values()) == list(range(1, len(now) + 1)) and kuryr_ports() == now.keys()
+    # A pool need not replace the port of `early`, whose id then stays free.
+    assert len(set(now.values())) == len(now) and max(now.values()) <= len(now) + (pool == "nested")
+    assert kuryr_ports() == now.keys()
 
 
 def test_a_parent_without_a_trunk_is_named_in_an_event(pods, vlan, configure):

@@ -15,7 +15,7 @@ use crate::model::pod_network::Site;
 use crate::openstack::{Error, Finder, Keystone, Neutron, Octavia, Session, find_site};
 use crate::plan::findings::Verdict::{Failed, Ok as Well, Skipped, Warning};
 use crate::plan::findings::{Finding, listed, quoted};
-use crate::plan::{checks, topology};
+use crate::plan::{checks, nesting, topology};
 
 type Found = Result<Vec<Finding>, Error>;
 
@@ -144,7 +144,11 @@ impl<'a> Survey<'a> {
             return Ok(vec![Skipped.on("Nodes", "Kubernetes shows none")]);
         }
         let agents = self.neutron.list(&[]).await.unwrap_or_default();
-        Ok(checks::hosts(&self.nodes, &self.reports, &agents))
+        Ok([
+            checks::hosts(&self.nodes, &self.reports, &agents),
+            nesting::label_findings(&self.nodes, &self.settings.drivers),
+        ]
+        .concat())
     }
 
     async fn pod_routers(&self) -> Result<BTreeSet<Id>, Error> {

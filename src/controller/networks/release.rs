@@ -11,6 +11,7 @@ use crate::model::Id;
 use crate::model::kuryr_network::{FINALIZER, KuryrNetwork};
 use crate::model::kuryr_port::KuryrPort;
 use crate::model::namespace::Namespace;
+use crate::plan::networks::keeps_network;
 
 const SOON: Duration = Duration::from_secs(1);
 /// For a record that somebody has deleted under running pods, which may run for months.
@@ -20,10 +21,7 @@ impl Networks<'_> {
     pub(super) async fn release(&self, namespace: &Namespace, record: &KuryrNetwork) -> Result<Outcome, Setback> {
         let (context, name) = (self.context, namespace.name());
         let wait = Outcome::AgainIn(if namespace.is_terminating() { SOON } else { LATER });
-        let is_on_it = |port: &KuryrPort| {
-            port.metadata.namespace.as_deref() == Some(name)
-                && port.readable_vifs().all(|(_, vif)| Some(&vif.network.id) == record.status.net_id.as_ref())
-        };
+        let is_on_it = |port: &KuryrPort| keeps_network(port, name, record.status.net_id.as_ref());
         let has_pods = context.records.all().iter().any(|port| is_on_it(port));
         if record.status.network.is_some() {
             if !namespace.is_terminating() && (has_pods || self.has_waiting_pod(name)) {

@@ -45,11 +45,8 @@ impl Ports<'_> {
             }
         };
         self.tag(&port).await?;
-        // Without port security the VM may send from any address, and Neutron takes no pairs.
-        if parent.port_security_enabled != Some(false) {
-            let pairs = Vec::from_iter(pairs_for(&port, parent.mac_address));
-            neutron.allow_pairs(&parent.id, &pairs, settings.drivers.attempts).await??;
-        }
+        let pairs = Vec::from_iter(pairs_for(&port, parent.mac_address));
+        neutron.allow_pairs(&parent.id, &pairs, settings.drivers.attempts).await??;
         if self.set_uplink(node, nested_uplink(&parent, &port, &subnets)).await? {
             info!(port = %port.id, "Node {name} forwards from the addresses of port {}", port.id);
         }

@@ -128,15 +128,16 @@ impl Ports<'_> {
 
     /// Every port that exists for this record, whether or not the record got to name it.
     pub(super) async fn ports_of(&self, record: &KuryrPort) -> Result<Vec<Port>, Trouble> {
-        let neutron = &self.context.neutron;
-        let mut ports: Vec<Port> = match (record.spec.pod_uid.as_str(), self.last_parent_of(&record.spec.pod_node_name))
-        {
-            ("", _) => Vec::new(),
-            (_, Some(parent)) => {
-                neutron.list(&[("description", &*self.mark_for(record).description(Some(&parent.port)))]).await?
-            }
-            (uid, None) => neutron.list(&[("device_id", uid)]).await?,
-        };
+        let (neutron, uid) = (&self.context.neutron, &record.spec.pod_uid);
+        let mut ports: Vec<Port> =
+            if uid.is_empty() { Vec::new() } else { neutron.list(&[("device_id", uid)]).await? };
+        // A subport has no device id. The node may have had another driver at an earlier attempt.
+        if let Some(parent) = self.last_parent_of(&record.spec.pod_node_name) {
+            let marked: Vec<Port> =
+                neutron.list(&[("description", &*self.mark_for(record).description(Some(&parent.port)))]).await?;
+            ports.extend(marked.into_iter().filter(|port| port.device_id != *uid));
+        }
+
         let unseen: Vec<_> = record.ports().filter(|id| ports.iter().all(|port| port.id != *id)).collect();
         ports.extend(neutron.list_any("id", &unseen).await?);
         ports.retain(|port| goes_with(port, record, &self.context.cluster_id));

@@ -1,5 +1,6 @@
 //! Keeps the security groups of a pod's port as the policies want them.
 
+use kube::Resource;
 use serde_json::json;
 use tracing::info;
 
@@ -10,6 +11,7 @@ use crate::model::neutron::Port;
 use crate::model::pod::Pod;
 use crate::model::{Id, ObjectKey};
 use crate::plan::ownership::goes_with;
+use crate::plan::pod::gap_in_policies;
 use crate::plan::pools::ledger::retire;
 use crate::runtime::lock;
 
@@ -53,11 +55,23 @@ impl Ports<'_> {
         self.record_groups(&record, Some(&wanted)).await.map(|_| true)
     }
 
+    /// Tells a pod that has an interface which no group filters, and each policy that selects it.
+    pub(super) fn warn_of_idle_policies(&self, pod: &Pod, record: &KuryrPort) {
+        let Some(gap) = gap_in_policies(record).filter(|_| self.policies.are_enforced()) else { return };
+        let warn = |about, message| self.context.events.warn(about, "PolicyNotEnforced", message, None);
+        for policy in
+            self.context.policies.in_group(pod.namespace()).iter().filter(|it| it.selector.matches(&pod.labels))
+        {
+            warn(pod.object_ref(&()), format!("NetworkPolicies select the pod, and are not fully enforced. {gap}"));
+            warn(policy.object_ref(&()), format!("It is not fully enforced on some of its pods. {gap}"));
+        }
+    }
+
     /// The groups in the record are the first port's, and are written last, so a failure here is tried again.
     async fn regroup_further(&self, record: &KuryrPort, wanted: &[Id]) -> Result<(), Trouble> {
         for (_, vif) in record.further_vifs() {
             let is_due = |port: &Port| {
-                port.port_security_enabled != Some(false)
+                port.has_port_security()
                     && !port.has_groups(wanted)
                     && self.policies.govern(Some(&port.security_groups))
             };

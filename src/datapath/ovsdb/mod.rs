@@ -95,7 +95,10 @@ impl Ovsdb {
                 };
                 let cause = format!("ovsdb-server cannot be used: {cause}");
                 let cure = "Start Open vSwitch, or correct the address. In a VM, give the node a nested pod_vif_driver";
-                health.note(SUBJECT, is_needed.borrow().then(|| addresses.place.problem(cause, cure)));
+                match *is_needed.borrow() {
+                    true => health.failing(SUBJECT, addresses.place.problem(cause, cure)),
+                    false => health.forget(SUBJECT),
+                }
                 sleep(RECONNECT).await;
             }
         });

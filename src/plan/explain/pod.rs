@@ -99,7 +99,7 @@ impl Links<'_> {
         let parent = self.ports.as_ref().ok()?.iter().find(|port| port.id == *id);
         let is_allowed = |parent: &Port, address: IpNet| {
             let wanted = AddressPair { ip_address: address.addr().to_string(), mac_address: Some(vif.mac) };
-            parent.allowed_address_pairs.contains(&wanted)
+            !parent.has_port_security() || parent.allowed_address_pairs.contains(&wanted)
         };
         let again = "Delete the pod, and it gets a new port.";
         let link = match (parent, &vif.plug) {
@@ -146,7 +146,7 @@ impl Links<'_> {
             () if vif.plug == (Plug::Macvlan {}) => {
                 return Well.on(subject, format!("{id} reserves the pod's addresses"));
             }
-            () if !(is_further && port.port_security_enabled == Some(false))
+            () if (!is_further || port.has_port_security())
                 && groups.is_some_and(|groups| !port.has_groups(groups)) =>
             {
                 format!(
@@ -158,6 +158,9 @@ impl Links<'_> {
             () if !port.is_active() && is_unplugged => return Skipped.on(subject, format!("{id} is {}", port.status)),
             () if !port.is_active() => {
                 format!("It is {}. Check ovn-controller or Neutron's agent on the node.", port.status)
+            }
+            () if !port.has_port_security() => {
+                return Well.on(subject, format!("{id} is ACTIVE, and nothing filters it"));
             }
             () => return Well.on(subject, format!("{id} is ACTIVE, in the groups {}", listed(&port.security_groups))),
         };

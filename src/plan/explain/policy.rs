@@ -10,6 +10,7 @@ use crate::model::neutron::{Direction, GroupWithRules, Port, Rule};
 use crate::model::policy::NetworkPolicy;
 use crate::plan::findings::Verdict::{self, Failed, Ok as Well, Skipped};
 use crate::plan::findings::{Finding, counted, listed};
+use crate::plan::pod::gap_in_policies;
 use crate::plan::policy::record::MOST_RULES_LISTED;
 
 const MOST_RULES_SHOWN: usize = 20;
@@ -79,6 +80,12 @@ impl Links<'_> {
         if let Ok((_, ports)) = &self.neutron {
             chain.push(self.ports_link(ports));
         }
+        let gaps =
+            Vec::from_iter(self.selected.iter().filter_map(|record| Some((record.key(), gap_in_policies(record)?))));
+        if let Some((_, gap)) = gaps.first() {
+            let pods = listed(gaps.iter().map(|(pod, _)| pod));
+            chain.push(Failed.on("Enforcement", format!("It does not hold on every interface of {pods}. {gap}")));
+        }
         chain
     }
 
@@ -89,7 +96,12 @@ impl Links<'_> {
                 && main.is_none_or(|main| port.security_groups.contains(main))
         };
         let is_astray = |record: &&KuryrPort| {
-            ports.iter().any(|port| record.ports().any(|id| id == port.id) && !is_in_groups(record, port))
+            let takes_groups =
+                |port: &&Port| port.has_port_security() || record.further_vifs().all(|(_, vif)| vif.port != port.id);
+            ports
+                .iter()
+                .filter(takes_groups)
+                .any(|port| record.ports().any(|id| id == port.id) && !is_in_groups(record, port))
         };
         let link = match listed(self.selected.iter().filter(is_astray).map(KuryrPort::key)) {
             none if none.is_empty() => Well.on("Ports", format!("{} in the right groups", ports.len())),

@@ -24,7 +24,7 @@ pub fn defect(
     [
         (has_floating_ip, "it has a floating IP"),
         (BTreeSet::from_iter(&port.security_groups) != groups.collect(), "its security groups have changed"),
-        (port.port_security_enabled == Some(false), "its port security is off"),
+        (!port.has_port_security(), "its port security is off"),
         (!port.allowed_address_pairs.is_empty(), "it has allowed address pairs"),
         (port.qos_policy_id.is_some(), "it has a QoS policy"),
         (port.trunk_details.is_some(), "it is the parent of a trunk"),

@@ -90,7 +90,7 @@ pub fn forwarding_port(parent: &Port, subnets: &[Subnet], mark: &Mark, project: 
         network_id: parent.network_id.clone(),
         fixed_ips: subnets.iter().map(any_address).collect(),
         mac_address: None,
-        security_groups: Vec::from_iter((parent.port_security_enabled != Some(false)).then(|| group.clone())),
+        security_groups: Vec::from_iter(parent.has_port_security().then(|| group.clone())),
         name: mark.owner.id().into(),
         description: mark.description(Some(&parent.id)),
         device_owner: NODE_DEVICE_OWNER,
