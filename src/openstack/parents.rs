@@ -25,6 +25,11 @@ pub enum Unfit {
     NoTrunk(Id),
     #[error("Trunk {0} has no free VLAN id. Run fewer pods on the node, or lower [vif_pool] ports_pool_max.")]
     NoVlan(Id),
+    #[error(
+        "The node's port {0} has no port security, and so can have no address pairs, without which OVN sends it \
+         nothing for other addresses. Run `openstack port set --enable-port-security --security-group GROUP {0}`."
+    )]
+    NoPairs(Id),
 }
 
 fn is_overtaken(error: &Error) -> bool {
@@ -69,11 +74,11 @@ impl Neutron {
         pairs: &[AddressPair],
         attempts: u32,
     ) -> Result<Result<(), Unfit>, Error> {
-        // Without port security the parent may send from any address, and Neutron takes no pairs.
-        let allow = async |port: Port| {
-            if port.has_port_security() { self.set_pairs(&port, with_pairs(&port, pairs)).await } else { Ok(()) }
+        let allow = async |port: Port| match port.has_port_security() {
+            true => self.set_pairs(&port, with_pairs(&port, pairs)).await.map(Ok),
+            false => Ok(Err(Unfit::NoPairs(port.id))),
         };
-        Ok(self.change_parent(parent, attempts, allow).await?.ok_or_else(|| Unfit::Gone(parent.clone())))
+        Ok(self.change_parent(parent, attempts, allow).await?.unwrap_or_else(|| Err(Unfit::Gone(parent.clone()))))
     }
 
     /// Takes those of `ports` that are nested off their parents, with no call if none is. One that is off already

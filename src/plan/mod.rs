@@ -27,3 +27,4 @@ pub mod udp_flows;
 pub mod uplink;
 pub mod verdict;
 pub mod wiring;
+pub mod wishes;

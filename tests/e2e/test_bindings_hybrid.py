@@ -6,6 +6,7 @@ import pytest
 from bindings import assert_kuryrctl_is_content, assert_traffic
 from lab import SHARE, neutron, sh, until
 from pools import SMALL, listed, settle
+from services import node, uplink
 
 pytestmark = [pytest.mark.hybrid, pytest.mark.usefixtures("iptables_firewall")]
 
@@ -63,3 +64,14 @@ def test_a_security_group_filters(create, pods, configure):
     assert all(map(far.echoes, web.addresses))
     assert not any(map(far.pings, web.addresses))
     assert f"--physdev-out tap{pods.interface('web')['port_id'][:11]}" in sh("node2", "iptables-save")
+
+
+def test_the_nodes_own_port_has_the_hybrid_plug_too(pods, configure):
+    configure("control", "[kubernetes]\nconnect_nodes = true")
+    port = until(lambda: uplink("node2").get("port"), "the node's port")
+    assert devices(port) == {"tap": "qbr", "qvb": "qbr", "qbr": "", "qvo": ""}
+    web = pods.start("web")
+    until(lambda: all(map(node("node2").echoes, web.addresses)), "the node to reach a pod")
+    configure("control", "")
+    until(lambda: not devices(port), "the devices to go")
+    assert port[:11] not in sh("node2", "ovs-vsctl list-ports br-int")

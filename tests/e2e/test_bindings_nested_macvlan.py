@@ -95,9 +95,10 @@ def test_f16_no_address_pair_is_lost_in_a_race(pods, macvlan, third_party, fault
     until(lambda: paired() == set(FOREIGN[:4]) | ours[names[0]] | ours[names[-1]], "only their own pairs to go")
 
 
-def test_a_parent_without_port_security_needs_no_pairs(pods, macvlan, configure, undo):
+def test_a_parent_without_port_security_is_named_with_the_cure(pods, macvlan, configure, undo):
     path, groups = f"ports/{parent()['id']}", parent()["security_groups"]
     neutron(path, "PUT", {"port": {"port_security_enabled": False, "security_groups": []}})
     undo.callback(neutron, path, "PUT", {"port": {"port_security_enabled": True, "security_groups": groups}})
     configure("control", mixed())
-    assert macvlan.start("web", "").pings("10.244.0.1") and paired() == set()
+    macvlan.create("web")
+    assert "--enable-port-security" in pods.event("NoParentPort")

@@ -69,5 +69,5 @@ def test_a_nested_nodes_node_port_answers_and_is_no_way_around_a_policy(pods, se
     (own,) = (entry["ip_address"] for entry in parent()["fixed_ips"] if "." in entry["ip_address"])
     stranger.hears({address for address in forwarding_addresses() if "." in address}, own, node_port)
     guard()
-    until(lambda: not any(stranger.replies(own, node_port)), "the policy to shut the NodePort")
+    stranger.hears({"none"}, own, node_port)
     node.hears({own}, metal.addresses[0], 8080)

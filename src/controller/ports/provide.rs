@@ -15,7 +15,8 @@ use crate::model::pod_network::PodNetwork;
 use crate::model::vif::Vif;
 use crate::plan::findings::listed;
 use crate::plan::ownership::goes_with;
-use crate::plan::pod_network::{Anchor, Wish, allot};
+use crate::plan::pod_network::Anchor;
+use crate::plan::wishes::{Wish, allot};
 
 impl Ports<'_> {
     pub(super) async fn record_and_provide(&self, pod: &Pod, class: &PodNetwork) -> Result<Outcome, Trouble> {

@@ -7,7 +7,8 @@ use crate::model::plug::Driver;
 use crate::model::pod::Pod;
 use crate::model::pod_network::PodNetwork;
 use crate::plan::further::{Invalid, check_addresses, selections, target};
-use crate::plan::pod_network::{Anchor, Wish, pod_network};
+use crate::plan::pod_network::{Anchor, pod_network};
+use crate::plan::wishes::Wish;
 
 impl Ports<'_> {
     pub(super) fn selections_of(&self, pod: &Pod) -> Result<Vec<Selection>, Invalid> {

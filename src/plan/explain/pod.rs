@@ -99,7 +99,7 @@ impl Links<'_> {
         let parent = self.ports.as_ref().ok()?.iter().find(|port| port.id == *id);
         let is_allowed = |parent: &Port, address: IpNet| {
             let wanted = AddressPair { ip_address: address.addr().to_string(), mac_address: Some(vif.mac) };
-            !parent.has_port_security() || parent.allowed_address_pairs.contains(&wanted)
+            parent.allowed_address_pairs.contains(&wanted)
         };
         let again = "Delete the pod, and it gets a new port.";
         let link = match (parent, &vif.plug) {

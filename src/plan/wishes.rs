@@ -1,0 +1,145 @@
+//! The ports that a pod is to have: what to ask Neutron for, and which port that exists will do for each.
+
+use std::net::IpAddr;
+
+use super::nesting::counterpart;
+use super::pod_network::{Anchor, holds, new_port};
+use crate::config::Pods;
+use crate::model::Mac;
+use crate::model::further::Selection;
+use crate::model::mark::Mark;
+use crate::model::neutron::{NewPort, Port, WantedAddress};
+use crate::model::pod::Pod;
+use crate::model::pod_network::PodNetwork;
+
+/// One port that a pod is to have.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Wish {
+    pub network: PodNetwork,
+    pub anchor: Anchor,
+    /// `None` for the first interface.
+    pub selection: Option<Selection>,
+}
+
+impl Wish {
+    pub fn new_port(&self, settings: &Pods, name: &str, mark: &Mark) -> NewPort {
+        let mut port = new_port(&self.network, settings, name, mark, &self.anchor);
+        let Some(Selection { addresses, .. }) = &self.selection else { return port };
+        port.mac_address = self.mac();
+        port.fixed_ips.clear();
+        for subnet in &self.network.subnets {
+            let asked = Vec::from_iter(addresses.iter().filter(|it| subnet.cidr.contains(*it)).copied().map(Some));
+            let each = if asked.is_empty() { vec![None] } else { asked };
+            port.fixed_ips
+                .extend(each.into_iter().map(|ip_address| WantedAddress { subnet_id: subnet.id.clone(), ip_address }));
+        }
+        port
+    }
+
+    /// What singles its port out: the addresses that the pod has asked for, or runs on.
+    fn addresses<'a>(&'a self, pod: &'a Pod) -> &'a [IpAddr] {
+        match &self.selection {
+            Some(selection) => &selection.addresses,
+            None if pod.has_network() => &pod.status.addresses,
+            None => &[],
+        }
+    }
+
+    /// The port's, for the pod to have the one that it asks for.
+    fn mac(&self) -> Option<Mac> {
+        let asked = self.selection.as_ref()?.mac?;
+        Some(if matches!(self.anchor, Anchor::AddressPairs(_)) { counterpart(asked) } else { asked })
+    }
+
+    /// A running pod's groups are changed in place, afterwards.
+    fn is_met_by(&self, port: &Port, pod: &Pod) -> bool {
+        holds(&self.network, port)
+            && (port.has_groups(&self.network.security_groups) || pod.has_network())
+            && port.parent().as_ref() == self.anchor.parent().map(|parent| &parent.port)
+            && self.mac().is_none_or(|mac| mac == port.mac_address)
+            && (self.selection.is_none() || self.has_addresses(port, pod))
+    }
+
+    fn has_addresses(&self, port: &Port, pod: &Pod) -> bool {
+        self.addresses(pod).iter().all(|address| port.addresses().any(|own| own == *address))
+    }
+}
+
+/// Takes the port for each wish out of `ports`, if an earlier attempt has made it. What remains is of no use.
+pub fn allot(wishes: &[Wish], ports: &mut Vec<Port>, pod: &Pod) -> Vec<Option<Port>> {
+    let mut allotted = vec![None; wishes.len()];
+    let mut order = Vec::from_iter(wishes.iter().zip(&mut allotted));
+    // A wish that any port meets must not take the only one that meets another.
+    order.sort_by_key(|(wish, _)| (wish.addresses(pod).is_empty(), wish.mac().is_none()));
+    for (wish, slot) in order {
+        ports.sort_by_key(|port| !wish.has_addresses(port, pod));
+        *slot = ports.iter().position(|port| wish.is_met_by(port, pod)).map(|at| ports.remove(at));
+    }
+    allotted
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::model::mark::Owner;
+    use crate::model::plug::Plug;
+    use crate::plan::pod_network::binding;
+    use crate::testing::{controller_settings, id, nested_node, network, port};
+
+    fn wish(anchor: Anchor, addresses: &[&str], mac: Option<Mac>) -> Wish {
+        let addresses = addresses.iter().map(|it| it.parse().unwrap()).collect();
+        let definition = crate::model::ObjectKey::cluster_wide("a");
+        Wish {
+            network: network(),
+            anchor,
+            selection: Some(Selection { definition, interface: "eth1".into(), addresses, mac }),
+        }
+    }
+
+    #[test]
+    fn a_nested_port_names_its_parent_and_no_host() {
+        let (mark, parent) =
+            (Mark { cluster: "c".into(), owner: Owner::Pod("u".into()) }, nested_node().parent().cloned().unwrap());
+        let subport = json!(wish(Anchor::Trunk(parent.clone()), &["fd00::9"], None).new_port(
+            &controller_settings().pods,
+            "",
+            &mark
+        ));
+        assert_eq!(
+            (&subport["description"], &subport["device_id"]),
+            (&json!("kuryr cluster=c pod=u parent=vm-port"), &json!(""))
+        );
+        assert_eq!(subport.get("binding:host_id"), None);
+        assert_eq!(subport["fixed_ips"], json!([{"subnet_id": "v4"}, {"subnet_id": "v6", "ip_address": "fd00::9"}]));
+
+        let asked = Mac([2, 0, 0, 0, 0, 1]);
+        let reserving =
+            wish(Anchor::AddressPairs(parent), &[], Some(asked)).new_port(&controller_settings().pods, "", &mark);
+        let made = Port { mac_address: reserving.mac_address.unwrap(), ..port("p") };
+        assert_ne!(made.mac_address, asked);
+        assert_eq!(binding(&made, Plug::Macvlan {}).mac, asked);
+    }
+
+    #[test]
+    fn a_port_with_an_address_that_was_asked_for_goes_to_that_interface() {
+        let host = || Anchor::Host("node1".into());
+        let wishes = [
+            Wish { selection: None, ..wish(host(), &[], None) },
+            wish(host(), &["10.244.0.5"], None),
+            wish(host(), &[], None),
+        ];
+        let mut ports = Vec::from(
+            ["asked", "any", "regrouped"].map(|name| Port { security_groups: network().security_groups, ..port(name) }),
+        );
+        ports[1].fixed_ips[0].ip_address = [10, 244, 0, 6].into();
+        ports[2].security_groups.clear();
+        let allotted = allot(&wishes, &mut ports, &crate::testing::pod("u"));
+        assert_eq!(
+            Vec::from_iter(allotted.into_iter().map(|it| it.map(|port| port.id))),
+            [Some(id("any")), Some(id("asked")), None]
+        );
+        assert_eq!(Vec::from_iter(ports.iter().map(|port| port.id.as_str())), ["regrouped"]);
+    }
+}
