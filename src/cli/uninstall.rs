@@ -14,6 +14,7 @@ use super::output::{Progress, is_json, say, text};
 use super::{Failure, Outcome, YES};
 use crate::estate::Undeleted;
 use crate::kubernetes::{Cluster, Error, Object};
+use crate::model::further::{STATUS_ANNOTATION, network_status};
 use crate::model::kuryr_node::{KuryrNode, KuryrNodeSpec, UplinkReport};
 use crate::model::pod::{INTERFACES_ANNOTATION, Pod};
 use crate::model::policy::NetworkPolicy;
@@ -147,7 +148,11 @@ async fn empty_kubernetes(cluster: &Cluster, census: &Census) -> Result<(), Erro
     }
     for pod in &census.pods {
         if pod.annotation(INTERFACES_ANNOTATION).is_some() {
-            let changes = json!({"metadata": {"annotations": {INTERFACES_ANNOTATION: null}}});
+            let mut changes = json!({"metadata": {"annotations": {INTERFACES_ANNOTATION: null}}});
+            // On any other pod it is Multus's.
+            if census.records.iter().any(|record| record.is_for(pod) && network_status(record).is_some()) {
+                changes["metadata"]["annotations"][STATUS_ANNOTATION] = json!(null);
+            }
             unless_gone(cluster.patch::<Pod>(&pod.key(), Patch::Merge(changes)).await)?;
         }
         unless_gone(cluster.remove_finalizer(&**pod, pod::INHERITED_FINALIZER).await)?;

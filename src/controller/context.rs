@@ -138,7 +138,7 @@ async fn prepare_cluster(cluster: &Cluster, settings: &ControllerSettings, healt
     const SUBJECT: &str = "The Kubernetes API";
     let attempt = async || {
         let id = cluster.id(settings.cluster_id.as_deref()).await?;
-        manifests::install_definitions(cluster).await.map(|()| id)
+        manifests::install_definitions(cluster, settings.drivers.further.is_some()).await.map(|()| id)
     };
     let mut backoff = Backoff::default();
     loop {

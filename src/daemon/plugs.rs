@@ -69,7 +69,10 @@ impl Daemon {
                 veth::attach(netns.clone(), name, wiring, source, self.needs_software_checksums(bridge)).await?
             }
             Plug::Vlan(id) => vlan::attach(self.parent_link().await?, *id, netns.clone(), name, wiring).await?,
-            Plug::Macvlan {} => macvlan::attach(self.parent_link().await?, netns.clone(), name, wiring).await?,
+            Plug::Macvlan {} => {
+                let _turn = self.link_turns.take(&macvlan::NODES_LINK.into()).await;
+                macvlan::attach(self.parent_link().await?, netns.clone(), name, wiring).await?
+            }
             Plug::VhostUser { .. } => return Ok(wiring.routes),
         };
         if let Some(name) = &attachment.further {
@@ -124,13 +127,18 @@ impl Daemon {
     }
 
     pub(super) async fn unplug_nested(&self, attachment: &Attachment) -> Result<(), Error> {
-        let Wiring { mac, plug, addresses, .. } = &attachment.wiring;
+        let Wiring { port, mac, plug, addresses, .. } = &attachment.wiring;
         // A namespace that has ended has taken its links with it.
         if let Ok(netns) = self.open_netns(&attachment.netns) {
             nested::delete(netns, *mac).await?;
         }
         if *plug == (Plug::Macvlan {}) {
-            macvlan::unroute(addresses.iter().map(|it| it.address.addr()).collect()).await?;
+            let _turn = self.link_turns.take(&macvlan::NODES_LINK.into()).await;
+            let is_another = |it: &Attachment| it.wiring.plug == *plug && it.wiring.port != *port;
+            match self.attachments.all().iter().any(is_another) {
+                true => macvlan::unroute(addresses.iter().map(|it| it.address.addr()).collect()).await?,
+                false => macvlan::delete_nodes_link().await?,
+            }
         }
         Ok(())
     }

@@ -16,7 +16,7 @@ use crate::model::Mac;
 use crate::model::attachment::Wiring;
 use crate::model::vif::Route;
 
-const NODES_LINK: &str = "kuryr-macvlan";
+pub const NODES_LINK: &str = "kuryr-macvlan";
 
 fn macvlan(name: &str) -> LinkMessageBuilder<LinkMacVlan> {
     LinkMessageBuilder::<LinkMacVlan>::new(name).mode(MacVlanMode::Bridge)
@@ -66,12 +66,10 @@ fn sibling_mac(parent: &ParentLink) -> Mac {
 async fn nodes_link(host: &Links, parent: &ParentLink) -> Result<Link, Error> {
     let wanted = macvlan(NODES_LINK).link(parent.index()).address(sibling_mac(parent).0.into());
     if host.find(NODES_LINK).await?.is_none() {
-        // Another pod's ADD may be quicker, and then the name or the address is taken.
-        let added = host.add(wanted.build()).await;
-        if host.find(NODES_LINK).await?.is_none() {
-            added.doing(format!("create {NODES_LINK} on {}, which takes the kernel module macvlan", parent.name()))?;
-        }
+        let creating = format!("create {NODES_LINK} on {}, which takes the kernel module macvlan", parent.name());
+        host.add(wanted.build()).await.doing(creating)?;
     }
+
     // The router's advertisements must not give the node an address or a route here. It fails where IPv6 is absent.
     let _ = std::fs::write(format!("/proc/sys/net/ipv6/conf/{NODES_LINK}/accept_ra"), "0");
     let link = host.require(NODES_LINK).await?;
@@ -88,6 +86,15 @@ pub async fn unroute(addresses: Vec<IpAddr>) -> Result<(), Error> {
             host.unroute_host(&sibling, address).await.doing(format!("remove the route to {address}"))?;
         }
         Ok(())
+    })
+    .await
+}
+
+pub async fn delete_nodes_link() -> Result<(), Error> {
+    on_throwaway_thread(async |thread| {
+        let host = Links::open(&thread)?;
+        let Some(link) = host.find(NODES_LINK).await? else { return Ok(()) };
+        host.delete(&link).await.doing(format!("delete {NODES_LINK}"))
     })
     .await
 }

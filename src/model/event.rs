@@ -8,6 +8,8 @@ use kube::api::ObjectMeta;
 /// The field selector that lists them.
 pub const WARNINGS: &str = "type=Warning";
 
+pub const POLICY_NOT_ENFORCED: &str = "PolicyNotEnforced";
+
 /// The last word on each object, by its UID.
 #[derive(Default)]
 pub struct Warnings(HashMap<String, Warning>);
@@ -31,6 +33,8 @@ impl From<Vec<Event>> for Warnings {
             let component = event.source.as_ref().and_then(|source| source.component.as_deref());
             ["kuryr-daemon", "kuryr-controller"].iter().position(|ours| component == Some(ours))
         };
+        // It holds nothing up, and so must not be taken for the cause of what is stuck.
+        events.retain(|event| event.reason.as_deref() != Some(POLICY_NOT_ENFORCED));
         events.sort_by_key(|event| (rank(event), event.last_timestamp.clone()));
         let entry = |event: Event| {
             let (is_ours, [reason, message]) =

@@ -17,22 +17,17 @@ FURTHER = "multi_vif_drivers = npwg_multiple_interfaces"
 PREFIXES = {"red": "10.71.0.", "blue": "10.72.0."}
 
 
-@pytest.fixture(scope="module")
-def definable():
-    sh("control", "kuryrctl manifests | kubectl apply --server-side --force-conflicts -f -")
-    kubectl("wait --for condition=Established crd/network-attachment-definitions.k8s.cni.cncf.io")
-
-
 @pytest.fixture(autouse=True)
-def networks(definable, create, pods, configure):
+def networks(create, pods, configure):
     """No router joins them, so a packet that arrives has taken the interface on its network."""
+    configure("control", f"[kubernetes]\n{FURTHER}")
+    kubectl("wait --for condition=Established crd/network-attachment-definitions.k8s.cni.cncf.io")
     made = {}
     for name, prefix in PREFIXES.items():
         made[name] = create("network", name=name)["id"]
         subnet = create("subnet", network_id=made[name], cidr=f"{prefix}0/24", ip_version=4, enable_dhcp=False)
         annotations = {"openstack.org/kuryr-config": json.dumps({"subnetId": subnet["id"]})}
         pods.apply("k8s.cni.cncf.io/v1", "NetworkAttachmentDefinition", name, {}, annotations=annotations)
-    configure("control", f"[kubernetes]\n{FURTHER}")
     return made
 
 
@@ -139,3 +134,7 @@ def test_a_tenant_cannot_define_a_network(pods):
     annotate = f"kubectl --as tenant -n {pods.namespace} annotate --overwrite net-attach-def red"
     assert "in every namespace" in attempt("control", f"{annotate} openstack.org/kuryr-config={{}}").stderr
     sh("control", f"{annotate} other=thing")
+
+
+def test_the_manifests_cannot_delete_a_kind_that_others_use():
+    assert "kind: NetworkAttachmentDefinition" not in sh("control", "kuryrctl manifests")

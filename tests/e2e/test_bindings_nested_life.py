@@ -26,6 +26,7 @@ def detach(port):
 
 def test_a_further_interface_on_the_pods_own_subnet_answers_for_itself(pods, vlan, configure):
     configure("control", f"{mixed()}[kubernetes]\nmulti_vif_drivers = npwg_multiple_interfaces")
+    kubectl("wait --for condition=Established crd/network-attachment-definitions.k8s.cni.cncf.io")
     for name, config in ("tagged", {}), ("paired", {"driverType": "nested-macvlan"}):
         annotations = {"openstack.org/kuryr-config": json.dumps(config)}
         pods.apply("k8s.cni.cncf.io/v1", "NetworkAttachmentDefinition", name, {}, annotations=annotations)

@@ -54,6 +54,7 @@ def test_a_pod_reaches_a_bare_metal_pod_its_node_reaches_it_and_nothing_is_left(
     pods.delete("far")
     await_nothing_left()
     assert not set(web.addresses) & set(node.run("ip route show table all; ip -6 route show table all").split())
+    assert "kuryr-macvlan" not in node.run("ip link")
 
 
 def test_at_neutrons_limit_a_pod_gets_an_event_and_waits_for_room(pods, macvlan, third_party, configure):

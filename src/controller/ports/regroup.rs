@@ -5,6 +5,7 @@ use serde_json::json;
 use tracing::info;
 
 use super::{Ports, Trouble};
+use crate::model::event::POLICY_NOT_ENFORCED;
 use crate::model::kuryr_port::KuryrPort;
 use crate::model::mark::Owner;
 use crate::model::neutron::Port;
@@ -58,7 +59,7 @@ impl Ports<'_> {
     /// Tells a pod that has an interface which no group filters, and each policy that selects it.
     pub(super) fn warn_of_idle_policies(&self, pod: &Pod, record: &KuryrPort) {
         let Some(gap) = gap_in_policies(record).filter(|_| self.policies.are_enforced()) else { return };
-        let warn = |about, message| self.context.events.warn(about, "PolicyNotEnforced", message, None);
+        let warn = |about, message| self.context.events.warn(about, POLICY_NOT_ENFORCED, message, None);
         for policy in
             self.context.policies.in_group(pod.namespace()).iter().filter(|it| it.selector.matches(&pod.labels))
         {

@@ -18,8 +18,9 @@ pub const DEFINITIONS: &[&str] = &[
     include_str!("kuryrloadbalancers.yaml"),
     include_str!("kuryrnetworks.yaml"),
     include_str!("kuryrnetworkpolicies.yaml"),
-    include_str!("network-attachment-definitions.yaml"),
 ];
+/// Others may use this kind too. So `kuryrctl manifests` leaves it out, since that is piped to `kubectl delete` as well.
+const SHARED_DEFINITION: &str = include_str!("network-attachment-definitions.yaml");
 pub const RBAC: &str = include_str!("../../../etc/kuryr/kubernetes/rbac.yaml");
 pub const ADMISSION: &str = include_str!("../../../etc/kuryr/kubernetes/admission.yaml");
 
@@ -65,8 +66,9 @@ pub fn definitions() -> impl Iterator<Item = Value> {
 }
 
 /// Installs the definitions that are missing or older than ours, where we are allowed to.
-pub async fn install_definitions(cluster: &Cluster) -> Result<(), Error> {
-    for whole in definitions() {
+pub async fn install_definitions(cluster: &Cluster, with_further_networks: bool) -> Result<(), Error> {
+    let shared = objects(SHARED_DEFINITION).into_iter().filter(|_| with_further_networks);
+    for whole in definitions().chain(shared) {
         let name = whole["metadata"]["name"].as_str().unwrap_or_default();
         let install = async {
             if presence_of_definition(cluster, &whole).await? != Presence::Current {
@@ -76,6 +78,9 @@ pub async fn install_definitions(cluster: &Cluster) -> Result<(), Error> {
             Ok(())
         };
         match install.await {
+            Err(Error::Forbidden(_)) if whole["spec"]["group"] != "openstack.org" => {
+                warn!("We may not install the definition {name}. For further networks, apply the one of Multus.");
+            }
             Err(Error::Forbidden(_)) => {
                 warn!("We may not install the definition {name}. After each upgrade, apply `kuryrctl manifests`.");
             }
@@ -167,11 +172,10 @@ mod tests {
         let stored =
             [testing::STORED_BALANCER, testing::STORED_NETWORK, testing::STORED_POLICY].map(|it| it.parse().unwrap());
         let samples = [[json!(port), json!(node), json!(pool)], stored].concat();
-        let ours = Vec::from_iter(DEFINITIONS.iter().filter(|yaml| yaml.contains("group: openstack.org")));
-        assert_eq!(samples.len(), ours.len());
+        assert_eq!(samples.len(), DEFINITIONS.len());
         let nested =
             [(json!(testing::nested_node()), &DEFINITIONS[1]), (json!(testing::pool_of_every_plug()), &DEFINITIONS[2])];
-        for (sample, yaml) in samples.into_iter().zip(ours).chain(nested) {
+        for (sample, yaml) in samples.into_iter().zip(DEFINITIONS).chain(nested) {
             let whole = objects(yaml).remove(0);
             let definition = Definition::deserialize(&whole).unwrap();
             assert!(definition.revision().is_some());
