@@ -177,8 +177,8 @@ impl Daemon {
     async fn await_switch(&self) {
         let mut changes = self.nodes.changes().boxed();
         tokio::select! {
-        () = self.ovsdb.until(|_| Some(())) => {}
-        () = async { while !self.is_nested() { changes.next().await; } } => {}
+            () = self.ovsdb.until(|_| Some(())) => {}
+            () = async { while !self.is_nested() { changes.next().await; } } => {}
         }
     }
 

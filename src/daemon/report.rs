@@ -37,8 +37,8 @@ impl Daemon {
             backoff = Backoff::default();
             let is_nested = self.is_nested();
             tokio::select! {
-            _ = changes.next() => {}
-            () = self.ovsdb.until(|switch| (Some(self.status(switch)) != wanted).then_some(())), if !is_nested => {}
+                _ = changes.next() => {}
+                () = self.ovsdb.until(|switch| (Some(self.status(switch)) != wanted).then_some(())), if !is_nested => {}
             }
         }
     }

@@ -40,7 +40,8 @@ pub async fn attach(
         sleep(PAUSE).await;
     }
     Err(Error(format!(
-        "Another link has VLAN {id} of {}. Find it with `ip -d link` and `ip -all netns exec ip -d link`, and delete it",
+        "Another link has VLAN {id} of {}. Find it with `ip -d link` and `ip -all \
+         netns exec ip -d link`, and delete it",
         parent.name()
     )))
 }

@@ -154,7 +154,10 @@ pub fn target(
     let read = || {
         let annotations = &definition.ok_or("it does not exist. Create it, and the pod starts")?.metadata.annotations;
         let text = annotations.as_ref().and_then(|all| all.get(CONFIG_ANNOTATION)).ok_or_else(|| {
-            format!("it lacks the annotation {CONFIG_ANNOTATION}. Add that or, if Multus serves it, set [kubernetes] multi_vif_drivers = noop")
+            format!(
+                "it lacks the annotation {CONFIG_ANNOTATION}. Add that or, if Multus serves it, \
+                 set [kubernetes] multi_vif_drivers = noop"
+            )
         })?;
         let Config { subnet_id, driver_type } = serde_json::from_str(text).map_err(|error| {
             format!(

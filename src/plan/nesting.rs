@@ -78,7 +78,8 @@ pub fn nesting(driver: Driver, node: &Node, ports: &[Port], whereabouts: &Wherea
             (
                 None,
                 Some(format!(
-                    "No port {place} has an address of node {name} ({addresses}), whose driver is {driver}. {cure} or, if it is no VM, correct its driver."
+                    "No port {place} has an address of node {name} ({addresses}), whose driver is {driver}. \
+                     {cure} or, if it is no VM, correct its driver."
                 )),
             )
         }

@@ -68,10 +68,17 @@ pub fn next_step<'a>(pod: Option<&'a Pod>, record: Option<&'a KuryrPort>) -> Ste
 /// Why no policy holds on one of the pod's interfaces, and the cure.
 pub fn gap_in_policies(record: &KuryrPort) -> Option<String> {
     record.readable_vifs().find_map(|(name, vif)| match record.definition_of(name) {
-_ if vif.plug == (Plug::Macvlan {}) => Some("With nested-macvlan, only the security groups of the node's VM apply. Run such pods on nodes with nested-vlan.".into()),
-Some(definition) if !vif.filtered => Some(format!("The network of {definition} has no port security, so nothing filters there. Turn that on, or keep such pods off it.")),
-_ => None,
-})
+        _ if vif.plug == (Plug::Macvlan {}) => Some(
+            "With nested-macvlan, only the security groups of the node's VM apply. \
+             Run such pods on nodes with nested-vlan."
+                .into(),
+        ),
+        Some(definition) if !vif.filtered => Some(format!(
+            "The network of {definition} has no port security, so nothing filters there. \
+             Turn that on, or keep such pods off it."
+        )),
+        _ => None,
+    })
 }
 
 /// The annotations that the pod should have and has not.

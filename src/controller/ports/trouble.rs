@@ -49,7 +49,8 @@ pub enum Trouble {
     #[error("Port {0} has been deleted in Neutron, or taken off its trunk. The pod gets a new one.")]
     Vanished(Id),
     #[error(
-        "Port {0} has been deleted in Neutron, taken by another or taken off its trunk, so the pod has no network. Delete the pod."
+        "Port {0} has been deleted in Neutron, taken by another or taken off its trunk, \
+         so the pod has no network. Delete the pod."
     )]
     Lost(Id),
     #[error("Port {port} cannot be used: {why}. Change that in OpenStack, and delete the pod.")]

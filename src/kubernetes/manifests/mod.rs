@@ -19,7 +19,7 @@ pub const DEFINITIONS: &[&str] = &[
     include_str!("kuryrnetworks.yaml"),
     include_str!("kuryrnetworkpolicies.yaml"),
 ];
-/// Others may use this kind too. So `kuryrctl manifests` leaves it out, since that is piped to `kubectl delete` as well.
+/// Others may use this kind too. `kuryrctl manifests` leaves it out, since that is also piped to `kubectl delete`.
 const SHARED_DEFINITION: &str = include_str!("network-attachment-definitions.yaml");
 pub const RBAC: &str = include_str!("../../../etc/kuryr/kubernetes/rbac.yaml");
 pub const ADMISSION: &str = include_str!("../../../etc/kuryr/kubernetes/admission.yaml");
