@@ -16,7 +16,7 @@ impl Ports<'_> {
     pub(super) async fn connect_nested_node(
         &self,
         node: &KuryrNode,
-        mut ports: Vec<&Port>,
+        ports: Vec<&Port>,
         group: &Id,
     ) -> Result<(), Trouble> {
         let (neutron, settings, name) = (&self.context.neutron, &self.context.settings, node.name());
@@ -29,15 +29,10 @@ impl Ports<'_> {
         subnets.sort_by_key(|subnet| subnet.cidr);
         subnets.dedup_by_key(|subnet| Family::of(subnet.cidr.addr()));
 
-        ports.sort_by_key(|port| node.spec.uplink.as_ref().is_none_or(|uplink| uplink.port != port.id));
-        let fits = |port: &&Port| {
+        let fits = |port: &Port| {
             port.parent().as_ref() == Some(&parent.id) && nested_uplink(&parent, port, &subnets).is_some()
         };
-        let kept = ports.iter().copied().find(fits);
-        for port in ports.iter().filter(|port| kept.is_none_or(|kept| kept.id != port.id)) {
-            self.delete_uplink(name, port).await?;
-        }
-        let port = match kept {
+        let port = match self.keep_one_uplink(node, ports, fits).await? {
             Some(port) => port.clone(),
             None => {
                 let (mark, site) = (self.mark_of(Owner::Node(name.into())), self.context.topology.site());

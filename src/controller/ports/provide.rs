@@ -120,7 +120,7 @@ impl Ports<'_> {
     }
 
     fn mark_for(&self, record: &KuryrPort) -> Mark {
-        Mark { cluster: self.context.cluster_id.clone(), owner: Owner::Pod(record.spec.pod_uid.clone()) }
+        self.mark_of(Owner::Pod(record.spec.pod_uid.clone()))
     }
 
     pub(super) async fn tag(&self, port: &Port) -> Result<(), Trouble> {

@@ -208,17 +208,14 @@ impl Ports<'_> {
     async fn connect_node(
         &self,
         node: &KuryrNode,
-        mut ports: Vec<&Port>,
+        ports: Vec<&Port>,
         group: &Id,
         network: &PodNetwork,
         ranges: &[IpNet],
     ) -> Result<(), Trouble> {
         let (context, name, host) = (self.context, node.name(), &node.status.host.neutron_host);
-        ports.sort_by_key(|port| node.spec.uplink.as_ref().is_none_or(|uplink| uplink.port != port.id));
-        let kept = ports.iter().copied().find(|port| port.parent().is_none() && plan::subnets(network, port).is_some());
-        for port in ports.iter().filter(|port| kept.is_none_or(|kept| kept.id != port.id)) {
-            self.delete_uplink(name, port).await?;
-        }
+        let fits = |port: &Port| port.parent().is_none() && plan::subnets(network, port).is_some();
+        let kept = self.keep_one_uplink(node, ports, fits).await?;
         let mut port = match kept {
             Some(port) => port.clone(),
             None => {
@@ -267,7 +264,22 @@ impl Ports<'_> {
         Ok(is_new)
     }
 
-    pub(super) async fn delete_uplink(&self, node: &str, port: &Port) -> Result<(), Trouble> {
+    /// Deletes all of the node's ports but one that `fits`. It prefers the one that the node uses.
+    pub(super) async fn keep_one_uplink<'p>(
+        &self,
+        node: &KuryrNode,
+        mut ports: Vec<&'p Port>,
+        fits: impl Fn(&Port) -> bool,
+    ) -> Result<Option<&'p Port>, Trouble> {
+        ports.sort_by_key(|port| node.spec.uplink.as_ref().is_none_or(|uplink| uplink.port != port.id));
+        let kept = ports.iter().copied().find(|port| fits(port));
+        for port in ports.iter().filter(|port| kept.is_none_or(|kept| kept.id != port.id)) {
+            self.delete_uplink(node.name(), port).await?;
+        }
+        Ok(kept)
+    }
+
+    async fn delete_uplink(&self, node: &str, port: &Port) -> Result<(), Trouble> {
         self.context.neutron.discard(&[port]).await?;
         info!(port = %port.id, "Deleted port {} of node {node}", port.id);
         Ok(())
