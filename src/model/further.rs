@@ -42,5 +42,5 @@ pub fn network_status(record: &KuryrPort) -> Option<String> {
         let ips = Vec::from_iter(vif.addresses().map(|address| address.addr()));
         json!({"name": network, "interface": name, "ips": ips, "mac": vif.mac, "default": name == PRIMARY})
     };
-    (record.status.vifs.len() > 1).then(|| Value::from_iter(record.readable_vifs().map(entry)).to_string())
+    (!record.status.vifs.further.is_empty()).then(|| Value::from_iter(record.readable_vifs().map(entry)).to_string())
 }

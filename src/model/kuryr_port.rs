@@ -1,18 +1,17 @@
 //! KuryrPort: the controller's record of a pod's ports, from which the pod's node plugs them.
 
-use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use kube::api::ObjectMeta;
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
 
 use super::choices::Choices;
+use super::interfaces::{Interface, Interfaces};
 use super::mark::Owner;
 use super::pod::Pod;
 use super::pool::Claim;
 use super::vif::Vif;
-use super::{Id, ObjectKey, api_resource, if_readable, is_link_name, os_vif, owned_by};
+use super::{Id, ObjectKey, api_resource, if_readable, is_link_name, owned_by};
 
 pub const FINALIZER: &str = "kuryr.openstack.org/kuryrport-finalizer";
 /// Lets each node watch its own records only.
@@ -45,7 +44,7 @@ pub struct KuryrPortSpec {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct KuryrPortStatus {
-    pub vifs: BTreeMap<String, Interface>,
+    pub vifs: Interfaces,
     /// Present if the first interface's port is from a pool.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pool: Option<PoolReference>,
@@ -64,62 +63,6 @@ pub struct PoolReference {
     pub generation: u64,
     /// The port has been given the pod's name, for `port_debug`.
     pub named: bool,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Interface {
-    Readable {
-        default: bool,
-        /// Boxed, because a map allocates room for eleven entries and most pods have one.
-        vif: Box<Vif>,
-        /// The NetworkAttachmentDefinition that a further interface was made from.
-        definition: Option<Box<str>>,
-    },
-    /// Kept as it was found, so that writing the record back loses nothing.
-    Unreadable { stored: Box<Value>, reason: String },
-}
-
-impl<'de> Deserialize<'de> for Interface {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let stored = Value::deserialize(deserializer)?;
-        Ok(match os_vif::decode(&stored["vif"]) {
-            Ok(vif) => Self::Readable {
-                default: stored["default"] == true,
-                vif: vif.into(),
-                definition: stored["definition"].as_str().map(Into::into),
-            },
-            Err(reason) => Self::Unreadable { stored: stored.into(), reason },
-        })
-    }
-}
-
-impl Serialize for Interface {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match self {
-            Self::Readable { default, vif, definition } => {
-                let mut stored = json!({"default": default, "vif": os_vif::encode(vif)});
-                definition.iter().for_each(|name| stored["definition"] = json!(name));
-                stored.serialize(serializer)
-            }
-            Self::Unreadable { stored, .. } => stored.serialize(serializer),
-        }
-    }
-}
-
-impl Interface {
-    fn port(&self) -> Option<Id> {
-        match self {
-            Self::Readable { vif, .. } => Some(vif.port.clone()),
-            Self::Unreadable { stored, .. } => os_vif::port_of(&stored["vif"]),
-        }
-    }
-
-    fn vif(&self) -> Result<&Vif, &str> {
-        match self {
-            Self::Readable { vif, .. } => Ok(vif),
-            Self::Unreadable { reason, .. } => Err(reason),
-        }
-    }
 }
 
 /// A label's value holds 63 characters and a node's name up to 253. Nodes that share a label see each other's
@@ -189,12 +132,12 @@ impl KuryrPort {
 
     /// `Err` says why the entry cannot be used.
     pub fn primary_vif(&self) -> Result<Option<&Vif>, &str> {
-        self.status.vifs.get(PRIMARY).map(Interface::vif).transpose()
+        self.status.vifs.first.as_ref().map(Interface::vif).transpose()
     }
 
     /// The pool that the first interface's port is from, and the generation of the port that is this pod's.
     pub fn claim(&self) -> Option<(&str, Claim)> {
-        let (pool, port) = (self.status.pool.as_ref()?, self.status.vifs.get(PRIMARY)?.port()?);
+        let (pool, port) = (self.status.pool.as_ref()?, self.status.vifs.first.as_ref()?.port()?);
         Some((&pool.name, Claim { port, generation: pool.generation }))
     }
 
@@ -204,26 +147,21 @@ impl KuryrPort {
     }
 
     pub fn set_primary_vif(&mut self, vif: Option<Vif>) {
-        if self.status.vifs.get(PRIMARY).and_then(Interface::port).as_ref() != vif.as_ref().map(|vif| &vif.port) {
+        if self.status.vifs.first.as_ref().and_then(Interface::port).as_ref() != vif.as_ref().map(|vif| &vif.port) {
             self.status.security_groups = None;
         }
         self.status.pool = None;
-        match vif {
-            Some(vif) => self
-                .status
-                .vifs
-                .insert(PRIMARY.into(), Interface::Readable { default: true, vif: vif.into(), definition: None }),
-            None => self.status.vifs.remove(PRIMARY),
-        };
+        self.status.vifs.first = vif.map(|vif| Interface::Readable { default: true, vif, definition: None });
     }
 
     pub fn set_further_vif(&mut self, name: &str, vif: Vif, definition: &ObjectKey) {
         let definition = Some(definition.to_string().into());
-        self.status.vifs.insert(name.into(), Interface::Readable { default: false, vif: vif.into(), definition });
+        self.status.vifs.further.insert(name.into(), Interface::Readable { default: false, vif, definition });
     }
 
     pub fn set_active(&mut self, port: &Id) {
-        for interface in self.status.vifs.values_mut() {
+        let Interfaces { first, further } = &mut self.status.vifs;
+        for interface in first.iter_mut().chain(further.values_mut()) {
             if let Interface::Readable { vif, .. } = interface {
                 vif.active |= vif.port == *port;
             }
@@ -245,26 +183,28 @@ impl KuryrPort {
 
     /// In the order in which they are plugged, which begins with the first interface.
     pub fn readable_vifs(&self) -> impl Iterator<Item = (&str, &Vif)> {
-        let primary = self.primary_vif().ok().flatten().map(|vif| (PRIMARY, vif));
-        primary.into_iter().chain(self.further_vifs())
+        self.status.vifs.iter().filter_map(|(name, interface)| Some((name, interface.vif().ok()?)))
     }
 
     pub fn further_vifs(&self) -> impl Iterator<Item = (&str, &Vif)> {
-        let further = self.status.vifs.iter().filter(|(name, _)| *name != PRIMARY);
-        further.filter_map(|(name, interface)| Some((name.as_str(), interface.vif().ok()?)))
+        self.status.vifs.further.iter().filter_map(|(name, interface)| Some((name.as_str(), interface.vif().ok()?)))
     }
 
     /// Every port that the record names, in readable entries or not.
     pub fn ports(&self) -> impl Iterator<Item = Id> {
-        self.status.vifs.values().filter_map(Interface::port)
+        self.status.vifs.iter().filter_map(|(_, interface)| interface.port())
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use proptest::prelude::*;
+    use serde_json::{Value, json};
 
     use super::*;
+    use crate::model::os_vif;
     use crate::testing::{self, PYTHON_KURYRPORT, from};
 
     fn stored() -> Value {
@@ -280,6 +220,28 @@ mod tests {
         assert_eq!(vif.network.subnets[0].gateway, "10.244.0.1".parse().ok());
         assert_eq!(json!(record)["status"], stored()["status"]);
         assert_eq!(json!(record)["spec"], stored()["spec"]);
+    }
+
+    #[test]
+    fn a_record_with_one_interface_holds_no_spare_room() {
+        let record = testing::python_record();
+        let subnets = &record.primary_vif().unwrap().unwrap().network.subnets;
+        assert_eq!((subnets.capacity(), subnets[0].addresses.capacity()), (1, 1));
+        assert!(record.status.vifs.further.is_empty());
+    }
+
+    #[test]
+    fn further_interfaces_are_stored_beside_the_first_and_follow_it() {
+        let mut record = testing::python_record();
+        record.set_further_vif("data", Vif { port: testing::id("second"), ..testing::vif() }, &record.key());
+        let stored = json!(record);
+        assert_eq!(
+            BTreeSet::from_iter(stored["status"]["vifs"].as_object().unwrap().keys().map(String::as_str)),
+            ["data", "eth0"].into()
+        );
+        let read: KuryrPort = from(stored);
+        assert_eq!(Vec::from_iter(read.ports()), [testing::vif().port, testing::id("second")]);
+        assert_eq!(read, record);
     }
 
     #[test]

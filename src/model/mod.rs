@@ -7,6 +7,7 @@ pub mod event;
 pub mod further;
 mod ids;
 pub mod ingress;
+pub mod interfaces;
 pub mod kuryr_balancer;
 pub mod kuryr_group;
 pub mod kuryr_ingress;

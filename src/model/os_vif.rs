@@ -44,8 +44,12 @@ fn wrap_list<T>(item_name: &str, items: impl Iterator<Item = T>) -> List<T> {
     Some(wrap(&format!("{item_name}List"), "1.0", Objects { objects }))
 }
 
-fn items<T>(list: List<T>) -> impl Iterator<Item = T> {
-    list.into_iter().flat_map(|list| list.data.objects).map(|item| item.data)
+/// With no room to spare, since the controller holds these lists for every pod.
+fn unwrap_list<T, U>(list: List<T>, convert: impl Fn(T) -> U) -> Vec<U> {
+    let stored = list.map_or_else(Vec::new, |list| list.data.objects);
+    let mut items = Vec::with_capacity(stored.len());
+    items.extend(stored.into_iter().map(|item| convert(item.data)));
+    items
 }
 
 #[derive(Serialize, Deserialize)]
@@ -191,17 +195,13 @@ pub fn decode(stored: &Value) -> Result<Vif, String> {
     let vif = Wrapped::<StoredVif>::deserialize(stored).map_err(|error| error.to_string())?.data;
     let plug = plug_of(kind, &vif)?;
     let network = vif.network.data;
-    let subnets: Vec<_> = items(network.subnets)
-        .map(|subnet| VifSubnet {
-            cidr: subnet.cidr,
-            gateway: subnet.gateway,
-            dns: subnet.dns,
-            addresses: items(subnet.ips).map(|ip| ip.address).collect(),
-            routes: items(subnet.routes)
-                .map(|route| Route { destination: route.cidr, gateway: route.gateway })
-                .collect(),
-        })
-        .collect();
+    let subnets = unwrap_list(network.subnets, |subnet| VifSubnet {
+        cidr: subnet.cidr,
+        gateway: subnet.gateway,
+        dns: subnet.dns,
+        addresses: unwrap_list(subnet.ips, |ip| ip.address),
+        routes: unwrap_list(subnet.routes, |route| Route { destination: route.cidr, gateway: route.gateway }),
+    });
     for subnet in &subnets {
         if let Some(stray) = subnet.addresses.iter().find(|address| !subnet.cidr.contains(*address)) {
             return Err(format!("its address {stray} lies outside its subnet {}", subnet.cidr));

@@ -29,6 +29,8 @@ const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 pub struct Pod {
     pub metadata: ObjectMeta,
     pub labels: Labels,
+    /// [`INTERFACES_ANNOTATION`], which is the only one that most pods have. A map for it would cost 600 bytes more.
+    pub interfaces: Option<Box<str>>,
     pub spec: PodSpec,
     pub status: PodStatus,
 }
@@ -126,14 +128,15 @@ impl From<WholePod> for Pod {
             host_network: spec.host_network,
             node_name: spec.node_name,
         };
-        Self { labels: metadata.labels.take().into(), metadata: trimmed(metadata), spec, status }
+        let interfaces =
+            metadata.annotations.as_mut().and_then(|all| all.remove(INTERFACES_ANNOTATION)).map(Into::into);
+        Self { labels: metadata.labels.take().into(), interfaces, metadata: trimmed(metadata), spec, status }
     }
 }
 
 fn trimmed(whole: ObjectMeta) -> ObjectMeta {
     let read = |key: &String| {
-        [INTERFACES_ANNOTATION, MIRROR_ANNOTATION, NETWORKS_ANNOTATION, STATUS_ANNOTATION].contains(&key.as_str())
-            || is_choice(key)
+        [MIRROR_ANNOTATION, NETWORKS_ANNOTATION, STATUS_ANNOTATION].contains(&key.as_str()) || is_choice(key)
     };
     let annotations: BTreeMap<_, _> = whole.annotations.into_iter().flatten().filter(|(key, _)| read(key)).collect();
     ObjectMeta {
@@ -168,7 +171,10 @@ impl Pod {
     }
 
     pub fn annotation(&self, key: &str) -> Option<&str> {
-        self.metadata.annotations.as_ref()?.get(key).map(String::as_str)
+        match key {
+            INTERFACES_ANNOTATION => self.interfaces.as_deref(),
+            _ => self.metadata.annotations.as_ref()?.get(key).map(String::as_str),
+        }
     }
 
     pub fn static_uid(&self) -> Option<&str> {
@@ -214,6 +220,14 @@ mod tests {
         let dead = json!([{"type": "PodReadyToStartContainers", "status": "False"}]);
         assert!(has_network(json!({"podIP": "10.0.0.5"})));
         assert!(!has_network(json!({"podIP": "10.0.0.5", "conditions": dead})) && !has_network(json!({})));
+    }
+
+    #[test]
+    fn a_pod_that_has_chosen_nothing_holds_no_map_of_annotations() {
+        let annotations = json!({INTERFACES_ANNOTATION: "{}", "prometheus.io/scrape": "true"});
+        let pod: Pod = crate::testing::from(json!({"metadata": {"annotations": annotations}}));
+        assert_eq!(pod.annotation(INTERFACES_ANNOTATION), Some("{}"));
+        assert_eq!(pod.metadata.annotations, Some(BTreeMap::new()));
     }
 
     #[test]

@@ -181,12 +181,12 @@ mod tests {
 
     #[test]
     fn the_annotation_is_written_once_and_never_from_a_namesakes_record() {
-        let mut pod = pod("a");
+        let pod = pod("a");
         let record = record_with(&pod, vif());
         assert!(missing_annotations(&crate::testing::pod("namesake"), Some(&record)).is_empty());
         let wanted = missing_annotations(&pod, Some(&record));
         assert_eq!(Vec::from_iter(wanted.keys()), [&INTERFACES_ANNOTATION]);
-        pod.metadata.annotations = Some(wanted.into_iter().map(|(key, value)| (key.into(), value)).collect());
+        let pod = from(json!({"metadata": {"uid": "a", "annotations": wanted}}));
         assert!(missing_annotations(&pod, Some(&record)).is_empty());
     }
 

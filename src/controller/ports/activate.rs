@@ -95,7 +95,7 @@ impl Ports<'_> {
                 lock(&self.activating).remove(&key);
                 tell(Trouble::Vanished(vif.port.clone()));
                 // What remains could not be told from another's once the record has stopped naming it.
-                if record.status.vifs.len() > 1 || vif.plug.is_nested() {
+                if !record.status.vifs.further.is_empty() || vif.plug.is_nested() {
                     self.discard(record, self.ports_of(record).await?).await?;
                 }
                 self.forget_vifs(record).await?;

@@ -261,7 +261,7 @@ impl<'a> Ports<'a> {
 
     async fn write_status(&self, record: &KuryrPort, wanted: &KuryrPort) -> Result<KuryrPort, Trouble> {
         let status = &wanted.status;
-        let names = record.status.vifs.keys().chain(status.vifs.keys());
+        let names = record.status.vifs.iter().chain(status.vifs.iter()).map(|(name, _)| name);
         let vifs = BTreeMap::from_iter(names.map(|name| (name, status.vifs.get(name))));
         let mut changes = json!({"vifs": vifs, "pool": status.pool, "securityGroups": status.security_groups});
         if status.choices != record.status.choices {

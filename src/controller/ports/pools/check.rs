@@ -65,8 +65,8 @@ impl Ports<'_> {
         };
         let due: Vec<_> = ledgers.iter().map(|ledger| due_in(ledger)).collect();
         let (neutron, all_due) = (&self.context.neutron, due.concat());
-        let found: HashMap<_, _> =
-            neutron.list_any::<Port>("id", &all_due).await?.into_iter().map(|it| (it.id.clone(), it)).collect();
+        let listed: Vec<Port> = neutron.list_any("id", &all_due).await?;
+        let found: HashMap<_, _> = listed.iter().map(|port| (&port.id, port)).collect();
         let floating: HashSet<_> = match neutron.list_any::<FloatingIp>("port_id", &all_due).await {
             // A cloud without routers has none.
             Err(error) if error.is_not_found() => HashSet::new(),
@@ -85,12 +85,12 @@ impl Ports<'_> {
         &self,
         pool: &KuryrPortPool,
         due: &[Id],
-        found: &HashMap<Id, Port>,
+        found: &HashMap<&Id, &Port>,
         floating: &HashSet<Id>,
     ) -> Result<(), Trouble> {
         let mut swaps = Vec::new();
         for (id, listed) in due.iter().filter_map(|id| pool.spec.ports.get_key_value(id)) {
-            if let Some(defect) = defect(pool, listed, found.get(id), floating.contains(id)) {
+            if let Some(defect) = defect(pool, listed, found.get(id).copied(), floating.contains(id)) {
                 info!(port = %id, "Retiring port {id} of pool {}: {defect}", pool.name());
                 swaps.push(retire(id, listed));
                 continue;
