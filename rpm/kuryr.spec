@@ -46,7 +46,7 @@ Kuryr makes each Kubernetes pod a Neutron port, so that pods and virtual
 machines share networks, routers and security groups.}
 
 Name:           kuryr
-Version:        11.0.0
+Version:        12.0.0
 Release:        1%{?dist}
 Summary:        OpenStack Neutron networking for Kubernetes
 
@@ -233,5 +233,8 @@ fi
 %{_mandir}/man8/kuryr-daemon.8*
 
 %changelog
+* Thu Dec 31 2026 Kuryr maintainers <maintainers@users.noreply.kuryr.example> - 12.0.0-1
+- Stricter defaults: read CHANGELOG.md before the upgrade
+
 * Fri Dec 25 2026 Kuryr maintainers <maintainers@users.noreply.kuryr.example> - 11.0.0-1
 - First release of Kuryr in Rust

@@ -219,7 +219,7 @@ pub struct FurtherNetworks {
     pub subnets: Vec<(String, String)>,
 }
 
-/// What the pods of each namespace may choose.
+/// What the pods, Services and Ingresses of each namespace may name.
 #[derive(Clone, Debug, Default)]
 pub struct Grants {
     pub subnets: GrantList,
@@ -230,6 +230,8 @@ pub struct Grants {
     pub qos_policies: GrantList,
     pub dns_names: GrantList,
     pub lasting_addresses: GrantList,
+    pub node_addresses: GrantList,
+    pub shared_hosts: GrantList,
 }
 
 #[derive(Clone, Debug, Default)]

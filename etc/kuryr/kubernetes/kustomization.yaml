@@ -13,7 +13,7 @@ images:
   # Set newName to where you have pushed the image.
   - name: kuryr
     newName: localhost/kuryr
-    newTag: 11.0.0
+    newTag: 12.0.0
 
 configMapGenerator:
   - name: kuryr-config

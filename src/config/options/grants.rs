@@ -1,4 +1,4 @@
-//! `[grants]`: what the pods of each namespace may choose by their annotations.
+//! `[grants]`: what the pods, Services and Ingresses of each namespace may name.
 
 use super::{Opt, list};
 
@@ -14,7 +14,7 @@ section! {
     PORTS = list("ports").controller();
     /// The networks that they may get a new floating IP from.
     EXTERNAL_NETWORKS = list("external_networks").controller();
-    /// The existing floating IPs that they may borrow, as in `shop:203.0.113.9`.
+    /// The existing floating IPs that pods and Services may borrow, as in `shop:203.0.113.9`.
     FLOATING_IPS = list("floating_ips").controller();
     /// The QoS policies that they may choose. A bandwidth limit needs no grant.
     QOS_POLICIES = list("qos_policies").controller();
@@ -22,4 +22,10 @@ section! {
     DNS_NAMES = list("dns_names").controller();
     /// The namespaces whose StatefulSets may keep an address for each ordinal, with no colon.
     LASTING_ADDRESSES = list("lasting_addresses").controller();
+    /// The addresses of nodes that Services may have in `externalIPs`, as in `ingress:192.0.2.11`. Such a Service
+    /// takes its ports at that address away from the node's own programs.
+    NODE_ADDRESSES = list("node_addresses").controller();
+    /// The hosts that Ingresses and Routes may serve although another namespace claimed them first, as in
+    /// `shop-*:shop.example.com`.
+    SHARED_HOSTS = list("shared_hosts").controller();
 }

@@ -19,6 +19,8 @@ pub fn grants(reader: &mut Reader) -> Grants {
         qos_policies: read(grants::QOS_POLICIES, pair),
         dns_names: read(grants::DNS_NAMES, pair),
         lasting_addresses: read(grants::LASTING_ADDRESSES, |item| Ok((namespaces(item)?, "*".into()))),
+        node_addresses: read(grants::NODE_ADDRESSES, pair),
+        shared_hosts: read(grants::SHARED_HOSTS, pair),
     }
 }
 

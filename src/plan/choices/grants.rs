@@ -20,6 +20,7 @@ pub struct Granted<'a> {
     pub namespace: &'a str,
 }
 
+/// Whether the pods of the namespace may choose anything.
 pub fn has_any(grants: &Grants, namespace: &str) -> bool {
     let Grants {
         subnets,
@@ -30,6 +31,8 @@ pub fn has_any(grants: &Grants, namespace: &str) -> bool {
         qos_policies,
         dns_names,
         lasting_addresses,
+        node_addresses: _,
+        shared_hosts: _,
     } = grants;
     [subnets, security_groups, ports, external_networks, floating_ips, qos_policies, dns_names, lasting_addresses]
         .into_iter()
