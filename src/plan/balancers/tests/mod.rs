@@ -54,8 +54,8 @@ fn on(provider: &'static str) -> Case {
         external_network: located(None),
         external_subnet: located(None),
         connect_nodes: true,
-        use_kube_proxy: true,
         balancers,
+        ..testing::controller_settings().services
     };
     let service = json!({
         "metadata": {"namespace": "shop", "name": "web", "uid": "uid"},
