@@ -6,7 +6,7 @@ pub mod metrics;
 pub mod reload;
 mod service;
 mod turns;
-mod web;
+pub mod web;
 
 use std::error::Error;
 use std::fs::File;
@@ -54,7 +54,7 @@ pub fn root_cause(error: &(dyn Error + 'static)) -> String {
 
 /// Whether a [`root_cause`] says that no trusted authority signed the server's certificate.
 pub fn is_untrusted_certificate(cause: &str) -> bool {
-    cause.contains("UnknownIssuer") || cause.contains("BadSignature")
+    ["UnknownIssuer", "BadSignature", "CaUsedAsEndEntity"].iter().any(|name| cause.contains(name))
 }
 
 /// Reads the certificate, key or token file that the option at `place` names.
