@@ -8,6 +8,7 @@ mod files;
 mod identity;
 mod journal;
 mod network;
+mod openstack;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -22,7 +23,6 @@ use crate::config::options::neutron_defaults::POD_SUBNET;
 use crate::config::{Cloud, valid_node_name};
 use crate::kubernetes::Cluster;
 use crate::model::kuryr_node::Node;
-use crate::openstack::Session;
 
 const OPENSTACK: &str = "OpenStack (each by id or name; the default is what kuryr.conf has, or else a new one)";
 const CREDENTIALS: &str = "Kubernetes credentials";
@@ -59,7 +59,7 @@ pub struct Bootstrap {
     /// Of the project and the user
     #[arg(long, help_heading = OPENSTACK, group = SETUP)]
     domain: Option<String>,
-    /// The user's roles; service,member will do with Neutron 2025.1 [default: admin]
+    /// The user's roles [default: the least that will do, which is never admin]
     #[arg(long, value_delimiter = ',', help_heading = OPENSTACK, group = SETUP)]
     role: Vec<String>,
     /// Give an existing user a new password
@@ -160,9 +160,7 @@ impl Bootstrap {
 impl Run<'_> {
     async fn through(&mut self, admin: Option<&Cloud>) -> Result<(), Failure> {
         if let Some(admin) = admin {
-            let session = Session::new(admin.clone())?;
-            let project = self.identity(&session, admin).await?;
-            self.network(&session, &project).await?;
+            self.openstack(admin).await?;
             self.manifests().await?;
         }
         self.credentials().await?;
