@@ -167,6 +167,11 @@ rules:
     resources: [leases]
     resourceNames: [kuryr-controller]
     verbs: [get, patch, delete]
+  # The counter that tells a restored cluster from a current one.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [kuryr-counter]
+    verbs: [get, patch, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
