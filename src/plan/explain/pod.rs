@@ -16,6 +16,9 @@ use crate::plan::findings::{Finding, listed, quoted};
 use crate::plan::nesting::counterpart;
 use crate::plan::pod::needs_port;
 
+/// How the daemon's answer ends for an interface that OVN carries traffic for.
+pub const HAS_OVN_FLOWS: &str = ", and has OVN's flows";
+
 pub struct Links<'a> {
     pub pod: &'a Pod,
     pub warning: Option<&'a Warning>,
@@ -83,7 +86,7 @@ impl Links<'_> {
                 None => ("Interface", "ip -all netns exec ip -d link".into()),
             };
             let interface = answer.clone().of(&subject(kind), "kuryr-daemon");
-            let port = self.port_link(&subject("Neutron port"), vif, host, interface.has_failed());
+            let port = self.port_link(&subject("Neutron port"), vif, host, answer);
             chain.push(port.shown_by(format!("openstack port show {}", vif.port)));
             for port in self.ports.iter().flatten().filter(|port| name == PRIMARY && port.id == vif.port) {
                 chain.extend(choices::links(record, port, &self.floating_ips));
@@ -123,7 +126,7 @@ impl Links<'_> {
         Some(link.shown_by(format!("openstack port show {id}")))
     }
 
-    fn port_link(&self, subject: &str, vif: &Vif, host: Option<&str>, is_unplugged: bool) -> Finding {
+    fn port_link(&self, subject: &str, vif: &Vif, host: Option<&str>, interface: &Answer) -> Finding {
         let (id, port) = match self.ports.as_ref().map(|ports| ports.iter().find(|port| port.id == vif.port)) {
             Err(why) => return Skipped.on(subject, why),
             Ok(None) => {
@@ -136,6 +139,8 @@ impl Links<'_> {
         let groups = self.record.as_ref().and_then(|it| it.status.security_groups.as_deref());
         let is_further = self.record.iter().flat_map(KuryrPort::further_vifs).any(|(_, it)| it.port == vif.port);
         let may_lack_groups = is_further || self.record.as_ref().is_some_and(|it| it.choices().class.unfiltered);
+        let is_unplugged = matches!(interface, Answer::Ill(_) | Answer::Down);
+        let has_flows = matches!(interface, Answer::Well(state) if state.ends_with(HAS_OVN_FLOWS));
         let flaw = match () {
             () if !port.admin_state_up => format!("It is disabled. Run `openstack port set --enable {id}`."),
             () if !vif.plug.is_nested() && host.is_some_and(|host| !port.is_bound_to(host)) => {
@@ -162,6 +167,9 @@ impl Links<'_> {
             }
             // That follows from the next link.
             () if !port.is_active() && is_unplugged => return Skipped.on(subject, format!("{id} is {}", port.status)),
+            () if !port.is_active() && has_flows => {
+                return Well.on(subject, format!("{id} has OVN's flows, and Neutron's status {} lags", port.status));
+            }
             () if !port.is_active() => {
                 format!("It is {}. Check ovn-controller or Neutron's agent on the node.", port.status)
             }
@@ -209,6 +217,15 @@ mod tests {
         let unplugged =
             chain_after(|links, port| (links.interfaces[0], port.status) = (Answer::Ill("gone".into()), "DOWN".into()));
         assert_eq!(broken(&unplugged), ["OVS interface"]);
+    }
+
+    #[test]
+    fn a_port_that_is_down_is_no_failure_once_ovn_has_its_flows() {
+        let chain = |state: &str| {
+            chain_after(|links, port| (links.interfaces[0], port.status) = (Answer::Well(state.into()), "DOWN".into()))
+        };
+        assert_eq!(broken(&chain("tap1 is attached, and has OVN's flows")), [""; 0]);
+        assert_eq!(broken(&chain("tap1 is attached")), ["Neutron port"]);
     }
 
     #[test]
