@@ -162,6 +162,10 @@ pub struct PortOwnership {
     pub qos_policy_id: Option<Id>,
     pub network_id: Id,
     #[serde(default, deserialize_with = "null_as_default")]
+    pub project_id: String,
+    #[serde(default)]
+    pub fixed_ips: Vec<FixedIp>,
+    #[serde(default, deserialize_with = "null_as_default")]
     pub tags: Vec<String>,
     #[serde(rename = "binding:host_id", default, deserialize_with = "null_as_default")]
     pub host: String,
@@ -178,12 +182,18 @@ impl Collection for PortOwnership {
         "qos_policy_id",
         "security_groups",
         "network_id",
+        "project_id",
+        "fixed_ips",
         "tags",
         "binding:host_id",
     ];
 }
 
 impl PortOwnership {
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.fixed_ips.iter().map(|ip| ip.ip_address)
+    }
+
     pub fn borrower(&self) -> Option<Mark> {
         borrower(&self.device_owner, &self.device_id)
     }
