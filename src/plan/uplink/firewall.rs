@@ -12,16 +12,16 @@ pub const TABLE: &str = "inet kuryr";
 
 /// Where two Services ask for the same, the first gets it.
 #[derive(Default)]
-struct Translations {
+pub(super) struct Translations {
     /// Of packets that arrive for an address: relays and `externalIPs`.
-    arriving: BTreeMap<(IpAddr, Protocol, u16), SocketAddr>,
+    pub(super) arriving: BTreeMap<(IpAddr, Protocol, u16), SocketAddr>,
     /// Of cluster IPs that the node itself calls.
-    shortcuts: BTreeMap<(IpAddr, Protocol, u16), SocketAddr>,
+    pub(super) shortcuts: BTreeMap<(IpAddr, Protocol, u16), SocketAddr>,
     /// By whether it is IPv4.
-    node_ports: BTreeMap<(bool, Protocol, u16), SocketAddr>,
+    pub(super) node_ports: BTreeMap<(bool, Protocol, u16), SocketAddr>,
 }
 
-fn translations(node: &str, balancers: &[&BalancerSpec], has_kube_proxy: bool) -> Translations {
+pub(super) fn translations(node: &str, balancers: &[&BalancerSpec], has_kube_proxy: bool) -> Translations {
     let mut all = Translations::default();
     for relay in balancers.iter().flat_map(|balancer| &balancer.relays).filter(|relay| relay.node == node) {
         all.arriving.entry((relay.member.ip(), relay.protocol, relay.member.port())).or_insert(relay.to);
