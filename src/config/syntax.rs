@@ -51,16 +51,9 @@ pub fn parse(path: &Path, bytes: &[u8], report: &mut Report) -> Vec<Entry> {
     })
 }
 
-/// Windows editors start a file with a byte order mark, and some write UTF-16.
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    }
+/// UTF-8, or what a byte order mark says. Bytes that are no text become [`char::REPLACEMENT_CHARACTER`].
+pub fn decode(bytes: &[u8]) -> String {
+    encoding_rs::UTF_8.decode(bytes).0.into_owned()
 }
 
 fn entries(path: &Path, ini: &Ini) -> Option<Vec<Entry>> {
