@@ -3,7 +3,6 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use osauth::{AuthType, EndpointFilters, ErrorKind, InterfaceType};
 use reqwest::{StatusCode, Url};
 use secrecy::ExposeSecret;
 use serde::Deserialize;
@@ -13,9 +12,9 @@ use tracing::info;
 
 use super::Error;
 use super::http::{Http, Reply};
-use super::login::{GeneralLogin, Grant, keystone_url, osauth_login};
+use super::login::{Grant, keystone_url};
 use super::session::{Call, KEYSTONE, Service};
-use crate::config::{Cloud, Credentials, Interface, Located, Problem};
+use crate::config::{Cloud, Credentials, Located, Problem};
 use crate::model::{Id, strong_digest};
 use crate::runtime::{lock, read_credential_file};
 
@@ -26,41 +25,32 @@ pub struct Account {
     /// Of all that it was made from.
     pub(super) fingerprint: String,
     http: Http,
-    cloud: Arc<Cloud>,
-    filters: EndpointFilters,
-    /// Never printed: osauth's `Debug` shows the password.
-    login: Mutex<Option<Arc<dyn AuthType>>>,
+    cloud: Cloud,
+    grant: Mutex<Option<Arc<Grant>>>,
     /// Held while logging in.
     last_failure: tokio::sync::Mutex<Option<(Instant, Error)>>,
 }
 
 impl Account {
     pub fn new(cloud: Cloud) -> Result<Self, Problem> {
-        let mut filters = EndpointFilters::default().with_interfaces(match cloud.interface.value {
-            Interface::Public => InterfaceType::Public,
-            Interface::Internal => InterfaceType::Internal,
-            Interface::Admin => InterfaceType::Admin,
-        });
-        filters.region = cloud.region.value.clone();
         Ok(Self {
             fingerprint: fingerprint(&cloud),
             http: Http::new(&cloud)?,
-            cloud: Arc::new(cloud),
-            filters,
-            login: Mutex::default(),
+            cloud,
+            grant: Mutex::default(),
             last_failure: tokio::sync::Mutex::default(),
         })
     }
 
     pub(super) async fn call(&self, service: &Service, call: &Call<'_>) -> Result<Reply, Error> {
-        let login = self.logged_in().await?;
-        match self.call_as(&login, service, call).await {
-            // A token can be revoked long before it expires, and osauth would keep it until then.
+        let grant = self.grant().await?;
+        match self.call_with(&grant, service, call).await {
+            // A token can be revoked long before it expires.
             Err(error) if error.has_status(StatusCode::UNAUTHORIZED) => {
-                if self.forget(&login) {
+                if self.forget(&grant) {
                     info!("{} refused our token; logging in again", service.name);
                 }
-                self.call_as(&self.logged_in().await?, service, call).await
+                self.call_with(&self.grant().await?, service, call).await
             }
             outcome => outcome,
         }
@@ -68,15 +58,15 @@ impl Account {
 
     /// The document at the service's root, which lists its API versions.
     pub(super) async fn versions(&self, service: &Service) -> Result<Value, Error> {
-        let mut url = self.endpoint(&self.logged_in().await?, service).await?;
+        let mut url = self.endpoint(&self.grant().await?, service)?;
         if let Ok(mut path) = url.path_segments_mut() {
             path.pop().push("");
         }
         self.http.send(service.name, self.http.client.get(url)).await?.json()
     }
 
-    async fn call_as(&self, login: &Arc<dyn AuthType>, service: &Service, call: &Call<'_>) -> Result<Reply, Error> {
-        let mut url = self.endpoint(login, service).await?;
+    async fn call_with(&self, grant: &Arc<Grant>, service: &Service, call: &Call<'_>) -> Result<Reply, Error> {
+        let mut url = self.endpoint(grant, service)?;
         if let Ok(mut path) = url.path_segments_mut() {
             path.extend(call.path);
         }
@@ -87,107 +77,82 @@ impl Account {
         if let Some(body) = &call.body {
             request = request.json(body);
         }
-        let request = login.authenticate(&self.http.client, request).await.map_err(|error| self.unreachable(error))?;
-        self.http.send(service.name, request).await
+        self.http.send(service.name, request.header("x-auth-token", grant.token.clone())).await
     }
 
-    async fn endpoint(&self, login: &Arc<dyn AuthType>, service: &Service) -> Result<Url, Error> {
+    fn endpoint(&self, grant: &Arc<Grant>, service: &Service) -> Result<Url, Error> {
         // Not from the catalog, whose entry for Keystone is often one that only the cloud's own hosts reach.
         if service.name == KEYSTONE.name {
             let url = Url::parse(keystone_url(&self.cloud, "").trim_end_matches('/'));
             return url.map_err(|error| self.unreachable(error));
         }
-        match login.get_endpoint(&self.http.client, service.catalog_type, &self.filters).await {
-            Ok(url) => Ok(versioned(url, service.version)),
-            Err(error) if error.kind() == ErrorKind::EndpointNotFound => {
-                // The catalog came with the token, so only a new login will show a mended one.
-                self.forget(login);
-                Err(self.explain_missing_endpoint(service).await?.into())
-            }
-            Err(error) => Err(self.unreachable(error)),
-        }
+        let Some(url) = grant.url_of(service.catalog_type, &self.cloud) else {
+            // The catalog came with the token, so only a new login will show a mended one.
+            self.forget(grant);
+            return Err(self.explain_missing_endpoint(grant, service).into());
+        };
+        Ok(versioned(url, service.version))
     }
 
-    async fn explain_missing_endpoint(&self, service: &Service) -> Result<Problem, Error> {
-        let grant = self.general_login().grant().await?;
-        let Cloud { region, interface, auth_url, .. } = &*self.cloud;
+    fn explain_missing_endpoint(&self, grant: &Grant, service: &Service) -> Problem {
+        let Cloud { region, interface, auth_url, .. } = &self.cloud;
         let offered: Vec<_> = grant.endpoints(service.catalog_type).collect();
         let listed =
             offered.iter().map(|one| format!("{} in {}", one.interface, one.region.as_deref().unwrap_or("no region")));
         let listed = listed.collect::<Vec<_>>().join(", ");
         let name = service.name;
-        Ok(if offered.is_empty() {
+        if offered.is_empty() {
             let cure = "Check that this is the right cloud, and that the credentials name a project";
             auth_url.place.problem(format!("Keystone's catalog has no {name}"), cure)
         } else {
             let region_exists = region.value.is_none() || offered.iter().any(|one| one.region == region.value);
             let place = if region_exists { &interface.place } else { &region.place };
             place.problem(format!("Keystone's catalog has no such endpoint for {name}"), format!("It has: {listed}"))
-        })
+        }
     }
 
-    /// A login with a live token.
-    async fn logged_in(&self) -> Result<Arc<dyn AuthType>, Error> {
+    /// A live token, with what Keystone said of it. One login serves for most of the token's life.
+    pub async fn grant(&self) -> Result<Arc<Grant>, Error> {
         let mut last_failure = self.last_failure.lock().await;
+        if let Some(grant) = lock(&self.grant).clone().filter(|grant| !grant.is_due_for_renewal()) {
+            return Ok(grant);
+        }
         if let Some((_, error)) = last_failure.as_ref().filter(|(at, _)| at.elapsed() < LOGIN_PAUSE) {
             return Err(error.clone());
         }
-        let held = lock(&self.login).clone();
-        let outcome = self.refresh(held.or_else(|| osauth_login(&self.cloud))).await;
+        let outcome = Grant::obtain(&self.http, &self.cloud).await;
+        let outcome = outcome.map(Arc::new).map_err(|error| self.explain_failed_login(error));
         *last_failure = outcome.as_ref().err().map(|error| (Instant::now(), error.clone()));
-        *lock(&self.login) = outcome.as_ref().ok().cloned();
+        *lock(&self.grant) = outcome.as_ref().ok().cloned();
         outcome
     }
 
-    async fn refresh(&self, login: Option<Arc<dyn AuthType>>) -> Result<Arc<dyn AuthType>, Error> {
-        if let Some(login) = login {
-            match login.refresh(&self.http.client).await {
-                Ok(()) => return Ok(login),
-                // No second attempt: each one counts towards locking the account.
-                Err(error) if error.kind() == ErrorKind::AuthenticationFailed => return Err(self.refused()),
-                // osauth drops the cause, and may merely have choked on the catalog. The general login shows which.
-                Err(_) => {}
+    fn explain_failed_login(&self, error: Error) -> Error {
+        match error {
+            _ if error.has_status(StatusCode::UNAUTHORIZED) => {
+                let cure =
+                    "Check this secret, the user, the project and their domains, and that the user has a role there";
+                self.cloud.credentials.place.problem("Keystone refused the credentials", cure).into()
             }
-        }
-        let login = self.general_login();
-        match login.grant().await {
-            Ok(_) => Ok(Arc::new(login)),
-            Err(error) if error.has_status(StatusCode::UNAUTHORIZED) => Err(self.refused()),
-            Err(Error::Refused(refusal)) if matches!(refusal.status.as_u16(), 300..=400 | 404 | 405) => {
+            Error::Refused(refusal) if matches!(refusal.status.as_u16(), 300..=400 | 404 | 405) => {
                 let cause = format!("the login failed. {}", refusal.to_string().trim_end_matches('.'));
-                Err(self.cloud.auth_url.place.problem(cause, "Check this URL and the credentials").into())
+                self.cloud.auth_url.place.problem(cause, "Check this URL and the credentials").into()
             }
             // Whatever became of the login, the call that needed it was not sent.
-            Err(error) if error.is_doubtful() => Err(self.unreachable(error)),
-            Err(error) => Err(error),
+            _ if error.is_doubtful() => self.unreachable(error),
+            _ => error,
         }
     }
 
-    /// Drops `login`, unless another caller has replaced it already.
-    fn forget(&self, login: &Arc<dyn AuthType>) -> bool {
-        lock(&self.login).take_if(|held| Arc::ptr_eq(held, login)).is_some()
-    }
-
-    fn general_login(&self) -> GeneralLogin {
-        GeneralLogin::new(self.http.clone(), self.cloud.clone())
-    }
-
-    fn refused(&self) -> Error {
-        let cure = "Check this secret, the user, the project and their domains, and that the user has a role there";
-        self.cloud.credentials.place.problem("Keystone refused the credentials", cure).into()
+    /// Drops `grant`, unless another caller has replaced it already.
+    fn forget(&self, grant: &Arc<Grant>) -> bool {
+        lock(&self.grant).take_if(|held| Arc::ptr_eq(held, grant)).is_some()
     }
 
     fn unreachable(&self, cause: impl ToString) -> Error {
         let address = Url::parse(&self.cloud.auth_url.value).map(|url| url.origin().ascii_serialization());
         let cause = cause.to_string().trim_end_matches('.').to_owned();
         Error::Unreachable { service: KEYSTONE.name, address: address.unwrap_or_default(), cause }
-    }
-
-    /// What Keystone says of a fresh login.
-    pub async fn grant(&self) -> Result<Arc<Grant>, Error> {
-        // The usual login goes first, since it explains a refusal. osauth then discards all but the token.
-        self.logged_in().await?;
-        self.general_login().grant().await
     }
 
     /// The id of the project that `project` names, or else of the login's. Neutron itself accepts any text as a project.

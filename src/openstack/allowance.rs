@@ -1,14 +1,21 @@
-//! A limit on calls in flight that can be changed while they are.
+//! A limit on calls in flight that can be changed while they are, and that lets urgent calls go first.
 
 use std::sync::Mutex;
 
 use tokio::sync::{Semaphore, SemaphorePermit};
 
+use super::urgency::Priority;
 use crate::runtime::lock;
+
+/// While calls of both priorities wait, this many urgent ones go for each ordinary one.
+const URGENT_SHARE: usize = 3;
 
 pub struct Allowance {
     free: Semaphore,
     size: Mutex<Size>,
+    /// Each priority has its own queue. Only the calls at its head wait for `free`, which serves them in order.
+    head_of_ordinary: Semaphore,
+    head_of_urgent: Semaphore,
 }
 
 struct Size {
@@ -24,11 +31,21 @@ pub struct Permit<'a> {
 
 impl Allowance {
     pub fn new(limit: usize) -> Self {
-        Self { free: Semaphore::new(limit), size: Mutex::new(Size { limit, issued: limit }) }
+        Self {
+            free: Semaphore::new(limit),
+            size: Mutex::new(Size { limit, issued: limit }),
+            head_of_ordinary: Semaphore::new(1),
+            head_of_urgent: Semaphore::new(URGENT_SHARE),
+        }
     }
 
-    pub async fn acquire(&self) -> Permit<'_> {
-        // Nothing closes the semaphore.
+    pub async fn acquire(&self, priority: Priority) -> Permit<'_> {
+        let head = match priority {
+            Priority::Ordinary => &self.head_of_ordinary,
+            Priority::Urgent => &self.head_of_urgent,
+        };
+        // Nothing closes the semaphores.
+        let _at_head = head.acquire().await;
         Permit { allowance: self, held: self.free.acquire().await.ok() }
     }
 
@@ -59,19 +76,32 @@ impl Drop for Permit<'_> {
 mod tests {
     use futures::FutureExt;
 
+    use super::Priority::{Ordinary, Urgent};
     use super::*;
+
+    #[tokio::test]
+    async fn urgent_calls_overtake_the_waiting_ones_and_leave_them_a_share() {
+        let (allowance, order) = (Allowance::new(1), Mutex::new(String::new()));
+        let call = async |name: char| {
+            let _permit = allowance.acquire(if name.is_uppercase() { Urgent } else { Ordinary }).await;
+            lock(&order).push(name);
+            tokio::task::yield_now().await;
+        };
+        futures::future::join_all("abcdeABCDEFG".chars().map(call)).await;
+        assert_eq!(*lock(&order), "abABCcDEFdGe");
+    }
 
     #[tokio::test]
     async fn a_lower_limit_holds_as_calls_end_and_a_higher_one_at_once() {
         let allowance = Allowance::new(3);
-        let (first, second) = (allowance.acquire().await, allowance.acquire().await);
+        let (first, second) = (allowance.acquire(Ordinary).await, allowance.acquire(Ordinary).await);
         allowance.limit_to(1);
         assert_eq!(allowance.issued(), 2);
         drop(first);
         assert_eq!(allowance.issued(), 1);
-        assert!(allowance.acquire().now_or_never().is_none());
+        assert!(allowance.acquire(Ordinary).now_or_never().is_none());
         allowance.limit_to(2);
-        assert!(allowance.acquire().now_or_never().is_some());
+        assert!(allowance.acquire(Ordinary).now_or_never().is_some());
         drop(second);
         assert_eq!(allowance.issued(), 2);
     }

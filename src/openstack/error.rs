@@ -84,9 +84,9 @@ impl Error {
         matches!(self, Self::NoAnswer { .. }) || self.refusal().is_some_and(|refusal| refusal.status.is_server_error())
     }
 
-    /// The service is down or broken, whatever was asked of it.
+    /// The service is down, broken or limiting our rate, whatever was asked of it.
     pub fn is_outage(&self) -> bool {
-        self.is_doubtful() || matches!(self, Self::Unreachable { .. })
+        self.is_doubtful() || matches!(self, Self::Unreachable { .. }) || self.has_status(StatusCode::TOO_MANY_REQUESTS)
     }
 }
 

@@ -1,25 +1,25 @@
-//! The HTTP client: TLS as configured, a deadline on every call and a limit on every reply.
+//! The HTTP client: a deadline on every call and a limit on every reply.
 
-use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use reqwest::header::HeaderMap;
-use reqwest::{Certificate, Client, Identity, RequestBuilder};
+use reqwest::{Client, RequestBuilder};
 use serde::de::DeserializeOwned;
 
-use super::{Error, Refusal};
-use crate::config::{ClientCertificate, Cloud, Located, Place, Problem};
-use crate::runtime::{is_untrusted_certificate, read_credential_file, root_cause};
+use super::pauses::Pauses;
+use super::{Error, Refusal, tls};
+use crate::config::{Cloud, Place, Problem};
+use crate::runtime::{is_untrusted_certificate, root_cause};
 
 /// A page of 500 ports is well under one.
 const LARGEST_REPLY_MIB: usize = 64;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-#[derive(Clone, Debug)]
 pub struct Http {
     pub client: Client,
     timeout: Duration,
     ca_option: Place,
+    pauses: Pauses,
 }
 
 pub struct Reply {
@@ -45,7 +45,7 @@ impl Reply {
 
 impl Http {
     pub fn new(cloud: &Cloud) -> Result<Self, Problem> {
-        let mut builder = Client::builder()
+        let builder = Client::builder()
             .user_agent(concat!("kuryr/", env!("CARGO_PKG_VERSION")))
             .connect_timeout(CONNECT_TIMEOUT.min(cloud.timeout))
             .timeout(cloud.timeout)
@@ -53,34 +53,18 @@ impl Http {
             .pool_idle_timeout(Duration::from_secs(4))
             // A redirect would carry the token, or the password, to wherever it points.
             .redirect(reqwest::redirect::Policy::none())
-            .danger_accept_invalid_certs(cloud.insecure);
+            .use_preconfigured_tls(tls::client_config(cloud)?);
         let ca_option = cloud.ca_file.place.clone();
-        if let Some(path) = &cloud.ca_file.value {
-            let authorities =
-                Certificate::from_pem_bundle(&read_credential_file(path, &ca_option)?).unwrap_or_default();
-            if authorities.is_empty() {
-                return Err(not_pem(path, &ca_option, "certificate"));
-            }
-            builder = authorities.into_iter().fold(builder, reqwest::ClientBuilder::add_root_certificate);
-            builder = builder.tls_built_in_root_certs(false);
-        }
-        if let Some(ClientCertificate { certificate, key }) = &cloud.client_certificate {
-            let read = |file: &Located<PathBuf>| read_credential_file(&file.value, &file.place);
-            let identity = Identity::from_pem(&[read(certificate)?, read(key)?].join(&b'\n'))
-                .map_err(|_| not_pem(&key.value, &key.place, "key for the certificate"))?;
-            builder = builder.identity(identity);
-        }
-        let client = builder.build().map_err(|error| {
-            let cause = format!("TLS cannot be set up: {}", root_cause(&error));
-            ca_option.problem(cause, "Check this file, certfile and keyfile")
-        })?;
-        Ok(Self { client, timeout: cloud.timeout, ca_option })
+        let client = builder.build().map_err(|error| tls::cannot_set_up(&ca_option, &error))?;
+        Ok(Self { client, timeout: cloud.timeout, ca_option, pauses: Pauses::default() })
     }
 
     /// Any status but 2xx is an error.
     pub async fn send(&self, service: &'static str, request: RequestBuilder) -> Result<Reply, Error> {
         let failed = |error| self.explain(service, &error);
+        self.pauses.wait_for(service).await;
         let mut response = request.send().await.map_err(failed)?;
+        self.pauses.heed(service, response.status(), response.headers());
         let mut reply = Reply { service, headers: response.headers().clone(), body: Vec::new() };
         while let Some(chunk) = response.chunk().await.map_err(failed)? {
             if reply.body.len() + chunk.len() > LARGEST_REPLY_MIB << 20 {
@@ -101,7 +85,12 @@ impl Http {
         if is_untrusted_certificate(&cause) {
             let cause =
                 format!("the certificate of {service} at {address} is not signed by an authority that we trust");
-            self.ca_option.problem(cause, "Name the file that holds the cloud's CA certificate").into()
+            self.ca_option
+                .problem(
+                    cause,
+                    "Name the file that holds the cloud's CA certificate, or the server's own if that is self-signed",
+                )
+                .into()
         } else if error.is_connect() {
             let speaks_no_tls = cause.contains("handshake eof") || cause.contains("corrupt message");
             let cause =
@@ -113,8 +102,4 @@ impl Http {
             Error::NoAnswer { service, cause }
         }
     }
-}
-
-fn not_pem(path: &Path, place: &Place, wanted: &str) -> Problem {
-    place.problem(format!("{} holds no {wanted}", path.display()), "Name a file in PEM format")
 }

@@ -1,63 +1,20 @@
-//! Ways to log in to Keystone v3.
-//!
-//! osauth's own methods serve wherever they can express the credentials. [`GeneralLogin`] does the rest: a user or
-//! a user's domain given by id, a trust, a domain or system scope, and a catalog with endpoints in no region.
+//! A login to Keystone v3, and the token and catalog that it gives.
 
-use std::fmt;
-use std::sync::Arc;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use async_trait::async_trait;
-use osauth::common::IdOrName;
-use osauth::identity::{ApplicationCredential, Password, Token};
-use osauth::{AuthType, EndpointFilters, ErrorKind};
+use reqwest::Url;
 use reqwest::header::HeaderValue;
-use reqwest::{Client, RequestBuilder, Url};
 use secrecy::ExposeSecret;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::sync::Mutex;
 use tokio::time::Instant;
 
 use super::Error;
 use super::http::Http;
-use super::session::KEYSTONE;
-use crate::config::{Cloud, Credentials, Domain, Identity, Scope};
+use super::session::{KEYSTONE, NEUTRON};
+use crate::config::{Cloud, Credentials, Domain, Identity, Interface, Scope};
 use crate::model::{Id, neutron};
-
-/// A login that holds no token yet, if osauth has a method for these credentials.
-pub fn osauth_login(cloud: &Cloud) -> Option<Arc<dyn AuthType>> {
-    let url = &cloud.auth_url.value;
-    let project = match &cloud.scope {
-        Some(Scope::Project(Identity::Id(id))) => Some((IdOrName::Id(id.clone()), None)),
-        Some(Scope::Project(Identity::Name { name, domain })) => {
-            let domain = match domain.clone() {
-                Domain::Id(id) => IdOrName::Id(id),
-                Domain::Name(name) => IdOrName::Name(name),
-            };
-            Some((IdOrName::Name(name.clone()), Some(domain)))
-        }
-        _ => None,
-    };
-    Some(match (&cloud.credentials.value, project) {
-        (
-            Credentials::Password { user: Identity::Name { name, domain: Domain::Name(user_domain) }, password },
-            Some((project, domain)),
-        ) => Arc::new(
-            Password::new(url, name, password.expose_secret(), user_domain).ok()?.with_project_scope(project, domain),
-        ),
-        (Credentials::Token(token), Some((project, domain))) => {
-            Arc::new(Token::new(url, token.expose_secret()).ok()?.with_project_scope(project, domain))
-        }
-        (Credentials::ApplicationCredential { id, secret }, _) => {
-            Arc::new(ApplicationCredential::new(url, id, secret.expose_secret()).ok()?)
-        }
-        (Credentials::NamedApplicationCredential { name, user: Identity::Id(user), secret }, _) => {
-            Arc::new(ApplicationCredential::with_user_id(url, name, secret.expose_secret(), user).ok()?)
-        }
-        _ => return None,
-    })
-}
 
 /// `auth_url`, which may or may not end in the version, followed by `path`.
 pub fn keystone_url(cloud: &Cloud, path: &str) -> String {
@@ -144,8 +101,19 @@ pub struct Endpoint {
     url: String,
 }
 
+impl Endpoint {
+    fn has(&self, interface: Interface) -> bool {
+        self.interface
+            == match interface {
+                Interface::Public => "public",
+                Interface::Internal => "internal",
+                Interface::Admin => "admin",
+            }
+    }
+}
+
 pub struct Grant {
-    token: HeaderValue,
+    pub(super) token: HeaderValue,
     renew_at: Instant,
     pub project: Option<Id>,
     pub bearer: Bearer,
@@ -153,73 +121,38 @@ pub struct Grant {
 }
 
 impl Grant {
-    pub fn endpoints(&self, service_type: &str) -> impl Iterator<Item = &Endpoint> {
-        self.catalog.iter().filter(move |entry| entry.service_type == service_type).flat_map(|entry| &entry.endpoints)
-    }
-}
-
-pub struct GeneralLogin {
-    http: Http,
-    cloud: Arc<Cloud>,
-    grant: Mutex<Option<Arc<Grant>>>,
-}
-
-impl fmt::Debug for GeneralLogin {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("GeneralLogin")
-    }
-}
-
-impl GeneralLogin {
-    pub fn new(http: Http, cloud: Arc<Cloud>) -> Self {
-        Self { http, cloud, grant: Mutex::default() }
-    }
-
-    pub async fn grant(&self) -> Result<Arc<Grant>, Error> {
-        let mut held = self.grant.lock().await;
-        if let Some(grant) = held.as_ref().filter(|grant| grant.renew_at > Instant::now()) {
-            return Ok(grant.clone());
-        }
-        let body = login_request(&self.cloud.credentials.value, self.cloud.scope.as_ref());
-        let request = self.http.client.post(keystone_url(&self.cloud, "auth/tokens")).json(&body);
-        let reply = self.http.send(KEYSTONE.name, request).await?;
+    pub(super) async fn obtain(http: &Http, cloud: &Cloud) -> Result<Self, Error> {
+        let body = login_request(&cloud.credentials.value, cloud.scope.as_ref());
+        let reply = http.send(KEYSTONE.name, http.client.post(keystone_url(cloud, "auth/tokens")).json(&body)).await?;
         let mut token = reply.headers.get("x-subject-token").cloned().ok_or_else(|| reply.unusable("no token"))?;
         token.set_sensitive(true);
         let TokenBody { issued_at, expires_at, project, catalog, bearer } = reply.json::<TokenReply>()?.token;
         // Both times are Keystone's, so our own clock may be wrong.
         let lifetime = Duration::try_from(expires_at.duration_since(issued_at)).unwrap_or_default();
         let renew_at = Instant::now() + lifetime.min(Duration::from_secs(86_400)) * 3 / 4;
-        let project = project.map(|project| project.id);
-        Ok(held.insert(Arc::new(Grant { token, renew_at, project, bearer, catalog })).clone())
+        Ok(Self { token, renew_at, project: project.map(|project| project.id), bearer, catalog })
     }
 
-    async fn grant_for_osauth(&self) -> Result<Arc<Grant>, osauth::Error> {
-        self.grant().await.map_err(|error| {
-            let kind = error.refusal().map_or(ErrorKind::ProtocolError, |refusal| refusal.status.into());
-            osauth::Error::new(kind, error.to_string())
-        })
-    }
-}
-
-#[async_trait]
-impl AuthType for GeneralLogin {
-    async fn authenticate(&self, _: &Client, request: RequestBuilder) -> Result<RequestBuilder, osauth::Error> {
-        Ok(request.header("x-auth-token", self.grant_for_osauth().await?.token.clone()))
+    pub(super) fn is_due_for_renewal(&self) -> bool {
+        self.renew_at <= Instant::now()
     }
 
-    async fn get_endpoint(&self, _: &Client, service: &str, filters: &EndpointFilters) -> Result<Url, osauth::Error> {
-        let grant = self.grant_for_osauth().await?;
-        let mut fitting = grant.endpoints(service).filter(|endpoint| {
-            filters.interfaces.iter().any(|interface| *interface == endpoint.interface)
-                && (filters.region.is_none() || filters.region == endpoint.region)
-        });
-        fitting
+    pub fn endpoints(&self, service_type: &str) -> impl Iterator<Item = &Endpoint> {
+        self.catalog.iter().filter(move |entry| entry.service_type == service_type).flat_map(|entry| &entry.endpoints)
+    }
+
+    /// The first in the catalog that has the interface and the region that `cloud` asks for.
+    pub(super) fn url_of(&self, service_type: &str, cloud: &Cloud) -> Option<Url> {
+        let (interface, region) = (cloud.interface.value, &cloud.region.value);
+        self.endpoints(service_type)
+            .filter(|endpoint| endpoint.has(interface) && (region.is_none() || *region == endpoint.region))
             .find_map(|endpoint| endpoint.url.parse().ok())
-            .ok_or_else(|| osauth::Error::new(ErrorKind::EndpointNotFound, service))
     }
 
-    async fn refresh(&self, _: &Client) -> Result<(), osauth::Error> {
-        self.grant_for_osauth().await.map(drop)
+    /// Those that have a Neutron with this interface.
+    pub fn regions(&self, interface: Interface) -> BTreeSet<&str> {
+        let offered = self.endpoints(NEUTRON.catalog_type).filter(|endpoint| endpoint.has(interface));
+        offered.filter_map(|endpoint| endpoint.region.as_deref()).collect()
     }
 }
 

@@ -14,8 +14,13 @@ mod login;
 mod neutron;
 mod octavia;
 mod parents;
+mod pauses;
 mod qos;
 mod session;
+#[cfg(test)]
+mod tests;
+mod tls;
+mod urgency;
 
 pub use account::Account;
 pub use barbican::Barbican;

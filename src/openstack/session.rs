@@ -10,6 +10,7 @@ use tracing::{debug, info};
 
 use super::allowance::Allowance;
 use super::http::Reply;
+use super::urgency::{Priority, UrgentWork};
 use super::{Account, Error};
 use crate::config::{Cloud, Problem};
 use crate::model::roster::Calls;
@@ -58,11 +59,17 @@ impl<'a> Call<'a> {
     pub fn write(method: Method, path: &'a [&'a str], body: Option<Value>) -> Self {
         Self { method, path, query: &[], body, revision: None }
     }
+
+    /// Whether it is a write to Octavia that can wait. One that takes a member out cannot, since that pod may be gone.
+    fn gives_way(&self, service: &Service) -> bool {
+        let may_remove_members = self.method != Method::POST && resource_of(self.path) == "members";
+        service.name == OCTAVIA.name && self.method != Method::GET && !may_remove_members
+    }
 }
 
 pub struct Session {
     account: Mutex<Arc<Account>>,
-
+    pub(super) urgent_work: UrgentWork,
     neutron_calls: Allowance,
     octavia_calls: Allowance,
     keystone_calls: Allowance,
@@ -72,6 +79,7 @@ impl Session {
     pub fn new(cloud: Cloud) -> Result<Arc<Self>, Problem> {
         Ok(Arc::new(Self {
             account: Mutex::new(Arc::new(Account::new(cloud)?)),
+            urgent_work: UrgentWork::default(),
             neutron_calls: Allowance::new(Calls::ALL.neutron),
             octavia_calls: Allowance::new(Calls::ALL.octavia),
             keystone_calls: Allowance::new(4),
@@ -108,7 +116,11 @@ impl Session {
     }
 
     pub(super) async fn call(&self, service: &Service, call: Call<'_>) -> Result<Reply, Error> {
-        let _permit = (service.in_flight)(self).acquire().await;
+        let priority = Priority::of_caller();
+        if priority == Priority::Ordinary && call.gives_way(service) {
+            self.urgent_work.give_way().await;
+        }
+        let _permit = (service.in_flight)(self).acquire(priority).await;
         let began = Instant::now();
         let outcome = self.account().call(service, &call).await;
         let (name, method, took) = (service.name, call.method.as_str(), began.elapsed());

@@ -5,6 +5,7 @@ mod logging;
 pub mod metrics;
 pub mod reload;
 mod service;
+pub mod tls;
 mod turns;
 pub mod web;
 
@@ -20,6 +21,7 @@ use crate::config::{Place, Problem};
 
 pub use health::Health;
 pub use service::{Failure, Process, Reloads, Service, main};
+pub use tls::{Verifier, crypto_provider};
 pub use turns::Turns;
 pub use web::Scrapes;
 
