@@ -15,6 +15,7 @@ pub const WRITE_FAILED: &str = "KubernetesWriteFailed";
 pub const BALANCER_REBUILT: &str = "LoadBalancerRebuilt";
 pub const BALANCER_STUCK: &str = "LoadBalancerStuck";
 pub const PORT_NOT_ACTIVE: &str = "ActivatePortFailed";
+pub const WAITING_FOR_PORT: &str = "WaitingForPort";
 pub const PORT_LOST: &str = "PortLost";
 pub const POLICY_NOT_ENFORCED: &str = "PolicyNotEnforced";
 pub const GROUPS_SET_ASIDE: &str = "SecurityGroupsSetAside";
@@ -46,7 +47,8 @@ impl From<Vec<Event>> for Warnings {
         // They hold nothing up, and so must not be taken for the cause of what is stuck.
         let remarks = [POLICY_NOT_ENFORCED, GROUPS_SET_ASIDE, BANDWIDTH_NOT_LIMITED].map(Some);
         events.retain(|event| !remarks.contains(&event.reason.as_deref()));
-        events.sort_by_key(|event| (rank(event), event.last_timestamp.clone()));
+        let names_a_cause = |event: &Event| event.reason.as_deref() != Some(WAITING_FOR_PORT);
+        events.sort_by_key(|event| (rank(event), names_a_cause(event), event.last_timestamp.clone()));
         let entry = |event: Event| {
             let (is_ours, [reason, message]) =
                 (rank(&event).is_some(), [event.reason, event.message].map(Option::unwrap_or_default));

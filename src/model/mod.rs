@@ -3,6 +3,7 @@
 pub mod attachment;
 pub mod barbican;
 pub mod choices;
+pub mod counter;
 pub mod event;
 pub mod further;
 mod ids;

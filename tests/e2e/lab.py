@@ -103,7 +103,9 @@ def keystone(path: str, method: str = "GET", body: Any = None, token: str | None
 
 
 def pod_ports(uid: str | None = None) -> list[dict[str, Any]]:
-    return neutron("ports?device_owner=compute:kuryr" + (f"&device_id={uid}" if uid else ""))["ports"]
+    """The Python Kuryr's ports have the bare UID as their device id."""
+    of_pod = f"&device_id=pod={uid}&device_id={uid}" if uid else ""
+    return neutron(f"ports?device_owner=compute:kuryr{of_pod}")["ports"]
 
 
 def leftovers(node: str) -> list[str]:
