@@ -248,8 +248,9 @@ pub struct Projects {
     pub of_services: bool,
     pub of_networks: bool,
     pub of_policies: bool,
-    /// By id. `None`: any.
-    pub allowed: Option<Vec<String>>,
+    /// By id, beside Kuryr's own.
+    pub allowed: Vec<String>,
+    pub allows_any: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -281,6 +282,8 @@ pub struct Services {
     pub external_subnet: Located<Option<String>>,
     pub connect_nodes: bool,
     pub use_kube_proxy: bool,
+    /// `None`: only where Octavia does not serve Services.
+    pub kube_proxy: Option<bool>,
     pub balancers: Balancers,
 }
 

@@ -79,7 +79,7 @@ pub fn extensions(present: &BTreeSet<String>, settings: &ControllerSettings) -> 
         ("standard-attr-tag", !pods.resource_tags.is_empty(), Failed, "resource_tags"),
         ("subnet_allocation", pods.per_namespace, Failed, "the namespaces' subnets"),
         ("router", pods.per_namespace || services.external_network.value.is_some(), Failed, "routers and floating IPs"),
-        ("allowed-address-pairs", services.connect_nodes && services.use_kube_proxy, Warning, "kube-proxy"),
+        ("allowed-address-pairs", services.connect_nodes && services.kube_proxy != Some(false), Warning, "kube-proxy"),
         ("net-mtu", pods.mtu_limit.value.is_none(), Warning, "the pods' MTU"),
     ];
     let lacking = needs.into_iter().filter(|(alias, is_used, ..)| *is_used && !present.contains(*alias));
@@ -351,6 +351,8 @@ mod tests {
         let mut settings = crate::testing::controller_settings();
         let present =
             BTreeSet::from(["binding", "security-group", "standard-attr-description", "net-mtu"].map(String::from));
+        assert_eq!(verdicts(&extensions(&present, &settings)), [Warning]);
+        settings.services.connect_nodes = false;
         assert_eq!(verdicts(&extensions(&present, &settings)), [Ok]);
         settings.pods.resource_tags.push("ours".into());
         let found = extensions(&present, &settings);

@@ -65,8 +65,7 @@ pub fn project_of(
 }
 
 pub fn is_allowed(project: &Id, settings: &Projects, usual: Option<&Id>) -> bool {
-    usual == Some(project)
-        || settings.allowed.as_ref().is_none_or(|allowed| allowed.iter().any(|id| id == project.as_str()))
+    usual == Some(project) || settings.allows_any || settings.allowed.iter().any(|id| id == project.as_str())
 }
 
 #[cfg(test)]
@@ -79,7 +78,7 @@ mod tests {
     #[test]
     fn only_an_allowed_id_is_followed_and_only_where_the_driver_says_so() {
         let (ours, theirs) = ("a".repeat(32), "b".repeat(32));
-        let settings = Projects { of_pods: true, allowed: Some(vec![ours.clone()]), ..Projects::default() };
+        let settings = Projects { of_pods: true, allowed: vec![ours.clone()], ..Projects::default() };
         let choose = |asset, text: &str| {
             let namespace = from(json!({"metadata": {"name": "shop", "annotations": {PROJECT_ANNOTATION: text}}}));
             project_of(asset, &namespace, &settings, Some(&id("usual")))

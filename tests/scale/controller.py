@@ -30,6 +30,8 @@ token_file = {plane.token_files[user]}
 ssl_ca_crt_file = {plane.ca_file}
 ssl_verify_server_crt = true
 vif_pool_driver = neutron
+multi_vif_drivers = noop
+connect_nodes = false
 enabled_handlers = {handlers}
 pod_security_groups_driver = {"policy" if "policy" in handlers else "default"}
 

@@ -111,8 +111,6 @@ pub struct Opt {
     pub help: &'static str,
     /// Present on the few options that nearly every operator sets.
     pub example: Option<&'static str>,
-    /// What the shipped file sets it to, where the default must stay the Python Kuryr's.
-    pub shipped: Option<&'static str>,
     /// `None` if both services read it.
     pub only_for: Option<Role>,
     pub effect: Effect,
@@ -131,7 +129,6 @@ const fn option(name: &'static str, kind: Kind) -> Opt {
         default: None,
         help: "",
         example: None,
-        shipped: None,
         only_for: None,
         effect: Effect::Applied,
         is_login: false,
@@ -179,10 +176,6 @@ impl Opt {
 
     const fn essential(self, example: &'static str) -> Self {
         Self { example: Some(example), ..self }
-    }
-
-    const fn shipped(self, value: &'static str) -> Self {
-        Self { shipped: Some(value), ..self }
     }
 
     const fn controller(self) -> Self {

@@ -23,8 +23,11 @@ pub fn drivers(reader: &mut Reader) -> Drivers {
         Some(_) => vec![default],
     };
     if pooled.contains(&Driver::NestedMacvlan) {
-        let cause = "nested-macvlan has no pools, since idle ports would use up the few address pairs of a VM's port";
-        reader.warn(&pool_driver.place, cause, "Give it the pool driver noop");
+        if reader.store.is_set(kubernetes::VIF_POOL_DRIVER) {
+            let cause =
+                "nested-macvlan has no pools, since idle ports would use up the few address pairs of a VM's port";
+            reader.warn(&pool_driver.place, cause, "Give it the pool driver noop");
+        }
         pooled.retain(|driver| *driver != Driver::NestedMacvlan);
     }
     let attempts = reader.number(pod_vif_nested::ATTEMPTS).value;

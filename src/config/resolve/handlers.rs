@@ -47,10 +47,11 @@ pub fn duties(reader: &mut Reader) -> Duties {
         reader.warn(&enabled.place, cause, "Take it off the list");
     }
     let (has_handler, has_driver) = (enabled.value.contains(&POLICY_HANDLER), driver.value == Some("policy"));
-    if has_handler && !has_driver && !reader.is_refused(&driver.place) {
+    // Either option turns policies off. Only a file that asks for them with the other contradicts itself.
+    if has_handler && !has_driver && reader.store.is_set(opt::ENABLED_HANDLERS) && !reader.is_refused(&driver.place) {
         let cause = "has policy, but NetworkPolicies are not enforced without its driver";
         reader.warn(&enabled.place, cause, "Set pod_security_groups_driver = policy");
-    } else if has_driver && !has_handler {
+    } else if has_driver && !has_handler && reader.store.is_set(opt::POD_GROUPS_DRIVER) {
         let cause = "NetworkPolicies are not enforced without their handler";
         reader.warn(&driver.place, cause, "Add policy to enabled_handlers");
     }
@@ -102,18 +103,20 @@ pub fn projects(reader: &mut Reader) -> Projects {
         of_services: by_annotation(opt::SERVICE_PROJECT_DRIVER),
         of_networks: by_annotation(opt::NAMESPACE_PROJECT_DRIVER),
         of_policies: by_annotation(opt::POLICY_PROJECT_DRIVER),
-        allowed: None,
+        ..Projects::default()
     };
     let Located { value: allowed, place } = reader.list(opt::ALLOWED_PROJECTS);
     let is_id = |text: &String| text.parse::<Id>().is_ok_and(|id| id.is_keystones());
     if allowed.is_empty() {
         if projects != Projects::default() {
-            let cause = "is not set, so whoever may annotate a namespace can put its pods into any project";
+            let cause = "is not set, so a namespace may name no project but Kuryr's own";
             reader.warn(&place, cause, "List the projects' ids, or write *");
         }
     } else if allowed.iter().all(is_id) {
-        projects.allowed = Some(allowed);
-    } else if allowed != ["*"] {
+        projects.allowed = allowed;
+    } else if allowed == ["*"] {
+        projects.allows_any = true;
+    } else {
         reader.error(
             &place,
             "holds something that is no project's id",

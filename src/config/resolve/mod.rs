@@ -25,14 +25,15 @@ pub use node::{daemon, valid_node_name};
 
 pub fn controller(reader: &mut Reader) -> ControllerSettings {
     let (duties, attaching) = (handlers::duties(reader), attaching::drivers(reader));
+    let (kubernetes, cloud, pods) = (kubernetes::kubernetes(reader, None), cloud::cloud(reader), network::pods(reader));
     let settings = ControllerSettings {
-        kubernetes: kubernetes::kubernetes(reader, None),
+        kubernetes,
         cluster_id: kubernetes::cluster_id(reader),
-        cloud: cloud::cloud(reader),
-        pods: network::pods(reader),
+        cloud,
         pools: pools::pools(reader, &attaching),
         drivers: attaching,
-        services: services::services(reader, duties.services),
+        services: services::services(reader, duties.services, &pods),
+        pods,
         ingress: services::ingress(reader, duties.ingress),
         enforce_policies: duties.policies,
         all_active: handlers::are_all_active(reader),

@@ -3,12 +3,13 @@
 use super::network;
 use crate::config::options::{ingress, kubernetes, neutron_defaults, octavia as opt};
 use crate::config::reader::Reader;
-use crate::config::{Balancers, Flaw, Ingress, Services};
+use crate::config::value;
+use crate::config::{Balancers, Flaw, Ingress, Pods, Services};
 
 /// What the Python Kuryr calls a provider that is not named.
 const ANY_PROVIDER: &str = "default";
 
-pub fn services(reader: &mut Reader, enabled: bool) -> Services {
+pub fn services(reader: &mut Reader, enabled: bool, pods: &Pods) -> Services {
     let mut timeout = |opt| Some(reader.number(opt).value).filter(|milliseconds| *milliseconds > 0);
     let balancers = Balancers {
         client_timeout: timeout(opt::CLIENT_TIMEOUT),
@@ -19,15 +20,23 @@ pub fn services(reader: &mut Reader, enabled: bool) -> Services {
         require_class: reader.switch(opt::REQUIRE_CLASS),
         patience: reader.seconds(neutron_defaults::BALANCER_TIMEOUT),
     };
+    let kube_proxy = reader.optional(kubernetes::USE_KUBE_PROXY, value::switch).value;
     Services {
         enabled,
         subnets: network::subnets(reader, neutron_defaults::SERVICE_SUBNET),
         external_network: reader.text(neutron_defaults::EXTERNAL_NETWORK),
         external_subnet: reader.text(neutron_defaults::EXTERNAL_SUBNET),
-        connect_nodes: reader.switch(kubernetes::CONNECT_NODES),
-        use_kube_proxy: reader.switch(kubernetes::USE_KUBE_PROXY),
+        connect_nodes: connects_nodes(reader, pods),
+        use_kube_proxy: kube_proxy.unwrap_or(true),
+        kube_proxy,
         balancers,
     }
+}
+
+/// The Python Kuryr needs no `pod_subnet` beside the namespaces' own networks, and such a file must go on working.
+fn connects_nodes(reader: &mut Reader, pods: &Pods) -> bool {
+    let has_no_subnet = pods.per_namespace && pods.subnets.value.is_empty();
+    (!has_no_subnet || reader.store.is_set(kubernetes::CONNECT_NODES)) && reader.switch(kubernetes::CONNECT_NODES)
 }
 
 pub fn ingress(reader: &mut Reader, enabled: bool) -> Ingress {

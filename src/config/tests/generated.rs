@@ -56,10 +56,7 @@ fn sample() -> String {
             let mark = if opt.example.is_some() { "SET THIS. " } else { "" };
             let role = opt.only_for.filter(|_| shared_role.is_none()).map(|role| format!(" ({})", role.program()));
             let help = comment(&format!("{mark}{}{}", opt.description(), role.unwrap_or_default()));
-            let assignment = match opt.shipped {
-                Some(value) => format!("{} = {value}", opt.name),
-                None => format!("#{} = {}", opt.name, opt.example.or(opt.default).unwrap_or_default()),
-            };
+            let assignment = format!("#{} = {}", opt.name, opt.example.or(opt.default).unwrap_or_default());
             writeln!(text, "\n{help}\n{}", assignment.trim_end()).unwrap();
         }
     }
@@ -90,9 +87,6 @@ fn row(opt: &Opt) -> String {
     let mut meaning = opt.description();
     if let Kind::Choice { unsupported: unsupported @ [_, ..], .. } = opt.kind {
         write!(meaning, " Not supported by this release: {}.", code_list(unsupported.iter().copied())).unwrap();
-    }
-    if let Some(value) = opt.shipped {
-        write!(meaning, " The shipped file sets `{value}`.").unwrap();
     }
     if !opt.old_names.is_empty() {
         write!(meaning, " Old name: {}.", code_list(opt.old_names.iter().copied())).unwrap();
@@ -156,16 +150,17 @@ fn the_shipped_file_is_valid_with_every_option_uncommented() {
     let text = sample().replace("\n#\n", "\n").replace("\n# ", "\n; ").replace("\n#", "\n").replace("<password>", "x");
     for role in [Role::Controller, Role::Daemon] {
         let report = files(&[&text]).report(role);
-        assert_eq!(report.errors, []);
-        assert_one(&report.warnings, &["ssl_verify_server_crt"]);
+        assert_eq!((report.errors, report.warnings), (vec![], vec![]));
     }
 }
 
 #[test]
-fn the_shipped_file_turns_pools_on_and_the_default_does_not() {
-    let pools = |first: &str| files(&[first, NODE, PLACEMENT, KEYSTONE, USER, PASSWORD]).controller().pools;
-    assert_eq!(pools(&sample()), crate::testing::pool_settings());
-    assert!(!pools("").enabled);
+fn an_empty_file_and_the_one_for_pods_give_the_features_of_the_shipped_file() {
+    for first in [&sample(), "", include_str!("../../../etc/kuryr/kubernetes/kuryr.conf")] {
+        let settings = files(&[first, NODE, PLACEMENT, KEYSTONE, USER, PASSWORD]).controller();
+        assert_eq!(features(&settings), [true; 6], "{first:.60}");
+        assert_eq!(settings.pools, crate::testing::pool_settings());
+    }
 }
 
 #[test]

@@ -30,6 +30,13 @@ fn valid_and(text: &str) -> Inputs {
     files(&[NODE, PLACEMENT, KEYSTONE, USER, PASSWORD, text])
 }
 
+/// Services, policies, Ingresses, pools, further networks and the nodes' own ports.
+fn features(settings: &ControllerSettings) -> [bool; 6] {
+    let ControllerSettings { services, enforce_policies, ingress, pools, drivers, .. } = settings;
+    let has_further_networks = drivers.further.is_some();
+    [services.enabled, *enforce_policies, ingress.enabled, pools.enabled, has_further_networks, services.connect_nodes]
+}
+
 impl Inputs {
     fn with(mut self, variable: &str, value: &str) -> Self {
         self.environment.insert(variable.into(), value.into());

@@ -208,3 +208,49 @@ fn multi_pool_says_which_drivers_have_pools() {
         assert_eq!(settings.pools.enabled, enabled, "{mapping}");
     }
 }
+
+#[test]
+fn a_file_that_sets_the_python_kuryrs_defaults_keeps_them() {
+    let inputs = valid_and(
+        "[kubernetes]\nenabled_handlers = vif,endpoints,service,kuryrloadbalancer,kuryrport\nvif_pool_driver = noop\n\
+         multi_vif_drivers = noop\nconnect_nodes = false",
+    );
+    assert_eq!(features(&inputs.controller()), [true, false, false, false, false, false]);
+    assert_eq!(inputs.report(Role::Controller).warnings, []);
+}
+
+#[test]
+fn a_default_that_the_other_settings_rule_out_is_dropped_in_silence() {
+    let inputs = valid_and("[kubernetes]\npod_vif_driver = nested-macvlan");
+    assert!(!inputs.controller().pools.enabled);
+    assert_eq!(inputs.report(Role::Controller).warnings, []);
+    let inputs = valid_and("[kubernetes]\npod_security_groups_driver = default");
+    assert!(!inputs.controller().enforce_policies);
+    assert_eq!(inputs.report(Role::Controller).warnings, []);
+    let no_shared_subnet = "[kubernetes]\npod_subnets_driver = namespace\n[neutron_defaults]\npod_subnet =\n\
+                            [namespace_subnet]\npod_router = r\npod_subnet_pool = p";
+    assert!(!valid_and(no_shared_subnet).controller().services.connect_nodes);
+}
+
+#[test]
+fn the_api_server_is_verified_unless_the_file_says_otherwise() {
+    let verifies = |text: &str| direct(&files(&["[kubernetes]\napi_root = https://a.test", text])).verify_server;
+    assert_eq!([verifies(""), verifies("[kubernetes]\nssl_verify_server_crt = false")], [true, false]);
+}
+
+#[test]
+fn kube_proxy_is_neither_chosen_nor_ruled_out_unless_the_file_says_so() {
+    let choice = |line: &str| valid_and(&format!("[kubernetes]\n{line}")).controller().services.kube_proxy;
+    assert_eq!(["", "use_kube_proxy = yes", "use_kube_proxy = no"].map(choice), [None, Some(true), Some(false)]);
+}
+
+#[test]
+fn a_namespace_may_name_no_other_project_unless_the_file_says_so() {
+    let theirs = "b".repeat(32);
+    let may_name_theirs = |line: &str| {
+        let settings = valid_and(&format!("[kubernetes]\npod_project_driver = annotation\n{line}")).controller();
+        crate::plan::projects::is_allowed(&crate::testing::id(&theirs), &settings.projects, None)
+    };
+    let lines = ["", "allowed_projects = *", &format!("allowed_projects = {theirs}")];
+    assert_eq!(lines.map(may_name_theirs), [false, true, true]);
+}
