@@ -12,6 +12,7 @@ VENV := target/venv
 PYTEST := $(KEEP) tools/test-in-lab $(VENV)/bin/pytest tests/e2e --verbose --durations=10 $(PYTEST_ARGS)
 # The markers, beside ovs, of the tests that `test-lab` leaves to a target of their own.
 OWN_TARGET := slow services policy recovery takeover chaos packages bootstrap operations bindings hybrid choices ingress
+OWN_TARGET += upgrade
 
 # Cargo's name for how the programs are built.
 export PROFILE ?= release
@@ -21,14 +22,14 @@ export PYTHONDONTWRITEBYTECODE := 1
 MAKEFLAGS += --no-print-directory
 
 .PHONY: help demo test lint lint-packages test-unit test-lab test-slow test-services test-policy test-ovs test-recovery
-.PHONY: test-takeover test-packages test-bootstrap test-operations test-bindings test-choices test-ingress
+.PHONY: test-upgrade test-takeover test-packages test-bootstrap test-operations test-bindings test-choices test-ingress
 .PHONY: chaos fuzz bench scale build deb rpm image lab-image clean root rust checks
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
 
 # The lab's image mostly waits for the network, so `demo` and `test` build it while Rust compiles.
-demo: root rust ## Boot a lab, install the packages on it and show pods and a Service (root)
+demo: root rust ## Boot a lab, install the packages on it and show pods and Services (root)
 	@tools/apt-install $(sort $(BUILD_PACKAGES) $(LAB_PACKAGES))
 	@$(MAKE) -j2 lab-image deb
 	@tests/lab/demo
@@ -86,6 +87,11 @@ test-recovery: root deb lab-image $(VENV)/installed ## Run the long tests of fai
 test-takeover: root deb lab-image $(VENV)/installed ## Take a running Python Kuryr over, and go back, on a fresh lab (root)
 	tests/lab/python-kuryr install
 	TEST_LAB_FQDN=0 $(PYTEST) -m takeover
+
+test-upgrade: root deb lab-image $(VENV)/installed ## Upgrade a lab that runs the last release, under traffic (root)
+	@tools/apt-install git
+	$(KEEP) tools/build-released
+	TEST_LAB_EMPTY=1 LAB_PACKAGES=$(CURDIR)/target/released $(PYTEST) -m upgrade
 
 test-packages: root lint-packages image lab-image $(VENV)/installed ## Try each way to install on a fresh lab (root)
 	$(PYTEST) -m packages

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -154,3 +155,20 @@ class RunningPing:
         answered = sorted(self.answered())
         lost = sorted(set(range(1, answered[-1])) - set(answered))
         assert not lost and len(answered) == answered[-1], f"of {answered[-1]} packets, these were lost: {lost}"
+
+
+@contextlib.contextmanager
+def running_stream(source: Host, address: str, unit: str = "stream") -> Iterator[None]:
+    """One TCP connection to port 8080 that sends twenty lines a second, all of which must come back."""
+    stream = f"(n=0; while sleep 0.05; do echo $((n += 1)); done) | socat -T 3 - TCP:{address}:8080"
+
+    def lines() -> list[str]:
+        return sh(source.machine, f"cat /run/{unit}.log").split()
+
+    with contextlib.ExitStack() as undo:
+        source.spawn(undo, unit, stream)
+        until(lines, "the stream")
+        yield
+        before = len(lines())
+        until(lambda: len(lines()) > before + 5, "the stream to go on", 10)
+        assert (echoed := lines()) == [str(n + 1) for n in range(len(echoed))]

@@ -25,7 +25,7 @@ from lab import (
     sh,
     until,
 )
-from pods import Host, Pods, RunningPing, template
+from pods import Host, Pods, RunningPing, running_stream, template
 from policies import labelled
 from sandbox import cni
 from services import Services, api_service_withheld
@@ -102,18 +102,8 @@ class Cluster:
     @contextlib.contextmanager
     def traffic(self):
         """A ping, and a TCP stream through the Service, neither of which may lose anything."""
-        stream = f"(n=0; while sleep 0.05; do echo $((n += 1)); done) | socat -T 3 - TCP:{self.address}:8080"
-
-        def lines():
-            return sh("node1", "cat /run/stream.log").split()
-
-        with contextlib.ExitStack() as undo, RunningPing(self.client, self.web.addresses[0]):
-            self.client.spawn(undo, "stream", stream)
-            until(lines, "the stream")
+        with RunningPing(self.client, self.web.addresses[0]), running_stream(self.client, self.address):
             yield
-            before = len(lines())
-            until(lambda: len(lines()) > before + 5, "the stream to go on", 10)
-            assert (echoed := lines()) == [str(n + 1) for n in range(len(echoed))]
 
     def end(self):
         kubectl(f"delete namespace {self.pods.namespace} --timeout 170s")
