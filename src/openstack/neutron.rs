@@ -8,7 +8,7 @@ use reqwest::Method;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, OnceCell};
 
 use super::http::Reply;
 use super::session::{Call, NEUTRON};
@@ -22,6 +22,7 @@ use crate::runtime::Turns;
 
 /// Keeps a URL under the 8 KiB that common proxies accept.
 const IDS_PER_CALL: usize = 100;
+const STATEFUL_EXTENSION: &str = "stateful-security-group";
 
 #[derive(Clone)]
 pub struct Neutron {
@@ -32,6 +33,7 @@ pub struct Neutron {
     pub(super) parent_turns: Arc<Turns<Id>>,
     /// Pods with the same limits, by the mark of their QoS policy, make it once.
     pub(super) limit_turns: Arc<Turns<String>>,
+    knows_stateful: Arc<OnceCell<bool>>,
 }
 
 #[derive(Deserialize)]
@@ -41,7 +43,8 @@ struct OnePort {
 
 impl Neutron {
     pub fn new(session: Arc<Session>) -> Self {
-        Self { session, turns: Arc::default(), parent_turns: Arc::default(), limit_turns: Arc::default() }
+        let (turns, parent_turns, limit_turns, knows_stateful) = Default::default();
+        Self { session, turns, parent_turns, limit_turns, knows_stateful }
     }
 
     /// All pages. A filter that is repeated matches any of its values.
@@ -195,6 +198,12 @@ impl Neutron {
         T::deserialize(&reply.json::<Value>()?[key]).map_err(|error| reply.unusable(error))
     }
 
+    /// A security group that lets replies through, which our rules rely on, also where the default is a stateless one.
+    pub async fn create_group<T: Collection>(&self, fields: Value) -> Result<T, Error> {
+        let ask = async || self.extensions().await.map(|all| all.contains(STATEFUL_EXTENSION));
+        self.create(group_fields(fields, *self.knows_stateful.get_or_try_init(ask).await?)).await
+    }
+
     /// All or none. The rules must be of one group.
     pub async fn create_rules(&self, group: &Id, project: &str, rules: &[Rule]) -> Result<Vec<GroupRule>, Error> {
         #[derive(Deserialize)]
@@ -280,6 +289,14 @@ impl Neutron {
     }
 }
 
+/// A cloud without the extension refuses the field, and has only stateful groups.
+fn group_fields(mut fields: Value, knows_stateful: bool) -> Value {
+    if knows_stateful {
+        fields["stateful"] = true.into();
+    }
+    fields
+}
+
 fn subnet_rooms(network: &Value) -> impl Iterator<Item = SubnetRoom> {
     network["subnet_ip_availability"].as_array().into_iter().flatten().filter_map(|subnet| {
         Some(SubnetRoom {
@@ -300,6 +317,12 @@ fn room(total: &Value, used: &Value) -> Option<Room> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_group_is_asked_to_be_stateful_only_where_the_cloud_knows_the_field() {
+        assert_eq!(group_fields(json!({"name": "a"}), true), json!({"name": "a", "stateful": true}));
+        assert_eq!(group_fields(json!({"name": "a"}), false), json!({"name": "a"}));
+    }
 
     #[test]
     fn room_copes_with_no_limit_a_lowered_quota_and_ipv6() {

@@ -141,7 +141,7 @@ impl Policies<'_> {
         }
         let mut fields = json!({"name": plan.name, "description": description});
         project.iter().for_each(|id| fields["project_id"] = json!(id));
-        Ok(Some(context.neutron.create(fields).await?))
+        Ok(Some(context.neutron.create_group(fields).await?))
     }
 
     /// Makes the first few of the changes. True if those were all.
