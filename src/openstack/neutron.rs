@@ -235,6 +235,11 @@ impl Neutron {
         self.write(Method::PUT, &["security-groups", id.as_str()], Some(body)).await.map(drop)
     }
 
+    pub async fn rename_address_scope(&self, id: &Id, name: &str) -> Result<(), Error> {
+        let body = json!({"address_scope": {"name": name}});
+        self.write(Method::PUT, &["address-scopes", id.as_str()], Some(body)).await.map(drop)
+    }
+
     pub async fn create_subnet(&self, fields: Value) -> Result<Subnet, Error> {
         let _turn = self.turns.lock().await;
         self.create(fields).await
