@@ -1,5 +1,6 @@
 //! Finds the administrator's own credentials where `openstack` and `kubectl` would.
 
+use std::io::{IsTerminal, stdin};
 use std::path::{Path, PathBuf};
 
 use super::Bootstrap;
@@ -19,20 +20,28 @@ pub fn cloud(wishes: &Bootstrap) -> Result<Cloud, Failure> {
             AdminLogin::from_openrc(&path.to_string_lossy(), &text, &environment)?
         }
         (None, Some(name)) => {
-            let clouds = first_of("clouds.yaml", environment.get("OS_CLIENT_CONFIG_FILE"))?;
+            let clouds = first_of("clouds", environment.get("OS_CLIENT_CONFIG_FILE"))?;
             let clouds = clouds.ok_or("There is no clouds.yaml here, in ~/.config/openstack or in /etc/openstack")?;
-            let secure = first_of("secure.yaml", environment.get("OS_CLIENT_SECURE_FILE"))?;
-            AdminLogin::from_clouds(&Vec::from_iter([clouds].into_iter().chain(secure)), name)?
+            let secure = first_of("secure", environment.get("OS_CLIENT_SECURE_FILE"))?;
+            let (files, profiles) =
+                (Vec::from_iter([clouds].into_iter().chain(secure)), first_of("clouds-public", None)?);
+            AdminLogin::from_clouds(&files, profiles.as_ref(), name, &environment)?
         }
         (None, None) => AdminLogin::from_environment(&environment),
     };
-    Ok(login.cloud()?)
+    Ok(login.cloud(ask_for_password)?)
 }
 
-/// Its name and its text.
-fn first_of(name: &str, named: Option<&String>) -> Result<Option<(String, String)>, Failure> {
+fn ask_for_password(user: &str) -> Option<String> {
+    let prompt = format!("OpenStack password of {}: ", user.escape_debug());
+    stdin().is_terminal().then(|| rpassword::prompt_password(prompt).ok())?.filter(|typed| !typed.is_empty())
+}
+
+/// The name and the text of the first YAML file with this stem.
+fn first_of(stem: &str, named: Option<&String>) -> Result<Option<(String, String)>, Failure> {
     let home = std::env::home_dir().map(|home| home.join(".config/openstack"));
-    let usual = [Some(".".into()), home, Some("/etc/openstack".into())].into_iter().flatten().map(|it| it.join(name));
+    let usual = [Some(".".into()), home, Some("/etc/openstack".into())].into_iter().flatten();
+    let usual = usual.flat_map(|directory| ["yaml", "yml"].map(|ending| directory.join(format!("{stem}.{ending}"))));
     for path in named.map(PathBuf::from).into_iter().chain(usual) {
         if let Some(text) = read_text(&path)? {
             return Ok(Some((path.display().to_string(), text)));

@@ -1,0 +1,101 @@
+//! An `openrc`, which is read and never run.
+
+use super::{AdminLogin, Environment, Values, key_of};
+use crate::config::Problem;
+
+/// Each takes a pass over its line.
+const MOST_SPECIAL_CHARACTERS: usize = 100;
+/// Takes the place of a `$` or a backtick that the shell would expand.
+const EXPANSION: char = '\0';
+/// Takes the place of a `;` that ends a command.
+const END_OF_COMMAND: &str = "\u{1}";
+
+impl AdminLogin {
+    /// What the file computes must be in the environment.
+    pub fn from_openrc(source: &str, text: &str, environment: &Environment) -> Result<Self, Problem> {
+        let (mut values, mut reads_input, mut computes_password) = (Values::new(), false, false);
+        for (number, line) in joined_lines(text) {
+            let problem = |cause: &str, cure: &str| Problem::new(format!("{source}:{number}"), cause, cure);
+            let Some(words) = words(&line) else {
+                if line.contains("OS_") && line.contains('=') {
+                    return Err(problem("this line cannot be split into words", "Close its quotes on the same line"));
+                }
+                continue;
+            };
+            for command in words.split(|word| word == END_OF_COMMAND) {
+                reads_input |= command.iter().take(2).any(|word| word == "read");
+                for key in unset_by(command) {
+                    values.remove(&key);
+                }
+                for (name, written) in assigned_by(command) {
+                    let Some(key) = key_of(name) else { continue };
+                    let value = evaluate(written, &values);
+                    if key == "password" {
+                        computes_password = value.is_none();
+                        values.insert(key, value.unwrap_or_default());
+                        continue;
+                    }
+                    let value = value.or_else(|| environment.get(name).cloned()).ok_or_else(|| {
+                        let cure = "Source the file first, and under sudo keep the variables with `sudo -E`";
+                        problem(&format!("only a shell can work out {name}"), cure)
+                    })?;
+                    values.insert(key, value);
+                }
+            }
+        }
+        let asks_for_password = reads_input && (computes_password || !values.contains_key("password"));
+        Ok(Self { asks_for_password, ..Self::completed(source.into(), values, environment) })
+    }
+}
+
+/// Each with its number. A line that ends in a backslash goes on in the next.
+fn joined_lines(text: &str) -> Vec<(usize, String)> {
+    let (mut lines, mut goes_on) = (Vec::<(usize, String)>::new(), false);
+    for (index, line) in text.replace("\r\n", "\n").split(['\n', '\r']).enumerate() {
+        match lines.last_mut().filter(|_| goes_on) {
+            Some((_, begun)) => begun.extend(["\n", line]),
+            None => lines.push((index + 1, line.into())),
+        }
+        goes_on = line.ends_with('\\') && shlex::split(line).is_none();
+    }
+    lines
+}
+
+/// As a shell splits the line, with [`EXPANSION`] and [`END_OF_COMMAND`] put in.
+fn words(line: &str) -> Option<Vec<String>> {
+    let (plain, mut marked) = (shlex::split(line)?, line.to_owned());
+    for (count, (at, special)) in line.rmatch_indices(['$', '`', ';']).enumerate() {
+        if count == MOST_SPECIAL_CHARACTERS {
+            return None;
+        }
+        // shlex does not tell what was quoted. But a backslash before a quoted character would stay in the word.
+        if shlex::split(&format!("{}\\{}", &line[..at], &line[at..])).as_ref() == Some(&plain) {
+            let mark = if special == ";" { format!(" {END_OF_COMMAND} ") } else { EXPANSION.into() };
+            marked.replace_range(at..=at, &mark);
+        }
+    }
+    shlex::split(&marked)
+}
+
+fn assigned_by(command: &[String]) -> Vec<(&str, &str)> {
+    let words = command.iter().map(|word| word.split_once('='));
+    match command.first().map(String::as_str) {
+        Some("export" | "declare") => words.flatten().collect(),
+        _ => words.map_while(|assignment| assignment).collect(),
+    }
+}
+
+fn unset_by(command: &[String]) -> impl Iterator<Item = String> {
+    let is_unset = command.first().is_some_and(|word| word == "unset");
+    command.iter().filter(move |_| is_unset).filter_map(|name| key_of(name))
+}
+
+/// `None` if it takes a shell to say. A value may repeat a variable that the file has set before.
+fn evaluate(written: &str, earlier: &Values) -> Option<String> {
+    if !written.contains(EXPANSION) {
+        return Some(written.into());
+    }
+    let name = written.strip_prefix(EXPANSION)?;
+    let name = name.strip_prefix('{').and_then(|rest| rest.strip_suffix('}')).unwrap_or(name);
+    earlier.get(&key_of(name)?).cloned()
+}
