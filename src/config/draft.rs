@@ -63,7 +63,7 @@ impl Draft {
         self.resolved(|reader| resolve::kubernetes(reader, None))
     }
 
-    /// The value that it had stays above it, as a comment.
+    /// The value that it had stays above it as a comment, unless it is a secret.
     pub fn set(&mut self, opt: &Opt, value: &str) -> Result<(), Problem> {
         if self.get(opt).as_deref() == Some(value) {
             return Ok(());
@@ -82,7 +82,7 @@ impl Draft {
         Ok(())
     }
 
-    /// Turns each line that sets it into a comment.
+    /// Turns each line that sets it into a comment. A secret is removed instead, since it may still be valid.
     pub fn unset(&mut self, opt: &Opt) {
         let winner = |reader: &mut Reader| reader.store.entry(opt).map(|it| (it.origin.clone(), it.value.clone()));
         while let Some((Origin::File { line, .. }, value)) = self.read(winner) {
@@ -91,8 +91,13 @@ impl Draft {
                 self.lines.splice(at..=at, [header, rest]);
                 at += 1;
             }
-            for line in self.lines.iter_mut().skip(at).take(value.split('\n').count()) {
-                line.insert(0, '#');
+            let written = at..self.lines.len().min(at + value.split('\n').count());
+            if opt.is_secret() {
+                // Without a comment in its place, an indented line below would continue the value above.
+                let follows_comment = self.lines[..at].last().is_some_and(|line| line.starts_with('#'));
+                self.lines.splice(written, (!follows_comment).then(|| format!("#{} =", opt.name)));
+            } else {
+                self.lines[written].iter_mut().for_each(|line| line.insert(0, '#'));
             }
         }
     }
@@ -160,6 +165,22 @@ mod tests {
         );
         assert_eq!(after("[DEFAULT]debug = 0", logging::DEBUG, "1"), "[DEFAULT]\n#debug = 0\ndebug = 1\n");
         assert!(after("[neutron]\nauth_section = x", neutron::USERNAME, "u").ends_with("[x]\nusername = u\n"));
+    }
+
+    #[test]
+    fn a_secret_that_is_replaced_leaves_the_file() {
+        let text = "[neutron]\npassword = one\nusername = old\ntoken = two\n  three\n\
+                    [neutron]application_credential_secret = four";
+        let mut draft = draft(text).unwrap();
+        [neutron::TOKEN, neutron::APPLICATION_SECRET].into_iter().for_each(|opt| draft.unset(opt));
+        for (opt, value) in [(neutron::PASSWORD, "five"), (neutron::PASSWORD, "six"), (neutron::USERNAME, "new")] {
+            draft.set(opt, value).unwrap();
+        }
+        assert_eq!(
+            draft.text(),
+            "[neutron]\n#password =\npassword = six\n#username = old\nusername = new\n#token =\n\
+             [neutron]\n#application_credential_secret =\n"
+        );
     }
 
     #[test]
