@@ -1,5 +1,6 @@
-//! What `kuryrctl bootstrap` makes in Neutron: address ranges, rules and quotas.
+//! What `kuryrctl bootstrap` decides: the region, the roles, address ranges, rules and quotas.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
@@ -7,19 +8,32 @@ use serde_json::{Map, Value};
 
 use super::findings::listed;
 use super::prefixes::overlap;
+use crate::config::Cloud;
 use crate::model::neutron::{Direction, Family, Rule};
 
 const SIGNATURE: &str = "Made by kuryrctl bootstrap for cluster ";
 
+pub const ADMIN: &str = "admin";
+pub const ONLY_ADMIN_WILL_DO: &str = "Pass --role admin, which gives it power over the whole cloud, or else --role \
+                                      with the roles that this cloud's policy asks for";
+/// `manager` makes QoS policies. Octavia's and Barbican's own roles exist only on clouds whose
+/// policy asks for them. `service` binds ports, and is given last so that a user who has it has all the others.
+pub const USUAL_ROLES: [&str; 5] = ["member", "manager", "load-balancer_member", "creator", "service"];
+
 /// For a cluster of some 2000 pods and 200 policies. Neutron's defaults would stop one at a few dozen policies.
-pub const NEUTRON_LIMITS: &[(&str, i64)] = &[
-    ("port", 5000),
-    ("security_group", 500),
-    ("security_group_rule", 10_000),
-    ("network", 500),
-    ("subnet", 1000),
-    ("floatingip", 100),
-];
+/// Each node has a security group of up to 12 rules, and there is room for the nodes to double.
+pub fn neutron_limits(nodes: usize) -> [(&'static str, i64); 6] {
+    let nodes = (2 * nodes as i64).max(100);
+    [
+        ("port", 5000),
+        ("security_group", 500 + nodes),
+        ("security_group_rule", 10_000 + 12 * nodes),
+        ("network", 500),
+        ("subnet", 1000),
+        ("floatingip", 100),
+    ]
+}
+
 pub const OCTAVIA_LIMITS: &[(&str, i64)] =
     &[("load_balancer", 500), ("listener", 2000), ("pool", 2000), ("member", 10_000)];
 
@@ -30,6 +44,33 @@ pub fn signature(cluster: &str) -> String {
 
 pub fn signed_for(description: &str) -> Option<&str> {
     description.strip_prefix(SIGNATURE)
+}
+
+/// `known`: those of the [`USUAL_ROLES`] that Keystone has.
+pub fn least_roles<'a>(known: &[&'a str], binds_ports: bool) -> Result<Vec<&'a str>, String> {
+    let is_of_use = |role: &&str| binds_ports || *role != "service";
+    match ["member", "service"].into_iter().filter(is_of_use).find(|role| !known.contains(role)) {
+        Some(lacking) => Err(format!("Keystone has no role {lacking} for the controller's user. {ONLY_ADMIN_WILL_DO}")),
+        None => Ok(known.iter().copied().filter(is_of_use).collect()),
+    }
+}
+
+/// Whether a run leaves the cloud's certificates unverified. Only `insecure` in `kuryr.conf` can allow that.
+pub fn skips_verifying(admin: &Cloud, is_allowed: bool) -> Result<bool, String> {
+    if admin.insecure && !is_allowed && admin.auth_url.value.starts_with("https:") {
+        return Err("Your login does not verify Keystone's certificate, so the controller could not either. Remove \
+                    OS_INSECURE or `verify: false`, and name the cloud's CA certificate in OS_CACERT or cacert"
+            .into());
+    }
+    Ok(admin.insecure && is_allowed)
+}
+
+/// The one that was `chosen`, or else the only one of those `offered`.
+pub fn region<'a>(chosen: Option<&'a str>, offered: &BTreeSet<&'a str>) -> Result<Option<&'a str>, String> {
+    if chosen.is_none() && offered.len() > 1 {
+        return Err(format!("The cloud has the regions {}. Choose one with OS_REGION_NAME", listed(offered)));
+    }
+    Ok(chosen.or(offered.first().copied()))
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -140,9 +181,42 @@ mod tests {
 
     use super::*;
     use crate::model::mark::Mark;
+    use crate::testing::{controller_settings, located};
 
     fn nets(text: &str) -> Vec<IpNet> {
         text.split_whitespace().map(|it| it.parse().unwrap()).collect()
+    }
+
+    #[test]
+    fn the_least_roles_never_include_admin() {
+        assert_eq!(least_roles(&["member", "creator", "service"], true).unwrap(), ["member", "creator", "service"]);
+        assert_eq!(least_roles(&["member", "manager", "service"], false).unwrap(), ["member", "manager"]);
+        assert_eq!(least_roles(&["member"], false).unwrap(), ["member"]);
+        let refusal = least_roles(&["member", "creator"], true).unwrap_err();
+        assert!(refusal.contains("no role service") && refusal.contains("--role admin"), "{refusal}");
+    }
+
+    #[test]
+    fn only_kuryr_conf_can_turn_verifying_off() {
+        let admin =
+            |url: &str, insecure| Cloud { auth_url: located(url.into()), insecure, ..controller_settings().cloud };
+        assert!(skips_verifying(&admin("https://k", true), false).unwrap_err().contains("OS_CACERT"));
+        assert_eq!(skips_verifying(&admin("https://k", true), true), Ok(true));
+        assert_eq!(skips_verifying(&admin("https://k", false), true), Ok(false));
+        assert_eq!(skips_verifying(&admin("http://k", true), false), Ok(false));
+    }
+
+    #[test]
+    fn no_region_is_guessed() {
+        assert_eq!(region(None, &["a"].into()), Ok(Some("a")));
+        assert_eq!(region(Some("b"), &["a", "b"].into()), Ok(Some("b")));
+        assert!(region(None, &["a", "b"].into()).unwrap_err().starts_with("The cloud has the regions a, b."));
+    }
+
+    #[test]
+    fn each_node_adds_to_the_quotas_of_groups_and_rules() {
+        assert_eq!(neutron_limits(3)[1..3], [("security_group", 600), ("security_group_rule", 11_200)]);
+        assert_eq!(neutron_limits(500)[1..3], [("security_group", 1500), ("security_group_rule", 22_000)]);
     }
 
     #[test]

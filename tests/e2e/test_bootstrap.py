@@ -4,6 +4,7 @@ import json
 from ipaddress import ip_address, ip_network
 
 import pytest
+from choices import ask, port_of
 from lab import (
     CONF,
     CONTROL,
@@ -18,12 +19,22 @@ from lab import (
     neutron,
     sh,
     until,
+    write,
 )
 from pods import Pods
 from services import Services
 
 pytestmark = pytest.mark.bootstrap
 RC = "--openrc /root/keystonerc_admin"
+
+ADMIN = {"auth_url": f"http://{CONTROL}:5000/v3", "username": "admin", "user_domain_name": "Default"}
+PROJECT = {"project_name": "admin", "project_domain_name": "Default"}
+HORIZON = f"""export OS_AUTH_URL={ADMIN["auth_url"]}
+export OS_PROJECT_NAME="admin" OS_USERNAME="admin"
+echo "Password of $OS_USERNAME: "
+read -sr OS_PASSWORD_INPUT
+export OS_PASSWORD=$OS_PASSWORD_INPUT
+"""
 
 
 def everything():
@@ -46,6 +57,19 @@ def refusal(arguments):
     return said["error"]
 
 
+def with_cloud(cloud, arguments="--dry-run", variables=""):
+    """Runs bootstrap with this entry in clouds.yaml."""
+    write("control", "/root/login/clouds.yaml", json.dumps({"clouds": {"it": cloud}}))
+    command = f"OS_CLIENT_CONFIG_FILE=clouds.yaml {variables} kuryrctl bootstrap --os-cloud it {arguments}"
+    return attempt("control", f"cd /root/login; {command}")
+
+
+def roles_of(name):
+    (user,) = keystone(f"users?name={name}")["users"]
+    given = keystone(f"role_assignments?include_names=true&user.id={user['id']}")["role_assignments"]
+    return {it["role"]["name"] for it in given}
+
+
 def copy_to(node, *names):
     for name in names:
         sh(node, f"install -m 600 /dev/stdin /etc/kuryr/{name}", sh("control", f"cat /etc/kuryr/nodes/{node}/{name}"))
@@ -58,6 +82,37 @@ def test_a_dry_run_names_each_step_and_takes_none():
     assert {("project", "kuryr"), ("subnet", "kuryr-services-v6"), ("router", "kuryr"), ("file", CONF)} <= steps
     assert bootstrap("--os-cloud lab --dry-run") == steps
     assert everything() == before
+
+
+def test_each_kind_of_entry_in_clouds_yaml_logs_in(undo):
+    (admin,) = keystone("users?name=admin")["users"]
+    path = f"users/{admin['id']}/application_credentials"
+    made = keystone(path, "POST", {"application_credential": {"name": "ci"}})["application_credential"]
+    undo.callback(keystone, f"{path}/{made['id']}", "DELETE")
+    by_name = {"application_credential_name": "ci", "application_credential_secret": made["secret"]}
+    write("control", "/root/login/clouds-public.yaml", json.dumps({"public-clouds": {"example": {"auth": ADMIN}}}))
+    for cloud, password in (
+        ({"auth": ADMIN | PROJECT, "regions": ["RegionOne"]}, "admin"),
+        ({"profile": "example", "auth": {"password": "admin", **PROJECT}}, "another"),
+        ({"auth_type": "v3applicationcredential", "auth": ADMIN | by_name}, "another"),
+    ):
+        done = with_cloud(cloud, variables=f"OS_PASSWORD={password}")
+        assert done.returncode == 0, done.stderr
+
+
+def test_horizons_file_asks_for_the_password_on_a_terminal():
+    write("control", "/root/login/openrc", HORIZON)
+    command = "kuryrctl bootstrap --openrc /root/login/openrc --dry-run"
+    on_a_terminal = (
+        f"(until grep -qs 'password of admin' screen; do sleep 1; done; echo admin) | script -qfec '{command}'"
+    )
+    assert "dry run" in sh("control", f"cd /root/login; export OS_PASSWORD=another; {on_a_terminal} screen")
+    assert "dry run" in sh("control", f"OS_PASSWORD=admin {command}")
+
+
+def test_a_login_that_does_not_verify_is_refused():
+    auth = ADMIN | PROJECT | {"auth_url": f"https://{CONTROL}:5000/v3", "password": "admin"}
+    assert "name the cloud's CA certificate" in with_cloud({"auth": auth, "verify": False}).stderr
 
 
 @pytest.mark.parametrize(
@@ -98,6 +153,14 @@ def test_a_pod_reaches_a_service(cluster):
     for machine in SERVICES:
         code, said = kuryrctl("doctor --strict", machine)
         assert code == 0, said
+
+
+def test_the_user_is_no_admin_and_can_still_limit_a_pods_bandwidth(cluster):
+    assert {"member", "service"} <= roles_of("kuryr") and "admin" not in roles_of("kuryr")
+    assert neutron("ports?name=kuryrctl-bootstrap-trial")["ports"] == []
+    ask(cluster.pods, "limited", ingress_bandwidth="10M")
+    cluster.pods.running("limited")
+    assert port_of(cluster.pods, "limited")["qos_policy_id"]
 
 
 def test_every_connection_passes(cluster):
@@ -189,8 +252,35 @@ def test_a_lost_password_is_reset_only_when_asked(cluster):
     sh("control", f"sed -i 's/^password = .*/password = wrong/' {CONF}")
     assert "has no password that works" in refusal(RC)
     assert bootstrap(f"{RC} --reset-password") == {("user", "kuryr"), ("file", CONF)}
+    assert "= wrong" not in sh("control", f"cat {CONF}")
     CONTROLLER.systemctl("reload")
     assert kuryrctl("doctor")[0] == 0
+
+
+def test_roles_that_cannot_bind_a_port_are_found_out_and_an_admin_is_left_alone(cluster):
+    sh("control", f"install -D {CONF} /root/roles/kuryr.conf")
+    another = f"{RC} --directory /root/roles --user another"
+    code, said = kuryrctl(f"bootstrap {another} --role member")
+    assert code == 1 and "cannot bind a port to a node. Pass --role admin" in said["error"], said
+    assert ("role", "admin") in bootstrap(f"{another} --role admin")
+    assert bootstrap(another) == set()
+    bootstrap(f"{another} --reset-password")
+    assert roles_of("another") == {"member", "admin"}
+
+
+def test_among_several_regions_one_must_be_chosen_and_is_written_down(cluster, undo):
+    keystone("regions", "POST", {"region": {"id": "Other"}})
+    undo.callback(keystone, "regions/Other", "DELETE")
+    (service,) = keystone("services?type=network")["services"]
+    fields = {"service_id": service["id"], "interface": "public", "region_id": "Other", "url": f"http://{CONTROL}:9696"}
+    endpoint = keystone("endpoints", "POST", {"endpoint": fields})["endpoint"]
+    undo.callback(keystone, f"endpoints/{endpoint['id']}", "DELETE")
+    sh("control", f"mkdir /root/regions; sed /^region_name/d {CONF} >/root/regions/kuryr.conf")
+    cloud, there = {"auth": ADMIN | PROJECT | {"password": "admin"}}, "--directory /root/regions"
+    assert "has the regions Other, RegionOne" in with_cloud(cloud, there).stderr
+    done = with_cloud(cloud | {"regions": ["RegionOne", "Other"]}, there)
+    assert done.returncode == 0, done.stderr
+    assert "\nregion_name = RegionOne\n" in sh("control", "cat /root/regions/kuryr.conf")
 
 
 def test_another_cluster_does_not_get_these_networks(cluster):

@@ -15,7 +15,7 @@ use crate::config::{Draft, Located, Origin, Place};
 use crate::model::Id;
 use crate::model::neutron::{Direction, Family, GroupRule, Named, Network, Router, SecurityGroup, Subnet};
 use crate::openstack::{Finder, Neutron, Octavia, Session};
-use crate::plan::bootstrap::{self as plan, Layout, NEUTRON_LIMITS, OCTAVIA_LIMITS};
+use crate::plan::bootstrap::{self as plan, Layout, OCTAVIA_LIMITS};
 use crate::plan::findings::listed;
 use crate::plan::topology::{check_external, check_service_range, common_network};
 
@@ -86,7 +86,7 @@ impl Run<'_> {
         let taken = of_nodes.map(|(address, node)| (address.into(), format!("the address of node {node}"))).collect();
 
         let mut builder = Builder { neutron, project, journal: &mut self.journal, conf, taken };
-        builder.quotas(session).await?;
+        builder.quotas(session, self.nodes.len()).await?;
         let external = builder.external(&external).await?;
         let services = builder.subnets(&services, plan::service_layouts(&cluster_ips), &cluster_ips).await?;
         let pods = builder.subnets(&pods, plan::pod_layouts(&wishes.pod_range, &cluster_ips), &[]).await?;
@@ -132,20 +132,25 @@ impl<'a> Builder<'a> {
         Some(id.clone())
     }
 
-    async fn create<T: Named>(&mut self, name: &str, mut fields: Value, detail: &str) -> Result<Made, Failure> {
+    /// Adds what everything that we make has.
+    fn signed(&self, name: &str, mut fields: Value) -> Value {
         (fields["name"], fields["project_id"]) = (json!(name), json!(self.project.id));
         fields["description"] = json!(self.project.signature);
-        let made =
-            self.journal.change((Action::Create, T::NOUN, name), detail, self.neutron.create::<T>(fields)).await?;
+        fields
+    }
+
+    async fn create<T: Named>(&mut self, name: &str, fields: Value, detail: &str) -> Result<Made, Failure> {
+        let create = self.neutron.create::<T>(self.signed(name, fields));
+        let made = self.journal.change((Action::Create, T::NOUN, name), detail, create).await?;
         Ok(made.map(|it| it.identity().id.clone()))
     }
 
-    async fn quotas(&mut self, session: &Arc<Session>) -> Result<(), Failure> {
+    async fn quotas(&mut self, session: &Arc<Session>, nodes: usize) -> Result<(), Failure> {
         let octavia = session.has_octavia().await?.then(|| Octavia::new(session.clone()));
         // A project that nobody knows has the defaults, as a new one will.
         let project = &written(&self.project.id).parse()?;
         let summary = |raised: &Map<_, _>| listed(raised.iter().map(|(name, limit)| format!("{name} {limit}")));
-        let raised = plan::raised_limits(&self.neutron.limits(project).await?, NEUTRON_LIMITS);
+        let raised = plan::raised_limits(&self.neutron.limits(project).await?, &plan::neutron_limits(nodes));
         if raised.is_empty() {
             self.journal.note(Action::Keep, "quota", "Neutron", "");
         } else {
@@ -317,7 +322,9 @@ impl<'a> Builder<'a> {
         } else if let Some(found) = self.existing::<SecurityGroup>(USUAL_NAME).await? {
             vec![self.keep(&found, "")]
         } else {
-            vec![self.create::<SecurityGroup>(USUAL_NAME, json!({}), "").await?]
+            let create = self.neutron.create_group::<SecurityGroup>(self.signed(USUAL_NAME, json!({})));
+            let made = self.journal.change((Action::Create, SecurityGroup::NOUN, USUAL_NAME), "", create).await?;
+            vec![made.map(|group| group.identity.id)]
         };
         let mut present: Vec<GroupRule> =
             self.neutron.list_any("security_group_id", &Vec::from_iter(ids.iter().flatten())).await?;

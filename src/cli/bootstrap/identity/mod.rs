@@ -1,5 +1,7 @@
 //! The project, the controller's user and its login.
 
+mod roles;
+
 use std::path::Path;
 use std::sync::Arc;
 
@@ -38,10 +40,15 @@ fn new_password() -> Result<SecretString, Failure> {
     Ok(format!("Kr8_{}", BASE64_URL_SAFE_NO_PAD.encode(random)).into())
 }
 
-/// `None` if Keystone refuses it. It is tried the administrator's way, since files that it names may not be here.
+/// The controller's login, made the administrator's way, since the files that it names may not be here.
+fn reached_like(admin: &Cloud, Cloud { credentials, scope, .. }: Cloud) -> Cloud {
+    Cloud { credentials, scope, ..admin.clone() }
+}
+
+/// `None` if Keystone refuses it.
 async fn try_login(login: Option<Cloud>, admin: &Cloud) -> Result<Option<Arc<Grant>>, Failure> {
-    let Some(Cloud { credentials, scope, .. }) = login else { return Ok(None) };
-    match Account::new(Cloud { credentials, scope, ..admin.clone() })?.grant().await {
+    let Some(login) = login else { return Ok(None) };
+    match Account::new(reached_like(admin, login))?.grant().await {
         Err(Error::Config(_)) => Ok(None),
         granted => Ok(Some(granted?)),
     }
@@ -200,7 +207,6 @@ impl Run<'_> {
             (opt::REGION_NAME, admin.region.value.as_deref()),
             (opt::ENDPOINT_TYPE, interface),
             (opt::CA_FILE, ca_file.as_deref()),
-            (opt::INSECURE, admin.insecure.then_some("true")),
         ];
         let login = self.files.login();
         let stays = |it| it == opt::PASSWORD || values.iter().any(|(own, _)| *own == it);
@@ -228,25 +234,5 @@ impl Run<'_> {
         }
         let directory = if self.wishes.in_pods { "/etc/ssl/certs" } else { ETC };
         Ok(Some(Path::new(directory).join(CA_FILE).display().to_string()))
-    }
-
-    async fn roles(&mut self, keystone: &Keystone, project: &Made, user: &Made) -> Result<(), Failure> {
-        let usual = self.wishes.role.is_empty().then_some("admin");
-        for name in self.wishes.role.iter().map(String::as_str).chain(usual) {
-            let role = keystone.find("role", name, None).await?;
-            let role = role.ok_or_else(|| format!("Keystone has no role {name:?}. See `openstack role list`"))?.id;
-            match project.as_ref().zip(user.as_ref()) {
-                Some((project, user)) if keystone.has_role(project, user, &role).await? => {
-                    self.journal.note(Action::Keep, "role", name, "");
-                }
-                Some((project, user)) => {
-                    self.journal
-                        .change((Action::Create, "role", name), "", keystone.grant_role(project, user, &role))
-                        .await?;
-                }
-                None => self.journal.note(Action::Create, "role", name, ""),
-            }
-        }
-        Ok(())
     }
 }
