@@ -15,13 +15,30 @@ pub const NODES_LABEL: &str = "kuryr.openstack.org/for-nodes";
 
 /// Whatever the schema admits can be read, so that one odd record never fails a whole list.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(from = "WholeRecord")]
 pub struct KuryrLoadBalancer {
     pub metadata: ObjectMeta,
     pub spec: BalancerSpec,
     pub status: BalancerStatus,
+    /// What [`NODES_LABEL`] says. A cache keeps no labels.
+    #[serde(skip)]
+    is_shown_to_nodes: bool,
 }
 api_resource!(KuryrLoadBalancer, "openstack.org", "KuryrLoadBalancer", "kuryrloadbalancers", NamespaceResourceScope);
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct WholeRecord {
+    metadata: ObjectMeta,
+    spec: BalancerSpec,
+    status: BalancerStatus,
+}
+
+impl From<WholeRecord> for KuryrLoadBalancer {
+    fn from(WholeRecord { metadata, spec, status }: WholeRecord) -> Self {
+        Self::new(metadata, spec, status)
+    }
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -47,6 +64,9 @@ pub struct BalancerSpec {
     pub cluster_ips: Vec<IpAddr>,
     #[serde(rename = "externalIPs", deserialize_with = "readable_items")]
     pub external_ips: Vec<IpAddr>,
+    /// Those of `external_ips` that a node translates even if it has the address itself.
+    #[serde(rename = "nodeAddresses", deserialize_with = "readable_items", skip_serializing_if = "Vec::is_empty")]
+    pub node_addresses: Vec<IpAddr>,
     #[serde(deserialize_with = "readable_items")]
     pub relays: Vec<Relay>,
 }
@@ -105,8 +125,14 @@ pub struct BalancerStatus {
     pub pools: Vec<PoolEntry>,
     #[serde(deserialize_with = "readable_items")]
     pub members: Vec<MemberEntry>,
+    /// The addresses of the members that `members` has no room for.
+    #[serde(rename = "moreMembers", deserialize_with = "readable_items", skip_serializing_if = "Vec::is_empty")]
+    pub more_members: Vec<IpAddr>,
     #[serde(rename = "service_pub_ip_info", deserialize_with = "if_readable")]
     pub public_ip: Option<PublicIp>,
+    /// `public_ip` is kept for the Service, and does not lead to it.
+    #[serde(rename = "floatingIpDetached", skip_serializing_if = "std::ops::Not::not")]
+    pub is_detached: bool,
     /// Present while `public_ip` is the Python Kuryr's and the Service asks for the same as at the takeover: a digest
     /// of that.
     #[serde(rename = "adoptedFor")]
@@ -186,6 +212,16 @@ pub struct Settled {
 }
 
 impl KuryrLoadBalancer {
+    pub fn new(metadata: ObjectMeta, spec: BalancerSpec, status: BalancerStatus) -> Self {
+        let label = metadata.labels.as_ref().and_then(|labels| labels.get(NODES_LABEL));
+        Self { is_shown_to_nodes: label.is_some_and(|value| value == "true"), metadata, spec, status }
+    }
+
+    /// Whether the nodes miss a record that they have work for, or watch one for nothing.
+    pub fn is_mislabelled(&self) -> bool {
+        self.is_shown_to_nodes != self.spec.concerns_nodes()
+    }
+
     pub fn key(&self) -> ObjectKey {
         ObjectKey::of(&self.metadata)
     }
@@ -210,10 +246,15 @@ impl KuryrLoadBalancer {
         self.status.loadbalancer.as_ref().map(|entry| &entry.id)
     }
 
+    /// That of the balancer, or of the one that is being made.
+    pub fn provider(&self) -> &str {
+        self.status.loadbalancer.as_ref().map_or(&self.spec.provider, |entry| &entry.provider)
+    }
+
     /// The addresses that the balancer sends to, or is about to.
     pub fn member_addresses(&self) -> impl Iterator<Item = IpAddr> {
         let planned = self.spec.slices.iter().flat_map(|slice| &slice.endpoints).flat_map(|it| &it.addresses);
-        planned.copied().chain(self.status.members.iter().map(|member| member.ip))
+        planned.chain(&self.status.more_members).copied().chain(self.status.members.iter().map(|member| member.ip))
     }
 }
 
@@ -237,6 +278,17 @@ mod tests {
         let stored: Value = STORED_BALANCER.parse().unwrap();
         let written = json!(from::<KuryrLoadBalancer>(stored.clone()));
         assert_eq!((&written["spec"], &written["status"]), (&stored["spec"], &stored["status"]));
+    }
+
+    #[test]
+    fn a_record_that_concerns_nodes_is_mislabelled_unless_its_label_says_so() {
+        let is_mislabelled = |labels| {
+            let mut stored: Value = STORED_BALANCER.parse().unwrap();
+            stored["metadata"]["labels"] = labels;
+            from::<KuryrLoadBalancer>(stored).is_mislabelled()
+        };
+        let labels = [json!({NODES_LABEL: "true"}), json!({NODES_LABEL: "false"}), Value::Null];
+        assert_eq!(labels.map(is_mislabelled), [false, true, true]);
     }
 
     #[test]

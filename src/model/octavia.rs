@@ -217,15 +217,38 @@ impl Tree {
 
     /// The OVN provider calls a balancer ACTIVE while it still works on the children.
     pub fn is_pending(&self) -> bool {
-        self.states().any(State::is_pending)
+        self.pending_parts() > 0
     }
 
-    pub fn has_failed(&self) -> bool {
-        self.states().any(State::has_failed)
+    pub fn pending_parts(&self) -> usize {
+        self.states().filter(|state| state.is_pending()).count()
     }
 
     pub fn pool_of(&self, listener: &Listener) -> Option<&Pool> {
         self.pools.iter().find(|pool| Some(&pool.id) == listener.default_pool_id.as_ref())
+    }
+}
+
+/// A tree as it was before our last call, and what that call has changed.
+#[derive(Clone, Debug)]
+pub struct EarlierTree {
+    pub tree: Tree,
+    /// The pool whose members the call changed. With `None` it was about a listener or a pool itself.
+    pub changed_pool: Option<Id>,
+}
+
+impl EarlierTree {
+    /// Its listeners and pools, if the balancer as it is now still has them unchanged.
+    pub fn children(&self, now: &LoadBalancer) -> Option<(Vec<Listener>, Vec<Pool>)> {
+        let Tree { balancer, listeners, pools } = &self.tree;
+        let are_same = (&balancer.listeners, &balancer.pools) == (&now.listeners, &now.pools);
+        (are_same && self.changed_pool.is_some()).then(|| (listeners.clone(), pools.clone()))
+    }
+
+    /// The members of a pool that the call has left alone.
+    pub fn members(&self, pool: &Id) -> Option<&[Member]> {
+        let same = self.tree.pools.iter().find(|it| it.id == *pool && self.changed_pool.as_ref() != Some(pool))?;
+        Some(&same.members)
     }
 }
 

@@ -16,6 +16,7 @@ pub const OUR_CLASS: &str = "kuryr.openstack.org/octavia";
 pub const CLIENT_TIMEOUT_ANNOTATION: &str = "openstack.org/kuryr-timeout-client-data";
 pub const MEMBER_TIMEOUT_ANNOTATION: &str = "openstack.org/kuryr-timeout-member-data";
 pub const SOURCE_RANGES_ANNOTATION: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
+pub const INTERNAL_ANNOTATION: &str = "service.beta.kubernetes.io/openstack-internal-load-balancer";
 pub const TOPOLOGY_ANNOTATION: &str = "service.kubernetes.io/topology-mode";
 const OTHER_PROXY_LABEL: &str = "service.kubernetes.io/service-proxy-name";
 const MANAGER_LABEL: &str = "endpointslice.kubernetes.io/managed-by";
@@ -109,8 +110,13 @@ struct WholeService {
 
 impl From<WholeService> for Service {
     fn from(WholeService { mut metadata, spec, status }: WholeService) -> Self {
-        let read =
-            [CLIENT_TIMEOUT_ANNOTATION, MEMBER_TIMEOUT_ANNOTATION, SOURCE_RANGES_ANNOTATION, TOPOLOGY_ANNOTATION];
+        let read = [
+            CLIENT_TIMEOUT_ANNOTATION,
+            MEMBER_TIMEOUT_ANNOTATION,
+            SOURCE_RANGES_ANNOTATION,
+            INTERNAL_ANNOTATION,
+            TOPOLOGY_ANNOTATION,
+        ];
         metadata.annotations.take_if(|annotations| {
             annotations.retain(|key, _| read.contains(&key.as_str()));
             annotations.is_empty()

@@ -12,7 +12,7 @@ use super::{Error, Session};
 use crate::config::{Balancers, Problem};
 use crate::model::Id;
 use crate::model::neutron::Collection;
-use crate::model::octavia::{L7Policy, LoadBalancer, Pool, ProviderName, Tree};
+use crate::model::octavia::{EarlierTree, L7Policy, LoadBalancer, Pool, ProviderName, Tree};
 use crate::plan::balancers::ground::{Provider, choose_provider};
 use crate::plan::balancers::requests::Request;
 
@@ -32,7 +32,7 @@ impl Octavia {
     }
 
     /// The N of the newest API version 2.N, unless the cloud keeps that to itself.
-    async fn minor_version(&self) -> Option<u32> {
+    pub async fn minor_version(&self) -> Option<u32> {
         let listed = self.0.account().versions(&OCTAVIA).await.ok()?;
         let minor = |version: &Value| version["id"].as_str()?.strip_prefix("v2.")?.parse().ok();
         listed["versions"].as_array()?.iter().filter_map(minor).max()
@@ -75,17 +75,20 @@ impl Octavia {
         }
     }
 
-    /// Listeners and pools are taken from `earlier`, if given. That spares Octavia two calls of four.
-    pub async fn tree(&self, balancer: LoadBalancer, earlier: Option<Tree>) -> Result<Tree, Error> {
-        let (listeners, pools) = match earlier {
-            Some(tree) => (tree.listeners, tree.pools),
+    /// What `earlier` still has right is not read again, so a look does not cost more with each port of a Service.
+    pub async fn tree(&self, balancer: LoadBalancer, earlier: Option<&EarlierTree>) -> Result<Tree, Error> {
+        let (listeners, pools) = match earlier.and_then(|earlier| earlier.children(&balancer)) {
+            Some(children) => children,
             None => {
                 let filter = [("load_balancer_id", balancer.id.as_str())];
                 tokio::try_join!(self.list(&filter), self.list(&filter))?
             }
         };
         let fill = async |pool: Pool| {
-            let members = self.0.list(&OCTAVIA, &[ROOT, "pools", pool.id.as_str()], &[]).await?;
+            let members = match earlier.and_then(|earlier| earlier.members(&pool.id)) {
+                Some(members) => members.to_vec(),
+                None => self.0.list(&OCTAVIA, &[ROOT, "pools", pool.id.as_str()], &[]).await?,
+            };
             Ok::<_, Error>(Pool { members, ..pool })
         };
         let mut tree = Tree { balancer, listeners, pools };

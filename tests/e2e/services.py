@@ -40,6 +40,11 @@ def vip_ports() -> list[str]:
     return [port["name"] for port in neutron("ports?fields=name")["ports"] if port["name"].startswith("ovn-lb-vip")]
 
 
+def set_status(table: str, key: str, status: str) -> None:
+    """No call to Octavia does this."""
+    sh("control", f"""mariadb octavia -e "update {table} set provisioning_status = '{status}' where id = '{key}'" """)
+
+
 @contextlib.contextmanager
 def api_service_withheld() -> Iterator[None]:
     """default/kubernetes cannot be deleted, but it can be given to another proxy."""

@@ -87,7 +87,8 @@ def test_a_policy_holds_under_ml2_ovs_and_narrows_the_listener(pods, services, c
     until(lambda: not listener(services, 80)["allowed_cidrs"], "the listener to open")
 
 
-def test_under_ml2_ovs_the_node_reaches_pods_and_kube_proxy_serves(pods, services, undo):
+def test_under_ml2_ovs_the_node_reaches_pods_and_kube_proxy_serves(pods, services, configure, undo):
+    configure("control", "[kubernetes]\nuse_kube_proxy = true")
     services.backend("one")
     node("node2").hears({"one"}, pods.running("one").addresses[0], 8080)
     for name in NODE_ADDRESSES:

@@ -18,7 +18,7 @@ def backend(pods, name, on, **wishes):
 def test_a_subnet_has_probes_backends_and_clients_once_it_is_on_the_router(services, pods, operator, undo):
     office = operator.subnet("office", "10.81.0.0/24")
     operator.port("ledger")
-    operator.grant(subnets="office", ports="ledger")
+    operator.grant("[kubernetes]\nuse_kube_proxy = true", subnets="office", ports="ledger")
     backend(pods, "one", "node1", subnet="office")
     backend(pods, "two", "node2", subnet="office")
     backend(pods, "borrower", "node2", port="ledger")

@@ -3,19 +3,14 @@
 import uuid
 
 import pytest
-from lab import CONTROLLER, attempt, ids, keystone, neutron, octavia, sh, until
-from services import OTHER_PROXY, api_service_withheld, balancers, floating_ips, vip_ports
+from lab import CONTROLLER, attempt, ids, keystone, kubectl, neutron, octavia, sh, until
+from services import OTHER_PROXY, api_service_withheld, balancers, floating_ips, set_status, vip_ports
 
 pytestmark = pytest.mark.services
 WATCHFUL = "[octavia_defaults]\ndrift_check_interval = 4\n"
 A, B = "10.244.255.1", "10.244.255.2"
 CREATE = {"service": "octavia", "match": "POST /v2/lbaas/loadbalancers", "times": 1}
 FLOAT = {"service": "neutron", "match": "POST /v2.0/floatingips", "times": 1}
-
-
-def set_status(table, key, status):
-    """No call to Octavia does this."""
-    sh("control", f"""mariadb octavia -e "update {table} set provisioning_status = '{status}' where id = '{key}'" """)
 
 
 def writes(proxy):
@@ -32,20 +27,71 @@ def when_unlocked(path, method, body=None):
     return until(call, f"Octavia to take {method} {path}")[0]
 
 
-@pytest.mark.parametrize("table", ["load_balancer", "member"])
-def test_f19_a_balancer_in_error_is_rebuilt_on_its_addresses(pods, services, configure, outside, table):
+def test_f19_a_balancer_in_error_is_rebuilt_on_its_addresses(pods, services, configure, outside):
     configure("control", WATCHFUL)
     services.backend("one")
     client, address = pods.start("client", "node2"), services.create(type="LoadBalancer")["clusterIP"]
     client.hears({"one"}, address)
     old, public = services.settled(), until(services.ingress, "a floating IP")
-    set_status(table, (old["members"][0] if table == "member" else old["loadbalancer"])["id"], "ERROR")
+    set_status("load_balancer", old["loadbalancer"]["id"], "ERROR")
     services.notice("LoadBalancerRebuilt", "ERROR")
     until(lambda: services.settled()["loadbalancer"]["id"] != old["loadbalancer"]["id"], "a new balancer")
     client.hears({"one"}, address)
     outside.hears({"one"}, public[0])
     assert (len(services.balancers()), services.ingress()) == (1, public)
     assert not any(old[kind][0]["id"] in str(services.record()) for kind in ("listeners", "pools", "members"))
+
+
+def test_a_part_in_error_is_replaced_alone(pods, services, configure):
+    configure("control", WATCHFUL)
+    services.backend("one")
+    client, address = pods.start("client", "node2"), services.create()["clusterIP"]
+    services.await_members(pods.running("one").addresses[0])
+    balancer = services.settled()["loadbalancer"]["id"]
+    for table in "member", "pool", "listener":
+        failed = services.settled()[f"{table}s"][0]["id"]
+        set_status(table, failed, "ERROR")
+        until(lambda failed=failed: failed not in str(services.settled()), f"the {table} to be replaced")
+        client.hears({"one"}, address)
+    assert [it["id"] for it in services.balancers()] == [balancer]
+
+
+def test_a_pod_that_leaves_while_neutron_is_down_takes_no_other_with_it(pods, services):
+    names = "one", "two", "three"
+    for name in names:
+        services.backend(name)
+    client, address = pods.start("client", "node2"), services.create()["clusterIP"]
+    backends = [pods.running(name).addresses[0] for name in names]
+    services.await_members(*backends)
+    balancer = services.record()["loadbalancer"]["id"]
+    sh("control", "systemctl stop neutron")
+    try:
+        pods.delete("three")
+        services.notice("OpenStackUnavailable", "Neutron")
+        client.hears({"one", "two"}, address)
+    finally:
+        sh("control", "systemctl start neutron")
+        until(lambda: attempt("control", "curl -fs -m 5 http://192.0.2.10:9696/").returncode == 0, "Neutron")
+    services.await_members(*backends[:2])
+    assert [it["id"] for it in services.balancers()] == [balancer]
+
+
+def test_a_locked_balancer_frees_its_namespace_and_is_collected_later(pods, services, configure):
+    brisk = "[neutron_defaults]\nlbaas_activation_timeout = 8\n[collector]\ninterval = 4\ngrace_period = 4\n"
+    configure("control", WATCHFUL + brisk)
+    services.set_endpoints(A)
+    services.create(selector=None, type="LoadBalancer")
+    until(services.ingress, "a floating IP")
+    services.await_members(A)
+    balancer = services.record()["loadbalancer"]["id"]
+    set_status("load_balancer", balancer, "PENDING_UPDATE")
+    try:
+        kubectl(f"delete namespace {pods.namespace} --wait=false")
+        until(lambda: not kubectl(f"get namespace {pods.namespace} --ignore-not-found"), "the namespace to go")
+        assert ([it["id"] for it in services.balancers()], floating_ips()) == ([balancer], [])
+    finally:
+        set_status("load_balancer", balancer, "ACTIVE")
+    until(lambda: not services.balancers(), "the collector to delete the balancer")
 
 
 def test_f20_changes_merge_while_the_balancer_is_locked_and_idleness_writes_nothing(services, faults, configure):
@@ -130,6 +176,19 @@ def test_a_refused_create_is_named_and_retried(services, undo):
     services.create(selector=None)
     services.notice("QuotaExceeded", "openstack loadbalancer quota set")
     octavia(quota, "PUT", {"quota": {"load_balancer": -1}})
+    services.await_members(A)
+
+
+def test_a_service_that_meets_the_port_quota_is_told_so(services):
+    quota = f"quotas/{ids()['PROJECT']}"
+    limit = neutron(quota)["quota"]["port"]
+    neutron(quota, "PUT", {"quota": {"port": 1, "force": True}})
+    try:
+        services.set_endpoints(A)
+        services.create(selector=None)
+        services.notice("QuotaExceeded", "openstack quota set --ports")
+    finally:
+        neutron(quota, "PUT", {"quota": {"port": limit}})
     services.await_members(A)
 
 

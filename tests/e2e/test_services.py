@@ -90,6 +90,22 @@ def test_f23_ports_are_edited_and_untouched_ones_keep_serving(pods, services):
 
 
 @long
+def test_ten_ports_of_two_protocols_all_answer(pods, services):
+    services.backend("one")
+    protocols = {port: "UDP" if port % 5 == 0 else "TCP" for port in range(80, 90)}
+    ports = [{"name": f"p{port}", "port": port, "targetPort": 8080, "protocol": it} for port, it in protocols.items()]
+    client = pods.start("client", "node2")
+    pods.running("one")
+    address = services.create(ports=ports)["clusterIP"]
+    status = services.settled(seconds=400)
+    assert [len(status[kind]) for kind in ("listeners", "pools", "members")] == [10, 10, 10]
+    for port, protocol in protocols.items():
+        client.hears({"one"}, address, port, protocol)
+    pods.kubectl("delete service web")
+    until(lambda: not services.balancers(), "the balancer to go", 400)
+
+
+@long
 def test_f24_members_follow_the_ready_endpoints_down_to_none(pods, services):
     probe = {"readinessProbe": {"exec": {"command": ["test", "!", "-e", "/tmp/ill"]}, "periodSeconds": 1}}
     for name in "one", "two":
@@ -148,8 +164,9 @@ def test_f25_headless_external_name_and_no_selector(pods, services, configure, u
 
 
 @long
-def test_f26_a_users_floating_ip_survives_and_an_allocated_one_goes(create, pods, services, outside):
+def test_f26_a_users_floating_ip_survives_and_an_allocated_one_goes(create, pods, services, configure, outside):
     own = create("floatingip", floating_network_id=ids()["PUBLIC_NETWORK"])
+    configure("control", f"[grants]\nfloating_ips = {pods.namespace}:{own['floating_ip_address']}")
     services.backend("one")
     services.create(type="LoadBalancer")
     services.create("own", type="LoadBalancer", selector={"role": "web"}, loadBalancerIP=own["floating_ip_address"])
@@ -190,8 +207,10 @@ def test_who_gets_no_floating_ip(pods, services, configure):
 
 
 @long
-def test_external_ips_work_on_a_node_and_as_a_floating_ip(create, pods, services, outside):
+def test_external_ips_work_on_a_node_and_as_a_floating_ip(create, pods, services, configure, outside):
     own = create("floatingip", floating_network_id=ids()["PUBLIC_NETWORK"])["floating_ip_address"]
+    grants = f"floating_ips = {pods.namespace}:{own}\nnode_addresses = {pods.namespace}:192.0.2.12"
+    configure("control", f"[grants]\n{grants}")
     services.backend("one")
     services.create(externalIPs=["192.0.2.12", own])
     Host("control", "", []).hears({"one"}, "192.0.2.12")

@@ -12,17 +12,15 @@ use super::{Balancers, LastLook, Outcome, Trouble};
 use crate::model::ObjectKey;
 use crate::model::event::BALANCER_REBUILT;
 use crate::model::kuryr_balancer::{BalancerSpec, BalancerStatus, KuryrLoadBalancer, Settled};
-use crate::model::kuryr_network::KuryrNetwork;
-use crate::model::octavia::LoadBalancer;
+use crate::model::neutron::Subnet;
+use crate::model::octavia::{EarlierTree, LoadBalancer, Tree};
 use crate::model::service::Service;
 use crate::plan::balancers::ownership::service_of;
 use crate::plan::balancers::requests::request;
 use crate::plan::balancers::steps::{Cause, Step, is_guarded, next_step};
 use crate::plan::balancers::waiting::SOONEST_POLL;
-use crate::plan::balancers::wanted::{ADDRESS_SKIPPED, Inputs, Wanted, wanted};
+use crate::plan::balancers::wanted::{ADDRESS_SKIPPED, Wanted};
 use crate::plan::balancers::{adoption, record};
-use crate::plan::policy::Guards;
-use crate::plan::projects::Asset;
 use crate::runtime::lock;
 
 /// A Service's first slice follows it at once, and a balancer answers soonest if it is created with its members.
@@ -31,7 +29,6 @@ const SLICE_PATIENCE: Duration = Duration::from_secs(1);
 const LATER: Duration = Duration::from_secs(30);
 /// Between looks at whether the policies have closed what a new member would open.
 const POLICY_PAUSE: Duration = Duration::from_millis(500);
-const LONGEST_REPAIR_PAUSE: Duration = Duration::from_secs(300);
 
 impl Balancers<'_> {
     pub(super) async fn converge(
@@ -62,8 +59,14 @@ impl Balancers<'_> {
         let tree = match self.recall_or_look(&key, &wanted, &clue).await? {
             Sight::Absent => None,
             Sight::Taken(other) => return self.stand_back(service, &other).await,
-            Sight::Locked(balancer) => return Ok(self.await_unlocking(&key, service.object_ref(&()), &balancer)),
-            Sight::Open(tree) if tree.is_pending() && !self.is_out_of_patience(&key) => return Ok(self.poll(&key)),
+            Sight::Locked(balancer) => {
+                self.close_floating_ip(service, &wanted, &balancer, record).await?;
+                return Ok(self.await_unlocking(&key, service.object_ref(&()), &balancer));
+            }
+            Sight::Open(tree) if self.is_worth_waiting_for(&key, &tree) => {
+                self.close_floating_ip(service, &wanted, &tree.balancer, record).await?;
+                return Ok(self.poll(&key));
+            }
             Sight::Open(tree) => Some(*tree),
         };
         if let Some(tree) = tree.as_ref().filter(|tree| tree.balancer.mark().is_none()) {
@@ -76,8 +79,7 @@ impl Balancers<'_> {
         };
 
         let spec = record::spec(service, &wanted, &self.context.topology.site().security_groups);
-        let public_ip = record.and_then(|record| record.status.public_ip.clone());
-        let mut status = BalancerStatus { adopted_for, ..record::status(&wanted, tree.as_ref(), public_ip) };
+        let mut status = BalancerStatus { adopted_for, ..record::status(&wanted, tree.as_ref(), record) };
         let mut record = record.cloned();
         // The record comes before the call: it has the finalizer, and it keeps the members' addresses from other pods.
         let mut outcome = Outcome::Done;
@@ -89,17 +91,27 @@ impl Balancers<'_> {
             return Ok(Outcome::Done);
         }
         if let Some(step) = &step {
+            if let Some(tree) = &tree
+                && self.close_floating_ip(service, &wanted, &tree.balancer, record.as_ref()).await?
+            {
+                return Ok(Outcome::AgainIn(Duration::ZERO));
+            }
+            // A record that did not name the balancer could not tell the plan which provider to stay on.
+            if matches!(step, Step::Rebuild(_, Cause::Provider)) && !self.names_a_provider() {
+                return Ok(Outcome::AgainIn(SOONEST_POLL));
+            }
             if step.adds_members() && !self.policies.are_ready_for(&key, &guards, &spec.cluster_ips).await {
                 return Ok(Outcome::AgainIn(POLICY_PAUSE));
             }
-            outcome = self.take(service, &wanted, step, &spec).await?;
+            outcome = match tree.as_ref().filter(|_| step.is_repair()) {
+                Some(tree) => self.repair(service, &wanted, step, tree, &spec).await?,
+                None => self.take(service, &wanted, step, &spec).await?,
+            };
         }
         let is_staying = !matches!(step, Some(Step::Rebuild(..)));
         let Some(tree) = tree.as_ref().filter(|_| is_staying) else { return Ok(outcome) };
-        let mut is_floating = false;
-        if is_guarded(&wanted, tree) {
-            (status.public_ip, is_floating) = self.float(service, &wanted, tree, status.public_ip.take()).await?;
-        }
+        let is_floating =
+            is_guarded(&wanted, tree) && self.float(service, &wanted, &tree.balancer, &mut status).await?;
         if step.is_none() && is_floating {
             status.settled = Some(Settled { plan, octavia: tree.balancer.version() });
         }
@@ -107,10 +119,14 @@ impl Balancers<'_> {
         self.store(service, record, &spec, &status).await?;
         self.remember(&key, |memory| match &step {
             None => {
-                (memory.repairs, memory.waiting_since, memory.is_doubted) = (None, None, false);
+                (memory.repairs, memory.waiting_since, memory.is_doubted) = Default::default();
                 memory.last_look = Some(LastLook::Whole(tree.clone()));
             }
-            Some(step) => memory.last_look = step.is_about_members().then(|| LastLook::ButMembers(tree.clone())),
+            Some(step) if step.is_repair() => memory.last_look = None,
+            Some(step) => {
+                let earlier = EarlierTree { tree: tree.clone(), changed_pool: step.pool_of_members().cloned() };
+                memory.last_look = Some(LastLook::BeforeCall(earlier));
+            }
         });
         Ok(if step.is_none() && !is_floating { Outcome::AgainIn(LATER) } else { outcome })
     }
@@ -122,49 +138,25 @@ impl Balancers<'_> {
         }
     }
 
-    /// `None` until Octavia and the namespace have been found, which has the Service looked at again.
-    fn plan(
+    fn names_a_provider(&self) -> bool {
+        self.context.settings.services.balancers.provider.value.is_some()
+    }
+
+    /// Takes the floating IP off a Service that asks for that, however long Octavia takes over the rest. Returns whether
+    /// the record has changed.
+    async fn close_floating_ip(
         &self,
         service: &Service,
+        wanted: &Wanted,
+        balancer: &LoadBalancer,
         record: Option<&KuryrLoadBalancer>,
-        guards: &Guards,
-    ) -> Result<Option<Wanted>, Trouble> {
-        let (settings, slices) = (&self.context.settings, self.slices.in_group(&service.key().to_string()));
-        // A balancer stays in its project, and goes on following its pods, whatever the namespace says later.
-        let project = match record.and_then(|record| record.status.loadbalancer.as_ref()) {
-            Some(balancer) if settings.projects.of_services => Some(balancer.project_id.parse().ok()),
-            _ => self.context.project_of(Asset::Balancer, service.namespace())?,
-        };
-        let Some((project, ground)) = project.zip(self.ground()) else { return Ok(None) };
-        let (hosts, site) = (lock(&self.hosts).clone(), self.context.topology.site());
-        let networks = match service.spec.selector.is_empty() {
-            true => self.context.network_records.all(),
-            false => Vec::from_iter(self.context.network_records.get(&KuryrNetwork::key_in(service.namespace()))),
-        };
-        let own_subnets = networks.iter().flat_map(|record| &record.status.network).flat_map(|it| &it.subnets);
-        let backends =
-            slices.iter().flat_map(|slice| slice.endpoints.iter()).filter_map(|endpoint| endpoint.pod.clone());
-        let backends = Vec::from_iter(
-            backends.filter_map(|name| self.context.port_records.get(&ObjectKey { name, ..service.key() })),
-        );
-        let choices = || backends.iter().map(|record| record.choices());
-        let chosen_subnets = choices().flat_map(|it| it.subnets.clone());
-        let unrouted = choices().filter(|it| !it.class.routed).flat_map(|it| &it.subnets).map(|subnet| subnet.cidr);
-        Ok(Some(wanted(&Inputs {
-            service,
-            slices: &slices.iter().map(|slice| &**slice).collect::<Vec<_>>(),
-            settings: &settings.services,
-            ground: &ground,
-            project: project.as_ref(),
-            pod_ranges: &site.pod_ranges(),
-            pod_subnets: &Vec::from_iter(
-                site.shared_subnets().iter().chain(own_subnets).cloned().chain(chosen_subnets),
-            ),
-            unrouted: &Vec::from_iter(unrouted),
-            guards,
-            hosts: &hosts,
-            tags: &settings.pods.resource_tags,
-        })))
+    ) -> Result<bool, Trouble> {
+        let is_open = |record: &&KuryrLoadBalancer| record.status.public_ip.is_some() && !record.status.is_detached;
+        let Some(record) = record.filter(is_open).filter(|_| wanted.floating_ip.closes()) else { return Ok(false) };
+        let mut status = BalancerStatus { settled: None, ..record.status.clone() };
+        self.float(service, wanted, balancer, &mut status).await?;
+        self.store(service, Some(record.clone()), &record.spec, &status).await?;
+        Ok(status != record.status)
     }
 
     /// A member can come or go on what we saw last, with no look first. If that was wrong, the next look tells.
@@ -176,18 +168,20 @@ impl Balancers<'_> {
             memory.last_look.take()
         });
         let frame = match last_look {
-            Some(LastLook::Whole(tree)) if next_step(wanted, Some(&tree)).is_some_and(|it| it.is_about_members()) => {
+            Some(LastLook::Whole(tree))
+                if next_step(wanted, Some(&tree)).is_some_and(|it| it.pool_of_members().is_some()) =>
+            {
                 return Ok(Sight::Open(tree.into()));
             }
-            Some(LastLook::ButMembers(tree)) => Some(tree),
+            Some(LastLook::BeforeCall(earlier)) => Some(earlier),
             _ => None,
         };
-        let sight = self.look(clue, frame.clone()).await?;
+        let sight = self.look(clue, frame.as_ref()).await?;
         let is_busy = matches!(&sight, Sight::Locked(_)) || matches!(&sight, Sight::Open(tree) if tree.is_pending());
         self.remember(key, |memory| {
             // A record that is settled must not end the wait for a balancer that somebody else keeps busy.
             memory.is_doubted |= is_busy && frame.is_none();
-            memory.last_look = frame.map(LastLook::ButMembers);
+            memory.last_look = frame.map(LastLook::BeforeCall);
         });
         Ok(sight)
     }
@@ -221,10 +215,8 @@ impl Balancers<'_> {
         spec: &BalancerSpec,
     ) -> Result<Outcome, Trouble> {
         let object = service.key();
-        if let Some(rest) = step.is_repair().then(|| self.pause_before_repair(&object)).flatten() {
-            return Ok(Outcome::AgainIn(rest));
-        }
         match step {
+            Step::Replace(part) => info!(%object, "Service {object}: {part} does not work, and is deleted"),
             Step::Create => info!(%object, "Service {object} gets a load balancer on {:?}", spec.cluster_ips),
             Step::Rebuild(id, cause) => {
                 let message = format!("Load balancer {id} is being deleted and made again, since {cause}.");
@@ -246,17 +238,31 @@ impl Balancers<'_> {
         Ok(Outcome::AgainIn(SOONEST_POLL))
     }
 
-    /// A balancer that fails whenever it is made must not be made every few seconds.
-    fn pause_before_repair(&self, key: &ObjectKey) -> Option<Duration> {
-        self.remember(key, |memory| {
-            let (now, (count, due)) = (Instant::now(), memory.repairs.unwrap_or((0, Instant::now())));
-            if count > 0 && due > now {
-                return Some(due - now);
-            }
-            let pause = Duration::from_secs(5).saturating_mul(2u32.saturating_pow(count)).min(LONGEST_REPAIR_PAUSE);
-            memory.repairs = Some((count.saturating_add(1), now + pause));
-            None
-        })
+    /// What is in ERROR may well carry traffic still, and Octavia can make nothing anew while Neutron is down.
+    async fn repair(
+        &self,
+        service: &Service,
+        wanted: &Wanted,
+        step: &Step<'_>,
+        Tree { balancer, .. }: &Tree,
+        spec: &BalancerSpec,
+    ) -> Result<Outcome, Trouble> {
+        let (key, now) = (service.key(), || Instant::now().into_std());
+        if let Some(rest) = self.remember(&key, |memory| memory.repairs.pause_before(step, now())) {
+            return Ok(Outcome::AgainIn(rest));
+        }
+        let subnets = Vec::from_iter(wanted.vips.iter().map(|vip| &vip.subnet_id));
+        self.context.neutron.list_any::<Subnet>("id", &subnets).await?;
+        let step = self.remember(&key, |memory| memory.repairs.attempt(step.clone(), &balancer.id, now()));
+        self.take(service, wanted, &step, spec).await
+    }
+
+    /// It needs no plan, so the nodes get their NodePorts and relays back also while Octavia is down.
+    pub(super) async fn relabel(&self, record: &KuryrLoadBalancer) -> Result<Outcome, Trouble> {
+        let changes = json!({"metadata": {"labels": record::labels(&record.spec)}});
+        let written = self.context.cluster.update(record, changes).await?;
+        self.context.balancer_records.catch_up_with(&written).await;
+        Ok(Outcome::AgainIn(Duration::ZERO))
     }
 
     /// Writes only if it must.
@@ -270,12 +276,8 @@ impl Balancers<'_> {
         let (cluster, metadata) = (&self.context.cluster, record::metadata(service, spec));
         let written = match record {
             Some(record) if (&record.spec, &record.status) == (spec, status) => return Ok(record),
-            Some(record) => {
-                cluster
-                    .update(&record, json!({"metadata": {"labels": metadata.labels}, "spec": spec, "status": status}))
-                    .await?
-            }
-            None => cluster.create(&KuryrLoadBalancer { metadata, spec: spec.clone(), status: status.clone() }).await?,
+            Some(record) => cluster.update(&record, record::patch(spec, status)).await?,
+            None => cluster.create(&KuryrLoadBalancer::new(metadata, spec.clone(), status.clone())).await?,
         };
         self.context.balancer_records.catch_up_with(&written).await;
         Ok(written)

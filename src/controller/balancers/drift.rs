@@ -93,7 +93,8 @@ impl Balancers<'_> {
         let found = self.context.neutron.list::<FloatingIp>(filter.as_slice()).await?;
         for (record, recorded) in with_one() {
             let port = found.iter().find(|ip| ip.id == recorded.ip_id).and_then(|ip| ip.port_id.as_ref());
-            if port.map(|id| id.as_str()) != record.status.loadbalancer.as_ref().map(|it| &*it.port_id) {
+            let is_attached = port.map(|id| id.as_str()) == record.status.loadbalancer.as_ref().map(|it| &*it.port_id);
+            if is_attached == record.status.is_detached {
                 self.doubt(record.key());
             }
         }

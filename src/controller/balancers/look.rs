@@ -12,7 +12,7 @@ use super::{Balancers, Outcome, Trouble};
 use crate::model::ObjectKey;
 use crate::model::kuryr_balancer::KuryrLoadBalancer;
 use crate::model::neutron::Port;
-use crate::model::octavia::{LoadBalancer, Tree};
+use crate::model::octavia::{EarlierTree, LoadBalancer, Tree};
 use crate::plan::balancers::ownership::{balancer_of_vip_port, goes_with};
 use crate::plan::balancers::requests::deletion;
 use crate::plan::balancers::waiting::{poll_after, stuck};
@@ -40,8 +40,7 @@ pub struct Clue<'a> {
 }
 
 impl Balancers<'_> {
-    /// `earlier`: a tree whose listeners and pools can be relied on.
-    pub(super) async fn look(&self, clue: &Clue<'_>, earlier: Option<Tree>) -> Result<Sight, Trouble> {
+    pub(super) async fn look(&self, clue: &Clue<'_>, earlier: Option<&EarlierTree>) -> Result<Sight, Trouble> {
         let octavia = &self.context.octavia;
         let is_ours = |it: &LoadBalancer| goes_with(it, clue.uid, clue.record, &self.context.cluster_id);
         let mut found = match clue.record.and_then(KuryrLoadBalancer::balancer_id) {
@@ -62,13 +61,7 @@ impl Balancers<'_> {
         Ok(match found {
             None => Sight::Absent,
             Some(balancer) if balancer.state.is_pending() => Sight::Locked(balancer.into()),
-            Some(balancer) => {
-                let same = |tree: &Tree| {
-                    (&tree.balancer.listeners, &tree.balancer.pools) == (&balancer.listeners, &balancer.pools)
-                };
-                let earlier = earlier.filter(same);
-                Sight::Open(octavia.tree(balancer, earlier).await?.into())
-            }
+            Some(balancer) => Sight::Open(octavia.tree(balancer, earlier).await?.into()),
         })
     }
 
@@ -79,6 +72,17 @@ impl Balancers<'_> {
 
     pub(super) fn is_out_of_patience(&self, key: &ObjectKey) -> bool {
         self.waited(key) > self.context.settings.services.balancers.patience
+    }
+
+    /// Whether Octavia works on parts of the tree. The wait starts anew whenever it has finished one of them.
+    pub(super) fn is_worth_waiting_for(&self, key: &ObjectKey, tree: &Tree) -> bool {
+        let pending = tree.pending_parts();
+        self.remember(key, |memory| {
+            if pending < std::mem::replace(&mut memory.pending_parts, pending) {
+                memory.waiting_since = Some(Instant::now());
+            }
+        });
+        pending > 0 && !self.is_out_of_patience(key)
     }
 
     pub(super) fn poll(&self, key: &ObjectKey) -> Outcome {

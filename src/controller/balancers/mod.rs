@@ -5,18 +5,18 @@ mod drift;
 mod floating;
 mod ground;
 mod look;
+mod nodes;
+mod plan;
 mod release;
 mod trouble;
 
 use std::collections::{BTreeSet, HashMap};
-use std::convert::Infallible;
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
-use futures::{StreamExt, stream};
 use kube::Resource;
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tracing::debug;
 
@@ -32,15 +32,13 @@ use crate::model::kuryr_network::KuryrNetwork;
 use crate::model::kuryr_node::Node;
 use crate::model::kuryr_port::KuryrPort;
 use crate::model::mark::{Mark, Owner};
-use crate::model::octavia::Tree;
+use crate::model::octavia::{EarlierTree, Tree};
 use crate::model::roster::Share;
 use crate::model::service::{EndpointSlice, INHERITED_FINALIZER, Service};
 use crate::model::{Id, ObjectKey};
 use crate::plan::balancers::hosts::Hosts;
+use crate::plan::balancers::repairs::Repairs;
 use crate::runtime::lock;
-
-/// Nodes change in crowds, and each change has every Service planned again.
-const HOSTS_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Balancers<'a> {
     context: &'a Context,
@@ -67,8 +65,9 @@ struct Memory {
     waiting_since: Option<Instant>,
     /// What the floating IP was last brought in line with.
     floated: Option<String>,
-    /// Since the last time that all was well, and when the next may be made.
-    repairs: Option<(u32, Instant)>,
+    /// How many of its parts were pending at the last look.
+    pending_parts: usize,
+    repairs: Repairs,
     /// A port on the cluster IP whose balancer does not exist, and since when.
     suspect_port: Option<(Id, Instant)>,
 }
@@ -76,8 +75,8 @@ struct Memory {
 enum LastLook {
     /// Nothing has been asked of the balancer since.
     Whole(Tree),
-    /// Its members have been changed since.
-    ButMembers(Tree),
+    /// One call has been made since.
+    BeforeCall(EarlierTree),
 }
 
 impl<'a> Balancers<'a> {
@@ -105,8 +104,18 @@ impl<'a> Balancers<'a> {
     pub fn record_changed(&self, record: &KuryrLoadBalancer) {
         // The rest are our own writes, and a pass for those would cut the pause between two polls short.
         let is_news = !lock(&self.memory).contains_key(&record.key()) || self.record(&record.key()).is_none();
-        if record.is_terminating() || (is_news && self.is_enabled()) {
+        if record.is_terminating() || ((is_news || record.is_mislabelled()) && self.is_enabled()) {
             self.queue.push(record.key());
+        }
+        record.status.public_ip.iter().for_each(|ip| self.floating_ip_changed(ip.ip_addr, &record.key()));
+    }
+
+    /// A Service of another namespace may name the address in its `externalIPs`.
+    fn floating_ip_changed(&self, address: IpAddr, owner: &ObjectKey) {
+        if self.is_enabled() {
+            self.review(|service| {
+                service.spec.external_ips.contains(&address) && service.namespace() != owner.namespace
+            });
         }
     }
 
@@ -136,6 +145,7 @@ impl<'a> Balancers<'a> {
         if self.is_enabled() && record.choices().class.subnets {
             self.review(|service| Some(service.namespace()) == record.metadata.namespace.as_deref());
         }
+        record.choices().floating_ip.iter().for_each(|ip| self.floating_ip_changed(ip.address, &record.key()));
     }
 
     /// A member's subnet may have come or gone.
@@ -178,24 +188,7 @@ impl<'a> Balancers<'a> {
             never = self.keep_surveying() => match never {},
             never = self.keep_checking_drift() => match never {},
             never = self.follow_hosts() => match never {},
-        }
-    }
-
-    async fn follow_hosts(&self) -> Infallible {
-        let mut changes = stream::select(self.nodes.changes(), self.context.nodes.changes()).boxed();
-        loop {
-            changes.next().await;
-            self.update_hosts();
-            sleep(HOSTS_PAUSE).await;
-        }
-    }
-
-    fn update_hosts(&self) {
-        let nodes = self.nodes.all().into_iter();
-        let pairs: Vec<_> = nodes.filter_map(|node| Some((self.context.nodes.get(&node.key())?, node))).collect();
-        let hosts = Arc::new(Hosts::new(pairs.iter().map(|(record, node)| (&**node, &**record))));
-        if std::mem::replace(&mut *lock(&self.hosts), hosts.clone()) != hosts {
-            self.review(|_| true);
+            never = self.follow_host_network_pods() => match never {},
         }
     }
 
@@ -242,6 +235,7 @@ impl<'a> Balancers<'a> {
             }
             match (served, record.as_deref()) {
                 (_, Some(record)) if record.is_terminating() || is_unwanted(record) => self.release(record).await,
+                (Some(_), Some(record)) if record.is_mislabelled() => self.relabel(record).await,
                 (Some(service), record) => self.converge(service, record).await,
                 (None, _) => {
                     lock(&self.memory).remove(&key);

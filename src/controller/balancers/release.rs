@@ -2,7 +2,7 @@
 
 use kube::Resource;
 use tokio::time::Instant;
-use tracing::info;
+use tracing::{info, warn};
 
 use super::look::{Clue, Sight};
 use super::{Balancers, Outcome, Trouble};
@@ -23,9 +23,18 @@ impl Balancers<'_> {
         }
         let clue = Clue { uid: &spec.service_uid, record: Some(record), address: spec.ip, subnet: &spec.subnet_id };
         match self.look(&clue, None).await? {
+            // The collector finds a balancer by its mark, and deletes it once Octavia allows that.
+            Sight::Locked(balancer)
+                if service.is_none() && balancer.mark().is_some() && self.is_out_of_patience(&object) =>
+            {
+                self.release_floating_ip(record, balancer.vip_port_id.as_ref()).await?;
+                let (id, status) = (&balancer.id, &balancer.state.provisioning_status);
+                warn!(%object, "Load balancer {id} of Service {object} stays {status}, and is left to the collector");
+                return self.remove_record(record, existing.as_ref()).await;
+            }
             Sight::Locked(balancer) => return Ok(self.await_unlocking(&object, record.object_ref(&()), &balancer)),
             // The provider's queued work would put back parts of what it has just deleted.
-            Sight::Open(tree) if tree.is_pending() && !self.is_out_of_patience(&object) => {
+            Sight::Open(tree) if self.is_worth_waiting_for(&object, &tree) => {
                 return Ok(self.poll(&object));
             }
             Sight::Open(tree) => {
@@ -42,10 +51,6 @@ impl Balancers<'_> {
         if service.is_none() {
             self.release_floating_ip(record, None).await?;
         }
-        let is_ours = |it: &&Service| record.status.public_ip.iter().any(|ip| it.published == [ip.ip_addr.to_string()]);
-        if let Some(service) = existing.as_ref().filter(is_ours) {
-            self.set_ingress(service, None).await?;
-        }
         // Even where the record names a balancer: the call that was to replace that one may have failed.
         if let Some(address) = spec.ip.filter(|_| !spec.subnet_id.is_empty()) {
             match self.clear_address(&object, address, &spec.subnet_id).await {
@@ -54,10 +59,20 @@ impl Balancers<'_> {
                 Err(trouble) => return Err(trouble),
             }
         }
-        cluster.let_go(record, FINALIZER).await?;
-        self.context.balancer_records.catch_up_with_deletion(record).await;
-        lock(&self.memory).remove(&object);
         info!(%object, "Service {object} has no load balancer any more");
+        self.remove_record(record, existing.as_ref()).await
+    }
+
+    async fn remove_record(&self, record: &KuryrLoadBalancer, service: Option<&Service>) -> Result<Outcome, Trouble> {
+        let ours = record.status.public_ip.iter().map(|ip| &ip.ip_addr).chain(&record.spec.cluster_ips);
+        let ours = Vec::from_iter(ours.map(ToString::to_string));
+        let shows_ours = |it: &&Service| !it.published.is_empty() && it.published.iter().all(|it| ours.contains(it));
+        if let Some(service) = service.filter(shows_ours) {
+            self.set_ingress(service, &[]).await?;
+        }
+        self.context.cluster.let_go(record, FINALIZER).await?;
+        self.context.balancer_records.catch_up_with_deletion(record).await;
+        lock(&self.memory).remove(&record.key());
         Ok(Outcome::Done)
     }
 

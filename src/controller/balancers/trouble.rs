@@ -6,6 +6,7 @@ use reqwest::StatusCode;
 
 use crate::model::Id;
 use crate::model::event::{QUOTA_EXCEEDED, UNAVAILABLE, WRITE_FAILED};
+use crate::model::neutron::QUOTAS;
 use crate::plan::balancers::wanted::{ADDRESS_SKIPPED, NO_FLOATING_IP};
 use crate::plan::notices::Complaint;
 use crate::plan::projects;
@@ -29,10 +30,15 @@ pub enum Trouble {
 }
 
 /// The Event's reason, and the cure.
-fn diagnose(error: &openstack::Error) -> (&'static str, &'static str) {
+fn diagnose(error: &openstack::Error) -> (&'static str, String) {
     let (kind, message) = error.refusal().map_or(("", ""), |refusal| (&refusal.kind, &refusal.message));
-    match kind {
-        "OverQuota" => (QUOTA_EXCEEDED, "Raise the project's quota with `openstack quota set --floating-ips`."),
+    // Octavia passes on only the words of Neutron's refusal, and the OVN provider does so with the status 500.
+    if kind == "OverQuota" || message.contains("Quota exceeded for resources") {
+        let quotas = QUOTAS.iter().filter(|quota| message.contains(&format!("'{}'", quota.resource)));
+        let flags: String = quotas.map(|quota| format!(" {}", quota.flag)).collect();
+        return (QUOTA_EXCEEDED, format!("Raise the project's quota with `openstack quota set{flags}`."));
+    }
+    let (reason, cure) = match kind {
         "ExternalGatewayForFloatingIPNotFound" => {
             (NO_FLOATING_IP, "Attach service_subnet to a router whose gateway is on the floating IP's network.")
         }
@@ -52,7 +58,8 @@ fn diagnose(error: &openstack::Error) -> (&'static str, &'static str) {
             (UNAVAILABLE, "The call is retried until it works.")
         }
         _ => ("KuryrEnsureLBError", "The call is retried."),
-    }
+    };
+    (reason, cure.into())
 }
 
 impl Trouble {
@@ -87,6 +94,26 @@ impl Trouble {
                     || (refusal.service == "Octavia" && error.is_not_found() && refusal.message.ends_with("not found"))
             }),
             Self::Project(_) | Self::AddressTaken { .. } | Self::Refused(_) => false,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::openstack::Refusal;
+
+    #[test]
+    fn a_neutron_quota_is_named_also_when_octavia_reports_it() {
+        for (service, status, kind, message, flag) in [
+            ("Octavia", 500, "", "Provider 'ovn' reports error: Quota exceeded for resources: ['port']", "--ports"),
+            ("Neutron", 409, "OverQuota", "Quota exceeded for resources: ['floatingip']", "--floating-ips"),
+        ] {
+            let status = StatusCode::from_u16(status).unwrap();
+            let refusal = Refusal { service, status, kind: kind.into(), message: message.into(), request_id: None };
+            let trouble = Trouble::from(openstack::Error::from(refusal));
+            assert_eq!(trouble.reason(), QUOTA_EXCEEDED);
+            assert!(trouble.to_string().ends_with(&format!("`openstack quota set {flag}`.")), "{trouble}");
         }
     }
 }

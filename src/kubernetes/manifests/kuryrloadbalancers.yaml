@@ -3,7 +3,7 @@ kind: CustomResourceDefinition
 metadata:
   name: kuryrloadbalancers.openstack.org
   annotations:
-    kuryr.openstack.org/revision: "2"
+    kuryr.openstack.org/revision: "3"
 spec:
   group: openstack.org
   scope: Namespaced
@@ -72,6 +72,10 @@ spec:
                 serviceUid: {type: string}
                 clusterIPs: {type: array, items: {type: string}}
                 externalIPs: {type: array, items: {type: string}}
+                nodeAddresses:
+                  description: The external IPs that a node translates even if it has the address itself.
+                  type: array
+                  items: {type: string}
                 relays:
                   description: Members that are a node's port. The node passes their connections on.
                   type: array
@@ -137,6 +141,13 @@ spec:
                       port: {type: integer}
                       project_id: {type: string}
                       subnet_id: {type: string}
+                moreMembers:
+                  description: The addresses of the members that have no room in the list above.
+                  type: array
+                  items: {type: string}
+                floatingIpDetached:
+                  description: The floating IP is kept for the Service, and does not lead to it.
+                  type: boolean
                 service_pub_ip_info:
                   type: object
                   required: [ip_id, ip_addr, alloc_method]

@@ -16,7 +16,8 @@ pub fn keep_floating_ip(wanted: &mut Wanted, service: &Service, record: Option<&
     let address = record.status.public_ip.as_ref().filter(|_| spec.r#type == "LoadBalancer")?.ip_addr;
     let asked = digest(&json!([spec.load_balancer_ip, spec.load_balancer_class]));
     (record.spec.service_uid.is_empty() || record.status.adopted_for.as_ref() == Some(&asked)).then_some(())?;
-    if !matches!(wanted.floating_ip, Wish::Any(_) | Wish::Keep) && wanted.floating_ip != Wish::Exactly(address) {
+    let stands = matches!(wanted.floating_ip, Wish::Any(_) | Wish::Keep) || wanted.floating_ip.closes();
+    if !stands && wanted.floating_ip != Wish::Exactly(address) {
         wanted.floating_ip = Wish::Keep;
         let text = format!(
             "The Service keeps the floating IP {address} from the Python Kuryr, which its fields would not give it. \

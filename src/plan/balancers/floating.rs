@@ -4,11 +4,16 @@ use std::net::IpAddr;
 
 use serde::Serialize;
 
+use super::external_ips::grant_cure;
 use super::ground::External;
+use super::wanted::{NO_FLOATING_IP, NOT_GRANTED};
 use crate::model::Id;
 use crate::model::kuryr_balancer::{Allocation, PublicIp};
 use crate::model::mark::Mark;
 use crate::model::neutron::FloatingIp;
+use crate::model::octavia::Vip;
+use crate::plan::choices::grants::Granted;
+use crate::plan::notices::Complaint;
 
 /// Of one that the Python Kuryr allocated.
 const INHERITED_DESCRIPTION: &str = "kuryr_lb";
@@ -16,6 +21,10 @@ const INHERITED_DESCRIPTION: &str = "kuryr_lb";
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub enum Wish {
     None,
+    /// Like `None`, and the Service's status shows the balancer's own addresses.
+    Internal,
+    /// The one that it has stays allocated, and leads nowhere.
+    Detached,
     /// The one that it has, if any, and no new one.
     Keep,
     Any(External),
@@ -34,8 +43,18 @@ impl Wish {
         }
     }
 
-    pub fn is_published(&self) -> bool {
-        !matches!(self, Self::None | Self::OneOf(_))
+    /// The Service has asked not to be open to everybody.
+    pub fn closes(&self) -> bool {
+        matches!(self, Self::Internal | Self::Detached)
+    }
+
+    /// What the Service's status shows if its balancer has these addresses.
+    pub fn published(&self, floating: Option<&PublicIp>, vips: &[Vip]) -> Vec<IpAddr> {
+        match self {
+            Self::None | Self::Detached | Self::OneOf(_) => Vec::new(),
+            Self::Internal => vips.iter().map(|vip| vip.ip_address).collect(),
+            Self::Keep | Self::Any(_) | Self::Exactly(_) => Vec::from_iter(floating.map(|ip| ip.ip_addr)),
+        }
     }
 }
 
@@ -63,7 +82,7 @@ pub struct Plan<'a> {
     pub result: Option<PublicIp>,
     /// Another controller wrote the Service's status.
     pub status_is_foreign: bool,
-    pub complaint: Option<String>,
+    pub complaint: Option<Complaint>,
 }
 
 /// Whether the Python Kuryr allocated it for the Service whose record has this entry.
@@ -93,8 +112,32 @@ impl Situation<'_> {
     }
 }
 
+/// For an owner that the operator has made, which may name any free floating IP of the project.
 pub fn plan<'a>(now: &Situation<'a>) -> Plan<'a> {
-    let usable = || now.found.iter().filter(|ip| now.is_free(ip));
+    plan_among(now, |_| true)
+}
+
+/// For a Service, which needs a grant for an address unless it has that already.
+pub fn plan_as_granted<'a>(now: &Situation<'a>, granted: Granted<'_>) -> Plan<'a> {
+    let may_have = |ip: &FloatingIp| {
+        let has_it = now.is_attached(ip) || now.is_recorded(ip) || now.is_allocated(ip);
+        has_it || granted.has_name(&ip.floating_ip_address.to_string())
+    };
+    let mut plan = plan_among(now, may_have);
+    let is_named = |address: IpAddr| now.wish.addresses().contains(&address);
+    let refused = now.found.iter().find(|ip| is_named(ip.floating_ip_address) && now.is_free(ip) && !may_have(ip));
+    if let Some(ip) = refused.filter(|_| plan.result.as_ref().is_none_or(|it| !is_named(it.ip_addr))) {
+        let (namespace, address) = (granted.namespace, ip.floating_ip_address);
+        let cure = grant_cure(namespace, address, "floating_ips");
+        let message = format!("Namespace {namespace} may not use the floating IP {address}. {cure}.");
+        plan.complaint = Some(Complaint { reason: NOT_GRANTED, message });
+    }
+    plan
+}
+
+fn plan_among<'a>(now: &Situation<'a>, may_have: impl Fn(&FloatingIp) -> bool) -> Plan<'a> {
+    let usable = || now.found.iter().filter(|ip| now.is_free(ip) && may_have(ip));
+    let complaint = |message| Some(Complaint { reason: NO_FLOATING_IP, message });
     let at = |address: &IpAddr| usable().find(|ip| ip.floating_ip_address == *address);
     let current = (usable().find(|ip| now.is_attached(ip)))
         .or_else(|| usable().find(|ip| now.is_recorded(ip)))
@@ -105,13 +148,13 @@ pub fn plan<'a>(now: &Situation<'a>) -> Plan<'a> {
     let mut plan =
         Plan { status_is_foreign: now.published.iter().any(|entry| !ours.contains(entry)), ..Plan::default() };
     let chosen = match now.wish {
-        Wish::None => None,
+        Wish::None | Wish::Internal => None,
         Wish::OneOf(addresses) => {
             current.filter(|ip| addresses.contains(&ip.floating_ip_address)).or_else(|| addresses.iter().find_map(at))
         }
-        Wish::Keep => current,
+        Wish::Keep | Wish::Detached => current,
         _ if plan.status_is_foreign => {
-            plan.complaint = Some(format!(
+            plan.complaint = complaint(format!(
                 "Another controller has put {:.100} in the Service's status, so Kuryr leaves it to that one. To give \
                  Kuryr only its own Services, set [octavia_defaults] require_load_balancer_class = true.",
                 now.published.join(", ")
@@ -123,7 +166,7 @@ pub fn plan<'a>(now: &Situation<'a>) -> Plan<'a> {
             current
         }
         Wish::Exactly(address) => at(address).or_else(|| {
-            plan.complaint = Some(format!(
+            plan.complaint = complaint(format!(
                 "loadBalancerIP {address} is not a free floating IP of the cluster's project. Create it with \
                  `openstack floating ip create`, detach it, or remove the field."
             ));
@@ -138,7 +181,11 @@ pub fn plan<'a>(now: &Situation<'a>) -> Plan<'a> {
             plan.detach.push(&ip.id);
         }
     }
-    plan.attach = chosen.filter(|ip| !now.is_attached(ip)).map(|ip| &ip.id);
+    if *now.wish == Wish::Detached {
+        plan.detach.extend(chosen.filter(|ip| now.is_attached(ip)).map(|ip| &ip.id));
+    } else {
+        plan.attach = chosen.filter(|ip| !now.is_attached(ip)).map(|ip| &ip.id);
+    }
     plan.result = chosen.map(|ip| entry(ip, now.is_allocated(ip)));
     plan
 }

@@ -1,14 +1,15 @@
 //! What the cloud offers to Services and Ingresses.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 use serde::Serialize;
 
-use crate::config::{Balancers, Problem};
+use crate::config::{Balancers, Located, Problem};
 use crate::model::Id;
 
-const OVN: &str = "ovn";
+pub const OVN: &str = "ovn";
 const AMPHORA: &str = "amphora";
 const USUAL_ALGORITHM: &str = "ROUND_ROBIN";
 const OVN_ALGORITHM: &str = "SOURCE_IP_PORT";
@@ -42,6 +43,16 @@ impl Ground {
     pub fn subnet_holding(&self, address: IpAddr) -> Option<&Id> {
         self.subnets.iter().find(|(_, cidr)| cidr.contains(&address)).map(|(id, _)| id)
     }
+
+    /// For a Service whose balancer has the provider `name`. It keeps that unless the settings name another.
+    pub fn staying_on(&self, name: &str, settings: &Balancers) -> Self {
+        let mut ground = self.clone();
+        if settings.provider.value.is_none() && !self.provider.is_like(name) {
+            ground.provider.name = name.into();
+            ground.provider.algorithm = algorithm_on(name, settings);
+        }
+        ground
+    }
 }
 
 impl Provider {
@@ -61,6 +72,22 @@ pub fn hides_clients(provider: &str) -> bool {
     !provider.is_empty() && provider != OVN
 }
 
+/// The settings, with the provider that most of the cluster's balancers have in the place of `default`. Otherwise a
+/// cloud that gains a provider would move the cluster to it. `in_use` has one name for each balancer.
+pub fn with_provider_in_use<'a>(
+    settings: &Balancers,
+    offered: &[String],
+    in_use: impl Iterator<Item = &'a str>,
+) -> Balancers {
+    let mut counts = BTreeMap::<_, usize>::new();
+    for name in in_use.filter(|name| offered.iter().any(|offer| offer == name)) {
+        *counts.entry(name).or_default() += 1;
+    }
+    let usual = counts.into_iter().max_by_key(|(_, count)| *count).map(|(name, _)| name.into());
+    let value = settings.provider.value.clone().or(usual);
+    Balancers { provider: Located { value, ..settings.provider.clone() }, ..settings.clone() }
+}
+
 /// The provider among those `offered`, and a warning if the algorithm that is set does not work on it.
 pub fn choose_provider(
     settings: &Balancers,
@@ -72,10 +99,8 @@ pub fn choose_provider(
         let cause = format!("Octavia has no provider {}", candidates.join(" or "));
         settings.provider.place.problem(cause, format!("Name one that it has: {}", offered.join(", ")))
     })?;
-    let is_ovn = *name == OVN;
-    let usual = if is_ovn { OVN_ALGORITHM } else { USUAL_ALGORITHM };
-    let asked = settings.algorithm.value.unwrap_or(usual);
-    let algorithm = if is_ovn == (asked == OVN_ALGORITHM) { asked } else { usual };
+    let algorithm = algorithm_on(name, settings);
+    let asked = settings.algorithm.value.unwrap_or(algorithm);
     let warning = (algorithm != asked).then(|| {
         let cause = format!("the provider {name} has no {asked}, so Services get {algorithm}");
         settings.algorithm.place.problem(cause, "Remove the option")
@@ -83,6 +108,10 @@ pub fn choose_provider(
     let has = |since| minor_version.is_none_or(|minor| minor >= since);
     let (has_sctp, has_dual_stack) = (has(SCTP_SINCE), has(DUAL_STACK_SINCE));
     Ok((Provider { name: (*name).into(), algorithm, has_sctp, has_dual_stack }, warning))
+}
+
+fn algorithm_on(provider: &str, settings: &Balancers) -> &'static str {
+    if provider == OVN { OVN_ALGORITHM } else { proxy_algorithm(settings) }
 }
 
 /// For a provider other than OVN.

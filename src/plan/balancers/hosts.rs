@@ -1,4 +1,4 @@
-//! The nodes, as far as they can stand in for a backend that is not on Neutron.
+//! The nodes: which addresses are theirs, and how they can stand in for a backend that is not on Neutron.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -16,6 +16,8 @@ struct Host {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Hosts {
+    /// The name of the node that has each address, be it one that its Node lists or one of its Neutron port.
+    owners: HashMap<IpAddr, String>,
     /// By each of the addresses that Kubernetes has for the node.
     by_address: HashMap<IpAddr, Host>,
     /// Ready and plugged, in the order of their names.
@@ -23,20 +25,27 @@ pub struct Hosts {
 }
 
 impl Hosts {
-    pub fn new<'a>(nodes: impl Iterator<Item = (&'a Node, &'a KuryrNode)>) -> Self {
+    pub fn new<'a>(nodes: impl Iterator<Item = (&'a Node, Option<&'a KuryrNode>)>) -> Self {
         let mut hosts = Self::default();
         let mut nodes: Vec<_> = nodes.collect();
-        nodes.sort_by_key(|(_, record)| record.name());
+        nodes.sort_by_cached_key(|(node, _)| node.key());
         for (node, record) in nodes {
-            let Some(uplink) = record.spec.uplink.clone() else { continue };
+            let (name, uplink) = (node.key().name, record.and_then(|record| record.spec.uplink.clone()));
+            let on_port = uplink.iter().flat_map(|it| &it.subnets).flat_map(|it| [it.address, it.forwarding_address]);
+            hosts.owners.extend(node.addresses.iter().copied().chain(on_port).map(|address| (address, name.clone())));
+            let Some((record, uplink)) = record.zip(uplink) else { continue };
             let is_plugged = record.status.uplink.port.as_deref() == Some(uplink.port.as_str());
-            let host = Host { name: record.name().into(), uplink };
+            let host = Host { name, uplink };
             hosts.by_address.extend(node.addresses.iter().map(|address| (*address, host.clone())));
             if node.is_ready && is_plugged {
                 hosts.working.push(host);
             }
         }
         hosts
+    }
+
+    pub fn owner_of(&self, address: IpAddr) -> Option<&str> {
+        self.owners.get(&address).map(String::as_str)
     }
 
     /// The connected node that has this address, and its place on the pod network.

@@ -1,13 +1,31 @@
 //! Which endpoints become the members of one Service port.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
+use super::hosts::Hosts;
 use super::wanted::{Inputs, MEMBER_SKIPPED, WantedMember};
 use crate::model::kuryr_balancer::Relay;
 use crate::model::octavia::Vip;
-use crate::model::service::{Endpoint, EndpointSlice, ServicePort};
+use crate::model::pod::Pod;
+use crate::model::service::{Endpoint, EndpointSlice, Service, ServicePort};
 use crate::plan::notices::Notices;
+
+pub const NODE_ENDPOINT_CURE: &str =
+    "Serve it from a pod of this namespace with hostNetwork, or move the Service to kube-system";
+
+/// The node on whose own network the pod runs.
+pub fn host_network_node(pod: &Pod) -> Option<&str> {
+    (pod.spec.host_network && !pod.is_finished()).then_some(&pod.spec.node_name)
+}
+
+/// Why the address cannot be an endpoint, if it is that of a node which the Service may not reach. `own_nodes` are
+/// those on whose network its namespace runs a pod. An endpoint's `targetRef` proves nothing: a tenant can write it.
+pub fn refused_node(address: IpAddr, service: &Service, hosts: &Hosts, own_nodes: &BTreeSet<&str>) -> Option<String> {
+    let node = hosts.owner_of(address)?;
+    let may_reach = service.is_the_api() || service.namespace() == "kube-system" || own_nodes.contains(node);
+    (!may_reach).then(|| format!("Endpoint {address} gets no traffic: it is an address of node {node}"))
+}
 
 /// As kube-proxy chooses: the ready ones, and if there are none, those that still serve while they terminate.
 pub fn serving<'a>(
@@ -42,6 +60,10 @@ pub(super) fn members(
     };
     let pod_subnet = |address: IpAddr| inputs.pod_subnets.iter().find(|subnet| subnet.cidr.contains(&address));
     for (target, endpoint) in serving(inputs.slices.iter().copied(), port, vip.ip_address) {
+        if let Some(cause) = refused_node(target.ip(), inputs.service, inputs.hosts, inputs.own_nodes) {
+            notices.add(MEMBER_SKIPPED, format!("{cause}. {NODE_ENDPOINT_CURE}."));
+            continue;
+        }
         let name = endpoint.pod.as_deref().unwrap_or(&key.name);
         match inputs.hosts.with_address(target.ip()) {
             _ if pod_subnet(target.ip()).is_some() => chosen.push((target, name)),

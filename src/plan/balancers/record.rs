@@ -1,13 +1,16 @@
 //! What a Service's KuryrLoadBalancer says, in a form that the Python Kuryr can go on from.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
 use kube::api::ObjectMeta;
+use serde_json::{Value, json};
 
+use super::size::{MOST_PORTS, limit_status};
 use super::wanted::Wanted;
 use crate::model::kuryr_balancer::{
-    BalancerEntry, BalancerSpec, BalancerStatus, FINALIZER, ListenerEntry, MemberEntry, NODES_LABEL, PoolEntry,
-    PortSpec, PublicIp, Slice, SliceEndpoint, SlicePort,
+    BalancerEntry, BalancerSpec, BalancerStatus, FINALIZER, KuryrLoadBalancer, ListenerEntry, MemberEntry, NODES_LABEL,
+    PoolEntry, PortSpec, Slice, SliceEndpoint, SlicePort,
 };
 use crate::model::octavia::Tree;
 use crate::model::service::Service;
@@ -18,11 +21,25 @@ pub fn metadata(service: &Service, spec: &BalancerSpec) -> ObjectMeta {
     ObjectMeta {
         namespace: Some(key.namespace),
         name: Some(key.name),
-        labels: Some([(NODES_LABEL.into(), spec.concerns_nodes().to_string())].into()),
+        labels: Some(labels(spec)),
         finalizers: Some(vec![FINALIZER.into()]),
         owner_references: owned_by(service),
         ..ObjectMeta::default()
     }
+}
+
+pub fn labels(spec: &BalancerSpec) -> BTreeMap<String, String> {
+    [(NODES_LABEL.into(), spec.concerns_nodes().to_string())].into()
+}
+
+/// The merge patch that makes a record say this.
+pub fn patch(spec: &BalancerSpec, status: &BalancerStatus) -> Value {
+    let mut patch = json!({"metadata": {"labels": labels(spec)}, "spec": spec, "status": status});
+    // These fields are left out when they are empty, and only a null removes an earlier value.
+    for (part, field) in [("spec", "nodeAddresses"), ("status", "moreMembers"), ("status", "floatingIpDetached")] {
+        patch[part][field] = patch[part][field].take();
+    }
+    patch
 }
 
 fn text(id: Option<&Id>) -> String {
@@ -31,7 +48,7 @@ fn text(id: Option<&Id>) -> String {
 
 pub fn spec(service: &Service, wanted: &Wanted, pod_groups: &[Id]) -> BalancerSpec {
     let (mut ports, mut slices) = (Vec::new(), Vec::new());
-    for port in &service.spec.ports {
+    for port in service.spec.ports.iter().take(MOST_PORTS) {
         let (name, protocol) = (Some(port.name.clone()).filter(|name| !name.is_empty()), port.protocol);
         let listener = wanted.listeners.iter().find(|it| (it.protocol, it.port) == (protocol, port.port));
         let mut by_number = BTreeMap::<_, Vec<_>>::new();
@@ -46,7 +63,7 @@ pub fn spec(service: &Service, wanted: &Wanted, pod_groups: &[Id]) -> BalancerSp
     }
     BalancerSpec {
         ip: wanted.vips.first().map(|vip| vip.ip_address),
-        lb_ip: Some(service.spec.load_balancer_ip.clone()).filter(|text| !text.is_empty()),
+        lb_ip: service.spec.load_balancer_ip.parse::<IpAddr>().ok().map(|address| address.to_string()),
         r#type: service.spec.r#type.clone(),
         provider: wanted.provider.name.clone(),
         project_id: text(wanted.project.as_ref()),
@@ -58,15 +75,20 @@ pub fn spec(service: &Service, wanted: &Wanted, pod_groups: &[Id]) -> BalancerSp
         slices,
         service_uid: service.uid().into(),
         cluster_ips: wanted.vips.iter().map(|vip| vip.ip_address).collect(),
-        external_ips: service.spec.external_ips.clone(),
+        external_ips: wanted.external_ips.clone(),
+        node_addresses: wanted.node_addresses.clone(),
         relays: wanted.relays.clone(),
     }
 }
 
-/// Not yet settled.
-pub fn status(wanted: &Wanted, tree: Option<&Tree>, public_ip: Option<PublicIp>) -> BalancerStatus {
-    let notices = wanted.notices.iter().map(|(_, message)| message).collect();
-    let mut status = BalancerStatus { public_ip, notices, ..BalancerStatus::default() };
+/// Not yet settled, and with the floating IP that `earlier` has.
+pub fn status(wanted: &Wanted, tree: Option<&Tree>, earlier: Option<&KuryrLoadBalancer>) -> BalancerStatus {
+    let mut status = BalancerStatus {
+        public_ip: earlier.and_then(|record| record.status.public_ip.clone()),
+        is_detached: earlier.is_some_and(|record| record.status.is_detached),
+        notices: wanted.notices.iter().map(|(_, message)| message).collect(),
+        ..BalancerStatus::default()
+    };
     let Some(Tree { balancer, listeners, pools }) = tree else { return status };
     let (id, project) = (&balancer.id, &balancer.project_id);
     status.loadbalancer = Some(BalancerEntry {
@@ -111,5 +133,6 @@ pub fn status(wanted: &Wanted, tree: Option<&Tree>, public_ip: Option<PublicIp>)
     status.listeners.sort_by(|a, b| a.id.cmp(&b.id));
     status.pools.sort_by(|a, b| a.id.cmp(&b.id));
     status.members.sort_by(|a, b| a.id.cmp(&b.id));
+    limit_status(&mut status);
     status
 }

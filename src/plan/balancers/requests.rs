@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use http::Method;
 use serde_json::{Value, json};
 
-use super::steps::Step;
+use super::steps::{Part, Step};
 use super::wanted::{Wanted, WantedListener, WantedMember};
 use crate::model::Id;
 use crate::model::mark::Mark;
@@ -13,6 +13,9 @@ use crate::model::neutron::LONGEST_NAME;
 
 /// On the OVN provider no member can leave until the last of the create call is in, at over a second each.
 const OVN_MEMBERS_AT_CREATION: usize = 10;
+/// For each member that it adds, the OVN provider reads back every listener and pool that the balancer has by then.
+/// With more ports than this, it is faster to add the listeners afterwards.
+const OVN_LISTENERS_AT_CREATION: usize = 4;
 
 #[derive(Debug)]
 pub struct Request<'a> {
@@ -83,18 +86,32 @@ fn member(wanted: &Wanted, target: SocketAddr, member: &WantedMember) -> Value {
     named(wanted, &member.name, fields)
 }
 
-fn balancer(wanted: &Wanted, mark: &Mark) -> Value {
-    let families = wanted.vips.len().max(1);
-    let most = match wanted.provider.is_ovn() {
-        true => (OVN_MEMBERS_AT_CREATION / (wanted.listeners.len() * families).max(1)).max(1),
-        false => usize::MAX,
-    };
-    let whole_listener = |one: &WantedListener| {
+/// The listeners, pools and members of the create call. Nothing can stop that call's work, and the OVN provider serves
+/// no other balancer meanwhile, so it gets few members and the steps add the rest.
+fn children(wanted: &Wanted) -> Value {
+    let is_ovn = wanted.provider.is_ovn();
+    let served = (OVN_MEMBERS_AT_CREATION / wanted.vips.len().max(1)).min(wanted.listeners.len()).max(1);
+    let each = (OVN_MEMBERS_AT_CREATION / (served * wanted.vips.len().max(1))).max(1);
+    let whole_pool = |(index, one): (usize, &WantedListener)| {
+        let most = match is_ovn {
+            false => usize::MAX,
+            true if index < served => each,
+            true => 0,
+        };
         let family = |is_v4| one.members.iter().filter(move |(target, _)| target.is_ipv4() == is_v4).take(most);
         let members = family(true).chain(family(false)).map(|(target, it)| member(wanted, *target, it));
-        let pool = with(pool(wanted, one), json!({"members": members.collect::<Vec<_>>()}));
-        with(listener(wanted, one), json!({"default_pool": pool}))
+        with(pool(wanted, one), json!({"members": members.collect::<Vec<_>>()}))
     };
+    let pools = wanted.listeners.iter().enumerate().map(whole_pool);
+    // Only a pool of the create call gets OVN's affinity.
+    if is_ovn && wanted.listeners.len() > OVN_LISTENERS_AT_CREATION && wanted.persistence.is_none() {
+        return json!({"pools": Vec::from_iter(pools.take(served))});
+    }
+    let whole_listener = |(one, pool): (_, Value)| with(listener(wanted, one), json!({"default_pool": pool}));
+    json!({"listeners": Vec::from_iter(wanted.listeners.iter().zip(pools).map(whole_listener))})
+}
+
+fn balancer(wanted: &Wanted, mark: &Mark) -> Value {
     let (first, further) = (wanted.vips.first(), wanted.vips.get(1..).filter(|vips| !vips.is_empty()));
     let fields = json!({
         "description": mark.to_string(),
@@ -103,9 +120,8 @@ fn balancer(wanted: &Wanted, mark: &Mark) -> Value {
         "vip_address": first.map(|vip| vip.ip_address),
         "vip_subnet_id": first.map(|vip| &vip.subnet_id),
         "additional_vips": further,
-        "listeners": wanted.listeners.iter().map(whole_listener).collect::<Vec<_>>(),
     });
-    named(wanted, &wanted.name, fields)
+    named(wanted, &wanted.name, with(fields, children(wanted)))
 }
 
 /// With all its children.
@@ -126,8 +142,9 @@ pub fn request<'a>(step: &Step<'a>, wanted: &Wanted, mark: &Mark) -> Request<'a>
         Step::Create => post(vec!["loadbalancers"], json!({"loadbalancer": balancer(wanted, mark)})),
         Step::Rebuild(id, _) => deletion(id),
         Step::Enable(id) => enabling(id),
-        Step::CreateListener(id, one) => {
-            post(vec!["listeners"], json!({"listener": with(listener(wanted, one), json!({"loadbalancer_id": id}))}))
+        Step::CreateListener(id, one, pool) => {
+            let links = without_nulls(json!({"loadbalancer_id": id, "default_pool_id": pool}));
+            post(vec!["listeners"], json!({"listener": with(listener(wanted, one), links)}))
         }
         Step::UpdateListener(it, one) => {
             put(vec!["listeners", it.id.as_str()], json!({"listener": listener_settings(wanted, one)}))
@@ -147,9 +164,10 @@ pub fn request<'a>(step: &Step<'a>, wanted: &Wanted, mark: &Mark) -> Request<'a>
             let fields = one.members.get(&target).map(|it| member(wanted, target, it));
             post(vec!["pools", id.as_str(), "members"], json!({"member": fields}))
         }
-        Step::RemoveMember(id, it) | Step::ReplaceMember(id, it) => {
-            delete(vec!["pools", id.as_str(), "members", it.id.as_str()])
-        }
+        Step::RemoveMember(id, it) => delete(vec!["pools", id.as_str(), "members", it.id.as_str()]),
+        Step::Replace(Part::Listener(it)) => delete(vec!["listeners", it.id.as_str()]),
+        Step::Replace(Part::Pool(it)) => delete(vec!["pools", it.id.as_str()]),
+        Step::Replace(Part::Member(pool, it)) => delete(vec!["pools", pool.id.as_str(), "members", it.id.as_str()]),
         Step::SetMembers(it, one) => {
             let members = one.members.iter().map(|(target, planned)| {
                 // A member keeps its subnet for life.

@@ -7,17 +7,20 @@ use ipnet::IpNet;
 use serde::Serialize;
 use serde_json::json;
 
+use super::exposure::{floating_ip, source_ranges};
+use super::external_ips::{Translation, UsedAddresses, translation};
 use super::floating::Wish;
 use super::ground::{Ground, Provider};
 use super::hosts::Hosts;
 use super::members::members;
-use crate::config::Services;
+use super::size::{MOST_EXTERNAL_IPS, MOST_PORTS, limit_members};
+use crate::config::{Grants, Services};
 use crate::model::kuryr_balancer::Relay;
 use crate::model::octavia::{Persistence, Vip};
 use crate::model::pod_network::PodSubnet;
 use crate::model::service::{
-    CLIENT_TIMEOUT_ANNOTATION, EndpointSlice, MEMBER_TIMEOUT_ANNOTATION, OUR_CLASS, Protocol, SOURCE_RANGES_ANNOTATION,
-    Service, ServicePort, TOPOLOGY_ANNOTATION,
+    CLIENT_TIMEOUT_ANNOTATION, EndpointSlice, MEMBER_TIMEOUT_ANNOTATION, Protocol, Service, ServicePort,
+    TOPOLOGY_ANNOTATION,
 };
 use crate::model::{Id, digest};
 use crate::plan::notices::Notices;
@@ -29,6 +32,7 @@ pub const NOT_HONOURED: &str = "FieldNotHonoured";
 pub const ADDRESS_SKIPPED: &str = "ClusterIPNotServed";
 pub const MEMBER_SKIPPED: &str = "KuryrSkipMember";
 pub const NO_FLOATING_IP: &str = "NoFloatingIP";
+pub const NOT_GRANTED: &str = "NotGranted";
 
 /// Kubernetes' default, in seconds.
 const USUAL_AFFINITY: u32 = 10_800;
@@ -38,6 +42,7 @@ pub struct Inputs<'a> {
     pub service: &'a Service,
     pub slices: &'a [&'a EndpointSlice],
     pub settings: &'a Services,
+    pub grants: &'a Grants,
     pub ground: &'a Ground,
     pub project: Option<&'a Id>,
     /// Every pod's addresses are in these.
@@ -49,6 +54,10 @@ pub struct Inputs<'a> {
     /// What the backends' NetworkPolicies ask of a balancer that hides its clients.
     pub guards: &'a Guards,
     pub hosts: &'a Hosts,
+    /// The nodes on whose own network a pod of the Service's namespace runs.
+    pub own_nodes: &'a BTreeSet<&'a str>,
+    /// The floating IPs of other namespaces and of IngressClasses. Only a Service with `externalIPs` needs them.
+    pub floating_ips_outside: &'a [IpAddr],
     pub tags: &'a [String],
 }
 
@@ -67,6 +76,12 @@ pub struct Wanted {
     pub source_ranges: BTreeSet<IpNet>,
     pub listeners: Vec<WantedListener>,
     pub relays: Vec<Relay>,
+    /// Those that the nodes translate.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub external_ips: Vec<IpAddr>,
+    /// Those of them that may be a node's own.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub node_addresses: Vec<IpAddr>,
     pub floating_ip: Wish,
     pub notices: Notices,
 }
@@ -112,16 +127,13 @@ pub fn wanted(inputs: &Inputs<'_>) -> Wanted {
     let Inputs { service, ground, settings, .. } = inputs;
     let (name, mut notices, mut relays) = (service.key().to_string(), Notices::default(), Vec::new());
     let vips = vips(inputs, &mut notices);
-    let (source_ranges, is_guarded) = match source_ranges(inputs, &vips) {
-        Ok(cidrs) => (cidrs, true),
-        Err(why) => {
-            let effect = "so the Service gets no new floating IP, and one that it has is open to all";
-            notices.add(NOT_HONOURED, format!("loadBalancerSourceRanges cannot be applied, {effect}: {why}."));
-            (BTreeSet::new(), false)
-        }
-    };
+    let source_ranges = source_ranges(inputs, &vips);
+    let (external_ips, node_addresses) = external_ips(inputs, &mut notices);
+    if service.spec.ports.len() > MOST_PORTS {
+        notices.add(NOT_HONOURED, format!("Only the first {MOST_PORTS} ports are served. Split the Service."));
+    }
     let mut listeners = Vec::new();
-    for port in &service.spec.ports {
+    for port in service.spec.ports.iter().take(MOST_PORTS) {
         if port.protocol == Protocol::Sctp && !ground.provider.has_sctp {
             notices.add(NOT_HONOURED, format!("SCTP port {} is not served: that needs Octavia API 2.23.", port.port));
             continue;
@@ -135,21 +147,48 @@ pub fn wanted(inputs: &Inputs<'_>) -> Wanted {
         });
     }
     note_what_is_ignored(inputs, &mut notices);
-    Wanted {
+    let mut wanted = Wanted {
         project: inputs.project.cloned(),
         tags: inputs.tags.to_vec(),
         provider: ground.provider.clone(),
         persistence: persistence(inputs, &mut notices),
         client_timeout: timeout(inputs, CLIENT_TIMEOUT_ANNOTATION, settings.balancers.client_timeout, &mut notices),
         member_timeout: timeout(inputs, MEMBER_TIMEOUT_ANNOTATION, settings.balancers.member_timeout, &mut notices),
-        floating_ip: if is_guarded { floating_ip(inputs, &vips, &mut notices) } else { Wish::Keep },
+        floating_ip: floating_ip(inputs, &vips, &mut notices),
         name,
         vips,
         source_ranges,
         listeners,
         relays,
+        external_ips,
+        node_addresses,
         notices,
+    };
+    limit_members(&mut wanted);
+    wanted
+}
+
+/// Those that the nodes translate, and those of them that may be a node's own.
+fn external_ips(inputs: &Inputs<'_>, notices: &mut Notices) -> (Vec<IpAddr>, Vec<IpAddr>) {
+    let Inputs { service, grants, ground, hosts, .. } = inputs;
+    let subnets = inputs.pod_subnets.iter().map(|subnet| subnet.cidr).chain(ground.subnets.iter().map(|(_, it)| *it));
+    let ranges = Vec::from_iter(inputs.pod_ranges.iter().copied().chain(subnets));
+    let used = UsedAddresses { hosts, ranges: &ranges, floating_ips: inputs.floating_ips_outside };
+    if service.spec.external_ips.len() > MOST_EXTERNAL_IPS {
+        notices.add(NOT_HONOURED, format!("The nodes serve only the first {MOST_EXTERNAL_IPS} externalIPs."));
     }
+    let (mut served, mut granted) = (Vec::new(), Vec::new());
+    for &address in service.spec.external_ips.iter().take(MOST_EXTERNAL_IPS) {
+        match translation(address, service.namespace(), grants, &used) {
+            Translation::Everywhere => {
+                served.push(address);
+                granted.push(address);
+            }
+            Translation::UnlessLocal => served.push(address),
+            Translation::Nowhere { cause, cure } => notices.add(NOT_GRANTED, format!("{cause}. {cure}.")),
+        }
+    }
+    (served, granted)
 }
 
 fn vips(Inputs { service, ground, .. }: &Inputs<'_>, notices: &mut Notices) -> Vec<Vip> {
@@ -168,11 +207,6 @@ fn vips(Inputs { service, ground, .. }: &Inputs<'_>, notices: &mut Notices) -> V
     vips
 }
 
-fn is_ours_to_publish(Inputs { service, settings, .. }: &Inputs<'_>) -> bool {
-    let class = service.spec.load_balancer_class.as_deref();
-    service.spec.r#type == "LoadBalancer" && class.map_or(!settings.balancers.require_class, |it| it == OUR_CLASS)
-}
-
 fn allowed_cidrs(inputs: &Inputs<'_>, port: &ServicePort, source_ranges: &BTreeSet<IpNet>) -> BTreeSet<IpNet> {
     match inputs.guards.get(&(port.protocol, port.port)).filter(|_| !inputs.ground.provider.is_ovn()) {
         None => source_ranges.clone(),
@@ -180,46 +214,6 @@ fn allowed_cidrs(inputs: &Inputs<'_>, port: &ServicePort, source_ranges: &BTreeS
         // Both hold the cluster IP, so this is never empty.
         Some(guard) => intersect(guard, source_ranges),
     }
-}
-
-fn source_ranges(inputs: &Inputs<'_>, vips: &[Vip]) -> Result<BTreeSet<IpNet>, String> {
-    let Inputs { service, ground, pod_ranges, .. } = inputs;
-    let mut texts: Vec<_> = service.spec.load_balancer_source_ranges.iter().map(String::as_str).collect();
-    if texts.is_empty() {
-        texts.extend(service.annotation(SOURCE_RANGES_ANNOTATION).into_iter().flat_map(|list| list.split(',')));
-    }
-    let parse = |text: &str| text.parse().map_err(|_| format!("{text:.50} is no address range"));
-    let texts = texts.into_iter().map(str::trim).filter(|text| !text.is_empty() && is_ours_to_publish(inputs));
-    let ranges: Vec<IpNet> = texts.map(parse).collect::<Result<_, _>>()?;
-    if ranges.is_empty() || ranges.iter().any(|range| range.prefix_len() == 0 && range.addr().is_ipv4()) {
-        return Ok(BTreeSet::new());
-    }
-    if ground.provider.is_ovn() {
-        return Err("the OVN provider has no allowed_cidrs. Remove the field, or use Amphora".into());
-    }
-    // The ranges are about the outside. The same listeners serve the cluster IP, which must stay open to the cluster.
-    let inside = pod_ranges.iter().copied().chain(ground.subnets.iter().map(|(_, cidr)| *cidr));
-    let has_vip = |range: &IpNet| vips.iter().any(|vip| vip.ip_address.is_ipv4() == range.addr().is_ipv4());
-    Ok(ranges.into_iter().chain(inside).filter(has_vip).map(|range| range.trunc()).collect())
-}
-
-fn floating_ip(inputs: &Inputs<'_>, vips: &[Vip], notices: &mut Notices) -> Wish {
-    let (spec, has_v4) = (&inputs.service.spec, vips.iter().any(|vip| vip.ip_address.is_ipv4()));
-    if !is_ours_to_publish(inputs) {
-        let offered: Vec<_> = spec.external_ips.iter().copied().filter(|it| it.is_ipv4() && has_v4).collect();
-        return if offered.is_empty() { Wish::None } else { Wish::OneOf(offered) };
-    }
-    let why = match (spec.load_balancer_ip.as_str(), &inputs.ground.external) {
-        _ if !has_v4 => "floating IPs are IPv4, and it has no such cluster IP. Make it dual stack.".into(),
-        ("", Ok(external)) => return Wish::Any(external.clone()),
-        ("", Err(why)) => why.clone(),
-        (text, _) => match text.parse::<IpAddr>() {
-            Ok(address) => return Wish::Exactly(address),
-            Err(_) => format!("loadBalancerIP {text:.50} is no address. Correct it."),
-        },
-    };
-    notices.add(NO_FLOATING_IP, format!("The Service gets no new floating IP: {why}"));
-    Wish::Keep
 }
 
 fn persistence(Inputs { service, ground, .. }: &Inputs<'_>, notices: &mut Notices) -> Option<Persistence> {

@@ -63,11 +63,13 @@ impl Links<'_> {
             chain.extend(service.spec.ports.iter().flat_map(|port| self.port_links(port, tree, record)));
         }
         let floating = record.status.public_ip.as_ref();
-        chain.extend(
-            floating.map(|it| {
-                Well.on("Floating IP", it.ip_addr).shown_by(format!("openstack floating ip show {}", it.ip_id))
-            }),
-        );
+        chain.extend(floating.map(|it| {
+            let link = match record.status.is_detached {
+                true => Verdict::Warning.on("Floating IP", format!("{} is detached. The notice says why.", it.ip_addr)),
+                false => Well.on("Floating IP", it.ip_addr),
+            };
+            link.shown_by(format!("openstack floating ip show {}", it.ip_id))
+        }));
         chain
     }
 
@@ -98,6 +100,9 @@ impl Links<'_> {
         let members = match listed(lacking) {
             none if none.is_empty() && working.is_empty() => Skipped.on(members_subject, "none"),
             none if none.is_empty() => Well.on(members_subject, listed(&working)),
+            some if record.status.settled.is_some() && !record.status.notices.is_empty() => {
+                Failed.on(members_subject, format!("No working member leads to {some}. A notice may say why. {REPAIR}"))
+            }
             some => Failed.on(members_subject, format!("No working member leads to {some}. {REPAIR}")),
         };
         vec![

@@ -1,6 +1,6 @@
 //! The node's nftables table. Only addresses, numbers and protocol names go into it: no user's text.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
 use super::{LINK, REPLY_MARK};
@@ -15,6 +15,8 @@ pub const TABLE: &str = "inet kuryr";
 pub(super) struct Translations {
     /// Of packets that arrive for an address: relays and `externalIPs`.
     pub(super) arriving: BTreeMap<(IpAddr, Protocol, u16), SocketAddr>,
+    /// The keys of `arriving` that hold only if the address is not the node's own.
+    unless_local: BTreeSet<(IpAddr, Protocol, u16)>,
     /// Of cluster IPs that the node itself calls.
     pub(super) shortcuts: BTreeMap<(IpAddr, Protocol, u16), SocketAddr>,
     /// By whether it is IPv4.
@@ -22,7 +24,7 @@ pub(super) struct Translations {
 }
 
 pub(super) fn translations(node: &str, balancers: &[&BalancerSpec], has_kube_proxy: bool) -> Translations {
-    let mut all = Translations::default();
+    let (mut all, mut ungranted) = (Translations::default(), Vec::new());
     for relay in balancers.iter().flat_map(|balancer| &balancer.relays).filter(|relay| relay.node == node) {
         all.arriving.entry((relay.member.ip(), relay.protocol, relay.member.port())).or_insert(relay.to);
     }
@@ -39,10 +41,21 @@ pub(super) fn translations(node: &str, balancers: &[&BalancerSpec], has_kube_pro
                     all.node_ports.entry((vip.is_ipv4(), protocol, node_port)).or_insert(target);
                 }
                 for address in balancer.external_ips.iter().filter(|address| address.is_ipv4() == vip.is_ipv4()) {
-                    all.arriving.entry((*address, protocol, port)).or_insert(target);
+                    if balancer.node_addresses.contains(address) {
+                        all.arriving.entry((*address, protocol, port)).or_insert(target);
+                    } else {
+                        ungranted.push(((*address, protocol, port), target));
+                    }
                 }
             }
         }
+    }
+    // These come last, so that an older Service without a grant does not block one that has it.
+    for (key, target) in ungranted {
+        all.arriving.entry(key).or_insert_with(|| {
+            all.unless_local.insert(key);
+            target
+        });
     }
     all
 }
@@ -75,10 +88,14 @@ impl Chains {
                 .map(|((from, protocol, port), to)| (format!("{from} . {} . {port}", protocol.lower_case()), to));
             dnat(condition, ip, &format!("{ip} daddr . meta l4proto . th dport"), entries)
         };
-        self.arriving += &by_address("", &all.arriving);
+        let (unless_local, anywhere): (BTreeMap<_, _>, BTreeMap<_, _>) =
+            all.arriving.clone().into_iter().partition(|(key, _)| all.unless_local.contains(key));
+        self.arriving += &by_address("", &anywhere);
+        // Only the kernel knows all of the node's addresses, such as one that keepalived has just moved here.
+        self.arriving += &by_address("fib daddr type != { local, broadcast, anycast, multicast }", &unless_local);
         self.own += &by_address("", &all.shortcuts);
         // An external IP that is not the node's is the network's business. A Service must not capture calls to it.
-        self.own += &by_address("fib daddr type local", &all.arriving);
+        self.own += &by_address("fib daddr type local", &anywhere);
         let node_ports = all.node_ports.iter().filter(|((family, ..), _)| *family == is_v4);
         let node_ports =
             node_ports.map(|((_, protocol, port), to)| (format!("{} . {port}", protocol.lower_case()), to));

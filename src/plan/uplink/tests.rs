@@ -35,6 +35,23 @@ fn a_node_port_leads_to_the_cluster_ip_of_the_first_service_that_has_it() {
 }
 
 #[test]
+fn a_node_translates_an_address_of_its_own_only_for_a_service_that_has_the_grant() {
+    let lines = |balancers: &[&BalancerSpec]| {
+        let rules = firewall::ruleset("node1", &uplink(), balancers, false);
+        Vec::from_iter(rules.lines().filter(|line| line.contains("192.0.2.99")).map(|line| line.trim().to_owned()))
+    };
+    let older = published("10.96.0.7");
+    let ungranted = lines(&[&older]);
+    assert!(matches!(&ungranted[..], [line] if line.starts_with("fib daddr type != { local,")), "{ungranted:?}");
+    let granted =
+        lines(&[&older, &BalancerSpec { node_addresses: older.external_ips.clone(), ..published("10.96.0.8") }]);
+    assert!(
+        granted.len() == 2 && granted.iter().all(|it| it.contains("10.96.0.8") && !it.contains("!=")),
+        "{granted:?}"
+    );
+}
+
+#[test]
 fn beside_kube_proxy_only_relays_remain() {
     let rules = firewall::ruleset("node2", &uplink(), &[&published("10.96.0.7")], true);
     assert!(rules.contains("{ 10.244.0.21 . tcp . 8080 : 192.0.2.12 . 8080 }"), "{rules}");

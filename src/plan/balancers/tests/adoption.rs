@@ -2,6 +2,7 @@ use serde_json::{Value, json};
 
 use super::{Case, mark, on};
 use crate::model::kuryr_balancer::KuryrLoadBalancer;
+use crate::model::service::INTERNAL_ANNOTATION;
 use crate::plan::balancers::adoption::{keep_floating_ip, spare_rebuild};
 use crate::plan::balancers::floating::Wish;
 use crate::testing::from;
@@ -31,6 +32,13 @@ fn a_floating_ip_stays_until_the_service_asks_for_something_else() {
     assert_eq!(outcome(&case, &record), (Wish::Keep, adopted_for));
     assert_eq!(outcome(&asking_for("203.0.113.3"), &record), (Wish::Exactly([203, 0, 113, 3].into()), None));
     assert_eq!(outcome(&on("ovn"), &record), (Wish::None, None));
+}
+
+#[test]
+fn a_floating_ip_does_not_stay_on_a_service_that_asks_to_be_closed() {
+    let internal = asking_for("").annotated(INTERNAL_ANNOTATION, "true");
+    let ranged = asking_for("").spec(json!({"loadBalancerSourceRanges": ["198.51.100.0/24"]}));
+    assert_eq!([internal, ranged].map(|case| outcome(&case, &python_record()).0), [Wish::Internal, Wish::Detached]);
 }
 
 #[test]

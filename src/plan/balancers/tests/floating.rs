@@ -1,8 +1,10 @@
 use serde_json::json;
 
 use super::{external, mark};
+use crate::config::GrantList;
 use crate::model::neutron::FloatingIp;
-use crate::plan::balancers::floating::{Situation, Wish, entry, plan};
+use crate::plan::balancers::floating::{Situation, Wish, entry, plan_as_granted};
+use crate::plan::choices::grants::Granted;
 use crate::testing::{from, id};
 
 const OURS: &str = "kuryr cluster=here service=uid";
@@ -16,18 +18,21 @@ fn exactly(number: u8) -> Wish {
     Wish::Exactly([203, 0, 113, number].into())
 }
 
-/// `recorded`: whether the record names the first that was found, and as allocated.
+/// `recorded`: whether the record names the first that was found, and as allocated. Only number 2 is granted.
 fn outcome(wish: Wish, found: &[FloatingIp], recorded: Option<bool>, published: &[&str]) -> String {
     let recorded = recorded.map(|is_allocated| entry(&found[0], is_allocated));
     let (port, project, mark) = (id("vip"), id("project"), mark());
     let published = Vec::from_iter(published.iter().map(ToString::to_string));
     let (recorded, port, project) = (recorded.as_ref(), Some(&port), Some(&project));
-    let plan = plan(&Situation { wish: &wish, found, recorded, port, mark: &mark, project, published: &published });
+    let items = [("shop", "203.0.113.2"), ("rival", "203.0.113.3")].map(|(to, what)| (to.into(), what.into()));
+    let list = GrantList { option: "floating_ips", items: items.into() };
+    let situation = Situation { wish: &wish, found, recorded, port, mark: &mark, project, published: &published };
+    let plan = plan_as_granted(&situation, Granted { list: &list, namespace: "shop" });
     let words = (plan.delete.iter().map(|id| format!("delete {id}")))
         .chain(plan.detach.iter().map(|id| format!("detach {id}")))
         .chain(plan.allocate.map(|_| "allocate".into()))
         .chain(plan.attach.map(|id| format!("attach {id}")))
-        .chain(plan.complaint.map(|_| "complain".into()));
+        .chain(plan.complaint.map(|it| it.reason.into()));
     Vec::from_iter(words).join(", ")
 }
 
@@ -57,11 +62,40 @@ fn a_named_one_is_taken_only_if_it_is_free_and_the_projects() {
     assert_eq!(outcome(exactly(2), &[ip(1, OURS, Some("vip")), ip(2, "", None)], None, &[]), "delete ip1, attach ip2");
     let elsewhere = FloatingIp { project_id: "other".into(), ..ip(2, "", None) };
     for taken in [ip(2, "", Some("vm")), ip(2, "kuryr cluster=here service=other", None), elsewhere] {
-        assert_eq!(outcome(exactly(2), &[ip(1, OURS, Some("vip")), taken], None, &[]), "complain");
+        assert_eq!(outcome(exactly(2), &[ip(1, OURS, Some("vip")), taken], None, &[]), "NoFloatingIP");
     }
 }
 
 #[test]
 fn a_service_with_another_controllers_status_gets_none() {
-    assert_eq!(outcome(Wish::Any(external()), &[], None, &["lb.example.org"]), "complain");
+    assert_eq!(outcome(Wish::Any(external()), &[], None, &["lb.example.org"]), "NoFloatingIP");
+}
+
+#[test]
+fn a_named_one_needs_a_grant_unless_the_service_has_it() {
+    let one_of = || Wish::OneOf(vec![[203, 0, 113, 3].into(), [203, 0, 113, 2].into()]);
+    for wish in [exactly(3), one_of()] {
+        assert_eq!(outcome(wish.clone(), &[ip(3, "", None)], None, &[]), "NotGranted");
+        assert_eq!(outcome(wish.clone(), &[ip(3, "", Some("vip"))], None, &[]), "");
+        assert_eq!(outcome(wish, &[ip(3, "", None)], Some(false), &[]), "attach ip3");
+    }
+    assert_eq!(outcome(one_of(), &[ip(2, "", None), ip(3, "", None)], None, &[]), "attach ip2");
+}
+
+#[test]
+fn one_that_would_be_open_to_all_is_detached_and_comes_back() {
+    for (description, is_allocated) in [(OURS, true), ("", false)] {
+        let at = |port| [ip(1, description, port)];
+        assert_eq!(outcome(Wish::Detached, &at(Some("vip")), Some(is_allocated), &["203.0.113.1"]), "detach ip1");
+        assert_eq!(outcome(Wish::Detached, &at(None), Some(is_allocated), &[]), "");
+        assert_eq!(outcome(Wish::Any(external()), &at(None), Some(is_allocated), &[]), "attach ip1");
+    }
+    assert!(Wish::Detached.published(Some(&entry(&ip(1, OURS, None), true)), &[]).is_empty());
+}
+
+#[test]
+fn an_internal_service_loses_its_own_and_shows_its_cluster_ip() {
+    assert_eq!(outcome(Wish::Internal, &[ip(1, OURS, Some("vip"))], Some(true), &["203.0.113.1"]), "delete ip1");
+    assert_eq!(outcome(Wish::Internal, &[ip(1, "", Some("vip"))], Some(false), &[]), "detach ip1");
+    assert_eq!(json!(Wish::Internal.published(None, &super::on("ovn").plan().vips)), json!(["10.96.0.7"]));
 }

@@ -1,8 +1,10 @@
 //! A Service to plan for. The tests are in a file for each stage of the planning.
 
+mod addresses;
 mod adoption;
 mod floating;
 mod steps;
+mod upgrade;
 mod wanted;
 
 use serde_json::{Value, json};
@@ -10,7 +12,7 @@ use serde_json::{Value, json};
 use super::ground::{External, Ground, choose_provider};
 use super::hosts::Hosts;
 use super::wanted::{Inputs, Wanted, wanted};
-use crate::config::{Balancers, Services};
+use crate::config::{Balancers, Grants, Services};
 use crate::model::kuryr_node::{KuryrNode, Node};
 use crate::model::mark::{Mark, Owner};
 use crate::model::service::EndpointSlice;
@@ -25,6 +27,10 @@ struct Case {
     service: Value,
     slices: Vec<Value>,
     settings: Services,
+    grants: Grants,
+    /// Where the namespace has pods with `hostNetwork`.
+    own_nodes: Vec<&'static str>,
+    floating_ips_outside: Vec<std::net::IpAddr>,
     guards: Guards,
     unrouted: Vec<ipnet::IpNet>,
 }
@@ -35,6 +41,11 @@ fn mark() -> Mark {
 
 fn external() -> External {
     External { network: id("public"), subnet: None }
+}
+
+fn node1() -> (Node, KuryrNode) {
+    let status = json!({"addresses": [{"address": "192.0.2.11"}], "conditions": [{"type": "Ready", "status": "True"}]});
+    (from(json!({"metadata": {"name": "node1"}, "status": status})), from(STORED_NODE.parse().unwrap()))
 }
 
 fn on(provider: &'static str) -> Case {
@@ -67,6 +78,9 @@ fn on(provider: &'static str) -> Case {
         service,
         slices: Vec::new(),
         settings,
+        grants: Grants::default(),
+        own_nodes: Vec::new(),
+        floating_ips_outside: Vec::new(),
         guards: Guards::new(),
         unrouted: Vec::new(),
     }
@@ -104,23 +118,23 @@ impl Case {
         let (provider, _) = choose_provider(&self.settings.balancers, &offered, Some(self.minor_version)).unwrap();
         let subnets = [("service", "10.96.0.0/16"), ("service-v6", "fd00:96::/64")];
         let subnets = subnets.map(|(name, cidr)| (id(name), cidr.parse().unwrap())).into();
-        let status =
-            json!({"addresses": [{"address": "192.0.2.11"}], "conditions": [{"type": "Ready", "status": "True"}]});
-        let node: Node = from(json!({"metadata": {"name": "node1"}, "status": status}));
-        let record: KuryrNode = from(STORED_NODE.parse().unwrap());
+        let (node, record) = node1();
         let slices: Vec<EndpointSlice> = self.slices.iter().cloned().map(from).collect();
         let network = testing::network();
         wanted(&Inputs {
             service: &from(self.service.clone()),
             slices: &Vec::from_iter(&slices),
             settings: &self.settings,
+            grants: &self.grants,
+            own_nodes: &self.own_nodes.iter().copied().collect(),
+            floating_ips_outside: &self.floating_ips_outside,
             ground: &Ground { provider, subnets, external: Ok(external()) },
             project: network.project.as_ref(),
             pod_ranges: &Vec::from_iter(network.subnets.iter().map(|subnet| subnet.cidr)),
             pod_subnets: &network.subnets,
             unrouted: &self.unrouted,
             guards: &self.guards,
-            hosts: &Hosts::new([(&node, &record)].into_iter()),
+            hosts: &Hosts::new([(&node, Some(&record))].into_iter()),
             tags: &[],
         })
     }

@@ -1,13 +1,17 @@
 //! The requests are carried out on a model of Octavia's tree, so that steps and bodies are tested together.
 
 use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
 
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::{Case, mark, on};
-use crate::model::octavia::{Pool, Tree};
+use crate::model::kuryr_balancer::KuryrLoadBalancer;
+use crate::model::octavia::{EarlierTree, Member, Pool, Tree};
 use crate::model::service::CLIENT_TIMEOUT_ANNOTATION;
+use crate::plan::balancers::record;
+use crate::plan::balancers::repairs::Repairs;
 use crate::plan::balancers::requests::{Request, request};
 use crate::plan::balancers::steps::{Cause, Step, next_step};
 use crate::testing::{self, from};
@@ -35,8 +39,12 @@ impl Model {
             "operating_status": "ONLINE", "admin_state_up": true});
         row.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
         self.rows.push(row);
+        if let Some(pool) = fields.get("default_pool_id") {
+            self.rows.iter_mut().find(|row| row["id"] == *pool).unwrap()["parent"] = id.clone();
+        }
         let each = |key: &str| fields[key].as_array().into_iter().flatten();
         each("listeners").for_each(|listener| self.add("listener", &id, listener));
+        each("pools").for_each(|pool| self.add("pool", &id, pool));
         fields.get("default_pool").into_iter().for_each(|pool| self.add("pool", &id, pool));
         each("members").for_each(|member| self.add("member", &id, member));
     }
@@ -46,7 +54,7 @@ impl Model {
         match (method.as_str(), &path[..]) {
             ("POST", ["loadbalancers"]) => {
                 self.add("balancer", &Value::Null, &body["loadbalancer"]);
-                self.first("balancer").as_object_mut().unwrap().remove("listeners");
+                self.first("balancer").as_object_mut().unwrap().retain(|key, _| key != "listeners" && key != "pools");
             }
             ("POST", ["listeners"]) => self.add("listener", &body["listener"]["loadbalancer_id"], &body["listener"]),
             ("POST", ["pools"]) => self.add("pool", &body["pool"]["listener_id"], &body["pool"]),
@@ -90,7 +98,7 @@ impl Model {
             let Some(step) = next_step(&wanted, tree.as_ref()) else { return calls };
             let request = request(&step, &wanted, &mark());
             calls.push(format!("{} {}", request.method, request.path.iter().rfind(|it| !it.contains('-')).unwrap()));
-            assert!(calls.len() < 100, "{calls:?}");
+            assert!(calls.len() < 200, "{calls:?}");
             self.carry_out(request);
         }
     }
@@ -141,10 +149,110 @@ fn only_what_cannot_be_changed_is_rebuilt() {
     assert_eq!(cause(&ovn, on("ovn").spec(json!({"clusterIPs": ["10.96.0.7", "fd00:96::7"]}))), Some(Cause::Addresses));
     assert_eq!(serving(&on("amphora")).reach(&on("amphora").spec(sticky())), ["PUT pools"]);
     assert_eq!(cause(&serving(&on("octavia")), on("amphora")), None);
-    for kind in ["balancer", "listener", "pool", "member"] {
-        let mut failed = ovn.clone();
-        failed.first(kind)["provisioning_status"] = "ERROR".into();
-        assert_eq!(cause(&failed, with_pods("ovn", [1])), Some(Cause::Failed), "{kind}");
+    let mut failed = ovn.clone();
+    failed.first("balancer")["provisioning_status"] = "ERROR".into();
+    assert_eq!(cause(&failed, with_pods("ovn", [1])), Some(Cause::Failed));
+}
+
+fn with_failed(kind: &str, case: &Case) -> Model {
+    let mut model = serving(case);
+    model.first(kind)["provisioning_status"] = "ERROR".into();
+    model
+}
+
+#[test]
+fn only_the_part_in_error_is_replaced() {
+    for (provider, kind, calls) in [
+        ("ovn", "member", &["DELETE members", "POST members"][..]),
+        ("amphora", "member", &["DELETE members", "PUT members"]),
+        ("ovn", "pool", &["DELETE pools", "POST pools", "POST members", "POST members"]),
+        ("ovn", "listener", &["DELETE listeners", "POST listeners"]),
+    ] {
+        let case = with_pods(provider, [1, 2]);
+        assert_eq!(with_failed(kind, &case).reach(&case), calls, "{provider} {kind}");
+    }
+}
+
+#[test]
+fn a_removal_that_failed_holds_up_no_other() {
+    let (tree, wanted) = (with_failed("member", &with_pods("ovn", 1..=3)).tree(), with_pods("ovn", [3]).plan());
+    let step = next_step(&wanted, tree.as_ref());
+    assert!(matches!(step, Some(Step::RemoveMember(_, it)) if it.address.to_string() == "10.244.1.2"), "{step:?}");
+}
+
+#[test]
+fn a_part_that_stays_in_error_is_tried_ever_more_slowly_and_causes_one_rebuild() {
+    let case = with_pods("ovn", [1]);
+    let (tree, wanted) = (with_failed("member", &case).tree().unwrap(), case.plan());
+    let (step, mut repairs, mut now) = (next_step(&wanted, Some(&tree)).unwrap(), Repairs::default(), Instant::now());
+    let attempts = [(); 8].map(|()| {
+        let pause = repairs.pause_before(&step, now).unwrap_or(Duration::ZERO);
+        now += pause;
+        assert_eq!(repairs.pause_before(&step, now), None);
+        (pause.as_secs(), matches!(repairs.attempt(step.clone(), &tree.balancer.id, now), Step::Rebuild(..)))
+    });
+    assert_eq!(attempts.map(|(pause, _)| pause), [0, 5, 10, 20, 40, 80, 160, 300]);
+    assert_eq!(attempts.map(|(_, rebuilds)| rebuilds), [false, false, false, false, true, false, false, false]);
+}
+
+fn with_ports(case: Case, count: u16, addresses: &[String]) -> Case {
+    let ports = Value::from_iter((1..=count).map(|port| json!({"name": format!("{port:p>63}"), "port": port})));
+    let addresses = Vec::from_iter(addresses.iter().map(String::as_str));
+    case.slice(ports.clone(), &addresses, json!({})).spec(json!({"ports": ports}))
+}
+
+#[test]
+fn ovn_gets_many_ports_one_after_another_and_their_first_members_before_the_listeners() {
+    let pod = ["10.244.1.1".to_owned()];
+    let calls = Model::default().reach(&with_ports(on("ovn"), 12, &pod));
+    let whole_port = ["POST listeners", "POST pools", "POST members"];
+    assert_eq!(calls, [&["POST loadbalancers"][..], &["POST listeners"; 10], &whole_port, &whole_port].concat());
+    let sticky = with_ports(on("ovn").spec(json!({"sessionAffinity": "ClientIP"})), 12, &pod);
+    assert_eq!(Model::default().reach(&sticky), ["POST loadbalancers", "POST members", "POST members"]);
+}
+
+#[test]
+fn after_a_call_only_what_it_touched_is_read_again() {
+    let tree = serving(&with_ports(on("ovn"), 2, &["10.244.1.1".into()])).tree().unwrap();
+    let known = |changed_pool| {
+        let earlier = EarlierTree { tree: tree.clone(), changed_pool };
+        (earlier.children(&tree.balancer).is_some(), [0, 1].map(|at| earlier.members(&tree.pools[at].id).is_some()))
+    };
+    assert_eq!(known(Some(tree.pools[0].id.clone())), (true, [false, true]));
+    assert_eq!(known(None), (false, [true, true]));
+}
+
+#[test]
+fn the_record_of_any_service_fits_into_etcd_and_holds_every_members_address() {
+    for (ports, pods) in [(1, 20_000), (10, 1000), (1200, 10)] {
+        let addresses =
+            Vec::from_iter((0..pods).map(|n| format!("fd00:1111:2222:3333:4444:5555:6666:{:x}", 0x1000 + n)));
+        let case = with_ports(on("amphora").spec(json!({"clusterIPs": ["fd00:96::7"]})), ports, &addresses);
+        let (wanted, mut tree) = (case.plan(), serving(&with_pods("amphora", [1])).tree().unwrap());
+        assert!(wanted.notices.iter().any(|(_, text)| text.contains("Split the Service")));
+        assert!(wanted.listeners.iter().all(|listener| !listener.members.is_empty()));
+        let (listener, pool) = (tree.listeners.remove(0), tree.pools.remove(0));
+        let model = Member { name: "n".repeat(255), ..pool.members[0].clone() };
+        for one in &wanted.listeners {
+            let members = one.members.keys().map(|target| Member { address: target.ip(), ..model.clone() });
+            tree.pools.push(Pool { members: members.collect(), ..pool.clone() });
+            tree.listeners.push(listener.clone());
+        }
+        let (spec, status) =
+            (record::spec(&from(case.service), &wanted, &[]), record::status(&wanted, Some(&tree), None));
+        let size = record::patch(&spec, &status).to_string().len();
+        assert!(size < 1_400_000, "{size} bytes for {ports} ports");
+        let departing = KuryrLoadBalancer::new(Default::default(), Default::default(), status);
+        let members = tree.pools.iter().flat_map(|pool| &pool.members).map(|member| member.address);
+        assert_eq!(BTreeSet::from_iter(departing.member_addresses()), members.collect());
+    }
+}
+
+#[test]
+fn a_patch_removes_the_fields_that_have_become_empty() {
+    let patch = record::patch(&Default::default(), &Default::default());
+    for path in ["/spec/nodeAddresses", "/status/moreMembers", "/status/floatingIpDetached"] {
+        assert_eq!(patch.pointer(path), Some(&Value::Null), "{path}");
     }
 }
 
@@ -174,7 +282,7 @@ fn the_create_call_has_the_mark_and_nothing_that_the_ovn_provider_refuses() {
 }
 
 fn any_case(provider: &'static str) -> impl Strategy<Value = Case> {
-    let ports = prop::collection::btree_set((80..83u16, prop::sample::select(&["TCP", "UDP"][..])), 1..4);
+    let ports = prop::collection::btree_set((80..84u16, prop::sample::select(&["TCP", "UDP"][..])), 1..7);
     (ports, prop::collection::btree_set(1..9u8, 0..5), any::<[bool; 4]>()).prop_map(move |(ports, pods, switches)| {
         let ports = ports.iter().map(|(port, it)| json!({"name": format!("{it}{port}"), "port": port, "protocol": it}));
         let (ports, [is_dual, is_sticky, is_guarded, is_patient]) = (Value::from_iter(ports), switches);

@@ -2,10 +2,10 @@ use serde_json::json;
 
 use super::{Case, external, on};
 use crate::model::service::{
-    CLIENT_TIMEOUT_ANNOTATION, OUR_CLASS, Protocol, SOURCE_RANGES_ANNOTATION, TOPOLOGY_ANNOTATION,
+    CLIENT_TIMEOUT_ANNOTATION, INTERNAL_ANNOTATION, OUR_CLASS, Protocol, SOURCE_RANGES_ANNOTATION, TOPOLOGY_ANNOTATION,
 };
 use crate::plan::balancers::floating::Wish;
-use crate::plan::balancers::ground::choose_provider;
+use crate::plan::balancers::ground::{Ground, choose_provider, with_provider_in_use};
 use crate::testing::{from, id, located};
 
 #[test]
@@ -21,6 +21,23 @@ fn the_provider_and_the_algorithm_are_ones_that_work() {
     assert_eq!(choose(Some("ovn"), Some("ROUND_ROBIN"), &["ovn"]).unwrap(), ("ovn".into(), "SOURCE_IP_PORT", true));
     assert_eq!(choose(None, Some("SOURCE_IP"), &["amphora"]).unwrap(), ("amphora".into(), "SOURCE_IP", false));
     assert!(choose(Some("f5"), None, &["ovn"]).unwrap_err().to_string().contains("Name one that it has: ovn"));
+}
+
+#[test]
+fn a_cluster_stays_on_the_provider_of_its_balancers_unless_another_is_named() {
+    let chosen = |named: Option<&str>, in_use: &[&str]| {
+        let (mut settings, offered) = (on("ovn").settings.balancers, ["amphora", "ovn"].map(String::from));
+        settings.provider = located(named.map(Into::into));
+        let for_new = with_provider_in_use(&settings, &offered, in_use.iter().copied());
+        let (provider, _) = choose_provider(&for_new, &offered, None).unwrap();
+        let ground = Ground { provider, subnets: Vec::new(), external: Ok(external()) };
+        let of_ovn_balancer = ground.staying_on("ovn", &settings).provider;
+        format!("{}, {} {}", ground.provider.name, of_ovn_balancer.name, of_ovn_balancer.algorithm)
+    };
+    assert_eq!(chosen(None, &["ovn", "amphora", "ovn"]), "ovn, ovn SOURCE_IP_PORT");
+    assert_eq!(chosen(None, &["amphora", "ovn", "amphora"]), "amphora, ovn SOURCE_IP_PORT");
+    assert_eq!(chosen(None, &["withdrawn"]), "amphora, ovn SOURCE_IP_PORT");
+    assert_eq!(chosen(Some("amphora"), &["ovn"]), "amphora, amphora ROUND_ROBIN");
 }
 
 #[test]
@@ -64,7 +81,7 @@ fn the_member_mode_decides_the_subnet_and_who_can_be_served() {
 fn a_node_stands_in_for_its_own_processes_and_for_the_api_server() {
     let relays =
         |case: &super::Case| Vec::from_iter(case.plan().relays.iter().map(|it| format!("{} {}", it.member, it.to)));
-    let on_host = on("ovn").ready(&["192.0.2.11"]);
+    let on_host = on("ovn").ready(&["192.0.2.11"]).with(|it| it.own_nodes = vec!["node1"]);
     assert_eq!(on_host.members(), ["10.244.0.11:8080"]);
     assert_eq!(relays(&on_host), ["10.244.0.11:8080 192.0.2.11:8080"]);
     let api = on("ovn").ready(&["192.0.2.10"]);
@@ -114,11 +131,16 @@ fn a_floating_ip_is_for_our_class_and_only_behind_its_source_ranges() {
         (public("ovn").spec(json!({"loadBalancerClass": "other"})), Wish::None),
         (strict(), Wish::None),
         (strict().spec(json!({"loadBalancerClass": OUR_CLASS})), Wish::Any(external())),
-        (public("ovn").spec(ranges()), Wish::Keep),
-        (public("ovn").annotated(SOURCE_RANGES_ANNOTATION, "10.0.0.0/8"), Wish::Keep),
+        (public("ovn").spec(ranges()), Wish::Detached),
+        (public("ovn").annotated(SOURCE_RANGES_ANNOTATION, "10.0.0.0/8"), Wish::Detached),
         (public("ovn").spec(json!({"loadBalancerSourceRanges": ["0.0.0.0/0"]})), Wish::Any(external())),
         (public("amphora").spec(ranges()), Wish::Any(external())),
-        (public("amphora").annotated(SOURCE_RANGES_ANNOTATION, "office"), Wish::Keep),
+        (public("amphora").annotated(SOURCE_RANGES_ANNOTATION, "office"), Wish::Detached),
+        (public("ovn").annotated(INTERNAL_ANNOTATION, "true"), Wish::Internal),
+        (public("ovn").annotated(INTERNAL_ANNOTATION, "True").spec(ranges()), Wish::Internal),
+        (public("ovn").annotated(INTERNAL_ANNOTATION, "false"), Wish::Any(external())),
+        (public("ovn").annotated(INTERNAL_ANNOTATION, "yes"), Wish::Detached),
+        (on("ovn").annotated(INTERNAL_ANNOTATION, "true"), Wish::None),
     ] {
         assert_eq!(case.plan().floating_ip, wish, "{}", case.service);
     }

@@ -1,0 +1,57 @@
+//! Has Services planned again when the nodes change, or the pods on the nodes' own network.
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use tokio::time::sleep;
+
+use super::Balancers;
+use crate::plan::balancers::hosts::Hosts;
+use crate::plan::balancers::members::host_network_node;
+use crate::runtime::lock;
+
+/// Nodes and pods change in crowds, and each look at them takes a pass over all.
+const PAUSE: Duration = Duration::from_secs(1);
+
+impl Balancers<'_> {
+    pub(super) async fn follow_hosts(&self) -> Infallible {
+        let mut changes = stream::select(self.nodes.changes(), self.context.nodes.changes()).boxed();
+        loop {
+            changes.next().await;
+            self.update_hosts();
+            sleep(PAUSE).await;
+        }
+    }
+
+    pub(super) fn update_hosts(&self) {
+        let nodes = self.nodes.all().into_iter();
+        let pairs = Vec::from_iter(nodes.map(|node| (self.context.nodes.get(&node.key()), node)));
+        let hosts = Arc::new(Hosts::new(pairs.iter().map(|(record, node)| (&**node, record.as_deref()))));
+        if std::mem::replace(&mut *lock(&self.hosts), hosts.clone()) != hosts {
+            self.review(|_| true);
+        }
+    }
+
+    /// An EndpointSlice that was written by hand does not change when the pod that justifies it comes or goes.
+    pub(super) async fn follow_host_network_pods(&self) -> Infallible {
+        let (mut changes, mut known) = (self.context.pods.changes().boxed(), BTreeSet::new());
+        loop {
+            let places = self.context.pods.all().into_iter().filter_map(|pod| {
+                let node = host_network_node(&pod)?.to_owned();
+                Some((pod.namespace().to_owned(), node))
+            });
+            let places = BTreeSet::from_iter(places);
+            let changed =
+                BTreeSet::from_iter(places.symmetric_difference(&known).map(|(namespace, _)| namespace.clone()));
+            if !changed.is_empty() {
+                self.review(|service| changed.contains(service.namespace()));
+            }
+            known = places;
+            sleep(PAUSE).await;
+            changes.next().await;
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! Gathers from the caches what a Service's plan depends on.
+
+use std::net::IpAddr;
+
+use super::{Balancers, Trouble};
+use crate::model::ObjectKey;
+use crate::model::kuryr_balancer::KuryrLoadBalancer;
+use crate::model::kuryr_network::KuryrNetwork;
+use crate::model::service::Service;
+use crate::plan::balancers::members::host_network_node;
+use crate::plan::balancers::wanted::{Inputs, Wanted, wanted};
+use crate::plan::policy::Guards;
+use crate::plan::projects::Asset;
+use crate::runtime::lock;
+
+impl Balancers<'_> {
+    /// `None` until Octavia and the namespace have been found, which has the Service looked at again.
+    pub(super) fn plan(
+        &self,
+        service: &Service,
+        record: Option<&KuryrLoadBalancer>,
+        guards: &Guards,
+    ) -> Result<Option<Wanted>, Trouble> {
+        let (settings, slices) = (&self.context.settings, self.slices.in_group(&service.key().to_string()));
+        let balancer = record.and_then(|record| record.status.loadbalancer.as_ref());
+        // A balancer stays in its project, and goes on following its pods, whatever the namespace says later.
+        let project = match balancer {
+            Some(balancer) if settings.projects.of_services => Some(balancer.project_id.parse().ok()),
+            _ => self.context.project_of(Asset::Balancer, service.namespace())?,
+        };
+        let Some((project, ground)) = project.zip(self.ground()) else { return Ok(None) };
+        let own_ground = balancer.map(|it| ground.staying_on(&it.provider, &settings.services.balancers));
+        let (hosts, site) = (lock(&self.hosts).clone(), self.context.topology.site());
+        let networks = match service.spec.selector.is_empty() {
+            true => self.context.network_records.all(),
+            false => Vec::from_iter(self.context.network_records.get(&KuryrNetwork::key_in(service.namespace()))),
+        };
+        let own_subnets = networks.iter().flat_map(|record| &record.status.network).flat_map(|it| &it.subnets);
+        let endpoints = || slices.iter().flat_map(|slice| &slice.endpoints);
+        let backends = endpoints().filter_map(|endpoint| endpoint.pod.clone());
+        let backends = Vec::from_iter(
+            backends.filter_map(|name| self.context.port_records.get(&ObjectKey { name, ..service.key() })),
+        );
+        let choices = || backends.iter().map(|record| record.choices());
+        let chosen_subnets = choices().flat_map(|it| it.subnets.clone());
+        let unrouted = choices().filter(|it| !it.class.routed).flat_map(|it| &it.subnets).map(|subnet| subnet.cidr);
+        let names_a_node = endpoints().any(|endpoint| hosts.owner_of(endpoint.address).is_some());
+        let pods = if names_a_node { self.context.pods.in_group(service.namespace()) } else { Vec::new() };
+        Ok(Some(wanted(&Inputs {
+            service,
+            slices: &slices.iter().map(|slice| &**slice).collect::<Vec<_>>(),
+            settings: &settings.services,
+            grants: &settings.grants,
+            ground: own_ground.as_ref().unwrap_or(&ground),
+            project: project.as_ref(),
+            pod_ranges: &site.pod_ranges(),
+            pod_subnets: &Vec::from_iter(
+                site.shared_subnets().iter().chain(own_subnets).cloned().chain(chosen_subnets),
+            ),
+            unrouted: &Vec::from_iter(unrouted),
+            guards,
+            hosts: &hosts,
+            own_nodes: &pods.iter().filter_map(|pod| host_network_node(pod)).collect(),
+            floating_ips_outside: &self.floating_ips_outside(service),
+            tags: &settings.pods.resource_tags,
+        })))
+    }
+
+    /// Those that other namespaces and IngressClasses have, if the Service has any `externalIPs` to hold against them.
+    fn floating_ips_outside(&self, service: &Service) -> Vec<IpAddr> {
+        if service.spec.external_ips.is_empty() {
+            return Vec::new();
+        }
+        let context = self.context;
+        let (balancers, ports) = (context.balancer_records.all(), context.port_records.all());
+        let of_services = balancers.iter().filter_map(|it| Some((it.status.public_ip.as_ref()?.ip_addr, it.key())));
+        let of_pods = ports.iter().filter_map(|it| Some((it.choices().floating_ip.as_ref()?.address, it.key())));
+        let of_others = of_services.chain(of_pods).filter(|(_, owner)| owner.namespace != service.namespace());
+        let classes = context.ingress_records.all();
+        let of_classes = classes.iter().filter_map(|it| Some(it.status.public_ip.as_ref()?.ip_addr));
+        of_others.map(|(address, _)| address).chain(of_classes).collect()
+    }
+}

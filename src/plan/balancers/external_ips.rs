@@ -1,0 +1,57 @@
+//! Which of a Service's `externalIPs` the nodes may translate.
+//!
+//! Kubernetes lets anybody write any address there, and a translation takes the traffic away from whoever has it.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::hosts::Hosts;
+use crate::config::Grants;
+use crate::plan::choices::grants::Granted;
+
+/// The addresses that the cluster itself uses.
+pub struct UsedAddresses<'a> {
+    pub hosts: &'a Hosts,
+    /// The subnets of pods and of cluster IPs.
+    pub ranges: &'a [IpNet],
+    /// The floating IPs of other namespaces and of IngressClasses.
+    pub floating_ips: &'a [IpAddr],
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Translation {
+    /// Also on a node that has the address itself.
+    Everywhere,
+    /// A Node does not list all its addresses, so each node leaves out those that it has.
+    UnlessLocal,
+    Nowhere {
+        cause: String,
+        cure: String,
+    },
+}
+
+pub fn translation(address: IpAddr, namespace: &str, grants: &Grants, used: &UsedAddresses<'_>) -> Translation {
+    let is_in = |list| Granted { list, namespace }.has_name(&address.to_string());
+    if is_in(&grants.node_addresses) {
+        return Translation::Everywhere;
+    }
+    let (what, cure) = if let Some(node) = used.hosts.owner_of(address) {
+        (format!("an address of node {node}"), grant_cure(namespace, address, "node_addresses"))
+    } else if let Some(range) = used.ranges.iter().find(|range| range.contains(&address)) {
+        (format!("in {range}, which is for pods or cluster IPs"), "Remove it from the Service".into())
+    } else if used.floating_ips.contains(&address) && !is_in(&grants.floating_ips) {
+        ("a floating IP that is in use outside this namespace".into(), "Remove it from the Service".into())
+    } else {
+        return Translation::UnlessLocal;
+    };
+    Translation::Nowhere { cause: format!("External IP {address} is not served: it is {what}"), cure }
+}
+
+/// What to do about an address that `[grants] option` does not give to the namespace.
+pub fn grant_cure(namespace: &str, address: IpAddr, option: &str) -> String {
+    format!(
+        "Have `{namespace}:{address}` added to [grants] {option} in kuryr.conf and kuryr-controller restarted, or \
+         remove the address from the Service"
+    )
+}

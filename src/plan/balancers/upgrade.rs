@@ -1,0 +1,137 @@
+//! Which Services of a running cluster lose something, because they name what is not theirs or ask to be closed.
+//!
+//! It asks the same questions as the controller's plan, and holds the answers against what the records say is served.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::exposure::{Exposure, exposure};
+use super::external_ips::{Translation, UsedAddresses, grant_cure, translation};
+use super::ground::OVN;
+use super::hosts::Hosts;
+use super::members::{NODE_ENDPOINT_CURE, host_network_node, refused_node};
+use crate::config::{Balancers, Grants};
+use crate::model::ObjectKey;
+use crate::model::kuryr_balancer::{Allocation, KuryrLoadBalancer};
+use crate::model::kuryr_node::{KuryrNode, Node};
+use crate::model::neutron::FloatingIp;
+use crate::model::pod::Pod;
+use crate::model::service::{EndpointSlice, INTERNAL_ANNOTATION, Service};
+use crate::plan::choices::grants::Granted;
+
+/// All of each kind.
+pub struct Running<'a> {
+    pub services: &'a [Service],
+    pub slices: &'a [EndpointSlice],
+    pub pods: &'a [Pod],
+    pub nodes: &'a [Node],
+    pub node_records: &'a [KuryrNode],
+    pub records: &'a [KuryrLoadBalancer],
+    /// Those of the balancers' projects.
+    pub floating_ips: &'a [FloatingIp],
+    /// The subnets of pods and of cluster IPs.
+    pub ranges: &'a [IpNet],
+    pub grants: &'a Grants,
+    pub settings: &'a Balancers,
+}
+
+/// Both texts are sentences without the full stop.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Affected {
+    pub service: ObjectKey,
+    pub change: String,
+    pub cure: String,
+}
+
+/// A change, and its cure.
+type Change = (String, String);
+
+/// In the order of the Services' names. Once the controller has brought a record in line, most of its entries are gone.
+pub fn affected_services(running: &Running<'_>) -> Vec<Affected> {
+    let node_records: HashMap<_, _> = running.node_records.iter().map(|it| (it.name(), it)).collect();
+    let hosts = Hosts::new(running.nodes.iter().map(|node| (node, node_records.get(&*node.key().name).copied())));
+    let records: HashMap<_, _> = running.records.iter().map(|record| (record.key(), record)).collect();
+    let mut affected = BTreeSet::new();
+    for service in running.services.iter().filter(|service| service.needs_balancer()) {
+        let Some(record) = records.get(&service.key()).filter(|record| record.is_for(service)) else { continue };
+        let changes = [
+            running.external_ips(service, record, &hosts),
+            running.endpoints(service, record, &hosts),
+            running.floating_ip(service, record),
+        ];
+        let entry = |(change, cure)| Affected { service: service.key(), change, cure };
+        affected.extend(changes.into_iter().flatten().map(entry));
+    }
+    affected.into_iter().collect()
+}
+
+impl Running<'_> {
+    fn external_ips(&self, service: &Service, record: &KuryrLoadBalancer, hosts: &Hosts) -> Vec<Change> {
+        let namespace = service.namespace();
+        let change = |&address: &IpAddr| {
+            let floating_ips = self.floating_ips_outside(namespace);
+            let used = UsedAddresses { hosts, ranges: self.ranges, floating_ips: &floating_ips };
+            match translation(address, namespace, self.grants, &used) {
+                Translation::Nowhere { cause, cure } => Some((cause, cure)),
+                Translation::UnlessLocal if self.floating_ips.iter().all(|ip| ip.floating_ip_address != address) => {
+                    let cause = format!("External IP {address} is not served on a node that has that address itself");
+                    Some((
+                        cause,
+                        format!("If none has, do nothing. {}", grant_cure(namespace, address, "node_addresses")),
+                    ))
+                }
+                _ => None,
+            }
+        };
+        record.spec.external_ips.iter().filter_map(change).collect()
+    }
+
+    fn floating_ips_outside(&self, namespace: &str) -> Vec<IpAddr> {
+        let others = self.records.iter().filter(|record| record.key().namespace != namespace);
+        others.filter_map(|record| Some(record.status.public_ip.as_ref()?.ip_addr)).collect()
+    }
+
+    fn endpoints(&self, service: &Service, record: &KuryrLoadBalancer, hosts: &Hosts) -> Vec<Change> {
+        let served = record.member_addresses().chain(record.spec.relays.iter().map(|relay| relay.to.ip()));
+        let on_nodes = BTreeSet::from_iter(served.filter(|address| hosts.owner_of(*address).is_some()));
+        if on_nodes.is_empty() {
+            return Vec::new();
+        }
+        let pods = self.pods.iter().filter(|pod| pod.namespace() == service.namespace());
+        let own_nodes = pods.filter_map(host_network_node).collect();
+        let slices = self.slices.iter().filter(|slice| slice.service_key() == Some(service.key()));
+        let named = slices.flat_map(|slice| &slice.endpoints).map(|it| it.address).filter(|it| on_nodes.contains(it));
+        let causes = named.filter_map(|address| refused_node(address, service, hosts, &own_nodes));
+        causes.map(|cause| (cause, NODE_ENDPOINT_CURE.into())).collect()
+    }
+
+    fn floating_ip(&self, service: &Service, record: &KuryrLoadBalancer) -> Vec<Change> {
+        let is_ovn = record.status.loadbalancer.as_ref().is_some_and(|balancer| balancer.provider == OVN);
+        let attached = record.status.public_ip.as_ref().filter(|_| !record.status.is_detached);
+        let named = match (exposure(service, self.settings, is_ovn), attached) {
+            (Exposure::Internal, Some(ip)) => {
+                let fate = if ip.alloc_method == Allocation::Pool { "deleted" } else { "detached" };
+                let change = format!("Floating IP {} is {fate}, since the Service is marked as internal", ip.ip_addr);
+                return vec![(change, format!("To keep it, remove the annotation {INTERNAL_ANNOTATION}"))];
+            }
+            (Exposure::Withheld { cause, cure }, Some(ip)) => {
+                return vec![(format!("Floating IP {} is detached, since {cause}", ip.ip_addr), cure.into())];
+            }
+            (Exposure::Public, _) => Vec::from_iter(service.spec.load_balancer_ip.parse().ok()),
+            (Exposure::NotOurs, _) => service.spec.external_ips.clone(),
+            _ => Vec::new(),
+        };
+        let granted = Granted { list: &self.grants.floating_ips, namespace: service.namespace() };
+        let existing = self.floating_ips.iter().filter(|ip| ip.mark().is_none()).map(|ip| ip.floating_ip_address);
+        let change = |address: IpAddr| {
+            let change = match attached.is_some_and(|ip| ip.ip_addr == address) {
+                true => format!("Floating IP {address} stays, but a Service that is made anew does not get it"),
+                false => format!("Floating IP {address} is not attached, even when it is free"),
+            };
+            (change, grant_cure(service.namespace(), address, "floating_ips"))
+        };
+        existing.filter(|it| named.contains(it) && !granted.has_name(&it.to_string())).map(change).collect()
+    }
+}
