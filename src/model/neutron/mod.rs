@@ -150,8 +150,11 @@ pub struct SecurityGroup {
     pub identity: Identity,
     #[serde(default, deserialize_with = "null_as_default")]
     pub description: String,
+    /// `None` on a cloud that has only stateful groups.
+    #[serde(default)]
+    pub stateful: Option<bool>,
 }
-named!(SecurityGroup, "security group", "security-groups", "description");
+named!(SecurityGroup, "security group", "security-groups", "description", "stateful");
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct Router {
