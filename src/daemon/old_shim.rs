@@ -1,14 +1,16 @@
 //! The Python Kuryr's HTTP interface, for a node that still has that Kuryr's `kuryr-cni`.
 
+use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use axum::Router;
 use axum::body::{Body, to_bytes};
-use axum::extract::ConnectInfo;
 use axum::http::{StatusCode, header};
 use axum::routing::post;
+use axum::serve::Listener;
 use serde_json::{Value, json};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::{info, warn};
@@ -18,16 +20,18 @@ use super::server::dispatch;
 use crate::cni::{Code, Error, LARGEST_MESSAGE, Request};
 use crate::config::Located;
 use crate::runtime::Failure;
+use crate::runtime::web::Connections;
 
 pub struct OldShim {
     listener: TcpListener,
     address: SocketAddr,
+    /// Those of other users than root, which are only told that they are refused.
+    refused: Connections,
 }
 
 #[derive(Clone)]
 struct Desk {
     daemon: Arc<Daemon>,
-    address: SocketAddr,
     calls: TaskTracker,
     give_up: CancellationToken,
 }
@@ -39,7 +43,7 @@ impl OldShim {
             Failure::Other(place.problem(cause, "Stop the Python Kuryr's daemon").to_string())
         })?;
         info!("Serving the Python Kuryr's plugin on {address}");
-        Ok(Self { listener, address: *address })
+        Ok(Self { listener, address: *address, refused: Connections::default() })
     }
 
     pub async fn serve(
@@ -49,27 +53,48 @@ impl OldShim {
         give_up: CancellationToken,
         stopping: CancellationToken,
     ) {
-        let desk = Desk { daemon, address: self.address, calls, give_up: give_up.clone() };
+        let desk = Desk { daemon, calls, give_up: give_up.clone() };
         let route = |command| {
             let desk = desk.clone();
-            post(async move |ConnectInfo(peer): ConnectInfo<SocketAddr>, body: Body| {
-                let (status, body) = desk.answer(command, peer, body).await.unwrap_or_else(refusal);
+            post(async move |body: Body| {
+                let (status, body) = desk.answer(command, body).await.unwrap_or_else(refusal);
                 (status, [(header::CONTENT_TYPE, "application/json")], body)
             })
         };
-        let routes = axum::Router::new().route("/addNetwork", route("ADD")).route("/delNetwork", route("DEL"));
-        let server = axum::serve(self.listener, routes.into_make_service_with_connect_info::<SocketAddr>());
+        let routes = Router::new().route("/addNetwork", route("ADD")).route("/delNetwork", route("DEL"));
+        let server = axum::serve(self, routes);
         give_up.run_until_cancelled(server.with_graceful_shutdown(stopping.cancelled_owned()).into_future()).await;
     }
 }
 
-impl Desk {
-    async fn answer(&self, command: &str, peer: SocketAddr, body: Body) -> Result<(StatusCode, String), Error> {
-        let table = if peer.is_ipv4() { "/proc/self/net/tcp" } else { "/proc/self/net/tcp6" };
-        if !is_roots(&std::fs::read_to_string(table).unwrap_or_default(), peer, self.address) {
+/// It yields root's connections alone.
+impl Listener for OldShim {
+    type Io = TcpStream;
+    type Addr = SocketAddr;
+
+    async fn accept(&mut self) -> (TcpStream, SocketAddr) {
+        let refuse = Router::new().fallback(async || {
             warn!("Refused a CNI call from a user other than root");
-            return Ok((StatusCode::FORBIDDEN, refusal(Code::Io.because("Only root may call kuryr-daemon")).1));
+            let (_, body) = refusal(Code::Io.because("Only root may call kuryr-daemon"));
+            (StatusCode::FORBIDDEN, [(header::CONTENT_TYPE, "application/json")], body)
+        });
+        loop {
+            let (stream, peer) = Listener::accept(&mut self.listener).await;
+            let table = if peer.is_ipv4() { "/proc/self/net/tcp" } else { "/proc/self/net/tcp6" };
+            if is_roots(&tokio::fs::read_to_string(table).await.unwrap_or_default(), peer, self.address) {
+                return (stream, peer);
+            }
+            self.refused.answer(stream, &refuse).await;
         }
+    }
+
+    fn local_addr(&self) -> io::Result<SocketAddr> {
+        Ok(self.address)
+    }
+}
+
+impl Desk {
+    async fn answer(&self, command: &str, body: Body) -> Result<(StatusCode, String), Error> {
         let body =
             to_bytes(body, LARGEST_MESSAGE).await.map_err(|_| Code::BadConfig.because("The call is over 2 MiB"))?;
         let request = Request::from_old_shim(command, &body)?;

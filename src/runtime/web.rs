@@ -1,5 +1,6 @@
 //! What a service answers over HTTP: its health, and its metrics.
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -11,9 +12,15 @@ use axum::extract::Path;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
+use axum::serve::Listener;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::sync::{broadcast, mpsc};
 use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
 use tracing::warn;
 
 use super::{Failure, Health, metrics};
@@ -23,6 +30,41 @@ use crate::model::Id;
 /// After this, a scrape gets the values that there are.
 const GAUGE_PATIENCE: Duration = Duration::from_secs(3);
 const REBIND: Duration = Duration::from_secs(5);
+const MOST_CONNECTIONS: usize = 64;
+const REQUEST_PATIENCE: Duration = Duration::from_secs(5);
+const LARGEST_REQUEST_HEAD: usize = 32 << 10;
+
+/// The open connections of a port that anybody may call, oldest first. They are limited, because they would otherwise
+/// use up the file descriptors that the service needs for its work.
+#[derive(Default)]
+pub struct Connections(VecDeque<AbortOnDropHandle<hyper::Result<()>>>);
+
+impl Connections {
+    /// Answers one request in the background. The oldest connection makes room, so that idle ones shut no probe out.
+    pub async fn answer(&mut self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, routes: &Router) {
+        self.0.retain(|connection| !connection.is_finished());
+        if self.0.len() == MOST_CONNECTIONS {
+            self.0.pop_front();
+        }
+        let connection = http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(REQUEST_PATIENCE)
+            .max_buf_size(LARGEST_REQUEST_HEAD)
+            .keep_alive(false)
+            .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes.clone()));
+        self.0.push_back(AbortOnDropHandle::new(tokio::spawn(connection)));
+        // This lets the oldest close and the new one be read, however many more are waiting to be accepted.
+        tokio::task::yield_now().await;
+    }
+}
+
+async fn serve(mut listener: TcpListener, routes: Router) -> Infallible {
+    let mut connections = Connections::default();
+    loop {
+        let (stream, _) = Listener::accept(&mut listener).await;
+        connections.answer(stream, &routes).await;
+    }
+}
 
 /// Lets gauges be worked out when somebody asks for them, and cost nothing otherwise.
 #[derive(Clone)]
@@ -102,7 +144,7 @@ pub async fn health_server(
         .route("/alive", get(async || "ok"))
         .route("/interface/{port}", get(async move |Path(port): Path<String>| interfaces.answer(&port)))
         .route("/status", get(async move || same.status_line()));
-    Ok(axum::serve(listener, routes).into_future())
+    Ok(serve(listener, routes))
 }
 
 /// Pods do not depend on metrics, so a port that is taken stops nothing.
@@ -118,7 +160,7 @@ pub async fn serve_metrics(port: Located<u16>, health: Health, scrapes: Scrapes)
     let (routes, mut has_warned) = (Router::new().route("/metrics", get(scrape)), false);
     loop {
         match listen(&port).await {
-            Ok(listener) => drop(axum::serve(listener, routes.clone()).await),
+            Ok(listener) => return serve(listener, routes).await,
             Err(problem) if !std::mem::replace(&mut has_warned, true) => warn!("There are no metrics. {problem}"),
             Err(_) => {}
         }
@@ -130,9 +172,45 @@ pub async fn serve_metrics(port: Located<u16>, health: Health, scrapes: Scrapes)
 mod tests {
     use std::cell::Cell;
 
+    use futures::FutureExt;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
     use tokio::time::Instant;
 
     use super::*;
+
+    async fn connect(connections: &mut Connections, says: &str) -> DuplexStream {
+        let (mut client, server) = duplex(1024);
+        client.write_all(says.as_bytes()).await.unwrap();
+        connections.answer(server, &Router::new().route("/alive", get(async || "ok"))).await;
+        client
+    }
+
+    async fn reply(mut client: DuplexStream) -> String {
+        let mut text = String::new();
+        client.read_to_string(&mut text).await.unwrap();
+        text
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_oldest_connections_make_room_and_a_probe_is_answered() {
+        let (mut connections, mut idle) = (Connections::default(), Vec::new());
+        for _ in 0..100 {
+            idle.push(connect(&mut connections, "").await);
+        }
+        let open = Vec::from_iter((0..100).filter(|n| idle[*n].read_u8().now_or_never().is_none()));
+        assert_eq!(open, Vec::from_iter(36..100));
+        let answer = reply(connect(&mut connections, "GET /alive HTTP/1.1\r\n\r\n").await).await;
+        assert!(answer.starts_with("HTTP/1.1 200") && answer.ends_with("ok"), "{answer}");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_connection_without_a_whole_request_is_closed_after_five_seconds() {
+        for says in ["", "GET /alive HT"] {
+            let (mut connections, began) = (Connections::default(), Instant::now());
+            reply(connect(&mut connections, says).await).await;
+            assert_eq!(began.elapsed().as_secs(), 5);
+        }
+    }
 
     #[tokio::test(start_paused = true)]
     async fn a_scrape_waits_for_gauges_but_not_for_long() {

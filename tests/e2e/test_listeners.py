@@ -1,0 +1,27 @@
+"""The services' TCP ports, which anybody may connect to."""
+
+import pytest
+from lab import CONTROLLER, SERVICES, sh, until
+from pods import Host
+
+pytestmark = pytest.mark.operations
+IDLE = 1100
+
+
+def hold_idle_connections(undo, service, port):
+    """They are opened by a user other than root, and are more than systemd lets a service have files."""
+    unit = f"idle-{port}"
+    script = f"for n in {{1..{IDLE}}}; do exec {{fd}}<>/dev/tcp/127.0.0.1/{port}; done; echo held; exec sleep 1000"
+    nobody = f"prlimit --nofile={2 * IDLE} setpriv --reuid nobody --regid nogroup --clear-groups"
+    Host(service.machine, nobody, []).spawn(undo, unit, f"exec bash -c '{script}'")
+    until(lambda: "held" in sh(service.machine, f"cat /run/{unit}.log"), f"{IDLE} connections to port {port}")
+
+
+def test_idle_connections_stop_neither_probes_nor_pods(pods, configure, undo):
+    daemon = SERVICES["node1"]
+    configure("node1", "[cni_daemon]\nserve_old_shim = true")
+    for service, port in (daemon, 8090), (daemon, 9655), (daemon, 5036), (CONTROLLER, 8082), (CONTROLLER, 9654):
+        hold_idle_connections(undo, service, port)
+        assert int(sh(service.machine, f"ls /proc/{service.show('MainPID')}/fd | wc -l")) < 300
+        assert service.probe("alive") == "ok"
+    assert pods.start("web").pings(pods.start("other", "node2").addresses[0])
