@@ -27,28 +27,34 @@ impl Daemon {
     }
 
     /// Where this finds nothing, a link goes with its namespace, and the bridge port at the next tidying.
+    /// Carries on past a failure, and reports the first.
     pub(super) async fn del_inherited(&self, request: &Request) -> Result<(), Error> {
         let Some((sandbox, pod)) = request.whereabouts().filter(|_| self.ports.is_filled()) else { return Ok(()) };
         // It works even when the pod's KuryrPort has gone first.
         let mut ports = Vec::from_iter(self.inherited_port(&sandbox, &sandbox.key.interface, &pod.key).await);
+        let mut outcome = Ok(());
         for attachment in self.inherited_attachments(request).await {
             match attachment.wiring.plug {
-                Plug::Vlan(_) | Plug::Macvlan {} => self.unplug_nested(&attachment).await?,
+                Plug::Vlan(_) | Plug::Macvlan {} => outcome = outcome.and(self.unplug_nested(&attachment).await),
                 Plug::VhostUser { .. } => {
-                    vhostuser::withdraw(&attachment, &self.settings.sockets)?;
+                    outcome = outcome.and(vhostuser::withdraw(&attachment, &self.settings.sockets).map_err(Into::into));
                     ports.push(attachment.wiring.port);
                 }
                 Plug::Veth(_) | Plug::Hybrid(_) => ports.extend(attachment.further.map(|_| attachment.wiring.port)),
             }
         }
-        let object = pod.key;
         for port in ports {
-            let tap = port.tap_name();
-            let _turn = self.link_turns.take(&tap).await;
-            if self.attachments.of_link(&tap).is_none() {
-                self.unplug(&tap).await?;
-                info!(%object, %port, "Pod {object}, which the Python Kuryr plugged, is unplugged");
-            }
+            outcome = outcome.and(self.unplug_inherited(&pod.key, &port).await);
+        }
+        outcome
+    }
+
+    async fn unplug_inherited(&self, object: &ObjectKey, port: &Id) -> Result<(), Error> {
+        let tap = port.tap_name();
+        let _turn = self.link_turns.take(&tap).await;
+        if self.attachments.of_link(&tap).is_none() {
+            self.unplug(&tap).await?;
+            info!(%object, %port, "Pod {object}, which the Python Kuryr plugged, is unplugged");
         }
         Ok(())
     }

@@ -62,6 +62,7 @@ impl Daemon {
     }
 
     /// Removes the bridge ports and records of ours whose sandbox is gone. Open vSwitch's rows outlive a reboot.
+    /// Carries on past a failure, and reports the first.
     pub(super) async fn tidy(&self) -> Result<(), Error> {
         let tap_of = |row: &Interface| {
             let devices = Devices::beside(&row.name);
@@ -71,14 +72,16 @@ impl Daemon {
             self.ovsdb.read(|switch| switch.interfaces().filter(|row| row.is_ours).filter_map(tap_of).collect());
         let mut taps: BTreeSet<String> = plugged.unwrap_or_default();
         taps.extend(self.attachments.all().iter().map(|attachment| attachment.wiring.port.tap_name()));
+        let mut outcome = Ok(());
         for tap in taps {
             if !self.link_turns.is_taken(&tap) && self.is_dead(&tap) {
                 let _turn = self.link_turns.take(&tap).await;
-                self.unplug(&tap).await?;
-                info!("Removed what was left of {tap}, whose sandbox is gone");
+                let removed = self.unplug(&tap).await;
+                outcome =
+                    outcome.and(removed.inspect(|()| info!("Removed what was left of {tap}, whose sandbox is gone")));
             }
         }
-        Ok(())
+        outcome
     }
 
     fn is_dead(&self, tap: &str) -> bool {

@@ -99,6 +99,7 @@ impl Daemon {
         Ok(())
     }
 
+    /// Carries on past a failure, and reports the first.
     async fn report_pools(&self) -> Result<(), kubernetes::Error> {
         let carrying = |switch: &Switch| -> HashMap<String, bool> {
             let carries = |row: &Interface| row.attached && (row.ovn_installed || !switch.runs_ovn());
@@ -108,6 +109,7 @@ impl Daemon {
                 .map(|row| (Devices::beside(&row.name).tap, carries(row)))
                 .collect()
         };
+        let mut outcome = Ok(());
         for pool in self.own_pools() {
             // Whether a subport works, only Neutron can tell.
             let is_nested = pool.spec.parent.is_some();
@@ -120,11 +122,11 @@ impl Daemon {
                 match self.cluster.set_status(&pool.key(), told.changes_from(&pool.status.report)).await {
                     Ok(written) => self.pools.catch_up_with(&written).await,
                     Err(error) if error.is_outdated() => {}
-                    Err(error) => return Err(error),
+                    Err(error) => outcome = outcome.and(Err(error)),
                 }
             }
         }
-        Ok(())
+        outcome
     }
 
     fn own_pools(&self) -> Vec<Arc<KuryrPortPool>> {

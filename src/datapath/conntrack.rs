@@ -22,6 +22,7 @@ fn tuple(end: &str, address: SocketAddr) -> String {
 }
 
 /// `run_dir` is Open vSwitch's. Matching on part of a tuple takes its version 3.1.
+/// Carries on past a refusal, and reports the first.
 pub async fn forget(run_dir: &Path, is_userspace: bool, flows: impl Iterator<Item = &Flows>) -> Result<(), Error> {
     let pid_file = run_dir.join("ovs-vswitchd.pid");
     let pid = std::fs::read_to_string(&pid_file).doing(format!("read {}", pid_file.display()))?;
@@ -30,6 +31,7 @@ pub async fn forget(run_dir: &Path, is_userspace: bool, flows: impl Iterator<Ite
         UnixStream::connect(&socket).await.doing(format!("open {}", socket.display()))?.into_split();
     let mut replies = FramedRead::new(replies, Framing::default());
     let datapath = if is_userspace { "netdev@ovs-netdev" } else { "system@ovs-system" };
+    let mut outcome = Ok(());
     for Flows { service, member } in flows {
         let params = [datapath, &tuple("dst", *service), &tuple("src", *member)];
         let request = json!({"id": 0, "method": "dpctl/flush-conntrack", "params": params});
@@ -37,8 +39,9 @@ pub async fn forget(run_dir: &Path, is_userspace: bool, flows: impl Iterator<Ite
         let reply = tokio::time::timeout(PATIENCE, replies.next()).await.ok().flatten();
         let reply = reply.ok_or("it does not answer").doing("reach ovs-vswitchd")?.doing("read from ovs-vswitchd")?;
         if let Some(error) = reply["error"].as_str() {
-            return Err(Error(format!("ovs-vswitchd refused: {}", error.lines().next().unwrap_or_default())));
+            let cause = error.lines().next().unwrap_or_default();
+            outcome = outcome.and(Err(Error(format!("ovs-vswitchd refused: {cause}"))));
         }
     }
-    Ok(())
+    outcome
 }

@@ -83,17 +83,20 @@ impl Links {
     }
 
     /// Makes these the routes that we keep on the link. Somebody else's to the same destination stays.
+    /// Carries on past a refusal, and reports the first.
     pub async fn set_own_routes(&self, link: &Link, table: u32, wanted: &[Route]) -> io::Result<()> {
         let mut present = self.routes().await?;
         present.retain(|it| (it.table, it.link, it.message.header.protocol) == (table, Some(link.index), OUR_PROTOCOL));
+        let mut outcome = Ok(());
         for surplus in present.iter().filter(|found| !wanted.contains(&found.route)) {
-            unless(Errno::ESRCH, self.0.route().del(surplus.message.clone()).execute().await)?;
+            let deleted = self.0.route().del(surplus.message.clone()).execute().await;
+            outcome = outcome.and(unless(Errno::ESRCH, deleted).map(drop));
         }
         for missing in wanted.iter().filter(|route| present.iter().all(|found| found.route != **route)) {
             let message = describe(link, missing, false)?.table_id(table).protocol(OUR_PROTOCOL).build();
-            unless(Errno::EEXIST, self.0.route().add(message).execute().await)?;
+            outcome = outcome.and(unless(Errno::EEXIST, self.0.route().add(message).execute().await).map(drop));
         }
-        Ok(())
+        outcome
     }
 
     /// Sends what the node itself has for `address` to this link, from `source`.
