@@ -38,7 +38,8 @@ pub enum Verb {
     /// It has no namespace, so that none can be acted in by mistake.
     Del(AttachmentKey),
     Check(Sandbox),
-    /// `None`: the runtime did not say which attachments are valid.
+    /// The valid attachments, if the runtime names any. An empty list is no news: CRI-O sends one to every network but
+    /// its default one, whatever pods they have.
     Gc(Option<Vec<AttachmentKey>>),
     Status,
 }
@@ -133,7 +134,7 @@ impl Request {
         let listed = Option::<Vec<Valid>>::deserialize(listed)
             .map_err(|error| Code::BadConfig.because(format!("The list of valid attachments is malformed: {error}")))?;
         let key = |valid: Valid| AttachmentKey { container_id: valid.container_id, interface: valid.ifname };
-        Ok(Some(listed.into_iter().flatten().map(key).collect()))
+        Ok(listed.filter(|all| !all.is_empty()).map(|all| all.into_iter().map(key).collect()))
     }
 }
 
@@ -206,12 +207,13 @@ mod tests {
     }
 
     #[test]
-    fn gc_tells_an_empty_list_from_none() {
+    fn gc_takes_a_null_or_empty_list_for_none() {
         let valid =
             |key: &str, list: Value| request("GC", json!({"cniVersion": "1.1.0", key: list})).parse().unwrap().verb;
         let one = vec![AttachmentKey { container_id: "c".into(), interface: "eth0".into() }];
         assert_eq!(valid("cni.dev/attachments", json!([{"containerID": "c", "ifname": "eth0"}])), Verb::Gc(Some(one)));
-        assert_eq!(valid("cni.dev/valid-attachments", Value::Null), Verb::Gc(Some(vec![])));
+        assert_eq!(valid("cni.dev/valid-attachments", Value::Null), Verb::Gc(None));
+        assert_eq!(valid("cni.dev/valid-attachments", json!([])), Verb::Gc(None));
         assert_eq!(valid("unrelated", Value::Null), Verb::Gc(None));
     }
 

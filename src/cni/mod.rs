@@ -14,6 +14,8 @@ pub use error::{Code, Error};
 pub const PLUGIN_TYPE: &str = "kuryr-cni";
 pub const DEFAULT_RUN_DIR: &str = "/run/kuryr";
 pub const SOCKET_NAME: &str = "cni.sock";
+/// A file beside the socket, which the daemon touches every second while it can serve an ADD.
+pub const HEARTBEAT_NAME: &str = "heartbeat";
 /// Of a network configuration. A GC call that lists a thousand attachments is a tenth of it.
 pub const LARGEST_CONFIG: usize = 1 << 20;
 /// Of a request or a response.

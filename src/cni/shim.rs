@@ -9,12 +9,18 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use super::call::VERSIONS;
-use super::{Code, DEFAULT_RUN_DIR, Error, LARGEST_CONFIG, LARGEST_MESSAGE, Request, Response, SOCKET_NAME, Verb};
+use super::{
+    Code, DEFAULT_RUN_DIR, Error, HEARTBEAT_NAME, LARGEST_CONFIG, LARGEST_MESSAGE, Request, Response, SOCKET_NAME, Verb,
+};
 
 /// Long enough for the daemon to restart unnoticed. Every call can safely be made twice.
 const RESTART_PATIENCE: Duration = Duration::from_secs(5);
 /// The daemon has shorter deadlines of its own, and the runtime usually does. This is for when neither acts.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(600);
+/// kubelet waits for the answer to STATUS whenever it asks the runtime for its state.
+const STATUS_PATIENCE: Duration = Duration::from_secs(1);
+/// One failed STATUS makes the node NotReady, so it fails only after longer than a restart or an upgrade takes.
+const STATUS_GRACE: Duration = Duration::from_secs(60);
 
 pub fn main() -> ExitCode {
     let variable = |name| std::env::var_os(name).unwrap_or_default().to_string_lossy().into_owned();
@@ -62,34 +68,77 @@ fn read_config(input: impl Read) -> Result<Value, Error> {
 }
 
 fn forward(request: &Request) -> Response {
-    let is_status = request.parse()?.verb == Verb::Status;
-    let socket = Path::new(request.config["run_dir"].as_str().unwrap_or(DEFAULT_RUN_DIR)).join(SOCKET_NAME);
+    let run_dir = Path::new(request.config["run_dir"].as_str().unwrap_or(DEFAULT_RUN_DIR));
+    match request.parse()?.verb {
+        Verb::Status => status(run_dir, request),
+        _ => call(&run_dir.join(SOCKET_NAME), request),
+    }
+}
+
+fn status(run_dir: &Path, request: &Request) -> Response {
+    let socket = run_dir.join(SOCKET_NAME);
+    let response = exchange(&socket, request, STATUS_PATIENCE)
+        .unwrap_or_else(|error| Err(Code::Unavailable.because(no_answer(&socket, &error))));
+    response.or_else(|error| if has_served_lately(run_dir) { Ok(None) } else { Err(error) })
+}
+
+fn has_served_lately(run_dir: &Path) -> bool {
+    let last = run_dir.join(HEARTBEAT_NAME).metadata().and_then(|file| file.modified());
+    // It lies in the future if the clock has been set back.
+    last.is_ok_and(|last| last.elapsed().unwrap_or_else(|ahead| ahead.duration()) < STATUS_GRACE)
+}
+
+fn call(socket: &Path, request: &Request) -> Response {
     let mut first_failure = None;
     loop {
-        let error = match exchange(&socket, request) {
+        let error = match exchange(socket, request, ANSWER_PATIENCE) {
             Ok(response) => return response,
             Err(error) => error,
         };
         let final_kinds = [ErrorKind::PermissionDenied, ErrorKind::WouldBlock, ErrorKind::InvalidData];
         let waited = first_failure.get_or_insert_with(Instant::now).elapsed();
-        if is_status || final_kinds.contains(&error.kind()) || waited > RESTART_PATIENCE {
-            let code = if is_status { Code::Unavailable } else { Code::TryAgain };
-            return Err(code.because(format!(
-                "kuryr-daemon does not answer on {}: {error}. See `systemctl status kuryr-daemon` on this node",
-                socket.display()
-            )));
+        if final_kinds.contains(&error.kind()) || waited > RESTART_PATIENCE {
+            return Err(Code::TryAgain.because(no_answer(socket, &error)));
         }
         std::thread::sleep(Duration::from_millis(50));
     }
 }
 
-fn exchange(socket: &Path, request: &Request) -> io::Result<Response> {
+fn no_answer(socket: &Path, error: &io::Error) -> String {
+    let socket = socket.display();
+    format!("kuryr-daemon does not answer on {socket}: {error}. See `systemctl status kuryr-daemon` on this node")
+}
+
+fn exchange(socket: &Path, request: &Request, patience: Duration) -> io::Result<Response> {
     let mut stream = UnixStream::connect(socket)?;
-    stream.set_read_timeout(Some(ANSWER_PATIENCE))?;
+    stream.set_read_timeout(Some(patience))?;
     let mut line = serde_json::to_vec(request)?;
     line.push(b'\n');
     stream.write_all(&line)?;
     line.clear();
     BufReader::new(stream.take(LARGEST_MESSAGE as u64)).read_until(b'\n', &mut line)?;
     Ok(serde_json::from_slice(&line)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+    use std::time::SystemTime;
+
+    use super::*;
+
+    #[test]
+    fn status_fails_only_once_the_daemon_has_been_away_for_a_while() {
+        let run_dir = tempfile::tempdir().unwrap();
+        let config = json!({"cniVersion": "1.1.0", "run_dir": run_dir.path()});
+        let request = Request { command: "STATUS".into(), config, ..Request::default() };
+        let status = || forward(&request).map_err(|error| error.code);
+        assert_eq!(status(), Err(50));
+        let heartbeat = File::create(run_dir.path().join(HEARTBEAT_NAME)).unwrap();
+        assert_eq!(status(), Ok(None));
+        for long_off in [SystemTime::now() - 2 * STATUS_GRACE, SystemTime::now() + 10 * STATUS_GRACE] {
+            heartbeat.set_modified(long_off).unwrap();
+            assert_eq!(status(), Err(50));
+        }
+    }
 }

@@ -11,7 +11,6 @@ mod record;
 mod report;
 mod server;
 mod tidy;
-
 mod udp_flows;
 mod unplug;
 mod uplink;
@@ -19,20 +18,22 @@ mod warm;
 
 use std::convert::Infallible;
 use std::ffi::OsString;
+use std::fs::File;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use futures::StreamExt;
 use kube::runtime::watcher;
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
-use tracing::{info, warn};
+use tracing::{debug, info, warn};
 
 use self::record::Record;
 pub use self::report::unknown_node;
 use self::server::Server;
 
+use crate::cni::HEARTBEAT_NAME;
 use crate::config::{DaemonSettings, ListenPorts, LoadError, Loaded, Logging, StoredSecrets, load_daemon};
 use crate::datapath::is_up;
 use crate::datapath::ovsdb::Ovsdb;
@@ -51,6 +52,7 @@ const NO_OVSDB: &str = "kuryr-daemon has no connection to Open vSwitch's databas
 
 /// How long a new node waits to hear that it is nested, before it complains that it has no Open vSwitch.
 const TOLD_OF_NESTING: Duration = Duration::from_secs(2);
+const HEARTBEAT_EVERY: Duration = Duration::from_secs(1);
 
 struct Daemon {
     settings: DaemonSettings,
@@ -139,6 +141,7 @@ impl Service for DaemonSettings {
             never = daemon.keep_tidy() => match never {},
             never = daemon.keep_letting_go(&health) => match never {},
             never = daemon.announce(&health) => match never {},
+            never = daemon.keep_heartbeat() => match never {},
             never = daemon.cluster.keep_showing_expiry(&scrapes) => match never {},
             never = reloads.follow(async |settings| daemon.reload(settings).await) => match never {},
         }
@@ -210,6 +213,19 @@ impl Daemon {
             Some("kuryr-daemon has not been able to list KuryrPorts. See `systemctl status kuryr-daemon`".into())
         } else {
             self.missing_bridge()
+        }
+    }
+
+    /// By this the plugin tells a restart, of the daemon or of Open vSwitch, from an obstacle that lasts.
+    async fn keep_heartbeat(&self) -> Infallible {
+        let file = self.settings.run_dir.value.join(HEARTBEAT_NAME);
+        loop {
+            if self.obstacle().is_none()
+                && let Err(error) = File::create(&file).and_then(|file| file.set_modified(SystemTime::now()))
+            {
+                debug!("{} is not written: {error}", file.display());
+            }
+            sleep(HEARTBEAT_EVERY).await;
         }
     }
 

@@ -9,6 +9,7 @@ from pods import Host, RunningPing
 from sandbox import Sandbox, cni
 
 DAEMON = SERVICES["node1"]
+LET_TWO_MINUTES_PASS = "touch -d '2 minutes ago' /run/kuryr/heartbeat"
 
 
 @pytest.fixture
@@ -77,15 +78,52 @@ def test_gc_removes_only_unlisted_attachments_of_its_own_network(pods, sandboxes
     sandbox.add()
     assert cni("GC", {"cni.dev/valid-attachments": [{"containerID": sandbox.id, "ifname": "eth0"}]}) is None
     assert sandbox.pings(other.addresses[0])
-    assert cni("GC", {"cni.dev/valid-attachments": []}) is None
+    # As CRI-O sends it at each start to every network but its default one.
+    for nothing in None, []:
+        assert cni("GC", {"cni.dev/valid-attachments": nothing}) is None
+        assert sandbox.pings(other.addresses[0])
+    assert cni("GC", {"cni.dev/valid-attachments": [{"containerID": "another", "ifname": "eth0"}]}) is None
     assert sandbox.attempt("ip link show eth0").returncode != 0
     assert len(leftovers("node1")) == 3 and guest.pings(other.addresses[0])
+
+
+@pytest.mark.slow
+def test_gc_removes_what_is_dead_and_carries_on_past_a_failure(sandboxes, undo):
+    sandbox, last = sandboxes(), "tapffffffff-ff"
+    tap = sandbox.add()["interfaces"][0]["name"]
+    record = f"/run/kuryr/attachments/{tap}.json"
+    undo.callback(sh, "node1", f"ovs-vsctl --if-exists del-port {last}")
+    sh("node1", f"rm {record}; mkdir {record}; ip link delete {tap}")
+    try:
+        sh("node1", f"ovs-vsctl add-port br-int {last} -- set interface {last} external_ids:vm-uuid=kuryr")
+        assert "Cannot write" in cni("GC", {"cni.dev/valid-attachments": None})["msg"]
+        until(lambda: leftovers("node1") == [f"{tap}.json"], "both bridge ports to go")
+    finally:
+        sh("node1", f"rmdir {record}")
+
+
+@pytest.mark.slow
+def test_status_holds_while_the_daemon_or_ovsdb_is_away_for_a_moment(undo):
+    undo.callback(DAEMON.await_ready)
+    undo.callback(DAEMON.systemctl, "start")
+    until(lambda: attempt("node1", "test -e /run/kuryr/heartbeat").returncode == 0, "the daemon to serve")
+    DAEMON.systemctl("stop")
+    assert cni("STATUS") is None
+    # This one cannot reach OVSDB, as while Open vSwitch restarts.
+    undo.callback(sh, "node1", "systemctl stop without-ovsdb")
+    absent = "OS_OS_VIF_OVS__OVSDB_CONNECTION=unix:/run/absent.sock"
+    sh("node1", f"systemd-run -q --collect -u without-ovsdb -E {absent} kuryr-daemon")
+    until(lambda: "absent.sock" in DAEMON.probe("ready"), "the daemon to miss OVSDB")
+    assert cni("STATUS") is None
+    sh("node1", LET_TWO_MINUTES_PASS)
+    until(lambda: "Open vSwitch" in cni("STATUS")["msg"], "STATUS to name the obstacle")
 
 
 def test_status_and_the_cni_configuration_wait_until_the_daemon_can_serve(configure):
     conflist = "/etc/cni/net.d/10-kuryr.conflist"
     assert cni("STATUS") is None
     DAEMON.systemctl("stop")
+    sh("node1", LET_TWO_MINUTES_PASS)
     assert cni("STATUS")["code"] == 50
     sh("node1", f"rm {conflist}")
     configure("node1", "[neutron_defaults]\novs_bridge = br-absent", restart=False)
