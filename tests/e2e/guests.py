@@ -62,7 +62,7 @@ def paired() -> set[str]:
 
 
 def forwarding_addresses() -> set[str]:
-    own = neutron("ports?device_owner=compute:kuryr-node&device_id=nested")["ports"]
+    own = neutron("ports?device_owner=compute:kuryr-node&device_id=node=nested")["ports"]
     return {entry["ip_address"] for port in own for entry in port["fixed_ips"]}
 
 

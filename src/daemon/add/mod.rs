@@ -125,9 +125,12 @@ impl Adding<'_> {
         found.unwrap_or_else(|_| {
             let advice = match &self.port.api_trouble {
                 Some(trouble) => trouble.to_string(),
-                None if self.port.has_record() || daemon.pools.count() > 0 => {
-                    "Check that kuryr-controller runs; its Events on the pod say more.".into()
+                None if self.port.has_record() => {
+                    "It waits for Neutron to create one. Check that kuryr-controller runs; its Events on the pod say more.".into()
                 }
+                None if daemon.pools.count() > 0 => "It waits for a port of the node's pools, or for its network or \
+                    security groups. Check that kuryr-controller runs; its Events on the pod say which."
+                    .into(),
                 None => format!(
                     "Check that kuryr-controller runs, and that this node is called {} in Kubernetes.",
                     self.daemon.settings.node_name.value

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use crate::config::{Located, Origin, Problem};
 use crate::model::Id;
 use crate::model::plug::Devices;
+use crate::plan::explain::pod::HAS_OVN_FLOWS;
 
 type Map = BTreeMap<String, String>;
 
@@ -113,7 +114,7 @@ impl Switch {
             Some(row) if self.runs_ovn() && !row.ovn_installed => {
                 Err(format!("OVN has installed no flows for {tap}. Check ovn-controller on the node"))
             }
-            Some(_) => Ok(format!("{tap} is attached{}", if self.runs_ovn() { ", and has OVN's flows" } else { "" })),
+            Some(_) => Ok(format!("{tap} is attached{}", if self.runs_ovn() { HAS_OVN_FLOWS } else { "" })),
         }
     }
 

@@ -96,7 +96,7 @@ pub fn forwarding_port(parent: &Port, subnets: &[Subnet], mark: &Mark, project: 
         name: mark.owner.id().into(),
         description: mark.description(Some(&parent.id)),
         device_owner: NODE_DEVICE_OWNER,
-        device_id: mark.owner.id().into(),
+        device_id: mark.owner.to_string(),
         host: String::new(),
         tags: Vec::new(),
         qos_policy_id: None,
