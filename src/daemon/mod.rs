@@ -2,7 +2,9 @@
 
 mod add;
 pub mod cni_conf;
+mod firewall;
 mod inherited;
+mod kube_proxy;
 mod old_shim;
 mod plugs;
 mod pod_port;

@@ -1,45 +1,44 @@
 //! Puts the node on the pod network, and keeps its NodePorts, its relays and its pods' routes to kube-proxy.
 
+use std::collections::HashSet;
 use std::convert::Infallible;
-use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use kube::Resource;
 use serde_json::json;
-use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
-use tracing::{debug, info};
+use tracing::{debug, info, warn};
 
 use super::Daemon;
+use super::firewall::Firewall;
+use super::kube_proxy::{KubeProxy, Lookout};
+use crate::cni;
 use crate::datapath::ovsdb::{Device, Switch};
-use crate::datapath::{Error, exists, hybrid, nft, sandbox, uplink, veth};
-use crate::model::kuryr_balancer::BalancerSpec;
+use crate::datapath::{Error, exists, hybrid, sandbox, uplink, veth};
+use crate::model::attachment::{Attachment, AttachmentKey};
 use crate::model::kuryr_node::{KuryrNode, Uplink, UplinkKind, UplinkReport};
 use crate::model::plug::Devices;
 use crate::model::vif::Route;
+use crate::plan::uplink::udp::UdpTargets;
 use crate::plan::uplink::{BRIDGE_LINK, LINK, firewall, routes, switch_port};
 use crate::plan::wiring::mtu;
 
 /// Nothing announces that kube-proxy has started, or that a firewall manager has flushed our table.
-const LOOK_ANYWAY: Duration = Duration::from_secs(5);
+const LOOK_ANYWAY: Duration = Duration::from_secs(4);
 /// Nor that somebody has removed an address or a route.
 const SET_UP_ANYWAY: Duration = Duration::from_secs(30);
 const SETTLE: Duration = Duration::from_millis(100);
-/// Of its health check and of its metrics.
-const KUBE_PROXY_PORTS: [u16; 2] = [10256, 10249];
-/// kube-proxy's rules go on working while it restarts. In iptables mode we cannot see them cheaply.
-const KUBE_PROXY_GRACE: Duration = Duration::from_secs(60);
 
 /// What has been done, so that a round need not do it again.
 #[derive(Default)]
 struct Done {
     link: Option<(Uplink, Instant)>,
-    ruleset: String,
+    firewall: Firewall,
+    kube_proxy: Lookout,
+    /// What every pod has, but for those in `unrouted`.
     pod_routes: Option<Vec<Route>>,
-    /// When kube-proxy last answered without having a table of its own.
-    kube_proxy_heard: Option<Instant>,
-    has_looked_for_kube_proxy: bool,
+    unrouted: HashSet<AttachmentKey>,
 }
 
 impl Daemon {
@@ -53,7 +52,13 @@ impl Daemon {
                 () = self.pod_routes_outdated.notified() => done.pod_routes = None,
             }
             sleep(SETTLE).await;
-            self.await_switch().await;
+            // Pods reach the node even while Open vSwitch's database is away, so the table must guard it then too.
+            while timeout(SETTLE, self.await_switch()).await.is_err() {
+                if let Err(error) = done.firewall.mend().await {
+                    debug!("The node's table is not mended yet. {error}");
+                }
+                let _ = timeout(LOOK_ANYWAY, self.await_switch()).await;
+            }
             let Some(node) = self.own_node() else { continue };
             let mut report = UplinkReport { trouble: None, ..node.status.uplink.clone() };
             let outcome = match &node.spec.uplink {
@@ -80,8 +85,8 @@ impl Daemon {
     }
 
     async fn connect(&self, wanted: &Uplink, done: &mut Done, report: &mut UplinkReport) -> Result<(), Error> {
-        let tables = nft::tables().await?;
-        report.kube_proxy = done.finds_kube_proxy(&tables, report.kube_proxy).await;
+        let kube_proxy = done.kube_proxy.look().await?;
+        report.kube_proxy = kube_proxy != KubeProxy::Absent;
         let place = switch_port(wanted);
         let row = |switch: &Switch| switch.interface_named(&place.name).and_then(|(_, row)| row.port.clone());
         let is_plugged =
@@ -91,8 +96,7 @@ impl Daemon {
             uplink::check_routes(wanted.clone()).await?;
         }
         // The firewall comes first, so that the node is never open to the pods.
-        let has_kube_proxy = report.kube_proxy;
-        self.set_firewall(done, &tables, |node, specs| firewall::ruleset(node, wanted, specs, has_kube_proxy)).await?;
+        self.set_firewall(done, wanted, kube_proxy, None).await?;
         if !is_plugged {
             self.remove_link().await?;
             // It outlives a reboot.
@@ -119,15 +123,12 @@ impl Daemon {
     }
 
     async fn connect_nested(&self, wanted: &Uplink, done: &mut Done, report: &mut UplinkReport) -> Result<(), Error> {
-        let (tables, parent) = (nft::tables().await?, self.parent_link().await?);
-        report.kube_proxy = done.finds_kube_proxy(&tables, report.kube_proxy).await;
+        let (kube_proxy, parent) = (done.kube_proxy.look().await?, self.parent_link().await?);
+        report.kube_proxy = kube_proxy != KubeProxy::Absent;
         if exists(LINK) {
             self.remove_link().await?;
         }
-        let (has_kube_proxy, index) = (report.kube_proxy, parent.index());
-        let ruleset =
-            |node: &str, specs: &[&BalancerSpec]| firewall::nested_ruleset(node, wanted, specs, has_kube_proxy, index);
-        self.set_firewall(done, &tables, ruleset).await?;
+        self.set_firewall(done, wanted, kube_proxy, Some(parent.index())).await?;
         if done.is_link_due(wanted) {
             uplink::set_up_nested(wanted.clone(), parent).await?;
             done.link = Some((wanted.clone(), Instant::now()));
@@ -136,21 +137,24 @@ impl Daemon {
         Ok(())
     }
 
+    /// `parent` is the index of a nested node's interface.
     async fn set_firewall(
         &self,
         done: &mut Done,
-        tables: &[String],
-        ruleset: impl Fn(&str, &[&BalancerSpec]) -> String,
+        uplink: &Uplink,
+        kube_proxy: KubeProxy,
+        parent: Option<u32>,
     ) -> Result<(), Error> {
         let mut records = self.balancers.all();
         records.sort_by_key(|record| (record.metadata.creation_timestamp.clone(), record.key()));
         let specs: Vec<_> = records.iter().filter(|it| !it.is_terminating()).map(|record| &record.spec).collect();
-        let ruleset = ruleset(&self.settings.node_name.value, &specs);
-        if ruleset != done.ruleset || !tables.iter().any(|table| table == firewall::TABLE) {
-            nft::run(ruleset.clone()).await?;
-            done.ruleset = ruleset;
-        }
-        Ok(())
+        // A stopped kube-proxy would never open a new NodePort, so our translations take over from its rules.
+        let (node, has_kube_proxy) = (&self.settings.node_name.value, kube_proxy == KubeProxy::Running);
+        let ruleset = match parent {
+            Some(parent) => firewall::nested_ruleset(node, uplink, &specs, has_kube_proxy, parent),
+            None => firewall::ruleset(node, uplink, &specs, has_kube_proxy),
+        };
+        done.firewall.set(ruleset, UdpTargets::of(node, &specs, has_kube_proxy)).await
     }
 
     /// Of whichever kind and port it is.
@@ -167,28 +171,39 @@ impl Daemon {
     }
 
     async fn disconnect(&self, done: &mut Done, report: &mut UplinkReport) -> Result<(), Error> {
-        if *report != UplinkReport::default() || !done.ruleset.is_empty() || exists(LINK) {
+        if *report != UplinkReport::default() || done.firewall.is_set() || exists(LINK) {
             self.remove_link().await?;
-            nft::run(firewall::removal()).await?;
+            done.firewall.remove().await?;
             (*done, *report) = Default::default();
             info!("The node has left the pod network");
         }
         Ok(())
     }
 
-    /// kube-proxy may well start after the first pods have.
+    /// kube-proxy may well start after the first pods have. A pod that fails is tried again in each round.
     async fn route_pods(&self, done: &mut Done) {
-        let wanted = self.pod_routes();
-        if done.pod_routes.as_ref() == Some(&wanted) {
-            return;
-        }
-        for attachment in self.attachments.all().into_iter().filter(|it| it.complete && it.takes_service_routes()) {
-            let Ok(netns) = self.open_netns(&attachment.netns) else { continue };
-            if let Err(error) = sandbox::set_service_routes(netns, attachment.key.interface, wanted.clone()).await {
-                debug!("Pod {} keeps its routes. {error}", attachment.pod);
+        let (wanted, failed_before) = (self.pod_routes(), std::mem::take(&mut done.unrouted));
+        let is_change = done.pod_routes.as_ref() != Some(&wanted);
+        let is_due = |it: &Attachment| {
+            it.complete && it.takes_service_routes() && (is_change || failed_before.contains(&it.key))
+        };
+        for attachment in self.attachments.all().into_iter().filter(is_due) {
+            if let Err(error) = self.route_pod(&attachment, &wanted).await
+                && self.is_alive(&attachment)
+            {
+                let object = &attachment.pod;
+                if !failed_before.contains(&attachment.key) {
+                    warn!(%object, "Pod {object} has outdated routes to Services, until a later attempt succeeds. {error}.");
+                }
+                done.unrouted.insert(attachment.key);
             }
         }
         done.pod_routes = Some(wanted);
+    }
+
+    async fn route_pod(&self, attachment: &Attachment, routes: &[Route]) -> Result<(), cni::Error> {
+        let netns = self.open_netns(&attachment.netns)?;
+        Ok(sandbox::set_service_routes(netns, attachment.key.interface.clone(), routes.to_vec()).await?)
     }
 
     async fn report_uplink(&self, node: &KuryrNode, report: UplinkReport) {
@@ -204,21 +219,5 @@ impl Daemon {
 impl Done {
     fn is_link_due(&self, wanted: &Uplink) -> bool {
         self.link.as_ref().is_none_or(|(set_up, at)| set_up != wanted || at.elapsed() > SET_UP_ANYWAY)
-    }
-
-    async fn finds_kube_proxy(&mut self, tables: &[String], was_reported: bool) -> bool {
-        let is_first_look = !std::mem::replace(&mut self.has_looked_for_kube_proxy, true);
-        if tables.iter().any(|table| table.ends_with(" kube-proxy")) {
-            self.kube_proxy_heard = None;
-            return true;
-        }
-        let mut answers = is_first_look && was_reported;
-        for port in KUBE_PROXY_PORTS {
-            answers |= matches!(timeout(SETTLE, TcpStream::connect((Ipv4Addr::LOCALHOST, port))).await, Ok(Ok(_)));
-        }
-        if answers {
-            self.kube_proxy_heard = Some(Instant::now());
-        }
-        self.kube_proxy_heard.is_some_and(|heard| heard.elapsed() < KUBE_PROXY_GRACE)
     }
 }

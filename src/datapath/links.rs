@@ -168,16 +168,23 @@ pub(super) fn set_ipv6_disabled(link: &str, disabled: bool) -> io::Result<()> {
     if std::fs::read_to_string(&path)?.trim() == wanted { Ok(()) } else { std::fs::write(path, wanted) }
 }
 
+/// Each with the name of its link.
+fn addresses_of_links() -> impl Iterator<Item = (IpAddr, String)> {
+    nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(|entry| {
+        let address = entry.address?;
+        let (v4, v6) =
+            (address.as_sockaddr_in().map(|it| it.ip().into()), address.as_sockaddr_in6().map(|it| it.ip().into()));
+        Some((v4.or(v6)?, entry.interface_name))
+    })
+}
+
+pub fn own_addresses() -> Vec<IpAddr> {
+    addresses_of_links().map(|(address, _)| address).collect()
+}
+
 /// The name of the link that has this address.
 pub fn link_with(wanted: IpAddr) -> Option<String> {
-    let has_it = |entry: &nix::ifaddrs::InterfaceAddress| {
-        entry.address.is_some_and(|address| {
-            let (v4, v6) =
-                (address.as_sockaddr_in().map(|it| it.ip().into()), address.as_sockaddr_in6().map(|it| it.ip().into()));
-            v4.or(v6) == Some(wanted)
-        })
-    };
-    nix::ifaddrs::getifaddrs().ok()?.find(has_it).map(|entry| entry.interface_name)
+    addresses_of_links().find(|(address, _)| *address == wanted).map(|(_, link)| link)
 }
 
 /// False also if there is no such link.

@@ -2,9 +2,11 @@
 
 pub mod conntrack;
 pub mod hybrid;
+mod iptables;
 mod links;
 pub mod macvlan;
 pub mod nested;
+pub mod netfilter;
 pub mod netns;
 pub mod nft;
 mod offload;
@@ -16,7 +18,7 @@ pub mod veth;
 pub mod vhostuser;
 pub mod vlan;
 
-pub use links::{exists, is_up, link_with};
+pub use links::{exists, is_up, link_with, own_addresses};
 
 /// Something that the kernel or Open vSwitch refused, with what we were doing.
 #[derive(Debug, thiserror::Error)]

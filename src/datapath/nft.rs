@@ -1,34 +1,79 @@
 //! nftables, through the `nft` program. No pod waits for it.
 
-use std::io::Write;
-use std::process::{Command, Stdio};
+use std::process::{Output, Stdio};
+use std::time::Duration;
 
-use super::netns::on_throwaway_thread;
+use tokio::io::AsyncWriteExt;
+use tokio::process::Command;
+use tokio::time::timeout;
+
 use super::{Doing, Error};
 
-async fn nft(arguments: [&'static str; 2], input: String) -> Result<String, Error> {
-    on_throwaway_thread(async move |_| {
-        let mut command = Command::new("nft");
-        command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = command.spawn().doing("run nft, which the package nftables has")?;
-        // It reads all of its input before it writes anything.
-        let written = child.stdin.take().map_or(Ok(()), |mut stdin| stdin.write_all(input.as_bytes()));
-        let output = child.wait_with_output().doing("wait for nft")?;
-        if !output.status.success() {
-            let complaint = String::from_utf8_lossy(&output.stderr);
-            return Err(Error(format!("nft refused: {:.300}", complaint.lines().next().unwrap_or_default())));
-        }
-        written.doing("write to nft").map(|()| String::from_utf8_lossy(&output.stdout).into_owned())
-    })
-    .await
+const PATIENCE: Duration = Duration::from_secs(10);
+
+async fn output_of(command: &mut Command, input: &str) -> Result<Output, Error> {
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+    let mut child = command.spawn().doing("run nft, which the package nftables has")?;
+    let stdin = child.stdin.take();
+    let write =
+        async move { if let Some(mut stdin) = stdin { stdin.write_all(input.as_bytes()).await } else { Ok(()) } };
+    let Ok((written, output)) = timeout(PATIENCE, async { tokio::join!(write, child.wait_with_output()) }).await else {
+        let seconds = PATIENCE.as_secs();
+        return Err(Error(format!("nft hung, and was killed after {seconds} s. Try `nft list ruleset` on the node")));
+    };
+    let output = output.doing("wait for nft")?;
+    // One that has failed may have left its input unread, and its own complaint says more.
+    if output.status.success() {
+        written.doing("write to nft")?;
+    }
+    Ok(output)
 }
 
-pub async fn run(script: String) -> Result<(), Error> {
-    nft(["--file", "-"], script).await.map(drop)
+fn text_of(output: Output) -> Result<String, Error> {
+    if !output.status.success() {
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        return Err(Error(format!("nft refused: {:.300}", complaint.lines().next().unwrap_or_default())));
+    }
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+pub async fn run(script: &str) -> Result<(), Error> {
+    text_of(output_of(Command::new("nft").args(["--file", "-"]), script).await?).map(drop)
 }
 
 /// Each as its family and name, such as `inet kuryr`.
 pub async fn tables() -> Result<Vec<String>, Error> {
-    let listed = nft(["list", "tables"], String::new()).await?;
+    let listed = text_of(output_of(Command::new("nft").args(["list", "tables"]), "").await?)?;
     Ok(listed.lines().filter_map(|line| line.strip_prefix("table ")).map(Into::into).collect())
+}
+
+/// All that is in the table, in nft's own words. `None` if nft cannot list it, as when it has been deleted.
+pub async fn content(table: &str) -> Result<Option<String>, Error> {
+    Ok(text_of(output_of(Command::new("nft").args(["list", "table"]).args(table.split(' ')), "").await?).ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::AsyncReadExt;
+    use tokio::net::unix::pipe;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_program_that_hangs_is_killed() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("held");
+        nix::unistd::mkfifo(&path, nix::sys::stat::Mode::S_IRWXU).unwrap();
+        let mut held = pipe::OpenOptions::new().open_receiver(&path).unwrap();
+        let mut command = Command::new("sh");
+        command.args(["-c", r#"exec 3>"$0"; printf x >&3; exec sleep 100000"#]).arg(&path);
+        let skip_the_wait = async {
+            held.read_u8().await.unwrap();
+            tokio::time::pause();
+        };
+        let (outcome, ()) = tokio::join!(output_of(&mut command, ""), skip_the_wait);
+        assert!(outcome.unwrap_err().to_string().contains("killed after 10 s"));
+        // The pipe ends with the last process that holds it.
+        assert_eq!(held.read(&mut [0]).await.unwrap(), 0);
+    }
 }

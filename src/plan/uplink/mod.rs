@@ -5,6 +5,7 @@ pub mod port;
 pub mod routes;
 #[cfg(test)]
 mod tests;
+pub mod udp;
 
 use crate::model::kuryr_node::{Uplink, UplinkKind};
 use crate::model::plug::{Devices, SwitchPort};

@@ -1,0 +1,168 @@
+//! What the kernel's netfilter tells over netlink: its chains, whether they have changed, and its connections.
+
+use std::io;
+use std::net::SocketAddr;
+
+use netlink_packet_netfilter::conntrack::{ConntrackAttribute, ConntrackMessage, IPTuple, ProtoTuple, Protocol, Tuple};
+use netlink_packet_netfilter::nftables::{ChainAttribute, ChainMessage, GenAttribute, GenMessage, NfTablesMessage};
+use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily};
+use rtnetlink::packet_core::{
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkBuffer, NetlinkMessage, NetlinkPayload, Nla,
+};
+use rtnetlink::sys::Socket;
+use rtnetlink::sys::protocols::NETLINK_NETFILTER;
+
+use super::netns::on_throwaway_thread;
+use super::{Doing, Error, iptables};
+use crate::plan::uplink::udp::Connection;
+
+const FAMILIES: [NetfilterProtoFamily; 2] = [NetfilterProtoFamily::IPv4, NetfilterProtoFamily::IPv6];
+/// `CTA_ZONE`, which a connection has unless it is in the zone of the node's own.
+const ZONE: u16 = 18;
+
+/// Hands each reply to `read` as it comes, since a hypervisor may track a million connections.
+fn ask(
+    family: NetfilterProtoFamily,
+    request: impl Into<NetfilterMessageInner>,
+    flags: u16,
+    mut read: impl FnMut(NetfilterMessageInner),
+) -> io::Result<()> {
+    let mut request = NetlinkMessage::from(NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), request));
+    request.header.flags = NLM_F_REQUEST | flags;
+    request.finalize();
+    let (socket, mut bytes) = (Socket::new(NETLINK_NETFILTER)?, vec![0; request.buffer_len()]);
+    request.serialize(&mut bytes);
+    socket.send(&bytes, 0)?;
+    loop {
+        let (datagram, _) = socket.recv_from_full()?;
+        let mut rest = &datagram[..];
+        while !rest.is_empty() {
+            let length = NetlinkBuffer::new_checked(rest).map_err(io::Error::other)?.length() as usize;
+            match NetlinkMessage::<NetfilterMessage>::deserialize(rest).map_err(io::Error::other)?.payload {
+                NetlinkPayload::InnerMessage(reply) => read(reply.inner),
+                NetlinkPayload::Error(error) if error.code.is_some() => return Err(error.to_io()),
+                _ => return Ok(()),
+            }
+            rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+        }
+    }
+}
+
+/// False if the kernel has no such thing.
+fn is_found(outcome: io::Result<()>) -> io::Result<bool> {
+    match outcome {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        outcome => outcome.map(|()| true),
+    }
+}
+
+/// It rises by one with each transaction on any of the node's nftables.
+pub async fn generation() -> Result<u32, Error> {
+    on_throwaway_thread(async |_| {
+        let (request, mut found) = (NfTablesMessage::GetGen(GenMessage { attributes: Vec::new() }), None);
+        let asked = ask(NetfilterProtoFamily::Unspec, request, NLM_F_ACK, |reply| {
+            if let NetfilterMessageInner::NfTables(NfTablesMessage::NewGen(GenMessage { attributes })) = reply {
+                found = attributes.iter().find_map(|it| if let GenAttribute::Id(id) = it { Some(*id) } else { None });
+            }
+        });
+        asked.and(found.ok_or(io::ErrorKind::InvalidData.into())).doing("ask the kernel about nftables")
+    })
+    .await
+}
+
+/// Whether that table of IPv4 or IPv6 has the chain, in nftables or in legacy iptables. It lists no rules of nftables,
+/// of which kube-proxy may have a hundred thousand.
+pub async fn has_chain(table: &'static str, chain: &'static str) -> Result<bool, Error> {
+    on_throwaway_thread(async move |_| {
+        let looking = || format!("look for the chain {chain} of the table {table}");
+        for family in FAMILIES {
+            let attributes = vec![ChainAttribute::Table(table.into()), ChainAttribute::Name(chain.into())];
+            let request = NfTablesMessage::GetChain(ChainMessage { attributes });
+            if is_found(ask(family, request, NLM_F_ACK, drop)).doing(looking())? {
+                return Ok(true);
+            }
+        }
+        iptables::has_chain(table, chain).doing(looking())
+    })
+    .await
+}
+
+/// The source and the destination of a tuple, if it is UDP's.
+fn udp_ends(tuple: &[Tuple]) -> Option<(SocketAddr, SocketAddr)> {
+    let addresses = tuple.iter().find_map(|it| if let Tuple::Ip(addresses) = it { Some(addresses) } else { None })?;
+    let ports = tuple.iter().find_map(|it| if let Tuple::Proto(ports) = it { Some(ports) } else { None })?;
+    match (&addresses[..], &ports[..]) {
+        (
+            [IPTuple::SourceAddress(from), IPTuple::DestinationAddress(to)],
+            [ProtoTuple::Protocol(Protocol::Udp), ProtoTuple::SourcePort(from_port), ProtoTuple::DestinationPort(port)],
+        ) => Some(((*from, *from_port).into(), (*to, *port).into())),
+        _ => None,
+    }
+}
+
+/// With the tuple that names it. Open vSwitch tracks its ports' connections in the same table, in other zones.
+fn own_udp_connection(attributes: Vec<ConntrackAttribute>) -> Option<(Vec<Tuple>, Connection)> {
+    let (mut original, mut reply) = (Vec::new(), Vec::new());
+    for attribute in attributes {
+        match attribute {
+            ConntrackAttribute::CtaTupleOrig(tuple) => original = tuple,
+            ConntrackAttribute::CtaTupleReply(tuple) => reply = tuple,
+            other if other.kind() == ZONE => return None,
+            _ => {}
+        }
+    }
+    let connection = Connection { sent_to: udp_ends(&original)?.1, answered_by: udp_ends(&reply)?.0 };
+    Some((original, connection))
+}
+
+/// Deletes the node's tracked UDP connections that are stale. Carries on past a failure, and reports the first.
+pub async fn forget_udp(is_stale: impl Fn(Connection) -> bool + Send + 'static) -> Result<(), Error> {
+    on_throwaway_thread(async move |_| {
+        let mut outcome = Ok(());
+        for family in FAMILIES {
+            let listed = ask(family, ConntrackMessage::Get(Vec::new()), NLM_F_DUMP, |reply| {
+                if let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) = reply
+                    && let Some((tuple, _)) = own_udp_connection(attributes).filter(|(_, it)| is_stale(*it))
+                {
+                    let request = ConntrackMessage::Delete(vec![ConntrackAttribute::CtaTupleOrig(tuple)]);
+                    let deleted = is_found(ask(family, request, NLM_F_ACK, drop));
+                    if outcome.is_ok() {
+                        outcome = deleted.map(drop);
+                    }
+                }
+            });
+            outcome = outcome.and(listed);
+        }
+        outcome.doing("delete the node's tracked UDP connections")
+    })
+    .await
+}
+
+#[cfg(test)]
+mod tests {
+    use rtnetlink::packet_core::DefaultNla;
+
+    use super::*;
+
+    fn tuple(protocol: Protocol, from: &str, to: &str) -> Vec<Tuple> {
+        let [from, to] = [from, to].map(|end| end.parse::<SocketAddr>().unwrap());
+        let (from_port, port) = (ProtoTuple::SourcePort(from.port()), ProtoTuple::DestinationPort(to.port()));
+        vec![
+            Tuple::Ip(vec![IPTuple::SourceAddress(from.ip()), IPTuple::DestinationAddress(to.ip())]),
+            Tuple::Proto(vec![ProtoTuple::Protocol(protocol), from_port, port]),
+        ]
+    }
+
+    #[test]
+    fn only_udp_in_the_nodes_own_zone_is_considered() {
+        let read = |protocol, more: Option<ConntrackAttribute>| {
+            let original = ConntrackAttribute::CtaTupleOrig(tuple(protocol, "192.0.2.1:999", "192.0.2.11:30053"));
+            let reply = ConntrackAttribute::CtaTupleReply(tuple(protocol, "10.96.0.10:53", "10.244.0.12:999"));
+            let (_, it) = own_udp_connection([original, reply].into_iter().chain(more).collect())?;
+            Some(format!("{} {}", it.sent_to, it.answered_by))
+        };
+        assert_eq!(read(Protocol::Udp, None).unwrap(), "192.0.2.11:30053 10.96.0.10:53");
+        assert_eq!(read(Protocol::Tcp, None), None);
+        assert_eq!(read(Protocol::Udp, Some(ConntrackAttribute::Other(DefaultNla::new(ZONE, vec![0, 7])))), None);
+    }
+}
