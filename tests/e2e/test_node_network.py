@@ -1,12 +1,30 @@
 """The node on the pod network, and kube-proxy through it."""
 
 import pytest
-from lab import CONTROLLER, NODES, SERVICES, kubectl, neutron, sh, until
+from lab import CONTROLLER, NODES, SERVICES, attempt, kubectl, neutron, sh, until, write
 from pods import SERVE, Host, RunningPing
 from services import NODE_ADDRESSES, answer, api_service_withheld, node, uplink
 
 pytestmark = pytest.mark.services
 NEIGHBOUR = Host("control", "", [])
+USE_KUBE_PROXY = "[kubernetes]\nuse_kube_proxy = true"
+TELL_THE_CLIENT = "exec socat TCP4-LISTEN:8080,fork,reuseaddr SYSTEM:'echo $SOCAT_PEERADDR'"
+
+
+def start_kube_proxy(undo, name, mode="nftables"):
+    undo.callback(until, lambda: not uplink(name)["kubeProxy"], "kube-proxy to be missed")
+    undo.callback(sh, name, "/lab/guest/kube-proxy stop")
+    sh(name, f"/lab/guest/kube-proxy start {mode}")
+    until(lambda: uplink(name)["kubeProxy"], "kube-proxy to be noticed")
+
+
+def table():
+    # By its path, since one test puts another nft before it.
+    return attempt("node1", "/usr/sbin/nft list table inet kuryr").stdout
+
+
+def node_events():
+    return kubectl("get events -A --field-selector reason=NodeNotConnected")
 
 
 def reaches_the_api(pod):
@@ -36,13 +54,49 @@ def test_the_nodes_side_is_mended(pods, services):
         until(lambda: node("node1").pings(pod.addresses[0]), f"the node to recover from {damage}")
 
 
+def test_a_table_that_is_emptied_or_edited_is_restored(services):
+    services.backend("one")
+    port = services.create(type="NodePort")["ports"][0]["nodePort"]
+    NEIGHBOUR.hears({"one"}, NODE_ADDRESSES["node1"][0], port)
+    whole = table()
+    for damage in "flush table inet kuryr", "insert rule inet kuryr guard_node accept":
+        sh("node1", f"nft {damage}")
+        until(lambda: table() == whole, f"the table to recover from {damage}")
+    NEIGHBOUR.hears({"one"}, NODE_ADDRESSES["node1"][0], port)
+
+
+def test_an_nft_that_hangs_is_killed_and_run_again(services, undo):
+    hanging = "/usr/local/sbin/nft"
+    undo.callback(sh, "node1", f"rm -f {hanging}")
+    write("node1", hanging, "#!/bin/sh\nexec sleep 1000\n")
+    sh("node1", f"chmod +x {hanging}; /usr/sbin/nft delete table inet kuryr")
+    until(lambda: "nft hung" in node_events(), "the Event")
+    sh("node1", f"rm {hanging}")
+    until(lambda: "guard_node" in table() and not uplink("node1").get("trouble"), "the table")
+    daemons_processes = "/sys/fs/cgroup/system.slice/kuryr-daemon.service/cgroup.procs"
+    until(lambda: len(sh("node1", f"cat {daemons_processes}").split()) == 1, "no nft to be left")
+
+
+def test_a_udp_client_that_called_before_the_service_existed_is_answered(services, undo):
+    services.backend("one")
+    clients = {"early-v4": f"UDP4-DATAGRAM:{NODE_ADDRESSES['node1'][0]}"}
+    clients["early-v6"] = f"UDP6-DATAGRAM:[{NODE_ADDRESSES['node1'][1]}]"
+    for unit, target in clients.items():
+        NEIGHBOUR.spawn(undo, unit, f"while sleep 0.5; do echo; done | socat - {target}:30053")
+    services.pods.running("one")
+    ports = [{"port": 53, "targetPort": 8080, "nodePort": 30053, "protocol": "UDP"}]
+    services.create(type="NodePort", ipFamilyPolicy="RequireDualStack", ports=ports)
+    for unit in clients:
+        until(lambda unit=unit: "one" in sh("control", f"cat /run/{unit}.log"), f"a reply to {unit}")
+
+
 def test_a_nodes_port_that_is_deleted_or_disabled_is_mended(pods, services, configure):
     configure("control", "[octavia_defaults]\ndrift_check_interval = 3600")
     pod, old = pods.start("web", "node2"), uplink("node1")["port"]
     neutron(f"ports/{old}", "DELETE")
     until(lambda: uplink("node1").get("port") not in (None, old), "a new port")
     until(lambda: node("node1").pings(pod.addresses[0]), "the new port to work")
-    assert old in kubectl("get events -A --field-selector reason=NodeNotConnected")
+    assert old in node_events()
     configure("control", "[octavia_defaults]\ndrift_check_interval = 3")
     path = f"ports/{uplink('node1')['port']}"
     neutron(path, "PUT", {"port": {"admin_state_up": False}})
@@ -76,19 +130,69 @@ def test_a_pod_reaches_the_public_network_through_the_router(pods, services, out
         until(lambda pod=pod: pod.echoes(outside.addresses[0]), f"a pod on {name} to get out")
 
 
+def test_a_listener_on_kube_proxys_ports_is_no_kube_proxy(services, undo):
+    for port in 10249, 10256:
+        listen = f"socat TCP4-LISTEN:{port},bind=127.0.0.1,fork,reuseaddr EXEC:true"
+        node("node1").spawn(undo, f"listener-{port}", listen)
+    services.backend("one")
+    port = services.create(type="NodePort")["ports"][0]["nodePort"]
+    NEIGHBOUR.hears({"one"}, NODE_ADDRESSES["node1"][0], port)
+    assert not uplink("node1")["kubeProxy"]
+
+
+def test_kube_proxy_is_noticed_in_legacy_iptables(services, undo):
+    for program in "iptables", "ip6tables":
+        undo.callback(sh, "node1", f"update-alternatives --auto {program}")
+        sh("node1", f"update-alternatives --set {program} /usr/sbin/{program}-legacy")
+    start_kube_proxy(undo, "node1", "iptables")
+    assert "KUBE-SERVICES" not in sh("node1", "nft list ruleset")
+
+
+def test_the_rules_of_a_stopped_kube_proxy_keep_no_node_port_shut(services, undo):
+    start_kube_proxy(undo, "node1", "iptables")
+    sh("node1", "systemctl stop kube-proxy")
+    # A daemon that has heard from it waits a minute for it to come back.
+    SERVICES["node1"].restart()
+    services.backend("one")
+    port = services.create(type="NodePort")["ports"][0]["nodePort"]
+    NEIGHBOUR.hears({"one"}, NODE_ADDRESSES["node1"][0], port)
+
+
+def test_beside_octavia_pods_use_kube_proxy_only_if_the_option_says_so(pods, services, configure, undo):
+    start_kube_proxy(undo, "node1")
+    services.backend("one", "node2", TELL_THE_CLIENT)
+    front, client, stuck = services.create()["clusterIP"], pods.start("client"), pods.start("stuck")
+    services.settled()
+    client.hears({client.addresses[0]}, front)
+    assert "10.96." not in client.run("ip route")
+
+    # A link that is down takes no route.
+    stuck.run("ip link set eth0 down")
+    configure("control", USE_KUBE_PROXY)
+    forwarding = kubectl("get kuryrnode node1 -o jsonpath={.spec.uplink.subnets[0].forwardingAddress}")
+    client.hears({forwarding}, front)
+    until(lambda: "stuck has outdated routes" in SERVICES["node1"].log(), "the warning")
+    stuck.run("ip link set eth0 up")
+    until(lambda: "10.96." in stuck.run("ip route"), "the second attempt")
+
+    configure("control", "")
+    client.hears({client.addresses[0]}, front)
+
+
 @pytest.mark.parametrize("mode", ["nftables", "iptables"])
-def test_with_octavia_stopped_kube_proxy_serves(pods, services, undo, mode):
+def test_with_octavia_stopped_kube_proxy_serves(pods, services, configure, undo, mode):
     early = pods.start("early", "node2")
-    undo.callback(until, lambda: not any(uplink(name)["kubeProxy"] for name in NODES), "kube-proxy to be missed")
     for name in NODES:
-        undo.callback(sh, name, "/lab/guest/kube-proxy stop")
-        sh(name, f"/lab/guest/kube-proxy start {mode}")
+        start_kube_proxy(undo, name, mode)
     undo.callback(CONTROLLER.restart)
     undo.callback(sh, "control", "/lab/guest/octavia start")
     if mode == "nftables":
-        # As on a cloud that never had Octavia. In the other mode the API's balancer outlives it.
+        # As on a cloud that never had Octavia.
         with api_service_withheld():
             sh("control", "systemctl stop octavia")
+    else:
+        # The API's balancer outlives Octavia, and would keep the pods on balancers.
+        configure("control", USE_KUBE_PROXY, restart=False)
     sh("control", "systemctl stop octavia")
     CONTROLLER.restart()
     services.backend("one")

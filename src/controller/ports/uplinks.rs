@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use ipnet::IpNet;
+use jiff::Timestamp;
 use kube::Resource;
 use kube::api::Patch;
 use serde_json::json;
@@ -14,14 +15,16 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tracing::info;
 
 use super::{Ports, Trouble};
+use crate::model::kuryr_balancer::KuryrLoadBalancer;
 use crate::model::kuryr_node::{KuryrNode, KuryrNodeSpec, Uplink};
 use crate::model::mark::{Mark, Owner};
-use crate::model::neutron::{GroupRule, NODE_DEVICE_OWNER, NewPort, Port, Rule, SecurityGroup};
+use crate::model::neutron::{Collection, GroupRule, NODE_DEVICE_OWNER, NewPort, Port, Rule, SecurityGroup};
 use crate::model::plug::Driver;
 use crate::model::pod_network::{PodNetwork, Site};
 use crate::model::{Id, ObjectKey};
 use crate::plan::choices::network::routed_ranges;
 use crate::plan::pod_network::{Anchor, new_port};
+use crate::plan::uplink::kube_proxy::{self, Balancing};
 use crate::plan::uplink::port as plan;
 use crate::runtime::Backoff;
 
@@ -36,6 +39,8 @@ const NODES_AT_ONCE: usize = 4;
 struct Aim {
     site: Arc<Site>,
     nodes: Vec<Arc<KuryrNode>>,
+    /// The nodes whose pods call Services through kube-proxy.
+    using_kube_proxy: BTreeSet<String>,
     rules: BTreeSet<Rule>,
     namespace_ranges: Vec<IpNet>,
     chosen_ranges: Vec<IpNet>,
@@ -56,6 +61,9 @@ impl Ports<'_> {
         let next_audit = || Instant::now() + context.settings.drift_interval;
         let (mut reached, mut audit, mut backoff) = (None, next_audit(), Backoff::default());
         context.balancer_records.filled().await;
+        if context.settings.services.enabled {
+            context.services.filled().await;
+        }
         loop {
             let aim = self.aim();
             if reached.as_ref() != Some(&aim) {
@@ -98,19 +106,34 @@ impl Ports<'_> {
         nodes.sort_by(|a, b| a.name().cmp(b.name()));
         let balancers = self.context.balancer_records.all();
         let relays = balancers.iter().flat_map(|record| &record.spec.relays);
-        let has_kube_proxy = nodes.iter().any(|node| self.uses_kube_proxy(node));
+        let using_kube_proxy = self.using_kube_proxy(&nodes, &balancers);
+        let has_kube_proxy = !using_kube_proxy.is_empty();
         let rules =
             site.shared.as_ref().map(|network| plan::rules(network, relays, has_kube_proxy)).unwrap_or_default();
         let (records, namespace_ranges) = (self.context.port_records.all(), self.namespace_ranges());
         let chosen_ranges =
             routed_ranges(records.iter().map(|it| &**it), &[site.pod_ranges(), namespace_ranges.clone()].concat());
-        Aim { site, nodes, rules, namespace_ranges, chosen_ranges }
+        Aim { site, nodes, using_kube_proxy, rules, namespace_ranges, chosen_ranges }
     }
 
-    /// A pod can route to its node only if both are on one network.
-    fn uses_kube_proxy(&self, node: &KuryrNode) -> bool {
+    fn using_kube_proxy(&self, nodes: &[Arc<KuryrNode>], balancers: &[Arc<KuryrLoadBalancer>]) -> BTreeSet<String> {
         let settings = &self.context.settings;
-        settings.services.use_kube_proxy && !settings.pods.per_namespace && node.status.uplink.kube_proxy
+        // A pod can route to its node only if both are on one network.
+        if settings.pods.per_namespace {
+            return BTreeSet::new();
+        }
+        let balancing = if settings.services.enabled {
+            let (services, records) = (self.context.services.all(), Vec::from_iter(balancers.iter().map(|it| &**it)));
+            Balancing::of(
+                services.iter().filter(|it| it.needs_balancer()).map(|it| it.key()),
+                &records,
+                Timestamp::now(),
+            )
+        } else {
+            Balancing::Absent
+        };
+        let using = nodes.iter().filter(|node| kube_proxy::is_used(settings.services.kube_proxy, balancing, node));
+        using.map(|node| node.name().to_owned()).collect()
     }
 
     fn tell_node(&self, node: &KuryrNode, trouble: &Trouble) {
@@ -120,9 +143,16 @@ impl Ports<'_> {
         }
     }
 
-    /// With the name of each one's node.
+    /// An admin's list would otherwise hold those of the whole cloud.
+    async fn list_in_project<T: Collection>(&self, filter: (&str, &str)) -> Result<Vec<T>, Trouble> {
+        let site = self.context.topology.site();
+        let filters = Vec::from_iter(site.project.iter().map(|id| ("project_id", id.as_str())).chain([filter]));
+        Ok(self.context.neutron.list(&filters).await?)
+    }
+
+    /// Those with this cluster's mark, each with the name of its node.
     async fn uplink_ports(&self) -> Result<Vec<(String, Port)>, Trouble> {
-        let ports = self.context.neutron.list::<Port>(&[("device_owner", NODE_DEVICE_OWNER)]).await?;
+        let ports = self.list_in_project::<Port>(("device_owner", NODE_DEVICE_OWNER)).await?;
         let with_node = |port: Port| match port.mark()? {
             Mark { cluster, owner: Owner::Node(name) } if cluster == self.context.cluster_id => Some((name, port)),
             _ => None,
@@ -132,21 +162,20 @@ impl Ports<'_> {
 
     async fn groups(&self) -> Result<Vec<Id>, Trouble> {
         let description = self.context.mark(Owner::Group("nodes".into())).to_string();
-        let project = self.context.topology.site().project.clone();
-        let mut filters = vec![("description", &*description)];
-        filters.extend(project.as_ref().map(|id| ("project_id", id.as_str())));
-        let groups = self.context.neutron.list::<SecurityGroup>(&filters).await?;
+        let mut groups = self.list_in_project::<SecurityGroup>(("description", &description)).await?;
+        // Neutron ignores a filter that it does not know, and these groups may be deleted.
+        groups.retain(|group| group.description == description);
         Ok(Vec::from_iter(groups.into_iter().map(|group| group.identity.id).collect::<BTreeSet<_>>()))
     }
 
     /// False if a node had trouble, which is its Event by now.
     async fn connect(&self, aim: &Aim, network: &PodNetwork) -> Result<bool, Trouble> {
-        let (neutron, groups) = (&self.context.neutron, self.groups().await?);
+        let groups = self.groups().await?;
         let group = match groups.first() {
             Some(group) => group.clone(),
             None => self.create_group(network).await?,
         };
-        let ruled = self.set_rules(&group, aim).await;
+        let mut outcome = self.set_rules(&group, aim).await;
         let (ports, ranges) = (self.uplink_ports().await?, self.service_ranges().await?);
         let connect = async |node: &Arc<KuryrNode>| {
             let own = ports.iter().filter(|(name, _)| name == node.name()).map(|(_, port)| port).collect();
@@ -159,20 +188,24 @@ impl Ports<'_> {
         };
         let outcomes: Vec<_> = stream::iter(&aim.nodes).map(connect).buffer_unordered(NODES_AT_ONCE).collect().await;
         for (name, port) in ports.iter().filter(|(name, _)| aim.nodes.iter().all(|node| node.name() != name)) {
-            // The daemon replaces a KuryrNode that somebody deleted. Only the Node itself counts.
-            if self.context.is_node_lost(name).await? {
-                // First, so that policies stop trusting an address that a pod may get next.
-                if let Some(node) = self.context.nodes.get(&ObjectKey::cluster_wide(name)) {
-                    self.set_uplink(&node, None).await?;
-                }
-                self.delete_uplink(name, port).await?;
-            }
+            outcome = outcome.and(self.delete_if_lost(name, port).await);
         }
-        ruled?;
         for twin in groups.iter().skip(1) {
-            neutron.delete::<SecurityGroup>(twin).await?;
+            outcome = outcome.and(self.context.neutron.delete::<SecurityGroup>(twin).await.map_err(Into::into));
         }
-        Ok(outcomes.iter().all(Result::is_ok))
+        outcome.map(|()| outcomes.iter().all(Result::is_ok))
+    }
+
+    async fn delete_if_lost(&self, name: &str, port: &Port) -> Result<(), Trouble> {
+        // The daemon replaces a KuryrNode that somebody deleted. Only the Node itself counts.
+        if self.context.is_node_lost(name).await? {
+            // First, so that policies stop trusting an address that a pod may get next.
+            if let Some(node) = self.context.nodes.get(&ObjectKey::cluster_wide(name)) {
+                self.set_uplink(&node, None).await?;
+            }
+            self.delete_uplink(name, port).await?;
+        }
+        Ok(())
     }
 
     async fn service_ranges(&self) -> Result<Vec<IpNet>, Trouble> {
@@ -188,26 +221,28 @@ impl Ports<'_> {
         let mut fields =
             json!({"name": GROUP_NAME, "description": self.context.mark(Owner::Group("nodes".into())).to_string()});
         network.project.iter().for_each(|id| fields["project_id"] = json!(id));
-        let id = neutron.create::<SecurityGroup>(fields).await?.identity.id;
+        let id = neutron.create_group::<SecurityGroup>(fields).await?.identity.id;
         info!("Created the nodes' security group {id}");
         neutron.tag::<SecurityGroup>(&id, &[], tags).await?;
         Ok(id)
     }
 
+    /// Carries on past a failure, and reports the first.
     async fn set_rules(&self, group: &Id, aim: &Aim) -> Result<(), Trouble> {
         let neutron = &self.context.neutron;
         let mut present = neutron.list::<GroupRule>(&[("security_group_id", group.as_str())]).await?;
         present.retain(|rule| rule.security_group_id == *group);
+        let mut outcome = Ok(());
         for surplus in present.iter().filter(|it| !aim.rules.contains(&it.rule)) {
-            neutron.delete::<GroupRule>(&surplus.id).await?;
+            outcome = outcome.and(neutron.delete::<GroupRule>(&surplus.id).await);
         }
         for missing in aim.rules.iter().filter(|rule| present.iter().all(|it| it.rule != **rule)) {
             let mut fields = json!(missing);
             fields["security_group_id"] = json!(group);
             aim.site.project.iter().for_each(|id| fields["project_id"] = json!(id));
-            neutron.create::<GroupRule>(fields).await?;
+            outcome = outcome.and(neutron.create::<GroupRule>(fields).await.map(drop));
         }
-        Ok(())
+        Ok(outcome?)
     }
 
     async fn connect_node(
@@ -244,7 +279,7 @@ impl Ports<'_> {
             port = context.neutron.bind_port(&port.id, host).await?;
         }
         let plug = self.bound_plug(name, host, &port).await?;
-        let kube_proxy = self.uses_kube_proxy(node);
+        let kube_proxy = aim.using_kube_proxy.contains(name);
         let pairs = plan::address_pairs(network, &[ranges, &aim.chosen_ranges].concat(), kube_proxy);
         let has_pairs = pairs == port.allowed_address_pairs.iter().map(|pair| pair.ip_address.clone()).collect();
         if !has_pairs || !port.admin_state_up || port.security_groups != [group.clone()] {
@@ -298,9 +333,11 @@ impl Ports<'_> {
         if connected.is_empty() {
             return Ok(());
         }
+        let mut outcome = Ok(());
         for (node, port) in self.uplink_ports().await? {
-            self.delete_uplink(&node, &port).await?;
+            outcome = outcome.and(self.delete_uplink(&node, &port).await);
         }
+        outcome?;
         for group in self.groups().await? {
             self.context.neutron.delete::<SecurityGroup>(&group).await?;
         }

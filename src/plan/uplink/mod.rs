@@ -1,6 +1,7 @@
 //! The node's own port on the pod network: what Neutron must allow it, and what the node must do with it.
 
 pub mod firewall;
+pub mod kube_proxy;
 pub mod port;
 pub mod routes;
 #[cfg(test)]
