@@ -41,6 +41,12 @@ done
 rmdir %{handover} 2>/dev/null
 exit 0}
 
+# rpm has no purge, and a token must not outlast the service that it is for. The unit makes the directory.
+%define remove_state() %{expand:
+if [ $1 -eq 0 ] && [ -d %{_localstatedir}/lib/%1 ]; then
+    find %{_localstatedir}/lib/%1 -delete || :
+fi}
+
 %global common_description %{expand:
 Kuryr makes each Kubernetes pod a Neutron port, so that pods and virtual
 machines share networks, routers and security groups.}
@@ -173,6 +179,7 @@ if grep -E 'INTERP|NEEDED' headers; then exit 1; fi
 
 %postun controller
 %systemd_postun_with_restart kuryr-controller.service
+%remove_state kuryr-controller
 
 %posttrans controller
 %restore_unit kuryr-controller
@@ -188,6 +195,7 @@ if grep -E 'INTERP|NEEDED' headers; then exit 1; fi
 
 %postun daemon
 %systemd_postun_with_restart kuryr-daemon.service
+%remove_state kuryr-daemon
 # Left behind, the daemon's file would send every new pod to a plugin that is gone.
 conflist=%{_sysconfdir}/cni/net.d/10-kuryr.conflist
 if [ $1 -eq 0 ] && grep -qsF '"kuryr_generated": true' $conflist; then

@@ -1,5 +1,6 @@
 //! `kuryr-controller`: makes OpenStack match Kubernetes. The only service with OpenStack credentials.
 
+mod accounts;
 mod balancers;
 mod collector;
 mod context;
@@ -63,6 +64,7 @@ impl Service for ControllerSettings {
         tokio::select! {
             outcome = work => outcome,
             never = reloads.follow(async |settings| live.reload(settings, context.get()).await) => match never {},
+            never = live.cluster.keep_renewing_token() => match never {},
             never = live.cluster.keep_showing_expiry(&scrapes) => match never {},
         }
     }
@@ -77,7 +79,12 @@ async fn serve_terms(context: &Context, health: &Health, stopping: &Cancellation
     shares.keep(&idle);
     while let Some(outcome) = stopping.run_until_cancelled(stand_by(context, &election, group.as_ref(), health)).await {
         if outcome.is_ok() {
-            let term = Box::pin(term::serve(context, health, stopping, scrapes));
+            let term = Box::pin(async {
+                tokio::select! {
+                    () = Box::pin(term::serve(context, health, stopping, scrapes)) => {}
+                    never = Box::pin(shares.as_lead(accounts::tend(context))) => match never {},
+                }
+            });
             let ended = if let Some(group) = &group {
                 info!("Active as {}", election.identity());
                 group.while_member(term).await

@@ -1,4 +1,4 @@
-//! What only `kuryrctl` asks of Kubernetes: objects of any kind, tokens, and what credentials may do.
+//! What setting Kuryr up asks of Kubernetes: objects of any kind, tokens, and what credentials may do.
 
 use std::time::Duration;
 
@@ -77,9 +77,15 @@ impl Cluster {
     }
 
     /// The API server may shorten `lifetime`.
-    pub async fn issue_token(&self, account: &ObjectKey, lifetime: Duration) -> Result<SecretString, Error> {
+    pub async fn issue_token(
+        &self,
+        account: &ObjectKey,
+        lifetime: Duration,
+        bound_to: Option<&Value>,
+    ) -> Result<SecretString, Error> {
         let accounts = Request::new(format!("/api/v1/namespaces/{}/serviceaccounts", account.namespace));
-        let body = json!({"spec": {"expirationSeconds": lifetime.as_secs()}}).to_string().into();
+        let body =
+            json!({"spec": {"expirationSeconds": lifetime.as_secs(), "boundObjectRef": bound_to}}).to_string().into();
         let issued: Value =
             self.send(accounts.create_subresource("token", &account.name, &PostParams::default(), body)).await?;
         issued["status"]["token"].as_str().map(Into::into).ok_or_else(|| Error::from_status(502, "it gave no token"))

@@ -4,15 +4,17 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use kube::client::Body;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
+use secrecy::ExposeSecret;
 use tokio::sync::Mutex;
 use tracing::{info, warn};
 
-use super::Error;
 use super::expiry::expiry_of;
+use super::token::{Token, Tokens};
+use super::{Error, token_store};
 use crate::config::{ApiAccess, DirectAccess, Kubernetes, Located, Place, Problem};
 use crate::runtime::{is_untrusted_certificate, lock, read_credential_file, root_cause};
 
@@ -44,7 +46,26 @@ pub struct Origin {
     /// In DER.
     pub authorities: Vec<Vec<u8>>,
     pub is_verified: bool,
+    /// Of the credentials in use.
     pub expiry: Option<Timestamp>,
+    /// `None` for credentials that we do not renew.
+    pub(super) tokens: Option<Tokens>,
+}
+
+impl Origin {
+    /// `None` until the service has renewed the configured token once.
+    pub fn next_renewal(&self) -> Option<Timestamp> {
+        self.tokens.as_ref()?.next_renewal()
+    }
+
+    /// A service takes a moment to notice that a renewal is due.
+    pub fn is_renewed_in_time(&self, now: Timestamp) -> bool {
+        self.next_renewal().is_some_and(|due| due.duration_until(now) < SignedDuration::from_mins(1))
+    }
+
+    pub fn with_url(self, url: String) -> Self {
+        Self { url, ..self }
+    }
 }
 
 /// Changes when a file is rewritten or replaced.
@@ -62,6 +83,13 @@ impl Sources {
     fn read(&mut self, path: &Path, place: &Place) -> Result<Vec<u8>, Problem> {
         self.0.push((path.into(), stamp(path)));
         read_credential_file(path, place)
+    }
+
+    /// The stored token may not exist yet, and its arrival counts as a change.
+    fn tokens(&mut self, configured: Token) -> Tokens {
+        let path = token_store::path_for(&configured);
+        self.0.push((path.clone(), stamp(&path)));
+        Tokens { stored: token_store::read(&path).filter(|stored| stored.account == configured.account), configured }
     }
 
     /// For a file that kube reads by itself, and would not name in its error.
@@ -145,7 +173,12 @@ impl Connection {
 
     pub fn explain(&self, error: &kube::Error) -> Error {
         if let kube::Error::Api(status) = error {
-            return Error::from_status(status.code, &status.message);
+            return match Error::from_status(status.code, &status.message) {
+                Error::Unauthorized => {
+                    self.node_with_unexpired_token().map_or(Error::Unauthorized, Error::NodeTokenRevoked)
+                }
+                error => error,
+            };
         }
         let cause = root_cause(error);
         if !is_untrusted_certificate(&cause) {
@@ -158,6 +191,12 @@ impl Connection {
         };
         let cause = format!("the certificate of {} is not signed by an authority that we trust", self.address);
         place.problem(cause, "Give the cluster's CA certificate").into()
+    }
+
+    fn node_with_unexpired_token(&self) -> Option<String> {
+        let current = self.current.try_lock().ok()?;
+        let token = current.origin.tokens.as_ref()?.in_use();
+        token.node().filter(|_| Timestamp::now() < token.end).map(Into::into)
     }
 
     pub fn unreachable(&self, cause: String) -> Error {
@@ -174,6 +213,11 @@ async fn connect(settings: &Kubernetes) -> Result<(Current, String), Problem> {
             (from_options(direct, &mut sources)?, certificate.unwrap_or(&direct.ca_file.place))
         }
     };
+    let configured = config.auth_info.token.as_ref().and_then(|token| Token::parse(token.expose_secret()));
+    let tokens = configured.map(|configured| sources.tokens(configured));
+    if let Some(tokens) = &tokens {
+        config.auth_info.token = Some(tokens.in_use().secret.clone());
+    }
     config.connect_timeout = Some(settings.connect_timeout);
     // We back off object by object. kube's own retries would only hide a failure for minutes.
     config.default_retry = false;
@@ -187,6 +231,7 @@ async fn connect(settings: &Kubernetes) -> Result<(Current, String), Problem> {
         authorities: config.root_cert.clone().unwrap_or_default(),
         is_verified: !config.accept_invalid_certs,
         expiry: expiry_of(&config.auth_info, certificate.transpose()?.as_deref()),
+        tokens,
     };
     let client = || {
         Client::try_from(config.clone()).map_err(|error| {

@@ -38,9 +38,16 @@ impl Cluster {
     }
 
     pub async fn keep_showing_expiry(&self, scrapes: &Scrapes) -> Infallible {
-        let show = async || match self.origin().await.expiry {
-            Some(end) => drop(metrics::CREDENTIALS_EXPIRY.of([]).set(end.as_second())),
-            None => metrics::CREDENTIALS_EXPIRY.clear(),
+        let show = async || {
+            let origin = self.origin().await;
+            let times =
+                [(&metrics::CREDENTIALS_EXPIRY, origin.expiry), (&metrics::TOKEN_RENEWAL, origin.next_renewal())];
+            for (metric, time) in times {
+                match time {
+                    Some(time) => drop(metric.of([]).set(time.as_second())),
+                    None => metric.clear(),
+                }
+            }
         };
         scrapes.on_each(show).await
     }

@@ -15,6 +15,12 @@ pub enum Error {
          names; no restart is needed."
     )]
     Unauthorized,
+    #[error(
+        "Kubernetes does not accept the token of node {0}. It ends when the Node is deleted, also if kubelet registers \
+         that again. Run `kuryrctl bootstrap --node {0}` as an administrator, and copy the new node.kubeconfig to this \
+         node; no restart is needed."
+    )]
+    NodeTokenRevoked(String),
     #[error("Kubernetes wants credentials. In [kubernetes], set token_file, ssl_client_crt_file or kubeconfig.")]
     Anonymous,
     #[error("Kubernetes refused: {0}. Apply `kuryrctl manifests`, and use credentials that its roles are bound to.")]

@@ -18,8 +18,12 @@ pub fn expiry_of(auth: &AuthInfo, certificate_file: Option<&[u8]>) -> Option<Tim
     }
 }
 
+pub(super) fn claims_of(token: &str) -> Option<Value> {
+    serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?).ok()
+}
+
 pub fn of_token(token: &str) -> Option<Timestamp> {
-    let claims: Value = serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?).ok()?;
+    let claims = claims_of(token)?;
     Timestamp::from_second(claims["exp"].as_i64()?).ok().filter(|_| claims["kubernetes.io"]["pod"].is_null())
 }
 

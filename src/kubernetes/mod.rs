@@ -1,6 +1,7 @@
 //! The Kubernetes API: a client whose credentials follow their files, shared caches, the Lease, Events and
 //! our manifests.
 
+pub mod accounts;
 mod admin;
 mod cache;
 mod cluster;
@@ -12,6 +13,9 @@ mod events;
 pub mod expiry;
 mod feed;
 pub mod manifests;
+mod renewal;
+mod token;
+mod token_store;
 
 pub use admin::Presence;
 pub use cache::{Cache, version_of};

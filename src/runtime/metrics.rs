@@ -92,8 +92,10 @@ metrics! {
     READY: Gauge = "kuryr_ready" [];
     /// 1 if the last reload was refused.
     RELOAD_FAILED: Gauge = "kuryr_reload_failed" [];
-    /// When the Kubernetes token or client certificate expires, unless kubelet renews it.
+    /// When the Kubernetes token or client certificate in use expires, unless kubelet renews it.
     CREDENTIALS_EXPIRY: Gauge = "kuryr_kubernetes_credentials_expiry_timestamp_seconds" [];
+    /// When the service renews its Kubernetes token next. It is in the past while that fails.
+    TOKEN_RENEWAL: Gauge = "kuryr_kubernetes_token_renewal_timestamp_seconds" [];
     /// Warning Events, by reason.
     WARNINGS: Counter = "kuryr_warnings" ["reason"];
 

@@ -91,6 +91,15 @@ def test_removal_takes_the_file_that_a_daemon_wrote() -> None:
     assert not exists(CONFLIST)
 
 
+@pytest.mark.usefixtures("running_spare_daemon")
+def test_a_removal_keeps_the_renewed_token_and_a_purge_takes_it() -> None:
+    assert sh("control", "stat -c '%a %U' /var/lib/kuryr-daemon") == "700 root"
+    sh("control", "touch /var/lib/kuryr-daemon/token-0; dpkg --remove kuryr-daemon")
+    assert exists("/var/lib/kuryr-daemon/token-0")
+    sh("control", "dpkg --purge kuryr-daemon")
+    assert not exists("/var/lib/kuryr-daemon")
+
+
 @pytest.mark.usefixtures("spare_daemon")
 def test_removal_leaves_an_operators_file() -> None:
     own = '{"cniVersion": "1.0.0", "name": "kuryr", "plugins": [{"type": "kuryr-cni"}]}'
@@ -198,7 +207,7 @@ def test_an_upgrade_and_a_removal_keep_the_configuration_and_a_purge_takes_it() 
     with debs_purged():
         for machine in "control", "node1":
             ours = "/etc/kuryr/kuryr.conf", "/var/log/kuryr", "/usr/{bin,share}/kuryr*", PLUGIN, CONFLIST
-            assert present(machine, *ours) == []
+            assert present(machine, *ours, "/var/lib/kuryr-{controller,daemon}") == []
             sh(machine, "test -e /etc/kuryr/ca.crt; id kuryr")
         sh("node1", "dpkg --install /lab/share/packages/kuryr-common.deb; echo '# mine' >>/etc/kuryr/kuryr.conf")
         for step in "--install /lab/share/packages/kuryr-common.deb", "--remove kuryr-common":

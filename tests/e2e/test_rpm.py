@@ -122,7 +122,8 @@ def test_removal_leaves_only_the_edited_configuration_and_the_credentials(servic
     assert present(machine, CONFLIST) or machine == "control"
     rpms.erase(machine)
     units = "/etc/systemd/system/{,*/}kuryr-{controller,daemon,cni}.service"
-    assert present(machine, process, units, CONF, CONFLIST, PLUGIN, "/usr/{bin,share,libexec}/kuryr*") == []
+    directories = "/usr/{bin,share,libexec}/kuryr*", f"/var/lib/{service.unit}"
+    assert present(machine, process, units, CONF, CONFLIST, PLUGIN, *directories) == []
     sh(machine, f"cmp {CONF}.rpmsave {SAVED}/kuryr.conf; test -e /etc/kuryr/ca.crt")
 
 

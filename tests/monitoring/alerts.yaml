@@ -36,6 +36,10 @@ tests:
         values: 0x90
       - series: 'kuryr_kubernetes_credentials_expiry_timestamp_seconds{instance="a"}'
         values: 9000000x90
+      - series: 'kuryr_kubernetes_credentials_expiry_timestamp_seconds{instance="short"}'
+        values: 3600+60x90
+      - series: 'kuryr_kubernetes_token_renewal_timestamp_seconds{instance="short"}'
+        values: 720+60x90
       - series: 'kuryr_reload_failed{instance="a"}'
         values: 0x90
     promql_expr_test:
@@ -75,6 +79,10 @@ tests:
         values: 1x90
       - series: 'kuryr_kubernetes_credentials_expiry_timestamp_seconds{instance="a"}'
         values: 90000x90
+      - series: 'kuryr_kubernetes_credentials_expiry_timestamp_seconds{instance="overdue"}'
+        values: 90000x90
+      - series: 'kuryr_kubernetes_token_renewal_timestamp_seconds{instance="overdue"}'
+        values: 600x90
       - series: 'kuryr_reload_failed{instance="a"}'
         values: 1x90
     promql_expr_test:
@@ -92,5 +100,5 @@ tests:
           - {labels: '{alertname="KuryrSubnetLow"}', value: 1}
           - {labels: '{alertname="KuryrCriticalBalancerDown"}', value: 1}
           - {labels: '{alertname="KuryrPolicyNotApplied"}', value: 1}
-          - {labels: '{alertname="KuryrCredentialsExpiring"}', value: 1}
+          - {labels: '{alertname="KuryrCredentialsExpiring"}', value: 2}
           - {labels: '{alertname="KuryrReloadRefused"}', value: 1}

@@ -125,3 +125,24 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata: {name: kuryr-further-networks}
 spec: {policyName: kuryr-further-networks, validationActions: [Deny]}
+---
+# The token of a controller in a pod ends with that pod, and must not buy one that outlasts it.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: kuryr-tokens}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: ["*"], operations: [CREATE], resources: [serviceaccounts/token]}
+  matchConditions:
+    - name: is-the-controller
+      expression: request.userInfo.username == 'system:serviceaccount:kube-system:kuryr-controller'
+  validations:
+    - expression: "!request.userInfo.?extra[?'authentication.kubernetes.io/pod-name'].hasValue()"
+      reason: Forbidden
+      message: a controller in a pod gets its tokens from kubelet
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: kuryr-tokens}
+spec: {policyName: kuryr-tokens, validationActions: [Deny]}

@@ -180,3 +180,45 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: "kuryr:controll
 subjects:
   - {kind: ServiceAccount, name: kuryr-controller, namespace: kube-system}
   - {kind: Group, apiGroup: rbac.authorization.k8s.io, name: "kuryr:controllers"}
+---
+# The controller renews its own token.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: "kuryr:controller-token", namespace: kube-system}
+rules:
+  - apiGroups: [""]
+    resources: [serviceaccounts/token]
+    resourceNames: [kuryr-controller]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: "kuryr:controller-token", namespace: kube-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: "kuryr:controller-token"}
+subjects:
+  - {kind: ServiceAccount, name: kuryr-controller, namespace: kube-system}
+---
+# The controller makes each Node the owner of its ServiceAccount, and gives that a Role for its own tokens alone.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: "kuryr:controller", namespace: kuryr-nodes}
+rules:
+  # Some clusters let only those set an object's owner who may delete it.
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    verbs: [list, watch, patch, delete]
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [roles, rolebindings]
+    verbs: [list, watch, create]
+  # Kubernetes lets nobody grant a right that they lack.
+  - apiGroups: [""]
+    resources: [serviceaccounts/token]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: "kuryr:controller", namespace: kuryr-nodes}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: "kuryr:controller"}
+subjects:
+  - {kind: ServiceAccount, name: kuryr-controller, namespace: kube-system}
+  - {kind: Group, apiGroup: rbac.authorization.k8s.io, name: "kuryr:controllers"}

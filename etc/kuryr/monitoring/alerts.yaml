@@ -84,12 +84,15 @@ groups:
           summary: "{{ $value }} NetworkPolicies are not applied in full"
           description: "`kuryrctl status` lists them."
       - alert: KuryrCredentialsExpiring
-        expr: kuryr_kubernetes_credentials_expiry_timestamp_seconds - time() < 14 * 86400
-        for: 1h
+        # A short token is always near its end, which does no harm while it is renewed in time.
+        expr: >-
+          kuryr_kubernetes_credentials_expiry_timestamp_seconds - time() < 14 * 86400
+          unless kuryr_kubernetes_token_renewal_timestamp_seconds > time()
+        for: 5m
         labels: {severity: warning}
         annotations:
           summary: "The Kubernetes credentials of {{ $labels.instance }} expire within two weeks"
-          description: "Renew them with `kuryrctl bootstrap`."
+          description: "The journal says why a token is not renewed. `kuryrctl bootstrap` issues a new one."
       - alert: KuryrReloadRefused
         expr: kuryr_reload_failed == 1
         for: 15m

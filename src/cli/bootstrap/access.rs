@@ -18,6 +18,7 @@ use crate::config::options::neutron_defaults::POD_SECURITY_GROUPS;
 use crate::config::options::{cni_daemon, kubernetes as opt};
 use crate::config::{Draft, Role, StoredSecrets};
 use crate::datapath::link_with;
+use crate::kubernetes::accounts::{self, NODES_NAMESPACE, Owner, ServiceAccount};
 use crate::kubernetes::manifests::{self, ADMISSION, RBAC, objects};
 use crate::kubernetes::{Cluster, Origin, Presence, expiry};
 use crate::model::ObjectKey;
@@ -25,7 +26,7 @@ use crate::model::kuryr_node::Node;
 use crate::model::service::EndpointSlice;
 use crate::plan::checks::NEAR_EXPIRY;
 
-const NODES_NAMESPACE: &str = "kuryr-nodes";
+const WITHOUT_POLICIES: &str = "any node can change another's status, and tenants can forge Kuryr's records";
 const CONTROLLERS_FILE: &str = "kubeconfig";
 const NODES_FILE: &str = "node.kubeconfig";
 
@@ -71,7 +72,7 @@ pub fn own_node(wishes: &Bootstrap, nodes: &[Node], files: &Files) -> Option<Str
 impl Run<'_> {
     pub(super) async fn manifests(&mut self) -> Result<(), Failure> {
         let mut kept = 0;
-        for object in manifests::definitions().chain([RBAC, ADMISSION].into_iter().flat_map(objects)) {
+        for object in manifests::definitions().chain(objects(RBAC)).chain(self.admission_policies()) {
             let presence = match object["kind"] == "CustomResourceDefinition" {
                 true => manifests::presence_of_definition(self.cluster, &object).await?,
                 false => self.cluster.presence_of(&object).await?,
@@ -90,14 +91,22 @@ impl Run<'_> {
         Ok(())
     }
 
+    fn admission_policies(&mut self) -> Vec<Value> {
+        if !self.wishes.no_admission_policies {
+            return objects(ADMISSION);
+        }
+        self.journal.note(Action::Skip, "objects", "admission policies", WITHOUT_POLICIES);
+        Vec::new()
+    }
+
     pub(super) async fn apply(&mut self, object: &Value, presence: Presence) -> Result<(), Failure> {
         let text = |value: &Value| value.as_str().unwrap_or_default().to_lowercase();
         let name = format!("{}/{}", text(&object["kind"]), text(&object["metadata"]["name"]));
         let action = match presence {
             Presence::Current => return Ok(()),
             Presence::Unsupported => {
-                self.journal.note(Action::Skip, "object", name, "this Kubernetes has no such kind");
-                return Ok(());
+                let cause = format!("This Kubernetes cannot store {name}, and without it {WITHOUT_POLICIES}");
+                return Err(format!("{cause}. Upgrade to 1.30, or accept that with --no-admission-policies").into());
             }
             Presence::Absent => Action::Create,
             Presence::Outdated => Action::Update,
@@ -177,9 +186,9 @@ impl Run<'_> {
                 let address = slice.and_then(first).ok_or("The kubeconfig names loopback. Pass --api-root")?;
                 format!("https://{}", SocketAddr::from(address))
             }
-            None => origin.url,
+            None => origin.url.clone(),
         };
-        Ok(Origin { url, ..origin })
+        Ok(origin.with_url(url))
     }
 
     async fn controller_credentials(&mut self, server: &Origin) -> Result<(), Failure> {
@@ -200,13 +209,25 @@ impl Run<'_> {
         self.issue(&account, &self.files.directory.join(CONTROLLERS_FILE), server, Readers::Controller).await
     }
 
+    async fn node_account(&self, name: &str) -> Result<(), Failure> {
+        // The node may have joined since the Nodes were listed.
+        let (cluster, node) = (self.cluster, self.cluster.get::<Node>(&ObjectKey::cluster_wide(name)).await?);
+        let node = node.as_ref();
+        if let Some(account) = cluster.get::<ServiceAccount>(&accounts::key_of(name)).await? {
+            match (account.owner(node), node) {
+                (Owner::ThisNode, _) | (Owner::None, None) => return Ok(()),
+                (Owner::None, Some(node)) => return Ok(cluster.set_owner(&account, node).await.map(drop)?),
+                // Kubernetes is about to delete it, and would end a new token too.
+                (Owner::EarlierNode, _) => cluster.delete(&account).await?,
+            }
+        }
+        Ok(cluster.create_any(&accounts::service_account(name, node), false).await.map(drop)?)
+    }
+
     async fn node_credentials(&mut self, node: &str, server: &Origin) -> Result<(), Failure> {
-        let account = ObjectKey { namespace: NODES_NAMESPACE.into(), name: node.into() };
-        let metadata = json!({"namespace": account.namespace, "name": node});
+        let account = accounts::key_of(node);
         if self.journal.is_real {
-            self.cluster
-                .apply_any(&json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}), false)
-                .await?;
+            self.node_account(node).await?;
         }
         let configure = |conf: &mut Draft| {
             conf.set(cni_daemon::KUBECONFIG, &in_etc(NODES_FILE)).and_then(|()| conf.set(cni_daemon::NODE_NAME, node))
@@ -237,11 +258,60 @@ impl Run<'_> {
             self.journal.note(Action::Keep, "credentials", name, until(end));
             return Ok(());
         }
-        let token = if self.journal.is_real { Some(self.cluster.issue_token(account, valid_for).await?) } else { None };
+        let token =
+            if self.journal.is_real { Some(self.cluster.issue_token(account, valid_for, None).await?) } else { None };
         let end = token.as_ref().and_then(|token| expiry::of_token(token.expose_secret()));
         let write = async { token.map_or(Ok(()), |token| files::replace(path, &kubeconfig(server, &token), readers)) };
         let action = if path.exists() { Action::Update } else { Action::Create };
         self.journal.change((action, "credentials", &name), end.map(until).unwrap_or_default(), write).await?;
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::http::{StatusCode, Uri};
+    use clap::Parser;
+
+    use super::super::journal::Journal;
+    use super::*;
+
+    #[derive(Parser)]
+    struct CommandLine {
+        #[command(flatten)]
+        wishes: Bootstrap,
+    }
+
+    /// An empty Kubernetes 1.29: it lists every kind but the admission policies.
+    async fn answer(uri: Uri) -> (StatusCode, &'static str) {
+        if uri.query().is_some_and(|query| query.contains("limit")) && !uri.path().contains("admission") {
+            return (StatusCode::OK, r#"{"items": []}"#);
+        }
+        (StatusCode::NOT_FOUND, r#"{"status": "Failure", "code": 404, "reason": "NotFound", "message": "no"}"#)
+    }
+
+    async fn dry_run_on_1_29(flags: &[&str]) -> Result<(), String> {
+        let (directory, listener) = (tempfile::tempdir().unwrap(), tokio::net::TcpListener::bind("127.0.0.1:0").await);
+        let (listener, file) = (listener.unwrap(), directory.path().join("admin.conf"));
+        let whole = json!({
+            "clusters": [{"name": "c", "cluster": {"server": format!("http://{}", listener.local_addr().unwrap())}}],
+            "contexts": [{"name": "c", "context": {"cluster": "c"}}],
+            "current-context": "c",
+        });
+        std::fs::write(&file, whole.to_string()).unwrap();
+        tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
+        let words = [&["bootstrap", "--directory", directory.path().to_str().unwrap()], flags].concat();
+        let (wishes, cluster) =
+            (&CommandLine::parse_from(words).wishes, &Cluster::new(&access_by(&file)).await.unwrap());
+        let (journal, files) = (Journal::new(false), Files::open(wishes).map_err(|it| it.to_string())?);
+        let mut run = Run { wishes, cluster, nodes: &[], own_node: None, journal, files };
+        run.manifests().await.map_err(|failure| failure.to_string())
+    }
+
+    #[tokio::test]
+    async fn a_kubernetes_without_admission_policies_is_refused_unless_that_is_accepted() {
+        let refusal = dry_run_on_1_29(&[]).await.unwrap_err();
+        assert!(refusal.contains("validatingadmissionpolicy/") && refusal.contains("--no-admission-policies"));
+        assert_eq!(dry_run_on_1_29(&["--no-admission-policies"]).await, Ok(()));
     }
 }

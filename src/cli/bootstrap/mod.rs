@@ -49,6 +49,9 @@ pub struct Bootstrap {
     /// Fill in the manifests in --directory, for `kubectl apply -k`
     #[arg(long, requires = "directory", conflicts_with_all = ["node", "renew"])]
     in_pods: bool,
+    /// Go on without the admission policies, which need Kubernetes 1.30
+    #[arg(long)]
+    no_admission_policies: bool,
 
     /// The project of the pods' ports [new: kuryr]
     #[arg(long, help_heading = OPENSTACK, group = SETUP)]
@@ -90,13 +93,13 @@ pub struct Bootstrap {
     #[arg(long, value_name = "CIDR", value_delimiter = ',', conflicts_with = "security_group", help_heading = OPENSTACK, group = SETUP)]
     admit: Vec<IpNet>,
 
-    /// Only issue or renew this node's; may be repeated. Needs no OpenStack login
+    /// Only issue new ones for this node; may be repeated. Needs no OpenStack login
     #[arg(long, value_name = "NAME", value_parser = node_name, help_heading = CREDENTIALS)]
     node: Vec<String>,
-    /// Only renew the controller's and every node's. Needs no OpenStack login
+    /// Only issue new ones for the controller and every node. Needs no OpenStack login
     #[arg(long, conflicts_with = "node", help_heading = CREDENTIALS)]
     renew: bool,
-    /// How long new ones last
+    /// How long each token lasts; a service renews its own after a fifth of that
     #[arg(long, value_name = "TIME", default_value = "365d", value_parser = lifetime, help_heading = CREDENTIALS)]
     valid_for: Duration,
     /// The API server, as the nodes reach it [default: as before, or else as in the kubeconfig]
@@ -177,7 +180,7 @@ impl Run<'_> {
         } else if wishes.in_pods {
             return format!("Next: kubectl apply -k {directory}");
         } else if wishes.is_only_for_credentials() {
-            return format!("For {others}, {copy}. To renew, node.kubeconfig is enough, and needs no restart.");
+            return format!("For {others}, {copy}. Where the daemon runs, node.kubeconfig is enough, with no restart.");
         }
         let verb = if was_configured && self.files.has_changed() { "restart" } else { "enable --now" };
         let start = format!("systemctl {verb} kuryr-controller{}", if here.is_some() { " kuryr-daemon" } else { "" });

@@ -1,0 +1,107 @@
+//! Gives each node's ServiceAccount its Node as the owner, and the right to renew its own token.
+//!
+//! An account whose Node does not exist gets neither, so a machine that has left the cluster cannot renew for ever.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use kube::runtime::watcher;
+use tokio::time::sleep;
+use tracing::info;
+
+use super::Context;
+use crate::kubernetes::accounts::{self, Owner, Role, RoleBinding, ServiceAccount};
+use crate::kubernetes::{Cache, Error};
+use crate::model::kuryr_node::Node;
+use crate::runtime::{Backoff, Health};
+
+/// The Nodes of a large cluster change all the time.
+const BETWEEN_PASSES: Duration = Duration::from_secs(1);
+
+struct Accounts<'a> {
+    context: &'a Context,
+    accounts: Cache<ServiceAccount>,
+    roles: Cache<Role>,
+    bindings: Cache<RoleBinding>,
+}
+
+pub async fn tend(context: &Context) -> Infallible {
+    let this = Accounts {
+        context,
+        accounts: Cache::new("The watch of the nodes' ServiceAccounts"),
+        roles: Cache::new("The watch of the nodes' Roles"),
+        bindings: Cache::new("The watch of the nodes' RoleBindings"),
+    };
+    // A failure is logged but stays out of /ready, because no pod waits for this.
+    let (log, all) = (Health::default(), watcher::Config::default);
+    tokio::select! {
+        never = this.accounts.follow(&context.cluster, all(), &log, |_| ()) => never,
+        never = this.roles.follow(&context.cluster, all(), &log, |_| ()) => never,
+        never = this.bindings.follow(&context.cluster, all(), &log, |_| ()) => never,
+        never = this.follow_changes(&log) => never,
+    }
+}
+
+impl Accounts<'_> {
+    async fn follow_changes(&self, log: &Health) -> Infallible {
+        let Self { context, accounts, roles, bindings } = self;
+        tokio::join!(accounts.filled(), roles.filled(), bindings.filled());
+        let mut changes = stream::select_all([
+            context.kube_nodes.changes().boxed(),
+            accounts.changes().boxed(),
+            roles.changes().boxed(),
+            bindings.changes().boxed(),
+        ]);
+        let mut backoff = Backoff::default();
+        loop {
+            let failure = self.pass().await;
+            log.note("Tending the nodes' ServiceAccounts", failure.as_ref());
+            if failure.is_some() {
+                backoff.sleep().await;
+            } else {
+                backoff = Backoff::default();
+                sleep(BETWEEN_PASSES).await;
+                changes.next().await;
+            }
+        }
+    }
+
+    /// Carries on past a failure, and returns the first.
+    async fn pass(&self) -> Option<String> {
+        let mut failure = None;
+        for node in self.context.kube_nodes.all() {
+            if let Err(error) = self.complete(&node).await
+                && !error.is_outdated()
+            {
+                failure.get_or_insert(format!("The ServiceAccount of node {} cannot be set up. {error}", node.key()));
+            }
+        }
+        failure
+    }
+
+    async fn complete(&self, node: &Node) -> Result<(), Error> {
+        let (cluster, key) = (&self.context.cluster, accounts::key_of(&node.key().name));
+        let Some(account) = self.accounts.get(&key) else { return Ok(()) };
+        match account.owner(Some(node)) {
+            Owner::ThisNode => {}
+            Owner::EarlierNode => return Ok(()),
+            Owner::None => {
+                // If the cache still showed a deleted namesake, Kubernetes would delete the new account at once.
+                let present = cluster.get::<Node>(&node.key()).await?;
+                if present.is_none_or(|present| present.metadata.uid != node.metadata.uid) {
+                    return Ok(());
+                }
+                self.accounts.catch_up_with(&cluster.set_owner(&account, node).await?).await;
+                info!("The ServiceAccount {key} now ends with its Node");
+            }
+        }
+        if self.roles.get(&key).is_none() {
+            cluster.create_any(&accounts::role(node), false).await?;
+        }
+        if self.bindings.get(&key).is_none() {
+            cluster.create_any(&accounts::role_binding(node), false).await?;
+        }
+        Ok(())
+    }
+}
