@@ -114,7 +114,7 @@ fn common_settings(Context { settings, cluster_id, topology, .. }: &Context) -> 
     let ControllerSettings { services, ingress, pods, drivers, projects, grants, .. } = settings;
     let (balancers, duties) =
         (&services.balancers, [settings.enforce_policies, settings.pools.enabled, pods.per_namespace]);
-    let of_services = (services.enabled, services.connect_nodes, services.use_kube_proxy, &services.subnets.value);
+    let of_services = (services.enabled, services.connect_nodes, services.kube_proxy, &services.subnets.value);
     let of_balancers = (&balancers.provider.value, balancers.algorithm.value, balancers.members_on_own_subnet);
     let of_ingress =
         (ingress.enabled, &ingress.provider, &ingress.subnet.value, &ingress.main_class, &ingress.balancer);

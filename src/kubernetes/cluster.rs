@@ -47,7 +47,7 @@ fn collection<K: Object>(namespace: &str) -> Request {
 impl Cluster {
     /// Reads the credentials. It does not call the API server, which may be down.
     pub async fn new(settings: &Kubernetes) -> Result<Self, Problem> {
-        Ok(Self::on(Connection::open(settings.clone()).await?, Lane::Work, settings.read_timeout))
+        Ok(Self::on(Connection::open(settings.clone())?, Lane::Work, settings.read_timeout))
     }
 
     fn on(connection: Arc<Connection>, lane: Lane, timeout: Duration) -> Self {

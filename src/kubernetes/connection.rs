@@ -1,25 +1,23 @@
 //! The connection to the API server. It is made anew whenever a token, certificate or kubeconfig file changes.
 
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
+use kube::Client;
 use kube::client::Body;
-use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Client, Config};
-use secrecy::ExposeSecret;
 use tokio::sync::Mutex;
 use tracing::{info, warn};
 
 use super::expiry::expiry_of;
-use super::token::{Token, Tokens};
-use super::{Error, token_store};
-use crate::config::{ApiAccess, DirectAccess, Kubernetes, Located, Place, Problem};
+use super::sources::Sources;
+use super::token::Tokens;
+use super::{Error, proxy, transport};
+use crate::config::{ApiAccess, Kubernetes, Problem, environment};
 use crate::runtime::{is_untrusted_certificate, lock, read_credential_file, root_cause};
 
 pub struct Connection {
     settings: std::sync::Mutex<Arc<Kubernetes>>,
+    /// As messages name the API server, with the proxy if there is one.
     pub address: String,
     current: Mutex<Current>,
 }
@@ -29,7 +27,7 @@ struct Current {
     client: Client,
     lease_client: Client,
     origin: Origin,
-    files: Vec<(PathBuf, Stamp)>,
+    sources: Sources,
 }
 
 /// Each has connections of its own, so that a renewal never waits for a handshake behind a flood of work.
@@ -68,49 +66,9 @@ impl Origin {
     }
 }
 
-/// Changes when a file is rewritten or replaced.
-type Stamp = Option<(u64, i64, i64)>;
-
-fn stamp(path: &Path) -> Stamp {
-    path.metadata().ok().map(|file| (file.ino(), file.ctime(), file.ctime_nsec()))
-}
-
-/// The files that a client was made from, each stamped before it was read.
-#[derive(Default)]
-struct Sources(Vec<(PathBuf, Stamp)>);
-
-impl Sources {
-    fn read(&mut self, path: &Path, place: &Place) -> Result<Vec<u8>, Problem> {
-        self.0.push((path.into(), stamp(path)));
-        read_credential_file(path, place)
-    }
-
-    /// The stored token may not exist yet, and its arrival counts as a change.
-    fn tokens(&mut self, configured: Token) -> Tokens {
-        let path = token_store::path_for(&configured);
-        self.0.push((path.clone(), stamp(&path)));
-        Tokens { stored: token_store::read(&path).filter(|stored| stored.account == configured.account), configured }
-    }
-
-    /// For a file that kube reads by itself, and would not name in its error.
-    fn pass_on(&mut self, file: &Located<PathBuf>) -> Result<Option<String>, Problem> {
-        self.read(&file.value, &file.place)?;
-        Ok(Some(file.value.to_string_lossy().into_owned()))
-    }
-
-    fn token(&mut self, path: &Path, place: &Place) -> Result<secrecy::SecretString, Problem> {
-        let content = self.read(path, place)?;
-        let token = content.trim_ascii();
-        if token.is_empty() || !token.iter().all(u8::is_ascii_graphic) {
-            return Err(place.problem(format!("{} holds no token", path.display()), "Put the token alone in it"));
-        }
-        Ok(String::from_utf8_lossy(token).into_owned().into())
-    }
-}
-
 impl Connection {
-    pub async fn open(settings: Kubernetes) -> Result<Arc<Self>, Problem> {
-        let (current, address) = connect(&settings).await?;
+    pub fn open(settings: Kubernetes) -> Result<Arc<Self>, Problem> {
+        let (current, address) = connect(&settings)?;
         Ok(Arc::new(Self { settings: Arc::new(settings).into(), address, current: Mutex::new(current) }))
     }
 
@@ -124,9 +82,8 @@ impl Connection {
 
     /// A change in a file's content needs no reload, and does not count.
     pub async fn has_sources_of(&self, other: &Self) -> bool {
-        let sources = |Current { files, origin, .. }: &Current| {
-            (Vec::from_iter(files.iter().map(|(path, _)| path.clone())), origin.url.clone(), origin.is_verified)
-        };
+        let sources =
+            |Current { sources, origin, .. }: &Current| (sources.paths(), origin.url.clone(), origin.is_verified);
         self.fresh(sources).await == other.fresh(sources).await
     }
 
@@ -157,9 +114,8 @@ impl Connection {
 
     async fn fresh<T>(&self, read: impl FnOnce(&Current) -> T) -> T {
         let mut current = self.current.lock().await;
-        if current.files.iter().any(|(path, known)| stamp(path) != *known) {
-            current.files.iter_mut().for_each(|(path, known)| *known = stamp(path));
-            match connect(&self.settings()).await {
+        if current.sources.have_changed() {
+            match connect(&self.settings()) {
                 Ok((fresh, _)) => {
                     info!("The Kubernetes credentials have changed; using the new ones");
                     *current = fresh;
@@ -181,16 +137,25 @@ impl Connection {
             };
         }
         let cause = root_cause(error);
-        if !is_untrusted_certificate(&cause) {
-            return self.unreachable(cause);
+        if is_untrusted_certificate(&cause) {
+            return self.untrusted().into();
         }
-        let settings = self.settings();
-        let place = match &settings.access {
-            ApiAccess::Kubeconfig(file) => &file.place,
-            ApiAccess::Direct(direct) => &direct.ca_file.place,
-        };
+        match cause.strip_prefix("invalid peer certificate: ") {
+            Some(flaw) => Error::BadCertificate { address: self.address.clone(), flaw: flaw.into() },
+            None => self.unreachable(cause),
+        }
+    }
+
+    fn untrusted(&self) -> Problem {
         let cause = format!("the certificate of {} is not signed by an authority that we trust", self.address);
-        place.problem(cause, "Give the cluster's CA certificate").into()
+        match &self.settings().access {
+            ApiAccess::Kubeconfig(file) => file.place.problem(cause, "Give it the cluster's certificate-authority"),
+            ApiAccess::Direct(direct) => {
+                let cure =
+                    "Name a file with the cluster's CA certificate, such as kubeadm's /etc/kubernetes/pki/ca.crt";
+                direct.ca_file.place.problem(cause, cure)
+            }
+        }
     }
 
     fn node_with_unexpired_token(&self) -> Option<String> {
@@ -204,26 +169,32 @@ impl Connection {
     }
 }
 
-async fn connect(settings: &Kubernetes) -> Result<(Current, String), Problem> {
+/// Never the user and the password that a URL may hold.
+fn host_and_port(url: &http::Uri) -> String {
+    let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
+    format!("{}{port}", url.host().unwrap_or_default())
+}
+
+fn connect(settings: &Kubernetes) -> Result<(Current, String), Problem> {
     let mut sources = Sources::default();
-    let (mut config, place) = match &settings.access {
-        ApiAccess::Kubeconfig(file) => (from_kubeconfig(file, &mut sources).await?, &file.place),
+    let ((mut config, proxy_url), place) = match &settings.access {
+        ApiAccess::Kubeconfig(file) => (sources.read_kubeconfig(file)?, &file.place),
         ApiAccess::Direct(direct) => {
             let certificate = direct.client_certificate.as_ref().map(|files| &files.certificate.place);
-            (from_options(direct, &mut sources)?, certificate.unwrap_or(&direct.ca_file.place))
+            ((sources.read_options(direct)?, None), certificate.unwrap_or(&direct.ca_file.place))
         }
     };
-    let configured = config.auth_info.token.as_ref().and_then(|token| Token::parse(token.expose_secret()));
-    let tokens = configured.map(|configured| sources.tokens(configured));
+    let tokens = sources.read_stored_token(&config.auth_info);
     if let Some(tokens) = &tokens {
         config.auth_info.token = Some(tokens.in_use().secret.clone());
     }
     config.connect_timeout = Some(settings.connect_timeout);
-    // We back off object by object. kube's own retries would only hide a failure for minutes.
-    config.default_retry = false;
     let url = &config.cluster_url;
-    let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
-    let address = format!("{}{port}", url.host().unwrap_or_default());
+    let proxy = proxy::choose(url, proxy_url.as_deref(), &environment())?;
+    let address = match &proxy {
+        Some(proxy) => format!("{} (through the proxy {})", host_and_port(url), host_and_port(proxy.uri())),
+        None => host_and_port(url),
+    };
     let certificate =
         config.auth_info.client_certificate.as_ref().map(|path| read_credential_file(path.as_ref(), place));
     let origin = Origin {
@@ -234,58 +205,10 @@ async fn connect(settings: &Kubernetes) -> Result<(Current, String), Problem> {
         tokens,
     };
     let client = || {
-        Client::try_from(config.clone()).map_err(|error| {
-            let cause = format!("the credentials cannot be used: {}", root_cause(&error));
+        transport::client(&config, proxy.as_ref()).map_err(|error| {
+            let cause = format!("the credentials cannot be used: {}", root_cause(&*error));
             place.problem(cause, "Check that the certificates and the key are in PEM format and belong together")
         })
     };
-    Ok((Current { client: client()?, lease_client: client()?, origin, files: sources.0 }, address))
-}
-
-fn from_options(direct: &DirectAccess, sources: &mut Sources) -> Result<Config, Problem> {
-    let url =
-        direct.url.value.parse().map_err(|_| direct.url.place.problem("it is not a URL", "Write https://HOST:PORT"))?;
-    let mut config = Config::new(url);
-    config.accept_invalid_certs = !direct.verify_server;
-    if let Some(path) = direct.ca_file.value.as_ref().filter(|_| direct.verify_server) {
-        let place = &direct.ca_file.place;
-        let pem = sources.read(path, place)?;
-        let authorities = pem::parse_many(pem).unwrap_or_default().into_iter().filter(|pem| pem.tag() == "CERTIFICATE");
-        let authorities: Vec<_> = authorities.map(pem::Pem::into_contents).collect();
-        if authorities.is_empty() {
-            return Err(place.problem(format!("{} holds no certificate", path.display()), "Name a file in PEM format"));
-        }
-        config.root_cert = Some(authorities);
-    }
-    if let Some(path) = &direct.token_file.value {
-        config.auth_info.token = Some(sources.token(path, &direct.token_file.place)?);
-    }
-    if let Some(files) = &direct.client_certificate {
-        config.auth_info.client_certificate = sources.pass_on(&files.certificate)?;
-        config.auth_info.client_key = sources.pass_on(&files.key)?;
-    }
-    Ok(config)
-}
-
-async fn from_kubeconfig(file: &Located<PathBuf>, sources: &mut Sources) -> Result<Config, Problem> {
-    let Located { value: path, place } = file;
-    sources.read(path, place)?;
-    let cure = format!("Check it with `kubectl --kubeconfig {} get nodes`", path.display());
-    // The parser's message is left out, because it quotes the file and so perhaps a key.
-    let kubeconfig = Kubeconfig::read_from(path).map_err(|_| place.problem("the file is not a kubeconfig", &cure))?;
-    let mut config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default())
-        .await
-        .map_err(|error| place.problem(error, &cure))?;
-    if config.accept_invalid_certs {
-        let cause = "it has insecure-skip-tls-verify, so anyone on the network can pose as the API server";
-        warn!("{}", place.problem(cause, "Give it the cluster's certificate-authority instead"));
-    }
-    let auth = &mut config.auth_info;
-    for named in [&auth.client_certificate, &auth.client_key].into_iter().flatten() {
-        sources.read(Path::new(named), place)?;
-    }
-    if let Some(named) = auth.token_file.take() {
-        auth.token = Some(sources.token(Path::new(&named), place)?);
-    }
-    Ok(config)
+    Ok((Current { client: client()?, lease_client: client()?, origin, sources }, address))
 }

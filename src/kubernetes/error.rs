@@ -11,6 +11,11 @@ pub enum Error {
     )]
     Unreachable { address: String, cause: String },
     #[error(
+        "The certificate of the Kubernetes API at {address} is refused: {flaw}. Use a name or address that the \
+         certificate lists, check this machine's clock, or give the API server a new certificate."
+    )]
+    BadCertificate { address: String, flaw: String },
+    #[error(
         "Kubernetes does not accept our credentials. Renew the token or certificate that [kubernetes] in kuryr.conf \
          names; no restart is needed."
     )]

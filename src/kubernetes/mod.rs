@@ -13,9 +13,14 @@ mod events;
 pub mod expiry;
 mod feed;
 pub mod manifests;
+mod proxy;
 mod renewal;
+mod sources;
+#[cfg(test)]
+mod tests;
 mod token;
 mod token_store;
+mod transport;
 
 pub use admin::Presence;
 pub use cache::{Cache, version_of};
