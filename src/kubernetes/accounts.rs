@@ -23,10 +23,24 @@ pub type RoleBinding = InNodesNamespace<rbac::v1::RoleBinding>;
 
 /// The metadata of a `K`. Every call, and so every watch, stays within [`NODES_NAMESPACE`], as the controller's rights do.
 #[derive(Clone, Debug, Deserialize)]
+#[serde(from = "Whole", bound = "")]
 pub struct InNodesNamespace<K> {
     metadata: ObjectMeta,
-    #[serde(skip)]
+    /// The UID of the Node that owns it. A cache keeps no owners in the metadata.
+    node_uid: Option<String>,
     kind: PhantomData<K>,
+}
+
+#[derive(Deserialize)]
+struct Whole {
+    metadata: ObjectMeta,
+}
+
+impl<K> From<Whole> for InNodesNamespace<K> {
+    fn from(Whole { mut metadata }: Whole) -> Self {
+        let node = metadata.owner_references.take().into_iter().flatten().find(|owner| owner.kind == "Node");
+        Self { metadata, node_uid: node.map(|owner| owner.uid), kind: PhantomData }
+    }
 }
 
 impl<K: Resource<DynamicType = ()>> Resource for InNodesNamespace<K> {
@@ -67,9 +81,9 @@ pub enum Owner {
 impl ServiceAccount {
     /// `node` is the Node that has the account's name now.
     pub fn owner(&self, node: Option<&Node>) -> Owner {
-        match self.metadata.owner_references.iter().flatten().find(|owner| owner.kind == "Node") {
+        match self.node_uid {
             None => Owner::None,
-            Some(owner) if node.is_some_and(|node| node.metadata.uid.as_ref() == Some(&owner.uid)) => Owner::ThisNode,
+            Some(_) if node.is_some_and(|node| node.metadata.uid == self.node_uid) => Owner::ThisNode,
             Some(_) => Owner::EarlierNode,
         }
     }

@@ -178,6 +178,7 @@ def test_a_nodes_tokens_end_with_its_node_and_bootstrap_issues_a_new_one(undo):
         CONTROLLER.restart()
     until(lambda: may_renew(second), "the new Role")
     assert is_refused(first)
+    assert "now ends with its Node" not in CONTROLLER.log(), "an account that has its owner was written again"
 
 
 def test_kuryrctl_takes_https_proxy_unless_no_proxy_names_the_api_server():
