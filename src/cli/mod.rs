@@ -65,7 +65,7 @@ enum Command {
     Gc(gc::Gc),
     /// Print the custom resource definitions, the roles and the admission policies, for `kubectl apply -f -`
     Manifests(manifests::Manifests),
-    /// Take over from the Python Kuryr, or go back to it
+    /// Check an upgrade, take over from the Python Kuryr, or go back to it
     #[command(subcommand)]
     Migrate(MigrateCommand),
     /// Work with NetworkPolicies
@@ -85,7 +85,7 @@ enum Command {
 
 #[derive(Subcommand)]
 enum MigrateCommand {
-    /// Say what a takeover will adopt, what traffic it will stop and what quota it needs. Changes nothing
+    /// Say which objects an upgrade or a takeover will affect, and what must be done first. Changes nothing
     Check(migrate::Check),
     /// Leave the cluster as the Python Kuryr expects it. Running pods keep their network
     Back(migrate::Back),

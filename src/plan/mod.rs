@@ -28,6 +28,7 @@ pub mod roster;
 pub mod sandbox;
 pub mod topology;
 pub mod udp_flows;
+pub mod upgrade;
 pub mod uplink;
 pub mod wiring;
 pub mod wishes;

@@ -1,13 +1,13 @@
-//! `kuryrctl migrate check`: what a takeover would do. It only reads.
+//! `kuryrctl migrate check`: what a takeover or an upgrade would do. It only reads.
 
 use std::collections::HashMap;
 
 use k8s_openapi::api::core::v1::Pod;
 
-use super::{obstacles, quota};
+use super::{changes, obstacles, quota};
 use crate::cli::deputy::{Access, Deputy, Inventory, tally};
 use crate::cli::output::{cell, fact, say, table};
-use crate::cli::{Failure, Outcome, YES, answer};
+use crate::cli::{Failure, Outcome, answer};
 use crate::kubernetes::current_leader;
 use crate::model::ObjectKey;
 use crate::model::neutron::GroupWithRules;
@@ -16,7 +16,8 @@ use crate::plan::inheritance::{Resident, Stoppage, stoppages};
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Exit code: 0 if the takeover can go ahead, 3 if something must be done first, 1 or 2 on an error."
+    after_help = "Exit code: 0 if nothing stands in the way, 3 if something must be done first or an object will work \
+                  differently, 1 or 2 on an error."
 )]
 pub struct Check {
     #[command(flatten)]
@@ -36,17 +37,18 @@ impl Check {
             say(format!("Our controller has taken over: {leader:.200} holds the Lease."));
             say(format!("NetworkPolicies that still have the Python Kuryr's rules: {pending}."));
             say(format!("Nodes without our daemon: {nodes}."));
-            return YES;
+            return answer(!changes::tell(&deputy, &inventory).await?);
         }
         let pods = deputy.cluster.list::<Pod>().await?;
         self.tell_adoption(&deputy, &inventory);
         tell_traffic(&deputy, &inventory, &pods).await?;
+        let is_affected = changes::tell(&deputy, &inventory).await?;
         let mut first = obstacles::find(&deputy, &inventory, &pods).await?;
         first.extend(quota::tell(&deputy, &inventory).await?);
         say(if first.is_empty() { "\nThe takeover can go ahead." } else { "\nBefore the takeover:" });
         first.iter().for_each(|obstacle| say(format!("- {obstacle}")));
         fact("obstacles", &first);
-        answer(first.is_empty())
+        answer(first.is_empty() && !is_affected)
     }
 
     fn tell_adoption(&self, deputy: &Deputy, Inventory { items, census, .. }: &Inventory) {

@@ -1,6 +1,7 @@
-//! `kuryrctl migrate`: from the Python Kuryr, and back.
+//! `kuryrctl migrate`: from the Python Kuryr or the last release, and back to the Python Kuryr.
 
 mod back;
+mod changes;
 mod check;
 mod obstacles;
 mod quota;

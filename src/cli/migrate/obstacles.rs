@@ -99,14 +99,17 @@ pub async fn find(deputy: &Deputy, inventory: &Inventory, pods: &[Pod]) -> Resul
         ),
     ];
     if deputy.settings.services.enabled && !balancers.is_empty() {
-        let offered = deputy.octavia.providers().await?;
-        let (provider, _) = choose_provider(&deputy.settings.services.balancers, &offered, None)?;
-        let others = balancers.iter().filter(|it| !provider.is_like(&it.provider));
-        found.push(obstacle(
-            &format!("Load balancers that would be rebuilt on the provider {}", provider.name),
-            others.map(|it| format!("{} ({})", it.name, it.provider)),
-            "Name theirs in [kubernetes] endpoints_driver_octavia_provider",
-        ));
+        let settings = &deputy.settings.services.balancers;
+        // With no provider named, each balancer stays on its own.
+        if settings.provider.value.is_some() {
+            let (provider, _) = choose_provider(settings, &deputy.octavia.providers().await?, None)?;
+            let others = balancers.iter().filter(|it| !provider.is_like(&it.provider));
+            found.push(obstacle(
+                &format!("Load balancers that would be rebuilt on the provider {}", provider.name),
+                others.map(|it| format!("{} ({})", it.name, it.provider)),
+                "Name theirs in [kubernetes] endpoints_driver_octavia_provider, or leave that option out",
+            ));
+        }
         let failed = balancers.iter().filter(|it| it.state.has_failed()).map(|it| &it.name);
         found.push(obstacle("Load balancers in ERROR, which would be rebuilt", failed, "Mend or delete them"));
     }
