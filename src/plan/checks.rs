@@ -14,7 +14,9 @@ use super::uplink::port::range_shut_out;
 use crate::config::ControllerSettings;
 use crate::model::Id;
 use crate::model::kuryr_node::{KuryrNode, Node};
-use crate::model::neutron::{Agent, Direction, Family, GroupRule, QUOTAS, Room, Subnet, SubnetRoom};
+use crate::model::neutron::{
+    Agent, Direction, Family, GroupRule, Identity, QUOTAS, Room, SecurityGroup, Subnet, SubnetRoom,
+};
 use crate::model::plug::Driver;
 
 pub const NEAR_EXPIRY: SignedDuration = SignedDuration::from_hours(30 * 24);
@@ -173,6 +175,17 @@ pub fn routing(pods: &BTreeSet<Id>, services: &[(&Subnet, BTreeSet<Id>)]) -> Fin
 fn add_rule(source: IpNet, groups: &[Id]) -> String {
     let (family, group) = (if source.addr().is_ipv4() { "" } else { " --ethertype IPv6" }, groups.first());
     format!("Run `openstack security group rule create{family} --protocol any --remote-ip {source} {}`", listed(group))
+}
+
+/// A stateless group lets no reply through by itself, and Neutron refuses it beside a stateful one on a port.
+pub fn stateless(groups: &[SecurityGroup], settings: &ControllerSettings) -> Option<Finding> {
+    let Identity { id, name, .. } = &groups.iter().find(|group| group.stateful == Some(false))?.identity;
+    let (verdict, effect) = match settings.enforce_policies {
+        true => (Failed, "pods get no replies but those that a rule admits, and cannot also have a policy's groups"),
+        false => (Warning, "pods get no replies but those that a rule admits"),
+    };
+    let cure = format!("While no port has it, run `openstack security group set --stateful {id}`");
+    Some(verdict.on("Security group", format!("{name:?} in pod_security_groups is stateless, so {effect}. {cure}.")))
 }
 
 /// `is_needed`: Kuryr itself sends from these ranges, for probes or for pods that a policy selects.
@@ -357,6 +370,15 @@ mod tests {
         settings.pods.resource_tags.push("ours".into());
         let found = extensions(&present, &settings);
         assert!(found[0].has_failed() && found[0].detail.starts_with("Neutron lacks standard-attr-tag"), "{found:?}");
+    }
+
+    #[test]
+    fn a_stateless_group_of_the_pods_is_named() {
+        let group = |name: &str, stateful| from(json!({"id": name, "name": name, "stateful": stateful}));
+        let settings = crate::testing::controller_settings();
+        assert_eq!(stateless(&[group("new", Some(true)), group("old", None)], &settings), None);
+        let found = stateless(&[group("new", Some(true)), group("fast", Some(false))], &settings).unwrap();
+        assert!(found.has_failed() && found.detail.contains("set --stateful fast`"), "{found:?}");
     }
 
     #[test]

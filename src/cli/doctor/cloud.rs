@@ -10,12 +10,13 @@ use crate::config::{ControllerSettings, Credentials};
 use crate::kubernetes::Cluster;
 use crate::model::Id;
 use crate::model::ingress::IngressClass;
+use crate::model::kuryr_balancer::KuryrLoadBalancer;
 use crate::model::kuryr_node::{KuryrNode, Node};
 use crate::model::mark::{Mark, Owner};
 use crate::model::neutron::{Family, GroupRule, Network, POD_DEVICE_OWNER, PortOwnership, Router, Subnet};
 use crate::model::pod_network::Site;
 use crate::openstack::{Barbican, Error, Finder, Keystone, Neutron, Octavia, Session, find_site};
-use crate::plan::balancers::ground::choose_proxy;
+use crate::plan::balancers::ground::{choose_proxy, with_provider_in_use};
 use crate::plan::findings::Verdict::{Failed, Ok as Well, Skipped, Warning};
 use crate::plan::findings::{Finding, listed, quoted};
 use crate::plan::ingress::UNTENDED;
@@ -25,10 +26,11 @@ type Found = Result<Vec<Finding>, Error>;
 
 struct Survey<'a> {
     settings: &'a ControllerSettings,
-    /// These three are empty if Kubernetes fails, which has its own finding.
+    /// These four are empty if Kubernetes fails, which has its own finding.
     nodes: Vec<Node>,
     reports: Vec<KuryrNode>,
     cluster_ips: Vec<IpNet>,
+    balancers: Vec<KuryrLoadBalancer>,
     session: Arc<Session>,
     neutron: Neutron,
     site: Site,
@@ -93,16 +95,18 @@ async fn login(settings: &ControllerSettings, session: &Arc<Session>, neutron: &
     let binds_nothing = settings.drivers.default.is_nested() && !settings.drivers.by_label;
     // A cloud's own policy may give that right to any role, and then shows it the binding too.
     let sees_bindings = async || {
-        let ports = neutron.list::<PortOwnership>(&[("device_owner", POD_DEVICE_OWNER)]).await.unwrap_or_default();
+        let of_project = grant.project.as_ref().map(|id| ("project_id", id.as_str()));
+        let filters = Vec::from_iter([("device_owner", POD_DEVICE_OWNER)].into_iter().chain(of_project));
+        let ports = neutron.list::<PortOwnership>(&filters).await.unwrap_or_default();
         ports.iter().any(|port| !port.host.is_empty())
     };
     found.push(if binds_nothing || checks::may_bind_ports(&roles) || sees_bindings().await {
         Well.on("OpenStack roles", listed(&roles))
     } else {
         let project = grant.project.as_ref().map_or("PROJECT", |id| id.as_str());
-        let cure = format!("openstack role add --project {project} --user {} admin", quoted(user));
-        Failed
-            .on("OpenStack roles", format!("With [{}], Neutron lets nobody bind a port. Run `{cure}`.", listed(&roles)))
+        let cure = format!("openstack role add --project {project} --user {} service", quoted(user));
+        let cause = format!("With [{}], Neutron lets nobody bind a port", listed(&roles));
+        Failed.on("OpenStack roles", format!("{cause}. Run `{cure}`. Before Neutron 2024.1, the role must be admin."))
     });
     Ok(found)
 }
@@ -119,14 +123,15 @@ impl<'a> Survey<'a> {
         found.extend(login(settings, &session, &neutron).await.map_err(|error| ("Keystone", error))?);
         found.extend(checks::extensions(&neutron.extensions().await.map_err(|error| ("Neutron", error))?, settings));
         let site = find_site(&session, &settings.pods).await.map_err(|error| ("Pod network", error))?;
-        let (nodes, reports, cluster_ips) = match cluster {
+        let (nodes, reports, cluster_ips, balancers) = match cluster {
             Some(cluster) => {
                 let (nodes, reports, ranges) = tokio::join!(cluster.list(), cluster.list(), cluster.service_ranges());
-                (nodes.unwrap_or_default(), reports.unwrap_or_default(), ranges.unwrap_or_default())
+                let balancers = cluster.list().await.unwrap_or_default();
+                (nodes.unwrap_or_default(), reports.unwrap_or_default(), ranges.unwrap_or_default(), balancers)
             }
             None => Default::default(),
         };
-        Ok(Self { settings, nodes, reports, cluster_ips, session, neutron, site })
+        Ok(Self { settings, nodes, reports, cluster_ips, balancers, session, neutron, site })
     }
 
     fn finder(&self) -> Finder<'_> {
@@ -148,6 +153,8 @@ impl<'a> Survey<'a> {
         }));
         let is_needed = settings.enforce_policies || settings.services.connect_nodes;
         found.push(checks::pod_rule(&ranges, &self.site.security_groups, &self.rules().await?, is_needed));
+        let groups = self.neutron.list_any("id", &self.site.security_groups).await?;
+        found.extend(checks::stateless(&groups, settings));
         Ok(found)
     }
 
@@ -229,8 +236,10 @@ impl<'a> Survey<'a> {
     }
 
     async fn provider(&self, service_subnets: Vec<Subnet>) -> Found {
-        let settings = &self.settings.services.balancers;
-        let (provider, warning) = Octavia::new(self.session.clone()).provider(settings).await?;
+        let octavia = Octavia::new(self.session.clone());
+        let (offered, in_use) = (octavia.providers().await?, self.balancers.iter().map(KuryrLoadBalancer::provider));
+        let settings = &with_provider_in_use(&self.settings.services.balancers, &offered, in_use);
+        let (provider, warning) = octavia.provider(settings).await?;
         let mut found = vec![
             warning.map_or(Well.on("Octavia", format!("provider {}", provider.name)), |it| Warning.on("Octavia", it)),
         ];

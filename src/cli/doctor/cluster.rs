@@ -15,7 +15,12 @@ pub async fn check(settings: &Kubernetes, role: Role, renewal: &str, found: &mut
     let cluster =
         Cluster::new(settings).await.inspect_err(|it| found.push(Verdict::Failed.on("Kubernetes", it))).ok()?;
     let (origin, cure) = (cluster.origin().await, format!("Issue new ones with {renewal}"));
-    let expiry = checks::expiry("Kubernetes credentials", origin.expiry, Timestamp::now(), &cure);
+    let (subject, now) = ("Kubernetes credentials", Timestamp::now());
+    // A short token is always near its end, which does no harm while the service renews it.
+    let expiry = match origin.expiry.filter(|_| origin.is_renewed_in_time(now)) {
+        Some(end) => Verdict::Ok.on(subject, format!("renewed, and valid until {}", end.strftime("%F %R UTC"))),
+        None => checks::expiry(subject, origin.expiry, now, &cure),
+    };
     let lacking = match cluster.lacking_rights(role).await {
         Ok(lacking) => lacking,
         Err(error) => {
