@@ -105,9 +105,7 @@ pub fn read_text(path: &Path) -> Result<Option<String>, Problem> {
             let cure = "Check the path, and run as a user who may read it";
             Err(Problem::new(path.display(), format!("cannot be read: {error}"), cure))
         }
-        Ok(bytes) => {
-            String::from_utf8(bytes).map(Some).map_err(|_| Problem::new(path.display(), "is not UTF-8", "Save it so"))
-        }
+        Ok(bytes) => Ok(Some(super::syntax::decode(&bytes))),
     }
 }
 

@@ -281,7 +281,6 @@ pub struct Services {
     pub external_network: Located<Option<String>>,
     pub external_subnet: Located<Option<String>>,
     pub connect_nodes: bool,
-    pub use_kube_proxy: bool,
     /// `None`: only where Octavia does not serve Services.
     pub kube_proxy: Option<bool>,
     pub balancers: Balancers,

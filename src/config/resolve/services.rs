@@ -20,15 +20,13 @@ pub fn services(reader: &mut Reader, enabled: bool, pods: &Pods) -> Services {
         require_class: reader.switch(opt::REQUIRE_CLASS),
         patience: reader.seconds(neutron_defaults::BALANCER_TIMEOUT),
     };
-    let kube_proxy = reader.optional(kubernetes::USE_KUBE_PROXY, value::switch).value;
     Services {
         enabled,
         subnets: network::subnets(reader, neutron_defaults::SERVICE_SUBNET),
         external_network: reader.text(neutron_defaults::EXTERNAL_NETWORK),
         external_subnet: reader.text(neutron_defaults::EXTERNAL_SUBNET),
         connect_nodes: connects_nodes(reader, pods),
-        use_kube_proxy: kube_proxy.unwrap_or(true),
-        kube_proxy,
+        kube_proxy: reader.optional(kubernetes::USE_KUBE_PROXY, value::switch).value,
         balancers,
     }
 }
