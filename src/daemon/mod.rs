@@ -144,6 +144,7 @@ impl Service for DaemonSettings {
             never = daemon.keep_letting_go(&health) => match never {},
             never = daemon.announce(&health) => match never {},
             never = daemon.keep_heartbeat() => match never {},
+            never = daemon.cluster.keep_renewing_token() => match never {},
             never = daemon.cluster.keep_showing_expiry(&scrapes) => match never {},
             never = reloads.follow(async |settings| daemon.reload(settings).await) => match never {},
         }
