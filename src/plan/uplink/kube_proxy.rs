@@ -89,7 +89,8 @@ mod tests {
             [after(1, &both[..1], &web), after(59, &both, &web), after(61, &both, &web)],
             [Serving, Building, Serving]
         );
-        let unbuilt = KuryrLoadBalancer { status: Default::default(), ..web.clone() };
+        let mut unbuilt = web.clone();
+        unbuilt.status = Default::default();
         assert_eq!(after(61, &both, &unbuilt), Absent);
     }
 }
