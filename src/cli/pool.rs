@@ -149,7 +149,7 @@ fn still_to_go(pool: &KuryrPortPool) -> usize {
     let summary = &pool.status.summary;
     let (ready, in_use) = (summary.ready.unwrap_or(0), summary.in_use.unwrap_or(0));
     match &pool.spec.request {
-        Some(Request { drain: true, .. }) => pool.spec.ports.len().saturating_sub(in_use).max(ready),
+        Some(Request { drain: true, .. }) => pool.spec.ports.len().saturating_sub(in_use).max(summary.idle()),
         Some(Request { total, .. }) => total.saturating_sub(ready + in_use),
         None => 0,
     }
@@ -158,6 +158,7 @@ fn still_to_go(pool: &KuryrPortPool) -> usize {
 fn wants_no_more(pool: &KuryrPortPool) -> bool {
     pool.spec.request.as_ref().is_some_and(|request| !request.drain)
         && pool.status.summary.ready >= pool.status.summary.wanted
+        && pool.status.summary.unchecked.unwrap_or(0) == 0
 }
 
 fn show(pools: &[KuryrPortPool]) {
@@ -167,7 +168,9 @@ fn show(pools: &[KuryrPortPool]) {
         let request =
             request.map(|it| format!("{} until {:.0}", if it.drain { "drained" } else { "filled" }, it.until));
         let ending = (summary.ending == Some(true)).then(|| "goes with its last pod".into());
-        let note = [ending, request, summary.trouble.clone()].into_iter().flatten().collect::<Vec<_>>().join("; ");
+        let unchecked = summary.unchecked.filter(|count| *count > 0).map(|count| format!("{count} more once checked"));
+        let note =
+            [ending, request, unchecked, summary.trouble.clone()].into_iter().flatten().collect::<Vec<_>>().join("; ");
         let [ready, wanted, in_use] = [summary.ready, summary.wanted, summary.in_use].map(cell);
         [cell(pool.name()), cell(&pool.spec.node_name), ready, wanted, in_use, cell(note)]
     };

@@ -75,7 +75,8 @@ fn show_caches(context: &Context) {
     metrics::POOL_PORTS.clear();
     for pool in context.pools.all() {
         let summary = &pool.status.summary;
-        for (state, ports) in [("ready", summary.ready), ("wanted", summary.wanted), ("in_use", summary.in_use)] {
+        let counts = [summary.ready, summary.unchecked, summary.wanted, summary.in_use];
+        for (state, ports) in ["ready", "unchecked", "wanted", "in_use"].into_iter().zip(counts) {
             metrics::POOL_PORTS.of([&pool.spec.node_name, state]).inc_by(count(ports.unwrap_or(0)));
         }
     }

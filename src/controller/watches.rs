@@ -11,7 +11,7 @@ use super::term::Crew;
 use crate::kubernetes::{Cache, Object};
 use crate::runtime::Health;
 
-/// Pods go on without the records of balancers if those cannot be listed, as before new RBAC has been applied.
+/// If the records of balancers cannot be listed, as before new RBAC has been applied, pods start on unused ports.
 const BALANCERS_PATIENCE: Duration = Duration::from_secs(5);
 
 struct Follower<'a> {
@@ -40,6 +40,7 @@ impl Context {
         let needs_services = self.settings.services.enabled || self.settings.enforce_policies || needs_ingresses;
         let namespaces = follow.all(&self.namespaces, |crew, namespace| {
             crew.context.wake_pods_in(namespace.name());
+            crew.ports.namespace_changed(namespace.name());
             crew.networks.review(namespace.name());
             crew.policies.namespace_changed();
             crew.balancers.namespace_changed(namespace.name());

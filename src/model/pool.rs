@@ -14,6 +14,8 @@ use super::pod_network::{Binding, PodNetwork};
 use super::{Id, ObjectKey, api_resource, if_readable};
 
 pub const FINALIZER: &str = "kuryr.openstack.org/pool-finalizer";
+/// Names the cluster whose mark the pool's ports have been found to bear. A copy of a cluster has the original's pools.
+pub const CLUSTER_ANNOTATION: &str = "kuryr.openstack.org/cluster";
 /// The `lastNamespace` of a port that may have served any. No namespace has that name.
 pub const UNKNOWN_NAMESPACE: &str = "";
 
@@ -61,6 +63,9 @@ pub struct PoolPort {
     pub last_namespace: Option<String>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub retire: bool,
+    /// The UID of a pod that runs on this retiring port, and may have it again in a new sandbox.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kept_for: Option<String>,
 }
 
 /// An operator's wish, from `kuryrctl pool`.
@@ -99,7 +104,11 @@ pub struct NodeReport {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Summary {
+    /// Any pod can take these.
     pub ready: Option<usize>,
+    /// These serve only the namespace of their last pod until they have been compared with Neutron.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unchecked: Option<usize>,
     pub wanted: Option<usize>,
     pub in_use: Option<usize>,
     /// It gives out no more ports, and goes with its last pod.
@@ -123,7 +132,17 @@ pub struct Swap {
     pub to: Option<PoolPort>,
 }
 
+impl Summary {
+    pub fn idle(&self) -> usize {
+        self.ready.unwrap_or(0) + self.unchecked.unwrap_or(0)
+    }
+}
+
 impl PoolPort {
+    pub fn removal(&self, id: &Id) -> Swap {
+        Swap { port: id.clone(), from_generation: Some(self.generation), to: None }
+    }
+
     pub fn amended(&self, id: &Id, change: impl FnOnce(&mut Self)) -> Swap {
         let mut amended = self.clone();
         change(&mut amended);
@@ -138,6 +157,10 @@ impl KuryrPortPool {
 
     pub fn key(&self) -> ObjectKey {
         ObjectKey::of(&self.metadata)
+    }
+
+    pub fn is_of(&self, cluster: &str) -> bool {
+        self.metadata.annotations.as_ref().and_then(|all| all.get(CLUSTER_ANNOTATION)).is_some_and(|id| id == cluster)
     }
 
     pub fn is_on_ovn(&self) -> bool {

@@ -230,7 +230,7 @@ impl Scene {
     fn pools(&self) -> Part {
         let state = |pool: &KuryrPortPool| match &pool.status.summary {
             Summary { trouble: Some(trouble), .. } => State::Stuck(trouble.clone()),
-            summary if summary.ready >= summary.wanted => State::Well,
+            summary if summary.idle() >= summary.wanted.unwrap_or(0) => State::Well,
             _ => State::Underway,
         };
         let mut pools = part("Pools", "pool", self.pools.iter().map(|pool| (pool.key(), state(pool))), "are full");

@@ -3,7 +3,7 @@
 use super::nesting::counterpart;
 use crate::config::Pods;
 use crate::model::Id;
-use crate::model::mark::Mark;
+use crate::model::mark::{Mark, Owner};
 use crate::model::neutron::{Network, NewPort, POD_DEVICE_OWNER, Port, Subnet, WantedAddress};
 use crate::model::plug::{Driver, Parent, Plug};
 use crate::model::pod_network::{Binding, PodNetwork, PodSubnet};
@@ -84,9 +84,19 @@ impl Anchor {
     }
 
     /// Neutron takes no port that has one onto a trunk.
-    pub fn device_id<'a>(&self, mark: &'a Mark) -> &'a str {
-        if matches!(self, Self::Trunk(_)) { "" } else { mark.owner.id() }
+    pub fn device_id(&self, mark: &Mark) -> String {
+        if matches!(self, Self::Trunk(_)) { String::new() } else { device_id(&mark.owner) }
     }
+}
+
+/// Neutron finds a port quickly by this. It would take a bare UID for a server's, and tell Nova of every change.
+pub fn device_id(owner: &Owner) -> String {
+    owner.to_string()
+}
+
+/// Those that the owner's ports may have. Ports of the Python Kuryr and of earlier releases have the bare UID or name.
+pub fn device_ids(owner: &Owner) -> Vec<String> {
+    [device_id(owner), owner.id().into()].into_iter().filter(|id| !id.is_empty()).collect()
 }
 
 pub fn new_port(network: &PodNetwork, settings: &Pods, name: &str, mark: &Mark, anchor: &Anchor) -> NewPort {
@@ -100,7 +110,7 @@ pub fn new_port(network: &PodNetwork, settings: &Pods, name: &str, mark: &Mark, 
         name: port_name(settings, name),
         description: anchor.description(mark),
         device_owner: POD_DEVICE_OWNER,
-        device_id: anchor.device_id(mark).into(),
+        device_id: anchor.device_id(mark),
         host: if let Anchor::Host(host) = anchor { host.clone() } else { String::new() },
         tags: settings.resource_tags.clone(),
         qos_policy_id: None,
@@ -146,7 +156,6 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::model::mark::Owner;
     use crate::testing::{from, id, located, network, port};
 
     fn settings() -> Pods {
@@ -173,10 +182,16 @@ mod tests {
             json!({
                 "project_id": "project", "network_id": "net", "fixed_ips": [{"subnet_id": "v4"}, {"subnet_id": "v6"}],
                 "security_groups": ["group"], "name": "default/web", "description": "kuryr cluster=c pod=u",
-                "device_owner": "compute:kuryr", "device_id": "u", "binding:host_id": "node1.example.org",
+                "device_owner": "compute:kuryr", "device_id": "pod=u", "binding:host_id": "node1.example.org",
                 "tags": ["k8s"],
             })
         );
+    }
+
+    #[test]
+    fn a_port_is_found_by_either_form_of_its_device_id_and_never_by_an_empty_one() {
+        assert_eq!(device_ids(&Owner::Pod("u".into())), ["pod=u", "u"]);
+        assert_eq!(device_ids(&Owner::Pod(String::new())), ["pod="]);
     }
 
     #[test]

@@ -62,7 +62,7 @@ def is_waiting(pods: Pods, name: str) -> bool:
 def refused(pods: Pods, name: str, reason: str) -> str:
     """Returns the message, once it is clear that the pod has no port."""
     message = told(pods, name, reason)
-    assert is_waiting(pods, name) and neutron(f"ports?device_id={pods.get(name)['metadata']['uid']}")["ports"] == []
+    assert is_waiting(pods, name) and pod_ports(pods.get(name)["metadata"]["uid"]) == []
     return message
 
 

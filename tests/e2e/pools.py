@@ -21,10 +21,15 @@ def listed(node: str = "node1") -> dict[str, Any]:
     return pool(node)["spec"]["ports"]
 
 
+def idle(pool: dict[str, Any]) -> int:
+    status = pool.get("status", {})
+    return status.get("ready", 0) + status.get("unchecked", 0)
+
+
 def is_settled(pool: dict[str, Any]) -> bool:
     status = pool.get("status", {})
-    counted = status.get("ready", -1) + status.get("inUse", 0)
-    return status.get("ready", -1) >= status.get("wanted", 0) > 0 and counted == len(pool["spec"]["ports"])
+    counted = idle(pool) + status.get("inUse", 0)
+    return idle(pool) >= status.get("wanted", 0) > 0 and counted == len(pool["spec"]["ports"])
 
 
 def settle() -> None:

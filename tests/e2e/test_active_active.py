@@ -53,7 +53,7 @@ def start_pair(pods, name):
 
 
 def assert_a_port_each(pods):
-    assert sorted(it["device_id"] for it in pod_ports()) == sorted(
+    assert sorted(it["device_id"].removeprefix("pod=") for it in pod_ports()) == sorted(
         pods.kubectl("get pods -o jsonpath={.items[*].metadata.uid}").split()
     )
 

@@ -5,6 +5,7 @@ import json
 import policies
 import pytest
 from bindings import assert_kuryrctl_is_content
+from choices import refused
 from guests import link_of
 from lab import attempt, ids, kubectl, leftovers, pod_ports, sh, until
 from pods import MTU, template
@@ -139,3 +140,11 @@ def test_a_tenant_cannot_define_a_network(pods):
 
 def test_the_manifests_cannot_delete_a_kind_that_others_use():
     assert "kind: NetworkAttachmentDefinition" not in sh("control", "kuryrctl manifests")
+
+
+def test_a_further_interface_cannot_take_a_cluster_ip(pods, configure):
+    configure("control", FURTHER + "subnets = test-*:service")
+    annotations = {"openstack.org/kuryr-config": json.dumps({"subnetId": ids()["SERVICE_SUBNET"]})}
+    pods.apply("k8s.cni.cncf.io/v1", "NetworkAttachmentDefinition", "services", {}, annotations=annotations)
+    ask(pods, "web", [{"name": "services", "ips": ["10.96.0.10"]}], template())
+    assert "10.96.0.10 is on the Services' subnet" in refused(pods, "web", "InvalidNetworks")

@@ -69,7 +69,7 @@ def test_a_pod_gets_the_address_it_names_unless_that_is_taken(pods, operator):
     annotate(pods, "pod second", address="10.244.200.2")
     second = pods.running("second")
     assert second.addresses[0] == "10.244.200.2" and second.addresses[1].startswith("fd00:244:")
-    assert port_of(pods, "second")["device_id"] == uid
+    assert port_of(pods, "second")["device_id"] == f"pod={uid}"
     assert_traffic(first, second)
 
     pods.kubectl("delete pod first")

@@ -7,7 +7,7 @@ import time
 import pytest
 from lab import CONTROLLER, NODES, SERVICES, attempt, ids, kubectl, leftovers, neutron, pod_ports, sh, until
 from pods import MTU, RunningPing, template
-from pools import SMALL, is_settled, kuryrctl, listed, pool, pools, settle
+from pools import SMALL, idle, is_settled, kuryrctl, listed, pool, pools, settle
 from sandbox import Sandbox
 
 CREATE = {"service": "neutron", "match": "POST /v2.0/ports", "times": 1}
@@ -155,7 +155,7 @@ def test_f7_a_burst_on_empty_pools_survives_a_failed_bulk_create(pods, proxy, wa
     assert len(set(pods.kubectl("get pods -o jsonpath={..status.podIP}").split())) == count
 
     def is_refilled():
-        has_enough = all(it["status"].get("ready", 0) >= it["status"].get("wanted", 0) for it in pools())
+        has_enough = all(idle(it) >= it["status"].get("wanted", 0) for it in pools())
         return has_enough and proxy.answered("neutron POST") == len(proxy.requests("neutron POST"))
 
     # Two batches that outlive their pools would be more orphans than the collector trusts.
@@ -196,12 +196,21 @@ def test_f8_ports_of_a_refill_that_a_crash_cut_short_are_adopted(pods, proxy, wa
     assert pods.start("web").addresses
 
 
+def issue_a_token_to_node2():
+    """The old one has ended with the Node."""
+    kubectl("-n kuryr-nodes delete serviceaccount node2 --ignore-not-found")
+    kubectl("-n kuryr-nodes create serviceaccount node2")
+    token = kubectl("-n kuryr-nodes create token node2 --duration 8760h")
+    sh("node2", f"""sed -i 's/token: "[^"]*"/token: "{token}"/' /etc/kuryr/kubeconfig""")
+
+
 def test_f10_a_deleted_nodes_pool_and_ports_go(pods, warm, undo):
     warm()
     undo.callback(kubectl, "wait --for create --for condition=Ready node/node2 --timeout 60s")
     undo.callback(sh, "node2", "systemctl start kubelet")
     sh("node2", "systemctl stop kubelet kuryr-daemon")
     kubectl("delete node node2")
+    issue_a_token_to_node2()
     until(lambda: [pool["spec"]["nodeName"] for pool in pools()] == ["node1"], "the pool to go")
     assert {port["id"] for port in pod_ports()} == set(listed("node1"))
     sh("node2", "systemctl start kubelet; systemctl start kuryr-daemon")
@@ -256,29 +265,36 @@ INSERT INTO ports (id, project_id, network_id, mac_address, admin_state_up,
 
 
 @pytest.mark.parametrize(
-    "change", ["group", *(pytest.param(it, marks=pytest.mark.slow) for it in ("none", "floating IP"))]
+    "change", ["group", *(pytest.param(it, marks=pytest.mark.slow) for it in ("none", "rate limit", "floating IP"))]
 )
 def test_another_namespace_gets_a_used_port_only_once_it_is_checked(create, pods, proxy, warm, undo, change):
     one_port = "ports_pool_min = 1\nports_pool_max = 1\nports_pool_update_frequency = 600\n"
     warm(one_port + "[neutron_defaults]\npod_subnet = pod")
-    proxy.inject({"service": "neutron", "match": "POST", "action": "status", "status": 503})
+    no_new_ports = {"service": "neutron", "match": "POST", "action": "status", "status": 503}
+    proxy.inject(no_new_ports)
     pods.start("first")
     port = port_of(pods, "first")
     if change == "group":
         neutron(f"ports/{port}", "PUT", {"port": {"security_groups": []}})
     elif change == "floating IP":
         create("floatingip", floating_network_id=ids()["PUBLIC_NETWORK"], port_id=port)
+    elif change == "rate limit":
+        proxy.inject(
+            no_new_ports, {**no_new_ports, "match": r"GET /v2.0/floatingips\?port_id", "status": 429, "times": 1}
+        )
+    is_sound = change in ("none", "rate limit")
     end(pods, "first")
+    until(lambda: [pool()["status"].get(key) for key in ("ready", "unchecked")] == [0, 1], "no port to count as ready")
     assert listed()[port]["lastNamespace"] == pods.namespace
     elsewhere = type(pods)("default")
     undo.callback(elsewhere.kubectl, "delete pods --all --force")
     elsewhere.create("second")
     until(lambda: proxy.requests(f"neutron GET /v2.0/floatingips?port_id={port}"), "the check")
-    if change != "none":
+    if not is_sound:
         proxy.inject()
         until(lambda: not neutron(f"ports?id={port}")["ports"], "the changed port to be deleted")
     elsewhere.running("second")
-    assert (port_of(elsewhere, "second") == port) == (change == "none")
+    assert (port_of(elsewhere, "second") == port) == is_sound
     elsewhere.delete("second")
 
 

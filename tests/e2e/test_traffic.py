@@ -38,7 +38,8 @@ def test_pod_port_and_bridge_tell_the_same_story(pods):
     assert port["binding:host_id"] == "node2.lab.test"
     assert kubectl("get kuryrnode node2 -o jsonpath={.status.neutronHost}") == "node2.lab.test"
     cluster = kubectl("get namespace kube-system -o jsonpath={.metadata.uid}")
-    assert port["description"] == f"kuryr cluster={cluster} pod={port['device_id']}"
+    assert port["description"] == f"kuryr cluster={cluster} {port['device_id']}"
+    assert port["device_id"] == f"pod={pods.get('web')['metadata']['uid']}"
     assert (port["name"], port["security_groups"]) == ("", [ids()["POD_SECURITY_GROUP"]])
     assert (interface["port_id"], interface["mac"]) == (port["id"], port["mac_address"])
     assert interface["addresses"] == [f"{pod.addresses[0]}/16", f"{pod.addresses[1]}/64"]

@@ -49,7 +49,7 @@ class Nodes:
 
     def filled_pools(self) -> int:
         statuses = (pool.get("status", {}) for pool in self.pools.values())
-        return sum(0 < status.get("wanted", 0) <= status.get("ready", 0) for status in statuses)
+        return sum(0 < it.get("wanted", 0) <= it.get("ready", 0) + it.get("unchecked", 0) for it in statuses)
 
     def _pool_changed(self, event: str, pool: Json) -> None:
         name = pool["metadata"]["name"]

@@ -16,6 +16,7 @@ use crate::model::pod::Pod;
 use crate::model::vif::Vif;
 use crate::openstack::{Error, Neutron};
 use crate::plan::activation::{Decision, PATIENCE, Stuck, judge, judge_nested};
+use crate::plan::ownership::{goes_with, outlasts};
 use crate::runtime::lock;
 
 /// How long a look-up waits for others to join it. No port is active sooner.
@@ -70,9 +71,12 @@ impl Ports<'_> {
             Decision::LookAgainIn(rest)
         } else {
             let Some(port) = self.lookups.look_up(&vif.port).await else { return Ok(Outcome::Failed) };
+            // In a copy of a cluster the record names the original's port, which must not be bound here.
+            let cluster = &self.context.cluster_id;
+            let port = port?.filter(|port| goes_with(port, record, cluster) || outlasts(port, record, cluster));
             match vif.plug.is_nested() {
-                true => judge_nested(port?.as_ref(), &vif.plug, wait.since.elapsed(), wait.rebinds),
-                false => judge(port?.as_ref(), &host, wait.since.elapsed(), wait.rebinds),
+                true => judge_nested(port.as_ref(), &vif.plug, wait.since.elapsed(), wait.rebinds),
+                false => judge(port.as_ref(), &host, wait.since.elapsed(), wait.rebinds),
             }
         };
         let tell = |trouble: Trouble| {

@@ -1,5 +1,6 @@
 //! A pod's class, which is its project, network and security groups, and so where its port comes from.
 
+use super::waiting::Awaited;
 use super::{Outcome, Ports, Trouble};
 use crate::model::kuryr_port::KuryrPort;
 use crate::model::pod::Pod;
@@ -10,7 +11,9 @@ use crate::plan::projects::is_allowed;
 impl Ports<'_> {
     /// Gets a port for a pod that has none.
     pub(super) async fn place(&self, pod: &Pod, record: Option<&KuryrPort>) -> Result<Outcome, Trouble> {
-        if let Some((pool, class)) = self.pool_under(pod)
+        // A record that has no port may have lost this very one, because the node refused it.
+        if record.is_none()
+            && let Some((pool, class)) = self.pool_under(pod)
             && self.may_have(pod, &class).await?
         {
             self.withdraw(&pod.key(), Some(&pool));
@@ -30,6 +33,7 @@ impl Ports<'_> {
         let pool = suited.and_then(|order| self.pool_for(pod, &order.class));
         self.withdraw(&pod.key(), pool.as_ref());
         let Some(order) = order? else { return Ok(Outcome::Done) };
+        self.arrivals.waits_for(&pod.key(), if pool.is_some() { Awaited::Pool } else { Awaited::Port });
         let placed = match (pool, record) {
             (Some(pool), _) => self.claim(&pool, &order.class, pod, record).await.map(|()| Outcome::Done),
             (None, None) => self.record_and_provide(pod, &order).await,
@@ -48,6 +52,7 @@ impl Ports<'_> {
         let (site, projects) = (self.context.topology.site(), &self.context.settings.projects);
         let of_namespace = self.context.network_records.in_group(class.id.as_str());
         let network = match site.default_class() {
+            _ if of_namespace.iter().any(|it| !self.has_namespace(it.namespace())) => return None,
             _ if class.chosen.subnets && of_namespace.iter().any(|it| it.status.network.is_none()) => return None,
             _ if class.chosen.subnets => class.clone(),
             Some(shared) => shared.clone(),

@@ -5,6 +5,7 @@ mod choices;
 mod class;
 mod drift;
 mod drivers;
+mod members;
 mod nested_uplinks;
 mod pools;
 mod provide;
@@ -13,6 +14,7 @@ mod release;
 mod strays;
 mod trouble;
 mod uplinks;
+mod waiting;
 mod wishes;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -29,9 +31,11 @@ use tracing::debug;
 
 use self::activate::{Lookups, Wait};
 use self::drivers::Parents;
+use self::members::Members;
 use self::pools::{PoolKey, Pools};
 use self::strays::Strays;
 use self::trouble::Trouble;
+use self::waiting::Arrivals;
 use super::Context;
 use super::networks::Networks;
 use super::policies::Policies;
@@ -45,7 +49,7 @@ use crate::model::roster::Share;
 
 use self::choices::{Catalog, Claims};
 use crate::plan::pod::{Step, missing_annotations, next_step};
-use crate::runtime::{lock, metrics};
+use crate::runtime::lock;
 
 /// kubelet makes a new mirror pod at its next sync, which is at most 90 s away.
 const MIRROR_PATIENCE: Duration = Duration::from_secs(120);
@@ -61,10 +65,10 @@ pub struct Ports<'a> {
     claims: Claims,
     lookups: Lookups,
     strays: Strays,
+    members: Members,
+    arrivals: Arrivals,
     /// Losing what follows, in a restart, only makes a wait longer.
     activating: Mutex<HashMap<ObjectKey, Wait>>,
-    /// When each pod that has no active port yet was first seen.
-    arrivals: Mutex<HashMap<ObjectKey, Instant>>,
     mirror_gone_since: Mutex<HashMap<ObjectKey, Instant>>,
     short_of_room: Mutex<BTreeSet<ObjectKey>>,
     /// Those whose ports wait for their next pods.
@@ -87,8 +91,9 @@ impl<'a> Ports<'a> {
             idle_ordinals: Mutex::default(),
             lookups: Lookups::default(),
             strays: Strays::default(),
+            members: Members::default(),
+            arrivals: Arrivals::default(),
             activating: Mutex::default(),
-            arrivals: Mutex::default(),
             mirror_gone_since: Mutex::default(),
             short_of_room: Mutex::default(),
             regrouped_by_others: Mutex::default(),
@@ -118,6 +123,20 @@ impl<'a> Ports<'a> {
         self.review_pools_of(&name);
     }
 
+    /// Records can outlast their namespace, and then give up what they have held.
+    pub fn namespace_changed(&self, name: &str) {
+        if !self.has_namespace(name) {
+            let balancers = self.context.balancer_records.all();
+            let left = balancers.iter().filter(|record| record.metadata.namespace.as_deref() == Some(name));
+            left.for_each(|record| self.balancer_changed(record));
+            self.context.classes_changed.notify_one();
+        }
+    }
+
+    fn has_namespace(&self, name: &str) -> bool {
+        self.context.namespaces.get(&ObjectKey::cluster_wide(name)).is_some()
+    }
+
     /// We have gained these, or given them up.
     pub fn shares_moved(&self, moved: &BTreeSet<Share>) {
         let (pods, records) = (self.context.pods.all(), self.context.port_records.all());
@@ -145,6 +164,8 @@ impl<'a> Ports<'a> {
             never = self.lookups.serve(&self.context.neutron) => never,
             never = self.keep_telling_of_parents() => never,
             never = self.keep_vigil() => never,
+            never = self.keep_deleting_former_members() => never,
+            never = self.keep_explaining_waits() => never,
             never = self.keep_following_the_router() => never,
             never = self.keep_watching_idle_ordinals() => never,
             never = self.tend_pools() => never,
@@ -158,7 +179,7 @@ impl<'a> Ports<'a> {
             return outcome;
         }
         self.forget_other_steps(&key, &Step::Nothing);
-        self.time_arrival(&key, &Step::Nothing);
+        self.arrivals.follow(&key, &Step::Nothing);
         Outcome::Done
     }
 
@@ -167,7 +188,7 @@ impl<'a> Ports<'a> {
         let (pod, record) = (pod.as_deref(), record.as_deref());
         let step = next_step(pod, record);
         self.forget_other_steps(&key, &step);
-        self.time_arrival(&key, &step);
+        self.arrivals.follow(&key, &step);
         // Side by side, so that a Neutron that hangs does not hold up the pod's own metadata.
         let (stepped, tidied) = tokio::join!(self.take(&key, step), self.update_pod(pod, record));
         match stepped.and_then(|outcome| tidied.map(|()| outcome)) {
@@ -204,19 +225,6 @@ impl<'a> Ports<'a> {
             Step::Unusable(_, reason) => return Err(Trouble::UnusableRecord(reason.into())),
         }
         Ok(Outcome::Done)
-    }
-
-    fn time_arrival(&self, key: &ObjectKey, step: &Step<'_>) {
-        let mut arrivals = lock(&self.arrivals);
-        match step {
-            Step::Record(_) | Step::Provide(..) => drop(arrivals.entry(key.clone()).or_insert_with(Instant::now)),
-            Step::Activate(.., vif) if !vif.active => {}
-            _ => {
-                if let Some(arrival) = arrivals.remove(key).filter(|_| step.holder().is_some()) {
-                    metrics::POD_CREATION.of([]).observe(arrival.elapsed().as_secs_f64());
-                }
-            }
-        }
     }
 
     fn forget_other_steps(&self, key: &ObjectKey, step: &Step<'_>) {
@@ -285,6 +293,7 @@ impl<'a> Ports<'a> {
         if trouble.is_outdated_view() {
             return debug!("Pod {key} will be looked at again. {trouble}");
         }
+        self.arrivals.has_failed(&key);
         if trouble.casts_doubt_on_topology() {
             self.context.topology.doubt();
         }

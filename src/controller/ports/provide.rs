@@ -17,6 +17,7 @@ use crate::plan::choices::request::DNS_NAME;
 use crate::plan::choices::{Order, Refusal};
 use crate::plan::findings::listed;
 use crate::plan::ownership::goes_with;
+use crate::plan::pod_network::device_ids;
 use crate::plan::wishes::{Wish, allot};
 
 impl Ports<'_> {
@@ -159,13 +160,12 @@ impl Ports<'_> {
     /// Those that may have this owner's mark: they claim so, or the record names them.
     pub(super) async fn ports_marked(&self, record: &KuryrPort, owner: Owner) -> Result<Vec<Port>, Trouble> {
         let (neutron, mark) = (&self.context.neutron, self.context.mark(owner));
-        let device = mark.owner.id();
-        let mut ports: Vec<Port> =
-            if device.is_empty() { Vec::new() } else { neutron.list(&[("device_id", device)]).await? };
+        let devices = device_ids(&mark.owner);
+        let mut ports: Vec<Port> = neutron.list_any("device_id", &devices).await?;
         // A subport has no device id. The node may have had another driver at an earlier attempt.
         if let Some(parent) = self.last_parent_of(&record.spec.pod_node_name) {
             let marked: Vec<Port> = neutron.list(&[("description", &*mark.description(Some(&parent.port)))]).await?;
-            ports.extend(marked.into_iter().filter(|port| port.device_id != device));
+            ports.extend(marked.into_iter().filter(|port| !devices.contains(&port.device_id)));
         }
         let unseen: Vec<_> = record.ports().filter(|id| ports.iter().all(|port| port.id != *id)).collect();
         ports.extend(neutron.list_any("id", &unseen).await?);
@@ -174,18 +174,29 @@ impl Ports<'_> {
 
     /// Deletes these ports of the record's.
     pub(super) async fn discard(&self, record: &KuryrPort, mut ports: Vec<Port>) -> Result<(), Trouble> {
-        let (neutron, node) = (&self.context.neutron, &record.spec.pod_node_name);
-        let is_nested =
-            |port: &Port| record.readable_vifs().any(|(_, vif)| vif.port == port.id && vif.plug.is_nested());
-        // The Python Kuryr's gets a mark first. That names its parent, and is all that shows whose it is once detached.
-        for port in ports.iter_mut().filter(|port| port.mark().is_none() && is_nested(port)) {
-            let parent = match self.last_parent_of(node) {
-                None if !self.context.is_node_lost(node).await? => Some(self.parent_of(node).await?),
-                known => known,
-            };
-            let description = self.mark_for(record).description(parent.as_ref().map(|parent| &parent.port));
-            *port = neutron.update_port(&port.id, json!({"description": description})).await?;
+        for port in ports.iter_mut().filter(|port| is_nested(record, port)) {
+            self.ensure_mark(record, port).await?;
         }
-        Ok(neutron.discard(&Vec::from_iter(&ports)).await?)
+        Ok(self.context.neutron.discard(&Vec::from_iter(&ports)).await?)
     }
+
+    /// Marks a port of the Python Kuryr's. Nothing else shows whose it is once it has left its parent or its record.
+    pub(super) async fn ensure_mark(&self, record: &KuryrPort, port: &mut Port) -> Result<(), Trouble> {
+        if port.mark().is_some() {
+            return Ok(());
+        }
+        let node = &record.spec.pod_node_name;
+        let parent = match self.last_parent_of(node) {
+            _ if !is_nested(record, port) => None,
+            None if !self.context.is_node_lost(node).await? => Some(self.parent_of(node).await?),
+            known => known,
+        };
+        let description = self.mark_for(record).description(parent.as_ref().map(|parent| &parent.port));
+        *port = self.context.neutron.update_port(&port.id, json!({"description": description})).await?;
+        Ok(())
+    }
+}
+
+fn is_nested(record: &KuryrPort, port: &Port) -> bool {
+    record.readable_vifs().any(|(_, vif)| vif.port == port.id && vif.plug.is_nested())
 }

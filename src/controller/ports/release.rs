@@ -24,6 +24,10 @@ impl Ports<'_> {
             }
             let ports = self.ports_of(record).await?;
             self.give_back(record, &ports, is_awaited).await?;
+            let (members, ports): (Vec<_>, Vec<_>) = ports.into_iter().partition(|port| self.has_member_address(port));
+            for port in members {
+                self.delete_once_no_member(record, port).await?;
+            }
             self.discard(record, ports.clone()).await?;
             for port in ports.into_iter().map(|port| port.id) {
                 info!(%object, %port, "Pod {object} has ended; deleted its port {port}");
@@ -36,7 +40,7 @@ impl Ports<'_> {
         Ok(Outcome::Done)
     }
 
-    async fn drop_unused_limit(&self, record: &KuryrPort) -> Result<(), Trouble> {
+    pub(super) async fn drop_unused_limit(&self, record: &KuryrPort) -> Result<(), Trouble> {
         let Some(policy) = &record.choices().qos_policy else { return Ok(()) };
         let shares_it =
             |other: &KuryrPort| other.choices().qos_policy.as_ref() == Some(policy) && other.key() != record.key();

@@ -14,6 +14,7 @@ use crate::model::mark::Owner;
 use crate::model::neutron::PortOwnership;
 use crate::plan::ownership::Accounts;
 use crate::plan::pod::needs_port;
+use crate::plan::pod_network::device_ids;
 use crate::runtime::lock;
 
 const TICK: Duration = Duration::from_secs(10);
@@ -52,8 +53,8 @@ impl Ports<'_> {
     async fn look_for_strays(&self) -> Result<HashSet<Id>, Trouble> {
         let context = self.context;
         lock(&self.strays.expected).retain(|_, since| since.elapsed() < VIGIL);
-        let owners: Vec<_> = lock(&self.strays.expected).keys().map(|owner| owner.id().to_owned()).collect();
-        let ports: Vec<PortOwnership> = context.neutron.list_any("device_id", &owners).await?;
+        let devices: Vec<_> = lock(&self.strays.expected).keys().flat_map(device_ids).collect();
+        let ports: Vec<PortOwnership> = context.neutron.list_any("device_id", &devices).await?;
         if ports.is_empty() {
             return Ok(HashSet::new());
         }

@@ -55,7 +55,7 @@ pub enum Trouble {
          and ovn-controller or the Open vSwitch agent, on that host."
     )]
     NeverWarm { port: Id, host: String, waited: u64 },
-    #[error("Port {0} has been deleted in Neutron, or taken off its trunk. The pod gets a new one.")]
+    #[error("Port {0} has been deleted in Neutron, taken by another or taken off its trunk. The pod gets a new one.")]
     Vanished(Id),
     #[error(
         "Port {0} has been deleted in Neutron, taken by another or taken off its trunk, \
@@ -217,6 +217,7 @@ mod tests {
             (403, "PolicyNotAuthorized", "PortRefused", "admin role, or service and member"),
             (404, "SecurityGroupNotFound", "PortRefused", "pod_security_groups"),
             (503, "", "OpenStackUnavailable", "retried"),
+            (429, "", "OpenStackUnavailable", "retried"),
         ] {
             let trouble = refused(status, kind);
             assert_eq!(trouble.reason(), reason);

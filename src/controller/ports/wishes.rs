@@ -1,13 +1,19 @@
 //! The ports that a pod is to have: one of its class, and one for each further network that it names.
 
+use std::net::IpAddr;
+
 use super::choices::Asker;
 use super::{Ports, Trouble};
 use crate::config::Flaw;
+use crate::model::Mac;
 use crate::model::further::{NETWORKS_ANNOTATION, NetworkAttachmentDefinition, Selection};
+use crate::model::neutron::Port;
 use crate::model::plug::Driver;
 use crate::model::pod::Pod;
 use crate::model::pod_network::PodNetwork;
-use crate::plan::choices::{Extras, Order};
+use crate::plan::choices::network::reserved;
+use crate::plan::choices::request::ADDRESS;
+use crate::plan::choices::{Extras, Order, Refusal};
 use crate::plan::further::{Invalid, check_addresses, selections, target};
 use crate::plan::pod_network::Anchor;
 use crate::plan::wishes::Wish;
@@ -49,11 +55,40 @@ impl Ports<'_> {
             // Neutron refuses groups there.
             network.security_groups.clear();
         }
+        if let Some(why) = self.first_reserved(&network, &extras.addresses).await? {
+            return Err(match selection {
+                Some(_) => Invalid::Annotation(why).into(),
+                None => Refusal::invalid(ADDRESS, format!("{why}. Choose another")).into(),
+            });
+        }
         match self.anchor(&pod.spec.node_name, driver).await? {
             Anchor::AddressPairs(parent) if parent.network != network.id => {
                 Err(Trouble::OtherNetwork { wanted: network.id, parent: parent.port, has: parent.network })
             }
-            anchor => Ok(Wish { network, anchor, selection, extras }),
+            anchor => {
+                if let (Anchor::AddressPairs(_), Some(mac)) = (&anchor, selection.as_ref().and_then(|it| it.mac)) {
+                    self.require_free_mac(&network, mac).await?;
+                }
+                Ok(Wish { network, anchor, selection, extras })
+            }
+        }
+    }
+
+    async fn first_reserved(&self, network: &PodNetwork, addresses: &[IpAddr]) -> Result<Option<String>, Trouble> {
+        if addresses.is_empty() {
+            return Ok(None);
+        }
+        let services = Vec::from_iter(self.context.service_subnets().await?.iter().map(|subnet| subnet.cidr));
+        let nodes = Vec::from_iter(self.context.kube_nodes.all().iter().flat_map(|node| node.addresses.clone()));
+        Ok(addresses.iter().find_map(|address| reserved(*address, network, &services, &nodes)))
+    }
+
+    /// A macvlan's MAC address is only in an address pair, where Neutron accepts one that another port has.
+    async fn require_free_mac(&self, network: &PodNetwork, mac: Mac) -> Result<(), Trouble> {
+        let filters = [("network_id", network.id.as_str()), ("mac_address", &mac.to_string())];
+        match self.context.neutron.list::<Port>(&filters).await?.iter().any(|port| port.mac_address == mac) {
+            true => Err(Invalid::Annotation(format!("another port has the MAC address {mac}")).into()),
+            false => Ok(()),
         }
     }
 

@@ -3,7 +3,7 @@ kind: CustomResourceDefinition
 metadata:
   name: kuryrportpools.openstack.org
   annotations:
-    kuryr.openstack.org/revision: "2"
+    kuryr.openstack.org/revision: "3"
 spec:
   group: openstack.org
   scope: Cluster
@@ -20,6 +20,7 @@ spec:
         - {name: Wanted, type: integer, jsonPath: .status.wanted}
         - {name: In use, type: integer, jsonPath: .status.inUse}
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: Unchecked, type: integer, priority: 1, jsonPath: .status.unchecked}
         - {name: Network, type: string, priority: 1, jsonPath: .spec.network.name}
         - {name: Trouble, type: string, priority: 1, jsonPath: .status.trouble}
       schema:
@@ -102,6 +103,9 @@ spec:
                         description: It has had a pod since it was last compared with Neutron. Empty if unknown.
                         type: string
                       retire: {type: boolean}
+                      keptFor:
+                        description: The UID of a pod that runs on this retiring port, and may have it in a new sandbox.
+                        type: string
             status:
               type: object
               properties:
@@ -119,7 +123,14 @@ spec:
                     properties:
                       port: {type: string}
                       generation: {type: integer}
-                ready: {type: integer, minimum: 0}
+                ready:
+                  description: Idle ports that any pod can take.
+                  type: integer
+                  minimum: 0
+                unchecked:
+                  description: Idle ports that serve only their last pod's namespace until they are compared with Neutron.
+                  type: integer
+                  minimum: 0
                 wanted: {type: integer, minimum: 0}
                 inUse: {type: integer, minimum: 0}
                 ending:

@@ -52,6 +52,21 @@ pub fn subnet_holding(network: &PodNetwork, address: IpAddr) -> Result<&PodSubne
     Err(Refusal::invalid(ADDRESS, why))
 }
 
+/// Why no pod may ask for the address, although Neutron may see it as free: others use it without a port.
+pub fn reserved(address: IpAddr, network: &PodNetwork, services: &[IpNet], nodes: &[IpAddr]) -> Option<String> {
+    let subnets = || network.subnets.iter();
+    let whose = match () {
+        () if services.iter().any(|range| range.contains(&address)) => "is on the Services' subnet",
+        () if nodes.contains(&address) => "is a node's",
+        () if subnets().any(|subnet| subnet.dns.contains(&address)) => "is that of the subnet's name server",
+        () if subnets().flat_map(|subnet| &subnet.routes).any(|route| route.gateway == Some(address)) => {
+            "is the next hop of one of the subnet's routes"
+        }
+        () => return None,
+    };
+    Some(format!("{address} {whose}"))
+}
+
 /// What the nodes are to reach through the router, besides `known`.
 pub fn routed_ranges<'a>(records: impl Iterator<Item = &'a KuryrPort>, known: &[IpNet]) -> Vec<IpNet> {
     let routed = records.map(KuryrPort::choices).filter(|choices| choices.class.routed);
@@ -65,6 +80,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::model::vif::Route;
     use crate::plan::choices::Order;
     use crate::testing::{from, network, pod};
 
@@ -97,6 +113,15 @@ mod tests {
         assert_eq!(subnet_holding(&network, [10, 244, 0, 9].into()), Ok(&network.subnets[0]));
         assert!(subnet_holding(&network, network.subnets[0].gateway.unwrap()).is_err());
         assert!(subnet_holding(&network, [10, 1, 0, 9].into()).unwrap_err().to_string().contains("lies outside"));
+    }
+
+    #[test]
+    fn an_address_that_others_use_without_a_port_is_reserved() {
+        let (mut network, at) = (network(), |last: u8| IpAddr::from([10, 244, 0, last]));
+        network.subnets[0].dns = vec![at(2)];
+        network.subnets[0].routes = vec![Route { destination: "10.9.0.0/16".parse().unwrap(), gateway: Some(at(3)) }];
+        let is_reserved = |last| reserved(at(last), &network, &ranges(&["10.244.0.128/25"]), &[at(4)]).is_some();
+        assert_eq!([2, 3, 4, 200, 5].map(is_reserved), [true, true, true, true, false]);
     }
 
     #[test]

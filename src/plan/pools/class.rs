@@ -8,7 +8,7 @@ use crate::model::kuryr_node::KuryrNode;
 use crate::model::kuryr_port::{NODE_LABEL, node_label};
 use crate::model::plug::Driver;
 use crate::model::pod_network::PodNetwork;
-use crate::model::pool::{FINALIZER, KuryrPortPool, PoolSpec, PoolStatus};
+use crate::model::pool::{CLUSTER_ANNOTATION, FINALIZER, KuryrPortPool, PoolSpec, PoolStatus};
 use crate::model::{Id, digest};
 
 /// `None` until the node's daemon has reported, since nobody would plug the ports.
@@ -51,12 +51,13 @@ fn identity(class: &PodNetwork) -> (&Option<Id>, &Id, Vec<&Id>, &[Id]) {
     (&class.project, &class.id, class.subnets.iter().map(|subnet| &subnet.id).collect(), &class.security_groups)
 }
 
-pub fn empty_pool(name: &str, node: &KuryrNode, network: &PodNetwork, settings: &str) -> KuryrPortPool {
+pub fn empty_pool(name: &str, node: &KuryrNode, network: &PodNetwork, settings: &str, cluster: &str) -> KuryrPortPool {
     let node_name = node.metadata.name.clone().unwrap_or_default();
     KuryrPortPool {
         metadata: ObjectMeta {
             name: Some(name.into()),
             labels: Some([(NODE_LABEL.into(), node_label(&node_name))].into()),
+            annotations: Some([(CLUSTER_ANNOTATION.into(), cluster.into())].into()),
             finalizers: Some(vec![FINALIZER.into()]),
             ..ObjectMeta::default()
         },

@@ -10,9 +10,15 @@ pub fn mark_of(pool: &KuryrPortPool, cluster: &str) -> Mark {
     Mark { cluster: cluster.into(), owner: Owner::Pool(pool.name().into()) }
 }
 
+/// Only such a port may be changed, deleted or given to a pod for the pool.
+pub fn belongs_to(port: &Port, pool: &KuryrPortPool, cluster: &str) -> bool {
+    port.is_for_pods() && port.mark() == Some(mark_of(pool, cluster))
+}
+
 /// The first thing about the port that has changed.
 pub fn defect(
     pool: &KuryrPortPool,
+    cluster: &str,
     listed: &PoolPort,
     found: Option<&Port>,
     has_floating_ip: bool,
@@ -35,7 +41,7 @@ pub fn defect(
         (!is_nested && !port.is_bound_to(&pool.spec.neutron_host), "it is no longer bound to its node"),
         (is_nested && port.device_owner.is_empty(), "it is no longer on its trunk"),
         (!port.is_for_pods(), "its owner has changed"),
-        (port.mark().is_none_or(|mark| mark.owner != Owner::Pool(pool.name().into())), "its description has changed"),
+        (!belongs_to(port, pool, cluster), "its description has changed"),
     ]
     .into_iter()
     .find_map(|(changed, what)| changed.then_some(what))
@@ -52,13 +58,15 @@ mod tests {
     #[test]
     fn every_change_by_hand_is_a_defect() {
         let pool = pool_of(&[("a", Standing::Unchecked)]);
-        let judge = |port: Option<&Port>, floating| defect(&pool, &pool.spec.ports[&id("a")], port, floating);
+        let judge = |port: Option<&Port>, floating| defect(&pool, "us", &pool.spec.ports[&id("a")], port, floating);
         let intact =
             Port { description: mark_of(&pool, "us").to_string(), security_groups: vec![id("group")], ..port("a") };
         assert_eq!(judge(Some(&intact), false), None);
         assert_eq!(judge(Some(&Port { name: "shop/web".into(), ..intact.clone() }), false), None);
         assert_eq!(judge(Some(&intact), true), Some("it has a floating IP"));
         assert_eq!(judge(None, false), Some("it is gone from Neutron"));
+        let of_the_original = Port { description: mark_of(&pool, "them").to_string(), ..intact.clone() };
+        assert_eq!(judge(Some(&of_the_original), false), Some("its description has changed"));
         let changes: [fn(&mut Port); 12] = [
             |port| port.trunk_details = from(json!({"trunk_id": "t"})),
             |port| port.security_groups.push(id("admin")),

@@ -36,7 +36,9 @@ impl<'a> Ledger<'a> {
     /// A port whose pod has ended stays in use while a load balancer sends to its address. True if there is one.
     pub fn hold(&mut self, is_member: impl Fn(&IpAddr) -> bool) -> bool {
         let before = self.claimed.len();
-        let has_served = |port: &PoolPort| port.generation > 1 && port.binding.addresses.iter().any(&is_member);
+        let has_served = |port: &PoolPort| {
+            (port.generation > 1 || port.last_namespace.is_some()) && port.binding.addresses.iter().any(&is_member)
+        };
         self.claimed.extend(self.pool.spec.ports.iter().filter(|(_, port)| has_served(port)).map(|(id, _)| id.clone()));
         self.claimed.len() > before
     }
@@ -53,7 +55,7 @@ impl<'a> Ledger<'a> {
         let acknowledged = self.is_acknowledged(id, port);
         match port {
             _ if self.is_claimed(id) => Standing::InUse,
-            PoolPort { retire: true, .. } if acknowledged => Standing::Retired,
+            PoolPort { retire: true, kept_for: None, .. } if acknowledged => Standing::Retired,
             PoolPort { retire: true, .. } => Standing::Retiring,
             _ if !acknowledged || !(self.pool.is_on_ovn() || port.active) => Standing::Warming,
             PoolPort { last_namespace: Some(_), .. } => Standing::Unchecked,
@@ -88,7 +90,15 @@ pub fn port_under<'a>(pool: &'a KuryrPortPool, pod: &Pod) -> Option<(&'a Id, &'a
 }
 
 pub fn retire(id: &Id, port: &PoolPort) -> Swap {
-    port.amended(id, |port| (port.generation, port.retire) = (port.generation.saturating_add(1), true))
+    retire_after(id, port, None)
+}
+
+/// With `pod_uid`, the node goes on giving the port to that pod, which runs on it, and to no other.
+pub fn retire_after(id: &Id, port: &PoolPort, pod_uid: Option<&str>) -> Swap {
+    port.amended(id, |port| {
+        (port.generation, port.retire, port.kept_for) =
+            (port.generation.saturating_add(1), true, pod_uid.map(Into::into))
+    })
 }
 
 /// Ends the claimed generation, unless that has been done. `is_shared`: another KuryrPort names the port too.
@@ -147,6 +157,14 @@ mod tests {
         let mut ledger = Ledger::new(&pool, [].into_iter());
         assert!(!ledger.hold(|_| false) && ledger.pick("shop").is_some());
         assert!(ledger.hold(|_| true) && ledger.pick("shop").is_none());
+    }
+
+    #[test]
+    fn while_any_address_may_be_a_member_only_a_port_that_never_served_is_picked() {
+        let pool = pool_of(&[("adopted", Standing::Unchecked), ("new", Standing::Ready)]);
+        let mut ledger = Ledger::new(&pool, [].into_iter());
+        assert!(ledger.hold(|_| true));
+        assert_eq!(ledger.pick("shop").unwrap().0.as_str(), "new");
     }
 
     #[test]

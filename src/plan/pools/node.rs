@@ -32,6 +32,7 @@ pub fn task(listed: Option<&PoolPort>, slot: Option<&Slot>, end: PodEnd) -> Opti
     let Some(listed) = listed else { return slot.map(|_| Task::Forget) };
     match slot.filter(|slot| slot.generation == listed.generation).map(|slot| &slot.state) {
         Some(SlotState::Spent) => None,
+        _ if listed.kept_for.is_some() => None,
         _ if listed.retire => Some(Task::Retire),
         // DEL alone is no release: kubelet may make another sandbox for the same pod.
         Some(SlotState::Held(_)) => None,
@@ -42,15 +43,16 @@ pub fn task(listed: Option<&PoolPort>, slot: Option<&Slot>, end: PodEnd) -> Opti
 
 /// Whether the pod may have what its record claims. Once false, it stays false.
 pub fn admits(listed: Option<&PoolPort>, slot: Option<&Slot>, claim: &Claim, pod_uid: &str) -> bool {
+    let is_kept = listed.is_some_and(|listed| listed.kept_for.as_deref() == Some(pod_uid));
     match slot {
         Some(Slot { state: SlotState::Held(holder), .. }) => holder == pod_uid,
         // A policy may have overtaken the pod, and then the port is more open than it should be.
         Some(Slot { state: SlotState::Parked, generation, .. }) => {
-            *generation == claim.generation && listed.is_none_or(|listed| !listed.retire)
+            *generation == claim.generation && (is_kept || listed.is_none_or(|listed| !listed.retire))
         }
         Some(Slot { state: SlotState::Spent, .. }) => false,
         // The node has rebooted, and nobody holds anything.
-        None => listed.is_none_or(|listed| listed.generation == claim.generation && !listed.retire),
+        None => is_kept || listed.is_none_or(|listed| listed.generation == claim.generation && !listed.retire),
     }
 }
 
@@ -91,7 +93,7 @@ pub fn report<'a>(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::plan::pools::ledger::Standing;
+    use crate::plan::pools::ledger::{Standing, retire_after};
     use crate::testing::{claiming, id, pool_of};
 
     fn slot(generation: u64, state: SlotState) -> Slot {
@@ -111,6 +113,17 @@ mod tests {
         assert_eq!(task(Some(&listed(2, true)), Some(&held), PodEnd::InSandbox), None);
         assert_eq!(task(Some(&listed(2, true)), Some(&held), PodEnd::Absent), Some(Task::Retire));
         assert_eq!(task(None, Some(&held), PodEnd::InSandbox), None);
+    }
+
+    #[test]
+    fn a_retiring_port_that_is_kept_for_its_pod_serves_that_alone_in_a_new_sandbox_and_after_a_reboot() {
+        let kept = retire_after(&id("a"), &listed(1, false), Some("pod")).to;
+        let claim = Claim { port: id("a"), generation: 1 };
+        for slot in [Some(slot(1, SlotState::Held("pod".into()))), Some(slot(1, SlotState::Parked)), None] {
+            assert_eq!(task(kept.as_ref(), slot.as_ref(), PodEnd::Absent), None);
+            assert_eq!(["pod", "other"].map(|uid| admits(kept.as_ref(), slot.as_ref(), &claim, uid)), [true, false]);
+        }
+        assert!(!admits(Some(&listed(2, true)), None, &claim, "pod"));
     }
 
     #[test]

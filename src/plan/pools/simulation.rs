@@ -10,7 +10,7 @@ use std::rc::Rc;
 use proptest::prelude::*;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
-use super::ledger::{Ledger, Standing, give_back, is_void};
+use super::ledger::{Ledger, Standing, give_back, is_void, retire_after};
 use super::node::{PodEnd, Task, admits, report, task};
 use super::sizing::Size;
 use super::upkeep::{Situation, upkeep};
@@ -225,6 +225,13 @@ impl World {
             Step::Pooled(pod, record) if is_void(pod, record, Some(&pool)) => {
                 writes.extend(giving_back(record, true));
                 wanted.iter_mut().for_each(|record| record.set_primary_vif(None));
+            }
+            // A policy changes the groups of a port that its pod runs on.
+            Step::Pooled(pod, record) if self.fault(10) => {
+                let runs_on = |port: &Id| self.nodes[node].sandboxes.get(port).is_some_and(|(uid, _)| uid == pod.uid());
+                let listed = record.ports().filter(runs_on).find_map(|port| pool.spec.ports.get_key_value(&port));
+                let swap = listed.map(|(id, port)| Write::Pool(node, vec![retire_after(id, port, Some(pod.uid()))]));
+                return self.begin(controller, Vec::from_iter(swap));
             }
             _ => return,
         }

@@ -44,11 +44,12 @@ pub fn upkeep(ledger: &Ledger<'_>, situation: &Situation) -> Upkeep {
     let mut plan = Upkeep::default();
     let mut idle = Vec::new();
     for (id, port, standing) in ledger.ports() {
-        let removal = || Swap { port: id.clone(), from_generation: Some(port.generation), to: None };
         match standing {
             Standing::InUse => {}
-            Standing::Retired => plan.delete.push(removal()),
-            Standing::Retiring if situation.node_is_gone => plan.delete.push(removal()),
+            Standing::Retired => plan.delete.push(port.removal(id)),
+            Standing::Retiring if situation.node_is_gone => plan.delete.push(port.removal(id)),
+            // The pod that it was kept for has ended.
+            Standing::Retiring if port.kept_for.is_some() => plan.retire.push(retire(id, port)),
             Standing::Retiring => {}
             Standing::Warming if situation.overdue.contains(id) => plan.retire.push(retire(id, port)),
             Standing::Unchecked | Standing::Ready | Standing::Warming => idle.push((standing, id, port)),
@@ -129,6 +130,16 @@ mod tests {
         let all = [("a", Standing::Retiring), ("b", Standing::Retired)];
         assert_eq!(ports(&plan(&all, normal()).delete), ["b"]);
         assert_eq!(ports(&plan(&all, Situation { node_is_gone: true, ..normal() }).delete), ["a", "b"]);
+    }
+
+    #[test]
+    fn a_port_that_was_kept_for_a_pod_needs_the_nodes_consent_anew_when_that_has_ended() {
+        let mut pool = pool_of(&[("a", Standing::Retired)]);
+        pool.spec.ports.get_mut(&id("a")).unwrap().kept_for = Some("pod".into());
+        assert_eq!(upkeep(&Ledger::new(&pool, [id("a")].into_iter()), &normal()).retire, []);
+        let plan = upkeep(&Ledger::new(&pool, [].into_iter()), &normal());
+        let after = plan.retire[0].to.clone().unwrap();
+        assert_eq!((after.generation, after.retire, after.kept_for, plan.delete), (2, true, None, vec![]));
     }
 
     #[test]

@@ -6,6 +6,7 @@ use kube::Resource;
 use reqwest::StatusCode;
 
 use super::Asker;
+use crate::controller::ports::waiting::Awaited;
 use crate::controller::ports::{Ports, Trouble};
 use crate::model::choices::Bandwidth;
 use crate::model::event::BANDWIDTH_NOT_LIMITED;
@@ -39,6 +40,8 @@ impl Ports<'_> {
         let Some(project) = self.context.project_of(Asset::Port, pod.namespace())? else { return Ok(None) };
         let (request, asker) =
             (request(pod, &namespace)?, Asker { namespace: pod.namespace(), project: project.as_ref() });
+        let waits_for = |awaited| self.arrivals.waits_for(&pod.key(), awaited);
+        waits_for(Awaited::Choices);
         let placement = self.placement(asker, &request).await?;
         let source = self.source(pod, asker, &request, record).await?;
         let floating = self.floating(asker, &request).await?;
@@ -53,7 +56,10 @@ impl Ports<'_> {
             }
             _ => placement.network.or_else(|| self.usual_network(pod)),
         };
-        let Some(mut class) = network else { return Ok(None) };
+        let Some(mut class) = network else {
+            waits_for(Awaited::Network);
+            return Ok(None);
+        };
         if class.chosen.subnets {
             let key = if request.port.is_some() { PORT } else { SUBNET };
             self.claim_ranges(&class).map_err(|why| Refusal::invalid(key, why))?;
@@ -64,6 +70,7 @@ impl Ports<'_> {
         }
         class.chosen.groups = placement.groups.or(class.chosen.groups);
         let extras = self.extras(pod, asker, &request, &class, &source).await?;
+        waits_for(Awaited::SecurityGroups);
         let groups = self.policies.groups_for(pod, &class.chosen, None).await;
         let class = groups.map(|security_groups| PodNetwork { project, security_groups, ..class });
         Ok(class.map(|class| Order { class, extras, source, floating }))

@@ -18,7 +18,7 @@ use crate::model::neutron::{BORROWED_DEVICE_OWNER, POD_DEVICE_OWNER, Port};
 use crate::model::stateful_set::{StatefulSet, ordinal_of};
 use crate::plan::choices::{Extras, Refusal, Source};
 use crate::plan::ownership::outlasts;
-use crate::plan::pod_network::Anchor;
+use crate::plan::pod_network::{Anchor, device_id};
 use crate::plan::wishes::{Wish, extras_changed};
 use crate::runtime::lock;
 
@@ -149,6 +149,9 @@ impl Ports<'_> {
             } else if is_awaited {
                 self.set_aside(record, port).await?;
                 info!(%object, port = %id, "Port {id} is kept for the next pod {object}");
+            } else if self.has_member_address(port) {
+                self.set_aside(record, port).await?;
+                info!(%object, port = %id, "Port {id} of pod {object} stays while a load balancer sends to it");
             } else {
                 self.context.neutron.discard(&[port]).await?;
                 info!(%object, port = %id, "Pod {object} has no successor; deleted its port {id}");
@@ -163,7 +166,7 @@ impl Ports<'_> {
         let mark = self.context.mark(record.first_owner());
         self.context.neutron.unnest(&[port]).await?;
         let mut changes = json!(extras_changed(port, &Extras::default()));
-        (changes["description"], changes["device_id"]) = (json!(mark.to_string()), json!(mark.owner.id()));
+        (changes["description"], changes["device_id"]) = (json!(mark.to_string()), json!(device_id(&mark.owner)));
         (changes["device_owner"], changes["security_groups"]) = (json!(POD_DEVICE_OWNER), json!([]));
         if port.parent().is_none() && !port.host.is_empty() {
             changes["binding:host_id"] = json!("");

@@ -4,16 +4,19 @@ use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
+use kube::api::Patch;
+use serde_json::json;
 use tokio::time::sleep;
-use tracing::{debug, info};
+use tracing::{debug, info, warn};
 
 use super::PoolKey;
 use crate::controller::ports::{Ports, Trouble};
 use crate::model::Id;
 use crate::model::neutron::{FloatingIp, POOL_PORT_NAME, Port};
-use crate::model::pool::KuryrPortPool;
+use crate::model::pool::{CLUSTER_ANNOTATION, KuryrPortPool};
 use crate::model::roster::Share;
-use crate::plan::pools::inspection::defect;
+use crate::plan::pod_network::device_id;
+use crate::plan::pools::inspection::{belongs_to, defect, mark_of};
 use crate::plan::pools::ledger::{Ledger, Standing, retire};
 
 /// Ports that no pod has had can be changed too.
@@ -43,6 +46,23 @@ impl Ports<'_> {
                 Err(trouble) => debug!("Idle ports will be checked in the next round. {trouble}"),
             }
         }
+    }
+
+    /// Makes a pool that this cluster did not found its own. All ports without its mark leave it, and stay in Neutron.
+    pub(super) async fn check_marks(&self, pool: &KuryrPortPool) -> Result<(), Trouble> {
+        let (context, cluster) = (self.context, &self.context.cluster_id);
+        let found: Vec<Port> = context.neutron.list_any("id", &Vec::from_iter(pool.spec.ports.keys())).await?;
+        let own: HashSet<_> =
+            found.iter().filter(|port| belongs_to(port, pool, cluster)).map(|port| &port.id).collect();
+        let others = pool.spec.ports.iter().filter(|(id, _)| !own.contains(id));
+        let removals = Vec::from_iter(others.map(|(id, listed)| listed.removal(id)));
+        self.swap(pool, &removals).await?;
+        for port in removals.iter().map(|swap| &swap.port) {
+            warn!(%port, "Port {port} has left pool {}, since it is gone or not this cluster's", pool.name());
+        }
+        let changes = json!({"metadata": {"uid": pool.metadata.uid, "annotations": {CLUSTER_ANNOTATION: cluster}}});
+        context.pools.catch_up_with(&context.cluster.patch(&pool.key(), Patch::Merge(changes)).await?).await;
+        Ok(())
     }
 
     fn has_rested(&self, pool: &KuryrPortPool, port: &Id) -> bool {
@@ -88,9 +108,9 @@ impl Ports<'_> {
         found: &HashMap<&Id, &Port>,
         floating: &HashSet<Id>,
     ) -> Result<(), Trouble> {
-        let mut swaps = Vec::new();
+        let (cluster, mut swaps) = (&self.context.cluster_id, Vec::new());
         for (id, listed) in due.iter().filter_map(|id| pool.spec.ports.get_key_value(id)) {
-            if let Some(defect) = defect(pool, listed, found.get(id).copied(), floating.contains(id)) {
+            if let Some(defect) = defect(pool, cluster, listed, found.get(id).copied(), floating.contains(id)) {
                 info!(port = %id, "Retiring port {id} of pool {}: {defect}", pool.name());
                 swaps.push(retire(id, listed));
                 continue;
@@ -101,7 +121,7 @@ impl Ports<'_> {
             // A port that is about to get another pod's name need not lose the last one's first.
             let bears_a_pods_name = found.get(id).is_some_and(|port| port.name.contains('/'));
             if bears_a_pods_name && self.context.settings.pods.name_ports && self.has_rested(pool, id) {
-                self.context.neutron.name_port(id, POOL_PORT_NAME, pool.name()).await?;
+                self.context.neutron.name_port(id, POOL_PORT_NAME, &device_id(&mark_of(pool, cluster).owner)).await?;
             }
         }
         self.swap(pool, &swaps).await

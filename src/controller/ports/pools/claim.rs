@@ -15,13 +15,13 @@ use crate::model::kuryr_port::KuryrPort;
 use crate::model::mark::Owner;
 use crate::model::pod::Pod;
 use crate::model::pod_network::PodNetwork;
-use crate::model::pool::{Claim, KuryrPortPool};
+use crate::model::pool::{Claim, KuryrPortPool, PoolPort};
 use crate::model::{Id, ObjectKey};
 use crate::plan::choices::Order;
 
-use crate::plan::pod_network::port_name;
+use crate::plan::pod_network::{device_id, port_name};
 use crate::plan::pools::class::is_same_class;
-use crate::plan::pools::ledger::{give_back, is_void, port_under, retire};
+use crate::plan::pools::ledger::{give_back, is_void, port_under, retire, retire_after};
 use crate::plan::projects::Asset;
 use crate::runtime::{lock, metrics};
 
@@ -45,7 +45,7 @@ impl Ports<'_> {
         let (pool, (port, _)) = pools.iter().find_map(|pool| Some((pool, port_under(pool, pod)?)))?;
         let class = pool.spec.network.clone()?;
         // Whoever may write a pod's status can put any address there.
-        let mut neighbours = self.context.port_records.in_group(&pod.spec.node_name).into_iter();
+        let mut neighbours = self.records_on(&pod.spec.node_name).into_iter();
         let is_taken = neighbours.any(|other| other.key() != pod.key() && other.ports().any(|id| id == *port));
         let is_foreign =
             self.context.network_records.in_group(class.id.as_str()).iter().any(|it| it.namespace() != pod.namespace())
@@ -74,7 +74,7 @@ impl Ports<'_> {
     ) -> Result<(), Trouble> {
         let object = pod.key();
         lock(&self.pools.applicants).insert(object.clone(), key.clone());
-        let pool = self.context.pools.get(&key.object());
+        let pool = self.context.pools.get(&key.object()).filter(|pool| pool.is_of(&self.context.cluster_id));
         let Some((pool, Claim { port, generation })) =
             pool.and_then(|pool| self.reserve(key, &pool, pod).map(|claim| (pool, claim)))
         else {
@@ -129,6 +129,7 @@ impl Ports<'_> {
             self.pools.queue.push(key.clone());
         }
         if let Some((reason, message)) = trouble {
+            self.arrivals.has_failed(&pod.key());
             self.context.events.warn(pod.object_ref(&()), reason, message, None);
         }
     }
@@ -163,16 +164,43 @@ impl Ports<'_> {
         if is_void(pod, record, self.context.pools.get(&ObjectKey::cluster_wide(pool)).as_deref()) {
             info!(%object, %port, "Pod {object} cannot have port {port} on its node, and gets another");
             self.return_port(record, true).await?;
-            self.forget_vifs(record).await?;
-        } else if settings.name_ports && pod.has_network() && record.status.pool.as_ref().is_some_and(|it| !it.named) {
-            let name = port_name(settings, &object.to_string());
-            let naming = self.context.neutron.name_port(port, &name, &record.spec.pod_uid);
+            return self.forget_vifs(record).await.map(|()| Outcome::Done);
+        }
+        let Some(pool) = self.pool_listing(record).filter(|_| pod.has_network()) else { return Ok(Outcome::Done) };
+        // The node may have started the pod before it heard that the port is to retire.
+        if pool.spec.ports.get(port).is_some_and(|listed| listed.retire) {
+            self.retire_port_of(pod, record).await?;
+        }
+        let lacks_name = settings.name_ports && record.status.pool.as_ref().is_some_and(|it| !it.named);
+        if lacks_name && pool.is_of(&self.context.cluster_id) {
+            let (name, device) = (port_name(settings, &object.to_string()), device_id(&record.first_owner()));
+            let naming = self.context.neutron.name_port(port, &name, &device);
             let Ok(named) = timeout(NAMING_PATIENCE, naming).await else { return Ok(Outcome::Failed) };
             named?;
             let written = self.context.cluster.update(record, json!({"status": {"pool": {"named": true}}})).await?;
             self.context.port_records.catch_up_with(&written).await;
         }
         Ok(Outcome::Done)
+    }
+
+    /// The pool on the record's node that lists the port which the record claims.
+    pub(in crate::controller::ports) fn pool_listing(&self, record: &KuryrPort) -> Option<Arc<KuryrPortPool>> {
+        let (name, claim) = record.claim()?;
+        let pool = self.context.pools.get(&ObjectKey::cluster_wide(name))?;
+        (pool.spec.node_name == record.spec.pod_node_name && pool.spec.ports.contains_key(&claim.port)).then_some(pool)
+    }
+
+    /// No other pod is to get the port. A pod that runs on it keeps it until it ends, and any other is refused it.
+    pub(in crate::controller::ports) async fn retire_port_of(
+        &self,
+        pod: &Pod,
+        record: &KuryrPort,
+    ) -> Result<(), Trouble> {
+        let (Some(pool), Some((_, claim))) = (self.pool_listing(record), record.claim()) else { return Ok(()) };
+        let keeper = pod.has_network().then_some(record.spec.pod_uid.as_str());
+        let is_due = |listed: &&PoolPort| !listed.retire || (keeper.is_some() && listed.kept_for.is_none());
+        let listed = pool.spec.ports.get(&claim.port).filter(is_due);
+        self.swap(&pool, listed.map(|listed| retire_after(&claim.port, listed, keeper)).as_slice()).await
     }
 
     /// It does not wait for the sandbox to go: the node plugs the port afresh only after that.
@@ -188,7 +216,7 @@ impl Ports<'_> {
             return Ok(());
         };
         let (object, port) = (record.key(), &claim.port);
-        let neighbours = self.context.port_records.in_group(&pool.spec.node_name);
+        let neighbours = self.records_on(&pool.spec.node_name);
         let is_shared =
             is_void || neighbours.iter().any(|other| other.key() != object && other.ports().any(|id| id == *port));
         if let Some(swap) = give_back(&pool, &claim, &object.namespace, is_shared) {

@@ -114,6 +114,9 @@ impl Ports<'_> {
         {
             return Ok(Outcome::AgainIn(rest));
         }
+        if !pool.is_of(&self.context.cluster_id) {
+            return self.check_marks(&pool).await.map(|()| Outcome::AgainIn(Duration::ZERO));
+        }
         let awaits_neutron = self.supply(key, &ledger, &plan).await;
         let awaits_neutron =
             awaits_neutron.inspect_err(|trouble| class.iter().for_each(|it| self.doubt_class(it, trouble)))?;
@@ -159,7 +162,7 @@ impl Ports<'_> {
         let class = default.or_else(|| self.served_by(key, &asked?));
         match class.zip(context.nodes.get(&ObjectKey::cluster_wide(&key.node))) {
             Some((class, node)) => {
-                let pool = empty_pool(&key.name, &node, &class, settings);
+                let pool = empty_pool(&key.name, &node, &class, settings, &context.cluster_id);
                 context.pools.catch_up_with(&context.cluster.create(&pool).await?).await;
                 info!("Node {} has the pool {key}", key.node);
             }

@@ -9,8 +9,7 @@ mod supply;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::convert::Infallible;
 use std::fmt;
-use std::net::IpAddr;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
@@ -20,13 +19,11 @@ use tracing::debug;
 use self::room::Rations;
 use super::{Ports, Trouble};
 use crate::controller::queue::Queue;
-use crate::model::kuryr_balancer::KuryrLoadBalancer;
-use crate::model::kuryr_ingress::KuryrIngress;
+use crate::model::kuryr_port::KuryrPort;
 use crate::model::pod_network::PodNetwork;
 use crate::model::pool::{Claim, KuryrPortPool, Summary, Swap};
 use crate::model::roster::Share;
 use crate::model::{Id, ObjectKey};
-use crate::plan::balancers::ownership::Holds;
 use crate::plan::pools::class::{has_settled_on, pool_name};
 use crate::plan::pools::ledger::{Ledger, Standing};
 use crate::plan::pools::sizing::Demand;
@@ -65,7 +62,6 @@ pub struct Pools {
     memory: Mutex<HashMap<PoolKey, Memory>>,
     /// The pool in whose `waiting` or `reserved` each pod is.
     applicants: Mutex<HashMap<ObjectKey, PoolKey>>,
-    holds: Mutex<Holds>,
     /// The pools with a port that only a load balancer keeps from the next pod.
     held_up: Mutex<HashSet<PoolKey>>,
     rations: Mutex<Rations>,
@@ -136,35 +132,33 @@ impl Ports<'_> {
         class.filter(|_| !pool.is_terminating())
     }
 
+    /// The records that hold ports there. One that has outlasted its pod and its namespace can never be deleted, and
+    /// holds none.
+    fn records_on(&self, node: &str) -> Vec<Arc<KuryrPort>> {
+        let mut records = self.context.port_records.in_group(node);
+        records.retain(|record| {
+            let namespace = record.metadata.namespace.as_deref().unwrap_or_default();
+            self.has_namespace(namespace) || self.context.pods.get(&record.key()).is_some()
+        });
+        records
+    }
+
     fn ledger<'p>(&self, pool: &'p KuryrPortPool) -> Ledger<'p> {
-        let records = self.context.port_records.in_group(&pool.spec.node_name);
+        let records = self.records_on(&pool.spec.node_name);
         let reserved: Vec<_> = self
             .pools
             .remember(&PoolKey::of(pool), |memory| memory.reserved.values().map(|claim| claim.port.clone()).collect());
         let mut ledger = Ledger::new(pool, records.iter().flat_map(|record| record.ports()).chain(reserved));
-        let holds = lock(&self.pools.holds);
-        if ledger.hold(|address| holds.contains(address)) {
+        if ledger.hold(|address| self.may_be_member(address)) {
             lock(&self.pools.held_up).insert(PoolKey::of(pool));
         }
         ledger
     }
 
-    pub fn balancer_changed(&self, record: &KuryrLoadBalancer) {
-        let current = self.context.balancer_records.get(&record.key());
-        self.hold(record.key(), current.iter().flat_map(|it| it.member_addresses()).collect());
-    }
-
-    pub fn ingress_changed(&self, record: &KuryrIngress) {
-        let current = self.context.ingress_records.get(&record.key());
-        self.hold(record.key(), current.iter().flat_map(|it| it.status.members.iter().copied()).collect());
-    }
-
-    fn hold(&self, record: ObjectKey, members: BTreeSet<IpAddr>) {
-        if lock(&self.pools.holds).set(record, members) {
-            for pool in std::mem::take(&mut *lock(&self.pools.held_up)) {
-                self.wake_waiting_pods(&pool);
-                self.pools.queue.push(pool);
-            }
+    pub(super) fn review_held_pools(&self) {
+        for pool in std::mem::take(&mut *lock(&self.pools.held_up)) {
+            self.wake_waiting_pods(&pool);
+            self.pools.queue.push(pool);
         }
     }
 
@@ -262,7 +256,8 @@ impl Ports<'_> {
                 let Some(pool) = self.context.pools.get(&key.object()) else { continue };
                 let (ledger, is_ending) = (self.ledger(&pool), self.class_served(&pool).is_none());
                 let summary = self.pools.remember(&key, |memory| Summary {
-                    ready: Some(ledger.count(Standing::Ready) + ledger.count(Standing::Unchecked)),
+                    ready: Some(if pool.is_of(&self.context.cluster_id) { ledger.count(Standing::Ready) } else { 0 }),
+                    unchecked: Some(ledger.count(Standing::Unchecked)),
                     wanted: memory.wanted.or(pool.status.summary.wanted),
                     ending: is_ending.then_some(true),
                     in_use: Some(ledger.count(Standing::InUse)),

@@ -182,7 +182,7 @@ impl Ports<'_> {
             match answer {
                 Ok(found) => rooms.extend(found),
                 // A cloud's policy may keep either from us. We then learn the limit by meeting it.
-                Err(Error::Refused(refusal)) if refusal.status.is_client_error() => debug!("{refusal}"),
+                Err(error) if error.refusal().is_some() && !error.is_outage() => debug!("{error}"),
                 Err(error) => return Err(error),
             }
         }

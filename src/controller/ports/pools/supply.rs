@@ -14,8 +14,8 @@ use crate::model::mark::Mark;
 use crate::model::neutron::{POD_DEVICE_OWNER, POOL_PORT_NAME, Port, PortOwnership};
 use crate::model::pool::{KuryrPortPool, PoolPort, Swap, UNKNOWN_NAMESPACE};
 use crate::plan::ownership::is_left_idle;
-use crate::plan::pod_network::{Anchor, holds, new_port};
-use crate::plan::pools::inspection::mark_of;
+use crate::plan::pod_network::{Anchor, device_id, holds, new_port};
+use crate::plan::pools::inspection::{belongs_to, mark_of};
 use crate::plan::pools::ledger::{Ledger, Standing, retire};
 use crate::plan::pools::upkeep::Upkeep;
 
@@ -67,11 +67,15 @@ impl Ports<'_> {
         });
         let (mut deleted, ids) = (Vec::new(), Vec::from_iter(due.iter().map(|swap| &swap.port)));
         let found: Vec<Port> = self.context.neutron.list_any("id", &ids).await?;
-        self.context.neutron.unnest(&Vec::from_iter(found.iter().filter(|port| port.is_for_pods()))).await?;
+        let own = Vec::from_iter(found.iter().filter(|port| belongs_to(port, pool, &self.context.cluster_id)));
+        self.context.neutron.unnest(&own).await?;
         for swap in due {
             let port = &swap.port;
-            if let Some(taken) = found.iter().find(|it| it.id == *port && !it.is_for_pods()) {
-                warn!(%port, "Port {port} leaves pool {key} undeleted, since its owner is {:?} now", taken.device_owner);
+            if own.iter().all(|it| it.id != *port) {
+                if let Some(Port { device_owner, description, .. }) = found.iter().find(|it| it.id == *port) {
+                    let why = format!("its owner is {device_owner:?} and its description {description:?}");
+                    warn!(%port, "Port {port} leaves pool {key} undeleted, since {why}");
+                }
                 deleted.push(swap.clone());
                 continue;
             }
@@ -121,7 +125,7 @@ impl Ports<'_> {
             filters.extend(anchor.parent().is_none().then_some(("device_owner", POD_DEVICE_OWNER)));
             let mut ports: Vec<Port> = self.context.neutron.list(&filters).await?;
             let is_unlisted = |id: &Id| !pool.spec.ports.contains_key(id) && !ledger.is_claimed(id);
-            ports.retain(|port| port.mark().as_ref() == Some(&mark) && port.is_for_pods() && is_unlisted(&port.id));
+            ports.retain(|port| belongs_to(port, pool, &mark.cluster) && is_unlisted(&port.id));
             ports.extend(self.inherit(ledger, &mark).await?);
             // Neutron lists a port before it binds it, and the call that made it may still be at work.
             for port in ports.iter_mut().filter(|port| port.vif_type == "unbound" && anchor.parent().is_none()) {
@@ -163,7 +167,7 @@ impl Ports<'_> {
         for port in neutron.list_any::<Port>("id", &ids).await? {
             if port.description.is_empty() && holds(&class, &port) {
                 let changes = json!({
-                    "description": mark.to_string(), "device_id": mark.owner.id(),
+                    "description": mark.to_string(), "device_id": device_id(&mark.owner),
                     "security_groups": class.security_groups, "binding:host_id": spec.neutron_host,
                 });
                 inherited.push(neutron.update_port(&port.id, changes).await?);
@@ -210,7 +214,14 @@ impl Ports<'_> {
                 Ok(binding) => {
                     self.tag(port).await?;
                     let last_namespace = last_namespace.map(Into::into);
-                    let listed = PoolPort { generation: 1, binding, active: false, last_namespace, retire: false };
+                    let listed = PoolPort {
+                        generation: 1,
+                        binding,
+                        active: false,
+                        last_namespace,
+                        retire: false,
+                        kept_for: None,
+                    };
                     swaps.push(Swap { port: port.id.clone(), from_generation: None, to: Some(listed) });
                 }
                 Err(trouble) => {
