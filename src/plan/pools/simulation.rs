@@ -222,7 +222,9 @@ impl World {
                 writes.extend(giving_back(record, false));
                 wanted = None;
             }
-            Step::Pooled(pod, record) if is_void(pod, record, Some(&pool)) => {
+            Step::Pooled(pod, record)
+                if [&pool, &self.pools.now()[node]].iter().all(|it| is_void(pod, record, Some(it))) =>
+            {
                 writes.extend(giving_back(record, true));
                 wanted.iter_mut().for_each(|record| record.set_primary_vif(None));
             }

@@ -161,7 +161,11 @@ impl Ports<'_> {
     ) -> Result<Outcome, Trouble> {
         let Some((pool, claim)) = record.claim() else { return Ok(Outcome::Done) };
         let (object, port, settings) = (pod.key(), &claim.port, &self.context.settings.pods);
-        if is_void(pod, record, self.context.pools.get(&ObjectKey::cluster_wide(pool)).as_deref()) {
+        let pool = ObjectKey::cluster_wide(pool);
+        // The watch of pools may be behind another controller's claim, on which the pod has just started.
+        if is_void(pod, record, self.context.pools.get(&pool).as_deref())
+            && is_void(pod, record, self.context.cluster.get(&pool).await?.as_ref())
+        {
             info!(%object, %port, "Pod {object} cannot have port {port} on its node, and gets another");
             self.return_port(record, true).await?;
             return self.forget_vifs(record).await.map(|()| Outcome::Done);
