@@ -149,7 +149,7 @@ def test_an_unpooled_port_outlasts_its_pod_while_it_is_a_member(pods, services, 
     CONTROLLER.restart()
     pods.delete("after")
     assert pods.start("after").addresses[0] not in addresses.values()
-    until(lambda: attempt("control", "kuryrctl gc").stdout.count("load balancer still") == 2, "both to be held")
+    until(lambda: attempt("control", "kuryrctl gc").stdout.count("a load balancer sends to it") == 2, "both to be held")
     assert all(map(exists, ports.values()))
 
     services.set_endpoints()
