@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use kuryr::model::attachment::{Attachment, Slot};
+use kuryr::model::counter::{AddressScope, CounterLease};
 use kuryr::model::kuryr_balancer::KuryrLoadBalancer;
 use kuryr::model::kuryr_group::KuryrSecurityGroup;
 use kuryr::model::kuryr_ingress::KuryrIngress;
@@ -14,8 +15,8 @@ use kuryr::model::mark::Mark;
 use kuryr::model::pool::KuryrPortPool;
 use kuryr::model::roster::Roster;
 use kuryr::plan::udp_flows::Flows;
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 #[cfg(test)]
@@ -63,6 +64,12 @@ mod formats {
                 let has_vif = record.primary_vif().unwrap().is_some();
                 assert!(has_vif == (stored["status"]["vifs"] != json!({})) && record.flaw().is_none());
                 json!(record)
+            }
+            "counter" => {
+                let lease = CounterLease::deserialize(&stored["lease"]).unwrap();
+                let scope = AddressScope::deserialize(&stored["addressScope"]).unwrap();
+                let name = scope.counter("c1").unwrap().scope_name("c1");
+                json!({"lease": CounterLease::new(&lease.counter().unwrap()), "addressScope": {"id": scope.id, "name": name}})
             }
             "marks" => {
                 let again =

@@ -3,10 +3,13 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use super::deputy::{Access, Inventory, tally};
+use super::deputy::{Access, Deputy, Inventory, tally};
 use super::output::{cell, fact, say, table};
-use super::{Outcome, YES};
+use super::{Failure, Outcome, YES};
+use crate::estate::stranded;
+use crate::model::Id;
 use crate::plan::estate::collection::too_many;
+use crate::plan::estate::counter::OPENSTACK_IS_AHEAD;
 use crate::plan::estate::{Item, Standing};
 use crate::plan::findings::counted;
 
@@ -17,7 +20,7 @@ const SECOND_LOOK: Duration = Duration::from_secs(2);
 pub struct Gc {
     #[command(flatten)]
     access: Access,
-    /// Delete the orphans, with no grace period and no cap
+    /// Delete the orphans, with no grace period and no cap. After a restore of etcd, let the collector go on too
     #[arg(long)]
     delete: bool,
     /// Even if they are more than ten, and most of their kind
@@ -33,7 +36,7 @@ impl Gc {
         for item in items.iter_mut().filter(|item| item.is_inherited && item.is_orphan()) {
             item.standing = Standing::Held("our controller gives it to a pool, or deletes it");
         }
-        deputy.estate().stranded(&census).await?.iter().for_each(say);
+        stranded(&census).for_each(say);
         let row = |item: &Item| {
             let verdict = format!("{}: {}", if item.is_orphan() { "orphan" } else { "stays" }, item.reason()?);
             Some(
@@ -46,25 +49,42 @@ impl Gc {
         let (id, found) = (&deputy.cluster_id, counted(orphans.len(), "orphan"));
         say(format!("Cluster {id} has {}; {found}.", tally(items.iter())));
         fact("orphans", orphans.len());
-        if orphans.is_empty() {
+        let is_restored = deputy.estate().counters().await?.counters.is_openstack_ahead();
+        fact("openstack_is_ahead", is_restored);
+        if !self.delete {
+            if is_restored {
+                say(OPENSTACK_IS_AHEAD);
+            } else if !orphans.is_empty() {
+                say("Add --delete to delete the orphans.");
+            }
             return YES;
-        } else if !self.delete {
-            say("Add --delete to delete the orphans.");
-            return YES;
-        } else if let Some(too_many) = too_many(&items).pop().filter(|_| !self.force) {
+        }
+        if let Some(too_many) = too_many(&items).pop().filter(|_| !self.force) {
             return Err(too_many.into());
         }
-        tokio::time::sleep(SECOND_LOOK).await;
-        let mut failures = 0;
-        for item in deputy.inventory().await?.items.iter().filter(|it| it.is_orphan() && orphans.contains(&it.id)) {
-            match deputy.estate().delete(item).await {
-                Ok(()) => say(item.fate()),
-                Err(error) => {
-                    failures += 1;
-                    say(format!("Cannot delete {item}. {error}"));
-                }
+        if !orphans.is_empty() {
+            delete(&deputy, &orphans).await?;
+        }
+        if is_restored {
+            deputy.estate().catch_up_with_openstack().await?;
+            say("Kubernetes' counter has caught up with OpenStack's, so the collector deletes orphans again.");
+        }
+        YES
+    }
+}
+
+/// Those that a second look finds to be orphans still.
+async fn delete(deputy: &Deputy, orphans: &HashSet<&Id>) -> Result<(), Failure> {
+    tokio::time::sleep(SECOND_LOOK).await;
+    let mut failures = 0;
+    for item in deputy.inventory().await?.items.iter().filter(|it| it.is_orphan() && orphans.contains(&it.id)) {
+        match deputy.estate().delete(item).await {
+            Ok(()) => say(item.fate()),
+            Err(error) => {
+                failures += 1;
+                say(format!("Cannot delete {item}. {error}"));
             }
         }
-        if failures == 0 { YES } else { Err(format!("{} could not be deleted", counted(failures, "orphan")).into()) }
     }
+    if failures == 0 { Ok(()) } else { Err(format!("{} could not be deleted", counted(failures, "orphan")).into()) }
 }

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 use super::deputy::{Access, Deputy, Inventory, tally};
 use super::output::{Progress, is_json, say, text};
 use super::{Failure, Outcome, YES};
-use crate::estate::Undeleted;
+use crate::estate::{self, stranded};
 use crate::kubernetes::{Cluster, Error, Object};
 use crate::model::further::{STATUS_ANNOTATION, network_status};
 use crate::model::ingress::{Ingress, Route};
@@ -22,6 +22,7 @@ use crate::model::kuryr_node::{KuryrNode, KuryrNodeSpec, UplinkReport};
 use crate::model::pod::{INTERFACES_ANNOTATION, Pod};
 use crate::model::policy::NetworkPolicy;
 use crate::model::{ObjectKey, kuryr_balancer, kuryr_network, kuryr_policy, kuryr_port, pod, pool, service};
+use crate::plan::estate::counter::OPENSTACK_IS_AHEAD;
 use crate::plan::estate::{Census, Kind};
 use crate::plan::findings::{counted, listed};
 use crate::plan::ingress::status::{of_other_ingress, of_route};
@@ -50,8 +51,11 @@ impl Uninstall {
         }
         let deputy = self.access.open().await?;
         let Inventory { items, census, .. } = deputy.inventory().await?;
-        if let Some(stranded) = deputy.estate().stranded(&census).await?.pop() {
+        if let Some(stranded) = stranded(&census).next() {
             return Err(stranded.into());
+        }
+        if deputy.estate().counters().await?.counters.is_openstack_ahead() {
+            return Err(OPENSTACK_IS_AHEAD.into());
         }
         if let Some(record) = census.ingress_records.iter().find(|record| record.spec.existing_balancer.is_some()) {
             let cure = "Delete the class first, while kuryr-controller runs";
@@ -73,7 +77,9 @@ impl Uninstall {
             }
         }
         let removal = async {
+            delete_idle_python_ports(&deputy).await?;
             let census = empty_openstack(&deputy).await?;
+            deputy.estate().remove_counters().await?;
             Ok(empty_kubernetes(&deputy.cluster, &census).await?)
         };
         deputy.alone(removal).await?;
@@ -86,13 +92,28 @@ impl Uninstall {
     }
 }
 
+/// These go first, since only the rest shows that this cluster had the Python Kuryr.
+async fn delete_idle_python_ports(deputy: &Deputy) -> Result<(), Failure> {
+    let Inventory { items, holdings, .. } = deputy.inventory().await?;
+    for item in items.iter().filter(|item| item.is_left_by_python()) {
+        if holdings.ports.iter().any(|port| port.id == item.id && port.is_active()) {
+            let cause = "has no mark, no record names it and it is ACTIVE, so it stays";
+            say(format!("Port {} {cause}. If it is this cluster's, delete it by hand.", item.id));
+        } else {
+            deputy.estate().delete(item).await?;
+            say(item.fate());
+        }
+    }
+    Ok(())
+}
+
 /// One kind after another, since each keeps the next from going.
 async fn empty_openstack(deputy: &Deputy) -> Result<Census, Failure> {
     let (mut fewest, mut since, mut kept) = (usize::MAX, Instant::now(), HashSet::new());
     let mut progress = Progress::default();
     loop {
         let Inventory { mut items, census, holdings } = deputy.inventory().await?;
-        items.retain(|item| !kept.contains(&item.id));
+        items.retain(|item| !kept.contains(&item.id) && !item.is_left_by_python());
         let Some(kind) = items.first().map(|item| item.kind) else { return Ok(census) };
         if items.len() < fewest {
             (fewest, since) = (items.len(), Instant::now());
@@ -104,9 +125,16 @@ async fn empty_openstack(deputy: &Deputy) -> Result<Census, Failure> {
                 trouble = Some(format!("Octavia is still busy with {item}."));
                 continue;
             }
+            if holdings.is_on_a_listener(&item.id) {
+                say(format!(
+                    "The {item} stays, since a listener of another load balancer has it. Delete both by hand."
+                ));
+                kept.insert(item.id.clone());
+                continue;
+            }
             match deputy.estate().delete(item).await {
                 Ok(()) => say(item.fate()),
-                Err(Undeleted::InUse(in_use)) => {
+                Err(estate::Error::InUse(in_use)) => {
                     say(format!("{in_use} Then delete the network by hand."));
                     kept.insert(item.id.clone());
                 }

@@ -15,7 +15,7 @@ use super::session::{BARBICAN, Call};
 use super::{Error, Session};
 use crate::model::Id;
 use crate::model::barbican::StoredCertificate;
-use crate::model::mark::Mark;
+use crate::model::mark::{Mark, Owner};
 
 /// Barbican's default limit.
 const PAGE_SIZE: &str = "100";
@@ -37,6 +37,16 @@ impl Barbican {
     }
 
     pub async fn certificates(&self, mark: &Mark) -> Result<Vec<StoredCertificate>, Error> {
+        Ok(self.search(mark).await?.into_iter().filter(|it| it.mark == *mark).collect())
+    }
+
+    pub async fn certificates_of_cluster(&self, cluster: &str) -> Result<Vec<StoredCertificate>, Error> {
+        let any_class = Mark { cluster: cluster.into(), owner: Owner::Ingress("%".into()) };
+        Ok(self.search(&any_class).await?.into_iter().filter(|it| it.mark.cluster == cluster).collect())
+    }
+
+    /// Barbican compares names with SQL's LIKE, so this may find more than was asked for.
+    async fn search(&self, mark: &Mark) -> Result<Vec<StoredCertificate>, Error> {
         let silence =
             Error::NoAnswer { service: BARBICAN.name, cause: format!("timed out after {} s", PATIENCE.as_secs()) };
         timeout(PATIENCE, self.list(mark)).await.unwrap_or(Err(silence))
@@ -48,7 +58,6 @@ impl Barbican {
             secrets: Vec<Secret>,
             next: Option<String>,
         }
-        // The filter is SQL's LIKE.
         let (pattern, mut all) = (StoredCertificate::name(mark, "%"), Vec::<Secret>::new());
         loop {
             let query = [("name", &*pattern), ("limit", PAGE_SIZE), ("offset", &all.len().to_string())];
@@ -58,7 +67,7 @@ impl Barbican {
             all.extend(page.secrets);
             if is_last {
                 let parsed = all.iter().filter_map(|it| StoredCertificate::parse(it.name.as_ref()?, &it.secret_ref));
-                return Ok(parsed.filter(|it| it.mark == *mark).collect());
+                return Ok(parsed.collect());
             }
         }
     }

@@ -7,7 +7,7 @@ use crate::model::kuryr_network::{KuryrNetwork, NetworkStatus};
 use crate::model::kuryr_port::KuryrPort;
 use crate::model::mark::{Mark, Owner};
 use crate::model::namespace::Namespace;
-use crate::model::neutron::{Family, Network, POD_DEVICE_OWNER, Port, Subnet, SubnetPool};
+use crate::model::neutron::{Family, NODE_DEVICE_OWNER, Network, POD_DEVICE_OWNER, Port, Subnet, SubnetPool};
 use crate::model::pod_network::PodNetwork;
 
 pub fn mark(namespace: &Namespace, cluster: &str) -> Mark {
@@ -98,11 +98,15 @@ pub enum Tenant {
     Foreign,
 }
 
-pub fn tenant(port: &Port, cluster: &str) -> Tenant {
+/// `is_inherited`: the Python Kuryr made the network, and may have left idle ports on it.
+pub fn tenant(port: &Port, cluster: &str, is_inherited: bool) -> Tenant {
     let owner = port.device_owner.as_str();
     match port.mark() {
-        Some(mark) if mark.cluster == cluster => Tenant::Ours,
-        None if owner == POD_DEVICE_OWNER => Tenant::Ours,
+        // With any other owner, somebody has taken the port.
+        Some(mark) if mark.cluster == cluster && (port.is_for_pods() || ["", NODE_DEVICE_OWNER].contains(&owner)) => {
+            Tenant::Ours
+        }
+        None if is_inherited && owner == POD_DEVICE_OWNER && !port.is_active() => Tenant::Ours,
         _ if port.is_router_interface() => Tenant::RouterInterface,
         _ if matches!(owner, "network:dhcp" | "network:distributed") => Tenant::Neutrons,
         _ => Tenant::Foreign,
@@ -149,13 +153,25 @@ mod tests {
     #[test]
     fn a_detached_port_of_ours_goes_and_a_vm_stays() {
         let judge = |owner: &str, description: &str| {
-            tenant(&Port { device_owner: owner.into(), description: description.into(), ..port("p") }, "us")
+            let (device_owner, description, status) = (owner.into(), description.into(), "DOWN".into());
+            tenant(&Port { device_owner, description, status, ..port("p") }, "us", true)
         };
         assert_eq!([judge("", "kuryr cluster=us pod=u"), judge("compute:kuryr", "")], [Tenant::Ours, Tenant::Ours]);
         assert_eq!(judge("compute:kuryr", "kuryr cluster=them pod=u"), Tenant::Foreign);
         assert_eq!([judge("compute:nova", ""), judge("", "")], [Tenant::Foreign, Tenant::Foreign]);
         assert_eq!(judge("network:router_interface_distributed", ""), Tenant::RouterInterface);
         assert_eq!(judge("network:distributed", ""), Tenant::Neutrons);
+        assert_eq!(judge("compute:nova", "kuryr cluster=us pod=u"), Tenant::Foreign);
+    }
+
+    #[test]
+    fn an_unmarked_port_goes_only_if_it_is_idle_on_a_network_of_the_python_kuryrs() {
+        let judge =
+            |status: &str, is_inherited| tenant(&Port { status: status.into(), ..port("p") }, "us", is_inherited);
+        assert_eq!(
+            [judge("DOWN", true), judge("ACTIVE", true), judge("DOWN", false)],
+            [Tenant::Ours, Tenant::Foreign, Tenant::Foreign]
+        );
     }
 
     #[test]

@@ -150,6 +150,8 @@ class Cloud:
         match method, *parts:
             case "GET", "network-ip-availabilities", key:
                 return 200, {"network_ip_availability": neutron.availability(key)}
+            case "GET", "extensions":
+                return 200, {"extensions": [{"alias": "stateful-security-group"}]}
             case "GET", "qos", "policies":
                 # The collector asks. No pod here has a limit.
                 return 200, {"policies": []}
@@ -169,9 +171,9 @@ class Cloud:
                 return 200, {"port": neutron.update_port(key, body["port"])}
             case "POST", "security-group-rules":
                 return 201, {"security_group_rules": neutron.groups.add_rules(body["security_group_rules"])}
-            case "PUT", "security-groups", key:
-                neutron.groups.table.get(key).update(body[noun])
-                return 200, {noun: neutron.groups.table.get(key)}
+            case "PUT", ("security-groups" | "address-scopes") as collection, key:
+                neutron.tables[collection].get(key).update(body[noun])
+                return 200, {noun: neutron.tables[collection].get(key)}
             case "PUT", "ports", key, "tags":
                 neutron.ports.get(key)["tags"] = body["tags"]
                 return 200, body

@@ -56,6 +56,7 @@ class Neutron:
             "routers": Table("Router"),
             "agents": Table("Agent", "host"),
             "floatingips": Table("FloatingIP"),
+            "address-scopes": Table("AddressScope"),
         }
         self.project = uuid.uuid4().hex
         self.port_quotas = {self.project: -1}

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::{Census, Holdings, Item, Kind, Standing};
+use crate::config::Projects;
 use crate::model::kuryr_balancer::KuryrLoadBalancer;
 use crate::model::mark::{Mark, Owner};
 use crate::model::neutron::{NODE_DEVICE_OWNER, POD_DEVICE_OWNER, PortOwnership, SUBPORT_OWNER};
@@ -11,6 +12,7 @@ use crate::model::{Id, ObjectKey};
 use crate::plan::balancers::{floating, ownership as balancers};
 use crate::plan::ownership::{Accounts, is_left_idle};
 use crate::plan::policy::record::inherited_description;
+use crate::plan::projects::is_allowed;
 use crate::plan::{networks, pod};
 
 /// An active port is plugged into something: a sandbox that is still ending, or a pod of a cloned cluster.
@@ -22,26 +24,65 @@ pub struct Terms<'a> {
     pub tags: &'a [String],
     /// That of `pod_subnet`.
     pub network: Option<&'a Id>,
+    /// That of the pods, unless `projects` lets their namespace name another.
+    pub project: Option<&'a Id>,
+    pub projects: &'a Projects,
+}
+
+impl Terms<'_> {
+    fn has_pods_in(&self, project: &str) -> bool {
+        project.parse().is_ok_and(|project: Id| match self.projects.of_pods {
+            true => is_allowed(&project, self.projects, self.project),
+            false => self.project == Some(&project),
+        })
+    }
+}
+
+/// Whether a record names something that the Python Kuryr made. Its balancers and networks never get a mark, so that
+/// lasts.
+pub fn was_taken_over(items: &[Item]) -> bool {
+    items.iter().any(|item| item.is_inherited && item.standing == Standing::Wanted)
 }
 
 /// In the order in which they can be deleted.
 pub fn appraise(holdings: &Holdings, census: &Census, terms: &Terms<'_>) -> Vec<Item> {
+    let mut items = by_all_records(holdings, census, terms);
+    if !was_taken_over(&items) {
+        items.retain(|item| !item.is_left_by_python());
+    }
+    let gone = census.missing_namespaces();
+    if !gone.is_empty() {
+        // The records in a namespace that is gone still prove what is ours, but they hold none of it.
+        let rest = by_all_records(holdings, &census.without_records_in(&gone), terms);
+        let mut standings: HashMap<_, _> = rest.into_iter().map(|item| (item.id, item.standing)).collect();
+        let is_plugged = |id: &Id| holdings.ports.iter().any(|port| port.id == *id && port.is_active());
+        for item in &mut items {
+            item.standing = standings.remove(&item.id).unwrap_or_else(|| match is_plugged(&item.id) {
+                true => PLUGGED,
+                false => Standing::Orphan("its namespace is gone"),
+            });
+        }
+    }
+    items.sort_by_key(|item| item.kind);
+    items
+}
+
+fn by_all_records(holdings: &Holdings, census: &Census, terms: &Terms<'_>) -> Vec<Item> {
     let it = Appraiser { holdings, census, terms, accounts: accounts(holdings, census) };
     let balancers = it.balancers();
-    let mut items = [
+    [
         super::ingress::appraise(holdings, census, terms.cluster),
         it.floating_ips(&balancers),
         it.pods_floating_ips(),
         balancers,
         it.loans(),
         it.ports(),
+        it.vip_ports(),
         it.limits(),
         it.networks(),
         it.groups(),
     ]
-    .concat();
-    items.sort_by_key(|item| item.kind);
-    items
+    .concat()
 }
 
 fn accounts(holdings: &Holdings, Census { records, pools, pods, stateful_sets, namespaces, .. }: &Census) -> Accounts {
@@ -87,10 +128,18 @@ impl Appraiser<'_> {
         let served: HashSet<_> = nodes.iter().map(|node| node.name()).collect();
         let networks: HashSet<_> = networks.iter().flat_map(|it| &it.status.net_id).chain(self.terms.network).collect();
         let parents: HashSet<_> = nodes.iter().filter_map(|node| Some(&node.parent()?.port)).collect();
-        let unless_plugged = |port: &PortOwnership, standing| {
+        let members = self.census.balancers.iter().flat_map(|record| record.member_addresses());
+        let members: HashSet<_> = members
+            .chain(self.census.ingress_records.iter().flat_map(|it| it.status.members.iter().copied()))
+            .collect();
+        let unless_in_use = |port: &PortOwnership, standing| {
             // A subport has its parent's status, which says no more than that some node is there.
             let is_on_our_trunk = port.parent().is_some_and(|parent| parents.contains(&parent));
-            if port.is_active() && !is_on_our_trunk { PLUGGED } else { standing }
+            match () {
+                () if port.is_active() && !is_on_our_trunk => PLUGGED,
+                () if port.addresses().any(|it| members.contains(&it)) => Standing::Held("a load balancer sends to it"),
+                () => standing,
+            }
         };
         let appraise = |port: &PortOwnership| {
             let Some(owner) = self.owner(&port.description) else {
@@ -101,13 +150,11 @@ impl Appraiser<'_> {
                     let purpose = holders.get(&port.id).map_or("in a pool".into(), |pod| format!("pod {pod}"));
                     return item(Kind::Port, &port.id, purpose, true, Standing::Wanted);
                 }
-                // Only one cluster's node can be a host, so that is the proof.
                 let is_here = kube_nodes.contains(&port.host) && networks.contains(&port.network_id);
-                (is_here && is_left_idle(port, self.terms.tags)).then_some(())?;
+                (is_here && self.terms.has_pods_in(&port.project_id) && is_left_idle(port, self.terms.tags))
+                    .then_some(())?;
                 let standing = match served.contains(&*port.host) {
-                    true => {
-                        unless_plugged(port, Standing::Orphan("the Python Kuryr left it, and no pool has taken it"))
-                    }
+                    true => unless_in_use(port, Standing::Orphan("the Python Kuryr left it, and no pool has taken it")),
                     false => Standing::Held("its node's pool takes it once kuryr-daemon runs there"),
                 };
                 return item(Kind::Port, &port.id, format!("idle on {}", port.host), true, standing);
@@ -119,12 +166,27 @@ impl Appraiser<'_> {
                 _ if !port.is_for_pods() => return None,
                 _ if !accounts.is_stray(port, self.terms.cluster) => Standing::Wanted,
                 (Owner::Pool(name), _) if pools.contains(&**name) => Standing::Unlisted(name.clone()),
-                (Owner::Ordinal(_), _) => unless_plugged(port, Standing::Orphan("no StatefulSet keeps it")),
-                _ => unless_plugged(port, Standing::Orphan("no pod or pool has it")),
+                (Owner::Ordinal(_), _) => unless_in_use(port, Standing::Orphan("no StatefulSet keeps it")),
+                _ => unless_in_use(port, Standing::Orphan("no pod or pool has it")),
             };
             item(Kind::Port, &port.id, owner, false, standing)
         };
         self.holdings.ports.iter().filter_map(appraise).collect()
+    }
+
+    /// The work on a Service clears that Service's own address, and knows whether a create call is under way.
+    fn vip_ports(&self) -> Vec<Item> {
+        let Census { services, balancers: records, .. } = self.census;
+        let of_services = services.iter().flat_map(|service| &service.spec.cluster_ips);
+        let in_use: HashSet<_> = of_services.chain(records.iter().flat_map(|record| &record.spec.ip)).collect();
+        let items = self.holdings.vip_ports.iter().filter_map(|port| {
+            let standing = match port.addresses().any(|address| in_use.contains(&address)) {
+                true => Standing::Wanted,
+                false => Standing::Orphan("Octavia left it, and its load balancer does not exist"),
+            };
+            item(Kind::Port, &port.id, &port.name, false, standing)
+        });
+        items.collect()
     }
 
     fn loans(&self) -> Vec<Item> {
@@ -253,7 +315,10 @@ impl Appraiser<'_> {
         let records = self.census.policy_records.iter();
         let naming: HashMap<_, _> =
             records.filter_map(|it| Some((it.status.security_group_id.as_ref()?, it))).collect();
-        let items = self.holdings.groups.iter().filter_map(|group| {
+        // ML2/OVN trips over a rule whose remote group is gone, so the groups of peers go last.
+        let (peers, others): (Vec<_>, Vec<_>) =
+            self.holdings.groups.iter().partition(|group| group.description.contains(" group=policy/peers/"));
+        let items = others.into_iter().chain(peers).filter_map(|group| {
             let (id, is_marked) = (&group.identity.id, self.owner(&group.description).is_some());
             let is_its_own =
                 |ObjectKey { namespace, name }| group.description == inherited_description(&namespace, &name);

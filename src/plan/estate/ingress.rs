@@ -8,9 +8,8 @@ pub fn appraise(holdings: &Holdings, census: &Census, cluster: &str) -> Vec<Item
     let Holdings { balancers, certificates, floating_ips, ports, .. } = holdings;
     let ours = |mark: Option<Mark>| mark.filter(|it| it.cluster == cluster && matches!(it.owner, Owner::Ingress(_)));
     let record_of = |mark: &Mark| census.ingress_records.iter().find(|it| it.spec.class_uid == mark.owner.id());
-    let has_balancer = |mark: &Mark| balancers.iter().any(|balancer| balancer.mark().as_ref() == Some(mark));
-    let item = |kind, id: &Id, mark: Mark, held: Option<&'static str>, is_twin: bool| {
-        let standing = match (record_of(&mark).filter(|_| !is_twin), held) {
+    let item = |kind, id: &Id, mark: Mark, held: Option<&'static str>, is_unused: bool| {
+        let standing = match (record_of(&mark).filter(|_| !is_unused), held) {
             (Some(_), _) => Standing::Wanted,
             (None, Some(reason)) => Standing::Held(reason),
             (None, None) => Standing::Orphan("no IngressClass uses it"),
@@ -38,18 +37,15 @@ pub fn appraise(holdings: &Holdings, census: &Census, cluster: &str) -> Vec<Item
         ));
     }
     for (it, mark) in certificates.iter().filter_map(|it| Some((it, ours(Some(it.mark.clone()))?))) {
-        let held = has_balancer(&mark).then_some("its load balancer goes first");
-        items.push(item(Kind::Certificate, &it.id, mark, held, false));
+        let held = (holdings.has_balancer(&mark).then_some("its load balancer goes first"))
+            .or_else(|| holdings.is_on_a_listener(&it.id).then_some("a listener has it"));
+        // While the record says that its class uses Barbican, the class deletes its surplus certificates itself.
+        let is_unused = record_of(&mark).is_some_and(|record| !record.status.uses_barbican);
+        items.push(item(Kind::Certificate, &it.id, mark, held, is_unused));
     }
     for (it, mark) in ports.iter().filter_map(|it| Some((it, ours(it.mark())?))) {
-        let is_needed = has_balancer(&mark) || certificates.iter().any(|certificate| certificate.mark == mark);
-        items.push(item(
-            Kind::Port,
-            &it.id,
-            mark,
-            is_needed.then_some("its load balancer and certificates go first"),
-            false,
-        ));
+        let held = holdings.has_balancer(&mark).then_some("its load balancer goes first");
+        items.push(item(Kind::Port, &it.id, mark, held, false));
     }
     items
 }

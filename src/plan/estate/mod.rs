@@ -2,6 +2,7 @@
 
 mod appraisal;
 pub mod collection;
+pub mod counter;
 mod ingress;
 #[cfg(test)]
 mod tests;
@@ -10,7 +11,9 @@ use std::collections::{BTreeSet, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
-pub use self::appraisal::{Terms, appraise};
+use kube::api::ObjectMeta;
+
+pub use self::appraisal::{Terms, appraise, was_taken_over};
 use crate::model::Id;
 use crate::model::barbican::StoredCertificate;
 use crate::model::kuryr_balancer::KuryrLoadBalancer;
@@ -19,9 +22,10 @@ use crate::model::kuryr_network::KuryrNetwork;
 use crate::model::kuryr_node::{KuryrNode, Node};
 use crate::model::kuryr_policy::KuryrNetworkPolicy;
 use crate::model::kuryr_port::KuryrPort;
+use crate::model::mark::Mark;
 use crate::model::namespace::Namespace;
-use crate::model::neutron::{FloatingIp, Network, PortOwnership, SecurityGroup};
-use crate::model::octavia::LoadBalancer;
+use crate::model::neutron::{FloatingIp, Network, Port, PortOwnership, SecurityGroup};
+use crate::model::octavia::{Listener, LoadBalancer};
 use crate::model::pod::Pod;
 use crate::model::pool::KuryrPortPool;
 use crate::model::qos::QosPolicy;
@@ -38,10 +42,27 @@ pub struct Holdings {
     pub groups: Vec<SecurityGroup>,
     pub qos_policies: Vec<QosPolicy>,
     pub certificates: Vec<StoredCertificate>,
+    /// Those with TLS. They are listed only if there is a certificate whose class has no balancer of its own.
+    pub listeners: Vec<Listener>,
+    /// Those that Octavia made on cluster IPs for balancers that do not exist.
+    pub vip_ports: Vec<Port>,
+}
+
+impl Holdings {
+    pub fn has_balancer(&self, mark: &Mark) -> bool {
+        self.balancers.iter().any(|balancer| balancer.mark().as_ref() == Some(mark))
+    }
+
+    /// A listener that loses a certificate in this way can lock its balancer for good.
+    pub fn is_on_a_listener(&self, certificate: &Id) -> bool {
+        let mut references =
+            self.listeners.iter().flat_map(|it| it.default_tls_container_ref.iter().chain(&it.sni_container_refs));
+        references.any(|reference| reference.rsplit('/').next() == Some(certificate.as_str()))
+    }
 }
 
 /// Kubernetes' lists. A record is written before its resource is made, so these must be the later ones.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Census {
     pub namespaces: Vec<Arc<Namespace>>,
     pub kube_nodes: Vec<Arc<Node>>,
@@ -72,6 +93,16 @@ impl Census {
             .chain(self.networks.iter().map(|it| &it.metadata))
             .chain(self.policy_records.iter().map(|it| &it.metadata));
         metadata.flat_map(|it| &it.namespace).filter(|name| !listed.contains(name.as_str())).cloned().collect()
+    }
+
+    /// Without the records in `namespaces`, but for those whose pods or Services have outlasted the namespace too.
+    fn without_records_in(&self, namespaces: &BTreeSet<String>) -> Self {
+        let is_elsewhere = |it: &ObjectMeta| it.namespace.as_ref().is_none_or(|name| !namespaces.contains(name));
+        let mut rest = self.clone();
+        rest.records.retain(|it| is_elsewhere(&it.metadata) || self.pods.iter().any(|pod| it.is_for(pod)));
+        rest.balancers.retain(|it| is_elsewhere(&it.metadata) || self.services.iter().any(|one| it.is_for(one)));
+        rest.networks.retain(|it| is_elsewhere(&it.metadata));
+        rest
     }
 }
 
@@ -148,6 +179,11 @@ pub enum Standing {
 impl Item {
     pub fn is_orphan(&self) -> bool {
         matches!(self.standing, Standing::Orphan(_))
+    }
+
+    /// An unmarked port that no record names.
+    pub fn is_left_by_python(&self) -> bool {
+        self.kind == Kind::Port && self.is_inherited && self.standing != Standing::Wanted
     }
 
     /// What has become of it once it is no longer ours.

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::collection::Suspects;
 use super::*;
-use crate::config::Collector;
+use crate::config::{Collector, Projects};
 use crate::model::mark::Mark;
 use crate::testing::{self, from, id};
 
@@ -22,7 +22,7 @@ fn with(mut base: Value, changes: Value) -> Value {
 fn port(id: &str, changes: Value) -> Value {
     let plain = json!({
         "id": id, "status": "DOWN", "device_owner": "compute:kuryr", "network_id": "net", "binding:host_id": "node1",
-        "tags": ["k8s"],
+        "tags": ["k8s"], "project_id": "ours",
     });
     with(plain, changes)
 }
@@ -40,11 +40,15 @@ fn census() -> Census {
     }
 }
 
+fn items(holdings: &Holdings, census: &Census) -> Vec<Item> {
+    let (tags, network, project) = (&["k8s".into()], Some(&id("net")), Some(&id("ours")));
+    appraise(holdings, census, &Terms { cluster: "us", tags, network, project, projects: &Projects::default() })
+}
+
 /// Each as its id and a letter for its standing.
 fn standings(holdings: Holdings, census: &Census) -> String {
-    let terms = Terms { cluster: "us", tags: &["k8s".into()], network: Some(&id("net")) };
     let letter = |item: &Item| format!("{}:{:.1}", item.id, format!("{:?}", item.standing));
-    Vec::from_iter(appraise(&holdings, census, &terms).iter().map(letter)).join(" ")
+    Vec::from_iter(items(&holdings, census).iter().map(letter)).join(" ")
 }
 
 #[test]
@@ -62,6 +66,7 @@ fn f17_a_port_is_ours_by_its_mark_its_record_or_its_host() {
         port("other-cluster", json!({"description": "kuryr cluster=them pod=gone"})),
         port("other-host", json!({"binding:host_id": "elsewhere"})),
         port("other-network", json!({"network_id": "elsewhere"})),
+        port("other-project", json!({"project_id": "theirs"})),
         port("other-tags", json!({"tags": ["theirs"]})),
         port("described", json!({"description": "somebody's"})),
         port("vm", with(marked("pod=gone"), json!({"device_owner": "compute:nova"}))),
@@ -73,6 +78,52 @@ fn f17_a_port_is_ours_by_its_mark_its_record_or_its_host() {
         standings(Holdings { ports, ..Holdings::default() }, &census),
         format!("{recorded}:W stray:O plugged:H unlisted:U uplink:W dead-uplink:O left:O left-for-later:H")
     );
+}
+
+#[test]
+fn an_unmarked_port_is_not_ours_in_a_cluster_that_never_had_the_python_kuryr() {
+    let ports = from(json!([port("left", json!({})), port("stray", marked("pod=gone"))]));
+    assert_eq!(standings(Holdings { ports, ..Holdings::default() }, &census()), "stray:O");
+}
+
+#[test]
+fn a_record_whose_namespace_is_gone_holds_nothing_unless_its_pod_is_still_there() {
+    let (recorded, pod) = (testing::vif().port, testing::pod("uid"));
+    let records = vec![Arc::new(testing::record_with(&pod, testing::vif()))];
+    let networks = objects(json!([{"metadata": {"namespace": "default"}, "status": {"netId": "own"}}]));
+    let living = Census { records, networks, ..census() };
+    let gone = Census { namespaces: objects(json!([{"metadata": {"name": "other"}}])), ..living.clone() };
+    let with_pod = Census { pods: vec![pod.into()], ..gone.clone() };
+    for changes in [marked("pod=uid"), json!({"network_id": "own"})] {
+        let holdings = || Holdings {
+            ports: from(json!([port(recorded.as_str(), changes.clone())])),
+            networks: from(json!([with(marked("namespace=ns"), json!({"id": "own"}))])),
+            ..Holdings::default()
+        };
+        assert_eq!(standings(holdings(), &living), format!("{recorded}:W own:W"));
+        assert_eq!(standings(holdings(), &gone), format!("{recorded}:O own:O"));
+        assert!(standings(holdings(), &with_pod).starts_with(&format!("{recorded}:W")));
+    }
+}
+
+#[test]
+fn a_stray_port_stays_while_a_balancer_sends_to_its_address() {
+    let at = |name, address: &str| {
+        port(name, with(marked("pod=gone"), json!({"fixed_ips": [{"subnet_id": "s", "ip_address": address}]})))
+    };
+    let holdings =
+        Holdings { ports: from(json!([at("member", "10.0.0.5"), at("free", "10.0.0.6")])), ..Holdings::default() };
+    let ingress_records = objects(json!([{"status": {"members": ["10.0.0.5"]}}]));
+    assert_eq!(standings(holdings, &Census { ingress_records, ..census() }), "member:H free:O");
+}
+
+#[test]
+fn a_port_that_octavia_left_is_an_orphan_unless_a_service_has_its_address() {
+    let holdings = || Holdings { vip_ports: vec![testing::port("vip")], ..Holdings::default() };
+    let addresses = Vec::from_iter(testing::port("vip").addresses());
+    let services = objects(json!([{"metadata": {"uid": "web"}, "spec": {"clusterIPs": addresses}}]));
+    assert_eq!(standings(holdings(), &census()), "vip:O");
+    assert_eq!(standings(holdings(), &Census { services, ..census() }), "vip:W");
 }
 
 #[test]
@@ -228,8 +279,7 @@ fn a_borrowed_port_is_a_loan_and_never_a_port_to_delete() {
     let holdings = || Holdings { ports: from(json!(ports)), ..Holdings::default() };
     let census = Census { records: vec![testing::record_with_choices().into()], ..census() };
     assert_eq!(standings(holdings(), &census), "lent:W left:O");
-    let items = appraise(&holdings(), &census, &Terms { cluster: "us", tags: &[], network: None });
-    assert!(items.iter().all(|item| item.kind == Kind::Loan));
+    assert!(items(&holdings(), &census).iter().all(|item| item.kind == Kind::Loan));
 }
 
 #[test]
@@ -262,9 +312,32 @@ fn what_a_class_without_a_record_has_left_goes_in_order() {
         certificates: vec![StoredCertificate::parse(&name, "https://barbican/v1/secrets/key").unwrap(); certificates],
         ..Holdings::default()
     };
-    let ingress_records = objects(json!([{"spec": {"classUid": "class"}}]));
+    let ingress_records = objects(json!([{"spec": {"classUid": "class"}, "status": {"usesBarbican": true}}]));
     assert_eq!(standings(holdings(1, 1), &Census { ingress_records, ..census() }), "ip:W lb:W key:W vip:W");
     assert_eq!(standings(holdings(1, 1), &census()), "ip:O lb:O key:H vip:H");
-    assert_eq!(standings(holdings(0, 1), &census()), "ip:O key:O vip:H");
+    assert_eq!(standings(holdings(0, 1), &census()), "ip:O key:O vip:O");
     assert_eq!(standings(holdings(0, 0), &census()), "ip:O vip:O");
+}
+
+#[test]
+fn a_certificate_goes_once_no_class_wants_it_and_no_listener_has_it() {
+    let name = StoredCertificate::name(&Mark::parse("kuryr cluster=us ingress=class").unwrap(), "digest");
+    let reference = |id: &str| format!("https://barbican/v1/secrets/{id}");
+    let holdings = || Holdings {
+        certificates: ["default", "sni", "left"]
+            .map(|id| StoredCertificate::parse(&name, &reference(id)).unwrap())
+            .into(),
+        listeners: from(json!([{
+            "id": "l", "provisioning_status": "ACTIVE", "admin_state_up": true, "protocol": "TERMINATED_HTTPS",
+            "protocol_port": 443, "default_tls_container_ref": reference("default"),
+            "sni_container_refs": [reference("sni")],
+        }])),
+        ..Holdings::default()
+    };
+    let with_class = |uses_barbican: bool| {
+        let record = json!([{"spec": {"classUid": "class"}, "status": {"usesBarbican": uses_barbican}}]);
+        standings(holdings(), &Census { ingress_records: objects(record), ..census() })
+    };
+    assert_eq!(standings(holdings(), &census()), "default:H sni:H left:O");
+    assert_eq!([with_class(false), with_class(true)], ["default:H sni:H left:O", "default:W sni:W left:W"]);
 }

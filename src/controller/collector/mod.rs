@@ -1,5 +1,7 @@
 //! Compares OpenStack with Kubernetes: at start, at intervals, and when somebody suspects an orphan.
 
+mod counter;
+
 use std::convert::Infallible;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -10,10 +12,11 @@ use tracing::{debug, info, warn};
 use super::Context;
 use super::ports::Ports;
 use super::trouble::Trouble;
-use crate::estate::Estate;
+use crate::estate::{Estate, stranded};
 use crate::model::roster::Share;
+use crate::openstack;
 use crate::plan::estate::collection::Suspects;
-use crate::plan::estate::{Census, Item, Standing};
+use crate::plan::estate::{self, Census, Item, Standing};
 use crate::runtime::{Backoff, lock};
 
 /// A call of the controller before us may still have been under way at our first look.
@@ -39,6 +42,13 @@ impl<'a> Collector<'a> {
     }
 
     pub async fn keep_collecting(&self) -> Infallible {
+        tokio::select! {
+            never = self.keep_comparing() => never,
+            never = self.context.shares.as_lead(counter::keep_counting(self.context)) => never,
+        }
+    }
+
+    async fn keep_comparing(&self) -> Infallible {
         let (context, mut suspects, mut backoff) = (self.context, Suspects::default(), Backoff::default());
         let mut doubts = context.shares.doubts();
         loop {
@@ -64,14 +74,14 @@ impl<'a> Collector<'a> {
 
 /// Returns the time until the next pass.
 async fn collect(context: &Context, ports: &Ports<'_>, suspects: &mut Suspects) -> Result<Duration, Trouble> {
-    let Context { settings, cluster_id, cluster, neutron, octavia, barbican, .. } = context;
-    let estate = Estate { settings, cluster_id, cluster, neutron, octavia, barbican, site: context.topology.site() };
+    let (settings, estate) = (&context.settings, context.estate());
     // From before the lists, so that whatever they name is older than those are.
     let records = context.port_records.all();
     let (holdings, balancer_trouble) = estate.holdings().await?;
     ports.compare(&records, &holdings.ports).await;
     drop(records);
-    let census = cached_census(context);
+    let mut census = cached_census(context);
+    estate.add_newer_namespaces(&mut census).await?;
     let mut items = estate.appraise(&holdings, &census);
     for item in &items {
         if let Standing::Unlisted(pool) = &item.standing {
@@ -84,7 +94,7 @@ async fn collect(context: &Context, ports: &Ports<'_>, suspects: &mut Suspects) 
         }
         return Ok(settings.collector.interval);
     }
-    estate.stranded(&census).await?.iter().for_each(|stranded| warn!("{stranded}"));
+    stranded(&census).for_each(|stranded| warn!("{stranded}"));
     drop(census);
     if items.iter().any(Item::is_orphan) {
         let census = estate.census().await?;
@@ -95,8 +105,15 @@ async fn collect(context: &Context, ports: &Ports<'_>, suspects: &mut Suspects) 
         items = estate.appraise(&holdings, &census);
     }
     let idle_time = if settings.pools.enabled { context.pool_settings().idle_time } else { Duration::ZERO };
-    let round = suspects.round(&items, &settings.collector, idle_time, Instant::now());
+    let mut round = suspects.round(&items, &settings.collector, idle_time, Instant::now());
     round.spared.iter().for_each(|too_many| warn!("{too_many}"));
+    // This comes after the lists, so that a restore in the middle of the pass is seen too.
+    if !round.delete.is_empty()
+        && let Some(objection) = objection(&estate).await
+    {
+        warn!("No orphan is deleted. {objection}");
+        round.delete.clear();
+    }
     for item in round.delete {
         match estate.delete(item).await {
             Ok(()) => info!("{}: {}", item.fate(), item.reason().unwrap_or_default()),
@@ -107,6 +124,26 @@ async fn collect(context: &Context, ports: &Ports<'_>, suspects: &mut Suspects) 
     {
         Some(_) => Ok(round.next_in.min(SECOND_LOOK)),
         None => Ok(round.next_in),
+    }
+}
+
+async fn objection(estate: &Estate<'_>) -> Option<String> {
+    match estate.counters().await {
+        Ok(stored) => stored.counters.objection().map(Into::into),
+        Err(error) => Some(format!("The counter that reveals a restored etcd cannot be read. {error}")),
+    }
+}
+
+/// Whether this cluster had the Python Kuryr before. It takes a list of everything.
+pub async fn was_taken_over(context: &Context) -> Result<bool, openstack::Error> {
+    let (holdings, _) = context.estate().holdings().await?;
+    Ok(estate::was_taken_over(&context.estate().appraise(&holdings, &cached_census(context))))
+}
+
+impl Context {
+    pub(super) fn estate(&self) -> Estate<'_> {
+        let Self { settings, cluster_id, cluster, neutron, octavia, barbican, .. } = self;
+        Estate { settings, cluster_id, cluster, neutron, octavia, barbican, site: self.topology.site() }
     }
 }
 
