@@ -1,5 +1,6 @@
 //! One watch, which is resumed when it ends and begun anew when it fails or dies.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -12,6 +13,7 @@ use tokio::time::{Instant, sleep_until};
 use tracing::debug;
 
 use super::{Cluster, Error, Object};
+use crate::model::ObjectKey;
 use crate::runtime::{Backoff, Health};
 
 /// A watch that lasted this long was sound, so its end is no reason to slow down.
@@ -41,9 +43,29 @@ pub struct Feed<K> {
     backoff: Backoff,
     resting_until: Option<Instant>,
     last_error: Instant,
-    is_optional: bool,
+    /// Only for a kind that a cluster may lack.
+    existing: Option<Existing>,
     /// The end of the empty list that stands for a kind which the cluster lacks.
     pending: Option<Event<K>>,
+}
+
+/// The objects that a watch has shown and not taken back. While there are any, their kind cannot be missing.
+#[derive(Default)]
+struct Existing {
+    shown: HashSet<ObjectKey>,
+    in_new_list: HashSet<ObjectKey>,
+}
+
+impl Existing {
+    fn note<K: Object>(&mut self, event: &Event<K>) {
+        match event {
+            Event::Apply(object) => drop(self.shown.insert(ObjectKey::of(object.meta()))),
+            Event::Delete(object) => drop(self.shown.remove(&ObjectKey::of(object.meta()))),
+            Event::Init => self.in_new_list.clear(),
+            Event::InitApply(object) => drop(self.in_new_list.insert(ObjectKey::of(object.meta()))),
+            Event::InitDone => self.shown = std::mem::take(&mut self.in_new_list),
+        }
+    }
 }
 
 impl<K: Object> Feed<K> {
@@ -64,13 +86,13 @@ impl<K: Object> Feed<K> {
             backoff: Backoff::default(),
             resting_until: None,
             last_error: now,
-            is_optional: false,
+            existing: None,
             pending: None,
         }
     }
 
     pub fn optional(self, is_optional: bool) -> Self {
-        Self { is_optional, ..self }
+        Self { existing: is_optional.then(Existing::default), ..self }
     }
 
     fn start(&mut self) -> Events<K> {
@@ -125,12 +147,17 @@ impl<K: Object> Feed<K> {
                 }
                 Some(Err(watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error))) => {
                     match self.cluster.connection.explain(&error) {
-                        Error::NotFound(_) if self.is_optional => {
+                        Error::NotFound(_) if self.existing.as_ref().is_some_and(|it| it.shown.is_empty()) => {
                             self.health.working(self.subject);
                             (self.events, self.pending) = (None, Some(Event::InitDone));
                             self.resting_until = Some(Instant::now() + UNDEFINED_PAUSE);
                             return Event::Init;
                         }
+                        Error::NotFound(_) if self.existing.is_some() => self.fail(format!(
+                            "The API server answers 404 for {}, and those that it last listed stay in force. If the \
+                             cluster no longer has that kind, restart kuryr-controller.",
+                            K::plural(&())
+                        )),
                         error => self.fail(explain::<K>(error)),
                     }
                 }
@@ -145,6 +172,7 @@ impl<K: Object> Feed<K> {
 
     fn note(&mut self, event: &Event<K>) {
         self.heard = Instant::now();
+        self.existing.iter_mut().for_each(|existing| existing.note(event));
         match event {
             Event::Apply(_) | Event::Delete(_) => self.show_life(),
             Event::InitDone => {

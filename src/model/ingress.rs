@@ -20,6 +20,13 @@ pub const CONTROLLER: &str = "kuryr.openstack.org/ingress";
 pub const BALANCER_ANNOTATION: &str = "kuryr.openstack.org/load-balancer";
 const DEFAULT_ANNOTATION: &str = "ingressclass.kubernetes.io/is-default-class";
 const CLASS_ANNOTATION: &str = "kubernetes.io/ingress.class";
+/// With `false`, port 80 serves an Ingress that has a certificate. The first that is set counts, and the others are the
+/// spellings that charts already have.
+pub const REDIRECT_ANNOTATIONS: [&str; 3] = [
+    "kuryr.openstack.org/ssl-redirect",
+    "ingress.kubernetes.io/ssl-redirect",
+    "nginx.ingress.kubernetes.io/ssl-redirect",
+];
 
 /// Of one Ingress. A path takes up to eight calls to Octavia.
 pub const MOST_PATHS: usize = 200;
@@ -86,7 +93,8 @@ pub struct Routing {
     pub paths: Vec<Path>,
     pub default_backend: Option<Backend>,
     pub tls: Vec<Tls>,
-    pub http: Http,
+    /// `None`: a host is redirected while it has a certificate, and is served otherwise.
+    pub http: Option<Http>,
     pub has_https: bool,
     /// What is left out, each as a sentence with its cure.
     pub flaws: Vec<String>,
@@ -118,9 +126,9 @@ pub enum BackendPort {
     None,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+/// What port 80 does.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Http {
-    #[default]
     Served,
     Redirected,
     Closed,
@@ -178,6 +186,10 @@ impl Routing {
 
     pub fn namespace(&self) -> &str {
         self.object.namespace.as_deref().unwrap_or_default()
+    }
+
+    pub fn is_route(&self) -> bool {
+        self.object.kind.as_deref() == Some("Route")
     }
 
     /// Of another object in its namespace.
@@ -243,7 +255,10 @@ impl From<Whole> for Ingress {
             flaws.push(format!("Only its first {MOST_PATHS} paths are served. Split it."));
         }
         flaws.dedup();
-        let annotated = metadata.annotations.take().and_then(|mut all| all.remove(CLASS_ANNOTATION));
+        let mut annotations = metadata.annotations.take().unwrap_or_default();
+        let redirects = REDIRECT_ANNOTATIONS.iter().find_map(|name| annotations.get(*name));
+        routing.http = redirects.is_some_and(|text| text.trim().eq_ignore_ascii_case("false")).then_some(Http::Served);
+        let annotated = annotations.remove(CLASS_ANNOTATION);
         let entries = items(&status["loadBalancer"]["ingress"]);
         Self {
             class: spec["ingressClassName"].as_str().map(Into::into).or(annotated).unwrap_or_default(),
@@ -284,13 +299,12 @@ impl From<Whole> for Route {
             (None, None) => BackendPort::First,
         };
         routing.has_https = tls.is_object();
-        if routing.has_https {
-            routing.http = match tls["insecureEdgeTerminationPolicy"].as_str() {
-                Some("Allow") => Http::Served,
-                Some("Redirect") => Http::Redirected,
-                _ => Http::Closed,
-            };
-        }
+        routing.http = Some(match tls["insecureEdgeTerminationPolicy"].as_str() {
+            _ if !routing.has_https => Http::Served,
+            Some("Allow") => Http::Served,
+            Some("Redirect") => Http::Redirected,
+            _ => Http::Closed,
+        });
         if routing.has_https && tls["termination"] != "edge" {
             routing.flaws.push("It is not served, since only edge termination is. Use that.".into());
         } else if host.is_empty() {
@@ -315,6 +329,16 @@ impl From<Whole> for Route {
         let metadata = ObjectMeta { annotations: None, ..metadata };
         Self { metadata, host, routing: routing.into(), routers: items(&status["ingress"]).cloned().collect() }
     }
+}
+
+/// `routes` are those that the class serves.
+pub fn objects_in<'a>(
+    class: &IngressClass,
+    ingresses: impl IntoIterator<Item = &'a Ingress>,
+    routes: impl IntoIterator<Item = &'a Route>,
+) -> Vec<Arc<Routing>> {
+    let ingresses = ingresses.into_iter().filter(|ingress| ingress.is_in(class)).map(|ingress| &ingress.routing);
+    ingresses.chain(routes.into_iter().map(|route| &route.routing)).cloned().collect()
 }
 
 #[derive(Clone, Debug, Deserialize)]

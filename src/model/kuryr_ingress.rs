@@ -12,6 +12,8 @@ use super::{Id, ObjectKey, api_resource, if_readable, readable_items};
 pub const FINALIZER: &str = "kuryr.openstack.org/kuryringress-finalizer";
 /// Of the port that holds a balancer's address.
 pub const VIP_PORT_NAME: &str = "kuryr-ingress";
+/// What `status.settled` says while a class has no object, and keeps only its address.
+pub const NO_BALANCER: &str = "no balancer";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -49,11 +51,22 @@ pub struct IngressStatus {
     #[serde(deserialize_with = "readable_items")]
     pub certificates: Vec<CertificateEntry>,
     pub uses_barbican: bool,
+    #[serde(deserialize_with = "readable_items")]
+    pub hosts: Vec<HostEntry>,
+    /// While this is set, a 404 for Routes is a failure and no sign that there are none.
+    pub serves_routes: bool,
     /// The UIDs of objects that were made in one second, in the order in which we saw them.
     pub seniority: Vec<String>,
     /// The balancer's version, while there is nothing left to do.
     pub settled: Option<String>,
     pub trouble: Option<String>,
+}
+
+/// A host, and the namespace that claimed it first.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HostEntry {
+    pub host: String,
+    pub namespace: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

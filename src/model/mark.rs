@@ -36,7 +36,6 @@ pub enum Owner {
 }
 
 impl Owner {
-    /// Also a new port's `device_id`, by which Neutron finds it quickly.
     pub fn id(&self) -> &str {
         let (Self::Pod(id)
         | Self::Service(id)

@@ -16,12 +16,13 @@ use crate::model::octavia::LoadBalancer;
 use crate::model::service::Protocol;
 use crate::model::{Id, ObjectKey};
 use crate::openstack;
-use crate::plan::ingress::certificates::{WantedCertificate, certificates};
+use crate::plan::ingress::certificates::{WantedCertificate, certificates, secured_hosts};
+use crate::plan::ingress::hosts::Hosts;
 use crate::plan::ingress::present::Present;
 use crate::plan::ingress::status::finished;
 use crate::plan::ingress::steps::{Step, Task, tasks};
 use crate::plan::ingress::wanted::{Backing, Wanted, by_seniority, wanted};
-use crate::plan::ingress::{NO_CERTIFICATE, NO_LAYER_7, Scheme, UNUSABLE};
+use crate::plan::ingress::{NO_CERTIFICATE, NO_LAYER_7, NoticesByObject, Scheme, UNUSABLE};
 use crate::plan::policy::Plan;
 
 /// Between looks at whether the policies have been planned.
@@ -30,6 +31,9 @@ const POLICY_PAUSE: Duration = Duration::from_secs(1);
 impl Pass<'_> {
     pub(super) async fn converge(&mut self, class: &IngressClass) -> Result<Progress, Trouble> {
         self.status.seniority = by_seniority(&mut self.objects, &self.record.status.seniority);
+        let hosts = Hosts::new(&self.objects, &self.record.status.hosts, &self.context.settings.grants.shared_hosts);
+        self.status.hosts = hosts.entries();
+        self.status.serves_routes = self.objects.iter().any(|routing| routing.is_route());
         let (balancer, vip) = match self.provide_balancer().await? {
             Ok(found) => found,
             Err(pause) => {
@@ -40,19 +44,23 @@ impl Pass<'_> {
         if !self.policies.are_planned() {
             return Ok(Progress::Wait(POLICY_PAUSE));
         }
-        let (readings, guarding) = (self.read_certificates().await, self.policies.guarding_plan());
-        let mut wanted = wanted(&self.objects, vip, |key| self.backing(key, vip, guarding.as_deref()));
-        let earlier = &self.status.certificates;
-        wanted.certificates = certificates(&self.objects, &readings, earlier, Timestamp::now(), &mut wanted.notices);
-
-        if !wanted.certificates.is_empty() && !std::mem::replace(&mut self.status.uses_barbican, true) {
+        let (readings, mut notices) = (self.read_certificates().await, NoticesByObject::new());
+        let (earlier, now) = (&self.status.certificates, Timestamp::now());
+        let mut certificates = certificates(&self.objects, &hosts, &readings, earlier, now, &mut notices);
+        if !certificates.is_empty() && !std::mem::replace(&mut self.status.uses_barbican, true) {
             self.memory.view.present = None;
         }
         let present = self.picture(&balancer).await?;
-        for WantedCertificate { entry, .. } in &mut wanted.certificates {
+        for WantedCertificate { entry, .. } in &mut certificates {
             entry.replaces.take_if(|_| present.attached_as(&entry.digest).is_some());
         }
-        self.status.certificates = wanted.certificates.iter().map(|it| it.entry.clone()).collect();
+        self.status.certificates = certificates.iter().map(|it| it.entry.clone()).collect();
+        // Clients are sent to port 443 only once it has their certificate.
+        let secured =
+            secured_hosts(&self.objects, &hosts, self.status.certificates.iter().filter(|it| present.serves(it)));
+        let guarding = self.policies.guarding_plan();
+        let backing = |key: &ObjectKey| self.backing(key, vip, guarding.as_deref());
+        let wanted = wanted(&self.objects, &hosts, &secured, vip, backing).with_certificates(certificates, notices);
         self.status.uses_barbican &=
             !wanted.certificates.is_empty() || present.stored.as_ref().is_none_or(|it| !it.is_empty());
         self.tell(&wanted, &present);
@@ -109,7 +117,10 @@ impl Pass<'_> {
             } else if let Some(trouble) = self.memory.view.barbican_trouble.as_ref().filter(|_| !routing.tls.is_empty())
             {
                 notices.add(NO_CERTIFICATE, format!("Its certificate cannot be stored or renewed. {trouble}"));
-            } else if routing.http != Http::Served && routing.tls.is_empty() && !routing.paths.is_empty() && !has_https
+            } else if routing.http.is_some_and(|http| http != Http::Served)
+                && routing.tls.is_empty()
+                && !routing.paths.is_empty()
+                && !has_https
             {
                 notices.add(
                     NO_CERTIFICATE,
@@ -155,7 +166,7 @@ impl Pass<'_> {
         };
         let (status, trouble) = (error.refusal().map(|refusal| refusal.status), Trouble::from(error));
         // Any other 5xx may be about this very call.
-        let is_down = status.is_none_or(|status| (502..=504).contains(&status.as_u16()));
+        let is_down = status.is_none_or(|status| matches!(status.as_u16(), 429 | 502..=504));
         if !is_barbicans && (is_down || trouble.is_outdated_view()) {
             return Err(trouble);
         }

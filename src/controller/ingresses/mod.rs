@@ -5,6 +5,7 @@ mod balancer;
 mod converge;
 mod naming;
 mod release;
+mod routes;
 mod secrets;
 mod statuses;
 
@@ -28,7 +29,7 @@ use super::Context;
 use super::balancers::Trouble;
 use super::policies::Policies;
 use super::queue::{Outcome, Queue};
-use crate::model::ingress::{IngressClass, Routing};
+use crate::model::ingress::{IngressClass, Routing, objects_in};
 use crate::model::kuryr_ingress::{FINALIZER, IngressStatus, KuryrIngress};
 use crate::model::mark::{Mark, Owner};
 use crate::model::roster::Share;
@@ -39,7 +40,7 @@ use crate::runtime::{Backoff, lock};
 
 /// Any Service or slice may be a backend, and they change in crowds.
 const BETWEEN_PLANS: Duration = Duration::from_millis(250);
-/// The address outlasts an Ingress that is deleted and made again.
+/// The balancer outlasts an Ingress that is deleted and made again.
 const EMPTY_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Ingresses<'a> {
@@ -57,6 +58,7 @@ struct Memory {
     readings: Readings,
     misnamed: Option<Misnamed>,
     empty_since: Option<Instant>,
+    has_seen_routes: bool,
     /// Changes arrive all the time, and must not cut a pause between polls or attempts short.
     resting_until: Option<Instant>,
     backoff: Backoff,
@@ -191,10 +193,9 @@ impl<'a> Ingresses<'a> {
     }
 
     fn objects_in(&self, class: &IngressClass) -> Vec<Arc<Routing>> {
-        let ingresses = self.context.ingresses.all().into_iter().filter(|ingress| ingress.is_in(class));
         let routes =
             if self.context.settings.ingress.is_main(class.name()) { self.context.routes.all() } else { Vec::new() };
-        ingresses.map(|it| it.routing.clone()).chain(routes.iter().map(|it| it.routing.clone())).collect()
+        objects_in(class, self.context.ingresses.all().iter().map(|it| &**it), routes.iter().map(|it| &**it))
     }
 
     async fn pass(
@@ -209,13 +210,15 @@ impl<'a> Ingresses<'a> {
             Some(class) => Some(self.spec_of(class, record.as_deref(), memory).await?),
             None => None,
         };
-        // Half a view would have its Routes' rules deleted. The watch says what is wrong.
-        if context.settings.ingress.enabled && context.settings.ingress.is_main(name) && !context.routes.is_filled() {
+        let lasting = record.as_deref().filter(|it| spec.as_ref() == Some(&it.spec) && !it.is_terminating());
+        let is_current = record.is_none() || lasting.is_some();
+        let needs_routes = class.is_some() && is_current && context.settings.ingress.is_main(name);
+        if needs_routes && !self.knows_routes(lasting, memory).await? {
             return Ok(Progress::Idle(EMPTY_PATIENCE));
         }
         memory.empty_since = objects.is_empty().then(|| memory.empty_since.unwrap_or_else(Instant::now));
         let grace = memory.empty_since.map(|since| EMPTY_PATIENCE.saturating_sub(since.elapsed()));
-        let record = match (record, class.zip(spec.clone())) {
+        let record = match (record, class.zip(spec)) {
             // Without the handler, a balancer from before stays as it is until its record is deleted.
             (Some(record), _) if context.settings.ingress.enabled || record.is_terminating() => (*record).clone(),
             (None, Some((class, spec))) if !objects.is_empty() => {
@@ -229,8 +232,7 @@ impl<'a> Ingresses<'a> {
             }
             _ => return Ok(Progress::Ended),
         };
-        let is_current =
-            spec.as_ref() == Some(&record.spec) && !record.is_terminating() && grace != Some(Duration::ZERO);
+        let needs_balancer = !objects.is_empty() || (record.status.balancer.is_some() && grace != Some(Duration::ZERO));
         let mark = context.mark(Owner::Ingress(record.spec.class_uid.clone()));
         let (policies, status) = (self.policies, record.status.clone());
         let mut pass = Pass { context, policies, name, mark, record, status, objects, memory };
@@ -239,6 +241,7 @@ impl<'a> Ingresses<'a> {
         }
         Ok(match class.filter(|_| is_current) {
             None => pass.release().await?,
+            Some(_) if !needs_balancer => pass.keep_only_address().await?,
             Some(class) => match pass.converge(class).await? {
                 Progress::Idle(pause) => Progress::Idle(grace.map_or(pause, |grace| grace.min(pause))),
                 progress => progress,

@@ -38,7 +38,8 @@ impl Ingresses<'_> {
     ) -> Result<IngressSpec, Trouble> {
         let (asked, earlier) = (self.asked_by(class), memory.misnamed.take());
         let is_serving = |it: &&KuryrIngress| {
-            it.spec.class_uid == class.uid() && !it.is_terminating() && it.status.balancer.is_some()
+            let has_address = it.status.balancer.is_some() || it.status.address.is_some();
+            it.spec.class_uid == class.uid() && !it.is_terminating() && has_address
         };
         let Some(record) = record.filter(is_serving).filter(|it| asked.as_ref() != Ok(&it.spec)) else {
             return asked.map_err(Trouble::Refused);

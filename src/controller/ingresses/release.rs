@@ -1,4 +1,4 @@
-//! Removes all that a class has in OpenStack, and only then its record.
+//! Removes what a class has in OpenStack: the balancer with its last object, and the address and record with the class.
 
 use std::time::Duration;
 
@@ -6,25 +6,54 @@ use tracing::info;
 
 use super::balancer::Found;
 use super::{Pass, Progress, Trouble};
-use crate::model::kuryr_ingress::FINALIZER;
+use crate::model::kuryr_ingress::{FINALIZER, IngressStatus, NO_BALANCER};
+use crate::model::neutron::Port;
 use crate::plan::balancers::requests::deletion;
 use crate::plan::ingress::steps::tasks;
 use crate::plan::ingress::wanted::Wanted;
 
 impl Pass<'_> {
+    /// DNS points at the address, so it must not go to another project while the class may get objects again.
+    pub(super) async fn keep_only_address(&mut self) -> Result<Progress, Trouble> {
+        if self.status.settled.as_deref() == Some(NO_BALANCER) {
+            return Ok(Progress::Ended);
+        }
+        let ports = self.vip_ports().await?;
+        if let Some(progress) = self.release_balancer(&ports).await? {
+            return Ok(progress);
+        }
+        if ports.is_empty() && self.status.public_ip.is_none() {
+            return self.release_address(&ports).await;
+        }
+        let IngressStatus { address, public_ip, .. } = std::mem::take(&mut self.status);
+        self.status =
+            IngressStatus { address, public_ip, settled: Some(NO_BALANCER.into()), ..IngressStatus::default() };
+        self.store().await?;
+        info!(object = self.name, "IngressClass {} has no load balancer any more, and keeps its address", self.name);
+        Ok(Progress::Ended)
+    }
+
     pub(super) async fn release(&mut self) -> Result<Progress, Trouble> {
+        let ports = self.vip_ports().await?;
+        match self.release_balancer(&ports).await? {
+            Some(progress) => Ok(progress),
+            None => self.release_address(&ports).await,
+        }
+    }
+
+    /// `None` once it is gone, with its certificates.
+    async fn release_balancer(&mut self, ports: &[Port]) -> Result<Option<Progress>, Trouble> {
         let (context, name, is_own) = (self.context, self.name, self.record.spec.existing_balancer.is_none());
         self.publish(None, self.status.address).await;
         // A balancer comes after its port. With neither, the cloud may have no Octavia to ask.
-        let ports = self.vip_ports().await?;
         let may_have_one = self.status.balancer.is_some() || !ports.is_empty();
         match if may_have_one { self.find_balancer().await? } else { Found::Absent } {
-            Found::Locked(pause) => return Ok(Progress::Wait(pause)),
+            Found::Locked(pause) => return Ok(Some(Progress::Wait(pause))),
             Found::Open(balancer) if is_own => {
                 self.memory.view.doubt();
                 context.octavia.send(deletion(&balancer.id)).await?;
                 info!(object = name, "Deleting load balancer {} of IngressClass {name}", balancer.id);
-                return Ok(Progress::Wait(self.memory.view.note_call()));
+                return Ok(Some(Progress::Wait(self.memory.view.note_call())));
             }
             Found::Open(balancer) => {
                 let (present, nothing) = (self.picture(&balancer).await?, Wanted::default());
@@ -32,9 +61,10 @@ impl Pass<'_> {
                 if task.is_some() || present.is_assumed || self.status.trouble.is_some() {
                     self.status.settled = None;
                     self.store().await?;
-                    return self.take(task, &balancer, present).await;
+                    return self.take(task, &balancer, present).await.map(Some);
                 }
-                // What is left in Barbican is on a listener that others have come to use.
+                // What is left in Barbican is on a listener that others have come to use. The collector deletes it
+                // once that listener is gone.
                 self.status.uses_barbican = false;
             }
             Found::Absent => {}
@@ -44,16 +74,21 @@ impl Pass<'_> {
                 context.barbican.delete(&stored.id).await?;
             }
         }
+        Ok(None)
+    }
+
+    async fn release_address(&mut self, ports: &[Port]) -> Result<Progress, Trouble> {
+        let (context, name) = (self.context, self.name);
         if !ports.is_empty() || self.status.public_ip.is_some() {
             let (port, recorded) = (ports.first().map(|port| &port.id), self.status.public_ip.as_ref());
             context.neutron.release_floating_ip(&self.mark, port, recorded, ("IngressClass", name)).await?;
         }
-        for port in &ports {
+        for port in ports {
             context.neutron.delete_port(&port.id).await?;
         }
         context.cluster.let_go(&self.record, FINALIZER).await?;
         context.ingress_records.catch_up_with_deletion(&self.record).await;
-        info!(object = name, "IngressClass {name} has no load balancer any more");
+        info!(object = name, "IngressClass {name} has nothing in OpenStack any more");
         // The class may want another at once.
         *self.memory = Default::default();
         Ok(Progress::Wait(Duration::ZERO))

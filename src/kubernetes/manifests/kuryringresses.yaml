@@ -3,7 +3,7 @@ kind: CustomResourceDefinition
 metadata:
   name: kuryringresses.openstack.org
   annotations:
-    kuryr.openstack.org/revision: "1"
+    kuryr.openstack.org/revision: "2"
 spec:
   group: openstack.org
   scope: Cluster
@@ -54,6 +54,15 @@ spec:
                       replaces: {type: string}
                       trouble: {type: string}
                 usesBarbican: {type: boolean}
+                hosts:
+                  description: Each host, with the namespace that claimed it first.
+                  type: array
+                  items:
+                    type: object
+                    properties:
+                      host: {type: string}
+                      namespace: {type: string}
+                servesRoutes: {type: boolean, description: "While it is true, a 404 for Routes counts as a failed list."}
                 seniority:
                   description: The UIDs of objects that were made in one second, with the oldest first.
                   type: array

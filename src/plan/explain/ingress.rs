@@ -1,14 +1,16 @@
 //! From an Ingress to the members behind each of its paths.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::slice;
 use std::sync::Arc;
 
 use super::octavia::{balancer_link, link_of, working_members};
 use super::{REPAIR, Seen, kubectl, missing};
+use crate::config::GrantList;
 use crate::model::ObjectKey;
 use crate::model::event::Warning;
-use crate::model::ingress::{CONTROLLER, Ingress, IngressClass, Tls};
+use crate::model::ingress::{CONTROLLER, Ingress, IngressClass, Routing, Tls};
 use crate::model::kuryr_balancer::KuryrLoadBalancer;
 use crate::model::kuryr_ingress::KuryrIngress;
 use crate::model::octavia::{L7Policy, Listener, Tree};
@@ -16,8 +18,9 @@ use crate::model::service::{EndpointSlice, Service};
 use crate::plan::findings::Verdict::{self, Failed, Ok as Well, Skipped};
 use crate::plan::findings::{Finding, listed};
 use crate::plan::ingress::certificates::{source_name, uncovered};
+use crate::plan::ingress::hosts::Hosts;
 use crate::plan::ingress::matching::Match;
-use crate::plan::ingress::wanted::{Backing, Target, Wanted, WantedPolicy, wanted};
+use crate::plan::ingress::wanted::{Backing, Target, Wanted, WantedPolicy, empty_pool, wanted};
 use crate::plan::ingress::{NO_BACKEND, Scheme};
 
 pub struct Links<'a> {
@@ -31,6 +34,12 @@ pub struct Links<'a> {
     pub balancer_records: Vec<KuryrLoadBalancer>,
     pub tree: Seen<Option<Tree>>,
     pub policies: Vec<L7Policy>,
+}
+
+/// As if the Ingress were alone and had no certificate. A policy's name stands for its rules, whoever holds the claim.
+fn plan_alone(routing: &Arc<Routing>, vip: IpAddr, backing: impl Fn(&ObjectKey) -> Option<Backing>) -> Wanted {
+    let (objects, shared) = (slice::from_ref(routing), GrantList::default());
+    wanted(objects, &Hosts::new(objects, &[], &shared), &BTreeSet::new(), vip, backing)
 }
 
 impl Links<'_> {
@@ -96,11 +105,10 @@ impl Links<'_> {
         })
     }
 
-    /// The Ingress is planned as if it were alone. A policy's name stands for its rules, whoever holds the claim.
     fn balancer_links(&self, tree: &Tree) -> Vec<Finding> {
         let (routing, mut links) = (&self.ingress.routing, Vec::new());
         let Some(vip) = tree.balancer.addresses().next() else { return links };
-        let plan = wanted(slice::from_ref(routing), vip, |key| self.backing(key));
+        let plan = plan_alone(routing, vip, |key| self.backing(key));
         for (reason, text) in plan.notices.values().flat_map(|notices| notices.iter()) {
             links.push(if reason == NO_BACKEND { Failed.on("Backend", text) } else { Failed.on("Left out", text) });
         }
@@ -122,18 +130,30 @@ impl Links<'_> {
     fn path_link(&self, path: &WantedPolicy, plan: &Wanted, listener: &Listener, tree: &Tree) -> Finding {
         const SUBJECT: &str = "Path";
         let matched = &path.matched;
-        let Some(policy) = self.policies.iter().find(|it| it.listener_id == listener.id && it.name == path.name) else {
+        let (policies, name_end) =
+            (self.policies.iter().filter(|it| it.listener_id == listener.id), format!(" {matched:.200}"));
+        // A redirect's rules depend on the other paths of its host, so only the end of its name is known.
+        let redirect = policies.clone().find(|it| it.redirect_prefix.is_some() && it.name.ends_with(&name_end));
+        let Some(policy) = redirect.or_else(|| policies.clone().find(|it| it.name == path.name)) else {
             return missing(SUBJECT, &format!("{matched} has no L7 policy"), self.warning, REPAIR);
         };
         let shown = |link: Finding| link.shown_by(format!("openstack loadbalancer l7policy show {}", policy.id));
+        if let Some(prefix) = &policy.redirect_prefix {
+            return shown(link_of(SUBJECT, &policy.state, format!("{matched} is redirected to {prefix}")));
+        }
         let pool = tree.pools.iter().find(|pool| policy.redirect_pool_id.as_ref() == Some(&pool.id));
         let Some(pool) = pool.filter(|pool| path.target == Target::Pool(pool.name.clone())) else {
             let text = format!("{matched} leads to {}", pool.map_or("no pool", |pool| &pool.name));
             let is_spare =
                 *matched == Match::rest_of("") && self.ingress.routing.paths.iter().any(|it| !it.host.is_empty());
-            return shown(match is_spare {
-                true => Skipped.on(SUBJECT, format!("{text}, as an older Ingress asks")),
-                false => missing(SUBJECT, &text, self.warning, "An older Ingress has it, or a change is under way."),
+            let is_closed = pool.is_some_and(|pool| pool.name == empty_pool(&self.ingress.routing))
+                && listener.protocol_port == Scheme::Http.port();
+            return shown(match () {
+                () if is_spare => Skipped.on(SUBJECT, format!("{text}, as an older Ingress asks")),
+                () if is_closed => {
+                    Skipped.on(SUBJECT, format!("{matched} is only on port 443, and cannot be redirected"))
+                }
+                () => missing(SUBJECT, &text, self.warning, "Another object has it, or a change is under way."),
             });
         };
         let working = working_members(pool);
@@ -192,7 +212,7 @@ mod tests {
         };
         let member = json!({"id": "m", "address": "10.0.0.5", "protocol_port": 8080, "operating_status": "ONLINE"});
         tree.pools[0].members.push(from(active(member)));
-        let plan = wanted(slice::from_ref(&ingress.routing), [10, 96, 0, 9].into(), |_| None);
+        let plan = plan_alone(&ingress.routing, [10, 96, 0, 9].into(), |_| None);
         let name = &plan.policies[&Scheme::Http][0].name;
         let policy = json!({"id": "7", "name": name, "listener_id": "l", "position": 1, "redirect_pool_id": "p"});
         let mut links = Links {
@@ -220,6 +240,11 @@ mod tests {
         assert_eq!(broken_by(|links, _| links.slices.clear()), ["Path"]);
         assert_eq!(broken_by(|links, _| links.policies.clear()), ["Path"]);
         assert_eq!(broken_by(|links, _| links.policies[0].state.admin_state_up = false), ["Path"]);
+        let redirect = |policy: &mut L7Policy| {
+            policy.name.insert(0, '0');
+            (policy.redirect_pool_id, policy.redirect_prefix) = (None, Some("https://shop".into()));
+        };
+        assert_eq!(broken_by(|links, _| redirect(&mut links.policies[0])), [""; 0]);
         assert_eq!(broken_by(|_, tree| tree.listeners.clear()), ["Port 80"]);
         assert_eq!(broken_by(|_, tree| tree.pools[0].name = "rival/web:80".into()), ["Path"]);
         assert_eq!(broken_by(|_, tree| tree.pools[0].members[0].operating_status = "ERROR".into()), ["Path"]);

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use secrecy::SecretSlice;
 
+use super::hosts::Hosts;
 use super::keys::Bundle;
+use super::matching::wildcard_over;
 use super::{NO_CERTIFICATE, NoticesByObject};
 use crate::model::ingress::{Routing, Source, Tls};
 use crate::model::kuryr_ingress::CertificateEntry;
@@ -42,8 +44,28 @@ pub fn source_name(routing: &Routing, tls: &Tls) -> String {
 
 /// HAProxy prefers a certificate that has the very name to one with a wildcard, and picks among equals at will.
 fn fit(names: &BTreeSet<String>, host: &str) -> u8 {
-    let wildcard = host.split_once('.').map(|(_, domain)| format!("*.{domain}"));
-    if names.contains(host) { 2 } else { wildcard.is_some_and(|wildcard| names.contains(&wildcard)).into() }
+    if names.contains(host) { 2 } else { wildcard_over(host).is_some_and(|wildcard| names.contains(&wildcard)).into() }
+}
+
+/// The hosts that `tls` may be meant for, and that its namespace may serve.
+fn hosts_of<'a>(routing: &'a Routing, tls: &'a Tls, hosts: &'a Hosts<'_>) -> impl Iterator<Item = &'a String> {
+    let named = tls.hosts.iter().chain(routing.paths.iter().map(|path| &path.host));
+    named.filter(|host| !host.is_empty() && !hosts.is_closed_to(routing.namespace(), host))
+}
+
+/// The hosts for which one of their own objects has a certificate among those `in_use`.
+pub fn secured_hosts<'a>(
+    objects: &[Arc<Routing>],
+    hosts: &Hosts<'_>,
+    in_use: impl IntoIterator<Item = &'a CertificateEntry>,
+) -> BTreeSet<String> {
+    let names: HashMap<_, _> = in_use.into_iter().map(|entry| (&entry.source, &entry.names)).collect();
+    let mut secured = BTreeSet::new();
+    for (routing, tls) in objects.iter().flat_map(|routing| routing.tls.iter().map(move |tls| (routing, tls))) {
+        let Some(names) = names.get(&source_name(routing, tls)) else { continue };
+        secured.extend(hosts_of(routing, tls, hosts).filter(|host| fit(names, host) > 0).cloned());
+    }
+    secured
 }
 
 /// Says so if `tls` has a host that the certificate is not for.
@@ -88,52 +110,74 @@ fn entry_for(
     last.map(|last| (CertificateEntry { trouble, ..last.clone() }, None)).ok_or(unused)
 }
 
+/// A certificate that an object asks for, and that is fit to be served.
+struct Candidate<'a> {
+    certificate: WantedCertificate,
+    routing: &'a Routing,
+    tls: &'a Tls,
+    /// The least is chosen first: those that are in use with all their names, then those that have gained a name, and
+    /// then new ones. So no edit of an older object displaces a certificate.
+    novelty: u8,
+    age: usize,
+}
+
 /// `objects` are in order of age, and so is the result. `readings` and `earlier` go by [`source_name`].
 pub fn certificates(
     objects: &[Arc<Routing>],
+    hosts: &Hosts<'_>,
     readings: &HashMap<String, Reading>,
     earlier: &[CertificateEntry],
     now: Timestamp,
     notices: &mut NoticesByObject,
 ) -> Vec<WantedCertificate> {
-    let mut chosen: Vec<(WantedCertificate, &Routing, &Tls)> = Vec::new();
-    let (mut sources, mut room) = (HashSet::new(), ROOM_IN_RECORD);
+    let mut tell = |routing: &Routing, text| notices.entry(routing.uid().into()).or_default().add(NO_CERTIFICATE, text);
+    let mut candidates = Vec::new();
     for (routing, tls) in objects.iter().flat_map(|routing| routing.tls.iter().map(move |tls| (routing, tls))) {
-        let (source, user) = (source_name(routing, tls), routing.uid().to_owned());
-        let mut tell = |text: String| notices.entry(user.clone()).or_default().add(NO_CERTIFICATE, text);
+        let source = source_name(routing, tls);
         let last = earlier.iter().find(|entry| entry.source == source);
-        let (entry, pkcs12) = match entry_for(&source, readings.get(&source), last, now) {
-            Ok(found) => found,
-            Err(why) => {
-                tell(why);
-                continue;
-            }
-        };
-        entry.trouble.iter().cloned().chain(uncovered(&entry, tls)).for_each(&mut tell);
-        let mut others = chosen.iter().filter(|(_, owner, _)| owner.namespace() != routing.namespace());
-        let rival = others.find_map(|(older, owner, its)| {
-            let is_at_stake = |host: &&String| (1..=fit(&entry.names, host)).contains(&fit(&older.entry.names, host));
-            let mut hosts = its.hosts.iter().chain(owner.paths.iter().map(|path| &path.host));
-            hosts.find(is_at_stake).filter(|_| older.entry.digest != entry.digest).map(|host| (host, owner))
-        });
-        match rival {
-            Some((host, owner)) => tell(format!(
-                "The certificate in {source} is not used, since the older {owner} has one for {host:.100}. Have it \
-                 issued without that name."
-            )),
-            None => {
-                let size = source.len() + entry.names.iter().map(|name| name.len() + 3).sum::<usize>() + ENTRY_OVERHEAD;
-                if !sources.contains(&source) && size > room {
-                    tell(format!(
-                        "The certificate in {source} is not used, since the class has too many. Use another class."
-                    ));
-                    continue;
-                }
-                room -= if sources.insert(source) { size } else { 0 };
-                chosen.push((WantedCertificate { entry, pkcs12, user }, routing, tls));
+        match entry_for(&source, readings.get(&source), last, now) {
+            Err(why) => tell(routing, why),
+            Ok((entry, pkcs12)) => {
+                entry.trouble.iter().cloned().chain(uncovered(&entry, tls)).for_each(|text| tell(routing, text));
+                let novelty = last.map_or(2, |last| (!entry.names.is_subset(&last.names)).into());
+                let certificate = WantedCertificate { entry, pkcs12, user: routing.uid().into() };
+                candidates.push(Candidate { certificate, routing, tls, novelty, age: candidates.len() });
             }
         }
     }
-    chosen.retain(|(certificate, ..)| sources.remove(&certificate.entry.source));
-    chosen.into_iter().map(|(certificate, ..)| certificate).collect()
+    candidates.sort_by_key(|candidate| candidate.novelty);
+    let (mut chosen, mut sources, mut room) = (Vec::<Candidate<'_>>::new(), HashSet::new(), ROOM_IN_RECORD);
+    for candidate in candidates {
+        let CertificateEntry { source, names, .. } = &candidate.certificate.entry;
+        let size = match sources.contains(source) {
+            true => 0,
+            false => source.len() + names.iter().map(|name| name.len() + 3).sum::<usize>() + ENTRY_OVERHEAD,
+        };
+        let rival = chosen.iter().find_map(|other| Some((other.routing, candidate.contested(other, hosts)?)));
+        let why = match rival {
+            Some((owner, host)) => format!("{owner} has one for {host:.100}. Have it issued without that name"),
+            None if size > room => "the class has too many. Use another class".into(),
+            None => {
+                room -= size;
+                sources.insert(source.clone());
+                chosen.push(candidate);
+                continue;
+            }
+        };
+        tell(candidate.routing, format!("The certificate in {source} is not used, since {why}."));
+    }
+    chosen.sort_by_key(|candidate| candidate.age);
+    chosen.into_iter().map(|it| it.certificate).filter(|it| sources.remove(&it.entry.source)).collect()
+}
+
+impl<'a> Candidate<'a> {
+    /// A host of another namespace's for which HAProxy might show this certificate in place of the `other`.
+    fn contested(&self, other: &Self, hosts: &'a Hosts<'_>) -> Option<&'a String> {
+        let (ours, theirs) = (&self.certificate.entry, &other.certificate.entry);
+        if self.routing.namespace() == other.routing.namespace() || ours.digest == theirs.digest {
+            return None;
+        }
+        hosts_of(other.routing, other.tls, hosts)
+            .find(|host| (1..=fit(&ours.names, host)).contains(&fit(&theirs.names, host)))
+    }
 }

@@ -42,16 +42,36 @@ fn rule(r#type: &str, value: String) -> L7Rule {
     L7Rule { r#type: r#type.into(), compare_type: "REGEX".into(), value, invert: false, admin_state_up: true }
 }
 
+fn host_rule(host: &str) -> L7Rule {
+    let name = match host.strip_prefix('*') {
+        Some(domain) => format!("[^.]+{}", literal(domain)),
+        None => literal(host),
+    };
+    rule("HOST_NAME", format!("^{name}(:[0-9]+)?$"))
+}
+
+fn is_dns_name(host: &str) -> bool {
+    let is_label = |it: &str| !it.is_empty() && it.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
+    host.strip_prefix("*.").unwrap_or(host).split('.').all(is_label)
+}
+
+/// Whether Octavia can have a rule for it.
+pub fn is_host(host: &str) -> bool {
+    is_dns_name(host) && host_rule(host).value.len() <= LONGEST_VALUE
+}
+
+/// `*.foo.com` for `bar.foo.com`.
+pub fn wildcard_over(host: &str) -> Option<String> {
+    host.split_once('.').map(|(_, domain)| format!("*.{domain}"))
+}
+
 impl Match {
     /// `Err` is a sentence for an Event.
     pub fn new(Path { host, path, is_exact, .. }: &Path) -> Result<Self, String> {
         let (kind, text) = if *is_exact { (Kind::Exact, &**path) } else { (Kind::Prefix, path.trim_end_matches('/')) };
         let whole = Self { host: host.clone(), kind, path: text.into() };
-        let is_label = |it: &str| !it.is_empty() && it.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
         let why = match () {
-            () if !host.is_empty() && !host.strip_prefix("*.").unwrap_or(host).split('.').all(is_label) => {
-                "its host is no DNS name. Correct it"
-            }
+            () if !host.is_empty() && !is_dns_name(host) => "its host is no DNS name. Correct it",
             () if !text.starts_with('/') && (*is_exact || !text.is_empty()) => {
                 "its path does not begin with /. Add one"
             }
@@ -68,19 +88,36 @@ impl Match {
         Self { host: host.into(), kind: Kind::Rest, path: String::new() }
     }
 
-    /// The least is tried first.
+    pub fn for_host(&self, host: &str) -> Self {
+        Self { host: host.into(), ..self.clone() }
+    }
+
+    /// Least for a single host, and greatest for any host.
+    pub fn generality(&self) -> (bool, bool) {
+        (self.host.is_empty(), self.host.starts_with('*'))
+    }
+
+    /// Of the matches that a request has, the least gets it.
     pub fn precedence(&self) -> impl Ord + use<> {
-        let generality = (self.host.is_empty(), self.host.starts_with('*'));
-        (self.kind == Kind::Rest, generality, self.kind, Reverse(self.path.len()), self.clone())
+        (self.kind == Kind::Rest, self.generality(), self.kind, Reverse(self.path.len()), self.clone())
+    }
+
+    pub fn is_under(&self, prefix: &str) -> bool {
+        self.path.strip_prefix(prefix).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    }
+
+    /// Whether it leaves no request of its host to `wider`, which is for the same host or for more.
+    pub fn shadows(&self, wider: &Self) -> bool {
+        match self.kind {
+            Kind::Exact => wider.kind == Kind::Exact && wider.path == self.path,
+            Kind::Prefix => wider.is_under(&self.path),
+            Kind::Rest => wider.kind == Kind::Rest,
+        }
     }
 
     /// All must hold. There is one at least, since Octavia leaves out a policy with none.
     pub fn rules(&self) -> Vec<L7Rule> {
-        let name = match self.host.strip_prefix('*') {
-            Some(domain) => format!("[^.]+{}", literal(domain)),
-            None => literal(&self.host),
-        };
-        let host = (!self.host.is_empty()).then(|| rule("HOST_NAME", format!("^{name}(:[0-9]+)?$")));
+        let host = (!self.host.is_empty()).then(|| host_rule(&self.host));
         let path = (host.is_none() || !self.path.is_empty()).then(|| self.path_rule());
         host.into_iter().chain(path).collect()
     }
@@ -92,8 +129,8 @@ impl Match {
 
     /// A rule that keeps from this match what the `earlier` one is to get, if there is any such request.
     pub fn except(&self, earlier: &Self) -> Option<L7Rule> {
-        let is_inside = earlier.path.strip_prefix(&self.path).is_some_and(|it| it.is_empty() || it.starts_with('/'));
-        (earlier.host == self.host && is_inside).then(|| L7Rule { invert: true, ..earlier.path_rule() })
+        (earlier.host == self.host && earlier.is_under(&self.path))
+            .then(|| L7Rule { invert: true, ..earlier.path_rule() })
     }
 }
 

@@ -1,10 +1,12 @@
 //! Ingresses and Routes as L7 policies on the load balancer of their class.
 //!
-//! `wanted` settles their claims, `present` is what Octavia and Barbican have, `steps` leads from the one to
-//! the other, and `turns` says whose step is next.
+//! `hosts` and `claims` settle who gets which requests, and `wanted` makes policies of that. `present` is what Octavia
+//! and Barbican have, `steps` leads from the one to the other, and `turns` says whose step is next.
 
 pub mod certificates;
+mod claims;
 pub mod existing;
+pub mod hosts;
 pub mod keys;
 pub mod matching;
 pub mod present;
@@ -14,6 +16,7 @@ pub mod steps;
 #[cfg(test)]
 mod tests;
 pub mod turns;
+pub mod upgrade;
 pub mod wanted;
 
 use std::collections::BTreeMap;
@@ -26,6 +29,7 @@ pub const TAKEN: &str = "HostAndPathTaken";
 pub const NO_BACKEND: &str = "BackendNotFound";
 pub const BACKEND_CLOSED: &str = "BackendClosed";
 pub const NO_CERTIFICATE: &str = "CertificateNotUsed";
+pub const ROUTES_NOT_LISTED: &str = "RoutesNotListed";
 pub const UNUSABLE: &str = "LoadBalancerNotUsable";
 
 pub const UNTENDED: &str =

@@ -9,6 +9,7 @@ use super::steps::{Step, starts_enabled};
 use super::wanted::Target;
 use crate::model::Id;
 use crate::model::barbican::StoredCertificate;
+use crate::model::kuryr_ingress::CertificateEntry;
 use crate::model::mark::Mark;
 use crate::model::octavia::{L7Policy, L7Rule, State, Tree};
 
@@ -137,6 +138,12 @@ impl Present {
         let reference = &self.stored_as(digest)?.reference;
         self.listeners.get(&Scheme::Https)?.certificates.iter().find(|it| *it == reference)
     }
+
+    /// Whether the listener has this certificate, or the one that it is to replace.
+    pub fn serves(&self, entry: &CertificateEntry) -> bool {
+        [&entry.digest].into_iter().chain(&entry.replaces).any(|digest| self.attached_as(digest).is_some())
+    }
+
     /// Notes a step that was accepted. `made` is what Octavia has created for it.
     pub fn apply(&mut self, step: Step<'_>, made: Option<Id>) {
         self.is_assumed |= !matches!(step, Step::StoreCertificate(_) | Step::DeleteCertificate(_));

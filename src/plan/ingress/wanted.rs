@@ -7,15 +7,16 @@ use std::sync::Arc;
 use serde_json::json;
 
 use super::certificates::WantedCertificate;
+use super::claims::{Claim, Claims, EMPTY_BACKEND};
+use super::hosts::Hosts;
 use super::matching::Match;
-use super::{BACKEND_CLOSED, NO_BACKEND, NoticesByObject, Scheme, TAKEN};
+use super::{BACKEND_CLOSED, NO_BACKEND, NoticesByObject, Scheme};
 use crate::model::ingress::{Backend, BackendPort, Http, Routing};
 use crate::model::kuryr_balancer::Relay;
 use crate::model::octavia::L7Rule;
 use crate::model::service::{EndpointSlice, Protocol, Service, ServicePort};
 use crate::model::{ObjectKey, strong_digest};
 use crate::plan::balancers::members::serving;
-use crate::plan::balancers::wanted::NOT_HONOURED;
 
 const MOST_RULES_PER_POLICY: usize = 50;
 
@@ -78,84 +79,76 @@ pub fn by_seniority(objects: &mut [Arc<Routing>], earlier: &[String]) -> Vec<Str
     tied.flatten().map(|it| it.uid().into()).collect()
 }
 
-/// `objects` are in order of age. Members are in the family of `vip`.
-pub fn wanted(objects: &[Arc<Routing>], vip: IpAddr, backing: impl Fn(&ObjectKey) -> Option<Backing>) -> Wanted {
+/// `objects` are in order of age. `secured` are the hosts that port 443 has a certificate for. Members are in the
+/// family of `vip`.
+pub fn wanted(
+    objects: &[Arc<Routing>],
+    hosts: &Hosts<'_>,
+    secured: &BTreeSet<String>,
+    vip: IpAddr,
+    backing: impl Fn(&ObjectKey) -> Option<Backing>,
+) -> Wanted {
     let mut wanted = Wanted::default();
-    let mut claims = Vec::from_iter(claims(objects, &mut wanted.notices));
-    claims.sort_by_cached_key(|(matched, _)| matched.precedence());
-    let (mut http, mut https, mut served_plainly) = (Vec::new(), Vec::new(), Vec::<&Match>::new());
-    for (matched, (routing, backend)) in &claims {
-        let (pool, user) = (pool_name(routing, backend), routing.uid().to_owned());
-        let notices = wanted.notices.entry(user.clone()).or_default();
+    let claims = Claims::new(objects, hosts, &mut wanted.notices);
+    for Claim { routing, backend, .. } in claims.held() {
         let members = members(&routing.key_of(&backend.service), &backend.port, vip, &backing);
-        let entry = wanted.pools.entry(pool.clone()).or_default();
-        entry.members = members.unwrap_or_else(|(reason, text)| {
-            notices.add(reason, text);
+        let members = members.unwrap_or_else(|(reason, text)| {
+            wanted.notices.entry(routing.uid().into()).or_default().add(reason, text);
             BTreeMap::new()
         });
-        entry.users.insert(user.clone());
-        wanted.admitted.insert(user.clone());
-        let policy = |rules: Vec<L7Rule>, target: Target| {
-            let digest = strong_digest(&json!([rules, matches!(target, Target::Pool(_)), matched.to_string()]));
-            WantedPolicy {
-                name: format!("{digest} {matched:.200}"),
-                rules,
-                target,
-                matched: matched.clone(),
-                user: user.clone(),
-            }
-        };
-        match routing.http {
-            Http::Served => {
-                http.push(policy(matched.rules(), Target::Pool(pool.clone())));
-                served_plainly.push(matched);
-            }
-            // HAProxy redirects before it looks for a backend, whatever the policies' positions are.
-            Http::Redirected => {
-                let exceptions = served_plainly.iter().filter_map(|earlier| matched.except(earlier));
-                let rules = matched.rules().into_iter().chain(exceptions).take(MOST_RULES_PER_POLICY);
-                http.push(policy(rules.collect(), Target::Redirect(format!("https://{}", matched.host))));
-            }
-            Http::Closed => {}
-        }
-        https.extend(routing.has_https.then(|| policy(matched.rules(), Target::Pool(pool))));
+        wanted.pools.entry(pool_name(routing, backend)).or_default().members = members;
+        wanted.admitted.insert(routing.uid().into());
     }
-    wanted.policies = [(Scheme::Http, http), (Scheme::Https, https)].into();
+    for scheme in Scheme::BOTH {
+        let policies = wanted.policies_for(scheme, &claims.in_order(scheme, secured), secured);
+        wanted.policies.insert(scheme, policies);
+    }
     wanted
 }
 
-fn claims<'a>(
-    objects: &'a [Arc<Routing>],
-    notices: &mut NoticesByObject,
-) -> BTreeMap<Match, (&'a Routing, &'a Backend)> {
-    let mut claims = BTreeMap::<_, (&Routing, _)>::new();
-    let mut claim = |matched: Match, routing: &'a Routing, backend| {
-        let (holder, _) = claims.entry(matched.clone()).or_insert((routing, backend));
-        let cure = "Choose another, or change that one";
-        (holder.uid() != routing.uid()).then(|| format!("{matched} belongs to the older {holder}. {cure}."))
-    };
-    let names_no_host = |routing: &Routing| routing.paths.iter().all(|path| path.host.is_empty());
-    for routing in objects {
-        let notices = notices.entry(routing.uid().into()).or_default();
-        routing.flaws.iter().for_each(|flaw| notices.add(NOT_HONOURED, flaw));
-        let mut rests = BTreeSet::from_iter(names_no_host(routing).then(|| Match::rest_of("")));
-        for path in &routing.paths {
-            match Match::new(path) {
-                Ok(matched) => {
-                    rests.extend((!matched.host.is_empty()).then(|| Match::rest_of(&matched.host)));
-                    claim(matched, routing, &path.backend).into_iter().for_each(|text| notices.add(TAKEN, text));
+impl Wanted {
+    pub fn with_certificates(mut self, certificates: Vec<WantedCertificate>, notices: NoticesByObject) -> Self {
+        for (uid, notices) in notices {
+            let own = self.notices.entry(uid).or_default();
+            notices.iter().for_each(|(reason, text)| own.add(reason, text));
+        }
+        Self { certificates, ..self }
+    }
+
+    fn policies_for(&mut self, scheme: Scheme, claims: &[Claim<'_>], secured: &BTreeSet<String>) -> Vec<WantedPolicy> {
+        let (mut policies, mut served_plainly) = (Vec::new(), Vec::<&Match>::new());
+        for claim @ Claim { matched, routing, backend, .. } in claims {
+            let mut rules = matched.rules();
+            let target = match if scheme == Scheme::Http { claim.over_http(secured) } else { Http::Served } {
+                Http::Served => {
+                    served_plainly.push(matched);
+                    self.use_pool(routing, backend)
                 }
-                Err(why) => notices.add(NOT_HONOURED, why),
-            }
+                Http::Closed => self.use_pool(routing, &EMPTY_BACKEND),
+                // HAProxy redirects before it looks for a backend, whatever the policies' positions are.
+                Http::Redirected => {
+                    rules.extend(served_plainly.iter().filter_map(|earlier| matched.except(earlier)));
+                    rules.truncate(MOST_RULES_PER_POLICY);
+                    Target::Redirect(format!("https://{}", matched.host))
+                }
+            };
+            let digest = strong_digest(&json!([rules, matches!(target, Target::Pool(_)), matched.to_string()]));
+            let (name, user) = (format!("{digest} {matched:.200}"), routing.uid().into());
+            policies.push(WantedPolicy { name, rules, target, matched: matched.clone(), user });
         }
-        for (rest, backend) in rests.into_iter().zip(routing.default_backend.iter().cycle()) {
-            claim(rest, routing, backend).into_iter().for_each(|text| notices.add(TAKEN, text));
-        }
+        policies
     }
-    if let Some((routing, backend)) = objects.iter().find_map(|it| Some((it, it.default_backend.as_ref()?))) {
-        claim(Match::rest_of(""), routing, backend);
+
+    fn use_pool(&mut self, routing: &Routing, backend: &Backend) -> Target {
+        let name = pool_name(routing, backend);
+        self.pools.entry(name.clone()).or_default().users.insert(routing.uid().into());
+        Target::Pool(name)
     }
-    claims
+}
+
+/// The name of the pool without members that answers for an object where nothing is to be served.
+pub fn empty_pool(routing: &Routing) -> String {
+    pool_name(routing, &EMPTY_BACKEND)
 }
 
 fn pool_name(routing: &Routing, Backend { service, port }: &Backend) -> String {

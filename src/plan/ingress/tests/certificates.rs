@@ -48,9 +48,14 @@ fn with_tls(sites: &[(&str, &str, &Reading)], earlier: &[CertificateEntry]) -> W
     }));
     let readings =
         HashMap::from_iter(sites.iter().map(|(namespace, _, it)| (format!("Secret {namespace}/tls"), (*it).clone())));
-    let mut wanted = plan(&objects);
-    wanted.certificates = certificates(&objects, &readings, earlier, Timestamp::UNIX_EPOCH, &mut wanted.notices);
-    wanted
+    plan_tls(&objects, &readings, earlier)
+}
+
+fn plan_tls(objects: &[Arc<Routing>], readings: &HashMap<String, Reading>, earlier: &[CertificateEntry]) -> Wanted {
+    let (shared, mut notices) = (GrantList::default(), Default::default());
+    let hosts = Hosts::new(objects, &[], &shared);
+    let chosen = certificates(objects, &hosts, readings, earlier, Timestamp::UNIX_EPOCH, &mut notices);
+    plan(objects).with_certificates(chosen, notices)
 }
 
 fn served(present: &Present) -> Vec<String> {
@@ -124,9 +129,8 @@ fn an_expired_certificate_is_said_and_replaces_no_other() {
 fn a_tls_host_that_the_certificate_lacks_is_said() {
     for (name, is_said) in [("a.x", false), ("*.x", false), ("b.x", true), ("*.a.x", true)] {
         let objects = [ingress("a/i", json!({"tls": [{"secretName": "tls", "hosts": ["a.x"]}]}))];
-        let (readings, mut wanted) = (HashMap::from([("Secret a/tls".into(), good(name))]), plan(&objects));
-        let used = certificates(&objects, &readings, &[], Timestamp::UNIX_EPOCH, &mut wanted.notices);
-        assert_eq!((used.len(), !reasons(&wanted, "a/i").is_empty()), (1, is_said), "{name}");
+        let wanted = plan_tls(&objects, &HashMap::from([("Secret a/tls".into(), good(name))]), &[]);
+        assert_eq!((wanted.certificates.len(), !reasons(&wanted, "a/i").is_empty()), (1, is_said), "{name}");
     }
 }
 
@@ -164,13 +168,20 @@ fn a_wildcard_in_tls_hosts_guards_the_hosts_of_the_rules() {
         whole["tls"] = json!(vec![json!({"hosts": ["*.x"], "secretName": "tls"}); 1000]);
         ingress(name, whole)
     };
-    let (objects, mut notices) = ([site("old/i", "a.x"), site("new/i", "b.x")], Default::default());
+    let objects = [site("old/i", "a.x"), site("new/i", "b.x")];
     let readings = HashMap::from([("Secret old/tls".into(), good("*.x")), ("Secret new/tls".into(), good("a.x"))]);
-    assert_eq!(
-        (objects[0].tls.len(), certificates(&objects, &readings, &[], Timestamp::UNIX_EPOCH, &mut notices).len()),
-        (50, 1)
-    );
-    assert!(notices.contains_key("new/i"));
+    let wanted = plan_tls(&objects, &readings, &[]);
+    assert_eq!((objects[0].tls.len(), wanted.certificates.len()), (50, 1));
+    assert!(reasons(&wanted, "new/i").contains(&"CertificateNotUsed"));
+}
+
+#[test]
+fn an_edit_of_an_older_objects_secret_displaces_no_certificate() {
+    let (own, theirs) = (good("a.x"), good("b.x"));
+    let before = with_tls(&[("old", "b.x", &theirs), ("new", "a.x", &own)], &[]);
+    let earlier = Vec::from_iter(before.certificates.into_iter().map(|it| it.entry));
+    let after = with_tls(&[("old", "b.x", &good("a.x")), ("new", "a.x", &own)], &earlier);
+    assert_eq!(Vec::from_iter(after.certificates.iter().map(|it| &it.entry)), [&earlier[1]]);
 }
 
 #[test]

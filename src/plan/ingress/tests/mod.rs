@@ -1,6 +1,8 @@
 //! Plans are carried out on a picture of a balancer, and requests are routed through that as HAProxy would.
 
 mod certificates;
+mod hosts;
+mod redirects;
 mod routing;
 mod steps;
 
@@ -13,16 +15,21 @@ use regex::Regex;
 use serde_json::{Value, json};
 
 use super::Scheme;
+use super::hosts::Hosts;
 use super::present::{Policy, Present};
 use super::steps::{Step, tasks};
 use super::turns::Turns;
 use super::wanted::{Backing, Wanted, wanted};
+use crate::config::GrantList;
 use crate::model::ObjectKey;
 use crate::model::barbican::StoredCertificate;
 use crate::model::ingress::{Ingress, Route, Routing};
+use crate::model::kuryr_ingress::HostEntry;
 use crate::model::mark::{Mark, Owner};
 use crate::model::octavia::L7Rule;
 use crate::testing::{from, id};
+
+const VIP: [u8; 4] = [10, 96, 1, 1];
 
 thread_local!(static MADE: Cell<u32> = const { Cell::new(0) });
 thread_local!(static COMPILED: RefCell<HashMap<String, Regex>> = RefCell::default());
@@ -65,7 +72,11 @@ fn backing(key: &ObjectKey) -> Option<Backing> {
 }
 
 fn plan(objects: &[Arc<Routing>]) -> Wanted {
-    wanted(objects, "10.96.1.1".parse().unwrap(), backing)
+    plan_with(objects, &[], &GrantList::default())
+}
+
+fn plan_with(objects: &[Arc<Routing>], recorded: &[HostEntry], shared: &GrantList) -> Wanted {
+    wanted(objects, &Hosts::new(objects, recorded, shared), &BTreeSet::new(), VIP.into(), backing)
 }
 
 fn reasons(wanted: &Wanted, uid: &str) -> Vec<&'static str> {

@@ -36,7 +36,7 @@ fn the_narrowest_host_wins_and_then_the_narrowest_path() {
         ["bar.foo.com", "Exact", "/a/b/c", "exact"],
     ]);
     whole["defaultBackend"] = backend("own");
-    let objects = [ingress("a/i", whole), ingress("b/i", json!({"defaultBackend": backend("rest")}))];
+    let objects = [ingress("a/i", whole), ingress("a/rest", json!({"defaultBackend": backend("rest")}))];
     for (host, path, service) in [
         ("bar.foo.com", "/a/b", "short"),
         ("BAR.foo.com:80", "/a/b/c/d", "long"),
@@ -56,11 +56,11 @@ fn the_narrowest_host_wins_and_then_the_narrowest_path() {
 fn the_older_keeps_a_claim_even_with_no_backend() {
     let objects = [
         ingress("a/i", spec(&[["h", "Prefix", "/x/", "gone"], ["h", "Prefix", "/c", "closed"]])),
-        ingress("b/i", spec(&[["h", "Prefix", "/x", "young"], ["h", "Prefix", "/", "young"]])),
+        ingress("a/young", spec(&[["h", "Prefix", "/x", "young"], ["h", "Prefix", "/", "young"]])),
     ];
     let wanted = plan(&objects);
     assert_eq!(reasons(&wanted, "a/i"), ["BackendClosed", "BackendNotFound"]);
-    assert_eq!(reasons(&wanted, "b/i"), ["HostAndPathTaken"]);
+    assert_eq!(reasons(&wanted, "a/young"), ["HostAndPathTaken"]);
     assert_eq!(["/x", "/c", "/y"].map(|path| get(&objects, "h", path)), ["503", "503", "young"]);
 }
 
@@ -96,7 +96,7 @@ fn a_redirect_spares_the_narrower_rules_of_its_host() {
         let tls = json!({"termination": "edge", "insecureEdgeTerminationPolicy": policy});
         route("a/r", json!({"host": "h", "to": {"name": "web"}, "tls": tls})).routing
     };
-    let plain = ingress("b/i", spec(&[["h", "Prefix", "/open", "open"]]));
+    let plain = ingress("a/i", spec(&[["h", "Prefix", "/open", "open"]]));
     assert_eq!(["/", "/open/x"].map(|path| get(&[edge("Redirect"), plain.clone()], "h", path)), ["https://h", "open"]);
     assert_eq!(["Allow", "None"].map(|policy| get(&[edge(policy)], "h", "/")), ["web", "503"]);
 }
