@@ -190,6 +190,12 @@ def await_only(expected: set[str]) -> None:
     assert (records(), everything()) == ([], expected)
 
 
+def await_no_balancer() -> None:
+    """Until the class has no object left, and keeps only its address."""
+    until(lambda: [it["status"].get("settled") for it in records()] == ["no balancer"], "the balancer to go", 300, 1)
+    assert (listed("loadbalancers"), stored()) == ([], set())
+
+
 class Gateway:
     """HAProxy with the balancer as Octavia has it now, called from the public network."""
 
@@ -236,6 +242,11 @@ class Gateway:
 
 def both(table: dict[str, str]) -> dict[str, str]:
     return {f"{scheme}://{url}": answer for url, answer in table.items() for scheme in ("http", "https")}
+
+
+def redirected(table: dict[str, str]) -> dict[str, str]:
+    """For hosts that have a certificate."""
+    return both(table) | {f"http://{url}": f"302 https://{url}" for url in table}
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import uuid
 
 import policies
 import pools
@@ -24,9 +25,10 @@ from lab import (
     sh,
     until,
 )
-from services import CONNECTED, Services, balancers
+from services import CONNECTED, Services, balancers, connected_cluster, floating_ips
 
 BY_HAND = "[collector]\nmax_deletions = 0\ninterval = 3"
+ON_NODE1 = {"binding:host_id": "node1"}
 
 
 def ports(count, description, **fields):
@@ -43,6 +45,81 @@ def kuryrctl(arguments, stdin=""):
     return attempt("control", f"kuryrctl {arguments}", stdin)
 
 
+def counters():
+    """Kubernetes' counter, and each that OpenStack has."""
+    lease = kubectl("-n kube-system get lease kuryr-counter --ignore-not-found -o json")
+    names = [scope["name"] for scope in neutron("address-scopes")["address_scopes"]]
+    in_openstack = [name.removeprefix(ours("counter=")) for name in names if name.startswith(ours("counter="))]
+    return lease and json.loads(lease)["metadata"]["annotations"]["kuryr.openstack.org/counter"], in_openstack
+
+
+def agreed_counter():
+    in_kubernetes, in_openstack = counters()
+    return in_openstack == [in_kubernetes] and in_kubernetes
+
+
+def remove_by_force(pods, name):
+    pods.kubectl(f"""patch {name} --type merge -p '{{"metadata": {{"finalizers": null}}}}'""")
+    pods.kubectl(f"delete {name} --ignore-not-found")
+
+
+@pytest.mark.recovery
+def test_a_restored_cluster_deletes_no_orphan_until_the_operator_confirms(pods):
+    """The restore takes back what a snapshot from just before one Service lacks: that Service, and the counter."""
+    services = Services(pods)
+    with connected_cluster("[collector]\ninterval = 3\n"):
+        before, snapshot = inventory(), until(agreed_counter, "the counter")
+        services.create(type="LoadBalancer")
+        until(services.ingress, "the floating IP")
+        services.settled()
+        until(lambda: agreed_counter() not in (False, snapshot), "the Service to be counted")
+        CONTROLLER.systemctl("stop")
+        remove_by_force(pods, "kuryrloadbalancer/web")
+        pods.kubectl("delete service web")
+        kubectl(f"-n kube-system annotate --overwrite lease kuryr-counter kuryr.openstack.org/counter={snapshot}")
+        newer = inventory()
+        for _ in range(2):
+            CONTROLLER.restart()
+            until(lambda: CONTROLLER.log().count("No orphan is deleted") > 1, "two passes past the grace period")
+            assert inventory() == newer and len(services.balancers()) == len(floating_ips()) == 1
+        assert "restored from a snapshot" in kuryrctl("gc").stdout
+        assert "restored from a snapshot" in kuryrctl("uninstall --yes").stderr
+        assert kuryrctl("gc --delete").returncode == 0
+        until(lambda: inventory() == before, "the balancer and its floating IP to go")
+        ports(1, ours("pod=gone"))
+        until(lambda: not pod_ports(), "the collector to go on")
+
+
+@pytest.mark.recovery
+def test_a_port_that_octavia_left_on_a_cluster_ip_goes(pods, create):
+    network = neutron(f"subnets/{ids()['SERVICE_SUBNET']}")["subnet"]["network_id"]
+
+    def port(name, **address):
+        return {"name": name, "network_id": network, "fixed_ips": [{"subnet_id": ids()["SERVICE_SUBNET"], **address}]}
+
+    with connected_cluster("[collector]\ninterval = 3\n"):
+        create("port", **port("the operator's", ip_address="10.96.100.3"))
+        create("port", **port(f"octavia-lb-vrrp-{uuid.uuid4()}"))
+        before = inventory()
+        for at, prefix in enumerate(["ovn-lb-vip", "octavia-lb"], 1):
+            left = port(f"{prefix}-{uuid.uuid4()}", ip_address=f"10.96.100.{at}")
+            neutron("ports", "POST", {"port": {**left, "project_id": ids()["PROJECT"]}})
+        until(lambda: inventory() <= before, "the two ports to go")
+        assert inventory() == before
+
+
+@pytest.mark.recovery
+def test_another_kuryrs_ports_stay_and_lists_name_the_project(pods, faults, configure):
+    (kept,) = ports(1, "", **ON_NODE1)
+    ports(1, ours("pod=gone"))
+    configure("control", faults.CONTROLLER_CONF + "[collector]\ninterval = 3")
+    until(lambda: len(pod_ports()) < 2, "our stray to go")
+    assert [port["id"] for port in pod_ports()] == [kept] and kept not in kuryrctl("gc").stdout
+    neutron(f"ports/{kept}", "DELETE")
+    lists = faults.requests("neutron GET /v2.0/ports?device_owner=compute%3Akuryr&")
+    assert lists and all(f"project_id={ids()['PROJECT']}" in request for request in lists)
+
+
 def test_most_of_a_kind_goes_only_when_the_operator_insists(pods, configure):
     pods.start("web")
     kept, strays = pods.only_port("web")["id"], ports(11, ours("pod=gone"))
@@ -56,7 +133,7 @@ def test_most_of_a_kind_goes_only_when_the_operator_insists(pods, configure):
 
 
 @pytest.mark.recovery
-def test_records_in_a_namespace_that_was_forced_out_are_told_of_and_freed(pods, configure):
+def test_records_in_a_namespace_that_was_forced_out_hold_nothing_and_are_told_of(pods, configure):
     configure("control", policies.PER_NAMESPACE + "[collector]\ninterval = 3\n")
     pods.start("web")
     CONTROLLER.systemctl("stop")
@@ -69,9 +146,9 @@ def test_records_in_a_namespace_that_was_forced_out_are_told_of_and_freed(pods, 
     assert told in kuryrctl("uninstall --yes").stderr
     CONTROLLER.restart()
     until(lambda: told in CONTROLLER.log(), "the log to tell")
+    until(lambda: not pod_ports() and not policies.namespace_networks(), "the port and the network to go")
     sh("control", kuryrctl("gc").stdout.split("`")[1])
     until(lambda: not kubectl("get kuryrports,kuryrnetworks -A -o name"), "the records to go")
-    until(lambda: not pod_ports() and not policies.namespace_networks(), "the port and the network to go")
     kubectl(f"wait --for delete namespace/{pods.namespace}; kubectl create namespace {pods.namespace}")
 
 
@@ -211,15 +288,24 @@ def test_uninstall_asks_first_and_leaves_nothing(pods, undo):
     pods.kubectl(
         """patch pod web --type merge -p '{"metadata": {"finalizers": ["kuryr.openstack.org/pod-finalizer"]}}'"""
     )
+    # A record that names an unmarked port shows that the cluster had the Python Kuryr.
+    neutron(f"ports/{pods.interface('web')['port_id']}", "PUT", {"port": {"description": ""}})
+    _idle, plugged = ports(2, "", **ON_NODE1)
+    sh("node1", f"ovs-vsctl add-port br-int other -- set interface other type=internal external_ids:iface-id={plugged}")
+    undo.callback(sh, "node1", "ovs-vsctl --if-exists del-port other")
+    until(lambda: neutron(f"ports/{plugged}")["port"]["status"] == "ACTIVE", "the other Kuryr's port to be active")
+    assert all(counters())
     full, declined = inventory(), kuryrctl("uninstall", "no\n")
     assert declined.returncode == 1 and "1 pod will have no network" in declined.stdout and inventory() == full
     network = pods.get(pods.namespace, "kuryrnetwork")["status"]["netId"]
     (vm,) = ports(1, "", network_id=network, device_owner="compute:nova")
     done = kuryrctl("uninstall", "uninstall\n")
     assert done.returncode == 0 and f"Network {network} is not deleted, since port {vm}" in done.stdout, done
-    neutron(f"ports/{vm}", "DELETE")
+    assert f"Port {plugged} has no mark" in done.stdout and [port["id"] for port in pod_ports()] == [plugged]
+    for port in vm, plugged:
+        neutron(f"ports/{port}", "DELETE")
     assert kuryrctl("uninstall --yes").returncode == 0
-    assert inventory() == before
+    assert (inventory(), counters()) == (before, ("", []))
     assert (
         kubectl("get kuryrports,kuryrportpools,kuryrloadbalancers,kuryrnetworks,kuryrnetworkpolicies -A -o name") == ""
     )

@@ -5,6 +5,7 @@ from ingress import (
     CLASS,
     UNSERVED,
     Gateway,
+    await_no_balancer,
     await_only,
     backend,
     both,
@@ -16,6 +17,7 @@ from ingress import (
     path,
     put_class,
     records,
+    redirected,
     rule,
     settle,
     stored,
@@ -37,7 +39,7 @@ def test_ingresses_are_created_changed_and_deleted(shop, rival, undo):
     shop.ingress("web", rule("shop.test", path("/", "service1")), tls=[tls("web", "shop.test")])
     rival.ingress("web", rule("rival.test", path("/", "rival")))
     gateway = Gateway(shop.address("web"))
-    gateway.expect(both({"shop.test/": "service1", "rival.test/": "rival"}))
+    gateway.expect(redirected({"shop.test/": "service1"}) | both({"rival.test/": "rival"}))
     ((balancer,), (floating,)) = listed("loadbalancers"), floating_ips()
     assert rival.address("web") == floating["floating_ip_address"] == gateway.address
     assert floating["port_id"] == balancer["vip_port_id"]
@@ -62,6 +64,19 @@ def test_ingresses_are_created_changed_and_deleted(shop, rival, undo):
     assert (shop.warnings("web"), rival.warnings("web")) == ({}, {})
 
     shop.kubectl("delete ingress web")
+    await_no_balancer()
+    CONTROLLER.restart()
+    settle()
+    assert ([it["id"] for it in floating_ips()], listed("loadbalancers")) == ([floating["id"]], [])
+
+    shop.ingress("web", rule("shop.test", path("/", "service1")))
+    assert shop.address("web") == gateway.address
+    gateway.reload()
+    gateway.expect({"http://shop.test/": "service1"})
+
+    shop.kubectl("delete ingress web")
+    await_no_balancer()
+    kubectl(f"delete ingressclass {CLASS}")
     await_only(before)
 
 
@@ -85,19 +100,45 @@ def test_only_our_class_is_served_and_its_end_takes_the_balancer(shop):
     until(lambda: not shop.addresses("annotated"), "the address to be withdrawn")
 
 
-def test_the_older_claim_wins_until_it_is_given_up(shop, rival):
+def test_a_host_belongs_to_the_first_namespace_until_it_is_shared_or_given_up(shop, rival, configure):
+    anywhere = rule(None, path("/login", "rival"))
+    rival.ingress("older", anywhere)
+    rival.address("older")
     shop.ingress("web", rule("shop.test", path("/cart", "service1")))
     gateway = Gateway(shop.address("web"))
-    rival.ingress("grab", rule("shop.test", path("/cart", "rival"), path("/free", "rival")))
-    said = rival.warning("grab", "HostAndPathTaken")
-    assert "shop.test" in said and "/cart" in said
+    free = rule("shop.test", path("/free", "rival"))
+    rival.ingress("older", anywhere, rule("shop.test", path("/cart", "rival")), free)
+    assert f"`{rival.namespace}:shop.test`" in rival.warning("older", "HostAndPathTaken")
+    CONTROLLER.restart()
     gateway.reload()
-    gateway.expect({"http://shop.test/cart": "service1", "http://shop.test/free": "rival"})
+    table = {"http://shop.test/cart": "service1", "http://other.test/login": "rival"}
+    gateway.expect(table | {"http://shop.test/free": UNSERVED, "http://shop.test/login": UNSERVED})
     assert shop.warnings("web") == {}
 
-    shop.kubectl("delete ingress web")
+    rival.ingress("older", anywhere, free)
+    configure("control", f"[grants]\nshared_hosts = {rival.namespace}:shop.test")
     gateway.reload()
-    gateway.expect({"http://shop.test/cart": "rival", "http://shop.test/free": "rival"})
+    gateway.expect(table | {"http://shop.test/free": "rival", "http://shop.test/login": "rival"})
+
+    shop.kubectl("delete ingress web")
+    configure("control", "")
+    gateway.reload()
+    gateway.expect({"http://shop.test/cart": UNSERVED, "http://shop.test/free": "rival"})
+
+
+def test_port_80_redirects_but_for_acme_challenges_and_annotated_ingresses(shop):
+    challenge = "/.well-known/acme-challenge/token"
+    shop.secret("web", issue("shop.test"))
+    web = {"tls": [tls("web", "shop.test")]}
+    shop.ingress("web", rule("shop.test", path("/", "service1")), **web)
+    shop.ingress("solver", rule("shop.test", path(challenge, "service2", kind="Exact")))
+    gateway = Gateway(shop.address("web"))
+    gateway.expect(redirected({"shop.test/a?b": "service1"}) | {f"http://shop.test{challenge}": "service2"})
+
+    plain = {"annotations": {"nginx.ingress.kubernetes.io/ssl-redirect": "false"}}
+    shop.ingress("web", rule("shop.test", path("/", "service1")), metadata=plain, **web)
+    gateway.reload()
+    gateway.expect(both({"shop.test/": "service1"}))
 
 
 def explained(tenant, name):
@@ -109,7 +150,8 @@ def test_explain_follows_each_path_and_names_the_broken_ones(shop, rival):
     shop.secret("web", issue("shop.test"))
     shop.ingress("web", rule("shop.test", path("/cart", "service1")), tls=[tls("web", "shop.test")])
     shop.address("web")
-    rival.ingress("grab", rule("shop.test", path("/cart", "rival"), path("/free", "rival"), path("/no", "absent")))
+    own = rule("rival.test", path("/free", "rival"), path("/no", "absent"))
+    rival.ingress("grab", rule("shop.test", path("/cart", "rival")), own)
     rival.address("grab")
     settle()
 
@@ -126,12 +168,13 @@ def test_explain_follows_each_path_and_names_the_broken_ones(shop, rival):
         "Path",
     ]
     assert (code, [it[:2] for it in links]) == (0, [(subject, "ok") for subject in subjects])
+    assert links[-3][2].endswith("is redirected to https://shop.test")
     assert links[-1][2].endswith("{}:{}".format(*member(shop, "service1")))
 
     code, links = explained(rival, "grab")
     backend_link, cart, no = (detail for _, verdict, detail in links if verdict == "failed")
     assert code == 3 and "absent does not exist" in backend_link and "no ready endpoint" in no
-    assert f"/cart of shop.test leads to {shop.namespace}/service1" in cart
+    assert "/cart of shop.test has no L7 policy" in cart
 
 
 def test_paths_stay_text(shop):
@@ -215,12 +258,33 @@ def test_an_existing_balancer_is_handed_back_as_it_was_found(theirs, shop):
     shop.secret("web", issue("shop.test"))
     shop.ingress("web", rule("shop.test", path("/", "service1")), tls=[tls("web", "shop.test")])
     assert shop.address("web") == address
-    ours = both({"shop.test/": "service1"})
+    ours = redirected({"shop.test/": "service1"})
     Gateway(address).expect(ours | {"http://a.test/theirs": "fallback", "http://a.test/": "fallback"})
 
     shop.kubectl("delete ingress web")
     await_only(resources)
     assert state() == before
+
+
+def test_a_certificate_outlasts_its_class_only_while_a_listener_has_it(theirs, shop, configure):
+    def is_idle():
+        return listed("loadbalancers")[0]["provisioning_status"] == "ACTIVE"
+
+    configure("control", "[collector]\ninterval = 3")
+    put_class(annotations={"kuryr.openstack.org/load-balancer": theirs[0]})
+    shop.secret("web", issue("shop.test"))
+    shop.ingress("web", defaultBackend=backend("service1"), tls=[tls("web", "shop.test")])
+    shop.address("web")
+    settle()
+    listener, (certificate,) = listeners()[443]["id"], stored()
+    octavia("l7policies", "POST", {"l7policy": {"listener_id": listener, "action": "REJECT"}})
+    until(is_idle, "the operator's policy")
+    kubectl(f"delete ingressclass {CLASS}")
+    until(lambda: not records(), "the record to go", 300)
+    assert "stays: a listener has it" in sh("control", "kuryrctl gc --delete") and stored() == {certificate}
+
+    octavia(f"listeners/{listener}", "DELETE")
+    until(lambda: not stored(), "the certificate to go")
 
 
 def test_a_serving_class_moves_to_a_named_balancer_and_its_own_goes(theirs, shop):
@@ -268,12 +332,12 @@ def reserved(create):
     return create("floatingip", floating_network_id=ids()["PUBLIC_NETWORK"])["floating_ip_address"]
 
 
-def test_a_named_floating_ip_outlasts_the_balancer(reserved, shop):
+def test_a_named_floating_ip_outlasts_the_class(reserved, shop):
     before = everything()
     put_class(annotations={"kuryr.openstack.org/floating-ip": reserved})
     shop.ingress("web", defaultBackend=backend("service1"))
     assert shop.address("web") == reserved
     assert [it["port_id"] for it in floating_ips()] == [it["vip_port_id"] for it in listed("loadbalancers")]
-    shop.kubectl("delete ingress web")
+    kubectl(f"delete ingressclass {CLASS}")
     await_only(before)
     assert [(it["floating_ip_address"], it["port_id"]) for it in floating_ips()] == [(reserved, None)]

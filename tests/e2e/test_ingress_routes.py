@@ -1,7 +1,21 @@
 """OpenShift's Routes, under a definition of our own: tests/lab/guest/route-crd.yaml."""
 
 import pytest
-from ingress import CLASS, UNSERVED, Gateway, await_only, everything, issue, listed, listeners, path, rule, stored
+from ingress import (
+    CLASS,
+    UNSERVED,
+    Gateway,
+    await_no_balancer,
+    everything,
+    issue,
+    listed,
+    listeners,
+    path,
+    records,
+    rule,
+    settle,
+    stored,
+)
 from lab import CONTROLLER, kubectl, until
 
 pytestmark = [pytest.mark.ingress, pytest.mark.usefixtures("route_api")]
@@ -32,7 +46,7 @@ def entry(tenant, name, admitted="True"):
 
 
 def test_routes_are_created_changed_and_deleted(shop):
-    before, certificate = everything(), issue("edge.test")
+    certificate = issue("edge.test")
     shop.route("plain", "plain.test", "service1", path="/app")
     shop.route("edge", "edge.test", "service2", tls=edge(certificate, "None"))
     shop.route(
@@ -77,7 +91,27 @@ def test_routes_are_created_changed_and_deleted(shop):
     assert len(listed("pools")) == 2
 
     shop.kubectl("delete routes --all")
-    await_only(before)
+    await_no_balancer()
+
+
+def test_a_404_for_routes_deletes_no_rule(shop, proxy, configure):
+    configure("control", proxy.CONTROLLER_API_CONF + "watch_read_timeout = 5")
+    shop.route("web", "shop.test", "service1")
+    entry(shop, "web")
+    settle()
+    before = everything()
+    try:
+        proxy.inject({"service": "api", "match": "GET /apis/route.openshift.io/", "action": "status", "status": 404})
+        until(lambda: "answers 404 for routes" in CONTROLLER.probe("ready"), "the watch to fail")
+        assert everything() == before
+        # A controller that starts has only the record to go by.
+        CONTROLLER.restart()
+        until(lambda: "answers 404" in records()[0]["status"].get("trouble", ""), "the class to say so")
+        assert everything() == before
+    finally:
+        proxy.inject()
+    settle()
+    assert everything() == before
 
 
 def test_a_route_takes_nothing_from_an_older_ingress_and_its_host_stays_text(shop, rival):
@@ -89,13 +123,15 @@ def test_a_route_takes_nothing_from_an_older_ingress_and_its_host_stays_text(sho
     for number, host in enumerate(odd):
         rival.route(f"odd-{number}", host, "rival", path="/odd")
     # HAProxy redirects before it picks a backend, whatever the policies' positions are.
-    redirect = edge(issue("rival.test"), "Redirect")
-    rival.route("redirect", "shop.test", "rival", path="/cart", tls=redirect)
+    redirect = edge(issue("other.test"), "Redirect")
+    shop.route("redirect", "shop.test", "service3", path="/cart", tls=redirect)
+    rival.route("login", "shop.test", "rival", path="/login")
     assert "shop.test" in rival.warning("grab", "HostAndPathTaken")
     entry(rival, "grab", "False")
     assert entry(rival, "fair")["routerCanonicalHostname"] == address
     table = {f"http://{host}/odd": UNSERVED for host in ("any.test", "x", "a.test", "b.test")}
-    table |= {"http://shop.test/odd": "service1", "http://shop.test/cart/open": "service2"}
+    table |= {"http://shop.test/odd": "service1", "http://shop.test/login": "service1"}
+    table |= {"http://shop.test/cart/open": "service2"}
     table |= {"http://rival.test/": "rival", "http://shop.test/cart/a": "302 https://shop.test/cart/a"}
     Gateway(address).expect(table)
     assert all("DNS name" in rival.warning(f"odd-{number}", "FieldNotHonoured") for number in range(len(odd)))

@@ -5,9 +5,10 @@ same host, so they take turns on one balancer.
 """
 
 import pytest
-from ingress import UNSERVED, Gateway, backend, both, issue, leaving_nothing, path, rule, tls
+from ingress import UNSERVED, Gateway, backend, both, issue, leaving_nothing, path, redirected, rule, tls
 
 pytestmark = pytest.mark.ingress
+EXAMPLE_OF_TLS = redirected({"https-example.foo.com/": "service1"})
 
 
 @pytest.fixture(scope="module")
@@ -30,16 +31,15 @@ def serve(tenants, gateway):
     return serve
 
 
-def test_tls(tenants, gateway):
-    gateway.expect(both({"https-example.foo.com/": "service1", "foo.com/": UNSERVED}))
-    for scheme, port in ("http", "80"), ("https", "443"):
-        added = gateway.forwarded(f"{scheme}://https-example.foo.com/")
-        assert added == {"for": "203.0.113.1", "proto": scheme, "port": port}
+def test_tls(gateway):
+    gateway.expect(EXAMPLE_OF_TLS | both({"foo.com/": UNSERVED}))
 
 
 def test_a_single_service_takes_everything(serve, gateway):
     serve(defaultBackend=backend("fallback"))
-    gateway.expect(both({"any.test/": "fallback", "any.test/a/b": "fallback", "https-example.foo.com/": "service1"}))
+    gateway.expect(both({"any.test/": "fallback", "any.test/a/b": "fallback"}) | EXAMPLE_OF_TLS)
+    for scheme, port in ("http", "80"), ("https", "443"):
+        assert gateway.forwarded(f"{scheme}://any.test/") == {"for": "203.0.113.1", "proto": scheme, "port": port}
 
 
 def test_the_minimal_ingress_has_no_host(serve, gateway):
@@ -71,10 +71,9 @@ def test_wildcard_hosts(serve, gateway):
         "foo.com/foo": UNSERVED,
         "barfoo.com/foo": UNSERVED,
         "BAR.Foo.com:8443/foo": "service2",
-        # A precise host comes first, though its path is shorter.
-        "https-example.foo.com/foo": "service1",
     }
-    gateway.expect(both(table))
+    # A precise host comes first, though its path is shorter.
+    gateway.expect(both(table) | redirected({"https-example.foo.com/foo": "service1"}))
 
 
 def test_name_based_virtual_hosts(serve, gateway):

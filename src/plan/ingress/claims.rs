@@ -111,7 +111,7 @@ impl<'a> Claims<'a> {
 
     /// Each host, with another namespace's claim for a wider one that is kept from its requests.
     pub fn kept_out(&self) -> impl Iterator<Item = (&'a str, &Claim<'a>)> {
-        let of_host = |host: &'a str| {
+        let of_host = move |host: &'a str| {
             let wider = Scheme::BOTH.into_iter().flat_map(move |scheme| self.wider(host, scheme));
             wider
                 .filter(move |claim| self.hosts.is_closed_to(claim.routing.namespace(), host))
