@@ -71,7 +71,8 @@ impl Deputy {
     /// Fails unless every list is whole.
     pub async fn inventory(&self) -> Result<Inventory, Failure> {
         let estate = self.estate();
-        let (holdings, balancer_trouble) = patiently("Listing what is in OpenStack", estate.holdings()).await?;
+        let (holdings, balancer_trouble) =
+            patiently("Listing what is in OpenStack", Box::pin(estate.holdings())).await?;
         balancer_trouble.map_or(Ok(()), Err)?;
         let census = estate.census().await?;
         if let Some(kind) = census.gap() {

@@ -44,7 +44,7 @@ impl Estate<'_> {
             groups: self.in_project(Asset::Group).await?,
             ..Holdings::default()
         };
-        let trouble = self.add_what_balancers_have(&mut holdings).await.err();
+        let trouble = Box::pin(self.add_what_balancers_have(&mut holdings)).await.err();
         Ok((holdings, trouble))
     }
 

@@ -192,7 +192,10 @@ impl Pass<'_> {
         if let Some(rest) = view.next_rebuild.and_then(|due| due.checked_duration_since(Instant::now())) {
             return Ok(rest.min(RETRY));
         }
+        // Octavia can make no balancer while Neutron is down, and this one may still carry traffic.
+        self.vip_ports().await?;
         self.context.octavia.send(deletion(id)).await?;
+        let view = &mut self.memory.view;
         view.repairs = view.repairs.saturating_add(1);
         view.next_rebuild = Some(Instant::now() + view.pause_after_repairs());
         Ok(view.note_call())

@@ -1,19 +1,18 @@
 //! One pass over a class that has objects: plan, look, record, and make one call.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use reqwest::StatusCode;
 use tokio::time::Instant;
 
+use super::backends::Backends;
 use super::secrets::REREAD;
 use super::statuses::Served;
 use super::{Pass, Progress, Trouble};
 use crate::model::ingress::{Http, IngressClass};
 use crate::model::octavia::LoadBalancer;
-use crate::model::service::Protocol;
 use crate::model::{Id, ObjectKey};
 use crate::openstack;
 use crate::plan::ingress::certificates::{WantedCertificate, certificates, secured_hosts};
@@ -21,9 +20,8 @@ use crate::plan::ingress::hosts::Hosts;
 use crate::plan::ingress::present::Present;
 use crate::plan::ingress::status::finished;
 use crate::plan::ingress::steps::{Step, Task, tasks};
-use crate::plan::ingress::wanted::{Backing, Wanted, by_seniority, wanted};
+use crate::plan::ingress::wanted::{Wanted, by_seniority, wanted};
 use crate::plan::ingress::{NO_CERTIFICATE, NO_LAYER_7, NoticesByObject, Scheme, UNUSABLE};
-use crate::plan::policy::Plan;
 
 /// Between looks at whether the policies have been planned.
 const POLICY_PAUSE: Duration = Duration::from_secs(1);
@@ -59,7 +57,8 @@ impl Pass<'_> {
         let secured =
             secured_hosts(&self.objects, &hosts, self.status.certificates.iter().filter(|it| present.serves(it)));
         let guarding = self.policies.guarding_plan();
-        let backing = |key: &ObjectKey| self.backing(key, vip, guarding.as_deref());
+        let backends = Backends::new(self.context, vip, guarding.as_deref());
+        let backing = |key: &ObjectKey| backends.backing(key);
         let wanted = wanted(&self.objects, &hosts, &secured, vip, backing).with_certificates(certificates, notices);
         self.status.uses_barbican &=
             !wanted.certificates.is_empty() || present.stored.as_ref().is_none_or(|it| !it.is_empty());
@@ -82,26 +81,6 @@ impl Pass<'_> {
             return Ok(Progress::Wait(Duration::ZERO));
         }
         self.take(task, &balancer, present).await
-    }
-
-    /// `guarding` is the policies' plan where Services are on Amphora. Every pod then admits the balancers' subnet, and
-    /// leaves the rest to their listeners.
-    fn backing(&self, key: &ObjectKey, vip: IpAddr, guarding: Option<&Plan>) -> Option<Backing> {
-        let (context, service) = (self.context, self.context.services.get(key)?);
-        let relays = context.balancer_records.get(key).map(|record| record.spec.relays.clone()).unwrap_or_default();
-        let (slices, mut closed_ports) = (context.slices.in_group(&key.to_string()), BTreeSet::new());
-        if let Some(plan) = guarding {
-            // A headless Service has no guards to go by, and slices that are made by hand may lead to any namespace.
-            let stays_at_home = slices.iter().all(|slice| slice.follows_selector);
-            let policies =
-                if stays_at_home { context.policies.in_group(&key.namespace) } else { context.policies.all() };
-            let is_unknown = !service.needs_balancer() && policies.iter().any(|policy| policy.ingress.is_some());
-            let guard = |port| plan.guards.get(key)?.get(&(Protocol::Tcp, port));
-            let keeps_out = |port| guard(port).is_some_and(|admitted| !admitted.iter().any(|it| it.contains(&vip)));
-            closed_ports
-                .extend(service.spec.ports.iter().map(|it| it.port).filter(|port| is_unknown || keeps_out(*port)));
-        }
-        Some(Backing { service, slices, relays, closed_ports })
     }
 
     fn tell(&self, wanted: &Wanted, present: &Present) {

@@ -1,6 +1,7 @@
 //! Gives each IngressClass of ours a load balancer, with the rules of its Ingresses and Routes.
 
 mod address;
+mod backends;
 mod balancer;
 mod converge;
 mod naming;

@@ -33,7 +33,7 @@ fn marked(owner: &str) -> Value {
 
 fn census() -> Census {
     Census {
-        namespaces: objects(json!([{"metadata": {"name": "default", "uid": "ns"}}])),
+        namespaces: objects(json!([{"metadata": {"name": "default", "uid": "ns"}}, {"metadata": {"name": "shop"}}])),
         kube_nodes: objects(json!([{"metadata": {"name": "node1"}}, {"metadata": {"name": "python"}}])),
         nodes: objects(json!([{"metadata": {"name": "node1"}}])),
         ..Census::default()

@@ -1,6 +1,6 @@
 //! From an Ingress to the members behind each of its paths.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::slice;
 use std::sync::Arc;
@@ -102,6 +102,7 @@ impl Links<'_> {
             slices: self.slices.iter().filter(|it| it.service_key().as_ref() == Some(key)).cloned().collect(),
             relays: record.map(|record| record.spec.relays.clone()).unwrap_or_default(),
             closed_ports: BTreeSet::new(),
+            refused: BTreeMap::new(),
         })
     }
 

@@ -16,7 +16,8 @@ use crate::model::kuryr_balancer::Relay;
 use crate::model::octavia::L7Rule;
 use crate::model::service::{EndpointSlice, Protocol, Service, ServicePort};
 use crate::model::{ObjectKey, strong_digest};
-use crate::plan::balancers::members::serving;
+use crate::plan::balancers::members::{NODE_ENDPOINT_CURE, serving};
+use crate::plan::notices::Notices;
 
 const MOST_RULES_PER_POLICY: usize = 50;
 
@@ -28,6 +29,8 @@ pub struct Backing {
     pub relays: Vec<Relay>,
     /// Those whose pods' policies do not admit this balancer, though their groups would.
     pub closed_ports: BTreeSet<u16>,
+    /// Its endpoints on nodes that it may not reach, each with the reason.
+    pub refused: BTreeMap<IpAddr, String>,
 }
 
 #[derive(Default)]
@@ -91,9 +94,10 @@ pub fn wanted(
     let mut wanted = Wanted::default();
     let claims = Claims::new(objects, hosts, &mut wanted.notices);
     for Claim { routing, backend, .. } in claims.held() {
-        let members = members(&routing.key_of(&backend.service), &backend.port, vip, &backing);
+        let notices = wanted.notices.entry(routing.uid().into()).or_default();
+        let members = members(&routing.key_of(&backend.service), &backend.port, vip, &backing, notices);
         let members = members.unwrap_or_else(|(reason, text)| {
-            wanted.notices.entry(routing.uid().into()).or_default().add(reason, text);
+            notices.add(reason, text);
             BTreeMap::new()
         });
         wanted.pools.entry(pool_name(routing, backend)).or_default().members = members;
@@ -168,12 +172,13 @@ fn members(
     named: &BackendPort,
     vip: IpAddr,
     backing: impl Fn(&ObjectKey) -> Option<Backing>,
+    notices: &mut Notices,
 ) -> Result<BTreeMap<SocketAddr, String>, (&'static str, String)> {
     if *named == BackendPort::None {
         return Ok(BTreeMap::new());
     }
     let missing = |what: &str| (NO_BACKEND, format!("Service {:.130} {what}.", key.to_string()));
-    let Backing { service, slices, relays, closed_ports } =
+    let Backing { service, slices, relays, closed_ports, refused } =
         backing(key).ok_or_else(|| missing("does not exist. Make it"))?;
     let is_named = |port: &&ServicePort| match named {
         BackendPort::Named(name) => port.name == *name,
@@ -191,7 +196,9 @@ fn members(
         let cure = "Admit the balancer's subnet by an ipBlock, and give the Service a cluster IP";
         return Err((BACKEND_CLOSED, format!("NetworkPolicies keep the balancer from Service {key}. {cure}.")));
     }
-    let endpoints = serving(slices.iter().map(|slice| &**slice), port, vip).into_iter().map(|(target, endpoint)| {
+    refused.values().for_each(|why| notices.add(BACKEND_CLOSED, format!("{why}. {NODE_ENDPOINT_CURE}.")));
+    let endpoints = serving(slices.iter().map(|slice| &**slice), port, vip).into_iter();
+    let endpoints = endpoints.filter(|(target, _)| !refused.contains_key(&target.ip())).map(|(target, endpoint)| {
         let relay = relays.iter().find(|relay| (relay.to, relay.protocol) == (target, Protocol::Tcp));
         let name = format!("{}/{:.150}", key.namespace, endpoint.pod.as_deref().unwrap_or(&key.name));
         (relay.map_or(target, |relay| relay.member), name)

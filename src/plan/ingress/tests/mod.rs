@@ -67,8 +67,9 @@ fn backing(key: &ObjectKey) -> Option<Backing> {
     let slice =
         json!({"metadata": {}, "ports": [{"name": "http", "port": 8080}], "endpoints": [{"addresses": ["10.0.0.5"]}]});
     let closed_ports = BTreeSet::from_iter((key.name == "closed").then_some(80));
+    let refused = (key.name == "on-node").then(|| ([10, 0, 0, 5].into(), "It is a node".into())).into_iter().collect();
     let (service, slices) = (Arc::new(from(service)), vec![Arc::new(from(slice))]);
-    (key.name != "gone").then_some(Backing { service, slices, relays: Vec::new(), closed_ports })
+    (key.name != "gone").then_some(Backing { service, slices, relays: Vec::new(), closed_ports, refused })
 }
 
 fn plan(objects: &[Arc<Routing>]) -> Wanted {

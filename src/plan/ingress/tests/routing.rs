@@ -65,6 +65,12 @@ fn the_older_keeps_a_claim_even_with_no_backend() {
 }
 
 #[test]
+fn an_endpoint_on_a_node_that_its_service_may_not_reach_is_no_member() {
+    let objects = [ingress("a/i", spec(&[["h", "Prefix", "/", "on-node"]]))];
+    assert_eq!((&*get(&objects, "h", "/"), reasons(&plan(&objects), "a/i")), ("503", vec!["BackendClosed"]));
+}
+
+#[test]
 fn of_two_from_one_second_the_first_seen_stays_the_older() {
     let at = |name: &str, version: &str| {
         let mut metadata = metadata(name);
