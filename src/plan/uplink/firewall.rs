@@ -16,7 +16,7 @@ pub(super) struct Translations {
     /// Of packets that arrive for an address: relays and `externalIPs`.
     pub(super) arriving: BTreeMap<(IpAddr, Protocol, u16), SocketAddr>,
     /// The keys of `arriving` that hold only if the address is not the node's own.
-    unless_local: BTreeSet<(IpAddr, Protocol, u16)>,
+    pub(super) unless_local: BTreeSet<(IpAddr, Protocol, u16)>,
     /// Of cluster IPs that the node itself calls.
     pub(super) shortcuts: BTreeMap<(IpAddr, Protocol, u16), SocketAddr>,
     /// By whether it is IPv4.
