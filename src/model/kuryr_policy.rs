@@ -70,6 +70,9 @@ pub struct StatusInFull {
     pub groups: Vec<DescribedGroup>,
     #[serde(deserialize_with = "readable_items")]
     pub security_group_rules: Vec<GroupRule>,
+    /// In all of the policy's own groups. Both are there only until it is applied.
+    pub rules_made: usize,
+    pub rules_planned: usize,
     #[serde(flatten)]
     pub brief: PolicyStatus,
 }

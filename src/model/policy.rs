@@ -29,7 +29,7 @@ pub struct NetworkPolicy {
 api_resource!(NetworkPolicy, "networking.k8s.io", "NetworkPolicy", "networkpolicies", NamespaceResourceScope);
 
 /// Allows each of the peers on each of the ports.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PolicyRule {
     pub peers: Vec<Peer>,
     pub ports: Vec<PolicyPort>,
@@ -54,7 +54,7 @@ pub struct Block {
     pub except: Vec<IpNet>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum PolicyPort {
     Numbered(Ports),
     Named(PortName),

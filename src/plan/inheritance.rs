@@ -98,7 +98,8 @@ pub fn stoppages(
             from.passes(Direction::Egress, to, *port) && to.passes(Direction::Ingress, from, *port)
         };
         for (protocol, port) in ports.into_iter().filter(flows) {
-            let connection = Connection { from: from.end, to: to.end, protocol, port, is_balanced: false };
+            let connection =
+                Connection { from: from.end, to: to.end, protocol, port, is_balanced: false, seen_as: None };
             let rulings = [sender.judgement(&connection).egress, receiver.judgement(&connection).ingress];
             if !rulings.iter().all(Ruling::allows) {
                 stoppage.ports.push(if port == ANY_PORT {

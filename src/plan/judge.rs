@@ -16,8 +16,10 @@ pub enum End<'a> {
     /// One that is not on its node's network. Without an address it is in no `ipBlock`.
     Pod(&'a Pod, Option<IpAddr>),
     Address(IpAddr),
-    /// A node's own traffic, such as a probe.
-    Node,
+    /// The own traffic, such as a probe, of the node that the called pod is on.
+    OwnNode,
+    /// That of the node with this name, host-network pods included.
+    Node(&'a str, IpAddr),
     /// Whoever a node forwards for. The address is any of the connection's family.
     Hidden(IpAddr),
 }
@@ -31,13 +33,15 @@ pub struct Connection<'a> {
     pub port: u16,
     /// It goes to a Service first, so it leaves even a pod that calls itself.
     pub is_balanced: bool,
+    /// The callee sees this in place of `from`, as behind kube-proxy.
+    pub seen_as: Option<End<'a>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Ruling<'a> {
     NoPod,
     NotIsolated,
-    /// It comes from a node, or from the pod itself.
+    /// It comes from the pod's own node, or from the pod itself.
     Exempt,
     /// By the rule with this number, from 1.
     Allowed(&'a NetworkPolicy, usize),
@@ -80,17 +84,17 @@ type WrittenRule<'a> = (&'a Option<Vec<NetworkPolicyPeer>>, &'a Option<Vec<Netwo
 
 impl<'a> Judge<'a> {
     pub fn judgement(&self, connection: &Connection<'_>) -> Judgement<'a> {
-        let Connection { from, to, is_balanced, .. } = *connection;
-        let is_own =
-            matches!((from, to), (End::Pod(one, _), End::Pod(other, _)) if one.metadata.uid == other.metadata.uid);
-        let egress = match from {
-            End::Pod(..) if is_own && !is_balanced => Ruling::Exempt,
-            End::Pod(pod, _) => self.rule_on(pod, to, connection, egress_rules),
+        let Connection { from, to, is_balanced, seen_as, .. } = *connection;
+        let egress = match (from, to) {
+            (End::Pod(pod, _), End::Pod(other, _)) if is_same(pod, other) && !is_balanced => Ruling::Exempt,
+            (End::Pod(pod, _), _) => self.rule_on(pod, to, connection, egress_rules),
             _ => Ruling::NoPod,
         };
-        let ingress = match to {
-            End::Pod(..) if is_own || matches!(from, End::Node) => Ruling::Exempt,
-            End::Pod(pod, _) => self.rule_on(pod, from, connection, ingress_rules),
+        let ingress = match (to, seen_as.unwrap_or(from)) {
+            (End::Pod(pod, _), End::Pod(other, _)) if is_same(pod, other) => Ruling::Exempt,
+            (End::Pod(pod, _), End::Node(name, _)) if node_of(pod) == Some(name) => Ruling::Exempt,
+            (End::Pod(..), End::OwnNode) => Ruling::Exempt,
+            (End::Pod(pod, _), client) => self.rule_on(pod, client, connection, ingress_rules),
             _ => Ruling::NoPod,
         };
         Judgement { egress, ingress }
@@ -121,7 +125,9 @@ impl<'a> Judge<'a> {
 
     fn is_peer(&self, peer: &NetworkPolicyPeer, policy: &NetworkPolicy, end: End<'_>) -> bool {
         match (&peer.ip_block, end) {
-            (Some(block), End::Pod(_, Some(address)) | End::Address(address)) => is_in_block(block, address),
+            (Some(block), End::Pod(_, Some(address)) | End::Address(address) | End::Node(_, address)) => {
+                is_in_block(block, address)
+            }
             (Some(block), End::Hidden(like)) => {
                 block.cidr.ends_with("/0") && block.except.iter().flatten().count() == 0 && is_in_block(block, like)
             }
@@ -139,6 +145,14 @@ impl<'a> Judge<'a> {
             _ => false,
         }
     }
+}
+
+fn is_same(one: &Pod, other: &Pod) -> bool {
+    one.metadata.uid == other.metadata.uid
+}
+
+pub fn node_of(pod: &Pod) -> Option<&str> {
+    pod.spec.as_ref()?.node_name.as_deref()
 }
 
 /// `None` if the policy says nothing of that direction.
@@ -220,7 +234,7 @@ mod tests {
         let pod = |namespace: &str, name: &str, labels: Value| -> Pod {
             let containers = json!([{"name": "main", "ports": [{"name": "sql", "containerPort": 5432}]}]);
             let metadata = json!({"namespace": namespace, "uid": name, "labels": labels});
-            from(json!({"metadata": metadata, "spec": {"containers": containers}}))
+            from(json!({"metadata": metadata, "spec": {"nodeName": "node1", "containers": containers}}))
         };
         let db = pod("shop", "db", json!({"app": "db"}));
         let (web, bare) = (pod("shop", "web", json!({"app": "web"})), pod("shop", "bare", Value::Null));
@@ -236,11 +250,15 @@ mod tests {
             ("bare", End::Pod(&bare, Some(at(3)))),
             ("far", End::Pod(&far, Some(at(4)))),
             ("vm", End::Address(at(5))),
+            ("node2", End::Node("node2", at(6))),
             ("hidden", End::Hidden(at(1))),
         ];
-        let allows =
-            |from| judge.judgement(&Connection { from, to, protocol: "TCP", port: 5432, is_balanced: false }).allows();
-        assert!(allows(End::Node) && allows(to));
+        let allows = |from| {
+            judge
+                .judgement(&Connection { from, to, protocol: "TCP", port: 5432, is_balanced: false, seen_as: None })
+                .allows()
+        };
+        assert!(allows(End::OwnNode) && allows(End::Node("node1", at(7))) && allows(to));
         clients.into_iter().filter(|(_, client)| allows(*client)).map(|(name, _)| name).collect()
     }
 
@@ -249,7 +267,7 @@ mod tests {
         let (web, team) = (json!({"matchLabels": {"app": "web"}}), json!({"matchLabels": {"team": "x"}}));
         let not_web = json!({"matchExpressions": [{"key": "app", "operator": "NotIn", "values": ["web"]}]});
         let block = json!({"cidr": "10.0.0.0/24", "except": ["10.0.0.2/32", "10.0.0.4/32"]});
-        let all = vec!["web", "bare", "far", "vm", "hidden"];
+        let all = vec!["web", "bare", "far", "vm", "node2", "hidden"];
         for (rule, expected) in [
             (json!({}), all.clone()),
             (json!({"from": [], "ports": [{"port": "sql"}]}), all.clone()),
@@ -260,11 +278,14 @@ mod tests {
             (json!({"from": [{"namespaceSelector": {}}]}), vec!["web", "bare", "far"]),
             (json!({"from": [{"namespaceSelector": team, "podSelector": web}]}), vec!["far"]),
             (json!({"from": [{"namespaceSelector": team}, {"podSelector": web}]}), vec!["web", "far"]),
-            (json!({"from": [{"ipBlock": block}]}), vec!["bare", "vm"]),
+            (json!({"from": [{"ipBlock": block}]}), vec!["bare", "vm", "node2"]),
         ] {
             assert_eq!(admitted(json!({"ingress": [rule]})), expected, "{rule}");
         }
         assert_eq!(admitted(json!({})), [""; 0]);
-        assert_eq!(admitted(json!({"podSelector": web, "policyTypes": ["Egress"]})), ["bare", "far", "vm", "hidden"]);
+        assert_eq!(
+            admitted(json!({"podSelector": web, "policyTypes": ["Egress"]})),
+            ["bare", "far", "vm", "node2", "hidden"]
+        );
     }
 }

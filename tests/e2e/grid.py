@@ -56,6 +56,8 @@ class Grid:
             )
             for space, name in places
         }
+        subnets = json.loads(kubectl("get kuryrnode node1 -o json"))["spec"]["uplink"]["subnets"]
+        self.node1 = sorted((subnet["address"] for subnet in subnets), key=lambda address: ":" in address)
         self.add_neighbours(undo)
         for space, name in places:
             Services(space).settled(name, seconds=300, pause=3)
@@ -99,16 +101,16 @@ class Grid:
         """By `kuryrctl policy check`."""
         cells = {}
         for family in 0, 1:
-            neighbour = self.vm.addresses[family]
+            neighbour, node1 = self.vm.addresses[family], self.node1[family]
             callees = {name: pod.addresses[family] for name, pod in self.pods.items()} | {neighbour: neighbour}
             callees |= {} if family else {OUTSIDE: OUTSIDE}
-            direct = verdicts([*self.pods, neighbour, "node", "hidden"], list(callees), PORTS, family)
+            direct = verdicts([*self.pods, neighbour, node1, "hidden"], list(callees), PORTS, family)
             for (caller, callee, protocol, port), allowed in direct.items():
                 if caller in self.pods or (callee in self.pods and caller != "hidden"):
                     cells[Cell(caller, protocol, callees[callee], port)] = allowed
             services = {name: spec for name, spec in self.services.items() if len(spec["clusterIPs"]) > family}
             fronts = {f"service/{name}": spec["clusterIPs"][family] for name, spec in services.items()}
-            balanced = verdicts([*self.pods, neighbour, "node"], list(fronts), [SERVICE_PORT], family)
+            balanced = verdicts([*self.pods, neighbour, node1], list(fronts), [SERVICE_PORT], family)
             for (caller, callee, protocol, port), allowed in balanced.items():
                 cells[Cell(caller, protocol, fronts[callee], port)] = allowed
             cells |= self.through_node_ports(services, direct, family)
@@ -127,7 +129,8 @@ class Grid:
 
     def wrong(self, expected: dict[Cell, bool]) -> dict[Cell, str]:
         """Makes each call once."""
-        others = {"node": node("node1"), "control": Host("control", "", [])} | dict.fromkeys(self.vm.addresses, self.vm)
+        others = dict.fromkeys(self.node1, node("node1")) | dict.fromkeys(self.vm.addresses, self.vm)
+        others["control"] = Host("control", "", [])
         stamp = uuid.uuid4().hex[:6]
         tokens = {cell: f"{stamp}-{number}" for number, cell in enumerate(expected)}
 

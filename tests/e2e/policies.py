@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from lab import SHARE, attempt, kubectl, neutron, until
+from lab import NODES, SHARE, attempt, kubectl, neutron, until
 from pods import Host, Pods, template
 from services import connected_cluster
 
@@ -18,7 +18,7 @@ pod_subnets_driver = namespace
 pod_router = kuryr
 pod_subnet_pool = namespaces,namespaces-v6
 """
-SHARED_GROUPS = {"base", "open-ingress", "open-egress", "spare-1", "spare-2"}
+SHARED_GROUPS = {"open-ingress", "open-egress", "spare-1", "spare-2", *(f"base/{name}" for name in NODES)}
 BOTH_WAYS = ["Ingress", "Egress"]
 
 

@@ -3,7 +3,7 @@
 import policies
 import pytest
 from choices import TWO_PORTS, ask, await_echo, explained, open_ports, port, port_of, remove_records, start, told
-from lab import CONF, CONTROLLER, sh, until, write
+from lab import CONF, CONTROLLER, ids, neutron, sh, until, write
 
 pytestmark = pytest.mark.choices
 
@@ -50,6 +50,7 @@ def test_a_policy_replaces_a_pods_and_a_ports_own_groups_for_as_long_as_it_lasts
     names = ["grouped", "ported", "late"]
     await_open(names, {82})
     for name in names:
+        assert pods.running(name).pings(client.addresses[0]), "it keeps the group's egress rules"
         assert own not in port_of(pods, name)["security_groups"]
         told(pods, name, "SecurityGroupsSetAside")
         explained(pods, name)
@@ -63,6 +64,24 @@ def test_a_policy_replaces_a_pods_and_a_ports_own_groups_for_as_long_as_it_lasts
     pods.kubectl("delete pod ported")
     until(lambda: port(borrowed["id"])["device_owner"] == "", "the port to be handed back")
     assert port(borrowed["id"])["security_groups"] == [own]
+
+
+def test_a_chosen_group_with_no_rule_for_the_isolated_direction_stays(pods, operator):
+    label, guarded = operator.group("web"), operator.group("database")
+    rule = {"security_group_id": guarded, "project_id": ids()["PROJECT"], "direction": "ingress"}
+    neutron("security-group-rules", "POST", {"security_group_rule": rule | {"remote_group_id": label}})
+    operator.grant(security_groups="web,database")
+    database = start(pods, "database", "node2", security_groups="database")
+    early = start(pods, "early", security_groups="web")
+    others = {"matchExpressions": [{"key": "role", "operator": "NotIn", "values": ["database"]}]}
+    policies.apply(policies.document(pods.namespace, "deny", {"podSelector": others}))
+    until(policies.are_applied, "the policy")
+    late, stranger = start(pods, "late", security_groups="web"), start(pods, "stranger")
+    for caller in early, late:
+        await_echo(caller, database.addresses[0])
+        assert not database.echoes(caller.addresses[0], 1)
+    assert not stranger.echoes(database.addresses[0], 2)
+    assert pods.events("SecurityGroupsSetAside") == []
 
 
 def test_a_policy_knows_a_peer_that_has_groups_or_a_port_of_its_own(pods, operator):
@@ -89,8 +108,8 @@ def test_a_port_whose_record_was_forced_out_does_not_keep_a_policys_groups(pods,
     policies.apply(policies.document(pods.namespace, "shut", spec))
     until(policies.are_applied, "the policy")
     web, client = start(pods, "web", port="borrowed"), pods.start("client", "node2")
-    unshared = {it["id"] for purpose, it in policies.groups().items() if purpose not in policies.SHARED_GROUPS}
-    (shut,) = unshared & set(port_of(pods, "web")["security_groups"])
+    of_policies = {it["id"] for purpose, it in policies.groups().items() if purpose.startswith("rules/")}
+    (shut,) = of_policies & set(port_of(pods, "web")["security_groups"])
     remove_records(pods, "web")
     assert shut in port_of(pods, "web")["security_groups"] and not client.echoes(web.addresses[0], 1)
     pods.kubectl("delete networkpolicy shut")

@@ -6,9 +6,9 @@ import policies
 import pools
 import pytest
 from lab import CONTROLLER, NODES, SHARE, ids, kubectl, neutron, pod_ports, sh, until
-from pods import Host, Pods
+from pods import Host, Pods, RunningPing
 from policies import BOTH_WAYS, SHARED_GROUPS, await_access, block, groups, labelled, start_server
-from services import NODE_ADDRESSES, uplink
+from services import NODE_ADDRESSES, node, uplink
 
 pytestmark = [pytest.mark.policy, pytest.mark.usefixtures("cleared")]
 WEB = [{"name": it.lower(), "port": 8080, "targetPort": 80, "protocol": it} for it in ("TCP", "UDP")]
@@ -33,6 +33,17 @@ def policy(pods):
     return lambda name, **spec: policies.apply(policies.document(pods.namespace, name, spec))
 
 
+@pytest.fixture
+def abroad(pods):
+    """A second namespace."""
+    other = Pods(f"{pods.namespace}-abroad")
+    kubectl(f"create namespace {other.namespace}")
+    other.kubectl("wait --for create serviceaccount/default")
+    yield other
+    other.kubectl("delete pods --all --force --grace-period 0")
+    kubectl(f"delete namespace {other.namespace} --ignore-not-found")
+
+
 def server(pods, name, on="node1", ports=(), **labels):
     start_server(pods, name, on, ports, **labels)
     pods.kubectl(f"wait --for condition=Ready pod/{name} --timeout 90s")
@@ -51,6 +62,10 @@ def groups_of(pods, name):
     purposes = {group["id"]: purpose.split("/")[0] for purpose, group in groups().items()}
     port = neutron(f"ports/{pods.interface(name)['port_id']}")["port"]
     return sorted((purposes | {ids()["POD_SECURITY_GROUP"]: "usual"})[it] for it in port["security_groups"])
+
+
+def is_applied(pods, name):
+    return (pods.get(name, "kuryrnetworkpolicy") or {}).get("status", {}).get("applied")
 
 
 def test_f9_a_group_goes_although_warm_ports_carry_it(pods, policy, configure):
@@ -102,10 +117,7 @@ def test_f29_directions_protocols_ranges_and_the_last_policy(pods, policy):
     until(lambda: client.pings(web.addresses[0]), "a ping")
 
 
-def test_f30_access_follows_labels_namespaces_and_selectors(pods, services, policy, undo):
-    abroad = Pods(f"{pods.namespace}-abroad")
-    kubectl(f"create namespace {abroad.namespace}")
-    abroad.kubectl("wait --for create serviceaccount/default")
+def test_f30_access_follows_labels_namespaces_and_selectors(pods, services, policy, abroad):
     web, client, far = server(pods, "web", role="web"), server(pods, "client", "node2"), server(abroad, "far")
     calls, friends = at(web) + front(services), {"namespaceSelector": labelled(team="friends")}
     policy("guard", ingress=[*FROM_CLIENT, {"from": [friends]}])
@@ -324,7 +336,8 @@ def test_a_service_with_a_forbidden_backend_is_closed_and_says_so(pods, services
     await_access(client, calls, [])
 
 
-def test_behind_kube_proxy_a_policy_fails_closed_and_says_so(pods, services, policy, undo):
+def test_behind_kube_proxy_a_policy_fails_closed_and_says_so(pods, services, policy, undo, configure):
+    configure("control", "[kubernetes]\nuse_kube_proxy = true")
     undo.callback(until, lambda: not any(uplink(name)["kubeProxy"] for name in NODES), "kube-proxy to be missed")
     for name in NODES:
         undo.callback(sh, name, "/lab/guest/kube-proxy stop")
@@ -337,6 +350,9 @@ def test_behind_kube_proxy_a_policy_fails_closed_and_says_so(pods, services, pol
     services.notice("ClientHidden", "kube-proxy")
     for stranger in strangers:
         await_access(stranger, [], calls + at(web))
+    await_access(server(pods, "client", "node2", role="client"), at(web), calls)
+    asked = [(f"{pods.namespace}/web", "80"), (f"service/{pods.namespace}/web", "8080")]
+    assert [policies.check(f"{pods.namespace}/client", *call).returncode for call in asked] == [0, 3]
     policy("guard", podSelector=labelled(role="web"), ingress=[{}])
     await_access(strangers[1], calls, [])
 
@@ -380,3 +396,112 @@ def test_the_python_kuryrs_group_is_kept_and_its_finalizers_let_go(pods, policy)
     until(lambda: "finalizers" not in pods.get("guard", "networkpolicy")["metadata"], "the finalizer to go")
     assert " group=policy/rules/" in neutron(f"security-groups/{group}")["security_group"]["description"]
     assert group in pods.only_port("web")["security_groups"]
+
+
+def test_an_isolated_pod_admits_its_own_node_and_no_other(pods, policy):
+    web = server(pods, "web", role="web")
+    await_access(node("node2"), at(web), [])
+    policy("deny")
+    await_access(node("node2"), [], at(web))
+    await_access(node("node1"), at(web), [])
+    uplinks = [json.loads(kubectl(f"get kuryrnode {name} -o json"))["spec"]["uplink"] for name in NODES]
+    own, other = (it["subnets"][0]["address"] for it in uplinks)
+    assert [policies.check(it, f"{pods.namespace}/web", "80").returncode for it in ("node", own, other)] == [0, 0, 3]
+    policy("node2", ingress=[{"from": [block(f"{other}/32")]}])
+    await_access(node("node2"), at(web)[:1], at(web)[1:])
+
+
+def test_a_policy_for_one_direction_keeps_the_limits_of_pod_security_groups(pods, policy, create, configure):
+    near, far = server(pods, "near"), server(pods, "far", "node2")
+    group = create("security_group", name="limited")
+    for rule in group["security_group_rules"]:
+        neutron(f"security-group-rules/{rule['id']}", "DELETE")
+    for direction in "ingress", "egress":
+        rule = {"direction": direction, "remote_ip_prefix": f"{near.addresses[0]}/32"}
+        owner = {"security_group_id": group["id"], "project_id": group["project_id"]}
+        neutron("security-group-rules", "POST", {"security_group_rule": rule | owner})
+    # A policy for both directions keeps these two out of pod_security_groups.
+    others = {"matchExpressions": [{"key": "role", "operator": "DoesNotExist"}]}
+    policy("open", podSelector=others, policyTypes=BOTH_WAYS, ingress=[{}], egress=[{}])
+    until(policies.are_applied, "the policy")
+    configure("control", "[neutron_defaults]\npod_security_groups = limited")
+    policy("in", podSelector=labelled(role="in"), policyTypes=["Ingress"])
+    policy("out", podSelector=labelled(role="out"), policyTypes=["Egress"])
+    start_server(pods, "out", role="out")
+    caller, callee = server(pods, "in", role="in"), pods.running("out")
+    await_access(caller, at(near)[:1], at(far))
+    await_access(near, at(callee)[:1], at(caller))
+    await_access(far, [], at(callee))
+
+
+def test_a_pod_is_closed_before_its_peers_have_joined_and_none_is_cut_off(pods, policy, faults, abroad):
+    web, stranger = server(pods, "web", role="web"), abroad.start("stranger")
+    names = [f"client-{number}" for number in range(4)]
+    for name in names:
+        start_server(pods, name, role="client")
+    clients = [pods.running(name) for name in names]
+    stuck = "|".join(pods.interface(name)["port_id"] for name in names)
+    faults.inject({"service": "neutron", "match": f"PUT /v2.0/ports/({stuck})", "action": "status", "status": 503})
+    with RunningPing(clients[0], web.addresses[0]):
+        policy("guard", podSelector=labelled(role="web"), ingress=FROM_CLIENT)
+        await_access(stranger, [], at(web))
+        for client in clients:
+            await_access(client, at(web), [])
+        assert not policies.are_applied()
+        faults.inject()
+        until(policies.are_applied, "the peers to join")
+    assert groups_of(pods, "web") == ["base", "open-egress", "rules"]
+    await_access(clients[-1], at(web), [])
+
+
+def test_a_crowd_of_policies_holds_up_no_other_namespace(pods, services, policy, faults, abroad):
+    web, client, stranger = (server(pods, name, role=name) for name in ("web", "client", "stranger"))
+    # Each new group so keeps its template's rules, which open all egress, for a while.
+    faults.inject({"service": "neutron", "match": "DELETE /v2.0/security-group-rules", "action": "delay", "seconds": 3})
+    spec = {"podSelector": labelled(role="none"), "ingress": [{}]}
+    policies.apply(*(policies.document(abroad.namespace, f"p{number}", spec) for number in range(300)))
+    until(lambda: faults.requests("neutron DELETE /v2.0/security-group-rules"), "the crowd's first group")
+    policy("guard", podSelector=labelled(role="web"), ingress=FROM_CLIENT)
+    await_access(stranger, [], at(web))
+    await_access(client, at(web) + front(services), [])
+    assert sum(purpose.startswith("rules/") for purpose in groups()) < 150
+    abroad.kubectl(f"delete --raw /apis/networking.k8s.io/v1/namespaces/{abroad.namespace}/networkpolicies")
+
+
+def test_the_namespace_that_has_used_up_the_groups_makes_room(pods, policy, configure, undo, abroad):
+    web, client = server(pods, "web", role="web"), server(pods, "client", role="client")
+    until(lambda: groups().keys() == SHARED_GROUPS, "the shared groups")
+    path = f"quotas/{ids()['PROJECT']}"
+    used = neutron(f"{path}/details")["quota"]["security_group"]["used"]
+    undo.callback(neutron, path, "PUT", {"quota": {"security_group": -1}})
+    neutron(path, "PUT", {"quota": {"security_group": used + 5}})
+    configure("control", "")
+    peers = [{"podSelector": labelled(number=str(number))} for number in range(20)]
+    policies.apply(policies.document(abroad.namespace, "many", {"ingress": [{"from": peers}]}))
+    assert "--secgroups`" in abroad.event("PolicyNotInFull")
+    until(lambda: len(groups()) == len(SHARED_GROUPS) + 5, "the quota to be used up")
+    policy("guard", podSelector=labelled(role="web"), ingress=FROM_CLIENT)
+    until(lambda: is_applied(pods, "guard"), "the modest policy")
+    await_access(client, at(web), [])
+    assert not is_applied(abroad, "many")
+
+
+def test_a_peer_group_outlasts_the_rules_that_name_it_and_its_deletion_holds_up_no_policy(pods, policy, faults):
+    web, client = server(pods, "web", role="web"), server(pods, "client", role="client")
+    policy("guard", podSelector=labelled(role="web"), ingress=FROM_CLIENT)
+    until(policies.are_applied, "the policy")
+    by_kind = {purpose.split("/")[0]: group["id"] for purpose, group in groups().items()}
+    own, peers = (f"DELETE /v2.0/security-groups/{by_kind[kind]}" for kind in ("rules", "peers"))
+    faults.inject(
+        {"service": "neutron", "match": own, "action": "delay", "seconds": 3},
+        {"service": "neutron", "match": peers, "action": "hang"},
+    )
+    pods.kubectl("delete networkpolicy guard")
+    until(lambda: faults.requests(f"neutron {peers}"), "the peer group's turn")
+    calls = (SHARE / "requests.log").read_text()
+    assert calls.index(f"done neutron {own}") < calls.index(f"neutron {peers}")
+    policy("guard", podSelector=labelled(role="web"), ingress=FROM_CLIENT)
+    until(policies.are_applied, "the policy")
+    assert by_kind["peers"] not in json.dumps(pods.get("guard", "kuryrnetworkpolicy")["status"]["groups"])
+    await_access(client, at(web), [])
+    faults.inject()

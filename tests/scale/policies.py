@@ -13,7 +13,8 @@ from scale.scenario import EARLIEST_SETTLING, LATEST_SETTLING, QUIET_SECONDS
 APPS = ("web", "web", "db", "db")
 GENERATIONS = 3
 PATIENCE = 600
-SHARED_GROUPS = 5
+# Beside each node's base group.
+SHARED_GROUPS = 4
 
 
 def app(name: str) -> Json:
@@ -32,10 +33,10 @@ POLICIES: dict[str, Json] = {
 }
 
 
-def group_names(namespace: str, name: str) -> list[str]:
+def group_names(namespace: str, name: str, node: str) -> list[str]:
     own = ["web-in", "web-out"] if name == "web" else ["db-in:http=8080/TCP"]
     peers = f"peers/{namespace}/app.kubernetes.io/name={name}"
-    return sorted(["kuryr-base", peers, *(f"sg/{namespace}-{policy}" for policy in ("scrape", *own))])
+    return sorted([f"kuryr-base/{node}", peers, *(f"sg/{namespace}-{policy}" for policy in ("scrape", *own))])
 
 
 class Scenario:
@@ -46,6 +47,7 @@ class Scenario:
         self.node_names = [f"node-{n}" for n in range(max(1, len(self.namespaces) // 2))]
         # By namespace and place in APPS.
         self.ports: dict[tuple[str, int], str] = {}
+        self.due_groups: dict[tuple[str, int], list[str]] = {}
 
     def policies(self, namespace: str) -> str:
         return f"/apis/networking.k8s.io/v1/namespaces/{namespace}/networkpolicies"
@@ -65,6 +67,7 @@ class Scenario:
                 node = self.node_names[(number + place) % len(self.node_names)]
                 given = await self.nodes.start_pod(self.user, namespace, f"{name}-{place}-{generation}", node, name)
                 self.ports[namespace, place] = given.port
+                self.due_groups[namespace, place] = group_names(namespace, name, node)
                 if generation:
                     old = f"/api/v1/namespaces/{namespace}/pods/{name}-{place}-{generation - 1}"
                     await self.user.call("DELETE", f"{old}?gracePeriodSeconds=0")
@@ -76,7 +79,7 @@ class Scenario:
         names = {
             key: sorted(groups[it]["name"] for it in ports[port]["security_groups"]) for key, port in self.ports.items()
         }
-        return [f"{key} is in {found}" for key, found in names.items() if found != group_names(key[0], APPS[key[1]])]
+        return [f"{key} is in {found}" for key, found in names.items() if found != self.due_groups[key]]
 
     def group_writes(self) -> int:
         return sum(count for call, count in self.rig.writes().items() if "security-group" in call)
@@ -115,8 +118,9 @@ class Scenario:
         rig.say("deleting the policies")
         await asyncio.gather(*(call("DELETE", self.policies(namespace)) for namespace in self.namespaces))
         groups = self.neutron.groups.table.rows
-        # The other is that of pod_security_groups.
-        await until(lambda: len(groups) == SHARED_GROUPS + 1, PATIENCE, lambda: f"{len(groups)} groups are left")
+        # The last is that of pod_security_groups.
+        lasting = SHARED_GROUPS + len(self.node_names) + 1
+        await until(lambda: len(groups) == lasting, PATIENCE, lambda: f"{len(groups)} groups are left")
         return result | {"discrepancies": wrong} | rig.peak_memory()
 
 

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use crate::cli::Failure;
 use crate::cli::deputy::{Deputy, Inventory};
 use crate::cli::output::{cell, table, text};
-use crate::model::neutron::Subnet;
+use crate::model::neutron::{GroupWithRules, Subnet};
 use crate::openstack::{Error, Finder};
 use crate::plan::estate::{Kind, Standing};
-use crate::plan::policy::{Snapshot, Terrain, plan};
+use crate::plan::policy::usual::UsualGroups;
+use crate::plan::policy::{Snapshot, Terrain, own_addresses, plan};
 
 /// Prints the table, and returns what must be raised.
 pub async fn tell(deputy: &Deputy, inventory: &Inventory) -> Result<Vec<String>, Failure> {
@@ -55,17 +56,25 @@ async fn groups_and_rules(deputy: &Deputy, Inventory { census, .. }: &Inventory)
         namespaces: census.namespaces.clone(),
         pods: census.pods.clone(),
         services: census.services.clone(),
+        ..Snapshot::default()
     };
     let finder = Finder { neutron, project: site.project.as_ref() };
-    let ranges = |subnets: Vec<Subnet>| subnets.iter().map(|subnet| subnet.cidr).collect();
+    let ranges = |subnets: Vec<Subnet>| subnets.iter().map(|subnet| subnet.cidr).collect::<Vec<_>>();
+    let node_subnets = ranges(finder.find_all(&settings.pods.node_subnets).await?);
+    let usual: Vec<GroupWithRules> = neutron.list_any("id", &site.security_groups).await?;
+    let rules_of = |group: GroupWithRules| (group.id, Some(group.rules.into_iter().map(|it| it.rule).collect()));
     let terrain = Terrain {
         families: site.families(),
-        nodes: ranges(finder.find_all(&settings.pods.node_subnets).await?),
+        nodes: census.kube_nodes.iter().map(|node| (node.key().name, own_addresses(node, &node_subnets))).collect(),
+        usual: UsualGroups {
+            configured: site.security_groups.clone(),
+            rules: usual.into_iter().map(rules_of).collect(),
+        },
         cluster_ips: ranges(finder.find_all(&settings.services.subnets).await?),
         ..Terrain::default()
     };
     let planned = plan(&snapshot, &terrain).groups;
-    let (groups, rules) = (planned.len(), planned.values().map(|group| group.rules.len()).sum::<usize>());
+    let (groups, rules) = (planned.len(), planned.values().map(|group| group.rule_count()).sum::<usize>());
     let uplinks = usize::from(settings.services.connect_nodes);
     // A new group has Neutron's two rules at first, and each node that has a port is trusted by its address.
     Ok((groups + uplinks, rules + 2 * groups + uplinks * census.kube_nodes.len() * terrain.families.len()))

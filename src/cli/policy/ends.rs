@@ -8,9 +8,9 @@ use k8s_openapi::api::core::v1::Pod;
 
 use crate::kubernetes::{Cluster, Error};
 use crate::model::ObjectKey;
-use crate::model::kuryr_node::KuryrNode;
+use crate::model::kuryr_node::{KuryrNode, UplinkSubnet};
 use crate::model::service::{EndpointSlice, Protocol, Service};
-use crate::plan::judge::{Connection, End};
+use crate::plan::judge::{Connection, End, node_of};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Name {
@@ -89,6 +89,10 @@ fn is_on_host(pod: &Pod) -> bool {
     pod.spec.as_ref().is_some_and(|spec| spec.host_network == Some(true))
 }
 
+fn subnets(node: &KuryrNode) -> impl Iterator<Item = &UplinkSubnet> {
+    node.spec.uplink.iter().flat_map(|uplink| &uplink.subnets)
+}
+
 impl Cast {
     pub async fn gather(cluster: &Cluster, names: impl Iterator<Item = &Name>) -> Result<Self, Error> {
         let mut cast = Self::default();
@@ -102,6 +106,9 @@ impl Cast {
                 }
                 Name::Node | Name::Hidden => {}
             }
+        }
+        if cast.pods.iter().any(is_on_host) {
+            cast.nodes = cluster.list().await?;
         }
         Ok(cast)
     }
@@ -120,18 +127,22 @@ impl Cast {
         let is_v6 = is_v6.ok_or_else(|| format!("{from} and {to} have no address family in common"))?;
         let of_family = |addresses: &[IpAddr]| addresses.iter().copied().find(|it| it.is_ipv6() == is_v6);
         let from = match from {
-            Name::Pod(key) => {
-                self.pod(key).map(|pod| if is_on_host(pod) { End::Node } else { End::Pod(pod, of_family(&caller)) })?
-            }
+            Name::Pod(key) => self.caller(self.pod(key)?, of_family(&caller))?,
             Name::Address(address) => self.node_at(*address).unwrap_or_else(|| self.at(*address)),
-            Name::Node => End::Node,
+            Name::Node => End::OwnNode,
             Name::Hidden => {
                 End::Hidden(if is_v6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() })
             }
             Name::Service(_) => return Err(format!("{from} makes no calls. Name one of its pods as FROM.")),
         };
-        let connection =
-            |to, number, is_balanced| Connection { from, to, protocol: port.1.name(), port: number, is_balanced };
+        let connection = |to, number| Connection {
+            from,
+            to,
+            protocol: port.1.name(),
+            port: number,
+            is_balanced: false,
+            seen_as: None,
+        };
         let is_meant = |service: &&Service| match to {
             // A pod's egress rules see a floating IP as a plain address.
             Name::Address(address) => {
@@ -141,11 +152,13 @@ impl Cast {
             _ => *to == Name::Service(service.key()),
         };
         if let Some(service) = self.services.iter().find(is_meant) {
+            let is_balanced = !service.spec.cluster_ips.is_empty();
+            let seen_as = self.behind_kube_proxy(from, is_v6).filter(|_| is_balanced);
             let backend = |(address, number)| {
                 let end = self.at(address);
                 let name =
                     if let End::Pod(pod, _) = end { ObjectKey::of(&pod.metadata).name } else { address.to_string() };
-                (format!("{to}({name}:{number})"), connection(end, number, !service.spec.cluster_ips.is_empty()))
+                (format!("{to}({name}:{number})"), Connection { is_balanced, seen_as, ..connection(end, number) })
             };
             return Ok(self.backends(service, port, is_v6)?.into_iter().map(backend).collect());
         }
@@ -154,7 +167,7 @@ impl Cast {
             (_, Some(address)) => self.at(address),
             _ => return Err(format!("{to} has no address to call. Give a pod, a Service or an address as TO.")),
         };
-        Ok(vec![(to.to_string(), connection(end, port.0, false))])
+        Ok(vec![(to.to_string(), connection(end, port.0))])
     }
 
     fn pod(&self, key: &ObjectKey) -> Result<&Pod, String> {
@@ -174,10 +187,31 @@ impl Cast {
         }
     }
 
+    /// A pod on its node's network sends from the node's own port, if the node has one.
+    fn caller<'a>(&self, pod: &'a Pod, address: Option<IpAddr>) -> Result<End<'a>, String> {
+        if !is_on_host(pod) {
+            return Ok(End::Pod(pod, address));
+        }
+        let (node, address) = node_of(pod).zip(address).ok_or_else(|| {
+            format!("Pod {} has not started. Give its node's address as FROM.", ObjectKey::of(&pod.metadata))
+        })?;
+        let uplink = self.nodes.iter().find(|it| it.name() == node).and_then(|it| it.spec.uplink.as_ref());
+        Ok(End::Node(node, uplink.and_then(|it| it.subnet_for(address)).map_or(address, |subnet| subnet.address)))
+    }
+
+    /// What a Service's backends see of a pod whose node sends its calls through kube-proxy.
+    fn behind_kube_proxy(&self, from: End<'_>, is_v6: bool) -> Option<End<'static>> {
+        let End::Pod(pod, _) = from else { return None };
+        let node = self.nodes.iter().find(|node| Some(node.name()) == node_of(pod) && node.uses_kube_proxy())?;
+        let subnet = subnets(node).find(|subnet| subnet.address.is_ipv6() == is_v6)?;
+        Some(End::Hidden(subnet.forwarding_address))
+    }
+
     fn node_at(&self, address: IpAddr) -> Option<End<'_>> {
-        let mut subnets = self.nodes.iter().flat_map(|node| &node.spec.uplink).flat_map(|uplink| &uplink.subnets);
-        let subnet = subnets.find(|it| [it.address, it.forwarding_address].contains(&address))?;
-        Some(if subnet.address == address { End::Node } else { End::Hidden(address) })
+        self.nodes.iter().find_map(|node| {
+            let subnet = subnets(node).find(|it| [it.address, it.forwarding_address].contains(&address))?;
+            Some(if subnet.address == address { End::Node(node.name(), address) } else { End::Hidden(address) })
+        })
     }
 
     fn at(&self, address: IpAddr) -> End<'_> {
@@ -212,7 +246,51 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::plan::judge::Judge;
     use crate::testing::{from, seeded};
+
+    #[test]
+    fn a_call_is_judged_by_the_address_that_the_backend_sees() {
+        let pod = |name: &str, node: &str, address: &str| {
+            json!({
+                "metadata": {"namespace": "shop", "name": name, "uid": name, "labels": {"app": name}},
+                "spec": {"nodeName": node, "containers": [], "hostNetwork": name.starts_with("host")},
+                "status": {"podIPs": [{"ip": address}]},
+            })
+        };
+        let service = json!({"namespace": "shop", "name": "db", "labels": {"kubernetes.io/service-name": "db"}});
+        let peers = json!([{"podSelector": {"matchLabels": {"app": "web"}}}]);
+        let policies = [from(json!({"metadata": {"namespace": "shop"}, "spec": {"ingress": [{"from": peers}]}}))];
+        let allows = |kube_proxy: bool, caller: &str, callee: &str| {
+            let subnet = json!({"cidr": "10.0.0.0/24", "address": "10.0.0.8", "forwardingAddress": "10.0.0.9"});
+            let uplink = json!({
+                "port": "p", "mac": "fa:16:3e:00:00:01", "bridge": "br-int", "subnets": [subnet], "serviceRanges": [],
+                "kubeProxy": kube_proxy,
+            });
+            let cast = Cast {
+                pods: from(json!([
+                    pod("db", "node1", "10.0.0.1"),
+                    pod("web", "node2", "10.0.0.2"),
+                    pod("host1", "node1", "192.0.2.1"),
+                    pod("host2", "node2", "192.0.2.2"),
+                ])),
+                services: from(
+                    json!([{"metadata": service, "spec": {"clusterIPs": ["10.96.0.1"], "ports": [{"port": 80}]}}]),
+                ),
+                slices: from(
+                    json!([{"metadata": service, "ports": [{"port": 80}], "endpoints": [{"addresses": ["10.0.0.1"]}]}]),
+                ),
+                nodes: from(json!([{"metadata": {"name": "node2"}, "spec": {"uplink": uplink}}])),
+            };
+            let found =
+                cast.connections(&caller.parse().unwrap(), &callee.parse().unwrap(), &"80".parse().unwrap(), false);
+            Judge { policies: &policies, namespaces: &[] }.judgement(&found.unwrap()[0].1).allows()
+        };
+        assert!(allows(false, "shop/web", "service/shop/db") && allows(true, "shop/web", "shop/db"));
+        assert!(!allows(true, "shop/web", "service/shop/db") && !allows(true, "shop/web", "10.96.0.1"));
+        let nodes = ["node", "shop/host1", "shop/host2", "10.0.0.8"];
+        assert_eq!(nodes.map(|caller| allows(false, caller, "shop/db")), [true, true, false, false]);
+    }
 
     #[test]
     fn a_cluster_ip_stands_for_its_backends_and_mistakes_are_named() {

@@ -16,7 +16,9 @@ use crate::model::choices::Chosen;
 use crate::model::pod::Pod;
 use crate::model::policy::NetworkPolicy;
 use crate::model::{Id, ObjectKey};
-use crate::plan::policy::{Guards, Plan};
+use crate::plan::policy::groups::GroupKey;
+use crate::plan::policy::membership::Membership;
+use crate::plan::policy::{Guards, Need, Plan};
 use crate::runtime::lock;
 
 type Listing = Result<Arc<Vec<ObjectMeta>>, Error>;
@@ -62,20 +64,14 @@ impl Policies<'_> {
         if !self.are_enforced() {
             return Some(usual.clone());
         }
-        let membership = || lock(&self.state).scopes.get(pod.namespace()).map(|scope| scope.membership(pod));
-        let mut wanted = membership()?;
-        // It may be the first pod in which a port's name has this number.
-        if self.plan().is_some_and(|plan| wanted.groups.iter().any(|key| !plan.groups.contains_key(key))) {
-            self.rounds.catch_up().await;
-            wanted = membership()?;
-        }
+        let wanted = self.planned_membership(pod, chosen.groups.as_deref()).await?;
         if wanted.groups.is_empty() {
-            return Some(usual.clone());
+            return Some(wanted.kept);
         }
         let mut state = lock(&self.state);
         let grouping = state.plan.as_ref().and_then(|plan| match present.filter(|_| !state.inherited.is_empty()) {
-            Some(present) => state.stock.grouping_in_handover(&wanted, plan, usual, present, &state.inherited),
-            None => state.stock.grouping(&wanted, plan, usual, present),
+            Some(present) => state.stock.grouping_in_handover(&wanted, plan, present, &state.inherited),
+            None => state.stock.grouping(&wanted, plan, present),
         });
         let trouble = match &grouping {
             Some(grouping) if grouping.lacking.is_empty() => return Some(grouping.groups.clone()),
@@ -86,8 +82,39 @@ impl Policies<'_> {
             let message = format!("The pod lacks a security group that NetworkPolicies give it. {}", trouble.message);
             self.context.events.warn(pod.object_ref(&()), trouble.reason, message, None);
         }
-        state.waiting.insert(pod.key(), wanted.groups);
+        let bridges = state.plan.as_ref().zip(present).map(|(plan, it)| state.stock.bridges(&wanted, plan, it));
+        state.waiting.insert(pod.key(), wanted.groups.into_iter().chain(bridges.into_iter().flatten()).collect());
         grouping.map(|grouping| grouping.groups)
+    }
+
+    /// Has the plan take the pod into account first, where it does not yet.
+    async fn planned_membership(&self, pod: &Pod, chosen: Option<&[Id]>) -> Option<Membership> {
+        let membership = || {
+            let state = &mut *lock(&self.state);
+            state.choices.extend(chosen.map(|groups| (pod.key(), groups.to_vec())));
+            let membership = self.membership(state, pod, chosen);
+            if membership.is_none() && !state.usual.are_listed(chosen.unwrap_or_default()) {
+                self.survey_needed.notify_one();
+            }
+            membership
+        };
+        let wanted = membership()?;
+        // It may be the first pod that a policy selects, or the first in which a port's name has this number.
+        let is_unforeseen = |plan: &Plan, key: &GroupKey| {
+            let is_unready = || lock(&self.state).stock.progress(key, plan).is_none_or(|it| !it.is_settled);
+            !plan.groups.contains_key(key) || (plan.need(key) == Need::Idle && !key.is_of_peers() && is_unready())
+        };
+        if self.plan().is_some_and(|plan| wanted.groups.iter().any(|key| is_unforeseen(&plan, key))) {
+            self.rounds.catch_up().await;
+            return membership();
+        }
+        Some(wanted)
+    }
+
+    /// Whether the change makes a port tighter, and so is to overtake other calls.
+    pub fn is_closing(&self, present: &[Id], wanted: &[Id]) -> bool {
+        let state = lock(&self.state);
+        state.plan.as_ref().is_some_and(|plan| state.stock.is_closing(plan, present, wanted))
     }
 
     /// Whether a port's groups are ours to change. Without policies they stay, but for those that policies left.
@@ -108,7 +135,8 @@ impl Policies<'_> {
             Some(plan) => {
                 let is_planned = |id: &Id| state.stock.key_of(id).is_some_and(|key| plan.groups.contains_key(key));
                 let others: Vec<_> = groups.iter().filter(|id| !is_planned(id)).collect();
-                others.is_empty() || others.into_iter().eq(usual)
+                let are_kept = chosen.groups.is_some() && others.iter().all(|id| usual.contains(id));
+                others.is_empty() || are_kept || others.into_iter().eq(usual)
             }
         }
     }

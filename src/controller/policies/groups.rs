@@ -1,4 +1,4 @@
-//! One pass over one security group: it is made, gets its rules, or is deleted.
+//! One pass over one security group: it is made, and gets its rules.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,37 +9,54 @@ use tokio::time::Instant;
 use tracing::{debug, info, warn};
 
 use super::Policies;
-use super::departures::LOST_CALL_PATIENCE;
-use crate::controller::queue::Outcome;
+use crate::controller::queue::{Outcome, Place, Priority};
 use crate::controller::trouble::Trouble;
 use crate::model::Id;
 use crate::model::neutron::{GroupRule, GroupWithRules};
 use crate::openstack::Error;
 use crate::plan::notices::Complaint;
+use crate::plan::policy::Need;
 use crate::plan::policy::changes::Changes;
-use crate::plan::policy::groups::{GroupKey, GroupPlan};
+use crate::plan::policy::grouping::RULES_PER_CALL;
+use crate::plan::policy::groups::{Cut, GroupKey, GroupPlan};
+use crate::plan::policy::stock::Urgency;
 use crate::plan::projects::Asset;
 use crate::runtime::lock;
 
 /// Neutron's time goes first to the policy that took the last one.
 const SPARE_PAUSE: Duration = Duration::from_secs(3);
-const DEPARTURE_PAUSE: Duration = Duration::from_secs(2);
 /// Neutron takes up to a second for a rule of a large group, and a pass holds up newer plans and the survey.
-const RULES_PER_PASS: usize = 10;
+const RULES_PER_PASS: usize = RULES_PER_CALL;
 const DELETIONS_AT_ONCE: usize = 4;
-/// Pods and pools have let a group go by then, unless something else holds it.
-const IN_USE_PATIENCE: Duration = Duration::from_secs(120);
 
 impl Policies<'_> {
+    pub(super) fn place_of(&self, key: &GroupKey) -> Place {
+        let state = lock(&self.state);
+        let priority = match state.plan.as_ref().map(|plan| state.stock.urgency(key, plan)) {
+            Some(Urgency::Closing) => Priority::High,
+            Some(Urgency::Opening) | None => Priority::Normal,
+            Some(Urgency::Idle) => Priority::Low,
+        };
+        let demand = state.plan.as_ref().and_then(|plan| plan.demands.get(key));
+        Place { priority, namespace: demand.map(|it| it.namespace.clone()).unwrap_or_default() }
+    }
+
     pub(super) async fn keep_group(&self, key: GroupKey) -> Outcome {
         let doubt = self.resolve_doubt(&key).await;
-        let _shared = self.changing_groups.read().await;
+        let shared = self.changing_groups.read().await;
         let Some(plan) = self.own_plan() else { return Outcome::Done };
-        let wanted = plan.groups.get(&key);
+        let (wanted, urgency) = (plan.groups.get(&key), lock(&self.state).stock.urgency(&key, &plan));
         let outcome = match (doubt, wanted) {
             (Err(trouble), _) => Err(trouble),
-            (Ok(()), Some(wanted)) => self.provide_group(&key, wanted).await,
-            (Ok(()), None) => self.delete_group(&key).await,
+            (Ok(()), Some(wanted)) if wanted.cut() == Some(Cut::Group) => self.leave_out(&key, wanted).await,
+            (Ok(()), Some(wanted)) => {
+                let work = Box::pin(self.provide_group(&key, wanted, plan.need(&key)));
+                if urgency == Urgency::Closing { self.context.neutron.urgently(work).await } else { work.await }
+            }
+            (Ok(()), None) => {
+                drop(shared);
+                self.delete_group(&key).await
+            }
         };
         let trouble = match outcome {
             Ok(outcome) => return outcome,
@@ -82,16 +99,33 @@ impl Policies<'_> {
         lock(&self.state).stock.get_mut(key).map(change);
     }
 
-    async fn provide_group(&self, key: &GroupKey, plan: &Arc<GroupPlan>) -> Result<Outcome, Trouble> {
+    /// The quota has no room for the group, so one that exists makes way for those of other namespaces.
+    async fn leave_out(&self, key: &GroupKey, plan: &Arc<GroupPlan>) -> Result<Outcome, Trouble> {
+        self.assess(key, plan, None);
+        let Some(group) = self.held(key) else { return Ok(Outcome::Done) };
+        self.begin_anew(key, &group.id).await
+    }
+
+    /// The key's next pass finds that it has no group.
+    async fn begin_anew(&self, key: &GroupKey, id: &Id) -> Result<Outcome, Trouble> {
+        lock(&self.state).doubted.insert(key.clone());
+        self.retire_group(id).await?;
+        Ok(Outcome::AgainIn(Duration::ZERO))
+    }
+
+    async fn provide_group(&self, key: &GroupKey, plan: &Arc<GroupPlan>, need: Need) -> Result<Outcome, Trouble> {
         let is_new = self.held(key).is_none();
         if is_new {
+            if need == Need::Postponed {
+                return Ok(Outcome::Done);
+            }
             let taken = lock(&self.state).spare_taken.filter(|_| key.is_spare());
             if let Some(rest) = taken.and_then(|at| SPARE_PAUSE.checked_sub(at.elapsed())) {
                 return Ok(Outcome::AgainIn(rest));
             }
-            let Some(group) = self.obtain(key, plan).await? else { return Ok(Outcome::Failed) };
+            let Some(group) = self.obtain(key, plan, need).await? else { return Ok(Outcome::Failed) };
             info!("Security group {} is {}", plan.name, group.id);
-            lock(&self.state).stock.insert(key, group);
+            lock(&self.state).stock.insert_new(key, group);
         }
         let Some(GroupWithRules { id, project_id: project, tags, rules, .. }) = self.held(key) else {
             return Ok(Outcome::Failed);
@@ -106,9 +140,7 @@ impl Policies<'_> {
         } else if lock(&self.state).inherited.contains(&id) {
             changes = Changes { create: changes.create, ..Changes::default() };
         } else if changes.is_better_begun_anew(rules.len()) {
-            lock(&self.state).doubted.insert(key.clone());
-            self.retire_group(&id).await?;
-            return Ok(Outcome::AgainIn(Duration::ZERO));
+            return self.begin_anew(key, &id).await;
         }
         if !self.change_rules(key, plan, &id, &project, &changes).await? {
             self.assess(key, plan, None);
@@ -122,7 +154,7 @@ impl Policies<'_> {
     }
 
     /// `None` while the watch has not shown its namespace.
-    async fn obtain(&self, key: &GroupKey, plan: &GroupPlan) -> Result<Option<GroupWithRules>, Trouble> {
+    async fn obtain(&self, key: &GroupKey, plan: &GroupPlan, need: Need) -> Result<Option<GroupWithRules>, Trouble> {
         let (context, usual) = (self.context, self.context.topology.site().project.clone());
         let project = match &plan.namespace {
             Some(namespace) => context.project_of(Asset::Group, namespace)?,
@@ -130,7 +162,7 @@ impl Policies<'_> {
         };
         let Some(project) = project else { return Ok(None) };
         let description = key.mark(&context.cluster_id).to_string();
-        let spare = (project == usual && !key.is_spare()).then(|| lock(&self.state).stock.take_spare()).flatten();
+        let spare = (project == usual && need != Need::Idle).then(|| lock(&self.state).stock.take_spare()).flatten();
         if let Some((spare, group)) = spare {
             lock(&self.state).spare_taken = Some(Instant::now());
             self.group_queue.push(spare.clone());
@@ -189,49 +221,10 @@ impl Policies<'_> {
         Ok(some.len() == rules.len())
     }
 
-    async fn delete_group(&self, key: &GroupKey) -> Result<Outcome, Trouble> {
-        if let Some(GroupWithRules { id, .. }) = self.held(key) {
-            // In this order: a port that left before the question is still among the departures after it.
-            if self.context.neutron.has_ports_in(&id).await? {
-                return Ok(self.linger(key, &id));
-            }
-            let empty_for = lock(&self.state).emptied.entry(key.clone()).or_insert_with(Instant::now).elapsed();
-            // The departures of other active controllers are out of our sight.
-            if let Some(rest) = LOST_CALL_PATIENCE.checked_sub(empty_for).filter(|_| self.context.settings.all_active) {
-                return Ok(Outcome::AgainIn(rest));
-            }
-            if self.departures.may_concern(&id) {
-                return Ok(Outcome::AgainIn(DEPARTURE_PAUSE));
-            }
-            match self.context.neutron.delete::<GroupWithRules>(&id).await {
-                Err(error) if error.is_kind("SecurityGroupInUse") => return Ok(self.linger(key, &id)),
-                deleted => deleted?,
-            }
-            info!("Deleted security group {id} ({key})");
-        }
-        let mut state = lock(&self.state);
-        state.lingering.remove(key);
-        state.emptied.remove(key);
-        state.stock.remove(key);
-        self.announce(&mut state, key);
-        Ok(Outcome::Done)
-    }
-
     /// The next survey then has its ports moved out, and it is deleted. Returns its new description.
     pub(super) async fn retire_group(&self, id: &Id) -> Result<String, Error> {
         let description = GroupKey::retired(id).mark(&self.context.cluster_id).to_string();
         self.context.neutron.describe_group(id, Some("kuryr-retired"), &description).await.map(|()| description)
-    }
-
-    fn linger(&self, key: &GroupKey, id: &Id) -> Outcome {
-        let mut state = lock(&self.state);
-        state.emptied.remove(key);
-        let since = state.lingering.entry(key.clone()).or_insert_with(Instant::now);
-        if since.elapsed() > IN_USE_PATIENCE {
-            *since = Instant::now();
-            warn!("Security group {id} is to go, but is in use. See `openstack port list --security-group {id}`.");
-        }
-        Outcome::Failed
     }
 
     /// Neutron has refused a port for the sake of one of these groups.

@@ -15,7 +15,7 @@ use crate::model::Id;
 use crate::model::neutron::GroupWithRules;
 use crate::openstack::Error;
 use crate::plan::policy::changes::MOST_BEFORE_REPLACING;
-use crate::plan::policy::groups::GroupKey;
+use crate::plan::policy::groups::{Cut, GroupKey};
 use crate::plan::policy::membership::has_main_group;
 use crate::plan::policy::record::inherited_description;
 use crate::runtime::lock;
@@ -95,19 +95,23 @@ impl Policies<'_> {
 
     /// Every group has its new rules, and every running pod is in its new groups.
     fn is_prepared(&self) -> bool {
-        let (state, context) = (lock(&self.state), self.context);
+        let (state, context) = (&*lock(&self.state), self.context);
         let Some(plan) = &state.plan else { return false };
-        let has_rules = plan.groups.iter().filter(|(key, _)| !key.is_spare()).all(|(key, wanted)| {
-            let left = state.stock.changes(key, wanted);
-            state.stock.id_of(key).is_some() && left.create.is_empty() && !left.lacks_peers
-        });
+        let has_rules = plan.groups.iter().filter(|(key, it)| !key.is_spare() && it.cut() != Some(Cut::Group)).all(
+            |(key, wanted)| {
+                let left = state.stock.changes(key, wanted);
+                state.stock.id_of(key).is_some() && left.create.is_empty() && !left.lacks_peers
+            },
+        );
         has_rules
             && context.pods.all().iter().filter(|pod| pod.has_network() && !pod.is_finished()).all(|pod| {
                 let (record, scope) = (context.port_records.get(&pod.key()), state.scopes.get(pod.namespace()));
                 let Some((record, scope)) = record.filter(|it| it.is_for(pod)).zip(scope) else { return true };
                 let present = record.status.security_groups.as_deref().unwrap_or_default();
-                let ids = scope.membership(pod).groups.into_iter().filter_map(|key| state.stock.id_of(&key));
-                ids.into_iter().all(|id| present.contains(&id))
+                let wanted = scope.membership(pod, record.choices().class.groups.as_deref(), &state.usual);
+                wanted.is_some_and(|it| {
+                    it.groups.iter().filter_map(|key| state.stock.id_of(key)).all(|id| present.contains(&id))
+                })
             })
     }
 }

@@ -1,6 +1,7 @@
 //! Makes security groups of NetworkPolicies, and says which of them each pod's port must be in.
 
 mod admission;
+mod deletion;
 mod departures;
 mod groups;
 mod handover;
@@ -8,12 +9,13 @@ mod planning;
 mod records;
 mod reports;
 mod survey;
+mod usual;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 
-use tokio::sync::RwLock;
+use tokio::sync::{Notify, RwLock};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -32,7 +34,9 @@ use crate::plan::notices::Complaint;
 use crate::plan::policy::Plan;
 use crate::plan::policy::groups::GroupKey;
 use crate::plan::policy::membership::Scope;
+use crate::plan::policy::quota::Quota;
 use crate::plan::policy::stock::Stock;
+use crate::plan::policy::usual::UsualGroups;
 use crate::runtime::lock;
 
 /// Where policies are not enforced this runs all the same, as if there were none, and so removes what it once made.
@@ -50,6 +54,8 @@ pub struct Policies<'a> {
     report_queue: Queue<GroupKey>,
     /// Passes over groups share it. A survey has it alone, so that what it lists is not changed meanwhile.
     changing_groups: RwLock<()>,
+    /// A pod has a usual group whose rules we do not know.
+    survey_needed: Notify,
 }
 
 #[derive(Default)]
@@ -59,12 +65,19 @@ struct State {
     /// `None` until Neutron has been surveyed, as is `plan`.
     addresses: Option<Addresses>,
     plan: Option<Arc<Plan>>,
+    usual: UsualGroups,
+    /// The groups that pods have chosen. A new pod asks before it has a record.
+    choices: HashMap<ObjectKey, Vec<Id>>,
+    /// Only the lead knows it.
+    quota: Quota,
     survey_trouble: Option<Complaint>,
     stock: Stock,
     /// The Python Kuryr's groups, for as long as they keep their rules and their ports.
     inherited: HashSet<Id>,
     /// Groups that may not be as `stock` has them.
     doubted: HashSet<GroupKey>,
+    /// Those deleted since the last survey began, which may still list them.
+    deleted: HashSet<Id>,
     /// Pods that wait for a group, or go without one, and the groups that each is to be in.
     waiting: HashMap<ObjectKey, BTreeSet<GroupKey>>,
     /// Since when each policy has been waiting for a group or a port.
@@ -94,6 +107,7 @@ impl<'a> Policies<'a> {
             record_queue: Queue::default(),
             report_queue: Queue::default(),
             changing_groups: RwLock::new(()),
+            survey_needed: Notify::new(),
         }
     }
 
@@ -118,8 +132,9 @@ impl<'a> Policies<'a> {
     /// Runs passes until `stopping`, and then lets those in hand finish.
     pub async fn work(&self, stopping: &CancellationToken) {
         let shares = &self.context.shares;
+        let keep_group = |key| shares.pass(Share::Lead, Box::pin(self.keep_group(key)));
         tokio::join!(
-            self.group_queue.work("groups", stopping, |key| shares.pass(Share::Lead, self.keep_group(key))),
+            self.group_queue.work_fairly("groups", stopping, |key| self.place_of(key), keep_group),
             self.record_queue.work("policies", stopping, |key| shares.pass(Share::Lead, self.keep_record(key))),
             self.report_queue.work("reports", stopping, |key| shares.pass(Share::Lead, self.keep_report(key))),
         );

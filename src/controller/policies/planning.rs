@@ -1,19 +1,28 @@
 //! Plans all policies anew when something has changed, and queues what differs from the last plan.
 
+use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
+use std::panic::resume_unwind;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
+use ipnet::IpNet;
 use tokio::sync::{Notify, watch};
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
 use super::{Policies, State};
+use crate::model::ObjectKey;
+use crate::model::kuryr_port::KuryrPort;
 use crate::model::policy::NetworkPolicy;
 use crate::plan::balancers::ground::hides_clients;
-use crate::plan::policy::membership::scopes;
-use crate::plan::policy::{Plan, Proxy, Snapshot, Terrain, plan};
+use crate::plan::policy::groups::GroupKey;
+use crate::plan::policy::membership::{Scope, scopes};
+use crate::plan::policy::quota::Quota;
+use crate::plan::policy::{LONGEST_BRIDGE, Plan, Proxy, Snapshot, Terrain, own_addresses, plan};
+use crate::plan::projects::Asset;
 use crate::runtime::lock;
 
 /// Pods and Services change all the time and seldom change a plan, so rounds for them get a twentieth of our time.
@@ -45,6 +54,38 @@ impl Rounds {
     }
 }
 
+/// When each edition of a policy was first planned.
+type Births = HashMap<(String, Option<i64>), Instant>;
+
+/// All that one round works from. It shares its objects with the caches, and so is cheap to take.
+struct Round {
+    snapshot: Snapshot,
+    /// For the snapshot's `ports`.
+    records: Vec<Arc<KuryrPort>>,
+    /// `None` until Neutron has been surveyed.
+    terrain: Option<Terrain>,
+    needs_scopes: bool,
+}
+
+impl Round {
+    /// On a thread of its own, since ours must go on renewing the Lease however long this takes.
+    async fn run(self) -> (Option<HashMap<String, Scope>>, Option<Plan>) {
+        let Self { mut snapshot, records, terrain, needs_scopes } = self;
+        let work = move || {
+            let with_ports = records.iter().filter(|record| !record.status.vifs.is_empty());
+            snapshot.ports = with_ports.map(|record| (record.key(), record.status.security_groups.clone())).collect();
+            let scopes = needs_scopes.then(|| scopes(&snapshot.policies, &snapshot.namespaces));
+            (scopes, terrain.map(|terrain| plan(&snapshot, &terrain)))
+        };
+        match spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {
+            Ok(outcome) => outcome,
+            Err(Ok(panic)) => resume_unwind(panic),
+            // The runtime is shutting down.
+            Err(Err(_)) => (None, None),
+        }
+    }
+}
+
 impl Policies<'_> {
     pub(super) async fn keep_planning(&self) -> Infallible {
         let context = self.context;
@@ -53,64 +94,104 @@ impl Policies<'_> {
             context.services.changes().boxed(),
             context.slices.changes().boxed(),
             context.nodes.changes().boxed(),
+            context.kube_nodes.changes().boxed(),
             context.balancer_records.changes().boxed(),
         ]);
+        let mut births = Births::new();
         loop {
             let (began, ticket) = (Instant::now(), self.rounds.asked.load(Relaxed));
-            self.replan(&mut lock(&self.state));
+            self.replan(&mut births).await;
             self.rounds.done.send_replace(ticket);
             let cost = began.elapsed();
             sleep(cost).await;
             let routine = async {
                 sleep(SHORTEST_PAUSE.max(cost * PAUSE_FACTOR)).await;
-                changes.next().await
+                // A bridge ends with time too, and with changes to ports.
+                if !self.plan().is_some_and(|plan| plan.has_bridges()) {
+                    changes.next().await;
+                }
             };
             tokio::select! {
                 () = self.rounds.urgent.notified() => {}
-                _ = routine, if self.are_enforced() => {}
+                () = routine, if self.are_enforced() => {}
             }
         }
     }
 
-    pub(super) fn replan(&self, state: &mut State) {
+    async fn replan(&self, births: &mut Births) {
         if !self.are_enforced() {
+            let state = &mut *lock(&self.state);
             return state.plan = state.addresses.as_ref().map(|_| Arc::default());
         }
-        let policies = self.policies.all();
-        if !self.rounds.are_scopes_current.swap(true, Relaxed) {
-            let new = scopes(&policies, &self.context.namespaces.all());
+        let round = self.next_round(&mut lock(&self.state), births);
+        let (scopes, plan) = round.run().await;
+        let state = &mut *lock(&self.state);
+        if let Some(new) = scopes {
             let changed =
                 new.iter().filter(|(name, scope)| !state.scopes.get(*name).is_some_and(|old| old.is_like(scope)));
             changed.for_each(|(name, _)| self.context.wake_pods_in(name));
             state.scopes = new;
         }
-        if let Some(terrain) = self.terrain(state) {
-            self.adopt_plan(state, plan(&self.snapshot(policies), &terrain));
+        if let Some(plan) = plan {
+            self.adopt_plan(state, plan);
         }
     }
 
-    fn snapshot(&self, policies: Vec<Arc<NetworkPolicy>>) -> Snapshot {
-        if policies.is_empty() {
-            return Snapshot::default();
+    fn next_round(&self, state: &mut State, births: &mut Births) -> Round {
+        let (context, policies) = (self.context, self.policies.all());
+        let needs_scopes = !self.rounds.are_scopes_current.swap(true, Relaxed);
+        self.follow_site(state);
+        state.choices.retain(|pod, _| context.pods.get(pod).is_some());
+        let mut snapshot =
+            Snapshot { ages: ages(&policies, births), namespaces: context.namespaces.all(), ..Snapshot::default() };
+        if !policies.is_empty() {
+            (snapshot.pods, snapshot.services) = (context.pods.all(), context.services.all());
+            (snapshot.slices, snapshot.chosen) = (context.slices.all(), self.recorded_choices());
         }
+        // The lead makes groups, and knows of another controller's pods only by their records.
+        if !state.stock.is_hearsay() {
+            snapshot.chosen.extend(state.choices.clone());
+        }
+        let mut records = Vec::new();
+        if !snapshot.ages.is_empty() {
+            (records, snapshot.existing) = (context.port_records.all(), state.stock.keys_by_id().clone());
+        }
+        let usual = snapshot.chosen.values().flatten().chain(&state.usual.configured);
+        if state.addresses.is_some() && !state.usual.are_listed(usual) {
+            self.survey_needed.notify_one();
+        }
+        Round {
+            terrain: self.terrain(state, &policies),
+            snapshot: Snapshot { policies, ..snapshot },
+            records,
+            needs_scopes,
+        }
+    }
+
+    fn terrain(&self, state: &State, policies: &[Arc<NetworkPolicy>]) -> Option<Terrain> {
         let context = self.context;
-        let (namespaces, pods) = (context.namespaces.all(), context.pods.all());
-        Snapshot { policies, namespaces, pods, services: context.services.all(), slices: context.slices.all() }
-    }
-
-    fn terrain(&self, state: &State) -> Option<Terrain> {
-        let (context, addresses) = (self.context, state.addresses.as_ref()?);
+        let addresses = state.addresses.as_ref().filter(|_| state.usual.are_listed(&state.usual.configured))?;
         let (nodes, balancers, settings) =
             (context.nodes.all(), context.balancer_records.all(), &context.settings.services);
+        let mut own = BTreeMap::<_, Vec<IpNet>>::new();
+        own.extend(
+            context.kube_nodes.all().iter().map(|it| (it.key().name, own_addresses(it, &addresses.node_subnets))),
+        );
+        for node in &nodes {
+            let subnets = node.spec.uplink.iter().flat_map(|uplink| &uplink.subnets);
+            own.entry(node.name().into()).or_default().extend(subnets.map(|subnet| IpNet::from(subnet.address)));
+        }
+        let site = context.topology.site();
+        let is_elsewhere = |namespace: &&str| {
+            context.project_of(Asset::Group, namespace).is_ok_and(|it| it.is_some_and(|it| it != site.project))
+        };
+        let exempt = policies.iter().map(|policy| policy.namespace()).filter(is_elsewhere).map(Into::into).collect();
         let subnets = || nodes.iter().flat_map(|node| &node.spec.uplink).flat_map(|uplink| &uplink.subnets);
         // Listeners guard their members only while we keep them up.
         let has_proxy = settings.enabled && balancers.iter().any(|record| hides_clients(&record.spec.provider));
         Some(Terrain {
-            families: context.topology.site().families(),
-            nodes: subnets()
-                .map(|subnet| subnet.address.into())
-                .chain(addresses.node_subnets.iter().copied())
-                .collect(),
+            families: site.families(),
+            nodes: own,
             forwarders: subnets().map(|subnet| subnet.forwarding_address.into()).collect(),
             cluster_ips: addresses.cluster_ips.clone(),
             relays: balancers.iter().flat_map(|record| &record.spec.relays).cloned().collect(),
@@ -119,6 +200,8 @@ impl Policies<'_> {
                 false => Proxy::From(addresses.balancers.clone()),
             }),
             has_kube_proxy: nodes.iter().any(|node| node.uses_kube_proxy()),
+            usual: state.usual.clone(),
+            quota: Quota { exempt, ..state.quota.clone() },
         })
     }
 
@@ -136,10 +219,23 @@ impl Policies<'_> {
                 _ => changed.push(key.clone()),
             }
         }
-        for key in old.groups.keys().filter(|key| !new.groups.contains_key(key)) {
+        for (key, group) in old.groups.iter().filter(|(key, _)| !new.groups.contains_key(key)) {
             self.group_queue.push(key.clone());
             self.context.classes_changed.notify_one();
+            if key.is_bridge() {
+                group.namespace.iter().for_each(|namespace| self.context.wake_pods_in(namespace));
+            }
         }
+        if !state.stock.is_hearsay() {
+            let is_unready = |key: &GroupKey| state.stock.progress(key, &new).is_none_or(|it| !it.is_whole);
+            let moved = new.groups.keys().filter(|key| new.need(key) != old.need(key) && is_unready(key));
+            moved.for_each(|key| self.group_queue.push(key.clone()));
+        }
+        // A pod may be waiting for a group that nobody waits for any more, or may lack one that is planned only now.
+        let has_moved =
+            |key: &GroupKey| new.demands.get(key).map(|it| it.need) != old.demands.get(key).map(|it| it.need);
+        let concerned = state.waiting.extract_if(|_, groups| groups.iter().any(has_moved));
+        concerned.for_each(|(pod, _)| self.context.pod_queue.push(pod));
         let replanned = new.policies.iter().filter(|(key, planned)| old.policies.get(key) != Some(planned));
         replanned.for_each(|(key, _)| self.record_queue.push(key.clone()));
         let services = new.guards.keys().chain(old.guards.keys());
@@ -153,5 +249,41 @@ impl Policies<'_> {
         for key in changed {
             if state.stock.is_hearsay() { self.believe(state, &key) } else { self.group_queue.push(key) }
         }
+    }
+}
+
+/// Of the policies that are young enough for a bridge.
+fn ages(policies: &[Arc<NetworkPolicy>], births: &mut Births) -> HashMap<ObjectKey, Duration> {
+    let (before, mut ages) = (std::mem::take(births), HashMap::new());
+    for policy in policies {
+        let birth = before.get(&policy.edition()).copied().unwrap_or_else(Instant::now);
+        births.insert(policy.edition(), birth);
+        if birth.elapsed() < LONGEST_BRIDGE {
+            ages.insert(policy.key(), birth.elapsed());
+        }
+    }
+    ages
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn a_round_is_not_worked_out_on_the_thread_that_asks_for_it() {
+        let runtime = tokio::runtime::Builder::new_current_thread().max_blocking_threads(1).build().unwrap();
+        runtime.block_on(async {
+            let (release, released) = std::sync::mpsc::channel::<()>();
+            let only_other_thread = spawn_blocking(move || released.recv());
+            let terrain = Some(Terrain::default());
+            let round = Round { snapshot: Snapshot::default(), records: Vec::new(), terrain, needs_scopes: true };
+            let mut run = Box::pin(round.run());
+            assert!(run.as_mut().now_or_never().is_none());
+            release.send(()).unwrap();
+            only_other_thread.await.unwrap().unwrap();
+            assert!(matches!(run.await, (Some(_), Some(_))));
+        });
     }
 }

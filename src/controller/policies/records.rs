@@ -19,6 +19,7 @@ use crate::plan::policy::Plan;
 use crate::plan::policy::groups::GroupKey;
 use crate::plan::policy::notices::NOT_IN_FULL;
 use crate::plan::policy::record::{Applied, record};
+use crate::plan::policy::stock::Stock;
 use crate::runtime::lock;
 
 const NOT_ENFORCED: &str = "This policy is not enforced, and its pods are as open as pod_security_groups leave them. \
@@ -75,8 +76,13 @@ impl Policies<'_> {
             (policy, record) => {
                 let Some(record) = record.filter(|_| self.own_plan().is_some()) else { return Ok(outcome) };
                 let is_its_own = |key: &GroupKey| key.is_of_policy(&record.status.policy_uid);
+                let has_groups = || {
+                    let stock = &lock(&self.state).stock;
+                    let mut listed = record.status.groups.iter().filter_map(|group| stock.key_of(&group.id));
+                    stock.held().keys().any(is_its_own) || listed.any(GroupKey::is_retired)
+                };
                 // It outlasts its groups, so that one who waits for the records to go may then remove Kuryr.
-                if policy.is_none() && lock(&self.state).stock.held().keys().any(is_its_own) {
+                if policy.is_none() && has_groups() {
                     return Ok(Outcome::AgainIn(SOON));
                 }
                 self.context.cluster.let_go(record, FINALIZER).await?;
@@ -94,13 +100,14 @@ impl Policies<'_> {
     /// The first of the policy's pods whose port has other groups than it should.
     fn straggler(&self, policy: &NetworkPolicy, state: &State, plan: &Plan) -> Option<String> {
         let (context, scope) = (self.context, state.scopes.get(policy.namespace())?);
-        let (site, mut pods) = (context.topology.site(), context.pods.in_group(policy.namespace()));
+        let mut pods = context.pods.in_group(policy.namespace());
         pods.retain(|pod| {
             let record = context.port_records.get(&pod.key()).filter(|it| it.is_for(pod) && it.ports().count() > 0);
             record.filter(|_| policy.selector.matches(&pod.labels) && !pod.is_finished()).is_some_and(|record| {
                 let present = record.status.security_groups.as_deref();
-                let wanted = state.stock.grouping(&scope.membership(pod), plan, &site.security_groups, present);
-                wanted.is_none_or(|wanted| Some(&wanted.groups[..]) != present)
+                let membership = scope.membership(pod, record.choices().class.groups.as_deref(), &state.usual);
+                let wanted = membership.and_then(|membership| state.stock.grouping(&membership, plan, present));
+                wanted.is_none_or(|it| Some(&it.groups[..]) != present || it.lacking.iter().any(GroupKey::is_base))
             })
         });
         pods.iter().map(|pod| pod.key().name).min()
@@ -118,7 +125,8 @@ impl Policies<'_> {
             let state = &mut *lock(&self.state);
             let (stock, straggler) = (&state.stock, self.straggler(policy, state, &plan));
             let progress: Vec<_> = planned.groups.iter().map(|group| stock.progress(group, &plan)).collect();
-            if straggler.is_some() || !progress.iter().all(|it| it.is_some_and(|it| it.is_settled)) {
+            let is_bridged = planned.groups.iter().any(GroupKey::is_bridge);
+            if straggler.is_some() || is_bridged || !progress.iter().all(|it| it.is_some_and(|it| it.is_settled)) {
                 let waited = state.pending.entry(key.clone()).or_insert_with(Instant::now).elapsed();
                 let is_new = stored.is_none_or(|status| status.policy_generation != policy.metadata.generation);
                 outcome = Outcome::AgainIn(SOON.max(waited / 10).min(PATIENCE));
@@ -144,7 +152,10 @@ impl Policies<'_> {
                     .filter(|_| planned.groups.contains(&main))
                     .map(|it| (&it.id, &it.rules[..])),
                 groups: planned.groups.iter().filter_map(|key| Some((key, &stock.held().get(key)?.id))).collect(),
-                is_whole: straggler.is_none() && progress.iter().all(|it| it.is_some_and(|it| it.is_whole)),
+                rules: rule_counts(planned.groups.iter().filter(|key| key.is_of_policy(policy.uid())), stock, &plan),
+                is_whole: straggler.is_none()
+                    && !is_bridged
+                    && progress.iter().all(|it| it.is_some_and(|it| it.is_whole)),
                 notices: notices.iter().map(|(_, message)| message).collect(),
             };
             record(policy, &applied)
@@ -162,4 +173,12 @@ impl Policies<'_> {
         }
         Ok(outcome)
     }
+}
+
+/// How many of their planned rules these groups have, and how many are planned.
+fn rule_counts<'a>(keys: impl Iterator<Item = &'a GroupKey>, stock: &Stock, plan: &Plan) -> (usize, usize) {
+    let groups = keys.filter_map(|key| Some((key, plan.groups.get(key)?)));
+    groups.fold((0, 0), |(made, planned), (key, group)| {
+        (made + stock.changes(key, group).in_place, planned + group.rule_count())
+    })
 }

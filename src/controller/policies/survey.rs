@@ -13,6 +13,7 @@ use crate::model::neutron::{GroupWithRules, Subnet};
 use crate::model::roster::Share;
 use crate::openstack::Error;
 use crate::plan::policy::groups::GroupKey;
+use crate::plan::policy::quota::Usage;
 use crate::plan::prefixes::{allocated, cluster_ip_ranges};
 use crate::plan::projects::Asset;
 use crate::runtime::{Backoff, lock};
@@ -34,14 +35,18 @@ impl Policies<'_> {
             let is_lead = shares.has(Share::Lead);
             let survey = async {
                 let addresses = self.find_addresses().await?;
-                let _alone = self.changing_groups.write().await;
+                self.list_usual_groups().await?;
                 let is_first_list = is_lead && lock(&self.state).stock.is_hearsay();
                 if is_lead {
-                    self.survey_groups().await?;
+                    let usage = {
+                        let _alone = self.changing_groups.write().await;
+                        self.survey_groups().await?
+                    };
+                    self.measure_quota(usage).await;
                 }
-                let mut state = lock(&self.state);
-                let is_first = state.addresses.replace(addresses).is_none();
-                self.replan(&mut state);
+                let is_first = lock(&self.state).addresses.replace(addresses).is_none();
+                self.rounds.catch_up().await;
+                let state = lock(&self.state);
                 if is_first || is_first_list {
                     self.review_everything(&state);
                 }
@@ -59,6 +64,7 @@ impl Policies<'_> {
                     backoff = Backoff::default();
                     tokio::select! {
                         () = doubts.sleep(self.context.settings.drift_interval) => {}
+                        () = self.survey_needed.notified() => {}
                         () = shares.as_lead(async {}), if !is_lead => {}
                     }
                 }
@@ -123,7 +129,22 @@ impl Policies<'_> {
         Ok(())
     }
 
-    async fn survey_groups(&self) -> Result<(), Trouble> {
+    /// Where the cloud does not show its quotas, Neutron's refusals are the only limit.
+    async fn measure_quota(&self, [groups, rules]: [Usage; 2]) {
+        let project = self.context.topology.site().project.clone().filter(|_| self.are_enforced());
+        match self.context.neutron.quotas(project.as_ref()).await {
+            Ok(limits) => {
+                let room = |resource: &str, usage: Usage| usage.room_under(limits.get(resource)?.total);
+                let quota = &mut lock(&self.state).quota;
+                (quota.groups, quota.rules) = (room("security_group", groups), room("security_group_rule", rules));
+            }
+            Err(error) => debug!("The quotas of security groups are not known. {error}"),
+        }
+    }
+
+    /// Returns how many groups the pods' project has, and how many rules.
+    async fn survey_groups(&self) -> Result<[Usage; 2], Trouble> {
+        lock(&self.state).deleted.clear();
         let project = self.context.project_filter(Asset::Group);
         let filter = project.as_deref().map(|id| ("project_id", id));
         let mut found = self.context.neutron.list::<GroupWithRules>(filter.as_slice()).await?;
@@ -138,6 +159,8 @@ impl Policies<'_> {
         found.extend(self.context.neutron.list_any("id", &Vec::from_iter(unseen)).await?);
         self.adopt_inherited(&mut found).await?;
         let mut state = lock(&self.state);
+        found.retain(|group| !state.deleted.contains(&group.id));
+        let usage = self.usage_in(&found);
         let before: Vec<_> = state.stock.held().iter().map(|(key, group)| (key.clone(), group.id.clone())).collect();
         let changed = state.stock.replace(found, &self.context.cluster_id);
         state.doubted.clear();
@@ -150,6 +173,18 @@ impl Policies<'_> {
             self.context.pods.all().iter().for_each(|pod| self.context.pod_queue.push(pod.key()));
             self.context.classes_changed.notify_one();
         }
-        Ok(())
+        Ok(usage)
+    }
+
+    fn usage_in(&self, found: &[GroupWithRules]) -> [Usage; 2] {
+        let project = self.context.topology.site().project.clone();
+        let in_project = found.iter().filter(|it| project.as_ref().is_some_and(|id| id.as_str() == it.project_id));
+        let (ours, others): (Vec<_>, Vec<_>) =
+            in_project.partition(|it| GroupKey::in_description(&it.description, &self.context.cluster_id).is_some());
+        let rules = |groups: &[&GroupWithRules]| groups.iter().map(|group| group.rules.len()).sum();
+        [
+            Usage { by_policies: ours.len(), by_others: others.len() },
+            Usage { by_policies: rules(&ours), by_others: rules(&others) },
+        ]
     }
 }

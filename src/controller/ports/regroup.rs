@@ -11,6 +11,7 @@ use crate::model::mark::Owner;
 use crate::model::neutron::Port;
 use crate::model::pod::Pod;
 use crate::model::{Id, ObjectKey};
+use crate::plan::findings::listed;
 use crate::plan::ownership::{goes_with, outlasts};
 use crate::plan::pod::gap_in_policies;
 use crate::plan::pools::ledger::retire;
@@ -46,7 +47,10 @@ impl Ports<'_> {
         }
         // A record alone is no proof that the port is the pod's.
         if recorded.is_none() || !self.is_pooled_for(record) {
-            let Some(found) = self.own_port(record, port).await? else { return Ok(false) };
+            let look = Box::pin(self.own_port(record, port));
+            let Some(found) = self.hurry_if(self.policies.is_closing(&present, &wanted), look).await? else {
+                return Ok(false);
+            };
             if found.has_groups(&wanted) || !self.policies.govern(Some(&found.security_groups)) {
                 return self.record_found_groups(record, found).await;
             }
@@ -61,8 +65,8 @@ impl Ports<'_> {
 
     /// Tells a pod whose own groups a policy has displaced, and one with an interface that no group filters.
     pub(super) fn warn_of_policies(&self, pod: &Pod, record: &KuryrPort) {
-        let (gap, has_own_groups) = (gap_in_policies(record), record.choices().class.groups.is_some());
-        if !self.policies.are_enforced() || (gap.is_none() && !has_own_groups) {
+        let (gap, set_aside) = (gap_in_policies(record), self.policies.set_aside(pod, &record.choices().class));
+        if !self.policies.are_enforced() || (gap.is_none() && set_aside.is_empty()) {
             return;
         }
         let warn = |about, reason, message| self.context.events.warn(about, reason, message, None);
@@ -84,10 +88,13 @@ impl Ports<'_> {
                     format!("It is not fully enforced on some of its pods. {gap}"),
                 );
             }
-            if has_own_groups {
-                let message = "NetworkPolicies select the pod, so they alone say what may pass, and its own security \
-                               groups do not apply. Put those groups' rules into a policy.";
-                warn(pod.object_ref(&()), GROUPS_SET_ASIDE, message.into());
+            if !set_aside.is_empty() {
+                let message = format!(
+                    "NetworkPolicies isolate the pod in a direction for which its security groups {} have rules, so it \
+                     is not in those. It keeps their rules for the other direction. Put the rest into a policy.",
+                    listed(&set_aside)
+                );
+                warn(pod.object_ref(&()), GROUPS_SET_ASIDE, message);
             }
         }
     }
@@ -107,11 +114,16 @@ impl Ports<'_> {
     }
 
     async fn set_groups(&self, record: &KuryrPort, port: &Id, present: &[Id], wanted: &[Id]) -> Result<(), Trouble> {
-        let outcome = self.amend(record, port, present, None, json!({"security_groups": wanted})).await;
+        let change = Box::pin(self.amend(record, port, present, None, json!({"security_groups": wanted})));
+        let outcome = self.hurry_if(self.policies.is_closing(present, wanted), change).await;
         if matches!(&outcome, Err(Trouble::OpenStack(error)) if error.is_kind("SecurityGroupNotFound")) {
             self.policies.doubt(wanted);
         }
         outcome.map(drop)
+    }
+
+    async fn hurry_if<T>(&self, is_urgent: bool, calls: impl Future<Output = T>) -> T {
+        if is_urgent { self.context.neutron.urgently(calls).await } else { calls.await }
     }
 
     /// For a change that takes the port out of its `present` groups.

@@ -99,6 +99,10 @@ spec:
                 applied:
                   description: Neutron has every group and rule that is planned for this generation, and its pods are in them.
                   type: boolean
+                rulesMade:
+                  description: Until it is applied, how many of the planned rules its own groups have.
+                  type: integer
+                rulesPlanned: {type: integer}
                 notices:
                   description: Where the result is tighter than the policy asks.
                   type: array

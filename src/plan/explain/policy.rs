@@ -49,9 +49,15 @@ impl Links<'_> {
             ));
             return chain;
         };
-        let link = match status.brief.has_applied(policy) {
-            true => Well.on("KuryrNetworkPolicy", "applied"),
-            false => missing(
+        let is_applied = status.brief.has_applied(policy);
+        let link = match () {
+            () if is_applied => Well.on("KuryrNetworkPolicy", "applied"),
+            () if status.rules_made < status.rules_planned => {
+                let (made, planned) = (status.rules_made, status.rules_planned);
+                let progress = format!("It is being applied, and has {made} of its {planned} rules");
+                missing("KuryrNetworkPolicy", &progress, self.warning, "Ask again in a minute.")
+            }
+            () => missing(
                 "KuryrNetworkPolicy",
                 "It is not applied yet",
                 self.warning,
@@ -72,13 +78,14 @@ impl Links<'_> {
                 group.clone().map_or_else(|link| link, |_| Well.on("Security group", format!("{id}, for {purpose}"))),
             ));
             let Ok(group) = group else { continue };
-            if Some(id) == status.brief.security_group_id.as_ref() {
+            // The record lags behind Neutron while rules are being changed.
+            if is_applied && Some(id) == status.brief.security_group_id.as_ref() {
                 let recorded = BTreeSet::from_iter(status.security_group_rules.iter().map(|it| &it.rule));
                 chain.extend(rule_links(&recorded, &group.rules.iter().map(|it| &it.rule).collect()));
             }
         }
         if let Ok((_, ports)) = &self.neutron {
-            chain.push(self.ports_link(ports));
+            chain.push(self.ports_link(ports, is_applied));
         }
         let gaps =
             Vec::from_iter(self.selected.iter().filter_map(|record| Some((record.key(), gap_in_policies(record)?))));
@@ -89,7 +96,7 @@ impl Links<'_> {
         chain
     }
 
-    fn ports_link(&self, ports: &[Port]) -> Finding {
+    fn ports_link(&self, ports: &[Port], is_applied: bool) -> Finding {
         let main = self.record.as_ref().and_then(|it| it.status.brief.security_group_id.as_ref());
         let is_in_groups = |record: &KuryrPort, port: &Port| {
             record.status.security_groups.as_deref().is_some_and(|groups| port.has_groups(groups))
@@ -105,6 +112,7 @@ impl Links<'_> {
         };
         let link = match listed(self.selected.iter().filter(is_astray).map(KuryrPort::key)) {
             none if none.is_empty() => Well.on("Ports", format!("{} in the right groups", ports.len())),
+            some if !is_applied => Verdict::Warning.on("Ports", format!("Those of {some} are yet to join the groups")),
             some => Failed.on("Ports", format!("Those of {some} are in the wrong groups. {REPAIR}")),
         };
         main.iter().fold(link, |link, main| link.shown_by(format!("openstack port list --security-group {main}")))
@@ -127,8 +135,29 @@ fn rule_links(recorded: &BTreeSet<&Rule>, present: &BTreeSet<&Rule>) -> Vec<Find
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
     use crate::model::neutron::Family;
+    use crate::testing::from;
+
+    #[test]
+    fn a_policy_that_is_being_applied_says_how_far_it_is_and_no_rule_is_blamed() {
+        let policy = from(json!({"metadata": {"uid": "u1", "generation": 1}}));
+        let rule = json!({"id": "r1", "security_group_id": "main", "direction": "ingress", "ethertype": "IPv4"});
+        let said = |applied: bool| {
+            let status = json!({
+                "policyUid": "u1", "policyGeneration": 1, "applied": applied, "rulesMade": 30, "rulesPlanned": 5000,
+                "securityGroupId": "main", "groups": [{"id": "main", "purpose": "rules/u1"}],
+            });
+            let neutron = Ok((from(json!([{"id": "main", "security_group_rules": [rule]}])), Vec::new()));
+            let record = Some(from(json!({"status": status})));
+            let chain = Links { policy: &policy, warning: None, record, selected: Vec::new(), neutron }.chain();
+            String::from_iter(chain.into_iter().map(|link| link.detail))
+        };
+        assert!(said(false).contains("has 30 of its 5000 rules") && !said(false).contains("not the policy's"));
+        assert!(said(true).contains("not the policy's"));
+    }
 
     #[test]
     fn a_rule_that_is_lost_or_added_comes_first() {

@@ -18,6 +18,8 @@ pub struct Changes {
     pub create: Vec<Rule>,
     /// Deleted after `create`, whether or not that worked.
     pub replace: Vec<Id>,
+    /// How many of the planned rules the group has.
+    pub in_place: usize,
     /// A rule is left out, since its peer group does not exist.
     pub lacks_peers: bool,
 }
@@ -55,17 +57,30 @@ pub fn rule(permit: &Permit, id_of: impl Fn(&GroupKey) -> Option<Id>) -> Option<
 pub fn changes(plan: &GroupPlan, present: &[GroupRule], id_of: impl Fn(&GroupKey) -> Option<Id>) -> Changes {
     let mut missing: BTreeSet<_> = plan.rules.iter().filter_map(|permit| rule(permit, &id_of)).collect();
     let lacks_peers = missing.len() < plan.rules.len();
+    missing.extend(plan.copied.iter().cloned());
     let surplus: Vec<_> = present.iter().filter(|it| !missing.remove(&normal(&it.rule))).collect();
+    let in_place = present.len() - surplus.len();
     let (replace, withdraw): (Vec<_>, Vec<_>) = surplus.into_iter().partition(|old| {
         missing.len() <= MOST_BEFORE_REPLACING && missing.iter().any(|new| share_traffic(&old.rule, new))
     });
     let ids = |rules: Vec<&GroupRule>| rules.into_iter().map(|rule| rule.id.clone()).collect();
-    Changes { withdraw: ids(withdraw), create: Vec::from_iter(missing), replace: ids(replace), lacks_peers }
+    Changes { withdraw: ids(withdraw), create: Vec::from_iter(missing), replace: ids(replace), in_place, lacks_peers }
 }
 
-/// Neutron takes a prefix of length 0 and no prefix for the same rule.
-fn normal(rule: &Rule) -> Rule {
-    Rule { remote_ip_prefix: rule.remote_ip_prefix.filter(|prefix| prefix.prefix_len() > 0), ..rule.clone() }
+/// One form for all that Neutron takes for the same rule.
+pub(super) fn normal(rule: &Rule) -> Rule {
+    let protocol = rule.protocol.as_deref().map(|protocol| match (protocol, rule.ethertype) {
+        ("1" | "icmp" | "58" | "icmpv6", Family::IPv6) => "ipv6-icmp",
+        ("1", _) => "icmp",
+        ("6", _) => "tcp",
+        ("17", _) => "udp",
+        ("132", _) => "sctp",
+        _ => protocol,
+    });
+    let ports = (rule.port_range_min, rule.port_range_max);
+    let (port_range_min, port_range_max) = if ports == (Some(1), Some(u16::MAX)) { (None, None) } else { ports };
+    let remote_ip_prefix = rule.remote_ip_prefix.filter(|prefix| prefix.prefix_len() > 0).map(|prefix| prefix.trunc());
+    Rule { protocol: protocol.map(Into::into), port_range_min, port_range_max, remote_ip_prefix, ..rule.clone() }
 }
 
 fn share_traffic(one: &Rule, other: &Rule) -> bool {

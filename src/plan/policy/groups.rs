@@ -9,7 +9,7 @@ use serde_json::json;
 use super::{Proxy, Terrain};
 use crate::model::kuryr_group::GroupReport;
 use crate::model::mark::{Mark, Owner};
-use crate::model::neutron::{Direction, Family, LONGEST_NAME};
+use crate::model::neutron::{Direction, Family, LONGEST_NAME, Rule};
 use crate::model::policy::{Namespaces, NetworkPolicy, Peer, PortName, Ports};
 use crate::model::{Id, digest, strong_digest};
 use serde::Serialize;
@@ -17,20 +17,32 @@ use serde::Serialize;
 /// Making a group and emptying it of the cloud's template rules takes longer than all else that a new policy needs.
 const SPARES: [&str; 2] = ["spare-1", "spare-2"];
 const KEY_PREFIX: &str = "policy/";
+/// A mark must fit into a description of 255 characters.
+const LONGEST_NODE_NAME: usize = 100;
 
 /// What a group is for. Its mark holds this, so it is a stored format.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct GroupKey(String);
 
 impl GroupKey {
-    /// What a pod admits whatever its policies say.
-    pub fn base() -> Self {
+    /// What a pod on this node admits whatever its policies say.
+    pub fn base(node: &str) -> Self {
+        Self(format!("base/{}", if node.len() > LONGEST_NODE_NAME { strong_digest(&json!(node)) } else { node.into() }))
+    }
+
+    /// The one base group for all nodes, which ports from before release 12 are in.
+    pub fn common_base() -> Self {
         Self("base".into())
     }
 
-    /// For a direction in which none of a pod's policies isolates it.
-    pub fn open(direction: Direction) -> Self {
-        Self(if direction == Direction::Ingress { "open-ingress" } else { "open-egress" }.into())
+    /// For a direction in which no policy isolates a pod: the rules of a chosen group, or of `pod_security_groups`.
+    pub fn open(direction: Direction, chosen: Option<&Id>) -> Self {
+        Self(format!("open-{}{}", word(direction), chosen.map(|id| format!("/{id}")).unwrap_or_default()))
+    }
+
+    /// The [bridge](super::bridges) of a policy's own group.
+    pub fn bridge(&self, direction: Direction) -> Self {
+        Self(format!("bridge/{}/{}", word(direction), self.0))
     }
 
     pub fn spares() -> impl Iterator<Item = Self> {
@@ -60,6 +72,27 @@ impl GroupKey {
         SPARES.contains(&self.0.as_str())
     }
 
+    pub fn is_base(&self) -> bool {
+        self.0.starts_with("base/")
+    }
+
+    /// It belongs to no policy.
+    pub fn is_shared(&self) -> bool {
+        self.is_base() || self.is_spare() || self.0.starts_with("open-")
+    }
+
+    pub fn is_of_peers(&self) -> bool {
+        self.0.starts_with("peers/")
+    }
+
+    pub fn is_bridge(&self) -> bool {
+        self.0.starts_with("bridge/")
+    }
+
+    pub fn is_retired(&self) -> bool {
+        self.0.starts_with("retired/")
+    }
+
     /// Whether it holds rules of the policy with this UID.
     pub fn is_of_policy(&self, uid: &str) -> bool {
         self.0.strip_prefix("rules/").and_then(|rest| rest.split('/').next()) == Some(uid)
@@ -77,6 +110,10 @@ impl GroupKey {
     }
 }
 
+fn word(direction: Direction) -> &'static str {
+    if direction == Direction::Ingress { "ingress" } else { "egress" }
+}
+
 impl fmt::Display for GroupKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
@@ -89,6 +126,18 @@ pub struct GroupPlan {
     /// The namespace whose project it is in. `None` for a group that all share.
     pub namespace: Option<String>,
     pub rules: BTreeSet<Permit>,
+    /// Further rules, as they stand in a pod's usual groups.
+    pub copied: BTreeSet<Rule>,
+    /// What the quota leaves out, and the digest from before that.
+    pub(super) cut: Option<(Cut, String)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cut {
+    /// Some of its rules.
+    Rules,
+    /// It is not to exist.
+    Group,
 }
 
 /// A rule that names its peer group by key.
@@ -108,11 +157,30 @@ pub enum Remote {
 impl GroupPlan {
     pub(super) fn named(name: impl fmt::Display, namespace: Option<&str>) -> Self {
         let name = name.to_string().chars().take(LONGEST_NAME).collect();
-        Self { name, namespace: namespace.map(Into::into), rules: BTreeSet::new() }
+        Self { name, namespace: namespace.map(Into::into), ..Self::default() }
     }
 
+    pub(super) fn shared(key: &GroupKey) -> Self {
+        Self::named(format!("kuryr-{key}"), None)
+    }
+
+    /// Active controllers compare it. Only the lead knows the quota, so a cut does not change it.
     pub fn digest(&self) -> String {
-        strong_digest(&json!(self.rules))
+        let rules = self.rules.iter().map(|rule| json!(rule)).chain(self.copied.iter().map(|rule| json!(rule)));
+        self.cut.as_ref().map_or_else(|| strong_digest(&rules.collect()), |(_, digest)| digest.clone())
+    }
+
+    pub fn rule_count(&self) -> usize {
+        self.rules.len() + self.copied.len()
+    }
+
+    pub fn cut(&self) -> Option<Cut> {
+        self.cut.as_ref().map(|(cut, _)| *cut)
+    }
+
+    /// To be called before any rule is taken out.
+    pub(super) fn note_cut(&mut self, cut: Cut) {
+        self.cut = Some((cut, self.digest()));
     }
 
     /// The peer groups that its rules name.
@@ -140,31 +208,22 @@ pub(super) fn peer_name(peer: &Peer) -> String {
 
 /// These exist before any policy does, so that a default deny needs nothing but a change to each port.
 pub(super) fn shared(terrain: &Terrain) -> impl Iterator<Item = (GroupKey, GroupPlan)> {
-    let group = |key: GroupKey, direction, prefixes: &[IpNet]| {
-        let permit = |prefix: &IpNet| Permit { direction, remote: Remote::Prefix(*prefix), ports: Ports::All };
-        let rules = prefixes.iter().map(permit).collect();
-        (key.clone(), GroupPlan { rules, ..GroupPlan::named(format!("kuryr-{key}"), None) })
-    };
+    let bases = terrain.nodes.iter().map(|(node, addresses)| base(node, addresses, terrain));
+    let open = [Direction::Ingress, Direction::Egress].map(|direction| terrain.usual.copy(direction, None));
+    bases.chain(open).chain(GroupKey::spares().map(|key| (key.clone(), GroupPlan::shared(&key))))
+}
+
+fn base(node: &str, addresses: &[IpNet], terrain: &Terrain) -> (GroupKey, GroupPlan) {
     // A pod that calls itself through its Service arrives from the cluster IP. Nobody else can.
-    let mut trusted = [&terrain.nodes[..], &terrain.cluster_ips].concat();
+    let mut trusted = [addresses, &terrain.cluster_ips].concat();
     if let Some(Proxy::From(sources)) = &terrain.proxy {
         trusted.extend(sources);
     }
     trusted.retain(|prefix| terrain.families.contains(&Family::of(prefix.addr())));
-    let everything = Family::BOTH.map(Family::everything);
-    let open = [Direction::Ingress, Direction::Egress].map(|way| group(GroupKey::open(way), way, &everything));
-    let spares: Vec<_> = GroupKey::spares().map(|key| group(key, Direction::Ingress, &[])).collect();
-    [group(GroupKey::base(), Direction::Ingress, &trusted)].into_iter().chain(open).chain(spares)
-}
-
-/// The shared groups of a pod that is isolated in these directions.
-pub(super) fn shared_for(ingress: bool, egress: bool) -> impl Iterator<Item = GroupKey> {
-    let inbound = if ingress { GroupKey::base() } else { GroupKey::open(Direction::Ingress) };
-    [inbound].into_iter().chain((!egress).then(|| GroupKey::open(Direction::Egress)))
-}
-
-pub(super) fn shared_by(policy: &NetworkPolicy) -> impl Iterator<Item = GroupKey> {
-    shared_for(policy.ingress.is_some(), policy.egress.is_some())
+    let permit = |prefix| Permit { direction: Direction::Ingress, remote: Remote::Prefix(prefix), ports: Ports::All };
+    let key = GroupKey::base(node);
+    let plan = GroupPlan { rules: trusted.into_iter().map(permit).collect(), ..GroupPlan::shared(&key) };
+    (key, plan)
 }
 
 #[cfg(test)]
@@ -179,8 +238,11 @@ mod tests {
         assert_eq!(json!(peer).to_string(), r#"{"Pods":{"namespaces":{"One":"shop"},"pods":[]}}"#);
         let policy = crate::testing::from(json!({"metadata": {"uid": "u1"}}));
         for (key, stored) in [
-            (GroupKey::base(), "base"),
-            (GroupKey::open(Direction::Egress), "open-egress"),
+            (GroupKey::common_base(), "base"),
+            (GroupKey::base("node1"), "base/node1"),
+            (GroupKey::open(Direction::Egress, None), "open-egress"),
+            (GroupKey::open(Direction::Ingress, Some(&crate::testing::id("web"))), "open-ingress/web"),
+            (GroupKey::of_policy(&policy).bridge(Direction::Egress), "bridge/egress/rules/u1/09612b07b5"),
             (GroupKey::of_policy(&policy).with_port(&http, 80), "rules/u1/09612b07b5/TCP/http/80"),
             (peer_key(&peer), "peers/f36f76495730ec5fcd17d90d88e22ccd"),
         ] {

@@ -34,10 +34,16 @@ pub fn guards(
             let rules = isolating.flat_map(|policy| policy.ingress_rules()).filter(|rule| backend.listens_on(rule));
             Some(rules.flat_map(|rule| &rule.peers).collect::<BTreeSet<_>>())
         };
-        let demands: BTreeSet<_> = front.backends.iter().filter_map(peers_of).collect();
+        let isolated = front.backends.iter().filter_map(|backend| Some((peers_of(backend)?, backend.pod?)));
+        let (demands, nodes): (BTreeSet<_>, BTreeSet<_>) =
+            isolated.map(|(peers, pod)| (peers, &pod.spec.node_name)).unzip();
         let everything = BTreeSet::from([Family::of(front.address).everything()]);
-        let admitted =
+        let mut admitted =
             demands.iter().fold(everything, |so_far, peers| intersect(&so_far, &clients(front, peers, index, terrain)));
+        // A pod admits only its own node, and the balancer may pick any backend.
+        if let Some(node) = nodes.first().filter(|_| nodes.len() == 1) {
+            admitted.extend(terrain.nodes.get(*node).into_iter().flatten());
+        }
         let guard = all.entry(front.service.key()).or_default().entry((front.port.protocol, front.port.port));
         guard.or_default().extend(IpNet::aggregate(&Vec::from_iter(admitted)));
     }
@@ -50,7 +56,7 @@ pub fn guards(
 
 /// Never empty, which Octavia would read as all: the cluster IP is there, and calls nobody.
 fn clients(front: &Front<'_>, peers: &BTreeSet<&Peer>, index: &Index<'_>, terrain: &Terrain) -> BTreeSet<IpNet> {
-    let mut clients: BTreeSet<_> = terrain.nodes.iter().copied().chain([front.address.into()]).collect();
+    let mut clients = BTreeSet::from([front.address.into()]);
     if let [only] = front.backends.as_slice() {
         clients.extend(only.address.map(IpNet::from));
     }

@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use kube::api::ObjectMeta;
 
-use super::groups::{GroupKey, peer_key, shared_for};
+use super::groups::{GroupKey, peer_key};
 use super::index::{selects_namespace, selects_pod};
+use super::usual::{Isolation, UsualGroups};
+use crate::model::Id;
 use crate::model::namespace::Namespace;
 use crate::model::pod::Pod;
 use crate::model::policy::{NetworkPolicy, Peer, PolicyPort, PolicyRule, PortName};
@@ -29,8 +31,9 @@ pub struct Scope {
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Membership {
-    /// A policy selects the pod, which so loses `pod_security_groups`.
-    pub is_isolated: bool,
+    pub isolation: Isolation,
+    /// Those of its usual groups that the pod stays in.
+    pub kept: Vec<Id>,
     pub groups: BTreeSet<GroupKey>,
 }
 
@@ -78,26 +81,47 @@ pub fn has_main_group(policy: &NetworkPolicy) -> bool {
     !policy.egress_rules().is_empty() || policy.ingress_rules().iter().any(has_numbers)
 }
 
+impl Isolation {
+    pub fn by<'a>(policies: impl IntoIterator<Item = &'a NetworkPolicy>) -> Self {
+        policies.into_iter().fold(Self::default(), |so_far, policy| Self {
+            ingress: so_far.ingress || policy.ingress.is_some(),
+            egress: so_far.egress || policy.egress.is_some(),
+        })
+    }
+}
+
 impl Scope {
-    pub fn membership(&self, pod: &Pod) -> Membership {
-        let (mut groups, mut ingress, mut egress) = (BTreeSet::new(), false, false);
-        for policy in self.policies.iter().filter(|policy| policy.selector.matches(&pod.labels)) {
-            ingress |= policy.ingress.is_some();
-            egress |= policy.egress.is_some();
+    /// `None` for an isolated pod until the groups that it has `chosen` have been listed.
+    pub fn membership(&self, pod: &Pod, chosen: Option<&[Id]>, usual: &UsualGroups) -> Option<Membership> {
+        let selecting =
+            Vec::from_iter(self.policies.iter().map(|it| &**it).filter(|it| it.selector.matches(&pod.labels)));
+        let (mut groups, isolation) = (BTreeSet::new(), Isolation::by(selecting.iter().copied()));
+        for policy in selecting {
             let key = GroupKey::of_policy(policy);
             let named = policy.ingress_rules().iter().flat_map(names);
             groups.extend(named.filter_map(|name| Some(key.with_port(name, pod.port(name)?))));
             groups.extend(has_main_group(policy).then_some(key));
         }
-        let is_isolated = ingress || egress;
-        groups.extend(shared_for(ingress, egress).filter(|_| is_isolated));
+        groups.extend(isolation.ingress.then(|| GroupKey::base(&pod.spec.node_name)));
+        let kept = match chosen {
+            _ if !isolation.is_any() => chosen.unwrap_or(&usual.configured).to_vec(),
+            Some(chosen) => {
+                let split = usual.split(chosen, isolation)?;
+                groups.extend(split.copied.into_iter().map(|(direction, id)| GroupKey::open(direction, Some(id))));
+                split.kept
+            }
+            None => {
+                groups.extend(isolation.open_direction().map(|direction| GroupKey::open(direction, None)));
+                Vec::new()
+            }
+        };
         for PeerGroup { key, port, .. } in self.peers.iter().map(|it| &**it).filter(|it| selects_pod(&it.peer, pod)) {
             groups.extend(match port {
                 Some(name) => pod.port(name).map(|number| key.with_port(name, number)),
                 None => Some(key.clone()),
             });
         }
-        Membership { is_isolated, groups }
+        Some(Membership { isolation, kept, groups })
     }
 
     /// Whether it was made from just these policies of its namespace, as they are now.

@@ -17,6 +17,8 @@ pub struct Applied<'a> {
     pub groups: Vec<(&'a GroupKey, &'a Id)>,
     /// Every group is as planned, and every pod in its groups.
     pub is_whole: bool,
+    /// How many rules the policy's own groups have, and how many they are to have.
+    pub rules: (usize, usize),
     pub notices: Vec<String>,
 }
 
@@ -68,6 +70,10 @@ pub fn record(policy: &NetworkPolicy, applied: &Applied<'_>) -> Value {
     });
     if let Some((id, _)) = applied.main {
         record["status"]["securityGroupId"] = json!(id);
+    }
+    if !applied.is_whole {
+        (record["status"]["rulesMade"], record["status"]["rulesPlanned"]) =
+            (applied.rules.0.into(), applied.rules.1.into());
     }
     record["status"]["digest"] = digest(&record).into();
     record

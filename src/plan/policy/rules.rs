@@ -12,45 +12,106 @@ use super::membership::has_main_group;
 use super::notices::{NOT_IN_FULL, SERVICE_CLOSED};
 use crate::model::neutron::{Direction, Family};
 use crate::model::pod::Pod;
-use crate::model::policy::{NetworkPolicy, Peer, PolicyPort, PortName, Ports};
+use crate::model::policy::{NetworkPolicy, Peer, PolicyPort, PolicyRule, PortName, Ports};
 use crate::plan::notices::Notices;
 use crate::plan::prefixes::subtract;
 
 /// Of one policy. Peers, ports and exceptions multiply, and each rule is a flow on every node.
 pub const MOST_RULES: usize = 5000;
 
+/// A port's name, and the number that it has in some pods.
+type NamedPort = (PortName, u16);
+
 #[derive(Default)]
 pub struct Built {
-    pub groups: BTreeMap<GroupKey, GroupPlan>,
+    pub own: BTreeMap<GroupKey, GroupPlan>,
+    pub peers: BTreeMap<GroupKey, PeerGroup>,
     pub notices: Notices,
 }
 
-struct Builder<'b> {
-    policy: &'b NetworkPolicy,
-    terrain: &'b Terrain,
-    main: GroupKey,
+/// A peer's pods, or those of them in which a port's name has one number.
+#[derive(Clone)]
+pub struct PeerGroup {
+    peer: Peer,
+    port: Option<NamedPort>,
+}
+
+impl PeerGroup {
+    pub fn plan(&self) -> GroupPlan {
+        GroupPlan::named(peer_name(&self.peer) + &suffix(self.port.as_ref()), None)
+    }
+
+    pub fn pods<'a>(&self, index: &Index<'a>) -> impl Iterator<Item = &'a Pod> {
+        let has_port = |pod: &&Pod| self.port.as_ref().is_none_or(|(name, number)| pod.port(name) == Some(*number));
+        index.pods_of(&self.peer).filter(has_port)
+    }
+}
+
+/// What a policy's rules for one direction come to.
+struct Side<'a> {
+    terrain: &'a Terrain,
+    /// Those for all selected pods are under `None`. A name may be another number in each pod, so each number has a
+    /// group of its own.
+    rules: BTreeMap<Option<NamedPort>, BTreeSet<Permit>>,
+    peers: BTreeMap<GroupKey, PeerGroup>,
+    notices: Notices,
     /// Counts what gives no rule too, which bounds the time that a policy can cost.
     steps: usize,
-    built: Built,
 }
 
 /// The budget is spent.
 struct Full;
 
-pub fn build<'a>(policy: &NetworkPolicy, index: &Index<'a>, fronts: &Fronts<'a, '_>, terrain: &Terrain) -> Built {
-    let mut builder = Builder { policy, terrain, main: GroupKey::of_policy(policy), steps: 0, built: Built::default() };
-    if has_main_group(policy) {
-        builder.own_group(None);
+pub struct Builder<'a, 'i> {
+    index: &'i Index<'a>,
+    fronts: &'i Fronts<'a, 'i>,
+    terrain: &'a Terrain,
+    /// Egress rules may be held against every backend of every Service, and many namespaces have the same ones.
+    egress: BTreeMap<&'a [PolicyRule], Side<'a>>,
+}
+
+impl<'a, 'i> Builder<'a, 'i> {
+    pub fn new(index: &'i Index<'a>, fronts: &'i Fronts<'a, 'i>, terrain: &'a Terrain) -> Self {
+        Self { index, fronts, terrain, egress: BTreeMap::new() }
     }
-    if builder.ingress(index).and_then(|()| builder.egress(index, fronts)).is_err() {
-        let text =
-            format!("It needs more than {MOST_RULES} rules, and the rest allow nothing. Split it, or merge peers.");
-        builder.built.notices.add(NOT_IN_FULL, text);
+
+    /// How many different sets of egress rules it has worked out.
+    #[cfg(test)]
+    pub fn egress_results(&self) -> usize {
+        self.egress.len()
     }
-    for flaw in &policy.flaws {
-        builder.built.notices.add(NOT_IN_FULL, format!("A part of it allows nothing, since {flaw}. Correct that."));
+
+    pub fn build(&mut self, policy: &'a NetworkPolicy) -> Built {
+        let Side { mut rules, mut peers, mut notices, mut steps, .. } =
+            Side::new(self.terrain, |side| side.ingress(policy, self.index));
+        if has_main_group(policy) {
+            rules.entry(None).or_default();
+        }
+        let written = policy.egress_rules();
+        if !written.is_empty() && steps <= MOST_RULES {
+            let work_out = || Side::new(self.terrain, |side| side.egress(written, self.index, self.fronts));
+            let egress = self.egress.entry(written).or_insert_with(work_out);
+            rules.entry(None).or_default().extend(egress.rules.values().flatten().take(MOST_RULES - steps).cloned());
+            peers.extend(egress.peers.clone());
+            (notices, steps) = (egress.notices.clone(), steps + egress.steps);
+        }
+        if steps > MOST_RULES {
+            let text =
+                format!("It needs more than {MOST_RULES} rules, and the rest allow nothing. Split it, or merge peers.");
+            notices.add(NOT_IN_FULL, text);
+        }
+        for flaw in &policy.flaws {
+            notices.add(NOT_IN_FULL, format!("A part of it allows nothing, since {flaw}. Correct that."));
+        }
+        Built { own: rules.into_iter().map(|(port, rules)| own_group(policy, port, rules)).collect(), peers, notices }
     }
-    builder.built
+}
+
+fn own_group(policy: &NetworkPolicy, port: Option<NamedPort>, rules: BTreeSet<Permit>) -> (GroupKey, GroupPlan) {
+    let (main, object) = (GroupKey::of_policy(policy), policy.key());
+    let name = format!("sg/{}-{}{}", object.namespace, object.name, suffix(port.as_ref()));
+    let key = port.map_or(main.clone(), |(name, number)| main.with_port(&name, number));
+    (key, GroupPlan { rules, ..GroupPlan::named(name, Some(&object.namespace)) })
 }
 
 /// The sources that a peer names by address. A node forwards for anybody, so only a peer that is anybody admits that.
@@ -73,29 +134,28 @@ fn numbers<'p>(pods: impl Iterator<Item = &'p Pod>, name: &PortName) -> BTreeSet
     pods.filter_map(|pod| pod.port(name)).collect()
 }
 
-fn suffix(port: Option<(&PortName, u16)>) -> String {
+fn suffix(port: Option<&NamedPort>) -> String {
     port.map(|(port, number)| format!(":{}={number}/{}", port.name, port.protocol)).unwrap_or_default()
 }
 
-impl Builder<'_> {
+impl<'t> Side<'t> {
+    /// What does not fit into the budget is left out, and `steps` shows that.
+    fn new(terrain: &'t Terrain, fill: impl FnOnce(&mut Self) -> Result<(), Full>) -> Self {
+        let (rules, peers, notices, steps) = Default::default();
+        let mut side = Self { terrain, rules, peers, notices, steps };
+        let (Ok(()) | Err(Full)) = fill(&mut side);
+        side
+    }
+
     fn step(&mut self) -> Result<(), Full> {
         self.steps += 1;
         if self.steps > MOST_RULES { Err(Full) } else { Ok(()) }
     }
 
-    /// A name may be another number in each pod, so each number has a group of its own.
-    fn own_group(&mut self, port: Option<(&PortName, u16)>) -> GroupKey {
-        let key = port.map_or(self.main.clone(), |(name, number)| self.main.with_port(name, number));
-        let policy = self.policy.key();
-        let name = format!("sg/{}-{}{}", policy.namespace, policy.name, suffix(port));
-        self.built.groups.entry(key.clone()).or_insert_with(|| GroupPlan::named(name, Some(&policy.namespace)));
-        key
-    }
-
     fn peer_group(&mut self, peer: &Peer, port: Option<(&PortName, u16)>) -> Vec<Remote> {
         let key = port.map_or_else(|| peer_key(peer), |(name, number)| peer_key(peer).with_port(name, number));
-        let group = || GroupPlan::named(peer_name(peer) + &suffix(port), None);
-        self.built.groups.entry(key.clone()).or_insert_with(group);
+        let group = || PeerGroup { peer: peer.clone(), port: port.map(|(name, number)| (name.clone(), number)) };
+        self.peers.entry(key.clone()).or_insert_with(group);
         let is_meant =
             |family: &Family| !matches!(peer, Peer::Block(block) if Family::of(block.cidr.addr()) != *family);
         self.terrain
@@ -107,30 +167,34 @@ impl Builder<'_> {
             .collect()
     }
 
-    fn allow(&mut self, group: &GroupKey, direction: Direction, remotes: &[Remote], ports: Ports) -> Result<(), Full> {
+    fn allow(
+        &mut self,
+        group: Option<&NamedPort>,
+        direction: Direction,
+        remotes: &[Remote],
+        ports: Ports,
+    ) -> Result<(), Full> {
         if remotes.is_empty() {
             return self.step();
         }
         for remote in remotes {
             self.step()?;
-            if let Some(group) = self.built.groups.get_mut(group) {
-                group.rules.insert(Permit { direction, remote: remote.clone(), ports });
-            }
+            self.rules.entry(group.cloned()).or_default().insert(Permit { direction, remote: remote.clone(), ports });
         }
         Ok(())
     }
 
-    fn ingress(&mut self, index: &Index<'_>) -> Result<(), Full> {
-        let policy = self.policy;
+    fn ingress(&mut self, policy: &NetworkPolicy, index: &Index<'_>) -> Result<(), Full> {
         for rule in policy.ingress_rules() {
             let mut targets = Vec::new();
             for port in &rule.ports {
                 match port {
-                    PolicyPort::Numbered(ports) => targets.push((self.main.clone(), *ports)),
+                    PolicyPort::Numbered(ports) => targets.push((None, *ports)),
                     PolicyPort::Named(name) => {
                         self.step()?;
                         for number in numbers(index.selected_by(policy), name) {
-                            targets.push((self.own_group(Some((name, number))), Ports::one(name.protocol, number)));
+                            self.rules.entry(Some((name.clone(), number))).or_default();
+                            targets.push((Some((name.clone(), number)), Ports::one(name.protocol, number)));
                         }
                     }
                 }
@@ -142,7 +206,7 @@ impl Builder<'_> {
                 };
                 targets
                     .iter()
-                    .try_for_each(|(group, ports)| self.allow(group, Direction::Ingress, &remotes, *ports))?;
+                    .try_for_each(|(group, ports)| self.allow(group.as_ref(), Direction::Ingress, &remotes, *ports))?;
             }
         }
         Ok(())
@@ -150,12 +214,8 @@ impl Builder<'_> {
 
     /// OVN checks a connection's first packet against the cluster IP, and the rest against the backend. So a cluster
     /// IP must be open where all its backends are allowed, and closed elsewhere, or that first packet gets through.
-    fn egress<'a>(&mut self, index: &Index<'a>, fronts: &Fronts<'a, '_>) -> Result<(), Full> {
-        let (rules, main) = (self.policy.egress_rules(), self.main.clone());
-        if rules.is_empty() {
-            return Ok(());
-        }
-        let (open, closed) = self.sort_fronts(index, fronts);
+    fn egress<'a>(&mut self, rules: &[PolicyRule], index: &Index<'a>, fronts: &Fronts<'a, '_>) -> Result<(), Full> {
+        let (open, closed) = self.sort_fronts(rules, index, fronts);
         let mut broad = Vec::new();
         for (peer, port) in
             rules.iter().flat_map(|rule| rule.peers.iter().flat_map(|peer| rule.ports.iter().map(move |it| (peer, it))))
@@ -165,17 +225,17 @@ impl Builder<'_> {
                     self.step()?;
                     for number in numbers(index.pods_of(peer), name) {
                         let remotes = self.peer_group(peer, Some((name, number)));
-                        self.allow(&main, Direction::Egress, &remotes, Ports::one(name.protocol, number))?;
+                        self.allow(None, Direction::Egress, &remotes, Ports::one(name.protocol, number))?;
                     }
                 }
                 (Peer::Pods { .. }, PolicyPort::Numbered(ports)) => {
                     let remotes = self.peer_group(peer, None);
-                    self.allow(&main, Direction::Egress, &remotes, *ports)?;
+                    self.allow(None, Direction::Egress, &remotes, *ports)?;
                 }
                 (_, PolicyPort::Numbered(ports)) => {
                     let prefixes = prefixes(peer, &self.ranges_to_close(peer, *ports, &closed), self.terrain);
                     self.allow(
-                        &main,
+                        None,
                         Direction::Egress,
                         &Vec::from_iter(prefixes.iter().copied().map(Remote::Prefix)),
                         *ports,
@@ -194,7 +254,7 @@ impl Builder<'_> {
             let is_open =
                 broad.iter().any(|(prefix, ports)| prefix.contains(&address) && ports.contains(protocol, port));
             if !is_open && self.terrain.families.contains(&Family::of(address)) {
-                self.allow(&main, Direction::Egress, &[Remote::Prefix(address.into())], Ports::one(protocol, port))?;
+                self.allow(None, Direction::Egress, &[Remote::Prefix(address.into())], Ports::one(protocol, port))?;
             }
         }
         Ok(())
@@ -203,10 +263,10 @@ impl Builder<'_> {
     /// Those whose backends are all allowed, and those with one that is not.
     fn sort_fronts<'f, 'a>(
         &mut self,
+        rules: &[PolicyRule],
         index: &Index<'a>,
         fronts: &'f Fronts<'a, '_>,
     ) -> (Vec<&'f Front<'a>>, Vec<&'f Front<'a>>) {
-        let rules = self.policy.egress_rules();
         let peers = || rules.iter().flat_map(|rule| &rule.peers);
         let candidates: Vec<_> = if peers().all(|peer| matches!(peer, Peer::Pods { .. })) {
             let namespaces: BTreeSet<_> =
@@ -231,7 +291,7 @@ impl Builder<'_> {
                      Allow them all in one policy.",
                     port.port, port.protocol
                 );
-                self.built.notices.add(SERVICE_CLOSED, text);
+                self.notices.add(SERVICE_CLOSED, text);
             }
         }
         (open, closed)

@@ -1,4 +1,4 @@
-//! The groups that exist, how far each is from its plan, and so which of them a pod may join now.
+//! The groups that exist, and how far each is from its plan.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
@@ -6,10 +6,9 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use super::Plan;
 use super::changes::{Changes, changes};
-use super::groups::{GroupKey, GroupPlan};
-use super::membership::Membership;
+use super::groups::{Cut, GroupKey, GroupPlan};
+use super::{Need, Plan};
 use crate::model::Id;
 use crate::model::event::{QUOTA_EXCEEDED, UNAVAILABLE};
 use crate::model::kuryr_group::GroupReport;
@@ -25,6 +24,8 @@ pub struct Stock {
     held: HashMap<GroupKey, GroupWithRules>,
     keys: HashMap<Id, GroupKey>,
     progress: HashMap<GroupKey, Progress>,
+    /// Those that we have made, and that still have template rules. No port has been let into them.
+    unfinished: HashSet<GroupKey>,
     /// It is from the lead's reports, which have no rules.
     is_hearsay: bool,
 }
@@ -33,7 +34,7 @@ pub struct Stock {
 pub struct Progress {
     plan: Arc<GroupPlan>,
     /// It exists, and allows nothing that its plan does not.
-    is_tight: bool,
+    pub is_tight: bool,
     pub is_whole: bool,
     /// It is whole, or as near as it can be for now.
     pub is_settled: bool,
@@ -41,12 +42,13 @@ pub struct Progress {
     pub trouble: Option<Complaint>,
 }
 
-#[derive(Debug, PartialEq)]
-pub struct Grouping {
-    /// In order.
-    pub groups: Vec<Id>,
-    /// The groups that are left out, which makes the pod tighter than asked.
-    pub lacking: Vec<GroupKey>,
+/// How soon a group is to be worked on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Urgency {
+    /// A pod may be more open than it should be until then.
+    Closing,
+    Opening,
+    Idle,
 }
 
 impl Stock {
@@ -67,6 +69,53 @@ impl Stock {
     pub fn insert(&mut self, key: &GroupKey, group: GroupWithRules) {
         self.keys.insert(group.id.clone(), key.clone());
         self.held.insert(key.clone(), group);
+    }
+
+    /// The same for a group that has just been made.
+    pub fn insert_new(&mut self, key: &GroupKey, group: GroupWithRules) {
+        self.insert(key, group);
+        self.unfinished.insert(key.clone());
+    }
+
+    /// Frees the key of a group that is about to be deleted, so that a new group need not wait for that.
+    pub fn retire(&mut self, key: &GroupKey) -> Option<GroupKey> {
+        let retired = GroupKey::retired(&self.id_of(key)?);
+        let group = self.remove(key)?;
+        self.insert(&retired, group);
+        Some(retired)
+    }
+
+    /// Whether the group must outlast another, since ML2/OVN fails to delete a rule whose remote group has just gone.
+    /// One that names a group itself never waits, so there is no circle.
+    pub fn is_named_by_a_rule(&self, key: &GroupKey) -> bool {
+        let Some(group) = self.held.get(key).filter(|group| self.named_by(group).next().is_none()) else {
+            return false;
+        };
+        let mut rules = self.held.values().flat_map(|other| &other.rules);
+        rules.any(|it| it.rule.remote_group_id.as_ref() == Some(&group.id))
+    }
+
+    /// Those of our groups that the rules of this one name.
+    pub fn named_by(&self, group: &GroupWithRules) -> impl Iterator<Item = &GroupKey> {
+        group.rules.iter().filter_map(|it| self.key_of(it.rule.remote_group_id.as_ref()?))
+    }
+
+    pub fn keys_by_id(&self) -> &HashMap<Id, GroupKey> {
+        &self.keys
+    }
+
+    pub fn urgency(&self, key: &GroupKey, plan: &Plan) -> Urgency {
+        let (progress, exists) = (self.progress(key, plan), self.held.contains_key(key));
+        let is_tight = progress.is_some_and(|it| it.is_tight);
+        let is_awaited = plan.is_worth_waiting_for(key) && progress.is_none_or(|it| !it.is_settled);
+        match plan.need(key) {
+            _ if key.is_spare() || !plan.groups.contains_key(key) => Urgency::Opening,
+            // Its rules may hold up the members of a Service.
+            Need::Idle if exists && !is_tight && !self.unfinished.contains(key) => Urgency::Opening,
+            Need::Idle => Urgency::Idle,
+            _ if key.is_of_peers() || (is_tight && !is_awaited) => Urgency::Opening,
+            _ => Urgency::Closing,
+        }
     }
 
     /// For anything but its id.
@@ -98,14 +147,17 @@ impl Stock {
     /// Notes where the group stands. True if that is news.
     pub fn assess(&mut self, key: &GroupKey, plan: &Arc<GroupPlan>, trouble: Option<Complaint>) -> bool {
         let left = self.changes(key, plan);
-        let is_tight = self.held.contains_key(key) && left.is_tight();
+        let is_tight = self.held.contains_key(key) && left.is_tight() && plan.cut() != Some(Cut::Group);
         let has_done_its_part = is_tight && left.create.is_empty();
         let awaits_a_peer = plan.peers().any(|peer| !self.held.contains_key(peer) && self.trouble(peer).is_none());
+        if is_tight {
+            self.unfinished.remove(key);
+        }
         let progress = Progress {
             plan: plan.clone(),
             is_tight,
-            is_whole: has_done_its_part && !left.lacks_peers,
-            is_settled: trouble.is_some() || (has_done_its_part && !awaits_a_peer),
+            is_whole: has_done_its_part && !left.lacks_peers && plan.cut().is_none(),
+            is_settled: trouble.is_some() || plan.cut() == Some(Cut::Group) || (has_done_its_part && !awaits_a_peer),
             exposed: self.exposed(key, &left),
             trouble,
         };
@@ -115,6 +167,7 @@ impl Stock {
 
     pub fn remove(&mut self, key: &GroupKey) -> Option<GroupWithRules> {
         self.progress.remove(key);
+        self.unfinished.remove(key);
         let group = self.held.remove(key)?;
         // By hearsay, another key may have taken the group over first.
         if self.key_of(&group.id) == Some(key) {
@@ -177,56 +230,18 @@ impl Stock {
         let changed: BTreeSet<_> =
             keys.filter(|key| content(&held, key) != content(&self.held, key)).cloned().collect();
         self.progress.retain(|key, _| !changed.contains(key));
+        self.unfinished.retain(|key| !changed.contains(key));
         self.keys = held.iter().map(|(key, group)| (group.id.clone(), key.clone())).collect();
         self.held = held;
         self.is_hearsay = false;
         changed
     }
 
-    /// `None` while the pod must wait. `present` are the groups of its port, if it has one.
-    ///
-    /// A new pod waits for all rules, so that its first connection works. A running one is isolated without delay.
-    pub fn grouping(
-        &self,
-        membership: &Membership,
-        plan: &Plan,
-        usual: &[Id],
-        present: Option<&[Id]>,
-    ) -> Option<Grouping> {
-        let (mut groups, mut lacking) = (BTreeSet::new(), Vec::new());
-        groups.extend(usual.iter().filter(|_| !membership.is_isolated).cloned());
-        for key in &membership.groups {
-            match (self.id_of(key), self.progress(key, plan)) {
-                _ if !plan.groups.contains_key(key) => lacking.push(key.clone()),
-                (Some(id), _) if present.is_some_and(|present| present.contains(&id)) => groups.extend([id]),
-                (Some(id), Some(it)) if it.is_tight && (it.is_settled || present.is_some()) => groups.extend([id]),
-                (_, Some(it)) if it.is_settled => lacking.push(key.clone()),
-                _ => return None,
-            }
-        }
-        Some(Grouping { groups: Vec::from_iter(groups), lacking })
-    }
-
-    /// While the `inherited` groups keep their old rules, a running pod joins them all the same, and leaves none.
-    pub fn grouping_in_handover(
-        &self,
-        membership: &Membership,
-        plan: &Plan,
-        usual: &[Id],
-        present: &[Id],
-        inherited: &HashSet<Id>,
-    ) -> Option<Grouping> {
-        let joinable = membership.groups.iter().filter_map(|key| self.id_of(key)).filter(|id| inherited.contains(id));
-        let as_if_present = Vec::from_iter(joinable.chain(present.iter().cloned()));
-        let Grouping { groups, lacking } = self.grouping(membership, plan, usual, Some(&as_if_present))?;
-        let kept = present.iter().filter(|id| inherited.contains(id)).cloned();
-        Some(Grouping { groups: Vec::from_iter(BTreeSet::from_iter(kept.chain(groups))), lacking })
-    }
-
     /// Whether a rule that is to go still lets pods call one of these addresses.
     pub fn exposes(&self, addresses: &[IpAddr], plan: &Plan) -> bool {
         let covers = |prefixes: &[IpNet]| prefixes.iter().any(|prefix| addresses.iter().any(|ip| prefix.contains(ip)));
         plan.groups.iter().any(|(key, wanted)| match self.progress(key, plan) {
+            _ if !self.is_hearsay && !self.held.contains_key(key) => false,
             Some(progress) if progress.is_tight || self.is_hearsay => covers(&progress.exposed),
             // Only a policy's own group has rules that come and go with Services.
             None if self.is_hearsay => wanted.namespace.is_some() && self.held.contains_key(key),
@@ -235,8 +250,9 @@ impl Stock {
     }
 
     fn exposed(&self, key: &GroupKey, left: &Changes) -> Vec<IpNet> {
-        let rules = self.held.get(key).into_iter().flat_map(|group| &group.rules);
-        let surplus = rules.filter(|it| left.withdraw.contains(&it.id) || left.replace.contains(&it.id));
+        let group = self.held.get(key).filter(|_| !self.unfinished.contains(key));
+        let going: HashSet<_> = left.withdraw.iter().chain(&left.replace).collect();
+        let surplus = group.into_iter().flat_map(|group| &group.rules).filter(|it| going.contains(&it.id));
         let outward =
             surplus.map(|it| &it.rule).filter(|it| it.direction == Direction::Egress && it.remote_group_id.is_none());
         IpNet::aggregate(&outward.map(|rule| rule.remote_ip_prefix.unwrap_or(rule.ethertype.everything())).collect())

@@ -52,14 +52,17 @@ impl Law {
     fn end(&self, at: IpAddr) -> End<'_> {
         match self.pods.iter().find(|(_, addresses)| addresses.contains(&at)) {
             Some((pod, _)) => End::Pod(pod, Some(at)),
-            None if NODES.map(address).contains(&at) => End::Node,
             None if FORWARDERS.map(address).contains(&at) => End::Hidden(at),
-            None => End::Address(at),
+            None => match NODES.into_iter().find(|(_, own)| own.map(address).contains(&at)) {
+                Some((name, _)) => End::Node(name, at),
+                None => End::Address(at),
+            },
         }
     }
 
     fn judgement(&self, Probe { from, to, protocol, port }: Probe, is_balanced: bool) -> Judgement<'_> {
-        let connection = Connection { from: self.end(from), to: self.end(to), protocol, port, is_balanced };
+        let connection =
+            Connection { from: self.end(from), to: self.end(to), protocol, port, is_balanced, seen_as: None };
         Judge { policies: &self.policies, namespaces: &self.namespaces }.judgement(&connection)
     }
 
@@ -67,7 +70,8 @@ impl Law {
     fn probes(&self, dice: &mut Dice) -> Vec<Probe> {
         let pods = || self.pods.iter().flat_map(|(_, addresses)| *addresses);
         let callees = || pods().chain(OUTSIDERS.map(address));
-        let callers = callees().chain(NODES.map(address)).chain(FORWARDERS.map(address));
+        let callers =
+            callees().chain(NODES.into_iter().flat_map(|(_, own)| own.map(address))).chain(FORWARDERS.map(address));
         let pairs = callers.flat_map(|from| callees().map(move |to| (from, to)));
         let pairs = pairs.filter(|(from, to)| {
             from != to && from.is_ipv4() == to.is_ipv4() && pods().any(|it| it == *from || it == *to)

@@ -2,27 +2,29 @@
 
 use std::collections::HashMap;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use super::world::{Dice, World, terrain};
-use crate::model::Id;
 use crate::model::neutron::{Direction, Family, GroupRule, GroupWithRules, Rule};
 use crate::model::pod::Pod;
+use crate::model::{Id, ObjectKey};
 use crate::plan::notices::Complaint;
-use crate::plan::policy::groups::GroupKey;
+use crate::plan::policy::groups::{Cut, GroupKey};
 use crate::plan::policy::membership::{Membership, scopes};
 use crate::plan::policy::stock::Stock;
-use crate::plan::policy::{Plan, plan};
+use crate::plan::policy::{Need, Plan, Snapshot, Terrain, plan};
 use crate::testing::id;
-
-/// `pod_security_groups`, which allows all.
-const USUAL: &str = "usual";
 
 #[derive(Default)]
 pub struct Cloud {
     pub stock: Stock,
     pub plan: Plan,
+    pub terrain: Terrain,
+    /// By pod.
+    pub chosen: HashMap<ObjectKey, Vec<Id>>,
+    snapshot: Snapshot,
     /// The groups of the port that has each address.
-    ports: HashMap<IpAddr, Vec<Id>>,
+    pub ports: HashMap<IpAddr, Vec<Id>>,
     wanted: Vec<(Box<[IpAddr]>, Membership)>,
     made: usize,
     pub rule_writes: usize,
@@ -37,25 +39,52 @@ enum Task {
 }
 
 impl Cloud {
+    pub fn empty() -> Self {
+        Self { terrain: terrain(), ..Self::default() }
+    }
+
     pub fn of(world: &World) -> Self {
-        let mut cloud = Self::default();
+        let mut cloud = Self::empty();
         cloud.settle(world);
         cloud
     }
 
     pub fn aim_at(&mut self, world: &World) {
-        let snapshot = world.snapshot();
+        let snapshot = Snapshot { chosen: self.chosen.clone(), ..world.snapshot() };
         let scopes = scopes(&snapshot.policies, &snapshot.namespaces);
-        self.plan = plan(&snapshot, &terrain());
-        let want = |pod: &Pod| (pod.status.addresses.clone(), scopes[pod.namespace()].membership(pod));
+        let want = |pod: &Pod| {
+            let chosen = self.chosen.get(&pod.key()).map(Vec::as_slice);
+            (
+                pod.status.addresses.clone(),
+                scopes[pod.namespace()].membership(pod, chosen, &self.terrain.usual).unwrap(),
+            )
+        };
         self.wanted = snapshot.pods.iter().map(|pod| want(pod)).collect();
         self.ports.retain(|address, _| self.wanted.iter().any(|(addresses, _)| addresses.contains(address)));
+        self.snapshot = snapshot;
+        self.replan();
+    }
+
+    fn replan(&mut self) {
+        let port = |pod: &Pod| Some((pod.key(), Some(self.ports.get(&pod.status.addresses[0])?.clone())));
+        self.snapshot.ports = self.snapshot.pods.iter().filter_map(|pod| port(pod)).collect();
+        self.snapshot.ages = self.snapshot.policies.iter().map(|policy| (policy.key(), Duration::ZERO)).collect();
+        self.snapshot.existing = self.stock.keys_by_id().clone();
+        self.plan = plan(&self.snapshot, &self.terrain);
+    }
+
+    /// As the controller does while there are bridges. True if that has changed what is asked for.
+    fn move_on(&mut self) -> bool {
+        let before = self.plan.demands.clone();
+        if self.plan.has_bridges() {
+            self.replan();
+        }
+        self.plan.demands != before
     }
 
     pub fn settle(&mut self, world: &World) {
         self.aim_at(world);
-        let tasks = self.tasks();
-        while tasks.iter().filter(|task| self.perform(task, usize::MAX)).count() > 0 {}
+        while self.tasks().iter().filter(|task| self.perform(task, usize::MAX)).count() > 0 || self.move_on() {}
     }
 
     /// Takes one step of the many that are due, in any order. False if none is.
@@ -66,7 +95,7 @@ impl Cloud {
                 return true;
             }
         }
-        false
+        self.move_on()
     }
 
     fn tasks(&self) -> Vec<Task> {
@@ -81,18 +110,16 @@ impl Cloud {
             Task::Group(key) if self.plan.groups.contains_key(key) => self.provide(key, most_rules),
             Task::Group(key) => {
                 let is_unused = |id: Id| self.ports.values().all(|groups| !groups.contains(&id));
-                let Some(gone) = self.stock.id_of(key).filter(|id| is_unused(id.clone())) else { return false };
-                self.stock.remove(key);
-                for other in Vec::from_iter(self.stock.held().keys().cloned()) {
-                    let rules = &mut self.stock.get_mut(&other).unwrap().rules;
-                    rules.retain(|it| it.rule.remote_group_id.as_ref() != Some(&gone));
-                }
+                let can_go = self.stock.id_of(key).is_some_and(is_unused) && !self.stock.is_named_by_a_rule(key);
+                let Some(gone) = can_go.then(|| self.stock.remove(key)).flatten() else { return false };
+                let mut rules = self.stock.held().values().flat_map(|group| &group.rules);
+                assert!(rules.all(|it| it.rule.remote_group_id.as_ref() != Some(&gone.id)), "a rule names {key}");
                 true
             }
             Task::Port(index) => {
                 let (addresses, membership) = &self.wanted[*index];
                 let present = self.ports.get(&addresses[0]).map(Vec::as_slice);
-                let grouping = self.stock.grouping(membership, &self.plan, &[id(USUAL)], present);
+                let grouping = self.stock.grouping(membership, &self.plan, present);
                 let Some(grouping) = grouping.filter(|it| Some(&it.groups[..]) != present) else { return false };
                 self.ports.extend(addresses.iter().map(|address| (*address, grouping.groups.clone())));
                 true
@@ -100,9 +127,15 @@ impl Cloud {
         }
     }
 
-    fn provide(&mut self, key: &GroupKey, most_rules: usize) -> bool {
+    pub fn provide(&mut self, key: &GroupKey, most_rules: usize) -> bool {
         let plan = self.plan.groups[key].clone();
         if self.stock.progress(key, &self.plan).is_some_and(|it| it.is_whole) {
+            return false;
+        }
+        if plan.cut() == Some(Cut::Group) {
+            return self.stock.retire(key).is_some() | self.stock.assess(key, &plan, None);
+        }
+        if self.plan.need(key) == Need::Postponed && !self.stock.held().contains_key(key) {
             return false;
         }
         let room = self
@@ -117,7 +150,7 @@ impl Cloud {
             let (group, rule) = (new_id(), Rule::any(Direction::Egress, Family::IPv4));
             let rules = vec![GroupRule { id: new_id(), security_group_id: group.clone(), rule }];
             let (project_id, description, tags) = Default::default();
-            self.stock.insert(key, GroupWithRules { id: group, rules, project_id, description, tags });
+            self.stock.insert_new(key, GroupWithRules { id: group, rules, project_id, description, tags });
             self.stock.assess(key, &plan, None);
             return true;
         }
@@ -153,8 +186,8 @@ impl Cloud {
                     .is_none_or(|id| self.ports.get(&other).is_some_and(|its| its.contains(id)))
         };
         let joined = self.stock.held().values().filter(|group| groups.contains(&group.id));
-        groups.iter().any(|id| id.as_str() == USUAL)
-            || joined.flat_map(|group| &group.rules).any(|it| matches(&it.rule))
+        let usual = groups.iter().filter_map(|id| self.terrain.usual.rules.get(id)?.as_ref()).flatten();
+        joined.flat_map(|group| &group.rules).map(|it| &it.rule).chain(usual).any(matches)
     }
 
     pub fn has_port(&self, address: &IpAddr) -> bool {

@@ -1,5 +1,7 @@
 mod agreement;
+mod closing;
 mod cloud;
+mod sharing;
 mod world;
 
 use std::collections::BTreeSet;
@@ -15,7 +17,8 @@ use super::record::{Applied, record};
 use super::rules::MOST_RULES;
 use super::stock::Stock;
 use super::{Plan, Proxy, Terrain, plan};
-use crate::model::kuryr_policy::KuryrNetworkPolicy;
+use crate::model::kuryr_group::GroupReport;
+use crate::model::kuryr_policy::{DescribedGroup, KuryrNetworkPolicy, PolicyRecordInFull};
 use crate::model::neutron::GroupWithRules;
 use crate::model::service::Protocol;
 use crate::testing::{STORED_POLICY, from, id};
@@ -100,8 +103,8 @@ fn an_amphoras_listener_admits_whom_its_backends_would() {
         let guards = plan(&world.snapshot(), &terrain).guards.into_values().next();
         guards.is_none_or(|guards| guards[&(Protocol::Tcp, 80)].iter().any(|it| it.contains(&address(client))))
     };
-    let clients = ["10.0.0.1", "fd00::1", "10.0.0.200", "10.0.0.6", "10.0.0.201"];
-    assert_eq!(clients.map(|client| admits(&world, client)), [true, true, true, false, false]);
+    let clients = ["10.0.0.1", "fd00::1", "10.0.0.202", "10.0.0.200", "10.0.0.6", "10.0.0.201"];
+    assert_eq!(clients.map(|client| admits(&world, client)), [true, true, true, false, false, false]);
     world.policies.remove(0);
     assert!(admits(&world, "10.0.0.6"));
 }
@@ -111,7 +114,7 @@ fn a_twin_or_a_group_whose_mark_was_changed_is_retired_and_another_clusters_is_l
     let group = |id: &str, description: String| -> GroupWithRules {
         from(json!({"id": id, "description": description, "security_group_rules": []}))
     };
-    let (base, mut stock) = (GroupKey::base(), super::stock::Stock::default());
+    let (base, mut stock) = (GroupKey::base("node1"), super::stock::Stock::default());
     stock.replace(vec![group("old", base.mark("us").to_string())], "us");
     let found = ["new", "old"].map(|id| group(id, base.mark("us").to_string()));
     stock.replace([&found[..], &[group("theirs", base.mark("them").to_string())]].concat(), "us");
@@ -125,8 +128,10 @@ fn a_twin_or_a_group_whose_mark_was_changed_is_retired_and_another_clusters_is_l
 fn in_a_handover_a_running_pod_joins_a_loose_group_and_leaves_no_old_one() {
     let world = shop();
     let (mut cloud, snapshot) = (Cloud::of(&world), world.snapshot());
-    let membership = scopes(&snapshot.policies, &snapshot.namespaces)["x"].membership(&snapshot.pods[1]);
-    let settled = cloud.stock.grouping(&membership, &cloud.plan, &[], None).unwrap().groups;
+    let membership = scopes(&snapshot.policies, &snapshot.namespaces)["x"]
+        .membership(&snapshot.pods[1], None, &cloud.terrain.usual)
+        .unwrap();
+    let settled = cloud.stock.grouping(&membership, &cloud.plan, None).unwrap().groups;
 
     let key = GroupKey::of_policy(&snapshot.policies[0]);
     let adopted = cloud.stock.get_mut(&key).unwrap();
@@ -136,23 +141,27 @@ fn in_a_handover_a_running_pod_joins_a_loose_group_and_leaves_no_old_one() {
     cloud.stock.assess(&key, &cloud.plan.groups[&key], None);
 
     let present = [id("retired"), id("usual")];
-    assert_eq!(cloud.stock.grouping(&membership, &cloud.plan, &[], Some(&present)), None);
-    let joined = cloud.stock.grouping_in_handover(&membership, &cloud.plan, &[], &present, &inherited).unwrap();
+    assert_eq!(cloud.stock.grouping(&membership, &cloud.plan, Some(&present)), None);
+    let joined = cloud.stock.grouping_in_handover(&membership, &cloud.plan, &present, &inherited).unwrap();
     assert_eq!(BTreeSet::from_iter(joined.groups), settled.into_iter().chain([id("retired")]).collect());
 }
 
 #[test]
 fn the_stored_record_is_fixed() {
-    let world = shop();
-    let (cloud, policy) = (Cloud::of(&world), &world.snapshot().policies[0]);
-    let main = &cloud.stock.held()[&GroupKey::of_policy(policy)];
-    let groups =
-        cloud.plan.policies[&policy.key()].groups.iter().map(|key| (key, &cloud.stock.held()[key].id)).collect();
-    let written =
-        record(policy, &Applied { main: Some((&main.id, &main.rules)), groups, is_whole: true, notices: Vec::new() });
+    let stored = from::<PolicyRecordInFull>(STORED_POLICY.parse().unwrap()).status;
+    let report = |group: &DescribedGroup| GroupReport { purpose: group.purpose.clone(), ..GroupReport::default() };
+    let keys = Vec::from_iter(stored.groups.iter().map(|group| GroupKey::of_report(&report(group))));
+    let applied = Applied {
+        main: stored.brief.security_group_id.as_ref().map(|id| (id, &stored.security_group_rules[..])),
+        groups: keys.iter().zip(stored.groups.iter().map(|group| &group.id)).collect(),
+        is_whole: true,
+        rules: (2, 2),
+        notices: Vec::new(),
+    };
+    let written = record(&shop().snapshot().policies[0], &applied);
     assert_eq!(written, STORED_POLICY.parse::<Value>().unwrap(), "{written}");
     let status = from::<KuryrNetworkPolicy>(written).status;
-    assert_eq!((status.security_group_id.as_ref(), status.applied), (Some(&main.id), true));
+    assert_eq!((status.security_group_id, status.applied), (Some(id("id11")), true));
 }
 
 #[test]
@@ -169,8 +178,11 @@ fn by_hearsay_a_pod_joins_only_a_group_that_has_the_rules_which_we_have_planned_
     let groups = |stock: &Stock, world: &World, plan: &Plan| {
         let snapshot = world.snapshot();
         let scopes = scopes(&snapshot.policies, &snapshot.namespaces);
-        let memberships = snapshot.pods.iter().map(|pod| scopes[pod.namespace()].membership(pod));
-        Vec::from_iter(memberships.map(|membership| stock.grouping(&membership, plan, &[], None)))
+        let memberships = snapshot
+            .pods
+            .iter()
+            .map(|pod| scopes[pod.namespace()].membership(pod, None, &cloud.terrain.usual).unwrap());
+        Vec::from_iter(memberships.map(|membership| stock.grouping(&membership, plan, None)))
     };
     let (same, anything) = (plan(&world.snapshot(), &terrain()), ["10.96.0.1".parse().unwrap()]);
     assert_eq!(groups(&hear(&same), &world, &same), groups(&cloud.stock, &world, &cloud.plan));

@@ -6,14 +6,19 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::model::neutron::Family;
+use crate::model::neutron::{Direction, Family, Rule};
+use crate::plan::policy::usual::UsualGroups;
 use crate::plan::policy::{Snapshot, Terrain};
+use crate::testing::id;
 
 const NAMESPACES: [&str; 3] = ["x", "y", "z"];
 pub const PORTS: [u16; 4] = [80, 81, 82, 443];
 pub const PROTOCOLS: [&str; 5] = ["TCP", "TCP", "TCP", "UDP", "SCTP"];
 pub const OUTSIDERS: [&str; 4] = ["10.0.0.77", "198.51.100.7", "fd00::77", "2001:db8::7"];
-pub const NODES: [&str; 2] = ["10.0.0.200", "fd00::200"];
+pub const NODES: [(&str, [&str; 2]); 2] =
+    [("node1", ["10.0.0.200", "fd00::200"]), ("node2", ["10.0.0.202", "fd00::202"])];
+/// `pod_security_groups`.
+pub const USUAL: &str = "usual";
 pub const FORWARDERS: [&str; 2] = ["10.0.0.201", "fd00::201"];
 /// Each with what it may except.
 const BLOCKS: [(&str, &[&str]); 7] = [
@@ -117,10 +122,16 @@ pub fn address(text: &str) -> IpAddr {
     text.parse().unwrap()
 }
 
+pub fn any_address(direction: Direction) -> Vec<Rule> {
+    Family::BOTH.map(|family| Rule::any(direction, family)).into()
+}
+
 pub fn terrain() -> Terrain {
+    let allow_all = [Direction::Ingress, Direction::Egress].map(any_address).concat();
     Terrain {
         families: Family::BOTH.into(),
-        nodes: NODES.map(|it| address(it).into()).into(),
+        nodes: NODES.map(|(name, own)| (name.into(), own.map(|it| address(it).into()).into())).into(),
+        usual: UsualGroups { configured: vec![id(USUAL)], rules: [(id(USUAL), Some(allow_all))].into() },
         forwarders: FORWARDERS.map(|it| address(it).into()).into(),
         cluster_ips: ["10.96.0.0/17", "fd00:96::/112"].map(|it| it.parse().unwrap()).into(),
         ..Terrain::default()
@@ -155,7 +166,7 @@ impl World {
         let mut metadata = self.metadata(namespace);
         metadata["labels"] = labels;
         let addresses = json!([{"ip": format!("10.0.0.{}", self.made)}, {"ip": format!("fd00::{}", self.made)}]);
-        let spec = json!({"nodeName": "node1", "containers": [{"name": "main", "ports": ports}]});
+        let spec = json!({"nodeName": NODES[self.pods.len() % 2].0, "containers": [{"name": "main", "ports": ports}]});
         self.pods.push(json!({"metadata": metadata, "spec": spec, "status": {"podIPs": addresses}}));
     }
 
@@ -208,7 +219,7 @@ impl World {
             namespaces: shared(&self.namespaces),
             pods: shared(&self.pods),
             services: shared(&self.services),
-            slices: Vec::new(),
+            ..Snapshot::default()
         }
     }
 }

@@ -1,6 +1,8 @@
 //! A work queue: one pass at a time for each key, many keys at once, and a back-off of its own for each.
 
-use std::collections::{HashMap, VecDeque};
+mod order;
+
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::fmt::Display;
 use std::hash::Hash;
 use std::panic::AssertUnwindSafe;
@@ -16,6 +18,8 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::time::{DelayQueue, delay_queue};
 use tracing::error;
 
+use self::order::{Fair, Order};
+pub use self::order::{Place, Priority};
 use crate::runtime::{Backoff, lock, metrics};
 
 /// Passes mostly wait. What protects OpenStack is the session's own limit on calls.
@@ -36,9 +40,33 @@ pub enum Outcome {
 }
 
 pub struct Queue<K> {
-    pushed: Mutex<Vec<K>>,
-    deferred: Mutex<Vec<K>>,
+    pushed: Mutex<Inbox<K>>,
+    deferred: Mutex<Inbox<K>>,
     wake: Notify,
+}
+
+/// The keys that the worker has yet to see. It holds each once, since a worker may never start.
+struct Inbox<K> {
+    in_order: Vec<K>,
+    held: HashSet<K>,
+}
+
+impl<K> Default for Inbox<K> {
+    fn default() -> Self {
+        Self { in_order: Vec::new(), held: HashSet::new() }
+    }
+}
+
+impl<K: Clone + Eq + Hash> Inbox<K> {
+    fn add(&mut self, key: K) {
+        if self.held.insert(key.clone()) {
+            self.in_order.push(key);
+        }
+    }
+
+    fn take(&mut self) -> Vec<K> {
+        std::mem::take(self).in_order
+    }
 }
 
 impl<K> Default for Queue<K> {
@@ -61,20 +89,20 @@ struct Turn<K> {
     ends: Instant,
 }
 
-struct Schedule<K> {
+struct Schedule<K, O> {
     stages: HashMap<K, Stage>,
     backoffs: HashMap<K, Backoff>,
-    ready: VecDeque<K>,
+    ready: O,
     /// May still list keys that have been pushed since.
     backlog: VecDeque<K>,
     turns: Vec<Turn<K>>,
     resting: DelayQueue<K>,
 }
 
-impl<K: Clone + Eq + Hash> Schedule<K> {
+impl<K: Clone + Eq + Hash, O: Order<K>> Schedule<K, O> {
     fn push(&mut self, key: K) {
         match self.stages.get_mut(&key) {
-            Some(Stage::Ready) => return,
+            Some(Stage::Ready) => return self.ready.reconsider(key),
             Some(Stage::Running { pushed_again }) => return *pushed_again = true,
             Some(Stage::Resting(timer)) => drop(self.resting.try_remove(timer)),
             Some(Stage::Deferred) | None => {}
@@ -95,11 +123,11 @@ impl<K: Clone + Eq + Hash> Schedule<K> {
 
     fn make_ready(&mut self, key: K) {
         self.stages.insert(key.clone(), Stage::Ready);
-        self.ready.push_back(key);
+        self.ready.add(key);
     }
 
     fn start_next(&mut self) -> Option<K> {
-        let key = self.ready.pop_front().or_else(|| self.next_of_backlog())?;
+        let key = self.ready.start_next().or_else(|| self.next_of_backlog())?;
         self.stages.insert(key.clone(), Stage::Running { pushed_again: false });
         Some(key)
     }
@@ -118,6 +146,7 @@ impl<K: Clone + Eq + Hash> Schedule<K> {
     }
 
     fn finish(&mut self, key: K, outcome: Outcome) {
+        self.ready.finish(&key);
         if let Some(turn) = self.turns.iter_mut().find(|turn| turn.key == key) {
             // A timer cannot wait for less than a millisecond.
             let took = Some(turn.began.elapsed()).filter(|took| took.as_millis() > 0).unwrap_or_default();
@@ -142,13 +171,13 @@ impl<K: Clone + Eq + Hash> Schedule<K> {
 impl<K: Clone + Eq + Hash + Display> Queue<K> {
     /// Asks for a pass over `key` that starts after now.
     pub fn push(&self, key: K) {
-        lock(&self.pushed).push(key);
+        lock(&self.pushed).add(key);
         self.wake.notify_one();
     }
 
     /// The same for one of many keys that nothing new has happened to. It makes way for those that are pushed.
     pub fn defer(&self, key: K) {
-        lock(&self.deferred).push(key);
+        lock(&self.deferred).add(key);
         self.wake.notify_one();
     }
 
@@ -159,25 +188,47 @@ impl<K: Clone + Eq + Hash + Display> Queue<K> {
         stopping: &CancellationToken,
         pass: impl Fn(K) -> F,
     ) {
+        self.work_in(VecDeque::new(), name, stopping, pass).await;
+    }
+
+    /// The same for passes that cost OpenStack much. Few run at once, by priority, and namespaces take turns.
+    pub async fn work_fairly<F: Future<Output = Outcome>>(
+        &self,
+        name: &str,
+        stopping: &CancellationToken,
+        place_of: impl Fn(&K) -> Place,
+        pass: impl Fn(K) -> F,
+    ) {
+        self.work_in(Fair::new(place_of), name, stopping, pass).await;
+    }
+
+    async fn work_in<F: Future<Output = Outcome>>(
+        &self,
+        order: impl Order<K>,
+        name: &str,
+        stopping: &CancellationToken,
+        pass: impl Fn(K) -> F,
+    ) {
         let gauges = ["waiting", "running", "failing"].map(|state| metrics::QUEUE_DEPTH.of([name, state]));
         let mut schedule = Schedule {
             stages: HashMap::new(),
             backoffs: HashMap::new(),
-            ready: VecDeque::new(),
+            ready: order,
             backlog: VecDeque::new(),
             turns: Vec::new(),
             resting: DelayQueue::new(),
         };
         let mut running = FuturesUnordered::new();
         loop {
-            std::mem::take(&mut *lock(&self.pushed)).into_iter().for_each(|key| schedule.push(key));
-            std::mem::take(&mut *lock(&self.deferred)).into_iter().for_each(|key| schedule.defer(key));
+            let (pushed, deferred) = (lock(&self.pushed).take(), lock(&self.deferred).take());
+            pushed.into_iter().for_each(|key| schedule.push(key));
+            deferred.into_iter().for_each(|key| schedule.defer(key));
             while running.len() < PASSES_AT_ONCE
                 && let Some(key) = schedule.start_next()
             {
                 running.push(AssertUnwindSafe(pass(key.clone())).catch_unwind().map(|outcome| (key, outcome)));
             }
-            let waiting = schedule.ready.len() + schedule.backlog.len();
+            let waiting = schedule.ready.waiting() + schedule.backlog.len();
             for (gauge, depth) in gauges.iter().zip([waiting, running.len(), schedule.backoffs.len()]) {
                 gauge.set(metrics::count(depth));
             }
@@ -217,6 +268,34 @@ mod tests {
         };
         tokio::join!(queue.work("test", &stopping, pass), sleep(Duration::from_secs(60)).map(|()| stopping.cancel()));
         log.into_inner()
+    }
+
+    #[test]
+    fn with_no_worker_each_key_is_held_once() {
+        let queue = Queue::default();
+        for key in ["b", "a"].repeat(1000) {
+            queue.push(key);
+            queue.defer(key);
+        }
+        assert_eq!([lock(&queue.pushed).take(), lock(&queue.deferred).take()], [["b", "a"]; 2]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_crowd_in_one_namespace_does_not_delay_a_key_of_another() {
+        let (queue, began, stopping) = (Queue::default(), Instant::now(), CancellationToken::new());
+        (1..=300).for_each(|key| queue.push(key));
+        let place_of = |key: &u32| Place { priority: Priority::High, namespace: key.min(&1).to_string() };
+        let pass = async |key| {
+            if key == 0 {
+                assert_eq!(began.elapsed(), Duration::from_millis(500));
+                stopping.cancel();
+            }
+            sleep(Duration::from_secs(1)).await;
+            Outcome::Done
+        };
+        let later = sleep(Duration::from_millis(500)).map(|()| queue.push(0));
+        let work = tokio::time::timeout(Duration::from_secs(2), queue.work_fairly("test", &stopping, place_of, pass));
+        assert_eq!(tokio::join!(work, later).0, Ok(()));
     }
 
     #[tokio::test(start_paused = true)]

@@ -1,0 +1,60 @@
+//! Keeps track of pods' usual groups, whose rules decide what an isolated pod keeps of them.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::{Policies, State};
+use crate::model::choices::Chosen;
+use crate::model::neutron::GroupWithRules;
+use crate::model::pod::Pod;
+use crate::model::{Id, ObjectKey};
+use crate::openstack::Error;
+use crate::plan::policy::membership::Membership;
+use crate::runtime::lock;
+
+impl Policies<'_> {
+    /// `None` until the pod's namespace is known, and the groups that it has chosen are listed if that matters.
+    pub(super) fn membership(&self, state: &mut State, pod: &Pod, chosen: Option<&[Id]>) -> Option<Membership> {
+        self.follow_site(state);
+        state.scopes.get(pod.namespace())?.membership(pod, chosen, &state.usual)
+    }
+
+    /// The groups that the pod has chosen, and must stay out of.
+    pub fn set_aside(&self, pod: &Pod, chosen: &Chosen) -> Vec<Id> {
+        let Some(chosen) = &chosen.groups else { return Vec::new() };
+        let membership = self.membership(&mut lock(&self.state), pod, Some(chosen));
+        chosen.iter().filter(|id| membership.as_ref().is_some_and(|it| !it.kept.contains(id))).cloned().collect()
+    }
+
+    /// A name in `pod_security_groups` may come to mean another group.
+    pub(super) fn follow_site(&self, state: &mut State) {
+        state.usual.configured.clone_from(&self.context.topology.site().security_groups);
+    }
+
+    /// By pod, as the records have them.
+    pub(super) fn recorded_choices(&self) -> HashMap<ObjectKey, Vec<Id>> {
+        let records = self.context.port_records.all();
+        records.iter().filter_map(|it| it.choices().class.groups.clone().map(|groups| (it.key(), groups))).collect()
+    }
+
+    pub(super) async fn list_usual_groups(&self) -> Result<(), Error> {
+        if !self.are_enforced() {
+            return Ok(());
+        }
+        let mut chosen = self.recorded_choices();
+        chosen.extend(lock(&self.state).choices.clone());
+        let configured = self.context.topology.site().security_groups.clone();
+        let ids = Vec::from_iter(BTreeSet::from_iter(chosen.values().flatten().chain(&configured).cloned()));
+        let found: Vec<GroupWithRules> = self.context.neutron.list_any("id", &ids).await?;
+        let rules_of = |id: &Id| {
+            let group = found.iter().find(|group| group.id == *id)?;
+            Some(Vec::from_iter(BTreeSet::from_iter(group.rules.iter().map(|it| it.rule.clone()))))
+        };
+        let rules = HashMap::from_iter(ids.iter().map(|id| (id.clone(), rules_of(id))));
+        let usual = &mut lock(&self.state).usual;
+        let has_changed = |id: &Id| usual.rules.get(id) != rules.get(id);
+        let concerned = chosen.into_iter().filter(|(_, groups)| groups.iter().any(has_changed));
+        concerned.for_each(|(pod, _)| self.context.pod_queue.push(pod));
+        usual.rules = rules;
+        Ok(())
+    }
+}

@@ -1,0 +1,181 @@
+//! Which of the keys that are ready gets the next pass.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::hash::Hash;
+
+pub trait Order<K> {
+    fn add(&mut self, key: K);
+    /// The key is waiting already, and has been pushed again.
+    fn reconsider(&mut self, _key: K) {}
+    /// `None` if no key waits, or none may start before a pass has finished.
+    fn start_next(&mut self) -> Option<K>;
+    fn finish(&mut self, _key: &K) {}
+    fn waiting(&self) -> usize;
+}
+
+impl<K> Order<K> for VecDeque<K> {
+    fn add(&mut self, key: K) {
+        self.push_back(key);
+    }
+
+    fn start_next(&mut self) -> Option<K> {
+        self.pop_front()
+    }
+
+    fn waiting(&self) -> usize {
+        self.len()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Priority {
+    High,
+    Normal,
+    Low,
+}
+
+impl Priority {
+    /// How many passes of this priority may run at once: in all, and for one namespace. Each priority has limits of
+    /// its own, so that none can shut another out.
+    fn limits(self) -> (usize, usize) {
+        match self {
+            Self::High => (6, 2),
+            Self::Normal => (4, 2),
+            Self::Low => (2, 1),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Place {
+    pub priority: Priority,
+    /// Empty for work that belongs to none.
+    pub namespace: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Position {
+    priority: Priority,
+    /// A namespace has at most one key in each round.
+    round: u64,
+    arrival: u64,
+}
+
+impl Position {
+    fn first_of(priority: Priority) -> Self {
+        Self { priority, round: 0, arrival: 0 }
+    }
+}
+
+/// By priority, and within one the namespaces take turns.
+pub struct Fair<K, F> {
+    place_of: F,
+    line: BTreeMap<Position, (K, Place)>,
+    positions: HashMap<K, Position>,
+    next_rounds: HashMap<Place, u64>,
+    arrivals: u64,
+    running: Vec<(K, Place)>,
+}
+
+impl<K, F> Fair<K, F> {
+    pub fn new(place_of: F) -> Self {
+        let (line, positions, next_rounds, arrivals, running) = Default::default();
+        Self { place_of, line, positions, next_rounds, arrivals, running }
+    }
+
+    fn line_of(&self, priority: Priority) -> impl Iterator<Item = (&Position, &(K, Place))> {
+        self.line.range(Position::first_of(priority)..).take_while(move |(it, _)| it.priority == priority)
+    }
+
+    fn next_of(&self, priority: Priority) -> Option<Position> {
+        let (most, most_of_one) = priority.limits();
+        let running = || self.running.iter().map(|(_, place)| place).filter(|place| place.priority == priority);
+        if running().count() >= most {
+            return None;
+        }
+        let has_room = |place: &Place| running().filter(|other| *other == place).count() < most_of_one;
+        self.line_of(priority).find(|(_, (_, place))| has_room(place)).map(|(position, _)| *position)
+    }
+}
+
+impl<K: Clone + Eq + Hash, F: Fn(&K) -> Place> Order<K> for Fair<K, F> {
+    fn add(&mut self, key: K) {
+        let place = (self.place_of)(&key);
+        if let Some(before) = self.positions.get(&key) {
+            if before.priority <= place.priority {
+                return;
+            }
+            self.line.remove(before);
+        }
+        let current = self.line_of(place.priority).next().map(|(position, _)| position.round);
+        if current.is_none() {
+            self.next_rounds.retain(|other, _| other.priority != place.priority);
+        }
+        let next = self.next_rounds.entry(place.clone()).or_default();
+        let round = current.unwrap_or_default().max(*next);
+        (*next, self.arrivals) = (round + 1, self.arrivals + 1);
+        let position = Position { priority: place.priority, round, arrival: self.arrivals };
+        self.positions.insert(key.clone(), position);
+        self.line.insert(position, (key, place));
+    }
+
+    fn reconsider(&mut self, key: K) {
+        self.add(key);
+    }
+
+    fn start_next(&mut self) -> Option<K> {
+        let position = [Priority::High, Priority::Normal, Priority::Low].into_iter().find_map(|it| self.next_of(it))?;
+        let (key, place) = self.line.remove(&position)?;
+        self.positions.remove(&key);
+        self.running.push((key.clone(), place));
+        Some(key)
+    }
+
+    fn finish(&mut self, key: &K) {
+        self.running.retain(|(other, _)| other != key);
+    }
+
+    fn waiting(&self) -> usize {
+        self.line.len()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+    use std::iter::from_fn;
+
+    use super::Priority::{High, Low, Normal};
+    use super::*;
+
+    /// A key's first letter is its namespace.
+    fn place(priority: Priority, key: &str) -> Place {
+        Place { priority, namespace: key[..1].into() }
+    }
+
+    #[test]
+    fn namespaces_take_turns_and_one_that_comes_late_joins_the_current_round() {
+        let mut order = Fair::new(|key: &&str| place(Normal, key));
+        ["a1", "a2", "a3", "a4", "b1", "b2", "b3"].into_iter().for_each(|key| order.add(key));
+        let mut passes = Vec::new();
+        while let Some(key) = order.start_next() {
+            order.finish(&key);
+            passes.push(key);
+            if key == "a2" {
+                ["c1", "c2"].into_iter().for_each(|key| order.add(key));
+            }
+        }
+        assert_eq!(passes, ["a1", "b1", "a2", "b2", "c1", "a3", "b3", "c2", "a4"]);
+    }
+
+    #[test]
+    fn a_key_moves_up_when_its_priority_rises_and_each_priority_keeps_its_limits() {
+        let priority = Cell::new(Low);
+        let mut order = Fair::new(|key: &&str| place(priority.get(), key));
+        ["a1", "a2", "a3", "a4", "a5", "b1", "c1"].into_iter().for_each(|key| order.add(key));
+        priority.set(High);
+        ["a3", "a4", "a5"].into_iter().for_each(|key| order.reconsider(key));
+        assert_eq!(Vec::from_iter(from_fn(|| order.start_next())), ["a3", "a4", "a1", "b1"]);
+        assert_eq!(order.waiting(), 3);
+    }
+}
