@@ -5,16 +5,16 @@ use serde_json::{Value, json};
 use tracing::info;
 
 use super::{Ports, Trouble};
+use crate::model::Id;
 use crate::model::event::{GROUPS_SET_ASIDE, POLICY_NOT_ENFORCED};
 use crate::model::kuryr_port::KuryrPort;
 use crate::model::mark::Owner;
 use crate::model::neutron::Port;
 use crate::model::pod::Pod;
-use crate::model::{Id, ObjectKey};
 use crate::plan::findings::listed;
 use crate::plan::ownership::{goes_with, outlasts};
 use crate::plan::pod::gap_in_policies;
-use crate::plan::pools::ledger::retire;
+use crate::plan::pools::inspection::belongs_to;
 use crate::runtime::lock;
 
 impl Ports<'_> {
@@ -37,7 +37,7 @@ impl Ports<'_> {
         }
         if recorded.is_some() && !pod.has_network() {
             // A policy has overtaken the pod. Unless the node is quicker, it refuses this port, and the pod gets another.
-            self.retire_claim(record).await?;
+            self.retire_port_of(pod, record).await?;
         }
         let Some(wanted) = wanted else { return Ok(false) };
         let (port, mut present) = (&vif.port, recorded.unwrap_or_default().to_vec());
@@ -46,7 +46,7 @@ impl Ports<'_> {
             return self.record_groups(record, Some(&wanted)).await.map(|_| true);
         }
         // A record alone is no proof that the port is the pod's.
-        if recorded.is_none() || !self.is_pooled_for(record) {
+        if recorded.is_none() || !self.pool_listing(record).is_some_and(|pool| pool.is_of(&self.context.cluster_id)) {
             let look = Box::pin(self.own_port(record, port));
             let Some(found) = self.hurry_if(self.policies.is_closing(&present, &wanted), look).await? else {
                 return Ok(false);
@@ -57,7 +57,7 @@ impl Ports<'_> {
             present = found.security_groups;
         }
         // Both come before the call, whose outcome may be in doubt. The port has left its pool's class for good.
-        let (_, record) = tokio::try_join!(self.retire_claim(record), self.record_groups(record, None))?;
+        let (_, record) = tokio::try_join!(self.retire_port_of(pod, record), self.record_groups(record, None))?;
         self.set_groups(&record, port, &present, &wanted).await?;
         info!(%object, %port, "Pod {object} has the security groups {}", json!(wanted));
         self.record_groups(&record, Some(&wanted)).await.map(|_| true)
@@ -150,30 +150,14 @@ impl Ports<'_> {
     /// `None` if it is gone, or the record has no right to it.
     pub(super) async fn own_port(&self, record: &KuryrPort, id: &Id) -> Result<Option<Port>, Trouble> {
         let found = self.context.neutron.port(id).await?;
-        let is_pooled = |port: &Port| self.is_pooled_for(record) && port.is_for_pods();
-        let cluster = &self.context.cluster_id;
+        let (cluster, pool) = (&self.context.cluster_id, self.pool_listing(record));
+        let is_pooled = |port: &Port| pool.as_ref().is_some_and(|pool| belongs_to(port, pool, cluster));
         Ok(found.filter(|port| is_pooled(port) || goes_with(port, record, cluster) || outlasts(port, record, cluster)))
     }
 
     async fn record_found_groups(&self, record: &KuryrPort, mut port: Port) -> Result<bool, Trouble> {
         port.security_groups.sort();
         self.record_groups(record, Some(&port.security_groups)).await.map(|_| true)
-    }
-
-    fn is_pooled_for(&self, record: &KuryrPort) -> bool {
-        let Some((name, claim)) = record.claim() else { return false };
-        let pool = self.context.pools.get(&ObjectKey::cluster_wide(name));
-        pool.is_some_and(|pool| {
-            pool.spec.node_name == record.spec.pod_node_name && pool.spec.ports.contains_key(&claim.port)
-        })
-    }
-
-    /// A sandbox that has the port keeps it. It is deleted afterwards.
-    async fn retire_claim(&self, record: &KuryrPort) -> Result<(), Trouble> {
-        let Some((name, claim)) = record.claim() else { return Ok(()) };
-        let Some(pool) = self.context.pools.get(&ObjectKey::cluster_wide(name)) else { return Ok(()) };
-        let listed = pool.spec.ports.get(&claim.port).filter(|listed| !listed.retire);
-        self.swap(&pool, listed.map(|listed| retire(&claim.port, listed)).as_slice()).await
     }
 
     async fn record_groups(&self, record: &KuryrPort, groups: Option<&[Id]>) -> Result<KuryrPort, Trouble> {
