@@ -116,6 +116,7 @@ async fn remove_groups(deputy: &Deputy) -> Result<(), Failure> {
     for group in marked(&inventory, Kind::Group) {
         deputy.estate().delete(group).await?;
     }
+    deputy.estate().remove_counters().await?;
     say(format!("Deleted {}. The cluster is the Python Kuryr's.", counted(groups.len(), "security group")));
     Ok(())
 }

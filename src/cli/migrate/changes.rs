@@ -10,6 +10,7 @@ use crate::model::neutron::Subnet;
 use crate::model::policy::NetworkPolicy;
 use crate::openstack::Finder;
 use crate::plan::balancers::upgrade::{Running, affected_services};
+use crate::plan::ingress;
 use crate::plan::upgrade::{self, Change};
 
 /// Returns whether any object is affected.
@@ -21,6 +22,7 @@ pub async fn tell(deputy: &Deputy, inventory: &Inventory) -> Result<bool, Failur
         upgrade::of_pods(census, settings),
         upgrade::of_idle_policies(census, &policies, settings),
         of_services(deputy, inventory).await?,
+        of_ingresses(deputy, inventory, &classes).await?,
     ]
     .concat();
     changes.sort();
@@ -71,4 +73,15 @@ async fn of_services(deputy: &Deputy, Inventory { census, holdings, .. }: &Inven
         settings: &settings.services.balancers,
     });
     Ok(affected.into_iter().map(|it| Change::new("Service", &it.service, it.change, it.cure)).collect())
+}
+
+async fn of_ingresses(
+    deputy: &Deputy,
+    inventory: &Inventory,
+    classes: &[IngressClass],
+) -> Result<Vec<Change>, Failure> {
+    let (Deputy { settings, cluster, .. }, records) = (deputy, owned(&inventory.census.ingress_records));
+    let (ingresses, routes) = tokio::try_join!(cluster.list(), cluster.list_if_defined())?;
+    let affected = ingress::upgrade::affected(classes, &ingresses, &routes, &records, settings);
+    Ok(affected.into_iter().map(|it| Change { object: it.object, effect: it.change, cure: it.cure }).collect())
 }
