@@ -5,7 +5,7 @@ import json
 import policies
 import pytest
 from choices import port, told
-from lab import CONTROLLER, attempt, cluster_id, kubectl, neutron, pod_ports, reboot, until
+from lab import CONTROLLER, attempt, cluster_id, ids, kubectl, neutron, pod_ports, reboot, until
 from pods import Pods
 from pools import SMALL, kuryrctl, listed, pool, settle
 
@@ -59,6 +59,19 @@ def test_a_copys_pools_neither_hand_out_nor_delete_the_originals_ports(pods, con
     give_to_another_cluster(idle)
     kuryrctl("drain")
     assert {it["id"] for it in pod_ports()} == {*theirs, idle, port_of(pods, "new")}
+
+
+def test_a_pool_leaves_another_kuryrs_idle_port_alone(pods, configure):
+    subnets = [{"subnet_id": ids()[key]} for key in ("POD_SUBNET", "POD_SUBNET_V6")]
+    fields = {"project_id": ids()["PROJECT"], "network_id": ids()["POD_NETWORK"], "fixed_ips": subnets}
+    fields |= {"device_owner": "compute:kuryr", "binding:host_id": "node1"}
+    theirs = neutron("ports", "POST", {"port": fields})["port"]["id"]
+    try:
+        configure("control", SMALL)
+        settle()
+        assert theirs not in listed() and port(theirs)["description"] == ""
+    finally:
+        neutron(f"ports/{theirs}", "DELETE")
 
 
 def test_a_copy_does_not_bind_the_originals_port_to_its_own_node(pods, original):

@@ -12,7 +12,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use tokio::sync::Notify;
+use tokio::sync::{Notify, OnceCell};
 use tokio::time::sleep;
 use tracing::debug;
 
@@ -67,6 +67,8 @@ pub struct Pools {
     rations: Mutex<Rations>,
     remeasure: Notify,
     inheriting: tokio::sync::Mutex<()>,
+    /// Whether this cluster had the Python Kuryr before.
+    was_taken_over: OnceCell<bool>,
     unsummarized: Mutex<Vec<PoolKey>>,
     summarize: Notify,
 }

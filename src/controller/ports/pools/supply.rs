@@ -8,6 +8,7 @@ use serde_json::json;
 use tracing::{info, warn};
 
 use super::PoolKey;
+use crate::controller::collector::was_taken_over;
 use crate::controller::ports::{Ports, Trouble};
 use crate::model::Id;
 use crate::model::mark::Mark;
@@ -158,7 +159,8 @@ impl Ports<'_> {
         let mut left: Vec<PortOwnership> = neutron.list(&filters).await?;
         left.retain(|port| port.host == spec.node_name && is_left_idle(port, &settings.resource_tags));
         left.retain(|port| !port.is_active() && !ledger.is_claimed(&port.id));
-        if left.is_empty() {
+        // In a cluster that never had that Kuryr they are another cluster's, whose node has the same name.
+        if left.is_empty() || !*self.pools.was_taken_over.get_or_try_init(|| was_taken_over(self.context)).await? {
             return Ok(Vec::new());
         }
         let _one_pool_at_a_time = self.pools.inheriting.lock().await;
