@@ -240,7 +240,8 @@ impl Ports<'_> {
         }
         let tags = &context.settings.pods.resource_tags;
         match context.neutron.policy_for(limits, &context.cluster_id, site.project.as_ref(), tags).await {
-            Err(error) if error.has_status(StatusCode::FORBIDDEN) => {
+            // Neutron fails its own check for a manager who also has the role `service`.
+            Err(error) if error.has_status(StatusCode::FORBIDDEN) || error.is_kind("PolicyCheckError") => {
                 Ok(Err("the user in [neutron] may not make QoS policies. Give it the admin role"))
             }
             made => Ok(Ok(made?)),
