@@ -28,8 +28,7 @@ pub async fn keep_counting(context: &Context) -> Infallible {
         context.port_records.changes().boxed(),
         context.kube_nodes.changes().boxed(),
     ]);
-    let (mut backoff, mut was_ahead) = (Backoff::default(), false);
-    let mut has_warned = false;
+    let (mut backoff, mut was_ahead, mut has_warned) = (Backoff::default(), false, false);
     loop {
         let counted = digest_of(context);
         match count(context, &counted).await {

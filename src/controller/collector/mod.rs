@@ -135,7 +135,6 @@ async fn objection(estate: &Estate<'_>) -> Option<String> {
 }
 
 /// Whether this cluster had the Python Kuryr before. It takes a list of everything.
-#[allow(dead_code)]
 pub async fn was_taken_over(context: &Context) -> Result<bool, openstack::Error> {
     let (holdings, _) = context.estate().holdings().await?;
     Ok(estate::was_taken_over(&context.estate().appraise(&holdings, &cached_census(context))))
