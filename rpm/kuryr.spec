@@ -207,7 +207,7 @@ fi
 
 %files common
 %license LICENSE LICENSE.dependencies cargo-vendor.txt
-%doc README.md docs
+%doc README.md CHANGELOG.md docs
 %{_bindir}/kuryrctl
 %dir %{_sysconfdir}/kuryr
 %config(noreplace) %attr(0640, root, kuryr) %{_sysconfdir}/kuryr/kuryr.conf

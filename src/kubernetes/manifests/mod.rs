@@ -172,7 +172,7 @@ mod tests {
         let node: KuryrNode = serde_json::from_str(testing::STORED_NODE).unwrap();
         port.status.security_groups = Some(vec![testing::id("group")]);
         let group = include_str!("../../../tests/fixtures/kuryrsecuritygroup.json");
-        let ingress = include_str!("../../../tests/fixtures/kuryringress.json");
+        let ingress = include_str!("../../../tests/fixtures/kuryringress.2.json");
         let stored = [testing::STORED_BALANCER, testing::STORED_NETWORK, testing::STORED_POLICY, group, ingress];
         let samples = [&[json!(port), json!(node), json!(pool)][..], &stored.map(|it| it.parse().unwrap())].concat();
         assert_eq!(samples.len(), DEFINITIONS.len());
