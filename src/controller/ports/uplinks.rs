@@ -198,7 +198,7 @@ impl Ports<'_> {
 
     async fn delete_if_lost(&self, name: &str, port: &Port) -> Result<(), Trouble> {
         // The daemon replaces a KuryrNode that somebody deleted. Only the Node itself counts.
-        if self.context.is_node_lost(name).await? {
+        if self.context.is_node_lost(name).await? && !self.may_be_newer_than_etcd(name).await {
             // First, so that policies stop trusting an address that a pod may get next.
             if let Some(node) = self.context.nodes.get(&ObjectKey::cluster_wide(name)) {
                 self.set_uplink(&node, None).await?;
@@ -206,6 +206,13 @@ impl Ports<'_> {
             self.delete_uplink(name, port).await?;
         }
         Ok(())
+    }
+
+    /// After a restore of etcd, a Node that Kubernetes does not know may only have joined since the snapshot. Its port
+    /// is left to the collector then, and also if the counter that would tell cannot be read.
+    async fn may_be_newer_than_etcd(&self, node: &str) -> bool {
+        self.context.kube_node(node).is_none()
+            && self.context.estate().counters().await.map_or(true, |stored| stored.counters.is_openstack_ahead())
     }
 
     async fn service_ranges(&self) -> Result<Vec<IpNet>, Trouble> {
