@@ -3,7 +3,7 @@
 //! The kernel translates a connection as it did its first packet. A UDP client that keeps its source port never starts
 //! another, and so would never notice that a translation has come, changed or gone.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
 use super::firewall::translations;
@@ -21,6 +21,8 @@ pub struct Connection {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct UdpTargets {
     by_address: BTreeMap<SocketAddr, SocketAddr>,
+    /// The keys of `by_address` that hold only if the address is not the node's own.
+    unless_local: BTreeSet<SocketAddr>,
     /// By whether it is IPv4, and the NodePort.
     by_node_port: BTreeMap<(bool, u16), SocketAddr>,
 }
@@ -30,16 +32,20 @@ impl UdpTargets {
         let all = translations(node, balancers, has_kube_proxy);
         let by_address = all.arriving.into_iter().chain(all.shortcuts).filter(|((_, it, _), _)| *it == Protocol::Udp);
         let by_node_port = all.node_ports.into_iter().filter(|((_, it, _), _)| *it == Protocol::Udp);
+        let unless_local = all.unless_local.into_iter().filter(|(_, it, _)| *it == Protocol::Udp);
         Self {
+            unless_local: unless_local.map(|(address, _, port)| (address, port).into()).collect(),
             by_address: by_address.map(|((address, _, port), to)| ((address, port).into(), to)).collect(),
             by_node_port: by_node_port.map(|((is_v4, _, port), to)| ((is_v4, port), to)).collect(),
         }
     }
 
     fn target(&self, sent_to: SocketAddr, own_addresses: &[IpAddr]) -> Option<SocketAddr> {
-        let is_for_node = || !sent_to.ip().is_loopback() && own_addresses.contains(&sent_to.ip());
-        let of_node_port = || self.by_node_port.get(&(sent_to.is_ipv4(), sent_to.port())).filter(|_| is_for_node());
-        self.by_address.get(&sent_to).or_else(of_node_port).copied()
+        let is_local = || own_addresses.contains(&sent_to.ip());
+        let of_address =
+            self.by_address.get(&sent_to).filter(|_| !(self.unless_local.contains(&sent_to) && is_local()));
+        let of_node_port = self.by_node_port.get(&(sent_to.is_ipv4(), sent_to.port()));
+        of_address.or(of_node_port.filter(|_| is_local() && !sent_to.ip().is_loopback())).copied()
     }
 
     /// One that goes where it should is left alone: forgetting it would lose the reply that it waits for.
@@ -59,7 +65,9 @@ mod tests {
 
     fn targets(cluster_ip: &str, protocol: &str) -> UdpTargets {
         let ports = json!([{"port": 53, "protocol": protocol, "targetPort": "53", "nodePort": 30053}]);
-        let spec = from(json!({"clusterIPs": [cluster_ip], "externalIPs": ["198.51.100.9"], "ports": ports}));
+        // The second is the node's own, which nobody has granted.
+        let external = ["198.51.100.9", "192.0.2.11"];
+        let spec = from(json!({"clusterIPs": [cluster_ip], "externalIPs": external, "ports": ports}));
         UdpTargets::of("node1", &[&spec], false)
     }
 
