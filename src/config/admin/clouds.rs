@@ -21,12 +21,11 @@ impl AdminLogin {
         let own = Vec::from_iter(documents.iter().filter_map(|whole| whole["clouds"].get(cloud)));
         if own.is_empty() {
             let offered = documents.iter().filter_map(|whole| whole["clouds"].as_object()).flat_map(|all| all.keys());
-            let offered = Vec::from_iter(offered.map(String::as_str)).join(", ");
-            return Err(Problem::new(
-                file,
-                format!("it has no cloud {cloud:?}"),
-                format!("Pass --os-cloud with one of: {offered}"),
-            ));
+            let cure = match Vec::from_iter(offered.map(String::as_str)).as_slice() {
+                [] => "Add it under the key clouds".into(),
+                names => format!("Pass --os-cloud with one of: {}", names.join(", ")),
+            };
+            return Err(Problem::new(file, format!("it has no cloud {cloud:?}"), cure));
         }
         let source = format!("{file}, cloud {cloud}");
         let profile_name = own.iter().rev().find_map(|layer| layer["profile"].as_str());
@@ -48,8 +47,11 @@ impl AdminLogin {
 
 fn parse((name, text): &File) -> Result<Value, Problem> {
     // The parser's message is left out, because it quotes the file.
-    serde_saphyr::from_str(text)
-        .map_err(|_| Problem::new(name, "the file is not valid YAML", "Check it with `openstack token issue`"))
+    serde_saphyr::from_str(text).map_err(|error| {
+        let line = error.location().map(|at| format!(":{}", at.line())).unwrap_or_default();
+        let cure = "Check the quotes, and that only plain spaces indent and follow a colon";
+        Problem::new(format!("{name}{line}"), "this is not valid YAML", cure)
+    })
 }
 
 /// A later layer wins, and the values of the chosen region win over all.

@@ -134,6 +134,14 @@ fn secure_yaml_completes_clouds_yaml() {
 }
 
 #[test]
+fn a_broken_or_empty_clouds_yaml_is_explained() {
+    let problem =
+        |text| AdminLogin::from_clouds(&[file(text)], None, "a", &Environment::new()).err().unwrap().to_string();
+    assert!(problem("clouds:\n  a: {}\n\tb: {}\n").starts_with("f:3: this is not valid YAML"));
+    assert_eq!(problem(""), "f: it has no cloud \"a\". Add it under the key clouds.");
+}
+
+#[test]
 fn a_clouds_missing_password_comes_from_the_variable_or_else_the_terminal() {
     assert_eq!(password_of(&in_clouds("dashboard", &[("OS_PASSWORD", "set")]), terminal), "set");
     assert_eq!(password_of(&in_clouds("dashboard", &[]), terminal), "typed by admin");
