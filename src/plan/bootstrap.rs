@@ -48,7 +48,8 @@ pub fn signed_for(description: &str) -> Option<&str> {
 
 /// `known`: those of the [`USUAL_ROLES`] that Keystone has.
 pub fn least_roles<'a>(known: &[&'a str], binds_ports: bool) -> Result<Vec<&'a str>, String> {
-    let is_of_use = |role: &&str| binds_ports || *role != "service";
+    // Neutron answers 500 when a manager who also has `service` adds a rule to a QoS policy, so nobody gets both.
+    let is_of_use = |role: &&str| *role != if binds_ports { "manager" } else { "service" };
     match ["member", "service"].into_iter().filter(is_of_use).find(|role| !known.contains(role)) {
         Some(lacking) => Err(format!("Keystone has no role {lacking} for the controller's user. {ONLY_ADMIN_WILL_DO}")),
         None => Ok(known.iter().copied().filter(is_of_use).collect()),
@@ -189,7 +190,7 @@ mod tests {
 
     #[test]
     fn the_least_roles_never_include_admin() {
-        assert_eq!(least_roles(&["member", "creator", "service"], true).unwrap(), ["member", "creator", "service"]);
+        assert_eq!(least_roles(&USUAL_ROLES, true).unwrap(), ["member", "load-balancer_member", "creator", "service"]);
         assert_eq!(least_roles(&["member", "manager", "service"], false).unwrap(), ["member", "manager"]);
         assert_eq!(least_roles(&["member"], false).unwrap(), ["member"]);
         let refusal = least_roles(&["member", "creator"], true).unwrap_err();

@@ -4,7 +4,7 @@ import json
 from ipaddress import ip_address, ip_network
 
 import pytest
-from choices import ask, port_of
+from choices import start
 from lab import (
     CONF,
     CONTROL,
@@ -155,12 +155,11 @@ def test_a_pod_reaches_a_service(cluster):
         assert code == 0, said
 
 
-def test_the_user_is_no_admin_and_can_still_limit_a_pods_bandwidth(cluster):
-    assert {"member", "service"} <= roles_of("kuryr") and "admin" not in roles_of("kuryr")
+def test_the_user_is_no_admin_and_a_pod_that_needs_one_is_told(cluster):
+    assert roles_of("kuryr") == {"member", "service"}
     assert neutron("ports?name=kuryrctl-bootstrap-trial")["ports"] == []
-    ask(cluster.pods, "limited", ingress_bandwidth="10M")
-    cluster.pods.running("limited")
-    assert port_of(cluster.pods, "limited")["qos_policy_id"]
+    start(cluster.pods, "limited", ingress_bandwidth="10M")
+    assert "admin" in cluster.pods.event("BandwidthNotLimited")
 
 
 def test_every_connection_passes(cluster):
