@@ -505,3 +505,5 @@ def test_a_peer_group_outlasts_the_rules_that_name_it_and_its_deletion_holds_up_
     assert by_kind["peers"] not in json.dumps(pods.get("guard", "kuryrnetworkpolicy")["status"]["groups"])
     await_access(client, at(web), [])
     faults.inject()
+    # That ends the call which hangs.
+    CONTROLLER.restart()
