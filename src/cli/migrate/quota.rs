@@ -6,7 +6,7 @@ use crate::cli::Failure;
 use crate::cli::deputy::{Deputy, Inventory};
 use crate::cli::output::{cell, table, text};
 use crate::model::neutron::{GroupWithRules, Subnet};
-use crate::openstack::{Error, Finder};
+use crate::openstack::Finder;
 use crate::plan::estate::{Kind, Standing};
 use crate::plan::policy::usual::UsualGroups;
 use crate::plan::policy::{Snapshot, Terrain, own_addresses, plan};
@@ -20,7 +20,7 @@ pub async fn tell(deputy: &Deputy, inventory: &Inventory) -> Result<Vec<String>,
         ("security_group_rule", "--secgroup-rules", rules),
     ];
     let (quotas, otherwise) = match deputy.neutron.quotas(deputy.site.project.as_ref()).await {
-        Err(Error::Refused(refusal)) if refusal.status.is_client_error() => (Default::default(), "not shown to us"),
+        Err(error) if error.refusal().is_some() && !error.is_outage() => (Default::default(), "not shown to us"),
         quotas => (quotas?, "no limit"),
     };
     let row = |(name, _, needed): &(&str, &str, usize)| {
