@@ -60,7 +60,7 @@ async fn of_services(deputy: &Deputy, Inventory { census, holdings, .. }: &Inven
     let finder = Finder { neutron, project: site.project.as_ref() };
     let subnets: Vec<Subnet> = finder.find_all(&settings.services.subnets).await?;
     let ranges = Vec::from_iter(site.pod_ranges().into_iter().chain(subnets.iter().map(|subnet| subnet.cidr)));
-    let affected = affected_services(&Running {
+    Ok(affected_services(&Running {
         services: &owned(&census.services),
         slices: &cluster.list().await?,
         pods: &owned(&census.pods),
@@ -71,8 +71,7 @@ async fn of_services(deputy: &Deputy, Inventory { census, holdings, .. }: &Inven
         ranges: &ranges,
         grants: &settings.grants,
         settings: &settings.services.balancers,
-    });
-    Ok(affected.into_iter().map(|it| Change::new("Service", &it.service, it.change, it.cure)).collect())
+    }))
 }
 
 async fn of_ingresses(

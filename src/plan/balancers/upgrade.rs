@@ -13,13 +13,13 @@ use super::ground::OVN;
 use super::hosts::Hosts;
 use super::members::{NODE_ENDPOINT_CURE, host_network_node, refused_node};
 use crate::config::{Balancers, Grants};
-use crate::model::ObjectKey;
 use crate::model::kuryr_balancer::{Allocation, KuryrLoadBalancer};
 use crate::model::kuryr_node::{KuryrNode, Node};
 use crate::model::neutron::FloatingIp;
 use crate::model::pod::Pod;
 use crate::model::service::{EndpointSlice, INTERNAL_ANNOTATION, Service};
 use crate::plan::choices::grants::Granted;
+use crate::plan::upgrade::Change;
 
 /// All of each kind.
 pub struct Running<'a> {
@@ -37,19 +37,10 @@ pub struct Running<'a> {
     pub settings: &'a Balancers,
 }
 
-/// Both texts are sentences without the full stop.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Affected {
-    pub service: ObjectKey,
-    pub change: String,
-    pub cure: String,
-}
-
-/// A change, and its cure.
-type Change = (String, String);
+type EffectAndCure = (String, String);
 
 /// In the order of the Services' names. Once the controller has brought a record in line, most of its entries are gone.
-pub fn affected_services(running: &Running<'_>) -> Vec<Affected> {
+pub fn affected_services(running: &Running<'_>) -> Vec<Change> {
     let node_records: HashMap<_, _> = running.node_records.iter().map(|it| (it.name(), it)).collect();
     let hosts = Hosts::new(running.nodes.iter().map(|node| (node, node_records.get(&*node.key().name).copied())));
     let records: HashMap<_, _> = running.records.iter().map(|record| (record.key(), record)).collect();
@@ -61,14 +52,14 @@ pub fn affected_services(running: &Running<'_>) -> Vec<Affected> {
             running.endpoints(service, record, &hosts),
             running.floating_ip(service, record),
         ];
-        let entry = |(change, cure)| Affected { service: service.key(), change, cure };
+        let entry = |(effect, cure)| Change::new("Service", &service.key(), effect, cure);
         affected.extend(changes.into_iter().flatten().map(entry));
     }
     affected.into_iter().collect()
 }
 
 impl Running<'_> {
-    fn external_ips(&self, service: &Service, record: &KuryrLoadBalancer, hosts: &Hosts) -> Vec<Change> {
+    fn external_ips(&self, service: &Service, record: &KuryrLoadBalancer, hosts: &Hosts) -> Vec<EffectAndCure> {
         let namespace = service.namespace();
         let change = |&address: &IpAddr| {
             let floating_ips = self.floating_ips_outside(namespace);
@@ -93,7 +84,7 @@ impl Running<'_> {
         others.filter_map(|record| Some(record.status.public_ip.as_ref()?.ip_addr)).collect()
     }
 
-    fn endpoints(&self, service: &Service, record: &KuryrLoadBalancer, hosts: &Hosts) -> Vec<Change> {
+    fn endpoints(&self, service: &Service, record: &KuryrLoadBalancer, hosts: &Hosts) -> Vec<EffectAndCure> {
         let served = record.member_addresses().chain(record.spec.relays.iter().map(|relay| relay.to.ip()));
         let on_nodes = BTreeSet::from_iter(served.filter(|address| hosts.owner_of(*address).is_some()));
         if on_nodes.is_empty() {
@@ -107,7 +98,7 @@ impl Running<'_> {
         causes.map(|cause| (cause, NODE_ENDPOINT_CURE.into())).collect()
     }
 
-    fn floating_ip(&self, service: &Service, record: &KuryrLoadBalancer) -> Vec<Change> {
+    fn floating_ip(&self, service: &Service, record: &KuryrLoadBalancer) -> Vec<EffectAndCure> {
         let is_ovn = record.status.loadbalancer.as_ref().is_some_and(|balancer| balancer.provider == OVN);
         let attached = record.status.public_ip.as_ref().filter(|_| !record.status.is_detached);
         let named = match (exposure(service, self.settings, is_ovn), attached) {

@@ -28,7 +28,7 @@ fn changes(case: &Case, pods: Value) -> Vec<String> {
         grants: &case.grants,
         settings: &case.settings.balancers,
     });
-    affected.into_iter().map(|it| format!("{}: {}. {}", it.service, it.change, it.cure)).collect()
+    affected.into_iter().map(|it| format!("{}: {}. {}", it.object, it.effect, it.cure)).collect()
 }
 
 #[test]
@@ -44,7 +44,10 @@ fn each_service_that_loses_something_is_named_with_its_cure() {
         (public().annotated(INTERNAL_ANNOTATION, "true"), "203.0.113.9 is deleted"),
     ] {
         let found = changes(&case, json!([]));
-        assert!(matches!(&found[..], [it] if it.starts_with("shop/web: ") && it.contains(words)), "{words}: {found:?}");
+        assert!(
+            matches!(&found[..], [it] if it.starts_with("Service shop/web: ") && it.contains(words)),
+            "{words}: {found:?}"
+        );
     }
 }
 
