@@ -46,9 +46,12 @@ def run(pods, name, role, node):
 
 def resources():
     """The ids of all that an upgrade must not rebuild."""
+    # An idle port with the common base group can serve no pod any more, since each node now has a group of its own.
+    base, used = policies.groups().get("base", {}).get("id"), kubectl("get kuryrports -A -o jsonpath={..interface_id}")
+    ports = [it for it in neutron("ports")["ports"] if it["id"] in used or base not in it["security_groups"]]
     found = {kind: octavia(kind)[kind] for kind in ("loadbalancers", "listeners", "pools")}
     found["members"] = [member for pool in found["pools"] for member in pool["members"]]
-    found["ports"] = [port for port in neutron("ports")["ports"] if port["device_owner"] != "network:floatingip"]
+    found["ports"] = [port for port in ports if port["device_owner"] != "network:floatingip"]
     return {f"{kind} {it['id']}" for kind, items in found.items() for it in items}
 
 
@@ -115,5 +118,6 @@ def test_an_upgrade_rebuilds_nothing_and_cuts_no_traffic():
     for machine, service in SERVICES.items():
         assert RELEASED not in sh(machine, "kuryrctl --version")
         assert service.show("NRestarts") == "0"
+        assert sh(machine, f"ls /var/lib/{service.unit}").startswith("token-")
         code, said = kuryrctl("doctor", machine)
         assert code == 0, said
