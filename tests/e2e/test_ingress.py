@@ -172,9 +172,9 @@ def test_explain_follows_each_path_and_names_the_broken_ones(shop, rival):
     assert links[-1][2].endswith("{}:{}".format(*member(shop, "service1")))
 
     code, links = explained(rival, "grab")
-    backend_link, cart, no = (detail for _, verdict, detail in links if verdict == "failed")
+    backend_link, no, cart, _no_on_443 = (detail for _, verdict, detail in links if verdict == "failed")
     assert code == 3 and "absent does not exist" in backend_link and "no ready endpoint" in no
-    assert "/cart of shop.test has no L7 policy" in cart
+    assert f"/cart of shop.test leads to {shop.namespace}/service1" in cart
 
 
 def test_paths_stay_text(shop):

@@ -113,7 +113,10 @@ impl Links<'_> {
         for (reason, text) in plan.notices.values().flat_map(|notices| notices.iter()) {
             links.push(if reason == NO_BACKEND { Failed.on("Backend", text) } else { Failed.on("Left out", text) });
         }
-        for scheme in Scheme::BOTH.into_iter().filter(|it| *it == Scheme::Http || !routing.tls.is_empty()) {
+        // A redirect does not say whose path it is. Port 443 does.
+        let is_redirected = plan.policies.values().flatten().any(|path| self.redirect_of(path).is_some());
+        let has_https = is_redirected || !routing.tls.is_empty();
+        for scheme in Scheme::BOTH.into_iter().filter(|it| *it == Scheme::Http || has_https) {
             let subject = format!("Port {}", scheme.port());
             let is_it = |it: &&Listener| it.protocol_port == scheme.port() && it.protocol == scheme.protocol();
             let Some(listener) = tree.listeners.iter().find(is_it) else {
@@ -128,14 +131,18 @@ impl Links<'_> {
         links
     }
 
+    /// A redirect's rules depend on the other paths of its host, so only the end of its name is known.
+    fn redirect_of(&self, path: &WantedPolicy) -> Option<&L7Policy> {
+        let name_end = format!(" {:.200}", path.matched);
+        self.policies.iter().find(|it| it.redirect_prefix.is_some() && it.name.ends_with(&name_end))
+    }
+
     fn path_link(&self, path: &WantedPolicy, plan: &Wanted, listener: &Listener, tree: &Tree) -> Finding {
         const SUBJECT: &str = "Path";
         let matched = &path.matched;
-        let (policies, name_end) =
-            (self.policies.iter().filter(|it| it.listener_id == listener.id), format!(" {matched:.200}"));
-        // A redirect's rules depend on the other paths of its host, so only the end of its name is known.
-        let redirect = policies.clone().find(|it| it.redirect_prefix.is_some() && it.name.ends_with(&name_end));
-        let Some(policy) = redirect.or_else(|| policies.clone().find(|it| it.name == path.name)) else {
+        let mut candidates =
+            self.redirect_of(path).into_iter().chain(self.policies.iter().filter(|it| it.name == path.name));
+        let Some(policy) = candidates.find(|it| it.listener_id == listener.id) else {
             return missing(SUBJECT, &format!("{matched} has no L7 policy"), self.warning, REPAIR);
         };
         let shown = |link: Finding| link.shown_by(format!("openstack loadbalancer l7policy show {}", policy.id));
@@ -245,7 +252,7 @@ mod tests {
             policy.name.insert(0, '0');
             (policy.redirect_pool_id, policy.redirect_prefix) = (None, Some("https://shop".into()));
         };
-        assert_eq!(broken_by(|links, _| redirect(&mut links.policies[0])), [""; 0]);
+        assert_eq!(broken_by(|links, _| redirect(&mut links.policies[0])), ["Port 443"]);
         assert_eq!(broken_by(|_, tree| tree.listeners.clear()), ["Port 80"]);
         assert_eq!(broken_by(|_, tree| tree.pools[0].name = "rival/web:80".into()), ["Path"]);
         assert_eq!(broken_by(|_, tree| tree.pools[0].members[0].operating_status = "ERROR".into()), ["Path"]);
