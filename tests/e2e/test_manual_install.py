@@ -42,7 +42,10 @@ bindir = /usr/libexec/kuryr
 [kubernetes]
 api_root = https://{CONTROL}:6443
 token_file = /etc/kuryr/token
+ssl_ca_crt_file = /etc/kuryr/ca.crt
 enabled_handlers = vif,kuryrport  # lb, lbaasspec
+vif_pool_driver = noop
+connect_nodes = false
 
 [neutron]
 auth_url = http://{CONTROL}:5000/v3

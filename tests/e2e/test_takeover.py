@@ -43,6 +43,14 @@ ports_pool_batch = 3
 """
 SHARED = PYTHON_CONF.format("")
 PER_NAMESPACE = PYTHON_CONF.format(",namespace,kuryrnetwork\npod_subnets_driver = namespace")
+NOTHING_BUT_PODS = """[kubernetes]
+vif_pool_driver = noop
+enabled_handlers = vif
+pod_security_groups_driver = default
+connect_nodes = false
+[collector]
+grace_period = 2
+"""
 PYTHON_SHIM = "ln -sf /opt/extra/python-kuryr/bin/kuryr-cni /opt/cni/bin/kuryr-cni"
 FROM_CLIENT = {"podSelector": labelled(role="web"), "ingress": [{"from": [{"podSelector": labelled(role="client")}]}]}
 
@@ -55,6 +63,11 @@ def install(machine):
     """With the Python Kuryr's kuryr.conf."""
     role = "controller" if machine == "control" else "daemon"
     sh(machine, f"dpkg --install --force-confold /lab/share/packages/kuryr-{{common,{role}}}.deb")
+
+
+def restart_with(more):
+    sh("control", f"cat >>{CONF}", more)
+    CONTROLLER.restart()
 
 
 def take_over_controller():
@@ -107,9 +120,7 @@ class Cluster:
 
     def end(self):
         kubectl(f"delete namespace {self.pods.namespace} --timeout 170s")
-        sh("control", f"printf '[kubernetes]\\nvif_pool_driver = noop\\nenabled_handlers = vif\\n' >>{CONF}")
-        sh("control", f"printf 'pod_security_groups_driver = default\\n[collector]\\ngrace_period = 2\\n' >>{CONF}")
-        CONTROLLER.restart()
+        restart_with(NOTHING_BUT_PODS)
         until(lambda: inventory() == self.empty, "nothing to be left")
         until(lambda: not any(map(leftovers, NODES)), "the nodes to be clean")
         assert kubectl("get kuryrports,kuryrloadbalancers,kuryrnetworks,kuryrnetworkpolicies -A -o name") == ""
@@ -246,6 +257,8 @@ def test_going_back_and_forth_again(python_cluster):
         take_over_controller()
         await_adoption(cluster)
         ours = cluster.run("ours", "client")
+        restart_with("[kubernetes]\nconnect_nodes = false\n")
+        until(lambda: not neutron("security-groups?name=kuryr-nodes")["security_groups"], "the nodes to leave")
         CONTROLLER.systemctl("stop")
         assert "run this again" in sh("control", "kuryrctl migrate back")
     # The Python controller takes a client out of our groups before its server has a group that admits it.

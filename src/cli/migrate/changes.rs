@@ -81,6 +81,5 @@ async fn of_ingresses(
 ) -> Result<Vec<Change>, Failure> {
     let (Deputy { settings, cluster, .. }, records) = (deputy, owned(&inventory.census.ingress_records));
     let (ingresses, routes) = tokio::try_join!(cluster.list(), cluster.list_if_defined())?;
-    let affected = ingress::upgrade::affected(classes, &ingresses, &routes, &records, settings);
-    Ok(affected.into_iter().map(|it| Change { object: it.object, effect: it.change, cure: it.cure }).collect())
+    Ok(Vec::from_iter(ingress::upgrade::affected(classes, &ingresses, &routes, &records, settings)))
 }

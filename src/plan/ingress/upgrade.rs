@@ -11,15 +11,7 @@ use super::{NoticesByObject, Scheme};
 use crate::config::{ControllerSettings, GrantList};
 use crate::model::ingress::{Http, Ingress, IngressClass, REDIRECT_ANNOTATIONS, Route, Routing, objects_in};
 use crate::model::kuryr_ingress::{IngressStatus, KuryrIngress};
-
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Affected {
-    /// Such as `Ingress shop/web`.
-    pub object: String,
-    /// A sentence without its full stop, as is the cure.
-    pub change: String,
-    pub cure: String,
-}
+use crate::plan::upgrade::Change;
 
 /// A class whose record has hosts is past the upgrade, and is left out.
 pub fn affected(
@@ -28,7 +20,7 @@ pub fn affected(
     routes: &[Route],
     records: &[KuryrIngress],
     settings: &ControllerSettings,
-) -> BTreeSet<Affected> {
+) -> BTreeSet<Change> {
     let mut all = BTreeSet::new();
     for class in classes.iter().filter(|class| class.is_ours) {
         let record = records.iter().find(|it| it.spec.class_uid == class.uid() && it.status.hosts.is_empty());
@@ -39,16 +31,12 @@ pub fn affected(
     all
 }
 
-pub(super) fn in_class(
-    mut objects: Vec<Arc<Routing>>,
-    status: &IngressStatus,
-    shared: &GrantList,
-) -> BTreeSet<Affected> {
+pub(super) fn in_class(mut objects: Vec<Arc<Routing>>, status: &IngressStatus, shared: &GrantList) -> BTreeSet<Change> {
     by_seniority(&mut objects, &status.seniority);
     let hosts = Hosts::new(&objects, &[], shared);
     let claims = Claims::new(&objects, &hosts, &mut NoticesByObject::new());
     let mut all = BTreeSet::new();
-    let mut add = |routing: &Routing, change, cure| all.insert(Affected { object: routing.to_string(), change, cure });
+    let mut add = |routing: &Routing, effect, cure| all.insert(Change { object: routing.to_string(), effect, cure });
     for (routing, host) in objects.iter().flat_map(|routing| claimed_by(routing).map(move |host| (routing, host))) {
         if let Some(Refusal { cause, cure }) = hosts.refusal(routing.namespace(), host) {
             add(routing, format!("It loses a host: {cause}"), cure);
@@ -56,18 +44,18 @@ pub(super) fn in_class(
     }
     for (host, claim) in claims.kept_out() {
         let (namespace, owner) = (claim.routing.namespace(), hosts.owner(host).unwrap_or_default());
-        let change = format!("It no longer gets the requests for {host} that namespace {owner} has no rule for");
-        add(claim.routing, change, format!("To keep them, add `{namespace}:{host}` to [grants] shared_hosts"));
+        let effect = format!("It no longer gets the requests for {host} that namespace {owner} has no rule for");
+        add(claim.routing, effect, format!("To keep them, add `{namespace}:{host}` to [grants] shared_hosts"));
     }
     let secured = secured_hosts(&objects, &hosts, &status.certificates);
     for claim in claims.in_order(Scheme::Http, &secured).iter().filter(|claim| claim.routing.http.is_none()) {
         let (host, [annotation, ..]) = (&claim.matched.host, REDIRECT_ANNOTATIONS);
-        let change = match claim.over_http(&secured) {
+        let effect = match claim.over_http(&secured) {
             Http::Served => continue,
             Http::Redirected => format!("Port 80 redirects {host} to HTTPS"),
             Http::Closed => format!("Port 80 answers 503 for {host}, since a wildcard cannot be redirected"),
         };
-        add(claim.routing, change, format!("To keep plain HTTP, annotate it with {annotation}=false"));
+        add(claim.routing, effect, format!("To keep plain HTTP, annotate it with {annotation}=false"));
     }
     all
 }

@@ -118,7 +118,7 @@ fn the_objects_that_an_upgrade_affects_are_named() {
         from(json!({"certificates": [{"source": "Secret a/tls", "digest": "", "names": ["h"]}]}));
     let found = |shared| {
         Vec::from_iter(
-            in_class(objects.clone(), &status, &shared).into_iter().map(|it| format!("{}: {}", it.object, it.change)),
+            in_class(objects.clone(), &status, &shared).into_iter().map(|it| format!("{}: {}", it.object, it.effect)),
         )
     };
     assert_eq!(
