@@ -69,7 +69,7 @@ rules:
     verbs: [list, watch, patch]
   - apiGroups: [openstack.org]
     resources: [kuryrportpools]
-    verbs: [list, watch, create, patch, delete]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [openstack.org]
     resources: [kuryrportpools/status]
     verbs: [patch]
