@@ -40,7 +40,10 @@ struct Survey<'a> {
 pub fn or_failure(subject: &str, found: Found) -> Vec<Finding> {
     found.unwrap_or_else(|error| {
         let is_withheld = error.refusal().is_some_and(|it| matches!(it.status.as_u16(), 403 | 404));
-        vec![if is_withheld { Skipped } else { Failed }.on(subject, with_cure(&error))]
+        vec![match is_withheld {
+            true => Skipped.on(subject, format!("The cloud does not show this to Kuryr's user. {error}")),
+            false => Failed.on(subject, with_cure(&error)),
+        }]
     })
 }
 
