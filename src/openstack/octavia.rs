@@ -13,7 +13,7 @@ use crate::config::{Balancers, Problem};
 use crate::model::Id;
 use crate::model::neutron::Collection;
 use crate::model::octavia::{EarlierTree, L7Policy, LoadBalancer, Pool, ProviderName, Tree};
-use crate::plan::balancers::ground::{Provider, choose_provider};
+use crate::plan::balancers::ground::{Provider, choose_provider, with_provider_in_use};
 use crate::plan::balancers::requests::Request;
 
 const ROOT: &str = "lbaas";
@@ -59,8 +59,14 @@ impl Octavia {
     }
 
     /// The provider that `settings` lead to, and a warning about them.
-    pub async fn provider(&self, settings: &Balancers) -> Result<(Provider, Option<Problem>), Error> {
-        Ok(choose_provider(settings, &self.providers().await?, self.minor_version().await)?)
+    /// `in_use` has the provider of each of the cluster's balancers.
+    pub async fn provider<'a>(
+        &self,
+        settings: &Balancers,
+        in_use: impl Iterator<Item = &'a str>,
+    ) -> Result<(Provider, Option<Problem>), Error> {
+        let offered = self.providers().await?;
+        Ok(choose_provider(&with_provider_in_use(settings, &offered, in_use), &offered, self.minor_version().await)?)
     }
 
     pub async fn balancer(&self, id: &Id) -> Result<Option<LoadBalancer>, Error> {

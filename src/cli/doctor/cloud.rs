@@ -16,7 +16,7 @@ use crate::model::mark::{Mark, Owner};
 use crate::model::neutron::{Family, GroupRule, Network, POD_DEVICE_OWNER, PortOwnership, Router, Subnet};
 use crate::model::pod_network::Site;
 use crate::openstack::{Barbican, Error, Finder, Keystone, Neutron, Octavia, Session, find_site};
-use crate::plan::balancers::ground::{choose_proxy, with_provider_in_use};
+use crate::plan::balancers::ground::choose_proxy;
 use crate::plan::findings::Verdict::{Failed, Ok as Well, Skipped, Warning};
 use crate::plan::findings::{Finding, listed, quoted};
 use crate::plan::ingress::UNTENDED;
@@ -239,10 +239,9 @@ impl<'a> Survey<'a> {
     }
 
     async fn provider(&self, service_subnets: Vec<Subnet>) -> Found {
-        let octavia = Octavia::new(self.session.clone());
-        let (offered, in_use) = (octavia.providers().await?, self.balancers.iter().map(KuryrLoadBalancer::provider));
-        let settings = &with_provider_in_use(&self.settings.services.balancers, &offered, in_use);
-        let (provider, warning) = octavia.provider(settings).await?;
+        let settings = &self.settings.services.balancers;
+        let in_use = self.balancers.iter().map(KuryrLoadBalancer::provider);
+        let (provider, warning) = Octavia::new(self.session.clone()).provider(settings, in_use).await?;
         let mut found = vec![
             warning.map_or(Well.on("Octavia", format!("provider {}", provider.name)), |it| Warning.on("Octavia", it)),
         ];

@@ -11,7 +11,7 @@ use super::Balancers;
 use crate::config::Problem;
 
 use crate::openstack::Error;
-use crate::plan::balancers::ground::{Ground, choose_provider, verdict, with_provider_in_use};
+use crate::plan::balancers::ground::{Ground, verdict};
 
 use crate::runtime::{Backoff, lock};
 
@@ -84,9 +84,9 @@ impl Balancers<'_> {
             let cure = "Name the subnet that holds the cluster IPs";
             return Err(settings.subnets.place.problem("it is not set, so there are no load balancers", cure).into());
         }
-        let (offered, records) = (context.octavia.providers().await?, context.balancer_records.all());
-        let chosen = with_provider_in_use(&settings.balancers, &offered, records.iter().map(|it| it.provider()));
-        let (provider, warning) = choose_provider(&chosen, &offered, context.octavia.minor_version().await)?;
+        let records = context.balancer_records.all();
+        let in_use = records.iter().map(|it| it.provider());
+        let (provider, warning) = context.octavia.provider(&settings.balancers, in_use).await?;
         let subnets = context.service_subnets().await?.into_iter().map(|it| (it.identity.id, it.cidr)).collect();
         let external = match context.find_external().await {
             Err(Error::Config(problem)) => Err(problem.to_string()),
