@@ -1,4 +1,4 @@
-//! Keeps the ConfigMap from which the admission policy `kuryr-external-ips` learns the cluster's own addresses.
+//! Keeps the ConfigMap from which the admission policy `kuryr-external-ips` learns which addresses a Service may name.
 //!
 //! The policy could read the Nodes itself, but the API server would then evaluate it once for each of them.
 
@@ -11,21 +11,19 @@ use futures::{StreamExt, stream};
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::ConfigMap;
 use serde_json::json;
-use tokio::time::{sleep, timeout};
 
 use super::Context;
 use super::trouble::Trouble;
 use crate::kubernetes::accounts::NODES_NAMESPACE;
 use crate::model::ObjectKey;
 use crate::model::service::EndpointSlice;
-use crate::openstack::Error;
-use crate::plan::balancers::admission::reserved;
+use crate::openstack::none_if_misconfigured;
+use crate::plan::balancers::admission::{may_run_kube_proxy, reserved};
 use crate::plan::balancers::external_ips::api_servers;
-use crate::runtime::{Backoff, Health};
+use crate::runtime::{Backoff, Health, await_change};
 
-/// The Nodes of a large cluster change all the time.
-const BETWEEN_PASSES: Duration = Duration::from_secs(1);
-/// With no change to a node, a pass still notices a new API server, and puts back a ConfigMap that somebody has edited or deleted.
+/// With no change to a node, a pass still notices a new API server, and puts back a ConfigMap that somebody has edited
+/// or deleted.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const SUBJECT: &str = "Publishing the cluster's addresses for the admission policy";
 
@@ -41,8 +39,10 @@ pub async fn publish_addresses(context: &Context) -> Infallible {
     };
     let wanted = |api_servers: &[IpAddr]| {
         let ranges = [&context.topology.site().pod_ranges()[..], &of_services].concat();
-        let (hosts, grants) = (context.hosts(), &context.settings.grants.node_addresses);
-        reserved(hosts.addresses().chain(api_servers.iter().copied()), &ranges, grants)
+        let (hosts, nodes) = (context.hosts(), context.nodes.all());
+        let reports = Vec::from_iter(nodes.iter().map(|node| &node.status.uplink));
+        let addresses = hosts.addresses().chain(api_servers.iter().copied());
+        reserved(addresses, &ranges, &context.settings.grants, may_run_kube_proxy(&reports))
     };
     let mut changes = stream::select(context.kube_nodes.changes(), context.nodes.changes()).boxed();
     loop {
@@ -60,22 +60,12 @@ pub async fn publish_addresses(context: &Context) -> Infallible {
             continue;
         };
         backoff = Backoff::default();
-        let next_change = async {
-            while wanted(&servers) == data {
-                changes.next().await;
-                sleep(BETWEEN_PASSES).await;
-            }
-        };
-        let _ = timeout(LONGEST_PAUSE, next_change).await;
+        await_change(&mut changes, LONGEST_PAUSE, || wanted(&servers) != data).await;
     }
 }
 
 async fn service_ranges(context: &Context) -> Result<Vec<IpNet>, Trouble> {
-    let subnets = match context.service_subnets().await {
-        // The work on Services reports a wrong service_subnet.
-        Err(Error::Config(_)) => Vec::new(),
-        found => found?,
-    };
+    let subnets = none_if_misconfigured(context.service_subnets().await)?;
     Ok(subnets.iter().map(|subnet| subnet.cidr).chain(context.cluster.service_ranges().await?).collect())
 }
 

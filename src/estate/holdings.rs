@@ -11,7 +11,7 @@ use crate::model::mark::{Mark, Owner};
 use crate::model::neutron::{
     BORROWED_DEVICE_OWNER, Collection, NODE_DEVICE_OWNER, POD_DEVICE_OWNER, Port, PortOwnership, SUBPORT_OWNER, Subnet,
 };
-use crate::openstack::{Error, Finder};
+use crate::openstack::{Error, Finder, none_if_misconfigured};
 use crate::plan::balancers::ownership::balancer_of_vip_port;
 use crate::plan::estate::Holdings;
 use crate::plan::ingress::Scheme;
@@ -72,11 +72,7 @@ impl Estate<'_> {
 
     async fn vip_ports_without_balancer(&self, holdings: &Holdings) -> Result<Vec<Port>, Error> {
         let finder = Finder { neutron: self.neutron, project: self.site.project.as_ref() };
-        let subnets: Vec<Subnet> = match finder.find_all(&self.settings.services.subnets).await {
-            // The work on Services reports a wrong service_subnet.
-            Err(Error::Config(_)) => Vec::new(),
-            found => found?,
-        };
+        let subnets: Vec<Subnet> = none_if_misconfigured(finder.find_all(&self.settings.services.subnets).await)?;
         let ranges = cluster_ip_ranges(&[], &subnets);
         if ranges.is_empty() {
             return Ok(Vec::new());

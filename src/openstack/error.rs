@@ -54,6 +54,14 @@ impl Refusal {
     }
 }
 
+/// For a caller that can do without what an option names, and leaves it to the option's own feature to report it.
+pub fn none_if_misconfigured<T>(found: Result<Vec<T>, Error>) -> Result<Vec<T>, Error> {
+    match found {
+        Err(Error::Config(_)) => Ok(Vec::new()),
+        found => found,
+    }
+}
+
 impl Error {
     pub fn refusal(&self) -> Option<&Refusal> {
         match self {

@@ -24,7 +24,7 @@ mod urgency;
 
 pub use account::Account;
 pub use barbican::Barbican;
-pub use error::{Error, Refusal};
+pub use error::{Error, Refusal, none_if_misconfigured};
 pub use finder::{Finder, find_site};
 pub use keystone::Keystone;
 pub use login::Grant;

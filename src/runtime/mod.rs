@@ -16,6 +16,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
+use futures::{Stream, StreamExt};
+use tokio::time::{sleep, timeout};
 
 use crate::config::{Place, Problem};
 
@@ -80,9 +82,21 @@ pub fn replace_file(path: &Path, content: &[u8]) -> std::io::Result<()> {
 }
 
 /// Yields at once, and then after each change. Changes that nobody has asked for yet are merged.
-pub fn changes<T>(mut receiver: tokio::sync::watch::Receiver<T>) -> impl futures::Stream<Item = ()> {
+pub fn changes<T>(mut receiver: tokio::sync::watch::Receiver<T>) -> impl Stream<Item = ()> {
     receiver.mark_changed();
     futures::stream::unfold(receiver, |mut receiver| async { receiver.changed().await.ok().map(|()| ((), receiver)) })
+}
+
+/// Waits until one of the `changes` has made a difference, or for `longest`.
+pub async fn await_change(changes: &mut (impl Stream + Unpin), longest: Duration, differs: impl Fn() -> bool) {
+    let difference = async {
+        while !differs() {
+            changes.next().await;
+            // A large cluster changes all the time, so many changes share one comparison.
+            sleep(Duration::from_secs(1)).await;
+        }
+    };
+    let _ = timeout(longest, difference).await;
 }
 
 /// Locks a mutex whose holders never leave it half changed, so that a panic elsewhere need not spread.

@@ -74,6 +74,11 @@ class Pods:
     def kubectl(self, arguments: str, stdin: str = "") -> str:
         return kubectl(f"-n {self.namespace} {arguments}", stdin)
 
+    def tenant(self) -> str:
+        """Returns the kubectl of one who may do anything in the namespace, and to it."""
+        self.kubectl("create rolebinding all --clusterrole cluster-admin --user tenant")
+        return f"kubectl --as tenant -n {self.namespace}"
+
     def apply(self, api_version: str, kind: str, name: str, spec: dict[str, Any], **metadata: Any) -> str:
         body = {"apiVersion": api_version, "kind": kind, "metadata": {"name": name, **metadata}, "spec": spec}
         return self.kubectl("create --validate=false -o jsonpath={.metadata.uid} -f -", json.dumps(body))

@@ -1,5 +1,7 @@
 """The node on the pod network, and kube-proxy through it."""
 
+import json
+
 import pytest
 from lab import CONTROLLER, NODES, SERVICES, attempt, kubectl, neutron, sh, until, write
 from pods import SERVE, Host, RunningPing
@@ -156,6 +158,36 @@ def test_the_rules_of_a_stopped_kube_proxy_keep_no_node_port_shut(services, undo
     services.backend("one")
     port = services.create(type="NodePort")["ports"][0]["nodePort"]
     NEIGHBOUR.hears({"one"}, NODE_ADDRESSES["node1"][0], port)
+
+
+def test_beside_kube_proxy_a_tenant_takes_no_address_without_a_grant(pods, services, configure, undo):
+    """The address is one that node1 calls and no Node lists, as Keystone's is."""
+    elsewhere, tenant = "192.0.2.113", pods.tenant()
+    undo.callback(sh, "control", f"ip address del {elsewhere}/32 dev lo")
+    sh("control", f"ip address add {elsewhere}/32 dev lo")
+    NEIGHBOUR.spawn(undo, "own", answer("owner", 80))
+    start_kube_proxy(undo, "node1")
+    services.backend("one")
+    services.create(type="LoadBalancer")
+    services.settled()
+
+    def patch(fields, options=""):
+        return attempt("control", f"{tenant} patch service web {options} --type merge -p '{json.dumps(fields)}'")
+
+    naming = {"spec": {"externalIPs": [elsewhere]}}
+    until(lambda: patch(naming, "--dry-run=server").returncode != 0, "a refusal")
+    assert f"`{pods.namespace}:{elsewhere}` added to [grants] node_addresses" in patch(naming).stderr
+    status = {"status": {"loadBalancer": {"ingress": [{"ip": elsewhere}]}}}
+    assert "kube-proxy would give" in patch(status, "--subresource status").stderr
+    node("node1").hears({"owner"}, elsewhere)
+
+    until(lambda: pods.get("web", "service")["status"]["loadBalancer"].get("ingress"), "the floating IP")
+    ports = [{"name": f"p{port}", "port": port, "targetPort": 8080} for port in (80, 81)]
+    assert patch({"spec": {"ports": ports}}).returncode == 0
+
+    configure("control", f"[grants]\nnode_addresses = {pods.namespace}:{elsewhere}")
+    until(lambda: patch(naming).returncode == 0, "the grant to count")
+    node("node1").hears({"one"}, elsewhere)
 
 
 def test_beside_octavia_pods_use_kube_proxy_only_if_the_option_says_so(pods, services, configure, undo):

@@ -28,12 +28,6 @@ def refusal(machine, script, stdin=""):
     return done.stderr
 
 
-def tenant_of(pods):
-    """One who may do anything in the namespace, and to it."""
-    pods.kubectl("create rolebinding all --clusterrole cluster-admin --user tenant")
-    return f"kubectl --as tenant -n {pods.namespace}"
-
-
 def test_a_node_has_no_openstack_credentials_and_changes_only_its_own_objects():
     for node in NODES:
         assert sh(node, "cat /etc/kuryr/kuryr.conf; ls /etc/credstore || true").count("password") == 0
@@ -47,7 +41,7 @@ def test_a_node_has_no_openstack_credentials_and_changes_only_its_own_objects():
 
 
 def test_a_tenant_names_the_clusters_addresses_only_with_a_grant_since_kube_proxy_would_serve_them(pods, configure):
-    tenant, (four, six), reserved = tenant_of(pods), NODE_ADDRESSES["node2"], "is for a node, an API server"
+    tenant, (four, six), reserved = pods.tenant(), NODE_ADDRESSES["node2"], "is for a node, an API server"
 
     def create(address, command=f"{tenant} --dry-run=server create"):
         spec = {"externalIPs": [address], "ports": [{"port": 22}]}
@@ -59,7 +53,8 @@ def test_a_tenant_names_the_clusters_addresses_only_with_a_grant_since_kube_prox
         assert reserved in create(address).stderr, address
     for spelling in f"0{four}", f"::ffff:{four}", "::ffff:c000:20c":
         assert create(spelling).returncode != 0, spelling
-    for address in f"{four}0", f"{six}:0", "10.245.0.0", "198.51.100.7":
+    until(lambda: create("198.51.100.7").returncode == 0, "kube-proxy to be ruled out")
+    for address in f"{four}0", f"{six}:0", "10.245.0.0":
         assert create(address).returncode == 0, address
 
     assert create(four, f"kubectl -n {pods.namespace} create").returncode == 0
@@ -83,7 +78,7 @@ def test_a_tenant_names_the_clusters_addresses_only_with_a_grant_since_kube_prox
 
 
 def test_a_tenant_writes_no_record_and_names_no_project(pods):
-    tenant, server = tenant_of(pods), pods.start("victim")
+    tenant, server = pods.tenant(), pods.start("victim")
     record = pods.get("victim", "kuryrport") | {"metadata": {"name": "thief"}}
     assert "written by kuryr-controller" in refusal("control", f"{tenant} create -f -", json.dumps(record))
     annotate = f"{tenant} annotate --dry-run=server namespace {pods.namespace}"
@@ -107,7 +102,7 @@ def test_a_forged_pod_address_claims_no_port(pods, configure):
     try:
         pods.create("thief")
         status = json.dumps({"status": {"podIP": server.addresses[0], "podIPs": [{"ip": server.addresses[0]}]}})
-        sh("control", f"{tenant_of(pods)} patch pod thief --subresource status --type merge -p '{status}'")
+        sh("control", f"{pods.tenant()} patch pod thief --subresource status --type merge -p '{status}'")
         SERVICES["control"].restart()
         assert pods.interface("thief")["port_id"] != pods.interface("victim")["port_id"]
     finally:

@@ -126,7 +126,7 @@ kind: ValidatingAdmissionPolicyBinding
 metadata: {name: kuryr-further-networks}
 spec: {policyName: kuryr-further-networks, validationActions: [Deny]}
 ---
-# kube-proxy knows nothing of [grants], and would give a Service the calls to any node or pod whose address it names.
+# kube-proxy knows nothing of [grants], and would give a Service its node's calls to any address that the Service names.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata: {name: kuryr-external-ips}
@@ -140,17 +140,23 @@ spec:
     - name: is-a-tenant
       expression: "!authorizer.group('').resource('services').subresource('status').check('patch').allowed()"
   variables:
-    # A Service may keep an address that it has, but gets no further port on it.
-    - name: before
+    - name: hasNewPort
       expression: >-
         oldObject == null || object.spec.?ports.orValue([]).exists(port, !(port in oldObject.spec.?ports.orValue([])))
-        ? [] : oldObject.spec.?externalIPs.orValue([]) +
-        oldObject.?status.?loadBalancer.?ingress.orValue([]).map(it, it.?ip.orValue(''))
-    - name: added
+    - name: inStatus
       expression: >-
-        (object.spec.?externalIPs.orValue([]) +
-        object.?status.?loadBalancer.?ingress.orValue([]).map(it, it.?ip.orValue('')))
-        .filter(address, !(address in variables.before) && !(address in object.spec.?clusterIPs.orValue([])))
+        object.?status.?loadBalancer.?ingress.orValue([]).map(it, it.?ip.orValue(''))
+        .filter(address, address != '' && !(address in object.spec.?clusterIPs.orValue([])))
+    # A Service may keep an external IP that it has, but gets no further port on it.
+    - name: named
+      expression: >-
+        object.spec.?externalIPs.orValue([]).filter(address, !(address in object.spec.?clusterIPs.orValue([])) &&
+        (variables.hasNewPort || !(address in oldObject.spec.?externalIPs.orValue([])))) +
+        variables.inStatus.filter(address, oldObject == null ||
+        !oldObject.?status.?loadBalancer.?ingress.orValue([]).exists(it, it.?ip.orValue('') == address))
+    # The address that a balancer has put into the status takes further ports, unless it is one of the cluster's own.
+    - name: added
+      expression: "variables.named + (variables.hasNewPort ? variables.inStatus : [])"
     # kube-proxy would take ::ffff:192.0.2.1 for an IPv4 address.
     - name: mixed
       expression: variables.added.filter(address, address.matches('(?i)^[0:]*:ffff:|:.*[.]'))
@@ -164,6 +170,8 @@ spec:
         .findAll('[0-9a-f]+').map(number, ('0000' + number).substring(size(number))).join('.')]
         .exists(key, key in params.data || params.data.ranges.findAll('[^ ]+').map(range, range.split('-'))
         .exists(ends, size(ends[0]) == size(key) && ends[0] <= key && key <= ends[1])))
+    - name: ungranted
+      expression: variables.named.filter(address, !(request.namespace + ':' + address).matches(params.data.others))
   validations:
     - expression: size(variables.mixed) == 0
       messageExpression: variables.mixed[0] + ' mixes IPv6 and IPv4. Write it as one or the other'
@@ -172,6 +180,12 @@ spec:
       messageExpression: >-
         variables.refused[0] + ' is for a node, an API server, pods or cluster IPs. Remove it from the Service, or have `' +
         request.namespace + ':' + variables.refused[0] + '` added to [grants] node_addresses in kuryr.conf'
+    - expression: size(variables.ungranted) == 0
+      reason: Forbidden
+      messageExpression: >-
+        'kube-proxy would give this Service the calls that nodes make to ' + variables.ungranted[0] +
+        '. Remove it from the Service, or have `' + request.namespace + ':' + variables.ungranted[0] +
+        '` added to [grants] node_addresses in kuryr.conf, or to floating_ips if it is a floating IP'
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -22,8 +22,9 @@ section! {
     DNS_NAMES = list("dns_names").controller();
     /// The namespaces whose StatefulSets may keep an address for each ordinal, with no colon.
     LASTING_ADDRESSES = list("lasting_addresses").controller();
-    /// The addresses of nodes that Services may have in `externalIPs`, as in `ingress:192.0.2.11`. Such a Service
-    /// takes its ports at that address away from the node's own programs.
+    /// The addresses of nodes and API servers that Services may have in `externalIPs`, as in `ingress:192.0.2.11`.
+    /// Such a Service takes its ports at that address away from the node's own programs. Beside kube-proxy, a tenant
+    /// needs this grant for any external IP that `floating_ips` does not cover.
     NODE_ADDRESSES = list("node_addresses").controller();
     /// The hosts that Ingresses and Routes may serve although another namespace claimed them first, as in
     /// `shop-*:shop.example.com`.

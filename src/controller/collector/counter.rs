@@ -2,11 +2,9 @@
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
-use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use serde_json::json;
-use tokio::time::{sleep, timeout};
 use tracing::warn;
 
 use crate::controller::Context;
@@ -14,10 +12,7 @@ use crate::estate::Error;
 use crate::model::kuryr_balancer::PublicIp;
 use crate::model::{Id, digest};
 use crate::plan::estate::counter::OPENSTACK_IS_AHEAD;
-use crate::runtime::{Backoff, Health};
-
-/// Changes that come in a crowd share one count.
-const BETWEEN_COUNTS: Duration = Duration::from_secs(1);
+use crate::runtime::{Backoff, Health, await_change};
 
 pub async fn keep_counting(context: &Context) -> Infallible {
     tokio::join!(context.balancer_records.filled(), context.ingress_records.filled());
@@ -42,14 +37,8 @@ pub async fn keep_counting(context: &Context) -> Infallible {
             context.orphan_suspected.notify_one();
         }
         (backoff, was_ahead) = (Backoff::default(), is_ahead);
-        let next_change = async {
-            while digest_of(context) == counted {
-                changes.next().await;
-                sleep(BETWEEN_COUNTS).await;
-            }
-        };
         // With no change, this still puts back a counter that somebody has deleted.
-        let _ = timeout(context.settings.collector.interval, next_change).await;
+        await_change(&mut changes, context.settings.collector.interval, || digest_of(context) != counted).await;
     }
 }
 

@@ -9,9 +9,9 @@ use tracing::{debug, warn};
 
 use super::{Policies, State};
 use crate::controller::trouble::Trouble;
-use crate::model::neutron::{GroupWithRules, Subnet};
+use crate::model::neutron::GroupWithRules;
 use crate::model::roster::Share;
-use crate::openstack::Error;
+use crate::openstack::{Error, none_if_misconfigured};
 use crate::plan::policy::groups::GroupKey;
 use crate::plan::policy::quota::Usage;
 use crate::plan::prefixes::{allocated, cluster_ip_ranges};
@@ -96,24 +96,18 @@ impl Policies<'_> {
             return Ok(Addresses::default());
         }
         // A wrong name makes policies tighter, and is no reason to leave them undone.
-        let or_none = |found: Result<Vec<Subnet>, Error>, is_told_elsewhere: bool| match found {
-            Err(Error::Config(problem)) => {
-                if !is_told_elsewhere {
-                    warn!("{problem}");
-                }
-                Ok(Vec::new())
-            }
-            found => found,
-        };
-        let service_subnets = or_none(context.service_subnets().await, true)?;
+        let service_subnets = none_if_misconfigured(context.service_subnets().await)?;
         let node_subnets = match settings.services.connect_nodes {
-            true => Vec::new(),
-            false => or_none(context.subnets(&settings.pods.node_subnets).await, false)?,
+            true => Ok(Vec::new()),
+            false => context.subnets(&settings.pods.node_subnets).await,
         };
+        if let Err(Error::Config(problem)) = &node_subnets {
+            warn!("{problem}");
+        }
         Ok(Addresses {
             cluster_ips: cluster_ip_ranges(&context.cluster.service_ranges().await?, &service_subnets),
             balancers: service_subnets.iter().flat_map(allocated).collect(),
-            node_subnets: node_subnets.iter().map(|subnet| subnet.cidr).collect(),
+            node_subnets: none_if_misconfigured(node_subnets)?.iter().map(|subnet| subnet.cidr).collect(),
         })
     }
 

@@ -30,9 +30,9 @@ pub struct Members {
 
 impl Ports<'_> {
     /// Any address may be one until the records of all balancers have been listed.
-    pub(super) fn may_be_member(&self, address: &IpAddr) -> bool {
+    pub(super) fn may_be_recorded_member(&self, address: &IpAddr) -> bool {
         let are_listed = self.context.balancer_records.is_filled() && self.context.ingress_records.is_filled();
-        !are_listed || lock(&self.members.holds).contains(address) || self.is_orphans_member(address)
+        !are_listed || lock(&self.members.holds).contains(address)
     }
 
     pub(super) fn is_orphans_member(&self, address: &IpAddr) -> bool {
@@ -51,7 +51,7 @@ impl Ports<'_> {
     }
 
     pub(super) fn has_member_address(&self, port: &Port) -> bool {
-        port.addresses().any(|address| self.may_be_member(&address))
+        port.addresses().any(|address| self.may_be_recorded_member(&address) || self.is_orphans_member(&address))
     }
 
     pub fn balancer_changed(&self, record: &KuryrLoadBalancer) {

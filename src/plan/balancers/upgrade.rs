@@ -44,11 +44,12 @@ pub fn affected_services(running: &Running<'_>) -> Vec<Change> {
     let node_records: HashMap<_, _> = running.node_records.iter().map(|it| (it.name(), it)).collect();
     let hosts = Hosts::new(running.nodes.iter().map(|node| (node, node_records.get(&*node.key().name).copied())));
     let records: HashMap<_, _> = running.records.iter().map(|record| (record.key(), record)).collect();
+    let api_servers = api_servers(running.slices.iter());
     let mut affected = BTreeSet::new();
     for service in running.services.iter().filter(|service| service.needs_balancer()) {
         let Some(record) = records.get(&service.key()).filter(|record| record.is_for(service)) else { continue };
         let changes = [
-            running.external_ips(service, record, &hosts),
+            running.external_ips(service, record, &hosts, &api_servers),
             running.endpoints(service, record, &hosts),
             running.floating_ip(service, record),
         ];
@@ -59,20 +60,26 @@ pub fn affected_services(running: &Running<'_>) -> Vec<Change> {
 }
 
 impl Running<'_> {
-    fn external_ips(&self, service: &Service, record: &KuryrLoadBalancer, hosts: &Hosts) -> Vec<EffectAndCure> {
+    fn external_ips(
+        &self,
+        service: &Service,
+        record: &KuryrLoadBalancer,
+        hosts: &Hosts,
+        api_servers: &[IpAddr],
+    ) -> Vec<EffectAndCure> {
         let namespace = service.namespace();
         let change = |&address: &IpAddr| {
             let floating_ips = self.floating_ips_outside(namespace);
-            let api_servers = &api_servers(self.slices.iter());
             let used = UsedAddresses { hosts, api_servers, ranges: self.ranges, floating_ips: &floating_ips };
             match translation(address, namespace, self.grants, &used) {
                 Translation::Nowhere { cause, cure } => Some((cause, cure)),
                 Translation::UnlessLocal if self.floating_ips.iter().all(|ip| ip.floating_ip_address != address) => {
-                    let cause = format!("External IP {address} is not served on a node that has that address itself");
-                    Some((
-                        cause,
-                        format!("If none has, do nothing. {}", grant_cure(namespace, address, "node_addresses")),
-                    ))
+                    let cause = format!(
+                        "External IP {address} is not served on a node that has that address itself, and beside \
+                         kube-proxy a tenant cannot name it anew or add a port"
+                    );
+                    let cure = grant_cure(namespace, address, "node_addresses");
+                    Some((cause, format!("If neither matters, do nothing. {cure}")))
                 }
                 _ => None,
             }

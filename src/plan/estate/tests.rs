@@ -8,8 +8,7 @@ use super::collection::Suspects;
 use super::*;
 use crate::config::{Collector, Projects};
 use crate::model::kuryr_balancer::KuryrLoadBalancer;
-use crate::model::mark::ClusterId;
-use crate::model::mark::Mark;
+use crate::model::mark::{ClusterId, Mark};
 use crate::testing::{self, from, id};
 
 fn objects<T: DeserializeOwned>(all: Value) -> Vec<Arc<T>> {
@@ -89,7 +88,10 @@ fn f17_a_port_is_ours_by_its_mark_its_record_or_its_host() {
 #[test]
 fn a_copy_of_the_cluster_owns_nothing_that_the_original_inherited() {
     let record: KuryrLoadBalancer = from(testing::PYTHON_BALANCER.parse().unwrap());
-    let balancer = json!({"id": record.balancer_id(), "name": record.key().to_string(), "project_id": "ours", "provider": "ovn", "admin_state_up": true, "provisioning_status": "ACTIVE"});
+    let balancer = json!({
+        "id": record.balancer_id(), "name": record.key().to_string(), "project_id": "ours", "provider": "ovn",
+        "admin_state_up": true, "provisioning_status": "ACTIVE",
+    });
     let ports = json!([
         port(testing::vif().port.as_str(), json!({})),
         port("left", json!({})),

@@ -152,7 +152,7 @@ impl Ports<'_> {
             .remember(&PoolKey::of(pool), |memory| memory.reserved.values().map(|claim| claim.port.clone()).collect());
         let mut ledger = Ledger::new(pool, records.iter().flat_map(|record| record.ports()).chain(reserved));
         let is_held_for_orphan = ledger.hold_for_orphans(|address| self.is_orphans_member(address));
-        if ledger.hold(|address| self.may_be_member(address)) || is_held_for_orphan {
+        if ledger.hold(|address| self.may_be_recorded_member(address)) || is_held_for_orphan {
             lock(&self.pools.held_up).insert(PoolKey::of(pool));
         }
         ledger
