@@ -166,7 +166,6 @@ def test_beside_kube_proxy_a_tenant_takes_no_address_without_a_grant(pods, servi
     undo.callback(sh, "control", f"ip address del {elsewhere}/32 dev lo")
     sh("control", f"ip address add {elsewhere}/32 dev lo")
     NEIGHBOUR.spawn(undo, "own", answer("owner", 80))
-    start_kube_proxy(undo, "node1")
     services.backend("one")
     services.create(type="LoadBalancer")
     services.settled()
@@ -175,6 +174,8 @@ def test_beside_kube_proxy_a_tenant_takes_no_address_without_a_grant(pods, servi
         return attempt("control", f"{tenant} patch service web {options} --type merge -p '{json.dumps(fields)}'")
 
     naming = {"spec": {"externalIPs": [elsewhere]}}
+    until(lambda: patch(naming, "--dry-run=server").returncode == 0, "it to be admitted without kube-proxy")
+    start_kube_proxy(undo, "node1")
     until(lambda: patch(naming, "--dry-run=server").returncode != 0, "a refusal")
     assert f"`{pods.namespace}:{elsewhere}` added to [grants] node_addresses" in patch(naming).stderr
     status = {"status": {"loadBalancer": {"ingress": [{"ip": elsewhere}]}}}

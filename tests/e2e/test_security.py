@@ -53,9 +53,9 @@ def test_a_tenant_names_the_clusters_addresses_only_with_a_grant_since_kube_prox
         assert reserved in create(address).stderr, address
     for spelling in f"0{four}", f"::ffff:{four}", "::ffff:c000:20c":
         assert create(spelling).returncode != 0, spelling
-    until(lambda: create("198.51.100.7").returncode == 0, "kube-proxy to be ruled out")
-    for address in f"{four}0", f"{six}:0", "10.245.0.0":
-        assert create(address).returncode == 0, address
+    # These are not the cluster's own. They take a grant too, since no node is connected that could rule kube-proxy out.
+    for address in f"{four}0", f"{six}:0", "10.245.0.0", "198.51.100.7":
+        assert "kube-proxy would give" in create(address).stderr, address
 
     assert create(four, f"kubectl -n {pods.namespace} create").returncode == 0
     sh("control", f"{tenant} label service ssh made=before")
