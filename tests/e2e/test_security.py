@@ -5,7 +5,7 @@ from ipaddress import ip_address
 
 import pools
 import pytest
-from lab import CONTROL, NODES, SERVICES, attempt, ids, kubectl, neutron, sh, until
+from lab import CONTROL, NODES, SERVICES, attempt, ids, kubectl, kuryrctl, neutron, sh, until
 from pods import template
 from services import NODE_ADDRESSES
 
@@ -59,22 +59,33 @@ def test_a_tenant_names_the_clusters_addresses_only_with_a_grant_since_kube_prox
 
     assert create(four, f"kubectl -n {pods.namespace} create").returncode == 0
     sh("control", f"{tenant} label service ssh made=before")
+    rename = json.dumps({"spec": {"ports": [{"port": 22, "name": "ssh", "targetPort": 2222}]}})
+    sh("control", f"{tenant} patch service ssh --type merge -p '{rename}'")
     move = json.dumps({"spec": {"ports": [{"port": 10250}]}})
     assert reserved in refusal("control", f"{tenant} patch service ssh --type merge -p '{move}'")
     pods.kubectl("delete service ssh")
 
-    sh("control", f"{tenant} create service loadbalancer status --tcp 22")
+    dual_stack = {"type": "LoadBalancer", "ipFamilyPolicy": "RequireDualStack", "ports": [{"port": 22}]}
+    pods.apply("v1", "Service", "status", dual_stack)
     status = json.dumps({"status": {"loadBalancer": {"ingress": [{"ip": four}]}}})
     assert reserved in refusal(
         "control", f"{tenant} patch service status --subresource status --type merge -p '{status}'"
     )
-    own = pods.get("status", "service")["spec"]["clusterIP"]
+    own = pods.get("status", "service")["spec"]["clusterIPs"][1]
     pods.kubectl(f"patch service status --subresource status --type merge -p '{status.replace(four, own)}'")
-    sh("control", f"{tenant} patch service status --type merge -p '{move}'")
+    single_stack = json.dumps({"spec": {"ipFamilyPolicy": "SingleStack", "ports": [{"port": 10250}]}})
+    sh("control", f"{tenant} patch service status --type merge -p '{single_stack}'")
 
-    configure("control", f"[grants]\nnode_addresses = other:{six}, {pods.namespace[:3]}*:{four}")
+    configure("control", f"[grants]\nnode_addresses = other:{six}, {pods.namespace[:3]}*:{four}\nfloating_ips = *:*")
     until(lambda: create(four).returncode == 0, "the grant to count")
     assert reserved in create(six).stderr
+    assert "kube-proxy would give" in create("198.51.100.7").stderr
+
+    assert create("198.51.100.7", f"kubectl -n {pods.namespace} create").returncode == 0
+    code, said = kuryrctl("migrate check")
+    assert code == 3 and f"`{pods.namespace}:198.51.100.7` added to [grants] node_addresses" in str(said["changes"]), (
+        said
+    )
 
 
 def test_a_tenant_writes_no_record_and_names_no_project(pods):

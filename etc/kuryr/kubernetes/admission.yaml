@@ -140,13 +140,20 @@ spec:
     - name: is-a-tenant
       expression: "!authorizer.group('').resource('services').subresource('status').check('patch').allowed()"
   variables:
+    - name: portsBefore
+      expression: "oldObject == null ? [] : oldObject.spec.?ports.orValue([]).map(it, it.protocol + string(it.port))"
     - name: hasNewPort
       expression: >-
-        oldObject == null || object.spec.?ports.orValue([]).exists(port, !(port in oldObject.spec.?ports.orValue([])))
+        oldObject == null ||
+        object.spec.?ports.orValue([]).exists(it, !(it.protocol + string(it.port) in variables.portsBefore))
+    # The status of an internal Service shows its cluster IPs, and for a moment also one that it has just given up.
+    - name: clusterIPs
+      expression: >-
+        object.spec.?clusterIPs.orValue([]) + (oldObject == null ? [] : oldObject.spec.?clusterIPs.orValue([]))
     - name: inStatus
       expression: >-
         object.?status.?loadBalancer.?ingress.orValue([]).map(it, it.?ip.orValue(''))
-        .filter(address, address != '' && !(address in object.spec.?clusterIPs.orValue([])))
+        .filter(address, address != '' && !(address in variables.clusterIPs))
     # A Service may keep an external IP that it has, but gets no further port on it.
     - name: named
       expression: >-
@@ -156,7 +163,7 @@ spec:
         !oldObject.?status.?loadBalancer.?ingress.orValue([]).exists(it, it.?ip.orValue('') == address))
     # The address that a balancer has put into the status takes further ports, unless it is one of the cluster's own.
     - name: added
-      expression: "variables.named + (variables.hasNewPort ? variables.inStatus : [])"
+      expression: variables.named + variables.inStatus.filter(address, variables.hasNewPort)
     # kube-proxy would take ::ffff:192.0.2.1 for an IPv4 address.
     - name: mixed
       expression: variables.added.filter(address, address.matches('(?i)^[0:]*:ffff:|:.*[.]'))
@@ -178,14 +185,17 @@ spec:
     - expression: size(variables.refused) == 0
       reason: Forbidden
       messageExpression: >-
-        variables.refused[0] + ' is for a node, an API server, pods or cluster IPs. Remove it from the Service, or have `' +
-        request.namespace + ':' + variables.refused[0] + '` added to [grants] node_addresses in kuryr.conf'
+        variables.refused[0] + ' is for a node, an API server, pods or cluster IPs, so a Service cannot name it or add ' +
+        'a port on it. Remove it from the Service. If it is for a node or an API server, you can instead have `' +
+        request.namespace + ':' + variables.refused[0] + '` added to [grants] node_addresses in kuryr.conf and ' +
+        'kuryr-controller restarted'
     - expression: size(variables.ungranted) == 0
       reason: Forbidden
       messageExpression: >-
         'kube-proxy would give this Service the calls that nodes make to ' + variables.ungranted[0] +
-        '. Remove it from the Service, or have `' + request.namespace + ':' + variables.ungranted[0] +
-        '` added to [grants] node_addresses in kuryr.conf, or to floating_ips if it is a floating IP'
+        ', so naming it or adding a port on it takes a grant. Remove it from the Service, or have `' +
+        request.namespace + ':' + variables.ungranted[0] + '` added to [grants] node_addresses in kuryr.conf ' +
+        '(to floating_ips if it is a floating IP) and kuryr-controller restarted'
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -9,7 +9,8 @@ use crate::model::ingress::IngressClass;
 use crate::model::neutron::Subnet;
 use crate::model::policy::NetworkPolicy;
 use crate::openstack::Finder;
-use crate::plan::balancers::upgrade::{Running, affected_services};
+use crate::plan::balancers::admission::may_run_kube_proxy;
+use crate::plan::balancers::upgrade::{Running, affected_services, ungranted_beside_kube_proxy};
 use crate::plan::ingress;
 use crate::plan::upgrade::{self, Change};
 
@@ -22,6 +23,7 @@ pub async fn tell(deputy: &Deputy, inventory: &Inventory) -> Result<bool, Failur
         upgrade::of_pods(census, settings),
         upgrade::of_idle_policies(census, &policies, settings),
         of_services(deputy, inventory).await?,
+        of_external_ips(deputy, inventory),
         of_ingresses(deputy, inventory, &classes).await?,
     ]
     .concat();
@@ -72,6 +74,14 @@ async fn of_services(deputy: &Deputy, Inventory { census, holdings, .. }: &Inven
         grants: &settings.grants,
         settings: &settings.services.balancers,
     }))
+}
+
+fn of_external_ips(deputy: &Deputy, Inventory { census, holdings, .. }: &Inventory) -> Vec<Change> {
+    if !may_run_kube_proxy(&Vec::from_iter(census.nodes.iter().map(|node| &node.status.uplink))) {
+        return Vec::new();
+    }
+    let services = census.services.iter().map(Arc::as_ref);
+    ungranted_beside_kube_proxy(services, &holdings.floating_ips, &deputy.settings.grants)
 }
 
 async fn of_ingresses(

@@ -15,6 +15,15 @@ pub fn may_run_kube_proxy(reports: &[&UplinkReport]) -> bool {
     reports.iter().any(|report| report.kube_proxy) || reports.iter().all(|report| report.port.is_none())
 }
 
+/// kube-proxy also captures a node's own calls, such as those to Keystone or a registry. Nobody can list all the
+/// addresses that matter to a node, so beside kube-proxy each external IP must be in this list.
+pub fn granted_beside_kube_proxy(grants: &Grants) -> GrantList {
+    // `shop:*` means any floating IP, but here it would match any address at all.
+    let floating_ips = grants.floating_ips.items.iter().filter(|(_, addresses)| !addresses.starts_with('*'));
+    let items = grants.node_addresses.items.iter().chain(floating_ips).cloned().collect();
+    GrantList { items, ..grants.node_addresses }
+}
+
 /// The data of the policy's ConfigMap. Each of the `addresses` is a key, so that the policy need not search for it.
 pub fn reserved(
     addresses: impl Iterator<Item = IpAddr>,
@@ -23,13 +32,10 @@ pub fn reserved(
     may_run_kube_proxy: bool,
 ) -> BTreeMap<String, String> {
     let ranges = ranges.iter().map(|range| format!("{}-{}", padded(range.network()), padded(range.broadcast())));
-    // kube-proxy also captures a node's own calls, such as those to Keystone or a registry. Nobody can list all the
-    // addresses that matter to a node, so beside kube-proxy each one takes a grant.
-    let others =
-        if may_run_kube_proxy { granted(&[&grants.node_addresses, &grants.floating_ips]) } else { ".*".into() };
+    let others = if may_run_kube_proxy { granted(&granted_beside_kube_proxy(grants)) } else { ".*".into() };
     let lists = [
         ("ranges".into(), Vec::from_iter(ranges).join(" ")),
-        ("grants".into(), granted(&[&grants.node_addresses])),
+        ("grants".into(), granted(&grants.node_addresses)),
         ("others".into(), others),
     ];
     addresses.map(|address| (padded(address), String::new())).chain(lists).collect()
@@ -44,12 +50,12 @@ fn padded(address: IpAddr) -> String {
 }
 
 /// A regular expression for each `NAMESPACE:ADDRESS` that is granted.
-fn granted(lists: &[&GrantList]) -> String {
+fn granted(grants: &GrantList) -> String {
     let expression = |pattern: &str, anything| Vec::from_iter(pattern.split('*').map(regex::escape)).join(anything);
     let item = |(namespaces, what): &(String, String)| {
         format!("{}:{}", expression(namespaces, "[^:]*"), expression(what, ".*"))
     };
-    format!("^(?:{})$", Vec::from_iter(lists.iter().flat_map(|list| &list.items).map(item)).join("|"))
+    format!("^(?:{})$", Vec::from_iter(grants.items.iter().map(item)).join("|"))
 }
 
 #[cfg(test)]
@@ -74,7 +80,7 @@ mod tests {
     fn beside_kube_proxy_every_other_address_takes_a_grant() {
         let mut grants = Grants::default();
         grants.node_addresses.items = vec![("shop".into(), "198.51.100.7".into())];
-        grants.floating_ips.items = vec![("shop".into(), "203.0.113.9".into())];
+        grants.floating_ips.items = vec![("shop".into(), "203.0.113.*".into()), ("bar".into(), "*".into())];
         let data = reserved([].into_iter(), &[], &grants, true);
         let admitted = |key: &str| {
             let asked = ["shop:198.51.100.7", "shop:203.0.113.9", "shop:198.51.100.8", "bar:203.0.113.9"];
@@ -97,7 +103,7 @@ mod tests {
     fn a_star_is_the_only_character_of_a_grant_that_stands_for_others() {
         let items = [("shop", "192.0.2.11"), ("team-*", "198.51.100.*"), ("*", "1::b"), ("a|.*", "(")];
         let grants = GrantList { option: "", items: items.map(|(a, b)| (a.into(), b.into())).into() };
-        let granted = Regex::new(&granted(&[&grants])).unwrap();
+        let granted = Regex::new(&granted(&grants)).unwrap();
         for asked in ["shop:192.0.2.11", "team-a:198.51.100.7", "bar:1::b"] {
             assert!(granted.is_match(asked), "{asked}");
         }

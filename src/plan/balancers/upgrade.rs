@@ -7,6 +7,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
+use super::admission::granted_beside_kube_proxy;
 use super::exposure::{Exposure, exposure};
 use super::external_ips::{Translation, UsedAddresses, api_servers, grant_cure, translation};
 use super::ground::OVN;
@@ -59,6 +60,30 @@ pub fn affected_services(running: &Running<'_>) -> Vec<Change> {
     affected.into_iter().collect()
 }
 
+/// The Services whose external IPs the admission policy would refuse. They may have no record.
+pub fn ungranted_beside_kube_proxy<'a>(
+    services: impl Iterator<Item = &'a Service>,
+    floating_ips: &[FloatingIp],
+    grants: &Grants,
+) -> Vec<Change> {
+    let list = &granted_beside_kube_proxy(grants);
+    let change = |(service, address): (&Service, IpAddr)| {
+        let is_floating = floating_ips.iter().any(|ip| ip.floating_ip_address == address);
+        let cure =
+            grant_cure(service.namespace(), address, if is_floating { "floating_ips" } else { "node_addresses" });
+        let effect = format!(
+            "Where kube-proxy runs, it goes on serving external IP {address}, but a tenant cannot name that address \
+             anew or add a port on it"
+        );
+        Change::new("Service", &service.key(), effect, cure)
+    };
+    services
+        .flat_map(|service| service.spec.external_ips.iter().map(move |address| (service, *address)))
+        .filter(|(service, address)| !Granted { list, namespace: service.namespace() }.has_name(&address.to_string()))
+        .map(change)
+        .collect()
+}
+
 impl Running<'_> {
     fn external_ips(
         &self,
@@ -74,12 +99,9 @@ impl Running<'_> {
             match translation(address, namespace, self.grants, &used) {
                 Translation::Nowhere { cause, cure } => Some((cause, cure)),
                 Translation::UnlessLocal if self.floating_ips.iter().all(|ip| ip.floating_ip_address != address) => {
-                    let cause = format!(
-                        "External IP {address} is not served on a node that has that address itself, and beside \
-                         kube-proxy a tenant cannot name it anew or add a port"
-                    );
+                    let cause = format!("External IP {address} is not served on a node that has that address itself");
                     let cure = grant_cure(namespace, address, "node_addresses");
-                    Some((cause, format!("If neither matters, do nothing. {cure}")))
+                    Some((cause, format!("If none has, do nothing. {cure}")))
                 }
                 _ => None,
             }

@@ -3,7 +3,7 @@ use serde_json::{Value, json};
 use super::{Case, node1, on};
 use crate::model::kuryr_balancer::KuryrLoadBalancer;
 use crate::model::service::INTERNAL_ANNOTATION;
-use crate::plan::balancers::upgrade::{Running, affected_services};
+use crate::plan::balancers::upgrade::{Running, affected_services, ungranted_beside_kube_proxy};
 use crate::testing::{STORED_BALANCER, from};
 
 /// The record relays to 192.0.2.11 and has the floating IP 203.0.113.9. 203.0.113.3 is free.
@@ -60,4 +60,16 @@ fn a_service_that_names_only_what_is_its_own_is_not_named() {
     });
     let pod = json!({"metadata": {"namespace": "shop"}, "spec": {"hostNetwork": true, "nodeName": "node1"}});
     assert_eq!(changes(&case, json!([pod])), [""; 0]);
+}
+
+#[test]
+fn beside_kube_proxy_each_external_ip_without_a_grant_is_named_with_the_option_for_it() {
+    let case = on("ovn")
+        .spec(json!({"externalIPs": ["198.51.100.7", "198.51.100.8", "203.0.113.3"]}))
+        .with(|it| it.grants.node_addresses.items = vec![("shop".into(), "198.51.100.7".into())]);
+    let floating_ips = [from(json!({"id": "free", "floating_ip_address": "203.0.113.3"}))];
+    let found = ungranted_beside_kube_proxy([from(case.service.clone())].iter(), &floating_ips, &case.grants);
+    let [other, floating] = &found[..] else { panic!("{found:?}") };
+    assert!(other.cure.contains("`shop:198.51.100.8` added to [grants] node_addresses"), "{other:?}");
+    assert!(floating.cure.contains("`shop:203.0.113.3` added to [grants] floating_ips"), "{floating:?}");
 }
