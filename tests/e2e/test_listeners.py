@@ -14,7 +14,9 @@ def hold_idle_connections(undo, service, port):
     script = f"for n in {{1..{IDLE}}}; do exec {{fd}}<>/dev/tcp/127.0.0.1/{port}; done; echo held; exec sleep 1000"
     nobody = f"prlimit --nofile={2 * IDLE} setpriv --reuid nobody --regid nogroup --clear-groups"
     Host(service.machine, nobody, []).spawn(undo, unit, f"exec bash -c '{script}'")
-    until(lambda: "held" in sh(service.machine, f"cat /run/{unit}.log"), f"{IDLE} connections to port {port}")
+    # The old plugin's port reads the kernel's whole table of sockets for each caller, which is slow on a busy host.
+    what = f"{IDLE} connections to port {port}"
+    until(lambda: "held" in sh(service.machine, f"cat /run/{unit}.log"), what, seconds=600)
 
 
 def test_idle_connections_stop_neither_probes_nor_pods(pods, configure, undo):
