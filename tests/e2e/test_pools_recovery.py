@@ -128,6 +128,8 @@ def test_a_used_port_serves_no_other_pod_until_the_balancers_are_listed(pods, pr
     settle()
     pods.start("first")
     used = port_of(pods, "first")
+    # Ports whose creation the restart cut short would be adopted, and held like a used one.
+    settle()
     proxy.inject({"service": "api", "match": "GET /apis/openstack.org/v1/kuryringresses", "action": "hang"})
     CONTROLLER.systemctl("restart")
     pods.delete("first")
