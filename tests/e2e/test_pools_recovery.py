@@ -129,6 +129,7 @@ def test_a_used_port_serves_no_other_pod_until_the_balancers_are_listed(pods, pr
     pods.start("first")
     used = port_of(pods, "first")
     # Ports whose creation the restart cut short would be adopted, and held like a used one.
+    until(lambda: pool()["status"]["inUse"] == 1, "the pool to count the pod")
     settle()
     proxy.inject({"service": "api", "match": "GET /apis/openstack.org/v1/kuryringresses", "action": "hang"})
     CONTROLLER.systemctl("restart")
