@@ -13,7 +13,7 @@ use crate::kubernetes::Cluster;
 use crate::model::event::{WARNINGS, Warnings};
 use crate::plan::findings::{Finding, Verdict, listed};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const API_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Kubeconfig {
@@ -42,7 +42,7 @@ pub fn usual_kubeconfig() -> Option<PathBuf> {
 pub fn access_by(kubeconfig: &Path) -> Kubernetes {
     let place = Place::outside_the_file(Origin::Default, "The kubeconfig");
     let access = ApiAccess::Kubeconfig(Located { value: kubeconfig.into(), place });
-    Kubernetes { access, connect_timeout: PATIENCE, read_timeout: PATIENCE, use_events: false }
+    Kubernetes { access, connect_timeout: API_TIMEOUT, read_timeout: API_TIMEOUT, use_events: false }
 }
 
 /// Of a namespace, or of all if it is empty. They only add to what is shown, so credentials that see none will do.

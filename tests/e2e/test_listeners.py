@@ -6,6 +6,7 @@ from pods import Host
 
 pytestmark = pytest.mark.operations
 IDLE = 1100
+OLD_PLUGINS_PORT = 5036
 
 
 def hold_idle_connections(undo, service, port):
@@ -15,14 +16,15 @@ def hold_idle_connections(undo, service, port):
     nobody = f"prlimit --nofile={2 * IDLE} setpriv --reuid nobody --regid nogroup --clear-groups"
     Host(service.machine, nobody, []).spawn(undo, unit, f"exec bash -c '{script}'")
     # The old plugin's port reads the kernel's whole table of sockets for each caller, which is slow on a busy host.
-    what = f"{IDLE} connections to port {port}"
-    until(lambda: "held" in sh(service.machine, f"cat /run/{unit}.log"), what, seconds=600)
+    what, seconds = f"{IDLE} connections to port {port}", 600 if port == OLD_PLUGINS_PORT else 90
+    until(lambda: "held" in sh(service.machine, f"cat /run/{unit}.log"), what, seconds)
 
 
 def test_idle_connections_stop_neither_probes_nor_pods(pods, configure, undo):
     daemon = SERVICES["node1"]
     configure("node1", "[cni_daemon]\nserve_old_shim = true")
-    for service, port in (daemon, 8090), (daemon, 9655), (daemon, 5036), (CONTROLLER, 8082), (CONTROLLER, 9654):
+    of_daemon = [(daemon, port) for port in (8090, 9655, OLD_PLUGINS_PORT)]
+    for service, port in *of_daemon, (CONTROLLER, 8082), (CONTROLLER, 9654):
         hold_idle_connections(undo, service, port)
         assert int(sh(service.machine, f"ls /proc/{service.show('MainPID')}/fd | wc -l")) < 300
         assert service.probe("alive") == "ok"

@@ -83,9 +83,8 @@ def test_a_tenant_names_the_clusters_addresses_only_with_a_grant_since_kube_prox
 
     assert create("198.51.100.7", f"kubectl -n {pods.namespace} create").returncode == 0
     code, said = kuryrctl("migrate check")
-    assert code == 3 and f"`{pods.namespace}:198.51.100.7` added to [grants] node_addresses" in str(said["changes"]), (
-        said
-    )
+    assert code == 3, said
+    assert f"`{pods.namespace}:198.51.100.7` added to [grants] node_addresses" in str(said["changes"])
 
 
 def test_a_tenant_writes_no_record_and_names_no_project(pods):
