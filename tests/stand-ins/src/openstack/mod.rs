@@ -1,0 +1,1 @@
+//! Keystone, Neutron, Octavia and Barbican.
