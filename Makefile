@@ -75,8 +75,8 @@ test-slow: root deb lab-image $(VENV)/installed ## Run the slow end-to-end tests
 test-services: root deb lab-image $(VENV)/installed ## Run the long tests of Services on a fresh lab (root)
 	$(PYTEST) -m services
 
-test-policy: root deb lab-image $(VENV)/installed ## Run all tests of policies and namespaces on a fresh lab (root)
-	$(PYTEST) -m 'not ovs' -k 'test_polic or test_namespaces'
+test-policy: root deb lab-image $(VENV)/installed ## Run the long tests of policies and namespaces on a fresh lab (root)
+	$(PYTEST) -m policy
 
 test-ovs: root deb lab-image $(VENV)/installed ## Run the ML2/OVS end-to-end tests on a fresh lab (root)
 	TEST_LAB_BACKEND=ovs $(PYTEST) -m ovs

@@ -1,24 +1,21 @@
 """Fixtures. Every test that makes pods also checks that no service died and that nothing is left afterwards."""
 
 import contextlib
-import itertools
-import json
 import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import pytest
-from choices import Operator, other_project
-from guests import Guest, await_nothing_left, booted, use_driver
-from ingress import Tenant, Tenants, ingress_handled, leaving_nothing, tenants_with_servers
-from lab import (
+from support.faults import Proxy, set_faults
+from support.guests import Guest, await_nothing_left, booted, use_driver
+from support.ingress import Tenant, Tenants, ingress_handled, leaving_nothing, tenants_with_servers
+from support.lab import (
     CONF,
     CONTROL,
     CONTROLLER,
     NODES,
     SERVICES,
     SHARE,
-    attempt,
     ids,
     keystone,
     kubectl,
@@ -29,8 +26,9 @@ from lab import (
     until,
     write,
 )
-from pods import Host, Pods
-from services import Services, connected_cluster
+from support.pod_options import Operator, other_project
+from support.pods import Host, Pods
+from support.services import Services, connected_cluster
 
 
 @pytest.fixture
@@ -183,46 +181,6 @@ def shop(tenants: Tenants) -> Iterator[Tenant]:
 @pytest.fixture
 def rival(tenants: Tenants, shop: Tenant) -> Tenant:
     return tenants.rival
-
-
-def set_faults(*rules: dict[str, Any]) -> None:
-    # The id keeps a rule's count apart from that of an equal rule before it.
-    (SHARE / "faults.new").write_text(json.dumps([{**rule, "id": uuid.uuid4().hex} for rule in rules]))
-    (SHARE / "faults.new").rename(SHARE / "faults.json")
-
-
-class Proxy:
-    """tests/lab/guest/fault-proxy, which also lists the actions."""
-
-    CONTROLLER_CONF = f"[neutron]\nauth_url = http://{CONTROL}:15000\nendpoint_type = internal\n"
-    CONTROLLER_API_CONF = f'[kubernetes]\napi_root = http://{CONTROL}:18002\ntoken_file = ""\n'
-    NODE_CONF = f"[kubernetes]\napi_root = http://{CONTROL}:18001\n"
-
-    inject = staticmethod(set_faults)
-
-    def start(self) -> None:
-        sh(
-            "control",
-            "systemctl -q is-active fault-proxy || systemd-run -q --collect -u fault-proxy /lab/guest/fault-proxy",
-        )
-        until(lambda: attempt("control", f"curl -fs http://{CONTROL}:19696/").returncode == 0, "the proxy")
-
-    def stop(self) -> None:
-        sh("control", "systemctl stop fault-proxy")
-
-    def forget_requests(self) -> None:
-        (SHARE / "requests.log").write_text("")
-
-    def requests(self, prefix: str) -> list[str]:
-        lines = (SHARE / "requests.log").read_text().splitlines()
-        return [line for line in lines if line.startswith(prefix) and not line.startswith("done ")]
-
-    def answered(self, prefix: str) -> int:
-        return (SHARE / "requests.log").read_text().count(f"done {prefix}")
-
-    def most_at_once(self, prefix: str) -> int:
-        lines = (SHARE / "requests.log").read_text().splitlines()
-        return max(itertools.accumulate(line.startswith(prefix) - line.startswith(f"done {prefix}") for line in lines))
 
 
 @pytest.fixture(scope="session")

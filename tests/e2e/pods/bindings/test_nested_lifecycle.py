@@ -1,0 +1,105 @@
+"""What befalls nested pods: further networks, orphans, the Python Kuryr's subports, and a user with few rights."""
+
+import json
+
+import pytest
+from support.bindings import assert_kuryrctl_finds_no_problem
+from support.guests import await_nothing_left, kuryr_ports, link_of, mixed, parent, trunk, vlans
+from support.lab import CONTROLLER, cluster_id, ids, keystone, kubectl, kuryrctl, neutron, sh, until
+from support.pools import is_settled, pools
+
+pytestmark = pytest.mark.bindings
+NESTED = "[kubernetes]\npod_vif_driver = nested-vlan\nvif_pool_driver = nested\n"
+
+
+def subport(vlan, **fields):
+    port = {"network_id": ids()["POD_NETWORK"], "project_id": ids()["PROJECT"], "device_owner": "compute:kuryr"}
+    made = neutron("ports", "POST", {"port": {**port, **fields}})["port"]["id"]
+    entry = {"port_id": made, "segmentation_type": "vlan", "segmentation_id": vlan}
+    neutron(f"trunks/{trunk()['id']}/add_subports", "PUT", {"sub_ports": [entry]})
+    return made
+
+
+def detach(port):
+    neutron(f"trunks/{trunk()['id']}/remove_subports", "PUT", {"sub_ports": [{"port_id": port}]})
+
+
+def test_a_further_interface_on_the_pods_own_subnet_answers_for_itself(pods, vlan, configure):
+    grant = f"[grants]\nsubnets = {pods.namespace}:pod, {pods.namespace}:pod-v6"
+    configure("control", f"{mixed()}[kubernetes]\nmulti_vif_drivers = npwg_multiple_interfaces\n{grant}")
+    kubectl("wait --for condition=Established crd/network-attachment-definitions.k8s.cni.cncf.io")
+    for name, config in ("tagged", {}), ("paired", {"driverType": "nested-macvlan"}):
+        annotations = {"openstack.org/kuryr-config": json.dumps(config)}
+        pods.apply("k8s.cni.cncf.io/v1", "NetworkAttachmentDefinition", name, {}, annotations=annotations)
+    vlan.create("web", annotations={"k8s.v1.cni.cncf.io/networks": "tagged,paired"})
+    far, web = pods.start("far", "node2"), vlan.plug("web")
+    assert [link_of(web, f"eth{n}")["linkinfo"]["info_kind"] for n in range(3)] == ["vlan", "vlan", "macvlan"]
+    assert len(web.addresses) == 6 and [address for address in web.addresses if not far.pings(address)] == []
+    assert_kuryrctl_finds_no_problem(pods, "web", "nested")
+
+
+def test_a_pool_takes_the_python_kuryrs_idle_subport_and_leaves_the_operators(pods, vlan, configure):
+    idle, operators = subport(700), subport(2, name="storage", device_owner="")
+    try:
+        configure("control", mixed(vlan="nested"))
+        until(lambda: [is_settled(pool) for pool in pools()] == [True], "the pool to settle")
+        listed = pools()[0]["spec"]["ports"]
+        assert listed[idle]["vlan"] == 700 and operators not in listed
+        configure("control", mixed())
+        until(lambda: vlans() == {operators: 2} and kuryr_ports() == {operators}, "the pool's ports to go")
+    finally:
+        detach(operators)
+        neutron(f"ports/{operators}", "DELETE")
+
+
+def test_the_collector_deletes_orphans_on_and_off_the_trunk(pods, vlan, configure):
+    mark = f"kuryr cluster={cluster_id()} pod=gone parent={parent()['id']}"
+    subport(5, description=mark)
+    detach(subport(6, description=mark))
+    configure("control", f"{mixed()}[collector]\ngrace_period = 2")
+    await_nothing_left()
+
+
+def test_a_subport_taken_off_under_a_running_pod_is_reported(pods, vlan, configure):
+    configure("control", mixed())
+    vlan.start("web", "")
+    detach(pods.interface("web")["port_id"])
+    CONTROLLER.restart()
+    assert "taken off its trunk" in pods.event("PortLost")
+    code, answer = kuryrctl(f"explain pod web -n {pods.namespace}")
+    assert code == 3 and "does not have the port as VLAN 1" in json.dumps(answer)
+
+
+def test_a_vlan_id_is_taken_from_a_sandbox_whose_pod_is_gone(pods, vlan, configure):
+    configure("control", mixed())
+    old = vlan.start("old", "")
+    vlan.delete("old")
+    await_nothing_left()
+    new = vlan.start("new", "")
+    assert link_of(new)["linkinfo"]["info_data"]["id"] == 1 and new.pings("10.244.0.1")
+    assert old.attempt("ip link show eth0").returncode != 0
+    sh("nested", f"ip netns delete {pods.namespace}.old")
+
+
+def test_the_member_role_is_enough(pods, vlan, configure, undo):
+    user = keystone("users", "POST", {"user": {"name": pods.namespace, "password": "plain"}})["user"]["id"]
+    undo.callback(keystone, f"users/{user}", "DELETE")
+    (member,) = keystone("roles?name=member")["roles"]
+    keystone(f"projects/{ids()['PROJECT']}/users/{user}/roles/{member['id']}", "PUT")
+    login = f"[neutron]\nusername = {pods.namespace}\npassword = plain\nproject_id = {ids()['PROJECT']}"
+    configure("control", NESTED + login)
+    assert vlan.start("web", "").pings("10.244.0.1")
+    configure("control", f"{NESTED}vif_pool_driver = noop\n{login}")
+    vlan.stop("web")
+    await_nothing_left()
+
+
+def test_a_node_that_is_no_longer_nested_makes_no_port_twice(pods, vlan, configure, faults):
+    configure("control", faults.CONTROLLER_CONF + mixed())
+    until(lambda: kubectl("get kuryrnode nested -o jsonpath={.spec.nesting.parent.port}"), "the node's port")
+    kubectl("label node nested pod_vif-")
+    until(lambda: not kubectl("get kuryrnode nested -o jsonpath={.spec.nesting}"), "the node to be told")
+    vlan.create("web")
+    until(lambda: len(faults.requests("neutron GET /v2.0/agents")) >= 3, "three attempts to bind")
+    assert len(kuryr_ports()) == 1
+    vlan.delete("web")

@@ -1,0 +1,73 @@
+"""Nested pods behind Services and under NetworkPolicies."""
+
+import pytest
+from support import policies
+from support.guests import forwarding_addresses, mixed, parent
+from support.lab import kubectl, until
+from support.pods import Host, template
+from support.services import answer, node_interface
+
+pytestmark = [pytest.mark.bindings, pytest.mark.usefixtures("nested_booted")]
+
+
+@pytest.fixture(scope="module")
+def connected():
+    with policies.enforcing_cluster(mixed()):
+        yield
+
+
+@pytest.fixture
+def guard(services, pods):
+    """Makes a policy that admits to pods with the role `web` only those with the role `client`."""
+    ingress = [{"from": [{"podSelector": policies.labelled(role="client")}]}]
+    spec = {"podSelector": policies.labelled(role="web"), "ingress": ingress}
+    yield lambda: policies.apply(policies.document(pods.namespace, "guard", spec))
+    kubectl("delete networkpolicies -A --all")
+
+
+def test_a_subport_is_a_backend_and_a_client_of_services(pods, services, vlan):
+    services.backend("metal", "node2", role="far")
+    web, metal = vlan.start("web", answer("web"), role="web"), pods.running("metal")
+    near, far = services.create("web")["clusterIP"], services.create("far")["clusterIP"]
+    services.await_members(web.addresses[0])
+    metal.await_replies({"web"}, near)
+    web.await_replies({"metal"}, far)
+
+
+def test_a_subport_is_guarded_by_a_policy(pods, vlan, guard):
+    pods.apply("v1", "Pod", "client", template(node="node2"), labels={"role": "client"})
+    stranger, client, web = pods.start("stranger"), pods.running("client"), vlan.start("web", role="web")
+    assert all(map(stranger.echoes, web.addresses))
+    guard()
+    until(lambda: not any(stranger.echoes(address, 1) for address in web.addresses), "the stranger to be shut out")
+    until(lambda: all(map(client.echoes, web.addresses)), "the client to be let in")
+    assert pods.events("PolicyNotEnforced") == []
+    pods.kubectl("delete networkpolicy guard")
+    until(lambda: all(map(stranger.echoes, web.addresses)), "the stranger to be let in again")
+
+
+def test_a_macvlan_pod_is_a_backend_and_is_told_that_a_policy_does_nothing(pods, services, macvlan, guard):
+    stranger, web = pods.start("stranger", "node2"), macvlan.start("web", answer("web"), role="web")
+    address = services.create()["clusterIP"]
+    services.await_members(web.addresses[0])
+    stranger.await_replies({"web"}, address)
+    assert pods.events("PolicyNotEnforced") == []
+    guard()
+    told = "get events --field-selector reason=PolicyNotEnforced -o jsonpath={..involvedObject.kind}"
+    until(lambda: sorted(pods.kubectl(told).split()) == ["NetworkPolicy", "Pod"], "both to be told")
+    assert all("macvlan" in message for message in pods.events("PolicyNotEnforced"))
+    until(lambda: pods.get("guard", "kuryrnetworkpolicy"), "the policy's record")
+    assert stranger.replies(web.addresses[0], 8080) == {"web"}
+
+
+def test_a_nested_nodes_node_port_answers_and_is_no_way_around_a_policy(pods, services, vlan, guard):
+    until(lambda: node_interface("nested").get("port"), "the node's forwarding addresses")
+    services.backend("metal", "node2", "socat TCP-LISTEN:8080,fork,reuseaddr SYSTEM:'echo $SOCAT_PEERADDR'")
+    stranger, metal, node = pods.start("stranger"), pods.running("metal"), Host("nested", "", [])
+    node_port = services.create(type="NodePort")["ports"][0]["nodePort"]
+    services.await_members(metal.addresses[0])
+    (own,) = (entry["ip_address"] for entry in parent()["fixed_ips"] if "." in entry["ip_address"])
+    stranger.await_replies({address for address in forwarding_addresses() if "." in address}, own, node_port)
+    guard()
+    stranger.await_replies({"none"}, own, node_port)
+    node.await_replies({own}, metal.addresses[0], 8080)

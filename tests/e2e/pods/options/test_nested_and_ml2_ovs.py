@@ -1,0 +1,79 @@
+"""Choices on a nested node and under ML2/OVS, where a port moves in other ways."""
+
+import pytest
+from support.guests import link_of, mixed, vlans
+from support.lab import sh, until
+from support.pod_options import (
+    TWO_PORTS,
+    StatefulSet,
+    annotations,
+    await_echo,
+    await_no_ports,
+    await_warning,
+    handed_over,
+    open_ports,
+    port,
+    refused,
+    start,
+)
+
+
+@pytest.mark.bindings
+def test_a_lasting_port_moves_between_a_trunk_and_bare_metal(pods, operator, vlan):
+    operator.grant(mixed(), lasting=True)
+    db, client = StatefulSet(pods, lasting_address="true"), pods.start("client", "node2")
+    address, before = pods.running("db-0").addresses[0], pods.interface("db-0")
+
+    db.change(template={"spec": {"nodeName": "nested", "tolerations": [{"operator": "Exists"}]}})
+    db.change(template={"spec": {"nodeSelector": None}})
+    pods.kubectl("delete pod db-0")
+    until(lambda: before["port_id"] in vlans(), "the port to be a subport")
+    nested = vlan.plug("db-0")
+    assert (nested.addresses[0], link_of(nested)["address"]) == (address, before["mac"])
+    await_echo(nested, client.addresses[0])
+
+    db.change(template={"spec": {"nodeName": None, "tolerations": None}})
+    db.move("node1", force=True)
+    assert pods.running("db-0").addresses[0] == address
+    assert before["mac"] not in nested.run("ip link") and not vlans()
+    await_echo(client, address)
+    sh("nested", f"ip netns delete {pods.namespace}.db-0")
+
+
+@pytest.mark.bindings
+def test_a_macvlan_is_refused_what_would_have_no_effect(pods, operator, macvlan):
+    operator.group("web", 81)
+    operator.port("mine")
+    operator.grant(mixed(), security_groups="web", ports="mine")
+    for name, option in ("grouped", {"security_groups": "web"}), ("borrower", {"port": "mine"}):
+        macvlan.create(name, annotations=annotations(**option))
+        assert "nested" in refused(pods, name, "InvalidAnnotation")
+    macvlan.create("limited", annotations=annotations(egress_bandwidth="10M"))
+    assert "nested-macvlan" in await_warning(pods, "limited", "BandwidthNotLimited")
+    macvlan.delete("grouped", "borrower", "limited")
+
+
+@pytest.mark.ovs
+def test_the_agent_follows_a_lasting_port_to_another_node(pods, operator):
+    operator.grant(lasting=True)
+    db, client = StatefulSet(pods, lasting_address="true"), pods.start("client", "node2")
+    address, before = pods.running("db-0").addresses[0], pods.interface("db-0")
+    with handed_over(address, "node1", "node2"):
+        db.move("node2", force=True)
+        assert pods.running("db-0").addresses[0] == address
+    assert pods.interface("db-0") == before
+    await_echo(client, address)
+    pods.kubectl("delete statefulset/db pod/client")
+    await_no_ports()
+
+
+@pytest.mark.ovs
+def test_the_agent_filters_a_borrowed_port_by_its_own_group(pods, operator):
+    mine = operator.port("mine", security_groups=[operator.group("one", 81)])
+    operator.grant(ports="mine")
+    server = start(pods, "server", script=TWO_PORTS, port="mine")
+    assert open_ports(pods.start("client", "node2"), server) == {81}
+    pods.kubectl("delete pod server")
+    until(lambda: port(mine["id"])["device_owner"] == "", "the port to be handed back")
+    fields = "security_groups", "device_id", "binding:host_id", "description"
+    assert [port(mine["id"])[it] for it in fields] == [mine[it] for it in fields]

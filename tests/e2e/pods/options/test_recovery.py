@@ -1,0 +1,147 @@
+"""A controller that is killed while it serves a choice, and the orphans that it might leave."""
+
+import pytest
+from support import pools
+from support.lab import CONTROLLER, cluster_id, ids, neutron, pod_ports, sh, until
+from support.pod_options import (
+    BORROWED,
+    OFTEN,
+    StatefulSet,
+    annotate,
+    assert_no_orphans,
+    await_no_ports,
+    create_pod,
+    floating_address,
+    port,
+    port_of,
+    qos_policies,
+    remove_kuryr_ports,
+)
+from support.services import floating_ips
+
+pytestmark = pytest.mark.choices
+
+
+def hold_back(faults, call):
+    faults.inject({"service": "neutron", "match": call, "action": "delay-reply", "seconds": 60, "times": 1})
+
+
+def kill():
+    """It stays down until it is started."""
+    CONTROLLER.systemctl("kill -s KILL")
+    CONTROLLER.systemctl("stop")
+
+
+@pytest.mark.parametrize(
+    ("call", "made"),
+    [
+        ("POST /v2.0/qos/policies", qos_policies),
+        ("POST /v2.0/ports", pod_ports),
+        ("POST /v2.0/floatingips", floating_ips),
+    ],
+    ids=["qos-policy", "port", "floating-ip"],
+)
+def test_a_controller_killed_after_a_create_makes_no_duplicate(pods, operator, faults, call, made):
+    operator.grant(faults.CONTROLLER_CONF, lasting=True, external_networks="public-net")
+    hold_back(faults, call)
+    options = {"floating_network": "public-net", "ingress_bandwidth": "8M", "egress_bandwidth": "24M"}
+    StatefulSet(pods, lasting_address="true", **options)
+    until(made, "the call to take effect")
+    kill()
+    CONTROLLER.restart()
+    pods.running("db-0")
+    (only,), (ip,), (policy,) = pod_ports(), floating_ips(), qos_policies()
+    assert (ip["port_id"], ip["floating_ip_address"]) == (only["id"], floating_address(pods, "db-0"))
+    assert only["qos_policy_id"] == policy["id"]
+    assert {rule["direction"]: rule["max_kbps"] for rule in policy["rules"]} == {"ingress": 8000, "egress": 24000}
+    pods.kubectl("delete statefulset db")
+    await_no_ports()
+
+
+@pytest.mark.parametrize("pod", ["stays", "goes"])
+def test_a_controller_killed_as_it_takes_a_port_still_knows_how_it_was(pods, operator, faults, pod):
+    made, own = operator.port("ledger", dns_name="before"), operator.group("own")
+    operator.grant(faults.CONTROLLER_CONF, ports="ledger", security_groups="own", dns_names="*")
+    hold_back(faults, f"PUT /v2.0/ports/{made['id']}")
+    create_pod(pods, "web", port="ledger", security_groups="own", dns_name="during")
+    until(lambda: port(made["id"])["device_owner"] == BORROWED, "the port to be taken")
+    kill()
+    if pod == "goes":
+        pods.delete("web")
+    CONTROLLER.restart()
+    if pod == "stays":
+        pods.running("web")
+        assert port_of(pods, "web")["security_groups"] == [own]
+        pods.kubectl("delete pod web")
+    until(lambda: not pods.get("web", "kuryrport") and not port(made["id"])["device_owner"], "the port to be free")
+    keys = "device_id", "binding:host_id", "security_groups", "dns_name", "description", "name"
+    assert {key: port(made["id"])[key] for key in keys} == {key: made[key] for key in keys}
+
+
+def test_a_controller_killed_as_it_moves_a_lasting_port_finishes_the_move(pods, operator, faults):
+    operator.grant(faults.CONTROLLER_CONF + OFTEN, lasting=True)
+    db = StatefulSet(pods, lasting_address="true")
+    address, before = pods.running("db-0").addresses[0], pods.interface("db-0")
+    hold_back(faults, f"PUT /v2.0/ports/{before['port_id']}")
+    db.move("node2")
+    until(lambda: port(before["port_id"])["binding:host_id"] != "node1", "the port to leave node1")
+    kill()
+    CONTROLLER.restart()
+    assert pods.running("db-0").machine == "node2" and pods.interface("db-0") == before
+    assert len(pod_ports()) == 1
+    assert pods.start("client").echoes(address)
+
+
+def test_the_collector_takes_only_orphaned_floating_ips_and_qos_policies(pods, operator):
+    operator.floating_ip()
+    operator.qos_policy("gold")
+    operator.grant("[collector]\nmax_deletions = 0", external_networks="public-net")
+    uid = create_pod(pods, "web", floating_network="public-net", ingress_bandwidth="10M")
+    pods.running("web")
+    (ip,) = (it for it in floating_ips() if it["port_id"])
+    (policy,) = (it for it in qos_policies() if it["id"] == port_of(pods, "web")["qos_policy_id"])
+    assert_no_orphans()
+
+    def everything():
+        return {it["id"] for it in floating_ips() + qos_policies()}
+
+    def copies(cluster):
+        """Marked as the pod's are, but for a pod that is gone."""
+        ip_mark, policy_mark = (
+            it["description"].replace(uid, "gone").replace(cluster_id(), cluster) for it in (ip, policy)
+        )
+        owner = {"project_id": ids()["PROJECT"]}
+        floating = {"floating_network_id": ids()["PUBLIC_NETWORK"], "description": ip_mark, **owner}
+        limit = {"name": policy["name"], "description": policy_mark, **owner}
+        return (
+            neutron("floatingips", "POST", {"floatingip": floating})["floatingip"]["id"],
+            neutron("qos/policies", "POST", {"policy": limit})["policy"]["id"],
+        )
+
+    for collection, foreign in zip(("floatingips", "qos/policies"), copies("other"), strict=True):
+        operator.undo.callback(neutron, f"{collection}/{foreign}", "DELETE")
+    kept, orphans = everything(), copies(cluster_id())
+    listing = sh("control", "kuryrctl gc")
+    assert listing.count("orphan: ") == 2 and all(orphan in listing for orphan in orphans), listing
+    operator.grant(OFTEN)
+    until(lambda: everything() <= kept, "the orphans to go")
+    assert everything() == kept
+
+
+@pytest.mark.parametrize("conf", ["", pools.SMALL], ids=["no pools", "pools"])
+def test_a_running_pod_whose_kuryr_port_was_forced_out_stays_on_its_port(pods, operator, conf):
+    operator.subnet("office", "10.81.0.0/24")
+    operator.subnet("later", "10.82.0.0/24")
+    operator.grant(conf, subnets="office,later")
+    changes = {"granted": "later", "refused": "public"}
+    for name in changes:
+        create_pod(pods, name, subnet="office")
+    one, other = map(pods.running, changes)
+    before = [pods.interface(name) for name in changes]
+    for name, subnet in changes.items():
+        annotate(pods, f"pod {name}", subnet=subnet)
+    remove_kuryr_ports(pods, *changes)
+    for name, interface in zip(changes, before, strict=True):
+        assert interface["port_id"] in str(pods.get(name, "kuryrport")["status"]["vifs"])
+        assert pods.interface(name) == interface
+    assert one.echoes(other.addresses[0])

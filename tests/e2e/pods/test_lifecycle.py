@@ -1,0 +1,136 @@
+"""Races between a pod's life and its port's."""
+
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.lab import CONTROLLER, NODES, SERVICES, leftovers, pod_ports, until
+from support.pods import RunningPing, template
+from support.sandbox import Sandbox
+
+
+def test_a_recreated_pod_gets_its_own_port_while_the_nodes_watch_lags(pods, proxy, configure):
+    labels = {"app": "db"}
+    spec = {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": template()}}
+    pods.apply("apps/v1", "StatefulSet", "db", spec)
+    client = pods.start("client", "node2")
+    pods.running("db-0")
+    # The daemon lists the first pod's KuryrPort, and then never hears of a change.
+    proxy.inject({"service": "kubernetes", "match": "GET .*kuryrports.*watch=true", "action": "stall"})
+    configure("node1", proxy.NODE_CONF, replace=True)
+    seen = set()
+    for _ in range(3):
+        server, port = pods.running("db-0"), pods.only_port("db-0")
+        assert port["id"] not in seen
+        seen.add(port["id"])
+        assert set(server.addresses) == {fixed["ip_address"] for fixed in port["fixed_ips"]}
+        assert port["mac_address"] in server.run("ip link show eth0")
+        assert client.echoes(server.addresses[0])
+        pods.delete("db-0")
+
+
+@pytest.mark.parametrize("force", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["graceful", "forced"])
+def test_add_ends_with_its_pod_and_a_late_port_is_released(pods, faults, undo, force):
+    faults.inject({"service": "neutron", "match": "POST /v2.0/ports", "action": "delay", "seconds": 8})
+    sandbox = Sandbox(undo, pods, "web", pods.create_without_sandbox("web"))
+    with ThreadPoolExecutor() as background:
+        adding = background.submit(sandbox.call, "ADD")
+        until(lambda: faults.requests("neutron POST"), "the create call")
+        pods.delete("web") if force else pods.kubectl("delete pod web --wait=false")
+        # Running out of time would be code 11.
+        assert (adding.result()["code"], "deleted" in adding.result()["msg"]) == (3, True)
+    until(lambda: faults.requests("neutron DELETE") and not pod_ports(), "the late port to be released")
+    assert len(faults.requests("neutron POST")) == 1
+
+
+@pytest.mark.slow
+def test_finished_pods_give_their_addresses_back(create, pods, configure):
+    network = create("network", name="tiny")
+    pool = [{"start": "10.7.0.2", "end": "10.7.0.3"}]
+    fields = {"cidr": "10.7.0.0/29", "allocation_pools": pool, "ip_version": 4, "enable_dhcp": False}
+    create("subnet", name="tiny", network_id=network["id"], **fields)
+    configure("control", "[neutron_defaults]\npod_subnet = tiny")
+    for n in range(6):
+        spec = template(f"exit {n % 2}", NODES[n % 2], restartPolicy="Never")
+        pods.apply("batch/v1", "Job", f"job-{n}", {"backoffLimit": 0, "template": {"spec": spec}})
+
+    def phases():
+        return sorted(pods.kubectl("get pods -o jsonpath={..status.phase}").split())
+
+    until(lambda: phases() == ["Failed"] * 3 + ["Succeeded"] * 3, "every Job to run")
+    until(lambda: not pod_ports(), "the finished pods' ports to go")
+    assert all(words in pods.event("SubnetFull") for words in (network["id"], "widen the allocation pool"))
+
+
+@pytest.mark.parametrize("record", ["kept", "removed by force"])
+def test_a_port_is_released_without_its_pod(pods, record):
+    pods.start("web")
+    CONTROLLER.systemctl("stop")
+    # It returns: no finalizer of ours holds the pod.
+    pods.kubectl("delete pod web --timeout 60s")
+    if record == "removed by force":
+        pods.kubectl("""patch kuryrport web --type merge -p '{"metadata": {"finalizers": null}}'""")
+        until(lambda: not pods.get("web", "kuryrport"), "the KuryrPort to go")
+    assert len(pod_ports()) == 1
+    CONTROLLER.restart()
+    until(lambda: not pod_ports() and not pods.get("web", "kuryrport"), "the port and its record to go")
+
+
+def test_pods_that_need_no_port_get_none_and_hold_nothing_up(pods, faults):
+    pods.apply("networking.k8s.io/v1", "NetworkPolicy", "all", {"podSelector": {}, "ingress": [{}]})
+    pods.create("host", script="exec sleep inf", hostNetwork=True)
+    pods.create("nowhere", node=None, nodeSelector={"no": "such"})
+    pods.create_without_sandbox("no-address")
+    pods.running("host")
+    pods.start("ordinary")
+    assert pods.kubectl("get kuryrports -o jsonpath={..metadata.name}").split() == ["no-address", "ordinary"]
+    assert len(pod_ports()) == len(faults.requests("neutron POST")) == 2
+    assert [pods.event("PolicyNotEnforced")] == pods.events()
+
+
+def test_deleting_a_running_pods_kuryr_port_does_not_cut_it_off(pods):
+    server, client = pods.start("server"), pods.start("client")
+    with RunningPing(client, server.addresses[0]):
+        pods.kubectl("delete kuryrport server --wait=false")
+        CONTROLLER.restart()
+        pods.start("later")
+        removed = pods.get("server", "kuryrport")["metadata"]["uid"]
+        pods.kubectl("""patch kuryrport server --type merge -p '{"metadata": {"finalizers": null}}'""")
+
+        def is_replaced():
+            record = pods.get("server", "kuryrport")
+            return record and record["metadata"]["uid"] != removed and record["status"]["vifs"]
+
+        until(is_replaced, "a new record")
+    assert len(pod_ports()) == 3
+
+
+def test_the_python_kuryrs_finalizer_is_removed_and_others_are_kept(pods):
+    finalizers = ["kuryr.openstack.org/pod-finalizer", "example.org/keep"]
+    pods.apply("v1", "Pod", "web", template(), finalizers=finalizers)
+    until(lambda: pods.get("web")["metadata"]["finalizers"] == ["example.org/keep"], "the finalizer to go")
+    pods.kubectl("""patch pod web --type merge -p '{"metadata": {"finalizers": null}}'""")
+
+
+def test_an_unreadable_kuryr_port_affects_only_its_own_pod(pods):
+    pods.create_without_sandbox("odd")
+    pods.interface("odd")
+    damage = {"status": {"vifs": {"eth0": {"vif": {"versioned_object.data": {"address": "nonsense"}}}}}}
+    pods.kubectl(f"patch kuryrport odd --type merge -p '{json.dumps(damage)}'")
+    assert "is not a MAC address" in pods.event("UnusableKuryrPort")
+    for service in SERVICES.values():
+        service.restart()
+    assert pods.start("web").addresses
+
+
+@pytest.mark.slow
+def test_a_pod_that_is_shutting_down_keeps_its_network(pods):
+    spec = template()
+    spec["containers"][0]["lifecycle"] = {"preStop": {"sleep": {"seconds": 8}}}
+    pods.apply("v1", "Pod", "server", spec)
+    server, client = pods.running("server"), pods.start("client", "node2")
+    with RunningPing(client, server.addresses[0]):
+        pods.kubectl("delete pod server --wait=false")
+        time.sleep(2)
+    until(lambda: not leftovers("node1"), "the pod to be unplugged")

@@ -1,0 +1,164 @@
+"""The controller against a real Neutron and Keystone that a proxy makes misbehave."""
+
+import time
+
+import pytest
+from support.lab import CONTROLLER, SERVICES, cluster_id, ids, keystone, neutron, pod_ports, sh, until
+from support.pods import RunningPing
+
+CREATE = {"service": "neutron", "match": "POST /v2.0/ports", "times": 1}
+
+
+def test_a_lost_reply_leaves_one_port(pods, faults):
+    faults.inject({**CREATE, "action": "lose-reply"})
+    pods.start("web")
+    assert pods.only_port("web")["id"] == pods.interface("web")["port_id"]
+    assert len(faults.requests("neutron POST")) == 1
+
+
+def test_a_controller_killed_before_tagging_and_recording_leaves_one_port(pods, faults, configure):
+    configure("control", faults.CONTROLLER_CONF + "[neutron_defaults]\nresource_tags = k8s")
+    faults.inject({**CREATE, "action": "delay-reply", "seconds": 60})
+    uid = pods.create("web")
+    (port,) = until(lambda: pod_ports(uid), "the port")
+    CONTROLLER.systemctl("kill -s KILL")
+    CONTROLLER.restart()
+    pods.running("web")
+    assert (pods.only_port("web")["id"], pods.only_port("web")["tags"]) == (port["id"], ["k8s"])
+
+
+@pytest.mark.slow
+def test_a_create_that_succeeds_after_its_retry_leaves_one_port(pods, faults, configure):
+    configure("control", faults.CONTROLLER_CONF + "timeout = 4")
+    faults.inject({**CREATE, "action": "delay", "seconds": 10})
+    server = pods.start("web")
+    until(lambda: faults.requests("neutron DELETE") and len(pod_ports()) == 1, "the twin to be deleted")
+    assert pods.only_port("web")["id"] == pods.interface("web")["port_id"]
+    assert pods.start("client").pings(server.addresses[0])
+
+
+def test_ports_of_vms_and_of_other_clusters_are_left_alone(pods, faults):
+    ours = {"device_owner": "compute:kuryr", "network_id": ids()["POD_NETWORK"], "project_id": ids()["PROJECT"]}
+    descriptions = ["", "kuryr cluster=other pod=gone", *[f"kuryr cluster={cluster_id()} pod=gone"] * 3]
+    made = neutron("ports", "POST", {"ports": [{**ours, "description": text} for text in descriptions]})["ports"]
+    foreign = {port["id"] for port in made[:2]}
+    # Our three strays are found only by following the pages.
+    faults.inject({"service": "neutron", "match": "GET /v2.0/ports", "action": "small-pages"})
+    CONTROLLER.restart()
+    until(lambda: len(pod_ports()) <= 2, "our strays to go")
+    assert {port["id"] for port in pod_ports()} == foreign
+    assert any("marker=" in request for request in faults.requests("neutron GET"))
+    for port in foreign:
+        neutron(f"ports/{port}", "DELETE")
+
+
+def test_a_failed_binding_is_reported_and_then_repaired(pods, configure):
+    configure("node1", "[cni_daemon]\nneutron_host = nowhere")
+    until(lambda: "is host nowhere" in SERVICES["node1"].log(), "the node's report")
+    pods.create("web")
+    event, port = pods.event("PortBindingFailed"), pods.only_port("web")
+    assert f"{port['id']} is binding_failed on host nowhere" in event and "neutron_host" in event
+    assert pods.get("web")["status"]["phase"] == "Pending"
+    configure("node1", "")
+    server = pods.running("web")
+    assert pods.only_port("web")["id"] == port["id"]
+    assert pods.start("client", "node2").pings(server.addresses[0])
+
+
+@pytest.mark.slow
+def test_a_port_that_stays_down_is_reported_and_rebound(pods, faults, configure, undo):
+    configure("node1", "[cni_daemon]\nvif_annotation_timeout = 20")
+    undo.callback(sh, "node1", "systemctl kill -s CONT ovn-controller")
+    sh("node1", "systemctl kill -s STOP ovn-controller")
+    pods.create("web")
+    port = pods.interface("web")["port_id"]
+    assert f"{port} is still DOWN" in pods.event("ActivatePortFailed")
+    assert "ovn-controller" in pods.event("CNITimedOutWaitingForActiveVIFs")
+    until(lambda: len(faults.requests(f"neutron PUT /v2.0/ports/{port}")) == 2, "unbinding and binding")
+    assert pods.get("web")["status"]["phase"] == "Pending"
+    sh("node1", "systemctl kill -s CONT ovn-controller")
+    server = pods.running("web")
+    assert pods.start("client", "node2").pings(server.addresses[0])
+
+
+def test_a_port_deleted_before_its_pod_starts_is_replaced(pods):
+    pods.create_without_sandbox("web")
+    first = pods.interface("web")["port_id"]
+    neutron(f"ports/{first}", "DELETE")
+    until(lambda: pods.interface("web")["port_id"] != first, "a new port")
+    assert first in pods.event("ActivatePortFailed")
+
+
+@pytest.mark.slow
+def test_a_pod_whose_port_was_deleted_gets_a_new_one_with_its_next_sandbox(pods):
+    pods.start("web")
+    first, client = pods.interface("web")["port_id"], pods.start("client", "node2")
+    neutron(f"ports/{first}", "DELETE")
+    sandbox = sh("node1", "jq -r .container_id /run/kuryr/attachments/*.json")
+    sh("node1", f"ctr -n k8s.io tasks kill -s KILL {sandbox}")
+    until(lambda: pods.interface("web")["port_id"] != first, "a new port")
+    until(lambda: client.pings(pods.interface("web")["addresses"][0].split("/")[0]), "the pod to use it")
+
+
+@pytest.mark.parametrize("seconds", [8, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("fault", ["refuse", *(pytest.param(it, marks=pytest.mark.slow) for it in ("hang", "status"))])
+def test_an_outage_delays_new_pods_and_nothing_else(pods, faults, configure, fault, seconds):
+    """Neutron fails for the whole time. Keystone is needed, and fails too, from a restart half way through."""
+    configure("control", faults.CONTROLLER_CONF + "timeout = 3")
+    server, client = pods.start("server"), pods.start("client")
+    pods.start("leaving")
+    with RunningPing(client, server.addresses[0]):
+        if fault == "refuse":
+            faults.stop()
+        else:
+            faults.inject(
+                *({"service": name, "match": "", "action": fault, "status": 503} for name in ("neutron", "keystone"))
+            )
+        faults.forget_requests()
+        pods.create("arriving")
+        pods.kubectl("delete pod leaving --timeout 60s")
+        assert "Neutron" in pods.event("OpenStackUnavailable")
+        until(lambda: "Neutron" in CONTROLLER.probe("ready"), "/ready to name Neutron")
+        time.sleep(seconds / 2)
+        assert (CONTROLLER.probe("alive"), CONTROLLER.show("NRestarts")) == ("ok", "0")
+        CONTROLLER.systemctl("restart --no-block")
+        until(lambda: "Keystone" in CONTROLLER.show("StatusText"), "the status line to name Keystone")
+        time.sleep(seconds / 2)
+        assert CONTROLLER.probe("alive") == "ok"
+        # Without back-off there would be thousands.
+        assert len(faults.requests("")) < 100 + seconds
+        faults.inject()
+        faults.start()
+        assert client.pings(pods.running("arriving").addresses[0])
+    until(lambda: len(pod_ports()) == 3, "the port of the pod that left to go")
+    CONTROLLER.await_ready()
+
+
+def test_a_revoked_token_is_replaced_unnoticed(pods, faults):
+    faults.inject({"service": "neutron", "match": "POST", "action": "status", "status": 401, "times": 1})
+    pods.start("web")
+    assert len(faults.requests("keystone POST /v3/auth/tokens")) == 1
+    assert pods.events() == []
+
+
+def test_an_exhausted_quota_is_reported_and_raising_it_starts_the_pod(pods, undo):
+    def set_quota(ports):
+        neutron(f"quotas/{ids()['PROJECT']}", "PUT", {"quota": {"port": ports, "force": True}})
+
+    undo.callback(set_quota, -1)
+    set_quota(0)
+    pods.create("web")
+    assert "openstack quota set" in pods.event("QuotaExceeded")
+    set_quota(-1)
+    assert pods.running("web").addresses
+
+
+@pytest.mark.slow
+def test_a_user_who_may_not_bind_ports_is_told_which_role_it_needs(pods, configure, undo):
+    user = keystone("users", "POST", {"user": {"name": "plain", "password": "plain", "domain_id": "default"}})["user"]
+    undo.callback(keystone, f"users/{user['id']}", "DELETE")
+    (member,) = keystone("roles?name=member")["roles"]
+    keystone(f"projects/{ids()['PROJECT']}/users/{user['id']}/roles/{member['id']}", "PUT")
+    configure("control", "[neutron]\nusername = plain\npassword = plain")
+    pods.create("web")
+    assert "admin role, or service and member" in pods.event("PortRefused")

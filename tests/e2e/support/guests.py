@@ -1,0 +1,130 @@
+"""Pods on the nodes that are QEMU guests, and the Neutron port and trunk of the guest `nested`."""
+
+import contextlib
+import json
+import subprocess
+from collections.abc import Iterator
+from typing import Any
+
+from support.lab import LAB, Service, kubectl, neutron, sh, until
+from support.pods import SERVE, Host, Pods, template
+
+Json = dict[str, Any]
+
+
+def mixed(bare_metal: str = "noop", vlan: str = "noop") -> str:
+    """Settings under which a node's label chooses its driver. Takes the pool driver of each kind of node."""
+    mapping = f"neutron-vif:{bare_metal},nested-vlan:{vlan},nested-macvlan:noop"
+    sizes = "ports_pool_min = 3\nports_pool_batch = 3"
+    return f"[kubernetes]\nvif_pool_driver = multi_pool\n[vif_pool]\nvif_pool_mapping = {mapping}\n{sizes}\n"
+
+
+def daemon_of(guest: str) -> Service:
+    return Service(guest, "kuryr-daemon", 8090)
+
+
+@contextlib.contextmanager
+def booted(guest: str) -> Iterator[None]:
+    try:
+        subprocess.run([LAB, "qemu", "start", guest], check=True, stdin=subprocess.DEVNULL, timeout=300)
+        # `nested` is not ready until the controller has told it that it needs no Open vSwitch.
+        until(lambda: kubectl(f"get kuryrnode {guest} --ignore-not-found"), f"the daemon on {guest}")
+        if guest != "nested":
+            daemon_of(guest).await_ready()
+        yield
+    finally:
+        subprocess.run([LAB, "qemu", "stop", guest], check=True, stdin=subprocess.DEVNULL, timeout=180)
+
+
+def use_driver(driver: str) -> None:
+    """For the guest `nested`."""
+    kubectl(f"label --overwrite node nested pod_vif={driver}")
+
+
+def parent() -> Json:
+    (port,) = neutron("ports?device_id=qemu-nested")["ports"]
+    return port
+
+
+def trunk() -> Json:
+    (found,) = neutron("trunks?name=nested")["trunks"]
+    return found
+
+
+def vlans() -> dict[str, int]:
+    """By the id of the subport."""
+    return {it["port_id"]: it["segmentation_id"] for it in trunk()["sub_ports"]}
+
+
+def paired() -> set[str]:
+    """But for the addresses that the node forwards from."""
+    return {pair["ip_address"] for pair in parent()["allowed_address_pairs"]} - forwarding_addresses()
+
+
+def forwarding_addresses() -> set[str]:
+    own = neutron("ports?device_owner=compute:kuryr-node&device_id=node=nested")["ports"]
+    return {entry["ip_address"] for port in own for entry in port["fixed_ips"]}
+
+
+def kuryr_ports() -> set[str]:
+    """A subport has one of three owners, by whether it has been attached and whether it still is."""
+    found = neutron("ports?fields=id&fields=name&fields=device_owner")["ports"]
+    owned = [port for port in found if port["device_owner"] in ("compute:kuryr", "trunk:subport", "")]
+    return {port["id"] for port in owned if not port["name"].startswith("ovn-lb-vip")}
+
+
+def await_nothing_left() -> None:
+    until(lambda: not vlans(), "the subports to be detached")
+    until(lambda: not paired(), "the address pairs to go")
+    until(lambda: not kuryr_ports(), "the ports to go")
+
+
+def link_of(host: Host, name: str = "eth0") -> Json:
+    (link,) = json.loads(host.run(f"ip -j -d address show {name}"))
+    return link
+
+
+class Guest:
+    """A guest has no kubelet, so a pod that is only created gets its port and no sandbox."""
+
+    def __init__(self, name: str, pods: Pods, undo: contextlib.ExitStack) -> None:
+        self.name, self.pods, self.undo = name, pods, undo
+        self.created: set[str] = set()
+
+    def create(self, *names: str, annotations: dict[str, str] | None = None, **labels: str) -> None:
+        """All at once."""
+        common = {"apiVersion": "v1", "kind": "Pod", "spec": template(node=self.name)}
+        items = [{**common, "metadata": {"name": name, "labels": labels, "annotations": annotations}} for name in names]
+        self.pods.kubectl(
+            "create --validate=false -f -", json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
+        )
+        self.created.update(names)
+
+    def delete(self, *names: str) -> None:
+        """All at once. Only for pods that have no sandbox."""
+        self.created.difference_update(names)
+        self.pods.kubectl(f"delete pods {' '.join(names)} --force --grace-period 0 --wait=false")
+
+    def plug(self, name: str) -> Host:
+        result = json.loads(sh("control", f"/lab/guest/bare-pod start {self.pods.namespace} {name}"))
+        addresses = sorted((entry["address"].split("/")[0] for entry in result["ips"]), key=lambda it: ":" in it)
+        return Host(self.name, f"ip netns exec {self.pods.namespace}.{name}", addresses)
+
+    def start(self, name: str, script: str = SERVE, **labels: str) -> Host:
+        """Returns once the script listens on something."""
+        self.create(name, **labels)
+        host = self.plug(name)
+        if script:
+            host.spawn(self.undo, f"{self.pods.namespace}-{name}", script)
+            until(lambda: host.run("ss -Hl --tcp --sctp"), f"{name} to listen")
+        return host
+
+    def stop(self, name: str) -> None:
+        self.created.remove(name)
+        sh("control", f"/lab/guest/bare-pod stop {self.pods.namespace} {name}")
+
+    def close(self) -> None:
+        for name in sorted(self.created):
+            self.stop(name)
+        assert daemon_of(self.name).show("NRestarts") == "0"
+        assert sh(self.name, "find /run/kuryr -path '*/attachments/*'") == ""

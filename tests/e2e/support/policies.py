@@ -1,0 +1,112 @@
+"""NetworkPolicies as the tests write them, and their groups as Neutron has them."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from support.lab import NODES, SHARE, attempt, kubectl, neutron, until
+from support.pods import Host, Pods, template
+from support.services import connected_cluster
+
+Json = dict[str, Any]
+
+ENFORCED = "[kubernetes]\nenabled_handlers = vif,service,policy\npod_security_groups_driver = policy\n"
+PER_NAMESPACE = """[kubernetes]
+pod_subnets_driver = namespace
+[namespace_subnet]
+pod_router = kuryr
+pod_subnet_pool = namespaces,namespaces-v6
+"""
+SHARED_GROUPS = {"open-ingress", "open-egress", "spare-1", "spare-2", *(f"base/{name}" for name in NODES)}
+BOTH_WAYS = ["Ingress", "Egress"]
+
+
+def labelled(**labels: str) -> Json:
+    return {"matchLabels": labels}
+
+
+def block(cidr: str, *exceptions: str) -> Json:
+    return {"ipBlock": {"cidr": cidr, "except": exceptions}}
+
+
+def groups() -> dict[str, Json]:
+    """By their purpose."""
+    found = neutron("security-groups")["security_groups"]
+    return {it["description"].partition("group=policy/")[2]: it for it in found if "group=policy/" in it["description"]}
+
+
+def namespace_networks() -> dict[str, Json]:
+    """By the UID of their namespace."""
+    found = neutron("networks")["networks"]
+    return {it["description"].partition("namespace=")[2]: it for it in found if "namespace=" in it["description"]}
+
+
+@contextlib.contextmanager
+def enforcing_cluster(more: str = "") -> Iterator[None]:
+    with connected_cluster(ENFORCED + more):
+        yield
+    until(lambda: not kubectl("get kuryrportpools,kuryrnetworks,kuryrnetworkpolicies -A -o name"), "the records to go")
+    until(lambda: not groups(), "the policies' groups to go")
+    assert namespace_networks() == {}
+
+
+def start_server(pods: Pods, name: str, on: str = "node1", ports: tuple[Json, ...] = (), **labels: str) -> None:
+    """It runs `probe serve` on 80 and 81, with the node's files, and has a readiness probe."""
+    spec = template("", on, volumes=[{"name": "node", "hostPath": {"path": "/"}}])
+    spec["containers"][0] |= {
+        "command": ["chroot", "/node", "/lab/guest/probe", "serve", "80", "81"],
+        "volumeMounts": [{"name": "node", "mountPath": "/node"}],
+        "readinessProbe": {"tcpSocket": {"port": 81}, "periodSeconds": 1},
+        "ports": ports,
+    }
+    pods.apply("v1", "Pod", name, {**spec, "terminationGracePeriodSeconds": 0}, labels=labels)
+
+
+def heard() -> set[str]:
+    return set((SHARE / "heard.log").read_text().split())
+
+
+def document(namespace: str, name: str, spec: Json) -> Json:
+    metadata = {"namespace": namespace, "name": name}
+    spec = {"podSelector": {}, **spec}
+    return {"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata, "spec": spec}
+
+
+def apply(*documents: Json) -> None:
+    kubectl("apply --validate=false -f -", json.dumps({"apiVersion": "v1", "kind": "List", "items": documents}))
+
+
+def are_applied() -> bool:
+    found = json.loads(kubectl("get networkpolicies,kuryrnetworkpolicies -A -o json"))["items"]
+    policies = {(it["metadata"]["uid"], it["metadata"]["generation"], True) for it in found if it["kind"][0] == "N"}
+    records = (it["status"] for it in found if it["kind"][0] == "K")
+    return policies == {(it.get("policyUid"), it.get("policyGeneration"), it.get("applied")) for it in records}
+
+
+def check(*arguments: str) -> Any:
+    return attempt("control", f"kuryrctl policy check {' '.join(arguments)}")
+
+
+def await_access(caller: Host, allowed: list[str], refused: list[str]) -> None:
+    """Each call is like "10.0.0.1 80", and is made over TCP and UDP. Of the refused ones no datagram may arrive."""
+    rounds = iter(range(10**6))
+    seen: dict[str, Any] = {}
+
+    def is_so() -> bool:
+        stamp = f"{id(seen)}.{next(rounds)}"
+        calls = {
+            f"{stamp}/{protocol}/{call.replace(' ', '/')}": (protocol, call.split()[0], int(call.split()[1]))
+            for call in allowed + refused
+            for protocol in ("tcp", "udp")
+        }
+        wanted = {token for token, (_, address, port) in calls.items() if f"{address} {port}" in allowed}
+        answered = caller.answered(calls)
+        seen["wrong"] = (answered ^ wanted) | ((heard() & calls.keys()) - wanted)
+        return not seen["wrong"]
+
+    (SHARE / "heard.log").write_text("")
+    try:
+        until(is_so, "the policies to hold", 60)
+    except AssertionError as error:
+        raise AssertionError(f"these calls ended wrongly: {sorted(seen.get('wrong', []))}") from error

@@ -1,0 +1,155 @@
+"""Services in a test's own namespace, and their balancers as Octavia has them."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from support.lab import CONF, CONTROLLER, NODES, kubectl, neutron, octavia, sh, until, write
+from support.pods import Host, Pods, template
+
+CONNECTED = "[kubernetes]\nenabled_handlers = vif,service\nconnect_nodes = true\n"
+NODE_ADDRESSES = {"node1": ["192.0.2.11", "2001:db8::11"], "node2": ["192.0.2.12", "2001:db8::12"]}
+OTHER_PROXY = "service.kubernetes.io/service-proxy-name"
+WEB = [{"port": 80, "targetPort": 8080}]
+
+
+def answer(word: str, port: int = 8080) -> str:
+    """A script that answers TCP and UDP with the word."""
+    udp = f"socat UDP6-RECVFROM:{port},fork,ipv6only=0 SYSTEM:'read line; echo {word}'"
+    return f"{udp} & socat TCP6-LISTEN:{port},fork,reuseaddr,ipv6only=0 EXEC:'echo {word}'"
+
+
+def node(name: str) -> Host:
+    return Host(name, "", NODE_ADDRESSES[name])
+
+
+def node_interface(name: str) -> dict[str, Any]:
+    return json.loads(kubectl(f"get kuryrnode {name} -o json")).get("status", {}).get("uplink", {})
+
+
+def load_balancers(name: str = "") -> list[dict[str, Any]]:
+    return octavia(f"loadbalancers?name={name}" if name else "loadbalancers")["loadbalancers"]
+
+
+def floating_ips() -> list[dict[str, Any]]:
+    return neutron("floatingips")["floatingips"]
+
+
+def vip_ports() -> list[str]:
+    return [port["name"] for port in neutron("ports?fields=name")["ports"] if port["name"].startswith("ovn-lb-vip")]
+
+
+def set_status(table: str, key: str, status: str) -> None:
+    """No call to Octavia does this."""
+    sh("control", f"""mariadb octavia -e "update {table} set provisioning_status = '{status}' where id = '{key}'" """)
+
+
+@contextlib.contextmanager
+def api_service_withheld() -> Iterator[None]:
+    """default/kubernetes cannot be deleted, but it can be given to another proxy."""
+    kubectl(f"label service kubernetes {OTHER_PROXY}=other")
+    try:
+        until(lambda: not kubectl("get kuryrloadbalancers -o name"), "the API's balancer to go")
+        yield
+    finally:
+        kubectl(f"label service kubernetes {OTHER_PROXY}-")
+
+
+@contextlib.contextmanager
+def connected_cluster(more: str = "") -> Iterator[None]:
+    original = sh("control", f"cat {CONF}")
+    write("control", CONF, f"{original}\n{CONNECTED}{more}")
+    try:
+        CONTROLLER.restart()
+        until(lambda: all(node_interface(name).get("port") for name in NODES), "the nodes' ports")
+        chain = "grep -l portmap /etc/cni/net.d/* || true"
+        until(lambda: all(sh(name, chain) for name in NODES), "portmap to be chained")
+        Services(Pods("default")).settled("kubernetes")
+        yield
+    finally:
+        write("control", CONF, original + "\n")
+        CONTROLLER.restart()
+        kubectl("delete kuryrloadbalancers -A --all")
+    traces = "ip -o link; ip rule; ip -6 rule; nft list tables; ovs-vsctl list-ports br-int; cat /etc/cni/net.d/*"
+    look = f"({traces}) | grep -E 'kuryr0|lookup 107|inet kuryr|portmap' || true"
+    until(lambda: not any(sh(name, look) for name in NODES), "the nodes to leave the pod network")
+    assert neutron("ports?device_owner=compute:kuryr-node")["ports"] == []
+    assert neutron("security-groups?name=kuryr-nodes")["security_groups"] == []
+    assert (load_balancers(), vip_ports()) == ([], [])
+
+
+class Services:
+    def __init__(self, pods: Pods) -> None:
+        self.pods = pods
+
+    def backend(self, name: str, on: str = "node1", script: str = "", role: str = "web", **spec: Any) -> None:
+        """`container` adds to the container, and the rest to the pod's spec."""
+        container = spec.pop("container", {})
+        pod = template(script or answer(name), on, **spec)
+        pod["containers"][0] |= container
+        self.pods.apply("v1", "Pod", name, pod, labels={"role": role})
+
+    def create(self, name: str = "web", metadata: dict[str, Any] | None = None, **spec: Any) -> dict[str, Any]:
+        """Returns the spec as the API server completed it."""
+        self.pods.apply("v1", "Service", name, {"selector": {"role": name}, "ports": WEB, **spec}, **metadata or {})
+        return self.pods.get(name, "service")["spec"]
+
+    def change(self, name: str = "web", **spec: Any) -> None:
+        self.pods.kubectl(f"patch service {name} --type merge --patch-file /dev/stdin", json.dumps({"spec": spec}))
+
+    def set_endpoints(self, *addresses: str, name: str = "web", port: int = 8080, **conditions: bool) -> None:
+        """Of a Service without a selector."""
+        body = {
+            "apiVersion": "discovery.k8s.io/v1",
+            "kind": "EndpointSlice",
+            "metadata": {"name": name, "labels": {"kubernetes.io/service-name": name}},
+            "addressType": "IPv4",
+            "ports": [{"port": port}],
+            "endpoints": [{"addresses": [address], "conditions": conditions} for address in addresses],
+        }
+        self.pods.kubectl("apply --validate=false -f -", json.dumps(body))
+
+    def start_dns(self) -> None:
+        sh("control", f"/lab/guest/coredns {self.pods.namespace}")
+
+    def status(self, name: str = "web") -> dict[str, Any]:
+        return (self.pods.get(name, "kuryrloadbalancer") or {}).get("status", {})
+
+    def settled(self, name: str = "web", **waiting: float) -> dict[str, Any]:
+        return until(lambda: (status := self.status(name)).get("settled") and status, f"{name} to settle", **waiting)
+
+    def load_balancers(self, name: str = "web") -> list[dict[str, Any]]:
+        return load_balancers(f"{self.pods.namespace}/{name}")
+
+    def children(self, kind: str, name: str = "web") -> list[dict[str, Any]]:
+        return [it for one in self.load_balancers(name) for it in octavia(f"{kind}?load_balancer_id={one['id']}")[kind]]
+
+    def await_members(self, *addresses: str, name: str = "web") -> list[dict[str, Any]]:
+        """Until the record has settled on these. Returns the members that Octavia has, which must be the same."""
+
+        def has_them() -> bool:
+            status = self.status(name)
+            return "settled" in status and {member["ip"] for member in status["members"]} == set(addresses)
+
+        until(has_them, f"{name} to have the members {addresses}")
+        members = [
+            it for pool in self.children("pools", name) for it in octavia(f"pools/{pool['id']}/members")["members"]
+        ]
+        assert {member["address"] for member in members} == set(addresses)
+        return members
+
+    def ingress(self, name: str = "web") -> list[str]:
+        entries = self.pods.get(name, "service")["status"].get("loadBalancer", {}).get("ingress", [])
+        return [entry["ip"] for entry in entries]
+
+    def await_event(self, reason: str, words: str) -> None:
+        until(lambda: any(words in text for text in self.pods.events(reason)), f"an Event {reason} with '{words}'")
+
+    def clear(self) -> None:
+        """Deletes the Services, and checks that nothing of them is left."""
+        self.pods.kubectl("delete services --all")
+        until(lambda: not self.pods.kubectl("get kuryrloadbalancers -o name"), "the records to go")
+        until(lambda: all(it["name"] == "default/kubernetes" for it in load_balancers()), "the balancers to go")
+        until(lambda: len(vip_ports()) <= 1, "the balancers' ports to go")
+        assert [ip for ip in floating_ips() if ip["description"].startswith("kuryr")] == []
