@@ -14,6 +14,7 @@ use crate::config::Sources;
 use crate::kubernetes::Cluster;
 use crate::model::pool::{KuryrPortPool, Request};
 use crate::plan::pools::sizing::MOST_IDLE_PER_NODE;
+use crate::runtime::clock;
 
 /// The controller shows what it makes of a request within a second or two.
 const ANSWER_TIME: Duration = Duration::from_secs(5);
@@ -69,7 +70,7 @@ impl Pool {
             Action::Fill { ports, terms } => (terms, Some(usize::from(*ports))),
             Action::Drain(terms) => (terms, None),
         };
-        let until = Timestamp::now().checked_add(terms.lasting).unwrap_or(Timestamp::MAX);
+        let until = clock::now().checked_add(terms.lasting).unwrap_or(Timestamp::MAX);
         let total = |pool: &KuryrPortPool| ports.map_or(0, |ports| ports + pool.status.summary.in_use.unwrap_or(0));
         self.request(&cluster, |pool| Some(Request { until, total: total(pool), drain: ports.is_none() })).await?;
         if terms.timeout.is_zero() { YES } else { self.wait(&cluster, terms.timeout).await }
@@ -164,7 +165,7 @@ fn wants_no_more(pool: &KuryrPortPool) -> bool {
 fn show(pools: &[KuryrPortPool]) {
     let row = |pool: &KuryrPortPool| {
         let summary = &pool.status.summary;
-        let request = pool.spec.request.as_ref().filter(|request| request.until > Timestamp::now());
+        let request = pool.spec.request.as_ref().filter(|request| request.until > clock::now());
         let request =
             request.map(|it| format!("{} until {:.0}", if it.drain { "drained" } else { "filled" }, it.until));
         let ending = (summary.ending == Some(true)).then(|| "goes with its last pod".into());

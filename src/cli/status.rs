@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, HashMap};
 
 use futures::{StreamExt, stream};
-use jiff::Timestamp;
 
 use super::access::{Kubeconfig, controller_settings, warnings};
 use super::doctor::{or_failure, stopped_collector};
@@ -18,6 +17,7 @@ use crate::openstack::{Neutron, Session, find_site};
 use crate::plan::checks::{self, Answer};
 use crate::plan::findings::Finding;
 use crate::plan::overview::{self, Ownership, Scene, Stuck};
+use crate::runtime::clock;
 
 const PROBES_AT_ONCE: usize = 128;
 const MOST_STUCK_SHOWN: usize = 10;
@@ -89,7 +89,7 @@ async fn scene(cluster: &Cluster, prober: &Prober, wants_balancers: bool) -> Res
     let ingress_records = cluster.list_if_defined().await?;
     let warnings = warnings(cluster, "").await;
     Ok(Scene {
-        now: Timestamp::now(),
+        now: clock::now(),
         wants_balancers,
         nodes,
         pods,

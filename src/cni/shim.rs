@@ -96,6 +96,7 @@ fn call(socket: &Path, request: &Request) -> Response {
             Err(error) => error,
         };
         let final_kinds = [ErrorKind::PermissionDenied, ErrorKind::WouldBlock, ErrorKind::InvalidData];
+        #[expect(clippy::disallowed_methods, reason = "the shim has no async runtime")]
         let waited = first_failure.get_or_insert_with(Instant::now).elapsed();
         if final_kinds.contains(&error.kind()) || waited > RESTART_PATIENCE {
             return Err(Code::TryAgain.because(no_answer(socket, &error)));

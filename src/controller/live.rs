@@ -9,21 +9,24 @@ use crate::config::{ControllerSettings, Pods, Pools, Problem};
 use crate::kubernetes::Cluster;
 use crate::model::pod_network::Site;
 use crate::openstack::{self, Session, find_site};
+use crate::runtime::Transport;
 
 pub struct Live {
     pub session: Arc<Session>,
     pub cluster: Cluster,
     pub pools: watch::Sender<Pools>,
     pods: Pods,
+    transport: Transport,
 }
 
 impl Live {
-    pub async fn new(settings: &ControllerSettings) -> Result<Self, Problem> {
+    pub async fn new(settings: &ControllerSettings, transport: Transport) -> Result<Self, Problem> {
         Ok(Self {
-            session: Session::new(settings.cloud.clone())?,
-            cluster: Cluster::new(&settings.kubernetes).await?,
+            session: Session::over(transport.clone(), settings.cloud.clone())?,
+            cluster: Cluster::over(transport.clone(), &settings.kubernetes).await?,
             pools: watch::Sender::new(settings.pools.clone()),
             pods: settings.pods.clone(),
+            transport,
         })
     }
 
@@ -47,7 +50,7 @@ impl Live {
         settings: &ControllerSettings,
         known: Option<&Site>,
     ) -> Result<Option<Arc<Session>>, openstack::Error> {
-        let candidate = Session::new(settings.cloud.clone())?;
+        let candidate = Session::over(self.transport.clone(), settings.cloud.clone())?;
         if self.session.logs_in_like(&candidate) {
             return Ok(None);
         }

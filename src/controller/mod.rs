@@ -21,6 +21,8 @@ mod watches;
 use std::cell::OnceCell;
 use std::ffi::OsString;
 
+use futures::future::LocalBoxFuture;
+use serde_json::json;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
@@ -30,8 +32,7 @@ use crate::config::{self, ControllerSettings, LoadError, Loaded, Logging, Stored
 use crate::kubernetes::{Election, Group, Interrupted, Worker};
 use crate::model::digest;
 use crate::model::roster::{Calls, Portion};
-use crate::runtime::{Failure, Health, Process, Scrapes, Service};
-use serde_json::json;
+use crate::runtime::{Failure, Health, Process, Scrapes, Service, Transport};
 
 impl Service for ControllerSettings {
     const NAME: &str = "kuryr-controller";
@@ -48,11 +49,26 @@ impl Service for ControllerSettings {
         &self.ports
     }
 
-    async fn run(self, Process { health, stopping, scrapes, reloads, .. }: Process<Self>) -> Result<(), Failure> {
-        let (live, context) = (Live::new(&self).await?, OnceCell::new());
+    async fn run(self, process: Process<Self>) -> Result<(), Failure> {
+        run(self, process, Transport::Network).await
+    }
+}
+
+/// Runs the controller until `process` is told to stop.
+///
+/// The future is boxed so that its code is compiled once, here, and not again in each program and test that calls it.
+pub fn run(
+    settings: ControllerSettings,
+    process: Process<ControllerSettings>,
+    transport: Transport,
+) -> LocalBoxFuture<'static, Result<(), Failure>> {
+    let Process { health, stopping, scrapes, reloads, .. } = process;
+    Box::pin(async move {
+        let live = Live::new(&settings, transport).await?;
+        let context = OnceCell::new();
         gauges::stand_by();
         let work = async {
-            let Some(gathered) = stopping.run_until_cancelled(Context::gather(self, &live, &health)).await else {
+            let Some(gathered) = stopping.run_until_cancelled(Context::gather(settings, &live, &health)).await else {
                 return Ok(());
             };
             let gathered = gathered?;
@@ -68,7 +84,7 @@ impl Service for ControllerSettings {
             never = live.cluster.keep_renewing_token() => match never {},
             never = live.cluster.keep_showing_expiry(&scrapes) => match never {},
         }
-    }
+    })
 }
 
 async fn serve_terms(context: &Context, health: &Health, stopping: &CancellationToken, scrapes: &Scrapes) {

@@ -23,6 +23,7 @@ use crate::model::counter::CounterLease;
 use crate::model::mark::ClusterId;
 use crate::model::namespace::Namespace;
 use crate::model::service::ServiceCidr;
+use crate::runtime::Transport;
 
 const PAGE_SIZE: u32 = 500;
 /// Watches do not count. A backlog that was sent all at once would slow the API server until the Lease ran out.
@@ -49,7 +50,11 @@ fn collection<K: Object>(namespace: &str) -> Request {
 impl Cluster {
     /// Reads the credentials. It does not call the API server, which may be down.
     pub async fn new(settings: &Kubernetes) -> Result<Self, Problem> {
-        Ok(Self::on(Connection::open(settings.clone())?, Lane::Work, settings.read_timeout))
+        Self::over(Transport::Network, settings).await
+    }
+
+    pub async fn over(transport: Transport, settings: &Kubernetes) -> Result<Self, Problem> {
+        Ok(Self::on(Connection::open(settings.clone(), transport)?, Lane::Work, settings.read_timeout))
     }
 
     fn on(connection: Arc<Connection>, lane: Lane, timeout: Duration) -> Self {

@@ -13,12 +13,14 @@ use super::sources::Sources;
 use super::token::Tokens;
 use super::{Error, proxy, transport};
 use crate::config::{ApiAccess, Kubernetes, Problem, environment};
-use crate::runtime::{is_untrusted_certificate, lock, read_credential_file, root_cause};
+use crate::runtime::clock;
+use crate::runtime::{Transport, is_untrusted_certificate, lock, read_credential_file, root_cause};
 
 pub struct Connection {
     settings: std::sync::Mutex<Arc<Kubernetes>>,
     /// As messages name the API server, with the proxy if there is one.
     pub address: String,
+    pub transport: Transport,
     current: Mutex<Current>,
 }
 
@@ -67,9 +69,9 @@ impl Origin {
 }
 
 impl Connection {
-    pub fn open(settings: Kubernetes) -> Result<Arc<Self>, Problem> {
-        let (current, address) = connect(&settings)?;
-        Ok(Arc::new(Self { settings: Arc::new(settings).into(), address, current: Mutex::new(current) }))
+    pub fn open(settings: Kubernetes, transport: Transport) -> Result<Arc<Self>, Problem> {
+        let (current, address) = connect(&settings, &transport)?;
+        Ok(Arc::new(Self { settings: Arc::new(settings).into(), address, transport, current: Mutex::new(current) }))
     }
 
     fn settings(&self) -> Arc<Kubernetes> {
@@ -115,7 +117,7 @@ impl Connection {
     async fn fresh<T>(&self, read: impl FnOnce(&Current) -> T) -> T {
         let mut current = self.current.lock().await;
         if current.sources.have_changed() {
-            match connect(&self.settings()) {
+            match connect(&self.settings(), &self.transport) {
                 Ok((fresh, _)) => {
                     info!("The Kubernetes credentials have changed; using the new ones");
                     *current = fresh;
@@ -161,7 +163,7 @@ impl Connection {
     fn node_with_unexpired_token(&self) -> Option<String> {
         let current = self.current.try_lock().ok()?;
         let token = current.origin.tokens.as_ref()?.in_use();
-        token.node().filter(|_| Timestamp::now() < token.end).map(Into::into)
+        token.node().filter(|_| clock::now() < token.end).map(Into::into)
     }
 
     pub fn unreachable(&self, cause: String) -> Error {
@@ -175,7 +177,7 @@ fn host_and_port(url: &http::Uri) -> String {
     format!("{}{port}", url.host().unwrap_or_default())
 }
 
-fn connect(settings: &Kubernetes) -> Result<(Current, String), Problem> {
+fn connect(settings: &Kubernetes, transport: &Transport) -> Result<(Current, String), Problem> {
     let mut sources = Sources::default();
     let ((mut config, proxy_url), place) = match &settings.access {
         ApiAccess::Kubeconfig(file) => (sources.read_kubeconfig(file)?, &file.place),
@@ -204,11 +206,12 @@ fn connect(settings: &Kubernetes) -> Result<(Current, String), Problem> {
         expiry: expiry_of(&config.auth_info, certificate.transpose()?.as_deref()),
         tokens,
     };
-    let client = || {
-        transport::client(&config, proxy.as_ref()).map_err(|error| {
+    let client = || match transport {
+        Transport::InProcess(handler) => Ok(transport::in_process(handler.clone(), &config)),
+        Transport::Network => transport::client(&config, proxy.as_ref()).map_err(|error| {
             let cause = format!("the credentials cannot be used: {}", root_cause(&*error));
             place.problem(cause, "Check that the certificates and the key are in PEM format and belong together")
-        })
+        }),
     };
     Ok((Current { client: client()?, lease_client: client()?, origin, sources }, address))
 }

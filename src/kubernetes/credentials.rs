@@ -16,7 +16,7 @@ impl Cluster {
 
     /// A client with these settings, if they differ from ours and work.
     pub async fn try_instead(&self, settings: &Kubernetes) -> Result<Option<Self>, Error> {
-        let candidate = Self::new(settings).await?;
+        let candidate = Self::over(self.connection.transport.clone(), settings).await?;
         let (ours, theirs) = (&self.connection, &candidate.connection);
         if ours.has_sources_of(theirs).await {
             return Ok(None);

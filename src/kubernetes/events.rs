@@ -15,6 +15,7 @@ use tracing::{debug, warn};
 use super::Cluster;
 use crate::model::ObjectKey;
 use crate::model::event::{BALANCER_STUCK, PORT_NOT_ACTIVE};
+use crate::runtime::clock;
 use crate::runtime::{lock, metrics};
 
 /// Events beyond this many unsent ones are only logged.
@@ -89,7 +90,7 @@ impl Events {
         warn!(kind, object, reason, request_id, "{kind} {object}: {message}{traced}");
         count(reason);
         let Some(outbox) = &self.outbox else { return };
-        let now = Some(Time(jiff::Timestamp::now()));
+        let now = Some(Time(clock::now()));
         let prefix: String = text(&about.name).chars().take(50).collect();
         let generate_name = Some(format!("{}-", prefix.trim_end_matches('.')));
         // Kubernetes keeps the Events of cluster-wide objects there.

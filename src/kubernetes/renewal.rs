@@ -3,13 +3,13 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use secrecy::ExposeSecret;
 use tokio::time::sleep;
 use tracing::info;
 
 use super::token::{Token, Tokens};
 use super::{Cluster, Error, token_store};
+use crate::runtime::clock;
 use crate::runtime::{Backoff, Health};
 
 /// The clock is read again and again, since one long sleep would not count the time that a VM is paused.
@@ -20,7 +20,7 @@ impl Cluster {
         // A failure is logged but stays out of /ready, because the token in use still works.
         let (log, mut backoff) = (Health::default(), Backoff::default());
         loop {
-            let due = self.origin().await.tokens.filter(|tokens| tokens.is_due(Timestamp::now()));
+            let due = self.origin().await.tokens.filter(|tokens| tokens.is_due(clock::now()));
             let failure = match due {
                 Some(tokens) => self.renew(&tokens).await.err().map(|cause| {
                     let end = tokens.in_use().end.strftime("%F %R UTC");
@@ -53,7 +53,7 @@ impl Cluster {
         let (path, end) = (token_store::path_for(&tokens.configured), token.end.strftime("%F %R UTC"));
         let file = path.display().to_string();
         // Syncing can take seconds on a busy disk, and this thread also renews the Lease.
-        let stored = tokio::task::spawn_blocking(move || token_store::write(&path, &token, Timestamp::now())).await;
+        let stored = tokio::task::spawn_blocking(move || token_store::write(&path, &token, clock::now())).await;
         stored.unwrap_or_else(|error| Err(error.into())).map_err(|error| {
             format!("{file} cannot be written: {error}. Let the service write there, as StateDirectory= does.")
         })?;

@@ -17,7 +17,7 @@ use kube::{Client, Config};
 use rustls::ClientConfig;
 use tower::{BoxError, Service, ServiceBuilder};
 
-use crate::runtime::Verifier;
+use crate::runtime::{Handler, Verifier};
 
 /// It repeats no request: we back off object by object, and retries here would only hide a failure for minutes.
 pub fn client(config: &Config, proxy: Option<&Intercept>) -> Result<Client, BoxError> {
@@ -38,6 +38,11 @@ pub fn client(config: &Config, proxy: Option<&Intercept>) -> Result<Client, BoxE
         tunnel = tunnel.with_auth(header.clone());
     }
     client_over(tunnel, tls, config)
+}
+
+pub fn in_process(handler: Handler, config: &Config) -> Client {
+    let send = move |request: http::Request<Body>| handler(request.map(axum::body::Body::new));
+    Client::new(ServiceBuilder::new().layer(config.base_uri_layer()).service_fn(send), "default")
 }
 
 fn tls(config: &Config) -> Result<ClientConfig, BoxError> {

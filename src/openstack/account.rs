@@ -16,7 +16,7 @@ use super::login::{Grant, keystone_url};
 use super::session::{Call, KEYSTONE, Service};
 use crate::config::{Cloud, Credentials, Located, Problem};
 use crate::model::{Id, strong_digest};
-use crate::runtime::{lock, read_credential_file};
+use crate::runtime::{Transport, lock, read_credential_file};
 
 /// Many pods wait during an outage. They share one failed login, and do not each try their own.
 const LOGIN_PAUSE: Duration = Duration::from_secs(3);
@@ -33,9 +33,13 @@ pub struct Account {
 
 impl Account {
     pub fn new(cloud: Cloud) -> Result<Self, Problem> {
+        Self::over(Transport::Network, cloud)
+    }
+
+    pub(super) fn over(transport: Transport, cloud: Cloud) -> Result<Self, Problem> {
         Ok(Self {
             fingerprint: fingerprint(&cloud),
-            http: Http::new(&cloud)?,
+            http: Http::new(&cloud, transport)?,
             cloud,
             grant: Mutex::default(),
             last_failure: tokio::sync::Mutex::default(),

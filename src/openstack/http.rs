@@ -1,15 +1,17 @@
 //! The HTTP client: a deadline on every call and a limit on every reply.
 
+use std::io::ErrorKind;
 use std::time::Duration;
 
+use axum::body::{Body, to_bytes};
 use reqwest::header::HeaderMap;
-use reqwest::{Client, RequestBuilder};
+use reqwest::{Client, Request, RequestBuilder, Response};
 use serde::de::DeserializeOwned;
 
 use super::pauses::Pauses;
 use super::{Error, Refusal, tls};
 use crate::config::{Cloud, Place, Problem};
-use crate::runtime::{is_untrusted_certificate, root_cause};
+use crate::runtime::{Handler, Transport, is_untrusted_certificate, root_cause};
 
 /// A page of 500 ports is well under one.
 const LARGEST_REPLY_MIB: usize = 64;
@@ -17,6 +19,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Http {
     pub client: Client,
+    transport: Transport,
     timeout: Duration,
     ca_option: Place,
     pauses: Pauses,
@@ -44,7 +47,7 @@ impl Reply {
 }
 
 impl Http {
-    pub fn new(cloud: &Cloud) -> Result<Self, Problem> {
+    pub fn new(cloud: &Cloud, transport: Transport) -> Result<Self, Problem> {
         let builder = Client::builder()
             .user_agent(concat!("kuryr/", env!("CARGO_PKG_VERSION")))
             .connect_timeout(CONNECT_TIMEOUT.min(cloud.timeout))
@@ -56,14 +59,17 @@ impl Http {
             .use_preconfigured_tls(tls::client_config(cloud)?);
         let ca_option = cloud.ca_file.place.clone();
         let client = builder.build().map_err(|error| tls::cannot_set_up(&ca_option, &error))?;
-        Ok(Self { client, timeout: cloud.timeout, ca_option, pauses: Pauses::default() })
+        Ok(Self { client, transport, timeout: cloud.timeout, ca_option, pauses: Pauses::default() })
     }
 
     /// Any status but 2xx is an error.
     pub async fn send(&self, service: &'static str, request: RequestBuilder) -> Result<Reply, Error> {
         let failed = |error| self.explain(service, &error);
         self.pauses.wait_for(service).await;
-        let mut response = request.send().await.map_err(failed)?;
+        let mut response = match &self.transport {
+            Transport::Network => request.send().await.map_err(failed)?,
+            Transport::InProcess(handler) => self.send_to(handler, service, request.build().map_err(failed)?).await?,
+        };
         self.pauses.heed(service, response.status(), response.headers());
         let mut reply = Reply { service, headers: response.headers().clone(), body: Vec::new() };
         while let Some(chunk) = response.chunk().await.map_err(failed)? {
@@ -76,6 +82,24 @@ impl Http {
             return Ok(reply);
         }
         Err(Refusal::new(service, response.status(), reply.request_id().map(Into::into), &reply.body).into())
+    }
+
+    async fn send_to(&self, handler: &Handler, service: &'static str, request: Request) -> Result<Response, Error> {
+        let address = request.url().origin().ascii_serialization();
+        let no_answer = |cause: String| Error::NoAnswer { service, cause };
+        let request = http::Request::try_from(request).map_err(|error| self.explain(service, &error))?;
+        let answer = tokio::time::timeout(self.timeout, handler(request.map(Body::new))).await;
+        let response = answer.map_err(|_| self.timed_out(service))?.map_err(|error| match error.kind() {
+            ErrorKind::ConnectionRefused => Error::Unreachable { service, address, cause: error.to_string() },
+            _ => no_answer(error.to_string()),
+        })?;
+        let (head, body) = response.into_parts();
+        let body = to_bytes(body, usize::MAX).await.map_err(|error| no_answer(error.to_string()))?;
+        Ok(http::Response::from_parts(head, body).into())
+    }
+
+    fn timed_out(&self, service: &'static str) -> Error {
+        Error::NoAnswer { service, cause: format!("timed out after {} s", self.timeout.as_secs()) }
     }
 
     fn explain(&self, service: &'static str, error: &reqwest::Error) -> Error {
@@ -97,7 +121,7 @@ impl Http {
                 if speaks_no_tls { format!("{cause}. Perhaps the URL should begin with http://") } else { cause };
             Error::Unreachable { service, address, cause }
         } else if error.is_timeout() {
-            Error::NoAnswer { service, cause: format!("timed out after {} s", self.timeout.as_secs()) }
+            self.timed_out(service)
         } else {
             Error::NoAnswer { service, cause }
         }

@@ -15,7 +15,7 @@ use super::urgency::{Priority, UrgentWork};
 use super::{Account, Error};
 use crate::config::{Cloud, Problem};
 use crate::model::roster::Calls;
-use crate::runtime::{lock, metrics};
+use crate::runtime::{Transport, lock, metrics};
 
 pub struct Service {
     pub name: &'static str,
@@ -85,8 +85,12 @@ pub struct Session {
 
 impl Session {
     pub fn new(cloud: Cloud) -> Result<Arc<Self>, Problem> {
+        Self::over(Transport::Network, cloud)
+    }
+
+    pub fn over(transport: Transport, cloud: Cloud) -> Result<Arc<Self>, Problem> {
         Ok(Arc::new(Self {
-            account: Mutex::new(Arc::new(Account::new(cloud)?)),
+            account: Mutex::new(Arc::new(Account::over(transport, cloud)?)),
             urgent_work: UrgentWork::default(),
             neutron_calls: Allowance::new(Calls::ALL.neutron),
             octavia_calls: Allowance::new(Calls::ALL.octavia),

@@ -2,7 +2,8 @@
 
 use std::io::{Read, Write};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
+use tokio::time::Instant;
 
 use axum::extract::{Request, State};
 use axum::response::{IntoResponse, Response};
@@ -18,7 +19,7 @@ use super::session::{Call, NEUTRON, OCTAVIA, Service};
 use super::{Error, Neutron, Session};
 use crate::config::{Cloud, Credentials, Domain, Identity, Scope};
 use crate::runtime::tls::tests::{ITS_KEY, SELF_SIGNED};
-use crate::runtime::{crypto_provider, lock};
+use crate::runtime::{Transport, crypto_provider, lock};
 use crate::testing::{controller_settings, located};
 
 /// Its tokens last five minutes, and by our clock ended long ago.
@@ -141,7 +142,7 @@ async fn call_over_tls(is_in_cafile: bool, insecure: bool) -> Result<(), Error> 
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, SELF_SIGNED).unwrap();
     let ca_file = located(is_in_cafile.then(|| file.path().into()));
-    let http = Http::new(&Cloud { ca_file, insecure, ..cloud_at(&url) })?;
+    let http = Http::new(&Cloud { ca_file, insecure, ..cloud_at(&url) }, Transport::Network)?;
     http.send("Keystone", http.client.get(&url)).await.map(drop)
 }
 

@@ -81,7 +81,7 @@ impl Health {
         self.0.borrow().trouble()
     }
 
-    pub(super) fn status_line(&self) -> String {
+    pub fn status_line(&self) -> String {
         self.0.borrow().status_line()
     }
 

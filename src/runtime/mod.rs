@@ -1,11 +1,13 @@
 //! What both services need in order to be good citizens of a systemd host.
 
+pub mod clock;
 mod health;
 mod logging;
 pub mod metrics;
 pub mod reload;
 mod service;
 pub mod tls;
+mod transport;
 mod turns;
 pub mod web;
 
@@ -22,8 +24,9 @@ use tokio::time::{sleep, timeout};
 use crate::config::{Place, Problem};
 
 pub use health::Health;
-pub use service::{Failure, Process, Reloads, Service, main};
+pub use service::{Failure, Process, Reloader, Reloads, Service, main};
 pub use tls::{Verifier, crypto_provider};
+pub use transport::{Handler, Transport};
 pub use turns::Turns;
 pub use web::Scrapes;
 

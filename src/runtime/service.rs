@@ -44,7 +44,35 @@ pub struct Process<S> {
     pub reloads: Reloads<S>,
 }
 
+impl<S> Process<S> {
+    /// Also returns the means to hand new settings to the running service.
+    pub fn new() -> (Self, Reloader<S>) {
+        let (offers, offered) = mpsc::channel(1);
+        let process = Self {
+            health: Health::default(),
+            stopping: CancellationToken::new(),
+            scrapes: Scrapes::default(),
+            interfaces: Interfaces::default(),
+            reloads: Reloads(offered),
+        };
+        (process, Reloader(offers))
+    }
+}
+
 type Offer<S> = (S, oneshot::Sender<Result<(), String>>);
+
+/// The sending end of [`Reloads`].
+pub struct Reloader<S>(mpsc::Sender<Offer<S>>);
+
+impl<S> Reloader<S> {
+    /// Fails with the reason why the service keeps its old settings.
+    pub async fn apply(&self, settings: S) -> Result<(), String> {
+        let (reply, outcome) = oneshot::channel();
+        // If the service takes no more offers, the reply's sender is dropped with this one.
+        let _ = self.0.send((settings, reply)).await;
+        outcome.await.map_err(|_| "The service is stopping.")?
+    }
+}
 
 /// Valid settings that were read while the service runs.
 pub struct Reloads<S>(mpsc::Receiver<Offer<S>>);
@@ -103,25 +131,24 @@ pub fn main<S: Service>() -> ExitCode {
 }
 
 async fn supervise<S: Service>(settings: S, effective: &[Effective]) -> Result<(), Failure> {
-    let (health, stopping, scrapes) = (Health::default(), CancellationToken::new(), Scrapes::default());
+    let (process, reloader) = Process::new();
+    let health = process.health.clone();
+    let stopping = process.stopping.clone();
     let mut terminate = signal(SignalKind::terminate()).map_err(cannot_start)?;
     let mut interrupt = signal(SignalKind::interrupt()).map_err(cannot_start)?;
     let hangup = signal(SignalKind::hangup()).map_err(cannot_start)?;
-    let interfaces = Interfaces::default();
+    let interfaces = process.interfaces.clone();
     // It keeps its port to the end, which tells the next controller on this machine that we have gone.
-    let mut health_server = Box::pin(web::health_server(&settings.ports().health, &health, interfaces.clone()).await?);
-    let metrics_server = web::serve_metrics(settings.ports().metrics.clone(), health.clone(), scrapes.clone());
+    let mut health_server = Box::pin(web::health_server(&settings.ports().health, &health, interfaces).await?);
+    let metrics_server = web::serve_metrics(settings.ports().metrics.clone(), health.clone(), process.scrapes.clone());
     metrics::BUILD.of([S::NAME, env!("CARGO_PKG_VERSION")]).set(1);
     metrics::RELOAD_FAILED.of([]).set(0);
-    let (offers, offered) = mpsc::channel(1);
-    let process =
-        Process { health: health.clone(), stopping: stopping.clone(), scrapes, interfaces, reloads: Reloads(offered) };
     let mut work = Box::pin(settings.run(process));
     tokio::select! {
         outcome = &mut work => return outcome,
         _ = &mut health_server => return Err(Failure::Other("The health server has ended".into())),
         never = metrics_server => match never {},
-        never = keep_reloading(hangup, Listener::open(), effective, offers) => match never {},
+        never = keep_reloading(hangup, Listener::open(), effective, reloader) => match never {},
         () = keep_systemd_informed(&health) => {}
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
@@ -139,7 +166,7 @@ async fn keep_reloading<S: Service>(
     mut hangup: Signal,
     listener: Listener,
     running: &[Effective],
-    offers: mpsc::Sender<Offer<S>>,
+    reloader: Reloader<S>,
 ) -> Infallible {
     // Remembered, or a SIGHUP would bring back the secrets that the service was started with.
     let mut accepted = StoredSecrets::default();
@@ -148,7 +175,7 @@ async fn keep_reloading<S: Service>(
             _ = hangup.recv() => (None, accepted.clone()),
             (asker, secrets) = listener.next() => (Some(asker), secrets),
         };
-        let reply = reload(&secrets, running, &offers).await;
+        let reply = reload(&secrets, running, &reloader).await;
         let reply = reply.map_err(|cause| format!("Not reloaded; the old settings stay. {cause}"));
         metrics::RELOAD_FAILED.of([]).set(reply.is_err().into());
         match &reply {
@@ -164,12 +191,10 @@ async fn keep_reloading<S: Service>(
     }
 }
 
-async fn reload<S: Service>(secrets: &StoredSecrets, running: &[Effective], offers: &mpsc::Sender<Offer<S>>) -> Reply {
+async fn reload<S: Service>(secrets: &StoredSecrets, running: &[Effective], reloader: &Reloader<S>) -> Reply {
     let Loaded { settings, warnings, effective } = load::<S>(secrets).map_err(|error| error.to_string())?;
-    let (debug, (reply, outcome)) = (settings.logging().debug, oneshot::channel());
-    // If it is not taken, the reply is dropped with it.
-    let _ = offers.send((settings, reply)).await;
-    outcome.await.map_err(|_| "The service is stopping.")??;
+    let debug = settings.logging().debug;
+    reloader.apply(settings).await?;
     logging::set_debug(debug);
     warnings.iter().for_each(|warning| warn!("{warning}"));
     Ok(match Vec::from_iter(needing_restart(running, &effective)).join(", ") {

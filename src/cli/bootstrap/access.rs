@@ -25,6 +25,7 @@ use crate::model::ObjectKey;
 use crate::model::kuryr_node::Node;
 use crate::model::service::EndpointSlice;
 use crate::plan::checks::NEAR_EXPIRY;
+use crate::runtime::clock;
 
 const WITHOUT_POLICIES: &str = "any node can change another's status, and tenants can forge Kuryr's records";
 const CONTROLLERS_FILE: &str = "kubeconfig";
@@ -56,7 +57,7 @@ async fn good_until(path: &Path, server: &Origin) -> Option<Timestamp> {
     let cluster = Cluster::new(&access_by(path)).await.ok()?;
     let origin = cluster.origin().await;
     let end =
-        origin.expiry.filter(|end| origin.url == server.url && Timestamp::now().duration_until(*end) > NEAR_EXPIRY)?;
+        origin.expiry.filter(|end| origin.url == server.url && clock::now().duration_until(*end) > NEAR_EXPIRY)?;
     cluster.try_credentials().await.ok().map(|()| end)
 }
 

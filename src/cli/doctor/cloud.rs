@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use ipnet::IpNet;
-use jiff::Timestamp;
 
 use crate::config::{ControllerSettings, Credentials};
 use crate::estate::StoredCounters;
@@ -23,6 +22,7 @@ use crate::plan::findings::Verdict::{Failed, Ok as Well, Skipped, Warning};
 use crate::plan::findings::{Finding, listed, quoted};
 use crate::plan::ingress::UNTENDED;
 use crate::plan::{checks, nesting, topology};
+use crate::runtime::clock;
 
 type Found = Result<Vec<Finding>, Error>;
 
@@ -107,10 +107,8 @@ async fn login(settings: &ControllerSettings, session: &Arc<Session>, neutron: &
     } else {
         let cure = "Put new ones into kuryr.conf, and run `systemctl reload kuryr-controller`";
         let end = Keystone::new(session.clone()).login_expiry().await;
-        found.extend(or_failure(
-            CREDENTIALS,
-            end.map(|end| vec![checks::expiry(CREDENTIALS, end, Timestamp::now(), cure)]),
-        ));
+        found
+            .extend(or_failure(CREDENTIALS, end.map(|end| vec![checks::expiry(CREDENTIALS, end, clock::now(), cure)])));
     }
     let binds_nothing = settings.drivers.default.is_nested() && !settings.drivers.by_label;
     // A cloud's own policy may give that right to any role, and then shows it the binding too.

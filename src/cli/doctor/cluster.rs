@@ -1,12 +1,11 @@
 //! A service's way into Kubernetes.
 
-use jiff::Timestamp;
-
 use crate::config::{Kubernetes, Role};
 use crate::kubernetes::manifests::{definitions, presence_of_definition};
 use crate::kubernetes::{Cluster, Error, Presence};
 use crate::plan::checks;
 use crate::plan::findings::{Finding, Verdict, listed};
+use crate::runtime::clock;
 
 const APPLY: &str = "Run `kuryrctl manifests | kubectl apply -f -`";
 
@@ -15,7 +14,7 @@ pub async fn check(settings: &Kubernetes, role: Role, renewal: &str, found: &mut
     let cluster =
         Cluster::new(settings).await.inspect_err(|it| found.push(Verdict::Failed.on("Kubernetes", it))).ok()?;
     let (origin, cure) = (cluster.origin().await, format!("Issue new ones with {renewal}"));
-    let (subject, now) = ("Kubernetes credentials", Timestamp::now());
+    let (subject, now) = ("Kubernetes credentials", clock::now());
     // A short token is always near its end, which does no harm while the service renews it.
     let expiry = match origin.expiry.filter(|_| origin.is_renewed_in_time(now)) {
         Some(end) => Verdict::Ok.on(subject, format!("renewed, and valid until {}", end.strftime("%F %R UTC"))),

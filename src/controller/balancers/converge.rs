@@ -247,7 +247,7 @@ impl Balancers<'_> {
         Tree { balancer, .. }: &Tree,
         spec: &BalancerSpec,
     ) -> Result<Outcome, Trouble> {
-        let (key, now) = (service.key(), || Instant::now().into_std());
+        let (key, now) = (service.key(), || Instant::now());
         if let Some(rest) = self.remember(&key, |memory| memory.repairs.pause_before(step, now())) {
             return Ok(Outcome::AgainIn(rest));
         }

@@ -5,7 +5,8 @@ mod counter;
 use std::collections::{BTreeSet, HashSet};
 use std::convert::Infallible;
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+use tokio::time::Instant;
 
 use tokio::time::sleep;
 use tracing::{debug, info, warn};

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use reqwest::StatusCode;
 use tokio::time::Instant;
 
@@ -22,6 +21,7 @@ use crate::plan::ingress::status::finished;
 use crate::plan::ingress::steps::{Step, Task, tasks};
 use crate::plan::ingress::wanted::{Wanted, by_seniority, wanted};
 use crate::plan::ingress::{NO_CERTIFICATE, NO_LAYER_7, NoticesByObject, Scheme, UNUSABLE};
+use crate::runtime::clock;
 
 /// Between looks at whether the policies have been planned.
 const POLICY_PAUSE: Duration = Duration::from_secs(1);
@@ -43,7 +43,7 @@ impl Pass<'_> {
             return Ok(Progress::Wait(POLICY_PAUSE));
         }
         let (readings, mut notices) = (self.read_certificates().await, NoticesByObject::new());
-        let (earlier, now) = (&self.status.certificates, Timestamp::now());
+        let (earlier, now) = (&self.status.certificates, clock::now());
         let mut certificates = certificates(&self.objects, &hosts, &readings, earlier, now, &mut notices);
         if !certificates.is_empty() && !std::mem::replace(&mut self.status.uses_barbican, true) {
             self.memory.view.present = None;
@@ -115,7 +115,7 @@ impl Pass<'_> {
     /// Notes in the status what must be stored before it is taken.
     pub(super) fn next_task<'w>(&mut self, all: Vec<Task<'w>>, wanted: &Wanted, present: &Present) -> Option<Task<'w>> {
         let (view, planned) = (&mut self.memory.view, wanted.pools.values().flat_map(|pool| pool.members.keys()));
-        let task = view.turns.next(all, Instant::now().into_std());
+        let task = view.turns.next(all, Instant::now());
         self.status.members =
             Vec::from_iter(BTreeSet::from_iter(planned.map(|it| it.ip()).chain(present.member_addresses())));
         self.status.trouble = view.turns.trouble().cloned().or(view.barbican_trouble.as_ref().map(ToString::to_string));
@@ -138,7 +138,7 @@ impl Pass<'_> {
                 let view = &mut self.memory.view;
                 present.apply(step, made);
                 view.present = Some(present);
-                view.turns.note(subject, None, Instant::now().into_std());
+                view.turns.note(subject, None, Instant::now());
                 return Ok(Progress::Wait(if is_barbicans { Duration::ZERO } else { view.note_call() }));
             }
             Err(error) => error,
@@ -152,7 +152,7 @@ impl Pass<'_> {
         let reason = if status == Some(StatusCode::NOT_IMPLEMENTED) { NO_LAYER_7 } else { trouble.reason() };
         self.warn(&users, reason, &trouble.to_string(), trouble.request_id());
         let view = &mut self.memory.view;
-        view.turns.note(subject, Some(trouble.to_string()), Instant::now().into_std());
+        view.turns.note(subject, Some(trouble.to_string()), Instant::now());
         view.present =
             status.filter(|it| [StatusCode::BAD_REQUEST, StatusCode::FORBIDDEN].contains(it)).map(|_| present);
         Ok(Progress::Wait(Duration::ZERO))

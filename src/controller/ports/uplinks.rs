@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use ipnet::IpNet;
-use jiff::Timestamp;
 use kube::Resource;
 use kube::api::Patch;
 use serde_json::json;
@@ -27,6 +26,7 @@ use crate::plan::pod_network::{Anchor, new_port};
 use crate::plan::uplink::kube_proxy::{self, Balancing};
 use crate::plan::uplink::port as plan;
 use crate::runtime::Backoff;
+use crate::runtime::clock;
 
 const GROUP_NAME: &str = "kuryr-nodes";
 /// Lets changes that come in a burst merge.
@@ -124,11 +124,7 @@ impl Ports<'_> {
         }
         let balancing = if settings.services.enabled {
             let (services, records) = (self.context.services.all(), Vec::from_iter(balancers.iter().map(|it| &**it)));
-            Balancing::of(
-                services.iter().filter(|it| it.needs_balancer()).map(|it| it.key()),
-                &records,
-                Timestamp::now(),
-            )
+            Balancing::of(services.iter().filter(|it| it.needs_balancer()).map(|it| it.key()), &records, clock::now())
         } else {
             Balancing::Absent
         };

@@ -5,7 +5,6 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::ResourceExt;
@@ -18,6 +17,7 @@ use crate::kubernetes::Error;
 use crate::model::roster::{GROUP, Member, Portion, Roster, annotations_for, host_of, renewal_annotation, roster_in};
 use crate::plan::election::{RENEWAL, Sighting, TENURE};
 use crate::plan::roster::{Allotment, allot, vouches_for};
+use crate::runtime::clock;
 use crate::runtime::lock;
 
 /// Between reads. A share that moves takes about three.
@@ -142,7 +142,7 @@ impl<'a> Group<'a> {
         *entry = Member { portion: listed, doubts: self.worker.doubts(), settings: self.settings.clone(), ..*entry };
         let is_due = renewed.is_some_and(|renewed| renewed.elapsed() >= RENEWAL);
         if Some(&roster) != stored.as_ref() || is_due || renewed.is_none() {
-            roster.entry(election.identity()).or_default().renewed = Timestamp::now();
+            roster.entry(election.identity()).or_default().renewed = clock::now();
             election.take(lease.as_ref(), Some(&roster)).await?;
             self.note(&roster, asked);
             for identity in dead {
@@ -158,7 +158,7 @@ impl<'a> Group<'a> {
         let (election, name) = (self.election, renewal_annotation(&self.election.identity()));
         let Some(last) = lease.as_ref().and_then(|lease| lease.annotations().get(&name)) else { return Ok(lease) };
         let (path, sent, now) =
-            (format!("/metadata/annotations/{}", name.replace('/', "~1")), Instant::now(), Timestamp::now());
+            (format!("/metadata/annotations/{}", name.replace('/', "~1")), Instant::now(), clock::now());
         let operations = json!([
         {"op": "test", "path": "/spec/holderIdentity", "value": GROUP},
         {"op": "test", "path": path, "value": last},

@@ -23,6 +23,7 @@ use super::{Cache, Cluster, Error};
 use crate::model::roster::{GROUP, Roster, annotations_for, host_of, roster_in};
 use crate::model::{ObjectKey, digest};
 use crate::plan::election::{Candidate, LEASE_TIME, RENEWAL, Sighting, TENURE};
+use crate::runtime::clock;
 use crate::runtime::{Health, lock};
 
 const NAMESPACE: &str = "kube-system";
@@ -92,7 +93,7 @@ pub async fn living(cluster: &Cluster) -> Result<Living, Error> {
     let (mut alone, mut members) = read().await?;
     let mut renewals = alone.iter().map(|(_, renewed)| renewed).chain(members.values().map(|it| &it.renewed));
     // Their clocks may differ from ours, so only an entry that stands still proves one dead.
-    if renewals.any(|renewed| renewed.duration_until(jiff::Timestamp::now()).unsigned_abs() > RENEWAL * 2) {
+    if renewals.any(|renewed| renewed.duration_until(clock::now()).unsigned_abs() > RENEWAL * 2) {
         sleep(RENEWAL * 2).await;
         let (later, mut later_members) = read().await?;
         later_members.retain(|identity, it| members.get(identity).is_none_or(|was| was.renewed != it.renewed));
@@ -115,7 +116,7 @@ impl Election {
         let candidate = Candidate {
             host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
             seat: own_port.and_then(seat),
-            run: digest(&json!([std::process::id(), jiff::Timestamp::now()])),
+            run: digest(&json!([std::process::id(), clock::now()])),
         };
         Self { cluster: cluster.for_the_lease(), health: health.clone(), candidate, state: Mutex::default() }
     }
@@ -199,7 +200,7 @@ impl Election {
 
     /// With a `roster`, for the group. Fails if the Lease is no longer as it was read.
     async fn take(&self, lease: Option<&Lease>, roster: Option<&Roster>) -> Result<(), Error> {
-        let (sent, now) = (Instant::now(), Some(MicroTime(jiff::Timestamp::now())));
+        let (sent, now) = (Instant::now(), Some(MicroTime(clock::now())));
         let mut spec = lease.and_then(|it| it.spec.clone()).unwrap_or_default();
         let holder = if roster.is_some() { GROUP.into() } else { self.identity() };
         let present = lease.map(|lease| lease.annotations().clone()).unwrap_or_default();

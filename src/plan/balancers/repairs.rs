@@ -1,7 +1,8 @@
 //! How often a broken part of a balancer is replaced, and when the whole balancer is made again instead.
 
 use std::collections::HashMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+use tokio::time::Instant;
 
 use super::steps::{Cause, Step};
 use crate::model::Id;

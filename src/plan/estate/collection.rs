@@ -1,7 +1,8 @@
 //! Which orphans go now, and when to look again.
 
 use std::collections::HashMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+use tokio::time::Instant;
 
 use super::{Item, Kind};
 use crate::config::Collector;

@@ -1,7 +1,8 @@
 //! Which of a class's tasks is next. Octavia takes one call at a time, and no object may keep the others from theirs.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::time::{Duration, Instant};
+use std::time::Duration;
+use tokio::time::Instant;
 
 use super::steps::{Kind, Task};
 

@@ -1,6 +1,7 @@
 //! How many idle ports a pool should have.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+use tokio::time::Instant;
 
 use ipnet::IpNet;
 

@@ -6,7 +6,6 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use serde_json::json;
 use tokio::time::sleep;
 use tracing::info;
@@ -20,6 +19,7 @@ use crate::plan::choices::{Extras, Refusal, Source};
 use crate::plan::ownership::outlasts;
 use crate::plan::pod_network::{Anchor, device_id};
 use crate::plan::wishes::{Wish, extras_changed};
+use crate::runtime::clock;
 use crate::runtime::lock;
 
 /// A daemon that runs has answered by then. Its answer does not wait for this, but a Node's taint does.
@@ -117,10 +117,10 @@ impl Ports<'_> {
         }
         match record.choices().recalled {
             None => {
-                let changes = json!({"status": {"choices": {"recalled": Timestamp::now()}}});
+                let changes = json!({"status": {"choices": {"recalled": clock::now()}}});
                 context.port_records.catch_up_with(&context.cluster.update(record, changes).await?).await;
             }
-            Some(since) if Timestamp::now().duration_since(since).unsigned_abs() >= RECALL_PATIENCE => {
+            Some(since) if clock::now().duration_since(since).unsigned_abs() >= RECALL_PATIENCE => {
                 let held = Trouble::NotReleased { port: vif.port.clone(), node: node.clone() };
                 self.report(record.key(), context.pods.get(&record.key()).as_deref(), Some(record), &held);
             }

@@ -1,7 +1,8 @@
 //! One pass over one pool: it comes to exist, grows, shrinks and goes.
 
 use std::collections::{HashMap, HashSet};
-use std::time::{Duration, Instant};
+use std::time::Duration;
+use tokio::time::Instant;
 
 use kube::Resource;
 use serde_json::json;
@@ -18,6 +19,7 @@ use crate::plan::pools::class::empty_pool;
 use crate::plan::pools::ledger::{Ledger, Standing};
 use crate::plan::pools::sizing::{Demand, Role, Size, size};
 use crate::plan::pools::upkeep::{Situation, Upkeep, upkeep};
+use crate::runtime::clock;
 use crate::runtime::lock;
 
 /// The longest that a refill stands back for pods. Some pod may always be waiting somewhere, or never start.
@@ -195,7 +197,7 @@ impl Ports<'_> {
         let (settings, now) = (&self.context.pool_settings(), Instant::now());
         let waiting = self.pools.remember(key, |memory| if is_serving { memory.waiting.len() } else { 0 });
         let (share, others_wait) = self.account(ledger.pool, role, (ledger.count(Standing::InUse), waiting));
-        let request = ledger.pool.spec.request.as_ref().filter(|request| request.until > jiff::Timestamp::now());
+        let request = ledger.pool.spec.request.as_ref().filter(|request| request.until > clock::now());
         let keeps_spares = is_serving && !self.context.kube_node(&key.node).is_some_and(|node| node.is_leaving());
         let is_starting = |record: &ObjectKey| self.context.pods.get(record).is_some_and(|pod| !pod.has_network());
         self.pools.remember(key, |memory| {

@@ -1,6 +1,7 @@
 //! The part of a pool's pass that calls Neutron: ports are created, adopted and deleted.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+use tokio::time::Instant;
 
 use futures::future::try_join_all;
 use kube::Resource;

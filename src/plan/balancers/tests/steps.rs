@@ -1,7 +1,8 @@
 //! The requests are carried out on a model of Octavia's tree, so that steps and bodies are tested together.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+use tokio::time::Instant;
 
 use proptest::prelude::*;
 use serde_json::{Value, json};

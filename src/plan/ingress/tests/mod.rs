@@ -9,7 +9,7 @@ mod steps;
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
-use std::time::Instant;
+use tokio::time::Instant;
 
 use regex::Regex;
 use serde_json::{Value, json};
