@@ -93,29 +93,50 @@ def ratio(above: float | None, below: float | None) -> float | None:
 def pod_targets(results: Results) -> list[Target]:
     start, refilling, bridge, python = map(results.start_median, ("kuryr", "kuryr-refilling", "bridge", "python-pools"))
     return [
-        Target("Median pod start, pools filled, over `bridge`'s", ratio(start, bridge), 1.25),
-        Target("The same while pools refill", ratio(refilling, bridge), 1.25, binding=False),
-        Target("The Python Kuryr's with pools, over ours with pools filled", ratio(python, start), 20, at_least=True),
-        Target("The same while our pools refill", ratio(python, refilling), 20, at_least=True, binding=False),
-        Target("Mean CNI ADD, over `bridge`'s", ratio(results.cni_add("kuryr"), results.cni_add("bridge")), 2),
-        Target("The same while pools refill", ratio(results.cni_add("kuryr-refilling"), results.cni_add("bridge")), 2),
+        Target("Median pod start with filled pools: Kuryr / `bridge`", ratio(start, bridge), 1.25),
+        Target("Median pod start while pools refill: Kuryr / `bridge`", ratio(refilling, bridge), 1.25, binding=False),
         Target(
-            "50 pods at once, pools filled, over `bridge`", ratio(results.burst("kuryr"), results.burst("bridge")), 1.25
+            "Median pod start: Python Kuryr with pools / Kuryr with filled pools",
+            ratio(python, start),
+            20,
+            at_least=True,
         ),
         Target(
-            "50 pods at once, default pools, over Neutron alone",
+            "Median pod start: Python Kuryr with pools / Kuryr while pools refill",
+            ratio(python, refilling),
+            20,
+            at_least=True,
+            binding=False,
+        ),
+        Target(
+            "Mean CNI ADD with filled pools: Kuryr / `bridge`",
+            ratio(results.cni_add("kuryr"), results.cni_add("bridge")),
+            2,
+        ),
+        Target(
+            "Mean CNI ADD while pools refill: Kuryr / `bridge`",
+            ratio(results.cni_add("kuryr-refilling"), results.cni_add("bridge")),
+            2,
+        ),
+        Target(
+            "50 pods at once with filled pools: Kuryr / `bridge`",
+            ratio(results.burst("kuryr"), results.burst("bridge")),
+            1.25,
+        ),
+        Target(
+            "50 pods at once with default pools: Kuryr / Neutron alone",
             ratio(results.burst("kuryr", "cold-burst"), results.bulk()),
             1.25,
         ),
-        Target("Neutron requests per pod in steady churn", results.requests_per_pod("churn"), 0.2),
-        Target("The same with `port_debug`", results.requests_per_pod("debug-churn"), 1.2),
+        Target("Neutron requests per pod while pods come and go", results.requests_per_pod("churn"), 0.2),
+        Target("Neutron requests per pod with `port_debug`", results.requests_per_pod("debug-churn"), 1.2),
         Target(
-            "Of those, requests for a pod's port before the pod ran",
+            "Requests for a pod's port before the pod ran, with `port_debug`",
             results.total("kuryr", "debug-churn", "requests_before_the_pod_ran"),
             0,
         ),
-        Target("First connections that failed", results.failed("kuryr"), 0),
-        Target("The same while pools refill", results.failed("kuryr-refilling"), 0),
+        Target("First connections that failed with filled pools", results.failed("kuryr"), 0),
+        Target("First connections that failed while pools refill", results.failed("kuryr-refilling"), 0),
     ]
 
 
@@ -123,11 +144,11 @@ def service_targets(results: Results) -> list[Target]:
     over = results.over
     ours, many, python, direct = ("kuryr", "few"), ("kuryr", "many"), ("python", "few"), ("octavia", "few")
     return [
-        Target("The Python Kuryr's first reply, over ours", over("first_reply_s", python, ours), 5, at_least=True),
-        Target("All ten reply, over the fastest direct calls", over("all_backends_s", ours, direct), 1.25),
-        Target("A backend removed, over the Python Kuryr", over("removed_s", ours, python), 1),
-        Target("A backend added, with 50 over with ten", over("added_s", many, ours), 2),
-        Target("A backend removed, with 50 over with ten", over("removed_s", many, ours), 2),
+        Target("First reply: Python Kuryr / Kuryr", over("first_reply_s", python, ours), 5, at_least=True),
+        Target("All ten backends have replied: Kuryr / direct calls", over("all_backends_s", ours, direct), 1.25),
+        Target("Removing a backend: Kuryr / Python Kuryr", over("removed_s", ours, python), 1),
+        Target("Adding a backend: 50 backends / ten backends", over("added_s", many, ours), 2),
+        Target("Removing a backend: 50 backends / ten backends", over("removed_s", many, ours), 2),
     ]
 
 
@@ -135,10 +156,15 @@ def policy_targets(results: Results) -> list[Target]:
     over, theirs, ours = results.over, ("python", "policy"), ("kuryr", "policy")
     workers, bridge = ("kuryr", "scaleup"), ("bridge", "scaleup")
     return [
-        Target("The Python Kuryr's deny, over ours", over("deny_s", theirs, ours), 2, at_least=True),
-        Target("The Python Kuryr's allow, over ours", over("allow_s", theirs, ours), 2, at_least=True),
-        Target("A Deployment's further pod, over `bridge`'s", over("paced_s", workers, bridge), 1.5),
-        Target("The same without a pause, while pools refill", over("unbroken_s", workers, bridge), 1.5, binding=False),
+        Target("A deny takes effect: Python Kuryr / Kuryr", over("deny_s", theirs, ours), 2, at_least=True),
+        Target("An allow takes effect: Python Kuryr / Kuryr", over("allow_s", theirs, ours), 2, at_least=True),
+        Target("Each later pod: Kuryr / `bridge`", over("paced_s", workers, bridge), 1.5),
+        Target(
+            "Each later pod without a pause, while pools refill: Kuryr / `bridge`",
+            over("unbroken_s", workers, bridge),
+            1.5,
+            binding=False,
+        ),
         Target("First connections that failed", results.total(*workers, "pods_whose_first_connection_failed"), 0),
     ]
 
@@ -151,7 +177,7 @@ def stress_targets(results: Results) -> list[Target]:
         return results.median("kuryr", measurement, key)
 
     beside = [
-        Target(f"{what} beside {load}, over the same alone", over_alone(key, measurement), 2)
+        Target(f"{what}: with {load} / with no load", over_alone(key, measurement), 2)
         for measurement, load in (("crowd", "300 policies"), ("large", "a large policy"))
         for key, what in (("deny_s", "A deny"), ("pod_s", "A pod"), ("service_s", "A Service"))
     ]
@@ -159,20 +185,20 @@ def stress_targets(results: Results) -> list[Target]:
     ports = results.over("all_ports_s", ("kuryr", "ports-30"), ("kuryr", "ports-10"))
     return [
         *beside,
-        Target("A deny after nine Services, over the same alone", over_alone("deny_s", "backlog"), 2),
-        Target("Closing a pod with ten peers, over one", peers, 1.5),
-        Target("The slowest of 50 turns, over their median", figure("turns", "slowest_over_median"), 2),
-        Target("Deletions of a group that Neutron refused", figure("turns", "refused"), 0),
-        Target("Seconds until a Service's ten ports answer", figure("ports-10", "all_ports_s"), 120),
-        Target("Thirty ports, over ten", ports, 3),
+        Target("A deny: after nine Services / with no load", over_alone("deny_s", "backlog"), 2),
+        Target("A deny that admits peers: ten peers / one peer", peers, 1.5),
+        Target("Creating a policy again, 50 times: slowest / median", figure("turns", "slowest_over_median"), 2),
+        Target("Deletions of a security group that Neutron refused", figure("turns", "refused"), 0),
+        Target("Seconds until all ten ports of a Service answer", figure("ports-10", "all_ports_s"), 120),
+        Target("Time until all ports answer: thirty ports / ten ports", ports, 3),
     ]
 
 
 def failover_targets(results: Results) -> list[Target]:
     return [
-        Target(f"Seconds after {how}, {pools}", results.median(name, "failover", key), limit)
+        Target(f"Seconds until a pod gets a port after {how}, {pools}", results.median(name, "failover", key), limit)
         for how, key, limit in (("`kill -9`", "killed_s", 15), ("a clean stop", "stopped_s", 2))
-        for name, pools in (("kuryr", "with pools"), ("noop", "without"))
+        for name, pools in (("kuryr", "with pools"), ("noop", "without pools"))
     ]
 
 
@@ -180,6 +206,6 @@ def nested_targets(results: Results) -> list[Target]:
     """Not binding: the emulated CPU limits both, and their ratio varies from run to run."""
     ours, overlay = ("nested-vlan", "stream"), ("vxlan", "stream")
     return [
-        Target(f"{way} the VM, over VXLAN's", results.over(key, ours, overlay), 1, at_least=True, binding=False)
+        Target(f"{way} the VM: Kuryr / VXLAN", results.over(key, ours, overlay), 1, at_least=True, binding=False)
         for way, key in (("Throughput out of", "out_mbit_s"), ("Throughput into", "in_mbit_s"))
     ]

@@ -1,4 +1,4 @@
-"""Writes the results into docs/performance.md and its chart."""
+"""Writes the results into docs/performance.md and its chart, and the notes on the run into README.md."""
 
 import re
 import sys
@@ -16,6 +16,10 @@ from figures import (
     service_targets,
     stress_targets,
 )
+
+HERE = Path(__file__).resolve().parent
+DOCS = HERE.parents[1] / "docs"
+RESULTS = HERE / "results"
 
 NAMES = {
     "bridge": "bridge plugin",
@@ -43,14 +47,14 @@ def comparison(results: Results) -> str:
         return lambda name: ratio(results.median(name, "memory", key), 1024)
 
     rows: list[tuple[str, Callable[[str], float | None], str]] = [
-        ("Pods, one at a time", lambda name: len(results.starts(name)) or None, "{}"),
+        ("Pods started one at a time", lambda name: len(results.starts(name)) or None, "{}"),
         ("Pod start, median", results.start_median, "{:.3f} s"),
         ("Pod start, 99th percentile", results.start_p99, "{:.3f} s"),
         ("Pod start, slowest", lambda name: max(results.starts(name), default=None), "{:.3f} s"),
         ("Mean CNI ADD", results.cni_add, "{:.3f} s"),
         ("First connections that failed", results.failed, "{:.0f}"),
-        ("50 pods at once, any pools filled", results.burst, "{:.1f} s"),
-        ("50 pods at once, default pools", lambda name: results.burst(name, "cold-burst"), "{:.1f} s"),
+        ("50 pods at once, with any pools filled beforehand", results.burst, "{:.1f} s"),
+        ("50 pods at once, with default pools", lambda name: results.burst(name, "cold-burst"), "{:.1f} s"),
         ("Idle memory (PSS), controller", memory("controller_kib"), "{:.0f} MiB"),
         ("Idle memory (PSS), daemon", memory("daemon_kib"), "{:.0f} MiB"),
     ]
@@ -84,31 +88,31 @@ def chart(results: Results) -> str:
 
 def verdicts(targets: list[Target]) -> str:
     rows = [[target.what, target.bound, target.shown, target.verdict] for target in targets]
-    return table(["Target, under OVN", "Bound", "Measured", ""], rows)
+    return table(["Target, under OVN", "Bound", "Measured", "Result"], rows)
 
 
-def pods(results: Results, docs: Path) -> list[str]:
-    (docs / "performance.svg").write_text(chart(results))
+def pods(results: Results) -> list[str]:
+    (DOCS / "performance.svg").write_text(chart(results))
     return [
         "![Median pod start of each contestant, as in the table below](performance.svg)",
         comparison(results),
-        f"Neutron alone needs {cell(results.bulk(), '{:.1f} s')} to create and activate 50 ports in bulk.",
+        f"Without Kuryr, Neutron needs {cell(results.bulk(), '{:.1f} s')} to create and activate 50 ports in bulk.",
         verdicts(pod_targets(results)),
     ]
 
 
-def services(results: Results, _docs: Path) -> list[str]:
+def services(results: Results) -> list[str]:
     names = {
         "kuryr": "Kuryr, OVN provider",
         "python": "Python Kuryr",
-        "octavia": "Direct calls",
+        "octavia": "Direct calls to Octavia",
         "kube-proxy": "kube-proxy",
     }
     titles = {
         "first_reply_s": "first reply",
-        "all_backends_s": "all reply",
-        "added_s": "one added",
-        "removed_s": "one removed",
+        "all_backends_s": "all have replied",
+        "added_s": "adding one",
+        "removed_s": "removing one",
     }
     rows = [
         [f"{count} backends: {title}", *(cell(results.median(name, size, key), "{:.2f} s") for name in names)]
@@ -116,18 +120,18 @@ def services(results: Results, _docs: Path) -> list[str]:
         for key, title in titles.items()
     ]
     start, add = (cell(figure("kuryr"), "{:.3f} s") for figure in (results.start_median, results.cni_add))
-    connected = f"With `connect_nodes` and `portmap`, pods from a filled pool start in {start}, and ADD takes {add}."
+    connected = f"With `connect_nodes` and `portmap`, a pod from a filled pool starts in {start}. Its ADD takes {add}."
     return [table(["", *names.values()], rows), connected, verdicts(service_targets(results))]
 
 
-def policies(results: Results, _docs: Path) -> list[str]:
+def policies(results: Results) -> list[str]:
     names = {"kuryr": "Kuryr", "python": "Python Kuryr", "bridge": "bridge plugin"}
     figures = {
         "A deny takes effect": ("policy", "deny_s"),
         "An allow takes effect": ("policy", "allow_s"),
         "A Deployment's first pod": ("scaleup", "first_s"),
-        "A further pod": ("scaleup", "paced_s"),
-        "A further pod, without a pause": ("scaleup", "unbroken_s"),
+        "Each later pod": ("scaleup", "paced_s"),
+        "Each later pod, without a pause": ("scaleup", "unbroken_s"),
     }
     rows = [
         [title, *(cell(results.median(name, *key), "{:.2f} s") for name in names)] for title, key in figures.items()
@@ -135,9 +139,9 @@ def policies(results: Results, _docs: Path) -> list[str]:
     return [table(["", *names.values()], rows), verdicts(policy_targets(results))]
 
 
-def stress(results: Results, _docs: Path) -> list[str]:
-    loads = {"alone": "Alone", "crowd": "300 policies", "large": "A large policy", "backlog": "Nine Services"}
-    figures = {"A deny takes effect": "deny_s", "A pod runs": "pod_s", "A Service answers": "service_s"}
+def stress(results: Results) -> list[str]:
+    loads = {"alone": "No load", "crowd": "300 policies", "large": "A large policy", "backlog": "Nine Services"}
+    figures = {"A deny takes effect": "deny_s", "A pod starts": "pod_s", "A Service answers": "service_s"}
     rows = [
         [title, *(cell(results.median("kuryr", load, key), "{:.2f} s") for load in loads)]
         for title, key in figures.items()
@@ -145,11 +149,11 @@ def stress(results: Results, _docs: Path) -> list[str]:
     return [table(["", *loads.values()], rows), verdicts(stress_targets(results))]
 
 
-def failover(results: Results, _docs: Path) -> list[str]:
+def failover(results: Results) -> list[str]:
     return [verdicts(failover_targets(results))]
 
 
-def nested(results: Results, _docs: Path) -> list[str]:
+def nested(results: Results) -> list[str]:
     names = {"nested-vlan": "Kuryr, `nested-vlan`", "vxlan": "VXLAN overlay"}
     figures = {
         "Out of the VM": ("out_mbit_s", "{:.0f} Mbit/s"),
@@ -163,8 +167,27 @@ def nested(results: Results, _docs: Path) -> list[str]:
     return [table(["", *names.values()], rows), verdicts(nested_targets(results))]
 
 
-def render(suite: str, results: Results, docs: Path) -> None:
-    document, page = results.document, docs / "performance.md"
+def run_notes(suite: str, results: Results) -> str:
+    document, samples = results.document, f"results/{suite}.json"
+    notes = [
+        f"The run on {document['date']} took {document['minutes']} minutes.",
+        f"Every sample is in [{samples}]({samples}).",
+    ]
+    if disturbed := results.disturbed():
+        notes.append(f"The host was not quiet when these measurements began: {', '.join(disturbed)}.")
+    return "\n".join(notes)
+
+
+def replace_block(page: Path, suite: str, content: str) -> None:
+    begin, end = f"<!-- bench {suite} -->", f"<!-- /bench {suite} -->"
+    text, found = re.subn(f"(?s){begin}.*?{end}", lambda _: f"{begin}\n{content}\n{end}", page.read_text())
+    if found != 1:
+        sys.exit(f"bench: {page} must have one block from {begin} to {end}: restore it, then --render")
+    page.write_text(text)
+
+
+def render(suite: str, results: Results) -> None:
+    document = results.document
     sections = {
         "pods": pods,
         "services": services,
@@ -173,17 +196,9 @@ def render(suite: str, results: Results, docs: Path) -> None:
         "failover": failover,
         "nested": nested,
     }
-    paragraphs = [
-        *sections[suite](results, docs),
-        f"Measured by `sudo make bench` on {document['date']}, in {document['minutes']} minutes."
-        f" Every sample is in [bench-{suite}.json](bench-{suite}.json).\n"
-        f"The whole lab shared one host: {document['hardware']}.",
-    ]
-    if disturbed := results.disturbed():
-        paragraphs.append(f"The host was not quiet when these began: {', '.join(disturbed)}.")
-    begin, end = f"<!-- bench {suite} -->", f"<!-- /bench {suite} -->"
-    block = "\n".join([begin, "\n\n".join(paragraphs), end])
-    text, found = re.subn(f"(?s){begin}.*?{end}", lambda _: block, page.read_text())
-    if found != 1:
-        sys.exit(f"bench: {page} must have one block from {begin} to {end}: restore it, then --render")
-    page.write_text(text)
+    source = (
+        f"These figures are from the suite `{suite}` of `sudo make bench`, run on {document['date']}.\n"
+        f"The whole lab shared one host: {document['hardware']}."
+    )
+    replace_block(DOCS / "performance.md", suite, "\n\n".join([*sections[suite](results), source]))
+    replace_block(HERE / "README.md", suite, run_notes(suite, results))

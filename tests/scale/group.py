@@ -100,7 +100,7 @@ class Scenario:
             return {len(it.get(kind, ())) for it in self.roster.values() for kind in ("nodes", "services")}
 
         await self.await_that(lambda: sizes() == {BUCKETS // len(USERS)}, "the buckets are not split evenly")
-        # One that is starting calls Neutron outside the group's limit, as docs/active-active.md says.
+        # One that is starting calls Neutron outside the group's limit, as docs/high-availability.md says.
         self.cloud.most_in_flight.clear()
         return self.lead()
 

@@ -36,47 +36,47 @@ def waits(burst: str, kind: str) -> Callable[[Json], str]:
 
 COSTS: Rows = {
     "Controller's CPU time": lambda run: f"{run['cpu_seconds']:.2f} s",
-    "Of that, while idle": lambda run: f"{run['idle_cpu_seconds']:.2f} s",
+    "Controller's CPU time while idle": lambda run: f"{run['idle_cpu_seconds']:.2f} s",
     "Peak memory, RSS (PSS)": lambda run: f"{run['peak_rss_mib']:.1f} ({run['peak_pss_mib']:.1f}) MiB",
     "Memory when idle, RSS (PSS)": lambda run: f"{run['final_rss_mib']:.1f} ({run['final_pss_mib']:.1f}) MiB",
 }
 POD_ROWS: Rows = {
-    "Pools, and ports once settled": lambda run: f"{run['pools']:,} and {run['ports']:,}",
-    "First start, until every pool is filled": lambda run: f"{run['warm_up_seconds']:.1f} s",
-    "Pods started a second": lambda run: f"{run['pods_per_second']:.0f}",
-    "The controller's share of the CPU time meanwhile": lambda run: (
+    "Number of pools, and of ports once the pools have settled": lambda run: f"{run['pools']:,} and {run['ports']:,}",
+    "Time from the first start until every pool is filled": lambda run: f"{run['warm_up_seconds']:.1f} s",
+    "Pods started per second": lambda run: f"{run['pods_per_second']:.0f}",
+    "Controller's share of all CPU time while pods start": lambda run: (
         f"{run['load_cpu_seconds']['controller'] / sum(run['load_cpu_seconds'].values()):.0%}"
     ),
     **COSTS,
     "Neutron requests per pod (writes)": per("pods", "neutron_requests"),
     "Kubernetes requests per pod (writes)": per("pods", "kubernetes_requests"),
-    "Restart, until a new pod has its port": lambda run: f"{run['restart_seconds']:.1f} s",
+    "Time from a restart until a new pod has its port": lambda run: f"{run['restart_seconds']:.1f} s",
 }
 SERVICE_ROWS: Rows = {
-    "Until every Service has its balancer": lambda run: f"{run['create_seconds']:.0f} s",
+    "Time until every Service has its load balancer": lambda run: f"{run['create_seconds']:.0f} s",
     **COSTS,
     "Octavia requests per Service (writes)": per("Services", "octavia_requests"),
     "Kubernetes requests per Service (writes)": per("Services", "kubernetes_requests"),
     "Octavia requests while idle": lambda run: f"{run['idle_octavia_requests']:,}",
 }
 POLICY_ROWS: Rows = {
-    "Groups and rules": lambda run: f"{run['groups']:,} and {run['rules']:,}",
-    "Until every running pod is in its groups": lambda run: f"{run['apply_seconds']:.1f} s",
+    "Number of security groups, and of rules": lambda run: f"{run['groups']:,} and {run['rules']:,}",
+    "Time until every running pod is in its security groups": lambda run: f"{run['apply_seconds']:.1f} s",
     **COSTS,
     "Neutron requests per policy (writes)": per("policies", "neutron_requests"),
     "Kubernetes requests per policy (writes)": per("policies", "kubernetes_requests"),
 }
 GROUP_ROWS: Rows = {
-    "Each controller's share of the pods, the lead's first": shares("pods"),
-    "Of the balancers": shares("balancers"),
-    "Of the requests to OpenStack": shares("openstack_requests"),
-    "Of the writes to Kubernetes": shares("kubernetes_writes"),
-    "The others' pods, undisturbed: median, 95th percentile, slowest": waits("calm", "pods"),
-    "Their pods once the lead is killed": waits("killed", "pods"),
-    "The others' Services, undisturbed": waits("calm", "Services"),
-    "Their Services once the lead is killed": waits("killed", "Services"),
-    "The slowest pod or Service of the killed lead": lambda run: f"{run['orphaned_seconds']:.1f} s",
-    "It was killed while creating something in": lambda run: " and ".join(run["killed_amid"]),
+    "Each controller's share of the pods, with the leader first": shares("pods"),
+    "Each controller's share of the load balancers": shares("balancers"),
+    "Each controller's share of the requests to OpenStack": shares("openstack_requests"),
+    "Each controller's share of the writes to Kubernetes": shares("kubernetes_writes"),
+    "Other controllers' pods, no failure: median, 95th percentile, slowest": waits("calm", "pods"),
+    "Other controllers' pods, after the leader is killed": waits("killed", "pods"),
+    "Other controllers' Services, no failure": waits("calm", "Services"),
+    "Other controllers' Services, after the leader is killed": waits("killed", "Services"),
+    "Slowest pod or Service of the killed leader": lambda run: f"{run['orphaned_seconds']:.1f} s",
+    "Where the leader was creating a resource when it was killed": lambda run: " and ".join(run["killed_amid"]),
 }
 
 
@@ -99,68 +99,88 @@ def table(head: list[str], rows: Iterable[list[str]]) -> str:
 
 def tables(rows: Rows, runs: list[Json], verdicts: list[Verdict]) -> str:
     figures = table(["", *(run["size"] for run in runs)], ([name, *map(show, runs)] for name, show in rows.items()))
-    return f"{figures}\n\n" + table(["Target", "Figure", ""], ([one.target, one.figure, one.word] for one in verdicts))
+    return f"{figures}\n\n" + table(
+        ["Target", "Measured", "Result"], ([it.target, it.figure, it.word] for it in verdicts)
+    )
 
 
 def pod_method(results: Json) -> str:
     host, latency = results["host"], results["latency"]
     watched = " and ".join(f"{run['restart_watch_seconds']:.0f} s" for run in results["runs"])
     paragraphs = [
-        f"""**Real:** the controller under its own RBAC, kube-apiserver {host["kubernetes"]}, and etcd {host["etcd"]}
-        with its data in memory. **Simulated:** the nodes, which acknowledge ports and report pods running at once,
-        and plug nothing; and Keystone and Neutron, a stand-in that takes {latency["call"] * 1000:g} ms a call and
-        {latency["port"] * 1000:g} ms more for each port that it creates. It passes the same contract tests as the
-        lab's Neutron, but is faster, and does not slow down as it fills. There is no OVN, scheduler or
-        controller-manager, and all nodes share two watches. So these figures say what the controller costs, not how
-        fast a cloud of this size would be.""",
-        f"""**Method.** Each size gets a fresh cluster, with default pool sizes and an idle time of
-        {POOL_IDLE_SECONDS} s for pools. {scenario.NODES_AT_ONCE} nodes at a time get their pods,
-        {scenario.PODS_AT_ONCE} at once each, and the next when those run. CPU time and requests count from the
-        controller's first start, through filling and shrinking the pools, to the end of {IDLE_SECONDS} idle
-        seconds. Kubernetes requests come from the audit log. Peak memory covers two restarts as well: after the first,
-        writes are counted until the controller has been ready for {watched} at the two sizes; with the second, a pod
-        is created. PSS is sampled twice a second.""",
+        "### How the cost of pods is measured",
+        f"""The controller is real, and runs under its own RBAC rules. It talks to a real kube-apiserver
+        {host["kubernetes"]}, with etcd {host["etcd"]} keeping its data in memory. There is no OVN, scheduler or
+        controller-manager.""",
+        f"""The nodes are simulated. They acknowledge ports and report pods as running immediately, plug nothing, and
+        all share two watches. Keystone and Neutron are replaced by a stand-in. It takes {latency["call"] * 1000:g} ms
+        for each call, and {latency["port"] * 1000:g} ms more for each port that it creates. It passes the same contract
+        tests as the lab's Neutron, but it is faster and does not slow down as it fills.""",
+        f"""Each size gets a fresh cluster, with default pool sizes and a pool idle time of {POOL_IDLE_SECONDS} s. Pods
+        start on {scenario.NODES_AT_ONCE} nodes at a time. Each of those nodes gets {scenario.PODS_AT_ONCE} pods at
+        once, and gets the next ones when those are running.""",
+        f"""CPU time and requests are counted from the controller's first start. They cover filling and shrinking the
+        pools, and end after {IDLE_SECONDS} idle seconds. Kubernetes requests are counted in the audit log.""",
+        f"""The controller is then restarted twice, and peak memory includes both restarts. After the first restart,
+        writes are counted until the controller has been ready for {watched} at the two sizes. At the second restart, a
+        pod is created and timed. PSS is sampled twice a second.""",
     ]
-    return with_hardware(paragraphs, results)
+    return with_source("pods", paragraphs, results)
 
 
 def service_method(results: Json) -> str:
-    paragraph = f"""The same real controller and API server, with no pods or nodes. Each Service is of type ClusterIP
-        and has one port and {services.ENDPOINTS} endpoints, of which one is then replaced. Octavia is a stand-in for
-        the OVN provider that takes {results["latency"]["call"] * 1000:g} ms a call and locks a balancer for
-        {LOCKED_SECONDS:g} s after a write. It passes the same contract tests as the lab's Octavia, which is far slower.
-        Costs count from the controller's first start to the end of {IDLE_SECONDS} idle seconds, with a search for
-        drift every {DRIFT_SECONDS} s. Then the controller is restarted, and at last the Services are deleted."""
-    return with_hardware([paragraph], results)
+    paragraphs = [
+        "### How the cost of Services is measured",
+        f"""The controller and the API server are real, as in the suite for pods, but there are no pods or nodes.
+        Octavia is replaced by a stand-in for the OVN provider. It takes {results["latency"]["call"] * 1000:g} ms for
+        each call, and locks a load balancer for {LOCKED_SECONDS:g} s after a write. It passes the same contract tests
+        as the lab's Octavia, which is far slower.""",
+        f"""Each Service is of type ClusterIP, and has one port and {services.ENDPOINTS} endpoints. One endpoint of each
+        Service is then replaced. Costs are counted from the controller's first start until it has been idle for
+        {IDLE_SECONDS} seconds, with a drift check every {DRIFT_SECONDS} s. After that the controller is restarted, and
+        finally the Services are deleted.""",
+    ]
+    return with_source("services", paragraphs, results)
 
 
 def policy_method(results: Json) -> str:
-    paragraph = f"""The real and simulated parts are those of the pods' run. Each namespace has {len(policies.APPS)}
-        pods, a Service and {len(policies.POLICIES)} policies: a default deny, and rules by block, by pod, by namespace
-        and by named port. There is a node for every two namespaces. The policies are created all at once, over running
-        pods. Then each pod is replaced {policies.GENERATIONS - 1} times. Costs include the pods and their pools, and
-        count to the end of {IDLE_SECONDS} idle seconds. The stand-in makes rules far faster than Neutron does."""
-    return with_hardware([paragraph], results)
+    paragraphs = [
+        "### How the cost of NetworkPolicies is measured",
+        f"""The same parts are real and simulated as in the suite for pods. The stand-in creates rules far faster than
+        Neutron does. There is one node for every two namespaces. Each namespace has {len(policies.APPS)} pods, a
+        Service and {len(policies.POLICIES)} policies. One policy is a default deny, and the others allow traffic by IP
+        block, by pod, by namespace and by named port.""",
+        f"""The policies are created all at once, while the pods are running. Then each pod is replaced
+        {policies.GENERATIONS - 1} times. The costs include the pods and their pools, and are counted until the
+        controller has been idle for {IDLE_SECONDS} seconds.""",
+    ]
+    return with_source("policies", paragraphs, results)
 
 
 def group_method(results: Json) -> str:
     factor, seconds = NOISE["median"]
-    paragraph = f"""Three real controllers, with the simulated nodes and the stand-ins of the runs above. Each has a
-        user of its own, so the shares are counted by the API server and the stand-ins. A burst is {group.WAVES} waves,
-        one a second, whether or not the last has been served. There are two, each on fresh nodes and with the same
-        cluster IPs. Half way through the second the lead gets SIGKILL, and stays dead. A pod is timed until it has its
-        port, and a Service until its balancer has settled. The times are those of the second half of each burst, which
-        includes the others' taking over. They count as not delayed if the median and the 95th percentile are at most
-        {factor:g} times the undisturbed ones plus {seconds:g} s, and the slowest is at most {NOISE["slowest"][1]:g} s
-        slower."""
-    return with_hardware([paragraph], results)
+    paragraphs = [
+        "### How active controllers are measured",
+        """Three real controllers run against the simulated nodes and the stand-ins of the suites above. Each controller
+        logs in as a different user, so the API server and the stand-ins can count its share of the work.""",
+        f"""A burst of pods and Services arrives in {group.WAVES} waves, one each second, whether or not the previous
+        wave has been served. There are two bursts, each on fresh nodes and with the same cluster IPs. Half way through
+        the second burst, the leader gets SIGKILL and stays dead.""",
+        f"""A pod is timed until it has its port, and a Service until its load balancer has settled. The times come from
+        the second half of each burst, which includes the time in which the other controllers take over. Their work
+        counts as not delayed under two conditions. The median and the 95th percentile must be at most {factor:g}
+        times those of the first burst, plus {seconds:g} s. The slowest time must be at most {NOISE["slowest"][1]:g} s
+        longer than in the first burst.""",
+    ]
+    return with_source("group", paragraphs, results)
 
 
-def with_hardware(paragraphs: list[str], results: Json) -> str:
+def with_source(suite: str, paragraphs: list[str], results: Json) -> str:
     host = results["host"]
-    hardware = f"""**Hardware.** One run on {results["date"]}, with everything sharing {host["cores"]} cores of
-        {host["cpu"]} and {host["memory_gib"]} GiB, under Linux {host["linux"]}."""
-    texts = (" ".join(text.split()) for text in (*paragraphs, hardware))
+    source = f"""These figures are from the suite `{suite}` of `sudo make scale`, run once on {results["date"]}.
+        Everything shared {host["cores"]} cores of {host["cpu"]} and {host["memory_gib"]} GiB, under Linux
+        {host["linux"]}."""
+    texts = (" ".join(text.split()) for text in (source, *paragraphs))
     return "\n\n".join(textwrap.fill(text, 120, break_on_hyphens=False) for text in texts)
 
 

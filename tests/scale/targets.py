@@ -43,7 +43,7 @@ def limit(run: Json, target: str, key: str, most: float, unit: str) -> Verdict:
 def no_writes(runs: list[Json]) -> list[Verdict]:
     def verdict(key: str, what: str) -> Verdict:
         found = [f"{count} of {call} at {run['size']}" for run in runs for call, count in run[key].items()]
-        target = f"{what}: no write to OpenStack, none to Kubernetes but leases"
+        target = f"{what}: no write to OpenStack, and none to Kubernetes except Leases"
         return Verdict(target, "; ".join(found) or "none", not found)
 
     return [
@@ -64,7 +64,7 @@ def of_pods(runs: list[Json]) -> list[Verdict]:
         limit(runs[-1], "peak memory (RSS) at most", "peak_rss_mib", MEMORY_MIB, "MiB"),
         limit(runs[-1], "serving again after a restart within", "restart_seconds", RESTART_SECONDS, "s"),
         *no_writes(runs),
-        accounts(runs, "Every pod has its own port, and every port a pod or a pool"),
+        accounts(runs, "Every pod has its own port, and every port belongs to a pod or a pool"),
     ]
 
 
@@ -74,7 +74,7 @@ def of_services(runs: list[Json]) -> list[Verdict]:
         growth(runs, ("Services",), "peak_rss_mib", "peak memory"),
         growth(runs, ("Services",), "octavia_total", "requests to Octavia"),
         *no_writes(runs),
-        accounts(runs, "Every Service has one balancer, with its endpoints as members, and takes it along"),
+        accounts(runs, "Each Service has one load balancer with the right members, which is deleted with it"),
     ]
 
 
@@ -84,21 +84,25 @@ def of_policies(runs: list[Json]) -> list[Verdict]:
         growth(runs, ("policies",), "cpu_seconds", "CPU time"),
         growth(runs, ("policies",), "peak_rss_mib", "peak memory"),
         growth(runs, ("policies",), "neutron_total", "requests to Neutron"),
-        Verdict("Replacing pods writes no rule and no group", f"{writes} writes for {pods} pods", not writes),
+        Verdict("Replacing pods writes no rule and no security group", f"{writes} writes for {pods} pods", not writes),
         *no_writes(runs),
-        accounts(runs, "Every policy is applied, every pod is in just its groups, and those go with the policies"),
+        accounts(
+            runs, "All policies are applied, pods are in exactly their security groups, and none of those is leaked"
+        ),
     ]
 
 
 def even_shares(runs: list[Json]) -> Verdict:
     shares = [share for run in runs for of_each in run["shares"].values() for share in of_each]
-    target = "Each controller does between a fifth and a half of a burst's work, by each of the four counts"
+    target = "Each controller does between a fifth and a half of a burst's work, by each of the four measures"
     return Verdict(target, f"{min(shares):.0%} to {max(shares):.0%}", min(shares) >= 1 / 5 and max(shares) <= 1 / 2)
 
 
 def calls_in_flight(runs: list[Json], service: str) -> Verdict:
     most, allowed = max(run["most_in_flight"][service] for run in runs), CALLS_IN_FLIGHT[service]
-    return Verdict(f"The group has at most {allowed} calls to {service} in flight", str(most), most <= allowed)
+    return Verdict(
+        f"The controllers together have at most {allowed} calls to {service} in flight", str(most), most <= allowed
+    )
 
 
 def undelayed(runs: list[Json], kind: str) -> Verdict:
@@ -108,7 +112,9 @@ def undelayed(runs: list[Json], kind: str) -> Verdict:
         for name, (factor, seconds) in NOISE.items()
         if run["killed"][kind][name] > (allowed := run["calm"][kind][name] * factor + seconds)
     ]
-    return Verdict(f"Killing the lead does not delay the others' {kind}", "; ".join(over) or "no delay", not over)
+    return Verdict(
+        f"Killing the leader does not delay the other controllers' {kind}", "; ".join(over) or "no delay", not over
+    )
 
 
 def of_group(runs: list[Json]) -> list[Verdict]:
@@ -116,9 +122,11 @@ def of_group(runs: list[Json]) -> list[Verdict]:
     such_as = f", such as {shared[0]}" if shared else ""
     return [
         even_shares(runs),
-        Verdict("While none dies, each object has one writer", f"{len(shared)} have more{such_as}", not shared),
+        Verdict(
+            "While no controller dies, each object has one writer", f"{len(shared)} have more{such_as}", not shared
+        ),
         *(calls_in_flight(runs, service) for service in CALLS_IN_FLIGHT),
-        accounts(runs, "Killing the lead in mid-burst duplicates and loses no port, balancer or record"),
+        accounts(runs, "Killing the leader duplicates or loses no port, load balancer or custom resource"),
         undelayed(runs, "pods"),
         undelayed(runs, "Services"),
     ]
