@@ -168,7 +168,7 @@ def group_method(results: Json) -> str:
         the second burst, the leader gets SIGKILL and stays dead.""",
         f"""A pod is timed until it has its port, and a Service until its load balancer has settled. The times come from
         the second half of each burst, which includes the time in which the other controllers take over. Their work
-        counts as not delayed under two conditions. The median and the 95th percentile must be at most {factor:g}
+        counts as not delayed under two conditions. The median and 95th percentile must be at most {factor:g}
         times those of the first burst, plus {seconds:g} s. The slowest time must be at most {NOISE["slowest"][1]:g} s
         longer than in the first burst.""",
     ]
