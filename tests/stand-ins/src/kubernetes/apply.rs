@@ -105,14 +105,11 @@ fn check(target: &Target, configuration: &Value, manager: &str) -> Result<(), St
         return Err(Status::bad_request("the name of the object does not match the name on the URL"));
     }
     // Other writes drop such a field silently.
-    match resource.schema.as_ref().and_then(|schema| schema::undeclared_field(schema, configuration)) {
-        Some(path) => Err(Status::new(
-            500,
-            "",
-            format!("failed to create typed patch object: {path}: field not declared in schema"),
-        )),
-        None => Ok(()),
+    if let Some(path) = resource.schema.as_ref().and_then(|schema| schema::undeclared_field(schema, configuration)) {
+        let message = format!("failed to create typed patch object: {path}: field not declared in schema");
+        return Err(Status::new(500, "", message));
     }
+    Ok(())
 }
 
 /// Whoever changes a field takes it from its other owners.

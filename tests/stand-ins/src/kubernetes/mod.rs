@@ -184,8 +184,10 @@ impl Kubernetes {
         Snapshot { catalog: server.catalog.clone(), store: server.store.clone() }
     }
 
-    /// Restores a backup and ends all watches. Resource versions go back, as after a plain `etcdutl snapshot restore`,
-    /// so a client that resumes its watch misses all changes until the versions have caught up with its own.
+    /// Restores a backup, ends all watches, and forgets which events were being held.
+    ///
+    /// Resource versions go back, as after a plain `etcdutl snapshot restore`, so a client that resumes its watch
+    /// misses all changes until the versions have caught up with its own.
     pub fn restore(&self, snapshot: &Snapshot) {
         let mut server = self.server();
         server.catalog = snapshot.catalog.clone();

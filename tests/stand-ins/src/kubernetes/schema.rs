@@ -49,15 +49,17 @@ pub fn unknown_keyword(schema: &Value) -> Option<&str> {
 }
 
 /// Drops the fields that the schema lacks and the nulls that it does not allow, and then fills in the defaults.
-pub fn prune_and_default(schema: &Value, object: &mut Value) {
-    prune(schema, object, &COMMON_FIELDS);
+///
+/// A server-side apply keeps its nulls, which validation then refuses.
+pub fn prune_and_default(schema: &Value, object: &mut Value, keeps_nulls: bool) {
+    prune(schema, object, &COMMON_FIELDS, keeps_nulls);
 }
 
-fn prune(schema: &Value, value: &mut Value, exempt: &[&str]) {
+fn prune(schema: &Value, value: &mut Value, exempt: &[&str], keeps_nulls: bool) {
     match value {
         Value::Array(list) => {
             if let Some(schema) = schema.get("items") {
-                list.iter_mut().for_each(|item| prune(schema, item, &[]));
+                list.iter_mut().for_each(|item| prune(schema, item, &[], keeps_nulls));
             }
         }
         Value::Object(fields) => {
@@ -65,13 +67,13 @@ fn prune(schema: &Value, value: &mut Value, exempt: &[&str]) {
                 _ if exempt.contains(&name.as_str()) => true,
                 None => keeps_unknown_fields(schema),
                 Some(schema) => {
-                    prune(schema, field, &[]);
-                    !field.is_null() || schema["nullable"] == true
+                    prune(schema, field, &[], keeps_nulls);
+                    !field.is_null() || keeps_nulls || schema["nullable"] == true
                 }
             });
             for (name, schema) in members(&schema["properties"]) {
                 if let Some(default) = schema.get("default").filter(|_| !fields.contains_key(name)) {
-                    prune(schema, fields.entry(name).or_insert(default.clone()), &[]);
+                    prune(schema, fields.entry(name).or_insert(default.clone()), &[], keeps_nulls);
                 }
             }
         }

@@ -20,6 +20,7 @@ pub struct Server {
 }
 
 impl Server {
+    #[expect(clippy::disallowed_methods, reason = "it is read once, and tokio's clock moves it on")]
     pub fn new() -> Self {
         Self {
             catalog: Catalog::built_in(),

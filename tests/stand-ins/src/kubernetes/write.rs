@@ -21,7 +21,7 @@ const CLIENT_FIELDS: [&str; 8] =
 impl Server {
     pub fn create(&mut self, target: &Target, mut new: Value, options: &WriteOptions) -> Result<Arc<Object>, Status> {
         let resource = &target.resource;
-        decode(target, &mut new)?;
+        decode(target, &mut new, options)?;
         let metadata = &mut new["metadata"];
         if text(&metadata["name"]).is_empty() && metadata["generateName"].is_string() {
             metadata["name"] = format!("{:.58}{:05x}", text(&metadata["generateName"]), self.next_serial()).into();
@@ -78,7 +78,7 @@ impl Server {
         options: &WriteOptions,
     ) -> Result<Arc<Object>, Status> {
         let resource = &target.resource;
-        decode(target, &mut new)?;
+        decode(target, &mut new, options)?;
         if new["metadata"]["name"] != target.name {
             return Err(Status::bad_request("the name of the object does not match the name on the URL"));
         }
@@ -139,8 +139,8 @@ impl Server {
     }
 }
 
-/// Leaves of a request's object what the real server would have after parsing it.
-fn decode(target: &Target, object: &mut Value) -> Result<(), Status> {
+/// Reduces the object of a request to what the real server has after parsing it.
+fn decode(target: &Target, object: &mut Value, options: &WriteOptions) -> Result<(), Status> {
     let Target { resource, namespace, .. } = target;
     for (field, expected) in [("apiVersion", &resource.api_version), ("kind", &resource.kind)] {
         if object.get(field).is_some_and(|given| given != expected) {
@@ -163,7 +163,7 @@ fn decode(target: &Target, object: &mut Value) -> Result<(), Status> {
     set(&mut metadata, "namespace", resource.is_namespaced.then_some(namespace.as_str()).into());
     omit_empty(&mut metadata);
     match &resource.schema {
-        Some(schema) => schema::prune_and_default(schema, object),
+        Some(schema) => schema::prune_and_default(schema, object, options.applied.is_some()),
         // An empty list in a schema, as in `default: []`, has a meaning.
         None if resource.name == DEFINITIONS => {}
         None => omit_empty(object),
