@@ -64,8 +64,15 @@ fn pod(pod: &mut Value) {
     let spec = &mut pod["spec"];
     set_default(spec, "restartPolicy", "Always");
     set_default(spec, "terminationGracePeriodSeconds", 30);
+    let is_on_host_network = spec["hostNetwork"] == true;
     for list in ["containers", "initContainers"] {
-        items_mut(spec, list).iter_mut().for_each(default_protocols);
+        for port in items_mut(spec, list).iter_mut().flat_map(|container| items_mut(container, "ports")) {
+            set_default(port, "protocol", "TCP");
+            if is_on_host_network {
+                let number = port["containerPort"].clone();
+                set_default(port, "hostPort", number);
+            }
+        }
     }
     let status = &mut pod["status"];
     set_default(status, "phase", "Pending");
