@@ -103,7 +103,7 @@ fn equals(value: &Value, wanted: &str) -> bool {
     }
 }
 
-/// A condition is like `ip_address=10.0.0.1`. One fixed IP must have one of the values of each field that is named.
+/// A condition is like `ip_address=10.0.0.1`. For each field that is named, some fixed IP must have one of its values.
 fn has_fixed_ip(port: &Value, conditions: &[&str]) -> Result<bool> {
     let mut wanted = BTreeMap::<&str, Vec<&str>>::new();
     for condition in conditions {
@@ -112,7 +112,7 @@ fn has_fixed_ip(port: &Value, conditions: &[&str]) -> Result<bool> {
             _ => return Err(Refusal::not_imitated(format!("the filter fixed_ips={condition}"))),
         }
     }
-    Ok(port.items("fixed_ips").iter().any(|ip| wanted.iter().all(|(name, values)| values.contains(&ip.text(name)))))
+    Ok(wanted.iter().all(|(name, values)| port.items("fixed_ips").iter().any(|ip| values.contains(&ip.text(name)))))
 }
 
 fn link(cloud: &Cloud, call: &Call<'_>, marker: &str) -> String {

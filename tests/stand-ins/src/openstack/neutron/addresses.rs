@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use serde_json::{Value, json};
 
 use super::subnets::range;
-use super::{invalid_field, invalid_input, policy, ports};
+use super::{invalid_field, invalid_input, ports};
 use crate::openstack::call::{Call, Caller, Refusal, Reply, Result};
 use crate::openstack::cloud::Cloud;
 use crate::openstack::fields::{Fields, fill};
@@ -181,7 +181,7 @@ pub fn availability(cloud: &Cloud, caller: &Caller, call: &Call<'_>, rest: &[&st
             let listed = cloud.store.all(Kind::Network).filter(is_listed).map(|network| count(cloud, network));
             Ok(Reply::under(200, "network_ip_availabilities", listed.collect()))
         }
-        [_] if !caller.is_admin() => Err(policy::forbidden("get_network_ip_availability")),
+        [_] if !caller.is_admin() => Err(Refusal::new(404, "HTTPNotFound", "The resource could not be found.")),
         [id] => Ok(Reply::under(200, "network_ip_availability", count(cloud, cloud.store.get(Kind::Network, id)?))),
         _ => Err(Refusal::not_imitated("this call")),
     }

@@ -73,12 +73,17 @@ pub(super) fn refresh_status(cloud: &mut Cloud, id: &str) {
         return;
     }
     let is_carried = match port.optional("_trunk_id") {
-        Some(trunk) => cloud.store.get(Kind::Trunk, trunk).is_ok_and(|trunk| trunk["status"] == "ACTIVE"),
+        Some(trunk) => {
+            let parent =
+                cloud.store.get(Kind::Trunk, trunk).and_then(|it| cloud.store.get(Kind::Port, it.text("port_id")));
+            parent.is_ok_and(|parent| parent["status"] == "ACTIVE")
+        }
         None => is_bound(port) && cloud.neutron.plugged.contains(&(id.into(), port.text("binding:host_id").into())),
     };
     let status = json!({"status": if is_carried && port.is("admin_state_up") { "ACTIVE" } else { "DOWN" }});
     let trunk = port["trunk_details"].clone();
-    if let Some(id) = trunk.optional("trunk_id") {
+    // Under OVN, a trunk is ACTIVE whatever its parent is.
+    if let Some(id) = trunk.optional("trunk_id").filter(|_| cloud.options.backend == Backend::Ovs) {
         amend(cloud, Kind::Trunk, id, status.clone()).expect("a parent port's trunk exists");
     }
     amend(cloud, Kind::Port, id, status).expect("the port has just been read");

@@ -43,6 +43,8 @@ pub fn serve(cloud: &mut Cloud, caller: &Caller, call: &Call<'_>) -> Result<Repl
         (_, ["quotas", project, rest @ ..]) => return quotas::serve(cloud, caller, call, project, rest),
         ("GET", ["network-ip-availabilities", rest @ ..]) => return addresses::availability(cloud, caller, call, rest),
         (_, ["qos", "policies", rest @ ..]) => (Kind::QosPolicy, rest),
+        // The tags of a QoS policy are not under `qos`.
+        ("PUT", ["policies", _, "tags"]) => (Kind::QosPolicy, &call.path[1..]),
         (_, [collection, rest @ ..]) => {
             let is_served = |kind: &Kind| {
                 kind.service() == Service::Neutron

@@ -35,7 +35,7 @@ pub fn check_request(caller: &Caller, kind: Kind, action: &str, given: &Value) -
     let project = given.optional("project_id").unwrap_or(&caller.project);
     if project != caller.project && !caller.acts_as("service") {
         let message = "Specifying 'project_id' or 'tenant_id' other than the authenticated project in request \
-                       requires admin or service privileges";
+                       requires admin or advsvc privileges";
         return Err(Refusal::new(400, "HTTPBadRequest", message));
     }
     let rule = format!("{action}_{}", kind.singular());

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{bad_request, policy};
+use super::policy;
 use crate::openstack::call::{Call, Caller, Refusal, Reply, Result};
 use crate::openstack::cloud::Cloud;
 use crate::openstack::fields::Fields;
@@ -82,7 +82,7 @@ fn set(cloud: &mut Cloud, project: &str, given: &Value) -> Result<()> {
         let used = used(cloud, project, kind);
         if (0..used).contains(&limit) && !given.is("force") {
             let why = format!("Quota limit {limit} for {name} must be greater than or equal to already used {used}");
-            return Err(bad_request("quota", why));
+            return Err(Refusal::new(400, "HTTPBadRequest", why));
         }
         limits.push((name.clone(), limit));
     }

@@ -113,15 +113,12 @@ fn interface_reply(cloud: &mut Cloud, id: &str, port: &str, network: &Value, sub
 }
 
 fn check_new_interface(cloud: &Cloud, router: &str, subnet: &Value) -> Result<()> {
-    let id = subnet.id();
     if subnet["gateway_ip"].is_null() {
         return Err(bad_request("router", "Subnet for router interface must have a gateway IP"));
     }
     for ip in cloud.store.with(Kind::Port, "device_id", router).flat_map(|port| port.items("fixed_ips")) {
         let other = cloud.store.get(Kind::Subnet, ip.text("subnet_id"))?;
-        if other.id() == id {
-            return Err(bad_request("router", format!("Router already has a port on subnet {id}")));
-        }
+
         if overlap(range(subnet), range(other)) {
             let [own, others] = [subnet, other].map(|it| format!("{} of subnet {}", range(it), it.id()));
             return Err(bad_request("router", format!("Cidr {own} overlaps with cidr {others}")));

@@ -91,6 +91,10 @@ pub fn create_rule(cloud: &mut Cloud, caller: &Caller, given: &Value) -> Result<
     let mut rule = new_row(cloud, caller, defaults, given)?;
     rule["protocol"] = rule.optional("protocol").map(str::to_ascii_lowercase).into();
     rule["remote_ip_prefix"] = rule.prefix("remote_ip_prefix").map(|prefix| prefix.to_string()).into();
+    // Neutron stores the range of all ports as no range.
+    if rule["port_range_min"] == 1 && rule["port_range_max"] == 65535 {
+        rule.merge(json!({"port_range_min": null, "port_range_max": null}));
+    }
     let own_meaning = meaning(&rule);
     rule.merge(json!({"remote_address_group_id": null, "_meaning": own_meaning}));
     check_rule(&rule, given)?;

@@ -16,7 +16,7 @@ pub fn create(cloud: &mut Cloud, caller: &Caller, given: &Value) -> Result<Strin
     if is_frozen(cloud, parent) {
         return Err(parent_in_use(parent.id()));
     }
-    trunk.merge(json!({"status": "DOWN", "admin_state_up": true, "sub_ports": []}));
+    trunk.merge(json!({"status": "ACTIVE", "admin_state_up": true, "sub_ports": []}));
     let id = cloud.store.put(Kind::Trunk, trunk);
     add_subports(cloud, &id, given.items("sub_ports"))?;
     Ok(id)
@@ -125,11 +125,8 @@ fn check_subport(cloud: &Cloud, trunk: &Value, parent: &Value, entry: &Value) ->
 fn show_on_parent(cloud: &mut Cloud, id: &str) -> Result<()> {
     let trunk = cloud.store.get(Kind::Trunk, id)?;
     let parent = trunk.text("port_id").to_owned();
-    let mut entries = trunk.items("sub_ports").to_vec();
-    for entry in &mut entries {
-        entry["mac_address"] = cloud.store.get(Kind::Port, entry.text("port_id"))?["mac_address"].clone();
-    }
-    cloud.store.edit(Kind::Port, &parent)?["trunk_details"] = json!({"trunk_id": id, "sub_ports": entries});
+    let details = json!({"trunk_id": id, "sub_ports": trunk["sub_ports"]});
+    cloud.store.edit(Kind::Port, &parent)?["trunk_details"] = details;
     binding::refresh_status(cloud, &parent);
     Ok(())
 }

@@ -19,9 +19,7 @@ pub fn add(cloud: &mut Cloud, load_balancer: &str, given: &Value) -> Result<Stri
     let mut row = new_part(cloud, Kind::Pool, (Kind::LoadBalancer, load_balancer), defaults, given)?;
     take(&mut row, "loadbalancer_id");
     take(&mut row, "listener_id");
-    row.merge(
-        json!({"loadbalancers": [{"id": load_balancer}], "listeners": [], "members": [], "healthmonitor_id": null}),
-    );
+    row.merge(json!({"loadbalancers": [{"id": load_balancer}], "listeners": [], "members": []}));
     check_choice(&row, "protocol", &["TCP", "UDP", "SCTP", "HTTP", "HTTPS"])?;
     normalize(cloud, &mut row)?;
     let id = tree::attach(cloud, Kind::Pool, row)?;

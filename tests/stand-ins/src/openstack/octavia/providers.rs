@@ -48,7 +48,7 @@ fn ovn_objection(_: &Cloud, load_balancer: &Value, kind: Kind, row: &Value) -> O
         Kind::Pool if persistence.is_some_and(|kind| kind != "SOURCE_IP") => {
             format!("{} session persistence", persistence?)
         }
-        Kind::HealthMonitor if !["TCP", "UDP-CONNECT", "SCTP"].contains(&row.text("type")) => {
+        Kind::HealthMonitor if !["TCP", "UDP-CONNECT"].contains(&row.text("type")) => {
             format!("{} health monitor type", row.text("type"))
         }
         Kind::Member if !has_vip_for(load_balancer, row) => {

@@ -1,6 +1,6 @@
 //! Octavia's quotas. By default there is no limit.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::forbidden;
 use crate::openstack::call::{Call, Caller, Refusal, Reply, Result};
@@ -33,12 +33,12 @@ pub fn serve(cloud: &mut Cloud, caller: &Caller, call: &Call<'_>, project: &str)
     if !caller.is_admin() && (call.method != "GET" || ![&caller.project, "defaults"].contains(&project)) {
         return Err(forbidden());
     }
-    let all = |limit: Value| -> Value { NAMES.iter().map(|(_, name)| (*name, limit.clone())).collect() };
-    let own = cloud.octavia.quotas.get(project).cloned();
+    let unlimited = || NAMES.iter().map(|(_, name)| (*name, -1)).collect();
+    let own = cloud.octavia.quotas.get(project).cloned().unwrap_or_else(unlimited);
     match call.method {
-        "GET" => Ok(Reply::under(200, "quota", own.unwrap_or_else(|| all(json!(-1))))),
+        "GET" => Ok(Reply::under(200, "quota", own)),
         "PUT" => {
-            let limits = fill(own.unwrap_or_else(|| all(Value::Null)), call.fields("quota")?)?;
+            let limits = fill(own, call.fields("quota")?)?;
             cloud.octavia.quotas.insert(project.into(), limits.clone());
             Ok(Reply::under(202, "quota", limits))
         }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::{l7, vip_ports};
 use crate::openstack::call::{Reply, Result};
 use crate::openstack::cloud::Cloud;
-use crate::openstack::fields::Fields;
+use crate::openstack::fields::{Fields, take};
 use crate::openstack::kind::Kind;
 
 /// Pairs of a parent's kind and its children's.
@@ -70,7 +70,7 @@ pub fn remove(cloud: &mut Cloud, kind: Kind, id: &str) -> Result<()> {
                 cloud.store.edit(Kind::Listener, &listener)?["default_pool_id"] = Value::Null;
             }
         }
-        Kind::HealthMonitor => cloud.store.edit(Kind::Pool, parent)?["healthmonitor_id"] = Value::Null,
+        Kind::HealthMonitor => drop(take(cloud.store.edit(Kind::Pool, parent)?, "healthmonitor_id")),
         Kind::L7Policy => l7::renumber(cloud, parent)?,
         _ => {}
     }
