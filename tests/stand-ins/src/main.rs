@@ -4,6 +4,7 @@
 
 use std::io;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use axum::Router;
 use axum::extract::Request;
@@ -49,6 +50,8 @@ fn kubernetes() -> (Router, Value) {
 /// The ids have the names that they have in the lab's `ids.env`.
 fn openstack(url: &str, options: Options) -> (Router, Value) {
     let cloud = OpenStack::new(url, options);
+    // This clock is not paused, so the tests really wait for each write.
+    cloud.set_provisioning_time(Duration::from_millis(200));
     let ids = cloud.ids();
     let ids = json!({
         "PROJECT": ids.project,

@@ -98,8 +98,8 @@ kinds! {
     Pool: Octavia, "pools", "pool", "Pool";
     Member: Octavia, "members", "member", "Member";
     HealthMonitor: Octavia, "healthmonitors", "healthmonitor", "Health Monitor";
-    L7Policy: Octavia, "l7policies", "l7policy", "L7Policy";
-    L7Rule: Octavia, "rules", "rule", "L7Rule";
+    L7Policy: Octavia, "l7policies", "l7policy", "L7 Policy";
+    L7Rule: Octavia, "rules", "rule", "L7 Rule";
     Secret: Barbican, "secrets", "secret", "Secret";
 }
 

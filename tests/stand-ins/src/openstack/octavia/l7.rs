@@ -114,7 +114,7 @@ fn check_rule(row: &Value) -> Result<()> {
     check_choice(row, "compare_type", &["EQUAL_TO", "STARTS_WITH", "ENDS_WITH", "CONTAINS", "REGEX"])?;
     let value = row.text("value");
     if value.is_empty() || (row["compare_type"] != "REGEX" && !value.bytes().all(|byte| byte.is_ascii_graphic())) {
-        return Err(Refusal::untyped(400, "Invalid L7 Rule: Invalid characters in value"));
+        return Err(Refusal::untyped(400, "Error parsing L7Rule: Invalid characters in comparison value"));
     }
     Ok(())
 }
