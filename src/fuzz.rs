@@ -4,11 +4,11 @@ use serde_json::{Value, json};
 use tokio_util::bytes::BytesMut;
 use tokio_util::codec::Decoder;
 
+use crate::api::attachment::Attachment;
+use crate::api::kuryr_port::KuryrPort;
+use crate::api::wiring::wiring;
 use crate::cni::{Request, Verb, result};
 use crate::datapath::ovsdb::{Framing, Switch};
-use crate::model::attachment::Attachment;
-use crate::model::kuryr_port::KuryrPort;
-use crate::plan::wiring::wiring;
 
 /// Each returns whether the input was accepted, and panics on a fault.
 pub type Target = fn(&[u8]) -> bool;
@@ -34,7 +34,9 @@ fn cni(bytes: &[u8]) -> bool {
 }
 
 fn ovsdb(bytes: &[u8]) -> bool {
-    let (mut framing, mut buffer, mut switch) = (Framing::default(), BytesMut::from(bytes), Switch::default());
+    let mut framing = Framing::default();
+    let mut buffer = BytesMut::from(bytes);
+    let mut switch = Switch::default();
     while let Ok(Some(message)) = framing.decode(&mut buffer) {
         switch.apply(&message["result"]);
         switch.apply(&message["params"][1]);

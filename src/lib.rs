@@ -2,20 +2,21 @@
 //!
 //! This library is internal to the four programs in `src/bin/`. `docs/architecture.md` explains its layers.
 
+pub mod api;
 pub mod cli;
+mod clients;
 pub mod cni;
 pub mod config;
 pub mod controller;
 pub mod daemon;
-pub mod datapath;
-pub mod estate;
+mod datapath;
+mod features;
+mod framework;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
-pub mod kubernetes;
-pub mod model;
-pub mod openstack;
-pub mod plan;
+mod gc;
 pub mod runtime;
+mod shared;
 
 #[cfg(test)]
 mod testing;

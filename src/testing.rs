@@ -5,16 +5,16 @@ use proptest::test_runner::{Config, RngSeed};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use crate::api::Id;
+use crate::api::kuryr_port::KuryrPort;
+use crate::api::kuryr_port_pool::{KuryrPortPool, PoolPort, PoolStatus};
+use crate::api::mark::ClusterId;
+use crate::api::neutron::Port;
+use crate::api::pod::Pod;
+use crate::api::pod_network::PodNetwork;
+use crate::api::vif::Vif;
 use crate::config::{Located, Origin, Place, Pools};
-use crate::model::Id;
-use crate::model::kuryr_port::KuryrPort;
-use crate::model::mark::ClusterId;
-use crate::model::neutron::Port;
-use crate::model::pod::Pod;
-use crate::model::pod_network::PodNetwork;
-use crate::model::pool::{KuryrPortPool, PoolPort, PoolStatus};
-use crate::model::vif::Vif;
-use crate::plan::pools::ledger::Standing;
+use crate::features::pools::plan::ledger::Standing;
 
 /// A KuryrPort exactly as the Python Kuryr 10.0.0 stored it.
 pub const PYTHON_KURYRPORT: &str = include_str!("../tests/fixtures/python-kuryrport.json");
@@ -137,7 +137,8 @@ pub fn pool_of(ports: &[(&str, Standing)]) -> KuryrPortPool {
 }
 
 pub fn claiming(pool: &KuryrPortPool, uid: &str, port: &str) -> KuryrPort {
-    let (mut record, listed) = (KuryrPort::for_pod(&pod(uid)), &pool.spec.ports[&id(port)]);
+    let mut record = KuryrPort::for_pod(&pod(uid));
+    let listed = &pool.spec.ports[&id(port)];
     record.set_pooled_vif(network().vif(&id(port), &listed.binding, true), pool.name(), listed.generation);
     record
 }
@@ -166,7 +167,7 @@ pub fn controller_settings() -> crate::config::ControllerSettings {
     crate::config::load_controller(&args, &Default::default()).unwrap().settings
 }
 
-pub fn nested_node() -> crate::model::kuryr_node::KuryrNode {
+pub fn nested_node() -> crate::api::kuryr_node::KuryrNode {
     serde_json::from_str(include_str!("../tests/fixtures/kuryrnode.nested.json")).unwrap()
 }
 

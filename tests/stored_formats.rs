@@ -2,19 +2,19 @@
 
 use std::path::Path;
 
-use kuryr::model::attachment::{Attachment, Slot};
-use kuryr::model::counter::{AddressScope, CounterLease};
-use kuryr::model::kuryr_balancer::KuryrLoadBalancer;
-use kuryr::model::kuryr_group::KuryrSecurityGroup;
-use kuryr::model::kuryr_ingress::KuryrIngress;
-use kuryr::model::kuryr_network::KuryrNetwork;
-use kuryr::model::kuryr_node::KuryrNode;
-use kuryr::model::kuryr_policy::KuryrNetworkPolicy;
-use kuryr::model::kuryr_port::KuryrPort;
-use kuryr::model::mark::Mark;
-use kuryr::model::pool::KuryrPortPool;
-use kuryr::model::roster::Roster;
-use kuryr::plan::udp_flows::Flows;
+use kuryr::api::attachment::{Attachment, Slot};
+use kuryr::api::kuryr_ingress::KuryrIngress;
+use kuryr::api::kuryr_load_balancer::KuryrLoadBalancer;
+use kuryr::api::kuryr_network::KuryrNetwork;
+use kuryr::api::kuryr_network_policy::KuryrNetworkPolicy;
+use kuryr::api::kuryr_node::KuryrNode;
+use kuryr::api::kuryr_port::KuryrPort;
+use kuryr::api::kuryr_port_pool::KuryrPortPool;
+use kuryr::api::kuryr_security_group::KuryrSecurityGroup;
+use kuryr::api::mark::Mark;
+use kuryr::api::membership::Membership;
+use kuryr::api::restore_counter::{AddressScope, CounterLease};
+use kuryr::api::udp_flows::Flows;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -54,7 +54,7 @@ mod formats {
             "kuryrloadbalancer" => reread::<KuryrLoadBalancer>(stored),
             "kuryringress" => reread::<KuryrIngress>(stored),
             "kuryrsecuritygroup" => reread::<KuryrSecurityGroup>(stored),
-            "roster" => reread::<Roster>(stored),
+            "roster" => reread::<Membership>(stored),
             "kuryrnetwork" => reread::<KuryrNetwork>(stored),
             "kuryrnode" => reread::<KuryrNode>(stored),
             "kuryrportpool" => reread::<KuryrPortPool>(stored),

@@ -6,12 +6,12 @@ use std::time::Duration;
 use nix::unistd::geteuid;
 
 use super::Failure;
+use crate::api::event::{WARNINGS, Warnings};
+use crate::api::findings::{Finding, Verdict, listed};
+use crate::clients::kubernetes::Cluster;
 use crate::config::{
     ApiAccess, ControllerSettings, Kubernetes, Located, Origin, Place, Sources, examine, load_kubernetes,
 };
-use crate::kubernetes::Cluster;
-use crate::model::event::{WARNINGS, Warnings};
-use crate::plan::findings::{Finding, Verdict, listed};
 
 const API_TIMEOUT: Duration = Duration::from_secs(30);
 

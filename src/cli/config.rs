@@ -1,13 +1,15 @@
 //! `kuryrctl config check`: shows what a service would make of a configuration.
 
-use std::io::{self, Write};
+use std::io;
+use std::io::Write;
 
 use serde_json::json;
 
 use super::output::{fact, text};
 use super::{Outcome, YES};
-use crate::config::{self, EXIT_BAD_CONFIG, Effective, Problem, Report, Role, Sources};
-use crate::plan::findings::counted;
+use crate::api::findings::counted;
+use crate::config;
+use crate::config::{EXIT_BAD_CONFIG, Effective, Problem, Report, Role, Sources};
 
 /// A longer setting pushes its own origin to the right, and not everyone's.
 const MAX_COLUMN: usize = 56;

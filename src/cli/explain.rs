@@ -6,23 +6,26 @@ use super::access::{Kubeconfig, controller_settings, warnings};
 use super::output::{findings, patiently};
 use super::probe::Prober;
 use super::{Failure, Outcome, answer};
+use crate::api::findings::{Answer, Finding};
+use crate::api::ingress::{Ingress, IngressClass};
+use crate::api::kuryr_ingress::KuryrIngress;
+use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
+use crate::api::kuryr_network_policy::PolicyRecordInFull;
+use crate::api::kuryr_node::{KuryrNode, Node};
+use crate::api::kuryr_port::KuryrPort;
+use crate::api::network_policy::NetworkPolicy;
+use crate::api::octavia::Tree;
+use crate::api::pod::Pod;
+use crate::api::service::{EndpointSlice, Service};
+use crate::api::{Id, ObjectKey, is_object_name};
+use crate::clients::kubernetes::{Cluster, Object};
+use crate::clients::openstack::{Error, Neutron, Octavia, Session};
 use crate::config::Sources;
-use crate::kubernetes::{Cluster, Object};
-use crate::model::ingress::{Ingress, IngressClass};
-use crate::model::kuryr_balancer::KuryrLoadBalancer;
-use crate::model::kuryr_ingress::KuryrIngress;
-use crate::model::kuryr_node::{KuryrNode, Node};
-use crate::model::kuryr_policy::PolicyRecordInFull;
-use crate::model::kuryr_port::KuryrPort;
-use crate::model::octavia::Tree;
-use crate::model::pod::Pod;
-use crate::model::policy::NetworkPolicy;
-use crate::model::service::{EndpointSlice, Service};
-use crate::model::{Id, ObjectKey, is_object_name};
-use crate::openstack::{Error, Neutron, Octavia, Session};
-use crate::plan::checks::Answer;
-use crate::plan::explain::{Seen, ingress, pod, policy, service};
-use crate::plan::findings::Finding;
+use crate::features::ingress::plan::explain as ingress;
+use crate::features::pods::plan::explain as pod;
+use crate::features::policy::plan::explain as policy;
+use crate::features::services::plan::explain as service;
+use crate::shared::plan::explain::Seen;
 
 #[derive(clap::Args)]
 #[command(after_help = "OpenStack's links need the controller's kuryr.conf. Exit code: 3 if a link is broken.")]
@@ -80,7 +83,8 @@ impl Explain {
     }
 
     async fn pod(&self, cluster: &Cluster, pod: &Pod) -> Result<Vec<Finding>, Failure> {
-        let (key, node_key) = (pod.key(), ObjectKey::cluster_wide(&pod.spec.node_name));
+        let key = pod.key();
+        let node_key = ObjectKey::cluster_wide(&pod.spec.node_name);
         let (record, report) = tokio::try_join!(cluster.pick::<KuryrPort>(&key), cluster.pick::<KuryrNode>(&node_key))?;
         let own = Vec::from_iter(record.iter().flat_map(KuryrPort::readable_vifs).map(|(_, vif)| &vif.port));
         let ids = Vec::from_iter(own.iter().copied().chain(report.as_ref().and_then(|it| Some(&it.parent()?.port))));
@@ -90,7 +94,8 @@ impl Explain {
             tokio::try_join!(neutron.list_any("id", &ids), neutron.list_any("port_id", floated.as_slice()))
         };
         let seen = self.in_openstack(look).await;
-        let (floating_ips, ports) = (seen.clone().unwrap_or_default().1, seen.map(|(ports, _)| ports));
+        let floating_ips = seen.clone().unwrap_or_default().1;
+        let ports = seen.map(|(ports, _)| ports);
         let node = if own.is_empty() { None } else { cluster.get::<Node>(&node_key).await? };
         let mut interfaces = Vec::new();
         for id in own {
@@ -118,7 +123,8 @@ impl Explain {
     }
 
     async fn ingress(&self, cluster: &Cluster, ingress: &Ingress) -> Result<Vec<Finding>, Failure> {
-        let (namespace, classes) = (ingress.routing.namespace(), cluster.list::<IngressClass>().await?);
+        let namespace = ingress.routing.namespace();
+        let classes = cluster.list::<IngressClass>().await?;
         let class = classes.iter().filter(|class| ingress.is_in(class)).max_by_key(|class| class.is_ours);
         let records: Vec<KuryrIngress> = cluster.list_if_defined().await?;
         let record = records.into_iter().find(|record| class.is_some_and(|class| record.key().name == class.name()));
@@ -127,16 +133,18 @@ impl Explain {
             cluster.list_where::<EndpointSlice>(namespace, ""),
             cluster.list_where(namespace, ""),
         )?;
-        let (services, slices) =
-            (services.into_iter().map(Arc::new).collect(), slices.into_iter().map(Arc::new).collect());
-        let (id, mut policies) = (record.as_ref().and_then(|it| it.status.balancer.as_ref()), Vec::new());
+        let services = services.into_iter().map(Arc::new).collect();
+        let slices = slices.into_iter().map(Arc::new).collect();
+        let id = record.as_ref().and_then(|it| it.status.balancer.as_ref());
+        let mut policies = Vec::new();
         let look = async |session| {
             let octavia = Octavia::new(session);
             let Some(tree) = tree_of(&octavia, id).await? else { return Ok(None) };
             policies = octavia.policies(&tree, |_| false).await?;
             Ok(Some(tree))
         };
-        let (tree, warnings) = (self.in_openstack(look).await, warnings(cluster, namespace).await);
+        let tree = self.in_openstack(look).await;
+        let warnings = warnings(cluster, namespace).await;
         let warning = warnings.on(&ingress.metadata);
         Ok(ingress::Links { ingress, warning, class, record, services, slices, balancer_records, tree, policies }
             .chain())
@@ -155,7 +163,8 @@ impl Explain {
             let neutron = Neutron::new(session);
             tokio::try_join!(neutron.list_any("id", &groups), neutron.list_any("id", &ports))
         };
-        let (neutron, warnings) = (self.in_openstack(look).await, warnings(cluster, &key.namespace).await);
+        let neutron = self.in_openstack(look).await;
+        let warnings = warnings(cluster, &key.namespace).await;
         Ok(policy::Links { policy, warning: warnings.on(&policy.metadata), record, selected, neutron }.chain())
     }
 }

@@ -3,15 +3,15 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use super::deputy::{Access, Deputy, Inventory, tally};
+use super::admin_context::{Access, AdminContext, Appraisal, tally};
 use super::output::{cell, fact, say, table};
 use super::{Failure, Outcome, YES};
-use crate::estate::stranded;
-use crate::model::Id;
-use crate::plan::estate::collection::too_many;
-use crate::plan::estate::counter::OPENSTACK_IS_AHEAD;
-use crate::plan::estate::{Item, Standing};
-use crate::plan::findings::counted;
+use crate::api::Id;
+use crate::api::findings::counted;
+use crate::gc::inventory::stranded;
+use crate::gc::plan::collection::too_many;
+use crate::gc::plan::{Item, Standing};
+use crate::shared::restore_counter::plan::OPENSTACK_IS_AHEAD;
 
 /// Between two looks that must agree. The operator's word stands in for the grace period.
 const SECOND_LOOK: Duration = Duration::from_secs(2);
@@ -30,13 +30,13 @@ pub struct Gc {
 
 impl Gc {
     pub async fn run(&self) -> Outcome {
-        let deputy = self.access.open().await?;
-        let Inventory { mut items, census, .. } = deputy.inventory().await?;
+        let admin = self.access.open().await?;
+        let Appraisal { mut items, objects, .. } = admin.appraise().await?;
         // A Python controller that still runs has its pools in memory, where nobody can see them.
         for item in items.iter_mut().filter(|item| item.is_inherited && item.is_orphan()) {
             item.standing = Standing::Held("our controller gives it to a pool, or deletes it");
         }
-        stranded(&census).for_each(say);
+        stranded(&objects).for_each(say);
         let row = |item: &Item| {
             let verdict = format!("{}: {}", if item.is_orphan() { "orphan" } else { "stays" }, item.reason()?);
             Some(
@@ -46,10 +46,11 @@ impl Gc {
         };
         table("resources", ["KIND", "ID", "FOR", "VERDICT"], items.iter().filter_map(row));
         let orphans: HashSet<_> = items.iter().filter(|item| item.is_orphan()).map(|item| &item.id).collect();
-        let (id, found) = (&deputy.cluster_id, counted(orphans.len(), "orphan"));
+        let id = &admin.cluster_id;
+        let found = counted(orphans.len(), "orphan");
         say(format!("Cluster {id} has {}; {found}.", tally(items.iter())));
         fact("orphans", orphans.len());
-        let is_restored = deputy.estate().counters().await?.counters.is_openstack_ahead();
+        let is_restored = admin.inventory().counters().await?.counters.is_openstack_ahead();
         fact("openstack_is_ahead", is_restored);
         if !self.delete {
             if is_restored {
@@ -63,10 +64,10 @@ impl Gc {
             return Err(too_many.into());
         }
         if !orphans.is_empty() {
-            delete(&deputy, &orphans).await?;
+            delete(&admin, &orphans).await?;
         }
         if is_restored {
-            deputy.estate().catch_up_with_openstack().await?;
+            admin.inventory().catch_up_with_openstack().await?;
             say("Kubernetes' counter has caught up with OpenStack's, so the collector deletes orphans again.");
         }
         YES
@@ -74,11 +75,11 @@ impl Gc {
 }
 
 /// Those that a second look finds to be orphans still.
-async fn delete(deputy: &Deputy, orphans: &HashSet<&Id>) -> Result<(), Failure> {
+async fn delete(admin: &AdminContext, orphans: &HashSet<&Id>) -> Result<(), Failure> {
     tokio::time::sleep(SECOND_LOOK).await;
     let mut failures = 0;
-    for item in deputy.inventory().await?.items.iter().filter(|it| it.is_orphan() && orphans.contains(&it.id)) {
-        match deputy.estate().delete(item).await {
+    for item in admin.appraise().await?.items.iter().filter(|it| it.is_orphan() && orphans.contains(&it.id)) {
+        match admin.inventory().delete(item).await {
             Ok(()) => say(item.fate()),
             Err(error) => {
                 failures += 1;

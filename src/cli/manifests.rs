@@ -2,7 +2,7 @@
 
 use super::output::{fact, text};
 use super::{Outcome, YES};
-use crate::kubernetes::manifests::{ADMISSION, DEFINITIONS, RBAC, objects};
+use crate::clients::kubernetes::manifests::{ADMISSION, DEFINITIONS, RBAC, objects};
 
 #[derive(clap::Args)]
 pub struct Manifests {

@@ -8,7 +8,8 @@ use clap_mangen::Man;
 use clap_mangen::roff::{Roff, bold, roman};
 
 use super::{Arguments, Outcome, YES, output};
-use crate::config::{self, Role, options};
+use crate::config;
+use crate::config::{Role, options};
 
 const SOURCE: &str = concat!("Kuryr ", env!("CARGO_PKG_VERSION"));
 const PLUGIN: &str = "The container runtime runs it for each CNI call, which it passes to kuryr-daemon over \

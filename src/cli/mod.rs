@@ -1,10 +1,10 @@
 //! `kuryrctl`: the operator's command.
 
 mod access;
+mod admin_context;
 mod bootstrap;
 mod config;
 mod connectivity;
-mod deputy;
 mod doctor;
 mod explain;
 mod gc;
@@ -19,7 +19,8 @@ mod reload;
 mod status;
 mod uninstall;
 
-use std::io::{self, Write};
+use std::io;
+use std::io::Write;
 use std::process::ExitCode;
 use std::time::Duration;
 

@@ -1,7 +1,8 @@
 //! What a command prints: text for people, in colour on a terminal, or one JSON object for programs.
 
 use std::fmt::Display;
-use std::io::{self, IsTerminal, Write};
+use std::io;
+use std::io::{IsTerminal, Write};
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use indicatif::ProgressBar;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use crate::plan::findings::{Finding, Verdict};
+use crate::api::findings::{Finding, Verdict};
 use crate::runtime::lock;
 
 /// Present with `-o json`, which prints nothing until the end.
@@ -133,7 +134,8 @@ fn aligned<const N: usize>(rows: &[[Cell; N]]) -> String {
         std::array::from_fn(|at| rows.iter().map(|row| row[at].shown().chars().count()).max().unwrap_or(0));
     let line = |row: &[Cell; N]| {
         let padded = |(cell, width): (&Cell, usize)| {
-            let (shown, style) = (cell.shown(), cell.1);
+            let shown = cell.shown();
+            let style = cell.1;
             let padding = " ".repeat(width - shown.chars().count());
             if shown.is_empty() { padding } else { format!("{style}{shown}{style:#}{padding}") }
         };

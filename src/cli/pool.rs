@@ -10,10 +10,10 @@ use tokio::time::{Instant, sleep};
 use super::access::Kubeconfig;
 use super::output::{Progress, cell, table};
 use super::{Failure, Outcome, YES, duration};
+use crate::api::kuryr_port_pool::{KuryrPortPool, Request};
+use crate::clients::kubernetes::Cluster;
 use crate::config::Sources;
-use crate::kubernetes::Cluster;
-use crate::model::pool::{KuryrPortPool, Request};
-use crate::plan::pools::sizing::MOST_IDLE_PER_NODE;
+use crate::features::pools::plan::sizing::MOST_IDLE_PER_NODE;
 use crate::runtime::clock;
 
 /// The controller shows what it makes of a request within a second or two.
@@ -116,12 +116,14 @@ impl Pool {
 
     async fn wait(&self, cluster: &Cluster, patience: Duration) -> Outcome {
         let mut shown = Progress::default();
-        let (began, mut last_said, mut moved) = (Instant::now(), None, Instant::now());
+        let began = Instant::now();
+        let mut last_said = None;
+        let mut moved = Instant::now();
         loop {
             let pools = self.pools(cluster).await?;
             let lacking: usize = pools.iter().map(still_to_go).sum();
-            let trouble = pools.iter().find_map(|pool| pool.status.summary.trouble.as_deref()).unwrap_or_default();
-            let progress = format!("{lacking} ports to go. {trouble}");
+            let error = pools.iter().find_map(|pool| pool.status.summary.error.as_deref()).unwrap_or_default();
+            let progress = format!("{lacking} ports to go. {error}");
             if last_said.replace(progress.clone()).as_ref() != Some(&progress) {
                 moved = Instant::now();
                 shown.show(progress);
@@ -148,7 +150,8 @@ impl Pool {
 
 fn still_to_go(pool: &KuryrPortPool) -> usize {
     let summary = &pool.status.summary;
-    let (ready, in_use) = (summary.ready.unwrap_or(0), summary.in_use.unwrap_or(0));
+    let ready = summary.ready.unwrap_or(0);
+    let in_use = summary.in_use.unwrap_or(0);
     match &pool.spec.request {
         Some(Request { drain: true, .. }) => pool.spec.ports.len().saturating_sub(in_use).max(summary.idle()),
         Some(Request { total, .. }) => total.saturating_sub(ready + in_use),
@@ -171,7 +174,7 @@ fn show(pools: &[KuryrPortPool]) {
         let ending = (summary.ending == Some(true)).then(|| "goes with its last pod".into());
         let unchecked = summary.unchecked.filter(|count| *count > 0).map(|count| format!("{count} more once checked"));
         let note =
-            [ending, request, unchecked, summary.trouble.clone()].into_iter().flatten().collect::<Vec<_>>().join("; ");
+            [ending, request, unchecked, summary.error.clone()].into_iter().flatten().collect::<Vec<_>>().join("; ");
         let [ready, wanted, in_use] = [summary.ready, summary.wanted, summary.in_use].map(cell);
         [cell(pool.name()), cell(&pool.spec.node_name), ready, wanted, in_use, cell(note)]
     };

@@ -5,18 +5,18 @@ use std::time::Duration;
 
 use reqwest::{Client, StatusCode};
 
-use crate::model::kuryr_node::{KuryrNode, Node};
-use crate::plan::checks::Answer;
+use crate::api::findings::Answer;
+use crate::api::kuryr_node::{KuryrNode, Node};
 use crate::runtime::root_cause;
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 const LONGEST_ANSWER: usize = 2000;
 
 pub struct Prober(Client);
 
 impl Prober {
     pub fn new() -> Result<Self, reqwest::Error> {
-        let builder = Client::builder().no_proxy().timeout(PATIENCE).tls_built_in_root_certs(false);
+        let builder = Client::builder().no_proxy().timeout(TIMEOUT).tls_built_in_root_certs(false);
         builder.redirect(reqwest::redirect::Policy::none()).build().map(Self)
     }
 

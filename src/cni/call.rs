@@ -4,10 +4,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Code, Error};
-use crate::model::ObjectKey;
-use crate::model::attachment::AttachmentKey;
-use crate::model::attachment::Sandbox;
-use crate::model::is_link_name;
+use crate::api::attachment::{AttachmentKey, Sandbox};
+use crate::api::{ObjectKey, is_link_name};
 
 /// In rising order.
 pub const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
@@ -79,7 +77,8 @@ impl Request {
         let asked = &self.config["cniVersion"];
         let usable: Vec<_> = VERSIONS.into_iter().filter(|version| *version >= since).collect();
         let Some(version) = usable.iter().find(|version| asked == **version) else {
-            let (command, usable) = (&self.command, usable.join(", "));
+            let command = &self.command;
+            let usable = usable.join(", ");
             let cause =
                 format!("cniVersion is {asked}, and {command} needs one of {usable}. Change the CNI configuration");
             return Err(Code::IncompatibleVersion.because(cause));

@@ -8,8 +8,8 @@ mod error;
 pub mod result;
 pub mod shim;
 
-pub use call::{Call, PodIdentity, Request, Verb};
-pub use error::{Code, Error};
+pub use self::call::{Call, PodIdentity, Request, Verb};
+pub use self::error::{Code, Error};
 
 pub const PLUGIN_TYPE: &str = "kuryr-cni";
 pub const DEFAULT_RUN_DIR: &str = "/run/kuryr";

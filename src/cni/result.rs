@@ -4,7 +4,7 @@ use ipnet::IpNet;
 use serde_json::{Map, Value, json};
 
 use super::{Call, Code, Error};
-use crate::model::attachment::{Attachment, Wiring};
+use crate::api::attachment::{Attachment, Wiring};
 
 /// Adds our interfaces, addresses and routes to what earlier plugins of the chain have reported.
 pub fn render(call: &Call, attachments: &[Attachment]) -> Value {
@@ -72,16 +72,15 @@ fn without_nulls(mut object: Value) -> Value {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::api::attachment::{AttachmentKey, Sandbox};
+    use crate::api::kuryr_port::KuryrPort;
+    use crate::api::plug::Plug;
+    use crate::api::vif::Vif;
+    use crate::api::wiring::attachments;
     use crate::cni::Verb;
-    use crate::model::attachment::AttachmentKey;
-    use crate::model::attachment::Sandbox;
-    use crate::model::kuryr_port::KuryrPort;
-    use crate::model::plug::Plug;
-    use crate::model::vif::Vif;
-    use crate::plan::wiring::attachments;
 
     fn wiring() -> Wiring {
-        crate::plan::wiring::wiring(&crate::testing::vif(), None)
+        crate::api::wiring::wiring(&crate::testing::vif(), None)
     }
 
     fn rendered_of(record: &KuryrPort, version: &'static str, previous_result: Option<Value>) -> Value {

@@ -1,6 +1,7 @@
 //! `kuryr-cni`. It runs for every CNI call, so it has no async runtime and does as little as it can.
 
-use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::io;
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::ExitCode;
@@ -14,11 +15,11 @@ use super::{
 };
 
 /// Long enough for the daemon to restart unnoticed. Every call can safely be made twice.
-const RESTART_PATIENCE: Duration = Duration::from_secs(5);
+const RESTART_TIMEOUT: Duration = Duration::from_secs(5);
 /// The daemon has shorter deadlines of its own, and the runtime usually does. This is for when neither acts.
-const ANSWER_PATIENCE: Duration = Duration::from_secs(600);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(600);
 /// kubelet waits for the answer to STATUS whenever it asks the runtime for its state.
-const STATUS_PATIENCE: Duration = Duration::from_secs(1);
+const STATUS_TIMEOUT: Duration = Duration::from_secs(1);
 /// One failed STATUS makes the node NotReady, so it fails only after longer than a restart or an upgrade takes.
 const STATUS_GRACE: Duration = Duration::from_secs(60);
 
@@ -26,7 +27,8 @@ pub fn main() -> ExitCode {
     let variable = |name| std::env::var_os(name).unwrap_or_default().to_string_lossy().into_owned();
     let command = variable("CNI_COMMAND");
     if command.is_empty() {
-        let (release, versions) = (env!("CARGO_PKG_VERSION"), VERSIONS.join(", "));
+        let release = env!("CARGO_PKG_VERSION");
+        let versions = VERSIONS.join(", ");
         let _ = writeln!(io::stderr(), "kuryr-cni {release}, a plugin that a container runtime calls. CNI {versions}.");
         return ExitCode::SUCCESS;
     }
@@ -77,7 +79,7 @@ fn forward(request: &Request) -> Response {
 
 fn status(run_dir: &Path, request: &Request) -> Response {
     let socket = run_dir.join(SOCKET_NAME);
-    let response = exchange(&socket, request, STATUS_PATIENCE)
+    let response = exchange(&socket, request, STATUS_TIMEOUT)
         .unwrap_or_else(|error| Err(Code::Unavailable.because(no_answer(&socket, &error))));
     response.or_else(|error| if has_served_lately(run_dir) { Ok(None) } else { Err(error) })
 }
@@ -91,14 +93,14 @@ fn has_served_lately(run_dir: &Path) -> bool {
 fn call(socket: &Path, request: &Request) -> Response {
     let mut first_failure = None;
     loop {
-        let error = match exchange(socket, request, ANSWER_PATIENCE) {
+        let error = match exchange(socket, request, ANSWER_TIMEOUT) {
             Ok(response) => return response,
             Err(error) => error,
         };
         let final_kinds = [ErrorKind::PermissionDenied, ErrorKind::WouldBlock, ErrorKind::InvalidData];
         #[expect(clippy::disallowed_methods, reason = "the shim has no async runtime")]
         let waited = first_failure.get_or_insert_with(Instant::now).elapsed();
-        if final_kinds.contains(&error.kind()) || waited > RESTART_PATIENCE {
+        if final_kinds.contains(&error.kind()) || waited > RESTART_TIMEOUT {
             return Err(Code::TryAgain.because(no_answer(socket, &error)));
         }
         std::thread::sleep(Duration::from_millis(50));

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use super::options::{self, Effect, Opt, Role};
+use super::options::{Effect, Opt, Role};
 use super::reader::MAX_WARNINGS;
 use super::store::{Store, is_well_spelt, option_name, section_name};
 use super::syntax::Entry;
-use super::{Problem, value};
+use super::{Problem, options, value};
 
 /// Spelling suggestions are slow, and no real configuration comes near this many entries.
 const MAX_AUDITED_ENTRIES: usize = 2_000;
@@ -14,7 +14,8 @@ const MAX_AUDITED_ENTRIES: usize = 2_000;
 pub fn audit(store: &Store, role: Role) -> Vec<Problem> {
     let mut unknown_sections = BTreeSet::new();
     let about_entries = store.entries.iter().take(MAX_AUDITED_ENTRIES).filter_map(|entry| {
-        let (section, name) = (section_name(&entry.section), option_name(&entry.key));
+        let section = section_name(&entry.section);
+        let name = option_name(&entry.key);
         if let Some(opt) = store.declaration(&section, &name) {
             opt.concerns(role).then(|| known_option(store, entry, opt))?
         } else if options::in_section(&section).next().is_some() {
@@ -31,8 +32,8 @@ pub fn audit(store: &Store, role: Role) -> Vec<Problem> {
     about_entries.chain(without_effect).take(MAX_WARNINGS).collect()
 }
 
-fn problem(entry: &Entry, cause: &str, cure: &str) -> Problem {
-    Problem::new(format!("{}: [{}] {}", entry.origin, entry.section, entry.key), cause, cure)
+fn problem(entry: &Entry, cause: &str, remedy: &str) -> Problem {
+    Problem::new(format!("{}: [{}] {}", entry.origin, entry.section, entry.key), cause, remedy)
 }
 
 fn known_option(store: &Store, entry: &Entry, opt: &Opt) -> Option<Problem> {
@@ -63,21 +64,24 @@ fn unknown_option(entry: &Entry, section: &str, name: &str, role: Role) -> Optio
         .or_else(|| value::nearest(name, options::all().map(|opt| (opt.name, opt))));
     let Some(meant) = meant else {
         let read_by_role = options::in_section(section).any(|opt| opt.effect != Effect::Moot && opt.concerns(role));
-        let (cause, cure) = ("is not an option, and is ignored", "Remove it");
+        let cause = "is not an option, and is ignored";
+        let remedy = "Remove it";
         return read_by_role.then(|| match looks_like_a_name(name) {
-            true => problem(entry, cause, cure),
-            false => Problem::new(&entry.origin, format!("this line of [{section}] {cause}"), cure),
+            true => problem(entry, cause, remedy),
+            false => Problem::new(&entry.origin, format!("this line of [{section}] {cause}"), remedy),
         });
     };
-    let cure = match (meant.section == section, elsewhere.is_some()) {
+    let remedy = match (meant.section == section, elsewhere.is_some()) {
         (true, _) => format!("The nearest name is {}", meant.name),
         (false, true) => format!("It belongs in [{}]", meant.section),
         (false, false) => format!("The nearest name is [{}] {}", meant.section, meant.name),
     };
     // `password hunter2 = ` is near enough to a name, and must still not be repeated.
     meant.concerns(role).then(|| match name.contains(char::is_whitespace) {
-        true => Problem::new(&entry.origin, format!("this line of [{section}] is not an option, and is ignored"), cure),
-        false => problem(entry, "is not an option of this section, and is ignored", &cure),
+        true => {
+            Problem::new(&entry.origin, format!("this line of [{section}] is not an option, and is ignored"), remedy)
+        }
+        false => problem(entry, "is not an option of this section, and is ignored", &remedy),
     })
 }
 
@@ -90,22 +94,22 @@ fn looks_like_a_name(name: &str) -> bool {
 fn beside_login(store: &Store, entry: &Entry, name: &str) -> Option<Problem> {
     let home = options::neutron::AUTH_SECTION.section;
     if let Some(opt) = store.declaration(home, name) {
-        let cure = format!("Set it in [{home}]");
+        let remedy = format!("Set it in [{home}]");
         let is_lost = opt.effect == Effect::Applied && !store.is_set(opt);
-        return is_lost.then(|| problem(entry, "has no effect in the section that auth_section names", &cure));
+        return is_lost.then(|| problem(entry, "has no effect in the section that auth_section names", &remedy));
     }
     let meant = value::nearest(name, options::in_section(home).filter(|opt| opt.is_login).map(|opt| (opt.name, opt)))?;
-    let cure = format!("The nearest name is {}", meant.name);
-    (!store.is_set(meant)).then(|| Problem::new(&entry.origin, "this line is not an option, and is ignored", cure))
+    let remedy = format!("The nearest name is {}", meant.name);
+    (!store.is_set(meant)).then(|| Problem::new(&entry.origin, "this line is not an option, and is ignored", remedy))
 }
 
 fn unknown_section(entry: &Entry, section: &str) -> Problem {
-    let cure = match value::nearest(section, options::all().map(|opt| (opt.section, opt.section))) {
+    let remedy = match value::nearest(section, options::all().map(|opt| (opt.section, opt.section))) {
         Some(meant) => format!("The nearest name is [{meant}]"),
         None if section.starts_with("def") => format!("The nearest name is [{}]", options::DEFAULT_SECTION),
         None => "Remove it".to_owned(),
     };
-    Problem::new(&entry.origin, format!("[{section}] is not a section, and its options are ignored"), cure)
+    Problem::new(&entry.origin, format!("[{section}] is not a section, and its options are ignored"), remedy)
 }
 
 fn missed(store: &Store, opt: &Opt) -> Option<Problem> {

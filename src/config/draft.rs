@@ -104,7 +104,9 @@ impl Draft {
 
     /// Below the comment that shows the option, or else below its section's header.
     fn place_for(&mut self, opt: &Opt) -> usize {
-        let (wanted, mut is_inside, mut place) = (self.read(|it| it.store.section_of(opt).to_owned()), false, None);
+        let wanted = self.read(|it| it.store.section_of(opt).to_owned());
+        let mut is_inside = false;
+        let mut place = None;
         for (index, line) in self.lines.iter().enumerate() {
             if let Some((header, rest)) = split_header(line) {
                 // An indented line may be part of a value, and so is no safe place.
@@ -143,7 +145,9 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::config::options::{self, logging, neutron, neutron_defaults::POD_SUBNET};
+    use crate::config::options;
+    use crate::config::options::neutron_defaults::POD_SUBNET;
+    use crate::config::options::{logging, neutron};
 
     fn draft(text: &str) -> Result<Draft, Problem> {
         Draft::new(Path::new("kuryr.conf"), text, StoredSecrets::default())

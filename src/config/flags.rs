@@ -94,7 +94,8 @@ pub fn parse(role: Role, args: &[OsString]) -> Result<Sources, clap::Error> {
     let matches = command(role).try_get_matches_from(args)?;
     let flag = |opt: &Opt, name: &'static str, value: &str| {
         let index = matches.index_of(name).filter(|_| matches.value_source(name) == Some(ValueSource::CommandLine))?;
-        let (section, key) = (opt.section.to_owned(), opt.name.to_owned());
+        let section = opt.section.to_owned();
+        let key = opt.name.to_owned();
         Some((index, Source::Flag(Entry { section, key, value: value.to_owned(), origin: Origin::Flag(name) })))
     };
     let mut sources = paths(&matches);

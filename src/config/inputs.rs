@@ -1,18 +1,19 @@
 //! Gathers all that the settings depend on. No other part of this module touches the system.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::{self, Read};
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use libsystemd::credentials::CredentialsLoader;
 use serde::{Deserialize, Serialize};
 
 use super::flags::{Source, Sources};
-use super::options::{self, Kind, kubernetes};
+use super::options::{Kind, kubernetes};
 use super::substitute::MAX_VALUE_BYTES;
 use super::syntax::Entry;
-use super::{Located, Problem};
+use super::{Located, Problem, options};
 
 const DEFAULT_FILE: &str = "/etc/kuryr/kuryr.conf";
 /// Where systemd takes the credentials from that it passes to the controller.
@@ -102,8 +103,8 @@ pub fn read_text(path: &Path) -> Result<Option<String>, Problem> {
     match File::open(path).and_then(|file| read_at_most(file, MAX_FILE_BYTES)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         Err(error) => {
-            let cure = "Check the path, and run as a user who may read it";
-            Err(Problem::new(path.display(), format!("cannot be read: {error}"), cure))
+            let remedy = "Check the path, and run as a user who may read it";
+            Err(Problem::new(path.display(), format!("cannot be read: {error}"), remedy))
         }
         Ok(bytes) => Ok(Some(super::syntax::decode(&bytes))),
     }
@@ -153,13 +154,13 @@ fn directory(path: &Path) -> Result<Vec<PathBuf>, Problem> {
 }
 
 fn unreadable(path: &Path, error: &io::Error) -> Problem {
-    let cure = match error.kind() {
+    let remedy = match error.kind() {
         io::ErrorKind::IsADirectory => "Name a directory with --config-dir",
         io::ErrorKind::NotADirectory => "Name a file with --config-file",
         io::ErrorKind::PermissionDenied => "Run as a user who may read it, or change its owner or mode",
         _ => "Check the path",
     };
-    Problem::new(path.display(), format!("cannot be read: {error}"), cure)
+    Problem::new(path.display(), format!("cannot be read: {error}"), remedy)
 }
 
 fn read_at_most(file: File, limit: usize) -> io::Result<Vec<u8>> {

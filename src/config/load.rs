@@ -1,16 +1,18 @@
 //! The ways in: load a service's settings, or inspect a configuration without running anything.
 
 use std::ffi::OsString;
-use std::io::{self, Write};
+use std::io;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use super::audit::audit;
-use super::inputs::{self, Inputs, StoredSecrets};
-use super::options::cni_daemon;
+use super::inputs::{Inputs, StoredSecrets};
+use super::options::node::cni_daemon;
 use super::reader::{Effective, Reader};
 use super::{
-    ControllerSettings, DaemonSettings, EXIT_BAD_CONFIG, Kubernetes, Problem, Report, Role, Sources, flags, resolve,
+    ControllerSettings, DaemonSettings, EXIT_BAD_CONFIG, Kubernetes, Problem, Report, Role, Sources, flags, inputs,
+    resolve,
 };
 
 #[derive(Debug)]

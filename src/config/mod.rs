@@ -23,18 +23,18 @@ mod syntax;
 mod tests;
 mod value;
 
-pub use admin::AdminLogin;
-pub use draft::{Draft, SHIPPED_FILE};
-pub use flags::{Sources, command};
-pub use inputs::{StoredSecrets, environment, read_text};
+pub use self::admin::AdminLogin;
+pub use self::draft::{Draft, SHIPPED_FILE};
+pub use self::flags::{Sources, command};
+pub use self::inputs::{StoredSecrets, environment, read_text};
 #[cfg(any(test, feature = "fuzz"))]
-pub use load::problems_in;
-pub use load::{
+pub use self::load::problems_in;
+pub use self::load::{
     Examination, LoadError, Loaded, examine, inspect, load_as_controller, load_controller, load_daemon, load_kubernetes,
 };
-pub use options::Role;
-pub use place::*;
-pub use reader::{Effective, Report, needing_restart};
-pub use resolve::valid_node_name;
-pub use settings::*;
-pub use value::{Flaw, nearest};
+pub use self::options::Role;
+pub use self::place::*;
+pub use self::reader::{Effective, Report, needing_restart};
+pub use self::resolve::valid_node_name;
+pub use self::settings::*;
+pub use self::value::{Flaw, nearest};

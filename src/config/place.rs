@@ -47,8 +47,8 @@ impl Place {
         Self { section: String::new(), option: name, origin }
     }
 
-    pub fn problem(&self, cause: impl fmt::Display, cure: impl fmt::Display) -> Problem {
-        Problem::new(self, cause, cure)
+    pub fn problem(&self, cause: impl fmt::Display, remedy: impl fmt::Display) -> Problem {
+        Problem::new(self, cause, remedy)
     }
 }
 
@@ -89,7 +89,7 @@ impl<T> Located<Option<T>> {
 pub struct Problem(String);
 
 impl Problem {
-    pub fn new(place: impl fmt::Display, cause: impl fmt::Display, cure: impl fmt::Display) -> Self {
-        Self(format!("{place}: {cause}. {cure}."))
+    pub fn new(place: impl fmt::Display, cause: impl fmt::Display, remedy: impl fmt::Display) -> Self {
+        Self(format!("{place}: {cause}. {remedy}."))
     }
 }

@@ -11,8 +11,8 @@ use super::inputs::Inputs;
 use super::options::{Kind, Opt, neutron};
 use super::store::{Store, section_name};
 use super::substitute::{Expanded, expand};
-use super::value::{self, Flaw, MASK};
-use super::{Located, Origin, Place, Problem};
+use super::value::{Flaw, MASK};
+use super::{Located, Origin, Place, Problem, value};
 
 pub const MAX_WARNINGS: usize = 100;
 const MAX_QUOTED_CHARS: usize = 80;
@@ -98,7 +98,7 @@ impl<'a> Reader<'a> {
         match expand(&self.store, opt, &cleaned.text) {
             Ok(expanded) => self.convert(opt, place, &expanded, convert),
             Err(flaw) => {
-                self.error(&place, flaw.cause, flaw.cure);
+                self.error(&place, flaw.cause, flaw.remedy);
                 Located { value: None, place }
             }
         }
@@ -130,15 +130,16 @@ impl<'a> Reader<'a> {
         match value::check_shape(text, opt.kind).and_then(|()| convert(text)) {
             Ok(value) => {
                 if !text.is_empty() || place.origin != Origin::Default {
-                    let (place, shown) = (place.clone(), shown.replace('\n', " "));
+                    let place = place.clone();
+                    let shown = shown.replace('\n', " ");
                     self.report.effective.push(Effective { place, shown, is_live: opt.is_live });
                 }
                 Located { value, place }
             }
-            Err(Flaw { cause, cure }) => {
+            Err(Flaw { cause, remedy }) => {
                 // A second line may be a stray `password = ...`.
                 let quotable = !expanded.secret && !shown.contains('\n') && shown.chars().count() <= MAX_QUOTED_CHARS;
-                self.error(&place, if quotable { format!("{cause}: {shown:?}") } else { cause }, cure);
+                self.error(&place, if quotable { format!("{cause}: {shown:?}") } else { cause }, remedy);
                 Located { value: None, place }
             }
         }
@@ -248,9 +249,9 @@ impl<'a> Reader<'a> {
     }
 
     /// Only an option's first error is kept, as later ones follow from it.
-    pub fn error(&mut self, place: &Place, cause: impl Display, cure: impl Display) {
+    pub fn error(&mut self, place: &Place, cause: impl Display, remedy: impl Display) {
         if self.refused.insert((place.section.clone(), place.option)) {
-            self.report.errors.push(place.problem(cause, cure));
+            self.report.errors.push(place.problem(cause, remedy));
         }
     }
 
@@ -258,8 +259,8 @@ impl<'a> Reader<'a> {
         self.refused.contains(&(place.section.clone(), place.option))
     }
 
-    pub fn warn(&mut self, place: &Place, cause: impl Display, cure: impl Display) {
-        self.report.warn(place.problem(cause, cure));
+    pub fn warn(&mut self, place: &Place, cause: impl Display, remedy: impl Display) {
+        self.report.warn(place.problem(cause, remedy));
     }
 
     /// Warns about each of these options that is set, since something else has made it pointless.

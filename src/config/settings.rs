@@ -7,8 +7,8 @@ use std::time::Duration;
 use secrecy::SecretString;
 
 use super::Located;
-use crate::model::Id;
-use crate::model::plug::Driver;
+use crate::api::Id;
+use crate::api::plug::Driver;
 
 #[derive(Clone, Debug)]
 pub struct ControllerSettings {

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::inputs::{Inputs, Layer};
-use super::options::{self, DEFAULT_SECTION, Opt, neutron};
-use super::syntax::{self, Entry};
-use super::value::{self, Cleaned};
-use super::{Origin, Place, Report};
+use super::options::{DEFAULT_SECTION, Opt, neutron};
+use super::syntax::Entry;
+use super::value::Cleaned;
+use super::{Origin, Place, Report, options, syntax, value};
 
 pub struct Store<'a> {
     pub inputs: &'a Inputs,

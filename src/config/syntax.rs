@@ -147,16 +147,16 @@ impl Scan<'_> {
         }
     }
 
-    fn problem(&self, cause: &str, cure: &str) -> Problem {
-        Problem::new(Origin::File { path: self.path.to_owned(), line: self.line }, cause, cure)
+    fn problem(&self, cause: &str, remedy: &str) -> Problem {
+        Problem::new(Origin::File { path: self.path.to_owned(), line: self.line }, cause, remedy)
     }
 
-    fn error(&mut self, cause: &str, cure: &str) {
-        self.report.errors.push(self.problem(cause, cure));
+    fn error(&mut self, cause: &str, remedy: &str) {
+        self.report.errors.push(self.problem(cause, remedy));
     }
 
-    fn warn(&mut self, cause: &str, cure: &str) {
-        self.report.warn(self.problem(cause, cure));
+    fn warn(&mut self, cause: &str, remedy: &str) {
+        self.report.warn(self.problem(cause, remedy));
     }
 }
 

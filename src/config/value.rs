@@ -14,16 +14,16 @@ const OVSDB_PORT: u16 = 6640;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Flaw {
     pub cause: String,
-    pub cure: String,
+    pub remedy: String,
 }
 
 impl Flaw {
-    pub fn new(cause: impl Into<String>, cure: impl Into<String>) -> Self {
-        Self { cause: cause.into(), cure: cure.into() }
+    pub fn new(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self { cause: cause.into(), remedy: remedy.into() }
     }
 
     pub fn at(&self, place: &Place) -> Problem {
-        place.problem(&self.cause, &self.cure)
+        place.problem(&self.cause, &self.remedy)
     }
 }
 

@@ -10,11 +10,11 @@ use kube::runtime::watcher;
 use tokio::time::sleep;
 use tracing::info;
 
-use super::Context;
-use crate::kubernetes::accounts::{self, Owner, Role, RoleBinding, ServiceAccount};
-use crate::kubernetes::{Cache, Error};
-use crate::model::kuryr_node::Node;
+use crate::api::kuryr_node::Node;
+use crate::clients::kubernetes::accounts::{Owner, Role, RoleBinding, ServiceAccount};
+use crate::clients::kubernetes::{Cache, Error, accounts};
 use crate::runtime::{Backoff, Health};
+use crate::shared::context::Context;
 
 /// The Nodes of a large cluster change all the time.
 const BETWEEN_PASSES: Duration = Duration::from_secs(1);
@@ -26,7 +26,7 @@ struct Accounts<'a> {
     bindings: Cache<RoleBinding>,
 }
 
-pub async fn tend(context: &Context) -> Infallible {
+pub async fn run_background_tasks(context: &Context) -> Infallible {
     let this = Accounts {
         context,
         accounts: Cache::new("The watch of the nodes' ServiceAccounts"),
@@ -34,11 +34,12 @@ pub async fn tend(context: &Context) -> Infallible {
         bindings: Cache::new("The watch of the nodes' RoleBindings"),
     };
     // A failure is logged but stays out of /ready, because no pod waits for this.
-    let (log, all) = (Health::default(), watcher::Config::default);
+    let log = Health::default();
+    let all = watcher::Config::default;
     tokio::select! {
-        never = this.accounts.follow(&context.cluster, all(), &log, |_| ()) => never,
-        never = this.roles.follow(&context.cluster, all(), &log, |_| ()) => never,
-        never = this.bindings.follow(&context.cluster, all(), &log, |_| ()) => never,
+        never = this.accounts.follow(&context.clients.kubernetes, all(), &log, |_| ()) => never,
+        never = this.roles.follow(&context.clients.kubernetes, all(), &log, |_| ()) => never,
+        never = this.bindings.follow(&context.clients.kubernetes, all(), &log, |_| ()) => never,
         never = this.follow_changes(&log) => never,
     }
 }
@@ -48,7 +49,7 @@ impl Accounts<'_> {
         let Self { context, accounts, roles, bindings } = self;
         tokio::join!(accounts.filled(), roles.filled(), bindings.filled());
         let mut changes = stream::select_all([
-            context.kube_nodes.changes().boxed(),
+            context.caches.nodes.changes().boxed(),
             accounts.changes().boxed(),
             roles.changes().boxed(),
             bindings.changes().boxed(),
@@ -70,7 +71,7 @@ impl Accounts<'_> {
     /// Carries on past a failure, and returns the first.
     async fn pass(&self) -> Option<String> {
         let mut failure = None;
-        for node in self.context.kube_nodes.all() {
+        for node in self.context.caches.nodes.all() {
             if let Err(error) = self.complete(&node).await
                 && !error.is_outdated()
             {
@@ -81,7 +82,8 @@ impl Accounts<'_> {
     }
 
     async fn complete(&self, node: &Node) -> Result<(), Error> {
-        let (cluster, key) = (&self.context.cluster, accounts::key_of(&node.key().name));
+        let cluster = &self.context.clients.kubernetes;
+        let key = accounts::key_of(&node.key().name);
         let Some(account) = self.accounts.get(&key) else { return Ok(()) };
         match account.owner(Some(node)) {
             Owner::ThisNode => {}

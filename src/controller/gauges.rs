@@ -9,14 +9,13 @@ use prometheus_client::metrics::gauge::Gauge;
 use tokio::time::Instant;
 use tracing::debug;
 
-use super::Context;
-use crate::model::kuryr_balancer::KuryrLoadBalancer;
-use crate::model::pod::Pod;
-use crate::model::{ObjectKey, neutron};
-use crate::openstack::Error;
-use crate::plan::pod::needs_port;
-use crate::runtime::Scrapes;
-use crate::runtime::metrics::{self, count};
+use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
+use crate::api::pod::Pod;
+use crate::api::{ObjectKey, neutron};
+use crate::clients::openstack::Error;
+use crate::runtime::metrics::count;
+use crate::runtime::{Scrapes, metrics};
+use crate::shared::context::Context;
 
 /// However many scrape, and however often.
 const BETWEEN_LOOKS_AT_OPENSTACK: Duration = Duration::from_secs(60);
@@ -33,7 +32,8 @@ pub fn stand_by() {
     for gauge in [&metrics::PODS, &metrics::BALANCERS, &metrics::POLICIES, &metrics::QUOTA_FREE] {
         gauge.clear();
     }
-    let (members, state) = (&metrics::CRITICAL_MEMBERS, &metrics::CRITICAL_STATE);
+    let members = &metrics::CRITICAL_MEMBERS;
+    let state = &metrics::CRITICAL_STATE;
     for gauge in [&metrics::QUEUE_DEPTH, &metrics::POOL_PORTS, &metrics::SUBNET_FREE, members, state] {
         gauge.clear();
     }
@@ -63,17 +63,18 @@ fn show_caches(context: &Context) {
             gauge.of([state]).set(count(verdicts.iter().filter(|it| **it == wanted).count()));
         }
     };
-    let has_port =
-        |pod: &Pod| context.port_records.get(&pod.key()).is_some_and(|it| it.is_for(pod) && it.ports().count() > 0);
-    let pods = context.pods.all().into_iter().filter(|pod| needs_port(pod) && !pod.is_terminating());
+    let has_port = |pod: &Pod| {
+        context.caches.kuryr_ports.get(&pod.key()).is_some_and(|it| it.is_for(pod) && it.ports().count() > 0)
+    };
+    let pods = context.caches.pods.all().into_iter().filter(|pod| pod.needs_port() && !pod.is_terminating());
     split(&metrics::PODS, ["served", "waiting"], pods.map(|pod| has_port(&pod)).collect());
-    let settled = context.balancer_records.all().into_iter().map(|record| record.status.settled.is_some());
+    let settled = context.caches.kuryr_load_balancers.all().into_iter().map(|record| record.status.settled.is_some());
     split(&metrics::BALANCERS, ["settled", "changing"], settled.collect());
-    let applied = context.policy_records.all().into_iter().map(|record| record.status.applied);
+    let applied = context.caches.kuryr_network_policies.all().into_iter().map(|record| record.status.applied);
     split(&metrics::POLICIES, ["applied", "pending"], applied.collect());
 
     metrics::POOL_PORTS.clear();
-    for pool in context.pools.all() {
+    for pool in context.caches.pools.all() {
         let summary = &pool.status.summary;
         let counts = [summary.ready, summary.unchecked, summary.wanted, summary.in_use];
         for (state, ports) in ["ready", "unchecked", "wanted", "in_use"].into_iter().zip(counts) {
@@ -92,11 +93,11 @@ fn show_caches(context: &Context) {
 fn critical_balancers(context: &Context) -> impl Iterator<Item = (&'static str, Arc<KuryrLoadBalancer>)> {
     CRITICAL_SERVICES
         .into_iter()
-        .filter_map(|name| Some((name, context.balancer_records.get(&ObjectKey::parse(name)?)?)))
+        .filter_map(|name| Some((name, context.caches.kuryr_load_balancers.get(&ObjectKey::parse(name)?)?)))
 }
 
 async fn show_quotas(context: &Context) -> Result<(), Error> {
-    let quotas = context.neutron.quotas(context.topology.site().project.as_ref()).await?;
+    let quotas = context.clients.neutron.quotas(context.topology.site().project.as_ref()).await?;
     for quota in neutron::QUOTAS {
         let free = quotas.get(quota.resource).map_or(-1, |room| count(room.free));
         metrics::QUOTA_FREE.of([&format!("{}s", quota.resource)]).set(free);
@@ -105,7 +106,7 @@ async fn show_quotas(context: &Context) -> Result<(), Error> {
 }
 
 async fn show_subnets(context: &Context) -> Result<(), Error> {
-    let subnets = context.neutron.address_rooms(&context.topology.site()).await?;
+    let subnets = context.clients.neutron.address_rooms(&context.topology.site()).await?;
     metrics::SUBNET_FREE.clear();
     for subnet in subnets {
         metrics::SUBNET_FREE.of([subnet.id.as_str(), &subnet.name]).set(count(subnet.room.free));
@@ -117,7 +118,7 @@ async fn show_critical_states(context: &Context) -> Result<(), Error> {
     let mut statuses = BTreeMap::new();
     for (name, record) in critical_balancers(context) {
         if let Some(id) = record.balancer_id() {
-            let balancer = context.octavia.balancer(id).await?;
+            let balancer = context.clients.octavia.balancer(id).await?;
             statuses.insert(name, balancer.map_or("DELETED".into(), |it| it.state.provisioning_status));
         }
     }

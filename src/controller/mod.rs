@@ -1,21 +1,11 @@
 //! `kuryr-controller`: makes OpenStack match Kubernetes. The only service with OpenStack credentials.
 
 mod accounts;
-mod admission;
-mod balancers;
-mod collector;
-mod context;
+mod advice;
 mod gauges;
-mod ingresses;
-mod live;
-mod networks;
-mod policies;
-mod ports;
-mod queue;
-mod shares;
-mod term;
-mod topology;
-mod trouble;
+mod reconcilers;
+mod reloadable;
+mod startup;
 mod watches;
 
 use std::cell::OnceCell;
@@ -26,13 +16,17 @@ use serde_json::json;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
-use self::context::Context;
-use self::live::Live;
-use crate::config::{self, ControllerSettings, LoadError, Loaded, Logging, StoredSecrets, load_controller};
-use crate::kubernetes::{Election, Group, Interrupted, Worker};
-use crate::model::digest;
-use crate::model::roster::{Calls, Portion};
+use self::reloadable::Reloadable;
+use self::startup::gather_context;
+use self::watches::{caches_filled, watch};
+use crate::api::digest;
+use crate::api::membership::{Assignment, Calls};
+use crate::config;
+use crate::config::{ControllerSettings, LoadError, Loaded, Logging, StoredSecrets, load_controller};
+use crate::features::services::controller::admission;
+use crate::framework::election::{Election, Group, Interrupted, Worker};
 use crate::runtime::{Failure, Health, Process, Scrapes, Service, Transport};
+use crate::shared::context::Context;
 
 impl Service for ControllerSettings {
     const NAME: &str = "kuryr-controller";
@@ -64,43 +58,45 @@ pub fn run(
 ) -> LocalBoxFuture<'static, Result<(), Failure>> {
     let Process { health, stopping, scrapes, reloads, .. } = process;
     Box::pin(async move {
-        let live = Live::new(&settings, transport).await?;
+        let reloadable = Reloadable::new(&settings, transport).await?;
         let context = OnceCell::new();
         gauges::stand_by();
         let work = async {
-            let Some(gathered) = stopping.run_until_cancelled(Context::gather(settings, &live, &health)).await else {
+            let Some(gathered) = stopping.run_until_cancelled(gather_context(settings, &reloadable, &health)).await
+            else {
                 return Ok(());
             };
             let gathered = gathered?;
             let context = context.get_or_init(|| gathered);
             tokio::select! {
                 () = serve_terms(context, &health, &stopping, &scrapes) => Ok(()),
-                never = context.topology.follow(context, &health) => match never {},
+                never = context.topology.follow(&context.wakeups, &health) => match never {},
             }
         };
         tokio::select! {
             outcome = work => outcome,
-            never = reloads.follow(async |settings| live.reload(settings, context.get()).await) => match never {},
-            never = live.cluster.keep_renewing_token() => match never {},
-            never = live.cluster.keep_showing_expiry(&scrapes) => match never {},
+            never = reloads.follow(async |settings| reloadable.reload(settings, context.get()).await) => match never {},
+            never = reloadable.cluster.run_token_renewal() => match never {},
+            never = reloadable.cluster.run_expiry_gauge(&scrapes) => match never {},
         }
     })
 }
 
 async fn serve_terms(context: &Context, health: &Health, stopping: &CancellationToken, scrapes: &Scrapes) {
-    let (settings, shares) = (&context.settings, &context.shares);
-    let election = Election::new(&context.cluster, health, Some(settings.ports.health.value));
-    let group = settings.all_active.then(|| Group::new(&election, shares, common_settings(context)));
+    let settings = &context.settings;
+    let shards = &context.shards;
+    let election = Election::new(&context.clients.kubernetes, health, Some(settings.ports.health.value));
+    let group = settings.all_active.then(|| Group::new(&election, shards, common_settings(context)));
     // A standby goes on looking at OpenStack. In a group, that would count against a limit that the members use up.
-    let idle = Portion::of([], if settings.all_active { Calls::default() } else { Calls::ALL });
-    shares.keep(&idle);
+    let idle = Assignment::of([], if settings.all_active { Calls::default() } else { Calls::ALL });
+    shards.keep(&idle);
     while let Some(outcome) = stopping.run_until_cancelled(stand_by(context, &election, group.as_ref(), health)).await {
         if outcome.is_ok() {
             let term = Box::pin(async {
                 tokio::select! {
-                    () = Box::pin(term::serve(context, health, stopping, scrapes)) => {}
-                    never = Box::pin(shares.as_lead(accounts::tend(context))) => match never {},
-                    never = Box::pin(shares.as_lead(admission::publish_addresses(context))) => match never {},
+                    () = Box::pin(reconcilers::serve(context, health, stopping, scrapes)) => {}
+                    never = Box::pin(shards.as_lead(accounts::run_background_tasks(context))) => match never {},
+                    never = Box::pin(shards.as_lead(admission::publish_addresses(context))) => match never {},
                 }
             });
             let ended = if let Some(group) = &group {
@@ -108,18 +104,18 @@ async fn serve_terms(context: &Context, health: &Health, stopping: &Cancellation
                 group.while_member(term).await
             } else {
                 info!("Leading as {}", election.identity());
-                shares.keep(&Portion::everything());
+                shards.keep(&Assignment::everything());
                 election.while_leading(term).await
             };
             if ended.is_some() {
                 break;
             }
-            shares.keep(&idle);
+            shards.keep(&idle);
             warn!("The Lease was not renewed in time, so this controller has stopped writing and stands by");
             health.serving("Standing by".into());
             gauges::stand_by();
         }
-        context.distrust_caches().await;
+        context.caches.invalidate().await;
     }
     match &group {
         Some(group) => group.leave().await,
@@ -128,16 +124,16 @@ async fn serve_terms(context: &Context, health: &Health, stopping: &Cancellation
 }
 
 /// Members that differ in these would undo each other's work, or wait for it in vain.
-fn common_settings(Context { settings, cluster_id, topology, .. }: &Context) -> String {
-    let ControllerSettings { services, ingress, pods, drivers, projects, grants, .. } = settings;
-    let (balancers, duties) =
-        (&services.balancers, [settings.enforce_policies, settings.pools.enabled, pods.per_namespace]);
+fn common_settings(Context { settings, clients, topology, .. }: &Context) -> String {
+    let ControllerSettings { services, ingress, pods, drivers, projects, grants, .. } = &**settings;
+    let balancers = &services.balancers;
+    let duties = [settings.enforce_policies, settings.pools.enabled, pods.per_namespace];
     let of_services = (services.enabled, services.connect_nodes, services.kube_proxy, &services.subnets.value);
     let of_balancers = (&balancers.provider.value, balancers.algorithm.value, balancers.members_on_own_subnet);
     let of_ingress =
         (ingress.enabled, &ingress.provider, &ingress.subnet.value, &ingress.main_class, &ingress.balancer);
     let of_pods = format!("{:?}", (&pods.node_subnets.value, drivers, projects, grants));
-    digest(&json!([**cluster_id, topology.settings, duties, of_services, of_balancers, of_ingress, of_pods]))
+    digest(&json!([*clients.cluster_id, topology.digest, duties, of_services, of_balancers, of_ingress, of_pods]))
 }
 
 /// Keeps the caches current until there is work for us. One that is still listing leaves it to one that is ready.
@@ -148,7 +144,7 @@ async fn stand_by(
     health: &Health,
 ) -> Result<(), Interrupted> {
     let campaign = async {
-        context.filled().await;
+        caches_filled(context).await;
         let standing_by = |leader: &str| health.serving(format!("Standing by; {leader:.200} leads"));
         match group {
             Some(group) => group.join(standing_by).await,
@@ -157,6 +153,6 @@ async fn stand_by(
     };
     tokio::select! {
         outcome = campaign => outcome,
-        never = Box::pin(context.watch(health, None)) => match never {},
+        never = Box::pin(watch(context, health, None)) => match never {},
     }
 }

@@ -6,130 +6,125 @@ use std::time::Duration;
 use futures::future::join;
 use kube::runtime::watcher;
 
-use super::Context;
-use super::term::Crew;
-use crate::kubernetes::{Cache, Object};
+use super::reconcilers::Reconcilers;
+use crate::clients::kubernetes::{Cache, Object};
 use crate::runtime::Health;
+use crate::shared::context::Context;
 
 /// If the records of balancers cannot be listed, as before new RBAC has been applied, pods start on unused ports.
-const BALANCERS_PATIENCE: Duration = Duration::from_secs(5);
+const BALANCERS_TIMEOUT: Duration = Duration::from_secs(5);
 
 struct Follower<'a> {
     context: &'a Context,
     health: &'a Health,
-    crew: Option<&'a Crew<'a>>,
+    reconcilers: Option<&'a Reconcilers<'a>>,
 }
 
 impl Follower<'_> {
-    async fn some<K: Object>(&self, cache: &Cache<K>, only: watcher::Config, tell: fn(&Crew<'_>, &K)) -> Infallible {
-        let changed = |object: &K| self.crew.into_iter().for_each(|crew| tell(crew, object));
-        cache.follow(&self.context.cluster, only, self.health, changed).await
+    async fn some<K: Object>(
+        &self,
+        cache: &Cache<K>,
+        only: watcher::Config,
+        tell: fn(&Reconcilers<'_>, &K),
+    ) -> Infallible {
+        let changed = |object: &K| self.reconcilers.into_iter().for_each(|reconcilers| tell(reconcilers, object));
+        cache.follow(&self.context.clients.kubernetes, only, self.health, changed).await
     }
 
-    async fn all<K: Object>(&self, cache: &Cache<K>, tell: fn(&Crew<'_>, &K)) -> Infallible {
+    async fn all<K: Object>(&self, cache: &Cache<K>, tell: fn(&Reconcilers<'_>, &K)) -> Infallible {
         self.some(cache, watcher::Config::default(), tell).await
     }
 }
 
-impl Context {
-    /// A standby has no `crew`. A new one is first told of all that the caches hold.
-    pub(super) async fn watch<'a>(&'a self, health: &'a Health, crew: Option<&'a Crew<'a>>) -> Infallible {
-        let follow = Follower { context: self, health, crew };
-        let scheduled = watcher::Config::default().fields("spec.nodeName!=");
-        let needs_ingresses = self.settings.ingress.enabled;
-        let needs_services = self.settings.services.enabled || self.settings.enforce_policies || needs_ingresses;
-        let namespaces = follow.all(&self.namespaces, |crew, namespace| {
-            crew.context.wake_pods_in(namespace.name());
-            crew.ports.namespace_changed(namespace.name());
-            crew.networks.review(namespace.name());
-            crew.policies.namespace_changed();
-            crew.balancers.namespace_changed(namespace.name());
-        });
-        let pods = follow.some(&self.pods, scheduled, |crew, pod| {
-            crew.ports.pod_changed(pod);
-            crew.networks.pod_changed(pod);
-        });
-        let records = follow.all(&self.port_records, |crew, record| {
-            crew.ports.record_changed(record);
-            crew.balancers.port_changed(record);
-        });
-        let networks = follow.all(&self.network_records, |crew, record| {
-            crew.context.wake_pods_in(record.namespace());
-            crew.context.classes_changed.notify_one();
-            crew.networks.record_changed(record);
-            crew.balancers.network_changed(record);
-        });
-        let balancers = follow.all(&self.balancer_records, |crew, record| {
-            crew.ports.balancer_changed(record);
-            crew.balancers.record_changed(record);
-        });
-        tokio::select! {
+/// A standby has no `crew`. A new one is first told of all that the caches hold.
+pub async fn watch<'a>(
+    context: &'a Context,
+    health: &'a Health,
+    reconcilers: Option<&'a Reconcilers<'a>>,
+) -> Infallible {
+    let follow = Follower { context, health, reconcilers };
+    let scheduled = watcher::Config::default().fields("spec.nodeName!=");
+    let needs_ingresses = context.settings.ingress.enabled;
+    let needs_services = context.settings.services.enabled || context.settings.enforce_policies || needs_ingresses;
+    let namespaces = follow.all(&context.caches.namespaces, |reconcilers, namespace| {
+        reconcilers.context.wakeups.wake_pods_in(&reconcilers.context.caches, namespace.name());
+        if !reconcilers.context.caches.has_namespace(namespace.name()) {
+            reconcilers.held_addresses.namespace_deleted(namespace.name());
+            reconcilers.context.wakeups.classes_changed.notify_one();
+        }
+        reconcilers.networks.review(namespace.name());
+        reconcilers.policies.namespace_changed();
+        reconcilers.balancers.namespace_changed(namespace.name());
+    });
+    let pods = follow.some(&context.caches.pods, scheduled, |reconcilers, pod| {
+        reconcilers.pods.pod_changed(pod);
+        reconcilers.networks.pod_changed(pod);
+    });
+    let records = follow.all(&context.caches.kuryr_ports, |reconcilers, record| {
+        reconcilers.pods.record_changed(record);
+        reconcilers.pools.kuryr_port_changed(record);
+        reconcilers.balancers.port_changed(record);
+    });
+    let networks = follow.all(&context.caches.kuryr_networks, |reconcilers, record| {
+        reconcilers.context.wakeups.wake_pods_in(&reconcilers.context.caches, record.namespace());
+        reconcilers.context.wakeups.classes_changed.notify_one();
+        reconcilers.networks.record_changed(record);
+        reconcilers.balancers.network_changed(record);
+    });
+    let balancers = follow.all(&context.caches.kuryr_load_balancers, |reconcilers, record| {
+        reconcilers.held_addresses.balancer_changed(record);
+        reconcilers.balancers.record_changed(record);
+    });
+    tokio::select! {
             never = namespaces => never,
             never = networks => never,
             never = balancers => never,
             never = pods => never,
             never = records => never,
-            never = follow.all(&self.nodes, |crew, it| crew.ports.node_changed(it)) => never,
-            never = follow.all(&self.kube_nodes, |crew, it| crew.ports.review_pools_of(&it.key().name)) => never,
-            never = follow.all(&self.pools, |crew, it| crew.ports.pool_changed(it)) => never,
-            never = follow.all(&self.policies, |crew, it| crew.policies.policy_changed(it)) => never,
-            never = follow.all(&self.policy_records, |crew, it| crew.policies.record_changed(it)) => never,
-            never = follow.all(&self.group_reports, |crew, it| crew.policies.report_changed(it)) => never,
-            never = follow.all(&self.services, |crew, it| crew.balancers.service_changed(it)), if needs_services => never,
-            never = follow.all(&self.slices, |crew, it| crew.balancers.slice_changed(it)), if needs_services => never,
-            never = follow.all(&self.ingress_records, |crew, it| crew.ports.ingress_changed(it)) => never,
-            never = follow.all(&self.ingress_classes, |_, _| ()), if needs_ingresses => never,
-            never = follow.all(&self.ingresses, |_, _| ()), if needs_ingresses => never,
-            never = follow.all(&self.routes, |_, _| ()), if needs_ingresses => never,
+            never = follow.all(&context.caches.kuryr_nodes, |reconcilers, it| {
+    reconcilers.pods.node_changed(it);
+    reconcilers.pools.review_pools_of(it.name());
+    }) => never,
+            never = follow.all(&context.caches.nodes, |reconcilers, it| reconcilers.pools.review_pools_of(&it.key().name)) => never,
+            never = follow.all(&context.caches.pools, |reconcilers, it| reconcilers.pools.pool_changed(it)) => never,
+            never = follow.all(&context.caches.network_policies, |reconcilers, it| reconcilers.policies.policy_changed(it)) => never,
+            never = follow.all(&context.caches.kuryr_network_policies, |reconcilers, it| reconcilers.policies.record_changed(it)) => never,
+            never = follow.all(&context.caches.kuryr_security_groups, |reconcilers, it| reconcilers.policies.report_changed(it)) => never,
+            never = follow.all(&context.caches.services, |reconcilers, it| reconcilers.balancers.service_changed(it)), if needs_services => never,
+            never = follow.all(&context.caches.endpoint_slices, |reconcilers, it| reconcilers.balancers.slice_changed(it)), if needs_services => never,
+            never = follow.all(&context.caches.kuryr_ingresses, |reconcilers, it| reconcilers.held_addresses.ingress_changed(it)) => never,
+            never = follow.all(&context.caches.ingress_classes, |_, _| ()), if needs_ingresses => never,
+            never = follow.all(&context.caches.ingresses, |_, _| ()), if needs_ingresses => never,
+            never = follow.all(&context.caches.routes, |_, _| ()), if needs_ingresses => never,
         }
-    }
+}
 
-    /// Nothing is decided on half a view: a record whose pod is not listed yet would look abandoned.
-    pub(super) async fn filled(&self) {
-        tokio::join!(
-            self.namespaces.filled(),
-            self.pods.filled(),
-            self.port_records.filled(),
-            self.nodes.filled(),
-            self.kube_nodes.filled(),
-            self.pools.filled(),
-            self.network_records.filled(),
-            self.policies.filled(),
-            self.policy_records.filled(),
-        );
-        if self.settings.all_active {
-            self.group_reports.filled().await;
-        }
-        if self.settings.enforce_policies {
-            tokio::join!(self.services.filled(), self.slices.filled(), self.balancer_records.filled());
-        }
-        let _ = tokio::time::timeout(
-            BALANCERS_PATIENCE,
-            join(self.balancer_records.filled(), self.ingress_records.filled()),
-        )
-        .await;
+/// Nothing is decided on half a view: a record whose pod is not listed yet would look abandoned.
+pub async fn caches_filled(context: &Context) {
+    tokio::join!(
+        context.caches.namespaces.filled(),
+        context.caches.pods.filled(),
+        context.caches.kuryr_ports.filled(),
+        context.caches.kuryr_nodes.filled(),
+        context.caches.nodes.filled(),
+        context.caches.pools.filled(),
+        context.caches.kuryr_networks.filled(),
+        context.caches.network_policies.filled(),
+        context.caches.kuryr_network_policies.filled(),
+    );
+    if context.settings.all_active {
+        context.caches.kuryr_security_groups.filled().await;
     }
-
-    /// After a pause or a partition, a watch may have died or be far behind.
-    pub(super) async fn distrust_caches(&self) {
+    if context.settings.enforce_policies {
         tokio::join!(
-            self.namespaces.distrust(),
-            self.pods.distrust(),
-            self.port_records.distrust(),
-            self.nodes.distrust(),
-            self.kube_nodes.distrust(),
-            self.pools.distrust(),
-            self.network_records.distrust(),
-            self.policies.distrust(),
-            self.policy_records.distrust(),
-            self.group_reports.distrust(),
-            self.services.distrust(),
-            self.slices.distrust(),
-            self.balancer_records.distrust(),
-            self.ingress_classes.distrust(),
-            self.ingresses.distrust(),
-            self.routes.distrust(),
-            self.ingress_records.distrust(),
+            context.caches.services.filled(),
+            context.caches.endpoint_slices.filled(),
+            context.caches.kuryr_load_balancers.filled()
         );
     }
+    let _ = tokio::time::timeout(
+        BALANCERS_TIMEOUT,
+        join(context.caches.kuryr_load_balancers.filled(), context.caches.kuryr_ingresses.filled()),
+    )
+    .await;
 }

@@ -66,7 +66,8 @@ pub fn configurations(directory: &Path) -> Vec<(PathBuf, bool)> {
 /// Writes our file, unless it or an operator's own is there.
 pub fn install(directory: &Located<Option<PathBuf>>, run_dir: &Path, with_portmap: bool) -> Result<(), Problem> {
     let Located { value: Some(directory), place } = directory else { return Ok(()) };
-    let (ours, wanted) = (directory.join(FILE_NAME), content(run_dir, with_portmap));
+    let ours = directory.join(FILE_NAME);
+    let wanted = content(run_dir, with_portmap);
     let present = configurations(directory);
     let is_ours_outdated = fs::read_to_string(&ours).is_ok_and(|text| is_outdated(&text, &wanted));
     let used = match present.iter().find(|(path, names_us)| if *path == ours { !is_ours_outdated } else { *names_us }) {
@@ -74,15 +75,16 @@ pub fn install(directory: &Located<Option<PathBuf>>, run_dir: &Path, with_portma
         None => {
             let written = fs::create_dir_all(directory).and_then(|()| replace_file(&ours, wanted.as_bytes()));
             written.map_err(|error| {
-                let cure = "Let the daemon write there, or write a CNI configuration yourself";
-                place.problem(format!("cannot write {}: {error}", ours.display()), cure)
+                let remedy = "Let the daemon write there, or write a CNI configuration yourself";
+                place.problem(format!("cannot write {}: {error}", ours.display()), remedy)
             })?;
             info!("Wrote {}", ours.display());
             &ours
         }
     };
     if let Some((first, _)) = present.first().filter(|(first, _)| first < used) {
-        let (first, used) = (first.display(), used.display());
+        let first = first.display();
+        let used = used.display();
         warn!("The runtime takes {first}, which sorts before {used}. Remove it, unless it hands pods on to Kuryr.");
     }
     Ok(())

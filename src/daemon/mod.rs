@@ -1,22 +1,9 @@
 //! `kuryr-daemon`: answers CNI calls on one node. It has no OpenStack credentials.
 
-mod add;
 pub mod cni_conf;
-mod firewall;
-mod inherited;
-mod kube_proxy;
 mod old_shim;
-mod plugs;
-mod pod_port;
-mod recall;
-mod record;
 mod report;
 mod server;
-mod tidy;
-mod udp_flows;
-mod unplug;
-mod uplink;
-mod warm;
 
 use std::convert::Infallible;
 use std::ffi::OsString;
@@ -31,55 +18,34 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 use tracing::{debug, info, warn};
 
-use self::record::Record;
 pub use self::report::unknown_node;
 use self::server::Server;
-
+use crate::api::Id;
+use crate::api::findings::counted;
+use crate::api::kuryr_load_balancer::NODES_LABEL;
+use crate::api::kuryr_port::{NODE_LABEL, node_label};
+use crate::api::plug::Devices;
+use crate::clients::kubernetes::{Cache, Cluster, Events};
 use crate::cni::HEARTBEAT_NAME;
 use crate::config::{DaemonSettings, ListenPorts, LoadError, Loaded, Logging, StoredSecrets, load_daemon};
 use crate::datapath::is_up;
 use crate::datapath::ovsdb::Ovsdb;
-use crate::kubernetes::{Cache, Cluster, Events};
-use crate::model::attachment::{Attachment, AttachmentKey, Slot};
-use crate::model::kuryr_balancer::{KuryrLoadBalancer, NODES_LABEL};
-use crate::model::kuryr_node::KuryrNode;
-use crate::model::kuryr_port::{KuryrPort, NODE_LABEL, node_label};
-use crate::model::plug::Devices;
-use crate::model::pool::KuryrPortPool;
-use crate::model::{Id, ObjectKey};
-use crate::plan::findings::counted;
-use crate::runtime::{Failure, Health, Process, Service, Turns, metrics};
-
-const NO_OVSDB: &str = "kuryr-daemon has no connection to Open vSwitch's database";
+use crate::features::node_network::node::NodeInterfaceAgent;
+use crate::features::pods::node::PodAgent;
+use crate::features::pools::node::PoolAgent;
+use crate::features::services::node::udp_flows::UdpFlowAgent;
+use crate::runtime::{Failure, Health, KeyedMutex, Process, Service, metrics};
+use crate::shared::node::record::Record;
+use crate::shared::node::{NO_OVSDB, NodeContext};
 
 /// How long a new node waits to hear that it is nested, before it complains that it has no Open vSwitch.
 const TOLD_OF_NESTING: Duration = Duration::from_secs(2);
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(1);
 
 struct Daemon {
-    settings: DaemonSettings,
-    cluster: Cluster,
-    events: Events,
-    /// The KuryrPorts of this node's pods.
-    ports: Cache<KuryrPort>,
-    pools: Cache<KuryrPortPool>,
-    /// This node's alone.
-    nodes: Cache<KuryrNode>,
-    /// Those that nodes have work for.
-    balancers: Cache<KuryrLoadBalancer>,
-    ovsdb: Ovsdb,
-    attachments: Record<Attachment>,
-    slots: Record<Slot>,
-    /// An ADD or DEL is done with a link, so its pool may have work for it.
-    link_freed: Notify,
-    /// The routes to kube-proxy changed during an ADD.
-    pod_routes_outdated: Notify,
+    context: Arc<NodeContext>,
     /// Until the controller knows our name in Neutron, it may bind ports to a wrong one.
     has_reported: AtomicBool,
-    /// Whoever needs both takes the sandbox's turn first.
-    sandbox_turns: Turns<AttachmentKey>,
-    /// By the name of the link's host end.
-    link_turns: Turns<String>,
 }
 
 impl Service for DaemonSettings {
@@ -105,7 +71,7 @@ impl Service for DaemonSettings {
         // The socket is opened before anything is waited for: DEL needs neither Kubernetes nor the controller.
         let server = Server::listen(&self.run_dir, self.old_shim.as_ref()).await?;
         let needs_switch = watch::Sender::new(false);
-        let daemon = Arc::new(Daemon {
+        let context = Arc::new(NodeContext {
             attachments: Record::open(&self.run_dir)?,
             slots: Record::open(&self.run_dir)?,
             link_freed: Notify::new(),
@@ -116,36 +82,40 @@ impl Service for DaemonSettings {
             events: Events::new(self.kubernetes.use_events, Self::NAME, Some(&self.node_name.value)),
             ports: Cache::new("The watch of KuryrPorts"),
             ovsdb: Ovsdb::start(self.ovsdb.clone(), health.clone(), needs_switch.subscribe()),
-            has_reported: AtomicBool::new(false),
-            sandbox_turns: Turns::default(),
-            link_turns: Turns::default(),
+            sandbox_locks: KeyedMutex::default(),
+            link_locks: KeyedMutex::default(),
             cluster,
             settings: self,
         });
+        let daemon = Arc::new(Daemon { context: context.clone(), has_reported: AtomicBool::new(false) });
+        let node_interface = NodeInterfaceAgent { context: &context };
+        let udp_flows = UdpFlowAgent { context: &context };
+        let pools = PoolAgent { context: &context };
+        let pods = PodAgent { context: &context };
         let inspected = Arc::downgrade(&daemon);
         interfaces.answer_with(move |port| inspected.upgrade().ok_or("kuryr-daemon is stopping")?.state_of(port));
-        let here = format!("{NODE_LABEL}={}", node_label(&daemon.settings.node_name.value));
+        let here = format!("{NODE_LABEL}={}", node_label(&context.settings.node_name.value));
         let here = watcher::Config::default().labels(&here);
-        let own = watcher::Config::default().fields(&format!("metadata.name={}", daemon.settings.node_name.value));
+        let own = watcher::Config::default().fields(&format!("metadata.name={}", context.settings.node_name.value));
         let for_nodes = watcher::Config::default().labels(&format!("{NODES_LABEL}=true"));
         tokio::select! {
-            () = server.serve(&daemon, &stopping) => Ok(()),
-            never = daemon.ports.follow(&daemon.cluster, here.clone(), &health, |_| ()) => match never {},
-            never = daemon.pools.follow(&daemon.cluster, here, &health, |_| ()) => match never {},
-            never = daemon.nodes.follow(&daemon.cluster, own, &health, |_| ()) => match never {},
-            never = daemon.balancers.follow(&daemon.cluster, for_nodes, &health, |_| ()) => match never {},
-            never = daemon.events.deliver(&daemon.cluster) => match never {},
+            () = server.serve(&context, &stopping) => Ok(()),
+            never = context.ports.follow(&context.cluster, here.clone(), &health, |_| ()) => match never {},
+            never = context.pools.follow(&context.cluster, here, &health, |_| ()) => match never {},
+            never = context.nodes.follow(&context.cluster, own, &health, |_| ()) => match never {},
+            never = context.balancers.follow(&context.cluster, for_nodes, &health, |_| ()) => match never {},
+            never = context.events.deliver(&context.cluster) => match never {},
             never = daemon.follow_need_of_switch(&needs_switch) => match never {},
-            never = daemon.keep_uplink() => match never {},
-            never = daemon.keep_udp_flows_fresh() => match never {},
-            never = daemon.keep_warm(&health) => match never {},
-            never = daemon.keep_reporting(&health) => match never {},
-            never = daemon.keep_tidy() => match never {},
-            never = daemon.keep_letting_go(&health) => match never {},
+            never = node_interface.run() => match never {},
+            never = udp_flows.run() => match never {},
+            never = pools.run(&health) => match never {},
+            never = daemon.run_reports(&health) => match never {},
+            never = pods.run_cleanup() => match never {},
+            never = pods.run_recalls(&health) => match never {},
             never = daemon.announce(&health) => match never {},
-            never = daemon.keep_heartbeat() => match never {},
-            never = daemon.cluster.keep_renewing_token() => match never {},
-            never = daemon.cluster.keep_showing_expiry(&scrapes) => match never {},
+            never = daemon.run_heartbeat() => match never {},
+            never = context.cluster.run_token_renewal() => match never {},
+            never = context.cluster.run_expiry_gauge(&scrapes) => match never {},
             never = reloads.follow(async |settings| daemon.reload(settings).await) => match never {},
         }
     }
@@ -153,77 +123,48 @@ impl Service for DaemonSettings {
 
 impl Daemon {
     async fn reload(&self, settings: DaemonSettings) -> Result<(), String> {
-        if let Some(other) = self.cluster.try_instead(&settings.kubernetes).await.map_err(|it| it.to_string())? {
-            self.cluster.take_credentials_of(&other).await;
+        if let Some(other) =
+            self.context.cluster.try_instead(&settings.kubernetes).await.map_err(|it| it.to_string())?
+        {
+            self.context.cluster.take_credentials_of(&other).await;
         }
         Ok(())
     }
 
-    fn node_key(&self) -> ObjectKey {
-        ObjectKey::cluster_wide(&self.settings.node_name.value)
-    }
-
-    fn own_node(&self) -> Option<Arc<KuryrNode>> {
-        self.nodes.get(&self.node_key())
-    }
-
-    /// The controller decides that, so that a node's own kuryr.conf need not say it.
-    fn is_nested(&self) -> bool {
-        self.own_node().is_some_and(|node| node.spec.nesting.is_some())
-    }
-
     async fn follow_need_of_switch(&self, is_needed: &watch::Sender<bool>) -> Infallible {
-        let mut changes = self.nodes.changes().boxed();
-        let _ = timeout(TOLD_OF_NESTING, async { while !self.is_nested() && changes.next().await.is_some() {} }).await;
+        let mut changes = self.context.nodes.changes().boxed();
+        let _ =
+            timeout(TOLD_OF_NESTING, async { while !self.context.is_nested() && changes.next().await.is_some() {} })
+                .await;
         loop {
-            is_needed.send_replace(!self.is_nested());
+            is_needed.send_replace(!self.context.is_nested());
             changes.next().await;
-        }
-    }
-
-    /// Waits for the connection to Open vSwitch, on a node that has one.
-    async fn await_switch(&self) {
-        let mut changes = self.nodes.changes().boxed();
-        tokio::select! {
-            () = self.ovsdb.until(|_| Some(())) => {}
-            () = async { while !self.is_nested() { changes.next().await; } } => {}
         }
     }
 
     /// In words, for `kuryrctl explain`.
     fn state_of(&self, port: &Id) -> Result<String, String> {
-        let is_on_switch = self.ovsdb.read(|switch| switch.interface_of(&Devices::of(port)).is_some()) == Some(true);
-        match self.attachments.of_link(&port.tap_name()).filter(|it| it.wiring.plug.is_nested()) {
-            Some(it) if self.is_alive(&it) => Ok(format!("{} is {}", it.interface(), it.wiring.plug.describe(port))),
-            None if self.is_inherited_nested(port) => Ok("kuryr-daemon did not plug it, and cannot see it".into()),
-            _ if self.is_nested() && !is_on_switch => {
+        let is_on_switch =
+            self.context.ovsdb.read(|switch| switch.interface_of(&Devices::of(port)).is_some()) == Some(true);
+        match self.context.attachments.of_link(&port.tap_name()).filter(|it| it.wiring.plug.is_nested()) {
+            Some(it) if self.context.is_alive(&it) => {
+                Ok(format!("{} is {}", it.interface(), it.wiring.plug.describe(port)))
+            }
+            None if (PodAgent { context: &self.context }).is_inherited_nested(port) => {
+                Ok("kuryr-daemon did not plug it, and cannot see it".into())
+            }
+            _ if self.context.is_nested() && !is_on_switch => {
                 Err("The node has no link for it. Delete the pod, and it is plugged afresh".into())
             }
-            _ => self.ovsdb.read(|switch| switch.state_of(port, is_up)).unwrap_or_else(|| Err(NO_OVSDB.into())),
-        }
-    }
-
-    fn missing_bridge(&self) -> Option<String> {
-        let problem = self.ovsdb.read(|switch| switch.pod_bridge(&self.settings.bridge).err())?;
-        problem.filter(|_| !self.is_nested()).map(|problem| problem.to_string())
-    }
-
-    /// Why no ADD can succeed now.
-    fn obstacle(&self) -> Option<String> {
-        if self.ovsdb.read(|_| ()).is_none() && !self.is_nested() {
-            Some(NO_OVSDB.into())
-        } else if !self.ports.is_filled() {
-            Some("kuryr-daemon has not been able to list KuryrPorts. See `systemctl status kuryr-daemon`".into())
-        } else {
-            self.missing_bridge()
+            _ => self.context.ovsdb.read(|switch| switch.state_of(port, is_up)).unwrap_or_else(|| Err(NO_OVSDB.into())),
         }
     }
 
     /// By this the plugin tells a restart, of the daemon or of Open vSwitch, from an obstacle that lasts.
-    async fn keep_heartbeat(&self) -> Infallible {
-        let file = self.settings.run_dir.value.join(HEARTBEAT_NAME);
+    async fn run_heartbeat(&self) -> Infallible {
+        let file = self.context.settings.run_dir.value.join(HEARTBEAT_NAME);
         loop {
-            if self.obstacle().is_none()
+            if self.context.obstacle().is_none()
                 && let Err(error) = File::create(&file).and_then(|file| file.set_modified(SystemTime::now()))
             {
                 debug!("{} is not written: {error}", file.display());
@@ -234,18 +175,21 @@ impl Daemon {
 
     /// Tells systemd how we are, and the container runtime, once we can serve, that we exist.
     async fn announce(&self, health: &Health) -> Infallible {
-        let (node, mut announced, mut written_for) = (&self.settings.node_name.value, false, None);
+        let node = &self.context.settings.node_name.value;
+        let mut announced = false;
+        let mut written_for = None;
         loop {
-            health.note("The bridge", self.missing_bridge());
+            health.note("The bridge", self.context.missing_bridge());
             // Without the node's own port, what portmap translates would have no way to the pod.
-            let wants_portmap = self.own_node().map(|node| node.spec.uplink.is_some());
+            let wants_portmap = self.context.own_node().map(|node| node.spec.node_interface.is_some());
             let chain = wants_portmap.map(|wanted| wanted.then(cni_conf::has_portmap));
             if chain.is_some()
                 && chain != written_for
                 && self.has_reported.load(Ordering::Relaxed)
-                && self.obstacle().is_none()
+                && self.context.obstacle().is_none()
             {
-                let (directory, run_dir) = (&self.settings.cni_conf_dir, &self.settings.run_dir.value);
+                let directory = &self.context.settings.cni_conf_dir;
+                let run_dir = &self.context.settings.run_dir.value;
                 let installed = cni_conf::install(directory, run_dir, chain == Some(Some(true)));
                 if installed.is_ok() {
                     written_for = chain;
@@ -261,7 +205,7 @@ impl Daemon {
                 health.note("Writing the CNI configuration", installed.err());
             }
             if announced {
-                let pods = self.attachments.count_pods();
+                let pods = self.context.attachments.count_pods();
                 health.serving(format!("Serving {} on node {node}", counted(pods, "pod")));
                 metrics::ATTACHED_PODS.of([]).set(metrics::count(pods));
             }

@@ -15,12 +15,12 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::{info, warn};
 
-use super::Daemon;
 use super::server::dispatch;
 use crate::cni::{Code, Error, LARGEST_MESSAGE, Request};
 use crate::config::Located;
 use crate::runtime::Failure;
 use crate::runtime::web::Connections;
+use crate::shared::node::NodeContext;
 
 pub struct OldShim {
     listener: TcpListener,
@@ -31,7 +31,7 @@ pub struct OldShim {
 
 #[derive(Clone)]
 struct Desk {
-    daemon: Arc<Daemon>,
+    context: Arc<NodeContext>,
     calls: TaskTracker,
     give_up: CancellationToken,
 }
@@ -48,12 +48,12 @@ impl OldShim {
 
     pub async fn serve(
         self,
-        daemon: Arc<Daemon>,
+        context: Arc<NodeContext>,
         calls: TaskTracker,
         give_up: CancellationToken,
         stopping: CancellationToken,
     ) {
-        let desk = Desk { daemon, calls, give_up: give_up.clone() };
+        let desk = Desk { context, calls, give_up: give_up.clone() };
         let route = |command| {
             let desk = desk.clone();
             post(async move |body: Body| {
@@ -99,9 +99,10 @@ impl Desk {
             to_bytes(body, LARGEST_MESSAGE).await.map_err(|_| Code::BadConfig.because("The call is over 2 MiB"))?;
         let request = Request::from_old_shim(command, &body)?;
         // A caller that hangs up has this future dropped. The call is then asked to give up, and undoes its work.
-        let (daemon, give_up) = (self.daemon.clone(), self.give_up.child_token());
+        let context = self.context.clone();
+        let give_up = self.give_up.child_token();
         let _on_hang_up = give_up.clone().drop_guard();
-        let call = self.calls.spawn(async move { dispatch(&daemon, &request, &give_up).await });
+        let call = self.calls.spawn(async move { dispatch(&context, &request, &give_up).await });
         Ok(match call.await.map_err(|error| Code::Io.because(error))?? {
             Some((_, vif)) => (StatusCode::ACCEPTED, vif.to_os_vif().to_string()),
             None => (StatusCode::NO_CONTENT, String::new()),
@@ -133,7 +134,8 @@ fn is_roots(table: &str, caller: SocketAddr, server: SocketAddr) -> bool {
         let words = octets.as_chunks().0.iter().map(|word| format!("{:08X}", u32::from_ne_bytes(*word)));
         format!("{}:{:04X}", String::from_iter(words), address.port())
     };
-    let (caller, server) = (written(caller), written(server));
+    let caller = written(caller);
+    let server = written(server);
     table.lines().any(|line| {
         matches!(Vec::from_iter(line.split_whitespace())[..],
             [_, local, remote, ESTABLISHED, _, _, _, "0", _, inode, ..] if local == caller && remote == server && inode != "0")

@@ -9,22 +9,23 @@ use kube::api::ObjectMeta;
 use tracing::info;
 
 use super::Daemon;
+use crate::api::ObjectKey;
+use crate::api::kuryr_node::{HostReport, KuryrNode, Node, OVN, OVS_AGENT};
+use crate::clients::kubernetes::Error;
 use crate::config::{Located, Problem};
 use crate::datapath::ovsdb::Switch;
-use crate::kubernetes::Error;
-use crate::model::ObjectKey;
-use crate::model::kuryr_node::{HostReport, KuryrNode, Node, OVN, OVS_AGENT};
 use crate::runtime::{Backoff, Health};
 
 pub fn unknown_node(name: &Located<String>) -> Problem {
-    let cure = "Start kubelet, or set this to the name in `kubectl get nodes`";
-    name.place.problem(format!("the cluster has no node {}", name.value), cure)
+    let remedy = "Start kubelet, or set this to the name in `kubectl get nodes`";
+    name.place.problem(format!("the cluster has no node {}", name.value), remedy)
 }
 
 impl Daemon {
-    pub(super) async fn keep_reporting(&self, health: &Health) -> Infallible {
-        self.nodes.filled().await;
-        let (mut changes, mut backoff) = (self.nodes.changes().boxed(), Backoff::default());
+    pub(super) async fn run_reports(&self, health: &Health) -> Infallible {
+        self.context.nodes.filled().await;
+        let mut changes = self.context.nodes.changes().boxed();
+        let mut backoff = Backoff::default();
         loop {
             let wanted = self.wanted_report();
             let outcome = self.report(wanted.as_ref()).await;
@@ -35,24 +36,25 @@ impl Daemon {
             }
             self.has_reported.fetch_or(wanted.is_some(), Ordering::Relaxed);
             backoff = Backoff::default();
-            let is_nested = self.is_nested();
+            let is_nested = self.context.is_nested();
             tokio::select! {
                 _ = changes.next() => {}
-                () = self.ovsdb.until(|switch| (Some(self.status(switch)) != wanted).then_some(())), if !is_nested => {}
+                () = self.context.ovsdb.until(|switch| (Some(self.status(switch)) != wanted).then_some(())), if !is_nested => {}
             }
         }
     }
 
     /// `None` while the node has neither Open vSwitch nor word that it needs none.
     fn wanted_report(&self) -> Option<HostReport> {
-        match self.own_node().and_then(|node| Some(node.spec.nesting.as_ref()?.driver)) {
-            Some(driver) => Some(self.host_report(self.settings.node_name.value.clone(), driver.name())),
-            None => self.ovsdb.read(|switch| self.status(switch)),
+        match self.context.own_node().and_then(|node| Some(node.spec.nesting.as_ref()?.driver)) {
+            Some(driver) => Some(self.host_report(self.context.settings.node_name.value.clone(), driver.name())),
+            None => self.context.ovsdb.read(|switch| self.status(switch)),
         }
     }
 
     fn host_report(&self, neutron_host: String, backend: &str) -> HostReport {
-        let (version, health_port) = (env!("CARGO_PKG_VERSION").into(), Some(self.settings.ports.health.value));
+        let version = env!("CARGO_PKG_VERSION").into();
+        let health_port = Some(self.context.settings.ports.health.value);
         HostReport { neutron_host, backend: backend.into(), version, health_port }
     }
 
@@ -62,15 +64,16 @@ impl Daemon {
             Some(name) => name.into(),
             None => nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
         };
-        let host = self.settings.neutron_host.value.clone().unwrap_or_else(detected);
+        let host = self.context.settings.neutron_host.value.clone().unwrap_or_else(detected);
         self.host_report(host, if switch.runs_ovn() { OVN } else { OVS_AGENT })
     }
 
     /// Even with nothing to report there must be a KuryrNode, in which the controller can say that the node is nested.
     async fn report(&self, wanted: Option<&HostReport>) -> Result<(), Error> {
-        let (key, present) = (&self.node_key(), self.own_node());
+        let key = &self.context.node_key();
+        let present = self.context.own_node();
         if present.is_none() {
-            match self.cluster.create(&self.empty_report(key).await?).await {
+            match self.context.cluster.create(&self.empty_report(key).await?).await {
                 Ok(_) | Err(Error::Conflict(_)) => {}
                 Err(error) => return Err(error),
             }
@@ -78,8 +81,8 @@ impl Daemon {
         let Some(wanted) = wanted.filter(|wanted| present.is_none_or(|node| node.status.host != **wanted)) else {
             return Ok(());
         };
-        self.nodes.catch_up_with(&self.cluster.set_status(key, wanted).await?).await;
-        match self.is_nested() {
+        self.context.nodes.catch_up_with(&self.context.cluster.set_status(key, wanted).await?).await;
+        match self.context.is_nested() {
             true => info!("Node {key} has the driver {}", wanted.backend),
             false => info!("Node {key} is host {} to Neutron", wanted.neutron_host),
         }
@@ -87,8 +90,8 @@ impl Daemon {
     }
 
     async fn empty_report(&self, key: &ObjectKey) -> Result<KuryrNode, Error> {
-        let uid = self.cluster.get::<Node>(key).await?.and_then(|node| node.metadata.uid);
-        let uid = uid.ok_or_else(|| unknown_node(&self.settings.node_name))?;
+        let uid = self.context.cluster.get::<Node>(key).await?.and_then(|node| node.metadata.uid);
+        let uid = uid.ok_or_else(|| unknown_node(&self.context.settings.node_name))?;
         let name = key.name.clone();
         let owner = OwnerReference { api_version: "v1".into(), kind: "Node".into(), name, uid, ..Default::default() };
         let metadata =

@@ -1,6 +1,7 @@
 //! The socket that the shim calls. Only root can reach it.
 
-use std::fs::{self, DirBuilder, File, Permissions};
+use std::fs;
+use std::fs::{DirBuilder, File, Permissions};
 use std::net::SocketAddr;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::PathBuf;
@@ -14,14 +15,15 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::{debug, warn};
 
-use super::Daemon;
 use super::old_shim::OldShim;
+use crate::api::vif::Vif;
 use crate::cni::{Code, Error, LARGEST_MESSAGE, Request, Response, SOCKET_NAME, Verb, result};
 use crate::config::Located;
-use crate::model::vif::Vif;
+use crate::features::pods::node::PodAgent;
 use crate::runtime::{Failure, metrics};
+use crate::shared::node::NodeContext;
 
-const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// At a stop, how long an ADD may go on waiting before it is left to our successor.
 const STOP_GRACE: Duration = Duration::from_secs(2);
 
@@ -53,14 +55,15 @@ impl Server {
         Ok(Self { listener, old_shim, only_daemon })
     }
 
-    pub async fn serve(self, daemon: &Arc<Daemon>, stopping: &CancellationToken) {
-        let (calls, give_up) = (TaskTracker::new(), CancellationToken::new());
+    pub async fn serve(self, context: &Arc<NodeContext>, stopping: &CancellationToken) {
+        let calls = TaskTracker::new();
+        let give_up = CancellationToken::new();
         if let Some(old_shim) = self.old_shim {
-            calls.spawn(old_shim.serve(daemon.clone(), calls.clone(), give_up.clone(), stopping.clone()));
+            calls.spawn(old_shim.serve(context.clone(), calls.clone(), give_up.clone(), stopping.clone()));
         }
         while let Some(accepted) = stopping.run_until_cancelled(self.listener.accept()).await {
             match accepted {
-                Ok((stream, _)) => drop(calls.spawn(answer(daemon.clone(), stream, give_up.child_token()))),
+                Ok((stream, _)) => drop(calls.spawn(answer(context.clone(), stream, give_up.child_token()))),
                 Err(error) => {
                     warn!("Cannot accept a CNI call: {error}");
                     sleep(Duration::from_secs(1)).await;
@@ -76,14 +79,15 @@ impl Server {
     }
 }
 
-async fn answer(daemon: Arc<Daemon>, stream: UnixStream, give_up: CancellationToken) {
+async fn answer(context: Arc<NodeContext>, stream: UnixStream, give_up: CancellationToken) {
     // The socket's mode says the same, but is set a moment after the socket appears.
     if !stream.peer_cred().is_ok_and(|peer| peer.uid() == 0) {
         return warn!("Refused a CNI call from a user other than root");
     }
     let (reader, mut writer) = stream.into_split();
-    let (mut reader, mut line) = (BufReader::new(reader.take(LARGEST_MESSAGE as u64)), Vec::new());
-    let _ = timeout(REQUEST_PATIENCE, reader.read_until(b'\n', &mut line)).await;
+    let mut reader = BufReader::new(reader.take(LARGEST_MESSAGE as u64));
+    let mut line = Vec::new();
+    let _ = timeout(REQUEST_TIMEOUT, reader.read_until(b'\n', &mut line)).await;
     let response: Response = match serde_json::from_slice::<Request>(&line) {
         _ if line.len() >= LARGEST_MESSAGE => Err(Code::BadConfig.because("The call is over 2 MiB")),
         Err(error) => Err(Code::Decoding.because(format!("kuryr-daemon cannot read the call: {error}"))),
@@ -95,7 +99,7 @@ async fn answer(daemon: Arc<Daemon>, stream: UnixStream, give_up: CancellationTo
                 std::future::pending().await
             };
             tokio::select! {
-                added = dispatch(&daemon, &request, &give_up) => added.map(|added| added.map(|(result, _)| result)),
+                added = dispatch(&context, &request, &give_up) => added.map(|added| added.map(|(result, _)| result)),
                 never = notice_hang_up => never,
             }
         }
@@ -111,24 +115,26 @@ async fn answer(daemon: Arc<Daemon>, stream: UnixStream, give_up: CancellationTo
 
 /// An ADD yields its result, and the first interface's VIF.
 pub(super) async fn dispatch(
-    daemon: &Daemon,
+    context: &NodeContext,
     request: &Request,
     give_up: &CancellationToken,
 ) -> Result<Option<(serde_json::Value, Vif)>, Error> {
     let call = request.parse()?;
     debug!("CNI {} of container {:?} with {:?}", request.command, request.container_id, request.args);
-    let (nothing, began) = (|()| None, Instant::now());
+    let pods = PodAgent { context };
+    let nothing = |()| None;
+    let began = Instant::now();
     let response = match &call.verb {
-        Verb::Add(sandbox, pod) => daemon
+        Verb::Add(sandbox, pod) => pods
             .add(&call, sandbox, pod, give_up)
             .await
             .map(|(attachments, vif)| Some((result::render(&call, &attachments), vif))),
-        Verb::Del(key) => daemon.del(key).await.and(daemon.del_inherited(request).await).map(nothing),
-        Verb::Check(sandbox) => daemon.check(&call, sandbox, request).await.map(nothing),
-        Verb::Gc(valid) => daemon.collect_garbage(&call.network, valid.as_deref()).await.map(nothing),
-        Verb::Status => return daemon.obstacle().map_or(Ok(None), |cause| Err(Code::Unavailable.because(cause))),
+        Verb::Del(key) => pods.del(key).await.and(pods.del_inherited(request).await).map(nothing),
+        Verb::Check(sandbox) => pods.check(&call, sandbox, request).await.map(nothing),
+        Verb::Gc(valid) => pods.collect_garbage(&call.network, valid.as_deref()).await.map(nothing),
+        Verb::Status => return context.obstacle().map_or(Ok(None), |cause| Err(Code::Unavailable.because(cause))),
     };
-    daemon.link_freed.notify_one();
+    context.link_freed.notify_one();
     // Spelt as the Python Kuryr did. The command has been parsed, and so is one of few.
     let error = if response.is_err() { "True" } else { "False" };
     metrics::CNI_SECONDS.of([&request.command, error]).observe(began.elapsed().as_secs_f64());

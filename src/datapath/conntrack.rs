@@ -12,9 +12,9 @@ use tokio_util::codec::FramedRead;
 
 use super::ovsdb::Framing;
 use super::{Doing, Error};
-use crate::plan::udp_flows::Flows;
+use crate::api::udp_flows::Flows;
 
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 
 fn tuple(end: &str, address: SocketAddr) -> String {
     let family = if address.is_ipv4() { "nw" } else { "ipv6" };
@@ -36,7 +36,7 @@ pub async fn forget(run_dir: &Path, is_userspace: bool, flows: impl Iterator<Ite
         let params = [datapath, &tuple("dst", *service), &tuple("src", *member)];
         let request = json!({"id": 0, "method": "dpctl/flush-conntrack", "params": params});
         requests.write_all(request.to_string().as_bytes()).await.doing("write to ovs-vswitchd")?;
-        let reply = tokio::time::timeout(PATIENCE, replies.next()).await.ok().flatten();
+        let reply = tokio::time::timeout(TIMEOUT, replies.next()).await.ok().flatten();
         let reply = reply.ok_or("it does not answer").doing("reach ovs-vswitchd")?.doing("read from ovs-vswitchd")?;
         if let Some(error) = reply["error"].as_str() {
             let cause = error.lines().next().unwrap_or_default();

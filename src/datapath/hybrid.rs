@@ -5,12 +5,13 @@ use rtnetlink::{LinkBridge, LinkUnspec};
 use super::links::{Links, exists, set_ipv6_disabled};
 use super::netns::on_throwaway_thread;
 use super::{Doing, Error, offload, veth};
-use crate::model::plug::Devices;
+use crate::api::plug::Devices;
 
 /// Bridges `tap`, which exists, to a new veth whose far end is for Open vSwitch. What is there already stays.
 pub async fn bridge(devices: Devices, mtu: u32, software_checksums: bool) -> Result<(), Error> {
     on_throwaway_thread(async move |thread| {
-        let (host, Devices { tap, linux_bridge, linux_bridge_end, switch_end, .. }) = (Links::open(&thread)?, &devices);
+        let host = Links::open(&thread)?;
+        let Devices { tap, linux_bridge, linux_bridge_end, switch_end, .. } = &devices;
         // With two ports there is nothing to learn, and the node must not answer here, behind the filter.
         let bridge = LinkBridge::new(linux_bridge).down().ageing_time(0).forward_delay(0).mcast_snooping(false);
         let bridge = bridge.nf_call_iptables(true).nf_call_ip6tables(true).arp(false);

@@ -12,7 +12,7 @@ use rtnetlink::{Handle, LinkUnspec};
 
 use super::netns::Throwaway;
 use super::{Doing, Error};
-use crate::model::Mac;
+use crate::api::Mac;
 
 /// A metric, which means nothing on an address with no subnet, tells ours from the link owner's.
 const GUEST_MARK: AddressAttribute = AddressAttribute::RoutePriority(107);
@@ -164,7 +164,8 @@ pub fn exists(link: &str) -> bool {
 
 /// In the current thread's namespace. It writes only if it must, since `/proc/sys` may be read-only.
 pub(super) fn set_ipv6_disabled(link: &str, disabled: bool) -> io::Result<()> {
-    let (path, wanted) = (format!("/proc/sys/net/ipv6/conf/{link}/disable_ipv6"), if disabled { "1" } else { "0" });
+    let path = format!("/proc/sys/net/ipv6/conf/{link}/disable_ipv6");
+    let wanted = if disabled { "1" } else { "0" };
     if std::fs::read_to_string(&path)?.trim() == wanted { Ok(()) } else { std::fs::write(path, wanted) }
 }
 
@@ -172,8 +173,8 @@ pub(super) fn set_ipv6_disabled(link: &str, disabled: bool) -> io::Result<()> {
 fn addresses_of_links() -> impl Iterator<Item = (IpAddr, String)> {
     nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(|entry| {
         let address = entry.address?;
-        let (v4, v6) =
-            (address.as_sockaddr_in().map(|it| it.ip().into()), address.as_sockaddr_in6().map(|it| it.ip().into()));
+        let v4 = address.as_sockaddr_in().map(|it| it.ip().into());
+        let v6 = address.as_sockaddr_in6().map(|it| it.ip().into());
         Some((v4.or(v6)?, entry.interface_name))
     })
 }

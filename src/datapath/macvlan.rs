@@ -12,9 +12,9 @@ use super::nested::ParentLink;
 use super::netns::{Netns, on_throwaway_thread};
 use super::sandbox::{announce_here, configure};
 use super::{Doing, Error};
-use crate::model::Mac;
-use crate::model::attachment::Wiring;
-use crate::model::vif::Route;
+use crate::api::Mac;
+use crate::api::attachment::Wiring;
+use crate::api::vif::Route;
 
 pub const NODES_LINK: &str = "kuryr-macvlan";
 
@@ -26,14 +26,16 @@ fn macvlan(name: &str) -> LinkMessageBuilder<LinkMacVlan> {
 pub async fn attach(parent: ParentLink, netns: Netns, name: String, wiring: Wiring) -> Result<Vec<Route>, Error> {
     on_throwaway_thread(async move |thread| {
         let host = Links::open(&thread)?;
-        let (sibling, own_addresses) = (nodes_link(&host, &parent).await?, host.addresses(&parent.0).await);
+        let sibling = nodes_link(&host, &parent).await?;
+        let own_addresses = host.addresses(&parent.0).await;
         let mut own_addresses = own_addresses.doing("list the node's addresses")?;
         own_addresses.retain(|it| !matches!(it.addr(), IpAddr::V6(address) if address.is_unicast_link_local()));
         if !parent.stack(&thread, macvlan(&name), (&netns, &name), &wiring).await? {
             return Err(Error(format!("The pod has an interface named {} already", wiring.port.tap_name())));
         }
         let pod = Links::open(&thread)?;
-        let (routes, inside) = (configure(&pod, &name, &wiring).await?, pod.require(&name).await?);
+        let routes = configure(&pod, &name, &wiring).await?;
+        let inside = pod.require(&name).await?;
         // Later it would undo the neighbours below. A pod works without it, if slowly at first.
         let _ = announce_here(&pod, &name, wiring.mac).await;
 

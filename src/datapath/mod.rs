@@ -3,29 +3,28 @@
 pub mod conntrack;
 pub mod hybrid;
 mod iptables;
-mod links;
+pub mod links;
 pub mod macvlan;
 pub mod nested;
 pub mod netfilter;
 pub mod netns;
 pub mod nft;
-mod offload;
+pub mod offload;
 pub mod ovsdb;
-mod routes;
+pub mod routes;
 pub mod sandbox;
-pub mod uplink;
 pub mod veth;
 pub mod vhostuser;
 pub mod vlan;
 
-pub use links::{exists, is_up, link_with, own_addresses};
+pub use self::links::{exists, is_up, link_with, own_addresses};
 
 /// Something that the kernel or Open vSwitch refused, with what we were doing.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct Error(String);
+pub struct Error(pub String);
 
-trait Doing<T> {
+pub trait Doing<T> {
     fn doing(self, action: impl std::fmt::Display) -> Result<T, Error>;
 }
 

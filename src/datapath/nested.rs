@@ -5,21 +5,21 @@ use rtnetlink::LinkMessageBuilder;
 use super::links::{Link, Links};
 use super::netns::{Netns, Throwaway, on_throwaway_thread};
 use super::{Doing, Error};
+use crate::api::Mac;
+use crate::api::attachment::Wiring;
 use crate::config::Located;
-use crate::model::Mac;
-use crate::model::attachment::Wiring;
 
 /// The VM's interface.
 #[derive(Clone)]
-pub struct ParentLink(pub(super) Link);
+pub struct ParentLink(pub Link);
 
 impl ParentLink {
     /// `mac` is that of the VM's port, once the controller has found it.
     pub async fn find(option: Located<Option<String>>, mac: Option<Mac>) -> Result<Self, Error> {
         on_throwaway_thread(async move |thread| {
             let host = Links::open(&thread)?;
-            let fault = |cause: String, cure: &str| {
-                Error(option.place.problem(cause, cure).to_string().trim_end_matches('.').into())
+            let fault = |cause: String, remedy: &str| {
+                Error(option.place.problem(cause, remedy).to_string().trim_end_matches('.').into())
             };
             let found = match (&option.value, mac) {
                 (Some(name), _) => host

@@ -14,7 +14,7 @@ use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
 use super::netns::on_throwaway_thread;
 use super::{Doing, Error, iptables};
-use crate::plan::uplink::udp::Connection;
+use crate::api::udp_flows::Connection;
 
 const FAMILIES: [NetfilterProtoFamily; 2] = [NetfilterProtoFamily::IPv4, NetfilterProtoFamily::IPv6];
 /// `CTA_ZONE`, which a connection has unless it is in the zone of the node's own.
@@ -30,7 +30,8 @@ fn ask(
     let mut request = NetlinkMessage::from(NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), request));
     request.header.flags = NLM_F_REQUEST | flags;
     request.finalize();
-    let (socket, mut bytes) = (Socket::new(NETLINK_NETFILTER)?, vec![0; request.buffer_len()]);
+    let socket = Socket::new(NETLINK_NETFILTER)?;
+    let mut bytes = vec![0; request.buffer_len()];
     request.serialize(&mut bytes);
     socket.send(&bytes, 0)?;
     loop {
@@ -59,7 +60,8 @@ fn is_found(outcome: io::Result<()>) -> io::Result<bool> {
 /// It rises by one with each transaction on any of the node's nftables.
 pub async fn generation() -> Result<u32, Error> {
     on_throwaway_thread(async |_| {
-        let (request, mut found) = (NfTablesMessage::GetGen(GenMessage { attributes: Vec::new() }), None);
+        let request = NfTablesMessage::GetGen(GenMessage { attributes: Vec::new() });
+        let mut found = None;
         let asked = ask(NetfilterProtoFamily::Unspec, request, NLM_F_ACK, |reply| {
             if let NetfilterMessageInner::NfTables(NfTablesMessage::NewGen(GenMessage { attributes })) = reply {
                 found = attributes.iter().find_map(|it| if let GenAttribute::Id(id) = it { Some(*id) } else { None });
@@ -102,7 +104,8 @@ fn udp_ends(tuple: &[Tuple]) -> Option<(SocketAddr, SocketAddr)> {
 
 /// With the tuple that names it. Open vSwitch tracks its ports' connections in the same table, in other zones.
 fn own_udp_connection(attributes: Vec<ConntrackAttribute>) -> Option<(Vec<Tuple>, Connection)> {
-    let (mut original, mut reply) = (Vec::new(), Vec::new());
+    let mut original = Vec::new();
+    let mut reply = Vec::new();
     for attribute in attributes {
         match attribute {
             ConntrackAttribute::CtaTupleOrig(tuple) => original = tuple,
@@ -146,7 +149,8 @@ mod tests {
 
     fn tuple(protocol: Protocol, from: &str, to: &str) -> Vec<Tuple> {
         let [from, to] = [from, to].map(|end| end.parse::<SocketAddr>().unwrap());
-        let (from_port, port) = (ProtoTuple::SourcePort(from.port()), ProtoTuple::DestinationPort(to.port()));
+        let from_port = ProtoTuple::SourcePort(from.port());
+        let port = ProtoTuple::DestinationPort(to.port());
         vec![
             Tuple::Ip(vec![IPTuple::SourceAddress(from.ip()), IPTuple::DestinationAddress(to.ip())]),
             Tuple::Proto(vec![ProtoTuple::Protocol(protocol), from_port, port]),

@@ -39,7 +39,7 @@ impl Netns {
 }
 
 /// Proof that the current thread ends with its work, and so may change its namespace.
-pub(super) struct Throwaway(PhantomData<*const ()>);
+pub struct Throwaway(PhantomData<*const ()>);
 
 impl Throwaway {
     /// Sockets that are open already stay in the namespace that they were opened in.
@@ -52,7 +52,7 @@ impl Throwaway {
 /// request inside the call that sends it, and deleting a link takes tens of milliseconds.
 ///
 /// Dropping the future does not stop the work.
-pub(super) async fn on_throwaway_thread<T: Send + 'static>(
+pub async fn on_throwaway_thread<T: Send + 'static>(
     work: impl AsyncFnOnce(Throwaway) -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
     let (done, outcome) = oneshot::channel();

@@ -9,7 +9,7 @@ use tokio::time::timeout;
 
 use super::{Doing, Error};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 async fn output_of(command: &mut Command, input: &str) -> Result<Output, Error> {
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
@@ -17,8 +17,8 @@ async fn output_of(command: &mut Command, input: &str) -> Result<Output, Error> 
     let stdin = child.stdin.take();
     let write =
         async move { if let Some(mut stdin) = stdin { stdin.write_all(input.as_bytes()).await } else { Ok(()) } };
-    let Ok((written, output)) = timeout(PATIENCE, async { tokio::join!(write, child.wait_with_output()) }).await else {
-        let seconds = PATIENCE.as_secs();
+    let Ok((written, output)) = timeout(TIMEOUT, async { tokio::join!(write, child.wait_with_output()) }).await else {
+        let seconds = TIMEOUT.as_secs();
         return Err(Error(format!("nft hung, and was killed after {seconds} s. Try `nft list ruleset` on the node")));
     };
     let output = output.doing("wait for nft")?;

@@ -12,7 +12,7 @@ use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute};
 use rtnetlink::{IpVersion, RouteMessageBuilder};
 
 use super::links::{Link, Links, plain, unless};
-use crate::model::vif::Route;
+use crate::api::vif::Route;
 
 pub const MAIN_TABLE: u32 = 254;
 /// Tells the routes that we keep in step, and may remove, from all others.
@@ -38,7 +38,9 @@ fn read(message: RouteMessage) -> Option<Found> {
     };
     let is_v6 = message.header.address_family == AddressFamily::Inet6;
     let mut destination = if is_v6 { IpAddr::from([0; 16]) } else { IpAddr::from([0; 4]) };
-    let (mut gateway, mut table, mut link) = (None, message.header.table.into(), None);
+    let mut gateway = None;
+    let mut table = message.header.table.into();
+    let mut link = None;
     for attribute in &message.attributes {
         match attribute {
             RouteAttribute::Destination(named) => destination = address(named)?,

@@ -12,10 +12,10 @@ use super::links::{Link, Links, plain, set_ipv6_disabled};
 use super::netns::{Netns, on_throwaway_thread};
 use super::routes::MAIN_TABLE;
 use super::{Doing, Error};
-use crate::model::Mac;
-use crate::model::attachment::Wiring;
-use crate::model::vif::Route;
-use crate::plan::wiring::source_routes;
+use crate::api::Mac;
+use crate::api::attachment::Wiring;
+use crate::api::vif::Route;
+use crate::api::wiring::source_routes;
 
 /// The kernel itself would ask only once a second.
 const ASK_GATEWAY_EVERY: Duration = Duration::from_millis(50);
@@ -99,8 +99,10 @@ pub async fn hears_gateway(
 ) -> Result<bool, Error> {
     on_throwaway_thread(async move |thread| {
         thread.enter(&netns)?;
-        let (pod, began) = (Links::open(&thread)?, Instant::now());
-        let (link, socket) = (pod.require(&name).await?, UdpSocket::bind((own, 0)).doing("call the gateway")?);
+        let pod = Links::open(&thread)?;
+        let began = Instant::now();
+        let link = pod.require(&name).await?;
+        let socket = UdpSocket::bind((own, 0)).doing("call the gateway")?;
         let mut pause = Duration::from_millis(2);
         while began.elapsed() < patience {
             let _ = socket.send_to(&[], (gateway, DISCARD_PORT));

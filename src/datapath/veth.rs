@@ -7,9 +7,9 @@ use super::links::{Links, set_ipv6_disabled};
 use super::netns::{Netns, on_throwaway_thread};
 use super::sandbox::configure;
 use super::{Doing, Error, offload};
-use crate::model::attachment::Wiring;
-use crate::model::vif::Route;
-use crate::model::{Id, Mac};
+use crate::api::attachment::Wiring;
+use crate::api::vif::Route;
+use crate::api::{Id, Mac};
 
 /// Where the pod's end of the veth comes from.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,13 +29,15 @@ pub async fn attach(
     software_checksums: bool,
 ) -> Result<Vec<Route>, Error> {
     on_throwaway_thread(async move |thread| {
-        let (host, tap) = (Links::open(&thread)?, wiring.port.tap_name());
+        let host = Links::open(&thread)?;
+        let tap = wiring.port.tap_name();
         let inside = LinkUnspec::new_with_name(&name).address(wiring.mac.0.into()).mtu(wiring.mtu);
         let inside = inside.setns_by_fd(netns.raw_fd());
         let name_was_free = match source {
             Source::New => create(&host, &tap, inside, wiring.mtu).await?,
             Source::Parked => {
-                let (near, parked) = (host.require(&tap).await?, host.require(&wiring.port.parked_name()).await?);
+                let near = host.require(&tap).await?;
+                let parked = host.require(&wiring.port.parked_name()).await?;
                 if near.mtu != Some(wiring.mtu) {
                     let resized = LinkUnspec::new_with_index(near.index).mtu(wiring.mtu).build();
                     host.change(resized).await.doing(format!("set the MTU of {tap}"))?;
@@ -72,12 +74,7 @@ pub async fn park(port: Id, mac: Mac, mtu: u32) -> Result<(), Error> {
 }
 
 /// False if the far end's name is taken.
-pub(super) async fn create(
-    host: &Links,
-    tap: &str,
-    far_end: LinkMessageBuilder<LinkUnspec>,
-    mtu: u32,
-) -> Result<bool, Error> {
+pub async fn create(host: &Links, tap: &str, far_end: LinkMessageBuilder<LinkUnspec>, mtu: u32) -> Result<bool, Error> {
     // A userspace bridge copies packets from the host end, so the node's own stack sees them too. It must not
     // answer, or the pod would have a way to the node that no security group covers.
     let pair =

@@ -7,9 +7,9 @@ use serde_json::json;
 use tracing::warn;
 
 use super::{Doing, Error};
+use crate::api::attachment::Attachment;
+use crate::api::plug::{Devices, SocketMode};
 use crate::config::Sockets;
-use crate::model::attachment::Attachment;
-use crate::model::plug::{Devices, SocketMode};
 use crate::runtime::replace_file;
 
 fn description_of(attachment: &Attachment, directories: &Sockets) -> PathBuf {
@@ -32,10 +32,11 @@ pub fn publish(attachment: &Attachment, mode: SocketMode, directories: &Sockets)
 
 /// Puts the socket that Open vSwitch serves where pods see it. It makes a new one whenever it restarts.
 pub fn fetch_socket(socket: &str, directories: &Sockets) -> Result<(), Error> {
-    let (served, seen) = (directories.of_switch.join(socket), directories.for_pods.join(socket));
+    let served = directories.of_switch.join(socket);
+    let seen = directories.for_pods.join(socket);
     if !served.exists() && !seen.exists() {
-        let cure = "Set [vhostuser] ovs_vhu_path to where it makes its sockets";
-        return Err(Error(format!("Open vSwitch has made no socket {}. {cure}", served.display())));
+        let remedy = "Set [vhostuser] ovs_vhu_path to where it makes its sockets";
+        return Err(Error(format!("Open vSwitch has made no socket {}. {remedy}", served.display())));
     }
     if !served.exists() || fs::canonicalize(&seen).ok() == fs::canonicalize(&served).ok() {
         return Ok(());

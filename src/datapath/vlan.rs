@@ -10,8 +10,8 @@ use super::links::Links;
 use super::nested::ParentLink;
 use super::netns::{Netns, on_throwaway_thread};
 use super::sandbox::configure;
-use crate::model::attachment::Wiring;
-use crate::model::vif::Route;
+use crate::api::attachment::Wiring;
+use crate::api::vif::Route;
 
 /// The kernel takes a moment to clear a namespace that has ended, and its VLAN id is taken until then.
 const ATTEMPTS: u32 = 30;
@@ -26,7 +26,10 @@ pub async fn attach(
     wiring: Wiring,
 ) -> Result<Vec<Route>, Error> {
     for _ in 0..ATTEMPTS {
-        let (parent, netns, name, wiring) = (parent.clone(), netns.clone(), name.clone(), wiring.clone());
+        let parent = parent.clone();
+        let netns = netns.clone();
+        let name = name.clone();
+        let wiring = wiring.clone();
         let attempt = on_throwaway_thread(async move |thread| {
             let vlan = LinkMessageBuilder::<LinkVlan>::new(&name).id(id);
             match parent.stack(&thread, vlan, (&netns, &name), &wiring).await? {

@@ -13,17 +13,17 @@ pub struct Health(watch::Sender<State>);
 pub(super) struct State {
     /// What the service does. `None` until it has started.
     summary: Option<String>,
-    troubles: BTreeMap<&'static str, String>,
+    errors: BTreeMap<&'static str, String>,
     is_unlogged: bool,
 }
 
 impl State {
-    fn trouble(&self) -> Option<String> {
-        if self.troubles.is_empty() {
+    fn error(&self) -> Option<String> {
+        if self.errors.is_empty() {
             return self.summary.is_none().then(|| "Starting".into());
         }
         // Each watch of an unreachable API server reports the same.
-        let mut causes: Vec<_> = self.troubles.values().map(String::as_str).collect();
+        let mut causes: Vec<_> = self.errors.values().map(String::as_str).collect();
         causes.dedup();
         Some(causes.join(" "))
     }
@@ -33,7 +33,7 @@ impl State {
     }
 
     pub(super) fn status_line(&self) -> String {
-        self.trouble().or_else(|| self.summary.clone()).unwrap_or_default().replace('\n', " ")
+        self.error().or_else(|| self.summary.clone()).unwrap_or_default().replace('\n', " ")
     }
 }
 
@@ -47,26 +47,26 @@ impl Health {
     pub fn failing(&self, subject: &'static str, cause: impl Display) {
         let cause = cause.to_string();
         self.0.send_if_modified(|state| {
-            if !state.is_unlogged && !state.troubles.values().any(|known| *known == cause) {
+            if !state.is_unlogged && !state.errors.values().any(|known| *known == cause) {
                 warn!("{cause}");
             }
-            state.troubles.insert(subject, cause.clone()) != Some(cause)
+            state.errors.insert(subject, cause.clone()) != Some(cause)
         });
     }
 
     pub fn working(&self, subject: &'static str) {
-        if self.0.send_if_modified(|state| state.troubles.remove(subject).is_some() && !state.is_unlogged) {
+        if self.0.send_if_modified(|state| state.errors.remove(subject).is_some() && !state.is_unlogged) {
             info!("{subject} works again");
         }
     }
 
     /// For a subject that has ceased to matter, whether or not it works.
     pub fn forget(&self, subject: &'static str) {
-        self.0.send_if_modified(|state| state.troubles.remove(subject).is_some());
+        self.0.send_if_modified(|state| state.errors.remove(subject).is_some());
     }
 
-    pub fn note(&self, subject: &'static str, trouble: Option<impl Display>) {
-        match trouble {
+    pub fn note(&self, subject: &'static str, error: Option<impl Display>) {
+        match error {
             Some(cause) => self.failing(subject, cause),
             None => self.working(subject),
         }
@@ -77,8 +77,8 @@ impl Health {
         self.0.send_if_modified(|state| state.summary.replace(summary.clone()) != Some(summary));
     }
 
-    pub fn trouble(&self) -> Option<String> {
-        self.0.borrow().trouble()
+    pub fn error(&self) -> Option<String> {
+        self.0.borrow().error()
     }
 
     pub fn status_line(&self) -> String {

@@ -1,12 +1,12 @@
 //! Logs: structured in the journal, and as lines or JSON on standard error or in a file.
 
-use std::fmt;
 use std::fs::{File, OpenOptions};
-use std::io::{self, Write};
+use std::io::Write;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::{fmt, io};
 
 use tracing::field::{Field, Visit};
 use tracing::{Event, Level, Metadata, Subscriber};
@@ -99,7 +99,8 @@ where
         let level = if *level == Level::WARN { "WARNING" } else { level.as_str() };
         let mut message = Message::default();
         event.record(&mut message);
-        let (pid, logger) = (std::process::id(), event.metadata().target());
+        let pid = std::process::id();
+        let logger = event.metadata().target();
         let request = message.request_id.as_deref().unwrap_or("-");
         writeln!(line, "{date}.{:03} {pid} {level} {logger} [{request}] {}", now.millisecond(), message.text)
     }
@@ -162,7 +163,8 @@ mod tests {
     #[test]
     fn a_rotated_file_is_opened_anew() {
         let directory = tempfile::tempdir().unwrap();
-        let (path, rotated) = (directory.path().join("log"), directory.path().join("log.1"));
+        let path = directory.path().join("log");
+        let rotated = directory.path().join("log.1");
         let mut log = LogFile::open(&path).unwrap();
         log.write_all(b"old").unwrap();
         std::fs::rename(&path, &rotated).unwrap();

@@ -102,7 +102,7 @@ metrics! {
     /// 1 on the controller that leads.
     LEADER: Gauge = "kuryr_leader" [];
     /// The buckets of nodes and of Services that this controller owns.
-    SHARES: Gauge = "kuryr_controller_shares" ["kind"];
+    SHARDS: Gauge = "kuryr_controller_shares" ["kind"];
     /// Objects in each work queue: waiting for a pass, in one, or backing off after one has failed.
     QUEUE_DEPTH: Gauge = "kuryr_queue_depth" ["queue", "state"];
     /// Calls to OpenStack.

@@ -2,13 +2,13 @@
 
 pub mod clock;
 mod health;
+pub mod keyed_mutex;
 mod logging;
 pub mod metrics;
 pub mod reload;
 mod service;
 pub mod tls;
 mod transport;
-mod turns;
 pub mod web;
 
 use std::error::Error;
@@ -21,14 +21,13 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use futures::{Stream, StreamExt};
 use tokio::time::{sleep, timeout};
 
+pub use self::health::Health;
+pub use self::keyed_mutex::KeyedMutex;
+pub use self::service::{Failure, Process, Reloader, Reloads, Service, main};
+pub use self::tls::{Verifier, crypto_provider};
+pub use self::transport::{Handler, Transport};
+pub use self::web::Scrapes;
 use crate::config::{Place, Problem};
-
-pub use health::Health;
-pub use service::{Failure, Process, Reloader, Reloads, Service, main};
-pub use tls::{Verifier, crypto_provider};
-pub use transport::{Handler, Transport};
-pub use turns::Turns;
-pub use web::Scrapes;
 
 const LARGEST_CREDENTIAL_FILE: u64 = 4 << 20;
 
@@ -67,9 +66,9 @@ pub fn is_untrusted_certificate(cause: &str) -> bool {
 /// Reads the certificate, key or token file that the option at `place` names.
 pub fn read_credential_file(path: &Path, place: &Place) -> Result<Vec<u8>, Problem> {
     let mut content = Vec::new();
-    let cure = "Correct the name, or let this service's user read the file";
+    let remedy = "Correct the name, or let this service's user read the file";
     match File::open(path).and_then(|file| file.take(LARGEST_CREDENTIAL_FILE + 1).read_to_end(&mut content)) {
-        Err(error) => Err(place.problem(format!("cannot read {}: {error}", path.display()), cure)),
+        Err(error) => Err(place.problem(format!("cannot read {}: {error}", path.display()), remedy)),
         Ok(size) if size as u64 > LARGEST_CREDENTIAL_FILE => {
             Err(place.problem(format!("{} is over 4 MiB", path.display()), "Correct the name"))
         }

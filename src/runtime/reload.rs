@@ -18,9 +18,9 @@ use tracing::warn;
 use crate::config::StoredSecrets;
 
 const LARGEST_MESSAGE: u64 = 1 << 20;
-const REQUEST_PATIENCE: Duration = Duration::from_secs(5);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 /// Longer than a service takes to try new credentials.
-const ANSWER_PATIENCE: Duration = Duration::from_secs(45);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(45);
 
 /// What there is to say, either way.
 pub type Reply = Result<String, String>;
@@ -52,7 +52,7 @@ pub async fn ask(pid: u32, secrets: &StoredSecrets) -> io::Result<Reply> {
         return Err(io::Error::other("another process has taken its socket"));
     }
     send(&mut stream, secrets).await?;
-    receive(&mut stream, ANSWER_PATIENCE).await
+    receive(&mut stream, ANSWER_TIMEOUT).await
 }
 
 pub(super) struct Listener(Option<UnixListener>);
@@ -78,7 +78,7 @@ impl Listener {
             };
             let may_signal_us = |uid| uid == 0 || uid == nix::unistd::geteuid().as_raw();
             if stream.peer_cred().is_ok_and(|peer| may_signal_us(peer.uid()))
-                && let Ok(secrets) = receive(&mut stream, REQUEST_PATIENCE).await
+                && let Ok(secrets) = receive(&mut stream, REQUEST_TIMEOUT).await
             {
                 return (Asker(stream), secrets);
             }
@@ -89,7 +89,7 @@ impl Listener {
 impl Asker {
     pub async fn answer(mut self, reply: &Reply) {
         // The log says the same.
-        let _ = timeout(REQUEST_PATIENCE, send(&mut self.0, reply)).await;
+        let _ = timeout(REQUEST_TIMEOUT, send(&mut self.0, reply)).await;
     }
 }
 
@@ -99,7 +99,8 @@ mod tests {
 
     #[tokio::test]
     async fn the_reply_comes_back_and_an_impostor_is_told_nothing() {
-        let (listener, secrets) = (Listener::open(), StoredSecrets::default());
+        let listener = Listener::open();
+        let secrets = StoredSecrets::default();
         let serve = async { listener.next().await.0.answer(&Err("no".into())).await };
         let (reply, ()) = tokio::join!(ask(std::process::id(), &secrets), serve);
         assert_eq!(reply.unwrap(), Err("no".into()));

@@ -21,10 +21,10 @@ use crate::config::{
 
 /// How long `systemctl start` waits to learn whether the configuration works. Peers that are down take longer,
 /// and must not hold up the boot.
-const START_PATIENCE: Duration = Duration::from_secs(10);
-const STOP_PATIENCE: Duration = Duration::from_secs(10);
+const START_TIMEOUT: Duration = Duration::from_secs(10);
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 /// For trying new credentials.
-const RELOAD_PATIENCE: Duration = Duration::from_secs(30);
+const RELOAD_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
@@ -81,8 +81,8 @@ impl<S> Reloads<S> {
     /// `apply` must change nothing before its last wait, nor if it fails.
     pub async fn follow(mut self, apply: impl AsyncFn(S) -> Result<(), String>) -> Infallible {
         while let Some((settings, reply)) = self.0.recv().await {
-            let too_slow = format!("The new credentials got no answer in {} s.", RELOAD_PATIENCE.as_secs());
-            let _ = reply.send(timeout(RELOAD_PATIENCE, apply(settings)).await.unwrap_or(Err(too_slow)));
+            let too_slow = format!("The new credentials got no answer in {} s.", RELOAD_TIMEOUT.as_secs());
+            let _ = reply.send(timeout(RELOAD_TIMEOUT, apply(settings)).await.unwrap_or(Err(too_slow)));
         }
         std::future::pending().await
     }
@@ -148,21 +148,21 @@ async fn supervise<S: Service>(settings: S, effective: &[Effective]) -> Result<(
         outcome = &mut work => return outcome,
         _ = &mut health_server => return Err(Failure::Other("The health server has ended".into())),
         never = metrics_server => match never {},
-        never = keep_reloading(hangup, Listener::open(), effective, reloader) => match never {},
-        () = keep_systemd_informed(&health) => {}
+        never = run_reloads(hangup, Listener::open(), effective, reloader) => match never {},
+        () = run_systemd_notifications(&health) => {}
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
     info!("Stopping; running pods keep their network");
     notify(&[NotifyState::Stopping, NotifyState::Status("Stopping")]);
     stopping.cancel();
-    timeout(STOP_PATIENCE, work).await.unwrap_or_else(|_| {
+    timeout(STOP_TIMEOUT, work).await.unwrap_or_else(|_| {
         warn!("Stopped with work in hand; the next start takes it up");
         Ok(())
     })
 }
 
-async fn keep_reloading<S: Service>(
+async fn run_reloads<S: Service>(
     mut hangup: Signal,
     listener: Listener,
     running: &[Effective],
@@ -204,12 +204,12 @@ async fn reload<S: Service>(secrets: &StoredSecrets, running: &[Effective], relo
 }
 
 /// The watchdog is fed from the thread that does the work, so it starves when that thread is stuck.
-async fn keep_systemd_informed(health: &Health) {
+async fn run_systemd_notifications(health: &Health) {
     let mut state = health.subscribe();
     let watchdog = sd_notify::watchdog_enabled();
     let mut feeding =
         interval(watchdog.map_or(Duration::from_secs(1), |limit| limit / 3).max(Duration::from_millis(1)));
-    let mut patience = std::pin::pin!(sleep(START_PATIENCE));
+    let mut patience = std::pin::pin!(sleep(START_TIMEOUT));
     let mut announced = false;
     loop {
         let due = tokio::select! {

@@ -58,7 +58,8 @@ impl ServerCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
         if !self.is_off {
-            let (parsed, Self { authorities, algorithms, .. }) = (ParsedCertificate::try_from(own)?, self);
+            let parsed = ParsedCertificate::try_from(own)?;
+            let Self { authorities, algorithms, .. } = self;
             match verify_server_cert_signed_by_trust_anchor(&parsed, authorities, intermediates, now, algorithms.all) {
                 Err(_) if self.trusted.contains(own) => check_dates(own, now)?,
                 verdict => verdict?,

@@ -24,14 +24,14 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::warn;
 
 use super::{Failure, Health, metrics};
+use crate::api::Id;
 use crate::config::{Located, Problem};
-use crate::model::Id;
 
 /// After this, a scrape gets the values that there are.
-const GAUGE_PATIENCE: Duration = Duration::from_secs(3);
+const GAUGE_TIMEOUT: Duration = Duration::from_secs(3);
 const REBIND: Duration = Duration::from_secs(5);
 const MOST_CONNECTIONS: usize = 64;
-const REQUEST_PATIENCE: Duration = Duration::from_secs(5);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 const LARGEST_REQUEST_HEAD: usize = 32 << 10;
 
 /// The open connections of a port that anybody may call, oldest first. They are limited, because they would otherwise
@@ -48,7 +48,7 @@ impl Connections {
         }
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
-            .header_read_timeout(REQUEST_PATIENCE)
+            .header_read_timeout(REQUEST_TIMEOUT)
             .max_buf_size(LARGEST_REQUEST_HEAD)
             .keep_alive(false)
             .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes.clone()));
@@ -89,7 +89,7 @@ impl Scrapes {
     async fn refresh(&self) {
         let (hold, mut released) = mpsc::channel(1);
         drop(self.0.send(hold));
-        let _ = timeout(GAUGE_PATIENCE, released.recv()).await;
+        let _ = timeout(GAUGE_TIMEOUT, released.recv()).await;
     }
 }
 
@@ -107,7 +107,7 @@ impl Interfaces {
     fn answer(&self, port: &str) -> (StatusCode, String) {
         match self.0.get().zip(port.parse().ok()).map(|(inspect, port)| inspect(&port)) {
             Some(Ok(state)) => (StatusCode::OK, state),
-            Some(Err(trouble)) => (StatusCode::INTERNAL_SERVER_ERROR, trouble),
+            Some(Err(error)) => (StatusCode::INTERNAL_SERVER_ERROR, error),
             None => (StatusCode::NOT_FOUND, String::new()),
         }
     }
@@ -133,10 +133,11 @@ pub async fn health_server(
     interfaces: Interfaces,
 ) -> Result<impl Future + use<>, Failure> {
     let listener = listen(port).await.map_err(|problem| Failure::Other(problem.to_string()))?;
-    let (health, same) = (health.clone(), health.clone());
-    let ready = async move || match health.trouble() {
+    let same = health.clone();
+    let health = health.clone();
+    let ready = async move || match health.error() {
         None => (StatusCode::OK, "ok".to_owned()),
-        Some(trouble) => (StatusCode::INTERNAL_SERVER_ERROR, trouble),
+        Some(error) => (StatusCode::INTERNAL_SERVER_ERROR, error),
     };
     let routes = Router::new()
         .route("/ready", get(ready))
@@ -154,10 +155,11 @@ pub async fn serve_metrics(port: Located<u16>, health: Health, scrapes: Scrapes)
     }
     let scrape = async move || {
         scrapes.refresh().await;
-        metrics::READY.of([]).set(health.trouble().is_none().into());
+        metrics::READY.of([]).set(health.error().is_none().into());
         ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], metrics::render())
     };
-    let (routes, mut has_warned) = (Router::new().route("/metrics", get(scrape)), false);
+    let routes = Router::new().route("/metrics", get(scrape));
+    let mut has_warned = false;
     loop {
         match listen(&port).await {
             Ok(listener) => return serve(listener, routes).await,
@@ -193,7 +195,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn the_oldest_connections_make_room_and_a_probe_is_answered() {
-        let (mut connections, mut idle) = (Connections::default(), Vec::new());
+        let mut connections = Connections::default();
+        let mut idle = Vec::new();
         for _ in 0..100 {
             idle.push(connect(&mut connections, "").await);
         }
@@ -206,7 +209,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_connection_without_a_whole_request_is_closed_after_five_seconds() {
         for says in ["", "GET /alive HT"] {
-            let (mut connections, began) = (Connections::default(), Instant::now());
+            let mut connections = Connections::default();
+            let began = Instant::now();
             reply(connect(&mut connections, says).await).await;
             assert_eq!(began.elapsed().as_secs(), 5);
         }
@@ -214,8 +218,10 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_scrape_waits_for_gauges_but_not_for_long() {
-        for (takes, waited, refreshed) in [(1, 1, true), (60, GAUGE_PATIENCE.as_secs(), false)] {
-            let (scrapes, is_done, began) = (Scrapes::default(), Cell::new(false), Instant::now());
+        for (takes, waited, refreshed) in [(1, 1, true), (60, GAUGE_TIMEOUT.as_secs(), false)] {
+            let scrapes = Scrapes::default();
+            let is_done = Cell::new(false);
+            let began = Instant::now();
             let slow = async || {
                 sleep(Duration::from_secs(takes)).await;
                 is_done.set(true);

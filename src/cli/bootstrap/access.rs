@@ -9,22 +9,23 @@ use jiff::Timestamp;
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
 
-use super::files::{self, ETC, Files, Readers};
+use super::files::{ETC, Files, Readers};
 use super::journal::Action;
-use super::{Bootstrap, Run};
+use super::{Bootstrap, Run, files};
+use crate::api::ObjectKey;
+use crate::api::kuryr_node::Node;
+use crate::api::service::EndpointSlice;
 use crate::cli::Failure;
 use crate::cli::access::access_by;
+use crate::cli::doctor::plan::NEAR_EXPIRY;
+use crate::clients::kubernetes::accounts::{NODES_NAMESPACE, Owner, ServiceAccount};
+use crate::clients::kubernetes::manifests::{ADMISSION, RBAC, objects};
+use crate::clients::kubernetes::{Cluster, Origin, Presence, accounts, expiry, manifests};
+use crate::config::options::kubernetes as opt;
 use crate::config::options::neutron_defaults::POD_SECURITY_GROUPS;
-use crate::config::options::{cni_daemon, kubernetes as opt};
+use crate::config::options::node::cni_daemon;
 use crate::config::{Draft, Role, StoredSecrets};
 use crate::datapath::link_with;
-use crate::kubernetes::accounts::{self, NODES_NAMESPACE, Owner, ServiceAccount};
-use crate::kubernetes::manifests::{self, ADMISSION, RBAC, objects};
-use crate::kubernetes::{Cluster, Origin, Presence, expiry};
-use crate::model::ObjectKey;
-use crate::model::kuryr_node::Node;
-use crate::model::service::EndpointSlice;
-use crate::plan::checks::NEAR_EXPIRY;
 use crate::runtime::clock;
 
 const WITHOUT_POLICIES: &str = "any node can change another's status, and tenants can forge Kuryr's records";
@@ -117,7 +118,8 @@ impl Run<'_> {
     }
 
     pub(super) async fn credentials(&mut self) -> Result<(), Failure> {
-        let (wishes, server) = (self.wishes, self.server().await?);
+        let wishes = self.wishes;
+        let server = self.server().await?;
         if wishes.in_pods {
             if wishes.api_root.is_some() || self.files.conf.get(opt::API_ROOT).is_none() {
                 self.files.conf.set(opt::API_ROOT, &server.url)?;
@@ -212,7 +214,8 @@ impl Run<'_> {
 
     async fn node_account(&self, name: &str) -> Result<(), Failure> {
         // The node may have joined since the Nodes were listed.
-        let (cluster, node) = (self.cluster, self.cluster.get::<Node>(&ObjectKey::cluster_wide(name)).await?);
+        let cluster = self.cluster;
+        let node = self.cluster.get::<Node>(&ObjectKey::cluster_wide(name)).await?;
         let node = node.as_ref();
         if let Some(account) = cluster.get::<ServiceAccount>(&accounts::key_of(name)).await? {
             match (account.owner(node), node) {
@@ -251,7 +254,8 @@ impl Run<'_> {
         server: &Origin,
         readers: Readers,
     ) -> Result<(), Failure> {
-        let (name, valid_for) = (path.display().to_string(), self.wishes.valid_for);
+        let name = path.display().to_string();
+        let valid_for = self.wishes.valid_for;
         let until = |end: Timestamp| format!("for {}, until {}", server.url, end.strftime("%F %R UTC"));
         if !self.wishes.is_only_for_credentials()
             && let Some(end) = good_until(path, server).await
@@ -274,8 +278,8 @@ mod tests {
     use axum::http::{StatusCode, Uri};
     use clap::Parser;
 
-    use super::super::journal::Journal;
     use super::*;
+    use crate::cli::bootstrap::journal::Journal;
 
     #[derive(Parser)]
     struct CommandLine {
@@ -292,8 +296,10 @@ mod tests {
     }
 
     async fn dry_run_on_1_29(flags: &[&str]) -> Result<(), String> {
-        let (directory, listener) = (tempfile::tempdir().unwrap(), tokio::net::TcpListener::bind("127.0.0.1:0").await);
-        let (listener, file) = (listener.unwrap(), directory.path().join("admin.conf"));
+        let directory = tempfile::tempdir().unwrap();
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await;
+        let listener = listener.unwrap();
+        let file = directory.path().join("admin.conf");
         let whole = json!({
             "clusters": [{"name": "c", "cluster": {"server": format!("http://{}", listener.local_addr().unwrap())}}],
             "contexts": [{"name": "c", "context": {"cluster": "c"}}],
@@ -302,9 +308,10 @@ mod tests {
         std::fs::write(&file, whole.to_string()).unwrap();
         tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
         let words = [&["bootstrap", "--directory", directory.path().to_str().unwrap()], flags].concat();
-        let (wishes, cluster) =
-            (&CommandLine::parse_from(words).wishes, &Cluster::new(&access_by(&file)).await.unwrap());
-        let (journal, files) = (Journal::new(false), Files::open(wishes).map_err(|it| it.to_string())?);
+        let wishes = &CommandLine::parse_from(words).wishes;
+        let cluster = &Cluster::new(&access_by(&file)).await.unwrap();
+        let journal = Journal::new(false);
+        let files = Files::open(wishes).map_err(|it| it.to_string())?;
         let mut run = Run { wishes, cluster, nodes: &[], own_node: None, journal, files };
         run.manifests().await.map_err(|failure| failure.to_string())
     }

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use super::Bootstrap;
 use crate::cli::Failure;
 use crate::cli::access::{access_by, usual_kubeconfig};
+use crate::clients::kubernetes::Cluster;
 use crate::config::{AdminLogin, Cloud, environment, read_text};
-use crate::kubernetes::Cluster;
 
 const KUBEADMS: &str = "/etc/kubernetes/admin.conf";
 
@@ -23,8 +23,8 @@ pub fn cloud(wishes: &Bootstrap) -> Result<Cloud, Failure> {
             let clouds = first_of("clouds", environment.get("OS_CLIENT_CONFIG_FILE"))?;
             let clouds = clouds.ok_or("There is no clouds.yaml here, in ~/.config/openstack or in /etc/openstack")?;
             let secure = first_of("secure", environment.get("OS_CLIENT_SECURE_FILE"))?;
-            let (files, profiles) =
-                (Vec::from_iter([clouds].into_iter().chain(secure)), first_of("clouds-public", None)?);
+            let files = Vec::from_iter([clouds].into_iter().chain(secure));
+            let profiles = first_of("clouds-public", None)?;
             AdminLogin::from_clouds(&files, profiles.as_ref(), name, &environment)?
         }
         (None, None) => AdminLogin::from_environment(&environment),

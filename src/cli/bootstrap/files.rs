@@ -1,9 +1,10 @@
 //! The files that bootstrap reads and writes.
 
-use std::fs::{self, DirBuilder, OpenOptions, Permissions};
-use std::io::{self, Write};
+use std::fs::{DirBuilder, OpenOptions, Permissions};
+use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use nix::unistd::{AccessFlags, Group, access, geteuid};
 
@@ -34,8 +35,8 @@ pub struct Files {
 impl Files {
     pub fn open(Bootstrap { directory, in_pods, .. }: &Bootstrap) -> Result<Self, Failure> {
         if *in_pods && !directory.join("kustomization.yaml").exists() {
-            let cure = "Copy /usr/share/kuryr/kubernetes there, or etc/kuryr/kubernetes of the source";
-            return Err(format!("{} has no kustomization.yaml. {cure}", directory.display()).into());
+            let remedy = "Copy /usr/share/kuryr/kubernetes there, or etc/kuryr/kubernetes of the source";
+            return Err(format!("{} has no kustomization.yaml. {remedy}", directory.display()).into());
         }
         let nearest = directory.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
         if access(nearest, AccessFlags::W_OK).is_err() || !nearest.is_dir() {

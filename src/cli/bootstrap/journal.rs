@@ -2,9 +2,9 @@
 
 use std::fmt::Display;
 
+use crate::api::Id;
+use crate::api::findings::Verdict;
 use crate::cli::output::{Progress, cell, table};
-use crate::model::Id;
-use crate::plan::findings::Verdict;
 
 #[derive(Clone, Copy, PartialEq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -9,6 +9,7 @@ mod identity;
 mod journal;
 mod network;
 mod openstack;
+mod plan;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -19,10 +20,10 @@ use self::files::{ETC, Files};
 use self::journal::Journal;
 use super::output::{fact, say};
 use super::{Failure, Outcome, YES, duration};
+use crate::api::kuryr_node::Node;
+use crate::clients::kubernetes::Cluster;
 use crate::config::options::neutron_defaults::POD_SUBNET;
 use crate::config::{Cloud, valid_node_name};
-use crate::kubernetes::Cluster;
-use crate::model::kuryr_node::Node;
 
 const OPENSTACK: &str = "OpenStack (each by id or name; the default is what kuryr.conf has, or else a new one)";
 const CREDENTIALS: &str = "Kubernetes credentials";
@@ -142,7 +143,8 @@ impl Bootstrap {
         let nodes = cluster.list().await?;
         let mut next_steps = String::new();
         for is_real in [false, true].into_iter().filter(|is_real| !(*is_real && self.dry_run)) {
-            let (journal, files) = (Journal::new(is_real), Files::open(self)?);
+            let journal = Journal::new(is_real);
+            let files = Files::open(self)?;
             let was_configured = files.conf.get(POD_SUBNET).is_some();
             let own_node = access::own_node(self, &nodes, &files);
             let mut run = Run { wishes: self, cluster: &cluster, nodes: &nodes, own_node, journal, files };
@@ -171,7 +173,8 @@ impl Run<'_> {
     }
 
     fn next_steps(&self, was_configured: bool) -> String {
-        let (wishes, directory) = (self.wishes, self.files.directory.display());
+        let wishes = self.wishes;
+        let directory = self.files.directory.display();
         let here = self.own_node.as_ref().filter(|own| wishes.node.is_empty() || wishes.node.contains(own));
         let copy = format!("copy {directory}/nodes/NODE/* to its {ETC}");
         let others = if here.is_some() { "each other node" } else { "each node" };

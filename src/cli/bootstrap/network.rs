@@ -5,19 +5,21 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use serde_json::{Map, Value, json};
 
-use super::Run;
 use super::identity::Project;
 use super::journal::{Action, Journal, Made, written};
+use super::plan::{Layout, OCTAVIA_LIMITS};
+use super::{Run, plan};
+use crate::api::Id;
+use crate::api::findings::listed;
+use crate::api::neutron::{Direction, Family, GroupRule, Named, Network, Router, SecurityGroup, Subnet};
 use crate::cli::Failure;
+use crate::clients::openstack::{Neutron, Octavia, Session};
+use crate::config::options::Opt;
 use crate::config::options::kubernetes::CONNECT_NODES;
-use crate::config::options::{Opt, namespace_subnet, neutron_defaults as opt};
+use crate::config::options::network::{namespace_subnet, neutron_defaults as opt};
 use crate::config::{Draft, Located, Origin, Place};
-use crate::model::Id;
-use crate::model::neutron::{Direction, Family, GroupRule, Named, Network, Router, SecurityGroup, Subnet};
-use crate::openstack::{Finder, Neutron, Octavia, Session};
-use crate::plan::bootstrap::{self as plan, Layout, OCTAVIA_LIMITS};
-use crate::plan::findings::listed;
-use crate::plan::topology::{check_external, check_service_range, common_network};
+use crate::shared::topology::controller::finder::Finder;
+use crate::shared::topology::plan::resources::{check_external, check_service_range, common_network};
 
 const USUAL_NAME: &str = "kuryr";
 
@@ -36,7 +38,7 @@ struct Side {
     named: Located<Vec<String>>,
     usual_name: &'static str,
     /// Where new subnets would overlap something.
-    cure: &'static str,
+    remedy: &'static str,
 }
 
 struct Builder<'a> {
@@ -62,7 +64,9 @@ fn is_flag(named: &Located<Vec<String>>) -> bool {
 
 impl Run<'_> {
     pub(super) async fn network(&mut self, session: &Arc<Session>, project: &Project) -> Result<(), Failure> {
-        let (wishes, neutron, conf) = (self.wishes, &Neutron::new(session.clone()), &mut self.files.conf);
+        let wishes = self.wishes;
+        let neutron = &Neutron::new(session.clone());
+        let conf = &mut self.files.conf;
         let cluster_ips = match wishes.service_range.as_slice() {
             [] => self.cluster.probe_service_ranges().await?,
             given => plan::agreeing(given, &self.cluster.service_ranges().await?)?,
@@ -71,13 +75,13 @@ impl Run<'_> {
             option: opt::SERVICE_SUBNET,
             named: named("--service-subnet", wishes.service_subnet.clone(), conf, opt::SERVICE_SUBNET),
             usual_name: "kuryr-services",
-            cure: "It must be larger than the Service range. Make one that fits, and pass it with --service-subnet",
+            remedy: "It must be larger than the Service range. Make one that fits, and pass it with --service-subnet",
         };
         let pods = Side {
             option: opt::POD_SUBNET,
             named: named("--pod-subnet", wishes.pod_subnet.clone(), conf, opt::POD_SUBNET),
             usual_name: "kuryr-pods",
-            cure: "Pass another with --pod-range",
+            remedy: "Pass another with --pod-range",
         };
         let router = named("--router", wishes.router.clone(), conf, namespace_subnet::POD_ROUTER);
         let external = named("--external-network", wishes.external_network.clone(), conf, opt::EXTERNAL_NETWORK);
@@ -201,7 +205,8 @@ impl<'a> Builder<'a> {
         let mut pieces = Vec::new();
         let check = |subnet: &Subnet| check_service_range(subnet, cluster_ips, &side.named.place).map_or(Ok(()), Err);
         if side.named.value.is_empty() {
-            let (layouts, network) = (layouts?, self.own_network(side.usual_name).await?);
+            let layouts = layouts?;
+            let network = self.own_network(side.usual_name).await?;
             for layout in layouts {
                 let name = format!("{}{}", side.usual_name, if layout.cidr.addr().is_ipv4() { "" } else { "-v6" });
                 let (id, cidr) = match self.existing::<Subnet>(&name).await? {
@@ -216,13 +221,13 @@ impl<'a> Builder<'a> {
                 self.finder().find(common_network(&found, &side.named.place)?.as_str(), &side.named.place).await?;
             let owner = &network.identity.project_id;
             if network.description == self.project.signature && owner != written(&self.project.id) {
-                let cure = "Leave --project out, or take the subnets and the group out of kuryr.conf";
-                return Err(side.named.place.problem(format!("it was made for the project {owner}"), cure).into());
+                let remedy = "Leave --project out, or take the subnets and the group out of kuryr.conf";
+                return Err(side.named.place.problem(format!("it was made for the project {owner}"), remedy).into());
             }
             for subnet in found {
                 check(&subnet)?;
-                let (id, is_own) =
-                    (self.keep(&subnet, &subnet.cidr.to_string()), network.description == self.project.signature);
+                let id = self.keep(&subnet, &subnet.cidr.to_string());
+                let is_own = network.description == self.project.signature;
                 pieces.push(Piece { id, name: subnet.identity.name, cidr: subnet.cidr, is_own });
             }
         }
@@ -240,14 +245,14 @@ impl<'a> Builder<'a> {
         if let Some(other) =
             plan::signed_for(&found.description).filter(|_| found.description != self.project.signature)
         {
-            let cure = "Give this cluster a project and a user of its own, with --project and --user";
-            return Err(format!("The network {name} was made for another cluster, {other}. {cure}").into());
+            let remedy = "Give this cluster a project and a user of its own, with --project and --user";
+            return Err(format!("The network {name} was made for another cluster, {other}. {remedy}").into());
         }
         Ok(self.keep(&found, ""))
     }
 
     async fn new_subnet(&mut self, side: &Side, name: &str, network: &Made, layout: &Layout) -> Result<Made, Failure> {
-        plan::check_free(layout.cidr, &self.taken).map_err(|clash| format!("For {name}, {clash}. {}", side.cure))?;
+        plan::check_free(layout.cidr, &self.taken).map_err(|clash| format!("For {name}, {clash}. {}", side.remedy))?;
         let version = if Family::of(layout.cidr.addr()) == Family::IPv4 { 4 } else { 6 };
         let mut fields =
             json!({"network_id": network, "cidr": layout.cidr, "ip_version": version, "enable_dhcp": false});
@@ -261,7 +266,8 @@ impl<'a> Builder<'a> {
     }
 
     async fn router(&mut self, named: &Located<Vec<String>>, pieces: &[Piece], external: Made) -> Result<(), Failure> {
-        let (mut loose, mut present) = (Vec::new(), Vec::new());
+        let mut loose = Vec::new();
+        let mut present = Vec::new();
         for piece in pieces {
             let routers =
                 if let Some(id) = &piece.id { self.neutron.routers_of(id).await? } else { Default::default() };
@@ -287,8 +293,8 @@ impl<'a> Builder<'a> {
         let elsewhere = found.as_ref().and_then(|it| it.gateway.as_ref()).map(|it| &it.network_id);
         if let Some((present, wanted)) = elsewhere.zip(external.as_ref()).filter(|(present, wanted)| present != wanted)
         {
-            let cure = "Pass that as --external-network, or move the gateway with `openstack router set`";
-            return Err(format!("The router's gateway is on {present}, and not on {wanted}. {cure}").into());
+            let remedy = "Pass that as --external-network, or move the gateway with `openstack router set`";
+            return Err(format!("The router's gateway is on {present}, and not on {wanted}. {remedy}").into());
         }
         let router = match &found {
             Some(found) => self.keep(found, ""),
@@ -338,8 +344,8 @@ impl<'a> Builder<'a> {
             let add = self.neutron.create_rules(group, written(&self.project.id), &rules);
             self.journal.change((Action::Create, "rules", USUAL_NAME), format!("admit {sources}"), add).await?;
         } else if admitted.is_some_and(|asked| !asked.is_empty()) && !is_as_asked {
-            let cure = format!("Change its rules yourself: see `openstack security group rule list {ids}`");
-            return Err(format!("--admit is for a new group, and the pods have one. {cure}").into());
+            let remedy = format!("Change its rules yourself: see `openstack security group rule list {ids}`");
+            return Err(format!("--admit is for a new group, and the pods have one. {remedy}").into());
         }
         if is_flag(named) || !is_named {
             self.conf.set(opt::POD_SECURITY_GROUPS, &ids)?;

@@ -1,11 +1,10 @@
 //! The part of a run that prepares OpenStack.
 
-use super::Run;
+use super::{Run, plan};
 use crate::cli::Failure;
+use crate::clients::openstack::{Account, Session};
 use crate::config::options::neutron::{INSECURE, REGION_NAME};
 use crate::config::{Cloud, Located};
-use crate::openstack::{Account, Session};
-use crate::plan::bootstrap as plan;
 
 impl Run<'_> {
     pub(super) async fn openstack(&mut self, admin: &Cloud) -> Result<(), Failure> {

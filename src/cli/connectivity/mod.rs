@@ -14,20 +14,20 @@ use self::scenario::{Call, GUARDED, Objects, PORT, SERVICE, TRUSTED, client_scri
 use super::access::{Kubeconfig, warnings};
 use super::output::{Progress, cell, say, table};
 use super::{Failure, Outcome, answer, duration};
+use crate::api::ObjectKey;
+use crate::api::findings::{Verdict, counted};
+use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
+use crate::api::kuryr_network_policy::KuryrNetworkPolicy;
+use crate::api::kuryr_node::Node;
+use crate::api::namespace::Namespace;
+use crate::api::service::Service;
+use crate::clients::kubernetes::{Cluster, Error, Object};
 use crate::config::Sources;
-use crate::kubernetes::{Cluster, Error, Object};
-use crate::model::ObjectKey;
-use crate::model::kuryr_balancer::KuryrLoadBalancer;
-use crate::model::kuryr_node::Node;
-use crate::model::kuryr_policy::KuryrNetworkPolicy;
-use crate::model::namespace::Namespace;
-use crate::model::service::Service;
-use crate::plan::findings::{Verdict, counted};
 
 const POLL: Duration = Duration::from_millis(500);
-const PROBE_PATIENCE: Duration = Duration::from_secs(15);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(15);
 /// Beyond `--timeout`, for a client's calls.
-const CALLS_PATIENCE: Duration = Duration::from_secs(30);
+const CALLS_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 #[command(after_help = "It needs credentials that may create a namespace. Exit code: 3 if a test fails.")]
@@ -71,7 +71,8 @@ impl Connectivity {
     pub async fn run(&self) -> Outcome {
         let cluster = self.kubeconfig.connect(&Sources::default()).await?;
         let nodes = self.nodes(&cluster).await?;
-        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut terminate = signal(SignalKind::terminate())?;
         let namespace =
             json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"generateName": "kuryr-connectivity-"}});
         let namespace: Namespace = match cluster.create_any(&namespace, false).await {
@@ -87,14 +88,16 @@ impl Connectivity {
             _ = terminate.recv() => Err("Interrupted".into()),
         };
         let removal = if self.keep { Ok(()) } else { cluster.delete(&namespace).await };
-        let (rows, name) = (trial.into_rows(), namespace.name());
+        let rows = trial.into_rows();
+        let name = namespace.name();
         removal.map_err(|error| format!("{error} Run `kubectl delete namespace {name}`"))?;
         if self.keep {
             say(format!("The namespace {name} stays, for you to delete.\n"));
         }
         outcome?;
         let count = |verdict| rows.iter().filter(|row| row.verdict == verdict).count();
-        let (passed, failed) = (count(Verdict::Ok), count(Verdict::Failed));
+        let passed = count(Verdict::Ok);
+        let failed = count(Verdict::Failed);
         let cells = |Row { test, from, to, verdict, note }| {
             let word = [(Verdict::Ok, "pass"), (Verdict::Failed, "FAIL")].into_iter().find(|it| it.0 == verdict);
             [cell(word.map_or("skip", |it| it.1)).coloured(verdict), cell(test), cell(from), cell(to), cell(note)]
@@ -195,7 +198,8 @@ impl Trial<'_> {
         if running.is_empty() {
             return Ok(());
         }
-        let (mut common, policy) = (self.calls_to_pods(&running), self.policy_target(&running).await?);
+        let mut common = self.calls_to_pods(&running);
+        let policy = self.policy_target(&running).await?;
         common.extend(self.calls_to_services(&running).await?);
         // It takes two clients to show that a policy tells them apart.
         let mut clients = Vec::new();
@@ -218,7 +222,7 @@ impl Trial<'_> {
         self.wait("the servers to start", self.wishes.timeout, |all| all.iter().all(has_had_its_chance)).await?;
         let is_probed = |all: &[Pod]| all.iter().all(|pod| phase(pod) != "Running" || is_ready(pod));
         let (running, failed): (Vec<_>, _) = self
-            .wait("kubelet's probes", PROBE_PATIENCE, is_probed)
+            .wait("kubelet's probes", PROBE_TIMEOUT, is_probed)
             .await?
             .into_iter()
             .partition(|pod| phase(pod) == "Running");
@@ -226,9 +230,10 @@ impl Trial<'_> {
             self.note("pod starts", [&node_of(&pod), ""], Verdict::Failed, &self.why_not_running(&pod).await);
         }
         for pod in running.iter().filter(|pod| role_of(pod) == SERVICE || !is_ready(pod)) {
-            let (node, cure) = (node_of(pod), "Check [kubernetes] connect_nodes, and the pods' security group.");
+            let node = node_of(pod);
+            let remedy = "Check [kubernetes] connect_nodes, and the pods' security group.";
             self.note("pod starts", [&node, ""], Verdict::Ok, "");
-            let (verdict, note) = if is_ready(pod) { (Verdict::Ok, "") } else { (Verdict::Failed, cure) };
+            let (verdict, note) = if is_ready(pod) { (Verdict::Ok, "") } else { (Verdict::Failed, remedy) };
             self.note("kubelet's probe", [&node, "its own pod"], verdict, note);
         }
         Ok(running)
@@ -236,7 +241,8 @@ impl Trial<'_> {
 
     fn calls_to_pods(&self, running: &[Pod]) -> Vec<Planned> {
         let calls = |pod: &Pod, address: IpAddr| {
-            let (to, target) = (format!("{} {address}", node_of(pod)), SocketAddr::new(address, PORT));
+            let to = format!("{} {address}", node_of(pod));
+            let target = SocketAddr::new(address, PORT);
             [("pod to pod", to.clone(), Call::Small(target)), ("large packets", to, Call::Large(target))]
         };
         let servers = running.iter().filter(|pod| role_of(pod) == SERVICE);
@@ -248,7 +254,8 @@ impl Trial<'_> {
             all.iter().all(|it| it.status.settled.is_some() && !it.status.members.is_empty())
         };
         self.wait("the load balancer", self.wishes.timeout, has_members).await?;
-        let (all, mut calls) = (self.cluster.list::<Service>().await?, Vec::new());
+        let all = self.cluster.list::<Service>().await?;
+        let mut calls = Vec::new();
         let has_family = |ip: &&IpAddr| running.iter().flat_map(addresses).any(|own| own.is_ipv4() == ip.is_ipv4());
         for service in &all {
             let targets =
@@ -283,7 +290,7 @@ impl Trial<'_> {
     async fn collect(&mut self, clients: &[(String, Vec<Planned>)]) -> Result<(), Failure> {
         let is_client = |pod: &&Pod| clients.iter().any(|(name, _)| name == role_of(pod));
         let have_ended = |all: &[Pod]| all.iter().filter(is_client).all(|pod| termination_message(pod).is_some());
-        let pods = self.wait("the clients' calls", self.wishes.timeout + CALLS_PATIENCE, have_ended).await?;
+        let pods = self.wait("the clients' calls", self.wishes.timeout + CALLS_TIMEOUT, have_ended).await?;
         for (name, calls) in clients {
             let pod = pods.iter().find(|pod| role_of(pod) == name).ok_or("Somebody has deleted a test pod")?;
             let Some(message) = termination_message(pod) else {

@@ -10,7 +10,7 @@ pub const GUARDED: &str = "guarded";
 /// Of the only client that the policy admits.
 pub const TRUSTED: &str = "client-0";
 /// Seconds for which a call that should pass is repeated.
-const PATIENCE: u32 = 20;
+const TIMEOUT: u32 = 20;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Call {
@@ -40,7 +40,7 @@ impl Call {
 /// It leaves the number of each call that passed in the pod's termination message, which needs no `exec` to read.
 pub fn client_script<'a>(calls: impl Iterator<Item = &'a Call>) -> String {
     let retry = format!(
-        "retry() {{ end=$((`date +%s` + {PATIENCE})); until \"$@\"; do [ `date +%s` -lt $end ] || return 1; sleep 1; done; }}\n"
+        "retry() {{ end=$((`date +%s` + {TIMEOUT})); until \"$@\"; do [ `date +%s` -lt $end ] || return 1; sleep 1; done; }}\n"
     );
     let line =
         |(number, call): (usize, &Call)| format!("({} && echo {number} >>/dev/termination-log) &\n", call.command());

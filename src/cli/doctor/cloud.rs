@@ -5,24 +5,30 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
+use super::plan as checks;
+use crate::api::Id;
+use crate::api::findings::Verdict::{Failed, Ok as Well, Skipped, Warning};
+use crate::api::findings::{Finding, listed, quoted};
+use crate::api::ingress::IngressClass;
+use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
+use crate::api::kuryr_node::{KuryrNode, Node};
+use crate::api::mark::{Mark, Owner};
+use crate::api::neutron::{Family, GroupRule, Network, POD_DEVICE_OWNER, PortOwnership, Router, Subnet};
+use crate::api::pod_network::Site;
+use crate::clients::kubernetes::Cluster;
+use crate::clients::openstack::{Barbican, Error, Keystone, Neutron, Octavia, Session};
 use crate::config::{ControllerSettings, Credentials};
-use crate::estate::StoredCounters;
-use crate::kubernetes::Cluster;
-use crate::model::Id;
-use crate::model::ingress::IngressClass;
-use crate::model::kuryr_balancer::KuryrLoadBalancer;
-use crate::model::kuryr_node::{KuryrNode, Node};
-use crate::model::mark::{Mark, Owner};
-use crate::model::neutron::{Family, GroupRule, Network, POD_DEVICE_OWNER, PortOwnership, Router, Subnet};
-use crate::model::pod_network::Site;
-use crate::openstack::{Barbican, Error, Finder, Keystone, Neutron, Octavia, Session, find_site};
-use crate::plan::balancers::ground::choose_proxy;
-use crate::plan::estate::counter::OPENSTACK_IS_AHEAD;
-use crate::plan::findings::Verdict::{Failed, Ok as Well, Skipped, Warning};
-use crate::plan::findings::{Finding, listed, quoted};
-use crate::plan::ingress::UNTENDED;
-use crate::plan::{checks, nesting, topology};
+use crate::features::ingress::plan::UNTENDED;
+use crate::features::services::plan::explain::kube_proxy;
+use crate::gc::inventory;
 use crate::runtime::clock;
+use crate::shared::load_balancer::controller::find_provider;
+use crate::shared::load_balancer::plan::provider::choose_proxy;
+use crate::shared::ports::plan::nesting;
+use crate::shared::restore_counter::controller::StoredCounters;
+use crate::shared::restore_counter::plan::OPENSTACK_IS_AHEAD;
+use crate::shared::topology::controller::finder::{Finder, find_site};
+use crate::shared::topology::plan::resources as topology;
 
 type Found = Result<Vec<Finding>, Error>;
 
@@ -44,22 +50,24 @@ pub fn or_failure(subject: &str, found: Found) -> Vec<Finding> {
         let is_withheld = error.refusal().is_some_and(|it| matches!(it.status.as_u16(), 403 | 404));
         vec![match is_withheld {
             true => Skipped.on(subject, format!("The cloud does not show this to Kuryr's user. {error}")),
-            false => Failed.on(subject, with_cure(&error)),
+            false => Failed.on(subject, with_remedy(&error)),
         }]
     })
 }
 
-fn with_cure(error: &Error) -> String {
-    let cure = if error.is_outage() { " Check that it runs, and its URL in kuryr.conf or the catalog." } else { "" };
-    format!("{error}{cure}")
+fn with_remedy(error: &Error) -> String {
+    let remedy = if error.is_outage() { " Check that it runs, and its URL in kuryr.conf or the catalog." } else { "" };
+    format!("{error}{remedy}")
 }
 
 pub async fn check(settings: &ControllerSettings, cluster: Option<&Cluster>, found: &mut Vec<Finding>) {
     let survey = match Survey::begin(settings, cluster, found).await {
         Ok(survey) => survey,
-        Err((subject, error)) => return found.push(Failed.on(subject, with_cure(&error))),
+        Err((subject, error)) => return found.push(Failed.on(subject, with_remedy(&error))),
     };
-    let (neutron, site, project) = (&survey.neutron, &survey.site, survey.site.project.as_ref());
+    let neutron = &survey.neutron;
+    let site = &survey.site;
+    let project = survey.site.project.as_ref();
     let mut add = |subject, more: Found| found.extend(or_failure(subject, more));
     add("Pod network", survey.pod_network().await);
     add("Quota", neutron.quotas(project).await.map(|rooms| checks::quotas(&rooms, project, settings)));
@@ -90,14 +98,15 @@ pub async fn stopped_collector(
     project: Option<&Id>,
 ) -> Option<Finding> {
     let id = cluster.id(settings.cluster_id.as_deref()).await.ok()?;
-    let stored = StoredCounters::read(cluster, &id, neutron, project).await.ok()?;
+    let stored = StoredCounters::read::<inventory::Error>(cluster, &id, neutron, project).await.ok()?;
     stored.counters.is_openstack_ahead().then(|| Failed.on("Collector", OPENSTACK_IS_AHEAD))
 }
 
 async fn login(settings: &ControllerSettings, session: &Arc<Session>, neutron: &Neutron) -> Found {
     const CREDENTIALS: &str = "OpenStack credentials";
     let grant = session.account().grant().await?;
-    let (user, roles) = (grant.bearer.user["name"].as_str().unwrap_or("USER"), grant.bearer.role_names());
+    let user = grant.bearer.user["name"].as_str().unwrap_or("USER");
+    let roles = grant.bearer.role_names();
     let mut found = vec![Well.on("Keystone", format!("logged in as {user}"))];
     if matches!(settings.cloud.credentials.value, Credentials::Token(_)) {
         found.push(Warning.on(
@@ -105,10 +114,12 @@ async fn login(settings: &ControllerSettings, session: &Arc<Session>, neutron: &
             "They are a token, which ends within hours. Use a password or an application credential.",
         ));
     } else {
-        let cure = "Put new ones into kuryr.conf, and run `systemctl reload kuryr-controller`";
+        let remedy = "Put new ones into kuryr.conf, and run `systemctl reload kuryr-controller`";
         let end = Keystone::new(session.clone()).login_expiry().await;
-        found
-            .extend(or_failure(CREDENTIALS, end.map(|end| vec![checks::expiry(CREDENTIALS, end, clock::now(), cure)])));
+        found.extend(or_failure(
+            CREDENTIALS,
+            end.map(|end| vec![checks::expiry(CREDENTIALS, end, clock::now(), remedy)]),
+        ));
     }
     let binds_nothing = settings.drivers.default.is_nested() && !settings.drivers.by_label;
     // A cloud's own policy may give that right to any role, and then shows it the binding too.
@@ -122,9 +133,9 @@ async fn login(settings: &ControllerSettings, session: &Arc<Session>, neutron: &
         Well.on("OpenStack roles", listed(&roles))
     } else {
         let project = grant.project.as_ref().map_or("PROJECT", |id| id.as_str());
-        let cure = format!("openstack role add --project {project} --user {} service", quoted(user));
+        let remedy = format!("openstack role add --project {project} --user {} service", quoted(user));
         let cause = format!("With [{}], Neutron lets nobody bind a port", listed(&roles));
-        Failed.on("OpenStack roles", format!("{cause}. Run `{cure}`. Before Neutron 2024.1, the role must be admin."))
+        Failed.on("OpenStack roles", format!("{cause}. Run `{remedy}`. Before Neutron 2024.1, the role must be admin."))
     });
     Ok(found)
 }
@@ -161,7 +172,8 @@ impl<'a> Survey<'a> {
     }
 
     async fn pod_network(&self) -> Found {
-        let (settings, ranges) = (self.settings, self.site.pod_ranges());
+        let settings = self.settings;
+        let ranges = self.site.pod_ranges();
         let mut found = checks::overlaps(&ranges, &self.cluster_ips, &self.nodes);
         found.extend(self.site.shared.as_ref().map(|network| {
             match topology::check_mtu(&settings.pods.mtu_limit, network) {
@@ -215,7 +227,7 @@ impl<'a> Survey<'a> {
     async fn services(&self) -> Found {
         let services = &self.settings.services;
         if services.subnets.value.is_empty() || !self.session.has_octavia().await? {
-            if let Some(finding) = checks::kube_proxy("Services", self.reports.iter()) {
+            if let Some(finding) = kube_proxy("Services", self.reports.iter()) {
                 return Ok(vec![finding]);
             }
             let cause = if services.subnets.value.is_empty() {
@@ -223,9 +235,10 @@ impl<'a> Survey<'a> {
             } else {
                 "The cloud has no Octavia"
             };
-            let cure = "Use Octavia with a Service subnet, or run kube-proxy and set [kubernetes] connect_nodes = true";
+            let remedy =
+                "Use Octavia with a Service subnet, or run kube-proxy and set [kubernetes] connect_nodes = true";
             return Ok(vec![
-                Failed.on("Services", format!("{cause}, and no node serves Services with kube-proxy. {cure}.")),
+                Failed.on("Services", format!("{cause}, and no node serves Services with kube-proxy. {remedy}.")),
             ]);
         }
         let (subnets, ranges): (Vec<Subnet>, _) = (self.finder().find_all(&services.subnets).await?, &self.cluster_ips);
@@ -256,7 +269,7 @@ impl<'a> Survey<'a> {
     async fn provider(&self, service_subnets: Vec<Subnet>) -> Found {
         let settings = &self.settings.services.balancers;
         let in_use = self.balancers.iter().map(KuryrLoadBalancer::provider);
-        let (provider, warning) = Octavia::new(self.session.clone()).provider(settings, in_use).await?;
+        let (provider, warning) = find_provider(&Octavia::new(self.session.clone()), settings, in_use).await?;
         let mut found = vec![
             warning.map_or(Well.on("Octavia", format!("provider {}", provider.name)), |it| Warning.on("Octavia", it)),
         ];
@@ -283,10 +296,12 @@ impl<'a> Survey<'a> {
         Ok(vec![match routers.first().filter(|_| !routers.iter().any(leads_there)) {
             None => Well.on(SUBJECT, &network.identity.name),
             Some(router) => {
-                let cure =
+                let remedy =
                     format!("openstack router set --external-gateway {} {}", network.identity.id, router.identity.id);
-                Failed
-                    .on(SUBJECT, format!("The pods' router has no gateway on it, so floating IPs fail. Run `{cure}`."))
+                Failed.on(
+                    SUBJECT,
+                    format!("The pods' router has no gateway on it, so floating IPs fail. Run `{remedy}`."),
+                )
             }
         }])
     }

@@ -1,10 +1,10 @@
 //! A service's way into Kubernetes.
 
+use super::plan as checks;
+use crate::api::findings::{Finding, Verdict, listed};
+use crate::clients::kubernetes::manifests::{definitions, presence_of_definition};
+use crate::clients::kubernetes::{Cluster, Error, Presence};
 use crate::config::{Kubernetes, Role};
-use crate::kubernetes::manifests::{definitions, presence_of_definition};
-use crate::kubernetes::{Cluster, Error, Presence};
-use crate::plan::checks;
-use crate::plan::findings::{Finding, Verdict, listed};
 use crate::runtime::clock;
 
 const APPLY: &str = "Run `kuryrctl manifests | kubectl apply -f -`";
@@ -13,12 +13,14 @@ const APPLY: &str = "Run `kuryrctl manifests | kubectl apply -f -`";
 pub async fn check(settings: &Kubernetes, role: Role, renewal: &str, found: &mut Vec<Finding>) -> Option<Cluster> {
     let cluster =
         Cluster::new(settings).await.inspect_err(|it| found.push(Verdict::Failed.on("Kubernetes", it))).ok()?;
-    let (origin, cure) = (cluster.origin().await, format!("Issue new ones with {renewal}"));
-    let (subject, now) = ("Kubernetes credentials", clock::now());
+    let origin = cluster.origin().await;
+    let remedy = format!("Issue new ones with {renewal}");
+    let subject = "Kubernetes credentials";
+    let now = clock::now();
     // A short token is always near its end, which does no harm while the service renews it.
     let expiry = match origin.expiry.filter(|_| origin.is_renewed_in_time(now)) {
         Some(end) => Verdict::Ok.on(subject, format!("renewed, and valid until {}", end.strftime("%F %R UTC"))),
-        None => checks::expiry(subject, origin.expiry, now, &cure),
+        None => checks::expiry(subject, origin.expiry, now, &remedy),
     };
     let lacking = match cluster.lacking_rights(role).await {
         Ok(lacking) => lacking,
@@ -26,7 +28,7 @@ pub async fn check(settings: &Kubernetes, role: Role, renewal: &str, found: &mut
             found.push(match error {
                 Error::Unauthorized if expiry.has_failed() => expiry,
                 Error::Unauthorized => {
-                    Verdict::Failed.on(expiry.subject, format!("Kubernetes does not accept them. {cure}."))
+                    Verdict::Failed.on(expiry.subject, format!("Kubernetes does not accept them. {remedy}."))
                 }
                 error => Verdict::Failed.on("Kubernetes", error),
             });
@@ -35,8 +37,8 @@ pub async fn check(settings: &Kubernetes, role: Role, renewal: &str, found: &mut
     };
     found.extend([Verdict::Ok.on("Kubernetes", &origin.url), expiry]);
     if !lacking.is_empty() {
-        let cure = format!("{APPLY}, and use credentials that are meant for {}", role.program());
-        found.push(Verdict::Failed.on("Kubernetes roles", format!("We may not {}. {cure}.", listed(&lacking))));
+        let remedy = format!("{APPLY}, and use credentials that are meant for {}", role.program());
+        found.push(Verdict::Failed.on("Kubernetes roles", format!("We may not {}. {remedy}.", listed(&lacking))));
         return None;
     }
     found.push(Verdict::Ok.on("Kubernetes roles", "they grant all that is needed"));

@@ -7,9 +7,9 @@ use std::process::Command;
 
 use nix::unistd::geteuid;
 
+use super::plan::or_well;
+use crate::api::findings::{Finding, Verdict, listed, quoted};
 use crate::config::{Effective, Report, Role};
-use crate::plan::checks::or_well;
-use crate::plan::findings::{Finding, Verdict, listed, quoted};
 
 const SUBJECT: &str = "kuryr.conf";
 const ACCOUNT: &str = "kuryr";
@@ -24,18 +24,19 @@ pub fn check(files: &[PathBuf], report: &Report, role: Role) -> Vec<Finding> {
     let secrets = report.effective.iter().filter_map(Effective::secret_in).chain(credentials.map(|it| &it.value));
     for path in BTreeSet::from_iter(secrets) {
         if path.metadata().is_ok_and(|file| file.permissions().mode() & 0o004 != 0) {
-            let cure = format!("Run `chown root:{ACCOUNT} {0}; chmod 640 {0}`", word(path));
+            let remedy = format!("Run `chown root:{ACCOUNT} {0}; chmod 640 {0}`", word(path));
             found.push(
-                Verdict::Warning.on(SUBJECT, format!("Every user can read the secret in {}. {cure}.", path.display())),
+                Verdict::Warning
+                    .on(SUBJECT, format!("Every user can read the secret in {}. {remedy}.", path.display())),
             );
         }
     }
     if role == Role::Controller && geteuid().is_root() && passes_as_controller("-d", Path::new("/")) {
         let needed = files.iter().chain(report.named_files.iter().map(|it| &it.value));
         for path in needed.filter(|path| path.exists() && !passes_as_controller("-r", path)) {
-            let cure = format!("Keep it in /etc/kuryr, and run `chgrp {ACCOUNT} {0}; chmod g+r {0}`", word(path));
+            let remedy = format!("Keep it in /etc/kuryr, and run `chgrp {ACCOUNT} {0}; chmod g+r {0}`", word(path));
             let cause = format!("The controller runs as {ACCOUNT}, who cannot read {}", path.display());
-            found.push(Verdict::Failed.on(SUBJECT, format!("{cause}. {cure}.")));
+            found.push(Verdict::Failed.on(SUBJECT, format!("{cause}. {remedy}.")));
         }
     }
     or_well(found, SUBJECT, listed(files.iter().map(|path| path.display())))

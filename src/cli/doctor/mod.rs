@@ -4,19 +4,20 @@ mod cloud;
 mod cluster;
 mod files;
 mod node;
+pub mod plan;
 
 use std::path::Path;
 
 pub use self::cloud::{or_failure, stopped_collector};
 use super::output::{findings, heading, patiently, say};
 use super::probe::Prober;
+use super::status::plan as overview;
 use super::{Outcome, answer};
+use crate::api::findings::{Answer, Finding, Verdict, counted};
 use crate::cni::DEFAULT_RUN_DIR;
-use crate::config::{self, ControllerSettings, DaemonSettings, Examination, Role, Sources};
-use crate::kubernetes::living;
-use crate::plan::checks::Answer;
-use crate::plan::findings::{Finding, Verdict, counted};
-use crate::plan::overview;
+use crate::config;
+use crate::config::{ControllerSettings, DaemonSettings, Examination, Role, Sources};
+use crate::framework::election::living;
 
 #[derive(clap::Args)]
 #[command(after_help = "Run it as root, on the controller's machine and on a node. Exit code: 3 if a check fails.")]
@@ -33,7 +34,8 @@ pub struct Doctor {
 
 impl Doctor {
     pub async fn run(&self) -> Outcome {
-        let (prober, mut all) = (Prober::new()?, Vec::new());
+        let prober = Prober::new()?;
+        let mut all = Vec::new();
         let mut show = |role: Role, found: Vec<Finding>| {
             heading(role.program());
             findings(role.program().trim_start_matches("kuryr-"), &found);

@@ -6,26 +6,28 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use super::plan as checks;
+use super::plan::Tunnel;
+use crate::api::findings::Finding;
+use crate::api::findings::Verdict::{Failed, Ok as Well, Skipped};
+use crate::api::kuryr_node::{KuryrNode, Nesting, Node};
+use crate::api::kuryr_port::KuryrPort;
+use crate::api::{ObjectKey, wiring};
+use crate::clients::kubernetes::Cluster;
 use crate::cni::PLUGIN_TYPE;
 use crate::config::{DaemonSettings, read_text};
 use crate::daemon::cni_conf::{configurations, directories_with};
 use crate::datapath::nested::ParentLink;
 use crate::datapath::ovsdb::Ovsdb;
 use crate::datapath::{link_with, nft};
-use crate::kubernetes::Cluster;
-use crate::model::ObjectKey;
-use crate::model::kuryr_node::{KuryrNode, Nesting, Node};
-use crate::model::kuryr_port::KuryrPort;
-use crate::plan::checks::{self, Tunnel};
-use crate::plan::findings::Finding;
-use crate::plan::findings::Verdict::{Failed, Ok as Well, Skipped};
-use crate::plan::wiring;
 use crate::runtime::Health;
 
-const OVSDB_PATIENCE: Duration = Duration::from_secs(2);
+const OVSDB_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub async fn check(settings: &DaemonSettings, cluster: Option<&Cluster>, found: &mut Vec<Finding>) {
-    let (name, mut report, mut mtu) = (&settings.node_name, None, None);
+    let name = &settings.node_name;
+    let mut report = None;
+    let mut mtu = None;
     if let Some(cluster) = cluster {
         let key = ObjectKey::cluster_wide(&name.value);
         found.push(match cluster.get::<Node>(&key).await {
@@ -34,7 +36,7 @@ pub async fn check(settings: &DaemonSettings, cluster: Option<&Cluster>, found: 
             Err(error) => Failed.on("Node", error),
         });
         report = cluster.pick::<KuryrNode>(&key).await.ok().flatten();
-        mtu = report.as_ref().and_then(|it| it.spec.uplink.as_ref()?.mtu);
+        mtu = report.as_ref().and_then(|it| it.spec.node_interface.as_ref()?.mtu);
         if mtu.is_none() {
             let records = cluster.list::<KuryrPort>().await.unwrap_or_default();
             let here = records.iter().filter(|it| it.spec.pod_node_name == name.value);
@@ -55,11 +57,11 @@ pub async fn check(settings: &DaemonSettings, cluster: Option<&Cluster>, found: 
         None => Skipped.on("CNI directory", "cni_conf_dir is empty, so the configuration is yours"),
     });
     found.push(checks::plugin(&directories_with(PLUGIN_TYPE), &directories_with("loopback")));
-    if let Some(report) = report.filter(|it| it.spec.uplink.is_some()) {
-        found.push(match (nft::tables().await, report.status.uplink.trouble) {
+    if let Some(report) = report.filter(|it| it.spec.node_interface.is_some()) {
+        found.push(match (nft::tables().await, report.status.node_interface.error) {
             (Err(error), _) => Failed.on("Node's own port", error),
-            (_, Some(trouble)) => Failed.on("Node's own port", trouble),
-            (_, None) => Well.on("Node's own port", report.status.uplink.port.unwrap_or_default()),
+            (_, Some(error)) => Failed.on("Node's own port", error),
+            (_, None) => Well.on("Node's own port", report.status.node_interface.port.unwrap_or_default()),
         });
     }
 }
@@ -77,9 +79,9 @@ async fn check_switch(settings: &DaemonSettings, mtu: Option<u32>, found: &mut V
     let health = Health::unlogged();
     health.serving(String::new());
     let ovsdb = Ovsdb::start(settings.ovsdb.clone(), health.clone(), watch::channel(true).1);
-    let Ok(switch) = timeout(OVSDB_PATIENCE, ovsdb.until(|switch| Some(switch.clone()))).await else {
+    let Ok(switch) = timeout(OVSDB_TIMEOUT, ovsdb.until(|switch| Some(switch.clone()))).await else {
         let silent = || "ovsdb-server does not answer. Restart Open vSwitch.".into();
-        return found.push(Failed.on("OVSDB", health.trouble().unwrap_or_else(silent)));
+        return found.push(Failed.on("OVSDB", health.error().unwrap_or_else(silent)));
     };
     found.push(Well.on("OVSDB", "it answers"));
     found.push(Finding::of("Bridge", switch.pod_bridge(&settings.bridge)));

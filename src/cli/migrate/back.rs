@@ -5,16 +5,17 @@ use std::collections::HashSet;
 use kube::api::Patch;
 use serde_json::json;
 
-use crate::cli::deputy::{Access, Deputy, Inventory};
+use crate::api::findings::{counted, listed};
+use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
+use crate::api::kuryr_port::KuryrPort;
+use crate::api::neutron::{NODE_DEVICE_OWNER, Port, PortOwnership};
+use crate::api::{Id, kuryr_network_policy, kuryr_port_pool};
+use crate::cli::admin_context::{Access, AdminContext, Appraisal};
 use crate::cli::output::say;
 use crate::cli::uninstall::{let_go, unless_gone};
 use crate::cli::{Failure, Outcome, YES};
-use crate::model::kuryr_balancer::KuryrLoadBalancer;
-use crate::model::kuryr_port::KuryrPort;
-use crate::model::neutron::{NODE_DEVICE_OWNER, Port, PortOwnership};
-use crate::model::{Id, kuryr_policy, pool};
-use crate::plan::estate::{Item, Kind};
-use crate::plan::findings::{counted, listed};
+use crate::gc::plan::{Item, Kind};
+use crate::shared::ports::controller::parent_ports::delete_ports;
 
 #[derive(clap::Args)]
 pub struct Back {
@@ -24,82 +25,83 @@ pub struct Back {
 
 impl Back {
     pub async fn run(&self) -> Outcome {
-        let deputy = self.access.open().await?;
+        let admin = self.access.open().await?;
         let work = async {
-            let inventory = deputy.inventory().await?;
+            let inventory = admin.appraise().await?;
             let own_ports = own_ports(&inventory);
             if own_ports.iter().any(|port| port.device_owner == NODE_DEVICE_OWNER) {
-                let cure = "Run kuryr-controller once with [kubernetes] connect_nodes = false";
-                return Err(
-                    format!("The nodes have ports of their own, which the Python Kuryr does not tend. {cure}").into()
-                );
+                let remedy = "Run kuryr-controller once with [kubernetes] connect_nodes = false";
+                return Err(format!(
+                    "The nodes have ports of their own, which the Python Kuryr does not tend. {remedy}"
+                )
+                .into());
             }
             let choosy =
-                Vec::from_iter(inventory.census.records.iter().filter(|record| record.status.choices.is_some()));
+                Vec::from_iter(inventory.objects.records.iter().filter(|record| record.status.choices.is_some()));
             if !choosy.is_empty() {
                 let pods = listed(choosy.iter().map(|record| record.key()));
                 let cause = "The Python Kuryr would delete or leak what these pods have got by their annotations";
                 return Err(format!("{cause}: {pods}. Replace them without those, while kuryr-controller runs").into());
             }
-            if let Some(record) = inventory.census.ingress_records.first() {
+            if let Some(record) = inventory.objects.ingress_records.first() {
                 let cause =
                     format!("The Python Kuryr would not tend the load balancer of IngressClass {}", record.key());
                 return Err(format!("{cause}. Delete the class, while kuryr-controller runs").into());
             }
-            hand_back_ports(&deputy, &inventory, &own_ports).await?;
-            hand_back_records(&deputy, &inventory).await?;
-            remove_groups(&deputy).await
+            hand_back_ports(&admin, &inventory, &own_ports).await?;
+            hand_back_records(&admin, &inventory).await?;
+            remove_groups(&admin).await
         };
-        deputy.alone(work).await.and(YES)
+        admin.alone(work).await.and(YES)
     }
 }
 
-fn marked(inventory: &Inventory, kind: Kind) -> impl Iterator<Item = &Item> {
+fn marked(inventory: &Appraisal, kind: Kind) -> impl Iterator<Item = &Item> {
     inventory.items.iter().filter(move |item| item.kind == kind && !item.is_inherited)
 }
 
-fn own_ports(inventory: &Inventory) -> Vec<&PortOwnership> {
+fn own_ports(inventory: &Appraisal) -> Vec<&PortOwnership> {
     let ids: HashSet<_> = marked(inventory, Kind::Port).map(|item| &item.id).collect();
-    inventory.holdings.ports.iter().filter(|port| ids.contains(&port.id)).collect()
+    inventory.resources.ports.iter().filter(|port| ids.contains(&port.id)).collect()
 }
 
 /// That Kuryr passes a port from pod to pod, after which a mark would name the wrong owner.
-async fn hand_back_ports(deputy: &Deputy, inventory: &Inventory, ports: &[&PortOwnership]) -> Result<(), Failure> {
-    let in_use: HashSet<Id> = inventory.census.records.iter().flat_map(|record| record.ports()).collect();
+async fn hand_back_ports(admin: &AdminContext, inventory: &Appraisal, ports: &[&PortOwnership]) -> Result<(), Failure> {
+    let in_use: HashSet<Id> = inventory.objects.records.iter().flat_map(|record| record.ports()).collect();
     let (kept, idle): (Vec<&PortOwnership>, Vec<_>) = ports.iter().partition(|port| in_use.contains(&port.id));
-    let_go(&deputy.cluster, &inventory.census.pools, pool::FINALIZER).await?;
-    let idle: Vec<Port> = deputy.neutron.list_any("id", &Vec::from_iter(idle.iter().map(|port| &port.id))).await?;
-    deputy.neutron.discard(&Vec::from_iter(&idle)).await?;
+    let_go(&admin.cluster, &inventory.objects.pools, kuryr_port_pool::FINALIZER).await?;
+    let idle: Vec<Port> = admin.neutron.list_any("id", &Vec::from_iter(idle.iter().map(|port| &port.id))).await?;
+    delete_ports(&admin.neutron, &Vec::from_iter(&idle)).await?;
     for port in &kept {
-        deputy.neutron.update_port(&port.id, json!({"description": ""})).await?;
+        admin.neutron.update_port(&port.id, json!({"description": ""})).await?;
     }
     say(format!("Handed back {}, and deleted {}.", counted(kept.len(), "port"), counted(idle.len(), "idle port")));
     Ok(())
 }
 
 /// That Kuryr would keep our additions, and they would be wrong by the next takeover.
-async fn hand_back_records(deputy: &Deputy, Inventory { census, .. }: &Inventory) -> Result<(), Failure> {
-    let cluster = &deputy.cluster;
-    for record in census.records.iter().filter(|it| it.status.pool.is_some() || it.status.security_groups.is_some()) {
+async fn hand_back_records(admin: &AdminContext, Appraisal { objects, .. }: &Appraisal) -> Result<(), Failure> {
+    let cluster = &admin.cluster;
+    for record in objects.records.iter().filter(|it| it.status.pool.is_some() || it.status.security_groups.is_some()) {
         let changes = json!({"status": {"pool": null, "securityGroups": null}});
         unless_gone(cluster.patch::<KuryrPort>(&record.key(), Patch::Merge(changes)).await)?;
     }
-    for record in census.balancers.iter().filter(|record| record.status.settled.is_some()) {
+    for record in objects.balancers.iter().filter(|record| record.status.settled.is_some()) {
         let changes = json!({"status": {"settled": null}});
         unless_gone(cluster.patch::<KuryrLoadBalancer>(&record.key(), Patch::Merge(changes)).await)?;
     }
     // It cannot read rules that name a group, and makes a new group for a policy that has no record.
-    let ours = Vec::from_iter(census.policy_records.iter().filter(|record| !record.is_inherited()).cloned());
-    Ok(let_go(cluster, &ours, kuryr_policy::FINALIZER).await?)
+    let ours = Vec::from_iter(objects.policy_records.iter().filter(|record| !record.is_inherited()).cloned());
+    Ok(let_go(cluster, &ours, kuryr_network_policy::FINALIZER).await?)
 }
 
 /// Our rules name our groups, so no port may leave one while a pod depends on those rules.
-async fn remove_groups(deputy: &Deputy) -> Result<(), Failure> {
-    let inventory = deputy.inventory().await?;
+async fn remove_groups(admin: &AdminContext) -> Result<(), Failure> {
+    let inventory = admin.appraise().await?;
     let groups: HashSet<_> = marked(&inventory, Kind::Group).map(|item| &item.id).collect();
     let is_ours = |id: &Id| groups.contains(id);
     let members =
-        Vec::from_iter(inventory.holdings.ports.iter().filter(|port| port.security_groups.iter().any(is_ours)));
+        Vec::from_iter(inventory.resources.ports.iter().filter(|port| port.security_groups.iter().any(is_ours)));
     let dependent = members.iter().filter(|port| port.security_groups.iter().all(is_ours)).count();
     if dependent > 0 {
         say(format!(
@@ -111,12 +113,12 @@ async fn remove_groups(deputy: &Deputy) -> Result<(), Failure> {
     }
     for port in members {
         let others = Vec::from_iter(port.security_groups.iter().filter(|id| !is_ours(id)));
-        deputy.neutron.update_port(&port.id, json!({"security_groups": others})).await?;
+        admin.neutron.update_port(&port.id, json!({"security_groups": others})).await?;
     }
     for group in marked(&inventory, Kind::Group) {
-        deputy.estate().delete(group).await?;
+        admin.inventory().delete(group).await?;
     }
-    deputy.estate().remove_counters().await?;
+    admin.inventory().remove_counters().await?;
     say(format!("Deleted {}. The cluster is the Python Kuryr's.", counted(groups.len(), "security group")));
     Ok(())
 }

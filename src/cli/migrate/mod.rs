@@ -4,7 +4,8 @@ mod back;
 mod changes;
 mod check;
 mod obstacles;
+mod plan;
 mod quota;
 
-pub use back::Back;
-pub use check::Check;
+pub use self::back::Back;
+pub use self::check::Check;

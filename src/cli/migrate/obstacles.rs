@@ -6,15 +6,14 @@ use k8s_openapi::api::core::v1::{Pod, Service};
 use kube::api::ObjectMeta;
 use serde::Deserialize;
 
+use crate::api::findings::listed;
+use crate::api::{ObjectKey, api_resource};
 use crate::cli::Failure;
-use crate::cli::deputy::{Deputy, Inventory};
-use crate::kubernetes::{Cluster, Error, Object};
-
-use crate::model::{ObjectKey, api_resource};
-use crate::plan::balancers::ground::choose_provider;
-use crate::plan::choices::grants::Granted;
-use crate::plan::estate::Kind;
-use crate::plan::findings::listed;
+use crate::cli::admin_context::{AdminContext, Appraisal};
+use crate::clients::kubernetes::{Cluster, Error, Object};
+use crate::gc::plan::Kind;
+use crate::shared::load_balancer::plan::provider::choose_provider;
+use crate::shared::plan::grants::Granted;
 
 /// Where releases before Victoria kept a pod's port and a Service's balancer.
 const VIF_ANNOTATION: &str = "openstack.org/kuryr-vif";
@@ -33,10 +32,10 @@ struct KuryrNetPolicy {
 api_resource!(KuryrNetPolicy, "openstack.org", "KuryrNetPolicy", "kuryrnetpolicies", NamespaceResourceScope);
 
 /// `None` if there are no such objects.
-pub fn obstacle(subject: &str, names: impl IntoIterator<Item = impl ToString>, cure: &str) -> Option<String> {
+pub fn obstacle(subject: &str, names: impl IntoIterator<Item = impl ToString>, remedy: &str) -> Option<String> {
     let mut names = Vec::from_iter(names.into_iter().map(|name| name.to_string()));
     names.sort();
-    (!names.is_empty()).then(|| format!("{subject}: {}. {cure}.", listed(names)))
+    (!names.is_empty()).then(|| format!("{subject}: {}. {remedy}.", listed(names)))
 }
 
 fn annotated<K: Object>(objects: &[K], annotation: &str, recorded: &HashSet<ObjectKey>) -> Vec<ObjectKey> {
@@ -58,24 +57,25 @@ async fn obsolete<K: Object>(cluster: &Cluster) -> Result<Vec<String>, Error> {
     Ok(objects.iter().map(|object| format!("{} {}", K::kind(&()), ObjectKey::of(object.meta()))).collect())
 }
 
-pub async fn find(deputy: &Deputy, inventory: &Inventory, pods: &[Pod]) -> Result<Vec<String>, Failure> {
-    let (cluster, Inventory { census, holdings, items }) = (&deputy.cluster, inventory);
+pub async fn find(admin: &AdminContext, inventory: &Appraisal, pods: &[Pod]) -> Result<Vec<String>, Failure> {
+    let cluster = &admin.cluster;
+    let Appraisal { objects, resources, items } = inventory;
     let convert = "Run the Python Kuryr's Victoria release (3.0) once, which converts that";
-    let old_pods = annotated(pods, VIF_ANNOTATION, &census.records.iter().map(|it| it.key()).collect());
-    let recorded = census.balancers.iter().map(|it| it.key()).collect();
+    let old_pods = annotated(pods, VIF_ANNOTATION, &objects.records.iter().map(|it| it.key()).collect());
+    let recorded = objects.balancers.iter().map(|it| it.key()).collect();
     let old_services = annotated(&cluster.list::<Service>().await?, OLD_BALANCER_ANNOTATION, &recorded);
     let old_records = [obsolete::<KuryrNet>(cluster).await?, obsolete::<KuryrNetPolicy>(cluster).await?].concat();
-    let unusable = census.records.iter().filter_map(|it| Some(format!("{} ({})", it.key(), it.flaw()?)));
+    let unusable = objects.records.iter().filter_map(|it| Some(format!("{} ({})", it.key(), it.flaw()?)));
     let ours: HashSet<_> = items.iter().map(|item| &item.id).collect();
-    let portless = census
+    let portless = objects
         .records
         .iter()
         .filter(|it| it.primary_vif().is_ok_and(|vif| vif.is_some_and(|it| !ours.contains(&it.port))));
 
-    let ungranted = census.records.iter().filter(|it| it.further_vifs().next().is_some()).map(|it| it.key());
+    let ungranted = objects.records.iter().filter(|it| it.further_vifs().next().is_some()).map(|it| it.key());
     let ungranted =
-        ungranted.filter(|pod| Granted { list: &deputy.settings.grants.subnets, namespace: &pod.namespace }.is_empty());
-    let balancers: HashMap<_, _> = holdings.balancers.iter().map(|balancer| (&balancer.id, balancer)).collect();
+        ungranted.filter(|pod| Granted { list: &admin.settings.grants.subnets, namespace: &pod.namespace }.is_empty());
+    let balancers: HashMap<_, _> = resources.balancers.iter().map(|balancer| (&balancer.id, balancer)).collect();
     let balancers =
         Vec::from_iter(items.iter().filter(|it| it.kind == Kind::Balancer).filter_map(|it| balancers.get(&it.id)));
     let mut found = vec![
@@ -98,11 +98,11 @@ pub async fn find(deputy: &Deputy, inventory: &Inventory, pods: &[Pod]) -> Resul
             "List those in [grants] subnets",
         ),
     ];
-    if deputy.settings.services.enabled && !balancers.is_empty() {
-        let settings = &deputy.settings.services.balancers;
+    if admin.settings.services.enabled && !balancers.is_empty() {
+        let settings = &admin.settings.services.balancers;
         // With no provider named, each balancer stays on its own.
         if settings.provider.value.is_some() {
-            let (provider, _) = choose_provider(settings, &deputy.octavia.providers().await?, None)?;
+            let (provider, _) = choose_provider(settings, &admin.octavia.providers().await?, None)?;
             let others = balancers.iter().filter(|it| !provider.is_like(&it.provider));
             found.push(obstacle(
                 &format!("Load balancers that would be rebuilt on the provider {}", provider.name),

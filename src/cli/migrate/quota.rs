@@ -2,24 +2,24 @@
 
 use std::sync::Arc;
 
+use crate::api::neutron::{GroupWithRules, Subnet};
 use crate::cli::Failure;
-use crate::cli::deputy::{Deputy, Inventory};
+use crate::cli::admin_context::{AdminContext, Appraisal};
 use crate::cli::output::{cell, table, text};
-use crate::model::neutron::{GroupWithRules, Subnet};
-use crate::openstack::Finder;
-use crate::plan::estate::{Kind, Standing};
-use crate::plan::policy::usual::UsualGroups;
-use crate::plan::policy::{Snapshot, Terrain, own_addresses, plan};
+use crate::features::policy::plan::usual::UsualGroups;
+use crate::features::policy::plan::{Environment, Snapshot, own_addresses, plan};
+use crate::gc::plan::{Kind, Standing};
+use crate::shared::topology::controller::finder::Finder;
 
 /// Prints the table, and returns what must be raised.
-pub async fn tell(deputy: &Deputy, inventory: &Inventory) -> Result<Vec<String>, Failure> {
-    let (groups, rules) = groups_and_rules(deputy, inventory).await?;
+pub async fn tell(admin: &AdminContext, inventory: &Appraisal) -> Result<Vec<String>, Failure> {
+    let (groups, rules) = groups_and_rules(admin, inventory).await?;
     let needs = [
-        ("port", "--ports", ports(deputy, inventory)),
+        ("port", "--ports", ports(admin, inventory)),
         ("security_group", "--secgroups", groups),
         ("security_group_rule", "--secgroup-rules", rules),
     ];
-    let (quotas, otherwise) = match deputy.neutron.quotas(deputy.site.project.as_ref()).await {
+    let (quotas, otherwise) = match admin.neutron.quotas(admin.site.project.as_ref()).await {
         Err(error) if error.refusal().is_some() && !error.is_outage() => (Default::default(), "not shown to us"),
         quotas => (quotas?, "no limit"),
     };
@@ -28,7 +28,7 @@ pub async fn tell(deputy: &Deputy, inventory: &Inventory) -> Result<Vec<String>,
     };
     text("\n");
     table("quotas", ["QUOTA", "MORE NEEDED", "FREE"], needs.iter().map(row));
-    let project = deputy.site.project.as_ref().map_or("PROJECT", |id| id.as_str());
+    let project = admin.site.project.as_ref().map_or("PROJECT", |id| id.as_str());
     let shortfall = |(name, flag, needed): &(&str, &str, usize)| {
         let room = quotas.get(*name).filter(|room| room.free < *needed)?;
         let total = room.total + needed - room.free;
@@ -37,25 +37,28 @@ pub async fn tell(deputy: &Deputy, inventory: &Inventory) -> Result<Vec<String>,
     Ok(needs.iter().filter_map(shortfall).collect())
 }
 
-fn ports(Deputy { settings, site, .. }: &Deputy, Inventory { census, items, .. }: &Inventory) -> usize {
+fn ports(AdminContext { settings, site, .. }: &AdminContext, Appraisal { objects, items, .. }: &Appraisal) -> usize {
     let spares = if settings.pools.enabled && site.default_class().is_some() { settings.pools.min } else { 0 };
     let idle = items.iter().filter(|item| item.kind == Kind::Port && item.standing != Standing::Wanted).count();
-    let nodes = census.kube_nodes.len();
+    let nodes = objects.kube_nodes.len();
     (nodes * spares).saturating_sub(idle) + nodes * usize::from(settings.services.connect_nodes)
 }
 
 /// All of ours, since the Python Kuryr's stay until those are in place.
-async fn groups_and_rules(deputy: &Deputy, Inventory { census, .. }: &Inventory) -> Result<(usize, usize), Failure> {
-    let Deputy { settings, cluster, neutron, site, .. } = deputy;
+async fn groups_and_rules(
+    admin: &AdminContext,
+    Appraisal { objects, .. }: &Appraisal,
+) -> Result<(usize, usize), Failure> {
+    let AdminContext { settings, cluster, neutron, site, .. } = admin;
     if !settings.enforce_policies {
         return Ok((usize::from(settings.services.connect_nodes), 0));
     }
     let snapshot = Snapshot {
         policies: cluster.list().await?.into_iter().map(Arc::new).collect(),
         slices: cluster.list().await?.into_iter().map(Arc::new).collect(),
-        namespaces: census.namespaces.clone(),
-        pods: census.pods.clone(),
-        services: census.services.clone(),
+        namespaces: objects.namespaces.clone(),
+        pods: objects.pods.clone(),
+        services: objects.services.clone(),
         ..Snapshot::default()
     };
     let finder = Finder { neutron, project: site.project.as_ref() };
@@ -63,19 +66,23 @@ async fn groups_and_rules(deputy: &Deputy, Inventory { census, .. }: &Inventory)
     let node_subnets = ranges(finder.find_all(&settings.pods.node_subnets).await?);
     let usual: Vec<GroupWithRules> = neutron.list_any("id", &site.security_groups).await?;
     let rules_of = |group: GroupWithRules| (group.id, Some(group.rules.into_iter().map(|it| it.rule).collect()));
-    let terrain = Terrain {
+    let environment = Environment {
         families: site.families(),
-        nodes: census.kube_nodes.iter().map(|node| (node.key().name, own_addresses(node, &node_subnets))).collect(),
+        nodes: objects.kube_nodes.iter().map(|node| (node.key().name, own_addresses(node, &node_subnets))).collect(),
         usual: UsualGroups {
             configured: site.security_groups.clone(),
             rules: usual.into_iter().map(rules_of).collect(),
         },
         cluster_ips: ranges(finder.find_all(&settings.services.subnets).await?),
-        ..Terrain::default()
+        ..Environment::default()
     };
-    let planned = plan(&snapshot, &terrain).groups;
-    let (groups, rules) = (planned.len(), planned.values().map(|group| group.rule_count()).sum::<usize>());
-    let uplinks = usize::from(settings.services.connect_nodes);
+    let planned = plan(&snapshot, &environment).groups;
+    let groups = planned.len();
+    let rules = planned.values().map(|group| group.rule_count()).sum::<usize>();
+    let node_interfaces = usize::from(settings.services.connect_nodes);
     // A new group has Neutron's two rules at first, and each node that has a port is trusted by its address.
-    Ok((groups + uplinks, rules + 2 * groups + uplinks * census.kube_nodes.len() * terrain.families.len()))
+    Ok((
+        groups + node_interfaces,
+        rules + 2 * groups + node_interfaces * objects.kube_nodes.len() * environment.families.len(),
+    ))
 }

@@ -6,11 +6,11 @@ use std::str::FromStr;
 
 use k8s_openapi::api::core::v1::Pod;
 
-use crate::kubernetes::{Cluster, Error};
-use crate::model::ObjectKey;
-use crate::model::kuryr_node::{KuryrNode, UplinkSubnet};
-use crate::model::service::{EndpointSlice, Protocol, Service};
-use crate::plan::judge::{Connection, End, node_of};
+use crate::api::ObjectKey;
+use crate::api::kuryr_node::{KuryrNode, NodeInterfaceSubnet};
+use crate::api::service::{EndpointSlice, Protocol, Service};
+use crate::clients::kubernetes::{Cluster, Error};
+use crate::features::policy::plan::evaluator::{Connection, End, node_of};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Name {
@@ -89,8 +89,8 @@ fn is_on_host(pod: &Pod) -> bool {
     pod.spec.as_ref().is_some_and(|spec| spec.host_network == Some(true))
 }
 
-fn subnets(node: &KuryrNode) -> impl Iterator<Item = &UplinkSubnet> {
-    node.spec.uplink.iter().flat_map(|uplink| &uplink.subnets)
+fn subnets(node: &KuryrNode) -> impl Iterator<Item = &NodeInterfaceSubnet> {
+    node.spec.node_interface.iter().flat_map(|node_interface| &node_interface.subnets)
 }
 
 impl Cast {
@@ -121,7 +121,8 @@ impl Cast {
         port: &Port,
         ipv6: bool,
     ) -> Result<Vec<(String, Connection<'_>)>, String> {
-        let (caller, callee) = (self.addresses(from)?, self.addresses(to)?);
+        let caller = self.addresses(from)?;
+        let callee = self.addresses(to)?;
         let has = |addresses: &[IpAddr], v6| addresses.is_empty() || addresses.iter().any(|it| it.is_ipv6() == v6);
         let is_v6 = [ipv6, !ipv6].into_iter().find(|v6| has(&caller, *v6) && has(&callee, *v6));
         let is_v6 = is_v6.ok_or_else(|| format!("{from} and {to} have no address family in common"))?;
@@ -195,8 +196,12 @@ impl Cast {
         let (node, address) = node_of(pod).zip(address).ok_or_else(|| {
             format!("Pod {} has not started. Give its node's address as FROM.", ObjectKey::of(&pod.metadata))
         })?;
-        let uplink = self.nodes.iter().find(|it| it.name() == node).and_then(|it| it.spec.uplink.as_ref());
-        Ok(End::Node(node, uplink.and_then(|it| it.subnet_for(address)).map_or(address, |subnet| subnet.address)))
+        let node_interface =
+            self.nodes.iter().find(|it| it.name() == node).and_then(|it| it.spec.node_interface.as_ref());
+        Ok(End::Node(
+            node,
+            node_interface.and_then(|it| it.subnet_for(address)).map_or(address, |subnet| subnet.address),
+        ))
     }
 
     /// What a Service's backends see of a pod whose node sends its calls through kube-proxy.
@@ -246,7 +251,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::plan::judge::Judge;
+    use crate::features::policy::plan::evaluator::Evaluator;
     use crate::testing::{from, seeded};
 
     #[test]
@@ -263,7 +268,7 @@ mod tests {
         let policies = [from(json!({"metadata": {"namespace": "shop"}, "spec": {"ingress": [{"from": peers}]}}))];
         let allows = |kube_proxy: bool, caller: &str, callee: &str| {
             let subnet = json!({"cidr": "10.0.0.0/24", "address": "10.0.0.8", "forwardingAddress": "10.0.0.9"});
-            let uplink = json!({
+            let node_interface = json!({
                 "port": "p", "mac": "fa:16:3e:00:00:01", "bridge": "br-int", "subnets": [subnet], "serviceRanges": [],
                 "kubeProxy": kube_proxy,
             });
@@ -280,11 +285,11 @@ mod tests {
                 slices: from(
                     json!([{"metadata": service, "ports": [{"port": 80}], "endpoints": [{"addresses": ["10.0.0.1"]}]}]),
                 ),
-                nodes: from(json!([{"metadata": {"name": "node2"}, "spec": {"uplink": uplink}}])),
+                nodes: from(json!([{"metadata": {"name": "node2"}, "spec": {"uplink": node_interface}}])),
             };
             let found =
                 cast.connections(&caller.parse().unwrap(), &callee.parse().unwrap(), &"80".parse().unwrap(), false);
-            Judge { policies: &policies, namespaces: &[] }.judgement(&found.unwrap()[0].1).allows()
+            Evaluator { policies: &policies, namespaces: &[] }.judgement(&found.unwrap()[0].1).allows()
         };
         assert!(allows(false, "shop/web", "service/shop/db") && allows(true, "shop/web", "shop/db"));
         assert!(!allows(true, "shop/web", "service/shop/db") && !allows(true, "shop/web", "10.96.0.1"));

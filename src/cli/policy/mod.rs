@@ -9,12 +9,12 @@ use self::ends::{Cast, Name, Port};
 use super::access::Kubeconfig;
 use super::output::{cell, say, table};
 use super::{Outcome, answer};
+use crate::api::findings::Verdict;
+use crate::api::kuryr_network_policy::KuryrNetworkPolicy;
+use crate::api::kuryr_port::KuryrPort;
 use crate::config::Sources;
-use crate::model::kuryr_policy::KuryrNetworkPolicy;
-use crate::model::kuryr_port::KuryrPort;
-use crate::plan::findings::Verdict;
-use crate::plan::judge::Judge;
-use crate::plan::pod::gap_in_policies;
+use crate::features::policy::plan::evaluator::Evaluator;
+use crate::features::policy::plan::gaps::gap_in_policies;
 
 #[derive(clap::Args)]
 #[command(
@@ -44,8 +44,9 @@ impl Check {
         let (policies, namespaces, cast) =
             tokio::try_join!(cluster.list(), cluster.list(), Cast::gather(&cluster, self.from.iter().chain(&self.to)))?;
         let records = cluster.list_if_defined::<KuryrNetworkPolicy>().await?;
-        let (judge, mut rows, mut judgements) =
-            (Judge { policies: &policies, namespaces: &namespaces }, Vec::new(), Vec::new());
+        let judge = Evaluator { policies: &policies, namespaces: &namespaces };
+        let mut rows = Vec::new();
+        let mut judgements = Vec::new();
         for (from, to) in self.from.iter().flat_map(|from| self.to.iter().map(move |to| (from, to))) {
             for port in &self.port {
                 for (callee, connection) in cast.connections(from, to, port, self.ipv6)? {

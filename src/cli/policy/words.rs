@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 
-use crate::model::ObjectKey;
-use crate::model::kuryr_policy::KuryrNetworkPolicy;
-use crate::plan::judge::{Judgement, Ruling};
+use crate::api::ObjectKey;
+use crate::api::kuryr_network_policy::KuryrNetworkPolicy;
+use crate::features::policy::plan::evaluator::{Judgement, Ruling};
 
 fn name(policy: &NetworkPolicy) -> String {
     ObjectKey::of(&policy.metadata).to_string()

@@ -21,11 +21,11 @@ impl AdminLogin {
         let own = Vec::from_iter(documents.iter().filter_map(|whole| whole["clouds"].get(cloud)));
         if own.is_empty() {
             let offered = documents.iter().filter_map(|whole| whole["clouds"].as_object()).flat_map(|all| all.keys());
-            let cure = match Vec::from_iter(offered.map(String::as_str)).as_slice() {
+            let remedy = match Vec::from_iter(offered.map(String::as_str)).as_slice() {
                 [] => "Add it under the key clouds".into(),
                 names => format!("Pass --os-cloud with one of: {}", names.join(", ")),
             };
-            return Err(Problem::new(file, format!("it has no cloud {cloud:?}"), cure));
+            return Err(Problem::new(file, format!("it has no cloud {cloud:?}"), remedy));
         }
         let source = format!("{file}, cloud {cloud}");
         let profile_name = own.iter().rev().find_map(|layer| layer["profile"].as_str());
@@ -34,9 +34,9 @@ impl AdminLogin {
         let mut values = merged(&Vec::from_iter(profile.into_iter().chain(own)), environment);
         // The client has some profiles built in, and a cloud that names one may still say all that we need.
         if let Some(name) = profile_name.filter(|_| profile.is_none() && !values.contains_key("auth_url")) {
-            let cure =
+            let remedy =
                 "Put it under public-clouds in a clouds-public.yaml beside that file, or give the cloud an auth_url";
-            return Err(Problem::new(source, format!("its profile {name:?} cannot be found"), cure));
+            return Err(Problem::new(source, format!("its profile {name:?} cannot be found"), remedy));
         }
         if let Some((url, region)) = values.get("auth_url").zip(values.get("region_name")) {
             values.insert("auth_url".into(), url.replace("{region_name}", region));
@@ -49,8 +49,8 @@ fn parse((name, text): &File) -> Result<Value, Problem> {
     // The parser's message is left out, because it quotes the file.
     serde_saphyr::from_str(text).map_err(|error| {
         let line = error.location().map(|at| format!(":{}", at.line())).unwrap_or_default();
-        let cure = "Check the quotes, and that only plain spaces indent and follow a colon";
-        Problem::new(format!("{name}{line}"), "this is not valid YAML", cure)
+        let remedy = "Check the quotes, and that only plain spaces indent and follow a colon";
+        Problem::new(format!("{name}{line}"), "this is not valid YAML", remedy)
     })
 }
 

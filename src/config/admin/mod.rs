@@ -63,8 +63,8 @@ impl AdminLogin {
     }
 
     fn missing(&self, key: &str) -> Problem {
-        let cure = "Pass an administrator's login with --openrc FILE or --os-cloud NAME";
-        Problem::new(&self.source, format!("there is no {key}"), cure)
+        let remedy = "Pass an administrator's login with --openrc FILE or --os-cloud NAME";
+        Problem::new(&self.source, format!("there is no {key}"), remedy)
     }
 
     fn required(&self, key: &'static str) -> Result<Located<String>, Problem> {
@@ -111,8 +111,8 @@ impl AdminLogin {
             Some(known) if !self.asks_for_password => Some(known),
             _ => ask(name).or(known),
         });
-        let cure = "Run this on a terminal, or set OS_PASSWORD and under sudo keep it with `sudo -E`";
-        given.transpose().ok_or_else(|| Problem::new(&self.source, "there is no password", cure))
+        let remedy = "Run this on a terminal, or set OS_PASSWORD and under sudo keep it with `sudo -E`";
+        given.transpose().ok_or_else(|| Problem::new(&self.source, "there is no password", remedy))
     }
 
     fn application_credential(&self) -> Result<Located<Credentials>, Problem> {

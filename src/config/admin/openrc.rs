@@ -13,9 +13,11 @@ const END_OF_COMMAND: &str = "\u{1}";
 impl AdminLogin {
     /// What the file computes must be in the environment.
     pub fn from_openrc(source: &str, text: &str, environment: &Environment) -> Result<Self, Problem> {
-        let (mut values, mut reads_input, mut computes_password) = (Values::new(), false, false);
+        let mut values = Values::new();
+        let mut reads_input = false;
+        let mut computes_password = false;
         for (number, line) in joined_lines(text) {
-            let problem = |cause: &str, cure: &str| Problem::new(format!("{source}:{number}"), cause, cure);
+            let problem = |cause: &str, remedy: &str| Problem::new(format!("{source}:{number}"), cause, remedy);
             let Some(words) = words(&line) else {
                 if line.contains("OS_") && line.contains('=') {
                     return Err(problem("this line cannot be split into words", "Close its quotes on the same line"));
@@ -36,8 +38,8 @@ impl AdminLogin {
                         continue;
                     }
                     let value = value.or_else(|| environment.get(name).cloned()).ok_or_else(|| {
-                        let cure = "Source the file first, and under sudo keep the variables with `sudo -E`";
-                        problem(&format!("only a shell can work out {name}"), cure)
+                        let remedy = "Source the file first, and under sudo keep the variables with `sudo -E`";
+                        problem(&format!("only a shell can work out {name}"), remedy)
                     })?;
                     values.insert(key, value);
                 }
@@ -50,7 +52,8 @@ impl AdminLogin {
 
 /// Each with its number. A line that ends in a backslash goes on in the next.
 fn joined_lines(text: &str) -> Vec<(usize, String)> {
-    let (mut lines, mut goes_on) = (Vec::<(usize, String)>::new(), false);
+    let mut lines = Vec::<(usize, String)>::new();
+    let mut goes_on = false;
     for (index, line) in text.replace("\r\n", "\n").split(['\n', '\r']).enumerate() {
         match lines.last_mut().filter(|_| goes_on) {
             Some((_, begun)) => begun.extend(["\n", line]),
@@ -63,7 +66,8 @@ fn joined_lines(text: &str) -> Vec<(usize, String)> {
 
 /// As a shell splits the line, with [`EXPANSION`] and [`END_OF_COMMAND`] put in.
 fn words(line: &str) -> Option<Vec<String>> {
-    let (plain, mut marked) = (shlex::split(line)?, line.to_owned());
+    let plain = shlex::split(line)?;
+    let mut marked = line.to_owned();
     for (count, (at, special)) in line.rmatch_indices(['$', '`', ';']).enumerate() {
         if count == MOST_SPECIAL_CHARACTERS {
             return None;

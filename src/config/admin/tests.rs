@@ -2,8 +2,8 @@ use proptest::prelude::*;
 use secrecy::ExposeSecret;
 
 use super::*;
+use crate::api::findings::quoted;
 use crate::config::syntax::decode;
-use crate::plan::findings::quoted;
 
 const PACKSTACK: &str = r"unset OS_SERVICE_TOKEN
     export OS_USERNAME=admin
@@ -82,7 +82,8 @@ fn packstacks_file_is_read_whatever_the_environment_says() {
 
 #[test]
 fn horizons_file_asks_on_a_terminal_and_else_takes_the_variable() {
-    let (bare, after_another) = (openrc(HORIZON, &[]), openrc(HORIZON, &[("OS_PASSWORD", "left")]));
+    let bare = openrc(HORIZON, &[]);
+    let after_another = openrc(HORIZON, &[("OS_PASSWORD", "left")]);
     assert_eq!(password_of(&bare, terminal), r#"typed by jo "x" \y"#);
     assert_eq!(password_of(&after_another, terminal), r#"typed by jo "x" \y"#);
     assert_eq!(password_of(&after_another, no_terminal), "left");
@@ -125,8 +126,8 @@ fn a_file_from_windows_is_read_and_a_garbled_secret_is_not_sent() {
 #[test]
 fn secure_yaml_completes_clouds_yaml() {
     let clouds = "clouds: {a: {verify: false, auth: {auth_url: 'https://k', user_id: u, password: old}}, b: {x: 1}}";
-    let (files, other) =
-        ([clouds, "clouds: {a: {auth: {password: 1234}}}"].map(file), environment(&[("OS_PASSWORD", "other")]));
+    let files = [clouds, "clouds: {a: {auth: {password: 1234}}}"].map(file);
+    let other = environment(&[("OS_PASSWORD", "other")]);
     let cloud = AdminLogin::from_clouds(&files, None, "a", &other).unwrap().cloud(terminal).unwrap();
     assert_eq!((login(&cloud), cloud.insecure), ((&Identity::Id("u".into()), "1234"), true));
     let problem = AdminLogin::from_clouds(&files[..1], None, "c", &other).err().unwrap();
@@ -212,7 +213,8 @@ proptest! {
 
     #[test]
     fn no_flaw_quotes_a_value(noise in r#"[ -~\n]{0,20}"#) {
-        let (text, none) = (format!("OS_PASSWORD=hunter2{noise}\nclouds: {{a: {{password: hunter2{noise}"), Environment::new());
+        let text = format!("OS_PASSWORD=hunter2{noise}\nclouds: {{a: {{password: hunter2{noise}");
+        let none = Environment::new();
         for outcome in [AdminLogin::from_openrc("rc", &text, &none), AdminLogin::from_clouds(&[file(&text)], None, "a", &none)] {
             prop_assert!(!outcome.and_then(|login| login.cloud(no_terminal)).unwrap_err().to_string().contains("hunter2"));
         }

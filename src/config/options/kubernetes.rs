@@ -1,7 +1,6 @@
 //! `[kubernetes]`: the API server, and the handlers and drivers of the controller.
 
-use super::{Effect, Kind, Opt};
-use super::{list, missed, moot, option, path, seconds, switch, text};
+use super::{Effect, Kind, Opt, list, missed, moot, option, path, seconds, switch, text};
 
 const PROJECT_DRIVERS: &[&str] = &["default", "annotation"];
 
@@ -14,20 +13,20 @@ section! {
 
     /// The URL of the Kubernetes API server. If empty, the in-cluster address. If unset, `$K8S_API`, or else
     /// `https://localhost:6443` provided that there is a token or a client certificate.
-    API_ROOT = option("api_root", Kind::Url).essential("https://192.0.2.10:6443").live();
+    API_ROOT = option("api_root", Kind::Url).essential("https://192.0.2.10:6443").reloadable();
     /// A kubeconfig file. It replaces `api_root`, `token_file` and the `ssl_` options.
-    KUBECONFIG = path("kubeconfig").live();
+    KUBECONFIG = path("kubeconfig").reloadable();
     /// A file that holds a bearer token. The default file is used only if it exists. Leave the value empty to send
     /// no token.
-    TOKEN_FILE = path("token_file").default("/var/run/secrets/kubernetes.io/serviceaccount/token").live();
+    TOKEN_FILE = path("token_file").default("/var/run/secrets/kubernetes.io/serviceaccount/token").reloadable();
     /// A client certificate in PEM format, used if there is no token.
-    CLIENT_CERTIFICATE = path("ssl_client_crt_file").live();
+    CLIENT_CERTIFICATE = path("ssl_client_crt_file").reloadable();
     /// The key of the client certificate, if it has a file of its own.
-    CLIENT_KEY = path("ssl_client_key_file").live();
+    CLIENT_KEY = path("ssl_client_key_file").reloadable();
     /// The CA that signed the API server's certificate. The default file is used only if it exists.
-    CA_FILE = path("ssl_ca_crt_file").default("/var/run/secrets/kubernetes.io/serviceaccount/ca.crt").live();
+    CA_FILE = path("ssl_ca_crt_file").default("/var/run/secrets/kubernetes.io/serviceaccount/ca.crt").reloadable();
     /// Verify the API server's certificate, against `ssl_ca_crt_file` or else the system's CAs.
-    VERIFY_SERVER = switch("ssl_verify_server_crt", true).live();
+    VERIFY_SERVER = switch("ssl_verify_server_crt", true).reloadable();
     /// Seconds to wait for a connection to the API server.
     CONNECT_TIMEOUT = seconds("watch_connection_timeout", "30");
     /// Seconds that one request to the API server may last.

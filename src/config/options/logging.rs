@@ -9,7 +9,7 @@ section! {
     "DEFAULT";
 
     /// Log debug messages too.
-    DEBUG = switch("debug", false).live();
+    DEBUG = switch("debug", false).reloadable();
     /// Log to this file, which is reopened when it is rotated. A relative name is taken from `log_dir`.
     LOG_FILE = path("log_file").formerly(&["logfile"]);
     /// The directory of the log file. Without `log_file`, the file is named after the program.

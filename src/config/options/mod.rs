@@ -15,9 +15,9 @@ pub mod grants;
 pub mod ingress;
 pub mod kubernetes;
 pub mod logging;
-mod network;
+pub mod network;
 pub mod neutron;
-mod node;
+pub mod node;
 pub mod octavia;
 pub mod pools;
 mod unused;
@@ -187,10 +187,10 @@ impl Opt {
     }
 
     const fn login(self) -> Self {
-        Self { is_login: true, ..self.controller().live() }
+        Self { is_login: true, ..self.controller().reloadable() }
     }
 
-    const fn live(self) -> Self {
+    const fn reloadable(self) -> Self {
         Self { is_live: true, ..self }
     }
 

@@ -58,21 +58,21 @@ section! {
     /// The secret of the application credential.
     APPLICATION_SECRET = secret("application_credential_secret", "kuryr.application_credential_secret");
     /// Read the options above from this section instead.
-    AUTH_SECTION = text("auth_section").controller().live();
+    AUTH_SECTION = text("auth_section").controller().reloadable();
     /// The region whose endpoints to use, if the catalog has several.
-    REGION_NAME = text("region_name").controller().live();
+    REGION_NAME = text("region_name").controller().reloadable();
     /// Which of the catalog's endpoints to use.
-    ENDPOINT_TYPE = option("endpoint_type", INTERFACES).default("public").controller().live();
+    ENDPOINT_TYPE = option("endpoint_type", INTERFACES).default("public").controller().reloadable();
     /// The CA that signed OpenStack's certificates, in PEM format, if the system does not trust it.
-    CA_FILE = path("cafile").controller().live();
+    CA_FILE = path("cafile").controller().reloadable();
     /// A client certificate in PEM format.
-    CLIENT_CERTIFICATE = path("certfile").controller().live();
+    CLIENT_CERTIFICATE = path("certfile").controller().reloadable();
     /// The key of the client certificate, if it has a file of its own.
-    CLIENT_KEY = path("keyfile").controller().live();
+    CLIENT_KEY = path("keyfile").controller().reloadable();
     /// Do not verify OpenStack's certificates.
-    INSECURE = switch("insecure", false).controller().live();
+    INSECURE = switch("insecure", false).controller().reloadable();
     /// Seconds that one request to OpenStack may last.
-    TIMEOUT = seconds("timeout", "60").controller().live();
+    TIMEOUT = seconds("timeout", "60").controller().reloadable();
 
     unused: [
         moot("collect_timing"),

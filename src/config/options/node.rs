@@ -16,7 +16,7 @@ pub mod cni_daemon {
         NODE_NAME = text("node_name").daemon();
         /// The daemon's own kubeconfig, where it shares this file with a controller. It replaces the credentials in
         /// `[kubernetes]`.
-        KUBECONFIG = path("kubeconfig").daemon().live();
+        KUBECONFIG = path("kubeconfig").daemon().reloadable();
         /// The name of this node in Neutron, as `openstack network agent list` shows it. If unset, the daemon finds
         /// it out.
         NEUTRON_HOST = text("neutron_host").daemon();

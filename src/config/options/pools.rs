@@ -3,7 +3,7 @@
 use super::{Kind, Opt, list, option, seconds};
 
 const fn ports(name: &'static str, least: u32, default: &'static str) -> Opt {
-    option(name, Kind::Number { min: least, max: 100_000 }).default(default).controller().live()
+    option(name, Kind::Number { min: least, max: 100_000 }).default(default).controller().reloadable()
 }
 
 section! {
@@ -17,9 +17,9 @@ section! {
     BATCH = ports("ports_pool_batch", 1, "10");
     /// Seconds after which a port that a pod has given back is compared with Neutron. Until then it serves only that
     /// pod's namespace.
-    CHECK_AFTER = seconds("ports_pool_update_frequency", "20").controller().live();
+    CHECK_AFTER = seconds("ports_pool_update_frequency", "20").controller().reloadable();
     /// Seconds without a pod coming or going after which a pool gives up its surplus.
-    IDLE_TIME = seconds("ports_pool_idle_time", "300").controller().live();
+    IDLE_TIME = seconds("ports_pool_idle_time", "300").controller().reloadable();
     /// Idle ports leave a tenth of each subnet and of the port quota free for VMs, but no more than this many.
     RESERVE = ports("ports_pool_reserve", 0, "32");
     /// With `vif_pool_driver = multi_pool`, the pool driver of each VIF driver, as in

@@ -1,17 +1,18 @@
 //! How pods are attached, which of those ways have pools, and whether pods may have further networks.
 
-use crate::config::options::{Opt, kubernetes, neutron_defaults, pod_vif_nested, pools};
+use crate::api::is_link_name;
+use crate::api::plug::{Driver, NoDriver};
+use crate::config::options::network::{neutron_defaults, pod_vif_nested};
+use crate::config::options::{Opt, kubernetes, pools};
 use crate::config::reader::Reader;
-use crate::config::value::{self, Flaw};
-use crate::config::{Drivers, FurtherNetworks};
-use crate::model::is_link_name;
-use crate::model::plug::{Driver, NoDriver};
+use crate::config::value::Flaw;
+use crate::config::{Drivers, FurtherNetworks, value};
 
 const UNPOOLED: &str = "noop";
 const FURTHER_NETWORKS: &str = "npwg_multiple_interfaces";
 
 pub fn drivers(reader: &mut Reader) -> Drivers {
-    let parse = |text: &str| text.parse().map_err(|NoDriver { cause, cure }| Flaw::new(cause, cure));
+    let parse = |text: &str| text.parse().map_err(|NoDriver { cause, remedy }| Flaw::new(cause, remedy));
     let default = reader.or_default(kubernetes::POD_VIF_DRIVER, parse).value;
     let pool_driver = reader.choice(kubernetes::VIF_POOL_DRIVER);
     let by_label = pool_driver.value == Some("multi_pool");

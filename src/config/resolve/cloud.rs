@@ -25,8 +25,8 @@ pub fn cloud(reader: &mut Reader) -> Cloud {
     let insecure = reader.switch(opt::INSECURE);
     if insecure && auth_url.value.starts_with("https:") {
         let place = reader.store.place(opt::INSECURE, reader.store.lookup(opt::INSECURE).1);
-        let cure = "Remove it, and name the cloud's CA in cafile";
-        reader.warn(&place, "is on, so anyone on the network can pose as Keystone", cure);
+        let remedy = "Remove it, and name the cloud's CA in cafile";
+        reader.warn(&place, "is on, so anyone on the network can pose as Keystone", remedy);
     }
     Cloud {
         auth_url,
@@ -144,8 +144,8 @@ fn identity(reader: &mut Reader, [id, name]: [&Opt; 2], its_domain: [&Opt; 2]) -
     let domain =
         domain(reader, its_domain).or_else(|| domain(reader, [opt::DEFAULT_DOMAIN_ID, opt::DEFAULT_DOMAIN_NAME]));
     let domain = domain.map(|domain| domain.value).unwrap_or_else(|| {
-        let cure = format!("Set {}", its_domain[1].name);
-        reader.warn(&name.place, "has no domain, so Keystone's default domain is assumed", cure);
+        let remedy = format!("Set {}", its_domain[1].name);
+        reader.warn(&name.place, "has no domain, so Keystone's default domain is assumed", remedy);
         Domain::Id(KEYSTONE_DEFAULT_DOMAIN.to_owned())
     });
     Some(name.map(|name| Identity::Name { name, domain }))

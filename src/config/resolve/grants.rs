@@ -2,8 +2,8 @@
 
 use crate::config::options::{Opt, grants};
 use crate::config::reader::Reader;
-use crate::config::value::{self, Flaw};
-use crate::config::{GrantList, Grants};
+use crate::config::value::Flaw;
+use crate::config::{GrantList, Grants, value};
 
 pub fn grants(reader: &mut Reader) -> Grants {
     let mut read = |opt: &Opt, item: fn(&str) -> Result<(String, String), Flaw>| {

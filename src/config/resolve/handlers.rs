@@ -1,10 +1,10 @@
 //! The handlers and drivers: what they turn on, and that they ask for nothing which it would be unsafe to leave undone.
 
+use crate::api::Id;
 use crate::config::options::{Opt, kubernetes as opt};
 use crate::config::reader::Reader;
-use crate::config::value::{self, Flaw};
-use crate::config::{Located, Projects};
-use crate::model::Id;
+use crate::config::value::Flaw;
+use crate::config::{Located, Projects, value};
 
 /// The handler without which the Python Kuryr leaves pods alone.
 const POD_HANDLER: &str = "vif";
@@ -46,7 +46,8 @@ pub fn duties(reader: &mut Reader) -> Duties {
         let cause = format!("{MACHINE_HANDLER} can have no effect: this release does not follow OpenShift Machines");
         reader.warn(&enabled.place, cause, "Take it off the list");
     }
-    let (has_handler, has_driver) = (enabled.value.contains(&POLICY_HANDLER), driver.value == Some("policy"));
+    let has_handler = enabled.value.contains(&POLICY_HANDLER);
+    let has_driver = driver.value == Some("policy");
     // Either option turns policies off. Only a file that asks for them with the other contradicts itself.
     if has_handler && !has_driver && reader.store.is_set(opt::ENABLED_HANDLERS) && !reader.is_refused(&driver.place) {
         let cause = "has policy, but NetworkPolicies are not enforced without its driver";
@@ -70,11 +71,11 @@ fn handlers(text: &str) -> Result<Vec<&'static str>, Flaw> {
     };
     let known = |name: &String| {
         all().find(|known| known == name).ok_or_else(|| {
-            let cure = match value::nearest(name, all().map(|known| (known, known))) {
+            let remedy = match value::nearest(name, all().map(|known| (known, known))) {
                 Some(meant) => format!("The nearest name is {meant}"),
                 None => "List names such as vif,kuryrport, with commas between them".to_owned(),
             };
-            Flaw::new("one of the names is not a handler", cure)
+            Flaw::new("one of the names is not a handler", remedy)
         })
     };
     let enabled: Vec<_> = value::list(&text.to_ascii_lowercase()).iter().map(known).collect::<Result<_, _>>()?;

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use super::client_certificate;
 use crate::config::options::{Opt, kubernetes as opt};
 use crate::config::reader::Reader;
-use crate::config::value::{self, Flaw};
-use crate::config::{ApiAccess, DirectAccess, Kubernetes, Located, Origin};
+use crate::config::value::Flaw;
+use crate::config::{ApiAccess, DirectAccess, Kubernetes, Located, Origin, value};
 
 const LOCAL_API: &str = "https://localhost:6443";
 const API_VARIABLE: &str = "K8S_API";
@@ -98,8 +98,8 @@ pub fn cluster_id(reader: &mut Reader) -> Option<String> {
         if id.len() <= MAX_CLUSTER_ID_CHARS && id.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c)) {
             return Ok(id.to_owned());
         }
-        let cure = format!("Use up to {MAX_CLUSTER_ID_CHARS} letters, digits, dots, underscores and hyphens");
-        Err(Flaw::new("the value cannot serve as an id", cure))
+        let remedy = format!("Use up to {MAX_CLUSTER_ID_CHARS} letters, digits, dots, underscores and hyphens");
+        Err(Flaw::new("the value cannot serve as an id", remedy))
     };
     reader.optional(opt::CLUSTER_ID, check).value
 }

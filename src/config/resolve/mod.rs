@@ -8,24 +8,26 @@ mod handlers;
 mod kubernetes;
 mod logging;
 mod network;
-mod node;
+pub mod node;
 mod pools;
 mod services;
 
-use super::options::{
-    self, Opt, Role, cni_daemon, collector, health_server, neutron, neutron_defaults, prometheus_exporter,
-};
+pub use self::cloud::cloud;
+pub use self::kubernetes::kubernetes;
+pub use self::node::{daemon, valid_node_name};
+use super::options::network::neutron_defaults;
+use super::options::node::{cni_daemon, health_server, prometheus_exporter};
+use super::options::{Opt, Role, collector, neutron};
 use super::reader::Reader;
 use super::store::Store;
-use super::{ClientCertificate, Collector, ControllerSettings, Kubernetes, ListenPorts};
-
-pub use cloud::cloud;
-pub use kubernetes::kubernetes;
-pub use node::{daemon, valid_node_name};
+use super::{ClientCertificate, Collector, ControllerSettings, Kubernetes, ListenPorts, options};
 
 pub fn controller(reader: &mut Reader) -> ControllerSettings {
-    let (duties, attaching) = (handlers::duties(reader), attaching::drivers(reader));
-    let (kubernetes, cloud, pods) = (kubernetes::kubernetes(reader, None), cloud::cloud(reader), network::pods(reader));
+    let duties = handlers::duties(reader);
+    let attaching = attaching::drivers(reader);
+    let kubernetes = kubernetes::kubernetes(reader, None);
+    let cloud = cloud::cloud(reader);
+    let pods = network::pods(reader);
     let settings = ControllerSettings {
         kubernetes,
         cluster_id: kubernetes::cluster_id(reader),

@@ -1,6 +1,7 @@
 //! The Neutron resources that pods use.
 
-use crate::config::options::{Opt, kubernetes, namespace_subnet, neutron_defaults as opt, pod_vif_nested};
+use crate::config::options::network::{namespace_subnet, neutron_defaults as opt, pod_vif_nested};
+use crate::config::options::{Opt, kubernetes};
 use crate::config::reader::Reader;
 use crate::config::value::Flaw;
 use crate::config::{ControllerSettings, Located, Pods};
@@ -11,8 +12,8 @@ const MIN_MTU: u32 = 68;
 pub fn pods(reader: &mut Reader) -> Pods {
     let subnets = subnets(reader, opt::POD_SUBNET);
     let per_namespace = reader.choice(kubernetes::POD_SUBNETS_DRIVER).value == Some("namespace");
-    let (router, subnet_pools) =
-        (reader.text(namespace_subnet::POD_ROUTER), self::subnets(reader, namespace_subnet::SUBNET_POOL));
+    let router = reader.text(namespace_subnet::POD_ROUTER);
+    let subnet_pools = self::subnets(reader, namespace_subnet::SUBNET_POOL);
     if per_namespace && router.value.is_none() {
         reader.missing(namespace_subnet::POD_ROUTER, "the id or name of the router for the namespaces' networks");
     }

@@ -4,13 +4,14 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use super::{kubernetes, logging, network};
-use crate::config::options::{
-    Role, binding, cni_daemon as opt, cni_health_server, os_vif_ovs, prometheus_exporter, vhostuser,
+use crate::api::is_link_name;
+use crate::config::options::Role;
+use crate::config::options::node::{
+    binding, cni_daemon as opt, cni_health_server, os_vif_ovs, prometheus_exporter, vhostuser,
 };
 use crate::config::reader::Reader;
-use crate::config::value::{self, Flaw};
-use crate::config::{DaemonSettings, ListenPorts, Located, Origin, Sockets};
-use crate::model::is_link_name;
+use crate::config::value::Flaw;
+use crate::config::{DaemonSettings, ListenPorts, Located, Origin, Sockets, value};
 
 const NODE_NAME_VARIABLE: &str = "KUBERNETES_NODE_NAME";
 const MAX_NODE_NAME_CHARS: usize = 253;

@@ -5,7 +5,8 @@ use crate::config::reader::Reader;
 use crate::config::{Drivers, Pools};
 
 pub fn pools(reader: &mut Reader, drivers: &Drivers) -> Pools {
-    let (min, max) = (reader.number(opt::MIN), reader.number(opt::MAX).value);
+    let min = reader.number(opt::MIN);
+    let max = reader.number(opt::MAX).value;
     if (1..min.value).contains(&max) {
         reader.warn(&min.place, format!("is more than ports_pool_max, so pools hold {max}"), "Lower it");
     }

@@ -1,10 +1,10 @@
 //! How Services and Ingresses are served, and whether the nodes join the pod network.
 
 use super::network;
-use crate::config::options::{ingress, kubernetes, neutron_defaults, octavia as opt};
+use crate::config::options::network::neutron_defaults;
+use crate::config::options::{ingress, kubernetes, octavia as opt};
 use crate::config::reader::Reader;
-use crate::config::value;
-use crate::config::{Balancers, Flaw, Ingress, Pods, Services};
+use crate::config::{Balancers, Flaw, Ingress, Pods, Services, value};
 
 /// What the Python Kuryr calls a provider that is not named.
 const ANY_PROVIDER: &str = "default";

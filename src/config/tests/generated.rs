@@ -5,8 +5,8 @@ use std::path::Path;
 use std::{env, fs};
 
 use super::*;
-use crate::config::Role;
-use crate::config::options::{self, Effect, IGNORED_SECTIONS, Kind, Opt, SECTIONS, applied_sections};
+use crate::config::options::{Effect, IGNORED_SECTIONS, Kind, Opt, SECTIONS, applied_sections};
+use crate::config::{Role, options};
 
 const COMMENT_WIDTH: usize = 80;
 
@@ -108,8 +108,8 @@ fn page() -> String {
             let opts = section.iter().filter(|opt| wanted(opt.effect));
             code_list(opts.flat_map(|opt| [opt.name].into_iter().chain(opt.old_names.iter().copied())))
         };
-        let (warned, silent) =
-            (names(|effect| matches!(effect, Effect::Missed(_))), names(|effect| effect == Effect::Moot));
+        let warned = names(|effect| matches!(effect, Effect::Missed(_)));
+        let silent = names(|effect| effect == Effect::Moot);
         writeln!(text, "| `{}` | {warned} | {silent} |", section[0].section).unwrap();
     }
     writeln!(text, "| {} |  | any option |", code_list(IGNORED_SECTIONS.iter().copied())).unwrap();

@@ -195,7 +195,7 @@ fn the_role_follows_from_the_content() {
 
 #[test]
 fn multi_pool_says_which_drivers_have_pools() {
-    use crate::model::plug::Driver::{NestedVlan, NeutronVif};
+    use crate::api::plug::Driver::{NestedVlan, NeutronVif};
     for (mapping, pooled) in [
         ("vif_pool_mapping = nested-vlan:nested, neutron-vif: neutron, sriov:noop", &[NestedVlan, NeutronVif][..]),
         ("vif_pool_mapping = neutron-vif:noop\npools_vif_drivers = neutron:neutron-vif", &[]),
@@ -203,7 +203,8 @@ fn multi_pool_says_which_drivers_have_pools() {
         ("", &[]),
     ] {
         let text = format!("[kubernetes]\nvif_pool_driver = multi_pool\n[vif_pool]\n{mapping}");
-        let (settings, enabled) = (valid_and(&text).controller(), !pooled.is_empty());
+        let settings = valid_and(&text).controller();
+        let enabled = !pooled.is_empty();
         assert_eq!((&settings.drivers.pooled[..], settings.drivers.by_label), (pooled, true), "{mapping}");
         assert_eq!(settings.pools.enabled, enabled, "{mapping}");
     }
@@ -249,7 +250,7 @@ fn a_namespace_may_name_no_other_project_unless_the_file_says_so() {
     let theirs = "b".repeat(32);
     let may_name_theirs = |line: &str| {
         let settings = valid_and(&format!("[kubernetes]\npod_project_driver = annotation\n{line}")).controller();
-        crate::plan::projects::is_allowed(&crate::testing::id(&theirs), &settings.projects, None)
+        crate::shared::topology::plan::projects::is_allowed(&crate::testing::id(&theirs), &settings.projects, None)
     };
     let lines = ["", "allowed_projects = *", &format!("allowed_projects = {theirs}")];
     assert_eq!(lines.map(may_name_theirs), [false, true, true]);

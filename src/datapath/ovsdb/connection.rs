@@ -66,8 +66,10 @@ pub async fn serve(
     let mut send = async |message: Value| timeout(SILENCE, writer.write_all(message.to_string().as_bytes())).await?;
     send(json!({"id": "monitor", "method": "monitor", "params": [DATABASE, null, Switch::monitored_columns()]}))
         .await?;
-    let (mut due, mut last_id) = (HashMap::<u64, oneshot::Sender<Value>>::new(), 0);
-    let (mut deadline, mut probed) = (Instant::now() + SILENCE, false);
+    let mut due = HashMap::<u64, oneshot::Sender<Value>>::new();
+    let mut last_id = 0;
+    let mut deadline = Instant::now() + SILENCE;
+    let mut probed = false;
     loop {
         let mut message = tokio::select! {
             message = messages.next() => message.ok_or_else(|| io::Error::other("it closed the connection"))??,

@@ -68,7 +68,9 @@ mod tests {
         ) {
             let sent: Vec<_> = payloads.into_iter().map(|payload| json!({"params": payload})).collect();
             let stream = sent.iter().map(Value::to_string).collect::<Vec<_>>().join("\n");
-            let (mut framing, mut buffer, mut received) = (Framing::default(), BytesMut::new(), Vec::new());
+            let mut framing = Framing::default();
+            let mut buffer = BytesMut::new();
+            let mut received = Vec::new();
             for piece in stream.as_bytes().chunks(piece) {
                 buffer.extend_from_slice(piece);
                 while let Some(message) = framing.decode(&mut buffer).unwrap() {

@@ -17,13 +17,13 @@ use self::connection::Transaction;
 pub(crate) use self::framing::Framing;
 pub use self::switch::{Interface, Switch};
 use super::Error;
+use crate::api::plug::SwitchPort;
+use crate::api::{Id, Mac};
 use crate::config::{Located, OvsdbAddress};
-use crate::model::plug::SwitchPort;
-use crate::model::{Id, Mac};
 use crate::runtime::Health;
 
 /// Of a transaction, including the wait for an ovsdb-server that is restarting.
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 /// The server is local, so trying often costs nothing.
 const RECONNECT: Duration = Duration::from_millis(250);
 
@@ -94,9 +94,10 @@ impl Ovsdb {
                     Err(failures) => failures,
                 };
                 let cause = format!("ovsdb-server cannot be used: {cause}");
-                let cure = "Start Open vSwitch, or correct the address. In a VM, give the node a nested pod_vif_driver";
+                let remedy =
+                    "Start Open vSwitch, or correct the address. In a VM, give the node a nested pod_vif_driver";
                 match *is_needed.borrow() {
-                    true => health.failing(SUBJECT, addresses.place.problem(cause, cure)),
+                    true => health.failing(SUBJECT, addresses.place.problem(cause, remedy)),
                     false => health.forget(SUBJECT),
                 }
                 sleep(RECONNECT).await;
@@ -190,7 +191,7 @@ impl Ovsdb {
         };
         let stuck =
             |_| Error("Open vSwitch takes in no changes. Check ovs-vswitchd and ovsdb-server on this node".into());
-        timeout(PATIENCE, taken_in).await.map_err(stuck)
+        timeout(TIMEOUT, taken_in).await.map_err(stuck)
     }
 
     /// Fails if OVN does not bind the link. Neutron's agent leaves no sign here, and nor does a database that is away.
@@ -198,10 +199,10 @@ impl Ovsdb {
         let is_bound = |switch: &Switch| {
             !switch.runs_ovn() || switch.interface_named(link).is_some_and(|(_, row)| row.ovn_installed)
         };
-        let _ = timeout(PATIENCE, self.until(|switch| is_bound(switch).then_some(()))).await;
+        let _ = timeout(TIMEOUT, self.until(|switch| is_bound(switch).then_some(()))).await;
         if self.read(is_bound) == Some(false) {
-            let cure = "If it was deleted, the controller replaces it; otherwise check ovn-controller";
-            return Err(Error(format!("OVN has not bound port {port} here. {cure}")));
+            let remedy = "If it was deleted, the controller replaces it; otherwise check ovn-controller";
+            return Err(Error(format!("OVN has not bound port {port} here. {remedy}")));
         }
         Ok(())
     }
@@ -258,7 +259,7 @@ impl Ovsdb {
             self.transactions.send(Transaction { operations, reply }).await.ok()?;
             results.await.ok()
         };
-        let results = timeout(PATIENCE, exchange).await.ok().flatten();
+        let results = timeout(TIMEOUT, exchange).await.ok().flatten();
         let results =
             results.ok_or_else(|| Error("ovsdb-server does not answer. Check Open vSwitch on this node".into()))?;
         match results.as_array().into_iter().flatten().find(|result| !result["error"].is_null()) {

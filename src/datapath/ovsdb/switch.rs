@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde_json::{Value, json};
 
+use crate::api::Id;
+use crate::api::findings::HAS_OVN_FLOWS;
+use crate::api::plug::Devices;
 use crate::config::{Located, Origin, Problem};
-use crate::model::Id;
-use crate::model::plug::Devices;
-use crate::plan::explain::pod::HAS_OVN_FLOWS;
 
 type Map = BTreeMap<String, String>;
 
@@ -91,14 +91,15 @@ impl Switch {
     pub fn pod_bridge<'a>(&'a self, option: &'a Located<String>) -> Result<&'a str, Problem> {
         let ovns = self.external_ids.get("ovn-bridge").filter(|_| option.place.origin == Origin::Default);
         let name = ovns.unwrap_or(&option.value);
-        let cure = "Start ovn-controller or the Open vSwitch agent, which make it, or correct the name";
-        let missing = || option.place.problem(format!("Open vSwitch has no bridge {name}"), cure);
+        let remedy = "Start ovn-controller or the Open vSwitch agent, which make it, or correct the name";
+        let missing = || option.place.problem(format!("Open vSwitch has no bridge {name}"), remedy);
         self.has_bridge(name).then_some(name.as_str()).ok_or_else(missing)
     }
 
     /// In words, for `kuryrctl explain`.
     pub fn state_of(&self, port: &Id, is_up: impl Fn(&str) -> bool) -> Result<String, String> {
-        let (devices, again) = (Devices::of(port), "Delete the pod, and it is plugged afresh");
+        let devices = Devices::of(port);
+        let again = "Delete the pod, and it is plugged afresh";
         let row = self.interface_of(&devices).map(|(_, row)| row);
         let tap = row.map_or(&devices.tap, |row| &row.name);
         let down = devices.links_behind(tap).into_iter().find(|link| !is_up(link)).unwrap_or_default();
@@ -231,7 +232,8 @@ mod tests {
 
     #[test]
     fn only_a_userspace_bridge_without_tso_needs_software_checksums() {
-        let (mut with_tso, mut kernel) = (switch(), switch());
+        let mut with_tso = switch();
+        let mut kernel = switch();
         let root = json!({"other_config": ["map", [["userspace-tso-enable", "true"]]]});
         with_tso.apply(&json!({"Open_vSwitch": {"r": {"new": root}}}));
         kernel.apply(&json!({"Bridge": {"b": {"new": {"name": "br-int", "datapath_type": ""}}}}));

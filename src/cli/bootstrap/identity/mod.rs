@@ -12,17 +12,19 @@ use ring::rand::{SystemRandom, generate};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::json;
 
-use super::Run;
-use super::files::{self, ETC, Readers};
+use super::files::{ETC, Readers};
 use super::journal::{Action, Made, written};
+use super::plan::signature;
+use super::{Run, files};
+use crate::api::Id;
+use crate::api::neutron::Identity;
 use crate::cli::Failure;
-use crate::config::options::{self, kubernetes::CLUSTER_ID, neutron as opt, neutron_defaults::PROJECT};
-use crate::config::{Cloud, Credentials, Interface, read_text};
-use crate::model::Id;
-use crate::model::neutron::Identity;
-use crate::openstack::{Account, Error, Grant, Keystone, Session};
-use crate::plan::bootstrap::signature;
-use crate::plan::checks::may_bind_ports;
+use crate::cli::doctor::plan::may_bind_ports;
+use crate::clients::openstack::{Account, Error, Grant, Keystone, Session};
+use crate::config::options::kubernetes::CLUSTER_ID;
+use crate::config::options::neutron as opt;
+use crate::config::options::neutron_defaults::PROJECT;
+use crate::config::{Cloud, Credentials, Interface, options, read_text};
 
 const USUAL_NAME: &str = "kuryr";
 const CA_FILE: &str = "kuryr-ca-bundle.crt";
@@ -56,7 +58,8 @@ async fn try_login(login: Option<Cloud>, admin: &Cloud) -> Result<Option<Arc<Gra
 
 impl Run<'_> {
     pub(super) async fn identity(&mut self, session: &Arc<Session>, admin: &Cloud) -> Result<Project, Failure> {
-        let (keystone, wishes) = (Keystone::new(session.clone()), self.wishes);
+        let keystone = Keystone::new(session.clone());
+        let wishes = self.wishes;
         let login = self.files.login().clone();
         let domain = wishes.domain.clone().or(login.get(opt::USER_DOMAIN_ID)).or(login.get(opt::USER_DOMAIN_NAME));
         let domain = domain.unwrap_or_else(|| "default".into());
@@ -126,7 +129,8 @@ impl Run<'_> {
         project: &Project,
         domain: &Identity,
     ) -> Result<(), Failure> {
-        let (wishes, login) = (self.wishes, self.files.login().clone());
+        let wishes = self.wishes;
+        let login = self.files.login().clone();
         let in_file = login.get(opt::USER_ID).or(login.get(opt::USERNAME));
         let reference = wishes.user.clone().or(in_file.clone()).unwrap_or_else(|| USUAL_NAME.into());
         let found = keystone.find("user", &reference, Some(&domain.id)).await?;
@@ -153,8 +157,8 @@ impl Run<'_> {
             }
             self.files.login().set(opt::PASSWORD, password.expose_secret())?;
         }
-        let (fields, is_known_user) =
-            (json!({"password": password.expose_secret()}), found.is_some() && known.is_some());
+        let fields = json!({"password": password.expose_secret()});
+        let is_known_user = found.is_some() && known.is_some();
         if !is_known_user {
             // Before Keystone has it, or a crash could lose it.
             self.files.save(&mut self.journal)?;

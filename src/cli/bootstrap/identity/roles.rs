@@ -6,18 +6,19 @@ use reqwest::StatusCode;
 use serde_json::json;
 
 use super::{Project, reached_like};
+use crate::api::Id;
+use crate::api::findings::listed;
+use crate::api::neutron::{Port, SecurityGroup, Subnet};
+use crate::api::plug::Driver;
 use crate::cli::Failure;
 use crate::cli::bootstrap::Run;
 use crate::cli::bootstrap::journal::{Action, Made};
+use crate::cli::bootstrap::plan::{ADMIN, ONLY_ADMIN_WILL_DO, USUAL_ROLES, least_roles};
+use crate::clients::openstack::{Error, Keystone, Neutron, Octavia, Session};
 use crate::config::Cloud;
 use crate::config::options::kubernetes::{POD_VIF_DRIVER, VIF_POOL_DRIVER};
 use crate::config::options::neutron_defaults::{POD_SECURITY_GROUPS, POD_SUBNET, SERVICE_SUBNET};
-use crate::model::Id;
-use crate::model::neutron::{Port, SecurityGroup, Subnet};
-use crate::model::plug::Driver;
-use crate::openstack::{Error, Finder, Keystone, Neutron, Octavia, Session};
-use crate::plan::bootstrap::{ADMIN, ONLY_ADMIN_WILL_DO, USUAL_ROLES, least_roles};
-use crate::plan::findings::listed;
+use crate::shared::topology::controller::finder::Finder;
 
 const TRIAL_PORT: &str = "kuryrctl-bootstrap-trial";
 
@@ -73,7 +74,8 @@ impl Run<'_> {
         if roles.iter().any(|role| role.eq_ignore_ascii_case(ADMIN)) {
             return Ok(());
         }
-        let (roles, neutron) = (listed(&roles), Neutron::new(admins_session.clone()));
+        let roles = listed(&roles);
+        let neutron = Neutron::new(admins_session.clone());
         let outcome = self.trial(&session, project).await;
         // This also finds the port of a run that was cut short.
         for port in neutron.list::<Port>(&[("name", TRIAL_PORT), ("description", &project.signature)]).await? {
@@ -92,10 +94,12 @@ impl Run<'_> {
 
     /// The first of the controller's tasks that `session` may not do.
     async fn trial(&self, session: &Arc<Session>, project: &Project) -> Result<Option<&'static str>, Error> {
-        let (conf, neutron) = (&self.files.conf, Neutron::new(session.clone()));
+        let conf = &self.files.conf;
+        let neutron = Neutron::new(session.clone());
         let finder = Finder { neutron: &neutron, project: project.id.as_ref() };
-        let (pods, services, groups) =
-            (conf.list(POD_SUBNET), conf.list(SERVICE_SUBNET), conf.list(POD_SECURITY_GROUPS));
+        let pods = conf.list(POD_SUBNET);
+        let services = conf.list(SERVICE_SUBNET);
+        let groups = conf.list(POD_SECURITY_GROUPS);
         let seen = tokio::try_join!(
             finder.find_all::<Subnet>(&pods),
             finder.find_all::<Subnet>(&services),

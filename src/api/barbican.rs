@@ -1,0 +1,28 @@
+//! A certificate of ours in Barbican. A secret has no description, so its name holds the mark.
+
+use super::Id;
+use super::mark::Mark;
+
+const DIGEST: &str = " chain=";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct StoredCertificate {
+    pub id: Id,
+    /// The URL by which Octavia knows it. We never call that.
+    pub reference: String,
+    pub mark: Mark,
+    pub digest: String,
+}
+
+impl StoredCertificate {
+    pub fn name(mark: &Mark, digest: &str) -> String {
+        format!("{mark}{DIGEST}{digest}")
+    }
+
+    /// `None` for any other secret.
+    pub fn parse(name: &str, reference: &str) -> Option<Self> {
+        let (mark, digest) = name.split_once(DIGEST)?;
+        let id = reference.rsplit('/').next()?.parse().ok()?;
+        Some(Self { id, reference: reference.into(), mark: Mark::parse(mark)?, digest: digest.into() })
+    }
+}

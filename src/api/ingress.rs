@@ -1,0 +1,364 @@
+//! Ingresses and OpenShift's Routes, both reduced to one form, and the classes and Secrets that they name.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::ObjectReference;
+use kube::api::ObjectMeta;
+use secrecy::{ExposeSecret, SecretSlice};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{ObjectKey, api_resource};
+
+/// `spec.controller` of our classes.
+pub const CONTROLLER: &str = "kuryr.openstack.org/ingress";
+pub const BALANCER_ANNOTATION: &str = "kuryr.openstack.org/load-balancer";
+const DEFAULT_ANNOTATION: &str = "ingressclass.kubernetes.io/is-default-class";
+const CLASS_ANNOTATION: &str = "kubernetes.io/ingress.class";
+/// With `false`, port 80 serves an Ingress that has a certificate. The first that is set counts, and the others are the
+/// spellings that charts already have.
+pub const REDIRECT_ANNOTATIONS: [&str; 3] = [
+    "kuryr.openstack.org/ssl-redirect",
+    "ingress.kubernetes.io/ssl-redirect",
+    "nginx.ingress.kubernetes.io/ssl-redirect",
+];
+
+/// Of one Ingress. A path takes up to eight calls to Octavia.
+pub const MOST_PATHS: usize = 200;
+const MOST_SECRETS: usize = 50;
+
+/// Read leniently, so that no object fails a list and no key is quoted in an error.
+#[derive(Deserialize)]
+struct Whole {
+    metadata: ObjectMeta,
+    #[serde(default)]
+    spec: Value,
+    #[serde(default)]
+    status: Value,
+    #[serde(default)]
+    data: Value,
+}
+
+fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_default().into()
+}
+
+fn items(value: &Value) -> impl Iterator<Item = &Value> {
+    value.as_array().into_iter().flatten()
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(from = "Whole")]
+pub struct IngressClass {
+    pub metadata: ObjectMeta,
+    pub is_ours: bool,
+}
+
+api_resource!(IngressClass, "networking.k8s.io", "IngressClass", "ingressclasses", ClusterResourceScope);
+
+impl From<Whole> for IngressClass {
+    fn from(Whole { metadata, spec, .. }: Whole) -> Self {
+        Self { is_ours: spec["controller"] == CONTROLLER && metadata.deletion_timestamp.is_none(), metadata }
+    }
+}
+
+impl IngressClass {
+    pub fn name(&self) -> &str {
+        self.metadata.name.as_deref().unwrap_or_default()
+    }
+
+    pub fn uid(&self) -> &str {
+        self.metadata.uid.as_deref().unwrap_or_default()
+    }
+
+    pub fn annotation(&self, key: &str) -> Option<&str> {
+        self.metadata.annotations.as_ref()?.get(key).map(|value| value.trim()).filter(|value| !value.is_empty())
+    }
+
+    pub fn is_default(&self) -> bool {
+        self.annotation(DEFAULT_ANNOTATION) == Some("true")
+    }
+}
+
+/// What one Ingress or Route asks for.
+#[derive(Debug, Default)]
+pub struct Routing {
+    pub object: ObjectReference,
+    pub created: Timestamp,
+    pub paths: Vec<Path>,
+    pub default_backend: Option<Backend>,
+    pub tls: Vec<Tls>,
+    /// `None`: a host is redirected while it has a certificate, and is served otherwise.
+    pub http: Option<Http>,
+    pub has_https: bool,
+    /// What is left out, each as a sentence with its cure.
+    pub flaws: Vec<String>,
+}
+
+#[derive(Debug)]
+pub struct Path {
+    /// In lower case. Empty: any.
+    pub host: String,
+    pub path: String,
+    pub is_exact: bool,
+    pub backend: Backend,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Backend {
+    pub service: String,
+    pub port: BackendPort,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum BackendPort {
+    Named(String),
+    Numbered(i64),
+    /// The number at the pods, as a Route gives it.
+    Target(i64),
+    First,
+    /// It is to get no traffic, and keeps its claim.
+    None,
+}
+
+/// What port 80 does.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Http {
+    Served,
+    Redirected,
+    Closed,
+}
+
+#[derive(Debug)]
+pub struct Tls {
+    /// Beside those of its object's paths.
+    pub hosts: Vec<String>,
+    pub source: Source,
+}
+
+#[derive(Debug)]
+pub enum Source {
+    Secret(String),
+    Inline(KeyPair),
+}
+
+/// In PEM.
+#[derive(Clone)]
+pub struct KeyPair {
+    pub chain: Vec<u8>,
+    key: SecretSlice<u8>,
+}
+
+impl KeyPair {
+    pub fn new(chain: Vec<u8>, key: Vec<u8>) -> Self {
+        Self { chain, key: key.into() }
+    }
+
+    pub fn expose_key(&self) -> &[u8] {
+        self.key.expose_secret()
+    }
+}
+
+impl fmt::Debug for KeyPair {
+    /// Some put the key into the certificate's file too.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("KeyPair")
+    }
+}
+
+impl Routing {
+    fn of(metadata: &ObjectMeta, api_version: &str, kind: &str) -> Self {
+        let ObjectMeta { namespace, name, uid, resource_version, creation_timestamp, .. } = metadata.clone();
+        let api_version = Some(api_version.into());
+        let kind = Some(kind.into());
+        let object = ObjectReference { api_version, kind, namespace, name, uid, resource_version, field_path: None };
+        let created = creation_timestamp.map(|time| time.0).unwrap_or_default();
+        Self { object, created, has_https: true, ..Self::default() }
+    }
+
+    pub fn uid(&self) -> &str {
+        self.object.uid.as_deref().unwrap_or_default()
+    }
+
+    pub fn namespace(&self) -> &str {
+        self.object.namespace.as_deref().unwrap_or_default()
+    }
+
+    pub fn is_route(&self) -> bool {
+        self.object.kind.as_deref() == Some("Route")
+    }
+
+    /// Of another object in its namespace.
+    pub fn key_of(&self, name: &str) -> ObjectKey {
+        ObjectKey { namespace: self.namespace().into(), name: name.into() }
+    }
+}
+
+impl fmt::Display for Routing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [kind, name] = [&self.object.kind, &self.object.name].map(|it| it.as_deref().unwrap_or_default());
+        write!(f, "{kind} {}", self.key_of(name))
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(from = "Whole")]
+pub struct Ingress {
+    pub metadata: ObjectMeta,
+    /// Empty: the default.
+    pub class: String,
+    pub routing: Arc<Routing>,
+    /// In its status.
+    pub addresses: Vec<String>,
+}
+
+api_resource!(Ingress, "networking.k8s.io", "Ingress", "ingresses", NamespaceResourceScope);
+
+impl From<Whole> for Ingress {
+    fn from(Whole { mut metadata, spec, status, .. }: Whole) -> Self {
+        let mut routing = Routing::of(&metadata, "networking.k8s.io/v1", "Ingress");
+        let mut flaws = Vec::new();
+        let mut backend = |backend: &Value| {
+            let port = &backend["service"]["port"];
+            let service = text(&backend["service"]["name"]);
+            let port = match port["number"].as_i64().filter(|number| *number != 0) {
+                _ if service.is_empty() => {
+                    flaws.push("A backend that is a resource answers 503. Name a Service.".into());
+                    BackendPort::None
+                }
+                Some(number) => BackendPort::Numbered(number),
+                None => BackendPort::Named(text(&port["name"])),
+            };
+            Backend { service, port }
+        };
+        for rule in items(&spec["rules"]) {
+            let room = (MOST_PATHS + 1).saturating_sub(routing.paths.len());
+            routing.paths.extend(items(&rule["http"]["paths"]).take(room).map(|path| Path {
+                host: text(&rule["host"]).to_ascii_lowercase(),
+                path: text(&path["path"]),
+                is_exact: path["pathType"] == "Exact",
+                backend: backend(&path["backend"]),
+            }));
+        }
+        routing.default_backend = spec["defaultBackend"].is_object().then(|| backend(&spec["defaultBackend"]));
+        let mut named = items(&spec["tls"]).filter(|tls| !text(&tls["secretName"]).is_empty());
+        routing.tls.extend(named.by_ref().take(MOST_SECRETS).map(|tls| Tls {
+            hosts: items(&tls["hosts"]).take(MOST_PATHS).map(|host| text(host).to_ascii_lowercase()).collect(),
+            source: Source::Secret(text(&tls["secretName"])),
+        }));
+        flaws.extend(named.next().map(|_| format!("Only its first {MOST_SECRETS} Secrets are used. Split it.")));
+        if routing.paths.len() > MOST_PATHS {
+            routing.paths.truncate(MOST_PATHS);
+
+            flaws.push(format!("Only its first {MOST_PATHS} paths are served. Split it."));
+        }
+        flaws.dedup();
+        let mut annotations = metadata.annotations.take().unwrap_or_default();
+        let redirects = REDIRECT_ANNOTATIONS.iter().find_map(|name| annotations.get(*name));
+        routing.http = redirects.is_some_and(|text| text.trim().eq_ignore_ascii_case("false")).then_some(Http::Served);
+        let annotated = annotations.remove(CLASS_ANNOTATION);
+        let entries = items(&status["loadBalancer"]["ingress"]);
+        Self {
+            class: spec["ingressClassName"].as_str().map(Into::into).or(annotated).unwrap_or_default(),
+            addresses: entries.map(|entry| text(&entry["ip"]) + &text(&entry["hostname"])).collect(),
+            routing: Routing { flaws, ..routing }.into(),
+            metadata,
+        }
+    }
+}
+
+impl Ingress {
+    pub fn is_in(&self, class: &IngressClass) -> bool {
+        let is_named = self.class == class.name() || (self.class.is_empty() && class.is_default());
+        is_named && self.metadata.deletion_timestamp.is_none()
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(from = "Whole")]
+pub struct Route {
+    pub metadata: ObjectMeta,
+    pub host: String,
+    pub routing: Arc<Routing>,
+    /// `status.ingress`, where other routers have entries too.
+    pub routers: Vec<Value>,
+}
+
+api_resource!(Route, "route.openshift.io", "Route", "routes", NamespaceResourceScope);
+
+impl From<Whole> for Route {
+    fn from(Whole { metadata, spec, status, .. }: Whole) -> Self {
+        let mut routing = Routing::of(&metadata, "route.openshift.io/v1", "Route");
+        let host = text(&spec["host"]).to_ascii_lowercase();
+        let tls = &spec["tls"];
+        let target = &spec["port"]["targetPort"];
+        let port = match (target.as_i64(), target.as_str().filter(|name| !name.is_empty())) {
+            _ if spec["to"]["weight"] == 0 => BackendPort::None,
+            (Some(number), _) => BackendPort::Target(number),
+            (_, Some(name)) => BackendPort::Named(name.into()),
+            (None, None) => BackendPort::First,
+        };
+        routing.has_https = tls.is_object();
+        routing.http = Some(match tls["insecureEdgeTerminationPolicy"].as_str() {
+            _ if !routing.has_https => Http::Served,
+            Some("Allow") => Http::Served,
+            Some("Redirect") => Http::Redirected,
+            _ => Http::Closed,
+        });
+        if routing.has_https && tls["termination"] != "edge" {
+            routing.flaws.push("It is not served, since only edge termination is. Use that.".into());
+        } else if host.is_empty() {
+            routing.flaws.push("It is not served, since it has no host. Set spec.host.".into());
+        } else {
+            let backend = Backend { service: text(&spec["to"]["name"]), port };
+            routing.paths.push(Path { host: host.clone(), path: text(&spec["path"]), is_exact: false, backend });
+            let [certificate, authority, key] = ["certificate", "caCertificate", "key"].map(|name| text(&tls[name]));
+            if !certificate.is_empty() || !key.is_empty() {
+                let source = Source::Inline(KeyPair::new(format!("{certificate}\n{authority}").into(), key.into()));
+                routing.tls.push(Tls { hosts: Vec::new(), source });
+            }
+        }
+        let ignored = BTreeMap::from([
+            ("alternateBackends", items(&spec["alternateBackends"]).next().is_some()),
+            ("wildcardPolicy", spec["wildcardPolicy"] == "Subdomain"),
+            ("externalCertificate", tls["externalCertificate"].is_object()),
+        ]);
+        let ignored = ignored.into_iter().filter(|(_, is_set)| *is_set);
+        routing.flaws.extend(ignored.map(|(field, _)| format!("{field} is ignored. Remove it.")));
+        // One of them is kubectl's copy of the whole object, with the key.
+        let metadata = ObjectMeta { annotations: None, ..metadata };
+        Self { metadata, host, routing: routing.into(), routers: items(&status["ingress"]).cloned().collect() }
+    }
+}
+
+/// `routes` are those that the class serves.
+pub fn objects_in<'a>(
+    class: &IngressClass,
+    ingresses: impl IntoIterator<Item = &'a Ingress>,
+    routes: impl IntoIterator<Item = &'a Route>,
+) -> Vec<Arc<Routing>> {
+    let ingresses = ingresses.into_iter().filter(|ingress| ingress.is_in(class)).map(|ingress| &ingress.routing);
+    ingresses.chain(routes.into_iter().map(|route| &route.routing)).cloned().collect()
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(from = "Whole")]
+pub struct Secret {
+    metadata: ObjectMeta,
+    pub pair: KeyPair,
+}
+
+api_resource!(Secret, "", "Secret", "secrets", NamespaceResourceScope);
+
+impl From<Whole> for Secret {
+    fn from(Whole { metadata, data, .. }: Whole) -> Self {
+        let [chain, key] =
+            ["tls.crt", "tls.key"].map(|name| BASE64_STANDARD.decode(text(&data[name])).unwrap_or_default());
+        Self { metadata: ObjectMeta { annotations: None, ..metadata }, pair: KeyPair::new(chain, key) }
+    }
+}

@@ -1,0 +1,249 @@
+//! KuryrNode: what a node's daemon and the controller tell each other. It has the name of its Node, which owns it.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use kube::api::ObjectMeta;
+use serde::{Deserialize, Serialize};
+
+use super::plug::{DRIVER_LABEL, Driver, Parent};
+use super::{Id, Mac, ObjectKey, api_resource, if_readable};
+
+/// The back ends of Open vSwitch. A nested node reports its driver instead.
+pub const OVN: &str = "ovn";
+pub const OVS_AGENT: &str = "ovs";
+const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct KuryrNode {
+    pub metadata: ObjectMeta,
+    pub spec: KuryrNodeSpec,
+    pub status: KuryrNodeStatus,
+}
+api_resource!(KuryrNode, "openstack.org", "KuryrNode", "kuryrnodes", ClusterResourceScope);
+
+impl KuryrNodeSpec {
+    /// The merge patch that gives the node this uplink. With none, the daemon takes the node off the pod network.
+    pub fn with_node_interface(node_interface: Option<&NodeInterface>) -> serde_json::Value {
+        let mut changes =
+            serde_json::json!({"spec": {"uplink": node_interface, "disconnected": node_interface.is_none()}});
+        if node_interface.is_some_and(|it| it.chosen_ranges.is_empty()) {
+            changes["spec"]["uplink"]["chosenRanges"] = serde_json::Value::Null;
+        }
+        changes
+    }
+}
+
+impl KuryrNode {
+    pub fn name(&self) -> &str {
+        self.metadata.name.as_deref().unwrap_or_default()
+    }
+
+    pub fn parent(&self) -> Option<&Parent> {
+        self.spec.nesting.as_ref()?.parent.as_ref()
+    }
+
+    pub fn error(&self) -> Option<&str> {
+        self.spec.nesting.as_ref().and_then(|nesting| nesting.error.as_deref()).or(self
+            .status
+            .node_interface
+            .error
+            .as_deref())
+    }
+
+    pub fn uses_kube_proxy(&self) -> bool {
+        self.spec.node_interface.as_ref().is_some_and(|node_interface| node_interface.kube_proxy)
+    }
+}
+
+/// Written by the controller. While it says nothing, as in a KuryrNode that was made anew, the node stays as it is.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct KuryrNodeSpec {
+    #[serde(deserialize_with = "if_readable")]
+    #[serde(rename = "uplink")]
+    pub node_interface: Option<NodeInterface>,
+    /// The node had an uplink, and is to remove it.
+    pub disconnected: bool,
+    /// Present if the node is a VM whose pods share its port. It then needs no Open vSwitch.
+    #[serde(deserialize_with = "if_readable")]
+    pub nesting: Option<Nesting>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Nesting {
+    pub driver: Driver,
+    pub parent: Option<Parent>,
+    /// Why no pod can have a port there.
+    #[serde(rename = "trouble")]
+    pub error: Option<String>,
+}
+
+impl Nesting {
+    pub fn usable_parent(&self) -> Result<&Parent, &str> {
+        match (&self.parent, &self.error) {
+            (Some(parent), None) => Ok(parent),
+            (_, error) => Err(error.as_deref().unwrap_or("The controller has not found the node's port yet.")),
+        }
+    }
+}
+
+/// The node's own port on the pod network.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeInterface {
+    pub port: Id,
+    #[serde(default)]
+    pub kind: NodeInterfaceKind,
+    pub mac: Mac,
+    /// Empty on a nested node.
+    pub bridge: String,
+    pub mtu: Option<u32>,
+    pub subnets: Vec<NodeInterfaceSubnet>,
+    pub service_ranges: Vec<IpNet>,
+    /// Where the namespaces' own subnets come from. They are behind the router.
+    #[serde(default)]
+    pub namespace_ranges: Vec<IpNet>,
+    /// Subnets behind the router that pods have chosen. One that the node has a route of its own to is left alone.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub chosen_ranges: Vec<IpNet>,
+    /// Neutron lets the port answer for cluster IPs, so this node's pods are to call them through it.
+    pub kube_proxy: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum NodeInterfaceKind {
+    #[default]
+    Veth,
+    Hybrid,
+    /// The node is on Neutron already, by its VM's port. Ours only holds the forwarding addresses.
+    Parent,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeInterfaceSubnet {
+    pub cidr: IpNet,
+    pub gateway: Option<IpAddr>,
+    /// What the node itself sends from.
+    pub address: IpAddr,
+    /// What it sends from on behalf of others, so that a security group can trust the node without trusting them.
+    pub forwarding_address: IpAddr,
+}
+
+impl NodeInterface {
+    /// The subnet in the family of `address`.
+    pub fn subnet_for(&self, address: IpAddr) -> Option<&NodeInterfaceSubnet> {
+        self.subnets.iter().find(|subnet| subnet.address.is_ipv4() == address.is_ipv4())
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct KuryrNodeStatus {
+    #[serde(flatten)]
+    pub host: HostReport,
+    #[serde(rename = "uplink")]
+    pub node_interface: NodeInterfaceReport,
+    /// The UIDs of the pods whose recalled ports are unplugged here, and will not be plugged for them again.
+    #[serde(rename = "letGo", skip_serializing_if = "BTreeSet::is_empty")]
+    pub let_go: BTreeSet<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct HostReport {
+    /// The name under which Neutron knows this node, and to which its ports must be bound.
+    pub neutron_host: String,
+    pub backend: String,
+    pub version: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub health_port: Option<u16>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NodeInterfaceReport {
+    /// The port that is plugged.
+    pub port: Option<String>,
+    /// kube-proxy runs on the node.
+    pub kube_proxy: bool,
+    #[serde(rename = "trouble")]
+    pub error: Option<String>,
+}
+
+/// Kubernetes' own Node.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(from = "WholeNode")]
+pub struct Node {
+    pub metadata: ObjectMeta,
+    pub addresses: Vec<IpAddr>,
+    /// A cache keeps no other label.
+    pub driver_label: Option<String>,
+    pub is_ready: bool,
+    is_cordoned: bool,
+    is_out_of_service: bool,
+}
+api_resource!(Node, "", "Node", "nodes", ClusterResourceScope);
+
+impl Node {
+    /// An operator has vouched that nothing runs on it. Kubernetes itself asks for both conditions.
+    pub fn is_dead(&self) -> bool {
+        self.is_out_of_service && !self.is_ready
+    }
+
+    /// It is to get no new pods, and so needs no idle ports.
+    pub fn is_leaving(&self) -> bool {
+        self.is_cordoned || self.is_out_of_service
+    }
+
+    pub fn key(&self) -> ObjectKey {
+        ObjectKey::of(&self.metadata)
+    }
+}
+
+#[derive(Deserialize)]
+struct WholeNode {
+    metadata: ObjectMeta,
+    #[serde(default)]
+    spec: serde_json::Value,
+    #[serde(default)]
+    status: serde_json::Value,
+}
+
+impl From<WholeNode> for Node {
+    fn from(WholeNode { metadata, spec, status }: WholeNode) -> Self {
+        let each = |list: &str| status[list].as_array().into_iter().flatten();
+        Self {
+            driver_label: metadata.labels.as_ref().and_then(|labels| labels.get(DRIVER_LABEL)).cloned(),
+            metadata: ObjectMeta { annotations: None, labels: None, ..metadata },
+            addresses: each("addresses").filter_map(|entry| entry["address"].as_str()?.parse().ok()).collect(),
+            is_cordoned: spec["unschedulable"] == true,
+            is_out_of_service: spec["taints"].as_array().into_iter().flatten().any(|it| it["key"] == OUT_OF_SERVICE),
+            is_ready: each("conditions").any(|condition| condition["type"] == "Ready" && condition["status"] == "True"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_tainted_node_is_dead_only_once_it_is_not_ready() {
+        let state = |spec, ready: &str| {
+            let status = json!({"conditions": [{"type": "Ready", "status": ready}]});
+            let node: Node = crate::testing::from(json!({"metadata": {}, "spec": spec, "status": status}));
+            (node.is_leaving(), node.is_dead())
+        };
+        let tainted = || json!({"taints": [{"key": OUT_OF_SERVICE, "effect": "NoExecute"}]});
+        assert_eq!(state(json!({}), "Unknown"), (false, false));
+        assert_eq!(state(json!({"unschedulable": true}), "Unknown"), (true, false));
+        assert_eq!([state(tainted(), "True"), state(tainted(), "Unknown")], [(true, false), (true, true)]);
+    }
+}

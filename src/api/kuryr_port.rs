@@ -1,0 +1,319 @@
+//! KuryrPort: the controller's record of a pod's ports, from which the pod's node plugs them.
+
+use std::sync::LazyLock;
+
+use kube::api::ObjectMeta;
+use serde::{Deserialize, Serialize};
+
+use super::interfaces::{Interface, Interfaces};
+use super::kuryr_port_pool::Claim;
+use super::mark::Owner;
+use super::pod::Pod;
+use super::pod_options::Choices;
+use super::vif::Vif;
+use super::{Id, ObjectKey, api_resource, if_readable, is_link_name, owned_by};
+
+pub const FINALIZER: &str = "kuryr.openstack.org/kuryrport-finalizer";
+/// Lets each node watch its own records only.
+pub const NODE_LABEL: &str = "kuryr.openstack.org/nodeName";
+/// The key of the pod's first interface, whatever the runtime names it.
+pub const PRIMARY: &str = "eth0";
+
+/// Whatever the schema admits can be read, so that one odd record never fails a whole list.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct KuryrPort {
+    pub metadata: ObjectMeta,
+    #[serde(default)]
+    pub spec: KuryrPortSpec,
+    #[serde(default)]
+    pub status: KuryrPortStatus,
+}
+api_resource!(KuryrPort, "openstack.org", "KuryrPort", "kuryrports", NamespaceResourceScope);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct KuryrPortSpec {
+    pub pod_uid: String,
+    pub pod_node_name: String,
+    pub pod_static: bool,
+    /// The UID that a static pod has on its node. It stays the same when the mirror pod is made anew.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod_static_uid: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct KuryrPortStatus {
+    pub vifs: Interfaces,
+    /// Present if the first interface's port is from a pool.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pool: Option<PoolReference>,
+    /// Those of its ports, in order. Absent while they are being changed, and in the Python Kuryr's records.
+    #[serde(rename = "securityGroups", deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
+    pub security_groups: Option<Vec<Id>>,
+    /// Absent if the pod has chosen nothing, as most have.
+    #[serde(deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
+    pub choices: Option<Box<Choices>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PoolReference {
+    pub name: String,
+    pub generation: u64,
+    /// The port has been given the pod's name, for `port_debug`.
+    pub named: bool,
+}
+
+/// A label's value holds 63 characters and a node's name up to 253. Nodes that share a label see each other's
+/// records, which is harmless.
+pub fn node_label(node_name: &str) -> String {
+    let cut: String = node_name.chars().take(63).collect();
+    cut.trim_end_matches(['-', '.']).to_owned()
+}
+
+impl KuryrPort {
+    /// A record with no port yet.
+    pub fn for_pod(pod: &Pod) -> Self {
+        let key = pod.key();
+        Self {
+            metadata: ObjectMeta {
+                namespace: Some(key.namespace),
+                name: Some(key.name),
+                labels: Some([(NODE_LABEL.into(), node_label(&pod.spec.node_name))].into()),
+                finalizers: Some(vec![FINALIZER.into()]),
+                owner_references: owned_by(pod),
+                ..ObjectMeta::default()
+            },
+            spec: KuryrPortSpec {
+                pod_uid: pod.uid().into(),
+                pod_node_name: pod.spec.node_name.clone(),
+                pod_static: pod.static_uid().is_some(),
+                pod_static_uid: pod.static_uid().map(Into::into),
+            },
+            status: KuryrPortStatus::default(),
+        }
+    }
+
+    pub fn key(&self) -> ObjectKey {
+        ObjectKey::of(&self.metadata)
+    }
+
+    /// Whether `uid` is that of this record's pod, as the API server or as kubelet knows it.
+    pub fn is_for_uid(&self, uid: &str) -> bool {
+        self.spec.pod_uid == uid || self.spec.pod_static_uid.as_deref() == Some(uid)
+    }
+
+    /// False for a namesake.
+    pub fn is_for(&self, pod: &Pod) -> bool {
+        self.is_for_uid(pod.uid()) || pod.static_uid().is_some_and(|uid| self.is_for_uid(uid))
+    }
+
+    pub fn choices(&self) -> &Choices {
+        static NONE: LazyLock<Choices> = LazyLock::new(Choices::default);
+        self.status.choices.as_deref().unwrap_or(&NONE)
+    }
+
+    pub fn set_choices(&mut self, choices: Choices) {
+        self.status.choices = (choices != Choices::default()).then(|| choices.into());
+    }
+
+    pub fn is_recalled(&self) -> bool {
+        self.choices().recalled.is_some()
+    }
+
+    /// Whose mark the first interface's port and floating IP bear, unless they are a pool's.
+    pub fn first_owner(&self) -> Owner {
+        match self.choices().lasting {
+            true => Owner::Ordinal(self.key().to_string()),
+            false => Owner::Pod(self.spec.pod_uid.clone()),
+        }
+    }
+
+    /// `Err` says why the entry cannot be used.
+    pub fn primary_vif(&self) -> Result<Option<&Vif>, &str> {
+        self.status.vifs.first.as_ref().map(Interface::vif).transpose()
+    }
+
+    /// The pool that the first interface's port is from, and the generation of the port that is this pod's.
+    pub fn claim(&self) -> Option<(&str, Claim)> {
+        let pool = self.status.pool.as_ref()?;
+        let port = self.status.vifs.first.as_ref()?.port()?;
+        Some((&pool.name, Claim { port, generation: pool.generation }))
+    }
+
+    pub fn set_pooled_vif(&mut self, vif: Vif, pool: &str, generation: u64) {
+        self.set_primary_vif(Some(vif));
+        self.status.pool = Some(PoolReference { name: pool.into(), generation, named: false });
+    }
+
+    pub fn set_primary_vif(&mut self, vif: Option<Vif>) {
+        if self.status.vifs.first.as_ref().and_then(Interface::port).as_ref() != vif.as_ref().map(|vif| &vif.port) {
+            self.status.security_groups = None;
+        }
+        self.status.pool = None;
+        self.status.vifs.first = vif.map(|vif| Interface::Readable { default: true, vif, definition: None });
+    }
+
+    pub fn set_further_vif(&mut self, name: &str, vif: Vif, definition: &ObjectKey) {
+        let definition = Some(definition.to_string().into());
+        self.status.vifs.further.insert(name.into(), Interface::Readable { default: false, vif, definition });
+    }
+
+    pub fn set_active(&mut self, port: &Id) {
+        let Interfaces { first, further } = &mut self.status.vifs;
+        for interface in first.iter_mut().chain(further.values_mut()) {
+            if let Interface::Readable { vif, .. } = interface {
+                vif.active |= vif.port == *port;
+            }
+        }
+    }
+
+    pub fn definition_of(&self, name: &str) -> Option<&str> {
+        match self.status.vifs.get(name)? {
+            Interface::Readable { definition, .. } => definition.as_deref(),
+            Interface::Unreadable { .. } => None,
+        }
+    }
+
+    /// Why the pod cannot have all of its interfaces.
+    pub fn flaw(&self) -> Option<&str> {
+        let misnamed = |name: &str| (!is_link_name(name)).then_some("an interface has a name that no link can have");
+        self.status.vifs.iter().find_map(|(name, interface)| interface.vif().err().or_else(|| misnamed(name)))
+    }
+
+    /// In the order in which they are plugged, which begins with the first interface.
+    pub fn readable_vifs(&self) -> impl Iterator<Item = (&str, &Vif)> {
+        self.status.vifs.iter().filter_map(|(name, interface)| Some((name, interface.vif().ok()?)))
+    }
+
+    pub fn further_vifs(&self) -> impl Iterator<Item = (&str, &Vif)> {
+        self.status.vifs.further.iter().filter_map(|(name, interface)| Some((name.as_str(), interface.vif().ok()?)))
+    }
+
+    /// Every port that the record names, in readable entries or not.
+    pub fn ports(&self) -> impl Iterator<Item = Id> {
+        self.status.vifs.iter().filter_map(|(_, interface)| interface.port())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use proptest::prelude::*;
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::api::os_vif;
+    use crate::testing;
+    use crate::testing::{PYTHON_KURYRPORT, from};
+
+    fn stored() -> Value {
+        serde_json::from_str(PYTHON_KURYRPORT).unwrap()
+    }
+
+    #[test]
+    fn a_python_record_is_read_and_written_back_the_same() {
+        let record = testing::python_record();
+        let vif = record.primary_vif().unwrap().unwrap();
+        assert_eq!(vif.port.as_str(), "367ec972-1547-4db2-b00c-d36420310963");
+        assert_eq!(vif.network.mtu, Some(1442));
+        assert_eq!(vif.network.subnets[0].gateway, "10.244.0.1".parse().ok());
+        assert_eq!(json!(record)["status"], stored()["status"]);
+        assert_eq!(json!(record)["spec"], stored()["spec"]);
+    }
+
+    #[test]
+    fn a_record_with_one_interface_holds_no_spare_room() {
+        let record = testing::python_record();
+        let subnets = &record.primary_vif().unwrap().unwrap().network.subnets;
+        assert_eq!((subnets.capacity(), subnets[0].addresses.capacity()), (1, 1));
+        assert!(record.status.vifs.further.is_empty());
+    }
+
+    #[test]
+    fn further_interfaces_are_stored_beside_the_first_and_follow_it() {
+        let mut record = testing::python_record();
+        record.set_further_vif("data", Vif { port: testing::id("second"), ..testing::vif() }, &record.key());
+        let stored = json!(record);
+        assert_eq!(
+            BTreeSet::from_iter(stored["status"]["vifs"].as_object().unwrap().keys().map(String::as_str)),
+            ["data", "eth0"].into()
+        );
+        let read: KuryrPort = from(stored);
+        assert_eq!(Vec::from_iter(read.ports()), [testing::vif().port, testing::id("second")]);
+        assert_eq!(read, record);
+    }
+
+    #[test]
+    fn a_new_record_is_what_python_would_make() {
+        let python = testing::python_record();
+        let mut pod = testing::pod(&python.spec.pod_uid);
+        pod.metadata.name = Some("p".into());
+        let ours = KuryrPort::for_pod(&pod);
+        assert_eq!(ours.spec, python.spec);
+        assert_eq!(ours.metadata.labels, python.metadata.labels);
+        assert_eq!(ours.metadata.finalizers, python.metadata.finalizers);
+        assert_eq!(ours.metadata.owner_references, python.metadata.owner_references);
+    }
+
+    #[test]
+    fn a_vif_of_another_kind_still_names_its_port() {
+        let mut stored = stored();
+        stored["status"]["vifs"]["eth0"]["vif"]["versioned_object.name"] = json!("VIFDPDKNested");
+        let record: KuryrPort = from(stored.clone());
+        assert!(record.primary_vif().unwrap_err().contains("VIFDPDKNested"));
+        assert_eq!(record.ports().collect::<Vec<_>>(), [testing::vif().port]);
+        assert_eq!(json!(record)["status"], stored["status"]);
+    }
+
+    #[test]
+    fn a_record_with_no_spec_or_status_is_read() {
+        let record: KuryrPort = from(json!({"metadata": {"name": "bare"}}));
+        assert_eq!(record.primary_vif(), Ok(None));
+    }
+
+    #[test]
+    fn a_long_node_name_makes_a_valid_label() {
+        assert_eq!(node_label("node1.example.org"), "node1.example.org");
+        assert_eq!(node_label(&format!("{}.example.org", "n".repeat(62))), "n".repeat(62));
+    }
+
+    proptest! {
+        #![proptest_config(testing::seeded())]
+
+        #[test]
+        fn a_damaged_entry_is_read_and_survives_a_rewrite(
+            entry in testing::damaged(stored()["status"]["vifs"]["eth0"].clone())
+        ) {
+            let read: Interface = from(entry);
+            prop_assert_eq!(from::<Interface>(json!(read)), read);
+        }
+    }
+
+    #[test]
+    fn every_plug_is_stored_as_its_os_vif_kind_and_read_back() {
+        use crate::api::plug::{Plug, SocketMode};
+        for (plug, kind, field, value) in [
+            (Plug::Hybrid("br-int".into()), "VIFBridge", "bridge_name", json!("qbr367ec972-15")),
+            (
+                Plug::VhostUser { bridge: "br-int".into(), mode: SocketMode::Server },
+                "VIFVHostUser",
+                "vif_name",
+                json!("vhu367ec972-15"),
+            ),
+            (Plug::Vlan(4094), "VIFVlanNested", "vlan_id", json!(4094)),
+            (Plug::Macvlan {}, "VIFMacvlanNested", "plugin", json!("noop")),
+        ] {
+            let vif = Vif { plug, ..crate::testing::vif() };
+            let stored = vif.to_os_vif();
+            assert_eq!(
+                (&stored["versioned_object.name"], &stored["versioned_object.data"][field]),
+                (&json!(kind), &value)
+            );
+            assert_eq!(os_vif::decode(&stored), Ok(vif));
+        }
+        assert!(os_vif::decode(&Vif { plug: Plug::Vlan(4095), ..crate::testing::vif() }.to_os_vif()).is_err());
+    }
+}

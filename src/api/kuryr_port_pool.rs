@@ -1,0 +1,244 @@
+//! KuryrPortPool: the ports of one class on one node. The controller lists them, and the daemon acknowledges them.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use kube::api::ObjectMeta;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::{Value, json};
+
+use super::kuryr_node::OVN;
+use super::plug::Parent;
+use super::pod_network::{Binding, PodNetwork};
+use super::{Id, ObjectKey, api_resource, if_readable};
+
+pub const FINALIZER: &str = "kuryr.openstack.org/pool-finalizer";
+/// Names the cluster whose mark the pool's ports have been found to bear. A copy of a cluster has the original's pools.
+pub const CLUSTER_ANNOTATION: &str = "kuryr.openstack.org/cluster";
+/// The `lastNamespace` of a port that may have served any. No namespace has that name.
+pub const UNKNOWN_NAMESPACE: &str = "";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct KuryrPortPool {
+    pub metadata: ObjectMeta,
+    #[serde(default)]
+    pub spec: PoolSpec,
+    #[serde(default)]
+    pub status: PoolStatus,
+}
+api_resource!(KuryrPortPool, "openstack.org", "KuryrPortPool", "kuryrportpools", ClusterResourceScope);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PoolSpec {
+    pub node_name: String,
+    pub neutron_host: String,
+    pub backend: String,
+    /// On a nested node, the port on whose trunk these are.
+    #[serde(deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
+    pub parent: Option<Parent>,
+    /// A digest of the options from which `network` was looked up.
+    pub settings: String,
+    #[serde(deserialize_with = "if_readable")]
+    pub network: Option<PodNetwork>,
+    #[serde(deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
+    pub request: Option<Request>,
+    #[serde(deserialize_with = "readable_entries")]
+    pub ports: BTreeMap<Id, PoolPort>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PoolPort {
+    /// Raised each time the port must be plugged afresh, or is to be retired.
+    pub generation: u64,
+    #[serde(flatten)]
+    pub binding: Binding,
+    /// Neutron has reported it ACTIVE. Only needed without OVN.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub active: bool,
+    /// It has had a pod of that namespace since it was last compared with Neutron.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_namespace: Option<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub retire: bool,
+    /// The UID of a pod that runs on this retiring port, and may have it again in a new sandbox.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kept_for: Option<String>,
+}
+
+/// An operator's wish, from `kuryrctl pool`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    pub until: Timestamp,
+    /// Counting the ports in use, so that a rollout uses the filled pool up and does not fill it again.
+    #[serde(default)]
+    pub total: usize,
+    #[serde(default)]
+    pub drain: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PoolStatus {
+    #[serde(flatten)]
+    pub report: NodeReport,
+    #[serde(flatten)]
+    pub summary: Summary,
+}
+
+/// The daemon's part of the status.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeReport {
+    /// The generation of each port that is plugged or, if it is to be retired, unplugged for good.
+    #[serde(deserialize_with = "readable_entries")]
+    pub ports: BTreeMap<Id, u64>,
+    /// By pod UID: what its KuryrPort claims, and the daemon will never give it.
+    #[serde(deserialize_with = "readable_entries")]
+    pub refused: BTreeMap<String, Claim>,
+}
+
+/// The controller's part of the status. It is for people and `kuryrctl`: the services decide nothing from it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Summary {
+    /// Any pod can take these.
+    pub ready: Option<usize>,
+    /// These serve only the namespace of their last pod until they have been compared with Neutron.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unchecked: Option<usize>,
+    pub wanted: Option<usize>,
+    pub in_use: Option<usize>,
+    /// It gives out no more ports, and goes with its last pod.
+    pub ending: Option<bool>,
+    #[serde(rename = "trouble")]
+    pub error: Option<String>,
+}
+
+/// One life of a port, from being plugged to being given back. It serves one pod at most.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    pub port: Id,
+    pub generation: u64,
+}
+
+/// A change to one entry of `spec.ports`, which applies only if nobody has raised its generation meanwhile.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Swap {
+    pub port: Id,
+    /// `None`: the port must not be listed yet.
+    pub from_generation: Option<u64>,
+    pub to: Option<PoolPort>,
+}
+
+impl Summary {
+    pub fn idle(&self) -> usize {
+        self.ready.unwrap_or(0) + self.unchecked.unwrap_or(0)
+    }
+}
+
+impl PoolPort {
+    pub fn removal(&self, id: &Id) -> Swap {
+        Swap { port: id.clone(), from_generation: Some(self.generation), to: None }
+    }
+
+    pub fn amended(&self, id: &Id, change: impl FnOnce(&mut Self)) -> Swap {
+        let mut amended = self.clone();
+        change(&mut amended);
+        Swap { port: id.clone(), from_generation: Some(self.generation), to: Some(amended) }
+    }
+}
+
+impl KuryrPortPool {
+    pub fn name(&self) -> &str {
+        self.metadata.name.as_deref().unwrap_or_default()
+    }
+
+    pub fn key(&self) -> ObjectKey {
+        ObjectKey::of(&self.metadata)
+    }
+
+    pub fn is_of(&self, cluster: &str) -> bool {
+        self.metadata.annotations.as_ref().and_then(|all| all.get(CLUSTER_ANNOTATION)).is_some_and(|id| id == cluster)
+    }
+
+    pub fn is_on_ovn(&self) -> bool {
+        self.spec.backend == OVN
+    }
+
+    pub fn is_terminating(&self) -> bool {
+        self.metadata.deletion_timestamp.is_some()
+    }
+
+    /// The JSON patch that makes all of `swaps`, or none. Pods of one pool do not get in each other's way, as they
+    /// would with a resource version.
+    pub fn patch(&self, swaps: &[Swap]) -> Value {
+        let mut operations = vec![json!({"op": "test", "path": "/metadata/uid", "value": self.metadata.uid})];
+        for Swap { port, from_generation, to } in swaps {
+            let path = format!("/spec/ports/{port}");
+            operations.push(match from_generation {
+                Some(generation) => json!({"op": "test", "path": format!("{path}/generation"), "value": generation}),
+                // To the API server, a key that is absent equals null.
+                None => json!({"op": "test", "path": path, "value": null}),
+            });
+            operations.push(match to {
+                Some(entry) => json!({"op": "add", "path": path, "value": entry}),
+                None => json!({"op": "remove", "path": path}),
+            });
+        }
+        operations.into()
+    }
+}
+
+impl NodeReport {
+    /// The merge patch that turns `old` into this.
+    pub fn changes_from(&self, old: &Self) -> Value {
+        fn changes<K: Ord + Serialize, V: PartialEq + Serialize>(old: &BTreeMap<K, V>, new: &BTreeMap<K, V>) -> Value {
+            let differing = old.keys().chain(new.keys()).filter(|key| old.get(key) != new.get(key));
+            json!(differing.map(|key| (key, new.get(key))).collect::<BTreeMap<_, _>>())
+        }
+        json!({"ports": changes(&old.ports, &self.ports), "refused": changes(&old.refused, &self.refused)})
+    }
+}
+
+fn readable_entries<'de, D, K, V>(deserializer: D) -> Result<BTreeMap<K, V>, D::Error>
+where
+    D: Deserializer<'de>,
+    K: std::str::FromStr + Ord,
+    V: DeserializeOwned,
+{
+    let entries = BTreeMap::<String, Value>::deserialize(deserializer)?.into_iter();
+    Ok(entries.filter_map(|(key, value)| Some((key.parse().ok()?, serde_json::from_value(value).ok()?))).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{STORED_POOL, from, id};
+
+    #[test]
+    fn a_stored_pool_is_read_and_written_back_the_same() {
+        let stored: Value = STORED_POOL.parse().unwrap();
+        let pool: KuryrPortPool = from(stored.clone());
+        assert_eq!(pool.spec.ports[&id("used")].last_namespace.as_deref(), Some("shop"));
+        assert_eq!((&json!(pool)["spec"], &json!(pool)["status"]), (&stored["spec"], &stored["status"]));
+    }
+
+    #[test]
+    fn a_damaged_entry_hides_only_itself() {
+        let mut stored: Value = STORED_POOL.parse().unwrap();
+        stored["spec"]["ports"]["used"]["mac"] = json!("nonsense");
+        stored["spec"]["network"] = json!({});
+        let pool: KuryrPortPool = from(stored);
+        assert_eq!((pool.spec.ports.into_keys().collect(), pool.spec.network), (vec![id("old")], None));
+    }
+
+    #[test]
+    fn a_report_is_sent_as_its_difference() {
+        let old: NodeReport = from(json!({"ports": {"same": 1, "raised": 1, "gone": 1}}));
+        let new: NodeReport = from(json!({"ports": {"same": 1, "raised": 2, "new": 1}}));
+        assert_eq!(new.changes_from(&old), json!({"ports": {"raised": 2, "new": 1, "gone": null}, "refused": {}}));
+    }
+}

@@ -1,0 +1,118 @@
+//! Plain data, and every format that is stored: custom resources, marks on OpenStack resources, the node's record.
+
+pub mod attachment;
+pub mod barbican;
+pub mod event;
+pub mod findings;
+pub mod hosts;
+mod ids;
+pub mod ingress;
+pub mod interfaces;
+pub mod kuryr_ingress;
+pub mod kuryr_load_balancer;
+pub mod kuryr_network;
+pub mod kuryr_network_policy;
+pub mod kuryr_node;
+pub mod kuryr_port;
+pub mod kuryr_port_pool;
+pub mod kuryr_security_group;
+pub mod labels;
+pub mod mark;
+pub mod membership;
+pub mod namespace;
+pub mod network_attachment;
+pub mod network_policy;
+pub mod neutron;
+pub mod notices;
+pub mod octavia;
+mod os_vif;
+pub mod plug;
+pub mod pod;
+pub mod pod_network;
+pub mod pod_options;
+pub mod prefixes;
+pub mod qos;
+pub mod restore_counter;
+pub mod service;
+pub mod stateful_set;
+pub mod udp_flows;
+pub mod vif;
+pub mod wiring;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::Resource;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+
+pub use self::ids::{Id, Mac, ObjectKey, is_link_name, is_object_name};
+
+/// Tells kube where a type with a `metadata` field lives in the API.
+macro_rules! api_resource {
+    ($type:ty, $group:literal, $kind:literal, $plural:literal, $scope:ident) => {
+        impl kube::Resource for $type {
+            type DynamicType = ();
+            type Scope = k8s_openapi::$scope;
+
+            fn kind(_: &()) -> std::borrow::Cow<'_, str> {
+                $kind.into()
+            }
+            fn group(_: &()) -> std::borrow::Cow<'_, str> {
+                $group.into()
+            }
+            fn version(_: &()) -> std::borrow::Cow<'_, str> {
+                "v1".into()
+            }
+            fn plural(_: &()) -> std::borrow::Cow<'_, str> {
+                $plural.into()
+            }
+            fn meta(&self) -> &kube::api::ObjectMeta {
+                &self.metadata
+            }
+            fn meta_mut(&mut self) -> &mut kube::api::ObjectMeta {
+                &mut self.metadata
+            }
+        }
+    };
+}
+pub(crate) use api_resource;
+
+/// Has Kubernetes delete a record together with `owner`.
+pub fn owned_by<K: Resource<DynamicType = ()>>(owner: &K) -> Option<Vec<OwnerReference>> {
+    Some(vec![OwnerReference {
+        api_version: K::api_version(&()).into(),
+        kind: K::kind(&()).into(),
+        name: owner.meta().name.clone().unwrap_or_default(),
+        uid: owner.meta().uid.clone().unwrap_or_default(),
+        ..OwnerReference::default()
+    }])
+}
+
+/// Reads `null` as the type's default. OpenStack sends it for text and maps that were never set.
+fn null_as_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(deserializer: D) -> Result<T, D::Error> {
+    Option::<T>::deserialize(deserializer).map(Option::unwrap_or_default)
+}
+
+/// A schema cannot rule out every bad edit, and one must not fail the list of all objects.
+fn if_readable<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: D) -> Result<Option<T>, D::Error> {
+    Ok(serde_json::from_value(Value::deserialize(deserializer)?).ok())
+}
+
+fn readable_items<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: D) -> Result<Vec<T>, D::Error> {
+    let items: Vec<Value> = null_as_default(deserializer)?;
+    let mut items: Vec<T> = items.into_iter().filter_map(|item| serde_json::from_value(item).ok()).collect();
+    items.shrink_to_fit();
+    Ok(items)
+}
+
+/// FNV-1a. It is part of stored names, so it must never change, as the standard library's hash may.
+pub fn digest(value: &Value) -> String {
+    let step = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    format!("{:010x}", value.to_string().bytes().fold(0xcbf2_9ce4_8422_2325, step) >> 24)
+}
+
+/// For a name that a tenant would gain by colliding with: 128 bits of SHA-256.
+pub fn strong_digest(value: &Value) -> String {
+    let hash = ring::digest::digest(&ring::digest::SHA256, value.to_string().as_bytes());
+    hash.as_ref().iter().take(16).map(|byte| format!("{byte:02x}")).collect()
+}

@@ -1,0 +1,292 @@
+//! Ports, as Neutron lists them and as we ask for them.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use super::Collection;
+use crate::api::mark::Mark;
+use crate::api::plug::SocketMode;
+use crate::api::{Id, Mac, if_readable, null_as_default};
+
+pub const POD_DEVICE_OWNER: &str = "compute:kuryr";
+/// Of a node's own port. A Python controller would take one with the pods' owner into its pools.
+pub const NODE_DEVICE_OWNER: &str = "compute:kuryr-node";
+/// Of somebody else's port while a pod has it. Nothing deletes a port with this owner.
+pub const BORROWED_DEVICE_OWNER: &str = "compute:kuryr-borrowed";
+/// What Neutron makes a port's owner while it is on a trunk. Afterwards the port has none.
+pub const SUBPORT_OWNER: &str = "trunk:subport";
+/// Of an idle port, with `port_debug`.
+pub const POOL_PORT_NAME: &str = "kuryr-pool-port";
+pub const ROUTER_INTERFACE_OWNERS: [&str; 3] =
+    ["network:router_interface", "network:router_interface_distributed", "network:ha_router_replicated_interface"];
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Port {
+    pub id: Id,
+    pub network_id: Id,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub project_id: String,
+    pub mac_address: Mac,
+    pub fixed_ips: Vec<FixedIp>,
+    pub status: String,
+    pub admin_state_up: bool,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub description: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub device_owner: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub device_id: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub tags: Vec<String>,
+    #[serde(rename = "binding:host_id", default, deserialize_with = "null_as_default")]
+    pub host: String,
+    #[serde(rename = "binding:vif_type", default, deserialize_with = "null_as_default")]
+    pub vif_type: String,
+    #[serde(rename = "binding:vnic_type", default, deserialize_with = "null_as_default")]
+    pub vnic_type: String,
+    #[serde(rename = "binding:vif_details", default, deserialize_with = "null_as_default")]
+    pub vif_details: VifDetails,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub name: String,
+    #[serde(default)]
+    pub security_groups: Vec<Id>,
+    /// This and the rest come with extensions that a cloud may lack.
+    pub port_security_enabled: Option<bool>,
+    #[serde(default)]
+    pub allowed_address_pairs: Vec<AddressPair>,
+    pub qos_policy_id: Option<Id>,
+    pub trunk_details: Option<Trunk>,
+    pub revision_number: Option<u64>,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub dns_name: String,
+}
+
+impl Collection for Port {
+    const PATH: &str = "ports";
+    const FIELDS: &[&str] = &[
+        "id",
+        "mac_address",
+        "fixed_ips",
+        "status",
+        "admin_state_up",
+        "description",
+        "device_owner",
+        "device_id",
+        "tags",
+        "binding:host_id",
+        "binding:vif_type",
+        "binding:vnic_type",
+        "binding:vif_details",
+        "name",
+        "security_groups",
+        "port_security_enabled",
+        "allowed_address_pairs",
+        "qos_policy_id",
+        "dns_name",
+        "trunk_details",
+        "revision_number",
+        "network_id",
+        "project_id",
+    ];
+}
+
+impl Port {
+    pub fn mark(&self) -> Option<Mark> {
+        Mark::parse(&self.description)
+    }
+
+    pub fn parent(&self) -> Option<Id> {
+        Mark::parent_in(&self.description)
+    }
+
+    pub fn is_for_pods(&self) -> bool {
+        is_for_pods(&self.device_owner, &self.description)
+    }
+
+    pub fn borrower(&self) -> Option<Mark> {
+        borrower(&self.device_owner, &self.device_id)
+    }
+
+    pub fn has_port_security(&self) -> bool {
+        self.port_security_enabled != Some(false)
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.fixed_ips.iter().map(|ip| ip.ip_address)
+    }
+
+    pub fn is_router_interface(&self) -> bool {
+        ROUTER_INTERFACE_OWNERS.contains(&self.device_owner.as_str())
+    }
+
+    /// Whether its security groups are just these, which are in order.
+    pub fn has_groups(&self, groups: &[Id]) -> bool {
+        BTreeSet::from_iter(&self.security_groups).into_iter().eq(groups)
+    }
+
+    pub fn is_active(&self) -> bool {
+        self.status == "ACTIVE"
+    }
+
+    pub fn is_bound_to(&self, host: &str) -> bool {
+        self.host == host && !matches!(self.vif_type.as_str(), "unbound" | "binding_failed")
+    }
+}
+
+/// Whether it has an owner that Kuryr's ports for pods have. With any other, somebody has taken it.
+fn is_for_pods(device_owner: &str, description: &str) -> bool {
+    device_owner == POD_DEVICE_OWNER
+        || (matches!(device_owner, SUBPORT_OWNER | "") && Mark::parent_in(description).is_some())
+}
+
+/// A borrowed port keeps its description, so the mark is its `device_id`.
+fn borrower(device_owner: &str, device_id: &str) -> Option<Mark> {
+    Mark::parse(device_id).filter(|_| device_owner == BORROWED_DEVICE_OWNER)
+}
+
+/// Enough of a port to tell whose it is, for a list of them all.
+#[derive(Clone, Debug, Deserialize)]
+pub struct PortOwnership {
+    pub id: Id,
+    pub status: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub description: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub device_owner: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub device_id: String,
+    #[serde(default)]
+    pub security_groups: Vec<Id>,
+    pub qos_policy_id: Option<Id>,
+    pub network_id: Id,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub project_id: String,
+    #[serde(default)]
+    pub fixed_ips: Vec<FixedIp>,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub tags: Vec<String>,
+    #[serde(rename = "binding:host_id", default, deserialize_with = "null_as_default")]
+    pub host: String,
+}
+
+impl Collection for PortOwnership {
+    const PATH: &str = "ports";
+    const FIELDS: &[&str] = &[
+        "id",
+        "status",
+        "description",
+        "device_owner",
+        "device_id",
+        "qos_policy_id",
+        "security_groups",
+        "network_id",
+        "project_id",
+        "fixed_ips",
+        "tags",
+        "binding:host_id",
+    ];
+}
+
+impl PortOwnership {
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.fixed_ips.iter().map(|ip| ip.ip_address)
+    }
+
+    pub fn borrower(&self) -> Option<Mark> {
+        borrower(&self.device_owner, &self.device_id)
+    }
+
+    pub fn parent(&self) -> Option<Id> {
+        Mark::parent_in(&self.description)
+    }
+
+    pub fn is_for_pods(&self) -> bool {
+        is_for_pods(&self.device_owner, &self.description)
+    }
+
+    pub fn is_active(&self) -> bool {
+        self.status == "ACTIVE"
+    }
+
+    pub fn mark(&self) -> Option<Mark> {
+        Mark::parse(&self.description)
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct FixedIp {
+    pub subnet_id: Id,
+    pub ip_address: IpAddr,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AddressPair {
+    /// An address or a prefix.
+    pub ip_address: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mac_address: Option<Mac>,
+}
+
+/// As its parent port shows it.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Trunk {
+    pub trunk_id: Id,
+    #[serde(default)]
+    pub sub_ports: Vec<Subport>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+pub struct Subport {
+    pub port_id: Id,
+    pub segmentation_id: u16,
+}
+
+impl Trunk {
+    pub fn vlan_of(&self, port: &Id) -> Option<u16> {
+        self.sub_ports.iter().find(|subport| subport.port_id == *port).map(|subport| subport.segmentation_id)
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct VifDetails {
+    pub port_filter: bool,
+    pub ovs_hybrid_plug: bool,
+    pub bridge_name: Option<String>,
+    #[serde(deserialize_with = "if_readable")]
+    pub vhostuser_mode: Option<SocketMode>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct NewPort {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub project_id: Option<Id>,
+    pub network_id: Id,
+    pub fixed_ips: Vec<WantedAddress>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mac_address: Option<Mac>,
+    pub security_groups: Vec<Id>,
+    pub name: String,
+    pub description: String,
+    pub device_owner: &'static str,
+    pub device_id: String,
+    /// Naming one takes more than the member role.
+    #[serde(rename = "binding:host_id", skip_serializing_if = "String::is_empty")]
+    pub host: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tags: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub qos_policy_id: Option<Id>,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub dns_name: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct WantedAddress {
+    pub subnet_id: Id,
+    /// `None`: any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ip_address: Option<IpAddr>,
+}

@@ -1,0 +1,273 @@
+//! Octavia's records, reduced to the fields that we read.
+
+use std::net::{IpAddr, SocketAddr};
+
+use http::Method;
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::mark::Mark;
+use super::neutron::Collection;
+use super::{Id, null_as_default};
+
+/// How far Octavia is with an object.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct State {
+    pub provisioning_status: String,
+    pub admin_state_up: bool,
+}
+
+impl State {
+    pub fn is_pending(&self) -> bool {
+        self.provisioning_status.starts_with("PENDING")
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.provisioning_status == "ERROR"
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct Reference {
+    pub id: Id,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct LoadBalancer {
+    pub id: Id,
+    #[serde(flatten)]
+    pub state: State,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub name: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub description: String,
+    pub project_id: String,
+    pub provider: String,
+    pub vip_address: Option<IpAddr>,
+    pub vip_subnet_id: Option<Id>,
+    pub vip_port_id: Option<Id>,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub additional_vips: Vec<Vip>,
+    #[serde(default)]
+    pub listeners: Vec<Reference>,
+    #[serde(default)]
+    pub pools: Vec<Reference>,
+    pub updated_at: Option<String>,
+}
+
+impl Collection for LoadBalancer {
+    const PATH: &str = "loadbalancers";
+    const FIELDS: &[&str] = &[];
+}
+
+impl LoadBalancer {
+    pub fn mark(&self) -> Option<Mark> {
+        Mark::parse(&self.description)
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.vip_address.into_iter().chain(self.additional_vips.iter().map(|vip| vip.ip_address))
+    }
+
+    /// Any change through the API, to a child too, locks the balancer and so alters this.
+    pub fn version(&self) -> String {
+        let status = &self.state.provisioning_status;
+        let updated = self.updated_at.as_deref().unwrap_or_default();
+        format!("{status} {updated} {}+{}", self.listeners.len(), self.pools.len())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Vip {
+    pub ip_address: IpAddr,
+    pub subnet_id: Id,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct Listener {
+    pub id: Id,
+    #[serde(flatten)]
+    pub state: State,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub name: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub description: String,
+    pub protocol: String,
+    pub protocol_port: u16,
+    pub default_pool_id: Option<Id>,
+    pub timeout_client_data: Option<u32>,
+    pub timeout_member_data: Option<u32>,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub allowed_cidrs: Vec<IpNet>,
+    pub default_tls_container_ref: Option<String>,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub sni_container_refs: Vec<String>,
+}
+
+impl Collection for Listener {
+    const PATH: &str = "listeners";
+    const FIELDS: &[&str] = &[];
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct Pool {
+    pub id: Id,
+    #[serde(flatten)]
+    pub state: State,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub name: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub description: String,
+    pub protocol: String,
+    pub lb_algorithm: String,
+    pub session_persistence: Option<Persistence>,
+    pub healthmonitor_id: Option<String>,
+    /// Filled in from a call of its own.
+    #[serde(skip)]
+    pub members: Vec<Member>,
+}
+
+impl Collection for Pool {
+    const PATH: &str = "pools";
+    const FIELDS: &[&str] = &[];
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Persistence {
+    pub r#type: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub persistence_timeout: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct Member {
+    pub id: Id,
+    #[serde(flatten)]
+    pub state: State,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub name: String,
+    pub address: IpAddr,
+    pub protocol_port: u16,
+    pub subnet_id: Option<Id>,
+    pub operating_status: String,
+}
+
+impl Collection for Member {
+    const PATH: &str = "members";
+    const FIELDS: &[&str] = &[];
+}
+
+impl Member {
+    pub fn target(&self) -> SocketAddr {
+        (self.address, self.protocol_port).into()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct L7Policy {
+    pub id: Id,
+    #[serde(flatten)]
+    pub state: State,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub name: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub description: String,
+    pub listener_id: Id,
+    pub position: u32,
+    pub redirect_pool_id: Option<Id>,
+    pub redirect_prefix: Option<String>,
+    #[serde(default, rename = "rules")]
+    pub rule_ids: Vec<Reference>,
+    /// Filled in from a call of its own, if at all.
+    #[serde(skip)]
+    pub rules: Option<Vec<L7Rule>>,
+}
+
+impl Collection for L7Policy {
+    const PATH: &str = "l7policies";
+    const FIELDS: &[&str] = &[];
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct L7Rule {
+    pub r#type: String,
+    pub compare_type: String,
+    pub value: String,
+    pub invert: bool,
+    pub admin_state_up: bool,
+}
+
+impl Collection for L7Rule {
+    const PATH: &str = "rules";
+    const FIELDS: &[&str] = &[];
+}
+
+/// A load balancer with all that hangs from it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tree {
+    pub balancer: LoadBalancer,
+    pub listeners: Vec<Listener>,
+    pub pools: Vec<Pool>,
+}
+
+impl Tree {
+    fn states(&self) -> impl Iterator<Item = &State> {
+        let members = self.pools.iter().flat_map(|pool| &pool.members).map(|member| &member.state);
+        let children = self.listeners.iter().map(|it| &it.state).chain(self.pools.iter().map(|it| &it.state));
+        [&self.balancer.state].into_iter().chain(children).chain(members)
+    }
+
+    /// The OVN provider calls a balancer ACTIVE while it still works on the children.
+    pub fn is_pending(&self) -> bool {
+        self.pending_parts() > 0
+    }
+
+    pub fn pending_parts(&self) -> usize {
+        self.states().filter(|state| state.is_pending()).count()
+    }
+
+    pub fn pool_of(&self, listener: &Listener) -> Option<&Pool> {
+        self.pools.iter().find(|pool| Some(&pool.id) == listener.default_pool_id.as_ref())
+    }
+}
+
+/// A tree as it was before our last call, and what that call has changed.
+#[derive(Clone, Debug)]
+pub struct EarlierTree {
+    pub tree: Tree,
+    /// The pool whose members the call changed. With `None` it was about a listener or a pool itself.
+    pub changed_pool: Option<Id>,
+}
+
+impl EarlierTree {
+    /// Its listeners and pools, if the balancer as it is now still has them unchanged.
+    pub fn children(&self, now: &LoadBalancer) -> Option<(Vec<Listener>, Vec<Pool>)> {
+        let Tree { balancer, listeners, pools } = &self.tree;
+        let are_same = (&balancer.listeners, &balancer.pools) == (&now.listeners, &now.pools);
+        (are_same && self.changed_pool.is_some()).then(|| (listeners.clone(), pools.clone()))
+    }
+
+    /// The members of a pool that the call has left alone.
+    pub fn members(&self, pool: &Id) -> Option<&[Member]> {
+        let same = self.tree.pools.iter().find(|it| it.id == *pool && self.changed_pool.as_ref() != Some(pool))?;
+        Some(&same.members)
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct ProviderName {
+    pub name: String,
+}
+
+impl Collection for ProviderName {
+    const PATH: &str = "providers";
+    const FIELDS: &[&str] = &[];
+}
+
+#[derive(Debug)]
+pub struct Request<'a> {
+    pub method: Method,
+    pub path: Vec<&'a str>,
+    pub body: Option<Value>,
+}

@@ -1,0 +1,244 @@
+//! A pod, reduced to what its network depends on. Whole pods would cost many times the memory.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use kube::api::ObjectMeta;
+use serde::{Deserialize, Deserializer};
+use serde_json::json;
+
+use super::kuryr_port::{KuryrPort, PRIMARY};
+use super::labels::Labels;
+use super::network_attachment::{NETWORKS_ANNOTATION, STATUS_ANNOTATION};
+use super::network_policy::PortName;
+use super::pod_options::is_choice;
+use super::service::Protocol;
+use super::stateful_set::ordinal_of;
+use super::vif::Vif;
+use super::{ObjectKey, api_resource, null_as_default, readable_items};
+
+/// Tells people and tools which port the pod has. We never act on its content.
+pub const INTERFACES_ANNOTATION: &str = "kuryr.openstack.org/interfaces";
+/// The Python Kuryr's. While it is there, a stopped controller blocks `kubectl delete pod`.
+pub const INHERITED_FINALIZER: &str = "kuryr.openstack.org/pod-finalizer";
+/// Marks the mirror of a static pod, and holds the UID under which kubelet runs that pod.
+const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(from = "WholePod")]
+pub struct Pod {
+    pub metadata: ObjectMeta,
+    pub labels: Labels,
+    /// [`INTERFACES_ANNOTATION`], which is the only one that most pods have. A map for it would cost 600 bytes more.
+    pub interfaces: Option<Box<str>>,
+    pub spec: PodSpec,
+    pub status: PodStatus,
+}
+api_resource!(Pod, "", "Pod", "pods", NamespaceResourceScope);
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PodSpec {
+    pub node_name: String,
+    pub host_network: bool,
+    /// A StatefulSet controls it.
+    pub is_stateful: bool,
+    pub named_ports: Box<[(PortName, u16)]>,
+    /// The container's side of each `hostPort`.
+    pub host_ports: Box<[(Protocol, u16)]>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct PodStatus {
+    pub phase: String,
+    #[serde(rename = "podIP")]
+    pub address: String,
+    #[serde(rename = "podIPs", deserialize_with = "addresses")]
+    pub addresses: Box<[IpAddr]>,
+    /// kubelet keeps showing the address of a sandbox that has died.
+    #[serde(rename = "conditions", deserialize_with = "says_no_sandbox")]
+    pub lacks_sandbox: bool,
+}
+
+fn addresses<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Box<[IpAddr]>, D::Error> {
+    #[derive(Deserialize)]
+    struct Entry {
+        ip: IpAddr,
+    }
+    Ok(readable_items(deserializer)?.into_iter().map(|Entry { ip }| ip).collect())
+}
+
+fn says_no_sandbox<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
+    #[derive(Deserialize)]
+    struct Condition {
+        r#type: String,
+        status: String,
+    }
+    let conditions = Option::<Vec<Condition>>::deserialize(deserializer)?.unwrap_or_default();
+    Ok(conditions.iter().any(|it| it.r#type == "PodReadyToStartContainers" && it.status == "False"))
+}
+
+#[derive(Deserialize)]
+struct WholePod {
+    metadata: ObjectMeta,
+    #[serde(default)]
+    spec: WholeSpec,
+    #[serde(default)]
+    status: PodStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct WholeSpec {
+    node_name: String,
+    host_network: bool,
+    #[serde(deserialize_with = "null_as_default")]
+    containers: Vec<Container>,
+    init_containers: Vec<Container>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Container {
+    restart_policy: String,
+    ports: Vec<ContainerPort>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ContainerPort {
+    name: String,
+    protocol: Protocol,
+    container_port: u16,
+    host_port: u16,
+}
+
+impl From<WholePod> for Pod {
+    fn from(WholePod { mut metadata, spec, status }: WholePod) -> Self {
+        let sidecars = spec.init_containers.iter().filter(|container| container.restart_policy == "Always");
+        let ports = || spec.containers.iter().chain(sidecars.clone()).flat_map(|container| &container.ports);
+        let named =
+            |port: &ContainerPort| (PortName { protocol: port.protocol, name: port.name.clone() }, port.container_port);
+        let set = ordinal_of(&ObjectKey::of(&metadata)).map(|(set, _)| set.name);
+        let mut owners = metadata.owner_references.iter().flatten();
+        let spec = PodSpec {
+            is_stateful: owners.any(|it| it.kind == "StatefulSet" && Some(&it.name) == set.as_ref()),
+            named_ports: ports().filter(|port| !port.name.is_empty()).map(named).collect(),
+            host_ports: ports().filter(|port| port.host_port > 0).map(|it| (it.protocol, it.container_port)).collect(),
+            host_network: spec.host_network,
+            node_name: spec.node_name,
+        };
+        let interfaces =
+            metadata.annotations.as_mut().and_then(|all| all.remove(INTERFACES_ANNOTATION)).map(Into::into);
+        Self { labels: metadata.labels.take().into(), interfaces, metadata: trimmed(metadata), spec, status }
+    }
+}
+
+fn trimmed(whole: ObjectMeta) -> ObjectMeta {
+    let read = |key: &String| {
+        [MIRROR_ANNOTATION, NETWORKS_ANNOTATION, STATUS_ANNOTATION].contains(&key.as_str()) || is_choice(key)
+    };
+    let annotations: BTreeMap<_, _> = whole.annotations.into_iter().flatten().filter(|(key, _)| read(key)).collect();
+    ObjectMeta {
+        name: whole.name,
+        namespace: whole.namespace,
+        uid: whole.uid,
+        resource_version: whole.resource_version,
+        creation_timestamp: whole.creation_timestamp,
+        deletion_timestamp: whole.deletion_timestamp,
+        finalizers: whole.finalizers,
+        annotations: Some(annotations),
+        ..ObjectMeta::default()
+    }
+}
+
+impl Pod {
+    pub fn key(&self) -> ObjectKey {
+        ObjectKey::of(&self.metadata)
+    }
+
+    pub fn uid(&self) -> &str {
+        self.metadata.uid.as_deref().unwrap_or_default()
+    }
+
+    pub fn namespace(&self) -> &str {
+        self.metadata.namespace.as_deref().unwrap_or_default()
+    }
+
+    /// Where two containers use the name, the first has it, as for a Service.
+    pub fn port(&self, name: &PortName) -> Option<u16> {
+        self.spec.named_ports.iter().find(|(own, _)| own == name).map(|(_, number)| *number)
+    }
+
+    pub fn annotation(&self, key: &str) -> Option<&str> {
+        match key {
+            INTERFACES_ANNOTATION => self.interfaces.as_deref(),
+            _ => self.metadata.annotations.as_ref()?.get(key).map(String::as_str),
+        }
+    }
+
+    pub fn static_uid(&self) -> Option<&str> {
+        self.annotation(MIRROR_ANNOTATION)
+    }
+
+    pub fn is_finished(&self) -> bool {
+        matches!(self.status.phase.as_str(), "Succeeded" | "Failed")
+    }
+
+    pub fn needs_port(&self) -> bool {
+        !self.spec.node_name.is_empty() && !self.spec.host_network && !self.is_finished()
+    }
+
+    pub fn is_terminating(&self) -> bool {
+        self.metadata.deletion_timestamp.is_some()
+    }
+
+    /// It has a sandbox for which CNI ADD has succeeded.
+    pub fn has_network(&self) -> bool {
+        !self.status.address.is_empty() && !self.status.lacks_sandbox
+    }
+
+    pub fn has_inherited_finalizer(&self) -> bool {
+        self.metadata.finalizers.iter().flatten().any(|finalizer| finalizer == INHERITED_FINALIZER)
+    }
+}
+
+/// The value of [`INTERFACES_ANNOTATION`].
+pub fn interfaces_annotation(record: &KuryrPort) -> String {
+    let describe =
+        |vif: &Vif| json!({"port_id": vif.port, "mac": vif.mac, "addresses": vif.addresses().collect::<Vec<_>>()});
+    let mut all = json!(BTreeMap::from_iter(record.readable_vifs().map(|(name, vif)| (name, describe(vif)))));
+    if let Some(floating) = &record.choices().floating_ip {
+        all[PRIMARY]["floating_ip"] = json!(floating.address);
+    }
+    all.to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_counts_only_while_there_is_a_sandbox() {
+        let has_network = |status| crate::testing::from::<Pod>(json!({"metadata": {}, "status": status})).has_network();
+        let dead = json!([{"type": "PodReadyToStartContainers", "status": "False"}]);
+        assert!(has_network(json!({"podIP": "10.0.0.5"})));
+        assert!(!has_network(json!({"podIP": "10.0.0.5", "conditions": dead})) && !has_network(json!({})));
+    }
+
+    #[test]
+    fn a_pod_that_has_chosen_nothing_holds_no_map_of_annotations() {
+        let annotations = json!({INTERFACES_ANNOTATION: "{}", "prometheus.io/scrape": "true"});
+        let pod: Pod = crate::testing::from(json!({"metadata": {"annotations": annotations}}));
+        assert_eq!(pod.annotation(INTERFACES_ANNOTATION), Some("{}"));
+        assert_eq!(pod.metadata.annotations, Some(BTreeMap::new()));
+    }
+
+    #[test]
+    fn the_annotation_has_port_mac_and_addresses() {
+        assert_eq!(
+            interfaces_annotation(&crate::testing::python_record()),
+            r#"{"eth0":{"addresses":["10.244.1.160/16"],"mac":"fa:16:3e:18:eb:da","port_id":"367ec972-1547-4db2-b00c-d36420310963"}}"#
+        );
+    }
+}

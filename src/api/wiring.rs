@@ -1,0 +1,124 @@
+//! The addresses, routes and MTU that a VIF gives its pod.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use ipnet::IpNet;
+
+use super::attachment::{Address, Attachment, Sandbox, Wiring};
+use super::kuryr_port::{KuryrPort, PRIMARY};
+use super::vif::{Route, Vif};
+
+const ETHERNET_MTU: u32 = 1500;
+
+pub fn mtu(of_network: Option<u32>, limit: Option<u32>) -> u32 {
+    [of_network, limit].into_iter().flatten().min().unwrap_or(ETHERNET_MTU)
+}
+
+pub fn wiring(vif: &Vif, mtu_limit: Option<u32>) -> Wiring {
+    let mut wiring = Wiring {
+        port: vif.port.clone(),
+        mac: vif.mac,
+        plug: vif.plug.clone(),
+        mtu: mtu(vif.network.mtu, mtu_limit),
+        addresses: Vec::new(),
+        routes: Vec::new(),
+        nameservers: Vec::new(),
+    };
+    for subnet in vif.network.subnets.iter().filter(|subnet| !subnet.addresses.is_empty()) {
+        let gateway = subnet.gateway;
+        wiring.addresses.extend(subnet.prefixed_addresses().map(|address| Address { address, gateway }));
+        wiring.nameservers.extend(&subnet.dns);
+        // The subnet's own routes come first, so that one for everything wins over its gateway, as with DHCP.
+        let default = gateway.map(|gateway| Route { destination: everything(gateway), gateway: Some(gateway) });
+        for route in subnet.routes.iter().chain(&default) {
+            let destination = route.destination.trunc();
+            if wiring.routes.iter().all(|known| known.destination != destination) {
+                // Neutron writes a route to the link itself with a next hop of 0.0.0.0.
+                wiring.routes.push(Route { destination, gateway: route.gateway.filter(|hop| !hop.is_unspecified()) });
+            }
+        }
+    }
+    wiring
+}
+
+/// What the sandbox is to have of the record's ports, beginning with the first interface.
+pub fn attachments(
+    record: &KuryrPort,
+    sandbox: &Sandbox,
+    cni_network: &str,
+    mtu_limit: Option<u32>,
+) -> Vec<Attachment> {
+    let attachment = |(name, vif): (&str, &Vif)| Attachment {
+        key: sandbox.key.clone(),
+        further: (name != PRIMARY).then(|| name.into()),
+        cni_network: cni_network.into(),
+        pod: record.key(),
+        netns: sandbox.netns.clone(),
+        wiring: if name == PRIMARY { wiring(vif, mtu_limit) } else { further_wiring(vif, mtu_limit) },
+        complete: false,
+    };
+    record.readable_vifs().map(attachment).collect()
+}
+
+/// Only the first interface has a default route, and name servers.
+fn further_wiring(vif: &Vif, mtu_limit: Option<u32>) -> Wiring {
+    let mut wiring = Wiring { nameservers: Vec::new(), ..wiring(vif, mtu_limit) };
+    wiring.routes.retain(|route| route.destination.prefix_len() > 0);
+    wiring
+}
+
+/// For what a pod sends from a further interface's address. Port security would drop that on any other interface.
+pub fn source_routes(wiring: &Wiring) -> Vec<Route> {
+    let on_link = wiring.addresses.iter().map(|it| Route { destination: it.address.trunc(), gateway: None });
+    let gateways = wiring.addresses.iter().filter_map(|it| it.gateway);
+    let defaults = gateways.map(|hop| Route { destination: everything(hop), gateway: Some(hop) });
+    on_link.chain(wiring.routes.iter().cloned()).chain(defaults).collect()
+}
+
+pub fn everything(family_of: IpAddr) -> IpNet {
+    let any = if family_of.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    IpNet::new_assert(any, 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::{from, vif};
+
+    #[test]
+    fn the_gateway_becomes_the_default_route() {
+        let wiring = wiring(&vif(), None);
+        assert_eq!(json!(wiring.addresses), json!([{"address": "10.244.1.160/16", "gateway": "10.244.0.1"}]));
+        assert_eq!(json!(wiring.routes), json!([{"destination": "0.0.0.0/0", "gateway": "10.244.0.1"}]));
+    }
+
+    #[test]
+    fn a_subnet_with_no_gateway_has_no_default_route() {
+        let mut vif = vif();
+        vif.network.subnets[0].gateway = None;
+        assert_eq!(wiring(&vif, None).routes, []);
+    }
+
+    #[test]
+    fn host_routes_win_and_may_be_on_link() {
+        let mut vif = vif();
+        vif.network.subnets[0].routes = from(json!([
+            {"destination": "0.0.0.0/0", "gateway": "10.244.0.9"},
+            {"destination": "192.168.1.7/24", "gateway": "0.0.0.0"},
+        ]));
+        assert_eq!(
+            json!(wiring(&vif, None).routes),
+            json!([
+                {"destination": "0.0.0.0/0", "gateway": "10.244.0.9"},
+                {"destination": "192.168.1.0/24", "gateway": null},
+            ])
+        );
+    }
+
+    #[test]
+    fn the_nodes_limit_can_only_lower_the_mtu() {
+        assert_eq!([None, Some(1400), Some(9000)].map(|limit| wiring(&vif(), limit).mtu), [1442, 1400, 1442]);
+    }
+}

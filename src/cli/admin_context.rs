@@ -1,0 +1,117 @@
+//! For the commands that act in the controller's place, with its settings and credentials.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::time::timeout;
+
+use super::Failure;
+use super::access::access_by;
+use super::output::patiently;
+use crate::api::findings::counted;
+use crate::api::mark::ClusterId;
+use crate::api::pod_network::Site;
+use crate::clients::kubernetes::Cluster;
+use crate::clients::openstack::{Barbican, Neutron, Octavia, Session};
+use crate::config::{ControllerSettings, Sources, load_as_controller};
+use crate::framework::election::Election;
+use crate::framework::election::plan::lease::LEASE_TIME;
+use crate::gc::inventory::Inventory;
+use crate::gc::plan::{Item, Kind, KubernetesObjects, OpenStackResources};
+use crate::runtime::{Health, lock};
+use crate::shared::topology::controller::finder::find_site;
+
+#[derive(clap::Args)]
+pub struct Access {
+    #[command(flatten)]
+    sources: Sources,
+    /// Reach Kubernetes with this in place of the credentials in kuryr.conf
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+}
+
+pub struct AdminContext {
+    pub settings: ControllerSettings,
+    pub cluster_id: ClusterId,
+    pub cluster: Cluster,
+    pub neutron: Neutron,
+    pub octavia: Octavia,
+    pub barbican: Barbican,
+    pub site: Arc<Site>,
+}
+
+pub struct Appraisal {
+    pub resources: OpenStackResources,
+    pub objects: KubernetesObjects,
+    pub items: Vec<Item>,
+}
+
+impl Access {
+    pub async fn open(&self) -> Result<AdminContext, Failure> {
+        let settings = load_as_controller(&self.sources)
+            .map_err(|error| format!("This needs the controller's kuryr.conf; see --config-file. {error}"))?;
+        // $KUBECONFIG may well be for another cluster, and all of this one's would then look like orphans.
+        let access = self.kubeconfig.as_deref().map_or_else(|| settings.kubernetes.clone(), access_by);
+        AdminContext::new(settings, Cluster::new(&access).await?).await
+    }
+}
+
+impl AdminContext {
+    async fn new(settings: ControllerSettings, cluster: Cluster) -> Result<Self, Failure> {
+        let session = Session::new(settings.cloud.clone())?;
+        let cluster_id = cluster.id(settings.cluster_id.as_deref()).await?;
+        let neutron = Neutron::new(session.clone());
+        let site = find_site(&session, &settings.pods).await?.into();
+        let octavia = Octavia::new(session.clone());
+        let barbican = Barbican::new(session);
+        Ok(Self { settings, cluster_id, cluster, neutron, octavia, barbican, site })
+    }
+
+    pub fn inventory(&self) -> Inventory<'_> {
+        let Self { settings, cluster_id, cluster, neutron, octavia, barbican, site } = self;
+        Inventory { settings, cluster_id, cluster, neutron, octavia, barbican, site: site.clone() }
+    }
+
+    /// Fails unless every list is whole.
+    pub async fn appraise(&self) -> Result<Appraisal, Failure> {
+        let inventory = self.inventory();
+        let (resources, octavia_error) =
+            patiently("Listing what is in OpenStack", Box::pin(inventory.resources())).await?;
+        octavia_error.map_or(Ok(()), Err)?;
+        let objects = inventory.objects().await?;
+        if let Some(kind) = objects.gap() {
+            return Err(format!("Kubernetes lists no {kind}, which cannot be. Check [kubernetes] api_root").into());
+        }
+        Ok(Appraisal { items: inventory.appraise(&resources, &objects), resources, objects })
+    }
+
+    /// Holds the controllers' Lease for the work, so that none of them undoes it, and then deletes the Lease.
+    pub async fn alone(&self, work: impl Future<Output = Result<(), Failure>>) -> Result<(), Failure> {
+        let health = Health::unlogged();
+        let leader = Mutex::new(None);
+        let election = Election::new(&self.cluster, &health, None);
+        let campaign = election.win(|holder| *lock(&leader) = Some(format!("{holder:.200}")));
+        if !matches!(timeout(LEASE_TIME + Duration::from_secs(2), campaign).await, Ok(Ok(()))) {
+            return Err(match lock(&leader).take() {
+                Some(leader) => {
+                    format!("A controller runs: {leader} holds the Lease. Stop every kuryr-controller first").into()
+                }
+                None => {
+                    format!("The controllers' Lease cannot be taken. {}", health.error().unwrap_or_default()).into()
+                }
+            });
+        }
+        let outcome = election.while_leading(work).await;
+        let abolished = election.abolish().await;
+        outcome.ok_or("The controllers' Lease was lost half way. Check the API server, and run this again")??;
+        Ok(abolished?)
+    }
+}
+
+/// Such as "3 ports, 1 network".
+pub fn tally<'a>(items: impl Iterator<Item = &'a Item> + Clone) -> String {
+    let counts = Kind::ALL.map(|kind| (kind, items.clone().filter(|item| item.kind == kind).count()));
+    let words = counts.iter().filter(|(_, count)| *count > 0).map(|(kind, count)| counted(*count, kind));
+    Some(Vec::from_iter(words).join(", ")).filter(|text| !text.is_empty()).unwrap_or_else(|| "nothing".into())
+}

@@ -1,0 +1,167 @@
+//! `kuryrctl status`: the whole cluster's network on one screen.
+
+pub mod plan;
+
+use std::collections::{BTreeMap, HashMap};
+
+use futures::{StreamExt, stream};
+
+use self::plan as overview;
+use self::plan::{Ownership, Scene, Stuck};
+use super::access::{Kubeconfig, controller_settings, warnings};
+use super::doctor::{or_failure, plan as checks, stopped_collector};
+use super::output::{cell, fact, findings, heading, is_json, patiently, say, table};
+use super::probe::Prober;
+use super::{Outcome, answer};
+use crate::api::findings::{Answer, Finding};
+use crate::api::kuryr_node::{KuryrNode, Node};
+use crate::api::neutron::Agent;
+use crate::clients::kubernetes::{Cluster, Error};
+use crate::clients::openstack::{Neutron, Session};
+use crate::config::{ControllerSettings, Sources};
+use crate::framework::election::{Living, living};
+use crate::runtime::clock;
+use crate::shared::topology::controller::finder::find_site;
+
+const PROBES_AT_ONCE: usize = 128;
+const MOST_STUCK_SHOWN: usize = 10;
+/// More are counted.
+const MOST_NAMES_SHOWN: usize = 3;
+
+#[derive(clap::Args)]
+#[command(after_help = "Quota needs the controller's kuryr.conf. Exit code: 3 if something fails or is stuck.")]
+pub struct Status {
+    #[command(flatten)]
+    sources: Sources,
+    #[command(flatten)]
+    kubeconfig: Kubeconfig,
+}
+
+impl Status {
+    pub async fn run(&self) -> Outcome {
+        let cluster = self.kubeconfig.connect(&self.sources).await?;
+        let prober = Prober::new()?;
+        let settings = controller_settings(&self.sources);
+        let wants_balancers = settings.as_ref().is_ok_and(|it| it.services.enabled);
+        let gather = async {
+            tokio::join!(living(&cluster), scene(&cluster, &prober, wants_balancers), of_cloud(&cluster, &settings))
+        };
+        let (controllers, scene, (of_cloud, agents)) = patiently("Looking at the cluster", gather).await;
+        let scene = match scene {
+            Err(Error::Forbidden(cause)) => Err(format!("{cause}. Pass an administrator's --kubeconfig"))?,
+            scene => scene?,
+        };
+        let parts = scene.parts();
+        let Living { leader, members } = controllers?;
+        let owners = scene.owners(&members);
+        fact("leader", &leader);
+        fact(
+            "counts",
+            BTreeMap::from_iter(parts.iter().map(|part| (part.finding.subject.to_lowercase(), &part.tally))),
+        );
+
+        let mut lines = vec![overview::controllers(leader, &members)];
+        if let Ok(settings) = settings {
+            let own = prober.ask_here(settings.ports.health.value).await;
+            lines.extend((own != Answer::Down).then(|| own.of_local("Controller here", "kuryr-controller")));
+        }
+        lines.extend(parts.iter().map(|part| part.finding.clone()));
+        let reported = scene.nodes.into_iter().filter_map(|(node, report, _)| Some((node, report?)));
+        let (nodes, reports): (Vec<_>, Vec<_>) = reported.unzip();
+        lines.extend(checks::hosts(&nodes, &reports, &agents).into_iter().filter(Finding::has_failed).chain(of_cloud));
+        findings("summary", &lines);
+        show_owners(&owners);
+        show_stuck(&Vec::from_iter(parts.iter().flat_map(|part| &part.stuck)));
+        answer(!lines.iter().any(Finding::has_failed))
+    }
+}
+
+async fn scene(cluster: &Cluster, prober: &Prober, wants_balancers: bool) -> Result<Scene, Error> {
+    let (nodes, reports): (Vec<Node>, Vec<KuryrNode>) = tokio::try_join!(cluster.list(), cluster.list_if_defined())?;
+    let reports = HashMap::<_, _>::from_iter(reports.into_iter().map(|report| (report.name().to_owned(), report)));
+    let probe = async |node: Node| {
+        let report = reports.get(&node.key().name).cloned();
+        let answer = prober.ask_daemon(&node, report.as_ref(), "ready").await;
+        (node, report, answer)
+    };
+    let nodes = stream::iter(nodes).map(probe).buffered(PROBES_AT_ONCE).collect().await;
+    let (pods, services, policies) = tokio::try_join!(cluster.list(), cluster.list(), cluster.list())?;
+    let (ports, pools, balancers, policy_records) = tokio::try_join!(
+        cluster.list_if_defined(),
+        cluster.list_if_defined(),
+        cluster.list_if_defined(),
+        cluster.list_if_defined()
+    )?;
+    let ingress_records = cluster.list_if_defined().await?;
+    let warnings = warnings(cluster, "").await;
+    Ok(Scene {
+        now: clock::now(),
+        wants_balancers,
+        nodes,
+        pods,
+        ports,
+        pools,
+        services,
+        balancers,
+        ingress_records,
+        policies,
+        policy_records,
+        warnings,
+    })
+}
+
+/// What OpenStack has to tell, and Neutron's agents if it shows them.
+async fn of_cloud(cluster: &Cluster, settings: &Result<ControllerSettings, Finding>) -> (Vec<Finding>, Vec<Agent>) {
+    let (settings, mut agents) = match settings {
+        Ok(settings) => (settings, Vec::new()),
+        Err(why) => return (vec![why.clone()], Vec::new()),
+    };
+    let look = async {
+        let session = Session::new(settings.cloud.clone())?;
+        let site = find_site(&session, &settings.pods).await?;
+        let neutron = Neutron::new(session);
+        let project = site.project.as_ref();
+        agents = neutron.list(&[]).await.unwrap_or_default();
+        let (quotas, subnets) = tokio::join!(neutron.quotas(project), neutron.address_rooms(&site));
+        let quotas = or_failure("Quota", quotas.map(|rooms| checks::quotas(&rooms, project, settings)));
+        let addresses = or_failure("Addresses", subnets.map(|subnets| checks::addresses(&subnets)));
+        Ok([quotas, addresses, Vec::from_iter(stopped_collector(settings, cluster, &neutron, project).await)].concat())
+    };
+    (or_failure("OpenStack", look.await), agents)
+}
+
+fn show_owners(owners: &[Ownership]) {
+    if !owners.is_empty() {
+        heading("Active controllers");
+    }
+    let some = |names: &[String]| match names.len() {
+        0 if !is_json() => cell("none"),
+        count if !is_json() && count > MOST_NAMES_SHOWN => cell(format!("{count} in all")),
+        _ => cell(names),
+    };
+    let row = |it: &Ownership| {
+        let neutron = cell(it.calls.neutron);
+        let octavia = cell(it.calls.octavia);
+        [cell(&it.host), cell(it.is_lead), some(&it.nodes), some(&it.services), some(&it.classes), neutron, octavia]
+    };
+    let head = ["CONTROLLER", "LEAD", "NODES", "SERVICES", "INGRESS CLASSES", "NEUTRON CALLS", "OCTAVIA CALLS"];
+    table("members", head, owners.iter().map(row));
+}
+
+fn show_stuck(stuck: &[&Stuck]) {
+    let shown = if is_json() { stuck.len() } else { MOST_STUCK_SHOWN };
+    if !stuck.is_empty() {
+        heading("Stuck");
+    }
+    table(
+        "stuck",
+        ["KIND", "NAME", "CAUSE"],
+        stuck.iter().take(shown).map(|it| [cell(it.kind), cell(&it.name), cell(&it.cause)]),
+    );
+    if stuck.len() > shown {
+        say(format!("There are {} more, which `-o json` lists.", stuck.len() - shown));
+    }
+    if let Some(Stuck { kind, name, .. }) = stuck.iter().find(|it| it.name.contains('/')) {
+        say(format!("\nLook closer with `kuryrctl explain {kind} {name}`."));
+    }
+}

@@ -1,0 +1,355 @@
+//! What `kuryrctl status` says: a line for each part of the cluster's network, and what is stuck.
+
+use std::collections::{BTreeSet, HashMap};
+
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::api::ObjectMeta;
+use serde::Serialize;
+
+use crate::api::ObjectKey;
+use crate::api::event::{PORT_LOST, Warnings};
+use crate::api::findings::{Answer, Finding, Verdict, counted, listed};
+use crate::api::kuryr_ingress::{IngressStatus, KuryrIngress};
+use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
+use crate::api::kuryr_network_policy::KuryrNetworkPolicy;
+use crate::api::kuryr_node::{KuryrNode, Node};
+use crate::api::kuryr_port::KuryrPort;
+use crate::api::kuryr_port_pool::{KuryrPortPool, Summary};
+use crate::api::membership::{Assignment, Calls, Membership, Shard, host_of};
+use crate::api::network_policy::NetworkPolicy;
+use crate::api::pod::Pod;
+use crate::api::service::Service;
+use crate::features::services::plan::explain::kube_proxy;
+use crate::shared::plan::explain::UNENFORCED;
+
+/// What has waited longer is stuck, even if nothing has said why.
+const TIMEOUT: SignedDuration = SignedDuration::from_secs(30);
+const NO_REASON: &str = "Nothing has said why. Check that kuryr-controller runs.";
+
+#[derive(Default)]
+pub struct Scene {
+    pub now: Timestamp,
+    /// The controller's settings are at hand, and ask for them.
+    pub wants_balancers: bool,
+    /// Each with its KuryrNode, and what its daemon says.
+    pub nodes: Vec<(Node, Option<KuryrNode>, Answer)>,
+    pub pods: Vec<Pod>,
+    pub ports: Vec<KuryrPort>,
+    pub pools: Vec<KuryrPortPool>,
+    pub services: Vec<Service>,
+    pub balancers: Vec<KuryrLoadBalancer>,
+    pub ingress_records: Vec<KuryrIngress>,
+    pub policies: Vec<NetworkPolicy>,
+    pub policy_records: Vec<KuryrNetworkPolicy>,
+    pub warnings: Warnings,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Stuck {
+    /// As `kuryrctl explain` calls it.
+    pub kind: &'static str,
+    pub name: String,
+    pub cause: String,
+}
+
+/// How many of a kind are as they should be.
+#[derive(Debug, PartialEq, Serialize)]
+pub struct Tally {
+    pub well: usize,
+    pub all: usize,
+}
+
+pub struct Part {
+    pub finding: Finding,
+    pub tally: Tally,
+    pub stuck: Vec<Stuck>,
+}
+
+/// What one of the active controllers looks after.
+pub struct Ownership {
+    pub host: String,
+    pub is_lead: bool,
+    pub nodes: Vec<String>,
+    pub services: Vec<String>,
+    pub classes: Vec<String>,
+    pub calls: Calls,
+}
+
+enum State {
+    Well,
+    Underway,
+    Stuck(String),
+}
+
+fn leader(host: Option<String>) -> Finding {
+    let nobody = "No controller holds the Lease. See `systemctl status kuryr-controller`, and start it.";
+    Finding::of("Controller", host.map(|host| format!("the one on {host} leads")).ok_or(nobody))
+}
+
+pub fn controllers(leader_host: Option<String>, members: &Membership) -> Finding {
+    let mut finding = leader(leader_host);
+    if members.is_empty() {
+        return finding;
+    }
+    let hosts = listed(members.keys().map(|identity| host_of(identity)));
+    if finding.has_failed() {
+        return Verdict::Warning
+            .on("Controller", format!("those on {hosts} are active, and one is about to take the lead"));
+    }
+    finding.detail += &format!(", of {} active", members.len());
+    let leads = members.values().find(|member| member.assignment.lead).map(|lead| &lead.settings);
+    let differing = members.iter().filter(|(_, member)| Some(&member.settings) != leads);
+    let differing = listed(BTreeSet::from_iter(differing.map(|(identity, _)| host_of(identity))));
+    let owned = BTreeSet::from_iter(members.values().flat_map(|member| member.assignment.shards()));
+    let remark = match () {
+        () if !differing.is_empty() => {
+            format!("Settings on {differing} differ from the lead's. Give all the same kuryr.conf")
+        }
+        () if owned != Assignment::everything().shards() => {
+            "Some nodes or Services have no controller, since one has just stopped or joined. Look again in 15 s".into()
+        }
+        () => return finding,
+    };
+    finding.detail += &format!(". {remark}.");
+    finding.verdict = Verdict::Warning;
+    finding
+}
+
+fn part(subject: &str, kind: &'static str, states: impl Iterator<Item = (ObjectKey, State)>, are_well: &str) -> Part {
+    let mut tally = Tally { well: 0, all: 0 };
+    let mut stuck = Vec::new();
+    for (key, state) in states {
+        tally.all += 1;
+        match state {
+            State::Well => tally.well += 1,
+            State::Underway => {}
+            State::Stuck(cause) => stuck.push(Stuck { kind, name: key.to_string(), cause }),
+        }
+    }
+    let detail = if tally.all == 0 { "none".into() } else { format!("{} of {} {are_well}", tally.well, tally.all) };
+    Part { finding: if stuck.is_empty() { Verdict::Ok } else { Verdict::Failed }.on(subject, detail), tally, stuck }
+}
+
+impl Scene {
+    pub fn parts(&self) -> Vec<Part> {
+        let ingress = (!self.ingress_records.is_empty()).then(|| self.ingress());
+        [self.nodes(), self.pods(), self.pools(), self.balancers(), self.policies()]
+            .into_iter()
+            .chain(ingress)
+            .collect()
+    }
+
+    pub fn owners(&self, members: &Membership) -> Vec<Ownership> {
+        let nodes = self.nodes.iter().map(|(node, ..)| node.key().name).map(|name| (Shard::of_node(&name), name));
+        let services = self.balancers.iter().map(|record| (record.shard(), record.key().to_string()));
+        let classes =
+            self.ingress_records.iter().map(|it| it.key().name).map(|name| (Shard::of_ingress_class(&name), name));
+        let all: [Vec<_>; 3] = [nodes.collect(), services.collect(), classes.collect()];
+        let owners = members.iter().map(|(identity, member)| {
+            let assignment = &member.assignment;
+            let shards = member.assignment.shards();
+            let [nodes, services, classes] = all.each_ref().map(|objects| {
+                objects.iter().filter(|(shard, _)| shards.contains(shard)).map(|(_, name)| name.clone()).collect()
+            });
+            Ownership {
+                host: host_of(identity).into(),
+                is_lead: assignment.lead,
+                nodes,
+                services,
+                classes,
+                calls: assignment.calls,
+            }
+        });
+        owners.collect()
+    }
+
+    fn is_overdue(&self, since: &Option<Time>) -> bool {
+        since.as_ref().is_some_and(|since| since.0.duration_until(self.now) > TIMEOUT)
+    }
+
+    /// Of an object that is not yet as it should be. `is_untouched`: the controller has not begun on it.
+    fn waiting(&self, object: &ObjectMeta, is_untouched: bool) -> State {
+        match self.warnings.on(object).filter(|warning| warning.is_about_the_network()) {
+            Some(warning) => State::Stuck(warning.message.clone()),
+            None if is_untouched && self.is_overdue(&object.creation_timestamp) => State::Stuck(NO_REASON.into()),
+            None => State::Underway,
+        }
+    }
+
+    fn nodes(&self) -> Part {
+        let state = |report: &Option<KuryrNode>, answer: &Answer| match (report, answer.clone().of("", "kuryr-daemon"))
+        {
+            (None, _) => {
+                State::Stuck("kuryr-daemon has never reported. Start it, and run `kuryrctl doctor` there.".into())
+            }
+            (_, finding) if finding.has_failed() => State::Stuck(finding.detail),
+            (Some(report), finding) => match report.error() {
+                Some(error) => State::Stuck(error.into()),
+                None if finding.verdict == Verdict::Ok => State::Well,
+                None => State::Underway,
+            },
+        };
+        let living = || self.nodes.iter().filter(|(node, ..)| !node.is_dead());
+        let states = living().map(|(node, report, answer)| (node.key(), state(report, answer)));
+        let mut nodes = part("Nodes", "node", states, "daemons are ready");
+        let versions =
+            BTreeSet::from_iter(living().filter_map(|(_, report, _)| Some(&report.as_ref()?.status.host.version)));
+        nodes.finding.detail.extend((!versions.is_empty()).then(|| format!(", version {}", listed(versions))));
+        let silent = living().filter(|(_, report, answer)| report.is_some() && matches!(answer, Answer::Unknown(_)));
+        if let Some(names) = Some(listed(silent.map(|(node, ..)| node.key()))).filter(|names| !names.is_empty()) {
+            nodes.finding.detail += &format!("; no answer from {names}, which is down or behind a firewall");
+            nodes.finding.verdict = nodes.finding.verdict.max(Verdict::Warning);
+        }
+        nodes
+    }
+
+    fn pods(&self) -> Part {
+        let records = HashMap::<_, _>::from_iter(self.ports.iter().map(|record| (record.key(), record)));
+        let state = |pod: &Pod| {
+            let has_port = records.get(&pod.key()).is_some_and(|it| it.is_for(pod) && it.ports().next().is_some());
+            match self.warnings.on(&pod.metadata) {
+                Some(warning) if warning.reason == PORT_LOST => State::Stuck(warning.message.clone()),
+                _ if has_port && pod.has_network() => State::Well,
+                _ => self.waiting(&pod.metadata, !has_port),
+            }
+        };
+        let pods = self.pods.iter().filter(|pod| pod.needs_port() && !pod.is_terminating());
+        let mut pods = part("Pods", "pod", pods.map(|pod| (pod.key(), state(pod))), "have their network");
+        let alive = BTreeSet::from_iter(self.pods.iter().map(Pod::key));
+        let left = self
+            .ports
+            .iter()
+            .filter(|it| self.is_overdue(&it.metadata.deletion_timestamp) && !alive.contains(&it.key()));
+        for record in left {
+            let cause = "It is gone, and its port has not been released. See `journalctl -u kuryr-controller`.".into();
+            pods.stuck.push(Stuck { kind: "pod", name: record.key().to_string(), cause });
+            pods.finding.verdict = Verdict::Failed;
+        }
+        pods
+    }
+
+    fn pools(&self) -> Part {
+        let state = |pool: &KuryrPortPool| match &pool.status.summary {
+            Summary { error: Some(error), .. } => State::Stuck(error.clone()),
+            summary if summary.idle() >= summary.wanted.unwrap_or(0) => State::Well,
+            _ => State::Underway,
+        };
+        let mut pools = part("Pools", "pool", self.pools.iter().map(|pool| (pool.key(), state(pool))), "are full");
+        let summaries = || self.pools.iter().map(|pool| &pool.status.summary);
+        let (ready, in_use): (usize, usize) =
+            (summaries().filter_map(|it| it.ready).sum(), summaries().filter_map(|it| it.in_use).sum());
+        if !self.pools.is_empty() {
+            pools.finding.detail += &format!("; {} ready, {in_use} in use", counted(ready, "port"));
+        }
+        pools
+    }
+
+    fn balancers(&self) -> Part {
+        let records = HashMap::<_, _>::from_iter(self.balancers.iter().map(|record| (record.key(), record)));
+        let state = |service: &Service| match records.get(&service.key()).filter(|record| record.is_for(service)) {
+            Some(record) if record.status.settled.is_some() => State::Well,
+            record => self.waiting(&service.metadata, record.is_none()),
+        };
+        let services = self.services.iter().filter(|service| service.needs_balancer() && !records.is_empty());
+        let mut all = part("Balancers", "service", services.map(|it| (it.key(), state(it))), "are settled");
+        if records.is_empty() {
+            let reports =
+                self.nodes.iter().filter(|(node, ..)| !node.is_dead()).filter_map(|(_, report, _)| report.as_ref());
+            let verdict = if self.wants_balancers { Verdict::Failed } else { Verdict::Warning };
+            let unserved =
+                verdict.on("Balancers", "There is none, and no node uses kube-proxy. Run `kuryrctl doctor`.");
+            all.finding = kube_proxy("Balancers", reports).unwrap_or(unserved);
+        }
+        all
+    }
+
+    fn ingress(&self) -> Part {
+        let state = |record: &KuryrIngress| match (&record.status.error, &record.status.settled) {
+            (Some(error), _) => State::Stuck(error.clone()),
+            (None, Some(_)) => State::Well,
+            (None, None) => self.waiting(&record.metadata, record.status == IngressStatus::default()),
+        };
+        part("Ingress", "class", self.ingress_records.iter().map(|it| (it.key(), state(it))), "classes are settled")
+    }
+
+    fn policies(&self) -> Part {
+        let records =
+            HashMap::<_, _>::from_iter(self.policy_records.iter().map(|record| (record.key(), &record.status)));
+        let state = |policy: &NetworkPolicy| match records.get(&policy.key()) {
+            Some(status) if status.has_applied(policy) => State::Well,
+            None if records.is_empty() => State::Underway,
+            record => self.waiting(&policy.metadata, record.is_none()),
+        };
+        let mut policies =
+            part("Policies", "policy", self.policies.iter().map(|it| (it.key(), state(it))), "are applied");
+        if records.is_empty() && !self.policies.is_empty() {
+            policies.finding.detail += &format!(". {}", UNENFORCED);
+            policies.finding.verdict = Verdict::Warning;
+        }
+        policies
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::Event;
+    use serde_json::json;
+
+    use super::*;
+    use crate::api::membership::Member;
+    use crate::testing;
+    use crate::testing::from;
+
+    fn waiting_pod(seconds: i64, events: &[(&str, &str, &str)]) -> Part {
+        let mut pod = testing::pod("uid");
+        pod.metadata.creation_timestamp = Some(Time(Timestamp::UNIX_EPOCH));
+        let event = |(component, reason, message): &(&str, &str, &str)| -> Event {
+            let source = json!({"component": component});
+            from(
+                json!({"metadata": {}, "involvedObject": {"uid": "uid"}, "source": source, "reason": reason, "message": message}),
+            )
+        };
+        let warnings = Vec::from_iter(events.iter().map(event)).into();
+        Scene { now: Timestamp::from_second(seconds).unwrap(), pods: vec![pod], warnings, ..Scene::default() }.pods()
+    }
+
+    #[test]
+    fn a_pod_without_a_port_is_stuck_after_half_a_minute() {
+        let young = waiting_pod(30, &[]);
+        let old = waiting_pod(31, &[]);
+        assert_eq!((young.finding.verdict, young.tally), (Verdict::Ok, Tally { well: 0, all: 1 }));
+        assert_eq!((old.finding.verdict, old.stuck[0].cause.as_str()), (Verdict::Failed, NO_REASON));
+    }
+
+    #[test]
+    fn the_controllers_event_is_the_cause_and_a_volumes_is_not() {
+        let events =
+            [("kuryr-controller", "QuotaExceeded", "quota"), ("kubelet", "FailedCreatePodSandBox", "timed out")];
+        assert_eq!(waiting_pod(1, &events).stuck[0].cause, "quota");
+        assert_eq!(waiting_pod(1, &[("kubelet", "FailedMount", "volume")]).stuck, []);
+    }
+
+    #[test]
+    fn a_group_names_who_differs_and_work_that_nobody_has() {
+        let said = |assignment, settings: &str| {
+            let other = Member { settings: settings.into(), ..Member::default() };
+            let members = [("a_1_1".into(), Member { assignment, ..Member::default() }), ("b_1_1".into(), other)];
+            let finding = controllers(Some("a".into()), &members.into());
+            (finding.verdict == Verdict::Warning).then_some(finding.detail)
+        };
+        assert_eq!(said(Assignment::everything(), ""), None);
+        assert!(said(Assignment::everything(), "other").unwrap().contains("Settings on b differ"));
+        assert!(said(Assignment { lead: true, ..Assignment::default() }, "").unwrap().contains("have no controller"));
+    }
+
+    #[test]
+    fn a_silent_daemon_is_a_warning_and_an_absent_one_a_failure() {
+        let with = |answer| {
+            let node = (from(json!({"metadata": {"name": "n"}})), Some(KuryrNode::default()), answer);
+            Scene { nodes: vec![node], ..Scene::default() }.nodes().finding.verdict
+        };
+        let answers = [Answer::Well(String::new()), Answer::Unknown(String::new()), Answer::Down];
+        assert_eq!(answers.map(with), [Verdict::Ok, Verdict::Warning, Verdict::Failed]);
+    }
+}

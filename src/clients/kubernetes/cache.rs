@@ -1,0 +1,218 @@
+//! All objects of a kind, kept current by one watch and shared by every reader.
+
+use std::collections::{HashMap, HashSet};
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kube::runtime::watcher;
+use kube::runtime::watcher::Event;
+use tokio::sync::{Mutex, watch};
+use tokio::time::timeout;
+
+use super::feed::Feed;
+use super::{Cluster, Object};
+use crate::api::ObjectKey;
+use crate::runtime::Health;
+
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub struct Cache<K> {
+    /// What health reports call this watch.
+    subject: &'static str,
+    state: watch::Sender<State<K>>,
+    is_optional: bool,
+    /// Outlasts each call of [`Self::follow`].
+    feed: Mutex<Option<Feed<K>>>,
+}
+
+struct State<K> {
+    objects: HashMap<ObjectKey, Arc<K>>,
+    group_of: Option<fn(&K) -> &str>,
+    groups: HashMap<String, Vec<Arc<K>>>,
+    /// While a list is in progress: the objects that it has not shown yet.
+    unlisted: HashSet<ObjectKey>,
+    filled: bool,
+    newest_version: u64,
+}
+
+/// Orders two copies of an object. 0 if the server's versions are not numbers.
+pub fn version_of(object: &impl Object) -> u64 {
+    object.meta().resource_version.as_ref().and_then(|version| version.parse().ok()).unwrap_or_default()
+}
+
+impl<K: Object> State<K> {
+    /// Returns the objects that have come, changed or gone.
+    fn apply(&mut self, event: Event<K>) -> Vec<Arc<K>> {
+        if let Event::Apply(object) | Event::InitApply(object) | Event::Delete(object) = &event {
+            self.newest_version = self.newest_version.max(version_of(object));
+        }
+        match event {
+            Event::Apply(object) | Event::InitApply(object) => self.insert(object).into_iter().collect(),
+            Event::Delete(object) => self.remove(&ObjectKey::of(object.meta())).into_iter().collect(),
+            Event::Init => {
+                self.unlisted = self.objects.keys().cloned().collect();
+                Vec::new()
+            }
+            // A list says nothing of what was deleted while we were not watching.
+            Event::InitDone => {
+                self.filled = true;
+                std::mem::take(&mut self.unlisted).iter().filter_map(|key| self.remove(key)).collect()
+            }
+        }
+    }
+
+    fn insert(&mut self, mut object: K) -> Option<Arc<K>> {
+        let key = ObjectKey::of(object.meta());
+        self.unlisted.remove(&key);
+        if self.objects.get(&key).is_some_and(|held| held.meta().resource_version == object.meta().resource_version) {
+            return None;
+        }
+        self.remove(&key);
+        // We read none of these, and they are most of an object's memory.
+        let metadata = object.meta_mut();
+        (metadata.managed_fields, metadata.labels, metadata.owner_references) = (None, None, None);
+        let object = Arc::new(object);
+        if let Some(group_of) = self.group_of {
+            self.groups.entry(group_of(&object).into()).or_default().push(object.clone());
+        }
+        self.objects.insert(key, object.clone());
+        Some(object)
+    }
+
+    fn remove(&mut self, key: &ObjectKey) -> Option<Arc<K>> {
+        let object = self.objects.remove(key)?;
+        if let Some(name) = self.group_of.map(|group_of| group_of(&object))
+            && let Some(group) = self.groups.get_mut(name)
+        {
+            group.retain(|member| !Arc::ptr_eq(member, &object));
+            if group.is_empty() {
+                self.groups.remove(name);
+            }
+        }
+        Some(object)
+    }
+}
+
+impl<K: Object> Cache<K> {
+    pub fn new(subject: &'static str) -> Self {
+        let (objects, groups, unlisted) = Default::default();
+        let state = State { objects, group_of: None, groups, unlisted, filled: false, newest_version: 0 };
+        Self { subject, is_optional: false, state: watch::Sender::new(state), feed: Mutex::new(None) }
+    }
+
+    /// For a kind that a cluster may lack, and then has no objects of.
+    pub fn if_defined(self) -> Self {
+        Self { is_optional: true, ..self }
+    }
+
+    /// Makes [`Self::in_group`] work.
+    pub fn grouped_by(self, group_of: fn(&K) -> &str) -> Self {
+        self.state.send_modify(|state| state.group_of = Some(group_of));
+        self
+    }
+
+    pub fn in_group(&self, name: &str) -> Vec<Arc<K>> {
+        self.state.borrow().groups.get(name).cloned().unwrap_or_default()
+    }
+
+    pub fn get(&self, key: &ObjectKey) -> Option<Arc<K>> {
+        self.state.borrow().objects.get(key).cloned()
+    }
+
+    pub fn all(&self) -> Vec<Arc<K>> {
+        self.state.borrow().objects.values().cloned().collect()
+    }
+
+    pub fn count(&self) -> usize {
+        self.state.borrow().objects.len()
+    }
+
+    pub fn is_filled(&self) -> bool {
+        self.state.borrow().filled
+    }
+
+    pub async fn filled(&self) {
+        self.until(|state| state.filled).await;
+    }
+
+    /// Waits a moment for our own write to come back, so that the next pass does not repeat it.
+    pub async fn catch_up_with(&self, written: &K) {
+        let _ = timeout(CATCH_UP_TIMEOUT, self.until(|state| state.newest_version >= version_of(written))).await;
+    }
+
+    pub async fn catch_up_with_deletion(&self, deleted: &K) {
+        let key = ObjectKey::of(deleted.meta());
+        let gone = |state: &State<K>| state.objects.get(&key).is_none_or(|held| held.meta().uid != deleted.meta().uid);
+        let _ = timeout(CATCH_UP_TIMEOUT, self.until(gone)).await;
+    }
+
+    pub fn changes(&self) -> impl futures::Stream<Item = ()> + Send + use<K> {
+        crate::runtime::changes(self.state.subscribe())
+    }
+
+    async fn until(&self, condition: impl FnMut(&State<K>) -> bool) {
+        // It fails only when the sender is gone, and we hold that.
+        let _ = self.state.subscribe().wait_for(condition).await;
+    }
+
+    /// Takes the cache for unfilled until all has been listed again. Nothing may be following it.
+    pub async fn invalidate(&self) {
+        *self.feed.lock().await = None;
+        self.state.send_modify(|state| state.filled = false);
+    }
+
+    /// Calls `changed` for every object that it holds, and then for each that comes, changes or goes. If the future is
+    /// dropped, the next call goes on with the same watch.
+    pub async fn follow(
+        &self,
+        cluster: &Cluster,
+        selection: watcher::Config,
+        health: &Health,
+        changed: impl Fn(&K),
+    ) -> Infallible {
+        self.all().iter().for_each(|object| changed(object));
+        let mut feed = self.feed.lock().await;
+        let feed =
+            feed.get_or_insert_with(|| Feed::new(cluster, selection, self.subject, health).optional(self.is_optional));
+        loop {
+            let event = feed.next().await;
+            let mut objects = Vec::new();
+            self.state.send_modify(|state| objects = state.apply(event));
+            objects.iter().for_each(|object| changed(object));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::api::pod::Pod;
+
+    fn pod(name: &str, version: &str) -> Pod {
+        crate::testing::from(json!({"metadata": {"name": name, "resourceVersion": version}}))
+    }
+
+    #[test]
+    fn a_new_list_reports_what_came_changed_and_went_meanwhile() {
+        let cache = Cache::<Pod>::new("pods").grouped_by(|pod| pod.metadata.resource_version.as_ref().unwrap());
+        let names = |pods: Vec<Arc<Pod>>| pods.iter().map(|pod| pod.key().name).collect::<Vec<_>>();
+        let feed = |event| {
+            let mut changed = Vec::new();
+            cache.state.send_modify(|state| changed = state.apply(event));
+            names(changed)
+        };
+        for name in ["changed", "same", "went"] {
+            assert_eq!(feed(Event::Apply(pod(name, "1"))), [name]);
+        }
+        feed(Event::Init);
+        let listed = [pod("came", "3"), pod("changed", "2"), pod("same", "1")];
+        assert_eq!(listed.map(|pod| feed(Event::InitApply(pod))).concat(), ["came", "changed"]);
+        assert!(cache.get(&ObjectKey::cluster_wide("went")).is_some() && !cache.is_filled());
+        assert_eq!(feed(Event::InitDone), ["went"]);
+        assert!(cache.get(&ObjectKey::cluster_wide("went")).is_none() && cache.is_filled());
+        assert_eq!(["1", "2"].map(|group| names(cache.in_group(group))), [["same"], ["changed"]]);
+    }
+}

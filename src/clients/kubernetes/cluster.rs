@@ -1,0 +1,261 @@
+//! Reads and writes of single objects, each with a deadline.
+
+use std::fmt::Debug;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use kube::api::{
+    DeleteParams, GetParams, ListParams, ObjectList, ObjectMeta, Patch, PatchParams, PostParams, Preconditions,
+};
+use kube::core::Request;
+use kube::{Client, Resource};
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::sync::Semaphore;
+
+use super::Error;
+use super::connection::{Connection, Lane};
+use crate::api::ObjectKey;
+use crate::api::mark::ClusterId;
+use crate::api::namespace::Namespace;
+use crate::api::restore_counter::CounterLease;
+use crate::api::service::ServiceCidr;
+use crate::config::{Kubernetes, Problem};
+use crate::runtime::Transport;
+
+const PAGE_SIZE: u32 = 500;
+/// Watches do not count. A backlog that was sent all at once would slow the API server until the Lease ran out.
+const CALLS_AT_ONCE: usize = 16;
+pub(super) const FIELD_MANAGER: &str = "kuryr";
+
+pub trait Object: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static {}
+impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static> Object for K {}
+
+#[derive(Clone)]
+pub struct Cluster {
+    pub(super) client: Client,
+    pub(super) connection: Arc<Connection>,
+    pub(super) timeout: Duration,
+    in_flight: Arc<Semaphore>,
+}
+
+type Built = Result<http::Request<Vec<u8>>, kube::core::request::Error>;
+
+fn collection<K: Object>(namespace: &str) -> Request {
+    Request::new(K::url_path(&(), Some(namespace).filter(|namespace| !namespace.is_empty())))
+}
+
+impl Cluster {
+    /// Reads the credentials. It does not call the API server, which may be down.
+    pub async fn new(settings: &Kubernetes) -> Result<Self, Problem> {
+        Self::over(Transport::Network, settings).await
+    }
+
+    pub async fn over(transport: Transport, settings: &Kubernetes) -> Result<Self, Problem> {
+        Ok(Self::on(Connection::open(settings.clone(), transport)?, Lane::Work, settings.read_timeout))
+    }
+
+    fn on(connection: Arc<Connection>, lane: Lane, timeout: Duration) -> Self {
+        Self {
+            client: connection.clone().client(lane),
+            connection,
+            timeout,
+            in_flight: Semaphore::new(CALLS_AT_ONCE).into(),
+        }
+    }
+
+    /// The error for a call that has got no answer.
+    pub fn unreachable(&self, cause: String) -> Error {
+        self.connection.unreachable(cause)
+    }
+
+    /// Its calls wait for no others.
+    pub fn for_the_lease(&self) -> Self {
+        Self::on(self.connection.clone(), Lane::Lease, self.timeout)
+    }
+
+    pub async fn get<K: Object>(&self, key: &ObjectKey) -> Result<Option<K>, Error> {
+        match self.send(collection::<K>(&key.namespace).get(&key.name, &GetParams::default())).await {
+            Err(Error::NotFound(_)) => Ok(None),
+            outcome => outcome.map(Some),
+        }
+    }
+
+    pub async fn list<K: Object>(&self) -> Result<Vec<K>, Error> {
+        self.pages(|params| collection::<K>("").list(params)).await
+    }
+
+    /// Those in `namespace`, or in all if it is empty, that the field selector chooses.
+    pub async fn list_where<K: Object>(&self, namespace: &str, fields: &str) -> Result<Vec<K>, Error> {
+        self.pages(|params| collection::<K>(namespace).list(&params.clone().fields(fields))).await
+    }
+
+    /// Like [`Self::get`], for a role that may only list.
+    pub async fn pick<K: Object>(&self, key: &ObjectKey) -> Result<Option<K>, Error> {
+        match self.list_where(&key.namespace, &format!("metadata.name={}", key.name)).await {
+            Err(Error::NotFound(_)) => Ok(None),
+            listed => Ok(listed?.pop()),
+        }
+    }
+
+    /// Empty if the cluster does not know the kind.
+    pub async fn list_if_defined<K: Object>(&self) -> Result<Vec<K>, Error> {
+        match self.list().await {
+            Err(Error::NotFound(_)) => Ok(Vec::new()),
+            listed => listed,
+        }
+    }
+
+    /// What marks this cluster's resources in OpenStack: the `configured` id, or else the UID of `kube-system`.
+    pub async fn id(&self, configured: Option<&str>) -> Result<ClusterId, Error> {
+        let lease = match self.get::<CounterLease>(&CounterLease::key()).await {
+            // Where the roles lack this right, no controller has written the Lease.
+            Err(Error::Forbidden(_)) => None,
+            other => other?,
+        };
+        let first = lease.as_ref().and_then(CounterLease::first_cluster_id);
+        if let Some(id) = configured {
+            return Ok(ClusterId::new(id, first));
+        }
+        let namespace = self.get::<Namespace>(&ObjectKey::cluster_wide("kube-system")).await?;
+        let missing = || Error::NotFound("namespace kube-system; check [kubernetes] api_root".into());
+        Ok(ClusterId::new(&namespace.and_then(|namespace| namespace.metadata.uid).ok_or_else(missing)?, first))
+    }
+
+    /// Kubernetes before 1.33 publishes none.
+    pub async fn service_ranges(&self) -> Result<Vec<IpNet>, Error> {
+        let published = self.list_if_defined::<ServiceCidr>().await?;
+        Ok(IpNet::aggregate(&published.into_iter().flat_map(|range| range.spec.cidrs).collect()))
+    }
+
+    /// As of now, and never from a cache of the server's that lags.
+    pub async fn metadata_in<K: Object>(&self, namespace: &str) -> Result<Vec<ObjectMeta>, Error> {
+        #[derive(Clone, Deserialize)]
+        struct Item {
+            metadata: ObjectMeta,
+        }
+        let items: Vec<Item> = self.pages(|params| collection::<K>(namespace).list_metadata(params)).await?;
+        Ok(items.into_iter().map(|item| item.metadata).collect())
+    }
+
+    async fn pages<T: Clone + DeserializeOwned>(
+        &self,
+        request: impl Fn(&ListParams) -> Built,
+    ) -> Result<Vec<T>, Error> {
+        let mut all = Vec::new();
+        let mut params = ListParams::default().limit(PAGE_SIZE);
+        loop {
+            let page: ObjectList<T> = self.send(request(&params)).await?;
+            all.extend(page.items);
+            match page.metadata.continue_.filter(|token| !token.is_empty()) {
+                Some(token) => params = params.continue_token(&token),
+                None => return Ok(all),
+            }
+        }
+    }
+
+    pub async fn create<K: Object + Serialize>(&self, object: &K) -> Result<K, Error> {
+        let mut body = json!(object);
+        body["apiVersion"] = K::api_version(&()).into();
+        body["kind"] = K::kind(&()).into();
+        let params = PostParams { field_manager: Some(FIELD_MANAGER.into()), ..PostParams::default() };
+        let namespace = ObjectKey::of(object.meta()).namespace;
+        self.send(collection::<K>(&namespace).create(&params, body.to_string().into_bytes())).await
+    }
+
+    /// Merges `changes` into the object, provided that it has not changed since `object` was read.
+    pub async fn update<K: Object>(&self, object: &K, mut changes: Value) -> Result<K, Error> {
+        changes["metadata"]["resourceVersion"] = json!(object.meta().resource_version);
+        self.patch(&ObjectKey::of(object.meta()), Patch::Merge(changes)).await
+    }
+
+    pub async fn patch<K: Object>(&self, key: &ObjectKey, patch: Patch<Value>) -> Result<K, Error> {
+        let force = matches!(patch, Patch::Apply(_));
+        let params = PatchParams { force, ..PatchParams::apply(FIELD_MANAGER) };
+        self.send(collection::<K>(&key.namespace).patch(&key.name, &params, &patch)).await
+    }
+
+    /// Creates the object, or makes it so.
+    pub async fn apply<K: Object>(&self, key: &ObjectKey, mut object: Value) -> Result<K, Error> {
+        (object["apiVersion"], object["kind"]) = (K::api_version(&()).into(), K::kind(&()).into());
+        self.patch(key, Patch::Apply(object)).await
+    }
+
+    /// Takes a finalizer off one of Kubernetes' own kinds. The UID keeps the patch off a namesake.
+    pub async fn remove_finalizer<K: Object>(&self, object: &K, finalizer: &str) -> Result<(), Error> {
+        if object.meta().finalizers.iter().flatten().any(|name| name == finalizer) {
+            let metadata = json!({"uid": object.meta().uid, "$deleteFromPrimitiveList/finalizers": [finalizer]});
+            self.patch::<K>(&ObjectKey::of(object.meta()), Patch::Strategic(json!({"metadata": metadata}))).await?;
+        }
+        Ok(())
+    }
+
+    /// Applies a JSON patch. One of its `test` operations that fails is a conflict.
+    pub async fn edit<K: Object>(&self, key: &ObjectKey, operations: Value) -> Result<K, Error> {
+        let operations =
+            serde_json::from_value(operations).map_err(|error| Error::from_status(400, &error.to_string()));
+        match self.patch(key, Patch::Json(operations?)).await {
+            Err(Error::Refused { code: 422, message }) => Err(Error::Conflict(message)),
+            outcome => outcome,
+        }
+    }
+
+    pub async fn set_status<K: Object>(&self, key: &ObjectKey, status: impl Serialize) -> Result<K, Error> {
+        self.patch_status(key, json!({"status": status})).await
+    }
+
+    /// Like [`Self::update`], for a status that others write too.
+    pub async fn update_status<K: Object>(&self, object: &K, status: Value) -> Result<K, Error> {
+        let changes = json!({"metadata": {"resourceVersion": object.meta().resource_version}, "status": status});
+        self.patch_status(&ObjectKey::of(object.meta()), changes).await
+    }
+
+    async fn patch_status<K: Object>(&self, key: &ObjectKey, changes: Value) -> Result<K, Error> {
+        let params = PatchParams::apply(FIELD_MANAGER);
+        let patch = Patch::Merge(changes);
+        self.send(collection::<K>(&key.namespace).patch_subresource("status", &key.name, &params, &patch)).await
+    }
+
+    /// Takes our finalizer off this very object, never a namesake, and deletes it.
+    pub async fn let_go<K: Object>(&self, object: &K, finalizer: &str) -> Result<(), Error> {
+        let key = ObjectKey::of(object.meta());
+        // The garbage collector changes the object meanwhile, so its version cannot guard this write.
+        if let Some(index) = object.meta().finalizers.iter().flatten().position(|name| name == finalizer) {
+            let path = format!("/metadata/finalizers/{index}");
+            let operations = json!([
+                {"op": "test", "path": "/metadata/uid", "value": object.meta().uid},
+                {"op": "test", "path": path, "value": finalizer},
+                {"op": "remove", "path": path},
+            ]);
+            if self.edit::<K>(&key, operations).await?.meta().deletion_timestamp.is_some() {
+                return Ok(());
+            }
+        }
+        self.delete(object).await
+    }
+
+    /// This very object, never a namesake. Succeeds if it is gone already.
+    pub async fn delete<K: Object>(&self, object: &K) -> Result<(), Error> {
+        let key = ObjectKey::of(object.meta());
+        let same = Preconditions { uid: object.meta().uid.clone(), resource_version: None };
+        let request = collection::<K>(&key.namespace).delete(&key.name, &DeleteParams::default().preconditions(same));
+        match self.send::<IgnoredAny>(request).await {
+            Err(error) if error.is_outdated() => Ok(()),
+            outcome => outcome.map(drop),
+        }
+    }
+
+    pub(super) async fn send<T: DeserializeOwned>(&self, request: Built) -> Result<T, Error> {
+        let request = request.map_err(|error| Error::from_status(400, &error.to_string()))?;
+        let call = async {
+            let _permit = self.in_flight.acquire().await;
+            self.client.request(request).await
+        };
+        match tokio::time::timeout(self.timeout, call).await {
+            Ok(outcome) => outcome.map_err(|error| self.connection.explain(&error)),
+            Err(_) => Err(self.connection.unreachable(format!("no answer in {} s", self.timeout.as_secs()))),
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! The connection to the API server. It is made anew whenever a token, certificate or kubeconfig file changes.
+
+use std::sync::Arc;
+
+use jiff::{SignedDuration, Timestamp};
+use kube::Client;
+use kube::client::Body;
+use tokio::sync::Mutex;
+use tracing::{info, warn};
+
+use super::expiry::expiry_of;
+use super::sources::Sources;
+use super::token::Tokens;
+use super::{Error, proxy, transport};
+use crate::config::{ApiAccess, Kubernetes, Problem, environment};
+use crate::runtime::{Transport, clock, is_untrusted_certificate, lock, read_credential_file, root_cause};
+
+pub struct Connection {
+    settings: std::sync::Mutex<Arc<Kubernetes>>,
+    /// As messages name the API server, with the proxy if there is one.
+    pub address: String,
+    pub transport: Transport,
+    current: Mutex<Current>,
+}
+
+#[derive(Clone)]
+struct Current {
+    client: Client,
+    lease_client: Client,
+    origin: Origin,
+    sources: Sources,
+}
+
+/// Each has connections of its own, so that a renewal never waits for a handshake behind a flood of work.
+#[derive(Clone, Copy)]
+pub enum Lane {
+    Work,
+    Lease,
+}
+
+/// What a client was made from.
+#[derive(Clone)]
+pub struct Origin {
+    pub url: String,
+    /// In DER.
+    pub authorities: Vec<Vec<u8>>,
+    pub is_verified: bool,
+    /// Of the credentials in use.
+    pub expiry: Option<Timestamp>,
+    /// `None` for credentials that we do not renew.
+    pub(super) tokens: Option<Tokens>,
+}
+
+impl Origin {
+    /// `None` until the service has renewed the configured token once.
+    pub fn next_renewal(&self) -> Option<Timestamp> {
+        self.tokens.as_ref()?.next_renewal()
+    }
+
+    /// A service takes a moment to notice that a renewal is due.
+    pub fn is_renewed_in_time(&self, now: Timestamp) -> bool {
+        self.next_renewal().is_some_and(|due| due.duration_until(now) < SignedDuration::from_mins(1))
+    }
+
+    pub fn with_url(self, url: String) -> Self {
+        Self { url, ..self }
+    }
+}
+
+impl Connection {
+    pub fn open(settings: Kubernetes, transport: Transport) -> Result<Arc<Self>, Problem> {
+        let (current, address) = connect(&settings, &transport)?;
+        Ok(Arc::new(Self { settings: Arc::new(settings).into(), address, transport, current: Mutex::new(current) }))
+    }
+
+    fn settings(&self) -> Arc<Kubernetes> {
+        lock(&self.settings).clone()
+    }
+
+    pub async fn origin(&self) -> Origin {
+        self.fresh(|it| it.origin.clone()).await
+    }
+
+    /// A change in a file's content needs no reload, and does not count.
+    pub async fn has_sources_of(&self, other: &Self) -> bool {
+        let sources =
+            |Current { sources, origin, .. }: &Current| (sources.paths(), origin.url.clone(), origin.is_verified);
+        self.fresh(sources).await == other.fresh(sources).await
+    }
+
+    pub async fn take_credentials_of(&self, other: &Self) {
+        let theirs = other.fresh(Current::clone).await;
+        let access = other.settings().access.clone();
+        *self.current.lock().await = theirs;
+        let settings = Kubernetes { access, ..Kubernetes::clone(&self.settings()) };
+        *lock(&self.settings) = settings.into();
+    }
+
+    /// A client that outlives changes of credentials, and whose every request has a deadline for the first byte.
+    pub fn client(self: Arc<Self>, lane: Lane) -> Client {
+        let send = move |request: http::Request<Body>| {
+            let this = self.clone();
+            async move {
+                let of_lane = |it: &Current| match lane {
+                    Lane::Work => it.client.clone(),
+                    Lane::Lease => it.lease_client.clone(),
+                };
+                let sent = async { this.fresh(of_lane).await.send(request).await };
+                tokio::time::timeout(this.settings().read_timeout, sent)
+                    .await
+                    .map_err(|elapsed| kube::Error::Service(elapsed.into()))?
+            }
+        };
+        Client::new(tower::service_fn(send), "default")
+    }
+
+    async fn fresh<T>(&self, read: impl FnOnce(&Current) -> T) -> T {
+        let mut current = self.current.lock().await;
+        if current.sources.have_changed() {
+            match connect(&self.settings(), &self.transport) {
+                Ok((fresh, _)) => {
+                    info!("The Kubernetes credentials have changed; using the new ones");
+                    *current = fresh;
+                }
+                // A certificate and its key are not replaced in the same instant.
+                Err(problem) => warn!("Keeping the earlier Kubernetes credentials. {problem}"),
+            }
+        }
+        read(&current)
+    }
+
+    pub fn explain(&self, error: &kube::Error) -> Error {
+        if let kube::Error::Api(status) = error {
+            return match Error::from_status(status.code, &status.message) {
+                Error::Unauthorized => {
+                    self.node_with_unexpired_token().map_or(Error::Unauthorized, Error::NodeTokenRevoked)
+                }
+                error => error,
+            };
+        }
+        let cause = root_cause(error);
+        if is_untrusted_certificate(&cause) {
+            return self.untrusted().into();
+        }
+        match cause.strip_prefix("invalid peer certificate: ") {
+            Some(flaw) => Error::BadCertificate { address: self.address.clone(), flaw: flaw.into() },
+            None => self.unreachable(cause),
+        }
+    }
+
+    fn untrusted(&self) -> Problem {
+        let cause = format!("the certificate of {} is not signed by an authority that we trust", self.address);
+        match &self.settings().access {
+            ApiAccess::Kubeconfig(file) => file.place.problem(cause, "Give it the cluster's certificate-authority"),
+            ApiAccess::Direct(direct) => {
+                let remedy =
+                    "Name a file with the cluster's CA certificate, such as kubeadm's /etc/kubernetes/pki/ca.crt";
+                direct.ca_file.place.problem(cause, remedy)
+            }
+        }
+    }
+
+    fn node_with_unexpired_token(&self) -> Option<String> {
+        let current = self.current.try_lock().ok()?;
+        let token = current.origin.tokens.as_ref()?.in_use();
+        token.node().filter(|_| clock::now() < token.end).map(Into::into)
+    }
+
+    pub fn unreachable(&self, cause: String) -> Error {
+        Error::Unreachable { address: self.address.clone(), cause }
+    }
+}
+
+/// Never the user and the password that a URL may hold.
+fn host_and_port(url: &http::Uri) -> String {
+    let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
+    format!("{}{port}", url.host().unwrap_or_default())
+}
+
+fn connect(settings: &Kubernetes, transport: &Transport) -> Result<(Current, String), Problem> {
+    let mut sources = Sources::default();
+    let ((mut config, proxy_url), place) = match &settings.access {
+        ApiAccess::Kubeconfig(file) => (sources.read_kubeconfig(file)?, &file.place),
+        ApiAccess::Direct(direct) => {
+            let certificate = direct.client_certificate.as_ref().map(|files| &files.certificate.place);
+            ((sources.read_options(direct)?, None), certificate.unwrap_or(&direct.ca_file.place))
+        }
+    };
+    let tokens = sources.read_stored_token(&config.auth_info);
+    if let Some(tokens) = &tokens {
+        config.auth_info.token = Some(tokens.in_use().secret.clone());
+    }
+    config.connect_timeout = Some(settings.connect_timeout);
+    let url = &config.cluster_url;
+    let proxy = proxy::choose(url, proxy_url.as_deref(), &environment())?;
+    let address = match &proxy {
+        Some(proxy) => format!("{} (through the proxy {})", host_and_port(url), host_and_port(proxy.uri())),
+        None => host_and_port(url),
+    };
+    let certificate =
+        config.auth_info.client_certificate.as_ref().map(|path| read_credential_file(path.as_ref(), place));
+    let origin = Origin {
+        url: url.to_string().trim_end_matches('/').into(),
+        authorities: config.root_cert.clone().unwrap_or_default(),
+        is_verified: !config.accept_invalid_certs,
+        expiry: expiry_of(&config.auth_info, certificate.transpose()?.as_deref()),
+        tokens,
+    };
+    let client = || match transport {
+        Transport::InProcess(handler) => Ok(transport::in_process(handler.clone(), &config)),
+        Transport::Network => transport::client(&config, proxy.as_ref()).map_err(|error| {
+            let cause = format!("the credentials cannot be used: {}", root_cause(&*error));
+            place.problem(cause, "Check that the certificates and the key are in PEM format and belong together")
+        }),
+    };
+    Ok((Current { client: client()?, lease_client: client()?, origin, sources }, address))
+}

@@ -1,0 +1,55 @@
+//! A running service's Kubernetes credentials: their exchange at a reload, and their end.
+
+use std::convert::Infallible;
+
+use super::connection::Origin;
+use super::{Cluster, Error};
+use crate::api::ObjectKey;
+use crate::api::kuryr_node::Node;
+use crate::config::{Kubernetes, Problem};
+use crate::runtime::{Scrapes, metrics};
+
+impl Cluster {
+    pub async fn origin(&self) -> Origin {
+        self.connection.origin().await
+    }
+
+    /// A client with these settings, if they differ from ours and work.
+    pub async fn try_instead(&self, settings: &Kubernetes) -> Result<Option<Self>, Error> {
+        let candidate = Self::over(self.connection.transport.clone(), settings).await?;
+        let ours = &self.connection;
+        let theirs = &candidate.connection;
+        if ours.has_sources_of(theirs).await {
+            return Ok(None);
+        } else if ours.address != theirs.address {
+            let cause = format!("it has changed from {} to {}", ours.address, theirs.address);
+            return Err(Problem::new("The API server's address", cause, "That takes a restart").into());
+        }
+        candidate.try_credentials().await?;
+        Ok(Some(candidate))
+    }
+
+    /// Both roles may ask for a Node, and the answer that there is none proves as much.
+    pub async fn try_credentials(&self) -> Result<(), Error> {
+        self.get::<Node>(&ObjectKey::cluster_wide("kuryr-probe")).await.map(drop)
+    }
+
+    pub async fn take_credentials_of(&self, other: &Self) {
+        self.connection.take_credentials_of(&other.connection).await;
+    }
+
+    pub async fn run_expiry_gauge(&self, scrapes: &Scrapes) -> Infallible {
+        let show = async || {
+            let origin = self.origin().await;
+            let times =
+                [(&metrics::CREDENTIALS_EXPIRY, origin.expiry), (&metrics::TOKEN_RENEWAL, origin.next_renewal())];
+            for (metric, time) in times {
+                match time {
+                    Some(time) => drop(metric.of([]).set(time.as_second())),
+                    None => metric.clear(),
+                }
+            }
+        };
+        scrapes.on_each(show).await
+    }
+}

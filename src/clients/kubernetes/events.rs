@@ -1,0 +1,128 @@
+//! Trouble with an object, told in the log and in an Event on that object.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::api::ObjectMeta;
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+use tracing::{debug, warn};
+
+use super::Cluster;
+use crate::api::ObjectKey;
+use crate::api::event::{BALANCER_STUCK, PORT_NOT_ACTIVE};
+use crate::runtime::{clock, lock, metrics};
+
+/// Events beyond this many unsent ones are only logged.
+const BACKLOG: usize = 1024;
+/// Well within the hour after which Kubernetes forgets an Event.
+const REPEAT_SAME: Duration = Duration::from_secs(600);
+const REPEAT_CHANGED: Duration = Duration::from_secs(10);
+
+pub struct Events {
+    source: EventSource,
+    outbox: Option<mpsc::Sender<Event>>,
+    unsent: tokio::sync::Mutex<mpsc::Receiver<Event>>,
+    recent: Mutex<Recent>,
+}
+
+/// Keeps a retry loop from saying the same thing at every attempt.
+#[derive(Default)]
+struct Recent(HashMap<(String, &'static str), (Instant, String)>);
+
+impl Recent {
+    fn is_news(&mut self, uid: &str, reason: &'static str, message: &str) -> bool {
+        let key = (uid.to_owned(), reason);
+        if let Some((told, said)) = self.0.get(&key)
+            && told.elapsed() < if said == message { REPEAT_SAME } else { REPEAT_CHANGED }
+        {
+            return false;
+        }
+        if self.0.len() == self.0.capacity() {
+            self.0.retain(|_, (told, _)| told.elapsed() < REPEAT_SAME);
+        }
+        self.0.insert(key, (Instant::now(), message.to_owned()));
+        true
+    }
+}
+
+fn count(reason: &str) {
+    metrics::WARNINGS.of([reason]).inc();
+    match reason {
+        BALANCER_STUCK => drop(metrics::BALANCER_TIMEOUTS.of([]).inc()),
+        PORT_NOT_ACTIVE => drop(metrics::PORT_TIMEOUTS.of([]).inc()),
+        _ => {}
+    }
+}
+
+impl Events {
+    pub fn new(enabled: bool, component: &str, host: Option<&str>) -> Self {
+        let (outbox, unsent) = mpsc::channel(BACKLOG);
+        let source = EventSource { component: Some(component.into()), host: host.map(Into::into) };
+        Self { source, outbox: enabled.then_some(outbox), unsent: unsent.into(), recent: Mutex::default() }
+    }
+
+    /// Sends them apart from the work that they are about, so that no pod waits for one.
+    pub async fn deliver(&self, cluster: &Cluster) -> Infallible {
+        let mut unsent = self.unsent.lock().await;
+        while let Some(event) = unsent.recv().await {
+            if let Err(error) = cluster.create(&event).await {
+                debug!("An Event was not recorded. {error}");
+            }
+        }
+        std::future::pending().await
+    }
+
+    pub fn warn(&self, about: ObjectReference, reason: &'static str, message: String, request_id: Option<&str>) {
+        let text = |field: &Option<String>| field.clone().unwrap_or_default();
+        let kind = text(&about.kind);
+        let object = ObjectKey { namespace: text(&about.namespace), name: text(&about.name) }.to_string();
+        // Not in the message, which would then be news at each attempt.
+        let traced = request_id.map(|id| format!(" ({id})")).unwrap_or_default();
+        if !lock(&self.recent).is_news(&text(&about.uid), reason, &message) {
+            return debug!(kind, object, reason, request_id, "{kind} {object}: {message}{traced}");
+        }
+        warn!(kind, object, reason, request_id, "{kind} {object}: {message}{traced}");
+        count(reason);
+        let Some(outbox) = &self.outbox else { return };
+        let now = Some(Time(clock::now()));
+        let prefix: String = text(&about.name).chars().take(50).collect();
+        let generate_name = Some(format!("{}-", prefix.trim_end_matches('.')));
+        // Kubernetes keeps the Events of cluster-wide objects there.
+        let namespace = Some(about.namespace.clone().unwrap_or_else(|| "default".into()));
+        let _ = outbox.try_send(Event {
+            metadata: ObjectMeta { generate_name, namespace, ..ObjectMeta::default() },
+            involved_object: about,
+            type_: Some("Warning".into()),
+            reason: Some(reason.into()),
+            message: Some(message),
+            source: Some(self.source.clone()),
+            count: Some(1),
+            first_timestamp: now.clone(),
+            last_timestamp: now,
+            ..Event::default()
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn the_same_trouble_is_told_once_in_ten_minutes() {
+        let mut recent = Recent::default();
+        assert!(recent.is_news("a", "Full", "no room"));
+        assert!(recent.is_news("b", "Full", "no room"));
+        assert!(!recent.is_news("a", "Full", "still no room"));
+        tokio::time::advance(REPEAT_CHANGED).await;
+        assert!(!recent.is_news("a", "Full", "no room"));
+        assert!(recent.is_news("b", "Full", "still no room"));
+        tokio::time::advance(REPEAT_SAME).await;
+        assert!(recent.is_news("a", "Full", "no room"));
+    }
+}

@@ -1,0 +1,189 @@
+//! The custom resource definitions, the roles that the services run under, and the admission policies.
+
+use std::fmt;
+
+use kube::api::ObjectMeta;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tracing::{info, warn};
+
+use super::{Cluster, Error, Presence};
+use crate::api::{ObjectKey, api_resource};
+use crate::config::Role;
+
+pub const DEFINITIONS: &[&str] = &[
+    include_str!("kuryrports.yaml"),
+    include_str!("kuryrnodes.yaml"),
+    include_str!("kuryrportpools.yaml"),
+    include_str!("kuryrloadbalancers.yaml"),
+    include_str!("kuryrnetworks.yaml"),
+    include_str!("kuryrnetworkpolicies.yaml"),
+    include_str!("kuryrsecuritygroups.yaml"),
+    include_str!("kuryringresses.yaml"),
+];
+/// Others may use this kind too. `kuryrctl manifests` leaves it out, since that is also piped to `kubectl delete`.
+const SHARED_DEFINITION: &str = include_str!("network-attachment-definitions.yaml");
+pub const RBAC: &str = include_str!("../../../../etc/kuryr/kubernetes/rbac.yaml");
+pub const ADMISSION: &str = include_str!("../../../../etc/kuryr/kubernetes/admission.yaml");
+
+/// Raised with every change to a definition, so that an older controller never undoes a newer one's.
+const REVISION_ANNOTATION: &str = "kuryr.openstack.org/revision";
+
+#[derive(Clone, Debug, Deserialize)]
+struct Definition {
+    metadata: ObjectMeta,
+}
+api_resource!(
+    Definition,
+    "apiextensions.k8s.io",
+    "CustomResourceDefinition",
+    "customresourcedefinitions",
+    ClusterResourceScope
+);
+
+impl Definition {
+    /// The Python Kuryr's have none.
+    fn revision(&self) -> Option<u32> {
+        self.metadata.annotations.as_ref()?.get(REVISION_ANNOTATION)?.parse().ok()
+    }
+}
+
+/// Of one of the files above.
+pub fn objects(yaml: &str) -> Vec<Value> {
+    serde_saphyr::from_multiple(yaml).unwrap_or_default()
+}
+
+/// Of one of [`DEFINITIONS`]. A newer one than ours counts as current.
+pub async fn presence_of_definition(cluster: &Cluster, whole: &Value) -> Result<Presence, Error> {
+    let ours = Definition::deserialize(whole).map_err(|error| Error::from_status(400, &error.to_string()))?;
+    Ok(match cluster.get::<Definition>(&ObjectKey::of(&ours.metadata)).await? {
+        None => Presence::Absent,
+        Some(theirs) if theirs.revision() < ours.revision() => Presence::Outdated,
+        Some(_) => Presence::Current,
+    })
+}
+
+pub fn definitions() -> impl Iterator<Item = Value> {
+    DEFINITIONS.iter().copied().flat_map(objects)
+}
+
+/// Installs the definitions that are missing or older than ours, where we are allowed to.
+pub async fn install_definitions(cluster: &Cluster, with_further_networks: bool) -> Result<(), Error> {
+    let shared = objects(SHARED_DEFINITION).into_iter().filter(|_| with_further_networks);
+    for whole in definitions().chain(shared) {
+        let name = whole["metadata"]["name"].as_str().unwrap_or_default();
+        let install = async {
+            if presence_of_definition(cluster, &whole).await? != Presence::Current {
+                cluster.apply_any(&whole, false).await?;
+                info!("Installed the custom resource definition {name}");
+            }
+            Ok(())
+        };
+        match install.await {
+            Err(Error::Forbidden(_)) if whole["spec"]["group"] != "openstack.org" => {
+                warn!("We may not install the definition {name}. For further networks, apply the one of Multus.");
+            }
+            Err(Error::Forbidden(_)) => {
+                warn!("We may not install the definition {name}. After each upgrade, apply `kuryrctl manifests`.");
+            }
+            outcome => outcome?,
+        }
+    }
+    Ok(())
+}
+
+/// As an access review takes it. What is empty stands for all.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Right {
+    verb: String,
+    group: String,
+    resource: String,
+    subresource: String,
+    name: String,
+    namespace: String,
+}
+
+impl fmt::Display for Right {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.verb, format!("{}/{}", self.resource, self.subresource).trim_end_matches('/'))
+    }
+}
+
+/// All that [`RBAC`] grants to a service, but for what it can do without.
+pub fn rights_of(role: Role) -> Vec<Right> {
+    const OPTIONAL: [&str; 3] = ["customresourcedefinitions", "kuryrnets", "kuryrnetpolicies"];
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    let each = |list: &Value| list.as_array().cloned().unwrap_or_default();
+    let mut rights = Vec::new();
+    for object in objects(RBAC).iter().filter(|it| it["metadata"]["name"] == role.program().replace('-', ":")) {
+        for rule in each(&object["rules"]) {
+            for whole in each(&rule["resources"]).iter().map(text).filter(|it| !OPTIONAL.contains(&it.as_str())) {
+                let (resource, subresource) = whole.split_once('/').unwrap_or((&whole, ""));
+                rights.extend(each(&rule["verbs"]).iter().map(|verb| Right {
+                    verb: text(verb),
+                    group: text(&rule["apiGroups"][0]),
+                    resource: resource.into(),
+                    subresource: subresource.into(),
+                    name: text(&rule["resourceNames"][0]),
+                    namespace: text(&object["metadata"]["namespace"]),
+                }));
+            }
+        }
+    }
+    rights
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::api::kuryr_node::KuryrNode;
+    use crate::api::kuryr_port_pool::KuryrPortPool;
+    use crate::testing;
+
+    /// The API server silently drops a field that the schema lacks.
+    fn assert_declared(value: &Value, schema: &Value) {
+        if schema["x-kubernetes-preserve-unknown-fields"] == true {
+            return;
+        }
+        value.as_array().into_iter().flatten().for_each(|item| assert_declared(item, &schema["items"]));
+        for (name, inner) in value.as_object().into_iter().flatten().filter(|(name, _)| *name != "metadata") {
+            let declared = schema["properties"].get(name).or(schema.get("additionalProperties"));
+            assert_declared(inner, declared.unwrap_or_else(|| panic!("{name} is not in the schema")));
+        }
+    }
+
+    #[test]
+    fn the_rights_to_check_follow_from_the_roles() {
+        let [controller, daemon] = [Role::Controller, Role::Daemon].map(rights_of);
+        let has = |rights: &[Right], wanted: &str| rights.iter().any(|right| right.to_string() == wanted);
+        assert!(has(&daemon, "patch kuryrnodes/status") && !has(&daemon, "patch pods"));
+        assert!(has(&controller, "patch pods") && !has(&controller, "get customresourcedefinitions"));
+        let lease = controller.iter().find(|right| right.to_string() == "patch leases").unwrap();
+        assert_eq!((lease.namespace.as_str(), lease.name.as_str()), ("kube-system", "kuryr-controller"));
+    }
+
+    #[test]
+    fn every_field_that_we_write_is_in_its_definition() {
+        let pool: KuryrPortPool = serde_json::from_str(testing::STORED_POOL).unwrap();
+        let mut port = testing::claiming(&pool, "uid", "used");
+        port.spec.pod_static_uid = Some("hash".into());
+        let node: KuryrNode = serde_json::from_str(testing::STORED_NODE).unwrap();
+        port.status.security_groups = Some(vec![testing::id("group")]);
+        let group = include_str!("../../../../tests/fixtures/kuryrsecuritygroup.json");
+        let ingress = include_str!("../../../../tests/fixtures/kuryringress.2.json");
+        let stored = [testing::STORED_BALANCER, testing::STORED_NETWORK, testing::STORED_POLICY, group, ingress];
+        let samples = [&[json!(port), json!(node), json!(pool)][..], &stored.map(|it| it.parse().unwrap())].concat();
+        assert_eq!(samples.len(), DEFINITIONS.len());
+        let nested =
+            [(json!(testing::nested_node()), &DEFINITIONS[1]), (json!(testing::pool_of_every_plug()), &DEFINITIONS[2])];
+        for (sample, yaml) in samples.into_iter().zip(DEFINITIONS).chain(nested) {
+            let whole = objects(yaml).remove(0);
+            let definition = Definition::deserialize(&whole).unwrap();
+            assert!(definition.revision().is_some());
+            assert!(RBAC.contains(&definition.metadata.name.unwrap()));
+            assert_declared(&sample, &whole["spec"]["versions"][0]["schema"]["openAPIV3Schema"]);
+        }
+    }
+}

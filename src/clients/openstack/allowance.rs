@@ -1,0 +1,110 @@
+//! A limit on calls in flight that can be changed while they are, and that lets urgent calls go first.
+
+use std::sync::Mutex;
+
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use super::urgency::Priority;
+use crate::runtime::lock;
+
+/// While calls of both priorities wait, this many urgent ones go for each ordinary one.
+const URGENT_SHARE: usize = 3;
+
+pub struct Allowance {
+    free: Semaphore,
+    size: Mutex<Size>,
+    /// Each priority has its own queue. Only the calls at its head wait for `free`, which serves them in order.
+    head_of_ordinary: Semaphore,
+    head_of_urgent: Semaphore,
+}
+
+struct Size {
+    limit: usize,
+    /// Above `limit` until enough calls have ended.
+    issued: usize,
+}
+
+pub struct Permit<'a> {
+    allowance: &'a Allowance,
+    held: Option<SemaphorePermit<'a>>,
+}
+
+impl Allowance {
+    pub fn new(limit: usize) -> Self {
+        Self {
+            free: Semaphore::new(limit),
+            size: Mutex::new(Size { limit, issued: limit }),
+            head_of_ordinary: Semaphore::new(1),
+            head_of_urgent: Semaphore::new(URGENT_SHARE),
+        }
+    }
+
+    pub async fn acquire(&self, priority: Priority) -> Permit<'_> {
+        let head = match priority {
+            Priority::Ordinary => &self.head_of_ordinary,
+            Priority::Urgent => &self.head_of_urgent,
+        };
+        // Nothing closes the semaphores.
+        let _at_head = head.acquire().await;
+        Permit { allowance: self, held: self.free.acquire().await.ok() }
+    }
+
+    pub fn limit_to(&self, limit: usize) {
+        let mut size = lock(&self.size);
+        self.free.add_permits(limit.saturating_sub(size.issued));
+        let issued = size.issued.max(limit);
+        *size = Size { limit, issued: issued - self.free.forget_permits(issued - limit) };
+    }
+
+    /// The most that can be in flight now.
+    pub fn issued(&self) -> usize {
+        lock(&self.size).issued
+    }
+}
+
+impl Drop for Permit<'_> {
+    fn drop(&mut self) {
+        let mut size = lock(&self.allowance.size);
+        if let Some(surplus) = self.held.take_if(|_| size.issued > size.limit) {
+            surplus.forget();
+            size.issued -= 1;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::Priority::{Ordinary, Urgent};
+    use super::*;
+
+    #[tokio::test]
+    async fn urgent_calls_overtake_the_waiting_ones_and_leave_them_a_share() {
+        let allowance = Allowance::new(1);
+        let order = Mutex::new(String::new());
+        let call = async |name: char| {
+            let _permit = allowance.acquire(if name.is_uppercase() { Urgent } else { Ordinary }).await;
+            lock(&order).push(name);
+            tokio::task::yield_now().await;
+        };
+        futures::future::join_all("abcdeABCDEFG".chars().map(call)).await;
+        assert_eq!(*lock(&order), "abABCcDEFdGe");
+    }
+
+    #[tokio::test]
+    async fn a_lower_limit_holds_as_calls_end_and_a_higher_one_at_once() {
+        let allowance = Allowance::new(3);
+        let first = allowance.acquire(Ordinary).await;
+        let second = allowance.acquire(Ordinary).await;
+        allowance.limit_to(1);
+        assert_eq!(allowance.issued(), 2);
+        drop(first);
+        assert_eq!(allowance.issued(), 1);
+        assert!(allowance.acquire(Ordinary).now_or_never().is_none());
+        allowance.limit_to(2);
+        assert!(allowance.acquire(Ordinary).now_or_never().is_some());
+        drop(second);
+        assert_eq!(allowance.issued(), 2);
+    }
+}

@@ -1,0 +1,28 @@
+//! Keystone, Neutron, Octavia and Barbican: typed calls with deadlines, and errors that say what to do.
+
+mod account;
+mod allowance;
+mod barbican;
+pub mod error;
+mod http;
+mod keystone;
+mod listing;
+mod login;
+pub mod neutron;
+pub mod octavia;
+mod pauses;
+pub mod qos;
+mod session;
+#[cfg(test)]
+mod tests;
+mod tls;
+mod urgency;
+
+pub use self::account::Account;
+pub use self::barbican::Barbican;
+pub use self::error::{Error, Refusal, none_if_misconfigured};
+pub use self::keystone::Keystone;
+pub use self::login::Grant;
+pub use self::neutron::Neutron;
+pub use self::octavia::Octavia;
+pub use self::session::Session;

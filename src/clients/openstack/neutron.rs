@@ -1,0 +1,340 @@
+//! The calls that we make to Neutron.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use reqwest::Method;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+use tokio::sync::{Mutex, OnceCell};
+
+use super::http::Reply;
+use super::session::{Call, NEUTRON};
+use super::{Error, Session};
+use crate::api::Id;
+use crate::api::neutron::{
+    Collection, FloatingIp, GroupRule, Named, NewPort, Port, ROUTER_INTERFACE_OWNERS, Room, Rule, Subnet, SubnetRoom,
+};
+use crate::api::pod_network::{PodNetwork, Site};
+use crate::runtime::KeyedMutex;
+
+/// Keeps a URL under the 8 KiB that common proxies accept.
+const IDS_PER_CALL: usize = 100;
+const STATEFUL_EXTENSION: &str = "stateful-security-group";
+
+#[derive(Clone)]
+pub struct Neutron {
+    pub(super) session: Arc<Session>,
+    /// Calls that take from one subnet pool, or change one router, fail each other.
+    turns: Arc<Mutex<()>>,
+    /// So do calls that change one parent's trunk or address pairs.
+    pub parent_locks: Arc<KeyedMutex<Id>>,
+    /// Pods with the same limits, by the mark of their QoS policy, make it once.
+    pub(super) qos_policy_locks: Arc<KeyedMutex<String>>,
+    knows_stateful: Arc<OnceCell<bool>>,
+}
+
+#[derive(Deserialize)]
+struct OnePort {
+    port: Port,
+}
+
+impl Neutron {
+    pub fn new(session: Arc<Session>) -> Self {
+        let (turns, parent_locks, qos_policy_locks, knows_stateful) = Default::default();
+        Self { session, turns, parent_locks, qos_policy_locks, knows_stateful }
+    }
+
+    /// All pages. A filter that is repeated matches any of its values.
+    pub async fn list<T: Collection>(&self, filters: &[(&str, &str)]) -> Result<Vec<T>, Error> {
+        self.session.list(&NEUTRON, T::PARENT, filters).await
+    }
+
+    /// Those whose `field` is one of `ids`. With no ids there is no call.
+    pub async fn list_any<T: Collection>(&self, field: &str, ids: &[impl AsRef<str>]) -> Result<Vec<T>, Error> {
+        let mut all = Vec::new();
+        for chunk in ids.chunks(IDS_PER_CALL) {
+            all.extend(self.list(&chunk.iter().map(|id| (field, id.as_ref())).collect::<Vec<_>>()).await?);
+        }
+        Ok(all)
+    }
+
+    /// Of a kind that comes with an extension. A cloud without that has none.
+    pub async fn list_if_known<T: Collection>(&self, filters: &[(&str, &str)]) -> Result<Vec<T>, Error> {
+        match self.list(filters).await {
+            Err(error) if error.is_not_found() => Ok(Vec::new()),
+            listed => listed,
+        }
+    }
+
+    /// The resource with that id, or else all with that name.
+    pub async fn find<T: Named>(&self, reference: &str) -> Result<Vec<T>, Error> {
+        let is_uuid = reference.len() == 36 && reference.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
+        let by_id = if is_uuid { self.list(&[("id", &reference.to_ascii_lowercase())]).await? } else { Vec::new() };
+        if by_id.is_empty() { self.list(&[("name", reference)]).await } else { Ok(by_id) }
+    }
+
+    pub async fn port(&self, id: &Id) -> Result<Option<Port>, Error> {
+        Ok(self.list_any("id", &[id]).await?.pop())
+    }
+
+    pub async fn create_port(&self, port: &NewPort) -> Result<Port, Error> {
+        self.create(json!(port)).await
+    }
+
+    /// A refusal makes none. After any other error, some of them may exist.
+    pub async fn create_ports(&self, ports: &[NewPort]) -> Result<Vec<Port>, Error> {
+        #[derive(Deserialize)]
+        struct Made {
+            ports: Vec<Port>,
+        }
+        Ok(self.write(Method::POST, &["ports"], Some(json!({"ports": ports}))).await?.json::<Made>()?.ports)
+    }
+
+    pub async fn name_port(&self, id: &Id, name: &str, device_id: &str) -> Result<(), Error> {
+        let body = json!({"port": {"name": name, "device_id": device_id}});
+        self.write(Method::PUT, &["ports", id.as_str()], Some(body)).await.map(drop)
+    }
+
+    /// Of each of the network's pod subnets.
+    pub async fn address_room(&self, network: &PodNetwork) -> Result<Vec<SubnetRoom>, Error> {
+        let reply = self.read(&["network-ip-availabilities", network.id.as_str()]).await?;
+        let is_ours = |found: &SubnetRoom| network.subnets.iter().any(|subnet| subnet.id == found.id);
+        Ok(subnet_rooms(&reply["network_ip_availability"]).filter(is_ours).collect())
+    }
+
+    /// Of the pod subnets, and of the namespaces' own in the pods' project.
+    pub async fn address_rooms(&self, site: &Site) -> Result<Vec<SubnetRoom>, Error> {
+        if let Some(network) = site.default_class() {
+            return self.address_room(network).await;
+        }
+        let path = &["network-ip-availabilities"];
+        let ranges = site.pod_ranges();
+        let query = Vec::from_iter(site.project.as_ref().map(|id| ("project_id", id.as_str())));
+        let call = Call::get(path, &query);
+        let reply: Value = self.session.call(&NEUTRON, call).await?.json()?;
+        let all = reply["network_ip_availabilities"].as_array().into_iter().flatten().flat_map(subnet_rooms);
+        Ok(all.filter(|subnet| ranges.iter().any(|range| range.contains(&subnet.cidr))).collect())
+    }
+
+    /// Of those resources that have a limit, by Neutron's name for them, such as `port`.
+    pub async fn quotas(&self, project: Option<&Id>) -> Result<BTreeMap<String, Room>, Error> {
+        let Some(project) = project else { return Ok(BTreeMap::new()) };
+        let reply = self.read(&["quotas", project.as_str(), "details"]).await?;
+        let each = reply["quota"].as_object().into_iter().flatten();
+        Ok(each.filter_map(|(name, it)| Some((name.clone(), room(&it["limit"], &it["used"])?))).collect())
+    }
+
+    /// The project's limits, and those of a project that was given none.
+    pub async fn limits(&self, project: &Id) -> Result<[Value; 2], Error> {
+        let own = ["quotas", project.as_str()];
+        let default = ["quotas", project.as_str(), "default"];
+        let replies = tokio::try_join!(self.read(&own), self.read(&default))?;
+        Ok(<[Value; 2]>::from(replies).map(|reply| reply["quota"].clone()))
+    }
+
+    pub async fn set_limits(&self, project: &Id, limits: Value) -> Result<(), Error> {
+        self.write(Method::PUT, &["quotas", project.as_str()], Some(json!({"quota": limits}))).await.map(drop)
+    }
+
+    /// By their aliases.
+    pub async fn extensions(&self) -> Result<BTreeSet<String>, Error> {
+        let reply = self.read(&["extensions"]).await?;
+        let each = reply["extensions"].as_array().into_iter().flatten();
+        Ok(each.filter_map(|extension| extension["alias"].as_str().map(Into::into)).collect())
+    }
+
+    pub async fn routers_of(&self, subnet: &Id) -> Result<BTreeSet<Id>, Error> {
+        let on_subnet = format!("subnet_id={subnet}");
+        let owners = ROUTER_INTERFACE_OWNERS.map(|owner| ("device_owner", owner));
+        let ports: Vec<Port> = self.list(&[&owners[..], &[("fixed_ips", &on_subnet)]].concat()).await?;
+        Ok(ports.iter().filter_map(|port| port.device_id.parse().ok()).collect())
+    }
+
+    pub async fn subnets_on(&self, routers: &[Id]) -> Result<Vec<Subnet>, Error> {
+        let ports: Vec<Port> = self.list_any("device_id", routers).await?;
+        let interfaces = ports.iter().filter(|port| port.is_router_interface()).flat_map(|port| &port.fixed_ips);
+        self.list_any("id", &Vec::from_iter(interfaces.map(|ip| &ip.subnet_id))).await
+    }
+
+    pub async fn set_gateway(&self, router: &Id, network: &Id) -> Result<(), Error> {
+        let body = json!({"router": {"external_gateway_info": {"network_id": network}}});
+        self.write(Method::PUT, &["routers", router.as_str()], Some(body)).await.map(drop)
+    }
+
+    async fn read(&self, path: &[&str]) -> Result<Value, Error> {
+        self.session.call(&NEUTRON, Call::get(path, &[])).await?.json()
+    }
+
+    /// An empty `host` unbinds the port.
+    pub async fn bind_port(&self, id: &Id, host: &str) -> Result<Port, Error> {
+        self.update_port(id, json!({"binding:host_id": host})).await
+    }
+
+    pub async fn update_port(&self, id: &Id, changes: Value) -> Result<Port, Error> {
+        self.update_port_at(id, None, changes).await
+    }
+
+    /// With a `revision`, it fails if somebody else has changed the port since.
+    pub async fn update_port_at(&self, id: &Id, revision: Option<u64>, changes: Value) -> Result<Port, Error> {
+        let path = ["ports", id.as_str()];
+        let call = Call { revision, ..Call::write(Method::PUT, &path, Some(json!({"port": changes}))) };
+        Ok(self.session.call(&NEUTRON, call).await?.json::<OnePort>()?.port)
+    }
+
+    /// Adds those of the `wanted` tags that are not `present`. Most clouds drop or refuse the tags of a create call.
+    pub async fn tag<T: Collection>(&self, id: &Id, present: &[String], wanted: &[String]) -> Result<(), Error> {
+        if !wanted.iter().all(|tag| present.contains(tag)) {
+            let tags: BTreeSet<_> = present.iter().chain(wanted).collect();
+            self.write(Method::PUT, &[T::PATH, id.as_str(), "tags"], Some(json!({"tags": tags}))).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn create<T: Collection>(&self, fields: Value) -> Result<T, Error> {
+        let key = T::PATH.replace('-', "_");
+        let key = key.trim_end_matches('s');
+        let reply = self.write(Method::POST, &[T::PATH], Some(json!({key: fields}))).await?;
+        T::deserialize(&reply.json::<Value>()?[key]).map_err(|error| reply.unusable(error))
+    }
+
+    /// A security group that lets replies through, which our rules rely on, also where the default is a stateless one.
+    pub async fn create_group<T: Collection>(&self, fields: Value) -> Result<T, Error> {
+        let ask = async || self.extensions().await.map(|all| all.contains(STATEFUL_EXTENSION));
+        self.create(group_fields(fields, *self.knows_stateful.get_or_try_init(ask).await?)).await
+    }
+
+    /// All or none. The rules must be of one group.
+    pub async fn create_rules(&self, group: &Id, project: &str, rules: &[Rule]) -> Result<Vec<GroupRule>, Error> {
+        #[derive(Deserialize)]
+        struct Made {
+            security_group_rules: Vec<GroupRule>,
+        }
+        let in_group = |rule: &Rule| {
+            let mut fields = json!(rule);
+            (fields["security_group_id"], fields["project_id"]) = (json!(group), json!(project));
+            fields
+        };
+        let body = json!({"security_group_rules": Vec::from_iter(rules.iter().map(in_group))});
+        Ok(self.write(Method::POST, &[GroupRule::PATH], Some(body)).await?.json::<Made>()?.security_group_rules)
+    }
+
+    pub async fn has_ports_in(&self, group: &Id) -> Result<bool, Error> {
+        #[derive(Deserialize)]
+        struct Page {
+            ports: Vec<IgnoredAny>,
+        }
+        let query = [("security_groups", group.as_str()), ("fields", "id"), ("limit", "1")];
+        let reply = self.session.call(&NEUTRON, Call::get(&["ports"], &query));
+        Ok(!reply.await?.json::<Page>()?.ports.is_empty())
+    }
+
+    pub async fn describe_group(&self, id: &Id, name: Option<&str>, description: &str) -> Result<(), Error> {
+        let mut body = json!({"security_group": {"description": description}});
+        name.iter().for_each(|name| body["security_group"]["name"] = json!(name));
+        self.write(Method::PUT, &["security-groups", id.as_str()], Some(body)).await.map(drop)
+    }
+
+    pub async fn rename_address_scope(&self, id: &Id, name: &str) -> Result<(), Error> {
+        let body = json!({"address_scope": {"name": name}});
+        self.write(Method::PUT, &["address-scopes", id.as_str()], Some(body)).await.map(drop)
+    }
+
+    pub async fn create_subnet(&self, fields: Value) -> Result<Subnet, Error> {
+        let _guard = self.turns.lock().await;
+        self.create(fields).await
+    }
+
+    pub async fn add_router_interface(&self, router: &Id, subnet: &Id) -> Result<(), Error> {
+        let _guard = self.turns.lock().await;
+        let path = ["routers", router.as_str(), "add_router_interface"];
+        self.write(Method::PUT, &path, Some(json!({"subnet_id": subnet}))).await.map(drop)
+    }
+
+    pub async fn remove_router_interface(&self, port: &Port) -> Result<(), Error> {
+        let _guard = self.turns.lock().await;
+        let path = ["routers", &port.device_id, "remove_router_interface"];
+        self.write(Method::PUT, &path, Some(json!({"port_id": port.id}))).await.map(drop)
+    }
+
+    /// With no port, it is detached.
+    pub async fn attach_floating_ip(&self, id: &Id, port: Option<&Id>) -> Result<(), Error> {
+        let body = json!({"floatingip": {"port_id": port}});
+        self.write(Method::PUT, &["floatingips", id.as_str()], Some(body)).await.map(drop)
+    }
+
+    /// Neutron would take it from whoever has attached it since it was read, but for the revision.
+    pub async fn seize_floating_ip(&self, ip: &FloatingIp, port: &Id, address: Option<IpAddr>) -> Result<(), Error> {
+        let path = ["floatingips", ip.id.as_str()];
+        let body = json!({"floatingip": {"port_id": port, "fixed_ip_address": address}});
+        let call = Call { revision: ip.revision_number, ..Call::write(Method::PUT, &path, Some(body)) };
+        self.session.call(&NEUTRON, call).await.map(drop)
+    }
+
+    /// Succeeds if it is gone already.
+    pub async fn delete<T: Collection>(&self, id: &Id) -> Result<(), Error> {
+        match self.write(Method::DELETE, &[T::PARENT, &[T::PATH, id.as_str()]].concat(), None).await {
+            // A proxy's 404 has no type, and says nothing about the resource.
+            Err(error)
+                if error.refusal().is_some_and(|it| it.kind.ends_with("NotFound") && it.kind != "HTTPNotFound") =>
+            {
+                Ok(())
+            }
+            outcome => outcome.map(drop),
+        }
+    }
+
+    /// One that may be nested must be taken off its parent first.
+    pub async fn delete_port(&self, id: &Id) -> Result<(), Error> {
+        self.delete::<Port>(id).await
+    }
+
+    pub async fn write(&self, method: Method, path: &[&str], body: Option<Value>) -> Result<Reply, Error> {
+        self.session.call(&NEUTRON, Call::write(method, path, body)).await
+    }
+}
+
+/// A cloud without the extension refuses the field, and has only stateful groups.
+fn group_fields(mut fields: Value, knows_stateful: bool) -> Value {
+    if knows_stateful {
+        fields["stateful"] = true.into();
+    }
+    fields
+}
+
+fn subnet_rooms(network: &Value) -> impl Iterator<Item = SubnetRoom> {
+    network["subnet_ip_availability"].as_array().into_iter().flatten().filter_map(|subnet| {
+        Some(SubnetRoom {
+            id: subnet["subnet_id"].as_str()?.parse().ok()?,
+            name: subnet["subnet_name"].as_str().unwrap_or_default().into(),
+            cidr: subnet["cidr"].as_str()?.parse().ok()?,
+            room: room(&subnet["total_ips"], &subnet["used_ips"])?,
+        })
+    })
+}
+
+/// `None` for no limit, which is -1. An IPv6 subnet's total fits no integer, and the cast saturates.
+fn room(total: &Value, used: &Value) -> Option<Room> {
+    let total = total.as_f64().filter(|total| *total >= 0.0)? as usize;
+    Some(Room { total, free: total.saturating_sub(used.as_f64()? as usize) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_group_is_asked_to_be_stateful_only_where_the_cloud_knows_the_field() {
+        assert_eq!(group_fields(json!({"name": "a"}), true), json!({"name": "a", "stateful": true}));
+        assert_eq!(group_fields(json!({"name": "a"}), false), json!({"name": "a"}));
+    }
+
+    #[test]
+    fn room_copes_with_no_limit_a_lowered_quota_and_ipv6() {
+        assert_eq!(room(&json!(-1), &json!(7)), None);
+        assert_eq!(room(&json!(5), &json!(7)), Some(Room { total: 5, free: 0 }));
+        assert_eq!(room(&"18446744073709551616".parse().unwrap(), &json!(7)).unwrap().free, usize::MAX - 7);
+    }
+}

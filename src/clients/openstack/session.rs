@@ -1,0 +1,183 @@
+//! What all calls to OpenStack go through: it limits, logs and counts them. Its credentials can be exchanged.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use reqwest::Method;
+use serde_json::Value;
+use tokio::time::Instant;
+use tracing::{debug, info};
+
+use super::allowance::Allowance;
+use super::http::Reply;
+use super::urgency::{Priority, UrgentWork};
+use super::{Account, Error};
+use crate::api::membership::Calls;
+use crate::config::{Cloud, Problem};
+use crate::runtime::{Transport, lock, metrics};
+
+pub struct Service {
+    pub name: &'static str,
+    pub catalog_type: &'static str,
+    /// The catalog's URL may or may not end in a version.
+    pub version: &'static str,
+    /// Its own limit on calls, so that an Octavia that hangs keeps no pod from Neutron.
+    in_flight: fn(&Session) -> &Allowance,
+}
+
+pub const NEUTRON: Service =
+    Service { name: "Neutron", catalog_type: "network", version: "v2.0", in_flight: |session| &session.neutron_calls };
+pub const OCTAVIA: Service = Service {
+    name: "Octavia",
+    catalog_type: "load-balancer",
+    version: "v2",
+    in_flight: |session| &session.octavia_calls,
+};
+pub const BARBICAN: Service = Service {
+    name: "Barbican",
+    catalog_type: "key-manager",
+    version: "v1",
+    in_flight: |session| &session.octavia_calls,
+};
+pub const KEYSTONE: Service =
+    Service { name: "Keystone", catalog_type: "identity", version: "v3", in_flight: |session| &session.keystone_calls };
+
+pub struct Call<'a> {
+    pub method: Method,
+    pub path: &'a [&'a str],
+    pub query: &'a [(&'a str, &'a str)],
+    pub body: Option<Value>,
+    /// Neutron refuses the call with 412 if the resource has another by now.
+    pub revision: Option<u64>,
+}
+
+impl<'a> Call<'a> {
+    pub fn get(path: &'a [&'a str], query: &'a [(&'a str, &'a str)]) -> Self {
+        Self { method: Method::GET, path, query, body: None, revision: None }
+    }
+
+    pub fn write(method: Method, path: &'a [&'a str], body: Option<Value>) -> Self {
+        Self { method, path, query: &[], body, revision: None }
+    }
+
+    /// How long it can wait for urgent work.
+    pub(super) fn patience(&self, service: &Service) -> Duration {
+        match (&self.method, resource_of(self.path)) {
+            (&Method::GET, _) => Duration::ZERO,
+            // The pod of a member that is taken out may be gone.
+            (method, "members") if method != Method::POST => Duration::ZERO,
+            _ if service.name == OCTAVIA.name => Duration::MAX,
+            // That outlasts the closing of one pod, and delays little a pod that waits for this group.
+            (_, "security-groups" | "security-group-rules") => Duration::from_secs(1),
+            _ => Duration::ZERO,
+        }
+    }
+}
+
+pub struct Session {
+    account: Mutex<Arc<Account>>,
+    pub(super) urgent_work: UrgentWork,
+    neutron_calls: Allowance,
+    octavia_calls: Allowance,
+    keystone_calls: Allowance,
+}
+
+impl Session {
+    pub fn new(cloud: Cloud) -> Result<Arc<Self>, Problem> {
+        Self::over(Transport::Network, cloud)
+    }
+
+    pub fn over(transport: Transport, cloud: Cloud) -> Result<Arc<Self>, Problem> {
+        Ok(Arc::new(Self {
+            account: Mutex::new(Arc::new(Account::over(transport, cloud)?)),
+            urgent_work: UrgentWork::default(),
+            neutron_calls: Allowance::new(Calls::ALL.neutron),
+            octavia_calls: Allowance::new(Calls::ALL.octavia),
+            keystone_calls: Allowance::new(4),
+        }))
+    }
+
+    pub fn account(&self) -> Arc<Account> {
+        lock(&self.account).clone()
+    }
+
+    pub fn limit_calls(&self, calls: Calls) {
+        self.neutron_calls.limit_to(calls.neutron);
+        self.octavia_calls.limit_to(calls.octavia);
+    }
+
+    /// Above the limit while calls from before it was lowered are in flight.
+    pub fn possible_calls(&self) -> Calls {
+        Calls { neutron: self.neutron_calls.issued(), octavia: self.octavia_calls.issued() }
+    }
+
+    /// Whether Keystone's catalog lists it.
+    pub async fn has_octavia(&self) -> Result<bool, Error> {
+        Ok(self.account().grant().await?.endpoints(OCTAVIA.catalog_type).next().is_some())
+    }
+
+    pub fn logs_in_like(&self, other: &Self) -> bool {
+        self.account().fingerprint == other.account().fingerprint
+    }
+
+    /// Calls that are under way end with the credentials that they began with.
+    pub fn take_account_of(&self, other: &Self) {
+        let account = other.account();
+        *lock(&self.account) = account;
+    }
+
+    pub(super) async fn call(&self, service: &Service, call: Call<'_>) -> Result<Reply, Error> {
+        let priority = Priority::of_caller();
+        if priority == Priority::Ordinary {
+            self.urgent_work.give_way(call.patience(service)).await;
+        }
+        let _permit = (service.in_flight)(self).acquire(priority).await;
+        let began = Instant::now();
+        let outcome = self.account().call(service, &call).await;
+        let name = service.name;
+        let method = call.method.as_str();
+        let took = began.elapsed();
+        metrics::OPENSTACK_CALLS.of([name, method, resource_of(call.path), outcome_label(&outcome)]).inc();
+        metrics::OPENSTACK_SECONDS.of([name, method]).observe(took.as_secs_f64());
+        let request_id = outcome.as_ref().map_or_else(Error::request_id, Reply::request_id);
+        let result = outcome.as_ref().map_or_else(ToString::to_string, |_| "done.".into());
+        let line = format!("{name} {method} {} took {took:.0?}: {result}", call.path.join("/"));
+        // A write is what somebody will look for in OpenStack's own log.
+        match request_id {
+            Some(id) if call.method != Method::GET => info!(request_id, "{line} ({id})"),
+            _ => debug!(request_id, "{line} ({})", request_id.unwrap_or("no request id")),
+        }
+        outcome
+    }
+}
+
+/// Never an id, so that the series stay few.
+fn resource_of<'a>(path: &[&'a str]) -> &'a str {
+    match path {
+        ["lbaas", "pools" | "l7policies", _, resource, ..] | ["lbaas", resource, ..] | [resource, ..] => resource,
+        [] => "",
+    }
+}
+
+fn outcome_label(outcome: &Result<Reply, Error>) -> &'static str {
+    match outcome {
+        Ok(_) => "ok",
+        Err(Error::Refused(refusal)) if refusal.status.is_server_error() => "server_error",
+        Err(Error::Refused(_)) => "refused",
+        Err(Error::NoAnswer { .. }) => "no_answer",
+        Err(Error::Unreachable { .. }) => "unreachable",
+        Err(Error::Config(_)) => "misconfigured",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_call_is_counted_by_its_kind_of_resource() {
+        assert_eq!(resource_of(&["ports", "id", "tags"]), "ports");
+        assert_eq!(resource_of(&["lbaas", "pools", "id"]), "pools");
+        assert_eq!(resource_of(&["lbaas", "pools", "id", "members", "id"]), "members");
+    }
+}

@@ -1,0 +1,67 @@
+//! What a reload may change: the credentials for both APIs, and the pools' sizes.
+
+use std::sync::Arc;
+
+use tokio::sync::watch;
+
+use crate::api::pod_network::Site;
+use crate::clients::kubernetes::Cluster;
+use crate::clients::openstack;
+use crate::clients::openstack::Session;
+use crate::config::{ControllerSettings, Pods, Pools, Problem};
+use crate::runtime::Transport;
+use crate::shared::context::Context;
+use crate::shared::topology::controller::finder::find_site;
+
+pub struct Reloadable {
+    pub session: Arc<Session>,
+    pub cluster: Cluster,
+    pub pools: watch::Sender<Pools>,
+    pods: Pods,
+    transport: Transport,
+}
+
+impl Reloadable {
+    pub async fn new(settings: &ControllerSettings, transport: Transport) -> Result<Self, Problem> {
+        Ok(Self {
+            session: Session::over(transport.clone(), settings.cloud.clone())?,
+            cluster: Cluster::over(transport.clone(), &settings.kubernetes).await?,
+            pools: watch::Sender::new(settings.pools.clone()),
+            pods: settings.pods.clone(),
+            transport,
+        })
+    }
+
+    /// All or nothing. There is no `context` while the controller still waits for its peers.
+    pub async fn reload(&self, settings: ControllerSettings, context: Option<&Context>) -> Result<(), String> {
+        let site = context.map(|context| context.topology.site());
+        let session = self.try_login(&settings, site.as_deref()).await.map_err(|error| error.to_string())?;
+        let cluster = self.cluster.try_instead(&settings.kubernetes).await.map_err(|error| error.to_string())?;
+        if let Some(other) = cluster {
+            self.cluster.take_credentials_of(&other).await;
+        }
+        session.inspect(|other| self.session.take_account_of(other));
+        self.pools.send_modify(|pools| *pools = Pools { enabled: pools.enabled, ..settings.pools });
+        context.inspect(|context| context.wakeups.classes_changed.notify_one());
+        Ok(())
+    }
+
+    /// An unchanged login is not tried, so that the log level can be changed while OpenStack is down.
+    async fn try_login(
+        &self,
+        settings: &ControllerSettings,
+        known: Option<&Site>,
+    ) -> Result<Option<Arc<Session>>, openstack::Error> {
+        let candidate = Session::over(self.transport.clone(), settings.cloud.clone())?;
+        if self.session.logs_in_like(&candidate) {
+            return Ok(None);
+        }
+        let found = find_site(&candidate, &self.pods).await?;
+        let place = |site: &Site| (site.project.clone(), site.security_groups.clone());
+        if known.is_some_and(|known| place(known) != place(&found)) {
+            let cause = "the new login leads to another project or cloud";
+            return Err(settings.cloud.credentials.place.problem(cause, "If that is meant, restart").into());
+        }
+        Ok(Some(candidate))
+    }
+}

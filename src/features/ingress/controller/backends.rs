@@ -1,0 +1,63 @@
+//! Gathers from the caches what the planner must know of each backend's Service.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use crate::api::ObjectKey;
+use crate::api::hosts::Hosts;
+use crate::api::service::{EndpointSlice, Protocol, Service};
+use crate::features::ingress::plan::wanted::Backing;
+use crate::features::policy::plan::Plan;
+use crate::framework::caches::Caches;
+use crate::shared::load_balancer::plan::endpoints::{host_network_node, refused_node};
+
+pub struct Backends<'a> {
+    caches: &'a Caches,
+    vip: IpAddr,
+    /// The policies' plan where Services are on Amphora. Every pod then admits the balancers' subnet, and leaves the
+    /// rest to their listeners.
+    guarding: Option<&'a Plan>,
+    nodes: Hosts,
+}
+
+impl<'a> Backends<'a> {
+    pub fn new(caches: &'a Caches, vip: IpAddr, guarding: Option<&'a Plan>) -> Self {
+        Self { caches, vip, guarding, nodes: caches.hosts() }
+    }
+
+    pub fn backing(&self, key: &ObjectKey) -> Option<Backing> {
+        let service = self.caches.services.get(key)?;
+        let relays =
+            self.caches.kuryr_load_balancers.get(key).map(|record| record.spec.relays.clone()).unwrap_or_default();
+        let slices = self.caches.endpoint_slices.in_group(&key.to_string());
+        let closed_ports = self.closed_ports(&service, &slices);
+        let refused = self.refused(&service, &slices);
+        Some(Backing { service, slices, relays, closed_ports, refused })
+    }
+
+    fn closed_ports(&self, service: &Service, slices: &[Arc<EndpointSlice>]) -> BTreeSet<u16> {
+        let (Some(plan), all, key) = (self.guarding, &self.caches.network_policies, service.key()) else {
+            return BTreeSet::new();
+        };
+        // A headless Service has no guards to go by, and slices that are made by hand may lead to any namespace.
+        let stays_at_home = slices.iter().all(|slice| slice.follows_selector);
+        let policies = if stays_at_home { all.in_group(&key.namespace) } else { all.all() };
+        let is_unknown = !service.needs_balancer() && policies.iter().any(|policy| policy.ingress.is_some());
+        let guard = |port| plan.guards.get(&key)?.get(&(Protocol::Tcp, port));
+        let keeps_out = |port| guard(port).is_some_and(|admitted| !admitted.iter().any(|it| it.contains(&self.vip)));
+        service.spec.ports.iter().map(|it| it.port).filter(|port| is_unknown || keeps_out(*port)).collect()
+    }
+
+    fn refused(&self, service: &Service, slices: &[Arc<EndpointSlice>]) -> BTreeMap<IpAddr, String> {
+        let addresses = slices.iter().flat_map(|slice| &slice.endpoints).map(|endpoint| endpoint.address);
+        let on_nodes = Vec::from_iter(addresses.filter(|address| self.nodes.owner_of(*address).is_some()));
+        if on_nodes.is_empty() {
+            return BTreeMap::new();
+        }
+        let pods = self.caches.pods.in_group(service.namespace());
+        let own_nodes = pods.iter().filter_map(|pod| host_network_node(pod)).collect();
+        let refusal = |address| Some((address, refused_node(address, service, &self.nodes, &own_nodes)?));
+        on_nodes.into_iter().filter_map(refusal).collect()
+    }
+}

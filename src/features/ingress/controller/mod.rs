@@ -1,0 +1,309 @@
+//! Gives each IngressClass of ours a load balancer, with the rules of its Ingresses and Routes.
+
+mod address;
+mod backends;
+mod load_balancer;
+mod naming;
+mod reconcile;
+mod release;
+mod routes;
+mod secrets;
+mod statuses;
+
+use std::collections::{BTreeSet, HashMap};
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use kube::Resource;
+use kube::api::ObjectMeta;
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+use tracing::{debug, warn};
+
+use self::load_balancer::View;
+use self::naming::Misnamed;
+use self::secrets::Readings;
+use super::plan::{UNTENDED, UNUSABLE};
+use crate::api::ingress::{IngressClass, Routing, objects_in};
+use crate::api::kuryr_ingress::{FINALIZER, IngressStatus, KuryrIngress};
+use crate::api::mark::{Mark, Owner};
+use crate::api::membership::Shard;
+use crate::api::notices::Complaint;
+use crate::api::{ObjectKey, owned_by};
+use crate::config::ControllerSettings;
+use crate::features::policy::controller::PolicyReconciler;
+use crate::framework::caches::Caches;
+use crate::framework::clients::Clients;
+use crate::framework::queue::{Outcome, Queue};
+use crate::framework::shards::Shards;
+use crate::framework::wakeups::Wakeups;
+use crate::runtime::{Backoff, lock};
+use crate::shared::context::Context;
+use crate::shared::load_balancer::controller::error::LoadBalancerError;
+use crate::shared::topology::controller::Topology;
+
+/// Any Service or slice may be a backend, and they change in crowds.
+const BETWEEN_PLANS: Duration = Duration::from_millis(250);
+/// The balancer outlasts an Ingress that is deleted and made again.
+const EMPTY_GRACE_PERIOD: Duration = Duration::from_secs(10);
+
+pub struct IngressReconciler<'a> {
+    settings: &'a ControllerSettings,
+    clients: &'a Clients,
+    caches: &'a Caches,
+    wakeups: &'a Wakeups,
+    shards: &'a Shards,
+    topology: &'a Topology,
+    policies: &'a PolicyReconciler<'a>,
+    /// Of classes' names, as is `memory`.
+    queue: Queue<String>,
+    memory: Mutex<HashMap<String, Memory>>,
+}
+
+/// What is known about a class beyond its record. A restart loses it and does no harm.
+#[derive(Default)]
+struct Memory {
+    view: View,
+    readings: Readings,
+    misnamed: Option<Misnamed>,
+    empty_since: Option<Instant>,
+    has_seen_routes: bool,
+    /// Changes arrive all the time, and must not cut a pause between polls or attempts short.
+    resting_until: Option<Instant>,
+    backoff: Backoff,
+}
+
+/// One pass over one class.
+struct Pass<'p> {
+    settings: &'p ControllerSettings,
+    clients: &'p Clients,
+    caches: &'p Caches,
+    topology: &'p Topology,
+    policies: &'p PolicyReconciler<'p>,
+    name: &'p str,
+    mark: Mark,
+    /// As it is stored.
+    record: KuryrIngress,
+    /// As it is to be stored.
+    status: IngressStatus,
+    objects: Vec<Arc<Routing>>,
+    memory: &'p mut Memory,
+}
+
+/// What a pass has come to.
+enum Progress {
+    /// Nothing can be done for so long.
+    Wait(Duration),
+    /// Nothing is to be done for so long, unless something changes.
+    Idle(Duration),
+    Ended,
+}
+
+fn unusable(message: String) -> LoadBalancerError {
+    LoadBalancerError::refused(Complaint { reason: UNUSABLE, message })
+}
+
+impl<'a> IngressReconciler<'a> {
+    pub fn new(context: &'a Context, policies: &'a PolicyReconciler<'a>) -> Self {
+        Self {
+            settings: &context.settings,
+            clients: &context.clients,
+            caches: &context.caches,
+            wakeups: &context.wakeups,
+            shards: &context.shards,
+            topology: &context.topology,
+            policies,
+            queue: Queue::default(),
+            memory: Mutex::default(),
+        }
+    }
+
+    /// Runs passes until `stopping`, and then lets those in hand finish.
+    pub async fn work(&self, stopping: &CancellationToken) {
+        let filled = async {
+            self.caches.kuryr_ingresses.filled().await;
+            if self.settings.ingress.enabled {
+                tokio::join!(self.caches.ingress_classes.filled(), self.caches.ingresses.filled());
+                tokio::join!(self.caches.services.filled(), self.caches.endpoint_slices.filled());
+            } else if self.caches.kuryr_ingresses.count() > 0 {
+                warn!("{UNTENDED}");
+            }
+        };
+        if stopping.run_until_cancelled(filled).await.is_some() {
+            tokio::select! {
+                () = self.queue.work("ingresses", stopping, |name| self.reconcile_class(name)) => {}
+                never = self.follow_changes() => match never {},
+            }
+        }
+    }
+
+    async fn follow_changes(&self) -> Infallible {
+        let mut changes = stream::select_all([
+            self.caches.ingress_classes.changes().boxed(),
+            self.caches.ingresses.changes().boxed(),
+            self.caches.routes.changes().boxed(),
+            self.caches.kuryr_ingresses.changes().boxed(),
+            self.caches.kuryr_load_balancers.changes().boxed(),
+            self.caches.services.changes().boxed(),
+            self.caches.endpoint_slices.changes().boxed(),
+        ]);
+        loop {
+            tokio::select! {
+                _ = changes.next() => self.review(),
+                () = self.wakeups.guards_changed.notified() => self.review(),
+            }
+            sleep(BETWEEN_PLANS).await;
+        }
+    }
+
+    pub fn review(&self) {
+        let classes = self.caches.ingress_classes.all();
+        let records = self.caches.kuryr_ingresses.all();
+        let ours = classes.iter().filter(|class| class.is_ours).map(|class| class.name().to_owned());
+        let names = BTreeSet::from_iter(ours.chain(records.iter().map(|record| record.key().name)));
+        names.into_iter().for_each(|name| self.queue.push(name));
+    }
+
+    async fn reconcile_class(&self, name: String) -> Outcome {
+        let mut memory = lock(&self.memory).remove(&name).unwrap_or_default();
+        let pass = async {
+            match memory.resting_until.and_then(|until| until.checked_duration_since(Instant::now())) {
+                Some(rest) => Progress::Wait(rest),
+                None => Box::pin(self.reconcile(&name, &mut memory)).await,
+            }
+        };
+        let pause = match self.shards.within(Shard::of_ingress_class(&name), pass).await {
+            None | Some(Progress::Ended) => return Outcome::Done,
+            Some(Progress::Idle(pause)) => pause,
+            Some(Progress::Wait(pause)) => {
+                memory.resting_until = Some(Instant::now() + pause);
+                pause
+            }
+        };
+        lock(&self.memory).insert(name, memory);
+        Outcome::AgainIn(pause)
+    }
+
+    async fn reconcile(&self, name: &str, memory: &mut Memory) -> Progress {
+        let key = ObjectKey::cluster_wide(name);
+        let class = self.caches.ingress_classes.get(&key).filter(|class| class.is_ours);
+        let objects = class.as_ref().map(|class| self.objects_in(class)).unwrap_or_default();
+        let mut about = Vec::from_iter(objects.iter().map(|routing| routing.object.clone()));
+        let error = match self.pass(name, class.as_deref(), objects, memory).await {
+            Ok(progress) => {
+                memory.backoff = Backoff::default();
+                return progress;
+            }
+            Err(error) => error,
+        };
+        memory.view.invalidate();
+        if error.is_outdated_view() {
+            debug!("IngressClass {name} will be looked at again. {error}");
+        } else {
+            let record = self.caches.kuryr_ingresses.get(&key);
+            let message = error.to_string();
+            about.extend(class.map(|it| it.object_ref(&())).or(record.as_ref().map(|it| it.object_ref(&()))));
+            for about in about {
+                self.clients.events.warn(about, error.reason(), message.clone(), error.request_id());
+            }
+            if let Some(record) = record.filter(|record| record.status.error.as_ref() != Some(&message)) {
+                let changes = json!({"status": {"trouble": message, "settled": null}});
+                let _ = self.clients.kubernetes.update(&*record, changes).await.inspect_err(|error| debug!("{error}"));
+            }
+        }
+        Progress::Wait(memory.backoff.pause())
+    }
+
+    fn objects_in(&self, class: &IngressClass) -> Vec<Arc<Routing>> {
+        let routes = if self.settings.ingress.is_main(class.name()) { self.caches.routes.all() } else { Vec::new() };
+        objects_in(class, self.caches.ingresses.all().iter().map(|it| &**it), routes.iter().map(|it| &**it))
+    }
+
+    async fn pass(
+        &self,
+        name: &str,
+        class: Option<&IngressClass>,
+        objects: Vec<Arc<Routing>>,
+        memory: &mut Memory,
+    ) -> Result<Progress, LoadBalancerError> {
+        let record = self.caches.kuryr_ingresses.get(&ObjectKey::cluster_wide(name));
+        let spec = match class {
+            Some(class) => Some(self.spec_of(class, record.as_deref(), memory).await?),
+            None => None,
+        };
+        let lasting = record.as_deref().filter(|it| spec.as_ref() == Some(&it.spec) && !it.is_terminating());
+        let is_current = record.is_none() || lasting.is_some();
+        let needs_routes = class.is_some() && is_current && self.settings.ingress.is_main(name);
+        if needs_routes && !self.knows_routes(lasting, memory).await? {
+            return Ok(Progress::Idle(EMPTY_GRACE_PERIOD));
+        }
+        memory.empty_since = objects.is_empty().then(|| memory.empty_since.unwrap_or_else(Instant::now));
+        let grace = memory.empty_since.map(|since| EMPTY_GRACE_PERIOD.saturating_sub(since.elapsed()));
+        let record = match (record, class.zip(spec)) {
+            // Without the handler, a balancer from before stays as it is until its record is deleted.
+            (Some(record), _) if self.settings.ingress.enabled || record.is_terminating() => (*record).clone(),
+            (None, Some((class, spec))) if !objects.is_empty() => {
+                let name = Some(name.into());
+                let finalizers = Some(vec![FINALIZER.into()]);
+                let metadata =
+                    ObjectMeta { name, finalizers, owner_references: owned_by(class), ..ObjectMeta::default() };
+                let record =
+                    self.clients.kubernetes.create(&KuryrIngress { metadata, spec, ..KuryrIngress::default() }).await?;
+                self.caches.kuryr_ingresses.catch_up_with(&record).await;
+                record
+            }
+            _ => return Ok(Progress::Ended),
+        };
+        let needs_balancer = !objects.is_empty() || (record.status.balancer.is_some() && grace != Some(Duration::ZERO));
+        let mark = self.clients.mark(Owner::Ingress(record.spec.class_uid.clone()));
+        let policies = self.policies;
+        let status = record.status.clone();
+        let mut pass = Pass {
+            settings: self.settings,
+            clients: self.clients,
+            caches: self.caches,
+            topology: self.topology,
+            policies,
+            name,
+            mark,
+            record,
+            status,
+            objects,
+            memory,
+        };
+        if let Some(Misnamed { complaint, .. }) = &pass.memory.misnamed {
+            pass.warn(&[], complaint.reason, &complaint.message, None);
+        }
+        Ok(match class.filter(|_| is_current) {
+            None => pass.release().await?,
+            Some(_) if !needs_balancer => pass.keep_only_address().await?,
+            Some(class) => match pass.converge(class).await? {
+                Progress::Idle(pause) => Progress::Idle(grace.map_or(pause, |grace| grace.min(pause))),
+                progress => progress,
+            },
+        })
+    }
+}
+
+impl Pass<'_> {
+    /// Writes only if it must.
+    async fn store(&mut self) -> Result<(), LoadBalancerError> {
+        if self.status != self.record.status {
+            self.record = self.clients.kubernetes.update(&self.record, json!({"status": self.status})).await?;
+            self.caches.kuryr_ingresses.catch_up_with(&self.record).await;
+        }
+        Ok(())
+    }
+
+    /// `users` are UIDs. With none, it concerns all.
+    fn warn(&self, users: &[&str], reason: &'static str, message: &str, request_id: Option<&str>) {
+        let concerned = self.objects.iter().filter(|it| users.is_empty() || users.contains(&it.uid()));
+        let record = self.objects.is_empty().then(|| self.record.object_ref(&()));
+        for about in concerned.map(|routing| routing.object.clone()).chain(record) {
+            self.clients.events.warn(about, reason, message.into(), request_id);
+        }
+    }
+}

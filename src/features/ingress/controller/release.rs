@@ -1,0 +1,101 @@
+//! Removes what a class has in OpenStack: the balancer with its last object, and the address and record with the class.
+
+use std::time::Duration;
+
+use tracing::info;
+
+use super::load_balancer::Found;
+use super::{Pass, Progress};
+use crate::api::kuryr_ingress::{FINALIZER, IngressStatus, NO_BALANCER};
+use crate::api::neutron::Port;
+use crate::features::ingress::plan::steps::tasks;
+use crate::features::ingress::plan::wanted::Wanted;
+use crate::shared::floating_ip::controller::release_floating_ip;
+use crate::shared::load_balancer::controller::error::LoadBalancerError;
+use crate::shared::load_balancer::plan::requests::deletion;
+
+impl Pass<'_> {
+    /// DNS points at the address, so it must not go to another project while the class may get objects again.
+    pub(super) async fn keep_only_address(&mut self) -> Result<Progress, LoadBalancerError> {
+        if self.status.settled.as_deref() == Some(NO_BALANCER) {
+            return Ok(Progress::Ended);
+        }
+        let ports = self.vip_ports().await?;
+        if let Some(progress) = self.release_balancer(&ports).await? {
+            return Ok(progress);
+        }
+        if ports.is_empty() && self.status.public_ip.is_none() {
+            return self.release_address(&ports).await;
+        }
+        let IngressStatus { address, public_ip, .. } = std::mem::take(&mut self.status);
+        self.status =
+            IngressStatus { address, public_ip, settled: Some(NO_BALANCER.into()), ..IngressStatus::default() };
+        self.store().await?;
+        info!(object = self.name, "IngressClass {} has no load balancer any more, and keeps its address", self.name);
+        Ok(Progress::Ended)
+    }
+
+    pub(super) async fn release(&mut self) -> Result<Progress, LoadBalancerError> {
+        let ports = self.vip_ports().await?;
+        match self.release_balancer(&ports).await? {
+            Some(progress) => Ok(progress),
+            None => self.release_address(&ports).await,
+        }
+    }
+
+    /// `None` once it is gone, with its certificates.
+    async fn release_balancer(&mut self, ports: &[Port]) -> Result<Option<Progress>, LoadBalancerError> {
+        let name = self.name;
+        let is_own = self.record.spec.existing_balancer.is_none();
+        self.publish(None, self.status.address).await;
+        // A balancer comes after its port. With neither, the cloud may have no Octavia to ask.
+        let may_have_one = self.status.balancer.is_some() || !ports.is_empty();
+        match if may_have_one { self.find_balancer().await? } else { Found::Absent } {
+            Found::Locked(pause) => return Ok(Some(Progress::Wait(pause))),
+            Found::Open(balancer) if is_own => {
+                self.memory.view.invalidate();
+                self.clients.octavia.send(deletion(&balancer.id)).await?;
+                info!(object = name, "Deleting load balancer {} of IngressClass {name}", balancer.id);
+                return Ok(Some(Progress::Wait(self.memory.view.note_call())));
+            }
+            Found::Open(balancer) => {
+                let present = self.picture(&balancer).await?;
+                let nothing = Wanted::default();
+                let task = self.next_task(tasks(&nothing, &present), &nothing, &present);
+                if task.is_some() || present.is_assumed || self.status.error.is_some() {
+                    self.status.settled = None;
+                    self.store().await?;
+                    return self.take(task, &balancer, present).await.map(Some);
+                }
+                // What is left in Barbican is on a listener that others have come to use. The collector deletes it
+                // once that listener is gone.
+                self.status.uses_barbican = false;
+            }
+            Found::Absent => {}
+        }
+        if self.status.uses_barbican {
+            for stored in self.clients.barbican.certificates(&self.mark).await? {
+                self.clients.barbican.delete(&stored.id).await?;
+            }
+        }
+        Ok(None)
+    }
+
+    async fn release_address(&mut self, ports: &[Port]) -> Result<Progress, LoadBalancerError> {
+        let name = self.name;
+        if !ports.is_empty() || self.status.public_ip.is_some() {
+            let port = ports.first().map(|port| &port.id);
+            let recorded = self.status.public_ip.as_ref();
+            release_floating_ip(&self.clients.neutron, &self.mark, port, recorded, ("IngressClass", name)).await?;
+        }
+        for port in ports {
+            self.clients.neutron.delete_port(&port.id).await?;
+        }
+        self.clients.kubernetes.let_go(&self.record, FINALIZER).await?;
+        self.caches.kuryr_ingresses.catch_up_with_deletion(&self.record).await;
+        info!(object = name, "IngressClass {name} has nothing in OpenStack any more");
+        // The class may want another at once.
+        *self.memory = Default::default();
+        Ok(Progress::Wait(Duration::ZERO))
+    }
+}

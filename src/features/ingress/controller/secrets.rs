@@ -1,0 +1,84 @@
+//! Reads the Secrets that a class's Ingresses name. A watch would take the right to list all Secrets.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use tokio::time::Instant;
+
+use super::Pass;
+use crate::api::ingress::{KeyPair, Routing, Secret, Source};
+use crate::api::is_object_name;
+use crate::clients::kubernetes::Error;
+use crate::features::ingress::plan::certificates::{Reading, source_name};
+use crate::features::ingress::plan::keys::bundle;
+
+pub const REREAD: Duration = Duration::from_secs(15);
+const READS_AT_ONCE: usize = 8;
+/// Many renew a Secret by deleting it and making it again.
+const MISSING_GRACE_PERIOD: Duration = Duration::from_secs(25);
+
+/// By source.
+#[derive(Default)]
+pub struct Readings(HashMap<String, Known>);
+
+#[derive(Clone)]
+struct Known {
+    reading: Reading,
+    at: Instant,
+    /// Of the object that names it.
+    version: Option<String>,
+    /// When it was last seen to exist.
+    existed: Option<Instant>,
+}
+
+fn check(pair: &KeyPair) -> Reading {
+    bundle(pair).map_or_else(|why| Reading::Unusable(why.into()), Reading::Good)
+}
+
+impl Pass<'_> {
+    pub(super) async fn read_certificates(&mut self) -> HashMap<String, Reading> {
+        let sources =
+            self.objects.iter().flat_map(|it| it.tls.iter().map(move |tls| (source_name(it, tls), (&**it, tls))));
+        let sources = HashMap::<_, _>::from_iter(sources);
+        let known = std::mem::take(&mut self.memory.readings.0);
+        let this = &*self;
+        let readings = stream::iter(sources).map(async |(name, (routing, tls))| {
+            let version = routing.object.resource_version.clone();
+            let last = known.get(&name);
+            let reading = match (last.filter(|last| last.at.elapsed() < REREAD && last.version == version), &tls.source)
+            {
+                (Some(fresh), _) => return (name, fresh.clone()),
+                (None, Source::Inline(pair)) => check(pair),
+                (None, Source::Secret(secret)) => this.read_secret(routing, secret).await,
+            };
+            let at = Instant::now();
+            let is_missing = matches!(reading, Reading::Missing);
+            let existed = if is_missing { last.and_then(|last| last.existed) } else { Some(at) };
+            let reading = match existed.filter(|then| is_missing && then.elapsed() < MISSING_GRACE_PERIOD) {
+                Some(_) => Reading::Unusable("it does not exist any more. Make it again".into()),
+                None => reading,
+            };
+            (name, Known { reading, at, version, existed })
+        });
+        self.memory.readings.0 = readings.buffer_unordered(READS_AT_ONCE).collect().await;
+        self.memory.readings.0.iter().map(|(name, known)| (name.clone(), known.reading.clone())).collect()
+    }
+
+    async fn read_secret(&self, routing: &Routing, name: &str) -> Reading {
+        // The API server checks the name only of a new Ingress, and it becomes part of a URL.
+        if !is_object_name(name) {
+            return Reading::Missing;
+        }
+        match self.clients.kubernetes.get::<Secret>(&routing.key_of(name)).await {
+            Ok(secret) => secret.map_or(Reading::Missing, |secret| check(&secret.pair)),
+            Err(Error::Forbidden(_)) => Reading::Unusable(format!(
+                "Kuryr may not read it. Run `kubectl -n {} create rolebinding kuryr-ingress \
+                 --clusterrole=kuryr:ingress-secrets --serviceaccount=kube-system:kuryr-controller \
+                 --group=kuryr:controllers`",
+                routing.namespace()
+            )),
+            Err(error) => Reading::Unusable(format!("it cannot be read. {}", error.to_string().trim_end_matches('.'))),
+        }
+    }
+}

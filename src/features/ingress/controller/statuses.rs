@@ -1,0 +1,70 @@
+//! Puts a class's address into the statuses of its Ingresses and Routes, and takes it out of the others'.
+
+use std::collections::HashSet;
+use std::net::IpAddr;
+
+use serde_json::Value;
+
+use super::Pass;
+use crate::api::event::WRITE_FAILED;
+use crate::api::ingress::IngressClass;
+use crate::clients::kubernetes::{Cache, Object};
+use crate::features::ingress::plan::status::{of_other_ingress, of_route, of_served_ingress};
+use crate::features::ingress::plan::wanted::Wanted;
+
+pub struct Served<'a> {
+    pub class: &'a IngressClass,
+    pub wanted: &'a Wanted,
+    /// By UID. The other objects' statuses stay as they are.
+    pub finished: HashSet<&'a str>,
+    pub address: IpAddr,
+}
+
+impl Pass<'_> {
+    /// Without `served`, the class serves nothing any more. `former` is the address that it had.
+    pub(super) async fn publish(&self, served: Option<Served<'_>>, former: Option<IpAddr>) {
+        let mut others = self.caches.ingress_classes.all();
+        others.retain(|class| class.is_ours && class.name() != self.name);
+        for ingress in self.caches.ingresses.all() {
+            let other = others.iter().find(|class| ingress.is_in(class));
+            let status = match served.as_ref().filter(|it| ingress.is_in(it.class)) {
+                // Of several default classes, all serve it, and the first by name says so.
+                Some(_) if other.is_some_and(|other| other.name() < self.name) => None,
+                Some(it) => {
+                    of_served_ingress(&ingress, it.address).filter(|_| it.finished.contains(ingress.routing.uid()))
+                }
+                // That class may have the same balancer, and writes its own address anyway.
+                None => former.filter(|_| other.is_none()).and_then(|former| of_other_ingress(&ingress, former)),
+            };
+            self.write(&self.caches.ingresses, &ingress, status).await;
+        }
+        let served = served.as_ref().filter(|_| self.settings.ingress.is_main(self.name));
+        for route in self
+            .caches
+            .routes
+            .all()
+            .iter()
+            .filter(|route| served.is_none_or(|it| it.finished.contains(route.routing.uid())))
+        {
+            self.write(
+                &self.caches.routes,
+                route,
+                of_route(route, self.name, served.map(|it| (it.wanted, it.address))),
+            )
+            .await;
+        }
+    }
+
+    async fn write<K: Object>(&self, cache: &Cache<K>, object: &K, status: Option<Value>) {
+        let Some(status) = status else { return };
+        match self.clients.kubernetes.update_status(object, status).await {
+            Ok(written) => cache.catch_up_with(&written).await,
+            // Its change brings another pass.
+            Err(error) if error.is_outdated() => {}
+            Err(error) => {
+                let message = format!("Its status is not written. {error}");
+                self.clients.events.warn(object.object_ref(&()), WRITE_FAILED, message, None);
+            }
+        }
+    }
+}

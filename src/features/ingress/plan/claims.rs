@@ -1,0 +1,159 @@
+//! Which object gets which requests, in the order in which a listener must try them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::hosts::{Hosts, Refusal, claimed_by};
+use super::matching::{Match, wildcard_over};
+use super::{NoticesByObject, Scheme, TAKEN};
+use crate::api::event::NOT_HONOURED;
+use crate::api::ingress::{Backend, BackendPort, Http, Routing};
+
+/// A certificate authority asks for this in plain HTTP, often before there is a valid certificate.
+const ACME_CHALLENGES: &str = "/.well-known/acme-challenge";
+
+/// Its pool has no members, so the balancer answers 503. A policy that rejects would not do: HAProxy applies those
+/// before it looks for a backend, whatever their positions are.
+pub static EMPTY_BACKEND: Backend = Backend { service: String::new(), port: BackendPort::None };
+
+#[derive(Clone)]
+pub struct Claim<'a> {
+    pub matched: Match,
+    /// As its object wrote it, which may be for a wildcard or for any host.
+    written: Match,
+    pub routing: &'a Routing,
+    pub backend: &'a Backend,
+}
+
+pub struct Claims<'a> {
+    hosts: &'a Hosts<'a>,
+    /// By the host that they name.
+    held: BTreeMap<String, Vec<Claim<'a>>>,
+    /// Each host, with the oldest object that may serve it.
+    served: BTreeMap<&'a str, &'a Routing>,
+}
+
+impl Claim<'_> {
+    /// What port 80 does with its requests. `secured` are the hosts that port 443 has a certificate for.
+    pub fn over_http(&self, secured: &BTreeSet<String>) -> Http {
+        let is_secured = secured.contains(&self.matched.host) && !self.matched.is_under(ACME_CHALLENGES);
+        match self.routing.http.unwrap_or(if is_secured { Http::Redirected } else { Http::Served }) {
+            // Octavia redirects only to a fixed name.
+            Http::Redirected if self.matched.host.starts_with('*') => Http::Closed,
+            http => http,
+        }
+    }
+
+    fn is_on(&self, scheme: Scheme) -> bool {
+        if scheme == Scheme::Http { self.routing.http != Some(Http::Closed) } else { self.routing.has_https }
+    }
+}
+
+impl<'a> Claims<'a> {
+    /// `objects` are in order of age.
+    pub fn new(objects: &'a [Arc<Routing>], hosts: &'a Hosts<'a>, notices: &mut NoticesByObject) -> Self {
+        let mut holders = BTreeMap::<_, (&Routing, _)>::new();
+        let mut served = BTreeMap::new();
+        let mut claim = |matched: Match, routing: &'a Routing, backend| {
+            let (holder, _) = holders.entry(matched.clone()).or_insert((routing, backend));
+            let remedy = "Choose another, or change that one";
+            (holder.uid() != routing.uid()).then(|| format!("{matched} belongs to the older {holder}. {remedy}."))
+        };
+        let names_no_host = |routing: &Routing| routing.paths.iter().all(|path| path.host.is_empty());
+        for routing in objects {
+            let notices = notices.entry(routing.uid().into()).or_default();
+            let mut refused = BTreeSet::new();
+            routing.flaws.iter().for_each(|flaw| notices.add(NOT_HONOURED, flaw));
+            for host in claimed_by(routing) {
+                if let Some(Refusal { cause, remedy }) = hosts.refusal(routing.namespace(), host) {
+                    notices.add(TAKEN, format!("{cause}. {remedy}."));
+                    refused.insert(host);
+                } else {
+                    served.entry(host).or_insert(&**routing);
+                }
+            }
+            let mut rests = BTreeSet::from_iter(names_no_host(routing).then(|| Match::rest_of("")));
+            for path in routing.paths.iter().filter(|path| !refused.contains(&*path.host)) {
+                match Match::new(path) {
+                    Ok(matched) => {
+                        rests.extend((!matched.host.is_empty()).then(|| Match::rest_of(&matched.host)));
+                        claim(matched, routing, &path.backend).into_iter().for_each(|text| notices.add(TAKEN, text));
+                    }
+                    Err(why) => notices.add(NOT_HONOURED, why),
+                }
+            }
+            for (rest, backend) in rests.into_iter().zip(routing.default_backend.iter().cycle()) {
+                claim(rest, routing, backend).into_iter().for_each(|text| notices.add(TAKEN, text));
+            }
+        }
+        if let Some((routing, backend)) = objects.iter().find_map(|it| Some((it, it.default_backend.as_ref()?))) {
+            claim(Match::rest_of(""), routing, backend);
+        }
+        let mut held = BTreeMap::<_, Vec<_>>::new();
+        for (matched, (routing, backend)) in holders {
+            let claim = Claim { written: matched.clone(), matched, routing, backend };
+            held.entry(claim.matched.host.clone()).or_default().push(claim);
+        }
+        Self { hosts, held, served }
+    }
+
+    pub fn held(&self) -> impl Iterator<Item = &Claim<'a>> {
+        self.held.values().flatten()
+    }
+
+    /// Hosts go from the narrowest to the widest, so all that a host has comes before any rule for a wider one.
+    pub fn in_order(&self, scheme: Scheme, secured: &BTreeSet<String>) -> Vec<Claim<'a>> {
+        let mut all = Vec::from_iter(self.held().filter(|claim| claim.is_on(scheme)).cloned());
+        for (host, routing) in &self.served {
+            all.extend(self.additions(host, routing, scheme, scheme == Scheme::Http && secured.contains(*host)));
+        }
+        all.sort_by_cached_key(|claim| (claim.matched.generality(), claim.written.precedence()));
+        all
+    }
+
+    /// Each host, with another namespace's claim for a wider one that is kept from its requests.
+    pub fn kept_out(&self) -> impl Iterator<Item = (&'a str, &Claim<'a>)> {
+        let of_host = move |host: &'a str| {
+            let wider = Scheme::BOTH.into_iter().flat_map(move |scheme| self.wider(host, scheme));
+            wider
+                .filter(move |claim| self.hosts.is_closed_to(claim.routing.namespace(), host))
+                .map(move |it| (host, it))
+        };
+        self.served.keys().copied().flat_map(of_host)
+    }
+
+    fn naming(&self, host: &str, scheme: Scheme) -> impl Iterator<Item = &Claim<'a>> + use<'_, 'a> {
+        self.held.get(host).into_iter().flatten().filter(move |claim| claim.is_on(scheme))
+    }
+
+    /// The claims for a wildcard or for any host that would get some of this host's requests, in order.
+    fn wider(&self, host: &str, scheme: Scheme) -> Vec<&Claim<'a>> {
+        let wildcard = wildcard_over(host).filter(|wildcard| wildcard != host);
+        let wider = wildcard.iter().map(String::as_str).chain([""]).flat_map(|wider| self.naming(wider, scheme));
+        let is_covered = |it: &Claim<'_>| self.naming(host, scheme).any(|own| own.matched.shadows(&it.matched));
+        let mut wider = Vec::from_iter(wider.filter(|claim| !is_covered(claim)));
+        wider.sort_by_cached_key(|claim| claim.matched.precedence());
+        wider
+    }
+
+    /// A host usually leaves the rest of its requests to the rules for wider hosts. It cannot if one of those is
+    /// another namespace's, if its own default backend would come before them, or if it is to be redirected. It then
+    /// gets copies of those that may serve it, and what they leave is answered with 503.
+    fn additions(&self, host: &str, routing: &'a Routing, scheme: Scheme, is_redirected: bool) -> Vec<Claim<'a>> {
+        let (foreign, allowed): (Vec<_>, Vec<_>) =
+            self.wider(host, scheme).into_iter().partition(|it| self.hosts.is_closed_to(it.routing.namespace(), host));
+        let has_default = self.naming(host, scheme).any(|claim| claim.matched == Match::rest_of(host));
+        if foreign.is_empty() && !has_default && !is_redirected {
+            return Vec::new();
+        }
+        let any = Match::rest_of("");
+        let last = Claim { matched: any.clone(), written: any, routing, backend: &EMPTY_BACKEND };
+        let mut copies = Vec::<Claim<'a>>::new();
+        for claim in allowed.into_iter().chain((!foreign.is_empty() && !has_default).then_some(&last)) {
+            if !copies.iter().any(|copy| copy.matched.shadows(&claim.matched)) {
+                copies.push(Claim { matched: claim.matched.for_host(host), ..claim.clone() });
+            }
+        }
+        copies
+    }
+}

@@ -1,0 +1,27 @@
+//! Whether a balancer that the operator has named can serve a class.
+
+use super::{NO_LAYER_7, UNUSABLE};
+use crate::api::Id;
+use crate::api::notices::Complaint;
+use crate::api::octavia::LoadBalancer;
+use crate::shared::load_balancer::plan::provider::hides_clients;
+
+/// `found` is what Octavia has under that id.
+pub fn objection(id: &Id, found: Option<&LoadBalancer>) -> Option<Complaint> {
+    let remedy = "Name another, or remove the annotation or l7_router_uuid";
+    let (reason, message) = match found {
+        None => (UNUSABLE, format!("Octavia has no load balancer with the id {id}. {remedy}.")),
+        Some(it) if it.mark().is_some() => {
+            (UNUSABLE, format!("Load balancer {id} is one that Kuryr has made. {remedy}."))
+        }
+        Some(it) if !hides_clients(&it.provider) => (
+            NO_LAYER_7,
+            format!("Load balancer {id} has the provider {}, which has no L7 policies. {remedy}.", it.provider),
+        ),
+        Some(it) if it.state.has_failed() => {
+            (UNUSABLE, format!("Load balancer {id} is in ERROR. Run `openstack loadbalancer failover {id}`."))
+        }
+        Some(_) => return None,
+    };
+    Some(Complaint { reason, message })
+}

@@ -1,0 +1,84 @@
+//! Which namespace each host of a class belongs to: the one that claimed it first, for as long as it claims it.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use super::matching::{Match, is_host, wildcard_over};
+use crate::api::ingress::Routing;
+use crate::api::kuryr_ingress::HostEntry;
+use crate::config::GrantList;
+use crate::shared::plan::grants::Granted;
+
+/// In bytes, for some five thousand usual hosts. The class's record must fit into etcd, or nothing can be changed.
+const ROOM_IN_RECORD: usize = 512 << 10;
+const ENTRY_OVERHEAD: usize = 40;
+
+pub struct Hosts<'a> {
+    /// The namespace of each host. A wildcard stands for the hosts under it that have no entry of their own.
+    owners: BTreeMap<String, String>,
+    /// `[grants] shared_hosts`.
+    shared: &'a GrantList,
+}
+
+/// Why an object cannot serve a host.
+pub struct Refusal {
+    pub cause: String,
+    pub remedy: String,
+}
+
+/// A wildcard in `tls.hosts` is no claim, since many namespaces may have a copy of one wildcard certificate.
+pub fn claimed_by(routing: &Routing) -> impl Iterator<Item = &str> {
+    let of_rules = routing.paths.iter().filter(|path| Match::new(path).is_ok()).map(|path| &*path.host);
+    let of_tls = routing.tls.iter().flat_map(|tls| &tls.hosts).map(String::as_str);
+    let of_tls = of_tls.filter(|host| !host.starts_with('*') && is_host(host));
+    of_rules.chain(of_tls).filter(|host| !host.is_empty())
+}
+
+impl<'a> Hosts<'a> {
+    /// `objects` are in order of age, which decides only about the hosts that `recorded` gives to nobody.
+    pub fn new(objects: &[Arc<Routing>], recorded: &[HostEntry], shared: &'a GrantList) -> Self {
+        let claims = Vec::from_iter(objects.iter().flat_map(|it| claimed_by(it).map(|host| (host, it.namespace()))));
+        let standing: HashSet<_> = claims.iter().collect();
+        let kept = recorded.iter().map(|it| (&*it.host, &*it.namespace)).filter(|claim| standing.contains(claim));
+        let mut hosts = Self { owners: BTreeMap::new(), shared };
+        let mut room = ROOM_IN_RECORD;
+        let claims = kept.map(|claim| (claim, true)).chain(claims.iter().map(|claim| (*claim, false)));
+        for ((host, namespace), is_recorded) in claims {
+            let is_free = !hosts.owners.contains_key(host)
+                && (is_recorded || hosts.owner(host).is_none_or(|owner| owner == namespace));
+            if let Some(rest) = room.checked_sub(host.len() + namespace.len() + ENTRY_OVERHEAD).filter(|_| is_free) {
+                room = rest;
+                hosts.owners.insert(host.into(), namespace.into());
+            }
+        }
+        hosts
+    }
+
+    pub fn entries(&self) -> Vec<HostEntry> {
+        let entry =
+            |(host, namespace): (&String, &String)| HostEntry { host: host.clone(), namespace: namespace.clone() };
+        self.owners.iter().map(entry).collect()
+    }
+
+    pub fn owner(&self, host: &str) -> Option<&str> {
+        self.owners.get(host).or_else(|| self.owners.get(&wildcard_over(host)?)).map(String::as_str)
+    }
+
+    /// Whether the host is another namespace's, and is not shared with this one.
+    pub fn is_closed_to(&self, namespace: &str, host: &str) -> bool {
+        self.owner(host).is_some_and(|owner| owner != namespace)
+            && !Granted { list: self.shared, namespace }.has_name(host)
+    }
+
+    /// `host` is one that an object of the namespace claims.
+    pub fn refusal(&self, namespace: &str, host: &str) -> Option<Refusal> {
+        let Some(owner) = self.owner(host) else {
+            let cause = format!("{host} is not served, since the class has too many hosts");
+            return Some(Refusal { cause, remedy: "Use another class".into() });
+        };
+        self.is_closed_to(namespace, host).then(|| Refusal {
+            cause: format!("{host} belongs to namespace {owner}, which claimed it first"),
+            remedy: format!("Choose another host, or have `{namespace}:{host}` added to [grants] shared_hosts"),
+        })
+    }
+}

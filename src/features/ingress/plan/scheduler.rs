@@ -1,0 +1,153 @@
+//! Which of a class's tasks is next. Octavia takes one call at a time, and no object may keep the others from theirs.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::steps::{Kind, Task};
+
+/// What has been refused is asked for again after this.
+pub const RETRY: Duration = Duration::from_secs(30);
+/// However many have been refused.
+const BETWEEN_REFUSALS: Duration = Duration::from_secs(5);
+/// What is surplus waits for what is being built, which may be its replacement, but for no longer.
+const SURPLUS_GRACE_PERIOD: Duration = Duration::from_secs(30);
+
+#[derive(Default)]
+pub struct FairScheduler {
+    count: u64,
+    /// The count at each object's last turn. The class has the empty name.
+    last: HashMap<String, u64>,
+    was_urgent: bool,
+    /// By subject, as is the next.
+    surplus_since: HashMap<String, Instant>,
+    refused: HashMap<String, (Instant, String)>,
+}
+
+fn owner<'w>(task: &Task<'w>) -> &'w str {
+    task.users.first().copied().unwrap_or_default()
+}
+
+/// Whether a rule for `host` may match requests for one of the `others`.
+fn overlaps(host: &str, others: &BTreeSet<&str>) -> bool {
+    match host.strip_prefix('*').or(host.is_empty().then_some("")) {
+        Some(domain) => others.iter().any(|other| other.ends_with(domain)),
+        None => others.contains(host),
+    }
+}
+
+impl FairScheduler {
+    /// `tasks` are all that there are.
+    pub fn next<'w>(&mut self, mut tasks: Vec<Task<'w>>, now: Instant) -> Option<Task<'w>> {
+        let subjects: HashSet<_> = tasks.iter().map(|task| &task.subject).collect();
+        self.refused.retain(|subject, _| subjects.contains(subject));
+        self.surplus_since.retain(|subject, _| subjects.contains(subject));
+        let owners: HashSet<_> = tasks.iter().map(owner).collect();
+        self.last.retain(|name, _| owners.contains(&**name));
+        let at = self.fresh(&tasks, now).or_else(|| self.retry(&tasks, now))?;
+        let task = tasks.swap_remove(at);
+        (self.count, self.was_urgent) = (self.count + 1, task.kind == Kind::Urgent);
+        self.last.insert(owner(&task).into(), self.count);
+        Some(task)
+    }
+
+    fn fresh(&mut self, tasks: &[Task<'_>], now: Instant) -> Option<usize> {
+        let mut urgent = Vec::new();
+        let mut due = Vec::new();
+        let mut surplus = Vec::new();
+        let mut hosts = BTreeSet::new();
+        for (at, task) in tasks.iter().enumerate().filter(|(_, task)| !self.refused.contains_key(&task.subject)) {
+            match task.kind {
+                Kind::Urgent => urgent.push(at),
+                Kind::Groundwork => due.push(at),
+                Kind::Rule(host) => {
+                    due.extend((!overlaps(host, &hosts)).then_some(at));
+                    hosts.insert(host);
+                }
+                Kind::Surplus => {
+                    let since = *self.surplus_since.entry(task.subject.clone()).or_insert(now);
+                    if now - since >= SURPLUS_GRACE_PERIOD { due.push(at) } else { surplus.push(at) }
+                }
+            }
+        }
+        let fairest = |all: &[usize]| all.iter().copied().min_by_key(|at| self.last.get(owner(&tasks[*at])));
+        let urgent = fairest(&urgent);
+        let other = fairest(&due).or(surplus.first().copied());
+        if self.was_urgent { other.or(urgent) } else { urgent.or(other) }
+    }
+
+    fn retry(&self, tasks: &[Task<'_>], now: Instant) -> Option<usize> {
+        let refused_at = |task: &Task<'_>| self.refused.get(&task.subject).map(|(at, _)| *at);
+        let (at, oldest) =
+            tasks.iter().enumerate().filter_map(|(at, it)| Some((at, refused_at(it)?))).min_by_key(|it| it.1)?;
+        let latest = self.refused.values().map(|(at, _)| *at).max()?;
+        (now - oldest >= RETRY && now - latest >= BETWEEN_REFUSALS).then_some(at)
+    }
+
+    /// `refusal` is the words of an Event.
+    pub fn note(&mut self, subject: String, refusal: Option<String>, now: Instant) {
+        match refusal {
+            Some(why) => self.refused.insert(subject, (now, why)),
+            None => self.refused.remove(&subject),
+        };
+    }
+
+    pub fn error(&self) -> Option<&String> {
+        self.refused.values().map(|(_, why)| why).min()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::features::ingress::plan::steps::Step;
+
+    /// Each is named after its owner and a number. One call takes a second, and `outcome` says whether it ends its
+    /// task.
+    fn order(all: &[(&'static str, Kind<'static>)], calls: u64, outcome: fn(&str) -> Result<bool, ()>) -> String {
+        let mut scheduler = FairScheduler::default();
+        let mut left = all.to_vec();
+        let start = Instant::now();
+        let mut made = Vec::new();
+        for now in (0..calls).map(|second| start + Duration::from_secs(second)) {
+            let task = |(name, kind): &(&'static str, _)| Task {
+                step: Step::CreatePool(name),
+                subject: (*name).into(),
+                users: vec![&name[..1]],
+                kind: *kind,
+            };
+            let Some(Task { subject, .. }) = scheduler.next(left.iter().map(task).collect(), now) else { continue };
+            left.retain(|(name, _)| *name != subject || outcome(name) != Ok(true));
+            scheduler.note(subject.clone(), outcome(&subject).err().map(|()| "no".into()), now);
+            made.push(subject);
+        }
+        made.join(" ")
+    }
+
+    #[test]
+    fn objects_take_turns_but_a_wider_rule_waits_for_the_narrower() {
+        let all = [
+            ("a1", Kind::Rule("a.x")),
+            ("a2", Kind::Rule("a.x")),
+            ("a3", Kind::Rule("a.x")),
+            ("b1", Kind::Rule("b.y")),
+            ("c1", Kind::Rule("*.x")),
+            ("d1", Kind::Rule("")),
+        ];
+        assert_eq!(order(&all, 9, |_| Ok(true)), "a1 b1 a2 a3 c1 d1");
+    }
+
+    #[test]
+    fn members_that_never_stop_changing_hold_nothing_up() {
+        let all = [("a1", Kind::Urgent), ("b1", Kind::Groundwork), ("c1", Kind::Surplus)];
+        assert_eq!(order(&all, 5, |name| Ok(name != "a1")), "a1 b1 a1 c1 a1");
+        assert!(order(&all[1..], 32, |name| Ok(name != "b1")).ends_with("b1 b1 c1 b1"));
+    }
+
+    #[test]
+    fn what_is_refused_comes_last_and_seldom() {
+        let all = [("a1", Kind::Rule("")), ("a2", Kind::Rule("")), ("c1", Kind::Surplus)];
+        assert_eq!(order(&all, 34, |name| if name == "c1" { Ok(true) } else { Err(()) }), "a1 a2 c1 a1");
+    }
+}

@@ -1,0 +1,160 @@
+use proptest::prelude::*;
+
+use super::*;
+use crate::api::kuryr_ingress::IngressStatus;
+use crate::features::ingress::plan::present::Listener;
+use crate::features::ingress::plan::upgrade::in_class;
+use crate::testing::seeded;
+
+fn site(name: &str, host: &str, path: &str) -> Arc<Routing> {
+    ingress(name, spec(&[[host, "Prefix", path, name.split('/').next().unwrap()]]))
+}
+
+fn fallback(name: &str) -> Arc<Routing> {
+    ingress(name, json!({"defaultBackend": backend(name.split('/').next().unwrap())}))
+}
+
+fn grant(namespace: &str, host: &str) -> GrantList {
+    GrantList { option: "shared_hosts", items: vec![(namespace.into(), host.into())] }
+}
+
+/// For each URL without its scheme. Both ports must agree.
+fn answers<const N: usize>(wanted: &Wanted, urls: [&str; N]) -> [String; N] {
+    let https =
+        Listener { id: id("https"), is_ours: false, is_sound: true, certificates: Vec::new(), policies: Vec::new() };
+    let mut present = Present { listeners: [(Scheme::Https, https)].into(), ..empty() };
+    converge(wanted, &mut present, |_| ());
+    urls.map(|url| {
+        let (host, path) = url.split_at(url.find('/').unwrap());
+        let [plain, secure] = Scheme::BOTH.map(|scheme| answer(&present, scheme, host, path));
+        assert_eq!(plain, secure, "{url}");
+        plain
+    })
+}
+
+fn owners(objects: &[Arc<Routing>], recorded: &[HostEntry]) -> Vec<HostEntry> {
+    Hosts::new(objects, recorded, &GrantList::default()).entries()
+}
+
+#[test]
+fn another_namespace_gets_no_path_of_a_host_unless_that_is_shared() {
+    let objects = [site("a/i", "h", "/"), site("b/i", "h", "/login"), site("a/later", "h", "/own")];
+    let closed = plan(&objects);
+    assert_eq!(answers(&closed, ["h/", "h/login"]), ["a", "a"]);
+    assert_eq!((reasons(&closed, "b/i"), reasons(&closed, "a/later")), (vec!["HostAndPathTaken"], vec![]));
+    assert!(!closed.admitted.contains("b/i"));
+    for (shared, login) in [(grant("b", "h"), "b"), (grant("b", "other"), "a"), (grant("c", "*"), "a")] {
+        assert_eq!(answers(&plan_with(&objects, &[], &shared), ["h/", "h/login"]), ["a", login]);
+    }
+}
+
+#[test]
+fn an_edit_of_an_older_object_takes_no_host_and_one_that_is_given_up_passes_on() {
+    let recorded = owners(&[site("b/i", "own", "/"), site("a/i", "h", "/")], &[]);
+    let edited = [site("b/i", "h", "/"), site("a/i", "h", "/")];
+    assert_eq!(answers(&plan_with(&edited, &recorded, &GrantList::default()), ["h/"]), ["a"]);
+    assert_eq!(owners(&edited, &recorded), [HostEntry { host: "h".into(), namespace: "a".into() }]);
+    assert_eq!(owners(&edited[..1], &recorded), [HostEntry { host: "h".into(), namespace: "b".into() }]);
+}
+
+#[test]
+fn a_wildcard_keeps_the_hosts_under_it_but_for_those_that_were_there_first() {
+    let objects = [site("a/i", "first.x", "/app"), site("b/i", "*.x", "/"), site("c/i", "late.x", "/")];
+    let urls = ["first.x/app", "first.x/login", "late.x/", "other.x/"];
+    assert_eq!(answers(&plan(&objects), urls), ["a", "503", "b", "b"]);
+    assert_eq!(owners(&objects, &owners(&objects, &[])), owners(&objects, &[]));
+    assert_eq!(answers(&plan_with(&objects, &[], &grant("*", "*.x")), urls), ["a", "b", "c", "b"]);
+}
+
+#[test]
+fn rules_without_a_host_and_default_backends_serve_only_their_own_namespaces_hosts() {
+    let objects =
+        [fallback("b/rest"), site("b/any", "", "/login"), site("a/i", "h", "/app"), site("a/any", "", "/own")];
+    let urls = ["h/app", "h/own", "h/login", "h/", "free/login", "free/"];
+    assert_eq!(answers(&plan(&objects), urls), ["a", "a", "503", "503", "b", "b"]);
+    assert_eq!(answers(&plan_with(&objects, &[], &grant("b", "*")), urls), ["a", "a", "b", "b", "b", "b"]);
+}
+
+#[test]
+fn a_host_that_has_a_rule_for_all_its_paths_costs_no_further_policy() {
+    let wanted = plan(&[fallback("b/rest"), site("a/i", "h", "/")]);
+    assert_eq!(wanted.policies[&Scheme::Http].len(), 2);
+}
+
+#[test]
+fn a_tls_host_is_a_claim_but_a_wildcard_there_is_none() {
+    let secure = ingress("a/i", json!({"tls": [{"secretName": "tls", "hosts": ["a.x", "*.x"]}]}));
+    let objects = [secure, site("b/i", "a.x", "/"), site("b/free", "b.x", "/")];
+    assert_eq!(answers(&plan(&objects), ["a.x/", "b.x/"]), ["503", "b"]);
+}
+
+#[test]
+fn a_route_has_its_host_on_the_port_that_it_does_not_serve_too() {
+    let edge = route("a/r", json!({"host": "h", "to": {"name": "a"}, "tls": {"termination": "edge"}})).routing;
+    let rival = route("b/r", json!({"host": "h", "path": "/login", "to": {"name": "b"}})).routing;
+    let wanted = plan(&[edge, rival, fallback("b/rest")]);
+    assert_eq!(["/", "/login"].map(|path| answer(&built(&wanted), Scheme::Http, "h", path)), ["503"; 2]);
+    assert_eq!(reasons(&wanted, "b/r"), ["HostAndPathTaken"]);
+}
+
+#[test]
+fn hosts_beyond_the_room_in_the_record_are_refused_and_those_in_it_stay() {
+    let hosts = |object: usize| Vec::from_iter((0..200).map(|at| format!("{}.{at}.{object}", "a".repeat(200))));
+    let flood =
+        (0..20).map(|at| ingress(&format!("b/{at}"), json!({"tls": [{"secretName": "s", "hosts": hosts(at)}]})));
+    let objects = Vec::from_iter(flood.chain([site("a/i", "h", "/")]));
+    let recorded = owners(&objects[20..], &[]);
+    assert!(json!(owners(&objects, &recorded)).to_string().len() <= 512 << 10);
+    let wanted = plan_with(&objects, &recorded, &GrantList::default());
+    assert_eq!((reasons(&wanted, "b/19"), reasons(&wanted, "a/i")), (vec!["HostAndPathTaken"], vec![]));
+}
+
+#[test]
+fn the_objects_that_an_upgrade_affects_are_named() {
+    let mut secure = spec(&[["h", "Prefix", "/app", "a"]]);
+    secure["tls"] = json!([{"secretName": "tls"}]);
+    let objects = vec![ingress("a/i", secure), site("b/i", "h", "/b"), fallback("c/i"), site("d/i", "own", "/")];
+    let status: IngressStatus =
+        from(json!({"certificates": [{"source": "Secret a/tls", "digest": "", "names": ["h"]}]}));
+    let found = |shared| {
+        Vec::from_iter(
+            in_class(objects.clone(), &status, &shared).into_iter().map(|it| format!("{}: {}", it.object, it.effect)),
+        )
+    };
+    assert_eq!(
+        found(GrantList::default()),
+        [
+            "Ingress a/i: Port 80 redirects h to HTTPS",
+            "Ingress b/i: It loses a host: h belongs to namespace a, which claimed it first",
+            "Ingress c/i: It no longer gets the requests for h that namespace a has no rule for",
+        ]
+    );
+    assert_eq!(
+        found(grant("*", "h")),
+        ["a", "b", "c"].map(|it| format!("Ingress {it}/i: Port 80 redirects h to HTTPS"))
+    );
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn a_request_for_a_host_reaches_only_the_namespace_that_has_it(
+        rules in prop::collection::vec((0..3usize, 0..4usize, 0..4usize), 1..7),
+    ) {
+        let objects = Vec::from_iter(rules.iter().enumerate().map(|(at, (namespace, host, path))| {
+            let name = format!("{}/{at}", ["a", "b", "c"][*namespace]);
+            let path = ["/", "/p", "/p/q"].get(*path);
+            path.map_or_else(|| fallback(&name), |path| site(&name, ["", "*.x", "a.x", "b.x"][*host], path))
+        }));
+        let shared = GrantList::default();
+        let present = built(&plan(&objects));
+        let hosts = Hosts::new(&objects, &[], &shared);
+        for (host, owner) in ["a.x", "b.x", "c.x"].into_iter().filter_map(|host| Some((host, hosts.owner(host)?))) {
+            for path in ["/", "/p", "/p/q"] {
+                let reached = answer(&present, Scheme::Http, host, path);
+                prop_assert!([owner, "503"].contains(&&*reached), "{}{} reaches {}", host, path, reached);
+            }
+        }
+    }
+}

@@ -1,0 +1,99 @@
+use proptest::prelude::*;
+
+use super::*;
+use crate::features::ingress::plan::present::Listener;
+
+fn two_paths() -> Wanted {
+    plan(&[ingress("a/i", spec(&[["h", "Prefix", "/a", "one"], ["h", "Prefix", "/", "two"]]))])
+}
+
+fn names(present: &Present) -> Vec<String> {
+    present.listeners[&Scheme::Http].policies.iter().map(|policy| policy.name.clone()).collect()
+}
+
+#[test]
+fn members_that_have_left_go_before_anything_is_built() {
+    let mut present = built(&two_paths());
+    present.pools[1].members.insert("10.0.0.9:1".parse().unwrap());
+    present.listeners.clear();
+    assert!(matches!(&tasks(&two_paths(), &present)[0].step, Step::SetMembers(id, _) if *id == present.pools[1].id));
+}
+
+#[test]
+fn what_somebody_has_changed_or_what_has_failed_is_put_right() {
+    let whole = built(&two_paths());
+    let changes: [fn(&mut Listener); 6] = [
+        |it| it.policies.reverse(),
+        |it| it.policies[0].has_failed = true,
+        |it| it.policies[0].is_enabled = false,
+        |it| drop(it.policies[0].rules.as_mut().unwrap().pop()),
+        |it| it.policies[0].rules.as_mut().unwrap()[1].value = "/b".into(),
+        |it| it.is_sound = false,
+    ];
+    for change in changes {
+        let mut present = whole.clone();
+        change(present.listeners.get_mut(&Scheme::Http).unwrap());
+        present.pools[0].is_sound = false;
+        converge(&two_paths(), &mut present, |_| ());
+        assert!(!present.needs_repair() && present.pools.len() == 2 && names(&present) == names(&whole));
+        assert_eq!(["/a", "/b"].map(|path| answer(&present, Scheme::Http, "h", path)), ["one", "two"]);
+    }
+}
+
+#[test]
+fn an_existing_listener_is_left_as_it_was_found() {
+    let name = "theirs".into();
+    let pool = Some(id("their-pool"));
+    let theirs = Policy {
+        id: id("p"),
+        name,
+        is_ours: false,
+        has_failed: true,
+        is_enabled: true,
+        pool,
+        redirect: None,
+        rules: None,
+    };
+    let listener =
+        Listener { id: id("l"), is_ours: false, is_sound: true, certificates: Vec::new(), policies: vec![theirs] };
+    let found = Present { listeners: [(Scheme::Http, listener)].into(), ..empty() };
+    let mut present = found.clone();
+    converge(&two_paths(), &mut present, |_| ());
+    assert_eq!(names(&present).len(), 3);
+    converge(&Wanted::default(), &mut present, |_| ());
+    assert_eq!(present, found);
+}
+
+const HOSTS: [&str; 3] = ["", "*.x", "a.x"];
+const PATHS: [&str; 3] = ["/", "/a", "/a/b"];
+
+fn any_plan() -> impl Strategy<Value = Vec<[&'static str; 4]>> {
+    let one = |all: &'static [&'static str]| prop::sample::select(all);
+    prop::collection::vec([one(&HOSTS), one(&["Exact", "Prefix"]), one(&PATHS), one(&["s1", "s2", "s3"])], 0..5)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 40, ..crate::testing::seeded() })]
+
+    #[test]
+    fn any_change_converges_and_no_request_goes_where_neither_plan_has_a_rule(old in any_plan(), new in any_plan()) {
+        let before = plan(&[ingress("a/i", spec(&old))]);
+        let after = plan(&[ingress("a/i", spec(&new))]);
+        let mut present = built(&before);
+        let fresh = built(&after);
+        let requests = [("a.x", "/z"), ("b.x", "/a"), ("y", "/a/b")];
+        let answers = |present: &Present| requests.map(|(host, path)| answer(present, Scheme::Http, host, path));
+        let first = answers(&present);
+        let last = answers(&fresh);
+        converge(&after, &mut present, |between| {
+            for (at, now) in answers(between).iter().enumerate() {
+                assert!(now == "503" || first[at] != "503" || last[at] != "503");
+                assert!(now != "503" || first[at] == "503" || last[at] == "503");
+            }
+        });
+        prop_assert_eq!((names(&present), answers(&present)), (names(&fresh), last));
+        prop_assert_eq!(present.pools.len(), fresh.pools.len());
+        converge(&Wanted::default(), &mut present, |_| ());
+        prop_assert_eq!(present, empty());
+    }
+}

@@ -1,0 +1,64 @@
+//! What changes for the objects of a class whose controller neither gives hosts to namespaces nor redirects port 80.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::certificates::secured_hosts;
+use super::claims::Claims;
+use super::hosts::{Hosts, Refusal, claimed_by};
+use super::wanted::by_seniority;
+use super::{NoticesByObject, Scheme};
+use crate::api::ingress::{Http, Ingress, IngressClass, REDIRECT_ANNOTATIONS, Route, Routing, objects_in};
+use crate::api::kuryr_ingress::{IngressStatus, KuryrIngress};
+use crate::config::{ControllerSettings, GrantList};
+use crate::shared::plan::upgrade::Change;
+
+/// A class whose record has hosts is past the upgrade, and is left out.
+pub fn affected(
+    classes: &[IngressClass],
+    ingresses: &[Ingress],
+    routes: &[Route],
+    records: &[KuryrIngress],
+    settings: &ControllerSettings,
+) -> BTreeSet<Change> {
+    let mut all = BTreeSet::new();
+    for class in classes.iter().filter(|class| class.is_ours) {
+        let record = records.iter().find(|it| it.spec.class_uid == class.uid() && it.status.hosts.is_empty());
+        let Some(record) = record else { continue };
+        let routes = routes.iter().filter(|_| settings.ingress.is_main(class.name()));
+        all.extend(in_class(objects_in(class, ingresses, routes), &record.status, &settings.grants.shared_hosts));
+    }
+    all
+}
+
+pub(super) fn in_class(mut objects: Vec<Arc<Routing>>, status: &IngressStatus, shared: &GrantList) -> BTreeSet<Change> {
+    by_seniority(&mut objects, &status.seniority);
+    let hosts = Hosts::new(&objects, &[], shared);
+    let claims = Claims::new(&objects, &hosts, &mut NoticesByObject::new());
+    let mut all = BTreeSet::new();
+    let mut add =
+        |routing: &Routing, effect, remedy| all.insert(Change { object: routing.to_string(), effect, remedy });
+    for (routing, host) in objects.iter().flat_map(|routing| claimed_by(routing).map(move |host| (routing, host))) {
+        if let Some(Refusal { cause, remedy }) = hosts.refusal(routing.namespace(), host) {
+            add(routing, format!("It loses a host: {cause}"), remedy);
+        }
+    }
+    for (host, claim) in claims.kept_out() {
+        let namespace = claim.routing.namespace();
+        let owner = hosts.owner(host).unwrap_or_default();
+        let effect = format!("It no longer gets the requests for {host} that namespace {owner} has no rule for");
+        add(claim.routing, effect, format!("To keep them, add `{namespace}:{host}` to [grants] shared_hosts"));
+    }
+    let secured = secured_hosts(&objects, &hosts, &status.certificates);
+    for claim in claims.in_order(Scheme::Http, &secured).iter().filter(|claim| claim.routing.http.is_none()) {
+        let host = &claim.matched.host;
+        let [annotation, ..] = REDIRECT_ANNOTATIONS;
+        let effect = match claim.over_http(&secured) {
+            Http::Served => continue,
+            Http::Redirected => format!("Port 80 redirects {host} to HTTPS"),
+            Http::Closed => format!("Port 80 answers 503 for {host}, since a wildcard cannot be redirected"),
+        };
+        add(claim.routing, effect, format!("To keep plain HTTP, annotate it with {annotation}=false"));
+    }
+    all
+}

@@ -1,0 +1,210 @@
+//! The pools and policies that a class's Ingresses and Routes ask for, and what of that they cannot have.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use serde_json::json;
+
+use super::certificates::WantedCertificate;
+use super::claims::{Claim, Claims, EMPTY_BACKEND};
+use super::hosts::Hosts;
+use super::matching::Match;
+use super::{BACKEND_CLOSED, NO_BACKEND, NoticesByObject, Scheme};
+use crate::api::ingress::{Backend, BackendPort, Http, Routing};
+use crate::api::kuryr_load_balancer::Relay;
+use crate::api::notices::Notices;
+use crate::api::octavia::L7Rule;
+use crate::api::service::{EndpointSlice, Protocol, Service, ServicePort};
+use crate::api::{ObjectKey, strong_digest};
+use crate::shared::load_balancer::plan::endpoints::{NODE_ENDPOINT_REMEDY, serving};
+
+const MOST_RULES_PER_POLICY: usize = 50;
+
+/// A backend's Service.
+pub struct Backing {
+    pub service: Arc<Service>,
+    pub slices: Vec<Arc<EndpointSlice>>,
+    /// Through which its own balancer reaches the backends on the nodes' networks.
+    pub relays: Vec<Relay>,
+    /// Those whose pods' policies do not admit this balancer, though their groups would.
+    pub closed_ports: BTreeSet<u16>,
+    /// Its endpoints on nodes that it may not reach, each with the reason.
+    pub refused: BTreeMap<IpAddr, String>,
+}
+
+#[derive(Default)]
+pub struct Wanted {
+    /// By name.
+    pub pools: BTreeMap<String, WantedPool>,
+    /// In order. A listener that is not here is not wanted.
+    pub policies: BTreeMap<Scheme, Vec<WantedPolicy>>,
+    pub certificates: Vec<WantedCertificate>,
+    /// The UIDs of the objects that hold a claim.
+    pub admitted: BTreeSet<String>,
+    pub notices: NoticesByObject,
+}
+
+#[derive(Debug, Default)]
+pub struct WantedPool {
+    /// With their names.
+    pub members: BTreeMap<SocketAddr, String>,
+    /// By UID.
+    pub users: BTreeSet<String>,
+}
+
+#[derive(Debug)]
+pub struct WantedPolicy {
+    /// It begins with a digest of the rules, so other rules make another policy.
+    pub name: String,
+    pub rules: Vec<L7Rule>,
+    pub target: Target,
+    pub matched: Match,
+    pub user: String,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Target {
+    /// By name.
+    Pool(String),
+    /// To this scheme and host.
+    Redirect(String),
+}
+
+/// Sorts by age, and returns what must be remembered to sort them alike next time. A creation time has whole seconds.
+pub fn by_seniority(objects: &mut [Arc<Routing>], earlier: &[String]) -> Vec<String> {
+    objects.sort_by_cached_key(|it| {
+        let version = it.object.resource_version.as_ref().and_then(|version| version.parse::<u64>().ok());
+        (it.created, earlier.iter().position(|uid| uid == it.uid()).unwrap_or(usize::MAX), version, it.uid().to_owned())
+    });
+    let seconds = objects.chunk_by(|a, b| a.created == b.created);
+    let latest = objects.last().map(|it| it.created);
+    let tied = seconds.filter(|second| second.len() > 1 || second.first().map(|it| it.created) == latest);
+    tied.flatten().map(|it| it.uid().into()).collect()
+}
+
+/// `objects` are in order of age. `secured` are the hosts that port 443 has a certificate for. Members are in the
+/// family of `vip`.
+pub fn wanted(
+    objects: &[Arc<Routing>],
+    hosts: &Hosts<'_>,
+    secured: &BTreeSet<String>,
+    vip: IpAddr,
+    backing: impl Fn(&ObjectKey) -> Option<Backing>,
+) -> Wanted {
+    let mut wanted = Wanted::default();
+    let claims = Claims::new(objects, hosts, &mut wanted.notices);
+    for Claim { routing, backend, .. } in claims.held() {
+        let notices = wanted.notices.entry(routing.uid().into()).or_default();
+        let members = members(&routing.key_of(&backend.service), &backend.port, vip, &backing, notices);
+        let members = members.unwrap_or_else(|(reason, text)| {
+            notices.add(reason, text);
+            BTreeMap::new()
+        });
+        wanted.pools.entry(pool_name(routing, backend)).or_default().members = members;
+        wanted.admitted.insert(routing.uid().into());
+    }
+    for scheme in Scheme::BOTH {
+        let policies = wanted.policies_for(scheme, &claims.in_order(scheme, secured), secured);
+        wanted.policies.insert(scheme, policies);
+    }
+    wanted
+}
+
+impl Wanted {
+    pub fn with_certificates(mut self, certificates: Vec<WantedCertificate>, notices: NoticesByObject) -> Self {
+        for (uid, notices) in notices {
+            let own = self.notices.entry(uid).or_default();
+            notices.iter().for_each(|(reason, text)| own.add(reason, text));
+        }
+        Self { certificates, ..self }
+    }
+
+    fn policies_for(&mut self, scheme: Scheme, claims: &[Claim<'_>], secured: &BTreeSet<String>) -> Vec<WantedPolicy> {
+        let mut policies = Vec::new();
+        let mut served_plainly = Vec::<&Match>::new();
+        for claim @ Claim { matched, routing, backend, .. } in claims {
+            let mut rules = matched.rules();
+            let target = match if scheme == Scheme::Http { claim.over_http(secured) } else { Http::Served } {
+                Http::Served => {
+                    served_plainly.push(matched);
+                    self.use_pool(routing, backend)
+                }
+                Http::Closed => self.use_pool(routing, &EMPTY_BACKEND),
+                // HAProxy redirects before it looks for a backend, whatever the policies' positions are.
+                Http::Redirected => {
+                    rules.extend(served_plainly.iter().filter_map(|earlier| matched.except(earlier)));
+                    rules.truncate(MOST_RULES_PER_POLICY);
+                    Target::Redirect(format!("https://{}", matched.host))
+                }
+            };
+            let digest = strong_digest(&json!([rules, matches!(target, Target::Pool(_)), matched.to_string()]));
+            let name = format!("{digest} {matched:.200}");
+            let user = routing.uid().into();
+            policies.push(WantedPolicy { name, rules, target, matched: matched.clone(), user });
+        }
+        policies
+    }
+
+    fn use_pool(&mut self, routing: &Routing, backend: &Backend) -> Target {
+        let name = pool_name(routing, backend);
+        self.pools.entry(name.clone()).or_default().users.insert(routing.uid().into());
+        Target::Pool(name)
+    }
+}
+
+/// The name of the pool without members that answers for an object where nothing is to be served.
+pub fn empty_pool(routing: &Routing) -> String {
+    pool_name(routing, &EMPTY_BACKEND)
+}
+
+fn pool_name(routing: &Routing, Backend { service, port }: &Backend) -> String {
+    let port = match port {
+        BackendPort::Named(name) => format!("{:.70}", name.escape_default().to_string()),
+        BackendPort::Numbered(number) => number.to_string(),
+        BackendPort::Target(number) => format!("(target {number})"),
+        BackendPort::First => "(first)".into(),
+        BackendPort::None => "(none)".into(),
+    };
+    format!("{}/{:.70}:{port}", routing.namespace(), service.escape_default().to_string())
+}
+
+/// `Err` has the reason and words of an Event.
+fn members(
+    key: &ObjectKey,
+    named: &BackendPort,
+    vip: IpAddr,
+    backing: impl Fn(&ObjectKey) -> Option<Backing>,
+    notices: &mut Notices,
+) -> Result<BTreeMap<SocketAddr, String>, (&'static str, String)> {
+    if *named == BackendPort::None {
+        return Ok(BTreeMap::new());
+    }
+    let missing = |what: &str| (NO_BACKEND, format!("Service {:.130} {what}.", key.to_string()));
+    let Backing { service, slices, relays, closed_ports, refused } =
+        backing(key).ok_or_else(|| missing("does not exist. Make it"))?;
+    let is_named = |port: &&ServicePort| match named {
+        BackendPort::Named(name) => port.name == *name,
+        BackendPort::Numbered(number) => i64::from(port.port) == *number,
+        BackendPort::Target(number) => {
+            port.target_port == *number || slices.iter().any(|it| it.number_of(port).map(i64::from) == Some(*number))
+        }
+        BackendPort::First | BackendPort::None => true,
+    };
+    let port = service.spec.ports.iter().filter(|port| port.protocol == Protocol::Tcp).find(is_named);
+    let port = port.filter(|_| service.spec.r#type != "ExternalName");
+    let port =
+        port.ok_or_else(|| missing("has no such TCP port, or is an ExternalName. Name one that leads to pods"))?;
+    if closed_ports.contains(&port.port) {
+        let remedy = "Admit the balancer's subnet by an ipBlock, and give the Service a cluster IP";
+        return Err((BACKEND_CLOSED, format!("NetworkPolicies keep the balancer from Service {key}. {remedy}.")));
+    }
+    refused.values().for_each(|why| notices.add(BACKEND_CLOSED, format!("{why}. {NODE_ENDPOINT_REMEDY}.")));
+    let endpoints = serving(slices.iter().map(|slice| &**slice), port, vip).into_iter();
+    let endpoints = endpoints.filter(|(target, _)| !refused.contains_key(&target.ip())).map(|(target, endpoint)| {
+        let relay = relays.iter().find(|relay| (relay.to, relay.protocol) == (target, Protocol::Tcp));
+        let name = format!("{}/{:.150}", key.namespace, endpoint.pod.as_deref().unwrap_or(&key.name));
+        (relay.map_or(target, |relay| relay.member), name)
+    });
+    Ok(endpoints.collect())
+}

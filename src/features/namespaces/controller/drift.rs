@@ -1,0 +1,40 @@
+//! Finds the networks that somebody has deleted or taken off the router.
+
+use std::collections::HashSet;
+use std::convert::Infallible;
+
+use tracing::debug;
+
+use super::NetworkReconciler;
+use super::error::NetworkError;
+use crate::api::neutron::Port;
+use crate::api::pod_network::PodNetwork;
+use crate::framework::resync::Resync;
+
+impl NetworkReconciler<'_> {
+    pub async fn run_drift_checks(&self) -> Infallible {
+        let mut resync_requests = self.shards.resync_requests();
+        let mut resync = Resync::every(self.settings.drift_interval);
+        loop {
+            if let Err(error) = self.check_drift().await {
+                debug!("Namespaces' networks will be checked in the next round. {error}");
+            }
+            resync.wait_or(resync_requests.next()).await;
+        }
+    }
+
+    async fn check_drift(&self) -> Result<(), NetworkError> {
+        let site = self.topology.site();
+        let Some(site) = &site.namespaces else { return Ok(()) };
+        // From before the list, so that whatever a record names is older than it is.
+        let records = self.caches.kuryr_networks.all();
+        let interfaces: Vec<Port> = self.clients.neutron.list(&[("device_id", site.router.as_str())]).await?;
+        let routed: HashSet<_> = interfaces.iter().flat_map(|port| &port.fixed_ips).map(|ip| &ip.subnet_id).collect();
+        let networks = records.iter().flat_map(|record| &record.status.network);
+        let is_unsound = |it: &&PodNetwork| {
+            it.subnets.len() < site.pools.len() || it.subnets.iter().any(|subnet| !routed.contains(&subnet.id))
+        };
+        networks.filter(is_unsound).for_each(|network| self.invalidate(&network.id));
+        Ok(())
+    }
+}

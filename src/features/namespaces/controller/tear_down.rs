@@ -1,0 +1,42 @@
+//! Deletes a namespace's network, both when the namespace ends and when the network is an orphan.
+
+use crate::api::Id;
+use crate::api::mark::Mark;
+use crate::api::neutron::{Network, Port};
+use crate::clients::openstack;
+use crate::clients::openstack::Neutron;
+use crate::features::namespaces::plan::{Tenant, tenant};
+use crate::shared::ports::controller::parent_ports::delete_ports;
+
+#[derive(Debug, thiserror::Error)]
+#[error("Network {network} is not deleted, since port {port} ({owner:?}) on it is not Kuryr's. Delete that port.")]
+pub struct ForeignPort {
+    network: Id,
+    port: Id,
+    owner: String,
+}
+
+/// Deletes our ports on the network, its router interfaces, and then the network with its subnets.
+pub async fn tear_down(
+    neutron: &Neutron,
+    network: &Id,
+    cluster: &str,
+) -> Result<Result<(), ForeignPort>, openstack::Error> {
+    let Some(found) = neutron.list_any::<Network>("id", &[network]).await?.pop() else { return Ok(Ok(())) };
+    let is_inherited = Mark::parse(&found.description).is_none();
+    let ports: Vec<Port> = neutron.list(&[("network_id", network.as_str())]).await?;
+    let those = |kind: Tenant| ports.iter().filter(move |port| tenant(port, cluster, is_inherited) == kind);
+    delete_ports(neutron, &Vec::from_iter(those(Tenant::Ours))).await?;
+    // A VM keeps its router, too.
+    if let Some(port) = those(Tenant::Foreign).next() {
+        return Ok(Err(ForeignPort {
+            network: network.clone(),
+            port: port.id.clone(),
+            owner: port.device_owner.clone(),
+        }));
+    }
+    for port in those(Tenant::RouterInterface) {
+        neutron.remove_router_interface(port).await?;
+    }
+    neutron.delete::<Network>(network).await.map(Ok)
+}

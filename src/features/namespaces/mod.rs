@@ -1,0 +1,4 @@
+//! A Neutron network for each namespace.
+
+pub mod controller;
+pub mod plan;

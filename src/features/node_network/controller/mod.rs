@@ -1,0 +1,410 @@
+//! Gives each node a port of its own on the pod network, in a security group that all of them share.
+
+mod nested;
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use ipnet::IpNet;
+use kube::Resource;
+use kube::api::Patch;
+use serde_json::json;
+use tokio::time::{sleep, timeout};
+use tracing::info;
+
+use super::plan::kube_proxy::Balancing;
+use super::plan::port::routed_ranges;
+use super::plan::{kube_proxy, port as plan};
+use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
+use crate::api::kuryr_node::{KuryrNode, KuryrNodeSpec, NodeInterface};
+use crate::api::mark::{Mark, Owner};
+use crate::api::neutron::{Collection, GroupRule, NODE_DEVICE_OWNER, NewPort, Port, Rule, SecurityGroup};
+use crate::api::plug::Driver;
+use crate::api::pod_network::{PodNetwork, Site};
+use crate::api::{Id, ObjectKey};
+use crate::config::ControllerSettings;
+use crate::framework::caches::Caches;
+use crate::framework::clients::Clients;
+use crate::framework::error::ReconcileError;
+use crate::framework::resync::Resync;
+use crate::runtime::{Backoff, clock};
+use crate::shared::context::Context;
+use crate::shared::ports::controller::PortBinder;
+use crate::shared::ports::controller::error::PortError;
+use crate::shared::ports::controller::parent_ports::delete_ports;
+use crate::shared::ports::plan::pod_network::{Anchor, new_port};
+use crate::shared::restore_counter::controller::StoredCounters;
+use crate::shared::topology::controller::Topology;
+
+const GROUP_NAME: &str = "kuryr-nodes";
+/// Lets changes that come in a burst merge.
+const SETTLE: Duration = Duration::from_millis(200);
+/// So that pods' calls need not queue behind those of all nodes.
+const NODES_AT_ONCE: usize = 4;
+
+/// All that a round depends on, in Kubernetes.
+#[derive(PartialEq)]
+struct Aim {
+    site: Arc<Site>,
+    nodes: Vec<Arc<KuryrNode>>,
+    /// The nodes whose pods call Services through kube-proxy.
+    using_kube_proxy: BTreeSet<String>,
+    rules: BTreeSet<Rule>,
+    namespace_ranges: Vec<IpNet>,
+    chosen_ranges: Vec<IpNet>,
+}
+
+pub struct NodeNetwork<'a> {
+    settings: &'a ControllerSettings,
+    clients: &'a Clients,
+    caches: &'a Caches,
+    topology: &'a Topology,
+    binder: &'a PortBinder<'a>,
+}
+
+impl<'a> NodeNetwork<'a> {
+    pub fn new(context: &'a Context, binder: &'a PortBinder<'a>) -> Self {
+        Self {
+            settings: &context.settings,
+            clients: &context.clients,
+            caches: &context.caches,
+            topology: &context.topology,
+            binder,
+        }
+    }
+
+    pub async fn run(&self) -> Infallible {
+        let mut changes = stream::select_all([
+            self.caches.kuryr_nodes.changes().boxed(),
+            self.caches.nodes.changes().boxed(),
+            self.caches.kuryr_load_balancers.changes().boxed(),
+            self.caches.kuryr_networks.changes().boxed(),
+        ]);
+        if !self.settings.grants.subnets.items.is_empty() || !self.settings.grants.ports.items.is_empty() {
+            changes.push(self.caches.kuryr_ports.changes().boxed());
+        }
+        let mut reached = None;
+        let mut resync = Resync::every(self.settings.drift_interval);
+        let mut backoff = Backoff::default();
+        self.caches.kuryr_load_balancers.filled().await;
+        if self.settings.services.enabled {
+            self.caches.services.filled().await;
+        }
+        loop {
+            let aim = self.aim();
+            if reached.as_ref() != Some(&aim) {
+                let round = match aim.site.shared.as_ref().filter(|_| self.settings.services.connect_nodes) {
+                    Some(network) => self.connect(&aim, network).await,
+                    None => self.disconnect(&aim).await.map(|()| true),
+                };
+                if let (Err(error), Some(node)) = (&round, aim.nodes.first()) {
+                    self.tell_node(node, error);
+                }
+                if !matches!(round, Ok(true)) {
+                    // A node that joins meanwhile need not wait for another's next attempt.
+                    let _ = timeout(backoff.pause(), self.caches.kuryr_nodes.changes().skip(1).boxed().next()).await;
+                    reached = None;
+                    continue;
+                }
+                (reached, backoff) = (Some(aim), Backoff::default());
+            }
+            tokio::select! {
+                _ = changes.next() => {}
+                () = resync.due() => {}
+            }
+            if resync.is_due() {
+                reached = None;
+                resync.restart();
+            }
+            sleep(SETTLE).await;
+        }
+    }
+
+    /// Pods stay on a network that was made under another driver or from another pool, and are still probed.
+    fn namespace_ranges(&self) -> Vec<IpNet> {
+        let mut ranges = self.topology.site().namespace_ranges();
+        let records = self.caches.kuryr_networks.all();
+        let subnets = records.iter().flat_map(|record| &record.status.network).flat_map(|network| &network.subnets);
+        let others = subnets.map(|it| it.cidr).filter(|cidr| !ranges.iter().any(|range| range.contains(cidr)));
+        ranges.extend(BTreeSet::from_iter(others));
+        ranges
+    }
+
+    fn aim(&self) -> Aim {
+        let site = self.topology.site();
+        let mut nodes = self.caches.kuryr_nodes.all();
+        let is_dead = |node: &KuryrNode| self.caches.node(node.name()).is_some_and(|it| it.is_dead());
+        nodes.retain(|node| !node.status.host.neutron_host.is_empty() && !is_dead(node));
+        nodes.sort_by(|a, b| a.name().cmp(b.name()));
+        let balancers = self.caches.kuryr_load_balancers.all();
+        let relays = balancers.iter().flat_map(|record| &record.spec.relays);
+        let using_kube_proxy = self.using_kube_proxy(&nodes, &balancers);
+        let has_kube_proxy = !using_kube_proxy.is_empty();
+        let rules =
+            site.shared.as_ref().map(|network| plan::rules(network, relays, has_kube_proxy)).unwrap_or_default();
+        let records = self.caches.kuryr_ports.all();
+        let namespace_ranges = self.namespace_ranges();
+        let chosen_ranges =
+            routed_ranges(records.iter().map(|it| &**it), &[site.pod_ranges(), namespace_ranges.clone()].concat());
+        Aim { site, nodes, using_kube_proxy, rules, namespace_ranges, chosen_ranges }
+    }
+
+    fn using_kube_proxy(&self, nodes: &[Arc<KuryrNode>], balancers: &[Arc<KuryrLoadBalancer>]) -> BTreeSet<String> {
+        let settings = self.settings;
+        // A pod can route to its node only if both are on one network.
+        if settings.pods.per_namespace {
+            return BTreeSet::new();
+        }
+        let balancing = if settings.services.enabled {
+            let services = self.caches.services.all();
+            let records = Vec::from_iter(balancers.iter().map(|it| &**it));
+            Balancing::of(services.iter().filter(|it| it.needs_balancer()).map(|it| it.key()), &records, clock::now())
+        } else {
+            Balancing::Absent
+        };
+        let using = nodes.iter().filter(|node| kube_proxy::is_used(settings.services.kube_proxy, balancing, node));
+        using.map(|node| node.name().to_owned()).collect()
+    }
+
+    fn tell_node(&self, node: &KuryrNode, error: &PortError) {
+        if !error.is_outdated_view() {
+            let message = format!("The node's own port is not as it should be. {error}");
+            self.clients.events.warn(node.object_ref(&()), error.reason(), message, error.request_id());
+        }
+    }
+
+    /// An admin's list would otherwise hold those of the whole cloud.
+    async fn list_in_project<T: Collection>(&self, filter: (&str, &str)) -> Result<Vec<T>, PortError> {
+        let site = self.topology.site();
+        let filters = Vec::from_iter(site.project.iter().map(|id| ("project_id", id.as_str())).chain([filter]));
+        Ok(self.clients.neutron.list(&filters).await?)
+    }
+
+    /// Those with this cluster's mark, each with the name of its node.
+    async fn node_ports(&self) -> Result<Vec<(String, Port)>, PortError> {
+        let ports = self.list_in_project::<Port>(("device_owner", NODE_DEVICE_OWNER)).await?;
+        let with_node = |port: Port| match port.mark()? {
+            Mark { cluster, owner: Owner::Node(name) } if cluster == *self.clients.cluster_id => Some((name, port)),
+            _ => None,
+        };
+        Ok(ports.into_iter().filter_map(with_node).collect())
+    }
+
+    async fn groups(&self) -> Result<Vec<Id>, PortError> {
+        let description = self.clients.mark(Owner::Group("nodes".into())).to_string();
+        let mut groups = self.list_in_project::<SecurityGroup>(("description", &description)).await?;
+        // Neutron ignores a filter that it does not know, and these groups may be deleted.
+        groups.retain(|group| group.description == description);
+        Ok(Vec::from_iter(groups.into_iter().map(|group| group.identity.id).collect::<BTreeSet<_>>()))
+    }
+
+    /// False if a node had trouble, which is its Event by now.
+    async fn connect(&self, aim: &Aim, network: &PodNetwork) -> Result<bool, PortError> {
+        let groups = self.groups().await?;
+        let group = match groups.first() {
+            Some(group) => group.clone(),
+            None => self.create_group(network).await?,
+        };
+        let mut outcome = self.set_rules(&group, aim).await;
+        let ports = self.node_ports().await?;
+        let ranges = self.service_ranges().await?;
+        let connect = async |node: &Arc<KuryrNode>| {
+            let own = ports.iter().filter(|(name, _)| name == node.name()).map(|(_, port)| port).collect();
+            let connected = match self.binder.driver_of(node.name()) {
+                Ok(Driver::NeutronVif) => self.connect_node(node, own, &group, aim, network, &ranges).await,
+                Ok(_) => self.connect_nested_node(node, own, &group).await,
+                Err(error) => Err(error),
+            };
+            connected.inspect_err(|it| self.tell_node(node, it))
+        };
+        let outcomes: Vec<_> = stream::iter(&aim.nodes).map(connect).buffer_unordered(NODES_AT_ONCE).collect().await;
+        for (name, port) in ports.iter().filter(|(name, _)| aim.nodes.iter().all(|node| node.name() != name)) {
+            outcome = outcome.and(self.delete_if_lost(name, port).await);
+        }
+        for twin in groups.iter().skip(1) {
+            outcome = outcome.and(self.clients.neutron.delete::<SecurityGroup>(twin).await.map_err(Into::into));
+        }
+        outcome.map(|()| outcomes.iter().all(Result::is_ok))
+    }
+
+    async fn delete_if_lost(&self, name: &str, port: &Port) -> Result<(), PortError> {
+        // The daemon replaces a KuryrNode that somebody deleted. Only the Node itself counts.
+        if self.caches.is_node_lost(&self.clients.kubernetes, name).await? && !self.may_be_newer_than_etcd(name).await {
+            // First, so that policies stop trusting an address that a pod may get next.
+            if let Some(node) = self.caches.kuryr_nodes.get(&ObjectKey::cluster_wide(name)) {
+                self.set_node_interface(&node, None).await?;
+            }
+            self.delete_node_port(name, port).await?;
+        }
+        Ok(())
+    }
+
+    /// After a restore of etcd, a Node that Kubernetes does not know may only have joined since the snapshot. Its port
+    /// is left to the collector then, and also if the counter that would tell cannot be read.
+    async fn may_be_newer_than_etcd(&self, node: &str) -> bool {
+        if self.caches.node(node).is_some() {
+            return false;
+        }
+        let Clients { kubernetes, cluster_id, neutron, .. } = self.clients;
+        let site = self.topology.site();
+        let stored =
+            StoredCounters::read::<ReconcileError>(kubernetes, cluster_id, neutron, site.project.as_ref()).await;
+        stored.map_or(true, |stored| stored.counters.is_openstack_ahead())
+    }
+
+    async fn service_ranges(&self) -> Result<Vec<IpNet>, PortError> {
+        let published = self.clients.kubernetes.service_ranges().await?;
+        if !published.is_empty() {
+            return Ok(published);
+        }
+        Ok(self.topology.service_subnets().await?.iter().map(|subnet| subnet.cidr).collect())
+    }
+
+    async fn create_group(&self, network: &PodNetwork) -> Result<Id, PortError> {
+        let neutron = &self.clients.neutron;
+        let tags = &self.settings.pods.resource_tags;
+        let mut fields =
+            json!({"name": GROUP_NAME, "description": self.clients.mark(Owner::Group("nodes".into())).to_string()});
+        network.project.iter().for_each(|id| fields["project_id"] = json!(id));
+        let id = neutron.create_group::<SecurityGroup>(fields).await?.identity.id;
+        info!("Created the nodes' security group {id}");
+        neutron.tag::<SecurityGroup>(&id, &[], tags).await?;
+        Ok(id)
+    }
+
+    /// Carries on past a failure, and reports the first.
+    async fn set_rules(&self, group: &Id, aim: &Aim) -> Result<(), PortError> {
+        let neutron = &self.clients.neutron;
+        let mut present = neutron.list::<GroupRule>(&[("security_group_id", group.as_str())]).await?;
+        present.retain(|rule| rule.security_group_id == *group);
+        let mut outcome = Ok(());
+        for surplus in present.iter().filter(|it| !aim.rules.contains(&it.rule)) {
+            outcome = outcome.and(neutron.delete::<GroupRule>(&surplus.id).await);
+        }
+        for missing in aim.rules.iter().filter(|rule| present.iter().all(|it| it.rule != **rule)) {
+            let mut fields = json!(missing);
+            fields["security_group_id"] = json!(group);
+            aim.site.project.iter().for_each(|id| fields["project_id"] = json!(id));
+            outcome = outcome.and(neutron.create::<GroupRule>(fields).await.map(drop));
+        }
+        Ok(outcome?)
+    }
+
+    async fn connect_node(
+        &self,
+        node: &KuryrNode,
+        ports: Vec<&Port>,
+        group: &Id,
+        aim: &Aim,
+        network: &PodNetwork,
+        ranges: &[IpNet],
+    ) -> Result<(), PortError> {
+        let name = node.name();
+        let host = &node.status.host.neutron_host;
+        let fits = |port: &Port| port.parent().is_none() && plan::subnets(network, port).is_some();
+        let kept = self.keep_one_node_port(node, ports, fits).await?;
+        let mut port = match kept {
+            Some(port) => port.clone(),
+            None => {
+                let like_a_pods = new_port(
+                    network,
+                    &self.settings.pods,
+                    "",
+                    &self.clients.mark(Owner::Node(name.into())),
+                    &Anchor::Host(host.clone()),
+                );
+                let fixed_ips = [&like_a_pods.fixed_ips[..], &like_a_pods.fixed_ips].concat();
+                let name = name.into();
+                let security_groups = vec![group.clone()];
+                let wanted =
+                    NewPort { name, fixed_ips, security_groups, device_owner: NODE_DEVICE_OWNER, ..like_a_pods };
+                self.clients.neutron.create_port(&wanted).await?
+            }
+        };
+        self.binder.tag(&port).await?;
+        if !port.is_bound_to(host) {
+            port = self.clients.neutron.bind_port(&port.id, host).await?;
+        }
+        let plug = self.binder.bound_plug(name, host, &port).await?;
+        let kube_proxy = aim.using_kube_proxy.contains(name);
+        let pairs = plan::address_pairs(network, &[ranges, &aim.chosen_ranges].concat(), kube_proxy);
+        let has_pairs = pairs == port.allowed_address_pairs.iter().map(|pair| pair.ip_address.clone()).collect();
+        if !has_pairs || !port.admin_state_up || port.security_groups != [group.clone()] {
+            let pairs: Vec<_> = pairs.iter().map(|range| json!({"ip_address": range})).collect();
+            let changes = json!({"allowed_address_pairs": pairs, "security_groups": [group], "admin_state_up": true});
+            self.clients.neutron.update_port(&port.id, changes).await?;
+        }
+        let node_interface = plan::node_interface(network, &port, &plug, ranges, &aim.namespace_ranges, kube_proxy);
+        let node_interface = node_interface
+            .map(|node_interface| NodeInterface { chosen_ranges: aim.chosen_ranges.clone(), ..node_interface });
+        if self.set_node_interface(node, node_interface).await? {
+            let services = if kube_proxy { "; its pods call Services through kube-proxy" } else { "" };
+            info!(port = %port.id, "Node {name} has port {} on the pod network{services}", port.id);
+        }
+        Ok(())
+    }
+
+    /// True if that is a change.
+    pub(super) async fn set_node_interface(
+        &self,
+        node: &KuryrNode,
+        node_interface: Option<NodeInterface>,
+    ) -> Result<bool, PortError> {
+        let is_new = node.spec.node_interface != node_interface || node.spec.disconnected != node_interface.is_none();
+        if is_new {
+            let key = ObjectKey::of(&node.metadata);
+            let changes = KuryrNodeSpec::with_node_interface(node_interface.as_ref());
+            self.caches
+                .kuryr_nodes
+                .catch_up_with(&self.clients.kubernetes.patch(&key, Patch::Merge(changes)).await?)
+                .await;
+        }
+        Ok(is_new)
+    }
+
+    /// Deletes all of the node's ports but one that `fits`. It prefers the one that the node uses.
+    pub(super) async fn keep_one_node_port<'p>(
+        &self,
+        node: &KuryrNode,
+        mut ports: Vec<&'p Port>,
+        fits: impl Fn(&Port) -> bool,
+    ) -> Result<Option<&'p Port>, PortError> {
+        ports.sort_by_key(|port| {
+            node.spec.node_interface.as_ref().is_none_or(|node_interface| node_interface.port != port.id)
+        });
+        let kept = ports.iter().copied().find(|port| fits(port));
+        for port in ports.iter().filter(|port| kept.is_none_or(|kept| kept.id != port.id)) {
+            self.delete_node_port(node.name(), port).await?;
+        }
+        Ok(kept)
+    }
+
+    async fn delete_node_port(&self, node: &str, port: &Port) -> Result<(), PortError> {
+        delete_ports(&self.clients.neutron, &[port]).await?;
+        info!(port = %port.id, "Deleted port {} of node {node}", port.id);
+        Ok(())
+    }
+
+    /// The specs go last: they are what tells a controller that there is anything to delete.
+    async fn disconnect(&self, aim: &Aim) -> Result<(), PortError> {
+        let connected: Vec<_> = aim.nodes.iter().filter(|node| node.spec.node_interface.is_some()).collect();
+        if connected.is_empty() {
+            return Ok(());
+        }
+        let mut outcome = Ok(());
+        for (node, port) in self.node_ports().await? {
+            outcome = outcome.and(self.delete_node_port(&node, &port).await);
+        }
+        outcome?;
+        for group in self.groups().await? {
+            self.clients.neutron.delete::<SecurityGroup>(&group).await?;
+        }
+        for node in connected {
+            self.set_node_interface(node, None).await?;
+        }
+        Ok(())
+    }
+}

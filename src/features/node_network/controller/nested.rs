@@ -1,0 +1,54 @@
+//! A nested node is on Neutron already. It lacks only an address to forward from that policies do not trust.
+
+use tracing::info;
+
+use super::NodeNetwork;
+use crate::api::Id;
+use crate::api::kuryr_node::KuryrNode;
+use crate::api::mark::Owner;
+use crate::api::neutron::{Family, Port, Subnet};
+use crate::features::node_network::plan::port::{forwarding_port, nested_node_interface};
+use crate::shared::ports::controller::error::PortError;
+use crate::shared::ports::controller::parent_ports::{Unfit, allow_pairs};
+use crate::shared::ports::plan::nesting::pairs_for;
+
+impl NodeNetwork<'_> {
+    /// `ports` are those with the node's mark.
+    pub(super) async fn connect_nested_node(
+        &self,
+        node: &KuryrNode,
+        ports: Vec<&Port>,
+        group: &Id,
+    ) -> Result<(), PortError> {
+        let neutron = &self.clients.neutron;
+        let settings = self.settings;
+        let name = node.name();
+        let id = self.binder.parent_of(name).await?.port;
+        let parent = neutron.port(&id).await?.ok_or(Unfit::Gone(id))?;
+        let mut subnets: Vec<Subnet> =
+            neutron.list_any("id", &Vec::from_iter(parent.fixed_ips.iter().map(|ip| &ip.subnet_id))).await?;
+        let families = self.topology.site().families();
+        subnets.retain(|subnet| families.contains(&Family::of(subnet.cidr.addr())));
+        subnets.sort_by_key(|subnet| subnet.cidr);
+        subnets.dedup_by_key(|subnet| Family::of(subnet.cidr.addr()));
+
+        let fits = |port: &Port| {
+            port.parent().as_ref() == Some(&parent.id) && nested_node_interface(&parent, port, &subnets).is_some()
+        };
+        let port = match self.keep_one_node_port(node, ports, fits).await? {
+            Some(port) => port.clone(),
+            None => {
+                let mark = self.clients.mark(Owner::Node(name.into()));
+                let site = self.topology.site();
+                neutron.create_port(&forwarding_port(&parent, &subnets, &mark, site.project.as_ref(), group)).await?
+            }
+        };
+        self.binder.tag(&port).await?;
+        let pairs = Vec::from_iter(pairs_for(&port, parent.mac_address));
+        allow_pairs(neutron, &parent.id, &pairs, settings.drivers.attempts).await??;
+        if self.set_node_interface(node, nested_node_interface(&parent, &port, &subnets)).await? {
+            info!(port = %port.id, "Node {name} forwards from the addresses of port {}", port.id);
+        }
+        Ok(())
+    }
+}

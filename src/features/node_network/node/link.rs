@@ -1,0 +1,145 @@
+//! The veth that puts the node itself on the pod network.
+
+use std::path::Path;
+
+use ipnet::IpNet;
+use rtnetlink::LinkUnspec;
+
+use crate::api::kuryr_node::NodeInterface;
+use crate::datapath::links::Links;
+use crate::datapath::nested::ParentLink;
+use crate::datapath::netns::on_throwaway_thread;
+use crate::datapath::routes::MAIN_TABLE;
+use crate::datapath::{Doing, Error, offload, veth};
+use crate::features::node_network::plan::{BRIDGE_LINK, LINK, REPLY_MARK, REPLY_TABLE, far_end, routes};
+
+/// Fails if the node has a route of its own that overlaps ours.
+pub async fn check_routes(node_interface: NodeInterface) -> Result<(), Error> {
+    on_throwaway_thread(async move |thread| {
+        let host = Links::open(&thread)?;
+        let ours = host.find(LINK).await?;
+        match routes::clash(&node_interface, &host.routes_besides(ours.as_ref()).await.doing("list the node's routes")?)
+        {
+            Some((range, route)) => Err(Error(format!(
+                "The node's route to {route} overlaps {range}. Remove that route, or give the cluster other ranges"
+            ))),
+            None => Ok(()),
+        }
+    })
+    .await
+}
+
+/// Makes whatever is missing. A link that is there must be this port's.
+pub async fn set_up(node_interface: NodeInterface, mtu: u32, software_checksums: bool) -> Result<(), Error> {
+    on_throwaway_thread(async move |thread| {
+        let host = Links::open(&thread)?;
+        let far_end = far_end(&node_interface);
+        if host.find(&far_end).await?.is_none() {
+            let own_end = LinkUnspec::new_with_name(LINK).address(node_interface.mac.0.into()).mtu(mtu);
+            if !veth::create(&host, &far_end, own_end, mtu).await? {
+                return Err(Error(format!("The node has a link named {LINK} that is not ours")));
+            }
+        }
+        for name in [&far_end, LINK] {
+            let link = host.require(name).await?;
+            if link.mtu != Some(mtu) {
+                host.change(LinkUnspec::new_with_index(link.index).mtu(mtu).build()).await.doing("set the MTU")?;
+            }
+            if software_checksums {
+                offload::disable_tx_checksum(name).doing(format!("turn off TX offload on {name}"))?;
+            }
+        }
+        tune(&node_interface)?;
+        let link = host.require(LINK).await?;
+        host.bring_up(&link).await.doing(format!("bring up {LINK}"))?;
+        for subnet in &node_interface.subnets {
+            let own = IpNet::new(subnet.address, subnet.cidr.prefix_len()).doing("use the node's address")?;
+            for address in [own, subnet.forwarding_address.into()] {
+                host.add_address(&link, address).await.doing(format!("give {LINK} the address {address}"))?;
+            }
+            host.route_marked(own.addr().is_ipv4(), REPLY_MARK, REPLY_TABLE).await.doing("add a routing rule")?;
+        }
+        let existing = host.routes_besides(Some(&link)).await.doing("list the node's routes")?;
+        let wanted = [routes::of_node(&node_interface), routes::to_chosen(&node_interface, &existing)].concat();
+        host.set_own_routes(&link, MAIN_TABLE, &wanted).await.doing("route the Service range")?;
+        host.set_own_routes(&link, REPLY_TABLE, &routes::of_replies(&node_interface)).await.doing("route replies")
+    })
+    .await
+}
+
+/// A nested node has its addresses and routes. It gets those that it forwards from.
+pub async fn set_up_nested(node_interface: NodeInterface, parent: ParentLink) -> Result<(), Error> {
+    on_throwaway_thread(async move |thread| {
+        let addresses = Vec::from_iter(node_interface.subnets.iter().map(|subnet| subnet.forwarding_address));
+        for address in &addresses {
+            if address.is_ipv4() { set("ipv4/ip_forward", "1")? } else { forward_ipv6()? }
+        }
+        let given = Links::open(&thread)?.set_guest_addresses(Some((&parent.0, &addresses))).await;
+        given.doing(format!("give {} the addresses to forward from", parent.name()))
+    })
+    .await
+}
+
+/// The link at the far end of the node's own, whichever port that is of.
+pub async fn present_far_end() -> Result<Option<String>, Error> {
+    on_throwaway_thread(async |thread| {
+        let own = Links::open(&thread)?.find(LINK).await?.filter(|link| link.is_veth);
+        Ok(own.and_then(|link| nix::net::if_::if_indextoname(link.peer?).ok()?.into_string().ok()))
+    })
+    .await
+}
+
+/// Forwarding stays on: by now something else may depend on it.
+pub async fn remove() -> Result<(), Error> {
+    veth::delete(BRIDGE_LINK.into()).await?;
+    on_throwaway_thread(async |thread| {
+        let host = Links::open(&thread)?;
+        host.set_guest_addresses(None).await.doing("remove the addresses to forward from")?;
+        host.unroute_marked(REPLY_MARK, REPLY_TABLE).await.doing("remove a routing rule")
+    })
+    .await
+}
+
+fn tune(node_interface: &NodeInterface) -> Result<(), Error> {
+    // The router's advertisements must not give the node a default route. It fails where IPv6 is absent.
+    let _ = set(&format!("ipv6/conf/{LINK}/accept_ra"), "0");
+    for subnet in &node_interface.subnets {
+        if subnet.address.is_ipv4() {
+            // A client behind a floating IP arrives here, though the node's route to it leads elsewhere.
+            set(&format!("ipv4/conf/{LINK}/rp_filter"), "2")?;
+            set("ipv4/ip_forward", "1")?;
+        } else {
+            set(&format!("ipv6/conf/{LINK}/disable_ipv6"), "0")?;
+            forward_ipv6()?;
+        }
+    }
+    Ok(())
+}
+
+/// A host that forwards ignores router advertisements, and would lose its own default route, unless told otherwise.
+fn forward_ipv6() -> Result<(), Error> {
+    const FORWARDING: &str = "ipv6/conf/all/forwarding";
+    if get(FORWARDING)? == "0" {
+        for link in std::fs::read_dir("/proc/sys/net/ipv6/conf").doing("list the links")?.flatten() {
+            let setting = format!("ipv6/conf/{}/accept_ra", link.file_name().display());
+            if get(&setting).is_ok_and(|value| value == "1") {
+                set(&setting, "2")?;
+            }
+        }
+    }
+    set(FORWARDING, "1")
+}
+
+fn get(setting: &str) -> Result<String, Error> {
+    let text = std::fs::read_to_string(Path::new("/proc/sys/net").join(setting));
+    Ok(text.doing(format!("read the sysctl net/{setting}"))?.trim().into())
+}
+
+/// It writes only if it must, since `/proc/sys` may be read-only.
+fn set(setting: &str, value: &str) -> Result<(), Error> {
+    if get(setting)? == value {
+        return Ok(());
+    }
+    std::fs::write(Path::new("/proc/sys/net").join(setting), value)
+        .doing(format!("set the sysctl net/{setting} to {value}"))
+}

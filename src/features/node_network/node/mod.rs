@@ -1,0 +1,244 @@
+//! Puts the node on the pod network, and keeps its NodePorts, its relays and its pods' routes to kube-proxy.
+
+mod kube_proxy;
+mod link;
+mod nftables;
+
+use std::collections::HashSet;
+use std::convert::Infallible;
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use kube::Resource;
+use serde_json::json;
+use tokio::time::{Instant, sleep, timeout};
+use tracing::{debug, info, warn};
+
+use self::kube_proxy::{KubeProxy, Lookout};
+use self::nftables::Firewall;
+use super::plan::udp::UdpTargets;
+use super::plan::{BRIDGE_LINK, LINK, firewall, routes, switch_port};
+use crate::api::attachment::{Attachment, AttachmentKey};
+use crate::api::kuryr_node::{KuryrNode, NodeInterface, NodeInterfaceKind, NodeInterfaceReport};
+use crate::api::plug::Devices;
+use crate::api::vif::Route;
+use crate::api::wiring::mtu;
+use crate::cni;
+use crate::datapath::ovsdb::{Device, Switch};
+use crate::datapath::{Error, exists, hybrid, sandbox, veth};
+use crate::shared::node::NodeContext;
+
+/// Nothing announces that kube-proxy has started, or that a firewall manager has flushed our table.
+const LOOK_ANYWAY: Duration = Duration::from_secs(4);
+/// Nor that somebody has removed an address or a route.
+const SET_UP_ANYWAY: Duration = Duration::from_secs(30);
+const SETTLE: Duration = Duration::from_millis(100);
+
+/// What has been done, so that a round need not do it again.
+#[derive(Default)]
+struct Done {
+    link: Option<(NodeInterface, Instant)>,
+    firewall: Firewall,
+    kube_proxy: Lookout,
+    /// What every pod has, but for those in `unrouted`.
+    pod_routes: Option<Vec<Route>>,
+    unrouted: HashSet<AttachmentKey>,
+}
+
+pub struct NodeInterfaceAgent<'a> {
+    pub context: &'a NodeContext,
+}
+
+impl NodeInterfaceAgent<'_> {
+    pub async fn run(&self) -> Infallible {
+        tokio::join!(self.context.nodes.filled(), self.context.balancers.filled());
+        let mut changes = stream::select(self.context.nodes.changes(), self.context.balancers.changes()).boxed();
+        let mut done = Done::default();
+        loop {
+            tokio::select! {
+                _ = timeout(LOOK_ANYWAY, changes.next()) => {}
+                () = self.context.pod_routes_outdated.notified() => done.pod_routes = None,
+            }
+            sleep(SETTLE).await;
+            // Pods reach the node even while Open vSwitch's database is away, so the table must guard it then too.
+            while timeout(SETTLE, self.context.await_switch()).await.is_err() {
+                if let Err(error) = done.firewall.mend().await {
+                    debug!("The node's table is not mended yet. {error}");
+                }
+                let _ = timeout(LOOK_ANYWAY, self.context.await_switch()).await;
+            }
+            let Some(node) = self.context.own_node() else { continue };
+            let mut report = NodeInterfaceReport { error: None, ..node.status.node_interface.clone() };
+            let outcome = match &node.spec.node_interface {
+                Some(node_interface) if node_interface.kind == NodeInterfaceKind::Parent => {
+                    self.connect_nested(node_interface, &mut done, &mut report).await
+                }
+                Some(node_interface) => self.connect(node_interface, &mut done, &mut report).await,
+                None if node.spec.disconnected => self.disconnect(&mut done, &mut report).await,
+                None => continue,
+            };
+            if let Err(error) = outcome {
+                let message = format!("The node is not on the pod network as it should be. {error}.");
+                self.context.events.warn(node.object_ref(&()), "NodeNotConnected", message, None);
+                (report.error, done.link) = (Some(error.to_string()), None);
+            }
+            self.route_pods(&mut done).await;
+            self.report_node_interface(&node, report).await;
+        }
+    }
+
+    async fn connect(
+        &self,
+        wanted: &NodeInterface,
+        done: &mut Done,
+        report: &mut NodeInterfaceReport,
+    ) -> Result<(), Error> {
+        let kube_proxy = done.kube_proxy.look().await?;
+        report.kube_proxy = kube_proxy != KubeProxy::Absent;
+        let place = switch_port(wanted);
+        let row = |switch: &Switch| switch.interface_named(&place.name).and_then(|(_, row)| row.port.clone());
+        let is_plugged = self.context.ovsdb.read(row).is_none_or(|port| port.as_deref() == Some(wanted.port.as_str()))
+            && exists(LINK);
+        if !is_plugged {
+            report.port = None;
+            link::check_routes(wanted.clone()).await?;
+        }
+        // The firewall comes first, so that the node is never open to the pods.
+        self.set_firewall(done, wanted, kube_proxy, None).await?;
+        if !is_plugged {
+            self.remove_link().await?;
+            // It outlives a reboot.
+            self.context.ovsdb.unplug(&place.name).await?;
+        }
+        if !is_plugged || done.is_link_due(wanted) {
+            let mtu = mtu(wanted.mtu, self.context.settings.mtu_limit);
+            let software_checksums = self.context.needs_software_checksums(&wanted.bridge);
+            link::set_up(wanted.clone(), mtu, software_checksums).await?;
+            if wanted.kind == NodeInterfaceKind::Hybrid {
+                hybrid::bridge(Devices::of(&wanted.port), mtu, software_checksums).await?;
+            }
+            done.link = Some((wanted.clone(), Instant::now()));
+        }
+        if !is_plugged {
+            let label = ("kuryr-node", &*self.context.settings.node_name.value);
+            self.context.ovsdb.plug(&place, Device::Link, &wanted.port, wanted.mac, label).await?;
+            info!(port = %wanted.port, "The node is on the pod network as {LINK}, with port {}", wanted.port);
+        }
+        // The report has the controller look at Neutron at once, and take relays elsewhere.
+        self.context.ovsdb.await_binding(&place.name, &wanted.port).await.inspect_err(|_| report.port = None)?;
+        report.port = Some(wanted.port.to_string());
+        Ok(())
+    }
+
+    async fn connect_nested(
+        &self,
+        wanted: &NodeInterface,
+        done: &mut Done,
+        report: &mut NodeInterfaceReport,
+    ) -> Result<(), Error> {
+        let kube_proxy = done.kube_proxy.look().await?;
+        let parent = self.context.parent_link().await?;
+        report.kube_proxy = kube_proxy != KubeProxy::Absent;
+        if exists(LINK) {
+            self.remove_link().await?;
+        }
+        self.set_firewall(done, wanted, kube_proxy, Some(parent.index())).await?;
+        if done.is_link_due(wanted) {
+            link::set_up_nested(wanted.clone(), parent).await?;
+            done.link = Some((wanted.clone(), Instant::now()));
+        }
+        report.port = Some(wanted.port.to_string());
+        Ok(())
+    }
+
+    /// `parent` is the index of a nested node's interface.
+    async fn set_firewall(
+        &self,
+        done: &mut Done,
+        node_interface: &NodeInterface,
+        kube_proxy: KubeProxy,
+        parent: Option<u32>,
+    ) -> Result<(), Error> {
+        let mut records = self.context.balancers.all();
+        records.sort_by_key(|record| (record.metadata.creation_timestamp.clone(), record.key()));
+        let specs: Vec<_> = records.iter().filter(|it| !it.is_terminating()).map(|record| &record.spec).collect();
+        // A stopped kube-proxy would never open a new NodePort, so our translations take over from its rules.
+        let node = &self.context.settings.node_name.value;
+        let has_kube_proxy = kube_proxy == KubeProxy::Running;
+        let ruleset = match parent {
+            Some(parent) => firewall::nested_ruleset(node, node_interface, &specs, has_kube_proxy, parent),
+            None => firewall::ruleset(node, node_interface, &specs, has_kube_proxy),
+        };
+        done.firewall.set(ruleset, UdpTargets::of(node, &specs, has_kube_proxy)).await
+    }
+
+    /// Of whichever kind and port it is.
+    async fn remove_link(&self) -> Result<(), Error> {
+        if !self.context.is_nested() || self.context.ovsdb.read(|_| ()).is_some() {
+            self.context.ovsdb.unplug(BRIDGE_LINK).await?;
+        }
+        if let Some(tap) = link::present_far_end().await?.filter(|name| name.starts_with("tap")) {
+            veth::delete(tap.clone()).await?;
+            self.context.ovsdb.unplug(&Devices::beside(&tap).switch_end).await?;
+            hybrid::delete(Devices::beside(&tap)).await?;
+        }
+        link::remove().await
+    }
+
+    async fn disconnect(&self, done: &mut Done, report: &mut NodeInterfaceReport) -> Result<(), Error> {
+        if *report != NodeInterfaceReport::default() || done.firewall.is_set() || exists(LINK) {
+            self.remove_link().await?;
+            done.firewall.remove().await?;
+            (*done, *report) = Default::default();
+            info!("The node has left the pod network");
+        }
+        Ok(())
+    }
+
+    /// kube-proxy may well start after the first pods have. A pod that fails is tried again in each round.
+    async fn route_pods(&self, done: &mut Done) {
+        let wanted = pod_routes(self.context);
+        let failed_before = std::mem::take(&mut done.unrouted);
+        let is_change = done.pod_routes.as_ref() != Some(&wanted);
+        let is_due = |it: &Attachment| {
+            it.complete && it.takes_service_routes() && (is_change || failed_before.contains(&it.key))
+        };
+        for attachment in self.context.attachments.all().into_iter().filter(is_due) {
+            if let Err(error) = self.route_pod(&attachment, &wanted).await
+                && self.context.is_alive(&attachment)
+            {
+                let object = &attachment.pod;
+                if !failed_before.contains(&attachment.key) {
+                    warn!(%object, "Pod {object} has outdated routes to Services, until a later attempt succeeds. {error}.");
+                }
+                done.unrouted.insert(attachment.key);
+            }
+        }
+        done.pod_routes = Some(wanted);
+    }
+
+    async fn route_pod(&self, attachment: &Attachment, routes: &[Route]) -> Result<(), cni::Error> {
+        let netns = self.context.open_netns(&attachment.netns)?;
+        Ok(sandbox::set_service_routes(netns, attachment.key.interface.clone(), routes.to_vec()).await?)
+    }
+
+    async fn report_node_interface(&self, node: &KuryrNode, report: NodeInterfaceReport) {
+        if report != node.status.node_interface {
+            match self.context.cluster.set_status(&self.context.node_key(), json!({"uplink": report})).await {
+                Ok(written) => self.context.nodes.catch_up_with(&written).await,
+                Err(error) => debug!("The state of the node's port is not reported yet. {error}"),
+            }
+        }
+    }
+}
+
+impl Done {
+    fn is_link_due(&self, wanted: &NodeInterface) -> bool {
+        self.link.as_ref().is_none_or(|(set_up, at)| set_up != wanted || at.elapsed() > SET_UP_ANYWAY)
+    }
+}
+
+/// What a pod that starts now should have.
+pub fn pod_routes(context: &NodeContext) -> Vec<Route> {
+    routes::of_pods(context.own_node().as_ref().and_then(|node| node.spec.node_interface.as_ref()))
+}

@@ -1,0 +1,145 @@
+//! The controller's side: the nodes' Neutron ports and their security group.
+
+use std::collections::BTreeSet;
+
+use ipnet::IpNet;
+
+use crate::api::Id;
+use crate::api::kuryr_load_balancer::Relay;
+use crate::api::kuryr_node::{NodeInterface, NodeInterfaceKind, NodeInterfaceSubnet};
+use crate::api::kuryr_port::KuryrPort;
+use crate::api::mark::Mark;
+use crate::api::neutron::{
+    Direction, Family, GroupRule, NODE_DEVICE_OWNER, NewPort, Port, Rule, Subnet, WantedAddress,
+};
+use crate::api::plug::Plug;
+use crate::api::pod_network::{PodNetwork, PodSubnet};
+
+/// A node may be a hypervisor, so only ping and what Services publish get in. kube-proxy must get every call to a
+/// cluster IP, and a rule cannot name a destination: there the node's own firewall keeps the rest out.
+pub fn rules<'a>(
+    network: &PodNetwork,
+    relays: impl Iterator<Item = &'a Relay>,
+    has_kube_proxy: bool,
+) -> BTreeSet<Rule> {
+    let mut rules = BTreeSet::from(Family::BOTH.map(|family| Rule::any(Direction::Egress, family)));
+    for cidr in network.subnets.iter().map(|subnet| subnet.cidr) {
+        let ingress = Rule::any(Direction::Ingress, Family::of(cidr.addr()));
+        let ping = if cidr.addr().is_ipv4() { "icmp" } else { "ipv6-icmp" };
+        rules.insert(Rule { protocol: Some(ping.into()), ..ingress.clone() });
+        rules.extend(has_kube_proxy.then_some(Rule { remote_ip_prefix: Some(cidr), ..ingress }));
+    }
+    rules.extend(relays.map(|Relay { protocol, member, .. }| {
+        let protocol = Some(protocol.lower_case());
+        let port = Some(member.port());
+        Rule {
+            protocol,
+            port_range_min: port,
+            port_range_max: port,
+            ..Rule::any(Direction::Ingress, Family::of(member.ip()))
+        }
+    }));
+    rules
+}
+
+/// For kube-proxy the port answers as the cluster IPs. Where OVN has a balancer for one as well, that has put a pod's
+/// address in its place before the packet gets to the node. So `ranges` are the Services', and those that pods have
+/// chosen.
+pub fn address_pairs(network: &PodNetwork, ranges: &[IpNet], has_kube_proxy: bool) -> BTreeSet<String> {
+    let ranges = ranges.iter().chain(network.subnets.iter().map(|subnet| &subnet.cidr));
+    ranges.filter(|_| has_kube_proxy).map(ToString::to_string).collect()
+}
+
+/// `None` if the port lacks an address, as it does after `pod_subnet` has changed.
+pub fn subnets(network: &PodNetwork, port: &Port) -> Option<Vec<NodeInterfaceSubnet>> {
+    let subnet = |subnet: &PodSubnet| {
+        let addresses = port.fixed_ips.iter().filter(|ip| ip.subnet_id == subnet.id).map(|ip| ip.ip_address);
+        let mut addresses = addresses.collect::<BTreeSet<_>>().into_iter();
+        let (address, forwarding_address) = addresses.next().zip(addresses.next())?;
+        Some(NodeInterfaceSubnet { cidr: subnet.cidr, gateway: subnet.gateway, address, forwarding_address })
+    };
+    network.subnets.iter().map(subnet).collect()
+}
+
+pub fn node_interface(
+    network: &PodNetwork,
+    port: &Port,
+    plug: &Plug,
+    service_ranges: &[IpNet],
+    namespace_ranges: &[IpNet],
+    kube_proxy: bool,
+) -> Option<NodeInterface> {
+    Some(NodeInterface {
+        port: port.id.clone(),
+        // Neutron binds every port of a DPDK node as vhost-user, but goes by the id alone, and so serves a veth too.
+        kind: if matches!(plug, Plug::Hybrid(_)) { NodeInterfaceKind::Hybrid } else { NodeInterfaceKind::Veth },
+        mac: port.mac_address,
+        bridge: plug.switch_port(&port.id)?.bridge,
+        mtu: network.mtu,
+        subnets: subnets(network, port)?,
+        service_ranges: service_ranges.to_vec(),
+        namespace_ranges: namespace_ranges.to_vec(),
+        chosen_ranges: Vec::new(),
+        kube_proxy,
+    })
+}
+
+/// It is never bound. It keeps Neutron from giving its addresses to another.
+pub fn forwarding_port(parent: &Port, subnets: &[Subnet], mark: &Mark, project: Option<&Id>, group: &Id) -> NewPort {
+    let any_address = |subnet: &Subnet| WantedAddress { subnet_id: subnet.identity.id.clone(), ip_address: None };
+    NewPort {
+        project_id: project.cloned(),
+        network_id: parent.network_id.clone(),
+        fixed_ips: subnets.iter().map(any_address).collect(),
+        mac_address: None,
+        security_groups: Vec::from_iter(parent.has_port_security().then(|| group.clone())),
+        name: mark.owner.id().into(),
+        description: mark.description(Some(&parent.id)),
+        device_owner: NODE_DEVICE_OWNER,
+        device_id: mark.owner.to_string(),
+        host: String::new(),
+        tags: Vec::new(),
+        qos_policy_id: None,
+        dns_name: String::new(),
+    }
+}
+
+/// A nested node sends from its VM's addresses, and forwards from those of `own`. `None` if that lacks one.
+pub fn nested_node_interface(parent: &Port, own: &Port, subnets: &[Subnet]) -> Option<NodeInterface> {
+    let subnet = |subnet: &Subnet| {
+        let on_it =
+            |port: &Port| port.fixed_ips.iter().find(|ip| ip.subnet_id == subnet.identity.id).map(|ip| ip.ip_address);
+        let (address, forwarding_address) = on_it(parent).zip(on_it(own))?;
+        Some(NodeInterfaceSubnet { cidr: subnet.cidr, gateway: subnet.gateway_ip, address, forwarding_address })
+    };
+    Some(NodeInterface {
+        port: own.id.clone(),
+        kind: NodeInterfaceKind::Parent,
+        mac: parent.mac_address,
+        bridge: String::new(),
+        mtu: None,
+        subnets: subnets.iter().map(subnet).collect::<Option<_>>()?,
+        service_ranges: Vec::new(),
+        namespace_ranges: Vec::new(),
+        chosen_ranges: Vec::new(),
+        kube_proxy: false,
+    })
+}
+
+/// One of the pods' ranges from which the pods' groups admit nothing.
+pub fn range_shut_out(ranges: &[IpNet], pod_rules: &[GroupRule]) -> Option<IpNet> {
+    let admits = |range: &IpNet, rule: &Rule| {
+        (rule.direction, rule.ethertype) == (Direction::Ingress, Family::of(range.addr()))
+            && rule.remote_group_id.is_none()
+            && rule.remote_ip_prefix.is_none_or(|prefix| prefix.contains(range))
+    };
+    ranges.iter().copied().find(|range| !pod_rules.iter().any(|it| admits(range, &it.rule)))
+}
+
+/// What the nodes are to reach through the router, besides `known`.
+pub fn routed_ranges<'a>(records: impl Iterator<Item = &'a KuryrPort>, known: &[IpNet]) -> Vec<IpNet> {
+    let routed = records.map(KuryrPort::choices).filter(|choices| choices.class.routed);
+    let cidrs = routed.flat_map(|choices| &choices.subnets).map(|subnet| subnet.cidr);
+    let new = cidrs.filter(|cidr| !known.iter().any(|range| range.contains(cidr)));
+    Vec::from_iter(std::collections::BTreeSet::from_iter(new))
+}

@@ -1,0 +1,67 @@
+//! The routes that come with a node's port: the node's own, and those of its pods to kube-proxy.
+
+use ipnet::IpNet;
+
+use crate::api::kuryr_node::{NodeInterface, NodeInterfaceSubnet};
+use crate::api::vif::Route;
+use crate::api::wiring::everything;
+
+fn routes_to(
+    ranges: &[IpNet],
+    node_interface: &NodeInterface,
+    hop: impl Fn(&NodeInterfaceSubnet) -> Option<std::net::IpAddr>,
+) -> Vec<Route> {
+    let route = |range: &IpNet| {
+        Some(Route { destination: range.trunc(), gateway: hop(node_interface.subnet_for(range.addr())?) })
+    };
+    ranges.iter().filter_map(route).collect()
+}
+
+/// The kernel adds those to the pod subnets itself.
+pub fn of_node(node_interface: &NodeInterface) -> Vec<Route> {
+    routes_to(
+        &[&node_interface.service_ranges[..], &node_interface.namespace_ranges].concat(),
+        node_interface,
+        |subnet| subnet.gateway,
+    )
+}
+
+/// To the subnets that pods have chosen. A tenant's choice must neither take a route of the node's nor cut it off.
+pub fn to_chosen(node_interface: &NodeInterface, existing: &[Route]) -> Vec<Route> {
+    let mut routes = routes_to(&node_interface.chosen_ranges, node_interface, |subnet| subnet.gateway);
+    let taken = [existing, &of_node(node_interface)].concat();
+    routes.retain(|route| !taken.iter().any(|other| overlaps(&route.destination, other)));
+    routes
+}
+
+pub fn of_replies(node_interface: &NodeInterface) -> Vec<Route> {
+    let routes = node_interface.subnets.iter().flat_map(|&NodeInterfaceSubnet { cidr, gateway, .. }| {
+        let default = gateway.map(|hop| Route { destination: everything(hop), gateway });
+        [Some(Route { destination: cidr, gateway: None }), default]
+    });
+    routes.flatten().collect()
+}
+
+pub fn of_pods(node_interface: Option<&NodeInterface>) -> Vec<Route> {
+    node_interface
+        .filter(|it| it.kube_proxy)
+        .map(|it| routes_to(&it.service_ranges, it, |subnet| Some(subnet.address)))
+        .unwrap_or_default()
+}
+
+/// Whether our route to `range` would take traffic from the node's, or lose traffic to it. A wider route through a
+/// gateway is no clash, as the default route is none.
+fn overlaps(range: &IpNet, route: &Route) -> bool {
+    let is_own_network = route.gateway.is_none() && route.destination.prefix_len() > 0;
+    range.contains(&route.destination) || (is_own_network && route.destination.contains(range))
+}
+
+/// One of our ranges, and the route of the node's that it overlaps.
+pub fn clash(node_interface: &NodeInterface, existing: &[Route]) -> Option<(IpNet, IpNet)> {
+    let ours = node_interface
+        .subnets
+        .iter()
+        .map(|subnet| subnet.cidr)
+        .chain(of_node(node_interface).into_iter().map(|it| it.destination));
+    ours.into_iter().find_map(|range| Some((range, existing.iter().find(|it| overlaps(&range, it))?.destination)))
+}

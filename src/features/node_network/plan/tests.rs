@@ -1,0 +1,127 @@
+use serde_json::json;
+
+use super::{firewall, port, routes};
+use crate::api::kuryr_load_balancer::BalancerSpec;
+use crate::api::kuryr_node::{KuryrNode, NodeInterface};
+use crate::api::neutron::{Direction, Family};
+use crate::api::vif::Route;
+use crate::testing;
+use crate::testing::{STORED_NODE, from};
+
+fn node_interface() -> NodeInterface {
+    from::<KuryrNode>(STORED_NODE.parse().unwrap()).spec.node_interface.unwrap()
+}
+
+fn published(address: &str) -> BalancerSpec {
+    from(json!({
+        "clusterIPs": [address], "externalIPs": ["192.0.2.99"],
+        "ports": [{"port": 80, "protocol": "TCP", "targetPort": "8080", "nodePort": 30080}],
+        "relays": [{"node": "node2", "protocol": "TCP", "port": 80, "member": "10.244.0.21:8080", "to": "192.0.2.12:8080"}],
+    }))
+}
+
+#[test]
+fn a_stored_node_is_read_and_written_back_the_same() {
+    let stored: serde_json::Value = include_str!("../../../../tests/fixtures/kuryrnode.nested.json").parse().unwrap();
+    let written = json!(from::<KuryrNode>(stored.clone()));
+    assert_eq!((&written["spec"], &written["status"]), (&stored["spec"], &stored["status"]));
+}
+
+#[test]
+fn a_node_port_leads_to_the_cluster_ip_of_the_first_service_that_has_it() {
+    let rules =
+        firewall::ruleset("node1", &node_interface(), &[&published("10.96.0.7"), &published("10.96.0.8")], false);
+    assert!(rules.contains("{ tcp . 30080 : 10.96.0.7 . 80 }"), "{rules}");
+    assert!(rules.contains("{ 192.0.2.99 . tcp . 80 : 10.96.0.7 . 80 }"), "{rules}");
+    assert!(!rules.contains("10.96.0.8") && !rules.contains("192.0.2.12"), "{rules}");
+}
+
+#[test]
+fn a_node_translates_an_address_of_its_own_only_for_a_service_that_has_the_grant() {
+    let lines = |balancers: &[&BalancerSpec]| {
+        let rules = firewall::ruleset("node1", &node_interface(), balancers, false);
+        Vec::from_iter(rules.lines().filter(|line| line.contains("192.0.2.99")).map(|line| line.trim().to_owned()))
+    };
+    let older = published("10.96.0.7");
+    let ungranted = lines(&[&older]);
+    assert!(matches!(&ungranted[..], [line] if line.starts_with("fib daddr type != { local,")), "{ungranted:?}");
+    let granted =
+        lines(&[&older, &BalancerSpec { node_addresses: older.external_ips.clone(), ..published("10.96.0.8") }]);
+    assert!(
+        granted.len() == 2 && granted.iter().all(|it| it.contains("10.96.0.8") && !it.contains("!=")),
+        "{granted:?}"
+    );
+}
+
+#[test]
+fn beside_kube_proxy_only_relays_remain() {
+    let rules = firewall::ruleset("node2", &node_interface(), &[&published("10.96.0.7")], true);
+    assert!(rules.contains("{ 10.244.0.21 . tcp . 8080 : 192.0.2.12 . 8080 }"), "{rules}");
+    assert!(!rules.contains("30080") && !rules.contains("192.0.2.99"), "{rules}");
+}
+
+#[test]
+fn the_nodes_group_admits_ping_and_what_is_published() {
+    let admitted = |has_kube_proxy| {
+        let rules = port::rules(&testing::network(), published("10.96.0.7").relays.iter(), has_kube_proxy).into_iter();
+        let ingress = rules.filter(|rule| (rule.direction, rule.ethertype) == (Direction::Ingress, Family::IPv4));
+        json!(Vec::from_iter(ingress.map(|rule| (rule.protocol, rule.port_range_min, rule.remote_ip_prefix))))
+    };
+    assert_eq!(admitted(false), json!([["icmp", null, null], ["tcp", 8080, null]]));
+    assert_eq!(admitted(true)[0], json!([null, null, "10.244.0.0/16"]));
+    assert!(port::address_pairs(&testing::network(), &node_interface().service_ranges, false).is_empty());
+}
+
+#[test]
+fn a_port_needs_two_addresses_in_each_subnet() {
+    let mut port = testing::port("uplink");
+    assert_eq!(port::subnets(&testing::network(), &port), None);
+    for (subnet, address) in [("v4", "10.244.0.4"), ("v6", "fd00::6")] {
+        port.fixed_ips.push(from(json!({"subnet_id": subnet, "ip_address": address})));
+    }
+    let subnets = port::subnets(&testing::network(), &port).unwrap();
+    assert_eq!(json!([subnets[0].address, subnets[0].forwarding_address]), json!(["10.244.0.4", "10.244.0.5"]));
+}
+
+#[test]
+fn pods_call_their_node_only_for_kube_proxy() {
+    assert_eq!(routes::of_pods(Some(&node_interface())), []);
+    let first = routes::of_pods(Some(&NodeInterface { kube_proxy: true, ..node_interface() })).remove(0);
+    assert_eq!(json!([first.destination, first.gateway]), json!(["10.96.0.0/17", "10.244.0.11"]));
+}
+
+#[test]
+fn the_node_reaches_services_and_the_namespaces_subnets_through_the_router() {
+    let routes =
+        routes::of_node(&node_interface()).into_iter().filter(|route| route.gateway == "10.244.0.1".parse().ok());
+    assert_eq!(json!(Vec::from_iter(routes.map(|route| route.destination))), json!(["10.96.0.0/17", "10.128.0.0/14"]));
+}
+
+#[test]
+fn a_route_of_the_nodes_own_is_never_overridden() {
+    let clashes = |destination: &str, gateway: Option<&str>| {
+        let route = Route { destination: destination.parse().unwrap(), gateway: gateway.map(|it| it.parse().unwrap()) };
+        routes::clash(&node_interface(), &[route]).is_some()
+    };
+    assert!(
+        clashes("10.244.7.0/24", Some("192.0.2.1")) && clashes("10.96.0.0/17", None) && clashes("10.0.0.0/8", None)
+    );
+    assert!(!clashes("10.0.0.0/8", Some("192.0.2.1")) && !clashes("0.0.0.0/0", None) && !clashes("192.0.2.0/24", None));
+}
+
+#[test]
+fn a_nested_node_forwards_from_an_address_of_ours_and_drops_nothing() {
+    let node_interface = crate::testing::nested_node().spec.node_interface.unwrap();
+    let ruleset = firewall::nested_ruleset("node1", &node_interface, &[], false, 2);
+    assert!(ruleset.contains("oif 2 meta nfproto ipv4 ct status dnat fib saddr type != local snat ip to 10.244.0.12"));
+    assert!(!ruleset.contains("drop") && !ruleset.contains("kuryr0"), "{ruleset}");
+}
+
+#[test]
+fn a_chosen_subnet_is_routed_unless_the_node_has_its_own_way_there() {
+    let chosen_ranges = ["10.1.0.0/24", "10.2.0.0/24"].map(|range| range.parse().unwrap()).into();
+    let node_interface = NodeInterface { chosen_ranges, ..node_interface() };
+    let own = [crate::api::vif::Route { destination: "10.2.0.0/16".parse().unwrap(), gateway: None }];
+    let routed = Vec::from_iter(routes::to_chosen(&node_interface, &own).iter().map(|it| it.destination.to_string()));
+    assert_eq!((routed, routes::clash(&node_interface, &own)), (vec!["10.1.0.0/24".into()], None));
+}

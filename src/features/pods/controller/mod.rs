@@ -1,0 +1,270 @@
+//! Gives each pod its Neutron ports, keeps their security groups current, and takes them back when the pod ends.
+
+mod activate;
+mod assign;
+mod drift;
+mod error;
+mod former_members;
+pub mod options;
+mod pod_ports;
+mod provide;
+mod release;
+mod security_groups;
+mod waiting;
+
+use std::collections::{BTreeSet, HashMap};
+use std::convert::Infallible;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use kube::Resource;
+use kube::api::Patch;
+use serde_json::json;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+use tracing::debug;
+
+use self::activate::Wait;
+use self::error::{PodCause, PodError};
+use self::former_members::FormerMembers;
+use self::options::PodOptions;
+use self::pod_ports::PodPorts;
+use self::security_groups::PodSecurityGroups;
+use self::waiting::Arrivals;
+use super::plan::steps::{Step, missing_annotations, next_step};
+use crate::api::ObjectKey;
+use crate::api::kuryr_node::KuryrNode;
+use crate::api::kuryr_port::KuryrPort;
+use crate::api::membership::Shard;
+use crate::api::pod::{INHERITED_FINALIZER, Pod};
+use crate::config::ControllerSettings;
+use crate::features::namespaces::controller::NetworkReconciler;
+use crate::features::policy::controller::PolicyReconciler;
+use crate::features::pools::controller::PoolManager;
+use crate::framework::caches::Caches;
+use crate::framework::clients::Clients;
+use crate::framework::queue::{Outcome, Queue};
+use crate::framework::shards::Shards;
+use crate::framework::wakeups::Wakeups;
+use crate::runtime::lock;
+use crate::shared::context::Context;
+use crate::shared::ports::controller::PortBinder;
+use crate::shared::ports::controller::error::{awaits_a_release, suggests_outdated_topology};
+use crate::shared::ports::controller::held_addresses::HeldAddresses;
+use crate::shared::topology::controller::Topology;
+
+/// kubelet makes a new mirror pod at its next sync, which is at most 90 s away.
+const MIRROR_GRACE_PERIOD: Duration = Duration::from_secs(120);
+
+pub struct PodReconciler<'a> {
+    settings: &'a ControllerSettings,
+    clients: &'a Clients,
+    caches: &'a Caches,
+    wakeups: &'a Wakeups,
+    shards: &'a Shards,
+    topology: &'a Topology,
+    binder: &'a PortBinder<'a>,
+    held_addresses: &'a HeldAddresses<'a>,
+    pools: &'a PoolManager<'a>,
+    policies: &'a PolicyReconciler<'a>,
+    queue: &'a Queue<ObjectKey>,
+    ports: PodPorts<'a>,
+    options: PodOptions<'a>,
+    pub security_groups: PodSecurityGroups<'a>,
+    former_members: FormerMembers,
+    arrivals: Arrivals,
+    /// A restart loses this and the next, which only makes a wait longer.
+    activating: Mutex<HashMap<ObjectKey, Wait>>,
+    mirror_gone_since: Mutex<HashMap<ObjectKey, Instant>>,
+}
+
+impl<'a> PodReconciler<'a> {
+    pub fn new(
+        context: &'a Context,
+        binder: &'a PortBinder<'a>,
+        held_addresses: &'a HeldAddresses<'a>,
+        pools: &'a PoolManager<'a>,
+        policies: &'a PolicyReconciler<'a>,
+        networks: &'a NetworkReconciler<'a>,
+    ) -> Self {
+        let ports = PodPorts::new(context, binder, pools, policies);
+        Self {
+            settings: &context.settings,
+            clients: &context.clients,
+            caches: &context.caches,
+            wakeups: &context.wakeups,
+            shards: &context.shards,
+            topology: &context.topology,
+            binder,
+            held_addresses,
+            pools,
+            policies,
+            queue: &context.wakeups.pods,
+            ports,
+            options: PodOptions::new(context, binder, held_addresses, pools, networks, policies, ports),
+            security_groups: PodSecurityGroups::new(context, pools, policies, ports),
+            former_members: FormerMembers::default(),
+            arrivals: Arrivals::default(),
+            activating: Mutex::default(),
+            mirror_gone_since: Mutex::default(),
+        }
+    }
+
+    pub fn pod_changed(&self, pod: &Pod) {
+        self.queue.push(pod.key());
+    }
+
+    pub fn record_changed(&self, record: &KuryrPort) {
+        // Another controller has begun to change the port's groups, and the policies' records must show it if that
+        // fails.
+        if self.settings.all_active && record.status.security_groups.is_none() && !record.status.vifs.is_empty() {
+            self.policies.review(&record.key().namespace);
+        }
+        self.queue.push(record.key());
+    }
+
+    /// A node that reports a new host name may be what its waiting pods lack.
+    pub fn node_changed(&self, node: &KuryrNode) {
+        let name = ObjectKey::of(&node.metadata).name;
+        self.caches.kuryr_ports.in_group(&name).iter().for_each(|record| self.queue.push(record.key()));
+    }
+
+    /// We have gained these, or given them up.
+    pub fn shards_moved(&self, moved: &BTreeSet<Shard>) {
+        let pods = self.caches.pods.all();
+        let records = self.caches.kuryr_ports.all();
+        let keys = BTreeSet::from_iter(pods.iter().map(|it| it.key()).chain(records.iter().map(|it| it.key())));
+        let has_moved = |key: &ObjectKey| self.shard_of(key).is_some_and(|shard| moved.contains(&shard));
+        keys.into_iter().filter(has_moved).for_each(|key| self.queue.defer(key));
+    }
+
+    /// A record stays with its node when a namesake of its pod has come to another.
+    fn shard_of(&self, key: &ObjectKey) -> Option<Shard> {
+        let of_record = self.caches.kuryr_ports.get(key).map(|record| Shard::of_node(&record.spec.pod_node_name));
+        of_record.or_else(|| self.caches.pods.get(key).map(|pod| Shard::of_node(&pod.spec.node_name)))
+    }
+
+    pub async fn work(&self, stopping: &CancellationToken) {
+        self.queue.work("pods", stopping, |pod| self.reconcile_in_shard(pod)).await;
+    }
+
+    /// The work that belongs to no single pod.
+    pub async fn run_background_tasks(&self) -> Infallible {
+        tokio::select! {
+            never = self.run_former_member_deletion() => never,
+            never = self.run_wait_events() => never,
+            never = self.options.run_router_checks() => never,
+            never = self.options.run_idle_ordinal_checks() => never,
+        }
+    }
+
+    async fn reconcile_in_shard(&self, key: ObjectKey) -> Outcome {
+        if let Some(shard) = self.shard_of(&key)
+            && let Some(outcome) = self.shards.within(shard, Box::pin(self.reconcile(key.clone()))).await
+        {
+            return outcome;
+        }
+        self.forget_other_steps(&key, &Step::Nothing);
+        self.arrivals.follow(&key, &Step::Nothing);
+        Outcome::Done
+    }
+
+    async fn reconcile(&self, key: ObjectKey) -> Outcome {
+        let pod = self.caches.pods.get(&key);
+        let record = self.caches.kuryr_ports.get(&key);
+        let pod = pod.as_deref();
+        let record = record.as_deref();
+        let step = next_step(pod, record);
+        self.forget_other_steps(&key, &step);
+        self.arrivals.follow(&key, &step);
+        // Side by side, so that a Neutron that hangs does not hold up the pod's own metadata.
+        let (stepped, tidied) = tokio::join!(self.take(&key, step), self.update_pod(pod, record));
+        match stepped.and_then(|outcome| tidied.map(|()| outcome)) {
+            Ok(outcome) => outcome,
+            Err(error) => {
+                self.report(key, pod, record, &error);
+                Outcome::Failed
+            }
+        }
+    }
+
+    async fn take(&self, key: &ObjectKey, step: Step<'_>) -> Result<Outcome, PodError> {
+        step.holder().into_iter().for_each(|(pod, record)| self.security_groups.warn_of_policies(pod, record));
+        // First, so that no other trouble keeps a policy from a pod. The record's change brings the next pass.
+        if let Some((pod, record)) = step.holder()
+            && self.security_groups.regroup(pod, record).await.inspect_err(|_| self.policies.review(pod.namespace()))?
+        {
+            return Ok(Outcome::Done);
+        }
+        match step {
+            Step::Nothing | Step::Keep(..) => {}
+            Step::Record(pod) => return self.place(pod, None).await,
+            Step::Provide(pod, record) => return self.place(pod, Some(record)).await,
+            Step::Pooled(pod, record) => return Ok(self.pools.follow_claim(pod, record).await?),
+            Step::Activate(pod, record, vif) => return self.activate(pod, record, vif).await,
+            Step::Release(record) => return self.release(record).await,
+            Step::AwaitMirror(record) => {
+                let gone_for = lock(&self.mirror_gone_since).entry(key.clone()).or_insert_with(Instant::now).elapsed();
+                return match MIRROR_GRACE_PERIOD.checked_sub(gone_for) {
+                    Some(rest) => Ok(Outcome::AgainIn(rest)),
+                    None => self.release(record).await,
+                };
+            }
+            Step::Unusable(_, reason) => return Err(PodError::Other(PodCause::UnusableRecord(reason.into()))),
+        }
+        Ok(Outcome::Done)
+    }
+
+    fn forget_other_steps(&self, key: &ObjectKey, step: &Step<'_>) {
+        lock(&self.wakeups.pods_awaiting_release).remove(key);
+        if !matches!(step, Step::Record(_) | Step::Provide(..)) {
+            self.pools.withdraw(key, None);
+        }
+        if step.holder().is_none() {
+            self.security_groups.forget(key);
+        }
+        if !matches!(step, Step::Activate(..)) {
+            lock(&self.activating).remove(key);
+        }
+        if !matches!(step, Step::AwaitMirror(_)) {
+            lock(&self.mirror_gone_since).remove(key);
+        }
+    }
+
+    async fn update_pod(&self, pod: Option<&Pod>, record: Option<&KuryrPort>) -> Result<(), PodError> {
+        let Some(pod) = pod else { return Ok(()) };
+        let annotations = missing_annotations(pod, record);
+        if annotations.is_empty() && !pod.has_inherited_finalizer() {
+            return Ok(());
+        }
+        // The UID keeps the patch off a namesake. A resource version would clash with kubelet's status updates.
+        let mut metadata = json!({"uid": pod.uid()});
+        if !annotations.is_empty() {
+            metadata["annotations"] = json!(annotations);
+        }
+        if pod.has_inherited_finalizer() {
+            metadata["$deleteFromPrimitiveList/finalizers"] = json!([INHERITED_FINALIZER]);
+        }
+        let written =
+            self.clients.kubernetes.patch(&pod.key(), Patch::Strategic(json!({"metadata": metadata}))).await?;
+        self.caches.pods.catch_up_with(&written).await;
+        Ok(())
+    }
+
+    fn report(&self, key: ObjectKey, pod: Option<&Pod>, record: Option<&KuryrPort>, error: &PodError) {
+        if error.is_outdated_view() {
+            return debug!("Pod {key} will be looked at again. {error}");
+        }
+        self.arrivals.has_failed(&key);
+        if suggests_outdated_topology(error) {
+            self.topology.invalidate();
+        }
+        if awaits_a_release(error) {
+            lock(&self.wakeups.pods_awaiting_release).insert(key);
+        }
+        if let Some(about) = pod.map(|pod| pod.object_ref(&())).or_else(|| record.map(|record| record.object_ref(&())))
+        {
+            self.clients.events.warn(about, error.reason(), error.to_string(), error.request_id());
+        }
+    }
+}

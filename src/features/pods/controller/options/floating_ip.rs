@@ -1,0 +1,104 @@
+//! A pod's floating IP.
+
+use tracing::info;
+
+use super::PodOptions;
+use crate::api::Id;
+use crate::api::kuryr_port::KuryrPort;
+use crate::api::neutron::{FloatingIp, Port};
+use crate::api::pod_options::PodFloatingIp;
+use crate::clients::openstack::Error;
+use crate::features::pods::controller::error::PodError;
+use crate::features::pods::plan::options::floating_ip::{Floating, borrowed, entry, require_free, sort_out, users_own};
+use crate::features::pods::plan::options::{Order, Refusal};
+use crate::shared::floating_ip::controller::{NewFloatingIp, allocate, detach_floating_ip};
+
+impl PodOptions<'_> {
+    /// Gives the port the one that was ordered, and no other of ours: an ordinal's last pod may have wanted another.
+    pub async fn float(
+        &self,
+        record: &KuryrPort,
+        order: &Order,
+        port: &Port,
+    ) -> Result<Option<PodFloatingIp>, PodError> {
+        let neutron = &self.clients.neutron;
+        let choices = record.choices();
+        let ours = self.prune_floating_ips(record, &[&port.id], choices.floating_network.as_ref()).await?;
+        let address = port.addresses().find(|address| address.is_ipv4());
+        let ip = match (&order.floating, ours) {
+            (None, _) => return Ok(None),
+            _ if address.is_none() => {
+                return Err(Refusal::NoFloatingIp("it has no IPv4 address. Choose another subnet".into()).into());
+            }
+            (Some(Floating::Own(own)), _) => {
+                users_own(&neutron.list_any("id", &[&own.id]).await?, own.address)?.clone()
+            }
+            (Some(Floating::New(_)), Some(ours)) => ours,
+            (Some(Floating::New(network)), None) => {
+                let wanted = NewFloatingIp {
+                    network,
+                    subnet: None,
+                    port: Some(&port.id),
+                    fixed_address: address,
+                    project: order.class.project.as_ref(),
+                    mark: &self.clients.mark(record.first_owner()),
+                };
+                allocate(neutron, &wanted, &self.settings.pods.resource_tags).await.map_err(refused)?
+            }
+        };
+        require_free(&ip, &port.id)?;
+        if ip.port_id.is_none() {
+            neutron.seize_floating_ip(&ip, &port.id, address).await.map_err(refused)?;
+        }
+        let object = record.key();
+        info!(%object, "Pod {object} has the floating IP {}", ip.floating_ip_address);
+        Ok(Some(entry(&ip)))
+    }
+
+    /// Detaches the user's own, and deletes ours unless it `stays` with its ordinal.
+    pub(super) async fn unfloat(&self, record: &KuryrPort, ports: &[&Id], stays: bool) -> Result<(), PodError> {
+        if let Some(own) = borrowed(record.choices()) {
+            detach_floating_ip(&self.clients.neutron, own, ports).await?;
+        }
+        if !stays {
+            self.prune_floating_ips(record, ports, None).await?;
+        }
+        Ok(())
+    }
+
+    /// Deletes all of ours but one from `network`, which it returns.
+    async fn prune_floating_ips(
+        &self,
+        record: &KuryrPort,
+        ports: &[&Id],
+        network: Option<&Id>,
+    ) -> Result<Option<FloatingIp>, PodError> {
+        let neutron = &self.clients.neutron;
+        let object = record.key();
+        let choices = record.choices();
+        if choices.floating_network.is_none() && !choices.lasting {
+            return Ok(None);
+        }
+        let mark = self.clients.mark(record.first_owner());
+        let mut marked: Vec<FloatingIp> = neutron.list_if_known(&[("description", &mark.to_string())]).await?;
+        marked.retain(|ip| ip.mark().as_ref() == Some(&mark));
+        let (kept, surplus) = sort_out(&marked, ports, network);
+        for ip in surplus {
+            neutron.delete::<FloatingIp>(&ip.id).await?;
+            info!(%object, "Deleted floating IP {} of pod {object}", ip.floating_ip_address);
+        }
+        Ok(kept.cloned())
+    }
+}
+
+/// The cures for ports would mislead.
+fn refused(error: Error) -> PodError {
+    let remedy = match error.refusal().filter(|_| !error.is_outage()).map(|refusal| &*refusal.kind) {
+        None => return error.into(),
+        Some("OverQuota") => "Raise the project's quota with `openstack quota set --floating-ips`",
+        Some("ExternalGatewayForFloatingIPNotFound") => "Add the pod's subnet to a router with a gateway there",
+        Some("IpAddressGenerationFailure") => "Free an address of the external network",
+        Some(_) => "The call is retried",
+    };
+    Refusal::NoFloatingIp(format!("{error} {remedy}")).into()
+}

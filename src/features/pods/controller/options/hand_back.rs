@@ -1,0 +1,41 @@
+//! Gives back what pods have borrowed.
+
+use serde_json::json;
+
+use crate::api::Id;
+use crate::api::mark::Mark;
+use crate::api::neutron::{Port, SecurityGroup};
+use crate::api::pod_options::BorrowedPort;
+use crate::api::qos::QosPolicy;
+use crate::clients::openstack::{Error, Neutron};
+use crate::features::pods::plan::options::Extras;
+use crate::features::pods::plan::port_spec::extras_changed;
+
+/// Leaves the port as it was `found`, but for a group or policy that has been deleted since. If that is not known,
+/// the port loses only what is Kuryr's.
+pub async fn hand_back(neutron: &Neutron, port: &Port, found: Option<&BorrowedPort>) -> Result<(), Error> {
+    let (host, groups, policy, dns_name) = match found.filter(|borrowed_port| borrowed_port.port == port.id) {
+        Some(borrowed_port) => {
+            (&*borrowed_port.host, &borrowed_port.security_groups, &borrowed_port.qos_policy, &borrowed_port.dns_name)
+        }
+        None => ("", &port.security_groups, &port.qos_policy_id, &port.dns_name),
+    };
+    let (groups, qos_policy) = less_ours(neutron, groups, policy.as_ref()).await?;
+    let mut changes =
+        json!(extras_changed(port, &Extras { qos_policy, dns_name: dns_name.clone(), ..Extras::default() }));
+    (changes["device_owner"], changes["device_id"], changes["binding:host_id"]) = (json!(""), json!(""), json!(host));
+    if port.has_port_security() {
+        changes["security_groups"] = json!(groups);
+    }
+    neutron.update_port(&port.id, changes).await.map(drop)
+}
+
+/// Those of them that exist and are not Kuryr's, the groups in order.
+pub async fn less_ours(neutron: &Neutron, groups: &[Id], policy: Option<&Id>) -> Result<(Vec<Id>, Option<Id>), Error> {
+    let unless_ours = |id: Id, description: &str| Mark::parse(description).is_none().then_some(id);
+    let groups = neutron.list_any::<SecurityGroup>("id", groups).await?.into_iter();
+    let mut groups = Vec::from_iter(groups.filter_map(|it| unless_ours(it.identity.id, &it.description)));
+    groups.sort();
+    let policy = neutron.list_any::<QosPolicy>("id", policy.as_slice()).await?.pop();
+    Ok((groups, policy.and_then(|it| unless_ours(it.identity.id, &it.description))))
+}

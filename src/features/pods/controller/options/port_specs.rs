@@ -1,0 +1,130 @@
+//! The ports that a pod is to have: one of its class, and one for each further network that it names.
+
+use std::net::IpAddr;
+
+use super::PodOptions;
+use super::lookup::Asker;
+use crate::api::Mac;
+use crate::api::network_attachment::{NETWORKS_ANNOTATION, NetworkAttachmentDefinition, Selection};
+use crate::api::neutron::Port;
+use crate::api::plug::Driver;
+use crate::api::pod::Pod;
+use crate::api::pod_network::PodNetwork;
+use crate::config::Flaw;
+use crate::features::pods::controller::error::{PodCause, PodError};
+use crate::features::pods::plan::further_networks::{Invalid, check_addresses, selections, target};
+use crate::features::pods::plan::options::network::reserved;
+use crate::features::pods::plan::options::request::ADDRESS;
+use crate::features::pods::plan::options::{Extras, Order, Refusal};
+use crate::features::pods::plan::port_spec::PortSpec;
+use crate::shared::ports::plan::pod_network::Anchor;
+
+impl PodOptions<'_> {
+    pub fn selections_of(&self, pod: &Pod) -> Result<Vec<Selection>, Invalid> {
+        match self.settings.drivers.further.as_ref().zip(pod.annotation(NETWORKS_ANNOTATION)) {
+            Some((settings, annotation)) => selections(annotation, pod.namespace(), &settings.prefix),
+            None => Ok(Vec::new()),
+        }
+    }
+
+    /// The first interface's comes first.
+    pub async fn port_specs_of(
+        &self,
+        pod: &Pod,
+        Order { class, extras, .. }: &Order,
+    ) -> Result<Vec<PortSpec>, PodError> {
+        let driver = self.binder.driver_of(&pod.spec.node_name)?;
+        let mut specs = vec![self.spec(pod, class.clone(), driver, None, extras.clone()).await?];
+        let Some(settings) = &self.settings.drivers.further else { return Ok(specs) };
+        for selection in self.selections_of(pod)? {
+            let definition: Option<NetworkAttachmentDefinition> =
+                self.clients.kubernetes.get(&selection.definition).await?;
+            let target = target(&selection.definition, definition.as_ref(), driver, settings)?;
+            let network = self.further_network(pod, &selection, target.subnet.as_deref(), class).await?;
+            check_addresses(&selection, &network)?;
+            let extras = Extras { addresses: selection.addresses.clone(), ..Extras::default() };
+            specs.push(self.spec(pod, network, target.driver, Some(selection), extras).await?);
+        }
+        Ok(specs)
+    }
+
+    async fn spec(
+        &self,
+        pod: &Pod,
+        mut network: PodNetwork,
+        driver: Driver,
+        selection: Option<Selection>,
+        extras: Extras,
+    ) -> Result<PortSpec, PodError> {
+        if network.chosen.unfiltered {
+            // Neutron refuses groups there.
+            network.security_groups.clear();
+        }
+        if let Some(why) = self.first_reserved(&network, &extras.addresses).await? {
+            return Err(match selection {
+                Some(_) => Invalid::Annotation(why).into(),
+                None => Refusal::invalid(ADDRESS, format!("{why}. Choose another")).into(),
+            });
+        }
+        match self.binder.anchor(&pod.spec.node_name, driver).await? {
+            Anchor::AddressPairs(parent) if parent.network != network.id => {
+                Err(PodError::Other(PodCause::OtherNetwork {
+                    wanted: network.id,
+                    parent: parent.port,
+                    has: parent.network,
+                }))
+            }
+            anchor => {
+                if let (Anchor::AddressPairs(_), Some(mac)) = (&anchor, selection.as_ref().and_then(|it| it.mac)) {
+                    self.require_free_mac(&network, mac).await?;
+                }
+                Ok(PortSpec { network, anchor, selection, extras })
+            }
+        }
+    }
+
+    async fn first_reserved(&self, network: &PodNetwork, addresses: &[IpAddr]) -> Result<Option<String>, PodError> {
+        if addresses.is_empty() {
+            return Ok(None);
+        }
+        let services = Vec::from_iter(self.topology.service_subnets().await?.iter().map(|subnet| subnet.cidr));
+        let nodes = Vec::from_iter(self.caches.nodes.all().iter().flat_map(|node| node.addresses.clone()));
+        Ok(addresses.iter().find_map(|address| reserved(*address, network, &services, &nodes)))
+    }
+
+    /// A macvlan's MAC address is only in an address pair, where Neutron accepts one that another port has.
+    async fn require_free_mac(&self, network: &PodNetwork, mac: Mac) -> Result<(), PodError> {
+        let filters = [("network_id", network.id.as_str()), ("mac_address", &mac.to_string())];
+        match self.clients.neutron.list::<Port>(&filters).await?.iter().any(|port| port.mac_address == mac) {
+            true => Err(Invalid::Annotation(format!("another port has the MAC address {mac}")).into()),
+            false => Ok(()),
+        }
+    }
+
+    /// In the pod's own project and groups, or a further interface would be a way around its policies.
+    async fn further_network(
+        &self,
+        pod: &Pod,
+        selection: &Selection,
+        subnet: Option<&str>,
+        class: &PodNetwork,
+    ) -> Result<PodNetwork, PodError> {
+        let unusable = |why: String| Invalid::Definition(selection.definition.clone(), why);
+        let asker = Asker { namespace: pod.namespace(), project: class.project.as_ref() };
+        let mut subnets = Vec::new();
+        let own = || class.subnets.iter().map(|subnet| subnet.id.as_str()).collect();
+        for reference in subnet.map_or_else(own, |reference| vec![reference]) {
+            let found = self.granted(&self.settings.grants.subnets, asker, reference).await;
+            let found =
+                found.map_err(|error| error.needed_for(format!("the further network {}", selection.definition)))?;
+            subnets.push(found.map_err(|Flaw { cause, remedy }| unusable(format!("{cause}. {remedy}")))?);
+        }
+        let mut network =
+            self.network_of(subnets).await?.ok_or_else(|| unusable("Neutron hides its network. Share that".into()))?;
+        // Its address joins the pod's peer groups, and must mean nobody else there.
+        if self.policies.are_enforced() && subnet.is_some() {
+            self.fit_in(&mut network).await?.and_then(|()| self.claim_ranges(&network)).map_err(unusable)?;
+        }
+        Ok(PodNetwork { project: class.project.clone(), security_groups: class.security_groups.clone(), ..network })
+    }
+}

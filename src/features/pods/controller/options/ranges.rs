@@ -1,0 +1,101 @@
+//! How a chosen subnet stands to the cluster's other addresses: it must share none, and may be on their router.
+
+use std::collections::{BTreeSet, HashMap};
+use std::convert::Infallible;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+use tracing::debug;
+
+use super::PodOptions;
+use crate::api::Id;
+use crate::api::membership::Shard;
+use crate::api::neutron::Subnet;
+use crate::api::pod_network::PodNetwork;
+use crate::features::pods::controller::error::PodError;
+use crate::features::pods::plan::options::network::{is_routed, overlap};
+use crate::runtime::lock;
+
+/// An operator who has just added a subnet to the router should not wait long.
+const ROUTER_EVERY: Duration = Duration::from_secs(15);
+/// By then a pod that was allowed a range has it in its record, or has asked again.
+const CLAIM_TIME: Duration = Duration::from_secs(60);
+
+/// The ranges, by network, of the pods whose records may not show them yet.
+#[derive(Default)]
+pub struct Claims(Mutex<HashMap<(Id, IpNet), Instant>>);
+
+impl PodOptions<'_> {
+    async fn subnets_on_the_router(&self) -> Result<Vec<Subnet>, PodError> {
+        let neutron = &self.clients.neutron;
+        let site = self.topology.site();
+        let routers = match (&site.namespaces, site.shared_subnets().first()) {
+            (Some(namespaces), _) => BTreeSet::from([namespaces.router.clone()]),
+            (None, Some(subnet)) => neutron.routers_of(&subnet.id).await?,
+            (None, None) => BTreeSet::new(),
+        };
+        Ok(neutron.subnets_on(&Vec::from_iter(routers)).await?)
+    }
+
+    /// Notes whether the network is routed. `Ok(Err(..))` says whose addresses it would share.
+    pub async fn fit_in(&self, network: &mut PodNetwork) -> Result<Result<(), String>, PodError> {
+        let site = self.topology.site();
+        let routed = self.subnets_on_the_router().await?;
+        let services = self.topology.service_subnets().await?;
+        network.chosen.routed = is_routed(&network.subnets, &routed);
+        let elsewhere = |subnet: &&Subnet| subnet.network_id != network.id;
+        let mut taken =
+            Vec::from_iter(services.iter().chain(routed.iter().filter(elsewhere)).map(|subnet| subnet.cidr));
+        if site.shared.as_ref().is_none_or(|shared| shared.id != network.id)
+            && self.caches.kuryr_networks.in_group(network.id.as_str()).is_empty()
+        {
+            taken.extend(site.pod_ranges());
+        }
+        Ok(overlap(network, &taken))
+    }
+
+    /// Fails if pods on another network have these addresses, or are about to.
+    pub fn claim_ranges(&self, network: &PodNetwork) -> Result<(), String> {
+        let records = self.caches.kuryr_ports.all();
+        let mut claims = lock(&self.claims.0);
+        claims.retain(|_, since| since.elapsed() < CLAIM_TIME);
+        let in_use = records.iter().flat_map(|record| record.readable_vifs()).map(|(_, vif)| &vif.network);
+        let in_use = in_use.filter(|it| it.id != network.id).flat_map(|it| &it.subnets).map(|subnet| subnet.cidr);
+        let claimed = claims.keys().filter(|(id, _)| *id != network.id).map(|(_, range)| *range);
+        overlap(network, &Vec::from_iter(in_use.chain(claimed)))?;
+        claims.extend(network.subnets.iter().map(|subnet| ((network.id.clone(), subnet.cidr), Instant::now())));
+        Ok(())
+    }
+
+    pub async fn run_router_checks(&self) -> Infallible {
+        loop {
+            sleep(ROUTER_EVERY).await;
+            if let Err(error) = self.follow_the_router().await {
+                debug!("The pods' router will be looked at again. {error}");
+            }
+        }
+    }
+
+    /// The nodes' routes and the Services' warnings follow from the records.
+    async fn follow_the_router(&self) -> Result<(), PodError> {
+        let mut records = self.caches.kuryr_ports.all();
+        records.retain(|record| record.choices().class.subnets && !record.status.vifs.is_empty());
+        let subnets = if records.is_empty() { Vec::new() } else { self.subnets_on_the_router().await? };
+        for record in records {
+            let routed = is_routed(&record.choices().subnets, &subnets);
+            if routed != record.choices().class.routed {
+                self.catalog.invalidate();
+                let changes = json!({"status": {"choices": {"class": {"routed": routed}}}});
+                let shard = Shard::of_node(&record.spec.pod_node_name);
+                let write = self.clients.kubernetes.update(&*record, changes);
+                if let Some(written) = self.shards.within(shard, write).await {
+                    self.caches.kuryr_ports.catch_up_with(&written?).await;
+                }
+            }
+        }
+        Ok(())
+    }
+}

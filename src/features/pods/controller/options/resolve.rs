@@ -1,0 +1,261 @@
+//! From a pod's annotations to all that it is to have. A refusal of any part leaves it with nothing.
+
+use std::sync::Arc;
+
+use kube::Resource;
+use reqwest::StatusCode;
+
+use super::PodOptions;
+use super::hand_back::less_ours;
+use super::lookup::Asker;
+use crate::api::event::BANDWIDTH_NOT_LIMITED;
+use crate::api::kuryr_port::KuryrPort;
+use crate::api::mark::Owner;
+use crate::api::namespace::Namespace;
+use crate::api::neutron::{FloatingIp, NamedPort, Network, Port, Subnet};
+use crate::api::plug::Driver;
+use crate::api::pod::Pod;
+use crate::api::pod_network::PodNetwork;
+use crate::api::pod_options::{Bandwidth, FLOATING_IP};
+use crate::api::qos::QosPolicy;
+use crate::api::{Id, ObjectKey};
+use crate::features::pods::controller::error::PodError;
+use crate::features::pods::controller::waiting::{Arrivals, Awaited};
+use crate::features::pods::plan::options::borrowed_port::borrowed_port;
+use crate::features::pods::plan::options::floating_ip::{Floating, entry, require_room, users_own};
+use crate::features::pods::plan::options::network::subnet_holding;
+use crate::features::pods::plan::options::request::{
+    ADDRESS, DNS_NAME, FLOATING_NETWORK, GROUPS, PORT, QOS_POLICY, Request, SUBNET, request,
+};
+use crate::features::pods::plan::options::{Extras, Order, Refusal, Source};
+use crate::shared::plan::grants::{Granted, has_any};
+use crate::shared::topology::plan::projects::Asset;
+
+impl PodOptions<'_> {
+    /// With `None` the pod waits for its namespace, its network or a group, and is woken.
+    pub async fn order_of(
+        &self,
+        pod: &Pod,
+        record: Option<&KuryrPort>,
+        arrivals: &Arrivals,
+    ) -> Result<Option<Order>, PodError> {
+        let Some(namespace) = self.namespace_of(pod).await? else { return Ok(None) };
+        let Some(project) = self.topology.project_of(self.caches, Asset::Port, pod.namespace())? else {
+            return Ok(None);
+        };
+        let request = request(pod, &namespace)?;
+        let asker = Asker { namespace: pod.namespace(), project: project.as_ref() };
+        let waits_for = |awaited| arrivals.waits_for(&pod.key(), awaited);
+        waits_for(Awaited::Choices);
+        let placement = self.placement(asker, &request).await?;
+        let source = self.source(pod, asker, &request, record).await?;
+        let floating = self.floating(asker, &request).await?;
+        if let (Source::Borrowed(lent), Some(floating)) = (&source, &floating) {
+            require_room(&lent.1, floating)?;
+        }
+        let network = match &source {
+            Source::Borrowed(lent) => {
+                let mut network = self.network_under(&lent.0).await?;
+                network.chosen.groups = lent.0.has_port_security().then(|| lent.1.security_groups.clone());
+                Some(network)
+            }
+            _ => placement.network.or_else(|| self.usual_network(pod)),
+        };
+        let Some(mut class) = network else {
+            waits_for(Awaited::Network);
+            return Ok(None);
+        };
+        if class.chosen.subnets {
+            let key = if request.port.is_some() { PORT } else { SUBNET };
+            self.claim_ranges(&class).map_err(|why| Refusal::invalid(key, why))?;
+        }
+        if class.chosen.unfiltered && placement.groups.is_some() {
+            let why = "the pod's network or port has no port security. Turn that on, or remove the annotation";
+            return Err(Refusal::invalid(GROUPS, why).into());
+        }
+        class.chosen.groups = placement.groups.or(class.chosen.groups);
+        let extras = self.extras(pod, asker, &request, &class, &source).await?;
+        waits_for(Awaited::SecurityGroups);
+        let groups = self.policies.groups_for(pod, &class.chosen, None).await;
+        let class = groups.map(|security_groups| PodNetwork { project, security_groups, ..class });
+        Ok(class.map(|class| Order { class, extras, source, floating }))
+    }
+
+    /// The watches of pods and of namespaces are not ordered, and a default that was set just now must not be missed.
+    async fn namespace_of(&self, pod: &Pod) -> Result<Option<Arc<Namespace>>, PodError> {
+        let key = ObjectKey::cluster_wide(pod.namespace());
+        match has_any(&self.settings.grants, pod.namespace()) {
+            true => Ok(self.clients.kubernetes.get(&key).await?.map(Arc::new)),
+            false => Ok(self.caches.namespaces.get(&key)),
+        }
+    }
+
+    async fn source(
+        &self,
+        pod: &Pod,
+        asker: Asker<'_>,
+        request: &Request,
+        record: Option<&KuryrPort>,
+    ) -> Result<Source, PodError> {
+        let neutron = &self.clients.neutron;
+        let grants = &self.settings.grants;
+        if request.lasting {
+            Granted { list: &grants.lasting_addresses, namespace: asker.namespace }.require_any("lasting addresses")?;
+            return Ok(Source::Lasting);
+        }
+        let Some(reference) = &request.port else { return Ok(Source::Own) };
+        let id = self.named_in::<NamedPort>(PORT, &grants.ports, asker, reference).await?.identity.id;
+        if self.binder.driver_of(&pod.spec.node_name)?.is_nested() {
+            return Err(
+                Refusal::invalid(PORT, format!("the pod's node is nested. Use {ADDRESS}, or another node")).into()
+            );
+        }
+        let deleted = || Refusal::invalid(PORT, format!("port {id} has been deleted. Choose another"));
+        self.borrow(pod, record, neutron.port(&id).await?.ok_or_else(deleted)?).await
+    }
+
+    pub(super) async fn borrow(&self, pod: &Pod, record: Option<&KuryrPort>, port: Port) -> Result<Source, PodError> {
+        let neutron = &self.clients.neutron;
+        let floating: Vec<FloatingIp> = neutron.list_if_known(&[("port_id", port.id.as_str())]).await?;
+        let mark = self.clients.mark(Owner::Pod(pod.uid().into()));
+        let recorded = record.and_then(|it| it.choices().borrowed_port.as_ref());
+        let floating = floating.into_iter().filter(|ip| ip.mark().is_none());
+        let mut borrowed_port = borrowed_port(&port, floating.map(|ip| ip.id).collect(), &mark, recorded)?;
+        if port.borrower().is_some() && recorded != Some(&borrowed_port) {
+            // The record that said how it was found has been removed by force.
+            (borrowed_port.security_groups, borrowed_port.qos_policy) =
+                less_ours(neutron, &borrowed_port.security_groups, borrowed_port.qos_policy.as_ref()).await?;
+        }
+        Ok(Source::Borrowed((port, borrowed_port).into()))
+    }
+
+    pub(super) async fn network_under(&self, port: &Port) -> Result<PodNetwork, PodError> {
+        let ids = Vec::from_iter(port.fixed_ips.iter().map(|ip| &ip.subnet_id));
+        let mut subnets: Vec<Subnet> = self.clients.neutron.list_any("id", &ids).await?;
+        subnets.sort_by_key(|subnet| subnet.cidr);
+        let mut network = self.chosen_network(PORT, subnets).await?;
+        network.chosen.unfiltered = !port.has_port_security();
+
+        Ok(network)
+    }
+
+    async fn floating(&self, asker: Asker<'_>, request: &Request) -> Result<Option<Floating>, PodError> {
+        let grants = &self.settings.grants;
+        if let Some(address) = request.floating_ip {
+            let text = address.to_string();
+            Granted { list: &grants.floating_ips, namespace: asker.namespace }.require("floating IP", &text)?;
+            let found = self.clients.neutron.list_if_known(&[("floating_ip_address", &text)]).await?;
+            return Ok(Some(Floating::Own(entry(users_own(&found, address.into())?))));
+        }
+        let Some(reference) = &request.floating_network else { return Ok(None) };
+        let network: Network = self.named_in(FLOATING_NETWORK, &grants.external_networks, asker, reference).await?;
+        if !network.external {
+            let why = format!("{reference:?} is not external. Take one from `openstack network list --external`");
+            return Err(Refusal::invalid(FLOATING_NETWORK, why).into());
+        }
+        Ok(Some(Floating::New(network.identity.id)))
+    }
+
+    async fn extras(
+        &self,
+        pod: &Pod,
+        asker: Asker<'_>,
+        request: &Request,
+        class: &PodNetwork,
+        source: &Source,
+    ) -> Result<Extras, PodError> {
+        let grants = &self.settings.grants;
+        let mut extras = Extras { addresses: request.addresses.clone(), ..Extras::default() };
+        if let Source::Borrowed(lent) = source {
+            (extras.qos_policy, extras.dns_name) = (lent.1.qos_policy.clone(), lent.1.dns_name.clone());
+        }
+        for address in &request.addresses {
+            let subnet = subnet_holding(class, *address)?.id.as_str();
+            let found = self.named_in::<Subnet>(ADDRESS, &grants.subnets, asker, subnet).await;
+            found.map_err(|error| error.needed_for(format!("the address {address}")))?;
+        }
+        if let Some(name) = &request.dns_name {
+            Granted { list: &grants.dns_names, namespace: asker.namespace }.require("DNS name", name)?;
+            self.require_extension(DNS_NAME, "dns-integration").await?;
+            extras.dns_name.clone_from(name);
+        }
+        if let Some(reference) = &request.qos_policy {
+            if !(Granted { list: &grants.qos_policies, namespace: asker.namespace }).is_empty() {
+                self.require_extension(QOS_POLICY, "qos").await?;
+            }
+            let policy: QosPolicy = self.named_in(QOS_POLICY, &grants.qos_policies, asker, reference).await?;
+            extras.qos_policy = Some(policy.identity.id);
+        }
+        self.require_bound_port(pod, request)?;
+        if request.bandwidth != Bandwidth::default() {
+            match self.limit(pod, request.bandwidth, class, extras.qos_policy.is_some()).await? {
+                Ok(policy) => extras.qos_policy = Some(policy),
+                Err(why) => {
+                    let message = format!("The pod's bandwidth annotations have no effect: {why}.");
+                    self.clients.events.warn(pod.object_ref(&()), BANDWIDTH_NOT_LIMITED, message, None);
+                }
+            }
+        }
+        Ok(extras)
+    }
+
+    async fn has_extension(&self, alias: &str) -> Result<bool, PodError> {
+        Ok(self.clients.neutron.extensions().await?.contains(alias))
+    }
+
+    async fn require_extension(&self, key: &str, alias: &str) -> Result<(), PodError> {
+        let why = format!("Neutron lacks the extension {alias}. Enable that, or remove the annotation");
+        if self.has_extension(alias).await? { Ok(()) } else { Err(Refusal::invalid(key, why).into()) }
+    }
+
+    /// A macvlan's traffic passes the VM's port, and never its own.
+    fn require_bound_port(&self, pod: &Pod, request: &Request) -> Result<(), PodError> {
+        let asked = [
+            (GROUPS, !request.groups.is_empty()),
+            (FLOATING_IP, request.floating_ip.is_some()),
+            (FLOATING_NETWORK, request.floating_network.is_some()),
+            (QOS_POLICY, request.qos_policy.is_some()),
+        ];
+        match asked.into_iter().find(|(_, is_asked)| *is_asked) {
+            Some((key, _)) if self.binder.driver_of(&pod.spec.node_name)? == Driver::NestedMacvlan => {
+                Err(Refusal::invalid(key, "it can have no effect with nested-macvlan. Choose another node").into())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Kubernetes starts a pod whose plugin cannot limit it, and so do we. A port's policy overrides its network's, so
+    /// where an operator has set one, this would let any pod lift it.
+    async fn limit(
+        &self,
+        pod: &Pod,
+        limits: Bandwidth,
+        class: &PodNetwork,
+        has_policy: bool,
+    ) -> Result<Result<Id, &'static str>, PodError> {
+        let site = self.topology.site();
+        if self.binder.driver_of(&pod.spec.node_name)? == Driver::NestedMacvlan {
+            return Ok(Err("nested-macvlan cannot limit one pod. Choose another node"));
+        }
+        if !self.has_extension("qos").await? {
+            return Ok(Err("Neutron lacks the extension qos. Enable that"));
+        }
+        let networks: Vec<Network> = self.clients.neutron.list_any("id", &[&class.id]).await?;
+        if has_policy || networks.iter().any(|network| network.qos_policy_id.is_some()) {
+            return Ok(Err("its network or port has a QoS policy, which holds instead. Remove the one or the other"));
+        }
+        let tags = &self.settings.pods.resource_tags;
+        match self.clients.neutron.policy_for(limits, &self.clients.cluster_id, site.project.as_ref(), tags).await {
+            // Neutron fails its own check for a manager who also has the role `service`.
+            Err(error) if error.has_status(StatusCode::FORBIDDEN) || error.is_kind("PolicyCheckError") => {
+                Ok(Err("the user in [neutron] may not make QoS policies. Give it the admin role"))
+            }
+            made => Ok(Ok(made?)),
+        }
+    }
+
+    /// With `None` the pod waits for its namespace's network, and is woken.
+    pub(super) fn usual_network(&self, pod: &Pod) -> Option<PodNetwork> {
+        self.topology.site().default_class().cloned().or_else(|| self.networks.network_for(pod))
+    }
+}

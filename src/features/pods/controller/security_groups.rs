@@ -1,0 +1,218 @@
+//! Keeps the security groups of a pod's port as the policies want them.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Arc, Mutex};
+
+use kube::Resource;
+use serde_json::json;
+use tracing::info;
+
+use super::error::PodError;
+use super::pod_ports::PodPorts;
+use crate::api::event::{GROUPS_SET_ASIDE, POLICY_NOT_ENFORCED};
+use crate::api::findings::listed;
+use crate::api::kuryr_port::KuryrPort;
+use crate::api::neutron::{Port, PortOwnership};
+use crate::api::pod::Pod;
+use crate::api::{Id, ObjectKey};
+use crate::features::policy::controller::PolicyReconciler;
+use crate::features::policy::plan::gaps::gap_in_policies;
+use crate::features::pools::controller::PoolManager;
+use crate::framework::caches::Caches;
+use crate::framework::clients::Clients;
+use crate::framework::wakeups::Wakeups;
+use crate::runtime::lock;
+use crate::shared::context::Context;
+use crate::shared::topology::controller::Topology;
+
+pub struct PodSecurityGroups<'a> {
+    clients: &'a Clients,
+    caches: &'a Caches,
+    wakeups: &'a Wakeups,
+    topology: &'a Topology,
+    pools: &'a PoolManager<'a>,
+    policies: &'a PolicyReconciler<'a>,
+    ports: PodPorts<'a>,
+    /// The pods whose ports may have other security groups than their KuryrPorts say.
+    regrouped_by_others: Mutex<BTreeSet<ObjectKey>>,
+}
+
+impl<'a> PodSecurityGroups<'a> {
+    pub fn new(
+        context: &'a Context,
+        pools: &'a PoolManager<'a>,
+        policies: &'a PolicyReconciler<'a>,
+        ports: PodPorts<'a>,
+    ) -> Self {
+        Self {
+            clients: &context.clients,
+            caches: &context.caches,
+            wakeups: &context.wakeups,
+            topology: &context.topology,
+            pools,
+            policies,
+            ports,
+            regrouped_by_others: Mutex::default(),
+        }
+    }
+
+    /// True if it has changed the record.
+    pub async fn regroup(&self, pod: &Pod, record: &KuryrPort) -> Result<bool, PodError> {
+        let (object, Ok(Some(vif))) = (pod.key(), record.primary_vif()) else { return Ok(false) };
+        let is_invalidated = lock(&self.regrouped_by_others).contains(&object);
+        let recorded = record.status.security_groups.as_deref().filter(|_| !is_invalidated);
+        if !self.policies.govern(recorded) {
+            return Ok(false);
+        }
+        if recorded.is_none() && self.policies.is_handing_over() {
+            // Which groups it is to keep for now depends on which it has.
+            let Some(found) = self.ports.own_port(record, &vif.port).await? else { return Ok(false) };
+            return self.record_found_groups(record, found).await;
+        }
+        let wanted = self.policies.groups_for(pod, &record.choices().class, Some(recorded.unwrap_or_default())).await;
+        if wanted.is_some() && wanted.as_deref() == recorded {
+            return Ok(false);
+        }
+        if recorded.is_some() && !pod.has_network() {
+            // A policy has overtaken the pod. Unless the node is quicker, it refuses this port, and the pod gets another.
+            self.pools.retire_port_of(pod, record).await?;
+        }
+        let Some(mut wanted) = wanted else { return Ok(false) };
+        let port = &vif.port;
+        let mut present = recorded.unwrap_or_default().to_vec();
+        if self.policies.joins_copy(&present, &wanted) {
+            let refresh = Box::pin(self.policies.refresh_copies());
+            self.hurry_if(self.policies.is_closing(&present, &wanted), refresh).await?;
+            match self.policies.groups_for(pod, &record.choices().class, Some(&present)).await {
+                Some(now) if recorded != Some(&now) => wanted = now,
+                _ => return Ok(false),
+            }
+        }
+        self.regroup_further(record, &wanted).await?;
+        if record.choices().class.unfiltered {
+            return self.record_groups(record, Some(&wanted)).await.map(|_| true);
+        }
+        // A record alone is no proof that the port is the pod's.
+        if recorded.is_none()
+            || !self.pools.pool_listing(record).is_some_and(|pool| pool.is_of(&self.clients.cluster_id))
+        {
+            let look = Box::pin(self.ports.own_port(record, port));
+            let Some(found) = self.hurry_if(self.policies.is_closing(&present, &wanted), look).await? else {
+                return Ok(false);
+            };
+            if found.has_groups(&wanted) || !self.policies.govern(Some(&found.security_groups)) {
+                return self.record_found_groups(record, found).await;
+            }
+            present = found.security_groups;
+        }
+        // Both come before the call, whose outcome may be in doubt. The port has left its pool's class for good.
+        let retire = async { Ok(self.pools.retire_port_of(pod, record).await?) };
+        let (_, record) = tokio::try_join!(retire, self.record_groups(record, None))?;
+        self.set_groups(&record, port, &present, &wanted).await?;
+        info!(%object, %port, "Pod {object} has the security groups {}", json!(wanted));
+        self.record_groups(&record, Some(&wanted)).await.map(|_| true)
+    }
+
+    pub fn forget(&self, pod: &ObjectKey) {
+        lock(&self.regrouped_by_others).remove(pod);
+    }
+
+    /// Tells a pod whose own groups a policy has displaced, and one with an interface that no group filters.
+    pub fn warn_of_policies(&self, pod: &Pod, record: &KuryrPort) {
+        let gap = gap_in_policies(record);
+        let set_aside = self.policies.set_aside(pod, &record.choices().class);
+        if !self.policies.are_enforced() || (gap.is_none() && set_aside.is_empty()) {
+            return;
+        }
+        let warn = |about, reason, message| self.clients.events.warn(about, reason, message, None);
+        let usual = &self.topology.site().security_groups;
+        if record.choices().class.unfiltered && record.status.security_groups.as_ref().is_some_and(|it| it != usual) {
+            let message = "The pod's network or port has no port security, so no NetworkPolicy filters it, and none admits \
+                           it by its labels. Turn that on, or admit it by an ipBlock.";
+            warn(pod.object_ref(&()), POLICY_NOT_ENFORCED, message.into());
+        }
+        for policy in
+            self.caches.network_policies.in_group(pod.namespace()).iter().filter(|it| it.selector.matches(&pod.labels))
+        {
+            if let Some(gap) = &gap {
+                let message = format!("NetworkPolicies select the pod, and are not fully enforced. {gap}");
+                warn(pod.object_ref(&()), POLICY_NOT_ENFORCED, message);
+                warn(
+                    policy.object_ref(&()),
+                    POLICY_NOT_ENFORCED,
+                    format!("It is not fully enforced on some of its pods. {gap}"),
+                );
+            }
+            if !set_aside.is_empty() {
+                let message = format!(
+                    "NetworkPolicies isolate the pod in a direction for which its security groups {} have rules, so it \
+                     is not in those. It keeps their rules for the other direction. Put the rest into a policy.",
+                    listed(&set_aside)
+                );
+                warn(pod.object_ref(&()), GROUPS_SET_ASIDE, message);
+            }
+        }
+    }
+
+    /// The groups in the record are the first port's, and are written last, so a failure here is tried again.
+    async fn regroup_further(&self, record: &KuryrPort, wanted: &[Id]) -> Result<(), PodError> {
+        for (_, vif) in record.further_vifs() {
+            let is_due = |port: &Port| {
+                port.has_port_security()
+                    && !port.has_groups(wanted)
+                    && self.policies.govern(Some(&port.security_groups))
+            };
+            let Some(port) = self.ports.own_port(record, &vif.port).await?.filter(is_due) else { continue };
+            self.set_groups(record, &port.id, &port.security_groups, wanted).await?;
+        }
+        Ok(())
+    }
+
+    async fn set_groups(&self, record: &KuryrPort, port: &Id, present: &[Id], wanted: &[Id]) -> Result<(), PodError> {
+        let change = Box::pin(self.ports.amend(record, port, present, None, json!({"security_groups": wanted})));
+        let outcome = self.hurry_if(self.policies.is_closing(present, wanted), change).await;
+        if matches!(&outcome, Err(PodError::OpenStack(error)) if error.is_kind("SecurityGroupNotFound")) {
+            self.policies.invalidate(wanted);
+        }
+        outcome.map(drop)
+    }
+
+    async fn hurry_if<T>(&self, is_urgent: bool, calls: impl Future<Output = T>) -> T {
+        if is_urgent { self.clients.neutron.urgently(calls).await } else { calls.await }
+    }
+
+    async fn record_found_groups(&self, record: &KuryrPort, mut port: Port) -> Result<bool, PodError> {
+        port.security_groups.sort();
+        self.record_groups(record, Some(&port.security_groups)).await.map(|_| true)
+    }
+
+    async fn record_groups(&self, record: &KuryrPort, groups: Option<&[Id]>) -> Result<KuryrPort, PodError> {
+        let written = self.clients.kubernetes.update(record, json!({"status": {"securityGroups": groups}})).await?;
+        self.caches.kuryr_ports.catch_up_with(&written).await;
+        lock(&self.regrouped_by_others).remove(&record.key());
+        Ok(written)
+    }
+
+    /// Has the pods looked at whose ports have other groups than their records say.
+    pub fn compare_groups(&self, records: &[Arc<KuryrPort>], ports: &[PortOwnership]) {
+        if !self.policies.are_enforced() {
+            return;
+        }
+        let listed: HashMap<_, _> = ports.iter().map(|port| (&port.id, &port.security_groups)).collect();
+        for record in records {
+            let (Ok(Some(vif)), Some(recorded)) = (record.primary_vif(), &record.status.security_groups) else {
+                continue;
+            };
+            let differs =
+                |found: &&Vec<Id>| found.len() != recorded.len() || found.iter().any(|id| !recorded.contains(id));
+            // A further network may have no port security, and then has no groups.
+            let further =
+                record.further_vifs().filter_map(|(_, vif)| listed.get(&vif.port)).filter(|it| !it.is_empty());
+            let first = listed.get(&vif.port).filter(|_| !record.choices().class.unfiltered);
+            if first.into_iter().chain(further).any(differs) {
+                lock(&self.regrouped_by_others).insert(record.key());
+                self.wakeups.pods.push(record.key());
+            }
+        }
+    }
+}

@@ -1,0 +1,243 @@
+//! CNI ADD: wait for the pod's ports, plug all of them or none, and answer once traffic can flow.
+
+mod traffic;
+
+use std::sync::Arc;
+
+use tokio::time::{Instant, timeout};
+use tokio_util::sync::CancellationToken;
+use tracing::{info, warn};
+
+use super::PodAgent;
+use super::pod_port::PodPort;
+use crate::api::Id;
+use crate::api::attachment::{Attachment, PodEnd, Sandbox, Slot, SlotState, Wiring};
+use crate::api::kuryr_port::KuryrPort;
+use crate::api::kuryr_port_pool::Claim;
+use crate::api::plug::Devices;
+use crate::api::vif::Vif;
+use crate::api::wiring::attachments;
+use crate::cni::{Call, Code, Error, PodIdentity};
+use crate::datapath::netns::Netns;
+use crate::datapath::ovsdb::Switch;
+use crate::datapath::sandbox;
+use crate::features::node_network::node::pod_routes;
+use crate::features::pools::node::PoolAgent;
+use crate::runtime::metrics;
+use crate::shared::node::NodeContext;
+
+/// The ports that a pod's KuryrPort names.
+struct Offer {
+    record: Arc<KuryrPort>,
+    /// The first interface's.
+    vif: Vif,
+    /// If that is from a pool.
+    claim: Option<Claim>,
+}
+
+impl Offer {
+    fn stands(&self, context: &NodeContext) -> bool {
+        self.claim.as_ref().is_none_or(|claim| PoolAgent { context }.may_hold(claim, &self.record.spec.pod_uid))
+            && PodAgent { context }.may_plug(&self.record)
+    }
+
+    fn claim_on(&self, port: &Id) -> Option<&Claim> {
+        self.claim.as_ref().filter(|claim| claim.port == *port)
+    }
+
+    fn note(&self, context: &NodeContext, port: &Id, state: SlotState) -> Result<(), Error> {
+        let Some(Claim { port, generation }) = self.claim_on(port).cloned() else { return Ok(()) };
+        context.slots.write(&Slot { port, generation, state })
+    }
+}
+
+/// One ADD under way.
+struct Adding<'a> {
+    context: &'a NodeContext,
+    port: PodPort<'a>,
+    netns: Netns,
+    /// Only waits are cut short by these. A change to the node is always finished, and then undone.
+    give_up: [&'a CancellationToken; 2],
+    phase_began: Instant,
+}
+
+async fn unless_cancelled<T>(tokens: [&CancellationToken; 2], wait: impl Future<Output = T>) -> Result<T, Error> {
+    let outcome = tokens[0].run_until_cancelled(tokens[1].run_until_cancelled(wait)).await.flatten();
+    outcome.ok_or_else(|| Code::TryAgain.because("The call was withdrawn, or overtaken by another for this sandbox"))
+}
+
+impl PodAgent<'_> {
+    pub async fn add(
+        &self,
+        call: &Call,
+        sandbox: &Sandbox,
+        pod: &PodIdentity,
+        give_up: &CancellationToken,
+    ) -> Result<(Vec<Attachment>, Vif), Error> {
+        let began = Instant::now();
+        let netns = self.context.open_netns(&sandbox.netns)?;
+        let turn = self.context.sandbox_locks.take(&sandbox.key).await;
+        let port = PodPort::follow(self.context, pod);
+        let give_up = [give_up, &turn.overtaken];
+        let mut adding = Adding { context: self.context, port, netns, give_up, phase_began: began };
+        let (attached, vif) = loop {
+            let offer = adding.await_offer().await?;
+            adding.end_phase("port");
+            let wanted = attachments(&offer.record, sandbox, &call.network, self.context.settings.mtu_limit);
+            if let Some(attached) = adding.attach_all(wanted, &offer).await? {
+                break (attached, offer.vif);
+            }
+        };
+        for attachment @ Attachment { wiring: Wiring { port, plug, .. }, pod: object, .. } in &attached {
+            info!(%object, %port, "Pod {object} is {} ({}), after {:.0?}", plug.describe(port), attachment.place(), began.elapsed());
+        }
+        Ok((attached, vif))
+    }
+}
+
+impl Adding<'_> {
+    fn end_phase(&mut self, phase: &str) {
+        let began = std::mem::replace(&mut self.phase_began, Instant::now());
+        metrics::POD_START_SECONDS.of([phase]).observe(began.elapsed().as_secs_f64());
+    }
+
+    /// A claim that we refuse is reported to the controller, which then offers another port.
+    async fn await_offer(&mut self) -> Result<Offer, Error> {
+        let context = self.context;
+        let patience = self.context.settings.port_timeout;
+        let offered = self.port.until(|record| {
+            let vif = record.primary_vif().ok()??.clone();
+            let claim = record.claim().map(|(_, claim)| claim);
+            Some(Offer { record: record.clone(), vif, claim }).filter(|it| it.stands(context))
+        });
+        let found = unless_cancelled(self.give_up, timeout(patience, offered)).await?;
+        found.unwrap_or_else(|_| {
+            let advice = match &self.port.api_error {
+                Some(error) => error.to_string(),
+                None if self.port.has_record() => {
+                    "It waits for Neutron to create one. Check that kuryr-controller runs; its Events on the pod say more.".into()
+                }
+                None if context.pools.count() > 0 => "It waits for a port of the node's pools, or for its network or \
+                    security groups. Check that kuryr-controller runs; its Events on the pod say which."
+                    .into(),
+                None => format!(
+                    "Check that kuryr-controller runs, and that this node is called {} in Kubernetes.",
+                    self.context.settings.node_name.value
+                ),
+            };
+            let cause = format!("The pod has no Neutron port after {} s. {advice}", patience.as_secs());
+            Err(self.timed_out("CNITimeoutKuryrPortRegistry", cause))
+        })
+    }
+
+    /// `None` if another pod has got the port first.
+    async fn attach_all(&mut self, wanted: Vec<Attachment>, offer: &Offer) -> Result<Option<Vec<Attachment>>, Error> {
+        let context = self.context;
+        let mut attached = Vec::new();
+        // An attempt that a crash cut short may have left this sandbox on a port that has been replaced since.
+        for earlier in wanted.iter().take(1).flat_map(|first| context.attachments.of_sandbox(&first.key)) {
+            if wanted.iter().all(|it| it.wiring.port != earlier.wiring.port) {
+                context.detach_one(&earlier).await?;
+            }
+        }
+        for next in wanted {
+            let key = next.key.clone();
+            match self.attach(next, offer).await {
+                Ok(Some(attachment)) => attached.push(attachment),
+                failed => {
+                    if !attached.is_empty()
+                        && let Err(error) = context.detach(&key).await
+                    {
+                        warn!("The other interfaces beside {key} are left for the runtime's DEL to remove: {error}");
+                    }
+                    return failed.map(|_| None);
+                }
+            }
+        }
+        Ok(Some(attached))
+    }
+
+    async fn attach(&mut self, wanted: Attachment, offer: &Offer) -> Result<Option<Attachment>, Error> {
+        let context = self.context;
+        let port = &wanted.wiring.port.clone();
+        let tap = port.tap_name();
+        context.free_vlan(&wanted.wiring).await?;
+        let _guard = unless_cancelled(self.give_up, context.link_locks.take(&tap)).await?;
+        if !offer.stands(context) {
+            return Ok(None);
+        }
+        if let Some(holder) = context.attachments.of_link(&tap).filter(|holder| holder.complete) {
+            if holder.key == wanted.key {
+                // The runtime, or the shim, never got our answer.
+                if context.verify(self.netns.clone(), &holder).await.is_ok() {
+                    return Ok(Some(holder));
+                }
+            } else if context.is_alive(&holder) && context.open_netns(&holder.netns).is_ok() {
+                // A runtime ends one sandbox before it starts the next, so this call is the latecomer.
+                let cause = format!("Port {port} is in use as {}. If that sandbox is dead, delete the pod", holder.key);
+                return Err(Code::TryAgain.because(cause));
+            }
+        }
+        let parked_row = |switch: &Switch| {
+            let end = offer.claim_on(port).map(|_| context.pod_end(port, Some(&wanted.wiring.plug), Some(switch)));
+            switch
+                .interface_of(&Devices::of(port))
+                .filter(|_| end == Some(PodEnd::Parked))
+                .map(|(row, _)| row.to_owned())
+        };
+        let parked_row = context.ovsdb.read(parked_row).flatten();
+        offer.note(context, port, SlotState::Held(offer.record.spec.pod_uid.clone()))?;
+        if parked_row.is_none() {
+            context.unplug(&tap).await?;
+        }
+        let plugged = self.plug(wanted, offer, parked_row).await;
+        if plugged.is_err()
+            && let Err(error) = context.unplug(&tap).await
+        {
+            warn!("{tap} is left for the runtime's DEL to remove: {error}");
+        }
+        plugged.map(Some)
+    }
+
+    async fn plug(
+        &mut self,
+        mut attachment: Attachment,
+        offer: &Offer,
+        parked_row: Option<String>,
+    ) -> Result<Attachment, Error> {
+        let context = self.context;
+        let Wiring { port, mac, plug, mtu, .. } = &attachment.wiring.clone();
+        context.attachments.write(&attachment)?;
+        attachment.wiring.routes = context.enter_sandbox(&self.netns, &attachment, parked_row.is_some()).await?;
+        let service_routes = pod_routes(context);
+        if !service_routes.is_empty() && attachment.takes_service_routes() {
+            sandbox::set_service_routes(self.netns.clone(), attachment.key.interface.clone(), service_routes.clone())
+                .await?;
+        }
+        let row = match parked_row {
+            Some(row) => Some(row),
+            None => context.join_switch(port, *mac, plug, *mtu, ("kuryr-pod", &attachment.pod.to_string())).await?,
+        };
+        self.end_phase("plug");
+        match row {
+            Some(row) => self.await_switch(&row, port, offer).await?,
+            None => self.await_hypervisor(&attachment).await?,
+        }
+        self.end_phase("traffic");
+        if offer.claim_on(port).is_none() {
+            context.announce_addresses(&self.netns, &attachment).await;
+        }
+        context.hand_over(&attachment)?;
+        attachment.complete = true;
+        context.attachments.write(&attachment)?;
+        if service_routes != pod_routes(context) {
+            context.pod_routes_outdated.notify_one();
+        }
+        Ok(attachment)
+    }
+
+    fn timed_out(&self, reason: &'static str, cause: String) -> Error {
+        self.context.events.warn(self.port.reference(), reason, cause.clone(), None);
+        Code::TryAgain.because(cause)
+    }
+}

@@ -1,0 +1,106 @@
+//! The tidying that no call asks for: what has died is removed, and what has come loose is put back.
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::time::Duration;
+
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use super::PodAgent;
+use crate::api::attachment::{Attachment, Wiring};
+use crate::api::plug::{Devices, Plug, SocketMode};
+use crate::cni::Error;
+use crate::datapath::ovsdb::{Interface, Switch};
+use crate::datapath::{exists, vhostuser};
+
+const TIDY_EVERY: Duration = Duration::from_secs(60);
+/// Whoever has taken a port off the bridge may be about to put it back.
+const BEFORE_REPLUGGING: Duration = Duration::from_secs(10);
+
+impl PodAgent<'_> {
+    pub async fn run_cleanup(&self) -> Infallible {
+        loop {
+            self.context.await_switch().await;
+            if let Err(error) = self.tidy().await {
+                warn!("Dead bridge ports are left for now: {error}");
+            }
+            let loose = Vec::from_iter(
+                self.context.attachments.all().into_iter().filter(|it| self.has_fallen_off(it) || is_client(it)),
+            );
+            sleep(BEFORE_REPLUGGING).await;
+            for attachment in loose {
+                if let Err(error) = self.replug(&attachment).await {
+                    warn!("Pod {} is off the bridge, and is left so for now: {error}", attachment.pod);
+                }
+            }
+            sleep(TIDY_EVERY - BEFORE_REPLUGGING).await;
+        }
+    }
+
+    fn has_fallen_off(&self, attachment: &Attachment) -> bool {
+        let Some(place) = attachment.wiring.plug.switch_port(&attachment.wiring.port) else { return false };
+        attachment.complete
+            && self.context.ovsdb.read(|switch| switch.interface_named(&place.name).is_none()) == Some(true)
+            && self.context.is_alive(attachment)
+    }
+
+    async fn replug(&self, attachment: &Attachment) -> Result<(), Error> {
+        let Attachment { wiring: Wiring { port, mac, plug, mtu, .. }, pod: object, .. } = attachment;
+        let tap = port.tap_name();
+        let _guard = self.context.link_locks.take(&tap).await;
+        if self.context.attachments.of_link(&tap).as_ref() != Some(attachment) {
+            return Ok(());
+        }
+        if self.has_fallen_off(attachment) {
+            self.context.join_switch(port, *mac, plug, *mtu, ("kuryr-pod", &object.to_string())).await?;
+            warn!(%object, %port, "Something took pod {object} off the bridge. It is plugged in again, {}", plug.describe(port));
+        } else if is_client(attachment) {
+            vhostuser::fetch_socket(&Devices::of(port).socket, &self.context.settings.sockets)?;
+        }
+        Ok(())
+    }
+
+    /// Removes the bridge ports and records of ours whose sandbox is gone. Open vSwitch's rows outlive a reboot.
+    /// Carries on past a failure, and reports the first.
+    pub(super) async fn tidy(&self) -> Result<(), Error> {
+        let tap_of = |row: &Interface| {
+            let devices = Devices::beside(&row.name);
+            devices.on_switch().contains(&&*row.name).then(|| devices.tap.clone())
+        };
+        let plugged = self
+            .context
+            .ovsdb
+            .read(|switch| switch.interfaces().filter(|row| row.is_ours).filter_map(tap_of).collect());
+        let mut taps: BTreeSet<String> = plugged.unwrap_or_default();
+        taps.extend(self.context.attachments.all().iter().map(|attachment| attachment.wiring.port.tap_name()));
+        let mut outcome = Ok(());
+        for tap in taps {
+            if !self.context.link_locks.is_taken(&tap) && self.is_dead(&tap) {
+                let _guard = self.context.link_locks.take(&tap).await;
+                let removed = self.context.unplug(&tap).await;
+                outcome =
+                    outcome.and(removed.inspect(|()| info!("Removed what was left of {tap}, whose sandbox is gone")));
+            }
+        }
+        outcome
+    }
+
+    fn is_dead(&self, tap: &str) -> bool {
+        if let Some(attachment) = self.context.attachments.of_link(tap) {
+            return !self.context.is_alive(&attachment);
+        }
+        // A socket does not end with its sandbox. With no record it is a pool's, or one that the Python Kuryr plugged.
+        let is_socket = |switch: &Switch| switch.interface_named(&Devices::beside(tap).socket).is_some();
+        let is_wanted = || {
+            let is_named =
+                self.context.ports.all().iter().any(|record| record.ports().any(|port| port.tap_name() == tap));
+            self.context.slots.of_link(tap).is_some() || !self.context.ports.is_filled() || is_named
+        };
+        !exists(tap) && (self.context.ovsdb.read(is_socket) != Some(true) || !is_wanted())
+    }
+}
+
+fn is_client(attachment: &Attachment) -> bool {
+    attachment.complete && matches!(attachment.wiring.plug, Plug::VhostUser { mode: SocketMode::Client, .. })
+}

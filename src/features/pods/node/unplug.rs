@@ -1,0 +1,45 @@
+//! CNI DEL, CHECK and GC. All of it works from the node's own state.
+
+use super::PodAgent;
+use crate::api::attachment::{Attachment, AttachmentKey, Sandbox};
+use crate::cni::{Call, Code, Error, Request, result};
+
+impl PodAgent<'_> {
+    /// Taking the turn ends an ADD that is still waiting for this sandbox.
+    pub async fn del(&self, key: &AttachmentKey) -> Result<(), Error> {
+        let _guard = self.context.sandbox_locks.take(key).await;
+        self.context.detach(key).await
+    }
+
+    pub async fn check(&self, call: &Call, sandbox: &Sandbox, request: &Request) -> Result<(), Error> {
+        let key = &sandbox.key;
+        let mut attachments = self.context.attachments.of_sandbox(&sandbox.key);
+        if attachments.is_empty() {
+            attachments = self.inherited_attachments(request).await;
+        }
+        if attachments.is_empty() || attachments.iter().any(|attachment| !attachment.complete) {
+            return Err(Code::UnknownContainer.because(format!("{key} is not attached")));
+        }
+        for attachment in attachments {
+            let wiring = result::expected(call.previous_result.as_ref(), attachment.wiring)?;
+            let netns = self.context.open_netns(&sandbox.netns)?;
+            let expected = Attachment { wiring, ..attachment };
+            self.context.verify(netns, &expected).await.map_err(|error| Code::Broken.because(error))?;
+        }
+        Ok(())
+    }
+
+    /// Carries on past a failure, and reports the first.
+    pub async fn collect_garbage(&self, network: &str, valid: Option<&[AttachmentKey]>) -> Result<(), Error> {
+        let mut outcome = Ok(());
+        for Attachment { key, cni_network, .. } in self.context.attachments.all() {
+            // The runtime's list may be older than an ADD that is under way.
+            let unlisted =
+                valid.is_some_and(|valid| !valid.contains(&key)) && !self.context.sandbox_locks.is_taken(&key);
+            if unlisted && cni_network == network {
+                outcome = outcome.and(self.del(&key).await);
+            }
+        }
+        outcome.and(self.tidy().await)
+    }
+}

@@ -1,0 +1,252 @@
+//! From a pod to its Neutron ports and their interfaces on its node.
+
+use ipnet::IpNet;
+
+use super::options::explain;
+use crate::api::event::Warning;
+use crate::api::findings::Verdict::{Failed, Ok as Well, Skipped};
+use crate::api::findings::{Answer, Finding, HAS_OVN_FLOWS, listed, quoted};
+use crate::api::kuryr_node::KuryrNode;
+use crate::api::kuryr_port::{KuryrPort, PRIMARY};
+use crate::api::neutron::{AddressPair, FloatingIp, Port};
+use crate::api::plug::Plug;
+use crate::api::pod::Pod;
+use crate::api::vif::Vif;
+use crate::shared::plan::explain::{Seen, kubectl, missing};
+use crate::shared::ports::plan::nesting::counterpart;
+
+pub struct Links<'a> {
+    pub pod: &'a Pod,
+    pub warning: Option<&'a Warning>,
+    pub node: Option<KuryrNode>,
+    pub record: Option<KuryrPort>,
+    /// Those of the record, and the node's own if it is nested.
+    pub ports: Seen<Vec<Port>>,
+    /// Those on the first interface's port, if the pod has asked for one.
+    pub floating_ips: Vec<FloatingIp>,
+    /// What the daemon says of each of the record's ports.
+    pub interfaces: Vec<Answer>,
+}
+
+impl Links<'_> {
+    pub fn chain(&self) -> Vec<Finding> {
+        let pod = self.pod;
+        let node = &self.pod.spec.node_name;
+        let state = match () {
+            () if pod.spec.host_network => "it has its node's own network, and no port".into(),
+            () if node.is_empty() => "it has no node yet, and so no port".into(),
+            () if !pod.needs_port() => "it has finished, and needs no port".into(),
+            () => format!("{} on {node}", pod.status.phase),
+        };
+        let mut chain = vec![Well.on("Pod", state).shown_by(kubectl("describe", "pod", &pod.key()))];
+        if !pod.needs_port() {
+            return chain;
+        }
+        let host = self.node.as_ref().map(|it| it.status.host.neutron_host.as_str()).filter(|it| !it.is_empty());
+        let nesting = self.node.as_ref().and_then(|node| node.spec.nesting.as_ref());
+        chain.push(match host {
+            Some(_) if nesting.is_some() => {
+                let parent = nesting
+                    .iter()
+                    .map(|it| it.usable_parent().map(|vm| format!("a VM with port {}, for {}", vm.port, it.driver)));
+                Finding::of("Node", parent.collect::<Result<String, _>>())
+                    .shown_by(format!("kubectl get kuryrnode {node} -o yaml"))
+            }
+
+            Some(host) => Well
+                .on("Node", format!("{host} to Neutron"))
+                .shown_by(format!("openstack network agent list --host {}", quoted(host))),
+            None => {
+                Failed.on("Node", format!("kuryr-daemon on {node} has never reported. Run `kuryrctl doctor` there."))
+            }
+        });
+        let record = self.record.as_ref().filter(|record| record.is_for(pod));
+        let shown = |link: Finding| link.shown_by(kubectl("get", "kuryrport", &pod.key()));
+        if let Some(reason) = record.and_then(KuryrPort::flaw) {
+            chain.push(shown(Failed.on("KuryrPort", format!("It cannot be read: {reason}. Delete the pod."))));
+            return chain;
+        }
+        let Some(record) = record.filter(|record| !record.status.vifs.is_empty()) else {
+            let advice = "Check that kuryr-controller runs.";
+            chain.push(shown(missing("KuryrPort", "The pod has no port yet", self.warning, advice)));
+            return chain;
+        };
+        let pool = record.claim().map(|(pool, _)| format!(", from the pool {pool}")).unwrap_or_default();
+        let addresses = listed(record.readable_vifs().flat_map(|(_, vif)| vif.addresses()));
+        chain.push(shown(Well.on("KuryrPort", format!("{addresses}{pool}"))));
+
+        let before = chain.len();
+        for ((name, vif), answer) in record.readable_vifs().zip(&self.interfaces) {
+            let subject = |link: &str| if name == PRIMARY { link.to_owned() } else { format!("{link} of {name}") };
+            let (kind, command) = match vif.plug.switch_port(&vif.port) {
+                Some(place) => ("OVS interface", format!("ovs-vsctl list interface {}", place.name)),
+                None => ("Interface", "ip -all netns exec ip -d link".into()),
+            };
+            let interface = answer.clone().of(&subject(kind), "kuryr-daemon");
+            let port = self.port_link(&subject("Neutron port"), vif, host, answer);
+            chain.push(port.shown_by(format!("openstack port show {}", vif.port)));
+            for port in self.ports.iter().flatten().filter(|port| name == PRIMARY && port.id == vif.port) {
+                chain.extend(explain::links(record, port, &self.floating_ips));
+            }
+            chain.extend(self.parent_link(&subject("VM's port"), vif));
+            chain.push(interface.shown_by(format!("{command}  # on {node}")));
+        }
+        if !chain[before..].iter().any(Finding::has_failed) && !pod.has_network() {
+            let cause = self.warning.map_or("It may be under way.", |it| &it.message);
+            let verdict = if self.warning.is_some() { Failed } else { Skipped };
+            chain.push(verdict.on("Sandbox", format!("kubelet has made none. {cause}")));
+        }
+        chain
+    }
+
+    fn parent_link(&self, subject: &str, vif: &Vif) -> Option<Finding> {
+        let id = &self.node.as_ref()?.parent().filter(|_| vif.plug.is_nested())?.port;
+        let parent = self.ports.as_ref().ok()?.iter().find(|port| port.id == *id);
+        let is_allowed = |parent: &Port, address: IpNet| {
+            let wanted = AddressPair { ip_address: address.addr().to_string(), mac_address: Some(vif.mac) };
+            parent.allowed_address_pairs.contains(&wanted)
+        };
+        let again = "Delete the pod, and it gets a new port.";
+        let link = match (parent, &vif.plug) {
+            (None, _) => Failed.on(subject, format!("{id} has been deleted. Give the node's VM a port.")),
+            (Some(parent), Plug::Vlan(vlan)) => match &parent.trunk_details {
+                Some(trunk) if trunk.vlan_of(&vif.port) == Some(*vlan) => {
+                    Well.on(subject, format!("its trunk {} has the port as VLAN {vlan}", trunk.trunk_id))
+                }
+                _ => Failed.on(subject, format!("Its trunk does not have the port as VLAN {vlan}. {again}")),
+            },
+            (Some(parent), _) if vif.addresses().all(|address| is_allowed(parent, address)) => {
+                Well.on(subject, "it may send from the pod's addresses, and only its own security groups apply")
+            }
+            (Some(_), _) => Failed.on(subject, format!("Its allowed address pairs lack the pod's. {again}")),
+        };
+        Some(link.shown_by(format!("openstack port show {id}")))
+    }
+
+    fn port_link(&self, subject: &str, vif: &Vif, host: Option<&str>, interface: &Answer) -> Finding {
+        let (id, port) = match self.ports.as_ref().map(|ports| ports.iter().find(|port| port.id == vif.port)) {
+            Err(why) => return Skipped.on(subject, why),
+            Ok(None) => {
+                return Failed
+                    .on(subject, format!("{} has been deleted. Delete the pod, and it gets a new one.", vif.port));
+            }
+            Ok(Some(port)) => (&port.id, port),
+        };
+        let has = |address| port.fixed_ips.iter().any(|ip| ip.ip_address == address);
+        let groups = self.record.as_ref().and_then(|it| it.status.security_groups.as_deref());
+        let is_further = self.record.iter().flat_map(KuryrPort::further_vifs).any(|(_, it)| it.port == vif.port);
+        let may_lack_groups = is_further || self.record.as_ref().is_some_and(|it| it.choices().class.unfiltered);
+        let is_unplugged = matches!(interface, Answer::Ill(_) | Answer::Down);
+        let has_flows = matches!(interface, Answer::Well(state) if state.ends_with(HAS_OVN_FLOWS));
+        let flaw = match () {
+            () if !port.admin_state_up => format!("It is disabled. Run `openstack port set --enable {id}`."),
+            () if !vif.plug.is_nested() && host.is_some_and(|host| !port.is_bound_to(host)) => {
+                format!(
+                    "It is not bound to the node: its host is {:?}, as {}. Run `kuryrctl doctor`.",
+                    port.host, port.vif_type
+                )
+            }
+            () if ![port.mac_address, counterpart(port.mac_address)].contains(&vif.mac)
+                || !vif.addresses().all(|it| has(it.addr())) =>
+            {
+                "Somebody has changed its addresses. Delete the pod, and it gets a new one.".into()
+            }
+            () if vif.plug == (Plug::Macvlan {}) => {
+                return Well.on(subject, format!("{id} reserves the pod's addresses"));
+            }
+            () if (!may_lack_groups || port.has_port_security())
+                && groups.is_some_and(|groups| !port.has_groups(groups)) =>
+            {
+                format!(
+                    "Its security groups should be {}. The controller puts them back.",
+                    listed(groups.unwrap_or_default())
+                )
+            }
+            // That follows from the next link.
+            () if !port.is_active() && is_unplugged => return Skipped.on(subject, format!("{id} is {}", port.status)),
+            () if !port.is_active() && has_flows => {
+                return Well.on(subject, format!("{id} has OVN's flows, and Neutron's status {} lags", port.status));
+            }
+            () if !port.is_active() => {
+                format!("It is {}. Check ovn-controller or Neutron's agent on the node.", port.status)
+            }
+            () if !port.has_port_security() => {
+                return Well.on(subject, format!("{id} is ACTIVE, and nothing filters it"));
+            }
+            () => return Well.on(subject, format!("{id} is ACTIVE, in the groups {}", listed(&port.security_groups))),
+        };
+        Failed.on(subject, flaw)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::api::neutron::FixedIp;
+    use crate::shared::plan::explain::broken;
+    use crate::shared::ports::plan::nesting::pairs_for;
+    use crate::testing;
+
+    fn chain_after(damage: impl FnOnce(&mut Links<'_>, &mut Port)) -> Vec<Finding> {
+        let mut pod = testing::pod("uid");
+        let vif = testing::vif();
+        let mut node = KuryrNode::default();
+        (pod.status.address, node.status.host.neutron_host) = ("set".into(), "host".into());
+        let fixed_ips =
+            vif.addresses().map(|it| FixedIp { subnet_id: testing::id("s"), ip_address: it.addr() }).collect();
+        let status = "ACTIVE".into();
+        let host = "host".into();
+        let vif_type = "ovs".into();
+        let mut port =
+            Port { mac_address: vif.mac, fixed_ips, status, host, vif_type, ..testing::port(vif.port.as_str()) };
+        let record = Some(testing::record_with(&pod, vif));
+        let interfaces = vec![Answer::Well(String::new())];
+        let ports = Ok(Vec::new());
+        let floating_ips = Vec::new();
+        let mut links = Links { pod: &pod, warning: None, node: Some(node), record, ports, floating_ips, interfaces };
+        damage(&mut links, &mut port);
+        links.ports.as_mut().unwrap().push(port);
+        links.chain()
+    }
+
+    #[test]
+    fn only_the_link_that_is_the_cause_is_marked() {
+        assert_eq!(broken(&chain_after(|_, _| ())), [""; 0]);
+        assert_eq!(broken(&chain_after(|links, _| links.record = None)), ["KuryrPort"]);
+        assert_eq!(broken(&chain_after(|_, port| port.host = "other".into())), ["Neutron port"]);
+        assert_eq!(broken(&chain_after(|_, port| port.fixed_ips.clear())), ["Neutron port"]);
+        let unplugged =
+            chain_after(|links, port| (links.interfaces[0], port.status) = (Answer::Ill("gone".into()), "DOWN".into()));
+        assert_eq!(broken(&unplugged), ["OVS interface"]);
+    }
+
+    #[test]
+    fn a_port_that_is_down_is_no_failure_once_ovn_has_its_flows() {
+        let chain = |state: &str| {
+            chain_after(|links, port| (links.interfaces[0], port.status) = (Answer::Well(state.into()), "DOWN".into()))
+        };
+        assert_eq!(broken(&chain("tap1 is attached, and has OVN's flows")), [""; 0]);
+        assert_eq!(broken(&chain("tap1 is attached")), ["Neutron port"]);
+    }
+
+    #[test]
+    fn a_nested_port_is_followed_to_its_parent() {
+        let chain = |plug: Plug, vlan_on_trunk: u16, has_pair: bool| {
+            chain_after(|links, port| {
+                let vif = Vif { plug, ..testing::vif() };
+                let mut parent = testing::port("vm-port");
+                let subport = json!({"port_id": vif.port, "segmentation_id": vlan_on_trunk});
+                parent.trunk_details = testing::from(json!({"trunk_id": "t", "sub_ports": [subport]}));
+                parent.allowed_address_pairs.extend(pairs_for(port, vif.mac).filter(|_| has_pair));
+                (links.record, links.node) = (Some(testing::record_with(links.pod, vif)), Some(testing::nested_node()));
+                (links.ports, port.host) = (Ok(vec![parent]), String::new());
+            })
+        };
+        assert_eq!(broken(&chain(Plug::Vlan(7), 7, false)), [""; 0]);
+        assert_eq!(broken(&chain(Plug::Vlan(7), 8, false)), ["VM's port"]);
+        assert_eq!(broken(&chain(Plug::Macvlan {}, 0, true)), [""; 0]);
+        assert_eq!(broken(&chain(Plug::Macvlan {}, 0, false)), ["VM's port"]);
+    }
+}

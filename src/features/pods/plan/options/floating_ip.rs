@@ -1,0 +1,129 @@
+//! Which floating IP leads to a pod.
+
+use std::net::IpAddr;
+
+use super::Refusal;
+use super::request::FLOATING_NETWORK;
+use crate::api::Id;
+use crate::api::neutron::FloatingIp;
+use crate::api::pod_options::{BorrowedPort, Choices, FLOATING_IP, PodFloatingIp};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Floating {
+    /// From this network.
+    New(Id),
+    /// The user's.
+    Own(PodFloatingIp),
+}
+
+pub fn entry(ip: &FloatingIp) -> PodFloatingIp {
+    PodFloatingIp { id: ip.id.clone(), address: ip.floating_ip_address }
+}
+
+/// `found` are all that have the address.
+pub fn users_own(found: &[FloatingIp], address: IpAddr) -> Result<&FloatingIp, Refusal> {
+    Err(Refusal::NoFloatingIp(match found {
+        [ip] if ip.mark().is_none() => return Ok(ip),
+        [_] => format!("{address} is Kuryr's, for another pod, a Service or an IngressClass. Choose another"),
+        [] => format!("Neutron has none with the address {address}. Run `openstack floating ip create`"),
+        _ => format!("several networks have one with the address {address}. Choose another"),
+    }))
+}
+
+pub fn require_free(ip: &FloatingIp, port: &Id) -> Result<(), Refusal> {
+    match ip.port_id.as_ref().filter(|other| *other != port) {
+        None => Ok(()),
+        Some(other) => Err(Refusal::NoFloatingIp(format!(
+            "{} is attached to port {other}. The pod waits until it is detached",
+            ip.floating_ip_address
+        ))),
+    }
+}
+
+/// Neutron gives an address one floating IP.
+pub fn require_room(found: &BorrowedPort, wanted: &Floating) -> Result<(), Refusal> {
+    let key = match wanted {
+        _ if found.floating_ips.is_empty() => return Ok(()),
+        Floating::Own(ip) if found.floating_ips.contains(&ip.id) => return Ok(()),
+        Floating::Own(_) => FLOATING_IP,
+        Floating::New(_) => FLOATING_NETWORK,
+    };
+    Err(Refusal::invalid(
+        key,
+        format!("port {} has a floating IP already. Leave the annotation empty on the pod", found.port),
+    ))
+}
+
+/// Of those with the pod's mark: the one that it keeps if it wants one from `network`, and those to delete.
+/// Whoever has attached one to anything but `ports` is using it.
+pub fn sort_out<'a>(
+    marked: &'a [FloatingIp],
+    ports: &[&Id],
+    network: Option<&Id>,
+) -> (Option<&'a FloatingIp>, Vec<&'a FloatingIp>) {
+    let mut ours = Vec::from_iter(marked.iter().filter(|ip| ip.port_id.as_ref().is_none_or(|it| ports.contains(&it))));
+    ours.sort_by_key(|ip| ip.port_id.is_none());
+    let kept = ours.iter().position(|ip| network.is_some() && ip.floating_network_id.as_ref() == network);
+    (kept.map(|at| ours.remove(at)), ours)
+}
+
+/// The user's own, unless the pod's port came with it.
+pub fn borrowed(choices: &Choices) -> Option<&Id> {
+    let id = &choices.floating_ip.as_ref().filter(|_| choices.floating_network.is_none())?.id;
+    choices.borrowed_port.iter().all(|borrowed_port| !borrowed_port.floating_ips.contains(id)).then_some(id)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::{from, id};
+
+    fn ip(name: &str, network: &str, port: Option<&str>) -> FloatingIp {
+        from(json!({"id": name, "floating_ip_address": "203.0.113.9", "floating_network_id": network, "port_id": port}))
+    }
+
+    #[test]
+    fn the_attached_one_stays_and_one_in_other_use_is_left_alone() {
+        let marked =
+            [ip("spare", "a", None), ip("used", "a", Some("p")), ip("old", "b", None), ip("vms", "a", Some("vm"))];
+        let sorted = |network: Option<&str>| {
+            let (kept, surplus) = sort_out(&marked, &[&id("p")], network.map(id).as_ref());
+            (kept.map(|it| it.id.as_str()), Vec::from_iter(surplus.iter().map(|it| it.id.as_str())))
+        };
+        assert_eq!(sorted(Some("a")), (Some("used"), vec!["spare", "old"]));
+        assert_eq!(sorted(None), (None, vec!["used", "spare", "old"]));
+    }
+
+    #[test]
+    fn a_users_own_is_never_taken_from_another() {
+        let free = ip("ip", "a", None);
+        let address = [203, 0, 113, 9].into();
+        assert!(users_own(std::slice::from_ref(&free), address).is_ok());
+        let of_a_service = FloatingIp { description: "kuryr cluster=c service=s".into(), ..free.clone() };
+        for found in [vec![], vec![of_a_service], vec![free.clone(), free]] {
+            assert!(users_own(&found, address).is_err());
+        }
+        let is_free = |port| require_free(&ip("ip", "a", port), &id("p")).is_ok();
+        assert_eq!([None, Some("p"), Some("vm")].map(is_free), [true, true, false]);
+    }
+
+    #[test]
+    fn one_that_came_with_a_borrowed_port_goes_back_with_it() {
+        let choices = |found: &[&str]| -> Choices {
+            let borrowed_port =
+                json!({"port": "p", "host": "", "securityGroups": [], "dnsName": "", "floatingIps": found});
+            from(json!({"loan": borrowed_port, "floatingIp": {"id": "ip", "address": "203.0.113.9"}}))
+        };
+        assert_eq!(borrowed(&choices(&[])), Some(&id("ip")));
+        assert_eq!(borrowed(&choices(&["ip"])), None);
+        let own = Floating::Own(choices(&[]).floating_ip.unwrap());
+        let fits = |found, wanted| require_room(&choices(found).borrowed_port.unwrap(), wanted).is_ok();
+        let new = Floating::New(id("public"));
+        assert_eq!(
+            [fits(&[], &new), fits(&["ip"], &own), fits(&["ip"], &new), fits(&["other"], &own)],
+            [true, true, false, false]
+        );
+    }
+}

@@ -1,0 +1,187 @@
+//! The ports that a pod is to have: what to ask Neutron for, and which port that exists will do for each.
+
+use std::net::IpAddr;
+
+use serde_json::{Map, Value, json};
+
+use super::options::Extras;
+use crate::api::Mac;
+use crate::api::mark::Mark;
+use crate::api::network_attachment::Selection;
+use crate::api::neutron::{NewPort, Port, WantedAddress};
+use crate::api::pod::Pod;
+use crate::api::pod_network::PodNetwork;
+use crate::config::Pods;
+use crate::shared::ports::plan::nesting::counterpart;
+use crate::shared::ports::plan::pod_network::{Anchor, holds, new_port};
+
+/// One port that a pod is to have.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PortSpec {
+    pub network: PodNetwork,
+    pub anchor: Anchor,
+    /// `None` for the first interface.
+    pub selection: Option<Selection>,
+    pub extras: Extras,
+}
+
+impl PortSpec {
+    pub fn new_port(&self, settings: &Pods, name: &str, mark: &Mark) -> NewPort {
+        let mut port = new_port(&self.network, settings, name, mark, &self.anchor);
+        let Extras { addresses, qos_policy, dns_name } = self.extras.clone();
+        (port.mac_address, port.qos_policy_id, port.dns_name) = (self.mac(), qos_policy, dns_name);
+        port.fixed_ips.clear();
+        for subnet in &self.network.subnets {
+            let asked = Vec::from_iter(addresses.iter().filter(|it| subnet.cidr.contains(*it)).copied().map(Some));
+            let each = if asked.is_empty() { vec![None] } else { asked };
+            port.fixed_ips
+                .extend(each.into_iter().map(|ip_address| WantedAddress { subnet_id: subnet.id.clone(), ip_address }));
+        }
+        port
+    }
+
+    /// What a port that exists still lacks, but for its groups.
+    pub fn amendments(&self, port: &Port) -> Map<String, Value> {
+        let mut changes = extras_changed(port, &self.extras);
+        if let Anchor::Host(host) = &self.anchor
+            && !port.is_bound_to(host)
+        {
+            changes.insert("binding:host_id".into(), json!(host));
+        }
+        changes
+    }
+
+    /// Whether the port is where the pod is to be, whatever its groups and its node.
+    pub fn has_place_of(&self, port: &Port) -> bool {
+        holds(&self.network, port) && self.has_asked_addresses(port)
+    }
+
+    fn has_asked_addresses(&self, port: &Port) -> bool {
+        self.extras.addresses.iter().all(|address| port.addresses().any(|own| own == *address))
+    }
+
+    /// What singles its port out: the addresses that the pod has asked for, or runs on.
+    fn addresses<'a>(&'a self, pod: &'a Pod) -> &'a [IpAddr] {
+        if self.selection.is_none() && pod.has_network() { &pod.status.addresses } else { &self.extras.addresses }
+    }
+
+    /// The port's, for the pod to have the one that it asks for.
+    fn mac(&self) -> Option<Mac> {
+        let asked = self.selection.as_ref()?.mac?;
+        Some(if matches!(self.anchor, Anchor::AddressPairs(_)) { counterpart(asked) } else { asked })
+    }
+
+    /// A running pod's groups are changed in place, afterwards.
+    fn is_met_by(&self, port: &Port, pod: &Pod) -> bool {
+        self.has_place_of(port)
+            && (port.has_groups(&self.network.security_groups) || pod.has_network())
+            && port.parent().as_ref() == self.anchor.parent().map(|parent| &parent.port)
+            && self.mac().is_none_or(|mac| mac == port.mac_address)
+    }
+
+    fn has_addresses(&self, port: &Port, pod: &Pod) -> bool {
+        self.addresses(pod).iter().all(|address| port.addresses().any(|own| own == *address))
+    }
+}
+
+/// Only what differs, since a cloud without the extension refuses the very field.
+pub fn extras_changed(port: &Port, Extras { qos_policy, dns_name, .. }: &Extras) -> Map<String, Value> {
+    let qos = (port.qos_policy_id != *qos_policy).then(|| ("qos_policy_id".into(), json!(qos_policy)));
+    qos.into_iter().chain((port.dns_name != *dns_name).then(|| ("dns_name".into(), json!(dns_name)))).collect()
+}
+
+/// Takes the port for each wish out of `ports`, if an earlier attempt has made it. What remains is of no use.
+pub fn allot(specs: &[PortSpec], ports: &mut Vec<Port>, pod: &Pod) -> Vec<Option<Port>> {
+    let mut allotted = vec![None; specs.len()];
+    let mut order = Vec::from_iter(specs.iter().zip(&mut allotted));
+    // A wish that any port meets must not take the only one that meets another.
+    order.sort_by_key(|(spec, _)| (spec.addresses(pod).is_empty(), spec.mac().is_none()));
+    for (spec, slot) in order {
+        ports.sort_by_key(|port| !spec.has_addresses(port, pod));
+        *slot = ports.iter().position(|port| spec.is_met_by(port, pod)).map(|at| ports.remove(at));
+    }
+    allotted
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::api::mark::Owner;
+    use crate::api::plug::Plug;
+    use crate::shared::ports::plan::pod_network::binding;
+    use crate::testing::{controller_settings, id, nested_node, network, port};
+
+    fn spec(anchor: Anchor, addresses: &[&str], mac: Option<Mac>) -> PortSpec {
+        let addresses = Vec::from_iter(addresses.iter().map(|it| it.parse().unwrap()));
+        let definition = crate::api::ObjectKey::cluster_wide("a");
+        PortSpec {
+            network: network(),
+            anchor,
+            extras: Extras { addresses: addresses.clone(), ..Extras::default() },
+            selection: Some(Selection { definition, interface: "eth1".into(), addresses, mac }),
+        }
+    }
+
+    #[test]
+    fn a_nested_port_names_its_parent_and_no_host() {
+        let mark = Mark { cluster: "c".into(), owner: Owner::Pod("u".into()) };
+        let parent = nested_node().parent().cloned().unwrap();
+        let subport = json!(spec(Anchor::Trunk(parent.clone()), &["fd00::9"], None).new_port(
+            &controller_settings().pods,
+            "",
+            &mark
+        ));
+        assert_eq!(
+            (&subport["description"], &subport["device_id"]),
+            (&json!("kuryr cluster=c pod=u parent=vm-port"), &json!(""))
+        );
+        assert_eq!(subport.get("binding:host_id"), None);
+        assert_eq!(subport["fixed_ips"], json!([{"subnet_id": "v4"}, {"subnet_id": "v6", "ip_address": "fd00::9"}]));
+
+        let asked = Mac([2, 0, 0, 0, 0, 1]);
+        let reserving =
+            spec(Anchor::AddressPairs(parent), &[], Some(asked)).new_port(&controller_settings().pods, "", &mark);
+        let made = Port { mac_address: reserving.mac_address.unwrap(), ..port("p") };
+        assert_ne!(made.mac_address, asked);
+        assert_eq!(binding(&made, Plug::Macvlan {}).mac, asked);
+    }
+
+    #[test]
+    fn a_port_with_an_address_that_was_asked_for_goes_to_that_interface() {
+        let host = || Anchor::Host("node1".into());
+        let specs = [
+            PortSpec { selection: None, ..spec(host(), &[], None) },
+            spec(host(), &["10.244.0.5"], None),
+            spec(host(), &[], None),
+        ];
+        let mut ports = Vec::from(
+            ["asked", "any", "regrouped"].map(|name| Port { security_groups: network().security_groups, ..port(name) }),
+        );
+        ports[1].fixed_ips[0].ip_address = [10, 244, 0, 6].into();
+        ports[2].security_groups.clear();
+        let allotted = allot(&specs, &mut ports, &crate::testing::pod("u"));
+        assert_eq!(
+            Vec::from_iter(allotted.into_iter().map(|it| it.map(|port| port.id))),
+            [Some(id("any")), Some(id("asked")), None]
+        );
+        assert_eq!(Vec::from_iter(ports.iter().map(|port| port.id.as_str())), ["regrouped"]);
+    }
+
+    #[test]
+    fn neutron_is_told_only_of_the_extras_that_differ() {
+        let mut spec = spec(Anchor::Host("node1".into()), &[], None);
+        let mark = Mark::parse("kuryr cluster=c pod=u").unwrap();
+        let asked = |spec: &PortSpec| json!(spec.new_port(&controller_settings().pods, "", &mark));
+        assert!(spec.amendments(&port("p")).is_empty());
+        assert_eq!((asked(&spec).get("qos_policy_id"), asked(&spec).get("dns_name")), (None, None));
+        (spec.anchor, spec.extras.dns_name) = (Anchor::Host("node2".into()), "db".into());
+        let limited = Port { qos_policy_id: Some(id("slow")), ..port("p") };
+        assert_eq!(
+            json!(spec.amendments(&limited)),
+            json!({"binding:host_id": "node2", "dns_name": "db", "qos_policy_id": null})
+        );
+        assert_eq!(asked(&spec)["dns_name"], "db");
+    }
+}

@@ -1,0 +1,195 @@
+//! One pass over one NetworkPolicy: its Events, and its KuryrNetworkPolicy.
+
+use std::time::Duration;
+
+use kube::Resource;
+use kube::api::Patch;
+use serde_json::json;
+use tokio::time::Instant;
+use tracing::debug;
+
+use super::{PolicyReconciler, State};
+use crate::api::ObjectKey;
+use crate::api::event::POLICY_NOT_ENFORCED;
+use crate::api::kuryr_network_policy::{FINALIZER, KuryrNetworkPolicy};
+use crate::api::network_policy::NetworkPolicy;
+use crate::features::policy::plan::Plan;
+use crate::features::policy::plan::group_state::GroupState;
+use crate::features::policy::plan::groups::GroupKey;
+use crate::features::policy::plan::notices::NOT_IN_FULL;
+use crate::features::policy::plan::record::{Applied, record};
+use crate::framework::error::ReconcileError;
+use crate::framework::queue::Outcome;
+use crate::runtime::lock;
+
+const NOT_ENFORCED: &str = "This policy is not enforced, and its pods are as open as pod_security_groups leave them. \
+                            In [kubernetes] of kuryr.conf, add policy to enabled_handlers and set \
+                            pod_security_groups_driver = policy.";
+/// Kubernetes forgets an Event after an hour.
+const REMINDER: Duration = Duration::from_secs(1800);
+const SOON: Duration = Duration::from_millis(500);
+/// Most policies are applied sooner, and then their records are written once.
+const NEW_GRACE_PERIOD: Duration = Duration::from_secs(2);
+/// For a policy that was applied, as after a restart, and before pods that lag are told of.
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+impl PolicyReconciler<'_> {
+    pub(super) async fn reconcile_record(&self, key: ObjectKey) -> Outcome {
+        let policy = self.policies.get(&key);
+        let record = self.records.get(&key);
+        if policy.is_none() {
+            lock(&self.state).pending.remove(&key);
+        }
+        match self.record_pass(policy.as_deref(), record.as_deref()).await {
+            Ok(outcome) => return outcome,
+            Err(error) => match policy.filter(|_| !error.is_outdated_view()) {
+                Some(policy) => self.clients.events.warn(
+                    policy.object_ref(&()),
+                    error.reason(),
+                    error.to_string(),
+                    error.request_id(),
+                ),
+                None => debug!("NetworkPolicy {key} will be looked at again. {error}"),
+            },
+        }
+        Outcome::Failed
+    }
+
+    async fn record_pass(
+        &self,
+        policy: Option<&NetworkPolicy>,
+        record: Option<&KuryrNetworkPolicy>,
+    ) -> Result<Outcome, ReconcileError> {
+        let mut outcome = Outcome::Done;
+        if let Some(policy) = policy {
+            self.clients.kubernetes.remove_finalizer(policy, FINALIZER).await?;
+            if !self.are_enforced() {
+                self.clients.events.warn(policy.object_ref(&()), POLICY_NOT_ENFORCED, NOT_ENFORCED.into(), None);
+                outcome = Outcome::AgainIn(REMINDER);
+            }
+        }
+        match (policy.filter(|_| self.are_enforced()), record) {
+            (None, None) => {}
+            (Some(_), Some(record)) if record.is_inherited() && self.is_handing_over() => {}
+            (Some(policy), record) if !record.is_some_and(KuryrNetworkPolicy::is_terminating) => {
+                outcome = self.store(policy, record).await?;
+            }
+            (policy, record) => {
+                let Some(record) = record.filter(|_| self.own_plan().is_some()) else { return Ok(outcome) };
+                let is_its_own = |key: &GroupKey| key.is_of_policy(&record.status.policy_uid);
+                let has_groups = || {
+                    let group_state = &lock(&self.state).group_state;
+                    let mut listed = record.status.groups.iter().filter_map(|group| group_state.key_of(&group.id));
+                    group_state.held().keys().any(is_its_own) || listed.any(GroupKey::is_retired)
+                };
+                // It outlasts its groups, so that one who waits for the records to go may then remove Kuryr.
+                if policy.is_none() && has_groups() {
+                    return Ok(Outcome::AgainIn(SOON));
+                }
+                self.clients.kubernetes.let_go(record, FINALIZER).await?;
+                self.records.catch_up_with_deletion(record).await;
+            }
+        }
+        Ok(outcome)
+    }
+
+    /// A pod's port has not taken its groups, so the policies of its namespace may not hold any more.
+    pub fn review(&self, namespace: &str) {
+        self.policies.in_group(namespace).iter().for_each(|policy| self.record_queue.push(policy.key()));
+    }
+
+    /// The first of the policy's pods whose port has other groups than it should.
+    fn straggler(&self, policy: &NetworkPolicy, state: &State, plan: &Plan) -> Option<String> {
+        let scope = state.scopes.get(policy.namespace())?;
+        let mut pods = self.caches.pods.in_group(policy.namespace());
+        pods.retain(|pod| {
+            let record = self.caches.kuryr_ports.get(&pod.key()).filter(|it| it.is_for(pod) && it.ports().count() > 0);
+            record.filter(|_| policy.selector.matches(&pod.labels) && !pod.is_finished()).is_some_and(|record| {
+                let present = record.status.security_groups.as_deref();
+                let membership = scope.membership(pod, record.choices().class.groups.as_deref(), &state.usual);
+                let wanted = membership.and_then(|membership| state.group_state.grouping(&membership, plan, present));
+                wanted.is_none_or(|it| Some(&it.groups[..]) != present || it.lacking.iter().any(GroupKey::is_base))
+            })
+        });
+        pods.iter().map(|pod| pod.key().name).min()
+    }
+
+    async fn store(
+        &self,
+        policy: &NetworkPolicy,
+        stored: Option<&KuryrNetworkPolicy>,
+    ) -> Result<Outcome, ReconcileError> {
+        let (key, Some(plan)) = (policy.key(), self.own_plan()) else { return Ok(Outcome::Done) };
+        let Some(planned) = plan.policies.get(&key).filter(|it| it.edition == policy.edition()) else {
+            return Ok(Outcome::Done);
+        };
+        let has_group = stored.is_some_and(|it| it.status.security_group_id.is_some());
+        let stored = stored.map(|it| &it.status).filter(|status| status.policy_uid == policy.uid());
+        let mut notices = planned.notices.clone();
+        let mut outcome = Outcome::Done;
+        let wanted = {
+            let state = &mut *lock(&self.state);
+            let group_state = &state.group_state;
+            let straggler = self.straggler(policy, state, &plan);
+            let progress: Vec<_> = planned.groups.iter().map(|group| group_state.progress(group, &plan)).collect();
+            let is_bridged = planned.groups.iter().any(GroupKey::is_bridge);
+            if straggler.is_some() || is_bridged || !progress.iter().all(|it| it.is_some_and(|it| it.is_settled)) {
+                let waited = state.pending.entry(key.clone()).or_insert_with(Instant::now).elapsed();
+                let is_new = stored.is_none_or(|status| status.policy_generation != policy.metadata.generation);
+                outcome = Outcome::AgainIn(SOON.max(waited / 10).min(TIMEOUT));
+                if waited < if is_new { NEW_GRACE_PERIOD } else { TIMEOUT } {
+                    return Ok(outcome);
+                }
+                if let Some(pod) = straggler.as_ref().filter(|_| waited >= TIMEOUT) {
+                    let text =
+                        format!("Pod {pod} is not in its groups yet, and may be as open as before. See its Events.");
+                    notices.add(NOT_IN_FULL, text);
+                }
+            } else {
+                state.pending.remove(&key);
+            }
+            for error in progress.iter().flatten().flat_map(|it| &it.error) {
+                notices.add(error.reason, format!("It is not applied in full. {}", error.message));
+            }
+            let main = GroupKey::of_policy(policy);
+            let applied = Applied {
+                main: group_state
+                    .held()
+                    .get(&main)
+                    .filter(|_| planned.groups.contains(&main))
+                    .map(|it| (&it.id, &it.rules[..])),
+                groups: planned.groups.iter().filter_map(|key| Some((key, &group_state.held().get(key)?.id))).collect(),
+                rules: rule_counts(
+                    planned.groups.iter().filter(|key| key.is_of_policy(policy.uid())),
+                    group_state,
+                    &plan,
+                ),
+                is_whole: straggler.is_none()
+                    && !is_bridged
+                    && progress.iter().all(|it| it.is_some_and(|it| it.is_whole)),
+                notices: notices.iter().map(|(_, message)| message).collect(),
+            };
+            record(policy, &applied)
+        };
+        for (reason, message) in notices.iter().filter(|(_, text)| stored.is_none_or(|it| !it.notices.contains(text))) {
+            self.clients.events.warn(policy.object_ref(&()), reason, message, None);
+        }
+        if stored.is_none_or(|status| wanted["status"]["digest"] != status.digest) {
+            // Applying takes away only what we wrote, and the Python Kuryr's group may have been replaced by none.
+            if has_group && wanted["status"]["securityGroupId"].is_null() {
+                let forget = Patch::Merge(json!({"status": {"securityGroupId": null}}));
+                self.clients.kubernetes.patch::<KuryrNetworkPolicy>(&key, forget).await?;
+            }
+            self.records.catch_up_with(&self.clients.kubernetes.apply(&key, wanted).await?).await;
+        }
+        Ok(outcome)
+    }
+}
+
+/// How many of their planned rules these groups have, and how many are planned.
+fn rule_counts<'a>(keys: impl Iterator<Item = &'a GroupKey>, group_state: &GroupState, plan: &Plan) -> (usize, usize) {
+    let groups = keys.filter_map(|key| Some((key, plan.groups.get(key)?)));
+    groups.fold((0, 0), |(made, planned), (key, group)| {
+        (made + group_state.changes(key, group).in_place, planned + group.rule_count())
+    })
+}

@@ -1,0 +1,188 @@
+//! Lists our groups in Neutron: at start, after a call whose outcome is in doubt, and at intervals.
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+
+use ipnet::IpNet;
+use tracing::{debug, warn};
+
+use super::{PolicyReconciler, State};
+use crate::api::membership::Shard;
+use crate::api::neutron::GroupWithRules;
+use crate::api::prefixes::{allocated, cluster_ip_ranges};
+use crate::clients::openstack::{Error, none_if_misconfigured};
+use crate::features::policy::plan::groups::GroupKey;
+use crate::features::policy::plan::quota::Usage;
+use crate::framework::error::ReconcileError;
+use crate::framework::resync::Resync;
+use crate::runtime::{Backoff, lock};
+use crate::shared::topology::plan::projects::Asset;
+
+/// The ranges that rules depend on.
+#[derive(Default)]
+pub struct Addresses {
+    pub cluster_ips: Vec<IpNet>,
+    /// What an amphora on the Service subnet may have.
+    pub balancers: Vec<IpNet>,
+    pub node_subnets: Vec<IpNet>,
+}
+
+impl PolicyReconciler<'_> {
+    pub(super) async fn run_resync(&self) -> Infallible {
+        let shards = self.shards;
+        let mut backoff = Backoff::default();
+        let mut resync_requests = shards.resync_requests();
+        let mut resync = Resync::every(self.settings.drift_interval);
+        loop {
+            let is_lead = shards.has(Shard::Lead);
+            let survey = async {
+                let addresses = self.find_addresses().await?;
+                self.list_usual_groups().await?;
+                let is_first_list = is_lead && lock(&self.state).group_state.is_hearsay();
+                if is_lead {
+                    let usage = {
+                        let _alone = self.changing_groups.write().await;
+                        self.survey_groups().await?
+                    };
+                    self.measure_quota(usage).await;
+                }
+                let is_first = lock(&self.state).addresses.replace(addresses).is_none();
+                self.rounds.catch_up().await;
+                let state = lock(&self.state);
+                if is_first || is_first_list {
+                    self.review_everything(&state);
+                }
+                Ok::<_, ReconcileError>(is_lead && state.group_state.held().is_empty() && !self.are_enforced())
+            };
+            let outcome = survey.await;
+            {
+                let mut state = lock(&self.state);
+                state.resync_error = outcome.as_ref().err().map(ReconcileError::complaint);
+                state.waiting.drain().for_each(|(pod, _)| self.wakeups.pods.push(pod));
+            }
+            match outcome {
+                Ok(true) => return std::future::pending().await,
+                Ok(false) => {
+                    backoff = Backoff::default();
+                    tokio::select! {
+                        () = resync.wait_or(resync_requests.next()) => {}
+                        () = self.survey_needed.notified() => {}
+                        () = shards.as_lead(async {}), if !is_lead => {}
+                    }
+                }
+                Err(error) => {
+                    debug!("The policies' groups will be listed again. {error}");
+                    backoff.sleep().await;
+                }
+            }
+        }
+    }
+
+    fn review_everything(&self, state: &State) {
+        let planned = state.plan.iter().flat_map(|plan| plan.groups.keys());
+        planned.chain(state.group_state.held().keys()).for_each(|key| self.group_queue.push(key.clone()));
+        let reported =
+            Vec::from_iter(self.caches.kuryr_security_groups.all().iter().map(|it| GroupKey::of_report(&it.spec)));
+        reported.iter().chain(state.group_state.held().keys()).for_each(|key| self.report_queue.push(key.clone()));
+        self.policies.all().iter().for_each(|policy| self.record_queue.push(policy.key()));
+        self.records.all().iter().for_each(|record| self.record_queue.push(record.key()));
+        self.wakeups.classes_changed.notify_one();
+        if self.are_enforced() && self.settings.services.enabled {
+            self.caches.services.all().iter().for_each(|service| self.wakeups.services.push(service.key()));
+        }
+    }
+
+    async fn find_addresses(&self) -> Result<Addresses, ReconcileError> {
+        let settings = self.settings;
+        if !self.are_enforced() {
+            return Ok(Addresses::default());
+        }
+        // A wrong name makes policies tighter, and is no reason to leave them undone.
+        let service_subnets = none_if_misconfigured(self.topology.service_subnets().await)?;
+        let node_subnets = match settings.services.connect_nodes {
+            true => Ok(Vec::new()),
+            false => self.topology.subnets(&settings.pods.node_subnets).await,
+        };
+        if let Err(Error::Config(problem)) = &node_subnets {
+            warn!("{problem}");
+        }
+        Ok(Addresses {
+            cluster_ips: cluster_ip_ranges(&self.clients.kubernetes.service_ranges().await?, &service_subnets),
+            balancers: service_subnets.iter().flat_map(allocated).collect(),
+            node_subnets: none_if_misconfigured(node_subnets)?.iter().map(|subnet| subnet.cidr).collect(),
+        })
+    }
+
+    /// One survey serves all groups that were in doubt when it began.
+    pub(super) async fn refresh_if_invalidated(&self, key: &GroupKey) -> Result<(), ReconcileError> {
+        let is_invalidated = || lock(&self.state).invalidated.contains(key);
+        if is_invalidated() {
+            let _alone = self.changing_groups.write().await;
+            if is_invalidated() {
+                self.survey_groups().await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Where the cloud does not show its quotas, Neutron's refusals are the only limit.
+    async fn measure_quota(&self, [groups, rules]: [Usage; 2]) {
+        let project = self.topology.site().project.clone().filter(|_| self.are_enforced());
+        match self.clients.neutron.quotas(project.as_ref()).await {
+            Ok(limits) => {
+                let room = |resource: &str, usage: Usage| usage.room_under(limits.get(resource)?.total);
+                let quota = &mut lock(&self.state).quota;
+                (quota.groups, quota.rules) = (room("security_group", groups), room("security_group_rule", rules));
+            }
+            Err(error) => debug!("The quotas of security groups are not known. {error}"),
+        }
+    }
+
+    /// Returns how many groups the pods' project has, and how many rules.
+    async fn survey_groups(&self) -> Result<[Usage; 2], ReconcileError> {
+        lock(&self.state).deleted.clear();
+        let project = self.topology.project_filter(Asset::Group);
+        let filter = project.as_deref().map(|id| ("project_id", id));
+        let mut found = self.clients.neutron.list::<GroupWithRules>(filter.as_slice()).await?;
+        // Groups that were made while a project driver put them elsewhere.
+        let mut unseen: BTreeSet<_> =
+            lock(&self.state).group_state.held().values().map(|group| group.id.clone()).collect();
+        for status in self.records.all().iter().map(|record| &record.status) {
+            unseen.extend(status.groups.iter().map(|group| &group.id).chain(&status.security_group_id).cloned());
+        }
+        for group in &found {
+            unseen.remove(&group.id);
+        }
+        found.extend(self.clients.neutron.list_any("id", &Vec::from_iter(unseen)).await?);
+        self.adopt_inherited(&mut found).await?;
+        let mut state = lock(&self.state);
+        found.retain(|group| !state.deleted.contains(&group.id));
+        let usage = self.usage_in(&found);
+        let before: Vec<_> =
+            state.group_state.held().iter().map(|(key, group)| (key.clone(), group.id.clone())).collect();
+        let changed = state.group_state.replace(found, &self.clients.cluster_id);
+        state.invalidated.clear();
+        for key in &changed {
+            self.group_queue.push(key.clone());
+            self.announce(&mut state, key);
+        }
+        let is_replaced = before.iter().any(|(key, id)| state.group_state.id_of(key).as_ref() != Some(id));
+        if is_replaced || (before.is_empty() && !changed.is_empty()) {
+            self.caches.pods.all().iter().for_each(|pod| self.wakeups.pods.push(pod.key()));
+            self.wakeups.classes_changed.notify_one();
+        }
+        Ok(usage)
+    }
+
+    fn usage_in(&self, found: &[GroupWithRules]) -> [Usage; 2] {
+        let project = self.topology.site().project.clone();
+        let in_project = found.iter().filter(|it| project.as_ref().is_some_and(|id| id.as_str() == it.project_id));
+        let (ours, others): (Vec<_>, Vec<_>) =
+            in_project.partition(|it| GroupKey::in_description(&it.description, &self.clients.cluster_id).is_some());
+        let rules = |groups: &[&GroupWithRules]| groups.iter().map(|group| group.rules.len()).sum();
+        [
+            Usage { by_policies: ours.len(), by_others: others.len() },
+            Usage { by_policies: rules(&ours), by_others: rules(&others) },
+        ]
+    }
+}

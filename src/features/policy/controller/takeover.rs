@@ -1,0 +1,120 @@
+//! Takes the policies over from the Python Kuryr with no gap in allowed traffic.
+//!
+//! Its rules name addresses, and ours name groups that the peers have yet to join. So its groups keep their rules and
+//! their ports until all of ours are in place. Its records stay as they are meanwhile, for the next leader to go on from.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use super::PolicyReconciler;
+use crate::api::Id;
+use crate::api::neutron::GroupWithRules;
+use crate::clients::openstack::Error;
+use crate::config::ControllerSettings;
+use crate::features::policy::plan::changes::MOST_BEFORE_REPLACING;
+use crate::features::policy::plan::groups::{Cut, GroupKey};
+use crate::features::policy::plan::membership::has_main_group;
+use crate::features::policy::plan::record::inherited_description;
+use crate::framework::caches::Caches;
+use crate::runtime::lock;
+
+/// The old rules may allow too much, so one pod or group in trouble must not keep them for ever.
+const TIMEOUT: Duration = Duration::from_secs(300);
+const PAUSE: Duration = Duration::from_millis(500);
+/// Nothing says when every node has the flows for what Neutron has accepted.
+const SPREAD: Duration = Duration::from_secs(3);
+
+pub fn inherited_groups(settings: &ControllerSettings, caches: &Caches) -> HashSet<Id> {
+    let records = caches.kuryr_network_policies.all().into_iter().filter(|_| settings.enforce_policies);
+    records
+        .filter(|record| record.is_inherited())
+        .filter_map(|record| record.status.security_group_id.clone())
+        .collect()
+}
+
+impl PolicyReconciler<'_> {
+    pub fn is_handing_over(&self) -> bool {
+        !lock(&self.state).inherited.is_empty()
+    }
+
+    /// Marks the Python Kuryr's groups as ours: each as its policy's own, or else as one that is to go.
+    pub(super) async fn adopt_inherited(&self, found: &mut [GroupWithRules]) -> Result<(), Error> {
+        for record in self.records.all().iter().filter(|record| record.is_inherited()) {
+            let key = record.key();
+            let id = record.status.security_group_id.as_ref();
+            let description = inherited_description(&key.namespace, &key.name);
+            let policy = self.policies.get(&key).filter(|policy| self.are_enforced() && has_main_group(policy));
+            let mark = policy.map(|policy| GroupKey::of_policy(&policy).mark(&self.clients.cluster_id).to_string());
+            let mark = mark.filter(|mark| found.iter().all(|group| group.description != *mark));
+            let Some(group) = found.iter_mut().find(|it| Some(&it.id) == id && it.description == description) else {
+                continue;
+            };
+            // Neutron deletes rules one by one, and new pods would wait for that.
+            match mark.filter(|_| group.rules.len() <= MOST_BEFORE_REPLACING) {
+                Some(mark) => {
+                    self.clients.neutron.describe_group(&group.id, None, &mark).await?;
+                    group.description = mark;
+                    info!("NetworkPolicy {key} keeps security group {} from the Python Kuryr", group.id);
+                }
+                None => {
+                    group.description = self.retire_group(&group.id).await?;
+                    info!("Security group {} of NetworkPolicy {key} is the Python Kuryr's, and is to go", group.id);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn hand_over(&self) {
+        if !self.is_handing_over() {
+            return;
+        }
+        while self.own_plan().is_none() {
+            sleep(PAUSE).await;
+        }
+        let prepared = async {
+            while !self.is_prepared() {
+                sleep(PAUSE).await;
+            }
+            sleep(SPREAD).await;
+        };
+        match timeout(TIMEOUT, prepared).await {
+            Ok(()) => info!("Every pod is in its new security groups, and the Python Kuryr's rules are removed"),
+            Err(_) => warn!(
+                "The Python Kuryr's rules are removed although a pod or group is not ready, which may stop traffic \
+                 that should pass. See `kubectl get kuryrnetworkpolicies -A`."
+            ),
+        }
+        let mut state = lock(&self.state);
+        state.inherited.clear();
+        state.group_state.held().keys().for_each(|key| self.group_queue.push(key.clone()));
+        self.records.all().iter().for_each(|record| self.record_queue.push(record.key()));
+        self.caches.pods.all().iter().for_each(|pod| self.wakeups.pods.push(pod.key()));
+    }
+
+    /// Every group has its new rules, and every running pod is in its new groups.
+    fn is_prepared(&self) -> bool {
+        let state = &*lock(&self.state);
+        let Some(plan) = &state.plan else { return false };
+        let has_rules = plan.groups.iter().filter(|(key, it)| !key.is_spare() && it.cut() != Some(Cut::Group)).all(
+            |(key, wanted)| {
+                let left = state.group_state.changes(key, wanted);
+                state.group_state.id_of(key).is_some() && left.create.is_empty() && !left.lacks_peers
+            },
+        );
+        has_rules
+            && self.caches.pods.all().iter().filter(|pod| pod.has_network() && !pod.is_finished()).all(|pod| {
+                let record = self.caches.kuryr_ports.get(&pod.key());
+                let scope = state.scopes.get(pod.namespace());
+                let Some((record, scope)) = record.filter(|it| it.is_for(pod)).zip(scope) else { return true };
+                let present = record.status.security_groups.as_deref().unwrap_or_default();
+                let wanted = scope.membership(pod, record.choices().class.groups.as_deref(), &state.usual);
+                wanted.is_some_and(|it| {
+                    it.groups.iter().filter_map(|key| state.group_state.id_of(key)).all(|id| present.contains(&id))
+                })
+            })
+    }
+}

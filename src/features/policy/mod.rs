@@ -1,0 +1,4 @@
+//! NetworkPolicies, enforced as security groups.
+
+pub mod controller;
+pub mod plan;

@@ -1,0 +1,97 @@
+//! From a group's plan and its rules in Neutron, the calls to make and their order.
+
+use std::collections::BTreeSet;
+
+use super::groups::{GroupKey, GroupPlan, Permit, Remote};
+use crate::api::Id;
+use crate::api::network_policy::Ports;
+use crate::api::neutron::{Family, GroupRule, Rule};
+use crate::api::prefixes::overlap;
+
+/// What one exception to an IPv4 block may take. More would keep a rule that allows too much for too long.
+pub const MOST_BEFORE_REPLACING: usize = 32;
+
+/// In this order, so that nothing is allowed for longer than it must be, and nothing that stays allowed has a gap.
+#[derive(Debug, Default, PartialEq)]
+pub struct Changes {
+    pub withdraw: Vec<Id>,
+    pub create: Vec<Rule>,
+    /// Deleted after `create`, whether or not that worked.
+    pub replace: Vec<Id>,
+    /// How many of the planned rules the group has.
+    pub in_place: usize,
+    /// A rule is left out, since its peer group does not exist.
+    pub lacks_peers: bool,
+}
+
+impl Changes {
+    /// Neutron deletes rules one by one, so moving the ports to a new group takes effect sooner.
+    pub fn is_better_begun_anew(&self, rules_now: usize) -> bool {
+        self.withdraw.len() > MOST_BEFORE_REPLACING.max(rules_now / 2)
+    }
+
+    /// The group allows nothing that it should not.
+    pub fn is_tight(&self) -> bool {
+        self.withdraw.is_empty() && self.replace.is_empty()
+    }
+}
+
+/// In the form in which Neutron stores it, which has no whole range of addresses or of ports.
+pub fn rule(permit: &Permit, id_of: impl Fn(&GroupKey) -> Option<Id>) -> Option<Rule> {
+    let mut rule = match &permit.remote {
+        Remote::Group(key, family) => {
+            Rule { remote_group_id: Some(id_of(key)?), ..Rule::any(permit.direction, *family) }
+        }
+        Remote::Prefix(prefix) => Rule {
+            remote_ip_prefix: Some(*prefix).filter(|prefix| prefix.prefix_len() > 0),
+            ..Rule::any(permit.direction, Family::of(prefix.addr()))
+        },
+    };
+    if let Ports::Range(protocol, first, last) = permit.ports {
+        rule.protocol = Some(protocol.lower_case());
+        (rule.port_range_min, rule.port_range_max) = Some((first, last)).filter(|it| *it != (1, u16::MAX)).unzip();
+    }
+    Some(rule)
+}
+
+pub fn changes(plan: &GroupPlan, present: &[GroupRule], id_of: impl Fn(&GroupKey) -> Option<Id>) -> Changes {
+    let mut missing: BTreeSet<_> = plan.rules.iter().filter_map(|permit| rule(permit, &id_of)).collect();
+    let lacks_peers = missing.len() < plan.rules.len();
+    missing.extend(plan.copied.iter().cloned());
+    let surplus: Vec<_> = present.iter().filter(|it| !missing.remove(&normal(&it.rule))).collect();
+    let in_place = present.len() - surplus.len();
+    let (replace, withdraw): (Vec<_>, Vec<_>) = surplus.into_iter().partition(|old| {
+        missing.len() <= MOST_BEFORE_REPLACING && missing.iter().any(|new| share_traffic(&old.rule, new))
+    });
+    let ids = |rules: Vec<&GroupRule>| rules.into_iter().map(|rule| rule.id.clone()).collect();
+    Changes { withdraw: ids(withdraw), create: Vec::from_iter(missing), replace: ids(replace), in_place, lacks_peers }
+}
+
+/// One form for all that Neutron takes for the same rule.
+pub(super) fn normal(rule: &Rule) -> Rule {
+    let protocol = rule.protocol.as_deref().map(|protocol| match (protocol, rule.ethertype) {
+        ("1" | "icmp" | "58" | "icmpv6", Family::IPv6) => "ipv6-icmp",
+        ("1", _) => "icmp",
+        ("6", _) => "tcp",
+        ("17", _) => "udp",
+        ("132", _) => "sctp",
+        _ => protocol,
+    });
+    let ports = (rule.port_range_min, rule.port_range_max);
+    let (port_range_min, port_range_max) = if ports == (Some(1), Some(u16::MAX)) { (None, None) } else { ports };
+    let remote_ip_prefix = rule.remote_ip_prefix.filter(|prefix| prefix.prefix_len() > 0).map(|prefix| prefix.trunc());
+    Rule { protocol: protocol.map(Into::into), port_range_min, port_range_max, remote_ip_prefix, ..rule.clone() }
+}
+
+fn share_traffic(one: &Rule, other: &Rule) -> bool {
+    let ports = |rule: &Rule| (rule.port_range_min.unwrap_or(0), rule.port_range_max.unwrap_or(u16::MAX));
+    let is_for_any = |rule: &Rule| rule.remote_ip_prefix.is_none() && rule.remote_group_id.is_none();
+    (one.direction, one.ethertype) == (other.direction, other.ethertype)
+        && one.protocol.as_ref().zip(other.protocol.as_ref()).is_none_or(|(one, other)| one == other)
+        && ports(one).0 <= ports(other).1
+        && ports(other).0 <= ports(one).1
+        && match one.remote_ip_prefix.zip(other.remote_ip_prefix) {
+            Some((one, other)) => overlap(one, other),
+            None => is_for_any(one) || is_for_any(other) || one.remote_group_id == other.remote_group_id,
+        }
+}

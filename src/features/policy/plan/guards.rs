@@ -1,0 +1,76 @@
+//! Ingress policies behind a balancer that hides its clients: its listeners admit whom all the backends would.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use ipnet::IpNet;
+
+use super::frontends::{Backend, Frontend, Frontends};
+use super::index::Index;
+use super::rules::sources;
+use super::{Environment, Guards};
+use crate::api::ObjectKey;
+use crate::api::network_policy::{NetworkPolicy, Peer};
+use crate::api::neutron::Family;
+use crate::api::prefixes::intersect;
+
+pub fn guards(
+    policies: &[Arc<NetworkPolicy>],
+    index: &Index<'_>,
+    frontends: &Frontends<'_, '_>,
+    environment: &Environment,
+) -> HashMap<ObjectKey, Guards> {
+    let mut by_namespace = HashMap::<_, Vec<_>>::new();
+    for policy in policies.iter().filter(|policy| policy.ingress.is_some()) {
+        by_namespace.entry(policy.namespace()).or_default().push(&**policy);
+    }
+    let mut all = HashMap::<_, Guards>::new();
+    for frontend in frontends.all() {
+        let peers_of = |backend: &Backend<'_>| {
+            let pod = backend.pod?;
+            let mut isolating =
+                by_namespace.get(pod.namespace())?.iter().filter(|it| it.selector.matches(&pod.labels)).peekable();
+            isolating.peek()?;
+            let rules = isolating.flat_map(|policy| policy.ingress_rules()).filter(|rule| backend.listens_on(rule));
+            Some(rules.flat_map(|rule| &rule.peers).collect::<BTreeSet<_>>())
+        };
+        let isolated = frontend.backends.iter().filter_map(|backend| Some((peers_of(backend)?, backend.pod?)));
+        let (demands, nodes): (BTreeSet<_>, BTreeSet<_>) =
+            isolated.map(|(peers, pod)| (peers, &pod.spec.node_name)).unzip();
+        let everything = BTreeSet::from([Family::of(frontend.address).everything()]);
+        let mut admitted = demands
+            .iter()
+            .fold(everything, |so_far, peers| intersect(&so_far, &clients(frontend, peers, index, environment)));
+        // A pod admits only its own node, and the balancer may pick any backend.
+        if let Some(node) = nodes.first().filter(|_| nodes.len() == 1) {
+            admitted.extend(environment.nodes.get(*node).into_iter().flatten());
+        }
+        let guard = all.entry(frontend.service.key()).or_default().entry((frontend.port.protocol, frontend.port.port));
+        guard.or_default().extend(IpNet::aggregate(&Vec::from_iter(admitted)));
+    }
+    all.retain(|_, guards| {
+        guards.retain(|_, admitted| admitted.iter().any(|prefix| prefix.prefix_len() > 0));
+        !guards.is_empty()
+    });
+    all
+}
+
+/// Never empty, which Octavia would read as all: the cluster IP is there, and calls nobody.
+fn clients(
+    frontend: &Frontend<'_>,
+    peers: &BTreeSet<&Peer>,
+    index: &Index<'_>,
+    environment: &Environment,
+) -> BTreeSet<IpNet> {
+    let mut clients = BTreeSet::from([frontend.address.into()]);
+    if let [only] = frontend.backends.as_slice() {
+        clients.extend(only.address.map(IpNet::from));
+    }
+    for peer in peers {
+        clients.extend(sources(peer, environment));
+        if matches!(peer, Peer::Pods { .. }) {
+            clients.extend(index.pods_of(peer).flat_map(|pod| pod.status.addresses.iter().copied().map(IpNet::from)));
+        }
+    }
+    clients
+}

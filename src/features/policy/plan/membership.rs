@@ -1,0 +1,138 @@
+//! Which groups a pod's port is in. That follows from the pod, its namespace and the policies, and from no other pod.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use kube::api::ObjectMeta;
+
+use super::groups::{GroupKey, peer_key};
+use super::index::{selects_namespace, selects_pod};
+use super::usual::{Isolation, UsualGroups};
+use crate::api::Id;
+use crate::api::namespace::Namespace;
+use crate::api::network_policy::{NetworkPolicy, Peer, PolicyPort, PolicyRule, PortName};
+use crate::api::pod::Pod;
+
+#[derive(Debug, PartialEq)]
+struct PeerGroup {
+    key: GroupKey,
+    peer: Peer,
+    /// Its members are the pods that have a port of this name, in one group for each number.
+    port: Option<PortName>,
+}
+
+/// All that bears on the pods of one namespace.
+#[derive(Debug, Default)]
+pub struct Scope {
+    /// Its own, in the order of their UIDs.
+    policies: Vec<Arc<NetworkPolicy>>,
+    peers: Vec<Arc<PeerGroup>>,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Membership {
+    pub isolation: Isolation,
+    /// Those of its usual groups that the pod stays in.
+    pub kept: Vec<Id>,
+    pub groups: BTreeSet<GroupKey>,
+}
+
+/// By namespace.
+pub fn scopes(policies: &[Arc<NetworkPolicy>], namespaces: &[Arc<Namespace>]) -> HashMap<String, Scope> {
+    let peers: BTreeSet<_> = policies.iter().flat_map(|policy| peer_groups(policy)).collect();
+    let group = |(peer, port): (&Peer, Option<&PortName>)| {
+        Arc::new(PeerGroup { key: peer_key(peer), peer: peer.clone(), port: port.cloned() })
+    };
+    let peers: Vec<_> = peers.into_iter().map(group).collect();
+    let mut own = HashMap::<_, BTreeMap<_, _>>::new();
+    for policy in policies {
+        own.entry(policy.namespace()).or_default().insert(policy.uid(), policy.clone());
+    }
+    let mut scope = |namespace: &Namespace| Scope {
+        policies: own.remove(namespace.name()).unwrap_or_default().into_values().collect(),
+        peers: peers.iter().filter(|group| selects_namespace(&group.peer, namespace)).cloned().collect(),
+    };
+    namespaces.iter().map(|namespace| (namespace.name().into(), scope(namespace))).collect()
+}
+
+fn names(rule: &PolicyRule) -> impl Iterator<Item = &PortName> {
+    rule.ports.iter().filter_map(|port| match port {
+        PolicyPort::Named(name) => Some(name),
+        PolicyPort::Numbered(_) => None,
+    })
+}
+
+fn has_numbers(rule: &PolicyRule) -> bool {
+    rule.ports.iter().any(|port| matches!(port, PolicyPort::Numbered(_)))
+}
+
+fn peer_groups(policy: &NetworkPolicy) -> impl Iterator<Item = (&Peer, Option<&PortName>)> {
+    let plain = policy.ingress_rules().iter().chain(policy.egress_rules().iter().filter(|rule| has_numbers(rule)));
+    let plain = plain.flat_map(|rule| &rule.peers).filter(|peer| matches!(peer, Peer::Pods { .. }));
+    let named = policy
+        .egress_rules()
+        .iter()
+        .flat_map(|rule| names(rule).flat_map(|name| rule.peers.iter().map(move |peer| (peer, Some(name)))));
+    plain.map(|peer| (peer, None)).chain(named).take(super::rules::MOST_RULES)
+}
+
+/// A policy that allows nothing, or only by the names of its own pods' ports, needs no such group.
+pub fn has_main_group(policy: &NetworkPolicy) -> bool {
+    !policy.egress_rules().is_empty() || policy.ingress_rules().iter().any(has_numbers)
+}
+
+impl Isolation {
+    pub fn by<'a>(policies: impl IntoIterator<Item = &'a NetworkPolicy>) -> Self {
+        policies.into_iter().fold(Self::default(), |so_far, policy| Self {
+            ingress: so_far.ingress || policy.ingress.is_some(),
+            egress: so_far.egress || policy.egress.is_some(),
+        })
+    }
+}
+
+impl Scope {
+    /// `None` for an isolated pod until the groups that it has `chosen` have been listed.
+    pub fn membership(&self, pod: &Pod, chosen: Option<&[Id]>, usual: &UsualGroups) -> Option<Membership> {
+        let selecting =
+            Vec::from_iter(self.policies.iter().map(|it| &**it).filter(|it| it.selector.matches(&pod.labels)));
+        let mut groups = BTreeSet::new();
+        let isolation = Isolation::by(selecting.iter().copied());
+        for policy in selecting {
+            let key = GroupKey::of_policy(policy);
+            let named = policy.ingress_rules().iter().flat_map(names);
+            groups.extend(named.filter_map(|name| Some(key.with_port(name, pod.port(name)?))));
+            groups.extend(has_main_group(policy).then_some(key));
+        }
+        groups.extend(isolation.ingress.then(|| GroupKey::base(&pod.spec.node_name)));
+        let kept = match chosen {
+            _ if !isolation.is_any() => chosen.unwrap_or(&usual.configured).to_vec(),
+            Some(chosen) => {
+                let split = usual.split(chosen, isolation)?;
+                groups.extend(split.copied.into_iter().map(|(direction, id)| GroupKey::open(direction, Some(id))));
+                split.kept
+            }
+            None => {
+                groups.extend(isolation.open_direction().map(|direction| GroupKey::open(direction, None)));
+                Vec::new()
+            }
+        };
+        for PeerGroup { key, port, .. } in self.peers.iter().map(|it| &**it).filter(|it| selects_pod(&it.peer, pod)) {
+            groups.extend(match port {
+                Some(name) => pod.port(name).map(|number| key.with_port(name, number)),
+                None => Some(key.clone()),
+            });
+        }
+        Some(Membership { isolation, kept, groups })
+    }
+
+    /// Whether it was made from just these policies of its namespace, as they are now.
+    pub fn has_policies<'a>(&'a self, listed: impl IntoIterator<Item = &'a ObjectMeta>) -> bool {
+        let edition = |metadata: &'a ObjectMeta| (&metadata.uid, metadata.generation);
+        let listed: BTreeSet<_> = listed.into_iter().map(edition).collect();
+        self.policies.iter().map(|policy| edition(&policy.metadata)).eq(listed)
+    }
+
+    pub fn is_like(&self, other: &Self) -> bool {
+        self.peers == other.peers && self.has_policies(other.policies.iter().map(|policy| &policy.metadata))
+    }
+}

@@ -1,0 +1,58 @@
+//! Where a policy is tighter than it was written.
+
+use super::frontends::{Backend, Frontends};
+use super::index::Index;
+use super::{Environment, Proxy};
+use crate::api::network_policy::{NetworkPolicy, Peer};
+use crate::api::notices::Notices;
+
+/// The reasons of Events.
+pub const NOT_IN_FULL: &str = "PolicyNotInFull";
+pub const SERVICE_CLOSED: &str = "ServicePartlyAllowed";
+pub const CLIENT_HIDDEN: &str = "ClientHidden";
+
+/// Tells of each path on which the policy's peers cannot be recognised, and so are refused.
+pub fn on_hidden_clients<'a>(
+    policy: &'a NetworkPolicy,
+    index: &Index<'a>,
+    frontends: &Frontends<'a, '_>,
+    environment: &Environment,
+    notices: &mut Notices,
+) {
+    let is_anybody = |peer: &Peer| matches!(peer, Peer::Any) || matches!(peer, Peer::Block(it) if it.is_everything());
+    if policy.ingress_rules().iter().all(|rule| rule.peers.iter().any(is_anybody)) {
+        return;
+    }
+    let tells_clients_apart = |backend: &Backend<'_>| {
+        let mut peers =
+            policy.ingress_rules().iter().filter(|rule| backend.listens_on(rule)).flat_map(|it| &it.peers).peekable();
+        backend.pod.is_some_and(|pod| pod.namespace() == policy.namespace() && policy.selector.matches(&pod.labels))
+            && peers.peek().is_some()
+            && !peers.any(is_anybody)
+    };
+    let mut tell = |path: String| {
+        let text = format!("{path} hides the client, so only a rule without `from` admits calls that come that way.");
+        notices.add(CLIENT_HIDDEN, text);
+    };
+    for frontend in
+        frontends.leading_into([policy.namespace()]).filter(|it| it.backends.iter().any(tells_clients_apart))
+    {
+        let service = frontend.service.key();
+        let spec = &frontend.service.spec;
+        if environment.has_kube_proxy {
+            tell(format!("For Service {service}, kube-proxy"));
+        } else if matches!(environment.proxy, Some(Proxy::Unknown)) {
+            tell(format!("For Service {service}, Amphora with member_mode = L2"));
+        } else if frontend.port.node_port.is_some() {
+            tell(format!("The NodePort of Service {service}"));
+        } else if !spec.external_ips.is_empty() {
+            tell(format!("A node that serves an external IP of Service {service}"));
+        }
+    }
+    for pod in index.selected_by(policy) {
+        let backend = |(protocol, port): &(_, u16)| Backend::of_pod(pod, None, *protocol, *port, index);
+        if pod.spec.host_ports.iter().map(backend).any(|backend| tells_clients_apart(&backend)) {
+            return tell("A hostPort".into());
+        }
+    }
+}

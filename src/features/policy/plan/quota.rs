@@ -1,0 +1,146 @@
+//! Shares the project's quotas out among the namespaces when their policies need more than there is.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::sync::Arc;
+
+use super::groups::{Cut, GroupKey, Remote};
+use super::notices::NOT_IN_FULL;
+use super::{Plan, Snapshot};
+
+/// A new group has the cloud's template rules for a moment, and several groups are made at once.
+const RULES_KEPT_BACK: usize = 16;
+
+/// How much of the project's quotas the policies may use. `None` is no limit.
+#[derive(Clone, Debug, Default)]
+pub struct Quota {
+    pub groups: Option<usize>,
+    pub rules: Option<usize>,
+    /// The namespaces whose own groups are in other projects, and so do not count.
+    pub exempt: BTreeSet<String>,
+}
+
+/// What a project has of one resource.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    pub by_policies: usize,
+    pub by_others: usize,
+}
+
+impl Usage {
+    /// Neutron takes nothing away when a limit is set far below what is in use, and neither do we.
+    pub fn room_under(self, limit: usize) -> Option<usize> {
+        (self.by_policies + self.by_others <= limit + limit / 10).then(|| limit.saturating_sub(self.by_others))
+    }
+}
+
+/// Cuts the plan down to the quota. Shared groups are never cut.
+pub fn apply(quota: &Quota, snapshot: &Snapshot, plan: &mut Plan) {
+    let size = |plan: &Plan, key: &GroupKey| plan.groups.get(key).map_or(0, |group| group.rule_count());
+    let shared = Vec::from_iter(plan.groups.keys().filter(|key| key.is_shared()));
+    let shared_groups = shared.len();
+    let shared_rules = shared.into_iter().map(|key| size(plan, key)).sum::<usize>();
+    let mut claims = claims(quota, snapshot, plan);
+
+    if let Some(room) = quota.groups {
+        let shares = fair_shares(&Vec::from_iter(claims.iter().map(Vec::len)), room.saturating_sub(shared_groups));
+        let left_out =
+            HashSet::from_iter(claims.iter_mut().zip(shares).flat_map(|(keys, share)| keys.split_off(share)));
+        leave_out(plan, &left_out);
+        tell(plan, "security groups", "--secgroups", |key| left_out.contains(key));
+    }
+
+    let demands = Vec::from_iter(claims.iter().map(|keys| keys.iter().map(|key| size(plan, key)).sum::<usize>()));
+    let room = quota.rules.map(|room| room.saturating_sub(shared_rules));
+    let Some(room) = room.filter(|room| demands.iter().sum::<usize>() > *room) else { return };
+    let mut shortened = HashSet::new();
+    for (keys, mut share) in claims.iter().zip(fair_shares(&demands, room.saturating_sub(RULES_KEPT_BACK))) {
+        for key in keys {
+            let count = size(plan, key);
+            if let Some(group) = plan.groups.get_mut(key).filter(|_| count > share).map(Arc::make_mut) {
+                group.note_cut(Cut::Rules);
+                group.rules = std::mem::take(&mut group.rules).into_iter().take(share).collect();
+                shortened.insert(key);
+            }
+            share = share.saturating_sub(count);
+        }
+    }
+    tell(plan, "security group rules", "--secgroup-rules", |key| shortened.contains(key));
+}
+
+/// The groups that each namespace asks for, the dearest first: those of policies that select a pod, and then by age.
+/// The namespace with the oldest policy comes first, so that it keeps what it has where two ask for as much.
+fn claims(quota: &Quota, snapshot: &Snapshot, plan: &Plan) -> Vec<Vec<GroupKey>> {
+    let mut policies =
+        Vec::from_iter(snapshot.policies.iter().filter_map(|it| Some((it, plan.policies.get(&it.key())?))));
+    policies.sort_by_key(|(it, planned)| (!planned.selects_a_pod, &it.metadata.creation_timestamp, it.uid()));
+    let mut by_namespace = BTreeMap::new();
+    for (age, (policy, planned)) in policies.into_iter().enumerate() {
+        let (peers, mut own): (Vec<_>, Vec<_>) =
+            planned.groups.iter().filter(|key| !key.is_shared()).partition(|key| key.is_of_peers());
+        own.retain(|_| !quota.exempt.contains(policy.namespace()));
+        by_namespace.entry(policy.namespace()).or_insert((age, Vec::new())).1.extend(own.into_iter().chain(peers));
+    }
+    // A peer group that several namespaces name counts for the most modest of them.
+    let mut claims = Vec::from_iter(by_namespace.into_values());
+    let mut counted = HashSet::new();
+    claims.sort_by_key(|(age, keys)| (keys.len(), *age));
+    claims.iter_mut().for_each(|(_, keys)| keys.retain(|key| counted.insert(*key)));
+    claims.sort_by_key(|(age, _)| *age);
+    claims.into_iter().map(|(_, keys)| keys.into_iter().cloned().collect()).collect()
+}
+
+/// Small demands are met in full, and the large ones get equal parts of the rest.
+fn fair_shares(demands: &[usize], mut room: usize) -> Vec<usize> {
+    let mut smallest_first = Vec::from_iter(0..demands.len());
+    let mut shares = vec![0; demands.len()];
+    smallest_first.sort_by_key(|index| demands[*index]);
+    for (served, index) in smallest_first.into_iter().enumerate() {
+        shares[index] = demands[index].min(room.div_ceil(demands.len() - served));
+        room -= shares[index];
+    }
+    shares
+}
+
+/// Takes these groups out, and with them the rules that name them.
+fn leave_out(plan: &mut Plan, keys: &HashSet<GroupKey>) {
+    for (key, group) in &mut plan.groups {
+        if keys.contains(key) {
+            let group = Arc::make_mut(group);
+            group.note_cut(Cut::Group);
+            group.rules.clear();
+        } else if group.peers().any(|peer| keys.contains(peer)) {
+            let group = Arc::make_mut(group);
+            group.note_cut(Cut::Rules);
+            group.rules.retain(|rule| !matches!(&rule.remote, Remote::Group(peer, _) if keys.contains(peer)));
+        }
+    }
+}
+
+fn tell(plan: &mut Plan, resource: &str, flag: &str, is_cut: impl Fn(&GroupKey) -> bool) {
+    let text = format!(
+        "The project's quota of {resource} is too small for all policies, and this namespace has had its share, so a \
+         part of the policy allows nothing. Merge or delete policies, or raise the quota with \
+         `openstack quota set {flag}`."
+    );
+    let cut = plan.policies.values_mut().filter(|planned| planned.groups.iter().any(&is_cut));
+    cut.for_each(|planned| planned.notices.add(NOT_IN_FULL, &text));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_largest_demands_are_cut_first_and_no_room_is_wasted() {
+        assert_eq!(fair_shares(&[500, 2, 40, 3], 100), [55, 2, 40, 3]);
+        assert_eq!(fair_shares(&[500, 2, 400], 100), [49, 2, 49]);
+        assert_eq!(fair_shares(&[1, 1, 1], 2), [1, 1, 0]);
+        assert_eq!(fair_shares(&[5, 2], 100), [5, 2]);
+    }
+
+    #[test]
+    fn a_limit_far_below_what_is_in_use_cuts_nothing() {
+        let usage = Usage { by_policies: 90, by_others: 10 };
+        assert_eq!([200, 100, 95, 10].map(|limit| usage.room_under(limit)), [Some(190), Some(90), Some(85), None]);
+    }
+}

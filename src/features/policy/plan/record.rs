@@ -1,0 +1,80 @@
+//! What a policy's KuryrNetworkPolicy says, in a form that the Python Kuryr can go on from.
+
+use serde_json::{Value, json};
+
+use super::groups::GroupKey;
+use crate::api::kuryr_network_policy::{FINALIZER, LINK_ANNOTATION};
+use crate::api::network_policy::NetworkPolicy;
+use crate::api::neutron::{Direction, GroupRule};
+use crate::api::{Id, digest, owned_by};
+
+/// Each is listed twice, and an object must fit into etcd.
+pub const MOST_RULES_LISTED: usize = 1000;
+
+pub struct Applied<'a> {
+    /// The policy's own group, if it has one.
+    pub main: Option<(&'a Id, &'a [GroupRule])>,
+    pub groups: Vec<(&'a GroupKey, &'a Id)>,
+    /// Every group is as planned, and every pod in its groups.
+    pub is_whole: bool,
+    /// How many rules the policy's own groups have, and how many they are to have.
+    pub rules: (usize, usize),
+    pub notices: Vec<String>,
+}
+
+/// The description by which a group of the Python Kuryr's is known.
+pub fn inherited_description(namespace: &str, name: &str) -> String {
+    format!("Kuryr-Kubernetes Network Policy {namespace}/{name} SG")
+}
+
+pub fn record(policy: &NetworkPolicy, applied: &Applied<'_>) -> Value {
+    let mut rules: Vec<_> = applied.main.iter().flat_map(|(_, rules)| *rules).collect();
+    rules.sort();
+    rules.truncate(MOST_RULES_LISTED);
+    let one_way = |direction| -> Vec<_> {
+        rules.iter().filter(|it| it.rule.direction == direction).map(|it| json!({"sgRule": it.rule})).collect()
+    };
+    let with_ids = |GroupRule { id, security_group_id, rule }: &&GroupRule| {
+        let mut fields = json!(rule);
+        (fields["id"], fields["security_group_id"]) = (json!(id), json!(security_group_id));
+        fields
+    };
+    let types = [policy.ingress.as_ref().map(|_| "Ingress"), policy.egress.as_ref().map(|_| "Egress")];
+    let groups: Vec<_> = applied.groups.iter().map(|(key, id)| json!({"purpose": key.to_string(), "id": id})).collect();
+    let key = policy.key();
+    let mut record = json!({
+        "metadata": {
+            "namespace": key.namespace,
+            "name": key.name,
+            "annotations": {
+                LINK_ANNOTATION: format!("/apis/networking.k8s.io/v1/namespaces/{}/networkpolicies/{}", key.namespace, key.name),
+            },
+            "finalizers": [FINALIZER],
+            "ownerReferences": owned_by(policy),
+        },
+        "spec": {
+            "podSelector": policy.written_selector,
+            "policyTypes": Vec::from_iter(types.into_iter().flatten()),
+            "ingressSgRules": one_way(Direction::Ingress),
+            "egressSgRules": one_way(Direction::Egress),
+        },
+        "status": {
+            "podSelector": policy.written_selector,
+            "securityGroupRules": Vec::from_iter(rules.iter().map(with_ids)),
+            "policyUid": policy.uid(),
+            "policyGeneration": policy.metadata.generation.unwrap_or_default(),
+            "groups": groups,
+            "applied": applied.is_whole,
+            "notices": applied.notices,
+        },
+    });
+    if let Some((id, _)) = applied.main {
+        record["status"]["securityGroupId"] = json!(id);
+    }
+    if !applied.is_whole {
+        (record["status"]["rulesMade"], record["status"]["rulesPlanned"]) =
+            (applied.rules.0.into(), applied.rules.1.into());
+    }
+    record["status"]["digest"] = digest(&record).into();
+    record
+}

@@ -1,0 +1,327 @@
+//! One policy's groups and their rules. Groups only allow, so no policy can take from another's, or cancel its limits.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ipnet::IpNet;
+
+use super::Environment;
+use super::frontends::{Backend, Frontend, Frontends};
+use super::groups::{GroupKey, GroupPlan, Permit, Remote, peer_key, peer_name};
+use super::index::Index;
+use super::membership::has_main_group;
+use super::notices::{NOT_IN_FULL, SERVICE_CLOSED};
+use crate::api::network_policy::{NetworkPolicy, Peer, PolicyPort, PolicyRule, PortName, Ports};
+use crate::api::neutron::{Direction, Family};
+use crate::api::notices::Notices;
+use crate::api::pod::Pod;
+use crate::api::prefixes::subtract;
+
+/// Of one policy. Peers, ports and exceptions multiply, and each rule is a flow on every node.
+pub const MOST_RULES: usize = 5000;
+
+/// A port's name, and the number that it has in some pods.
+type NamedPort = (PortName, u16);
+
+#[derive(Default)]
+pub struct Built {
+    pub own: BTreeMap<GroupKey, GroupPlan>,
+    pub peers: BTreeMap<GroupKey, PeerGroup>,
+    pub notices: Notices,
+}
+
+/// A peer's pods, or those of them in which a port's name has one number.
+#[derive(Clone)]
+pub struct PeerGroup {
+    peer: Peer,
+    port: Option<NamedPort>,
+}
+
+impl PeerGroup {
+    pub fn plan(&self) -> GroupPlan {
+        GroupPlan::named(peer_name(&self.peer) + &suffix(self.port.as_ref()), None)
+    }
+
+    pub fn pods<'a>(&self, index: &Index<'a>) -> impl Iterator<Item = &'a Pod> {
+        let has_port = |pod: &&Pod| self.port.as_ref().is_none_or(|(name, number)| pod.port(name) == Some(*number));
+        index.pods_of(&self.peer).filter(has_port)
+    }
+}
+
+/// What a policy's rules for one direction come to.
+struct Side<'a> {
+    environment: &'a Environment,
+    /// Those for all selected pods are under `None`. A name may be another number in each pod, so each number has a
+    /// group of its own.
+    rules: BTreeMap<Option<NamedPort>, BTreeSet<Permit>>,
+    peers: BTreeMap<GroupKey, PeerGroup>,
+    notices: Notices,
+    /// Counts what gives no rule too, which bounds the time that a policy can cost.
+    steps: usize,
+}
+
+/// The budget is spent.
+struct Full;
+
+pub struct Builder<'a, 'i> {
+    index: &'i Index<'a>,
+    frontends: &'i Frontends<'a, 'i>,
+    environment: &'a Environment,
+    /// Egress rules may be held against every backend of every Service, and many namespaces have the same ones.
+    egress: BTreeMap<&'a [PolicyRule], Side<'a>>,
+}
+
+impl<'a, 'i> Builder<'a, 'i> {
+    pub fn new(index: &'i Index<'a>, frontends: &'i Frontends<'a, 'i>, environment: &'a Environment) -> Self {
+        Self { index, frontends, environment, egress: BTreeMap::new() }
+    }
+
+    /// How many different sets of egress rules it has worked out.
+    #[cfg(test)]
+    pub fn egress_results(&self) -> usize {
+        self.egress.len()
+    }
+
+    pub fn build(&mut self, policy: &'a NetworkPolicy) -> Built {
+        let Side { mut rules, mut peers, mut notices, mut steps, .. } =
+            Side::new(self.environment, |side| side.ingress(policy, self.index));
+        if has_main_group(policy) {
+            rules.entry(None).or_default();
+        }
+        let written = policy.egress_rules();
+        if !written.is_empty() && steps <= MOST_RULES {
+            let work_out = || Side::new(self.environment, |side| side.egress(written, self.index, self.frontends));
+            let egress = self.egress.entry(written).or_insert_with(work_out);
+            rules.entry(None).or_default().extend(egress.rules.values().flatten().take(MOST_RULES - steps).cloned());
+            peers.extend(egress.peers.clone());
+            (notices, steps) = (egress.notices.clone(), steps + egress.steps);
+        }
+        if steps > MOST_RULES {
+            let text =
+                format!("It needs more than {MOST_RULES} rules, and the rest allow nothing. Split it, or merge peers.");
+            notices.add(NOT_IN_FULL, text);
+        }
+        for flaw in &policy.flaws {
+            notices.add(NOT_IN_FULL, format!("A part of it allows nothing, since {flaw}. Correct that."));
+        }
+        Built { own: rules.into_iter().map(|(port, rules)| own_group(policy, port, rules)).collect(), peers, notices }
+    }
+}
+
+fn own_group(policy: &NetworkPolicy, port: Option<NamedPort>, rules: BTreeSet<Permit>) -> (GroupKey, GroupPlan) {
+    let main = GroupKey::of_policy(policy);
+    let object = policy.key();
+    let name = format!("sg/{}-{}{}", object.namespace, object.name, suffix(port.as_ref()));
+    let key = port.map_or(main.clone(), |(name, number)| main.with_port(&name, number));
+    (key, GroupPlan { rules, ..GroupPlan::named(name, Some(&object.namespace)) })
+}
+
+/// The sources that a peer names by address. A node forwards for anybody, so only a peer that is anybody admits that.
+pub fn sources(peer: &Peer, environment: &Environment) -> Vec<IpNet> {
+    let is_everything = !matches!(peer, Peer::Block(block) if !block.is_everything());
+    prefixes(peer, if is_everything { &[] } else { &environment.forwarders }, environment)
+}
+
+fn prefixes(peer: &Peer, holes: &[IpNet], environment: &Environment) -> Vec<IpNet> {
+    match peer {
+        Peer::Any => environment.families.iter().flat_map(|family| subtract(family.everything(), holes)).collect(),
+        Peer::Block(block) if environment.families.contains(&Family::of(block.cidr.addr())) => {
+            subtract(block.cidr, &[&block.except, holes].concat())
+        }
+        Peer::Block(_) | Peer::Pods { .. } => Vec::new(),
+    }
+}
+
+fn numbers<'p>(pods: impl Iterator<Item = &'p Pod>, name: &PortName) -> BTreeSet<u16> {
+    pods.filter_map(|pod| pod.port(name)).collect()
+}
+
+fn suffix(port: Option<&NamedPort>) -> String {
+    port.map(|(port, number)| format!(":{}={number}/{}", port.name, port.protocol)).unwrap_or_default()
+}
+
+impl<'t> Side<'t> {
+    /// What does not fit into the budget is left out, and `steps` shows that.
+    fn new(environment: &'t Environment, fill: impl FnOnce(&mut Self) -> Result<(), Full>) -> Self {
+        let (rules, peers, notices, steps) = Default::default();
+        let mut side = Self { environment, rules, peers, notices, steps };
+        let (Ok(()) | Err(Full)) = fill(&mut side);
+        side
+    }
+
+    fn step(&mut self) -> Result<(), Full> {
+        self.steps += 1;
+        if self.steps > MOST_RULES { Err(Full) } else { Ok(()) }
+    }
+
+    fn peer_group(&mut self, peer: &Peer, port: Option<(&PortName, u16)>) -> Vec<Remote> {
+        let key = port.map_or_else(|| peer_key(peer), |(name, number)| peer_key(peer).with_port(name, number));
+        let group = || PeerGroup { peer: peer.clone(), port: port.map(|(name, number)| (name.clone(), number)) };
+        self.peers.entry(key.clone()).or_insert_with(group);
+        let is_meant =
+            |family: &Family| !matches!(peer, Peer::Block(block) if Family::of(block.cidr.addr()) != *family);
+        self.environment
+            .families
+            .iter()
+            .copied()
+            .filter(is_meant)
+            .map(|family| Remote::Group(key.clone(), family))
+            .collect()
+    }
+
+    fn allow(
+        &mut self,
+        group: Option<&NamedPort>,
+        direction: Direction,
+        remotes: &[Remote],
+        ports: Ports,
+    ) -> Result<(), Full> {
+        if remotes.is_empty() {
+            return self.step();
+        }
+        for remote in remotes {
+            self.step()?;
+            self.rules.entry(group.cloned()).or_default().insert(Permit { direction, remote: remote.clone(), ports });
+        }
+        Ok(())
+    }
+
+    fn ingress(&mut self, policy: &NetworkPolicy, index: &Index<'_>) -> Result<(), Full> {
+        for rule in policy.ingress_rules() {
+            let mut targets = Vec::new();
+            for port in &rule.ports {
+                match port {
+                    PolicyPort::Numbered(ports) => targets.push((None, *ports)),
+                    PolicyPort::Named(name) => {
+                        self.step()?;
+                        for number in numbers(index.selected_by(policy), name) {
+                            self.rules.entry(Some((name.clone(), number))).or_default();
+                            targets.push((Some((name.clone(), number)), Ports::one(name.protocol, number)));
+                        }
+                    }
+                }
+            }
+            for peer in &rule.peers {
+                let remotes = match peer {
+                    Peer::Pods { .. } => self.step().map(|()| self.peer_group(peer, None))?,
+                    _ => sources(peer, self.environment).into_iter().map(Remote::Prefix).collect(),
+                };
+                targets
+                    .iter()
+                    .try_for_each(|(group, ports)| self.allow(group.as_ref(), Direction::Ingress, &remotes, *ports))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// OVN checks a connection's first packet against the cluster IP, and the rest against the backend. So a cluster
+    /// IP must be open where all its backends are allowed, and closed elsewhere, or that first packet gets through.
+    fn egress<'a>(
+        &mut self,
+        rules: &[PolicyRule],
+        index: &Index<'a>,
+        frontends: &Frontends<'a, '_>,
+    ) -> Result<(), Full> {
+        let (open, closed) = self.sort_frontends(rules, index, frontends);
+        let mut broad = Vec::new();
+        for (peer, port) in
+            rules.iter().flat_map(|rule| rule.peers.iter().flat_map(|peer| rule.ports.iter().map(move |it| (peer, it))))
+        {
+            match (peer, port) {
+                (_, PolicyPort::Named(name)) => {
+                    self.step()?;
+                    for number in numbers(index.pods_of(peer), name) {
+                        let remotes = self.peer_group(peer, Some((name, number)));
+                        self.allow(None, Direction::Egress, &remotes, Ports::one(name.protocol, number))?;
+                    }
+                }
+                (Peer::Pods { .. }, PolicyPort::Numbered(ports)) => {
+                    let remotes = self.peer_group(peer, None);
+                    self.allow(None, Direction::Egress, &remotes, *ports)?;
+                }
+                (_, PolicyPort::Numbered(ports)) => {
+                    let prefixes = prefixes(peer, &self.ranges_to_close(peer, *ports, &closed), self.environment);
+                    self.allow(
+                        None,
+                        Direction::Egress,
+                        &Vec::from_iter(prefixes.iter().copied().map(Remote::Prefix)),
+                        *ports,
+                    )?;
+                    broad.extend(prefixes.into_iter().map(|prefix| (prefix, *ports)));
+                }
+            }
+        }
+        let is_allowed = |backend: Backend<'_>| backend.is_allowed_by(rules) == Some(true);
+        let relays = self
+            .environment
+            .relays
+            .iter()
+            .filter(|it| is_allowed(Backend::outside(it.to.ip(), it.protocol, it.to.port())));
+        let relays = relays.map(|relay| (relay.member.ip(), relay.protocol, relay.member.port()));
+        let doors: BTreeSet<_> =
+            open.iter().map(|it| (it.address, it.port.protocol, it.port.port)).chain(relays).collect();
+        for (address, protocol, port) in doors {
+            let is_open =
+                broad.iter().any(|(prefix, ports)| prefix.contains(&address) && ports.contains(protocol, port));
+            if !is_open && self.environment.families.contains(&Family::of(address)) {
+                self.allow(None, Direction::Egress, &[Remote::Prefix(address.into())], Ports::one(protocol, port))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Those whose backends are all allowed, and those with one that is not.
+    fn sort_frontends<'f, 'a>(
+        &mut self,
+        rules: &[PolicyRule],
+        index: &Index<'a>,
+        frontends: &'f Frontends<'a, '_>,
+    ) -> (Vec<&'f Frontend<'a>>, Vec<&'f Frontend<'a>>) {
+        let peers = || rules.iter().flat_map(|rule| &rule.peers);
+        let candidates: Vec<_> = if peers().all(|peer| matches!(peer, Peer::Pods { .. })) {
+            let namespaces: BTreeSet<_> =
+                peers().flat_map(|peer| index.namespaces_of(peer)).map(|it| it.name()).collect();
+            frontends.leading_into(namespaces).collect()
+        } else {
+            frontends.all().collect()
+        };
+        let mut open = Vec::new();
+        let mut closed = Vec::new();
+        for frontend in candidates {
+            let verdicts = frontend.backends.iter().filter_map(|backend| backend.is_allowed_by(rules));
+            let (some, all) = verdicts.fold((false, true), |(some, all), allowed| (some || allowed, all && allowed));
+            if !all {
+                closed.push(frontend);
+            } else if some {
+                open.push(frontend);
+            }
+            if some && !all {
+                let service = frontend.service.key();
+                let port = frontend.port;
+                let text = format!(
+                    "It allows only some backends of Service {service} on {}/{}, and so does not open its cluster IP. \
+                     Allow them all in one policy.",
+                    port.port, port.protocol
+                );
+                self.notices.add(SERVICE_CLOSED, text);
+            }
+        }
+        (open, closed)
+    }
+
+    /// One hole takes up to a rule for each bit of its prefix, so it is the whole range, and only where one is needed.
+    fn ranges_to_close(&self, peer: &Peer, ports: Ports, closed: &[&Frontend<'_>]) -> Vec<IpNet> {
+        let is_covered = |frontend: &&&Frontend<'_>| {
+            ports.contains(frontend.port.protocol, frontend.port.port)
+                && !matches!(peer, Peer::Block(block) if !block.contains(&frontend.address))
+        };
+        let range = |frontend: &&Frontend<'_>| {
+            self.environment
+                .cluster_ips
+                .iter()
+                .copied()
+                .find(|range| range.contains(&frontend.address))
+                .unwrap_or(frontend.address.into())
+        };
+        Vec::from_iter(closed.iter().filter(is_covered).map(range).collect::<BTreeSet<_>>())
+    }
+}

@@ -1,0 +1,199 @@
+//! Neutron's groups and ports in memory: changed by the controller's steps, one at a time, and filtering as OVN does.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use super::world::{Dice, World, environment};
+use crate::api::neutron::{Direction, Family, GroupRule, GroupWithRules, Rule};
+use crate::api::notices::Complaint;
+use crate::api::pod::Pod;
+use crate::api::{Id, ObjectKey};
+use crate::features::policy::plan::group_state::GroupState;
+use crate::features::policy::plan::groups::{Cut, GroupKey};
+use crate::features::policy::plan::membership::{Membership, scopes};
+use crate::features::policy::plan::{Environment, Need, Plan, Snapshot, plan};
+use crate::testing::id;
+
+#[derive(Default)]
+pub struct Cloud {
+    pub group_state: GroupState,
+    pub plan: Plan,
+    pub environment: Environment,
+    /// By pod.
+    pub chosen: HashMap<ObjectKey, Vec<Id>>,
+    snapshot: Snapshot,
+    /// The groups of the port that has each address.
+    pub ports: HashMap<IpAddr, Vec<Id>>,
+    wanted: Vec<(Box<[IpAddr]>, Membership)>,
+    made: usize,
+    pub rule_writes: usize,
+    /// No rule is made while there are as many.
+    pub rule_quota: Option<usize>,
+}
+
+#[derive(Clone)]
+enum Task {
+    Group(GroupKey),
+    Port(usize),
+}
+
+impl Cloud {
+    pub fn empty() -> Self {
+        Self { environment: environment(), ..Self::default() }
+    }
+
+    pub fn of(world: &World) -> Self {
+        let mut cloud = Self::empty();
+        cloud.settle(world);
+        cloud
+    }
+
+    pub fn aim_at(&mut self, world: &World) {
+        let snapshot = Snapshot { chosen: self.chosen.clone(), ..world.snapshot() };
+        let scopes = scopes(&snapshot.policies, &snapshot.namespaces);
+        let want = |pod: &Pod| {
+            let chosen = self.chosen.get(&pod.key()).map(Vec::as_slice);
+            (
+                pod.status.addresses.clone(),
+                scopes[pod.namespace()].membership(pod, chosen, &self.environment.usual).unwrap(),
+            )
+        };
+        self.wanted = snapshot.pods.iter().map(|pod| want(pod)).collect();
+        self.ports.retain(|address, _| self.wanted.iter().any(|(addresses, _)| addresses.contains(address)));
+        self.snapshot = snapshot;
+        self.replan();
+    }
+
+    fn replan(&mut self) {
+        let port = |pod: &Pod| Some((pod.key(), Some(self.ports.get(&pod.status.addresses[0])?.clone())));
+        self.snapshot.ports = self.snapshot.pods.iter().filter_map(|pod| port(pod)).collect();
+        self.snapshot.ages = self.snapshot.policies.iter().map(|policy| (policy.key(), Duration::ZERO)).collect();
+        self.snapshot.existing = self.group_state.keys_by_id().clone();
+        self.plan = plan(&self.snapshot, &self.environment);
+    }
+
+    /// As the controller does while there are bridges. True if that has changed what is asked for.
+    fn move_on(&mut self) -> bool {
+        let before = self.plan.demands.clone();
+        if self.plan.has_bridges() {
+            self.replan();
+        }
+        self.plan.demands != before
+    }
+
+    pub fn settle(&mut self, world: &World) {
+        self.aim_at(world);
+        while self.tasks().iter().filter(|task| self.perform(task, usize::MAX)).count() > 0 || self.move_on() {}
+    }
+
+    /// Takes one step of the many that are due, in any order. False if none is.
+    pub fn step(&mut self, dice: &mut Dice) -> bool {
+        let mut tasks = self.tasks();
+        while !tasks.is_empty() {
+            if self.perform(&tasks.swap_remove(dice.below(tasks.len())), 1 + dice.below(40)) {
+                return true;
+            }
+        }
+        self.move_on()
+    }
+
+    fn tasks(&self) -> Vec<Task> {
+        let mut keys: Vec<_> = self.plan.groups.keys().chain(self.group_state.held().keys()).cloned().collect();
+        keys.sort();
+        keys.dedup();
+        keys.into_iter().map(Task::Group).chain((0..self.wanted.len()).map(Task::Port)).collect()
+    }
+
+    fn perform(&mut self, task: &Task, most_rules: usize) -> bool {
+        match task {
+            Task::Group(key) if self.plan.groups.contains_key(key) => self.provide(key, most_rules),
+            Task::Group(key) => {
+                let is_unused = |id: Id| self.ports.values().all(|groups| !groups.contains(&id));
+                let can_go =
+                    self.group_state.id_of(key).is_some_and(is_unused) && !self.group_state.is_named_by_a_rule(key);
+                let Some(gone) = can_go.then(|| self.group_state.remove(key)).flatten() else { return false };
+                let mut rules = self.group_state.held().values().flat_map(|group| &group.rules);
+                assert!(rules.all(|it| it.rule.remote_group_id.as_ref() != Some(&gone.id)), "a rule names {key}");
+                true
+            }
+            Task::Port(index) => {
+                let (addresses, membership) = &self.wanted[*index];
+                let present = self.ports.get(&addresses[0]).map(Vec::as_slice);
+                let grouping = self.group_state.grouping(membership, &self.plan, present);
+                let Some(grouping) = grouping.filter(|it| Some(&it.groups[..]) != present) else { return false };
+                self.ports.extend(addresses.iter().map(|address| (*address, grouping.groups.clone())));
+                true
+            }
+        }
+    }
+
+    pub fn provide(&mut self, key: &GroupKey, most_rules: usize) -> bool {
+        let plan = self.plan.groups[key].clone();
+        if self.group_state.progress(key, &self.plan).is_some_and(|it| it.is_whole) {
+            return false;
+        }
+        if plan.cut() == Some(Cut::Group) {
+            return self.group_state.retire(key).is_some() | self.group_state.assess(key, &plan, None);
+        }
+        if self.plan.need(key) == Need::Postponed && !self.group_state.held().contains_key(key) {
+            return false;
+        }
+        let room = self
+            .rule_quota
+            .map(|quota| quota.saturating_sub(self.group_state.held().values().map(|it| it.rules.len()).sum()));
+        let mut new_id = || {
+            self.made += 1;
+            id(&format!("id{}", self.made))
+        };
+        if !self.group_state.held().contains_key(key) {
+            // The cloud's template.
+            let group = new_id();
+            let rule = Rule::any(Direction::Egress, Family::IPv4);
+            let rules = vec![GroupRule { id: new_id(), security_group_id: group.clone(), rule }];
+            let (project_id, description, tags) = Default::default();
+            self.group_state.insert_new(key, GroupWithRules { id: group, rules, project_id, description, tags });
+            self.group_state.assess(key, &plan, None);
+            return true;
+        }
+        let changes = self.group_state.changes(key, &plan);
+        let group = self.group_state.get_mut(key).unwrap();
+        let before = group.rules.len();
+        let is_refused = room.is_some_and(|room| room < changes.create.len());
+        let is_creating = changes.withdraw.is_empty() && !changes.create.is_empty() && !is_refused;
+        if is_creating {
+            let stored = |rule| GroupRule { id: new_id(), security_group_id: group.id.clone(), rule };
+            let made: Vec<_> = changes.create.into_iter().take(most_rules).map(stored).collect();
+            group.rules.extend(made);
+        } else {
+            let due = if changes.withdraw.is_empty() { changes.replace } else { changes.withdraw };
+            group.rules.retain(|rule| !due.iter().take(most_rules).any(|id| *id == rule.id));
+        }
+        let writes = group.rules.len().abs_diff(before);
+        self.rule_writes += writes;
+        let error = (is_refused && writes == 0).then(|| Complaint { reason: "QuotaExceeded", message: String::new() });
+        self.group_state.assess(key, &plan, error) || writes > 0
+    }
+
+    /// Whether the port at `own`, if that is one of ours, lets a connection with `other` pass.
+    pub fn passes(&self, direction: Direction, own: IpAddr, other: IpAddr, protocol: &str, port: u16) -> bool {
+        let Some(groups) = self.ports.get(&own) else { return true };
+        let matches = |rule: &Rule| {
+            (rule.direction, rule.ethertype) == (direction, Family::of(other))
+                && rule.port_range_min.zip(rule.port_range_max).is_none_or(|(min, max)| (min..=max).contains(&port))
+                && rule.protocol.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(protocol))
+                && rule.remote_ip_prefix.is_none_or(|prefix| prefix.contains(&other))
+                && rule
+                    .remote_group_id
+                    .as_ref()
+                    .is_none_or(|id| self.ports.get(&other).is_some_and(|its| its.contains(id)))
+        };
+        let joined = self.group_state.held().values().filter(|group| groups.contains(&group.id));
+        let usual = groups.iter().filter_map(|id| self.environment.usual.rules.get(id)?.as_ref()).flatten();
+        joined.flat_map(|group| &group.rules).map(|it| &it.rule).chain(usual).any(matches)
+    }
+
+    pub fn has_port(&self, address: &IpAddr) -> bool {
+        self.ports.contains_key(address)
+    }
+}

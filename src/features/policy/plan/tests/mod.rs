@@ -1,0 +1,204 @@
+mod agreement;
+mod closing;
+mod cloud;
+mod sharing;
+mod world;
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use self::cloud::Cloud;
+use self::world::{World, address, environment};
+use super::group_state::GroupState;
+use super::groups::GroupKey;
+use super::membership::scopes;
+use super::notices::{CLIENT_HIDDEN, NOT_IN_FULL, SERVICE_CLOSED};
+use super::record::{Applied, record};
+use super::rules::MOST_RULES;
+use super::{Environment, Plan, Proxy, plan};
+use crate::api::kuryr_network_policy::{DescribedGroup, KuryrNetworkPolicy, PolicyRecordInFull};
+use crate::api::kuryr_security_group::GroupReport;
+use crate::api::neutron::GroupWithRules;
+use crate::api::service::Protocol;
+use crate::testing::{STORED_POLICY, from, id};
+
+fn app(name: &str) -> Value {
+    json!({"matchLabels": {"app": name}})
+}
+
+/// `web` at 10.0.0.1 may call `db` at 10.0.0.2, whose Service is at 10.96.0.1. Nothing else is allowed.
+fn shop() -> World {
+    let mut world = World::empty();
+    world.add_pod("x", json!({"app": "web"}), json!([]));
+    add_db(&mut world, json!({"app": "db"}));
+    world.add_service("x", json!({"app": "db"}), json!({"protocol": "TCP", "port": 80, "targetPort": "sql"}));
+    world.add_policy("x", json!({"podSelector": app("db"), "ingress": [{"from": [{"podSelector": app("web")}], "ports": [{"port": 5432}]}]}));
+    world.add_policy("x", json!({"podSelector": app("web"), "egress": [{"to": [{"podSelector": app("db")}], "ports": [{"port": "sql"}]}]}));
+    world
+}
+
+fn add_db(world: &mut World, labels: Value) {
+    world.add_pod("x", labels, json!([{"name": "sql", "protocol": "TCP", "containerPort": 5432}]));
+}
+
+fn reasons(plan: &Plan) -> Vec<&'static str> {
+    plan.policies.values().flat_map(|policy| policy.notices.iter()).map(|(reason, _)| reason).collect()
+}
+
+#[test]
+fn pods_that_come_and_go_write_no_rule() {
+    let mut world = shop();
+    let mut cloud = Cloud::of(&world);
+    let writes = cloud.rule_writes;
+    for _ in 0..3 {
+        add_db(&mut world, json!({"app": "db"}));
+        world.add_pod("x", json!({"app": "web"}), json!([]));
+        cloud.settle(&world);
+        world.pods.drain(..2);
+        cloud.settle(&world);
+    }
+    assert_eq!(cloud.rule_writes, writes);
+}
+
+#[test]
+fn each_path_that_makes_a_policy_tighter_is_told() {
+    let told = |change: fn(&mut World, &mut Environment)| {
+        let mut world = shop();
+        let mut environment = environment();
+        change(&mut world, &mut environment);
+        reasons(&plan(&world.snapshot(), &environment))
+    };
+    assert_eq!(told(|_, _| ()), [""; 0]);
+    assert_eq!(told(|_, environment| environment.has_kube_proxy = true), [CLIENT_HIDDEN]);
+    assert_eq!(told(|_, environment| environment.proxy = Some(Proxy::Unknown)), [CLIENT_HIDDEN]);
+    assert_eq!(told(|world, _| world.services[0]["spec"]["ports"][0]["nodePort"] = 30080.into()), [CLIENT_HIDDEN]);
+    assert_eq!(
+        told(|world, _| world.pods[1]["spec"]["containers"][0]["ports"][0]["hostPort"] = 5432.into()),
+        [CLIENT_HIDDEN]
+    );
+    let partly = |world: &mut World, _: &mut Environment| {
+        world.policies[1]["spec"]["egress"][0]["to"][0]["podSelector"] = json!({"matchLabels": {"tier": "a"}});
+        add_db(world, json!({"app": "db", "tier": "a"}));
+    };
+    assert_eq!(told(partly), [SERVICE_CLOSED]);
+}
+
+#[test]
+fn a_huge_policy_is_cut_short_and_says_so() {
+    let ports: Vec<_> = (1..=200).map(|port| json!({"port": port})).collect();
+    let peers: Vec<_> = (0..200).map(|last| json!({"ipBlock": {"cidr": format!("198.51.100.{last}/32")}})).collect();
+    let mut world = World::empty();
+    world.add_policy("x", json!({"ingress": [{"from": peers, "ports": ports}]}));
+    let plan = plan(&world.snapshot(), &environment());
+    assert_eq!(plan.groups.values().map(|group| group.rules.len()).max(), Some(MOST_RULES));
+    assert_eq!(reasons(&plan), [NOT_IN_FULL]);
+}
+
+#[test]
+fn an_amphoras_listener_admits_whom_its_backends_would() {
+    let environment =
+        Environment { proxy: Some(Proxy::From(vec!["10.96.128.0/17".parse().unwrap()])), ..environment() };
+    let mut world = shop();
+    world.add_pod("x", json!({"app": "stranger"}), json!([]));
+    let admits = |world: &World, client: &str| {
+        let guards = plan(&world.snapshot(), &environment).guards.into_values().next();
+        guards.is_none_or(|guards| guards[&(Protocol::Tcp, 80)].iter().any(|it| it.contains(&address(client))))
+    };
+    let clients = ["10.0.0.1", "fd00::1", "10.0.0.202", "10.0.0.200", "10.0.0.6", "10.0.0.201"];
+    assert_eq!(clients.map(|client| admits(&world, client)), [true, true, true, false, false, false]);
+    world.policies.remove(0);
+    assert!(admits(&world, "10.0.0.6"));
+}
+
+#[test]
+fn a_twin_or_a_group_whose_mark_was_changed_is_retired_and_another_clusters_is_left() {
+    let group = |id: &str, description: String| -> GroupWithRules {
+        from(json!({"id": id, "description": description, "security_group_rules": []}))
+    };
+    let base = GroupKey::base("node1");
+    let mut group_state = super::group_state::GroupState::default();
+    group_state.replace(vec![group("old", base.mark("us").to_string())], "us");
+    let found = ["new", "old"].map(|id| group(id, base.mark("us").to_string()));
+    group_state.replace([&found[..], &[group("theirs", base.mark("them").to_string())]].concat(), "us");
+    let keys = |group_state: &super::group_state::GroupState| {
+        ["old", "new", "theirs"].map(|it| group_state.key_of(&id(it)).cloned())
+    };
+    assert_eq!(keys(&group_state), [Some(base), Some(GroupKey::retired(&id("new"))), None]);
+    group_state.replace(vec![group("old", "mine now".into())], "us");
+    assert_eq!(keys(&group_state), [Some(GroupKey::retired(&id("old"))), None, None]);
+}
+
+#[test]
+fn in_a_handover_a_running_pod_joins_a_loose_group_and_leaves_no_old_one() {
+    let world = shop();
+    let mut cloud = Cloud::of(&world);
+    let snapshot = world.snapshot();
+    let membership = scopes(&snapshot.policies, &snapshot.namespaces)["x"]
+        .membership(&snapshot.pods[1], None, &cloud.environment.usual)
+        .unwrap();
+    let settled = cloud.group_state.grouping(&membership, &cloud.plan, None).unwrap().groups;
+
+    let key = GroupKey::of_policy(&snapshot.policies[0]);
+    let adopted = cloud.group_state.get_mut(&key).unwrap();
+    let old_rule = json!({"id": "rule", "security_group_id": adopted.id, "direction": "ingress", "ethertype": "IPv4"});
+    adopted.rules.push(from(old_rule));
+    let inherited = [adopted.id.clone(), id("retired")].into();
+    cloud.group_state.assess(&key, &cloud.plan.groups[&key], None);
+
+    let present = [id("retired"), id("usual")];
+    assert_eq!(cloud.group_state.grouping(&membership, &cloud.plan, Some(&present)), None);
+    let joined = cloud.group_state.grouping_in_handover(&membership, &cloud.plan, &present, &inherited).unwrap();
+    assert_eq!(BTreeSet::from_iter(joined.groups), settled.into_iter().chain([id("retired")]).collect());
+}
+
+#[test]
+fn the_stored_record_is_fixed() {
+    let stored = from::<PolicyRecordInFull>(STORED_POLICY.parse().unwrap()).status;
+    let report = |group: &DescribedGroup| GroupReport { purpose: group.purpose.clone(), ..GroupReport::default() };
+    let keys = Vec::from_iter(stored.groups.iter().map(|group| GroupKey::of_report(&report(group))));
+    let applied = Applied {
+        main: stored.brief.security_group_id.as_ref().map(|id| (id, &stored.security_group_rules[..])),
+        groups: keys.iter().zip(stored.groups.iter().map(|group| &group.id)).collect(),
+        is_whole: true,
+        rules: (2, 2),
+        notices: Vec::new(),
+    };
+    let written = record(&shop().snapshot().policies[0], &applied);
+    assert_eq!(written, STORED_POLICY.parse::<Value>().unwrap(), "{written}");
+    let status = from::<KuryrNetworkPolicy>(written).status;
+    assert_eq!((status.security_group_id, status.applied), (Some(id("id11")), true));
+}
+
+#[test]
+fn by_hearsay_a_pod_joins_only_a_group_that_has_the_rules_which_we_have_planned_too() {
+    let mut world = shop();
+    let cloud = Cloud::of(&world);
+    let hear = |plan: &Plan| {
+        let mut group_state = GroupState::by_hearsay();
+        for key in cloud.group_state.held().keys() {
+            group_state.believe(key, cloud.group_state.report(key, &cloud.plan).as_ref(), plan.groups.get(key));
+        }
+        group_state
+    };
+    let groups = |group_state: &GroupState, world: &World, plan: &Plan| {
+        let snapshot = world.snapshot();
+        let scopes = scopes(&snapshot.policies, &snapshot.namespaces);
+        let memberships = snapshot
+            .pods
+            .iter()
+            .map(|pod| scopes[pod.namespace()].membership(pod, None, &cloud.environment.usual).unwrap());
+        Vec::from_iter(memberships.map(|membership| group_state.grouping(&membership, plan, None)))
+    };
+    let same = plan(&world.snapshot(), &environment());
+    let anything = ["10.96.0.1".parse().unwrap()];
+    assert_eq!(groups(&hear(&same), &world, &same), groups(&cloud.group_state, &world, &cloud.plan));
+    assert!(!groups(&hear(&same), &world, &same).contains(&None) && !hear(&same).exposes(&anything, &same));
+
+    world
+        .policies
+        .iter_mut()
+        .for_each(|policy| (policy["spec"]["ingress"], policy["spec"]["egress"]) = (json!([{}]), json!([{}])));
+    let ahead = plan(&world.snapshot(), &environment());
+    assert!(groups(&hear(&ahead), &world, &ahead).contains(&None) && hear(&ahead).exposes(&anything, &ahead));
+}

@@ -1,0 +1,135 @@
+//! Compares idle ports with Neutron, for all pools at once, and retires those that somebody has changed.
+
+use std::collections::{HashMap, HashSet};
+use std::convert::Infallible;
+use std::time::Duration;
+
+use kube::api::Patch;
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+use tracing::{debug, info, warn};
+
+use super::{PoolKey, PoolManager};
+use crate::api::Id;
+use crate::api::kuryr_port_pool::{CLUSTER_ANNOTATION, KuryrPortPool};
+use crate::api::membership::Shard;
+use crate::api::neutron::{FloatingIp, POOL_PORT_NAME, Port};
+use crate::features::pools::plan::inspection::{belongs_to, defect, mark_of};
+use crate::features::pools::plan::ledger::{Ledger, Standing, retire};
+use crate::shared::ports::controller::error::PortError;
+use crate::shared::ports::plan::pod_network::device_id;
+
+/// Ports that no pod has had can be changed too.
+const AUDIT: Duration = Duration::from_secs(600);
+/// A port in steady use is never idle for long. Every so many rounds it is checked all the same.
+const ROUNDS_FOR_BUSY_PORTS: u32 = 6;
+
+impl PoolManager<'_> {
+    pub(super) async fn run_checks(&self) -> Infallible {
+        let mut round = 0u32;
+        let mut audited = Instant::now();
+        loop {
+            sleep(self.pool_settings().check_after).await;
+            round = round.wrapping_add(1);
+            let is_audit = audited.elapsed() >= AUDIT;
+            let mut pools = self.caches.pools.all();
+            pools.retain(|pool| self.shards.has(Shard::of_node(&pool.spec.node_name)));
+            pools.retain(|pool| is_audit || pool.spec.ports.values().any(|port| port.last_namespace.is_some()));
+            let ledgers: Vec<_> = pools.iter().map(|pool| self.ledger(pool)).collect();
+            let is_due = |pool: &KuryrPortPool, id: &Id, standing| match standing {
+                Standing::Ready => is_audit,
+                Standing::Unchecked => round % ROUNDS_FOR_BUSY_PORTS == 0 || self.has_rested(pool, id),
+                _ => false,
+            };
+            match self.check(&Vec::from_iter(&ledgers), is_due).await {
+                Ok(()) if is_audit => audited = Instant::now(),
+                Ok(()) => {}
+                Err(error) => debug!("Idle ports will be checked in the next round. {error}"),
+            }
+        }
+    }
+
+    /// Makes a pool that this cluster did not found its own. All ports without its mark leave it, and stay in Neutron.
+    pub(super) async fn check_marks(&self, pool: &KuryrPortPool) -> Result<(), PortError> {
+        let cluster = &self.clients.cluster_id;
+        let found: Vec<Port> = self.clients.neutron.list_any("id", &Vec::from_iter(pool.spec.ports.keys())).await?;
+        let own: HashSet<_> =
+            found.iter().filter(|port| belongs_to(port, pool, cluster)).map(|port| &port.id).collect();
+        let others = pool.spec.ports.iter().filter(|(id, _)| !own.contains(id));
+        let removals = Vec::from_iter(others.map(|(id, listed)| listed.removal(id)));
+        self.swap(pool, &removals).await?;
+        for port in removals.iter().map(|swap| &swap.port) {
+            warn!(%port, "Port {port} has left pool {}, since it is gone or not this cluster's", pool.name());
+        }
+        let changes = json!({"metadata": {"uid": pool.metadata.uid, "annotations": {CLUSTER_ANNOTATION: **cluster}}});
+        self.caches
+            .pools
+            .catch_up_with(&self.clients.kubernetes.patch(&pool.key(), Patch::Merge(changes)).await?)
+            .await;
+        Ok(())
+    }
+
+    fn has_rested(&self, pool: &KuryrPortPool, port: &Id) -> bool {
+        let since = self.remember(&PoolKey::of(pool), |memory| memory.since.get(port).map(|(.., since)| *since));
+        since.is_some_and(|since| since.elapsed() >= self.pool_settings().check_after)
+    }
+
+    /// Two calls for each hundred ports that are due, and none if none is.
+    pub(super) async fn check(
+        &self,
+        ledgers: &[&Ledger<'_>],
+        is_due: impl Fn(&KuryrPortPool, &Id, Standing) -> bool,
+    ) -> Result<(), PortError> {
+        let due_in = |ledger: &Ledger<'_>| -> Vec<Id> {
+            ledger
+                .ports()
+                .filter(|(id, _, standing)| is_due(ledger.pool, id, *standing))
+                .map(|(id, ..)| id.clone())
+                .collect()
+        };
+        let due: Vec<_> = ledgers.iter().map(|ledger| due_in(ledger)).collect();
+        let neutron = &self.clients.neutron;
+        let all_due = due.concat();
+        let listed: Vec<Port> = neutron.list_any("id", &all_due).await?;
+        let found: HashMap<_, _> = listed.iter().map(|port| (&port.id, port)).collect();
+        let floating: HashSet<_> = match neutron.list_any::<FloatingIp>("port_id", &all_due).await {
+            // A cloud without routers has none.
+            Err(error) if error.is_not_found() => HashSet::new(),
+            listed => listed?.into_iter().filter_map(|ip| ip.port_id).collect(),
+        };
+        let mut outcome = Ok(());
+        for (ledger, due) in ledgers.iter().zip(&due) {
+            let shard = Shard::of_node(&ledger.pool.spec.node_name);
+            let judging = self.judge(ledger.pool, due, &found, &floating);
+            outcome = outcome.and(self.shards.within(shard, judging).await.unwrap_or(Ok(())));
+        }
+        outcome
+    }
+
+    async fn judge(
+        &self,
+        pool: &KuryrPortPool,
+        due: &[Id],
+        found: &HashMap<&Id, &Port>,
+        floating: &HashSet<Id>,
+    ) -> Result<(), PortError> {
+        let cluster = &self.clients.cluster_id;
+        let mut swaps = Vec::new();
+        for (id, listed) in due.iter().filter_map(|id| pool.spec.ports.get_key_value(id)) {
+            if let Some(defect) = defect(pool, cluster, listed, found.get(id).copied(), floating.contains(id)) {
+                info!(port = %id, "Retiring port {id} of pool {}: {defect}", pool.name());
+                swaps.push(retire(id, listed));
+                continue;
+            }
+            if listed.last_namespace.is_some() {
+                swaps.push(listed.amended(id, |port| port.last_namespace = None));
+            }
+            // A port that is about to get another pod's name need not lose the last one's first.
+            let bears_a_pods_name = found.get(id).is_some_and(|port| port.name.contains('/'));
+            if bears_a_pods_name && self.settings.pods.name_ports && self.has_rested(pool, id) {
+                self.clients.neutron.name_port(id, POOL_PORT_NAME, &device_id(&mark_of(pool, cluster).owner)).await?;
+            }
+        }
+        self.swap(pool, &swaps).await
+    }
+}

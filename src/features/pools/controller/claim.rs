@@ -1,0 +1,217 @@
+//! A pod's side of a pool: taking a port, and giving it back.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::json;
+use tokio::time::timeout;
+use tracing::{debug, info};
+
+use super::{PoolKey, PoolManager};
+use crate::api::kuryr_port::KuryrPort;
+use crate::api::kuryr_port_pool::{Claim, KuryrPortPool, PoolPort};
+use crate::api::mark::Owner;
+use crate::api::notices::Complaint;
+use crate::api::pod::Pod;
+use crate::api::pod_network::PodNetwork;
+use crate::api::{Id, ObjectKey};
+use crate::features::pools::plan::class::is_same_class;
+use crate::features::pools::plan::ledger::{give_back, is_void, port_under, retire, retire_after};
+use crate::framework::queue::Outcome;
+use crate::runtime::{lock, metrics};
+use crate::shared::ports::controller::error::PortError;
+use crate::shared::ports::plan::pod_network::{device_id, port_name};
+use crate::shared::topology::plan::projects::Asset;
+
+/// A pod's release waits behind the naming of its port, and must not wait for a Neutron that hangs.
+const NAMING_TIMEOUT: Duration = Duration::from_secs(5);
+
+impl PoolManager<'_> {
+    /// `None` if the pod's port must be made on demand.
+    pub fn pool_for(&self, pod: &Pod, class: &PodNetwork) -> Option<PoolKey> {
+        let key = self.pool_of(&pod.spec.node_name, class).filter(|_| !pod.has_network())?;
+        // A name is only a short digest of its class, and a tenant's labels choose the class.
+        let is_fit = |pool: Arc<KuryrPortPool>| {
+            !pool.is_terminating() && pool.spec.network.as_ref().is_none_or(|own| is_same_class(own, class))
+        };
+        self.caches.pools.get(&key.object()).is_none_or(is_fit).then_some(key)
+    }
+
+    /// The pool and class of the port that a running pod is on, for when its record has been removed by force.
+    pub fn pool_under(&self, pod: &Pod) -> Option<(PoolKey, PodNetwork)> {
+        let pools = if pod.has_network() { self.caches.pools.in_group(&pod.spec.node_name) } else { Vec::new() };
+        let (pool, (port, _)) = pools.iter().find_map(|pool| Some((pool, port_under(pool, pod)?)))?;
+        let class = pool.spec.network.clone()?;
+        // Whoever may write a pod's status can put any address there.
+        let mut neighbours = self.records_on(&pod.spec.node_name).into_iter();
+        let is_taken = neighbours.any(|other| other.key() != pod.key() && other.ports().any(|id| id == *port));
+        let is_foreign =
+            self.caches.kuryr_networks.in_group(class.id.as_str()).iter().any(|it| it.namespace() != pod.namespace())
+                || self.topology.project_of(self.caches, Asset::Port, pod.namespace()).ok()?.as_ref()
+                    != Some(&class.project);
+        (!is_taken && !is_foreign).then(|| (PoolKey::of(pool), class))
+    }
+
+    /// Ends the pod's wait or reservation in any pool but `staying_in`.
+    pub fn withdraw(&self, pod: &ObjectKey, staying_in: Option<&PoolKey>) {
+        let mut applicants = lock(&self.applicants);
+        if applicants.get(pod) != staying_in
+            && let Some(key) = applicants.remove(pod)
+        {
+            self.remember(&key, |memory| (memory.waiting.remove(pod), memory.reserved.remove(pod)));
+            self.queue.push(key);
+        }
+    }
+
+    /// One write gives the pod a port. If there is none, the pool is told, and wakes the pod when it has changed.
+    /// Returns the failure that keeps the pool from having a port, if the pod waits because of one.
+    pub async fn claim(
+        &self,
+        key: &PoolKey,
+        class: &PodNetwork,
+        pod: &Pod,
+        record: Option<&KuryrPort>,
+    ) -> Result<Option<Complaint>, PortError> {
+        let object = pod.key();
+        lock(&self.applicants).insert(object.clone(), key.clone());
+        let pool = self.caches.pools.get(&key.object()).filter(|pool| pool.is_of(&self.clients.cluster_id));
+        let Some((pool, Claim { port, generation })) =
+            pool.and_then(|pool| self.reserve(key, &pool, pod).map(|claim| (pool, claim)))
+        else {
+            return Ok(self.wait_in_line(key, class, pod));
+        };
+        let Some(listed) = pool.spec.ports.get(&port) else { return Ok(None) };
+        let vif = class.vif(&port, &listed.binding, true);
+        let mut wanted = record.cloned().unwrap_or_else(|| KuryrPort::for_pod(pod));
+        wanted.set_pooled_vif(vif, &key.name, generation);
+        wanted.set_choices(class.choices());
+        // A port that is retiring under a running pod has been given other groups.
+        wanted.status.security_groups = (!listed.retire).then(|| class.security_groups.clone());
+        match record {
+            Some(record) => drop(self.binder.write_status(record, &wanted).await?),
+            None => self.caches.kuryr_ports.catch_up_with(&self.clients.kubernetes.create(&wanted).await?).await,
+        }
+        let addresses: Vec<_> = listed.binding.addresses.iter().map(ToString::to_string).collect();
+        info!(%object, %port, "Pod {object} has port {port} with {} from pool {key}", addresses.join(" and "));
+        Ok(None)
+    }
+
+    fn reserve(&self, key: &PoolKey, pool: &KuryrPortPool, pod: &Pod) -> Option<Claim> {
+        let object = pod.key();
+        // After a write that may or may not have happened, the same port is tried again.
+        let is_current =
+            |claim: &Claim| pool.spec.ports.get(&claim.port).is_some_and(|it| it.generation == claim.generation);
+        let earlier = self.remember(key, |memory| memory.reserved.remove(&object)).filter(is_current);
+        let is_new = earlier.is_none();
+        let claim = earlier.or_else(|| {
+            let (port, listed) = port_under(pool, pod).or_else(|| self.ledger(pool).pick(&object.namespace))?;
+            Some(Claim { port: port.clone(), generation: listed.generation })
+        })?;
+        let has_waited = self.remember(key, |memory| {
+            memory.reserved.insert(object.clone(), claim.clone());
+            memory.waiting.remove(&object)
+        });
+        if is_new && !has_waited {
+            metrics::POOL_CLAIMS.of(["hit"]).inc();
+        }
+        Some(claim)
+    }
+
+    fn wait_in_line(&self, key: &PoolKey, class: &PodNetwork, pod: &Pod) -> Option<Complaint> {
+        let (is_new, error) = self.remember(key, |memory| {
+            memory.class = Some(class.clone());
+            (memory.waiting.insert(pod.key()), memory.error.clone())
+        });
+        if is_new {
+            debug!("Pod {} waits for pool {key}", pod.key());
+            metrics::POOL_CLAIMS.of(["miss"]).inc();
+            self.queue.push(key.clone());
+        }
+        error
+    }
+
+    /// Retires the idle ports that have one of these addresses, which a pod has asked for. Their going wakes it.
+    pub async fn free_addresses(&self, network: &Id, addresses: &[IpAddr]) -> Result<(), PortError> {
+        let pools = if addresses.is_empty() { Vec::new() } else { self.caches.pools.all() };
+        for pool in pools.iter().filter(|pool| pool.spec.network.as_ref().is_some_and(|it| it.id == *network)) {
+            let holders = pool
+                .spec
+                .ports
+                .iter()
+                .filter(|(_, port)| port.binding.addresses.iter().any(|it| addresses.contains(it)));
+            let idle = holders.filter(|(id, port)| !port.retire && !self.ledger(pool).is_claimed(id));
+            self.swap(pool, &Vec::from_iter(idle.map(|(id, port)| retire(id, port)))).await?;
+        }
+        Ok(())
+    }
+
+    /// Looks after a pod that has a pooled port.
+    pub async fn follow_claim(&self, pod: &Pod, record: &KuryrPort) -> Result<Outcome, PortError> {
+        let Some((pool, claim)) = record.claim() else { return Ok(Outcome::Done) };
+        let object = pod.key();
+        let port = &claim.port;
+        let settings = &self.settings.pods;
+        let pool = ObjectKey::cluster_wide(pool);
+        // The watch of pools may be behind another controller's claim, on which the pod has just started.
+        if is_void(pod, record, self.caches.pools.get(&pool).as_deref())
+            && is_void(pod, record, self.clients.kubernetes.get(&pool).await?.as_ref())
+        {
+            info!(%object, %port, "Pod {object} cannot have port {port} on its node, and gets another");
+            self.return_port(record, true).await?;
+            return self.binder.forget_vifs(record).await.map(|()| Outcome::Done);
+        }
+        let Some(pool) = self.pool_listing(record).filter(|_| pod.has_network()) else { return Ok(Outcome::Done) };
+        // The node may have started the pod before it heard that the port is to retire.
+        if pool.spec.ports.get(port).is_some_and(|listed| listed.retire) {
+            self.retire_port_of(pod, record).await?;
+        }
+        let lacks_name = settings.name_ports && record.status.pool.as_ref().is_some_and(|it| !it.named);
+        if lacks_name && pool.is_of(&self.clients.cluster_id) {
+            let name = port_name(settings, &object.to_string());
+            let device = device_id(&record.first_owner());
+            let naming = self.clients.neutron.name_port(port, &name, &device);
+            let Ok(named) = timeout(NAMING_TIMEOUT, naming).await else { return Ok(Outcome::Failed) };
+            named?;
+            let written = self.clients.kubernetes.update(record, json!({"status": {"pool": {"named": true}}})).await?;
+            self.caches.kuryr_ports.catch_up_with(&written).await;
+        }
+        Ok(Outcome::Done)
+    }
+
+    /// The pool on the record's node that lists the port which the record claims.
+    pub fn pool_listing(&self, record: &KuryrPort) -> Option<Arc<KuryrPortPool>> {
+        let (name, claim) = record.claim()?;
+        let pool = self.caches.pools.get(&ObjectKey::cluster_wide(name))?;
+        (pool.spec.node_name == record.spec.pod_node_name && pool.spec.ports.contains_key(&claim.port)).then_some(pool)
+    }
+
+    /// No other pod is to get the port. A pod that runs on it keeps it until it ends, and any other is refused it.
+    pub async fn retire_port_of(&self, pod: &Pod, record: &KuryrPort) -> Result<(), PortError> {
+        let (Some(pool), Some((_, claim))) = (self.pool_listing(record), record.claim()) else { return Ok(()) };
+        let keeper = pod.has_network().then_some(record.spec.pod_uid.as_str());
+        let is_due = |listed: &&PoolPort| !listed.retire || (keeper.is_some() && listed.kept_for.is_none());
+        let listed = pool.spec.ports.get(&claim.port).filter(is_due);
+        self.swap(&pool, listed.map(|listed| retire_after(&claim.port, listed, keeper)).as_slice()).await
+    }
+
+    /// It does not wait for the sandbox to go: the node plugs the port afresh only after that.
+    pub async fn return_port(&self, record: &KuryrPort, is_void: bool) -> Result<(), PortError> {
+        let Some((name, claim)) = record.claim() else { return Ok(()) };
+        let pool = self.caches.pools.get(&ObjectKey::cluster_wide(name));
+        let Some(pool) = pool.filter(|pool| pool.spec.ports.contains_key(&claim.port)) else {
+            self.binder.unknown_outcomes.add(Owner::Pool(name.into()));
+            return Ok(());
+        };
+        let object = record.key();
+        let port = &claim.port;
+        let neighbours = self.records_on(&pool.spec.node_name);
+        let is_shared =
+            is_void || neighbours.iter().any(|other| other.key() != object && other.ports().any(|id| id == *port));
+        if let Some(swap) = give_back(&pool, &claim, &object.namespace, is_shared) {
+            self.swap(&pool, &[swap]).await?;
+            info!(%object, %port, "Pod {object} has given port {port} back to pool {name}");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,402 @@
+//! Warm ports. A pod takes one and gives it back with no call to OpenStack; each pool is kept up on its own.
+
+mod capacity;
+mod check;
+mod claim;
+mod reconcile;
+mod supply;
+mod takeover;
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::convert::Infallible;
+use std::fmt;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::future::LocalBoxFuture;
+use tokio::sync::{Notify, OnceCell, watch};
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+use tracing::debug;
+
+use self::capacity::Rations;
+use super::plan::class::{has_settled_on, pool_name};
+use super::plan::ledger::{Ledger, Standing};
+use super::plan::sizing::Demand;
+use crate::api::kuryr_port::KuryrPort;
+use crate::api::kuryr_port_pool::{Claim, KuryrPortPool, Summary, Swap};
+use crate::api::membership::Shard;
+use crate::api::notices::Complaint;
+use crate::api::pod_network::PodNetwork;
+use crate::api::{Id, ObjectKey};
+use crate::clients::openstack;
+use crate::config;
+use crate::config::ControllerSettings;
+use crate::features::namespaces::controller::NetworkReconciler;
+use crate::features::policy::controller::PolicyReconciler;
+use crate::framework::caches::Caches;
+use crate::framework::clients::Clients;
+use crate::framework::error::ReconcileError;
+use crate::framework::queue::Queue;
+use crate::framework::shards::Shards;
+use crate::framework::wakeups::Wakeups;
+use crate::runtime::{Backoff, lock};
+use crate::shared::context::Context;
+use crate::shared::ports::controller::PortBinder;
+use crate::shared::ports::controller::error::PortError;
+use crate::shared::ports::controller::held_addresses::HeldAddresses;
+use crate::shared::topology::controller::Topology;
+use crate::shared::topology::plan::projects::is_allowed;
+
+/// The counts are for people, and one write can cover a whole burst.
+const SUMMARY_PAUSE: Duration = Duration::from_secs(1);
+/// Policies and namespaces go in crowds, and each has every pool looked at.
+const REVIEW_PAUSE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct PoolKey {
+    name: String,
+    node: String,
+}
+
+impl PoolKey {
+    pub fn of(pool: &KuryrPortPool) -> Self {
+        Self { name: pool.name().into(), node: pool.spec.node_name.clone() }
+    }
+
+    fn object(&self) -> ObjectKey {
+        ObjectKey::cluster_wide(&self.name)
+    }
+}
+
+impl fmt::Display for PoolKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
+/// What is known about a pool beyond its object. A restart loses it and does no harm.
+#[derive(Default)]
+struct Memory {
+    waiting: BTreeSet<ObjectKey>,
+    /// That of the waiting pods, from which the pool is founded.
+    class: Option<PodNetwork>,
+    /// Picked for pods whose records the watch has not shown yet.
+    reserved: HashMap<ObjectKey, Claim>,
+    deferred_since: Option<Instant>,
+    demand: Option<Demand>,
+    wanted: Option<usize>,
+    /// Since when each port has had this generation and standing.
+    since: HashMap<Id, (u64, Standing, Instant)>,
+    /// Neutron is known to hold no port of this pool that the pool does not list.
+    is_complete: bool,
+    /// It is known to hold some.
+    has_orphans: bool,
+    /// Retired ports that Neutron has refused to delete, and when.
+    undeletable: HashMap<Id, Instant>,
+    /// After Neutron ran short: how many to ask for next.
+    small_batch: Option<usize>,
+    /// Rounds of ports that never came to work, since the last that did.
+    dead_rounds: u32,
+    /// The Event for the pods that wait.
+    error: Option<Complaint>,
+    /// Changes to a busy pool arrive all the time, and must not cut its back-off short.
+    resting: Option<(Instant, Backoff)>,
+}
+
+/// Finds out whether this cluster had the Python Kuryr before. Only the collector can tell, and it imports this module.
+pub type FindTakeover<'a> = &'a dyn Fn() -> LocalBoxFuture<'a, Result<bool, openstack::Error>>;
+
+pub struct PoolManager<'a> {
+    settings: &'a ControllerSettings,
+    clients: &'a Clients,
+    caches: &'a Caches,
+    wakeups: &'a Wakeups,
+    shards: &'a Shards,
+    topology: &'a Topology,
+    binder: &'a PortBinder<'a>,
+    held_addresses: &'a HeldAddresses<'a>,
+    networks: &'a NetworkReconciler<'a>,
+    policies: &'a PolicyReconciler<'a>,
+    pool_settings: &'a watch::Receiver<config::Pools>,
+    find_takeover: FindTakeover<'a>,
+    queue: Queue<PoolKey>,
+    memory: Mutex<HashMap<PoolKey, Memory>>,
+    /// The pool in whose `waiting` or `reserved` each pod is.
+    applicants: Mutex<HashMap<ObjectKey, PoolKey>>,
+    /// The pools with a port that only a load balancer keeps from the next pod.
+    held_up: Mutex<HashSet<PoolKey>>,
+    rations: Mutex<Rations>,
+    remeasure: Notify,
+    inheriting: tokio::sync::Mutex<()>,
+    /// Whether this cluster had the Python Kuryr before.
+    was_taken_over: OnceCell<bool>,
+    unsummarized: Mutex<Vec<PoolKey>>,
+    summarize: Notify,
+}
+
+impl<'a> PoolManager<'a> {
+    pub fn new(
+        context: &'a Context,
+        binder: &'a PortBinder<'a>,
+        held_addresses: &'a HeldAddresses<'a>,
+        networks: &'a NetworkReconciler<'a>,
+        policies: &'a PolicyReconciler<'a>,
+        find_takeover: FindTakeover<'a>,
+    ) -> Self {
+        Self {
+            settings: &context.settings,
+            clients: &context.clients,
+            caches: &context.caches,
+            wakeups: &context.wakeups,
+            shards: &context.shards,
+            topology: &context.topology,
+            binder,
+            held_addresses,
+            networks,
+            policies,
+            pool_settings: &context.pool_settings,
+            find_takeover,
+            queue: Queue::default(),
+            memory: Mutex::default(),
+            applicants: Mutex::default(),
+            held_up: Mutex::default(),
+            rations: Mutex::default(),
+            remeasure: Notify::default(),
+            inheriting: tokio::sync::Mutex::default(),
+            was_taken_over: OnceCell::default(),
+            unsummarized: Mutex::default(),
+            summarize: Notify::default(),
+        }
+    }
+
+    /// The pool of this class on this node, whether or not it exists yet.
+    fn pool_of(&self, node: &str, class: &PodNetwork) -> Option<PoolKey> {
+        let driver = self.binder.driver_of(node).ok().filter(|driver| self.settings.drivers.pooled.contains(driver))?;
+        let report =
+            self.caches.kuryr_nodes.get(&ObjectKey::cluster_wide(node)).filter(|it| has_settled_on(it, driver))?;
+        Some(PoolKey { name: pool_name(&report, class)?, node: node.into() })
+    }
+
+    /// The only one that exists before a pod asks for it.
+    fn default_pool(&self, node: &str) -> Option<PoolKey> {
+        self.pool_of(node, self.topology.site().default_class()?)
+    }
+
+    /// The class as it is now, if a new pod could take a port of it from this pool.
+    fn served_by(&self, key: &PoolKey, class: &PodNetwork) -> Option<PodNetwork> {
+        self.current_form_of(class).filter(|current| self.pool_of(&key.node, current).as_ref() == Some(key))
+    }
+
+    fn class_served(&self, pool: &KuryrPortPool) -> Option<PodNetwork> {
+        let key = PoolKey::of(pool);
+        let default = || self.topology.site().default_class().and_then(|class| self.served_by(&key, class));
+        let class = pool.spec.network.as_ref().map_or_else(default, |class| self.served_by(&key, class));
+        class.filter(|_| !pool.is_terminating())
+    }
+
+    /// The records that hold ports there. One that has outlasted its pod and its namespace can never be deleted, and
+    /// holds none.
+    fn records_on(&self, node: &str) -> Vec<Arc<KuryrPort>> {
+        let mut records = self.caches.kuryr_ports.in_group(node);
+        records.retain(|record| {
+            let namespace = record.metadata.namespace.as_deref().unwrap_or_default();
+            self.caches.has_namespace(namespace) || self.caches.pods.get(&record.key()).is_some()
+        });
+        records
+    }
+
+    fn ledger<'p>(&self, pool: &'p KuryrPortPool) -> Ledger<'p> {
+        let records = self.records_on(&pool.spec.node_name);
+        let reserved: Vec<_> = self
+            .remember(&PoolKey::of(pool), |memory| memory.reserved.values().map(|claim| claim.port.clone()).collect());
+        let mut ledger = Ledger::new(pool, records.iter().flat_map(|record| record.ports()).chain(reserved));
+        let is_held_for_orphan = ledger.hold_for_orphans(|address| self.held_addresses.is_orphans_member(address));
+        if ledger.hold(|address| self.held_addresses.may_be_recorded_member(address)) || is_held_for_orphan {
+            lock(&self.held_up).insert(PoolKey::of(pool));
+        }
+        ledger
+    }
+
+    /// Queues the pools that were waiting for a load balancer to give up a member.
+    async fn follow_released_addresses(&self) -> Infallible {
+        tokio::join!(self.caches.kuryr_load_balancers.filled(), self.caches.kuryr_ingresses.filled());
+        let mut releases = self.held_addresses.releases().boxed();
+        loop {
+            releases.next().await;
+            for pool in std::mem::take(&mut *lock(&self.held_up)) {
+                self.wake_waiting_pods(&pool);
+                self.queue.push(pool);
+            }
+        }
+    }
+
+    pub(super) async fn swap(&self, pool: &KuryrPortPool, swaps: &[Swap]) -> Result<(), PortError> {
+        if !swaps.is_empty() {
+            let written = self.clients.kubernetes.edit(&pool.key(), pool.patch(swaps)).await?;
+            self.caches.pools.catch_up_with(&written).await;
+        }
+        Ok(())
+    }
+
+    pub async fn work(&self, stopping: &CancellationToken) {
+        self.queue.work("pools", stopping, |pool| self.reconcile_pool(pool)).await;
+    }
+
+    pub fn kuryr_port_changed(&self, record: &KuryrPort) {
+        let pools = self.caches.pools.in_group(&record.spec.pod_node_name);
+        pools.iter().for_each(|pool| self.queue.push(PoolKey::of(pool)));
+    }
+
+    fn pool_settings(&self) -> config::Pools {
+        self.pool_settings.borrow().clone()
+    }
+
+    pub fn pool_changed(&self, pool: &KuryrPortPool) {
+        let key = PoolKey::of(pool);
+        self.wake_waiting_pods(&key);
+        let refused = &pool.status.report.refused;
+        if !refused.is_empty() {
+            let records = self.caches.kuryr_ports.in_group(&key.node).into_iter();
+            records
+                .filter(|record| refused.contains_key(&record.spec.pod_uid))
+                .for_each(|it| self.wakeups.pods.push(it.key()));
+        }
+        self.queue.push(key);
+    }
+
+    /// Has the pool look for ports that Neutron holds for it and that it does not list. It alone knows whether one of
+    /// its calls is still under way.
+    pub fn invalidate_pool(&self, name: &str) {
+        let key = self.caches.pools.get(&ObjectKey::cluster_wide(name)).map(|pool| PoolKey::of(&pool));
+        if let Some(key) = key.filter(|key| self.shards.has(Shard::of_node(&key.node))) {
+            self.remember(&key, |memory| (memory.is_complete, memory.has_orphans) = (false, true));
+            self.queue.push(key);
+        }
+    }
+
+    pub fn shards_moved(&self, moved: &BTreeSet<Shard>) {
+        let is_given_up = |shard: Shard| moved.contains(&shard) && !self.shards.has(shard);
+        lock(&self.memory).retain(|key, _| !is_given_up(Shard::of_node(&key.node)));
+        let nodes = self.caches.kuryr_nodes.all();
+        let pools = self.caches.pools.all();
+        let names = nodes.iter().map(|node| node.name()).chain(pools.iter().map(|pool| &*pool.spec.node_name));
+        let names = BTreeSet::from_iter(names.filter(|name| moved.contains(&Shard::of_node(name))));
+        names.into_iter().flat_map(|name| self.pools_of(name)).for_each(|key| self.queue.defer(key));
+    }
+
+    pub fn review_pools_of(&self, node: &str) {
+        self.pools_of(node).into_iter().for_each(|key| self.queue.push(key));
+    }
+
+    /// Those that the node has, and the one that it should have.
+    fn pools_of(&self, node: &str) -> Vec<PoolKey> {
+        let existing = self.caches.pools.in_group(node);
+        existing.iter().map(|pool| PoolKey::of(pool)).chain(self.default_pool(node)).collect()
+    }
+
+    fn wake_waiting_pods(&self, key: &PoolKey) {
+        let memory = lock(&self.memory);
+        memory
+            .get(key)
+            .into_iter()
+            .flat_map(|memory| &memory.waiting)
+            .for_each(|pod| self.wakeups.pods.push(pod.clone()));
+    }
+
+    fn summarize_soon(&self, key: &PoolKey) {
+        let mut due = lock(&self.unsummarized);
+        if due.last() != Some(key) {
+            due.push(key.clone());
+        }
+        self.summarize.notify_one();
+    }
+
+    /// The work that belongs to no single pool.
+    pub async fn run_background_tasks(&self) -> Infallible {
+        let follow_classes = async {
+            loop {
+                self.caches
+                    .kuryr_nodes
+                    .all()
+                    .iter()
+                    .for_each(|node| self.review_pools_of(&ObjectKey::of(&node.metadata).name));
+                sleep(REVIEW_PAUSE).await;
+                self.wakeups.classes_changed.notified().await;
+            }
+        };
+        tokio::select! {
+            never = follow_classes => never,
+            never = self.follow_released_addresses() => never,
+            never = self.run_checks() => never,
+            never = self.run_capacity_checks() => never,
+            never = self.run_status_updates() => never,
+        }
+    }
+
+    /// Apart from the pools' own passes, which may be waiting for Neutron.
+    async fn run_status_updates(&self) -> Infallible {
+        loop {
+            self.summarize.notified().await;
+            sleep(SUMMARY_PAUSE).await;
+            let due: HashSet<_> = lock(&self.unsummarized).drain(..).collect();
+            for key in due {
+                let Some(pool) = self.caches.pools.get(&key.object()) else { continue };
+                let ledger = self.ledger(&pool);
+                let is_ending = self.class_served(&pool).is_none();
+                let summary = self.remember(&key, |memory| Summary {
+                    ready: Some(if pool.is_of(&self.clients.cluster_id) { ledger.count(Standing::Ready) } else { 0 }),
+                    unchecked: Some(ledger.count(Standing::Unchecked)),
+                    wanted: memory.wanted.or(pool.status.summary.wanted),
+                    ending: is_ending.then_some(true),
+                    in_use: Some(ledger.count(Standing::InUse)),
+                    error: memory.error.as_ref().map(|complaint| complaint.message.clone()),
+                });
+                if summary == pool.status.summary {
+                    continue;
+                }
+                let object = key.object();
+                let shard = Shard::of_node(&key.node);
+                let write = self.clients.kubernetes.set_status::<KuryrPortPool>(&object, summary);
+                if let Some(Err(error)) = self.shards.within(shard, write).await {
+                    debug!("The counts of pool {key} are not written yet. {error}");
+                    self.summarize_soon(&key);
+                }
+            }
+        }
+    }
+
+    /// The class with its network as that is now. `None` if no new pod can be of it.
+    pub(super) fn current_form_of(&self, class: &PodNetwork) -> Option<PodNetwork> {
+        let site = self.topology.site();
+        let projects = &self.settings.projects;
+        let of_namespace = self.caches.kuryr_networks.in_group(class.id.as_str());
+        let network = match site.default_class() {
+            _ if of_namespace.iter().any(|it| !self.caches.has_namespace(it.namespace())) => return None,
+            _ if class.chosen.subnets && of_namespace.iter().any(|it| it.status.network.is_none()) => return None,
+            _ if class.chosen.subnets => class.clone(),
+            Some(shared) => shared.clone(),
+            None => of_namespace.iter().find_map(|it| it.status.network.clone())?,
+        };
+        let may_be_named = |project| projects.of_pods && is_allowed(project, projects, site.project.as_ref());
+        let has_project = class.project == site.project || class.project.as_ref().is_some_and(may_be_named);
+        let PodNetwork { project, security_groups, chosen, .. } = class.clone();
+        let current = PodNetwork { project, security_groups, chosen, ..network };
+        (has_project && self.policies.could_give(&class.chosen, &class.security_groups)).then_some(current)
+    }
+
+    /// Neutron has refused a port of this class, perhaps since somebody has deleted a part of it.
+    pub fn invalidate_class<C>(&self, class: &PodNetwork, error: &ReconcileError<C>) {
+        if matches!(error, ReconcileError::OpenStack(error) if error.is_not_found()) {
+            self.networks.invalidate(&class.id);
+            self.wakeups.pod_options_outdated.store(true, Ordering::Relaxed);
+            self.policies.invalidate(&class.security_groups);
+        }
+    }
+
+    fn remember<T>(&self, key: &PoolKey, access: impl FnOnce(&mut Memory) -> T) -> T {
+        access(lock(&self.memory).entry(key.clone()).or_default())
+    }
+}

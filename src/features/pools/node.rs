@@ -1,0 +1,157 @@
+//! Plugs the ports that this node's pools list, ahead of their pods, and tells the controller how far it is.
+
+use std::collections::{BTreeMap, HashMap};
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use tokio::time::{sleep, timeout};
+use tracing::debug;
+
+use super::plan::node::{Task, admits, report, task};
+use crate::api::Id;
+use crate::api::attachment::{Slot, SlotState};
+use crate::api::kuryr_port_pool::{Claim, KuryrPortPool, PoolPort};
+use crate::api::plug::{Devices, Plug};
+use crate::api::wiring::mtu;
+use crate::clients::kubernetes;
+use crate::cni::Error;
+use crate::datapath::ovsdb::{Interface, Switch};
+use crate::runtime::{Backoff, Health};
+use crate::shared::node::NodeContext;
+
+/// Changes come in bursts. Waiting this long merges them, and keeps out of the way of an ADD that has just begun.
+const SETTLE: Duration = Duration::from_millis(100);
+/// ovs-vswitchd takes in many new ports as quickly as one.
+const PORTS_AT_ONCE: usize = 10;
+/// Nothing announces that somebody has deleted a link.
+const LOOK_ANYWAY: Duration = Duration::from_secs(30);
+
+type Listing<'a> = Option<(&'a KuryrPortPool, &'a PoolPort)>;
+
+pub struct PoolAgent<'a> {
+    pub context: &'a NodeContext,
+}
+
+impl PoolAgent<'_> {
+    pub async fn run(&self, health: &Health) -> Infallible {
+        tokio::join!(self.context.pools.filled(), self.context.ports.filled());
+        let watched = stream::select(self.context.pools.changes(), self.context.ports.changes());
+        let mut changes = stream::select(watched, self.context.ovsdb.changes()).boxed();
+        let mut backoff = Backoff::default();
+        loop {
+            tokio::select! {
+                _ = timeout(LOOK_ANYWAY, changes.next()) => {}
+                () = self.context.link_freed.notified() => {}
+            }
+            sleep(SETTLE).await;
+
+            let plugged = self.work_on_ports().await.map_err(|error| format!("A pooled port is not plugged. {error}."));
+            let outcome = plugged.and(self.report_pools().await.map_err(|error| error.to_string()));
+            health.note("Keeping ports warm", outcome.as_ref().err());
+            if outcome.is_ok() {
+                backoff = Backoff::default();
+            } else {
+                backoff.sleep().await;
+                self.context.link_freed.notify_one();
+            }
+        }
+    }
+
+    /// Carries on past a failure, and reports the first.
+    async fn work_on_ports(&self) -> Result<(), Error> {
+        let pools = self.own_pools();
+        let mut ports: BTreeMap<Id, Listing<'_>> =
+            self.context.slots.all().into_iter().map(|slot| (slot.port, None)).collect();
+        for pool in &pools {
+            ports.extend(pool.spec.ports.iter().map(|(id, listed)| (id.clone(), Some((&**pool, listed)))));
+        }
+        let work = stream::iter(&ports).map(|(port, listing)| self.work_on(port, *listing));
+        work.buffer_unordered(PORTS_AT_ONCE).fold(Ok(()), async |first, next| first.and(next)).await
+    }
+
+    async fn work_on(&self, port: &Id, listing: Listing<'_>) -> Result<(), Error> {
+        let tap = port.tap_name();
+        // Whoever has the link wakes us afterwards.
+        if self.context.link_locks.is_taken(&tap) {
+            return Ok(());
+        }
+        let _guard = self.context.link_locks.take(&tap).await;
+        let plug = listing.map(|(_, listed)| &listed.binding.plug);
+        let needs_no_switch = plug.map_or_else(|| self.context.is_nested(), Plug::is_nested);
+        let end = self.context.ovsdb.read(|switch| self.context.pod_end(port, plug, Some(switch)));
+        let Some(end) = end.or_else(|| needs_no_switch.then(|| self.context.pod_end(port, plug, None))) else {
+            return Ok(());
+        };
+        let Some(task) = task(listing.map(|(_, listed)| listed), self.context.slots.of_link(&tap).as_ref(), end) else {
+            return Ok(());
+        };
+        debug!("Pooled port {port}: {task:?}");
+        // An idle subport has nothing on the node.
+        if !needs_no_switch {
+            self.context.unplug(&tap).await?;
+        }
+        let Some((pool, listed)) = listing else { return self.context.slots.remove(&tap) };
+        let slot = |state| Slot { port: port.clone(), generation: listed.generation, state };
+        if task == Task::Retire {
+            return self.context.slots.write(&slot(SlotState::Spent));
+        }
+        // Plugged again before OVN has dropped its connection tracking, it would keep its last pod's connections.
+        // The switch says when that is over, and so wakes us.
+        if needs_no_switch || self.context.ovsdb.read(|switch| switch.tracks_connections_of(port)) == Some(false) {
+            let mtu = mtu(pool.spec.network.as_ref().and_then(|network| network.mtu), self.context.settings.mtu_limit);
+            self.context.park(port, &listed.binding, mtu, pool.name()).await?;
+            self.context.slots.write(&slot(SlotState::Parked))?;
+        }
+        Ok(())
+    }
+
+    /// Carries on past a failure, and reports the first.
+    async fn report_pools(&self) -> Result<(), kubernetes::Error> {
+        let carrying = |switch: &Switch| -> HashMap<String, bool> {
+            let carries = |row: &Interface| row.attached && (row.ovn_installed || !switch.runs_ovn());
+            switch
+                .interfaces()
+                .filter(|row| row.is_ours)
+                .map(|row| (Devices::beside(&row.name).tap, carries(row)))
+                .collect()
+        };
+        let mut outcome = Ok(());
+        for pool in self.own_pools() {
+            // Whether a subport works, only Neutron can tell.
+            let is_nested = pool.spec.parent.is_some();
+            let Some(carrying) = self.context.ovsdb.read(carrying).or_else(|| is_nested.then(HashMap::new)) else {
+                continue;
+            };
+            let records = self.context.ports.all();
+            let slot_of = |port: &Id| self.context.slots.of_link(&port.tap_name());
+            let carries = |port: &Id| is_nested || carrying.get(&port.tap_name()) == Some(&true);
+            let told = report(&pool, records.iter().map(|record| &**record), slot_of, carries);
+            if told != pool.status.report {
+                match self.context.cluster.set_status(&pool.key(), told.changes_from(&pool.status.report)).await {
+                    Ok(written) => self.context.pools.catch_up_with(&written).await,
+                    Err(error) if error.is_outdated() => {}
+                    Err(error) => outcome = outcome.and(Err(error)),
+                }
+            }
+        }
+        outcome
+    }
+
+    fn own_pools(&self) -> Vec<Arc<KuryrPortPool>> {
+        self.context
+            .pools
+            .all()
+            .into_iter()
+            .filter(|pool| pool.spec.node_name == self.context.settings.node_name.value)
+            .collect()
+    }
+
+    /// Whether the pod may have the pooled port that its record claims.
+    pub fn may_hold(&self, claim: &Claim, pod_uid: &str) -> bool {
+        let pools = self.own_pools();
+        let listed = pools.iter().find_map(|pool| pool.spec.ports.get(&claim.port));
+        admits(listed, self.context.slots.of_link(&claim.port.tap_name()).as_ref(), claim, pod_uid)
+    }
+}

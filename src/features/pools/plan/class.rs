@@ -1,0 +1,110 @@
+//! Which pool serves a pod: there is one for each node, project, network and set of security groups.
+
+use kube::api::ObjectMeta;
+use serde_json::json;
+
+use crate::api::kuryr_node::KuryrNode;
+use crate::api::kuryr_port::{NODE_LABEL, node_label};
+use crate::api::kuryr_port_pool::{CLUSTER_ANNOTATION, FINALIZER, KuryrPortPool, PoolSpec, PoolStatus};
+use crate::api::plug::Driver;
+use crate::api::pod_network::PodNetwork;
+use crate::api::{Id, digest};
+
+/// `None` until the node's daemon has reported, since nobody would plug the ports.
+pub fn pool_name(node: &KuryrNode, network: &PodNetwork) -> Option<String> {
+    let name = node.metadata.name.as_ref()?;
+    let status = &node.status.host;
+    let (project, id, subnets, groups) = identity(network);
+    let chosen = choice(network);
+    let host = node.parent().map_or(&*status.neutron_host, |parent| parent.port.as_str());
+    let mut class = json!([name, host, status.backend, project, id, subnets, groups]);
+    if chosen != (false, None) {
+        class = json!([class, chosen]);
+    }
+    (!status.neutron_host.is_empty()).then(|| format!("{}-{}", node_label(name), digest(&class)))
+}
+
+/// Whether the node's daemon has taken in that the node has this driver.
+pub fn has_settled_on(node: &KuryrNode, driver: Driver) -> bool {
+    let reported = node.status.host.backend.parse().unwrap_or(Driver::NeutronVif);
+    let told = node.spec.nesting.as_ref().map_or(Some(Driver::NeutronVif), |it| it.parent.as_ref().map(|_| it.driver));
+    reported == driver && told == Some(driver)
+}
+
+/// Whether a port that was made for one class will do for the other. Names, routes and the MTU may differ.
+pub fn is_same_class(one: &PodNetwork, other: &PodNetwork) -> bool {
+    identity(one) == identity(other) && choice(one) == choice(other)
+}
+
+/// A pool of chosen subnets or groups does not end when `kuryr.conf` stops naming the same, so it is another pool.
+fn choice(class: &PodNetwork) -> (bool, Option<&[Id]>) {
+    (class.chosen.subnets, class.chosen.groups.as_deref())
+}
+
+fn identity(class: &PodNetwork) -> (&Option<Id>, &Id, Vec<&Id>, &[Id]) {
+    (&class.project, &class.id, class.subnets.iter().map(|subnet| &subnet.id).collect(), &class.security_groups)
+}
+
+pub fn empty_pool(name: &str, node: &KuryrNode, network: &PodNetwork, settings: &str, cluster: &str) -> KuryrPortPool {
+    let node_name = node.metadata.name.clone().unwrap_or_default();
+    KuryrPortPool {
+        metadata: ObjectMeta {
+            name: Some(name.into()),
+            labels: Some([(NODE_LABEL.into(), node_label(&node_name))].into()),
+            annotations: Some([(CLUSTER_ANNOTATION.into(), cluster.into())].into()),
+            finalizers: Some(vec![FINALIZER.into()]),
+            ..ObjectMeta::default()
+        },
+        spec: PoolSpec {
+            node_name,
+            neutron_host: node.status.host.neutron_host.clone(),
+            backend: node.status.host.backend.clone(),
+            parent: node.parent().cloned(),
+            settings: settings.into(),
+            network: Some(network.clone()),
+            ..PoolSpec::default()
+        },
+        status: PoolStatus::default(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{from, id, network};
+
+    fn node(host: &str) -> KuryrNode {
+        from(json!({"metadata": {"name": "node1"}, "status": {"neutronHost": host, "backend": "ovn"}}))
+    }
+
+    #[test]
+    fn the_digest_is_fixed() {
+        // The published FNV-1a value of "1" is af63ac4c86019afc.
+        assert_eq!(digest(&json!(1)), "af63ac4c86");
+    }
+
+    #[test]
+    fn groups_and_host_make_another_pool_and_routes_do_not() {
+        let name = pool_name(&node("node1"), &network()).unwrap();
+        let mut regrouped = network();
+        let mut rerouted = network();
+        regrouped.security_groups.push(id("other"));
+        rerouted.subnets[0].gateway = None;
+        assert_ne!(pool_name(&node("node1"), &regrouped).unwrap(), name);
+        assert_ne!(pool_name(&node("node1.example.org"), &network()).unwrap(), name);
+        assert_eq!(pool_name(&node("node1"), &rerouted).unwrap(), name);
+        assert_eq!(pool_name(&node(""), &network()), None);
+    }
+
+    #[test]
+    fn what_a_pod_has_chosen_has_a_pool_of_its_own() {
+        let node = crate::testing::nested_node();
+        let usual = crate::testing::network();
+        let mut subnets = usual.clone();
+        let mut groups = usual.clone();
+        (subnets.chosen.subnets, groups.chosen.groups) = (true, Some(usual.security_groups.clone()));
+        let names = std::collections::BTreeSet::from([&usual, &subnets, &groups].map(|class| pool_name(&node, class)));
+        assert_eq!(names.len(), 3);
+        assert!(!is_same_class(&usual, &subnets) && !is_same_class(&usual, &groups));
+    }
+}

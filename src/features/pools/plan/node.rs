@@ -1,0 +1,148 @@
+//! The daemon's side: what to do with each pooled port, whom to give it to, and what to tell the controller.
+
+use crate::api::Id;
+use crate::api::attachment::{PodEnd, Slot, SlotState};
+use crate::api::kuryr_port::KuryrPort;
+use crate::api::kuryr_port_pool::{Claim, KuryrPortPool, NodeReport, PoolPort};
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Task {
+    /// Plug it afresh, with the pod's end parked.
+    Park,
+    /// Unplug it, and never give it out again.
+    Retire,
+    /// Unplug it, and drop its slot.
+    Forget,
+}
+
+/// `listed` is the port's entry in its pool.
+pub fn task(listed: Option<&PoolPort>, slot: Option<&Slot>, end: PodEnd) -> Option<Task> {
+    if end == PodEnd::InSandbox {
+        return None;
+    }
+    let Some(listed) = listed else { return slot.map(|_| Task::Forget) };
+    match slot.filter(|slot| slot.generation == listed.generation).map(|slot| &slot.state) {
+        Some(SlotState::Spent) => None,
+        _ if listed.kept_for.is_some() => None,
+        _ if listed.retire => Some(Task::Retire),
+        // DEL alone is no release: kubelet may make another sandbox for the same pod.
+        Some(SlotState::Held(_)) => None,
+        Some(SlotState::Parked) if end == PodEnd::Parked => None,
+        Some(SlotState::Parked) | None => Some(Task::Park),
+    }
+}
+
+/// Whether the pod may have what its record claims. Once false, it stays false.
+pub fn admits(listed: Option<&PoolPort>, slot: Option<&Slot>, claim: &Claim, pod_uid: &str) -> bool {
+    let is_kept = listed.is_some_and(|listed| listed.kept_for.as_deref() == Some(pod_uid));
+    match slot {
+        Some(Slot { state: SlotState::Held(holder), .. }) => holder == pod_uid,
+        // A policy may have overtaken the pod, and then the port is more open than it should be.
+        Some(Slot { state: SlotState::Parked, generation, .. }) => {
+            *generation == claim.generation && (is_kept || listed.is_none_or(|listed| !listed.retire))
+        }
+        Some(Slot { state: SlotState::Spent, .. }) => false,
+        // The node has rebooted, and nobody holds anything.
+        None => is_kept || listed.is_none_or(|listed| listed.generation == claim.generation && !listed.retire),
+    }
+}
+
+/// `carries` says whether the switch would pass a parked port's traffic.
+pub fn report<'a>(
+    pool: &KuryrPortPool,
+    records: impl Iterator<Item = &'a KuryrPort>,
+    slot_of: impl Fn(&Id) -> Option<Slot>,
+    carries: impl Fn(&Id) -> bool,
+) -> NodeReport {
+    let mut report = NodeReport::default();
+    for record in records {
+        let Some((_, claim)) = record.claim().filter(|(claimed, _)| *claimed == pool.name()) else { continue };
+        let listed = pool.spec.ports.get(&claim.port);
+        let slot = slot_of(&claim.port);
+        let uid = &record.spec.pod_uid;
+        if !admits(listed, slot.as_ref(), &claim, uid) {
+            report.refused.insert(uid.clone(), claim);
+        } else if let Some(Slot { state: SlotState::Held(_), port, generation }) = slot {
+            // It stays acknowledged while in use, so that a pod's start needs no write from us. Once its record is
+            // gone it does not, lest a port that was never given back pass for a free one.
+            report.ports.insert(port, generation);
+        }
+    }
+    for (id, listed) in &pool.spec.ports {
+        match slot_of(id) {
+            Some(Slot { state: SlotState::Parked, generation, .. }) if carries(id) => {
+                report.ports.insert(id.clone(), generation)
+            }
+            Some(Slot { state: SlotState::Spent, generation, .. }) if listed.retire => {
+                report.ports.insert(id.clone(), generation)
+            }
+            _ => None,
+        };
+    }
+    report.ports.retain(|id, _| pool.spec.ports.contains_key(id));
+    report
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::features::pools::plan::ledger::{Standing, retire_after};
+    use crate::testing::{claiming, id, pool_of};
+
+    fn slot(generation: u64, state: SlotState) -> Slot {
+        Slot { port: id("a"), generation, state }
+    }
+
+    fn listed(generation: u64, retire: bool) -> PoolPort {
+        PoolPort { generation, retire, ..pool_of(&[("a", Standing::Ready)]).spec.ports[&id("a")].clone() }
+    }
+
+    #[test]
+    fn a_released_port_is_plugged_afresh_only_once_its_sandbox_is_gone() {
+        let held = slot(1, SlotState::Held("pod".into()));
+        assert_eq!(task(Some(&listed(1, false)), Some(&held), PodEnd::Absent), None);
+        assert_eq!(task(Some(&listed(2, false)), Some(&held), PodEnd::InSandbox), None);
+        assert_eq!(task(Some(&listed(2, false)), Some(&held), PodEnd::Absent), Some(Task::Park));
+        assert_eq!(task(Some(&listed(2, true)), Some(&held), PodEnd::InSandbox), None);
+        assert_eq!(task(Some(&listed(2, true)), Some(&held), PodEnd::Absent), Some(Task::Retire));
+        assert_eq!(task(None, Some(&held), PodEnd::InSandbox), None);
+    }
+
+    #[test]
+    fn a_retiring_port_that_is_kept_for_its_pod_serves_that_alone_in_a_new_sandbox_and_after_a_reboot() {
+        let kept = retire_after(&id("a"), &listed(1, false), Some("pod")).to;
+        let claim = Claim { port: id("a"), generation: 1 };
+        for slot in [Some(slot(1, SlotState::Held("pod".into()))), Some(slot(1, SlotState::Parked)), None] {
+            assert_eq!(task(kept.as_ref(), slot.as_ref(), PodEnd::Absent), None);
+            assert_eq!(["pod", "other"].map(|uid| admits(kept.as_ref(), slot.as_ref(), &claim, uid)), [true, false]);
+        }
+        assert!(!admits(Some(&listed(2, true)), None, &claim, "pod"));
+    }
+
+    #[test]
+    fn a_parked_port_is_left_alone_or_mended() {
+        let parked = slot(1, SlotState::Parked);
+        assert_eq!(task(Some(&listed(1, false)), Some(&parked), PodEnd::Parked), None);
+        assert_eq!(task(Some(&listed(1, false)), Some(&parked), PodEnd::Absent), Some(Task::Park));
+        assert_eq!(task(None, Some(&parked), PodEnd::Parked), Some(Task::Forget));
+    }
+
+    #[test]
+    fn the_second_pod_to_claim_a_generation_is_refused() {
+        let pool = pool_of(&[("a", Standing::Ready)]);
+        let records = [claiming(&pool, "first", "a"), claiming(&pool, "second", "a")];
+        let held = |_: &Id| Some(slot(1, SlotState::Held("first".into())));
+        let both = report(&pool, records.iter(), held, |_| true);
+        assert_eq!(both.refused, [("second".into(), Claim { port: id("a"), generation: 1 })].into());
+        assert_eq!(both.ports, [(id("a"), 1)].into());
+        assert_eq!(report(&pool, [].iter(), held, |_| true), NodeReport::default());
+    }
+
+    #[test]
+    fn a_parked_port_is_acknowledged_only_when_it_would_carry_traffic() {
+        let pool = pool_of(&[("a", Standing::Warming)]);
+        let acknowledged =
+            |carries| report(&pool, [].iter(), |_| Some(slot(1, SlotState::Parked)), |_| carries).ports.len();
+        assert_eq!([false, true].map(acknowledged), [0, 1]);
+    }
+}

@@ -1,0 +1,458 @@
+//! Controllers and daemons, running the real planners, against an API server and a Neutron that misbehave.
+//!
+//! Two controllers run at once with no lease between them. Each process sees each kind of object through a cache of
+//! its own that lags at random. Requests are delayed and reordered, replies are lost, processes crash between any
+//! two writes while their last request is still under way, and nodes reboot.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+
+use proptest::prelude::*;
+use proptest::test_runner::{RngAlgorithm, TestRng};
+
+use super::ledger::{Ledger, Standing, give_back, is_void, retire_after};
+use super::node::{Task, admits, report, task};
+use super::sizing::Size;
+use super::upkeep::{Situation, upkeep};
+use crate::api::Id;
+use crate::api::attachment::{PodEnd, Slot, SlotState};
+use crate::api::kuryr_port::KuryrPort;
+use crate::api::kuryr_port_pool::{KuryrPortPool, NodeReport, PoolPort, Swap, UNKNOWN_NAMESPACE};
+use crate::api::pod::Pod;
+use crate::features::pods::plan::steps::{Step, next_step};
+use crate::testing::{id, network, pod, pool_of};
+
+const NODES: usize = 2;
+const CONTROLLERS: usize = 2;
+const POD_NAMES: usize = 8;
+
+/// Every state that a kind of object has been in. A cache is a position in it.
+struct History<T>(Vec<Rc<T>>);
+
+impl<T: Clone> History<T> {
+    fn now(&self) -> Rc<T> {
+        self.0[self.newest()].clone()
+    }
+
+    fn newest(&self) -> usize {
+        self.0.len() - 1
+    }
+
+    fn change(&mut self, change: impl FnOnce(&mut T)) {
+        let mut next = T::clone(&self.now());
+        change(&mut next);
+        self.0.push(Rc::new(next));
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Caches {
+    pods: usize,
+    records: usize,
+    pools: usize,
+}
+
+enum Write {
+    /// Guarded by the version that was read, or by there being none.
+    Record {
+        name: usize,
+        read: Option<Rc<KuryrPort>>,
+        to: Option<Rc<KuryrPort>>,
+    },
+    Pool(usize, Vec<Swap>),
+    Report(usize, NodeReport),
+    CreatePort(usize, Id),
+    DeletePort(Id),
+}
+
+/// A pass makes its writes in order, and ends at the first that fails.
+struct Pass {
+    process: usize,
+    writes: Vec<Write>,
+}
+
+#[derive(Default)]
+struct Node {
+    slots: BTreeMap<Id, Slot>,
+    parked: BTreeSet<Id>,
+    /// The pod UID and namespace of each sandbox, by its port.
+    sandboxes: BTreeMap<Id, (String, String)>,
+}
+
+struct World {
+    rng: TestRng,
+    faulty: bool,
+    /// Whether the daemons check claims. Turned off only to show that the checks below can fail.
+    fenced: bool,
+    size: Size,
+    serial: usize,
+    pods: History<BTreeMap<usize, Rc<Pod>>>,
+    records: History<BTreeMap<usize, Rc<KuryrPort>>>,
+    pools: History<Vec<Rc<KuryrPortPool>>>,
+    /// The pool that each port is marked with.
+    neutron: BTreeMap<Id, usize>,
+    /// The controllers', and then the daemons'.
+    caches: [Caches; CONTROLLERS + NODES],
+    nodes: [Node; NODES],
+    under_way: Vec<Pass>,
+    /// Who has had each generation of each port since its node booted.
+    served: BTreeMap<(Id, u64), String>,
+    refusals: usize,
+    reuses: usize,
+}
+
+fn node_of(name: usize) -> usize {
+    name % NODES
+}
+
+impl World {
+    fn new(seed: u64, fenced: bool) -> Self {
+        let pool = |node: usize| {
+            let mut pool = pool_of(&[]);
+            pool.metadata.name = Some(format!("pool{node}"));
+            Rc::new(pool)
+        };
+        Self {
+            rng: TestRng::from_seed(RngAlgorithm::ChaCha, &seed.to_le_bytes().repeat(4)),
+            faulty: true,
+            fenced,
+            size: Size { wanted: 1, most: 3 },
+            serial: 0,
+            pods: History(vec![Rc::default()]),
+            records: History(vec![Rc::default()]),
+            pools: History(vec![Rc::new((0..NODES).map(pool).collect())]),
+            neutron: BTreeMap::new(),
+            caches: Default::default(),
+            nodes: Default::default(),
+            under_way: Vec::new(),
+            served: BTreeMap::new(),
+            refusals: 0,
+            reuses: 0,
+        }
+    }
+
+    fn below(&mut self, limit: usize) -> usize {
+        self.rng.next_u32() as usize % limit
+    }
+
+    fn fault(&mut self, one_in: usize) -> bool {
+        self.faulty && self.below(one_in) == 0
+    }
+
+    fn step(&mut self) -> Result<(), String> {
+        let name = self.below(POD_NAMES);
+        let node = self.below(NODES);
+        let controller = self.below(CONTROLLERS);
+        match self.below(100) {
+            0..3 if self.faulty => self.replace_pod(name),
+            3 if self.fault(4) => self.restart(controller),
+            4 if self.fault(4) => self.restart(CONTROLLERS + node),
+            5 if self.fault(20) => self.reboot(node),
+            6 if self.faulty => self.size = Size { wanted: self.below(2), most: 1 + self.below(3) },
+            7..25 => self.catch_up(),
+            25..37 => self.pod_pass(controller, name),
+            37..43 => self.pool_pass(controller, node),
+            43..53 => self.daemon_pass(node),
+            53..63 => return self.kubelet_pass(name),
+            63.. => return self.deliver(),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Deletes the pod by force, and perhaps makes a namesake at once.
+    fn replace_pod(&mut self, name: usize) {
+        self.serial += 1;
+        let mut fresh = pod(&format!("uid{}", self.serial));
+        fresh.metadata.namespace = Some(format!("ns{}", name % 3));
+        let comes_back = self.below(3) > 0;
+        self.pods.change(|pods| drop(if comes_back { pods.insert(name, Rc::new(fresh)) } else { pods.remove(&name) }));
+    }
+
+    fn restart(&mut self, process: usize) {
+        self.under_way.iter_mut().filter(|pass| pass.process == process).for_each(|pass| pass.writes.truncate(1));
+        self.caches[process] =
+            Caches { pods: self.pods.newest(), records: self.records.newest(), pools: self.pools.newest() };
+    }
+
+    fn reboot(&mut self, node: usize) {
+        self.served.retain(|(port, _), _| self.neutron.get(port) != Some(&node));
+        self.nodes[node] = Node::default();
+        self.restart(CONTROLLERS + node);
+    }
+
+    fn catch_up(&mut self) {
+        let process = self.below(CONTROLLERS + NODES);
+        match self.below(3) {
+            0 => self.caches[process].pods = self.pods.newest(),
+            1 => self.caches[process].records = self.records.newest(),
+            _ => self.caches[process].pools = self.pools.newest(),
+        }
+    }
+
+    fn view(&self, process: usize, node: usize) -> (Rc<KuryrPortPool>, Rc<BTreeMap<usize, Rc<KuryrPort>>>) {
+        let caches = self.caches[process];
+        (self.pools.0[caches.pools][node].clone(), self.records.0[caches.records].clone())
+    }
+
+    fn begin(&mut self, process: usize, writes: Vec<Write>) {
+        if !writes.is_empty() {
+            self.under_way.push(Pass { process, writes });
+        }
+    }
+
+    fn pod_pass(&mut self, controller: usize, name: usize) {
+        let node = node_of(name);
+        let (pool, records) = self.view(controller, node);
+        let pod = self.pods.0[self.caches[controller].pods].get(&name).cloned();
+        let read = records.get(&name).cloned();
+        let giving_back = |record: &KuryrPort, is_void: bool| {
+            let (_, claim) = record.claim()?;
+            let is_shared =
+                is_void || records.values().filter(|other| other.ports().any(|id| id == claim.port)).count() > 1;
+            Some(Write::Pool(node, vec![give_back(&pool, &claim, &record.key().namespace, is_shared)?]))
+        };
+        let mut writes = Vec::new();
+        let mut wanted = read.as_deref().cloned();
+        match next_step(pod.as_deref(), read.as_deref()) {
+            Step::Record(pod) | Step::Provide(pod, _) => {
+                let ledger = Ledger::new(&pool, records.values().flat_map(|record| record.ports()));
+                let Some((id, port)) = ledger.pick(&pod.key().namespace) else { return };
+                let vif = network().vif(id, &port.binding, true);
+                wanted.get_or_insert_with(|| KuryrPort::for_pod(pod)).set_pooled_vif(vif, pool.name(), port.generation);
+            }
+            // As in the controller, the API server has the last word on whether the pod has ended.
+            Step::Release(record) if self.pods.now().get(&name).is_none_or(|pod| !record.is_for(pod)) => {
+                writes.extend(giving_back(record, false));
+                wanted = None;
+            }
+            Step::Pooled(pod, record)
+                if [&pool, &self.pools.now()[node]].iter().all(|it| is_void(pod, record, Some(it))) =>
+            {
+                writes.extend(giving_back(record, true));
+                wanted.iter_mut().for_each(|record| record.set_primary_vif(None));
+            }
+            // A policy changes the groups of a port that its pod runs on.
+            Step::Pooled(pod, record) if self.fault(10) => {
+                let runs_on = |port: &Id| self.nodes[node].sandboxes.get(port).is_some_and(|(uid, _)| uid == pod.uid());
+                let listed = record.ports().filter(runs_on).find_map(|port| pool.spec.ports.get_key_value(&port));
+                let swap = listed.map(|(id, port)| Write::Pool(node, vec![retire_after(id, port, Some(pod.uid()))]));
+                return self.begin(controller, Vec::from_iter(swap));
+            }
+            _ => return,
+        }
+        writes.push(Write::Record { name, read, to: wanted.map(Rc::new) });
+        self.begin(controller, writes);
+    }
+
+    fn pool_pass(&mut self, controller: usize, node: usize) {
+        let (pool, records) = self.view(controller, node);
+        let ledger = Ledger::new(&pool, records.values().flat_map(|record| record.ports()));
+        let pods = self.pods.0[self.caches[controller].pods].clone();
+        let lacks_port =
+            |name: &&usize| node_of(**name) == node && records.get(name).is_none_or(|it| it.claim().is_none());
+        let situation = Situation {
+            size: self.size,
+            batch: 2,
+            waiting: pods.keys().filter(lacks_port).count(),
+            overdue: ledger.with(Standing::Warming).map(|(id, _)| id.clone()).filter(|_| self.below(30) == 0).collect(),
+            ..Situation::default()
+        };
+        let plan = upkeep(&ledger, &situation);
+        let template = pool_of(&[("a", Standing::Ready)]).spec.ports[&id("a")].clone();
+        let add = |id: &Id, last_namespace| Swap {
+            port: id.clone(),
+            from_generation: None,
+            to: Some(PoolPort { last_namespace, ..template.clone() }),
+        };
+        let mut writes = vec![Write::Pool(node, plan.retire)];
+        writes.extend(plan.delete.iter().map(|swap| Write::DeletePort(swap.port.clone())));
+        writes.push(Write::Pool(node, plan.delete));
+        let checked = ledger
+            .with(Standing::Unchecked)
+            .filter(|_| plan.check)
+            .map(|(id, port)| port.amended(id, |port| port.last_namespace = None));
+        writes.push(Write::Pool(node, checked.collect()));
+        let is_unlisted =
+            |id: &&Id| self.neutron[*id] == node && !pool.spec.ports.contains_key(*id) && !ledger.is_claimed(id);
+        let adopted: Vec<_> =
+            self.neutron.keys().filter(is_unlisted).map(|id| add(id, Some(UNKNOWN_NAMESPACE.into()))).collect();
+        for _ in 0..if adopted.is_empty() { plan.create } else { 0 } {
+            self.serial += 1;
+            let id = id(&format!("port{}", self.serial));
+            writes.extend([Write::CreatePort(node, id.clone()), Write::Pool(node, vec![add(&id, None)])]);
+        }
+        writes.push(Write::Pool(node, adopted));
+        writes.retain(|write| !matches!(write, Write::Pool(_, swaps) if swaps.is_empty()));
+        self.begin(controller, writes);
+    }
+
+    fn daemon_pass(&mut self, node: usize) {
+        let (pool, records) = self.view(CONTROLLERS + node, node);
+        for id in pool.spec.ports.keys().chain(self.nodes[node].slots.keys()).cloned().collect::<BTreeSet<_>>() {
+            let crashes = self.fault(30);
+            let here = &mut self.nodes[node];
+            let listed = pool.spec.ports.get(&id);
+            let veth = match (here.sandboxes.contains_key(&id), here.parked.contains(&id)) {
+                (true, _) => PodEnd::InSandbox,
+                (_, true) => PodEnd::Parked,
+                _ => PodEnd::Absent,
+            };
+            let Some(task) = task(listed, here.slots.get(&id), veth) else { continue };
+            here.parked.remove(&id);
+            if crashes {
+                return self.restart(CONTROLLERS + node);
+            }
+            here.parked.extend((task == Task::Park).then(|| id.clone()));
+            let state = if task == Task::Park { SlotState::Parked } else { SlotState::Spent };
+            match listed {
+                Some(listed) => here.slots.insert(id.clone(), Slot { port: id, generation: listed.generation, state }),
+                None => here.slots.remove(&id),
+            };
+        }
+        let here = &self.nodes[node];
+        let carries = |id: &Id| here.parked.contains(id) && self.neutron.contains_key(id);
+        let told = report(&pool, records.values().map(|record| &**record), |id| here.slots.get(id).cloned(), carries);
+        if told != pool.status.report {
+            self.begin(CONTROLLERS + node, vec![Write::Report(node, told)]);
+        }
+    }
+
+    fn kubelet_pass(&mut self, name: usize) -> Result<(), String> {
+        let node = node_of(name);
+        let pods = self.pods.now();
+        // Sandboxes outlive their pods for a while, and kubelet sometimes remakes one of a pod that lives.
+        let lingers = self.fault(2);
+        let remade = self.fault(20);
+        let lives = |uid: &str| pods.values().any(|pod| pod.uid() == uid);
+        self.nodes[node].sandboxes.retain(|_, (uid, _)| if lives(uid) { !remade } else { lingers });
+        let (pool, records) = self.view(CONTROLLERS + node, node);
+        let here = &mut self.nodes[node];
+        let Some(pod) = pods.get(&name).filter(|pod| here.sandboxes.values().all(|(uid, _)| uid != pod.uid())) else {
+            return Ok(());
+        };
+        let Some((_, claim)) = records.get(&name).filter(|record| record.is_for(pod)).and_then(|it| it.claim()) else {
+            return Ok(());
+        };
+        if self.fenced && !admits(pool.spec.ports.get(&claim.port), here.slots.get(&claim.port), &claim, pod.uid()) {
+            self.refusals += 1;
+            return Ok(());
+        }
+        let port = claim.port;
+        let generation = claim.generation;
+        let uid = pod.uid().to_owned();
+        if !self.neutron.contains_key(&port) {
+            // It would carry no traffic, and ADD would fail.
+            here.slots.insert(port.clone(), Slot { port, generation, state: SlotState::Spent });
+            return Ok(());
+        }
+        here.parked.remove(&port);
+        here.slots.insert(port.clone(), Slot { port: port.clone(), generation, state: SlotState::Held(uid.clone()) });
+        self.reuses += usize::from(generation > 1);
+        let other = here.sandboxes.insert(port.clone(), (uid.clone(), pod.key().namespace)).map(|(other, _)| other);
+        match other.or(self.served.insert((port.clone(), generation), uid.clone())).filter(|other| *other != uid) {
+            Some(other) => Err(format!("{port} went to both {other} and {uid}")),
+            None => Ok(()),
+        }
+    }
+
+    fn deliver(&mut self) -> Result<(), String> {
+        if self.under_way.is_empty() {
+            return Ok(());
+        }
+        let chosen = self.below(self.under_way.len());
+        let Pass { process, mut writes } = self.under_way.swap_remove(chosen);
+        let request_lost = self.fault(25);
+        let reply_lost = self.fault(25);
+        if !request_lost && self.apply(writes.remove(0))? && !reply_lost {
+            self.begin(process, writes);
+        }
+        Ok(())
+    }
+
+    fn apply(&mut self, write: Write) -> Result<bool, String> {
+        match write {
+            Write::Record { name, read, to } => {
+                if self.records.now().get(&name).map(Rc::as_ptr) != read.as_ref().map(Rc::as_ptr) {
+                    return Ok(false);
+                }
+                self.records.change(|all| {
+                    drop(match to {
+                        Some(record) => all.insert(name, record),
+                        None => all.remove(&name),
+                    })
+                });
+            }
+            Write::Pool(node, swaps) => {
+                let listed = &self.pools.now()[node].spec.ports;
+                if swaps.iter().any(|swap| listed.get(&swap.port).map(|port| port.generation) != swap.from_generation) {
+                    return Ok(false);
+                }
+                self.pools.change(|pools| {
+                    let ports = &mut Rc::make_mut(&mut pools[node]).spec.ports;
+                    for Swap { port, to, .. } in swaps {
+                        ports.remove(&port);
+                        ports.extend(to.map(|entry| (port, entry)));
+                    }
+                });
+            }
+            Write::Report(node, told) => self.pools.change(|pools| Rc::make_mut(&mut pools[node]).status.report = told),
+            Write::CreatePort(node, id) => drop(self.neutron.insert(id, node)),
+            Write::DeletePort(id) => {
+                if let Some((uid, _)) = self.nodes.iter().find_map(|node| node.sandboxes.get(&id)) {
+                    return Err(format!("{id} was deleted under {uid}"));
+                }
+                self.neutron.remove(&id);
+            }
+        }
+        Ok(true)
+    }
+
+    fn settle(&mut self, goal: &str, reached: impl Fn(&Self) -> bool) -> Result<(), String> {
+        for _ in 0..100_000 {
+            if reached(self) {
+                return Ok(());
+            }
+            self.step()?;
+        }
+        Err(format!("it never came to pass that {goal}"))
+    }
+
+    fn run(&mut self) -> Result<(), String> {
+        (0..6_000).try_for_each(|_| self.step())?;
+        self.faulty = false;
+        self.settle("every pod runs on the port in its record", |world| {
+            world.pods.now().iter().all(|(name, pod)| {
+                let port = world.records.now().get(name).and_then(|record| record.ports().next());
+                port.and_then(|port| world.nodes[node_of(*name)].sandboxes.get(&port))
+                    .is_some_and(|(uid, _)| uid == pod.uid())
+            })
+        })?;
+        self.pods.change(BTreeMap::clear);
+        self.size = Size::default();
+        self.settle("nothing is left", |world| {
+            world.neutron.is_empty()
+                && world.under_way.is_empty()
+                && world.records.now().is_empty()
+                && world.pools.now().iter().all(|pool| pool.spec.ports.is_empty())
+                && world.nodes.iter().all(|node| node.slots.is_empty() && node.parked.is_empty())
+        })
+    }
+}
+
+#[test]
+fn no_port_goes_to_two_pods_and_none_leaks() {
+    let mut refusals = 0;
+    let mut reuses = 0;
+    for seed in 0..200 {
+        let mut world = World::new(seed, true);
+        assert_eq!(world.run(), Ok(()), "seed {seed}");
+        (refusals, reuses) = (refusals + world.refusals, reuses + world.reuses);
+    }
+    assert!(refusals > 200 && reuses > 200, "too tame: {refusals} refusals, {reuses} reuses");
+}
+
+#[test]
+fn without_the_daemons_refusal_the_same_faults_do_harm() {
+    assert!((0..20).any(|seed| World::new(seed, false).run().is_err_and(|harm| harm.contains("went to both"))));
+}

@@ -1,0 +1,85 @@
+//! Keeps the ConfigMap from which the admission policy `kuryr-external-ips` learns which addresses a Service may name.
+//!
+//! The policy could read the Nodes itself, but the API server would then evaluate it once for each of them.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use ipnet::IpNet;
+use k8s_openapi::api::core::v1::ConfigMap;
+use serde_json::json;
+
+use crate::api::ObjectKey;
+use crate::api::service::EndpointSlice;
+use crate::clients::kubernetes::accounts::NODES_NAMESPACE;
+use crate::clients::openstack::none_if_misconfigured;
+use crate::features::services::plan::admission::{may_run_kube_proxy, reserved};
+use crate::features::services::plan::external_ips::api_servers;
+use crate::framework::error::ReconcileError;
+use crate::runtime::{Backoff, Health, await_change};
+use crate::shared::context::Context;
+
+/// With no change to a node, a pass still notices a new API server, and puts back a ConfigMap that somebody has edited
+/// or deleted.
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const SUBJECT: &str = "Publishing the cluster's addresses for the admission policy";
+
+pub async fn publish_addresses(context: &Context) -> Infallible {
+    // A failure is logged but stays out of /ready, because no pod waits for this.
+    let log = Health::default();
+    let mut backoff = Backoff::default();
+    let of_services = loop {
+        match service_ranges(context).await {
+            Ok(ranges) => break ranges,
+            Err(error) => log.failing(SUBJECT, error),
+        }
+        backoff.sleep().await;
+    };
+    let wanted = |api_servers: &[IpAddr]| {
+        let ranges = [&context.topology.site().pod_ranges()[..], &of_services].concat();
+        let hosts = context.caches.hosts();
+        let nodes = context.caches.kuryr_nodes.all();
+        let reports = Vec::from_iter(nodes.iter().map(|node| &node.status.node_interface));
+        let addresses = hosts.addresses().chain(api_servers.iter().copied());
+        reserved(addresses, &ranges, &context.settings.grants, may_run_kube_proxy(&reports))
+    };
+    let mut changes = stream::select(context.caches.nodes.changes(), context.caches.kuryr_nodes.changes()).boxed();
+    loop {
+        let pass = async {
+            // The slices are watched only for Services and policies.
+            let key = ObjectKey { namespace: "default".into(), name: "kubernetes".into() };
+            let servers = api_servers(context.clients.kubernetes.pick::<EndpointSlice>(&key).await?.iter());
+            let data = wanted(&servers);
+            store(context, &data).await.map(|()| (servers, data))
+        };
+        let outcome = pass.await;
+        log.note(SUBJECT, outcome.as_ref().err());
+        let Ok((servers, data)) = outcome else {
+            backoff.sleep().await;
+            continue;
+        };
+        backoff = Backoff::default();
+        await_change(&mut changes, LONGEST_PAUSE, || wanted(&servers) != data).await;
+    }
+}
+
+async fn service_ranges(context: &Context) -> Result<Vec<IpNet>, ReconcileError> {
+    let subnets = none_if_misconfigured(context.topology.service_subnets().await)?;
+    Ok(subnets.iter().map(|subnet| subnet.cidr).chain(context.clients.kubernetes.service_ranges().await?).collect())
+}
+
+async fn store(context: &Context, data: &BTreeMap<String, String>) -> Result<(), ReconcileError> {
+    let key = ObjectKey { namespace: NODES_NAMESPACE.into(), name: "reserved-addresses".into() };
+    let stored = context.clients.kubernetes.get::<ConfigMap>(&key).await?;
+    if stored.is_none_or(|stored| stored.data.unwrap_or_default() != *data) {
+        context
+            .clients
+            .kubernetes
+            .apply::<ConfigMap>(&key, json!({"metadata": {"name": key.name}, "data": data}))
+            .await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,100 @@
+//! Finds out what Octavia offers, and keeps doing so. Pods never wait for this.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use super::ServiceReconciler;
+use crate::clients::openstack::Error;
+use crate::config::Problem;
+use crate::features::services::plan::capabilities::{Capabilities, verdict};
+use crate::framework::resync::{Resync, SHORTEST_PAUSE};
+use crate::runtime::{Backoff, lock};
+use crate::shared::load_balancer::controller::find_provider;
+
+const REFRESH: Duration = Duration::from_secs(300);
+/// Learning that the catalog still has no Octavia costs a login.
+const AFTER_BAD_SETTING: Duration = Duration::from_secs(60);
+const UNTENDED: &str = "Load balancers no longer follow their Services, since [kubernetes] enabled_handlers lacks \
+                        service. Add it, or run `kubectl delete kuryrloadbalancers -A --all`.";
+
+#[derive(Default)]
+pub struct Survey {
+    /// The last that was found.
+    capabilities: Option<Arc<Capabilities>>,
+    /// Why the last attempt failed.
+    error: Option<String>,
+}
+
+impl ServiceReconciler<'_> {
+    pub(super) fn capabilities(&self) -> Option<Arc<Capabilities>> {
+        lock(&self.survey).capabilities.clone()
+    }
+
+    /// What ails Services, if anything.
+    pub fn verdict(&self) -> Option<String> {
+        if !self.is_enabled() {
+            return (self.caches.kuryr_load_balancers.count() > 0).then(|| UNTENDED.into());
+        }
+        let survey = lock(&self.survey);
+        let error = survey.error.as_deref()?;
+        verdict(
+            error,
+            survey.capabilities.is_some(),
+            self.caches.kuryr_nodes.all().iter().any(|node| node.uses_kube_proxy()),
+        )
+    }
+
+    pub(super) async fn run_resync(&self) -> Infallible {
+        let mut backoff = Backoff::default();
+        let mut resync = Resync::every(REFRESH);
+        loop {
+            let pause = match self.find_capabilities().await {
+                Ok((capabilities, warning)) => {
+                    let capabilities = Arc::new(capabilities);
+                    let known = std::mem::replace(
+                        &mut *lock(&self.survey),
+                        Survey { capabilities: Some(capabilities.clone()), error: None },
+                    );
+                    if known.capabilities.as_ref() != Some(&capabilities) {
+                        info!("Services get load balancers from the provider {}", capabilities.provider.name);
+                        warning.inspect(|problem| warn!("{problem}"));
+                        self.review(|_| true);
+                    }
+                    backoff = Backoff::default();
+                    resync.wait_or(self.resurvey.notified()).await;
+                    continue;
+                }
+                Err(error) => {
+                    lock(&self.survey).error = Some(error.to_string());
+                    if matches!(error, Error::Config(_)) {
+                        AFTER_BAD_SETTING
+                    } else {
+                        backoff.pause().max(SHORTEST_PAUSE)
+                    }
+                }
+            };
+            sleep(pause).await;
+        }
+    }
+
+    async fn find_capabilities(&self) -> Result<(Capabilities, Option<Problem>), Error> {
+        let settings = &self.settings.services;
+        if settings.subnets.value.is_empty() {
+            let remedy = "Name the subnet that holds the cluster IPs";
+            return Err(settings.subnets.place.problem("it is not set, so there are no load balancers", remedy).into());
+        }
+        let records = self.caches.kuryr_load_balancers.all();
+        let in_use = records.iter().map(|it| it.provider());
+        let (provider, warning) = find_provider(&self.clients.octavia, &settings.balancers, in_use).await?;
+        let subnets = self.topology.service_subnets().await?.into_iter().map(|it| (it.identity.id, it.cidr)).collect();
+        let external = match self.topology.find_external().await {
+            Err(Error::Config(problem)) => Err(problem.to_string()),
+            found => Ok(found?),
+        };
+        Ok((Capabilities { provider, subnets, external }, warning))
+    }
+}

@@ -1,0 +1,88 @@
+//! Gathers from the caches what a Service's plan depends on.
+
+use std::net::IpAddr;
+
+use super::ServiceReconciler;
+use crate::api::ObjectKey;
+use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
+use crate::api::kuryr_network::KuryrNetwork;
+use crate::api::service::Service;
+use crate::features::policy::plan::Guards;
+use crate::features::services::plan::external_ips::{API_SERVICE, api_servers};
+use crate::features::services::plan::wanted::{Inputs, Wanted, wanted};
+use crate::runtime::lock;
+use crate::shared::load_balancer::controller::error::LoadBalancerError;
+use crate::shared::load_balancer::plan::endpoints::host_network_node;
+use crate::shared::topology::plan::projects::Asset;
+
+impl ServiceReconciler<'_> {
+    /// `None` until Octavia and the namespace have been found, which has the Service looked at again.
+    pub(super) fn plan(
+        &self,
+        service: &Service,
+        record: Option<&KuryrLoadBalancer>,
+        guards: &Guards,
+    ) -> Result<Option<Wanted>, LoadBalancerError> {
+        let settings = self.settings;
+        let slices = self.slices.in_group(&service.key().to_string());
+        let balancer = record.and_then(|record| record.status.loadbalancer.as_ref());
+        // A balancer stays in its project, and goes on following its pods, whatever the namespace says later.
+        let project = match balancer {
+            Some(balancer) if settings.projects.of_services => Some(balancer.project_id.parse().ok()),
+            _ => self.topology.project_of(self.caches, Asset::Balancer, service.namespace())?,
+        };
+        let Some((project, capabilities)) = project.zip(self.capabilities()) else { return Ok(None) };
+        let own_capabilities = balancer.map(|it| capabilities.staying_on(&it.provider, &settings.services.balancers));
+        let hosts = lock(&self.hosts).clone();
+        let site = self.topology.site();
+        let networks = match service.spec.selector.is_empty() {
+            true => self.caches.kuryr_networks.all(),
+            false => Vec::from_iter(self.caches.kuryr_networks.get(&KuryrNetwork::key_in(service.namespace()))),
+        };
+        let own_subnets = networks.iter().flat_map(|record| &record.status.network).flat_map(|it| &it.subnets);
+        let endpoints = || slices.iter().flat_map(|slice| &slice.endpoints);
+        let backends = endpoints().filter_map(|endpoint| endpoint.pod.clone());
+        let backends = Vec::from_iter(
+            backends.filter_map(|name| self.caches.kuryr_ports.get(&ObjectKey { name, ..service.key() })),
+        );
+        let choices = || backends.iter().map(|record| record.choices());
+        let chosen_subnets = choices().flat_map(|it| it.subnets.clone());
+        let unrouted = choices().filter(|it| !it.class.routed).flat_map(|it| &it.subnets).map(|subnet| subnet.cidr);
+        let names_a_node = endpoints().any(|endpoint| hosts.owner_of(endpoint.address).is_some());
+        let pods = if names_a_node { self.caches.pods.in_group(service.namespace()) } else { Vec::new() };
+        Ok(Some(wanted(&Inputs {
+            service,
+            slices: &slices.iter().map(|slice| &**slice).collect::<Vec<_>>(),
+            settings: &settings.services,
+            grants: &settings.grants,
+            capabilities: own_capabilities.as_ref().unwrap_or(&capabilities),
+            project: project.as_ref(),
+            pod_ranges: &site.pod_ranges(),
+            pod_subnets: &Vec::from_iter(
+                site.shared_subnets().iter().chain(own_subnets).cloned().chain(chosen_subnets),
+            ),
+            unrouted: &Vec::from_iter(unrouted),
+            guards,
+            hosts: &hosts,
+            api_servers: &api_servers(self.slices.in_group(API_SERVICE).iter().map(|slice| &**slice)),
+            own_nodes: &pods.iter().filter_map(|pod| host_network_node(pod)).collect(),
+            floating_ips_outside: &self.floating_ips_outside(service),
+            tags: &settings.pods.resource_tags,
+        })))
+    }
+
+    /// Those that other namespaces and IngressClasses have, if the Service has any `externalIPs` to hold against them.
+    fn floating_ips_outside(&self, service: &Service) -> Vec<IpAddr> {
+        if service.spec.external_ips.is_empty() {
+            return Vec::new();
+        }
+        let balancers = self.caches.kuryr_load_balancers.all();
+        let ports = self.caches.kuryr_ports.all();
+        let of_services = balancers.iter().filter_map(|it| Some((it.status.public_ip.as_ref()?.ip_addr, it.key())));
+        let of_pods = ports.iter().filter_map(|it| Some((it.choices().floating_ip.as_ref()?.address, it.key())));
+        let of_others = of_services.chain(of_pods).filter(|(_, owner)| owner.namespace != service.namespace());
+        let classes = self.caches.kuryr_ingresses.all();
+        let of_classes = classes.iter().filter_map(|it| Some(it.status.public_ip.as_ref()?.ip_addr));
+        of_others.map(|(address, _)| address).chain(of_classes).collect()
+    }
+}

@@ -1,0 +1,55 @@
+//! Has Services planned again when the nodes change, or the pods on the nodes' own network.
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use tokio::time::sleep;
+
+use super::ServiceReconciler;
+use crate::runtime::lock;
+use crate::shared::load_balancer::plan::endpoints::host_network_node;
+
+/// Nodes and pods change in crowds, and each look at them takes a pass over all.
+const PAUSE: Duration = Duration::from_secs(1);
+
+impl ServiceReconciler<'_> {
+    pub(super) async fn follow_hosts(&self) -> Infallible {
+        let mut changes = stream::select(self.caches.nodes.changes(), self.caches.kuryr_nodes.changes()).boxed();
+        loop {
+            changes.next().await;
+            self.update_hosts();
+            sleep(PAUSE).await;
+        }
+    }
+
+    pub(super) fn update_hosts(&self) {
+        let hosts = Arc::new(self.caches.hosts());
+        if std::mem::replace(&mut *lock(&self.hosts), hosts.clone()) != hosts {
+            self.review(|_| true);
+        }
+    }
+
+    /// An EndpointSlice that was written by hand does not change when the pod that justifies it comes or goes.
+    pub(super) async fn follow_host_network_pods(&self) -> Infallible {
+        let mut changes = self.caches.pods.changes().boxed();
+        let mut known = BTreeSet::new();
+        loop {
+            let places = self.caches.pods.all().into_iter().filter_map(|pod| {
+                let node = host_network_node(&pod)?.to_owned();
+                Some((pod.namespace().to_owned(), node))
+            });
+            let places = BTreeSet::from_iter(places);
+            let changed =
+                BTreeSet::from_iter(places.symmetric_difference(&known).map(|(namespace, _)| namespace.clone()));
+            if !changed.is_empty() {
+                self.review(|service| changed.contains(service.namespace()));
+            }
+            known = places;
+            sleep(PAUSE).await;
+            changes.next().await;
+        }
+    }
+}

@@ -1,0 +1,3 @@
+//! What a node does for Services.
+
+pub mod udp_flows;

@@ -1,0 +1,45 @@
+//! What the cloud offers to Services: the Octavia provider, the subnets of the cluster IPs, and floating IPs.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use crate::api::Id;
+use crate::config::Balancers;
+use crate::shared::floating_ip::plan::External;
+use crate::shared::load_balancer::plan::provider::{Provider, algorithm_on};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Capabilities {
+    pub provider: Provider,
+    pub subnets: Vec<(Id, IpNet)>,
+    /// `Err` says why there are no floating IPs to be had.
+    pub external: Result<External, String>,
+}
+
+impl Capabilities {
+    pub fn subnet_holding(&self, address: IpAddr) -> Option<&Id> {
+        self.subnets.iter().find(|(_, cidr)| cidr.contains(&address)).map(|(id, _)| id)
+    }
+
+    /// For a Service whose balancer has the provider `name`. It keeps that unless the settings name another.
+    pub fn staying_on(&self, name: &str, settings: &Balancers) -> Self {
+        let mut capabilities = self.clone();
+        if settings.provider.value.is_none() && !self.provider.is_like(name) {
+            capabilities.provider.name = name.into();
+            capabilities.provider.algorithm = algorithm_on(name, settings);
+        }
+        capabilities
+    }
+}
+
+/// What ails Services, given why Octavia cannot be used now.
+pub fn verdict(error: &str, has_worked: bool, has_kube_proxy: bool) -> Option<String> {
+    (!has_kube_proxy).then(|| match has_worked {
+        true => format!("Load balancers go on working, but changes to Services wait. {error}"),
+        false => format!(
+            "Pods work, but Services do not. {error} Without Octavia, run kube-proxy on the nodes and set \
+             [kubernetes] connect_nodes = true."
+        ),
+    })
+}

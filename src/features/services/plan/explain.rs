@@ -1,0 +1,125 @@
+//! From a Service to its load balancer's members.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+
+use crate::api::event::Warning;
+use crate::api::findings::Verdict::{Failed, Ok as Well, Skipped};
+use crate::api::findings::{Finding, Verdict, listed};
+use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
+use crate::api::kuryr_node::KuryrNode;
+use crate::api::octavia::Tree;
+use crate::api::service::{EndpointSlice, Service, ServicePort};
+use crate::shared::load_balancer::plan::explain::{balancer_link, link_of, working_members};
+use crate::shared::plan::explain::{REPAIR, Seen, kubectl, missing};
+
+pub struct Links<'a> {
+    pub service: &'a Service,
+    pub warning: Option<&'a Warning>,
+    pub slices: Vec<EndpointSlice>,
+    pub record: Option<KuryrLoadBalancer>,
+    pub nodes: Vec<KuryrNode>,
+    pub tree: Seen<Option<Tree>>,
+}
+
+impl Links<'_> {
+    pub fn chain(&self) -> Vec<Finding> {
+        let service = self.service;
+        let key = self.service.key();
+        let state = match service.needs_balancer() {
+            true => format!("{} on {}", service.spec.r#type, listed(&service.spec.cluster_ips)),
+            false => "it has no cluster IP, or belongs to another proxy, and so needs no balancer".into(),
+        };
+        let mut chain = vec![Well.on("Service", state).shown_by(kubectl("describe", "service", &key))];
+        if !service.needs_balancer() {
+            return chain;
+        }
+        let ready =
+            BTreeSet::from_iter(service.spec.ports.iter().flat_map(|port| self.targets(port)).map(|it| it.ip()));
+        let endpoints = match ready.is_empty() {
+            true => Failed.on("Endpoints", "None is ready. Check the Service's selector, and that its pods are Ready."),
+            false => Well.on("Endpoints", format!("ready: {}", listed(ready))),
+        };
+        let selector = format!("kubernetes.io/service-name={}", key.name);
+        chain.push(endpoints.shown_by(format!("kubectl -n {} get endpointslices -l {selector}", key.namespace)));
+
+        let record = self.record.as_ref().filter(|record| record.is_for(service));
+        let Some((record, id)) = record.zip(record.and_then(KuryrLoadBalancer::balancer_id)) else {
+            let otherwise = "Run `kuryrctl doctor`, and check that [kubernetes] enabled_handlers has service.";
+            let without = kube_proxy("Load balancer", self.nodes.iter()).filter(|_| record.is_none());
+            let lacking = || missing("KuryrLoadBalancer", "The Service has no balancer yet", self.warning, otherwise);
+            chain.push(without.unwrap_or_else(lacking));
+            return chain;
+        };
+        let link = match (&record.status.settled, self.warning.filter(|it| it.is_ours)) {
+            (Some(_), _) => Well.on("KuryrLoadBalancer", "settled"),
+            (None, Some(warning)) => Failed.on("KuryrLoadBalancer", format!("It has not settled. {}", warning.message)),
+            (None, None) => Verdict::Warning.on("KuryrLoadBalancer", "a change is under way"),
+        };
+        chain.push(link.shown_by(kubectl("get", "kuryrloadbalancer", &key)));
+        chain.extend(record.status.notices.iter().map(|notice| Verdict::Warning.on("Notice", notice)));
+        chain.push(balancer_link(id, &self.tree));
+        if let Ok(Some(tree)) = &self.tree {
+            chain.extend(service.spec.ports.iter().flat_map(|port| self.port_links(port, tree, record)));
+        }
+        let floating = record.status.public_ip.as_ref();
+        chain.extend(floating.map(|it| {
+            let link = match record.status.is_detached {
+                true => Verdict::Warning.on("Floating IP", format!("{} is detached. The notice says why.", it.ip_addr)),
+                false => Well.on("Floating IP", it.ip_addr),
+            };
+            link.shown_by(format!("openstack floating ip show {}", it.ip_id))
+        }));
+        chain
+    }
+
+    fn targets(&self, port: &ServicePort) -> BTreeSet<SocketAddr> {
+        let of_slice = |slice: &EndpointSlice| {
+            let ready = slice.endpoints.iter().filter(|endpoint| endpoint.is_ready);
+            Vec::from_iter(ready.filter_map(|endpoint| Some((endpoint.address, slice.number_of(port)?).into())))
+        };
+        self.slices.iter().flat_map(of_slice).collect()
+    }
+
+    fn port_links(&self, port: &ServicePort, tree: &Tree, record: &KuryrLoadBalancer) -> Vec<Finding> {
+        let [listener_subject, members_subject] =
+            ["Listener", "Members"].map(|it| format!("{it} {}/{}", port.port, port.protocol));
+        let listener =
+            tree.listeners.iter().find(|it| it.protocol_port == port.port && it.protocol == port.protocol.name());
+        let Some((listener, pool)) = listener.zip(listener.and_then(|it| tree.pool_of(it))) else {
+            return vec![Failed.on(listener_subject, format!("It is missing, or has no pool. {REPAIR}"))];
+        };
+        let state = if pool.state.has_failed() || !pool.state.admin_state_up { &pool.state } else { &listener.state };
+        let first = link_of(&listener_subject, state, format!("{}, with the pool {}", listener.id, pool.id));
+        let working = working_members(pool);
+        let is_relayed =
+            |target: &SocketAddr| record.spec.relays.iter().any(|it| it.to == *target && working.contains(&it.member));
+        let has_family = |target: &SocketAddr| tree.balancer.addresses().any(|vip| vip.is_ipv4() == target.is_ipv4());
+        let lacking =
+            self.targets(port).into_iter().filter(|it| has_family(it) && !working.contains(it) && !is_relayed(it));
+        let members = match listed(lacking) {
+            none if none.is_empty() && working.is_empty() => Skipped.on(members_subject, "none"),
+            none if none.is_empty() => Well.on(members_subject, listed(&working)),
+            some if record.status.settled.is_some() && !record.status.notices.is_empty() => {
+                Failed.on(members_subject, format!("No working member leads to {some}. A notice may say why. {REPAIR}"))
+            }
+            some => Failed.on(members_subject, format!("No working member leads to {some}. {REPAIR}")),
+        };
+        vec![
+            first.shown_by(format!("openstack loadbalancer listener show {}", listener.id)),
+            members.shown_by(format!("openstack loadbalancer member list {}", pool.id)),
+        ]
+    }
+}
+
+/// Where Services have no balancers. `None` if no node has kube-proxy either.
+pub fn kube_proxy<'a>(subject: &str, reports: impl Iterator<Item = &'a KuryrNode>) -> Option<Finding> {
+    let (with, without): (Vec<_>, Vec<_>) = reports.partition(|report| report.uses_kube_proxy());
+    let lacking = listed(without.iter().map(|report| report.name()));
+    (!with.is_empty()).then(|| match without.is_empty() {
+        true => Verdict::Ok.on(subject, "left to kube-proxy"),
+        false => {
+            Failed.on(subject, format!("Services are left to kube-proxy, which does not run on {lacking}. Start it."))
+        }
+    })
+}

@@ -1,0 +1,122 @@
+//! Who may call a Service from outside the cluster, and on which address.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::wanted::Inputs;
+use crate::api::event::{NO_FLOATING_IP, NOT_HONOURED};
+use crate::api::notices::Notices;
+use crate::api::octavia::Vip;
+use crate::api::service::{INTERNAL_ANNOTATION, OUR_CLASS, SOURCE_RANGES_ANNOTATION, Service};
+use crate::config::Balancers;
+use crate::shared::floating_ip::plan::FloatingIpSpec;
+
+/// What a Service's own fields say about its public address.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Exposure {
+    /// It is not of type LoadBalancer, or is left to another controller.
+    NotOurs,
+    Internal,
+    /// It asks for a limit that cannot be enforced, so an address would be open to everybody.
+    Withheld {
+        cause: String,
+        remedy: &'static str,
+    },
+    Public,
+}
+
+pub fn exposure(service: &Service, settings: &Balancers, is_ovn: bool) -> Exposure {
+    if !is_ours_to_publish(service, settings) {
+        return Exposure::NotOurs;
+    }
+    match service.annotation(INTERNAL_ANNOTATION).map(|text| text.trim().to_ascii_lowercase()).as_deref() {
+        Some("true") => Exposure::Internal,
+        None | Some("" | "false") => enforceable_ranges(service, is_ovn).err().unwrap_or(Exposure::Public),
+        Some(other) => Exposure::Withheld {
+            cause: format!("the annotation {INTERNAL_ANNOTATION} is {other:.50}"),
+            remedy: "Set it to true or false",
+        },
+    }
+}
+
+fn is_ours_to_publish(service: &Service, settings: &Balancers) -> bool {
+    let class = service.spec.load_balancer_class.as_deref();
+    service.spec.r#type == "LoadBalancer" && class.map_or(!settings.require_class, |it| it == OUR_CLASS)
+}
+
+/// Empty if the Service admits everybody. The error is [`Exposure::Withheld`].
+fn enforceable_ranges(service: &Service, is_ovn: bool) -> Result<Vec<IpNet>, Exposure> {
+    let withheld = |why: &str, remedy| Exposure::Withheld {
+        cause: format!("loadBalancerSourceRanges cannot be applied: {why}"),
+        remedy,
+    };
+    let mut texts: Vec<_> = service.spec.load_balancer_source_ranges.iter().map(String::as_str).collect();
+    if texts.is_empty() {
+        texts.extend(service.annotation(SOURCE_RANGES_ANNOTATION).into_iter().flat_map(|list| list.split(',')));
+    }
+    let parse =
+        |text: &str| text.parse().map_err(|_| withheld(&format!("{text:.50} is no address range"), "Correct it"));
+    let ranges: Vec<IpNet> =
+        texts.into_iter().map(str::trim).filter(|text| !text.is_empty()).map(parse).collect::<Result<_, _>>()?;
+    if ranges.is_empty() || ranges.iter().any(|range| range.prefix_len() == 0 && range.addr().is_ipv4()) {
+        return Ok(Vec::new());
+    }
+    if is_ovn {
+        return Err(withheld("the OVN provider has no allowed_cidrs", "Remove the field, or use Amphora"));
+    }
+    Ok(ranges)
+}
+
+/// Whom the listeners admit. Empty: all.
+pub(super) fn source_ranges(inputs: &Inputs<'_>, vips: &[Vip]) -> BTreeSet<IpNet> {
+    let Inputs { service, settings, capabilities, pod_ranges, .. } = inputs;
+    let ranges = enforceable_ranges(service, capabilities.provider.is_ovn()).unwrap_or_default();
+    if ranges.is_empty() || !is_ours_to_publish(service, &settings.balancers) {
+        return BTreeSet::new();
+    }
+    // The ranges are about the outside. The same listeners serve the cluster IP, which must stay open to the cluster.
+    let inside = pod_ranges.iter().copied().chain(capabilities.subnets.iter().map(|(_, cidr)| *cidr));
+    let has_vip = |range: &IpNet| vips.iter().any(|vip| vip.ip_address.is_ipv4() == range.addr().is_ipv4());
+    ranges.into_iter().chain(inside).filter(has_vip).map(|range| range.trunc()).collect()
+}
+
+pub(super) fn floating_ip(inputs: &Inputs<'_>, vips: &[Vip], notices: &mut Notices) -> FloatingIpSpec {
+    let Inputs { service, settings, capabilities, .. } = inputs;
+    let has_v4 = vips.iter().any(|vip| vip.ip_address.is_ipv4());
+    let is_ovn = capabilities.provider.is_ovn();
+    match exposure(service, &settings.balancers, is_ovn) {
+        Exposure::NotOurs => {
+            let offered = Vec::from_iter(service.spec.external_ips.iter().copied().filter(|it| it.is_ipv4() && has_v4));
+            if offered.is_empty() { FloatingIpSpec::None } else { FloatingIpSpec::OneOf(offered) }
+        }
+        Exposure::Internal => {
+            if let Err(Exposure::Withheld { cause, remedy }) = enforceable_ranges(service, is_ovn) {
+                notices
+                    .add(NOT_HONOURED, format!("All that reach the cluster IP may call it, since {cause}. {remedy}."));
+            }
+            if !service.spec.load_balancer_ip.is_empty() {
+                notices.add(NOT_HONOURED, "loadBalancerIP is ignored: an internal load balancer is on the cluster IP.");
+            }
+            FloatingIpSpec::Internal
+        }
+        Exposure::Withheld { cause, remedy } => {
+            notices.add(NOT_HONOURED, format!("No floating IP leads to the Service, since {cause}. {remedy}."));
+            FloatingIpSpec::Detached
+        }
+        Exposure::Public => public_address(inputs, has_v4).unwrap_or_else(|why| {
+            notices.add(NO_FLOATING_IP, format!("The Service gets no new floating IP: {why}"));
+            FloatingIpSpec::Keep
+        }),
+    }
+}
+
+fn public_address(Inputs { service, capabilities, .. }: &Inputs<'_>, has_v4: bool) -> Result<FloatingIpSpec, String> {
+    match service.spec.load_balancer_ip.as_str() {
+        _ if !has_v4 => Err("floating IPs are IPv4, and it has no such cluster IP. Make it dual stack.".into()),
+        "" => capabilities.external.clone().map(FloatingIpSpec::Any),
+        text => (text.parse::<IpAddr>().map(FloatingIpSpec::Exactly))
+            .map_err(|_| format!("loadBalancerIP {text:.50} is no address. Correct it.")),
+    }
+}

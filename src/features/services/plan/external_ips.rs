@@ -1,0 +1,60 @@
+//! Which of a Service's `externalIPs` the nodes may translate.
+//!
+//! Kubernetes lets anybody write any address there, and a translation takes the traffic away from whoever has it.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use crate::api::hosts::Hosts;
+use crate::api::service::EndpointSlice;
+use crate::config::Grants;
+use crate::shared::plan::grants::{Granted, grant_remedy};
+
+pub const API_SERVICE: &str = "default/kubernetes";
+
+/// The addresses that the cluster itself uses.
+pub struct UsedAddresses<'a> {
+    pub hosts: &'a Hosts,
+    pub api_servers: &'a [IpAddr],
+    /// The subnets of pods and of cluster IPs.
+    pub ranges: &'a [IpNet],
+    /// The floating IPs of other namespaces and of IngressClasses.
+    pub floating_ips: &'a [IpAddr],
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Translation {
+    /// Also on a node that has the address itself.
+    Everywhere,
+    /// A Node does not list all its addresses, so each node leaves out those that it has.
+    UnlessLocal,
+    Nowhere {
+        cause: String,
+        remedy: String,
+    },
+}
+
+pub fn api_servers<'a>(slices: impl Iterator<Item = &'a EndpointSlice>) -> Vec<IpAddr> {
+    slices.filter(|slice| slice.service == API_SERVICE).flat_map(|it| &it.endpoints).map(|it| it.address).collect()
+}
+
+pub fn translation(address: IpAddr, namespace: &str, grants: &Grants, used: &UsedAddresses<'_>) -> Translation {
+    let is_in = |list| Granted { list, namespace }.has_name(&address.to_string());
+    if is_in(&grants.node_addresses) {
+        return Translation::Everywhere;
+    }
+    let (what, remedy) = if let Some(node) = used.hosts.owner_of(address) {
+        (format!("an address of node {node}"), grant_remedy(namespace, address, "node_addresses"))
+    } else if used.api_servers.contains(&address) {
+        ("an address of the API server".into(), grant_remedy(namespace, address, "node_addresses"))
+    } else if let Some(range) = used.ranges.iter().find(|range| range.contains(&address)) {
+        (format!("in {range}, which is for pods or cluster IPs"), "Remove it from the Service".into())
+    } else if used.floating_ips.contains(&address) && !is_in(&grants.floating_ips) {
+        ("a floating IP that is in use outside this namespace".into(), "Remove it from the Service".into())
+    } else {
+        return Translation::UnlessLocal;
+    };
+    let cause = format!("External IP {address} is {what}, so Kuryr does not serve it, though a kube-proxy would");
+    Translation::Nowhere { cause, remedy }
+}

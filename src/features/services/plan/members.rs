@@ -1,0 +1,71 @@
+//! Which endpoints become the members of one Service port.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+
+use super::wanted::{Inputs, MEMBER_SKIPPED, WantedMember};
+use crate::api::kuryr_load_balancer::Relay;
+use crate::api::notices::Notices;
+use crate::api::octavia::Vip;
+use crate::api::service::ServicePort;
+use crate::shared::load_balancer::plan::endpoints::{NODE_ENDPOINT_REMEDY, refused_node, serving};
+
+pub(super) fn members(
+    inputs: &Inputs<'_>,
+    port: &ServicePort,
+    vip: &Vip,
+    relays: &mut Vec<Relay>,
+    notices: &mut Notices,
+) -> BTreeMap<SocketAddr, WantedMember> {
+    let key = inputs.service.key();
+    let mut chosen = Vec::new();
+    let mut api_servers = Vec::new();
+    let mut relay = |node: &str, address: IpAddr, to: SocketAddr| {
+        let member = SocketAddr::from((address, to.port()));
+        relays.push(Relay { node: node.into(), protocol: port.protocol, port: port.port, member, to });
+        member
+    };
+    let pod_subnet = |address: IpAddr| inputs.pod_subnets.iter().find(|subnet| subnet.cidr.contains(&address));
+    for (target, endpoint) in serving(inputs.slices.iter().copied(), port, vip.ip_address) {
+        if let Some(cause) = refused_node(target.ip(), inputs.service, inputs.hosts, inputs.own_nodes) {
+            notices.add(MEMBER_SKIPPED, format!("{cause}. {NODE_ENDPOINT_REMEDY}."));
+            continue;
+        }
+        let name = endpoint.pod.as_deref().unwrap_or(&key.name);
+        match inputs.hosts.with_address(target.ip()) {
+            _ if pod_subnet(target.ip()).is_some() => chosen.push((target, name)),
+            Some((node, subnet)) => chosen.push((relay(node, subnet.address, target), name)),
+            None if inputs.service.is_the_api() && inputs.settings.connect_nodes => api_servers.push(target),
+            None => chosen.push((target, name)),
+        }
+    }
+    let addresses: Vec<_> = api_servers.iter().map(SocketAddr::ip).collect();
+    for (node, subnet, server) in inputs.hosts.relays_to(&addresses) {
+        // On the other address, where it cannot clash with a process of the node that has the same port.
+        let to = api_servers.iter().find(|target| target.ip() == server);
+        chosen.extend(to.map(|to| (relay(node, subnet.forwarding_address, *to), key.name.as_str())));
+    }
+    let mut members = BTreeMap::new();
+    for (target, name) in chosen {
+        let subnet = match pod_subnet(target.ip()) {
+            _ if !inputs.settings.balancers.members_on_own_subnet => &vip.subnet_id,
+            Some(subnet) => &subnet.id,
+            None => {
+                let cause = format!("Endpoint {} gets no traffic: it is outside the pods' subnets.", target.ip());
+                notices
+                    .add(MEMBER_SKIPPED, cause + " Set [octavia_defaults] member_mode = L3 to reach it by the router.");
+                continue;
+            }
+        };
+        if let Some(cidr) = inputs.unrouted.iter().find(|cidr| cidr.contains(&target.ip())) {
+            let cause = format!("Endpoints in {cidr} may not answer, since that subnet is not on the pods' router.");
+            notices.add(
+                "MemberNotRouted",
+                cause + " Run `openstack router add subnet`, or keep such pods out of the Service.",
+            );
+        }
+        let name = format!("{}/{name}:{}", key.namespace, target.port());
+        members.insert(target, WantedMember { name, subnet: subnet.clone() });
+    }
+    members
+}

@@ -1,0 +1,53 @@
+//! How often a broken part of a balancer is replaced, and when the whole balancer is made again instead.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::steps::{Cause, Step};
+use crate::api::Id;
+
+const FIRST_PAUSE: Duration = Duration::from_secs(5);
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+const ATTEMPTS_BEFORE_REBUILD: u32 = 4;
+
+/// The repairs since the balancer was last as wanted. What fails whenever it is made must not be made every few seconds.
+#[derive(Default)]
+pub struct Repairs(HashMap<String, Attempts>);
+
+struct Attempts {
+    count: u32,
+    next: Instant,
+}
+
+fn subject(step: &Step<'_>) -> Option<String> {
+    match step {
+        Step::Rebuild(..) => Some("balancer".into()),
+        Step::Replace(part) => Some(part.to_string()),
+        _ => None,
+    }
+}
+
+impl Repairs {
+    /// How long this step must still wait.
+    pub fn pause_before(&self, step: &Step<'_>, now: Instant) -> Option<Duration> {
+        self.0.get(&subject(step)?)?.next.checked_duration_since(now).filter(|rest| !rest.is_zero())
+    }
+
+    /// Counts the attempt, and returns the step to take. A part that stays in ERROR leads to one rebuild and no more,
+    /// since the other parts work and each rebuild cuts them off.
+    pub fn attempt<'a>(&mut self, step: Step<'a>, balancer: &'a Id, now: Instant) -> Step<'a> {
+        let Some(subject) = subject(&step) else { return step };
+        let attempts = self.0.entry(subject).or_insert(Attempts { count: 0, next: now });
+        let earlier = attempts.count;
+        let pause = FIRST_PAUSE.saturating_mul(2u32.saturating_pow(earlier)).min(LONGEST_PAUSE);
+        *attempts = Attempts { count: earlier.saturating_add(1), next: now + pause };
+        match step {
+            Step::Replace(part) if part.has_failed() && earlier == ATTEMPTS_BEFORE_REBUILD => {
+                Step::Rebuild(balancer, Cause::RepairFailed)
+            }
+            step => step,
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! Keeps a KuryrLoadBalancer within the 1.5 MiB that etcd takes, whatever its Service asks for.
+//!
+//! The record is written before each call to Octavia, so one that is too large would stop all changes. The budgets
+//! below leave room for the ports, and for the bare addresses of the members that the status has no entry for.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+
+use serde::Serialize;
+
+use super::wanted::{MEMBER_SKIPPED, Wanted};
+use crate::api::kuryr_load_balancer::{BalancerStatus, Relay};
+
+pub const MOST_PORTS: usize = 1000;
+pub const MOST_EXTERNAL_IPS: usize = 1000;
+/// For the endpoints and relays of the spec.
+const SPEC_BYTES: usize = 400_000;
+/// For the listeners, pools and members of the status.
+const STATUS_BYTES: usize = 480_000;
+/// The most that these take in the spec.
+const ENDPOINT_BYTES: usize = 60;
+const SLICE_BYTES: usize = 140;
+
+fn bytes(entry: &impl Serialize) -> usize {
+    serde_json::to_vec(entry).map_or(0, |text| text.len() + 1)
+}
+
+/// Leaves out the members that the spec has no room for. Ports and address families take turns, so that each answers.
+pub(super) fn limit_members(wanted: &mut Wanted) {
+    let mut turns = Vec::new();
+    for (index, listener) in wanted.listeners.iter().enumerate() {
+        for is_v4 in [true, false] {
+            let family = listener.members.keys().filter(|target| target.is_ipv4() == is_v4);
+            turns.extend(family.enumerate().map(|(turn, target)| (turn, index, *target)));
+        }
+    }
+    turns.sort_unstable();
+    let key_of = |relay: &Relay| (relay.protocol, relay.port, relay.member);
+    let relay_bytes = BTreeMap::from_iter(wanted.relays.iter().map(|it| (key_of(it), bytes(it))));
+    let mut used = 0;
+    let mut slices = BTreeSet::new();
+    let mut left_out = BTreeSet::<(_, _, SocketAddr)>::new();
+    for (_, index, target) in turns {
+        let Some(listener) = wanted.listeners.get_mut(index) else { continue };
+        let key = (listener.protocol, listener.port, target);
+        used += ENDPOINT_BYTES + relay_bytes.get(&key).unwrap_or(&0);
+        used += if slices.insert((index, target.port())) { SLICE_BYTES } else { 0 };
+        if used > SPEC_BYTES {
+            listener.members.remove(&target);
+            left_out.insert(key);
+        }
+    }
+    if !left_out.is_empty() {
+        wanted.relays.retain(|relay| !left_out.contains(&key_of(relay)));
+        let text = "Some endpoints get no traffic: endpoints times ports times address families are more than a \
+                    KuryrLoadBalancer can hold. Split the Service.";
+        wanted.notices.add(MEMBER_SKIPPED, text);
+    }
+}
+
+/// A member that loses its entry leaves its address, which must not go to another pod while the balancer sends to it.
+pub(super) fn limit_status(status: &mut BalancerStatus) {
+    let mut room = STATUS_BYTES;
+    split_off_excess(&mut status.listeners, &mut room);
+    split_off_excess(&mut status.pools, &mut room);
+    let addresses = BTreeSet::from_iter(split_off_excess(&mut status.members, &mut room).iter().map(|it| it.ip));
+    status.more_members = addresses.into_iter().collect();
+}
+
+fn split_off_excess<T: Serialize>(entries: &mut Vec<T>, room: &mut usize) -> Vec<T> {
+    let fitting = entries.iter().map_while(|entry| room.checked_sub(bytes(entry)).map(|rest| *room = rest)).count();
+    entries.split_off(fitting)
+}

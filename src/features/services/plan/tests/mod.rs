@@ -1,0 +1,155 @@
+//! A Service to plan for. The tests are in a file for each stage of the planning.
+
+mod addresses;
+mod floating;
+mod steps;
+mod takeover;
+mod upgrade;
+mod wanted;
+
+use serde_json::{Value, json};
+
+use super::capabilities::Capabilities;
+use super::wanted::{Inputs, Wanted, wanted};
+use crate::api::hosts::Hosts;
+use crate::api::kuryr_node::{KuryrNode, Node};
+use crate::api::mark::{Mark, Owner};
+use crate::api::service::EndpointSlice;
+use crate::config::{Balancers, Grants, Services};
+use crate::features::policy::plan::Guards;
+use crate::shared::floating_ip::plan::External;
+use crate::shared::load_balancer::plan::provider::choose_provider;
+use crate::testing;
+use crate::testing::{STORED_NODE, from, id, located};
+
+/// `shop/web` on 10.96.0.7, port 80, in a cluster with one connected node, 192.0.2.11.
+#[derive(Clone, Debug)]
+struct Case {
+    provider: &'static str,
+    minor_version: u32,
+    service: Value,
+    slices: Vec<Value>,
+    settings: Services,
+    grants: Grants,
+    /// Where the namespace has pods with `hostNetwork`.
+    own_nodes: Vec<&'static str>,
+    floating_ips_outside: Vec<std::net::IpAddr>,
+    guards: Guards,
+    unrouted: Vec<ipnet::IpNet>,
+}
+
+fn mark() -> Mark {
+    Mark { cluster: "here".into(), owner: Owner::Service("uid".into()) }
+}
+
+fn external() -> External {
+    External { network: id("public"), subnet: None }
+}
+
+fn node1() -> (Node, KuryrNode) {
+    let status = json!({"addresses": [{"address": "192.0.2.11"}], "conditions": [{"type": "Ready", "status": "True"}]});
+    (from(json!({"metadata": {"name": "node1"}, "status": status})), from(STORED_NODE.parse().unwrap()))
+}
+
+fn on(provider: &'static str) -> Case {
+    let minutes = std::time::Duration::from_secs(120);
+    let balancers = Balancers {
+        provider: located(None),
+        algorithm: located(None),
+        members_on_own_subnet: false,
+        client_timeout: None,
+        member_timeout: None,
+        require_class: false,
+        patience: minutes,
+    };
+    let settings = Services {
+        enabled: true,
+        subnets: located(Vec::new()),
+        external_network: located(None),
+        external_subnet: located(None),
+        connect_nodes: true,
+        balancers,
+        ..testing::controller_settings().services
+    };
+    let service = json!({
+        "metadata": {"namespace": "shop", "name": "web", "uid": "uid"},
+        "spec": {"type": "ClusterIP", "clusterIPs": ["10.96.0.7"], "ports": [{"port": 80}]},
+    });
+    Case {
+        provider,
+        minor_version: 28,
+        service,
+        slices: Vec::new(),
+        settings,
+        grants: Grants::default(),
+        own_nodes: Vec::new(),
+        floating_ips_outside: Vec::new(),
+        guards: Guards::new(),
+        unrouted: Vec::new(),
+    }
+}
+
+impl Case {
+    fn spec(mut self, fields: Value) -> Self {
+        self.service["spec"].as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+        self
+    }
+
+    fn annotated(mut self, key: &str, value: &str) -> Self {
+        self.service["metadata"]["annotations"][key] = value.into();
+        self
+    }
+
+    fn slice(mut self, ports: Value, addresses: &[&str], conditions: Value) -> Self {
+        let endpoints: Vec<_> =
+            addresses.iter().map(|it| json!({"addresses": [it], "conditions": conditions})).collect();
+        self.slices.push(json!({"metadata": {}, "ports": ports, "endpoints": endpoints}));
+        self
+    }
+
+    fn ready(self, addresses: &[&str]) -> Self {
+        self.slice(json!([{"port": 8080}]), addresses, json!({}))
+    }
+
+    fn with(mut self, change: impl FnOnce(&mut Self)) -> Self {
+        change(&mut self);
+        self
+    }
+
+    fn plan(&self) -> Wanted {
+        let offered = [self.provider.to_owned()];
+        let (provider, _) = choose_provider(&self.settings.balancers, &offered, Some(self.minor_version)).unwrap();
+        let subnets = [("service", "10.96.0.0/16"), ("service-v6", "fd00:96::/64")];
+        let subnets = subnets.map(|(name, cidr)| (id(name), cidr.parse().unwrap())).into();
+        let (node, record) = node1();
+        let slices: Vec<EndpointSlice> = self.slices.iter().cloned().map(from).collect();
+        let network = testing::network();
+        wanted(&Inputs {
+            service: &from(self.service.clone()),
+            slices: &Vec::from_iter(&slices),
+            settings: &self.settings,
+            grants: &self.grants,
+            own_nodes: &self.own_nodes.iter().copied().collect(),
+            api_servers: &[[192, 0, 2, 10].into()],
+            floating_ips_outside: &self.floating_ips_outside,
+            capabilities: &Capabilities { provider, subnets, external: Ok(external()) },
+            project: network.project.as_ref(),
+            pod_ranges: &Vec::from_iter(network.subnets.iter().map(|subnet| subnet.cidr)),
+            pod_subnets: &network.subnets,
+            unrouted: &self.unrouted,
+            guards: &self.guards,
+            hosts: &Hosts::new([(&node, Some(&record))].into_iter()),
+            tags: &[],
+        })
+    }
+
+    fn notices(&self) -> String {
+        self.plan().notices.iter().map(|(reason, text)| format!("{reason}: {text}\n")).collect()
+    }
+
+    /// Of each listener.
+    fn members(&self) -> Vec<String> {
+        let listeners = self.plan().listeners.into_iter();
+        listeners.map(|it| Vec::from_iter(it.members.keys().map(ToString::to_string)).join(" ")).collect()
+    }
+}

@@ -1,0 +1,339 @@
+//! The requests are carried out on a model of Octavia's tree, so that steps and bodies are tested together.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use proptest::prelude::*;
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use super::{Case, mark, on};
+use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
+use crate::api::octavia::{EarlierTree, Member, Pool, Request, Tree};
+use crate::api::service::CLIENT_TIMEOUT_ANNOTATION;
+use crate::features::services::plan::record;
+use crate::features::services::plan::repairs::Repairs;
+use crate::features::services::plan::requests::request;
+use crate::features::services::plan::steps::{Cause, Step, next_step};
+use crate::testing;
+use crate::testing::from;
+
+/// Every object, with its `kind` and its `parent`.
+#[derive(Clone, Default)]
+struct Model {
+    rows: Vec<Value>,
+    made: usize,
+}
+
+impl Model {
+    fn all(&self, kind: &'static str) -> impl Iterator<Item = &Value> {
+        self.rows.iter().filter(move |row| row["kind"] == kind)
+    }
+
+    fn first(&mut self, kind: &str) -> &mut Value {
+        self.rows.iter_mut().find(|row| row["kind"] == kind).unwrap()
+    }
+
+    fn add(&mut self, kind: &str, parent: &Value, fields: &Value) {
+        self.made += 1;
+        let id = json!(format!("{kind}-{}", self.made));
+        let mut row = json!({"id": id, "kind": kind, "parent": parent, "provisioning_status": "ACTIVE",
+            "operating_status": "ONLINE", "admin_state_up": true});
+        row.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+        self.rows.push(row);
+        if let Some(pool) = fields.get("default_pool_id") {
+            self.rows.iter_mut().find(|row| row["id"] == *pool).unwrap()["parent"] = id.clone();
+        }
+        let each = |key: &str| fields[key].as_array().into_iter().flatten();
+        each("listeners").for_each(|listener| self.add("listener", &id, listener));
+        each("pools").for_each(|pool| self.add("pool", &id, pool));
+        fields.get("default_pool").into_iter().for_each(|pool| self.add("pool", &id, pool));
+        each("members").for_each(|member| self.add("member", &id, member));
+    }
+
+    fn carry_out(&mut self, Request { method, path, body }: Request<'_>) {
+        let body = body.unwrap_or_default();
+        match (method.as_str(), &path[..]) {
+            ("POST", ["loadbalancers"]) => {
+                self.add("balancer", &Value::Null, &body["loadbalancer"]);
+                self.first("balancer").as_object_mut().unwrap().retain(|key, _| key != "listeners" && key != "pools");
+            }
+            ("POST", ["listeners"]) => self.add("listener", &body["listener"]["loadbalancer_id"], &body["listener"]),
+            ("POST", ["pools"]) => self.add("pool", &body["pool"]["listener_id"], &body["pool"]),
+            ("POST", ["pools", pool, "members"]) => self.add("member", &json!(pool), &body["member"]),
+            ("PUT", ["pools", pool, "members"]) => {
+                self.rows.retain(|row| row["parent"] != *pool);
+                body["members"].as_array().unwrap().iter().for_each(|it| self.add("member", &json!(pool), it));
+            }
+            ("PUT", [collection, id]) => {
+                let row = self.rows.iter_mut().find(|row| row["id"] == *id).unwrap().as_object_mut().unwrap();
+                row.extend(body[collection.trim_end_matches('s')].as_object().unwrap().clone());
+            }
+            ("DELETE", ["loadbalancers", _]) => self.rows.clear(),
+            ("DELETE", [.., id]) => self.rows.retain(|row| row["id"] != *id),
+            unknown => panic!("{unknown:?}"),
+        }
+    }
+
+    fn tree(&self) -> Option<Tree> {
+        let listener = |row: &Value| {
+            let mut row = row.clone();
+            row["default_pool_id"] = json!(self.all("pool").find(|it| it["parent"] == row["id"]).map(|it| &it["id"]));
+            from(row)
+        };
+        let pool = |row: &Value| {
+            let members = self.all("member").filter(|it| it["parent"] == row["id"]).cloned().map(from).collect();
+            Pool { members, ..from(row.clone()) }
+        };
+        Some(Tree {
+            balancer: from(self.all("balancer").next()?.clone()),
+            listeners: self.all("listener").map(listener).collect(),
+            pools: self.all("pool").map(pool).collect(),
+        })
+    }
+
+    /// Returns the calls that it took, without their ids.
+    fn reach(&mut self, case: &Case) -> Vec<String> {
+        let wanted = case.plan();
+        let mut calls = Vec::new();
+        loop {
+            let tree = self.tree();
+            let Some(step) = next_step(&wanted, tree.as_ref()) else { return calls };
+            let request = request(&step, &wanted, &mark());
+            calls.push(format!("{} {}", request.method, request.path.iter().rfind(|it| !it.contains('-')).unwrap()));
+            assert!(calls.len() < 200, "{calls:?}");
+            self.carry_out(request);
+        }
+    }
+}
+
+fn serving(case: &Case) -> Model {
+    let mut model = Model::default();
+    model.reach(case);
+    model
+}
+
+fn with_pods(provider: &'static str, numbers: impl IntoIterator<Item = u8>) -> Case {
+    let addresses = Vec::from_iter(numbers.into_iter().map(|n| format!("10.244.1.{n}")));
+    on(provider).ready(&Vec::from_iter(addresses.iter().map(String::as_str)))
+}
+
+#[test]
+fn ovn_gets_ten_members_at_once_and_the_rest_singly_and_amphora_all() {
+    let calls = |provider| Model::default().reach(&with_pods(provider, 1..=12));
+    assert_eq!(calls("ovn"), ["POST loadbalancers", "POST members", "POST members"]);
+    assert_eq!(calls("amphora"), ["POST loadbalancers"]);
+}
+
+#[test]
+fn on_ovn_removals_go_first_unless_that_empties_the_pool() {
+    let change = |provider| serving(&with_pods(provider, [1, 2])).reach(&with_pods(provider, [3, 4]));
+    assert_eq!(change("ovn"), ["DELETE members", "POST members", "DELETE members", "POST members"]);
+    assert_eq!(change("amphora"), ["PUT members"]);
+    assert_eq!(serving(&with_pods("ovn", [1])).reach(&on("ovn")), ["DELETE members"]);
+}
+
+#[test]
+fn a_new_port_serves_before_the_old_one_goes() {
+    let moved = with_pods("ovn", [1]).spec(json!({"ports": [{"port": 81}]}));
+    let calls = serving(&with_pods("ovn", [1])).reach(&moved);
+    assert_eq!(calls, ["POST listeners", "POST pools", "POST members", "DELETE listeners", "DELETE pools"]);
+}
+
+#[test]
+fn only_what_cannot_be_changed_is_rebuilt() {
+    let cause = |model: &Model, case: Case| match next_step(&case.plan(), model.tree().as_ref()) {
+        Some(Step::Rebuild(_, cause)) => Some(cause),
+        _ => None,
+    };
+    let ovn = serving(&with_pods("ovn", [1]));
+    let sticky = || json!({"sessionAffinity": "ClientIP"});
+    assert_eq!(cause(&ovn, on("ovn").spec(sticky())), Some(Cause::Affinity));
+    assert_eq!(cause(&ovn, on("amphora")), Some(Cause::Provider));
+    assert_eq!(cause(&ovn, on("ovn").spec(json!({"clusterIPs": ["10.96.0.7", "fd00:96::7"]}))), Some(Cause::Addresses));
+    assert_eq!(serving(&on("amphora")).reach(&on("amphora").spec(sticky())), ["PUT pools"]);
+    assert_eq!(cause(&serving(&on("octavia")), on("amphora")), None);
+    let mut failed = ovn.clone();
+    failed.first("balancer")["provisioning_status"] = "ERROR".into();
+    assert_eq!(cause(&failed, with_pods("ovn", [1])), Some(Cause::Failed));
+}
+
+fn with_failed(kind: &str, case: &Case) -> Model {
+    let mut model = serving(case);
+    model.first(kind)["provisioning_status"] = "ERROR".into();
+    model
+}
+
+#[test]
+fn only_the_part_in_error_is_replaced() {
+    for (provider, kind, calls) in [
+        ("ovn", "member", &["DELETE members", "POST members"][..]),
+        ("amphora", "member", &["DELETE members", "PUT members"]),
+        ("ovn", "pool", &["DELETE pools", "POST pools", "POST members", "POST members"]),
+        ("ovn", "listener", &["DELETE listeners", "POST listeners"]),
+    ] {
+        let case = with_pods(provider, [1, 2]);
+        assert_eq!(with_failed(kind, &case).reach(&case), calls, "{provider} {kind}");
+    }
+}
+
+#[test]
+fn a_removal_that_failed_holds_up_no_other() {
+    let tree = with_failed("member", &with_pods("ovn", 1..=3)).tree();
+    let wanted = with_pods("ovn", [3]).plan();
+    let step = next_step(&wanted, tree.as_ref());
+    assert!(matches!(step, Some(Step::RemoveMember(_, it)) if it.address.to_string() == "10.244.1.2"), "{step:?}");
+}
+
+#[test]
+fn a_part_that_stays_in_error_is_tried_ever_more_slowly_and_causes_one_rebuild() {
+    let case = with_pods("ovn", [1]);
+    let tree = with_failed("member", &case).tree().unwrap();
+    let wanted = case.plan();
+    let step = next_step(&wanted, Some(&tree)).unwrap();
+    let mut repairs = Repairs::default();
+    let mut now = Instant::now();
+    let attempts = [(); 8].map(|()| {
+        let pause = repairs.pause_before(&step, now).unwrap_or(Duration::ZERO);
+        now += pause;
+        assert_eq!(repairs.pause_before(&step, now), None);
+        (pause.as_secs(), matches!(repairs.attempt(step.clone(), &tree.balancer.id, now), Step::Rebuild(..)))
+    });
+    assert_eq!(attempts.map(|(pause, _)| pause), [0, 5, 10, 20, 40, 80, 160, 300]);
+    assert_eq!(attempts.map(|(_, rebuilds)| rebuilds), [false, false, false, false, true, false, false, false]);
+}
+
+fn with_ports(case: Case, count: u16, addresses: &[String]) -> Case {
+    let ports = Value::from_iter((1..=count).map(|port| json!({"name": format!("{port:p>63}"), "port": port})));
+    let addresses = Vec::from_iter(addresses.iter().map(String::as_str));
+    case.slice(ports.clone(), &addresses, json!({})).spec(json!({"ports": ports}))
+}
+
+#[test]
+fn ovn_gets_many_ports_one_after_another_and_their_first_members_before_the_listeners() {
+    let pod = ["10.244.1.1".to_owned()];
+    let calls = Model::default().reach(&with_ports(on("ovn"), 12, &pod));
+    let whole_port = ["POST listeners", "POST pools", "POST members"];
+    assert_eq!(calls, [&["POST loadbalancers"][..], &["POST listeners"; 10], &whole_port, &whole_port].concat());
+    let sticky = with_ports(on("ovn").spec(json!({"sessionAffinity": "ClientIP"})), 12, &pod);
+    assert_eq!(Model::default().reach(&sticky), ["POST loadbalancers", "POST members", "POST members"]);
+}
+
+#[test]
+fn after_a_call_only_what_it_touched_is_read_again() {
+    let tree = serving(&with_ports(on("ovn"), 2, &["10.244.1.1".into()])).tree().unwrap();
+    let known = |changed_pool| {
+        let earlier = EarlierTree { tree: tree.clone(), changed_pool };
+        (earlier.children(&tree.balancer).is_some(), [0, 1].map(|at| earlier.members(&tree.pools[at].id).is_some()))
+    };
+    assert_eq!(known(Some(tree.pools[0].id.clone())), (true, [false, true]));
+    assert_eq!(known(None), (false, [true, true]));
+}
+
+#[test]
+fn the_record_of_any_service_fits_into_etcd_and_holds_every_members_address() {
+    for (ports, pods) in [(1, 20_000), (10, 1000), (1200, 10)] {
+        let addresses =
+            Vec::from_iter((0..pods).map(|n| format!("fd00:1111:2222:3333:4444:5555:6666:{:x}", 0x1000 + n)));
+        let case = with_ports(on("amphora").spec(json!({"clusterIPs": ["fd00:96::7"]})), ports, &addresses);
+        let wanted = case.plan();
+        let mut tree = serving(&with_pods("amphora", [1])).tree().unwrap();
+        assert!(wanted.notices.iter().any(|(_, text)| text.contains("Split the Service")));
+        assert!(wanted.listeners.iter().all(|listener| !listener.members.is_empty()));
+        let listener = tree.listeners.remove(0);
+        let pool = tree.pools.remove(0);
+        let model = Member { name: "n".repeat(255), ..pool.members[0].clone() };
+        for one in &wanted.listeners {
+            let members = one.members.keys().map(|target| Member { address: target.ip(), ..model.clone() });
+            tree.pools.push(Pool { members: members.collect(), ..pool.clone() });
+            tree.listeners.push(listener.clone());
+        }
+        let spec = record::spec(&from(case.service), &wanted, &[]);
+        let status = record::status(&wanted, Some(&tree), None);
+        let size = record::patch(&spec, &status).to_string().len();
+        assert!(size < 1_400_000, "{size} bytes for {ports} ports");
+        let departing = KuryrLoadBalancer::new(Default::default(), Default::default(), status);
+        let members = tree.pools.iter().flat_map(|pool| &pool.members).map(|member| member.address);
+        assert_eq!(BTreeSet::from_iter(departing.member_addresses()), members.collect());
+    }
+}
+
+#[test]
+fn a_patch_removes_the_fields_that_have_become_empty() {
+    let patch = record::patch(&Default::default(), &Default::default());
+    for path in ["/spec/nodeAddresses", "/status/moreMembers", "/status/floatingIpDetached"] {
+        assert_eq!(patch.pointer(path), Some(&Value::Null), "{path}");
+    }
+}
+
+#[test]
+fn what_was_disabled_or_never_added_is_mended() {
+    for (kind, field, value, calls) in [
+        ("balancer", "admin_state_up", json!(false), &["PUT loadbalancers"][..]),
+        ("listener", "admin_state_up", json!(false), &["PUT listeners"]),
+        ("pool", "admin_state_up", json!(false), &["PUT pools"]),
+        ("member", "admin_state_up", json!(false), &["DELETE members", "POST members"]),
+        ("member", "operating_status", json!("ERROR"), &["DELETE members", "POST members"]),
+    ] {
+        let mut model = serving(&with_pods("ovn", [1]));
+        model.first(kind)[field] = value;
+        assert_eq!(model.reach(&with_pods("ovn", [1])), calls);
+    }
+}
+
+#[test]
+fn the_create_call_has_the_mark_and_nothing_that_the_ovn_provider_refuses() {
+    let case = with_pods("ovn", [1]).with(|it| it.settings.balancers.client_timeout = Some(5));
+    let body = request(&Step::Create, &case.plan(), &mark()).body.unwrap();
+    assert_eq!(body["loadbalancer"]["description"], "kuryr cluster=here service=uid");
+    for word in ["allowed_cidrs", "timeout", "null"] {
+        assert!(!body.to_string().contains(word), "{body}");
+    }
+}
+
+fn any_case(provider: &'static str) -> impl Strategy<Value = Case> {
+    let ports = prop::collection::btree_set((80..84u16, prop::sample::select(&["TCP", "UDP"][..])), 1..7);
+    (ports, prop::collection::btree_set(1..9u8, 0..5), any::<[bool; 4]>()).prop_map(move |(ports, pods, switches)| {
+        let ports = ports.iter().map(|(port, it)| json!({"name": format!("{it}{port}"), "port": port, "protocol": it}));
+        let ports = Value::from_iter(ports);
+        let [is_dual, is_sticky, is_guarded, is_patient] = switches;
+        let addresses = Vec::from_iter(pods.iter().flat_map(|n| [format!("10.244.1.{n}"), format!("fd00::{n}")]));
+        on(provider)
+            .annotated(CLIENT_TIMEOUT_ANNOTATION, if is_patient { "9000" } else { "0" })
+            .slice(ports.clone(), &Vec::from_iter(addresses.iter().map(String::as_str)), json!({}))
+            .spec(json!({
+                "type": "LoadBalancer", "ports": ports,
+                "clusterIPs": &["10.96.0.7", "fd00:96::7"][..=usize::from(is_dual)],
+                "sessionAffinity": if is_sticky { "ClientIP" } else { "None" },
+                "loadBalancerSourceRanges": Vec::from_iter(is_guarded.then_some("198.51.100.0/24")),
+            }))
+    })
+}
+
+proptest! {
+    #![proptest_config(testing::seeded())]
+
+    #[test]
+    fn any_tree_with_any_part_lost_becomes_any_other(
+        (before, after) in prop::sample::select(&["ovn", "amphora"][..]).prop_flat_map(|it| (any_case(it), any_case(it))),
+        lost in 1..12usize,
+    ) {
+        let mut model = serving(&before);
+        if lost < model.rows.len() {
+            model.rows.remove(lost);
+        }
+        model.reach(&after);
+        let tree = model.tree().unwrap();
+        let wanted = after.plan();
+        prop_assert_eq!((tree.listeners.len(), tree.pools.len()), (wanted.listeners.len(), wanted.listeners.len()));
+        for one in &wanted.listeners {
+            let listener = tree.listeners.iter().find(|it| it.name == one.name).unwrap();
+            let pool = tree.pool_of(listener).unwrap();
+            let targets = BTreeSet::from_iter(pool.members.iter().map(|member| member.target()));
+            prop_assert!(targets.iter().eq(one.members.keys()) && targets.len() == pool.members.len());
+            prop_assert_eq!(&pool.session_persistence, &wanted.persistence);
+            prop_assert!(listener.allowed_cidrs.iter().eq(&wanted.source_ranges));
+            prop_assert_eq!(listener.timeout_client_data, wanted.client_timeout.filter(|_| listener.protocol == "TCP"));
+        }
+    }
+}

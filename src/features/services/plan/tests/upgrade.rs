@@ -1,0 +1,75 @@
+use serde_json::{Value, json};
+
+use super::{Case, node1, on};
+use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
+use crate::api::service::INTERNAL_ANNOTATION;
+use crate::features::services::plan::upgrade::{Running, affected_services, ungranted_beside_kube_proxy};
+use crate::testing::{STORED_BALANCER, from};
+
+/// The record relays to 192.0.2.11 and has the floating IP 203.0.113.9. 203.0.113.3 is free.
+fn changes(case: &Case, pods: Value) -> Vec<String> {
+    let mut record: KuryrLoadBalancer = from(STORED_BALANCER.parse().unwrap());
+    record.spec.external_ips = from(case.service["spec"].get("externalIPs").cloned().unwrap_or(json!([])));
+    record.status.public_ip = from(json!({"ip_id": "ip", "ip_addr": "203.0.113.9", "alloc_method": "pool"}));
+    let mut slices = case.slices.clone();
+    for slice in &mut slices {
+        slice["metadata"] = json!({"namespace": "shop", "labels": {"kubernetes.io/service-name": "web"}});
+    }
+    let (node, node_record) = node1();
+    let affected = affected_services(&Running {
+        services: &[from(case.service.clone())],
+        slices: &from::<Vec<_>>(json!(slices)),
+        pods: &from::<Vec<_>>(pods),
+        nodes: &[node],
+        node_records: &[node_record],
+        records: &[record],
+        floating_ips: &[from(json!({"id": "free", "floating_ip_address": "203.0.113.3"}))],
+        ranges: &[],
+        grants: &case.grants,
+        settings: &case.settings.balancers,
+    });
+    affected.into_iter().map(|it| format!("{}: {}. {}", it.object, it.effect, it.remedy)).collect()
+}
+
+#[test]
+fn each_service_that_loses_something_is_named_with_its_cure() {
+    let public = || on("ovn").spec(json!({"type": "LoadBalancer"}));
+    for (case, words) in [
+        (on("ovn").spec(json!({"externalIPs": ["192.0.2.11"]})), "`shop:192.0.2.11` added to [grants] node_addresses"),
+        (on("ovn").spec(json!({"externalIPs": ["192.0.2.99"]})), "on a node that has that address itself"),
+        (on("ovn").ready(&["192.0.2.11"]), "Endpoint 192.0.2.11 gets no traffic"),
+        (on("ovn").spec(json!({"externalIPs": ["203.0.113.3"]})), "`shop:203.0.113.3` added to [grants] floating_ips"),
+        (public().spec(json!({"loadBalancerIP": "203.0.113.3"})), "`shop:203.0.113.3` added to [grants] floating_ips"),
+        (public().spec(json!({"loadBalancerSourceRanges": ["198.51.100.0/24"]})), "203.0.113.9 is detached"),
+        (public().annotated(INTERNAL_ANNOTATION, "true"), "203.0.113.9 is deleted"),
+    ] {
+        let found = changes(&case, json!([]));
+        assert!(
+            matches!(&found[..], [it] if it.starts_with("Service shop/web: ") && it.contains(words)),
+            "{words}: {found:?}"
+        );
+    }
+}
+
+#[test]
+fn a_service_that_names_only_what_is_its_own_is_not_named() {
+    let fields = json!({"type": "LoadBalancer", "loadBalancerIP": "203.0.113.3", "externalIPs": ["192.0.2.11"]});
+    let case = on("ovn").spec(fields).ready(&["192.0.2.11", "10.244.0.5"]).with(|it| {
+        it.grants.node_addresses.items = vec![("shop".into(), "192.0.2.11".into())];
+        it.grants.floating_ips.items = vec![("shop".into(), "203.0.113.3".into())];
+    });
+    let pod = json!({"metadata": {"namespace": "shop"}, "spec": {"hostNetwork": true, "nodeName": "node1"}});
+    assert_eq!(changes(&case, json!([pod])), [""; 0]);
+}
+
+#[test]
+fn beside_kube_proxy_each_external_ip_without_a_grant_is_named_with_the_option_for_it() {
+    let case = on("ovn")
+        .spec(json!({"externalIPs": ["198.51.100.7", "198.51.100.8", "203.0.113.3"]}))
+        .with(|it| it.grants.node_addresses.items = vec![("shop".into(), "198.51.100.7".into())]);
+    let floating_ips = [from(json!({"id": "free", "floating_ip_address": "203.0.113.3"}))];
+    let found = ungranted_beside_kube_proxy([from(case.service.clone())].iter(), &floating_ips, &case.grants);
+    let [other, floating] = &found[..] else { panic!("{found:?}") };
+    assert!(other.remedy.contains("`shop:198.51.100.8` added to [grants] node_addresses"), "{other:?}");
+    assert!(floating.remedy.contains("`shop:203.0.113.3` added to [grants] floating_ips"), "{floating:?}");
+}

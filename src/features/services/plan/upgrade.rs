@@ -1,0 +1,158 @@
+//! Which Services of a running cluster lose something, because they name what is not theirs or ask to be closed.
+//!
+//! It asks the same questions as the controller's plan, and holds the answers against what the records say is served.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::admission::granted_beside_kube_proxy;
+use super::exposure::{Exposure, exposure};
+use super::external_ips::{Translation, UsedAddresses, api_servers, translation};
+use crate::api::hosts::Hosts;
+use crate::api::kuryr_load_balancer::{Allocation, KuryrLoadBalancer};
+use crate::api::kuryr_node::{KuryrNode, Node};
+use crate::api::neutron::FloatingIp;
+use crate::api::pod::Pod;
+use crate::api::service::{EndpointSlice, INTERNAL_ANNOTATION, Service};
+use crate::config::{Balancers, Grants};
+use crate::shared::load_balancer::plan::endpoints::{NODE_ENDPOINT_REMEDY, host_network_node, refused_node};
+use crate::shared::load_balancer::plan::provider::OVN;
+use crate::shared::plan::grants::{Granted, grant_remedy};
+use crate::shared::plan::upgrade::Change;
+
+/// All of each kind.
+pub struct Running<'a> {
+    pub services: &'a [Service],
+    pub slices: &'a [EndpointSlice],
+    pub pods: &'a [Pod],
+    pub nodes: &'a [Node],
+    pub node_records: &'a [KuryrNode],
+    pub records: &'a [KuryrLoadBalancer],
+    /// Those of the balancers' projects.
+    pub floating_ips: &'a [FloatingIp],
+    /// The subnets of pods and of cluster IPs.
+    pub ranges: &'a [IpNet],
+    pub grants: &'a Grants,
+    pub settings: &'a Balancers,
+}
+
+type EffectAndRemedy = (String, String);
+
+/// In the order of the Services' names. Once the controller has brought a record in line, most of its entries are gone.
+pub fn affected_services(running: &Running<'_>) -> Vec<Change> {
+    let node_records: HashMap<_, _> = running.node_records.iter().map(|it| (it.name(), it)).collect();
+    let hosts = Hosts::new(running.nodes.iter().map(|node| (node, node_records.get(&*node.key().name).copied())));
+    let records: HashMap<_, _> = running.records.iter().map(|record| (record.key(), record)).collect();
+    let api_servers = api_servers(running.slices.iter());
+    let mut affected = BTreeSet::new();
+    for service in running.services.iter().filter(|service| service.needs_balancer()) {
+        let Some(record) = records.get(&service.key()).filter(|record| record.is_for(service)) else { continue };
+        let changes = [
+            running.external_ips(service, record, &hosts, &api_servers),
+            running.endpoints(service, record, &hosts),
+            running.floating_ip(service, record),
+        ];
+        let entry = |(effect, remedy)| Change::new("Service", &service.key(), effect, remedy);
+        affected.extend(changes.into_iter().flatten().map(entry));
+    }
+    affected.into_iter().collect()
+}
+
+/// The Services whose external IPs the admission policy would refuse. They may have no record.
+pub fn ungranted_beside_kube_proxy<'a>(
+    services: impl Iterator<Item = &'a Service>,
+    floating_ips: &[FloatingIp],
+    grants: &Grants,
+) -> Vec<Change> {
+    let list = &granted_beside_kube_proxy(grants);
+    let change = |(service, address): (&Service, IpAddr)| {
+        let is_floating = floating_ips.iter().any(|ip| ip.floating_ip_address == address);
+        let remedy =
+            grant_remedy(service.namespace(), address, if is_floating { "floating_ips" } else { "node_addresses" });
+        let effect = format!(
+            "Where kube-proxy runs, it goes on serving external IP {address}, but a tenant cannot name that address \
+             anew or add a port on it"
+        );
+        Change::new("Service", &service.key(), effect, remedy)
+    };
+    services
+        .flat_map(|service| service.spec.external_ips.iter().map(move |address| (service, *address)))
+        .filter(|(service, address)| !Granted { list, namespace: service.namespace() }.has_name(&address.to_string()))
+        .map(change)
+        .collect()
+}
+
+impl Running<'_> {
+    fn external_ips(
+        &self,
+        service: &Service,
+        record: &KuryrLoadBalancer,
+        hosts: &Hosts,
+        api_servers: &[IpAddr],
+    ) -> Vec<EffectAndRemedy> {
+        let namespace = service.namespace();
+        let change = |&address: &IpAddr| {
+            let floating_ips = self.floating_ips_outside(namespace);
+            let used = UsedAddresses { hosts, api_servers, ranges: self.ranges, floating_ips: &floating_ips };
+            match translation(address, namespace, self.grants, &used) {
+                Translation::Nowhere { cause, remedy } => Some((cause, remedy)),
+                Translation::UnlessLocal if self.floating_ips.iter().all(|ip| ip.floating_ip_address != address) => {
+                    let cause = format!("External IP {address} is not served on a node that has that address itself");
+                    let remedy = grant_remedy(namespace, address, "node_addresses");
+                    Some((cause, format!("If none has, do nothing. {remedy}")))
+                }
+                _ => None,
+            }
+        };
+        record.spec.external_ips.iter().filter_map(change).collect()
+    }
+
+    fn floating_ips_outside(&self, namespace: &str) -> Vec<IpAddr> {
+        let others = self.records.iter().filter(|record| record.key().namespace != namespace);
+        others.filter_map(|record| Some(record.status.public_ip.as_ref()?.ip_addr)).collect()
+    }
+
+    fn endpoints(&self, service: &Service, record: &KuryrLoadBalancer, hosts: &Hosts) -> Vec<EffectAndRemedy> {
+        let served = record.member_addresses().chain(record.spec.relays.iter().map(|relay| relay.to.ip()));
+        let on_nodes = BTreeSet::from_iter(served.filter(|address| hosts.owner_of(*address).is_some()));
+        if on_nodes.is_empty() {
+            return Vec::new();
+        }
+        let pods = self.pods.iter().filter(|pod| pod.namespace() == service.namespace());
+        let own_nodes = pods.filter_map(host_network_node).collect();
+        let slices = self.slices.iter().filter(|slice| slice.service_key() == Some(service.key()));
+        let named = slices.flat_map(|slice| &slice.endpoints).map(|it| it.address).filter(|it| on_nodes.contains(it));
+        let causes = named.filter_map(|address| refused_node(address, service, hosts, &own_nodes));
+        causes.map(|cause| (cause, NODE_ENDPOINT_REMEDY.into())).collect()
+    }
+
+    fn floating_ip(&self, service: &Service, record: &KuryrLoadBalancer) -> Vec<EffectAndRemedy> {
+        let is_ovn = record.status.loadbalancer.as_ref().is_some_and(|balancer| balancer.provider == OVN);
+        let attached = record.status.public_ip.as_ref().filter(|_| !record.status.is_detached);
+        let named = match (exposure(service, self.settings, is_ovn), attached) {
+            (Exposure::Internal, Some(ip)) => {
+                let fate = if ip.alloc_method == Allocation::Pool { "deleted" } else { "detached" };
+                let change = format!("Floating IP {} is {fate}, since the Service is marked as internal", ip.ip_addr);
+                return vec![(change, format!("To keep it, remove the annotation {INTERNAL_ANNOTATION}"))];
+            }
+            (Exposure::Withheld { cause, remedy }, Some(ip)) => {
+                return vec![(format!("Floating IP {} is detached, since {cause}", ip.ip_addr), remedy.into())];
+            }
+            (Exposure::Public, _) => Vec::from_iter(service.spec.load_balancer_ip.parse().ok()),
+            (Exposure::NotOurs, _) => service.spec.external_ips.clone(),
+            _ => Vec::new(),
+        };
+        let granted = Granted { list: &self.grants.floating_ips, namespace: service.namespace() };
+        let existing = self.floating_ips.iter().filter(|ip| ip.mark().is_none()).map(|ip| ip.floating_ip_address);
+        let change = |address: IpAddr| {
+            let change = match attached.is_some_and(|ip| ip.ip_addr == address) {
+                true => format!("Floating IP {address} stays, but a Service that is made anew does not get it"),
+                false => format!("Floating IP {address} is not attached, even when it is free"),
+            };
+            (change, grant_remedy(service.namespace(), address, "floating_ips"))
+        };
+        existing.filter(|it| named.contains(it) && !granted.has_name(&it.to_string())).map(change).collect()
+    }
+}

@@ -1,0 +1,118 @@
+//! The controller's copies of Kubernetes objects. There is one watch for each kind, and all reconcilers share it.
+
+use std::sync::Arc;
+
+use crate::api::hosts::Hosts;
+use crate::api::ingress::{Ingress, IngressClass, Route};
+use crate::api::kuryr_ingress::KuryrIngress;
+use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
+use crate::api::kuryr_network::KuryrNetwork;
+use crate::api::kuryr_network_policy::KuryrNetworkPolicy;
+use crate::api::kuryr_node::{KuryrNode, Node};
+use crate::api::kuryr_port::KuryrPort;
+use crate::api::kuryr_port_pool::KuryrPortPool;
+use crate::api::kuryr_security_group::KuryrSecurityGroup;
+use crate::api::namespace::Namespace;
+use crate::api::network_policy::NetworkPolicy;
+use crate::api::pod::Pod;
+use crate::api::service::{EndpointSlice, Service};
+use crate::api::{Id, ObjectKey};
+use crate::clients::kubernetes;
+use crate::clients::kubernetes::{Cache, Cluster};
+
+pub struct Caches {
+    pub namespaces: Cache<Namespace>,
+    /// By namespace, as are the policies.
+    pub pods: Cache<Pod>,
+    pub network_policies: Cache<NetworkPolicy>,
+    pub kuryr_network_policies: Cache<KuryrNetworkPolicy>,
+    pub kuryr_security_groups: Cache<KuryrSecurityGroup>,
+    /// By node, as are the pools.
+    pub kuryr_ports: Cache<KuryrPort>,
+    pub pools: Cache<KuryrPortPool>,
+    pub kuryr_nodes: Cache<KuryrNode>,
+    pub nodes: Cache<Node>,
+    pub kuryr_load_balancers: Cache<KuryrLoadBalancer>,
+    /// By the id of their network.
+    pub kuryr_networks: Cache<KuryrNetwork>,
+    /// Watched only if balancers, policies or Ingresses need them, as are the slices.
+    pub services: Cache<Service>,
+    /// By Service.
+    pub endpoint_slices: Cache<EndpointSlice>,
+    /// Watched only with the handler, as are the next two.
+    pub ingress_classes: Cache<IngressClass>,
+    pub ingresses: Cache<Ingress>,
+    pub routes: Cache<Route>,
+    pub kuryr_ingresses: Cache<KuryrIngress>,
+}
+
+impl Caches {
+    pub fn new() -> Self {
+        Self {
+            namespaces: Cache::new("The watch of namespaces"),
+            pods: Cache::new("The watch of pods").grouped_by(Pod::namespace),
+            network_policies: Cache::new("The watch of NetworkPolicies").grouped_by(NetworkPolicy::namespace),
+            kuryr_network_policies: Cache::new("The watch of KuryrNetworkPolicies"),
+            kuryr_security_groups: Cache::new("The watch of KuryrSecurityGroups"),
+            kuryr_ports: Cache::<KuryrPort>::new("The watch of KuryrPorts")
+                .grouped_by(|record| &record.spec.pod_node_name),
+            pools: Cache::<KuryrPortPool>::new("The watch of KuryrPortPools").grouped_by(|pool| &pool.spec.node_name),
+            kuryr_nodes: Cache::new("The watch of KuryrNodes"),
+            nodes: Cache::new("The watch of Nodes"),
+            kuryr_load_balancers: Cache::new("The watch of KuryrLoadBalancers"),
+            kuryr_networks: Cache::<KuryrNetwork>::new("The watch of KuryrNetworks")
+                .grouped_by(|record| record.status.net_id.as_ref().map_or("", Id::as_str)),
+            services: Cache::new("The watch of Services"),
+            endpoint_slices: Cache::<EndpointSlice>::new("The watch of EndpointSlices")
+                .grouped_by(|slice| &slice.service),
+            ingress_classes: Cache::new("The watch of IngressClasses"),
+            ingresses: Cache::new("The watch of Ingresses"),
+            routes: Cache::new("The watch of Routes").if_defined(),
+            kuryr_ingresses: Cache::new("The watch of KuryrIngresses"),
+        }
+    }
+
+    pub fn hosts(&self) -> Hosts {
+        let pairs = Vec::from_iter(self.nodes.all().into_iter().map(|node| (self.kuryr_nodes.get(&node.key()), node)));
+        Hosts::new(pairs.iter().map(|(record, node)| (&**node, record.as_deref())))
+    }
+
+    pub fn node(&self, name: &str) -> Option<Arc<Node>> {
+        self.nodes.get(&ObjectKey::cluster_wide(name))
+    }
+
+    pub fn has_namespace(&self, name: &str) -> bool {
+        self.namespaces.get(&ObjectKey::cluster_wide(name)).is_some()
+    }
+
+    /// Whether nothing can run on the node any more. A Node that the watch lacks may only be new.
+    pub async fn is_node_lost(&self, cluster: &Cluster, name: &str) -> Result<bool, kubernetes::Error> {
+        match self.node(name) {
+            Some(node) => Ok(node.is_dead()),
+            None => Ok(cluster.get::<Node>(&ObjectKey::cluster_wide(name)).await?.is_none()),
+        }
+    }
+
+    /// After a pause or a partition, a watch may have died or be far behind.
+    pub async fn invalidate(&self) {
+        tokio::join!(
+            self.namespaces.invalidate(),
+            self.pods.invalidate(),
+            self.kuryr_ports.invalidate(),
+            self.kuryr_nodes.invalidate(),
+            self.nodes.invalidate(),
+            self.pools.invalidate(),
+            self.kuryr_networks.invalidate(),
+            self.network_policies.invalidate(),
+            self.kuryr_network_policies.invalidate(),
+            self.kuryr_security_groups.invalidate(),
+            self.services.invalidate(),
+            self.endpoint_slices.invalidate(),
+            self.kuryr_load_balancers.invalidate(),
+            self.ingress_classes.invalidate(),
+            self.ingresses.invalidate(),
+            self.routes.invalidate(),
+            self.kuryr_ingresses.invalidate(),
+        );
+    }
+}

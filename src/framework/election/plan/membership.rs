@@ -1,0 +1,155 @@
+//! What one active controller takes and gives up in a round. It changes no entry but its own.
+
+use std::collections::BTreeSet;
+
+use crate::api::membership::{Assignment, BUCKETS, Calls, Membership};
+
+/// Each needs a call to Octavia.
+pub const MOST_MEMBERS: usize = Calls::ALL.octavia;
+
+#[derive(Debug, PartialEq)]
+pub struct Allotment {
+    /// What it may begin work on, once the roster has `listed`.
+    pub kept: Assignment,
+    /// That, and what it has yet to finish with.
+    pub listed: Assignment,
+}
+
+/// `roster` has only the living. `busy` is what `me` still works on. `None` if the group is full without it.
+pub fn allot(membership: &Membership, me: &str, busy: &Assignment) -> Option<Allotment> {
+    let others = || membership.iter().filter(|(identity, _)| *identity != me).map(|(_, member)| &member.assignment);
+    if !membership.contains_key(me) && membership.len() >= MOST_MEMBERS {
+        return None;
+    }
+    let own = membership.get(me).map(|member| member.assignment.clone()).unwrap_or_default();
+    let members = others().count() + 1;
+    let rank = membership.keys().filter(|identity| identity.as_str() < me).count();
+    let due = |all: usize| all / members + usize::from(rank < all % members);
+    let buckets = |kind: fn(&Assignment) -> &BTreeSet<u8>| {
+        let is_free = |bucket: &u8| !kind(&own).contains(bucket) && others().all(|it| !kind(it).contains(bucket));
+        let candidates = kind(&own).iter().copied().chain((0..BUCKETS).filter(is_free));
+        let kept: BTreeSet<_> = candidates.take(due(BUCKETS.into())).collect();
+        (&kept | &(kind(&own) & kind(busy)), kept)
+    };
+    let calls = |kind: fn(&Calls) -> usize| {
+        let left = others().fold(kind(&Calls::ALL), |left, other| left.saturating_sub(kind(&other.calls)));
+        let kept = due(kind(&Calls::ALL)).min(left);
+        (kept.max(kind(&own.calls).min(kind(&busy.calls))), kept)
+    };
+    let lead = own.lead || others().all(|other| !other.lead);
+    let nodes = buckets(|it| &it.nodes);
+    let services = buckets(|it| &it.services);
+    let neutron = calls(|it| it.neutron);
+    let octavia = calls(|it| it.octavia);
+    let assignment =
+        |nodes, services, neutron, octavia| Assignment { lead, nodes, services, calls: Calls { neutron, octavia } };
+    Some(Allotment {
+        listed: assignment(nodes.0, services.0, neutron.0, octavia.0),
+        kept: assignment(nodes.1, services.1, neutron.1, octavia.1),
+    })
+}
+
+/// Whether the roster still gives `me` all that it works on. Somebody may have deleted or restored the Lease.
+pub fn vouches_for(membership: &Membership, me: &str, busy: &Assignment) -> bool {
+    membership.get(me).is_some_and(|member| member.assignment.shards().is_superset(&busy.shards()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::api::membership::Member;
+
+    #[derive(Default)]
+    struct Group {
+        membership: Membership,
+        busy: BTreeMap<String, Assignment>,
+    }
+
+    impl Group {
+        /// One that is `slow` does not finish with what it gives up.
+        fn round(&mut self, me: &str, is_slow: bool) {
+            let busy = self.busy.get(me).cloned().unwrap_or_default();
+            if let Some(Allotment { kept, listed }) = allot(&self.membership, me, &busy) {
+                self.busy.insert(me.into(), if is_slow { listed.clone() } else { kept });
+                self.membership.insert(me.into(), Member { assignment: listed, ..Member::default() });
+            }
+        }
+
+        fn remove(&mut self, name: &str) {
+            self.membership.remove(name);
+            self.busy.remove(name);
+        }
+
+        fn settle(&mut self, names: &[String]) {
+            names.iter().cycle().take(names.len() * 4).for_each(|name| self.round(name, false));
+        }
+
+        fn calls(&self) -> Calls {
+            let sum = |kind: fn(&Calls) -> usize| self.busy.values().map(|it| kind(&it.calls)).sum();
+            Calls { neutron: sum(|it| it.neutron), octavia: sum(|it| it.octavia) }
+        }
+    }
+
+    fn names(text: &str) -> Vec<String> {
+        text.split(' ').map(Into::into).collect()
+    }
+
+    #[test]
+    fn a_fifth_stands_by() {
+        let mut group = Group::default();
+        group.settle(&names("b c d e a"));
+        assert_eq!(Vec::from_iter(group.membership.keys().cloned()), names("b c d e"));
+    }
+
+    #[test]
+    fn survivors_keep_all_that_they_had() {
+        for victim in names("a b c d") {
+            let mut group = Group::default();
+            group.settle(&names("a b c d"));
+            let before = group.busy.clone();
+            group.remove(&victim);
+            group.settle(&Vec::from_iter(group.membership.keys().cloned()));
+            for (name, now) in &group.busy {
+                assert!(now.shards().is_superset(&before[name].shards()));
+                assert!(now.calls.neutron >= before[name].calls.neutron && now.calls.octavia >= 1);
+            }
+        }
+    }
+
+    #[test]
+    fn a_roster_that_lacks_a_share_in_use_does_not_vouch() {
+        let mut group = Group::default();
+        group.settle(&names("a b"));
+        assert!(vouches_for(&group.membership, "a", &group.busy["a"]));
+        assert!(!vouches_for(&group.membership, "a", &Assignment::everything()));
+        assert!(!vouches_for(&group.membership, "c", &Assignment::default()));
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn no_share_has_two_owners_and_all_end_evenly_split(moves in prop::collection::vec((0..6u8, 0..8u8), 1..80)) {
+            let mut group = Group::default();
+            for (who, what) in moves {
+                match what {
+                    0 => group.remove(&who.to_string()),
+                    _ => group.round(&who.to_string(), what < 4),
+                }
+                let all = Vec::from_iter(group.busy.values().flat_map(Assignment::shards));
+                prop_assert_eq!(all.len(), BTreeSet::from_iter(&all).len());
+                prop_assert!(group.calls().neutron <= 8 && group.calls().octavia <= 4);
+            }
+            group.round("0", false);
+            group.settle(&Vec::from_iter(group.membership.keys().cloned()));
+            let each = usize::from(BUCKETS) / group.busy.len();
+            prop_assert!(group.busy.values().all(|it| (it.nodes.len(), it.services.len()) == (each, each)));
+            prop_assert_eq!(group.busy.values().filter(|it| it.lead).count(), 1);
+            prop_assert_eq!(group.calls(), Calls::ALL);
+        }
+    }
+}

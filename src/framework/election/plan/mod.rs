@@ -1,0 +1,4 @@
+//! Who may hold the Lease and each shard, as pure functions.
+
+pub mod lease;
+pub mod membership;

@@ -1,0 +1,219 @@
+//! Compares OpenStack with Kubernetes: at start, at intervals, and when somebody suspects an orphan.
+
+mod counter;
+mod orphan_scan;
+
+use std::collections::{BTreeSet, HashSet};
+use std::convert::Infallible;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+use tracing::{debug, info, warn};
+
+use super::inventory::{Inventory, stranded};
+use super::plan;
+use super::plan::collection::Suspects;
+use super::plan::{Item, KubernetesObjects, OpenStackResources, Standing};
+use crate::api::membership::Shard;
+use crate::clients::openstack;
+use crate::features::pods::controller::PodReconciler;
+use crate::features::pools::controller::PoolManager;
+use crate::framework::clients::Clients;
+use crate::framework::error::ReconcileError;
+use crate::runtime::{Backoff, lock};
+use crate::shared::context::Context;
+use crate::shared::ports::controller::PortBinder;
+use crate::shared::ports::controller::held_addresses::HeldAddresses;
+
+/// A call of the controller before us may still have been under way at our first look.
+const SECOND_LOOK: Duration = Duration::from_secs(60);
+const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
+
+/// Every active controller looks, for the sake of its own pods and pools. Only the lead deletes.
+pub struct Collector<'a> {
+    context: &'a Context,
+    binder: &'a PortBinder<'a>,
+    held_addresses: &'a HeldAddresses<'a>,
+    pools: &'a PoolManager<'a>,
+    pods: &'a PodReconciler<'a>,
+    /// When we last took work over.
+    inherited: Mutex<Instant>,
+}
+
+impl<'a> Collector<'a> {
+    pub fn new(
+        context: &'a Context,
+        binder: &'a PortBinder<'a>,
+        held_addresses: &'a HeldAddresses<'a>,
+        pools: &'a PoolManager<'a>,
+        pods: &'a PodReconciler<'a>,
+    ) -> Self {
+        Self { context, binder, held_addresses, pools, pods, inherited: Mutex::new(Instant::now()) }
+    }
+
+    pub fn inherit(&self) {
+        *lock(&self.inherited) = Instant::now();
+        self.context.wakeups.orphan_suspected.notify_one();
+    }
+
+    pub async fn run(&self) -> Infallible {
+        tokio::select! {
+            never = self.run_passes() => never,
+            never = self.run_orphan_scan() => never,
+            never = self.context.shards.as_lead(counter::run_counter(self.context)) => never,
+        }
+    }
+
+    async fn run_passes(&self) -> Infallible {
+        let context = self.context;
+        let mut suspects = Suspects::default();
+        let mut backoff = Backoff::default();
+        let mut resync_requests = context.shards.resync_requests();
+        loop {
+            let pause = match self.collect(&mut suspects).await {
+                Ok(pause) => {
+                    backoff = Backoff::default();
+                    pause.min(SECOND_LOOK.checked_sub(lock(&self.inherited).elapsed()).unwrap_or(pause))
+                }
+                Err(error) => {
+                    debug!("The search for orphans will be repeated. {error}");
+                    backoff.pause() * 3
+                }
+            };
+            sleep(SHORTEST_PAUSE).await;
+            tokio::select! {
+                () = sleep(pause.saturating_sub(SHORTEST_PAUSE)) => {}
+                () = context.wakeups.orphan_suspected.notified() => {}
+                () = resync_requests.next() => {}
+            }
+        }
+    }
+
+    /// Returns the time until the next pass.
+    async fn collect(&self, suspects: &mut Suspects) -> Result<Duration, ReconcileError> {
+        let context = self.context;
+        let settings = &context.settings;
+        let inventory = inventory(context);
+        // From before the lists, so that whatever they name is older than those are.
+        let records = context.caches.kuryr_ports.all();
+        let (resources, octavia_error) = inventory.resources().await?;
+        self.pods.compare(&records, &resources.ports).await;
+        drop(records);
+        let mut objects = cached_objects(context);
+        inventory.add_newer_namespaces(&mut objects).await?;
+        let mut items = inventory.appraise(&resources, &objects);
+        for item in &items {
+            if let Standing::Unlisted(pool) = &item.standing {
+                self.pools.invalidate_pool(pool);
+            }
+        }
+        // Without Octavia's list, what was held stays so.
+        let holds_ports = octavia_error.is_none() && self.hold_orphans_members(&resources, &items).await;
+        let longest_pause = if holds_ports { SECOND_LOOK } else { Duration::MAX };
+        if !context.shards.has(Shard::Lead) {
+            if items.iter().any(|item| item.reason().is_some()) {
+                context.shards.request_resync();
+            }
+            return Ok(settings.collector.interval.min(longest_pause));
+        }
+        stranded(&objects).for_each(|stranded| warn!("{stranded}"));
+        drop(objects);
+        if items.iter().any(Item::is_orphan) {
+            let objects = inventory.objects().await?;
+            if let Some(kind) = objects.gap() {
+                warn!(
+                    "Kubernetes lists no {kind}, which cannot be, so no orphan is deleted. Check [kubernetes] api_root."
+                );
+                return Ok(settings.collector.interval);
+            }
+            items = inventory.appraise(&resources, &objects);
+        }
+        let idle_time = if settings.pools.enabled { context.pool_settings.borrow().idle_time } else { Duration::ZERO };
+        let mut round = suspects.round(&items, &settings.collector, idle_time, Instant::now());
+        round.spared.iter().for_each(|too_many| warn!("{too_many}"));
+        // This comes after the lists, so that a restore in the middle of the pass is seen too.
+        if !round.delete.is_empty()
+            && let Some(objection) = objection(&inventory).await
+        {
+            warn!("No orphan is deleted. {objection}");
+            round.delete.clear();
+        }
+        if holds_ports && !round.delete.is_empty() {
+            context.wakeups.orphan_suspected.notify_one();
+        }
+        for item in round.delete {
+            match inventory.delete(item).await {
+                Ok(()) => info!("{}: {}", item.fate(), item.reason().unwrap_or_default()),
+                Err(error) => warn!("The orphan {item} is not deleted yet. {error}"),
+            }
+        }
+        match octavia_error.filter(|error| error.is_outage() && (settings.services.enabled || settings.ingress.enabled))
+        {
+            Some(_) => Ok(round.next_in.min(SECOND_LOOK)),
+            None => Ok(round.next_in.min(longest_pause)),
+        }
+    }
+
+    /// An orphaned balancer still sends to its members, so no other pod may get their addresses. True if there may be any.
+    async fn hold_orphans_members(&self, resources: &OpenStackResources, items: &[Item]) -> bool {
+        let context = self.context;
+        let unwanted = HashSet::<_>::from_iter(items.iter().filter(|it| it.reason().is_some()).map(|it| &it.id));
+        let mut members = BTreeSet::new();
+        for balancer in resources.balancers.iter().filter(|balancer| unwanted.contains(&balancer.id)) {
+            match context.clients.octavia.tree(balancer.clone(), None).await {
+                Ok(tree) => members.extend(tree.pools.iter().flat_map(|pool| &pool.members).map(|it| it.address)),
+                Err(error) => {
+                    debug!("The members of the orphaned load balancer {} are not known yet. {error}", balancer.id);
+                    return true;
+                }
+            }
+        }
+        self.held_addresses.set_orphans_members(&members);
+        !members.is_empty()
+    }
+}
+
+async fn objection(inventory: &Inventory<'_>) -> Option<String> {
+    match inventory.counters().await {
+        Ok(stored) => stored.counters.objection().map(Into::into),
+        Err(error) => Some(format!("The counter that reveals a restored etcd cannot be read. {error}")),
+    }
+}
+
+/// Whether this cluster had the Python Kuryr before. It takes a list of everything.
+pub async fn was_taken_over(context: &Context) -> Result<bool, openstack::Error> {
+    let (resources, _) = inventory(context).resources().await?;
+    Ok(plan::was_taken_over(&inventory(context).appraise(&resources, &cached_objects(context))))
+}
+
+fn cached_objects(context: &Context) -> KubernetesObjects {
+    KubernetesObjects {
+        namespaces: context.caches.namespaces.all(),
+        kube_nodes: context.caches.nodes.all(),
+        nodes: context.caches.kuryr_nodes.all(),
+        pods: context.caches.pods.all(),
+        records: context.caches.kuryr_ports.all(),
+        pools: context.caches.pools.all(),
+        services: context.caches.services.all(),
+        balancers: context.caches.kuryr_load_balancers.all(),
+        ingress_records: context.caches.kuryr_ingresses.all(),
+        networks: context.caches.kuryr_networks.all(),
+        policy_records: context.caches.kuryr_network_policies.all(),
+        // They are not watched. An ordinal between two pods looks like an orphan here, which gets them listed.
+        stateful_sets: Vec::new(),
+    }
+}
+
+fn inventory(context: &Context) -> Inventory<'_> {
+    let Clients { cluster_id, kubernetes, neutron, octavia, barbican, .. } = &context.clients;
+    Inventory {
+        settings: &context.settings,
+        cluster_id,
+        cluster: kubernetes,
+        neutron,
+        octavia,
+        barbican,
+        site: context.topology.site(),
+    }
+}

@@ -1,0 +1,55 @@
+//! Looks out for the ports that a call in doubt may yet make or change: one that timed out can succeed after its retry.
+
+use std::collections::HashSet;
+use std::convert::Infallible;
+use std::time::Duration;
+
+use tokio::time::sleep;
+use tracing::debug;
+
+use super::Collector;
+use crate::api::Id;
+use crate::api::neutron::PortOwnership;
+use crate::framework::error::ReconcileError;
+use crate::gc::plan::accounts::Accounts;
+use crate::shared::ports::plan::pod_network::device_ids;
+
+const TICK: Duration = Duration::from_secs(10);
+
+impl Collector<'_> {
+    pub(super) async fn run_orphan_scan(&self) -> Infallible {
+        let mut known = HashSet::new();
+        loop {
+            sleep(TICK).await;
+            match self.find_orphans().await {
+                Ok(found) => {
+                    if !found.is_subset(&known) {
+                        self.context.wakeups.orphan_suspected.notify_one();
+                    }
+                    known = found;
+                }
+                Err(error) => debug!("The search for stray ports will be repeated. {error}"),
+            }
+        }
+    }
+
+    async fn find_orphans(&self) -> Result<HashSet<Id>, ReconcileError> {
+        let context = self.context;
+        let devices: Vec<_> = self.binder.unknown_outcomes.recent_owners().iter().flat_map(device_ids).collect();
+        let ports: Vec<PortOwnership> = context.clients.neutron.list_any("device_id", &devices).await?;
+        if ports.is_empty() {
+            return Ok(HashSet::new());
+        }
+        let records = context.caches.kuryr_ports.all();
+        let pools = context.caches.pools.all();
+        let pods = context.caches.pods.all();
+        self.pods.security_groups.compare_groups(&records, &ports);
+        let waiting = pods.iter().filter(|pod| pod.needs_port()).map(|pod| pod.uid());
+        let accounts = Accounts::new(records.iter().map(|it| &**it), pools.iter().map(|it| &**it), waiting);
+        Ok(ports
+            .into_iter()
+            .filter(|port| accounts.is_orphan(port, &context.clients.cluster_id))
+            .map(|port| port.id)
+            .collect())
+    }
+}

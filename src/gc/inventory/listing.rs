@@ -1,0 +1,132 @@
+//! OpenStack's lists. Each names the project where only one can have what is ours, since an admin's spans the cloud.
+
+use std::collections::HashSet;
+
+use reqwest::StatusCode;
+use tracing::warn;
+
+use super::Inventory;
+use crate::api::kuryr_ingress::VIP_PORT_NAME;
+use crate::api::mark::{Mark, Owner};
+use crate::api::neutron::{
+    BORROWED_DEVICE_OWNER, Collection, NODE_DEVICE_OWNER, POD_DEVICE_OWNER, Port, PortOwnership, SUBPORT_OWNER, Subnet,
+};
+use crate::api::prefixes::cluster_ip_ranges;
+use crate::clients::openstack::{Error, none_if_misconfigured};
+use crate::features::ingress::plan::Scheme;
+use crate::features::services::plan::ownership::balancer_of_vip_port;
+use crate::gc::plan::OpenStackResources;
+use crate::shared::topology::controller::finder::Finder;
+use crate::shared::topology::plan::projects::Asset;
+
+type Filter<'a> = (&'static str, &'a str);
+
+impl Inventory<'_> {
+    pub(super) fn usual_project(&self) -> Option<Filter<'_>> {
+        self.site.project.as_ref().map(|id| ("project_id", id.as_str()))
+    }
+
+    fn filter(&self, asset: Asset) -> Option<Filter<'_>> {
+        asset.sole_project(&self.settings.projects, self.site.project.as_ref()).map(|id| ("project_id", id.as_str()))
+    }
+
+    async fn in_project<T: Collection>(&self, asset: Asset) -> Result<Vec<T>, Error> {
+        self.neutron.list(self.filter(asset).as_slice()).await
+    }
+
+    /// Trouble with Octavia or Barbican comes beside the rest, which does not depend on it.
+    pub async fn resources(&self) -> Result<(OpenStackResources, Option<Error>), Error> {
+        let of_both = self.filter(Asset::Balancer).and(self.filter(Asset::Port));
+        let mut resources = OpenStackResources {
+            ports: self.ports().await?,
+            floating_ips: self.neutron.list_if_known(of_both.as_slice()).await?,
+            qos_policies: self.neutron.list_if_known(self.usual_project().as_slice()).await?,
+            networks: self.in_project(Asset::Network).await?,
+            groups: self.in_project(Asset::Group).await?,
+            ..OpenStackResources::default()
+        };
+        let error = Box::pin(self.add_what_balancers_have(&mut resources)).await.err();
+        Ok((resources, error))
+    }
+
+    async fn ports(&self) -> Result<Vec<PortOwnership>, Error> {
+        // A subport that has been taken off its trunk has no owner.
+        let nested: &[&str] = if self.settings.drivers.may_nest() { &[SUBPORT_OWNER, ""] } else { &[] };
+        let owners = [POD_DEVICE_OWNER, NODE_DEVICE_OWNER].iter().chain(nested).map(|it| ("device_owner", *it));
+        let mut ports = self.neutron.list(&Vec::from_iter(owners.chain(self.filter(Asset::Port)))).await?;
+        // A grant can lend a pod any project's port.
+        ports.extend(self.neutron.list(&[("device_owner", BORROWED_DEVICE_OWNER)]).await?);
+        Ok(ports)
+    }
+
+    async fn add_what_balancers_have(&self, resources: &mut OpenStackResources) -> Result<(), Error> {
+        resources.balancers = match self.octavia.list(self.filter(Asset::Balancer).as_slice()).await {
+            // The catalog has no Octavia.
+            Err(Error::Config(_)) => return Ok(()),
+            listed => listed?,
+        };
+        if self.settings.services.enabled {
+            resources.vip_ports = self.vip_ports_without_balancer(resources).await?;
+        }
+        self.add_what_ingresses_have(resources).await
+    }
+
+    async fn vip_ports_without_balancer(&self, resources: &OpenStackResources) -> Result<Vec<Port>, Error> {
+        let finder = Finder { neutron: self.neutron, project: self.site.project.as_ref() };
+        let subnets: Vec<Subnet> = none_if_misconfigured(finder.find_all(&self.settings.services.subnets).await)?;
+        let ranges = cluster_ip_ranges(&[], &subnets);
+        if ranges.is_empty() {
+            return Ok(Vec::new());
+        }
+        let on_subnets = Vec::from_iter(subnets.iter().map(|subnet| format!("subnet_id={}", subnet.identity.id)));
+        let filters = on_subnets.iter().map(|it| ("fixed_ips", &**it)).chain(self.filter(Asset::Balancer));
+        let listed: HashSet<_> = resources.balancers.iter().map(|balancer| &balancer.id).collect();
+        let mut left = Vec::new();
+        for port in self.neutron.list::<Port>(&Vec::from_iter(filters)).await? {
+            let is_on_cluster_ip = port.addresses().any(|address| ranges.iter().any(|range| range.contains(&address)));
+            let Some(id) = balancer_of_vip_port(&port).filter(|id| is_on_cluster_ip && !listed.contains(id)) else {
+                continue;
+            };
+            // The balancer may be newer than the list, or in another project.
+            match self.octavia.balancer(&id).await {
+                Ok(None) => left.push(port),
+                Err(error) if !error.has_status(StatusCode::FORBIDDEN) => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(left)
+    }
+
+    /// All or nothing, since a certificate must outlast the listeners that have it.
+    async fn add_what_ingresses_have(&self, resources: &mut OpenStackResources) -> Result<(), Error> {
+        let is_of_a_class = |mark: Option<Mark>| {
+            mark.is_some_and(|it| it.cluster == **self.cluster_id && matches!(it.owner, Owner::Ingress(_)))
+        };
+        if !self.settings.ingress.enabled && !resources.balancers.iter().any(|balancer| is_of_a_class(balancer.mark()))
+        {
+            return Ok(());
+        }
+        let filters = Vec::from_iter([("name", VIP_PORT_NAME)].into_iter().chain(self.usual_project()));
+        let mut ports: Vec<PortOwnership> = self.neutron.list(&filters).await?;
+        ports.retain(|port| is_of_a_class(port.mark()));
+        let certificates = match self.barbican.certificates_of_cluster(self.cluster_id).await {
+            // The catalog has no Barbican, or we have no role there.
+            Err(Error::Config(_)) => Vec::new(),
+            Err(error) if error.has_status(StatusCode::FORBIDDEN) => Vec::new(),
+            // A cluster that shows no sign of Ingresses must not depend on Barbican.
+            Err(error) if ports.is_empty() => {
+                warn!("Certificates that this cluster may have left in Barbican cannot be listed. {error}");
+                Vec::new()
+            }
+            listed => listed?,
+        };
+        // A certificate stays as long as its class's own balancer anyway, so the listeners of others are seldom needed.
+        if !certificates.iter().all(|certificate| resources.has_balancer(&certificate.mark)) {
+            resources.listeners = self.octavia.list(&[("protocol", Scheme::Https.protocol())]).await?;
+        }
+        resources.certificates = certificates;
+        ports.retain(|port| resources.ports.iter().all(|listed| listed.id != port.id));
+        resources.ports.extend(ports);
+        Ok(())
+    }
+}

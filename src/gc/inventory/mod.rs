@@ -1,0 +1,132 @@
+//! Lists and deletes what this cluster has in OpenStack, for the collector and for `kuryrctl`.
+
+mod counter;
+mod listing;
+
+use std::sync::Arc;
+
+use super::plan::{Item, Kind, KubernetesObjects, OpenStackResources, Terms, appraise};
+use crate::api::kuryr_port::KuryrPort;
+use crate::api::mark::ClusterId;
+use crate::api::namespace::Namespace;
+use crate::api::neutron::{FloatingIp, Port, SecurityGroup};
+use crate::api::pod_network::Site;
+use crate::api::qos::QosPolicy;
+use crate::api::{Id, ObjectKey};
+use crate::clients::kubernetes::{Cluster, Object};
+use crate::clients::openstack::{Barbican, Neutron, Octavia};
+use crate::clients::{kubernetes, openstack};
+use crate::config::ControllerSettings;
+use crate::features::namespaces::controller::tear_down::{ForeignPort, tear_down};
+use crate::features::pods::controller::options::hand_back::hand_back;
+use crate::features::pods::plan::options::floating_ip::borrowed;
+use crate::shared::floating_ip::controller::detach_floating_ip;
+use crate::shared::load_balancer::plan::requests::deletion;
+use crate::shared::ports::controller::parent_ports::delete_ports;
+use crate::shared::ports::plan::ownership::outlasts;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    OpenStack(#[from] openstack::Error),
+    #[error(transparent)]
+    Kubernetes(#[from] kubernetes::Error),
+    #[error(transparent)]
+    InUse(#[from] ForeignPort),
+}
+
+/// Somebody has forced its deletion, or Kubernetes overlooked custom resources while its API server was starting.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "Namespace {0} is gone, but Kuryr's records in it are not, and Kubernetes takes no write to them. To remove them, \
+     run `kubectl create namespace {0}; kubectl delete namespace {0} --wait=false`."
+)]
+pub struct Stranded(String);
+
+pub fn stranded(objects: &KubernetesObjects) -> impl Iterator<Item = Stranded> + use<> {
+    objects.missing_namespaces().into_iter().map(Stranded)
+}
+
+pub struct Inventory<'a> {
+    pub settings: &'a ControllerSettings,
+    pub cluster_id: &'a ClusterId,
+    pub cluster: &'a Cluster,
+    pub neutron: &'a Neutron,
+    pub octavia: &'a Octavia,
+    pub barbican: &'a Barbican,
+    pub site: Arc<Site>,
+}
+
+impl Inventory<'_> {
+    /// From the API server, since caches may lag. A kind that it does not know has no objects.
+    pub async fn objects(&self) -> Result<KubernetesObjects, kubernetes::Error> {
+        async fn all<K: Object>(cluster: &Cluster) -> Result<Vec<Arc<K>>, kubernetes::Error> {
+            Ok(cluster.list_if_defined().await?.into_iter().map(Arc::new).collect())
+        }
+        let cluster = self.cluster;
+        // A port goes from a waiting pod to its record, and so must be looked for in that order.
+        let mut objects = KubernetesObjects {
+            namespaces: all(cluster).await?,
+            kube_nodes: all(cluster).await?,
+            nodes: all(cluster).await?,
+            pods: all(cluster).await?,
+            records: all(cluster).await?,
+            pools: all(cluster).await?,
+            services: all(cluster).await?,
+            balancers: all(cluster).await?,
+            ingress_records: all(cluster).await?,
+            networks: all(cluster).await?,
+            policy_records: all(cluster).await?,
+            stateful_sets: all(cluster).await?,
+        };
+        self.add_newer_namespaces(&mut objects).await?;
+        Ok(objects)
+    }
+
+    /// A record may be newer than the list of namespaces, and would then seem to have outlasted its own.
+    pub async fn add_newer_namespaces(&self, objects: &mut KubernetesObjects) -> Result<(), kubernetes::Error> {
+        for name in objects.missing_namespaces() {
+            objects
+                .namespaces
+                .extend(self.cluster.get::<Namespace>(&ObjectKey::cluster_wide(&name)).await?.map(Arc::new));
+        }
+        Ok(())
+    }
+
+    pub fn appraise(&self, resources: &OpenStackResources, objects: &KubernetesObjects) -> Vec<Item> {
+        let terms = Terms {
+            cluster: self.cluster_id,
+            tags: &self.settings.pods.resource_tags,
+            network: self.site.shared.as_ref().map(|network| &network.id),
+            project: self.site.project.as_ref(),
+            projects: &self.settings.projects,
+        };
+        appraise(resources, objects, &terms)
+    }
+
+    /// Octavia goes on with a balancer after this has returned.
+    pub async fn delete(&self, Item { kind, id, .. }: &Item) -> Result<(), Error> {
+        match kind {
+            Kind::FloatingIp => self.neutron.delete::<FloatingIp>(id).await?,
+            Kind::Balancer => drop(self.octavia.send(deletion(id)).await?),
+            Kind::Certificate => self.barbican.delete(id).await?,
+            Kind::Port => delete_ports(self.neutron, &Vec::from_iter(&self.neutron.port(id).await?)).await?,
+            Kind::BorrowedPort => self.return_borrowed_port(id).await?,
+            Kind::Limit => self.neutron.delete::<QosPolicy>(id).await?,
+            Kind::Network => tear_down(self.neutron, id, self.cluster_id).await??,
+            Kind::Group => self.neutron.delete::<SecurityGroup>(id).await?,
+        }
+        Ok(())
+    }
+
+    async fn return_borrowed_port(&self, id: &Id) -> Result<(), Error> {
+        let is_ours = |port: &Port| port.borrower().is_some_and(|mark| mark.cluster == **self.cluster_id);
+        let Some(port) = self.neutron.port(id).await?.filter(is_ours) else { return Ok(()) };
+        let records: Vec<KuryrPort> = self.cluster.list_if_defined().await?;
+        let choices = records.iter().find(|record| outlasts(&port, record, self.cluster_id)).map(KuryrPort::choices);
+        if let Some(floating_ip) = choices.and_then(borrowed) {
+            detach_floating_ip(self.neutron, floating_ip, &[id]).await?;
+        }
+        Ok(hand_back(self.neutron, &port, choices.and_then(|it| it.borrowed_port.as_ref())).await?)
+    }
+}

@@ -1,0 +1,72 @@
+//! Which orphans go now, and when to look again.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{Item, Kind};
+use crate::api::Id;
+use crate::config::Collector;
+
+/// So many can be an accident's work. More, if they are most of their kind, suggest a wrong view of the cluster.
+const FEW: usize = 10;
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error(
+    "{orphans} of this cluster's {all} {kind}s seem to be orphans, which is too many to trust, so they stay. Check that \
+     no other cluster has this one's cluster_id, see them with `kuryrctl gc`, and add `--delete --force` if they may go."
+)]
+pub struct TooMany {
+    pub kind: Kind,
+    orphans: usize,
+    all: usize,
+}
+
+pub fn too_many(items: &[Item]) -> Vec<TooMany> {
+    let count = |kind| {
+        let all = || items.iter().filter(|item| item.kind == kind);
+        TooMany { kind, orphans: all().filter(|item| item.is_orphan()).count(), all: all().count() }
+    };
+    Kind::ALL.map(count).into_iter().filter(|it| it.orphans > FEW.max(it.all / 2)).collect()
+}
+
+/// Since when each item has been unaccounted for without a break, and whether it was an orphan all that time.
+#[derive(Default)]
+pub struct Suspects(HashMap<Id, (Instant, bool)>);
+
+#[derive(Debug, PartialEq)]
+pub struct Round<'a> {
+    pub delete: Vec<&'a Item>,
+    pub spared: Vec<TooMany>,
+    pub next_in: Duration,
+}
+
+impl Suspects {
+    /// `idle_time`: how long an idle port of the Python Kuryr's may wait for a pool that does not exist yet.
+    pub fn round<'a>(
+        &mut self,
+        items: &'a [Item],
+        settings: &Collector,
+        idle_time: Duration,
+        now: Instant,
+    ) -> Round<'a> {
+        let before = std::mem::take(&mut self.0);
+        let mut round = Round { delete: Vec::new(), spared: too_many(items), next_in: settings.interval };
+        for item in items.iter().filter(|item| item.reason().is_some()) {
+            let unchanged = before.get(&item.id).filter(|(_, was_orphan)| *was_orphan == item.is_orphan());
+            let since = unchanged.map_or(now, |(since, _)| *since);
+            self.0.insert(item.id.clone(), (since, item.is_orphan()));
+            let age = now.saturating_duration_since(since);
+            let grace = if item.is_inherited { settings.grace.max(idle_time) } else { settings.grace };
+            let may_go = item.is_orphan() && round.spared.iter().all(|spared| spared.kind != item.kind);
+            if may_go && age >= grace && round.delete.len() < settings.max_deletions {
+                round.delete.push(item);
+            }
+            // What is held, or cannot be deleted, is looked at less and less often.
+            let rest = grace.checked_sub(age).filter(|rest| !rest.is_zero());
+            round.next_in = round.next_in.min(rest.unwrap_or(settings.grace.max(age / 2)));
+        }
+        round
+    }
+}

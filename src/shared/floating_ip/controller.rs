@@ -1,0 +1,113 @@
+//! Lists, allocates, attaches and deletes floating IPs in Neutron.
+
+use std::net::IpAddr;
+
+use serde_json::json;
+use tracing::info;
+
+use super::plan::{FloatingIpSpec, Plan, Situation, entry, plan};
+use crate::api::Id;
+use crate::api::kuryr_load_balancer::PublicIp;
+use crate::api::mark::Mark;
+use crate::api::neutron::FloatingIp;
+use crate::clients::openstack::{Error, Neutron};
+
+pub struct NewFloatingIp<'a> {
+    pub network: &'a Id,
+    pub subnet: Option<&'a Id>,
+    pub port: Option<&'a Id>,
+    /// Neutron needs it if the port has several IPv4 addresses.
+    pub fixed_address: Option<IpAddr>,
+    pub project: Option<&'a Id>,
+    pub mark: &'a Mark,
+}
+
+pub async fn allocate(neutron: &Neutron, wanted: &NewFloatingIp<'_>, tags: &[String]) -> Result<FloatingIp, Error> {
+    let mut fields =
+        json!({"floating_network_id": wanted.network, "port_id": wanted.port, "description": wanted.mark.to_string()});
+    for (name, id) in [("subnet_id", wanted.subnet), ("project_id", wanted.project)] {
+        id.iter().for_each(|id| fields[name] = json!(id));
+    }
+    wanted.fixed_address.iter().for_each(|address| fields["fixed_ip_address"] = json!(address));
+    let made: FloatingIp = neutron.create(fields).await?;
+    neutron.tag::<FloatingIp>(&made.id, &[], tags).await?;
+    Ok(made)
+}
+
+/// All that a [`Situation`] needs.
+pub async fn list_floating_ips(
+    neutron: &Neutron,
+    mark: &Mark,
+    port: Option<&Id>,
+    recorded: Option<&PublicIp>,
+    desired: &FloatingIpSpec,
+) -> Result<Vec<FloatingIp>, Error> {
+    let mut found: Vec<FloatingIp> = neutron.list(&[("description", &mark.to_string())]).await?;
+    found.extend(neutron.list_any("port_id", port.as_slice()).await?);
+    let named = desired.addresses().iter().chain(recorded.map(|it| &it.ip_addr));
+    let unseen = named.filter(|address| found.iter().all(|ip| ip.floating_ip_address != **address));
+    found.extend(neutron.list_any("floating_ip_address", &Vec::from_iter(unseen.map(ToString::to_string))).await?);
+    found.sort_by(|a, b| a.id.cmp(&b.id));
+    found.dedup_by(|a, b| a.id == b.id);
+    Ok(found)
+}
+
+/// Returns the one that the balancer has now. The log calls its owner by `kind` and `object`.
+pub async fn apply_floating_ip_plan(
+    neutron: &Neutron,
+    plan: &Plan<'_>,
+    Situation { port, mark, project, .. }: &Situation<'_>,
+    tags: &[String],
+    (kind, object): (&str, &str),
+) -> Result<Option<PublicIp>, Error> {
+    for id in &plan.delete {
+        neutron.delete::<FloatingIp>(id).await?;
+        info!(object, "Deleted floating IP {id} of {kind} {object}");
+    }
+    for id in &plan.detach {
+        neutron.attach_floating_ip(id, None).await?;
+        info!(object, "Detached floating IP {id} from {kind} {object}");
+    }
+    let mut result = plan.result.clone();
+    if let Some(external) = plan.allocate {
+        let wanted = NewFloatingIp {
+            network: &external.network,
+            subnet: external.subnet.as_ref(),
+            port: *port,
+            fixed_address: None,
+            project: *project,
+            mark,
+        };
+        let made = allocate(neutron, &wanted, tags).await?;
+        result = Some(entry(&made, true));
+    } else if let Some(id) = plan.attach {
+        neutron.attach_floating_ip(id, *port).await?;
+    } else {
+        return Ok(result);
+    }
+    result.iter().for_each(|ip| info!(object, "{kind} {object} has the floating IP {}", ip.ip_addr));
+    Ok(result)
+}
+
+/// Deletes the owner's, and detaches one that it was lent.
+pub async fn release_floating_ip(
+    neutron: &Neutron,
+    mark: &Mark,
+    port: Option<&Id>,
+    recorded: Option<&PublicIp>,
+    owner: (&str, &str),
+) -> Result<(), Error> {
+    let desired = &FloatingIpSpec::None;
+    let found = &list_floating_ips(neutron, mark, port, recorded, &FloatingIpSpec::None).await?;
+    let situation = Situation { desired, found, recorded, port, mark, project: None, published: &[] };
+    apply_floating_ip_plan(neutron, &plan(&situation), &situation, &[], owner).await.map(drop)
+}
+
+/// Unless somebody has attached it to anything but `ports`.
+pub async fn detach_floating_ip(neutron: &Neutron, floating_ip: &Id, ports: &[&Id]) -> Result<(), Error> {
+    let found = neutron.list_any::<FloatingIp>("id", &[floating_ip]).await?;
+    match found.iter().flat_map(|ip| &ip.port_id).any(|port| ports.contains(&port)) {
+        true => neutron.attach_floating_ip(floating_ip, None).await,
+        false => Ok(()),
+    }
+}

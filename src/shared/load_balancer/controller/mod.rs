@@ -1,0 +1,94 @@
+//! Finds a load balancer in Octavia, and keeps track of the wait while Octavia is busy with it.
+
+pub mod error;
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::plan::provider::{Provider, choose_provider, with_provider_in_use};
+use super::plan::waiting::{poll_after, stuck};
+use crate::api::Id;
+use crate::api::mark::Mark;
+use crate::api::notices::Complaint;
+use crate::api::octavia::LoadBalancer;
+use crate::clients::openstack::{Error, Octavia};
+use crate::config::{Balancers, Problem};
+
+/// How to search for a load balancer whose id is not recorded, as after a create call whose reply was lost.
+pub enum Search<'a> {
+    Address { address: IpAddr, subnet: &'a str },
+    Mark(&'a Mark),
+}
+
+pub enum Lookup {
+    Absent,
+    Ours(Box<LoadBalancer>),
+    /// The search has found only a load balancer that belongs to something else.
+    Foreign(Box<LoadBalancer>),
+}
+
+/// Tries the recorded id first. If a late reply has left two load balancers, the collector deletes the second.
+pub async fn find_load_balancer(
+    octavia: &Octavia,
+    recorded: Option<&Id>,
+    search: Option<Search<'_>>,
+    is_ours: impl Fn(&LoadBalancer) -> bool,
+) -> Result<Lookup, Error> {
+    if let Some(id) = recorded
+        && let Some(found) = octavia.balancer(id).await?.filter(&is_ours)
+    {
+        return Ok(Lookup::Ours(found.into()));
+    }
+    let mut found: Vec<LoadBalancer> = match search {
+        None => Vec::new(),
+        Some(Search::Mark(mark)) => octavia.list(&[("description", &mark.to_string())]).await?,
+        Some(Search::Address { address, subnet }) => {
+            let filters = [("vip_address", &*address.to_string()), ("vip_subnet_id", subnet)];
+            let listed = octavia.list::<LoadBalancer>(&filters).await?;
+            listed.into_iter().filter(|balancer| balancer.vip_address == Some(address)).collect()
+        }
+    };
+    Ok(match found.iter().position(is_ours) {
+        Some(at) => Lookup::Ours(found.swap_remove(at).into()),
+        None => found.into_iter().next().map_or(Lookup::Absent, |other| Lookup::Foreign(other.into())),
+    })
+}
+
+/// How long we have been waiting for one load balancer.
+#[derive(Default)]
+pub struct Wait {
+    since: Option<Instant>,
+}
+
+impl Wait {
+    /// Starts the wait if it has not begun.
+    pub fn elapsed(&mut self) -> Duration {
+        self.since.get_or_insert_with(Instant::now).elapsed()
+    }
+
+    pub fn restart(&mut self) {
+        self.since = Some(Instant::now());
+    }
+
+    pub fn until_next_poll(&mut self) -> Duration {
+        poll_after(self.elapsed())
+    }
+
+    /// Returns the Event for a load balancer that has been pending for too long.
+    pub fn overdue(&mut self, balancer: &LoadBalancer, settings: &Balancers) -> Option<Complaint> {
+        stuck(balancer, self.elapsed(), settings)
+    }
+}
+
+/// Returns the provider that `settings` lead to, and a warning about them.
+/// `in_use` has the provider of each of the cluster's load balancers.
+pub async fn find_provider<'a>(
+    octavia: &Octavia,
+    settings: &Balancers,
+    in_use: impl Iterator<Item = &'a str>,
+) -> Result<(Provider, Option<Problem>), Error> {
+    let offered = octavia.providers().await?;
+    Ok(choose_provider(&with_provider_in_use(settings, &offered, in_use), &offered, octavia.minor_version().await)?)
+}

@@ -1,0 +1,42 @@
+//! Which endpoints of a Service may get traffic, for its own load balancer and for an Ingress's.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
+
+use crate::api::hosts::Hosts;
+use crate::api::pod::Pod;
+use crate::api::service::{Endpoint, EndpointSlice, Service, ServicePort};
+
+pub const NODE_ENDPOINT_REMEDY: &str =
+    "Serve it from a pod of this namespace with hostNetwork, or move the Service to kube-system";
+
+/// The node on whose own network the pod runs.
+pub fn host_network_node(pod: &Pod) -> Option<&str> {
+    (pod.spec.host_network && !pod.is_finished()).then_some(&pod.spec.node_name)
+}
+
+/// Why the address cannot be an endpoint, if it is that of a node which the Service may not reach. `own_nodes` are
+/// those on whose network its namespace runs a pod. An endpoint's `targetRef` proves nothing: a tenant can write it.
+pub fn refused_node(address: IpAddr, service: &Service, hosts: &Hosts, own_nodes: &BTreeSet<&str>) -> Option<String> {
+    let node = hosts.owner_of(address)?;
+    let may_reach = service.is_the_api() || service.namespace() == "kube-system" || own_nodes.contains(node);
+    (!may_reach).then(|| format!("Endpoint {address} gets no traffic: it is an address of node {node}"))
+}
+
+/// As kube-proxy chooses: the ready ones, and if there are none, those that still serve while they terminate.
+pub fn serving<'a>(
+    slices: impl Iterator<Item = &'a EndpointSlice>,
+    port: &ServicePort,
+    family_of: IpAddr,
+) -> BTreeMap<SocketAddr, &'a Endpoint> {
+    let mut all = Vec::new();
+    for slice in slices {
+        let Some(number) = slice.number_of(port) else { continue };
+        let endpoints = slice.endpoints.iter().filter(|it| it.address.is_ipv4() == family_of.is_ipv4());
+        all.extend(endpoints.map(|endpoint| (SocketAddr::from((endpoint.address, number)), endpoint)));
+    }
+    let any_is_ready = all.iter().any(|(_, endpoint)| endpoint.is_ready);
+    all.into_iter()
+        .filter(|(_, endpoint)| if any_is_ready { endpoint.is_ready } else { endpoint.is_draining })
+        .collect()
+}

@@ -1,0 +1,40 @@
+//! The links in Octavia that the chains of Services and Ingresses share.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+
+use crate::api::Id;
+use crate::api::findings::Verdict::{Failed, Ok as Well, Skipped};
+use crate::api::findings::{Finding, Verdict};
+use crate::api::octavia::{Member, Pool, State, Tree};
+use crate::shared::plan::explain::{REPAIR, Seen};
+
+pub fn balancer_link(id: &Id, tree: &Seen<Option<Tree>>) -> Finding {
+    const SUBJECT: &str = "Load balancer";
+    let link = match tree {
+        Err(why) => Skipped.on(SUBJECT, why),
+        Ok(None) => Failed.on(SUBJECT, format!("{id} has been deleted. {REPAIR}")),
+        Ok(Some(Tree { balancer, .. })) => {
+            let status = &balancer.state.provisioning_status;
+            let provider = &balancer.provider;
+            link_of(SUBJECT, &balancer.state, format!("{id} is {status}, from the provider {provider}"))
+        }
+    };
+    link.shown_by(format!("openstack loadbalancer status show {id}"))
+}
+
+pub fn working_members(pool: &Pool) -> BTreeSet<SocketAddr> {
+    let works = |it: &&Member| it.state.admin_state_up && !it.state.has_failed() && it.operating_status != "ERROR";
+    pool.members.iter().filter(works).map(Member::target).collect()
+}
+
+pub fn link_of(subject: &str, state: &State, detail: String) -> Finding {
+    match () {
+        () if state.has_failed() => {
+            Failed.on(subject, format!("{detail}. It is in ERROR; Octavia's log says why. {REPAIR}"))
+        }
+        () if !state.admin_state_up => Failed.on(subject, format!("{detail}. Somebody has disabled it. {REPAIR}")),
+        () if state.is_pending() => Verdict::Warning.on(subject, detail),
+        () => Well.on(subject, detail),
+    }
+}

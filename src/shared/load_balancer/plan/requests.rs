@@ -1,0 +1,32 @@
+//! The requests to Octavia that Services and Ingresses have in common.
+
+use http::Method;
+use serde_json::{Value, json};
+
+use crate::api::Id;
+use crate::api::octavia::Request;
+
+pub fn with(mut fields: Value, more: Value) -> Value {
+    if let (Some(fields), Value::Object(more)) = (fields.as_object_mut(), more) {
+        fields.extend(more);
+    }
+    fields
+}
+
+/// A create call says nothing of what it leaves to Octavia. The OVN provider refuses even an empty `allowed_cidrs`.
+pub fn without_nulls(mut fields: Value) -> Value {
+    if let Some(fields) = fields.as_object_mut() {
+        fields.retain(|_, value| !value.is_null());
+    }
+    fields
+}
+
+/// With all its children.
+pub fn deletion(balancer: &Id) -> Request<'_> {
+    Request { method: Method::DELETE, path: vec!["loadbalancers", balancer.as_str()], body: None }
+}
+
+pub fn enabling(balancer: &Id) -> Request<'_> {
+    let body = Some(json!({"loadbalancer": {"admin_state_up": true}}));
+    Request { method: Method::PUT, path: vec!["loadbalancers", balancer.as_str()], body }
+}

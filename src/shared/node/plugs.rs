@@ -1,0 +1,249 @@
+//! The node's side of each way to attach a pod. All else in the daemon leaves the differences to this file.
+//!
+//! Whoever plugs or unplugs a port has the turn of its link.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use tracing::{info, warn};
+
+use super::NodeContext;
+use crate::api::attachment::{Attachment, AttachmentKey, PodEnd, Wiring};
+use crate::api::kuryr_port::KuryrPort;
+use crate::api::plug::{Devices, Plug, SocketMode, SwitchPort};
+use crate::api::pod_network::Binding;
+use crate::api::vif::Route;
+use crate::api::{Id, Mac};
+use crate::cni::{Code, Error};
+use crate::datapath;
+use crate::datapath::nested::ParentLink;
+use crate::datapath::netns::Netns;
+use crate::datapath::ovsdb::{Device, Row, Switch};
+use crate::datapath::{exists, hybrid, macvlan, nested, sandbox, veth, vhostuser, vlan};
+
+impl NodeContext {
+    pub async fn parent_link(&self) -> Result<ParentLink, datapath::Error> {
+        let mac = self.own_node().and_then(|node| Some(node.parent()?.mac));
+        ParentLink::find(self.settings.parent_link.clone(), mac).await
+    }
+
+    /// If the connection has just been lost, software checksums are the choice that works on every bridge.
+    pub fn needs_software_checksums(&self, bridge: &str) -> bool {
+        self.ovsdb.read(|switch| switch.needs_software_checksums(bridge)) != Some(false)
+    }
+
+    /// Sets up all of a pooled port that needs no pod.
+    pub async fn park(&self, port: &Id, binding: &Binding, mtu: u32, pool: &str) -> Result<(), Error> {
+        if binding.plug.has_veth() {
+            veth::park(port.clone(), binding.mac, mtu).await?;
+        }
+        self.join_switch(port, binding.mac, &binding.plug, mtu, ("kuryr-pool", pool)).await.map(drop)
+    }
+
+    /// Neutron gives a VLAN id out again as soon as its port is gone, which may be before that port's sandbox is.
+    pub async fn free_vlan(&self, wanted: &Wiring) -> Result<(), Error> {
+        let is_rival = |it: &Attachment| {
+            matches!(it.wiring.plug, Plug::Vlan(_)) && it.wiring.plug == wanted.plug && it.wiring.port != wanted.port
+        };
+        for rival in self.attachments.all().into_iter().filter(is_rival) {
+            let is_named = |record: Arc<KuryrPort>| record.ports().any(|port| port == rival.wiring.port);
+            if !self.ports.is_filled() || self.ports.get(&rival.pod).is_some_and(is_named) {
+                let place = wanted.plug.describe(&wanted.port);
+                return Err(
+                    Code::TryAgain.because(format!("Pod {} is still {place}. If that stays so, delete it", rival.pod))
+                );
+            }
+            self.detach_one(&rival).await?;
+        }
+        Ok(())
+    }
+
+    /// Gives the sandbox its interface, unless that is a socket. Returns the routes that were added.
+    pub async fn enter_sandbox(
+        &self,
+        netns: &Netns,
+        attachment: &Attachment,
+        is_parked: bool,
+    ) -> Result<Vec<Route>, Error> {
+        let name = attachment.interface().to_owned();
+        let wiring = attachment.wiring.clone();
+        let routes = match &attachment.wiring.plug {
+            Plug::Veth(bridge) | Plug::Hybrid(bridge) => {
+                let source = if is_parked { veth::Source::Parked } else { veth::Source::New };
+                veth::attach(netns.clone(), name, wiring, source, self.needs_software_checksums(bridge)).await?
+            }
+            Plug::Vlan(id) => vlan::attach(self.parent_link().await?, *id, netns.clone(), name, wiring).await?,
+            Plug::Macvlan {} => {
+                let _guard = self.link_locks.take(&macvlan::NODES_LINK.into()).await;
+                macvlan::attach(self.parent_link().await?, netns.clone(), name, wiring).await?
+            }
+            Plug::VhostUser { .. } => return Ok(wiring.routes),
+        };
+        if let Some(name) = &attachment.further {
+            sandbox::route_by_source(netns.clone(), name.clone(), attachment.wiring.clone()).await?;
+        }
+        Ok(routes)
+    }
+
+    /// Returns the UUID of the port's Interface row. A nested port has none.
+    pub async fn join_switch(
+        &self,
+        port: &Id,
+        mac: Mac,
+        plug: &Plug,
+        mtu: u32,
+        label: (&str, &str),
+    ) -> Result<Option<String>, Error> {
+        let Some(place) = plug.switch_port(port) else { return Ok(None) };
+        let device = match plug {
+            Plug::VhostUser { mode: SocketMode::Client, .. } => Device::ServedSocket { mtu },
+            Plug::VhostUser { .. } => Device::SocketAt { path: self.settings.sockets.for_pods.join(&place.name), mtu },
+            _ => Device::Link,
+        };
+        if let Plug::Hybrid(bridge) = plug {
+            hybrid::bridge(Devices::of(port), mtu, self.needs_software_checksums(bridge)).await?;
+        }
+        Ok(Some(self.ovsdb.plug(&place, device, port, mac, label).await?))
+    }
+
+    /// A pod can ask for the address that another has just had, whose MAC the neighbours would try for most of a minute.
+    pub async fn announce_addresses(&self, netns: &Netns, attachment: &Attachment) {
+        let name = attachment.interface().into();
+        let Wiring { mac, plug, .. } = &attachment.wiring;
+        // A socket has no link, and a macvlan has announced itself.
+        if !matches!(plug, Plug::VhostUser { .. } | Plug::Macvlan {})
+            && let Err(error) = sandbox::announce(netns.clone(), name, *mac).await
+        {
+            warn!("The neighbours of pod {} may be slow to find it: {error}", attachment.pod);
+        }
+    }
+
+    /// The last step of an ADD, once the port carries traffic.
+    pub fn hand_over(&self, attachment: &Attachment) -> Result<(), Error> {
+        match attachment.wiring.plug {
+            Plug::VhostUser { mode, .. } => Ok(vhostuser::publish(attachment, mode, &self.settings.sockets)?),
+            _ => Ok(()),
+        }
+    }
+
+    /// Removes whatever there is of the port with this tap's name, even with no record of it. The record goes last, so
+    /// that a failure leaves a way to try again.
+    pub async fn unplug(&self, tap: &str) -> Result<(), Error> {
+        let attachment = self.attachments.of_link(tap);
+        match attachment.as_ref().map(|it| (it, &it.wiring.plug)) {
+            Some((attachment, Plug::Vlan(_) | Plug::Macvlan {})) => self.unplug_nested(attachment).await?,
+            Some((attachment, Plug::VhostUser { .. })) => {
+                vhostuser::withdraw(attachment, &self.settings.sockets)?;
+                self.leave_switch(tap, Some(&attachment.wiring)).await?;
+            }
+            None if self.is_nested() && self.ovsdb.read(|_| ()).is_none() => {}
+            _ => self.leave_switch(tap, attachment.as_ref().map(|it| &it.wiring)).await?,
+        }
+        self.attachments.remove(tap)
+    }
+
+    pub async fn unplug_nested(&self, attachment: &Attachment) -> Result<(), Error> {
+        let Wiring { port, mac, plug, addresses, .. } = &attachment.wiring;
+        // A namespace that has ended has taken its links with it.
+        if let Ok(netns) = self.open_netns(&attachment.netns) {
+            nested::delete(netns, *mac).await?;
+        }
+        if *plug == (Plug::Macvlan {}) {
+            let _guard = self.link_locks.take(&macvlan::NODES_LINK.into()).await;
+            let is_another = |it: &Attachment| it.wiring.plug == *plug && it.wiring.port != *port;
+            match self.attachments.all().iter().any(is_another) {
+                true => macvlan::unroute(addresses.iter().map(|it| it.address.addr()).collect()).await?,
+                false => macvlan::delete_nodes_link().await?,
+            }
+        }
+        Ok(())
+    }
+
+    async fn leave_switch(&self, tap: &str, wiring: Option<&Wiring>) -> Result<(), Error> {
+        let devices = Devices::beside(tap);
+        let recorded =
+            wiring.and_then(|wiring| wiring.plug.switch_port(&wiring.port)).map(|SwitchPort { name, .. }| name);
+        let seen = || self.ovsdb.read(|switch| Some(switch.interface_of(&devices)?.1.name.clone())).flatten();
+        let name = recorded.or_else(seen).unwrap_or_else(|| tap.into());
+        if self.ovsdb.unplug(&name).await? == Row::Foreign {
+            return Ok(());
+        }
+        if exists(tap) {
+            veth::delete(tap.into()).await?;
+        }
+        vhostuser::remove_socket(&devices.socket, &self.settings.sockets)?;
+        Ok(hybrid::delete(devices).await?)
+    }
+
+    /// Fails with the first difference between the attachment and what is there.
+    pub async fn verify(&self, netns: Netns, attachment: &Attachment) -> Result<(), datapath::Error> {
+        let wiring = &attachment.wiring;
+        if let Some(place) = wiring.plug.switch_port(&wiring.port) {
+            self.ovsdb.verify(&wiring.port, &place).await?;
+        }
+        match wiring.plug {
+            Plug::VhostUser { .. } => vhostuser::verify(attachment, &self.settings.sockets),
+            _ => sandbox::verify(netns, attachment.interface().into(), wiring.clone()).await,
+        }
+    }
+
+    /// Whether its sandbox is still there. A veth ends with that, and shows it even where the path no longer does.
+    pub fn is_alive(&self, attachment: &Attachment) -> bool {
+        match attachment.wiring.plug.has_veth() {
+            true => exists(&attachment.wiring.port.tap_name()),
+            false => self.open_netns(&attachment.netns).is_ok(),
+        }
+    }
+
+    /// `plug` is the one that the port's pool lists.
+    pub fn pod_end(&self, port: &Id, plug: Option<&Plug>, switch: Option<&Switch>) -> PodEnd {
+        let devices = Devices::of(port);
+        let if_on_switch = || {
+            if switch.is_some_and(|it| it.interface_of(&devices).is_some()) { PodEnd::Parked } else { PodEnd::Absent }
+        };
+        match plug {
+            _ if self.attachments.of_link(&devices.tap).is_some() => PodEnd::InSandbox,
+            Some(Plug::Vlan(_) | Plug::Macvlan {}) => PodEnd::Parked,
+            Some(Plug::VhostUser { .. }) => if_on_switch(),
+            _ if exists(&port.parked_name()) => if_on_switch(),
+            // The record has been lost, and the pod's end is in some namespace.
+            _ if exists(&devices.tap) => PodEnd::InSandbox,
+            _ => PodEnd::Absent,
+        }
+    }
+
+    /// The caller has the sandbox's turn. It carries on past a failure, and reports the first.
+    pub async fn detach(&self, key: &AttachmentKey) -> Result<(), Error> {
+        let mut outcome = Ok(());
+        for attachment in self.attachments.of_sandbox(key).iter().rev() {
+            outcome = outcome.and(self.detach_one(attachment).await);
+        }
+        outcome
+    }
+
+    pub async fn detach_one(&self, attachment: &Attachment) -> Result<(), Error> {
+        let Attachment { wiring: Wiring { port, .. }, pod: object, key, .. } = attachment;
+        let tap = port.tap_name();
+        let _guard = self.link_locks.take(&tap).await;
+        // A newer sandbox may have taken the port over while we waited.
+        if self.attachments.of_link(&tap).is_some_and(|holder| holder.key == *key) {
+            self.unplug(&tap).await?;
+            info!(%object, %port, "Pod {object} is unplugged ({})", attachment.place());
+        }
+        Ok(())
+    }
+
+    pub fn open_netns(&self, path: &Path) -> Result<Netns, Error> {
+        let seen_from_here: PathBuf = match (&self.settings.host_proc, path.strip_prefix("/proc")) {
+            (Some(host_proc), Ok(rest)) => host_proc.join(rest),
+            _ => path.into(),
+        };
+        Netns::open(&seen_from_here).map_err(|error| Code::BadNetns.because(error))
+    }
+}
+
+impl From<datapath::Error> for Error {
+    fn from(error: datapath::Error) -> Self {
+        Code::Datapath.because(error)
+    }
+}

@@ -1,0 +1,166 @@
+//! Whether `[grants]` lets a namespace use something.
+
+use std::net::IpAddr;
+
+use crate::api::Id;
+use crate::api::neutron::{Identity, Named};
+use crate::config::{GrantList, Grants};
+use crate::shared::topology::plan::resources::single;
+
+fn matches(pattern: &str, text: &str) -> bool {
+    match pattern.split_once('*') {
+        Some((start, end)) => text.strip_prefix(start).is_some_and(|rest| rest.ends_with(end)),
+        None => pattern == text,
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error(
+    "Namespace {namespace} may not use {what}. Have `{item}` added to [grants] {option} in kuryr.conf and \
+     kuryr-controller restarted, or remove the annotation from the pod and its namespace."
+)]
+pub struct NotGranted {
+    namespace: String,
+    pub what: String,
+    option: &'static str,
+    item: String,
+}
+
+/// What one option lets one namespace use.
+#[derive(Clone, Copy)]
+pub struct Granted<'a> {
+    pub list: &'a GrantList,
+    pub namespace: &'a str,
+}
+
+/// Whether the pods of the namespace may choose anything.
+pub fn has_any(grants: &Grants, namespace: &str) -> bool {
+    let Grants {
+        subnets,
+        security_groups,
+        ports,
+        external_networks,
+        floating_ips,
+        qos_policies,
+        dns_names,
+        lasting_addresses,
+        node_addresses: _,
+        shared_hosts: _,
+    } = grants;
+    [subnets, security_groups, ports, external_networks, floating_ips, qos_policies, dns_names, lasting_addresses]
+        .into_iter()
+        .any(|list| !Granted { list, namespace }.is_empty())
+}
+
+impl Granted<'_> {
+    fn patterns(&self) -> impl Iterator<Item = &str> {
+        self.list.items.iter().filter(|(namespaces, _)| matches(namespaces, self.namespace)).map(|(_, what)| &**what)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.patterns().next().is_none()
+    }
+
+    pub fn has_name(&self, name: &str) -> bool {
+        self.patterns().any(|pattern| matches(pattern, name))
+    }
+
+    fn has_id(&self, id: &Id) -> bool {
+        self.patterns().any(|pattern| pattern == "*" || pattern.eq_ignore_ascii_case(id.as_str()))
+    }
+
+    /// For what is granted by its text alone.
+    pub fn require(&self, noun: &str, text: &str) -> Result<(), NotGranted> {
+        if self.has_name(text) { Ok(()) } else { Err(self.refuse(noun, text)) }
+    }
+
+    pub fn require_any(&self, what: &str) -> Result<(), NotGranted> {
+        if self.is_empty() { Err(self.refusal(what.into(), self.namespace.into())) } else { Ok(()) }
+    }
+
+    pub fn refuse(&self, noun: &str, reference: &str) -> NotGranted {
+        self.refusal(format!("the {noun} {reference:?}"), format!("{}:{reference}", self.namespace))
+    }
+
+    fn refusal(&self, what: String, item: String) -> NotGranted {
+        NotGranted { namespace: self.namespace.into(), what, option: self.list.option, item }
+    }
+
+    /// The name that [`Self::admits`] needs the bearers of.
+    pub fn name_in_question<'i>(&self, it: &'i Identity) -> Option<&'i str> {
+        (!self.has_id(&it.id) && !it.name.is_empty() && self.has_name(&it.name)).then_some(&it.name)
+    }
+
+    /// A name grants only the one resource that it means. Any project can give its own the same name, and every
+    /// project has a group called `default`.
+    pub fn admits<T: Named>(&self, it: &Identity, namesakes: Vec<T>, project: Option<&Id>) -> bool {
+        let is_meant = |name| single(namesakes, name, project).is_ok_and(|meant| meant.identity().id == it.id);
+        self.has_id(&it.id) || self.name_in_question(it).is_some_and(is_meant)
+    }
+}
+
+/// What to do about an address that `[grants] option` does not give to the namespace.
+pub fn grant_remedy(namespace: &str, address: IpAddr, option: &str) -> String {
+    format!(
+        "Have `{namespace}:{address}` added to [grants] {option} in kuryr.conf and kuryr-controller restarted, or \
+         remove the address from the Service"
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::api::neutron::{NamedPort, SecurityGroup};
+    use crate::testing::{from, id};
+
+    fn list(items: &[(&str, &str)]) -> GrantList {
+        GrantList { option: "security_groups", items: items.iter().map(|&(a, b)| (a.into(), b.into())).collect() }
+    }
+
+    #[test]
+    fn a_star_stands_for_any_text_and_nothing_else_does() {
+        for (pattern, text) in [("*", ""), ("team-*", "team-a"), ("*-db", "a-db"), ("a*a", "aa"), ("a.b", "a.b")] {
+            assert!(matches(pattern, text), "{pattern} {text}");
+        }
+        for (pattern, text) in [("team", "team-a"), ("team-*", "my-team-a"), ("a*a", "a"), ("a.b", "axb"), ("a", "*")] {
+            assert!(!matches(pattern, text), "{pattern} {text}");
+        }
+    }
+
+    #[test]
+    fn a_namespace_has_only_its_own_items_and_none_by_default() {
+        let list = list(&[("shop", "web"), ("team-*", "db")]);
+        let may = |namespace, name| Granted { list: &list, namespace }.require("group", name).is_ok();
+        assert_eq!(
+            [may("shop", "web"), may("team-a", "db"), may("shop", "db"), may("bar", "web")],
+            [true, true, false, false]
+        );
+        assert!(!has_any(&crate::testing::controller_settings().grants, "default"));
+        let refusal = Granted { list: &list, namespace: "bar" }.refuse("group", "web").to_string();
+        assert!(refusal.contains("`bar:web` added to [grants] security_groups"), "{refusal}");
+    }
+
+    fn admitted<T: Named + Clone>(pattern: &str, projects: &[&str]) -> Vec<String> {
+        let one = |project: &&str| {
+            from::<T>(json!({"id": format!("of-{project}"), "name": "default", "project_id": project}))
+        };
+        let all = Vec::from_iter(projects.iter().map(one));
+        let list = list(&[("shop", pattern)]);
+        let allowance = Granted { list: &list, namespace: "shop" };
+        let admitted = all.iter().map(T::identity).filter(|it| allowance.admits(it, all.clone(), Some(&id("ours"))));
+        admitted.map(|it| it.id.to_string()).collect()
+    }
+
+    #[test]
+    fn a_granted_name_does_not_open_another_projects_namesake() {
+        for pattern in ["default", "def*"] {
+            assert_eq!(admitted::<SecurityGroup>(pattern, &["theirs", "ours"]), ["of-ours"]);
+            assert!(admitted::<SecurityGroup>(pattern, &["theirs"]).is_empty());
+            assert!(admitted::<NamedPort>(pattern, &["theirs"]).is_empty());
+        }
+        assert_eq!(admitted::<SecurityGroup>("of-theirs", &["theirs", "ours"]), ["of-theirs"]);
+        assert!(admitted::<SecurityGroup>("of-*", &["theirs", "ours"]).is_empty());
+    }
+}

@@ -1,0 +1,5 @@
+//! Pure functions that several features' planners share.
+
+pub mod explain;
+pub mod grants;
+pub mod upgrade;

@@ -1,0 +1,109 @@
+//! The controller's side of each way to attach a pod: what makes a new port usable on its node.
+
+pub mod error;
+pub mod held_addresses;
+mod host;
+mod kuryr_ports;
+mod lookups;
+mod macvlan;
+pub mod parent_ports;
+mod parents;
+mod unknown_outcomes;
+mod vlan;
+
+use std::convert::Infallible;
+
+use self::error::{PortCause, PortError};
+use self::lookups::Lookups;
+use self::parents::Parents;
+use self::unknown_outcomes::UnknownOutcomes;
+use super::plan::nesting::driver_of;
+use super::plan::pod_network::{Anchor, binding};
+use crate::api::neutron::Port;
+use crate::api::plug::{Driver, Plug};
+use crate::api::pod_network::Binding;
+use crate::config::ControllerSettings;
+use crate::framework::caches::Caches;
+use crate::framework::clients::Clients;
+use crate::framework::shards::Shards;
+use crate::shared::context::Context;
+use crate::shared::topology::controller::Topology;
+
+/// Makes a new port usable on its node, for pods, pools and the nodes themselves.
+pub struct PortBinder<'a> {
+    settings: &'a ControllerSettings,
+    clients: &'a Clients,
+    caches: &'a Caches,
+    shards: &'a Shards,
+    topology: &'a Topology,
+    parents: Parents,
+    pub lookups: Lookups,
+    pub unknown_outcomes: UnknownOutcomes,
+}
+
+impl<'a> PortBinder<'a> {
+    pub fn new(context: &'a Context) -> Self {
+        Self {
+            settings: &context.settings,
+            clients: &context.clients,
+            caches: &context.caches,
+            shards: &context.shards,
+            topology: &context.topology,
+            parents: Parents::default(),
+            lookups: Lookups::default(),
+            unknown_outcomes: UnknownOutcomes::default(),
+        }
+    }
+
+    pub async fn run_background_tasks(&self) -> Infallible {
+        tokio::select! {
+            never = self.lookups.serve(&self.clients.neutron) => never,
+            never = self.run_parent_discovery() => never,
+        }
+    }
+
+    pub fn driver_of(&self, node: &str) -> Result<Driver, PortError> {
+        let settings = &self.settings.drivers;
+        match self.caches.node(node) {
+            Some(node) => Ok(driver_of(&node, settings)?),
+            None if settings.by_label => Err(PortError::Other(PortCause::NoParent(format!(
+                "Kubernetes has no node {node}, whose label would name its driver."
+            )))),
+            None => Ok(settings.default),
+        }
+    }
+
+    pub async fn anchor(&self, node: &str, driver: Driver) -> Result<Anchor, PortError> {
+        match driver.is_nested() {
+            true => Ok(Anchor::nested(driver, self.parent_of(node).await?)),
+            false => Ok(Anchor::Host(self.neutron_host(node))),
+        }
+    }
+
+    /// Does what remains to be done for ports that were made for this anchor, and says how the node is to plug each.
+    /// It may be repeated. After the outer error, that is worth while.
+    pub async fn bind(
+        &self,
+        node: &str,
+        anchor: &Anchor,
+        ports: &[&Port],
+    ) -> Result<Vec<Result<Binding, PortError>>, PortError> {
+        if ports.is_empty() {
+            return Ok(Vec::new());
+        }
+        let nested = |plugs: Result<Vec<Plug>, PortError>| {
+            let plugs = plugs.inspect_err(|error| self.parents.invalidate_after(node, error))?;
+            Ok::<_, PortError>(Vec::from_iter(plugs.into_iter().map(Ok)))
+        };
+        let plugs = match anchor {
+            Anchor::Host(host) => self.plug_on_host(node, host, ports).await,
+            Anchor::Trunk(parent) => nested(self.put_on_trunk(parent, ports).await)?,
+            Anchor::AddressPairs(parent) => nested(self.pair_with(parent, ports).await)?,
+        };
+        Ok(ports.iter().zip(plugs).map(|(port, plug)| Ok(binding(port, plug?))).collect())
+    }
+
+    pub async fn tag(&self, port: &Port) -> Result<(), PortError> {
+        Ok(self.clients.neutron.tag::<Port>(&port.id, &port.tags, &self.settings.pods.resource_tags).await?)
+    }
+}

@@ -1,0 +1,123 @@
+//! What hangs on a VM's port: the subports of its trunk, and its allowed address pairs.
+//!
+//! Each change starts from what Neutron has now. Nothing is remembered, so nothing can be out of step.
+
+use std::collections::BTreeSet;
+
+use reqwest::{Method, StatusCode};
+use serde_json::{Value, json};
+
+use crate::api::Id;
+use crate::api::neutron::{AddressPair, Port, Subport};
+use crate::clients::openstack::{Error, Neutron};
+use crate::shared::ports::plan::nesting::{new_subports, no_trunk, with_pairs, without_pairs};
+
+/// Of a removal, or of a change to a trunk, when somebody else gets in between.
+const ATTEMPTS: u32 = 3;
+
+/// Why a parent can take no more.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Unfit {
+    #[error("The node's port {0} has been deleted in Neutron. If its VM has another now, that is taken up soon.")]
+    Gone(Id),
+    #[error("{}", no_trunk(.0))]
+    NoTrunk(Id),
+    #[error("Trunk {0} has no free VLAN id. Run fewer pods on the node, or lower [vif_pool] ports_pool_max.")]
+    NoVlan(Id),
+    #[error(
+        "The node's port {0} has no port security, and so can have no address pairs, without which OVN sends it \
+         nothing for other addresses. Run `openstack port set --enable-port-security --security-group GROUP {0}`."
+    )]
+    NoPairs(Id),
+}
+
+fn is_overtaken(error: &Error) -> bool {
+    error.has_status(StatusCode::PRECONDITION_FAILED)
+        || ["DuplicateSubPort", "TrunkPortInUse", "SubPortNotFound"].iter().any(|it| error.is_kind(it))
+}
+
+/// Reads the parent and has `change` act on it, again if somebody else was quicker. `None` if it is gone.
+async fn change_parent<T>(
+    neutron: &Neutron,
+    id: &Id,
+    attempts: u32,
+    change: impl AsyncFn(Port) -> Result<T, Error>,
+) -> Result<Option<T>, Error> {
+    let _guard = neutron.parent_locks.take(id).await;
+    let mut attempt = 1;
+    loop {
+        let Some(parent) = neutron.port(id).await? else { return Ok(None) };
+        match change(parent).await {
+            Err(error) if is_overtaken(&error) && attempt < attempts => attempt += 1,
+            outcome => return outcome.map(Some),
+        }
+    }
+}
+
+/// One call attaches those that are not on the trunk yet. Returns the VLAN id of each of `ports`.
+pub async fn attach_subports(neutron: &Neutron, parent: &Id, ports: &[&Id]) -> Result<Result<Vec<u16>, Unfit>, Error> {
+    let attach = async |port: Port| {
+        let Some(mut trunk) = port.trunk_details else { return Ok(Err(Unfit::NoTrunk(port.id))) };
+        let Some(new) = new_subports(&trunk, ports) else { return Ok(Err(Unfit::NoVlan(trunk.trunk_id))) };
+        let entry = |Subport { port_id, segmentation_id }: &Subport| json!({"port_id": port_id, "segmentation_type": "vlan", "segmentation_id": segmentation_id});
+        change_trunk(neutron, &trunk.trunk_id, "add_subports", new.iter().map(entry).collect()).await?;
+        trunk.sub_ports.extend(new);
+        Ok(Ok(ports.iter().filter_map(|port| trunk.vlan_of(port)).collect()))
+    };
+    Ok(change_parent(neutron, parent, ATTEMPTS, attach).await?.unwrap_or_else(|| Err(Unfit::Gone(parent.clone()))))
+}
+
+pub async fn allow_pairs(
+    neutron: &Neutron,
+    parent: &Id,
+    pairs: &[AddressPair],
+    attempts: u32,
+) -> Result<Result<(), Unfit>, Error> {
+    let allow = async |port: Port| match port.has_port_security() {
+        true => set_pairs(neutron, &port, with_pairs(&port, pairs)).await.map(Ok),
+        false => Ok(Err(Unfit::NoPairs(port.id))),
+    };
+    Ok(change_parent(neutron, parent, attempts, allow).await?.unwrap_or_else(|| Err(Unfit::Gone(parent.clone()))))
+}
+
+/// Takes those of `ports` that are nested off their parents, with no call if none is. One that is off already
+/// holds up no other.
+pub async fn detach_from_parents(neutron: &Neutron, ports: &[&Port]) -> Result<(), Error> {
+    for parent in BTreeSet::from_iter(ports.iter().filter_map(|port| port.parent())) {
+        let own = Vec::from_iter(ports.iter().copied().filter(|port| port.parent().as_ref() == Some(&parent)));
+        let remove = async |port: Port| {
+            if let Some(trunk) = &port.trunk_details {
+                let attached = own.iter().filter(|it| trunk.vlan_of(&it.id).is_some());
+                let entries = attached.map(|it| json!({"port_id": it.id})).collect();
+                change_trunk(neutron, &trunk.trunk_id, "remove_subports", entries).await?;
+            }
+            set_pairs(neutron, &port, without_pairs(&port, &own)).await
+        };
+        change_parent(neutron, &parent, ATTEMPTS, remove).await?;
+    }
+    Ok(())
+}
+
+/// Deletes ports of ours, nested or not.
+pub async fn delete_ports(neutron: &Neutron, ports: &[&Port]) -> Result<(), Error> {
+    detach_from_parents(neutron, ports).await?;
+    for port in ports {
+        neutron.delete_port(&port.id).await?;
+    }
+    Ok(())
+}
+
+async fn change_trunk(neutron: &Neutron, trunk: &Id, action: &str, subports: Vec<Value>) -> Result<(), Error> {
+    if !subports.is_empty() {
+        neutron.write(Method::PUT, &["trunks", trunk.as_str(), action], Some(json!({"sub_ports": subports}))).await?;
+    }
+    Ok(())
+}
+
+/// The call replaces the whole list, so without the revision it would undo whatever came since the read.
+async fn set_pairs(neutron: &Neutron, parent: &Port, pairs: Vec<AddressPair>) -> Result<(), Error> {
+    if pairs != parent.allowed_address_pairs {
+        neutron.update_port_at(&parent.id, parent.revision_number, json!({"allowed_address_pairs": pairs})).await?;
+    }
+    Ok(())
+}

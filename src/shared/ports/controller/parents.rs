@@ -1,0 +1,149 @@
+//! Finds the port of each nested node, and tells the node's daemon that it is nested.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use kube::Resource;
+use kube::api::Patch;
+use serde_json::json;
+use tokio::time::{Instant, sleep, timeout};
+use tracing::{debug, info};
+
+use super::PortBinder;
+use super::error::{PortCause, PortError};
+use crate::api::ObjectKey;
+use crate::api::kuryr_node::{KuryrNode, Nesting, Node};
+use crate::api::membership::Shard;
+use crate::api::neutron::{Port, Subnet};
+use crate::api::plug::{Driver, Parent};
+use crate::runtime::lock;
+use crate::shared::ports::plan::nesting::{Whereabouts, nesting};
+
+const TRUST_IN_SUCCESS: Duration = Duration::from_secs(600);
+/// An operator who has made the missing trunk should not wait long.
+const TRUST_IN_FAILURE: Duration = Duration::from_secs(10);
+const SETTLE: Duration = Duration::from_millis(200);
+const NODES_AT_ONCE: usize = 4;
+
+#[derive(Default)]
+pub struct Parents(Mutex<HashMap<String, Finding>>);
+
+#[derive(Clone)]
+struct Finding {
+    nesting: Nesting,
+    /// Those that the Node had.
+    addresses: Vec<IpAddr>,
+    until: Instant,
+}
+
+impl Parents {
+    pub(super) fn invalidate_after(&self, node: &str, error: &PortError) {
+        if matches!(error, PortError::Other(PortCause::Unfit(_))) {
+            lock(&self.0).remove(node);
+        }
+    }
+}
+
+impl PortBinder<'_> {
+    pub async fn parent_of(&self, name: &str) -> Result<Parent, PortError> {
+        let node = self
+            .caches
+            .node(name)
+            .ok_or_else(|| PortError::Other(PortCause::NoParent(format!("Kubernetes has no node {name}."))))?;
+        let nesting = self.nesting_of(&node, self.driver_of(name)?).await?;
+        nesting.usable_parent().cloned().map_err(|error| PortError::Other(PortCause::NoParent(error.into())))
+    }
+
+    /// The last that was seen, even of a node that is gone or no longer nested.
+    pub fn last_parent_of(&self, name: &str) -> Option<Parent> {
+        let found = lock(&self.parents.0).get(name).and_then(|finding| finding.nesting.parent.clone());
+        found.or_else(|| self.caches.kuryr_nodes.get(&ObjectKey::cluster_wide(name))?.parent().cloned())
+    }
+
+    async fn nesting_of(&self, node: &Node, driver: Driver) -> Result<Nesting, PortError> {
+        let name = node.key().name;
+        let holds =
+            |it: &Finding| it.nesting.driver == driver && it.addresses == node.addresses && Instant::now() < it.until;
+        if let Some(finding) = lock(&self.parents.0).get(&name).filter(|finding| holds(finding)) {
+            return Ok(finding.nesting.clone());
+        }
+        let nesting = self.look_up_parent(node, driver).await?;
+        let until = Instant::now() + if nesting.error.is_some() { TRUST_IN_FAILURE } else { TRUST_IN_SUCCESS };
+        lock(&self.parents.0)
+            .insert(name, Finding { nesting: nesting.clone(), addresses: node.addresses.clone(), until });
+        Ok(nesting)
+    }
+
+    async fn look_up_parent(&self, node: &Node, driver: Driver) -> Result<Nesting, PortError> {
+        let site = self.topology.site();
+        let mut subnets = Vec::new();
+        let option = &self.settings.pods.node_subnets;
+        for reference in &option.value {
+            subnets.push(self.topology.find::<Subnet>(reference, &option.place).await?.identity.id);
+        }
+        let mut ports: Vec<Port> = Vec::new();
+        // Not all releases of Neutron take several addresses in one call to mean any of them.
+        for address in &node.addresses {
+            ports.extend(self.clients.neutron.list(&[("fixed_ips", &*format!("ip_address={address}"))]).await?);
+        }
+        ports.sort_by(|a, b| a.id.cmp(&b.id));
+        ports.dedup_by(|a, b| a.id == b.id);
+        let whereabouts = if subnets.is_empty() {
+            Whereabouts::Project(site.project.as_ref())
+        } else {
+            Whereabouts::Subnets(&subnets)
+        };
+        Ok(nesting(driver, node, &ports, &whereabouts))
+    }
+
+    pub async fn run_parent_discovery(&self) -> Infallible {
+        let mut changes = stream::select(self.caches.kuryr_nodes.changes(), self.caches.nodes.changes()).boxed();
+        loop {
+            let tell = async |report: Arc<KuryrNode>| {
+                if let Err(error) = self.tell_of_parent(&report).await {
+                    debug!("Node {} will be looked at again. {error}", report.name());
+                }
+            };
+            self.shards
+                .within(
+                    Shard::Lead,
+                    stream::iter(self.caches.kuryr_nodes.all()).for_each_concurrent(NODES_AT_ONCE, tell),
+                )
+                .await;
+            let is_needed =
+                |name: &str| self.caches.node(name).is_some() || !self.caches.kuryr_ports.in_group(name).is_empty();
+            lock(&self.parents.0).retain(|name, _| is_needed(name));
+            let _ = timeout(TRUST_IN_FAILURE, changes.next()).await;
+            sleep(SETTLE).await;
+        }
+    }
+
+    async fn tell_of_parent(&self, report: &KuryrNode) -> Result<(), PortError> {
+        let name = report.name();
+        let Some(node) = self.caches.node(name) else { return Ok(()) };
+        let complain = |error: &PortError| {
+            self.clients.events.warn(report.object_ref(&()), error.reason(), error.to_string(), error.request_id());
+        };
+        let wanted = match self.driver_of(name).inspect_err(complain)? {
+            Driver::NeutronVif => None,
+            driver => Some(self.nesting_of(&node, driver).await.inspect_err(complain)?),
+        };
+        wanted
+            .iter()
+            .flat_map(|it| it.error.clone())
+            .for_each(|error| complain(&PortError::Other(PortCause::NoParent(error))));
+        if report.spec.nesting != wanted {
+            let written =
+                self.clients.kubernetes.patch(&node.key(), Patch::Merge(json!({"spec": {"nesting": wanted}}))).await?;
+            self.caches.kuryr_nodes.catch_up_with(&written).await;
+            if let Some(Nesting { driver, parent: Some(parent), .. }) = wanted {
+                info!(port = %parent.port, "Node {name} is a VM with port {}, and has the driver {driver}", parent.port);
+            }
+        }
+        Ok(())
+    }
+}

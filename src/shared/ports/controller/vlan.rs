@@ -1,0 +1,14 @@
+//! `nested-vlan`: a port is a subport on the trunk of its node's VM.
+
+use super::PortBinder;
+use super::error::PortError;
+use super::parent_ports::attach_subports;
+use crate::api::neutron::Port;
+use crate::api::plug::{Parent, Plug};
+
+impl PortBinder<'_> {
+    pub(super) async fn put_on_trunk(&self, parent: &Parent, ports: &[&Port]) -> Result<Vec<Plug>, PortError> {
+        let ids = Vec::from_iter(ports.iter().map(|port| &port.id));
+        Ok(attach_subports(&self.clients.neutron, &parent.port, &ids).await??.into_iter().map(Plug::Vlan).collect())
+    }
+}

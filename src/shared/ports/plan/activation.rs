@@ -1,0 +1,111 @@
+//! What to do about a port that a pod is waiting for.
+
+use std::time::Duration;
+
+use crate::api::neutron::Port;
+use crate::api::plug::Plug;
+
+/// Many times what a busy agent needs, and less than the minute after which CNI ADD gives up.
+pub const TIMEOUT: Duration = Duration::from_secs(30);
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(600);
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Decision {
+    Active,
+    LookAgainIn(Duration),
+    /// Binding anew is safe even if the node has just started the pod on this port. Replacing would not be.
+    Rebind(Stuck),
+    /// A subport has no binding of its own to renew.
+    ParentIsDown,
+    /// Somebody deleted it, or took it off its trunk.
+    Replace,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Stuck {
+    /// The node has reported another host name since, or an earlier rebinding was cut short.
+    NotBoundHere,
+    Disabled,
+    Down,
+}
+
+/// How long a port may take to work, after so many attempts that came to nothing.
+pub fn patience(failures: u32) -> Duration {
+    TIMEOUT.saturating_mul(2u32.saturating_pow(failures)).min(LONGEST_TIMEOUT)
+}
+
+/// `waited` counts from the last of `rebinds`.
+pub fn judge(port: Option<&Port>, host: &str, waited: Duration, rebinds: u32) -> Decision {
+    let Some(port) = port else { return Decision::Replace };
+    if !port.is_bound_to(host) {
+        Decision::Rebind(Stuck::NotBoundHere)
+    } else if port.is_active() {
+        Decision::Active
+    } else if waited >= patience(rebinds) {
+        Decision::Rebind(if port.admin_state_up { Stuck::Down } else { Stuck::Disabled })
+    } else {
+        look_again(waited)
+    }
+}
+
+/// A macvlan's port is never bound, and so stays DOWN.
+pub fn judge_nested(port: Option<&Port>, plug: &Plug, waited: Duration, complaints: u32) -> Decision {
+    match port {
+        None => Decision::Replace,
+        Some(port) if port.is_active() || !matches!(plug, Plug::Vlan(_)) => Decision::Active,
+        Some(port) if port.device_owner.is_empty() => Decision::Replace,
+        Some(_) if waited >= patience(complaints) => Decision::ParentIsDown,
+        Some(_) => look_again(waited),
+    }
+}
+
+fn look_again(waited: Duration) -> Decision {
+    Decision::LookAgainIn((waited / 8).min(Duration::from_secs(5)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::port;
+
+    const fn seconds(count: u64) -> Duration {
+        Duration::from_secs(count)
+    }
+
+    #[test]
+    fn a_down_port_is_rebound_after_a_wait_that_grows() {
+        let down = port("p");
+        assert_eq!(judge(Some(&down), "node1", seconds(8), 0), Decision::LookAgainIn(seconds(1)));
+        assert_eq!(judge(Some(&down), "node1", seconds(30), 0), Decision::Rebind(Stuck::Down));
+        assert_eq!(judge(Some(&down), "node1", seconds(59), 1), Decision::LookAgainIn(seconds(5)));
+        assert_eq!(judge(Some(&down), "node1", seconds(600), u32::MAX), Decision::Rebind(Stuck::Down));
+    }
+
+    #[test]
+    fn active_counts_only_on_the_pods_own_node() {
+        let active = Port { status: "ACTIVE".into(), ..port("p") };
+        assert_eq!(judge(Some(&active), "node1", seconds(0), 0), Decision::Active);
+        assert_eq!(judge(Some(&active), "node1.example.org", seconds(0), 0), Decision::Rebind(Stuck::NotBoundHere));
+    }
+
+    #[test]
+    fn failed_disabled_and_deleted_ports_are_told_apart() {
+        let failed = Port { vif_type: "binding_failed".into(), ..port("p") };
+        assert_eq!(judge(Some(&failed), "node1", seconds(0), 0), Decision::Rebind(Stuck::NotBoundHere));
+        let disabled = Port { admin_state_up: false, ..port("p") };
+        assert_eq!(judge(Some(&disabled), "node1", seconds(30), 0), Decision::Rebind(Stuck::Disabled));
+        assert_eq!(judge(None, "node1", seconds(0), 0), Decision::Replace);
+    }
+
+    #[test]
+    fn a_subport_is_never_bound_anew() {
+        let judged = |owner: &str, status: &str, waited| {
+            let port = Port { device_owner: owner.into(), status: status.into(), ..crate::testing::port("p") };
+            judge_nested(Some(&port), &Plug::Vlan(1), waited, 0)
+        };
+        assert_eq!(judged("trunk:subport", "ACTIVE", Duration::ZERO), Decision::Active);
+        assert_eq!(judged("trunk:subport", "DOWN", Duration::ZERO), Decision::LookAgainIn(Duration::ZERO));
+        assert_eq!(judged("trunk:subport", "DOWN", TIMEOUT), Decision::ParentIsDown);
+        assert_eq!(judged("", "DOWN", Duration::ZERO), Decision::Replace);
+    }
+}

@@ -1,0 +1,33 @@
+//! The addresses to which load balancers send traffic.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
+
+use crate::api::ObjectKey;
+
+/// The addresses that balancers send to. A pooled port that has one must not go to another pod.
+#[derive(Default)]
+pub struct Holds {
+    by_record: HashMap<ObjectKey, BTreeSet<IpAddr>>,
+    counts: HashMap<IpAddr, u32>,
+}
+
+impl Holds {
+    pub fn contains(&self, address: &IpAddr) -> bool {
+        self.counts.contains_key(address)
+    }
+
+    /// True if that has freed an address.
+    pub fn set(&mut self, key: ObjectKey, new: BTreeSet<IpAddr>) -> bool {
+        new.iter().for_each(|address| *self.counts.entry(*address).or_default() += 1);
+        let old = if new.is_empty() { self.by_record.remove(&key) } else { self.by_record.insert(key, new) };
+        let before = self.counts.len();
+        for address in old.into_iter().flatten() {
+            match self.counts.get_mut(&address) {
+                Some(count) if *count > 1 => *count -= 1,
+                _ => drop(self.counts.remove(&address)),
+            }
+        }
+        self.counts.len() < before
+    }
+}

@@ -1,0 +1,232 @@
+//! Pods in a VM: which port is the node's, and what its trunk and its address pairs are to hold.
+
+use std::collections::HashSet;
+use std::net::IpAddr;
+
+use crate::api::findings::{Finding, Verdict, listed};
+use crate::api::kuryr_node::{Nesting, Node};
+use crate::api::neutron::{AddressPair, Port, Subport, Trunk};
+use crate::api::plug::{DRIVER_LABEL, Driver, NoDriver, Parent, VLAN_IDS};
+use crate::api::{Id, Mac};
+use crate::config::Drivers;
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("Node {node} has the label {DRIVER_LABEL}={label}: {why}.")]
+pub struct Mislabelled {
+    node: String,
+    label: String,
+    why: NoDriver,
+}
+
+pub fn driver_of(node: &Node, settings: &Drivers) -> Result<Driver, Mislabelled> {
+    match node.driver_label.as_ref().filter(|_| settings.by_label) {
+        Some(label) => label.parse().map_err(|why| Mislabelled { node: node.key().name, label: label.clone(), why }),
+        None => Ok(settings.default),
+    }
+}
+
+/// For `doctor`: the labels that are wrong, or have no effect.
+pub fn label_findings(nodes: &[Node], settings: &Drivers) -> Vec<Finding> {
+    let wrong =
+        nodes.iter().filter_map(|node| driver_of(node, settings).err()).map(|it| Verdict::Failed.on("Nodes", it));
+    let is_ignored = |node: &&Node| {
+        !settings.by_label && node.driver_label.as_ref().is_some_and(|label| label.parse() != Ok(settings.default))
+    };
+    let ignored = listed(nodes.iter().filter(is_ignored).map(Node::key));
+    let advice =
+        format!("The label {DRIVER_LABEL} on {ignored} has no effect. Set [kubernetes] vif_pool_driver = multi_pool.");
+    wrong.chain((!ignored.is_empty()).then(|| Verdict::Warning.on("Nodes", advice))).collect()
+}
+
+/// Where a node's port may be. Networks can overlap, and a node chooses the addresses that it reports.
+pub enum Whereabouts<'a> {
+    Subnets(&'a [Id]),
+    /// `None`: any.
+    Project(Option<&'a Id>),
+}
+
+/// `ports` are those that have one of the node's addresses. The address that Kubernetes lists first counts most.
+pub fn nesting(driver: Driver, node: &Node, ports: &[Port], whereabouts: &Whereabouts<'_>) -> Nesting {
+    let has = |port: &Port, address: IpAddr| {
+        port.fixed_ips.iter().filter(|ip| ip.ip_address == address).any(|ip| match whereabouts {
+            Whereabouts::Subnets(subnets) => subnets.contains(&ip.subnet_id),
+            Whereabouts::Project(project) => project.is_none_or(|id| id.as_str() == port.project_id),
+        })
+    };
+    // A floating IP has a port too.
+    let is_a_vms = |port: &&Port| !port.device_owner.starts_with("network:") && !port.is_for_pods();
+    let holders = |address: &IpAddr| Vec::from_iter(ports.iter().filter(is_a_vms).filter(|port| has(port, *address)));
+    let found = node.addresses.iter().map(holders).find(|holders| !holders.is_empty()).unwrap_or_default();
+
+    let name = node.key().name;
+    let addresses = listed(&node.addresses);
+    let remedy = "Name the subnet of the nodes' VMs in [pod_vif_nested] worker_nodes_subnets";
+    let (port, error) = match (&found[..], whereabouts) {
+        ([port], _) if driver == Driver::NestedVlan && port.trunk_details.is_none() => {
+            (Some(port), Some(no_trunk(&port.id)))
+        }
+        ([port], _) => (Some(port), None),
+        ([], _) if node.addresses.is_empty() => {
+            (None, Some(format!("Node {name} has no address yet. Check kubelet there.")))
+        }
+        ([], within) => {
+            let place = if matches!(within, Whereabouts::Subnets(_)) {
+                "on worker_nodes_subnets"
+            } else {
+                "in the pods' project"
+            };
+            (
+                None,
+                Some(format!(
+                    "No port {place} has an address of node {name} ({addresses}), whose driver is {driver}. \
+                     {remedy} or, if it is no VM, correct its driver."
+                )),
+            )
+        }
+        (several, _) => {
+            let ids = listed(several.iter().map(|port| &port.id));
+            (None, Some(format!("The ports {ids} all have an address of node {name}. {remedy}.")))
+        }
+    };
+    let parent =
+        port.map(|port| Parent { port: port.id.clone(), mac: port.mac_address, network: port.network_id.clone() });
+    Nesting { driver, parent, error }
+}
+
+pub fn no_trunk(parent: &Id) -> String {
+    format!(
+        "The node's port {parent} is the parent of no trunk, which nested-vlan needs. Run `openstack network trunk \
+         create --parent-port {parent} NAME`; on ML2/OVS that must come before the VM boots."
+    )
+}
+
+/// Gives the lowest free VLAN ids to those of `ports` that are not on the trunk. `None` if there are too few.
+///
+/// The trunk is the only record of which ids are taken, so no failure can lose one.
+pub fn new_subports(trunk: &Trunk, ports: &[&Id]) -> Option<Vec<Subport>> {
+    let taken: HashSet<_> = trunk.sub_ports.iter().map(|subport| subport.segmentation_id).collect();
+    let mut free = VLAN_IDS.filter(|id| !taken.contains(id));
+    let missing = ports.iter().filter(|port| trunk.vlan_of(port).is_none());
+    missing.map(|&port| Some(Subport { port_id: port.clone(), segmentation_id: free.next()? })).collect()
+}
+
+/// Between a macvlan's MAC address and its port's, either way: `fa:` and `fe:`. With the same on both, OVN would not
+/// know whether to deliver to the parent or to that port, which is plugged nowhere.
+pub fn counterpart(mut mac: Mac) -> Mac {
+    mac.0[0] ^= 0x04;
+    mac
+}
+
+/// What lets a parent send from the port's addresses with this MAC address.
+pub fn pairs_for(port: &Port, mac: Mac) -> impl Iterator<Item = AddressPair> {
+    port.addresses().map(move |address| AddressPair { ip_address: address.to_string(), mac_address: Some(mac) })
+}
+
+fn address_of(pair: &AddressPair) -> Option<IpAddr> {
+    pair.ip_address.parse().ok()
+}
+
+/// The parent's pairs with `wanted` among them. An address is one port's, so an older pair for it is left over.
+pub fn with_pairs(parent: &Port, wanted: &[AddressPair]) -> Vec<AddressPair> {
+    let is_replaced =
+        |old: &AddressPair| !wanted.contains(old) && wanted.iter().any(|new| address_of(new) == address_of(old));
+    let kept = parent.allowed_address_pairs.iter().filter(|old| !is_replaced(old));
+    kept.chain(wanted.iter().filter(|new| !parent.allowed_address_pairs.contains(new))).cloned().collect()
+}
+
+/// The parent's pairs but for those of `ports`. On another network, the same address is somebody else's.
+pub fn without_pairs(parent: &Port, ports: &[&Port]) -> Vec<AddressPair> {
+    let beside = ports.iter().filter(|port| port.network_id == parent.network_id);
+    let leaving: HashSet<_> = beside.flat_map(|port| port.addresses()).collect();
+    let stays = |pair: &&AddressPair| address_of(pair).is_none_or(|address| !leaving.contains(&address));
+    parent.allowed_address_pairs.iter().filter(stays).cloned().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::testing::{controller_settings, from, id, port, seeded};
+
+    fn node(labels: Value) -> Node {
+        let addresses = json!([{"address": "10.244.0.5"}, {"address": "203.0.113.9"}]);
+        from(json!({"metadata": {"name": "vm", "labels": labels}, "status": {"addresses": addresses}}))
+    }
+
+    fn vm_port(name: &str, project: &str) -> Port {
+        Port { device_owner: "compute:nova".into(), project_id: project.into(), ..port(name) }
+    }
+
+    fn trunk(ids: impl IntoIterator<Item = u16>) -> Trunk {
+        let subport = |vlan| Subport { port_id: id(&format!("on-{vlan}")), segmentation_id: vlan };
+        Trunk { trunk_id: id("trunk"), sub_ports: ids.into_iter().map(subport).collect() }
+    }
+
+    #[test]
+    fn a_label_counts_only_with_multi_pool() {
+        let mut settings = controller_settings().drivers;
+        let labelled = node(json!({"pod_vif": "nested-vlan"}));
+        assert_eq!(driver_of(&labelled, &settings), Ok(Driver::NeutronVif));
+        assert!(label_findings(std::slice::from_ref(&labelled), &settings)[0].detail.contains("on vm has no effect"));
+        settings.by_label = true;
+        assert!(label_findings(std::slice::from_ref(&labelled), &settings).is_empty());
+        assert_eq!(driver_of(&labelled, &settings), Ok(Driver::NestedVlan));
+        assert_eq!(driver_of(&node(json!({})), &settings), Ok(Driver::NeutronVif));
+        let refusal = driver_of(&node(json!({"pod_vif": "sriov"})), &settings).unwrap_err().to_string();
+        assert!(refusal.starts_with("Node vm has the label pod_vif=sriov: sriov is not supported"), "{refusal}");
+    }
+
+    #[test]
+    fn the_parent_is_the_one_port_with_the_nodes_address_where_it_may_be() {
+        let ports = [vm_port("a", "theirs"), vm_port("b", "ours"), port("a-pods")];
+        let ours = id("ours");
+        let find = |driver, whereabouts: Whereabouts<'_>| nesting(driver, &node(json!({})), &ports, &whereabouts);
+        let found = find(Driver::NestedMacvlan, Whereabouts::Project(Some(&ours)));
+        assert_eq!(found.usable_parent().map(|parent| parent.port.as_str()), Ok("b"));
+        let error =
+            |driver, whereabouts: Whereabouts<'_>| find(driver, whereabouts).usable_parent().unwrap_err().to_owned();
+        assert!(error(Driver::NestedVlan, Whereabouts::Project(Some(&ours))).contains("trunk create --parent-port b"));
+        assert!(error(Driver::NestedMacvlan, Whereabouts::Subnets(&[id("v4")])).starts_with("The ports a, b all"));
+        assert!(error(Driver::NestedMacvlan, Whereabouts::Subnets(&[id("v6")])).starts_with("No port on worker"));
+    }
+
+    #[test]
+    fn a_trunk_that_lacks_room_for_all_gets_none() {
+        let full = trunk(2..=4094);
+        let a = id("a");
+        let b = id("b");
+        assert_eq!(new_subports(&full, &[&a]), Some(vec![Subport { port_id: a.clone(), segmentation_id: 1 }]));
+        assert_eq!(new_subports(&full, &[&a, &b]), None);
+    }
+
+    #[test]
+    fn others_pairs_outlast_ours() {
+        let pod = port("pod");
+        let mut parent = vm_port("vm", "ours");
+        let others: Vec<AddressPair> = from(json!([{"ip_address": "10.0.0.0/8"}, {"ip_address": "10.244.0.6"}]));
+        let stale = AddressPair { ip_address: "10.244.0.5".into(), mac_address: Some(Mac([2; 6])) };
+        parent.allowed_address_pairs = [&others[..], &[stale]].concat();
+        let ours = Vec::from_iter(pairs_for(&pod, pod.mac_address));
+        parent.allowed_address_pairs = with_pairs(&parent, &ours);
+        assert_eq!(parent.allowed_address_pairs, [&others[..], &ours].concat());
+        assert_eq!(with_pairs(&parent, &ours), parent.allowed_address_pairs);
+        assert_eq!(without_pairs(&parent, &[&pod]), others);
+        let elsewhere = Port { network_id: id("other"), ..pod };
+        assert_eq!(without_pairs(&parent, &[&elsewhere]), parent.allowed_address_pairs);
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn no_vlan_id_is_doubled_or_skipped(taken in prop::collection::btree_set(1u16..40, 0..30), count in 0usize..20) {
+            let trunk = trunk(taken.clone());
+            let fresh = Vec::from_iter((0..count).map(|n| id(&format!("new-{n}"))));
+            let ports = Vec::from_iter(fresh.iter().chain(trunk.sub_ports.iter().map(|it| &it.port_id)));
+            let given = Vec::from_iter(new_subports(&trunk, &ports).unwrap().iter().map(|it| it.segmentation_id));
+            prop_assert_eq!(given, Vec::from_iter((1..).filter(|id| !taken.contains(id)).take(count)));
+        }
+    }
+}

@@ -1,0 +1,232 @@
+//! Between the pod network and Neutron's ports: what to ask for, and what a reply means.
+
+use super::nesting::counterpart;
+use crate::api::Id;
+use crate::api::kuryr_port_pool::PoolSpec;
+use crate::api::mark::{Mark, Owner};
+use crate::api::neutron::{Network, NewPort, POD_DEVICE_OWNER, Port, Subnet, WantedAddress};
+use crate::api::plug::{Driver, Parent, Plug};
+use crate::api::pod_network::{Binding, PodNetwork, PodSubnet};
+use crate::api::vif::Route;
+use crate::config::Pods;
+
+const LONGEST_NEUTRON_NAME: usize = 255;
+
+/// Why a bound port cannot be given to a pod.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unpluggable {
+    #[error("Neutron bound it as {0}, and this release plugs only ports of Open vSwitch")]
+    Binding(String),
+    #[error("Neutron hides how it is bound, as it does from a user who has neither the admin nor the service role")]
+    HiddenBinding,
+}
+
+pub fn pod_network(
+    settings: &Pods,
+    project: Option<Id>,
+    network: Network,
+    subnets: Vec<Subnet>,
+    security_groups: Vec<Id>,
+) -> PodNetwork {
+    let subnet = |subnet: Subnet| PodSubnet {
+        id: subnet.identity.id,
+        cidr: subnet.cidr,
+        gateway: subnet.gateway_ip,
+        dns: subnet.dns_nameservers,
+        routes: (subnet.host_routes.into_iter())
+            .map(|route| Route { destination: route.destination, gateway: Some(route.nexthop) })
+            .collect(),
+    };
+    PodNetwork {
+        project,
+        id: network.identity.id,
+        name: network.identity.name,
+        mtu: [network.mtu, settings.mtu_limit.value].into_iter().flatten().filter(|mtu| *mtu > 0).min(),
+        subnets: subnets.into_iter().map(subnet).collect(),
+        security_groups,
+        chosen: Default::default(),
+    }
+}
+
+/// A port has a name only with `port_debug`.
+pub fn port_name(settings: &Pods, name: &str) -> String {
+    name.chars().take(if settings.name_ports { LONGEST_NEUTRON_NAME } else { 0 }).collect()
+}
+
+/// Where a node's ports go.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Anchor {
+    /// They are bound to the host of this name.
+    Host(String),
+    Trunk(Parent),
+    AddressPairs(Parent),
+}
+
+impl Anchor {
+    pub fn nested(driver: Driver, parent: Parent) -> Self {
+        if driver == Driver::NestedMacvlan { Self::AddressPairs(parent) } else { Self::Trunk(parent) }
+    }
+
+    /// Only nested-vlan has pools among the nested drivers.
+    pub fn of_pool(pool: &PoolSpec) -> Self {
+        pool.parent.clone().map_or_else(|| Self::Host(pool.neutron_host.clone()), Self::Trunk)
+    }
+
+    pub fn parent(&self) -> Option<&Parent> {
+        match self {
+            Self::Host(_) => None,
+            Self::Trunk(parent) | Self::AddressPairs(parent) => Some(parent),
+        }
+    }
+
+    pub fn description(&self, mark: &Mark) -> String {
+        mark.description(self.parent().map(|parent| &parent.port))
+    }
+
+    /// Neutron takes no port that has one onto a trunk.
+    pub fn device_id(&self, mark: &Mark) -> String {
+        if matches!(self, Self::Trunk(_)) { String::new() } else { device_id(&mark.owner) }
+    }
+}
+
+/// Neutron finds a port quickly by this. It would take a bare UID for a server's, and tell Nova of every change.
+pub fn device_id(owner: &Owner) -> String {
+    owner.to_string()
+}
+
+/// Those that the owner's ports may have. Ports of the Python Kuryr and of earlier releases have the bare UID or name.
+pub fn device_ids(owner: &Owner) -> Vec<String> {
+    [device_id(owner), owner.id().into()].into_iter().filter(|id| !id.is_empty()).collect()
+}
+
+pub fn new_port(network: &PodNetwork, settings: &Pods, name: &str, mark: &Mark, anchor: &Anchor) -> NewPort {
+    let any_address = |subnet: &PodSubnet| WantedAddress { subnet_id: subnet.id.clone(), ip_address: None };
+    NewPort {
+        project_id: network.project.clone(),
+        network_id: network.id.clone(),
+        fixed_ips: network.subnets.iter().map(any_address).collect(),
+        mac_address: None,
+        security_groups: network.security_groups.clone(),
+        name: port_name(settings, name),
+        description: anchor.description(mark),
+        device_owner: POD_DEVICE_OWNER,
+        device_id: anchor.device_id(mark),
+        host: if let Anchor::Host(host) = anchor { host.clone() } else { String::new() },
+        tags: settings.resource_tags.clone(),
+        qos_policy_id: None,
+        dns_name: String::new(),
+    }
+}
+
+/// False for a port that was made before `pod_subnet` changed.
+pub fn holds(network: &PodNetwork, port: &Port) -> bool {
+    network.subnets.iter().all(|subnet| port.fixed_ips.iter().any(|ip| ip.subnet_id == subnet.id))
+}
+
+/// What Neutron's binding of a port to a host asks of that host.
+pub fn plug_of(port: &Port, default_bridge: &str) -> Result<Plug, Unpluggable> {
+    let details = &port.vif_details;
+    let bridge = details.bridge_name.clone().unwrap_or_else(|| default_bridge.into());
+    match (port.vif_type.as_str(), details.vhostuser_mode) {
+        ("ovs", _) if details.ovs_hybrid_plug => Ok(Plug::Hybrid(bridge)),
+        ("ovs", _) => Ok(Plug::Veth(bridge)),
+        ("vhostuser", Some(mode)) => Ok(Plug::VhostUser { bridge, mode }),
+        ("vhostuser", None) => Err(Unpluggable::Binding("vhostuser with no mode".into())),
+        ("", _) => Err(Unpluggable::HiddenBinding),
+        (other, _) => Err(Unpluggable::Binding(other.into())),
+    }
+}
+
+pub fn binding(port: &Port, plug: Plug) -> Binding {
+    let mut addresses = Vec::from_iter(port.addresses());
+    addresses.sort();
+    let filtered = port.has_port_security()
+        && match plug {
+            Plug::Veth(_) | Plug::Hybrid(_) => port.vif_details.port_filter,
+            // Neutron does not say so of these, even where OVN filters them.
+            Plug::Vlan(_) | Plug::VhostUser { .. } => true,
+            Plug::Macvlan {} => false,
+        };
+    let mac = if plug == (Plug::Macvlan {}) { counterpart(port.mac_address) } else { port.mac_address };
+    Binding { mac, addresses, plug, filtered }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::{from, id, located, network, port};
+
+    fn settings() -> Pods {
+        Pods {
+            project: located(None),
+            subnets: located(vec![]),
+            security_groups: located(vec![]),
+            bridge: "br-pods".into(),
+            mtu_limit: located(None),
+            resource_tags: vec!["k8s".into()],
+            name_ports: true,
+            node_subnets: located(vec![]),
+            per_namespace: false,
+            router: located(None),
+            subnet_pools: located(vec![]),
+        }
+    }
+
+    #[test]
+    fn the_create_call_carries_the_mark_the_host_and_both_subnets() {
+        let mark = Mark { cluster: "c".into(), owner: Owner::Pod("u".into()) };
+        assert_eq!(
+            json!(new_port(&network(), &settings(), "default/web", &mark, &Anchor::Host("node1.example.org".into()))),
+            json!({
+                "project_id": "project", "network_id": "net", "fixed_ips": [{"subnet_id": "v4"}, {"subnet_id": "v6"}],
+                "security_groups": ["group"], "name": "default/web", "description": "kuryr cluster=c pod=u",
+                "device_owner": "compute:kuryr", "device_id": "pod=u", "binding:host_id": "node1.example.org",
+                "tags": ["k8s"],
+            })
+        );
+    }
+
+    #[test]
+    fn a_port_is_found_by_either_form_of_its_device_id_and_never_by_an_empty_one() {
+        assert_eq!(device_ids(&Owner::Pod("u".into())), ["pod=u", "u"]);
+        assert_eq!(device_ids(&Owner::Pod(String::new())), ["pod="]);
+    }
+
+    #[test]
+    fn the_vif_has_an_address_of_each_family() {
+        let vif = network().vif(&id("p"), &binding(&port("p"), plug_of(&port("p"), "br-pods").unwrap()), false);
+        assert_eq!(json!(vif.addresses().collect::<Vec<_>>()), json!(["10.244.0.5/16", "fd00::5/64"]));
+        assert_eq!(vif.plug, Plug::Veth("br-pods".into()));
+    }
+
+    #[test]
+    fn the_mtu_option_can_only_lower_the_networks() {
+        for (limit, expected) in [(None, 1442), (Some(1300), 1300), (Some(9000), 1442)] {
+            let settings = Pods { mtu_limit: located(limit), ..settings() };
+            let network = from(json!({"id": "net", "mtu": 1442}));
+            assert_eq!(pod_network(&settings, None, network, vec![], vec![]).mtu, Some(expected));
+        }
+    }
+
+    #[test]
+    fn neutrons_binding_chooses_the_plug() {
+        let plug = |vif_type: &str, details| {
+            plug_of(&Port { vif_type: vif_type.into(), vif_details: from(details), ..port("p") }, "br")
+        };
+        assert_eq!(plug("ovs", json!({"ovs_hybrid_plug": true})), Ok(Plug::Hybrid("br".into())));
+        let socket = Plug::VhostUser { bridge: "br".into(), mode: crate::api::plug::SocketMode::Client };
+        assert_eq!(plug("vhostuser", json!({"vhostuser_mode": "client"})), Ok(socket));
+        assert!(plug("vhostuser", json!({"vhostuser_mode": "odd"})).is_err());
+        assert_eq!(plug("hw_veb", json!({})), Err(Unpluggable::Binding("hw_veb".into())));
+    }
+
+    #[test]
+    fn a_port_that_lacks_a_family_is_not_held() {
+        let mut port = port("p");
+        assert!(holds(&network(), &port));
+        port.fixed_ips.pop();
+        assert!(!holds(&network(), &port));
+    }
+}

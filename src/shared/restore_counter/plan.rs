@@ -1,0 +1,85 @@
+//! Whether Kubernetes knows of all that this cluster has made in OpenStack, going by the counter that both keep.
+
+use crate::api::restore_counter::Counter;
+
+pub const OPENSTACK_IS_AHEAD: &str = "OpenStack's counter for this cluster is ahead of Kubernetes' own: etcd has been \
+    restored from a snapshot, or another cluster has the same id. What looks like an orphan may be in use. Give a copy \
+    its own [kubernetes] cluster_id. After a restore, look through `kuryrctl gc` and confirm with `kuryrctl gc --delete`.";
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Counters {
+    pub kubernetes: Option<Counter>,
+    pub openstack: Option<Counter>,
+}
+
+impl Counters {
+    /// Kubernetes is written first, so a cluster's own counting never leads to this.
+    pub fn is_openstack_ahead(&self) -> bool {
+        self.openstack.as_ref().is_some_and(|theirs| {
+            self.kubernetes.as_ref().is_none_or(|ours| ours.number <= theirs.number && ours != theirs)
+        })
+    }
+
+    /// Why the collector may delete nothing.
+    pub fn objection(&self) -> Option<&'static str> {
+        match self.openstack {
+            None => Some("OpenStack has no counter for this cluster yet, so a restored etcd would go unnoticed."),
+            Some(_) => self.is_openstack_ahead().then_some(OPENSTACK_IS_AHEAD),
+        }
+    }
+
+    /// What both should be, now that the cluster has what `digest` stands for.
+    pub fn counting(&self, digest: &str) -> Self {
+        let next = |last: &Option<Counter>| {
+            let number = last.as_ref().map_or(1, |it| it.number.saturating_add(u64::from(it.digest != digest)));
+            Some(Counter { number, digest: digest.into() })
+        };
+        if self.is_openstack_ahead() {
+            // Kubernetes must not catch up by counting. OpenStack goes on, which stops the other cluster's collector
+            // too: it would take our resources for orphans.
+            Self { kubernetes: self.kubernetes.clone(), openstack: next(&self.openstack) }
+        } else {
+            Self { kubernetes: next(&self.kubernetes), openstack: next(&self.kubernetes) }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn after(digests: &[&str], counters: Counters) -> Counters {
+        digests.iter().fold(counters, |counters, digest| counters.counting(digest))
+    }
+
+    #[test]
+    fn a_cluster_that_counts_alone_may_delete_and_a_restart_changes_nothing() {
+        assert!(Counters::default().objection().is_some());
+        let counters = after(&["a", "b"], Counters::default());
+        assert_eq!((counters.objection(), counters.counting("b")), (None, counters.clone()));
+        let crashed = Counters { openstack: counters.openstack.clone(), ..counters.counting("c") };
+        assert_eq!((crashed.objection(), crashed.counting("c")), (None, counters.counting("c")));
+    }
+
+    #[test]
+    fn a_snapshot_from_one_change_ago_stays_behind_however_much_follows() {
+        let snapshot = after(&["a"], Counters::default());
+        for kubernetes in [snapshot.kubernetes.clone(), None] {
+            let restored = Counters { kubernetes, ..snapshot.counting("b") };
+            for later in [&[][..], &["a"], &["a", "b", "c", "d"]] {
+                assert_eq!(after(later, restored.clone()).objection(), Some(OPENSTACK_IS_AHEAD));
+            }
+        }
+    }
+
+    #[test]
+    fn two_clusters_with_one_id_stop_each_other() {
+        let common = after(&["a"], Counters::default());
+        let first = common.counting("b");
+        let second = Counters { openstack: first.openstack.clone(), ..common.clone() }.counting("c");
+        assert!(second.is_openstack_ahead());
+        assert!(Counters { openstack: second.openstack, ..first.clone() }.is_openstack_ahead());
+        let overwritten = Counters { openstack: common.counting("c").openstack, ..first };
+        assert!(overwritten.is_openstack_ahead());
+    }
+}

@@ -1,0 +1,61 @@
+//! Looks up the resources that `kuryr.conf` names.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use futures::future::try_join_all;
+
+use crate::api::Id;
+use crate::api::neutron::{Named, Router, SecurityGroup, Subnet};
+use crate::api::pod_network::{NamespaceSite, Site};
+use crate::clients::openstack::{Error, Neutron, Session};
+use crate::config::{Located, Place, Pods};
+use crate::shared::ports::plan::pod_network::pod_network;
+use crate::shared::topology::plan::resources as plan;
+
+pub struct Finder<'a> {
+    pub neutron: &'a Neutron,
+    pub project: Option<&'a Id>,
+}
+
+/// Logs in, and finds the project and all else that pods need.
+pub async fn find_site(session: &Arc<Session>, settings: &Pods) -> Result<Site, Error> {
+    let project = session.account().find_project(&settings.project).await?;
+    Finder { neutron: &Neutron::new(session.clone()), project: project.as_ref() }.site(settings).await
+}
+
+impl Finder<'_> {
+    pub async fn find<T: Named>(&self, reference: &str, place: &Place) -> Result<T, Error> {
+        Ok(plan::choose(self.neutron.find(reference).await?, reference, self.project, place)?)
+    }
+
+    pub async fn find_all<T: Named>(&self, option: &Located<Vec<String>>) -> Result<Vec<T>, Error> {
+        try_join_all(option.value.iter().map(|reference| self.find(reference, &option.place))).await
+    }
+
+    pub async fn site(&self, settings: &Pods) -> Result<Site, Error> {
+        let subnets: Vec<Subnet> = self.find_all(&settings.subnets).await?;
+        let network = match subnets.is_empty() {
+            true => None,
+            false => {
+                let id = plan::common_network(&subnets, &settings.subnets.place)?;
+                Some(self.find(id.as_str(), &settings.subnets.place).await?)
+            }
+        };
+        // Neutron refuses a list that holds a group twice, as it would if named once by id and once by name.
+        let groups: Vec<SecurityGroup> = self.find_all(&settings.security_groups).await?;
+        let security_groups = Vec::from_iter(groups.into_iter().map(|it| it.identity.id).collect::<BTreeSet<_>>());
+        let namespaces = match settings.router.value.as_ref().filter(|_| settings.per_namespace) {
+            Some(reference) => {
+                let router: Router = self.find(reference, &settings.router.place).await?;
+                let pools = self.find_all(&settings.subnet_pools).await?;
+                plan::check_pools(&pools, &settings.subnet_pools.place)?;
+                Some(NamespaceSite { router: router.identity.id, pools })
+            }
+            None => None,
+        };
+        let project = self.project.cloned();
+        let shared = network.map(|it| pod_network(settings, project.clone(), it, subnets, security_groups.clone()));
+        Ok(Site { project, security_groups, shared, namespaces })
+    }
+}

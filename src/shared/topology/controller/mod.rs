@@ -1,0 +1,192 @@
+//! Keeps looking up the resources that `kuryr.conf` names, which is also how we know that OpenStack is up.
+
+pub mod finder;
+
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use ipnet::IpNet;
+use tokio::sync::Notify;
+use tokio::time::sleep;
+use tracing::info;
+
+use self::finder::{Finder, find_site};
+use super::plan::projects::{Asset, project_of};
+use super::plan::resources as plan;
+use super::plan::resources::settings_digest;
+use crate::api::kuryr_port_pool::KuryrPortPool;
+use crate::api::namespace::ProjectRefused;
+use crate::api::neutron::{Named, Network, Subnet};
+use crate::api::pod_network::Site;
+use crate::api::{Id, ObjectKey};
+use crate::clients::kubernetes::Cluster;
+use crate::clients::openstack::{Error, Neutron, Session};
+use crate::config::{ControllerSettings, Located, Place, Pods, Problem};
+use crate::framework::caches::Caches;
+use crate::framework::resync::{Resync, SHORTEST_PAUSE};
+use crate::framework::wakeups::Wakeups;
+use crate::runtime::{Backoff, Health, lock};
+use crate::shared::floating_ip::plan::External;
+
+const SUBJECT: &str = "OpenStack";
+const REFRESH: Duration = Duration::from_secs(300);
+
+pub struct Topology {
+    /// The digest of the settings that it follows from.
+    pub digest: String,
+    settings: Arc<ControllerSettings>,
+    neutron: Neutron,
+    site: Mutex<Arc<Site>>,
+    invalidated: Notify,
+    confirmed: Notify,
+}
+
+async fn look_up(session: &Arc<Session>, pods: &Pods, health: &Health) -> Result<Site, Problem> {
+    let mut backoff = Backoff::default();
+    loop {
+        match find_site(session, pods).await {
+            Ok(found) => {
+                health.working(SUBJECT);
+                return Ok(found);
+            }
+            Err(Error::Config(problem)) => return Err(problem),
+            Err(error) => health.failing(SUBJECT, error),
+        }
+        backoff.sleep().await;
+    }
+}
+
+impl Topology {
+    /// Fails if OpenStack is up and the configuration does not fit it. While it is down, this waits, unless a pool
+    /// remembers what the same settings led to: its warm ports can serve pods meanwhile.
+    pub async fn discover(
+        session: &Arc<Session>,
+        cluster: &Cluster,
+        settings: &Arc<ControllerSettings>,
+        health: &Health,
+    ) -> Result<Self, Problem> {
+        let digest = settings_digest(&settings.cloud, &settings.pods);
+        let invalidated = Notify::new();
+        let remembered = async {
+            loop {
+                sleep(SHORTEST_PAUSE).await;
+                let pools = cluster.list::<KuryrPortPool>().await.unwrap_or_default().into_iter();
+                let alike = pools
+                    .filter(|pool| pool.spec.settings == digest)
+                    .max_by_key(|pool| pool.metadata.creation_timestamp.clone());
+                if let Some(network) = alike.and_then(|pool| pool.spec.network) {
+                    return network;
+                }
+            }
+        };
+        let found = tokio::select! {
+            found = look_up(session, &settings.pods, health) => found?,
+            network = remembered, if settings.pools.enabled && !settings.pods.per_namespace => {
+                info!("OpenStack has not answered yet; going on with the network that the pools have");
+                invalidated.notify_one();
+                network.into()
+            }
+        };
+        let list = |ranges: Vec<IpNet>| Vec::from_iter(ranges.iter().map(IpNet::to_string)).join(" and ");
+        match found.default_class() {
+            Some(network) => info!("Pods get addresses in {} on network {}", list(found.pod_ranges()), network.id),
+            None => info!("Each namespace gets a network, with addresses from {}", list(found.namespace_ranges())),
+        }
+        Ok(Self {
+            digest,
+            settings: settings.clone(),
+            neutron: Neutron::new(session.clone()),
+            site: Mutex::new(Arc::new(found)),
+            invalidated,
+            confirmed: Notify::new(),
+        })
+    }
+
+    pub fn site(&self) -> Arc<Site> {
+        lock(&self.site).clone()
+    }
+
+    /// Returns when a look-up has next succeeded.
+    pub async fn confirmed(&self) {
+        self.confirmed.notified().await;
+    }
+
+    /// A call has failed in a way that suggests an outage, or that what we looked up is gone.
+    pub fn invalidate(&self) {
+        self.invalidated.notify_one();
+    }
+
+    /// When a look-up fails, pods go on with the last one that worked.
+    pub async fn follow(&self, wakeups: &Wakeups, health: &Health) -> Infallible {
+        let mut resync = Resync::every(REFRESH);
+        loop {
+            resync.wait_or(self.invalidated.notified()).await;
+            let known = self.site();
+            let finder = Finder { neutron: &self.neutron, project: known.project.as_ref() };
+            let mut backoff = Backoff::default();
+            let fresh = loop {
+                match finder.site(&self.settings.pods).await {
+                    Ok(fresh) => break fresh,
+                    Err(error) => health.failing(SUBJECT, error),
+                }
+                backoff.sleep().await;
+            };
+            if fresh != *known {
+                *lock(&self.site) = Arc::new(fresh);
+                wakeups.classes_changed.notify_one();
+            }
+            self.confirmed.notify_waiters();
+            health.working(SUBJECT);
+        }
+    }
+
+    /// The resource that the option at `place` names.
+    pub async fn find<T: Named>(&self, reference: &str, place: &Place) -> Result<T, Error> {
+        Finder { neutron: &self.neutron, project: self.site().project.as_ref() }.find(reference, place).await
+    }
+
+    pub async fn subnets(&self, option: &Located<Vec<String>>) -> Result<Vec<Subnet>, Error> {
+        Finder { neutron: &self.neutron, project: self.site().project.as_ref() }.find_all(option).await
+    }
+
+    /// Where floating IPs come from.
+    pub async fn find_external(&self) -> Result<External, Error> {
+        let settings = &self.settings.services;
+        let place = &settings.external_network.place;
+        let remedy = "Take one from `openstack network list --external`";
+        let reference =
+            settings.external_network.value.as_ref().ok_or_else(|| place.problem("it is not set", remedy))?;
+        let network: Network = self.find(reference, place).await?;
+        plan::check_external(&network, place).map_or(Ok(()), Err)?;
+        let subnet = match &settings.external_subnet.value {
+            Some(reference) => Some(self.find::<Subnet>(reference, &settings.external_subnet.place).await?.identity.id),
+            None => None,
+        };
+        Ok(External { network: network.identity.id, subnet })
+    }
+
+    pub async fn service_subnets(&self) -> Result<Vec<Subnet>, Error> {
+        self.subnets(&self.settings.services.subnets).await
+    }
+
+    /// `Ok(None)` while the watch has not shown the namespace, whose arrival wakes all that is in it.
+    pub fn project_of(
+        &self,
+        caches: &Caches,
+        asset: Asset,
+        namespace: &str,
+    ) -> Result<Option<Option<Id>>, ProjectRefused> {
+        let settings = &self.settings.projects;
+        let site = self.site();
+        if !asset.follows_annotation(settings) {
+            return Ok(Some(site.project.clone()));
+        }
+        let namespace = caches.namespaces.get(&ObjectKey::cluster_wide(namespace));
+        namespace.map(|namespace| project_of(asset, &namespace, settings, site.project.as_ref())).transpose()
+    }
+
+    pub fn project_filter(&self, asset: Asset) -> Option<String> {
+        asset.sole_project(&self.settings.projects, self.site().project.as_ref()).map(Id::to_string)
+    }
+}
