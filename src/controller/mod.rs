@@ -25,6 +25,7 @@ use crate::config;
 use crate::config::{ControllerSettings, LoadError, Loaded, Logging, StoredSecrets, load_controller};
 use crate::features::services::controller::admission;
 use crate::framework::election::{Election, Group, Interrupted, Worker};
+use crate::framework::woken::when_woken;
 use crate::runtime::{Failure, Health, Process, Scrapes, Service, Transport};
 use crate::shared::context::Context;
 
@@ -70,14 +71,14 @@ pub fn run(
             let context = context.get_or_init(|| gathered);
             tokio::select! {
                 () = serve_terms(context, &health, &stopping, &scrapes) => Ok(()),
-                never = context.topology.follow(&context.wakeups, &health) => match never {},
+                never = when_woken(context.topology.follow(&context.wakeups, &health)) => match never {},
             }
         };
         tokio::select! {
             outcome = work => outcome,
             never = reloads.follow(async |settings| reloadable.reload(settings, context.get()).await) => match never {},
-            never = reloadable.cluster.run_token_renewal() => match never {},
-            never = reloadable.cluster.run_expiry_gauge(&scrapes) => match never {},
+            never = when_woken(reloadable.cluster.run_token_renewal()) => match never {},
+            never = when_woken(reloadable.cluster.run_expiry_gauge(&scrapes)) => match never {},
         }
     })
 }
@@ -94,9 +95,9 @@ async fn serve_terms(context: &Context, health: &Health, stopping: &Cancellation
         if outcome.is_ok() {
             let term = Box::pin(async {
                 tokio::select! {
-                    () = Box::pin(reconcilers::serve(context, health, stopping, scrapes)) => {}
-                    never = Box::pin(shards.as_lead(accounts::run_background_tasks(context))) => match never {},
-                    never = Box::pin(shards.as_lead(admission::publish_addresses(context))) => match never {},
+                    () = when_woken(reconcilers::serve(context, health, stopping, scrapes)) => {}
+                    never = when_woken(shards.as_lead(accounts::run_background_tasks(context))) => match never {},
+                    never = when_woken(shards.as_lead(admission::publish_addresses(context))) => match never {},
                 }
             });
             let ended = if let Some(group) = &group {
@@ -153,6 +154,6 @@ async fn stand_by(
     };
     tokio::select! {
         outcome = campaign => outcome,
-        never = Box::pin(watch(context, health, None)) => match never {},
+        never = when_woken(watch(context, health, None)) => match never {},
     }
 }

@@ -22,6 +22,7 @@ use crate::features::policy::controller::PolicyReconciler;
 use crate::features::pools::controller::PoolManager;
 use crate::features::services::controller::ServiceReconciler;
 use crate::framework::election::Worker;
+use crate::framework::woken::when_woken;
 use crate::gc::collector::{Collector, was_taken_over};
 use crate::runtime::{Health, Scrapes};
 use crate::shared::context::Context;
@@ -60,31 +61,31 @@ pub async fn serve(context: &Context, health: &Health, stopping: &CancellationTo
     let reconcilers =
         Reconcilers { context, networks, policies, held_addresses, pools, pods, balancers, collector, ingresses };
     info!("Serving cluster {}", context.clients.cluster_id);
-    let reconcile = Box::pin(async {
+    let reconcile = when_woken(async {
         // The watches go first, so that no pass runs before the crew has heard of every object.
         tokio::task::yield_now().await;
         tokio::join!(
-            Box::pin(pods.work(stopping)),
-            Box::pin(pools.work(stopping)),
-            Box::pin(balancers.work(stopping)),
-            Box::pin(networks.work(stopping)),
-            Box::pin(policies.work(stopping)),
-            Box::pin(ingresses.work(stopping)),
+            when_woken(pods.work(stopping)),
+            when_woken(pools.work(stopping)),
+            when_woken(balancers.work(stopping)),
+            when_woken(networks.work(stopping)),
+            when_woken(policies.work(stopping)),
+            when_woken(ingresses.work(stopping)),
         );
     });
-    let background = Box::pin(async {
+    let background = when_woken(async {
         tokio::task::yield_now().await;
         tokio::join!(
-            summarize(context, health, balancers),
-            Box::pin(context.shards.as_lead(node_network.run())),
-            Box::pin(binder.run_background_tasks()),
-            Box::pin(pods.run_background_tasks()),
-            Box::pin(pools.run_background_tasks()),
-            Box::pin(context.shards.as_lead(networks.run_drift_checks())),
-            Box::pin(policies.run_background_tasks()),
-            Box::pin(collector.run()),
-            context.clients.events.deliver(&context.clients.kubernetes),
-            Box::pin(context.shards.as_lead(advise(context))),
+            when_woken(summarize(context, health, balancers)),
+            when_woken(context.shards.as_lead(node_network.run())),
+            when_woken(binder.run_background_tasks()),
+            when_woken(pods.run_background_tasks()),
+            when_woken(pools.run_background_tasks()),
+            when_woken(context.shards.as_lead(networks.run_drift_checks())),
+            when_woken(policies.run_background_tasks()),
+            when_woken(collector.run()),
+            when_woken(context.clients.events.deliver(&context.clients.kubernetes)),
+            when_woken(context.shards.as_lead(advise(context))),
         )
         .0
     });
@@ -96,9 +97,9 @@ pub async fn serve(context: &Context, health: &Health, stopping: &CancellationTo
         () = reconcile => {}
         () = out_of_patience => {}
         never = background => match never {},
-        never = context.shards.as_lead(gauges::lead(context, scrapes)) => match never {},
+        never = when_woken(context.shards.as_lead(gauges::lead(context, scrapes))) => match never {},
         never = reconcilers.follow_shards() => match never {},
-        never = Box::pin(watch(context, health, Some(&reconcilers))) => match never {},
+        never = when_woken(watch(context, health, Some(&reconcilers))) => match never {},
     }
 }
 

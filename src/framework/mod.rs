@@ -8,3 +8,4 @@ pub mod queue;
 pub mod resync;
 pub mod shards;
 pub mod wakeups;
+pub mod woken;

@@ -18,7 +18,6 @@ use crate::api::plug::Driver;
 use crate::api::prefixes::{allocated, overlap};
 use crate::config::ControllerSettings;
 use crate::features::node_network::plan::port::range_shut_out;
-use crate::features::services::plan::explain::kube_proxy;
 
 pub const NEAR_EXPIRY: SignedDuration = SignedDuration::from_hours(30 * 24);
 
@@ -318,6 +317,7 @@ pub fn plugin(installed: &[&str], in_use: &[&str]) -> Finding {
 
 #[cfg(test)]
 mod tests {
+    use crate::features::services::plan::explain::kube_proxy;
     use serde_json::json;
 
     use super::*;

@@ -169,7 +169,7 @@ impl Controller<'_> {
 
     /// Whether `/ready` answers "ok". A standby is ready too.
     pub fn is_ready(&self) -> bool {
-        self.is_running() && self.run().health.trouble().is_none()
+        self.is_running() && self.run().health.error().is_none()
     }
 
     /// Whether it leads, or is an active member of a group.

@@ -170,8 +170,8 @@ impl<'a> IngressReconciler<'a> {
     async fn reconcile_class(&self, name: String) -> Outcome {
         let mut memory = lock(&self.memory).remove(&name).unwrap_or_default();
         let pass = async {
-            match memory.resting_until.and_then(|until| until.checked_duration_since(Instant::now())) {
-                Some(rest) => Progress::Wait(rest),
+            match memory.resting_until.filter(|until| *until > Instant::now()) {
+                Some(until) => Progress::Wait(until - Instant::now()),
                 None => Box::pin(self.reconcile(&name, &mut memory)).await,
             }
         };

@@ -43,7 +43,9 @@ pub fn guards(
             .fold(everything, |so_far, peers| intersect(&so_far, &clients(frontend, peers, index, environment)));
         // A pod admits only its own node, and the balancer may pick any backend.
         if let Some(node) = nodes.first().filter(|_| nodes.len() == 1) {
-            admitted.extend(environment.nodes.get(*node).into_iter().flatten());
+            // Octavia refuses a range of a family in which the load balancer has no address.
+            let addresses = environment.nodes.get(*node).into_iter().flatten();
+            admitted.extend(addresses.filter(|range| Family::of(range.addr()) == Family::of(frontend.address)));
         }
         let guard = all.entry(frontend.service.key()).or_default().entry((frontend.port.protocol, frontend.port.port));
         guard.or_default().extend(IpNet::aggregate(&Vec::from_iter(admitted)));
