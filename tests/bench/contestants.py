@@ -30,6 +30,17 @@ pod_security_groups_driver = policy
 service_security_groups_driver = policy"""
 # A pool that is in demand grows when it has fewer than 20.
 SPARE_PORTS = 25
+# Each measurement starts from these lines of the controller's [kubernetes] section, and turns on what it measures.
+ONLY_PODS = (
+    "enabled_handlers = vif",
+    "pod_security_groups_driver = default",
+    "vif_pool_driver = noop",
+    "multi_vif_drivers = noop",
+    "connect_nodes = false",
+    "[collector]",
+    "grace_period = 2",
+    "[kubernetes]",
+)
 STARTED = time.monotonic()
 
 Json = dict[str, Any]
@@ -52,14 +63,11 @@ class Lab:
             "LAB_NODES": str(len(NODES)),
             # The Python Kuryr works in no other way, and all are to have the same lab.
             "LAB_FQDN": "0",
-            "LAB_POD_SUBNET": "pod",
         }
 
-    def run(self, script: str, *arguments: str, **variables: str) -> str:
+    def run(self, script: str, *arguments: str) -> str:
         command = [str(LAB / script), *arguments]
-        done = subprocess.run(
-            command, env=self.environment | variables, stdin=subprocess.DEVNULL, capture_output=True, text=True
-        )
+        done = subprocess.run(command, env=self.environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
         if done.returncode:
             sys.exit(f"{done.stdout}{done.stderr}bench: '{' '.join(command)}' failed: the lines above say why")
         return done.stdout
@@ -79,8 +87,14 @@ class Lab:
         return figures
 
     def deploy(self, pools: bool, services: bool = False, policies: bool = False) -> None:
-        switches = {"LAB_POOLS": pools, "LAB_SERVICES": services, "LAB_POLICIES": policies}
-        self.run("kuryr", "deploy", **{name: str(int(is_on)) for name, is_on in switches.items()})
+        handlers = ["vif"] + ["service"] * services + ["policy"] * policies
+        options = [f"enabled_handlers = {','.join(handlers)}"]
+        options += ["vif_pool_driver = neutron"] * pools
+        options += ["connect_nodes = true"] * services
+        options += ["pod_security_groups_driver = policy"] * policies
+        self.run("kuryr", "install")
+        self.run("kuryr", "configure")
+        self.reconfigure(*options)
 
     def use_bridge(self) -> None:
         for node in NODES:
@@ -93,7 +107,7 @@ class Lab:
             self.run("python-kuryr", "start", extra.name)
 
     def reconfigure(self, *options: str) -> None:
-        self.on("control", "/lab/guest/configure-kuryr", "pod", *options)
+        self.on("control", "/lab/guest/configure-kuryr", "pod", *ONLY_PODS, *options)
         self.run("kuryr", "start")
 
     def memory(self, prefix: str) -> Json:

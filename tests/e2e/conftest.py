@@ -7,40 +7,71 @@ from typing import Any
 
 import pytest
 from support.faults import Proxy, set_faults
+from support.features import await_steady_state, remove_other_pools, turn_off
 from support.guests import Guest, await_nothing_left, booted, use_driver
-from support.ingress import Tenant, Tenants, ingress_handled, leaving_nothing, tenants_with_servers
+from support.ingress import Tenant, Tenants, leaving_nothing, tenants_with_servers
 from support.lab import (
     CONF,
     CONTROL,
     CONTROLLER,
-    NODES,
     SERVICES,
     SHARE,
     ids,
     keystone,
     kubectl,
-    leftovers,
     neutron,
-    pod_ports,
     sh,
-    until,
     write,
 )
+from support.leaks import await_no_leak
 from support.pod_options import Operator, other_project
 from support.pods import Host, Pods
-from support.services import Services, connected_cluster
+from support.services import Services
+
+OFF = pytest.StashKey[set[str]]()
+
+
+def features_off(item: pytest.Item) -> set[str]:
+    return {feature for marker in item.iter_markers("without") for feature in marker.args}
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """Turning a feature off or on is slow, so the tests that do without the same features run together."""
+    items.sort(key=lambda item: sorted(features_off(item)))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    """Applies the marker `without`. A fixture would run too late, after those of a wider scope."""
+    if (off := features_off(item)) != item.session.stash.get(OFF, set()):
+        turn_off(off)
+        await_steady_state()
+        await_no_leak()
+        item.session.stash[OFF] = off
+
+
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    if session.stash.get(OFF, None):
+        turn_off([])
+
+
+@pytest.fixture
+def steady_state() -> None:
+    """Waits until the cluster has recovered from the previous test, or has finished its deployment."""
+    await_steady_state()
 
 
 @pytest.fixture
 def undo() -> Iterator[contextlib.ExitStack]:
-    """Runs last, when the test's pods are gone."""
+    """Collects clean-up callbacks. They run last, when the test's pods are gone."""
     with contextlib.ExitStack() as stack:
         yield stack
 
 
 @pytest.fixture
-def configure(undo: contextlib.ExitStack) -> Iterator[Callable[..., None]]:
-    """Adds to a machine's kuryr.conf, or replaces it, and restarts its service."""
+def configure(steady_state: None, undo: contextlib.ExitStack) -> Iterator[Callable[..., None]]:
+    """Adds to a machine's kuryr.conf, or replaces it, and restarts its service. The file is restored afterwards."""
     originals: dict[str, str] = {}
 
     def change(machine: str, text: str, *, replace: bool = False, restart: bool = True) -> None:
@@ -54,6 +85,8 @@ def configure(undo: contextlib.ExitStack) -> Iterator[Callable[..., None]]:
     for machine, original in originals.items():
         write(machine, CONF, original + "\n")
         SERVICES[machine].restart()
+    # `undo` may be about to delete a subnet or security group that a pool's ports are on.
+    remove_other_pools()
 
 
 @pytest.fixture
@@ -66,26 +99,15 @@ def pods(configure: Callable[..., None]) -> Iterator[Pods]:
     set_faults()
     for service in SERVICES.values():
         service.systemctl("start")
-    pods.kubectl("delete deployments,replicasets,statefulsets,jobs,pods --all --force --grace-period 0")
+    kinds = "services,deployments,replicasets,statefulsets,jobs,pods,networkpolicies"
+    pods.kubectl(f"delete {kinds} --all --force --grace-period 0")
     kubectl(f"delete namespace {pods.namespace} --wait=false --ignore-not-found")
-    until(lambda: not kubectl("get kuryrports --all-namespaces -o name"), "the KuryrPorts to go")
-    if kubectl("get kuryrportpools -o name"):
-        configure("control", "[kubernetes]\nvif_pool_driver = noop")
-        until(lambda: not kubectl("get kuryrportpools -o name"), "the pools to go")
-    until(lambda: not pod_ports(), "the Neutron ports to go")
-    until(lambda: not any(map(leftovers, NODES)), "the links, bridge ports and records to go")
+    await_no_leak()
     assert set(restarts.values()) == {"0"}, restarts
 
 
-@pytest.fixture(scope="module")
-def connected() -> Iterator[None]:
-    """Services get balancers, and the nodes their ports."""
-    with connected_cluster():
-        yield
-
-
 @pytest.fixture
-def services(connected: None, pods: Pods) -> Iterator[Services]:
+def services(pods: Pods) -> Iterator[Services]:
     services = Services(pods)
     yield services
     set_faults()
@@ -156,7 +178,7 @@ def tenant() -> Iterator[str]:
 
 @pytest.fixture(scope="session")
 def layer7() -> Iterator[None]:
-    """Amphora's provider, Barbican, the public network, and a stand-in VM for HAProxy."""
+    """Starts Octavia's Amphora provider, Barbican, the public network, and a stand-in VM for HAProxy."""
     assert (SHARE / "backend").read_text().strip() == "ovs", "this needs a lab booted with LAB_BACKEND=ovs"
     sh("control", "/lab/guest/barbican; /lab/guest/octavia prepare start")
     sh("node1", "/lab/guest/public-net")
@@ -167,8 +189,11 @@ def layer7() -> Iterator[None]:
 
 @pytest.fixture(scope="module")
 def tenants(layer7: None) -> Iterator[Tenants]:
-    with ingress_handled(), tenants_with_servers() as tenants:
+    # The restart makes the controller find Octavia and Barbican.
+    CONTROLLER.restart()
+    with tenants_with_servers() as tenants:
         yield tenants
+    assert CONTROLLER.show("NRestarts") == "0"
 
 
 @pytest.fixture
@@ -185,7 +210,11 @@ def rival(tenants: Tenants, shop: Tenant) -> Tenant:
 
 @pytest.fixture(scope="session")
 def proxy() -> Iterator[Proxy]:
-    """Neutron's and Octavia's internal endpoint, and Kubernetes as plain HTTP, as node1 or as the controller."""
+    """Starts the fault proxy.
+
+    It becomes the internal endpoint of Neutron and Octavia, and it serves the Kubernetes API as plain HTTP with the
+    rights of node1 or of the controller.
+    """
     made = []
     for kind, port in ("network", 19696), ("load-balancer", 19876):
         for service in keystone(f"services?type={kind}")["services"]:
@@ -209,7 +238,7 @@ def proxy() -> Iterator[Proxy]:
 
 @pytest.fixture
 def faults(proxy: Proxy, pods: Pods, configure: Callable[..., None]) -> Iterator[Proxy]:
-    """The controller reaches OpenStack through the proxy."""
+    """Makes the controller call OpenStack through the fault proxy."""
     configure("control", proxy.CONTROLLER_CONF)
     proxy.forget_requests()
     yield proxy

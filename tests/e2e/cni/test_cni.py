@@ -29,7 +29,7 @@ def sandboxes(pods, undo):
 
 @pytest.fixture
 def paused_ovn(undo):
-    """ADD plugs the port and then waits, until the returned function is called."""
+    """Pauses ovn-controller, so that ADD plugs an on-demand port and then waits. Returns a function that resumes it."""
 
     def resume():
         sh("node1", "systemctl kill -s CONT ovn-controller")
@@ -40,7 +40,7 @@ def paused_ovn(undo):
 
 
 def plugged():
-    until(lambda: len(leftovers("node1")) == 3, "the bridge port, the link and the record")
+    until(lambda: len(leftovers("node1")) == 3, "the bridge port, the link and the attachment file")
 
 
 def test_each_version_gets_a_result_in_its_own_form(sandboxes):
@@ -91,15 +91,15 @@ def test_gc_removes_only_unlisted_attachments_of_its_own_network(pods, sandboxes
 def test_gc_removes_what_is_dead_and_carries_on_past_a_failure(sandboxes, undo):
     sandbox, last = sandboxes(), "tapffffffff-ff"
     tap = sandbox.add()["interfaces"][0]["name"]
-    record = f"/run/kuryr/attachments/{tap}.json"
+    attachment = f"/run/kuryr/attachments/{tap}.json"
     undo.callback(sh, "node1", f"ovs-vsctl --if-exists del-port {last}")
-    sh("node1", f"rm {record}; mkdir {record}; ip link delete {tap}")
+    sh("node1", f"rm {attachment}; mkdir {attachment}; ip link delete {tap}")
     try:
         sh("node1", f"ovs-vsctl add-port br-int {last} -- set interface {last} external_ids:vm-uuid=kuryr")
         assert "Cannot write" in cni("GC", {"cni.dev/valid-attachments": None})["msg"]
         until(lambda: leftovers("node1") == [f"{tap}.json"], "both bridge ports to go")
     finally:
-        sh("node1", f"rmdir {record}")
+        sh("node1", f"rmdir {attachment}")
 
 
 @pytest.mark.slow
@@ -132,7 +132,8 @@ def test_status_and_the_cni_configuration_wait_until_the_daemon_can_serve(config
     assert (cni("STATUS")["code"], "br-absent" in cni("STATUS")["msg"]) == (50, True)
     assert attempt("node1", f"test -e {conflist}").returncode == 1
     configure("node1", "")
-    assert json.loads(sh("node1", f"cat {conflist}"))["plugins"] == [{"type": "kuryr-cni"}]
+    assert json.loads(sh("node1", f"cat {conflist}"))["plugins"][0] == {"type": "kuryr-cni"}
+    until(lambda: sh("node1", f"jq -r '.plugins[].type' {conflist}").split() == ["kuryr-cni", "portmap"], "portmap")
     kubectl("wait --for condition=Ready node/node1 --timeout 60s")
 
 
@@ -147,6 +148,7 @@ def test_in_a_chain_the_next_plugin_finds_our_interface(pods, undo):
     assert chained.pings(pods.start("other", "node2").addresses[0])
 
 
+@pytest.mark.without("pools")
 def test_a_failed_add_leaves_nothing_and_the_retry_succeeds(pods, sandboxes, configure, paused_ovn):
     configure("node1", "[cni_daemon]\nvif_annotation_timeout = 2")
     pods.interface("web")
@@ -159,6 +161,7 @@ def test_a_failed_add_leaves_nothing_and_the_retry_succeeds(pods, sandboxes, con
     assert sandbox.pings(pods.start("other").addresses[0])
 
 
+@pytest.mark.without("pools")
 @pytest.mark.parametrize("how", [pytest.param("restart", marks=pytest.mark.slow), "kill -s KILL"])
 def test_an_add_outlives_the_daemon(pods, sandboxes, paused_ovn, how):
     sandbox = sandboxes()
@@ -172,6 +175,7 @@ def test_an_add_outlives_the_daemon(pods, sandboxes, paused_ovn, how):
     DAEMON.restart()
 
 
+@pytest.mark.without("pools")
 def test_del_ends_an_add_that_is_still_waiting(sandboxes, paused_ovn):
     sandbox = sandboxes()
     with ThreadPoolExecutor() as background:
@@ -224,10 +228,12 @@ def test_del_needs_nothing_but_the_node(pods, sandboxes, proxy, configure, netns
     for _ in range(2):
         assert sandbox.call("DEL", **({"NETNS": "", "ARGS": ""} if netns == "empty" else {})) is None
         assert leftovers("node1") == []
+    # The daemon's watches would hang for a minute, and until then it would not take the warm port back.
+    configure("node1", "")
 
 
 def test_a_bridge_port_whose_veth_is_gone_is_removed_at_start(sandboxes):
-    """As after a reboot, which empties /run and leaves Open vSwitch's rows."""
+    """A reboot leaves this state, because it empties /run and keeps Open vSwitch's database."""
     sandbox = sandboxes()
     tap = sandbox.add()["interfaces"][0]["name"]
     DAEMON.systemctl("stop")

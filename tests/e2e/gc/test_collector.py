@@ -8,26 +8,28 @@ from pathlib import Path
 
 import pytest
 from support import policies, pools
+from support.features import FEATURES, SHORT_GRACE_PERIOD, all_but
 from support.lab import (
     CONF,
     CONTROLLER,
     LAB,
-    NODES,
     SERVICES,
     attempt,
     cluster_id,
     ids,
     inventory,
     kubectl,
-    leftovers,
     neutron,
+    nodes_are_clean,
     octavia,
     pod_ports,
     sh,
     until,
 )
-from support.services import CONNECTED, Services, connected_cluster, floating_ips, load_balancers
+from support.pools import inventory_without_pools, ports_in_use
+from support.services import Services, floating_ips, load_balancers
 
+OFTEN = SHORT_GRACE_PERIOD + "interval = 3\n"
 BY_HAND = "[collector]\nmax_deletions = 0\ninterval = 3"
 ON_NODE1 = {"binding:host_id": "node1"}
 
@@ -47,7 +49,7 @@ def kuryrctl(arguments, stdin=""):
 
 
 def counters():
-    """Kubernetes' counter, and each that OpenStack has."""
+    """Returns the restore counter that Kubernetes has, and a list of those that OpenStack has."""
     lease = kubectl("-n kube-system get lease kuryr-counter --ignore-not-found -o json")
     names = [scope["name"] for scope in neutron("address-scopes")["address_scopes"]]
     in_openstack = [name.removeprefix(ours("counter=")) for name in names if name.startswith(ours("counter="))]
@@ -65,108 +67,111 @@ def remove_by_force(pods, name):
 
 
 @pytest.mark.recovery
-def test_a_restored_cluster_deletes_no_orphan_until_the_operator_confirms(pods):
-    """The restore takes back what a snapshot from just before one Service lacks: that Service, and the counter."""
+def test_a_restored_cluster_deletes_no_orphan_until_the_operator_confirms(pods, configure):
+    """To imitate a snapshot from just before a Service was made, the test removes it and resets the counter."""
     services = Services(pods)
-    with connected_cluster("[collector]\ninterval = 3\n"):
-        before, snapshot = inventory(), until(agreed_counter, "the counter")
-        services.create(type="LoadBalancer")
-        until(services.ingress, "the floating IP")
-        services.settled()
-        until(lambda: agreed_counter() not in (False, snapshot), "the Service to be counted")
-        CONTROLLER.systemctl("stop")
-        remove_by_force(pods, "kuryrloadbalancer/web")
-        pods.kubectl("delete service web")
-        kubectl(f"-n kube-system annotate --overwrite lease kuryr-counter kuryr.openstack.org/counter={snapshot}")
-        newer = inventory()
-        for _ in range(2):
-            CONTROLLER.restart()
-            until(lambda: CONTROLLER.log().count("No orphan is deleted") > 1, "two passes past the grace period")
-            assert inventory() == newer and len(services.load_balancers()) == len(floating_ips()) == 1
-        assert "restored from a snapshot" in kuryrctl("gc").stdout
-        assert "restored from a snapshot" in kuryrctl("uninstall --yes").stderr
-        assert kuryrctl("gc --delete").returncode == 0
-        until(lambda: inventory() == before, "the balancer and its floating IP to go")
-        ports(1, ours("pod=gone"))
-        until(lambda: not pod_ports(), "the collector to go on")
+    configure("control", OFTEN)
+    before, snapshot = inventory_without_pools(), until(agreed_counter, "the counter")
+    services.create(type="LoadBalancer")
+    until(services.ingress, "the floating IP")
+    services.settled()
+    until(lambda: agreed_counter() not in (False, snapshot), "the Service to be counted")
+    CONTROLLER.systemctl("stop")
+    remove_by_force(pods, "kuryrloadbalancer/web")
+    pods.kubectl("delete service web")
+    kubectl(f"-n kube-system annotate --overwrite lease kuryr-counter kuryr.openstack.org/counter={snapshot}")
+    newer = inventory_without_pools()
+    for _ in range(2):
+        CONTROLLER.restart()
+        until(lambda: CONTROLLER.log().count("No orphan is deleted") > 1, "two passes past the grace period")
+        assert inventory_without_pools() == newer and len(services.load_balancers()) == len(floating_ips()) == 1
+    assert "restored from a snapshot" in kuryrctl("gc").stdout
+    assert "restored from a snapshot" in kuryrctl("uninstall --yes").stderr
+    assert kuryrctl("gc --delete").returncode == 0
+    until(lambda: inventory_without_pools() == before, "the load balancer and its floating IP to go")
+    ports(1, ours("pod=gone"))
+    until(lambda: not ports_in_use(), "the collector to go on")
 
 
 @pytest.mark.recovery
-def test_after_a_restore_a_load_balancers_members_keep_their_addresses_and_its_floating_ip_can_be_kept(pods):
-    """The snapshot has the pool from before the pod, and neither the pod nor its Service."""
+def test_after_a_restore_a_load_balancers_members_keep_their_addresses_and_its_floating_ip_can_be_kept(pods, configure):
+    """The imitated snapshot is older than the pod and its Service, so it lists the pod's port as unused."""
     services, manual = Services(pods), (Path(__file__).parents[3] / "docs/recovery.md").read_text()
-    with connected_cluster(pools.SMALL):
-        pools.settle()
-        snapshot, unused = until(agreed_counter, "the counter"), pools.pool()
-        services.backend("late")
-        port_id = pods.interface("late")["port_id"]
-        services.create(type="LoadBalancer")
-        (address,) = until(services.ingress, "the floating IP")
-        services.await_members(pods.running("late").addresses[0])
-        until(lambda: agreed_counter() not in (False, snapshot), "the Service to be counted")
-        CONTROLLER.systemctl("stop")
-        pods.delete("late")
-        for name in "kuryrport/late", "kuryrloadbalancer/web", "service/web":
-            remove_by_force(pods, name)
-        kubectl(f"-n kube-system annotate --overwrite lease kuryr-counter kuryr.openstack.org/counter={snapshot}")
-        assert pools.pool()["spec"]["ports"][port_id] == unused["spec"]["ports"][port_id]
-        CONTROLLER.restart()
-        until(lambda: "Ports stay reserved" in CONTROLLER.log(), "the hold")
-        pools.kuryrctl("drain")
-        assert port_id in {port["id"] for port in pod_ports()}
-        for command in "doctor", "status":
-            done = kuryrctl(command)
-            assert done.returncode == 3 and "restored from a snapshot" in " ".join(done.stdout.split()), done
+    configure("control", SHORT_GRACE_PERIOD)
+    pools.settle()
+    snapshot, unused = until(agreed_counter, "the counter"), pools.pool()
+    services.backend("late")
+    port_id = pods.interface("late")["port_id"]
+    services.create(type="LoadBalancer")
+    (address,) = until(services.ingress, "the floating IP")
+    services.await_members(pods.running("late").addresses[0])
+    until(lambda: agreed_counter() not in (False, snapshot), "the Service to be counted")
+    CONTROLLER.systemctl("stop")
+    pods.delete("late")
+    for name in "kuryrport/late", "kuryrloadbalancer/web", "service/web":
+        remove_by_force(pods, name)
+    kubectl(f"-n kube-system annotate --overwrite lease kuryr-counter kuryr.openstack.org/counter={snapshot}")
+    assert pools.pool()["spec"]["ports"][port_id] == unused["spec"]["ports"][port_id]
+    CONTROLLER.restart()
+    until(lambda: "Ports stay reserved" in CONTROLLER.log(), "the hold")
+    pools.kuryrctl("drain")
+    assert port_id in {port["id"] for port in pod_ports()}
+    for command in "doctor", "status":
+        done = kuryrctl(command)
+        assert done.returncode == 3 and "restored from a snapshot" in " ".join(done.stdout.split()), done
 
-        (keep,) = re.findall(r"openstack floating ip set .*", manual)
-        subprocess.run([LAB, *keep.replace("ADDRESS", address).split()], check=True)
-        assert kuryrctl("gc --delete").returncode == 0
-        until(lambda: not services.load_balancers(), "the balancer to go")
-        (kept,) = floating_ips()
-        sh("control", f"cat >>{CONF}", f"[grants]\nfloating_ips = {pods.namespace}:{address}\n")
-        CONTROLLER.restart()
-        services.create(type="LoadBalancer", loadBalancerIP=address)
-        assert until(services.ingress, "the same floating IP") == [address]
-        until(lambda: pools.pool()["status"]["inUse"] == 0, "the port to be free")
-        services.clear()
-        neutron(f"floatingips/{kept['id']}", "DELETE")
+    (keep,) = re.findall(r"openstack floating ip set .*", manual)
+    subprocess.run([LAB, *keep.replace("ADDRESS", address).split()], check=True)
+    assert kuryrctl("gc --delete").returncode == 0
+    until(lambda: not services.load_balancers(), "the load balancer to go")
+    (kept,) = floating_ips()
+    configure("control", f"{SHORT_GRACE_PERIOD}[grants]\nfloating_ips = {pods.namespace}:{address}")
+    services.create(type="LoadBalancer", loadBalancerIP=address)
+    assert until(services.ingress, "the same floating IP") == [address]
+    until(lambda: pools.pool()["status"]["inUse"] == 0, "the port to be free")
+    services.clear()
+    neutron(f"floatingips/{kept['id']}", "DELETE")
 
 
+@pytest.mark.without("pools")
 @pytest.mark.recovery
-def test_a_port_that_octavia_left_on_a_cluster_ip_goes(pods, create):
+def test_a_port_that_octavia_left_on_a_cluster_ip_goes(pods, create, configure):
     network = neutron(f"subnets/{ids()['SERVICE_SUBNET']}")["subnet"]["network_id"]
 
     def port(name, **address):
         return {"name": name, "network_id": network, "fixed_ips": [{"subnet_id": ids()["SERVICE_SUBNET"], **address}]}
 
-    with connected_cluster("[collector]\ninterval = 3\n"):
-        create("port", **port("the operator's", ip_address="10.96.100.3"))
-        create("port", **port(f"octavia-lb-vrrp-{uuid.uuid4()}"))
-        before = inventory()
-        for at, prefix in enumerate(["ovn-lb-vip", "octavia-lb"], 1):
-            left = port(f"{prefix}-{uuid.uuid4()}", ip_address=f"10.96.100.{at}")
-            neutron("ports", "POST", {"port": {**left, "project_id": ids()["PROJECT"]}})
-        until(lambda: inventory() <= before, "the two ports to go")
-        assert inventory() == before
+    configure("control", OFTEN)
+    create("port", **port("the operator's", ip_address="10.96.100.3"))
+    create("port", **port(f"octavia-lb-vrrp-{uuid.uuid4()}"))
+    before = inventory()
+    for at, prefix in enumerate(["ovn-lb-vip", "octavia-lb"], 1):
+        left = port(f"{prefix}-{uuid.uuid4()}", ip_address=f"10.96.100.{at}")
+        neutron("ports", "POST", {"port": {**left, "project_id": ids()["PROJECT"]}})
+    until(lambda: inventory() <= before, "the two ports to go")
+    assert inventory() == before
 
 
 @pytest.mark.recovery
 def test_another_kuryrs_ports_stay_and_lists_name_the_project(pods, faults, configure):
     (kept,) = ports(1, "", **ON_NODE1)
     ports(1, ours("pod=gone"))
-    configure("control", faults.CONTROLLER_CONF + "[collector]\ninterval = 3")
-    until(lambda: len(pod_ports()) < 2, "our stray to go")
-    assert [port["id"] for port in pod_ports()] == [kept] and kept not in kuryrctl("gc").stdout
+    configure("control", faults.CONTROLLER_CONF + OFTEN)
+    until(lambda: len(ports_in_use()) < 2, "our orphan to go")
+    assert [port["id"] for port in ports_in_use()] == [kept] and kept not in kuryrctl("gc").stdout
     neutron(f"ports/{kept}", "DELETE")
     lists = faults.requests("neutron GET /v2.0/ports?device_owner=compute%3Akuryr&")
     assert lists and all(f"project_id={ids()['PROJECT']}" in request for request in lists)
 
 
+@pytest.mark.recovery
+@pytest.mark.without("pools")
 def test_deleting_most_of_the_ports_needs_force(pods, configure):
     pods.start("web")
     kept, orphans = pods.only_port("web")["id"], ports(11, ours("pod=gone"))
-    configure("control", "[collector]\ninterval = 3")
-    until(lambda: CONTROLLER.log().count("11 of this cluster's 12 ports seem to be orphans") > 1, "two passes")
+    configure("control", OFTEN)
+    # The other three are the pod's port and the two nodes' own ports.
+    until(lambda: CONTROLLER.log().count("11 of this cluster's 14 ports seem to be orphans") > 1, "two passes")
     listing, refusal = kuryrctl("gc"), kuryrctl("gc --delete")
     assert listing.returncode == 0 and all(port in listing.stdout for port in orphans) and kept not in listing.stdout
     assert refusal.returncode == 1 and "--force" in refusal.stderr and len(pod_ports()) == 12
@@ -176,7 +181,7 @@ def test_deleting_most_of_the_ports_needs_force(pods, configure):
 
 @pytest.mark.recovery
 def test_custom_resources_in_a_force_deleted_namespace_hold_nothing_and_are_reported(pods, configure):
-    configure("control", policies.PER_NAMESPACE + "[collector]\ninterval = 3\n")
+    configure("control", policies.PER_NAMESPACE + OFTEN)
     pods.start("web")
     CONTROLLER.systemctl("stop")
     kubectl(f"delete namespace {pods.namespace} --wait=false")
@@ -190,14 +195,14 @@ def test_custom_resources_in_a_force_deleted_namespace_hold_nothing_and_are_repo
     until(lambda: told in CONTROLLER.log(), "the log to tell")
     until(lambda: not pod_ports() and not policies.namespace_networks(), "the port and the network to go")
     sh("control", kuryrctl("gc").stdout.split("`")[1])
-    until(lambda: not kubectl("get kuryrports,kuryrnetworks -A -o name"), "the records to go")
+    until(lambda: not kubectl("get kuryrports,kuryrnetworks -A -o name"), "the custom resources to go")
     kubectl(f"wait --for delete namespace/{pods.namespace}; kubectl create namespace {pods.namespace}")
 
 
 @pytest.mark.recovery
 def test_only_this_clusters_orphans_go(pods, configure, create, undo):
     configure("control", BY_HAND)
-    project, before = {"project_id": ids()["PROJECT"]}, inventory()
+    project, before = {"project_id": ids()["PROJECT"]}, inventory_without_pools()
 
     def resources(mark, address):
         subnet = {"vip_subnet_id": ids()["SERVICE_SUBNET"], "vip_address": address, "name": f"{pods.namespace}/web"}
@@ -212,7 +217,7 @@ def test_only_this_clusters_orphans_go(pods, configure, create, undo):
     for n, mark in enumerate([lambda owner: f"kuryr cluster=other {owner}", lambda _: ""]):
         load_balancer, ip, net, port = resources(mark, f"10.96.100.{n + 1}")
         undo.callback(
-            until, lambda b=load_balancer: b not in [it["id"] for it in load_balancers()], "the balancer to go"
+            until, lambda b=load_balancer: b not in [it["id"] for it in load_balancers()], "the load balancer to go"
         )
         undo.callback(octavia, f"loadbalancers/{load_balancer}?cascade=true", "DELETE")
         undo.callback(neutron, f"floatingips/{ip}", "DELETE")
@@ -220,23 +225,24 @@ def test_only_this_clusters_orphans_go(pods, configure, create, undo):
     create(
         "port", network_id=ids()["POD_NETWORK"], fixed_ips=[], device_owner="compute:nova", description=ours("pod=x")
     )
-    theirs, foreign_ports = inventory(), pod_ports()
+    theirs, foreign_ports = inventory_without_pools(), ports_in_use()
     orphans = resources(ours, "10.96.100.9")
     until(lambda: kuryrctl("gc").stdout.count("orphan: ") == len(orphans), "kuryrctl gc to list them")
     assert all(orphan in kuryrctl("gc").stdout for orphan in orphans)
-    configure("control", "")
-    until(lambda: inventory() <= theirs, "the orphans to go")
-    assert inventory() == theirs > before
+    configure("control", SHORT_GRACE_PERIOD)
+    until(lambda: inventory_without_pools() <= theirs, "the orphans to go")
+    assert inventory_without_pools() == theirs > before
     for port in foreign_ports:
         neutron(f"ports/{port['id']}", "DELETE")
 
 
+@pytest.mark.without("pools")
 @pytest.mark.recovery
 def test_an_empty_or_failed_listing_deletes_nothing_and_a_pass_has_a_cap(pods, proxy, configure):
     nothing = json.dumps({"metadata": {"resourceVersion": "1"}, "items": []})
     lie = {"service": "api", "match": r"GET /api/v1/services\?", "action": "status"}
     proxy.inject({**lie, "status": 200, "body": nothing})
-    configure("control", proxy.CONTROLLER_API_CONF + "[collector]\ninterval = 3\nmax_deletions = 2")
+    configure("control", proxy.CONTROLLER_API_CONF + OFTEN + "max_deletions = 2")
     ports(5, ours("pod=gone"))
     until(lambda: CONTROLLER.log().count("Kubernetes lists no Services") > 1, "two passes")
     proxy.inject({**lie, "status": 500})
@@ -251,7 +257,7 @@ def test_an_empty_or_failed_listing_deletes_nothing_and_a_pass_has_a_cap(pods, p
 
 @pytest.mark.recovery
 def test_a_running_pods_drift_is_repaired_or_named(pods, configure):
-    configure("control", "[collector]\ninterval = 3")
+    configure("control", OFTEN)
     unbound, off_bridge, client = pods.start("unbound"), pods.start("off-bridge"), pods.start("client", "node2")
     pods.start("lost")
     neutron(f"ports/{pods.only_port('lost')['id']}", "DELETE")
@@ -273,24 +279,25 @@ def populate(pods):
     until(policies.are_applied, "the policy")
 
 
+@pytest.mark.without("pools")
 @pytest.mark.recovery
-@pytest.mark.parametrize("records", ["terminating", "removed by force"])
-def test_what_is_deleted_while_the_controller_is_down_goes_at_its_start(pods, records):
-    with policies.enforcing_cluster():
-        until(lambda: policies.groups().keys() == policies.SHARED_GROUPS, "the shared groups")
-        before = len(inventory())
-        populate(pods)
-        CONTROLLER.systemctl("stop")
-        pods.kubectl("delete pods,services,networkpolicies --all")
-        names = pods.kubectl("get kuryrports,kuryrloadbalancers,kuryrnetworkpolicies -o name").split()
-        assert len(names) == 3
-        for name in names:
-            pods.kubectl(f"wait --for jsonpath={{.metadata.deletionTimestamp}} {name}")
-            if records == "removed by force":
-                pods.kubectl(f"""patch {name} --type merge -p '{{"metadata": {{"finalizers": null}}}}'""")
-        CONTROLLER.restart()
-        until(lambda: len(inventory()) == before and policies.groups().keys() == policies.SHARED_GROUPS, "all to go")
-        until(lambda: not pods.kubectl("get kuryrports,kuryrloadbalancers,kuryrnetworkpolicies -o name"), "no record")
+@pytest.mark.parametrize("custom_resources", ["terminating", "removed by force"])
+def test_what_is_deleted_while_the_controller_is_down_goes_at_its_start(pods, configure, custom_resources):
+    configure("control", SHORT_GRACE_PERIOD)
+    until(lambda: policies.groups().keys() == policies.SHARED_GROUPS, "the shared groups")
+    before = len(inventory())
+    populate(pods)
+    CONTROLLER.systemctl("stop")
+    pods.kubectl("delete pods,services,networkpolicies --all")
+    names = pods.kubectl("get kuryrports,kuryrloadbalancers,kuryrnetworkpolicies -o name").split()
+    assert len(names) == 3
+    for name in names:
+        pods.kubectl(f"wait --for jsonpath={{.metadata.deletionTimestamp}} {name}")
+        if custom_resources == "removed by force":
+            pods.kubectl(f"""patch {name} --type merge -p '{{"metadata": {{"finalizers": null}}}}'""")
+    CONTROLLER.restart()
+    until(lambda: len(inventory()) == before and policies.groups().keys() == policies.SHARED_GROUPS, "all to go")
+    until(lambda: not pods.kubectl("get kuryrports,kuryrloadbalancers,kuryrnetworkpolicies -o name"), "them to go")
 
 
 @pytest.mark.recovery
@@ -299,30 +306,31 @@ def test_malformed_custom_resources_of_every_kind_hold_nothing_up(pods):
         body = {"apiVersion": "openstack.org/v1", "kind": kind, "metadata": {"name": name}, **fields}
         pods.kubectl("create --validate=false -f -", json.dumps(body))
 
-    with policies.enforcing_cluster():
-        CONTROLLER.systemctl("stop")
-        uid = pods.create_without_sandbox("odd")
-        old_vif = {"eth0": {"default": True, "vif": {"versioned_object.name": "VIFBridge"}}}
-        store("KuryrPort", "odd", spec={"podUid": uid, "podNodeName": "node1"}, status={"vifs": old_vif})
-        store("KuryrPort", "bare", spec={"podUid": "gone", "podNodeName": "node1"})
-        store("KuryrLoadBalancer", "bare", spec={"ip": "nonsense"})
-        store("KuryrNetwork", "bare")
-        rules = {"ingressSgRules": [], "egressSgRules": [], "podSelector": {}, "policyTypes": []}
-        store("KuryrNetworkPolicy", "bare", spec=rules, status={"securityGroupRules": [], "securityGroupId": "?"})
-        for service in SERVICES.values():
-            service.restart()
-        assert "Delete the pod" in pods.event("UnusableKuryrPort")
-        populate(pods)
-        assert CONTROLLER.probe("ready") == "ok"
-        pods.kubectl("delete pods,services,networkpolicies,kuryrnetworks --all")
+    CONTROLLER.systemctl("stop")
+    uid = pods.create_without_sandbox("odd")
+    old_vif = {"eth0": {"default": True, "vif": {"versioned_object.name": "VIFBridge"}}}
+    store("KuryrPort", "odd", spec={"podUid": uid, "podNodeName": "node1"}, status={"vifs": old_vif})
+    store("KuryrPort", "bare", spec={"podUid": "gone", "podNodeName": "node1"})
+    store("KuryrLoadBalancer", "bare", spec={"ip": "nonsense"})
+    store("KuryrNetwork", "bare")
+    rules = {"ingressSgRules": [], "egressSgRules": [], "podSelector": {}, "policyTypes": []}
+    store("KuryrNetworkPolicy", "bare", spec=rules, status={"securityGroupRules": [], "securityGroupId": "?"})
+    for service in SERVICES.values():
+        service.restart()
+    assert "Delete the pod" in pods.event("UnusableKuryrPort")
+    populate(pods)
+    assert CONTROLLER.probe("ready") == "ok"
+    pods.kubectl("delete pods,services,networkpolicies,kuryrnetworks --all")
 
 
+@pytest.mark.without(*FEATURES)
 @pytest.mark.recovery
 def test_uninstall_asks_first_and_leaves_nothing(pods, undo):
+    """It starts with every feature off, to learn what OpenStack holds without Kuryr, and then turns them all on."""
     before, original = inventory(), sh("control", f"cat {CONF}")
     undo.callback(subprocess.run, [LAB.with_name("kuryr"), "start"], check=True)
     undo.callback(sh, "control", f"cat >{CONF}", original + "\n")
-    sh("control", f"cat >>{CONF}", CONNECTED + policies.ENFORCED + policies.PER_NAMESPACE + pools.SMALL)
+    sh("control", f"cat >>{CONF}", all_but() + policies.PER_NAMESPACE + pools.SMALL)
     CONTROLLER.restart()
     populate(pods)
     pods.kubectl("""patch pod web --type merge -p '{"metadata": {"labels": {"seen": "yes"}}}'""")
@@ -332,7 +340,7 @@ def test_uninstall_asks_first_and_leaves_nothing(pods, undo):
     pods.kubectl(
         """patch pod web --type merge -p '{"metadata": {"finalizers": ["kuryr.openstack.org/pod-finalizer"]}}'"""
     )
-    # A record that names an unmarked port shows that the cluster had the Python Kuryr.
+    # A KuryrPort that names an unmarked port shows that the cluster had the Python Kuryr.
     neutron(f"ports/{pods.interface('web')['port_id']}", "PUT", {"port": {"description": ""}})
     _idle, plugged = ports(2, "", **ON_NODE1)
     sh("node1", f"ovs-vsctl add-port br-int other -- set interface other type=internal external_ids:iface-id={plugged}")
@@ -356,5 +364,5 @@ def test_uninstall_asks_first_and_leaves_nothing(pods, undo):
     assert "kuryr" not in json.dumps([pods.get("web")["metadata"].get(key) for key in ("finalizers", "annotations")])
     assert Services(pods).ingress() == [] and "kuryr" not in kubectl("-n kube-system get leases -o name")
     pods.kubectl("delete pods,services,networkpolicies --all")
-    until(lambda: not any(map(leftovers, NODES)) and "kuryr0" not in sh("node1", "ip link"), "the nodes to be clean")
+    until(lambda: nodes_are_clean() and "kuryr0" not in sh("node1", "ip link"), "the nodes to be clean")
     sh("control", f"cat >{CONF}", original + "\n")

@@ -1,4 +1,4 @@
-"""Three controllers that share the work, as docs/active-active.md has it. `make scale` has the times."""
+"""Three controllers that share the work, as docs/active-active.md describes. `make scale` measures their speed."""
 
 import contextlib
 import time
@@ -6,24 +6,16 @@ import time
 import pytest
 from support import active_active, policies, pools
 from support.active_active import ACTIVE, BUCKETS, CALLS, MEMBERS, serving
-from support.lab import NODES, SHARE, kubectl, kuryrctl, pod_ports, sh, until
+from support.lab import NODES, SHARE, kubectl, kuryrctl, sh, until
 from support.pods import RunningPing, template
 from support.policies import BOTH_WAYS, await_access, labelled
 
 pytestmark = pytest.mark.recovery
 
 
-@pytest.fixture(scope="module")
-def connected():
-    with policies.enforcing_cluster():
-        yield
-    until(lambda: not kubectl("get kuryrsecuritygroups -A -o name"), "the groups' records to go")
-
-
 @pytest.fixture
-def group(request, services, configure):
-    """A parameter adds to the settings."""
-    configure("control", ACTIVE + getattr(request, "param", ""))
+def group(services, configure):
+    configure("control", ACTIVE)
     with active_active.formed() as group:
         yield group
 
@@ -33,7 +25,7 @@ def rows():
 
 
 def author(words):
-    """The one member that has logged them since it started."""
+    """Returns the one controller that has logged these words since it started."""
     (member,) = [it for it in MEMBERS if words in it.log()]
     return member
 
@@ -43,7 +35,7 @@ def server_of(pods, name):
 
 
 def start_pair(pods, name):
-    """A pod on each node, of which one must hear the other."""
+    """Starts a pod on each node, and checks that one reaches the other."""
     for node in NODES:
         pods.create(f"{name}-{node}", node)
     one, other = (pods.running(f"{name}-{node}") for node in NODES)
@@ -51,9 +43,8 @@ def start_pair(pods, name):
 
 
 def assert_a_port_each(pods):
-    assert sorted(it["device_id"].removeprefix("pod=") for it in pod_ports()) == sorted(
-        pods.kubectl("get pods -o jsonpath={.items[*].metadata.uid}").split()
-    )
+    names = pods.kubectl("get pods -o jsonpath={.items[*].metadata.name}").split()
+    assert sorted(it["id"] for it in pools.ports_in_use()) == sorted(pods.interface(it)["port_id"] for it in names)
 
 
 @contextlib.contextmanager
@@ -64,15 +55,15 @@ def stalled(member):
 
 
 def node_of_a_follower(group):
-    """The lead may happen to own both nodes. It moves when its holder is stopped."""
+    """Returns a node that is not the leader's. If the leader owns both, it is restarted so that another one leads."""
     for _ in range(6):
         group.await_split(*MEMBERS)
         if nodes := [node for row in rows() if not row["lead"] for node in row["nodes"]]:
             return nodes[0]
-        lead = group.lead()
-        lead.systemctl("stop")
-        group.await_split(*set(MEMBERS) - {lead})
-        active_active.start(lead)
+        leader = group.leader()
+        leader.systemctl("stop")
+        group.await_split(*set(MEMBERS) - {leader})
+        active_active.start(leader)
     raise AssertionError("whoever leads owns every node")
 
 
@@ -89,7 +80,7 @@ def test_three_controllers_split_the_work_and_status_says_who_has_what(pods, ser
     assert serving() == list(MEMBERS)
     workers = {node: server_of(pods, node) for node in NODES}
     workers |= {(it := f"{pods.namespace}/{name}"): author(f"Service {it} gets a load balancer") for name in names}
-    done = [(member is group.lead(), sorted(it for it in workers if workers[it] is member)) for member in MEMBERS]
+    done = [(member is group.leader(), sorted(it for it in workers if workers[it] is member)) for member in MEMBERS]
     told = rows()
     assert [it for row in told for it in row["services"]].count("default/kubernetes") == 1
     owned = [(row["lead"], sorted({*row["nodes"], *row["services"]} - {"default/kubernetes"})) for row in told]
@@ -101,8 +92,8 @@ def test_three_controllers_split_the_work_and_status_says_who_has_what(pods, ser
         assert [float(line.split()[-1]) for line in lines] == [BUCKETS / len(MEMBERS)] * 2, lines
 
 
-@pytest.mark.parametrize("group", ["", pools.SMALL], ids=["noop", "pools"], indirect=True)
-def test_a_pod_of_a_member_that_does_not_lead_is_isolated_from_its_first_packet(pods, group, undo):
+@pools.WITH_AND_WITHOUT
+def test_a_pod_of_a_member_that_does_not_lead_is_isolated_from_its_first_packet(pods, group, undo, pooled):
     (SHARE / "heard.log").write_text("")
     policies.start_server(pods, "friend", role="friend")
     pods.create("stranger")
@@ -122,8 +113,8 @@ def test_a_pod_of_a_member_that_does_not_lead_is_isolated_from_its_first_packet(
         }
         egress = [{"to": peers, "ports": [{"port": allowed, "protocol": "UDP"}]}]
         cage = {"podSelector": labelled(role="caged"), "policyTypes": BOTH_WAYS, "ingress": [{"from": peers}]}
-        # Only the lead writes rules. A member that did not wait for it has the time to start the pod meanwhile.
-        with stalled(lead := group.lead()):
+        # Only the leader writes rules. While it is paused, a member that failed to wait would start the pod.
+        with stalled(leader := group.leader()):
             policies.apply(policies.document(pods.namespace, "cage", {**cage, "egress": egress}))
             pods.apply("v1", "Pod", name, spec, labels={"role": "caged"})
             time.sleep(3.5)
@@ -134,7 +125,7 @@ def test_a_pod_of_a_member_that_does_not_lead_is_isolated_from_its_first_packet(
             until(lambda token=f"{name}/{allowed}": token in policies.heard(), "the allowed datagram")
             until(lambda to=address: friend.answered({"friend": ("udp", to, 80)}), "the friend to be answered")
         assert not {f"{name}/{refused}", "stranger"} & policies.heard()
-        assert server_of(pods, name) is not lead
+        assert server_of(pods, name) is not leader
         await_access(stranger, [], [f"{address} 80"])
         pods.delete(name)
 
@@ -163,7 +154,7 @@ def test_work_goes_on_as_members_leave_join_and_stall(pods, services, group):
             pods.delete("late")
             start_pair(pods, "stalled")
             group.await_split(*set(MEMBERS) - {sleeper})
-        # It wakes to the news of pods that were its own, and that another has served since.
+        # On waking it gets watch events for pods that were in its shards, and that another has served since.
         group.await_split(*MEMBERS)
         start_pair(pods, "woken")
         assert server_of(pods, "stalled-node1") is not sleeper
@@ -206,6 +197,7 @@ def test_a_rolling_restart_changes_the_mode_in_both_directions(pods, services, g
     assert len(services.load_balancers()) == 1
 
 
+@pytest.mark.without("pools")
 def test_without_the_handler_the_load_balancers_in_gained_buckets_stay(services, configure):
     services.backend("one")
     services.create(selector={"role": "web"})

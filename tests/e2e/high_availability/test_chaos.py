@@ -1,4 +1,4 @@
-"""`make chaos`: workloads come and go under one fault after another. The seed fixes the choices, not the timing."""
+"""`make chaos`: workloads come and go under one fault after another. The seed fixes what happens, but not when."""
 
 import contextlib
 import os
@@ -11,7 +11,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import active_active, chaos_faults, chaos_workloads, policies, pools
-from support.lab import CONTROLLER, NODES, SERVICES, STANDBY, inventory, kubectl, leftovers, sh, start_standby, until
+from support.features import FEATURES, all_but, controller_settings
+from support.lab import (
+    CONTROLLER,
+    SERVICES,
+    STANDBY,
+    inventory,
+    kubectl,
+    nodes_are_clean,
+    sh,
+    start_standby,
+    until,
+)
 
 pytestmark = pytest.mark.chaos
 
@@ -46,7 +57,7 @@ class Soak:
     def further_controllers(self):
         if IS_GROUP:
             with active_active.formed() as self.group:
-                self.controllers = chaos_faults.Controllers(active_active.MEMBERS, self.group.lead)
+                self.controllers = chaos_faults.Controllers(active_active.MEMBERS, self.group.leader)
                 yield
         else:
             start_standby()
@@ -102,7 +113,7 @@ class Soak:
                 thread.result()
 
     def await_none(self, find_fault):
-        """Returns the seconds that it took."""
+        """Waits until the function finds no fault, and returns the seconds that this took."""
         began = time.monotonic()
         while fault := find_fault():
             self.check()
@@ -112,19 +123,24 @@ class Soak:
         return time.monotonic() - began
 
     def growth(self, name):
-        """The medians of the second quarter of the run and of the last. The first has no samples."""
+        """Returns the median memory in the second quarter of the run and in the last.
+
+        The first quarter has no samples.
+        """
         samples, quarter = self.memory[name], len(self.memory[name]) // 3
         return statistics.median(samples[:quarter]), statistics.median(samples[-quarter:])
 
 
+@pytest.mark.without(*FEATURES)
 def test_a_soak_in_faults_ends_with_no_violation_and_no_leak(proxy):
+    """It starts with every feature off, to learn what OpenStack holds without Kuryr, and then turns them all on."""
     mode, subnets = ("shared", "") if SEED % 2 else ("per namespace", policies.PER_NAMESPACE)
     conf = f"{subnets}{pools.SMALL}{proxy.CONTROLLER_API_CONF}{proxy.CONTROLLER_CONF}timeout = 20\n"
     # The wait for a balancer's lost work begins anew with each leader.
     conf += "[neutron_defaults]\nlbaas_activation_timeout = 60\n"
     conf += "[collector]\ngrace_period = 20\ninterval = 60\n" + active_active.ACTIVE * IS_GROUP
     soak, before = Soak(proxy), inventory()
-    with policies.enforcing_cluster(conf), soak.further_controllers():
+    with controller_settings(all_but() + conf), soak.further_controllers():
         daemon = STEADY["daemon"].show("MainPID")
         soak.run()
         converging = soak.await_none(chaos_workloads.divergence)
@@ -137,7 +153,7 @@ def test_a_soak_in_faults_ends_with_no_violation_and_no_leak(proxy):
         soak.await_none(lambda: chaos_workloads.listing("namespaces,kuryrports,kuryrloadbalancers,kuryrnetworks"))
         soak.await_none(lambda: policies.groups().keys() - policies.SHARED_GROUPS)
     soak.await_none(lambda: inventory() ^ before)
-    until(lambda: not any(map(leftovers, NODES)), "the nodes to be clean")
+    until(nodes_are_clean, "the nodes to be clean")
 
     friends = sum(count for token, count in chaos_workloads.heard().items() if token.startswith("friend"))
     made = " / ".join(str(soak.workloads.done[kind]) for kind in ("pod", "service", "networkpolicy", "namespace"))

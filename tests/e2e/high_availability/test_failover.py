@@ -1,4 +1,4 @@
-"""Two controllers, and a Kubernetes API that goes silent. `make bench` has the times."""
+"""Two controllers, and a Kubernetes API that goes silent. `make bench` measures how long a failover takes."""
 
 import time
 
@@ -6,6 +6,7 @@ import pytest
 from support import pools
 from support.lab import CONTROLLER, SERVICES, STANDBY, attempt, kubectl, pod_ports, sh, start_standby, until
 from support.pods import RunningPing
+from support.pools import ports_in_use
 
 
 def leads(service):
@@ -23,12 +24,13 @@ def standby(pods):
     STANDBY.systemctl("stop")
 
 
+@pytest.mark.without("pools")
 def test_a_leader_that_was_paused_past_its_lease_writes_nothing_on_waking(pods, proxy, configure, standby):
     standby()
     configure("control", proxy.CONTROLLER_CONF + proxy.CONTROLLER_API_CONF)
     STANDBY.restart()
     until(lambda: leads(CONTROLLER) and stands_by(STANDBY), "the first to lead")
-    # It wakes to an answer that it was about to record, and to a pod that it has yet to serve.
+    # When it wakes, it has an answer from Neutron to store and a new pod to serve. It must do neither.
     proxy.inject({"service": "neutron", "match": "POST /v2.0/ports", "action": "delay-reply", "seconds": 4})
     uid = pods.create("in-hand")
     until(lambda: pod_ports(uid), "the port")
@@ -46,6 +48,7 @@ def test_a_leader_that_was_paused_past_its_lease_writes_nothing_on_waking(pods, 
     assert (CONTROLLER.probe("ready"), CONTROLLER.show("NRestarts")) == ("ok", "0")
 
 
+@pytest.mark.without("pools")
 @pytest.mark.recovery
 @pytest.mark.parametrize("signal", ["KILL", "TERM"])
 def test_the_standby_takes_over_in_a_burst_without_listing_again(pods, proxy, configure, standby, signal):
@@ -66,9 +69,10 @@ def test_the_standby_takes_over_in_a_burst_without_listing_again(pods, proxy, co
         pods.create(name)
     assert len({pods.running(name).addresses[0] for name in names}) == len(names)
     assert leads(STANDBY) and listings() == []
-    until(lambda: {port["id"] for port in pod_ports()} == {*pools.listed(), *pools.listed("node2")}, "no stray port")
+    until(lambda: {port["id"] for port in pod_ports()} == {*pools.listed(), *pools.listed("node2")}, "no orphaned port")
 
 
+@pytest.mark.without("pools")
 @pytest.mark.recovery
 def test_a_lease_that_somebody_deletes_leaves_one_leader(pods, standby):
     standby()
@@ -100,11 +104,12 @@ def test_dropped_traffic_is_reported_and_then_caught_up_with(pods, configure, un
         for machine in whose:
             sh(machine, "nft delete table inet silence")
         assert client.echoes(pods.running("arriving").addresses[0])
-    until(lambda: len(pod_ports()) == 3, "the port of the pod that left to go")
+    until(lambda: len(ports_in_use()) == 3, "the port of the pod that left to go")
     for machine in whose:
         SERVICES[machine].await_ready()
 
 
+@pytest.mark.without("pools")
 @pytest.mark.recovery
 def test_a_watch_that_dies_alone_or_is_cut_mid_message_is_replaced(pods, proxy, configure):
     watch = {"service": "api", "match": r"GET /api/v1/pods\?.*watch=true"}

@@ -1,8 +1,10 @@
-"""The life of Ingresses and of their balancer, against real Octavia and Barbican. Each test must leave nothing."""
+"""The lifecycle of Ingresses and of their load balancer, against real Octavia and Barbican."""
 
 import pytest
+from support.features import SHORT_GRACE_PERIOD
 from support.ingress import (
     CLASS,
+    ONLY_INGRESSES,
     UNSERVED,
     Gateway,
     await_no_load_balancer,
@@ -26,7 +28,7 @@ from support.ingress import (
 from support.lab import CONTROLLER, ids, kubectl, kuryrctl, neutron, octavia, sh, until
 from support.services import floating_ips
 
-pytestmark = pytest.mark.ingress
+pytestmark = [pytest.mark.ingress, ONLY_INGRESSES]
 
 
 def member(tenant, pod, port=8080):
@@ -178,7 +180,7 @@ def test_explain_follows_each_path_and_names_the_broken_ones(shop, rival):
 
 
 def test_special_characters_in_paths_are_matched_literally(shop):
-    """Each means something to a regular expression, to Octavia's templates or to HAProxy's parser."""
+    """Each path has characters that are special in a regular expression, in Octavia's templates or to HAProxy."""
     can_be_sent = ["/a.b/(c|d)*+[e]{2}^$", "/f&g'h\"<i>", "/j\\d/${HOME}/%41"]
     cannot = ["/k#l", "/m /n\t/o", "/p\n    http-request deny"]
     paths = [path(it, "service1") for it in can_be_sent + cannot] + [path("/.*&'", "service2", kind="Exact")]
@@ -226,7 +228,7 @@ def test_a_restart_writes_nothing(shop, undo):
 
 @pytest.fixture
 def theirs(tenants, create, undo):
-    """An operator's balancer with a floating IP, whose listener on 80 sends /theirs and the rest to `fallback`."""
+    """Makes an operator's load balancer with a floating IP. Its listener on port 80 sends everything to `fallback`."""
 
     def make(collection, kind, **fields):
         made = octavia(collection, "POST", {kind: fields})[kind]
@@ -238,7 +240,7 @@ def theirs(tenants, create, undo):
     floating = create("floatingip", floating_network_id=ids()["PUBLIC_NETWORK"], port_id=port["id"])
     vip = {"vip_port_id": port["id"], "vip_subnet_id": subnet["id"], "vip_address": port["fixed_ips"][0]["ip_address"]}
     load_balancer = make("loadbalancers", "loadbalancer", project_id=ids()["PROJECT"], **vip)
-    undo.callback(until, lambda: not listed("loadbalancers"), "the operator's balancer to go")
+    undo.callback(until, lambda: not listed("loadbalancers"), "the operator's load balancer to go")
     undo.callback(octavia, f"loadbalancers/{load_balancer}?cascade=true", "DELETE")
     listener = make("listeners", "listener", loadbalancer_id=load_balancer, protocol="HTTP", protocol_port=80)
     pool = make("pools", "pool", listener_id=listener, protocol="HTTP", lb_algorithm="ROUND_ROBIN")
@@ -270,7 +272,7 @@ def test_a_certificate_outlasts_its_class_only_while_a_listener_has_it(theirs, s
     def is_idle():
         return listed("loadbalancers")[0]["provisioning_status"] == "ACTIVE"
 
-    configure("control", "[collector]\ninterval = 3")
+    configure("control", SHORT_GRACE_PERIOD + "interval = 3")
     put_class(annotations={"kuryr.openstack.org/load-balancer": theirs[0]})
     shop.secret("web", issue("shop.test"))
     shop.ingress("web", defaultBackend=backend("service1"), tls=[tls("web", "shop.test")])
@@ -280,7 +282,7 @@ def test_a_certificate_outlasts_its_class_only_while_a_listener_has_it(theirs, s
     octavia("l7policies", "POST", {"l7policy": {"listener_id": listener, "action": "REJECT"}})
     until(is_idle, "the operator's policy")
     kubectl(f"delete ingressclass {CLASS}")
-    until(lambda: not kuryr_ingresses(), "the record to go", 300)
+    until(lambda: not kuryr_ingresses(), "the KuryrIngress to go", 300)
     assert "stays: a listener has it" in sh("control", "kuryrctl gc --delete") and stored() == {certificate}
 
     octavia(f"listeners/{listener}", "DELETE")
@@ -295,7 +297,9 @@ def test_a_serving_class_moves_to_a_named_load_balancer_and_its_own_goes(theirs,
 
     put_class(annotations={"kuryr.openstack.org/load-balancer": load_balancer})
     until(lambda: shop.addresses("web") == [address], "the Ingress to move")
-    until(lambda: [it["id"] for it in listed("loadbalancers")] == [load_balancer], "the class's own balancer to go")
+    until(
+        lambda: [it["id"] for it in listed("loadbalancers")] == [load_balancer], "the class's own load balancer to go"
+    )
     Gateway(address).expect({"http://shop.test/": "service1", "http://a.test/": "fallback"})
 
     shop.kubectl("delete ingress web")
@@ -318,16 +322,12 @@ def test_a_class_keeps_its_load_balancer_if_the_named_one_is_unusable(shop):
         ("no id", "is no id", "service2"),
     ]:
         put_class(annotations={"kuryr.openstack.org/load-balancer": name})
-        until(
-            lambda words=words: words in kuryr_ingresses()[0]["status"].get("trouble", ""), f"the trouble with {name}"
-        )
+        until(lambda words=words: words in kuryr_ingresses()[0]["status"].get("trouble", ""), f"the error for {name}")
         shop.ingress("web", defaultBackend=backend(service))
-        until(lambda service=service: members() == {member(shop, service)}, "the balancer to follow the Ingress")
+        until(lambda service=service: members() == {member(shop, service)}, "the load balancer to follow the Ingress")
     assert "keeps the balancer" in shop.warning("web", "LoadBalancerNotUsable")
     put_class(annotations={"kuryr.openstack.org/load-balancer": own["id"], "kuryr.openstack.org/floating-ip": "1.2"})
-    until(
-        lambda: "neither an address nor none" in kuryr_ingresses()[0]["status"].get("trouble", ""), "the other trouble"
-    )
+    until(lambda: "neither an address nor none" in kuryr_ingresses()[0]["status"].get("trouble", ""), "the other error")
     assert ([it["id"] for it in listed("loadbalancers")], shop.addresses("web")) == ([own["id"]], [address])
 
 

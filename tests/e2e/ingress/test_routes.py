@@ -3,6 +3,7 @@
 import pytest
 from support.ingress import (
     CLASS,
+    ONLY_INGRESSES,
     UNSERVED,
     Gateway,
     await_no_load_balancer,
@@ -18,7 +19,7 @@ from support.ingress import (
 )
 from support.lab import CONTROLLER, kubectl, until
 
-pytestmark = [pytest.mark.ingress, pytest.mark.usefixtures("route_api")]
+pytestmark = [pytest.mark.ingress, ONLY_INGRESSES, pytest.mark.usefixtures("route_api")]
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +105,7 @@ def test_a_404_for_routes_deletes_no_rule(shop, proxy, configure):
         proxy.inject({"service": "api", "match": "GET /apis/route.openshift.io/", "action": "status", "status": 404})
         until(lambda: "answers 404 for routes" in CONTROLLER.probe("ready"), "the watch to fail")
         assert everything() == before
-        # A controller that starts has only the record to go by.
+        # After a restart the controller knows the Routes only from the KuryrIngress.
         CONTROLLER.restart()
         until(lambda: "answers 404" in kuryr_ingresses()[0]["status"].get("trouble", ""), "the class to say so")
         assert everything() == before

@@ -1,19 +1,31 @@
 """Requests from outside, through HAProxy as Octavia configures it, to pods. Each is made by HTTP and by HTTPS.
 
 The examples are those of https://kubernetes.io/docs/concepts/services-networking/ingress/. Several of them claim the
-same host, so they take turns on one balancer.
+same host, so they take turns on one load balancer.
 """
 
 import pytest
-from support.ingress import UNSERVED, Gateway, backend, both, issue, leaving_nothing, path, redirected, rule, tls
+from support.ingress import (
+    ONLY_INGRESSES,
+    UNSERVED,
+    Gateway,
+    backend,
+    both,
+    issue,
+    leaving_nothing,
+    path,
+    redirected,
+    rule,
+    tls,
+)
 
-pytestmark = pytest.mark.ingress
+pytestmark = [pytest.mark.ingress, ONLY_INGRESSES]
 EXAMPLE_OF_TLS = redirected({"https-example.foo.com/": "service1"})
 
 
 @pytest.fixture(scope="module")
 def gateway(tenants):
-    """The documentation's example of TLS stays throughout, which keeps the balancer and port 443."""
+    """The documentation's TLS example stays for the whole module, so that the load balancer and port 443 stay too."""
     with leaving_nothing():
         host = "https-example.foo.com"
         tenants.shop.secret("testsecret-tls", issue(host))

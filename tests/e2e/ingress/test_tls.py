@@ -3,14 +3,14 @@
 import re
 
 import pytest
-from support.ingress import Certificate, Gateway, backend, issue, listeners, settle, stored, tls
+from support.ingress import ONLY_INGRESSES, Certificate, Gateway, backend, issue, listeners, settle, stored, tls
 from support.lab import attempt, until
 
-pytestmark = pytest.mark.ingress
+pytestmark = [pytest.mark.ingress, ONLY_INGRESSES]
 
 
 def secure(tenant, name, *hosts, **spec):
-    """An Ingress with no rules, which spares Octavia's time, and the Secret of the same name."""
+    """Creates an Ingress that uses the Secret of the same name. It has no rules, which saves Octavia time."""
     tenant.ingress(name, defaultBackend=backend("service1"), tls=[tls(name, *hosts)], **spec)
 
 

@@ -1,12 +1,12 @@
-"""On the usual lab, whose only provider is OVN. So this has no marker, and `make test-lab` runs it."""
+"""An Ingress on the usual lab, where Octavia's only provider is OVN and so has no layer 7."""
 
-from support.ingress import HANDLED, Tenant, backend, kuryr_ingresses, put_class
-from support.lab import inventory, kubectl, kuryrctl, until
+from support.ingress import Tenant, backend, kuryr_ingresses, put_class
+from support.lab import kubectl, kuryrctl, until
+from support.pools import inventory_without_pools
 
 
-def test_an_event_says_that_octavia_has_no_layer_7(configure, undo):
-    before = inventory()
-    configure("control", HANDLED)
+def test_an_event_says_that_octavia_has_no_layer_7(steady_state, undo):
+    before = inventory_without_pools()
     tenant = Tenant("test")
     undo.callback(tenant.close)
     put_class()
@@ -14,9 +14,9 @@ def test_an_event_says_that_octavia_has_no_layer_7(configure, undo):
     tenant.ingress("web", defaultBackend=backend("web"))
     try:
         assert "ovn" in tenant.warning("web", "NoLayer7").lower()
-        assert (tenant.addresses("web"), inventory()) == ([], before)
+        assert (tenant.addresses("web"), inventory_without_pools()) == ([], before)
         code, output = kuryrctl(f"explain ingress {tenant.namespace}/web")
         assert code == 3 and "ovn" in output["links"][-1]["detail"].lower()
     finally:
         tenant.kubectl("delete ingress web")
-    until(lambda: not kuryr_ingresses(), "the record to go")
+    until(lambda: not kuryr_ingresses(), "the KuryrIngress to go")

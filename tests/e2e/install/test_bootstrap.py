@@ -1,4 +1,7 @@
-"""From a lab with no project or network. The tests that do not ask for `cluster` come first, and leave it so."""
+"""`kuryrctl bootstrap` on a lab with no project or network.
+
+The tests without `cluster` need it empty and come first.
+"""
 
 import json
 from ipaddress import ip_address, ip_network
@@ -44,7 +47,7 @@ def everything():
 
 
 def bootstrap(arguments=RC):
-    """The steps that changed something."""
+    """Runs bootstrap, and returns the steps that changed something."""
     code, said = kuryrctl(f"bootstrap {arguments}")
     assert code == 0, said
     return {(it["what"], it["name"]) for it in said["steps"] if it["action"] in ("create", "update")}

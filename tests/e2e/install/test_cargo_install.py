@@ -3,8 +3,9 @@
 import os
 
 import pytest
-from support.installs import PLUGIN, ROOT, configure_as_deployed, debs_purged, namespace, nothing_is_left, pod_test, run
+from support.installs import PLUGIN, ROOT, configure_as_deployed, debs_purged, namespace, pod_test, run
 from support.lab import NODES, SERVICES, SHARE, sh, write
+from support.leaks import await_no_leak
 
 pytestmark = pytest.mark.packages
 
@@ -35,4 +36,4 @@ def test_the_programs_of_the_last_commit_run_the_pod_test(undo, tmp_path, monkey
         assert sh(machine, f"readlink /proc/{service.show('MainPID')}/exe") == f"/usr/local/bin/{service.unit}"
     with namespace() as pods:
         pod_test(pods)
-    nothing_is_left()
+    await_no_leak()

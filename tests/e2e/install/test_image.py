@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from support import pools
+from support.features import FEATURES
 from support.installs import (
     CONFLIST,
     PLUGIN,
@@ -21,7 +22,8 @@ from support.lab import CONTROL, LAB, NODES, SHARE, attempt, inventory, kubectl,
 from support.pods import Pods, RunningPing
 from support.services import Services, node, node_interface
 
-pytestmark = [pytest.mark.packages, pytest.mark.usefixtures("in_pods")]
+# With its features off, the deployed controller leaves nothing in OpenStack. The one in pods has them all on.
+pytestmark = [pytest.mark.packages, pytest.mark.without(*FEATURES), pytest.mark.usefixtures("in_pods")]
 
 DAEMONS = "daemonset/kuryr-cni-ds"
 CONTROLLERS = "deployment/kuryr-controller"
@@ -63,7 +65,7 @@ def in_daemon(name, command):
 
 
 def remove():
-    """As docs/in-pods.md says."""
+    """Removes Kuryr with the steps in docs/in-pods.md."""
     kuryrctl = "/lab/share/common/usr/bin/kuryrctl"
     sh("control", "dpkg --extract /lab/share/packages/kuryr-common.deb /lab/share/common")
     for label in "name=kuryr-controller", "app=kuryr-cni":
@@ -82,7 +84,7 @@ def remove():
 
 @pytest.fixture(scope="module")
 def in_pods():
-    """Yields what OpenStack had before."""
+    """Replaces the packages with Kuryr in pods. Yields what OpenStack held before those started."""
     shutil.copy(only("kuryr-*-image.tar"), SHARE / "image.tar")
     manifests = shutil.copytree(ROOT / "etc/kuryr/kubernetes", SHARE / "kubernetes", dirs_exist_ok=True)
     for name, more in ("kuryr.conf", SETTINGS), ("login.conf", LOGIN):

@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 
+import pytest
 from support.lab import CONTROL, CONTROLLER, LAB, SERVICES, ids, sh, vm, write
 
 CNI_CONF = """{
@@ -16,7 +17,7 @@ CNI_CONF = """{
 
 @contextlib.contextmanager
 def in_foreground(service, command, log):
-    """Stands in for the unit until Ctrl-C, which must end it cleanly."""
+    """Runs the command in place of the systemd unit. At the end it sends Ctrl-C, and the program must exit cleanly."""
     service.systemctl("stop")
     with log.open("w") as stderr:
         script = f"echo $$ >/run/foreground.pid; exec {command}"
@@ -29,7 +30,9 @@ def in_foreground(service, command, log):
         assert process.wait(30) == 0, log.read_text()
 
 
+@pytest.mark.without("pools", "services")
 def test_a_pod_pings_a_vm(create, pods, proxy, undo, tmp_path):
+    """The file that it writes has pools and Services off, and names other subnets than the lab's."""
     subnets = {}
     for name, cidr in ("demo-pod", "10.1.0.0/16"), ("demo-service", "10.2.0.0/16"):
         network = create("network", name=name)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
+from support import pools
 from support.installs import CONFLIST, PLUGIN, debs_purged, present, run, shared_files_are_installed
 from support.lab import SERVICES
 from support.pods import Pods, RunningPing
@@ -68,12 +69,12 @@ def test_installing_starts_and_enables_nothing(again: bool) -> None:
 @pytest.mark.usefixtures("running_spare_daemon")
 def test_an_upgrade_restarts_a_running_daemon_and_keeps_its_state() -> None:
     before = unit_property("control", "kuryr-daemon", "InvocationID")
-    write("/run/kuryr/record", "kept")
+    write("/run/kuryr/state", "kept")
     sh("control", INSTALL)
     assert unit_property("control", "kuryr-daemon", "ActiveState") == "active"
     assert unit_property("control", "kuryr-daemon", "InvocationID") != before
     sh("control", "systemctl stop kuryr-daemon")
-    assert sh("control", "cat /run/kuryr/record") == "kept"
+    assert sh("control", "cat /run/kuryr/state") == "kept"
 
 
 @pytest.mark.usefixtures("running_spare_daemon")
@@ -189,8 +190,9 @@ def test_an_upgrade_to_a_later_version_loses_no_packet(pods: Pods) -> None:
         done
         dpkg --install *.deb
     """
-    server = pods.start("server")
-    with RunningPing(pods.start("client", "node2"), server.addresses[0]):
+    server, client = pods.start("server"), pods.start("client", "node2")
+    pools.await_rest()
+    with RunningPing(client, server.addresses[0]):
         for machine, service in SERVICES.items():
             before, settings = service.show("InvocationID"), sh(machine, "cat /etc/kuryr/kuryr.conf")
             sh(machine, f"unit={service.unit}{repack}")

@@ -1,7 +1,7 @@
 """What the RPMs promise, tried with rpm on the lab's machines. Those run Debian, so this says nothing of SELinux."""
 
 import pytest
-from support import rpms
+from support import pools, rpms
 from support.installs import (
     CONFLIST,
     PLUGIN,
@@ -9,7 +9,6 @@ from support.installs import (
     configure_as_deployed,
     debs_purged,
     namespace,
-    nothing_is_left,
     only,
     pod_test,
     present,
@@ -17,6 +16,7 @@ from support.installs import (
     shared_files_are_installed,
 )
 from support.lab import CONF, SERVICES, Service, attempt, sh, write
+from support.leaks import await_no_leak
 from support.pods import RunningPing
 
 pytestmark = [pytest.mark.packages, pytest.mark.usefixtures("bare")]
@@ -42,7 +42,7 @@ def with_rpm(tmp_path_factory):
 
 @pytest.fixture
 def bare(with_rpm):
-    """Machines with no Kuryr but for its account."""
+    """Leaves nothing of Kuryr on the machines except its user account."""
     for machine in SERVICES:
         sh(machine, "rm -rf /etc/kuryr /var/log/kuryr")
     yield
@@ -73,6 +73,7 @@ def test_the_packages_run_the_pod_test_and_an_upgrade_loses_no_packet():
         deploy(service)
     with namespace() as pods:
         pod_test(pods)
+        pools.await_rest()
         with RunningPing(pods.running("on-node1"), pods.running("on-node2").addresses[0]):
             for machine, service in SERVICES.items():
                 before = service.show("InvocationID")
@@ -82,7 +83,7 @@ def test_the_packages_run_the_pod_test_and_an_upgrade_loses_no_packet():
                 assert state(service) == ("enabled", "active")
                 sh(machine, f"cmp {CONF} {SAVED}/kuryr.conf")
         assert pods.start("later").pings(pods.running("on-node1").addresses[0])
-    nothing_is_left()
+    await_no_leak()
 
 
 @ONE_OF_EACH

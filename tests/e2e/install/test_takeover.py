@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import pytest
 from support import policies
+from support.features import FEATURES
 from support.lab import (
     CONF,
     CONTROLLER,
@@ -19,8 +20,8 @@ from support.lab import (
     ids,
     inventory,
     kubectl,
-    leftovers,
     neutron,
+    nodes_are_clean,
     pod_ports,
     sh,
     until,
@@ -30,7 +31,8 @@ from support.policies import labelled
 from support.sandbox import cni
 from support.services import Services, api_service_withheld
 
-pytestmark = pytest.mark.takeover
+# With its features off, the deployed controller leaves nothing in OpenStack for the Python Kuryr to find.
+pytestmark = [pytest.mark.takeover, pytest.mark.without(*FEATURES)]
 
 PYTHON_CONF = """[kubernetes]
 vif_pool_driver = neutron
@@ -60,7 +62,7 @@ def script(name, *arguments):
 
 
 def install(machine):
-    """With the Python Kuryr's kuryr.conf."""
+    """Installs our packages, and keeps the Python Kuryr's kuryr.conf."""
     role = "controller" if machine == "control" else "daemon"
     sh(machine, f"dpkg --install --force-confold /lab/share/packages/kuryr-{{common,{role}}}.deb")
 
@@ -106,7 +108,7 @@ class Cluster:
         until(lambda: client.echoes(self.web.addresses[0], 1) and client.echoes(self.address, 1), f"{name} to call")
 
     def identities(self):
-        """Of every running pod's port, and of the balancer, its floating IP and the networks."""
+        """Returns the ids of the running pods' ports, the load balancer, its floating IP and the networks."""
         ports = self.pods.kubectl("get kuryrports web client stranger -o jsonpath={..interface_id}")
         status, networks = self.services.status(), sorted(it for it in inventory() if it.startswith(("netw", "subn")))
         load_balancer = [it["id"] for it in self.services.load_balancers()], status["loadbalancer"]["id"]
@@ -114,7 +116,7 @@ class Cluster:
 
     @contextlib.contextmanager
     def traffic(self):
-        """A ping, and a TCP stream through the Service, neither of which may lose anything."""
+        """Runs a ping, and a TCP stream through the Service. Neither may lose anything."""
         with RunningPing(self.client, self.web.addresses[0]), running_stream(self.client, self.address):
             yield
 
@@ -122,7 +124,7 @@ class Cluster:
         kubectl(f"delete namespace {self.pods.namespace} --timeout 170s")
         restart_with(NOTHING_BUT_PODS)
         until(lambda: inventory() == self.empty, "nothing to be left")
-        until(lambda: not any(map(leftovers, NODES)), "the nodes to be clean")
+        until(nodes_are_clean, "the nodes to be clean")
         assert kubectl("get kuryrports,kuryrloadbalancers,kuryrnetworks,kuryrnetworkpolicies -A -o name") == ""
 
 

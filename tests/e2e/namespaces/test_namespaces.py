@@ -4,6 +4,7 @@ import json
 
 import pytest
 from support import policies, pools
+from support.features import SHORT_GRACE_PERIOD, controller_settings
 from support.lab import CONTROLLER, ids, keystone, kubectl, neutron, pod_ports, until
 from support.pods import Pods, template
 from support.policies import PER_NAMESPACE, namespace_networks
@@ -13,9 +14,9 @@ pytestmark = [pytest.mark.policy, pytest.mark.usefixtures("networks_go")]
 ANNOTATION = "openstack.org/kuryr-project"
 
 
-@pytest.fixture(scope="module")
-def connected():
-    with policies.enforcing_cluster(PER_NAMESPACE):
+@pytest.fixture(scope="module", autouse=True)
+def network_per_namespace():
+    with controller_settings(PER_NAMESPACE + SHORT_GRACE_PERIOD):
         yield
 
 
@@ -41,7 +42,7 @@ def is_gone(pods):
 
 
 def test_a_namespace_goes_in_order_while_all_in_it_is_in_progress(pods, services, faults, configure):
-    configure("control", faults.CONTROLLER_CONF + pools.SMALL)
+    configure("control", faults.CONTROLLER_CONF)
     services.backend("one")
     address = services.create()["clusterIP"]
     node("node2").await_replies({"one"}, address)
@@ -72,11 +73,11 @@ def test_a_recreated_namespace_gets_a_new_network_and_an_unused_namespace_none(p
     )
     pods.start("old")
     old = network_of(pods)["id"]
-    # By force, so that the old network is still there when the new one is made.
+    # The namespace is deleted by force, so that the old network is still there when the new one is made.
     CONTROLLER.systemctl("stop")
     kubectl(f"delete namespace {pods.namespace} --wait=false")
-    for record in f"kuryrnetwork {pods.namespace}", "kuryrport old":
-        pods.kubectl(f"""patch {record} --type merge -p '{{"metadata": {{"finalizers": null}}}}'""")
+    for name in f"kuryrnetwork {pods.namespace}", "kuryrport old":
+        pods.kubectl(f"""patch {name} --type merge -p '{{"metadata": {{"finalizers": null}}}}'""")
     until(lambda: is_gone(pods), "the namespace to go")
     make(pods.namespace).create("new")
     CONTROLLER.restart()
@@ -94,8 +95,8 @@ def test_lost_replies_make_nothing_twice_and_a_vm_keeps_its_network(pods, faults
     faults.inject(*({"service": "neutron", "match": call, "action": "lose-reply", "times": 1} for call in calls))
     pod = pods.start("web")
     assert all(node("node2").echoes(address) for address in pod.addresses)
-    ((network,), record) = namespace_networks().values(), pods.get(pods.namespace, "kuryrnetwork")["status"]
-    assert (len(network["subnets"]), record["netId"], record["routerId"]) == (2, network["id"], ids()["ROUTER"])
+    ((network,), status) = namespace_networks().values(), pods.get(pods.namespace, "kuryrnetwork")["status"]
+    assert (len(network["subnets"]), status["netId"], status["routerId"]) == (2, network["id"], ids()["ROUTER"])
     foreign = {"network_id": network["id"], "project_id": ids()["PROJECT"], "device_owner": "compute:nova"}
     foreign = neutron("ports", "POST", {"port": foreign})["port"]["id"]
     kubectl(f"delete namespace {pods.namespace} --wait=false")

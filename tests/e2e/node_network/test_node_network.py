@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support import pools
 from support.lab import CONTROLLER, NODES, SERVICES, attempt, kubectl, neutron, sh, until, write
 from support.pods import SERVE, Host, RunningPing
 from support.services import NODE_ADDRESSES, answer, api_service_withheld, node, node_interface
@@ -43,6 +44,7 @@ def test_nodes_reach_pods_and_pods_reach_only_what_is_published(pods, services):
     assert pod.pings(own)
     assert pod.attempt(f"socat -u /dev/null TCP:{own}:10250,connect-timeout=2").returncode != 0
     until(lambda: reaches_the_api(pod), "default/kubernetes")
+    pools.await_rest()
     with RunningPing(node("node2"), pod.addresses[0]):
         for service in SERVICES.values():
             service.restart()
@@ -161,7 +163,7 @@ def test_the_rules_of_a_stopped_kube_proxy_keep_no_node_port_shut(services, undo
 
 
 def test_beside_kube_proxy_a_tenant_takes_no_address_without_a_grant(pods, services, configure, undo):
-    """The address is one that node1 calls and no Node lists, as Keystone's is."""
+    """The tenant wants an address that node1 calls and that no Node lists, such as Keystone's."""
     elsewhere, tenant = "192.0.2.113", pods.tenant()
     undo.callback(sh, "control", f"ip address del {elsewhere}/32 dev lo")
     sh("control", f"ip address add {elsewhere}/32 dev lo")
@@ -224,7 +226,7 @@ def test_with_octavia_stopped_kube_proxy_serves(pods, services, configure, undo,
         with api_service_withheld():
             sh("control", "systemctl stop octavia")
     else:
-        # The API's balancer outlives Octavia, and would keep the pods on balancers.
+        # The API's load balancer outlives Octavia, and would keep the pods on balancers.
         configure("control", USE_KUBE_PROXY, restart=False)
     sh("control", "systemctl stop octavia")
     CONTROLLER.restart()

@@ -1,8 +1,9 @@
-"""Each test breaks one thing, and `kuryrctl doctor` must name the cause and a cure."""
+"""Each test breaks one thing, and `kuryrctl doctor` must name the cause and a remedy."""
 
 import time
 
 import pytest
+from support.features import await_steady_state
 from support.ingress import put_class
 from support.lab import (
     CONF,
@@ -20,12 +21,12 @@ from support.lab import (
     write,
 )
 
-pytestmark = [pytest.mark.operations, pytest.mark.usefixtures("connected")]
+pytestmark = pytest.mark.operations
 EXTRA = "/etc/kuryr/broken.conf"
 
 
 def complaints(machine="control", more=""):
-    """By subject, each with its verdict in front. `more` overrides kuryr.conf for the doctor alone."""
+    """Returns the doctor's failures and warnings by subject. `more` overrides kuryr.conf for the doctor alone."""
     write(machine, EXTRA, more)
     sh(machine, f"chgrp kuryr {EXTRA}; chmod 640 {EXTRA}")
     code, said = kuryrctl(f"doctor --config-file {CONF} --config-file {EXTRA}", machine)
@@ -43,13 +44,14 @@ def names(subject, *words, machine="control", more=""):
 
 def apply_remedy(complaint):
     sh("control", complaint.split("`")[1])
-    until(lambda: not complaints(), "the cure to work")
+    until(lambda: not complaints(), "the remedy to work")
 
 
 @pytest.fixture(autouse=True)
 def healthy_before():
     for service in SERVICES.values():
         service.await_ready()
+    await_steady_state()
 
 
 @pytest.mark.parametrize("machine", SERVICES)

@@ -1,14 +1,14 @@
 """`kuryrctl status`, `explain` and `connectivity`, on a cluster that is well and on one that is not."""
 
 import pytest
+from support.features import all_but
 from support.lab import CONTROLLER, SERVICES, attempt, ids, kubectl, kuryrctl, neutron, octavia, sh, until
 
-pytestmark = [pytest.mark.operations, pytest.mark.usefixtures("connected")]
-POLICIES = "[kubernetes]\nenabled_handlers = vif,service,policy\npod_security_groups_driver = policy"
+pytestmark = [pytest.mark.operations, pytest.mark.usefixtures("steady_state")]
 
 
 def explain(what, machine="control"):
-    """The links by subject, and those that are broken."""
+    """Returns all links of the explanation by subject, and the details of those that failed."""
     code, said = kuryrctl(f"explain {what}", machine)
     broken = {it["subject"]: it["detail"] for it in said["links"] if it["verdict"] == "failed"}
     assert code == (3 if broken else 0)
@@ -20,6 +20,7 @@ def run_commands(links, machine="control"):
         assert sh(machine if command.startswith("ovs-vsctl") else "control", command), command
 
 
+@pytest.mark.without("pools")
 def test_status_counts_what_is_well_and_lists_what_is_stuck(pods, undo):
     pods.start("fine")
     code, said = kuryrctl("status")
@@ -88,12 +89,13 @@ def test_explain_follows_a_service_to_its_members(pods, services):
 
 
 def test_explain_follows_a_policy_to_its_rules_and_ports(pods, configure):
+    configure("control", all_but("policies"))
     pods.start("web")
     rule = {"from": [{"ipBlock": {"cidr": "198.51.100.0/24"}}], "ports": [{"port": 443}]}
     pods.apply("networking.k8s.io/v1", "NetworkPolicy", "office", {"podSelector": {}, "ingress": [rule]})
     name = f"policy {pods.namespace}/office"
     assert "has no effect" in explain(name)[1]["KuryrNetworkPolicy"]
-    configure("control", POLICIES)
+    configure("control", "")
     until(lambda: not explain(name)[1], "the policy to be applied")
     links, _ = explain(name)
     assert [links[it]["detail"] for it in ("Rule", "Ports")] == [
@@ -115,7 +117,7 @@ def test_connectivity_shows_a_tunnel_that_drops_large_packets(pods, undo):
     code, said = kuryrctl("connectivity --image lab.test/tools:1")
     failed = {it["test"] for it in said["tests"] if it["result"] == "FAIL"}
     assert (code, failed - {"Service"}) == (3, {"large packets"}), said
-    assert {it["test"] for it in said["tests"] if it["result"] == "skip"} == {"DNS", "policy"}
+    assert {it["test"] for it in said["tests"] if it["result"] == "skip"} == {"DNS"}
 
 
 def test_connectivity_says_why_a_pod_does_not_start_and_tidies_up(pods):

@@ -10,7 +10,7 @@ OLD_PLUGINS_PORT = 5036
 
 
 def hold_idle_connections(undo, service, port):
-    """They are opened by a user other than root, and are more than systemd lets a service have files."""
+    """Opens more connections than systemd lets a service have open files, as a user other than root."""
     unit = f"idle-{port}"
     script = f"for n in {{1..{IDLE}}}; do exec {{fd}}<>/dev/tcp/127.0.0.1/{port}; done; echo held; exec sleep 1000"
     nobody = f"prlimit --nofile={2 * IDLE} setpriv --reuid nobody --regid nogroup --clear-groups"

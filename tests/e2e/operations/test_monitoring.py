@@ -1,15 +1,14 @@
 """Metrics, request ids and `systemctl reload`."""
 
-import json
 import re
 from pathlib import Path
 
 import pytest
-from support.lab import CONTROLLER, SERVICES, attempt, keystone, kubectl, sh, until
+from support import pools
+from support.lab import CONTROLLER, SERVICES, attempt, keystone, sh, until
 
 pytestmark = pytest.mark.operations
 MONITORING = Path(__file__).parents[3] / "etc/kuryr/monitoring"
-POOLS = "[kubernetes]\nvif_pool_driver = neutron\n[vif_pool]\nports_pool_min = {}"
 
 
 def scrape(machine="control"):
@@ -19,13 +18,13 @@ def scrape(machine="control"):
 
 
 def ready_ports():
-    pools = json.loads(kubectl("get kuryrportpools -o json"))["items"]
-    return [pool.get("status", {}).get("ready") or 0 for pool in pools]
+    return [pool.get("status", {}).get("ready") or 0 for pool in pools.pools()]
 
 
-def test_a_pod_shows_in_the_metrics_and_the_dashboard_asks_only_for_those_there_are(pods, services, configure):
-    configure("control", POOLS.format(1))
-    until(lambda: len(ready_ports()) == 2 and all(ready_ports()), "warm ports")
+def test_a_pod_shows_in_the_metrics_and_the_dashboard_asks_only_for_those_there_are(pods, services):
+    # The restart sets the counters to zero, and the fill makes the controller create ports.
+    CONTROLLER.restart()
+    pools.kuryrctl(f"fill --ports {max(map(pools.idle, pools.pools())) + 1}")
     before = scrape("node1")
     pods.start("web")
     pods.apply("v1", "Service", "odd", {"ports": [{"port": 80}], "internalTrafficPolicy": "Local"})
@@ -48,6 +47,7 @@ def test_a_pod_shows_in_the_metrics_and_the_dashboard_asks_only_for_those_there_
     assert asked - {series.split("{")[0] for series in controller | daemon} == set()
 
 
+@pytest.mark.without("pools")
 def test_a_write_is_logged_with_the_id_that_neutron_logs(pods):
     pods.start("web")
     request = re.findall(r"POST ports .*\((req-[0-9a-f-]+)\)", CONTROLLER.log())[-1]
@@ -56,13 +56,13 @@ def test_a_write_is_logged_with_the_id_that_neutron_logs(pods):
 
 
 def test_a_reload_applies_the_log_level_and_pool_sizes(pods, configure):
-    configure("control", POOLS.format(1))
-    until(lambda: len(ready_ports()) == 2 and all(ready_ports()), "warm ports")
+    larger = max(map(pools.idle, pools.pools())) + 1
     process = CONTROLLER.show("MainPID")
     assert "Neutron GET" not in CONTROLLER.log()
-    configure("control", POOLS.format(14) + "\n[DEFAULT]\ndebug = true\n[collector]\ninterval = 77", restart=False)
+    changes = f"[vif_pool]\nports_pool_min = {larger}\n[DEFAULT]\ndebug = true\n[collector]\ninterval = 77"
+    configure("control", changes, restart=False)
     CONTROLLER.systemctl("reload")
-    until(lambda: min(ready_ports()) >= 14, "larger pools")
+    until(lambda: min(ready_ports()) >= larger, "larger pools")
     until(lambda: scrape() and "Neutron GET" in CONTROLLER.log(), "a line of debug")
     assert "Only a restart applies [collector] interval" in CONTROLLER.log()
     assert CONTROLLER.show("MainPID") == process
@@ -86,6 +86,7 @@ def test_a_bad_file_leaves_the_old_settings(pods, configure, machine, text, word
     assert not sh(machine, f"journalctl -q -p 7..7 _SYSTEMD_INVOCATION_ID={service.show('InvocationID')}")
 
 
+@pytest.mark.without("pools")
 def test_a_reload_takes_a_new_password_from_the_credential_store(pods):
     (user,) = keystone("users?name=kuryr")["users"]
     process = CONTROLLER.show("MainPID")

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from support.features import SHORT_GRACE_PERIOD
 from support.lab import CONTROL, CONTROLLER, SERVICES, attempt, ids, keystone, kubectl, log_in, sh, until, write
 
 PKI = "/run/test-pki"
@@ -46,13 +47,15 @@ def test_a_wrong_setting_stops_the_start_for_good(configure, text, option, expla
     assert "hunter2" not in log
 
 
+@pytest.mark.without("pools")
 def test_an_ambiguous_name_lists_the_ids(create, configure):
-    duplicates = [create("security_group", name="twin")["id"] for _ in range(2)]
-    configure("control", "[neutron_defaults]\npod_security_groups = twin", restart=False)
+    duplicates = [create("security_group", name="ambiguous")["id"] for _ in range(2)]
+    configure("control", "[neutron_defaults]\npod_security_groups = ambiguous", restart=False)
     assert attempt("control", "systemctl restart kuryr-controller").returncode != 0
-    assert all(twin in CONTROLLER.log() for twin in duplicates)
+    assert all(duplicate in CONTROLLER.log() for duplicate in duplicates)
 
 
+@pytest.mark.without("pools")
 @pytest.mark.slow
 def test_names_are_looked_up_in_the_logins_project_first(create, pods, configure):
     (admin,) = keystone("projects?name=admin")["projects"]
@@ -62,6 +65,7 @@ def test_names_are_looked_up_in_the_logins_project_first(create, pods, configure
     assert pods.only_port("web")["security_groups"] == [ids()["POD_SECURITY_GROUP"]]
 
 
+@pytest.mark.without("pools", "services")
 def test_what_pods_can_do_without_is_reported_and_pods_work(create, pods, configure):
     network = create("network", name="overlapping")
     create("subnet", name="overlapping", network_id=network["id"], cidr="10.96.0.0/16", ip_version=4, enable_dhcp=False)
@@ -86,7 +90,15 @@ def application_credential(undo):
     return "auth_type = v3applicationcredential\napplication_credential_secret = hunter2 #1\n", made["id"]
 
 
-@pytest.mark.parametrize("method", ["ids", "token", "credential id", "credential name", "tls", "no region"])
+@pytest.mark.without("pools")
+@pytest.mark.parametrize(
+    "method",
+    [
+        "credential id",
+        "tls",
+        *(pytest.param(it, marks=pytest.mark.slow) for it in ("ids", "token", "credential name", "no region")),
+    ],
+)
 def test_every_way_to_log_in_works_and_keeps_its_secret(pods, configure, undo, method):
     secret = "hunter2"
     if method == "ids":
@@ -113,7 +125,7 @@ def test_every_way_to_log_in_works_and_keeps_its_secret(pods, configure, undo, m
     assert pods.start("web").addresses
     log = CONTROLLER.log()
     assert "Neutron POST ports" in log
-    # Every Keystone token begins like that, and every Kubernetes token like this.
+    # Every Keystone token begins with "gAAAAA", and every Kubernetes token with "eyJ".
     assert not any(text in log for text in (secret, "gAAAAA", "eyJ"))
 
 
@@ -142,10 +154,12 @@ def test_in_a_pod_the_service_account_is_used(pods, configure, undo):
     assert pods.start("web").addresses
 
 
-def test_the_controller_installs_missing_definitions(pods):
+@pytest.mark.slow
+def test_the_controller_installs_missing_definitions(pods, configure):
     CONTROLLER.systemctl("stop")
     kubectl("delete customresourcedefinitions kuryrports.openstack.org kuryrnodes.openstack.org")
-    CONTROLLER.restart()
+    # A port that is made before node2 has reported its host name again cannot be bound, and becomes an orphan.
+    configure("control", SHORT_GRACE_PERIOD)
     assert pods.start("web", "node2").addresses
     assert kubectl("apply --dry-run=server -o name -f <(kuryrctl manifests)").count("customresourcedefinition") == 8
     for service in SERVICES.values():

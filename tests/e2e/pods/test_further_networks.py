@@ -9,18 +9,18 @@ from support.guests import link_of
 from support.lab import attempt, ids, kubectl, leftovers, pod_ports, sh, until
 from support.pod_options import refused
 from support.pods import MTU, template
+from support.pools import ports_in_use
 from support.sandbox import Sandbox
 
-pytestmark = pytest.mark.bindings
 NETWORKS = "k8s.v1.cni.cncf.io/networks"
 STATUS = "k8s.v1.cni.cncf.io/network-status"
-FURTHER = "[kubernetes]\nmulti_vif_drivers = npwg_multiple_interfaces\n[grants]\nsubnets = test-*:red, test-*:blue\n"
+FURTHER = "[grants]\nsubnets = test-*:red, test-*:blue\n"
 PREFIXES = {"red": "10.71.0.", "blue": "10.72.0."}
 
 
 @pytest.fixture(autouse=True)
 def networks(create, pods, configure):
-    """No router joins them, so a packet that arrives has taken the interface on its network."""
+    """Makes two networks. No router joins them, so a packet that arrives has used the interface on its own network."""
     configure("control", FURTHER)
     kubectl("wait --for condition=Established crd/network-attachment-definitions.k8s.cni.cncf.io")
     made = {}
@@ -39,7 +39,7 @@ def create_pod(pods, name, wanted, spec):
 
 
 def sandbox_for(pods, undo, name, wanted):
-    """kubelet waits for the volume for ever, which leaves the CNI calls to the test."""
+    """The pod has a volume that never appears, so kubelet makes no sandbox and leaves the CNI calls to the test."""
     spec = template(volumes=[{"name": "absent", "configMap": {"name": "absent"}}])
     spec["containers"][0]["volumeMounts"] = [{"name": "absent", "mountPath": "/absent"}]
     return Sandbox(undo, pods, name, create_pod(pods, name, wanted, spec))
@@ -50,7 +50,7 @@ def interfaces(host):
 
 
 def status_of(pods, name):
-    """By interface."""
+    """Returns the entries of the pod's network-status annotation by interface."""
     text = until(lambda: pods.get(name)["metadata"]["annotations"].get(STATUS), f"the network status of {name}")
     return {entry["interface"]: entry for entry in json.loads(text)}
 
@@ -88,14 +88,16 @@ def test_each_of_three_interfaces_carries_traffic_in_either_form_of_the_annotati
     assert_kuryrctl_finds_no_problem(pods, "long", "node2")
 
 
+@pytest.mark.bindings
 def test_a_missing_definition_gives_no_port_and_no_interface(pods, configure, undo):
     configure("node1", "[cni_daemon]\nvif_annotation_timeout = 2")
     sandbox = sandbox_for(pods, undo, "web", "red,green")
     assert "green" in pods.event("InvalidNetworks")
     assert "code" in sandbox.call("ADD")
-    assert (interfaces(sandbox), pod_ports()) == (set(), [])
+    assert (interfaces(sandbox), ports_in_use()) == (set(), [])
 
 
+@pytest.mark.bindings
 def test_an_address_that_is_taken_gives_no_interface(create, pods, configure, undo, networks):
     create("port", network_id=networks["blue"], fixed_ips=[{"ip_address": "10.72.0.9"}])
     configure("node1", "[cni_daemon]\nvif_annotation_timeout = 2")
@@ -105,6 +107,7 @@ def test_an_address_that_is_taken_gives_no_interface(create, pods, configure, un
     assert (interfaces(sandbox), leftovers("node1")) == (set(), [])
 
 
+@pytest.mark.bindings
 def test_an_interface_that_cannot_be_made_takes_the_others_along(pods, undo):
     sandbox = sandbox_for(pods, undo, "web", "red,blue")
     sandbox.run("ip link add eth2 type bridge")
@@ -117,9 +120,8 @@ def test_an_interface_that_cannot_be_made_takes_the_others_along(pods, undo):
     assert (interfaces(sandbox), leftovers("node1")) == (set(), [])
 
 
-def test_a_policy_covers_a_further_interface(pods, configure, undo):
-    undo.callback(until, lambda: not policies.groups(), "the policy's groups to go")
-    configure("control", f"{policies.ENFORCED}{FURTHER}[kubernetes]\nenabled_handlers = vif,policy")
+@pytest.mark.bindings
+def test_a_policy_covers_a_further_interface(pods):
     for name in "web", "caller":
         pods.apply("v1", "Pod", name, template(), annotations={NETWORKS: "red"}, labels={"role": name})
     caller, _ = pods.running("caller"), pods.running("web")
@@ -131,6 +133,7 @@ def test_a_policy_covers_a_further_interface(pods, configure, undo):
     until(lambda: caller.echoes(address, 1), "eth1 to open again")
 
 
+@pytest.mark.bindings
 def test_a_tenant_cannot_define_a_network(pods):
     pods.kubectl("create rolebinding all --clusterrole cluster-admin --user tenant")
     annotate = f"kubectl --as tenant -n {pods.namespace} annotate --overwrite net-attach-def red"
@@ -138,10 +141,12 @@ def test_a_tenant_cannot_define_a_network(pods):
     sh("control", f"{annotate} other=thing")
 
 
+@pytest.mark.bindings
 def test_the_manifests_cannot_delete_a_kind_that_others_use():
     assert "kind: NetworkAttachmentDefinition" not in sh("control", "kuryrctl manifests")
 
 
+@pytest.mark.bindings
 def test_a_further_interface_cannot_take_a_cluster_ip(pods, configure):
     configure("control", FURTHER + "subnets = test-*:service")
     annotations = {"openstack.org/kuryr-config": json.dumps({"subnetId": ids()["SERVICE_SUBNET"]})}

@@ -5,11 +5,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support import pools
 from support.lab import CONTROLLER, NODES, SERVICES, leftovers, pod_ports, until
 from support.pods import RunningPing, template
+from support.pools import ports_in_use
 from support.sandbox import Sandbox
 
 
+@pytest.mark.without("pools")
 def test_a_recreated_pod_gets_its_own_port_while_the_nodes_watch_lags(pods, proxy, configure):
     labels = {"app": "db"}
     spec = {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": template()}}
@@ -30,6 +33,7 @@ def test_a_recreated_pod_gets_its_own_port_while_the_nodes_watch_lags(pods, prox
         pods.delete("db-0")
 
 
+@pytest.mark.without("pools")
 @pytest.mark.parametrize("force", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["graceful", "forced"])
 def test_add_ends_with_its_pod_and_a_late_port_is_released(pods, faults, undo, force):
     faults.inject({"service": "neutron", "match": "POST /v2.0/ports", "action": "delay", "seconds": 8})
@@ -44,6 +48,7 @@ def test_add_ends_with_its_pod_and_a_late_port_is_released(pods, faults, undo, f
     assert len(faults.requests("neutron POST")) == 1
 
 
+@pytest.mark.without("pools", "services")
 @pytest.mark.slow
 def test_finished_pods_give_their_addresses_back(create, pods, configure):
     network = create("network", name="tiny")
@@ -63,20 +68,22 @@ def test_finished_pods_give_their_addresses_back(create, pods, configure):
     assert all(words in pods.event("SubnetFull") for words in (network["id"], "widen the allocation pool"))
 
 
-@pytest.mark.parametrize("record", ["kept", "removed by force"])
-def test_a_port_is_released_without_its_pod(pods, record):
+@pytest.mark.without("pools")
+@pytest.mark.parametrize("kuryr_port", ["kept", "removed by force"])
+def test_a_port_is_released_without_its_pod(pods, kuryr_port):
     pods.start("web")
     CONTROLLER.systemctl("stop")
-    # It returns: no finalizer of ours holds the pod.
+    # This returns although the controller is stopped, because the pod has no finalizer of ours.
     pods.kubectl("delete pod web --timeout 60s")
-    if record == "removed by force":
+    if kuryr_port == "removed by force":
         pods.kubectl("""patch kuryrport web --type merge -p '{"metadata": {"finalizers": null}}'""")
         until(lambda: not pods.get("web", "kuryrport"), "the KuryrPort to go")
     assert len(pod_ports()) == 1
     CONTROLLER.restart()
-    until(lambda: not pod_ports() and not pods.get("web", "kuryrport"), "the port and its record to go")
+    until(lambda: not pod_ports() and not pods.get("web", "kuryrport"), "the port and its KuryrPort to go")
 
 
+@pytest.mark.without("pools")
 def test_pods_that_need_no_port_get_none_and_hold_nothing_up(pods, faults):
     pods.apply("networking.k8s.io/v1", "NetworkPolicy", "all", {"podSelector": {}, "ingress": [{}]})
     pods.create("host", script="exec sleep inf", hostNetwork=True)
@@ -99,13 +106,14 @@ def test_deleting_a_running_pods_kuryr_port_does_not_cut_it_off(pods):
         pods.kubectl("""patch kuryrport server --type merge -p '{"metadata": {"finalizers": null}}'""")
 
         def is_replaced():
-            record = pods.get("server", "kuryrport")
-            return record and record["metadata"]["uid"] != removed and record["status"]["vifs"]
+            found = pods.get("server", "kuryrport")
+            return found and found["metadata"]["uid"] != removed and found["status"]["vifs"]
 
-        until(is_replaced, "a new record")
-    assert len(pod_ports()) == 3
+        until(is_replaced, "a new KuryrPort")
+    assert len(ports_in_use()) == 3
 
 
+@pytest.mark.without("pools")
 def test_the_python_kuryrs_finalizer_is_removed_and_others_are_kept(pods):
     finalizers = ["kuryr.openstack.org/pod-finalizer", "example.org/keep"]
     pods.apply("v1", "Pod", "web", template(), finalizers=finalizers)
@@ -130,6 +138,7 @@ def test_a_pod_that_is_shutting_down_keeps_its_network(pods):
     spec["containers"][0]["lifecycle"] = {"preStop": {"sleep": {"seconds": 8}}}
     pods.apply("v1", "Pod", "server", spec)
     server, client = pods.running("server"), pods.start("client", "node2")
+    pools.await_rest()
     with RunningPing(client, server.addresses[0]):
         pods.kubectl("delete pod server --wait=false")
         time.sleep(2)

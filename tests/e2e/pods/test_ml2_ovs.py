@@ -14,6 +14,7 @@ def agent_lab():
     assert kubectl("get kuryrnodes -o jsonpath={..status.backend}") == "ovs ovs"
 
 
+@pytest.mark.without("pools")
 @pytest.mark.parametrize("pooled", [False, True], ids=["on demand", "pooled"])
 def test_a_pods_first_packet_passes_and_its_firewall_is_in_place(create, pods, configure, pooled):
     group = create("security_group", name="echo-only")
@@ -36,9 +37,7 @@ def test_a_pods_first_packet_passes_and_its_firewall_is_in_place(create, pods, c
     assert pods.events() == []
 
 
-def test_a_pooled_port_is_active_before_its_pod_and_is_not_reused(pods, configure):
-    configure("control", SMALL)
-    settle()
+def test_a_pooled_port_is_active_before_its_pod_and_is_not_reused(pods):
     warm = set(listed())
     assert {neutron(f"ports/{port}")["port"]["status"] for port in warm} == {"ACTIVE"}
     pods.start("web")

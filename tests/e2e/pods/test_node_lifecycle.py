@@ -4,10 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import pools
-from support.lab import SERVICES, kubectl, leftovers, neutron, pod_ports, reboot, sh, until, vm
+from support.lab import SERVICES, kubectl, leftovers, neutron, reboot, sh, until, vm
 from support.pods import Host, RunningPing
+from support.pools import ports_in_use
 from support.sandbox import Sandbox, cni
-from support.services import CONNECTED, connected_cluster, node_interface
+from support.services import node_interface
 
 TAINT = "node.kubernetes.io/out-of-service"
 
@@ -17,13 +18,12 @@ def ports_on(host):
 
 
 @pytest.mark.recovery
-def test_a_cordon_drains_the_pool_and_still_serves_a_pod(pods, configure, undo):
-    configure("control", pools.SMALL)
-    pools.settle()
+def test_a_cordon_drains_the_pool_and_still_serves_a_pod(pods, undo):
     server = pods.start("server")
     undo.callback(kubectl, "uncordon node1")
     kubectl("cordon node1")
-    until(lambda: ports_on("node1") == {pods.interface("server")["port_id"]}, "the idle ports to go")
+    needed = {pods.interface("server")["port_id"], node_interface("node1")["port"]}
+    until(lambda: ports_on("node1") == needed, "the idle ports to go")
     assert pods.start("of-a-daemon-set").echoes(server.addresses[0]) and len(pools.listed("node2")) >= 2
     kubectl("uncordon node1")
     pools.settle()
@@ -31,28 +31,26 @@ def test_a_cordon_drains_the_pool_and_still_serves_a_pod(pods, configure, undo):
 
 @pytest.mark.recovery
 def test_the_out_of_service_taint_frees_a_dead_nodes_ports(pods):
-    with connected_cluster(CONNECTED + pools.SMALL):
-        pools.settle()
-        pods.start("victim")
-        before = ports_on("node1")
-        sh("node1", "systemctl stop kubelet kuryr-daemon containerd")
-        try:
-            kubectl("wait --for condition=Ready=Unknown node/node1 --timeout 120s")
-            assert ports_on("node1") == before
-            kubectl(f"taint node node1 {TAINT}=nodeshutdown:NoExecute")
-            until(lambda: not ports_on("node1"), "the node's ports to go")
-        finally:
-            reboot("node1")
-            kubectl(f"taint node node1 {TAINT}- || true")
-        until(lambda: node_interface("node1").get("port") in ports_on("node1"), "the node's new port")
-        pools.settle()
-        assert pods.start("client", "node2").echoes(pods.start("again").addresses[0])
+    pods.start("victim")
+    pools.await_rest()
+    before = ports_on("node1")
+    sh("node1", "systemctl stop kubelet kuryr-daemon containerd")
+    try:
+        kubectl("wait --for condition=Ready=Unknown node/node1 --timeout 120s")
+        assert ports_on("node1") == before
+        kubectl(f"taint node node1 {TAINT}=nodeshutdown:NoExecute")
+        until(lambda: not ports_on("node1"), "the node's ports to go")
+    finally:
+        reboot("node1")
+        kubectl(f"taint node node1 {TAINT}- || true")
+    until(lambda: node_interface("node1").get("port") in ports_on("node1"), "the node's new port")
+    pools.settle()
+    assert pods.start("client", "node2").echoes(pods.start("again").addresses[0])
 
 
 @pytest.mark.recovery
-@pytest.mark.parametrize("conf", ["", pools.SMALL], ids=["no pools", "pools"])
-def test_after_a_reboot_dead_bridge_ports_go_and_pods_come_back(pods, configure, conf):
-    configure("control", conf)
+@pools.WITH_AND_WITHOUT
+def test_after_a_reboot_dead_bridge_ports_go_and_pods_come_back(pods, pooled):
     client, before = pods.start("client", "node2"), pods.start("stays")
     pods.start("goes")
     kept, dead = (f"tap{pods.interface(name)['port_id'][:11]}" for name in ("stays", "goes"))
@@ -65,7 +63,7 @@ def test_after_a_reboot_dead_bridge_ports_go_and_pods_come_back(pods, configure,
     until(lambda: client.echoes(before.addresses[0], 1), "the pod to be back on its address")
     rows = "ovs-vsctl --bare --columns name find interface"
     until(lambda: sh("node1", f"{rows} ofport=-1").split() == ["tapofavm"], "the dead bridge ports to go")
-    assert kept in leftovers("node1") and (conf or dead not in leftovers("node1"))
+    assert kept in leftovers("node1") and (pooled or dead not in leftovers("node1"))
     sh("node1", "ovs-vsctl del-port tapofavm")
 
 
@@ -81,7 +79,7 @@ def test_calls_finish_although_the_daemon_is_killed_in_them(pods, undo):
                 sh("node1", f"sleep {pause}; systemctl kill -s KILL kuryr-daemon; systemctl restart kuryr-daemon")
                 assert "code" not in (call.result() or {})
                 assert sandbox.pings(server.addresses[0]) == (command == "ADD")
-    assert len(pod_ports()) == 3
+    assert len(ports_in_use()) == 3
     SERVICES["node1"].restart()
 
 
@@ -90,7 +88,7 @@ def test_cleanup_never_touches_a_vms_tap(pods, undo):
     guest = Host("node1", "ip netns exec guest", vm("add", "guest", "node1"))
     (port,) = neutron("ports?name=guest")["ports"]
     client = pods.start("client")
-    # Even the daemon's own record may be wrong.
+    # Even the daemon's own attachment file may be wrong.
     forgery = f'.wiring.port = "{port["id"]}" | .container_id = "forged"'
     sh("node1", f"cd /run/kuryr/attachments; jq '{forgery}' *.json >../forged; mv ../forged tap{port['id'][:11]}.json")
     SERVICES["node1"].restart()

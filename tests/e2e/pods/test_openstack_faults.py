@@ -3,12 +3,14 @@
 import time
 
 import pytest
+from support.features import SHORT_GRACE_PERIOD
 from support.lab import CONTROLLER, SERVICES, cluster_id, ids, keystone, neutron, pod_ports, sh, until
 from support.pods import RunningPing
 
 CREATE = {"service": "neutron", "match": "POST /v2.0/ports", "times": 1}
 
 
+@pytest.mark.without("pools")
 def test_a_lost_reply_leaves_one_port(pods, faults):
     faults.inject({**CREATE, "action": "lose-reply"})
     pods.start("web")
@@ -16,6 +18,7 @@ def test_a_lost_reply_leaves_one_port(pods, faults):
     assert len(faults.requests("neutron POST")) == 1
 
 
+@pytest.mark.without("pools")
 def test_a_controller_killed_before_tagging_and_recording_leaves_one_port(pods, faults, configure):
     configure("control", faults.CONTROLLER_CONF + "[neutron_defaults]\nresource_tags = k8s")
     faults.inject({**CREATE, "action": "delay-reply", "seconds": 60})
@@ -27,31 +30,34 @@ def test_a_controller_killed_before_tagging_and_recording_leaves_one_port(pods, 
     assert (pods.only_port("web")["id"], pods.only_port("web")["tags"]) == (port["id"], ["k8s"])
 
 
+@pytest.mark.without("pools")
 @pytest.mark.slow
 def test_a_create_that_succeeds_after_its_retry_leaves_one_port(pods, faults, configure):
-    configure("control", faults.CONTROLLER_CONF + "timeout = 4")
+    configure("control", faults.CONTROLLER_CONF + "timeout = 4\n" + SHORT_GRACE_PERIOD)
     faults.inject({**CREATE, "action": "delay", "seconds": 10})
     server = pods.start("web")
-    until(lambda: faults.requests("neutron DELETE") and len(pod_ports()) == 1, "the twin to be deleted")
+    until(lambda: faults.requests("neutron DELETE") and len(pod_ports()) == 1, "the duplicate to be deleted")
     assert pods.only_port("web")["id"] == pods.interface("web")["port_id"]
     assert pods.start("client").pings(server.addresses[0])
 
 
-def test_ports_of_vms_and_of_other_clusters_are_left_alone(pods, faults):
+@pytest.mark.without("pools")
+def test_ports_of_vms_and_of_other_clusters_are_left_alone(pods, faults, configure):
     ours = {"device_owner": "compute:kuryr", "network_id": ids()["POD_NETWORK"], "project_id": ids()["PROJECT"]}
     descriptions = ["", "kuryr cluster=other pod=gone", *[f"kuryr cluster={cluster_id()} pod=gone"] * 3]
     made = neutron("ports", "POST", {"ports": [{**ours, "description": text} for text in descriptions]})["ports"]
     foreign = {port["id"] for port in made[:2]}
-    # Our three strays are found only by following the pages.
+    # Our three orphans are found only by following the pages.
     faults.inject({"service": "neutron", "match": "GET /v2.0/ports", "action": "small-pages"})
-    CONTROLLER.restart()
-    until(lambda: len(pod_ports()) <= 2, "our strays to go")
+    configure("control", faults.CONTROLLER_CONF + SHORT_GRACE_PERIOD)
+    until(lambda: len(pod_ports()) <= 2, "our orphans to go")
     assert {port["id"] for port in pod_ports()} == foreign
     assert any("marker=" in request for request in faults.requests("neutron GET"))
     for port in foreign:
         neutron(f"ports/{port}", "DELETE")
 
 
+@pytest.mark.without("pools")
 def test_a_failed_binding_is_reported_and_then_repaired(pods, configure):
     configure("node1", "[cni_daemon]\nneutron_host = nowhere")
     until(lambda: "is host nowhere" in SERVICES["node1"].log(), "the node's report")
@@ -65,6 +71,7 @@ def test_a_failed_binding_is_reported_and_then_repaired(pods, configure):
     assert pods.start("client", "node2").pings(server.addresses[0])
 
 
+@pytest.mark.without("pools")
 @pytest.mark.slow
 def test_a_port_that_stays_down_is_reported_and_rebound(pods, faults, configure, undo):
     configure("node1", "[cni_daemon]\nvif_annotation_timeout = 20")
@@ -81,6 +88,7 @@ def test_a_port_that_stays_down_is_reported_and_rebound(pods, faults, configure,
     assert pods.start("client", "node2").pings(server.addresses[0])
 
 
+@pytest.mark.without("pools")
 def test_a_port_deleted_before_its_pod_starts_is_replaced(pods):
     pods.create_without_sandbox("web")
     first = pods.interface("web")["port_id"]
@@ -100,8 +108,10 @@ def test_a_pod_whose_port_was_deleted_gets_a_new_one_with_its_next_sandbox(pods)
     until(lambda: client.pings(pods.interface("web")["addresses"][0].split("/")[0]), "the pod to use it")
 
 
-@pytest.mark.parametrize("seconds", [8, pytest.param(300, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("fault", ["refuse", *(pytest.param(it, marks=pytest.mark.slow) for it in ("hang", "status"))])
+@pytest.mark.slow
+@pytest.mark.without("pools")
+@pytest.mark.parametrize("seconds", [8, 300])
+@pytest.mark.parametrize("fault", ["refuse", "hang", "status"])
 def test_an_outage_delays_new_pods_and_nothing_else(pods, faults, configure, fault, seconds):
     """Neutron fails for the whole time. Keystone is needed, and fails too, from a restart half way through."""
     configure("control", faults.CONTROLLER_CONF + "timeout = 3")
@@ -134,6 +144,7 @@ def test_an_outage_delays_new_pods_and_nothing_else(pods, faults, configure, fau
     CONTROLLER.await_ready()
 
 
+@pytest.mark.without("pools")
 def test_a_revoked_token_is_replaced_unnoticed(pods, faults):
     faults.inject({"service": "neutron", "match": "POST", "action": "status", "status": 401, "times": 1})
     pods.start("web")
@@ -141,6 +152,7 @@ def test_a_revoked_token_is_replaced_unnoticed(pods, faults):
     assert pods.events() == []
 
 
+@pytest.mark.without("pools")
 def test_an_exhausted_quota_is_reported_and_raising_it_starts_the_pod(pods, undo):
     def set_quota(ports):
         neutron(f"quotas/{ids()['PROJECT']}", "PUT", {"quota": {"port": ports, "force": True}})
@@ -153,6 +165,7 @@ def test_an_exhausted_quota_is_reported_and_raising_it_starts_the_pod(pods, undo
     assert pods.running("web").addresses
 
 
+@pytest.mark.without("pools")
 @pytest.mark.slow
 def test_a_user_who_may_not_bind_ports_is_told_which_role_it_needs(pods, configure, undo):
     user = keystone("users", "POST", {"user": {"name": "plain", "password": "plain", "domain_id": "default"}})["user"]

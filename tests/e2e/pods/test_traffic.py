@@ -4,6 +4,7 @@ import itertools
 import json
 
 import pytest
+from support import pools
 from support.lab import CONTROLLER, NODES, SERVICES, attempt, ids, kubectl, kuryrctl, neutron, sh, until, vm, write
 from support.pods import MTU, SERVE, Host, RunningPing, template
 
@@ -32,14 +33,15 @@ def test_the_first_connection_of_a_pod_succeeds(pods):
         assert phase == {"Succeeded"}
 
 
-def test_the_pod_its_neutron_port_and_its_bridge_port_agree(pods):
+@pools.WITH_AND_WITHOUT
+def test_the_pod_its_neutron_port_and_its_bridge_port_agree(pods, pooled):
     pod = pods.start("web", "node2")
     port, interface = pods.only_port("web"), pods.interface("web")
     assert port["binding:host_id"] == "node2.lab.test"
     assert kubectl("get kuryrnode node2 -o jsonpath={.status.neutronHost}") == "node2.lab.test"
     cluster = kubectl("get namespace kube-system -o jsonpath={.metadata.uid}")
-    assert port["description"] == f"kuryr cluster={cluster} {port['device_id']}"
-    assert port["device_id"] == f"pod={pods.get('web')['metadata']['uid']}"
+    owner = f"pool={pools.pool('node2')['metadata']['name']}" if pooled else f"pod={pods.get('web')['metadata']['uid']}"
+    assert (port["description"], port["device_id"]) == (f"kuryr cluster={cluster} {owner}", owner)
     assert (port["name"], port["security_groups"]) == ("", [ids()["POD_SECURITY_GROUP"]])
     assert (interface["port_id"], interface["mac"]) == (port["id"], port["mac_address"])
     assert interface["addresses"] == [f"{pod.addresses[0]}/16", f"{pod.addresses[1]}/64"]
@@ -50,7 +52,8 @@ def test_the_pod_its_neutron_port_and_its_bridge_port_agree(pods):
     expected = {"iface-id": port["id"], "attached-mac": port["mac_address"], "iface-status": "active"}
     assert expected.items() <= dict(row).items()
     until(lambda: pods.kubectl("get kuryrport web -o wide --no-headers").split()[-2:] == [port["id"], "true"], "active")
-    until(lambda: CONTROLLER.show("StatusText") == "Serving 1 pod on 2 nodes", "the controller's status line")
+    status_line = "Serving 1 pod on 2 nodes, and 1 Service"
+    until(lambda: CONTROLLER.show("StatusText") == status_line, "the controller's status line")
     entry = sh("node2", f"journalctl --sync; journalctl -o cat OBJECT={pods.namespace}/web PORT={port['id']}")
     assert tap in entry
     for machine, command in (
@@ -62,6 +65,8 @@ def test_the_pod_its_neutron_port_and_its_bridge_port_agree(pods):
         assert code == 0, said
 
 
+@pytest.mark.slow
+@pytest.mark.without("pools")
 def test_a_rule_added_with_openstack_takes_effect(create, pods, configure):
     group = create("security_group", name="closed")
     configure("control", "[neutron_defaults]\npod_security_groups = closed")
@@ -72,6 +77,7 @@ def test_a_rule_added_with_openstack_takes_effect(create, pods, configure):
     assert not client.echoes(server.addresses[1], timeout=2)
 
 
+@pytest.mark.without("pools", "services")
 def test_ipv6_alone_with_tags_names_and_a_lower_mtu(pods, configure):
     subnet = ids()["POD_SUBNET_V6"]
     defaults = f"pod_subnet = {subnet}\nresource_tags = k8s,a b\nnetwork_device_mtu = 1300\nproject = kuryr"
@@ -85,6 +91,7 @@ def test_ipv6_alone_with_tags_names_and_a_lower_mtu(pods, configure):
     assert port["project_id"] == ids()["PROJECT"]
 
 
+@pytest.mark.without("pools", "services")
 @pytest.mark.slow
 def test_a_subnets_routes_reach_the_pod(create, pods, configure):
     network = create("network", name="routed")
@@ -117,6 +124,7 @@ def test_tcp_works_on_a_userspace_bridge_without_tso(pods, undo):
 @pytest.mark.parametrize("how", ["restart", pytest.param("kill -s KILL", marks=pytest.mark.slow)])
 def test_restarting_the_services_loses_no_packet(pods, how):
     server, client = pods.start("server"), pods.start("client", "node2")
+    pools.await_rest()
     with RunningPing(client, server.addresses[0]):
         for service in SERVICES.values():
             before = service.show("InvocationID")
@@ -137,16 +145,19 @@ def test_the_daemon_outlives_a_restart_of_ovsdb(pods):
 def test_a_restart_of_an_idle_cluster_writes_nothing(pods, faults):
     pods.start("web")
     until(lambda: pods.kubectl("get kuryrport web -o wide --no-headers").endswith("true"), "the port to be active")
-    kinds = "kuryrports,kuryrnodes,customresourcedefinitions"
-    before = pods.kubectl(f"get {kinds} -o jsonpath={{..resourceVersion}}")
+    pools.await_rest()
+    kinds = "kuryrports,kuryrnodes,kuryrloadbalancers,customresourcedefinitions"
+    before = pods.kubectl(f"get {kinds} -A -o jsonpath={{..resourceVersion}}")
     faults.forget_requests()
     for service in SERVICES.values():
         service.restart()
-    until(lambda: faults.requests("neutron GET /v2.0/ports?device_owner"), "the search for stray ports")
-    assert pods.kubectl(f"get {kinds} -o jsonpath={{..resourceVersion}}") == before
-    assert faults.requests("neutron") == faults.requests("neutron GET")
+    until(lambda: faults.requests("neutron GET /v2.0/ports?device_owner"), "the search for orphaned ports")
+    assert pods.kubectl(f"get {kinds} -A -o jsonpath={{..resourceVersion}}") == before
+    for service in "neutron", "octavia":
+        assert faults.requests(service) == faults.requests(f"{service} GET")
 
 
+@pytest.mark.without("pools")
 @pytest.mark.slow
 def test_a_static_pod_keeps_its_port_when_its_mirror_is_deleted(pods, undo):
     manifest, mirror = "/etc/kubernetes/manifests/static.json", "static-node1"

@@ -9,7 +9,6 @@ from support.policies import BOTH_WAYS, PER_NAMESPACE, block, labelled
 
 pytestmark = pytest.mark.policy
 
-WARM = "[kubernetes]\nvif_pool_driver = neutron\n[vif_pool]\nports_pool_min = 1\nports_pool_batch = 2\n"
 A, B, C = (labelled(pod=name) for name in "abc")
 X, Y, Z = (labelled(ns=name) for name in "xyz")
 DENY_IN, DENY_OUT, DENY = {"policyTypes": ["Ingress"]}, {"policyTypes": ["Egress"]}, {"policyTypes": BOTH_WAYS}
@@ -135,7 +134,7 @@ ALL_OPEN = ("no_policy", "allow_all")
 
 @pytest.fixture(scope="module", params=["shared", "namespace"])
 def grid(request):
-    with grid_under(WARM + PER_NAMESPACE * (request.param == "namespace")) as grid:
+    with grid_under(PER_NAMESPACE * (request.param == "namespace")) as grid:
         yield grid
 
 

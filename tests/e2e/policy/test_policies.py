@@ -4,27 +4,15 @@ import json
 
 import pytest
 from support import policies, pools
+from support.features import SHORT_GRACE_PERIOD
 from support.lab import CONTROLLER, NODES, SHARE, ids, kubectl, neutron, pod_ports, sh, until
 from support.pods import Host, Pods, RunningPing
 from support.policies import BOTH_WAYS, SHARED_GROUPS, await_access, block, groups, labelled, start_server
 from support.services import NODE_ADDRESSES, node, node_interface
 
-pytestmark = [pytest.mark.policy, pytest.mark.usefixtures("cleared")]
+pytestmark = pytest.mark.policy
 WEB = [{"name": it.lower(), "port": 8080, "targetPort": 80, "protocol": it} for it in ("TCP", "UDP")]
 FROM_CLIENT = [{"from": [{"podSelector": labelled(role="client")}]}]
-
-
-@pytest.fixture(scope="module")
-def connected():
-    with policies.enforcing_cluster():
-        yield
-
-
-@pytest.fixture
-def cleared(services):
-    yield
-    kubectl("delete networkpolicies -A --all")
-    until(lambda: groups().keys() == SHARED_GROUPS, "all but the shared groups to go")
 
 
 @pytest.fixture
@@ -67,6 +55,7 @@ def is_applied(pods, name):
     return (pods.get(name, "kuryrnetworkpolicy") or {}).get("status", {}).get("applied")
 
 
+@pytest.mark.without("pools")
 def test_a_group_goes_although_warm_ports_carry_it(pods, policy, configure):
     configure("control", pools.SMALL)
     policy("guard", podSelector=labelled(role="web"), ingress=FROM_CLIENT)
@@ -197,9 +186,8 @@ def test_under_a_default_deny_a_service_passes_the_allowed_and_no_node_is_a_way_
     await_access(neighbour, node_ports, [])
 
 
-@pytest.mark.parametrize("driver", ["noop", "neutron"])
-def test_a_pod_made_with_its_policy_is_never_open(pods, configure, driver):
-    configure("control", pools.SMALL if driver == "neutron" else "")
+@pools.WITH_AND_WITHOUT
+def test_a_pod_made_with_its_policy_is_never_open(pods, pooled):
     target = server(pods, "target").addresses[0]
     for number in range(4):
         name = f"caged-{number}"
@@ -215,6 +203,7 @@ def test_a_pod_made_with_its_policy_is_never_open(pods, configure, driver):
     until(lambda: f"{pods.namespace}-caged-3" in policies.heard(), "the freed pod's datagram")
 
 
+@pytest.mark.without("pools")
 @pytest.mark.parametrize("vanishing", ["policy", "group"])
 def test_a_group_that_vanishes_under_a_port_leaves_no_pod_stuck(pods, policy, faults, vanishing):
     policy("guard", ingress=[{"ports": [{"port": 80}]}])
@@ -239,7 +228,7 @@ def test_a_quota_leaves_pods_tighter_and_the_event_says_what_to_raise(pods, serv
     path = f"quotas/{ids()['PROJECT']}"
     neutron(path, "PUT", {"quota": {quota: 1, "force": True}})
     try:
-        # More than there are spare groups.
+        # These need more security groups than the controller keeps spare.
         peers = [{"podSelector": labelled(role=role)} for role in ("one", "two", "three")]
         policy("first", podSelector=labelled(role="web"), ingress=[{"from": peers}])
         services.await_event("QuotaExceeded", flag)
@@ -250,7 +239,7 @@ def test_a_quota_leaves_pods_tighter_and_the_event_says_what_to_raise(pods, serv
     finally:
         neutron(path, "PUT", {"quota": {quota: -1}})
     await_access(client, at(web) + at(pods.running("late")), [])
-    until(policies.are_applied, "the records to say so")
+    until(policies.are_applied, "the policies to be applied")
 
 
 def test_what_is_changed_by_hand_is_repaired_and_a_restart_writes_nothing(pods, policy, faults, configure):
@@ -259,6 +248,7 @@ def test_what_is_changed_by_hand_is_repaired_and_a_restart_writes_nothing(pods, 
     await_access(stranger, [], at(web))
     until(lambda: groups().keys() >= SHARED_GROUPS and policies.are_applied(), "the spare groups")
     until(lambda: not any(groups()[f"spare-{n}"]["security_group_rules"] for n in (1, 2)), "them to be empty")
+    pools.await_rest()
     CONTROLLER.systemctl("stop")
     faults.forget_requests()
     configure("control", f"{faults.CONTROLLER_CONF}[octavia_defaults]\ndrift_check_interval = 2")
@@ -275,7 +265,8 @@ def test_what_is_changed_by_hand_is_repaired_and_a_restart_writes_nothing(pods, 
 
 
 @pytest.mark.parametrize("call", ["POST /v2.0/security-group", "PUT /v2.0/security-groups", "PUT /v2.0/ports"])
-def test_a_lost_reply_leaves_no_duplicate_and_no_gap(pods, policy, faults, call):
+def test_a_lost_reply_leaves_no_duplicate_and_no_gap(pods, policy, faults, configure, call):
+    configure("control", faults.CONTROLLER_CONF + SHORT_GRACE_PERIOD)
     web, client = server(pods, "web", role="web"), server(pods, "client", role="client")
     faults.inject({"service": "neutron", "match": call, "action": "lose-reply", "times": 2})
     policy("guard", ingress=FROM_CLIENT)
@@ -283,16 +274,17 @@ def test_a_lost_reply_leaves_no_duplicate_and_no_gap(pods, policy, faults, call)
     await_access(web, [], at(client))
     await_access(client, at(web), [])
     count = len(SHARED_GROUPS) + 2
-    until(lambda: json.dumps(neutron("security-groups?fields=description")).count("policy/") == count, "no twin")
+    until(lambda: json.dumps(neutron("security-groups?fields=description")).count("policy/") == count, "no duplicate")
 
 
+@pytest.mark.without("pools")
 def test_a_group_is_not_deleted_under_the_call_with_which_a_port_leaves_it(pods, policy, faults):
-    """Neutron would never pass another change of that port on to OVN."""
+    """If it were, Neutron would never pass another change of that port on to OVN."""
     server(pods, "web")
     policy("guard", ingress=[{}])
     until(lambda: groups_of(pods, "web") == ["base", "open-egress", "rules"], "the pod to join the group")
     faults.inject({"service": "neutron", "match": "PUT /v2.0/ports", "action": "delay-reply", "seconds": 15})
-    until(lambda: pods.get("web", "kuryrport")["status"].get("securityGroups"), "the record to say so")
+    until(lambda: pods.get("web", "kuryrport")["status"].get("securityGroups"), "the KuryrPort to list its groups")
     faults.forget_requests()
     pods.kubectl("delete networkpolicy guard")
     until(lambda: faults.answered("neutron DELETE /v2.0/security-groups"), "the group to go")
@@ -300,6 +292,7 @@ def test_a_group_is_not_deleted_under_the_call_with_which_a_port_leaves_it(pods,
     assert calls.index("done neutron PUT /v2.0/ports") < calls.index("neutron DELETE /v2.0/security-groups")
 
 
+@pytest.mark.without("pools")
 def test_a_policy_is_not_applied_while_a_port_lacks_its_groups(pods, services, policy, faults):
     server(pods, "web")
     faults.inject({"service": "neutron", "match": "PUT /v2.0/ports", "action": "status", "status": 503})
@@ -393,8 +386,8 @@ def test_the_python_kuryrs_group_is_kept_and_its_finalizers_let_go(pods, policy)
     document = policies.document(pods.namespace, "guard", {"podSelector": labelled(role="web"), "ingress": FROM_CLIENT})
     document["metadata"]["finalizers"] = ["kuryr.openstack.org/networkpolicy-finalizer"]
     spec = {"podSelector": labelled(role="web"), "policyTypes": ["Ingress"], "ingressSgRules": [], "egressSgRules": []}
-    record = {"apiVersion": "openstack.org/v1", "kind": "KuryrNetworkPolicy", "spec": spec}
-    policies.apply(document, document | record | {"status": {"securityGroupId": group, "securityGroupRules": []}})
+    old_object = {"apiVersion": "openstack.org/v1", "kind": "KuryrNetworkPolicy", "spec": spec}
+    policies.apply(document, document | old_object | {"status": {"securityGroupId": group, "securityGroupRules": []}})
     CONTROLLER.restart()
     await_access(client, at(web), [])
     until(lambda: "finalizers" not in pods.get("guard", "networkpolicy")["metadata"], "the finalizer to go")
@@ -476,7 +469,7 @@ def test_a_pod_is_closed_before_its_peers_have_joined_and_none_is_cut_off(pods, 
 
 def test_hundreds_of_policies_hold_up_no_other_namespace(pods, services, policy, faults, other_namespace):
     web, client, stranger = (server(pods, name, role=name) for name in ("web", "client", "stranger"))
-    # Each new group so keeps its template's rules, which open all egress, for a while.
+    # This delay leaves each new group with Neutron's default rules, which allow all egress, for a while.
     faults.inject({"service": "neutron", "match": "DELETE /v2.0/security-group-rules", "action": "delay", "seconds": 3})
     spec = {"podSelector": labelled(role="none"), "ingress": [{}]}
     policies.apply(*(policies.document(other_namespace.namespace, f"p{number}", spec) for number in range(300)))

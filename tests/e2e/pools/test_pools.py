@@ -5,10 +5,14 @@ import re
 import time
 
 import pytest
+from support.features import SHORT_GRACE_PERIOD
 from support.lab import CONTROLLER, NODES, SERVICES, attempt, ids, kubectl, leftovers, neutron, pod_ports, sh, until
 from support.pods import MTU, RunningPing, template
 from support.pools import SMALL, idle, is_settled, kuryrctl, listed, pool, pools, settle
 from support.sandbox import Sandbox
+
+# Each test starts with no pool, and then turns on pools of the size that it needs.
+pytestmark = pytest.mark.without("pools")
 
 CREATE = {"service": "neutron", "match": "POST /v2.0/ports", "times": 1}
 OUTAGE = [{"service": name, "match": "", "action": "status", "status": 503} for name in ("neutron", "keystone")]
@@ -19,7 +23,7 @@ def warm(pods, proxy, configure):
     """Turns small pools on, behind the proxy, and waits for them."""
 
     def turn_on(more="", wait=True):
-        configure("control", proxy.CONTROLLER_CONF + SMALL + more)
+        configure("control", proxy.CONTROLLER_CONF + SHORT_GRACE_PERIOD + SMALL + more)
         if wait:
             settle()
         proxy.forget_requests()
@@ -33,7 +37,7 @@ def port_of(pods, name):
 
 
 def end(pods, name):
-    """Returns once the pod's port is ready for another."""
+    """Deletes the pod, and waits until its port is ready for another."""
     port = port_of(pods, name)
     used = listed()[port]["generation"]
     pods.delete(name)
@@ -73,6 +77,7 @@ def all_active():
     return all(port["status"] == "ACTIVE" for port in ports) and ports
 
 
+@pytest.mark.slow
 def test_with_neutron_stopped_twice_the_pool_starts_and_ends(pods, warm, undo):
     warm()
     server = pods.start("server", "node2")
@@ -105,7 +110,7 @@ def test_a_reused_port_carries_no_connection_of_its_last_pod(pods, warm):
     until(lambda: re.search("sport=4242.*ESTABLISHED", connections()), "the connection to be tracked")
     end(pods, "first")
     second = pods.start("second")
-    # Stopped only now: the first pod's connection never got to say goodbye.
+    # The client is stopped only here, so that the first pod's connection was never closed.
     sh("node1", "systemctl stop held-open")
     assert port_of(pods, "second") == port and second.addresses == first.addresses
     assert "4242" not in connections()
@@ -131,7 +136,7 @@ def test_the_daemon_refuses_a_port_that_another_pod_holds_and_the_controller_pic
     warm()
     holder, client = pods.start("holder"), pods.start("client")
     CONTROLLER.systemctl("stop")
-    # What a leader that was paused would write.
+    # A former leader with a stale cache would write such a KuryrPort.
     uid, theirs = pods.create("second"), pods.get("holder", "kuryrport")
     metadata = {"name": "second", **{key: theirs["metadata"][key] for key in ("labels", "finalizers")}}
     pods.kubectl("create -f -", json.dumps({**theirs, "metadata": metadata, "spec": {**theirs["spec"], "podUid": uid}}))
@@ -166,6 +171,7 @@ def test_a_burst_on_empty_pools_survives_a_failed_bulk_create(pods, proxy, warm,
     assert proxy.most_at_once("neutron POST") <= len(NODES)
 
 
+@pytest.mark.slow
 def test_restarts_adopt_what_exists_and_make_nothing(pods, proxy, warm):
     warm("ports_pool_min = 1\nports_pool_batch = 6")
     taken = {pods.start("first").addresses[0]}
@@ -197,7 +203,7 @@ def test_ports_of_a_refill_that_a_crash_cut_short_are_adopted(pods, proxy, warm)
 
 
 def issue_a_token_to_node2():
-    """The old one has ended with the Node."""
+    """Its old token became invalid when the Node was deleted."""
     kubectl("-n kuryr-nodes delete serviceaccount node2 --ignore-not-found")
     kubectl("-n kuryr-nodes create serviceaccount node2")
     token = kubectl("-n kuryr-nodes create token node2 --duration 8760h")
@@ -217,6 +223,7 @@ def test_a_deleted_nodes_pool_and_ports_go(pods, warm, undo):
     settle()
 
 
+@pytest.mark.without("services")
 @pytest.mark.slow
 def test_idle_ports_leave_a_reserve_and_give_way_to_a_pod(create, pods, warm):
     network = small_subnet(create, 9)
@@ -229,7 +236,8 @@ def test_idle_ports_leave_a_reserve_and_give_way_to_a_pod(create, pods, warm):
     until(lambda: len(pod_ports()) <= 7, "the reserve to be free again")
 
 
-@pytest.mark.parametrize("crowd", [0, pytest.param(3000, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("crowd", [0, 3000])
 def test_an_exhausted_quota_is_reported_and_stops_only_new_ports(pods, proxy, warm, undo, crowd):
     def set_quota(ports):
         neutron(f"quotas/{ids()['PROJECT']}", "PUT", {"quota": {"port": ports, "force": True}})
@@ -264,6 +272,7 @@ INSERT INTO ports (id, project_id, network_id, mac_address, admin_state_up,
 """
 
 
+@pytest.mark.without("services")
 @pytest.mark.parametrize(
     "change", ["group", *(pytest.param(it, marks=pytest.mark.slow) for it in ("none", "rate limit", "floating IP"))]
 )

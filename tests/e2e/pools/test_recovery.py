@@ -1,4 +1,4 @@
-"""Ports whose records mislead: in a copy of a cluster, after a reboot, or while a balancer still sends to them."""
+"""Ports that look free and are not: in a cloned cluster, after a reboot, or while a load balancer sends to them."""
 
 import json
 
@@ -37,6 +37,7 @@ def original(pods):
     delete_other_clusters_ports()
 
 
+@pytest.mark.without("pools")
 def test_a_cloned_clusters_pools_neither_hand_out_nor_delete_the_originals_ports(pods, configure, original):
     configure("control", SMALL)
     settle()
@@ -54,13 +55,14 @@ def test_a_cloned_clusters_pools_neither_hand_out_nor_delete_the_originals_ports
     pods.delete("copied")
     settle()
 
-    # The mark is looked at again before each deletion.
+    # The controller reads a port's description again before it deletes the port.
     idle = next(it for it in listed() if it != port_of(pods, "new"))
     give_to_another_cluster(idle)
     kuryrctl("drain")
     assert {it["id"] for it in pod_ports()} == {*theirs, idle, port_of(pods, "new")}
 
 
+@pytest.mark.without("pools")
 def test_a_pool_leaves_another_kuryrs_idle_port_alone(pods, configure):
     subnets = [{"subnet_id": ids()[key]} for key in ("POD_SUBNET", "POD_SUBNET_V6")]
     fields = {"project_id": ids()["PROJECT"], "network_id": ids()["POD_NETWORK"], "fixed_ips": subnets}
@@ -74,6 +76,7 @@ def test_a_pool_leaves_another_kuryrs_idle_port_alone(pods, configure):
         neutron(f"ports/{theirs}", "DELETE")
 
 
+@pytest.mark.without("pools")
 def test_a_cloned_cluster_does_not_bind_the_originals_port_to_its_own_node(pods, original):
     pods.create_without_sandbox("copied")
     theirs = port_of(pods, "copied")
@@ -84,6 +87,7 @@ def test_a_cloned_cluster_does_not_bind_the_originals_port_to_its_own_node(pods,
     assert port(theirs)["binding:host_id"] == "node2.lab.test"
 
 
+@pytest.mark.without("pools")
 def test_a_cloned_cluster_does_not_delete_a_port_that_the_original_has_from_the_python_kuryr(pods, undo):
     pods.create_without_sandbox("copied")
     theirs = port_of(pods, "copied")
@@ -95,11 +99,12 @@ def test_a_cloned_cluster_does_not_delete_a_port_that_the_original_has_from_the_
     kubectl(first_id + "original")
     pods.kubectl("delete pod copied --force")
     CONTROLLER.restart()
-    until(lambda: not pods.get("copied", "kuryrport"), "the record to go")
+    until(lambda: not pods.get("copied", "kuryrport"), "the KuryrPort to go")
     assert exists(theirs)
     neutron(f"ports/{theirs}", "DELETE")
 
 
+@pytest.mark.without("pools")
 def test_a_kuryr_port_whose_namespace_is_gone_holds_no_pooled_port(pods, configure):
     configure("control", SMALL)
     settle()
@@ -122,6 +127,7 @@ def test_a_kuryr_port_whose_namespace_is_gone_holds_no_pooled_port(pods, configu
         kubectl(f"create namespace {gone.namespace}; kubectl delete namespace {gone.namespace} --wait=false")
 
 
+@pytest.mark.without("pools")
 def test_a_used_port_serves_no_other_pod_until_the_load_balancers_are_listed(pods, proxy, configure):
     conf = proxy.CONTROLLER_API_CONF + SMALL + "ports_pool_update_frequency = 600"
     configure("control", conf)
@@ -143,19 +149,19 @@ def test_a_used_port_serves_no_other_pod_until_the_load_balancers_are_listed(pod
 
 
 def test_a_pod_under_a_policy_is_back_on_its_address_after_a_reboot(pods):
-    with policies.enforcing_cluster(SMALL):
-        client, server = pods.start("client", "node2"), pods.start("server")
-        before = port_of(pods, "server")
-        groups = port(before)["security_groups"]
-        policies.apply(policies.document(pods.namespace, "own", {"ingress": [{"from": [{"podSelector": {}}]}]}))
-        until(lambda: port(before)["security_groups"] != groups and policies.are_applied(), "the policy")
-        reboot("node1")
-        until(lambda: client.echoes(server.addresses[0], 1), "the pod to be back on its address")
-        assert port_of(pods, "server") == before
-        pods.kubectl("delete pods,networkpolicies --all --force --grace-period 0")
-        until(lambda: not exists(before), "the port to go with its pod")
+    client, server = pods.start("client", "node2"), pods.start("server")
+    before = port_of(pods, "server")
+    groups = port(before)["security_groups"]
+    policies.apply(policies.document(pods.namespace, "own", {"ingress": [{"from": [{"podSelector": {}}]}]}))
+    until(lambda: port(before)["security_groups"] != groups and policies.are_applied(), "the policy")
+    reboot("node1")
+    until(lambda: client.echoes(server.addresses[0], 1), "the pod to be back on its address")
+    assert port_of(pods, "server") == before
+    pods.kubectl("delete pods,networkpolicies --all --force --grace-period 0")
+    until(lambda: not exists(before), "the port to go with its pod")
 
 
+@pytest.mark.without("pools")
 @pytest.mark.parametrize(("conf", "awaited"), [("", "create its port"), (SMALL + "ports_pool_min = 0", "pool")])
 def test_a_pod_that_waits_for_a_busy_neutron_is_told_so(pods, proxy, configure, conf, awaited):
     configure("control", proxy.CONTROLLER_CONF + conf)
@@ -166,7 +172,7 @@ def test_a_pod_that_waits_for_a_busy_neutron_is_told_so(pods, proxy, configure, 
     assert pods.running("web").addresses
 
 
-# It comes last, since its fixture leaves Services on for the rest of the module.
+@pytest.mark.without("pools")
 def test_an_unpooled_port_outlasts_its_pod_while_it_is_a_member(pods, services, configure):
     configure("control", "[collector]\ninterval = 2\ngrace_period = 1")
     addresses = {name: pods.start(name).addresses[0] for name in ("before", "after")}
@@ -175,9 +181,9 @@ def test_an_unpooled_port_outlasts_its_pod_while_it_is_a_member(pods, services, 
     services.set_endpoints(*addresses.values())
     services.await_members(*addresses.values())
 
-    # The collector inherits this one.
+    # After the restart below, only the collector knows of this port.
     pods.delete("before")
-    until(lambda: not pods.get("before", "kuryrport"), "the record to go")
+    until(lambda: not pods.get("before", "kuryrport"), "the KuryrPort to go")
     CONTROLLER.restart()
     pods.delete("after")
     assert pods.start("after").addresses[0] not in addresses.values()

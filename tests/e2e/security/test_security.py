@@ -40,13 +40,30 @@ def test_a_node_has_no_openstack_credentials_and_changes_only_its_own_objects():
         assert attempt("node2", f"{NODE2} auth can-i -A {verb}").stdout.strip() == "no"
 
 
-def test_a_tenant_names_the_clusters_addresses_only_with_a_grant_since_kube_proxy_would_serve_them(pods, configure):
+def create_service(command, external_ip):
+    spec = {"externalIPs": [external_ip], "ports": [{"port": 22}]}
+    service = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "ssh"}, "spec": spec}
+    return attempt("control", f"{command} -f -", json.dumps(service))
+
+
+def test_a_tenant_names_the_clusters_own_addresses_only_with_a_grant(pods, configure):
+    command, (four, six) = f"{pods.tenant()} --dry-run=server create", NODE_ADDRESSES["node2"]
+    # The connected nodes report that they have no kube-proxy, so other addresses need no grant.
+    until(lambda: create_service(command, "198.51.100.7").returncode == 0, "an outside address to be admitted")
+    for address in four, six, CONTROL, "10.244.9.9", "fd00:244::9", "10.96.0.10":
+        assert "is for a node, an API server" in create_service(command, address).stderr, address
+    configure("control", f"[grants]\nnode_addresses = {pods.namespace}:{four}")
+    until(lambda: create_service(command, four).returncode == 0, "the grant to count")
+    assert "is for a node, an API server" in create_service(command, six).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.without("services")
+def test_without_connected_nodes_a_tenant_names_any_external_ip_only_with_a_grant(pods, configure):
     tenant, (four, six), reserved = pods.tenant(), NODE_ADDRESSES["node2"], "is for a node, an API server"
 
     def create(address, command=f"{tenant} --dry-run=server create"):
-        spec = {"externalIPs": [address], "ports": [{"port": 22}]}
-        service = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "ssh"}, "spec": spec}
-        return attempt("control", f"{command} -f -", json.dumps(service))
+        return create_service(command, address)
 
     until(lambda: f"`{pods.namespace}:{four}` added to [grants] node_addresses" in create(four).stderr, "a refusal")
     for address in CONTROL, six, ip_address(six).exploded.upper(), "10.244.9.9", "fd00:244::9", "10.96.0.10":
@@ -89,8 +106,8 @@ def test_a_tenant_names_the_clusters_addresses_only_with_a_grant_since_kube_prox
 
 def test_a_tenant_writes_no_kuryr_port_and_names_no_project(pods):
     tenant, server = pods.tenant(), pods.start("victim")
-    record = pods.get("victim", "kuryrport") | {"metadata": {"name": "thief"}}
-    assert "written by kuryr-controller" in refusal("control", f"{tenant} create -f -", json.dumps(record))
+    forged = pods.get("victim", "kuryrport") | {"metadata": {"name": "thief"}}
+    assert "written by kuryr-controller" in refusal("control", f"{tenant} create -f -", json.dumps(forged))
     annotate = f"{tenant} annotate --dry-run=server namespace {pods.namespace}"
     assert "needs the verb use" in refusal("control", f"{annotate} openstack.org/kuryr-project={ids()['PROJECT']}")
     sh("control", f"{annotate} other=thing")
@@ -99,10 +116,11 @@ def test_a_tenant_writes_no_kuryr_port_and_names_no_project(pods):
     thief = pods.running("thief")
     assert thief.addresses != server.addresses and thief.echoes(server.addresses[0])
     pods.delete("thief")
-    until(lambda: not pods.get("thief", "kuryrport"), "the thief's record to go")
+    until(lambda: not pods.get("thief", "kuryrport"), "the thief's KuryrPort to go")
     assert pods.only_port("victim")["status"] == "ACTIVE"
 
 
+@pytest.mark.without("pools")
 @pytest.mark.recovery
 def test_a_forged_pod_address_claims_no_port(pods, configure):
     configure("control", pools.SMALL)
@@ -119,6 +137,7 @@ def test_a_forged_pod_address_claims_no_port(pods, configure):
         sh("node1", "systemctl start kubelet")
 
 
+@pytest.mark.without("pools")
 @pytest.mark.recovery
 def test_a_pooled_port_that_a_vm_has_taken_is_not_deleted(pods, configure, undo):
     configure("control", pools.SMALL)

@@ -14,7 +14,7 @@ INTERNAL = "service.beta.kubernetes.io/openstack-internal-load-balancer"
 
 
 def test_a_nodes_own_port_is_taken_only_with_a_grant(pods, services, configure, undo):
-    """Of the node's two addresses its Node lists one. The third is no node's, and is only routed to node2."""
+    """node2 has two addresses, of which its Node lists one. A third address is only routed to node2."""
     unlisted, routed = "192.0.2.112", "198.51.100.7"
     undo.callback(sh, "node2", f"ip address del {unlisted}/32 dev lo")
     sh("node2", f"ip address add {unlisted}/32 dev lo")
@@ -78,14 +78,14 @@ def test_source_ranges_that_ovn_cannot_enforce_close_the_floating_ip(pods, servi
     outside.await_replies({"one"}, address)
     services.change(loadBalancerSourceRanges=["198.51.100.0/24"])
     outside.await_replies({"none"}, address)
-    until(lambda: services.settled().get("floatingIpDetached"), "the record to say so")
+    until(lambda: services.settled().get("floatingIpDetached"), "the KuryrLoadBalancer to say so")
     assert ([ip["port_id"] for ip in floating_ips()], services.ingress()) == ([None], [])
 
     services.change(loadBalancerSourceRanges=None)
     outside.await_replies({"one"}, address)
     assert until(services.ingress, "the address to be shown again") == [address]
 
-    # The address closes also while Octavia takes no call for the balancer.
+    # The address closes also while Octavia takes no call for the load balancer.
     load_balancer = services.settled()["loadbalancer"]["id"]
     set_status("load_balancer", load_balancer, "PENDING_UPDATE")
     try:

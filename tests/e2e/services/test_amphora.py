@@ -15,6 +15,7 @@ A, B, C = (f"10.244.255.{n}" for n in (1, 2, 3))
 @pytest.fixture(scope="module")
 def amphora():
     sh("control", "/lab/guest/octavia prepare start")
+    CONTROLLER.restart()
 
 
 def listener(services, port):
@@ -69,9 +70,7 @@ def test_source_ranges_become_allowed_cidrs(services, configure):
     until(lambda: not listener(services, 80)["allowed_cidrs"], "the listener to open")
 
 
-def test_a_policy_holds_under_ml2_ovs_and_narrows_the_listener(pods, services, configure, undo):
-    undo.callback(until, lambda: not policies.groups(), "the policies' groups to go")
-    configure("control", policies.ENFORCED)
+def test_a_policy_holds_under_ml2_ovs_and_narrows_the_listener(pods, services):
     policies.start_server(pods, "web", role="web")
     policies.start_server(pods, "client", "node2", role="client")
     web, client, stranger = pods.running("web"), pods.running("client"), pods.start("stranger")

@@ -1,8 +1,9 @@
-"""Balancers when Octavia, an operator or the controller itself misbehaves. The endpoints are mostly mere addresses."""
+"""Load balancers when Octavia, an operator or the controller misbehaves. Most endpoints are addresses with no pod."""
 
 import uuid
 
 import pytest
+from support.features import SHORT_GRACE_PERIOD
 from support.lab import CONTROLLER, attempt, ids, keystone, kubectl, neutron, octavia, sh, until
 from support.services import OTHER_PROXY, api_service_withheld, floating_ips, load_balancers, set_status, vip_ports
 
@@ -35,7 +36,7 @@ def test_a_load_balancer_in_error_is_rebuilt_on_its_addresses(pods, services, co
     old, public = services.settled(), until(services.ingress, "a floating IP")
     set_status("load_balancer", old["loadbalancer"]["id"], "ERROR")
     services.await_event("LoadBalancerRebuilt", "ERROR")
-    until(lambda: services.settled()["loadbalancer"]["id"] != old["loadbalancer"]["id"], "a new balancer")
+    until(lambda: services.settled()["loadbalancer"]["id"] != old["loadbalancer"]["id"], "a new load balancer")
     client.await_replies({"one"}, address)
     outside.await_replies({"one"}, public[0])
     assert (len(services.load_balancers()), services.ingress()) == (1, public)
@@ -91,7 +92,7 @@ def test_a_locked_load_balancer_frees_its_namespace_and_is_collected_later(pods,
         assert ([it["id"] for it in services.load_balancers()], floating_ips()) == ([load_balancer], [])
     finally:
         set_status("load_balancer", load_balancer, "ACTIVE")
-    until(lambda: not services.load_balancers(), "the collector to delete the balancer")
+    until(lambda: not services.load_balancers(), "the collector to delete the load balancer")
 
 
 def test_changes_merge_while_the_load_balancer_is_locked_and_idleness_writes_nothing(services, faults, configure):
@@ -160,7 +161,7 @@ def test_a_controller_killed_after_a_create_makes_no_duplicate(services, faults,
 
 @pytest.mark.parametrize("call", [CREATE, FLOAT], ids=["balancer", "floating-ip"])
 def test_a_create_that_lands_after_its_service_has_gone_is_undone(pods, services, faults, configure, call):
-    configure("control", f"{faults.CONTROLLER_CONF}timeout = 4\n{WATCHFUL}")
+    configure("control", f"{faults.CONTROLLER_CONF}timeout = 4\n{WATCHFUL}{SHORT_GRACE_PERIOD}")
     faults.inject({**call, "action": "delay", "seconds": 10})
     services.set_endpoints(A)
     services.create(selector=None, type="LoadBalancer")
@@ -201,7 +202,7 @@ def test_the_port_of_a_rebuild_that_failed_goes_with_the_service(services):
     services.await_members(A)
     CONTROLLER.systemctl("stop")
     when_unlocked(f"loadbalancers/{services.load_balancers()[0]['id']}?cascade=true", "DELETE")
-    until(lambda: not services.load_balancers(), "the balancer to go")
+    until(lambda: not services.load_balancers(), "the load balancer to go")
     name, fixed = f"ovn-lb-vip-{uuid.uuid4()}", [{"subnet_id": ids()["SERVICE_SUBNET"], "ip_address": address}]
     network = neutron(f"subnets/{ids()['SERVICE_SUBNET']}")["subnet"]["network_id"]
     port = {"name": name, "network_id": network, "project_id": ids()["PROJECT"], "fixed_ips": fixed}
@@ -224,6 +225,7 @@ def test_an_operators_load_balancer_on_the_apis_address_is_respected(services, c
     until(lambda: load_balancers("default/kubernetes"), "the controller to take the address")
 
 
+@pytest.mark.without("pools")
 def test_a_member_keeps_its_address_from_other_pods_while_octavia_is_down(pods, services, faults, configure):
     one_port = "[kubernetes]\nvif_pool_driver = neutron\n[vif_pool]\nports_pool_min = 1\nports_pool_max = 1\n"
     configure("control", faults.CONTROLLER_CONF + one_port)
@@ -258,13 +260,13 @@ def test_a_load_balancer_that_is_given_up_takes_its_address_out_of_the_status(po
     services.create(selector=None, type="LoadBalancer")
     until(services.ingress, "a floating IP")
     pods.kubectl(f"label service web {OTHER_PROXY}=other")
-    until(lambda: not services.status(), "the record to go")
+    until(lambda: not services.status(), "the KuryrLoadBalancer to go")
     assert (services.ingress(), floating_ips()) == ([], [])
     pods.kubectl(f"label service web {OTHER_PROXY}-")
     until(services.ingress, "a new floating IP")
     services.settled()
 
-    configure("control", "[kubernetes]\nenabled_handlers = vif")
+    configure("control", "[kubernetes]\nenabled_handlers = vif,policy,ingress")
     until(lambda: "no longer follow" in CONTROLLER.show("StatusText"), "the status to say so")
     pods.kubectl("delete kuryrloadbalancer web")
     assert (services.ingress(), floating_ips(), services.load_balancers()) == ([], [], [])

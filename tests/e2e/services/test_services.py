@@ -5,6 +5,7 @@ import json
 import pytest
 from support.lab import NODES, attempt, ids, sh, until, vm
 from support.pods import Host, template
+from support.pools import WITH_AND_WITHOUT
 from support.services import NODE_ADDRESSES, answer, floating_ips, node
 
 DUAL = {"ipFamilyPolicy": "RequireDualStack"}
@@ -102,7 +103,7 @@ def test_ten_ports_of_two_protocols_all_answer(pods, services):
     for port, protocol in protocols.items():
         client.await_replies({"one"}, address, port, protocol)
     pods.kubectl("delete service web")
-    until(lambda: not services.load_balancers(), "the balancer to go", 400)
+    until(lambda: not services.load_balancers(), "the load balancer to go", 400)
 
 
 @long
@@ -263,9 +264,8 @@ def test_a_udp_client_with_one_source_port_follows_the_backend(pods, services, u
 
 
 @long
-@pytest.mark.parametrize("pools", ["noop", "neutron"])
-def test_a_rolling_update_drops_no_request(pods, services, configure, undo, pools):
-    configure("control", f"[kubernetes]\nvif_pool_driver = {pools}")
+@WITH_AND_WITHOUT
+def test_a_rolling_update_drops_no_request(pods, services, undo, pooled):
     pod = template("exec socat TCP6-LISTEN:8080,fork,reuseaddr,ipv6only=0 EXEC:hostname", None)
     pod["containers"][0] |= {
         "readinessProbe": {"tcpSocket": {"port": 8080}, "periodSeconds": 1},

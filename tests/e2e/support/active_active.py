@@ -1,4 +1,4 @@
-"""Three active controllers on `control`, and their roster. The soak shares this with the tests of active-active."""
+"""Three active controllers on `control`, and the membership that they keep in their Lease."""
 
 import contextlib
 import json
@@ -21,12 +21,12 @@ GET_MEMBERSHIP = (
 
 
 def membership() -> Membership:
-    """Empty while the API server is away."""
+    """Returns each controller's shards by its identity, or nothing while the API server is unreachable."""
     return json.loads(attempt("control", f"kubectl {GET_MEMBERSHIP} --request-timeout 5s").stdout.strip() or "{}")
 
 
 def seat(identity: str) -> str:
-    """All have one host here. The seat tells them apart, and outlasts a restart."""
+    """Returns the part of an identity that tells controllers on one host apart. It survives a restart."""
     return identity.split("_")[-2]
 
 
@@ -36,11 +36,11 @@ def owned_twice(membership: Membership) -> list[str]:
         buckets = [bucket for it in entries for bucket in it[kind]]
         found += [f"a bucket of {kind}"] * (len(buckets) > len(set(buckets)))
     found += [f"a call to {to}" for to, most in CALLS.items() if sum(it["calls"][to] for it in entries) > most]
-    return found + ["the lead"] * (sum(it["lead"] for it in entries) > 1)
+    return found + ["the leadership"] * (sum(it["lead"] for it in entries) > 1)
 
 
 def is_even(membership: Membership) -> bool:
-    """Every share has an owner, and no member has more than its part."""
+    """Whether every shard has an owner, and the shards are spread evenly."""
     entries = membership.values()
     splits = [([len(it[kind]) for it in entries], BUCKETS) for kind in ("nodes", "services")]
     splits += [([it["calls"][to] for it in entries], most) for to, most in CALLS.items()]
@@ -49,7 +49,7 @@ def is_even(membership: Membership) -> bool:
 
 
 def start(member: Service) -> None:
-    """Or restarts it, with /etc/kuryr/kuryr.conf as that is now."""
+    """Starts or restarts the controller with the current contents of /etc/kuryr/kuryr.conf."""
     if member is CONTROLLER:
         member.systemctl("restart")
     else:
@@ -69,7 +69,7 @@ class Group:
         (new,) = until(lambda: set(map(seat, membership())) - self._seats.keys(), f"{newest.unit} to join")
         self._seats[new] = newest
 
-    def lead(self) -> Service | None:
+    def leader(self) -> Service | None:
         return next((self._seats[seat(identity)] for identity, entry in membership().items() if entry["lead"]), None)
 
     def is_split_among(self, *members: Service) -> bool:
@@ -81,8 +81,8 @@ class Group:
         until(lambda: self.is_split_among(*members), f"an even split among {[it.unit for it in members]}")
 
     def history(self) -> list[Membership]:
-        """Each version that a watch has seen. The last line may be half written."""
-        return [json.loads(line) for line in (SHARE / "rosters.log").read_text().split("\n")[:-1] if line]
+        """Returns each version of the membership that the watch has seen. The log's last line may be half written."""
+        return [json.loads(line) for line in (SHARE / "memberships.log").read_text().split("\n")[:-1] if line]
 
     def check(self) -> None:
         for version in self.history():
@@ -91,12 +91,14 @@ class Group:
 
 @contextlib.contextmanager
 def formed() -> Iterator[Group]:
-    """The first controller must run with `ACTIVE` already, and is left running."""
+    """Starts two more controllers. The first must already run with `ACTIVE`, and is left running."""
     group = Group()
-    (SHARE / "rosters.log").write_text("")
+    (SHARE / "memberships.log").write_text("")
     # The loop outlasts a restart of the API server.
-    script = f"while sleep 1; do /opt/kubernetes/bin/kubectl {GET_MEMBERSHIP} --watch; done >>/lab/share/rosters.log"
-    sh("control", 'systemd-run -q --collect -u rosters -E KUBECONFIG sh -c "$(cat)"', script)
+    script = (
+        f"while sleep 1; do /opt/kubernetes/bin/kubectl {GET_MEMBERSHIP} --watch; done >>/lab/share/memberships.log"
+    )
+    sh("control", 'systemd-run -q --collect -u memberships -E KUBECONFIG sh -c "$(cat)"', script)
     try:
         group.learn_seat(CONTROLLER)
         for member in STANDBY, THIRD:
@@ -109,5 +111,5 @@ def formed() -> Iterator[Group]:
     finally:
         for member in MEMBERS:
             attempt("control", f"systemctl kill -s CONT {member.unit}")
-        attempt("control", f"systemctl stop rosters {STANDBY.unit} {THIRD.unit}")
+        attempt("control", f"systemctl stop memberships {STANDBY.unit} {THIRD.unit}")
         CONTROLLER.systemctl("start")

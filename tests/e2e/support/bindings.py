@@ -5,7 +5,7 @@ from support.pods import MTU, Host, Pods
 
 
 def assert_traffic(one: Host, other: Host) -> None:
-    """Packets of full size and a TCP stream, both ways and in each family. Both run the echo server."""
+    """Sends full-size pings and a TCP stream, both ways and in each family. Both hosts must run the echo server."""
     for caller, called in (one, other), (other, one):
         for address in called.addresses:
             assert caller.pings(address, MTU), f"no ping from {caller.addresses} to {address}"
@@ -21,7 +21,7 @@ def assert_kuryrctl_finds_no_problem(pods: Pods, name: str, node: str) -> None:
 
 
 def _await_success(command: str, machine: str) -> None:
-    """Neutron marks a port ACTIVE some time after it carries traffic."""
+    """Retries, because Neutron marks a port ACTIVE only some time after it carries traffic."""
     answers = []
     try:
         until(lambda: answers.append(kuryrctl(command, machine)) or answers[-1][0] == 0, "success", 20)

@@ -1,6 +1,6 @@
 """The soak's faults. Each returns when it has been undone.
 
-So that their memory can be followed, node2's daemon is paused but never ended, and nor is a controller that is spared.
+node2's daemon and one spared controller are paused but never ended, so that their memory use can be followed.
 """
 
 import random
@@ -13,9 +13,9 @@ from typing import Any
 
 from support.lab import SERVICES, Service, attempt, reboot, sh
 
-# Longer than the Lease, and shorter than systemd's watchdog.
+# This is longer than the Lease, and shorter than systemd's watchdog.
 PAUSE_SECONDS = 14
-# Longer than a controller may act without a renewal, and often too short for the others to take its place.
+# This is longer than a controller may act without a renewal, and often too short for the others to take its place.
 NAP_SECONDS = 7.5
 BAD_REPLY_SECONDS = 20
 
@@ -23,12 +23,12 @@ BAD_REPLY_SECONDS = 20
 @dataclass
 class Controllers:
     all: Sequence[Service]
-    lead: Callable[[], Service | None]
+    leader: Callable[[], Service | None]
     spared: Service | None = None
 
 
 def kill(service: Service) -> None:
-    """systemd starts it again."""
+    """Kills the service. systemd then starts it again."""
     service.systemctl("kill -s KILL")
 
 
@@ -49,7 +49,7 @@ def restart(machine: str, *units: str) -> None:
 
 
 def free_stuck_load_balancers() -> int:
-    """A killed Octavia forgets its queued work, and keeps those balancers locked until an operator does this."""
+    """A killed Octavia forgets its queued work, and those load balancers stay locked until an operator does this."""
     stuck = (
         "provisioning_status LIKE 'PENDING%' AND COALESCE(updated_at, created_at) < UTC_TIMESTAMP() - INTERVAL 1 MINUTE"
     )
@@ -58,7 +58,10 @@ def free_stuck_load_balancers() -> int:
 
 
 def free_stranded_custom_resources() -> int:
-    """Does what `kuryrctl gc` asks for. An API server that is starting lets a namespace go before its records."""
+    """Runs the remedy that `kuryrctl gc` prints.
+
+    An API server that is starting can delete a namespace before the custom resources in it.
+    """
     remedies = re.findall(r"Run `(kubectl create namespace .*)`", attempt("control", "kuryrctl gc").stdout)
     for remedy in remedies:
         sh("control", remedy)
@@ -78,28 +81,32 @@ def all_faults(
         return rng.choice(controllers.all)
 
     def killable() -> Service:
-        """It throws the dice alike whoever is spared, since that depends on the clock."""
+        """Picks a controller that may be killed.
+
+        It draws the same random numbers whichever one is spared, because that depends on the clock and would spoil the
+        seed.
+        """
         return next(it for it in rng.sample(controllers.all, len(controllers.all)) if it is not controllers.spared)
 
-    def kill_lead() -> None:
+    def kill_leader() -> None:
         other = killable()
-        if controllers.spared and controllers.lead() is controllers.spared:
+        if controllers.spared and controllers.leader() is controllers.spared:
             pause(controllers.spared)
-        lead = controllers.lead()
-        keep_down(lead if lead and lead is not controllers.spared else other, "KILL")
+        leader = controllers.leader()
+        keep_down(leader if leader and leader is not controllers.spared else other, "KILL")
 
-    def pause_lead() -> None:
+    def pause_leader() -> None:
         other = anyone()
-        pause(controllers.lead() or other)
+        pause(controllers.leader() or other)
 
     return {
         "kill a controller": lambda: kill(killable()),
-        "kill the lead for a while": kill_lead,
+        "kill the leader for a while": kill_leader,
         "stop a controller for a while": lambda: keep_down(killable(), "TERM"),
         "restart a controller": lambda: killable().systemctl("restart"),
         "pause a controller": lambda: pause(anyone()),
         "pause a controller briefly": lambda: pause(anyone(), NAP_SECONDS),
-        "pause the lead": pause_lead,
+        "pause the leader": pause_leader,
         "kill a daemon": partial(kill, SERVICES["node1"]),
         "pause a daemon": lambda: pause(SERVICES[rng.choice(["node1", "node2"])]),
         "restart Neutron": partial(restart, "control", "neutron"),

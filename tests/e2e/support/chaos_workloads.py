@@ -40,7 +40,7 @@ def start_pod(namespace: str, name: str, role: str, node: str) -> None:
 
 
 def create_namespace(name: str) -> None:
-    """It is labelled last, and gets no pod before that."""
+    """The label comes last, because pods are put only into labelled namespaces and must find the policy there."""
     kubectl(f"create namespace {name}")
     policies.apply(policies.document(name, "guard", GUARD))
     kubectl(f"label namespace {name} guarded=yes")
@@ -60,7 +60,7 @@ class Workloads:
             Pods(HOME).running(role)
 
     def step(self) -> None:
-        """Fails with an AssertionError if the API server is away, which is no finding."""
+        """Makes one random change. It raises AssertionError while the API server is down, which the caller ignores."""
         everything = listing("namespaces,pods,services,networkpolicies")
         publish_targets(everything)
         kind = self.rng.choices(list(MOST), [1, 8, 2, 3])[0]
@@ -109,14 +109,14 @@ def heard() -> Counter[str]:
 
 
 def sandboxes() -> set[tuple[str, str]]:
-    """Each address of each sandbox, as the nodes' kernels have it."""
+    """Returns each address of each sandbox, as the nodes' kernels have it."""
     script = 'for ns in $(ls /run/netns | grep ^cni); do ip -n $ns -o address show scope global | sed "s/^/$ns /"; done'
     lines = [line.split() for node in NODES for line in attempt(node, script).stdout.splitlines()]
     return {(words[4], words[0]) for words in lines}
 
 
 def shared_addresses() -> list[str]:
-    """One look is not of one moment, so two must agree."""
+    """Returns the addresses that two sandboxes hold. Reading the nodes takes time, so two readings must agree."""
 
     def twice(found: set[tuple[str, str]]) -> list[str]:
         return [address for address, count in Counter(address for address, _ in found).items() if count > 1]
@@ -126,7 +126,7 @@ def shared_addresses() -> list[str]:
 
 
 def divergence() -> str:
-    """The first thing that is not yet as Kubernetes has it."""
+    """Describes the first thing that does not yet match the desired state, or returns an empty string."""
     everything = listing("namespaces,pods,services,kuryrloadbalancers")
     for it in everything:
         phase = it.get("status", {}).get("phase", "Running")
@@ -136,12 +136,12 @@ def divergence() -> str:
         kind: [it for it in everything if it["kind"] == kind] for kind in ("Pod", "Service", "KuryrLoadBalancer")
     }
     vaults = [it for it in of_kind["Pod"] if it["metadata"]["labels"]["role"] == "vault"]
-    records = {it["metadata"]["name"]: it.get("status", {}) for it in of_kind["KuryrLoadBalancer"]}
+    statuses = {it["metadata"]["name"]: it.get("status", {}) for it in of_kind["KuryrLoadBalancer"]}
     targets = {it["status"]["podIP"] for it in vaults}
     for service in of_kind["Service"]:
         name, namespace = service["metadata"]["name"], service["metadata"]["namespace"]
         backends = {it["status"]["podIP"] for it in vaults if it["metadata"]["namespace"] == namespace}
-        if "settled" not in (status := records.get(name, {})) or {it["ip"] for it in status["members"]} != backends:
+        if "settled" not in (status := statuses.get(name, {})) or {it["ip"] for it in status["members"]} != backends:
             return f"Service {name} has not settled on {backends}"
         if (service["spec"]["type"] == "LoadBalancer") != bool(service["status"]["loadBalancer"]):
             return f"Service {name} has the status {service['status']}"

@@ -15,7 +15,7 @@ def set_faults(*rules: dict[str, Any]) -> None:
 
 
 class Proxy:
-    """tests/lab/guest/fault-proxy, which also lists the actions."""
+    """Controls tests/lab/guest/fault-proxy. The top of that script lists the actions that a rule can have."""
 
     CONTROLLER_CONF = f"[neutron]\nauth_url = http://{CONTROL}:15000\nendpoint_type = internal\n"
     CONTROLLER_API_CONF = f'[kubernetes]\napi_root = http://{CONTROL}:18002\ntoken_file = ""\n'

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from support import policies
+from support.features import controller_settings
 from support.lab import SHARE, ids, kubectl, neutron, pod_ports, sh, until, vm
 from support.pods import Host, Pods
 from support.policies import Json
@@ -87,11 +88,11 @@ class Grid:
         assert [port for port in pod_ports() if " pod=" in port["description"]] == []
 
     def address(self, pod: str, family: int = 0) -> str:
-        """Of a pod such as x/a."""
+        """Takes a pod's short name, such as x/a."""
         return self.pods[self.spaces[pod[0]].namespace + pod[1:]].addresses[family]
 
     def set_policies(self, specs: list[tuple[str, Json]]) -> None:
-        """The names recur, so that policies are changed in place as well as created and deleted."""
+        """Reuses the same names, so that policies are changed in place as well as created and deleted."""
         wanted = {(self.spaces[name].namespace, f"p{number}"): spec for number, (name, spec) in enumerate(specs)}
         for namespace, name in self.policies - wanted.keys():
             kubectl(f"-n {namespace} delete networkpolicy {name}")
@@ -101,7 +102,7 @@ class Grid:
         until(policies.are_applied, "the policies to be applied", 300, pause=1)
 
     def expected(self) -> dict[Cell, bool]:
-        """By `kuryrctl policy check`."""
+        """Returns whether `kuryrctl policy check` allows each call."""
         cells = {}
         for family in 0, 1:
             neighbour, node1 = self.vm.addresses[family], self.node1[family]
@@ -120,7 +121,7 @@ class Grid:
         return cells
 
     def through_node_ports(self, services: dict[str, Json], direct: Verdicts, family: int) -> dict[Cell, bool]:
-        """A call must be allowed out to the node, and in from a hidden client."""
+        """A call to a NodePort needs egress to the node, and ingress from a client whose address is hidden."""
         node_ports = [(it["name"], it["nodePort"], name) for name, spec in services.items() for it in spec["ports"]]
         admitted = {(protocol, port): direct["hidden", name, protocol, 80] for protocol, port, name in node_ports}
         cells = {Cell("control", it, NODE_ADDRESSES["node2"][family], port): ok for (it, port), ok in admitted.items()}
@@ -133,7 +134,7 @@ class Grid:
         return cells
 
     def wrong(self, expected: dict[Cell, bool]) -> dict[Cell, str]:
-        """Makes each call once."""
+        """Makes each call once, and returns those that did not end as expected."""
         others = dict.fromkeys(self.node1, node("node1")) | dict.fromkeys(self.vm.addresses, self.vm)
         others["control"] = Host("control", "", [])
         stamp = uuid.uuid4().hex[:6]
@@ -168,5 +169,5 @@ def verdicts(callers: list[str], callees: list[str], ports, family: int) -> Verd
 
 @contextlib.contextmanager
 def grid_under(conf: str) -> Iterator[Grid]:
-    with policies.enforcing_cluster(conf), contextlib.ExitStack() as undo:
+    with controller_settings(conf), contextlib.ExitStack() as undo:
         yield Grid(undo)

@@ -6,14 +6,19 @@ import subprocess
 from collections.abc import Iterator
 from typing import Any
 
+import pytest
+
 from support.lab import LAB, Service, kubectl, neutron, sh, until
 from support.pods import SERVE, Host, Pods, template
 
 Json = dict[str, Any]
 
+# Between tests the controller has no driver that suits the guest `nested`, so it must not try to give it ports.
+NESTED_NODE = pytest.mark.without("pools", "services")
+
 
 def mixed(bare_metal: str = "noop", vlan: str = "noop") -> str:
-    """Settings under which a node's label chooses its driver. Takes the pool driver of each kind of node."""
+    """Returns settings under which a node's label chooses its driver. Takes the pool driver of each kind of node."""
     mapping = f"neutron-vif:{bare_metal},nested-vlan:{vlan},nested-macvlan:noop"
     sizes = "ports_pool_min = 3\nports_pool_batch = 3"
     return f"[kubernetes]\nvif_pool_driver = multi_pool\n[vif_pool]\nvif_pool_mapping = {mapping}\n{sizes}\n"
@@ -37,7 +42,7 @@ def booted(guest: str) -> Iterator[None]:
 
 
 def use_driver(driver: str) -> None:
-    """For the guest `nested`."""
+    """Labels the guest `nested` with this VIF driver."""
     kubectl(f"label --overwrite node nested pod_vif={driver}")
 
 
@@ -52,12 +57,12 @@ def trunk() -> Json:
 
 
 def vlans() -> dict[str, int]:
-    """By the id of the subport."""
+    """Returns the VLAN id of each subport, by port id."""
     return {it["port_id"]: it["segmentation_id"] for it in trunk()["sub_ports"]}
 
 
 def paired() -> set[str]:
-    """But for the addresses that the node forwards from."""
+    """Returns the parent port's allowed addresses, without those from which the node itself forwards."""
     return {pair["ip_address"] for pair in parent()["allowed_address_pairs"]} - forwarding_addresses()
 
 
@@ -67,7 +72,10 @@ def forwarding_addresses() -> set[str]:
 
 
 def kuryr_ports() -> set[str]:
-    """A subport has one of three owners, by whether it has been attached and whether it still is."""
+    """Returns the pods' port ids.
+
+    A subport's device owner changes when it is attached, and again when it is detached.
+    """
     found = neutron("ports?fields=id&fields=name&fields=device_owner")["ports"]
     owned = [port for port in found if port["device_owner"] in ("compute:kuryr", "trunk:subport", "")]
     return {port["id"] for port in owned if not port["name"].startswith("ovn-lb-vip")}
@@ -92,7 +100,7 @@ class Guest:
         self.created: set[str] = set()
 
     def create(self, *names: str, annotations: dict[str, str] | None = None, **labels: str) -> None:
-        """All at once."""
+        """Creates the pods in one request."""
         common = {"apiVersion": "v1", "kind": "Pod", "spec": template(node=self.name)}
         items = [{**common, "metadata": {"name": name, "labels": labels, "annotations": annotations}} for name in names]
         self.pods.kubectl(
@@ -101,7 +109,7 @@ class Guest:
         self.created.update(names)
 
     def delete(self, *names: str) -> None:
-        """All at once. Only for pods that have no sandbox."""
+        """Deletes the pods in one request. They must have no sandbox."""
         self.created.difference_update(names)
         self.pods.kubectl(f"delete pods {' '.join(names)} --force --grace-period 0 --wait=false")
 
@@ -111,7 +119,7 @@ class Guest:
         return Host(self.name, f"ip netns exec {self.pods.namespace}.{name}", addresses)
 
     def start(self, name: str, script: str = SERVE, **labels: str) -> Host:
-        """Returns once the script listens on something."""
+        """Starts a pod, and waits until its script listens on a port."""
         self.create(name, **labels)
         host = self.plug(name)
         if script:

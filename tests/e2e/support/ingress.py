@@ -1,4 +1,4 @@
-"""Ingresses and Routes as the tests write them, their balancer in Octavia, and requests through real HAProxy."""
+"""Ingresses and Routes as the tests write them, their load balancer, and requests through real HAProxy."""
 
 import contextlib
 import json
@@ -10,17 +10,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from support.lab import CONF, CONTROLLER, barbican, inventory, kubectl, octavia, pod_ports, sh, until, write
+import pytest
+
+from support.lab import barbican, inventory, kubectl, octavia, pod_ports, sh, until
 from support.pods import Host, Pods, template
 
 Json = dict[str, Any]
 
 CLASS = "kuryr"
-HANDLED = f"[kubernetes]\nenabled_handlers = vif,ingress\n[ingress]\nmain_class = {CLASS}\n"
+# These tests compare all that Octavia and Neutron hold, so neither Services nor pools may add to it.
+ONLY_INGRESSES = pytest.mark.without("pools", "services")
 OUTSIDE = Host("node1", "ip netns exec public", ["203.0.113.1"])
 UNSERVED = "503"
 
-# Answers with its argument, and then with the headers that the balancer has added.
+# Answers with its argument, and then with the headers that the load balancer has added.
 REPLY = r"""#!/bin/sh
 while read -r line && [ ${#line} -gt 1 ]; do case $line in [Xx]-[Ff]orwarded-*) added="$added $line";; esac; done
 printf 'HTTP/1.0 200 OK\r\n\r\n%s%s' "$1" "$added" | tr -d '\r'
@@ -40,7 +43,7 @@ class Certificate:
 
 
 def issue(*hosts: str, key: str = "ec -pkeyopt ec_paramgen_curve:P-256", expired: bool = False) -> Certificate:
-    """With its issuer, and with no common name. Octavia checks every key at each call, which is slow for RSA."""
+    """Returns a certificate with its issuer and no common name. The key is EC, which Octavia checks faster than RSA."""
     authority = "/lab/share/pki/front-proxy-ca"
     validity = "-not_before 20200101000000Z -not_after 20200202000000Z" if expired else ""
     made = sh(
@@ -74,7 +77,7 @@ def tls(secret: str, *hosts: str) -> Json:
 
 
 def put(api_version: str, kind: str, metadata: Json, **fields: Any) -> None:
-    """Creates or changes it. A field that an earlier call set, and this one does not, is removed."""
+    """Creates or changes an object. A field that an earlier call set, and this one does not, is removed."""
     body = {"apiVersion": api_version, "kind": kind, "metadata": metadata, **fields}
     kubectl("apply --validate=false -f -", json.dumps(body))
 
@@ -95,7 +98,7 @@ class Tenant(Pods):
         put(api_version, kind, {"namespace": self.namespace, "name": name, **(metadata or {})}, **fields)
 
     def server(self, name: str, on: str = "node1") -> None:
-        """A pod that answers with its name, behind a Service of that name."""
+        """Starts a pod that answers with its name, behind a Service of that name."""
         listen = "socat TCP-LISTEN:{},fork,reuseaddr EXEC:'sh /tmp/reply {}'".format
         spec = template(f'echo "$REPLY" >/tmp/reply; {listen(8080, name)} & {listen(8081, f"{name}-other")}', on)
         spec["containers"][0] |= {
@@ -106,7 +109,7 @@ class Tenant(Pods):
         self.apply("v1", "Service", name, {"selector": {name: "yes"}, "ports": PORTS})
 
     def let_secrets_be_read(self) -> None:
-        """As docs/ingress.md says."""
+        """Creates the RoleBinding that docs/ingress.md asks for."""
         self.kubectl(
             "create rolebinding kuryr-ingress --clusterrole=kuryr:ingress-secrets"
             " --serviceaccount=kube-system:kuryr-controller --group=kuryr:controllers"
@@ -133,7 +136,7 @@ class Tenant(Pods):
         return address
 
     def warnings(self, name: str) -> dict[str, str]:
-        """The messages on one object, by reason."""
+        """Returns the messages of the Warning Events on one object, by reason."""
         found = json.loads(self.kubectl(f"get events --field-selector involvedObject.name={name} -o json"))["items"]
         return {it["reason"]: it["message"] for it in found if it["type"] == "Warning"}
 
@@ -146,7 +149,7 @@ class Tenant(Pods):
 
 
 def listed(kind: str) -> list[Json]:
-    """The tests have one balancer at a time, so all that Octavia has belongs to that."""
+    """The tests have one load balancer at a time, so all that Octavia lists belongs to that one."""
     return octavia(kind)[kind]
 
 
@@ -173,7 +176,7 @@ def kuryr_ingresses() -> list[Json]:
 
 
 def settle() -> None:
-    """A record may still be settled on what was before a change, so it must also stay as it is for a while."""
+    """Waits until the KuryrIngress is settled and stays unchanged, since "settled" may date from before the change."""
 
     def is_settled() -> bool:
         before = kuryr_ingresses()
@@ -186,17 +189,17 @@ def settle() -> None:
 
 
 def await_only(expected: set[str]) -> None:
-    """Until no class has a balancer, and OpenStack holds just this."""
+    """Waits until no IngressClass has a load balancer, and OpenStack holds exactly these resources."""
     with contextlib.suppress(AssertionError):
-        until(lambda: not kuryr_ingresses() and everything() == expected, "the balancer to go", pause=1)
+        until(lambda: not kuryr_ingresses() and everything() == expected, "the load balancer to go", pause=1)
     assert (kuryr_ingresses(), everything()) == ([], expected)
 
 
 def await_no_load_balancer() -> None:
-    """Until the class has no object left, and keeps only its address."""
+    """Waits until the IngressClass serves nothing, and has kept only its address."""
     until(
         lambda: [it["status"].get("settled") for it in kuryr_ingresses()] == ["no balancer"],
-        "the balancer to go",
+        "the load balancer to go",
         300,
         1,
     )
@@ -204,7 +207,7 @@ def await_no_load_balancer() -> None:
 
 
 class Gateway:
-    """HAProxy with the balancer as Octavia has it now, called from the public network."""
+    """HAProxy with the load balancer's current configuration, called from the public network."""
 
     def __init__(self, address: str) -> None:
         self.address = address
@@ -219,13 +222,13 @@ class Gateway:
         until(lambda: self.ask("http://any.test/") != ["000"], "HAProxy to be reached")
 
     def curl(self, url: str) -> str:
-        """The path is sent as it is. `certificate` checks what this lets pass."""
+        """Returns a command that sends the path unchanged. It accepts any certificate; `certificate` checks those."""
         scheme, host, target = re.split("://|(?=/)", url, maxsplit=2)
         where = ["--connect-to", f"::{self.address}:{443 if scheme == 'https' else 80}", "--request-target", target]
         return shlex.join(["curl", "-sk", "-m", "3", *where, f"{scheme}://{host}/"])
 
     def ask(self, *urls: str) -> list[str]:
-        """For each, the name of the pod that answered, or else the status and where it points. 000 is no answer."""
+        """Returns for each URL the pod that answered, or else the HTTP status and location. "000" means no answer."""
         show = r"-w '\n%{http_code} %header{location}\t'"
         replies = OUTSIDE.run("\n".join(f"{self.curl(url)} {show} || true" for url in urls) + "\necho end")
         parts = (reply.rpartition("\n") for reply in replies.split("\t")[:-1])
@@ -238,11 +241,11 @@ class Gateway:
         assert self.answers(table) == table
 
     def forwarded(self, url: str) -> dict[str, str]:
-        """The headers X-Forwarded-*, as the pod got them."""
+        """Returns the X-Forwarded-* headers that the pod received."""
         return dict(re.findall(r"x-forwarded-(\w+): (\S+)", OUTSIDE.run(self.curl(url)).lower()))
 
     def certificate(self, host: str | None) -> str:
-        """The chain that is shown for this SNI."""
+        """Returns the certificate chain that is presented for this server name."""
         name = f"-servername {host}" if host else "-noservername"
         return chain_in(OUTSIDE.run(f"openssl s_client -showcerts -connect {self.address}:443 {name} </dev/null"))
 
@@ -252,21 +255,8 @@ def both(table: dict[str, str]) -> dict[str, str]:
 
 
 def redirected(table: dict[str, str]) -> dict[str, str]:
-    """For hosts that have a certificate."""
+    """Returns the expected answers for hosts that have a certificate, whose port 80 redirects to HTTPS."""
     return both(table) | {f"http://{url}": f"302 https://{url}" for url in table}
-
-
-@contextlib.contextmanager
-def ingress_handled() -> Iterator[None]:
-    original = sh("control", f"cat {CONF}")
-    write("control", CONF, f"{original}\n{HANDLED}")
-    try:
-        CONTROLLER.restart()
-        yield
-        assert CONTROLLER.show("NRestarts") == "0"
-    finally:
-        write("control", CONF, original + "\n")
-        CONTROLLER.restart()
 
 
 @dataclass
@@ -296,7 +286,7 @@ def tenants_with_servers() -> Iterator[Tenants]:
 
 @contextlib.contextmanager
 def leaving_nothing() -> Iterator[None]:
-    """The class exists meanwhile. It goes first, which takes the whole balancer away in one call."""
+    """Keeps the IngressClass for the block. It is deleted first, which removes the whole load balancer in one call."""
     before = everything()
     put_class()
     try:

@@ -6,7 +6,8 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from support.lab import LAB, NODES, SERVICES, kubectl, leftovers, neutron, pod_ports, sh, until
+from support.features import await_steady_state
+from support.lab import LAB, NODES, SERVICES, kubectl, neutron, nodes_are_clean, pod_ports, sh, until
 from support.pods import MTU, Pods
 
 ROOT = Path(__file__).parents[3]
@@ -18,7 +19,7 @@ SAVED = "/root/etc-kuryr"
 
 
 def run(*command: str | Path) -> str:
-    """On the host."""
+    """Runs a command on the host, outside the lab."""
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
     return done.stdout.strip()
@@ -31,7 +32,7 @@ def only(pattern: str) -> Path:
 
 
 def present(machine: str, *paths: str) -> list[str]:
-    """Those that exist. They may be patterns."""
+    """Returns the paths that exist. They may be shell patterns."""
     return sh(machine, f"ls -d {' '.join(paths)} 2>/dev/null || true").split()
 
 
@@ -47,6 +48,7 @@ def shared_files_are_installed(machine: str, program: str) -> None:
 
 @contextlib.contextmanager
 def debs_purged() -> Iterator[None]:
+    await_steady_state()
     for machine, service in SERVICES.items():
         sh(machine, f"cp -aT /etc/kuryr {SAVED}; dpkg --purge {service.unit} kuryr-common")
     try:
@@ -63,7 +65,7 @@ def configure_as_deployed(machine: str) -> None:
 
 @contextlib.contextmanager
 def namespace() -> Iterator[Pods]:
-    """Like the fixture `pods`, but with no opinion on how Kuryr runs."""
+    """Like the fixture `pods`, but it does not assume that Kuryr runs under systemd."""
     pods = Pods(f"test-{uuid.uuid4().hex[:8]}")
     kubectl(f"create namespace {pods.namespace}")
     pods.kubectl("wait --for create serviceaccount/default")
@@ -77,11 +79,11 @@ def namespace() -> Iterator[Pods]:
 
 def nothing_is_left() -> None:
     until(lambda: not pod_ports(), "the Neutron ports to go")
-    until(lambda: not any(map(leftovers, NODES)), "the links, bridge ports and records to go")
+    until(nodes_are_clean, "the links, bridge ports and state files to go")
 
 
 def pod_test(pods: Pods) -> None:
-    """A pod on each node is a Neutron port, and they reach each other with full packets of both families."""
+    """Checks that a pod on each node is a Neutron port, and that they exchange full-size packets in both families."""
     one, other = (pods.start(f"on-{node}", node) for node in NODES)
     for source, target in (one, other), (other, one):
         assert [":" in address for address in target.addresses] == [False, True]

@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -38,19 +39,25 @@ def kubectl(arguments: str, stdin: str = "") -> str:
 
 
 def kuryrctl(arguments: str, machine: str = "control") -> tuple[int, Any]:
-    """Its exit code, and what it printed with `-o json`. On a node it has only the daemon's credentials."""
+    """Returns the exit code and the JSON output. On a node, kuryrctl has only the daemon's credentials."""
     done = attempt(machine, f"{'' if machine == 'control' else 'unset KUBECONFIG; '}kuryrctl -o json {arguments}")
     assert done.stdout, done.stderr
     return done.returncode, json.loads(done.stdout)
 
 
 def until(find: Callable[[], Any], what: str, seconds: float = 90, pause: float = 0.3) -> Any:
-    """The limit only keeps a broken run from hanging. No test measures speed with it."""
+    """Returns the function's first true result. The time limit only stops a broken run from hanging."""
     deadline = time.monotonic() + seconds
     while not (found := find()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(pause)
     return found
+
+
+def at_once(*calls: Callable[[], Any]) -> list[Any]:
+    """Runs the calls in parallel and returns their results. The checks around each test would otherwise be slow."""
+    with ThreadPoolExecutor() as threads:
+        return list(threads.map(lambda call: call(), calls))
 
 
 @cache
@@ -94,7 +101,7 @@ def octavia(path: str, method: str = "GET", body: Any = None) -> Any:
 
 
 def barbican(path: str, method: str = "GET") -> Any:
-    """Not even an admin is shown another project's secrets."""
+    """Calls as the user `kuryr`, because Barbican shows a project's secrets not even to an admin."""
     return call(f"http://{CONTROL}:9311/v1/{path}", method, None, project_token(int(time.time()) // 1800))
 
 
@@ -103,17 +110,33 @@ def keystone(path: str, method: str = "GET", body: Any = None, token: str | None
 
 
 def pod_ports(uid: str | None = None) -> list[dict[str, Any]]:
-    """The Python Kuryr's ports have the bare UID as their device id."""
+    """Returns Kuryr's ports for pods, warm ones included, or those that were made for the pod with this UID.
+
+    The Python Kuryr uses the bare UID as the device id.
+    """
     of_pod = f"&device_id=pod={uid}&device_id={uid}" if uid else ""
     return neutron(f"ports?device_owner=compute:kuryr{of_pod}")["ports"]
 
 
+def slots(node: str) -> list[dict[str, Any]]:
+    """Returns the daemon's file for each pooled port. The state of a port that waits for a pod is "parked"."""
+    return [json.loads(line) for line in sh(node, "cat /run/kuryr/slots/*.json 2>/dev/null | jq -c .").splitlines()]
+
+
 def leftovers(node: str) -> list[str]:
-    """Every trace of a pod on the node: bridge ports, links and the daemon's record."""
-    everything = "ovs-vsctl list-ports br-int; ls /sys/class/net /run/kuryr/{attachments,slots}"
+    """Returns each pod's bridge port, link and attachment file. Warm ports that wait for a pod are left out."""
+    everything = "ovs-vsctl list-ports br-int; ls /sys/class/net /run/kuryr/attachments"
     # Neutron's L3 agent names its links as we do.
-    others = sh(node, "ovs-vsctl --bare --columns name find interface 'external_ids:vm-uuid{!=}kuryr'").split()
-    return [name for name in sh(node, everything).split() if name.startswith(("tap", "veth")) and name not in others]
+    not_ours = "ovs-vsctl --bare --columns name find interface 'external_ids:vm-uuid{!=}kuryr'"
+    links = 'select(.state == "parked").port[:11] | "tap" + ., "veth" + .'
+    parked = f"cat /run/kuryr/slots/*.json 2>/dev/null | jq -r '{links}'"
+    names, _, others = sh(node, f"{everything}; echo ---; {not_ours}; {parked}").partition("---")
+    return [name for name in names.split() if name.startswith(("tap", "veth")) and name not in others.split()]
+
+
+def nodes_are_clean() -> bool:
+    """Whether the nodes have nothing of a pod and no warm port either."""
+    return not any(leftovers(node) or slots(node) for node in NODES)
 
 
 def vm(*arguments: str) -> list[str]:
@@ -143,7 +166,7 @@ class Service:
         until(lambda: self.probe("ready") == "ok", f"{self.unit} on {self.machine} to be ready")
 
     def log(self) -> str:
-        """Since its last start."""
+        """Returns the service's log since its last start."""
         return sh(
             self.machine, f"journalctl --sync; journalctl -o cat _SYSTEMD_INVOCATION_ID={self.show('InvocationID')}"
         )
@@ -170,7 +193,7 @@ def cluster_id() -> str:
 
 
 def inventory() -> set[str]:
-    """All that is in Neutron and Octavia, but for the group that Neutron gives a project at its first use."""
+    """Returns all that Neutron and Octavia hold, except the default security group of each project."""
     kinds = "ports", "networks", "subnets", "security_groups", "floatingips"
     found = {kind: neutron(kind.replace("_", "-"))[kind] for kind in kinds} | octavia("loadbalancers")
     each = ((kind, it) for kind, items in found.items() for it in items if it.get("name") != "default")

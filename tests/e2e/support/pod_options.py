@@ -1,12 +1,14 @@
-"""What a pod can choose by annotation, and the operator who makes and grants it."""
+"""The options that a pod can set by annotation, and the operator who makes and grants what they name."""
 
 import contextlib
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from support.features import SHORT_GRACE_PERIOD
 from support.lab import CONTROLLER, NODES, ids, keystone, kubectl, kuryrctl, neutron, pod_ports, sh, until, vm
 from support.pods import SERVE, Host, Pods, template
+from support.pools import ports_in_use
 from support.services import answer, floating_ips, node
 
 Json = dict[str, Any]
@@ -14,11 +16,11 @@ Json = dict[str, Any]
 PREFIX = "kuryr.openstack.org/"
 BORROWED = "compute:kuryr-borrowed"
 TWO_PORTS = f"{answer('one', 81)} & {answer('two', 82)}"
-OFTEN = "[collector]\ninterval = 3\n"
+OFTEN = SHORT_GRACE_PERIOD + "interval = 3\n"
 
 
 def annotations(**options: str) -> dict[str, str]:
-    """The keys are written as in `floating_ip` and `ingress_bandwidth`."""
+    """Returns the annotations for options that are written like `floating_ip` and `ingress_bandwidth`."""
     dashed = {key.replace("_", "-"): value for key, value in options.items()}
     return {("kubernetes.io/" if key.endswith("-bandwidth") else PREFIX) + key: value for key, value in dashed.items()}
 
@@ -62,7 +64,7 @@ def is_waiting(pods: Pods, name: str) -> bool:
 
 
 def refused(pods: Pods, name: str, reason: str) -> str:
-    """Returns the message, once it is clear that the pod has no port."""
+    """Waits for a Warning Event, checks that the pod has no port, and returns the Event's message."""
     message = await_warning(pods, name, reason)
     assert is_waiting(pods, name) and pod_ports(pods.get(name)["metadata"]["uid"]) == []
     return message
@@ -77,7 +79,7 @@ def port_of(pods: Pods, name: str) -> Json:
 
 
 def floating(ip: Json) -> Json:
-    """As it is now."""
+    """Reads the floating IP again."""
     return neutron(f"floatingips/{ip['id']}")["floatingip"]
 
 
@@ -94,7 +96,7 @@ def await_echo(caller: Host, address: str) -> None:
 
 
 def open_ports(caller: Host, server: Host) -> set[int]:
-    """Of a server that runs TWO_PORTS."""
+    """Returns the ports that answer on a server that runs TWO_PORTS."""
     until(lambda: len(server.run("ss -Hltn").splitlines()) == 2, "the server to listen")
     return {number for number in (81, 82) if caller.replies(server.addresses[0], number) != {"none"}}
 
@@ -107,11 +109,13 @@ def remove_kuryr_ports(pods: Pods, *names: str) -> None:
     pods.kubectl(f"delete kuryrport {listed}")
     CONTROLLER.restart()
     for name in names:
-        until(lambda name=name: (pods.get(name, "kuryrport") or {}).get("status", {}).get("vifs"), f"{name}'s record")
+        until(
+            lambda name=name: (pods.get(name, "kuryrport") or {}).get("status", {}).get("vifs"), f"{name}'s KuryrPort"
+        )
 
 
 def explained(pods: Pods, name: str) -> str:
-    """What `kuryrctl explain` says of a sound pod. Neutron marks a port ACTIVE some time after it carries traffic."""
+    """Waits until `kuryrctl explain` finds no fault, since a port turns ACTIVE late. Returns its output."""
     answers = []
     try:
         until(lambda: answers.append(kuryrctl(f"explain pod {pods.namespace}/{name}")) or answers[-1][0] == 0, "0", 20)
@@ -126,7 +130,7 @@ def assert_no_orphans() -> None:
 
 
 class StatefulSet:
-    """Its pods ask for lasting addresses, and are replaced only when the test deletes them."""
+    """A StatefulSet whose pods have these options. They are replaced only when the test deletes them."""
 
     def __init__(self, pods: Pods, name: str = "db", replicas: int = 1, **options: str) -> None:
         self.pods, self.name = pods, name
@@ -151,7 +155,7 @@ class StatefulSet:
         self.pods.kubectl(f"wait --for jsonpath={{.status.observedGeneration}}={generation} statefulset/{self.name}")
 
     def move(self, to: str, *, force: bool = False) -> None:
-        """Returns once the first ordinal has a new pod, which need not run."""
+        """Moves the first pod to a node. Returns once its replacement exists, which may be before that runs."""
         name = f"{self.name}-0"
         old = self.pods.get(name)["metadata"]["uid"]
         self.change(template={"spec": {"nodeSelector": self.selector(to)}})
@@ -161,7 +165,7 @@ class StatefulSet:
 
 @contextlib.contextmanager
 def handed_over(address: str, giver: str, taker: str) -> Iterator[None]:
-    """Within the block the address leaves a sandbox of one node, and only then appears in one of the other."""
+    """Checks that within the block the address leaves one node's sandbox before it appears on the other node."""
 
     def samples(on: str) -> list[list[float]]:
         lines = sh(on, "cat /run/holders.log").splitlines()[:-1]
@@ -170,11 +174,11 @@ def handed_over(address: str, giver: str, taker: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for on in NODES:
             node(on).spawn(stack, "holders", f"exec /lab/guest/holders {address}")
-        until(lambda: samples(giver) and samples(taker), "the first looks")
+        until(lambda: samples(giver) and samples(taker), "the first samples")
         yield
         until(lambda: samples(taker)[-1][0], f"{taker} to hold {address}")
         arrived = min(after for count, _, after in samples(taker) if count)
-        until(lambda: samples(giver)[-1][1] > arrived, f"a later look at {giver}")
+        until(lambda: samples(giver)[-1][1] > arrived, f"a later sample of {giver}")
         last_held = max(before for count, before, _ in samples(giver) if count)
         assert last_held < arrived, f"both nodes held {address} for {last_held - arrived:.2f} s or more"
 
@@ -189,7 +193,7 @@ def other_project() -> Iterator[str]:
 
 
 class Operator:
-    """All that it makes lasts until the test ends. By then Kuryr must have deleted what it made itself."""
+    """Makes OpenStack resources that last until the test ends. By then Kuryr must have deleted what it made itself."""
 
     def __init__(
         self, pods: Pods, configure: Callable[..., None], create: Callable[..., Any], undo: contextlib.ExitStack
@@ -199,14 +203,14 @@ class Operator:
         undo.callback(until, lambda: not (floating_ips() or qos_policies()), "floating IPs and QoS policies to go")
 
     def grant(self, more: str = "", *, lasting: bool = False, to: str = "", **options: str) -> None:
-        """Replaces all earlier grants. Each option is a list with commas, granted to the test's namespace."""
+        """Replaces all earlier grants. Each option is a comma-separated list, granted to the test's namespace."""
         to = to or self.pods.namespace
         lines = [f"{key} = {', '.join(f'{to}:{it}' for it in what.split(','))}" for key, what in options.items()]
         lines += [f"lasting_addresses = {to}"] if lasting else []
         self.configure("control", "\n".join([more, "[grants]", *lines]))
 
     def namespace(self, **defaults: str) -> Pods:
-        """A further one, which has no grant."""
+        """Creates another namespace, which has no grant."""
         pods = Pods(f"{self.pods.namespace}-{len(self.namespaces)}")
         metadata = {"name": pods.namespace, "annotations": annotations(**defaults)}
         namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}
@@ -221,7 +225,7 @@ class Operator:
             kubectl(f"delete namespace {pods.namespace} --wait=false --ignore-not-found")
 
     def subnet(self, name: str, cidr: str, beside: Json | None = None, **network: Any) -> Json:
-        """On a new network with these fields, or on that of another subnet."""
+        """Creates a subnet on a new network with these fields, or on the network of the subnet `beside`."""
         owner = beside or self.create("network", name=name, **network)
         place = {"network_id": owner.get("network_id", owner["id"]), "project_id": owner["project_id"]}
         return self.create(
@@ -229,14 +233,14 @@ class Operator:
         )
 
     def route(self, subnet: Json) -> None:
-        """Puts it on the pods' router."""
+        """Adds the subnet to the pods' router."""
         router, body = f"routers/{ids()['ROUTER']}", {"subnet_id": subnet["id"]}
         interface = neutron(f"{router}/add_router_interface", "PUT", body)["port_id"]
         self.undo.callback(neutron, f"{router}/remove_router_interface", "PUT", body)
         until(lambda: port(interface)["status"] == "ACTIVE", "the router's interface")
 
     def group(self, name: str, *admitted: int, **fields: Any) -> str:
-        """It admits TCP over IPv4 to these ports."""
+        """Creates a security group that admits TCP over IPv4 to these ports."""
         group = self.create("security_group", name=name, **fields)
         for number in admitted:
             rule = {"direction": "ingress", "protocol": "tcp", "port_range_min": number, "port_range_max": number}
@@ -261,7 +265,7 @@ class Operator:
         return policy["id"]
 
     def vm(self, name: str, on: str, *arguments: str) -> Host:
-        """A stand-in VM that runs the echo server."""
+        """Starts a stand-in VM that runs the echo server."""
         self.undo.callback(vm, "remove", name, on)
         guest = Host(on, f"ip netns exec {name}", vm("add", name, on, *arguments))
         guest.spawn(self.undo, f"serve-{name}", SERVE)
@@ -270,4 +274,4 @@ class Operator:
 
 
 def await_no_ports() -> None:
-    until(lambda: not pod_ports(), "the Neutron ports to go", 30)
+    until(lambda: not ports_in_use(), "the Neutron ports to go", 30)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from support.lab import attempt, kubectl, pod_ports, sh, until
+from support.lab import attempt, kubectl, neutron, pod_ports, sh, until
 
 SERVE = "exec socat TCP6-LISTEN:8080,fork,reuseaddr,ipv6only=0 EXEC:cat"
 MTU = 1442
@@ -34,7 +34,7 @@ class Host:
         sh(self.machine, f"{run} {self.prefix} sh -c {shlex.quote(script)}")
 
     def answered(self, calls: dict[str, tuple[str, str, int]]) -> set[str]:
-        """Makes all calls at once, each a protocol, an address and a port of `probe serve`."""
+        """Makes all calls to `probe serve` at once, and returns the keys of those that were answered."""
         lines = "".join(f"{token} {protocol} {address} {port}\n" for token, (protocol, address, port) in calls.items())
         return set(sh(self.machine, f"{self.prefix} /lab/guest/probe call", lines).split())
 
@@ -49,13 +49,13 @@ class Host:
         return self.attempt(script).stdout.strip() == "200000"
 
     def replies(self, address: str, port: int = 80, protocol: str = "TCP", times: int = 1) -> set[str]:
-        """Each from a new source port. A call without a reply counts as "none"."""
+        """Calls that many times, each from a new source port, and returns the replies. No reply counts as "none"."""
         target = f"{protocol}:[{address}]:{port}" if ":" in address else f"{protocol}:{address}:{port}"
         call = f"echo | socat -t 1 - {target}" if protocol == "UDP" else f"socat -u -T 3 {target},connect-timeout=1.5 -"
         return set(self.run(f'for n in $(seq {times}); do echo "$({call} | grep . || echo none)"; done').split())
 
     def await_replies(self, names: set[str], address: str, port: int = 80, protocol: str = "TCP") -> None:
-        """Waits until exactly these answer there."""
+        """Waits until the replies from that address are exactly these names."""
         times = 8 * len(names) - 7 if protocol == "TCP" else len(names)
         until(lambda: self.replies(address, port, protocol) <= names, f"{names} on {protocol} {address} {port}")
         until(lambda: self.replies(address, port, protocol, times) == names, f"all of {names} on {address} {port}")
@@ -75,7 +75,7 @@ class Pods:
         return kubectl(f"-n {self.namespace} {arguments}", stdin)
 
     def tenant(self) -> str:
-        """Returns the kubectl of one who may do anything in the namespace, and to it."""
+        """Returns the kubectl command of a user who has every right in the namespace and none outside it."""
         self.kubectl("create rolebinding all --clusterrole cluster-admin --user tenant")
         return f"kubectl --as tenant -n {self.namespace}"
 
@@ -88,7 +88,7 @@ class Pods:
         return self.apply("v1", "Pod", name, template(script, node, **spec))
 
     def create_without_sandbox(self, name: str) -> str:
-        """kubelet waits for the volume for ever, which leaves the CNI calls to the test."""
+        """The pod has a volume that never appears, so kubelet makes no sandbox and leaves the CNI calls to the test."""
         spec = template(volumes=[{"name": "absent", "configMap": {"name": "absent"}}])
         spec["containers"][0]["volumeMounts"] = [{"name": "absent", "mountPath": "/absent"}]
         return self.apply("v1", "Pod", name, spec)
@@ -100,7 +100,7 @@ class Pods:
         self.kubectl(f"delete pod {name} --force --grace-period 0")
 
     def running(self, name: str) -> Host:
-        """Commands run in its network namespace with the node's programs, which are fuller than the image's."""
+        """Waits until the pod runs. Commands then use the node's programs, because the image has few."""
         pod = until(lambda: (pod := self.get(name)) and pod["status"]["phase"] == "Running" and pod, f"{name} to run")
         node, container = pod["spec"]["nodeName"], pod["status"]["containerStatuses"][0]["containerID"].split("//")[1]
         pid = sh(node, f"cat /run/containerd/io.containerd.runtime.v2.task/k8s.io/{container}/init.pid")
@@ -117,7 +117,9 @@ class Pods:
         return json.loads(until(annotation, f"the annotation of {name}"))["eth0"]
 
     def only_port(self, name: str) -> dict[str, Any]:
-        (port,) = pod_ports(self.get(name)["metadata"]["uid"])
+        """A port that was made for the pod has its UID as the device id. A warm port is known only to Kubernetes."""
+        made_for_it = pod_ports(self.get(name)["metadata"]["uid"])
+        (port,) = made_for_it or neutron(f"ports?id={self.interface(name)['port_id']}")["ports"]
         return port
 
     def events(self, reason: str | None = None) -> list[str]:
@@ -131,7 +133,7 @@ class Pods:
 
 
 class RunningPing:
-    """Twenty packets a second for as long as the `with` block lasts, of which none may be lost.
+    """Sends twenty pings a second for as long as the `with` block lasts. None may be lost.
 
     If a port is plugged meanwhile, both ends must be on one node: a userspace bridge then drops a tunnelled packet.
     """
@@ -164,7 +166,7 @@ class RunningPing:
 
 @contextlib.contextmanager
 def running_stream(source: Host, address: str, unit: str = "stream") -> Iterator[None]:
-    """One TCP connection to port 8080 that sends twenty lines a second, all of which must come back."""
+    """Sends twenty lines a second over one TCP connection to port 8080. All must come back."""
     stream = f"(n=0; while sleep 0.05; do echo $((n += 1)); done) | socat -T 3 - TCP:{address}:8080"
 
     def lines() -> list[str]:

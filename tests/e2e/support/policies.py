@@ -1,17 +1,13 @@
-"""NetworkPolicies as the tests write them, and their groups as Neutron has them."""
+"""NetworkPolicies as the tests write them, and their security groups in Neutron."""
 
-import contextlib
 import json
-from collections.abc import Iterator
 from typing import Any
 
 from support.lab import NODES, SHARE, attempt, kubectl, neutron, until
 from support.pods import Host, Pods, template
-from support.services import connected_cluster
 
 Json = dict[str, Any]
 
-ENFORCED = "[kubernetes]\nenabled_handlers = vif,service,policy\npod_security_groups_driver = policy\n"
 PER_NAMESPACE = """[kubernetes]
 pod_subnets_driver = namespace
 [namespace_subnet]
@@ -31,28 +27,19 @@ def block(cidr: str, *exceptions: str) -> Json:
 
 
 def groups() -> dict[str, Json]:
-    """By their purpose."""
+    """Returns the policies' security groups by purpose, such as "open-egress" or "base/node1"."""
     found = neutron("security-groups")["security_groups"]
     return {it["description"].partition("group=policy/")[2]: it for it in found if "group=policy/" in it["description"]}
 
 
 def namespace_networks() -> dict[str, Json]:
-    """By the UID of their namespace."""
+    """Returns the namespaces' own networks, by the UID of the namespace."""
     found = neutron("networks")["networks"]
     return {it["description"].partition("namespace=")[2]: it for it in found if "namespace=" in it["description"]}
 
 
-@contextlib.contextmanager
-def enforcing_cluster(more: str = "") -> Iterator[None]:
-    with connected_cluster(ENFORCED + more):
-        yield
-    until(lambda: not kubectl("get kuryrportpools,kuryrnetworks,kuryrnetworkpolicies -A -o name"), "the records to go")
-    until(lambda: not groups(), "the policies' groups to go")
-    assert namespace_networks() == {}
-
-
 def start_server(pods: Pods, name: str, on: str = "node1", ports: tuple[Json, ...] = (), **labels: str) -> None:
-    """It runs `probe serve` on 80 and 81, with the node's files, and has a readiness probe."""
+    """Creates a pod that runs `probe serve` on ports 80 and 81 from the node's files, and has a readiness probe."""
     spec = template("", on, volumes=[{"name": "node", "hostPath": {"path": "/"}}])
     spec["containers"][0] |= {
         "command": ["chroot", "/node", "/lab/guest/probe", "serve", "80", "81"],
@@ -80,8 +67,8 @@ def apply(*documents: Json) -> None:
 def are_applied() -> bool:
     found = json.loads(kubectl("get networkpolicies,kuryrnetworkpolicies -A -o json"))["items"]
     policies = {(it["metadata"]["uid"], it["metadata"]["generation"], True) for it in found if it["kind"][0] == "N"}
-    records = (it["status"] for it in found if it["kind"][0] == "K")
-    return policies == {(it.get("policyUid"), it.get("policyGeneration"), it.get("applied")) for it in records}
+    statuses = (it["status"] for it in found if it["kind"][0] == "K")
+    return policies == {(it.get("policyUid"), it.get("policyGeneration"), it.get("applied")) for it in statuses}
 
 
 def check(*arguments: str) -> Any:
@@ -89,7 +76,10 @@ def check(*arguments: str) -> Any:
 
 
 def await_access(caller: Host, allowed: list[str], refused: list[str]) -> None:
-    """Each call is like "10.0.0.1 80", and is made over TCP and UDP. Of the refused ones no datagram may arrive."""
+    """Waits until just the allowed calls, written like "10.0.0.1 80", are answered over TCP and UDP.
+
+    No datagram of a refused call may arrive.
+    """
     rounds = iter(range(10**6))
     seen: dict[str, Any] = {}
 

@@ -34,7 +34,7 @@ def build(spec: Path, scratch: Path, suffix: str = "", **macros: str | Path) -> 
 
 
 def build_next_release(scratch: Path) -> None:
-    """The source package again, with a later release and the same programs."""
+    """Rebuilds the source package with a later release number and the same programs."""
     programs = scratch / "unpacked"
     programs.mkdir()
     for name in OURS:

@@ -1,14 +1,13 @@
-"""Services in a test's own namespace, and their balancers as Octavia has them."""
+"""Services in a test's own namespace, and their load balancers in Octavia."""
 
 import contextlib
 import json
 from collections.abc import Iterator
 from typing import Any
 
-from support.lab import CONF, CONTROLLER, NODES, kubectl, neutron, octavia, sh, until, write
+from support.lab import kubectl, neutron, octavia, sh, until
 from support.pods import Host, Pods, template
 
-CONNECTED = "[kubernetes]\nenabled_handlers = vif,service\nconnect_nodes = true\n"
 NODE_ADDRESSES = {"node1": ["192.0.2.11", "2001:db8::11"], "node2": ["192.0.2.12", "2001:db8::12"]}
 OTHER_PROXY = "service.kubernetes.io/service-proxy-name"
 WEB = [{"port": 80, "targetPort": 8080}]
@@ -41,42 +40,19 @@ def vip_ports() -> list[str]:
 
 
 def set_status(table: str, key: str, status: str) -> None:
-    """No call to Octavia does this."""
+    """Writes to Octavia's database, because no API call sets a provisioning status."""
     sh("control", f"""mariadb octavia -e "update {table} set provisioning_status = '{status}' where id = '{key}'" """)
 
 
 @contextlib.contextmanager
 def api_service_withheld() -> Iterator[None]:
-    """default/kubernetes cannot be deleted, but it can be given to another proxy."""
+    """Takes default/kubernetes away from Kuryr. It cannot be deleted, so it is labelled for another proxy."""
     kubectl(f"label service kubernetes {OTHER_PROXY}=other")
     try:
-        until(lambda: not kubectl("get kuryrloadbalancers -o name"), "the API's balancer to go")
+        until(lambda: not kubectl("get kuryrloadbalancers -o name"), "the API's load balancer to go")
         yield
     finally:
         kubectl(f"label service kubernetes {OTHER_PROXY}-")
-
-
-@contextlib.contextmanager
-def connected_cluster(more: str = "") -> Iterator[None]:
-    original = sh("control", f"cat {CONF}")
-    write("control", CONF, f"{original}\n{CONNECTED}{more}")
-    try:
-        CONTROLLER.restart()
-        until(lambda: all(node_interface(name).get("port") for name in NODES), "the nodes' ports")
-        chain = "grep -l portmap /etc/cni/net.d/* || true"
-        until(lambda: all(sh(name, chain) for name in NODES), "portmap to be chained")
-        Services(Pods("default")).settled("kubernetes")
-        yield
-    finally:
-        write("control", CONF, original + "\n")
-        CONTROLLER.restart()
-        kubectl("delete kuryrloadbalancers -A --all")
-    traces = "ip -o link; ip rule; ip -6 rule; nft list tables; ovs-vsctl list-ports br-int; cat /etc/cni/net.d/*"
-    look = f"({traces}) | grep -E 'kuryr0|lookup 107|inet kuryr|portmap' || true"
-    until(lambda: not any(sh(name, look) for name in NODES), "the nodes to leave the pod network")
-    assert neutron("ports?device_owner=compute:kuryr-node")["ports"] == []
-    assert neutron("security-groups?name=kuryr-nodes")["security_groups"] == []
-    assert (load_balancers(), vip_ports()) == ([], [])
 
 
 class Services:
@@ -84,7 +60,7 @@ class Services:
         self.pods = pods
 
     def backend(self, name: str, on: str = "node1", script: str = "", role: str = "web", **spec: Any) -> None:
-        """`container` adds to the container, and the rest to the pod's spec."""
+        """Creates a pod that answers with its name. `container` adds to its container, and the rest to its spec."""
         container = spec.pop("container", {})
         pod = template(script or answer(name), on, **spec)
         pod["containers"][0] |= container
@@ -99,7 +75,7 @@ class Services:
         self.pods.kubectl(f"patch service {name} --type merge --patch-file /dev/stdin", json.dumps({"spec": spec}))
 
     def set_endpoints(self, *addresses: str, name: str = "web", port: int = 8080, **conditions: bool) -> None:
-        """Of a Service without a selector."""
+        """Writes the EndpointSlice of a Service that has no selector."""
         body = {
             "apiVersion": "discovery.k8s.io/v1",
             "kind": "EndpointSlice",
@@ -126,7 +102,7 @@ class Services:
         return [it for one in self.load_balancers(name) for it in octavia(f"{kind}?load_balancer_id={one['id']}")[kind]]
 
     def await_members(self, *addresses: str, name: str = "web") -> list[dict[str, Any]]:
-        """Until the record has settled on these. Returns the members that Octavia has, which must be the same."""
+        """Waits until the KuryrLoadBalancer has these members. Returns Octavia's members, which must be the same."""
 
         def has_them() -> bool:
             status = self.status(name)
@@ -149,7 +125,7 @@ class Services:
     def clear(self) -> None:
         """Deletes the Services, and checks that nothing of them is left."""
         self.pods.kubectl("delete services --all")
-        until(lambda: not self.pods.kubectl("get kuryrloadbalancers -o name"), "the records to go")
-        until(lambda: all(it["name"] == "default/kubernetes" for it in load_balancers()), "the balancers to go")
-        until(lambda: len(vip_ports()) <= 1, "the balancers' ports to go")
+        until(lambda: not self.pods.kubectl("get kuryrloadbalancers -o name"), "the KuryrLoadBalancers to go")
+        until(lambda: all(it["name"] == "default/kubernetes" for it in load_balancers()), "the load balancers to go")
+        until(lambda: len(vip_ports()) <= 1, "the load balancers' ports to go")
         assert [ip for ip in floating_ips() if ip["description"].startswith("kuryr")] == []

@@ -1,4 +1,4 @@
-"""Pods that answer with their names, and how soon a caller on the other node hears them through a balancer."""
+"""Pods that answer with their names, and how soon a caller on the other node reaches them through a load balancer."""
 
 import itertools
 import statistics
@@ -56,7 +56,7 @@ class Backends:
         return self.caller.figures(samples)
 
     def behind_direct_calls(self, rounds: int) -> Json:
-        """Each sequence once, and the fastest until it has had its rounds."""
+        """Runs each sequence of calls once, and then repeats the fastest for the remaining rounds."""
         octavia = Octavia([self.space.pods[name]["status"]["podIP"] for name in self.names])
 
         def run(sequence: Callable[[str], None]) -> float:
@@ -81,7 +81,7 @@ class Octavia:
     """Ways to put members behind an address of the OVN provider."""
 
     def __init__(self, members: list[str]) -> None:
-        # It takes a second, which the other measurements need not spend.
+        # This takes a second, so the other measurements do not do it.
         import openstack
 
         self._ids = lab_ids()
@@ -92,7 +92,7 @@ class Octavia:
         self._send("GET", "providers")
 
     def _send(self, method: str, path: str, body: Json | None = None) -> Any:
-        """Repeats a call for as long as the balancer is locked."""
+        """Repeats a call for as long as the load balancer is locked."""
 
         def accepted() -> Any:
             reply = self._api.request(f"/lbaas/{path}", method, json=body)
@@ -128,7 +128,7 @@ class Octavia:
         self._send("PUT", path, {"members": self._members})
 
     def _await_members(self, path: str) -> None:
-        """The balancer is unlocked too early, and calls that overlap can lose members."""
+        """The load balancer is unlocked too early, and calls that overlap can lose members."""
 
         def are_active() -> bool | None:
             members = self._send("GET", path).json()["members"]

@@ -41,7 +41,7 @@ class Caller:
             self._last[name] = float(sent)
 
     def begin(self, address: str, rate: float) -> float:
-        """Once the lab is quiet."""
+        """Waits until the lab is quiet first."""
         self.call(address, 0)
         self.was_quiet &= self._settle()
         return self.aim(address, rate)

@@ -19,17 +19,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 CONTROL = "192.0.2.10"
-PATIENCE = 240
+TIMEOUT = 240
 
 T = TypeVar("T")
 Json = dict[str, Any]
 
 
-def until(find: Callable[[], T | None], what: str, interval: float = 0.5, patience: float = PATIENCE) -> T:
-    deadline = time.monotonic() + patience
+def until(find: Callable[[], T | None], what: str, interval: float = 0.5, timeout: float = TIMEOUT) -> T:
+    deadline = time.monotonic() + timeout
     while (found := find()) is None:
         if time.monotonic() > deadline:
-            sys.exit(f"waited {patience} s for {what}: see the CNI's journals and `kubectl get events -A`")
+            sys.exit(f"waited {timeout} s for {what}: see the CNI's journals and `kubectl get events -A`")
         time.sleep(interval)
     return found
 
@@ -82,7 +82,7 @@ class Namespace:
     def call(self, method: str, path: str, body: Json | None = None) -> str:
         # The API server closes a connection that has been idle for 90 s.
         if time.monotonic() > getattr(self._thread, "expires", 0):
-            self._thread.connection = self._connect(PATIENCE)
+            self._thread.connection = self._connect(TIMEOUT)
         self._thread.expires = time.monotonic() + 60
         connection: http.client.HTTPSConnection = self._thread.connection
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
@@ -97,14 +97,14 @@ class Namespace:
         return list(json.loads(self.call("GET", path))["items"])
 
     def wait(self, condition: Callable[[], object], what: str) -> None:
-        """Until the condition holds, which is tried whenever `pods` changes."""
+        """Waits until the condition holds. It is checked whenever `pods` changes."""
         with self._changed:
-            if not self._changed.wait_for(condition, PATIENCE):
-                sys.exit(f"waited {PATIENCE} s for {what}: see the CNI's journals and `kubectl get events -A`")
+            if not self._changed.wait_for(condition, TIMEOUT):
+                sys.exit(f"waited {TIMEOUT} s for {what}: see the CNI's journals and `kubectl get events -A`")
 
     @staticmethod
     def pod_spec(script: str, node: str, as_node: bool = False) -> Json:
-        """`as_node`: with the node's files."""
+        """With `as_node`, the script runs with the node's files."""
         container: Json = {"name": "main", "image": "lab.test/tools:1", "command": ["sh", "-c", script]}
         spec = {"nodeName": node, "automountServiceAccountToken": False, "containers": [container]}
         if as_node:
@@ -132,7 +132,7 @@ class Namespace:
         return [(datetime.fromisoformat(stamp).timestamp(), words) for stamp, words in lines]
 
     def logged(self, name: str, wanted: str, since: float = 0) -> float:
-        """When the pod first logged the wanted line."""
+        """Returns the time at which the pod first logged the wanted line."""
         return until(
             lambda: next((at for at, text in self.log(name) if at > since and text == wanted), None),
             f"{name} to log '{wanted}'",

@@ -1,4 +1,4 @@
-"""From the end of the leading controller until a pod that is created just then has a port."""
+"""Measures the time from the end of the leading controller until a pod created at that moment has a port."""
 
 import json
 import subprocess
@@ -15,7 +15,7 @@ def systemctl(*arguments: str) -> str:
 
 
 def leader() -> str | None:
-    """Only while the other stands by."""
+    """Returns the leading unit, but only while the other one stands by."""
     status = {systemctl("show", "--value", "--property=StatusText", unit)[:7]: unit for unit in UNITS}
     return status.get("Serving") if "Standin" in status else None
 
@@ -28,7 +28,7 @@ def measure(space: Namespace, rounds: int, settle: Callable[[], bool]) -> Json:
         unit = until(leader, "a leader and a standby")
         quiet.append(settle())
         began = time.time()
-        # With the stop, since systemd would start it again, and it would then have the Lease back sooner.
+        # The unit is also stopped, or systemd would restart it and it would get the Lease back early.
         systemctl("kill", "--signal", signal, unit)
         systemctl("stop", unit)
         space.start(name, "exec sleep inf", "node1")

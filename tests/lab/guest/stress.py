@@ -54,7 +54,7 @@ class Tenants:
         """Waits until what the last measurement left to do is done."""
         self.caller.aim(self.guarded, 0)
         time.sleep(REST)
-        until(lambda: self.settle() or None, "the lab to be quiet", patience=1800)
+        until(lambda: self.settle() or None, "the lab to be quiet", timeout=1800)
 
     def deny(self, ingress: list[Json] | None = None, just_before: Callable[[], object] = lambda: None) -> float:
         self.caller.aim(self.guarded, CALLS_A_SECOND)
@@ -121,7 +121,7 @@ class Tenants:
         return self._beside([{**role("backend"), "ingress": [{"from": peers, "ports": ports}]}])
 
     def after_services(self) -> Json:
-        """Once, since Octavia needs minutes to build and delete their balancers."""
+        """Runs only once, since Octavia needs minutes to build and delete the load balancers."""
         names = [f"load-{number}" for number in range(9)]
 
         def create_all() -> None:
@@ -173,6 +173,6 @@ class Tenants:
         self.rest()
         began = time.time()
         create_service(self.space, name, address, count)
-        answered, _ = until(lambda: self.space.log(name) or None, "each port to answer", 2, patience=3600)[0]
+        answered, _ = until(lambda: self.space.log(name) or None, "each port to answer", 2, timeout=3600)[0]
         self.space.call("DELETE", f"{self.space.path}/services/{name}")
         return {"all_ports_s": answered - began}

@@ -1,4 +1,4 @@
-"""A veth on the kernel's Open vSwitch datapath, which only a QEMU guest has here, as it alone has SCTP."""
+"""The kernel's Open vSwitch datapath and SCTP. In the lab only a QEMU guest has the kernel modules for these."""
 
 import pytest
 from support.bindings import assert_kuryrctl_finds_no_problem, assert_traffic

@@ -7,7 +7,8 @@ from support.bindings import assert_kuryrctl_finds_no_problem
 from support.lab import SERVICES, attempt, sh, until
 from support.pods import MTU
 
-pytestmark = [pytest.mark.bindings, pytest.mark.usefixtures("dpdk")]
+# A warm port or a node's own port would have been bound before node2 had DPDK.
+pytestmark = [pytest.mark.bindings, pytest.mark.without("pools", "services"), pytest.mark.usefixtures("dpdk")]
 # ML2/OVN always answers `server`, and so does ML2/OVS with any Open vSwitch since 2.6.
 AS_CLIENT = {
     "service": "neutron",

@@ -8,7 +8,12 @@ from support.lab import SHARE, neutron, sh, until
 from support.pools import SMALL, listed, settle
 from support.services import node, node_interface
 
-pytestmark = [pytest.mark.hybrid, pytest.mark.usefixtures("iptables_firewall")]
+# A warm port or a node's own port would have been bound before the firewall changed, so tests turn those on later.
+pytestmark = [
+    pytest.mark.hybrid,
+    pytest.mark.without("pools", "services"),
+    pytest.mark.usefixtures("iptables_firewall"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +34,7 @@ def iptables_firewall():
 
 
 def devices(port):
-    """Those of node2 that are named after the port, each with its master."""
+    """Returns the prefix of each link on node2 that is named after the port, with the prefix of its master."""
     links = json.loads(sh("node2", "ip -j link"))
     return {link["ifname"][:3]: link.get("master", "")[:3] for link in links if link["ifname"][3:] == port[:11]}
 

@@ -1,14 +1,14 @@
-"""What befalls nested pods: further networks, orphans, the Python Kuryr's subports, and a user with few rights."""
+"""Nested pods with further networks, orphans, the Python Kuryr's subports, and a user with few rights."""
 
 import json
 
 import pytest
 from support.bindings import assert_kuryrctl_finds_no_problem
-from support.guests import await_nothing_left, kuryr_ports, link_of, mixed, parent, trunk, vlans
+from support.guests import NESTED_NODE, await_nothing_left, kuryr_ports, link_of, mixed, parent, trunk, vlans
 from support.lab import CONTROLLER, cluster_id, ids, keystone, kubectl, kuryrctl, neutron, sh, until
 from support.pools import is_settled, pools
 
-pytestmark = pytest.mark.bindings
+pytestmark = [pytest.mark.bindings, NESTED_NODE]
 NESTED = "[kubernetes]\npod_vif_driver = nested-vlan\nvif_pool_driver = nested\n"
 
 
@@ -26,7 +26,7 @@ def detach(port):
 
 def test_a_further_interface_on_the_pods_own_subnet_answers_for_itself(pods, vlan, configure):
     grant = f"[grants]\nsubnets = {pods.namespace}:pod, {pods.namespace}:pod-v6"
-    configure("control", f"{mixed()}[kubernetes]\nmulti_vif_drivers = npwg_multiple_interfaces\n{grant}")
+    configure("control", f"{mixed()}{grant}")
     kubectl("wait --for condition=Established crd/network-attachment-definitions.k8s.cni.cncf.io")
     for name, config in ("tagged", {}), ("paired", {"driverType": "nested-macvlan"}):
         annotations = {"openstack.org/kuryr-config": json.dumps(config)}

@@ -5,18 +5,18 @@ import time
 
 import pytest
 from support.bindings import assert_kuryrctl_finds_no_problem, assert_traffic
-from support.guests import await_nothing_left, link_of, mixed, paired, parent, vlans
+from support.guests import NESTED_NODE, await_nothing_left, link_of, mixed, paired, parent, vlans
 from support.lab import CONTROL, admin_token, attempt, neutron, until
 from support.pods import Host
 
-pytestmark = pytest.mark.bindings
+pytestmark = [pytest.mark.bindings, NESTED_NODE]
 # Outside every subnet, so that no pod has one.
 FOREIGN = [f"198.18.0.{n}" for n in range(1, 9)]
 
 
 @pytest.fixture
 def third_party(macvlan):
-    """Adds pairs to the parent as a careful neighbour would: only to the revision that it has read."""
+    """Adds address pairs to the parent port as another careful client would, with a revision check."""
 
     def update(change):
         def succeeds():
@@ -77,7 +77,7 @@ def test_no_address_pair_is_lost_in_a_race(pods, macvlan, third_party, faults, c
     names = [f"pod-{n}" for n in range(6)]
 
     def race(action, addresses):
-        """Each address is added while the proxy holds back a write of the controller's, which is then out of date."""
+        """Adds each address while the proxy delays an update from the controller, which makes that update stale."""
         faults.forget_requests()
         faults.inject({"service": "neutron", "match": update, "action": "delay", "seconds": 3, "times": len(addresses)})
         action()

@@ -2,17 +2,18 @@
 
 import pytest
 from support import policies
-from support.guests import forwarding_addresses, mixed, parent
+from support.features import all_but, controller_settings
+from support.guests import NESTED_NODE, forwarding_addresses, mixed, parent
 from support.lab import kubectl, until
 from support.pods import Host, template
 from support.services import answer, node_interface
 
-pytestmark = [pytest.mark.bindings, pytest.mark.usefixtures("nested_booted")]
+pytestmark = [pytest.mark.bindings, NESTED_NODE]
 
 
-@pytest.fixture(scope="module")
-def connected():
-    with policies.enforcing_cluster(mixed()):
+@pytest.fixture(scope="module", autouse=True)
+def mixed_cluster(nested_booted):
+    with controller_settings(all_but() + mixed()):
         yield
 
 
@@ -56,7 +57,7 @@ def test_a_macvlan_pod_is_a_backend_and_is_told_that_a_policy_does_nothing(pods,
     told = "get events --field-selector reason=PolicyNotEnforced -o jsonpath={..involvedObject.kind}"
     until(lambda: sorted(pods.kubectl(told).split()) == ["NetworkPolicy", "Pod"], "both to be told")
     assert all("macvlan" in message for message in pods.events("PolicyNotEnforced"))
-    until(lambda: pods.get("guard", "kuryrnetworkpolicy"), "the policy's record")
+    until(lambda: pods.get("guard", "kuryrnetworkpolicy"), "the KuryrNetworkPolicy")
     assert stranger.replies(web.addresses[0], 8080) == {"web"}
 
 

@@ -4,12 +4,13 @@ import re
 
 import pytest
 from support.bindings import assert_kuryrctl_finds_no_problem, assert_traffic
-from support.guests import await_nothing_left, kuryr_ports, link_of, mixed, parent, trunk, vlans
+from support.features import SHORT_GRACE_PERIOD
+from support.guests import NESTED_NODE, await_nothing_left, kuryr_ports, link_of, mixed, parent, trunk, vlans
 from support.lab import CONTROLLER, ids, neutron, sh, until
 from support.pods import MTU, Host
 from support.pools import is_settled, kuryrctl, pools
 
-pytestmark = pytest.mark.bindings
+pytestmark = [pytest.mark.bindings, NESTED_NODE]
 ATTACH = "PUT /v2.0/trunks/[^/]+/add_subports"
 REFUSED = {"service": "neutron", "match": ATTACH, "action": "status", "status": 500}
 UNANSWERED = {"service": "neutron", "match": ATTACH, "action": "lose-reply", "times": 1}
@@ -24,7 +25,7 @@ def attaches(proxy):
 
 
 def warm_subports(*nodes):
-    """Once these nodes, and no others, have full pools."""
+    """Waits until these nodes, and no others, have full pools. Returns the VLAN id of each subport."""
     wanted = dict.fromkeys(nodes or ["nested"], True)
     until(lambda: {pool["spec"]["nodeName"]: is_settled(pool) for pool in pools()} == wanted, "the pools to settle")
     return vlans()
@@ -117,7 +118,7 @@ def test_a_parent_without_a_trunk_is_reported_in_an_event(pods, vlan, configure)
 
 
 def test_failed_attaches_lose_no_id_and_leak_no_port(pods, vlan, faults, configure):
-    configure("control", faults.CONTROLLER_CONF + mixed())
+    configure("control", faults.CONTROLLER_CONF + mixed() + SHORT_GRACE_PERIOD)
     faults.inject(REFUSED)
     vlan.create("doomed")
     until(lambda: len(attaches(faults)) >= 3, "three attempts")
@@ -133,7 +134,7 @@ def test_failed_attaches_lose_no_id_and_leak_no_port(pods, vlan, faults, configu
 
 def test_a_pool_fills_after_failed_attaches_and_drains_although_a_subport_is_detached(vlan, faults, configure):
     faults.inject({**REFUSED, "times": 3}, UNANSWERED)
-    configure("control", faults.CONTROLLER_CONF + mixed(vlan="nested"))
+    configure("control", faults.CONTROLLER_CONF + mixed(vlan="nested") + SHORT_GRACE_PERIOD)
     warm = warm_subports()
     assert len(attaches(faults)) >= 4 and len(warm) >= 3
     assert sorted(warm.values()) == list(range(1, len(warm) + 1))

@@ -56,6 +56,7 @@ def test_a_users_floating_ip_passes_from_pod_to_pod_and_is_only_detached(pods, o
     assert [floating(ip)[key] for key in ("description", "tags")] == ["mine", []]
 
 
+@pytest.mark.without("pools")
 def test_a_pod_waits_for_a_floating_ip_that_is_taken_missing_or_out_of_reach(pods, operator):
     holder = operator.port("holder")
     taken, free = operator.floating_ip(port_id=holder["id"]), operator.floating_ip()
@@ -74,7 +75,7 @@ def test_a_pod_waits_for_a_floating_ip_that_is_taken_missing_or_out_of_reach(pod
     pods.running("missing")
     assert floating(free)["port_id"] == pods.interface("missing")["port_id"]
     pods.kubectl("delete pods --all")
-    until(lambda: not pods.kubectl("get kuryrports -o name"), "the records to go")
+    until(lambda: not pods.kubectl("get kuryrports -o name"), "the KuryrPorts to go")
     assert {it["id"]: it["port_id"] for it in floating_ips()} == {taken["id"]: holder["id"], free["id"]: None}
 
 
@@ -91,5 +92,5 @@ def test_a_floating_ip_that_the_user_moved_is_missed_and_left_where_it_is(pods, 
     neutron(f"floatingips/{ip['id']}", "PUT", {"floatingip": {"port_id": elsewhere["id"]}})
     CONTROLLER.restart()
     pods.kubectl("delete pod web")
-    until(lambda: not pods.get("web", "kuryrport"), "the record to go")
+    until(lambda: not pods.get("web", "kuryrport"), "the KuryrPort to go")
     assert floating(ip)["port_id"] == elsewhere["id"]

@@ -1,7 +1,8 @@
 """A StatefulSet's pods keep their ports."""
 
 import pytest
-from support.lab import CONTROLLER, SERVICES, cluster_id, ids, kubectl, neutron, pod_ports, reboot, sh, until
+from support.features import SHORT_GRACE_PERIOD
+from support.lab import CONTROLLER, SERVICES, cluster_id, ids, kubectl, neutron, reboot, sh, until
 from support.pod_options import (
     OFTEN,
     StatefulSet,
@@ -18,6 +19,7 @@ from support.pod_options import (
     port,
     port_of,
 )
+from support.pools import ports_in_use
 from support.services import floating_ips
 
 pytestmark = pytest.mark.choices
@@ -36,7 +38,7 @@ def assert_arrived(pods, on, before, client):
 
 
 def assert_held_back(pods, before, witness):
-    """A pod that is made later and runs shows that the controller and node2 have had their turn."""
+    """Checks that db-0 still waits. A newer pod that runs shows that the controller and node2 have had time to act."""
     pods.start(witness, "node2")
     assert is_waiting(pods, "db-0") and port(before["port_id"])["binding:host_id"] == "node1"
 
@@ -48,7 +50,7 @@ def orphan_port():
 
 
 def await_collected(orphan):
-    until(lambda: orphan not in [it["id"] for it in pod_ports()], "the collector to take the port of no StatefulSet")
+    until(lambda: orphan not in [it["id"] for it in ports_in_use()], "the collector to take the port of no StatefulSet")
 
 
 def test_a_pod_keeps_its_addresses_and_mac_from_node_to_node(pods, operator, outside):
@@ -71,7 +73,7 @@ def test_a_pod_keeps_its_addresses_and_mac_from_node_to_node(pods, operator, out
     assert_arrived(pods, "node1", before, client)
     await_echo(outside, public)
     assert "lasting" in explained(pods, "db-0").lower()
-    assert (len(pod_ports()), len(floating_ips())) == (2, 1)
+    assert (len(ports_in_use()), len(floating_ips())) == (2, 1)
 
 
 def test_the_port_stays_with_a_node_whose_daemon_is_stopped_until_it_is_back(pods, operator):
@@ -110,7 +112,7 @@ def test_the_port_leaves_a_dead_node_only_when_that_is_both_not_ready_and_out_of
             kubectl("patch node node1 --subresource status --patch-file /dev/stdin", unknown)
             assert_held_back(pods, before, "not-ready")
 
-            # The taint is the operator's word that the machine is off, and its links with it.
+            # The taint promises that the machine is off, so the test first removes the pod's link.
             sh("node1", f"ip link delete tap{before['port_id'][:11]}")
             kubectl(f"taint node node1 {TAINT}=nodeshutdown:NoExecute")
             assert_arrived(pods, "node2", before, client)
@@ -136,9 +138,9 @@ def test_a_port_waits_for_its_pod_and_goes_when_it_is_scaled_away(pods, operator
     CONTROLLER.restart()
     assert_no_orphans()
     db.change(replicas=1)
-    until(lambda: {it["id"] for it in pod_ports()} == {before["port_id"], ordinary}, "the second port to go")
+    until(lambda: {it["id"] for it in ports_in_use()} == {before["port_id"], ordinary}, "the second port to go")
     until(lambda: len(floating_ips()) == 1, "its floating IP to go")
-    # Once the collector has taken this, it has passed the waiting port over.
+    # Once the collector has deleted this orphan, it has also seen the waiting port and left it alone.
     await_collected(orphan_port())
     db.move("node2")
     assert_arrived(pods, "node2", before, client)
@@ -149,6 +151,7 @@ def test_a_port_waits_for_its_pod_and_goes_when_it_is_scaled_away(pods, operator
     until(lambda: not floating_ips(), "the floating IP to go", 30)
 
 
+@pytest.mark.without("pools")
 def test_deleting_a_statefulset_frees_its_ports_without_the_collector(pods, operator):
     operator.grant("[collector]\nmax_deletions = 0", lasting=True)
     db = StatefulSet(pods, replicas=2, lasting_address="true")
@@ -156,11 +159,12 @@ def test_deleting_a_statefulset_frees_its_ports_without_the_collector(pods, oper
         pods.running(name)
     kept = pods.interface("db-0")["port_id"]
     db.change(replicas=1)
-    until(lambda: [it["id"] for it in pod_ports()] == [kept], "the second port to go", 30)
+    until(lambda: [it["id"] for it in ports_in_use()] == [kept], "the second port to go", 30)
     pods.kubectl("delete statefulset db")
     await_no_ports()
 
 
+@pytest.mark.without("pools")
 def test_an_ordinal_that_stops_lasting_can_pin_the_address_it_had(pods, operator):
     operator.grant(lasting=True, subnets="pod")
     db = StatefulSet(pods, lasting_address="true")
@@ -168,18 +172,19 @@ def test_an_ordinal_that_stops_lasting_can_pin_the_address_it_had(pods, operator
     db.change(template={"metadata": {"annotations": annotations(lasting_address="false", address=address)}})
     db.move("node2")
     assert pods.running("db-0").addresses[0] == address
-    (only,) = pod_ports()
+    (only,) = ports_in_use()
     assert "ordinal=" not in only["description"]
 
 
+@pytest.mark.without("pools")
 def test_a_waiting_port_goes_with_its_namespace_before_the_collectors_next_round(operator):
     orphan, doomed = orphan_port(), operator.namespace()
-    operator.grant(to=doomed.namespace, lasting=True)
+    operator.grant(SHORT_GRACE_PERIOD, to=doomed.namespace, lasting=True)
     db = StatefulSet(doomed, lasting_address="true")
     doomed.running("db-0")
     db.move("nowhere")
-    # That ends the round at the controller's start.
+    # Once the orphan is gone, the pass that the collector makes at start-up is over.
     await_collected(orphan)
-    assert len(pod_ports()) == 1
+    assert len(ports_in_use()) == 1
     kubectl(f"delete namespace {doomed.namespace}")
     await_no_ports()

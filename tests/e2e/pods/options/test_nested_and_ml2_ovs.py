@@ -1,7 +1,7 @@
-"""Choices on a nested node and under ML2/OVS, where a port moves in other ways."""
+"""Pod options on a nested node and under ML2/OVS, where a port moves between nodes in other ways."""
 
 import pytest
-from support.guests import link_of, mixed, vlans
+from support.guests import NESTED_NODE, link_of, mixed, vlans
 from support.lab import sh, until
 from support.pod_options import (
     TWO_PORTS,
@@ -18,6 +18,7 @@ from support.pod_options import (
 )
 
 
+@NESTED_NODE
 @pytest.mark.bindings
 def test_a_lasting_port_moves_between_a_trunk_and_bare_metal(pods, operator, vlan):
     operator.grant(mixed(), lasting=True)
@@ -40,6 +41,7 @@ def test_a_lasting_port_moves_between_a_trunk_and_bare_metal(pods, operator, vla
     sh("nested", f"ip netns delete {pods.namespace}.db-0")
 
 
+@NESTED_NODE
 @pytest.mark.bindings
 def test_a_macvlan_is_refused_what_would_have_no_effect(pods, operator, macvlan):
     operator.group("web", 81)

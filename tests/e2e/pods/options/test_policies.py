@@ -1,8 +1,8 @@
-"""NetworkPolicies, which nothing that a pod chooses may weaken."""
+"""No pod option may weaken a NetworkPolicy."""
 
 import pytest
 from support import policies
-from support.lab import CONF, CONTROLLER, ids, neutron, sh, until, write
+from support.lab import CONTROLLER, ids, neutron, until
 from support.pod_options import (
     TWO_PORTS,
     await_echo,
@@ -17,22 +17,6 @@ from support.pod_options import (
 )
 
 pytestmark = pytest.mark.choices
-
-
-@pytest.fixture(scope="module", autouse=True)
-def enforced():
-    original = sh("control", f"cat {CONF}")
-    write("control", CONF, f"{original}\n{policies.ENFORCED}[kubernetes]\nenabled_handlers = vif,policy\n")
-    yield
-    write("control", CONF, original + "\n")
-    CONTROLLER.restart()
-    until(lambda: not policies.groups(), "the policies' groups to go")
-
-
-@pytest.fixture(autouse=True)
-def cleared(pods):
-    yield
-    pods.kubectl("delete networkpolicies --all")
 
 
 def test_a_policy_replaces_a_pods_and_a_ports_own_groups_for_as_long_as_it_lasts(pods, operator):

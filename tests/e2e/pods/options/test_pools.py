@@ -1,4 +1,4 @@
-"""Warm pools, when pods choose."""
+"""How pod options work with pools of warm ports."""
 
 import pytest
 from support import pools
@@ -15,8 +15,7 @@ def pooled():
 
 def test_a_subnet_or_groups_get_a_pool_of_their_own(pods, operator):
     office, closed = operator.subnet("office", "10.81.0.0/24"), operator.group("closed")
-    operator.grant(pools.SMALL, subnets="office", security_groups="closed")
-    pools.settle()
+    operator.grant(subnets="office", security_groups="closed")
     options = {"subnet": {"subnet": "office"}, "groups": {"security_groups": "closed"}}
     for name, option in options.items():
         start(pods, f"first-{name}", **option)
@@ -38,8 +37,7 @@ def test_a_subnet_or_groups_get_a_pool_of_their_own(pods, operator):
 
 def test_other_options_get_ports_that_no_pool_ever_has(pods, operator):
     operator.port("ledger")
-    operator.grant(pools.SMALL + OFTEN, lasting=True, ports="ledger", external_networks="public-net", dns_names="*")
-    pools.settle()
+    operator.grant(OFTEN, lasting=True, ports="ledger", external_networks="public-net", dns_names="*")
     create_pod(pods, "borrower", port="ledger")
     create_pod(pods, "public", floating_network="public-net")
     create_pod(pods, "limited", egress_bandwidth="10M")
@@ -58,8 +56,7 @@ def test_other_options_get_ports_that_no_pool_ever_has(pods, operator):
 
 
 def test_an_idle_port_gives_up_an_address_that_a_pod_wants(pods, operator):
-    operator.grant(pools.SMALL, subnets="pod")
-    pools.settle()
+    operator.grant(subnets="pod")
     idle = port(next(iter(pools.listed("node2"))))
     (address,) = (it["ip_address"] for it in idle["fixed_ips"] if it["subnet_id"] == ids()["POD_SUBNET"])
     assert start(pods, "web", address=address).addresses[0] == address

@@ -28,7 +28,7 @@ pytestmark = pytest.mark.choices
 
 
 def state(made):
-    """All of a port but what Neutron changes by itself."""
+    """Returns the port's fields and floating IPs, without the fields that Neutron changes by itself."""
     now = port(made["id"])
     passing = "revision_number", "updated_at", "status"
     attached = [ip["id"] for ip in floating_ips() if ip["port_id"] == made["id"]]
@@ -37,7 +37,7 @@ def state(made):
 
 def assert_handed_back(found):
     until(lambda: port(found["id"])["device_owner"] == "", "the port to be handed back", 30)
-    until(lambda: not kubectl("get kuryrports -A -o name | grep -v /client || true"), "the records to go", 30)
+    until(lambda: not kubectl("get kuryrports -A -o name | grep -v /client || true"), "the KuryrPorts to go", 30)
     assert state(found) == found
 
 

@@ -11,7 +11,7 @@ IPERF = "iperf3 --server --port 5201 & exec iperf3 --server --port 5202"
 
 
 def megabits(client, server):
-    """Into the server, and out of it. The first second is left out, since a limit allows a burst."""
+    """Returns the rates into the server and out of it. The first second is left out, since a limit allows a burst."""
     until(lambda: len(server.run("ss -Hltn").splitlines()) == 2, "iperf3 to listen")
     run = f"iperf3 --json --client {server.addresses[0]} --omit 1 --time 3"
     reports = [json.loads(client.run(f"{run} {way}")) for way in ("--port 5201", "--port 5202 --reverse")]
@@ -48,7 +48,7 @@ def test_a_policy_for_bandwidth_goes_with_its_last_pod(pods):
     assert all(it["description"].startswith(f"kuryr cluster={cluster_id()}") for it in qos_policies())
     assert_no_orphans()
     pods.kubectl("delete pod first")
-    until(lambda: not pods.get("first", "kuryrport"), "the record to go")
+    until(lambda: not pods.get("first", "kuryrport"), "the KuryrPort to go")
     until(lambda: [it["id"] for it in qos_policies()] == [policy], "one policy to be left", 30)
     assert port_of(pods, "second")["qos_policy_id"] == policy
     pods.kubectl("delete pod second")
@@ -65,10 +65,11 @@ def test_the_operators_qos_policy_limits_a_pod_and_outlives_it(pods, operator):
     said = explained(pods, "web")
     assert policy in said or "bronze" in said
     pods.kubectl("delete pod web")
-    until(lambda: not pods.get("web", "kuryrport"), "the record to go")
+    until(lambda: not pods.get("web", "kuryrport"), "the KuryrPort to go")
     assert [(it["id"], len(it["rules"])) for it in qos_policies()] == [(policy, 2)]
 
 
+@pytest.mark.without("pools")
 def test_a_pod_cannot_lift_the_limit_of_its_network_or_port(pods, operator):
     policy = operator.qos_policy("bronze", egress=8)
     operator.subnet("metered", "10.85.0.0/24", qos_policy_id=policy)

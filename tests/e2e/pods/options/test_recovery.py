@@ -1,4 +1,4 @@
-"""A controller that is killed while it serves a choice, and the orphans that it might leave."""
+"""A controller that is killed while it applies a pod's options, and the orphans that it might leave."""
 
 import pytest
 from support import pools
@@ -17,6 +17,7 @@ from support.pod_options import (
     qos_policies,
     remove_kuryr_ports,
 )
+from support.pools import ports_in_use
 from support.services import floating_ips
 
 pytestmark = pytest.mark.choices
@@ -27,11 +28,12 @@ def hold_back(faults, call):
 
 
 def kill():
-    """It stays down until it is started."""
+    """Kills the controller, and keeps systemd from starting it again."""
     CONTROLLER.systemctl("kill -s KILL")
     CONTROLLER.systemctl("stop")
 
 
+@pytest.mark.without("pools")
 @pytest.mark.parametrize(
     ("call", "made"),
     [
@@ -58,6 +60,7 @@ def test_a_controller_killed_after_a_create_makes_no_duplicate(pods, operator, f
     await_no_ports()
 
 
+@pytest.mark.without("pools")
 @pytest.mark.parametrize("pod", ["stays", "goes"])
 def test_a_controller_killed_as_it_takes_a_port_still_knows_how_it_was(pods, operator, faults, pod):
     made, own = operator.port("ledger", dns_name="before"), operator.group("own")
@@ -88,7 +91,7 @@ def test_a_controller_killed_as_it_moves_a_lasting_port_finishes_the_move(pods, 
     kill()
     CONTROLLER.restart()
     assert pods.running("db-0").machine == "node2" and pods.interface("db-0") == before
-    assert len(pod_ports()) == 1
+    assert len(ports_in_use()) == 1
     assert pods.start("client").echoes(address)
 
 
@@ -106,7 +109,7 @@ def test_the_collector_takes_only_orphaned_floating_ips_and_qos_policies(pods, o
         return {it["id"] for it in floating_ips() + qos_policies()}
 
     def copies(cluster):
-        """Marked as the pod's are, but for a pod that is gone."""
+        """Makes a floating IP and a QoS policy that are marked like the pod's, but for a pod that is gone."""
         ip_mark, policy_mark = (
             it["description"].replace(uid, "gone").replace(cluster_id(), cluster) for it in (ip, policy)
         )
@@ -128,11 +131,11 @@ def test_the_collector_takes_only_orphaned_floating_ips_and_qos_policies(pods, o
     assert everything() == kept
 
 
-@pytest.mark.parametrize("conf", ["", pools.SMALL], ids=["no pools", "pools"])
-def test_a_running_pod_whose_kuryr_port_was_forced_out_stays_on_its_port(pods, operator, conf):
+@pools.WITH_AND_WITHOUT
+def test_a_running_pod_whose_kuryr_port_was_forced_out_stays_on_its_port(pods, operator, pooled):
     operator.subnet("office", "10.81.0.0/24")
     operator.subnet("later", "10.82.0.0/24")
-    operator.grant(conf, subnets="office,later")
+    operator.grant(subnets="office,later")
     changes = {"granted": "later", "refused": "public"}
     for name in changes:
         create_pod(pods, name, subnet="office")

@@ -16,13 +16,14 @@ from support.pod_options import (
     start,
 )
 from support.pods import template
+from support.pools import ports_in_use
 
 pytestmark = pytest.mark.choices
-FURTHER = "[kubernetes]\nmulti_vif_drivers = npwg_multiple_interfaces"
 OPTIONS = "subnets", "security_groups", "ports", "external_networks", "floating_ips", "qos_policies", "dns_names"
 EVERYTHING = dict.fromkeys(OPTIONS, "*")
 
 
+@pytest.mark.without("pools")
 @pytest.mark.parametrize("grants", ["to nobody", "to another namespace"])
 def test_a_namespace_that_is_not_listed_obtains_nothing(pods, operator, grants):
     subnet, group = operator.subnet("office", "10.81.0.0/24"), operator.group("own")
@@ -39,10 +40,10 @@ def test_a_namespace_that_is_not_listed_obtains_nothing(pods, operator, grants):
         "dns_name": ("shop", "dns_names"),
     }
     if grants == "to nobody":
-        operator.grant(FURTHER)
+        operator.grant()
     else:
         # Its name is how the names of all the others begin.
-        operator.grant(FURTHER, to=pods.namespace[:-1], lasting=True, **EVERYTHING)
+        operator.grant(to=pods.namespace[:-1], lasting=True, **EVERYTHING)
     before, untouched, expected = inventory(), (port(made["id"]), floating(ip)), []
 
     for key, (value, option) in options.items():
@@ -70,12 +71,13 @@ def test_a_namespace_that_is_not_listed_obtains_nothing(pods, operator, grants):
     assert len(pod_ports()) == 1 and all(is_waiting(space, name) for space, name, _ in expected)
 
 
+@pytest.mark.without("pools")
 def test_a_grant_gives_only_what_it_names(pods, operator):
     office = operator.subnet("office", "10.81.0.0/24")
     operator.subnet("office-v6", "fd00:81::/64", beside=office)
     operator.subnet("office-upstairs", "10.81.1.0/24", beside=office)
     operator.group("own")
-    operator.grant(FURTHER, subnets="office", security_groups="own", dns_names="shop-*")
+    operator.grant(subnets="office", security_groups="own", dns_names="shop-*")
     create_pod(pods, "other-subnet", subnet="office-upstairs")
     create_pod(pods, "second-subnet", subnet="office,office-v6")
     create_pod(pods, "default-subnet", address="10.244.200.1")
@@ -116,13 +118,14 @@ def test_a_malformed_unknown_or_conflicting_annotation_is_reported_and_can_be_co
     for name, options in mistakes.items():
         message = refused(pods, name, "InvalidAnnotation")
         assert any(key.replace("_", "-") in message for key in options), message
-    assert pod_ports() == [] and neutron("ports?device_owner=compute:kuryr-borrowed")["ports"] == []
+    assert ports_in_use() == [] and neutron("ports?device_owner=compute:kuryr-borrowed")["ports"] == []
 
     annotate(pods, "pod no-address", address="10.244.200.1")
     assert pods.running("no-address").addresses[0] == "10.244.200.1"
     assert start(pods, "client", "node2").echoes("10.244.200.1")
 
 
+@pytest.mark.without("pools")
 def test_a_subnet_that_overlaps_another_in_use_is_refused(pods, operator):
     operator.route(operator.subnet("routed", "10.81.0.0/24"))
     duplicates = {"of-routed": "10.81.0.0/25", "of-pods": "10.244.9.0/24", "of-services": "10.96.0.0/24"}

@@ -1,4 +1,4 @@
-"""Pods that have chosen, as backends and clients of Services."""
+"""Pods with options, as backends and clients of Services."""
 
 import pytest
 from support.lab import sh, until

@@ -1,4 +1,4 @@
-"""A pod on a subnet of its choice, and at an address of its choice."""
+"""A pod that chooses its subnet or its address."""
 
 import pytest
 from support.bindings import assert_traffic
