@@ -1,2 +1,7 @@
+mod further_networks;
+mod lifecycle;
 mod nested;
+mod openstack_faults;
+mod options;
+mod support;
 mod without_pools;

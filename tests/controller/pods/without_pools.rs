@@ -1,5 +1,6 @@
 //! Pods whose ports are created when they are scheduled, and deleted when they end.
 
+use super::support::*;
 use crate::harness::*;
 
 struct PodWithoutAPool;
@@ -37,7 +38,9 @@ fn a_lost_reply_to_a_create_leaves_exactly_one_port() {
     world.inject("neutron POST /v2.0/ports", Fault::LoseReply).once();
     shop.pod("web").start();
     assert_eq!(ids(&world.pod_ports()), [shop.port_id("web")].into());
+    assert_eq!(only(shop.ports_marked_for("web")).id(), shop.port_id("web"));
     assert_eq!(world.requests_since(mark, "neutron POST").len(), 1);
+    delete_pods_and_await_cleanup(&world);
 }
 
 #[test]
