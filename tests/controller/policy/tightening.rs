@@ -1,10 +1,7 @@
 //! Policies that are changed so that they allow less.
 
+use super::admitting;
 use crate::harness::*;
-
-fn admitting(ports: &[u16]) -> Value {
-    json!({"ingress": [{"ports": Vec::from_iter(ports.iter().map(|port| json!({"port": port})))}]})
-}
 
 #[test]
 fn no_port_joins_a_security_group_that_still_allows_too_much() {
