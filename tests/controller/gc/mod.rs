@@ -1,1 +1,3 @@
 mod failed_lists;
+mod orphans;
+mod while_stopped;

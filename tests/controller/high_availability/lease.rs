@@ -31,3 +31,22 @@ fn a_leader_that_cannot_renew_stops_writing_within_seven_seconds() {
     world.await_no_orphans();
     assert_eq!(world.pod_ports().len(), 9);
 }
+
+#[test]
+fn when_somebody_deletes_the_lease_the_leader_creates_it_again_and_stays_the_only_leader() {
+    const LEASE: &str = "kube-system/kuryr-controller";
+    let world = World::start(&[PODS_ONLY]);
+    let leader = world.controller();
+    let standby = world.add_controller("");
+    let mark = world.mark();
+
+    world.kube.delete("leases", LEASE);
+    world.until("a new Lease", || world.kube.get("leases", LEASE));
+    world.namespace("shop").pod("web").start();
+    // This is longer than a standby waits for a Lease that is not renewed.
+    world.sleep(12);
+
+    assert!(leader.is_serving() && standby.is_standing_by());
+    assert_eq!(world.pod_ports().len(), 1);
+    assert!(world.requests_since(mark, "").iter().all(|it| it.controller == leader.number || !it.is_write()));
+}

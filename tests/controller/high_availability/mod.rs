@@ -1,2 +1,5 @@
+mod active_active;
+mod failover;
 mod lease;
 mod restart;
+mod watches;

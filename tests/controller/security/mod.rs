@@ -1,0 +1,2 @@
+mod port_ownership;
+mod service_accounts;
