@@ -14,7 +14,9 @@ TAINT = "node.kubernetes.io/out-of-service"
 
 
 def ports_on(host):
-    return {port["id"] for port in neutron(f"ports?binding:host_id={host}")["ports"]}
+    """Returns only Kuryr's ports, because the router's gateway port may be bound to the node too."""
+    owners = "device_owner=compute:kuryr&device_owner=compute:kuryr-node"
+    return {port["id"] for port in neutron(f"ports?binding:host_id={host}&{owners}")["ports"]}
 
 
 @pytest.mark.recovery

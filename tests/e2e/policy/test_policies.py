@@ -126,7 +126,8 @@ def test_access_follows_labels_namespaces_and_selectors(pods, services, policy, 
     kubectl(f"delete namespace {other_namespace.namespace}")
     until(lambda: len(peers := [it for it in groups() if it.startswith("peers")]) == 1 and peers, "one peer group")
     (peers,) = (group["id"] for purpose, group in groups().items() if purpose.startswith("peers"))
-    assert neutron(f"ports?security_groups={peers}")["ports"] == []
+    # A pool deletes the port only after the node has unplugged it, which may be after the namespace has gone.
+    until(lambda: not neutron(f"ports?security_groups={peers}")["ports"], "the peer group to be empty")
 
 
 def test_exceptions_belong_to_their_block(pods, policy):
