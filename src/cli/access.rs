@@ -1,4 +1,4 @@
-//! How a command that only looks, or only asks the controller, reaches Kubernetes.
+//! Connects to Kubernetes for the commands that only read, or that leave their changes to the controller.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -23,7 +23,7 @@ pub struct Kubeconfig {
 }
 
 impl Kubeconfig {
-    /// With the operator's own credentials where there are any, and else with this machine's service's.
+    /// Connects with the operator's kubeconfig if there is one, and otherwise with the credentials in `kuryr.conf`.
     pub async fn connect(&self, sources: &Sources) -> Result<Cluster, Failure> {
         let settings = match self.kubeconfig.clone().or_else(usual_kubeconfig) {
             Some(file) => access_by(&file),
@@ -33,7 +33,7 @@ impl Kubeconfig {
     }
 }
 
-/// The one that kubectl would take.
+/// Returns the kubeconfig that kubectl would use.
 pub fn usual_kubeconfig() -> Option<PathBuf> {
     let listed = std::env::var_os("KUBECONFIG").into_iter().flat_map(|all| Vec::from_iter(std::env::split_paths(&all)));
     listed.chain(std::env::home_dir().map(|home| home.join(".kube/config"))).find(|path| path.exists())
@@ -45,12 +45,14 @@ pub fn access_by(kubeconfig: &Path) -> Kubernetes {
     Kubernetes { access, connect_timeout: API_TIMEOUT, read_timeout: API_TIMEOUT, use_events: false }
 }
 
-/// Of a namespace, or of all if it is empty. They only add to what is shown, so credentials that see none will do.
+/// Lists the warning Events of a namespace, or of all namespaces if `namespace` is empty. Errors are ignored, because
+/// the Events only add detail to a command's output.
 pub async fn warnings(cluster: &Cluster, namespace: &str) -> Warnings {
     cluster.list_where(namespace, WARNINGS).await.unwrap_or_default().into()
 }
 
-/// For a command that can do without OpenStack. The finding says why it must.
+/// Loads the controller's settings, for a command that also works without OpenStack. If they cannot be loaded, the
+/// finding says why.
 pub fn controller_settings(sources: &Sources) -> Result<ControllerSettings, Finding> {
     match examine(sources, None, false).ok().and_then(|found| found.controller) {
         Some((Some(settings), _)) => Ok(settings),

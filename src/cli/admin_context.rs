@@ -1,4 +1,4 @@
-//! For the commands that act in the controller's place, with its settings and credentials.
+//! The settings and clients of the commands that act in the controller's place, such as `gc` and `uninstall`.
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
@@ -41,6 +41,7 @@ pub struct AdminContext {
     pub site: Arc<Site>,
 }
 
+/// What exists in OpenStack and in Kubernetes, and which of the OpenStack resources are still needed.
 pub struct Appraisal {
     pub resources: OpenStackResources,
     pub objects: KubernetesObjects,
@@ -51,7 +52,8 @@ impl Access {
     pub async fn open(&self) -> Result<AdminContext, Failure> {
         let settings = load_as_controller(&self.sources)
             .map_err(|error| format!("This needs the controller's kuryr.conf; see --config-file. {error}"))?;
-        // $KUBECONFIG may well be for another cluster, and all of this one's would then look like orphans.
+        // $KUBECONFIG is ignored. It may be for another cluster, and then all of this cluster's resources would look
+        // like orphans.
         let access = self.kubeconfig.as_deref().map_or_else(|| settings.kubernetes.clone(), access_by);
         AdminContext::new(settings, Cluster::new(&access).await?).await
     }
@@ -73,7 +75,7 @@ impl AdminContext {
         Inventory { settings, cluster_id, cluster, neutron, octavia, barbican, site: site.clone() }
     }
 
-    /// Fails unless every list is whole.
+    /// Lists and evaluates the cluster's resources. It fails if any list fails or looks incomplete.
     pub async fn appraise(&self) -> Result<Appraisal, Failure> {
         let inventory = self.inventory();
         let (resources, octavia_error) =
@@ -86,7 +88,7 @@ impl AdminContext {
         Ok(Appraisal { items: inventory.appraise(&resources, &objects), resources, objects })
     }
 
-    /// Holds the controllers' Lease for the work, so that none of them undoes it, and then deletes the Lease.
+    /// Runs `work` while holding the controllers' Lease, so that no controller undoes it, and then deletes the Lease.
     pub async fn alone(&self, work: impl Future<Output = Result<(), Failure>>) -> Result<(), Failure> {
         let health = Health::unlogged();
         let leader = Mutex::new(None);
@@ -103,13 +105,13 @@ impl AdminContext {
             });
         }
         let outcome = election.while_leading(work).await;
-        let abolished = election.abolish().await;
+        let deleted = election.abolish().await;
         outcome.ok_or("The controllers' Lease was lost half way. Check the API server, and run this again")??;
-        Ok(abolished?)
+        Ok(deleted?)
     }
 }
 
-/// Such as "3 ports, 1 network".
+/// Counts the items by kind, as in "3 ports, 1 network".
 pub fn tally<'a>(items: impl Iterator<Item = &'a Item> + Clone) -> String {
     let counts = Kind::ALL.map(|kind| (kind, items.clone().filter(|item| item.kind == kind).count()));
     let words = counts.iter().filter(|(_, count)| *count > 0).map(|(kind, count)| counted(*count, kind));

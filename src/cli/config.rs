@@ -1,4 +1,4 @@
-//! `kuryrctl config check`: shows what a service would make of a configuration.
+//! `kuryrctl config check`: shows the settings that a service would use, and their errors and warnings.
 
 use std::io;
 use std::io::Write;
@@ -11,7 +11,7 @@ use crate::api::findings::counted;
 use crate::config;
 use crate::config::{EXIT_BAD_CONFIG, Effective, Problem, Report, Role, Sources};
 
-/// A longer setting pushes its own origin to the right, and not everyone's.
+/// The widest that the column of settings gets. A longer setting pushes only its own origin to the right.
 const MAX_COLUMN: usize = 56;
 
 /// Print the effective settings, with secrets masked, and what is wrong with them
@@ -36,7 +36,7 @@ impl Check {
         for (name, problems) in [("errors", &report.errors), ("warnings", &report.warnings)] {
             fact(name, Vec::from_iter(problems.iter().map(Problem::to_string)));
         }
-        // The verdict is in the exit code too.
+        // A failure to write is ignored, because the exit code gives the result too.
         let mut stderr = io::stderr().lock();
         let _ = report.write_problems(&mut stderr).and_then(|()| writeln!(stderr, "{}", verdict(&report)));
         if report.errors.is_empty() { YES } else { Ok(EXIT_BAD_CONFIG.into()) }
@@ -44,7 +44,10 @@ impl Check {
 }
 
 fn show_settings(role: Role, inferred: bool, settings: &[Effective]) {
-    let object = |Effective { place, shown, .. }: &Effective| json!({"section": place.section, "option": place.option, "value": shown, "origin": place.origin.to_string()});
+    let object = |Effective { place, shown, .. }: &Effective| {
+        let origin = place.origin.to_string();
+        json!({"section": place.section, "option": place.option, "value": shown, "origin": origin})
+    };
     fact("program", role.program());
     fact("settings", Vec::from_iter(settings.iter().map(object)));
     let hint = match role {

@@ -1,4 +1,5 @@
-//! `kuryrctl explain`: gathers each link between a Kubernetes object and what carries its traffic.
+//! `kuryrctl explain`: fetches the chain of resources that carries a Kubernetes object's traffic. Each feature's
+//! `plan/explain.rs` then checks the links of that chain.
 
 use std::sync::Arc;
 
@@ -54,7 +55,7 @@ enum Kind {
     Ingress,
 }
 
-/// A name goes into a URL and a field selector.
+/// Validates a name, because it goes into a URL and a field selector.
 fn plain(text: &str) -> Result<String, String> {
     text.splitn(2, '/').all(is_object_name).then(|| text.into()).ok_or_else(|| "Kubernetes has no such names".into())
 }
@@ -77,95 +78,118 @@ impl Explain {
         answer(!chain.iter().any(Finding::has_failed))
     }
 
-    async fn in_openstack<T>(&self, look: impl AsyncFnOnce(Arc<Session>) -> Result<T, Error>) -> Seen<T> {
+    async fn in_openstack<T>(&self, fetch: impl AsyncFnOnce(Arc<Session>) -> Result<T, Error>) -> Seen<T> {
         let settings = controller_settings(&self.sources).map_err(|why| why.detail)?;
-        look(Session::new(settings.cloud).map_err(|it| it.to_string())?).await.map_err(|error| error.to_string())
+        fetch(Session::new(settings.cloud).map_err(|it| it.to_string())?).await.map_err(|error| error.to_string())
     }
 
     async fn pod(&self, cluster: &Cluster, pod: &Pod) -> Result<Vec<Finding>, Failure> {
         let key = pod.key();
         let node_key = ObjectKey::cluster_wide(&pod.spec.node_name);
-        let (record, report) = tokio::try_join!(cluster.pick::<KuryrPort>(&key), cluster.pick::<KuryrNode>(&node_key))?;
-        let own = Vec::from_iter(record.iter().flat_map(KuryrPort::readable_vifs).map(|(_, vif)| &vif.port));
-        let ids = Vec::from_iter(own.iter().copied().chain(report.as_ref().and_then(|it| Some(&it.parent()?.port))));
-        let floated = own.first().filter(|_| record.as_ref().is_some_and(|it| it.choices().floating_ip.is_some()));
-        let look = async |session| {
+        let (kuryr_port, kuryr_node) =
+            tokio::try_join!(cluster.pick::<KuryrPort>(&key), cluster.pick::<KuryrNode>(&node_key))?;
+        let own = Vec::from_iter(kuryr_port.iter().flat_map(KuryrPort::readable_vifs).map(|(_, vif)| &vif.port));
+        let ids =
+            Vec::from_iter(own.iter().copied().chain(kuryr_node.as_ref().and_then(|it| Some(&it.parent()?.port))));
+        let with_floating_ip =
+            own.first().filter(|_| kuryr_port.as_ref().is_some_and(|it| it.choices().floating_ip.is_some()));
+        let fetch = async |session| {
             let neutron = Neutron::new(session);
-            tokio::try_join!(neutron.list_any("id", &ids), neutron.list_any("port_id", floated.as_slice()))
+            tokio::try_join!(neutron.list_any("id", &ids), neutron.list_any("port_id", with_floating_ip.as_slice()))
         };
-        let seen = self.in_openstack(look).await;
-        let floating_ips = seen.clone().unwrap_or_default().1;
-        let ports = seen.map(|(ports, _)| ports);
+        let fetched = self.in_openstack(fetch).await;
+        let floating_ips = fetched.clone().unwrap_or_default().1;
+        let ports = fetched.map(|(ports, _)| ports);
         let node = if own.is_empty() { None } else { cluster.get::<Node>(&node_key).await? };
         let mut interfaces = Vec::new();
         for id in own {
             interfaces.push(match &node {
-                Some(node) => Prober::new()?.ask_daemon(node, report.as_ref(), &format!("interface/{id}")).await,
+                Some(node) => Prober::new()?.ask_daemon(node, kuryr_node.as_ref(), &format!("interface/{id}")).await,
                 None => Answer::Unknown("the node is gone".into()),
             });
         }
 
         let warnings = warnings(cluster, &key.namespace).await;
         let warning = warnings.on(&pod.metadata);
-        Ok(pod::Links { pod, warning, node: report, record, ports, floating_ips, interfaces }.chain())
+        Ok(pod::Links { pod, warning, node: kuryr_node, record: kuryr_port, ports, floating_ips, interfaces }.chain())
     }
 
     async fn service(&self, cluster: &Cluster, service: &Service) -> Result<Vec<Finding>, Failure> {
         let key = service.key();
         let mut slices: Vec<EndpointSlice> = cluster.list_where(&key.namespace, "").await?;
         slices.retain(|slice| slice.service_key().as_ref() == Some(&key));
-        let record: Option<KuryrLoadBalancer> = cluster.pick(&key).await?;
-        let id = record.as_ref().and_then(KuryrLoadBalancer::balancer_id);
+        let load_balancer: Option<KuryrLoadBalancer> = cluster.pick(&key).await?;
+        let id = load_balancer.as_ref().and_then(KuryrLoadBalancer::balancer_id);
         let tree = self.in_openstack(async |session| tree_of(&Octavia::new(session), id).await).await;
         let nodes = cluster.list_if_defined().await?;
         let warnings = warnings(cluster, &key.namespace).await;
-        Ok(service::Links { service, warning: warnings.on(&service.metadata), slices, record, nodes, tree }.chain())
+        Ok(service::Links {
+            service,
+            warning: warnings.on(&service.metadata),
+            slices,
+            record: load_balancer,
+            nodes,
+            tree,
+        }
+        .chain())
     }
 
     async fn ingress(&self, cluster: &Cluster, ingress: &Ingress) -> Result<Vec<Finding>, Failure> {
         let namespace = ingress.routing.namespace();
         let classes = cluster.list::<IngressClass>().await?;
         let class = classes.iter().filter(|class| ingress.is_in(class)).max_by_key(|class| class.is_ours);
-        let records: Vec<KuryrIngress> = cluster.list_if_defined().await?;
-        let record = records.into_iter().find(|record| class.is_some_and(|class| record.key().name == class.name()));
-        let (services, slices, balancer_records) = tokio::try_join!(
+        let kuryr_ingresses: Vec<KuryrIngress> = cluster.list_if_defined().await?;
+        let kuryr_ingress =
+            kuryr_ingresses.into_iter().find(|it| class.is_some_and(|class| it.key().name == class.name()));
+        let (services, slices, load_balancers) = tokio::try_join!(
             cluster.list_where::<Service>(namespace, ""),
             cluster.list_where::<EndpointSlice>(namespace, ""),
             cluster.list_where(namespace, ""),
         )?;
         let services = services.into_iter().map(Arc::new).collect();
         let slices = slices.into_iter().map(Arc::new).collect();
-        let id = record.as_ref().and_then(|it| it.status.balancer.as_ref());
+        let id = kuryr_ingress.as_ref().and_then(|it| it.status.balancer.as_ref());
         let mut policies = Vec::new();
-        let look = async |session| {
+        let fetch = async |session| {
             let octavia = Octavia::new(session);
             let Some(tree) = tree_of(&octavia, id).await? else { return Ok(None) };
             policies = octavia.policies(&tree, |_| false).await?;
             Ok(Some(tree))
         };
-        let tree = self.in_openstack(look).await;
+        let tree = self.in_openstack(fetch).await;
         let warnings = warnings(cluster, namespace).await;
         let warning = warnings.on(&ingress.metadata);
-        Ok(ingress::Links { ingress, warning, class, record, services, slices, balancer_records, tree, policies }
-            .chain())
+        Ok(ingress::Links {
+            ingress,
+            warning,
+            class,
+            record: kuryr_ingress,
+            services,
+            slices,
+            balancer_records: load_balancers,
+            tree,
+            policies,
+        }
+        .chain())
     }
 
     async fn policy(&self, cluster: &Cluster, policy: &NetworkPolicy) -> Result<Vec<Finding>, Failure> {
         let key = policy.key();
-        let record: Option<PolicyRecordInFull> = cluster.pick(&key).await?;
+        let kuryr_policy: Option<PolicyRecordInFull> = cluster.pick(&key).await?;
         let (mut pods, mut selected): (Vec<Pod>, Vec<KuryrPort>) =
             tokio::try_join!(cluster.list_where(&key.namespace, ""), cluster.list_where(&key.namespace, ""))?;
         pods.retain(|pod| policy.selector.matches(&pod.labels) && !pod.is_terminating());
-        selected.retain(|record| pods.iter().any(|pod| record.is_for(pod)));
-        let groups = Vec::from_iter(record.iter().flat_map(|it| &it.status.groups).map(|group| &group.id));
+        selected.retain(|kuryr_port| pods.iter().any(|pod| kuryr_port.is_for(pod)));
+        let groups = Vec::from_iter(kuryr_policy.iter().flat_map(|it| &it.status.groups).map(|group| &group.id));
         let ports = Vec::from_iter(selected.iter().flat_map(KuryrPort::ports));
-        let look = async |session| {
+        let fetch = async |session| {
             let neutron = Neutron::new(session);
             tokio::try_join!(neutron.list_any("id", &groups), neutron.list_any("id", &ports))
         };
-        let neutron = self.in_openstack(look).await;
+        let neutron = self.in_openstack(fetch).await;
         let warnings = warnings(cluster, &key.namespace).await;
-        Ok(policy::Links { policy, warning: warnings.on(&policy.metadata), record, selected, neutron }.chain())
+        Ok(policy::Links { policy, warning: warnings.on(&policy.metadata), record: kuryr_policy, selected, neutron }
+            .chain())
     }
 }
 

@@ -1,4 +1,4 @@
-//! `kuryrctl gc`: the collector's view, and its work on demand.
+//! `kuryrctl gc`: lists the orphans that the collector sees, and deletes them on request.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -13,17 +13,18 @@ use crate::gc::plan::collection::too_many;
 use crate::gc::plan::{Item, Standing};
 use crate::shared::restore_counter::plan::OPENSTACK_IS_AHEAD;
 
-/// Between two looks that must agree. The operator's word stands in for the grace period.
+/// The pause between two listings that must both show an orphan. It can be short, because the operator's `--delete`
+/// replaces the collector's grace period.
 const SECOND_LOOK: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct Gc {
     #[command(flatten)]
     access: Access,
-    /// Delete the orphans, with no grace period and no cap. After a restore of etcd, let the collector go on too
+    /// Delete the orphans, with no grace period and no cap. After a restore of etcd, this also resumes the collector
     #[arg(long)]
     delete: bool,
-    /// Even if they are more than ten, and most of their kind
+    /// Delete them even if there are more than ten, and they are most of the resources of their kind
     #[arg(long, requires = "delete")]
     force: bool,
 }
@@ -32,7 +33,8 @@ impl Gc {
     pub async fn run(&self) -> Outcome {
         let admin = self.access.open().await?;
         let Appraisal { mut items, objects, .. } = admin.appraise().await?;
-        // A Python controller that still runs has its pools in memory, where nobody can see them.
+        // The Python Kuryr's resources are never deleted here. If its controller still runs, it keeps its pools only in
+        // memory, so its idle ports look like orphans.
         for item in items.iter_mut().filter(|item| item.is_inherited && item.is_orphan()) {
             item.standing = Standing::Held("our controller gives it to a pool, or deletes it");
         }
@@ -74,7 +76,7 @@ impl Gc {
     }
 }
 
-/// Those that a second look finds to be orphans still.
+/// Lists everything again, and deletes those of `orphans` that are still orphans.
 async fn delete(admin: &AdminContext, orphans: &HashSet<&Id>) -> Result<(), Failure> {
     tokio::time::sleep(SECOND_LOOK).await;
     let mut failures = 0;

@@ -1,4 +1,4 @@
-//! `kuryrctl manifests`.
+//! `kuryrctl manifests`: prints the CustomResourceDefinitions, the roles and the admission policies.
 
 use super::output::{fact, text};
 use super::{Outcome, YES};

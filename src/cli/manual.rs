@@ -1,4 +1,4 @@
-//! `kuryrctl man` and `kuryrctl completion`: made from the declarations of the commands and options.
+//! `kuryrctl man` and `kuryrctl completion`: both are generated from the declarations of the commands and options.
 
 use std::path::PathBuf;
 

@@ -1,4 +1,4 @@
-//! `kuryrctl`: the operator's command.
+//! `kuryrctl`, the operator's command. This file parses the command line, and runs the module of the chosen subcommand.
 
 mod access;
 mod admin_context;
@@ -51,9 +51,9 @@ struct Arguments {
 enum Command {
     /// Prepare OpenStack and Kubernetes, and write the controller's and the nodes' files. It uses what exists
     Bootstrap(Box<bootstrap::Bootstrap>),
-    /// Check all that this machine's service depends on, and say how to cure what is wrong
+    /// Check everything that this machine's service depends on, and say how to fix what is wrong
     Doctor(doctor::Doctor),
-    /// Show the controller, nodes, pools, balancers, free quota and what is stuck
+    /// Show the controller, nodes, pools, load balancers, free quota and what is stuck
     Status(status::Status),
     /// Follow a pod, Service, Ingress or NetworkPolicy into OpenStack, and mark the link that is broken
     Explain(explain::Explain),
@@ -62,7 +62,7 @@ enum Command {
     /// Work with kuryr.conf
     #[command(subcommand)]
     Config(ConfigCommand),
-    /// List what this cluster has in OpenStack and nothing accounts for, and delete it when told to
+    /// List this cluster's orphaned resources in OpenStack, and delete them on request
     Gc(gc::Gc),
     /// Print the custom resource definitions, the roles and the admission policies, for `kubectl apply -f -`
     Manifests(manifests::Manifests),
@@ -74,7 +74,8 @@ enum Command {
     Policy(PolicyCommand),
     /// Show, fill and drain the pools of warm ports
     Pool(pool::Pool),
-    /// Delete all that this cluster has in OpenStack, and Kuryr's records and finalizers. Pods lose their network
+    /// Delete all that this cluster has in OpenStack, and Kuryr's custom resources and finalizers. Pods lose their
+    /// network
     Uninstall(uninstall::Uninstall),
     /// Have a running service read its settings again, as `systemctl reload` does
     Reload(reload::Reload),
@@ -110,7 +111,7 @@ pub fn main() -> ExitCode {
     let outcome = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Failure::from);
     let outcome = outcome.and_then(|runtime| {
         let outcome = runtime.block_on(command.run());
-        // A name lookup that hangs must not hold up the exit.
+        // A DNS lookup that hangs must not delay the exit.
         runtime.shutdown_background();
         outcome
     });
@@ -147,7 +148,7 @@ impl Command {
     }
 }
 
-/// Of a check that ran.
+/// Returns the exit code of a check that has run: 0 if its answer is yes, and 3 if it is no.
 fn answer(is_yes: bool) -> Outcome {
     if is_yes { YES } else { Ok(3.into()) }
 }

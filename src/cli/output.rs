@@ -1,4 +1,4 @@
-//! What a command prints: text for people, in colour on a terminal, or one JSON object for programs.
+//! Prints a command's output: either text for people, in colour on a terminal, or one JSON object for programs.
 
 use std::fmt::Display;
 use std::io;
@@ -14,10 +14,10 @@ use serde_json::{Map, Value, json};
 use crate::api::findings::{Finding, Verdict};
 use crate::runtime::lock;
 
-/// Present with `-o json`, which prints nothing until the end.
+/// The JSON object that is being built. It exists only with `-o json`, which prints nothing until the end.
 static DOCUMENT: Mutex<Option<Map<String, Value>>> = Mutex::new(None);
 static SPINNER: Mutex<Option<ProgressBar>> = Mutex::new(None);
-/// The first error in writing. The work goes on, since stopping half way would be worse.
+/// The first error in writing the output. The command carries on, because stopping half way would be worse.
 static BROKEN: Mutex<Option<io::Error>> = Mutex::new(None);
 
 const GAP: &str = "   ";
@@ -39,15 +39,15 @@ pub fn is_json() -> bool {
     lock(&DOCUMENT).is_some()
 }
 
-/// Fails if something could not be written.
+/// Prints the JSON object, if there is one. It fails if any output could not be written.
 pub fn end() -> io::Result<()> {
     let document = lock(&DOCUMENT).take();
     document.inspect(|document| text(format_args!("{:#}\n", json!(document))));
-    // A reader that has seen enough, such as `head`, is no failure.
+    // A reader that closes the pipe early, such as `head`, is not a failure.
     lock(&BROKEN).take().filter(|error| error.kind() != io::ErrorKind::BrokenPipe).map_or(Ok(()), Err)
 }
 
-/// For people alone, and as it stands.
+/// Prints text exactly as given. With `-o json` it prints nothing.
 pub fn text(text: impl Display) {
     if is_json() {
         return;
@@ -61,7 +61,7 @@ pub fn text(text: impl Display) {
     }
 }
 
-/// For programs alone.
+/// Sets a key of the JSON object. Without `-o json` it does nothing.
 pub fn fact(name: &str, value: impl Serialize) {
     lock(&DOCUMENT).iter_mut().for_each(|document| drop(document.insert(name.into(), json!(value))));
 }
@@ -72,7 +72,7 @@ fn append(name: &str, items: impl IntoIterator<Item = Value>) {
     }
 }
 
-/// A line, which for programs is one of `messages`.
+/// Prints a line. With `-o json`, the line is added to the list `messages` instead.
 pub fn say(line: impl Display) {
     let line = line.to_string();
     append("messages", [line.trim().into()]);
@@ -83,7 +83,7 @@ pub fn heading(title: &str) {
     text(format_args!("\n{BOLD}{title}{BOLD:#}\n"));
 }
 
-/// Names and messages come from the cluster's tenants, and must not steer the terminal.
+/// Replaces control characters, because names and messages come from tenants and could hold escape sequences.
 fn harmless(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
@@ -118,7 +118,7 @@ impl Cell {
     }
 }
 
-/// For programs it is the list `name`, of objects with the heads in snake case as their keys.
+/// Prints a table. With `-o json`, the rows become objects in the list `name`, with the headers in snake case as keys.
 pub fn table<const N: usize>(name: &str, head: [&str; N], rows: impl IntoIterator<Item = [Cell; N]>) {
     let rows = Vec::from_iter(rows);
     let keys = head.map(|title| title.to_lowercase().replace(' ', "_"));
@@ -144,7 +144,7 @@ fn aligned<const N: usize>(rows: &[[Cell; N]]) -> String {
     rows.iter().map(line).collect()
 }
 
-/// Each with its verdict in front, and its commands below.
+/// Prints each finding with its verdict in front and its commands below. With `-o json` they become the list `name`.
 pub fn findings(name: &str, findings: &[Finding]) {
     append(name, findings.iter().map(|finding| json!(finding)));
     let rows = findings.iter().flat_map(|Finding { verdict, subject, detail, commands }| {
@@ -154,7 +154,8 @@ pub fn findings(name: &str, findings: &[Finding]) {
     text(aligned(&Vec::from_iter(rows)));
 }
 
-/// Says on standard error what is being waited for: with a spinner on a terminal, and else a line for each change.
+/// Shows on standard error what a command is waiting for: a spinner on a terminal, and otherwise a line for each
+/// change.
 #[derive(Default)]
 pub struct Progress {
     last_said: String,
@@ -162,7 +163,7 @@ pub struct Progress {
 }
 
 impl Progress {
-    /// For work that takes seconds, and is not worth a line in a log.
+    /// Shows progress only on a terminal, for work that takes seconds and is not worth a line in a log.
     pub fn on_a_terminal(state: &str) -> Self {
         let mut progress = Self { last_said: String::new(), is_unlogged: true };
         progress.show(state);
@@ -199,7 +200,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn columns_line_up_whatever_the_colours_and_no_cell_steers_the_terminal() {
+    fn columns_line_up_whatever_the_colours_and_no_cell_can_send_an_escape_sequence() {
         let rows = [
             [cell("é").coloured(Verdict::Ok), cell(None::<u8>), cell("")],
             [cell("long"), cell([1, 2]), cell("a\u{1b}[2Jb\nc")],

@@ -16,17 +16,17 @@ use crate::config::Sources;
 use crate::features::pools::plan::sizing::MOST_IDLE_PER_NODE;
 use crate::runtime::clock;
 
-/// The controller shows what it makes of a request within a second or two.
+/// The controller reacts to a request within a second or two, so a pool that stands still for this long has settled.
 const ANSWER_TIME: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Pool {
     #[command(subcommand)]
     action: Action,
-    /// Only this node's; may be repeated
+    /// Only the pools of this node; may be repeated
     #[arg(long, global = true)]
     node: Vec<String>,
-    /// Only this one; may be repeated
+    /// Only this pool; may be repeated
     #[arg(long, global = true)]
     pool: Vec<String>,
     #[command(flatten)]
@@ -39,7 +39,7 @@ enum Action {
     List,
     /// Warm ports up ahead of a rollout, and wait until they are ready
     Fill {
-        /// How many should be ready in each pool
+        /// How many ports should be ready in each pool
         #[arg(long, value_parser = clap::value_parser!(u16).range(1..=MOST_IDLE_PER_NODE as i64))]
         ports: u16,
         #[command(flatten)]
@@ -56,7 +56,7 @@ struct Terms {
     /// How long the request holds, such as 30m or 2h
     #[arg(long = "for", default_value = "1h", value_parser = duration)]
     lasting: Duration,
-    /// How long to wait for it to be met; 0s not to wait
+    /// How long to wait until the request is met; 0s does not wait
     #[arg(long, default_value = "10m", value_parser = duration)]
     timeout: Duration,
 }
@@ -64,16 +64,16 @@ struct Terms {
 impl Pool {
     pub async fn run(&self) -> Outcome {
         let cluster = self.kubeconfig.connect(&Sources::default()).await?;
-        let (terms, ports) = match &self.action {
+        let (options, ports) = match &self.action {
             Action::List => return self.pools(&cluster).await.map(|pools| show(&pools)).and(YES),
             Action::Reset => return self.request(&cluster, |_| None).await.and(YES),
-            Action::Fill { ports, terms } => (terms, Some(usize::from(*ports))),
-            Action::Drain(terms) => (terms, None),
+            Action::Fill { ports, terms: options } => (options, Some(usize::from(*ports))),
+            Action::Drain(options) => (options, None),
         };
-        let until = clock::now().checked_add(terms.lasting).unwrap_or(Timestamp::MAX);
+        let until = clock::now().checked_add(options.lasting).unwrap_or(Timestamp::MAX);
         let total = |pool: &KuryrPortPool| ports.map_or(0, |ports| ports + pool.status.summary.in_use.unwrap_or(0));
         self.request(&cluster, |pool| Some(Request { until, total: total(pool), drain: ports.is_none() })).await?;
-        if terms.timeout.is_zero() { YES } else { self.wait(&cluster, terms.timeout).await }
+        if options.timeout.is_zero() { YES } else { self.wait(&cluster, options.timeout).await }
     }
 
     async fn pools(&self, cluster: &Cluster) -> Result<Vec<KuryrPortPool>, Failure> {
@@ -114,29 +114,29 @@ impl Pool {
         Ok(())
     }
 
-    async fn wait(&self, cluster: &Cluster, patience: Duration) -> Outcome {
+    async fn wait(&self, cluster: &Cluster, timeout: Duration) -> Outcome {
         let mut shown = Progress::default();
         let began = Instant::now();
-        let mut last_said = None;
-        let mut moved = Instant::now();
+        let mut last_shown = None;
+        let mut last_change = Instant::now();
         loop {
             let pools = self.pools(cluster).await?;
             let lacking: usize = pools.iter().map(still_to_go).sum();
             let error = pools.iter().find_map(|pool| pool.status.summary.error.as_deref()).unwrap_or_default();
             let progress = format!("{lacking} ports to go. {error}");
-            if last_said.replace(progress.clone()).as_ref() != Some(&progress) {
-                moved = Instant::now();
+            if last_shown.replace(progress.clone()).as_ref() != Some(&progress) {
+                last_change = Instant::now();
                 shown.show(progress);
             }
             let outcome = if lacking == 0 {
                 YES
-            } else if moved.elapsed() > ANSWER_TIME
+            } else if last_change.elapsed() > ANSWER_TIME
                 && pools.iter().all(|pool| still_to_go(pool) == 0 || wants_no_more(pool))
             {
                 Err("The pools grow no further. Check that kuryr-controller runs, and then ports_pool_max, the port \
                      quota and the subnet's free addresses."
                     .into())
-            } else if began.elapsed() > patience {
+            } else if began.elapsed() > timeout {
                 Err("Gave up waiting; the request still holds. See `kubectl describe kuryrportpools`.".into())
             } else {
                 sleep(Duration::from_millis(500)).await;

@@ -1,4 +1,4 @@
-//! Asks a running service over its health port.
+//! Queries a running service on its health port.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
@@ -36,7 +36,7 @@ impl Prober {
         }
     }
 
-    /// Whether a service on this machine is ready, and if so what it does.
+    /// Returns the status line of a service on this machine, or the reason why it is not ready.
     pub async fn ask_here(&self, port: u16) -> Answer {
         match self.ask(Ipv4Addr::LOCALHOST, port, "ready").await {
             Answer::Well(_) => self.ask(Ipv4Addr::LOCALHOST, port, "status").await,
@@ -44,8 +44,8 @@ impl Prober {
         }
     }
 
-    pub async fn ask_daemon(&self, node: &Node, report: Option<&KuryrNode>, path: &str) -> Answer {
-        match node.addresses.first().zip(report.and_then(|it| it.status.host.health_port)) {
+    pub async fn ask_daemon(&self, node: &Node, kuryr_node: Option<&KuryrNode>, path: &str) -> Answer {
+        match node.addresses.first().zip(kuryr_node.and_then(|it| it.status.host.health_port)) {
             Some((address, port)) => self.ask(*address, port, path).await,
             None => Answer::Unknown("its daemon has reported no address to ask".into()),
         }

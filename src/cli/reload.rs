@@ -1,4 +1,4 @@
-//! `kuryrctl reload`: what `systemctl reload` runs.
+//! `kuryrctl reload`, which is what `systemctl reload` runs.
 
 use super::output::say;
 use super::{Outcome, YES};
@@ -7,7 +7,7 @@ use crate::runtime::reload::ask;
 
 #[derive(clap::Args)]
 pub struct Reload {
-    /// Of kuryr-controller or kuryr-daemon
+    /// The process id of kuryr-controller or kuryr-daemon
     pid: u32,
 }
 

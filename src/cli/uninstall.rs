@@ -1,4 +1,5 @@
-//! `kuryrctl uninstall`: OpenStack first and the records last, so that a run that fails can be repeated.
+//! `kuryrctl uninstall`: deletes the cluster's OpenStack resources, and then Kuryr's custom resources. That order lets
+//! a failed run be repeated.
 
 use std::collections::HashSet;
 use std::io;
@@ -33,10 +34,10 @@ use crate::gc::inventory::stranded;
 use crate::gc::plan::{Kind, KubernetesObjects};
 use crate::shared::restore_counter::plan::OPENSTACK_IS_AHEAD;
 
-/// With no progress. Octavia takes its time over a balancer.
+/// How long a deletion may go without progress. Octavia needs much longer than Neutron.
 const OCTAVIA_TIMEOUT: Duration = Duration::from_secs(300);
 const NEUTRON_TIMEOUT: Duration = Duration::from_secs(10);
-/// It may first wait 15 s for OVN to bind the port that we have deleted.
+/// A daemon may first wait 15 s for OVN to bind the port that we have deleted.
 const DAEMON_TIMEOUT: Duration = Duration::from_secs(40);
 const PAUSE: Duration = Duration::from_secs(1);
 
@@ -44,7 +45,7 @@ const PAUSE: Duration = Duration::from_secs(1);
 pub struct Uninstall {
     #[command(flatten)]
     access: Access,
-    /// Do not ask
+    /// Do not ask for confirmation
     #[arg(long)]
     yes: bool,
 }
@@ -62,11 +63,11 @@ impl Uninstall {
         if admin.inventory().counters().await?.counters.is_openstack_ahead() {
             return Err(OPENSTACK_IS_AHEAD.into());
         }
-        if let Some(record) = objects.ingress_records.iter().find(|record| record.spec.existing_balancer.is_some()) {
+        if let Some(kuryr_ingress) = objects.ingress_records.iter().find(|it| it.spec.existing_balancer.is_some()) {
             let remedy = "Delete the class first, while kuryr-controller runs";
             return Err(format!(
                 "IngressClass {} has added to a load balancer that is not ours. {remedy}",
-                record.key()
+                kuryr_ingress.key()
             )
             .into());
         }
@@ -74,7 +75,8 @@ impl Uninstall {
         say(format!("All that is deleted, and {} will have no network.", counted(objects.records.len(), "pod")));
         say("A Python controller must be stopped first, or it makes all of that again.");
         if !self.yes {
-            // Nobody should have to confirm what is then refused. The Lease is not held while we wait for the answer.
+            // Check first that no controller runs, so that nobody confirms a run that is then refused. The Lease is not
+            // held while we wait for the answer.
             admin.alone(async { Ok(()) }).await?;
             text("Type `uninstall` to go on: ");
             let mut answer = String::new();
@@ -99,7 +101,8 @@ impl Uninstall {
     }
 }
 
-/// These go first, since only the rest shows that this cluster had the Python Kuryr.
+/// Deletes the Python Kuryr's idle ports. They go first, because only the other resources prove that this cluster ran
+/// the Python Kuryr.
 async fn delete_idle_python_ports(admin: &AdminContext) -> Result<(), Failure> {
     let Appraisal { items, resources, .. } = admin.appraise().await?;
     for item in items.iter().filter(|item| item.is_left_by_python()) {
@@ -114,10 +117,10 @@ async fn delete_idle_python_ports(admin: &AdminContext) -> Result<(), Failure> {
     Ok(())
 }
 
-/// One kind after another, since each keeps the next from going.
+/// Deletes the resources one kind at a time, because each kind blocks the deletion of the next.
 async fn empty_openstack(admin: &AdminContext) -> Result<KubernetesObjects, Failure> {
     let mut fewest = usize::MAX;
-    let mut since = Instant::now();
+    let mut last_progress = Instant::now();
     let mut kept = HashSet::new();
     let mut progress = Progress::default();
     loop {
@@ -125,7 +128,8 @@ async fn empty_openstack(admin: &AdminContext) -> Result<KubernetesObjects, Fail
         items.retain(|item| !kept.contains(&item.id) && !item.is_left_by_python());
         let Some(kind) = items.first().map(|item| item.kind) else { return Ok(objects) };
         if items.len() < fewest {
-            (fewest, since) = (items.len(), Instant::now());
+            fewest = items.len();
+            last_progress = Instant::now();
         }
         progress.show(format!("Still there: {}", tally(items.iter())));
         let mut last_error = None;
@@ -150,15 +154,16 @@ async fn empty_openstack(admin: &AdminContext) -> Result<KubernetesObjects, Fail
                 Err(error) => last_error = Some(format!("Cannot delete {item}. {error}")),
             }
         }
-        let patience = if kind == Kind::Balancer { OCTAVIA_TIMEOUT } else { NEUTRON_TIMEOUT };
-        if let Some(error) = last_error.filter(|_| since.elapsed() > patience) {
+        let timeout = if kind == Kind::Balancer { OCTAVIA_TIMEOUT } else { NEUTRON_TIMEOUT };
+        if let Some(error) = last_error.filter(|_| last_progress.elapsed() > timeout) {
             return Err(format!("{error} Then run this again; the records are kept until then").into());
         }
         sleep(PAUSE).await;
     }
 }
 
-/// A daemon that is removed too soon leaves the node's link, routes and firewall behind.
+/// Waits for the daemons to remove the nodes' own interfaces. A daemon that is uninstalled too soon would leave the
+/// link, its routes and the firewall rules behind.
 async fn await_nodes(cluster: &Cluster) -> Result<(), Error> {
     let began = Instant::now();
     let mut progress = Progress::default();
@@ -185,8 +190,8 @@ async fn empty_kubernetes(cluster: &Cluster, objects: &KubernetesObjects) -> Res
         unless_gone(cluster.patch::<KuryrNode>(&ObjectKey::of(&node.metadata), changes).await)?;
     }
     for service in &objects.services {
-        let record = objects.balancers.iter().find(|record| record.key() == service.key());
-        if record
+        let load_balancer = objects.balancers.iter().find(|it| it.key() == service.key());
+        if load_balancer
             .and_then(|it| it.status.public_ip.as_ref())
             .is_some_and(|ip| service.published == [ip.ip_addr.to_string()])
         {
@@ -197,8 +202,8 @@ async fn empty_kubernetes(cluster: &Cluster, objects: &KubernetesObjects) -> Res
     for pod in &objects.pods {
         if pod.annotation(INTERFACES_ANNOTATION).is_some() {
             let mut changes = json!({"metadata": {"annotations": {INTERFACES_ANNOTATION: null}}});
-            // On any other pod it is Multus's.
-            if objects.records.iter().any(|record| record.is_for(pod) && network_status(record).is_some()) {
+            // The network status annotation of any other pod belongs to Multus.
+            if objects.records.iter().any(|it| it.is_for(pod) && network_status(it).is_some()) {
                 changes["metadata"]["annotations"][STATUS_ANNOTATION] = json!(null);
             }
             unless_gone(cluster.patch::<Pod>(&pod.key(), Patch::Merge(changes)).await)?;
@@ -209,8 +214,8 @@ async fn empty_kubernetes(cluster: &Cluster, objects: &KubernetesObjects) -> Res
         unless_gone(cluster.remove_finalizer(&policy, kuryr_network_policy::FINALIZER).await)?;
     }
     forget_ingresses(cluster, &objects.ingress_records).await?;
-    for report in cluster.list_if_defined::<KuryrSecurityGroup>().await? {
-        cluster.delete(&report).await?;
+    for group in cluster.list_if_defined::<KuryrSecurityGroup>().await? {
+        cluster.delete(&group).await?;
     }
     let_go(cluster, &objects.balancers, kuryr_load_balancer::FINALIZER).await?;
     let_go(cluster, &objects.records, kuryr_port::FINALIZER).await?;
@@ -219,8 +224,8 @@ async fn empty_kubernetes(cluster: &Cluster, objects: &KubernetesObjects) -> Res
     let_go(cluster, &objects.policy_records, kuryr_network_policy::FINALIZER).await
 }
 
-async fn forget_ingresses(cluster: &Cluster, records: &[Arc<KuryrIngress>]) -> Result<(), Error> {
-    for (class, address) in records.iter().filter_map(|record| Some((record.key().name, record.status.address?))) {
+async fn forget_ingresses(cluster: &Cluster, kuryr_ingresses: &[Arc<KuryrIngress>]) -> Result<(), Error> {
+    for (class, address) in kuryr_ingresses.iter().filter_map(|it| Some((it.key().name, it.status.address?))) {
         for ingress in cluster.list::<Ingress>().await? {
             if let Some(status) = of_other_ingress(&ingress, address) {
                 unless_gone(cluster.update_status(&ingress, status).await)?;
@@ -232,12 +237,12 @@ async fn forget_ingresses(cluster: &Cluster, records: &[Arc<KuryrIngress>]) -> R
             }
         }
     }
-    let_go(cluster, records, kuryr_ingress::FINALIZER).await
+    let_go(cluster, kuryr_ingresses, kuryr_ingress::FINALIZER).await
 }
 
-pub(super) async fn let_go<K: Object>(cluster: &Cluster, records: &[Arc<K>], finalizer: &str) -> Result<(), Error> {
-    for record in records {
-        unless_gone(cluster.let_go(&**record, finalizer).await)?;
+pub(super) async fn let_go<K: Object>(cluster: &Cluster, objects: &[Arc<K>], finalizer: &str) -> Result<(), Error> {
+    for object in objects {
+        unless_gone(cluster.let_go(&**object, finalizer).await)?;
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! A CNI call, as it arrives and as it is understood.
+//! A CNI call, both as the shim receives it ([`Request`]) and after it has been parsed and validated ([`Call`]).
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -7,10 +7,11 @@ use super::{Code, Error};
 use crate::api::attachment::{AttachmentKey, Sandbox};
 use crate::api::{ObjectKey, is_link_name};
 
-/// In rising order.
+/// The supported versions of the CNI specification, oldest first.
 pub const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
 
-/// The plugin's environment and standard input, untouched, so that an old shim can serve a newer daemon.
+/// The plugin's environment and standard input. They are passed on unchanged, so that during an upgrade the previous
+/// release's shim works with the new daemon.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Request {
@@ -33,11 +34,11 @@ pub struct Call {
 #[derive(Debug, PartialEq)]
 pub enum Verb {
     Add(Sandbox, PodIdentity),
-    /// It has no namespace, so that none can be acted in by mistake.
+    /// DEL carries no network namespace, so that the daemon cannot act in one by mistake.
     Del(AttachmentKey),
     Check(Sandbox),
-    /// The valid attachments, if the runtime names any. An empty list is no news: CRI-O sends one to every network but
-    /// its default one, whatever pods they have.
+    /// Holds the valid attachments, if the runtime lists any. An empty list counts as no list, because CRI-O sends one
+    /// to every network but its default one, even if that network has pods.
     Gc(Option<Vec<AttachmentKey>>),
     Status,
 }
@@ -45,12 +46,13 @@ pub enum Verb {
 #[derive(Clone, Debug, PartialEq)]
 pub struct PodIdentity {
     pub key: ObjectKey,
-    /// Old runtimes do not pass it.
+    /// Old container runtimes do not pass the pod's UID.
     pub uid: Option<String>,
 }
 
 impl Request {
-    /// From the JSON that the Python Kuryr's plugin posts. That plugin makes the result, so its version is no concern.
+    /// Reads the JSON that the Python Kuryr's plugin posts. That plugin builds the CNI result itself, so any supported
+    /// `cniVersion` will do here.
     pub fn from_old_shim(command: &str, body: &[u8]) -> Result<Self, Error> {
         let posted: Value = serde_json::from_slice(body)
             .map_err(|error| Code::Decoding.because(format!("kuryr-daemon cannot read the call: {error}")))?;
@@ -91,7 +93,7 @@ impl Request {
         Ok(Call { version, network: self.config["name"].as_str().unwrap_or_default().into(), previous_result, verb })
     }
 
-    /// The sandbox and its pod, which a runtime need not name in a DEL.
+    /// Returns the sandbox and its pod if the request names both. In a DEL, a runtime may leave them out.
     pub fn whereabouts(&self) -> Option<(Sandbox, PodIdentity)> {
         self.sandbox().ok().zip(self.pod().ok())
     }
@@ -126,7 +128,7 @@ impl Request {
             container_id: String,
             ifname: String,
         }
-        // The specification once gave the second name by mistake, and some runtimes follow it.
+        // The specification once gave the second key by mistake, and some runtimes still use it.
         let keys = ["cni.dev/valid-attachments", "cni.dev/attachments"];
         let Some(listed) = keys.into_iter().find_map(|key| self.config.get(key)) else { return Ok(None) };
         // Go writes an empty list as null.
@@ -191,14 +193,14 @@ mod tests {
     }
 
     #[test]
-    fn each_verb_needs_the_version_that_brought_it() {
+    fn each_verb_needs_the_version_that_introduced_it() {
         for (command, version) in [("ADD", "0.2.0"), ("ADD", "2.0.0"), ("CHECK", "0.3.1"), ("GC", "1.0.0")] {
             assert_eq!(code(request(command, json!({"cniVersion": version}))), 1, "{command} {version}");
         }
     }
 
     #[test]
-    fn names_that_would_leave_their_place_are_refused() {
+    fn names_that_are_unsafe_in_a_path_or_too_long_are_refused() {
         let good = request("ADD", json!({"cniVersion": "1.1.0"}));
         assert_eq!(code(Request { container_id: "../x".into(), ..good.clone() }), 4);
         assert_eq!(code(Request { interface: "sixteen-letters0".into(), ..good.clone() }), 4);
@@ -206,7 +208,7 @@ mod tests {
     }
 
     #[test]
-    fn gc_takes_a_null_or_empty_list_for_none() {
+    fn gc_treats_a_null_or_empty_list_as_no_list() {
         let valid =
             |key: &str, list: Value| request("GC", json!({"cniVersion": "1.1.0", key: list})).parse().unwrap().verb;
         let one = vec![AttachmentKey { container_id: "c".into(), interface: "eth0".into() }];

@@ -1,4 +1,4 @@
-//! CNI's errors.
+//! The error codes of CNI, and the error that the plugin prints.
 
 use serde::{Deserialize, Serialize};
 
@@ -12,11 +12,11 @@ pub enum Code {
     BadConfig = 7,
     BadNetns = 8,
     TryAgain = 11,
-    /// For STATUS: no ADD can succeed, but running pods are fine.
+    /// STATUS returns this when no ADD can succeed, but running pods are not affected.
     Unavailable = 50,
-    /// Ours: the kernel or Open vSwitch refused.
+    /// The kernel or Open vSwitch refused an operation. This code is Kuryr's own.
     Datapath = 100,
-    /// Ours: CHECK found a difference.
+    /// CHECK found that the sandbox is not as it was set up. This code is Kuryr's own.
     Broken = 101,
 }
 

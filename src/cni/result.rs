@@ -1,4 +1,4 @@
-//! The result of ADD, in the caller's version of CNI.
+//! Builds the result of ADD in the caller's version of CNI, and reads it back for CHECK.
 
 use ipnet::IpNet;
 use serde_json::{Map, Value, json};
@@ -21,7 +21,7 @@ fn add_interface(result: &mut Map<String, Value>, call: &Call, attachment: &Atta
     if call.version >= "1.1.0" {
         inside["mtu"] = wiring.mtu.into();
     }
-    // The host end is listed for the bandwidth plugin, which shapes on it.
+    // The host's end of the veth pair is listed because the bandwidth plugin shapes traffic on it.
     let outside = wiring.plug.has_veth().then(|| json!({"name": wiring.port.tap_name()}));
     let index = extend(result, "interfaces", outside.into_iter().chain([inside])) - 1;
     let addresses = wiring.addresses.iter().map(|address| {
@@ -39,7 +39,8 @@ fn add_interface(result: &mut Map<String, Value>, call: &Call, attachment: &Atta
     }
 }
 
-/// What CHECK must find in the sandbox. Later plugins may have dropped routes, and then say so in the result.
+/// Returns the wiring that CHECK must find in the sandbox. A later plugin may have removed some of our routes, so only
+/// the routes that `previous_result` still lists are expected.
 pub fn expected(previous_result: Option<&Value>, mut wiring: Wiring) -> Result<Wiring, Error> {
     let Some(result) = previous_result else { return Ok(wiring) };
     let listed = |list: &str, field: &str, wanted: IpNet| {
@@ -53,7 +54,7 @@ pub fn expected(previous_result: Option<&Value>, mut wiring: Wiring) -> Result<W
     Ok(wiring)
 }
 
-/// Returns the list's new length.
+/// Appends `items` to the list under `key`, and returns the list's new length.
 fn extend(result: &mut Map<String, Value>, key: &str, items: impl IntoIterator<Item = Value>) -> usize {
     let mut list = result.get(key).and_then(Value::as_array).cloned().unwrap_or_default();
     list.extend(items);
@@ -83,10 +84,10 @@ mod tests {
         crate::api::wiring::wiring(&crate::testing::vif(), None)
     }
 
-    fn rendered_of(record: &KuryrPort, version: &'static str, previous_result: Option<Value>) -> Value {
+    fn rendered_of(kuryr_port: &KuryrPort, version: &'static str, previous_result: Option<Value>) -> Value {
         let call = Call { version, network: "kuryr".into(), previous_result, verb: Verb::Status };
         let key = AttachmentKey { container_id: "c".into(), interface: "eth0".into() };
-        render(&call, &attachments(record, &Sandbox { key, netns: "/run/netns/a".into() }, "kuryr", None))
+        render(&call, &attachments(kuryr_port, &Sandbox { key, netns: "/run/netns/a".into() }, "kuryr", None))
     }
 
     fn rendered(version: &'static str, previous_result: Option<Value>) -> Value {
@@ -95,10 +96,10 @@ mod tests {
 
     #[test]
     fn a_further_interface_has_its_addresses_and_no_default_route() {
-        let mut record = crate::testing::python_record();
+        let mut kuryr_port = crate::testing::python_record();
         let subport = Vif { plug: Plug::Vlan(7), ..crate::testing::vif() };
-        record.set_further_vif("data", subport, &record.key());
-        let result = rendered_of(&record, "1.0.0", None);
+        kuryr_port.set_further_vif("data", subport, &kuryr_port.key());
+        let result = rendered_of(&kuryr_port, "1.0.0", None);
         let each = |list: &str, field: &str| {
             Value::from_iter(result[list].as_array().unwrap().iter().map(|it| it[field].clone()))
         };
@@ -134,7 +135,7 @@ mod tests {
     }
 
     #[test]
-    fn check_insists_on_our_address_but_not_on_a_dropped_route() {
+    fn check_requires_our_address_but_not_a_dropped_route() {
         let mut result = rendered("1.0.0", None);
         assert_eq!(expected(Some(&result), wiring()), Ok(wiring()));
         result["routes"] = json!([]);

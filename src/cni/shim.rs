@@ -1,4 +1,5 @@
-//! `kuryr-cni`. It runs for every CNI call, so it has no async runtime and does as little as it can.
+//! `kuryr-cni`, which forwards a CNI call to the daemon. It starts once for every call, so it has no async runtime and
+//! does as little as it can.
 
 use std::io;
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
@@ -14,13 +15,14 @@ use super::{
     Code, DEFAULT_RUN_DIR, Error, HEARTBEAT_NAME, LARGEST_CONFIG, LARGEST_MESSAGE, Request, Response, SOCKET_NAME, Verb,
 };
 
-/// Long enough for the daemon to restart unnoticed. Every call can safely be made twice.
+/// How long a call is retried, so that a restart of the daemon goes unnoticed. Every call is safe to repeat.
 const RESTART_TIMEOUT: Duration = Duration::from_secs(5);
-/// The daemon has shorter deadlines of its own, and the runtime usually does. This is for when neither acts.
+/// This is a last resort. The daemon has shorter timeouts of its own, and so do most container runtimes.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(600);
-/// kubelet waits for the answer to STATUS whenever it asks the runtime for its state.
+/// This is short, because kubelet waits for STATUS whenever it asks the container runtime for its state.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(1);
-/// One failed STATUS makes the node NotReady, so it fails only after longer than a restart or an upgrade takes.
+/// One failed STATUS makes the node NotReady. So STATUS fails only once the daemon has been unable to serve for this
+/// long, which is more than a restart or an upgrade takes.
 const STATUS_GRACE: Duration = Duration::from_secs(60);
 
 pub fn main() -> ExitCode {
@@ -86,7 +88,7 @@ fn status(run_dir: &Path, request: &Request) -> Response {
 
 fn has_served_lately(run_dir: &Path) -> bool {
     let last = run_dir.join(HEARTBEAT_NAME).metadata().and_then(|file| file.modified());
-    // It lies in the future if the clock has been set back.
+    // The heartbeat lies in the future if the clock has been set back.
     last.is_ok_and(|last| last.elapsed().unwrap_or_else(|ahead| ahead.duration()) < STATUS_GRACE)
 }
 
@@ -112,9 +114,9 @@ fn no_answer(socket: &Path, error: &io::Error) -> String {
     format!("kuryr-daemon does not answer on {socket}: {error}. See `systemctl status kuryr-daemon` on this node")
 }
 
-fn exchange(socket: &Path, request: &Request, patience: Duration) -> io::Result<Response> {
+fn exchange(socket: &Path, request: &Request, read_timeout: Duration) -> io::Result<Response> {
     let mut stream = UnixStream::connect(socket)?;
-    stream.set_read_timeout(Some(patience))?;
+    stream.set_read_timeout(Some(read_timeout))?;
     let mut line = serde_json::to_vec(request)?;
     line.push(b'\n');
     stream.write_all(&line)?;
@@ -139,8 +141,8 @@ mod tests {
         assert_eq!(status(), Err(50));
         let heartbeat = File::create(run_dir.path().join(HEARTBEAT_NAME)).unwrap();
         assert_eq!(status(), Ok(None));
-        for long_off in [SystemTime::now() - 2 * STATUS_GRACE, SystemTime::now() + 10 * STATUS_GRACE] {
-            heartbeat.set_modified(long_off).unwrap();
+        for stale in [SystemTime::now() - 2 * STATUS_GRACE, SystemTime::now() + 10 * STATUS_GRACE] {
+            heartbeat.set_modified(stale).unwrap();
             assert_eq!(status(), Err(50));
         }
     }

@@ -1,6 +1,6 @@
-//! Gives each node's ServiceAccount its Node as the owner, and the right to renew its own token.
+//! Makes each Node the owner of its ServiceAccount, and gives that account the right to renew its own token.
 //!
-//! An account whose Node does not exist gets neither, so a machine that has left the cluster cannot renew for ever.
+//! An account whose Node does not exist gets neither, so a machine that has left the cluster cannot keep renewing.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -16,7 +16,7 @@ use crate::clients::kubernetes::{Cache, Error, accounts};
 use crate::runtime::{Backoff, Health};
 use crate::shared::context::Context;
 
-/// The Nodes of a large cluster change all the time.
+/// The shortest time between two passes. It is needed because the Nodes of a large cluster change all the time.
 const BETWEEN_PASSES: Duration = Duration::from_secs(1);
 
 struct Accounts<'a> {
@@ -27,20 +27,20 @@ struct Accounts<'a> {
 }
 
 pub async fn run_background_tasks(context: &Context) -> Infallible {
-    let this = Accounts {
+    let reconciler = Accounts {
         context,
         accounts: Cache::new("The watch of the nodes' ServiceAccounts"),
         roles: Cache::new("The watch of the nodes' Roles"),
         bindings: Cache::new("The watch of the nodes' RoleBindings"),
     };
-    // A failure is logged but stays out of /ready, because no pod waits for this.
+    // Failures go to a `Health` of their own, so they are logged but stay out of `/ready`. No pod waits for this work.
     let log = Health::default();
     let all = watcher::Config::default;
     tokio::select! {
-        never = this.accounts.follow(&context.clients.kubernetes, all(), &log, |_| ()) => never,
-        never = this.roles.follow(&context.clients.kubernetes, all(), &log, |_| ()) => never,
-        never = this.bindings.follow(&context.clients.kubernetes, all(), &log, |_| ()) => never,
-        never = this.follow_changes(&log) => never,
+        never = reconciler.accounts.follow(&context.clients.kubernetes, all(), &log, |_| ()) => never,
+        never = reconciler.roles.follow(&context.clients.kubernetes, all(), &log, |_| ()) => never,
+        never = reconciler.bindings.follow(&context.clients.kubernetes, all(), &log, |_| ()) => never,
+        never = reconciler.follow_changes(&log) => never,
     }
 }
 
@@ -68,7 +68,7 @@ impl Accounts<'_> {
         }
     }
 
-    /// Carries on past a failure, and returns the first.
+    /// Reconciles every node's account, even after one has failed, and returns the first error.
     async fn pass(&self) -> Option<String> {
         let mut failure = None;
         for node in self.context.caches.nodes.all() {
@@ -89,7 +89,8 @@ impl Accounts<'_> {
             Owner::ThisNode => {}
             Owner::EarlierNode => return Ok(()),
             Owner::None => {
-                // If the cache still showed a deleted namesake, Kubernetes would delete the new account at once.
+                // The cache may still show a deleted Node of the same name. With that as its owner, Kubernetes would
+                // delete the new account at once.
                 let present = cluster.get::<Node>(&node.key()).await?;
                 if present.is_none_or(|present| present.metadata.uid != node.metadata.uid) {
                     return Ok(());

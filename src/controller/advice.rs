@@ -1,4 +1,5 @@
-//! Warns once, at start, about settings that are wrong but that pods can do without.
+//! Logs warnings about settings that are wrong, but not so wrong that the controller must stop. It runs once each time
+//! this controller becomes the leader.
 
 use tracing::{debug, warn};
 
@@ -7,46 +8,42 @@ use crate::clients::openstack::Error;
 use crate::config::Problem;
 use crate::features::node_network::plan::port::range_shut_out;
 use crate::shared::context::Context;
-use crate::shared::topology::plan::resources as plan;
+use crate::shared::topology::plan::resources;
 
 pub async fn advise(context: &Context) {
     advise_on_groups(context).await;
     let pods = &context.settings.pods;
     let services = &context.settings.services;
-    let tell = |finding: Result<Option<Problem>, Error>| match finding {
+    let log = |finding: Result<Option<Problem>, Error>| match finding {
         Ok(None) => {}
         Ok(Some(problem)) | Err(Error::Config(problem)) => warn!("{problem}"),
         Err(error) => warn!("A setting could not be checked. {error}"),
     };
-    tell(Ok(context.topology.site().shared.as_ref().and_then(|network| plan::check_mtu(&pods.mtu_limit, network))));
+    log(Ok(context.topology.site().shared.as_ref().and_then(|network| resources::check_mtu(&pods.mtu_limit, network))));
     if let Some(reference) = &pods.router.value {
-        tell(context.topology.find::<Router>(reference, &pods.router.place).await.map(|_| None));
+        log(context.topology.find::<Router>(reference, &pods.router.place).await.map(|_| None));
     }
     if let Some(reference) = &services.external_network.value {
         let place = &services.external_network.place;
-        tell(
-            context
-                .topology
-                .find::<Network>(reference, place)
-                .await
-                .map(|network| plan::check_external(&network, place)),
-        );
+        log(context
+            .topology
+            .find::<Network>(reference, place)
+            .await
+            .map(|network| resources::check_external(&network, place)));
     }
     let ranges = context.clients.kubernetes.service_ranges().await;
     let ranges = ranges.inspect_err(|error| debug!("The Service range is unknown. {error}")).unwrap_or_default();
     for reference in &services.subnets.value {
         let place = &services.subnets.place;
-        tell(
-            context
-                .topology
-                .find(reference, place)
-                .await
-                .map(|subnet| plan::check_service_range(&subnet, &ranges, place)),
-        );
+        log(context
+            .topology
+            .find(reference, place)
+            .await
+            .map(|subnet| resources::check_service_range(&subnet, &ranges, place)));
     }
 }
 
-/// Warns, once, if the pods' groups keep out kubelet's probes, or the pods that are in other groups.
+/// Warns if the pods' security groups block kubelet's probes, or the pods that are in other security groups.
 async fn advise_on_groups(context: &Context) {
     let settings = &context.settings;
     let site = context.topology.site();

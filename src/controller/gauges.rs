@@ -1,4 +1,4 @@
-//! The gauges that only the leader shows. They are worked out when Prometheus asks.
+//! The gauges that only the leader exports. They are computed when Prometheus scrapes.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -17,16 +17,16 @@ use crate::runtime::metrics::count;
 use crate::runtime::{Scrapes, metrics};
 use crate::shared::context::Context;
 
-/// However many scrape, and however often.
+/// The gauges that need calls to OpenStack are refreshed at most this often, however many scrapes there are.
 const BETWEEN_LOOKS_AT_OPENSTACK: Duration = Duration::from_secs(60);
-/// Without these, little else in the cluster works.
+/// Little else in the cluster works without these Services.
 const CRITICAL_SERVICES: [&str; 3] = ["default/kubernetes", "kube-system/kube-dns", "openshift-dns/dns-default"];
 const PROVISIONING_STATES: [&str; 6] =
     ["ACTIVE", "DELETED", "ERROR", "PENDING_CREATE", "PENDING_DELETE", "PENDING_UPDATE"];
 
 pub fn stand_by() {
     metrics::LEADER.of([]).set(0);
-    // So that a rate can see their first rise.
+    // These series are created at zero, so that `rate()` can see their first increase.
     let _ = (metrics::PORT_TIMEOUTS.of([]), metrics::BALANCER_TIMEOUTS.of([]), metrics::POD_CREATION.of([]));
     let _ = ["hit", "miss"].map(|result| metrics::POOL_CLAIMS.of([result]));
     for gauge in [&metrics::PODS, &metrics::BALANCERS, &metrics::POLICIES, &metrics::QUOTA_FREE] {
@@ -41,10 +41,10 @@ pub fn stand_by() {
 
 pub async fn lead(context: &Context, scrapes: &Scrapes) -> Infallible {
     metrics::LEADER.of([]).set(1);
-    let mut looked: Option<Instant> = None;
-    let of_openstack = async || {
-        if looked.is_none_or(|at| at.elapsed() >= BETWEEN_LOOKS_AT_OPENSTACK) {
-            looked = Some(Instant::now());
+    let mut last_refresh: Option<Instant> = None;
+    let refresh_from_openstack = async || {
+        if last_refresh.is_none_or(|at| at.elapsed() >= BETWEEN_LOOKS_AT_OPENSTACK) {
+            last_refresh = Some(Instant::now());
             let outcomes = tokio::join!(show_quotas(context), show_subnets(context), show_critical_states(context));
             for error in <[_; 3]>::from(outcomes).into_iter().filter_map(Result::err) {
                 debug!("A metric keeps its last value. {error}");
@@ -53,7 +53,7 @@ pub async fn lead(context: &Context, scrapes: &Scrapes) -> Infallible {
     };
     tokio::select! {
         never = scrapes.on_each(async || show_caches(context)) => never,
-        never = scrapes.on_each(of_openstack) => never,
+        never = scrapes.on_each(refresh_from_openstack) => never,
     }
 }
 
@@ -68,9 +68,9 @@ fn show_caches(context: &Context) {
     };
     let pods = context.caches.pods.all().into_iter().filter(|pod| pod.needs_port() && !pod.is_terminating());
     split(&metrics::PODS, ["served", "waiting"], pods.map(|pod| has_port(&pod)).collect());
-    let settled = context.caches.kuryr_load_balancers.all().into_iter().map(|record| record.status.settled.is_some());
+    let settled = context.caches.kuryr_load_balancers.all().into_iter().map(|it| it.status.settled.is_some());
     split(&metrics::BALANCERS, ["settled", "changing"], settled.collect());
-    let applied = context.caches.kuryr_network_policies.all().into_iter().map(|record| record.status.applied);
+    let applied = context.caches.kuryr_network_policies.all().into_iter().map(|it| it.status.applied);
     split(&metrics::POLICIES, ["applied", "pending"], applied.collect());
 
     metrics::POOL_PORTS.clear();
@@ -82,9 +82,9 @@ fn show_caches(context: &Context) {
         }
     }
     metrics::CRITICAL_MEMBERS.clear();
-    for (name, record) in critical_balancers(context) {
-        for pool in &record.status.pools {
-            let members = record.status.members.iter().filter(|member| member.pool_id == pool.id);
+    for (name, load_balancer) in critical_balancers(context) {
+        for pool in &load_balancer.status.pools {
+            let members = load_balancer.status.members.iter().filter(|member| member.pool_id == pool.id);
             metrics::CRITICAL_MEMBERS.of([name, &pool.name]).set(count(members.count()));
         }
     }
@@ -116,8 +116,8 @@ async fn show_subnets(context: &Context) -> Result<(), Error> {
 
 async fn show_critical_states(context: &Context) -> Result<(), Error> {
     let mut statuses = BTreeMap::new();
-    for (name, record) in critical_balancers(context) {
-        if let Some(id) = record.balancer_id() {
+    for (name, load_balancer) in critical_balancers(context) {
+        if let Some(id) = load_balancer.balancer_id() {
             let balancer = context.clients.octavia.balancer(id).await?;
             statuses.insert(name, balancer.map_or("DELETED".into(), |it| it.state.provisioning_status));
         }

@@ -1,4 +1,9 @@
-//! `kuryr-controller`: makes OpenStack match Kubernetes. The only service with OpenStack credentials.
+//! `kuryr-controller`, which makes OpenStack match Kubernetes. It is the only service with OpenStack credentials.
+//!
+//! This file runs the election, and switches between standing by and being active. `startup` builds the context that
+//! the reconcilers share, `watches` fills its caches, and `reconcilers` runs each feature's `controller` half while
+//! this controller is active. `reloadable` holds what a reload can change. `accounts`, `config_warnings` and `gauges`
+//! are tasks of the leader that belong to no feature.
 
 mod accounts;
 mod advice;
@@ -63,12 +68,11 @@ pub fn run(
         let context = OnceCell::new();
         gauges::stand_by();
         let work = async {
-            let Some(gathered) = stopping.run_until_cancelled(gather_context(settings, &reloadable, &health)).await
-            else {
+            let Some(built) = stopping.run_until_cancelled(gather_context(settings, &reloadable, &health)).await else {
                 return Ok(());
             };
-            let gathered = gathered?;
-            let context = context.get_or_init(|| gathered);
+            let built = built?;
+            let context = context.get_or_init(|| built);
             tokio::select! {
                 () = serve_terms(context, &health, &stopping, &scrapes) => Ok(()),
                 never = when_woken(context.topology.follow(&context.wakeups, &health)) => match never {},
@@ -83,17 +87,20 @@ pub fn run(
     })
 }
 
+/// Stands by until this controller is elected, and then runs the reconcilers. It stands by again whenever it loses the
+/// Lease, and returns when the process stops.
 async fn serve_terms(context: &Context, health: &Health, stopping: &CancellationToken, scrapes: &Scrapes) {
     let settings = &context.settings;
     let shards = &context.shards;
     let election = Election::new(&context.clients.kubernetes, health, Some(settings.ports.health.value));
     let group = settings.all_active.then(|| Group::new(&election, shards, common_settings(context)));
-    // A standby goes on looking at OpenStack. In a group, that would count against a limit that the members use up.
+    // A standby still reads the topology from OpenStack. If all controllers are active, the members divide the limit on
+    // calls among themselves, so a standby is assigned no part of it.
     let idle = Assignment::of([], if settings.all_active { Calls::default() } else { Calls::ALL });
     shards.keep(&idle);
     while let Some(outcome) = stopping.run_until_cancelled(stand_by(context, &election, group.as_ref(), health)).await {
         if outcome.is_ok() {
-            let term = Box::pin(async {
+            let work = Box::pin(async {
                 tokio::select! {
                     () = when_woken(reconcilers::serve(context, health, stopping, scrapes)) => {}
                     never = when_woken(shards.as_lead(accounts::run_background_tasks(context))) => match never {},
@@ -102,11 +109,11 @@ async fn serve_terms(context: &Context, health: &Health, stopping: &Cancellation
             });
             let ended = if let Some(group) = &group {
                 info!("Active as {}", election.identity());
-                group.while_member(term).await
+                group.while_member(work).await
             } else {
                 info!("Leading as {}", election.identity());
                 shards.keep(&Assignment::everything());
-                election.while_leading(term).await
+                election.while_leading(work).await
             };
             if ended.is_some() {
                 break;
@@ -124,20 +131,22 @@ async fn serve_terms(context: &Context, health: &Health, stopping: &Cancellation
     }
 }
 
-/// Members that differ in these would undo each other's work, or wait for it in vain.
+/// Returns a digest of the settings that all active controllers must share. Controllers that differ in these would undo
+/// each other's work, or wait for work that is never done.
 fn common_settings(Context { settings, clients, topology, .. }: &Context) -> String {
     let ControllerSettings { services, ingress, pods, drivers, projects, grants, .. } = &**settings;
     let balancers = &services.balancers;
-    let duties = [settings.enforce_policies, settings.pools.enabled, pods.per_namespace];
+    let features = [settings.enforce_policies, settings.pools.enabled, pods.per_namespace];
     let of_services = (services.enabled, services.connect_nodes, services.kube_proxy, &services.subnets.value);
     let of_balancers = (&balancers.provider.value, balancers.algorithm.value, balancers.members_on_own_subnet);
     let of_ingress =
         (ingress.enabled, &ingress.provider, &ingress.subnet.value, &ingress.main_class, &ingress.balancer);
     let of_pods = format!("{:?}", (&pods.node_subnets.value, drivers, projects, grants));
-    digest(&json!([*clients.cluster_id, topology.digest, duties, of_services, of_balancers, of_ingress, of_pods]))
+    digest(&json!([*clients.cluster_id, topology.digest, features, of_services, of_balancers, of_ingress, of_pods]))
 }
 
-/// Keeps the caches current until there is work for us. One that is still listing leaves it to one that is ready.
+/// Keeps the caches current until this controller wins the Lease or joins the active controllers. It competes only once
+/// its caches are filled, so that a controller that is ready wins over one that is still listing.
 async fn stand_by(
     context: &Context,
     election: &Election,

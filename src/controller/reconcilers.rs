@@ -1,5 +1,5 @@
-//! One term as leader, or as a member of the group. All that writes is in here, and ends when the term's future is
-//! dropped.
+//! Runs the reconcilers while this controller is the leader or one of the active controllers. They all stop writing as
+//! soon as the future of [`serve`] is dropped.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -29,10 +29,11 @@ use crate::shared::context::Context;
 use crate::shared::ports::controller::PortBinder;
 use crate::shared::ports::controller::held_addresses::HeldAddresses;
 
-/// How long work in hand may keep the next leader waiting. That one takes up whatever is left.
+/// How long running passes may delay the next leader when this controller stops. That leader finishes what is left.
 const STOP_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// The reconcilers. They are made anew for each term, since another controller may have outdated all they remember.
+/// The reconcilers are created afresh each time this controller becomes active, because another controller may have
+/// made their state stale in the meantime.
 pub struct Reconcilers<'a> {
     pub context: &'a Context,
     pub networks: &'a NetworkReconciler<'a>,
@@ -45,7 +46,7 @@ pub struct Reconcilers<'a> {
     ingresses: &'a IngressReconciler<'a>,
 }
 
-/// The caches must be filled. Returns after `stopping`.
+/// Runs the reconcilers until `stopping` is cancelled. The caches must already be filled.
 pub async fn serve(context: &Context, health: &Health, stopping: &CancellationToken, scrapes: &Scrapes) {
     let networks = &NetworkReconciler::new(context);
     let policies = &PolicyReconciler::new(context);
@@ -55,19 +56,28 @@ pub async fn serve(context: &Context, health: &Health, stopping: &CancellationTo
     let find_takeover = &|| was_taken_over(context).boxed_local();
     let pools = &PoolManager::new(context, binder, held_addresses, networks, policies, find_takeover);
     let pods = &PodReconciler::new(context, binder, held_addresses, pools, policies, networks);
-    let balancers = &ServiceReconciler::new(context, policies);
+    let services = &ServiceReconciler::new(context, policies);
     let collector = &Collector::new(context, binder, held_addresses, pools, pods);
     let ingresses = &IngressReconciler::new(context, policies);
-    let reconcilers =
-        Reconcilers { context, networks, policies, held_addresses, pools, pods, balancers, collector, ingresses };
+    let reconcilers = Reconcilers {
+        context,
+        networks,
+        policies,
+        held_addresses,
+        pools,
+        pods,
+        balancers: services,
+        collector,
+        ingresses,
+    };
     info!("Serving cluster {}", context.clients.cluster_id);
     let reconcile = when_woken(async {
-        // The watches go first, so that no pass runs before the crew has heard of every object.
+        // Yielding lets the watches run first, so that the reconcilers hear of every object before any pass runs.
         tokio::task::yield_now().await;
         tokio::join!(
             when_woken(pods.work(stopping)),
             when_woken(pools.work(stopping)),
-            when_woken(balancers.work(stopping)),
+            when_woken(services.work(stopping)),
             when_woken(networks.work(stopping)),
             when_woken(policies.work(stopping)),
             when_woken(ingresses.work(stopping)),
@@ -76,7 +86,7 @@ pub async fn serve(context: &Context, health: &Health, stopping: &CancellationTo
     let background = when_woken(async {
         tokio::task::yield_now().await;
         tokio::join!(
-            when_woken(summarize(context, health, balancers)),
+            when_woken(summarize(context, health, services)),
             when_woken(context.shards.as_lead(node_network.run())),
             when_woken(binder.run_background_tasks()),
             when_woken(pods.run_background_tasks()),
@@ -89,13 +99,13 @@ pub async fn serve(context: &Context, health: &Health, stopping: &CancellationTo
         )
         .0
     });
-    let out_of_patience = async {
+    let stop_deadline = async {
         stopping.cancelled().await;
         sleep(STOP_TIMEOUT).await;
     };
     tokio::select! {
         () = reconcile => {}
-        () = out_of_patience => {}
+        () = stop_deadline => {}
         never = background => match never {},
         never = when_woken(context.shards.as_lead(gauges::lead(context, scrapes))) => match never {},
         never = reconcilers.follow_shards() => match never {},
@@ -104,11 +114,12 @@ pub async fn serve(context: &Context, health: &Health, stopping: &CancellationTo
 }
 
 impl Reconcilers<'_> {
+    /// Notifies the reconcilers whenever this controller gains or loses shards.
     async fn follow_shards(&self) -> Infallible {
         let shards = &self.context.shards;
         loop {
             let moved = shards.moved().await;
-            // One that leads alone gains all as its term begins, when the watches tell of every object anyway.
+            // A sole leader gains all shards when it is elected, and the watches then report every object anyway.
             if !self.context.settings.all_active {
                 continue;
             }
@@ -136,11 +147,12 @@ impl Reconcilers<'_> {
     }
 }
 
-/// Trouble with Services is told here and not as ill health, since pods do not depend on them.
-async fn summarize(context: &Context, health: &Health, balancers: &ServiceReconciler<'_>) -> Infallible {
-    let mut told = None;
+/// Keeps the status line up to date. A problem with Services goes into that line and does not fail `/ready`, because
+/// pods do not depend on Services.
+async fn summarize(context: &Context, health: &Health, reconciler: &ServiceReconciler<'_>) -> Infallible {
+    let mut last_logged = None;
     loop {
-        let verdict = balancers.verdict();
+        let problem = reconciler.verdict();
         let has = |shard| context.shards.has(shard);
         let (pods, nodes, services) = match context.settings.all_active {
             false => (
@@ -155,19 +167,19 @@ async fn summarize(context: &Context, health: &Health, balancers: &ServiceReconc
                 (
                     pods,
                     nodes.len(),
-                    context.caches.kuryr_load_balancers.all().iter().filter(|record| has(record.shard())).count(),
+                    context.caches.kuryr_load_balancers.all().iter().filter(|it| has(it.shard())).count(),
                 )
             }
         };
         let summary = format!("Serving {} on {}", counted(pods, "pod"), counted(nodes, "node"));
-        health.serving(match (&verdict, services) {
-            (Some(verdict), _) => format!("{summary}. {verdict}"),
+        health.serving(match (&problem, services) {
+            (Some(problem), _) => format!("{summary}. {problem}"),
             (None, 0) => summary,
             (None, services) => format!("{summary}, and {}", counted(services, "Service")),
         });
-        if verdict != told {
-            verdict.iter().for_each(|verdict| warn!("{verdict}"));
-            told = verdict;
+        if problem != last_logged {
+            problem.iter().for_each(|problem| warn!("{problem}"));
+            last_logged = problem;
         }
         sleep(Duration::from_secs(1)).await;
     }

@@ -1,4 +1,4 @@
-//! What a reload may change: the credentials for both APIs, and the pools' sizes.
+//! Holds what a reload can change: the credentials for Kubernetes and OpenStack, and the sizes of the pools.
 
 use std::sync::Arc;
 
@@ -32,7 +32,8 @@ impl Reloadable {
         })
     }
 
-    /// All or nothing. There is no `context` while the controller still waits for its peers.
+    /// Applies all of the new settings, or none if one fails. `context` is `None` while the controller still waits for
+    /// Kubernetes and OpenStack at start-up.
     pub async fn reload(&self, settings: ControllerSettings, context: Option<&Context>) -> Result<(), String> {
         let site = context.map(|context| context.topology.site());
         let session = self.try_login(&settings, site.as_deref()).await.map_err(|error| error.to_string())?;
@@ -46,7 +47,8 @@ impl Reloadable {
         Ok(())
     }
 
-    /// An unchanged login is not tried, so that the log level can be changed while OpenStack is down.
+    /// Returns a tested session for the new login, or `None` if the login is unchanged. An unchanged login is not
+    /// tested, so that the log level can be changed while OpenStack is down.
     async fn try_login(
         &self,
         settings: &ControllerSettings,
@@ -57,8 +59,8 @@ impl Reloadable {
             return Ok(None);
         }
         let found = find_site(&candidate, &self.pods).await?;
-        let place = |site: &Site| (site.project.clone(), site.security_groups.clone());
-        if known.is_some_and(|known| place(known) != place(&found)) {
+        let identity = |site: &Site| (site.project.clone(), site.security_groups.clone());
+        if known.is_some_and(|known| identity(known) != identity(&found)) {
             let cause = "the new login leads to another project or cloud";
             return Err(settings.cloud.credentials.place.problem(cause, "If that is meant, restart").into());
         }

@@ -16,7 +16,7 @@ use crate::runtime::{Backoff, Health, Service as _};
 use crate::shared::context::Context;
 use crate::shared::topology::controller::Topology;
 
-/// Waits for services that are down. Fails if the configuration does not fit them.
+/// Retries for as long as Kubernetes or OpenStack is down. It fails only if the configuration does not fit them.
 pub async fn gather_context(
     settings: ControllerSettings,
     reloadable: &Reloadable,
@@ -47,7 +47,7 @@ pub async fn gather_context(
     })
 }
 
-/// Installs our definitions, and returns the cluster's id.
+/// Installs our CustomResourceDefinitions, and returns the cluster's id.
 async fn prepare_cluster(
     cluster: &Cluster,
     settings: &ControllerSettings,

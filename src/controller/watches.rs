@@ -1,4 +1,4 @@
-//! Keeps the caches current, and tells the reconcilers of a term what has changed.
+//! Runs the watches that keep the caches current, and passes each change on to the reconcilers.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -12,7 +12,8 @@ use crate::framework::woken::when_woken;
 use crate::runtime::Health;
 use crate::shared::context::Context;
 
-/// If the records of balancers cannot be listed, as before new RBAC has been applied, pods start on unused ports.
+/// How long a controller waits for the KuryrLoadBalancers and KuryrIngresses, which it may be unable to list until new
+/// RBAC rules are applied. It then starts without them, and gives pods only ports that were never used.
 const BALANCERS_TIMEOUT: Duration = Duration::from_secs(5);
 
 struct Follower<'a> {
@@ -25,92 +26,101 @@ impl Follower<'_> {
     async fn some<K: Object>(
         &self,
         cache: &Cache<K>,
-        only: watcher::Config,
-        tell: fn(&Reconcilers<'_>, &K),
+        filter: watcher::Config,
+        notify: fn(&Reconcilers<'_>, &K),
     ) -> Infallible {
-        let changed = |object: &K| self.reconcilers.into_iter().for_each(|reconcilers| tell(reconcilers, object));
-        when_woken(cache.follow(&self.context.clients.kubernetes, only, self.health, changed)).await
+        let changed = |object: &K| self.reconcilers.into_iter().for_each(|reconcilers| notify(reconcilers, object));
+        when_woken(cache.follow(&self.context.clients.kubernetes, filter, self.health, changed)).await
     }
 
-    async fn all<K: Object>(&self, cache: &Cache<K>, tell: fn(&Reconcilers<'_>, &K)) -> Infallible {
-        self.some(cache, watcher::Config::default(), tell).await
+    async fn all<K: Object>(&self, cache: &Cache<K>, notify: fn(&Reconcilers<'_>, &K)) -> Infallible {
+        self.some(cache, watcher::Config::default(), notify).await
     }
 }
 
-/// A standby has no `crew`. A new one is first told of all that the caches hold.
+/// Runs every watch. A standby has no `reconcilers`. New reconcilers are first notified of every object that the caches
+/// already hold.
 pub async fn watch<'a>(
     context: &'a Context,
     health: &'a Health,
     reconcilers: Option<&'a Reconcilers<'a>>,
 ) -> Infallible {
+    let watches = Follower { context, health, reconcilers };
     let caches = &context.caches;
-    let follow = Follower { context, health, reconcilers };
     let scheduled = watcher::Config::default().fields("spec.nodeName!=");
     let needs_ingresses = context.settings.ingress.enabled;
     let needs_services = context.settings.services.enabled || context.settings.enforce_policies || needs_ingresses;
-    let namespaces = follow.all(&caches.namespaces, |to, namespace| {
-        to.context.wakeups.wake_pods_in(&to.context.caches, namespace.name());
-        if !to.context.caches.has_namespace(namespace.name()) {
-            to.held_addresses.namespace_deleted(namespace.name());
-            to.context.wakeups.classes_changed.notify_one();
+    let namespaces = watches.all(&caches.namespaces, |reconcilers, namespace| {
+        reconcilers.context.wakeups.wake_pods_in(&reconcilers.context.caches, namespace.name());
+        if !reconcilers.context.caches.has_namespace(namespace.name()) {
+            reconcilers.held_addresses.namespace_deleted(namespace.name());
+            reconcilers.context.wakeups.classes_changed.notify_one();
         }
-        to.networks.review(namespace.name());
-        to.policies.namespace_changed();
-        to.balancers.namespace_changed(namespace.name());
+        reconcilers.networks.review(namespace.name());
+        reconcilers.policies.namespace_changed();
+        reconcilers.balancers.namespace_changed(namespace.name());
     });
-    let pods = follow.some(&caches.pods, scheduled, |to, pod| {
-        to.pods.pod_changed(pod);
-        to.networks.pod_changed(pod);
+    let pods = watches.some(&caches.pods, scheduled, |reconcilers, pod| {
+        reconcilers.pods.pod_changed(pod);
+        reconcilers.networks.pod_changed(pod);
     });
-    let records = follow.all(&caches.kuryr_ports, |to, record| {
-        to.pods.record_changed(record);
-        to.pools.kuryr_port_changed(record);
-        to.balancers.port_changed(record);
+    let kuryr_ports = watches.all(&caches.kuryr_ports, |reconcilers, kuryr_port| {
+        reconcilers.pods.record_changed(kuryr_port);
+        reconcilers.pools.kuryr_port_changed(kuryr_port);
+        reconcilers.balancers.port_changed(kuryr_port);
     });
-    let networks = follow.all(&caches.kuryr_networks, |to, record| {
-        to.context.wakeups.wake_pods_in(&to.context.caches, record.namespace());
-        to.context.wakeups.classes_changed.notify_one();
-        to.networks.record_changed(record);
-        to.balancers.network_changed(record);
+    let networks = watches.all(&caches.kuryr_networks, |reconcilers, kuryr_network| {
+        reconcilers.context.wakeups.wake_pods_in(&reconcilers.context.caches, kuryr_network.namespace());
+        reconcilers.context.wakeups.classes_changed.notify_one();
+        reconcilers.networks.record_changed(kuryr_network);
+        reconcilers.balancers.network_changed(kuryr_network);
     });
-    let balancers = follow.all(&caches.kuryr_load_balancers, |to, record| {
-        to.held_addresses.balancer_changed(record);
-        to.balancers.record_changed(record);
+    let load_balancers = watches.all(&caches.kuryr_load_balancers, |reconcilers, load_balancer| {
+        reconcilers.held_addresses.balancer_changed(load_balancer);
+        reconcilers.balancers.record_changed(load_balancer);
     });
-    let kuryr_nodes = follow.all(&caches.kuryr_nodes, |to, node| {
-        to.pods.node_changed(node);
-        to.pools.review_pools_of(node.name());
-    });
-    let nodes = follow.all(&caches.nodes, |to, node| to.pools.review_pools_of(&node.key().name));
-    let pools = follow.all(&caches.pools, |to, pool| to.pools.pool_changed(pool));
-    let policies = follow.all(&caches.network_policies, |to, policy| to.policies.policy_changed(policy));
-    let kuryr_policies = follow.all(&caches.kuryr_network_policies, |to, policy| to.policies.record_changed(policy));
-    let groups = follow.all(&caches.kuryr_security_groups, |to, group| to.policies.report_changed(group));
-    let services = follow.all(&caches.services, |to, service| to.balancers.service_changed(service));
-    let slices = follow.all(&caches.endpoint_slices, |to, slice| to.balancers.slice_changed(slice));
-    let kuryr_ingresses = follow.all(&caches.kuryr_ingresses, |to, ingress| to.held_addresses.ingress_changed(ingress));
     tokio::select! {
         never = namespaces => never,
         never = networks => never,
-        never = balancers => never,
+        never = load_balancers => never,
         never = pods => never,
-        never = records => never,
-        never = kuryr_nodes => never,
-        never = nodes => never,
-        never = pools => never,
-        never = policies => never,
-        never = kuryr_policies => never,
-        never = groups => never,
-        never = services, if needs_services => never,
-        never = slices, if needs_services => never,
-        never = kuryr_ingresses => never,
-        never = follow.all(&caches.ingress_classes, |_, _| ()), if needs_ingresses => never,
-        never = follow.all(&caches.ingresses, |_, _| ()), if needs_ingresses => never,
-        never = follow.all(&caches.routes, |_, _| ()), if needs_ingresses => never,
+        never = kuryr_ports => never,
+        never = watches.all(&caches.kuryr_nodes, |reconcilers, kuryr_node| {
+            reconcilers.pods.node_changed(kuryr_node);
+            reconcilers.pools.review_pools_of(kuryr_node.name());
+        }) => never,
+        never = watches.all(&caches.nodes, |reconcilers, node| {
+            reconcilers.pools.review_pools_of(&node.key().name);
+        }) => never,
+        never = watches.all(&caches.pools, |reconcilers, pool| {
+            reconcilers.pools.pool_changed(pool);
+        }) => never,
+        never = watches.all(&caches.network_policies, |reconcilers, policy| {
+            reconcilers.policies.policy_changed(policy);
+        }) => never,
+        never = watches.all(&caches.kuryr_network_policies, |reconcilers, kuryr_policy| {
+            reconcilers.policies.record_changed(kuryr_policy);
+        }) => never,
+        never = watches.all(&caches.kuryr_security_groups, |reconcilers, group| {
+            reconcilers.policies.report_changed(group);
+        }) => never,
+        never = watches.all(&caches.services, |reconcilers, service| {
+            reconcilers.balancers.service_changed(service);
+        }), if needs_services => never,
+        never = watches.all(&caches.endpoint_slices, |reconcilers, slice| {
+            reconcilers.balancers.slice_changed(slice);
+        }), if needs_services => never,
+        never = watches.all(&caches.kuryr_ingresses, |reconcilers, kuryr_ingress| {
+            reconcilers.held_addresses.ingress_changed(kuryr_ingress);
+        }) => never,
+        never = watches.all(&caches.ingress_classes, |_, _| ()), if needs_ingresses => never,
+        never = watches.all(&caches.ingresses, |_, _| ()), if needs_ingresses => never,
+        never = watches.all(&caches.routes, |_, _| ()), if needs_ingresses => never,
     }
 }
 
-/// Nothing is decided on half a view: a record whose pod is not listed yet would look abandoned.
+/// Waits until the caches have listed every object. Nothing may be decided on a partial view: a KuryrPort whose pod is
+/// not listed yet would look like an orphan.
 pub async fn caches_filled(context: &Context) {
     tokio::join!(
         context.caches.namespaces.filled(),

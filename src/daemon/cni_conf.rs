@@ -1,4 +1,4 @@
-//! The CNI configuration file, whose presence makes the node Ready.
+//! Writes the CNI configuration file, whose presence makes the node Ready.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -14,19 +14,21 @@ use crate::runtime::replace_file;
 
 const FILE_NAME: &str = "10-kuryr.conflist";
 
-/// Where runtimes look for plugins.
+/// The directories in which container runtimes look for plugins.
 const PLUGIN_DIRS: [&str; 2] = ["/opt/cni/bin", "/usr/lib/cni"];
 
-/// A runtime that knows `cniVersions` picks the newest that it can; an older one takes `cniVersion`.
+/// Returns the text of our file. A runtime that knows `cniVersions` picks the newest version that it supports, and an
+/// older runtime reads `cniVersion`.
 fn content(run_dir: &Path, with_portmap: bool) -> String {
     let mut plugin = json!({"type": PLUGIN_TYPE});
     if run_dir != Path::new(DEFAULT_RUN_DIR) {
         plugin["run_dir"] = run_dir.to_string_lossy().into();
     }
-    // The package removes the file that has `kuryr_generated`, and no other.
+    // The package removes this file only if it has the key `kuryr_generated`.
     let mut list = json!({"cniVersion": "1.0.0", "name": "kuryr", "plugins": [plugin], "kuryr_generated": true});
     if with_portmap {
-        // Its common versions stop at CNI 1.0.0. Our own table translates the source.
+        // Common builds of portmap support nothing newer than CNI 1.0.0, so `cniVersions` is left out. `snat` is off
+        // because our own nftables table translates the source address.
         list["plugins"] = json!([plugin, {"type": "portmap", "capabilities": {"portMappings": true}, "snat": false}]);
     } else {
         list["cniVersions"] = json!(["1.0.0", "1.1.0"]);
@@ -34,15 +36,15 @@ fn content(run_dir: &Path, with_portmap: bool) -> String {
     format!("{list:#}\n")
 }
 
-/// Whether we wrote this, for other circumstances, and nobody has edited it.
+/// Returns whether `text` is a file that we wrote for other settings, and that nobody has edited since.
 fn is_outdated(text: &str, wanted: &str) -> bool {
     let parsed: serde_json::Value = text.parse().unwrap_or_default();
-    let written_for = Path::new(parsed["plugins"][0]["run_dir"].as_str().unwrap_or(DEFAULT_RUN_DIR));
-    text != wanted && [false, true].iter().any(|with_portmap| text == content(written_for, *with_portmap))
+    let run_dir = Path::new(parsed["plugins"][0]["run_dir"].as_str().unwrap_or(DEFAULT_RUN_DIR));
+    text != wanted && [false, true].iter().any(|with_portmap| text == content(run_dir, *with_portmap))
 }
 
-/// A chain that names a missing plugin fails every pod, and we are not told where the runtime looks. So portmap must
-/// be in every directory that has the plugin that all runtimes come with.
+/// Returns whether portmap can safely be chained. A chain with a missing plugin fails every pod, and we do not know
+/// where the runtime looks. So portmap must be in every directory that has `loopback`, which comes with all runtimes.
 pub fn has_portmap() -> bool {
     let candidates = directories_with("loopback");
     !candidates.is_empty() && candidates.iter().all(|directory| directories_with("portmap").contains(directory))
@@ -54,7 +56,7 @@ pub fn directories_with(plugin: &str) -> Vec<&'static str> {
     PLUGIN_DIRS.into_iter().filter(can_run).collect()
 }
 
-/// In the order in which a runtime tries them, each with whether it hands pods to us.
+/// Lists the CNI configuration files in the order in which a runtime tries them, each with whether it names our plugin.
 pub fn configurations(directory: &Path) -> Vec<(PathBuf, bool)> {
     let is_read =
         |path: &PathBuf| path.extension().is_some_and(|end| end == "conf" || end == "conflist" || end == "json");
@@ -63,7 +65,8 @@ pub fn configurations(directory: &Path) -> Vec<(PathBuf, bool)> {
     BTreeSet::from_iter(present).into_iter().map(|path| (path.clone(), names_us(&path))).collect()
 }
 
-/// Writes our file, unless it or an operator's own is there.
+/// Writes our file, unless it is up to date or the operator has a file that names our plugin. A file of ours that the
+/// operator has edited is kept too.
 pub fn install(directory: &Located<Option<PathBuf>>, run_dir: &Path, with_portmap: bool) -> Result<(), Problem> {
     let Located { value: Some(directory), place } = directory else { return Ok(()) };
     let ours = directory.join(FILE_NAME);

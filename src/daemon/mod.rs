@@ -1,4 +1,7 @@
-//! `kuryr-daemon`: answers CNI calls on one node. It has no OpenStack credentials.
+//! `kuryr-daemon`, which answers the CNI calls on one node. It has no OpenStack credentials.
+//!
+//! This file starts the watches and each feature's `node` half. `server` and `old_shim` accept the CNI calls,
+//! `cni_conf` writes the CNI configuration, and `report` writes the node's KuryrNode.
 
 pub mod cni_conf;
 mod old_shim;
@@ -38,13 +41,15 @@ use crate::runtime::{Failure, Health, KeyedMutex, Process, Service, metrics};
 use crate::shared::node::record::Record;
 use crate::shared::node::{NO_OVSDB, NodeContext};
 
-/// How long a new node waits to hear that it is nested, before it complains that it has no Open vSwitch.
+/// How long the daemon waits at start-up for its KuryrNode to say that the node is nested. After that it reports an
+/// error if there is no Open vSwitch.
 const TOLD_OF_NESTING: Duration = Duration::from_secs(2);
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(1);
 
 struct Daemon {
     context: Arc<NodeContext>,
-    /// Until the controller knows our name in Neutron, it may bind ports to a wrong one.
+    /// Whether the KuryrNode has this node's host name in Neutron. Until then, the controller may bind ports to the
+    /// wrong host.
     has_reported: AtomicBool,
 }
 
@@ -68,9 +73,9 @@ impl Service for DaemonSettings {
         Process { health, stopping, scrapes, interfaces, reloads }: Process<Self>,
     ) -> Result<(), Failure> {
         let cluster = Cluster::new(&self.kubernetes).await?;
-        // The socket is opened before anything is waited for: DEL needs neither Kubernetes nor the controller.
+        // The socket is opened before we wait for anything, because DEL needs neither Kubernetes nor the controller.
         let server = Server::listen(&self.run_dir, self.old_shim.as_ref()).await?;
-        let needs_switch = watch::Sender::new(false);
+        let needs_ovs = watch::Sender::new(false);
         let context = Arc::new(NodeContext {
             attachments: Record::open(&self.run_dir)?,
             slots: Record::open(&self.run_dir)?,
@@ -81,7 +86,7 @@ impl Service for DaemonSettings {
             pools: Cache::new("The watch of KuryrPortPools"),
             events: Events::new(self.kubernetes.use_events, Self::NAME, Some(&self.node_name.value)),
             ports: Cache::new("The watch of KuryrPorts"),
-            ovsdb: Ovsdb::start(self.ovsdb.clone(), health.clone(), needs_switch.subscribe()),
+            ovsdb: Ovsdb::start(self.ovsdb.clone(), health.clone(), needs_ovs.subscribe()),
             sandbox_locks: KeyedMutex::default(),
             link_locks: KeyedMutex::default(),
             cluster,
@@ -94,18 +99,19 @@ impl Service for DaemonSettings {
         let pods = PodAgent { context: &context };
         let inspected = Arc::downgrade(&daemon);
         interfaces.answer_with(move |port| inspected.upgrade().ok_or("kuryr-daemon is stopping")?.state_of(port));
-        let here = format!("{NODE_LABEL}={}", node_label(&context.settings.node_name.value));
-        let here = watcher::Config::default().labels(&here);
-        let own = watcher::Config::default().fields(&format!("metadata.name={}", context.settings.node_name.value));
+        let on_this_node = format!("{NODE_LABEL}={}", node_label(&context.settings.node_name.value));
+        let on_this_node = watcher::Config::default().labels(&on_this_node);
+        let own_node =
+            watcher::Config::default().fields(&format!("metadata.name={}", context.settings.node_name.value));
         let for_nodes = watcher::Config::default().labels(&format!("{NODES_LABEL}=true"));
         tokio::select! {
             () = server.serve(&context, &stopping) => Ok(()),
-            never = context.ports.follow(&context.cluster, here.clone(), &health, |_| ()) => match never {},
-            never = context.pools.follow(&context.cluster, here, &health, |_| ()) => match never {},
-            never = context.nodes.follow(&context.cluster, own, &health, |_| ()) => match never {},
+            never = context.ports.follow(&context.cluster, on_this_node.clone(), &health, |_| ()) => match never {},
+            never = context.pools.follow(&context.cluster, on_this_node, &health, |_| ()) => match never {},
+            never = context.nodes.follow(&context.cluster, own_node, &health, |_| ()) => match never {},
             never = context.balancers.follow(&context.cluster, for_nodes, &health, |_| ()) => match never {},
             never = context.events.deliver(&context.cluster) => match never {},
-            never = daemon.follow_need_of_switch(&needs_switch) => match never {},
+            never = daemon.follow_need_of_switch(&needs_ovs) => match never {},
             never = node_interface.run() => match never {},
             never = udp_flows.run() => match never {},
             never = pools.run(&health) => match never {},
@@ -131,6 +137,7 @@ impl Daemon {
         Ok(())
     }
 
+    /// Tells the OVSDB client whether this node needs Open vSwitch. A nested node does not.
     async fn follow_need_of_switch(&self, is_needed: &watch::Sender<bool>) -> Infallible {
         let mut changes = self.context.nodes.changes().boxed();
         let _ =
@@ -142,7 +149,7 @@ impl Daemon {
         }
     }
 
-    /// In words, for `kuryrctl explain`.
+    /// Describes how a port is plugged on this node, for `kuryrctl explain`.
     fn state_of(&self, port: &Id) -> Result<String, String> {
         let is_on_switch =
             self.context.ovsdb.read(|switch| switch.interface_of(&Devices::of(port)).is_some()) == Some(true);
@@ -160,7 +167,8 @@ impl Daemon {
         }
     }
 
-    /// By this the plugin tells a restart, of the daemon or of Open vSwitch, from an obstacle that lasts.
+    /// Touches the heartbeat file while an ADD can succeed. From the file's age, the shim can tell a lasting failure
+    /// from a restart of the daemon or of Open vSwitch.
     async fn run_heartbeat(&self) -> Infallible {
         let file = self.context.settings.run_dir.value.join(HEARTBEAT_NAME);
         loop {
@@ -173,18 +181,19 @@ impl Daemon {
         }
     }
 
-    /// Tells systemd how we are, and the container runtime, once we can serve, that we exist.
+    /// Writes the CNI configuration once the daemon can serve pods, which makes the node Ready. It also keeps the
+    /// status line and the gauge of attached pods up to date.
     async fn announce(&self, health: &Health) -> Infallible {
         let node = &self.context.settings.node_name.value;
-        let mut announced = false;
-        let mut written_for = None;
+        let mut is_serving = false;
+        let mut installed_chain = None;
         loop {
             health.note("The bridge", self.context.missing_bridge());
-            // Without the node's own port, what portmap translates would have no way to the pod.
+            // Without the node's own port, the traffic that portmap translates would have no route to the pod.
             let wants_portmap = self.context.own_node().map(|node| node.spec.node_interface.is_some());
             let chain = wants_portmap.map(|wanted| wanted.then(cni_conf::has_portmap));
             if chain.is_some()
-                && chain != written_for
+                && chain != installed_chain
                 && self.has_reported.load(Ordering::Relaxed)
                 && self.context.obstacle().is_none()
             {
@@ -192,24 +201,24 @@ impl Daemon {
                 let run_dir = &self.context.settings.run_dir.value;
                 let installed = cni_conf::install(directory, run_dir, chain == Some(Some(true)));
                 if installed.is_ok() {
-                    written_for = chain;
+                    installed_chain = chain;
                     if chain == Some(Some(false)) {
                         warn!(
                             "hostPort has no effect on this node. Install the portmap plugin beside the loopback plugin."
                         );
                     }
-                    if !std::mem::replace(&mut announced, true) {
+                    if !std::mem::replace(&mut is_serving, true) {
                         info!("Serving node {node}");
                     }
                 }
                 health.note("Writing the CNI configuration", installed.err());
             }
-            if announced {
+            if is_serving {
                 let pods = self.context.attachments.count_pods();
                 health.serving(format!("Serving {} on node {node}", counted(pods, "pod")));
                 metrics::ATTACHED_PODS.of([]).set(metrics::count(pods));
             }
-            sleep(Duration::from_millis(if announced { 2000 } else { 50 })).await;
+            sleep(Duration::from_millis(if is_serving { 2000 } else { 50 })).await;
         }
     }
 }

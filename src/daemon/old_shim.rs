@@ -1,4 +1,4 @@
-//! The Python Kuryr's HTTP interface, for a node that still has that Kuryr's `kuryr-cni`.
+//! Serves the HTTP interface of the Python Kuryr's daemon, for a node that still has the Python `kuryr-cni`.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -25,7 +25,7 @@ use crate::shared::node::NodeContext;
 pub struct OldShim {
     listener: TcpListener,
     address: SocketAddr,
-    /// Those of other users than root, which are only told that they are refused.
+    /// Connections from users other than root. They only get an error.
     refused: Connections,
 }
 
@@ -50,24 +50,24 @@ impl OldShim {
         self,
         context: Arc<NodeContext>,
         calls: TaskTracker,
-        give_up: CancellationToken,
+        cancellation: CancellationToken,
         stopping: CancellationToken,
     ) {
-        let desk = Desk { context, calls, give_up: give_up.clone() };
+        let handler = Desk { context, calls, give_up: cancellation.clone() };
         let route = |command| {
-            let desk = desk.clone();
+            let handler = handler.clone();
             post(async move |body: Body| {
-                let (status, body) = desk.answer(command, body).await.unwrap_or_else(refusal);
+                let (status, body) = handler.answer(command, body).await.unwrap_or_else(refusal);
                 (status, [(header::CONTENT_TYPE, "application/json")], body)
             })
         };
         let routes = Router::new().route("/addNetwork", route("ADD")).route("/delNetwork", route("DEL"));
         let server = axum::serve(self, routes);
-        give_up.run_until_cancelled(server.with_graceful_shutdown(stopping.cancelled_owned()).into_future()).await;
+        cancellation.run_until_cancelled(server.with_graceful_shutdown(stopping.cancelled_owned()).into_future()).await;
     }
 }
 
-/// It yields root's connections alone.
+/// This listener yields only root's connections.
 impl Listener for OldShim {
     type Io = TcpStream;
     type Addr = SocketAddr;
@@ -98,11 +98,12 @@ impl Desk {
         let body =
             to_bytes(body, LARGEST_MESSAGE).await.map_err(|_| Code::BadConfig.because("The call is over 2 MiB"))?;
         let request = Request::from_old_shim(command, &body)?;
-        // A caller that hangs up has this future dropped. The call is then asked to give up, and undoes its work.
+        // If the caller hangs up, this future is dropped. The call runs in a task of its own and is only cancelled
+        // through its token, so that it can undo its work.
         let context = self.context.clone();
-        let give_up = self.give_up.child_token();
-        let _on_hang_up = give_up.clone().drop_guard();
-        let call = self.calls.spawn(async move { dispatch(&context, &request, &give_up).await });
+        let cancellation = self.give_up.child_token();
+        let _on_hang_up = cancellation.clone().drop_guard();
+        let call = self.calls.spawn(async move { dispatch(&context, &request, &cancellation).await });
         Ok(match call.await.map_err(|error| Code::Io.because(error))?? {
             Some((_, vif)) => (StatusCode::ACCEPTED, vif.to_os_vif().to_string()),
             None => (StatusCode::NO_CONTENT, String::new()),
@@ -123,10 +124,11 @@ fn refusal(Error { code, msg }: Error) -> (StatusCode, String) {
     (status, Value::to_string(&json!({"code": code, "msg": msg, "details": ""})))
 }
 
-/// By the kernel's `table` of TCP sockets. One that has been closed shows as root's there, so it must be open.
+/// Returns whether the kernel's `table` of TCP sockets shows the caller's socket as root's. The socket must still be
+/// open, because the table shows every closed socket as root's.
 fn is_roots(table: &str, caller: SocketAddr, server: SocketAddr) -> bool {
     const ESTABLISHED: &str = "01";
-    let written = |address: SocketAddr| {
+    let as_in_table = |address: SocketAddr| {
         let octets = match address.ip() {
             IpAddr::V4(ip) => ip.octets().to_vec(),
             IpAddr::V6(ip) => ip.octets().to_vec(),
@@ -134,11 +136,12 @@ fn is_roots(table: &str, caller: SocketAddr, server: SocketAddr) -> bool {
         let words = octets.as_chunks().0.iter().map(|word| format!("{:08X}", u32::from_ne_bytes(*word)));
         format!("{}:{:04X}", String::from_iter(words), address.port())
     };
-    let caller = written(caller);
-    let server = written(server);
+    let caller = as_in_table(caller);
+    let server = as_in_table(server);
     table.lines().any(|line| {
         matches!(Vec::from_iter(line.split_whitespace())[..],
-            [_, local, remote, ESTABLISHED, _, _, _, "0", _, inode, ..] if local == caller && remote == server && inode != "0")
+            [_, local, remote, ESTABLISHED, _, _, _, "0", _, inode, ..]
+                if local == caller && remote == server && inode != "0")
     })
 }
 
@@ -147,7 +150,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_an_open_socket_of_roots_is_admitted() {
+    fn only_an_open_socket_that_root_owns_is_admitted() {
         let loopback = format!("{:08X}", u32::from_ne_bytes([127, 0, 0, 1]));
         let admits = |state: &str, uid: u32, inode: u32| {
             let line = format!("7: {loopback}:9C40 {loopback}:13AC {state} 0:0 00:0 00000000 {uid} 0 {inode} 1");

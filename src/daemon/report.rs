@@ -1,4 +1,4 @@
-//! Tells the controller, in this node's KuryrNode, under which name Neutron knows the node.
+//! Creates this node's KuryrNode, and reports in its status under which host name Neutron knows the node.
 
 use std::convert::Infallible;
 use std::sync::atomic::Ordering;
@@ -27,24 +27,25 @@ impl Daemon {
         let mut changes = self.context.nodes.changes().boxed();
         let mut backoff = Backoff::default();
         loop {
-            let wanted = self.wanted_report();
-            let outcome = self.report(wanted.as_ref()).await;
+            let desired = self.wanted_report();
+            let outcome = self.report(desired.as_ref()).await;
             health.note("Reporting this node", outcome.as_ref().err());
             if outcome.is_err() {
                 backoff.sleep().await;
                 continue;
             }
-            self.has_reported.fetch_or(wanted.is_some(), Ordering::Relaxed);
+            self.has_reported.fetch_or(desired.is_some(), Ordering::Relaxed);
             backoff = Backoff::default();
             let is_nested = self.context.is_nested();
+            let is_outdated = |switch: &Switch| Some(self.status(switch)) != desired;
             tokio::select! {
                 _ = changes.next() => {}
-                () = self.context.ovsdb.until(|switch| (Some(self.status(switch)) != wanted).then_some(())), if !is_nested => {}
+                () = self.context.ovsdb.until(|switch| is_outdated(switch).then_some(())), if !is_nested => {}
             }
         }
     }
 
-    /// `None` while the node has neither Open vSwitch nor word that it needs none.
+    /// Returns `None` while the daemon has not read OVSDB and the controller has not marked the node as nested.
     fn wanted_report(&self) -> Option<HostReport> {
         match self.context.own_node().and_then(|node| Some(node.spec.nesting.as_ref()?.driver)) {
             Some(driver) => Some(self.host_report(self.context.settings.node_name.value.clone(), driver.name())),
@@ -59,7 +60,8 @@ impl Daemon {
     }
 
     fn status(&self, switch: &Switch) -> HostReport {
-        // Open vSwitch records a name whatever the back end, but only OVN goes by it. The agent takes the host's.
+        // Open vSwitch stores a host name with either back end, but only OVN uses it. The OVS agent uses the machine's
+        // host name.
         let detected = || match switch.ovn_hostname().filter(|_| switch.runs_ovn()) {
             Some(name) => name.into(),
             None => nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
@@ -68,8 +70,9 @@ impl Daemon {
         self.host_report(host, if switch.runs_ovn() { OVN } else { OVS_AGENT })
     }
 
-    /// Even with nothing to report there must be a KuryrNode, in which the controller can say that the node is nested.
-    async fn report(&self, wanted: Option<&HostReport>) -> Result<(), Error> {
+    /// Creates the KuryrNode if it is missing, and updates its status. It is created even when there is nothing to
+    /// report, because the controller marks a node as nested in its KuryrNode.
+    async fn report(&self, desired: Option<&HostReport>) -> Result<(), Error> {
         let key = &self.context.node_key();
         let present = self.context.own_node();
         if present.is_none() {
@@ -78,13 +81,13 @@ impl Daemon {
                 Err(error) => return Err(error),
             }
         }
-        let Some(wanted) = wanted.filter(|wanted| present.is_none_or(|node| node.status.host != **wanted)) else {
+        let Some(desired) = desired.filter(|desired| present.is_none_or(|node| node.status.host != **desired)) else {
             return Ok(());
         };
-        self.context.nodes.catch_up_with(&self.context.cluster.set_status(key, wanted).await?).await;
+        self.context.nodes.catch_up_with(&self.context.cluster.set_status(key, desired).await?).await;
         match self.context.is_nested() {
-            true => info!("Node {key} has the driver {}", wanted.backend),
-            false => info!("Node {key} is host {} to Neutron", wanted.neutron_host),
+            true => info!("Node {key} has the driver {}", desired.backend),
+            false => info!("Node {key} is host {} to Neutron", desired.neutron_host),
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! The socket that the shim calls. Only root can reach it.
+//! Serves the Unix socket that the shim calls, and dispatches each CNI call. Only root can reach the socket.
 
 use std::fs;
 use std::fs::{DirBuilder, File, Permissions};
@@ -24,13 +24,14 @@ use crate::runtime::{Failure, metrics};
 use crate::shared::node::NodeContext;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
-/// At a stop, how long an ADD may go on waiting before it is left to our successor.
+/// How long running calls may go on when the daemon stops. Then they are cancelled, and the shim repeats them with the
+/// next daemon.
 const STOP_GRACE: Duration = Duration::from_secs(2);
 
 pub struct Server {
     listener: UnixListener,
     old_shim: Option<OldShim>,
-    /// Locked, so that a second daemon cannot take the socket from under us.
+    /// We hold a lock on this file, so that a second daemon cannot replace our socket.
     only_daemon: File,
 }
 
@@ -40,8 +41,8 @@ impl Server {
         let unusable =
             |error| place.problem(format!("cannot use {}: {error}", directory.display()), "Run kuryr-daemon as root");
         DirBuilder::new().recursive(true).mode(0o700).create(directory).map_err(unusable)?;
-        let only_daemon = File::create(directory.join("daemon.lock")).map_err(unusable)?;
-        if only_daemon.try_lock().is_err() {
+        let lock = File::create(directory.join("daemon.lock")).map_err(unusable)?;
+        if lock.try_lock().is_err() {
             return Err(Failure::Other(format!("Another kuryr-daemon uses {}. Stop it first.", directory.display())));
         }
         let socket = directory.join(SOCKET_NAME);
@@ -52,18 +53,18 @@ impl Server {
             Some(address) => Some(OldShim::listen(address).await?),
             None => None,
         };
-        Ok(Self { listener, old_shim, only_daemon })
+        Ok(Self { listener, old_shim, only_daemon: lock })
     }
 
     pub async fn serve(self, context: &Arc<NodeContext>, stopping: &CancellationToken) {
         let calls = TaskTracker::new();
-        let give_up = CancellationToken::new();
+        let cancellation = CancellationToken::new();
         if let Some(old_shim) = self.old_shim {
-            calls.spawn(old_shim.serve(context.clone(), calls.clone(), give_up.clone(), stopping.clone()));
+            calls.spawn(old_shim.serve(context.clone(), calls.clone(), cancellation.clone(), stopping.clone()));
         }
         while let Some(accepted) = stopping.run_until_cancelled(self.listener.accept()).await {
             match accepted {
-                Ok((stream, _)) => drop(calls.spawn(answer(context.clone(), stream, give_up.child_token()))),
+                Ok((stream, _)) => drop(calls.spawn(answer(context.clone(), stream, cancellation.child_token()))),
                 Err(error) => {
                     warn!("Cannot accept a CNI call: {error}");
                     sleep(Duration::from_secs(1)).await;
@@ -73,14 +74,14 @@ impl Server {
         drop(self.listener);
         calls.close();
         let _ = timeout(STOP_GRACE, calls.wait()).await;
-        give_up.cancel();
+        cancellation.cancel();
         calls.wait().await;
         drop(self.only_daemon);
     }
 }
 
-async fn answer(context: Arc<NodeContext>, stream: UnixStream, give_up: CancellationToken) {
-    // The socket's mode says the same, but is set a moment after the socket appears.
+async fn answer(context: Arc<NodeContext>, stream: UnixStream, cancellation: CancellationToken) {
+    // The socket's mode also allows only root, but it is set a moment after the socket appears.
     if !stream.peer_cred().is_ok_and(|peer| peer.uid() == 0) {
         return warn!("Refused a CNI call from a user other than root");
     }
@@ -92,20 +93,23 @@ async fn answer(context: Arc<NodeContext>, stream: UnixStream, give_up: Cancella
         _ if line.len() >= LARGEST_MESSAGE => Err(Code::BadConfig.because("The call is over 2 MiB")),
         Err(error) => Err(Code::Decoding.because(format!("kuryr-daemon cannot read the call: {error}"))),
         Ok(request) => {
-            // The call is asked to give up rather than dropped, so that it can undo what it has done.
+            // If the shim hangs up, the call is cancelled through its token and not dropped, so that it can undo its
+            // work.
             let notice_hang_up = async {
                 let _ = reader.read_u8().await;
-                give_up.cancel();
+                cancellation.cancel();
                 std::future::pending().await
             };
             tokio::select! {
-                added = dispatch(&context, &request, &give_up) => added.map(|added| added.map(|(result, _)| result)),
+                outcome = dispatch(&context, &request, &cancellation) => {
+                    outcome.map(|added| added.map(|(result, _)| result))
+                }
                 never = notice_hang_up => never,
             }
         }
     };
-    // With no answer the shim asks again, and by then the next daemon is there.
-    if response.is_err() && give_up.is_cancelled() {
+    // A cancelled call gets no answer, so that the shim retries it and reaches the next daemon.
+    if response.is_err() && cancellation.is_cancelled() {
         return;
     }
     if let Err(error) = writer.write_all(format!("{}\n", serde_json::json!(response)).as_bytes()).await {
@@ -113,11 +117,11 @@ async fn answer(context: Arc<NodeContext>, stream: UnixStream, give_up: Cancella
     }
 }
 
-/// An ADD yields its result, and the first interface's VIF.
+/// Runs one CNI call. For an ADD, it returns the CNI result and the VIF of the first interface.
 pub(super) async fn dispatch(
     context: &NodeContext,
     request: &Request,
-    give_up: &CancellationToken,
+    cancellation: &CancellationToken,
 ) -> Result<Option<(serde_json::Value, Vif)>, Error> {
     let call = request.parse()?;
     debug!("CNI {} of container {:?} with {:?}", request.command, request.container_id, request.args);
@@ -126,7 +130,7 @@ pub(super) async fn dispatch(
     let began = Instant::now();
     let response = match &call.verb {
         Verb::Add(sandbox, pod) => pods
-            .add(&call, sandbox, pod, give_up)
+            .add(&call, sandbox, pod, cancellation)
             .await
             .map(|(attachments, vif)| Some((result::render(&call, &attachments), vif))),
         Verb::Del(key) => pods.del(key).await.and(pods.del_inherited(request).await).map(nothing),
@@ -135,7 +139,8 @@ pub(super) async fn dispatch(
         Verb::Status => return context.obstacle().map_or(Ok(None), |cause| Err(Code::Unavailable.because(cause))),
     };
     context.link_freed.notify_one();
-    // Spelt as the Python Kuryr did. The command has been parsed, and so is one of few.
+    // The label is spelt as the Python Kuryr spelt it. The command is safe to use as a label, because parsing has
+    // limited it to a few values.
     let error = if response.is_err() { "True" } else { "False" };
     metrics::CNI_SECONDS.of([&request.command, error]).observe(began.elapsed().as_secs_f64());
     response.inspect_err(|error| {

@@ -1,11 +1,11 @@
-//! The time of day.
+//! The time of day, from a clock that tests can pause.
 
 use jiff::Timestamp;
 
-/// The system's time, which moves with tokio's clock when a test pauses or advances that.
+/// Returns the system's time. When a test pauses or advances tokio's clock, the result follows that clock.
 #[expect(clippy::disallowed_methods, reason = "this is the one place that reads the system's clocks")]
 pub fn now() -> Timestamp {
-    // In this order, the result stays right even if the process is stopped between two of the readings.
+    // The clocks are read in this order so that the result stays right if the process is stopped between two readings.
     let system = Timestamp::now();
     let real = std::time::Instant::now();
     let simulated = tokio::time::Instant::now().into_std();

@@ -1,4 +1,4 @@
-//! One account of what is wrong, shown alike in the log, in `systemctl status` and at `/ready`.
+//! Tracks the service's health. The log, `systemctl status` and `/ready` all show the errors that are reported here.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -11,7 +11,7 @@ pub struct Health(watch::Sender<State>);
 
 #[derive(Default)]
 pub(super) struct State {
-    /// What the service does. `None` until it has started.
+    /// A line on what the service is doing. It is `None` until the service has started.
     summary: Option<String>,
     errors: BTreeMap<&'static str, String>,
     is_unlogged: bool,
@@ -22,7 +22,7 @@ impl State {
         if self.errors.is_empty() {
             return self.summary.is_none().then(|| "Starting".into());
         }
-        // Each watch of an unreachable API server reports the same.
+        // When the API server is unreachable, every watch reports the same cause.
         let mut causes: Vec<_> = self.errors.values().map(String::as_str).collect();
         causes.dedup();
         Some(causes.join(" "))
@@ -38,12 +38,13 @@ impl State {
 }
 
 impl Health {
-    /// For work whose trouble somebody else reports.
+    /// Returns a `Health` that logs nothing, for work whose errors are reported elsewhere.
     pub fn unlogged() -> Self {
         Self(watch::Sender::new(State { is_unlogged: true, ..State::default() }))
     }
 
-    /// Reports that `subject` does not work. It is logged when the cause changes, not at every attempt.
+    /// Reports that `subject` does not work. The cause is logged only when it is new, so that retries do not flood the
+    /// log.
     pub fn failing(&self, subject: &'static str, cause: impl Display) {
         let cause = cause.to_string();
         self.0.send_if_modified(|state| {
@@ -60,7 +61,7 @@ impl Health {
         }
     }
 
-    /// For a subject that has ceased to matter, whether or not it works.
+    /// Clears the error of a subject that no longer matters, without logging that it works again.
     pub fn forget(&self, subject: &'static str) {
         self.0.send_if_modified(|state| state.errors.remove(subject).is_some());
     }
@@ -72,7 +73,7 @@ impl Health {
         }
     }
 
-    /// Says what the service is doing, and thereby that it has started.
+    /// Sets the line that says what the service is doing. The first call also marks the service as started.
     pub fn serving(&self, summary: String) {
         self.0.send_if_modified(|state| state.summary.replace(summary.clone()) != Some(summary));
     }

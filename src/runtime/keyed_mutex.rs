@@ -1,4 +1,4 @@
-//! Lets calls about one thing run one after another, and calls about different things at once.
+//! A mutex for each key: work on the same key runs in sequence, and work on different keys runs concurrently.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -13,13 +13,13 @@ pub struct KeyedMutex<K>(Mutex<HashMap<K, Line>>);
 
 struct Line {
     turn: Weak<AsyncMutex<()>>,
-    /// Of whoever asked last.
+    /// The token of the caller that asked for this lock most recently.
     overtaken: CancellationToken,
 }
 
 pub struct KeyGuard {
     _held: OwnedMutexGuard<()>,
-    /// Cancelled when somebody else asks for a turn. The holder decides whether that is a reason to give up.
+    /// Is cancelled when another caller asks for the same lock. The holder decides whether to stop early.
     pub overtaken: CancellationToken,
 }
 
@@ -31,20 +31,20 @@ impl<K> Default for KeyedMutex<K> {
 
 impl<K: Eq + Hash + Clone> KeyedMutex<K> {
     pub async fn take(&self, key: &K) -> KeyGuard {
-        let overtaken = CancellationToken::new();
-        let turn = {
-            let mut lines = lock(&self.0);
-            lines.retain(|_, line| line.turn.strong_count() > 0);
-            let earlier = lines.remove(key).inspect(|line| line.overtaken.cancel());
-            let turn = earlier.and_then(|line| line.turn.upgrade()).unwrap_or_default();
-            lines.insert(key.clone(), Line { turn: Arc::downgrade(&turn), overtaken: overtaken.clone() });
-            turn
+        let token = CancellationToken::new();
+        let mutex = {
+            let mut entries = lock(&self.0);
+            entries.retain(|_, entry| entry.turn.strong_count() > 0);
+            let previous = entries.remove(key).inspect(|entry| entry.overtaken.cancel());
+            let mutex = previous.and_then(|entry| entry.turn.upgrade()).unwrap_or_default();
+            entries.insert(key.clone(), Line { turn: Arc::downgrade(&mutex), overtaken: token.clone() });
+            mutex
         };
-        KeyGuard { _held: turn.lock_owned().await, overtaken }
+        KeyGuard { _held: mutex.lock_owned().await, overtaken: token }
     }
 
     pub fn is_taken(&self, key: &K) -> bool {
-        lock(&self.0).get(key).is_some_and(|line| line.turn.strong_count() > 0)
+        lock(&self.0).get(key).is_some_and(|entry| entry.turn.strong_count() > 0)
     }
 }
 
@@ -55,14 +55,14 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_second_caller_waits_and_the_first_is_told() {
-        let turns = KeyedMutex::default();
-        let first = turns.take(&"a").await;
-        assert!(turns.take(&"b").now_or_never().is_some() && !first.overtaken.is_cancelled());
-        let mut second = Box::pin(turns.take(&"a"));
+    async fn a_second_caller_waits_and_the_holder_is_notified() {
+        let locks = KeyedMutex::default();
+        let first = locks.take(&"a").await;
+        assert!(locks.take(&"b").now_or_never().is_some() && !first.overtaken.is_cancelled());
+        let mut second = Box::pin(locks.take(&"a"));
         assert!((&mut second).now_or_never().is_none() && first.overtaken.is_cancelled());
         drop(first);
         assert!(!second.await.overtaken.is_cancelled());
-        assert!(!turns.is_taken(&"a"));
+        assert!(!locks.is_taken(&"a"));
     }
 }

@@ -1,4 +1,4 @@
-//! Logs: structured in the journal, and as lines or JSON on standard error or in a file.
+//! Sets up logging: structured records go to the journal, and text lines or JSON go to standard error or a file.
 
 use std::fs::{File, OpenOptions};
 use std::io::Write;
@@ -20,14 +20,14 @@ use tracing_subscriber::{Layer, Registry};
 
 use crate::config::{Logging, Problem};
 
-/// The target of the message that a process dies with. It reaches the console even when logs go to a file.
+/// The log target of the error with which a process exits. That error reaches the console even if logs go to a file.
 pub const FATAL: &str = "kuryr::fatal";
 
 static DEBUG: AtomicBool = AtomicBool::new(false);
 
 type Sink = Box<dyn Layer<Registry> + Send + Sync>;
 
-/// Logging works afterwards even if this fails, so that the failure can be logged.
+/// Sets up logging. If the log file cannot be opened, this logs to the console and returns the problem.
 pub fn start(program: &str, settings: &Logging) -> Result<(), Problem> {
     let file = settings.file.value.as_deref().map(|path| {
         LogFile::open(path).map_err(|error| {
@@ -58,7 +58,7 @@ pub fn set_debug(debug: bool) {
     tracing::callsite::rebuild_interest_cache();
 }
 
-/// Libraries stay silent: at their debug level they print requests, and so tokens.
+/// Only Kuryr's own messages are logged, because libraries print requests, including tokens, at their debug level.
 fn is_wanted(line: &Metadata<'_>) -> bool {
     let finest = if DEBUG.load(Ordering::Relaxed) { Level::DEBUG } else { Level::INFO };
     line.target().split("::").next() == Some("kuryr") && *line.level() <= finest
@@ -82,7 +82,8 @@ fn text(settings: &Logging, writer: impl for<'a> MakeWriter<'a> + Send + Sync + 
     }
 }
 
-/// `date time.ms pid LEVEL logger [request id] text`, which log shippers on OpenStack hosts already parse.
+/// Formats a line as oslo.log does: `date time.ms pid LEVEL logger [request id] text`. Log shippers on OpenStack hosts
+/// already parse that.
 struct OsloLine {
     date_format: String,
 }
@@ -106,10 +107,10 @@ where
     }
 }
 
-/// The other fields repeat what the text says, for `journalctl OBJECT=…`.
+/// The fields of an event that go into a text line. The others repeat what the text says, for `journalctl OBJECT=…`.
 #[derive(Default)]
 struct Message {
-    /// On one line.
+    /// Control characters are replaced by spaces, so that the message stays on one line.
     text: String,
     request_id: Option<String>,
 }
@@ -128,7 +129,7 @@ impl Visit for Message {
     }
 }
 
-/// Follows its name when logrotate moves the file away.
+/// A log file that is opened again when logrotate has moved it away.
 struct LogFile {
     path: PathBuf,
     file: File,

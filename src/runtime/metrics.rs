@@ -1,4 +1,4 @@
-//! Every Prometheus metric, declared once. A process shows those that it has touched.
+//! Declares every Prometheus metric. A process exports only the metrics that it has used.
 
 use std::sync::{LazyLock, Mutex, OnceLock};
 
@@ -16,7 +16,7 @@ static REGISTRY: LazyLock<Mutex<Registry>> = LazyLock::new(Mutex::default);
 
 type Labels<const N: usize> = [(&'static str, String); N];
 
-/// One series for each combination of values of its `N` labels.
+/// A metric that has one series for each combination of values of its `N` labels.
 pub struct Metric<M, const N: usize> {
     name: &'static str,
     help: &'static str,
@@ -33,7 +33,7 @@ where
         self.family().get_or_create_owned(&std::array::from_fn(|at| (self.labels[at], values[at].to_owned())))
     }
 
-    /// Forgets every series, as before a set of gauges is worked out anew.
+    /// Removes every series, so that stale ones disappear when a set of gauges is computed again.
     pub fn clear(&self) {
         self.family().clear();
     }
@@ -41,19 +41,19 @@ where
     fn family(&self) -> &Family<Labels<N>, M> {
         self.family.get_or_init(|| {
             let family = Family::new_with_constructor(self.make);
-            // The registry ends the help with a full stop.
+            // The registry adds its own full stop to the help text.
             lock(&REGISTRY).register(self.name, self.help.trim().trim_end_matches('.'), family.clone());
             family
         })
     }
 }
 
-/// As a gauge takes it. The free addresses of an IPv6 subnet are more.
+/// Converts a count to a gauge's value. It saturates, because an IPv6 subnet can have more free addresses than fit.
 pub fn count(number: usize) -> i64 {
     number.try_into().unwrap_or(i64::MAX)
 }
 
-/// In Prometheus' text format.
+/// Returns all metrics in Prometheus' text format.
 pub fn render() -> String {
     let mut text = String::new();
     // Writing to a string cannot fail.
@@ -61,7 +61,8 @@ pub fn render() -> String {
     text
 }
 
-/// The Python Kuryr's buckets begin at ten seconds, where all of our times would fall into the first.
+/// Returns a histogram with `tens` buckets of ten seconds each, as the Python Kuryr had. It has finer buckets below ten
+/// seconds too, because nearly all of our times fall there.
 fn up_to_tens(tens: u16) -> Histogram {
     let below_ten = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0];
     Histogram::new(below_ten.into_iter().chain(linear_buckets(10.0, 10.0, tens)))
@@ -77,7 +78,7 @@ macro_rules! metrics {
             family: OnceLock::new(),
         };)+
 
-        /// Each with its kind.
+        /// The name and the type of every metric.
         #[cfg(test)]
         const ALL: &[(&str, &str)] = &[$(($name, stringify!($kind))),+];
     };

@@ -1,4 +1,5 @@
-//! What both services need in order to be good citizens of a systemd host.
+//! What both services need to run under systemd: start-up and shutdown, reloading, logging, health and metrics. It also
+//! holds small helpers that every layer uses, such as the clock, backoff and TLS verification.
 
 pub mod clock;
 mod health;
@@ -31,14 +32,14 @@ use crate::config::{Place, Problem};
 
 const LARGEST_CREDENTIAL_FILE: u64 = 4 << 20;
 
-/// Pauses between attempts at something that must succeed in the end. They grow to 20 s at most, since that is
-/// how long work may lie after an outage has ended.
+/// The delays between retries of something that must succeed eventually. They grow to at most 20 s, so that work
+/// resumes within that time after an outage.
 pub struct Backoff(backon::ExponentialBackoff);
 
 impl Default for Backoff {
     fn default() -> Self {
         let growing = ExponentialBuilder::new().with_min_delay(Duration::from_millis(250));
-        // Jitter adds up to as much again.
+        // Jitter can double each delay, which gives the limit of 20 s.
         Self(growing.with_max_delay(Duration::from_secs(10)).with_jitter().without_max_times().build())
     }
 }
@@ -53,12 +54,12 @@ impl Backoff {
     }
 }
 
-/// The innermost cause of a network error. The layers around it say only that a request failed.
+/// Returns the innermost cause of a network error, because the outer errors say only that a request failed.
 pub fn root_cause(error: &(dyn Error + 'static)) -> String {
     std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
 }
 
-/// Whether a [`root_cause`] says that no trusted authority signed the server's certificate.
+/// Returns whether a [`root_cause`] says that no trusted authority signed the server's certificate.
 pub fn is_untrusted_certificate(cause: &str) -> bool {
     ["UnknownIssuer", "BadSignature", "CaUsedAsEndEntity"].iter().any(|name| cause.contains(name))
 }
@@ -76,32 +77,32 @@ pub fn read_credential_file(path: &Path, place: &Place) -> Result<Vec<u8>, Probl
     }
 }
 
-/// Writes a file so that a reader sees the old content or the new, never a part.
+/// Writes a file atomically, so that a reader sees either the old content or the new.
 pub fn replace_file(path: &Path, content: &[u8]) -> std::io::Result<()> {
     let unfinished = path.with_added_extension("tmp");
     std::fs::write(&unfinished, content)?;
     std::fs::rename(unfinished, path)
 }
 
-/// Yields at once, and then after each change. Changes that nobody has asked for yet are merged.
+/// Yields once immediately, and then after each change. Changes that happen between two polls are merged into one.
 pub fn changes<T>(mut receiver: tokio::sync::watch::Receiver<T>) -> impl Stream<Item = ()> {
     receiver.mark_changed();
     futures::stream::unfold(receiver, |mut receiver| async { receiver.changed().await.ok().map(|()| ((), receiver)) })
 }
 
-/// Waits until one of the `changes` has made a difference, or for `longest`.
-pub async fn await_change(changes: &mut (impl Stream + Unpin), longest: Duration, differs: impl Fn() -> bool) {
+/// Waits until `differs` returns true, but no longer than `limit`. It checks again after each item of `changes`.
+pub async fn await_change(changes: &mut (impl Stream + Unpin), limit: Duration, differs: impl Fn() -> bool) {
     let difference = async {
         while !differs() {
             changes.next().await;
-            // A large cluster changes all the time, so many changes share one comparison.
+            // A large cluster changes all the time, so this pause lets one comparison cover many changes.
             sleep(Duration::from_secs(1)).await;
         }
     };
-    let _ = timeout(longest, difference).await;
+    let _ = timeout(limit, difference).await;
 }
 
-/// Locks a mutex whose holders never leave it half changed, so that a panic elsewhere need not spread.
+/// Locks a mutex and ignores poisoning. No holder leaves the data half changed, so one panic need not cause another.
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

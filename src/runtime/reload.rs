@@ -1,6 +1,6 @@
 //! The socket on which `kuryrctl reload` asks a service to read its settings again.
 //!
-//! SIGHUP does the same, but it gets no answer, and cannot bring the secrets that only root may read.
+//! SIGHUP reloads too, but its sender gets no answer, and it cannot pass on the secrets that only root may read.
 
 use std::io;
 use std::os::linux::net::SocketAddrExt;
@@ -19,13 +19,14 @@ use crate::config::StoredSecrets;
 
 const LARGEST_MESSAGE: u64 = 1 << 20;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
-/// Longer than a service takes to try new credentials.
+/// This is longer than the time that a service may take to try new credentials.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(45);
 
-/// What there is to say, either way.
+/// The message for the operator, whether the reload succeeded or failed.
 pub type Reply = Result<String, String>;
 
-/// Abstract, so that it needs no directory. Containers on the host's network share those names, and not their PIDs.
+/// Returns an abstract socket address, which needs no directory. It includes the PID namespace, because containers on
+/// the host's network share abstract names but can have the same PIDs.
 fn address(pid: u32) -> io::Result<blocking::SocketAddr> {
     let namespace = std::fs::metadata("/proc/self/ns/pid")?.ino();
     blocking::SocketAddr::from_abstract_name(format!("kuryr/{namespace}/{pid}"))
@@ -36,10 +37,10 @@ async fn send(stream: &mut UnixStream, message: &impl Serialize) -> io::Result<(
     stream.shutdown().await
 }
 
-async fn receive<T: DeserializeOwned>(stream: &mut UnixStream, patience: Duration) -> io::Result<T> {
+async fn receive<T: DeserializeOwned>(stream: &mut UnixStream, time_limit: Duration) -> io::Result<T> {
     let mut bytes = Vec::new();
-    timeout(patience, stream.take(LARGEST_MESSAGE).read_to_end(&mut bytes)).await??;
-    // The parser's own message could quote a secret.
+    timeout(time_limit, stream.take(LARGEST_MESSAGE).read_to_end(&mut bytes)).await??;
+    // The parser's error is dropped, because it could quote a secret.
     serde_json::from_slice(&bytes).map_err(|_| io::Error::other("it gave no answer, as it does unless root asks"))
 }
 
@@ -47,7 +48,7 @@ pub async fn ask(pid: u32, secrets: &StoredSecrets) -> io::Result<Reply> {
     let stream = blocking::UnixStream::connect_addr(&address(pid)?)?;
     stream.set_nonblocking(true)?;
     let mut stream = UnixStream::from_std(stream)?;
-    // Anybody can take an abstract name.
+    // Any process can bind an abstract name, so the peer is checked before it gets the secrets.
     if stream.peer_cred()?.pid() != i32::try_from(pid).ok() {
         return Err(io::Error::other("another process has taken its socket"));
     }
@@ -76,8 +77,8 @@ impl Listener {
                 sleep(Duration::from_secs(1)).await;
                 continue;
             };
-            let may_signal_us = |uid| uid == 0 || uid == nix::unistd::geteuid().as_raw();
-            if stream.peer_cred().is_ok_and(|peer| may_signal_us(peer.uid()))
+            let may_reload = |uid| uid == 0 || uid == nix::unistd::geteuid().as_raw();
+            if stream.peer_cred().is_ok_and(|peer| may_reload(peer.uid()))
                 && let Ok(secrets) = receive(&mut stream, REQUEST_TIMEOUT).await
             {
                 return (Asker(stream), secrets);
@@ -88,7 +89,7 @@ impl Listener {
 
 impl Asker {
     pub async fn answer(mut self, reply: &Reply) {
-        // The log says the same.
+        // A failure to answer is ignored, because the reply is in the log too.
         let _ = timeout(REQUEST_TIMEOUT, send(&mut self.0, reply)).await;
     }
 }
@@ -98,7 +99,7 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn the_reply_comes_back_and_an_impostor_is_told_nothing() {
+    async fn the_reply_comes_back_and_an_impostor_gets_no_secrets() {
         let listener = Listener::open();
         let secrets = StoredSecrets::default();
         let serve = async { listener.next().await.0.answer(&Err("no".into())).await };

@@ -1,4 +1,5 @@
-//! A service's life: configuration, logs, systemd's notifications, signals and the exit code.
+//! The life cycle of a service: it loads the configuration, starts logging, notifies systemd, handles signals and
+//! chooses the exit code.
 
 use std::convert::Infallible;
 use std::ffi::OsString;
@@ -19,16 +20,16 @@ use crate::config::{
     EXIT_BAD_CONFIG, Effective, ListenPorts, LoadError, Loaded, Logging, Problem, StoredSecrets, needing_restart,
 };
 
-/// How long `systemctl start` waits to learn whether the configuration works. Peers that are down take longer,
-/// and must not hold up the boot.
+/// How long `systemctl start` waits to learn whether the configuration works. After that the service tells systemd that
+/// it is ready anyway, so that an API that is down does not delay the boot.
 const START_TIMEOUT: Duration = Duration::from_secs(10);
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
-/// For trying new credentials.
+/// How long a reload may take to try new credentials.
 const RELOAD_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
-    /// A restart would fail the same way.
+    /// The configuration is wrong, so a restart would fail in the same way.
     #[error(transparent)]
     Config(#[from] Problem),
     #[error("{0}")]
@@ -37,7 +38,7 @@ pub enum Failure {
 
 pub struct Process<S> {
     pub health: Health,
-    /// Cancelled on SIGTERM: take no new work, finish what is in hand, and return.
+    /// Is cancelled on SIGTERM or SIGINT. The service must then take no new work, finish its current work, and return.
     pub stopping: CancellationToken,
     pub scrapes: Scrapes,
     pub interfaces: Interfaces,
@@ -45,17 +46,17 @@ pub struct Process<S> {
 }
 
 impl<S> Process<S> {
-    /// Also returns the means to hand new settings to the running service.
+    /// Returns the process, and the [`Reloader`] that passes new settings to it.
     pub fn new() -> (Self, Reloader<S>) {
-        let (offers, offered) = mpsc::channel(1);
+        let (sender, receiver) = mpsc::channel(1);
         let process = Self {
             health: Health::default(),
             stopping: CancellationToken::new(),
             scrapes: Scrapes::default(),
             interfaces: Interfaces::default(),
-            reloads: Reloads(offered),
+            reloads: Reloads(receiver),
         };
-        (process, Reloader(offers))
+        (process, Reloader(sender))
     }
 }
 
@@ -65,20 +66,21 @@ type Offer<S> = (S, oneshot::Sender<Result<(), String>>);
 pub struct Reloader<S>(mpsc::Sender<Offer<S>>);
 
 impl<S> Reloader<S> {
-    /// Fails with the reason why the service keeps its old settings.
+    /// Passes new settings to the service. An error says why the service keeps its old settings.
     pub async fn apply(&self, settings: S) -> Result<(), String> {
         let (reply, outcome) = oneshot::channel();
-        // If the service takes no more offers, the reply's sender is dropped with this one.
+        // If the service no longer receives, `reply` is dropped here, and the next line reports that.
         let _ = self.0.send((settings, reply)).await;
         outcome.await.map_err(|_| "The service is stopping.")?
     }
 }
 
-/// Valid settings that were read while the service runs.
+/// Receives the valid settings that are read while the service runs.
 pub struct Reloads<S>(mpsc::Receiver<Offer<S>>);
 
 impl<S> Reloads<S> {
-    /// `apply` must change nothing before its last wait, nor if it fails.
+    /// Calls `apply` for each reload. A timeout can cancel `apply`, so it must change nothing before its last `await`.
+    /// It must also change nothing if it fails.
     pub async fn follow(mut self, apply: impl AsyncFn(S) -> Result<(), String>) -> Infallible {
         while let Some((settings, reply)) = self.0.recv().await {
             let too_slow = format!("The new credentials got no answer in {} s.", RELOAD_TIMEOUT.as_secs());
@@ -88,7 +90,7 @@ impl<S> Reloads<S> {
     }
 }
 
-/// Implemented by a program's settings.
+/// A long-running program. The type of its settings implements this.
 pub trait Service: Sized {
     const NAME: &str;
 
@@ -114,10 +116,10 @@ pub fn main<S: Service>() -> ExitCode {
     info!("{} {} is starting", S::NAME, env!("CARGO_PKG_VERSION"));
     warnings.iter().for_each(|warning| warn!("{warning}"));
     let outcome = logged.map_err(Failure::from).and_then(|()| {
-        // The work is waiting, not computing. One thread does it in the least memory.
+        // The services mostly wait for I/O, so one thread is enough, and it uses the least memory.
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(cannot_start)?;
         let outcome = runtime.block_on(supervise(settings, &effective));
-        // A name lookup that hangs must not hold up the exit.
+        // A DNS lookup that hangs must not delay the exit.
         runtime.shutdown_background();
         outcome
     });
@@ -138,7 +140,8 @@ async fn supervise<S: Service>(settings: S, effective: &[Effective]) -> Result<(
     let mut interrupt = signal(SignalKind::interrupt()).map_err(cannot_start)?;
     let hangup = signal(SignalKind::hangup()).map_err(cannot_start)?;
     let interfaces = process.interfaces.clone();
-    // It keeps its port to the end, which tells the next controller on this machine that we have gone.
+    // The health port stays open until the very end, because the next controller on this machine takes a free port as
+    // proof that this one has exited.
     let mut health_server = Box::pin(web::health_server(&settings.ports().health, &health, interfaces).await?);
     let metrics_server = web::serve_metrics(settings.ports().metrics.clone(), health.clone(), process.scrapes.clone());
     metrics::BUILD.of([S::NAME, env!("CARGO_PKG_VERSION")]).set(1);
@@ -168,12 +171,12 @@ async fn run_reloads<S: Service>(
     running: &[Effective],
     reloader: Reloader<S>,
 ) -> Infallible {
-    // Remembered, or a SIGHUP would bring back the secrets that the service was started with.
+    // The last accepted secrets are kept, or else a SIGHUP would bring back those that the service started with.
     let mut accepted = StoredSecrets::default();
     loop {
-        let (asker, secrets) = tokio::select! {
+        let (client, secrets) = tokio::select! {
             _ = hangup.recv() => (None, accepted.clone()),
-            (asker, secrets) = listener.next() => (Some(asker), secrets),
+            (client, secrets) = listener.next() => (Some(client), secrets),
         };
         let reply = reload(&secrets, running, &reloader).await;
         let reply = reply.map_err(|cause| format!("Not reloaded; the old settings stay. {cause}"));
@@ -185,8 +188,8 @@ async fn run_reloads<S: Service>(
             }
             Err(refusal) => warn!("{refusal}"),
         }
-        if let Some(asker) = asker {
-            asker.answer(&reply).await;
+        if let Some(client) = client {
+            client.answer(&reply).await;
         }
     }
 }
@@ -203,28 +206,29 @@ async fn reload<S: Service>(secrets: &StoredSecrets, running: &[Effective], relo
     })
 }
 
-/// The watchdog is fed from the thread that does the work, so it starves when that thread is stuck.
+/// Sends systemd the status line, the readiness and the watchdog's pings. This runs on the thread that does the work,
+/// so the watchdog fires if that thread is stuck.
 async fn run_systemd_notifications(health: &Health) {
     let mut state = health.subscribe();
     let watchdog = sd_notify::watchdog_enabled();
-    let mut feeding =
+    let mut watchdog_ticks =
         interval(watchdog.map_or(Duration::from_secs(1), |limit| limit / 3).max(Duration::from_millis(1)));
-    let mut patience = std::pin::pin!(sleep(START_TIMEOUT));
-    let mut announced = false;
+    let mut start_deadline = std::pin::pin!(sleep(START_TIMEOUT));
+    let mut has_sent_ready = false;
     loop {
-        let due = tokio::select! {
-            _ = feeding.tick(), if watchdog.is_some() => {
+        let is_ready = tokio::select! {
+            _ = watchdog_ticks.tick(), if watchdog.is_some() => {
                 notify(&[NotifyState::Watchdog]);
                 continue;
             }
-            () = &mut patience, if !announced => true,
+            () = &mut start_deadline, if !has_sent_ready => true,
             Ok(()) = state.changed() => state.borrow().has_started(),
             else => return,
         };
         notify(&[NotifyState::Status(&state.borrow().status_line())]);
-        if due && !announced {
+        if is_ready && !has_sent_ready {
             notify(&[NotifyState::Ready]);
-            announced = true;
+            has_sent_ready = true;
         }
     }
 }

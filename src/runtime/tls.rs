@@ -1,4 +1,4 @@
-//! Checks a server's certificate, for the clients of OpenStack and of Kubernetes.
+//! Verifies a server's certificate for the OpenStack and Kubernetes clients.
 
 use std::sync::Arc;
 
@@ -15,14 +15,14 @@ pub fn crypto_provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-/// It verifies as rustls does, but also accepts a server whose own certificate is among the trusted ones.
-/// `openssl req -x509` marks a self-signed certificate as a CA's, and rustls alone refuses that for a server.
+/// Verifies as rustls does, but also accepts a server whose own certificate is among the trusted ones. `openssl req
+/// -x509` marks a self-signed certificate as a CA certificate, and rustls refuses those for servers.
 #[derive(Debug)]
 pub struct Verifier {
     trusted: Vec<CertificateDer<'static>>,
     authorities: RootCertStore,
     algorithms: WebPkiSupportedAlgorithms,
-    /// The operator has asked for any server to be accepted.
+    /// The operator has turned verification off, so any server is accepted.
     is_off: bool,
 }
 
@@ -106,7 +106,7 @@ pub mod tests {
 
     use super::*;
 
-    /// For 127.0.0.1, from the year 2000 to 2200, with `CA:TRUE`. Its key serves only these tests.
+    /// A certificate for 127.0.0.1 with `CA:TRUE`, valid from the year 2000 to 2200. Its key is used only in tests.
     pub const SELF_SIGNED: &str = "-----BEGIN CERTIFICATE-----
 MIH6MIGtoAMCAQICAQEwBQYDK2VwMBMxETAPBgNVBAMMCGtleXN0b25lMCAXDTAw
 MDEwMTAwMDAwMFoYDzIyMDAwMTAxMDAwMDAwWjATMREwDwYDVQQDDAhrZXlzdG9u

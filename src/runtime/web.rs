@@ -1,4 +1,4 @@
-//! What a service answers over HTTP: its health, and its metrics.
+//! The HTTP servers for a service's health and its metrics.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -27,20 +27,21 @@ use super::{Failure, Health, metrics};
 use crate::api::Id;
 use crate::config::{Located, Problem};
 
-/// After this, a scrape gets the values that there are.
+/// How long a scrape waits for gauges to be refreshed. After that it gets their last values.
 const GAUGE_TIMEOUT: Duration = Duration::from_secs(3);
 const REBIND: Duration = Duration::from_secs(5);
 const MOST_CONNECTIONS: usize = 64;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 const LARGEST_REQUEST_HEAD: usize = 32 << 10;
 
-/// The open connections of a port that anybody may call, oldest first. They are limited, because they would otherwise
-/// use up the file descriptors that the service needs for its work.
+/// The open connections of a port that anybody may call, oldest first. Their number is limited, because they could
+/// otherwise use up the file descriptors that the service needs for its work.
 #[derive(Default)]
 pub struct Connections(VecDeque<AbortOnDropHandle<hyper::Result<()>>>);
 
 impl Connections {
-    /// Answers one request in the background. The oldest connection makes room, so that idle ones shut no probe out.
+    /// Answers one request in the background. At the limit, the oldest connection is closed, so that idle connections
+    /// cannot lock out a probe.
     pub async fn answer(&mut self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, routes: &Router) {
         self.0.retain(|connection| !connection.is_finished());
         if self.0.len() == MOST_CONNECTIONS {
@@ -53,7 +54,7 @@ impl Connections {
             .keep_alive(false)
             .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes.clone()));
         self.0.push_back(AbortOnDropHandle::new(tokio::spawn(connection)));
-        // This lets the oldest close and the new one be read, however many more are waiting to be accepted.
+        // Yielding lets the oldest connection close and the new one be read, even while more wait to be accepted.
         tokio::task::yield_now().await;
     }
 }
@@ -66,7 +67,8 @@ async fn serve(mut listener: TcpListener, routes: Router) -> Infallible {
     }
 }
 
-/// Lets gauges be worked out when somebody asks for them, and cost nothing otherwise.
+/// Notifies subscribers of each Prometheus scrape, so that gauges are computed only when somebody reads them. The
+/// scrape waits until every subscriber has dropped the sender that it received.
 #[derive(Clone)]
 pub struct Scrapes(broadcast::Sender<mpsc::Sender<Infallible>>);
 
@@ -80,22 +82,22 @@ impl Scrapes {
     pub async fn on_each(&self, mut refresh: impl AsyncFnMut()) -> Infallible {
         let mut scrapes = self.0.subscribe();
         loop {
-            if let Ok(_holds_the_scrape_up) = scrapes.recv().await {
+            if let Ok(_scrape_guard) = scrapes.recv().await {
                 refresh().await;
             }
         }
     }
 
     async fn refresh(&self) {
-        let (hold, mut released) = mpsc::channel(1);
-        drop(self.0.send(hold));
+        let (guard, mut released) = mpsc::channel(1);
+        drop(self.0.send(guard));
         let _ = timeout(GAUGE_TIMEOUT, released.recv()).await;
     }
 }
 
 type Inspector = dyn Fn(&Id) -> Result<String, String> + Send + Sync;
 
-/// How a port is plugged here, for `kuryrctl explain` on another machine. Only the daemon answers.
+/// Says how a port is plugged on this node, for `kuryrctl explain` on another machine. Only the daemon sets a handler.
 #[derive(Clone, Default)]
 pub struct Interfaces(Arc<OnceLock<Box<Inspector>>>);
 
@@ -116,7 +118,7 @@ impl Interfaces {
 async fn listen(port: &Located<u16>) -> Result<TcpListener, Problem> {
     let bind = |address: IpAddr| TcpListener::bind((address, port.value));
     let listener = match bind(Ipv6Addr::UNSPECIFIED.into()).await {
-        // The host may have IPv6 turned off.
+        // Fall back to IPv4, because the host may have IPv6 turned off.
         Err(error) if error.kind() != io::ErrorKind::AddrInUse => bind(Ipv4Addr::UNSPECIFIED.into()).await,
         outcome => outcome,
     };
@@ -126,14 +128,14 @@ async fn listen(port: &Located<u16>) -> Result<TcpListener, Problem> {
     })
 }
 
-/// Binds the port, and returns the server.
+/// Binds the health port, and returns the future that serves it.
 pub async fn health_server(
     port: &Located<u16>,
     health: &Health,
     interfaces: Interfaces,
 ) -> Result<impl Future + use<>, Failure> {
     let listener = listen(port).await.map_err(|problem| Failure::Other(problem.to_string()))?;
-    let same = health.clone();
+    let status_source = health.clone();
     let health = health.clone();
     let ready = async move || match health.error() {
         None => (StatusCode::OK, "ok".to_owned()),
@@ -141,14 +143,14 @@ pub async fn health_server(
     };
     let routes = Router::new()
         .route("/ready", get(ready))
-        // That it answers is all that `/alive` says: a restart cures nothing that `/ready` reports.
+        // `/alive` only shows that the process answers, because a restart fixes nothing that `/ready` reports.
         .route("/alive", get(async || "ok"))
         .route("/interface/{port}", get(async move |Path(port): Path<String>| interfaces.answer(&port)))
-        .route("/status", get(async move || same.status_line()));
+        .route("/status", get(async move || status_source.status_line()));
     Ok(serve(listener, routes))
 }
 
-/// Pods do not depend on metrics, so a port that is taken stops nothing.
+/// Serves `/metrics`. If the port is in use, this keeps retrying and does not fail, because pods do not need metrics.
 pub async fn serve_metrics(port: Located<u16>, health: Health, scrapes: Scrapes) -> Infallible {
     if port.value == 0 {
         return std::future::pending().await;
@@ -180,9 +182,9 @@ mod tests {
 
     use super::*;
 
-    async fn connect(connections: &mut Connections, says: &str) -> DuplexStream {
+    async fn connect(connections: &mut Connections, request: &str) -> DuplexStream {
         let (mut client, server) = duplex(1024);
-        client.write_all(says.as_bytes()).await.unwrap();
+        client.write_all(request.as_bytes()).await.unwrap();
         connections.answer(server, &Router::new().route("/alive", get(async || "ok"))).await;
         client
     }
@@ -208,10 +210,10 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_connection_without_a_whole_request_is_closed_after_five_seconds() {
-        for says in ["", "GET /alive HT"] {
+        for request in ["", "GET /alive HT"] {
             let mut connections = Connections::default();
             let began = Instant::now();
-            reply(connect(&mut connections, says).await).await;
+            reply(connect(&mut connections, request).await).await;
             assert_eq!(began.elapsed().as_secs(), 5);
         }
     }

@@ -1,4 +1,5 @@
-//! The definitions and roles, and each service's credentials for Kubernetes.
+//! Installs the CustomResourceDefinitions, roles and admission policies, and issues each service's Kubernetes
+//! credentials.
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
@@ -42,7 +43,7 @@ fn kubeconfig(server: &Origin, token: &SecretString) -> String {
     if !certificates.is_empty() {
         cluster["certificate-authority-data"] = BASE64_STANDARD.encode(pem::encode_many(&certificates)).into();
     }
-    let whole = json!({
+    let document = json!({
         "apiVersion": "v1",
         "kind": "Config",
         "clusters": [{"name": "kuryr", "cluster": cluster}],
@@ -50,10 +51,10 @@ fn kubeconfig(server: &Origin, token: &SecretString) -> String {
         "contexts": [{"name": "kuryr", "context": {"cluster": "kuryr", "user": "kuryr"}}],
         "current-context": "kuryr",
     });
-    format!("{whole:#}\n")
+    format!("{document:#}\n")
 }
 
-/// When the credentials in a file of ours end, if they work and need no renewal yet.
+/// Returns when the credentials in a kubeconfig of ours expire, or `None` if they do not work or are due for renewal.
 async fn good_until(path: &Path, server: &Origin) -> Option<Timestamp> {
     let cluster = Cluster::new(&access_by(path)).await.ok()?;
     let origin = cluster.origin().await;
@@ -62,13 +63,13 @@ async fn good_until(path: &Path, server: &Origin) -> Option<Timestamp> {
     cluster.try_credentials().await.ok().map(|()| end)
 }
 
-/// The node that this machine is, whose daemon then shares the controller's file.
-pub fn own_node(wishes: &Bootstrap, nodes: &[Node], files: &Files) -> Option<String> {
+/// Returns the name of the node that this machine is. Its daemon shares `kuryr.conf` with the controller.
+pub fn own_node(args: &Bootstrap, nodes: &[Node], files: &Files) -> Option<String> {
     let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().to_lowercase();
     let has_own_address = |node: &&Node| node.addresses.iter().any(|address| link_with(*address).is_some());
     let found = nodes.iter().find(|node| node.key().name == host).or_else(|| nodes.iter().find(has_own_address));
     let named = files.conf.get(cni_daemon::NODE_NAME).or(found.map(|node| node.key().name));
-    named.or(wishes.node.contains(&host).then_some(host)).filter(|_| files.are_in_place())
+    named.or(args.node.contains(&host).then_some(host)).filter(|_| files.are_in_place())
 }
 
 impl Run<'_> {
@@ -118,20 +119,20 @@ impl Run<'_> {
     }
 
     pub(super) async fn credentials(&mut self) -> Result<(), Failure> {
-        let wishes = self.wishes;
+        let args = self.wishes;
         let server = self.server().await?;
-        if wishes.in_pods {
-            if wishes.api_root.is_some() || self.files.conf.get(opt::API_ROOT).is_none() {
+        if args.in_pods {
+            if args.api_root.is_some() || self.files.conf.get(opt::API_ROOT).is_none() {
                 self.files.conf.set(opt::API_ROOT, &server.url)?;
             }
             return Ok(());
         }
         let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NODES_NAMESPACE}});
-        if wishes.is_only_for_credentials() && self.cluster.presence_of(&namespace).await? == Presence::Absent {
+        if args.is_only_for_credentials() && self.cluster.presence_of(&namespace).await? == Presence::Absent {
             return Err("This cluster lacks Kuryr's roles. Run `kuryrctl bootstrap` without --node or --renew".into());
         }
-        if !wishes.node.is_empty() {
-            for node in &wishes.node {
+        if !args.node.is_empty() {
+            for node in &args.node {
                 if self.nodes.iter().all(|known| known.key().name != *node) {
                     self.journal.note(
                         Action::Create,
@@ -144,7 +145,7 @@ impl Run<'_> {
             }
             return Ok(());
         }
-        if wishes.renew && self.files.conf.get(POD_SECURITY_GROUPS).is_none() {
+        if args.renew && self.files.conf.get(POD_SECURITY_GROUPS).is_none() {
             let file = self.files.conf.path().display();
             return Err(format!("{file} is not a controller's. Run this on its machine, or pass --node").into());
         }
@@ -155,7 +156,7 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// As an earlier run for this cluster wrote it, perhaps from --api-root.
+    /// Returns the API server's URL as an earlier run for this cluster wrote it, which may have come from `--api-root`.
     async fn earlier_url(&self, origin: &Origin) -> Option<String> {
         let of_nodes = self.wishes.node.iter().map(|node| format!("nodes/{node}/{NODES_FILE}"));
         for name in [CONTROLLERS_FILE, NODES_FILE].map(String::from).into_iter().chain(of_nodes) {
@@ -168,7 +169,7 @@ impl Run<'_> {
         None
     }
 
-    /// The API server as other machines reach it.
+    /// Returns the API server's address as other machines reach it, with its CA certificates.
     async fn server(&self) -> Result<Origin, Failure> {
         let origin = self.cluster.origin().await;
         if !origin.is_verified || !origin.url.starts_with("https:") {
@@ -197,8 +198,8 @@ impl Run<'_> {
     async fn controller_credentials(&mut self, server: &Origin) -> Result<(), Failure> {
         let own = in_etc(CONTROLLERS_FILE);
         if self.files.conf.get(opt::KUBECONFIG).as_ref() != Some(&own) {
-            if let Some(theirs) = self.files.conf.kubernetes().filter(|_| !self.wishes.renew)
-                && let Ok(cluster) = Cluster::new(&theirs).await
+            if let Some(configured) = self.files.conf.kubernetes().filter(|_| !self.wishes.renew)
+                && let Ok(cluster) = Cluster::new(&configured).await
                 && cluster.lacking_rights(Role::Controller).await.is_ok_and(|lacking| lacking.is_empty())
             {
                 self.journal.note(Action::Keep, "credentials", "the controller's", "those in the file work");
@@ -213,7 +214,7 @@ impl Run<'_> {
     }
 
     async fn node_account(&self, name: &str) -> Result<(), Failure> {
-        // The node may have joined since the Nodes were listed.
+        // The Node is read again, because it may have joined since the Nodes were listed.
         let cluster = self.cluster;
         let node = self.cluster.get::<Node>(&ObjectKey::cluster_wide(name)).await?;
         let node = node.as_ref();
@@ -221,7 +222,7 @@ impl Run<'_> {
             match (account.owner(node), node) {
                 (Owner::ThisNode, _) | (Owner::None, None) => return Ok(()),
                 (Owner::None, Some(node)) => return Ok(cluster.set_owner(&account, node).await.map(drop)?),
-                // Kubernetes is about to delete it, and would end a new token too.
+                // Kubernetes is about to delete this account, which would invalidate a new token too.
                 (Owner::EarlierNode, _) => cluster.delete(&account).await?,
             }
         }
@@ -284,10 +285,10 @@ mod tests {
     #[derive(Parser)]
     struct CommandLine {
         #[command(flatten)]
-        wishes: Bootstrap,
+        bootstrap: Bootstrap,
     }
 
-    /// An empty Kubernetes 1.29: it lists every kind but the admission policies.
+    /// Answers like an empty Kubernetes 1.29, which can list every kind except the admission policies.
     async fn answer(uri: Uri) -> (StatusCode, &'static str) {
         if uri.query().is_some_and(|query| query.contains("limit")) && !uri.path().contains("admission") {
             return (StatusCode::OK, r#"{"items": []}"#);
@@ -300,19 +301,19 @@ mod tests {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await;
         let listener = listener.unwrap();
         let file = directory.path().join("admin.conf");
-        let whole = json!({
+        let document = json!({
             "clusters": [{"name": "c", "cluster": {"server": format!("http://{}", listener.local_addr().unwrap())}}],
             "contexts": [{"name": "c", "context": {"cluster": "c"}}],
             "current-context": "c",
         });
-        std::fs::write(&file, whole.to_string()).unwrap();
+        std::fs::write(&file, document.to_string()).unwrap();
         tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
         let words = [&["bootstrap", "--directory", directory.path().to_str().unwrap()], flags].concat();
-        let wishes = &CommandLine::parse_from(words).wishes;
+        let bootstrap = &CommandLine::parse_from(words).bootstrap;
         let cluster = &Cluster::new(&access_by(&file)).await.unwrap();
         let journal = Journal::new(false);
-        let files = Files::open(wishes).map_err(|it| it.to_string())?;
-        let mut run = Run { wishes, cluster, nodes: &[], own_node: None, journal, files };
+        let files = Files::open(bootstrap).map_err(|it| it.to_string())?;
+        let mut run = Run { wishes: bootstrap, cluster, nodes: &[], own_node: None, journal, files };
         run.manifests().await.map_err(|failure| failure.to_string())
     }
 

@@ -11,10 +11,10 @@ use crate::config::{AdminLogin, Cloud, environment, read_text};
 
 const KUBEADMS: &str = "/etc/kubernetes/admin.conf";
 
-pub fn cloud(wishes: &Bootstrap) -> Result<Cloud, Failure> {
+pub fn cloud(args: &Bootstrap) -> Result<Cloud, Failure> {
     let environment = environment();
-    let name = wishes.os_cloud.as_ref().or(environment.get("OS_CLOUD")).filter(|name| !name.is_empty());
-    let login = match (&wishes.openrc, name) {
+    let name = args.os_cloud.as_ref().or(environment.get("OS_CLOUD")).filter(|name| !name.is_empty());
+    let login = match (&args.openrc, name) {
         (Some(path), _) => {
             let text = read_text(path)?.ok_or_else(|| format!("There is no file {}", path.display()))?;
             AdminLogin::from_openrc(&path.to_string_lossy(), &text, &environment)?
@@ -37,7 +37,7 @@ fn ask_for_password(user: &str) -> Option<String> {
     stdin().is_terminal().then(|| rpassword::prompt_password(prompt).ok())?.filter(|typed| !typed.is_empty())
 }
 
-/// The name and the text of the first YAML file with this stem.
+/// Returns the path and the text of the first YAML file with this stem, searching where `openstack` does.
 fn first_of(stem: &str, named: Option<&String>) -> Result<Option<(String, String)>, Failure> {
     let home = std::env::home_dir().map(|home| home.join(".config/openstack"));
     let usual = [Some(".".into()), home, Some("/etc/openstack".into())].into_iter().flatten();
@@ -50,8 +50,8 @@ fn first_of(stem: &str, named: Option<&String>) -> Result<Option<(String, String
     Ok(None)
 }
 
-pub async fn cluster(wishes: &Bootstrap) -> Result<Cluster, Failure> {
-    let kubeadms = || Path::new(KUBEADMS).exists().then(|| KUBEADMS.into());
-    let file = wishes.kubeconfig.clone().or_else(usual_kubeconfig).or_else(kubeadms);
+pub async fn cluster(args: &Bootstrap) -> Result<Cluster, Failure> {
+    let from_kubeadm = || Path::new(KUBEADMS).exists().then(|| KUBEADMS.into());
+    let file = args.kubeconfig.clone().or_else(usual_kubeconfig).or_else(from_kubeadm);
     Ok(Cluster::new(&access_by(&file.ok_or("Pass a cluster administrator's kubeconfig with --kubeconfig")?)).await?)
 }

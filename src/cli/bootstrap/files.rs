@@ -1,4 +1,4 @@
-//! The files that bootstrap reads and writes.
+//! Reads and writes the configuration files and credentials that `bootstrap` creates.
 
 use std::fs::{DirBuilder, OpenOptions, Permissions};
 use std::io::Write;
@@ -15,7 +15,7 @@ use crate::config::{Draft, SHIPPED_FILE, StoredSecrets, options, read_text};
 
 pub const ETC: &str = "/etc/kuryr";
 
-/// Who may read a file, beside its owner.
+/// Who may read a file besides its owner.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Readers {
     Nobody,
@@ -26,9 +26,9 @@ pub enum Readers {
 pub struct Files {
     pub directory: PathBuf,
     pub conf: Draft,
-    /// `conf` before any edit.
+    /// The text of `conf` before any edit.
     found: String,
-    /// In pods, the login has a file of its own.
+    /// With `--in-pods`, the OpenStack login goes into a file of its own, because `conf` becomes a ConfigMap.
     login: Option<Draft>,
 }
 
@@ -52,7 +52,7 @@ impl Files {
         Ok(Self { directory: directory.clone(), found: conf.text(), conf, login })
     }
 
-    /// They are for this very machine.
+    /// Returns whether the files are written straight to `/etc/kuryr`, and so are for this machine.
     pub fn are_in_place(&self) -> bool {
         self.directory == Path::new(ETC)
     }
@@ -95,9 +95,10 @@ pub fn write(journal: &mut Journal, path: &Path, content: &str, readers: Readers
     Ok(())
 }
 
-/// No other user can ever read a secret, and a crash leaves the old content or the new.
+/// Replaces a file atomically. The new file is private until its final mode is set, so no other user can ever read a
+/// secret in it.
 pub fn replace(path: &Path, content: &str, readers: Readers) -> io::Result<()> {
-    // Configuration management often leaves a link here.
+    // Configuration management often puts a symbolic link here, so we replace the link's target.
     let path = path.canonicalize().unwrap_or_else(|_| path.into());
     let directory_mode = if readers == Readers::Nobody { 0o700 } else { 0o755 };
     path.parent().map_or(Ok(()), |parent| DirBuilder::new().recursive(true).mode(directory_mode).create(parent))?;

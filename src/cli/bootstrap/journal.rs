@@ -1,4 +1,4 @@
-//! What a run did, or would do.
+//! Records the steps that a run has taken, or would take in a dry run, and prints them as a table.
 
 use std::fmt::Display;
 
@@ -16,6 +16,7 @@ pub enum Action {
 }
 
 pub struct Journal {
+    /// This is false in a dry run.
     pub is_real: bool,
     steps: Vec<(Action, &'static str, String, String)>,
     progress: Progress,
@@ -29,13 +30,13 @@ impl Journal {
 
     pub fn note(&mut self, action: Action, what: &'static str, name: impl Display, detail: impl Display) {
         let step = (action, what, name.to_string(), detail.to_string());
-        // A file may be written in two goes.
+        // A file may be written twice in one run, but it is listed only once.
         if !self.steps.iter().any(|earlier| (earlier.1, &earlier.2) == (what, &step.2)) {
             self.steps.push(step);
         }
     }
 
-    /// Awaits `work` only in a real run.
+    /// Records a change, and makes it by awaiting `work`. A dry run skips `work` and returns `None`.
     pub async fn change<T, E>(
         &mut self,
         (action, what, name): (Action, &'static str, &str),
@@ -68,7 +69,7 @@ impl Journal {
     }
 }
 
-/// An OpenStack resource's id. `None` in a dry run, for one that is yet to be made.
+/// An OpenStack resource's id. It is `None` in a dry run if the resource does not exist yet.
 pub type Made = Option<Id>;
 
 pub fn written(id: &Made) -> &str {

@@ -1,6 +1,6 @@
 //! `kuryrctl bootstrap`: prepares OpenStack and Kubernetes, and writes the services' files.
 //!
-//! The whole sequence runs twice. The first run changes nothing, so that what can be foreseen to fail leaves no trace.
+//! The whole sequence runs twice. The first run is a dry run, so that a failure that can be foreseen changes nothing.
 
 mod access;
 mod admin;
@@ -38,13 +38,13 @@ pub struct Bootstrap {
     /// An administrator's login in clouds.yaml
     #[arg(long, value_name = "NAME", conflicts_with = "openrc")]
     os_cloud: Option<String>,
-    /// A cluster administrator's [default: $KUBECONFIG, ~/.kube/config or /etc/kubernetes/admin.conf]
+    /// A cluster administrator's kubeconfig [default: $KUBECONFIG, ~/.kube/config or /etc/kubernetes/admin.conf]
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
     /// Say what would be done, and change nothing
     #[arg(long)]
     dry_run: bool,
-    /// Write here what is to be copied to /etc/kuryr
+    /// Write the files into this directory, to be copied to /etc/kuryr
     #[arg(long, value_name = "DIR", default_value = ETC)]
     directory: PathBuf,
     /// Fill in the manifests in --directory, for `kubectl apply -k`
@@ -60,44 +60,46 @@ pub struct Bootstrap {
     /// The controller's user [new: kuryr]
     #[arg(long, help_heading = OPENSTACK, group = SETUP)]
     user: Option<String>,
-    /// Of the project and the user
+    /// The domain of the project and the user
     #[arg(long, help_heading = OPENSTACK, group = SETUP)]
     domain: Option<String>,
-    /// The user's roles [default: the least that will do, which is never admin]
+    /// The user's roles [default: the fewest that are enough, and never admin]
     #[arg(long, value_delimiter = ',', help_heading = OPENSTACK, group = SETUP)]
     role: Vec<String>,
     /// Give an existing user a new password
     #[arg(long, help_heading = OPENSTACK, group = SETUP)]
     reset_password: bool,
-    /// One for each IP family
+    /// The pods' subnets, one for each IP family
     #[arg(long, value_name = "SUBNET", value_delimiter = ',', help_heading = OPENSTACK, group = SETUP)]
     pod_subnet: Vec<String>,
-    /// For a new pod subnet [default: 10.244.0.0/16, and fd00:244::/64 if the cluster has IPv6]
-    #[arg(long, value_name = "CIDR", value_delimiter = ',', conflicts_with = "pod_subnet", help_heading = OPENSTACK, group = SETUP)]
+    /// The range of a new pod subnet [default: 10.244.0.0/16, and fd00:244::/64 if the cluster has IPv6]
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', help_heading = OPENSTACK, group = SETUP)]
+    #[arg(conflicts_with = "pod_subnet")]
     pod_range: Vec<IpNet>,
-    /// One for each IP family
+    /// The Services' subnets, one for each IP family
     #[arg(long, value_name = "SUBNET", value_delimiter = ',', help_heading = OPENSTACK, group = SETUP)]
     service_subnet: Vec<String>,
-    /// The cluster IPs' range [default: asked of Kubernetes]
+    /// The range of the cluster IPs [default: what Kubernetes reports]
     #[arg(long, value_name = "CIDR", value_delimiter = ',', help_heading = OPENSTACK, group = SETUP)]
     service_range: Vec<IpNet>,
-    /// Join the subnets to this one
+    /// Attach the subnets to this router
     #[arg(long, help_heading = OPENSTACK, group = SETUP)]
     router: Option<String>,
-    /// For the router's gateway and for floating IPs [default: the only one there is]
+    /// The network for the router's gateway and for floating IPs [default: the cloud's only external network]
     #[arg(long, value_name = "NETWORK", help_heading = OPENSTACK, group = SETUP)]
     external_network: Option<String>,
-    /// Of pods that no NetworkPolicy selects
+    /// The security groups of pods that no NetworkPolicy selects
     #[arg(long, value_name = "GROUP", value_delimiter = ',', help_heading = OPENSTACK, group = SETUP)]
     security_group: Vec<String>,
-    /// Have a new group admit only these, beside the cluster [default: all, on a new pod network]
-    #[arg(long, value_name = "CIDR", value_delimiter = ',', conflicts_with = "security_group", help_heading = OPENSTACK, group = SETUP)]
+    /// Let a new security group admit only these ranges and the cluster [default: all, on a new pod network]
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', help_heading = OPENSTACK, group = SETUP)]
+    #[arg(conflicts_with = "security_group")]
     admit: Vec<IpNet>,
 
-    /// Only issue new ones for this node; may be repeated. Needs no OpenStack login
+    /// Only issue new credentials for this node; may be repeated. Needs no OpenStack login
     #[arg(long, value_name = "NAME", value_parser = node_name, help_heading = CREDENTIALS)]
     node: Vec<String>,
-    /// Only issue new ones for the controller and every node. Needs no OpenStack login
+    /// Only issue new credentials for the controller and every node. Needs no OpenStack login
     #[arg(long, conflicts_with = "node", help_heading = CREDENTIALS)]
     renew: bool,
     /// How long each token lasts; a service renews its own after a fifth of that
@@ -122,7 +124,7 @@ fn api_root(text: &str) -> Result<String, String> {
         .ok_or_else(|| "write it like https://192.0.2.10:6443".into())
 }
 
-/// One run through the sequence.
+/// The state of one run through the sequence.
 struct Run<'a> {
     wishes: &'a Bootstrap,
     cluster: &'a Cluster,
@@ -153,8 +155,8 @@ impl Bootstrap {
             if is_real || (self.dry_run && outcome.is_ok()) {
                 run.journal.print();
             }
-            let aftermath = if is_real { "Once that is cured, run this again." } else { "Nothing was changed." };
-            outcome.map_err(|failure| format!("{}. {aftermath}", failure.to_string().trim_end_matches('.')))?;
+            let advice = if is_real { "Once that is cured, run this again." } else { "Nothing was changed." };
+            outcome.map_err(|failure| format!("{}. {advice}", failure.to_string().trim_end_matches('.')))?;
         }
         fact("dry_run", self.dry_run);
         say(format!("\n{next_steps}"));
@@ -173,16 +175,16 @@ impl Run<'_> {
     }
 
     fn next_steps(&self, was_configured: bool) -> String {
-        let wishes = self.wishes;
+        let args = self.wishes;
         let directory = self.files.directory.display();
-        let here = self.own_node.as_ref().filter(|own| wishes.node.is_empty() || wishes.node.contains(own));
+        let here = self.own_node.as_ref().filter(|own| args.node.is_empty() || args.node.contains(own));
         let copy = format!("copy {directory}/nodes/NODE/* to its {ETC}");
         let others = if here.is_some() { "each other node" } else { "each node" };
-        if wishes.dry_run {
+        if args.dry_run {
             return "This was a dry run: nothing was changed.".into();
-        } else if wishes.in_pods {
+        } else if args.in_pods {
             return format!("Next: kubectl apply -k {directory}");
-        } else if wishes.is_only_for_credentials() {
+        } else if args.is_only_for_credentials() {
             return format!("For {others}, {copy}. Where the daemon runs, node.kubeconfig is enough, with no restart.");
         }
         let verb = if was_configured && self.files.has_changed() { "restart" } else { "enable --now" };

@@ -1,4 +1,4 @@
-//! The quotas, networks, subnets, router and security group.
+//! Sets up the quotas, networks, subnets, router and security group.
 
 use std::sync::Arc;
 
@@ -23,21 +23,21 @@ use crate::shared::topology::plan::resources::{check_external, check_service_ran
 
 const USUAL_NAME: &str = "kuryr";
 
-/// A subnet that exists or is to be made.
+/// A subnet that exists, or that a dry run would create.
 struct Piece {
     id: Made,
     name: String,
     cidr: IpNet,
-    /// We made it, and so may join it to a router unasked.
+    /// Whether `bootstrap` created the subnet, and so may attach it to a router without `--router`.
     is_own: bool,
 }
 
-/// The subnets of pods or of Services.
+/// Describes either the pods' subnets or the Services' subnets.
 struct Side {
     option: &'static Opt,
     named: Located<Vec<String>>,
     usual_name: &'static str,
-    /// Where new subnets would overlap something.
+    /// What to tell the operator if a new subnet would overlap another range.
     remedy: &'static str,
 }
 
@@ -46,11 +46,11 @@ struct Builder<'a> {
     project: &'a Project,
     journal: &'a mut Journal,
     conf: &'a mut Draft,
-    /// What new subnets must keep clear of.
+    /// The ranges that a new subnet must not overlap, each with a description.
     taken: Vec<(IpNet, String)>,
 }
 
-/// What a flag says, or else the file.
+/// Returns the values of a command-line flag, or else those of the matching option in `kuryr.conf`.
 fn named(flag: &'static str, given: impl IntoIterator<Item = String>, conf: &Draft, opt: &Opt) -> Located<Vec<String>> {
     let place = Place::outside_the_file(Origin::Default, flag);
     Some(Located { value: Vec::from_iter(given), place })
@@ -64,28 +64,28 @@ fn is_flag(named: &Located<Vec<String>>) -> bool {
 
 impl Run<'_> {
     pub(super) async fn network(&mut self, session: &Arc<Session>, project: &Project) -> Result<(), Failure> {
-        let wishes = self.wishes;
+        let args = self.wishes;
         let neutron = &Neutron::new(session.clone());
         let conf = &mut self.files.conf;
-        let cluster_ips = match wishes.service_range.as_slice() {
+        let cluster_ips = match args.service_range.as_slice() {
             [] => self.cluster.probe_service_ranges().await?,
             given => plan::agreeing(given, &self.cluster.service_ranges().await?)?,
         };
         let services = Side {
             option: opt::SERVICE_SUBNET,
-            named: named("--service-subnet", wishes.service_subnet.clone(), conf, opt::SERVICE_SUBNET),
+            named: named("--service-subnet", args.service_subnet.clone(), conf, opt::SERVICE_SUBNET),
             usual_name: "kuryr-services",
             remedy: "It must be larger than the Service range. Make one that fits, and pass it with --service-subnet",
         };
         let pods = Side {
             option: opt::POD_SUBNET,
-            named: named("--pod-subnet", wishes.pod_subnet.clone(), conf, opt::POD_SUBNET),
+            named: named("--pod-subnet", args.pod_subnet.clone(), conf, opt::POD_SUBNET),
             usual_name: "kuryr-pods",
             remedy: "Pass another with --pod-range",
         };
-        let router = named("--router", wishes.router.clone(), conf, namespace_subnet::POD_ROUTER);
-        let external = named("--external-network", wishes.external_network.clone(), conf, opt::EXTERNAL_NETWORK);
-        let groups = named("--security-group", wishes.security_group.clone(), conf, opt::POD_SECURITY_GROUPS);
+        let router = named("--router", args.router.clone(), conf, namespace_subnet::POD_ROUTER);
+        let external = named("--external-network", args.external_network.clone(), conf, opt::EXTERNAL_NETWORK);
+        let groups = named("--security-group", args.security_group.clone(), conf, opt::POD_SECURITY_GROUPS);
         let of_nodes = self.nodes.iter().flat_map(|node| node.addresses.iter().map(move |it| (*it, node.key())));
         let taken = of_nodes.map(|(address, node)| (address.into(), format!("the address of node {node}"))).collect();
 
@@ -93,18 +93,18 @@ impl Run<'_> {
         builder.quotas(session, self.nodes.len()).await?;
         let external = builder.external(&external).await?;
         let services = builder.subnets(&services, plan::service_layouts(&cluster_ips), &cluster_ips).await?;
-        let pods = builder.subnets(&pods, plan::pod_layouts(&wishes.pod_range, &cluster_ips), &[]).await?;
-        if let Some(unmet) = wishes.pod_range.iter().find(|range| pods.iter().all(|it| it.cidr != range.trunc())) {
+        let pods = builder.subnets(&pods, plan::pod_layouts(&args.pod_range, &cluster_ips), &[]).await?;
+        if let Some(unmet) = args.pod_range.iter().find(|range| pods.iter().all(|it| it.cidr != range.trunc())) {
             let present = listed(pods.iter().map(|it| it.cidr));
             return Err(format!("The pods have {present} already, and not {unmet}. Leave --pod-range out").into());
         }
         let of_services = Vec::from_iter(services.iter().map(|it| (it.cidr, "the Service subnet".into())));
         pods.iter().try_for_each(|it| plan::check_free(it.cidr, &of_services))?;
-        // Others may reach a network that we did not make, and its owner has not asked to let them in.
-        let is_open = wishes.admit.is_empty() && pods.iter().all(|it| it.is_own);
-        let pieces = Vec::from_iter(pods.into_iter().chain(services));
-        builder.router(&router, &pieces, external).await?;
-        builder.group(&groups, &pieces, (!is_open).then_some(&wishes.admit)).await?;
+        // Others may be able to reach a network that we did not create, so its pods are not opened to everybody.
+        let is_open = args.admit.is_empty() && pods.iter().all(|it| it.is_own);
+        let subnets = Vec::from_iter(pods.into_iter().chain(services));
+        builder.router(&router, &subnets, external).await?;
+        builder.group(&groups, &subnets, (!is_open).then_some(&args.admit)).await?;
         if !self.files.conf.is_on(CONNECT_NODES) {
             self.journal.note(Action::Skip, "option", "connect_nodes", "it is off, so probes need routes of your own");
         }
@@ -117,7 +117,7 @@ impl<'a> Builder<'a> {
         Finder { neutron: self.neutron, project: self.project.id.as_ref() }
     }
 
-    /// The one in our project, from an earlier run or made by hand.
+    /// Finds the resource of this name in our project, whether an earlier run or the operator created it.
     async fn existing<T: Named>(&self, name: &str) -> Result<Option<T>, Failure> {
         let mut found: Vec<T> = self.neutron.list(&[("name", name)]).await?;
         found.retain(|it| it.identity().project_id == written(&self.project.id));
@@ -136,9 +136,10 @@ impl<'a> Builder<'a> {
         Some(id.clone())
     }
 
-    /// Adds what everything that we make has.
+    /// Adds the name, the project and our description to the fields of a new resource.
     fn signed(&self, name: &str, mut fields: Value) -> Value {
-        (fields["name"], fields["project_id"]) = (json!(name), json!(self.project.id));
+        fields["name"] = json!(name);
+        fields["project_id"] = json!(self.project.id);
         fields["description"] = json!(self.project.signature);
         fields
     }
@@ -151,7 +152,8 @@ impl<'a> Builder<'a> {
 
     async fn quotas(&mut self, session: &Arc<Session>, nodes: usize) -> Result<(), Failure> {
         let octavia = session.has_octavia().await?.then(|| Octavia::new(session.clone()));
-        // A project that nobody knows has the defaults, as a new one will.
+        // In a dry run the project may not exist yet. An unknown project has the default quotas, just as a new one
+        // will.
         let project = &written(&self.project.id).parse()?;
         let summary = |raised: &Map<_, _>| listed(raised.iter().map(|(name, limit)| format!("{name} {limit}")));
         let raised = plan::raised_limits(&self.neutron.limits(project).await?, &plan::neutron_limits(nodes));
@@ -166,7 +168,7 @@ impl<'a> Builder<'a> {
             return Ok(());
         };
         match octavia.limits(project).await.map(|limits| plan::raised_limits(&limits, OCTAVIA_LIMITS)) {
-            // Pods can do without it.
+            // This does not fail the run, because pods work without Octavia.
             Err(error) => self.journal.note(Action::Skip, "quota", "Octavia", error),
             Ok(raised) if raised.is_empty() => self.journal.note(Action::Keep, "quota", "Octavia", ""),
             Ok(raised) => {
@@ -198,44 +200,44 @@ impl<'a> Builder<'a> {
 
     async fn subnets(
         &mut self,
-        side: &Side,
+        set: &Side,
         layouts: Result<Vec<Layout>, String>,
         cluster_ips: &[IpNet],
     ) -> Result<Vec<Piece>, Failure> {
-        let mut pieces = Vec::new();
-        let check = |subnet: &Subnet| check_service_range(subnet, cluster_ips, &side.named.place).map_or(Ok(()), Err);
-        if side.named.value.is_empty() {
+        let mut planned = Vec::new();
+        let check = |subnet: &Subnet| check_service_range(subnet, cluster_ips, &set.named.place).map_or(Ok(()), Err);
+        if set.named.value.is_empty() {
             let layouts = layouts?;
-            let network = self.own_network(side.usual_name).await?;
+            let network = self.own_network(set.usual_name).await?;
             for layout in layouts {
-                let name = format!("{}{}", side.usual_name, if layout.cidr.addr().is_ipv4() { "" } else { "-v6" });
+                let name = format!("{}{}", set.usual_name, if layout.cidr.addr().is_ipv4() { "" } else { "-v6" });
                 let (id, cidr) = match self.existing::<Subnet>(&name).await? {
                     Some(found) => check(&found).map(|()| (self.keep(&found, &found.cidr.to_string()), found.cidr))?,
-                    None => (self.new_subnet(side, &name, &network, &layout).await?, layout.cidr),
+                    None => (self.new_subnet(set, &name, &network, &layout).await?, layout.cidr),
                 };
-                pieces.push(Piece { id, name, cidr, is_own: true });
+                planned.push(Piece { id, name, cidr, is_own: true });
             }
         } else {
-            let found: Vec<Subnet> = self.finder().find_all(&side.named).await?;
+            let found: Vec<Subnet> = self.finder().find_all(&set.named).await?;
             let network: Network =
-                self.finder().find(common_network(&found, &side.named.place)?.as_str(), &side.named.place).await?;
+                self.finder().find(common_network(&found, &set.named.place)?.as_str(), &set.named.place).await?;
             let owner = &network.identity.project_id;
             if network.description == self.project.signature && owner != written(&self.project.id) {
                 let remedy = "Leave --project out, or take the subnets and the group out of kuryr.conf";
-                return Err(side.named.place.problem(format!("it was made for the project {owner}"), remedy).into());
+                return Err(set.named.place.problem(format!("it was made for the project {owner}"), remedy).into());
             }
             for subnet in found {
                 check(&subnet)?;
                 let id = self.keep(&subnet, &subnet.cidr.to_string());
                 let is_own = network.description == self.project.signature;
-                pieces.push(Piece { id, name: subnet.identity.name, cidr: subnet.cidr, is_own });
+                planned.push(Piece { id, name: subnet.identity.name, cidr: subnet.cidr, is_own });
             }
         }
-        if is_flag(&side.named) || side.named.value.is_empty() {
-            self.conf.set(side.option, &Vec::from_iter(pieces.iter().map(|it| written(&it.id))).join(","))?;
+        if is_flag(&set.named) || set.named.value.is_empty() {
+            self.conf.set(set.option, &Vec::from_iter(planned.iter().map(|it| written(&it.id))).join(","))?;
         }
-        self.taken.extend(pieces.iter().map(|it| (it.cidr, format!("the subnet {}", it.name))));
-        Ok(pieces)
+        self.taken.extend(planned.iter().map(|it| (it.cidr, format!("the subnet {}", it.name))));
+        Ok(planned)
     }
 
     async fn own_network(&mut self, name: &str) -> Result<Made, Failure> {
@@ -251,33 +253,33 @@ impl<'a> Builder<'a> {
         Ok(self.keep(&found, ""))
     }
 
-    async fn new_subnet(&mut self, side: &Side, name: &str, network: &Made, layout: &Layout) -> Result<Made, Failure> {
-        plan::check_free(layout.cidr, &self.taken).map_err(|clash| format!("For {name}, {clash}. {}", side.remedy))?;
+    async fn new_subnet(&mut self, set: &Side, name: &str, network: &Made, layout: &Layout) -> Result<Made, Failure> {
+        plan::check_free(layout.cidr, &self.taken).map_err(|clash| format!("For {name}, {clash}. {}", set.remedy))?;
         let version = if Family::of(layout.cidr.addr()) == Family::IPv4 { 4 } else { 6 };
         let mut fields =
             json!({"network_id": network, "cidr": layout.cidr, "ip_version": version, "enable_dhcp": false});
         let mut detail = layout.cidr.to_string();
-        if let Some(share) = layout.neutrons_share {
-            fields["gateway_ip"] = json!(share.gateway);
-            fields["allocation_pools"] = json!([{"start": share.first, "end": share.last}]);
-            detail += &format!("; Neutron keeps to {}-{}", share.first, share.gateway);
+        if let Some(allocation) = layout.neutrons_share {
+            fields["gateway_ip"] = json!(allocation.gateway);
+            fields["allocation_pools"] = json!([{"start": allocation.first, "end": allocation.last}]);
+            detail += &format!("; Neutron keeps to {}-{}", allocation.first, allocation.gateway);
         }
         self.create::<Subnet>(name, fields, &detail).await
     }
 
-    async fn router(&mut self, named: &Located<Vec<String>>, pieces: &[Piece], external: Made) -> Result<(), Failure> {
-        let mut loose = Vec::new();
+    async fn router(&mut self, named: &Located<Vec<String>>, subnets: &[Piece], external: Made) -> Result<(), Failure> {
+        let mut unattached = Vec::new();
         let mut present = Vec::new();
-        for piece in pieces {
+        for subnet in subnets {
             let routers =
-                if let Some(id) = &piece.id { self.neutron.routers_of(id).await? } else { Default::default() };
-            if routers.is_empty() && (piece.is_own || is_flag(named)) {
-                loose.push(piece);
+                if let Some(id) = &subnet.id { self.neutron.routers_of(id).await? } else { Default::default() };
+            if routers.is_empty() && (subnet.is_own || is_flag(named)) {
+                unattached.push(subnet);
             } else if routers.is_empty() {
                 self.journal.note(
                     Action::Skip,
                     "interface",
-                    &piece.name,
+                    &subnet.name,
                     "it has no router, which Services need; pass --router",
                 );
             }
@@ -287,11 +289,12 @@ impl<'a> Builder<'a> {
         let found: Option<Router> = match named.value.first().map(String::as_str).or(present.first().map(Id::as_str)) {
             Some(reference) if is_flag(named) && self.neutron.find::<Router>(reference).await?.is_empty() => None,
             Some(reference) => Some(self.finder().find(reference, &named.place).await?),
-            None if loose.is_empty() => return Ok(()),
+            None if unattached.is_empty() => return Ok(()),
             None => self.existing(name).await?,
         };
-        let elsewhere = found.as_ref().and_then(|it| it.gateway.as_ref()).map(|it| &it.network_id);
-        if let Some((present, wanted)) = elsewhere.zip(external.as_ref()).filter(|(present, wanted)| present != wanted)
+        let gateway_network = found.as_ref().and_then(|it| it.gateway.as_ref()).map(|it| &it.network_id);
+        if let Some((present, wanted)) =
+            gateway_network.zip(external.as_ref()).filter(|(present, wanted)| present != wanted)
         {
             let remedy = "Pass that as --external-network, or move the gateway with `openstack router set`";
             return Err(format!("The router's gateway is on {present}, and not on {wanted}. {remedy}").into());
@@ -307,10 +310,10 @@ impl<'a> Builder<'a> {
                 .change((Action::Create, "gateway", name), "", self.neutron.set_gateway(router, &network))
                 .await?;
         }
-        for piece in loose {
-            let subnet = &written(&piece.id).parse()?;
-            let join = self.neutron.add_router_interface(router, subnet);
-            self.journal.change((Action::Create, "interface", &piece.name), "", join).await?;
+        for subnet in unattached {
+            let subnet_id = &written(&subnet.id).parse()?;
+            let join = self.neutron.add_router_interface(router, subnet_id);
+            self.journal.change((Action::Create, "interface", &subnet.name), "", join).await?;
         }
         Ok(())
     }
@@ -318,7 +321,7 @@ impl<'a> Builder<'a> {
     async fn group(
         &mut self,
         named: &Located<Vec<String>>,
-        pieces: &[Piece],
+        subnets: &[Piece],
         admitted: Option<&[IpNet]>,
     ) -> Result<(), Failure> {
         let is_named = !named.value.is_empty();
@@ -335,7 +338,7 @@ impl<'a> Builder<'a> {
         let mut present: Vec<GroupRule> =
             self.neutron.list_any("security_group_id", &Vec::from_iter(ids.iter().flatten())).await?;
         present.retain(|it| it.rule.direction == Direction::Ingress);
-        let rules = plan::base_rules(&Vec::from_iter(pieces.iter().map(|it| it.cidr)), admitted);
+        let rules = plan::base_rules(&Vec::from_iter(subnets.iter().map(|it| it.cidr)), admitted);
         let ids = Vec::from_iter(ids.iter().map(written)).join(",");
         let is_as_asked = present.len() == rules.len() && present.iter().all(|it| rules.contains(&it.rule));
         if present.is_empty() && !is_named {

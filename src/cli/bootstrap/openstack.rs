@@ -1,4 +1,4 @@
-//! The part of a run that prepares OpenStack.
+//! Runs the steps of `bootstrap` that prepare OpenStack, in order.
 
 use super::{Run, plan};
 use crate::cli::Failure;
@@ -17,7 +17,8 @@ impl Run<'_> {
         self.try_roles(&session, &admin, &project).await
     }
 
-    /// The controller must look in the region in which we build.
+    /// Settles on one region and writes it into the login where needed, so that the controller uses the region in which
+    /// we create the resources.
     async fn in_one_region(&mut self, admin: Cloud) -> Result<Cloud, Failure> {
         let grant = Account::new(admin.clone())?.grant().await?;
         let offered = grant.regions(admin.interface.value);

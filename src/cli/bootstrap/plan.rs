@@ -1,4 +1,4 @@
-//! What `kuryrctl bootstrap` decides: the region, the roles, address ranges, rules and quotas.
+//! The decisions of `kuryrctl bootstrap`, as pure functions: the region, roles, address ranges, rules and quotas.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -16,12 +16,13 @@ const SIGNATURE: &str = "Made by kuryrctl bootstrap for cluster ";
 pub const ADMIN: &str = "admin";
 pub const ONLY_ADMIN_WILL_DO: &str = "Pass --role admin, which gives it power over the whole cloud, or else --role \
                                       with the roles that this cloud's policy asks for";
-/// `manager` makes QoS policies. Octavia's and Barbican's own roles exist only on clouds whose
-/// policy asks for them. `service` binds ports, and is given last so that a user who has it has all the others.
+/// The roles that the controller's user may need. `manager` allows creating QoS policies. Octavia's and Barbican's own
+/// roles exist only on clouds whose policy requires them. `service` allows binding ports. It is granted last, so that a
+/// user who has it is known to have all the others.
 pub const USUAL_ROLES: [&str; 5] = ["member", "manager", "load-balancer_member", "creator", "service"];
 
-/// For a cluster of some 2000 pods and 200 policies. Neutron's defaults would stop one at a few dozen policies.
-/// Each node has a security group of up to 12 rules, and there is room for the nodes to double.
+/// Returns Neutron quotas for a cluster of about 2000 pods and 200 NetworkPolicies. Neutron's defaults allow only a few
+/// dozen policies. Each node has a security group of up to 12 rules, and there is room for twice as many nodes.
 pub fn neutron_limits(nodes: usize) -> [(&'static str, i64); 6] {
     let nodes = (2 * nodes as i64).max(100);
     [
@@ -37,7 +38,8 @@ pub fn neutron_limits(nodes: usize) -> [(&'static str, i64); 6] {
 pub const OCTAVIA_LIMITS: &[(&str, i64)] =
     &[("load_balancer", 500), ("listener", 2000), ("pool", 2000), ("member", 10_000)];
 
-/// The description of what we make. It is no [`Mark`](crate::api::mark::Mark), so nothing ever collects it.
+/// Returns the description of the resources that `bootstrap` creates. It is not a [`Mark`](crate::api::mark::Mark), so
+/// the collector never deletes them.
 pub fn signature(cluster: &str) -> String {
     format!("{SIGNATURE}{cluster}")
 }
@@ -46,7 +48,7 @@ pub fn signed_for(description: &str) -> Option<&str> {
     description.strip_prefix(SIGNATURE)
 }
 
-/// `known`: those of the [`USUAL_ROLES`] that Keystone has.
+/// Returns the fewest roles that the controller needs. `known` holds the [`USUAL_ROLES`] that exist in Keystone.
 pub fn least_roles<'a>(known: &[&'a str], binds_ports: bool) -> Result<Vec<&'a str>, String> {
     // Neutron answers 500 when a manager who also has `service` adds a rule to a QoS policy, so nobody gets both.
     let is_of_use = |role: &&str| *role != if binds_ports { "manager" } else { "service" };
@@ -56,7 +58,7 @@ pub fn least_roles<'a>(known: &[&'a str], binds_ports: bool) -> Result<Vec<&'a s
     }
 }
 
-/// Whether a run leaves the cloud's certificates unverified. Only `insecure` in `kuryr.conf` can allow that.
+/// Returns whether this run skips verifying the cloud's certificates. Only `insecure` in `kuryr.conf` can allow that.
 pub fn skips_verifying(admin: &Cloud, is_allowed: bool) -> Result<bool, String> {
     if admin.insecure && !is_allowed && admin.auth_url.value.starts_with("https:") {
         return Err("Your login does not verify Keystone's certificate, so the controller could not either. Remove \
@@ -66,7 +68,7 @@ pub fn skips_verifying(admin: &Cloud, is_allowed: bool) -> Result<bool, String> 
     Ok(admin.insecure && is_allowed)
 }
 
-/// The one that was `chosen`, or else the only one of those `offered`.
+/// Returns the `chosen` region, or else the only one that is `offered`.
 pub fn region<'a>(chosen: Option<&'a str>, offered: &BTreeSet<&'a str>) -> Result<Option<&'a str>, String> {
     if chosen.is_none() && offered.len() > 1 {
         return Err(format!("The cloud has the regions {}. Choose one with OS_REGION_NAME", listed(offered)));
@@ -77,10 +79,11 @@ pub fn region<'a>(chosen: Option<&'a str>, offered: &BTreeSet<&'a str>) -> Resul
 #[derive(Clone, Debug, PartialEq)]
 pub struct Layout {
     pub cidr: IpNet,
-    /// `None`: as Neutron likes.
+    /// If this is `None`, Neutron chooses the gateway and the allocation pool.
     pub neutrons_share: Option<Shard>,
 }
 
+/// The gateway and the allocation pool of a subnet.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Shard {
     pub gateway: IpAddr,
@@ -103,7 +106,7 @@ fn is_special(address: IpAddr) -> bool {
     is_link_local || address.is_loopback() || address.is_multicast() || address.is_unspecified()
 }
 
-/// The Service ranges that were `given`, unless Kubernetes has `published` others.
+/// Returns the `given` Service ranges, or an error if they contradict those that Kubernetes has `published`.
 pub fn agreeing(given: &[IpNet], published: &[IpNet]) -> Result<Vec<IpNet>, String> {
     match given.iter().find(|range| !published.is_empty() && !published.iter().any(|it| overlap(**range, *it))) {
         Some(wrong) => Err(format!("Kubernetes has {}, and not {wrong}. Leave --service-range out", listed(published))),
@@ -124,7 +127,8 @@ fn one_for_each_family(ranges: &[IpNet], flag: &str) -> Result<(), String> {
     }
 }
 
-/// Twice the size of each range of cluster IPs. Neutron's gateway and allocations go into the other half.
+/// Plans a subnet twice the size of each range of cluster IPs. The gateway and the allocation pool go into the other
+/// half, so that Neutron never allocates a cluster IP.
 pub fn service_layouts(cluster_ips: &[IpNet]) -> Result<Vec<Layout>, String> {
     if cluster_ips.is_empty() {
         return Err("Kubernetes does not tell its Service range. Pass kube-apiserver's with --service-range".into());
@@ -140,7 +144,7 @@ pub fn service_layouts(cluster_ips: &[IpNet]) -> Result<Vec<Layout>, String> {
     Ok(cluster_ips.iter().map(IpNet::trunc).filter_map(layout).collect())
 }
 
-/// Those that were asked for, or else the usual one in each of the cluster's families.
+/// Plans the pod subnets: the `asked` ranges, or else the default range for each of the cluster's IP families.
 pub fn pod_layouts(asked: &[IpNet], cluster_ips: &[IpNet]) -> Result<Vec<Layout>, String> {
     one_for_each_family(asked, "--pod-range")?;
     let usual = |range: &IpNet| if range.addr().is_ipv4() { "10.244.0.0/16" } else { "fd00:244::/64" }.parse().ok();
@@ -148,13 +152,14 @@ pub fn pod_layouts(asked: &[IpNet], cluster_ips: &[IpNet]) -> Result<Vec<Layout>
     Ok(ranges.iter().map(|range| Layout { cidr: range.trunc(), neutrons_share: None }).collect())
 }
 
-/// `taken`: ranges and addresses that pods must reach, each with what it is.
+/// Fails if `cidr` overlaps one of `taken`, which holds the ranges that pods must reach, each with a description.
 pub fn check_free(cidr: IpNet, taken: &[(IpNet, String)]) -> Result<(), String> {
     let clash = taken.iter().find(|(range, _)| overlap(cidr, *range));
     clash.map_or(Ok(()), |(range, what)| Err(format!("{cidr} overlaps {what}, {range}")))
 }
 
-/// Kubernetes lets anybody call a pod that no policy selects. With `admitted`, only those and the cluster may.
+/// Returns the ingress rules of the pods' security group. Kubernetes lets anybody call a pod that no policy selects,
+/// and so do these rules. With `admitted`, they admit only those ranges and the cluster's own.
 pub fn base_rules(own_ranges: &[IpNet], admitted: Option<&[IpNet]>) -> Vec<Rule> {
     let sources = match admitted {
         Some(admitted) => [own_ranges, admitted].concat(),
@@ -167,7 +172,8 @@ pub fn base_rules(own_ranges: &[IpNet], admitted: Option<&[IpNet]>) -> Vec<Rule>
     IpNet::aggregate(&sources).into_iter().map(rule).collect()
 }
 
-/// A limit that differs from the cloud's default is somebody's decision, and stays.
+/// Returns the quotas that must be raised. A quota that differs from the cloud's default was set on purpose, so it
+/// stays.
 pub fn raised_limits([own, default]: &[Value; 2], wanted: &[(&str, i64)]) -> Map<String, Value> {
     let is_low = |(name, wanted): &&(&str, i64)| {
         (own[name].is_null() || own[name] == default[name])
@@ -245,7 +251,7 @@ mod tests {
     }
 
     #[test]
-    fn the_group_admits_all_unless_told_whom() {
+    fn the_security_group_admits_everybody_unless_ranges_are_given() {
         let own = nets("10.244.0.0/16 10.96.0.0/16");
         let sources = |admitted| Vec::from_iter(base_rules(&own, admitted).iter().map(|it| it.remote_ip_prefix));
         assert_eq!(sources(None), [None]);
@@ -267,7 +273,7 @@ mod tests {
     }
 
     #[test]
-    fn the_collector_does_not_take_our_signature_for_a_mark() {
+    fn the_collector_does_not_mistake_our_signature_for_a_mark() {
         assert_eq!((signed_for(&signature("c")), Mark::parse(&signature("c"))), (Some("c"), None));
     }
 
@@ -278,8 +284,8 @@ mod tests {
         fn neutron_keeps_out_of_any_service_range(address: IpAddr, host_bits in 3u8..=24) {
             let range = IpNet::new(address, IpNet::from(address).prefix_len() - host_bits).unwrap().trunc();
             prop_assume!(!is_special(range.network()));
-            let Layout { cidr, neutrons_share } = service_layouts(&[range]).unwrap().remove(0);
-            let Shard { gateway, first, last } = neutrons_share.unwrap();
+            let Layout { cidr, neutrons_share: reserved } = service_layouts(&[range]).unwrap().remove(0);
+            let Shard { gateway, first, last } = reserved.unwrap();
             prop_assert!(cidr.contains(&range) && cidr.network() < first && first < last && last < gateway);
             prop_assert!(gateway < cidr.broadcast() && (gateway < range.network() || first > range.broadcast()));
         }

@@ -26,22 +26,22 @@ use crate::config::Sources;
 
 const POLL: Duration = Duration::from_millis(500);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(15);
-/// Beyond `--timeout`, for a client's calls.
+/// How long a client's calls may take, in addition to `--timeout`.
 const CALLS_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 #[command(after_help = "It needs credentials that may create a namespace. Exit code: 3 if a test fails.")]
 pub struct Connectivity {
-    /// Test between these; may be repeated [default: two that take pods]
+    /// Test between these nodes; may be repeated [default: two nodes that accept pods]
     #[arg(long, value_name = "NAME")]
     node: Vec<String>,
     /// Any image with busybox
     #[arg(long, default_value = "busybox:stable")]
     image: String,
-    /// How long pods, and then the load balancer, may take
+    /// How long to wait for the pods, and then for the load balancer
     #[arg(long, default_value = "3m", value_parser = duration)]
     timeout: Duration,
-    /// Leave the namespace, to look at it
+    /// Keep the test namespace, so that you can inspect it
     #[arg(long)]
     keep: bool,
     #[command(flatten)]
@@ -64,7 +64,7 @@ struct Trial<'a> {
     rows: Vec<Row>,
 }
 
-/// A call, with the test that it is and the words for its target.
+/// The name of a test, the description of its target, and the call that it makes.
 type Planned = (&'static str, String, Call);
 
 impl Connectivity {
@@ -80,15 +80,15 @@ impl Connectivity {
             made => serde_json::from_value(made?)?,
         };
         let objects = Objects { namespace: namespace.name(), image: &self.image };
-        let mut trial =
+        let mut test_run =
             Trial { wishes: self, cluster: &cluster, objects, progress: Progress::default(), rows: Vec::new() };
         let outcome = tokio::select! {
-            outcome = trial.through(&nodes) => outcome,
+            outcome = test_run.through(&nodes) => outcome,
             _ = interrupt.recv() => Err("Interrupted".into()),
             _ = terminate.recv() => Err("Interrupted".into()),
         };
         let removal = if self.keep { Ok(()) } else { cluster.delete(&namespace).await };
-        let rows = trial.into_rows();
+        let rows = test_run.into_rows();
         let name = namespace.name();
         removal.map_err(|error| format!("{error} Run `kubectl delete namespace {name}`"))?;
         if self.keep {
@@ -160,15 +160,15 @@ impl Trial<'_> {
         self.rows.push(Row { test, from: from.into(), to: to.into(), verdict, note: note.into() });
     }
 
-    /// The namespace's objects of a kind, once they are as wanted or the time is up.
+    /// Polls the test namespace's objects of one kind until `is_done` or the time limit, and returns the last list.
     async fn wait<K: Object>(
         &mut self,
         what: &str,
-        patience: Duration,
+        time_limit: Duration,
         is_done: impl Fn(&[K]) -> bool,
     ) -> Result<Vec<K>, Error> {
         self.progress.show(format_args!("Waiting for {what}"));
-        let deadline = Instant::now() + patience;
+        let deadline = Instant::now() + time_limit;
         loop {
             let found = self.cluster.list_where(self.objects.namespace, "").await?;
             if is_done(&found) || Instant::now() > deadline {
@@ -186,7 +186,7 @@ impl Trial<'_> {
     }
 
     async fn through(&mut self, nodes: &[String]) -> Result<(), Failure> {
-        // Kubernetes refuses pods until it has made the namespace's default account.
+        // Kubernetes refuses pods until it has created the namespace's default ServiceAccount.
         self.wait("the namespace", self.wishes.timeout, |all: &[ServiceAccount]| !all.is_empty()).await?;
         let servers =
             nodes.iter().enumerate().map(|(n, node)| self.objects.server(&format!("server-{n}"), SERVICE, node));
@@ -201,7 +201,7 @@ impl Trial<'_> {
         let mut common = self.calls_to_pods(&running);
         let policy = self.policy_target(&running).await?;
         common.extend(self.calls_to_services(&running).await?);
-        // It takes two clients to show that a policy tells them apart.
+        // At least two clients are needed, so that the policy can admit one and deny the other.
         let mut clients = Vec::new();
         for (n, node) in nodes.iter().cycle().take(nodes.len().max(2)).enumerate() {
             let name = format!("client-{n}");
@@ -217,7 +217,7 @@ impl Trial<'_> {
         self.collect(&clients).await
     }
 
-    /// Those that run.
+    /// Waits for the server pods, records whether they start and pass their probes, and returns the running ones.
     async fn servers(&mut self) -> Result<Vec<Pod>, Error> {
         self.wait("the servers to start", self.wishes.timeout, |all| all.iter().all(has_had_its_chance)).await?;
         let is_probed = |all: &[Pod]| all.iter().all(|pod| phase(pod) != "Running" || is_ready(pod));
@@ -276,7 +276,7 @@ impl Trial<'_> {
         Ok(calls)
     }
 
-    /// The guarded pod's node and addresses, if policies are enforced.
+    /// Returns the node and each address of the pod that the policy selects, or nothing if policies are not enforced.
     async fn policy_target(&mut self, running: &[Pod]) -> Result<Vec<(String, IpAddr)>, Error> {
         let key = ObjectKey { namespace: self.objects.namespace.into(), name: GUARDED.into() };
         if self.cluster.pick::<KuryrNetworkPolicy>(&key).await?.is_none() {

@@ -1,4 +1,4 @@
-//! The test's objects, the calls that each client makes, and how it tells their outcome.
+//! The objects that the connectivity test creates, and the script with which each client makes and reports its calls.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -7,19 +7,19 @@ use serde_json::{Value, json};
 pub const PORT: u16 = 8080;
 pub const SERVICE: &str = "server";
 pub const GUARDED: &str = "guarded";
-/// Of the only client that the policy admits.
+/// The name of the only client that the policy admits.
 pub const TRUSTED: &str = "client-0";
-/// Seconds for which a call that should pass is repeated.
+/// For how many seconds a call that should pass is retried.
 const TIMEOUT: u32 = 20;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Call {
     Small(SocketAddr),
-    /// A megabyte, which fails where the MTU is wrong.
+    /// Downloads a megabyte, which fails if the MTU is wrong.
     Large(SocketAddr),
     Connect(SocketAddr),
     ByName,
-    /// It passes if it gets no answer.
+    /// This call passes if it gets no answer.
     Denied(IpAddr),
 }
 
@@ -37,7 +37,8 @@ impl Call {
     }
 }
 
-/// It leaves the number of each call that passed in the pod's termination message, which needs no `exec` to read.
+/// Returns a client's shell script. The script writes the number of each call that passed to the pod's termination
+/// message, which can be read without `exec`.
 pub fn client_script<'a>(calls: impl Iterator<Item = &'a Call>) -> String {
     let retry = format!(
         "retry() {{ end=$((`date +%s` + {TIMEOUT})); until \"$@\"; do [ `date +%s` -lt $end ] || return 1; sleep 1; done; }}\n"
@@ -62,7 +63,7 @@ impl Objects<'_> {
         json!({"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec})
     }
 
-    /// It meets the Pod Security Standard `restricted`.
+    /// Returns a pod that meets the Pod Security Standard `restricted`.
     pub fn pod(&self, name: &str, role: &str, node: &str, script: &str) -> Value {
         let container = json!({
             "name": "main",
@@ -94,7 +95,7 @@ impl Objects<'_> {
         pod
     }
 
-    /// It does not wait for the probes, so that it is tested even where those fail.
+    /// Returns the Service. It includes pods that are not ready, so that it is tested even if kubelet's probes fail.
     pub fn service(&self) -> Value {
         let spec = json!({"selector": {"role": SERVICE}, "ports": [{"port": 80, "targetPort": PORT}],
             "ipFamilyPolicy": "PreferDualStack", "publishNotReadyAddresses": true});

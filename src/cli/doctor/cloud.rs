@@ -1,13 +1,13 @@
-//! What the controller needs of OpenStack.
+//! Checks what the controller needs from OpenStack.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use super::plan as checks;
+use super::plan;
 use crate::api::Id;
-use crate::api::findings::Verdict::{Failed, Ok as Well, Skipped, Warning};
+use crate::api::findings::Verdict::{Failed, Ok as Passed, Skipped, Warning};
 use crate::api::findings::{Finding, listed, quoted};
 use crate::api::ingress::IngressClass;
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
@@ -28,13 +28,13 @@ use crate::shared::ports::plan::nesting;
 use crate::shared::restore_counter::controller::StoredCounters;
 use crate::shared::restore_counter::plan::OPENSTACK_IS_AHEAD;
 use crate::shared::topology::controller::finder::{Finder, find_site};
-use crate::shared::topology::plan::resources as topology;
+use crate::shared::topology::plan::resources;
 
 type Found = Result<Vec<Finding>, Error>;
 
 struct Survey<'a> {
     settings: &'a ControllerSettings,
-    /// These four are empty if Kubernetes fails, which has its own finding.
+    /// This field and the next three are empty if Kubernetes cannot be read. Another check reports that failure.
     nodes: Vec<Node>,
     reports: Vec<KuryrNode>,
     cluster_ips: Vec<IpNet>,
@@ -44,7 +44,7 @@ struct Survey<'a> {
     site: Site,
 }
 
-/// A check that could not be made is a failure, unless the cloud merely keeps the answer from this user.
+/// Turns a check's error into a finding. It counts as a failure, unless the cloud only hides the answer from this user.
 pub fn or_failure(subject: &str, found: Found) -> Vec<Finding> {
     found.unwrap_or_else(|error| {
         let is_withheld = error.refusal().is_some_and(|it| matches!(it.status.as_u16(), 403 | 404));
@@ -61,36 +61,37 @@ fn with_remedy(error: &Error) -> String {
 }
 
 pub async fn check(settings: &ControllerSettings, cluster: Option<&Cluster>, found: &mut Vec<Finding>) {
-    let survey = match Survey::begin(settings, cluster, found).await {
-        Ok(survey) => survey,
+    let checker = match Survey::begin(settings, cluster, found).await {
+        Ok(checker) => checker,
         Err((subject, error)) => return found.push(Failed.on(subject, with_remedy(&error))),
     };
-    let neutron = &survey.neutron;
-    let site = &survey.site;
-    let project = survey.site.project.as_ref();
+    let neutron = &checker.neutron;
+    let site = &checker.site;
+    let project = checker.site.project.as_ref();
     let mut add = |subject, more: Found| found.extend(or_failure(subject, more));
-    add("Pod network", survey.pod_network().await);
-    add("Quota", neutron.quotas(project).await.map(|rooms| checks::quotas(&rooms, project, settings)));
-    add("Addresses", neutron.address_rooms(site).await.map(|subnets| checks::addresses(&subnets)));
-    add("Nodes", survey.hosts().await);
+    add("Pod network", checker.pod_network().await);
+    add("Quota", neutron.quotas(project).await.map(|rooms| plan::quotas(&rooms, project, settings)));
+    add("Addresses", neutron.address_rooms(site).await.map(|subnets| plan::addresses(&subnets)));
+    add("Nodes", checker.hosts().await);
     if settings.services.enabled {
-        add("Services", survey.services().await);
-        add("External network", survey.external().await);
+        add("Services", checker.services().await);
+        add("External network", checker.external().await);
     }
     let classes: Vec<IngressClass> = match cluster {
         Some(cluster) => cluster.list().await.unwrap_or_default(),
         None => Vec::new(),
     };
-    // The shipped file has the handler, and a cloud with no class of ours need not suit it.
+    // The shipped `kuryr.conf` enables Ingresses, so the cloud must support them only if an IngressClass is ours.
     if classes.iter().any(|class| class.is_ours) {
-        add("Ingress", survey.ingress().await);
+        add("Ingress", checker.ingress().await);
     }
     if let Some(cluster) = cluster {
         found.extend(stopped_collector(settings, cluster, neutron, project).await);
     }
 }
 
-/// A counter that cannot be read has no finding of its own, since the other checks name that cause.
+/// Returns a failure if the collector has stopped because etcd was restored. An error in reading the restore counter is
+/// ignored, because the other checks report its cause.
 pub async fn stopped_collector(
     settings: &ControllerSettings,
     cluster: &Cluster,
@@ -107,7 +108,7 @@ async fn login(settings: &ControllerSettings, session: &Arc<Session>, neutron: &
     let grant = session.account().grant().await?;
     let user = grant.bearer.user["name"].as_str().unwrap_or("USER");
     let roles = grant.bearer.role_names();
-    let mut found = vec![Well.on("Keystone", format!("logged in as {user}"))];
+    let mut found = vec![Passed.on("Keystone", format!("logged in as {user}"))];
     if matches!(settings.cloud.credentials.value, Credentials::Token(_)) {
         found.push(Warning.on(
             CREDENTIALS,
@@ -116,21 +117,19 @@ async fn login(settings: &ControllerSettings, session: &Arc<Session>, neutron: &
     } else {
         let remedy = "Put new ones into kuryr.conf, and run `systemctl reload kuryr-controller`";
         let end = Keystone::new(session.clone()).login_expiry().await;
-        found.extend(or_failure(
-            CREDENTIALS,
-            end.map(|end| vec![checks::expiry(CREDENTIALS, end, clock::now(), remedy)]),
-        ));
+        found
+            .extend(or_failure(CREDENTIALS, end.map(|end| vec![plan::expiry(CREDENTIALS, end, clock::now(), remedy)])));
     }
     let binds_nothing = settings.drivers.default.is_nested() && !settings.drivers.by_label;
-    // A cloud's own policy may give that right to any role, and then shows it the binding too.
+    // A cloud's own policy may let any role bind ports. Such a role can then also read the ports' bindings.
     let sees_bindings = async || {
         let of_project = grant.project.as_ref().map(|id| ("project_id", id.as_str()));
         let filters = Vec::from_iter([("device_owner", POD_DEVICE_OWNER)].into_iter().chain(of_project));
         let ports = neutron.list::<PortOwnership>(&filters).await.unwrap_or_default();
         ports.iter().any(|port| !port.host.is_empty())
     };
-    found.push(if binds_nothing || checks::may_bind_ports(&roles) || sees_bindings().await {
-        Well.on("OpenStack roles", listed(&roles))
+    found.push(if binds_nothing || plan::may_bind_ports(&roles) || sees_bindings().await {
+        Passed.on("OpenStack roles", listed(&roles))
     } else {
         let project = grant.project.as_ref().map_or("PROJECT", |id| id.as_str());
         let remedy = format!("openstack role add --project {project} --user {} service", quoted(user));
@@ -141,7 +140,7 @@ async fn login(settings: &ControllerSettings, session: &Arc<Session>, neutron: &
 }
 
 impl<'a> Survey<'a> {
-    /// The checks that all others build on.
+    /// Runs the checks that all others depend on, and fetches what those need.
     async fn begin(
         settings: &'a ControllerSettings,
         cluster: Option<&Cluster>,
@@ -150,17 +149,18 @@ impl<'a> Survey<'a> {
         let session = Session::new(settings.cloud.clone()).map_err(|problem| ("Keystone", problem.into()))?;
         let neutron = Neutron::new(session.clone());
         found.extend(login(settings, &session, &neutron).await.map_err(|error| ("Keystone", error))?);
-        found.extend(checks::extensions(&neutron.extensions().await.map_err(|error| ("Neutron", error))?, settings));
+        found.extend(plan::extensions(&neutron.extensions().await.map_err(|error| ("Neutron", error))?, settings));
         let site = find_site(&session, &settings.pods).await.map_err(|error| ("Pod network", error))?;
-        let (nodes, reports, cluster_ips, balancers) = match cluster {
+        let (nodes, kuryr_nodes, cluster_ips, balancers) = match cluster {
             Some(cluster) => {
-                let (nodes, reports, ranges) = tokio::join!(cluster.list(), cluster.list(), cluster.service_ranges());
+                let (nodes, kuryr_nodes, ranges) =
+                    tokio::join!(cluster.list(), cluster.list(), cluster.service_ranges());
                 let balancers = cluster.list().await.unwrap_or_default();
-                (nodes.unwrap_or_default(), reports.unwrap_or_default(), ranges.unwrap_or_default(), balancers)
+                (nodes.unwrap_or_default(), kuryr_nodes.unwrap_or_default(), ranges.unwrap_or_default(), balancers)
             }
             None => Default::default(),
         };
-        Ok(Self { settings, nodes, reports, cluster_ips, balancers, session, neutron, site })
+        Ok(Self { settings, nodes, reports: kuryr_nodes, cluster_ips, balancers, session, neutron, site })
     }
 
     fn finder(&self) -> Finder<'_> {
@@ -174,17 +174,17 @@ impl<'a> Survey<'a> {
     async fn pod_network(&self) -> Found {
         let settings = self.settings;
         let ranges = self.site.pod_ranges();
-        let mut found = checks::overlaps(&ranges, &self.cluster_ips, &self.nodes);
+        let mut found = plan::overlaps(&ranges, &self.cluster_ips, &self.nodes);
         found.extend(self.site.shared.as_ref().map(|network| {
-            match topology::check_mtu(&settings.pods.mtu_limit, network) {
+            match resources::check_mtu(&settings.pods.mtu_limit, network) {
                 Some(problem) => Warning.on("MTU", problem),
-                None => Well.on("MTU", network.mtu.map_or("not published".into(), |mtu| mtu.to_string())),
+                None => Passed.on("MTU", network.mtu.map_or("not published".into(), |mtu| mtu.to_string())),
             }
         }));
         let is_needed = settings.enforce_policies || settings.services.connect_nodes;
-        found.push(checks::pod_rule(&ranges, &self.site.security_groups, &self.rules().await?, is_needed));
+        found.push(plan::pod_rule(&ranges, &self.site.security_groups, &self.rules().await?, is_needed));
         let groups = self.neutron.list_any("id", &self.site.security_groups).await?;
-        found.extend(checks::stateless(&groups, settings));
+        found.extend(plan::stateless(&groups, settings));
         Ok(found)
     }
 
@@ -194,7 +194,7 @@ impl<'a> Survey<'a> {
         }
         let agents = self.neutron.list(&[]).await.unwrap_or_default();
         Ok([
-            checks::hosts(&self.nodes, &self.reports, &agents),
+            plan::hosts(&self.nodes, &self.reports, &agents),
             nesting::label_findings(&self.nodes, &self.settings.drivers),
         ]
         .concat())
@@ -208,7 +208,7 @@ impl<'a> Survey<'a> {
         let provider = choose_proxy(self.settings.ingress.provider.as_deref(), &offered);
         let nobody = Mark { cluster: "doctor".into(), owner: Owner::Ingress("none".into()) };
         let tls = match Barbican::new(self.session.clone()).certificates(&nobody).await {
-            Ok(_) => Well.on("Ingress TLS", "Barbican answers"),
+            Ok(_) => Passed.on("Ingress TLS", "Barbican answers"),
             Err(error) => {
                 Warning.on("Ingress TLS", format!("{error} TLS needs Barbican, and the role admin or creator."))
             }
@@ -241,12 +241,13 @@ impl<'a> Survey<'a> {
                 Failed.on("Services", format!("{cause}, and no node serves Services with kube-proxy. {remedy}.")),
             ]);
         }
-        let (subnets, ranges): (Vec<Subnet>, _) = (self.finder().find_all(&services.subnets).await?, &self.cluster_ips);
+        let subnets: Vec<Subnet> = self.finder().find_all(&services.subnets).await?;
+        let ranges = &self.cluster_ips;
         let clashes =
-            subnets.iter().filter_map(|subnet| topology::check_service_range(subnet, ranges, &services.subnets.place));
+            subnets.iter().filter_map(|subnet| resources::check_service_range(subnet, ranges, &services.subnets.place));
         let mut found = match ranges.is_empty() {
             true => vec![Skipped.on("Service range", "Kubernetes does not publish it before 1.33")],
-            false => checks::or_well(clashes.map(|it| Failed.on("Service range", it)), "Service range", listed(ranges)),
+            false => plan::or_well(clashes.map(|it| Failed.on("Service range", it)), "Service range", listed(ranges)),
         };
         let mut attached = Vec::new();
         for subnet in subnets.iter().filter(|it| self.site.families().contains(&Family::of(it.cidr.addr()))) {
@@ -257,7 +258,7 @@ impl<'a> Survey<'a> {
         disabled.retain(|router| router.admin_state_up == Some(false));
         found.push(match disabled.first().map(|router| &router.identity.id) {
             Some(id) => Failed.on("Router", format!("It is disabled. Run `openstack router set --enable {id}`.")),
-            None => checks::routing(&routers, &attached),
+            None => plan::routing(&routers, &attached),
         });
         found.extend(or_failure(
             "Octavia",
@@ -271,14 +272,14 @@ impl<'a> Survey<'a> {
         let in_use = self.balancers.iter().map(KuryrLoadBalancer::provider);
         let (provider, warning) = find_provider(&Octavia::new(self.session.clone()), settings, in_use).await?;
         let mut found = vec![
-            warning.map_or(Well.on("Octavia", format!("provider {}", provider.name)), |it| Warning.on("Octavia", it)),
+            warning.map_or(Passed.on("Octavia", format!("provider {}", provider.name)), |it| Warning.on("Octavia", it)),
         ];
         if !provider.is_ovn() {
             let sources = match settings.members_on_own_subnet {
                 true => self.finder().find_all(&self.settings.pods.subnets).await?,
                 false => service_subnets,
             };
-            found.push(checks::amphora_rule(&sources, &self.site.security_groups, &self.rules().await?));
+            found.push(plan::amphora_rule(&sources, &self.site.security_groups, &self.rules().await?));
         }
         Ok(found)
     }
@@ -289,12 +290,12 @@ impl<'a> Survey<'a> {
             return Ok(vec![Skipped.on(SUBJECT, "external_svc_net is not set, so no Service gets a floating IP")]);
         };
         let network: Network = self.finder().find(&named.value, &named.place).await?;
-        topology::check_external(&network, &named.place).map_or(Ok(()), Err)?;
+        resources::check_external(&network, &named.place).map_or(Ok(()), Err)?;
         let routers: Vec<Router> = self.neutron.list_any("id", &Vec::from_iter(self.pod_routers().await?)).await?;
         let leads_there =
             |router: &Router| router.gateway.as_ref().is_some_and(|it| it.network_id == network.identity.id);
         Ok(vec![match routers.first().filter(|_| !routers.iter().any(leads_there)) {
-            None => Well.on(SUBJECT, &network.identity.name),
+            None => Passed.on(SUBJECT, &network.identity.name),
             Some(router) => {
                 let remedy =
                     format!("openstack router set --external-gateway {} {}", network.identity.id, router.identity.id);

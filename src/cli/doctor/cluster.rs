@@ -1,6 +1,6 @@
-//! A service's way into Kubernetes.
+//! Checks a service's access to Kubernetes: its credentials, its rights and the CustomResourceDefinitions.
 
-use super::plan as checks;
+use super::plan;
 use crate::api::findings::{Finding, Verdict, listed};
 use crate::clients::kubernetes::manifests::{definitions, presence_of_definition};
 use crate::clients::kubernetes::{Cluster, Error, Presence};
@@ -9,7 +9,7 @@ use crate::runtime::clock;
 
 const APPLY: &str = "Run `kuryrctl manifests | kubectl apply -f -`";
 
-/// The cluster, if it can be used. `renewal` is the command that issues new credentials.
+/// Returns the client if it works. `renewal` is the command that issues new credentials, for the remedy.
 pub async fn check(settings: &Kubernetes, role: Role, renewal: &str, found: &mut Vec<Finding>) -> Option<Cluster> {
     let cluster =
         Cluster::new(settings).await.inspect_err(|it| found.push(Verdict::Failed.on("Kubernetes", it))).ok()?;
@@ -17,10 +17,10 @@ pub async fn check(settings: &Kubernetes, role: Role, renewal: &str, found: &mut
     let remedy = format!("Issue new ones with {renewal}");
     let subject = "Kubernetes credentials";
     let now = clock::now();
-    // A short token is always near its end, which does no harm while the service renews it.
+    // A short-lived token is always close to its expiry, which does no harm as long as the service renews it.
     let expiry = match origin.expiry.filter(|_| origin.is_renewed_in_time(now)) {
         Some(end) => Verdict::Ok.on(subject, format!("renewed, and valid until {}", end.strftime("%F %R UTC"))),
-        None => checks::expiry(subject, origin.expiry, now, &remedy),
+        None => plan::expiry(subject, origin.expiry, now, &remedy),
     };
     let lacking = match cluster.lacking_rights(role).await {
         Ok(lacking) => lacking,
@@ -54,9 +54,9 @@ pub async fn check(settings: &Kubernetes, role: Role, renewal: &str, found: &mut
 
 async fn stale_definitions(cluster: &Cluster) -> Result<Vec<String>, Error> {
     let mut stale = Vec::new();
-    for whole in definitions() {
-        if presence_of_definition(cluster, &whole).await? != Presence::Current {
-            stale.extend(whole["metadata"]["name"].as_str().map(String::from));
+    for definition in definitions() {
+        if presence_of_definition(cluster, &definition).await? != Presence::Current {
+            stale.extend(definition["metadata"]["name"].as_str().map(String::from));
         }
     }
     Ok(stale)

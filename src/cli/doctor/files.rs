@@ -1,4 +1,4 @@
-//! The settings, and who can read the files.
+//! Checks the settings in `kuryr.conf`, and who can read the service's files.
 
 use std::collections::BTreeSet;
 use std::os::unix::fs::PermissionsExt;
@@ -42,7 +42,8 @@ pub fn check(files: &[PathBuf], report: &Report, role: Role) -> Vec<Finding> {
     or_well(found, SUBJECT, listed(files.iter().map(|path| path.display())))
 }
 
-/// The kernel is asked, since the mode alone says nothing of ACLs, groups or the directories above.
+/// Runs `test` on the path as the controller's user. The file's mode alone would miss ACLs, groups and the directories
+/// above it.
 fn passes_as_controller(test: &str, path: &Path) -> bool {
     let mut command = Command::new("setpriv");
     command.args(["--reuid", ACCOUNT, "--regid", ACCOUNT, "--init-groups", "test", test]).arg(path);

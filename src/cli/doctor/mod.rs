@@ -11,8 +11,7 @@ use std::path::Path;
 pub use self::cloud::{or_failure, stopped_collector};
 use super::output::{findings, heading, patiently, say};
 use super::probe::Prober;
-use super::status::plan as overview;
-use super::{Outcome, answer};
+use super::{Outcome, answer, status};
 use crate::api::findings::{Answer, Finding, Verdict, counted};
 use crate::cni::DEFAULT_RUN_DIR;
 use crate::config;
@@ -75,14 +74,15 @@ async fn check_controller(settings: &ControllerSettings, prober: &Prober, found:
     let own = prober.ask_here(settings.ports.health.value).await;
     let controllers = if let Some(cluster) = &cluster { living(cluster).await.ok() } else { None };
     let has_leader = controllers.as_ref().is_some_and(|it| it.leader.is_some());
-    // These settings may well be those of a controller on another machine.
+    // A controller that is down here is no failure while another leads, because these settings may be for another
+    // machine.
     if own != Answer::Down || !has_leader {
         found.push(own.clone().of_local("Service", Role::Controller.program()));
     }
     found.extend(
         controllers
             .filter(|_| own != Answer::Down || has_leader)
-            .map(|it| overview::controllers(it.leader, &it.members)),
+            .map(|it| status::plan::controllers(it.leader, &it.members)),
     );
 }
 

@@ -1,4 +1,4 @@
-//! What the daemon needs of its node.
+//! Checks what the daemon needs from its node.
 
 use std::path::Path;
 use std::time::Duration;
@@ -6,10 +6,10 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use super::plan as checks;
+use super::plan;
 use super::plan::Tunnel;
 use crate::api::findings::Finding;
-use crate::api::findings::Verdict::{Failed, Ok as Well, Skipped};
+use crate::api::findings::Verdict::{Failed, Ok as Passed, Skipped};
 use crate::api::kuryr_node::{KuryrNode, Nesting, Node};
 use crate::api::kuryr_port::KuryrPort;
 use crate::api::{ObjectKey, wiring};
@@ -26,25 +26,25 @@ const OVSDB_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub async fn check(settings: &DaemonSettings, cluster: Option<&Cluster>, found: &mut Vec<Finding>) {
     let name = &settings.node_name;
-    let mut report = None;
+    let mut kuryr_node = None;
     let mut mtu = None;
     if let Some(cluster) = cluster {
         let key = ObjectKey::cluster_wide(&name.value);
         found.push(match cluster.get::<Node>(&key).await {
-            Ok(Some(_)) => Well.on("Node", &key),
+            Ok(Some(_)) => Passed.on("Node", &key),
             Ok(None) => Failed.on("Node", crate::daemon::unknown_node(name)),
             Err(error) => Failed.on("Node", error),
         });
-        report = cluster.pick::<KuryrNode>(&key).await.ok().flatten();
-        mtu = report.as_ref().and_then(|it| it.spec.node_interface.as_ref()?.mtu);
+        kuryr_node = cluster.pick::<KuryrNode>(&key).await.ok().flatten();
+        mtu = kuryr_node.as_ref().and_then(|it| it.spec.node_interface.as_ref()?.mtu);
         if mtu.is_none() {
-            let records = cluster.list::<KuryrPort>().await.unwrap_or_default();
-            let here = records.iter().filter(|it| it.spec.pod_node_name == name.value);
+            let kuryr_ports = cluster.list::<KuryrPort>().await.unwrap_or_default();
+            let here = kuryr_ports.iter().filter(|it| it.spec.pod_node_name == name.value);
             mtu = here.filter_map(|it| it.primary_vif().ok()??.network.mtu).max();
         }
     }
     let mtu = mtu.map(|mtu| wiring::mtu(Some(mtu), settings.mtu_limit));
-    match report.as_ref().and_then(|report| report.spec.nesting.as_ref()) {
+    match kuryr_node.as_ref().and_then(|it| it.spec.nesting.as_ref()) {
         Some(nesting) => check_parent(settings, nesting, mtu, found).await,
         None => check_switch(settings, mtu, found).await,
     }
@@ -52,16 +52,16 @@ pub async fn check(settings: &DaemonSettings, cluster: Option<&Cluster>, found: 
         Some(directory) => {
             let first = configurations(directory).into_iter().next().map(|(path, _)| path);
             let text = first.as_ref().and_then(|path| read_text(path).ok()?).unwrap_or_default();
-            checks::cni_directory(directory, first.as_deref().map(|path| (path, text.as_str())), PLUGIN_TYPE)
+            plan::cni_directory(directory, first.as_deref().map(|path| (path, text.as_str())), PLUGIN_TYPE)
         }
         None => Skipped.on("CNI directory", "cni_conf_dir is empty, so the configuration is yours"),
     });
-    found.push(checks::plugin(&directories_with(PLUGIN_TYPE), &directories_with("loopback")));
-    if let Some(report) = report.filter(|it| it.spec.node_interface.is_some()) {
-        found.push(match (nft::tables().await, report.status.node_interface.error) {
+    found.push(plan::plugin(&directories_with(PLUGIN_TYPE), &directories_with("loopback")));
+    if let Some(kuryr_node) = kuryr_node.filter(|it| it.spec.node_interface.is_some()) {
+        found.push(match (nft::tables().await, kuryr_node.status.node_interface.error) {
             (Err(error), _) => Failed.on("Node's own port", error),
             (_, Some(error)) => Failed.on("Node's own port", error),
-            (_, None) => Well.on("Node's own port", report.status.node_interface.port.unwrap_or_default()),
+            (_, None) => Passed.on("Node's own port", kuryr_node.status.node_interface.port.unwrap_or_default()),
         });
     }
 }
@@ -83,11 +83,11 @@ async fn check_switch(settings: &DaemonSettings, mtu: Option<u32>, found: &mut V
         let silent = || "ovsdb-server does not answer. Restart Open vSwitch.".into();
         return found.push(Failed.on("OVSDB", health.error().unwrap_or_else(silent)));
     };
-    found.push(Well.on("OVSDB", "it answers"));
+    found.push(Passed.on("OVSDB", "it answers"));
     found.push(Finding::of("Bridge", switch.pod_bridge(&settings.bridge)));
     let agent = if switch.runs_ovn() { "ovn-controller" } else { "neutron-openvswitch-agent" };
     found.push(match is_running(agent, settings.host_proc.as_deref().unwrap_or(Path::new("/proc"))) {
-        true => Well.on("Neutron's agent", agent),
+        true => Passed.on("Neutron's agent", agent),
         false => Failed.on("Neutron's agent", format!("{agent} does not run, so no port gets its flows. Start it.")),
     });
     let tunnels = ovsdb.tunnels().await.unwrap_or_default().into_iter().filter_map(|(kind, source)| {
@@ -95,12 +95,13 @@ async fn check_switch(settings: &DaemonSettings, mtu: Option<u32>, found: &mut V
         let link_mtu = std::fs::read_to_string(format!("/sys/class/net/{link}/mtu")).ok()?.trim().parse().ok()?;
         Some(Tunnel { kind, source, link, link_mtu })
     });
-    found.push(checks::underlay_mtu(mtu, &Vec::from_iter(tunnels)));
+    found.push(plan::underlay_mtu(mtu, &Vec::from_iter(tunnels)));
 }
 
-/// By its command line, since distributions and containers agree on no unit or PID file.
+/// Looks for the program in the command lines of all processes, because its systemd unit and PID file differ between
+/// distributions and containers.
 fn is_running(program: &str, proc: &Path) -> bool {
-    let has_it = |line: Vec<u8>| checks::program_of(&String::from_utf8_lossy(&line)) == Some(program);
+    let has_it = |line: Vec<u8>| plan::program_of(&String::from_utf8_lossy(&line)) == Some(program);
     let processes = std::fs::read_dir(proc).into_iter().flatten().flatten();
     processes.filter_map(|process| std::fs::read(process.path().join("cmdline")).ok()).any(has_it)
 }

@@ -1,4 +1,4 @@
-//! The verdicts of `kuryrctl doctor`. What is not well comes with its cure.
+//! The checks of `kuryrctl doctor`, as pure functions. Each warning or failure comes with its remedy.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -24,7 +24,7 @@ pub const NEAR_EXPIRY: SignedDuration = SignedDuration::from_hours(30 * 24);
 impl Answer {
     pub fn of(self, subject: &str, unit: &str) -> Finding {
         match self {
-            // What a service has to say beyond its first sentence is trouble that pods do not depend on.
+            // A second sentence in the status line reports a problem that pods do not depend on.
             Self::Well(state) => if state.contains(". ") { Warning } else { Ok }.on(subject, state),
             Self::Ill(error) => Failed.on(subject, error),
             Self::Down => {
@@ -34,7 +34,8 @@ impl Answer {
         }
     }
 
-    /// Of a service on this machine, whose silence no firewall explains.
+    /// Like [`Self::into_finding`], for a service on this machine. No firewall can explain its silence, so that is a
+    /// warning.
     pub fn of_local(self, subject: &str, unit: &str) -> Finding {
         match self {
             Self::Unknown(why) => Warning.on(subject, format!("{why}. If {unit} is paused or hangs, restart it.")),
@@ -53,7 +54,7 @@ pub fn expiry(subject: &str, end: Option<Timestamp>, now: Timestamp, remedy: &st
     }
 }
 
-/// Under Neutron's default policy.
+/// Returns whether these roles may bind ports under Neutron's default policy.
 pub fn may_bind_ports(roles: &[&str]) -> bool {
     roles.iter().any(|role| ["admin", "service"].contains(&role.to_lowercase().as_str()))
 }
@@ -84,7 +85,7 @@ pub fn extensions(present: &BTreeSet<String>, settings: &ControllerSettings) -> 
     or_well(lacking.map(finding), "Extensions", "Neutron has all that these settings need")
 }
 
-/// The findings, or else one that says all is well.
+/// Returns the findings, or a single `Ok` finding if there are none.
 pub fn or_well(
     findings: impl IntoIterator<Item = Finding>,
     subject: &str,
@@ -102,14 +103,14 @@ fn scarcity(room: Room) -> Option<(Verdict, String)> {
 }
 
 pub fn quotas(rooms: &BTreeMap<String, Room>, project: Option<&Id>, settings: &ControllerSettings) -> Vec<Finding> {
-    let is_drawn_on = |resource: &str| match resource {
+    let is_used = |resource: &str| match resource {
         "network" | "subnet" => settings.pods.per_namespace,
         "security_group" | "security_group_rule" => settings.enforce_policies || settings.services.connect_nodes,
         "floatingip" => settings.services.enabled && settings.services.external_network.value.is_some(),
         _ => true,
     };
-    let drawn_on = QUOTAS.iter().rev().filter(|quota| is_drawn_on(quota.resource));
-    let limited = Vec::from_iter(drawn_on.filter_map(|quota| Some((quota, *rooms.get(quota.resource)?))));
+    let used = QUOTAS.iter().rev().filter(|quota| is_used(quota.resource));
+    let limited = Vec::from_iter(used.filter_map(|quota| Some((quota, *rooms.get(quota.resource)?))));
     let scarce = limited.iter().filter_map(|(quota, room)| {
         let (verdict, state) = scarcity(*room)?;
         let project = project.map_or("PROJECT", Id::as_str);
@@ -134,7 +135,7 @@ pub fn addresses(subnets: &[SubnetRoom]) -> Vec<Finding> {
     or_well(scarce, "Addresses", tightest.map_or("no subnet yet".into(), free))
 }
 
-/// Pods' ranges must not hold a cluster IP or a node's own address.
+/// Checks that the pods' ranges contain no cluster IP and no node's own address.
 pub fn overlaps(pods: &[IpNet], cluster_ips: &[IpNet], nodes: &[Node]) -> Vec<Finding> {
     let with_services = pods.iter().filter_map(|range| {
         let clash = cluster_ips.iter().find(|other| overlap(*range, **other))?;
@@ -151,15 +152,16 @@ pub fn overlaps(pods: &[IpNet], cluster_ips: &[IpNet], nodes: &[Node]) -> Vec<Fi
     or_well(with_services.chain(inside), "Pod range", listed(pods))
 }
 
-/// Each side is the routers that its subnets are on. Those of the pods are empty if the cloud's own switches route.
+/// Checks that a router joins the pods to each Service subnet. The sets hold the routers that the subnets are attached
+/// to. `pods` is empty if the cloud's physical network does the routing.
 pub fn routing(pods: &BTreeSet<Id>, services: &[(&Subnet, BTreeSet<Id>)]) -> Finding {
     let Some((subnet, own)) = services.iter().find(|(_, routers)| routers.is_disjoint(pods)) else {
         return Ok.on("Router", format!("{} joins pods and Services", listed(pods)));
     };
     let verdict = if pods.is_empty() && own.is_empty() { Warning } else { Failed };
     let router = pods.first().or(own.first());
-    let loose = if pods.is_empty() { "POD_SUBNET" } else { subnet.identity.id.as_str() };
-    let remedy = format!("openstack router add subnet {} {loose}", router.map_or("ROUTER", Id::as_str));
+    let unattached = if pods.is_empty() { "POD_SUBNET" } else { subnet.identity.id.as_str() };
+    let remedy = format!("openstack router add subnet {} {unattached}", router.map_or("ROUTER", Id::as_str));
     verdict.on("Router", format!("No router joins the pods to the Service subnet {}. Run `{remedy}`.", subnet.cidr))
 }
 
@@ -169,7 +171,8 @@ fn add_rule(source: IpNet, groups: &[Id]) -> String {
     format!("Run `openstack security group rule create{family} --protocol any --remote-ip {source} {}`", listed(group))
 }
 
-/// A stateless group lets no reply through by itself, and Neutron refuses it beside a stateful one on a port.
+/// Reports a stateless security group. Such a group does not admit replies by itself, and Neutron does not allow it on
+/// a port together with a stateful one.
 pub fn stateless(groups: &[SecurityGroup], settings: &ControllerSettings) -> Option<Finding> {
     let Identity { id, name, .. } = &groups.iter().find(|group| group.stateful == Some(false))?.identity;
     let (verdict, effect) = match settings.enforce_policies {
@@ -180,7 +183,8 @@ pub fn stateless(groups: &[SecurityGroup], settings: &ControllerSettings) -> Opt
     Some(verdict.on("Security group", format!("{name:?} in pod_security_groups is stateless, so {effect}. {remedy}.")))
 }
 
-/// `is_needed`: Kuryr itself sends from these ranges, for probes or for pods that a policy selects.
+/// Checks that the pods' security groups let traffic out, and admit the pods' `ranges`. `is_needed` says that Kuryr
+/// itself sends from those ranges, for probes or for pods that a policy selects.
 pub fn pod_rule(ranges: &[IpNet], groups: &[Id], rules: &[GroupRule], is_needed: bool) -> Finding {
     let lets_out = |range: &&IpNet| {
         rules.iter().any(|it| (it.rule.direction, it.rule.ethertype) == (Direction::Egress, Family::of(range.addr())))
@@ -193,7 +197,7 @@ pub fn pod_rule(ranges: &[IpNet], groups: &[Id], rules: &[GroupRule], is_needed:
         return Failed
             .on("Security group", format!("No rule of pod_security_groups lets {family:?} out. Run `{remedy}`."));
     }
-    // A rule that names the group itself serves, as long as every caller is in it.
+    // A rule that admits the security group's own members is enough, as long as every caller is a member.
     let admits_members = rules.iter().any(|it| it.rule.remote_group_id.as_ref().is_some_and(|id| groups.contains(id)));
     match range_shut_out(ranges, rules).filter(|_| is_needed || !admits_members) {
         None => Ok.on("Security group", "it admits the pods"),
@@ -204,7 +208,7 @@ pub fn pod_rule(ranges: &[IpNet], groups: &[Id], rules: &[GroupRule], is_needed:
     }
 }
 
-/// An amphora calls its members from an address that Neutron gave it on one of `subnets`.
+/// Checks that the pods admit amphorae, which call their members from an address that Neutron allocated on `subnets`.
 pub fn amphora_rule(subnets: &[Subnet], groups: &[Id], rules: &[GroupRule]) -> Finding {
     match subnets.iter().find(|subnet| range_shut_out(&allocated(subnet), rules).is_some()) {
         None => Ok.on("Amphora's traffic", "pod_security_groups admits it"),
@@ -215,15 +219,16 @@ pub fn amphora_rule(subnets: &[Subnet], groups: &[Id], rules: &[GroupRule]) -> F
     }
 }
 
-/// `agents` is empty if Neutron keeps them from this user.
-pub fn hosts(nodes: &[Node], reports: &[KuryrNode], agents: &[Agent]) -> Vec<Finding> {
+/// Checks that each node has reported its host name, and has a live agent in Neutron. `agents` is empty if Neutron
+/// hides the agents from this user.
+pub fn hosts(nodes: &[Node], kuryr_nodes: &[KuryrNode], agents: &[Agent]) -> Vec<Finding> {
     let mut by_error = BTreeMap::<&str, Vec<String>>::new();
-    let mut orphaned = Vec::new();
+    let mut without_parent = Vec::new();
     for name in nodes.iter().filter(|node| !node.is_dead()).map(|node| node.key().name) {
-        let report = reports.iter().find(|it| it.name() == name);
-        let host = report.map_or("", |it| &it.status.host.neutron_host);
-        let nesting = report.and_then(|it| it.spec.nesting.as_ref());
-        orphaned.extend(nesting.and_then(|it| it.usable_parent().err()).map(|error| Failed.on("Nodes", error)));
+        let kuryr_node = kuryr_nodes.iter().find(|it| it.name() == name);
+        let host = kuryr_node.map_or("", |it| &it.status.host.neutron_host);
+        let nesting = kuryr_node.and_then(|it| it.spec.nesting.as_ref());
+        without_parent.extend(nesting.and_then(|it| it.usable_parent().err()).map(|error| Failed.on("Nodes", error)));
         let own = Vec::from_iter(agents.iter().filter(|agent| agent.host == host));
         let error = match () {
             () if host.is_empty() => "kuryr-daemon has never reported. Start it there, and run `kuryrctl doctor` there",
@@ -242,15 +247,16 @@ pub fn hosts(nodes: &[Node], reports: &[KuryrNode], agents: &[Agent]) -> Vec<Fin
     let findings = by_error.iter().map(|(error, names)| Failed.on("Nodes", format!("On {}, {error}.", listed(names))));
     let known =
         if agents.is_empty() { "Neutron does not show us its agents" } else { "each has a live agent in Neutron" };
-    let known = if reports.iter().any(|it| it.spec.nesting.is_some()) {
+    let known = if kuryr_nodes.iter().any(|it| it.spec.nesting.is_some()) {
         &format!("{known}, or is a VM with a known port")
     } else {
         known
     };
-    or_well(findings.chain(orphaned), "Nodes", format!("{} reported; {known}", reports.len()))
+    or_well(findings.chain(without_parent), "Nodes", format!("{} reported; {known}", kuryr_nodes.len()))
 }
 
-/// What a process with this command line runs, past any interpreter. It may have rewritten the line as a title.
+/// Returns the program that a command line runs, skipping a Python interpreter and its flags. A process may have
+/// rewritten its command line as a title, such as `ovn-controller: monitoring pid 7`.
 pub fn program_of(command_line: &str) -> Option<&str> {
     let mut names = command_line.split(['\0', ' ']).filter_map(|word| word.rsplit('/').next());
     names.find(|name| !name.contains("python") && !name.starts_with('-')).map(|name| name.trim_end_matches(':'))
@@ -264,7 +270,8 @@ pub struct Tunnel {
     pub link_mtu: u32,
 }
 
-/// Whether the pod network is tunnelled cannot be told on a node, so this only warns.
+/// Checks that the pods' MTU fits into the tunnels. This only warns, because a node cannot tell whether the pod network
+/// is tunnelled.
 pub fn underlay_mtu(pods: Option<u32>, tunnels: &[Tunnel]) -> Finding {
     let Some(pods) = pods.filter(|_| !tunnels.is_empty()) else {
         return Skipped.on("Tunnel MTU", "the node has no port yet, or no tunnel");
@@ -286,7 +293,7 @@ pub fn underlay_mtu(pods: Option<u32>, tunnels: &[Tunnel]) -> Finding {
     Warning.on("Tunnel MTU", format!("{cause}. {remedy}."))
 }
 
-/// `first`: the file that a runtime takes, and its text.
+/// Checks the CNI configuration. `first` holds the path and the text of the file that a runtime would use.
 pub fn cni_directory(directory: &Path, first: Option<(&Path, &str)>, plugin: &str) -> Finding {
     const SUBJECT: &str = "CNI directory";
     match first.map(|(path, text)| (path.display(), text, text.parse::<serde_json::Value>())) {
@@ -304,7 +311,8 @@ pub fn cni_directory(directory: &Path, first: Option<(&Path, &str)>, plugin: &st
     }
 }
 
-/// A runtime looks where the plugins are that it came with: the directories `in_use`.
+/// Checks that our plugin is installed in each directory of `in_use`. Those hold the plugins that came with the
+/// runtime, so the runtime looks there.
 pub fn plugin(installed: &[&str], in_use: &[&str]) -> Finding {
     match in_use.iter().find(|it| !installed.contains(it)).or(installed.is_empty().then_some(&"/opt/cni/bin")) {
         None => Ok.on("CNI plugin", format!("in {}", listed(installed))),
@@ -334,7 +342,7 @@ mod tests {
     }
 
     #[test]
-    fn credentials_draw_a_warning_in_their_last_thirty_days() {
+    fn credentials_get_a_warning_in_their_last_thirty_days() {
         let now = Timestamp::UNIX_EPOCH;
         let after = |hours| expiry("", Some(now + SignedDuration::from_hours(hours)), now, "Renew").verdict;
         assert_eq!([0, 1, 720, 721].map(after), [Failed, Warning, Warning, Ok]);
@@ -363,7 +371,7 @@ mod tests {
     }
 
     #[test]
-    fn a_quota_counts_only_where_the_settings_draw_on_it() {
+    fn a_quota_counts_only_where_the_settings_use_it() {
         let settings = crate::testing::controller_settings();
         let with =
             |name: &str, free| quotas(&[(name.into(), Room { total: 50, free })].into(), Some(&id("p")), &settings);
@@ -398,7 +406,7 @@ mod tests {
     fn kube_proxy_serves_only_if_it_is_on_every_node() {
         let mut with: KuryrNode = serde_json::from_str(crate::testing::STORED_NODE).unwrap();
         with.spec.node_interface.as_mut().unwrap().kube_proxy = true;
-        let verdict = |reports: &[&KuryrNode]| kube_proxy("", reports.iter().copied()).map(|it| it.verdict);
+        let verdict = |nodes: &[&KuryrNode]| kube_proxy("", nodes.iter().copied()).map(|it| it.verdict);
         let without = KuryrNode::default();
         assert_eq!(
             [verdict(&[&with]), verdict(&[&with, &without]), verdict(&[&without])],
@@ -407,7 +415,7 @@ mod tests {
     }
 
     #[test]
-    fn a_look_at_an_agent_is_not_the_agent() {
+    fn a_process_that_only_mentions_an_agent_is_not_the_agent() {
         let lines =
             ["ovn-controller: monitoring pid 7", "/usr/bin/python3\0-s\0/usr/bin/agent\0", "tail\0/log/ovn-controller"];
         assert_eq!(lines.map(program_of), ["ovn-controller", "agent", "tail"].map(Some));

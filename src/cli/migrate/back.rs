@@ -1,4 +1,4 @@
-//! `kuryrctl migrate back`: removes what the Python Kuryr would leak or trip over.
+//! `kuryrctl migrate back`: removes what the Python Kuryr would leak or fail on.
 
 use std::collections::HashSet;
 
@@ -36,16 +36,18 @@ impl Back {
                 )
                 .into());
             }
-            let choosy =
-                Vec::from_iter(inventory.objects.records.iter().filter(|record| record.status.choices.is_some()));
-            if !choosy.is_empty() {
-                let pods = listed(choosy.iter().map(|record| record.key()));
+            let with_options =
+                Vec::from_iter(inventory.objects.records.iter().filter(|it| it.status.choices.is_some()));
+            if !with_options.is_empty() {
+                let pods = listed(with_options.iter().map(|it| it.key()));
                 let cause = "The Python Kuryr would delete or leak what these pods have got by their annotations";
                 return Err(format!("{cause}: {pods}. Replace them without those, while kuryr-controller runs").into());
             }
-            if let Some(record) = inventory.objects.ingress_records.first() {
-                let cause =
-                    format!("The Python Kuryr would not tend the load balancer of IngressClass {}", record.key());
+            if let Some(kuryr_ingress) = inventory.objects.ingress_records.first() {
+                let cause = format!(
+                    "The Python Kuryr would not tend the load balancer of IngressClass {}",
+                    kuryr_ingress.key()
+                );
                 return Err(format!("{cause}. Delete the class, while kuryr-controller runs").into());
             }
             hand_back_ports(&admin, &inventory, &own_ports).await?;
@@ -65,9 +67,10 @@ fn own_ports(inventory: &Appraisal) -> Vec<&PortOwnership> {
     inventory.resources.ports.iter().filter(|port| ids.contains(&port.id)).collect()
 }
 
-/// That Kuryr passes a port from pod to pod, after which a mark would name the wrong owner.
+/// Deletes our pools and idle ports, and removes our mark from the ports in use. The Python Kuryr passes a port from
+/// pod to pod, after which the mark would name the wrong owner.
 async fn hand_back_ports(admin: &AdminContext, inventory: &Appraisal, ports: &[&PortOwnership]) -> Result<(), Failure> {
-    let in_use: HashSet<Id> = inventory.objects.records.iter().flat_map(|record| record.ports()).collect();
+    let in_use: HashSet<Id> = inventory.objects.records.iter().flat_map(|it| it.ports()).collect();
     let (kept, idle): (Vec<&PortOwnership>, Vec<_>) = ports.iter().partition(|port| in_use.contains(&port.id));
     let_go(&admin.cluster, &inventory.objects.pools, kuryr_port_pool::FINALIZER).await?;
     let idle: Vec<Port> = admin.neutron.list_any("id", &Vec::from_iter(idle.iter().map(|port| &port.id))).await?;
@@ -79,23 +82,28 @@ async fn hand_back_ports(admin: &AdminContext, inventory: &Appraisal, ports: &[&
     Ok(())
 }
 
-/// That Kuryr would keep our additions, and they would be wrong by the next takeover.
+/// Removes our own fields from the custom resources. The Python Kuryr would keep them without updating them, so they
+/// would be stale at the next takeover.
 async fn hand_back_records(admin: &AdminContext, Appraisal { objects, .. }: &Appraisal) -> Result<(), Failure> {
     let cluster = &admin.cluster;
-    for record in objects.records.iter().filter(|it| it.status.pool.is_some() || it.status.security_groups.is_some()) {
+    for kuryr_port in
+        objects.records.iter().filter(|it| it.status.pool.is_some() || it.status.security_groups.is_some())
+    {
         let changes = json!({"status": {"pool": null, "securityGroups": null}});
-        unless_gone(cluster.patch::<KuryrPort>(&record.key(), Patch::Merge(changes)).await)?;
+        unless_gone(cluster.patch::<KuryrPort>(&kuryr_port.key(), Patch::Merge(changes)).await)?;
     }
-    for record in objects.balancers.iter().filter(|record| record.status.settled.is_some()) {
+    for load_balancer in objects.balancers.iter().filter(|it| it.status.settled.is_some()) {
         let changes = json!({"status": {"settled": null}});
-        unless_gone(cluster.patch::<KuryrLoadBalancer>(&record.key(), Patch::Merge(changes)).await)?;
+        unless_gone(cluster.patch::<KuryrLoadBalancer>(&load_balancer.key(), Patch::Merge(changes)).await)?;
     }
-    // It cannot read rules that name a group, and makes a new group for a policy that has no record.
-    let ours = Vec::from_iter(objects.policy_records.iter().filter(|record| !record.is_inherited()).cloned());
+    // The Python Kuryr cannot read rules that name a security group, so our KuryrNetworkPolicies are deleted. It
+    // creates a new security group for each policy that has none.
+    let ours = Vec::from_iter(objects.policy_records.iter().filter(|it| !it.is_inherited()).cloned());
     Ok(let_go(cluster, &ours, kuryr_network_policy::FINALIZER).await?)
 }
 
-/// Our rules name our groups, so no port may leave one while a pod depends on those rules.
+/// Deletes our security groups, but only once each of their ports also has another one. Our rules refer to our
+/// groups, so no port may leave one while a pod depends on those rules.
 async fn remove_groups(admin: &AdminContext) -> Result<(), Failure> {
     let inventory = admin.appraise().await?;
     let groups: HashSet<_> = marked(&inventory, Kind::Group).map(|item| &item.id).collect();

@@ -1,29 +1,29 @@
-//! What this release will do differently to the objects of a running cluster.
+//! Prints which objects of a running cluster will work differently under this release.
 
 use std::sync::Arc;
 
-use super::plan as upgrade;
+use super::plan;
 use crate::api::ingress::IngressClass;
 use crate::api::network_policy::NetworkPolicy;
 use crate::api::neutron::Subnet;
 use crate::cli::Failure;
 use crate::cli::admin_context::{AdminContext, Appraisal};
 use crate::cli::output::{fact, say};
-use crate::features::ingress::plan as ingress;
+use crate::features::ingress;
 use crate::features::services::plan::admission::may_run_kube_proxy;
 use crate::features::services::plan::upgrade::{Running, affected_services, ungranted_beside_kube_proxy};
 use crate::shared::plan::upgrade::Change;
 use crate::shared::topology::controller::finder::Finder;
 
-/// Returns whether any object is affected.
+/// Prints the changes, and returns whether any object is affected.
 pub async fn tell(admin: &AdminContext, inventory: &Appraisal) -> Result<bool, Failure> {
     let AdminContext { settings, cluster, site, .. } = admin;
     let objects = &inventory.objects;
     let (policies, classes) = tokio::try_join!(cluster.list::<NetworkPolicy>(), cluster.list::<IngressClass>())?;
     let mut changes = [
-        upgrade::of_namespaces(objects, settings, site.project.as_ref()),
-        upgrade::of_pods(objects, settings),
-        upgrade::of_idle_policies(objects, &policies, settings),
+        plan::of_namespaces(objects, settings, site.project.as_ref()),
+        plan::of_pods(objects, settings),
+        plan::of_idle_policies(objects, &policies, settings),
         of_services(admin, inventory).await?,
         of_external_ips(admin, inventory),
         of_ingresses(admin, inventory, &classes).await?,
@@ -39,10 +39,10 @@ pub async fn tell(admin: &AdminContext, inventory: &Appraisal) -> Result<bool, F
     }
     fact("changes", &changes);
 
-    let mut notes = upgrade::new_features(objects, &classes, settings);
-    if upgrade::has_nodes_of_release_11(&objects.nodes) {
+    let mut notes = plan::new_features(objects, &classes, settings);
+    if plan::has_nodes_of_release_11(&objects.nodes) {
         let usual_rules = admin.neutron.list_any("security_group_id", &site.security_groups).await?;
-        notes.extend(upgrade::changed_paths(objects, &policies, &usual_rules, &site.families(), settings));
+        notes.extend(plan::changed_paths(objects, &policies, &usual_rules, &site.families(), settings));
     }
     if !notes.is_empty() {
         say("\nConsider also:");
@@ -95,7 +95,7 @@ async fn of_ingresses(
     classes: &[IngressClass],
 ) -> Result<Vec<Change>, Failure> {
     let AdminContext { settings, cluster, .. } = admin;
-    let records = owned(&inventory.objects.ingress_records);
+    let kuryr_ingresses = owned(&inventory.objects.ingress_records);
     let (ingresses, routes) = tokio::try_join!(cluster.list(), cluster.list_if_defined())?;
-    Ok(Vec::from_iter(ingress::upgrade::affected(classes, &ingresses, &routes, &records, settings)))
+    Ok(Vec::from_iter(ingress::plan::upgrade::affected(classes, &ingresses, &routes, &kuryr_ingresses, settings)))
 }

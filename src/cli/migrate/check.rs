@@ -1,4 +1,4 @@
-//! `kuryrctl migrate check`: what a takeover or an upgrade would do. It only reads.
+//! `kuryrctl migrate check`: says what a takeover or an upgrade would do. It changes nothing.
 
 use std::collections::HashMap;
 
@@ -32,7 +32,7 @@ impl Check {
         let admin = self.access.open().await?;
         let inventory = admin.appraise().await?;
         if let Some(leader) = current_leader(&admin.cluster).await? {
-            let pending = inventory.objects.policy_records.iter().filter(|record| record.is_inherited()).count();
+            let pending = inventory.objects.policy_records.iter().filter(|it| it.is_inherited()).count();
             let nodes = inventory.objects.kube_nodes.len().saturating_sub(inventory.objects.nodes.len());
             say(format!("Our controller has taken over: {leader:.200} holds the Lease."));
             say(format!("NetworkPolicies that still have the Python Kuryr's rules: {pending}."));
@@ -43,16 +43,16 @@ impl Check {
         self.tell_adoption(&admin, &inventory);
         tell_traffic(&admin, &inventory, &pods).await?;
         let is_affected = changes::tell(&admin, &inventory).await?;
-        let mut first = obstacles::find(&admin, &inventory, &pods).await?;
-        first.extend(quota::tell(&admin, &inventory).await?);
-        say(match (first.is_empty(), is_affected) {
+        let mut blockers = obstacles::find(&admin, &inventory, &pods).await?;
+        blockers.extend(quota::tell(&admin, &inventory).await?);
+        say(match (blockers.is_empty(), is_affected) {
             (true, false) => "\nThe takeover can go ahead.",
             (true, true) => "\nThe takeover can go ahead once you have cured or accepted each object's change above.",
             (false, _) => "\nBefore the takeover:",
         });
-        first.iter().for_each(|obstacle| say(format!("- {obstacle}")));
-        fact("obstacles", &first);
-        answer(first.is_empty() && !is_affected)
+        blockers.iter().for_each(|obstacle| say(format!("- {obstacle}")));
+        fact("obstacles", &blockers);
+        answer(blockers.is_empty() && !is_affected)
     }
 
     fn tell_adoption(&self, admin: &AdminContext, Appraisal { items, objects, .. }: &Appraisal) {
@@ -85,10 +85,10 @@ async fn tell_traffic(admin: &AdminContext, inventory: &Appraisal, pods: &[Pod])
         say("\nNo traffic will stop, since this kuryr.conf enforces no NetworkPolicies.");
         return Ok(());
     }
-    let records: HashMap<_, _> = inventory.objects.records.iter().map(|record| (record.key(), record)).collect();
+    let kuryr_ports: HashMap<_, _> = inventory.objects.records.iter().map(|it| (it.key(), it)).collect();
     let ports: HashMap<_, _> = inventory.resources.ports.iter().map(|port| (&port.id, port)).collect();
     let resident = |pod| {
-        let vif = records.get(&ObjectKey::of(kube::Resource::meta(pod)))?.primary_vif().ok()??;
+        let vif = kuryr_ports.get(&ObjectKey::of(kube::Resource::meta(pod)))?.primary_vif().ok()??;
         Some(Resident { pod, address: vif.addresses().next()?.addr(), groups: &ports.get(&vif.port)?.security_groups })
     };
     let residents = Vec::from_iter(pods.iter().filter_map(resident));

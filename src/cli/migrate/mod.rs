@@ -1,4 +1,5 @@
-//! `kuryrctl migrate`: from the Python Kuryr or the last release, and back to the Python Kuryr.
+//! `kuryrctl migrate`: checks a takeover from the Python Kuryr or an upgrade from the last release, and prepares the
+//! way back to the Python Kuryr.
 
 mod back;
 mod changes;

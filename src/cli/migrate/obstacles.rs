@@ -1,4 +1,4 @@
-//! What the Python Kuryr has left that cannot be adopted as it is.
+//! Finds what the Python Kuryr has left that cannot be adopted as it is.
 
 use std::collections::{HashMap, HashSet};
 
@@ -15,7 +15,7 @@ use crate::gc::plan::Kind;
 use crate::shared::load_balancer::plan::provider::choose_provider;
 use crate::shared::plan::grants::Granted;
 
-/// Where releases before Victoria kept a pod's port and a Service's balancer.
+/// Releases before Victoria kept a pod's port and a Service's load balancer in these annotations.
 const VIF_ANNOTATION: &str = "openstack.org/kuryr-vif";
 const OLD_BALANCER_ANNOTATION: &str = "openstack.org/kuryr-lbaas-spec";
 
@@ -31,24 +31,25 @@ struct KuryrNetPolicy {
 }
 api_resource!(KuryrNetPolicy, "openstack.org", "KuryrNetPolicy", "kuryrnetpolicies", NamespaceResourceScope);
 
-/// `None` if there are no such objects.
+/// Formats one obstacle with the affected objects and the remedy. Returns `None` if `names` is empty.
 pub fn obstacle(subject: &str, names: impl IntoIterator<Item = impl ToString>, remedy: &str) -> Option<String> {
     let mut names = Vec::from_iter(names.into_iter().map(|name| name.to_string()));
     names.sort();
     (!names.is_empty()).then(|| format!("{subject}: {}. {remedy}.", listed(names)))
 }
 
-fn annotated<K: Object>(objects: &[K], annotation: &str, recorded: &HashSet<ObjectKey>) -> Vec<ObjectKey> {
+fn annotated<K: Object>(objects: &[K], annotation: &str, converted: &HashSet<ObjectKey>) -> Vec<ObjectKey> {
     let has_it = |object: &&K| object.meta().annotations.as_ref().is_some_and(|all| all.contains_key(annotation));
     objects
         .iter()
         .filter(has_it)
         .map(|object| ObjectKey::of(object.meta()))
-        .filter(|key| !recorded.contains(key))
+        .filter(|key| !converted.contains(key))
         .collect()
 }
 
-/// The Python Kuryr's own role does not cover the kinds that it has dropped.
+/// Lists the objects of an obsolete kind. A refusal counts as none, because the Python Kuryr's own role does not cover
+/// the kinds that it has dropped.
 async fn obsolete<K: Object>(cluster: &Cluster) -> Result<Vec<String>, Error> {
     let objects = match cluster.list_if_defined::<K>().await {
         Err(Error::Forbidden(_)) => Vec::new(),
@@ -62,9 +63,9 @@ pub async fn find(admin: &AdminContext, inventory: &Appraisal, pods: &[Pod]) -> 
     let Appraisal { objects, resources, items } = inventory;
     let convert = "Run the Python Kuryr's Victoria release (3.0) once, which converts that";
     let old_pods = annotated(pods, VIF_ANNOTATION, &objects.records.iter().map(|it| it.key()).collect());
-    let recorded = objects.balancers.iter().map(|it| it.key()).collect();
-    let old_services = annotated(&cluster.list::<Service>().await?, OLD_BALANCER_ANNOTATION, &recorded);
-    let old_records = [obsolete::<KuryrNet>(cluster).await?, obsolete::<KuryrNetPolicy>(cluster).await?].concat();
+    let converted = objects.balancers.iter().map(|it| it.key()).collect();
+    let old_services = annotated(&cluster.list::<Service>().await?, OLD_BALANCER_ANNOTATION, &converted);
+    let old_resources = [obsolete::<KuryrNet>(cluster).await?, obsolete::<KuryrNetPolicy>(cluster).await?].concat();
     let unusable = objects.records.iter().filter_map(|it| Some(format!("{} ({})", it.key(), it.flaw()?)));
     let ours: HashSet<_> = items.iter().map(|item| &item.id).collect();
     let portless = objects
@@ -89,7 +90,11 @@ pub async fn find(admin: &AdminContext, inventory: &Appraisal, pods: &[Pod]) -> 
             old_services,
             &format!("{convert}. Or else delete their load balancers at the takeover, and they get new ones"),
         ),
-        obstacle("Records from a release before Victoria", old_records, &format!("{convert}. If it has, delete them")),
+        obstacle(
+            "Records from a release before Victoria",
+            old_resources,
+            &format!("{convert}. If it has, delete them"),
+        ),
         obstacle("Pods that this release cannot serve", unusable, "Move them to a driver that it has"),
         obstacle("Pods whose port is gone, or is not Kuryr's", portless.map(|it| it.key()), "Delete them"),
         obstacle(
@@ -100,7 +105,7 @@ pub async fn find(admin: &AdminContext, inventory: &Appraisal, pods: &[Pod]) -> 
     ];
     if admin.settings.services.enabled && !balancers.is_empty() {
         let settings = &admin.settings.services.balancers;
-        // With no provider named, each balancer stays on its own.
+        // If no provider is configured, each load balancer keeps the provider that it has.
         if settings.provider.value.is_some() {
             let (provider, _) = choose_provider(settings, &admin.octavia.providers().await?, None)?;
             let others = balancers.iter().filter(|it| !provider.is_like(&it.provider));

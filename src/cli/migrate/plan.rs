@@ -1,4 +1,4 @@
-//! What this release does to a running cluster that the Python Kuryr or release 11 did not.
+//! Works out how this release treats a running cluster differently from the Python Kuryr or release 11.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use crate::gc::plan::KubernetesObjects;
 use crate::shared::plan::upgrade::Change;
 use crate::shared::topology::plan::projects::{Asset, project_of};
 
-/// The namespaces that name a project which `allowed_projects` lacks.
+/// Returns a change for each namespace that names a project which is not in `allowed_projects`.
 pub fn of_namespaces(objects: &KubernetesObjects, settings: &ControllerSettings, usual: Option<&Id>) -> Vec<Change> {
     let refused = |namespace| {
         let assets = [Asset::Port, Asset::Network, Asset::Group, Asset::Balancer];
@@ -33,7 +33,8 @@ pub fn of_namespaces(objects: &KubernetesObjects, settings: &ControllerSettings,
     objects.namespaces.iter().map(Arc::as_ref).filter_map(refused).collect()
 }
 
-/// The running pods that name further networks which Kuryr has not given them, as where Multus does.
+/// Returns a change for each running pod that names further networks which Kuryr has not given it. That is the case
+/// where Multus serves them.
 pub fn of_pods(objects: &KubernetesObjects, settings: &ControllerSettings) -> Vec<Change> {
     if settings.drivers.further.is_none() {
         return Vec::new();
@@ -49,7 +50,7 @@ pub fn of_pods(objects: &KubernetesObjects, settings: &ControllerSettings) -> Ve
     pods.map(|pod| pod.key()).filter(|key| without.contains(key)).map(change).collect()
 }
 
-/// The policies that have had no effect so far, because the old `kuryr.conf` left them off by default.
+/// Returns a change for each NetworkPolicy that has had no effect so far, because earlier defaults left policies off.
 pub fn of_idle_policies(
     objects: &KubernetesObjects,
     policies: &[NetworkPolicy],
@@ -62,7 +63,7 @@ pub fn of_idle_policies(
     policies.iter().map(|policy| Change::new("NetworkPolicy", &policy.key(), "It will be enforced", remedy)).collect()
 }
 
-/// The features that these settings turn on, and of which the cluster shows no trace yet.
+/// Returns a note for each feature that these settings turn on, and that the cluster does not use yet.
 pub fn new_features(
     objects: &KubernetesObjects,
     classes: &[IngressClass],
@@ -83,18 +84,18 @@ pub fn new_features(
             "enabled_handlers without ingress",
         ),
     ];
-    let told = |(is_new, effect, way_out): (bool, &str, &str)| {
-        is_new.then(|| format!("{effect}, unless [kubernetes] has {way_out}."))
+    let note = |(is_new, effect, opt_out): (bool, &str, &str)| {
+        is_new.then(|| format!("{effect}, unless [kubernetes] has {opt_out}."))
     };
-    features.into_iter().filter_map(told).collect()
+    features.into_iter().filter_map(note).collect()
 }
 
 pub fn has_nodes_of_release_11(nodes: &[Arc<KuryrNode>]) -> bool {
     nodes.iter().any(|node| node.status.host.version.starts_with("11."))
 }
 
-/// Calls that release 11 let through or routed otherwise. No object says whether anybody makes them, so these are
-/// for the operator to judge. `usual_rules` are those of `pod_security_groups`.
+/// Returns notes on traffic that release 11 allowed or routed differently. No object says whether such traffic exists,
+/// so the operator must judge. `usual_rules` are the rules of `pod_security_groups`.
 pub fn changed_paths(
     objects: &KubernetesObjects,
     policies: &[NetworkPolicy],
@@ -196,7 +197,7 @@ mod tests {
     }
 
     #[test]
-    fn what_an_old_file_left_off_is_named_until_the_file_turns_it_off() {
+    fn a_feature_that_was_off_by_default_is_named_until_kuryr_conf_turns_it_off() {
         let objects = KubernetesObjects::default();
         let policies = [policy("deny", &["Ingress"])];
         let mut settings = controller_settings();

@@ -1,4 +1,4 @@
-//! How much more of each quota the takeover needs.
+//! Works out how much more of each Neutron quota the takeover needs.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use crate::features::policy::plan::{Environment, Snapshot, own_addresses, plan};
 use crate::gc::plan::{Kind, Standing};
 use crate::shared::topology::controller::finder::Finder;
 
-/// Prints the table, and returns what must be raised.
+/// Prints the table of quotas, and returns a message for each one that must be raised.
 pub async fn tell(admin: &AdminContext, inventory: &Appraisal) -> Result<Vec<String>, Failure> {
     let (groups, rules) = groups_and_rules(admin, inventory).await?;
     let needs = [
@@ -44,7 +44,8 @@ fn ports(AdminContext { settings, site, .. }: &AdminContext, Appraisal { objects
     (nodes * spares).saturating_sub(idle) + nodes * usize::from(settings.services.connect_nodes)
 }
 
-/// All of ours, since the Python Kuryr's stay until those are in place.
+/// Counts the security groups and rules that we will create. They all need free quota, because the Python Kuryr's stay
+/// until ours are in place.
 async fn groups_and_rules(
     admin: &AdminContext,
     Appraisal { objects, .. }: &Appraisal,
@@ -80,7 +81,8 @@ async fn groups_and_rules(
     let groups = planned.len();
     let rules = planned.values().map(|group| group.rule_count()).sum::<usize>();
     let node_interfaces = usize::from(settings.services.connect_nodes);
-    // A new group has Neutron's two rules at first, and each node that has a port is trusted by its address.
+    // Neutron adds two default rules to each new security group. Each node that has its own port also needs a rule for
+    // each of its addresses.
     Ok((
         groups + node_interfaces,
         rules + 2 * groups + node_interfaces * objects.kube_nodes.len() * environment.families.len(),

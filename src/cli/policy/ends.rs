@@ -1,4 +1,4 @@
-//! From the command's arguments to the connections that they mean.
+//! Resolves the arguments of `kuryrctl policy check` to the connections that they stand for.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -72,7 +72,7 @@ impl fmt::Display for Port {
     }
 }
 
-/// All that a name can stand for.
+/// The Kubernetes objects that a [`Name`] can refer to.
 #[derive(Default)]
 pub struct Cast {
     pods: Vec<Pod>,
@@ -95,10 +95,10 @@ fn subnets(node: &KuryrNode) -> impl Iterator<Item = &NodeInterfaceSubnet> {
 
 impl Cast {
     pub async fn gather(cluster: &Cluster, names: impl Iterator<Item = &Name>) -> Result<Self, Error> {
-        let mut cast = Self::default();
+        let mut resolver = Self::default();
         for name in names {
             match name {
-                Name::Pod(key) => cast.pods.extend(cluster.get(key).await?),
+                Name::Pod(key) => resolver.pods.extend(cluster.get(key).await?),
                 Name::Service(_) | Name::Address(_) => {
                     let (pods, services, slices, nodes) =
                         tokio::try_join!(cluster.list(), cluster.list(), cluster.list(), cluster.list())?;
@@ -107,13 +107,14 @@ impl Cast {
                 Name::Node | Name::Hidden => {}
             }
         }
-        if cast.pods.iter().any(is_on_host) {
-            cast.nodes = cluster.list().await?;
+        if resolver.pods.iter().any(is_on_host) {
+            resolver.nodes = cluster.list().await?;
         }
-        Ok(cast)
+        Ok(resolver)
     }
 
-    /// Each with the words for its far end. A Service gives one for each backend.
+    /// Returns the connections from `from` to `to`, each with a label for its destination. A Service gives one
+    /// connection for each backend.
     pub fn connections(
         &self,
         from: &Name,
@@ -145,7 +146,8 @@ impl Cast {
             seen_as: None,
         };
         let is_meant = |service: &&Service| match to {
-            // A pod's egress rules see a floating IP as a plain address.
+            // A pod's egress rules treat a floating IP as a plain address, so it means the Service only for other
+            // callers.
             Name::Address(address) => {
                 service.spec.cluster_ips.contains(address)
                     || (service.published.contains(&address.to_string()) && !matches!(from, End::Pod(..)))
@@ -188,7 +190,7 @@ impl Cast {
         }
     }
 
-    /// A pod on its node's network sends from the node's own port, if the node has one.
+    /// Returns the source of a pod's calls. A host-network pod sends from the node's own port, if the node has one.
     fn caller<'a>(&self, pod: &'a Pod, address: Option<IpAddr>) -> Result<End<'a>, String> {
         if !is_on_host(pod) {
             return Ok(End::Pod(pod, address));
@@ -204,7 +206,7 @@ impl Cast {
         ))
     }
 
-    /// What a Service's backends see of a pod whose node sends its calls through kube-proxy.
+    /// Returns the source that a Service's backends see, if the calling pod's node sends its calls through kube-proxy.
     fn behind_kube_proxy(&self, from: End<'_>, is_v6: bool) -> Option<End<'static>> {
         let End::Pod(pod, _) = from else { return None };
         let node = self.nodes.iter().find(|node| Some(node.name()) == node_of(pod) && node.uses_kube_proxy())?;
@@ -220,7 +222,7 @@ impl Cast {
     }
 
     fn at(&self, address: IpAddr) -> End<'_> {
-        // A finished pod still shows the address that another may have now.
+        // A finished pod still shows its address, which another pod may have by now.
         let is_finished =
             |pod: &Pod| matches!(pod.status.as_ref().and_then(|it| it.phase.as_deref()), Some("Succeeded" | "Failed"));
         let pod = self
@@ -255,7 +257,7 @@ mod tests {
     use crate::testing::{from, seeded};
 
     #[test]
-    fn a_call_is_judged_by_the_address_that_the_backend_sees() {
+    fn a_call_is_evaluated_by_the_address_that_the_backend_sees() {
         let pod = |name: &str, node: &str, address: &str| {
             json!({
                 "metadata": {"namespace": "shop", "name": name, "uid": name, "labels": {"app": name}},
@@ -272,7 +274,7 @@ mod tests {
                 "port": "p", "mac": "fa:16:3e:00:00:01", "bridge": "br-int", "subnets": [subnet], "serviceRanges": [],
                 "kubeProxy": kube_proxy,
             });
-            let cast = Cast {
+            let resolver = Cast {
                 pods: from(json!([
                     pod("db", "node1", "10.0.0.1"),
                     pod("web", "node2", "10.0.0.2"),
@@ -288,7 +290,7 @@ mod tests {
                 nodes: from(json!([{"metadata": {"name": "node2"}, "spec": {"uplink": node_interface}}])),
             };
             let found =
-                cast.connections(&caller.parse().unwrap(), &callee.parse().unwrap(), &"80".parse().unwrap(), false);
+                resolver.connections(&caller.parse().unwrap(), &callee.parse().unwrap(), &"80".parse().unwrap(), false);
             Evaluator { policies: &policies, namespaces: &[] }.judgement(&found.unwrap()[0].1).allows()
         };
         assert!(allows(false, "shop/web", "service/shop/db") && allows(true, "shop/web", "shop/db"));
@@ -302,7 +304,7 @@ mod tests {
         let web = json!({"namespace": "shop", "name": "web", "labels": {"kubernetes.io/service-name": "web"}});
         let endpoints = json!([{"addresses": ["10.0.0.1"]}, {"addresses": ["192.0.2.1"]}]);
         let floating = json!({"loadBalancer": {"ingress": [{"ip": "203.0.113.9"}]}});
-        let cast = Cast {
+        let resolver = Cast {
             pods: from(json!([{"metadata": web, "status": {"podIPs": [{"ip": "10.0.0.1"}]}}])),
             services: from(
                 json!([{"metadata": web, "spec": {"clusterIPs": ["10.96.0.1"], "ports": [{"port": 80}]}, "status": floating}]),
@@ -311,9 +313,10 @@ mod tests {
             slices: from(json!([{"metadata": web, "ports": [{"port": 8080}], "endpoints": endpoints}])),
         };
         let ask = |from: &str, to: &str, port: &str| {
-            let found = cast.connections(&from.parse().unwrap(), &to.parse().unwrap(), &port.parse().unwrap(), false);
+            let found =
+                resolver.connections(&from.parse().unwrap(), &to.parse().unwrap(), &port.parse().unwrap(), false);
             found
-                .map(|found| Vec::from_iter(found.into_iter().map(|(words, _)| words)).join(" "))
+                .map(|found| Vec::from_iter(found.into_iter().map(|(label, _)| label)).join(" "))
                 .unwrap_or_else(|it| it)
         };
         assert_eq!(ask("node", "10.96.0.1", "80"), "10.96.0.1(web:8080) 10.96.0.1(192.0.2.1:8080)");
@@ -328,7 +331,10 @@ mod tests {
         #![proptest_config(seeded())]
 
         #[test]
-        fn what_is_read_is_written_back_to_the_same(name in "(svc/|node|hidden)?[a-z0-9/:.]{0,9}", port in "[0-9]{0,6}(/(udp|TCP|x|))?") {
+        fn what_is_read_is_written_back_to_the_same(
+            name in "(svc/|node|hidden)?[a-z0-9/:.]{0,9}",
+            port in "[0-9]{0,6}(/(udp|TCP|x|))?",
+        ) {
             if let Ok(read) = name.parse::<Name>() {
                 prop_assert_eq!(read.to_string().parse(), Ok(read));
             }

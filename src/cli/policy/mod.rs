@@ -1,4 +1,4 @@
-//! `kuryrctl policy check`: whether NetworkPolicies allow a connection, and which of them decides.
+//! `kuryrctl policy check`: says whether NetworkPolicies allow a connection, and which of them decides.
 
 mod ends;
 mod words;
@@ -31,7 +31,7 @@ pub struct Check {
     /// Such as 80, 53/udp or 9/sctp
     #[arg(required = true, value_delimiter = ',', num_args = 1, action = Set)]
     port: Vec<Port>,
-    /// Where both ends have both families
+    /// Check IPv6 where both ends have both IP families
     #[arg(short = '6', long)]
     ipv6: bool,
     #[command(flatten)]
@@ -41,16 +41,16 @@ pub struct Check {
 impl Check {
     pub async fn run(&self) -> Outcome {
         let cluster = self.kubeconfig.connect(&Sources::default()).await?;
-        let (policies, namespaces, cast) =
+        let (policies, namespaces, resolver) =
             tokio::try_join!(cluster.list(), cluster.list(), Cast::gather(&cluster, self.from.iter().chain(&self.to)))?;
-        let records = cluster.list_if_defined::<KuryrNetworkPolicy>().await?;
-        let judge = Evaluator { policies: &policies, namespaces: &namespaces };
+        let kuryr_policies = cluster.list_if_defined::<KuryrNetworkPolicy>().await?;
+        let evaluator = Evaluator { policies: &policies, namespaces: &namespaces };
         let mut rows = Vec::new();
         let mut judgements = Vec::new();
         for (from, to) in self.from.iter().flat_map(|from| self.to.iter().map(move |to| (from, to))) {
             for port in &self.port {
-                for (callee, connection) in cast.connections(from, to, port, self.ipv6)? {
-                    let judgement = judge.judgement(&connection);
+                for (callee, connection) in resolver.connections(from, to, port, self.ipv6)? {
+                    let judgement = evaluator.judgement(&connection);
                     let [outcome, egress, ingress] = words::of(&judgement);
                     let outcome =
                         cell(outcome).coloured(if judgement.allows() { Verdict::Ok } else { Verdict::Failed });
@@ -67,12 +67,12 @@ impl Check {
             }
         }
         table("connections", ["FROM", "TO", "PORT", "VERDICT", "EGRESS", "INGRESS"], rows);
-        words::caveats(&judgements, &records).iter().for_each(|caveat| say(format!("\n{caveat}")));
+        words::caveats(&judgements, &kuryr_policies).iter().for_each(|caveat| say(format!("\n{caveat}")));
         for end in self.from.iter().chain(&self.to) {
             let Name::Pod(pod) = end else { continue };
-            // Whoever may not read the records still gets the verdicts.
-            let record = cluster.pick::<KuryrPort>(pod).await.ok().flatten();
-            if let Some(gap) = record.as_ref().and_then(gap_in_policies) {
+            // An error is ignored, so that a user who may not read KuryrPorts still gets the verdicts.
+            let kuryr_port = cluster.pick::<KuryrPort>(pod).await.ok().flatten();
+            if let Some(gap) = kuryr_port.as_ref().and_then(gap_in_policies) {
                 say(format!("\nThe verdicts on {pod} may not hold. {gap}"));
             }
         }

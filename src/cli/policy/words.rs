@@ -1,4 +1,4 @@
-//! A judgement in words.
+//! Puts the policy evaluator's results into words.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,7 @@ fn name(policy: &NetworkPolicy) -> String {
     ObjectKey::of(&policy.metadata).to_string()
 }
 
-/// The outcome, and the reasons for egress and for ingress.
+/// Returns the outcome, the reason for egress, and the reason for ingress.
 pub fn of(judgement: &Judgement<'_>) -> [String; 3] {
     let reason = |ruling: &Ruling<'_>| match ruling {
         Ruling::NoPod => "not a pod".into(),
@@ -30,14 +30,14 @@ pub fn of(judgement: &Judgement<'_>) -> [String; 3] {
     ]
 }
 
-/// Where traffic may differ from what the deciding policies say.
-pub fn caveats(judgements: &[Judgement<'_>], records: &[KuryrNetworkPolicy]) -> Vec<String> {
+/// Returns notes on where real traffic may differ from what the deciding policies say.
+pub fn caveats(judgements: &[Judgement<'_>], kuryr_policies: &[KuryrNetworkPolicy]) -> Vec<String> {
     let deciding =
         judgements.iter().flat_map(|judgement| judgement.egress.policies().iter().chain(judgement.ingress.policies()));
     let mut caveats = Vec::new();
     for (name, policy) in BTreeMap::from_iter(deciding.map(|policy| (name(policy), policy))) {
         let status =
-            records.iter().map(|it| &it.status).find(|it| Some(&it.policy_uid) == policy.metadata.uid.as_ref());
+            kuryr_policies.iter().map(|it| &it.status).find(|it| Some(&it.policy_uid) == policy.metadata.uid.as_ref());
         let caveat = match status {
             None => "It is not enforced, or not yet. See `kubectl describe networkpolicy`.".into(),
             Some(status) if status.policy_generation != policy.metadata.generation => {

@@ -1,4 +1,4 @@
-//! `kuryrctl status`: the whole cluster's network on one screen.
+//! `kuryrctl status`: shows the whole cluster's network on one screen.
 
 pub mod plan;
 
@@ -6,13 +6,12 @@ use std::collections::{BTreeMap, HashMap};
 
 use futures::{StreamExt, stream};
 
-use self::plan as overview;
 use self::plan::{Ownership, Scene, Stuck};
 use super::access::{Kubeconfig, controller_settings, warnings};
-use super::doctor::{or_failure, plan as checks, stopped_collector};
+use super::doctor::{or_failure, stopped_collector};
 use super::output::{cell, fact, findings, heading, is_json, patiently, say, table};
 use super::probe::Prober;
-use super::{Outcome, answer};
+use super::{Outcome, answer, doctor};
 use crate::api::findings::{Answer, Finding};
 use crate::api::kuryr_node::{KuryrNode, Node};
 use crate::api::neutron::Agent;
@@ -25,7 +24,7 @@ use crate::shared::topology::controller::finder::find_site;
 
 const PROBES_AT_ONCE: usize = 128;
 const MOST_STUCK_SHOWN: usize = 10;
-/// More are counted.
+/// A longer list of names is shown as a count.
 const MOST_NAMES_SHOWN: usize = 3;
 
 #[derive(clap::Args)]
@@ -46,53 +45,61 @@ impl Status {
         let gather = async {
             tokio::join!(living(&cluster), scene(&cluster, &prober, wants_balancers), of_cloud(&cluster, &settings))
         };
-        let (controllers, scene, (of_cloud, agents)) = patiently("Looking at the cluster", gather).await;
-        let scene = match scene {
+        let (controllers, state, (cloud_findings, agents)) = patiently("Looking at the cluster", gather).await;
+        let state = match state {
             Err(Error::Forbidden(cause)) => Err(format!("{cause}. Pass an administrator's --kubeconfig"))?,
-            scene => scene?,
+            state => state?,
         };
-        let parts = scene.parts();
+        let sections = state.parts();
         let Living { leader, members } = controllers?;
-        let owners = scene.owners(&members);
+        let owners = state.owners(&members);
         fact("leader", &leader);
         fact(
             "counts",
-            BTreeMap::from_iter(parts.iter().map(|part| (part.finding.subject.to_lowercase(), &part.tally))),
+            BTreeMap::from_iter(
+                sections.iter().map(|section| (section.finding.subject.to_lowercase(), &section.tally)),
+            ),
         );
 
-        let mut lines = vec![overview::controllers(leader, &members)];
+        let mut lines = vec![plan::controllers(leader, &members)];
         if let Ok(settings) = settings {
             let own = prober.ask_here(settings.ports.health.value).await;
             lines.extend((own != Answer::Down).then(|| own.of_local("Controller here", "kuryr-controller")));
         }
-        lines.extend(parts.iter().map(|part| part.finding.clone()));
-        let reported = scene.nodes.into_iter().filter_map(|(node, report, _)| Some((node, report?)));
-        let (nodes, reports): (Vec<_>, Vec<_>) = reported.unzip();
-        lines.extend(checks::hosts(&nodes, &reports, &agents).into_iter().filter(Finding::has_failed).chain(of_cloud));
+        lines.extend(sections.iter().map(|section| section.finding.clone()));
+        let reported = state.nodes.into_iter().filter_map(|(node, kuryr_node, _)| Some((node, kuryr_node?)));
+        let (nodes, kuryr_nodes): (Vec<_>, Vec<_>) = reported.unzip();
+        lines.extend(
+            doctor::plan::hosts(&nodes, &kuryr_nodes, &agents)
+                .into_iter()
+                .filter(Finding::has_failed)
+                .chain(cloud_findings),
+        );
         findings("summary", &lines);
         show_owners(&owners);
-        show_stuck(&Vec::from_iter(parts.iter().flat_map(|part| &part.stuck)));
+        show_stuck(&Vec::from_iter(sections.iter().flat_map(|section| &section.stuck)));
         answer(!lines.iter().any(Finding::has_failed))
     }
 }
 
 async fn scene(cluster: &Cluster, prober: &Prober, wants_balancers: bool) -> Result<Scene, Error> {
-    let (nodes, reports): (Vec<Node>, Vec<KuryrNode>) = tokio::try_join!(cluster.list(), cluster.list_if_defined())?;
-    let reports = HashMap::<_, _>::from_iter(reports.into_iter().map(|report| (report.name().to_owned(), report)));
+    let (nodes, kuryr_nodes): (Vec<Node>, Vec<KuryrNode>) =
+        tokio::try_join!(cluster.list(), cluster.list_if_defined())?;
+    let kuryr_nodes = HashMap::<_, _>::from_iter(kuryr_nodes.into_iter().map(|it| (it.name().to_owned(), it)));
     let probe = async |node: Node| {
-        let report = reports.get(&node.key().name).cloned();
-        let answer = prober.ask_daemon(&node, report.as_ref(), "ready").await;
-        (node, report, answer)
+        let kuryr_node = kuryr_nodes.get(&node.key().name).cloned();
+        let answer = prober.ask_daemon(&node, kuryr_node.as_ref(), "ready").await;
+        (node, kuryr_node, answer)
     };
     let nodes = stream::iter(nodes).map(probe).buffered(PROBES_AT_ONCE).collect().await;
     let (pods, services, policies) = tokio::try_join!(cluster.list(), cluster.list(), cluster.list())?;
-    let (ports, pools, balancers, policy_records) = tokio::try_join!(
+    let (ports, pools, balancers, kuryr_policies) = tokio::try_join!(
         cluster.list_if_defined(),
         cluster.list_if_defined(),
         cluster.list_if_defined(),
         cluster.list_if_defined()
     )?;
-    let ingress_records = cluster.list_if_defined().await?;
+    let kuryr_ingresses = cluster.list_if_defined().await?;
     let warnings = warnings(cluster, "").await;
     Ok(Scene {
         now: clock::now(),
@@ -103,31 +110,31 @@ async fn scene(cluster: &Cluster, prober: &Prober, wants_balancers: bool) -> Res
         pools,
         services,
         balancers,
-        ingress_records,
+        ingress_records: kuryr_ingresses,
         policies,
-        policy_records,
+        policy_records: kuryr_policies,
         warnings,
     })
 }
 
-/// What OpenStack has to tell, and Neutron's agents if it shows them.
+/// Returns the findings about OpenStack, and Neutron's agents if this user may list them.
 async fn of_cloud(cluster: &Cluster, settings: &Result<ControllerSettings, Finding>) -> (Vec<Finding>, Vec<Agent>) {
     let (settings, mut agents) = match settings {
         Ok(settings) => (settings, Vec::new()),
         Err(why) => return (vec![why.clone()], Vec::new()),
     };
-    let look = async {
+    let check = async {
         let session = Session::new(settings.cloud.clone())?;
         let site = find_site(&session, &settings.pods).await?;
         let neutron = Neutron::new(session);
         let project = site.project.as_ref();
         agents = neutron.list(&[]).await.unwrap_or_default();
         let (quotas, subnets) = tokio::join!(neutron.quotas(project), neutron.address_rooms(&site));
-        let quotas = or_failure("Quota", quotas.map(|rooms| checks::quotas(&rooms, project, settings)));
-        let addresses = or_failure("Addresses", subnets.map(|subnets| checks::addresses(&subnets)));
+        let quotas = or_failure("Quota", quotas.map(|rooms| doctor::plan::quotas(&rooms, project, settings)));
+        let addresses = or_failure("Addresses", subnets.map(|subnets| doctor::plan::addresses(&subnets)));
         Ok([quotas, addresses, Vec::from_iter(stopped_collector(settings, cluster, &neutron, project).await)].concat())
     };
-    (or_failure("OpenStack", look.await), agents)
+    (or_failure("OpenStack", check.await), agents)
 }
 
 fn show_owners(owners: &[Ownership]) {

@@ -1,4 +1,4 @@
-//! What `kuryrctl status` says: a line for each part of the cluster's network, and what is stuck.
+//! Decides what `kuryrctl status` says: a line for each part of the cluster's network, and the objects that are stuck.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -23,16 +23,16 @@ use crate::api::service::Service;
 use crate::features::services::plan::explain::kube_proxy;
 use crate::shared::plan::explain::UNENFORCED;
 
-/// What has waited longer is stuck, even if nothing has said why.
+/// An object that has waited for the controller for this long counts as stuck, even without a warning Event.
 const TIMEOUT: SignedDuration = SignedDuration::from_secs(30);
 const NO_REASON: &str = "Nothing has said why. Check that kuryr-controller runs.";
 
 #[derive(Default)]
 pub struct Scene {
     pub now: Timestamp,
-    /// The controller's settings are at hand, and ask for them.
+    /// Whether the controller's settings could be read, and enable load balancers for Services.
     pub wants_balancers: bool,
-    /// Each with its KuryrNode, and what its daemon says.
+    /// Each Node with its KuryrNode and its daemon's answer.
     pub nodes: Vec<(Node, Option<KuryrNode>, Answer)>,
     pub pods: Vec<Pod>,
     pub ports: Vec<KuryrPort>,
@@ -47,13 +47,13 @@ pub struct Scene {
 
 #[derive(Debug, PartialEq)]
 pub struct Stuck {
-    /// As `kuryrctl explain` calls it.
+    /// The kind, as `kuryrctl explain` spells it.
     pub kind: &'static str,
     pub name: String,
     pub cause: String,
 }
 
-/// How many of a kind are as they should be.
+/// How many objects of a kind are healthy, and how many there are.
 #[derive(Debug, PartialEq, Serialize)]
 pub struct Tally {
     pub well: usize,
@@ -66,7 +66,7 @@ pub struct Part {
     pub stuck: Vec<Stuck>,
 }
 
-/// What one of the active controllers looks after.
+/// What one of the active controllers owns.
 pub struct Ownership {
     pub host: String,
     pub is_lead: bool,
@@ -98,8 +98,8 @@ pub fn controllers(leader_host: Option<String>, members: &Membership) -> Finding
             .on("Controller", format!("those on {hosts} are active, and one is about to take the lead"));
     }
     finding.detail += &format!(", of {} active", members.len());
-    let leads = members.values().find(|member| member.assignment.lead).map(|lead| &lead.settings);
-    let differing = members.iter().filter(|(_, member)| Some(&member.settings) != leads);
+    let leader_settings = members.values().find(|member| member.assignment.lead).map(|lead| &lead.settings);
+    let differing = members.iter().filter(|(_, member)| Some(&member.settings) != leader_settings);
     let differing = listed(BTreeSet::from_iter(differing.map(|(identity, _)| host_of(identity))));
     let owned = BTreeSet::from_iter(members.values().flat_map(|member| member.assignment.shards()));
     let remark = match () {
@@ -116,7 +116,12 @@ pub fn controllers(leader_host: Option<String>, members: &Membership) -> Finding
     finding
 }
 
-fn part(subject: &str, kind: &'static str, states: impl Iterator<Item = (ObjectKey, State)>, are_well: &str) -> Part {
+fn part(
+    subject: &str,
+    kind: &'static str,
+    states: impl Iterator<Item = (ObjectKey, State)>,
+    healthy_phrase: &str,
+) -> Part {
     let mut tally = Tally { well: 0, all: 0 };
     let mut stuck = Vec::new();
     for (key, state) in states {
@@ -127,7 +132,8 @@ fn part(subject: &str, kind: &'static str, states: impl Iterator<Item = (ObjectK
             State::Stuck(cause) => stuck.push(Stuck { kind, name: key.to_string(), cause }),
         }
     }
-    let detail = if tally.all == 0 { "none".into() } else { format!("{} of {} {are_well}", tally.well, tally.all) };
+    let detail =
+        if tally.all == 0 { "none".into() } else { format!("{} of {} {healthy_phrase}", tally.well, tally.all) };
     Part { finding: if stuck.is_empty() { Verdict::Ok } else { Verdict::Failed }.on(subject, detail), tally, stuck }
 }
 
@@ -142,7 +148,7 @@ impl Scene {
 
     pub fn owners(&self, members: &Membership) -> Vec<Ownership> {
         let nodes = self.nodes.iter().map(|(node, ..)| node.key().name).map(|name| (Shard::of_node(&name), name));
-        let services = self.balancers.iter().map(|record| (record.shard(), record.key().to_string()));
+        let services = self.balancers.iter().map(|it| (it.shard(), it.key().to_string()));
         let classes =
             self.ingress_records.iter().map(|it| it.key().name).map(|name| (Shard::of_ingress_class(&name), name));
         let all: [Vec<_>; 3] = [nodes.collect(), services.collect(), classes.collect()];
@@ -168,7 +174,7 @@ impl Scene {
         since.as_ref().is_some_and(|since| since.0.duration_until(self.now) > TIMEOUT)
     }
 
-    /// Of an object that is not yet as it should be. `is_untouched`: the controller has not begun on it.
+    /// Returns the state of an object that is not ready. `is_untouched` says that the controller has not started on it.
     fn waiting(&self, object: &ObjectMeta, is_untouched: bool) -> State {
         match self.warnings.on(object).filter(|warning| warning.is_about_the_network()) {
             Some(warning) => State::Stuck(warning.message.clone()),
@@ -178,25 +184,28 @@ impl Scene {
     }
 
     fn nodes(&self) -> Part {
-        let state = |report: &Option<KuryrNode>, answer: &Answer| match (report, answer.clone().of("", "kuryr-daemon"))
-        {
-            (None, _) => {
-                State::Stuck("kuryr-daemon has never reported. Start it, and run `kuryrctl doctor` there.".into())
-            }
-            (_, finding) if finding.has_failed() => State::Stuck(finding.detail),
-            (Some(report), finding) => match report.error() {
-                Some(error) => State::Stuck(error.into()),
-                None if finding.verdict == Verdict::Ok => State::Well,
-                None => State::Underway,
-            },
-        };
+        let state =
+            |kuryr_node: &Option<KuryrNode>, answer: &Answer| match (kuryr_node, answer.clone().of("", "kuryr-daemon"))
+            {
+                (None, _) => {
+                    State::Stuck("kuryr-daemon has never reported. Start it, and run `kuryrctl doctor` there.".into())
+                }
+                (_, finding) if finding.has_failed() => State::Stuck(finding.detail),
+                (Some(kuryr_node), finding) => match kuryr_node.error() {
+                    Some(error) => State::Stuck(error.into()),
+                    None if finding.verdict == Verdict::Ok => State::Well,
+                    None => State::Underway,
+                },
+            };
         let living = || self.nodes.iter().filter(|(node, ..)| !node.is_dead());
-        let states = living().map(|(node, report, answer)| (node.key(), state(report, answer)));
+        let states = living().map(|(node, kuryr_node, answer)| (node.key(), state(kuryr_node, answer)));
         let mut nodes = part("Nodes", "node", states, "daemons are ready");
-        let versions =
-            BTreeSet::from_iter(living().filter_map(|(_, report, _)| Some(&report.as_ref()?.status.host.version)));
+        let versions = BTreeSet::from_iter(
+            living().filter_map(|(_, kuryr_node, _)| Some(&kuryr_node.as_ref()?.status.host.version)),
+        );
         nodes.finding.detail.extend((!versions.is_empty()).then(|| format!(", version {}", listed(versions))));
-        let silent = living().filter(|(_, report, answer)| report.is_some() && matches!(answer, Answer::Unknown(_)));
+        let silent =
+            living().filter(|(_, kuryr_node, answer)| kuryr_node.is_some() && matches!(answer, Answer::Unknown(_)));
         if let Some(names) = Some(listed(silent.map(|(node, ..)| node.key()))).filter(|names| !names.is_empty()) {
             nodes.finding.detail += &format!("; no answer from {names}, which is down or behind a firewall");
             nodes.finding.verdict = nodes.finding.verdict.max(Verdict::Warning);
@@ -205,9 +214,9 @@ impl Scene {
     }
 
     fn pods(&self) -> Part {
-        let records = HashMap::<_, _>::from_iter(self.ports.iter().map(|record| (record.key(), record)));
+        let kuryr_ports = HashMap::<_, _>::from_iter(self.ports.iter().map(|it| (it.key(), it)));
         let state = |pod: &Pod| {
-            let has_port = records.get(&pod.key()).is_some_and(|it| it.is_for(pod) && it.ports().next().is_some());
+            let has_port = kuryr_ports.get(&pod.key()).is_some_and(|it| it.is_for(pod) && it.ports().next().is_some());
             match self.warnings.on(&pod.metadata) {
                 Some(warning) if warning.reason == PORT_LOST => State::Stuck(warning.message.clone()),
                 _ if has_port && pod.has_network() => State::Well,
@@ -221,9 +230,9 @@ impl Scene {
             .ports
             .iter()
             .filter(|it| self.is_overdue(&it.metadata.deletion_timestamp) && !alive.contains(&it.key()));
-        for record in left {
+        for kuryr_port in left {
             let cause = "It is gone, and its port has not been released. See `journalctl -u kuryr-controller`.".into();
-            pods.stuck.push(Stuck { kind: "pod", name: record.key().to_string(), cause });
+            pods.stuck.push(Stuck { kind: "pod", name: kuryr_port.key().to_string(), cause });
             pods.finding.verdict = Verdict::Failed;
         }
         pods
@@ -237,8 +246,8 @@ impl Scene {
         };
         let mut pools = part("Pools", "pool", self.pools.iter().map(|pool| (pool.key(), state(pool))), "are full");
         let summaries = || self.pools.iter().map(|pool| &pool.status.summary);
-        let (ready, in_use): (usize, usize) =
-            (summaries().filter_map(|it| it.ready).sum(), summaries().filter_map(|it| it.in_use).sum());
+        let ready: usize = summaries().filter_map(|it| it.ready).sum();
+        let in_use: usize = summaries().filter_map(|it| it.in_use).sum();
         if !self.pools.is_empty() {
             pools.finding.detail += &format!("; {} ready, {in_use} in use", counted(ready, "port"));
         }
@@ -246,44 +255,46 @@ impl Scene {
     }
 
     fn balancers(&self) -> Part {
-        let records = HashMap::<_, _>::from_iter(self.balancers.iter().map(|record| (record.key(), record)));
-        let state = |service: &Service| match records.get(&service.key()).filter(|record| record.is_for(service)) {
-            Some(record) if record.status.settled.is_some() => State::Well,
-            record => self.waiting(&service.metadata, record.is_none()),
+        let load_balancers = HashMap::<_, _>::from_iter(self.balancers.iter().map(|it| (it.key(), it)));
+        let state = |service: &Service| match load_balancers.get(&service.key()).filter(|it| it.is_for(service)) {
+            Some(found) if found.status.settled.is_some() => State::Well,
+            found => self.waiting(&service.metadata, found.is_none()),
         };
-        let services = self.services.iter().filter(|service| service.needs_balancer() && !records.is_empty());
+        let services = self.services.iter().filter(|service| service.needs_balancer() && !load_balancers.is_empty());
         let mut all = part("Balancers", "service", services.map(|it| (it.key(), state(it))), "are settled");
-        if records.is_empty() {
-            let reports =
-                self.nodes.iter().filter(|(node, ..)| !node.is_dead()).filter_map(|(_, report, _)| report.as_ref());
+        if load_balancers.is_empty() {
+            let kuryr_nodes = self
+                .nodes
+                .iter()
+                .filter(|(node, ..)| !node.is_dead())
+                .filter_map(|(_, kuryr_node, _)| kuryr_node.as_ref());
             let verdict = if self.wants_balancers { Verdict::Failed } else { Verdict::Warning };
             let unserved =
                 verdict.on("Balancers", "There is none, and no node uses kube-proxy. Run `kuryrctl doctor`.");
-            all.finding = kube_proxy("Balancers", reports).unwrap_or(unserved);
+            all.finding = kube_proxy("Balancers", kuryr_nodes).unwrap_or(unserved);
         }
         all
     }
 
     fn ingress(&self) -> Part {
-        let state = |record: &KuryrIngress| match (&record.status.error, &record.status.settled) {
+        let state = |kuryr_ingress: &KuryrIngress| match (&kuryr_ingress.status.error, &kuryr_ingress.status.settled) {
             (Some(error), _) => State::Stuck(error.clone()),
             (None, Some(_)) => State::Well,
-            (None, None) => self.waiting(&record.metadata, record.status == IngressStatus::default()),
+            (None, None) => self.waiting(&kuryr_ingress.metadata, kuryr_ingress.status == IngressStatus::default()),
         };
         part("Ingress", "class", self.ingress_records.iter().map(|it| (it.key(), state(it))), "classes are settled")
     }
 
     fn policies(&self) -> Part {
-        let records =
-            HashMap::<_, _>::from_iter(self.policy_records.iter().map(|record| (record.key(), &record.status)));
-        let state = |policy: &NetworkPolicy| match records.get(&policy.key()) {
+        let statuses = HashMap::<_, _>::from_iter(self.policy_records.iter().map(|it| (it.key(), &it.status)));
+        let state = |policy: &NetworkPolicy| match statuses.get(&policy.key()) {
             Some(status) if status.has_applied(policy) => State::Well,
-            None if records.is_empty() => State::Underway,
-            record => self.waiting(&policy.metadata, record.is_none()),
+            None if statuses.is_empty() => State::Underway,
+            status => self.waiting(&policy.metadata, status.is_none()),
         };
         let mut policies =
             part("Policies", "policy", self.policies.iter().map(|it| (it.key(), state(it))), "are applied");
-        if records.is_empty() && !self.policies.is_empty() {
+        if statuses.is_empty() && !self.policies.is_empty() {
             policies.finding.detail += &format!(". {}", UNENFORCED);
             policies.finding.verdict = Verdict::Warning;
         }
@@ -331,16 +342,18 @@ mod tests {
     }
 
     #[test]
-    fn a_group_names_who_differs_and_work_that_nobody_has() {
-        let said = |assignment, settings: &str| {
+    fn differing_settings_and_unowned_shards_of_active_controllers_are_reported() {
+        let warning = |assignment, settings: &str| {
             let other = Member { settings: settings.into(), ..Member::default() };
             let members = [("a_1_1".into(), Member { assignment, ..Member::default() }), ("b_1_1".into(), other)];
             let finding = controllers(Some("a".into()), &members.into());
             (finding.verdict == Verdict::Warning).then_some(finding.detail)
         };
-        assert_eq!(said(Assignment::everything(), ""), None);
-        assert!(said(Assignment::everything(), "other").unwrap().contains("Settings on b differ"));
-        assert!(said(Assignment { lead: true, ..Assignment::default() }, "").unwrap().contains("have no controller"));
+        assert_eq!(warning(Assignment::everything(), ""), None);
+        assert!(warning(Assignment::everything(), "other").unwrap().contains("Settings on b differ"));
+        assert!(
+            warning(Assignment { lead: true, ..Assignment::default() }, "").unwrap().contains("have no controller")
+        );
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! The project, the controller's user and its login.
+//! Sets up the Keystone project and the controller's user, and writes that user's login into the configuration.
 
 mod roles;
 
@@ -32,22 +32,23 @@ const CA_FILE: &str = "kuryr-ca-bundle.crt";
 pub struct Project {
     pub id: Made,
     pub name: String,
-    /// The description of all that we make.
+    /// The description of every resource that `bootstrap` creates.
     pub signature: String,
 }
 
 fn new_password() -> Result<SecretString, Failure> {
     let random: [u8; 24] = generate(&SystemRandom::new()).map_err(|_| "The system gives no random numbers")?.expose();
-    // The start satisfies a rule that asks for every kind of character.
+    // The prefix satisfies a password rule that requires every class of character.
     Ok(format!("Kr8_{}", BASE64_URL_SAFE_NO_PAD.encode(random)).into())
 }
 
-/// The controller's login, made the administrator's way, since the files that it names may not be here.
+/// Combines the controller's credentials with the administrator's connection settings, because the files that the
+/// controller's login names may not exist on this machine.
 fn reached_like(admin: &Cloud, Cloud { credentials, scope, .. }: Cloud) -> Cloud {
     Cloud { credentials, scope, ..admin.clone() }
 }
 
-/// `None` if Keystone refuses it.
+/// Returns `None` if there is no login, or if Keystone refuses it.
 async fn try_login(login: Option<Cloud>, admin: &Cloud) -> Result<Option<Arc<Grant>>, Failure> {
     let Some(login) = login else { return Ok(None) };
     match Account::new(reached_like(admin, login))?.grant().await {
@@ -59,9 +60,9 @@ async fn try_login(login: Option<Cloud>, admin: &Cloud) -> Result<Option<Arc<Gra
 impl Run<'_> {
     pub(super) async fn identity(&mut self, session: &Arc<Session>, admin: &Cloud) -> Result<Project, Failure> {
         let keystone = Keystone::new(session.clone());
-        let wishes = self.wishes;
+        let args = self.wishes;
         let login = self.files.login().clone();
-        let domain = wishes.domain.clone().or(login.get(opt::USER_DOMAIN_ID)).or(login.get(opt::USER_DOMAIN_NAME));
+        let domain = args.domain.clone().or(login.get(opt::USER_DOMAIN_ID)).or(login.get(opt::USER_DOMAIN_NAME));
         let domain = domain.unwrap_or_else(|| "default".into());
         let domain = match keystone.find("domain", &domain, None).await {
             Err(error) if error.has_status(StatusCode::FORBIDDEN) => {
@@ -72,17 +73,17 @@ impl Run<'_> {
         let is_user = |grant: &Arc<Grant>, user: &String| {
             [&grant.bearer.user["name"], &grant.bearer.user["id"]].contains(&&json!(user))
         };
-        let working = try_login(login.cloud().filter(|_| !wishes.reset_password), admin).await?;
-        let working = working.filter(|grant| wishes.user.iter().all(|user| is_user(grant, user)));
+        let working = try_login(login.cloud().filter(|_| !args.reset_password), admin).await?;
+        let working = working.filter(|grant| args.user.iter().all(|user| is_user(grant, user)));
 
         let logged_in_to = working.as_ref().and_then(|grant| grant.project.as_ref());
-        let named = [wishes.project.clone(), self.files.conf.get(PROJECT), logged_in_to.map(Id::to_string)];
+        let named = [args.project.clone(), self.files.conf.get(PROJECT), logged_in_to.map(Id::to_string)];
         let named =
             named.into_iter().chain([opt::PROJECT_ID, opt::PROJECT_NAME].map(|it| login.get(it))).flatten().next();
         let project = self.project(&keystone, named.as_deref().unwrap_or(USUAL_NAME), &domain).await?;
         let is_file_outdated = match self.files.conf.get(PROJECT) {
-            Some(_) => wishes.project.is_some(),
-            // Unset, it means the login's project.
+            Some(_) => args.project.is_some(),
+            // When the option is unset, the controller uses the project of its login.
             None => working.is_some() && logged_in_to != project.id.as_ref(),
         };
         if is_file_outdated {
@@ -100,7 +101,7 @@ impl Run<'_> {
             user["name"].as_str().unwrap_or_default(),
             "its login in the file works",
         );
-        if !wishes.role.is_empty() || !may_bind_ports(&grant.bearer.role_names()) {
+        if !args.role.is_empty() || !may_bind_ports(&grant.bearer.role_names()) {
             let user = user["id"].as_str().and_then(|id| id.parse().ok());
             self.roles(&keystone, &grant.project.clone().or(project.id.clone()), &user).await?;
         }
@@ -129,10 +130,10 @@ impl Run<'_> {
         project: &Project,
         domain: &Identity,
     ) -> Result<(), Failure> {
-        let wishes = self.wishes;
+        let args = self.wishes;
         let login = self.files.login().clone();
         let in_file = login.get(opt::USER_ID).or(login.get(opt::USERNAME));
-        let reference = wishes.user.clone().or(in_file.clone()).unwrap_or_else(|| USUAL_NAME.into());
+        let reference = args.user.clone().or(in_file.clone()).unwrap_or_else(|| USUAL_NAME.into());
         let found = keystone.find("user", &reference, Some(&domain.id)).await?;
         let name = found.as_ref().map_or(reference.clone(), |user| user.name.clone());
         let locked_out = format!(
@@ -140,14 +141,14 @@ impl Run<'_> {
              another --user, or pass --reset-password, which locks out whoever else uses it",
             login.path().display()
         );
-        // The login is completed first, since the file or the credential store may hold a password and nothing else.
+        // The rest of the login is written first, because the file or the credential store may hold only a password.
         self.write_login(admin, &name, project, domain).await?;
         let known = match self.files.login().cloud().map(|cloud| cloud.credentials.value) {
-            Some(Credentials::Password { password, .. }) if !wishes.reset_password => Some(password),
+            Some(Credentials::Password { password, .. }) if !args.reset_password => Some(password),
             _ => None,
         };
         let known = known.filter(|_| in_file.is_none_or(|user| user == reference));
-        if found.is_some() && known.is_none() && !wishes.reset_password {
+        if found.is_some() && known.is_none() && !args.reset_password {
             return Err(locked_out.into());
         }
         let password = known.clone().map_or_else(new_password, Ok)?;
@@ -160,7 +161,7 @@ impl Run<'_> {
         let fields = json!({"password": password.expose_secret()});
         let is_known_user = found.is_some() && known.is_some();
         if !is_known_user {
-            // Before Keystone has it, or a crash could lose it.
+            // The password is saved before Keystone gets it, so that a crash cannot lose it.
             self.files.save(&mut self.journal)?;
         }
         let user = match found {
@@ -174,7 +175,7 @@ impl Run<'_> {
                 Some(user.id)
             }
             None => {
-                // Nobody is there to change its password when a rule for people asks for that.
+                // This is a service user, so nobody would change its password when Keystone demands that.
                 let options = json!({"ignore_password_expiry": true, "ignore_change_password_upon_first_use": true});
                 let fields = json!({"name": name, "domain_id": domain.id, "password": fields["password"],
                     "description": project.signature, "options": options});
@@ -225,7 +226,8 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// The controller sees no home directory, where the administrator's copy often is.
+    /// Copies the administrator's CA file, and returns the path at which the controller finds it. The original is often
+    /// in a home directory, which the controller cannot see.
     async fn copy_authority(&mut self, admin: &Cloud) -> Result<Option<String>, Failure> {
         let Some(pem) = admin.ca_file.value.as_deref().map(read_text).transpose()?.flatten() else { return Ok(None) };
         if self.wishes.in_pods {

@@ -1,4 +1,4 @@
-//! Gives the controller's user its roles, and tries what they let it do.
+//! Gives the controller's user its roles, and tests that they allow what the controller must do.
 
 use std::sync::Arc;
 
@@ -23,7 +23,7 @@ use crate::shared::topology::controller::finder::Finder;
 const TRIAL_PORT: &str = "kuryrctl-bootstrap-trial";
 
 impl Run<'_> {
-    /// No role is ever taken away, since a running cluster may rely on it.
+    /// Grants the roles that the user lacks. No role is ever removed, because a running cluster may rely on it.
     pub(super) async fn roles(&mut self, keystone: &Keystone, project: &Made, user: &Made) -> Result<(), Failure> {
         let assignee = project.as_ref().zip(user.as_ref());
         let holds = async |role: &Id| match assignee {
@@ -52,7 +52,7 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// The ports of nested pods are bound by Neutron itself.
+    /// Returns whether the controller must bind ports to hosts. For nested pods, Neutron binds the ports itself.
     fn binds_ports(&self) -> bool {
         let conf = &self.files.conf;
         let is = |opt, test: fn(&str) -> bool| conf.get(opt).is_some_and(|value| test(&value.to_lowercase()));
@@ -60,10 +60,10 @@ impl Run<'_> {
             || !is(POD_VIF_DRIVER, |name| name.parse().is_ok_and(Driver::is_nested))
     }
 
-    /// A cloud can have any policy, and no call tells what it allows. So we log in as the controller and try.
+    /// Logs in as the controller and tries its tasks. A cloud can have any policy, and no API call says what it allows.
     pub(in crate::cli::bootstrap) async fn try_roles(
         &mut self,
-        admins_session: &Arc<Session>,
+        admin_session: &Arc<Session>,
         admin: &Cloud,
         project: &Project,
     ) -> Result<(), Failure> {
@@ -75,9 +75,9 @@ impl Run<'_> {
             return Ok(());
         }
         let roles = listed(&roles);
-        let neutron = Neutron::new(admins_session.clone());
+        let neutron = Neutron::new(admin_session.clone());
         let outcome = self.trial(&session, project).await;
-        // This also finds the port of a run that was cut short.
+        // Listing by name also finds a port that an interrupted run has left behind.
         for port in neutron.list::<Port>(&[("name", TRIAL_PORT), ("description", &project.signature)]).await? {
             if port.name == TRIAL_PORT && port.description == project.signature {
                 neutron.delete_port(&port.id).await?;
@@ -86,13 +86,13 @@ impl Run<'_> {
         match outcome {
             Ok(None) => self.journal.note(Action::Keep, "roles", roles, "they were tried, and will do"),
             Ok(Some(task)) => Err(format!("With the roles {roles}, the user cannot {task}. {ONLY_ADMIN_WILL_DO}"))?,
-            // A full quota, for one, says nothing about the roles.
+            // Other errors, such as an exhausted quota, say nothing about the roles.
             Err(error) => self.journal.note(Action::Skip, "roles", roles, format!("they could not be tried. {error}")),
         }
         Ok(())
     }
 
-    /// The first of the controller's tasks that `session` may not do.
+    /// Returns the first of the controller's tasks that `session` is not allowed to do.
     async fn trial(&self, session: &Arc<Session>, project: &Project) -> Result<Option<&'static str>, Error> {
         let conf = &self.files.conf;
         let neutron = Neutron::new(session.clone());
@@ -100,16 +100,16 @@ impl Run<'_> {
         let pods = conf.list(POD_SUBNET);
         let services = conf.list(SERVICE_SUBNET);
         let groups = conf.list(POD_SECURITY_GROUPS);
-        let seen = tokio::try_join!(
+        let found = tokio::try_join!(
             finder.find_all::<Subnet>(&pods),
             finder.find_all::<Subnet>(&services),
             finder.find_all::<SecurityGroup>(&groups),
         );
-        let subnets = match seen {
+        let subnets = match found {
             Err(Error::Config(_)) => {
                 return Ok(Some("see the subnets and groups, which must be its project's or shared with that"));
             }
-            seen => seen?.0,
+            found => found?.0,
         };
         if let Some(subnet) = subnets.first().filter(|_| self.binds_ports()) {
             let host = self.nodes.first().map_or_else(|| TRIAL_PORT.into(), |node| node.key().name);
@@ -130,7 +130,7 @@ impl Run<'_> {
     }
 }
 
-/// Those of the usual roles that this cloud has.
+/// Returns the members of [`USUAL_ROLES`] that exist in this cloud.
 async fn known_roles(keystone: &Keystone) -> Result<Vec<&'static str>, Error> {
     let mut known = Vec::new();
     for name in USUAL_ROLES {
