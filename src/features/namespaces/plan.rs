@@ -1,4 +1,5 @@
-//! A namespace's own network: what to ask for, what is ours, and what keeps it from going.
+//! The decisions about a namespace's network, as pure functions: what to request from Neutron, which resources belong
+//! to the namespace, and what prevents their deletion.
 
 use serde_json::{Value, json};
 
@@ -14,7 +15,7 @@ pub fn mark(namespace: &Namespace, cluster: &str) -> Mark {
     Mark { cluster: cluster.into(), owner: Owner::Namespace(namespace.uid().into()) }
 }
 
-/// The UID of the namespace for which this cluster made the network.
+/// Returns the UID of the namespace for which this cluster created the network.
 pub fn namespace_of(network: &Network, cluster: &str) -> Option<String> {
     match Mark::parse(&network.description).filter(|mark| mark.cluster == cluster)?.owner {
         Owner::Namespace(uid) => Some(uid),
@@ -26,13 +27,14 @@ fn name(namespace: &Namespace) -> String {
     format!("{}/{}", namespace.uid(), namespace.name())
 }
 
-/// The Python Kuryr left no mark, so an unmarked network goes with a record that names it, if it has that Kuryr's name.
-pub fn goes_with(network: &Network, namespace: &Namespace, record: &KuryrNetwork, cluster: &ClusterId) -> bool {
+/// Returns whether the network belongs to the namespace. The Python Kuryr left no mark, so an unmarked network belongs
+/// to it if the KuryrNetwork names it and it has a name that the Python Kuryr would have given it.
+pub fn goes_with(network: &Network, namespace: &Namespace, kuryr_network: &KuryrNetwork, cluster: &ClusterId) -> bool {
     match Mark::parse(&network.description) {
         Some(marked) => marked == mark(namespace, cluster),
         None if cluster.is_copy => false,
         None => {
-            record.status.net_id.as_ref() == Some(&network.identity.id)
+            kuryr_network.status.net_id.as_ref() == Some(&network.identity.id)
                 && [name(namespace), format!("ns/{}-net", namespace.name())].contains(&network.identity.name)
         }
     }
@@ -44,7 +46,7 @@ pub fn new_network(namespace: &Namespace, project: Option<&Id>, cluster: &str) -
     fields
 }
 
-/// For each of the pools of whose family the network has no subnet yet.
+/// Returns a create request for each subnet pool whose IP family the network does not have yet.
 pub fn new_subnets(network: &Network, present: &[Subnet], pools: &[SubnetPool]) -> Vec<Value> {
     let request = |pool: &SubnetPool| {
         let family = Family::of(pool.prefixes.first()?.addr());
@@ -59,12 +61,12 @@ pub fn new_subnets(network: &Network, present: &[Subnet], pools: &[SubnetPool]) 
     pools.iter().filter_map(request).collect()
 }
 
-/// The one of each family that pods use, IPv4 first: that of the record, if it is still there. Any other, which a
-/// lost reply can leave, goes with the network.
-pub fn choose_subnets(mut present: Vec<Subnet>, record: &KuryrNetwork) -> Vec<Subnet> {
+/// Chooses one subnet of each IP family for the pods, IPv4 first, and prefers the subnets that the KuryrNetwork names.
+/// A duplicate that a lost reply has left stays unused, and is deleted with the network.
+pub fn choose_subnets(mut present: Vec<Subnet>, kuryr_network: &KuryrNetwork) -> Vec<Subnet> {
     let is_recorded = |id: &Id| {
-        record.status.subnet_id.as_deref() == Some(id.as_str())
-            || record.status.network.iter().flat_map(|network| &network.subnets).any(|subnet| subnet.id == *id)
+        kuryr_network.status.subnet_id.as_deref() == Some(id.as_str())
+            || kuryr_network.status.network.iter().flat_map(|network| &network.subnets).any(|subnet| subnet.id == *id)
     };
     present.sort_by_key(|it| (Family::of(it.cidr.addr()), !is_recorded(&it.identity.id), it.identity.id.clone()));
     present.dedup_by_key(|it| Family::of(it.cidr.addr()));
@@ -81,29 +83,31 @@ pub fn status(network: PodNetwork, router: &Id) -> NetworkStatus {
     }
 }
 
-/// Whether the record's pod is on the network of this namespace, or may be about to be. A pod of another namespace can
-/// have it as a further network.
-pub fn keeps_network(record: &KuryrPort, namespace: &str, network: Option<&Id>) -> bool {
+/// Returns whether the KuryrPort's pod is on this namespace's network, or may be about to join it. A pod of another
+/// namespace can have it as a further network.
+pub fn keeps_network(kuryr_port: &KuryrPort, namespace: &str, network: Option<&Id>) -> bool {
     let is_undecided =
-        record.readable_vifs().next().is_none() && record.metadata.namespace.as_deref() == Some(namespace);
-    is_undecided || record.readable_vifs().any(|(_, vif)| Some(&vif.network.id) == network)
+        kuryr_port.readable_vifs().next().is_none() && kuryr_port.metadata.namespace.as_deref() == Some(namespace);
+    is_undecided || kuryr_port.readable_vifs().any(|(_, vif)| Some(&vif.network.id) == network)
 }
 
-/// What is to become of a port on a network that is to go.
+/// The kinds of port on a network that is being deleted.
 #[derive(Debug, PartialEq)]
 pub enum Tenant {
+    /// Kuryr deletes the port.
     Ours,
     RouterInterface,
-    /// DHCP and metadata. It goes with the network.
+    /// A DHCP or metadata port, which Neutron deletes with the network.
     Neutrons,
+    /// The port belongs to somebody else, and prevents the deletion.
     Foreign,
 }
 
-/// `is_inherited`: the Python Kuryr made the network, and may have left idle ports on it.
+/// `is_inherited` means that the Python Kuryr created the network, and may have left idle ports on it.
 pub fn tenant(port: &Port, cluster: &str, is_inherited: bool) -> Tenant {
     let owner = port.device_owner.as_str();
     match port.mark() {
-        // With any other owner, somebody has taken the port.
+        // If a marked port has any other device owner, somebody else has taken it over.
         Some(mark) if mark.cluster == cluster && (port.is_for_pods() || ["", NODE_DEVICE_OWNER].contains(&owner)) => {
             Tenant::Ours
         }
@@ -123,24 +127,24 @@ mod tests {
         from(json!({"metadata": {"name": "shop", "uid": uid}}))
     }
 
-    fn record() -> KuryrNetwork {
+    fn kuryr_network() -> KuryrNetwork {
         from(STORED_NETWORK.parse().unwrap())
     }
 
     #[test]
-    fn a_network_goes_with_its_namespace_and_never_with_a_namesake_or_a_forged_record() {
-        let goes = |id: &str, name: &str, description: &str| {
+    fn a_network_belongs_only_to_its_namespace_despite_a_reused_name_or_a_forged_kuryr_network() {
+        let belongs = |id: &str, name: &str, description: &str| {
             let network = from(json!({"id": id, "name": name, "description": description}));
-            goes_with(&network, &shop("new"), &record(), &crate::testing::cluster("us"))
+            goes_with(&network, &shop("new"), &kuryr_network(), &crate::testing::cluster("us"))
         };
         let inherited = from(json!({"id": "net", "name": "new/shop"}));
         let copy = ClusterId::new("copy", Some("us"));
-        assert!(!goes_with(&inherited, &shop("new"), &record(), &copy));
-        assert!(goes("other", "", "kuryr cluster=us namespace=new"));
-        assert!(goes("net", "new/shop", "") && goes("net", "ns/shop-net", "k8s"));
-        assert!(!goes("net", "new/shop", "kuryr cluster=us namespace=old"));
-        assert!(!goes("net", "new/shop", "kuryr cluster=them namespace=new"));
-        assert!(!goes("net", "a tenant's", "") && !goes("other", "new/shop", ""));
+        assert!(!goes_with(&inherited, &shop("new"), &kuryr_network(), &copy));
+        assert!(belongs("other", "", "kuryr cluster=us namespace=new"));
+        assert!(belongs("net", "new/shop", "") && belongs("net", "ns/shop-net", "k8s"));
+        assert!(!belongs("net", "new/shop", "kuryr cluster=us namespace=old"));
+        assert!(!belongs("net", "new/shop", "kuryr cluster=them namespace=new"));
+        assert!(!belongs("net", "a tenant's", "") && !belongs("other", "new/shop", ""));
     }
 
     #[test]
@@ -151,47 +155,47 @@ mod tests {
             from(json!([{"id": "p4", "prefixes": ["10.128.0.0/14"]}, {"id": "p6", "prefixes": ["fd00:128::/48"]}]));
         let requests = new_subnets(&from(json!({"id": "net"})), &present, &pools);
         assert_eq!(Vec::from_iter(requests.iter().map(|it| &it["subnetpool_id"])), ["p6"]);
-        assert_eq!(choose_subnets(present.clone(), &record()), present[1..]);
+        assert_eq!(choose_subnets(present.clone(), &kuryr_network()), present[1..]);
     }
 
     #[test]
-    fn a_detached_port_of_ours_goes_and_a_vm_stays() {
-        let judge = |owner: &str, description: &str| {
+    fn a_detached_kuryr_port_is_deleted_and_a_vms_port_is_not() {
+        let kind_of = |owner: &str, description: &str| {
             let device_owner = owner.into();
             let description = description.into();
             let status = "DOWN".into();
             tenant(&Port { device_owner, description, status, ..port("p") }, "us", true)
         };
-        assert_eq!([judge("", "kuryr cluster=us pod=u"), judge("compute:kuryr", "")], [Tenant::Ours, Tenant::Ours]);
-        assert_eq!(judge("compute:kuryr", "kuryr cluster=them pod=u"), Tenant::Foreign);
-        assert_eq!([judge("compute:nova", ""), judge("", "")], [Tenant::Foreign, Tenant::Foreign]);
-        assert_eq!(judge("network:router_interface_distributed", ""), Tenant::RouterInterface);
-        assert_eq!(judge("network:distributed", ""), Tenant::Neutrons);
-        assert_eq!(judge("compute:nova", "kuryr cluster=us pod=u"), Tenant::Foreign);
+        assert_eq!([kind_of("", "kuryr cluster=us pod=u"), kind_of("compute:kuryr", "")], [Tenant::Ours, Tenant::Ours]);
+        assert_eq!(kind_of("compute:kuryr", "kuryr cluster=them pod=u"), Tenant::Foreign);
+        assert_eq!([kind_of("compute:nova", ""), kind_of("", "")], [Tenant::Foreign, Tenant::Foreign]);
+        assert_eq!(kind_of("network:router_interface_distributed", ""), Tenant::RouterInterface);
+        assert_eq!(kind_of("network:distributed", ""), Tenant::Neutrons);
+        assert_eq!(kind_of("compute:nova", "kuryr cluster=us pod=u"), Tenant::Foreign);
     }
 
     #[test]
-    fn an_unmarked_port_goes_only_if_it_is_idle_on_a_network_of_the_python_kuryrs() {
-        let judge =
+    fn an_unmarked_port_is_deleted_only_if_it_is_idle_on_a_python_kuryr_network() {
+        let kind_of =
             |status: &str, is_inherited| tenant(&Port { status: status.into(), ..port("p") }, "us", is_inherited);
         assert_eq!(
-            [judge("DOWN", true), judge("ACTIVE", true), judge("DOWN", false)],
+            [kind_of("DOWN", true), kind_of("ACTIVE", true), kind_of("DOWN", false)],
             [Tenant::Ours, Tenant::Foreign, Tenant::Foreign]
         );
     }
 
     #[test]
-    fn any_interface_of_any_pod_keeps_a_network() {
+    fn any_interface_of_any_pod_counts_as_using_a_network() {
         use crate::testing::{id, pod, record_with, vif};
-        let mut record = record_with(&pod("u"), vif());
+        let mut kuryr_port = record_with(&pod("u"), vif());
         let mut further = vif();
         further.network.id = id("further");
-        record.set_further_vif("eth1", further, &record.key());
+        kuryr_port.set_further_vif("eth1", further, &kuryr_port.key());
         assert!(
-            keeps_network(&record, "default", Some(&vif().network.id))
-                && keeps_network(&record, "other", Some(&id("further")))
+            keeps_network(&kuryr_port, "default", Some(&vif().network.id))
+                && keeps_network(&kuryr_port, "other", Some(&id("further")))
         );
-        assert!(!keeps_network(&record, "default", Some(&id("third"))));
+        assert!(!keeps_network(&kuryr_port, "default", Some(&id("third"))));
         let waiting = KuryrPort::for_pod(&pod("u"));
         assert!(keeps_network(&waiting, "default", None) && !keeps_network(&waiting, "other", None));
     }

@@ -1,4 +1,4 @@
-//! Pools of warm ports, from which a pod starts with no call to OpenStack.
+//! Pools of warm ports. These are created and plugged in advance, so that a pod starts without a call to OpenStack.
 
 pub mod controller;
 pub mod node;

@@ -1,4 +1,5 @@
-//! Plugs the ports that this node's pools list, ahead of their pods, and tells the controller how far it is.
+//! The daemon's half of the pools. It plugs the ports that this node's pools list before any pod needs them, and
+//! reports its progress in each pool's status.
 
 use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
@@ -21,15 +22,18 @@ use crate::datapath::ovsdb::{Interface, Switch};
 use crate::runtime::{Backoff, Health};
 use crate::shared::node::NodeContext;
 
-/// Changes come in bursts. Waiting this long merges them, and keeps out of the way of an ADD that has just begun.
+/// Changes come in bursts. Waiting this long merges a burst into one pass, and lets a CNI ADD that has just begun go
+/// first.
 const SETTLE: Duration = Duration::from_millis(100);
-/// ovs-vswitchd takes in many new ports as quickly as one.
+/// ovs-vswitchd handles many new ports as quickly as one, so ports are plugged concurrently.
 const PORTS_AT_ONCE: usize = 10;
-/// Nothing announces that somebody has deleted a link.
+/// No watch reports that somebody has deleted a link, so all ports are also checked this often.
 const LOOK_ANYWAY: Duration = Duration::from_secs(30);
 
+/// A port's pool and its entry in that pool, or `None` if no pool lists the port.
 type Listing<'a> = Option<(&'a KuryrPortPool, &'a PoolPort)>;
 
+/// Keeps the pooled ports on this node in the state that their KuryrPortPools ask for.
 pub struct PoolAgent<'a> {
     pub context: &'a NodeContext,
 }
@@ -59,7 +63,8 @@ impl PoolAgent<'_> {
         }
     }
 
-    /// Carries on past a failure, and reports the first.
+    /// Reconciles every port that a pool lists or that has a slot on this node. Continues after an error, and returns
+    /// the first one.
     async fn work_on_ports(&self) -> Result<(), Error> {
         let pools = self.own_pools();
         let mut ports: BTreeMap<Id, Listing<'_>> =
@@ -67,38 +72,38 @@ impl PoolAgent<'_> {
         for pool in &pools {
             ports.extend(pool.spec.ports.iter().map(|(id, listed)| (id.clone(), Some((&**pool, listed)))));
         }
-        let work = stream::iter(&ports).map(|(port, listing)| self.work_on(port, *listing));
-        work.buffer_unordered(PORTS_AT_ONCE).fold(Ok(()), async |first, next| first.and(next)).await
+        let reconciles = stream::iter(&ports).map(|(port, entry)| self.work_on(port, *entry));
+        reconciles.buffer_unordered(PORTS_AT_ONCE).fold(Ok(()), async |first, next| first.and(next)).await
     }
 
-    async fn work_on(&self, port: &Id, listing: Listing<'_>) -> Result<(), Error> {
+    async fn work_on(&self, port: &Id, entry: Listing<'_>) -> Result<(), Error> {
         let tap = port.tap_name();
-        // Whoever has the link wakes us afterwards.
+        // Whoever holds the link's lock wakes this loop after releasing it.
         if self.context.link_locks.is_taken(&tap) {
             return Ok(());
         }
         let _guard = self.context.link_locks.take(&tap).await;
-        let plug = listing.map(|(_, listed)| &listed.binding.plug);
+        let plug = entry.map(|(_, listed)| &listed.binding.plug);
         let needs_no_switch = plug.map_or_else(|| self.context.is_nested(), Plug::is_nested);
         let end = self.context.ovsdb.read(|switch| self.context.pod_end(port, plug, Some(switch)));
         let Some(end) = end.or_else(|| needs_no_switch.then(|| self.context.pod_end(port, plug, None))) else {
             return Ok(());
         };
-        let Some(task) = task(listing.map(|(_, listed)| listed), self.context.slots.of_link(&tap).as_ref(), end) else {
+        let Some(task) = task(entry.map(|(_, listed)| listed), self.context.slots.of_link(&tap).as_ref(), end) else {
             return Ok(());
         };
         debug!("Pooled port {port}: {task:?}");
-        // An idle subport has nothing on the node.
+        // An idle subport has no devices on the node, so there is nothing to unplug.
         if !needs_no_switch {
             self.context.unplug(&tap).await?;
         }
-        let Some((pool, listed)) = listing else { return self.context.slots.remove(&tap) };
+        let Some((pool, listed)) = entry else { return self.context.slots.remove(&tap) };
         let slot = |state| Slot { port: port.clone(), generation: listed.generation, state };
         if task == Task::Retire {
             return self.context.slots.write(&slot(SlotState::Spent));
         }
-        // Plugged again before OVN has dropped its connection tracking, it would keep its last pod's connections.
-        // The switch says when that is over, and so wakes us.
+        // If the port were plugged again before OVN has dropped its conntrack zone, it would keep its last pod's
+        // connections. Dropping the zone changes OVSDB, which triggers another pass.
         if needs_no_switch || self.context.ovsdb.read(|switch| switch.tracks_connections_of(port)) == Some(false) {
             let mtu = mtu(pool.spec.network.as_ref().and_then(|network| network.mtu), self.context.settings.mtu_limit);
             self.context.park(port, &listed.binding, mtu, pool.name()).await?;
@@ -107,7 +112,7 @@ impl PoolAgent<'_> {
         Ok(())
     }
 
-    /// Carries on past a failure, and reports the first.
+    /// Writes the daemon's part of each pool's status. Continues after an error, and returns the first one.
     async fn report_pools(&self) -> Result<(), kubernetes::Error> {
         let carrying = |switch: &Switch| -> HashMap<String, bool> {
             let carries = |row: &Interface| row.attached && (row.ovn_installed || !switch.runs_ovn());
@@ -119,17 +124,17 @@ impl PoolAgent<'_> {
         };
         let mut outcome = Ok(());
         for pool in self.own_pools() {
-            // Whether a subport works, only Neutron can tell.
+            // Only Neutron knows whether a subport works, so a nested pool's report does not depend on the switch.
             let is_nested = pool.spec.parent.is_some();
             let Some(carrying) = self.context.ovsdb.read(carrying).or_else(|| is_nested.then(HashMap::new)) else {
                 continue;
             };
-            let records = self.context.ports.all();
+            let kuryr_ports = self.context.ports.all();
             let slot_of = |port: &Id| self.context.slots.of_link(&port.tap_name());
             let carries = |port: &Id| is_nested || carrying.get(&port.tap_name()) == Some(&true);
-            let told = report(&pool, records.iter().map(|record| &**record), slot_of, carries);
-            if told != pool.status.report {
-                match self.context.cluster.set_status(&pool.key(), told.changes_from(&pool.status.report)).await {
+            let observed = report(&pool, kuryr_ports.iter().map(|kuryr_port| &**kuryr_port), slot_of, carries);
+            if observed != pool.status.report {
+                match self.context.cluster.set_status(&pool.key(), observed.changes_from(&pool.status.report)).await {
                     Ok(written) => self.context.pools.catch_up_with(&written).await,
                     Err(error) if error.is_outdated() => {}
                     Err(error) => outcome = outcome.and(Err(error)),
@@ -148,7 +153,7 @@ impl PoolAgent<'_> {
             .collect()
     }
 
-    /// Whether the pod may have the pooled port that its record claims.
+    /// Returns whether the pod may have the pooled port that its KuryrPort claims.
     pub fn may_hold(&self, claim: &Claim, pod_uid: &str) -> bool {
         let pools = self.own_pools();
         let listed = pools.iter().find_map(|pool| pool.spec.ports.get(&claim.port));

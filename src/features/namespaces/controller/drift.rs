@@ -1,4 +1,4 @@
-//! Finds the networks that somebody has deleted or taken off the router.
+//! Periodically finds the namespace networks that somebody has deleted or detached from the router.
 
 use std::collections::HashSet;
 use std::convert::Infallible;
@@ -26,15 +26,15 @@ impl NetworkReconciler<'_> {
     async fn check_drift(&self) -> Result<(), NetworkError> {
         let site = self.topology.site();
         let Some(site) = &site.namespaces else { return Ok(()) };
-        // From before the list, so that whatever a record names is older than it is.
-        let records = self.caches.kuryr_networks.all();
+        // Read the KuryrNetworks before listing, so that a network which is created in between does not look broken.
+        let kuryr_networks = self.caches.kuryr_networks.all();
         let interfaces: Vec<Port> = self.clients.neutron.list(&[("device_id", site.router.as_str())]).await?;
         let routed: HashSet<_> = interfaces.iter().flat_map(|port| &port.fixed_ips).map(|ip| &ip.subnet_id).collect();
-        let networks = records.iter().flat_map(|record| &record.status.network);
-        let is_unsound = |it: &&PodNetwork| {
+        let networks = kuryr_networks.iter().flat_map(|kuryr_network| &kuryr_network.status.network);
+        let has_drifted = |it: &&PodNetwork| {
             it.subnets.len() < site.pools.len() || it.subnets.iter().any(|subnet| !routed.contains(&subnet.id))
         };
-        networks.filter(is_unsound).for_each(|network| self.invalidate(&network.id));
+        networks.filter(has_drifted).for_each(|network| self.invalidate(&network.id));
         Ok(())
     }
 }

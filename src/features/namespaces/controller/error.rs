@@ -1,4 +1,4 @@
-//! What can keep a namespace from its network, in the words of the Event that it gets.
+//! The errors that can occur with a namespace's network, and the reasons and remedies in their Events.
 
 use super::tear_down::ForeignPort;
 use crate::clients::openstack;

@@ -1,4 +1,7 @@
-//! Gives a namespace a network of its own when its first pod needs one, and takes it back with the namespace.
+//! Creates a network for a namespace when its first pod needs one, and deletes it with the namespace.
+//!
+//! `create` builds the network. `release` waits until nothing uses it any more, and then deletes it with [`tear_down`],
+//! which the collector uses too. `drift` finds networks that somebody has broken.
 
 mod drift;
 mod error;
@@ -34,6 +37,7 @@ use crate::shared::context::Context;
 use crate::shared::topology::controller::Topology;
 use crate::shared::topology::plan::projects::Asset;
 
+/// Reconciles each namespace's KuryrNetwork, and the Neutron network, subnets and router interfaces behind it.
 pub struct NetworkReconciler<'a> {
     settings: &'a ControllerSettings,
     clients: &'a Clients,
@@ -41,10 +45,11 @@ pub struct NetworkReconciler<'a> {
     wakeups: &'a Wakeups,
     shards: &'a Shards,
     topology: &'a Topology,
-    /// Of namespaces' names, as are the next two.
+    /// The names of the namespaces to reconcile.
     queue: Queue<String>,
+    /// The last error of each namespace, which its waiting pods get as an Event.
     errors: Mutex<HashMap<String, Complaint>>,
-    /// Their networks may not be as their records say.
+    /// The namespaces whose network in Neutron may differ from their KuryrNetwork.
     invalidated: Mutex<HashSet<String>>,
 }
 
@@ -67,7 +72,7 @@ impl<'a> NetworkReconciler<'a> {
         self.queue.push(namespace.into());
     }
 
-    /// The pod may be another controller's, which only waits for the network to come.
+    /// Only the leader creates networks, so it must also react to waiting pods that another controller owns.
     pub fn pod_changed(&self, pod: &Pod) {
         if self.settings.pods.per_namespace && self.is_waited_for_elsewhere(pod) {
             self.network_for(pod);
@@ -79,30 +84,32 @@ impl<'a> NetworkReconciler<'a> {
         shards.has(Shard::Lead) && !shards.has(Shard::of_node(&pod.spec.node_name)) && self.is_waiting(pod)
     }
 
-    pub fn record_changed(&self, record: &KuryrNetwork) {
-        self.review(record.namespace());
-        // We forget the network before we let its record go, so this one was removed by force.
-        if record.status.network.is_some() && self.record(record.namespace()).is_none() {
+    pub fn record_changed(&self, kuryr_network: &KuryrNetwork) {
+        self.review(kuryr_network.namespace());
+        // Kuryr clears `status.network` before it deletes a KuryrNetwork, so this one was removed by force.
+        if kuryr_network.status.network.is_some() && self.record(kuryr_network.namespace()).is_none() {
             self.wakeups.orphan_suspected.notify_one();
         }
     }
 
-    /// Neutron has refused a port on it.
+    /// Has the network compared with Neutron again, because it may have been deleted or changed. A controller that is
+    /// not the leader asks the leader to do that.
     pub fn invalidate(&self, network: &Id) {
-        for record in self.caches.kuryr_networks.in_group(network.as_str()) {
+        for kuryr_network in self.caches.kuryr_networks.in_group(network.as_str()) {
             if !self.shards.has(Shard::Lead) {
                 return self.shards.request_resync();
             }
-            lock(&self.invalidated).insert(record.namespace().into());
-            self.review(record.namespace());
+            lock(&self.invalidated).insert(kuryr_network.namespace().into());
+            self.review(kuryr_network.namespace());
         }
     }
 
-    /// With `None` the pod waits, and is woken.
+    /// Returns the network of the pod's namespace. With `None` the pod has to wait, and is requeued when the network
+    /// exists.
     pub fn network_for(&self, pod: &Pod) -> Option<PodNetwork> {
-        let network = self.record(pod.namespace()).and_then(|record| record.status.network.clone());
+        let network = self.record(pod.namespace()).and_then(|kuryr_network| kuryr_network.status.network.clone());
         if network.is_none() {
-            // A push would cut a back-off short.
+            // After an error the namespace is not requeued, because that would cut its back-off short.
             match lock(&self.errors).get(pod.namespace()).cloned() {
                 Some(Complaint { reason, message }) => {
                     self.clients.events.warn(pod.object_ref(&()), reason, message, None)
@@ -113,7 +120,7 @@ impl<'a> NetworkReconciler<'a> {
         network
     }
 
-    /// Runs passes until `stopping`, and then lets those in hand finish.
+    /// Reconciles namespaces until `stopping` is cancelled, and then lets the running passes finish.
     pub async fn work(&self, stopping: &CancellationToken) {
         self.queue.work("networks", stopping, |name| self.shards.pass(Shard::Lead, self.reconcile(name))).await;
     }
@@ -131,7 +138,8 @@ impl<'a> NetworkReconciler<'a> {
         match (outcome, namespace) {
             (Err(error), Some(namespace)) if !error.is_outdated_view() => {
                 let message = format!("The network of namespace {name} is not as it should be. {error}");
-                // A namespace that is being deleted takes no Events, so they are about the namespace itself.
+                // No Event can be created in a terminating namespace, so the Event is about the Namespace object
+                // itself.
                 self.clients.events.warn(
                     namespace.object_ref(&()),
                     error.reason(),
@@ -159,19 +167,21 @@ impl<'a> NetworkReconciler<'a> {
         let site = site.namespaces.as_ref().filter(|_| !namespace.is_terminating());
         let is_invalidated = lock(&self.invalidated).contains(namespace.name());
         match (self.record(namespace.name()), site) {
-            (Some(record), _) if record.is_terminating() => return self.release(namespace, &record).await,
-            (Some(record), Some(site)) if is_invalidated || record.status.network.is_none() => {
-                self.provide(namespace, &record, site).await?;
+            (Some(kuryr_network), _) if kuryr_network.is_terminating() => {
+                return self.release(namespace, &kuryr_network).await;
+            }
+            (Some(kuryr_network), Some(site)) if is_invalidated || kuryr_network.status.network.is_none() => {
+                self.provide(namespace, &kuryr_network, site).await?;
             }
             (None, Some(site)) if self.has_waiting_pod(namespace.name()) => {
                 let Some(project) = self.topology.project_of(self.caches, Asset::Network, namespace.name())? else {
                     return Ok(Outcome::Done);
                 };
-                // The record comes first: it has the finalizer.
-                let record =
+                // Create the KuryrNetwork first, because its finalizer ensures that the network is deleted again.
+                let kuryr_network =
                     self.clients.kubernetes.create(&KuryrNetwork::for_namespace(namespace, project.as_ref())).await?;
-                self.caches.kuryr_networks.catch_up_with(&record).await;
-                self.provide(namespace, &record, site).await?;
+                self.caches.kuryr_networks.catch_up_with(&kuryr_network).await;
+                self.provide(namespace, &kuryr_network, site).await?;
             }
             _ => {}
         }
@@ -189,15 +199,19 @@ impl<'a> NetworkReconciler<'a> {
         pod.needs_port() && !pod.is_terminating() && !has_port
     }
 
-    /// Every network that exists for the namespace, that of the record first.
-    async fn networks_of(&self, namespace: &Namespace, record: &KuryrNetwork) -> Result<Vec<Network>, NetworkError> {
+    /// Returns every Neutron network of the namespace. The one that the KuryrNetwork names comes first.
+    async fn networks_of(
+        &self,
+        namespace: &Namespace,
+        kuryr_network: &KuryrNetwork,
+    ) -> Result<Vec<Network>, NetworkError> {
         let neutron = &self.clients.neutron;
         let cluster = &self.clients.cluster_id;
         let mut found: Vec<Network> = neutron.list(&[("description", &mark(namespace, cluster).to_string())]).await?;
-        let unseen = record.status.net_id.as_ref().filter(|id| found.iter().all(|it| it.identity.id != **id));
+        let unseen = kuryr_network.status.net_id.as_ref().filter(|id| found.iter().all(|it| it.identity.id != **id));
         found.extend(neutron.list_any("id", unseen.as_slice()).await?);
-        found.retain(|network| goes_with(network, namespace, record, cluster));
-        found.sort_by_key(|it| (record.status.net_id.as_ref() != Some(&it.identity.id), it.identity.id.clone()));
+        found.retain(|network| goes_with(network, namespace, kuryr_network, cluster));
+        found.sort_by_key(|it| (kuryr_network.status.net_id.as_ref() != Some(&it.identity.id), it.identity.id.clone()));
         Ok(found)
     }
 }

@@ -1,4 +1,4 @@
-//! Makes whatever is missing of a namespace's network, its subnets and their router interfaces.
+//! Creates whatever is missing of a namespace's network, its subnets and their router interfaces.
 
 use serde_json::json;
 use tracing::info;
@@ -14,19 +14,19 @@ use crate::shared::ports::plan::pod_network::pod_network;
 use crate::shared::topology::plan::projects::Asset;
 
 impl NetworkReconciler<'_> {
-    /// It looks before each create, so an attempt whose reply was lost is taken up.
+    /// Each resource is looked up before it is created, so a retry after a lost reply creates no duplicate.
     pub(super) async fn provide(
         &self,
         namespace: &Namespace,
-        record: &KuryrNetwork,
+        kuryr_network: &KuryrNetwork,
         site: &NamespaceSite,
     ) -> Result<(), NetworkError> {
         let neutron = &self.clients.neutron;
         let settings = &self.settings.pods;
-        let network = match self.networks_of(namespace, record).await?.into_iter().next() {
+        let network = match self.networks_of(namespace, kuryr_network).await?.into_iter().next() {
             Some(network) => network,
             None => {
-                // Not the record's, which a tenant might write.
+                // The project in the KuryrNetwork is not used, because a tenant might be able to write it.
                 let Some(project) = self.topology.project_of(self.caches, Asset::Network, namespace.name())? else {
                     return Ok(());
                 };
@@ -34,11 +34,11 @@ impl NetworkReconciler<'_> {
             }
         };
         neutron.tag::<Network>(&network.identity.id, &network.tags, &settings.resource_tags).await?;
-        let subnets = self.provide_subnets(&network, record, site).await?;
+        let subnets = self.provide_subnets(&network, kuryr_network, site).await?;
         let project = network.identity.project_id.parse().ok();
         let wanted = status(pod_network(settings, project, network, subnets, Vec::new()), &site.router);
-        if wanted != record.status {
-            let written = self.clients.kubernetes.update(record, json!({"status": wanted})).await?;
+        if wanted != kuryr_network.status {
+            let written = self.clients.kubernetes.update(kuryr_network, json!({"status": wanted})).await?;
             self.caches.kuryr_networks.catch_up_with(&written).await;
             let id = wanted.net_id.map(|id| id.to_string()).unwrap_or_default();
             let cidr = wanted.subnet_cidr.unwrap_or_default();
@@ -50,16 +50,17 @@ impl NetworkReconciler<'_> {
     async fn provide_subnets(
         &self,
         network: &Network,
-        record: &KuryrNetwork,
+        kuryr_network: &KuryrNetwork,
         site: &NamespaceSite,
     ) -> Result<Vec<Subnet>, NetworkError> {
         let neutron = &self.clients.neutron;
-        let on_it = [("network_id", network.identity.id.as_str())];
-        let (mut present, ports) = tokio::try_join!(neutron.list::<Subnet>(&on_it), neutron.list::<Port>(&on_it))?;
+        let on_network = [("network_id", network.identity.id.as_str())];
+        let (mut present, ports) =
+            tokio::try_join!(neutron.list::<Subnet>(&on_network), neutron.list::<Port>(&on_network))?;
         for request in new_subnets(network, &present, &site.pools) {
             present.push(neutron.create_subnet(request).await?);
         }
-        let subnets = choose_subnets(present, record);
+        let subnets = choose_subnets(present, kuryr_network);
         for Subnet { identity, tags, .. } in &subnets {
             neutron.tag::<Subnet>(&identity.id, tags, &self.settings.pods.resource_tags).await?;
             let interfaces = ports.iter().filter(|port| port.is_router_interface());

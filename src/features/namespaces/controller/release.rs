@@ -1,4 +1,5 @@
-//! Takes a network down in order: members and ports, the router interfaces, the network with its subnets, the record.
+//! Handles a KuryrNetwork that is being deleted. It waits until no pod, pool or load balancer uses the network, deletes
+//! the network, and then removes the finalizer.
 
 use std::time::Duration;
 
@@ -16,38 +17,46 @@ use crate::features::namespaces::plan::keeps_network;
 use crate::framework::queue::Outcome;
 
 const SOON: Duration = Duration::from_secs(1);
-/// For a record that somebody has deleted under running pods, which may run for months.
+/// This is for a KuryrNetwork that somebody has deleted while its pods still run, which may go on for months.
 const LATER: Duration = Duration::from_secs(10);
 
 impl NetworkReconciler<'_> {
-    pub(super) async fn release(&self, namespace: &Namespace, record: &KuryrNetwork) -> Result<Outcome, NetworkError> {
+    pub(super) async fn release(
+        &self,
+        namespace: &Namespace,
+        kuryr_network: &KuryrNetwork,
+    ) -> Result<Outcome, NetworkError> {
         let name = namespace.name();
         let wait = Outcome::AgainIn(if namespace.is_terminating() { SOON } else { LATER });
-        let is_on_it = |port: &KuryrPort| keeps_network(port, name, record.status.net_id.as_ref());
-        let has_pods = self.caches.kuryr_ports.all().iter().any(|port| is_on_it(port));
-        if record.status.network.is_some() {
+        let uses_network = |port: &KuryrPort| keeps_network(port, name, kuryr_network.status.net_id.as_ref());
+        let has_pods = self.caches.kuryr_ports.all().iter().any(|port| uses_network(port));
+        if kuryr_network.status.network.is_some() {
             if !namespace.is_terminating() && (has_pods || self.has_waiting_pod(name)) {
                 return Ok(wait);
             }
-            // From here on no pod joins it, its pools end, and its members leave.
-            let written = self.clients.kubernetes.update(record, json!({"status": {"network": null}})).await?;
+            // Once `status.network` is cleared, no new pod joins the network, its pools are deleted, and load balancers
+            // drop their members on it.
+            let written = self.clients.kubernetes.update(kuryr_network, json!({"status": {"network": null}})).await?;
             self.caches.kuryr_networks.catch_up_with(&written).await;
             return Ok(Outcome::AgainIn(Duration::ZERO));
         }
-        let has_balancers = self.caches.kuryr_load_balancers.all().iter().any(|balancer| {
-            let has_member =
-                balancer.status.members.iter().any(|it| Some(&it.subnet_id) == record.status.subnet_id.as_ref());
-            has_member || (namespace.is_terminating() && balancer.key().namespace == name)
+        let has_load_balancers = self.caches.kuryr_load_balancers.all().iter().any(|load_balancer| {
+            let has_member = load_balancer
+                .status
+                .members
+                .iter()
+                .any(|it| Some(&it.subnet_id) == kuryr_network.status.subnet_id.as_ref());
+            has_member || (namespace.is_terminating() && load_balancer.key().namespace == name)
         });
-        if has_pods || has_balancers || record.status.net_id.as_ref().is_some_and(|id| self.has_pools(id)) {
+        if has_pods || has_load_balancers || kuryr_network.status.net_id.as_ref().is_some_and(|id| self.has_pools(id)) {
             return Ok(Outcome::AgainIn(SOON));
         }
-        for network in self.networks_of(namespace, record).await? {
+        for network in self.networks_of(namespace, kuryr_network).await? {
             tear_down(&self.clients.neutron, &network.identity.id, &self.clients.cluster_id).await??;
             info!("Deleted network {} of namespace {name}", network.identity.id);
         }
-        self.clients.kubernetes.let_go(record, FINALIZER).await?;
-        self.caches.kuryr_networks.catch_up_with_deletion(record).await;
+        self.clients.kubernetes.let_go(kuryr_network, FINALIZER).await?;
+        self.caches.kuryr_networks.catch_up_with_deletion(kuryr_network).await;
         Ok(Outcome::Done)
     }
 

@@ -1,4 +1,5 @@
-//! Deletes a namespace's network, both when the namespace ends and when the network is an orphan.
+//! Deletes a namespace's network in Neutron. This is used both when the namespace is deleted and when the network is an
+//! orphan.
 
 use crate::api::Id;
 use crate::api::mark::Mark;
@@ -16,7 +17,8 @@ pub struct ForeignPort {
     owner: String,
 }
 
-/// Deletes our ports on the network, its router interfaces, and then the network with its subnets.
+/// Deletes Kuryr's ports on the network, its router interfaces, and then the network with its subnets. Stops with
+/// `Ok(Err(..))` if somebody else has a port on it.
 pub async fn tear_down(
     neutron: &Neutron,
     network: &Id,
@@ -25,17 +27,17 @@ pub async fn tear_down(
     let Some(found) = neutron.list_any::<Network>("id", &[network]).await?.pop() else { return Ok(Ok(())) };
     let is_inherited = Mark::parse(&found.description).is_none();
     let ports: Vec<Port> = neutron.list(&[("network_id", network.as_str())]).await?;
-    let those = |kind: Tenant| ports.iter().filter(move |port| tenant(port, cluster, is_inherited) == kind);
-    delete_ports(neutron, &Vec::from_iter(those(Tenant::Ours))).await?;
-    // A VM keeps its router, too.
-    if let Some(port) = those(Tenant::Foreign).next() {
+    let ports_of_kind = |kind: Tenant| ports.iter().filter(move |port| tenant(port, cluster, is_inherited) == kind);
+    delete_ports(neutron, &Vec::from_iter(ports_of_kind(Tenant::Ours))).await?;
+    // Stop before removing the router interfaces, so that a VM on the network keeps its connectivity.
+    if let Some(port) = ports_of_kind(Tenant::Foreign).next() {
         return Ok(Err(ForeignPort {
             network: network.clone(),
             port: port.id.clone(),
             owner: port.device_owner.clone(),
         }));
     }
-    for port in those(Tenant::RouterInterface) {
+    for port in ports_of_kind(Tenant::RouterInterface) {
         neutron.remove_router_interface(port).await?;
     }
     neutron.delete::<Network>(network).await.map(Ok)

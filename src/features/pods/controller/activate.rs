@@ -1,4 +1,4 @@
-//! Follows a new port until it carries traffic, and steps in when it does not.
+//! Waits for a pod's port to become ACTIVE, and rebinds or replaces the port if it does not.
 
 use std::time::Duration;
 
@@ -16,6 +16,7 @@ use crate::shared::ports::controller::error::PortCause;
 use crate::shared::ports::plan::activation::{Decision, Stuck, TIMEOUT, judge, judge_nested};
 use crate::shared::ports::plan::ownership::{goes_with, outlasts};
 
+/// How long a pod has waited since its port was last bound, and how often that wait has timed out.
 #[derive(Clone, Copy)]
 pub struct Wait {
     since: Instant,
@@ -23,40 +24,40 @@ pub struct Wait {
 }
 
 impl PodReconciler<'_> {
-    pub(super) async fn activate(&self, pod: &Pod, record: &KuryrPort, vif: &Vif) -> Result<Outcome, PodError> {
+    pub(super) async fn activate(&self, pod: &Pod, kuryr_port: &KuryrPort, vif: &Vif) -> Result<Outcome, PodError> {
         let neutron = &self.clients.neutron;
         let key = pod.key();
         let host = self.binder.neutron_host(&pod.spec.node_name);
         let wait = *lock(&self.activating).entry(key.clone()).or_insert(Wait { since: Instant::now(), rebinds: 0 });
-        let verdict = if pod.has_network() {
-            // The node has seen the port work. Whatever Neutron's status says, a running pod is left alone.
+        let decision = if pod.has_network() {
+            // The pod runs, so the node has seen the port work. It is left alone whatever Neutron's status says.
             Decision::Active
-        } else if let Some(rest) = TIMEOUT.checked_sub(wait.since.elapsed()).filter(|_| vif.active) {
-            // It has worked before, so Neutron is asked only if the pod is slow to start on it.
-            Decision::LookAgainIn(rest)
+        } else if let Some(remaining) = TIMEOUT.checked_sub(wait.since.elapsed()).filter(|_| vif.active) {
+            // The port has been ACTIVE before, so Neutron is asked only if the pod is slow to start on it.
+            Decision::LookAgainIn(remaining)
         } else {
             let Some(port) = self.binder.lookups.look_up(&vif.port).await else { return Ok(Outcome::Failed) };
-            // In a copy of a cluster the record names the original's port, which must not be bound here.
+            // In a copy of a cluster, the KuryrPort names the original cluster's port, which must not be bound here.
             let cluster = &self.clients.cluster_id;
-            let port = port?.filter(|port| goes_with(port, record, cluster) || outlasts(port, record, cluster));
+            let port = port?.filter(|port| goes_with(port, kuryr_port, cluster) || outlasts(port, kuryr_port, cluster));
             match vif.plug.is_nested() {
                 true => judge_nested(port.as_ref(), &vif.plug, wait.since.elapsed(), wait.rebinds),
                 false => judge(port.as_ref(), &host, wait.since.elapsed(), wait.rebinds),
             }
         };
-        let tell = |error: PodError| {
+        let emit_event = |error: PodError| {
             self.clients.events.warn(pod.object_ref(&()), error.reason(), error.to_string(), None);
         };
-        match verdict {
-            Decision::LookAgainIn(rest) => return Ok(Outcome::AgainIn(rest)),
+        match decision {
+            Decision::LookAgainIn(remaining) => return Ok(Outcome::AgainIn(remaining)),
             Decision::Active if vif.active => return Ok(Outcome::AgainIn(TIMEOUT)),
             Decision::Active => {
-                let mut wanted = record.clone();
+                let mut wanted = kuryr_port.clone();
                 wanted.set_active(&vif.port);
-                self.binder.write_status(record, &wanted).await?;
+                self.binder.write_status(kuryr_port, &wanted).await?;
             }
             Decision::ParentIsDown => {
-                tell(PodError::Other(PodCause::Port(PortCause::SubportDown {
+                emit_event(PodError::Other(PodCause::Port(PortCause::SubportDown {
                     port: vif.port.clone(),
                     waited: wait.since.elapsed().as_secs(),
                 })));
@@ -65,25 +66,26 @@ impl PodReconciler<'_> {
             }
             Decision::Replace => {
                 lock(&self.activating).remove(&key);
-                tell(PodError::Other(PodCause::Vanished(vif.port.clone())));
-                // What remains could not be told from another's once the record has stopped naming it.
-                if !record.status.vifs.further.is_empty() || vif.plug.is_nested() {
-                    self.ports.discard(record, self.ports.ports_of(record).await?).await?;
+                emit_event(PodError::Other(PodCause::Vanished(vif.port.clone())));
+                // Delete the remaining ports first. Once the KuryrPort no longer names them, they might not be
+                // recognised as this pod's.
+                if !kuryr_port.status.vifs.further.is_empty() || vif.plug.is_nested() {
+                    self.ports.discard(kuryr_port, self.ports.ports_of(kuryr_port).await?).await?;
                 }
-                self.binder.forget_vifs(record).await?;
+                self.binder.forget_vifs(kuryr_port).await?;
             }
             Decision::Rebind(stuck) => {
                 if stuck != Stuck::NotBoundHere {
                     let port = vif.port.clone();
                     let host = host.clone();
                     let waited = wait.since.elapsed().as_secs();
-                    tell(PodError::Other(PodCause::StaysDown {
+                    emit_event(PodError::Other(PodCause::StaysDown {
                         port,
                         host,
                         waited,
                         disabled: stuck == Stuck::Disabled,
                     }));
-                    // Naming the same host again would change nothing.
+                    // Unbind first, because setting the same host again would change nothing.
                     neutron.bind_port(&vif.port, "").await?;
                 }
                 let rebinds = wait.rebinds + u32::from(stuck != Stuck::NotBoundHere);

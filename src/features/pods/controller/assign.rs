@@ -1,4 +1,5 @@
-//! A pod's class, which is its project, network and security groups, and so where its port comes from.
+//! Gets a port for a pod that has none, either from a pool or by creating one. That depends on the pod's options and on
+//! its class, which is its project, network and security groups.
 
 use kube::Resource;
 
@@ -13,37 +14,43 @@ use crate::features::pools::controller::PoolKey;
 use crate::framework::queue::Outcome;
 
 impl PodReconciler<'_> {
-    /// Gets a port for a pod that has none.
-    pub(super) async fn place(&self, pod: &Pod, record: Option<&KuryrPort>) -> Result<Outcome, PodError> {
-        // A record that has no port may have lost this very one, because the node refused it.
-        if record.is_none()
+    /// Gives the pod its ports, or leaves it waiting for whatever is still missing.
+    pub(super) async fn place(&self, pod: &Pod, kuryr_port: Option<&KuryrPort>) -> Result<Outcome, PodError> {
+        // A running pod whose KuryrPort was removed by force gets its pooled port back. This does not apply to an empty
+        // KuryrPort, whose claim on that very port the node may have refused.
+        if kuryr_port.is_none()
             && let Some((pool, class)) = self.pools.pool_under(pod)
             && self.options.may_have(pod, &class).await?
         {
             self.pools.withdraw(&pod.key(), Some(&pool));
-            return self.assign_from_pool(&pool, &class, pod, record).await;
+            return self.assign_from_pool(&pool, &class, pod, kuryr_port).await;
         }
         if !self.policies.are_current_in(pod.namespace()).await? {
-            // The policy that we lack wakes the pod sooner, unless it has gone again.
+            // The cache lacks one of the namespace's policies. Its arrival requeues the pod, and the retry covers a
+            // policy that has been deleted again.
             return Ok(Outcome::Failed);
         }
-        let order = self.options.order_for(pod, record, &self.arrivals).await;
-        // A pod with further networks waits for Neutron anyway, and gets all of its ports from one call.
+        let resolved = self.options.order_for(pod, kuryr_port, &self.arrivals).await;
+        // A pod with further networks has to wait for Neutron anyway, so all of its ports are created in one call.
         let has_one_port = self.options.selections_of(pod).is_ok_and(|further| further.is_empty());
-        // An earlier attempt, with other annotations, may have left what only `provide` clears away.
-        let has_begun = record.is_some_and(|record| record.status.choices.is_some());
-        let suited =
-            order.as_ref().ok().and_then(Option::as_ref).filter(|it| it.suits_a_pool() && has_one_port && !has_begun);
-        let pool = suited.and_then(|order| self.pools.pool_for(pod, &order.class));
+        // An earlier attempt with other annotations may have left resources that only `resume_creating_ports` cleans
+        // up.
+        let has_begun = kuryr_port.is_some_and(|kuryr_port| kuryr_port.status.choices.is_some());
+        let poolable = resolved
+            .as_ref()
+            .ok()
+            .and_then(Option::as_ref)
+            .filter(|it| it.suits_a_pool() && has_one_port && !has_begun);
+        let pool = poolable.and_then(|resolved| self.pools.pool_for(pod, &resolved.class));
         self.pools.withdraw(&pod.key(), pool.as_ref());
-        let Some(order) = order? else { return Ok(Outcome::Done) };
+        let Some(resolved) = resolved? else { return Ok(Outcome::Done) };
         self.arrivals.waits_for(&pod.key(), if pool.is_some() { Awaited::Pool } else { Awaited::Port });
-        let placed = match (pool, record) {
-            (Some(pool), _) => self.assign_from_pool(&pool, &order.class, pod, record).await,
-            (None, None) => self.record_and_provide(pod, &order).await,
-            (None, Some(record)) => self.resume_providing(pod, &order, record).await,
+        let outcome = match (pool, kuryr_port) {
+            (Some(pool), _) => self.assign_from_pool(&pool, &resolved.class, pod, kuryr_port).await,
+            (None, None) => self.record_and_provide(pod, &resolved).await,
+            (None, Some(kuryr_port)) => self.resume_providing(pod, &resolved, kuryr_port).await,
         };
-        placed.inspect_err(|error| self.pools.invalidate_class(&order.class, error))
+        outcome.inspect_err(|error| self.pools.invalidate_class(&resolved.class, error))
     }
 
     async fn assign_from_pool(
@@ -51,9 +58,9 @@ impl PodReconciler<'_> {
         pool: &PoolKey,
         class: &PodNetwork,
         pod: &Pod,
-        record: Option<&KuryrPort>,
+        kuryr_port: Option<&KuryrPort>,
     ) -> Result<Outcome, PodError> {
-        if let Some(Complaint { reason, message }) = self.pools.claim(pool, class, pod, record).await? {
+        if let Some(Complaint { reason, message }) = self.pools.claim(pool, class, pod, kuryr_port).await? {
             self.arrivals.has_failed(&pod.key());
             self.clients.events.warn(pod.object_ref(&()), reason, message, None);
         }

@@ -1,4 +1,4 @@
-//! What can keep a pod from its port, in the words of the Event that it gets.
+//! The errors that can keep a pod from getting its ports, and the reasons and messages of their Events.
 
 use crate::api::Id;
 use crate::api::event::{PORT_LOST, PORT_NOT_ACTIVE};
@@ -77,7 +77,8 @@ impl Cause for PodCause {
 }
 
 impl PodError {
-    /// Says why the pod needs a grant for something that its annotations do not name.
+    /// Adds the purpose to a missing-grant error. This is for a grant of something that the pod's annotations do not
+    /// name directly.
     pub fn needed_for(mut self, purpose: impl std::fmt::Display) -> Self {
         if let Self::Other(PodCause::Choice(Refusal::NotGranted(NotGranted { what, .. }))) = &mut self {
             *what = format!("{what}, which it needs for {purpose}");

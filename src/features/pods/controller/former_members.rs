@@ -1,4 +1,5 @@
-//! Deletes the port of a pod that has ended, once no load balancer has its address as a member.
+//! Delays deleting an ended pod's port until no load balancer has its address as a member. Otherwise a new port could
+//! get the address, and with it the load balancer's traffic.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -19,19 +20,20 @@ use crate::shared::ports::controller::parent_ports::detach_from_parents;
 
 #[derive(Default)]
 pub struct FormerMembers {
-    /// Ports of no pool whose pods have ended, each with the KuryrPort that it had. After a restart the collector finds them.
+    /// The unpooled ports that are waiting for deletion, each with its pod's last KuryrPort. A restart loses this list,
+    /// and the collector then finds the ports.
     undeleted: Mutex<HashMap<Id, (Port, KuryrPort)>>,
     added: Notify,
 }
 
 impl PodReconciler<'_> {
-    /// The record does not wait for that, or a balancer that is stuck would keep the pod's namesake from starting and
-    /// its namespace from going.
-    pub(super) async fn delete_once_no_member(&self, record: &KuryrPort, mut port: Port) -> Result<(), PodError> {
-        self.ports.ensure_mark(record, &mut port).await?;
-        // The parent's VLAN ids and address pairs are few, and other pods need them.
+    /// Queues the port for deletion in the background. The KuryrPort does not wait for that, or a stuck load balancer
+    /// would block both a new pod with the same name and the deletion of the namespace.
+    pub(super) async fn delete_once_no_member(&self, kuryr_port: &KuryrPort, mut port: Port) -> Result<(), PodError> {
+        self.ports.ensure_mark(kuryr_port, &mut port).await?;
+        // Detach the port now, because the parent has few VLAN ids and address pairs, and other pods need them.
         detach_from_parents(&self.clients.neutron, &[&port]).await?;
-        lock(&self.former_members.undeleted).insert(port.id.clone(), (port, record.clone()));
+        lock(&self.former_members.undeleted).insert(port.id.clone(), (port, kuryr_port.clone()));
         self.former_members.added.notify_one();
         Ok(())
     }
@@ -43,20 +45,22 @@ impl PodReconciler<'_> {
         loop {
             let is_due = |(port, _): &&(Port, KuryrPort)| !self.held_addresses.has_member_address(port);
             let due = Vec::from_iter(lock(&self.former_members.undeleted).values().filter(is_due).cloned());
-            let attempts = due.iter().map(async |(port, record)| match self.delete_former_member(port, record).await {
-                Ok(()) => lock(&self.former_members.undeleted).remove(&port.id).is_some(),
-                Err(error) => {
-                    warn!(port = %port.id, "Port {} of pod {} is not deleted yet. {error}", port.id, record.key());
-                    false
-                }
-            });
+            let attempts =
+                due.iter().map(async |(port, kuryr_port)| match self.delete_former_member(port, kuryr_port).await {
+                    Ok(()) => lock(&self.former_members.undeleted).remove(&port.id).is_some(),
+                    Err(error) => {
+                        let pod = kuryr_port.key();
+                        warn!(port = %port.id, "Port {} of pod {} is not deleted yet. {error}", port.id, pod);
+                        false
+                    }
+                });
             if join_all(attempts).await.contains(&false) {
                 backoff.sleep().await;
             } else {
                 backoff = Backoff::default();
                 tokio::select! {
-                () = self.former_members.added.notified() => {}
-                _ = releases.next() => {}
+                    () = self.former_members.added.notified() => {}
+                    _ = releases.next() => {}
                 }
             }
         }
@@ -65,16 +69,16 @@ impl PodReconciler<'_> {
     async fn delete_former_member(
         &self,
         Port { id, description, .. }: &Port,
-        record: &KuryrPort,
+        kuryr_port: &KuryrPort,
     ) -> Result<(), PodError> {
         let neutron = &self.clients.neutron;
-        let object = record.key();
-        // Somebody may have taken it while it waited.
+        let object = kuryr_port.key();
+        // Somebody may have taken the port over while it was waiting.
         if neutron.port(id).await?.is_some_and(|port| port.is_for_pods() && port.description == *description) {
             neutron.delete_port(id).await?;
             info!(%object, port = %id, "Pod {object} has ended; deleted its port {id}");
             self.pools.room_was_made();
         }
-        self.options.drop_unused_limit(record).await
+        self.options.drop_unused_limit(kuryr_port).await
     }
 }

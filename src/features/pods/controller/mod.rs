@@ -1,4 +1,15 @@
-//! Gives each pod its Neutron ports, keeps their security groups current, and takes them back when the pod ends.
+//! Gives each pod its Neutron ports, keeps their security groups up to date, and releases them when the pod ends.
+//!
+//! Each pass asks the planner for the next step, and runs it:
+//!
+//! - `assign` claims a port from a pool, or has `create_ports` create the pod's ports. [`options`] resolves the pod's
+//!   annotations for both.
+//! - `activate` waits until a new port is ACTIVE.
+//! - `security_groups` applies the NetworkPolicies to a pod that has its ports.
+//! - `release` frees the ports, and leaves those that a load balancer still uses to `former_members`.
+//!
+//! `pod_ports` has the Neutron calls that these steps share. Outside the passes, `drift` repairs ports that somebody
+//! has changed, and `waiting` explains long waits.
 
 mod activate;
 mod assign;
@@ -53,9 +64,10 @@ use crate::shared::ports::controller::error::{awaits_a_release, suggests_outdate
 use crate::shared::ports::controller::held_addresses::HeldAddresses;
 use crate::shared::topology::controller::Topology;
 
-/// kubelet makes a new mirror pod at its next sync, which is at most 90 s away.
+/// kubelet recreates a deleted mirror pod at its next sync, which is at most 90 seconds away.
 const MIRROR_GRACE_PERIOD: Duration = Duration::from_secs(120);
 
+/// Reconciles each Pod with its KuryrPort and its Neutron ports, from scheduling until the pod has ended.
 pub struct PodReconciler<'a> {
     settings: &'a ControllerSettings,
     clients: &'a Clients,
@@ -73,8 +85,9 @@ pub struct PodReconciler<'a> {
     pub security_groups: PodSecurityGroups<'a>,
     former_members: FormerMembers,
     arrivals: Arrivals,
-    /// A restart loses this and the next, which only makes a wait longer.
+    /// The pods whose ports are being activated. A restart loses these timers, which only makes a wait longer.
     activating: Mutex<HashMap<ObjectKey, Wait>>,
+    /// Since when each static pod has had no mirror pod. A restart starts the grace period again.
     mirror_gone_since: Mutex<HashMap<ObjectKey, Instant>>,
 }
 
@@ -114,41 +127,44 @@ impl<'a> PodReconciler<'a> {
         self.queue.push(pod.key());
     }
 
-    pub fn record_changed(&self, record: &KuryrPort) {
-        // Another controller has begun to change the port's groups, and the policies' records must show it if that
-        // fails.
-        if self.settings.all_active && record.status.security_groups.is_none() && !record.status.vifs.is_empty() {
-            self.policies.review(&record.key().namespace);
+    pub fn record_changed(&self, kuryr_port: &KuryrPort) {
+        // Another controller may have begun to change the port's security groups. If that fails, the
+        // KuryrNetworkPolicies must show it.
+        if self.settings.all_active && kuryr_port.status.security_groups.is_none() && !kuryr_port.status.vifs.is_empty()
+        {
+            self.policies.review(&kuryr_port.key().namespace);
         }
-        self.queue.push(record.key());
+        self.queue.push(kuryr_port.key());
     }
 
-    /// A node that reports a new host name may be what its waiting pods lack.
+    /// Requeues the node's KuryrPorts, because they may be waiting for something that the node has just reported, such
+    /// as its host name.
     pub fn node_changed(&self, node: &KuryrNode) {
         let name = ObjectKey::of(&node.metadata).name;
-        self.caches.kuryr_ports.in_group(&name).iter().for_each(|record| self.queue.push(record.key()));
+        self.caches.kuryr_ports.in_group(&name).iter().for_each(|kuryr_port| self.queue.push(kuryr_port.key()));
     }
 
-    /// We have gained these, or given them up.
+    /// Requeues the pods in the shards that this controller has gained or lost.
     pub fn shards_moved(&self, moved: &BTreeSet<Shard>) {
         let pods = self.caches.pods.all();
-        let records = self.caches.kuryr_ports.all();
-        let keys = BTreeSet::from_iter(pods.iter().map(|it| it.key()).chain(records.iter().map(|it| it.key())));
+        let kuryr_ports = self.caches.kuryr_ports.all();
+        let keys = BTreeSet::from_iter(pods.iter().map(|it| it.key()).chain(kuryr_ports.iter().map(|it| it.key())));
         let has_moved = |key: &ObjectKey| self.shard_of(key).is_some_and(|shard| moved.contains(&shard));
         keys.into_iter().filter(has_moved).for_each(|key| self.queue.defer(key));
     }
 
-    /// A record stays with its node when a namesake of its pod has come to another.
+    /// If a pod is recreated on another node, its old KuryrPort stays in the old node's shard.
     fn shard_of(&self, key: &ObjectKey) -> Option<Shard> {
-        let of_record = self.caches.kuryr_ports.get(key).map(|record| Shard::of_node(&record.spec.pod_node_name));
-        of_record.or_else(|| self.caches.pods.get(key).map(|pod| Shard::of_node(&pod.spec.node_name)))
+        let of_kuryr_port =
+            self.caches.kuryr_ports.get(key).map(|kuryr_port| Shard::of_node(&kuryr_port.spec.pod_node_name));
+        of_kuryr_port.or_else(|| self.caches.pods.get(key).map(|pod| Shard::of_node(&pod.spec.node_name)))
     }
 
     pub async fn work(&self, stopping: &CancellationToken) {
         self.queue.work("pods", stopping, |pod| self.reconcile_in_shard(pod)).await;
     }
 
-    /// The work that belongs to no single pod.
+    /// Runs the loops that do not belong to a single pod.
     pub async fn run_background_tasks(&self) -> Infallible {
         tokio::select! {
             never = self.run_former_member_deletion() => never,
@@ -171,43 +187,48 @@ impl<'a> PodReconciler<'a> {
 
     async fn reconcile(&self, key: ObjectKey) -> Outcome {
         let pod = self.caches.pods.get(&key);
-        let record = self.caches.kuryr_ports.get(&key);
+        let kuryr_port = self.caches.kuryr_ports.get(&key);
         let pod = pod.as_deref();
-        let record = record.as_deref();
-        let step = next_step(pod, record);
+        let kuryr_port = kuryr_port.as_deref();
+        let step = next_step(pod, kuryr_port);
         self.forget_other_steps(&key, &step);
         self.arrivals.follow(&key, &step);
-        // Side by side, so that a Neutron that hangs does not hold up the pod's own metadata.
-        let (stepped, tidied) = tokio::join!(self.take(&key, step), self.update_pod(pod, record));
-        match stepped.and_then(|outcome| tidied.map(|()| outcome)) {
+        // These run concurrently, so that a Neutron that hangs does not delay the update of the pod's metadata.
+        let (step_result, update_result) = tokio::join!(self.take(&key, step), self.update_pod(pod, kuryr_port));
+        match step_result.and_then(|outcome| update_result.map(|()| outcome)) {
             Ok(outcome) => outcome,
             Err(error) => {
-                self.report(key, pod, record, &error);
+                self.report(key, pod, kuryr_port, &error);
                 Outcome::Failed
             }
         }
     }
 
     async fn take(&self, key: &ObjectKey, step: Step<'_>) -> Result<Outcome, PodError> {
-        step.holder().into_iter().for_each(|(pod, record)| self.security_groups.warn_of_policies(pod, record));
-        // First, so that no other trouble keeps a policy from a pod. The record's change brings the next pass.
-        if let Some((pod, record)) = step.holder()
-            && self.security_groups.regroup(pod, record).await.inspect_err(|_| self.policies.review(pod.namespace()))?
+        step.holder().into_iter().for_each(|(pod, kuryr_port)| self.security_groups.warn_of_policies(pod, kuryr_port));
+        // Security groups come first, so that no other error keeps a NetworkPolicy from taking effect. If this changes
+        // the KuryrPort, that change triggers the next pass.
+        if let Some((pod, kuryr_port)) = step.holder()
+            && self
+                .security_groups
+                .regroup(pod, kuryr_port)
+                .await
+                .inspect_err(|_| self.policies.review(pod.namespace()))?
         {
             return Ok(Outcome::Done);
         }
         match step {
             Step::Nothing | Step::Keep(..) => {}
             Step::Record(pod) => return self.place(pod, None).await,
-            Step::Provide(pod, record) => return self.place(pod, Some(record)).await,
-            Step::Pooled(pod, record) => return Ok(self.pools.follow_claim(pod, record).await?),
-            Step::Activate(pod, record, vif) => return self.activate(pod, record, vif).await,
-            Step::Release(record) => return self.release(record).await,
-            Step::AwaitMirror(record) => {
+            Step::Provide(pod, kuryr_port) => return self.place(pod, Some(kuryr_port)).await,
+            Step::Pooled(pod, kuryr_port) => return Ok(self.pools.follow_claim(pod, kuryr_port).await?),
+            Step::Activate(pod, kuryr_port, vif) => return self.activate(pod, kuryr_port, vif).await,
+            Step::Release(kuryr_port) => return self.release(kuryr_port).await,
+            Step::AwaitMirror(kuryr_port) => {
                 let gone_for = lock(&self.mirror_gone_since).entry(key.clone()).or_insert_with(Instant::now).elapsed();
                 return match MIRROR_GRACE_PERIOD.checked_sub(gone_for) {
-                    Some(rest) => Ok(Outcome::AgainIn(rest)),
-                    None => self.release(record).await,
+                    Some(remaining) => Ok(Outcome::AgainIn(remaining)),
+                    None => self.release(kuryr_port).await,
                 };
             }
             Step::Unusable(_, reason) => return Err(PodError::Other(PodCause::UnusableRecord(reason.into()))),
@@ -215,6 +236,7 @@ impl<'a> PodReconciler<'a> {
         Ok(Outcome::Done)
     }
 
+    /// Drops the in-memory state that the pod needed only for steps other than this one.
     fn forget_other_steps(&self, key: &ObjectKey, step: &Step<'_>) {
         lock(&self.wakeups.pods_awaiting_release).remove(key);
         if !matches!(step, Step::Record(_) | Step::Provide(..)) {
@@ -231,13 +253,15 @@ impl<'a> PodReconciler<'a> {
         }
     }
 
-    async fn update_pod(&self, pod: Option<&Pod>, record: Option<&KuryrPort>) -> Result<(), PodError> {
+    /// Writes the pod's network annotations, and removes the Python Kuryr's finalizer.
+    async fn update_pod(&self, pod: Option<&Pod>, kuryr_port: Option<&KuryrPort>) -> Result<(), PodError> {
         let Some(pod) = pod else { return Ok(()) };
-        let annotations = missing_annotations(pod, record);
+        let annotations = missing_annotations(pod, kuryr_port);
         if annotations.is_empty() && !pod.has_inherited_finalizer() {
             return Ok(());
         }
-        // The UID keeps the patch off a namesake. A resource version would clash with kubelet's status updates.
+        // The UID keeps the patch from hitting a new pod with the same name. A resource version would conflict with
+        // kubelet's status updates.
         let mut metadata = json!({"uid": pod.uid()});
         if !annotations.is_empty() {
             metadata["annotations"] = json!(annotations);
@@ -251,7 +275,7 @@ impl<'a> PodReconciler<'a> {
         Ok(())
     }
 
-    fn report(&self, key: ObjectKey, pod: Option<&Pod>, record: Option<&KuryrPort>, error: &PodError) {
+    fn report(&self, key: ObjectKey, pod: Option<&Pod>, kuryr_port: Option<&KuryrPort>, error: &PodError) {
         if error.is_outdated_view() {
             return debug!("Pod {key} will be looked at again. {error}");
         }
@@ -262,7 +286,8 @@ impl<'a> PodReconciler<'a> {
         if awaits_a_release(error) {
             lock(&self.wakeups.pods_awaiting_release).insert(key);
         }
-        if let Some(about) = pod.map(|pod| pod.object_ref(&())).or_else(|| record.map(|record| record.object_ref(&())))
+        if let Some(about) =
+            pod.map(|pod| pod.object_ref(&())).or_else(|| kuryr_port.map(|kuryr_port| kuryr_port.object_ref(&())))
         {
             self.clients.events.warn(about, error.reason(), error.to_string(), error.request_id());
         }

@@ -1,4 +1,4 @@
-//! Finds, changes and deletes the Neutron ports that belong to one KuryrPort.
+//! Finds, updates and deletes the Neutron ports that belong to one KuryrPort.
 
 use serde_json::{Value, json};
 
@@ -18,6 +18,8 @@ use crate::shared::ports::controller::parent_ports::delete_ports;
 use crate::shared::ports::plan::ownership::{goes_with, outlasts};
 use crate::shared::ports::plan::pod_network::device_ids;
 
+/// Makes the Neutron calls on a pod's ports that the reconciler, the pod options and the security groups all need. It
+/// decides which ports are the pod's, and keeps no state of its own.
 #[derive(Clone, Copy)]
 pub struct PodPorts<'a> {
     clients: &'a Clients,
@@ -37,72 +39,79 @@ impl<'a> PodPorts<'a> {
         Self { clients: &context.clients, caches: &context.caches, binder, pools, policies }
     }
 
-    pub fn mark_for(&self, record: &KuryrPort) -> Mark {
-        self.clients.mark(Owner::Pod(record.spec.pod_uid.clone()))
+    pub fn mark_for(&self, kuryr_port: &KuryrPort) -> Mark {
+        self.clients.mark(Owner::Pod(kuryr_port.spec.pod_uid.clone()))
     }
 
-    /// Every port that goes with this record, whether or not the record got to name it.
-    pub async fn ports_of(&self, record: &KuryrPort) -> Result<Vec<Port>, PodError> {
-        let mut ports = self.ports_marked(record, self.mark_for(record).owner).await?;
-        ports.retain(|port| goes_with(port, record, &self.clients.cluster_id));
+    /// Returns every port that belongs to this KuryrPort's pod, including any that was created but never written into
+    /// the KuryrPort.
+    pub async fn ports_of(&self, kuryr_port: &KuryrPort) -> Result<Vec<Port>, PodError> {
+        let mut ports = self.ports_marked(kuryr_port, self.mark_for(kuryr_port).owner).await?;
+        ports.retain(|port| goes_with(port, kuryr_port, &self.clients.cluster_id));
         Ok(ports)
     }
 
-    /// Those that may have this owner's mark: they claim so, or the record names them.
-    pub async fn ports_marked(&self, record: &KuryrPort, owner: Owner) -> Result<Vec<Port>, PodError> {
+    /// Returns the ports that may have this owner's mark: those whose device id or description points to the owner, and
+    /// those that the KuryrPort names. The caller must check the marks.
+    pub async fn ports_marked(&self, kuryr_port: &KuryrPort, owner: Owner) -> Result<Vec<Port>, PodError> {
         let neutron = &self.clients.neutron;
         let mark = self.clients.mark(owner);
         let devices = device_ids(&mark.owner);
         let mut ports: Vec<Port> = neutron.list_any("device_id", &devices).await?;
-        // A subport has no device id. The node may have had another driver at an earlier attempt.
-        if let Some(parent) = self.binder.last_parent_of(&record.spec.pod_node_name) {
+        // A subport has no device id, so it is found by its description. The node's last parent port is used because
+        // the node may have had another driver during an earlier attempt.
+        if let Some(parent) = self.binder.last_parent_of(&kuryr_port.spec.pod_node_name) {
             let marked: Vec<Port> = neutron.list(&[("description", &*mark.description(Some(&parent.port)))]).await?;
             ports.extend(marked.into_iter().filter(|port| !devices.contains(&port.device_id)));
         }
-        let unseen: Vec<_> = record.ports().filter(|id| ports.iter().all(|port| port.id != *id)).collect();
+        let unseen: Vec<_> = kuryr_port.ports().filter(|id| ports.iter().all(|port| port.id != *id)).collect();
         ports.extend(neutron.list_any("id", &unseen).await?);
         Ok(ports)
     }
 
-    /// Deletes these ports of the record's.
-    pub async fn discard(&self, record: &KuryrPort, mut ports: Vec<Port>) -> Result<(), PodError> {
-        for port in ports.iter_mut().filter(|port| is_nested(record, port)) {
-            self.ensure_mark(record, port).await?;
+    /// Deletes these ports, which must belong to the KuryrPort.
+    pub async fn discard(&self, kuryr_port: &KuryrPort, mut ports: Vec<Port>) -> Result<(), PodError> {
+        for port in ports.iter_mut().filter(|port| is_nested(kuryr_port, port)) {
+            self.ensure_mark(kuryr_port, port).await?;
         }
         Ok(delete_ports(&self.clients.neutron, &Vec::from_iter(&ports)).await?)
     }
 
-    /// Marks a port of the Python Kuryr's. Nothing else shows whose it is once it has left its parent or its record.
-    pub async fn ensure_mark(&self, record: &KuryrPort, port: &mut Port) -> Result<(), PodError> {
+    /// Adds the pod's mark to a port that the Python Kuryr created. Nothing else shows who owns such a port once it has
+    /// left its parent port or its KuryrPort.
+    pub async fn ensure_mark(&self, kuryr_port: &KuryrPort, port: &mut Port) -> Result<(), PodError> {
         if port.mark().is_some() {
             return Ok(());
         }
-        let node = &record.spec.pod_node_name;
+        let node = &kuryr_port.spec.pod_node_name;
         let parent = match self.binder.last_parent_of(node) {
-            _ if !is_nested(record, port) => None,
+            _ if !is_nested(kuryr_port, port) => None,
             None if !self.caches.is_node_lost(&self.clients.kubernetes, node).await? => {
                 Some(self.binder.parent_of(node).await?)
             }
             known => known,
         };
-        let description = self.mark_for(record).description(parent.as_ref().map(|parent| &parent.port));
+        let description = self.mark_for(kuryr_port).description(parent.as_ref().map(|parent| &parent.port));
         *port = self.clients.neutron.update_port(&port.id, json!({"description": description})).await?;
         Ok(())
     }
 
-    /// `None` if it is gone, or the record has no right to it.
-    pub async fn own_port(&self, record: &KuryrPort, id: &Id) -> Result<Option<Port>, PodError> {
+    /// Fetches the port. Returns `None` if it is gone, or does not belong to this KuryrPort.
+    pub async fn own_port(&self, kuryr_port: &KuryrPort, id: &Id) -> Result<Option<Port>, PodError> {
         let found = self.clients.neutron.port(id).await?;
         let cluster = &self.clients.cluster_id;
-        let pool = self.pools.pool_listing(record);
+        let pool = self.pools.pool_listing(kuryr_port);
         let is_pooled = |port: &Port| pool.as_ref().is_some_and(|pool| belongs_to(port, pool, cluster));
-        Ok(found.filter(|port| is_pooled(port) || goes_with(port, record, cluster) || outlasts(port, record, cluster)))
+        Ok(found.filter(|port| {
+            is_pooled(port) || goes_with(port, kuryr_port, cluster) || outlasts(port, kuryr_port, cluster)
+        }))
     }
 
-    /// For a change that takes the port out of its `present` groups.
+    /// Updates a port in a way that may take it out of its `present` security groups. Those are protected from deletion
+    /// while the call is in flight.
     pub async fn amend(
         &self,
-        record: &KuryrPort,
+        kuryr_port: &KuryrPort,
         port: &Id,
         present: &[Id],
         revision: Option<u64>,
@@ -112,15 +121,15 @@ impl<'a> PodPorts<'a> {
         let outcome = self.clients.neutron.update_port_at(port, revision, changes).await;
         if outcome.as_ref().is_err_and(|error| error.has_unknown_outcome()) {
             self.policies.departures.lose_track_of(departure);
-            // It may yet overtake a later call.
-            let pool = record.claim().map(|(pool, _)| Owner::Pool(pool.into()));
-            let owners = [Owner::Pod(record.spec.pod_uid.clone()), record.first_owner()];
+            // Neutron may still apply this update, even after a later one, so the orphan scan must watch the port.
+            let pool = kuryr_port.claim().map(|(pool, _)| Owner::Pool(pool.into()));
+            let owners = [Owner::Pod(kuryr_port.spec.pod_uid.clone()), kuryr_port.first_owner()];
             owners.into_iter().chain(pool).for_each(|owner| self.binder.unknown_outcomes.add(owner));
         }
         Ok(outcome?)
     }
 }
 
-fn is_nested(record: &KuryrPort, port: &Port) -> bool {
-    record.readable_vifs().any(|(_, vif)| vif.port == port.id && vif.plug.is_nested())
+fn is_nested(kuryr_port: &KuryrPort, port: &Port) -> bool {
+    kuryr_port.readable_vifs().any(|(_, vif)| vif.port == port.id && vif.plug.is_nested())
 }

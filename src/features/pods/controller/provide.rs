@@ -1,4 +1,4 @@
-//! From a scheduled pod to usable ports in its record, where there is no pool.
+//! Creates the ports of a pod that does not use a pool, and writes them into its KuryrPort.
 
 use std::time::Duration;
 
@@ -19,57 +19,59 @@ use crate::features::pods::plan::port_spec::{PortSpec, allot};
 use crate::framework::queue::Outcome;
 
 impl PodReconciler<'_> {
-    pub(super) async fn record_and_provide(&self, pod: &Pod, order: &Order) -> Result<Outcome, PodError> {
-        let mut record = KuryrPort::for_pod(pod);
-        record.set_choices(order.choices());
-        let record = self.clients.kubernetes.create(&record).await?;
-        // There is no need to look for a port, unless the pod runs and its earlier record was removed by force.
-        let ports = if pod.status.address.is_empty() { Vec::new() } else { self.ports.ports_of(&record).await? };
-        self.provide(pod, order, &record, ports).await
+    pub(super) async fn record_and_provide(&self, pod: &Pod, resolved: &Order) -> Result<Outcome, PodError> {
+        let mut kuryr_port = KuryrPort::for_pod(pod);
+        kuryr_port.set_choices(resolved.choices());
+        let kuryr_port = self.clients.kubernetes.create(&kuryr_port).await?;
+        // A new KuryrPort has no ports to look for, unless the pod is running and its earlier KuryrPort was removed by
+        // force.
+        let ports = if pod.status.address.is_empty() { Vec::new() } else { self.ports.ports_of(&kuryr_port).await? };
+        self.provide(pod, resolved, &kuryr_port, ports).await
     }
 
-    /// Takes up what a failed attempt, or a controller that was killed, may have left.
+    /// Continues after a failed attempt or a killed controller, and reuses the ports that already exist.
     pub(super) async fn resume_providing(
         &self,
         pod: &Pod,
-        order: &Order,
-        record: &KuryrPort,
+        resolved: &Order,
+        kuryr_port: &KuryrPort,
     ) -> Result<Outcome, PodError> {
-        let ports = self.ports.ports_of(record).await?;
-        let mut wanted = record.clone();
-        wanted.set_choices(order.choices());
-        if !wanted.choices().takes_the_same_as(record.choices()) {
-            self.options.give_back(record, &ports, true).await?;
+        let ports = self.ports.ports_of(kuryr_port).await?;
+        let mut wanted = kuryr_port.clone();
+        wanted.set_choices(resolved.choices());
+        if !wanted.choices().takes_the_same_as(kuryr_port.choices()) {
+            self.options.give_back(kuryr_port, &ports, true).await?;
         }
-        if wanted != *record {
-            wanted = self.binder.write_status(record, &wanted).await?;
+        if wanted != *kuryr_port {
+            wanted = self.binder.write_status(kuryr_port, &wanted).await?;
         }
-        self.provide(pod, order, &wanted, ports).await
+        self.provide(pod, resolved, &wanted, ports).await
     }
 
-    /// The record gets all of the ports in one write, so the node never sees a part of them. `found` go with it already.
+    /// Writes all of the pod's ports into the KuryrPort at once, so that the node never sees only some of them. `found`
+    /// holds the pod's ports that already exist.
     async fn provide(
         &self,
         pod: &Pod,
-        order: &Order,
-        record: &KuryrPort,
+        resolved: &Order,
+        kuryr_port: &KuryrPort,
         mut found: Vec<Port>,
     ) -> Result<Outcome, PodError> {
-        let class = &order.class;
-        let specs = &self.options.port_specs_of(pod, order).await?;
-        let (passing, own) = specs.split_at(usize::from(record.choices().passes_port_on()));
+        let class = &resolved.class;
+        let specs = &self.options.port_specs_of(pod, resolved).await?;
+        let (reused, own) = specs.split_at(usize::from(kuryr_port.choices().passes_port_on()));
         let mut existing = allot(own, &mut found, pod);
-        self.ports.discard(record, found).await?;
-        for spec in passing {
-            existing.insert(0, self.options.take_over(record, &order.source, spec).await?);
+        self.ports.discard(kuryr_port, found).await?;
+        for spec in reused {
+            existing.insert(0, self.options.take_over(kuryr_port, &resolved.source, spec).await?);
         }
-        let ports = self.complete(pod, record, specs, existing).await?;
-        let mut wanted = record.clone();
-        for (PortSpec { network, anchor, selection, extras }, port) in specs.iter().zip(&ports) {
+        let ports = self.complete(pod, kuryr_port, specs, existing).await?;
+        let mut wanted = kuryr_port.clone();
+        for (PortSpec { network, anchor, selection, extras: attributes }, port) in specs.iter().zip(&ports) {
             if port.borrower().is_none() {
                 self.binder.tag(port).await?;
             }
-            if !extras.dns_name.is_empty() && port.dns_name != extras.dns_name {
+            if !attributes.dns_name.is_empty() && port.dns_name != attributes.dns_name {
                 return Err(Refusal::invalid(DNS_NAME, "Neutron drops it. Set dns_domain in neutron.conf").into());
             }
             for binding in self.binder.bind(&pod.spec.node_name, anchor, &[port]).await? {
@@ -85,11 +87,11 @@ impl PodReconciler<'_> {
 
         if let Some(first) = ports.first() {
             wanted.set_choices(Choices {
-                floating_ip: self.options.float(record, order, first).await?,
-                ..order.choices()
+                floating_ip: self.options.float(kuryr_port, resolved, first).await?,
+                ..resolved.choices()
             });
         }
-        // Neutron took its time, and a policy or a label may have come meanwhile.
+        // A NetworkPolicy or a label may have changed while Neutron was working, so check the security groups again.
         let latest = self.caches.pods.get(&pod.key());
         let groups = self.policies.groups_for(latest.as_deref().unwrap_or(pod), &class.chosen, None).await;
         if groups.as_ref() != Some(&class.security_groups) {
@@ -97,7 +99,7 @@ impl PodReconciler<'_> {
         }
         let has_groups = specs.iter().zip(&ports).all(|(spec, port)| port.has_groups(&spec.network.security_groups));
         wanted.status.security_groups = has_groups.then(|| class.security_groups.clone());
-        self.binder.write_status(record, &wanted).await?;
+        self.binder.write_status(kuryr_port, &wanted).await?;
 
         let object = pod.key();
         for (_, vif @ Vif { port, .. }) in wanted.readable_vifs() {
@@ -107,40 +109,45 @@ impl PodReconciler<'_> {
         Ok(Outcome::Done)
     }
 
-    /// The port of each wish. Those that are missing are made in one call, which makes all or none.
+    /// Returns one port for each spec. Existing ports are updated where needed, and the missing ones are created in a
+    /// single all-or-nothing call.
     async fn complete(
         &self,
         pod: &Pod,
-        record: &KuryrPort,
+        kuryr_port: &KuryrPort,
         specs: &[PortSpec],
         existing: Vec<Option<Port>>,
     ) -> Result<Vec<Port>, PodError> {
         let neutron = &self.clients.neutron;
         let mark = |spec: &PortSpec| {
-            if spec.selection.is_none() { self.clients.mark(record.first_owner()) } else { self.ports.mark_for(record) }
+            if spec.selection.is_none() {
+                self.clients.mark(kuryr_port.first_owner())
+            } else {
+                self.ports.mark_for(kuryr_port)
+            }
         };
-        let lacking = specs.iter().zip(&existing).filter(|(_, port)| port.is_none());
-        let lacking = Vec::from_iter(lacking.map(|(spec, _)| spec.clone()));
-        for spec in &lacking {
+        let missing = specs.iter().zip(&existing).filter(|(_, port)| port.is_none());
+        let missing = Vec::from_iter(missing.map(|(spec, _)| spec.clone()));
+        for spec in &missing {
             self.pools.free_addresses(&spec.network.id, &spec.extras.addresses).await?;
         }
         let requests =
-            lacking.iter().map(|spec| spec.new_port(&self.settings.pods, &pod.key().to_string(), &mark(spec)));
+            missing.iter().map(|spec| spec.new_port(&self.settings.pods, &pod.key().to_string(), &mark(spec)));
         let created = match &Vec::from_iter(requests)[..] {
             [] => Ok(Vec::new()),
             [only] => neutron.create_port(only).await.map(|port| vec![port]),
             several => neutron.create_ports(several).await,
         };
         if created.as_ref().is_err_and(|error| error.has_unknown_outcome()) {
-            lacking.iter().for_each(|spec| self.binder.unknown_outcomes.add(mark(spec).owner));
+            missing.iter().for_each(|spec| self.binder.unknown_outcomes.add(mark(spec).owner));
         }
-        // Neutron promises no order.
-        let mut created = allot(&lacking, &mut created?, pod).into_iter();
+        // Neutron does not promise to return the ports in the order of the request.
+        let mut created = allot(&missing, &mut created?, pod).into_iter();
         let mut ports = Vec::new();
         for (spec, port) in specs.iter().zip(existing) {
-            let amendments = port.as_ref().map(|port| spec.amendments(port)).unwrap_or_default();
+            let updates = port.as_ref().map(|port| spec.amendments(port)).unwrap_or_default();
             ports.push(match port {
-                Some(port) if !amendments.is_empty() => neutron.update_port(&port.id, amendments.into()).await?,
+                Some(port) if !updates.is_empty() => neutron.update_port(&port.id, updates.into()).await?,
                 port => port.or_else(|| created.next()?).ok_or(PodError::Other(PodCause::NotAsAsked))?,
             });
         }

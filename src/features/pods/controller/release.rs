@@ -1,4 +1,4 @@
-//! Deletes a pod's ports or gives them back to their pool, and only then deletes its record.
+//! Deletes an ended pod's ports or releases them to their pool, and only then deletes its KuryrPort.
 
 use std::time::Duration;
 
@@ -15,58 +15,68 @@ use crate::framework::queue::Outcome;
 use crate::runtime::clock;
 
 impl PodReconciler<'_> {
-    pub(super) async fn release(&self, record: &KuryrPort) -> Result<Outcome, PodError> {
+    pub(super) async fn release(&self, kuryr_port: &KuryrPort) -> Result<Outcome, PodError> {
         let cluster = &self.clients.kubernetes;
-        let object = record.key();
-        // The two watches are not ordered, and a mistake here would cut off a running pod.
+        let object = kuryr_port.key();
+        // Confirm with the API server that the pod has ended. The watches of Pods and KuryrPorts are not ordered, and a
+        // mistake here would disconnect a running pod.
         let pod = cluster.get::<Pod>(&object).await?;
-        if !matches!(next_step(pod.as_ref(), Some(record)), Step::Release(_) | Step::AwaitMirror(_)) {
+        if !matches!(next_step(pod.as_ref(), Some(kuryr_port)), Step::Release(_) | Step::AwaitMirror(_)) {
             return Ok(Outcome::Failed);
         }
-        if record.claim().is_some() {
-            self.pools.return_port(record, false).await?;
+        if kuryr_port.claim().is_some() {
+            self.pools.return_port(kuryr_port, false).await?;
         } else {
-            let is_awaited = self.options.is_port_awaited(record).await?;
-            if is_awaited && let Some(wait) = self.recall(record).await? {
+            let will_be_reused = self.options.is_port_awaited(kuryr_port).await?;
+            if will_be_reused && let Some(wait) = self.recall(kuryr_port).await? {
                 return Ok(wait);
             }
-            let ports = self.ports.ports_of(record).await?;
-            self.options.give_back(record, &ports, is_awaited).await?;
+            let ports = self.ports.ports_of(kuryr_port).await?;
+            self.options.give_back(kuryr_port, &ports, will_be_reused).await?;
             let (members, ports): (Vec<_>, Vec<_>) =
                 ports.into_iter().partition(|port| self.held_addresses.has_member_address(port));
             for port in members {
-                self.delete_once_no_member(record, port).await?;
+                self.delete_once_no_member(kuryr_port, port).await?;
             }
-            self.ports.discard(record, ports.clone()).await?;
+            self.ports.discard(kuryr_port, ports.clone()).await?;
             for port in ports.into_iter().map(|port| port.id) {
                 info!(%object, %port, "Pod {object} has ended; deleted its port {port}");
                 self.pools.room_was_made();
             }
-            self.options.drop_unused_limit(record).await?;
+            self.options.drop_unused_limit(kuryr_port).await?;
         }
-        cluster.let_go(record, FINALIZER).await?;
-        self.caches.kuryr_ports.catch_up_with_deletion(record).await;
+        cluster.let_go(kuryr_port, FINALIZER).await?;
+        self.caches.kuryr_ports.catch_up_with_deletion(kuryr_port).await;
         Ok(Outcome::Done)
     }
 
-    /// Asks the node for the port. `None` once no sandbox can have it.
-    pub async fn recall(&self, record: &KuryrPort) -> Result<Option<Outcome>, PodError> {
-        let node = &record.spec.pod_node_name;
-        let Ok(Some(vif)) = record.primary_vif() else { return Ok(None) };
-        let report = self.caches.kuryr_nodes.get(&ObjectKey::cluster_wide(node));
-        if report.is_some_and(|it| it.status.let_go.contains(&record.spec.pod_uid))
+    /// Asks the node to unplug a port that another pod will reuse. Returns when to check again, or `None` once no
+    /// sandbox can have the port.
+    pub async fn recall(&self, kuryr_port: &KuryrPort) -> Result<Option<Outcome>, PodError> {
+        let node = &kuryr_port.spec.pod_node_name;
+        let Ok(Some(vif)) = kuryr_port.primary_vif() else { return Ok(None) };
+        let kuryr_node = self.caches.kuryr_nodes.get(&ObjectKey::cluster_wide(node));
+        if kuryr_node.is_some_and(|it| it.status.let_go.contains(&kuryr_port.spec.pod_uid))
             || self.caches.is_node_lost(&self.clients.kubernetes, node).await?
         {
             return Ok(None);
         }
-        match record.choices().recalled {
+        match kuryr_port.choices().recalled {
             None => {
                 let changes = json!({"status": {"choices": {"recalled": clock::now()}}});
-                self.caches.kuryr_ports.catch_up_with(&self.clients.kubernetes.update(record, changes).await?).await;
+                self.caches
+                    .kuryr_ports
+                    .catch_up_with(&self.clients.kubernetes.update(kuryr_port, changes).await?)
+                    .await;
             }
             Some(since) if clock::now().duration_since(since).unsigned_abs() >= RECALL_TIMEOUT => {
-                let held = PodError::Other(PodCause::NotReleased { port: vif.port.clone(), node: node.clone() });
-                self.report(record.key(), self.caches.pods.get(&record.key()).as_deref(), Some(record), &held);
+                let error = PodError::Other(PodCause::NotReleased { port: vif.port.clone(), node: node.clone() });
+                self.report(
+                    kuryr_port.key(),
+                    self.caches.pods.get(&kuryr_port.key()).as_deref(),
+                    Some(kuryr_port),
+                    &error,
+                );
             }
             Some(_) => {}
         }
@@ -74,5 +84,6 @@ impl PodReconciler<'_> {
     }
 }
 
-/// A daemon that runs has answered by then. Its answer does not wait for this, but a Node's taint does.
+/// A running daemon answers a recall within this time, so the pod gets an Event after it. It is also the polling
+/// interval, which is how a Node's out-of-service taint is noticed. The daemon's answer requeues the pod immediately.
 const RECALL_TIMEOUT: Duration = Duration::from_secs(3);

@@ -1,4 +1,4 @@
-//! Keeps the security groups of a pod's port as the policies want them.
+//! Keeps the security groups of a pod's ports in line with the NetworkPolicies.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Mutex};
@@ -25,6 +25,8 @@ use crate::runtime::lock;
 use crate::shared::context::Context;
 use crate::shared::topology::controller::Topology;
 
+/// Moves the ports of existing pods into the security groups that the NetworkPolicies require, and warns about pods on
+/// which a policy cannot be fully enforced.
 pub struct PodSecurityGroups<'a> {
     clients: &'a Clients,
     caches: &'a Caches,
@@ -33,7 +35,7 @@ pub struct PodSecurityGroups<'a> {
     pools: &'a PoolManager<'a>,
     policies: &'a PolicyReconciler<'a>,
     ports: PodPorts<'a>,
-    /// The pods whose ports may have other security groups than their KuryrPorts say.
+    /// The pods whose ports may have different security groups in Neutron than their KuryrPorts say.
     regrouped_by_others: Mutex<BTreeSet<ObjectKey>>,
 }
 
@@ -56,26 +58,30 @@ impl<'a> PodSecurityGroups<'a> {
         }
     }
 
-    /// True if it has changed the record.
-    pub async fn regroup(&self, pod: &Pod, record: &KuryrPort) -> Result<bool, PodError> {
-        let (object, Ok(Some(vif))) = (pod.key(), record.primary_vif()) else { return Ok(false) };
+    /// Updates the security groups of the pod's ports if needed. Returns whether it has changed the KuryrPort.
+    pub async fn regroup(&self, pod: &Pod, kuryr_port: &KuryrPort) -> Result<bool, PodError> {
+        let object = pod.key();
+        let Ok(Some(vif)) = kuryr_port.primary_vif() else { return Ok(false) };
         let is_invalidated = lock(&self.regrouped_by_others).contains(&object);
-        let recorded = record.status.security_groups.as_deref().filter(|_| !is_invalidated);
+        let recorded = kuryr_port.status.security_groups.as_deref().filter(|_| !is_invalidated);
         if !self.policies.govern(recorded) {
             return Ok(false);
         }
         if recorded.is_none() && self.policies.is_handing_over() {
-            // Which groups it is to keep for now depends on which it has.
-            let Some(found) = self.ports.own_port(record, &vif.port).await? else { return Ok(false) };
-            return self.record_found_groups(record, found).await;
+            // During a takeover from the Python Kuryr, the groups that the port should keep depend on those that it
+            // has, so store them first.
+            let Some(found) = self.ports.own_port(kuryr_port, &vif.port).await? else { return Ok(false) };
+            return self.record_found_groups(kuryr_port, found).await;
         }
-        let wanted = self.policies.groups_for(pod, &record.choices().class, Some(recorded.unwrap_or_default())).await;
+        let wanted =
+            self.policies.groups_for(pod, &kuryr_port.choices().class, Some(recorded.unwrap_or_default())).await;
         if wanted.is_some() && wanted.as_deref() == recorded {
             return Ok(false);
         }
         if recorded.is_some() && !pod.has_network() {
-            // A policy has overtaken the pod. Unless the node is quicker, it refuses this port, and the pod gets another.
-            self.pools.retire_port_of(pod, record).await?;
+            // A policy has changed before the pod started. Retiring the port makes the node refuse it, so the pod gets
+            // another one, unless the node has already plugged it.
+            self.pools.retire_port_of(pod, kuryr_port).await?;
         }
         let Some(mut wanted) = wanted else { return Ok(false) };
         let port = &vif.port;
@@ -83,50 +89,55 @@ impl<'a> PodSecurityGroups<'a> {
         if self.policies.joins_copy(&present, &wanted) {
             let refresh = Box::pin(self.policies.refresh_copies());
             self.hurry_if(self.policies.is_closing(&present, &wanted), refresh).await?;
-            match self.policies.groups_for(pod, &record.choices().class, Some(&present)).await {
+            match self.policies.groups_for(pod, &kuryr_port.choices().class, Some(&present)).await {
                 Some(now) if recorded != Some(&now) => wanted = now,
                 _ => return Ok(false),
             }
         }
-        self.regroup_further(record, &wanted).await?;
-        if record.choices().class.unfiltered {
-            return self.record_groups(record, Some(&wanted)).await.map(|_| true);
+        self.regroup_further(kuryr_port, &wanted).await?;
+        if kuryr_port.choices().class.unfiltered {
+            return self.record_groups(kuryr_port, Some(&wanted)).await.map(|_| true);
         }
-        // A record alone is no proof that the port is the pod's.
+        // A KuryrPort alone does not prove that the port is the pod's, so check in Neutron unless one of this cluster's
+        // pools lists the port.
         if recorded.is_none()
-            || !self.pools.pool_listing(record).is_some_and(|pool| pool.is_of(&self.clients.cluster_id))
+            || !self.pools.pool_listing(kuryr_port).is_some_and(|pool| pool.is_of(&self.clients.cluster_id))
         {
-            let look = Box::pin(self.ports.own_port(record, port));
-            let Some(found) = self.hurry_if(self.policies.is_closing(&present, &wanted), look).await? else {
+            let fetch = Box::pin(self.ports.own_port(kuryr_port, port));
+            let Some(found) = self.hurry_if(self.policies.is_closing(&present, &wanted), fetch).await? else {
                 return Ok(false);
             };
             if found.has_groups(&wanted) || !self.policies.govern(Some(&found.security_groups)) {
-                return self.record_found_groups(record, found).await;
+                return self.record_found_groups(kuryr_port, found).await;
             }
             present = found.security_groups;
         }
-        // Both come before the call, whose outcome may be in doubt. The port has left its pool's class for good.
-        let retire = async { Ok(self.pools.retire_port_of(pod, record).await?) };
-        let (_, record) = tokio::try_join!(retire, self.record_groups(record, None))?;
-        self.set_groups(&record, port, &present, &wanted).await?;
+        // Both writes come before the call to Neutron, because its outcome may be unknown. A pooled port is retired
+        // because it no longer has its pool's security groups.
+        let retire = async { Ok(self.pools.retire_port_of(pod, kuryr_port).await?) };
+        let (_, kuryr_port) = tokio::try_join!(retire, self.record_groups(kuryr_port, None))?;
+        self.set_groups(&kuryr_port, port, &present, &wanted).await?;
         info!(%object, %port, "Pod {object} has the security groups {}", json!(wanted));
-        self.record_groups(&record, Some(&wanted)).await.map(|_| true)
+        self.record_groups(&kuryr_port, Some(&wanted)).await.map(|_| true)
     }
 
     pub fn forget(&self, pod: &ObjectKey) {
         lock(&self.regrouped_by_others).remove(pod);
     }
 
-    /// Tells a pod whose own groups a policy has displaced, and one with an interface that no group filters.
-    pub fn warn_of_policies(&self, pod: &Pod, record: &KuryrPort) {
-        let gap = gap_in_policies(record);
-        let set_aside = self.policies.set_aside(pod, &record.choices().class);
+    /// Emits Events if a policy keeps the pod out of the security groups that it asked for, or if the pod has an
+    /// interface that no security group filters.
+    pub fn warn_of_policies(&self, pod: &Pod, kuryr_port: &KuryrPort) {
+        let gap = gap_in_policies(kuryr_port);
+        let set_aside = self.policies.set_aside(pod, &kuryr_port.choices().class);
         if !self.policies.are_enforced() || (gap.is_none() && set_aside.is_empty()) {
             return;
         }
         let warn = |about, reason, message| self.clients.events.warn(about, reason, message, None);
-        let usual = &self.topology.site().security_groups;
-        if record.choices().class.unfiltered && record.status.security_groups.as_ref().is_some_and(|it| it != usual) {
+        let default_groups = &self.topology.site().security_groups;
+        if kuryr_port.choices().class.unfiltered
+            && kuryr_port.status.security_groups.as_ref().is_some_and(|it| it != default_groups)
+        {
             let message = "The pod's network or port has no port security, so no NetworkPolicy filters it, and none admits \
                            it by its labels. Turn that on, or admit it by an ipBlock.";
             warn(pod.object_ref(&()), POLICY_NOT_ENFORCED, message.into());
@@ -154,22 +165,29 @@ impl<'a> PodSecurityGroups<'a> {
         }
     }
 
-    /// The groups in the record are the first port's, and are written last, so a failure here is tried again.
-    async fn regroup_further(&self, record: &KuryrPort, wanted: &[Id]) -> Result<(), PodError> {
-        for (_, vif) in record.further_vifs() {
+    /// Updates the ports of further networks. The KuryrPort stores only the first port's groups, and those are written
+    /// last, so a failure here is retried.
+    async fn regroup_further(&self, kuryr_port: &KuryrPort, wanted: &[Id]) -> Result<(), PodError> {
+        for (_, vif) in kuryr_port.further_vifs() {
             let is_due = |port: &Port| {
                 port.has_port_security()
                     && !port.has_groups(wanted)
                     && self.policies.govern(Some(&port.security_groups))
             };
-            let Some(port) = self.ports.own_port(record, &vif.port).await?.filter(is_due) else { continue };
-            self.set_groups(record, &port.id, &port.security_groups, wanted).await?;
+            let Some(port) = self.ports.own_port(kuryr_port, &vif.port).await?.filter(is_due) else { continue };
+            self.set_groups(kuryr_port, &port.id, &port.security_groups, wanted).await?;
         }
         Ok(())
     }
 
-    async fn set_groups(&self, record: &KuryrPort, port: &Id, present: &[Id], wanted: &[Id]) -> Result<(), PodError> {
-        let change = Box::pin(self.ports.amend(record, port, present, None, json!({"security_groups": wanted})));
+    async fn set_groups(
+        &self,
+        kuryr_port: &KuryrPort,
+        port: &Id,
+        present: &[Id],
+        wanted: &[Id],
+    ) -> Result<(), PodError> {
+        let change = Box::pin(self.ports.amend(kuryr_port, port, present, None, json!({"security_groups": wanted})));
         let outcome = self.hurry_if(self.policies.is_closing(present, wanted), change).await;
         if matches!(&outcome, Err(PodError::OpenStack(error)) if error.is_kind("SecurityGroupNotFound")) {
             self.policies.invalidate(wanted);
@@ -181,37 +199,37 @@ impl<'a> PodSecurityGroups<'a> {
         if is_urgent { self.clients.neutron.urgently(calls).await } else { calls.await }
     }
 
-    async fn record_found_groups(&self, record: &KuryrPort, mut port: Port) -> Result<bool, PodError> {
+    async fn record_found_groups(&self, kuryr_port: &KuryrPort, mut port: Port) -> Result<bool, PodError> {
         port.security_groups.sort();
-        self.record_groups(record, Some(&port.security_groups)).await.map(|_| true)
+        self.record_groups(kuryr_port, Some(&port.security_groups)).await.map(|_| true)
     }
 
-    async fn record_groups(&self, record: &KuryrPort, groups: Option<&[Id]>) -> Result<KuryrPort, PodError> {
-        let written = self.clients.kubernetes.update(record, json!({"status": {"securityGroups": groups}})).await?;
+    async fn record_groups(&self, kuryr_port: &KuryrPort, groups: Option<&[Id]>) -> Result<KuryrPort, PodError> {
+        let written = self.clients.kubernetes.update(kuryr_port, json!({"status": {"securityGroups": groups}})).await?;
         self.caches.kuryr_ports.catch_up_with(&written).await;
-        lock(&self.regrouped_by_others).remove(&record.key());
+        lock(&self.regrouped_by_others).remove(&kuryr_port.key());
         Ok(written)
     }
 
-    /// Has the pods looked at whose ports have other groups than their records say.
-    pub fn compare_groups(&self, records: &[Arc<KuryrPort>], ports: &[PortOwnership]) {
+    /// Requeues the pods whose ports have different security groups in Neutron than their KuryrPorts say.
+    pub fn compare_groups(&self, kuryr_ports: &[Arc<KuryrPort>], ports: &[PortOwnership]) {
         if !self.policies.are_enforced() {
             return;
         }
         let listed: HashMap<_, _> = ports.iter().map(|port| (&port.id, &port.security_groups)).collect();
-        for record in records {
-            let (Ok(Some(vif)), Some(recorded)) = (record.primary_vif(), &record.status.security_groups) else {
+        for kuryr_port in kuryr_ports {
+            let (Ok(Some(vif)), Some(recorded)) = (kuryr_port.primary_vif(), &kuryr_port.status.security_groups) else {
                 continue;
             };
             let differs =
                 |found: &&Vec<Id>| found.len() != recorded.len() || found.iter().any(|id| !recorded.contains(id));
             // A further network may have no port security, and then has no groups.
             let further =
-                record.further_vifs().filter_map(|(_, vif)| listed.get(&vif.port)).filter(|it| !it.is_empty());
-            let first = listed.get(&vif.port).filter(|_| !record.choices().class.unfiltered);
+                kuryr_port.further_vifs().filter_map(|(_, vif)| listed.get(&vif.port)).filter(|it| !it.is_empty());
+            let first = listed.get(&vif.port).filter(|_| !kuryr_port.choices().class.unfiltered);
             if first.into_iter().chain(further).any(differs) {
-                lock(&self.regrouped_by_others).insert(record.key());
-                self.wakeups.pods.push(record.key());
+                lock(&self.regrouped_by_others).insert(kuryr_port.key());
+                self.wakeups.pods.push(kuryr_port.key());
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Times each pod's wait for its port, and tells a pod that waits long what it waits for.
+//! Measures how long each pod waits for its port, and emits an Event that says what a long wait is for.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -15,7 +15,8 @@ use crate::api::event::WAITING_FOR_PORT;
 use crate::features::pods::plan::steps::Step;
 use crate::runtime::{lock, metrics};
 
-/// It is shorter than the daemon's wait, so that the cause is there when the daemon's Event points to it.
+/// This is shorter than the daemon's timeout, so that the Event with the cause already exists when the daemon's Event
+/// refers to it.
 const LONG_WAIT: Duration = Duration::from_secs(30);
 const LOOK_EVERY: Duration = Duration::from_secs(5);
 
@@ -43,7 +44,7 @@ impl fmt::Display for Awaited {
 struct Arrival {
     since: Instant,
     awaited: Option<Awaited>,
-    /// It has had an Event about a failure, which says more.
+    /// The pod has had an Event about an error, which says more than one about waiting would.
     has_failed: bool,
 }
 
@@ -52,19 +53,20 @@ struct Arrival {
 pub struct Arrivals(Mutex<HashMap<ObjectKey, Arrival>>);
 
 impl Arrivals {
+    /// Starts or stops the pod's timer, depending on its next step.
     pub fn follow(&self, pod: &ObjectKey, step: &Step<'_>) {
-        let mut arrivals = lock(&self.0);
+        let mut pending_pods = lock(&self.0);
         match step {
             Step::Record(_) | Step::Provide(..) => {
                 let new = Arrival { since: Instant::now(), awaited: None, has_failed: false };
-                arrivals.entry(pod.clone()).or_insert(new);
+                pending_pods.entry(pod.clone()).or_insert(new);
             }
             Step::Activate(.., vif) if !vif.active => {
-                arrivals.get_mut(pod).into_iter().for_each(|it| it.awaited = None)
+                pending_pods.get_mut(pod).into_iter().for_each(|it| it.awaited = None)
             }
             _ => {
-                if let Some(arrival) = arrivals.remove(pod).filter(|_| step.holder().is_some()) {
-                    metrics::POD_CREATION.of([]).observe(arrival.since.elapsed().as_secs_f64());
+                if let Some(pending_pod) = pending_pods.remove(pod).filter(|_| step.holder().is_some()) {
+                    metrics::POD_CREATION.of([]).observe(pending_pod.since.elapsed().as_secs_f64());
                 }
             }
         }
@@ -79,14 +81,14 @@ impl Arrivals {
     }
 
     fn waiting_long(&self) -> Vec<(ObjectKey, Awaited)> {
-        let arrivals = lock(&self.0);
-        let late = arrivals.iter().filter(|(_, it)| !it.has_failed && it.since.elapsed() >= LONG_WAIT);
+        let pending_pods = lock(&self.0);
+        let late = pending_pods.iter().filter(|(_, it)| !it.has_failed && it.since.elapsed() >= LONG_WAIT);
         late.filter_map(|(pod, it)| Some((pod.clone(), it.awaited?))).collect()
     }
 }
 
 impl PodReconciler<'_> {
-    /// It runs apart from the pods' own passes, which are the ones that wait for Neutron.
+    /// This runs separately from the pods' passes, because those are blocked while they wait for Neutron.
     pub(super) async fn run_wait_events(&self) -> Infallible {
         loop {
             sleep(LOOK_EVERY).await;
@@ -109,18 +111,18 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn only_a_long_wait_without_a_failure_is_explained() {
-        let arrivals = Arrivals::default();
+        let pending_pods = Arrivals::default();
         let pod = pod("uid");
         let [slow, failed, deleted] = ["slow", "failed", "deleted"].map(ObjectKey::cluster_wide);
         for key in [&slow, &failed, &deleted] {
-            arrivals.follow(key, &Step::Record(&pod));
-            arrivals.waits_for(key, Awaited::Port);
+            pending_pods.follow(key, &Step::Record(&pod));
+            pending_pods.waits_for(key, Awaited::Port);
         }
-        arrivals.has_failed(&failed);
-        arrivals.follow(&deleted, &Step::Nothing);
-        assert_eq!(arrivals.waiting_long(), []);
+        pending_pods.has_failed(&failed);
+        pending_pods.follow(&deleted, &Step::Nothing);
+        assert_eq!(pending_pods.waiting_long(), []);
         tokio::time::advance(LONG_WAIT).await;
-        arrivals.follow(&slow, &Step::Record(&pod));
-        assert_eq!(arrivals.waiting_long(), [(slow, Awaited::Port)]);
+        pending_pods.follow(&slow, &Step::Record(&pod));
+        assert_eq!(pending_pods.waiting_long(), [(slow, Awaited::Port)]);
     }
 }

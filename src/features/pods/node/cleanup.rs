@@ -1,4 +1,5 @@
-//! The tidying that no call asks for: what has died is removed, and what has come loose is put back.
+//! The periodic cleanup on the node. It removes the ports of dead sandboxes, and replugs ports that somebody has taken
+//! off the bridge.
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
@@ -15,7 +16,7 @@ use crate::datapath::ovsdb::{Interface, Switch};
 use crate::datapath::{exists, vhostuser};
 
 const TIDY_EVERY: Duration = Duration::from_secs(60);
-/// Whoever has taken a port off the bridge may be about to put it back.
+/// Whoever has taken a port off the bridge may be about to put it back, so Kuryr waits this long first.
 const BEFORE_REPLUGGING: Duration = Duration::from_secs(10);
 
 impl PodAgent<'_> {
@@ -25,11 +26,11 @@ impl PodAgent<'_> {
             if let Err(error) = self.tidy().await {
                 warn!("Dead bridge ports are left for now: {error}");
             }
-            let loose = Vec::from_iter(
+            let to_replug = Vec::from_iter(
                 self.context.attachments.all().into_iter().filter(|it| self.has_fallen_off(it) || is_client(it)),
             );
             sleep(BEFORE_REPLUGGING).await;
-            for attachment in loose {
+            for attachment in to_replug {
                 if let Err(error) = self.replug(&attachment).await {
                     warn!("Pod {} is off the bridge, and is left so for now: {error}", attachment.pod);
                 }
@@ -39,9 +40,9 @@ impl PodAgent<'_> {
     }
 
     fn has_fallen_off(&self, attachment: &Attachment) -> bool {
-        let Some(place) = attachment.wiring.plug.switch_port(&attachment.wiring.port) else { return false };
+        let Some(switch_port) = attachment.wiring.plug.switch_port(&attachment.wiring.port) else { return false };
         attachment.complete
-            && self.context.ovsdb.read(|switch| switch.interface_named(&place.name).is_none()) == Some(true)
+            && self.context.ovsdb.read(|switch| switch.interface_named(&switch_port.name).is_none()) == Some(true)
             && self.context.is_alive(attachment)
     }
 
@@ -61,8 +62,8 @@ impl PodAgent<'_> {
         Ok(())
     }
 
-    /// Removes the bridge ports and records of ours whose sandbox is gone. Open vSwitch's rows outlive a reboot.
-    /// Carries on past a failure, and reports the first.
+    /// Removes Kuryr's bridge ports and attachment files whose sandbox is gone. Open vSwitch keeps its ports even
+    /// across a reboot. Continues after an error, and returns the first one.
     pub(super) async fn tidy(&self) -> Result<(), Error> {
         let tap_of = |row: &Interface| {
             let devices = Devices::beside(&row.name);
@@ -90,11 +91,12 @@ impl PodAgent<'_> {
         if let Some(attachment) = self.context.attachments.of_link(tap) {
             return !self.context.is_alive(&attachment);
         }
-        // A socket does not end with its sandbox. With no record it is a pool's, or one that the Python Kuryr plugged.
+        // A vhost-user port does not disappear with its sandbox. Without an attachment it may still belong to a pool,
+        // or to a pod that the Python Kuryr plugged.
         let is_socket = |switch: &Switch| switch.interface_named(&Devices::beside(tap).socket).is_some();
         let is_wanted = || {
             let is_named =
-                self.context.ports.all().iter().any(|record| record.ports().any(|port| port.tap_name() == tap));
+                self.context.ports.all().iter().any(|kuryr_port| kuryr_port.ports().any(|port| port.tap_name() == tap));
             self.context.slots.of_link(tap).is_some() || !self.context.ports.is_filled() || is_named
         };
         !exists(tap) && (self.context.ovsdb.read(is_socket) != Some(true) || !is_wanted())

@@ -1,4 +1,8 @@
-//! Plugs pods' ports into their sandboxes on CNI ADD, and takes them out again.
+//! The daemon's half of the pods feature, which plugs ports into sandboxes and unplugs them again.
+//!
+//! `add` handles CNI ADD, and waits for the pod's KuryrPort through `kuryr_port_watch`. `unplug` handles DEL, CHECK and
+//! GC, and `takeover` extends those to sandboxes that the Python Kuryr plugged. `cleanup` and `recall` run in the
+//! background.
 
 mod add;
 mod cleanup;
@@ -9,6 +13,7 @@ mod unplug;
 
 use crate::shared::node::NodeContext;
 
+/// Handles the CNI calls for the pods on this node, and cleans up after them.
 pub struct PodAgent<'a> {
     pub context: &'a NodeContext,
 }

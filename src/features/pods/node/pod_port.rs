@@ -1,7 +1,7 @@
-//! Follows the port of one pod while its ADD waits.
+//! Watches one pod's KuryrPort while its CNI ADD waits.
 //!
-//! The watch is the fast way. When it has nothing to say we also ask the API server, both because the watch may lag
-//! and because the pod may have been deleted meanwhile.
+//! The daemon's cache usually has the KuryrPort first. If the wait goes on, the API server is polled too, because the
+//! cache may lag and the pod may have been deleted meanwhile.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,7 +19,7 @@ use crate::cni::{Code, Error, PodIdentity};
 use crate::features::pods::plan::sandbox::owner;
 use crate::shared::node::NodeContext;
 
-/// Most pods have their port by then.
+/// Most pods have their port within this time, and so cause no polling.
 const ASK_AFTER: Duration = Duration::from_secs(1);
 const ASK_EVERY: Duration = Duration::from_secs(2);
 
@@ -33,9 +33,9 @@ enum News {
 pub struct PodPort<'a> {
     context: &'a NodeContext,
     pod: PodIdentity,
-    /// Differs from the runtime's for a static pod.
+    /// The pod's UID in the API server. For a static pod it differs from the UID that the runtime passes.
     api_uid: Option<String>,
-    /// Only ever this pod's, never a namesake's.
+    /// This is always this pod's KuryrPort, never that of another pod with the same name.
     record: Option<Arc<KuryrPort>>,
     pub api_error: Option<kubernetes::Error>,
     news: BoxStream<'a, News>,
@@ -43,30 +43,32 @@ pub struct PodPort<'a> {
 
 impl<'a> PodPort<'a> {
     pub fn follow(context: &'a NodeContext, pod: &'a PodIdentity) -> Self {
-        // Without a UID from the runtime, no record can be trusted before the API server has named the pod.
+        // If the runtime passed no UID, no KuryrPort can be trusted until the API server has said which pod has this
+        // name.
         let first_pause = if pod.uid.is_some() { ASK_AFTER } else { Duration::ZERO };
-        let asked = stream::unfold(first_pause, move |pause| async move {
+        let polls = stream::unfold(first_pause, move |pause| async move {
             sleep(pause).await;
-            let answer = tokio::try_join!(context.cluster.get(&pod.key), context.cluster.get(&pod.key));
-            Some((News::Asked(Box::new(answer)), ASK_EVERY))
+            let fetched = tokio::try_join!(context.cluster.get(&pod.key), context.cluster.get(&pod.key));
+            Some((News::Asked(Box::new(fetched)), ASK_EVERY))
         });
-        let news = stream::select(context.ports.changes().map(|()| News::Watched), asked).boxed();
-        Self { context, pod: pod.clone(), api_uid: None, record: None, api_error: None, news }
+        let updates = stream::select(context.ports.changes().map(|()| News::Watched), polls).boxed();
+        Self { context, pod: pod.clone(), api_uid: None, record: None, api_error: None, news: updates }
     }
 
-    /// Waits until `find` finds something in the pod's record. Fails once the pod is gone.
+    /// Waits until `find` returns a value for the pod's KuryrPort. Fails if the pod is gone or its KuryrPort is
+    /// unusable.
     pub async fn until<T>(&mut self, find: impl Fn(&Arc<KuryrPort>) -> Option<T>) -> Result<T, Error> {
         loop {
-            if let Some(record) = &self.record {
+            if let Some(kuryr_port) = &self.record {
                 let unusable = |reason| Code::Datapath.because(format!("The pod's KuryrPort cannot be used: {reason}"));
-                record.flaw().map_or(Ok(()), |flaw| Err(unusable(flaw)))?;
-                if let Some(found) = find(record) {
+                kuryr_port.flaw().map_or(Ok(()), |reason| Err(unusable(reason)))?;
+                if let Some(found) = find(kuryr_port) {
                     return Ok(found);
                 }
             }
             match self.news.next().await {
-                Some(News::Asked(answer)) => match *answer {
-                    Ok((pod, record)) => self.take_answer(pod.as_ref(), record)?,
+                Some(News::Asked(fetched)) => match *fetched {
+                    Ok((pod, kuryr_port)) => self.take_answer(pod.as_ref(), kuryr_port)?,
                     Err(error) => self.api_error = Some(error),
                 },
                 _ => self.consider(self.context.ports.get(&self.pod.key)),
@@ -74,23 +76,25 @@ impl<'a> PodPort<'a> {
         }
     }
 
-    fn take_answer(&mut self, pod: Option<&Pod>, record: Option<KuryrPort>) -> Result<(), Error> {
+    fn take_answer(&mut self, pod: Option<&Pod>, kuryr_port: Option<KuryrPort>) -> Result<(), Error> {
         let pod = owner(pod, self.pod.uid.as_deref())
             .map_err(|why| Code::UnknownContainer.because(format!("Pod {} needs no network: {why}", self.pod.key)))?;
         self.pod.uid.get_or_insert_with(|| pod.static_uid().unwrap_or(pod.uid()).into());
-        (self.api_uid, self.api_error) = (Some(pod.uid().into()), None);
-        self.consider(record.map(Arc::new));
+        self.api_uid = Some(pod.uid().into());
+        self.api_error = None;
+        self.consider(kuryr_port.map(Arc::new));
         self.consider(self.context.ports.get(&self.pod.key));
         Ok(())
     }
 
-    fn consider(&mut self, record: Option<Arc<KuryrPort>>) {
-        if let Some(record) = record
-            && record.spec.pod_node_name == self.context.settings.node_name.value
-            && [&self.pod.uid, &self.api_uid].into_iter().flatten().any(|uid| record.is_for_uid(uid))
-            && self.record.as_ref().is_none_or(|held| version_of(&**held) <= version_of(&*record))
+    /// Keeps the KuryrPort if it is for this pod on this node, and is not older than the one already held.
+    fn consider(&mut self, kuryr_port: Option<Arc<KuryrPort>>) {
+        if let Some(kuryr_port) = kuryr_port
+            && kuryr_port.spec.pod_node_name == self.context.settings.node_name.value
+            && [&self.pod.uid, &self.api_uid].into_iter().flatten().any(|uid| kuryr_port.is_for_uid(uid))
+            && self.record.as_ref().is_none_or(|held| version_of(&**held) <= version_of(&*kuryr_port))
         {
-            self.record = Some(record);
+            self.record = Some(kuryr_port);
         }
     }
 

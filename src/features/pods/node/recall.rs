@@ -1,4 +1,5 @@
-//! Lets go of the ports that outlast their pods, and says so. Only then may another sandbox have them.
+//! Unplugs a borrowed or lasting port when the controller recalls it, and confirms that in the KuryrNode's status. Only
+//! then may another sandbox get the port. `docs/protocols.md` describes the protocol.
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
@@ -13,15 +14,19 @@ use crate::cni::Error;
 use crate::runtime::{Backoff, Health};
 
 impl PodAgent<'_> {
-    /// Such a port is plugged and let go by the watch's word alone, and with its link's turn. So no ADD that began
-    /// before the recall plugs it afterwards, and no late recall unplugs the next pod.
-    pub(super) fn may_plug(&self, record: &KuryrPort) -> bool {
-        !record.choices().passes_port_on()
-            || self.is_watched(record, |it| !it.is_recalled() && it.ports().eq(record.ports()))
+    /// Returns false for a borrowed or lasting port that has been recalled or replaced. Plugging and unplugging such a
+    /// port both check the cached KuryrPort while they hold the link's lock. An ADD that began before the recall
+    /// therefore cannot plug the port afterwards, and a late recall cannot unplug the next pod.
+    pub(super) fn may_plug(&self, kuryr_port: &KuryrPort) -> bool {
+        !kuryr_port.choices().passes_port_on()
+            || self.is_watched(kuryr_port, |it| !it.is_recalled() && it.ports().eq(kuryr_port.ports()))
     }
 
-    fn is_watched(&self, record: &KuryrPort, condition: impl Fn(&KuryrPort) -> bool) -> bool {
-        self.context.ports.get(&record.key()).is_some_and(|it| it.spec.pod_uid == record.spec.pod_uid && condition(&it))
+    fn is_watched(&self, kuryr_port: &KuryrPort, condition: impl Fn(&KuryrPort) -> bool) -> bool {
+        self.context
+            .ports
+            .get(&kuryr_port.key())
+            .is_some_and(|it| it.spec.pod_uid == kuryr_port.spec.pod_uid && condition(&it))
     }
 
     pub async fn run_recalls(&self, health: &Health) -> Infallible {
@@ -40,17 +45,17 @@ impl PodAgent<'_> {
         }
     }
 
-    /// Carries on past a failure, and reports the last.
+    /// Unplugs all recalled ports and reports them. Continues after an error, and returns the last one.
     async fn answer_recalls(&self) -> Result<(), String> {
         let Some(node) = self.context.own_node() else { return Ok(()) };
         let mut done = BTreeSet::new();
         let mut outcome = Ok(());
-        for record in
+        for kuryr_port in
             self.context.ports.all().iter().filter(|it| it.is_recalled() && it.spec.pod_node_name == node.name())
         {
-            match self.let_go(record).await {
-                Ok(()) => drop(done.insert(record.spec.pod_uid.clone())),
-                Err(error) => outcome = Err(format!("The port of pod {} is not unplugged. {error}.", record.key())),
+            match self.let_go(kuryr_port).await {
+                Ok(()) => drop(done.insert(kuryr_port.spec.pod_uid.clone())),
+                Err(error) => outcome = Err(format!("The port of pod {} is not unplugged. {error}.", kuryr_port.key())),
             }
         }
         if done != node.status.let_go {
@@ -60,14 +65,14 @@ impl PodAgent<'_> {
         outcome
     }
 
-    /// It does not wait for DEL, which a kubelet that hangs would never send.
-    async fn let_go(&self, record: &KuryrPort) -> Result<(), Error> {
-        let Ok(Some(vif)) = record.primary_vif() else { return Ok(()) };
-        let object = record.key();
+    /// Unplugs the port without waiting for a CNI DEL, which a kubelet that hangs would never send.
+    async fn let_go(&self, kuryr_port: &KuryrPort) -> Result<(), Error> {
+        let Ok(Some(vif)) = kuryr_port.primary_vif() else { return Ok(()) };
+        let object = kuryr_port.key();
         let port = &vif.port;
         let tap = vif.port.tap_name();
         let _guard = self.context.link_locks.take(&tap).await;
-        if self.is_watched(record, KuryrPort::is_recalled) {
+        if self.is_watched(kuryr_port, KuryrPort::is_recalled) {
             let was_plugged = self.context.attachments.of_link(&tap).is_some();
             self.context.unplug(&tap).await?;
             if was_plugged {

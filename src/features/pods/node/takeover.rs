@@ -1,4 +1,5 @@
-//! Sandboxes that the Python Kuryr plugged. We have no record of them, so their links are found from the inside.
+//! Handles sandboxes that the Python Kuryr plugged. The daemon has no attachment files for them, so it finds their
+//! links by looking inside the sandbox.
 
 use tracing::info;
 
@@ -13,25 +14,27 @@ use crate::datapath::ovsdb::Switch;
 use crate::datapath::{veth, vhostuser};
 
 impl PodAgent<'_> {
-    /// The port that this veth of the sandbox is on, if it is Kuryr's and neither we nor another pod have it.
+    /// Returns the Kuryr port that this veth of the sandbox is connected to, unless a pool or another pod has that
+    /// port.
     async fn inherited_port(&self, sandbox: &Sandbox, name: &str, pod: &ObjectKey) -> Option<Id> {
         let tap = veth::host_end(self.context.open_netns(&sandbox.netns).ok()?, name.into()).await.ok()??;
-        let on_it = |switch: &Switch| {
+        let port_on_tap = |switch: &Switch| {
             switch.interface_of(&Devices::beside(&tap)).filter(|(_, row)| row.is_ours)?.1.port.clone()
         };
-        let port = self.context.ovsdb.read(on_it)??.parse::<Id>().ok().filter(|port| port.tap_name() == tap)?;
-        // A pod that may change its links can make its own look like the far end of any other.
-        let is_anothers = self.context.ports.all().iter().any(|it| it.key() != *pod && it.ports().any(|id| id == port));
-        (!is_anothers && self.context.slots.of_link(&tap).is_none()).then_some(port)
+        let port = self.context.ovsdb.read(port_on_tap)??.parse::<Id>().ok().filter(|port| port.tap_name() == tap)?;
+        // A pod that may change its own links can make one look like the peer of any other pod's link.
+        let is_of_other_pod =
+            self.context.ports.all().iter().any(|it| it.key() != *pod && it.ports().any(|id| id == port));
+        (!is_of_other_pod && self.context.slots.of_link(&tap).is_none()).then_some(port)
     }
 
-    /// Where this finds nothing, a link goes with its namespace, and the bridge port at the next tidying.
-    /// Carries on past a failure, and reports the first.
+    /// Handles a CNI DEL for such a sandbox. If this finds nothing, the link disappears with the network namespace, and
+    /// the next cleanup removes the bridge port. Continues after an error, and returns the first one.
     pub async fn del_inherited(&self, request: &Request) -> Result<(), Error> {
         let Some((sandbox, pod)) = request.whereabouts().filter(|_| self.context.ports.is_filled()) else {
             return Ok(());
         };
-        // It works even when the pod's KuryrPort has gone first.
+        // Looking inside the sandbox works even if the pod's KuryrPort is already gone.
         let mut ports = Vec::from_iter(self.inherited_port(&sandbox, &sandbox.key.interface, &pod.key).await);
         let mut outcome = Ok(());
         for attachment in self.inherited_attachments(request).await {
@@ -63,16 +66,17 @@ impl PodAgent<'_> {
         Ok(())
     }
 
-    /// What the pod's KuryrPort says that the call's sandbox has, as far as the node bears that out.
+    /// Returns the attachments that the pod's KuryrPort describes for the request's sandbox, as far as the node's state
+    /// confirms them.
     pub(super) async fn inherited_attachments(&self, request: &Request) -> Vec<Attachment> {
         let Some((sandbox, pod)) = request.whereabouts().filter(|_| self.context.ports.is_filled()) else {
             return Vec::new();
         };
-        let Some(record) = self.context.ports.get(&pod.key).filter(|record| is_inherited(record)) else {
+        let Some(kuryr_port) = self.context.ports.get(&pod.key).filter(|kuryr_port| is_inherited(kuryr_port)) else {
             return Vec::new();
         };
         let mut found = Vec::new();
-        for attachment in attachments(&record, &sandbox, "", self.context.settings.mtu_limit) {
+        for attachment in attachments(&kuryr_port, &sandbox, "", self.context.settings.mtu_limit) {
             let port = &attachment.wiring.port;
             let is_there = match attachment.wiring.plug {
                 _ if self.context.attachments.of_link(&port.tap_name()).is_some() => false,
@@ -87,15 +91,16 @@ impl PodAgent<'_> {
         found
     }
 
-    /// Whether a pod may have this nested port though we have no record of it.
+    /// Returns whether a pod may be using this nested port even though the daemon has no attachment file for it.
     pub fn is_inherited_nested(&self, port: &Id) -> bool {
-        let has_it =
-            |record: &KuryrPort| record.readable_vifs().any(|(_, vif)| vif.port == *port && vif.plug.is_nested());
-        self.context.ports.all().iter().any(|record| is_inherited(record) && has_it(record))
+        let has_it = |kuryr_port: &KuryrPort| {
+            kuryr_port.readable_vifs().any(|(_, vif)| vif.port == *port && vif.plug.is_nested())
+        };
+        self.context.ports.all().iter().any(|kuryr_port| is_inherited(kuryr_port) && has_it(kuryr_port))
     }
 }
 
-/// It may be. The Python Kuryr's ports are in no pool of ours.
-fn is_inherited(record: &KuryrPort) -> bool {
-    record.status.pool.is_none()
+/// Returns whether the Python Kuryr may have written this KuryrPort. Only a claim on a pool rules that out.
+fn is_inherited(kuryr_port: &KuryrPort) -> bool {
+    kuryr_port.status.pool.is_none()
 }

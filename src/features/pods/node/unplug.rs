@@ -1,11 +1,11 @@
-//! CNI DEL, CHECK and GC. All of it works from the node's own state.
+//! Handles CNI DEL, CHECK and GC. They work from the node's own state, and make no call to the API server.
 
 use super::PodAgent;
 use crate::api::attachment::{Attachment, AttachmentKey, Sandbox};
 use crate::cni::{Call, Code, Error, Request, result};
 
 impl PodAgent<'_> {
-    /// Taking the turn ends an ADD that is still waiting for this sandbox.
+    /// Taking the sandbox's lock cancels an ADD that is still waiting for this sandbox.
     pub async fn del(&self, key: &AttachmentKey) -> Result<(), Error> {
         let _guard = self.context.sandbox_locks.take(key).await;
         self.context.detach(key).await
@@ -29,11 +29,12 @@ impl PodAgent<'_> {
         Ok(())
     }
 
-    /// Carries on past a failure, and reports the first.
+    /// Detaches the sandboxes of this CNI network that are not in the runtime's `valid` list. Continues after an error,
+    /// and returns the first one.
     pub async fn collect_garbage(&self, network: &str, valid: Option<&[AttachmentKey]>) -> Result<(), Error> {
         let mut outcome = Ok(());
         for Attachment { key, cni_network, .. } in self.context.attachments.all() {
-            // The runtime's list may be older than an ADD that is under way.
+            // The runtime's list may be older than an ADD that is in progress.
             let unlisted =
                 valid.is_some_and(|valid| !valid.contains(&key)) && !self.context.sandbox_locks.is_taken(&key);
             if unlisted && cni_network == network {

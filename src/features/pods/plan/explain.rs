@@ -1,10 +1,11 @@
-//! From a pod to its Neutron ports and their interfaces on its node.
+//! Produces the findings of `kuryrctl explain pod`. It follows a pod to its KuryrPort, its Neutron ports and their
+//! interfaces on the node.
 
 use ipnet::IpNet;
 
 use super::options::explain;
 use crate::api::event::Warning;
-use crate::api::findings::Verdict::{Failed, Ok as Well, Skipped};
+use crate::api::findings::Verdict::{Failed, Ok as Passed, Skipped};
 use crate::api::findings::{Answer, Finding, HAS_OVN_FLOWS, listed, quoted};
 use crate::api::kuryr_node::KuryrNode;
 use crate::api::kuryr_port::{KuryrPort, PRIMARY};
@@ -15,16 +16,17 @@ use crate::api::vif::Vif;
 use crate::shared::plan::explain::{Seen, kubectl, missing};
 use crate::shared::ports::plan::nesting::counterpart;
 
+/// Everything that was fetched about one pod.
 pub struct Links<'a> {
     pub pod: &'a Pod,
     pub warning: Option<&'a Warning>,
     pub node: Option<KuryrNode>,
     pub record: Option<KuryrPort>,
-    /// Those of the record, and the node's own if it is nested.
+    /// The ports that the KuryrPort names, and the node's parent port if the node is nested.
     pub ports: Seen<Vec<Port>>,
-    /// Those on the first interface's port, if the pod has asked for one.
+    /// The floating IPs on the first interface's port, if the pod has asked for one.
     pub floating_ips: Vec<FloatingIp>,
-    /// What the daemon says of each of the record's ports.
+    /// The daemon's answer about each port of the KuryrPort, in the same order.
     pub interfaces: Vec<Answer>,
 }
 
@@ -38,13 +40,13 @@ impl Links<'_> {
             () if !pod.needs_port() => "it has finished, and needs no port".into(),
             () => format!("{} on {node}", pod.status.phase),
         };
-        let mut chain = vec![Well.on("Pod", state).shown_by(kubectl("describe", "pod", &pod.key()))];
+        let mut findings = vec![Passed.on("Pod", state).shown_by(kubectl("describe", "pod", &pod.key()))];
         if !pod.needs_port() {
-            return chain;
+            return findings;
         }
         let host = self.node.as_ref().map(|it| it.status.host.neutron_host.as_str()).filter(|it| !it.is_empty());
         let nesting = self.node.as_ref().and_then(|node| node.spec.nesting.as_ref());
-        chain.push(match host {
+        findings.push(match host {
             Some(_) if nesting.is_some() => {
                 let parent = nesting
                     .iter()
@@ -53,50 +55,50 @@ impl Links<'_> {
                     .shown_by(format!("kubectl get kuryrnode {node} -o yaml"))
             }
 
-            Some(host) => Well
+            Some(host) => Passed
                 .on("Node", format!("{host} to Neutron"))
                 .shown_by(format!("openstack network agent list --host {}", quoted(host))),
             None => {
                 Failed.on("Node", format!("kuryr-daemon on {node} has never reported. Run `kuryrctl doctor` there."))
             }
         });
-        let record = self.record.as_ref().filter(|record| record.is_for(pod));
-        let shown = |link: Finding| link.shown_by(kubectl("get", "kuryrport", &pod.key()));
-        if let Some(reason) = record.and_then(KuryrPort::flaw) {
-            chain.push(shown(Failed.on("KuryrPort", format!("It cannot be read: {reason}. Delete the pod."))));
-            return chain;
+        let kuryr_port = self.record.as_ref().filter(|kuryr_port| kuryr_port.is_for(pod));
+        let shown = |finding: Finding| finding.shown_by(kubectl("get", "kuryrport", &pod.key()));
+        if let Some(reason) = kuryr_port.and_then(KuryrPort::flaw) {
+            findings.push(shown(Failed.on("KuryrPort", format!("It cannot be read: {reason}. Delete the pod."))));
+            return findings;
         }
-        let Some(record) = record.filter(|record| !record.status.vifs.is_empty()) else {
+        let Some(kuryr_port) = kuryr_port.filter(|kuryr_port| !kuryr_port.status.vifs.is_empty()) else {
             let advice = "Check that kuryr-controller runs.";
-            chain.push(shown(missing("KuryrPort", "The pod has no port yet", self.warning, advice)));
-            return chain;
+            findings.push(shown(missing("KuryrPort", "The pod has no port yet", self.warning, advice)));
+            return findings;
         };
-        let pool = record.claim().map(|(pool, _)| format!(", from the pool {pool}")).unwrap_or_default();
-        let addresses = listed(record.readable_vifs().flat_map(|(_, vif)| vif.addresses()));
-        chain.push(shown(Well.on("KuryrPort", format!("{addresses}{pool}"))));
+        let pool = kuryr_port.claim().map(|(pool, _)| format!(", from the pool {pool}")).unwrap_or_default();
+        let addresses = listed(kuryr_port.readable_vifs().flat_map(|(_, vif)| vif.addresses()));
+        findings.push(shown(Passed.on("KuryrPort", format!("{addresses}{pool}"))));
 
-        let before = chain.len();
-        for ((name, vif), answer) in record.readable_vifs().zip(&self.interfaces) {
-            let subject = |link: &str| if name == PRIMARY { link.to_owned() } else { format!("{link} of {name}") };
+        let before = findings.len();
+        for ((name, vif), answer) in kuryr_port.readable_vifs().zip(&self.interfaces) {
+            let subject = |label: &str| if name == PRIMARY { label.to_owned() } else { format!("{label} of {name}") };
             let (kind, command) = match vif.plug.switch_port(&vif.port) {
-                Some(place) => ("OVS interface", format!("ovs-vsctl list interface {}", place.name)),
+                Some(switch_port) => ("OVS interface", format!("ovs-vsctl list interface {}", switch_port.name)),
                 None => ("Interface", "ip -all netns exec ip -d link".into()),
             };
             let interface = answer.clone().of(&subject(kind), "kuryr-daemon");
             let port = self.port_link(&subject("Neutron port"), vif, host, answer);
-            chain.push(port.shown_by(format!("openstack port show {}", vif.port)));
+            findings.push(port.shown_by(format!("openstack port show {}", vif.port)));
             for port in self.ports.iter().flatten().filter(|port| name == PRIMARY && port.id == vif.port) {
-                chain.extend(explain::links(record, port, &self.floating_ips));
+                findings.extend(explain::links(kuryr_port, port, &self.floating_ips));
             }
-            chain.extend(self.parent_link(&subject("VM's port"), vif));
-            chain.push(interface.shown_by(format!("{command}  # on {node}")));
+            findings.extend(self.parent_link(&subject("VM's port"), vif));
+            findings.push(interface.shown_by(format!("{command}  # on {node}")));
         }
-        if !chain[before..].iter().any(Finding::has_failed) && !pod.has_network() {
+        if !findings[before..].iter().any(Finding::has_failed) && !pod.has_network() {
             let cause = self.warning.map_or("It may be under way.", |it| &it.message);
             let verdict = if self.warning.is_some() { Failed } else { Skipped };
-            chain.push(verdict.on("Sandbox", format!("kubelet has made none. {cause}")));
+            findings.push(verdict.on("Sandbox", format!("kubelet has made none. {cause}")));
         }
-        chain
+        findings
     }
 
     fn parent_link(&self, subject: &str, vif: &Vif) -> Option<Finding> {
@@ -107,20 +109,20 @@ impl Links<'_> {
             parent.allowed_address_pairs.contains(&wanted)
         };
         let again = "Delete the pod, and it gets a new port.";
-        let link = match (parent, &vif.plug) {
+        let finding = match (parent, &vif.plug) {
             (None, _) => Failed.on(subject, format!("{id} has been deleted. Give the node's VM a port.")),
             (Some(parent), Plug::Vlan(vlan)) => match &parent.trunk_details {
                 Some(trunk) if trunk.vlan_of(&vif.port) == Some(*vlan) => {
-                    Well.on(subject, format!("its trunk {} has the port as VLAN {vlan}", trunk.trunk_id))
+                    Passed.on(subject, format!("its trunk {} has the port as VLAN {vlan}", trunk.trunk_id))
                 }
                 _ => Failed.on(subject, format!("Its trunk does not have the port as VLAN {vlan}. {again}")),
             },
             (Some(parent), _) if vif.addresses().all(|address| is_allowed(parent, address)) => {
-                Well.on(subject, "it may send from the pod's addresses, and only its own security groups apply")
+                Passed.on(subject, "it may send from the pod's addresses, and only its own security groups apply")
             }
             (Some(_), _) => Failed.on(subject, format!("Its allowed address pairs lack the pod's. {again}")),
         };
-        Some(link.shown_by(format!("openstack port show {id}")))
+        Some(finding.shown_by(format!("openstack port show {id}")))
     }
 
     fn port_link(&self, subject: &str, vif: &Vif, host: Option<&str>, interface: &Answer) -> Finding {
@@ -138,7 +140,7 @@ impl Links<'_> {
         let may_lack_groups = is_further || self.record.as_ref().is_some_and(|it| it.choices().class.unfiltered);
         let is_unplugged = matches!(interface, Answer::Ill(_) | Answer::Down);
         let has_flows = matches!(interface, Answer::Well(state) if state.ends_with(HAS_OVN_FLOWS));
-        let flaw = match () {
+        let problem = match () {
             () if !port.admin_state_up => format!("It is disabled. Run `openstack port set --enable {id}`."),
             () if !vif.plug.is_nested() && host.is_some_and(|host| !port.is_bound_to(host)) => {
                 format!(
@@ -152,7 +154,7 @@ impl Links<'_> {
                 "Somebody has changed its addresses. Delete the pod, and it gets a new one.".into()
             }
             () if vif.plug == (Plug::Macvlan {}) => {
-                return Well.on(subject, format!("{id} reserves the pod's addresses"));
+                return Passed.on(subject, format!("{id} reserves the pod's addresses"));
             }
             () if (!may_lack_groups || port.has_port_security())
                 && groups.is_some_and(|groups| !port.has_groups(groups)) =>
@@ -162,20 +164,22 @@ impl Links<'_> {
                     listed(groups.unwrap_or_default())
                 )
             }
-            // That follows from the next link.
+            // The unplugged interface is the cause, and its own finding reports that.
             () if !port.is_active() && is_unplugged => return Skipped.on(subject, format!("{id} is {}", port.status)),
             () if !port.is_active() && has_flows => {
-                return Well.on(subject, format!("{id} has OVN's flows, and Neutron's status {} lags", port.status));
+                return Passed.on(subject, format!("{id} has OVN's flows, and Neutron's status {} lags", port.status));
             }
             () if !port.is_active() => {
                 format!("It is {}. Check ovn-controller or Neutron's agent on the node.", port.status)
             }
             () if !port.has_port_security() => {
-                return Well.on(subject, format!("{id} is ACTIVE, and nothing filters it"));
+                return Passed.on(subject, format!("{id} is ACTIVE, and nothing filters it"));
             }
-            () => return Well.on(subject, format!("{id} is ACTIVE, in the groups {}", listed(&port.security_groups))),
+            () => {
+                return Passed.on(subject, format!("{id} is ACTIVE, in the groups {}", listed(&port.security_groups)));
+            }
         };
-        Failed.on(subject, flaw)
+        Failed.on(subject, problem)
     }
 }
 
@@ -189,7 +193,7 @@ mod tests {
     use crate::shared::ports::plan::nesting::pairs_for;
     use crate::testing;
 
-    fn chain_after(damage: impl FnOnce(&mut Links<'_>, &mut Port)) -> Vec<Finding> {
+    fn findings_after(damage: impl FnOnce(&mut Links<'_>, &mut Port)) -> Vec<Finding> {
         let mut pod = testing::pod("uid");
         let vif = testing::vif();
         let mut node = KuryrNode::default();
@@ -201,52 +205,57 @@ mod tests {
         let vif_type = "ovs".into();
         let mut port =
             Port { mac_address: vif.mac, fixed_ips, status, host, vif_type, ..testing::port(vif.port.as_str()) };
-        let record = Some(testing::record_with(&pod, vif));
+        let kuryr_port = Some(testing::record_with(&pod, vif));
         let interfaces = vec![Answer::Well(String::new())];
         let ports = Ok(Vec::new());
         let floating_ips = Vec::new();
-        let mut links = Links { pod: &pod, warning: None, node: Some(node), record, ports, floating_ips, interfaces };
-        damage(&mut links, &mut port);
-        links.ports.as_mut().unwrap().push(port);
-        links.chain()
+        let mut resources =
+            Links { pod: &pod, warning: None, node: Some(node), record: kuryr_port, ports, floating_ips, interfaces };
+        damage(&mut resources, &mut port);
+        resources.ports.as_mut().unwrap().push(port);
+        resources.chain()
     }
 
     #[test]
-    fn only_the_link_that_is_the_cause_is_marked() {
-        assert_eq!(broken(&chain_after(|_, _| ())), [""; 0]);
-        assert_eq!(broken(&chain_after(|links, _| links.record = None)), ["KuryrPort"]);
-        assert_eq!(broken(&chain_after(|_, port| port.host = "other".into())), ["Neutron port"]);
-        assert_eq!(broken(&chain_after(|_, port| port.fixed_ips.clear())), ["Neutron port"]);
-        let unplugged =
-            chain_after(|links, port| (links.interfaces[0], port.status) = (Answer::Ill("gone".into()), "DOWN".into()));
+    fn only_the_root_cause_is_marked_as_failed() {
+        assert_eq!(broken(&findings_after(|_, _| ())), [""; 0]);
+        assert_eq!(broken(&findings_after(|resources, _| resources.record = None)), ["KuryrPort"]);
+        assert_eq!(broken(&findings_after(|_, port| port.host = "other".into())), ["Neutron port"]);
+        assert_eq!(broken(&findings_after(|_, port| port.fixed_ips.clear())), ["Neutron port"]);
+        let unplugged = findings_after(|resources, port| {
+            (resources.interfaces[0], port.status) = (Answer::Ill("gone".into()), "DOWN".into())
+        });
         assert_eq!(broken(&unplugged), ["OVS interface"]);
     }
 
     #[test]
     fn a_port_that_is_down_is_no_failure_once_ovn_has_its_flows() {
-        let chain = |state: &str| {
-            chain_after(|links, port| (links.interfaces[0], port.status) = (Answer::Well(state.into()), "DOWN".into()))
+        let findings = |state: &str| {
+            findings_after(|resources, port| {
+                (resources.interfaces[0], port.status) = (Answer::Well(state.into()), "DOWN".into())
+            })
         };
-        assert_eq!(broken(&chain("tap1 is attached, and has OVN's flows")), [""; 0]);
-        assert_eq!(broken(&chain("tap1 is attached")), ["Neutron port"]);
+        assert_eq!(broken(&findings("tap1 is attached, and has OVN's flows")), [""; 0]);
+        assert_eq!(broken(&findings("tap1 is attached")), ["Neutron port"]);
     }
 
     #[test]
     fn a_nested_port_is_followed_to_its_parent() {
-        let chain = |plug: Plug, vlan_on_trunk: u16, has_pair: bool| {
-            chain_after(|links, port| {
+        let findings = |plug: Plug, vlan_on_trunk: u16, has_pair: bool| {
+            findings_after(|resources, port| {
                 let vif = Vif { plug, ..testing::vif() };
                 let mut parent = testing::port("vm-port");
                 let subport = json!({"port_id": vif.port, "segmentation_id": vlan_on_trunk});
                 parent.trunk_details = testing::from(json!({"trunk_id": "t", "sub_ports": [subport]}));
                 parent.allowed_address_pairs.extend(pairs_for(port, vif.mac).filter(|_| has_pair));
-                (links.record, links.node) = (Some(testing::record_with(links.pod, vif)), Some(testing::nested_node()));
-                (links.ports, port.host) = (Ok(vec![parent]), String::new());
+                (resources.record, resources.node) =
+                    (Some(testing::record_with(resources.pod, vif)), Some(testing::nested_node()));
+                (resources.ports, port.host) = (Ok(vec![parent]), String::new());
             })
         };
-        assert_eq!(broken(&chain(Plug::Vlan(7), 7, false)), [""; 0]);
-        assert_eq!(broken(&chain(Plug::Vlan(7), 8, false)), ["VM's port"]);
-        assert_eq!(broken(&chain(Plug::Macvlan {}, 0, true)), [""; 0]);
-        assert_eq!(broken(&chain(Plug::Macvlan {}, 0, false)), ["VM's port"]);
+        assert_eq!(broken(&findings(Plug::Vlan(7), 7, false)), [""; 0]);
+        assert_eq!(broken(&findings(Plug::Vlan(7), 8, false)), ["VM's port"]);
+        assert_eq!(broken(&findings(Plug::Macvlan {}, 0, true)), [""; 0]);
+        assert_eq!(broken(&findings(Plug::Macvlan {}, 0, false)), ["VM's port"]);
     }
 }

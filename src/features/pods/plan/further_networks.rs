@@ -1,4 +1,5 @@
-//! Reads what a pod and a NetworkAttachmentDefinition say about further networks. Tenants write both.
+//! Parses and validates the further networks that a pod's annotation and its NetworkAttachmentDefinitions ask for.
+//! Tenants write both, so neither is trusted.
 
 use std::net::IpAddr;
 
@@ -17,7 +18,8 @@ use crate::config::FurtherNetworks;
 const LONGEST_ANNOTATION: usize = 16 << 10;
 const MOST_NETWORKS: usize = 16;
 const MOST_ADDRESSES: usize = 16;
-/// Keys of the standard that would change the pod's traffic. To ignore one would be to give the pod something else.
+/// These keys of the Network Plumbing standard would change the pod's traffic. They are rejected, because ignoring one
+/// would give the pod something other than it asked for.
 const UNSUPPORTED: [&str; 4] = ["default-route", "portMappings", "bandwidth", "infiniband-guid"];
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -28,6 +30,7 @@ pub enum Invalid {
     Definition(ObjectKey, String),
 }
 
+/// One entry of the networks annotation, before validation.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Element {
@@ -39,7 +42,8 @@ struct Element {
     mac: String,
 }
 
-/// From `name`, `namespace/name` or either with `@interface`, between commas, or from a JSON list.
+/// Parses the networks annotation. It is either a JSON list, or a comma-separated list of `name` or `namespace/name`,
+/// each with an optional `@interface`.
 pub fn selections(annotation: &str, namespace: &str, prefix: &str) -> Result<Vec<Selection>, Invalid> {
     let read = || {
         let elements = elements(annotation.trim())?;
@@ -53,12 +57,12 @@ pub fn selections(annotation: &str, namespace: &str, prefix: &str) -> Result<Vec
             if [PRIMARY, "lo"].contains(&name.as_str()) || all.iter().any(|earlier| earlier.interface == *name) {
                 return Err(format!("the pod would have two interfaces named {name}"));
             }
-            // Neutron would not refuse that, but try the same call again and again.
+            // Neutron would not reject a duplicate MAC address in one request, but would keep retrying it.
             if let Some(mac) = selection.mac.filter(|mac| all.iter().any(|earlier| earlier.mac == Some(*mac))) {
                 return Err(format!("it asks for {mac} twice"));
             }
-            let beside = all.iter().filter(|it| it.definition == selection.definition).chain([&selection]);
-            let addresses = Vec::from_iter(beside.flat_map(|it| &it.addresses));
+            let on_same_network = all.iter().filter(|it| it.definition == selection.definition).chain([&selection]);
+            let addresses = Vec::from_iter(on_same_network.flat_map(|it| &it.addresses));
             if let Some(address) = addresses.iter().find(|it| addresses.iter().filter(|other| other == it).count() > 1)
             {
                 return Err(format!("it asks for {address} twice"));
@@ -97,14 +101,15 @@ impl Element {
     fn check(self, own_namespace: &str, numbered: &str) -> Result<Selection, String> {
         let or = |text: String, default: &str| if text.is_empty() { default.to_owned() } else { text };
         let definition = ObjectKey { namespace: or(self.namespace, own_namespace), name: self.name };
-        if let Some(odd) = [&definition.namespace, &definition.name].into_iter().find(|name| !is_object_name(name)) {
-            return Err(format!("Kubernetes has no such name as {:?}", shortened(odd)));
+        if let Some(invalid) = [&definition.namespace, &definition.name].into_iter().find(|name| !is_object_name(name))
+        {
+            return Err(format!("Kubernetes has no such name as {:?}", shortened(invalid)));
         }
         let interface = or(self.interface, numbered);
         if !is_link_name(&interface) {
             return Err(format!("no interface can be named {:?}", shortened(&interface)));
         }
-        // The prefix length is the subnet's, whatever is asked for.
+        // A prefix length is accepted but ignored, because the interface always gets that of its subnet.
         let address = |text: &String| {
             let parsed = text.parse().or_else(|_| text.parse::<IpNet>().map(|prefixed| prefixed.addr()));
             parsed.map_err(|_| format!("{:?} is not an IP address", shortened(text)))
@@ -125,11 +130,11 @@ fn shortened(text: &str) -> String {
     text.chars().take(64).collect()
 }
 
-/// What a definition comes to on one node.
+/// The driver and the subnet that a NetworkAttachmentDefinition resolves to on one node.
 #[derive(Debug, PartialEq)]
 pub struct Target {
     pub driver: Driver,
-    /// By id or name. `None`: the pod's own.
+    /// The subnet's id or name. `None` means the subnets of the pod's first interface.
     pub subnet: Option<String>,
 }
 
@@ -184,11 +189,11 @@ pub fn target(
 pub fn check_addresses(selection: &Selection, network: &PodNetwork) -> Result<(), Invalid> {
     let definition = &selection.definition;
     let cidrs = listed(network.subnets.iter().map(|subnet| subnet.cidr));
-    let flaw = |address: &IpAddr| match network.subnets.iter().find(|subnet| subnet.cidr.contains(address)) {
+    let problem_with = |address: &IpAddr| match network.subnets.iter().find(|subnet| subnet.cidr.contains(address)) {
         None => Some(format!("{address} lies outside {cidrs}, the subnet of {definition}")),
         Some(subnet) => (subnet.gateway == Some(*address)).then(|| format!("{address} is the gateway of {definition}")),
     };
-    selection.addresses.iter().find_map(flaw).map_or(Ok(()), |flaw| Err(Invalid::Annotation(flaw)))
+    selection.addresses.iter().find_map(problem_with).map_or(Ok(()), |problem| Err(Invalid::Annotation(problem)))
 }
 
 #[cfg(test)]
@@ -215,17 +220,17 @@ mod tests {
             assert_eq!(read(annotation).unwrap(), ["shop/a@eth1", "net/b@data", "shop/a@eth3"]);
         }
         assert_eq!((read(" "), read("[]")), (Ok(vec![]), Ok(vec![])));
-        let mut asked = selections(&full().to_string(), "shop", "eth").unwrap().remove(1);
+        let mut selection = selections(&full().to_string(), "shop", "eth").unwrap().remove(1);
         assert_eq!(
-            (json!(asked.addresses), asked.mac),
+            (json!(selection.addresses), selection.mac),
             (json!(["10.244.0.9", "fd00::9"]), Some(Mac([2, 0, 0, 0, 0, 1])))
         );
-        asked.addresses = vec![[10, 244, 0, 9].into()];
-        assert_eq!(check_addresses(&asked, &network()), Ok(()));
-        asked.addresses = Vec::from_iter(network().subnets[0].gateway);
-        assert!(check_addresses(&asked, &network()).unwrap_err().to_string().contains("is the gateway of net/b"));
-        asked.addresses = vec![[192, 0, 2, 1].into()];
-        assert!(check_addresses(&asked, &network()).unwrap_err().to_string().contains("192.0.2.1 lies outside"));
+        selection.addresses = vec![[10, 244, 0, 9].into()];
+        assert_eq!(check_addresses(&selection, &network()), Ok(()));
+        selection.addresses = Vec::from_iter(network().subnets[0].gateway);
+        assert!(check_addresses(&selection, &network()).unwrap_err().to_string().contains("is the gateway of net/b"));
+        selection.addresses = vec![[192, 0, 2, 1].into()];
+        assert!(check_addresses(&selection, &network()).unwrap_err().to_string().contains("192.0.2.1 lies outside"));
     }
 
     #[test]

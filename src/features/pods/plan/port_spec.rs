@@ -1,4 +1,5 @@
-//! The ports that a pod is to have: what to ask Neutron for, and which port that exists will do for each.
+//! Describes the ports that a pod should have, builds the Neutron requests for them, and matches existing ports to
+//! them.
 
 use std::net::IpAddr;
 
@@ -15,12 +16,12 @@ use crate::config::Pods;
 use crate::shared::ports::plan::nesting::counterpart;
 use crate::shared::ports::plan::pod_network::{Anchor, holds, new_port};
 
-/// One port that a pod is to have.
+/// The desired state of one of a pod's ports.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PortSpec {
     pub network: PodNetwork,
     pub anchor: Anchor,
-    /// `None` for the first interface.
+    /// The entry of the networks annotation that asks for this port, or `None` for the first interface.
     pub selection: Option<Selection>,
     pub extras: Extras,
 }
@@ -29,18 +30,20 @@ impl PortSpec {
     pub fn new_port(&self, settings: &Pods, name: &str, mark: &Mark) -> NewPort {
         let mut port = new_port(&self.network, settings, name, mark, &self.anchor);
         let Extras { addresses, qos_policy, dns_name } = self.extras.clone();
-        (port.mac_address, port.qos_policy_id, port.dns_name) = (self.mac(), qos_policy, dns_name);
+        port.mac_address = self.mac();
+        port.qos_policy_id = qos_policy;
+        port.dns_name = dns_name;
         port.fixed_ips.clear();
         for subnet in &self.network.subnets {
-            let asked = Vec::from_iter(addresses.iter().filter(|it| subnet.cidr.contains(*it)).copied().map(Some));
-            let each = if asked.is_empty() { vec![None] } else { asked };
+            let requested = Vec::from_iter(addresses.iter().filter(|it| subnet.cidr.contains(*it)).copied().map(Some));
+            let each = if requested.is_empty() { vec![None] } else { requested };
             port.fixed_ips
                 .extend(each.into_iter().map(|ip_address| WantedAddress { subnet_id: subnet.id.clone(), ip_address }));
         }
         port
     }
 
-    /// What a port that exists still lacks, but for its groups.
+    /// Returns the fields that must be updated on an existing port, apart from its security groups.
     pub fn amendments(&self, port: &Port) -> Map<String, Value> {
         let mut changes = extras_changed(port, &self.extras);
         if let Anchor::Host(host) = &self.anchor
@@ -51,7 +54,8 @@ impl PortSpec {
         changes
     }
 
-    /// Whether the port is where the pod is to be, whatever its groups and its node.
+    /// Returns whether the port has the right network, subnets and requested addresses. Its security groups and its
+    /// node do not matter.
     pub fn has_place_of(&self, port: &Port) -> bool {
         holds(&self.network, port) && self.has_asked_addresses(port)
     }
@@ -60,18 +64,21 @@ impl PortSpec {
         self.extras.addresses.iter().all(|address| port.addresses().any(|own| own == *address))
     }
 
-    /// What singles its port out: the addresses that the pod has asked for, or runs on.
+    /// Returns the addresses that identify this spec's port: those that the pod runs on, or else those that it has
+    /// asked for.
     fn addresses<'a>(&'a self, pod: &'a Pod) -> &'a [IpAddr] {
         if self.selection.is_none() && pod.has_network() { &pod.status.addresses } else { &self.extras.addresses }
     }
 
-    /// The port's, for the pod to have the one that it asks for.
+    /// Returns the MAC address that the port needs for the pod to get the one that it asks for. The two differ for a
+    /// macvlan.
     fn mac(&self) -> Option<Mac> {
-        let asked = self.selection.as_ref()?.mac?;
-        Some(if matches!(self.anchor, Anchor::AddressPairs(_)) { counterpart(asked) } else { asked })
+        let requested = self.selection.as_ref()?.mac?;
+        Some(if matches!(self.anchor, Anchor::AddressPairs(_)) { counterpart(requested) } else { requested })
     }
 
-    /// A running pod's groups are changed in place, afterwards.
+    /// Returns whether the port can be used for this spec. For a running pod the security groups need not match,
+    /// because they are updated in place afterwards.
     fn is_met_by(&self, port: &Port, pod: &Pod) -> bool {
         self.has_place_of(port)
             && (port.has_groups(&self.network.security_groups) || pod.has_network())
@@ -84,23 +91,26 @@ impl PortSpec {
     }
 }
 
-/// Only what differs, since a cloud without the extension refuses the very field.
+/// Returns only the fields that differ, because a cloud without the QoS or DNS extension rejects any request that has
+/// the field.
 pub fn extras_changed(port: &Port, Extras { qos_policy, dns_name, .. }: &Extras) -> Map<String, Value> {
     let qos = (port.qos_policy_id != *qos_policy).then(|| ("qos_policy_id".into(), json!(qos_policy)));
     qos.into_iter().chain((port.dns_name != *dns_name).then(|| ("dns_name".into(), json!(dns_name)))).collect()
 }
 
-/// Takes the port for each wish out of `ports`, if an earlier attempt has made it. What remains is of no use.
+/// Returns the matching port for each spec, if there is one, and removes it from `ports`. The ports that remain match
+/// no spec.
 pub fn allot(specs: &[PortSpec], ports: &mut Vec<Port>, pod: &Pod) -> Vec<Option<Port>> {
-    let mut allotted = vec![None; specs.len()];
-    let mut order = Vec::from_iter(specs.iter().zip(&mut allotted));
-    // A wish that any port meets must not take the only one that meets another.
+    let mut matched = vec![None; specs.len()];
+    let mut order = Vec::from_iter(specs.iter().zip(&mut matched));
+    // Match the most specific specs first, so that a spec which accepts any port does not take the only port that fits
+    // another.
     order.sort_by_key(|(spec, _)| (spec.addresses(pod).is_empty(), spec.mac().is_none()));
     for (spec, slot) in order {
         ports.sort_by_key(|port| !spec.has_addresses(port, pod));
         *slot = ports.iter().position(|port| spec.is_met_by(port, pod)).map(|at| ports.remove(at));
     }
-    allotted
+    matched
 }
 
 #[cfg(test)]
@@ -161,16 +171,16 @@ mod tests {
         );
         ports[1].fixed_ips[0].ip_address = [10, 244, 0, 6].into();
         ports[2].security_groups.clear();
-        let allotted = allot(&specs, &mut ports, &crate::testing::pod("u"));
+        let matched = allot(&specs, &mut ports, &crate::testing::pod("u"));
         assert_eq!(
-            Vec::from_iter(allotted.into_iter().map(|it| it.map(|port| port.id))),
+            Vec::from_iter(matched.into_iter().map(|it| it.map(|port| port.id))),
             [Some(id("any")), Some(id("asked")), None]
         );
         assert_eq!(Vec::from_iter(ports.iter().map(|port| port.id.as_str())), ["regrouped"]);
     }
 
     #[test]
-    fn neutron_is_told_only_of_the_extras_that_differ() {
+    fn only_the_attributes_that_differ_are_sent_to_neutron() {
         let mut spec = spec(Anchor::Host("node1".into()), &[], None);
         let mark = Mark::parse("kuryr cluster=c pod=u").unwrap();
         let asked = |spec: &PortSpec| json!(spec.new_port(&controller_settings().pods, "", &mark));

@@ -1,4 +1,4 @@
-//! Whether a sandbox that is waiting in CNI ADD still has a pod to wait for.
+//! Decides whether the pod of a sandbox that is waiting in a CNI ADD still needs a network.
 
 use crate::api::pod::Pod;
 
@@ -12,7 +12,8 @@ pub enum Abandoned {
     Finished,
 }
 
-/// The pod that the sandbox belongs to. `runtime_uid` is `K8S_POD_UID`, which old runtimes do not pass.
+/// Returns the pod that the sandbox belongs to, or why it no longer needs a network. `runtime_uid` is `K8S_POD_UID`,
+/// which old runtimes do not pass.
 pub fn owner<'a>(pod: Option<&'a Pod>, runtime_uid: Option<&str>) -> Result<&'a Pod, Abandoned> {
     match pod {
         None => Err(Abandoned::Deleted),

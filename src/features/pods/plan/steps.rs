@@ -1,4 +1,4 @@
-//! The next step for one pod name, from the pod and the KuryrPort that bear it.
+//! Chooses the controller's next step from the Pod and the KuryrPort that have the same namespace and name.
 
 use std::collections::BTreeMap;
 
@@ -10,63 +10,72 @@ use crate::api::vif::Vif;
 #[derive(Debug, PartialEq)]
 pub enum Step<'a> {
     Nothing,
-    /// Write the record, and then get a port: no port ever exists without a record that leads to it.
+    /// The pod has no KuryrPort. That is written before any port is created for the pod, so that the port can always be
+    /// found again.
     Record(&'a Pod),
-    /// The record has no port. An earlier attempt may have made one all the same.
+    /// The KuryrPort names no port yet, although an earlier attempt may have created one.
     Provide(&'a Pod, &'a KuryrPort),
-    /// The pod does not run on this port yet, or not any more.
+    /// The port is not ACTIVE yet, or the pod is not running on it.
     Activate(&'a Pod, &'a KuryrPort, &'a Vif),
-    /// The port is from a pool, and so worked before the pod got it. The node may still refuse it.
+    /// The port is from a pool, so it worked before the pod got it. The node may still refuse the claim.
     Pooled(&'a Pod, &'a KuryrPort),
     /// The pod runs on its port, or is shutting down.
     Keep(&'a Pod, &'a KuryrPort),
+    /// The pod has ended or been replaced, so its ports and its KuryrPort must go.
     Release(&'a KuryrPort),
-    /// Release, but not yet: kubelet replaces a deleted mirror pod while the static pod runs on.
+    /// A static pod's mirror pod is gone. The release is delayed, because kubelet recreates a deleted mirror pod while
+    /// the static pod keeps running.
     AwaitMirror(&'a KuryrPort),
+    /// The KuryrPort cannot be used, for the given reason.
     Unusable(&'a Pod, &'a str),
 }
 
 impl<'a> Step<'a> {
-    /// The pod and its record, if it has a port and keeps it.
+    /// Returns the pod and its KuryrPort, if the pod has a port and keeps it.
     pub fn holder(&self) -> Option<(&'a Pod, &'a KuryrPort)> {
         match *self {
-            Self::Activate(pod, record, _) | Self::Pooled(pod, record) | Self::Keep(pod, record) => Some((pod, record)),
+            Self::Activate(pod, kuryr_port, _) | Self::Pooled(pod, kuryr_port) | Self::Keep(pod, kuryr_port) => {
+                Some((pod, kuryr_port))
+            }
             _ => None,
         }
     }
 }
 
-/// A record's own deletion is no reason to release: a pod that runs, or is shutting down, keeps its network.
-pub fn next_step<'a>(pod: Option<&'a Pod>, record: Option<&'a KuryrPort>) -> Step<'a> {
-    match (pod, record) {
+/// Deleting a KuryrPort does not release its ports, because a pod that is running or shutting down must keep its
+/// network.
+pub fn next_step<'a>(pod: Option<&'a Pod>, kuryr_port: Option<&'a KuryrPort>) -> Step<'a> {
+    match (pod, kuryr_port) {
         (Some(pod), None) if pod.needs_port() && !pod.is_terminating() => Step::Record(pod),
         (_, None) => Step::Nothing,
-        (None, Some(record)) if record.spec.pod_static_uid.is_some() => Step::AwaitMirror(record),
-        (Some(pod), Some(record)) if record.is_for(pod) && pod.needs_port() => {
-            match (record.flaw(), record.primary_vif()) {
+        (None, Some(kuryr_port)) if kuryr_port.spec.pod_static_uid.is_some() => Step::AwaitMirror(kuryr_port),
+        (Some(pod), Some(kuryr_port)) if kuryr_port.is_for(pod) && pod.needs_port() => {
+            match (kuryr_port.flaw(), kuryr_port.primary_vif()) {
                 (Some(reason), _) | (_, Err(reason)) => Step::Unusable(pod, reason),
-                (_, Ok(None)) if pod.is_terminating() => Step::Release(record),
-                (_, Ok(None)) => Step::Provide(pod, record),
-                _ if pod.is_terminating() => Step::Keep(pod, record),
-                _ if record.status.pool.is_some() => Step::Pooled(pod, record),
-                (_, Ok(Some(primary))) => match record.readable_vifs().find(|(_, vif)| !vif.active) {
-                    Some((_, vif)) => Step::Activate(pod, record, vif),
-                    None if pod.has_network() => Step::Keep(pod, record),
-                    None => Step::Activate(pod, record, primary),
+                (_, Ok(None)) if pod.is_terminating() => Step::Release(kuryr_port),
+                (_, Ok(None)) => Step::Provide(pod, kuryr_port),
+                _ if pod.is_terminating() => Step::Keep(pod, kuryr_port),
+                _ if kuryr_port.status.pool.is_some() => Step::Pooled(pod, kuryr_port),
+                (_, Ok(Some(primary))) => match kuryr_port.readable_vifs().find(|(_, vif)| !vif.active) {
+                    Some((_, vif)) => Step::Activate(pod, kuryr_port, vif),
+                    None if pod.has_network() => Step::Keep(pod, kuryr_port),
+                    None => Step::Activate(pod, kuryr_port, primary),
                 },
             }
         }
-        (_, Some(record)) => Step::Release(record),
+        (_, Some(kuryr_port)) => Step::Release(kuryr_port),
     }
 }
 
-/// The annotations that the pod should have and has not.
-pub fn missing_annotations(pod: &Pod, record: Option<&KuryrPort>) -> BTreeMap<&'static str, String> {
-    let Some(record) = record.filter(|record| record.is_for(pod) && record.readable_vifs().next().is_some()) else {
+/// Returns the annotations that are missing or outdated on the pod, with their correct values.
+pub fn missing_annotations(pod: &Pod, kuryr_port: Option<&KuryrPort>) -> BTreeMap<&'static str, String> {
+    let Some(kuryr_port) =
+        kuryr_port.filter(|kuryr_port| kuryr_port.is_for(pod) && kuryr_port.readable_vifs().next().is_some())
+    else {
         return BTreeMap::new();
     };
-    let status = network_status(record).map(|status| (STATUS_ANNOTATION, status));
-    let wanted = status.into_iter().chain([(INTERFACES_ANNOTATION, interfaces_annotation(record))]);
+    let status = network_status(kuryr_port).map(|status| (STATUS_ANNOTATION, status));
+    let wanted = status.into_iter().chain([(INTERFACES_ANNOTATION, interfaces_annotation(kuryr_port))]);
     wanted.filter(|(key, value)| pod.annotation(key) != Some(value)).collect()
 }
 
@@ -96,7 +105,7 @@ mod tests {
     }
 
     #[test]
-    fn a_pod_goes_from_record_to_port_to_rest() {
+    fn a_pod_gets_a_kuryr_port_then_a_port_and_then_keeps_it() {
         let pod = pod("a");
         assert_eq!(next_step(Some(&pod), None), Step::Record(&pod));
         let empty = KuryrPort::for_pod(&pod);
@@ -121,16 +130,16 @@ mod tests {
     }
 
     #[test]
-    fn finished_vanished_and_replaced_pods_give_their_port_back() {
-        let record = record_with(&pod("a"), vif());
+    fn finished_deleted_and_replaced_pods_release_their_port() {
+        let kuryr_port = record_with(&pod("a"), vif());
         for phase in ["Succeeded", "Failed"] {
             let mut finished = pod("a");
             finished.status.phase = phase.into();
-            assert_eq!(next_step(Some(&finished), Some(&record)), Step::Release(&record));
+            assert_eq!(next_step(Some(&finished), Some(&kuryr_port)), Step::Release(&kuryr_port));
             assert_eq!(next_step(Some(&finished), None), Step::Nothing);
         }
-        assert_eq!(next_step(None, Some(&record)), Step::Release(&record));
-        assert_eq!(next_step(Some(&pod("namesake")), Some(&record)), Step::Release(&record));
+        assert_eq!(next_step(None, Some(&kuryr_port)), Step::Release(&kuryr_port));
+        assert_eq!(next_step(Some(&pod("namesake")), Some(&kuryr_port)), Step::Release(&kuryr_port));
     }
 
     #[test]
@@ -142,54 +151,55 @@ mod tests {
     }
 
     #[test]
-    fn deleting_the_record_does_not_cut_off_a_running_pod() {
-        let mut record = record_with(&pod("a"), vif());
-        record.metadata.deletion_timestamp = from(json!("2026-01-01T00:00:00Z"));
-        assert!(matches!(next_step(Some(&running(pod("a"))), Some(&record)), Step::Keep(..)));
+    fn deleting_the_kuryr_port_does_not_disconnect_a_running_pod() {
+        let mut kuryr_port = record_with(&pod("a"), vif());
+        kuryr_port.metadata.deletion_timestamp = from(json!("2026-01-01T00:00:00Z"));
+        assert!(matches!(next_step(Some(&running(pod("a"))), Some(&kuryr_port)), Step::Keep(..)));
     }
 
     #[test]
     fn a_static_pod_keeps_its_port_across_mirrors() {
-        let record = record_with(&mirror("a", "hash"), vif());
-        assert_eq!(next_step(None, Some(&record)), Step::AwaitMirror(&record));
-        assert!(matches!(next_step(Some(&mirror("b", "hash")), Some(&record)), Step::Keep(..)));
-        assert_eq!(next_step(Some(&mirror("b", "edited")), Some(&record)), Step::Release(&record));
+        let kuryr_port = record_with(&mirror("a", "hash"), vif());
+        assert_eq!(next_step(None, Some(&kuryr_port)), Step::AwaitMirror(&kuryr_port));
+        assert!(matches!(next_step(Some(&mirror("b", "hash")), Some(&kuryr_port)), Step::Keep(..)));
+        assert_eq!(next_step(Some(&mirror("b", "edited")), Some(&kuryr_port)), Step::Release(&kuryr_port));
     }
 
     #[test]
-    fn the_annotation_is_written_once_and_never_from_a_namesakes_record() {
+    fn the_annotation_is_written_once_and_never_from_an_earlier_pods_kuryr_port() {
         let pod = pod("a");
-        let record = record_with(&pod, vif());
-        assert!(missing_annotations(&crate::testing::pod("namesake"), Some(&record)).is_empty());
-        let wanted = missing_annotations(&pod, Some(&record));
+        let kuryr_port = record_with(&pod, vif());
+        assert!(missing_annotations(&crate::testing::pod("namesake"), Some(&kuryr_port)).is_empty());
+        let wanted = missing_annotations(&pod, Some(&kuryr_port));
         assert_eq!(Vec::from_iter(wanted.keys()), [&INTERFACES_ANNOTATION]);
         let pod = from(json!({"metadata": {"uid": "a", "annotations": wanted}}));
-        assert!(missing_annotations(&pod, Some(&record)).is_empty());
+        assert!(missing_annotations(&pod, Some(&kuryr_port)).is_empty());
     }
 
     #[test]
     fn each_further_port_is_activated_and_shows_in_the_network_status() {
         let pod = pod("a");
         let second = Vif { port: crate::testing::id("second"), active: false, ..vif() };
-        let mut record = record_with(&pod, Vif { active: true, ..vif() });
-        record.set_further_vif("data", second.clone(), &crate::api::ObjectKey::parse("net/b").unwrap());
-        let mut record: KuryrPort = crate::testing::from(serde_json::json!(record));
-        assert_eq!(next_step(Some(&pod), Some(&record)), Step::Activate(&pod, &record, &second));
-        let status: serde_json::Value = missing_annotations(&pod, Some(&record))[STATUS_ANNOTATION].parse().unwrap();
+        let mut kuryr_port = record_with(&pod, Vif { active: true, ..vif() });
+        kuryr_port.set_further_vif("data", second.clone(), &crate::api::ObjectKey::parse("net/b").unwrap());
+        let mut kuryr_port: KuryrPort = crate::testing::from(serde_json::json!(kuryr_port));
+        assert_eq!(next_step(Some(&pod), Some(&kuryr_port)), Step::Activate(&pod, &kuryr_port, &second));
+        let status: serde_json::Value =
+            missing_annotations(&pod, Some(&kuryr_port))[STATUS_ANNOTATION].parse().unwrap();
         let summary =
             |at: usize| format!("{} {} {}", status[at]["name"], status[at]["interface"], status[at]["default"]);
         assert_eq!([0, 1].map(summary), [r#""kuryr" "eth0" true"#, r#""net/b" "data" false"#]);
 
-        record.set_further_vif("../x", second, &record.key());
-        assert!(matches!(next_step(Some(&pod), Some(&record)), Step::Unusable(..)));
+        kuryr_port.set_further_vif("../x", second, &kuryr_port.key());
+        assert!(matches!(next_step(Some(&pod), Some(&kuryr_port)), Step::Unusable(..)));
     }
 
     #[test]
     fn a_policy_has_a_gap_on_a_macvlan_and_on_a_network_without_port_security() {
-        let mut record = record_with(&pod("a"), vif());
+        let mut kuryr_port = record_with(&pod("a"), vif());
         let mut with = |vif| {
-            record.set_further_vif("data", vif, &crate::api::ObjectKey::parse("net/b").unwrap());
-            gap_in_policies(&record).unwrap_or_default()
+            kuryr_port.set_further_vif("data", vif, &crate::api::ObjectKey::parse("net/b").unwrap());
+            gap_in_policies(&kuryr_port).unwrap_or_default()
         };
         assert_eq!(with(Vif { filtered: true, ..vif() }), "");
         assert!(with(Vif { filtered: false, ..vif() }).starts_with("The network of net/b has no port security"));

@@ -1,4 +1,5 @@
-//! Shares out the addresses and the quota that are left, so that idle ports never keep a pod or a VM from one.
+//! Divides the remaining addresses and port quota among the pools, so that idle ports never keep a pod or a VM from
+//! getting a port.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -17,25 +18,29 @@ use crate::runtime::lock;
 
 const MEASURE: Duration = Duration::from_secs(60);
 const SOONEST_MEASURE: Duration = Duration::from_secs(3);
-/// A share above this is more than a pool ordinarily holds, so the pools need not all be told when it changes.
+/// A pool rarely holds this many idle ports. While a share stays at least this large, a change to it does not requeue
+/// the pools.
 const AMPLE: usize = 64;
 
-/// A project and a network that are not both the usual ones. They have limits of their own, which we do not measure.
+/// A project and a network, of which at least one is not the default. Their limits are separate from the cluster's, and
+/// Neutron is not asked for them.
 type Place = (Option<Id>, Id);
 
+/// The port capacity that the pools draw on.
 #[derive(Default)]
 pub struct Rations {
     is_measured: bool,
-    /// Of the usual project and network. It counts every pool, and is shared by the nodes.
+    /// The budget of the default project and network. Every pool counts against it, and the nodes share it.
     cluster: Ration,
-    /// Each is shared by its pools.
+    /// Each of these budgets is shared by the pools in its scope.
     places: HashMap<Place, Ration>,
 }
 
 #[derive(Default)]
 struct Ration {
     capacity: Option<usize>,
-    /// Each pool's pods: those with a port, and those that wait. The sums are kept, as every pass needs them.
+    /// For each pool, the number of pods that have a port and the number that wait for one. `pods` and `waiting` are
+    /// running totals, because every pass needs them.
     loads: HashMap<PoolKey, (usize, usize)>,
     pods: usize,
     waiting: usize,
@@ -62,52 +67,53 @@ impl Ration {
 impl PoolManager<'_> {
     fn place_of(&self, class: &PodNetwork) -> Option<Place> {
         let site = self.topology.site();
-        let is_usual = class.project == site.project && site.default_class().is_some() && !class.chosen.subnets;
-        (!is_usual).then(|| (class.project.clone(), class.id.clone()))
+        let is_default = class.project == site.project && site.default_class().is_some() && !class.chosen.subnets;
+        (!is_default).then(|| (class.project.clone(), class.id.clone()))
     }
 
-    /// Notes a pool's pods. Returns its share of idle ports, if known, and whether any pod waits for any pool.
+    /// Stores the pool's pod counts. Returns its share of idle ports, if that is known yet, and whether any pod is
+    /// waiting for any pool.
     pub(super) fn account(&self, pool: &KuryrPortPool, role: Role, load: (usize, usize)) -> (Option<usize>, bool) {
         let key = PoolKey::of(pool);
         let has_default = !self.settings.pods.per_namespace;
         let special = self.caches.pools.in_group(&key.node).len().saturating_sub(has_default.into());
-        let mut rations = lock(&self.rations);
-        rations.cluster.note(&key, Some(load));
-        let mut part = self.share_among_nodes(&mut rations).map(|share| role.part_of(share, special, has_default));
-        if let Some((class, place)) = pool.spec.network.as_ref().and_then(|class| Some((class, self.place_of(class)?)))
+        let mut budgets = lock(&self.rations);
+        budgets.cluster.note(&key, Some(load));
+        let mut part = self.share_among_nodes(&mut budgets).map(|share| role.part_of(share, special, has_default));
+        if let Some((class, scope)) = pool.spec.network.as_ref().and_then(|class| Some((class, self.place_of(class)?)))
         {
-            let ration = rations.places.entry(place).or_default();
-            ration.note(&key, Some(load));
+            let budget = budgets.places.entry(scope).or_default();
+            budget.note(&key, Some(load));
             if (!has_default || class.chosen.subnets)
                 && let Some(room) = capacity(&room_in(class), 0, self.pool_settings().reserve)
             {
-                ration.lower_to(room);
+                budget.lower_to(room);
             }
-            let share = self.share_out(ration, ration.loads.len());
+            let share = self.share_out(budget, budget.loads.len());
             part = part.map(|part| part.min(share));
         }
-        (part, rations.cluster.waiting > 0)
+        (part, budgets.cluster.waiting > 0)
     }
 
     pub(super) fn close_account(&self, key: &PoolKey) {
-        let mut rations = lock(&self.rations);
-        rations.cluster.note(key, None);
-        rations.places.retain(|_, ration| {
-            ration.note(key, None);
-            !ration.loads.is_empty()
+        let mut budgets = lock(&self.rations);
+        budgets.cluster.note(key, None);
+        budgets.places.retain(|_, budget| {
+            budget.note(key, None);
+            !budget.loads.is_empty()
         });
-        self.share_among_nodes(&mut rations);
+        self.share_among_nodes(&mut budgets);
     }
 
-    fn share_among_nodes(&self, rations: &mut Rations) -> Option<usize> {
-        rations.is_measured.then(|| self.share_out(&mut rations.cluster, self.caches.kuryr_nodes.count()))
+    fn share_among_nodes(&self, budgets: &mut Rations) -> Option<usize> {
+        budgets.is_measured.then(|| self.share_out(&mut budgets.cluster, self.caches.kuryr_nodes.count()))
     }
 
-    fn share_out(&self, ration: &mut Ration, among: usize) -> usize {
-        let new = share(ration.capacity, ration.pods, among, ration.share);
-        let old = ration.share.replace(new);
+    fn share_out(&self, budget: &mut Ration, among: usize) -> usize {
+        let new = share(budget.capacity, budget.pods, among, budget.share);
+        let old = budget.share.replace(new);
         if old != Some(new) && old.min(Some(new)) < Some(AMPLE) {
-            ration.loads.keys().for_each(|key| self.queue.push(key.clone()));
+            budget.loads.keys().for_each(|key| self.queue.push(key.clone()));
         }
         new
     }
@@ -116,33 +122,34 @@ impl PoolManager<'_> {
         self.caches.pools.all().iter().filter(|pool| is_counted(pool)).map(|pool| pool.spec.ports.len()).sum()
     }
 
-    /// Neutron had no room for `count` more. That is worth knowing even where we may not ask how much is left.
-    pub(super) fn ran_short(&self, class: &PodNetwork, count: usize, is_of_quota: bool) {
+    /// Lowers the capacity after Neutron had no room for `count` more ports. This is the only way to learn the limit if
+    /// the cloud does not let Kuryr query it.
+    pub(super) fn ran_short(&self, class: &PodNetwork, count: usize, is_quota_error: bool) {
         let site = self.topology.site();
-        let is_on_usual_subnets = site.default_class().is_some() && !class.chosen.subnets;
-        let is_clusters = if is_of_quota { class.project == site.project } else { is_on_usual_subnets };
-        let place = self.place_of(class).filter(|_| !is_clusters);
-        let is_there = |pool: &KuryrPortPool| pool.spec.network.as_ref().and_then(|it| self.place_of(it)) == place;
-        let at_most = (self.pooled_ports(|pool| place.is_none() || is_there(pool)) + count).saturating_sub(1);
-        let mut rations = lock(&self.rations);
-        match place.and_then(|place| rations.places.get_mut(&place)) {
-            Some(ration) => {
-                ration.lower_to(at_most);
-                self.share_out(ration, ration.loads.len());
+        let is_on_default_subnets = site.default_class().is_some() && !class.chosen.subnets;
+        let is_cluster_limit = if is_quota_error { class.project == site.project } else { is_on_default_subnets };
+        let scope = self.place_of(class).filter(|_| !is_cluster_limit);
+        let is_in_scope = |pool: &KuryrPortPool| pool.spec.network.as_ref().and_then(|it| self.place_of(it)) == scope;
+        let at_most = (self.pooled_ports(|pool| scope.is_none() || is_in_scope(pool)) + count).saturating_sub(1);
+        let mut budgets = lock(&self.rations);
+        match scope.and_then(|scope| budgets.places.get_mut(&scope)) {
+            Some(budget) => {
+                budget.lower_to(at_most);
+                self.share_out(budget, budget.loads.len());
             }
             None => {
-                rations.cluster.lower_to(at_most);
-                self.share_among_nodes(&mut rations);
+                budgets.cluster.lower_to(at_most);
+                self.share_among_nodes(&mut budgets);
                 self.remeasure.notify_one();
             }
         }
     }
 
-    /// Lets the pods and pools that lack an address or quota try again at once.
+    /// Called when a port has been freed. Pods and pools that lacked an address or quota try again immediately.
     pub fn room_was_made(&self) {
         self.wakeups.wake_a_pod_awaiting_release();
-        for (key, memory) in lock(&self.memory).iter_mut() {
-            if memory.small_batch.is_some() && !memory.waiting.is_empty() && memory.resting.take().is_some() {
+        for (key, state) in lock(&self.memory).iter_mut() {
+            if state.small_batch.is_some() && !state.waiting.is_empty() && state.resting.take().is_some() {
                 self.queue.push(key.clone());
             }
         }
@@ -181,19 +188,19 @@ impl PoolManager<'_> {
         for answer in [addresses, quota] {
             match answer {
                 Ok(found) => rooms.extend(found),
-                // A cloud's policy may keep either from us. We then learn the limit by meeting it.
+                // A cloud's policy may forbid either query. The limit is then learnt when Neutron refuses a port.
                 Err(error) if error.refusal().is_some() && !error.is_outage() => debug!("{error}"),
                 Err(error) => return Err(error),
             }
         }
         let measured = capacity(&rooms, self.pooled_ports(|_| true), self.pool_settings().reserve);
-        let mut rations = lock(&self.rations);
-        // What a refusal has taught holds only for as long as pods wait.
-        let learnt = |ration: &Ration| ration.capacity.filter(|_| ration.waiting > 0);
-        rations.places.values_mut().for_each(|ration| ration.capacity = learnt(ration));
-        rations.cluster.capacity = [measured, learnt(&rations.cluster)].into_iter().flatten().min();
-        rations.is_measured = true;
-        self.share_among_nodes(&mut rations);
+        let mut budgets = lock(&self.rations);
+        // A limit that was learnt from a refusal is kept only while pods are waiting.
+        let learnt = |budget: &Ration| budget.capacity.filter(|_| budget.waiting > 0);
+        budgets.places.values_mut().for_each(|budget| budget.capacity = learnt(budget));
+        budgets.cluster.capacity = [measured, learnt(&budgets.cluster)].into_iter().flatten().min();
+        budgets.is_measured = true;
+        self.share_among_nodes(&mut budgets);
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! Compares idle ports with Neutron, for all pools at once, and retires those that somebody has changed.
+//! Compares the idle ports of all pools with Neutron, and retires the ports that somebody has modified.
 
 use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
@@ -19,9 +19,10 @@ use crate::features::pools::plan::ledger::{Ledger, Standing, retire};
 use crate::shared::ports::controller::error::PortError;
 use crate::shared::ports::plan::pod_network::device_id;
 
-/// Ports that no pod has had can be changed too.
+/// Somebody can also modify a port that no pod has used, so ready ports are checked this often.
 const AUDIT: Duration = Duration::from_secs(600);
-/// A port in steady use is never idle for long. Every so many rounds it is checked all the same.
+/// A port that is reused constantly is never idle long enough to become due. It is checked once in this many rounds
+/// anyway.
 const ROUNDS_FOR_BUSY_PORTS: u32 = 6;
 
 impl PoolManager<'_> {
@@ -35,13 +36,13 @@ impl PoolManager<'_> {
             let mut pools = self.caches.pools.all();
             pools.retain(|pool| self.shards.has(Shard::of_node(&pool.spec.node_name)));
             pools.retain(|pool| is_audit || pool.spec.ports.values().any(|port| port.last_namespace.is_some()));
-            let ledgers: Vec<_> = pools.iter().map(|pool| self.ledger(pool)).collect();
-            let is_due = |pool: &KuryrPortPool, id: &Id, standing| match standing {
+            let views: Vec<_> = pools.iter().map(|pool| self.ledger(pool)).collect();
+            let is_due = |pool: &KuryrPortPool, id: &Id, state| match state {
                 Standing::Ready => is_audit,
                 Standing::Unchecked => round % ROUNDS_FOR_BUSY_PORTS == 0 || self.has_rested(pool, id),
                 _ => false,
             };
-            match self.check(&Vec::from_iter(&ledgers), is_due).await {
+            match self.check(&Vec::from_iter(&views), is_due).await {
                 Ok(()) if is_audit => audited = Instant::now(),
                 Ok(()) => {}
                 Err(error) => debug!("Idle ports will be checked in the next round. {error}"),
@@ -49,7 +50,8 @@ impl PoolManager<'_> {
         }
     }
 
-    /// Makes a pool that this cluster did not found its own. All ports without its mark leave it, and stay in Neutron.
+    /// Adopts a pool that is not annotated with this cluster's id, because release 11.0.0 created it or this cluster is
+    /// a copy. Ports without this cluster's mark are removed from the pool, but stay in Neutron.
     pub(super) async fn check_marks(&self, pool: &KuryrPortPool) -> Result<(), PortError> {
         let cluster = &self.clients.cluster_id;
         let found: Vec<Port> = self.clients.neutron.list_any("id", &Vec::from_iter(pool.spec.ports.keys())).await?;
@@ -70,42 +72,40 @@ impl PoolManager<'_> {
     }
 
     fn has_rested(&self, pool: &KuryrPortPool, port: &Id) -> bool {
-        let since = self.remember(&PoolKey::of(pool), |memory| memory.since.get(port).map(|(.., since)| *since));
+        let since = self.remember(&PoolKey::of(pool), |state| state.since.get(port).map(|(.., since)| *since));
         since.is_some_and(|since| since.elapsed() >= self.pool_settings().check_after)
     }
 
-    /// Two calls for each hundred ports that are due, and none if none is.
+    /// Checks the ports that `is_due` selects. This takes two calls to Neutron for each hundred ports, and no call if
+    /// none is due.
     pub(super) async fn check(
         &self,
-        ledgers: &[&Ledger<'_>],
+        views: &[&Ledger<'_>],
         is_due: impl Fn(&KuryrPortPool, &Id, Standing) -> bool,
     ) -> Result<(), PortError> {
-        let due_in = |ledger: &Ledger<'_>| -> Vec<Id> {
-            ledger
-                .ports()
-                .filter(|(id, _, standing)| is_due(ledger.pool, id, *standing))
-                .map(|(id, ..)| id.clone())
-                .collect()
+        let due_in = |view: &Ledger<'_>| -> Vec<Id> {
+            view.ports().filter(|(id, _, state)| is_due(view.pool, id, *state)).map(|(id, ..)| id.clone()).collect()
         };
-        let due: Vec<_> = ledgers.iter().map(|ledger| due_in(ledger)).collect();
+        let due: Vec<_> = views.iter().map(|view| due_in(view)).collect();
         let neutron = &self.clients.neutron;
         let all_due = due.concat();
         let listed: Vec<Port> = neutron.list_any("id", &all_due).await?;
         let found: HashMap<_, _> = listed.iter().map(|port| (&port.id, port)).collect();
         let floating: HashSet<_> = match neutron.list_any::<FloatingIp>("port_id", &all_due).await {
-            // A cloud without routers has none.
+            // A cloud without the router extension has no floating IPs.
             Err(error) if error.is_not_found() => HashSet::new(),
             listed => listed?.into_iter().filter_map(|ip| ip.port_id).collect(),
         };
         let mut outcome = Ok(());
-        for (ledger, due) in ledgers.iter().zip(&due) {
-            let shard = Shard::of_node(&ledger.pool.spec.node_name);
-            let judging = self.judge(ledger.pool, due, &found, &floating);
-            outcome = outcome.and(self.shards.within(shard, judging).await.unwrap_or(Ok(())));
+        for (view, due) in views.iter().zip(&due) {
+            let shard = Shard::of_node(&view.pool.spec.node_name);
+            let checking = self.judge(view.pool, due, &found, &floating);
+            outcome = outcome.and(self.shards.within(shard, checking).await.unwrap_or(Ok(())));
         }
         outcome
     }
 
+    /// Retires the due ports that differ from Neutron, and makes the others available to every namespace.
     async fn judge(
         &self,
         pool: &KuryrPortPool,
@@ -124,9 +124,9 @@ impl PoolManager<'_> {
             if listed.last_namespace.is_some() {
                 swaps.push(listed.amended(id, |port| port.last_namespace = None));
             }
-            // A port that is about to get another pod's name need not lose the last one's first.
-            let bears_a_pods_name = found.get(id).is_some_and(|port| port.name.contains('/'));
-            if bears_a_pods_name && self.settings.pods.name_ports && self.has_rested(pool, id) {
+            // Reset the name only if the port stays idle. A port in steady use soon gets the next pod's name anyway.
+            let has_pod_name = found.get(id).is_some_and(|port| port.name.contains('/'));
+            if has_pod_name && self.settings.pods.name_ports && self.has_rested(pool, id) {
                 self.clients.neutron.name_port(id, POOL_PORT_NAME, &device_id(&mark_of(pool, cluster).owner)).await?;
             }
         }

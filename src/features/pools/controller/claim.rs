@@ -1,4 +1,4 @@
-//! A pod's side of a pool: taking a port, and giving it back.
+//! The calls that the pod reconciler makes to claim a port from a pool and to release it.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -24,26 +24,29 @@ use crate::shared::ports::controller::error::PortError;
 use crate::shared::ports::plan::pod_network::{device_id, port_name};
 use crate::shared::topology::plan::projects::Asset;
 
-/// A pod's release waits behind the naming of its port, and must not wait for a Neutron that hangs.
+/// A pod's port cannot be released while it is being renamed, so the renaming must not wait long for a Neutron that
+/// hangs.
 const NAMING_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl PoolManager<'_> {
-    /// `None` if the pod's port must be made on demand.
+    /// Returns the pool that serves this pod, or `None` if its port must be created on demand.
     pub fn pool_for(&self, pod: &Pod, class: &PodNetwork) -> Option<PoolKey> {
         let key = self.pool_of(&pod.spec.node_name, class).filter(|_| !pod.has_network())?;
-        // A name is only a short digest of its class, and a tenant's labels choose the class.
+        // A pool's name holds only a short digest of its class, and a tenant's labels influence the class. The classes
+        // are compared so that a collision cannot give a pod the wrong port.
         let is_fit = |pool: Arc<KuryrPortPool>| {
             !pool.is_terminating() && pool.spec.network.as_ref().is_none_or(|own| is_same_class(own, class))
         };
         self.caches.pools.get(&key.object()).is_none_or(is_fit).then_some(key)
     }
 
-    /// The pool and class of the port that a running pod is on, for when its record has been removed by force.
+    /// Returns the pool and the class of a running pod's port. This is needed when the pod's KuryrPort has been removed
+    /// by force.
     pub fn pool_under(&self, pod: &Pod) -> Option<(PoolKey, PodNetwork)> {
         let pools = if pod.has_network() { self.caches.pools.in_group(&pod.spec.node_name) } else { Vec::new() };
         let (pool, (port, _)) = pools.iter().find_map(|pool| Some((pool, port_under(pool, pod)?)))?;
         let class = pool.spec.network.clone()?;
-        // Whoever may write a pod's status can put any address there.
+        // Anyone who may write a pod's status can put any address there, so check that the port can be this pod's.
         let mut neighbours = self.records_on(&pod.spec.node_name).into_iter();
         let is_taken = neighbours.any(|other| other.key() != pod.key() && other.ports().any(|id| id == *port));
         let is_foreign =
@@ -53,25 +56,27 @@ impl PoolManager<'_> {
         (!is_taken && !is_foreign).then(|| (PoolKey::of(pool), class))
     }
 
-    /// Ends the pod's wait or reservation in any pool but `staying_in`.
+    /// Cancels the pod's wait or reservation, unless that is in the pool `staying_in`.
     pub fn withdraw(&self, pod: &ObjectKey, staying_in: Option<&PoolKey>) {
-        let mut applicants = lock(&self.applicants);
-        if applicants.get(pod) != staying_in
-            && let Some(key) = applicants.remove(pod)
+        let mut pool_by_pod = lock(&self.applicants);
+        if pool_by_pod.get(pod) != staying_in
+            && let Some(key) = pool_by_pod.remove(pod)
         {
-            self.remember(&key, |memory| (memory.waiting.remove(pod), memory.reserved.remove(pod)));
+            self.remember(&key, |state| (state.waiting.remove(pod), state.reserved.remove(pod)));
             self.queue.push(key);
         }
     }
 
-    /// One write gives the pod a port. If there is none, the pool is told, and wakes the pod when it has changed.
-    /// Returns the failure that keeps the pool from having a port, if the pod waits because of one.
+    /// Gives the pod a port from the pool, with a single write to its KuryrPort. If no port is free, the pod joins the
+    /// pool's waiting list and is requeued when the pool changes.
+    ///
+    /// If the pod has to wait because the pool has an error, that error is returned as `Ok(Some(..))`.
     pub async fn claim(
         &self,
         key: &PoolKey,
         class: &PodNetwork,
         pod: &Pod,
-        record: Option<&KuryrPort>,
+        kuryr_port: Option<&KuryrPort>,
     ) -> Result<Option<Complaint>, PortError> {
         let object = pod.key();
         lock(&self.applicants).insert(object.clone(), key.clone());
@@ -83,13 +88,13 @@ impl PoolManager<'_> {
         };
         let Some(listed) = pool.spec.ports.get(&port) else { return Ok(None) };
         let vif = class.vif(&port, &listed.binding, true);
-        let mut wanted = record.cloned().unwrap_or_else(|| KuryrPort::for_pod(pod));
+        let mut wanted = kuryr_port.cloned().unwrap_or_else(|| KuryrPort::for_pod(pod));
         wanted.set_pooled_vif(vif, &key.name, generation);
         wanted.set_choices(class.choices());
-        // A port that is retiring under a running pod has been given other groups.
+        // A port that is retiring under a running pod may no longer have the security groups of its class.
         wanted.status.security_groups = (!listed.retire).then(|| class.security_groups.clone());
-        match record {
-            Some(record) => drop(self.binder.write_status(record, &wanted).await?),
+        match kuryr_port {
+            Some(kuryr_port) => drop(self.binder.write_status(kuryr_port, &wanted).await?),
             None => self.caches.kuryr_ports.catch_up_with(&self.clients.kubernetes.create(&wanted).await?).await,
         }
         let addresses: Vec<_> = listed.binding.addresses.iter().map(ToString::to_string).collect();
@@ -99,18 +104,18 @@ impl PoolManager<'_> {
 
     fn reserve(&self, key: &PoolKey, pool: &KuryrPortPool, pod: &Pod) -> Option<Claim> {
         let object = pod.key();
-        // After a write that may or may not have happened, the same port is tried again.
+        // If an earlier write had an unknown outcome, the same port is tried again.
         let is_current =
             |claim: &Claim| pool.spec.ports.get(&claim.port).is_some_and(|it| it.generation == claim.generation);
-        let earlier = self.remember(key, |memory| memory.reserved.remove(&object)).filter(is_current);
+        let earlier = self.remember(key, |state| state.reserved.remove(&object)).filter(is_current);
         let is_new = earlier.is_none();
         let claim = earlier.or_else(|| {
             let (port, listed) = port_under(pool, pod).or_else(|| self.ledger(pool).pick(&object.namespace))?;
             Some(Claim { port: port.clone(), generation: listed.generation })
         })?;
-        let has_waited = self.remember(key, |memory| {
-            memory.reserved.insert(object.clone(), claim.clone());
-            memory.waiting.remove(&object)
+        let has_waited = self.remember(key, |state| {
+            state.reserved.insert(object.clone(), claim.clone());
+            state.waiting.remove(&object)
         });
         if is_new && !has_waited {
             metrics::POOL_CLAIMS.of(["hit"]).inc();
@@ -118,10 +123,11 @@ impl PoolManager<'_> {
         Some(claim)
     }
 
+    /// Returns the pool's current error, if it has one.
     fn wait_in_line(&self, key: &PoolKey, class: &PodNetwork, pod: &Pod) -> Option<Complaint> {
-        let (is_new, error) = self.remember(key, |memory| {
-            memory.class = Some(class.clone());
-            (memory.waiting.insert(pod.key()), memory.error.clone())
+        let (is_new, error) = self.remember(key, |state| {
+            state.class = Some(class.clone());
+            (state.waiting.insert(pod.key()), state.error.clone())
         });
         if is_new {
             debug!("Pod {} waits for pool {key}", pod.key());
@@ -131,7 +137,8 @@ impl PoolManager<'_> {
         error
     }
 
-    /// Retires the idle ports that have one of these addresses, which a pod has asked for. Their going wakes it.
+    /// Retires the idle ports that have one of these addresses, which a pod has asked for. Deleting such a port
+    /// requeues a waiting pod.
     pub async fn free_addresses(&self, network: &Id, addresses: &[IpAddr]) -> Result<(), PortError> {
         let pools = if addresses.is_empty() { Vec::new() } else { self.caches.pools.all() };
         for pool in pools.iter().filter(|pool| pool.spec.network.as_ref().is_some_and(|it| it.id == *network)) {
@@ -146,68 +153,74 @@ impl PoolManager<'_> {
         Ok(())
     }
 
-    /// Looks after a pod that has a pooled port.
-    pub async fn follow_claim(&self, pod: &Pod, record: &KuryrPort) -> Result<Outcome, PortError> {
-        let Some((pool, claim)) = record.claim() else { return Ok(Outcome::Done) };
+    /// Reconciles a pod that has a pooled port. It drops a claim that is invalid, keeps a retiring port for the pod
+    /// that runs on it, and names the port if that is configured.
+    pub async fn follow_claim(&self, pod: &Pod, kuryr_port: &KuryrPort) -> Result<Outcome, PortError> {
+        let Some((pool, claim)) = kuryr_port.claim() else { return Ok(Outcome::Done) };
         let object = pod.key();
         let port = &claim.port;
         let settings = &self.settings.pods;
         let pool = ObjectKey::cluster_wide(pool);
-        // The watch of pools may be behind another controller's claim, on which the pod has just started.
-        if is_void(pod, record, self.caches.pools.get(&pool).as_deref())
-            && is_void(pod, record, self.clients.kubernetes.get(&pool).await?.as_ref())
+        // Confirm with the API server, because the cached pool may be older than a valid claim that another controller
+        // has made.
+        if is_void(pod, kuryr_port, self.caches.pools.get(&pool).as_deref())
+            && is_void(pod, kuryr_port, self.clients.kubernetes.get(&pool).await?.as_ref())
         {
             info!(%object, %port, "Pod {object} cannot have port {port} on its node, and gets another");
-            self.return_port(record, true).await?;
-            return self.binder.forget_vifs(record).await.map(|()| Outcome::Done);
+            self.return_port(kuryr_port, true).await?;
+            return self.binder.forget_vifs(kuryr_port).await.map(|()| Outcome::Done);
         }
-        let Some(pool) = self.pool_listing(record).filter(|_| pod.has_network()) else { return Ok(Outcome::Done) };
-        // The node may have started the pod before it heard that the port is to retire.
+        let Some(pool) = self.pool_listing(kuryr_port).filter(|_| pod.has_network()) else { return Ok(Outcome::Done) };
+        // The node may have started the pod before it learnt that the port is retiring.
         if pool.spec.ports.get(port).is_some_and(|listed| listed.retire) {
-            self.retire_port_of(pod, record).await?;
+            self.retire_port_of(pod, kuryr_port).await?;
         }
-        let lacks_name = settings.name_ports && record.status.pool.as_ref().is_some_and(|it| !it.named);
+        let lacks_name = settings.name_ports && kuryr_port.status.pool.as_ref().is_some_and(|it| !it.named);
         if lacks_name && pool.is_of(&self.clients.cluster_id) {
             let name = port_name(settings, &object.to_string());
-            let device = device_id(&record.first_owner());
+            let device = device_id(&kuryr_port.first_owner());
             let naming = self.clients.neutron.name_port(port, &name, &device);
             let Ok(named) = timeout(NAMING_TIMEOUT, naming).await else { return Ok(Outcome::Failed) };
             named?;
-            let written = self.clients.kubernetes.update(record, json!({"status": {"pool": {"named": true}}})).await?;
+            let written =
+                self.clients.kubernetes.update(kuryr_port, json!({"status": {"pool": {"named": true}}})).await?;
             self.caches.kuryr_ports.catch_up_with(&written).await;
         }
         Ok(Outcome::Done)
     }
 
-    /// The pool on the record's node that lists the port which the record claims.
-    pub fn pool_listing(&self, record: &KuryrPort) -> Option<Arc<KuryrPortPool>> {
-        let (name, claim) = record.claim()?;
+    /// Returns the pool that the KuryrPort claims from, if that pool is on the same node and lists the port.
+    pub fn pool_listing(&self, kuryr_port: &KuryrPort) -> Option<Arc<KuryrPortPool>> {
+        let (name, claim) = kuryr_port.claim()?;
         let pool = self.caches.pools.get(&ObjectKey::cluster_wide(name))?;
-        (pool.spec.node_name == record.spec.pod_node_name && pool.spec.ports.contains_key(&claim.port)).then_some(pool)
+        (pool.spec.node_name == kuryr_port.spec.pod_node_name && pool.spec.ports.contains_key(&claim.port))
+            .then_some(pool)
     }
 
-    /// No other pod is to get the port. A pod that runs on it keeps it until it ends, and any other is refused it.
-    pub async fn retire_port_of(&self, pod: &Pod, record: &KuryrPort) -> Result<(), PortError> {
-        let (Some(pool), Some((_, claim))) = (self.pool_listing(record), record.claim()) else { return Ok(()) };
-        let keeper = pod.has_network().then_some(record.spec.pod_uid.as_str());
-        let is_due = |listed: &&PoolPort| !listed.retire || (keeper.is_some() && listed.kept_for.is_none());
+    /// Retires the pod's port, so that no other pod gets it. A running pod keeps the port until it ends. A pod that has
+    /// not started yet is refused the port by its node.
+    pub async fn retire_port_of(&self, pod: &Pod, kuryr_port: &KuryrPort) -> Result<(), PortError> {
+        let (Some(pool), Some((_, claim))) = (self.pool_listing(kuryr_port), kuryr_port.claim()) else { return Ok(()) };
+        let kept_for = pod.has_network().then_some(kuryr_port.spec.pod_uid.as_str());
+        let is_due = |listed: &&PoolPort| !listed.retire || (kept_for.is_some() && listed.kept_for.is_none());
         let listed = pool.spec.ports.get(&claim.port).filter(is_due);
-        self.swap(&pool, listed.map(|listed| retire_after(&claim.port, listed, keeper)).as_slice()).await
+        self.swap(&pool, listed.map(|listed| retire_after(&claim.port, listed, kept_for)).as_slice()).await
     }
 
-    /// It does not wait for the sandbox to go: the node plugs the port afresh only after that.
-    pub async fn return_port(&self, record: &KuryrPort, is_void: bool) -> Result<(), PortError> {
-        let Some((name, claim)) = record.claim() else { return Ok(()) };
+    /// Releases the KuryrPort's claim. There is no need to wait for the sandbox to go, because the node plugs the port
+    /// again only after that.
+    pub async fn return_port(&self, kuryr_port: &KuryrPort, is_invalid: bool) -> Result<(), PortError> {
+        let Some((name, claim)) = kuryr_port.claim() else { return Ok(()) };
         let pool = self.caches.pools.get(&ObjectKey::cluster_wide(name));
         let Some(pool) = pool.filter(|pool| pool.spec.ports.contains_key(&claim.port)) else {
             self.binder.unknown_outcomes.add(Owner::Pool(name.into()));
             return Ok(());
         };
-        let object = record.key();
+        let object = kuryr_port.key();
         let port = &claim.port;
         let neighbours = self.records_on(&pool.spec.node_name);
         let is_shared =
-            is_void || neighbours.iter().any(|other| other.key() != object && other.ports().any(|id| id == *port));
+            is_invalid || neighbours.iter().any(|other| other.key() != object && other.ports().any(|id| id == *port));
         if let Some(swap) = give_back(&pool, &claim, &object.namespace, is_shared) {
             self.swap(&pool, &[swap]).await?;
             info!(%object, %port, "Pod {object} has given port {port} back to pool {name}");

@@ -1,4 +1,11 @@
-//! Warm ports. A pod takes one and gives it back with no call to OpenStack; each pool is kept up on its own.
+//! The controller's half of the pools. A pod claims and releases a warm port without a call to OpenStack, and each pool
+//! is refilled separately in the background.
+//!
+//! - `claim` has the calls that the pod reconciler makes.
+//! - `reconcile` is one pass over one pool, and `ports` is the part of that pass that calls Neutron.
+//! - `capacity` divides the remaining addresses and quota among the pools.
+//! - `check` compares idle ports with Neutron.
+//! - `takeover` adopts the idle ports of the Python Kuryr.
 
 mod capacity;
 mod check;
@@ -50,9 +57,9 @@ use crate::shared::ports::controller::held_addresses::HeldAddresses;
 use crate::shared::topology::controller::Topology;
 use crate::shared::topology::plan::projects::is_allowed;
 
-/// The counts are for people, and one write can cover a whole burst.
+/// Only people and `kuryrctl` read the counts in a pool's status, so one delayed write can cover a burst of changes.
 const SUMMARY_PAUSE: Duration = Duration::from_secs(1);
-/// Policies and namespaces go in crowds, and each has every pool looked at.
+/// Policies and namespaces often change in bulk, and each change requeues every pool.
 const REVIEW_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -77,38 +84,44 @@ impl fmt::Display for PoolKey {
     }
 }
 
-/// What is known about a pool beyond its object. A restart loses it and does no harm.
+/// What the controller keeps in memory about one pool. Losing it in a restart does no harm.
 #[derive(Default)]
 struct Memory {
+    /// The pods that wait for a port from this pool.
     waiting: BTreeSet<ObjectKey>,
-    /// That of the waiting pods, from which the pool is founded.
+    /// The class of the waiting pods. The pool is created from it if it does not exist yet.
     class: Option<PodNetwork>,
-    /// Picked for pods whose records the watch has not shown yet.
+    /// The ports that were picked for pods whose KuryrPorts the cache may not show yet.
     reserved: HashMap<ObjectKey, Claim>,
+    /// When the refill was first postponed.
     deferred_since: Option<Instant>,
     demand: Option<Demand>,
+    /// The number of idle ports that the pool wants, for its status.
     wanted: Option<usize>,
-    /// Since when each port has had this generation and standing.
+    /// Each port's generation and state, and the time since which it has had both.
     since: HashMap<Id, (u64, Standing, Instant)>,
-    /// Neutron is known to hold no port of this pool that the pool does not list.
+    /// Whether the pool is known to list every port that Neutron has for it.
     is_complete: bool,
-    /// It is known to hold some.
+    /// Whether Neutron is known to have ports for this pool that the pool does not list.
     has_orphans: bool,
     /// Retired ports that Neutron has refused to delete, and when.
     undeletable: HashMap<Id, Instant>,
-    /// After Neutron ran short: how many to ask for next.
+    /// How many ports to ask for next, after Neutron ran out of room or a new port could not be bound.
     small_batch: Option<usize>,
-    /// Rounds of ports that never came to work, since the last that did.
+    /// How many times in a row ports have timed out while warming.
     dead_rounds: u32,
-    /// The Event for the pods that wait.
+    /// The pool's last error, which the waiting pods get as an Event.
     error: Option<Complaint>,
-    /// Changes to a busy pool arrive all the time, and must not cut its back-off short.
+    /// When the pool may call Neutron again after an error. It is kept here because a busy pool is requeued all the
+    /// time, which must not cut its back-off short.
     resting: Option<(Instant, Backoff)>,
 }
 
-/// Finds out whether this cluster had the Python Kuryr before. Only the collector can tell, and it imports this module.
+/// Finds out whether this cluster ran the Python Kuryr before. It is a callback because only the collector knows, and
+/// the collector imports this module.
 pub type FindTakeover<'a> = &'a dyn Fn() -> LocalBoxFuture<'a, Result<bool, openstack::Error>>;
 
+/// Keeps every node's KuryrPortPools filled with warm ports, and assigns those ports to pods.
 pub struct PoolManager<'a> {
     settings: &'a ControllerSettings,
     clients: &'a Clients,
@@ -124,14 +137,15 @@ pub struct PoolManager<'a> {
     find_takeover: FindTakeover<'a>,
     queue: Queue<PoolKey>,
     memory: Mutex<HashMap<PoolKey, Memory>>,
-    /// The pool in whose `waiting` or `reserved` each pod is.
+    /// For each pod that waits for a port or has reserved one, the pool concerned.
     applicants: Mutex<HashMap<ObjectKey, PoolKey>>,
-    /// The pools with a port that only a load balancer keeps from the next pod.
+    /// The pools that have a port which is unavailable only because it is still a load balancer's member.
     held_up: Mutex<HashSet<PoolKey>>,
     rations: Mutex<Rations>,
     remeasure: Notify,
+    /// Only one pool at a time takes over the Python Kuryr's ports, so that no two pools take the same port.
     inheriting: tokio::sync::Mutex<()>,
-    /// Whether this cluster had the Python Kuryr before.
+    /// Whether this cluster ran the Python Kuryr before.
     was_taken_over: OnceCell<bool>,
     unsummarized: Mutex<Vec<PoolKey>>,
     summarize: Notify,
@@ -172,24 +186,26 @@ impl<'a> PoolManager<'a> {
         }
     }
 
-    /// The pool of this class on this node, whether or not it exists yet.
+    /// Returns the key of this class's pool on this node, whether or not the pool exists yet. Returns `None` if the
+    /// node's driver has no pools, or its daemon is not ready for them.
     fn pool_of(&self, node: &str, class: &PodNetwork) -> Option<PoolKey> {
         let driver = self.binder.driver_of(node).ok().filter(|driver| self.settings.drivers.pooled.contains(driver))?;
-        let report =
+        let kuryr_node =
             self.caches.kuryr_nodes.get(&ObjectKey::cluster_wide(node)).filter(|it| has_settled_on(it, driver))?;
-        Some(PoolKey { name: pool_name(&report, class)?, node: node.into() })
+        Some(PoolKey { name: pool_name(&kuryr_node, class)?, node: node.into() })
     }
 
-    /// The only one that exists before a pod asks for it.
+    /// Returns the key of the node's default pool, which is the only pool that is created before a pod asks for it.
     fn default_pool(&self, node: &str) -> Option<PoolKey> {
         self.pool_of(node, self.topology.site().default_class()?)
     }
 
-    /// The class as it is now, if a new pod could take a port of it from this pool.
+    /// Returns the class with its current network details, if a new pod of that class would use this pool.
     fn served_by(&self, key: &PoolKey, class: &PodNetwork) -> Option<PodNetwork> {
         self.current_form_of(class).filter(|current| self.pool_of(&key.node, current).as_ref() == Some(key))
     }
 
+    /// Returns the pool's current class, or `None` if the pool takes no new pods.
     fn class_served(&self, pool: &KuryrPortPool) -> Option<PodNetwork> {
         let key = PoolKey::of(pool);
         let default = || self.topology.site().default_class().and_then(|class| self.served_by(&key, class));
@@ -197,30 +213,30 @@ impl<'a> PoolManager<'a> {
         class.filter(|_| !pool.is_terminating())
     }
 
-    /// The records that hold ports there. One that has outlasted its pod and its namespace can never be deleted, and
-    /// holds none.
+    /// Returns the KuryrPorts that hold ports on this node. A KuryrPort whose pod and namespace are both gone is left
+    /// out, because it can never be deleted.
     fn records_on(&self, node: &str) -> Vec<Arc<KuryrPort>> {
-        let mut records = self.caches.kuryr_ports.in_group(node);
-        records.retain(|record| {
-            let namespace = record.metadata.namespace.as_deref().unwrap_or_default();
-            self.caches.has_namespace(namespace) || self.caches.pods.get(&record.key()).is_some()
+        let mut kuryr_ports = self.caches.kuryr_ports.in_group(node);
+        kuryr_ports.retain(|kuryr_port| {
+            let namespace = kuryr_port.metadata.namespace.as_deref().unwrap_or_default();
+            self.caches.has_namespace(namespace) || self.caches.pods.get(&kuryr_port.key()).is_some()
         });
-        records
+        kuryr_ports
     }
 
     fn ledger<'p>(&self, pool: &'p KuryrPortPool) -> Ledger<'p> {
-        let records = self.records_on(&pool.spec.node_name);
+        let kuryr_ports = self.records_on(&pool.spec.node_name);
         let reserved: Vec<_> = self
-            .remember(&PoolKey::of(pool), |memory| memory.reserved.values().map(|claim| claim.port.clone()).collect());
-        let mut ledger = Ledger::new(pool, records.iter().flat_map(|record| record.ports()).chain(reserved));
-        let is_held_for_orphan = ledger.hold_for_orphans(|address| self.held_addresses.is_orphans_member(address));
-        if ledger.hold(|address| self.held_addresses.may_be_recorded_member(address)) || is_held_for_orphan {
+            .remember(&PoolKey::of(pool), |state| state.reserved.values().map(|claim| claim.port.clone()).collect());
+        let mut view = Ledger::new(pool, kuryr_ports.iter().flat_map(|kuryr_port| kuryr_port.ports()).chain(reserved));
+        let is_held_for_orphan = view.hold_for_orphans(|address| self.held_addresses.is_orphans_member(address));
+        if view.hold(|address| self.held_addresses.may_be_recorded_member(address)) || is_held_for_orphan {
             lock(&self.held_up).insert(PoolKey::of(pool));
         }
-        ledger
+        view
     }
 
-    /// Queues the pools that were waiting for a load balancer to give up a member.
+    /// Requeues the pools that were waiting for a load balancer to drop a member, and their waiting pods.
     async fn follow_released_addresses(&self) -> Infallible {
         tokio::join!(self.caches.kuryr_load_balancers.filled(), self.caches.kuryr_ingresses.filled());
         let mut releases = self.held_addresses.releases().boxed();
@@ -245,8 +261,8 @@ impl<'a> PoolManager<'a> {
         self.queue.work("pools", stopping, |pool| self.reconcile_pool(pool)).await;
     }
 
-    pub fn kuryr_port_changed(&self, record: &KuryrPort) {
-        let pools = self.caches.pools.in_group(&record.spec.pod_node_name);
+    pub fn kuryr_port_changed(&self, kuryr_port: &KuryrPort) {
+        let pools = self.caches.pools.in_group(&kuryr_port.spec.pod_node_name);
         pools.iter().for_each(|pool| self.queue.push(PoolKey::of(pool)));
     }
 
@@ -259,27 +275,30 @@ impl<'a> PoolManager<'a> {
         self.wake_waiting_pods(&key);
         let refused = &pool.status.report.refused;
         if !refused.is_empty() {
-            let records = self.caches.kuryr_ports.in_group(&key.node).into_iter();
-            records
-                .filter(|record| refused.contains_key(&record.spec.pod_uid))
+            let kuryr_ports = self.caches.kuryr_ports.in_group(&key.node).into_iter();
+            kuryr_ports
+                .filter(|kuryr_port| refused.contains_key(&kuryr_port.spec.pod_uid))
                 .for_each(|it| self.wakeups.pods.push(it.key()));
         }
         self.queue.push(key);
     }
 
-    /// Has the pool look for ports that Neutron holds for it and that it does not list. It alone knows whether one of
-    /// its calls is still under way.
+    /// Makes the pool search Neutron for its ports that it does not list. The collector leaves this to the pool,
+    /// because only the pool knows whether one of its create calls is still in flight.
     pub fn invalidate_pool(&self, name: &str) {
         let key = self.caches.pools.get(&ObjectKey::cluster_wide(name)).map(|pool| PoolKey::of(&pool));
         if let Some(key) = key.filter(|key| self.shards.has(Shard::of_node(&key.node))) {
-            self.remember(&key, |memory| (memory.is_complete, memory.has_orphans) = (false, true));
+            self.remember(&key, |state| {
+                state.is_complete = false;
+                state.has_orphans = true;
+            });
             self.queue.push(key);
         }
     }
 
     pub fn shards_moved(&self, moved: &BTreeSet<Shard>) {
-        let is_given_up = |shard: Shard| moved.contains(&shard) && !self.shards.has(shard);
-        lock(&self.memory).retain(|key, _| !is_given_up(Shard::of_node(&key.node)));
+        let is_lost = |shard: Shard| moved.contains(&shard) && !self.shards.has(shard);
+        lock(&self.memory).retain(|key, _| !is_lost(Shard::of_node(&key.node)));
         let nodes = self.caches.kuryr_nodes.all();
         let pools = self.caches.pools.all();
         let names = nodes.iter().map(|node| node.name()).chain(pools.iter().map(|pool| &*pool.spec.node_name));
@@ -291,18 +310,18 @@ impl<'a> PoolManager<'a> {
         self.pools_of(node).into_iter().for_each(|key| self.queue.push(key));
     }
 
-    /// Those that the node has, and the one that it should have.
+    /// Returns the node's existing pools, and its default pool even if that does not exist yet.
     fn pools_of(&self, node: &str) -> Vec<PoolKey> {
         let existing = self.caches.pools.in_group(node);
         existing.iter().map(|pool| PoolKey::of(pool)).chain(self.default_pool(node)).collect()
     }
 
     fn wake_waiting_pods(&self, key: &PoolKey) {
-        let memory = lock(&self.memory);
-        memory
+        let states = lock(&self.memory);
+        states
             .get(key)
             .into_iter()
-            .flat_map(|memory| &memory.waiting)
+            .flat_map(|state| &state.waiting)
             .for_each(|pod| self.wakeups.pods.push(pod.clone()));
     }
 
@@ -314,9 +333,9 @@ impl<'a> PoolManager<'a> {
         self.summarize.notify_one();
     }
 
-    /// The work that belongs to no single pool.
+    /// Runs the loops that do not belong to a single pool.
     pub async fn run_background_tasks(&self) -> Infallible {
-        let follow_classes = async {
+        let requeue_on_class_changes = async {
             loop {
                 self.caches
                     .kuryr_nodes
@@ -328,7 +347,7 @@ impl<'a> PoolManager<'a> {
             }
         };
         tokio::select! {
-            never = follow_classes => never,
+            never = requeue_on_class_changes => never,
             never = self.follow_released_addresses() => never,
             never = self.run_checks() => never,
             never = self.run_capacity_checks() => never,
@@ -336,7 +355,8 @@ impl<'a> PoolManager<'a> {
         }
     }
 
-    /// Apart from the pools' own passes, which may be waiting for Neutron.
+    /// Writes the counts into the pools' statuses. This is separate from reconciling, because a pass may be waiting for
+    /// Neutron.
     async fn run_status_updates(&self) -> Infallible {
         loop {
             self.summarize.notified().await;
@@ -344,15 +364,15 @@ impl<'a> PoolManager<'a> {
             let due: HashSet<_> = lock(&self.unsummarized).drain(..).collect();
             for key in due {
                 let Some(pool) = self.caches.pools.get(&key.object()) else { continue };
-                let ledger = self.ledger(&pool);
+                let view = self.ledger(&pool);
                 let is_ending = self.class_served(&pool).is_none();
-                let summary = self.remember(&key, |memory| Summary {
-                    ready: Some(if pool.is_of(&self.clients.cluster_id) { ledger.count(Standing::Ready) } else { 0 }),
-                    unchecked: Some(ledger.count(Standing::Unchecked)),
-                    wanted: memory.wanted.or(pool.status.summary.wanted),
+                let summary = self.remember(&key, |state| Summary {
+                    ready: Some(if pool.is_of(&self.clients.cluster_id) { view.count(Standing::Ready) } else { 0 }),
+                    unchecked: Some(view.count(Standing::Unchecked)),
+                    wanted: state.wanted.or(pool.status.summary.wanted),
                     ending: is_ending.then_some(true),
-                    in_use: Some(ledger.count(Standing::InUse)),
-                    error: memory.error.as_ref().map(|complaint| complaint.message.clone()),
+                    in_use: Some(view.count(Standing::InUse)),
+                    error: state.error.as_ref().map(|complaint| complaint.message.clone()),
                 });
                 if summary == pool.status.summary {
                     continue;
@@ -368,7 +388,7 @@ impl<'a> PoolManager<'a> {
         }
     }
 
-    /// The class with its network as that is now. `None` if no new pod can be of it.
+    /// Returns the class with the current details of its network, or `None` if no new pod can have this class.
     pub(super) fn current_form_of(&self, class: &PodNetwork) -> Option<PodNetwork> {
         let site = self.topology.site();
         let projects = &self.settings.projects;
@@ -387,7 +407,8 @@ impl<'a> PoolManager<'a> {
         (has_project && self.policies.could_give(&class.chosen, &class.security_groups)).then_some(current)
     }
 
-    /// Neutron has refused a port of this class, perhaps since somebody has deleted a part of it.
+    /// Called when Neutron has refused a port of this class. After a 404, somebody may have deleted the network or a
+    /// security group, so they are all fetched again.
     pub fn invalidate_class<C>(&self, class: &PodNetwork, error: &ReconcileError<C>) {
         if matches!(error, ReconcileError::OpenStack(error) if error.is_not_found()) {
             self.networks.invalidate(&class.id);

@@ -1,4 +1,4 @@
-//! The part of a pool's pass that calls Neutron: ports are created, adopted and deleted.
+//! The part of a pool's pass that calls Neutron to create, adopt and delete ports.
 
 use std::time::Duration;
 
@@ -19,22 +19,22 @@ use crate::shared::ports::controller::error::{PortError, is_lack_of_room};
 use crate::shared::ports::controller::parent_ports::detach_from_parents;
 use crate::shared::ports::plan::pod_network::{Anchor, new_port};
 
-/// Neutron deletes one at a time, and a pod that arrives meanwhile waits for the pass to end.
+/// Neutron deletes ports one at a time, and a pod that arrives meanwhile has to wait for the pass to end.
 const DELETIONS_PER_PASS: usize = 5;
 const DELETION_RETRY: Duration = Duration::from_secs(20);
 
 impl PoolManager<'_> {
-    /// True if there are ports whose ACTIVE is still to come.
-    pub(super) async fn supply(&self, key: &PoolKey, ledger: &Ledger<'_>, plan: &Upkeep) -> Result<bool, PortError> {
-        let pool = ledger.pool;
+    /// Carries out the plan in Neutron. Returns whether any plugged port has yet to become ACTIVE.
+    pub(super) async fn supply(&self, key: &PoolKey, view: &Ledger<'_>, plan: &Upkeep) -> Result<bool, PortError> {
+        let pool = view.pool;
         if plan.check {
-            return self.check_for_waiting_pods(ledger).await.map(|()| false);
+            return self.check_for_waiting_pods(view).await.map(|()| false);
         }
-        let awaits_active = self.note_active_ports(ledger).await?;
+        let awaits_active = self.note_active_ports(view).await?;
         self.delete_retired(key, pool, &plan.delete).await?;
-        // Whatever exists is adopted before anything is made. A restart with full pools has no need to look.
-        let invalidated = self.remember(key, |memory| memory.has_orphans);
-        if (plan.create > 0 || invalidated) && self.adopt(key, ledger).await? {
+        // Adopt unlisted ports before creating new ones. A full pool skips the search, so a restart costs no calls.
+        let has_orphans = self.remember(key, |state| state.has_orphans);
+        if (plan.create > 0 || has_orphans) && self.adopt(key, view).await? {
             return Ok(awaits_active);
         }
         if plan.create > 0 {
@@ -43,27 +43,24 @@ impl PoolManager<'_> {
         Ok(awaits_active)
     }
 
-    async fn check_for_waiting_pods(&self, ledger: &Ledger<'_>) -> Result<(), PortError> {
-        match self.check(&[ledger], |_, _, standing| standing == Standing::Unchecked).await {
-            // Ports that can never be checked must make way for new ones.
+    async fn check_for_waiting_pods(&self, view: &Ledger<'_>) -> Result<(), PortError> {
+        match self.check(&[view], |_, _, state| state == Standing::Unchecked).await {
+            // If Neutron refuses the check, these ports can never be cleared, so they must make way for new ones.
             Err(PortError::OpenStack(error)) if error.refusal().is_some() && !error.is_outage() => {
-                warn!("Retiring the used ports of pool {}, which cannot be checked. {error}", ledger.pool.name());
-                let unchecked = ledger.with(Standing::Unchecked).map(|(id, port)| retire(id, port));
-                self.swap(ledger.pool, &unchecked.collect::<Vec<_>>()).await
+                warn!("Retiring the used ports of pool {}, which cannot be checked. {error}", view.pool.name());
+                let unchecked = view.with(Standing::Unchecked).map(|(id, port)| retire(id, port));
+                self.swap(view.pool, &unchecked.collect::<Vec<_>>()).await
             }
             outcome => outcome,
         }
     }
 
-    /// A port that Neutron will not delete, such as a trunk's parent, is set aside and holds nothing up.
+    /// Deletes retired ports. If Neutron refuses to delete one, such as a trunk's parent, it is retried later and does
+    /// not block the others.
     async fn delete_retired(&self, key: &PoolKey, pool: &KuryrPortPool, retired: &[Swap]) -> Result<(), PortError> {
-        let due: Vec<_> = self.remember(key, |memory| {
-            memory.undeletable.retain(|_, refused| refused.elapsed() < DELETION_RETRY);
-            retired
-                .iter()
-                .filter(|swap| !memory.undeletable.contains_key(&swap.port))
-                .take(DELETIONS_PER_PASS)
-                .collect()
+        let due: Vec<_> = self.remember(key, |state| {
+            state.undeletable.retain(|_, refused| refused.elapsed() < DELETION_RETRY);
+            retired.iter().filter(|swap| !state.undeletable.contains_key(&swap.port)).take(DELETIONS_PER_PASS).collect()
         });
         let mut deleted = Vec::new();
         let ids = Vec::from_iter(due.iter().map(|swap| &swap.port));
@@ -86,7 +83,7 @@ impl PoolManager<'_> {
                     deleted.push(swap.clone());
                 }
                 Err(error) if error.refusal().is_some() && !error.is_outage() => {
-                    self.remember(key, |memory| memory.undeletable.insert(port.clone(), Instant::now()));
+                    self.remember(key, |state| state.undeletable.insert(port.clone(), Instant::now()));
                     let message = format!("Retired port {port} cannot be deleted. {error} Remove what holds it.");
                     self.clients.events.warn(pool.object_ref(&()), "PortNotDeleted", message, None);
                 }
@@ -100,46 +97,48 @@ impl PoolManager<'_> {
         Ok(())
     }
 
-    /// Without OVN, only Neutron can tell that the agent has set a port's firewall up.
-    async fn note_active_ports(&self, ledger: &Ledger<'_>) -> Result<bool, PortError> {
-        let plugged = ledger.with(Standing::Warming).filter(|(id, port)| ledger.is_acknowledged(id, port));
+    /// Marks the plugged ports that have become ACTIVE, and returns whether any has not. Without OVN, only that status
+    /// shows that the agent has set up a port's firewall.
+    async fn note_active_ports(&self, view: &Ledger<'_>) -> Result<bool, PortError> {
+        let plugged = view.with(Standing::Warming).filter(|(id, port)| view.is_acknowledged(id, port));
         let look_up = async |(id, port): (&Id, &PoolPort)| {
             let is_active =
                 self.binder.lookups.look_up(id).await.transpose()?.flatten().is_some_and(|found| found.is_active());
             Ok::<_, PortError>(is_active.then(|| port.amended(id, |port| port.active = true)))
         };
         let answers = try_join_all(plugged.map(look_up)).await?;
-        self.swap(ledger.pool, &answers.iter().flatten().cloned().collect::<Vec<_>>()).await?;
+        self.swap(view.pool, &answers.iter().flatten().cloned().collect::<Vec<_>>()).await?;
         Ok(answers.contains(&None))
     }
 
-    /// True if it found any.
-    async fn adopt(&self, key: &PoolKey, ledger: &Ledger<'_>) -> Result<bool, PortError> {
-        if self.remember(key, |memory| std::mem::replace(&mut memory.is_complete, true)) {
+    /// Adds the ports that Neutron has for this pool but the pool does not list, including those of the Python Kuryr.
+    /// Returns whether there were any.
+    async fn adopt(&self, key: &PoolKey, view: &Ledger<'_>) -> Result<bool, PortError> {
+        if self.remember(key, |state| std::mem::replace(&mut state.is_complete, true)) {
             return Ok(false);
         }
-        let pool = ledger.pool;
-        let mark = mark_of(ledger.pool, &self.clients.cluster_id);
+        let pool = view.pool;
+        let mark = mark_of(view.pool, &self.clients.cluster_id);
         let adoption = async {
             let anchor = Anchor::of_pool(&pool.spec);
             let description = anchor.description(&mark);
             let mut filters = vec![("description", &*description)];
             filters.extend(anchor.parent().is_none().then_some(("device_owner", POD_DEVICE_OWNER)));
             let mut ports: Vec<Port> = self.clients.neutron.list(&filters).await?;
-            let is_unlisted = |id: &Id| !pool.spec.ports.contains_key(id) && !ledger.is_claimed(id);
+            let is_unlisted = |id: &Id| !pool.spec.ports.contains_key(id) && !view.is_claimed(id);
             ports.retain(|port| belongs_to(port, pool, &mark.cluster) && is_unlisted(&port.id));
-            ports.extend(self.inherit(ledger, &mark).await?);
-            // Neutron lists a port before it binds it, and the call that made it may still be at work.
+            ports.extend(self.inherit(view, &mark).await?);
+            // Neutron lists a port before it has bound it, and the call that created the port may still be running.
             for port in ports.iter_mut().filter(|port| port.vif_type == "unbound" && anchor.parent().is_none()) {
                 *port = self.clients.neutron.bind_port(&port.id, &pool.spec.neutron_host).await?;
             }
-            // Nothing is known of their past, so they are checked before any pod gets them.
+            // The history of these ports is unknown, so they are checked before any pod gets them.
             self.enlist(pool, &ports, Some(UNKNOWN_NAMESPACE)).await.map(|()| !ports.is_empty())
         };
         let outcome = adoption.await;
-        self.remember(key, |memory| match outcome {
-            Ok(_) => memory.has_orphans = !memory.is_complete,
-            Err(_) => memory.is_complete = false,
+        self.remember(key, |state| match outcome {
+            Ok(_) => state.has_orphans = !state.is_complete,
+            Err(_) => state.is_complete = false,
         });
         outcome
     }
@@ -152,27 +151,27 @@ impl PoolManager<'_> {
             async { self.enlist(pool, &self.clients.neutron.create_ports(&vec![wanted; count]).await?, None).await };
         let Err(error) = growth.await else {
             let doubled = |small: usize| Some(small * 2).filter(|next| *next < self.pool_settings().batch);
-            self.remember(key, |memory| memory.small_batch = memory.small_batch.and_then(doubled));
+            self.remember(key, |state| state.small_batch = state.small_batch.and_then(doubled));
             info!("Pool {key} has {count} more ports");
             return Ok(());
         };
         if is_lack_of_room(&error) {
             self.ran_short(&class, count, error.reason() == QUOTA_EXCEEDED);
-            self.remember(key, |memory| memory.small_batch = Some(1));
-            // A bulk create is all or nothing, so there may well be room for fewer.
+            self.remember(key, |state| state.small_batch = Some(1));
+            // A bulk create is all or nothing, so there may still be room for fewer ports.
             if count > 1 {
                 self.queue.push(key.clone());
                 return Ok(());
             }
         } else {
-            // Some of the ports may exist, now or later.
-            self.remember(key, |memory| memory.is_complete = false);
+            // The outcome is unknown: some of the ports may exist, or may appear later.
+            self.remember(key, |state| state.is_complete = false);
             self.binder.unknown_outcomes.add(mark.owner);
         }
         Err(error)
     }
 
-    /// Lists the ports in the pool. One that cannot be plugged is deleted, and is the error.
+    /// Binds the ports and lists them in the pool. A port that cannot be bound is deleted, and its error is returned.
     async fn enlist(
         &self,
         pool: &KuryrPortPool,
@@ -200,8 +199,8 @@ impl PoolManager<'_> {
                 }
                 Err(error) => {
                     self.clients.neutron.delete_port(&port.id).await?;
-                    // The next attempt is a trial, and one port will do for that.
-                    self.remember(&PoolKey::of(pool), |memory| memory.small_batch = Some(1));
+                    // One port is enough to find out whether binding works again.
+                    self.remember(&PoolKey::of(pool), |state| state.small_batch = Some(1));
                     outcome = Err(error);
                 }
             }

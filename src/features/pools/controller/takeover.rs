@@ -1,4 +1,4 @@
-//! Takes the idle ports that the Python Kuryr's pools have left into our own pools.
+//! Adopts the idle ports that the Python Kuryr's pools have left behind.
 
 use serde_json::json;
 use tracing::info;
@@ -15,31 +15,33 @@ use crate::shared::ports::plan::ownership::{is_idle_subport, is_left_idle};
 use crate::shared::ports::plan::pod_network::{device_id, holds};
 
 impl PoolManager<'_> {
-    /// Makes the ports that the Python Kuryr's pools have left on this node and network into ports of this pool.
-    pub async fn inherit(&self, ledger: &Ledger<'_>, mark: &Mark) -> Result<Vec<Port>, PortError> {
+    /// Puts this pool's mark on the Python Kuryr's idle ports on the same node and network, and returns them.
+    pub async fn inherit(&self, view: &Ledger<'_>, mark: &Mark) -> Result<Vec<Port>, PortError> {
         let neutron = &self.clients.neutron;
         let settings = &self.settings.pods;
-        let spec = &ledger.pool.spec;
-        let Some(class) = self.class_served(ledger.pool) else { return Ok(Vec::new()) };
+        let spec = &view.pool.spec;
+        let Some(class) = self.class_served(view.pool) else { return Ok(Vec::new()) };
         if let Some(parent) = &spec.parent {
             let _one_pool_at_a_time = self.inheriting.lock().await;
-            let is_known = |id: &Id| spec.ports.contains_key(id) || ledger.is_claimed(id);
+            let is_known = |id: &Id| spec.ports.contains_key(id) || view.is_claimed(id);
             return self.inherit_subports(parent, &class, mark, is_known).await;
         }
-        // That Kuryr bound to the name in Kubernetes, which no node can choose for itself.
+        // The Python Kuryr bound ports to the node's Kubernetes name. A node cannot choose that name for itself, so it
+        // cannot use it to take another node's ports.
         let host = ("binding:host_id", &*spec.node_name);
         let network = ("network_id", class.id.as_str());
         let mut filters = vec![host, network, ("device_owner", POD_DEVICE_OWNER), ("status", "DOWN")];
         filters.extend(class.project.as_ref().map(|id| ("project_id", id.as_str())));
-        let mut left: Vec<PortOwnership> = neutron.list(&filters).await?;
-        left.retain(|port| port.host == spec.node_name && is_left_idle(port, &settings.resource_tags));
-        left.retain(|port| !port.is_active() && !ledger.is_claimed(&port.id));
-        // In a cluster that never had that Kuryr they are another cluster's, whose node has the same name.
-        if left.is_empty() || !*self.was_taken_over.get_or_try_init(self.find_takeover).await? {
+        let mut leftovers: Vec<PortOwnership> = neutron.list(&filters).await?;
+        leftovers.retain(|port| port.host == spec.node_name && is_left_idle(port, &settings.resource_tags));
+        leftovers.retain(|port| !port.is_active() && !view.is_claimed(&port.id));
+        // If this cluster never ran the Python Kuryr, the ports belong to another cluster that has a node of the same
+        // name.
+        if leftovers.is_empty() || !*self.was_taken_over.get_or_try_init(self.find_takeover).await? {
             return Ok(Vec::new());
         }
         let _one_pool_at_a_time = self.inheriting.lock().await;
-        let ids = Vec::from_iter(left.iter().map(|port| &port.id));
+        let ids = Vec::from_iter(leftovers.iter().map(|port| &port.id));
         let mut inherited = Vec::new();
         for port in neutron.list_any::<Port>("id", &ids).await? {
             if port.description.is_empty() && holds(&class, &port) {
@@ -48,13 +50,13 @@ impl PoolManager<'_> {
                     "security_groups": class.security_groups, "binding:host_id": spec.neutron_host,
                 });
                 inherited.push(neutron.update_port(&port.id, changes).await?);
-                info!(port = %port.id, "Pool {} has taken over the idle port {}", ledger.pool.name(), port.id);
+                info!(port = %port.id, "Pool {} has taken over the idle port {}", view.pool.name(), port.id);
             }
         }
         Ok(inherited)
     }
 
-    /// Gives this mark to the subports that the Python Kuryr's pools have left on the trunk, and returns them.
+    /// Puts this mark on the Python Kuryr's idle subports on the parent's trunk, and returns them.
     pub async fn inherit_subports(
         &self,
         parent: &Parent,

@@ -1,4 +1,5 @@
-//! Which pool serves a pod: there is one for each node, project, network and set of security groups.
+//! Decides which pool serves a pod. A class is a project, a network with its subnets, and a set of security groups. A
+//! node has one pool for each class.
 
 use kube::api::ObjectMeta;
 use serde_json::json;
@@ -10,33 +11,35 @@ use crate::api::plug::Driver;
 use crate::api::pod_network::PodNetwork;
 use crate::api::{Id, digest};
 
-/// `None` until the node's daemon has reported, since nobody would plug the ports.
+/// Returns `None` until the node's daemon has reported its host name, because nobody would plug the pool's ports.
 pub fn pool_name(node: &KuryrNode, network: &PodNetwork) -> Option<String> {
     let name = node.metadata.name.as_ref()?;
     let status = &node.status.host;
-    let (project, id, subnets, groups) = identity(network);
+    let (project, id, subnets, security_groups) = identity(network);
     let chosen = choice(network);
     let host = node.parent().map_or(&*status.neutron_host, |parent| parent.port.as_str());
-    let mut class = json!([name, host, status.backend, project, id, subnets, groups]);
+    let mut class = json!([name, host, status.backend, project, id, subnets, security_groups]);
     if chosen != (false, None) {
         class = json!([class, chosen]);
     }
     (!status.neutron_host.is_empty()).then(|| format!("{}-{}", node_label(name), digest(&class)))
 }
 
-/// Whether the node's daemon has taken in that the node has this driver.
+/// Returns whether both the spec and the status of the KuryrNode show this driver, which means that the daemon uses it.
 pub fn has_settled_on(node: &KuryrNode, driver: Driver) -> bool {
     let reported = node.status.host.backend.parse().unwrap_or(Driver::NeutronVif);
-    let told = node.spec.nesting.as_ref().map_or(Some(Driver::NeutronVif), |it| it.parent.as_ref().map(|_| it.driver));
-    reported == driver && told == Some(driver)
+    let desired =
+        node.spec.nesting.as_ref().map_or(Some(Driver::NeutronVif), |it| it.parent.as_ref().map(|_| it.driver));
+    reported == driver && desired == Some(driver)
 }
 
-/// Whether a port that was made for one class will do for the other. Names, routes and the MTU may differ.
+/// Returns whether a port that was created for one class can serve the other. Names, routes and the MTU may differ.
 pub fn is_same_class(one: &PodNetwork, other: &PodNetwork) -> bool {
     identity(one) == identity(other) && choice(one) == choice(other)
 }
 
-/// A pool of chosen subnets or groups does not end when `kuryr.conf` stops naming the same, so it is another pool.
+/// Returns the part of the class that comes from pod options. Such a class gets its own pool even if it equals the
+/// default class, because its pool must survive a change to `kuryr.conf`.
 fn choice(class: &PodNetwork) -> (bool, Option<&[Id]>) {
     (class.chosen.subnets, class.chosen.groups.as_deref())
 }
@@ -78,13 +81,13 @@ mod tests {
     }
 
     #[test]
-    fn the_digest_is_fixed() {
+    fn the_digest_is_stable() {
         // The published FNV-1a value of "1" is af63ac4c86019afc.
         assert_eq!(digest(&json!(1)), "af63ac4c86");
     }
 
     #[test]
-    fn groups_and_host_make_another_pool_and_routes_do_not() {
+    fn security_groups_and_host_change_the_pool_name_but_routes_do_not() {
         let name = pool_name(&node("node1"), &network()).unwrap();
         let mut regrouped = network();
         let mut rerouted = network();
@@ -97,14 +100,15 @@ mod tests {
     }
 
     #[test]
-    fn what_a_pod_has_chosen_has_a_pool_of_its_own() {
+    fn a_class_from_pod_options_has_its_own_pool() {
         let node = crate::testing::nested_node();
-        let usual = crate::testing::network();
-        let mut subnets = usual.clone();
-        let mut groups = usual.clone();
-        (subnets.chosen.subnets, groups.chosen.groups) = (true, Some(usual.security_groups.clone()));
-        let names = std::collections::BTreeSet::from([&usual, &subnets, &groups].map(|class| pool_name(&node, class)));
+        let default = crate::testing::network();
+        let mut subnets = default.clone();
+        let mut groups = default.clone();
+        (subnets.chosen.subnets, groups.chosen.groups) = (true, Some(default.security_groups.clone()));
+        let names =
+            std::collections::BTreeSet::from([&default, &subnets, &groups].map(|class| pool_name(&node, class)));
         assert_eq!(names.len(), 3);
-        assert!(!is_same_class(&usual, &subnets) && !is_same_class(&usual, &groups));
+        assert!(!is_same_class(&default, &subnets) && !is_same_class(&default, &groups));
     }
 }

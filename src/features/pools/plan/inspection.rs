@@ -1,4 +1,5 @@
-//! Whether a pool's port is still as we made it. What somebody gave one pod must not pass to the next.
+//! Checks that a pooled port is still as Kuryr created it. A change that somebody made for one pod must not pass to the
+//! next pod.
 
 use std::collections::BTreeSet;
 
@@ -10,12 +11,13 @@ pub fn mark_of(pool: &KuryrPortPool, cluster: &str) -> Mark {
     Mark { cluster: cluster.into(), owner: Owner::Pool(pool.name().into()) }
 }
 
-/// Only such a port may be changed, deleted or given to a pod for the pool.
+/// Returns whether the port has this pool's mark and a pod's device owner. The pool may change, delete or hand out only
+/// such ports.
 pub fn belongs_to(port: &Port, pool: &KuryrPortPool, cluster: &str) -> bool {
     port.is_for_pods() && port.mark() == Some(mark_of(pool, cluster))
 }
 
-/// The first thing about the port that has changed.
+/// Returns the first difference between the port in Neutron (`found`) and what the pool expects, if there is one.
 pub fn defect(
     pool: &KuryrPortPool,
     cluster: &str,
@@ -56,17 +58,17 @@ mod tests {
     use crate::testing::{from, id, pool_of, port};
 
     #[test]
-    fn every_change_by_hand_is_a_defect() {
+    fn every_manual_change_is_a_defect() {
         let pool = pool_of(&[("a", Standing::Unchecked)]);
-        let judge = |port: Option<&Port>, floating| defect(&pool, "us", &pool.spec.ports[&id("a")], port, floating);
+        let defect_of = |port: Option<&Port>, floating| defect(&pool, "us", &pool.spec.ports[&id("a")], port, floating);
         let intact =
             Port { description: mark_of(&pool, "us").to_string(), security_groups: vec![id("group")], ..port("a") };
-        assert_eq!(judge(Some(&intact), false), None);
-        assert_eq!(judge(Some(&Port { name: "shop/web".into(), ..intact.clone() }), false), None);
-        assert_eq!(judge(Some(&intact), true), Some("it has a floating IP"));
-        assert_eq!(judge(None, false), Some("it is gone from Neutron"));
-        let of_the_original = Port { description: mark_of(&pool, "them").to_string(), ..intact.clone() };
-        assert_eq!(judge(Some(&of_the_original), false), Some("its description has changed"));
+        assert_eq!(defect_of(Some(&intact), false), None);
+        assert_eq!(defect_of(Some(&Port { name: "shop/web".into(), ..intact.clone() }), false), None);
+        assert_eq!(defect_of(Some(&intact), true), Some("it has a floating IP"));
+        assert_eq!(defect_of(None, false), Some("it is gone from Neutron"));
+        let of_other_cluster = Port { description: mark_of(&pool, "them").to_string(), ..intact.clone() };
+        assert_eq!(defect_of(Some(&of_other_cluster), false), Some("its description has changed"));
         let changes: [fn(&mut Port); 12] = [
             |port| port.trunk_details = from(json!({"trunk_id": "t"})),
             |port| port.security_groups.push(id("admin")),
@@ -84,7 +86,7 @@ mod tests {
         let found = changes.map(|change| {
             let mut port = intact.clone();
             change(&mut port);
-            judge(Some(&port), false).unwrap()
+            defect_of(Some(&port), false).unwrap()
         });
         assert_eq!(BTreeSet::from(found).len(), changes.len());
     }

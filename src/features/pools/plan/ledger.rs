@@ -1,4 +1,4 @@
-//! Where each port of a pool stands, which one a pod gets, and how it is given back.
+//! Derives the state of each port in a pool, picks a port for a pod, and releases or retires ports.
 
 use std::collections::HashSet;
 use std::net::IpAddr;
@@ -8,39 +8,46 @@ use crate::api::kuryr_port::KuryrPort;
 use crate::api::kuryr_port_pool::{Claim, KuryrPortPool, PoolPort, Swap, UNKNOWN_NAMESPACE};
 use crate::api::pod::Pod;
 
-/// In the order in which surplus ports are given up.
+/// The order of the variants matters: surplus idle ports are retired in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Standing {
-    /// Plugged, but fit only for the namespace of its last pod until it has been compared with Neutron.
+    /// The port is plugged and has been used. Until it has been compared with Neutron, it serves only the namespace of
+    /// its last pod.
     Unchecked,
+    /// Any pod can take the port.
     Ready,
-    /// The node has yet to plug this generation.
+    /// The node has not plugged this generation yet or, without OVN, Neutron has not reported the port ACTIVE yet.
     Warming,
+    /// A pod has or is about to get the port, or a load balancer still has its address as a member.
     InUse,
-    /// The node has yet to let it go.
+    /// The port is to be deleted, but the node has not confirmed yet that it is unplugged.
     Retiring,
+    /// The node has unplugged the port for good, so it can be deleted.
     Retired,
 }
 
+/// A pool together with the set of its ports that are in use.
 pub struct Ledger<'a> {
     pub pool: &'a KuryrPortPool,
     claimed: HashSet<Id>,
 }
 
 impl<'a> Ledger<'a> {
-    /// `claimed`: the ports that a KuryrPort names, in whatever generation, or is about to.
+    /// `claimed` yields the ports that a KuryrPort names, in any generation, or is about to name.
     pub fn new(pool: &'a KuryrPortPool, claimed: impl Iterator<Item = Id>) -> Self {
         Self { pool, claimed: claimed.collect() }
     }
 
-    /// A port whose pod has ended stays in use while a load balancer sends to its address. True if there is one.
+    /// Counts a previously used port as in use while its address is a load balancer's member, so that the next pod does
+    /// not get that traffic. Returns whether this held back any port.
     pub fn hold(&mut self, is_member: impl Fn(&IpAddr) -> bool) -> bool {
         self.claim_if(|port| {
             (port.generation > 1 || port.last_namespace.is_some()) && port.binding.addresses.iter().any(&is_member)
         })
     }
 
-    /// The same for balancers that Kubernetes has forgotten. A restored pool does not know that their ports have served.
+    /// Does the same for the members of orphaned load balancers. This covers ports that look unused too, because a pool
+    /// that was restored from a backup does not know which of its ports have been used since.
     pub fn hold_for_orphans(&mut self, is_member: impl Fn(&IpAddr) -> bool) -> bool {
         self.claim_if(|port| port.binding.addresses.iter().any(&is_member))
     }
@@ -76,14 +83,15 @@ impl<'a> Ledger<'a> {
     }
 
     pub fn with(&self, wanted: Standing) -> impl Iterator<Item = (&'a Id, &'a PoolPort)> {
-        self.ports().filter(move |(.., standing)| *standing == wanted).map(|(id, port, _)| (id, port))
+        self.ports().filter(move |(.., state)| *state == wanted).map(|(id, port, _)| (id, port))
     }
 
-    pub fn count(&self, standing: Standing) -> usize {
-        self.with(standing).count()
+    pub fn count(&self, state: Standing) -> usize {
+        self.with(state).count()
     }
 
-    /// A namespace's own used ports go first. That keeps the checked ones for others, and makes churn free.
+    /// Picks a port for a pod. It prefers one that the same namespace used last, which saves the checked ports for
+    /// other namespaces and lets pods come and go without calls to Neutron.
     pub fn pick(&self, namespace: &str) -> Option<(&'a Id, &'a PoolPort)> {
         let own = self.with(Standing::Unchecked).filter(|(_, port)| port.last_namespace.as_deref() == Some(namespace));
         let least_used = |(_, port): &(&Id, &PoolPort)| port.generation;
@@ -91,7 +99,7 @@ impl<'a> Ledger<'a> {
     }
 }
 
-/// The port that a running pod is on, for when its record has been removed by force.
+/// Finds a running pod's port by the pod's address. This is needed when its KuryrPort has been removed by force.
 pub fn port_under<'a>(pool: &'a KuryrPortPool, pod: &Pod) -> Option<(&'a Id, &'a PoolPort)> {
     let address = pod.status.address.parse().ok().filter(|_| pod.has_network())?;
     pool.spec.ports.iter().find(|(_, port)| port.binding.addresses.contains(&address))
@@ -101,34 +109,39 @@ pub fn retire(id: &Id, port: &PoolPort) -> Swap {
     retire_after(id, port, None)
 }
 
-/// With `pod_uid`, the node goes on giving the port to that pod, which runs on it, and to no other.
+/// Retires the port. If `pod_uid` is given, the node still lets that running pod use the port, but no other pod.
 pub fn retire_after(id: &Id, port: &PoolPort, pod_uid: Option<&str>) -> Swap {
     port.amended(id, |port| {
-        (port.generation, port.retire, port.kept_for) =
-            (port.generation.saturating_add(1), true, pod_uid.map(Into::into))
+        port.generation = port.generation.saturating_add(1);
+        port.retire = true;
+        port.kept_for = pod_uid.map(Into::into);
     })
 }
 
-/// Ends the claimed generation, unless that has been done. `is_shared`: another KuryrPort names the port too.
+/// Returns the change that ends the claimed generation, or `None` if it has ended already. `is_shared` means that
+/// another pod may have used the port too, so its last namespace is unknown.
 pub fn give_back(pool: &KuryrPortPool, claim: &Claim, namespace: &str, is_shared: bool) -> Option<Swap> {
     let port = pool.spec.ports.get(&claim.port).filter(|port| port.generation == claim.generation)?;
     if !pool.is_on_ovn() {
-        // Only ACTIVE would say that it is plugged again, and Neutron may not have noticed it go DOWN in between. A
-        // subport is never unplugged at all, so the hypervisor would keep its last pod's connections.
+        // Without OVN a port serves only one pod. The status ACTIVE cannot prove that it has been plugged again,
+        // because Neutron may never have seen it go DOWN. A subport is never unplugged at all, so the hypervisor would
+        // keep its last pod's connections.
         return Some(retire(&claim.port, port));
     }
     let last_namespace = Some(if is_shared { UNKNOWN_NAMESPACE } else { namespace }.into());
     Some(port.amended(&claim.port, |port| {
-        (port.generation, port.last_namespace) = (port.generation.saturating_add(1), last_namespace)
+        port.generation = port.generation.saturating_add(1);
+        port.last_namespace = last_namespace;
     }))
 }
 
-/// Whether the pod needs another port than the one that its record claims from `pool`.
-pub fn is_void(pod: &Pod, record: &KuryrPort, pool: Option<&KuryrPortPool>) -> bool {
-    let Some((_, claim)) = record.claim() else { return false };
+/// Returns whether the port that the KuryrPort claims from `pool` is unavailable, so that the pod needs another one.
+pub fn is_void(pod: &Pod, kuryr_port: &KuryrPort, pool: Option<&KuryrPortPool>) -> bool {
+    let Some((_, claim)) = kuryr_port.claim() else { return false };
     match pool.filter(|pool| pool.spec.ports.contains_key(&claim.port)) {
-        Some(pool) => pool.status.report.refused.get(&record.spec.pod_uid) == Some(&claim),
-        // A leader that was paused can claim a port that has been deleted since.
+        Some(pool) => pool.status.report.refused.get(&kuryr_port.spec.pod_uid) == Some(&claim),
+        // The pool does not list the port. This happens when a leader that was paused claims a port that has been
+        // deleted since.
         None => !pod.has_network(),
     }
 }
@@ -158,26 +171,26 @@ mod tests {
     }
 
     #[test]
-    fn a_used_port_rests_while_a_balancer_sends_to_it() {
+    fn a_used_port_is_held_while_it_is_a_load_balancer_member() {
         let mut pool = pool_of(&[("a", Standing::Unchecked)]);
         pool.spec.ports.get_mut(&id("a")).unwrap().generation = 2;
         pool.status.report.ports.insert(id("a"), 2);
-        let mut ledger = Ledger::new(&pool, [].into_iter());
-        assert!(!ledger.hold(|_| false) && ledger.pick("shop").is_some());
-        assert!(ledger.hold(|_| true) && ledger.pick("shop").is_none());
+        let mut view = Ledger::new(&pool, [].into_iter());
+        assert!(!view.hold(|_| false) && view.pick("shop").is_some());
+        assert!(view.hold(|_| true) && view.pick("shop").is_none());
     }
 
     #[test]
-    fn while_any_address_may_be_a_member_only_a_port_that_never_served_is_picked() {
+    fn while_any_address_may_be_a_member_only_an_unused_port_is_picked() {
         let pool = pool_of(&[("adopted", Standing::Unchecked), ("new", Standing::Ready)]);
-        let mut ledger = Ledger::new(&pool, [].into_iter());
-        assert!(ledger.hold(|_| true));
-        assert_eq!(ledger.pick("shop").unwrap().0.as_str(), "new");
-        assert!(ledger.hold_for_orphans(|_| true) && ledger.pick("shop").is_none());
+        let mut view = Ledger::new(&pool, [].into_iter());
+        assert!(view.hold(|_| true));
+        assert_eq!(view.pick("shop").unwrap().0.as_str(), "new");
+        assert!(view.hold_for_orphans(|_| true) && view.pick("shop").is_none());
     }
 
     #[test]
-    fn giving_back_ends_a_generation_once() {
+    fn releasing_a_claim_ends_its_generation_only_once() {
         let mut pool = pool_of(&[("a", Standing::Ready)]);
         let claim = Claim { port: id("a"), generation: 1 };
         let after = give_back(&pool, &claim, "shop", false).unwrap().to.unwrap();

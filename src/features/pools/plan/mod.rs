@@ -1,8 +1,12 @@
-//! Warm ports: both sides of the protocol that `docs/pools.md` describes.
+//! The decisions about warm ports, as pure functions. `docs/protocols.md` describes the protocol.
 //!
-//! The controller chooses ([`ledger`], [`upkeep`]) from caches that may lag, and two may run at once. The daemon
-//! ([`node`]) has the last word, from its own record: a generation of a port serves one pod, and a port is given up
-//! for deletion only when no sandbox has it.
+//! On the controller's side, [`class`] says which pool serves a pod, and [`port_state`] picks one of its ports.
+//! [`sizing`] says how large a pool should be, and [`changes`] which ports to create, retire or delete. [`inspection`]
+//! finds ports that somebody has modified.
+//!
+//! The controller decides from caches that may be stale, and two controllers may run at once. The daemon ([`node`])
+//! therefore has the last word, and decides from its own state on disk. It gives each generation of a port to only one
+//! pod, and agrees to a port's deletion only when no sandbox has the port.
 
 pub mod class;
 pub mod inspection;

@@ -1,4 +1,5 @@
-//! The daemon's side: what to do with each pooled port, whom to give it to, and what to tell the controller.
+//! The daemon's decisions: what to do with each pooled port, which pod may have it, and what to report to the
+//! controller.
 
 use crate::api::Id;
 use crate::api::attachment::{PodEnd, Slot, SlotState};
@@ -7,15 +8,16 @@ use crate::api::kuryr_port_pool::{Claim, KuryrPortPool, NodeReport, PoolPort};
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Task {
-    /// Plug it afresh, with the pod's end parked.
+    /// Plug the port again, and leave the pod's end on the host until a pod takes it.
     Park,
-    /// Unplug it, and never give it out again.
+    /// Unplug the port, and never give it to a pod again.
     Retire,
-    /// Unplug it, and drop its slot.
+    /// Unplug the port and delete its slot, because no pool lists it.
     Forget,
 }
 
-/// `listed` is the port's entry in its pool.
+/// Returns what must be done to the port, if anything. `listed` is its entry in the pool, and `slot` is the node's own
+/// state for it.
 pub fn task(listed: Option<&PoolPort>, slot: Option<&Slot>, end: PodEnd) -> Option<Task> {
     if end == PodEnd::InSandbox {
         return None;
@@ -25,46 +27,48 @@ pub fn task(listed: Option<&PoolPort>, slot: Option<&Slot>, end: PodEnd) -> Opti
         Some(SlotState::Spent) => None,
         _ if listed.kept_for.is_some() => None,
         _ if listed.retire => Some(Task::Retire),
-        // DEL alone is no release: kubelet may make another sandbox for the same pod.
+        // A CNI DEL does not release the port, because kubelet may create another sandbox for the same pod.
         Some(SlotState::Held(_)) => None,
         Some(SlotState::Parked) if end == PodEnd::Parked => None,
         Some(SlotState::Parked) | None => Some(Task::Park),
     }
 }
 
-/// Whether the pod may have what its record claims. Once false, it stays false.
+/// Returns whether the pod may have the port that its KuryrPort claims. A claim that was refused is never accepted
+/// later.
 pub fn admits(listed: Option<&PoolPort>, slot: Option<&Slot>, claim: &Claim, pod_uid: &str) -> bool {
     let is_kept = listed.is_some_and(|listed| listed.kept_for.as_deref() == Some(pod_uid));
     match slot {
         Some(Slot { state: SlotState::Held(holder), .. }) => holder == pod_uid,
-        // A policy may have overtaken the pod, and then the port is more open than it should be.
+        // A retiring port is refused, because a NetworkPolicy may have appeared since the claim. The port would then
+        // allow more than it should.
         Some(Slot { state: SlotState::Parked, generation, .. }) => {
             *generation == claim.generation && (is_kept || listed.is_none_or(|listed| !listed.retire))
         }
         Some(Slot { state: SlotState::Spent, .. }) => false,
-        // The node has rebooted, and nobody holds anything.
+        // Without a slot, as after a reboot, no pod holds the port.
         None => is_kept || listed.is_none_or(|listed| listed.generation == claim.generation && !listed.retire),
     }
 }
 
-/// `carries` says whether the switch would pass a parked port's traffic.
+/// Builds the daemon's part of the pool's status. `carries` says whether the switch would pass a parked port's traffic.
 pub fn report<'a>(
     pool: &KuryrPortPool,
-    records: impl Iterator<Item = &'a KuryrPort>,
+    kuryr_ports: impl Iterator<Item = &'a KuryrPort>,
     slot_of: impl Fn(&Id) -> Option<Slot>,
     carries: impl Fn(&Id) -> bool,
 ) -> NodeReport {
     let mut report = NodeReport::default();
-    for record in records {
-        let Some((_, claim)) = record.claim().filter(|(claimed, _)| *claimed == pool.name()) else { continue };
+    for kuryr_port in kuryr_ports {
+        let Some((_, claim)) = kuryr_port.claim().filter(|(claimed, _)| *claimed == pool.name()) else { continue };
         let listed = pool.spec.ports.get(&claim.port);
         let slot = slot_of(&claim.port);
-        let uid = &record.spec.pod_uid;
+        let uid = &kuryr_port.spec.pod_uid;
         if !admits(listed, slot.as_ref(), &claim, uid) {
             report.refused.insert(uid.clone(), claim);
         } else if let Some(Slot { state: SlotState::Held(_), port, generation }) = slot {
-            // It stays acknowledged while in use, so that a pod's start needs no write from us. Once its record is
-            // gone it does not, lest a port that was never given back pass for a free one.
+            // A port stays acknowledged while it is in use, so that starting a pod needs no status write. That ends
+            // when its KuryrPort is gone, or a port that was never released would look free.
             report.ports.insert(port, generation);
         }
     }
@@ -98,7 +102,7 @@ mod tests {
     }
 
     #[test]
-    fn a_released_port_is_plugged_afresh_only_once_its_sandbox_is_gone() {
+    fn a_released_port_is_plugged_again_only_once_its_sandbox_is_gone() {
         let held = slot(1, SlotState::Held("pod".into()));
         assert_eq!(task(Some(&listed(1, false)), Some(&held), PodEnd::Absent), None);
         assert_eq!(task(Some(&listed(2, false)), Some(&held), PodEnd::InSandbox), None);
@@ -109,7 +113,7 @@ mod tests {
     }
 
     #[test]
-    fn a_retiring_port_that_is_kept_for_its_pod_serves_that_alone_in_a_new_sandbox_and_after_a_reboot() {
+    fn a_retiring_port_serves_only_the_pod_it_is_kept_for_even_after_a_reboot() {
         let kept = retire_after(&id("a"), &listed(1, false), Some("pod")).to;
         let claim = Claim { port: id("a"), generation: 1 };
         for slot in [Some(slot(1, SlotState::Held("pod".into()))), Some(slot(1, SlotState::Parked)), None] {
@@ -120,7 +124,7 @@ mod tests {
     }
 
     #[test]
-    fn a_parked_port_is_left_alone_or_mended() {
+    fn a_parked_port_is_left_alone_or_repaired() {
         let parked = slot(1, SlotState::Parked);
         assert_eq!(task(Some(&listed(1, false)), Some(&parked), PodEnd::Parked), None);
         assert_eq!(task(Some(&listed(1, false)), Some(&parked), PodEnd::Absent), Some(Task::Park));
@@ -130,9 +134,9 @@ mod tests {
     #[test]
     fn the_second_pod_to_claim_a_generation_is_refused() {
         let pool = pool_of(&[("a", Standing::Ready)]);
-        let records = [claiming(&pool, "first", "a"), claiming(&pool, "second", "a")];
+        let kuryr_ports = [claiming(&pool, "first", "a"), claiming(&pool, "second", "a")];
         let held = |_: &Id| Some(slot(1, SlotState::Held("first".into())));
-        let both = report(&pool, records.iter(), held, |_| true);
+        let both = report(&pool, kuryr_ports.iter(), held, |_| true);
         assert_eq!(both.refused, [("second".into(), Claim { port: id("a"), generation: 1 })].into());
         assert_eq!(both.ports, [(id("a"), 1)].into());
         assert_eq!(report(&pool, [].iter(), held, |_| true), NodeReport::default());

@@ -1,8 +1,8 @@
-//! Controllers and daemons, running the real planners, against an API server and a Neutron that misbehave.
+//! Simulates controllers and daemons that run the real planners against an unreliable API server and Neutron.
 //!
-//! Two controllers run at once with no lease between them. Each process sees each kind of object through a cache of
-//! its own that lags at random. Requests are delayed and reordered, replies are lost, processes crash between any
-//! two writes while their last request is still under way, and nodes reboot.
+//! Two controllers run at once, without leader election. Each process sees each kind of object through its own cache,
+//! which lags at random. Requests are delayed and reordered, replies are lost, and nodes reboot. A process can crash
+//! between any two writes, with its last request still in flight.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
@@ -53,7 +53,7 @@ struct Caches {
 }
 
 enum Write {
-    /// Guarded by the version that was read, or by there being none.
+    /// This write succeeds only if the stored KuryrPort is still the one that was read, or is still absent.
     Record {
         name: usize,
         read: Option<Rc<KuryrPort>>,
@@ -91,11 +91,11 @@ struct World {
     pools: History<Vec<Rc<KuryrPortPool>>>,
     /// The pool that each port is marked with.
     neutron: BTreeMap<Id, usize>,
-    /// The controllers', and then the daemons'.
+    /// The controllers' caches come first, followed by the daemons'.
     caches: [Caches; CONTROLLERS + NODES],
     nodes: [Node; NODES],
     under_way: Vec<Pass>,
-    /// Who has had each generation of each port since its node booted.
+    /// The UID of the pod that has had each generation of each port since its node booted.
     served: BTreeMap<(Id, u64), String>,
     refusals: usize,
     reuses: usize,
@@ -160,7 +160,7 @@ impl World {
         Ok(())
     }
 
-    /// Deletes the pod by force, and perhaps makes a namesake at once.
+    /// Deletes the pod by force, and may immediately create a new pod with the same name.
     fn replace_pod(&mut self, name: usize) {
         self.serial += 1;
         let mut fresh = pod(&format!("uid{}", self.serial));
@@ -203,39 +203,39 @@ impl World {
 
     fn pod_pass(&mut self, controller: usize, name: usize) {
         let node = node_of(name);
-        let (pool, records) = self.view(controller, node);
+        let (pool, kuryr_ports) = self.view(controller, node);
         let pod = self.pods.0[self.caches[controller].pods].get(&name).cloned();
-        let read = records.get(&name).cloned();
-        let giving_back = |record: &KuryrPort, is_void: bool| {
-            let (_, claim) = record.claim()?;
+        let read = kuryr_ports.get(&name).cloned();
+        let release_write = |kuryr_port: &KuryrPort, is_invalid: bool| {
+            let (_, claim) = kuryr_port.claim()?;
             let is_shared =
-                is_void || records.values().filter(|other| other.ports().any(|id| id == claim.port)).count() > 1;
-            Some(Write::Pool(node, vec![give_back(&pool, &claim, &record.key().namespace, is_shared)?]))
+                is_invalid || kuryr_ports.values().filter(|other| other.ports().any(|id| id == claim.port)).count() > 1;
+            Some(Write::Pool(node, vec![give_back(&pool, &claim, &kuryr_port.key().namespace, is_shared)?]))
         };
         let mut writes = Vec::new();
         let mut wanted = read.as_deref().cloned();
         match next_step(pod.as_deref(), read.as_deref()) {
             Step::Record(pod) | Step::Provide(pod, _) => {
-                let ledger = Ledger::new(&pool, records.values().flat_map(|record| record.ports()));
-                let Some((id, port)) = ledger.pick(&pod.key().namespace) else { return };
+                let view = Ledger::new(&pool, kuryr_ports.values().flat_map(|kuryr_port| kuryr_port.ports()));
+                let Some((id, port)) = view.pick(&pod.key().namespace) else { return };
                 let vif = network().vif(id, &port.binding, true);
                 wanted.get_or_insert_with(|| KuryrPort::for_pod(pod)).set_pooled_vif(vif, pool.name(), port.generation);
             }
             // As in the controller, the API server has the last word on whether the pod has ended.
-            Step::Release(record) if self.pods.now().get(&name).is_none_or(|pod| !record.is_for(pod)) => {
-                writes.extend(giving_back(record, false));
+            Step::Release(kuryr_port) if self.pods.now().get(&name).is_none_or(|pod| !kuryr_port.is_for(pod)) => {
+                writes.extend(release_write(kuryr_port, false));
                 wanted = None;
             }
-            Step::Pooled(pod, record)
-                if [&pool, &self.pools.now()[node]].iter().all(|it| is_void(pod, record, Some(it))) =>
+            Step::Pooled(pod, kuryr_port)
+                if [&pool, &self.pools.now()[node]].iter().all(|it| is_void(pod, kuryr_port, Some(it))) =>
             {
-                writes.extend(giving_back(record, true));
-                wanted.iter_mut().for_each(|record| record.set_primary_vif(None));
+                writes.extend(release_write(kuryr_port, true));
+                wanted.iter_mut().for_each(|kuryr_port| kuryr_port.set_primary_vif(None));
             }
-            // A policy changes the groups of a port that its pod runs on.
-            Step::Pooled(pod, record) if self.fault(10) => {
+            // This simulates a NetworkPolicy that changes the security groups of a running pod's port.
+            Step::Pooled(pod, kuryr_port) if self.fault(10) => {
                 let runs_on = |port: &Id| self.nodes[node].sandboxes.get(port).is_some_and(|(uid, _)| uid == pod.uid());
-                let listed = record.ports().filter(runs_on).find_map(|port| pool.spec.ports.get_key_value(&port));
+                let listed = kuryr_port.ports().filter(runs_on).find_map(|port| pool.spec.ports.get_key_value(&port));
                 let swap = listed.map(|(id, port)| Write::Pool(node, vec![retire_after(id, port, Some(pod.uid()))]));
                 return self.begin(controller, Vec::from_iter(swap));
             }
@@ -246,19 +246,19 @@ impl World {
     }
 
     fn pool_pass(&mut self, controller: usize, node: usize) {
-        let (pool, records) = self.view(controller, node);
-        let ledger = Ledger::new(&pool, records.values().flat_map(|record| record.ports()));
+        let (pool, kuryr_ports) = self.view(controller, node);
+        let view = Ledger::new(&pool, kuryr_ports.values().flat_map(|kuryr_port| kuryr_port.ports()));
         let pods = self.pods.0[self.caches[controller].pods].clone();
         let lacks_port =
-            |name: &&usize| node_of(**name) == node && records.get(name).is_none_or(|it| it.claim().is_none());
-        let situation = Situation {
+            |name: &&usize| node_of(**name) == node && kuryr_ports.get(name).is_none_or(|it| it.claim().is_none());
+        let inputs = Situation {
             size: self.size,
             batch: 2,
             waiting: pods.keys().filter(lacks_port).count(),
-            overdue: ledger.with(Standing::Warming).map(|(id, _)| id.clone()).filter(|_| self.below(30) == 0).collect(),
+            overdue: view.with(Standing::Warming).map(|(id, _)| id.clone()).filter(|_| self.below(30) == 0).collect(),
             ..Situation::default()
         };
-        let plan = upkeep(&ledger, &situation);
+        let plan = upkeep(&view, &inputs);
         let template = pool_of(&[("a", Standing::Ready)]).spec.ports[&id("a")].clone();
         let add = |id: &Id, last_namespace| Swap {
             port: id.clone(),
@@ -268,13 +268,13 @@ impl World {
         let mut writes = vec![Write::Pool(node, plan.retire)];
         writes.extend(plan.delete.iter().map(|swap| Write::DeletePort(swap.port.clone())));
         writes.push(Write::Pool(node, plan.delete));
-        let checked = ledger
+        let checked = view
             .with(Standing::Unchecked)
             .filter(|_| plan.check)
             .map(|(id, port)| port.amended(id, |port| port.last_namespace = None));
         writes.push(Write::Pool(node, checked.collect()));
         let is_unlisted =
-            |id: &&Id| self.neutron[*id] == node && !pool.spec.ports.contains_key(*id) && !ledger.is_claimed(id);
+            |id: &&Id| self.neutron[*id] == node && !pool.spec.ports.contains_key(*id) && !view.is_claimed(id);
         let adopted: Vec<_> =
             self.neutron.keys().filter(is_unlisted).map(|id| add(id, Some(UNKNOWN_NAMESPACE.into()))).collect();
         for _ in 0..if adopted.is_empty() { plan.create } else { 0 } {
@@ -288,7 +288,7 @@ impl World {
     }
 
     fn daemon_pass(&mut self, node: usize) {
-        let (pool, records) = self.view(CONTROLLERS + node, node);
+        let (pool, kuryr_ports) = self.view(CONTROLLERS + node, node);
         for id in pool.spec.ports.keys().chain(self.nodes[node].slots.keys()).cloned().collect::<BTreeSet<_>>() {
             let crashes = self.fault(30);
             let here = &mut self.nodes[node];
@@ -312,9 +312,14 @@ impl World {
         }
         let here = &self.nodes[node];
         let carries = |id: &Id| here.parked.contains(id) && self.neutron.contains_key(id);
-        let told = report(&pool, records.values().map(|record| &**record), |id| here.slots.get(id).cloned(), carries);
-        if told != pool.status.report {
-            self.begin(CONTROLLERS + node, vec![Write::Report(node, told)]);
+        let observed = report(
+            &pool,
+            kuryr_ports.values().map(|kuryr_port| &**kuryr_port),
+            |id| here.slots.get(id).cloned(),
+            carries,
+        );
+        if observed != pool.status.report {
+            self.begin(CONTROLLERS + node, vec![Write::Report(node, observed)]);
         }
     }
 
@@ -326,12 +331,14 @@ impl World {
         let remade = self.fault(20);
         let lives = |uid: &str| pods.values().any(|pod| pod.uid() == uid);
         self.nodes[node].sandboxes.retain(|_, (uid, _)| if lives(uid) { !remade } else { lingers });
-        let (pool, records) = self.view(CONTROLLERS + node, node);
+        let (pool, kuryr_ports) = self.view(CONTROLLERS + node, node);
         let here = &mut self.nodes[node];
         let Some(pod) = pods.get(&name).filter(|pod| here.sandboxes.values().all(|(uid, _)| uid != pod.uid())) else {
             return Ok(());
         };
-        let Some((_, claim)) = records.get(&name).filter(|record| record.is_for(pod)).and_then(|it| it.claim()) else {
+        let Some((_, claim)) =
+            kuryr_ports.get(&name).filter(|kuryr_port| kuryr_port.is_for(pod)).and_then(|it| it.claim())
+        else {
             return Ok(());
         };
         if self.fenced && !admits(pool.spec.ports.get(&claim.port), here.slots.get(&claim.port), &claim, pod.uid()) {
@@ -342,7 +349,7 @@ impl World {
         let generation = claim.generation;
         let uid = pod.uid().to_owned();
         if !self.neutron.contains_key(&port) {
-            // It would carry no traffic, and ADD would fail.
+            // A deleted port would carry no traffic, so the CNI ADD would fail.
             here.slots.insert(port.clone(), Slot { port, generation, state: SlotState::Spent });
             return Ok(());
         }
@@ -378,7 +385,7 @@ impl World {
                 }
                 self.records.change(|all| {
                     drop(match to {
-                        Some(record) => all.insert(name, record),
+                        Some(kuryr_port) => all.insert(name, kuryr_port),
                         None => all.remove(&name),
                     })
                 });
@@ -396,7 +403,9 @@ impl World {
                     }
                 });
             }
-            Write::Report(node, told) => self.pools.change(|pools| Rc::make_mut(&mut pools[node]).status.report = told),
+            Write::Report(node, observed) => {
+                self.pools.change(|pools| Rc::make_mut(&mut pools[node]).status.report = observed)
+            }
             Write::CreatePort(node, id) => drop(self.neutron.insert(id, node)),
             Write::DeletePort(id) => {
                 if let Some((uid, _)) = self.nodes.iter().find_map(|node| node.sandboxes.get(&id)) {
@@ -423,7 +432,7 @@ impl World {
         self.faulty = false;
         self.settle("every pod runs on the port in its record", |world| {
             world.pods.now().iter().all(|(name, pod)| {
-                let port = world.records.now().get(name).and_then(|record| record.ports().next());
+                let port = world.records.now().get(name).and_then(|kuryr_port| kuryr_port.ports().next());
                 port.and_then(|port| world.nodes[node_of(*name)].sandboxes.get(&port))
                     .is_some_and(|(uid, _)| uid == pod.uid())
             })
@@ -453,6 +462,6 @@ fn no_port_goes_to_two_pods_and_none_leaks() {
 }
 
 #[test]
-fn without_the_daemons_refusal_the_same_faults_do_harm() {
+fn without_the_daemons_check_a_port_goes_to_two_pods() {
     assert!((0..20).any(|seed| World::new(seed, false).run().is_err_and(|harm| harm.contains("went to both"))));
 }

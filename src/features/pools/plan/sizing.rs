@@ -1,4 +1,4 @@
-//! How many idle ports a pool should have.
+//! Computes how many idle ports a pool should have, and its share of the remaining addresses and port quota.
 
 use std::time::Duration;
 
@@ -10,28 +10,31 @@ use crate::api::neutron::Room;
 use crate::api::pod_network::PodNetwork;
 use crate::config::Pools;
 
-/// Twice what kubelet runs by default. Each idle port is a link, an address and a few flows on every node.
+/// This is about twice as many pods as kubelet runs by default. A limit is needed because each idle port costs a link,
+/// an address, and a few flows on every node.
 pub const MOST_IDLE_PER_NODE: usize = 250;
 const DEMAND_WINDOW: Duration = Duration::from_secs(60);
 
+/// The bounds on the number of a pool's idle ports.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Size {
-    /// Below this the pool grows.
+    /// The pool grows when it has fewer idle ports than this.
     pub wanted: usize,
-    /// It never grows past this, and shrinks to it.
+    /// The pool never grows past this, and shrinks if it has more.
     pub most: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
-    /// It serves the pods that no policy or namespace singles out. A node has one such pool at most.
+    /// The pool serves the pods whose class is not changed by a policy, their namespace or a pod option. A node has at
+    /// most one such pool.
     Default,
-    /// A node may have as many of these as it has pods, so each holds little.
+    /// Any other pool. A node may have as many of these as it has pods, so each keeps few idle ports.
     Special { has_pods: bool },
 }
 
 impl Role {
-    /// The idle ports that it has when nothing happens.
+    /// Returns how many idle ports the pool wants when no pods are starting.
     pub fn least(self, settings: &Pools) -> usize {
         match self {
             Self::Default => settings.min,
@@ -39,23 +42,24 @@ impl Role {
         }
     }
 
-    /// What it may have beyond those that it wants. A refill overshoots by up to a batch.
+    /// Returns how many more idle ports than it wants the pool may keep. A refill overshoots by up to one batch.
     pub fn slack(self, settings: &Pools) -> usize {
         if self == Self::Default { settings.batch } else { 0 }
     }
 
-    /// Its part of the node's share. The default pool has half, and the `special` ones divide the rest.
+    /// Returns this pool's part of the node's share. The default pool gets half, and the other pools, whose number is
+    /// `special`, divide the rest.
     pub fn part_of(self, share: usize, special: usize, has_default: bool) -> usize {
-        let theirs = if has_default { share / 2 } else { share };
+        let special_share = if has_default { share / 2 } else { share };
         match self {
             Self::Default if special == 0 => share,
-            Self::Default => share - theirs,
-            Self::Special { .. } => theirs / special.max(1),
+            Self::Default => share - special_share,
+            Self::Special { .. } => special_share / special.max(1),
         }
     }
 }
 
-/// How the number of a pool's pods has moved.
+/// Tracks how the number of a pool's pods has changed recently.
 #[derive(Clone, Copy, Debug)]
 pub struct Demand {
     pods: usize,
@@ -71,10 +75,13 @@ impl Demand {
 
     pub fn observe(&mut self, pods: usize, now: Instant) {
         if now - self.window_began >= DEMAND_WINDOW {
-            (self.lowest, self.window_began) = (self.pods, now);
+            self.lowest = self.pods;
+            self.window_began = now;
         }
         if pods != self.pods {
-            (self.pods, self.changed, self.lowest) = (pods, now, self.lowest.min(pods));
+            self.pods = pods;
+            self.changed = now;
+            self.lowest = self.lowest.min(pods);
         }
     }
 
@@ -83,7 +90,8 @@ impl Demand {
     }
 }
 
-/// `share` is this pool's part of the addresses and quota that are left. `request` has not expired.
+/// Computes a pool's size. `share` is its part of the remaining addresses and quota. `request` is a fill or a drain
+/// from `kuryrctl pool`, and the caller passes it only if it has not expired.
 pub fn size(
     settings: &Pools,
     role: Role,
@@ -95,26 +103,28 @@ pub fn size(
     let drained = request.is_some_and(|request| request.drain);
     let limit = if drained { 0 } else { settings.max.unwrap_or(usize::MAX).min(share).min(MOST_IDLE_PER_NODE) };
     let requested = request.map_or(0, |request| request.total.saturating_sub(demand.pods));
-    // As many again as came lately, so that a pool stays ahead of a rollout.
+    // Expect as many new pods as have arrived recently, so that the pool stays ahead of a rollout.
     let expected = demand.recent_growth().min(2 * settings.batch);
     let wanted = role.least(settings).max(expected).max(requested).min(limit);
-    let most = match now - demand.changed >= settings.idle_time {
+    let max = match now - demand.changed >= settings.idle_time {
         true if wanted == 0 => 0,
         true => limit.min(wanted + role.slack(settings)),
         false => limit,
     };
-    Size { wanted, most }
+    Size { wanted, most: max }
 }
 
-/// How many ports all pools together may hold, in use or idle. `None` if nothing limits them.
+/// Returns how many ports all pools together may hold, whether in use or idle, or `None` if there is no limit.
 ///
-/// Of each subnet and of the quota, a tenth stays free for VMs, but no more than `reserve`.
+/// A tenth of each subnet and of the quota stays free for VMs, but no more than `reserve`.
 pub fn capacity(rooms: &[Room], pooled_now: usize, reserve: usize) -> Option<usize> {
-    let holds = |room: &Room| room.free.saturating_add(pooled_now).saturating_sub(reserve.min(room.total.div_ceil(10)));
-    rooms.iter().map(holds).min()
+    let capacity_of =
+        |room: &Room| room.free.saturating_add(pooled_now).saturating_sub(reserve.min(room.total.div_ceil(10)));
+    rooms.iter().map(capacity_of).min()
 }
 
-/// The addresses of a namespace's own network, which nothing else is expected to use. Neutron keeps three.
+/// Estimates each subnet's free addresses from its size, assuming that only pods use it. Neutron reserves three
+/// addresses.
 pub fn room_in(network: &PodNetwork) -> Vec<Room> {
     let size =
         |cidr: IpNet| 1usize.checked_shl((cidr.max_prefix_len() - cidr.prefix_len()).into()).unwrap_or(usize::MAX);
@@ -126,10 +136,11 @@ pub fn room_in(network: &PodNetwork) -> Vec<Room> {
         .collect()
 }
 
-/// Pods come first, and the nodes share what they leave equally.
+/// Returns the number of idle ports that each node may have. Pods come first, and the nodes divide the remaining
+/// capacity equally. `before` is the previous result.
 ///
-/// The share falls at once and rises with a margin. Otherwise one pod that came and went at the right moment would
-/// have every node delete a port and create another.
+/// The share falls immediately, but rises only with a margin. Otherwise a single pod that comes and goes at the
+/// boundary would make every node delete a port and create another.
 pub fn share(capacity: Option<usize>, pods: usize, nodes: usize, before: Option<usize>) -> usize {
     let left_by = |pods| capacity.map_or(usize::MAX, |capacity| capacity.saturating_sub(pods) / nodes.max(1));
     let steady = before.map_or(usize::MAX, |before| before.max(left_by(pods + nodes / 2)));
@@ -198,7 +209,7 @@ mod tests {
     }
 
     #[test]
-    fn one_pod_at_the_boundary_does_not_swing_every_pool() {
+    fn one_pod_at_the_boundary_does_not_resize_every_pool() {
         let after = |pods, before| share(Some(1000), pods, 100, Some(before));
         assert_eq!([after(701, 3), after(700, 2), after(651, 2), after(650, 2)], [2, 2, 2, 3]);
     }

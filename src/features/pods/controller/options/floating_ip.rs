@@ -1,4 +1,4 @@
-//! A pod's floating IP.
+//! Allocates, attaches and releases a pod's floating IP.
 
 use tracing::info;
 
@@ -14,18 +14,19 @@ use crate::features::pods::plan::options::{Order, Refusal};
 use crate::shared::floating_ip::controller::{NewFloatingIp, allocate, detach_floating_ip};
 
 impl PodOptions<'_> {
-    /// Gives the port the one that was ordered, and no other of ours: an ordinal's last pod may have wanted another.
+    /// Attaches the requested floating IP to the port. Any other that Kuryr allocated for the same owner is deleted,
+    /// because an ordinal's previous pod may have asked for a different one.
     pub async fn float(
         &self,
-        record: &KuryrPort,
-        order: &Order,
+        kuryr_port: &KuryrPort,
+        resolved: &Order,
         port: &Port,
     ) -> Result<Option<PodFloatingIp>, PodError> {
         let neutron = &self.clients.neutron;
-        let choices = record.choices();
-        let ours = self.prune_floating_ips(record, &[&port.id], choices.floating_network.as_ref()).await?;
+        let choices = kuryr_port.choices();
+        let allocated = self.prune_floating_ips(kuryr_port, &[&port.id], choices.floating_network.as_ref()).await?;
         let address = port.addresses().find(|address| address.is_ipv4());
-        let ip = match (&order.floating, ours) {
+        let ip = match (&resolved.floating, allocated) {
             (None, _) => return Ok(None),
             _ if address.is_none() => {
                 return Err(Refusal::NoFloatingIp("it has no IPv4 address. Choose another subnet".into()).into());
@@ -33,15 +34,15 @@ impl PodOptions<'_> {
             (Some(Floating::Own(own)), _) => {
                 users_own(&neutron.list_any("id", &[&own.id]).await?, own.address)?.clone()
             }
-            (Some(Floating::New(_)), Some(ours)) => ours,
+            (Some(Floating::New(_)), Some(allocated)) => allocated,
             (Some(Floating::New(network)), None) => {
                 let wanted = NewFloatingIp {
                     network,
                     subnet: None,
                     port: Some(&port.id),
                     fixed_address: address,
-                    project: order.class.project.as_ref(),
-                    mark: &self.clients.mark(record.first_owner()),
+                    project: resolved.class.project.as_ref(),
+                    mark: &self.clients.mark(kuryr_port.first_owner()),
                 };
                 allocate(neutron, &wanted, &self.settings.pods.resource_tags).await.map_err(refused)?
             }
@@ -50,36 +51,37 @@ impl PodOptions<'_> {
         if ip.port_id.is_none() {
             neutron.seize_floating_ip(&ip, &port.id, address).await.map_err(refused)?;
         }
-        let object = record.key();
+        let object = kuryr_port.key();
         info!(%object, "Pod {object} has the floating IP {}", ip.floating_ip_address);
         Ok(Some(entry(&ip)))
     }
 
-    /// Detaches the user's own, and deletes ours unless it `stays` with its ordinal.
-    pub(super) async fn unfloat(&self, record: &KuryrPort, ports: &[&Id], stays: bool) -> Result<(), PodError> {
-        if let Some(own) = borrowed(record.choices()) {
+    /// Detaches the user's floating IP. Deletes one that Kuryr allocated, unless it `stays` with a StatefulSet's
+    /// ordinal.
+    pub(super) async fn unfloat(&self, kuryr_port: &KuryrPort, ports: &[&Id], stays: bool) -> Result<(), PodError> {
+        if let Some(own) = borrowed(kuryr_port.choices()) {
             detach_floating_ip(&self.clients.neutron, own, ports).await?;
         }
         if !stays {
-            self.prune_floating_ips(record, ports, None).await?;
+            self.prune_floating_ips(kuryr_port, ports, None).await?;
         }
         Ok(())
     }
 
-    /// Deletes all of ours but one from `network`, which it returns.
+    /// Deletes the floating IPs that Kuryr allocated for the pod, except for one from `network`, which it returns.
     async fn prune_floating_ips(
         &self,
-        record: &KuryrPort,
+        kuryr_port: &KuryrPort,
         ports: &[&Id],
         network: Option<&Id>,
     ) -> Result<Option<FloatingIp>, PodError> {
         let neutron = &self.clients.neutron;
-        let object = record.key();
-        let choices = record.choices();
+        let object = kuryr_port.key();
+        let choices = kuryr_port.choices();
         if choices.floating_network.is_none() && !choices.lasting {
             return Ok(None);
         }
-        let mark = self.clients.mark(record.first_owner());
+        let mark = self.clients.mark(kuryr_port.first_owner());
         let mut marked: Vec<FloatingIp> = neutron.list_if_known(&[("description", &mark.to_string())]).await?;
         marked.retain(|ip| ip.mark().as_ref() == Some(&mark));
         let (kept, surplus) = sort_out(&marked, ports, network);
@@ -91,7 +93,7 @@ impl PodOptions<'_> {
     }
 }
 
-/// The cures for ports would mislead.
+/// Adds a remedy that fits floating IPs. The default remedies are about ports, and would mislead.
 fn refused(error: Error) -> PodError {
     let remedy = match error.refusal().filter(|_| !error.is_outage()).map(|refusal| &*refusal.kind) {
         None => return error.into(),

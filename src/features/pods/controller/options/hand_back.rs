@@ -1,4 +1,4 @@
-//! Gives back what pods have borrowed.
+//! Restores a borrowed port when its pod has ended. The collector uses this too.
 
 use serde_json::json;
 
@@ -11,10 +11,10 @@ use crate::clients::openstack::{Error, Neutron};
 use crate::features::pods::plan::options::Extras;
 use crate::features::pods::plan::port_spec::extras_changed;
 
-/// Leaves the port as it was `found`, but for a group or policy that has been deleted since. If that is not known,
-/// the port loses only what is Kuryr's.
-pub async fn hand_back(neutron: &Neutron, port: &Port, found: Option<&BorrowedPort>) -> Result<(), Error> {
-    let (host, groups, policy, dns_name) = match found.filter(|borrowed_port| borrowed_port.port == port.id) {
+/// Restores the port to its `original` state, leaving out any security group or QoS policy that has been deleted since.
+/// If the original state is unknown, it removes only what Kuryr added.
+pub async fn hand_back(neutron: &Neutron, port: &Port, original: Option<&BorrowedPort>) -> Result<(), Error> {
+    let (host, groups, policy, dns_name) = match original.filter(|borrowed_port| borrowed_port.port == port.id) {
         Some(borrowed_port) => {
             (&*borrowed_port.host, &borrowed_port.security_groups, &borrowed_port.qos_policy, &borrowed_port.dns_name)
         }
@@ -23,14 +23,17 @@ pub async fn hand_back(neutron: &Neutron, port: &Port, found: Option<&BorrowedPo
     let (groups, qos_policy) = less_ours(neutron, groups, policy.as_ref()).await?;
     let mut changes =
         json!(extras_changed(port, &Extras { qos_policy, dns_name: dns_name.clone(), ..Extras::default() }));
-    (changes["device_owner"], changes["device_id"], changes["binding:host_id"]) = (json!(""), json!(""), json!(host));
+    changes["device_owner"] = json!("");
+    changes["device_id"] = json!("");
+    changes["binding:host_id"] = json!(host);
     if port.has_port_security() {
         changes["security_groups"] = json!(groups);
     }
     neutron.update_port(&port.id, changes).await.map(drop)
 }
 
-/// Those of them that exist and are not Kuryr's, the groups in order.
+/// Keeps only the security groups and the QoS policy that still exist and that Kuryr did not create. The security
+/// groups are returned sorted.
 pub async fn less_ours(neutron: &Neutron, groups: &[Id], policy: Option<&Id>) -> Result<(Vec<Id>, Option<Id>), Error> {
     let unless_ours = |id: Id, description: &str| Mark::parse(description).is_none().then_some(id);
     let groups = neutron.list_any::<SecurityGroup>("id", groups).await?.into_iter();

@@ -1,4 +1,4 @@
-//! Finds what a pod names in Neutron, if its namespace may use that.
+//! Looks up the Neutron resources that a pod's annotations name, and checks that its namespace has a grant for them.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Mutex;
@@ -24,10 +24,10 @@ use crate::shared::ports::plan::pod_network::pod_network;
 use crate::shared::topology::plan::resources::single;
 
 const TRUST: Duration = Duration::from_secs(60);
-/// While OpenStack is down, warm ports go on serving what was last looked up.
+/// An expired entry is kept this long, so that pods can still take warm ports while OpenStack is down.
 const TRUST_IN_OUTAGE: Duration = Duration::from_secs(24 * 3600);
 
-/// Spares a pod that takes a warm port every call to Neutron.
+/// Caches looked-up subnets and security groups, so that a pod which takes a warm port needs no call to Neutron.
 #[derive(Default)]
 pub struct Catalog {
     known: Mutex<HashMap<Question, (Instant, Placement)>>,
@@ -42,14 +42,14 @@ struct Question {
     groups: Vec<String>,
 }
 
-/// `None` for what the pod has not chosen.
+/// The network and the security groups that a pod has asked for. A field is `None` if the pod uses the default.
 #[derive(Clone, Default)]
 pub(super) struct Placement {
     pub network: Option<PodNetwork>,
     pub groups: Option<Vec<Id>>,
 }
 
-/// Whose grants count, and whose resources a name prefers.
+/// The namespace whose grants apply, and the project whose resources are preferred when a name is ambiguous.
 #[derive(Clone, Copy)]
 pub struct Asker<'a> {
     pub namespace: &'a str,
@@ -63,7 +63,8 @@ impl Catalog {
 }
 
 impl PodOptions<'_> {
-    /// A namespace learns nothing of what it may not use, not even whether that exists.
+    /// Finds a resource by id or name, if the namespace has a grant for it. Without a grant the error is always the
+    /// same, so a namespace cannot even learn whether the resource exists.
     pub async fn granted<T: Named>(
         &self,
         list: &GrantList,
@@ -71,71 +72,72 @@ impl PodOptions<'_> {
         reference: &str,
     ) -> Result<Result<T, Flaw>, PodError> {
         let neutron = &self.clients.neutron;
-        let allowance = Granted { list, namespace };
-        let refused = || Err(allowance.refuse(T::NOUN, reference).into());
-        if allowance.is_empty() {
+        let grant = Granted { list, namespace };
+        let refused = || Err(grant.refuse(T::NOUN, reference).into());
+        if grant.is_empty() {
             return refused();
         }
         let found = match single(neutron.find::<T>(reference).await?, reference, project) {
             Ok(found) => found,
-            Err(flaw) if allowance.has_name(reference) => return Ok(Err(flaw)),
+            Err(flaw) if grant.has_name(reference) => return Ok(Err(flaw)),
             Err(_) => return refused(),
         };
-        let namesakes = match allowance.name_in_question(found.identity()) {
+        let same_name = match grant.name_in_question(found.identity()) {
             Some(name) => neutron.find::<T>(name).await?,
             None => Vec::new(),
         };
-        if allowance.admits(found.identity(), namesakes, project) { Ok(Ok(found)) } else { refused() }
+        if grant.admits(found.identity(), same_name, project) { Ok(Ok(found)) } else { refused() }
     }
 
-    /// The same for what the annotation `key` names.
+    /// Works like `find_granted`, but reports a failed lookup as an error in the annotation `key`.
     pub(super) async fn named_in<T: Named>(
         &self,
         key: &str,
         list: &GrantList,
-        asker: Asker<'_>,
+        requester: Asker<'_>,
         reference: &str,
     ) -> Result<T, PodError> {
-        let found = self.granted(list, asker, reference).await?;
+        let found = self.granted(list, requester, reference).await?;
         Ok(found.map_err(|Flaw { cause, remedy }| Refusal::invalid(key, format!("{cause}. {remedy}")))?)
     }
 
-    pub(super) async fn placement(&self, asker: Asker<'_>, request: &Request) -> Result<Placement, PodError> {
+    pub(super) async fn placement(&self, requester: Asker<'_>, request: &Request) -> Result<Placement, PodError> {
         if request.subnets.is_empty() && request.groups.is_empty() {
             return Ok(Placement::default());
         }
         let subnets = request.subnets.clone();
         let groups = request.groups.clone();
-        let question = Question { namespace: asker.namespace.into(), project: asker.project.cloned(), subnets, groups };
-        let _guard = self.catalog.turns.take(&question).await;
+        let cache_key =
+            Question { namespace: requester.namespace.into(), project: requester.project.cloned(), subnets, groups };
+        let _guard = self.catalog.turns.take(&cache_key).await;
         if self.wakeups.pod_options_outdated.swap(false, Ordering::Relaxed) {
             self.catalog.invalidate();
         }
-        let known = lock(&self.catalog.known).get(&question).cloned();
-        let placement = match known {
-            Some((since, known)) if since.elapsed() < TRUST => return Ok(known),
-            known => match (self.look_up_placement(asker, request).await, known) {
-                (Err(PodError::OpenStack(error)), Some((_, known))) if error.is_outage() => known,
+        let cached = lock(&self.catalog.known).get(&cache_key).cloned();
+        let placement = match cached {
+            Some((since, cached)) if since.elapsed() < TRUST => return Ok(cached),
+            cached => match (self.look_up_placement(requester, request).await, cached) {
+                (Err(PodError::OpenStack(error)), Some((_, cached))) if error.is_outage() => cached,
                 (found, _) => found?,
             },
         };
-        let mut known = lock(&self.catalog.known);
-        known.retain(|_, (since, _)| since.elapsed() < TRUST_IN_OUTAGE);
-        known.insert(question, (Instant::now(), placement.clone()));
+        let mut entries = lock(&self.catalog.known);
+        entries.retain(|_, (since, _)| since.elapsed() < TRUST_IN_OUTAGE);
+        entries.insert(cache_key, (Instant::now(), placement.clone()));
         Ok(placement)
     }
 
-    async fn look_up_placement(&self, asker: Asker<'_>, request: &Request) -> Result<Placement, PodError> {
+    async fn look_up_placement(&self, requester: Asker<'_>, request: &Request) -> Result<Placement, PodError> {
         let grants = &self.settings.grants;
         let mut subnets = Vec::new();
         let mut groups = BTreeSet::new();
         for reference in &request.subnets {
-            subnets.push(self.named_in(SUBNET, &grants.subnets, asker, reference).await?);
+            subnets.push(self.named_in(SUBNET, &grants.subnets, requester, reference).await?);
         }
         check_pair(&mut subnets)?;
         for reference in &request.groups {
-            let group: SecurityGroup = self.named_in(GROUPS, &grants.security_groups, asker, reference).await?;
-            // To join one would be to pass for a pod that a policy admits.
+            let group: SecurityGroup = self.named_in(GROUPS, &grants.security_groups, requester, reference).await?;
+            // A pod in one of Kuryr's own security groups could pose as a pod that a policy admits.
             if Mark::parse(&group.description).is_some() {
                 let why = format!("Kuryr keeps the group {reference:?} for policies or nodes. Choose another");
                 return Err(Refusal::invalid(GROUPS, why).into());
@@ -146,7 +148,8 @@ impl PodOptions<'_> {
         Ok(Placement { network, groups: (!groups.is_empty()).then(|| Vec::from_iter(groups)) })
     }
 
-    /// With no project and no groups yet. `None` if Neutron hides the network.
+    /// Fetches the network of these subnets, without a project or security groups. Returns `None` if Neutron hides the
+    /// network from Kuryr.
     pub async fn network_of(&self, subnets: Vec<Subnet>) -> Result<Option<PodNetwork>, PodError> {
         let id = subnets.first().map(|subnet| &subnet.network_id);
         let network: Option<Network> = self.clients.neutron.list_any("id", id.as_slice()).await?.pop();
@@ -157,7 +160,8 @@ impl PodOptions<'_> {
         }))
     }
 
-    /// For the first interface.
+    /// Fetches and validates the network that a pod has asked for on its first interface. Errors name the annotation
+    /// `key`.
     pub(super) async fn chosen_network(&self, key: &str, subnets: Vec<Subnet>) -> Result<PodNetwork, PodError> {
         let hidden = || Refusal::invalid(key, "Neutron hides its network from the user in [neutron]. Share that");
         let mut network = self.network_of(subnets).await?.ok_or_else(hidden)?;

@@ -1,4 +1,8 @@
-//! What a pod chooses by its annotations: it is looked up, taken, and given back.
+//! The controller's half of the pod options.
+//!
+//! `resolve` turns a pod's annotations into `ResolvedOptions`, using `lookup` to find resources and `ranges` to check
+//! subnets. `running` covers a running pod that has lost its KuryrPort. `port_specs` derives the ports to create.
+//! `reused_ports`, `floating_ip` and [`restore_port`] acquire and release what the options ask for.
 
 mod floating_ip;
 pub mod hand_back;
@@ -8,6 +12,7 @@ mod ranges;
 mod resolve;
 mod reused_ports;
 mod running;
+
 use std::collections::BTreeSet;
 use std::sync::Mutex;
 
@@ -28,6 +33,8 @@ use crate::shared::ports::controller::PortBinder;
 use crate::shared::ports::controller::held_addresses::HeldAddresses;
 use crate::shared::topology::controller::Topology;
 
+/// Resolves a pod's annotations against Neutron and its namespace's grants. It also acquires and releases what they ask
+/// for, such as a borrowed port, a lasting address or a floating IP.
 pub struct PodOptions<'a> {
     settings: &'a ControllerSettings,
     clients: &'a Clients,
@@ -43,7 +50,7 @@ pub struct PodOptions<'a> {
     ports: PodPorts<'a>,
     catalog: Catalog,
     claims: Claims,
-    /// The StatefulSet ordinals whose ports wait for their next pods.
+    /// The StatefulSet ordinals that have no pod at the moment, but whose ports are kept.
     idle_ordinals: Mutex<BTreeSet<ObjectKey>>,
 }
 

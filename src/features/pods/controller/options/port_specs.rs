@@ -1,4 +1,4 @@
-//! The ports that a pod is to have: one of its class, and one for each further network that it names.
+//! Builds the specs of a pod's ports: one for its first interface, and one for each further network that it names.
 
 use std::net::IpAddr;
 
@@ -27,14 +27,14 @@ impl PodOptions<'_> {
         }
     }
 
-    /// The first interface's comes first.
+    /// Returns the specs, beginning with that of the first interface.
     pub async fn port_specs_of(
         &self,
         pod: &Pod,
-        Order { class, extras, .. }: &Order,
+        Order { class, extras: attributes, .. }: &Order,
     ) -> Result<Vec<PortSpec>, PodError> {
         let driver = self.binder.driver_of(&pod.spec.node_name)?;
-        let mut specs = vec![self.spec(pod, class.clone(), driver, None, extras.clone()).await?];
+        let mut specs = vec![self.spec(pod, class.clone(), driver, None, attributes.clone()).await?];
         let Some(settings) = &self.settings.drivers.further else { return Ok(specs) };
         for selection in self.selections_of(pod)? {
             let definition: Option<NetworkAttachmentDefinition> =
@@ -42,8 +42,8 @@ impl PodOptions<'_> {
             let target = target(&selection.definition, definition.as_ref(), driver, settings)?;
             let network = self.further_network(pod, &selection, target.subnet.as_deref(), class).await?;
             check_addresses(&selection, &network)?;
-            let extras = Extras { addresses: selection.addresses.clone(), ..Extras::default() };
-            specs.push(self.spec(pod, network, target.driver, Some(selection), extras).await?);
+            let attributes = Extras { addresses: selection.addresses.clone(), ..Extras::default() };
+            specs.push(self.spec(pod, network, target.driver, Some(selection), attributes).await?);
         }
         Ok(specs)
     }
@@ -54,13 +54,13 @@ impl PodOptions<'_> {
         mut network: PodNetwork,
         driver: Driver,
         selection: Option<Selection>,
-        extras: Extras,
+        attributes: Extras,
     ) -> Result<PortSpec, PodError> {
         if network.chosen.unfiltered {
-            // Neutron refuses groups there.
+            // Neutron rejects security groups on a port without port security.
             network.security_groups.clear();
         }
-        if let Some(why) = self.first_reserved(&network, &extras.addresses).await? {
+        if let Some(why) = self.first_reserved(&network, &attributes.addresses).await? {
             return Err(match selection {
                 Some(_) => Invalid::Annotation(why).into(),
                 None => Refusal::invalid(ADDRESS, format!("{why}. Choose another")).into(),
@@ -78,7 +78,7 @@ impl PodOptions<'_> {
                 if let (Anchor::AddressPairs(_), Some(mac)) = (&anchor, selection.as_ref().and_then(|it| it.mac)) {
                     self.require_free_mac(&network, mac).await?;
                 }
-                Ok(PortSpec { network, anchor, selection, extras })
+                Ok(PortSpec { network, anchor, selection, extras: attributes })
             }
         }
     }
@@ -92,7 +92,8 @@ impl PodOptions<'_> {
         Ok(addresses.iter().find_map(|address| reserved(*address, network, &services, &nodes)))
     }
 
-    /// A macvlan's MAC address is only in an address pair, where Neutron accepts one that another port has.
+    /// Fails if another port has this MAC address. Neutron does not check that for a macvlan, whose MAC address appears
+    /// only in an allowed address pair.
     async fn require_free_mac(&self, network: &PodNetwork, mac: Mac) -> Result<(), PodError> {
         let filters = [("network_id", network.id.as_str()), ("mac_address", &mac.to_string())];
         match self.clients.neutron.list::<Port>(&filters).await?.iter().any(|port| port.mac_address == mac) {
@@ -101,7 +102,8 @@ impl PodOptions<'_> {
         }
     }
 
-    /// In the pod's own project and groups, or a further interface would be a way around its policies.
+    /// Resolves a further network. Its port gets the pod's own project and security groups, because the interface would
+    /// otherwise bypass the pod's NetworkPolicies.
     async fn further_network(
         &self,
         pod: &Pod,
@@ -110,18 +112,18 @@ impl PodOptions<'_> {
         class: &PodNetwork,
     ) -> Result<PodNetwork, PodError> {
         let unusable = |why: String| Invalid::Definition(selection.definition.clone(), why);
-        let asker = Asker { namespace: pod.namespace(), project: class.project.as_ref() };
+        let requester = Asker { namespace: pod.namespace(), project: class.project.as_ref() };
         let mut subnets = Vec::new();
         let own = || class.subnets.iter().map(|subnet| subnet.id.as_str()).collect();
         for reference in subnet.map_or_else(own, |reference| vec![reference]) {
-            let found = self.granted(&self.settings.grants.subnets, asker, reference).await;
+            let found = self.granted(&self.settings.grants.subnets, requester, reference).await;
             let found =
                 found.map_err(|error| error.needed_for(format!("the further network {}", selection.definition)))?;
             subnets.push(found.map_err(|Flaw { cause, remedy }| unusable(format!("{cause}. {remedy}")))?);
         }
         let mut network =
             self.network_of(subnets).await?.ok_or_else(|| unusable("Neutron hides its network. Share that".into()))?;
-        // Its address joins the pod's peer groups, and must mean nobody else there.
+        // Policies will admit this interface's address as the pod's, so nothing else may have the same address.
         if self.policies.are_enforced() && subnet.is_some() {
             self.fit_in(&mut network).await?.and_then(|()| self.claim_ranges(&network)).map_err(unusable)?;
         }

@@ -1,4 +1,5 @@
-//! How a chosen subnet stands to the cluster's other addresses: it must share none, and may be on their router.
+//! Checks that a subnet which a pod asks for does not overlap the cluster's other addresses, and tracks whether it is
+//! on the pods' router.
 
 use std::collections::{BTreeSet, HashMap};
 use std::convert::Infallible;
@@ -19,12 +20,12 @@ use crate::features::pods::controller::error::PodError;
 use crate::features::pods::plan::options::network::{is_routed, overlap};
 use crate::runtime::lock;
 
-/// An operator who has just added a subnet to the router should not wait long.
+/// This is short, so that an operator who has just added a subnet to the router does not wait long.
 const ROUTER_EVERY: Duration = Duration::from_secs(15);
-/// By then a pod that was allowed a range has it in its record, or has asked again.
+/// Within this time, a pod that was allowed a range has it in its KuryrPort or has claimed it again.
 const CLAIM_TIME: Duration = Duration::from_secs(60);
 
-/// The ranges, by network, of the pods whose records may not show them yet.
+/// The ranges, by network, that pods were recently allowed but that their KuryrPorts may not show yet.
 #[derive(Default)]
 pub struct Claims(Mutex<HashMap<(Id, IpNet), Instant>>);
 
@@ -40,7 +41,8 @@ impl PodOptions<'_> {
         Ok(neutron.subnets_on(&Vec::from_iter(routers)).await?)
     }
 
-    /// Notes whether the network is routed. `Ok(Err(..))` says whose addresses it would share.
+    /// Sets whether the network is on the pods' router. Returns `Ok(Err(..))` with an explanation if one of its subnets
+    /// overlaps a range that is in use.
     pub async fn fit_in(&self, network: &mut PodNetwork) -> Result<Result<(), String>, PodError> {
         let site = self.topology.site();
         let routed = self.subnets_on_the_router().await?;
@@ -57,12 +59,13 @@ impl PodOptions<'_> {
         Ok(overlap(network, &taken))
     }
 
-    /// Fails if pods on another network have these addresses, or are about to.
+    /// Reserves the network's ranges. Fails if pods on another network have overlapping ranges, or are about to get
+    /// them.
     pub fn claim_ranges(&self, network: &PodNetwork) -> Result<(), String> {
-        let records = self.caches.kuryr_ports.all();
+        let kuryr_ports = self.caches.kuryr_ports.all();
         let mut claims = lock(&self.claims.0);
         claims.retain(|_, since| since.elapsed() < CLAIM_TIME);
-        let in_use = records.iter().flat_map(|record| record.readable_vifs()).map(|(_, vif)| &vif.network);
+        let in_use = kuryr_ports.iter().flat_map(|kuryr_port| kuryr_port.readable_vifs()).map(|(_, vif)| &vif.network);
         let in_use = in_use.filter(|it| it.id != network.id).flat_map(|it| &it.subnets).map(|subnet| subnet.cidr);
         let claimed = claims.keys().filter(|(id, _)| *id != network.id).map(|(_, range)| *range);
         overlap(network, &Vec::from_iter(in_use.chain(claimed)))?;
@@ -79,18 +82,19 @@ impl PodOptions<'_> {
         }
     }
 
-    /// The nodes' routes and the Services' warnings follow from the records.
+    /// Updates the `routed` flag in the KuryrPorts of pods on their own subnets. The nodes' routes and the Services'
+    /// warnings are derived from that flag.
     async fn follow_the_router(&self) -> Result<(), PodError> {
-        let mut records = self.caches.kuryr_ports.all();
-        records.retain(|record| record.choices().class.subnets && !record.status.vifs.is_empty());
-        let subnets = if records.is_empty() { Vec::new() } else { self.subnets_on_the_router().await? };
-        for record in records {
-            let routed = is_routed(&record.choices().subnets, &subnets);
-            if routed != record.choices().class.routed {
+        let mut kuryr_ports = self.caches.kuryr_ports.all();
+        kuryr_ports.retain(|kuryr_port| kuryr_port.choices().class.subnets && !kuryr_port.status.vifs.is_empty());
+        let subnets = if kuryr_ports.is_empty() { Vec::new() } else { self.subnets_on_the_router().await? };
+        for kuryr_port in kuryr_ports {
+            let routed = is_routed(&kuryr_port.choices().subnets, &subnets);
+            if routed != kuryr_port.choices().class.routed {
                 self.catalog.invalidate();
                 let changes = json!({"status": {"choices": {"class": {"routed": routed}}}});
-                let shard = Shard::of_node(&record.spec.pod_node_name);
-                let write = self.clients.kubernetes.update(&*record, changes);
+                let shard = Shard::of_node(&kuryr_port.spec.pod_node_name);
+                let write = self.clients.kubernetes.update(&*kuryr_port, changes);
                 if let Some(written) = self.shards.within(shard, write).await {
                     self.caches.kuryr_ports.catch_up_with(&written?).await;
                 }

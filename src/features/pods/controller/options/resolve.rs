@@ -1,4 +1,4 @@
-//! From a pod's annotations to all that it is to have. A refusal of any part leaves it with nothing.
+//! Resolves a pod's annotations into `ResolvedOptions`. If any option is refused, the pod gets no port at all.
 
 use std::sync::Arc;
 
@@ -32,31 +32,32 @@ use crate::shared::plan::grants::{Granted, has_any};
 use crate::shared::topology::plan::projects::Asset;
 
 impl PodOptions<'_> {
-    /// With `None` the pod waits for its namespace, its network or a group, and is woken.
+    /// Returns `None` if the pod has to wait for its namespace, its network or a security group. It is requeued when
+    /// that is ready.
     pub async fn order_of(
         &self,
         pod: &Pod,
-        record: Option<&KuryrPort>,
-        arrivals: &Arrivals,
+        kuryr_port: Option<&KuryrPort>,
+        pending_pods: &Arrivals,
     ) -> Result<Option<Order>, PodError> {
         let Some(namespace) = self.namespace_of(pod).await? else { return Ok(None) };
         let Some(project) = self.topology.project_of(self.caches, Asset::Port, pod.namespace())? else {
             return Ok(None);
         };
         let request = request(pod, &namespace)?;
-        let asker = Asker { namespace: pod.namespace(), project: project.as_ref() };
-        let waits_for = |awaited| arrivals.waits_for(&pod.key(), awaited);
+        let requester = Asker { namespace: pod.namespace(), project: project.as_ref() };
+        let waits_for = |awaited| pending_pods.waits_for(&pod.key(), awaited);
         waits_for(Awaited::Choices);
-        let placement = self.placement(asker, &request).await?;
-        let source = self.source(pod, asker, &request, record).await?;
-        let floating = self.floating(asker, &request).await?;
-        if let (Source::Borrowed(lent), Some(floating)) = (&source, &floating) {
-            require_room(&lent.1, floating)?;
+        let placement = self.placement(requester, &request).await?;
+        let source = self.source(pod, requester, &request, kuryr_port).await?;
+        let floating = self.floating(requester, &request).await?;
+        if let (Source::Borrowed(borrowed), Some(floating)) = (&source, &floating) {
+            require_room(&borrowed.1, floating)?;
         }
         let network = match &source {
-            Source::Borrowed(lent) => {
-                let mut network = self.network_under(&lent.0).await?;
-                network.chosen.groups = lent.0.has_port_security().then(|| lent.1.security_groups.clone());
+            Source::Borrowed(borrowed) => {
+                let mut network = self.network_under(&borrowed.0).await?;
+                network.chosen.groups = borrowed.0.has_port_security().then(|| borrowed.1.security_groups.clone());
                 Some(network)
             }
             _ => placement.network.or_else(|| self.usual_network(pod)),
@@ -74,14 +75,15 @@ impl PodOptions<'_> {
             return Err(Refusal::invalid(GROUPS, why).into());
         }
         class.chosen.groups = placement.groups.or(class.chosen.groups);
-        let extras = self.extras(pod, asker, &request, &class, &source).await?;
+        let attributes = self.extras(pod, requester, &request, &class, &source).await?;
         waits_for(Awaited::SecurityGroups);
         let groups = self.policies.groups_for(pod, &class.chosen, None).await;
         let class = groups.map(|security_groups| PodNetwork { project, security_groups, ..class });
-        Ok(class.map(|class| Order { class, extras, source, floating }))
+        Ok(class.map(|class| Order { class, extras: attributes, source, floating }))
     }
 
-    /// The watches of pods and of namespaces are not ordered, and a default that was set just now must not be missed.
+    /// If the namespace has any grant, it is read from the API server and not from the cache. The watches of Pods and
+    /// Namespaces are not ordered, and a default that was set just before the pod must not be missed.
     async fn namespace_of(&self, pod: &Pod) -> Result<Option<Arc<Namespace>>, PodError> {
         let key = ObjectKey::cluster_wide(pod.namespace());
         match has_any(&self.settings.grants, pod.namespace()) {
@@ -93,36 +95,43 @@ impl PodOptions<'_> {
     async fn source(
         &self,
         pod: &Pod,
-        asker: Asker<'_>,
+        requester: Asker<'_>,
         request: &Request,
-        record: Option<&KuryrPort>,
+        kuryr_port: Option<&KuryrPort>,
     ) -> Result<Source, PodError> {
         let neutron = &self.clients.neutron;
         let grants = &self.settings.grants;
         if request.lasting {
-            Granted { list: &grants.lasting_addresses, namespace: asker.namespace }.require_any("lasting addresses")?;
+            Granted { list: &grants.lasting_addresses, namespace: requester.namespace }
+                .require_any("lasting addresses")?;
             return Ok(Source::Lasting);
         }
         let Some(reference) = &request.port else { return Ok(Source::Own) };
-        let id = self.named_in::<NamedPort>(PORT, &grants.ports, asker, reference).await?.identity.id;
+        let id = self.named_in::<NamedPort>(PORT, &grants.ports, requester, reference).await?.identity.id;
         if self.binder.driver_of(&pod.spec.node_name)?.is_nested() {
             return Err(
                 Refusal::invalid(PORT, format!("the pod's node is nested. Use {ADDRESS}, or another node")).into()
             );
         }
         let deleted = || Refusal::invalid(PORT, format!("port {id} has been deleted. Choose another"));
-        self.borrow(pod, record, neutron.port(&id).await?.ok_or_else(deleted)?).await
+        self.borrow(pod, kuryr_port, neutron.port(&id).await?.ok_or_else(deleted)?).await
     }
 
-    pub(super) async fn borrow(&self, pod: &Pod, record: Option<&KuryrPort>, port: Port) -> Result<Source, PodError> {
+    pub(super) async fn borrow(
+        &self,
+        pod: &Pod,
+        kuryr_port: Option<&KuryrPort>,
+        port: Port,
+    ) -> Result<Source, PodError> {
         let neutron = &self.clients.neutron;
         let floating: Vec<FloatingIp> = neutron.list_if_known(&[("port_id", port.id.as_str())]).await?;
         let mark = self.clients.mark(Owner::Pod(pod.uid().into()));
-        let recorded = record.and_then(|it| it.choices().borrowed_port.as_ref());
+        let recorded = kuryr_port.and_then(|it| it.choices().borrowed_port.as_ref());
         let floating = floating.into_iter().filter(|ip| ip.mark().is_none());
         let mut borrowed_port = borrowed_port(&port, floating.map(|ip| ip.id).collect(), &mark, recorded)?;
         if port.borrower().is_some() && recorded != Some(&borrowed_port) {
-            // The record that said how it was found has been removed by force.
+            // The KuryrPort that held the port's original state has been removed by force. The best guess is the
+            // current state without what Kuryr added.
             (borrowed_port.security_groups, borrowed_port.qos_policy) =
                 less_ours(neutron, &borrowed_port.security_groups, borrowed_port.qos_policy.as_ref()).await?;
         }
@@ -139,16 +148,16 @@ impl PodOptions<'_> {
         Ok(network)
     }
 
-    async fn floating(&self, asker: Asker<'_>, request: &Request) -> Result<Option<Floating>, PodError> {
+    async fn floating(&self, requester: Asker<'_>, request: &Request) -> Result<Option<Floating>, PodError> {
         let grants = &self.settings.grants;
         if let Some(address) = request.floating_ip {
             let text = address.to_string();
-            Granted { list: &grants.floating_ips, namespace: asker.namespace }.require("floating IP", &text)?;
+            Granted { list: &grants.floating_ips, namespace: requester.namespace }.require("floating IP", &text)?;
             let found = self.clients.neutron.list_if_known(&[("floating_ip_address", &text)]).await?;
             return Ok(Some(Floating::Own(entry(users_own(&found, address.into())?))));
         }
         let Some(reference) = &request.floating_network else { return Ok(None) };
-        let network: Network = self.named_in(FLOATING_NETWORK, &grants.external_networks, asker, reference).await?;
+        let network: Network = self.named_in(FLOATING_NETWORK, &grants.external_networks, requester, reference).await?;
         if !network.external {
             let why = format!("{reference:?} is not external. Take one from `openstack network list --external`");
             return Err(Refusal::invalid(FLOATING_NETWORK, why).into());
@@ -159,44 +168,45 @@ impl PodOptions<'_> {
     async fn extras(
         &self,
         pod: &Pod,
-        asker: Asker<'_>,
+        requester: Asker<'_>,
         request: &Request,
         class: &PodNetwork,
         source: &Source,
     ) -> Result<Extras, PodError> {
         let grants = &self.settings.grants;
-        let mut extras = Extras { addresses: request.addresses.clone(), ..Extras::default() };
-        if let Source::Borrowed(lent) = source {
-            (extras.qos_policy, extras.dns_name) = (lent.1.qos_policy.clone(), lent.1.dns_name.clone());
+        let mut attributes = Extras { addresses: request.addresses.clone(), ..Extras::default() };
+        if let Source::Borrowed(borrowed) = source {
+            attributes.qos_policy = borrowed.1.qos_policy.clone();
+            attributes.dns_name = borrowed.1.dns_name.clone();
         }
         for address in &request.addresses {
             let subnet = subnet_holding(class, *address)?.id.as_str();
-            let found = self.named_in::<Subnet>(ADDRESS, &grants.subnets, asker, subnet).await;
+            let found = self.named_in::<Subnet>(ADDRESS, &grants.subnets, requester, subnet).await;
             found.map_err(|error| error.needed_for(format!("the address {address}")))?;
         }
         if let Some(name) = &request.dns_name {
-            Granted { list: &grants.dns_names, namespace: asker.namespace }.require("DNS name", name)?;
+            Granted { list: &grants.dns_names, namespace: requester.namespace }.require("DNS name", name)?;
             self.require_extension(DNS_NAME, "dns-integration").await?;
-            extras.dns_name.clone_from(name);
+            attributes.dns_name.clone_from(name);
         }
         if let Some(reference) = &request.qos_policy {
-            if !(Granted { list: &grants.qos_policies, namespace: asker.namespace }).is_empty() {
+            if !(Granted { list: &grants.qos_policies, namespace: requester.namespace }).is_empty() {
                 self.require_extension(QOS_POLICY, "qos").await?;
             }
-            let policy: QosPolicy = self.named_in(QOS_POLICY, &grants.qos_policies, asker, reference).await?;
-            extras.qos_policy = Some(policy.identity.id);
+            let policy: QosPolicy = self.named_in(QOS_POLICY, &grants.qos_policies, requester, reference).await?;
+            attributes.qos_policy = Some(policy.identity.id);
         }
         self.require_bound_port(pod, request)?;
         if request.bandwidth != Bandwidth::default() {
-            match self.limit(pod, request.bandwidth, class, extras.qos_policy.is_some()).await? {
-                Ok(policy) => extras.qos_policy = Some(policy),
+            match self.limit(pod, request.bandwidth, class, attributes.qos_policy.is_some()).await? {
+                Ok(policy) => attributes.qos_policy = Some(policy),
                 Err(why) => {
                     let message = format!("The pod's bandwidth annotations have no effect: {why}.");
                     self.clients.events.warn(pod.object_ref(&()), BANDWIDTH_NOT_LIMITED, message, None);
                 }
             }
         }
-        Ok(extras)
+        Ok(attributes)
     }
 
     async fn has_extension(&self, alias: &str) -> Result<bool, PodError> {
@@ -208,15 +218,16 @@ impl PodOptions<'_> {
         if self.has_extension(alias).await? { Ok(()) } else { Err(Refusal::invalid(key, why).into()) }
     }
 
-    /// A macvlan's traffic passes the VM's port, and never its own.
+    /// Refuses the options that cannot work with nested-macvlan, where the pod's traffic passes through the VM's port
+    /// and never through its own.
     fn require_bound_port(&self, pod: &Pod, request: &Request) -> Result<(), PodError> {
-        let asked = [
+        let options = [
             (GROUPS, !request.groups.is_empty()),
             (FLOATING_IP, request.floating_ip.is_some()),
             (FLOATING_NETWORK, request.floating_network.is_some()),
             (QOS_POLICY, request.qos_policy.is_some()),
         ];
-        match asked.into_iter().find(|(_, is_asked)| *is_asked) {
+        match options.into_iter().find(|(_, is_set)| *is_set) {
             Some((key, _)) if self.binder.driver_of(&pod.spec.node_name)? == Driver::NestedMacvlan => {
                 Err(Refusal::invalid(key, "it can have no effect with nested-macvlan. Choose another node").into())
             }
@@ -224,8 +235,11 @@ impl PodOptions<'_> {
         }
     }
 
-    /// Kubernetes starts a pod whose plugin cannot limit it, and so do we. A port's policy overrides its network's, so
-    /// where an operator has set one, this would let any pod lift it.
+    /// Returns the QoS policy that enforces the pod's bandwidth annotations, or `Ok(Err(..))` with the reason why there
+    /// is none. The pod then starts without a limit, as it does with any CNI plugin that cannot limit it.
+    ///
+    /// No policy is used if the port or its network already has one. A port's policy overrides its network's, so any
+    /// pod could otherwise lift a limit that an operator has set.
     async fn limit(
         &self,
         pod: &Pod,
@@ -246,7 +260,7 @@ impl PodOptions<'_> {
         }
         let tags = &self.settings.pods.resource_tags;
         match self.clients.neutron.policy_for(limits, &self.clients.cluster_id, site.project.as_ref(), tags).await {
-            // Neutron fails its own check for a manager who also has the role `service`.
+            // Neutron answers with PolicyCheckError instead of a 403 for a manager who also has the role `service`.
             Err(error) if error.has_status(StatusCode::FORBIDDEN) || error.is_kind("PolicyCheckError") => {
                 Ok(Err("the user in [neutron] may not make QoS policies. Give it the admin role"))
             }
@@ -254,7 +268,8 @@ impl PodOptions<'_> {
         }
     }
 
-    /// With `None` the pod waits for its namespace's network, and is woken.
+    /// Returns the network of a pod that asks for none. With `None` the pod has to wait for its namespace's network,
+    /// and is requeued when that exists.
     pub(super) fn usual_network(&self, pod: &Pod) -> Option<PodNetwork> {
         self.topology.site().default_class().cloned().or_else(|| self.networks.network_for(pod))
     }

@@ -1,7 +1,8 @@
-//! Ports that pass from one pod to the next: those of a StatefulSet's ordinals, and those that are borrowed.
+//! Handles the ports that pass from one pod to the next: borrowed ports, and the lasting ports of a StatefulSet's
+//! ordinals.
 //!
-//! A pod's record stays until its node has let the port go. That keeps a namesake from getting a record, and a
-//! borrowed port from being free.
+//! A pod's KuryrPort stays until its node has unplugged the port. Until then, a new pod with the same name gets no
+//! KuryrPort, and a borrowed port is not free for other pods.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -28,21 +29,22 @@ use crate::shared::ports::plan::pod_network::{Anchor, device_id};
 const IDLE_ORDINALS_EVERY: Duration = Duration::from_secs(5);
 
 impl PodOptions<'_> {
-    /// Makes the port this pod's. `None` if it is yet to be made.
+    /// Updates the borrowed or lasting port for this pod. Returns `None` if there is no such port, so that one must be
+    /// created.
     pub async fn take_over(
         &self,
-        record: &KuryrPort,
+        kuryr_port: &KuryrPort,
         source: &Source,
         spec: &PortSpec,
     ) -> Result<Option<Port>, PodError> {
-        let mark = self.clients.mark(record.first_owner());
+        let mark = self.clients.mark(kuryr_port.first_owner());
         let (port, identity) = match source {
             Source::Own => return Ok(None),
-            Source::Borrowed(lent) => {
-                (lent.0.clone(), json!({"device_owner": BORROWED_DEVICE_OWNER, "device_id": mark.to_string()}))
+            Source::Borrowed(borrowed) => {
+                (borrowed.0.clone(), json!({"device_owner": BORROWED_DEVICE_OWNER, "device_id": mark.to_string()}))
             }
             Source::Lasting => {
-                let Some(port) = self.lasting_port(record, spec).await? else { return Ok(None) };
+                let Some(port) = self.lasting_port(kuryr_port, spec).await? else { return Ok(None) };
                 (
                     port,
                     json!({"description": spec.anchor.description(&mark), "device_id": spec.anchor.device_id(&mark)}),
@@ -54,22 +56,25 @@ impl PodOptions<'_> {
         if port.has_port_security() {
             changes["security_groups"] = json!(spec.network.security_groups);
         }
-        // By the revision, only one of two pods that found it free gets it.
-        Ok(Some(self.ports.amend(record, &port.id, &port.security_groups, port.revision_number, changes).await?))
+        // The update is conditional on the revision number, so if two pods found the port free, only one of them gets
+        // it.
+        Ok(Some(self.ports.amend(kuryr_port, &port.id, &port.security_groups, port.revision_number, changes).await?))
     }
 
-    /// Deletes those of the ordinal's that are not where the pod is to be.
-    async fn lasting_port(&self, record: &KuryrPort, spec: &PortSpec) -> Result<Option<Port>, PodError> {
-        let mut ports = self.passing_ports(record).await?;
+    /// Returns the ordinal's port if it has the subnets and addresses that the spec asks for, and deletes the ordinal's
+    /// other ports.
+    async fn lasting_port(&self, kuryr_port: &KuryrPort, spec: &PortSpec) -> Result<Option<Port>, PodError> {
+        let mut ports = self.passing_ports(kuryr_port).await?;
         for port in &ports {
             self.require_unplugged_elsewhere(port, &spec.anchor).await?;
         }
         let kept = ports.iter().position(|port| spec.has_place_of(port)).map(|at| ports.remove(at));
-        self.ports.discard(record, ports).await?;
+        self.ports.discard(kuryr_port, ports).await?;
         Ok(kept)
     }
 
-    /// It can only be plugged if somebody has removed the last pod's record by force.
+    /// Fails if another live node still has the port plugged. That can happen only if somebody has removed the previous
+    /// pod's KuryrPort by force.
     async fn require_unplugged_elsewhere(&self, port: &Port, anchor: &Anchor) -> Result<(), PodError> {
         if !port.is_active() || !matches!(anchor, Anchor::Host(host) if *host != port.host) {
             return Ok(());
@@ -83,20 +88,22 @@ impl PodOptions<'_> {
         Ok(())
     }
 
-    async fn passing_ports(&self, record: &KuryrPort) -> Result<Vec<Port>, PodError> {
-        let mut ports = match &record.choices().borrowed_port {
+    async fn passing_ports(&self, kuryr_port: &KuryrPort) -> Result<Vec<Port>, PodError> {
+        let mut ports = match &kuryr_port.choices().borrowed_port {
             Some(borrowed_port) => Vec::from_iter(self.clients.neutron.port(&borrowed_port.port).await?),
-            None if record.choices().lasting => self.ports.ports_marked(record, record.first_owner()).await?,
+            None if kuryr_port.choices().lasting => {
+                self.ports.ports_marked(kuryr_port, kuryr_port.first_owner()).await?
+            }
             None => Vec::new(),
         };
-        ports.retain(|port| outlasts(port, record, &self.clients.cluster_id));
+        ports.retain(|port| outlasts(port, kuryr_port, &self.clients.cluster_id));
         Ok(ports)
     }
 
-    /// Whether another pod is to have the port after this one.
-    pub async fn is_port_awaited(&self, record: &KuryrPort) -> Result<bool, PodError> {
-        let choices = record.choices();
-        Ok(choices.borrowed_port.is_some() || (choices.lasting && self.is_ordinal_wanted(&record.key()).await?))
+    /// Returns whether another pod may use the port after this one.
+    pub async fn is_port_awaited(&self, kuryr_port: &KuryrPort) -> Result<bool, PodError> {
+        let choices = kuryr_port.choices();
+        Ok(choices.borrowed_port.is_some() || (choices.lasting && self.is_ordinal_wanted(&kuryr_port.key()).await?))
     }
 
     async fn is_ordinal_wanted(&self, pod: &ObjectKey) -> Result<bool, PodError> {
@@ -106,25 +113,26 @@ impl PodOptions<'_> {
         Ok(self.clients.kubernetes.get::<StatefulSet>(&set).await?.is_some_and(|set| set.wants(pod)))
     }
 
-    /// Gives back what the record's choices have taken. `own` are the ports that go with the pod.
-    pub async fn give_back(&self, record: &KuryrPort, own: &[Port], is_awaited: bool) -> Result<(), PodError> {
-        let object = record.key();
-        let choices = record.choices();
-        let ports = self.passing_ports(record).await?;
+    /// Releases what the pod's options have acquired: its floating IP, and a borrowed or lasting port. `own` holds the
+    /// pod's ordinary ports, which the caller deals with.
+    pub async fn give_back(&self, kuryr_port: &KuryrPort, own: &[Port], will_be_reused: bool) -> Result<(), PodError> {
+        let object = kuryr_port.key();
+        let choices = kuryr_port.choices();
+        let ports = self.passing_ports(kuryr_port).await?;
         let ids = Vec::from_iter(own.iter().chain(&ports).map(|port| &port.id));
-        self.unfloat(record, &ids, choices.lasting && is_awaited).await?;
+        self.unfloat(kuryr_port, &ids, choices.lasting && will_be_reused).await?;
         for port in &ports {
             let id = &port.id;
-            if let Some(found) = &choices.borrowed_port {
+            if let Some(original) = &choices.borrowed_port {
                 let _departure = self.policies.departures.begin(&port.security_groups);
-                hand_back(&self.clients.neutron, port, Some(found)).await?;
+                hand_back(&self.clients.neutron, port, Some(original)).await?;
                 info!(%object, port = %id, "Pod {object} has handed port {id} back");
                 self.pools.room_was_made();
-            } else if is_awaited {
-                self.set_aside(record, port).await?;
+            } else if will_be_reused {
+                self.set_aside(kuryr_port, port).await?;
                 info!(%object, port = %id, "Port {id} is kept for the next pod {object}");
             } else if self.held_addresses.has_member_address(port) {
-                self.set_aside(record, port).await?;
+                self.set_aside(kuryr_port, port).await?;
                 info!(%object, port = %id, "Port {id} of pod {object} stays while a load balancer sends to it");
             } else {
                 delete_ports(&self.clients.neutron, &[port]).await?;
@@ -135,34 +143,39 @@ impl PodOptions<'_> {
         Ok(())
     }
 
-    /// It keeps its addresses and our floating IP, and nothing that would keep a group or a QoS policy from going.
-    async fn set_aside(&self, record: &KuryrPort, port: &Port) -> Result<(), PodError> {
-        let mark = self.clients.mark(record.first_owner());
+    /// Unbinds a lasting port while it has no pod. It keeps its addresses and the floating IP that Kuryr allocated. It
+    /// loses its security groups and QoS policy, so that it does not prevent their deletion.
+    async fn set_aside(&self, kuryr_port: &KuryrPort, port: &Port) -> Result<(), PodError> {
+        let mark = self.clients.mark(kuryr_port.first_owner());
         detach_from_parents(&self.clients.neutron, &[port]).await?;
         let mut changes = json!(extras_changed(port, &Extras::default()));
-        (changes["description"], changes["device_id"]) = (json!(mark.to_string()), json!(device_id(&mark.owner)));
-        (changes["device_owner"], changes["security_groups"]) = (json!(POD_DEVICE_OWNER), json!([]));
+        changes["description"] = json!(mark.to_string());
+        changes["device_id"] = json!(device_id(&mark.owner));
+        changes["device_owner"] = json!(POD_DEVICE_OWNER);
+        changes["security_groups"] = json!([]);
         if port.parent().is_none() && !port.host.is_empty() {
             changes["binding:host_id"] = json!("");
         }
-        self.ports.amend(record, &port.id, &port.security_groups, None, changes).await?;
-        lock(&self.idle_ordinals).insert(record.key());
+        self.ports.amend(kuryr_port, &port.id, &port.security_groups, None, changes).await?;
+        lock(&self.idle_ordinals).insert(kuryr_port.key());
         Ok(())
     }
 
-    /// No pod ends when an ordinal without one is scaled away, so the collector is told.
+    /// Wakes the collector when an idle ordinal's port is no longer needed. This has to poll, because scaling away an
+    /// ordinal that has no pod causes no pod event.
     pub async fn run_idle_ordinal_checks(&self) -> Infallible {
         loop {
             sleep(IDLE_ORDINALS_EVERY).await;
             let idle = lock(&self.idle_ordinals).clone();
             for key in idle {
                 let is_abandoned = match self.caches.kuryr_ports.get(&key) {
-                    Some(record)
-                        if record.is_recalled() || (record.choices().lasting && record.status.vifs.is_empty()) =>
+                    Some(kuryr_port)
+                        if kuryr_port.is_recalled()
+                            || (kuryr_port.choices().lasting && kuryr_port.status.vifs.is_empty()) =>
                     {
                         continue;
                     }
-                    Some(record) => !record.choices().lasting,
+                    Some(kuryr_port) => !kuryr_port.choices().lasting,
                     None if self.is_ordinal_wanted(&key).await.unwrap_or(true) => continue,
                     None => true,
                 };
@@ -174,15 +187,17 @@ impl PodOptions<'_> {
         }
     }
 
-    pub async fn drop_unused_limit(&self, record: &KuryrPort) -> Result<(), PodError> {
-        let Some(policy) = &record.choices().qos_policy else { return Ok(()) };
-        let shares_it =
-            |other: &KuryrPort| other.choices().qos_policy.as_ref() == Some(policy) && other.key() != record.key();
-        // Of pods that end together, each would otherwise leave it to the others.
-        let goes_on = |other: &KuryrPort| {
+    /// Deletes the pod's QoS policy if Kuryr created it and no other pod uses it.
+    pub async fn drop_unused_limit(&self, kuryr_port: &KuryrPort) -> Result<(), PodError> {
+        let Some(policy) = &kuryr_port.choices().qos_policy else { return Ok(()) };
+        let has_same_policy =
+            |other: &KuryrPort| other.choices().qos_policy.as_ref() == Some(policy) && other.key() != kuryr_port.key();
+        // Pods that are ending do not count. Otherwise pods that end together would each leave the deletion to the
+        // others.
+        let keeps_its_port = |other: &KuryrPort| {
             next_step(self.caches.pods.get(&other.key()).as_deref(), Some(other)).holder().is_some()
         };
-        if self.caches.kuryr_ports.all().iter().any(|other| shares_it(other) && goes_on(other)) {
+        if self.caches.kuryr_ports.all().iter().any(|other| has_same_policy(other) && keeps_its_port(other)) {
             return Ok(());
         }
         Ok(self.clients.neutron.drop_policy(policy, &self.clients.cluster_id).await?)

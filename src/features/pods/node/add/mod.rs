@@ -1,4 +1,5 @@
-//! CNI ADD: wait for the pod's ports, plug all of them or none, and answer once traffic can flow.
+//! Handles a CNI ADD. It waits for the pod's ports, plugs either all of them or none, and answers once traffic can
+//! flow.
 
 mod traffic;
 
@@ -29,9 +30,9 @@ use crate::shared::node::NodeContext;
 /// The ports that a pod's KuryrPort names.
 struct Offer {
     record: Arc<KuryrPort>,
-    /// The first interface's.
+    /// The VIF of the first interface.
     vif: Vif,
-    /// If that is from a pool.
+    /// The claim on the first interface's port, if that is from a pool.
     claim: Option<Claim>,
 }
 
@@ -45,18 +46,19 @@ impl Offer {
         self.claim.as_ref().filter(|claim| claim.port == *port)
     }
 
+    /// Stores the state of a pooled port. It does nothing for any other port.
     fn note(&self, context: &NodeContext, port: &Id, state: SlotState) -> Result<(), Error> {
         let Some(Claim { port, generation }) = self.claim_on(port).cloned() else { return Ok(()) };
         context.slots.write(&Slot { port, generation, state })
     }
 }
 
-/// One ADD under way.
+/// The state of one CNI ADD that is in progress.
 struct Adding<'a> {
     context: &'a NodeContext,
     port: PodPort<'a>,
     netns: Netns,
-    /// Only waits are cut short by these. A change to the node is always finished, and then undone.
+    /// These tokens interrupt only waits. A change to the node always runs to its end, and is then undone.
     give_up: [&'a CancellationToken; 2],
     phase_began: Instant,
 }
@@ -72,20 +74,21 @@ impl PodAgent<'_> {
         call: &Call,
         sandbox: &Sandbox,
         pod: &PodIdentity,
-        give_up: &CancellationToken,
+        cancel: &CancellationToken,
     ) -> Result<(Vec<Attachment>, Vif), Error> {
         let began = Instant::now();
         let netns = self.context.open_netns(&sandbox.netns)?;
-        let turn = self.context.sandbox_locks.take(&sandbox.key).await;
-        let port = PodPort::follow(self.context, pod);
-        let give_up = [give_up, &turn.overtaken];
-        let mut adding = Adding { context: self.context, port, netns, give_up, phase_began: began };
+        let sandbox_lock = self.context.sandbox_locks.take(&sandbox.key).await;
+        let watch = PodPort::follow(self.context, pod);
+        let cancellations = [cancel, &sandbox_lock.overtaken];
+        let mut add_call =
+            Adding { context: self.context, port: watch, netns, give_up: cancellations, phase_began: began };
         let (attached, vif) = loop {
-            let offer = adding.await_offer().await?;
-            adding.end_phase("port");
-            let wanted = attachments(&offer.record, sandbox, &call.network, self.context.settings.mtu_limit);
-            if let Some(attached) = adding.attach_all(wanted, &offer).await? {
-                break (attached, offer.vif);
+            let assigned = add_call.await_offer().await?;
+            add_call.end_phase("port");
+            let wanted = attachments(&assigned.record, sandbox, &call.network, self.context.settings.mtu_limit);
+            if let Some(attached) = add_call.attach_all(wanted, &assigned).await? {
+                break (attached, assigned.vif);
             }
         };
         for attachment @ Attachment { wiring: Wiring { port, plug, .. }, pod: object, .. } in &attached {
@@ -101,16 +104,17 @@ impl Adding<'_> {
         metrics::POD_START_SECONDS.of([phase]).observe(began.elapsed().as_secs_f64());
     }
 
-    /// A claim that we refuse is reported to the controller, which then offers another port.
+    /// Waits until the KuryrPort names ports that this node accepts. A refused claim is reported in the pool's status,
+    /// and the controller then assigns another port.
     async fn await_offer(&mut self) -> Result<Offer, Error> {
         let context = self.context;
-        let patience = self.context.settings.port_timeout;
-        let offered = self.port.until(|record| {
-            let vif = record.primary_vif().ok()??.clone();
-            let claim = record.claim().map(|(_, claim)| claim);
-            Some(Offer { record: record.clone(), vif, claim }).filter(|it| it.stands(context))
+        let port_timeout = self.context.settings.port_timeout;
+        let assignment = self.port.until(|kuryr_port| {
+            let vif = kuryr_port.primary_vif().ok()??.clone();
+            let claim = kuryr_port.claim().map(|(_, claim)| claim);
+            Some(Offer { record: kuryr_port.clone(), vif, claim }).filter(|it| it.stands(context))
         });
-        let found = unless_cancelled(self.give_up, timeout(patience, offered)).await?;
+        let found = unless_cancelled(self.give_up, timeout(port_timeout, assignment)).await?;
         found.unwrap_or_else(|_| {
             let advice = match &self.port.api_error {
                 Some(error) => error.to_string(),
@@ -125,16 +129,22 @@ impl Adding<'_> {
                     self.context.settings.node_name.value
                 ),
             };
-            let cause = format!("The pod has no Neutron port after {} s. {advice}", patience.as_secs());
+            let cause = format!("The pod has no Neutron port after {} s. {advice}", port_timeout.as_secs());
             Err(self.timed_out("CNITimeoutKuryrPortRegistry", cause))
         })
     }
 
-    /// `None` if another pod has got the port first.
-    async fn attach_all(&mut self, wanted: Vec<Attachment>, offer: &Offer) -> Result<Option<Vec<Attachment>>, Error> {
+    /// Attaches all interfaces or none. Returns `None` if the ports are no longer valid for this pod, for example
+    /// because another pod got one first.
+    async fn attach_all(
+        &mut self,
+        wanted: Vec<Attachment>,
+        assigned: &Offer,
+    ) -> Result<Option<Vec<Attachment>>, Error> {
         let context = self.context;
         let mut attached = Vec::new();
-        // An attempt that a crash cut short may have left this sandbox on a port that has been replaced since.
+        // An earlier attempt that was interrupted by a crash may have left this sandbox on a port that has been
+        // replaced since.
         for earlier in wanted.iter().take(1).flat_map(|first| context.attachments.of_sandbox(&first.key)) {
             if wanted.iter().all(|it| it.wiring.port != earlier.wiring.port) {
                 context.detach_one(&earlier).await?;
@@ -142,7 +152,7 @@ impl Adding<'_> {
         }
         for next in wanted {
             let key = next.key.clone();
-            match self.attach(next, offer).await {
+            match self.attach(next, assigned).await {
                 Ok(Some(attachment)) => attached.push(attachment),
                 failed => {
                     if !attached.is_empty()
@@ -157,40 +167,40 @@ impl Adding<'_> {
         Ok(Some(attached))
     }
 
-    async fn attach(&mut self, wanted: Attachment, offer: &Offer) -> Result<Option<Attachment>, Error> {
+    async fn attach(&mut self, wanted: Attachment, assigned: &Offer) -> Result<Option<Attachment>, Error> {
         let context = self.context;
         let port = &wanted.wiring.port.clone();
         let tap = port.tap_name();
         context.free_vlan(&wanted.wiring).await?;
         let _guard = unless_cancelled(self.give_up, context.link_locks.take(&tap)).await?;
-        if !offer.stands(context) {
+        if !assigned.stands(context) {
             return Ok(None);
         }
         if let Some(holder) = context.attachments.of_link(&tap).filter(|holder| holder.complete) {
             if holder.key == wanted.key {
-                // The runtime, or the shim, never got our answer.
+                // This is a repeated call, because the runtime or the CNI plugin never got the first answer.
                 if context.verify(self.netns.clone(), &holder).await.is_ok() {
                     return Ok(Some(holder));
                 }
             } else if context.is_alive(&holder) && context.open_netns(&holder.netns).is_ok() {
-                // A runtime ends one sandbox before it starts the next, so this call is the latecomer.
+                // A runtime ends one sandbox before it starts the next, so this call is the stale one.
                 let cause = format!("Port {port} is in use as {}. If that sandbox is dead, delete the pod", holder.key);
                 return Err(Code::TryAgain.because(cause));
             }
         }
         let parked_row = |switch: &Switch| {
-            let end = offer.claim_on(port).map(|_| context.pod_end(port, Some(&wanted.wiring.plug), Some(switch)));
+            let end = assigned.claim_on(port).map(|_| context.pod_end(port, Some(&wanted.wiring.plug), Some(switch)));
             switch
                 .interface_of(&Devices::of(port))
                 .filter(|_| end == Some(PodEnd::Parked))
                 .map(|(row, _)| row.to_owned())
         };
         let parked_row = context.ovsdb.read(parked_row).flatten();
-        offer.note(context, port, SlotState::Held(offer.record.spec.pod_uid.clone()))?;
+        assigned.note(context, port, SlotState::Held(assigned.record.spec.pod_uid.clone()))?;
         if parked_row.is_none() {
             context.unplug(&tap).await?;
         }
-        let plugged = self.plug(wanted, offer, parked_row).await;
+        let plugged = self.plug(wanted, assigned, parked_row).await;
         if plugged.is_err()
             && let Err(error) = context.unplug(&tap).await
         {
@@ -202,7 +212,7 @@ impl Adding<'_> {
     async fn plug(
         &mut self,
         mut attachment: Attachment,
-        offer: &Offer,
+        assigned: &Offer,
         parked_row: Option<String>,
     ) -> Result<Attachment, Error> {
         let context = self.context;
@@ -220,11 +230,11 @@ impl Adding<'_> {
         };
         self.end_phase("plug");
         match row {
-            Some(row) => self.await_switch(&row, port, offer).await?,
+            Some(row) => self.await_switch(&row, port, assigned).await?,
             None => self.await_hypervisor(&attachment).await?,
         }
         self.end_phase("traffic");
-        if offer.claim_on(port).is_none() {
+        if assigned.claim_on(port).is_none() {
             context.announce_addresses(&self.netns, &attachment).await;
         }
         context.hand_over(&attachment)?;

@@ -1,4 +1,4 @@
-//! The last wait of an ADD: until a port that is plugged carries traffic.
+//! The last stage of a CNI ADD, which waits until a plugged port carries traffic.
 
 use std::time::Duration;
 
@@ -11,36 +11,40 @@ use crate::cni::{Code, Error};
 use crate::datapath::ovsdb::Switch;
 use crate::datapath::sandbox;
 
-/// A subnet may have a gateway's address and no router, so a pod starts after this even with no answer.
+/// A subnet can have a gateway address without a router, so the pod starts after this time even if the gateway has not
+/// answered.
 const GATEWAY_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Adding<'_> {
-    /// Until the controller has seen the port ACTIVE, if that `counts`, or has withdrawn it.
-    async fn await_neutron(&mut self, port: &Id, counts: bool) -> Result<(), Error> {
-        let settled = self.port.until(|record| match record.readable_vifs().find(|(_, vif)| vif.port == *port) {
-            Some((_, vif)) => (counts && vif.active).then_some(Ok(())),
-            None => Some(Err(Code::TryAgain.because(format!("kuryr-controller has withdrawn port {port}")))),
-        });
+    /// Waits until the KuryrPort shows the port as ACTIVE, and fails if the controller withdraws the port. Without
+    /// `accept_active`, it waits only for that failure.
+    async fn await_neutron(&mut self, port: &Id, accept_active: bool) -> Result<(), Error> {
+        let settled =
+            self.port.until(|kuryr_port| match kuryr_port.readable_vifs().find(|(_, vif)| vif.port == *port) {
+                Some((_, vif)) => (accept_active && vif.active).then_some(Ok(())),
+                None => Some(Err(Code::TryAgain.because(format!("kuryr-controller has withdrawn port {port}")))),
+            });
         settled.await?
     }
 
-    /// OVN calls a subport ACTIVE before the hypervisor has its flows. Only an answer from outside shows that it has.
+    /// Waits until a nested port works. OVN reports a subport ACTIVE before the hypervisor has its flows, so this also
+    /// waits for an answer from the gateway.
     pub(super) async fn await_hypervisor(&mut self, attachment: &Attachment) -> Result<(), Error> {
-        let patience = self.context.settings.port_timeout;
+        let port_timeout = self.context.settings.port_timeout;
         let Wiring { port, addresses, .. } = &attachment.wiring;
-        unless_cancelled(self.give_up, timeout(patience, self.await_neutron(port, true))).await?.unwrap_or_else(
+        unless_cancelled(self.give_up, timeout(port_timeout, self.await_neutron(port, true))).await?.unwrap_or_else(
             |_| {
                 let advice = "Check kuryr-controller, the node's trunk, and Neutron's agent on its hypervisor";
                 let cause =
-                    format!("Port {port} is not ACTIVE {} s after it was plugged. {advice}.", patience.as_secs());
+                    format!("Port {port} is not ACTIVE {} s after it was plugged. {advice}.", port_timeout.as_secs());
                 Err(self.timed_out("CNITimedOutWaitingForActiveVIFs", cause))
             },
         )?;
         let mut gateways = addresses.iter().filter_map(|it| Some((it.address.addr(), it.gateway?)));
         let Some((own, gateway)) = gateways.next().filter(|_| attachment.further.is_none()) else { return Ok(()) };
         let name = attachment.interface().into();
-        let asked = sandbox::hears_gateway(self.netns.clone(), name, own, gateway, GATEWAY_TIMEOUT);
-        if !unless_cancelled(self.give_up, asked).await?? {
+        let probe = sandbox::hears_gateway(self.netns.clone(), name, own, gateway, GATEWAY_TIMEOUT);
+        if !unless_cancelled(self.give_up, probe).await?? {
             let message = format!(
                 "The gateway {gateway} does not answer on port {port}, so the pod may have no network. Check that its \
                  subnet has a router, and run `kuryrctl explain pod {}`.",
@@ -51,10 +55,11 @@ impl Adding<'_> {
         Ok(())
     }
 
-    pub(super) async fn await_switch(&mut self, row: &str, port: &Id, offer: &Offer) -> Result<(), Error> {
+    /// Waits until Open vSwitch has attached the port, and OVN or Neutron's agent has set it up.
+    pub(super) async fn await_switch(&mut self, row: &str, port: &Id, assigned: &Offer) -> Result<(), Error> {
         let ovsdb = &self.context.ovsdb;
-        let patience = self.context.settings.port_timeout;
-        let give_up = self.give_up;
+        let port_timeout = self.context.settings.port_timeout;
+        let cancellations = self.give_up;
         let attached = ovsdb.until(|switch| {
             let interface = switch.interface_row(row)?;
             match &interface.error {
@@ -64,14 +69,15 @@ impl Adding<'_> {
         });
         let installed = ovsdb.until(|switch| switch.interface_row(row)?.ovn_installed.then_some(()));
         let flowing = async {
-            // On OVN an `active` may date from an earlier sandbox, and the switch itself knows better and sooner.
+            // With OVN, the KuryrPort's `active` may date from an earlier sandbox. The switch's own `ovn-installed` is
+            // more reliable, and comes sooner.
             let trust_neutron = !attached.await?;
             tokio::select! {
                 () = installed => Ok(()),
                 settled = self.await_neutron(port, trust_neutron) => settled,
             }
         };
-        unless_cancelled(give_up, timeout(patience, flowing)).await?.unwrap_or_else(|_| {
+        unless_cancelled(cancellations, timeout(port_timeout, flowing)).await?.unwrap_or_else(|_| {
             let diagnose = |switch: &Switch| match switch.interface_row(row) {
                 Some(interface) if !interface.attached => "Open vSwitch has not attached it. Check ovs-vswitchd",
                 Some(_) if switch.runs_ovn() => {
@@ -83,10 +89,10 @@ impl Adding<'_> {
             let advice = ovsdb.read(diagnose).unwrap_or("ovsdb-server does not answer. Check Open vSwitch");
             let cause = format!(
                 "Port {port} carries no traffic {} s after it was plugged. {advice} on this node.",
-                patience.as_secs()
+                port_timeout.as_secs()
             );
-            // Refusing it from now on gets the pod another.
-            offer.note(self.context, port, SlotState::Spent)?;
+            // Mark a pooled port as spent, so that the node refuses the claim and the pod gets another port.
+            assigned.note(self.context, port, SlotState::Spent)?;
             Err(self.timed_out("CNITimedOutWaitingForActiveVIFs", cause))
         })
     }

@@ -1,4 +1,5 @@
-//! Whether a pod may borrow a port, and how the port was before.
+//! Decides whether a pod may borrow an existing Neutron port, and captures the port's original state so that it can be
+//! restored.
 
 use super::Refusal;
 use super::request::PORT;
@@ -7,7 +8,8 @@ use crate::api::mark::Mark;
 use crate::api::neutron::Port;
 use crate::api::pod_options::BorrowedPort;
 
-/// `mark` is the pod's, and `recorded` what an earlier attempt has found.
+/// Returns the port's original state, or why the pod cannot borrow it. `mark` is the pod's mark, and `recorded` is the
+/// original state that an earlier attempt stored in the KuryrPort.
 pub fn borrowed_port(
     port: &Port,
     floating_ips: Vec<Id>,
@@ -76,18 +78,18 @@ mod tests {
         Port { device_owner: String::new(), security_groups: vec![id("b"), id("a")], ..port("p") }
     }
 
-    fn lent_to(uid: &str) -> Port {
+    fn borrowed_by(uid: &str) -> Port {
         let device_owner = BORROWED_DEVICE_OWNER.into();
         let device_id = mark(uid).to_string();
         Port { device_owner, device_id, host: "node2".into(), ..port("p") }
     }
 
     #[test]
-    fn what_we_changed_is_never_taken_for_what_we_found() {
+    fn kuryrs_own_changes_are_never_stored_as_the_original_state() {
         let found = borrowed_port(&free(), vec![id("ip")], &mark("me"), None).unwrap();
         assert_eq!((&*found.host, &found.security_groups), ("node1", &vec![id("a"), id("b")]));
-        assert_eq!(borrowed_port(&lent_to("me"), Vec::new(), &mark("me"), Some(&found)), Ok(found.clone()));
-        // Until it is ours, its owner may still change it.
+        assert_eq!(borrowed_port(&borrowed_by("me"), Vec::new(), &mark("me"), Some(&found)), Ok(found.clone()));
+        // Until the pod has taken the port, its owner may still change it.
         let changed = Port { dns_name: "db".into(), ..free() };
         assert_eq!(borrowed_port(&changed, Vec::new(), &mark("me"), Some(&found)).unwrap().dns_name, "db");
     }
@@ -96,7 +98,7 @@ mod tests {
     fn only_a_free_port_that_can_work_is_borrowed() {
         let reason = |port: Port| borrowed_port(&port, Vec::new(), &mark("me"), None).unwrap_err().reason();
         let taken = [
-            lent_to("other"),
+            borrowed_by("other"),
             Port { device_owner: "compute:nova".into(), ..free() },
             Port { device_id: "vm".into(), ..free() },
             Port { status: "ACTIVE".into(), ..free() },

@@ -1,4 +1,4 @@
-//! Which floating IP leads to a pod.
+//! Decides which floating IP a pod gets, and which ones are deleted or detached.
 
 use std::net::IpAddr;
 
@@ -10,9 +10,9 @@ use crate::api::pod_options::{BorrowedPort, Choices, FLOATING_IP, PodFloatingIp}
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Floating {
-    /// From this network.
+    /// Kuryr allocates a floating IP from this external network.
     New(Id),
-    /// The user's.
+    /// The pod uses a floating IP that the user has allocated.
     Own(PodFloatingIp),
 }
 
@@ -20,7 +20,7 @@ pub fn entry(ip: &FloatingIp) -> PodFloatingIp {
     PodFloatingIp { id: ip.id.clone(), address: ip.floating_ip_address }
 }
 
-/// `found` are all that have the address.
+/// Picks the user's floating IP from `found`, which holds every floating IP that has this address.
 pub fn users_own(found: &[FloatingIp], address: IpAddr) -> Result<&FloatingIp, Refusal> {
     Err(Refusal::NoFloatingIp(match found {
         [ip] if ip.mark().is_none() => return Ok(ip),
@@ -40,7 +40,8 @@ pub fn require_free(ip: &FloatingIp, port: &Id) -> Result<(), Refusal> {
     }
 }
 
-/// Neutron gives an address one floating IP.
+/// Fails if the borrowed port already has a different floating IP, because Neutron allows only one for each fixed
+/// address.
 pub fn require_room(found: &BorrowedPort, wanted: &Floating) -> Result<(), Refusal> {
     let key = match wanted {
         _ if found.floating_ips.is_empty() => return Ok(()),
@@ -54,8 +55,8 @@ pub fn require_room(found: &BorrowedPort, wanted: &Floating) -> Result<(), Refus
     ))
 }
 
-/// Of those with the pod's mark: the one that it keeps if it wants one from `network`, and those to delete.
-/// Whoever has attached one to anything but `ports` is using it.
+/// Splits the floating IPs that have the pod's mark into the one to keep, if the pod wants one from `network`, and
+/// those to delete. One that is attached to a port outside `ports` is in use by somebody else, and is left alone.
 pub fn sort_out<'a>(
     marked: &'a [FloatingIp],
     ports: &[&Id],
@@ -67,7 +68,8 @@ pub fn sort_out<'a>(
     (kept.map(|at| ours.remove(at)), ours)
 }
 
-/// The user's own, unless the pod's port came with it.
+/// Returns the user's floating IP that must be detached when the pod ends. One that was already on the borrowed port
+/// stays attached, and is not returned.
 pub fn borrowed(choices: &Choices) -> Option<&Id> {
     let id = &choices.floating_ip.as_ref().filter(|_| choices.floating_network.is_none())?.id;
     choices.borrowed_port.iter().all(|borrowed_port| !borrowed_port.floating_ips.contains(id)).then_some(id)
@@ -85,7 +87,7 @@ mod tests {
     }
 
     #[test]
-    fn the_attached_one_stays_and_one_in_other_use_is_left_alone() {
+    fn the_attached_floating_ip_is_kept_and_one_used_elsewhere_is_left_alone() {
         let marked =
             [ip("spare", "a", None), ip("used", "a", Some("p")), ip("old", "b", None), ip("vms", "a", Some("vm"))];
         let sorted = |network: Option<&str>| {
@@ -97,7 +99,7 @@ mod tests {
     }
 
     #[test]
-    fn a_users_own_is_never_taken_from_another() {
+    fn a_users_floating_ip_is_never_taken_from_another_owner() {
         let free = ip("ip", "a", None);
         let address = [203, 0, 113, 9].into();
         assert!(users_own(std::slice::from_ref(&free), address).is_ok());
@@ -110,7 +112,7 @@ mod tests {
     }
 
     #[test]
-    fn one_that_came_with_a_borrowed_port_goes_back_with_it() {
+    fn a_floating_ip_that_came_with_a_borrowed_port_stays_attached() {
         let choices = |found: &[&str]| -> Choices {
             let borrowed_port =
                 json!({"port": "p", "host": "", "securityGroups": [], "dnsName": "", "floatingIps": found});

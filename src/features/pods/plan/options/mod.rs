@@ -1,4 +1,7 @@
-//! What a pod chooses by its annotations: what it asks for, whether it may, and what that takes from Neutron.
+//! The options that a pod sets by annotation, as `docs/pod-options.md` describes them.
+//!
+//! [`request`] parses the annotations. The controller looks up what they name, validates it with [`network`],
+//! [`borrowed_port`] and [`floating_ip`], and arrives at [`ResolvedOptions`].
 
 pub mod borrowed_port;
 pub mod explain;
@@ -18,7 +21,7 @@ use crate::api::pod_options::{BorrowedPort, Choices};
 use crate::shared::plan::grants::NotGranted;
 use crate::shared::ports::plan::pod_network::holds;
 
-/// Why a pod does not get what it asks for, and so does not start.
+/// Why a pod cannot get what it asks for. The pod does not start until the cause is removed.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Refusal {
     #[error("The annotation {key} cannot be used: {why}.")]
@@ -32,12 +35,12 @@ pub enum Refusal {
 }
 
 impl Refusal {
-    /// `why` has the cause and the cure.
+    /// `why` gives both the cause and the remedy.
     pub fn invalid(key: &str, why: impl Display) -> Self {
         Self::Invalid { key: format!("{key:.100}"), why: why.to_string() }
     }
 
-    /// Of the Event.
+    /// Returns the reason of the Event that the pod gets.
     pub fn reason(&self) -> &'static str {
         match self {
             Self::Invalid { .. } => "InvalidAnnotation",
@@ -48,7 +51,7 @@ impl Refusal {
     }
 }
 
-/// A request that has been granted and looked up.
+/// A pod's options after their grants have been checked and their names looked up in Neutron.
 #[derive(Clone, Debug)]
 pub struct Order {
     pub class: PodNetwork,
@@ -57,7 +60,7 @@ pub struct Order {
     pub floating: Option<Floating>,
 }
 
-/// What sets a port apart from the others of its class.
+/// The attributes in which a port differs from the other ports of its class.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Extras {
     pub addresses: Vec<IpAddr>,
@@ -68,9 +71,11 @@ pub struct Extras {
 /// Where the first interface's port comes from.
 #[derive(Clone, Debug)]
 pub enum Source {
-    /// It comes and goes with the pod.
+    /// The port is created or claimed for this pod, and released when the pod ends.
     Own,
+    /// The port belongs to a StatefulSet's ordinal, and passes from one pod to the next.
     Lasting,
+    /// The port belongs to the user. This holds the port as it is now, and its original state.
     Borrowed(Box<(Port, BorrowedPort)>),
 }
 
@@ -80,7 +85,7 @@ impl Order {
         Self { class, extras: Extras::default(), source: Source::Own, floating: None }
     }
 
-    /// Any port of the class will do.
+    /// Returns whether any port of the class will do, so that the pod can take one from a pool.
     pub fn suits_a_pool(&self) -> bool {
         matches!(self.source, Source::Own)
             && self.floating.is_none()
@@ -88,20 +93,21 @@ impl Order {
             && !self.class.chosen.unfiltered
     }
 
-    /// Whether a pod that runs on this port of its own would stay on it.
+    /// Returns whether a pod that runs on this port would keep it under these options.
     pub fn leads_to(&self, port: &Port) -> bool {
         let is_lasting = port.mark().is_some_and(|mark| matches!(mark.owner, Owner::Ordinal(_)));
-        let has_place =
+        let has_addressing =
             holds(&self.class, port) && self.extras.addresses.iter().all(|it| port.addresses().any(|own| own == *it));
         match &self.source {
-            Source::Own => has_place && !is_lasting && port.borrower().is_none(),
-            Source::Lasting => has_place && is_lasting,
-            Source::Borrowed(lent) => lent.0.id == port.id,
+            Source::Own => has_addressing && !is_lasting && port.borrower().is_none(),
+            Source::Lasting => has_addressing && is_lasting,
+            Source::Borrowed(borrowed) => borrowed.0.id == port.id,
         }
     }
 
+    /// Returns the form in which the KuryrPort stores these options.
     pub fn choices(&self) -> Choices {
-        let Self { class, extras, source, floating } = self;
+        let Self { class, extras: attributes, source, floating } = self;
         let (floating_network, floating_ip) = match floating {
             Some(Floating::New(network)) => (Some(network.clone()), None),
             Some(Floating::Own(ip)) => (None, Some(ip.clone())),
@@ -109,11 +115,11 @@ impl Order {
         };
         Choices {
             lasting: matches!(source, Source::Lasting),
-            borrowed_port: if let Source::Borrowed(lent) = source { Some(lent.1.clone()) } else { None },
+            borrowed_port: if let Source::Borrowed(borrowed) = source { Some(borrowed.1.clone()) } else { None },
             floating_network,
             floating_ip,
-            qos_policy: extras.qos_policy.clone(),
-            dns_name: extras.dns_name.clone(),
+            qos_policy: attributes.qos_policy.clone(),
+            dns_name: attributes.dns_name.clone(),
             ..class.choices()
         }
     }
@@ -125,13 +131,13 @@ mod tests {
     use crate::testing::{id, network};
 
     #[test]
-    fn a_pod_that_chooses_nothing_records_nothing_and_suits_a_pool() {
+    fn a_pod_without_options_stores_none_and_can_use_a_pool() {
         let plain = Order::plain(network());
         assert_eq!((plain.choices(), plain.suits_a_pool()), (Choices::default(), true));
     }
 
     #[test]
-    fn nothing_that_would_stay_on_a_port_comes_from_a_pool() {
+    fn options_that_would_stay_on_a_port_rule_out_a_pool() {
         let changes: [fn(&mut Order); 6] = [
             |it| it.source = Source::Lasting,
             |it| it.floating = Some(Floating::New(id("public"))),
@@ -141,14 +147,14 @@ mod tests {
             |it| it.class.chosen.unfiltered = true,
         ];
         for change in changes {
-            let mut order = Order::plain(network());
-            change(&mut order);
-            assert!(!order.suits_a_pool(), "{order:?}");
+            let mut resolved = Order::plain(network());
+            change(&mut resolved);
+            assert!(!resolved.suits_a_pool(), "{resolved:?}");
         }
     }
 
     #[test]
-    fn an_order_for_another_place_or_kind_of_port_would_cut_a_running_pod_off() {
+    fn options_for_another_subnet_address_or_kind_of_port_do_not_match() {
         let marked = |owner| Port { description: format!("kuryr cluster=c {owner}"), ..crate::testing::port("p") };
         let own = marked("pod=u");
         let lasting = marked("ordinal=a/b-0");

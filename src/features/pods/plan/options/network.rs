@@ -1,4 +1,4 @@
-//! Whether a pod can live on the subnets and addresses that it has chosen.
+//! Validates the subnets and addresses that a pod has asked for.
 
 use std::net::IpAddr;
 
@@ -10,7 +10,8 @@ use crate::api::findings::listed;
 use crate::api::neutron::Subnet;
 use crate::api::pod_network::{PodNetwork, PodSubnet};
 
-/// Puts IPv4 first, as for every other pod.
+/// Fails unless two subnets are an IPv4 and an IPv6 subnet of one network. Also sorts IPv4 first, which is the order
+/// that every other pod has.
 pub fn check_pair(subnets: &mut [Subnet]) -> Result<(), Refusal> {
     subnets.sort_by_key(|subnet| subnet.cidr);
     match subnets {
@@ -23,7 +24,8 @@ pub fn check_pair(subnets: &mut [Subnet]) -> Result<(), Refusal> {
     }
 }
 
-/// Services and policies know a pod by its address, so nothing else that they can reach may have the same.
+/// Fails if a subnet overlaps one of the `taken` ranges. Services and policies identify a pod by its address, so
+/// nothing else that they can reach may have the same one.
 pub fn overlap(network: &PodNetwork, taken: &[IpNet]) -> Result<(), String> {
     for PodSubnet { cidr, .. } in &network.subnets {
         if let Some(range) = taken.iter().find(|range| range.contains(cidr) || cidr.contains(*range)) {
@@ -51,7 +53,8 @@ pub fn subnet_holding(network: &PodNetwork, address: IpAddr) -> Result<&PodSubne
     Err(Refusal::invalid(ADDRESS, why))
 }
 
-/// Why no pod may ask for the address, although Neutron may see it as free: others use it without a port.
+/// Returns why no pod may ask for this address, if it is reserved. Neutron may consider such an address free, because
+/// it can be in use without a port.
 pub fn reserved(address: IpAddr, network: &PodNetwork, services: &[IpNet], nodes: &[IpAddr]) -> Option<String> {
     let subnets = || network.subnets.iter();
     let whose = match () {
@@ -95,7 +98,7 @@ mod tests {
     }
 
     #[test]
-    fn a_subnet_may_neither_hold_nor_lie_in_a_range_of_other_pods() {
+    fn a_subnet_must_not_overlap_a_range_of_other_pods() {
         let fits = |range| overlap(&network(), &ranges(&[range])).is_ok();
         assert_eq!(["10.0.0.0/8", "10.244.0.0/28", "10.1.0.0/16"].map(fits), [false, false, true]);
     }
@@ -120,15 +123,15 @@ mod tests {
 
     #[test]
     fn nodes_get_routes_only_to_new_subnets_on_the_router() {
-        let record = |routed| {
-            let mut record = KuryrPort::for_pod(&pod("uid"));
+        let kuryr_port = |routed| {
+            let mut kuryr_port = KuryrPort::for_pod(&pod("uid"));
             let mut class = network();
             (class.chosen.subnets, class.chosen.routed) = (true, routed);
-            record.set_choices(Order::plain(class).choices());
-            record
+            kuryr_port.set_choices(Order::plain(class).choices());
+            kuryr_port
         };
-        assert_eq!(routed_ranges([record(false)].iter(), &[]), []);
-        let found = routed_ranges([record(true), record(true)].iter(), &ranges(&["::/0"]));
+        assert_eq!(routed_ranges([kuryr_port(false)].iter(), &[]), []);
+        let found = routed_ranges([kuryr_port(true), kuryr_port(true)].iter(), &ranges(&["::/0"]));
         assert_eq!(found, [network().subnets[0].cidr]);
     }
 }

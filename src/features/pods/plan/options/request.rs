@@ -1,4 +1,4 @@
-//! Reads the annotations of a pod and of its namespace. Tenants write them.
+//! Parses the option annotations of a pod and of its namespace. Tenants write them, so they are not trusted.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
@@ -35,7 +35,7 @@ const KEYS: [&str; 11] = [
     EGRESS_BANDWIDTH,
 ];
 
-/// A port cannot have both.
+/// The pairs of annotations that cannot be used together.
 const RIVALS: [(&str, &str); 6] = [
     (PORT, SUBNET),
     (PORT, ADDRESS),
@@ -50,7 +50,7 @@ const MOST_GROUPS: usize = 16;
 /// Neutron stores a limit as a signed 32-bit number of kbit/s.
 const KBIT_LIMITS: std::ops::RangeInclusive<f64> = 1.0..=2e9;
 
-/// Each resource is an id or a name.
+/// What the annotations ask for. Each Neutron resource is given by its id or its name, and has not been looked up yet.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Request {
     pub subnets: Vec<String>,
@@ -67,6 +67,7 @@ pub struct Request {
 
 type Annotations<'a> = BTreeMap<&'a str, &'a str>;
 
+/// Merges the pod's annotations over its namespace's defaults, and parses the result.
 pub fn request(pod: &Pod, namespace: &Namespace) -> Result<Request, Refusal> {
     let own = choices_in(&pod.metadata)?;
     let mut all = choices_in(&namespace.metadata)?;
@@ -110,7 +111,8 @@ fn choices_in(metadata: &ObjectMeta) -> Result<Annotations<'_>, Refusal> {
     Err(Refusal::invalid(unknown, format!("Kuryr does not know it. {remedy}")))
 }
 
-/// Any other value only cancels the namespace's default.
+/// Returns whether the value sets the option. An empty value, or `false` for a lasting address, only cancels the
+/// namespace's default.
 fn asks(key: &str, value: &str) -> bool {
     !value.is_empty() && (key, value) != (LASTING, "false")
 }
@@ -166,7 +168,7 @@ fn floating_ip(text: &str) -> Result<Ipv4Addr, String> {
         .map_err(|_| format!("{} is no IPv4 address. For a new floating IP, use {FLOATING_NETWORK}", shown(text)))
 }
 
-/// From a quantity of bits a second, as Kubernetes writes those.
+/// Parses a Kubernetes quantity of bits per second, and returns it in kbit/s.
 fn kbit(text: &str) -> Result<u32, String> {
     let power = |suffixes: [&str; 4], base: f64| {
         let mut each = suffixes.into_iter().zip(1..);
@@ -210,7 +212,7 @@ mod tests {
     }
 
     #[test]
-    fn the_pod_overrides_or_cancels_each_default_by_itself() {
+    fn the_pod_overrides_or_cancels_each_default_separately() {
         let defaults = [(SUBNET, "vms"), (GROUPS, "a, b"), (DNS_NAME, "Shop-{pod}"), (LASTING, "true")];
         let wanted = Request { groups: vec!["c".into()], dns_name: Some("shop-db-0".into()), ..Request::default() };
         assert_eq!(stateful(&[(GROUPS, "c"), (SUBNET, " "), (LASTING, "false")], &defaults), Ok(wanted));
@@ -218,7 +220,7 @@ mod tests {
     }
 
     #[test]
-    fn the_pods_choice_displaces_a_rival_default_but_two_of_its_own_clash() {
+    fn a_pods_option_overrides_a_conflicting_default_but_not_its_own_options() {
         for (one, other) in RIVALS.into_iter().flat_map(|(one, other)| [(one, other), (other, one)]) {
             let value = |key| match key {
                 LASTING => "true",
