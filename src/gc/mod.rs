@@ -1,4 +1,7 @@
-//! Finds and deletes orphans: resources in OpenStack that carry this cluster's mark, and that Kubernetes no longer needs.
+//! Finds and deletes orphans, which are this cluster's resources in OpenStack that Kubernetes no longer needs.
+//!
+//! `inventory` lists and deletes resources, `plan` decides which are orphans, and `collector` runs the two in the
+//! controller.
 
 pub mod collector;
 pub mod inventory;

@@ -1,4 +1,4 @@
-//! Each node's own port on the pod network, which probes, NodePorts and `hostPort` need.
+//! Gives each node its own port on the pod network, which probes, NodePorts and `hostPort` need.
 
 pub mod controller;
 pub mod node;

@@ -1,4 +1,4 @@
-//! NetworkPolicies, enforced as security groups.
+//! Enforces NetworkPolicies with Neutron security groups. In this module, "group" always means a security group.
 
 pub mod controller;
 pub mod plan;

@@ -1,4 +1,5 @@
-//! Counts, in Kubernetes and in OpenStack, whenever the cluster gains or loses something that a restore must not cost.
+//! Advances the counter that reveals a restored etcd. It is kept in both Kubernetes and OpenStack, and goes up whenever
+//! the cluster gains or loses something that must not be deleted as an orphan after a restore.
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
@@ -39,13 +40,14 @@ pub async fn run_counter(context: &Context) -> Infallible {
             warn!("{OPENSTACK_IS_AHEAD}");
             context.wakeups.orphan_suspected.notify_one();
         }
-        (backoff, was_ahead) = (Backoff::default(), is_ahead);
-        // With no change, this still puts back a counter that somebody has deleted.
+        backoff = Backoff::default();
+        was_ahead = is_ahead;
+        // This also wakes at intervals without a change, so that a counter that somebody has deleted is put back.
         await_change(&mut changes, context.settings.collector.interval, || digest_of(context) != counted).await;
     }
 }
 
-/// Returns whether OpenStack is ahead.
+/// Updates both counters for this digest. Returns whether OpenStack's counter is ahead of the one in Kubernetes.
 async fn count(context: &Context, digest: &str) -> Result<bool, Error> {
     let inventory = inventory(context);
     let stored = inventory.counters().await?;
@@ -53,7 +55,8 @@ async fn count(context: &Context, digest: &str) -> Result<bool, Error> {
     Ok(stored.counters.is_openstack_ahead())
 }
 
-/// An ordinary pod is left out. It has nothing to keep once it is gone, and its start must not cost a call.
+/// Returns a digest of the objects and resources that the counter tracks. A pod without options is left out, because
+/// nothing of it must be kept once it is gone, and its start must not cost an extra call.
 fn digest_of(context: &Context) -> String {
     let services = context.caches.kuryr_load_balancers.all();
     let classes = context.caches.kuryr_ingresses.all();
@@ -65,11 +68,11 @@ fn digest_of(context: &Context) -> String {
         .chain(networks.iter().map(|it| &it.metadata))
         .chain(pods.iter().filter(|it| it.status.choices.is_some()).map(|it| &it.metadata))
         .chain(nodes.iter().map(|it| &it.metadata));
-    let balancers =
+    let load_balancers =
         services.iter().filter_map(|it| it.balancer_id()).chain(classes.iter().flat_map(|it| &it.status.balancer));
     let floating_ips = (services.iter().flat_map(|it| &it.status.public_ip))
         .chain(classes.iter().flat_map(|it| &it.status.public_ip))
         .map(|PublicIp { ip_id, .. }| ip_id);
-    let ids = owners.filter_map(|it| it.uid.as_deref()).chain(balancers.chain(floating_ips).map(Id::as_str));
+    let ids = owners.filter_map(|it| it.uid.as_deref()).chain(load_balancers.chain(floating_ips).map(Id::as_str));
     digest(&json!(BTreeSet::from_iter(ids)))
 }

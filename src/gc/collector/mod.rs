@@ -1,4 +1,8 @@
-//! Compares OpenStack with Kubernetes: at start, at intervals, and when somebody suspects an orphan.
+//! Runs the collector, which compares OpenStack with Kubernetes and deletes orphans. A pass runs at the start, at
+//! intervals, and when another part of the controller suspects an orphan.
+//!
+//! `orphan_scan` watches for ports from calls whose outcome is unknown, and `counter` maintains the counter that stops
+//! deletions after etcd has been restored.
 
 mod counter;
 mod orphan_scan;
@@ -26,18 +30,19 @@ use crate::shared::context::Context;
 use crate::shared::ports::controller::PortBinder;
 use crate::shared::ports::controller::held_addresses::HeldAddresses;
 
-/// A call of the controller before us may still have been under way at our first look.
+/// The next pass comes this soon if the last one may have missed something. For example, a call by the previous
+/// controller may still have been in progress during our first pass.
 const SECOND_LOOK: Duration = Duration::from_secs(60);
 const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
 
-/// Every active controller looks, for the sake of its own pods and pools. Only the lead deletes.
+/// Every active controller runs the passes, because they also check its own pods and pools. Only the leader deletes.
 pub struct Collector<'a> {
     context: &'a Context,
     binder: &'a PortBinder<'a>,
     held_addresses: &'a HeldAddresses<'a>,
     pools: &'a PoolManager<'a>,
     pods: &'a PodReconciler<'a>,
-    /// When we last took work over.
+    /// When this controller last took over work from another.
     inherited: Mutex<Instant>,
 }
 
@@ -95,11 +100,11 @@ impl<'a> Collector<'a> {
         let context = self.context;
         let settings = &context.settings;
         let inventory = inventory(context);
-        // From before the lists, so that whatever they name is older than those are.
-        let records = context.caches.kuryr_ports.all();
+        // The KuryrPorts are read before Neutron's list, so that every port that they name is older than that list.
+        let kuryr_ports = context.caches.kuryr_ports.all();
         let (resources, octavia_error) = inventory.resources().await?;
-        self.pods.compare(&records, &resources.ports).await;
-        drop(records);
+        self.pods.compare(&kuryr_ports, &resources.ports).await;
+        drop(kuryr_ports);
         let mut objects = cached_objects(context);
         inventory.add_newer_namespaces(&mut objects).await?;
         let mut items = inventory.appraise(&resources, &objects);
@@ -108,7 +113,7 @@ impl<'a> Collector<'a> {
                 self.pools.invalidate_pool(pool);
             }
         }
-        // Without Octavia's list, what was held stays so.
+        // If Octavia could not be listed, the addresses that were held before stay held.
         let holds_ports = octavia_error.is_none() && self.hold_orphans_members(&resources, &items).await;
         let longest_pause = if holds_ports { SECOND_LOOK } else { Duration::MAX };
         if !context.shards.has(Shard::Lead) {
@@ -130,19 +135,19 @@ impl<'a> Collector<'a> {
             items = inventory.appraise(&resources, &objects);
         }
         let idle_time = if settings.pools.enabled { context.pool_settings.borrow().idle_time } else { Duration::ZERO };
-        let mut round = suspects.round(&items, &settings.collector, idle_time, Instant::now());
-        round.spared.iter().for_each(|too_many| warn!("{too_many}"));
-        // This comes after the lists, so that a restore in the middle of the pass is seen too.
-        if !round.delete.is_empty()
+        let mut deletions = suspects.round(&items, &settings.collector, idle_time, Instant::now());
+        deletions.spared.iter().for_each(|too_many| warn!("{too_many}"));
+        // The counters are read after the lists, so that a restore in the middle of the pass is noticed too.
+        if !deletions.delete.is_empty()
             && let Some(objection) = objection(&inventory).await
         {
             warn!("No orphan is deleted. {objection}");
-            round.delete.clear();
+            deletions.delete.clear();
         }
-        if holds_ports && !round.delete.is_empty() {
+        if holds_ports && !deletions.delete.is_empty() {
             context.wakeups.orphan_suspected.notify_one();
         }
-        for item in round.delete {
+        for item in deletions.delete {
             match inventory.delete(item).await {
                 Ok(()) => info!("{}: {}", item.fate(), item.reason().unwrap_or_default()),
                 Err(error) => warn!("The orphan {item} is not deleted yet. {error}"),
@@ -150,21 +155,22 @@ impl<'a> Collector<'a> {
         }
         match octavia_error.filter(|error| error.is_outage() && (settings.services.enabled || settings.ingress.enabled))
         {
-            Some(_) => Ok(round.next_in.min(SECOND_LOOK)),
-            None => Ok(round.next_in.min(longest_pause)),
+            Some(_) => Ok(deletions.next_in.min(SECOND_LOOK)),
+            None => Ok(deletions.next_in.min(longest_pause)),
         }
     }
 
-    /// An orphaned balancer still sends to its members, so no other pod may get their addresses. True if there may be any.
+    /// An orphaned load balancer still sends traffic to its members, so this keeps other pods from getting their
+    /// addresses. Returns true if there may be any such members.
     async fn hold_orphans_members(&self, resources: &OpenStackResources, items: &[Item]) -> bool {
         let context = self.context;
         let unwanted = HashSet::<_>::from_iter(items.iter().filter(|it| it.reason().is_some()).map(|it| &it.id));
         let mut members = BTreeSet::new();
-        for balancer in resources.balancers.iter().filter(|balancer| unwanted.contains(&balancer.id)) {
-            match context.clients.octavia.tree(balancer.clone(), None).await {
+        for load_balancer in resources.balancers.iter().filter(|load_balancer| unwanted.contains(&load_balancer.id)) {
+            match context.clients.octavia.tree(load_balancer.clone(), None).await {
                 Ok(tree) => members.extend(tree.pools.iter().flat_map(|pool| &pool.members).map(|it| it.address)),
                 Err(error) => {
-                    debug!("The members of the orphaned load balancer {} are not known yet. {error}", balancer.id);
+                    debug!("The members of the orphaned load balancer {} are not known yet. {error}", load_balancer.id);
                     return true;
                 }
             }
@@ -174,6 +180,7 @@ impl<'a> Collector<'a> {
     }
 }
 
+/// Returns the reason why nothing may be deleted, if the counters cannot rule out a restore of etcd.
 async fn objection(inventory: &Inventory<'_>) -> Option<String> {
     match inventory.counters().await {
         Ok(stored) => stored.counters.objection().map(Into::into),
@@ -181,7 +188,7 @@ async fn objection(inventory: &Inventory<'_>) -> Option<String> {
     }
 }
 
-/// Whether this cluster had the Python Kuryr before. It takes a list of everything.
+/// Whether this cluster ran the Python Kuryr before. This is expensive, because it lists all OpenStack resources.
 pub async fn was_taken_over(context: &Context) -> Result<bool, openstack::Error> {
     let (resources, _) = inventory(context).resources().await?;
     Ok(plan::was_taken_over(&inventory(context).appraise(&resources, &cached_objects(context))))
@@ -200,7 +207,8 @@ fn cached_objects(context: &Context) -> KubernetesObjects {
         ingress_records: context.caches.kuryr_ingresses.all(),
         networks: context.caches.kuryr_networks.all(),
         policy_records: context.caches.kuryr_network_policies.all(),
-        // They are not watched. An ordinal between two pods looks like an orphan here, which gets them listed.
+        // StatefulSets are not watched. A port that is kept between two pods of one therefore looks like an orphan
+        // here, which makes the pass list all objects from the API server before it deletes anything.
         stateful_sets: Vec::new(),
     }
 }

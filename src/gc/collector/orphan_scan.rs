@@ -1,4 +1,5 @@
-//! Looks out for the ports that a call in doubt may yet make or change: one that timed out can succeed after its retry.
+//! Polls for ports that a call with an unknown outcome may still create or change. A call that timed out can succeed
+//! even after its retry has.
 
 use std::collections::HashSet;
 use std::convert::Infallible;
@@ -40,15 +41,15 @@ impl Collector<'_> {
         if ports.is_empty() {
             return Ok(HashSet::new());
         }
-        let records = context.caches.kuryr_ports.all();
+        let kuryr_ports = context.caches.kuryr_ports.all();
         let pools = context.caches.pools.all();
         let pods = context.caches.pods.all();
-        self.pods.security_groups.compare_groups(&records, &ports);
+        self.pods.security_groups.compare_groups(&kuryr_ports, &ports);
         let waiting = pods.iter().filter(|pod| pod.needs_port()).map(|pod| pod.uid());
-        let accounts = Accounts::new(records.iter().map(|it| &**it), pools.iter().map(|it| &**it), waiting);
+        let references = Accounts::new(kuryr_ports.iter().map(|it| &**it), pools.iter().map(|it| &**it), waiting);
         Ok(ports
             .into_iter()
-            .filter(|port| accounts.is_orphan(port, &context.clients.cluster_id))
+            .filter(|port| references.is_orphan(port, &context.clients.cluster_id))
             .map(|port| port.id)
             .collect())
     }

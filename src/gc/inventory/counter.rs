@@ -1,4 +1,4 @@
-//! Reads, writes and removes the counter, in Kubernetes and in OpenStack.
+//! Reads, writes and removes the counter that reveals a restored etcd, in both Kubernetes and OpenStack.
 
 use serde_json::json;
 
@@ -13,7 +13,7 @@ impl Inventory<'_> {
         StoredCounters::read(self.cluster, self.cluster_id, self.neutron, self.site.project.as_ref()).await
     }
 
-    /// Writes only the side that differs.
+    /// Writes each of the two counters only if it differs from the stored one.
     pub async fn store_counters(&self, stored: &StoredCounters, wanted: &Counters) -> Result<(), Error> {
         if let Some(counter) = wanted.kubernetes.as_ref().filter(|_| wanted.kubernetes != stored.counters.kubernetes) {
             self.store_in_kubernetes(stored.lease.as_ref(), counter).await?;
@@ -44,7 +44,8 @@ impl Inventory<'_> {
         Ok(())
     }
 
-    /// On the operator's word that what Kubernetes lacks may go.
+    /// Copies OpenStack's counter to Kubernetes if it is ahead. This is called when an operator has confirmed that the
+    /// resources which Kubernetes does not know may be deleted.
     pub async fn catch_up_with_openstack(&self) -> Result<(), Error> {
         let stored = self.counters().await?;
         match stored.counters.openstack.as_ref().filter(|_| stored.counters.is_openstack_ahead()) {
@@ -53,7 +54,7 @@ impl Inventory<'_> {
         }
     }
 
-    /// OpenStack's goes first, so that a failure in between does not look like a restore.
+    /// OpenStack's counter is removed first, so that a failure in between does not look like a restore.
     pub async fn remove_counters(&self) -> Result<(), Error> {
         let StoredCounters { lease, scopes, .. } = self.counters().await?;
         for id in &scopes {

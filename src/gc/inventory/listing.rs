@@ -1,4 +1,5 @@
-//! OpenStack's lists. Each names the project where only one can have what is ours, since an admin's spans the cloud.
+//! Lists the resources in OpenStack. Where only one project can hold ours, the list is limited to that project, because
+//! an admin's list would cover the whole cloud.
 
 use std::collections::HashSet;
 
@@ -34,7 +35,8 @@ impl Inventory<'_> {
         self.neutron.list(self.filter(asset).as_slice()).await
     }
 
-    /// Trouble with Octavia or Barbican comes beside the rest, which does not depend on it.
+    /// An error while listing what load balancers and Ingresses have is returned beside the other resources, which do
+    /// not depend on it.
     pub async fn resources(&self) -> Result<(OpenStackResources, Option<Error>), Error> {
         let of_both = self.filter(Asset::Balancer).and(self.filter(Asset::Port));
         let mut resources = OpenStackResources {
@@ -50,18 +52,18 @@ impl Inventory<'_> {
     }
 
     async fn ports(&self) -> Result<Vec<PortOwnership>, Error> {
-        // A subport that has been taken off its trunk has no owner.
+        // A subport that has been removed from its trunk has no device owner.
         let nested: &[&str] = if self.settings.drivers.may_nest() { &[SUBPORT_OWNER, ""] } else { &[] };
         let owners = [POD_DEVICE_OWNER, NODE_DEVICE_OWNER].iter().chain(nested).map(|it| ("device_owner", *it));
         let mut ports = self.neutron.list(&Vec::from_iter(owners.chain(self.filter(Asset::Port)))).await?;
-        // A grant can lend a pod any project's port.
+        // With a grant, a pod can borrow a port of any project.
         ports.extend(self.neutron.list(&[("device_owner", BORROWED_DEVICE_OWNER)]).await?);
         Ok(ports)
     }
 
     async fn add_what_balancers_have(&self, resources: &mut OpenStackResources) -> Result<(), Error> {
         resources.balancers = match self.octavia.list(self.filter(Asset::Balancer).as_slice()).await {
-            // The catalog has no Octavia.
+            // Keystone's catalog has no Octavia.
             Err(Error::Config(_)) => return Ok(()),
             listed => listed?,
         };
@@ -87,7 +89,7 @@ impl Inventory<'_> {
             let Some(id) = balancer_of_vip_port(&port).filter(|id| is_on_cluster_ip && !listed.contains(id)) else {
                 continue;
             };
-            // The balancer may be newer than the list, or in another project.
+            // The load balancer may be newer than the list, or in another project.
             match self.octavia.balancer(&id).await {
                 Ok(None) => left.push(port),
                 Err(error) if !error.has_status(StatusCode::FORBIDDEN) => return Err(error),
@@ -97,7 +99,7 @@ impl Inventory<'_> {
         Ok(left)
     }
 
-    /// All or nothing, since a certificate must outlast the listeners that have it.
+    /// Adds nothing unless every list succeeds, because a certificate must not be deleted while a listener uses it.
     async fn add_what_ingresses_have(&self, resources: &mut OpenStackResources) -> Result<(), Error> {
         let is_of_a_class = |mark: Option<Mark>| {
             mark.is_some_and(|it| it.cluster == **self.cluster_id && matches!(it.owner, Owner::Ingress(_)))
@@ -110,7 +112,7 @@ impl Inventory<'_> {
         let mut ports: Vec<PortOwnership> = self.neutron.list(&filters).await?;
         ports.retain(|port| is_of_a_class(port.mark()));
         let certificates = match self.barbican.certificates_of_cluster(self.cluster_id).await {
-            // The catalog has no Barbican, or we have no role there.
+            // Keystone's catalog has no Barbican, or our user has no role there.
             Err(Error::Config(_)) => Vec::new(),
             Err(error) if error.has_status(StatusCode::FORBIDDEN) => Vec::new(),
             // A cluster that shows no sign of Ingresses must not depend on Barbican.
@@ -120,7 +122,7 @@ impl Inventory<'_> {
             }
             listed => listed?,
         };
-        // A certificate stays as long as its class's own balancer anyway, so the listeners of others are seldom needed.
+        // A certificate is kept anyway while its class has a load balancer, so the listeners are seldom needed.
         if !certificates.iter().all(|certificate| resources.has_balancer(&certificate.mark)) {
             resources.listeners = self.octavia.list(&[("protocol", Scheme::Https.protocol())]).await?;
         }

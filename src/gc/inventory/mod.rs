@@ -1,4 +1,4 @@
-//! Lists and deletes what this cluster has in OpenStack, for the collector and for `kuryrctl`.
+//! Lists and deletes this cluster's resources in OpenStack, for the collector and for `kuryrctl`.
 
 mod counter;
 mod listing;
@@ -35,7 +35,8 @@ pub enum Error {
     InUse(#[from] ForeignPort),
 }
 
-/// Somebody has forced its deletion, or Kubernetes overlooked custom resources while its API server was starting.
+/// A namespace is gone, but custom resources of ours remain in it. Either somebody forced its deletion, or Kubernetes
+/// overlooked them while its API server was starting.
 #[derive(Debug, thiserror::Error)]
 #[error(
     "Namespace {0} is gone, but Kuryr's records in it are not, and Kubernetes takes no write to them. To remove them, \
@@ -58,13 +59,13 @@ pub struct Inventory<'a> {
 }
 
 impl Inventory<'_> {
-    /// From the API server, since caches may lag. A kind that it does not know has no objects.
+    /// Lists the objects from the API server, because the caches may lag. A kind that it does not know has no objects.
     pub async fn objects(&self) -> Result<KubernetesObjects, kubernetes::Error> {
         async fn all<K: Object>(cluster: &Cluster) -> Result<Vec<Arc<K>>, kubernetes::Error> {
             Ok(cluster.list_if_defined().await?.into_iter().map(Arc::new).collect())
         }
         let cluster = self.cluster;
-        // A port goes from a waiting pod to its record, and so must be looked for in that order.
+        // A port is accounted for first by a waiting pod and later by its KuryrPort, so they are listed in that order.
         let mut objects = KubernetesObjects {
             namespaces: all(cluster).await?,
             kube_nodes: all(cluster).await?,
@@ -83,7 +84,8 @@ impl Inventory<'_> {
         Ok(objects)
     }
 
-    /// A record may be newer than the list of namespaces, and would then seem to have outlasted its own.
+    /// Fetches the namespaces that were created after the list of namespaces. The custom resources in them would
+    /// otherwise seem to have outlived their namespace.
     pub async fn add_newer_namespaces(&self, objects: &mut KubernetesObjects) -> Result<(), kubernetes::Error> {
         for name in objects.missing_namespaces() {
             objects
@@ -94,17 +96,18 @@ impl Inventory<'_> {
     }
 
     pub fn appraise(&self, resources: &OpenStackResources, objects: &KubernetesObjects) -> Vec<Item> {
-        let terms = Terms {
+        let ownership = Terms {
             cluster: self.cluster_id,
             tags: &self.settings.pods.resource_tags,
             network: self.site.shared.as_ref().map(|network| &network.id),
             project: self.site.project.as_ref(),
             projects: &self.settings.projects,
         };
-        appraise(resources, objects, &terms)
+        appraise(resources, objects, &ownership)
     }
 
-    /// Octavia goes on with a balancer after this has returned.
+    /// Deletes the resource, or hands it back if it is a borrowed port. Octavia is still deleting a load balancer after
+    /// this has returned.
     pub async fn delete(&self, Item { kind, id, .. }: &Item) -> Result<(), Error> {
         match kind {
             Kind::FloatingIp => self.neutron.delete::<FloatingIp>(id).await?,
@@ -122,8 +125,8 @@ impl Inventory<'_> {
     async fn return_borrowed_port(&self, id: &Id) -> Result<(), Error> {
         let is_ours = |port: &Port| port.borrower().is_some_and(|mark| mark.cluster == **self.cluster_id);
         let Some(port) = self.neutron.port(id).await?.filter(is_ours) else { return Ok(()) };
-        let records: Vec<KuryrPort> = self.cluster.list_if_defined().await?;
-        let choices = records.iter().find(|record| outlasts(&port, record, self.cluster_id)).map(KuryrPort::choices);
+        let kuryr_ports: Vec<KuryrPort> = self.cluster.list_if_defined().await?;
+        let choices = kuryr_ports.iter().find(|it| outlasts(&port, it, self.cluster_id)).map(KuryrPort::choices);
         if let Some(floating_ip) = choices.and_then(borrowed) {
             detach_floating_ip(self.neutron, floating_ip, &[id]).await?;
         }

@@ -1,4 +1,4 @@
-//! Which Neutron ports Kubernetes names or waits for.
+//! Tracks which Neutron ports Kubernetes refers to, and which owners are still waiting for a port.
 
 use std::collections::HashSet;
 
@@ -8,36 +8,36 @@ use crate::api::kuryr_port_pool::KuryrPortPool;
 use crate::api::mark::Owner;
 use crate::api::neutron::PortOwnership;
 
-/// What Kubernetes accounts for.
 #[derive(Default)]
 pub struct Accounts {
+    /// The ports that a KuryrPort or a pool names.
     ports: HashSet<Id>,
-    /// Pods and ordinals that may yet take a port that was made for them.
+    /// The pods and StatefulSet ordinals that may still take a port that was created for them.
     waiting: HashSet<Owner>,
 }
 
 impl Accounts {
-    /// `pod_uids` are those of the pods that need a port.
+    /// `pod_uids` are the UIDs of the pods that need a port.
     pub fn new<'a, 'b>(
-        records: impl Iterator<Item = &'a KuryrPort>,
+        kuryr_ports: impl Iterator<Item = &'a KuryrPort>,
         pools: impl Iterator<Item = &'a KuryrPortPool>,
         pod_uids: impl Iterator<Item = &'b str>,
     ) -> Self {
         let ports = pools.flat_map(|pool| pool.spec.ports.keys().cloned()).collect();
-        let mut accounts = Self { ports, waiting: pod_uids.map(|uid| Owner::Pod(uid.into())).collect() };
-        for record in records {
-            accounts.ports.extend(record.ports());
-            let owner = Owner::Pod(record.spec.pod_uid.clone());
-            if record.status.vifs.is_empty() {
-                accounts.waiting.extend([owner, record.first_owner()]);
+        let mut references = Self { ports, waiting: pod_uids.map(|uid| Owner::Pod(uid.into())).collect() };
+        for kuryr_port in kuryr_ports {
+            references.ports.extend(kuryr_port.ports());
+            let owner = Owner::Pod(kuryr_port.spec.pod_uid.clone());
+            if kuryr_port.status.vifs.is_empty() {
+                references.waiting.extend([owner, kuryr_port.first_owner()]);
             } else {
-                accounts.waiting.remove(&owner);
+                references.waiting.remove(&owner);
             }
         }
-        accounts
+        references
     }
 
-    /// For an ordinal that is between two pods.
+    /// Adds a StatefulSet ordinal whose last pod has ended, and whose next pod has yet to take the port.
     pub fn wait_for(&mut self, owner: Owner) {
         self.waiting.insert(owner);
     }
@@ -50,8 +50,8 @@ impl Accounts {
         self.waiting.contains(owner)
     }
 
-    /// A port of this cluster that nothing names or waits for: one from a create that was answered too late, or one
-    /// whose record or pool was removed by force.
+    /// Whether this is a pod port of this cluster that nothing names or waits for. That happens if a create call was
+    /// answered too late, or if a KuryrPort or a pool was removed by force.
     pub fn is_orphan(&self, port: &PortOwnership, cluster: &str) -> bool {
         port.is_for_pods()
             && !self.names(&port.id)
@@ -71,23 +71,23 @@ mod tests {
     }
 
     #[test]
-    fn only_our_unclaimed_ports_are_stray() {
-        let records = [record_with(&pod("served"), vif()), KuryrPort::for_pod(&pod("in-progress"))];
+    fn only_our_unclaimed_ports_are_orphans() {
+        let kuryr_ports = [record_with(&pod("served"), vif()), KuryrPort::for_pod(&pod("in-progress"))];
         let pools = [pool_of(&[("idle", Standing::Ready)])];
-        let claims = Accounts::new(records.iter(), pools.iter(), ["served", "unrecorded"].into_iter());
-        let stray = |Port { id, status, description, device_owner, .. }| {
+        let references = Accounts::new(kuryr_ports.iter(), pools.iter(), ["served", "unrecorded"].into_iter());
+        let is_orphan = |Port { id, status, description, device_owner, .. }| {
             let fields = serde_json::json!({"id": id, "status": status, "description": description, "device_owner": device_owner, "network_id": "n"});
-            claims.is_orphan(&crate::testing::from(fields), "us")
+            references.is_orphan(&crate::testing::from(fields), "us")
         };
-        assert!(stray(marked("p", "us", "gone")));
-        assert!(stray(marked("twin", "us", "served")));
-        assert!(!stray(marked(vif().port.as_str(), "us", "served")));
-        assert!(!stray(marked("p", "us", "in-progress")));
-        assert!(!stray(marked("p", "us", "unrecorded")));
-        assert!(!stray(marked("p", "them", "gone")));
-        assert!(!stray(port("unmarked")));
+        assert!(is_orphan(marked("p", "us", "gone")));
+        assert!(is_orphan(marked("twin", "us", "served")));
+        assert!(!is_orphan(marked(vif().port.as_str(), "us", "served")));
+        assert!(!is_orphan(marked("p", "us", "in-progress")));
+        assert!(!is_orphan(marked("p", "us", "unrecorded")));
+        assert!(!is_orphan(marked("p", "them", "gone")));
+        assert!(!is_orphan(port("unmarked")));
         let pooled = |id| Port { description: "kuryr cluster=us pool=node1-0123456789".into(), ..port(id) };
-        assert!(!stray(pooled("idle")) && stray(pooled("unlisted")));
-        assert!(!stray(Port { device_owner: "compute:nova".into(), ..marked("p", "us", "gone") }));
+        assert!(!is_orphan(pooled("idle")) && is_orphan(pooled("unlisted")));
+        assert!(!is_orphan(Port { device_owner: "compute:nova".into(), ..marked("p", "us", "gone") }));
     }
 }

@@ -1,4 +1,4 @@
-//! Which orphans go now, and when to look again.
+//! Decides which orphans are deleted in this pass, and when the next pass is due.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -9,7 +9,8 @@ use super::{Item, Kind};
 use crate::api::Id;
 use crate::config::Collector;
 
-/// So many can be an accident's work. More, if they are most of their kind, suggest a wrong view of the cluster.
+/// This many orphans of one kind are always plausible. If there are more, and they are the majority of their kind, our
+/// view of the cluster is probably wrong.
 const FEW: usize = 10;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -31,7 +32,8 @@ pub fn too_many(items: &[Item]) -> Vec<TooMany> {
     Kind::ALL.map(count).into_iter().filter(|it| it.orphans > FEW.max(it.all / 2)).collect()
 }
 
-/// Since when each item has been unaccounted for without a break, and whether it was an orphan all that time.
+/// For each item that Kubernetes does not account for, this holds since when it has been in its present state, and
+/// whether that state is orphaned rather than held.
 #[derive(Default)]
 pub struct Suspects(HashMap<Id, (Instant, bool)>);
 
@@ -43,7 +45,7 @@ pub struct Round<'a> {
 }
 
 impl Suspects {
-    /// `idle_time`: how long an idle port of the Python Kuryr's may wait for a pool that does not exist yet.
+    /// `idle_time` is how long an idle port of the Python Kuryr may wait for a pool that does not exist yet.
     pub fn round<'a>(
         &mut self,
         items: &'a [Item],
@@ -52,21 +54,21 @@ impl Suspects {
         now: Instant,
     ) -> Round<'a> {
         let before = std::mem::take(&mut self.0);
-        let mut round = Round { delete: Vec::new(), spared: too_many(items), next_in: settings.interval };
+        let mut plan = Round { delete: Vec::new(), spared: too_many(items), next_in: settings.interval };
         for item in items.iter().filter(|item| item.reason().is_some()) {
             let unchanged = before.get(&item.id).filter(|(_, was_orphan)| *was_orphan == item.is_orphan());
             let since = unchanged.map_or(now, |(since, _)| *since);
             self.0.insert(item.id.clone(), (since, item.is_orphan()));
             let age = now.saturating_duration_since(since);
             let grace = if item.is_inherited { settings.grace.max(idle_time) } else { settings.grace };
-            let may_go = item.is_orphan() && round.spared.iter().all(|spared| spared.kind != item.kind);
-            if may_go && age >= grace && round.delete.len() < settings.max_deletions {
-                round.delete.push(item);
+            let may_go = item.is_orphan() && plan.spared.iter().all(|spared| spared.kind != item.kind);
+            if may_go && age >= grace && plan.delete.len() < settings.max_deletions {
+                plan.delete.push(item);
             }
-            // What is held, or cannot be deleted, is looked at less and less often.
-            let rest = grace.checked_sub(age).filter(|rest| !rest.is_zero());
-            round.next_in = round.next_in.min(rest.unwrap_or(settings.grace.max(age / 2)));
+            // An item that is held, or whose deletion keeps failing, is checked less and less often.
+            let remaining = grace.checked_sub(age).filter(|remaining| !remaining.is_zero());
+            plan.next_in = plan.next_in.min(remaining.unwrap_or(settings.grace.max(age / 2)));
         }
-        round
+        plan
     }
 }

@@ -1,4 +1,8 @@
-//! What this cluster has in OpenStack, and whether Kubernetes accounts for it.
+//! Decides which OpenStack resources belong to this cluster, and which of those are orphans.
+//!
+//! `classification` compares [`OpenStackResources`] with [`KubernetesObjects`], and returns an [`Item`] for each
+//! resource of ours. It uses `port_references` for ports, and `ingress` for the resources of IngressClasses.
+//! `collection` then decides which orphans are deleted in a pass.
 
 pub mod accounts;
 mod appraisal;
@@ -32,7 +36,7 @@ use crate::api::qos::QosPolicy;
 use crate::api::service::Service;
 use crate::api::stateful_set::StatefulSet;
 
-/// OpenStack's lists. They hold what is others' too.
+/// The resources that OpenStack has listed. They include resources that belong to others.
 #[derive(Default)]
 pub struct OpenStackResources {
     pub ports: Vec<PortOwnership>,
@@ -42,9 +46,9 @@ pub struct OpenStackResources {
     pub groups: Vec<SecurityGroup>,
     pub qos_policies: Vec<QosPolicy>,
     pub certificates: Vec<StoredCertificate>,
-    /// Those with TLS. They are listed only if there is a certificate whose class has no balancer of its own.
+    /// The TLS listeners. They are listed only if there is a certificate whose class has no load balancer of its own.
     pub listeners: Vec<Listener>,
-    /// Those that Octavia made on cluster IPs for balancers that do not exist.
+    /// The ports that Octavia created on cluster IPs, for load balancers that do not exist.
     pub vip_ports: Vec<Port>,
 }
 
@@ -53,7 +57,7 @@ impl OpenStackResources {
         self.balancers.iter().any(|balancer| balancer.mark().as_ref() == Some(mark))
     }
 
-    /// A listener that loses a certificate in this way can lock its balancer for good.
+    /// Whether a listener uses the certificate. Deleting it then could lock the listener's load balancer for ever.
     pub fn is_on_a_listener(&self, certificate: &Id) -> bool {
         let mut references =
             self.listeners.iter().flat_map(|it| it.default_tls_container_ref.iter().chain(&it.sni_container_refs));
@@ -61,7 +65,8 @@ impl OpenStackResources {
     }
 }
 
-/// Kubernetes' lists. A record is written before its resource is made, so these must be the later ones.
+/// The objects that Kubernetes has listed. They must be listed after the OpenStack resources: a custom resource is
+/// written before its OpenStack resource is created, so the owner of every listed resource is then included.
 #[derive(Clone, Default)]
 pub struct KubernetesObjects {
     pub namespaces: Vec<Arc<Namespace>>,
@@ -79,13 +84,13 @@ pub struct KubernetesObjects {
 }
 
 impl KubernetesObjects {
-    /// The kind of which every cluster has an object, and this one is said to have none.
+    /// Returns a kind that every cluster has objects of, but whose list is empty. The lists cannot be trusted then.
     pub fn gap(&self) -> Option<&'static str> {
         let lists = [("namespaces", self.namespaces.len()), ("Services", self.services.len())];
         lists.into_iter().find_map(|(kind, count)| (count == 0).then_some(kind))
     }
 
-    /// Those that records are in, but that are not listed.
+    /// Returns the namespaces that contain custom resources of ours, but are not in the list of namespaces.
     pub fn missing_namespaces(&self) -> BTreeSet<String> {
         let listed: HashSet<_> = self.namespaces.iter().map(|namespace| namespace.name()).collect();
         let metadata = (self.records.iter().map(|it| &it.metadata))
@@ -95,7 +100,8 @@ impl KubernetesObjects {
         metadata.flat_map(|it| &it.namespace).filter(|name| !listed.contains(name.as_str())).cloned().collect()
     }
 
-    /// Without the records in `namespaces`, but for those whose pods or Services have outlasted the namespace too.
+    /// Returns a copy without the KuryrPorts, KuryrLoadBalancers and KuryrNetworks in `namespaces`. Those whose pod or
+    /// Service still exists are kept.
     fn without_records_in(&self, namespaces: &BTreeSet<String>) -> Self {
         let is_elsewhere = |it: &ObjectMeta| it.namespace.as_ref().is_none_or(|name| !namespaces.contains(name));
         let mut rest = self.clone();
@@ -106,15 +112,16 @@ impl KubernetesObjects {
     }
 }
 
-/// In the order in which they can be deleted.
+/// The kinds of resource, in the order in which they can be deleted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Kind {
     FloatingIp,
     Balancer,
     Certificate,
-    /// Somebody else's port that a pod has. The loan ends, and the port stays.
+    /// A user's port that a pod has borrowed. It is handed back instead of being deleted.
     BorrowedPort,
     Port,
+    /// A QoS policy that Kuryr created to limit the bandwidth of pods.
     Limit,
     Network,
     Group,
@@ -148,13 +155,14 @@ impl fmt::Display for Kind {
     }
 }
 
+/// One OpenStack resource that belongs to this cluster.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Item {
     pub kind: Kind,
     pub id: Id,
-    /// For people: what it is, or was, for.
+    /// Tells the operator what the resource is or was used for.
     pub purpose: String,
-    /// The Python Kuryr made it, and it has no mark.
+    /// Whether the Python Kuryr created the resource, which therefore has no mark.
     pub is_inherited: bool,
     pub standing: Standing,
 }
@@ -167,12 +175,13 @@ impl fmt::Display for Item {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Standing {
+    /// A Kubernetes object accounts for the resource.
     Wanted,
-    /// A port of the pool with this name, which has yet to take it in.
+    /// The port has the mark of the pool with this name, but that pool does not list it yet.
     Unlisted(String),
-    /// Nothing accounts for it, but it may not go, for this reason.
+    /// Nothing accounts for the resource, but it must not be deleted, for this reason.
     Held(&'static str),
-    /// It may go, for this reason.
+    /// The resource may be deleted, for this reason.
     Orphan(&'static str),
 }
 
@@ -181,12 +190,12 @@ impl Item {
         matches!(self.standing, Standing::Orphan(_))
     }
 
-    /// An unmarked port that no record names.
+    /// Whether this is an unmarked port that no KuryrPort or pool names.
     pub fn is_left_by_python(&self) -> bool {
         self.kind == Kind::Port && self.is_inherited && self.standing != Standing::Wanted
     }
 
-    /// What has become of it once it is no longer ours.
+    /// Returns the message that reports that the resource has been deleted or handed back.
     pub fn fate(&self) -> String {
         match self.kind {
             Kind::BorrowedPort => format!("Handed back port {} ({})", self.id, self.purpose),
@@ -194,7 +203,7 @@ impl Item {
         }
     }
 
-    /// `None` if something accounts for it.
+    /// Returns why the resource is held or is an orphan, or `None` if something accounts for it.
     pub fn reason(&self) -> Option<&'static str> {
         match self.standing {
             Standing::Held(reason) | Standing::Orphan(reason) => Some(reason),

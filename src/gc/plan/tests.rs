@@ -1,3 +1,5 @@
+//! Tests which resources count as this cluster's, which of them are orphans, and when those are deleted.
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -54,14 +56,14 @@ fn items(resources: &OpenStackResources, objects: &KubernetesObjects) -> Vec<Ite
     items_of(&testing::cluster("us"), resources, objects)
 }
 
-/// Each as its id and a letter for its standing.
+/// Returns each item as its id and the first letter of its status: Wanted, Unlisted, Held or Orphan.
 fn standings(resources: OpenStackResources, objects: &KubernetesObjects) -> String {
     let letter = |item: &Item| format!("{}:{:.1}", item.id, format!("{:?}", item.standing));
     Vec::from_iter(items(&resources, objects).iter().map(letter)).join(" ")
 }
 
 #[test]
-fn f17_a_port_is_ours_by_its_mark_its_record_or_its_host() {
+fn a_port_is_ours_by_its_mark_its_kuryr_port_or_its_host() {
     let recorded = testing::vif().port;
     let ports = from(json!([
         port(recorded.as_str(), json!({})),
@@ -122,7 +124,7 @@ fn an_unmarked_port_is_not_ours_in_a_cluster_that_never_had_the_python_kuryr() {
 }
 
 #[test]
-fn a_record_whose_namespace_is_gone_holds_nothing_unless_its_pod_is_still_there() {
+fn a_custom_resource_whose_namespace_is_gone_holds_nothing_unless_its_pod_is_still_there() {
     let recorded = testing::vif().port;
     let pod = testing::pod("uid");
     let records = vec![Arc::new(testing::record_with(&pod, testing::vif()))];
@@ -143,7 +145,7 @@ fn a_record_whose_namespace_is_gone_holds_nothing_unless_its_pod_is_still_there(
 }
 
 #[test]
-fn a_stray_port_stays_while_a_balancer_sends_to_its_address() {
+fn an_orphaned_port_stays_while_a_load_balancer_sends_to_its_address() {
     let at = |name, address: &str| {
         port(name, with(marked("pod=gone"), json!({"fixed_ips": [{"subnet_id": "s", "ip_address": address}]})))
     };
@@ -165,7 +167,7 @@ fn a_port_that_octavia_left_is_an_orphan_unless_a_service_has_its_address() {
 }
 
 #[test]
-fn f17_a_balancer_or_floating_ip_is_not_ours_by_its_name() {
+fn a_load_balancer_or_floating_ip_is_not_ours_by_its_name() {
     let balancer = |id: &str, changes| {
         let plain = json!({
             "id": id, "name": "default/web", "provisioning_status": "ACTIVE", "admin_state_up": true,
@@ -201,7 +203,7 @@ fn f17_a_balancer_or_floating_ip_is_not_ours_by_its_name() {
 }
 
 #[test]
-fn a_network_stays_while_a_namespace_a_record_or_a_pod_has_it() {
+fn a_network_stays_while_a_namespace_a_kuryr_network_or_a_pod_has_it() {
     let network = |id: &str, changes| with(json!({"id": id, "name": "ns/default"}), changes);
     let resources = || OpenStackResources {
         networks: from(json!([
@@ -222,7 +224,7 @@ fn a_network_stays_while_a_namespace_a_record_or_a_pod_has_it() {
 }
 
 #[test]
-fn a_census_without_namespaces_or_services_is_not_believed() {
+fn a_list_without_namespaces_or_services_is_not_trusted() {
     assert_eq!([KubernetesObjects::default().gap(), bare_cluster().gap()], [Some("namespaces"), Some("Services")]);
 }
 
@@ -237,14 +239,14 @@ fn ports(orphans: usize, wanted: usize) -> Vec<Item> {
     (0..orphans + wanted).map(item).collect()
 }
 
-/// Deletions, and seconds until the next look, for rounds at these seconds.
-fn rounds(rounds: &[(u64, &[Item])]) -> Vec<(usize, u64)> {
+/// Runs a pass at each of the given seconds. Returns the number of deletions and the seconds until the next pass.
+fn rounds(passes: &[(u64, &[Item])]) -> Vec<(usize, u64)> {
     let seconds = Duration::from_secs;
     let settings = Collector { interval: seconds(600), grace: seconds(60), max_deletions: 12 };
     let mut suspects = Suspects::default();
     let began = Instant::now();
-    let each = rounds.iter().map(|(at, items)| suspects.round(items, &settings, seconds(300), began + seconds(*at)));
-    each.map(|round| (round.delete.len(), round.next_in.as_secs())).collect()
+    let each = passes.iter().map(|(at, items)| suspects.round(items, &settings, seconds(300), began + seconds(*at)));
+    each.map(|plan| (plan.delete.len(), plan.next_in.as_secs())).collect()
 }
 
 #[test]
@@ -297,7 +299,7 @@ fn an_ordinal_keeps_its_port_and_floating_ip_between_two_pods() {
 
 #[test]
 fn an_ordinals_port_waits_only_for_a_pod_that_is_to_take_it() {
-    let standing = |lasting, vif| {
+    let status = |lasting, vif| {
         let mut record = KuryrPort::for_pod(&testing::pod("uid"));
         record.metadata.name = Some("db-0".into());
         record.set_primary_vif(vif);
@@ -310,19 +312,19 @@ fn an_ordinals_port_waits_only_for_a_pod_that_is_to_take_it() {
         standings(resources, &KubernetesObjects { stateful_sets, records: vec![record.into()], ..bare_cluster() })
     };
     assert_eq!(
-        [standing(true, None), standing(false, None), standing(true, Some(testing::vif()))],
+        [status(true, None), status(false, None), status(true, Some(testing::vif()))],
         ["old:W", "old:O", "old:O"]
     );
 }
 
 #[test]
-fn a_borrowed_port_is_a_loan_and_never_a_port_to_delete() {
-    let lent =
+fn a_borrowed_port_is_listed_as_borrowed_and_never_as_a_port_to_delete() {
+    let borrowed =
         |name, borrower: &str| port(name, json!({"device_owner": "compute:kuryr-borrowed", "device_id": borrower}));
     let ports = [
-        lent("lent", "kuryr cluster=us pod=uid"),
-        lent("left", "kuryr cluster=us pod=gone"),
-        lent("theirs", "kuryr cluster=them pod=gone"),
+        borrowed("lent", "kuryr cluster=us pod=uid"),
+        borrowed("left", "kuryr cluster=us pod=gone"),
+        borrowed("theirs", "kuryr cluster=them pod=gone"),
     ];
     let resources = || OpenStackResources { ports: from(json!(ports)), ..OpenStackResources::default() };
     let objects = KubernetesObjects { records: vec![testing::record_with_choices().into()], ..bare_cluster() };
@@ -331,7 +333,7 @@ fn a_borrowed_port_is_a_loan_and_never_a_port_to_delete() {
 }
 
 #[test]
-fn a_pods_floating_ip_and_limit_are_orphans_once_nothing_has_them() {
+fn a_pods_floating_ip_and_qos_policy_are_orphans_once_nothing_has_them() {
     let limit = |name: &str| with(marked("bandwidth=1/1"), json!({"id": name}));
     let resources = OpenStackResources {
         floating_ips: from(json!([floating_ip("ip", "pod=uid", None), floating_ip("left-ip", "pod=gone", None)])),
@@ -344,7 +346,7 @@ fn a_pods_floating_ip_and_limit_are_orphans_once_nothing_has_them() {
 }
 
 #[test]
-fn what_a_class_without_a_record_has_left_goes_in_order() {
+fn the_resources_of_a_class_without_a_kuryr_ingress_are_deleted_in_order() {
     let mark = marked("ingress=class");
     let name = StoredCertificate::name(&Mark::parse("kuryr cluster=us ingress=class").unwrap(), "digest");
     let balancer = json!({

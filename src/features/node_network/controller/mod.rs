@@ -1,4 +1,5 @@
-//! Gives each node a port of its own on the pod network, in a security group that all of them share.
+//! Gives each node a Neutron port on the pod network, in a security group that all nodes share, and describes the port
+//! in the node's KuryrNode. `nested` handles the nodes that are VMs.
 
 mod nested;
 
@@ -40,12 +41,12 @@ use crate::shared::restore_counter::controller::StoredCounters;
 use crate::shared::topology::controller::Topology;
 
 const GROUP_NAME: &str = "kuryr-nodes";
-/// Lets changes that come in a burst merge.
+/// Lets a burst of changes be handled in one pass.
 const SETTLE: Duration = Duration::from_millis(200);
-/// So that pods' calls need not queue behind those of all nodes.
+/// The limit keeps the calls for pods from queueing behind the calls for all nodes.
 const NODES_AT_ONCE: usize = 4;
 
-/// All that a round depends on, in Kubernetes.
+/// The desired state that a pass works towards. While it stays the same, only the periodic resync runs another pass.
 #[derive(PartialEq)]
 struct Aim {
     site: Arc<Site>,
@@ -86,7 +87,7 @@ impl<'a> NodeNetwork<'a> {
         if !self.settings.grants.subnets.items.is_empty() || !self.settings.grants.ports.items.is_empty() {
             changes.push(self.caches.kuryr_ports.changes().boxed());
         }
-        let mut reached = None;
+        let mut applied = None;
         let mut resync = Resync::every(self.settings.drift_interval);
         let mut backoff = Backoff::default();
         self.caches.kuryr_load_balancers.filled().await;
@@ -94,40 +95,43 @@ impl<'a> NodeNetwork<'a> {
             self.caches.services.filled().await;
         }
         loop {
-            let aim = self.aim();
-            if reached.as_ref() != Some(&aim) {
-                let round = match aim.site.shared.as_ref().filter(|_| self.settings.services.connect_nodes) {
-                    Some(network) => self.connect(&aim, network).await,
-                    None => self.disconnect(&aim).await.map(|()| true),
+            let desired = self.aim();
+            if applied.as_ref() != Some(&desired) {
+                let outcome = match desired.site.shared.as_ref().filter(|_| self.settings.services.connect_nodes) {
+                    Some(network) => self.connect(&desired, network).await,
+                    None => self.disconnect(&desired).await.map(|()| true),
                 };
-                if let (Err(error), Some(node)) = (&round, aim.nodes.first()) {
+                if let (Err(error), Some(node)) = (&outcome, desired.nodes.first()) {
                     self.tell_node(node, error);
                 }
-                if !matches!(round, Ok(true)) {
-                    // A node that joins meanwhile need not wait for another's next attempt.
+                if !matches!(outcome, Ok(true)) {
+                    // A change of a KuryrNode ends the backoff, so that a new node does not wait because another has
+                    // failed.
                     let _ = timeout(backoff.pause(), self.caches.kuryr_nodes.changes().skip(1).boxed().next()).await;
-                    reached = None;
+                    applied = None;
                     continue;
                 }
-                (reached, backoff) = (Some(aim), Backoff::default());
+                applied = Some(desired);
+                backoff = Backoff::default();
             }
             tokio::select! {
                 _ = changes.next() => {}
                 () = resync.due() => {}
             }
             if resync.is_due() {
-                reached = None;
+                applied = None;
                 resync.restart();
             }
             sleep(SETTLE).await;
         }
     }
 
-    /// Pods stay on a network that was made under another driver or from another pool, and are still probed.
+    /// Returns the ranges of the namespaces' subnets. This includes networks that were created under another driver or
+    /// from another subnet pool, because pods stay on those and must still be probed.
     fn namespace_ranges(&self) -> Vec<IpNet> {
         let mut ranges = self.topology.site().namespace_ranges();
-        let records = self.caches.kuryr_networks.all();
-        let subnets = records.iter().flat_map(|record| &record.status.network).flat_map(|network| &network.subnets);
+        let kuryr_networks = self.caches.kuryr_networks.all();
+        let subnets = kuryr_networks.iter().flat_map(|it| &it.status.network).flat_map(|network| &network.subnets);
         let others = subnets.map(|it| it.cidr).filter(|cidr| !ranges.iter().any(|range| range.contains(cidr)));
         ranges.extend(BTreeSet::from_iter(others));
         ranges
@@ -139,33 +143,37 @@ impl<'a> NodeNetwork<'a> {
         let is_dead = |node: &KuryrNode| self.caches.node(node.name()).is_some_and(|it| it.is_dead());
         nodes.retain(|node| !node.status.host.neutron_host.is_empty() && !is_dead(node));
         nodes.sort_by(|a, b| a.name().cmp(b.name()));
-        let balancers = self.caches.kuryr_load_balancers.all();
-        let relays = balancers.iter().flat_map(|record| &record.spec.relays);
-        let using_kube_proxy = self.using_kube_proxy(&nodes, &balancers);
+        let load_balancers = self.caches.kuryr_load_balancers.all();
+        let relays = load_balancers.iter().flat_map(|it| &it.spec.relays);
+        let using_kube_proxy = self.using_kube_proxy(&nodes, &load_balancers);
         let has_kube_proxy = !using_kube_proxy.is_empty();
         let rules =
             site.shared.as_ref().map(|network| plan::rules(network, relays, has_kube_proxy)).unwrap_or_default();
-        let records = self.caches.kuryr_ports.all();
+        let kuryr_ports = self.caches.kuryr_ports.all();
         let namespace_ranges = self.namespace_ranges();
         let chosen_ranges =
-            routed_ranges(records.iter().map(|it| &**it), &[site.pod_ranges(), namespace_ranges.clone()].concat());
+            routed_ranges(kuryr_ports.iter().map(|it| &**it), &[site.pod_ranges(), namespace_ranges.clone()].concat());
         Aim { site, nodes, using_kube_proxy, rules, namespace_ranges, chosen_ranges }
     }
 
-    fn using_kube_proxy(&self, nodes: &[Arc<KuryrNode>], balancers: &[Arc<KuryrLoadBalancer>]) -> BTreeSet<String> {
+    fn using_kube_proxy(
+        &self,
+        nodes: &[Arc<KuryrNode>],
+        load_balancers: &[Arc<KuryrLoadBalancer>],
+    ) -> BTreeSet<String> {
         let settings = self.settings;
-        // A pod can route to its node only if both are on one network.
+        // A pod can route to its node only if both are on the same network.
         if settings.pods.per_namespace {
             return BTreeSet::new();
         }
-        let balancing = if settings.services.enabled {
+        let coverage = if settings.services.enabled {
             let services = self.caches.services.all();
-            let records = Vec::from_iter(balancers.iter().map(|it| &**it));
-            Balancing::of(services.iter().filter(|it| it.needs_balancer()).map(|it| it.key()), &records, clock::now())
+            let existing = Vec::from_iter(load_balancers.iter().map(|it| &**it));
+            Balancing::of(services.iter().filter(|it| it.needs_balancer()).map(|it| it.key()), &existing, clock::now())
         } else {
             Balancing::Absent
         };
-        let using = nodes.iter().filter(|node| kube_proxy::is_used(settings.services.kube_proxy, balancing, node));
+        let using = nodes.iter().filter(|node| kube_proxy::is_used(settings.services.kube_proxy, coverage, node));
         using.map(|node| node.name().to_owned()).collect()
     }
 
@@ -176,14 +184,14 @@ impl<'a> NodeNetwork<'a> {
         }
     }
 
-    /// An admin's list would otherwise hold those of the whole cloud.
+    /// Lists only the configured project, because an admin's list would otherwise cover the whole cloud.
     async fn list_in_project<T: Collection>(&self, filter: (&str, &str)) -> Result<Vec<T>, PortError> {
         let site = self.topology.site();
         let filters = Vec::from_iter(site.project.iter().map(|id| ("project_id", id.as_str())).chain([filter]));
         Ok(self.clients.neutron.list(&filters).await?)
     }
 
-    /// Those with this cluster's mark, each with the name of its node.
+    /// Returns the node ports that have this cluster's mark, each with the name of its node.
     async fn node_ports(&self) -> Result<Vec<(String, Port)>, PortError> {
         let ports = self.list_in_project::<Port>(("device_owner", NODE_DEVICE_OWNER)).await?;
         let with_node = |port: Port| match port.mark()? {
@@ -196,44 +204,46 @@ impl<'a> NodeNetwork<'a> {
     async fn groups(&self) -> Result<Vec<Id>, PortError> {
         let description = self.clients.mark(Owner::Group("nodes".into())).to_string();
         let mut groups = self.list_in_project::<SecurityGroup>(("description", &description)).await?;
-        // Neutron ignores a filter that it does not know, and these groups may be deleted.
+        // Neutron ignores a filter that it does not know. The caller may delete these groups, so they are checked
+        // again.
         groups.retain(|group| group.description == description);
         Ok(Vec::from_iter(groups.into_iter().map(|group| group.identity.id).collect::<BTreeSet<_>>()))
     }
 
-    /// False if a node had trouble, which is its Event by now.
-    async fn connect(&self, aim: &Aim, network: &PodNetwork) -> Result<bool, PortError> {
+    /// Returns false if a node could not be connected. That node has been given an Event with the error.
+    async fn connect(&self, desired: &Aim, network: &PodNetwork) -> Result<bool, PortError> {
         let groups = self.groups().await?;
         let group = match groups.first() {
             Some(group) => group.clone(),
             None => self.create_group(network).await?,
         };
-        let mut outcome = self.set_rules(&group, aim).await;
+        let mut outcome = self.set_rules(&group, desired).await;
         let ports = self.node_ports().await?;
         let ranges = self.service_ranges().await?;
         let connect = async |node: &Arc<KuryrNode>| {
             let own = ports.iter().filter(|(name, _)| name == node.name()).map(|(_, port)| port).collect();
             let connected = match self.binder.driver_of(node.name()) {
-                Ok(Driver::NeutronVif) => self.connect_node(node, own, &group, aim, network, &ranges).await,
+                Ok(Driver::NeutronVif) => self.connect_node(node, own, &group, desired, network, &ranges).await,
                 Ok(_) => self.connect_nested_node(node, own, &group).await,
                 Err(error) => Err(error),
             };
             connected.inspect_err(|it| self.tell_node(node, it))
         };
-        let outcomes: Vec<_> = stream::iter(&aim.nodes).map(connect).buffer_unordered(NODES_AT_ONCE).collect().await;
-        for (name, port) in ports.iter().filter(|(name, _)| aim.nodes.iter().all(|node| node.name() != name)) {
+        let outcomes: Vec<_> =
+            stream::iter(&desired.nodes).map(connect).buffer_unordered(NODES_AT_ONCE).collect().await;
+        for (name, port) in ports.iter().filter(|(name, _)| desired.nodes.iter().all(|node| node.name() != name)) {
             outcome = outcome.and(self.delete_if_lost(name, port).await);
         }
-        for twin in groups.iter().skip(1) {
-            outcome = outcome.and(self.clients.neutron.delete::<SecurityGroup>(twin).await.map_err(Into::into));
+        for duplicate in groups.iter().skip(1) {
+            outcome = outcome.and(self.clients.neutron.delete::<SecurityGroup>(duplicate).await.map_err(Into::into));
         }
         outcome.map(|()| outcomes.iter().all(Result::is_ok))
     }
 
     async fn delete_if_lost(&self, name: &str, port: &Port) -> Result<(), PortError> {
-        // The daemon replaces a KuryrNode that somebody deleted. Only the Node itself counts.
+        // A missing KuryrNode proves nothing, because the daemon recreates one that was deleted. Only the Node counts.
         if self.caches.is_node_lost(&self.clients.kubernetes, name).await? && !self.may_be_newer_than_etcd(name).await {
-            // First, so that policies stop trusting an address that a pod may get next.
+            // The spec is cleared first, so that policies stop trusting an address that a pod may get next.
             if let Some(node) = self.caches.kuryr_nodes.get(&ObjectKey::cluster_wide(name)) {
                 self.set_node_interface(&node, None).await?;
             }
@@ -242,8 +252,8 @@ impl<'a> NodeNetwork<'a> {
         Ok(())
     }
 
-    /// After a restore of etcd, a Node that Kubernetes does not know may only have joined since the snapshot. Its port
-    /// is left to the collector then, and also if the counter that would tell cannot be read.
+    /// Whether an unknown Node may have joined after the snapshot from which etcd was restored. Its port is then left
+    /// to the collector. This is also assumed if the counters that reveal a restore cannot be read.
     async fn may_be_newer_than_etcd(&self, node: &str) -> bool {
         if self.caches.node(node).is_some() {
             return false;
@@ -275,19 +285,19 @@ impl<'a> NodeNetwork<'a> {
         Ok(id)
     }
 
-    /// Carries on past a failure, and reports the first.
-    async fn set_rules(&self, group: &Id, aim: &Aim) -> Result<(), PortError> {
+    /// Carries on after a failure, and returns the first error.
+    async fn set_rules(&self, group: &Id, desired: &Aim) -> Result<(), PortError> {
         let neutron = &self.clients.neutron;
         let mut present = neutron.list::<GroupRule>(&[("security_group_id", group.as_str())]).await?;
         present.retain(|rule| rule.security_group_id == *group);
         let mut outcome = Ok(());
-        for surplus in present.iter().filter(|it| !aim.rules.contains(&it.rule)) {
+        for surplus in present.iter().filter(|it| !desired.rules.contains(&it.rule)) {
             outcome = outcome.and(neutron.delete::<GroupRule>(&surplus.id).await);
         }
-        for missing in aim.rules.iter().filter(|rule| present.iter().all(|it| it.rule != **rule)) {
+        for missing in desired.rules.iter().filter(|rule| present.iter().all(|it| it.rule != **rule)) {
             let mut fields = json!(missing);
             fields["security_group_id"] = json!(group);
-            aim.site.project.iter().for_each(|id| fields["project_id"] = json!(id));
+            desired.site.project.iter().for_each(|id| fields["project_id"] = json!(id));
             outcome = outcome.and(neutron.create::<GroupRule>(fields).await.map(drop));
         }
         Ok(outcome?)
@@ -298,7 +308,7 @@ impl<'a> NodeNetwork<'a> {
         node: &KuryrNode,
         ports: Vec<&Port>,
         group: &Id,
-        aim: &Aim,
+        desired: &Aim,
         network: &PodNetwork,
         ranges: &[IpNet],
     ) -> Result<(), PortError> {
@@ -309,18 +319,17 @@ impl<'a> NodeNetwork<'a> {
         let mut port = match kept {
             Some(port) => port.clone(),
             None => {
-                let like_a_pods = new_port(
+                let template = new_port(
                     network,
                     &self.settings.pods,
                     "",
                     &self.clients.mark(Owner::Node(name.into())),
                     &Anchor::Host(host.clone()),
                 );
-                let fixed_ips = [&like_a_pods.fixed_ips[..], &like_a_pods.fixed_ips].concat();
+                let fixed_ips = [&template.fixed_ips[..], &template.fixed_ips].concat();
                 let name = name.into();
                 let security_groups = vec![group.clone()];
-                let wanted =
-                    NewPort { name, fixed_ips, security_groups, device_owner: NODE_DEVICE_OWNER, ..like_a_pods };
+                let wanted = NewPort { name, fixed_ips, security_groups, device_owner: NODE_DEVICE_OWNER, ..template };
                 self.clients.neutron.create_port(&wanted).await?
             }
         };
@@ -329,17 +338,17 @@ impl<'a> NodeNetwork<'a> {
             port = self.clients.neutron.bind_port(&port.id, host).await?;
         }
         let plug = self.binder.bound_plug(name, host, &port).await?;
-        let kube_proxy = aim.using_kube_proxy.contains(name);
-        let pairs = plan::address_pairs(network, &[ranges, &aim.chosen_ranges].concat(), kube_proxy);
+        let kube_proxy = desired.using_kube_proxy.contains(name);
+        let pairs = plan::address_pairs(network, &[ranges, &desired.chosen_ranges].concat(), kube_proxy);
         let has_pairs = pairs == port.allowed_address_pairs.iter().map(|pair| pair.ip_address.clone()).collect();
         if !has_pairs || !port.admin_state_up || port.security_groups != [group.clone()] {
             let pairs: Vec<_> = pairs.iter().map(|range| json!({"ip_address": range})).collect();
             let changes = json!({"allowed_address_pairs": pairs, "security_groups": [group], "admin_state_up": true});
             self.clients.neutron.update_port(&port.id, changes).await?;
         }
-        let node_interface = plan::node_interface(network, &port, &plug, ranges, &aim.namespace_ranges, kube_proxy);
-        let node_interface = node_interface
-            .map(|node_interface| NodeInterface { chosen_ranges: aim.chosen_ranges.clone(), ..node_interface });
+        let node_interface = plan::node_interface(network, &port, &plug, ranges, &desired.namespace_ranges, kube_proxy);
+        let node_interface =
+            node_interface.map(|it| NodeInterface { chosen_ranges: desired.chosen_ranges.clone(), ..it });
         if self.set_node_interface(node, node_interface).await? {
             let services = if kube_proxy { "; its pods call Services through kube-proxy" } else { "" };
             info!(port = %port.id, "Node {name} has port {} on the pod network{services}", port.id);
@@ -347,7 +356,7 @@ impl<'a> NodeNetwork<'a> {
         Ok(())
     }
 
-    /// True if that is a change.
+    /// Writes the node interface into the KuryrNode's spec. Returns true if that changed the spec.
     pub(super) async fn set_node_interface(
         &self,
         node: &KuryrNode,
@@ -365,16 +374,14 @@ impl<'a> NodeNetwork<'a> {
         Ok(is_new)
     }
 
-    /// Deletes all of the node's ports but one that `fits`. It prefers the one that the node uses.
+    /// Keeps one of the node's ports that `fits`, preferably the one that the node uses, and deletes the others.
     pub(super) async fn keep_one_node_port<'p>(
         &self,
         node: &KuryrNode,
         mut ports: Vec<&'p Port>,
         fits: impl Fn(&Port) -> bool,
     ) -> Result<Option<&'p Port>, PortError> {
-        ports.sort_by_key(|port| {
-            node.spec.node_interface.as_ref().is_none_or(|node_interface| node_interface.port != port.id)
-        });
+        ports.sort_by_key(|port| node.spec.node_interface.as_ref().is_none_or(|it| it.port != port.id));
         let kept = ports.iter().copied().find(|port| fits(port));
         for port in ports.iter().filter(|port| kept.is_none_or(|kept| kept.id != port.id)) {
             self.delete_node_port(node.name(), port).await?;
@@ -388,9 +395,10 @@ impl<'a> NodeNetwork<'a> {
         Ok(())
     }
 
-    /// The specs go last: they are what tells a controller that there is anything to delete.
-    async fn disconnect(&self, aim: &Aim) -> Result<(), PortError> {
-        let connected: Vec<_> = aim.nodes.iter().filter(|node| node.spec.node_interface.is_some()).collect();
+    /// Deletes the nodes' ports and their security group. The KuryrNodes are cleared last, because only they tell a
+    /// controller that there is still something to delete.
+    async fn disconnect(&self, desired: &Aim) -> Result<(), PortError> {
+        let connected: Vec<_> = desired.nodes.iter().filter(|node| node.spec.node_interface.is_some()).collect();
         if connected.is_empty() {
             return Ok(());
         }

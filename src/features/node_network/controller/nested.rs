@@ -1,4 +1,5 @@
-//! A nested node is on Neutron already. It lacks only an address to forward from that policies do not trust.
+//! Connects a nested node. Its VM is on Neutron already, so it needs only forwarding addresses, which let policies tell
+//! forwarded traffic from the node's own.
 
 use tracing::info;
 
@@ -13,7 +14,7 @@ use crate::shared::ports::controller::parent_ports::{Unfit, allow_pairs};
 use crate::shared::ports::plan::nesting::pairs_for;
 
 impl NodeNetwork<'_> {
-    /// `ports` are those with the node's mark.
+    /// `ports` are the Neutron ports that have this node's mark.
     pub(super) async fn connect_nested_node(
         &self,
         node: &KuryrNode,

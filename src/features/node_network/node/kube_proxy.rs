@@ -1,4 +1,4 @@
-//! Finds out whether the node has kube-proxy. It is known by its rules, which only root can make.
+//! Detects whether kube-proxy runs on the node. It is recognised by its netfilter rules, which only root can create.
 
 use std::net::Ipv4Addr;
 use std::time::Duration;
@@ -8,17 +8,17 @@ use tokio::time::{Instant, timeout};
 
 use crate::datapath::{Error, netfilter};
 
-/// Of its health check and of its metrics.
+/// The ports of kube-proxy's health check and of its metrics.
 const PORTS: [u16; 2] = [10256, 10249];
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(100);
-/// Longer than a restart takes.
+/// kube-proxy counts as stopped once it has not answered for this long, which is longer than a restart takes.
 const GRACE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum KubeProxy {
     Absent,
     Running,
-    /// Its iptables rules have outlasted it. They go on working, but no longer follow the Services.
+    /// kube-proxy has stopped, but its iptables rules remain. They still work, but no longer follow the Services.
     Stopped,
 }
 
@@ -30,11 +30,12 @@ pub struct Lookout {
 
 impl Lookout {
     pub async fn look(&mut self) -> Result<KubeProxy, Error> {
-        // Its nftables table refuses what others translate to a cluster IP, so nobody can take over from that.
+        // kube-proxy's nftables table rejects packets that others translate to a cluster IP. We cannot take over while
+        // that table exists, so it counts as a running kube-proxy.
         if netfilter::has_chain("kube-proxy", "services").await? {
             return Ok(KubeProxy::Running);
         }
-        // The modes iptables and IPVS both make this chain.
+        // Both the iptables mode and the IPVS mode create this chain.
         let has_rules = netfilter::has_chain("nat", "KUBE-SERVICES").await?;
         Ok(self.judge(has_rules, has_rules && answers().await, Instant::now()))
     }
@@ -45,7 +46,7 @@ impl Lookout {
         }
         match self.heard {
             _ if !has_rules => KubeProxy::Absent,
-            Some(heard) if now - heard < GRACE => KubeProxy::Running,
+            Some(at) if now - at < GRACE => KubeProxy::Running,
             _ => KubeProxy::Stopped,
         }
     }
@@ -66,8 +67,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_rules_make_a_kube_proxy_and_a_minute_of_silence_a_stopped_one() {
-        let mut lookout = Lookout::default();
+    fn kube_proxy_is_detected_by_its_rules_and_counts_as_stopped_after_a_minute_of_silence() {
+        let mut detector = Lookout::default();
         let began = Instant::now();
         for (second, has_rules, answers, expected) in [
             (0, true, false, Stopped),
@@ -78,7 +79,7 @@ mod tests {
             (111, true, true, Running),
             (112, false, false, Absent),
         ] {
-            assert_eq!(lookout.judge(has_rules, answers, began + Duration::from_secs(second)), expected, "{second}");
+            assert_eq!(detector.judge(has_rules, answers, began + Duration::from_secs(second)), expected, "{second}");
         }
     }
 }

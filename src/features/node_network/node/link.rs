@@ -1,4 +1,4 @@
-//! The veth that puts the node itself on the pod network.
+//! Creates and removes the veth that connects the node to the pod network, with its addresses, routes and sysctls.
 
 use std::path::Path;
 
@@ -29,18 +29,19 @@ pub async fn check_routes(node_interface: NodeInterface) -> Result<(), Error> {
     .await
 }
 
-/// Makes whatever is missing. A link that is there must be this port's.
+/// Creates whatever is missing of the link, its addresses and its routes. The caller must have removed any link that
+/// belongs to another port.
 pub async fn set_up(node_interface: NodeInterface, mtu: u32, software_checksums: bool) -> Result<(), Error> {
     on_throwaway_thread(async move |thread| {
         let host = Links::open(&thread)?;
-        let far_end = far_end(&node_interface);
-        if host.find(&far_end).await?.is_none() {
+        let peer = far_end(&node_interface);
+        if host.find(&peer).await?.is_none() {
             let own_end = LinkUnspec::new_with_name(LINK).address(node_interface.mac.0.into()).mtu(mtu);
-            if !veth::create(&host, &far_end, own_end, mtu).await? {
+            if !veth::create(&host, &peer, own_end, mtu).await? {
                 return Err(Error(format!("The node has a link named {LINK} that is not ours")));
             }
         }
-        for name in [&far_end, LINK] {
+        for name in [&peer, LINK] {
             let link = host.require(name).await?;
             if link.mtu != Some(mtu) {
                 host.change(LinkUnspec::new_with_index(link.index).mtu(mtu).build()).await.doing("set the MTU")?;
@@ -67,7 +68,8 @@ pub async fn set_up(node_interface: NodeInterface, mtu: u32, software_checksums:
     .await
 }
 
-/// A nested node has its addresses and routes. It gets those that it forwards from.
+/// A nested node already has its own addresses and routes, so this only turns forwarding on and adds the forwarding
+/// addresses.
 pub async fn set_up_nested(node_interface: NodeInterface, parent: ParentLink) -> Result<(), Error> {
     on_throwaway_thread(async move |thread| {
         let addresses = Vec::from_iter(node_interface.subnets.iter().map(|subnet| subnet.forwarding_address));
@@ -80,7 +82,7 @@ pub async fn set_up_nested(node_interface: NodeInterface, parent: ParentLink) ->
     .await
 }
 
-/// The link at the far end of the node's own, whichever port that is of.
+/// Returns the name of the current veth peer of the node's link, whichever Neutron port it belongs to.
 pub async fn present_far_end() -> Result<Option<String>, Error> {
     on_throwaway_thread(async |thread| {
         let own = Links::open(&thread)?.find(LINK).await?.filter(|link| link.is_veth);
@@ -89,7 +91,8 @@ pub async fn present_far_end() -> Result<Option<String>, Error> {
     .await
 }
 
-/// Forwarding stays on: by now something else may depend on it.
+/// Removes the link, the forwarding addresses and the routing rules. IP forwarding stays on, because something else may
+/// depend on it by now.
 pub async fn remove() -> Result<(), Error> {
     veth::delete(BRIDGE_LINK.into()).await?;
     on_throwaway_thread(async |thread| {
@@ -101,11 +104,13 @@ pub async fn remove() -> Result<(), Error> {
 }
 
 fn tune(node_interface: &NodeInterface) -> Result<(), Error> {
-    // The router's advertisements must not give the node a default route. It fails where IPv6 is absent.
+    // The router's advertisements must not give the node a default route. The error is ignored because this fails on a
+    // node without IPv6.
     let _ = set(&format!("ipv6/conf/{LINK}/accept_ra"), "0");
     for subnet in &node_interface.subnets {
         if subnet.address.is_ipv4() {
-            // A client behind a floating IP arrives here, though the node's route to it leads elsewhere.
+            // Reverse path filtering must be loose. A client that calls a floating IP arrives on this link, although
+            // the node's route to that client leads elsewhere.
             set(&format!("ipv4/conf/{LINK}/rp_filter"), "2")?;
             set("ipv4/ip_forward", "1")?;
         } else {
@@ -116,7 +121,8 @@ fn tune(node_interface: &NodeInterface) -> Result<(), Error> {
     Ok(())
 }
 
-/// A host that forwards ignores router advertisements, and would lose its own default route, unless told otherwise.
+/// Turns on IPv6 forwarding. A host that forwards ignores router advertisements unless `accept_ra` is 2, so that is set
+/// first. Otherwise the node would lose its default route.
 fn forward_ipv6() -> Result<(), Error> {
     const FORWARDING: &str = "ipv6/conf/all/forwarding";
     if get(FORWARDING)? == "0" {
@@ -135,7 +141,7 @@ fn get(setting: &str) -> Result<String, Error> {
     Ok(text.doing(format!("read the sysctl net/{setting}"))?.trim().into())
 }
 
-/// It writes only if it must, since `/proc/sys` may be read-only.
+/// Writes a sysctl only if its value differs, because `/proc/sys` may be read-only.
 fn set(setting: &str, value: &str) -> Result<(), Error> {
     if get(setting)? == value {
         return Ok(());

@@ -1,4 +1,6 @@
-//! Puts the node on the pod network, and keeps its NodePorts, its relays and its pods' routes to kube-proxy.
+//! Connects the node to the pod network, and maintains its NodePorts, its relays and its pods' routes to kube-proxy.
+//!
+//! `link` sets up the interface and its routes, `nftables` maintains the table, and `kube_proxy` detects kube-proxy.
 
 mod kube_proxy;
 mod link;
@@ -28,19 +30,21 @@ use crate::datapath::ovsdb::{Device, Switch};
 use crate::datapath::{Error, exists, hybrid, sandbox, veth};
 use crate::shared::node::NodeContext;
 
-/// Nothing announces that kube-proxy has started, or that a firewall manager has flushed our table.
+/// A pass runs at least this often, because nothing notifies us when kube-proxy starts or a firewall manager flushes
+/// our table.
 const LOOK_ANYWAY: Duration = Duration::from_secs(4);
-/// Nor that somebody has removed an address or a route.
+/// The link is set up again this often, because we are not notified when somebody removes an address or a route.
 const SET_UP_ANYWAY: Duration = Duration::from_secs(30);
+/// Lets a burst of changes be handled in one pass.
 const SETTLE: Duration = Duration::from_millis(100);
 
-/// What has been done, so that a round need not do it again.
+/// What earlier passes have applied to the node, so that the next pass need not repeat it.
 #[derive(Default)]
 struct Done {
     link: Option<(NodeInterface, Instant)>,
     firewall: Firewall,
     kube_proxy: Lookout,
-    /// What every pod has, but for those in `unrouted`.
+    /// The Service routes that every pod has, except for the pods in `unrouted`.
     pod_routes: Option<Vec<Route>>,
     unrouted: HashSet<AttachmentKey>,
 }
@@ -53,16 +57,16 @@ impl NodeInterfaceAgent<'_> {
     pub async fn run(&self) -> Infallible {
         tokio::join!(self.context.nodes.filled(), self.context.balancers.filled());
         let mut changes = stream::select(self.context.nodes.changes(), self.context.balancers.changes()).boxed();
-        let mut done = Done::default();
+        let mut state = Done::default();
         loop {
             tokio::select! {
                 _ = timeout(LOOK_ANYWAY, changes.next()) => {}
-                () = self.context.pod_routes_outdated.notified() => done.pod_routes = None,
+                () = self.context.pod_routes_outdated.notified() => state.pod_routes = None,
             }
             sleep(SETTLE).await;
-            // Pods reach the node even while Open vSwitch's database is away, so the table must guard it then too.
+            // Pods can reach the node even while Open vSwitch's database is down, so the table is repaired then too.
             while timeout(SETTLE, self.context.await_switch()).await.is_err() {
-                if let Err(error) = done.firewall.mend().await {
+                if let Err(error) = state.firewall.mend().await {
                     debug!("The node's table is not mended yet. {error}");
                 }
                 let _ = timeout(LOOK_ANYWAY, self.context.await_switch()).await;
@@ -70,19 +74,20 @@ impl NodeInterfaceAgent<'_> {
             let Some(node) = self.context.own_node() else { continue };
             let mut report = NodeInterfaceReport { error: None, ..node.status.node_interface.clone() };
             let outcome = match &node.spec.node_interface {
-                Some(node_interface) if node_interface.kind == NodeInterfaceKind::Parent => {
-                    self.connect_nested(node_interface, &mut done, &mut report).await
+                Some(wanted) if wanted.kind == NodeInterfaceKind::Parent => {
+                    self.connect_nested(wanted, &mut state, &mut report).await
                 }
-                Some(node_interface) => self.connect(node_interface, &mut done, &mut report).await,
-                None if node.spec.disconnected => self.disconnect(&mut done, &mut report).await,
+                Some(wanted) => self.connect(wanted, &mut state, &mut report).await,
+                None if node.spec.disconnected => self.disconnect(&mut state, &mut report).await,
                 None => continue,
             };
             if let Err(error) = outcome {
                 let message = format!("The node is not on the pod network as it should be. {error}.");
                 self.context.events.warn(node.object_ref(&()), "NodeNotConnected", message, None);
-                (report.error, done.link) = (Some(error.to_string()), None);
+                report.error = Some(error.to_string());
+                state.link = None;
             }
-            self.route_pods(&mut done).await;
+            self.route_pods(&mut state).await;
             self.report_node_interface(&node, report).await;
         }
     }
@@ -90,42 +95,43 @@ impl NodeInterfaceAgent<'_> {
     async fn connect(
         &self,
         wanted: &NodeInterface,
-        done: &mut Done,
+        state: &mut Done,
         report: &mut NodeInterfaceReport,
     ) -> Result<(), Error> {
-        let kube_proxy = done.kube_proxy.look().await?;
+        let kube_proxy = state.kube_proxy.look().await?;
         report.kube_proxy = kube_proxy != KubeProxy::Absent;
-        let place = switch_port(wanted);
-        let row = |switch: &Switch| switch.interface_named(&place.name).and_then(|(_, row)| row.port.clone());
+        let bridge_port = switch_port(wanted);
+        let row = |switch: &Switch| switch.interface_named(&bridge_port.name).and_then(|(_, row)| row.port.clone());
         let is_plugged = self.context.ovsdb.read(row).is_none_or(|port| port.as_deref() == Some(wanted.port.as_str()))
             && exists(LINK);
         if !is_plugged {
             report.port = None;
             link::check_routes(wanted.clone()).await?;
         }
-        // The firewall comes first, so that the node is never open to the pods.
-        self.set_firewall(done, wanted, kube_proxy, None).await?;
+        // The firewall is set before the link exists, so that the node is never open to the pods.
+        self.set_firewall(state, wanted, kube_proxy, None).await?;
         if !is_plugged {
             self.remove_link().await?;
-            // It outlives a reboot.
-            self.context.ovsdb.unplug(&place.name).await?;
+            // The port on the bridge survives a reboot, although the link does not.
+            self.context.ovsdb.unplug(&bridge_port.name).await?;
         }
-        if !is_plugged || done.is_link_due(wanted) {
+        if !is_plugged || state.is_link_due(wanted) {
             let mtu = mtu(wanted.mtu, self.context.settings.mtu_limit);
             let software_checksums = self.context.needs_software_checksums(&wanted.bridge);
             link::set_up(wanted.clone(), mtu, software_checksums).await?;
             if wanted.kind == NodeInterfaceKind::Hybrid {
                 hybrid::bridge(Devices::of(&wanted.port), mtu, software_checksums).await?;
             }
-            done.link = Some((wanted.clone(), Instant::now()));
+            state.link = Some((wanted.clone(), Instant::now()));
         }
         if !is_plugged {
             let label = ("kuryr-node", &*self.context.settings.node_name.value);
-            self.context.ovsdb.plug(&place, Device::Link, &wanted.port, wanted.mac, label).await?;
+            self.context.ovsdb.plug(&bridge_port, Device::Link, &wanted.port, wanted.mac, label).await?;
             info!(port = %wanted.port, "The node is on the pod network as {LINK}, with port {}", wanted.port);
         }
-        // The report has the controller look at Neutron at once, and take relays elsewhere.
-        self.context.ovsdb.await_binding(&place.name, &wanted.port).await.inspect_err(|_| report.port = None)?;
+        // If the port is not bound, reporting no port makes the controller check Neutron at once, and move the relays
+        // to other nodes.
+        self.context.ovsdb.await_binding(&bridge_port.name, &wanted.port).await.inspect_err(|_| report.port = None)?;
         report.port = Some(wanted.port.to_string());
         Ok(())
     }
@@ -133,35 +139,35 @@ impl NodeInterfaceAgent<'_> {
     async fn connect_nested(
         &self,
         wanted: &NodeInterface,
-        done: &mut Done,
+        state: &mut Done,
         report: &mut NodeInterfaceReport,
     ) -> Result<(), Error> {
-        let kube_proxy = done.kube_proxy.look().await?;
+        let kube_proxy = state.kube_proxy.look().await?;
         let parent = self.context.parent_link().await?;
         report.kube_proxy = kube_proxy != KubeProxy::Absent;
         if exists(LINK) {
             self.remove_link().await?;
         }
-        self.set_firewall(done, wanted, kube_proxy, Some(parent.index())).await?;
-        if done.is_link_due(wanted) {
+        self.set_firewall(state, wanted, kube_proxy, Some(parent.index())).await?;
+        if state.is_link_due(wanted) {
             link::set_up_nested(wanted.clone(), parent).await?;
-            done.link = Some((wanted.clone(), Instant::now()));
+            state.link = Some((wanted.clone(), Instant::now()));
         }
         report.port = Some(wanted.port.to_string());
         Ok(())
     }
 
-    /// `parent` is the index of a nested node's interface.
+    /// `parent` is the link index of the VM's interface, if the node is nested.
     async fn set_firewall(
         &self,
-        done: &mut Done,
+        state: &mut Done,
         node_interface: &NodeInterface,
         kube_proxy: KubeProxy,
         parent: Option<u32>,
     ) -> Result<(), Error> {
-        let mut records = self.context.balancers.all();
-        records.sort_by_key(|record| (record.metadata.creation_timestamp.clone(), record.key()));
-        let specs: Vec<_> = records.iter().filter(|it| !it.is_terminating()).map(|record| &record.spec).collect();
+        let mut load_balancers = self.context.balancers.all();
+        load_balancers.sort_by_key(|it| (it.metadata.creation_timestamp.clone(), it.key()));
+        let specs: Vec<_> = load_balancers.iter().filter(|it| !it.is_terminating()).map(|it| &it.spec).collect();
         // A stopped kube-proxy would never open a new NodePort, so our translations take over from its rules.
         let node = &self.context.settings.node_name.value;
         let has_kube_proxy = kube_proxy == KubeProxy::Running;
@@ -169,10 +175,10 @@ impl NodeInterfaceAgent<'_> {
             Some(parent) => firewall::nested_ruleset(node, node_interface, &specs, has_kube_proxy, parent),
             None => firewall::ruleset(node, node_interface, &specs, has_kube_proxy),
         };
-        done.firewall.set(ruleset, UdpTargets::of(node, &specs, has_kube_proxy)).await
+        state.firewall.set(ruleset, UdpTargets::of(node, &specs, has_kube_proxy)).await
     }
 
-    /// Of whichever kind and port it is.
+    /// Removes the node's link, whichever kind it is and whichever Neutron port it belongs to.
     async fn remove_link(&self) -> Result<(), Error> {
         if !self.context.is_nested() || self.context.ovsdb.read(|_| ()).is_some() {
             self.context.ovsdb.unplug(BRIDGE_LINK).await?;
@@ -185,21 +191,23 @@ impl NodeInterfaceAgent<'_> {
         link::remove().await
     }
 
-    async fn disconnect(&self, done: &mut Done, report: &mut NodeInterfaceReport) -> Result<(), Error> {
-        if *report != NodeInterfaceReport::default() || done.firewall.is_set() || exists(LINK) {
+    async fn disconnect(&self, state: &mut Done, report: &mut NodeInterfaceReport) -> Result<(), Error> {
+        if *report != NodeInterfaceReport::default() || state.firewall.is_set() || exists(LINK) {
             self.remove_link().await?;
-            done.firewall.remove().await?;
-            (*done, *report) = Default::default();
+            state.firewall.remove().await?;
+            *state = Done::default();
+            *report = NodeInterfaceReport::default();
             info!("The node has left the pod network");
         }
         Ok(())
     }
 
-    /// kube-proxy may well start after the first pods have. A pod that fails is tried again in each round.
-    async fn route_pods(&self, done: &mut Done) {
+    /// Updates the Service routes of the running pods, because kube-proxy may start after them. A pod whose update
+    /// fails is tried again in each pass.
+    async fn route_pods(&self, state: &mut Done) {
         let wanted = pod_routes(self.context);
-        let failed_before = std::mem::take(&mut done.unrouted);
-        let is_change = done.pod_routes.as_ref() != Some(&wanted);
+        let failed_before = std::mem::take(&mut state.unrouted);
+        let is_change = state.pod_routes.as_ref() != Some(&wanted);
         let is_due = |it: &Attachment| {
             it.complete && it.takes_service_routes() && (is_change || failed_before.contains(&it.key))
         };
@@ -211,10 +219,10 @@ impl NodeInterfaceAgent<'_> {
                 if !failed_before.contains(&attachment.key) {
                     warn!(%object, "Pod {object} has outdated routes to Services, until a later attempt succeeds. {error}.");
                 }
-                done.unrouted.insert(attachment.key);
+                state.unrouted.insert(attachment.key);
             }
         }
-        done.pod_routes = Some(wanted);
+        state.pod_routes = Some(wanted);
     }
 
     async fn route_pod(&self, attachment: &Attachment, routes: &[Route]) -> Result<(), cni::Error> {
@@ -238,7 +246,7 @@ impl Done {
     }
 }
 
-/// What a pod that starts now should have.
+/// Returns the Service routes that the node's pods should have now.
 pub fn pod_routes(context: &NodeContext) -> Vec<Route> {
     routes::of_pods(context.own_node().as_ref().and_then(|node| node.spec.node_interface.as_ref()))
 }

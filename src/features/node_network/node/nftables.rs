@@ -1,4 +1,4 @@
-//! Keeps the node's nftables table as it was planned, whoever else changes it.
+//! Writes the node's nftables table, and repairs it if something else changes it.
 
 use tracing::warn;
 
@@ -8,20 +8,21 @@ use crate::features::node_network::plan::udp::UdpTargets;
 
 #[derive(Default)]
 pub struct Firewall {
-    /// Empty while the node is to have no table.
+    /// This is empty while the node should have no table.
     ruleset: String,
     udp: UdpTargets,
-    /// Present while the table is known to have come from `ruleset`.
+    /// This is set while the table in the kernel is known to match `ruleset`.
     written: Option<Written>,
-    /// What the tracked connections agree with.
+    /// The UDP translations that the kernel's tracked connections agree with.
     tracked_udp: UdpTargets,
     has_warned_of_udp: bool,
 }
 
 struct Written {
-    /// nft lists rules in other words than it was given, so a listing can be compared only with another.
+    /// The table as nft listed it after the write. nft rewords the rules that it is given, so a listing can be compared
+    /// only with another listing.
     content: String,
-    /// While this stays the same, nobody has changed any table.
+    /// The kernel's nftables generation. While it stays the same, no table has changed.
     generation: u32,
 }
 
@@ -32,7 +33,9 @@ impl Firewall {
 
     pub async fn set(&mut self, ruleset: String, udp: UdpTargets) -> Result<(), Error> {
         if ruleset != self.ruleset {
-            (self.ruleset, self.udp, self.written) = (ruleset, udp, None);
+            self.ruleset = ruleset;
+            self.udp = udp;
+            self.written = None;
         }
         self.mend().await
     }
@@ -52,7 +55,9 @@ impl Firewall {
 
     pub async fn remove(&mut self) -> Result<(), Error> {
         nft::run(&removal()).await?;
-        (self.ruleset, self.udp, self.written) = Default::default();
+        self.ruleset = String::new();
+        self.udp = UdpTargets::default();
+        self.written = None;
         self.forget_stale_udp().await;
         Ok(())
     }
@@ -64,8 +69,9 @@ impl Firewall {
             written.generation = generation;
         } else {
             warn!("Something has changed the nftables table {TABLE}. It is written again");
-            // Connections that began meanwhile were not translated.
-            (self.written, self.tracked_udp) = Default::default();
+            // Connections that began while the table was damaged may not have been translated.
+            self.written = None;
+            self.tracked_udp = UdpTargets::default();
         }
         Ok(())
     }
@@ -75,14 +81,16 @@ impl Firewall {
         nft::run(&self.ruleset).await?;
         let content = nft::content(TABLE).await?;
         let generation = netfilter::generation().await?;
-        // If ours was not the only transaction, the listing may show damage already. The next round then writes again.
+        // If another transaction ran besides ours, the listing may already be damaged. `written` then stays unset, so
+        // that the next pass writes the table again.
         if generation == before.wrapping_add(1) {
             self.written = content.map(|content| Written { content, generation });
         }
         Ok(())
     }
 
-    /// A failure concerns few clients, so it does not keep the node off the pod network. The next round tries again.
+    /// Deletes the tracked UDP connections that a changed translation has made stale. A failure affects few clients, so
+    /// it does not keep the node off the pod network. The next pass tries again.
     async fn forget_stale_udp(&mut self) {
         if self.udp == self.tracked_udp {
             return;
@@ -91,7 +99,10 @@ impl Firewall {
         let now = self.udp.clone();
         let own = own_addresses();
         match netfilter::forget_udp(move |connection| now.outdates(&before, connection, &own)).await {
-            Ok(()) => (self.tracked_udp, self.has_warned_of_udp) = (self.udp.clone(), false),
+            Ok(()) => {
+                self.tracked_udp = self.udp.clone();
+                self.has_warned_of_udp = false;
+            }
             Err(error) if !std::mem::replace(&mut self.has_warned_of_udp, true) => {
                 warn!("UDP clients that keep their source port may get no reply from a NodePort. {error}.");
             }

@@ -1,4 +1,5 @@
-//! The node's nftables table. Only addresses, numbers and protocol names go into it: no user's text.
+//! Generates the node's nftables table. Only addresses, numbers and protocol names go into it, so no text that a user
+//! wrote can reach nft.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
@@ -10,39 +11,39 @@ use crate::api::service::Protocol;
 
 pub const TABLE: &str = "inet kuryr";
 
-/// Where two Services ask for the same, the first gets it.
+/// The node's destination NAT rules. If two Services ask for the same address and port, the first one gets it.
 #[derive(Default)]
 pub(super) struct Translations {
-    /// Of packets that arrive for an address: relays and `externalIPs`.
+    /// The translations for incoming packets, by destination. They serve relays and `externalIPs`.
     pub(super) arriving: BTreeMap<(IpAddr, Protocol, u16), SocketAddr>,
-    /// The keys of `arriving` that hold only if the address is not the node's own.
+    /// The keys of `arriving` that apply only if the address is not the node's own.
     pub(super) unless_local: BTreeSet<(IpAddr, Protocol, u16)>,
-    /// Of cluster IPs that the node itself calls.
+    /// The translations that send the node's own calls to a cluster IP straight to the backend that it relays to.
     pub(super) shortcuts: BTreeMap<(IpAddr, Protocol, u16), SocketAddr>,
-    /// By whether it is IPv4.
+    /// The key is whether the address is IPv4, the protocol, and the NodePort.
     pub(super) node_ports: BTreeMap<(bool, Protocol, u16), SocketAddr>,
 }
 
-pub(super) fn translations(node: &str, balancers: &[&BalancerSpec], has_kube_proxy: bool) -> Translations {
+pub(super) fn translations(node: &str, load_balancers: &[&BalancerSpec], has_kube_proxy: bool) -> Translations {
     let mut all = Translations::default();
     let mut ungranted = Vec::new();
-    for relay in balancers.iter().flat_map(|balancer| &balancer.relays).filter(|relay| relay.node == node) {
+    for relay in load_balancers.iter().flat_map(|spec| &spec.relays).filter(|relay| relay.node == node) {
         all.arriving.entry((relay.member.ip(), relay.protocol, relay.member.port())).or_insert(relay.to);
     }
-    for balancer in balancers.iter().filter(|_| !has_kube_proxy) {
-        for &vip in &balancer.cluster_ips {
-            for &PortSpec { protocol, port, node_port, .. } in &balancer.ports {
-                // A balancer that sent the node's own packet back to it would hand it one from its own address.
-                let mut relays =
-                    balancer.relays.iter().filter(|it| it.node == node && it.to.is_ipv4() == vip.is_ipv4());
+    for spec in load_balancers.iter().filter(|_| !has_kube_proxy) {
+        for &vip in &spec.cluster_ips {
+            for &PortSpec { protocol, port, node_port, .. } in &spec.ports {
+                // A node that relays for this port bypasses the load balancer. That could send the node's packet back
+                // to the node, which would then receive a packet from its own address.
+                let mut relays = spec.relays.iter().filter(|it| it.node == node && it.to.is_ipv4() == vip.is_ipv4());
                 let local = relays.find(|it| (it.protocol, it.port) == (protocol, port)).map(|it| it.to);
                 all.shortcuts.extend(local.map(|to| ((vip, protocol, port), to)));
                 let target = local.unwrap_or((vip, port).into());
                 if let Some(node_port) = node_port {
                     all.node_ports.entry((vip.is_ipv4(), protocol, node_port)).or_insert(target);
                 }
-                for address in balancer.external_ips.iter().filter(|address| address.is_ipv4() == vip.is_ipv4()) {
-                    if balancer.node_addresses.contains(address) {
+                for address in spec.external_ips.iter().filter(|address| address.is_ipv4() == vip.is_ipv4()) {
+                    if spec.node_addresses.contains(address) {
                         all.arriving.entry((*address, protocol, port)).or_insert(target);
                     } else {
                         ungranted.push(((*address, protocol, port), target));
@@ -51,7 +52,7 @@ pub(super) fn translations(node: &str, balancers: &[&BalancerSpec], has_kube_pro
             }
         }
     }
-    // These come last, so that an older Service without a grant does not block one that has it.
+    // These come last, so that an older Service without a grant does not block one that has a grant.
     for (key, target) in ungranted {
         all.arriving.entry(key).or_insert_with(|| {
             all.unless_local.insert(key);
@@ -61,7 +62,7 @@ pub(super) fn translations(node: &str, balancers: &[&BalancerSpec], has_kube_pro
     all
 }
 
-/// nft takes no empty map.
+/// Returns a DNAT rule with a map of the entries. Without entries it returns no rule, because nft rejects an empty map.
 fn dnat<'a>(condition: &str, ip: &str, key: &str, entries: impl Iterator<Item = (String, &'a SocketAddr)>) -> String {
     let entries: Vec<_> = entries.map(|(from, to)| format!("{from} : {} . {}", to.ip(), to.port())).collect();
     match entries.is_empty() {
@@ -95,7 +96,8 @@ impl Chains {
         // Only the kernel knows all of the node's addresses, such as one that keepalived has just moved here.
         self.arriving += &by_address("fib daddr type != { local, broadcast, anycast, multicast }", &unless_local);
         self.own += &by_address("", &all.shortcuts);
-        // An external IP that is not the node's is the network's business. A Service must not capture calls to it.
+        // The node's own calls to an external IP are translated only if the node has that address. Otherwise a Service
+        // could capture the node's calls to any host.
         self.own += &by_address("fib daddr type local", &anywhere);
         let node_ports = all.node_ports.iter().filter(|((family, ..), _)| *family == is_v4);
         let node_ports =
@@ -104,13 +106,19 @@ impl Chains {
         self.node_ports += &dnat(&is_for_us, ip, "meta l4proto . th dport", node_ports);
     }
 
-    /// Our translations run ahead of kube-proxy's and portmap's.
-    fn of(node: &str, node_interface: &NodeInterface, balancers: &[&BalancerSpec], has_kube_proxy: bool) -> String {
-        let all = translations(node, balancers, has_kube_proxy);
+    /// Returns the DNAT chains. Their priority puts them ahead of the chains of kube-proxy and portmap.
+    fn of(
+        node: &str,
+        node_interface: &NodeInterface,
+        load_balancers: &[&BalancerSpec],
+        has_kube_proxy: bool,
+    ) -> String {
+        let all = translations(node, load_balancers, has_kube_proxy);
         let mut chains = Self::default();
         node_interface.subnets.iter().for_each(|subnet| chains.add_family(subnet.address.is_ipv4(), &all));
         let Self { arriving, own, node_ports } = chains;
-        // The hybrid plug has bridged packets pass these hooks too, before its filter has seen them.
+        // With the hybrid plug, bridged packets pass these hooks too, before Neutron's firewall has filtered them. They
+        // must not be translated at that point.
         let unbridged =
             if node_interface.kind == NodeInterfaceKind::Hybrid { "    iifname \"qbr*\" accept\n" } else { "" };
         format!(
@@ -128,16 +136,17 @@ impl Chains {
     }
 }
 
-/// As nft calls the family of an address: for a header, and for `meta nfproto`.
+/// Returns nft's two names for the address's family: the one for a header, and the one for `meta nfproto`.
 fn family_of(address: &IpAddr) -> (&'static str, &'static str) {
     if address.is_ipv4() { ("ip", "ipv4") } else { ("ip6", "ipv6") }
 }
 
-/// For a node whose VM's interface has the index `parent`. The VM's own security groups guard it.
+/// Like [`ruleset`], for a nested node whose VM's interface has the link index `parent`. It filters nothing, because
+/// the VM's own security groups protect the node.
 pub fn nested_ruleset(
     node: &str,
     node_interface: &NodeInterface,
-    balancers: &[&BalancerSpec],
+    load_balancers: &[&BalancerSpec],
     has_kube_proxy: bool,
     parent: u32,
 ) -> String {
@@ -150,7 +159,7 @@ pub fn nested_ruleset(
     };
     let removal = removal();
     let sources = String::from_iter(node_interface.subnets.iter().map(rules));
-    let translating = Chains::of(node, node_interface, balancers, has_kube_proxy);
+    let translating = Chains::of(node, node_interface, load_balancers, has_kube_proxy);
     format!(
         "{removal}table {TABLE} {{
 {translating}
@@ -162,11 +171,12 @@ pub fn nested_ruleset(
     )
 }
 
-/// A script that replaces the table in one transaction. Port security drops whatever leaves with another source.
+/// Returns an nft script that replaces the table in one transaction. Everything that leaves through the node's port
+/// gets one of the port's addresses as its source, because port security would drop it otherwise.
 pub fn ruleset(
     node: &str,
     node_interface: &NodeInterface,
-    balancers: &[&BalancerSpec],
+    load_balancers: &[&BalancerSpec],
     has_kube_proxy: bool,
 ) -> String {
     let rules = |NodeInterfaceSubnet { address, forwarding_address, .. }: &NodeInterfaceSubnet| {
@@ -178,7 +188,7 @@ pub fn ruleset(
         )
     };
     let sources = String::from_iter(node_interface.subnets.iter().map(rules));
-    let translating = Chains::of(node, node_interface, balancers, has_kube_proxy);
+    let translating = Chains::of(node, node_interface, load_balancers, has_kube_proxy);
     let turn_back =
         if node_interface.kube_proxy { format!("iifname {LINK} oifname {LINK} accept") } else { String::new() };
     let removal = removal();
@@ -225,7 +235,7 @@ pub fn ruleset(
     )
 }
 
-/// It works whether or not the table exists.
+/// Returns an nft script that deletes the table, and that also succeeds if the table does not exist.
 pub fn removal() -> String {
     format!("add table {TABLE}\ndelete table {TABLE}\n")
 }

@@ -1,4 +1,5 @@
-//! Whether pods call Services through their node's kube-proxy, which hides them from their backends' policies.
+//! Decides whether pods call Services through their node's kube-proxy. Doing so hides the pods' addresses from the
+//! policies of the backends.
 
 use std::collections::HashSet;
 
@@ -8,30 +9,39 @@ use crate::api::ObjectKey;
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::kuryr_node::KuryrNode;
 
-/// A Service that Octavia always refuses must not keep every pod on kube-proxy.
+/// The longest that pods stay on kube-proxy while load balancers are being created. Without a limit, one Service that
+/// Octavia always refuses would keep them there for ever.
 const BUILDING_AT_MOST: SignedDuration = SignedDuration::from_hours(1);
 
-/// How far Octavia serves the Services. It is read from the records, so that neither an outage of Octavia's API nor a
-/// restart moves the pods: the balancers work through both.
+/// Whether the Services have their load balancers. This is read from the KuryrLoadBalancers, so that neither an outage
+/// of Octavia's API nor a restart moves pods to kube-proxy. The load balancers keep working through both.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Balancing {
     Absent,
-    /// The cluster has just got its first balancers, and some Services still wait for theirs.
+    /// The cluster has just got its first load balancers, and some Services are still waiting for theirs.
     Building,
     Serving,
 }
 
 impl Balancing {
-    /// `services` are those that need a balancer.
-    pub fn of(mut services: impl Iterator<Item = ObjectKey>, records: &[&KuryrLoadBalancer], now: Timestamp) -> Self {
-        let built = Vec::from_iter(records.iter().filter(|record| record.balancer_id().is_some()));
-        let is_old = |record: &KuryrLoadBalancer| {
-            record.metadata.creation_timestamp.as_ref().is_some_and(|it| now.duration_since(it.0) > BUILDING_AT_MOST)
+    /// `services` are the Services that need a load balancer.
+    pub fn of(
+        mut services: impl Iterator<Item = ObjectKey>,
+        load_balancers: &[&KuryrLoadBalancer],
+        now: Timestamp,
+    ) -> Self {
+        let built = Vec::from_iter(load_balancers.iter().filter(|it| it.balancer_id().is_some()));
+        let is_old = |load_balancer: &KuryrLoadBalancer| {
+            load_balancer
+                .metadata
+                .creation_timestamp
+                .as_ref()
+                .is_some_and(|it| now.duration_since(it.0) > BUILDING_AT_MOST)
         };
         let settled: HashSet<_> = built.iter().filter(|it| it.status.settled.is_some()).map(|it| it.key()).collect();
         if built.is_empty() {
             Self::Absent
-        } else if built.iter().any(|record| is_old(record)) || services.all(|key| settled.contains(&key)) {
+        } else if built.iter().any(|it| is_old(it)) || services.all(|key| settled.contains(&key)) {
             Self::Serving
         } else {
             Self::Building
@@ -39,9 +49,9 @@ impl Balancing {
     }
 }
 
-/// `option` is `use_kube_proxy`, if that is set.
-pub fn is_used(option: Option<bool>, balancing: Balancing, node: &KuryrNode) -> bool {
-    let by_default = match balancing {
+/// Whether the node's pods should use kube-proxy. `option` is the value of `use_kube_proxy`, if that is set.
+pub fn is_used(option: Option<bool>, coverage: Balancing, node: &KuryrNode) -> bool {
+    let by_default = match coverage {
         Balancing::Absent => true,
         Balancing::Building => node.uses_kube_proxy(),
         Balancing::Serving => false,
@@ -65,7 +75,7 @@ mod tests {
     }
 
     #[test]
-    fn pods_use_kube_proxy_only_where_no_balancers_serve_unless_the_option_is_set() {
+    fn pods_use_kube_proxy_only_where_no_load_balancers_serve_unless_the_option_is_set() {
         let used = |option, node: KuryrNode| [Absent, Building, Serving].map(|it| is_used(option, it, &node));
         assert_eq!(used(None, node(true, true)), [true, true, false]);
         assert_eq!(used(None, node(true, false)), [true, false, false]);
@@ -75,14 +85,14 @@ mod tests {
     }
 
     #[test]
-    fn octavia_serves_once_every_service_has_its_balancer_or_the_first_is_an_hour_old() {
+    fn octavia_serves_once_every_service_has_its_load_balancer_or_the_first_is_an_hour_old() {
         let mut web: KuryrLoadBalancer = from(STORED_BALANCER.parse().unwrap());
         web.metadata.creation_timestamp = Some(Time(Timestamp::UNIX_EPOCH));
         let both = [web.key(), ObjectKey { name: "waiting".into(), ..web.key() }];
-        let after = |minutes, services: &[ObjectKey], record| {
+        let after = |minutes, services: &[ObjectKey], load_balancer| {
             Balancing::of(
                 services.iter().cloned(),
-                &[record],
+                &[load_balancer],
                 Timestamp::UNIX_EPOCH + SignedDuration::from_mins(minutes),
             )
         };

@@ -1,4 +1,8 @@
-//! The node's own port on the pod network: what Neutron must allow it, and what the node must do with it.
+//! Plans each node's own port on the pod network.
+//!
+//! The controller uses `port` for the Neutron port and its security group, and `kube_proxy` to decide how pods reach
+//! Services. The daemon uses `routes`, `firewall` for the nftables table, and `udp` to find the tracked connections
+//! that a change of that table makes stale.
 
 pub mod firewall;
 pub mod kube_proxy;
@@ -11,15 +15,18 @@ pub mod udp;
 use crate::api::kuryr_node::{NodeInterface, NodeInterfaceKind};
 use crate::api::plug::{Devices, SwitchPort};
 
-/// The node's end of the veth, and the end that is on the bridge.
+/// The node's end of the veth.
 pub const LINK: &str = "kuryr0";
+/// The end of the veth that is on the Open vSwitch bridge.
 pub const BRIDGE_LINK: &str = "kuryr0-br";
-/// A bit of the packet mark that neither kube-proxy nor portmap uses. It sends a reply back the way its request came.
+/// A bit of the packet mark that neither kube-proxy nor portmap uses. It sends a reply back the way that its request
+/// came.
 pub const REPLY_MARK: u32 = 0x0800_0000;
-/// The routing table of those replies.
+/// The routing table for replies that have [`REPLY_MARK`].
 pub const REPLY_TABLE: u32 = 107;
 
-/// The other end of [`LINK`]. The hybrid plug's firewall knows a port only by Nova's name for its link.
+/// Returns the name of the veth peer of [`LINK`]. With the hybrid plug, Neutron's firewall finds a port only by the tap
+/// name that Nova would give its link.
 pub fn far_end(node_interface: &NodeInterface) -> String {
     if node_interface.kind == NodeInterfaceKind::Hybrid { node_interface.port.tap_name() } else { BRIDGE_LINK.into() }
 }

@@ -1,4 +1,4 @@
-//! The controller's side: the nodes' Neutron ports and their security group.
+//! Plans the nodes' Neutron ports and the security group that they share.
 
 use std::collections::BTreeSet;
 
@@ -15,8 +15,9 @@ use crate::api::neutron::{
 use crate::api::plug::Plug;
 use crate::api::pod_network::{PodNetwork, PodSubnet};
 
-/// A node may be a hypervisor, so only ping and what Services publish get in. kube-proxy must get every call to a
-/// cluster IP, and a rule cannot name a destination: there the node's own firewall keeps the rest out.
+/// Returns the rules of the nodes' security group. A node may be a hypervisor, so they admit only ping and the ports of
+/// relays. kube-proxy must receive every call to a cluster IP, and an ingress rule cannot name a destination. So with
+/// kube-proxy the whole pod subnets are admitted, and the node's own firewall drops the rest.
 pub fn rules<'a>(
     network: &PodNetwork,
     relays: impl Iterator<Item = &'a Relay>,
@@ -42,15 +43,16 @@ pub fn rules<'a>(
     rules
 }
 
-/// For kube-proxy the port answers as the cluster IPs. Where OVN has a balancer for one as well, that has put a pod's
-/// address in its place before the packet gets to the node. So `ranges` are the Services', and those that pods have
-/// chosen.
+/// Returns the allowed address pairs that a node's port needs for kube-proxy, whose replies come from cluster IPs. If
+/// OVN also has a load balancer for a cluster IP, it replaces that address with a pod's before the packet reaches the
+/// node, so the pod subnets are needed too. `ranges` are the Service ranges and the subnets that pods have chosen.
 pub fn address_pairs(network: &PodNetwork, ranges: &[IpNet], has_kube_proxy: bool) -> BTreeSet<String> {
     let ranges = ranges.iter().chain(network.subnets.iter().map(|subnet| &subnet.cidr));
     ranges.filter(|_| has_kube_proxy).map(ToString::to_string).collect()
 }
 
-/// `None` if the port lacks an address, as it does after `pod_subnet` has changed.
+/// Returns the node's two addresses in each pod subnet. It returns `None` if the port lacks one, as it does after
+/// `pod_subnet` has changed.
 pub fn subnets(network: &PodNetwork, port: &Port) -> Option<Vec<NodeInterfaceSubnet>> {
     let subnet = |subnet: &PodSubnet| {
         let addresses = port.fixed_ips.iter().filter(|ip| ip.subnet_id == subnet.id).map(|ip| ip.ip_address);
@@ -71,7 +73,8 @@ pub fn node_interface(
 ) -> Option<NodeInterface> {
     Some(NodeInterface {
         port: port.id.clone(),
-        // Neutron binds every port of a DPDK node as vhost-user, but goes by the id alone, and so serves a veth too.
+        // Neutron binds every port of a DPDK node as vhost-user. It finds the interface by the port's id alone, so a
+        // veth works there too.
         kind: if matches!(plug, Plug::Hybrid(_)) { NodeInterfaceKind::Hybrid } else { NodeInterfaceKind::Veth },
         mac: port.mac_address,
         bridge: plug.switch_port(&port.id)?.bridge,
@@ -84,7 +87,8 @@ pub fn node_interface(
     })
 }
 
-/// It is never bound. It keeps Neutron from giving its addresses to another.
+/// Returns the port that reserves a nested node's forwarding addresses. It is never bound, and only keeps Neutron from
+/// giving those addresses to another port.
 pub fn forwarding_port(parent: &Port, subnets: &[Subnet], mark: &Mark, project: Option<&Id>, group: &Id) -> NewPort {
     let any_address = |subnet: &Subnet| WantedAddress { subnet_id: subnet.identity.id.clone(), ip_address: None };
     NewPort {
@@ -104,7 +108,8 @@ pub fn forwarding_port(parent: &Port, subnets: &[Subnet], mark: &Mark, project: 
     }
 }
 
-/// A nested node sends from its VM's addresses, and forwards from those of `own`. `None` if that lacks one.
+/// A nested node sends its own traffic from the addresses of its VM's port `parent`, and forwards from those of `own`.
+/// Returns `None` if either port has no address in one of the subnets.
 pub fn nested_node_interface(parent: &Port, own: &Port, subnets: &[Subnet]) -> Option<NodeInterface> {
     let subnet = |subnet: &Subnet| {
         let on_it =
@@ -126,7 +131,7 @@ pub fn nested_node_interface(parent: &Port, own: &Port, subnets: &[Subnet]) -> O
     })
 }
 
-/// One of the pods' ranges from which the pods' groups admit nothing.
+/// Returns the first of `ranges` that no ingress rule of the pods' security groups admits.
 pub fn range_shut_out(ranges: &[IpNet], pod_rules: &[GroupRule]) -> Option<IpNet> {
     let admits = |range: &IpNet, rule: &Rule| {
         (rule.direction, rule.ethertype) == (Direction::Ingress, Family::of(range.addr()))
@@ -136,9 +141,10 @@ pub fn range_shut_out(ranges: &[IpNet], pod_rules: &[GroupRule]) -> Option<IpNet
     ranges.iter().copied().find(|range| !pod_rules.iter().any(|it| admits(range, &it.rule)))
 }
 
-/// What the nodes are to reach through the router, besides `known`.
-pub fn routed_ranges<'a>(records: impl Iterator<Item = &'a KuryrPort>, known: &[IpNet]) -> Vec<IpNet> {
-    let routed = records.map(KuryrPort::choices).filter(|choices| choices.class.routed);
+/// Returns the routed subnets that pods have chosen, except those within `known`. The nodes reach them through the
+/// router.
+pub fn routed_ranges<'a>(kuryr_ports: impl Iterator<Item = &'a KuryrPort>, known: &[IpNet]) -> Vec<IpNet> {
+    let routed = kuryr_ports.map(KuryrPort::choices).filter(|choices| choices.class.routed);
     let cidrs = routed.flat_map(|choices| &choices.subnets).map(|subnet| subnet.cidr);
     let new = cidrs.filter(|cidr| !known.iter().any(|range| range.contains(cidr)));
     Vec::from_iter(std::collections::BTreeSet::from_iter(new))

@@ -1,4 +1,4 @@
-//! The routes that come with a node's port: the node's own, and those of its pods to kube-proxy.
+//! Computes the routes that come with a node's port: the node's own routes, and its pods' routes to kube-proxy.
 
 use ipnet::IpNet;
 
@@ -17,7 +17,8 @@ fn routes_to(
     ranges.iter().filter_map(route).collect()
 }
 
-/// The kernel adds those to the pod subnets itself.
+/// Returns the node's routes to the Service ranges and the namespaces' subnets. The kernel adds the routes to the pod
+/// subnets by itself.
 pub fn of_node(node_interface: &NodeInterface) -> Vec<Route> {
     routes_to(
         &[&node_interface.service_ranges[..], &node_interface.namespace_ranges].concat(),
@@ -26,7 +27,8 @@ pub fn of_node(node_interface: &NodeInterface) -> Vec<Route> {
     )
 }
 
-/// To the subnets that pods have chosen. A tenant's choice must neither take a route of the node's nor cut it off.
+/// Returns the routes to the subnets that pods have chosen. A route that overlaps another is left out, because a
+/// tenant's choice must neither take over a route of the node's nor disconnect the node.
 pub fn to_chosen(node_interface: &NodeInterface, existing: &[Route]) -> Vec<Route> {
     let mut routes = routes_to(&node_interface.chosen_ranges, node_interface, |subnet| subnet.gateway);
     let taken = [existing, &of_node(node_interface)].concat();
@@ -49,14 +51,14 @@ pub fn of_pods(node_interface: Option<&NodeInterface>) -> Vec<Route> {
         .unwrap_or_default()
 }
 
-/// Whether our route to `range` would take traffic from the node's, or lose traffic to it. A wider route through a
-/// gateway is no clash, as the default route is none.
+/// Whether our route to `range` would take traffic from the node's `route`, or lose traffic to it. A wider route
+/// through a gateway does not conflict, just as the default route does not.
 fn overlaps(range: &IpNet, route: &Route) -> bool {
     let is_own_network = route.gateway.is_none() && route.destination.prefix_len() > 0;
     range.contains(&route.destination) || (is_own_network && route.destination.contains(range))
 }
 
-/// One of our ranges, and the route of the node's that it overlaps.
+/// Returns the first of our ranges that conflicts with a route of the node's, and that route's destination.
 pub fn clash(node_interface: &NodeInterface, existing: &[Route]) -> Option<(IpNet, IpNet)> {
     let ours = node_interface
         .subnets

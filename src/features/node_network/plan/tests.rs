@@ -1,3 +1,5 @@
+//! Tests of the node's nftables table, its routes and its Neutron port.
+
 use serde_json::json;
 
 use super::{firewall, port, routes};
@@ -38,8 +40,8 @@ fn a_node_port_leads_to_the_cluster_ip_of_the_first_service_that_has_it() {
 
 #[test]
 fn a_node_translates_an_address_of_its_own_only_for_a_service_that_has_the_grant() {
-    let lines = |balancers: &[&BalancerSpec]| {
-        let rules = firewall::ruleset("node1", &node_interface(), balancers, false);
+    let lines = |load_balancers: &[&BalancerSpec]| {
+        let rules = firewall::ruleset("node1", &node_interface(), load_balancers, false);
         Vec::from_iter(rules.lines().filter(|line| line.contains("192.0.2.99")).map(|line| line.trim().to_owned()))
     };
     let older = published("10.96.0.7");

@@ -1,7 +1,7 @@
-//! Which of its own tracked UDP connections a node must forget.
+//! Decides which tracked UDP connections a node must delete when its translations change.
 //!
-//! The kernel translates a connection as it did its first packet. A UDP client that keeps its source port never starts
-//! another, and so would never notice that a translation has come, changed or gone.
+//! The kernel translates every packet of a connection as it did the first one. A UDP client that keeps its source port
+//! never starts a new connection, so it would never notice that a translation was added, changed or removed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
@@ -11,19 +11,19 @@ use crate::api::kuryr_load_balancer::BalancerSpec;
 use crate::api::service::Protocol;
 use crate::api::udp_flows::Connection;
 
-/// Where the node's table sends UDP.
+/// The UDP translations in the node's nftables table.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct UdpTargets {
     by_address: BTreeMap<SocketAddr, SocketAddr>,
-    /// The keys of `by_address` that hold only if the address is not the node's own.
+    /// The keys of `by_address` that apply only if the address is not the node's own.
     unless_local: BTreeSet<SocketAddr>,
-    /// By whether it is IPv4, and the NodePort.
+    /// The key is whether the address is IPv4, and the NodePort.
     by_node_port: BTreeMap<(bool, u16), SocketAddr>,
 }
 
 impl UdpTargets {
-    pub fn of(node: &str, balancers: &[&BalancerSpec], has_kube_proxy: bool) -> Self {
-        let all = translations(node, balancers, has_kube_proxy);
+    pub fn of(node: &str, load_balancers: &[&BalancerSpec], has_kube_proxy: bool) -> Self {
+        let all = translations(node, load_balancers, has_kube_proxy);
         let by_address = all.arriving.into_iter().chain(all.shortcuts).filter(|((_, it, _), _)| *it == Protocol::Udp);
         let by_node_port = all.node_ports.into_iter().filter(|((_, it, _), _)| *it == Protocol::Udp);
         let unless_local = all.unless_local.into_iter().filter(|(_, it, _)| *it == Protocol::Udp);
@@ -42,7 +42,8 @@ impl UdpTargets {
         of_address.or(of_node_port.filter(|_| is_local() && !sent_to.ip().is_loopback())).copied()
     }
 
-    /// One that goes where it should is left alone: forgetting it would lose the reply that it waits for.
+    /// Whether the change from `before` to these translations makes the connection stale. A connection that already
+    /// goes to the right target is kept, because deleting it would lose the reply that it is waiting for.
     pub fn outdates(&self, before: &Self, connection: Connection, own_addresses: &[IpAddr]) -> bool {
         let [old, new] = [before, self].map(|targets| targets.target(connection.sent_to, own_addresses));
         let actual = Some(connection.answered_by);
@@ -59,7 +60,7 @@ mod tests {
 
     fn targets(cluster_ip: &str, protocol: &str) -> UdpTargets {
         let ports = json!([{"port": 53, "protocol": protocol, "targetPort": "53", "nodePort": 30053}]);
-        // The second is the node's own, which nobody has granted.
+        // The second address is the node's own, and the Service has no grant for it.
         let external = ["198.51.100.9", "192.0.2.11"];
         let spec = from(json!({"clusterIPs": [cluster_ip], "externalIPs": external, "ports": ports}));
         UdpTargets::of("node1", &[&spec], false)
@@ -71,12 +72,14 @@ mod tests {
     }
 
     #[test]
-    fn a_new_service_frees_the_clients_that_called_too_early_and_no_others() {
+    fn a_new_service_makes_only_the_connections_stale_that_called_it_too_early() {
         let none = UdpTargets::default();
         let udp = targets("10.96.0.7", "UDP");
-        let frees = |address| is_stale(&none, &udp, address, address);
-        assert!(frees("192.0.2.11:30053") && frees("198.51.100.9:53"));
-        assert!(!frees("192.0.2.12:30053") && !frees("127.0.0.1:30053") && !frees("192.0.2.11:53"));
+        let becomes_stale = |address| is_stale(&none, &udp, address, address);
+        assert!(becomes_stale("192.0.2.11:30053") && becomes_stale("198.51.100.9:53"));
+        assert!(
+            !becomes_stale("192.0.2.12:30053") && !becomes_stale("127.0.0.1:30053") && !becomes_stale("192.0.2.11:53")
+        );
         assert!(!is_stale(&none, &udp, "192.0.2.11:30053", "10.96.0.7:53"));
         assert!(!is_stale(&udp, &udp, "198.51.100.9:53", "198.51.100.9:53"));
         assert_eq!(targets("10.96.0.7", "TCP"), none);

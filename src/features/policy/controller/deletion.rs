@@ -1,4 +1,4 @@
-//! One pass over a security group that is to go.
+//! Deletes a security group that the plan no longer has, once no port and no rule uses it.
 
 use std::time::Duration;
 
@@ -15,12 +15,14 @@ use crate::framework::error::ReconcileError;
 use crate::framework::queue::Outcome;
 use crate::runtime::lock;
 
+/// How long to wait before checking again whether a port is still leaving the group.
 const DEPARTURE_PAUSE: Duration = Duration::from_secs(2);
-/// Pods and pools have let a group go by then, unless something else holds it.
+/// Pods and pools leave a group within this time. If it is in use for longer, a warning is logged.
 const IN_USE_GRACE_PERIOD: Duration = Duration::from_secs(120);
 
 impl PolicyReconciler<'_> {
-    /// Neutron may take long to delete a group. So that happens under the group's retired key, and beside any survey.
+    /// Neutron may take a long time to delete a group. So the group first moves to a retired key, and is then deleted
+    /// under that key without blocking a resync.
     pub(super) async fn delete_group(&self, key: &GroupKey) -> Result<Outcome, ReconcileError> {
         if let Some(id) = self.id_of(key) {
             if let Some(wait) = self.reason_to_keep(key, &id).await? {
@@ -51,22 +53,25 @@ impl PolicyReconciler<'_> {
         lock(&self.state).group_state.id_of(key)
     }
 
-    /// `None` if the group can be deleted now.
+    /// Returns the outcome with which to try again later, or `None` if the group can be deleted now.
     async fn reason_to_keep(&self, key: &GroupKey, id: &Id) -> Result<Option<Outcome>, Error> {
         if lock(&self.state).group_state.is_named_by_a_rule(key) {
             return Ok(Some(Outcome::Failed));
         }
-        // In this order: a port that left before the question is still among the departures after it.
+        // The ports are checked before `port_updates`. If a port left the group just before this call, its update is
+        // then still listed there.
         if self.clients.neutron.has_ports_in(id).await? {
             return Ok(Some(self.linger(key, id)));
         }
         let empty_for = lock(&self.state).emptied.entry(key.clone()).or_insert_with(Instant::now).elapsed();
-        // The departures of other active controllers are out of our sight.
-        let rest = LOST_CALL_TIMEOUT.checked_sub(empty_for).filter(|_| self.settings.all_active);
-        Ok(rest.or_else(|| self.departures.may_concern(id).then_some(DEPARTURE_PAUSE)).map(Outcome::AgainIn))
+        // We cannot see the port updates of other active controllers, so the group must stay empty long enough for
+        // them.
+        let remaining = LOST_CALL_TIMEOUT.checked_sub(empty_for).filter(|_| self.settings.all_active);
+        Ok(remaining.or_else(|| self.departures.may_concern(id).then_some(DEPARTURE_PAUSE)).map(Outcome::AgainIn))
     }
 
-    /// If a plan has asked for the group again meanwhile, or a survey has replaced it, the key has been pushed.
+    /// Moves the group to a retired key. It does nothing if the group has been planned again or a resync has replaced
+    /// it in the meantime, because the key has then been queued again.
     fn free_key(&self, key: &GroupKey, id: &Id) {
         let state = &mut *lock(&self.state);
         let is_wanted = state.plan.as_ref().is_some_and(|plan| plan.groups.contains_key(key));

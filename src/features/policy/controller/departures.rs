@@ -1,7 +1,8 @@
-//! The groups that ports are leaving just now.
+//! Tracks the port updates that are in progress, so that a security group is not deleted while a port is leaving it.
 //!
-//! Neutron commits a port's new groups, and only then tells OVN. A group that is deleted in between makes that step
-//! fail, then and on every later change of the port, which keeps its old groups for good. Each call still answers 200.
+//! Neutron commits a port's new groups first, and updates OVN afterwards. If an old group is deleted in between, the
+//! OVN update fails, and so does every later one for that port. The port then keeps its old groups in OVN for ever,
+//! although each call still returns 200.
 
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
@@ -11,12 +12,12 @@ use tokio::time::Instant;
 use crate::api::Id;
 use crate::runtime::lock;
 
-/// For a call that Neutron may still be working on although we no longer wait for it.
+/// How long Neutron may go on working on a call after we have stopped waiting for it.
 pub const LOST_CALL_TIMEOUT: Duration = Duration::from_secs(30);
-/// For those of a controller that was killed.
+/// No group is deleted this soon after the start, because calls of a killed controller may still be in progress.
 const START_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Keeps its groups from being deleted while it exists.
+/// The groups that a port had before an update. They are not deleted while this value exists.
 pub type Departure = Arc<[Id]>;
 
 pub struct Departures {
@@ -31,17 +32,18 @@ impl Departures {
     }
 
     pub fn begin(&self, groups: &[Id]) -> Departure {
-        let departure = Departure::from(groups);
+        let update = Departure::from(groups);
         let mut all = lock(&self.all);
         all.retain(|other| other.strong_count() > 0);
-        all.push(Arc::downgrade(&departure));
-        departure
+        all.push(Arc::downgrade(&update));
+        update
     }
 
-    pub fn lose_track_of(&self, departure: Departure) {
-        lock(&self.lost).push((Instant::now(), departure));
+    pub fn lose_track_of(&self, update: Departure) {
+        lock(&self.lost).push((Instant::now(), update));
     }
 
+    /// Whether a port may still be leaving this group.
     pub fn may_concern(&self, group: &Id) -> bool {
         lock(&self.lost).retain(|(since, _)| since.elapsed() < LOST_CALL_TIMEOUT);
         self.began.elapsed() < START_TIMEOUT
@@ -57,16 +59,16 @@ mod tests {
     use crate::testing::id;
 
     #[tokio::test(start_paused = true)]
-    async fn a_group_is_kept_after_a_start_during_a_call_and_after_a_lost_one() {
-        let departures = Departures::new();
-        let kept = || ["left", "other"].map(|group| departures.may_concern(&id(group)));
+    async fn a_group_is_kept_after_startup_during_an_update_and_after_an_unknown_outcome() {
+        let updates = Departures::new();
+        let kept = || ["left", "other"].map(|group| updates.may_concern(&id(group)));
         assert_eq!(kept(), [true, true]);
         advance(START_TIMEOUT).await;
-        let call = departures.begin(&[id("left")]);
+        let call = updates.begin(&[id("left")]);
         assert_eq!(kept(), [true, false]);
         drop(call);
         assert_eq!(kept(), [false, false]);
-        departures.lose_track_of(departures.begin(&[id("left")]));
+        updates.lose_track_of(updates.begin(&[id("left")]));
         assert_eq!(kept(), [true, false]);
         advance(LOST_CALL_TIMEOUT).await;
         assert_eq!(kept(), [false, false]);

@@ -1,4 +1,4 @@
-//! One pass over one security group: it is made, and gets its rules.
+//! Reconciles one security group: creates it if it is missing, and brings its rules in line with the plan.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,9 +23,10 @@ use crate::framework::queue::{Outcome, Place, Priority};
 use crate::runtime::lock;
 use crate::shared::topology::plan::projects::Asset;
 
-/// Neutron's time goes first to the policy that took the last one.
+/// A spare group is replaced only after this delay, so that Neutron first serves the policy that took it.
 const SPARE_PAUSE: Duration = Duration::from_secs(3);
-/// Neutron takes up to a second for a rule of a large group, and a pass holds up newer plans and the survey.
+/// A pass is kept short because it delays newer plans and the resync, and Neutron takes up to a second for each rule of
+/// a large group.
 const RULES_PER_PASS: usize = RULES_PER_CALL;
 const DELETIONS_AT_ONCE: usize = 4;
 
@@ -42,12 +43,12 @@ impl PolicyReconciler<'_> {
     }
 
     pub(super) async fn reconcile_group(&self, key: GroupKey) -> Outcome {
-        let invalidate = self.refresh_if_invalidated(&key).await;
-        let shared = self.changing_groups.read().await;
+        let refreshed = self.refresh_if_invalidated(&key).await;
+        let read_lock = self.changing_groups.read().await;
         let Some(plan) = self.own_plan() else { return Outcome::Done };
         let wanted = plan.groups.get(&key);
         let urgency = lock(&self.state).group_state.urgency(&key, &plan);
-        let outcome = match (invalidate, wanted) {
+        let outcome = match (refreshed, wanted) {
             (Err(error), _) => Err(error),
             (Ok(()), Some(wanted)) if wanted.cut() == Some(Cut::Group) => self.leave_out(&key, wanted).await,
             (Ok(()), Some(wanted)) => {
@@ -55,7 +56,7 @@ impl PolicyReconciler<'_> {
                 if urgency == Urgency::Closing { self.clients.neutron.urgently(work).await } else { work.await }
             }
             (Ok(()), None) => {
-                drop(shared);
+                drop(read_lock);
                 self.delete_group(&key).await
             }
         };
@@ -63,7 +64,7 @@ impl PolicyReconciler<'_> {
             Ok(outcome) => return outcome,
             Err(error) => error,
         };
-        // Any other refusal may mean that somebody has changed the group.
+        // Unless the quota caused it, the error may mean that the group is not as we have it stored.
         if matches!(&error, ReconcileError::OpenStack(cause) if !cause.is_kind("OverQuota")) {
             lock(&self.state).invalidated.insert(key.clone());
         }
@@ -86,7 +87,7 @@ impl PolicyReconciler<'_> {
         }
     }
 
-    /// Between the steps of a pass. Trouble lasts until a pass has ended without it.
+    /// Updates the progress in the middle of a pass. It keeps the last error, which only a successful pass clears.
     fn reassess(&self, key: &GroupKey, plan: &Arc<GroupPlan>) {
         let error = lock(&self.state).group_state.error(key).cloned();
         self.assess(key, plan, error);
@@ -100,14 +101,14 @@ impl PolicyReconciler<'_> {
         lock(&self.state).group_state.get_mut(key).map(change);
     }
 
-    /// The quota has no room for the group, so one that exists makes way for those of other namespaces.
+    /// Handles a group for which the quota has no room. If the group exists, it is retired to make room for others.
     async fn leave_out(&self, key: &GroupKey, plan: &Arc<GroupPlan>) -> Result<Outcome, ReconcileError> {
         self.assess(key, plan, None);
         let Some(group) = self.held(key) else { return Ok(Outcome::Done) };
         self.begin_anew(key, &group.id).await
     }
 
-    /// The key's next pass finds that it has no group.
+    /// Retires the group. The key's next pass then finds that it has no group, and creates one if it is still needed.
     async fn begin_anew(&self, key: &GroupKey, id: &Id) -> Result<Outcome, ReconcileError> {
         lock(&self.state).invalidated.insert(key.clone());
         self.retire_group(id).await?;
@@ -126,8 +127,8 @@ impl PolicyReconciler<'_> {
                 return Ok(Outcome::Done);
             }
             let taken = lock(&self.state).spare_taken.filter(|_| key.is_spare());
-            if let Some(rest) = taken.and_then(|at| SPARE_PAUSE.checked_sub(at.elapsed())) {
-                return Ok(Outcome::AgainIn(rest));
+            if let Some(remaining) = taken.and_then(|at| SPARE_PAUSE.checked_sub(at.elapsed())) {
+                return Ok(Outcome::AgainIn(remaining));
             }
             let Some(group) = self.obtain(key, plan, need).await? else { return Ok(Outcome::Failed) };
             info!("Security group {} is {}", plan.name, group.id);
@@ -141,7 +142,8 @@ impl PolicyReconciler<'_> {
         self.reassess(key, plan);
         let mut changes = lock(&self.state).group_state.changes(key, plan);
         if is_new {
-            // No traffic depends on the cloud's template rules, and running pods are not isolated until those are gone.
+            // No traffic depends on the cloud's template rules, and running pods cannot be isolated until those are
+            // gone, so they are all deleted first.
             changes.withdraw.append(&mut changes.replace);
         } else if lock(&self.state).inherited.contains(&id) {
             changes = Changes { create: changes.create, ..Changes::default() };
@@ -159,26 +161,27 @@ impl PolicyReconciler<'_> {
         Ok(Outcome::Done)
     }
 
-    /// `None` while the watch has not shown its namespace.
+    /// Takes a spare group or creates a new one. Returns `None` if the group's namespace is not in the cache yet.
     async fn obtain(
         &self,
         key: &GroupKey,
         plan: &GroupPlan,
         need: Need,
     ) -> Result<Option<GroupWithRules>, ReconcileError> {
-        let usual = self.topology.site().project.clone();
+        let default_project = self.topology.site().project.clone();
         let project = match &plan.namespace {
             Some(namespace) => self.topology.project_of(self.caches, Asset::Group, namespace)?,
-            None => Some(usual.clone()),
+            None => Some(default_project.clone()),
         };
         let Some(project) = project else { return Ok(None) };
         let description = key.mark(&self.clients.cluster_id).to_string();
-        let spare =
-            (project == usual && need != Need::Idle).then(|| lock(&self.state).group_state.take_spare()).flatten();
+        let spare = (project == default_project && need != Need::Idle)
+            .then(|| lock(&self.state).group_state.take_spare())
+            .flatten();
         if let Some((spare, group)) = spare {
             lock(&self.state).spare_taken = Some(Instant::now());
             self.group_queue.push(spare.clone());
-            // The mark comes first, so that a group that is marked as a spare is never in use.
+            // The new mark is written before any port joins, so that a group that is marked as a spare is never in use.
             let marked = self.clients.neutron.describe_group(&group.id, Some(&plan.name), &description).await;
             marked.inspect_err(|_| lock(&self.state).invalidated.extend([spare]))?;
             return Ok(Some(GroupWithRules { description, ..group }));
@@ -188,7 +191,7 @@ impl PolicyReconciler<'_> {
         Ok(Some(self.clients.neutron.create_group(fields).await?))
     }
 
-    /// Makes the first few of the changes. True if those were all.
+    /// Makes one batch of the changes. Returns true if no changes remain.
     async fn change_rules(
         &self,
         key: &GroupKey,
@@ -201,12 +204,12 @@ impl PolicyReconciler<'_> {
             return Ok(false);
         }
         self.reassess(key, plan);
-        if let Some(some) = changes.create.chunks(RULES_PER_PASS).next() {
-            match self.clients.neutron.create_rules(id, project, some).await {
+        if let Some(batch) = changes.create.chunks(RULES_PER_PASS).next() {
+            match self.clients.neutron.create_rules(id, project, batch).await {
                 Ok(made) => self.amend(key, |group| group.rules.extend(made)),
                 Err(error) => {
                     self.delete_rules(key, plan, &changes.replace).await?;
-                    // What has just been deleted may have made the room.
+                    // The deletions may have freed enough quota, so the next pass tries again.
                     return if error.is_kind("OverQuota") && !changes.replace.is_empty() {
                         Ok(false)
                     } else {
@@ -214,32 +217,33 @@ impl PolicyReconciler<'_> {
                     };
                 }
             }
-            info!("Security group {} has gained {} rules", plan.name, some.len());
+            info!("Security group {} has gained {} rules", plan.name, batch.len());
         }
         Ok(changes.create.len() <= RULES_PER_PASS && self.delete_rules(key, plan, &changes.replace).await?)
     }
 
-    /// Deletes the first few, carrying on past a failure. True if those were all.
+    /// Deletes one batch of the rules, and carries on if one deletion fails. Returns true if no rules remain.
     async fn delete_rules(&self, key: &GroupKey, plan: &GroupPlan, rules: &[Id]) -> Result<bool, Error> {
-        let Some(some) = rules.chunks(RULES_PER_PASS).next() else { return Ok(true) };
+        let Some(batch) = rules.chunks(RULES_PER_PASS).next() else { return Ok(true) };
         let delete = async |id: &Id| {
             self.clients.neutron.delete::<GroupRule>(id).await?;
             self.amend(key, |group| group.rules.retain(|rule| rule.id != *id));
             Ok(())
         };
-        let deletions = stream::iter(some).map(delete).buffer_unordered(DELETIONS_AT_ONCE);
+        let deletions = stream::iter(batch).map(delete).buffer_unordered(DELETIONS_AT_ONCE);
         deletions.fold(Ok::<_, Error>(()), async |first, next| first.and(next)).await?;
-        info!("Security group {} has lost {} rules", plan.name, some.len());
-        Ok(some.len() == rules.len())
+        info!("Security group {} has lost {} rules", plan.name, batch.len());
+        Ok(batch.len() == rules.len())
     }
 
-    /// The next survey then has its ports moved out, and it is deleted. Returns its new description.
+    /// Marks the group as retired in Neutron, and returns its new description. After the next resync, its ports are
+    /// moved out of it and it is deleted.
     pub(super) async fn retire_group(&self, id: &Id) -> Result<String, Error> {
         let description = GroupKey::retired(id).mark(&self.clients.cluster_id).to_string();
         self.clients.neutron.describe_group(id, Some("kuryr-retired"), &description).await.map(|()| description)
     }
 
-    /// Neutron has refused a port for the sake of one of these groups.
+    /// Has these groups fetched again, because Neutron has refused a port and one of them may have been deleted.
     pub fn invalidate(&self, groups: &[Id]) {
         let mut state = lock(&self.state);
         for key in Vec::from_iter(groups.iter().filter_map(|id| state.group_state.key_of(id).cloned())) {

@@ -1,4 +1,15 @@
-//! Makes security groups of NetworkPolicies, and says which of them each pod's port must be in.
+//! Keeps the security groups in Neutron in line with the NetworkPolicies, and tells the pod reconciler which groups
+//! each port must be in.
+//!
+//! - `planning` recomputes the plan when the cluster changes, and queues what differs.
+//! - `resync` lists the policies' groups in Neutron, and `original_groups` lists the groups that pods have without
+//!   policies.
+//! - `groups` reconciles one planned group. `deletion` deletes one that is no longer planned, once `port_updates` shows
+//!   that no port is still leaving it.
+//! - `status` writes each policy's Events and its KuryrNetworkPolicy.
+//! - `reports` passes the state of the groups from the leader to the other active controllers.
+//! - `queries` answers the reconcilers of pods, pools, Services and Ingresses.
+//! - `takeover` adopts the groups of the Python Kuryr.
 
 mod deletion;
 mod departures;
@@ -45,7 +56,8 @@ use crate::runtime::lock;
 use crate::shared::context::Context;
 use crate::shared::topology::controller::Topology;
 
-/// Where policies are not enforced this runs all the same, as if there were none, and so removes what it once made.
+/// The reconciler also runs when policies are not enforced. It then acts as if there were none, which removes the
+/// groups that it created earlier.
 pub struct PolicyReconciler<'a> {
     settings: &'a ControllerSettings,
     clients: &'a Clients,
@@ -53,7 +65,7 @@ pub struct PolicyReconciler<'a> {
     wakeups: &'a Wakeups,
     shards: &'a Shards,
     topology: &'a Topology,
-    /// By namespace.
+    /// This cache is indexed by namespace.
     policies: &'a Cache<NetworkPolicy>,
     records: &'a Cache<KuryrNetworkPolicy>,
     state: Mutex<State>,
@@ -63,42 +75,43 @@ pub struct PolicyReconciler<'a> {
     group_queue: Queue<GroupKey>,
     record_queue: Queue<ObjectKey>,
     report_queue: Queue<GroupKey>,
-    /// Passes over groups share it. A survey has it alone, so that what it lists is not changed meanwhile.
+    /// A pass over a group takes this lock for reading. A resync takes it for writing, so that no group changes while
+    /// the groups are being listed.
     changing_groups: RwLock<()>,
-    /// A pod has a usual group whose rules we do not know.
+    /// Signals that a pod has an original group whose rules have not been fetched yet.
     survey_needed: Notify,
-    /// When the last list of the usual groups for the sake of a port began.
+    /// When the last fetch by [`Self::refresh_copies`] began.
     usual_groups_listed: tokio::sync::Mutex<Option<Instant>>,
 }
 
 #[derive(Default)]
 struct State {
-    /// By namespace.
+    /// The scope of each namespace, by name.
     scopes: HashMap<String, Scope>,
-    /// `None` until Neutron has been surveyed, as is `plan`.
+    /// This and `plan` are `None` until the first resync has fetched what the planner needs.
     addresses: Option<Addresses>,
     plan: Option<Arc<Plan>>,
     usual: UsualGroups,
-    /// The groups that pods have chosen. A new pod asks before it has a record.
+    /// The groups that pods have chosen. They are kept here because a new pod asks before it has a KuryrPort.
     choices: HashMap<ObjectKey, Vec<Id>>,
-    /// Only the lead knows it.
+    /// Only the leader fetches the quota.
     quota: Quota,
     resync_error: Option<Complaint>,
     group_state: GroupState,
-    /// The Python Kuryr's groups, for as long as they keep their rules and their ports.
+    /// The Python Kuryr's groups, for as long as they keep their old rules and their ports.
     inherited: HashSet<Id>,
-    /// Groups that may not be as `stock` has them.
+    /// The groups that may differ in Neutron from what `group_state` holds.
     invalidated: HashSet<GroupKey>,
-    /// Those deleted since the last survey began, which may still list them.
+    /// The groups that were deleted since the last resync began, and that its list may still include.
     deleted: HashSet<Id>,
-    /// Pods that wait for a group, or go without one, and the groups that each is to be in.
+    /// The pods that are waiting for a group or going without one, each with the groups that it should be in.
     waiting: HashMap<ObjectKey, BTreeSet<GroupKey>>,
     /// Since when each policy has been waiting for a group or a port.
     pending: HashMap<ObjectKey, Instant>,
     spare_taken: Option<Instant>,
-    /// Since when each group that is to go has been found in use.
+    /// Since when each group that should be deleted has been in use.
     lingering: HashMap<GroupKey, Instant>,
-    /// And since when empty.
+    /// Since when each group that should be deleted has had no ports.
     emptied: HashMap<GroupKey, Instant>,
 }
 
@@ -139,8 +152,8 @@ impl<'a> PolicyReconciler<'a> {
         self.record_queue.push(policy.key());
     }
 
-    pub fn record_changed(&self, record: &KuryrNetworkPolicy) {
-        self.record_queue.push(record.key());
+    pub fn record_changed(&self, kuryr_policy: &KuryrNetworkPolicy) {
+        self.record_queue.push(kuryr_policy.key());
         self.follow_handover();
     }
 
@@ -148,7 +161,7 @@ impl<'a> PolicyReconciler<'a> {
         self.rounds.rescope();
     }
 
-    /// Runs passes until `stopping`, and then lets those in hand finish.
+    /// Works through the queues until `stopping` is cancelled, and then lets the running passes finish.
     pub async fn work(&self, stopping: &CancellationToken) {
         let shards = self.shards;
         let reconcile_group = |key| shards.pass(Shard::Lead, Box::pin(self.reconcile_group(key)));
@@ -159,23 +172,23 @@ impl<'a> PolicyReconciler<'a> {
         );
     }
 
-    /// The work that the passes of pods and Services wait for, and so must outlast them.
+    /// Runs the tasks that the passes of pods and Services wait for. They must keep running until those have ended.
     pub async fn run_background_tasks(&self) -> Infallible {
-        let handover = self.shards.as_lead(self.hand_over());
-        tokio::join!(self.run_planner(), self.run_resync(), self.serve_listings(), handover).0
+        let finish_takeover = self.shards.as_lead(self.hand_over());
+        tokio::join!(self.run_planner(), self.run_resync(), self.serve_listings(), finish_takeover).0
     }
 
     fn plan(&self) -> Option<Arc<Plan>> {
         lock(&self.state).plan.clone()
     }
 
-    /// `None` until we have listed the groups ourselves, which only the lead does.
+    /// Returns the plan once this controller has listed the groups in Neutron itself, which only the leader does.
     fn own_plan(&self) -> Option<Arc<Plan>> {
         let state = lock(&self.state);
         state.plan.clone().filter(|_| !state.group_state.is_hearsay())
     }
 
-    /// Has all looked at again that depends on how far this group is.
+    /// Queues the pods, the report, the policies and the other groups that depend on this group's progress.
     fn announce(&self, state: &mut State, key: &GroupKey) {
         let concerned = state.waiting.extract_if(|_, groups| groups.contains(key));
         concerned.for_each(|(pod, _)| self.wakeups.pods.push(pod));

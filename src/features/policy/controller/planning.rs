@@ -1,4 +1,4 @@
-//! Plans all policies anew when something has changed, and queues what differs from the last plan.
+//! Recomputes the plan for all policies when the cluster changes, and queues whatever differs from the last plan.
 
 use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
@@ -26,55 +26,58 @@ use crate::runtime::lock;
 use crate::shared::load_balancer::plan::provider::hides_clients;
 use crate::shared::topology::plan::projects::Asset;
 
-/// Pods and Services change all the time and seldom change a plan, so rounds for them get a twentieth of our time.
+/// Pods and Services change all the time but seldom change the plan. So before planning for such a change, the planner
+/// pauses for this many times as long as its last run took.
 const PAUSE_FACTOR: u32 = 20;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
 
+/// Lets other tasks start a run of the planner, and wait for it.
 #[derive(Default)]
 pub struct Rounds {
     are_scopes_current: AtomicBool,
     urgent: Notify,
+    /// Counts the calls of [`Self::catch_up`].
     asked: AtomicU64,
-    /// The value of `asked` when the last round began.
+    /// The value that `requested` had when the last finished run began.
     done: watch::Sender<u64>,
 }
 
 impl Rounds {
-    /// A policy or a namespace has changed.
+    /// Has the scopes and the plan recomputed without the usual pause, because a policy or a namespace has changed.
     pub fn rescope(&self) {
         self.are_scopes_current.store(false, Relaxed);
         self.urgent.notify_one();
     }
 
-    /// Returns once the plan reflects all that the caches hold now.
+    /// Returns once the plan reflects everything that is in the caches now.
     pub async fn catch_up(&self) {
         let ticket = self.asked.fetch_add(1, Relaxed) + 1;
         self.urgent.notify_one();
-        // It fails only when the sender is gone, and we hold that.
+        // This fails only if the sender has been dropped, and `self` owns the sender.
         let _ = self.done.subscribe().wait_for(|done| *done >= ticket).await;
     }
 }
 
-/// When each edition of a policy was first planned.
+/// When each policy, identified by its UID and generation, was first planned.
 type Births = HashMap<(String, Option<i64>), Instant>;
 
-/// All that one round works from. It shares its objects with the caches, and so is cheap to take.
+/// The input of one run of the planner. It shares its objects with the caches, so it is cheap to build.
 struct Round {
     snapshot: Snapshot,
-    /// For the snapshot's `ports`.
+    /// The snapshot's `groups_by_pod` is filled from these.
     records: Vec<Arc<KuryrPort>>,
-    /// `None` until Neutron has been surveyed.
+    /// This is `None` until the first resync has fetched what the planner needs.
     environment: Option<Environment>,
     needs_scopes: bool,
 }
 
 impl Round {
-    /// On a thread of its own, since ours must go on renewing the Lease however long this takes.
+    /// Plans on another thread, because the main thread must keep renewing the Lease however long planning takes.
     async fn run(self) -> (Option<HashMap<String, Scope>>, Option<Plan>) {
-        let Self { mut snapshot, records, environment, needs_scopes } = self;
+        let Self { mut snapshot, records: kuryr_ports, environment, needs_scopes } = self;
         let work = move || {
-            let with_ports = records.iter().filter(|record| !record.status.vifs.is_empty());
-            snapshot.ports = with_ports.map(|record| (record.key(), record.status.security_groups.clone())).collect();
+            let with_ports = kuryr_ports.iter().filter(|it| !it.status.vifs.is_empty());
+            snapshot.ports = with_ports.map(|it| (it.key(), it.status.security_groups.clone())).collect();
             let scopes = needs_scopes.then(|| scopes(&snapshot.policies, &snapshot.namespaces));
             (scopes, environment.map(|environment| plan(&snapshot, &environment)))
         };
@@ -97,17 +100,17 @@ impl PolicyReconciler<'_> {
             self.caches.nodes.changes().boxed(),
             self.caches.kuryr_load_balancers.changes().boxed(),
         ]);
-        let mut births = Births::new();
+        let mut first_seen = Births::new();
         loop {
             let began = Instant::now();
             let ticket = self.rounds.asked.load(Relaxed);
-            self.replan(&mut births).await;
+            self.replan(&mut first_seen).await;
             self.rounds.done.send_replace(ticket);
             let cost = began.elapsed();
             sleep(cost).await;
             let routine = async {
                 sleep(SHORTEST_PAUSE.max(cost * PAUSE_FACTOR)).await;
-                // A bridge ends with time too, and with changes to ports.
+                // A temporary group also ends when it times out or when ports change, which `changes` does not report.
                 if !self.plan().is_some_and(|plan| plan.has_bridges()) {
                     changes.next().await;
                 }
@@ -119,13 +122,13 @@ impl PolicyReconciler<'_> {
         }
     }
 
-    async fn replan(&self, births: &mut Births) {
+    async fn replan(&self, first_seen: &mut Births) {
         if !self.are_enforced() {
             let state = &mut *lock(&self.state);
             return state.plan = state.addresses.as_ref().map(|_| Arc::default());
         }
-        let round = self.next_round(&mut lock(&self.state), births);
-        let (scopes, plan) = round.run().await;
+        let job = self.next_round(&mut lock(&self.state), first_seen);
+        let (scopes, plan) = job.run().await;
         let state = &mut *lock(&self.state);
         if let Some(new) = scopes {
             let changed =
@@ -138,33 +141,40 @@ impl PolicyReconciler<'_> {
         }
     }
 
-    fn next_round(&self, state: &mut State, births: &mut Births) -> Round {
+    fn next_round(&self, state: &mut State, first_seen: &mut Births) -> Round {
         let policies = self.policies.all();
         let needs_scopes = !self.rounds.are_scopes_current.swap(true, Relaxed);
         self.follow_site(state);
         state.choices.retain(|pod, _| self.caches.pods.get(pod).is_some());
-        let mut snapshot =
-            Snapshot { ages: ages(&policies, births), namespaces: self.caches.namespaces.all(), ..Snapshot::default() };
+        let mut snapshot = Snapshot {
+            ages: ages(&policies, first_seen),
+            namespaces: self.caches.namespaces.all(),
+            ..Snapshot::default()
+        };
         if !policies.is_empty() {
-            (snapshot.pods, snapshot.services) = (self.caches.pods.all(), self.caches.services.all());
-            (snapshot.slices, snapshot.chosen) = (self.caches.endpoint_slices.all(), self.recorded_choices());
+            snapshot.pods = self.caches.pods.all();
+            snapshot.services = self.caches.services.all();
+            snapshot.slices = self.caches.endpoint_slices.all();
+            snapshot.chosen = self.recorded_choices();
         }
-        // The lead makes groups, and knows of another controller's pods only by their records.
+        // Only the leader adds the choices that are not in a KuryrPort yet. It creates the groups, and it knows the
+        // pods of the other controllers only by their KuryrPorts.
         if !state.group_state.is_hearsay() {
             snapshot.chosen.extend(state.choices.clone());
         }
-        let mut records = Vec::new();
+        let mut kuryr_ports = Vec::new();
         if !snapshot.ages.is_empty() {
-            (records, snapshot.existing) = (self.caches.kuryr_ports.all(), state.group_state.keys_by_id().clone());
+            kuryr_ports = self.caches.kuryr_ports.all();
+            snapshot.existing = state.group_state.keys_by_id().clone();
         }
-        let usual = snapshot.chosen.values().flatten().chain(&state.usual.configured);
-        if state.addresses.is_some() && !state.usual.are_listed(usual) {
+        let original = snapshot.chosen.values().flatten().chain(&state.usual.configured);
+        if state.addresses.is_some() && !state.usual.are_listed(original) {
             self.survey_needed.notify_one();
         }
         Round {
             environment: self.environment(state, &policies),
             snapshot: Snapshot { policies, ..snapshot },
-            records,
+            records: kuryr_ports,
             needs_scopes,
         }
     }
@@ -172,15 +182,18 @@ impl PolicyReconciler<'_> {
     fn environment(&self, state: &State, policies: &[Arc<NetworkPolicy>]) -> Option<Environment> {
         let addresses = state.addresses.as_ref().filter(|_| state.usual.are_listed(&state.usual.configured))?;
         let nodes = self.caches.kuryr_nodes.all();
-        let balancers = self.caches.kuryr_load_balancers.all();
+        let load_balancers = self.caches.kuryr_load_balancers.all();
         let settings = &self.settings.services;
-        let mut own = BTreeMap::<_, Vec<IpNet>>::new();
-        own.extend(
+        let mut node_addresses = BTreeMap::<_, Vec<IpNet>>::new();
+        node_addresses.extend(
             self.caches.nodes.all().iter().map(|it| (it.key().name, own_addresses(it, &addresses.node_subnets))),
         );
         for node in &nodes {
-            let subnets = node.spec.node_interface.iter().flat_map(|node_interface| &node_interface.subnets);
-            own.entry(node.name().into()).or_default().extend(subnets.map(|subnet| IpNet::from(subnet.address)));
+            let subnets = node.spec.node_interface.iter().flat_map(|it| &it.subnets);
+            node_addresses
+                .entry(node.name().into())
+                .or_default()
+                .extend(subnets.map(|subnet| IpNet::from(subnet.address)));
         }
         let site = self.topology.site();
         let is_elsewhere = |namespace: &&str| {
@@ -189,17 +202,15 @@ impl PolicyReconciler<'_> {
                 .is_ok_and(|it| it.is_some_and(|it| it != site.project))
         };
         let exempt = policies.iter().map(|policy| policy.namespace()).filter(is_elsewhere).map(Into::into).collect();
-        let subnets = || {
-            nodes.iter().flat_map(|node| &node.spec.node_interface).flat_map(|node_interface| &node_interface.subnets)
-        };
-        // Listeners guard their members only while we keep them up.
-        let has_proxy = settings.enabled && balancers.iter().any(|record| hides_clients(&record.spec.provider));
+        let subnets = || nodes.iter().flat_map(|node| &node.spec.node_interface).flat_map(|it| &it.subnets);
+        // The listeners enforce the policies only while the Service reconciler keeps them up to date.
+        let has_proxy = settings.enabled && load_balancers.iter().any(|it| hides_clients(&it.spec.provider));
         Some(Environment {
             families: site.families(),
-            nodes: own,
+            nodes: node_addresses,
             forwarders: subnets().map(|subnet| subnet.forwarding_address.into()).collect(),
             cluster_ips: addresses.cluster_ips.clone(),
-            relays: balancers.iter().flat_map(|record| &record.spec.relays).cloned().collect(),
+            relays: load_balancers.iter().flat_map(|it| &it.spec.relays).cloned().collect(),
             proxy: has_proxy.then(|| match settings.balancers.members_on_own_subnet {
                 true => Proxy::Unknown,
                 false => Proxy::From(addresses.balancers.clone()),
@@ -212,14 +223,14 @@ impl PolicyReconciler<'_> {
 
     fn adopt_plan(&self, state: &mut State, mut new: Plan) {
         let old = state.plan.take().unwrap_or_else(|| {
-            // Without a plan every class counted as one that a pod could have.
+            // Until the first plan, every pool counted as one that a pod could use, so the pools are checked again.
             self.wakeups.classes_changed.notify_one();
             Arc::default()
         });
         let mut changed = Vec::new();
         for (key, group) in &mut new.groups {
             match old.groups.get(key) {
-                // The stock knows a plan by its address.
+                // `GroupState` compares plans by pointer, so an unchanged plan must keep its `Arc`.
                 Some(same) if same == group => *group = same.clone(),
                 _ => changed.push(key.clone()),
             }
@@ -233,13 +244,14 @@ impl PolicyReconciler<'_> {
         }
         if !state.group_state.is_hearsay() {
             let is_unready = |key: &GroupKey| state.group_state.progress(key, &new).is_none_or(|it| !it.is_whole);
-            let moved = new.groups.keys().filter(|key| new.need(key) != old.need(key) && is_unready(key));
-            moved.for_each(|key| self.group_queue.push(key.clone()));
+            let reprioritized = new.groups.keys().filter(|key| new.need(key) != old.need(key) && is_unready(key));
+            reprioritized.for_each(|key| self.group_queue.push(key.clone()));
         }
-        // A pod may be waiting for a group that nobody waits for any more, or may lack one that is planned only now.
-        let has_moved =
+        // A pod may be waiting for a group that is no longer needed, or going without one that has only now been
+        // planned.
+        let has_new_need =
             |key: &GroupKey| new.demands.get(key).map(|it| it.need) != old.demands.get(key).map(|it| it.need);
-        let concerned = state.waiting.extract_if(|_, groups| groups.iter().any(has_moved));
+        let concerned = state.waiting.extract_if(|_, groups| groups.iter().any(has_new_need));
         concerned.for_each(|(pod, _)| self.wakeups.pods.push(pod));
         let replanned = new.policies.iter().filter(|(key, planned)| old.policies.get(key) != Some(planned));
         replanned.for_each(|(key, _)| self.record_queue.push(key.clone()));
@@ -257,15 +269,15 @@ impl PolicyReconciler<'_> {
     }
 }
 
-/// Of the policies that are young enough for a bridge.
-fn ages(policies: &[Arc<NetworkPolicy>], births: &mut Births) -> HashMap<ObjectKey, Duration> {
-    let before = std::mem::take(births);
+/// Returns the age of each policy that is recent enough to have a temporary group, and updates `first_seen`.
+fn ages(policies: &[Arc<NetworkPolicy>], first_seen: &mut Births) -> HashMap<ObjectKey, Duration> {
+    let before = std::mem::take(first_seen);
     let mut ages = HashMap::new();
     for policy in policies {
-        let birth = before.get(&policy.edition()).copied().unwrap_or_else(Instant::now);
-        births.insert(policy.edition(), birth);
-        if birth.elapsed() < LONGEST_BRIDGE {
-            ages.insert(policy.key(), birth.elapsed());
+        let since = before.get(&policy.edition()).copied().unwrap_or_else(Instant::now);
+        first_seen.insert(policy.edition(), since);
+        if since.elapsed() < LONGEST_BRIDGE {
+            ages.insert(policy.key(), since.elapsed());
         }
     }
     ages
@@ -278,14 +290,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_round_is_not_worked_out_on_the_thread_that_asks_for_it() {
+    fn planning_does_not_run_on_the_calling_thread() {
         let runtime = tokio::runtime::Builder::new_current_thread().max_blocking_threads(1).build().unwrap();
         runtime.block_on(async {
             let (release, released) = std::sync::mpsc::channel::<()>();
             let only_other_thread = spawn_blocking(move || released.recv());
             let environment = Some(Environment::default());
-            let round = Round { snapshot: Snapshot::default(), records: Vec::new(), environment, needs_scopes: true };
-            let mut run = Box::pin(round.run());
+            let job = Round { snapshot: Snapshot::default(), records: Vec::new(), environment, needs_scopes: true };
+            let mut run = Box::pin(job.run());
             assert!(run.as_mut().now_or_never().is_none());
             release.send(()).unwrap();
             only_other_thread.await.unwrap().unwrap();

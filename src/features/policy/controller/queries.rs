@@ -1,4 +1,4 @@
-//! What pods, pools and balancers ask of the policies.
+//! Answers the questions that the reconcilers of pods, pools, Services and Ingresses have about the policies.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -23,7 +23,8 @@ use crate::runtime::lock;
 
 type Listing = Result<Arc<Vec<ObjectMeta>>, Error>;
 
-/// All pods of a namespace that ask while one list is under way share the next.
+/// The pending requests for a list of each namespace's policies. All pods that ask while one list call is in progress
+/// share the next call.
 #[derive(Default)]
 pub struct Listings {
     asked: Mutex<HashMap<String, Vec<oneshot::Sender<Listing>>>>,
@@ -33,18 +34,18 @@ pub struct Listings {
 impl PolicyReconciler<'_> {
     pub(super) async fn serve_listings(&self) {
         let list = async |namespace: String| {
-            let askers = lock(&self.listings.asked).remove(&namespace).unwrap_or_default();
-            if !askers.is_empty() {
+            let waiters = lock(&self.listings.asked).remove(&namespace).unwrap_or_default();
+            if !waiters.is_empty() {
                 let listing = self.clients.kubernetes.metadata_in::<NetworkPolicy>(&namespace).await.map(Arc::new);
-                askers.into_iter().for_each(|asker| drop(asker.send(listing.clone())));
+                waiters.into_iter().for_each(|waiter| drop(waiter.send(listing.clone())));
             }
             Outcome::Done
         };
         self.listings.queue.work("listings", &CancellationToken::new(), list).await;
     }
 
-    /// Whether we know the namespace's policies as they are now. The watches of pods and of policies are not ordered,
-    /// and a policy that was made just before its pod must not be missed.
+    /// Asks the API server whether the namespace's scope has its current policies. The watches of pods and of policies
+    /// are not ordered, and a policy that was created just before a pod must not be missed.
     pub async fn are_current_in(&self, namespace: &str) -> Result<bool, Error> {
         if !self.are_enforced() {
             return Ok(true);
@@ -57,37 +58,38 @@ impl PolicyReconciler<'_> {
         Ok(lock(&self.state).scopes.get(namespace).is_some_and(|scope| scope.has_policies(listed.iter())))
     }
 
-    /// The groups for the pod's port, which has `present` if it exists. With `None` the pod waits, and is woken.
+    /// Returns the security groups for the pod's port. `present` holds the port's current groups, if the port exists.
+    /// If the result is `None`, the pod must wait, and is queued again when it can go on.
     pub async fn groups_for(&self, pod: &Pod, chosen: &Chosen, present: Option<&[Id]>) -> Option<Vec<Id>> {
         let site = self.topology.site();
-        let usual = chosen.groups.as_ref().unwrap_or(&site.security_groups);
+        let original = chosen.groups.as_ref().unwrap_or(&site.security_groups);
         if !self.are_enforced() {
-            return Some(usual.clone());
+            return Some(original.clone());
         }
         let wanted = self.planned_membership(pod, chosen.groups.as_deref()).await?;
         if wanted.groups.is_empty() {
             return Some(wanted.kept);
         }
         let mut state = lock(&self.state);
-        let grouping = state.plan.as_ref().and_then(|plan| match present.filter(|_| !state.inherited.is_empty()) {
+        let assignment = state.plan.as_ref().and_then(|plan| match present.filter(|_| !state.inherited.is_empty()) {
             Some(present) => state.group_state.grouping_in_handover(&wanted, plan, present, &state.inherited),
             None => state.group_state.grouping(&wanted, plan, present),
         });
-        let error = match &grouping {
-            Some(grouping) if grouping.lacking.is_empty() => return Some(grouping.groups.clone()),
-            Some(grouping) => grouping.lacking.iter().find_map(|key| state.group_state.error(key)),
+        let error = match &assignment {
+            Some(assignment) if assignment.lacking.is_empty() => return Some(assignment.groups.clone()),
+            Some(assignment) => assignment.lacking.iter().find_map(|key| state.group_state.error(key)),
             None => state.resync_error.as_ref().filter(|_| state.plan.is_none() && present.is_none()),
         };
         if let Some(error) = error {
             let message = format!("The pod lacks a security group that NetworkPolicies give it. {}", error.message);
             self.clients.events.warn(pod.object_ref(&()), error.reason, message, None);
         }
-        let bridges = state.plan.as_ref().zip(present).map(|(plan, it)| state.group_state.bridges(&wanted, plan, it));
-        state.waiting.insert(pod.key(), wanted.groups.into_iter().chain(bridges.into_iter().flatten()).collect());
-        grouping.map(|grouping| grouping.groups)
+        let temporary = state.plan.as_ref().zip(present).map(|(plan, it)| state.group_state.bridges(&wanted, plan, it));
+        state.waiting.insert(pod.key(), wanted.groups.into_iter().chain(temporary.into_iter().flatten()).collect());
+        assignment.map(|assignment| assignment.groups)
     }
 
-    /// Has the plan take the pod into account first, where it does not yet.
+    /// Returns the pod's membership. If the plan does not account for the pod yet, this waits for a new plan first.
     async fn planned_membership(&self, pod: &Pod, chosen: Option<&[Id]>) -> Option<Membership> {
         let membership = || {
             let state = &mut *lock(&self.state);
@@ -99,46 +101,47 @@ impl PolicyReconciler<'_> {
             membership
         };
         let wanted = membership()?;
-        // It may be the first pod that a policy selects, or the first in which a port's name has this number.
-        let is_unforeseen = |plan: &Plan, key: &GroupKey| {
+        // The pod may be the first that a policy selects, or the first in which a named port has this number.
+        let is_unplanned = |plan: &Plan, key: &GroupKey| {
             let is_unready = || lock(&self.state).group_state.progress(key, plan).is_none_or(|it| !it.is_settled);
             !plan.groups.contains_key(key) || (plan.need(key) == Need::Idle && !key.is_of_peers() && is_unready())
         };
-        if self.plan().is_some_and(|plan| wanted.groups.iter().any(|key| is_unforeseen(&plan, key))) {
+        if self.plan().is_some_and(|plan| wanted.groups.iter().any(|key| is_unplanned(&plan, key))) {
             self.rounds.catch_up().await;
             return membership();
         }
         Some(wanted)
     }
 
-    /// Whether the change makes a port tighter, and so is to overtake other calls.
+    /// Whether the change of groups restricts a port. Such an update goes ahead of other calls to Neutron.
     pub fn is_closing(&self, present: &[Id], wanted: &[Id]) -> bool {
         let state = lock(&self.state);
         state.plan.as_ref().is_some_and(|plan| state.group_state.is_closing(plan, present, wanted))
     }
 
-    /// Whether a port's groups are ours to change. Without policies they stay, but for those that policies left.
+    /// Whether Kuryr may change a port that is in these groups. If policies are not enforced, it changes only a port
+    /// that may still be in a group that policies left behind.
     pub fn govern(&self, groups: Option<&[Id]>) -> bool {
         let group_state = &lock(&self.state).group_state;
         let is_left_over = |groups: &[Id]| groups.iter().any(|id| group_state.key_of(id).is_some());
         self.are_enforced() || (!group_state.held().is_empty() && groups.is_none_or(is_left_over))
     }
 
-    /// Whether a new pod that has chosen so could get just these groups.
+    /// Whether a new pod with these options could be given exactly these groups.
     pub fn could_give(&self, chosen: &Chosen, groups: &[Id]) -> bool {
         let state = lock(&self.state);
         let site = self.topology.site();
-        let usual = chosen.groups.as_ref().unwrap_or(&site.security_groups);
+        let original = chosen.groups.as_ref().unwrap_or(&site.security_groups);
         match &state.plan {
-            _ if groups == usual => true,
+            _ if groups == original => true,
             _ if !self.are_enforced() => false,
             None => true,
             Some(plan) => {
                 let is_planned =
                     |id: &Id| state.group_state.key_of(id).is_some_and(|key| plan.groups.contains_key(key));
                 let others: Vec<_> = groups.iter().filter(|id| !is_planned(id)).collect();
-                let are_kept = chosen.groups.is_some() && others.iter().all(|id| usual.contains(id));
-                others.is_empty() || are_kept || others.into_iter().eq(usual)
+                let are_kept = chosen.groups.is_some() && others.iter().all(|id| original.contains(id));
+                others.is_empty() || are_kept || others.into_iter().eq(original)
             }
         }
     }
@@ -147,12 +150,13 @@ impl PolicyReconciler<'_> {
         self.plan().is_some() || !self.are_enforced() || self.policies.count() == 0
     }
 
-    /// The plan, if by it isolated pods admit all balancers.
+    /// Returns the plan if its isolated pods admit all load balancers, so that those must enforce the policies.
     pub fn guarding_plan(&self) -> Option<Arc<Plan>> {
         self.plan().filter(|plan| plan.trusts_balancers)
     }
 
-    /// Whether that is what all in the caches leads to. A plan lags, and a new Service has no guards in it.
+    /// Waits for an up-to-date plan, and returns whether it has the same allowed clients as `plan`. A plan lags behind
+    /// the caches, so it may have none yet for a new Service.
     pub async fn still_guard_as(&self, plan: Option<&Plan>) -> bool {
         if self.are_enforced() && self.policies.count() > 0 {
             self.rounds.catch_up().await;
@@ -160,19 +164,20 @@ impl PolicyReconciler<'_> {
         self.guarding_plan().as_ref().map(|now| &now.guards) == plan.map(|plan| &plan.guards)
     }
 
-    /// `None` until they are known, which has every Service looked at again.
+    /// Returns the limits for a Service's listeners, or `None` until the policies have been planned. Every Service is
+    /// queued again at that point.
     pub fn guards_of(&self, service: &ObjectKey) -> Option<Guards> {
         self.are_planned().then(|| self.plan().and_then(|plan| plan.guards.get(service).cloned()).unwrap_or_default())
     }
 
-    /// Whether a balancer that was planned with these guards may gain members: no policy's rule is left that would
-    /// let a pod reach them through these cluster IPs and should not.
-    pub async fn are_ready_for(&self, service: &ObjectKey, guards: &Guards, cluster_ips: &[IpAddr]) -> bool {
+    /// Whether a Service's load balancer may gain members. It may if `allowed_clients` is still what the policies ask
+    /// for, and no outdated egress rule would let a pod reach the members through these cluster IPs.
+    pub async fn are_ready_for(&self, service: &ObjectKey, allowed_clients: &Guards, cluster_ips: &[IpAddr]) -> bool {
         if !self.are_enforced() || self.policies.count() == 0 {
             return true;
         }
         self.rounds.catch_up().await;
-        self.guards_of(service).as_ref() == Some(guards)
+        self.guards_of(service).as_ref() == Some(allowed_clients)
             && self.plan().is_some_and(|plan| !lock(&self.state).group_state.exposes(cluster_ips, &plan))
     }
 }

@@ -1,4 +1,4 @@
-//! One pass over one NetworkPolicy: its Events, and its KuryrNetworkPolicy.
+//! Reports the status of one NetworkPolicy, in its Events and in its KuryrNetworkPolicy.
 
 use std::time::Duration;
 
@@ -25,22 +25,24 @@ use crate::runtime::lock;
 const NOT_ENFORCED: &str = "This policy is not enforced, and its pods are as open as pod_security_groups leave them. \
                             In [kubernetes] of kuryr.conf, add policy to enabled_handlers and set \
                             pod_security_groups_driver = policy.";
-/// Kubernetes forgets an Event after an hour.
+/// The warning is repeated this often, because Kubernetes deletes an Event after an hour.
 const REMINDER: Duration = Duration::from_secs(1800);
 const SOON: Duration = Duration::from_millis(500);
-/// Most policies are applied sooner, and then their records are written once.
+/// A new or changed policy is not reported as incomplete before this time. Most are applied sooner, so their
+/// KuryrNetworkPolicy is written only once.
 const NEW_GRACE_PERIOD: Duration = Duration::from_secs(2);
-/// For a policy that was applied, as after a restart, and before pods that lag are told of.
+/// The same grace period for a policy that has been reported before, for example after a restart. It is also how long a
+/// pod may lag before a notice names it.
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 impl PolicyReconciler<'_> {
     pub(super) async fn reconcile_record(&self, key: ObjectKey) -> Outcome {
         let policy = self.policies.get(&key);
-        let record = self.records.get(&key);
+        let kuryr_policy = self.records.get(&key);
         if policy.is_none() {
             lock(&self.state).pending.remove(&key);
         }
-        match self.record_pass(policy.as_deref(), record.as_deref()).await {
+        match self.record_pass(policy.as_deref(), kuryr_policy.as_deref()).await {
             Ok(outcome) => return outcome,
             Err(error) => match policy.filter(|_| !error.is_outdated_view()) {
                 Some(policy) => self.clients.events.warn(
@@ -58,7 +60,7 @@ impl PolicyReconciler<'_> {
     async fn record_pass(
         &self,
         policy: Option<&NetworkPolicy>,
-        record: Option<&KuryrNetworkPolicy>,
+        kuryr_policy: Option<&KuryrNetworkPolicy>,
     ) -> Result<Outcome, ReconcileError> {
         let mut outcome = Outcome::Done;
         if let Some(policy) = policy {
@@ -68,48 +70,54 @@ impl PolicyReconciler<'_> {
                 outcome = Outcome::AgainIn(REMINDER);
             }
         }
-        match (policy.filter(|_| self.are_enforced()), record) {
+        match (policy.filter(|_| self.are_enforced()), kuryr_policy) {
             (None, None) => {}
-            (Some(_), Some(record)) if record.is_inherited() && self.is_handing_over() => {}
-            (Some(policy), record) if !record.is_some_and(KuryrNetworkPolicy::is_terminating) => {
-                outcome = self.store(policy, record).await?;
+            (Some(_), Some(kuryr_policy)) if kuryr_policy.is_inherited() && self.is_handing_over() => {}
+            (Some(policy), kuryr_policy) if !kuryr_policy.is_some_and(KuryrNetworkPolicy::is_terminating) => {
+                outcome = self.store(policy, kuryr_policy).await?;
             }
-            (policy, record) => {
-                let Some(record) = record.filter(|_| self.own_plan().is_some()) else { return Ok(outcome) };
-                let is_its_own = |key: &GroupKey| key.is_of_policy(&record.status.policy_uid);
+            (policy, kuryr_policy) => {
+                let Some(kuryr_policy) = kuryr_policy.filter(|_| self.own_plan().is_some()) else { return Ok(outcome) };
+                let is_its_own = |key: &GroupKey| key.is_of_policy(&kuryr_policy.status.policy_uid);
                 let has_groups = || {
                     let group_state = &lock(&self.state).group_state;
-                    let mut listed = record.status.groups.iter().filter_map(|group| group_state.key_of(&group.id));
+                    let mut listed =
+                        kuryr_policy.status.groups.iter().filter_map(|group| group_state.key_of(&group.id));
                     group_state.held().keys().any(is_its_own) || listed.any(GroupKey::is_retired)
                 };
-                // It outlasts its groups, so that one who waits for the records to go may then remove Kuryr.
+                // The KuryrNetworkPolicy stays until the policy's groups are deleted, so that an operator who waits for
+                // it to disappear can then safely remove Kuryr.
                 if policy.is_none() && has_groups() {
                     return Ok(Outcome::AgainIn(SOON));
                 }
-                self.clients.kubernetes.let_go(record, FINALIZER).await?;
-                self.records.catch_up_with_deletion(record).await;
+                self.clients.kubernetes.let_go(kuryr_policy, FINALIZER).await?;
+                self.records.catch_up_with_deletion(kuryr_policy).await;
             }
         }
         Ok(outcome)
     }
 
-    /// A pod's port has not taken its groups, so the policies of its namespace may not hold any more.
+    /// Has the status of the namespace's policies checked again, because a pod's port has not been given its groups.
     pub fn review(&self, namespace: &str) {
         self.policies.in_group(namespace).iter().for_each(|policy| self.record_queue.push(policy.key()));
     }
 
-    /// The first of the policy's pods whose port has other groups than it should.
+    /// Returns the name of the first selected pod whose port is not in the groups that it should be in.
     fn straggler(&self, policy: &NetworkPolicy, state: &State, plan: &Plan) -> Option<String> {
         let scope = state.scopes.get(policy.namespace())?;
         let mut pods = self.caches.pods.in_group(policy.namespace());
         pods.retain(|pod| {
-            let record = self.caches.kuryr_ports.get(&pod.key()).filter(|it| it.is_for(pod) && it.ports().count() > 0);
-            record.filter(|_| policy.selector.matches(&pod.labels) && !pod.is_finished()).is_some_and(|record| {
-                let present = record.status.security_groups.as_deref();
-                let membership = scope.membership(pod, record.choices().class.groups.as_deref(), &state.usual);
-                let wanted = membership.and_then(|membership| state.group_state.grouping(&membership, plan, present));
-                wanted.is_none_or(|it| Some(&it.groups[..]) != present || it.lacking.iter().any(GroupKey::is_base))
-            })
+            let kuryr_port =
+                self.caches.kuryr_ports.get(&pod.key()).filter(|it| it.is_for(pod) && it.ports().count() > 0);
+            kuryr_port.filter(|_| policy.selector.matches(&pod.labels) && !pod.is_finished()).is_some_and(
+                |kuryr_port| {
+                    let present = kuryr_port.status.security_groups.as_deref();
+                    let membership = scope.membership(pod, kuryr_port.choices().class.groups.as_deref(), &state.usual);
+                    let wanted =
+                        membership.and_then(|membership| state.group_state.grouping(&membership, plan, present));
+                    wanted.is_none_or(|it| Some(&it.groups[..]) != present || it.lacking.iter().any(GroupKey::is_base))
+                },
+            )
         });
         pods.iter().map(|pod| pod.key().name).min()
     }
@@ -119,7 +127,8 @@ impl PolicyReconciler<'_> {
         policy: &NetworkPolicy,
         stored: Option<&KuryrNetworkPolicy>,
     ) -> Result<Outcome, ReconcileError> {
-        let (key, Some(plan)) = (policy.key(), self.own_plan()) else { return Ok(Outcome::Done) };
+        let key = policy.key();
+        let Some(plan) = self.own_plan() else { return Ok(Outcome::Done) };
         let Some(planned) = plan.policies.get(&key).filter(|it| it.edition == policy.edition()) else {
             return Ok(Outcome::Done);
         };
@@ -130,17 +139,20 @@ impl PolicyReconciler<'_> {
         let wanted = {
             let state = &mut *lock(&self.state);
             let group_state = &state.group_state;
-            let straggler = self.straggler(policy, state, &plan);
+            let lagging_pod = self.straggler(policy, state, &plan);
             let progress: Vec<_> = planned.groups.iter().map(|group| group_state.progress(group, &plan)).collect();
-            let is_bridged = planned.groups.iter().any(GroupKey::is_bridge);
-            if straggler.is_some() || is_bridged || !progress.iter().all(|it| it.is_some_and(|it| it.is_settled)) {
+            let has_temporary_group = planned.groups.iter().any(GroupKey::is_bridge);
+            if lagging_pod.is_some()
+                || has_temporary_group
+                || !progress.iter().all(|it| it.is_some_and(|it| it.is_settled))
+            {
                 let waited = state.pending.entry(key.clone()).or_insert_with(Instant::now).elapsed();
                 let is_new = stored.is_none_or(|status| status.policy_generation != policy.metadata.generation);
                 outcome = Outcome::AgainIn(SOON.max(waited / 10).min(TIMEOUT));
                 if waited < if is_new { NEW_GRACE_PERIOD } else { TIMEOUT } {
                     return Ok(outcome);
                 }
-                if let Some(pod) = straggler.as_ref().filter(|_| waited >= TIMEOUT) {
+                if let Some(pod) = lagging_pod.as_ref().filter(|_| waited >= TIMEOUT) {
                     let text =
                         format!("Pod {pod} is not in its groups yet, and may be as open as before. See its Events.");
                     notices.add(NOT_IN_FULL, text);
@@ -164,8 +176,8 @@ impl PolicyReconciler<'_> {
                     group_state,
                     &plan,
                 ),
-                is_whole: straggler.is_none()
-                    && !is_bridged
+                is_whole: lagging_pod.is_none()
+                    && !has_temporary_group
                     && progress.iter().all(|it| it.is_some_and(|it| it.is_whole)),
                 notices: notices.iter().map(|(_, message)| message).collect(),
             };
@@ -175,7 +187,8 @@ impl PolicyReconciler<'_> {
             self.clients.events.warn(policy.object_ref(&()), reason, message, None);
         }
         if stored.is_none_or(|status| wanted["status"]["digest"] != status.digest) {
-            // Applying takes away only what we wrote, and the Python Kuryr's group may have been replaced by none.
+            // Server-side apply removes only the fields that we wrote. An id that the Python Kuryr wrote must be
+            // cleared with a patch if the policy no longer has a main group.
             if has_group && wanted["status"]["securityGroupId"].is_null() {
                 let forget = Patch::Merge(json!({"status": {"securityGroupId": null}}));
                 self.clients.kubernetes.patch::<KuryrNetworkPolicy>(&key, forget).await?;
@@ -186,7 +199,7 @@ impl PolicyReconciler<'_> {
     }
 }
 
-/// How many of their planned rules these groups have, and how many are planned.
+/// Returns how many of their planned rules these groups have, and how many are planned.
 fn rule_counts<'a>(keys: impl Iterator<Item = &'a GroupKey>, group_state: &GroupState, plan: &Plan) -> (usize, usize) {
     let groups = keys.filter_map(|key| Some((key, plan.groups.get(key)?)));
     groups.fold((0, 0), |(made, planned), (key, group)| {

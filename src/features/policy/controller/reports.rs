@@ -1,4 +1,5 @@
-//! Among active controllers the lead reports how far each group is, and the others go by that.
+//! Shares the progress of the security groups among active controllers. The leader writes a KuryrSecurityGroup for each
+//! group, and the other controllers read those instead of listing the groups in Neutron.
 
 use std::sync::Arc;
 
@@ -27,33 +28,29 @@ impl PolicyReconciler<'_> {
         let before = state.group_state.id_of(key);
         let report = self.caches.kuryr_security_groups.get(&KuryrSecurityGroup::key_for(&key.to_string()));
         let plan = state.plan.as_ref().and_then(|plan| plan.groups.get(key));
-        // Nobody keeps those up that one who leads alone finds.
+        // Reports are kept up to date only if all controllers are active. Otherwise any that exist are stale.
         let report = report.as_ref().filter(|_| self.settings.all_active);
         state.group_state.believe(key, report.map(|it| &it.spec), plan);
         self.announce(state, key);
         let now = state.group_state.id_of(key);
         let is_planned = state.plan.as_ref().is_some_and(|plan| plan.groups.contains_key(key));
-        // One that has been replaced, or that policies have left from when they were enforced.
+        // Ports must leave a group that has been replaced, or that is left over from when policies were enforced.
         let to_leave = if self.are_enforced() { before.as_ref().filter(|_| is_planned) } else { now.as_ref() };
         if let Some(group) = to_leave.filter(|_| now != before) {
             let may_be_in_it =
-                |record: &&Arc<KuryrPort>| record.status.security_groups.as_ref().is_none_or(|all| all.contains(group));
-            self.caches
-                .kuryr_ports
-                .all()
-                .iter()
-                .filter(may_be_in_it)
-                .for_each(|record| self.wakeups.pods.push(record.key()));
+                |it: &&Arc<KuryrPort>| it.status.security_groups.as_ref().is_none_or(|all| all.contains(group));
+            self.caches.kuryr_ports.all().iter().filter(may_be_in_it).for_each(|it| self.wakeups.pods.push(it.key()));
             self.wakeups.classes_changed.notify_one();
         }
     }
 
-    /// The lead rewrites the Python Kuryr's records once pods may leave its groups.
+    /// Lets a controller that is not the leader follow the takeover. The leader rewrites the Python Kuryr's
+    /// KuryrNetworkPolicies once pods may leave the old groups.
     pub(super) fn follow_handover(&self) {
         let mut state = lock(&self.state);
         if state.group_state.is_hearsay() && !state.inherited.is_empty() {
-            let left = takeover::inherited_groups(self.settings, self.caches);
-            if std::mem::replace(&mut state.inherited, left.clone()) != left {
+            let remaining = takeover::inherited_groups(self.settings, self.caches);
+            if std::mem::replace(&mut state.inherited, remaining.clone()) != remaining {
                 self.caches.pods.all().iter().for_each(|pod| self.wakeups.pods.push(pod.key()));
             }
         }
@@ -61,20 +58,21 @@ impl PolicyReconciler<'_> {
 
     pub(super) async fn reconcile_report(&self, key: GroupKey) -> Outcome {
         let object = KuryrSecurityGroup::key_for(&key.to_string());
-        let (Some(plan), stored) = (self.own_plan(), self.caches.kuryr_security_groups.get(&object)) else {
-            return Outcome::Done;
-        };
+        let plan = self.own_plan();
+        let stored = self.caches.kuryr_security_groups.get(&object);
+        let Some(plan) = plan else { return Outcome::Done };
         let wanted = lock(&self.state).group_state.report(&key, &plan);
         let written = match (wanted.filter(|_| self.settings.all_active && !key.is_spare()), stored) {
             (None, None) => return Outcome::Done,
             (None, Some(stored)) => self.clients.kubernetes.delete(&*stored).await,
-            // A group that we are about to look at is as far as it was, and the others' pods need not wait.
+            // A report without a plan digest means only that the group has yet to be checked. The stored report is kept
+            // then, so that the pods of the other controllers need not wait.
             (Some(it), Some(stored)) if it == stored.spec || (it.plan.is_empty() && it.id == stored.spec.id) => {
                 return Outcome::Done;
             }
             (Some(wanted), _) => {
-                let whole = json!({"metadata": {"name": object.name}, "spec": wanted});
-                self.clients.kubernetes.apply::<KuryrSecurityGroup>(&object, whole).await.map(drop)
+                let manifest = json!({"metadata": {"name": object.name}, "spec": wanted});
+                self.clients.kubernetes.apply::<KuryrSecurityGroup>(&object, manifest).await.map(drop)
             }
         };
         written

@@ -1,4 +1,5 @@
-//! Lists our groups in Neutron: at start, after a call whose outcome is in doubt, and at intervals.
+//! Fetches the policies' security groups from Neutron, with the quotas and address ranges that the planner needs. This
+//! happens at the start, at intervals, and after a call whose outcome is unknown.
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
@@ -18,11 +19,11 @@ use crate::framework::resync::Resync;
 use crate::runtime::{Backoff, lock};
 use crate::shared::topology::plan::projects::Asset;
 
-/// The ranges that rules depend on.
+/// The address ranges that rules depend on.
 #[derive(Default)]
 pub struct Addresses {
     pub cluster_ips: Vec<IpNet>,
-    /// What an amphora on the Service subnet may have.
+    /// The addresses that an amphora can have on the Service subnet.
     pub balancers: Vec<IpNet>,
     pub node_subnets: Vec<IpNet>,
 }
@@ -34,14 +35,14 @@ impl PolicyReconciler<'_> {
         let mut resync_requests = shards.resync_requests();
         let mut resync = Resync::every(self.settings.drift_interval);
         loop {
-            let is_lead = shards.has(Shard::Lead);
-            let survey = async {
+            let is_leader = shards.has(Shard::Lead);
+            let pass = async {
                 let addresses = self.find_addresses().await?;
                 self.list_usual_groups().await?;
-                let is_first_list = is_lead && lock(&self.state).group_state.is_hearsay();
-                if is_lead {
+                let is_first_list = is_leader && lock(&self.state).group_state.is_hearsay();
+                if is_leader {
                     let usage = {
-                        let _alone = self.changing_groups.write().await;
+                        let _exclusive = self.changing_groups.write().await;
                         self.survey_groups().await?
                     };
                     self.measure_quota(usage).await;
@@ -52,9 +53,10 @@ impl PolicyReconciler<'_> {
                 if is_first || is_first_list {
                     self.review_everything(&state);
                 }
-                Ok::<_, ReconcileError>(is_lead && state.group_state.held().is_empty() && !self.are_enforced())
+                // If policies are not enforced and no group is left, no further resync is needed.
+                Ok::<_, ReconcileError>(is_leader && state.group_state.held().is_empty() && !self.are_enforced())
             };
-            let outcome = survey.await;
+            let outcome = pass.await;
             {
                 let mut state = lock(&self.state);
                 state.resync_error = outcome.as_ref().err().map(ReconcileError::complaint);
@@ -67,7 +69,7 @@ impl PolicyReconciler<'_> {
                     tokio::select! {
                         () = resync.wait_or(resync_requests.next()) => {}
                         () = self.survey_needed.notified() => {}
-                        () = shards.as_lead(async {}), if !is_lead => {}
+                        () = shards.as_lead(async {}), if !is_leader => {}
                     }
                 }
                 Err(error) => {
@@ -85,7 +87,7 @@ impl PolicyReconciler<'_> {
             Vec::from_iter(self.caches.kuryr_security_groups.all().iter().map(|it| GroupKey::of_report(&it.spec)));
         reported.iter().chain(state.group_state.held().keys()).for_each(|key| self.report_queue.push(key.clone()));
         self.policies.all().iter().for_each(|policy| self.record_queue.push(policy.key()));
-        self.records.all().iter().for_each(|record| self.record_queue.push(record.key()));
+        self.records.all().iter().for_each(|it| self.record_queue.push(it.key()));
         self.wakeups.classes_changed.notify_one();
         if self.are_enforced() && self.settings.services.enabled {
             self.caches.services.all().iter().for_each(|service| self.wakeups.services.push(service.key()));
@@ -97,7 +99,7 @@ impl PolicyReconciler<'_> {
         if !self.are_enforced() {
             return Ok(Addresses::default());
         }
-        // A wrong name makes policies tighter, and is no reason to leave them undone.
+        // A misconfigured subnet name only makes the policies stricter, so it must not keep them from being applied.
         let service_subnets = none_if_misconfigured(self.topology.service_subnets().await)?;
         let node_subnets = match settings.services.connect_nodes {
             true => Ok(Vec::new()),
@@ -113,11 +115,11 @@ impl PolicyReconciler<'_> {
         })
     }
 
-    /// One survey serves all groups that were in doubt when it began.
+    /// Lists the groups again if this one has been invalidated. One list serves all invalidated groups.
     pub(super) async fn refresh_if_invalidated(&self, key: &GroupKey) -> Result<(), ReconcileError> {
         let is_invalidated = || lock(&self.state).invalidated.contains(key);
         if is_invalidated() {
-            let _alone = self.changing_groups.write().await;
+            let _exclusive = self.changing_groups.write().await;
             if is_invalidated() {
                 self.survey_groups().await?;
             }
@@ -125,29 +127,33 @@ impl PolicyReconciler<'_> {
         Ok(())
     }
 
-    /// Where the cloud does not show its quotas, Neutron's refusals are the only limit.
+    /// Works out how much quota the policies may use. If the cloud does not show its quotas, the plan is not cut, and
+    /// Neutron refuses whatever does not fit.
     async fn measure_quota(&self, [groups, rules]: [Usage; 2]) {
         let project = self.topology.site().project.clone().filter(|_| self.are_enforced());
         match self.clients.neutron.quotas(project.as_ref()).await {
             Ok(limits) => {
                 let room = |resource: &str, usage: Usage| usage.room_under(limits.get(resource)?.total);
                 let quota = &mut lock(&self.state).quota;
-                (quota.groups, quota.rules) = (room("security_group", groups), room("security_group_rule", rules));
+                quota.groups = room("security_group", groups);
+                quota.rules = room("security_group_rule", rules);
             }
             Err(error) => debug!("The quotas of security groups are not known. {error}"),
         }
     }
 
-    /// Returns how many groups the pods' project has, and how many rules.
+    /// Replaces the stored groups with Neutron's list, and queues those that differ. Returns the project's usage of
+    /// groups and of rules.
     async fn survey_groups(&self) -> Result<[Usage; 2], ReconcileError> {
         lock(&self.state).deleted.clear();
         let project = self.topology.project_filter(Asset::Group);
         let filter = project.as_deref().map(|id| ("project_id", id));
         let mut found = self.clients.neutron.list::<GroupWithRules>(filter.as_slice()).await?;
-        // Groups that were made while a project driver put them elsewhere.
+        // Known groups that the list lacks are fetched by id, because a project driver may have put them in another
+        // project.
         let mut unseen: BTreeSet<_> =
             lock(&self.state).group_state.held().values().map(|group| group.id.clone()).collect();
-        for status in self.records.all().iter().map(|record| &record.status) {
+        for status in self.records.all().iter().map(|it| &it.status) {
             unseen.extend(status.groups.iter().map(|group| &group.id).chain(&status.security_group_id).cloned());
         }
         for group in &found {

@@ -1,7 +1,8 @@
-//! Takes the policies over from the Python Kuryr with no gap in allowed traffic.
+//! Takes the policies over from the Python Kuryr without interrupting allowed traffic.
 //!
-//! Its rules name addresses, and ours name groups that the peers have yet to join. So its groups keep their rules and
-//! their ports until all of ours are in place. Its records stay as they are meanwhile, for the next leader to go on from.
+//! The Python Kuryr's rules name addresses, while ours name groups that the peers have yet to join. So its groups keep
+//! their rules and their ports until all of ours are in place. Its KuryrNetworkPolicies also stay unchanged until then,
+//! so that a new leader can resume the takeover.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -21,18 +22,15 @@ use crate::features::policy::plan::record::inherited_description;
 use crate::framework::caches::Caches;
 use crate::runtime::lock;
 
-/// The old rules may allow too much, so one pod or group in trouble must not keep them for ever.
+/// The old rules may allow too much, so they are removed after this time even if a pod or a group is not ready.
 const TIMEOUT: Duration = Duration::from_secs(300);
 const PAUSE: Duration = Duration::from_millis(500);
-/// Nothing says when every node has the flows for what Neutron has accepted.
+/// The time allowed for every node to get the flows for what Neutron has accepted. Nothing reports when they have.
 const SPREAD: Duration = Duration::from_secs(3);
 
 pub fn inherited_groups(settings: &ControllerSettings, caches: &Caches) -> HashSet<Id> {
-    let records = caches.kuryr_network_policies.all().into_iter().filter(|_| settings.enforce_policies);
-    records
-        .filter(|record| record.is_inherited())
-        .filter_map(|record| record.status.security_group_id.clone())
-        .collect()
+    let kuryr_policies = caches.kuryr_network_policies.all().into_iter().filter(|_| settings.enforce_policies);
+    kuryr_policies.filter(|it| it.is_inherited()).filter_map(|it| it.status.security_group_id.clone()).collect()
 }
 
 impl PolicyReconciler<'_> {
@@ -40,11 +38,11 @@ impl PolicyReconciler<'_> {
         !lock(&self.state).inherited.is_empty()
     }
 
-    /// Marks the Python Kuryr's groups as ours: each as its policy's own, or else as one that is to go.
+    /// Writes our mark on the Python Kuryr's groups. Each one becomes its policy's main group, or else is retired.
     pub(super) async fn adopt_inherited(&self, found: &mut [GroupWithRules]) -> Result<(), Error> {
-        for record in self.records.all().iter().filter(|record| record.is_inherited()) {
-            let key = record.key();
-            let id = record.status.security_group_id.as_ref();
+        for kuryr_policy in self.records.all().iter().filter(|kuryr_policy| kuryr_policy.is_inherited()) {
+            let key = kuryr_policy.key();
+            let id = kuryr_policy.status.security_group_id.as_ref();
             let description = inherited_description(&key.namespace, &key.name);
             let policy = self.policies.get(&key).filter(|policy| self.are_enforced() && has_main_group(policy));
             let mark = policy.map(|policy| GroupKey::of_policy(&policy).mark(&self.clients.cluster_id).to_string());
@@ -52,7 +50,8 @@ impl PolicyReconciler<'_> {
             let Some(group) = found.iter_mut().find(|it| Some(&it.id) == id && it.description == description) else {
                 continue;
             };
-            // Neutron deletes rules one by one, and new pods would wait for that.
+            // A group with many rules is retired, because Neutron deletes rules one at a time and new pods would have
+            // to wait for that.
             match mark.filter(|_| group.rules.len() <= MOST_BEFORE_REPLACING) {
                 Some(mark) => {
                     self.clients.neutron.describe_group(&group.id, None, &mark).await?;
@@ -91,27 +90,27 @@ impl PolicyReconciler<'_> {
         let mut state = lock(&self.state);
         state.inherited.clear();
         state.group_state.held().keys().for_each(|key| self.group_queue.push(key.clone()));
-        self.records.all().iter().for_each(|record| self.record_queue.push(record.key()));
+        self.records.all().iter().for_each(|it| self.record_queue.push(it.key()));
         self.caches.pods.all().iter().for_each(|pod| self.wakeups.pods.push(pod.key()));
     }
 
-    /// Every group has its new rules, and every running pod is in its new groups.
+    /// Whether every group has its new rules, and every running pod is in its new groups.
     fn is_prepared(&self) -> bool {
         let state = &*lock(&self.state);
         let Some(plan) = &state.plan else { return false };
         let has_rules = plan.groups.iter().filter(|(key, it)| !key.is_spare() && it.cut() != Some(Cut::Group)).all(
             |(key, wanted)| {
-                let left = state.group_state.changes(key, wanted);
-                state.group_state.id_of(key).is_some() && left.create.is_empty() && !left.lacks_peers
+                let remaining = state.group_state.changes(key, wanted);
+                state.group_state.id_of(key).is_some() && remaining.create.is_empty() && !remaining.lacks_peers
             },
         );
         has_rules
             && self.caches.pods.all().iter().filter(|pod| pod.has_network() && !pod.is_finished()).all(|pod| {
-                let record = self.caches.kuryr_ports.get(&pod.key());
+                let kuryr_port = self.caches.kuryr_ports.get(&pod.key());
                 let scope = state.scopes.get(pod.namespace());
-                let Some((record, scope)) = record.filter(|it| it.is_for(pod)).zip(scope) else { return true };
-                let present = record.status.security_groups.as_deref().unwrap_or_default();
-                let wanted = scope.membership(pod, record.choices().class.groups.as_deref(), &state.usual);
+                let Some((kuryr_port, scope)) = kuryr_port.filter(|it| it.is_for(pod)).zip(scope) else { return true };
+                let present = kuryr_port.status.security_groups.as_deref().unwrap_or_default();
+                let wanted = scope.membership(pod, kuryr_port.choices().class.groups.as_deref(), &state.usual);
                 wanted.is_some_and(|it| {
                     it.groups.iter().filter_map(|key| state.group_state.id_of(key)).all(|id| present.contains(&id))
                 })

@@ -1,4 +1,5 @@
-//! Keeps track of pods' usual groups, whose rules decide what an isolated pod keeps of them.
+//! Keeps track of the rules of the pods' original security groups, which are the groups that they would have without
+//! policies. Those rules decide which of the groups an isolated pod stays in, and what the copies must contain.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -16,38 +17,39 @@ use crate::features::policy::plan::membership::Membership;
 use crate::runtime::lock;
 
 impl PolicyReconciler<'_> {
-    /// `None` until the pod's namespace is known, and the groups that it has chosen are listed if that matters.
+    /// Returns `None` until the pod's namespace is known and, if the pod is isolated, its chosen groups have been
+    /// fetched.
     pub(super) fn membership(&self, state: &mut State, pod: &Pod, chosen: Option<&[Id]>) -> Option<Membership> {
         self.follow_site(state);
         state.scopes.get(pod.namespace())?.membership(pod, chosen, &state.usual)
     }
 
-    /// The groups that the pod has chosen, and must stay out of.
+    /// Returns the groups that the pod has chosen, but must stay out of because policies isolate it.
     pub fn set_aside(&self, pod: &Pod, chosen: &Chosen) -> Vec<Id> {
         let Some(chosen) = &chosen.groups else { return Vec::new() };
         let membership = self.membership(&mut lock(&self.state), pod, Some(chosen));
         chosen.iter().filter(|id| membership.as_ref().is_some_and(|it| !it.kept.contains(id))).cloned().collect()
     }
 
-    /// A name in `pod_security_groups` may come to mean another group.
+    /// Updates the ids of `pod_security_groups`, because a name in that option may come to mean another group.
     pub(super) fn follow_site(&self, state: &mut State) {
         state.usual.configured.clone_from(&self.topology.site().security_groups);
     }
 
-    /// By pod, as the records have them.
+    /// Returns the groups that each pod has chosen, according to the KuryrPorts.
     pub(super) fn recorded_choices(&self) -> HashMap<ObjectKey, Vec<Id>> {
-        let records = self.caches.kuryr_ports.all();
-        records.iter().filter_map(|it| it.choices().class.groups.clone().map(|groups| (it.key(), groups))).collect()
+        let kuryr_ports = self.caches.kuryr_ports.all();
+        kuryr_ports.iter().filter_map(|it| it.choices().class.groups.clone().map(|groups| (it.key(), groups))).collect()
     }
 
-    /// Whether a port that goes from one set of groups to the other joins a copy of its usual groups' rules.
+    /// Whether this change of a port's groups makes it join a copy of an original group.
     pub fn joins_copy(&self, present: &[Id], wanted: &[Id]) -> bool {
         let group_state = &lock(&self.state).group_state;
         wanted.iter().any(|id| !present.contains(id) && group_state.key_of(id).is_some_and(GroupKey::is_copy))
     }
 
-    /// Plans the copies from the originals as they are now, since an old copy would lift a limit that has just been
-    /// set. Pods that ask while one list is under way share the next.
+    /// Fetches the original groups again and updates the plan of their copies, because an outdated copy could allow
+    /// what an operator has just forbidden. Pods that ask while one fetch is in progress share the next one.
     pub async fn refresh_copies(&self) -> Result<(), Error> {
         let asked = Instant::now();
         let mut last_listed = self.usual_groups_listed.lock().await;
@@ -64,7 +66,7 @@ impl PolicyReconciler<'_> {
         Ok(())
     }
 
-    /// True if their rules have changed.
+    /// Fetches the rules of the original groups. Returns true if they have changed.
     pub(super) async fn list_usual_groups(&self) -> Result<bool, Error> {
         if !self.are_enforced() {
             return Ok(false);
@@ -79,10 +81,10 @@ impl PolicyReconciler<'_> {
             Some(Vec::from_iter(BTreeSet::from_iter(group.rules.iter().map(|it| it.rule.clone()))))
         };
         let rules = HashMap::from_iter(ids.iter().map(|id| (id.clone(), rules_of(id))));
-        let usual = &mut lock(&self.state).usual;
-        let has_changed = |id: &Id| usual.rules.get(id) != rules.get(id);
+        let original = &mut lock(&self.state).usual;
+        let has_changed = |id: &Id| original.rules.get(id) != rules.get(id);
         let concerned = chosen.into_iter().filter(|(_, groups)| groups.iter().any(has_changed));
         concerned.for_each(|(pod, _)| self.wakeups.pods.push(pod));
-        Ok(std::mem::replace(&mut usual.rules, rules) != usual.rules)
+        Ok(std::mem::replace(&mut original.rules, rules) != original.rules)
     }
 }

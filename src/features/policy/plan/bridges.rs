@@ -1,8 +1,9 @@
-//! Keeps a policy's allowed traffic going from the moment that it closes a running pod until its peers have joined
-//! their groups, which takes a call for each.
+//! Plans the temporary security groups that keep allowed traffic flowing when a policy isolates a running pod. They are
+//! needed until the policy's peers have joined their peer groups, which takes one call to Neutron for each peer.
 //!
-//! A bridge is a group that allows those peers by address. Only a pod that is still open joins it, and it allows
-//! nothing that `pod_security_groups` do not, so it makes no pod more open than it was.
+//! A temporary group allows those peers by address. Only a pod that is not isolated yet joins it, and it allows nothing
+//! that `pod_security_groups` do not, so it never makes a pod more open than it was. Its name in Neutron begins with
+//! `bridge/`.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,15 +21,16 @@ use crate::api::neutron::{Direction, Family};
 use crate::api::pod::Pod;
 use crate::api::prefixes::{intersect, overlap};
 
-/// So few peers join in the time that the policy's own rules take.
+/// This many peers need no temporary group, because they can join while the policy's own rules are being created.
 const FEW_PEERS: usize = 2;
-/// The pod stays open until they are made.
+/// The limit is low because the pod is not isolated until these rules have been created.
 const MOST_RULES: usize = 20;
 
 pub struct Bridge {
     pub key: GroupKey,
     pub plan: GroupPlan,
-    /// The peer groups that are to wait, so that their pods do not keep Neutron busy while a selected pod is open.
+    /// The peer groups to create later, so that updating the peers' ports does not keep Neutron busy while a selected
+    /// pod is still waiting to be isolated.
     pub postponed: Vec<GroupKey>,
 }
 
@@ -44,7 +46,7 @@ pub fn is_open(direction: Direction, groups: &[Id], configured: &[Id], is_in: im
 }
 
 impl<'a> Bridges<'a, '_> {
-    /// `None` for a pod with no port, and `Some(None)` while its groups are being changed.
+    /// Returns `None` for a pod that has no port, and `Some(None)` while the port's groups are being changed.
     fn groups_of(&self, pod: &Pod) -> Option<Option<&'a [Id]>> {
         self.snapshot.ports.get(&pod.key()).map(Option::as_deref)
     }
@@ -53,7 +55,7 @@ impl<'a> Bridges<'a, '_> {
         groups.iter().any(|id| self.snapshot.existing.get(id) == Some(key))
     }
 
-    /// The bridge for one direction of a policy's own group, if its `selected` pods need one now.
+    /// Returns the temporary group for one direction of a policy's own group, if the `selected` pods need one now.
     pub fn of(
         &self,
         (own_key, own): (&GroupKey, &GroupPlan),
@@ -61,13 +63,13 @@ impl<'a> Bridges<'a, '_> {
         selected: &[&Pod],
         peers: &BTreeMap<GroupKey, PeerGroup>,
     ) -> Option<Bridge> {
-        let mut named = BTreeMap::<Ports, BTreeSet<&GroupKey>>::new();
+        let mut peers_by_ports = BTreeMap::<Ports, BTreeSet<&GroupKey>>::new();
         for rule in own.rules.iter().filter(|rule| rule.direction == direction) {
             if let Remote::Group(peer, _) = &rule.remote {
-                named.entry(rule.ports).or_default().insert(peer);
+                peers_by_ports.entry(rule.ports).or_default().insert(peer);
             }
         }
-        if named.is_empty() {
+        if peers_by_ports.is_empty() {
             return None;
         }
         let key = own_key.bridge(direction);
@@ -82,7 +84,7 @@ impl<'a> Bridges<'a, '_> {
 
         let mut members = BTreeMap::new();
         let mut lagging = BTreeSet::new();
-        for key in BTreeSet::from_iter(named.values().flatten().copied()) {
+        for key in BTreeSet::from_iter(peers_by_ports.values().flatten().copied()) {
             let pods = Vec::from_iter(peers.get(key)?.pods(self.index));
             let lags = |pod: &&&Pod| self.groups_of(pod).is_some_and(|it| it.is_none_or(|it| !self.is_in(it, key)));
             let late = Vec::from_iter(pods.iter().filter(lags).map(|pod| pod.uid()));
@@ -97,40 +99,40 @@ impl<'a> Bridges<'a, '_> {
         for pod in selected {
             lagging.remove(pod.uid());
         }
-        let rules = self.rules(direction, &named, &members);
+        let rules = self.rules(direction, &peers_by_ports, &members);
         let plan = GroupPlan { rules, ..GroupPlan::named(format!("bridge/{}", own.name), own.namespace.as_deref()) };
         let postponed = members.into_keys().filter(|_| has_open_pod && lagging.len() > FEW_PEERS).cloned().collect();
         (!plan.rules.is_empty()).then_some(Bridge { key, plan, postponed })
     }
 
-    /// Where not all fit, those that serve the most peers.
+    /// Returns rules that allow the peers by address. If there are too many, it keeps those that cover the most peers.
     fn rules(
         &self,
         direction: Direction,
-        named: &BTreeMap<Ports, BTreeSet<&GroupKey>>,
+        peers_by_ports: &BTreeMap<Ports, BTreeSet<&GroupKey>>,
         members: &BTreeMap<&GroupKey, Vec<&Pod>>,
     ) -> BTreeSet<Permit> {
-        let usual = self.environment.usual.rules_for(direction, None).into_iter();
-        let by_address = usual.filter(|it| it.remote_group_id.is_none() && it.remote_address_group_id.is_none());
+        let original = self.environment.usual.rules_for(direction, None).into_iter();
+        let by_address = original.filter(|it| it.remote_group_id.is_none() && it.remote_address_group_id.is_none());
         let open = by_address.filter(|it| it.protocol.is_none());
         let open = BTreeSet::from_iter(open.map(|it| it.remote_ip_prefix.unwrap_or(it.ethertype.everything())));
-        let neighbours = self.neighbours();
+        let known = self.neighbours();
         let mut covers = BTreeMap::new();
         let mut rules = Vec::new();
-        for (ports, keys) in named {
+        for (ports, keys) in peers_by_ports {
             let prefixes = covers.entry(keys).or_insert_with(|| {
                 let pods = keys.iter().filter_map(|key| members.get(key)).flatten();
                 let addresses = BTreeSet::from_iter(pods.flat_map(|pod| pod.status.addresses.iter().copied()));
                 let (v4, v6): (Vec<_>, Vec<_>) = addresses.into_iter().partition(IpAddr::is_ipv4);
-                [neighbours.cover(&v4), neighbours.cover(&v6)].concat()
+                [known.cover(&v4), known.cover(&v6)].concat()
             });
             for (prefix, served) in prefixes {
-                let permit = |prefix| Permit { direction, remote: Remote::Prefix(prefix), ports: *ports };
-                rules.extend(intersect(&[*prefix].into(), &open).into_iter().map(|it| (Reverse(*served), permit(it))));
+                let rule = |prefix| Permit { direction, remote: Remote::Prefix(prefix), ports: *ports };
+                rules.extend(intersect(&[*prefix].into(), &open).into_iter().map(|it| (Reverse(*served), rule(it))));
             }
         }
         rules.sort();
-        rules.into_iter().take(MOST_RULES).map(|(_, permit)| permit).collect()
+        rules.into_iter().take(MOST_RULES).map(|(_, rule)| rule).collect()
     }
 
     fn neighbours(&self) -> Neighbours<'a> {
@@ -141,16 +143,16 @@ impl<'a> Bridges<'a, '_> {
     }
 }
 
-/// All that we know to have an address.
+/// All addresses that are known to belong to a pod, a node or a Service.
 struct Neighbours<'a> {
-    /// In order.
+    /// The addresses of pods and nodes, sorted.
     addresses: Vec<IpAddr>,
     cluster_ips: &'a [IpNet],
 }
 
 impl Neighbours<'_> {
-    /// Few prefixes that hold `peers` and no other neighbour, each with the number of peers in it. The peers are of one
-    /// family, and in order.
+    /// Returns a short list of prefixes that contain `peers` and no other known address, each with the number of peers
+    /// in it. `peers` must be sorted, and of one address family.
     fn cover(&self, peers: &[IpAddr]) -> Vec<(IpNet, usize)> {
         let (Some(first), Some(last)) = (peers.first(), peers.last()) else { return Vec::new() };
         let mut around = std::iter::successors(Some(IpNet::from(*first)), IpNet::supernet);
@@ -164,7 +166,8 @@ impl Neighbours<'_> {
         }
     }
 
-    /// A wider prefix than these would be likely to reach beyond the pods' subnet.
+    /// Whether the prefix contains at most `count` known addresses and no cluster IP. A prefix wider than /22, or /64
+    /// for IPv6, is rejected because it would probably reach beyond the pod subnet.
     fn holds_only(&self, prefix: IpNet, count: usize) -> bool {
         let shortest = if Family::of(prefix.addr()) == Family::IPv4 { 22 } else { 64 };
         let before = self.addresses.partition_point(|address| *address < prefix.network());

@@ -1,4 +1,4 @@
-//! From a group's plan and its rules in Neutron, the calls to make and their order.
+//! Compares a security group's plan with its rules in Neutron, and decides which rules to delete and to create.
 
 use std::collections::BTreeSet;
 
@@ -8,46 +8,51 @@ use crate::api::network_policy::Ports;
 use crate::api::neutron::{Family, GroupRule, Rule};
 use crate::api::prefixes::overlap;
 
-/// What one exception to an IPv4 block may take. More would keep a rule that allows too much for too long.
+/// Up to this many new rules are created before the old rules that they replace are deleted. It is enough for one
+/// exception to an IPv4 block. With more, a rule that allows too much would stay for too long.
 pub const MOST_BEFORE_REPLACING: usize = 32;
 
-/// In this order, so that nothing is allowed for longer than it must be, and nothing that stays allowed has a gap.
+/// The changes are made in the order of the fields. Forbidden traffic then stops as early as possible, and traffic that
+/// remains allowed is not interrupted.
 #[derive(Debug, Default, PartialEq)]
 pub struct Changes {
+    /// These rules are deleted first.
     pub withdraw: Vec<Id>,
     pub create: Vec<Rule>,
-    /// Deleted after `create`, whether or not that worked.
+    /// These rules overlap new ones, so they are deleted after `create`, whether or not that succeeded.
     pub replace: Vec<Id>,
-    /// How many of the planned rules the group has.
+    /// The number of planned rules that the group already has.
     pub in_place: usize,
-    /// A rule is left out, since its peer group does not exist.
+    /// Whether a rule is left out because its peer group does not exist.
     pub lacks_peers: bool,
 }
 
 impl Changes {
-    /// Neutron deletes rules one by one, so moving the ports to a new group takes effect sooner.
+    /// Whether so many rules must be deleted that moving the ports to a new group is faster. Neutron deletes rules only
+    /// one at a time.
     pub fn is_better_begun_anew(&self, rules_now: usize) -> bool {
         self.withdraw.len() > MOST_BEFORE_REPLACING.max(rules_now / 2)
     }
 
-    /// The group allows nothing that it should not.
+    /// Whether the group has no rule that must be deleted.
     pub fn is_tight(&self) -> bool {
         self.withdraw.is_empty() && self.replace.is_empty()
     }
 }
 
-/// In the form in which Neutron stores it, which has no whole range of addresses or of ports.
-pub fn rule(permit: &Permit, id_of: impl Fn(&GroupKey) -> Option<Id>) -> Option<Rule> {
-    let mut rule = match &permit.remote {
+/// Converts a planned rule to the form in which Neutron stores it, where a full range of addresses or ports is omitted.
+/// Returns `None` if the rule's remote group does not exist.
+pub fn rule(planned: &Permit, id_of: impl Fn(&GroupKey) -> Option<Id>) -> Option<Rule> {
+    let mut rule = match &planned.remote {
         Remote::Group(key, family) => {
-            Rule { remote_group_id: Some(id_of(key)?), ..Rule::any(permit.direction, *family) }
+            Rule { remote_group_id: Some(id_of(key)?), ..Rule::any(planned.direction, *family) }
         }
         Remote::Prefix(prefix) => Rule {
             remote_ip_prefix: Some(*prefix).filter(|prefix| prefix.prefix_len() > 0),
-            ..Rule::any(permit.direction, Family::of(prefix.addr()))
+            ..Rule::any(planned.direction, Family::of(prefix.addr()))
         },
     };
-    if let Ports::Range(protocol, first, last) = permit.ports {
+    if let Ports::Range(protocol, first, last) = planned.ports {
         rule.protocol = Some(protocol.lower_case());
         (rule.port_range_min, rule.port_range_max) = Some((first, last)).filter(|it| *it != (1, u16::MAX)).unzip();
     }
@@ -55,7 +60,7 @@ pub fn rule(permit: &Permit, id_of: impl Fn(&GroupKey) -> Option<Id>) -> Option<
 }
 
 pub fn changes(plan: &GroupPlan, present: &[GroupRule], id_of: impl Fn(&GroupKey) -> Option<Id>) -> Changes {
-    let mut missing: BTreeSet<_> = plan.rules.iter().filter_map(|permit| rule(permit, &id_of)).collect();
+    let mut missing: BTreeSet<_> = plan.rules.iter().filter_map(|planned| rule(planned, &id_of)).collect();
     let lacks_peers = missing.len() < plan.rules.len();
     missing.extend(plan.copied.iter().cloned());
     let surplus: Vec<_> = present.iter().filter(|it| !missing.remove(&normal(&it.rule))).collect();
@@ -67,7 +72,7 @@ pub fn changes(plan: &GroupPlan, present: &[GroupRule], id_of: impl Fn(&GroupKey
     Changes { withdraw: ids(withdraw), create: Vec::from_iter(missing), replace: ids(replace), in_place, lacks_peers }
 }
 
-/// One form for all that Neutron takes for the same rule.
+/// Normalizes a rule, so that rules which Neutron treats as the same compare as equal.
 pub(super) fn normal(rule: &Rule) -> Rule {
     let protocol = rule.protocol.as_deref().map(|protocol| match (protocol, rule.ethertype) {
         ("1" | "icmp" | "58" | "icmpv6", Family::IPv6) => "ipv6-icmp",

@@ -1,6 +1,7 @@
-//! Whether Kubernetes' rules allow a connection, and which policy decides.
+//! Evaluates whether NetworkPolicies allow a connection, and which policy decides that.
 //!
-//! It reads the API's own types and shares no code with `policy`, which is tested against it.
+//! It reads the Kubernetes API's own types and shares no code with the planner, so that the planner can be tested
+//! against it.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -11,16 +12,17 @@ use k8s_openapi::api::networking::v1::{IPBlock, NetworkPolicy, NetworkPolicyPeer
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
+/// The source or the destination of a connection.
 #[derive(Clone, Copy, Debug)]
 pub enum End<'a> {
-    /// One that is not on its node's network. Without an address it is in no `ipBlock`.
+    /// A pod that does not use the host's network. Without an address, it matches no `ipBlock`.
     Pod(&'a Pod, Option<IpAddr>),
     Address(IpAddr),
-    /// The own traffic, such as a probe, of the node that the called pod is on.
+    /// The node on which the called pod runs, for example when it sends a probe.
     OwnNode,
-    /// That of the node with this name, host-network pods included.
+    /// The node with this name, including its host-network pods.
     Node(&'a str, IpAddr),
-    /// Whoever a node forwards for. The address is any of the connection's family.
+    /// A client whose address a node has replaced while forwarding. Only the family of the given address matters.
     Hidden(IpAddr),
 }
 
@@ -31,21 +33,23 @@ pub struct Connection<'a> {
     /// `TCP`, `UDP` or `SCTP`.
     pub protocol: &'a str,
     pub port: u16,
-    /// It goes to a Service first, so it leaves even a pod that calls itself.
+    /// Whether the connection goes through a Service. Egress rules then apply even to a pod that calls itself.
     pub is_balanced: bool,
-    /// The callee sees this in place of `from`, as behind kube-proxy.
+    /// The source that the destination sees instead of `from`, for example behind kube-proxy.
     pub seen_as: Option<End<'a>>,
 }
 
+/// What the policies decide for one direction of a connection.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Ruling<'a> {
+    /// This end of the connection is not a pod, so no policy applies to it.
     NoPod,
     NotIsolated,
-    /// It comes from the pod's own node, or from the pod itself.
+    /// The connection comes from the pod's own node or from the pod itself, which is always allowed.
     Exempt,
-    /// By the rule with this number, from 1.
+    /// This policy allows the connection, by the rule with this number. The first rule has the number 1.
     Allowed(&'a NetworkPolicy, usize),
-    /// These isolate the pod.
+    /// These policies isolate the pod, and none of them allows the connection.
     Refused(Vec<&'a NetworkPolicy>),
 }
 
@@ -128,17 +132,17 @@ impl<'a> Evaluator<'a> {
             (Some(block), End::Pod(_, Some(address)) | End::Address(address) | End::Node(_, address)) => {
                 is_in_block(block, address)
             }
-            (Some(block), End::Hidden(like)) => {
-                block.cidr.ends_with("/0") && block.except.iter().flatten().count() == 0 && is_in_block(block, like)
+            (Some(block), End::Hidden(address)) => {
+                block.cidr.ends_with("/0") && block.except.iter().flatten().count() == 0 && is_in_block(block, address)
             }
             (None, End::Pod(pod, _)) if peer.pod_selector.is_some() || peer.namespace_selector.is_some() => {
-                let home = &pod.metadata.namespace;
+                let namespace = &pod.metadata.namespace;
                 let is_in_namespace = match &peer.namespace_selector {
-                    None => *home == policy.metadata.namespace,
+                    None => *namespace == policy.metadata.namespace,
                     Some(selector) => self
                         .namespaces
                         .iter()
-                        .any(|it| it.metadata.name == *home && selects(Some(selector), &it.metadata)),
+                        .any(|it| it.metadata.name == *namespace && selects(Some(selector), &it.metadata)),
                 };
                 is_in_namespace && selects(peer.pod_selector.as_ref(), &pod.metadata)
             }
@@ -155,7 +159,7 @@ pub fn node_of(pod: &Pod) -> Option<&str> {
     pod.spec.as_ref()?.node_name.as_deref()
 }
 
-/// `None` if the policy says nothing of that direction.
+/// Returns `None` if the policy does not apply to ingress.
 fn ingress_rules(policy: &NetworkPolicy) -> Option<Vec<WrittenRule<'_>>> {
     let spec = policy.spec.as_ref()?;
     any_or_unlimited(&spec.policy_types, |kind| kind == "Ingress")
@@ -175,8 +179,9 @@ fn any_or_unlimited<T>(list: &Option<Vec<T>>, test: impl Fn(&T) -> bool) -> bool
 }
 
 fn selects(selector: Option<&LabelSelector>, object: &ObjectMeta) -> bool {
-    let (Some(selector), none) = (selector, BTreeMap::new()) else { return true };
-    let labels = object.labels.as_ref().unwrap_or(&none);
+    let Some(selector) = selector else { return true };
+    let no_labels = BTreeMap::new();
+    let labels = object.labels.as_ref().unwrap_or(&no_labels);
     selector.match_labels.iter().flatten().all(|(key, value)| labels.get(key) == Some(value))
         && selector.match_expressions.iter().flatten().all(|expression| {
             let value = labels.get(&expression.key);
@@ -191,13 +196,13 @@ fn selects(selector: Option<&LabelSelector>, object: &ObjectMeta) -> bool {
         })
 }
 
-/// A block with a part that cannot be read holds nothing.
+/// A block contains no address if its range or one of its exceptions cannot be parsed.
 fn is_in_block(block: &IPBlock, address: IpAddr) -> bool {
-    let holds = |cidr: &str| {
+    let contains = |cidr: &str| {
         let (start, length) = cidr.split_once('/')?;
         Some(IpNet::new(start.parse().ok()?, length.parse().ok()?).ok()?.contains(&address))
     };
-    holds(&block.cidr) == Some(true) && block.except.iter().flatten().all(|cidr| holds(cidr) == Some(false))
+    contains(&block.cidr) == Some(true) && block.except.iter().flatten().all(|cidr| contains(cidr) == Some(false))
 }
 
 fn has_port(port: &NetworkPolicyPort, connection: &Connection<'_>) -> bool {
@@ -229,7 +234,7 @@ mod tests {
     use super::*;
     use crate::testing::from;
 
-    /// Whether each of these may call `db` on 5432, under one policy in its namespace.
+    /// Returns the clients that may call `db` on port 5432, under one policy in its namespace.
     fn admitted(spec: Value) -> Vec<&'static str> {
         let pod = |namespace: &str, name: &str, labels: Value| -> Pod {
             let containers = json!([{"name": "main", "ports": [{"name": "sql", "containerPort": 5432}]}]);
@@ -243,7 +248,7 @@ mod tests {
         let namespaces: Vec<_> =
             from(json!([{"metadata": {"name": "shop"}}, {"metadata": {"name": "lab", "labels": {"team": "x"}}}]));
         let policies = [from(json!({"metadata": {"namespace": "shop"}, "spec": spec}))];
-        let judge = Evaluator { policies: &policies, namespaces: &namespaces };
+        let evaluator = Evaluator { policies: &policies, namespaces: &namespaces };
         let at = |last| IpAddr::from([10, 0, 0, last]);
         let to = End::Pod(&db, Some(at(1)));
         let clients = [
@@ -255,7 +260,7 @@ mod tests {
             ("hidden", End::Hidden(at(1))),
         ];
         let allows = |from| {
-            judge
+            evaluator
                 .judgement(&Connection { from, to, protocol: "TCP", port: 5432, is_balanced: false, seen_as: None })
                 .allows()
         };

@@ -1,7 +1,7 @@
-//! Each port of each cluster IP, and what stands behind it.
+//! Lists the frontends of all Services, each with its backends. A frontend is one port of one cluster IP.
 //!
-//! A Service's backends are taken from its selector and not from its slices. So a pod counts before it is ready, and
-//! a rollout or a failed probe changes nothing.
+//! The backends come from the Service's selector, and not from the EndpointSlices that Kubernetes derives from it. So a
+//! pod counts before it is ready, and a rollout or a failed probe changes no rule.
 
 use std::cell::OnceCell;
 use std::collections::HashMap;
@@ -23,11 +23,12 @@ pub struct Frontend<'a> {
 }
 
 pub struct Backend<'a> {
-    /// `None` until the pod has one.
+    /// This is `None` until the pod has an address.
     pub address: Option<IpAddr>,
     pub protocol: Protocol,
     pub port: u16,
-    /// What a peer's selectors are held against. `None` for what is no pod, or is on its node's network.
+    /// The namespace and labels that a peer's selectors are matched against. It is `None` for a host-network pod, and
+    /// for a backend that is not a pod.
     pub identity: Option<(&'a Namespace, &'a Labels)>,
     pub pod: Option<&'a Pod>,
 }
@@ -52,7 +53,7 @@ impl<'a> Backend<'a> {
         })
     }
 
-    /// `None` if that depends on an address that it has yet to get.
+    /// Returns `None` if the answer depends on the backend's address, and it has none yet.
     pub fn is_allowed_by(&self, egress: &[PolicyRule]) -> Option<bool> {
         let mut verdict = Some(false);
         for peer in egress.iter().filter(|rule| self.listens_on(rule)).flat_map(|rule| &rule.peers) {
@@ -75,7 +76,8 @@ impl<'a> Backend<'a> {
 pub struct Frontends<'a, 'i> {
     snapshot: &'a Snapshot,
     index: &'i Index<'a>,
-    /// By the namespace that all their backends are in, and under `None` if they may be anywhere.
+    /// The frontends by the namespace of their backends. Those of a Service with manually managed EndpointSlices are
+    /// under `None`, because their backends may be anywhere.
     all: OnceCell<HashMap<Option<&'a str>, Vec<Frontend<'a>>>>,
 }
 
@@ -88,22 +90,22 @@ impl<'a, 'i> Frontends<'a, 'i> {
         self.arranged().values().flatten()
     }
 
-    /// All that may have a backend in one of these namespaces.
+    /// Returns the frontends that may have a backend in one of these namespaces.
     pub fn leading_into(&self, namespaces: impl IntoIterator<Item = &'a str>) -> impl Iterator<Item = &Frontend<'a>> {
-        namespaces.into_iter().map(Some).chain([None]).filter_map(|home| self.arranged().get(&home)).flatten()
+        namespaces.into_iter().map(Some).chain([None]).filter_map(|namespace| self.arranged().get(&namespace)).flatten()
     }
 
     fn arranged(&self) -> &HashMap<Option<&'a str>, Vec<Frontend<'a>>> {
         self.all.get_or_init(|| {
-            let mut by_hand = HashMap::<_, Vec<_>>::new();
+            let mut manual_slices = HashMap::<_, Vec<_>>::new();
             let mut all = HashMap::<_, Vec<_>>::new();
             for slice in self.snapshot.slices.iter().filter(|slice| !slice.follows_selector) {
-                by_hand.entry(slice.service.as_str()).or_default().push(&**slice);
+                manual_slices.entry(slice.service.as_str()).or_default().push(&**slice);
             }
             for service in &self.snapshot.services {
-                let slices = by_hand.get(service.key().to_string().as_str()).map_or(&[][..], Vec::as_slice);
-                let home = slices.is_empty().then(|| service.namespace());
-                all.entry(home).or_default().extend(frontends_of(service, slices, self.index));
+                let slices = manual_slices.get(service.key().to_string().as_str()).map_or(&[][..], Vec::as_slice);
+                let namespace = slices.is_empty().then(|| service.namespace());
+                all.entry(namespace).or_default().extend(frontends_of(service, slices, self.index));
             }
             all
         })
@@ -116,23 +118,30 @@ fn frontends_of<'a>(service: &'a Service, slices: &[&EndpointSlice], index: &Ind
     let pods = index.labelled(service.namespace(), &spec.selector);
     for (&address, port) in spec.cluster_ips.iter().flat_map(|ip| spec.ports.iter().map(move |port| (ip, port))) {
         let protocol = port.protocol;
-        let is_kin = |other: &IpAddr| other.is_ipv4() == address.is_ipv4();
+        let is_same_family = |other: &IpAddr| other.is_ipv4() == address.is_ipv4();
         let name = port.target_port.as_str().map(|name| PortName { protocol, name: name.into() });
         let number = port.target_port.as_u64().and_then(|number| number.try_into().ok()).unwrap_or(port.port);
         let selected = pods.iter().filter_map(|pod| {
             let number = name.as_ref().map_or(Some(number), |name| pod.port(name))?;
-            Some(Backend::of_pod(pod, pod.status.addresses.iter().copied().find(is_kin), protocol, number, index))
+            Some(Backend::of_pod(
+                pod,
+                pod.status.addresses.iter().copied().find(is_same_family),
+                protocol,
+                number,
+                index,
+            ))
         });
         let mut backends: Vec<_> = selected.collect();
         for (slice, number) in slices.iter().filter_map(|slice| Some((slice, slice.number_of(port)?))) {
-            backends.extend(slice.endpoints.iter().map(|it| it.address).filter(is_kin).map(|address| {
+            backends.extend(slice.endpoints.iter().map(|it| it.address).filter(is_same_family).map(|address| {
                 match index.pod_at(&address) {
                     Some(pod) => Backend::of_pod(pod, Some(address), protocol, number, index),
                     None => Backend::outside(address, protocol, number),
                 }
             }));
         }
-        // A pod with just the selector's labels stands in, so that replacing a Service's only pod writes no rule.
+        // A placeholder with just the selector's labels stands in for the missing pods, so that no rule changes while a
+        // Service's only pod is replaced.
         if backends.is_empty() && !spec.selector.is_empty() && name.is_none() {
             let identity = index.namespace(service.namespace()).map(|namespace| (namespace, &spec.selector));
             backends.push(Backend { address: None, protocol, port: number, identity, pod: None });

@@ -1,4 +1,4 @@
-//! The groups that exist, and how far each is from its plan.
+//! Tracks the policies' security groups that exist in Neutron, and how far each one is from its plan.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
@@ -15,7 +15,7 @@ use crate::api::kuryr_security_group::GroupReport;
 use crate::api::neutron::{Direction, GroupWithRules};
 use crate::api::notices::Complaint;
 
-/// Of a group's trouble, beside a plain refusal.
+/// The Event reasons that a reported error can have. Any other reason is read as `NeutronRefused`.
 const REASONS: [&str; 3] = [QUOTA_EXCEEDED, UNAVAILABLE, PROJECT_REFUSED];
 
 #[derive(Default)]
@@ -23,35 +23,40 @@ pub struct GroupState {
     held: HashMap<GroupKey, GroupWithRules>,
     keys: HashMap<Id, GroupKey>,
     progress: HashMap<GroupKey, Progress>,
-    /// Those that we have made, and that still have template rules. No port has been let into them.
+    /// The groups that we have just created, and that still have the cloud's template rules. No port has joined them.
     unfinished: HashSet<GroupKey>,
-    /// It is from the lead's reports, which have no rules.
+    /// Whether the state comes from the leader's KuryrSecurityGroup reports, which list no rules, instead of Neutron.
     is_hearsay: bool,
 }
 
+/// How one group compared with its plan when it was last checked.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Progress {
     plan: Arc<GroupPlan>,
-    /// It exists, and allows nothing that its plan does not.
+    /// The group exists, and allows nothing that its plan does not.
     pub is_tight: bool,
+    /// The group has exactly the rules that its policies ask for.
     pub is_whole: bool,
-    /// It is whole, or as near as it can be for now.
+    /// Waiting for the group is pointless: it is complete, or an error or the quota keeps it from getting further.
     pub is_settled: bool,
+    /// The ranges that pods can still reach through egress rules that are due to be deleted.
     exposed: Vec<IpNet>,
     pub error: Option<Complaint>,
 }
 
-/// How soon a group is to be worked on.
+/// How soon a group should be reconciled.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Urgency {
-    /// A pod may be more open than it should be until then.
+    /// A pod may be more open than it should be until the group is reconciled.
     Closing,
+    /// No pod's isolation is waiting for the group.
     Opening,
+    /// None of the group's policies selects a pod.
     Idle,
 }
 
 impl GroupState {
-    /// Until [`Self::replace`].
+    /// Returns an empty state that follows the leader's reports until [`Self::replace`] is called.
     pub fn by_hearsay() -> Self {
         Self { is_hearsay: true, ..Self::default() }
     }
@@ -64,19 +69,20 @@ impl GroupState {
         &self.held
     }
 
-    /// For a key that has no group.
+    /// Adds a group. The key must not have one yet.
     pub fn insert(&mut self, key: &GroupKey, group: GroupWithRules) {
         self.keys.insert(group.id.clone(), key.clone());
         self.held.insert(key.clone(), group);
     }
 
-    /// The same for a group that has just been made.
+    /// Like [`Self::insert`], for a group that has just been created and still has the cloud's template rules.
     pub fn insert_new(&mut self, key: &GroupKey, group: GroupWithRules) {
         self.insert(key, group);
         self.unfinished.insert(key.clone());
     }
 
-    /// Frees the key of a group that is about to be deleted, so that a new group need not wait for that.
+    /// Moves a group that is about to be deleted to a retired key, which it returns. A new group can then use the old
+    /// key without waiting for the deletion.
     pub fn retire(&mut self, key: &GroupKey) -> Option<GroupKey> {
         let retired = GroupKey::retired(&self.id_of(key)?);
         let group = self.remove(key)?;
@@ -84,8 +90,9 @@ impl GroupState {
         Some(retired)
     }
 
-    /// Whether the group must outlast another, since ML2/OVN fails to delete a rule whose remote group has just gone.
-    /// One that names a group itself never waits, so there is no circle.
+    /// Whether the group's deletion must wait for another group whose rules name it. ML2/OVN fails to delete a rule
+    /// whose remote group has just been deleted. A group whose own rules name one of our groups never waits, so two
+    /// groups cannot wait for each other.
     pub fn is_named_by_a_rule(&self, key: &GroupKey) -> bool {
         let Some(group) = self.held.get(key).filter(|group| self.named_by(group).next().is_none()) else {
             return false;
@@ -94,7 +101,7 @@ impl GroupState {
         rules.any(|it| it.rule.remote_group_id.as_ref() == Some(&group.id))
     }
 
-    /// Those of our groups that the rules of this one name.
+    /// Returns the keys of our groups that the rules of `group` name as their remote group.
     pub fn named_by(&self, group: &GroupWithRules) -> impl Iterator<Item = &GroupKey> {
         group.rules.iter().filter_map(|it| self.key_of(it.rule.remote_group_id.as_ref()?))
     }
@@ -106,19 +113,19 @@ impl GroupState {
     pub fn urgency(&self, key: &GroupKey, plan: &Plan) -> Urgency {
         let progress = self.progress(key, plan);
         let exists = self.held.contains_key(key);
-        let is_tight = progress.is_some_and(|it| it.is_tight);
+        let is_safe_to_join = progress.is_some_and(|it| it.is_tight);
         let is_awaited = plan.is_worth_waiting_for(key) && progress.is_none_or(|it| !it.is_settled);
         match plan.need(key) {
             _ if key.is_spare() || !plan.groups.contains_key(key) => Urgency::Opening,
-            // Its rules may hold up the members of a Service.
-            Need::Idle if exists && !is_tight && !self.unfinished.contains(key) => Urgency::Opening,
+            // Its surplus rules may keep a Service's load balancer from gaining members.
+            Need::Idle if exists && !is_safe_to_join && !self.unfinished.contains(key) => Urgency::Opening,
             Need::Idle => Urgency::Idle,
-            _ if key.is_of_peers() || (is_tight && !is_awaited) => Urgency::Opening,
+            _ if key.is_of_peers() || (is_safe_to_join && !is_awaited) => Urgency::Opening,
             _ => Urgency::Closing,
         }
     }
 
-    /// For anything but its id.
+    /// The caller must not change the group's id, because the group is also indexed by that.
     pub fn get_mut(&mut self, key: &GroupKey) -> Option<&mut GroupWithRules> {
         self.held.get_mut(key)
     }
@@ -135,7 +142,7 @@ impl GroupState {
         changes(plan, self.held.get(key).map_or(&[], |group| &group.rules), |peer| self.id_of(peer))
     }
 
-    /// `None` if the group has not been looked at since its plan last changed.
+    /// Returns `None` if the group has not been compared with its plan since that plan last changed.
     pub fn progress(&self, key: &GroupKey, plan: &Plan) -> Option<&Progress> {
         self.progress.get(key).filter(|it| plan.groups.get(key).is_some_and(|wanted| Arc::ptr_eq(wanted, &it.plan)))
     }
@@ -144,21 +151,21 @@ impl GroupState {
         self.progress.get(key)?.error.as_ref()
     }
 
-    /// Notes where the group stands. True if that is news.
+    /// Compares the group with its plan, and stores the result. Returns true if the result or the plan has changed.
     pub fn assess(&mut self, key: &GroupKey, plan: &Arc<GroupPlan>, error: Option<Complaint>) -> bool {
-        let left = self.changes(key, plan);
-        let is_tight = self.held.contains_key(key) && left.is_tight() && plan.cut() != Some(Cut::Group);
-        let has_done_its_part = is_tight && left.create.is_empty();
+        let remaining = self.changes(key, plan);
+        let is_safe_to_join = self.held.contains_key(key) && remaining.is_tight() && plan.cut() != Some(Cut::Group);
+        let has_no_changes = is_safe_to_join && remaining.create.is_empty();
         let awaits_a_peer = plan.peers().any(|peer| !self.held.contains_key(peer) && self.error(peer).is_none());
-        if is_tight {
+        if is_safe_to_join {
             self.unfinished.remove(key);
         }
         let progress = Progress {
             plan: plan.clone(),
-            is_tight,
-            is_whole: has_done_its_part && !left.lacks_peers && plan.cut().is_none(),
-            is_settled: error.is_some() || plan.cut() == Some(Cut::Group) || (has_done_its_part && !awaits_a_peer),
-            exposed: self.exposed(key, &left),
+            is_tight: is_safe_to_join,
+            is_whole: has_no_changes && !remaining.lacks_peers && plan.cut().is_none(),
+            is_settled: error.is_some() || plan.cut() == Some(Cut::Group) || (has_no_changes && !awaits_a_peer),
+            exposed: self.exposed(key, &remaining),
             error,
         };
         let before = self.progress.insert(key.clone(), progress.clone());
@@ -169,14 +176,14 @@ impl GroupState {
         self.progress.remove(key);
         self.unfinished.remove(key);
         let group = self.held.remove(key)?;
-        // By hearsay, another key may have taken the group over first.
+        // Reports arrive in any order, so the group may already have been stored under another key.
         if self.key_of(&group.id) == Some(key) {
             self.keys.remove(&group.id);
         }
         Some(group)
     }
 
-    /// For the other active controllers. `None` if there is nothing to tell.
+    /// Returns the group's report for the other active controllers, or `None` if there is nothing to report.
     pub fn report(&self, key: &GroupKey, plan: &Plan) -> Option<GroupReport> {
         let bare = GroupReport { purpose: key.to_string(), id: self.id_of(key), ..GroupReport::default() };
         let Some(progress) = self.progress(key, plan) else { return Some(bare).filter(|it| it.id.is_some()) };
@@ -189,7 +196,8 @@ impl GroupState {
         Some(GroupReport { plan, tight, whole, settled, exposed, reason, error, ..bare })
     }
 
-    /// The report tells how far the group is only if the lead has planned the same rules as `plan`.
+    /// Stores what the leader has reported about a group. The reported progress is used only if the leader has planned
+    /// the same rules as `plan`.
     pub fn believe(&mut self, key: &GroupKey, report: Option<&GroupReport>, plan: Option<&Arc<GroupPlan>>) {
         self.remove(key);
         let Some(report) = report else { return };
@@ -200,11 +208,15 @@ impl GroupState {
         if let Some(plan) = plan.filter(|plan| plan.digest() == report.plan).cloned() {
             let reason = REASONS.into_iter().find(|known| *known == report.reason).unwrap_or("NeutronRefused");
             let error = (!report.error.is_empty()).then(|| Complaint { reason, message: report.error.clone() });
-            let is_tight = report.tight;
-            let is_whole = report.whole;
-            let is_settled = report.settled;
-            let exposed = report.exposed.clone();
-            self.progress.insert(key.clone(), Progress { plan, is_tight, is_whole, is_settled, exposed, error });
+            let progress = Progress {
+                plan,
+                is_tight: report.tight,
+                is_whole: report.whole,
+                is_settled: report.settled,
+                exposed: report.exposed.clone(),
+                error,
+            };
+            self.progress.insert(key.clone(), progress);
         }
     }
 
@@ -213,53 +225,57 @@ impl GroupState {
         self.remove(&key).map(|group| (key, group))
     }
 
-    /// Takes Neutron's list for the truth. Returns the keys whose groups are not what we thought.
+    /// Replaces the state with the groups that Neutron has listed. Returns the keys whose group or rules differ from
+    /// what was stored.
     pub fn replace(&mut self, mut found: Vec<GroupWithRules>, cluster: &str) -> BTreeSet<GroupKey> {
         let known = &self.keys;
         found.sort_by_key(|group| (!known.contains_key(&group.id), group.id.clone()));
-        let mut held = HashMap::new();
+        let mut listed = HashMap::new();
         for group in found {
-            // A group that has served one purpose never serves another: ports and rules may still name it.
+            // A duplicate, or a group whose mark has changed, is retired. A group is never reused for another purpose,
+            // because ports and rules may still name it.
             let key = match (GroupKey::in_description(&group.description, cluster), known.get(&group.id)) {
                 (None, None) => continue,
-                (Some(key), known) if known.is_none_or(|known| *known == key) && !held.contains_key(&key) => key,
+                (Some(key), known) if known.is_none_or(|known| *known == key) && !listed.contains_key(&key) => key,
                 _ => GroupKey::retired(&group.id),
             };
-            held.insert(key, group);
+            listed.insert(key, group);
         }
         let content = |all: &HashMap<GroupKey, GroupWithRules>, key: &GroupKey| {
             all.get(key)
                 .map(|group| (group.id.clone(), BTreeSet::from_iter(group.rules.iter().map(|it| it.id.clone()))))
         };
-        let keys = held.keys().chain(self.held.keys());
+        let keys = listed.keys().chain(self.held.keys());
         let changed: BTreeSet<_> =
-            keys.filter(|key| content(&held, key) != content(&self.held, key)).cloned().collect();
+            keys.filter(|key| content(&listed, key) != content(&self.held, key)).cloned().collect();
         self.progress.retain(|key, _| !changed.contains(key));
         self.unfinished.retain(|key| !changed.contains(key));
-        self.keys = held.iter().map(|(key, group)| (group.id.clone(), key.clone())).collect();
-        self.held = held;
+        self.keys = listed.iter().map(|(key, group)| (group.id.clone(), key.clone())).collect();
+        self.held = listed;
         self.is_hearsay = false;
         changed
     }
 
-    /// Whether a rule that is to go still lets pods call one of these addresses.
+    /// Whether an egress rule that is due to be deleted may still let pods reach one of these addresses.
     pub fn exposes(&self, addresses: &[IpAddr], plan: &Plan) -> bool {
         let covers = |prefixes: &[IpNet]| prefixes.iter().any(|prefix| addresses.iter().any(|ip| prefix.contains(ip)));
         plan.groups.iter().any(|(key, wanted)| match self.progress(key, plan) {
             _ if !self.is_hearsay && !self.held.contains_key(key) => false,
             Some(progress) if progress.is_tight || self.is_hearsay => covers(&progress.exposed),
-            // Only a policy's own group has rules that come and go with Services.
+            // Without a matching report, assume that a policy's own group does. Only such a group has rules that change
+            // with the Services.
             None if self.is_hearsay => wanted.namespace.is_some() && self.held.contains_key(key),
             _ => covers(&self.exposed(key, &self.changes(key, wanted))),
         })
     }
 
-    fn exposed(&self, key: &GroupKey, left: &Changes) -> Vec<IpNet> {
+    /// Returns the ranges that the group's surplus egress rules allow.
+    fn exposed(&self, key: &GroupKey, remaining: &Changes) -> Vec<IpNet> {
         let group = self.held.get(key).filter(|_| !self.unfinished.contains(key));
-        let going: HashSet<_> = left.withdraw.iter().chain(&left.replace).collect();
-        let surplus = group.into_iter().flat_map(|group| &group.rules).filter(|it| going.contains(&it.id));
-        let outward =
+        let to_delete: HashSet<_> = remaining.withdraw.iter().chain(&remaining.replace).collect();
+        let surplus = group.into_iter().flat_map(|group| &group.rules).filter(|it| to_delete.contains(&it.id));
+        let egress =
             surplus.map(|it| &it.rule).filter(|it| it.direction == Direction::Egress && it.remote_group_id.is_none());
-        IpNet::aggregate(&outward.map(|rule| rule.remote_ip_prefix.unwrap_or(rule.ethertype.everything())).collect())
+        IpNet::aggregate(&egress.map(|rule| rule.remote_ip_prefix.unwrap_or(rule.ethertype.everything())).collect())
     }
 }

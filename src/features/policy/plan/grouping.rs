@@ -1,4 +1,4 @@
-//! Which groups a pod's port can be in now, given how far they are.
+//! Decides which security groups a pod's port can be in right now, given that some of them may not be ready.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -10,21 +10,22 @@ use super::{Need, Plan};
 use crate::api::Id;
 use crate::api::neutron::Direction;
 
-/// Neutron makes so many rules in one call.
+/// The number of rules that are created in one call to Neutron.
 pub const RULES_PER_CALL: usize = 10;
-/// An open pod that lacks more groups than these is closed without them.
+/// If a running pod that is not isolated yet waits for more groups than this, it is isolated without them.
 const MOST_AWAITED: usize = 8;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Grouping {
-    /// In order.
+    /// The groups for the port, sorted by id.
     pub groups: Vec<Id>,
-    /// The groups that are left out, which makes the pod tighter than asked.
+    /// The groups that the port goes without, so that the pod is allowed less than its policies say.
     pub lacking: Vec<GroupKey>,
 }
 
 impl Plan {
-    /// Whether a running pod waits for the group's rules, so that traffic which stays allowed has no gap.
+    /// Whether a running pod should wait for the group's rules before it joins, so that traffic which remains allowed
+    /// is not interrupted.
     pub(super) fn is_worth_waiting_for(&self, key: &GroupKey) -> bool {
         let is_quick = self.groups.get(key).is_some_and(|group| {
             group.rule_count() <= RULES_PER_CALL && group.peers().all(|peer| self.need(peer) != Need::Postponed)
@@ -42,7 +43,7 @@ impl GroupState {
         is_open(direction, present, &plan.configured, |key| self.is_in(present, key))
     }
 
-    /// The bridges that a port is on, or may join.
+    /// Returns the planned temporary groups that a port is in already, or may join because it is not isolated yet.
     pub fn bridges(&self, membership: &Membership, plan: &Plan, present: &[Id]) -> Vec<GroupKey> {
         let own = membership.groups.iter().filter(|key| !key.is_shared() && !key.is_of_peers());
         let all = own.flat_map(|own| [Direction::Ingress, Direction::Egress].map(|it| (it, own.bridge(it))));
@@ -52,27 +53,30 @@ impl GroupState {
         usable.map(|(_, key)| key).collect()
     }
 
-    /// `None` while the pod must wait. `present` are the groups of its port, if it has one.
+    /// Returns the groups for a pod's port, or `None` while the pod must wait. `present` holds the port's current
+    /// groups, if the port exists.
     ///
-    /// A new pod waits for all rules, so that its first connection works. A running one waits only for what is quick.
+    /// A new pod waits for all rules, so that its first connection works. A running pod waits only for the groups that
+    /// are quick to complete, because it is not isolated until then.
     pub fn grouping(&self, membership: &Membership, plan: &Plan, present: Option<&[Id]>) -> Option<Grouping> {
         let is_running = present.is_some();
         let present = present.unwrap_or_default();
-        let bridges = if is_running { self.bridges(membership, plan, present) } else { Vec::new() };
+        let temporary = if is_running { self.bridges(membership, plan, present) } else { Vec::new() };
         let mut groups = BTreeSet::from_iter(membership.kept.clone());
-        let mut lacking = vec![];
+        let mut missing = vec![];
         let mut awaited = vec![];
-        for key in membership.groups.iter().chain(&bridges) {
-            let is_hurried = || is_running && !plan.is_worth_waiting_for(key);
+        for key in membership.groups.iter().chain(&temporary) {
+            let joins_early = || is_running && !plan.is_worth_waiting_for(key);
             match (self.id_of(key), self.progress(key, plan)) {
-                _ if !plan.groups.contains_key(key) => lacking.push(key),
+                _ if !plan.groups.contains_key(key) => missing.push(key),
                 (Some(id), _) if present.contains(&id) => groups.extend([id]),
-                (Some(id), Some(it)) if it.is_tight && (it.is_settled || is_hurried()) => groups.extend([id]),
-                (_, Some(it)) if it.is_settled => lacking.push(key),
-                _ if key.is_of_peers() && plan.need(key) == Need::Idle => lacking.push(key),
+                (Some(id), Some(it)) if it.is_tight && (it.is_settled || joins_early()) => groups.extend([id]),
+                (_, Some(it)) if it.is_settled => missing.push(key),
+                _ if key.is_of_peers() && plan.need(key) == Need::Idle => missing.push(key),
                 _ => awaited.push(key),
             }
-            // Probes must go on if the node's own group cannot be completed, as under a full quota.
+            // The port stays in the base group of release 11.0.0 until its node's base group is complete. That keeps
+            // probes working if the new group cannot be completed, for example because the quota is full.
             if key.is_base() && !self.progress(key, plan).is_some_and(|it| it.is_whole) {
                 groups.extend(self.id_of(&GroupKey::common_base()).filter(|id| present.contains(id)));
             }
@@ -82,20 +86,21 @@ impl GroupState {
             let is_exposed =
                 |direction| membership.isolation.covers(direction) && self.is_open(direction, present, plan);
             let is_exposed = is_running && (is_exposed(Direction::Ingress) || is_exposed(Direction::Egress));
-            let is_a_crowd = is_exposed && awaited.iter().filter(|key| !key.is_of_peers()).count() > MOST_AWAITED;
+            let awaits_too_many = is_exposed && awaited.iter().filter(|key| !key.is_of_peers()).count() > MOST_AWAITED;
             let can_do_without =
-                |key: &&GroupKey| if key.is_of_peers() { is_leaving } else { is_a_crowd && !key.is_shared() };
+                |key: &&GroupKey| if key.is_of_peers() { is_leaving } else { awaits_too_many && !key.is_shared() };
             if !awaited.iter().all(can_do_without) {
                 return None;
             }
         }
         Some(Grouping {
             groups: Vec::from_iter(groups),
-            lacking: lacking.into_iter().chain(awaited).cloned().collect(),
+            lacking: missing.into_iter().chain(awaited).cloned().collect(),
         })
     }
 
-    /// While the `inherited` groups keep their old rules, a running pod joins them all the same, and leaves none.
+    /// Like [`Self::assignment`], for a running pod while the `inherited` groups still have the Python Kuryr's rules.
+    /// The pod may join those groups despite their old rules, and it leaves none of them.
     pub fn grouping_in_handover(
         &self,
         membership: &Membership,
@@ -105,12 +110,13 @@ impl GroupState {
     ) -> Option<Grouping> {
         let joinable = membership.groups.iter().filter_map(|key| self.id_of(key)).filter(|id| inherited.contains(id));
         let as_if_present = Vec::from_iter(joinable.chain(present.iter().cloned()));
-        let Grouping { groups, lacking } = self.grouping(membership, plan, Some(&as_if_present))?;
+        let Grouping { groups, lacking: missing } = self.grouping(membership, plan, Some(&as_if_present))?;
         let kept = present.iter().filter(|id| inherited.contains(id)).cloned();
-        Some(Grouping { groups: Vec::from_iter(BTreeSet::from_iter(kept.chain(groups))), lacking })
+        Some(Grouping { groups: Vec::from_iter(BTreeSet::from_iter(kept.chain(groups))), lacking: missing })
     }
 
-    /// Whether the change takes a port out of a group that still serves others, and not back into a usual one.
+    /// Whether a change of groups restricts a port. It does if the port leaves an original group or a group that is
+    /// still planned, and joins only groups of the policies.
     pub fn is_closing(&self, plan: &Plan, present: &[Id], wanted: &[Id]) -> bool {
         let mut left = present.iter().filter(|id| !wanted.contains(id));
         let mut joined = wanted.iter().filter(|id| !present.contains(id));

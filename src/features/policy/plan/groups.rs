@@ -1,4 +1,4 @@
-//! The kinds of security group, and what each is called.
+//! Defines the kinds of security group that policies need, with their keys, their names and their planned rules.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -14,33 +14,37 @@ use crate::api::network_policy::{Namespaces, NetworkPolicy, Peer, PortName, Port
 use crate::api::neutron::{Direction, Family, LONGEST_NAME, Rule};
 use crate::api::{Id, digest, strong_digest};
 
-/// Making a group and emptying it of the cloud's template rules takes longer than all else that a new policy needs.
+/// Creating a group and deleting the cloud's template rules from it is the slowest step for a new policy, so these
+/// empty groups are kept ready.
 const SPARES: [&str; 2] = ["spare-1", "spare-2"];
 const KEY_PREFIX: &str = "policy/";
-/// A mark must fit into a description of 255 characters.
+/// A longer node name is replaced by its digest, because the mark must fit into a description of 255 characters.
 const LONGEST_NODE_NAME: usize = 100;
 
-/// What a group is for. Its mark holds this, so it is a stored format.
+/// Identifies a security group by its purpose. The key is stored in the group's description in Neutron, so its format
+/// must not change.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct GroupKey(String);
 
 impl GroupKey {
-    /// What a pod on this node admits whatever its policies say.
+    /// The group of the node's pods that are isolated for ingress. It admits what they must accept under any policy.
     pub fn base(node: &str) -> Self {
         Self(format!("base/{}", if node.len() > LONGEST_NODE_NAME { strong_digest(&json!(node)) } else { node.into() }))
     }
 
-    /// The one base group for all nodes, which ports from before release 12 are in.
+    /// The single base group that release 11.0.0 used for all nodes. Ports are still in it just after an upgrade.
     pub fn common_base() -> Self {
         Self("base".into())
     }
 
-    /// For a direction in which no policy isolates a pod: the rules of a chosen group, or of `pod_security_groups`.
+    /// The group for a direction in which no policy isolates a pod. It holds a copy of the rules of the `chosen` group,
+    /// or of `pod_security_groups` if that is `None`.
     pub fn open(direction: Direction, chosen: Option<&Id>) -> Self {
         Self(format!("open-{}{}", word(direction), chosen.map(|id| format!("/{id}")).unwrap_or_default()))
     }
 
-    /// The [bridge](super::bridges) of a policy's own group.
+    /// The [temporary group](super::temporary_groups) that accompanies this group of a policy. Its stored key and its
+    /// name in Neutron begin with `bridge/`, which has nothing to do with Open vSwitch's bridges.
     pub fn bridge(&self, direction: Direction) -> Self {
         Self(format!("bridge/{}/{}", word(direction), self.0))
     }
@@ -53,17 +57,18 @@ impl GroupKey {
         Self(report.purpose.clone())
     }
 
-    /// For a group that is to go.
+    /// The key of a group that is no longer used, and is waiting to be deleted.
     pub fn retired(id: &Id) -> Self {
         Self(format!("retired/{id}"))
     }
 
-    /// Another selector gets another group. Pods that are yet to leave the old one must not gain the new rules.
+    /// The key of the policy's main group. It includes the pod selector, so that a changed selector gets a new group.
+    /// Otherwise pods that have yet to leave the old group would gain the new rules.
     pub fn of_policy(policy: &NetworkPolicy) -> Self {
         Self(format!("rules/{}/{}", policy.uid(), digest(&json!(policy.selector))))
     }
 
-    /// For those pods only in which the name has this number.
+    /// The variant of this group for the pods in which the named port has this number.
     pub fn with_port(&self, port: &PortName, number: u16) -> Self {
         Self(format!("{}/{}/{}/{number}", self.0, port.protocol, port.name))
     }
@@ -76,12 +81,12 @@ impl GroupKey {
         self.0.starts_with("base/")
     }
 
-    /// It belongs to no policy.
+    /// Whether the group belongs to no particular policy.
     pub fn is_shared(&self) -> bool {
         self.is_base() || self.is_spare() || self.is_copy()
     }
 
-    /// It has the rules of a pod's usual groups for one direction.
+    /// Whether the group holds a copy of the rules that a pod's original groups have for one direction.
     pub fn is_copy(&self) -> bool {
         self.0.starts_with("open-")
     }
@@ -98,7 +103,7 @@ impl GroupKey {
         self.0.starts_with("retired/")
     }
 
-    /// Whether it holds rules of the policy with this UID.
+    /// Whether the group holds rules of the policy with this UID.
     pub fn is_of_policy(&self, uid: &str) -> bool {
         self.0.strip_prefix("rules/").and_then(|rest| rest.split('/').next()) == Some(uid)
     }
@@ -125,27 +130,29 @@ impl fmt::Display for GroupKey {
     }
 }
 
+/// The desired state of one security group.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct GroupPlan {
     pub name: String,
-    /// The namespace whose project it is in. `None` for a group that all share.
+    /// The namespace that decides the group's project. It is `None` for a group that all namespaces share.
     pub namespace: Option<String>,
     pub rules: BTreeSet<Permit>,
-    /// Further rules, as they stand in a pod's usual groups.
+    /// Additional rules that are copied from a pod's original groups.
     pub copied: BTreeSet<Rule>,
-    /// What the quota leaves out, and the digest from before that.
+    /// What was cut to fit the quota, and the digest that the plan had before the cut.
     pub(super) cut: Option<(Cut, String)>,
 }
 
+/// What is left out of a group's plan because the quota is too small.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Cut {
-    /// Some of its rules.
+    /// Some of the group's rules are left out.
     Rules,
-    /// It is not to exist.
+    /// The whole group is left out, and must not exist.
     Group,
 }
 
-/// A rule that names its peer group by key.
+/// A security group rule that names its remote group by key instead of by id.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Permit {
     pub direction: Direction,
@@ -169,7 +176,8 @@ impl GroupPlan {
         Self::named(format!("kuryr-{key}"), None)
     }
 
-    /// Active controllers compare it. Only the lead knows the quota, so a cut does not change it.
+    /// Returns a digest of the rules, by which active controllers check that they have planned the same. A cut does not
+    /// change it, because only the leader knows the quota.
     pub fn digest(&self) -> String {
         let rules = self.rules.iter().map(|rule| json!(rule)).chain(self.copied.iter().map(|rule| json!(rule)));
         self.cut.as_ref().map_or_else(|| strong_digest(&rules.collect()), |(_, digest)| digest.clone())
@@ -183,12 +191,12 @@ impl GroupPlan {
         self.cut.as_ref().map(|(cut, _)| *cut)
     }
 
-    /// To be called before any rule is taken out.
+    /// This must be called before any rule is removed, because it saves the digest of the uncut plan.
     pub(super) fn note_cut(&mut self, cut: Cut) {
         self.cut = Some((cut, self.digest()));
     }
 
-    /// The peer groups that its rules name.
+    /// Returns the peer groups that the rules name as their remote group.
     pub fn peers(&self) -> impl Iterator<Item = &GroupKey> {
         self.rules.iter().filter_map(|rule| match &rule.remote {
             Remote::Group(key, _) => Some(key),
@@ -197,7 +205,8 @@ impl GroupPlan {
     }
 }
 
-/// The group of a peer's pods. It has no rules, and all policies with that peer share it.
+/// Returns the key of the group that holds a peer's pods. That group has no rules, and all policies with the same peer
+/// share it.
 pub(super) fn peer_key(peer: &Peer) -> GroupKey {
     GroupKey(format!("peers/{}", strong_digest(&json!(peer))))
 }
@@ -211,7 +220,8 @@ pub(super) fn peer_name(peer: &Peer) -> String {
     }
 }
 
-/// These exist before any policy does, so that a default deny needs nothing but a change to each port.
+/// Returns the base, open and spare groups. They are created before any policy exists, so that a default-deny policy
+/// needs only an update of each port.
 pub(super) fn shared(environment: &Environment) -> impl Iterator<Item = (GroupKey, GroupPlan)> {
     let bases = environment.nodes.iter().map(|(node, addresses)| base(node, addresses, environment));
     let open = [Direction::Ingress, Direction::Egress].map(|direction| environment.usual.copy(direction, None));
@@ -219,15 +229,16 @@ pub(super) fn shared(environment: &Environment) -> impl Iterator<Item = (GroupKe
 }
 
 fn base(node: &str, addresses: &[IpNet], environment: &Environment) -> (GroupKey, GroupPlan) {
-    // A pod that calls itself through its Service arrives from the cluster IP. Nobody else can.
+    // When a pod calls itself through its Service, the packet arrives from the cluster IP. No other traffic does.
     let mut trusted = [addresses, &environment.cluster_ips].concat();
     if let Some(Proxy::From(sources)) = &environment.proxy {
         trusted.extend(sources);
     }
     trusted.retain(|prefix| environment.families.contains(&Family::of(prefix.addr())));
-    let permit = |prefix| Permit { direction: Direction::Ingress, remote: Remote::Prefix(prefix), ports: Ports::All };
+    let ingress_from =
+        |prefix| Permit { direction: Direction::Ingress, remote: Remote::Prefix(prefix), ports: Ports::All };
     let key = GroupKey::base(node);
-    let plan = GroupPlan { rules: trusted.into_iter().map(permit).collect(), ..GroupPlan::shared(&key) };
+    let plan = GroupPlan { rules: trusted.into_iter().map(ingress_from).collect(), ..GroupPlan::shared(&key) };
     (key, plan)
 }
 

@@ -1,4 +1,5 @@
-//! Ingress policies behind a balancer that hides its clients: its listeners admit whom all the backends would.
+//! Enforces ingress policies on load balancers that hide the client's address. Each listener's `allowed_cidrs` is
+//! limited to the clients that all of its backends admit.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -35,29 +36,32 @@ pub fn guards(
             Some(rules.flat_map(|rule| &rule.peers).collect::<BTreeSet<_>>())
         };
         let isolated = frontend.backends.iter().filter_map(|backend| Some((peers_of(backend)?, backend.pod?)));
-        let (demands, nodes): (BTreeSet<_>, BTreeSet<_>) =
+        let (peer_sets, nodes): (BTreeSet<_>, BTreeSet<_>) =
             isolated.map(|(peers, pod)| (peers, &pod.spec.node_name)).unzip();
         let everything = BTreeSet::from([Family::of(frontend.address).everything()]);
-        let mut admitted = demands
+        let mut admitted = peer_sets
             .iter()
             .fold(everything, |so_far, peers| intersect(&so_far, &clients(frontend, peers, index, environment)));
-        // A pod admits only its own node, and the balancer may pick any backend.
+        // A pod always admits its own node, but no other. The load balancer may pick any backend, so a node is admitted
+        // only if all isolated backends run on it.
         if let Some(node) = nodes.first().filter(|_| nodes.len() == 1) {
             // Octavia refuses a range of a family in which the load balancer has no address.
             let addresses = environment.nodes.get(*node).into_iter().flatten();
             admitted.extend(addresses.filter(|range| Family::of(range.addr()) == Family::of(frontend.address)));
         }
-        let guard = all.entry(frontend.service.key()).or_default().entry((frontend.port.protocol, frontend.port.port));
-        guard.or_default().extend(IpNet::aggregate(&Vec::from_iter(admitted)));
+        let listener =
+            all.entry(frontend.service.key()).or_default().entry((frontend.port.protocol, frontend.port.port));
+        listener.or_default().extend(IpNet::aggregate(&Vec::from_iter(admitted)));
     }
-    all.retain(|_, guards| {
-        guards.retain(|_, admitted| admitted.iter().any(|prefix| prefix.prefix_len() > 0));
-        !guards.is_empty()
+    all.retain(|_, listeners| {
+        listeners.retain(|_, admitted| admitted.iter().any(|prefix| prefix.prefix_len() > 0));
+        !listeners.is_empty()
     });
     all
 }
 
-/// Never empty, which Octavia would read as all: the cluster IP is there, and calls nobody.
+/// Returns the clients that `peers` admit. Octavia reads an empty list as "allow all", so the result always includes
+/// the cluster IP, which is never a client.
 fn clients(
     frontend: &Frontend<'_>,
     peers: &BTreeSet<&Peer>,

@@ -1,4 +1,4 @@
-//! The cluster's pods, arranged for the questions that the planner asks.
+//! Indexes the cluster's pods by namespace, label and address, for the planner's lookups.
 
 use std::cell::OnceCell;
 use std::collections::HashMap;
@@ -10,7 +10,7 @@ use crate::api::namespace::Namespace;
 use crate::api::network_policy::{Namespaces, NetworkPolicy, Peer};
 use crate::api::pod::Pod;
 
-/// False if no pod of that namespace can be the peer.
+/// Whether pods of this namespace can match the peer.
 pub fn selects_namespace(peer: &Peer, namespace: &Namespace) -> bool {
     match peer {
         Peer::Pods { namespaces: Namespaces::One(name), .. } => name == namespace.name(),
@@ -19,7 +19,7 @@ pub fn selects_namespace(peer: &Peer, namespace: &Namespace) -> bool {
     }
 }
 
-/// Given that the peer selects the pod's namespace.
+/// Whether the pod matches the peer. The caller must have checked [`selects_namespace`].
 pub fn selects_pod(peer: &Peer, pod: &Pod) -> bool {
     match peer {
         Peer::Any => true,
@@ -31,7 +31,8 @@ pub fn selects_pod(peer: &Peer, pod: &Pod) -> bool {
 pub struct Index<'a> {
     snapshot: &'a Snapshot,
     namespaces: HashMap<&'a str, &'a Namespace>,
-    /// Most policies need none of these, and a large cluster takes milliseconds to arrange.
+    /// These are built on first use, because most policies need none of them and each takes milliseconds in a large
+    /// cluster.
     by_namespace: OnceCell<HashMap<&'a str, Vec<&'a Pod>>>,
     by_label: OnceCell<HashMap<(&'a str, &'a str), Vec<&'a Pod>>>,
     by_address: OnceCell<HashMap<IpAddr, &'a Pod>>,
@@ -59,7 +60,7 @@ impl<'a> Index<'a> {
         }
     }
 
-    /// Those that have a port, or are to get one.
+    /// Returns the namespace's unfinished pods that have a Neutron port or need one.
     pub fn pods_in(&self, namespace: &str) -> &[&'a Pod] {
         let all = self.by_namespace.get_or_init(|| {
             let mut all = HashMap::<_, Vec<_>>::new();
@@ -80,7 +81,7 @@ impl<'a> Index<'a> {
         pods.copied().filter(|pod| selects_pod(peer, pod))
     }
 
-    /// The pods of a Service's selector, host-network ones included. None for an empty selector.
+    /// Returns the pods that a Service's selector matches, including host-network pods. An empty selector matches none.
     pub fn labelled(&self, namespace: &'a str, selector: &'a Labels) -> Vec<&'a Pod> {
         let all = self.by_label.get_or_init(|| {
             let mut all = HashMap::<_, Vec<_>>::new();

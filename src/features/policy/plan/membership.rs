@@ -1,4 +1,5 @@
-//! Which groups a pod's port is in. That follows from the pod, its namespace and the policies, and from no other pod.
+//! Decides which security groups a pod's port should be in. That depends only on the pod, its namespace and the
+//! policies, and never on another pod.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -17,27 +18,29 @@ use crate::api::pod::Pod;
 struct PeerGroup {
     key: GroupKey,
     peer: Peer,
-    /// Its members are the pods that have a port of this name, in one group for each number.
+    /// If this is set, the members are the pods that have a port of this name, with one group for each port number.
     port: Option<PortName>,
 }
 
-/// All that bears on the pods of one namespace.
+/// The policies and peer groups that can apply to the pods of one namespace.
 #[derive(Debug, Default)]
 pub struct Scope {
-    /// Its own, in the order of their UIDs.
+    /// The namespace's own policies, sorted by UID.
     policies: Vec<Arc<NetworkPolicy>>,
     peers: Vec<Arc<PeerGroup>>,
 }
 
+/// The security groups that a pod should be in.
 #[derive(Debug, Default, PartialEq)]
 pub struct Membership {
     pub isolation: Isolation,
-    /// Those of its usual groups that the pod stays in.
+    /// The original groups that the pod stays in.
     pub kept: Vec<Id>,
+    /// The groups that the policies add.
     pub groups: BTreeSet<GroupKey>,
 }
 
-/// By namespace.
+/// Returns the scope of each namespace, by name.
 pub fn scopes(policies: &[Arc<NetworkPolicy>], namespaces: &[Arc<Namespace>]) -> HashMap<String, Scope> {
     let peers: BTreeSet<_> = policies.iter().flat_map(|policy| peer_groups(policy)).collect();
     let group = |(peer, port): (&Peer, Option<&PortName>)| {
@@ -76,7 +79,7 @@ fn peer_groups(policy: &NetworkPolicy) -> impl Iterator<Item = (&Peer, Option<&P
     plain.map(|peer| (peer, None)).chain(named).take(super::rules::MOST_RULES)
 }
 
-/// A policy that allows nothing, or only by the names of its own pods' ports, needs no such group.
+/// Whether the policy needs a main group. It does not if it allows nothing, or only ingress to named ports.
 pub fn has_main_group(policy: &NetworkPolicy) -> bool {
     !policy.egress_rules().is_empty() || policy.ingress_rules().iter().any(has_numbers)
 }
@@ -91,8 +94,8 @@ impl Isolation {
 }
 
 impl Scope {
-    /// `None` for an isolated pod until the groups that it has `chosen` have been listed.
-    pub fn membership(&self, pod: &Pod, chosen: Option<&[Id]>, usual: &UsualGroups) -> Option<Membership> {
+    /// Returns `None` for an isolated pod until the rules of its `chosen` groups have been fetched from Neutron.
+    pub fn membership(&self, pod: &Pod, chosen: Option<&[Id]>, original: &UsualGroups) -> Option<Membership> {
         let selecting =
             Vec::from_iter(self.policies.iter().map(|it| &**it).filter(|it| it.selector.matches(&pod.labels)));
         let mut groups = BTreeSet::new();
@@ -105,9 +108,9 @@ impl Scope {
         }
         groups.extend(isolation.ingress.then(|| GroupKey::base(&pod.spec.node_name)));
         let kept = match chosen {
-            _ if !isolation.is_any() => chosen.unwrap_or(&usual.configured).to_vec(),
+            _ if !isolation.is_any() => chosen.unwrap_or(&original.configured).to_vec(),
             Some(chosen) => {
-                let split = usual.split(chosen, isolation)?;
+                let split = original.split(chosen, isolation)?;
                 groups.extend(split.copied.into_iter().map(|(direction, id)| GroupKey::open(direction, Some(id))));
                 split.kept
             }
@@ -125,11 +128,11 @@ impl Scope {
         Some(Membership { isolation, kept, groups })
     }
 
-    /// Whether it was made from just these policies of its namespace, as they are now.
+    /// Whether the scope was built from exactly these policies, at the same generations.
     pub fn has_policies<'a>(&'a self, listed: impl IntoIterator<Item = &'a ObjectMeta>) -> bool {
-        let edition = |metadata: &'a ObjectMeta| (&metadata.uid, metadata.generation);
-        let listed: BTreeSet<_> = listed.into_iter().map(edition).collect();
-        self.policies.iter().map(|policy| edition(&policy.metadata)).eq(listed)
+        let version = |metadata: &'a ObjectMeta| (&metadata.uid, metadata.generation);
+        let listed: BTreeSet<_> = listed.into_iter().map(version).collect();
+        self.policies.iter().map(|policy| version(&policy.metadata)).eq(listed)
     }
 
     pub fn is_like(&self, other: &Self) -> bool {

@@ -1,7 +1,19 @@
-//! NetworkPolicies as security groups.
+//! Turns NetworkPolicies into security groups, and decides which of them each pod's port must be in.
 //!
-//! `membership` says which groups a pod's port is in, and `rules` what each group allows. Neither depends on which pods
-//! run, but for named ports and for the backends of Services. Groups go by keys here; `changes` puts ids in their place.
+//! [`plan`] computes the desired groups from a [`Snapshot`] of the cluster. Rules name a group of peers instead of the
+//! peers' addresses, so they do not depend on which pods run, except for named ports and the backends of Services. A
+//! plan identifies each group by a [`GroupKey`], because the group may not have a Neutron id yet.
+//!
+//! - `groups` defines the kinds of group, and `rules` builds the groups of one policy. It looks pods up in `index` and
+//!   cluster IPs in `frontends`.
+//! - `original_groups` decides what an isolated pod keeps of the groups that it would have without policies.
+//! - `temporary_groups` keeps allowed traffic flowing while peers join their groups, `quota` cuts the plan down to the
+//!   project's quotas, and `allowed_clients` enforces policies on Amphora's listeners.
+//! - `group_state` tracks the groups that exist in Neutron, and `changes` compares one of them with its plan.
+//! - `membership` says which groups a pod should be in, and `assignment` says which of those it can join already.
+//! - `kuryr_network_policy`, `notices`, `gaps` and `explain` report on a policy to the user.
+//! - `evaluator` is an independent reading of the policies. It serves the tests, `kuryrctl policy check`, and
+//!   `takeover`, which finds the traffic that stops when the Python Kuryr is replaced.
 
 mod bridges;
 pub mod changes;
@@ -46,11 +58,14 @@ use crate::api::pod::Pod;
 use crate::api::service::{EndpointSlice, Protocol, Service};
 use crate::api::{Id, ObjectKey};
 
-/// The longest that a policy's peers stand back for its own pods, one of which may never be closed.
+/// A policy's peer groups are postponed until its own pods are isolated, but for no longer than this, because one of
+/// those pods may never become isolated.
 const LONGEST_POSTPONEMENT: Duration = Duration::from_secs(10);
-/// A bridge allows more than its policy, so a peer that never joins must not keep it for ever.
+/// A temporary group allows more than its policy does, so it is removed after this time even if a peer has not joined
+/// its peer group.
 pub const LONGEST_BRIDGE: Duration = Duration::from_secs(600);
 
+/// The state of the cluster from which one plan is computed.
 #[derive(Default)]
 pub struct Snapshot {
     pub policies: Vec<Arc<NetworkPolicy>>,
@@ -58,23 +73,26 @@ pub struct Snapshot {
     pub pods: Vec<Arc<Pod>>,
     pub services: Vec<Arc<Service>>,
     pub slices: Vec<Arc<EndpointSlice>>,
-    /// By pod, the groups that it has in place of `pod_security_groups`.
+    /// For each pod that has chosen security groups, the groups that it has instead of `pod_security_groups`.
     pub chosen: HashMap<ObjectKey, Vec<Id>>,
-    /// How long each policy has been as it is, for those that may have a bridge. Only they need the next two.
+    /// The time since each policy last changed, for the policies that are recent enough to have a temporary group. The
+    /// next two fields are needed only for those policies.
     pub ages: HashMap<ObjectKey, Duration>,
-    /// By pod, the groups of its port. `None` while they are being changed.
+    /// The security groups of each pod's port. The value is `None` while they are being changed.
     pub ports: HashMap<ObjectKey, Option<Vec<Id>>>,
+    /// The key of each of our security groups that exists in Neutron.
     pub existing: HashMap<Id, GroupKey>,
 }
 
-/// What lies between pods, besides policies.
+/// The facts about the nodes, the load balancers and the project that the rules depend on.
 #[derive(Clone, Debug, Default)]
 pub struct Environment {
     pub families: Vec<Family>,
-    /// By name, what each node's own traffic comes from.
+    /// The source addresses of each node's own traffic, by node name.
     pub nodes: BTreeMap<String, Vec<IpNet>>,
-    /// What they send from on behalf of others.
+    /// The source addresses of the traffic that nodes forward for others.
     pub forwarders: Vec<IpNet>,
+    /// The ranges from which cluster IPs are taken.
     pub cluster_ips: Vec<IpNet>,
     pub relays: Vec<Relay>,
     pub proxy: Option<Proxy>,
@@ -83,8 +101,8 @@ pub struct Environment {
     pub quota: Quota,
 }
 
-/// What a node with no port of its own sends from: those of its addresses that are in the nodes' `subnets`. In a
-/// family in which it reports none, it may be anywhere in them.
+/// Returns the source addresses of a node that has no port of its own, which are its addresses within `subnets`. For an
+/// address family in which the node reports no such address, it returns the whole subnets.
 pub fn own_addresses(node: &Node, subnets: &[IpNet]) -> Vec<IpNet> {
     let of_family = |family| {
         let subnets = Vec::from_iter(subnets.iter().copied().filter(|subnet| Family::of(subnet.addr()) == family));
@@ -95,57 +113,60 @@ pub fn own_addresses(node: &Node, subnets: &[IpNet]) -> Vec<IpNet> {
     Family::BOTH.into_iter().flat_map(of_family).collect()
 }
 
-/// Balancers that call their members from an address of their own, as Amphora does.
+/// Describes load balancers that replace the client's address with their own, as Amphora does.
 #[derive(Clone, Debug)]
 pub enum Proxy {
-    /// From these. They are admitted, and the listeners keep out whom the policies do not allow.
+    /// They call their members from these ranges. Isolated pods admit the ranges, and the listeners refuse the clients
+    /// that the policies do not allow.
     From(Vec<IpNet>),
-    /// From among the pods, where they cannot be told apart.
+    /// They call from addresses in the pod subnets, so rules cannot tell them apart from pods.
     Unknown,
 }
 
-/// The clients that each protocol and port of a Service is to be limited to.
+/// The client ranges that a Service's listener may admit, for each protocol and port of the Service.
 pub type Guards = BTreeMap<(Protocol, u16), BTreeSet<IpNet>>;
 
+/// The desired state of all security groups that the policies need.
 #[derive(Default)]
 pub struct Plan {
     pub groups: HashMap<GroupKey, Arc<GroupPlan>>,
-    /// Of every group.
+    /// This has an entry for every group in `groups`.
     pub demands: HashMap<GroupKey, Demand>,
-    /// `pod_security_groups`.
+    /// The groups in `pod_security_groups`.
     pub configured: Vec<Id>,
     pub policies: HashMap<ObjectKey, PolicyPlan>,
-    /// By Service.
+    /// The limits for the listeners of each Service. A Service that admits every client has no entry.
     pub guards: HashMap<ObjectKey, Guards>,
-    /// Isolated pods admit them, and `guards` do the rest.
+    /// Whether isolated pods admit all load balancers, so that `allowed_clients` must enforce the policies there.
     pub trusts_balancers: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PolicyPlan {
-    /// The policy's UID and generation.
+    /// The UID and generation of the policy that was planned.
     pub edition: (String, Option<i64>),
     pub selects_a_pod: bool,
-    /// Its own, its peers', its bridges, and the one for a direction that it leaves open.
+    /// The policy's own groups, its peer groups, its temporary groups, and the group for a direction that it does not
+    /// isolate.
     pub groups: BTreeSet<GroupKey>,
     pub notices: Notices,
 }
 
-/// Who waits for a group.
+/// How much a group is needed, and by which namespace. This decides the group's place in the work queue.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Demand {
     pub need: Need,
-    /// That of a policy which asks for it. Empty for a shared group.
+    /// The namespace of a policy that needs the group. It is empty for a shared group.
     pub namespace: String,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
 pub enum Need {
-    /// No traffic depends on it, since none of its policies selects a pod.
+    /// No traffic depends on the group, because none of its policies selects a pod.
     #[default]
     Idle,
     Due,
-    /// A peer group that is to be made only when its policy's own pods are closed.
+    /// The group is a peer group that must not be created until its policy's own pods are isolated.
     Postponed,
 }
 
@@ -163,7 +184,7 @@ impl Plan {
         self.groups.insert(key, Arc::new(group));
     }
 
-    /// Which of several equal demands counts does not depend on their order.
+    /// Keeps the highest demand for the group. The namespace breaks ties, so the order of the calls does not matter.
     fn demand(&mut self, key: &GroupKey, need: Need, namespace: &str) {
         let known = self.demands.get(key);
         if known.is_none_or(|known| (need, namespace) > (known.need, &known.namespace)) {
@@ -190,6 +211,8 @@ impl Plan {
         self.policies.insert(policy.key(), planned);
     }
 
+    /// Plans a copy of each chosen group that an isolated pod must leave, with the rules for the pod's other direction.
+    /// `selecting` holds the policies that select each pod.
     fn add_copies_of_chosen(
         &mut self,
         snapshot: &Snapshot,
@@ -204,44 +227,45 @@ impl Plan {
         }
     }
 
-    fn add_bridge(&mut self, policy: &NetworkPolicy, Bridge { key, plan, postponed }: Bridge, age: Duration) {
+    fn add_bridge(&mut self, policy: &NetworkPolicy, Bridge { key, plan: group, postponed }: Bridge, age: Duration) {
         if age < LONGEST_POSTPONEMENT {
             postponed.iter().for_each(|key| self.demand(key, Need::Postponed, policy.namespace()));
         }
         self.policies.entry(policy.key()).or_default().groups.insert(key.clone());
-        self.add(key, plan, Need::Due, policy.namespace());
+        self.add(key, group, Need::Due, policy.namespace());
     }
 }
 
 pub fn plan(snapshot: &Snapshot, environment: &Environment) -> Plan {
     let index = Index::new(snapshot);
     let frontends = frontends::Frontends::new(snapshot, &index);
-    let bridges = Bridges { snapshot, index: &index, environment };
+    let temporary_planner = Bridges { snapshot, index: &index, environment };
     let mut builder = rules::Builder::new(&index, &frontends, environment);
     let mut plan = Plan { configured: environment.usual.configured.clone(), ..Plan::default() };
     groups::shared(environment).for_each(|(key, group)| plan.add(key, group, Need::Idle, ""));
     let mut selecting = HashMap::<_, Vec<_>>::new();
-    let mut bridged = Vec::new();
+    let mut temporary_groups = Vec::new();
     for policy in &snapshot.policies {
         let mut built = builder.build(policy);
         let selected = Vec::from_iter(index.selected_by(policy));
         notices::on_hidden_clients(policy, &index, &frontends, environment, &mut built.notices);
         plan.add_policy(policy, &built, &selected);
-        let choosers = selected.iter().filter(|_| !snapshot.chosen.is_empty()).map(|pod| pod.key());
-        for pod in choosers.filter(|pod| snapshot.chosen.contains_key(pod)) {
+        let selected_pods = selected.iter().filter(|_| !snapshot.chosen.is_empty()).map(|pod| pod.key());
+        for pod in selected_pods.filter(|pod| snapshot.chosen.contains_key(pod)) {
             selecting.entry(pod).or_default().push(&**policy);
         }
         if let Some(age) = snapshot.ages.get(&policy.key()) {
-            let sides = built.own.iter().flat_map(|own| [(own, Direction::Ingress), (own, Direction::Egress)]);
-            let needed = sides.filter_map(|(own, direction)| bridges.of(own, direction, &selected, &built.peers));
-            bridged.extend(needed.map(|bridge| (policy, bridge, *age)));
+            let directions = built.own.iter().flat_map(|own| [(own, Direction::Ingress), (own, Direction::Egress)]);
+            let needed =
+                directions.filter_map(|(own, direction)| temporary_planner.of(own, direction, &selected, &built.peers));
+            temporary_groups.extend(needed.map(|temporary| (policy, temporary, *age)));
         }
     }
     plan.add_copies_of_chosen(snapshot, &selecting, &environment.usual);
     quota::apply(&environment.quota, snapshot, &mut plan);
-    // A bridge would take the room of a group that is to last.
+    // When the quota is too small, a temporary group would use up room that a permanent group needs.
     if plan.groups.values().all(|group| group.cut().is_none()) {
-        bridged.into_iter().for_each(|(policy, bridge, age)| plan.add_bridge(policy, bridge, age));
+        temporary_groups.into_iter().for_each(|(policy, temporary, age)| plan.add_bridge(policy, temporary, age));
     }
     plan.trusts_balancers = matches!(environment.proxy, Some(Proxy::From(_)));
     if plan.trusts_balancers {

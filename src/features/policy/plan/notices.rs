@@ -1,4 +1,4 @@
-//! Where a policy is tighter than it was written.
+//! Defines the notices that tell a user where a policy allows less than it says, and finds the paths that hide clients.
 
 use super::frontends::{Backend, Frontends};
 use super::index::Index;
@@ -6,12 +6,13 @@ use super::{Environment, Proxy};
 use crate::api::network_policy::{NetworkPolicy, Peer};
 use crate::api::notices::Notices;
 
-/// The reasons of Events.
+/// The reasons of the Events that carry the notices.
 pub const NOT_IN_FULL: &str = "PolicyNotInFull";
 pub const SERVICE_CLOSED: &str = "ServicePartlyAllowed";
 pub const CLIENT_HIDDEN: &str = "ClientHidden";
 
-/// Tells of each path on which the policy's peers cannot be recognised, and so are refused.
+/// Adds a notice for each path that hides the client's address. The policy's peers cannot be recognised on such a path,
+/// so they are refused.
 pub fn on_hidden_clients<'a>(
     policy: &'a NetworkPolicy,
     index: &Index<'a>,
@@ -23,36 +24,35 @@ pub fn on_hidden_clients<'a>(
     if policy.ingress_rules().iter().all(|rule| rule.peers.iter().any(is_anybody)) {
         return;
     }
-    let tells_clients_apart = |backend: &Backend<'_>| {
+    let restricts_clients = |backend: &Backend<'_>| {
         let mut peers =
             policy.ingress_rules().iter().filter(|rule| backend.listens_on(rule)).flat_map(|it| &it.peers).peekable();
         backend.pod.is_some_and(|pod| pod.namespace() == policy.namespace() && policy.selector.matches(&pod.labels))
             && peers.peek().is_some()
             && !peers.any(is_anybody)
     };
-    let mut tell = |path: String| {
+    let mut add_notice = |path: String| {
         let text = format!("{path} hides the client, so only a rule without `from` admits calls that come that way.");
         notices.add(CLIENT_HIDDEN, text);
     };
-    for frontend in
-        frontends.leading_into([policy.namespace()]).filter(|it| it.backends.iter().any(tells_clients_apart))
+    for frontend in frontends.leading_into([policy.namespace()]).filter(|it| it.backends.iter().any(restricts_clients))
     {
         let service = frontend.service.key();
         let spec = &frontend.service.spec;
         if environment.has_kube_proxy {
-            tell(format!("For Service {service}, kube-proxy"));
+            add_notice(format!("For Service {service}, kube-proxy"));
         } else if matches!(environment.proxy, Some(Proxy::Unknown)) {
-            tell(format!("For Service {service}, Amphora with member_mode = L2"));
+            add_notice(format!("For Service {service}, Amphora with member_mode = L2"));
         } else if frontend.port.node_port.is_some() {
-            tell(format!("The NodePort of Service {service}"));
+            add_notice(format!("The NodePort of Service {service}"));
         } else if !spec.external_ips.is_empty() {
-            tell(format!("A node that serves an external IP of Service {service}"));
+            add_notice(format!("A node that serves an external IP of Service {service}"));
         }
     }
     for pod in index.selected_by(policy) {
         let backend = |(protocol, port): &(_, u16)| Backend::of_pod(pod, None, *protocol, *port, index);
-        if pod.spec.host_ports.iter().map(backend).any(|backend| tells_clients_apart(&backend)) {
-            return tell("A hostPort".into());
+        if pod.spec.host_ports.iter().map(backend).any(|backend| restricts_clients(&backend)) {
+            return add_notice("A hostPort".into());
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Shares the project's quotas out among the namespaces when their policies need more than there is.
+//! Divides the project's quotas among the namespaces when their policies need more groups or rules than fit.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
@@ -7,19 +7,20 @@ use super::groups::{Cut, GroupKey, Remote};
 use super::notices::NOT_IN_FULL;
 use super::{Plan, Snapshot};
 
-/// A new group has the cloud's template rules for a moment, and several groups are made at once.
+/// This much of the rule quota is left free, because each new group briefly has the cloud's template rules, and several
+/// groups are created at once.
 const RULES_KEPT_BACK: usize = 16;
 
-/// How much of the project's quotas the policies may use. `None` is no limit.
+/// How much of the project's quotas the policies may use. `None` means that there is no limit.
 #[derive(Clone, Debug, Default)]
 pub struct Quota {
     pub groups: Option<usize>,
     pub rules: Option<usize>,
-    /// The namespaces whose own groups are in other projects, and so do not count.
+    /// The namespaces whose own groups are in other projects, and so do not count against this quota.
     pub exempt: BTreeSet<String>,
 }
 
-/// What a project has of one resource.
+/// How many groups, or how many rules, a project has.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Usage {
     pub by_policies: usize,
@@ -27,7 +28,8 @@ pub struct Usage {
 }
 
 impl Usage {
-    /// Neutron takes nothing away when a limit is set far below what is in use, and neither do we.
+    /// Returns how much of `limit` is left for the policies, or `None` if usage exceeds the limit by more than a tenth.
+    /// Neutron deletes nothing when a limit is set far below the usage, so the plan is not cut then either.
     pub fn room_under(self, limit: usize) -> Option<usize> {
         (self.by_policies + self.by_others <= limit + limit / 10).then(|| limit.saturating_sub(self.by_others))
     }
@@ -67,8 +69,9 @@ pub fn apply(quota: &Quota, snapshot: &Snapshot, plan: &mut Plan) {
     tell(plan, "security group rules", "--secgroup-rules", |key| shortened.contains(key));
 }
 
-/// The groups that each namespace asks for, the dearest first: those of policies that select a pod, and then by age.
-/// The namespace with the oldest policy comes first, so that it keeps what it has where two ask for as much.
+/// Returns the groups that each namespace needs, the most important first: the groups of policies that select a pod,
+/// and among those the oldest. The namespaces are ordered by their first policy in the same way, so that the older of
+/// two namespaces with equal demands keeps what it has.
 fn claims(quota: &Quota, snapshot: &Snapshot, plan: &Plan) -> Vec<Vec<GroupKey>> {
     let mut policies =
         Vec::from_iter(snapshot.policies.iter().filter_map(|it| Some((it, plan.policies.get(&it.key())?))));
@@ -80,7 +83,7 @@ fn claims(quota: &Quota, snapshot: &Snapshot, plan: &Plan) -> Vec<Vec<GroupKey>>
         own.retain(|_| !quota.exempt.contains(policy.namespace()));
         by_namespace.entry(policy.namespace()).or_insert((age, Vec::new())).1.extend(own.into_iter().chain(peers));
     }
-    // A peer group that several namespaces name counts for the most modest of them.
+    // A peer group that several namespaces need is counted for the one that needs the fewest groups.
     let mut claims = Vec::from_iter(by_namespace.into_values());
     let mut counted = HashSet::new();
     claims.sort_by_key(|(age, keys)| (keys.len(), *age));
@@ -89,7 +92,7 @@ fn claims(quota: &Quota, snapshot: &Snapshot, plan: &Plan) -> Vec<Vec<GroupKey>>
     claims.into_iter().map(|(_, keys)| keys.into_iter().cloned().collect()).collect()
 }
 
-/// Small demands are met in full, and the large ones get equal parts of the rest.
+/// Divides `room` so that small demands are met in full, and the large ones get equal parts of the rest.
 fn fair_shares(demands: &[usize], mut room: usize) -> Vec<usize> {
     let mut smallest_first = Vec::from_iter(0..demands.len());
     let mut shares = vec![0; demands.len()];
@@ -101,7 +104,7 @@ fn fair_shares(demands: &[usize], mut room: usize) -> Vec<usize> {
     shares
 }
 
-/// Takes these groups out, and with them the rules that name them.
+/// Cuts these groups out of the plan, together with the rules that name them.
 fn leave_out(plan: &mut Plan, keys: &HashSet<GroupKey>) {
     for (key, group) in &mut plan.groups {
         if keys.contains(key) {

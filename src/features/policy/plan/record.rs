@@ -1,4 +1,5 @@
-//! What a policy's KuryrNetworkPolicy says, in a form that the Python Kuryr can go on from.
+//! Builds the KuryrNetworkPolicy that reports on a NetworkPolicy. It keeps the fields that the Python Kuryr reads, so
+//! that a cluster can go back to that.
 
 use serde_json::{Value, json};
 
@@ -8,21 +9,21 @@ use crate::api::network_policy::NetworkPolicy;
 use crate::api::neutron::{Direction, GroupRule};
 use crate::api::{Id, digest, owned_by};
 
-/// Each is listed twice, and an object must fit into etcd.
+/// Each rule is listed in both the spec and the status, and the object must fit into etcd.
 pub const MOST_RULES_LISTED: usize = 1000;
 
 pub struct Applied<'a> {
-    /// The policy's own group, if it has one.
+    /// The id and rules of the policy's main group, if it has one.
     pub main: Option<(&'a Id, &'a [GroupRule])>,
     pub groups: Vec<(&'a GroupKey, &'a Id)>,
-    /// Every group is as planned, and every pod in its groups.
+    /// Whether every group is as planned, and every selected pod is in its groups.
     pub is_whole: bool,
-    /// How many rules the policy's own groups have, and how many they are to have.
+    /// How many of their planned rules the policy's own groups have, and how many are planned.
     pub rules: (usize, usize),
     pub notices: Vec<String>,
 }
 
-/// The description by which a group of the Python Kuryr's is known.
+/// Returns the description that the Python Kuryr gives to a policy's security group.
 pub fn inherited_description(namespace: &str, name: &str) -> String {
     format!("Kuryr-Kubernetes Network Policy {namespace}/{name} SG")
 }
@@ -36,13 +37,14 @@ pub fn record(policy: &NetworkPolicy, applied: &Applied<'_>) -> Value {
     };
     let with_ids = |GroupRule { id, security_group_id, rule }: &&GroupRule| {
         let mut fields = json!(rule);
-        (fields["id"], fields["security_group_id"]) = (json!(id), json!(security_group_id));
+        fields["id"] = json!(id);
+        fields["security_group_id"] = json!(security_group_id);
         fields
     };
     let types = [policy.ingress.as_ref().map(|_| "Ingress"), policy.egress.as_ref().map(|_| "Egress")];
     let groups: Vec<_> = applied.groups.iter().map(|(key, id)| json!({"purpose": key.to_string(), "id": id})).collect();
     let key = policy.key();
-    let mut record = json!({
+    let mut object = json!({
         "metadata": {
             "namespace": key.namespace,
             "name": key.name,
@@ -69,12 +71,12 @@ pub fn record(policy: &NetworkPolicy, applied: &Applied<'_>) -> Value {
         },
     });
     if let Some((id, _)) = applied.main {
-        record["status"]["securityGroupId"] = json!(id);
+        object["status"]["securityGroupId"] = json!(id);
     }
     if !applied.is_whole {
-        (record["status"]["rulesMade"], record["status"]["rulesPlanned"]) =
-            (applied.rules.0.into(), applied.rules.1.into());
+        object["status"]["rulesMade"] = applied.rules.0.into();
+        object["status"]["rulesPlanned"] = applied.rules.1.into();
     }
-    record["status"]["digest"] = digest(&record).into();
-    record
+    object["status"]["digest"] = digest(&object).into();
+    object
 }

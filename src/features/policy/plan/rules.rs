@@ -1,4 +1,5 @@
-//! One policy's groups and their rules. Groups only allow, so no policy can take from another's, or cancel its limits.
+//! Builds the security groups and rules of one policy. Security groups can only allow traffic, so one policy's groups
+//! never remove what another policy allows.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,12 +17,13 @@ use crate::api::notices::Notices;
 use crate::api::pod::Pod;
 use crate::api::prefixes::subtract;
 
-/// Of one policy. Peers, ports and exceptions multiply, and each rule is a flow on every node.
+/// The limit for one policy. Peers, ports and exceptions multiply, and each rule becomes a flow on every node.
 pub const MOST_RULES: usize = 5000;
 
 /// A port's name, and the number that it has in some pods.
 type NamedPort = (PortName, u16);
 
+/// The groups that one policy needs: its own, which hold its rules, and those of its peers.
 #[derive(Default)]
 pub struct Built {
     pub own: BTreeMap<GroupKey, GroupPlan>,
@@ -29,7 +31,7 @@ pub struct Built {
     pub notices: Notices,
 }
 
-/// A peer's pods, or those of them in which a port's name has one number.
+/// The group of a peer's pods. If `port` is set, it holds only the pods in which that named port has that number.
 #[derive(Clone)]
 pub struct PeerGroup {
     peer: Peer,
@@ -47,26 +49,27 @@ impl PeerGroup {
     }
 }
 
-/// What a policy's rules for one direction come to.
+/// The security group rules that result from one direction of a policy.
 struct Side<'a> {
     environment: &'a Environment,
-    /// Those for all selected pods are under `None`. A name may be another number in each pod, so each number has a
-    /// group of its own.
+    /// The rules for all selected pods are under `None`. A named port may have a different number in each pod, so each
+    /// number gets a group of its own.
     rules: BTreeMap<Option<NamedPort>, BTreeSet<Permit>>,
     peers: BTreeMap<GroupKey, PeerGroup>,
     notices: Notices,
-    /// Counts what gives no rule too, which bounds the time that a policy can cost.
+    /// Counts the rules, and also the steps that yield no rule, so that the time spent on one policy is bounded.
     steps: usize,
 }
 
-/// The budget is spent.
+/// The policy has used up its [`MAX_RULES`] steps.
 struct Full;
 
 pub struct Builder<'a, 'i> {
     index: &'i Index<'a>,
     frontends: &'i Frontends<'a, 'i>,
     environment: &'a Environment,
-    /// Egress rules may be held against every backend of every Service, and many namespaces have the same ones.
+    /// Caches the result for each list of egress rules. Computing it may mean checking every backend of every Service,
+    /// and many namespaces have the same egress rules.
     egress: BTreeMap<&'a [PolicyRule], Side<'a>>,
 }
 
@@ -75,7 +78,7 @@ impl<'a, 'i> Builder<'a, 'i> {
         Self { index, frontends, environment, egress: BTreeMap::new() }
     }
 
-    /// How many different sets of egress rules it has worked out.
+    /// Returns how many different lists of egress rules have been computed.
     #[cfg(test)]
     pub fn egress_results(&self) -> usize {
         self.egress.len()
@@ -83,17 +86,18 @@ impl<'a, 'i> Builder<'a, 'i> {
 
     pub fn build(&mut self, policy: &'a NetworkPolicy) -> Built {
         let Side { mut rules, mut peers, mut notices, mut steps, .. } =
-            Side::new(self.environment, |side| side.ingress(policy, self.index));
+            Side::new(self.environment, |result| result.ingress(policy, self.index));
         if has_main_group(policy) {
             rules.entry(None).or_default();
         }
         let written = policy.egress_rules();
         if !written.is_empty() && steps <= MOST_RULES {
-            let work_out = || Side::new(self.environment, |side| side.egress(written, self.index, self.frontends));
-            let egress = self.egress.entry(written).or_insert_with(work_out);
+            let compute = || Side::new(self.environment, |result| result.egress(written, self.index, self.frontends));
+            let egress = self.egress.entry(written).or_insert_with(compute);
             rules.entry(None).or_default().extend(egress.rules.values().flatten().take(MOST_RULES - steps).cloned());
             peers.extend(egress.peers.clone());
-            (notices, steps) = (egress.notices.clone(), steps + egress.steps);
+            notices = egress.notices.clone();
+            steps += egress.steps;
         }
         if steps > MOST_RULES {
             let text =
@@ -115,12 +119,14 @@ fn own_group(policy: &NetworkPolicy, port: Option<NamedPort>, rules: BTreeSet<Pe
     (key, GroupPlan { rules, ..GroupPlan::named(name, Some(&object.namespace)) })
 }
 
-/// The sources that a peer names by address. A node forwards for anybody, so only a peer that is anybody admits that.
+/// Returns the source ranges that a peer names by address. A node forwards traffic for any client, so the forwarding
+/// addresses are cut out unless the peer matches every client.
 pub fn sources(peer: &Peer, environment: &Environment) -> Vec<IpNet> {
     let is_everything = !matches!(peer, Peer::Block(block) if !block.is_everything());
     prefixes(peer, if is_everything { &[] } else { &environment.forwarders }, environment)
 }
 
+/// Returns the address ranges of a peer without `holes`. A peer that selects pods has none.
 fn prefixes(peer: &Peer, holes: &[IpNet], environment: &Environment) -> Vec<IpNet> {
     match peer {
         Peer::Any => environment.families.iter().flat_map(|family| subtract(family.everything(), holes)).collect(),
@@ -140,12 +146,12 @@ fn suffix(port: Option<&NamedPort>) -> String {
 }
 
 impl<'t> Side<'t> {
-    /// What does not fit into the budget is left out, and `steps` shows that.
+    /// If `fill` reaches the limit, the remaining rules are left out, and `steps` is greater than [`MAX_RULES`].
     fn new(environment: &'t Environment, fill: impl FnOnce(&mut Self) -> Result<(), Full>) -> Self {
         let (rules, peers, notices, steps) = Default::default();
-        let mut side = Self { environment, rules, peers, notices, steps };
-        let (Ok(()) | Err(Full)) = fill(&mut side);
-        side
+        let mut result = Self { environment, rules, peers, notices, steps };
+        let (Ok(()) | Err(Full)) = fill(&mut result);
+        result
     }
 
     fn step(&mut self) -> Result<(), Full> {
@@ -157,13 +163,13 @@ impl<'t> Side<'t> {
         let key = port.map_or_else(|| peer_key(peer), |(name, number)| peer_key(peer).with_port(name, number));
         let group = || PeerGroup { peer: peer.clone(), port: port.map(|(name, number)| (name.clone(), number)) };
         self.peers.entry(key.clone()).or_insert_with(group);
-        let is_meant =
+        let has_family =
             |family: &Family| !matches!(peer, Peer::Block(block) if Family::of(block.cidr.addr()) != *family);
         self.environment
             .families
             .iter()
             .copied()
-            .filter(is_meant)
+            .filter(has_family)
             .map(|family| Remote::Group(key.clone(), family))
             .collect()
     }
@@ -213,8 +219,9 @@ impl<'t> Side<'t> {
         Ok(())
     }
 
-    /// OVN checks a connection's first packet against the cluster IP, and the rest against the backend. So a cluster
-    /// IP must be open where all its backends are allowed, and closed elsewhere, or that first packet gets through.
+    /// OVN checks a connection's first packet against the cluster IP, and later packets against the backend. So a
+    /// cluster IP must be allowed if all of its backends are. Otherwise it must be blocked, or the first packet would
+    /// reach a forbidden backend.
     fn egress<'a>(
         &mut self,
         rules: &[PolicyRule],
@@ -222,7 +229,7 @@ impl<'t> Side<'t> {
         frontends: &Frontends<'a, '_>,
     ) -> Result<(), Full> {
         let (open, closed) = self.sort_frontends(rules, index, frontends);
-        let mut broad = Vec::new();
+        let mut allowed_ranges = Vec::new();
         for (peer, port) in
             rules.iter().flat_map(|rule| rule.peers.iter().flat_map(|peer| rule.ports.iter().map(move |it| (peer, it))))
         {
@@ -246,7 +253,7 @@ impl<'t> Side<'t> {
                         &Vec::from_iter(prefixes.iter().copied().map(Remote::Prefix)),
                         *ports,
                     )?;
-                    broad.extend(prefixes.into_iter().map(|prefix| (prefix, *ports)));
+                    allowed_ranges.extend(prefixes.into_iter().map(|prefix| (prefix, *ports)));
                 }
             }
         }
@@ -257,11 +264,12 @@ impl<'t> Side<'t> {
             .iter()
             .filter(|it| is_allowed(Backend::outside(it.to.ip(), it.protocol, it.to.port())));
         let relays = relays.map(|relay| (relay.member.ip(), relay.protocol, relay.member.port()));
-        let doors: BTreeSet<_> =
+        let destinations: BTreeSet<_> =
             open.iter().map(|it| (it.address, it.port.protocol, it.port.port)).chain(relays).collect();
-        for (address, protocol, port) in doors {
-            let is_open =
-                broad.iter().any(|(prefix, ports)| prefix.contains(&address) && ports.contains(protocol, port));
+        for (address, protocol, port) in destinations {
+            let is_open = allowed_ranges
+                .iter()
+                .any(|(prefix, ports)| prefix.contains(&address) && ports.contains(protocol, port));
             if !is_open && self.environment.families.contains(&Family::of(address)) {
                 self.allow(None, Direction::Egress, &[Remote::Prefix(address.into())], Ports::one(protocol, port))?;
             }
@@ -269,7 +277,8 @@ impl<'t> Side<'t> {
         Ok(())
     }
 
-    /// Those whose backends are all allowed, and those with one that is not.
+    /// Returns the frontends whose backends are all allowed, and the frontends with a backend that is not. A frontend
+    /// that is only partly allowed also gets a notice.
     fn sort_frontends<'f, 'a>(
         &mut self,
         rules: &[PolicyRule],
@@ -308,7 +317,9 @@ impl<'t> Side<'t> {
         (open, closed)
     }
 
-    /// One hole takes up to a rule for each bit of its prefix, so it is the whole range, and only where one is needed.
+    /// Returns the ranges to cut out of an egress rule so that it allows no `closed` frontend. A hole costs up to one
+    /// rule for each bit of its prefix, so the whole cluster IP range is cut out at once, and only if the rule needs
+    /// it.
     fn ranges_to_close(&self, peer: &Peer, ports: Ports, closed: &[&Frontend<'_>]) -> Vec<IpNet> {
         let is_covered = |frontend: &&&Frontend<'_>| {
             ports.contains(frontend.port.protocol, frontend.port.port)

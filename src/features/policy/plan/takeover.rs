@@ -1,4 +1,5 @@
-//! The traffic that today's security groups let through, and that the NetworkPolicies as written do not.
+//! Finds the traffic that will stop when Kuryr takes over from the Python Kuryr: the traffic that the current security
+//! groups allow, but that the NetworkPolicies do not.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::{IpAddr, Ipv4Addr};
@@ -11,16 +12,15 @@ use super::evaluator::{Connection, End, Evaluator, Ruling};
 use crate::api::neutron::{Direction, Family, GroupWithRules, Rule};
 use crate::api::{Id, ObjectKey};
 
-/// Reserved, so that it stands for whatever no rule names, as does the port.
+/// This reserved address stands for any address that no rule names, and `OTHER_PORT` for any such port.
 const ANYWHERE: IpAddr = IpAddr::V4(Ipv4Addr::new(240, 0, 0, 1));
 const ANY_PORT: u16 = u16::MAX;
 const PROTOCOLS: [&str; 3] = ["TCP", "UDP", "SCTP"];
 
-/// A running pod.
 pub struct Resident<'a> {
     pub pod: &'a Pod,
     pub address: IpAddr,
-    /// Those of its port.
+    /// The security groups of the pod's port.
     pub groups: &'a [Id],
 }
 
@@ -29,17 +29,17 @@ pub struct Stoppage {
     pub from: String,
     pub to: String,
     pub ports: Vec<String>,
-    /// Those that isolate an end, and have no rule for it.
+    /// The policies that isolate one of the two ends, and have no rule that allows this traffic.
     pub policies: BTreeSet<String>,
 }
 
-/// Pods that no rule or policy can tell apart, or an address.
+/// A set of pods that no rule or policy can tell apart, or an address outside the cluster.
 struct Party<'a> {
     name: String,
     end: End<'a>,
     address: IpAddr,
     groups: &'a [Id],
-    /// `None` for an address, which nothing filters.
+    /// The rules of the pods' security groups. It is `None` for an address, whose traffic is not filtered.
     rules: Option<Vec<&'a Rule>>,
 }
 
@@ -59,42 +59,42 @@ impl Party<'_> {
         self.rules.as_ref().is_none_or(|rules| rules.iter().any(fits))
     }
 
-    /// Those that it declares, and where each of its rules begins.
+    /// Returns the ports worth testing: those that the containers declare, and the first port of each rule.
     fn ports(&self) -> impl Iterator<Item = (&'static str, u16)> {
         let known = |name: &str| PROTOCOLS.into_iter().find(|it| it.eq_ignore_ascii_case(name));
         let containers = self.pod().into_iter().flat_map(|pod| &pod.spec).flat_map(|spec| &spec.containers);
         let declared = containers.flat_map(|it| it.ports.iter().flatten()).filter_map(move |port| {
             known(port.protocol.as_deref().unwrap_or("TCP")).zip(port.container_port.try_into().ok())
         });
-        let ruled =
+        let from_rules =
             self.rules.iter().flatten().filter_map(move |rule| known(rule.protocol.as_ref()?).zip(rule.port_range_min));
-        declared.chain(ruled)
+        declared.chain(from_rules)
     }
 }
 
 pub fn stoppages(
-    residents: &[Resident<'_>],
+    running_pods: &[Resident<'_>],
     groups: &[GroupWithRules],
     policies: &[NetworkPolicy],
     namespaces: &[Namespace],
 ) -> Vec<Stoppage> {
     let mut by_namespace = HashMap::<_, Vec<_>>::new();
     policies.iter().for_each(|it| by_namespace.entry(&it.metadata.namespace).or_default().push(it.clone()));
-    let judge = |party: &Party<'_>| {
-        let own = party.pod().and_then(|pod| by_namespace.get(&pod.metadata.namespace));
+    let evaluator_for = |class: &Party<'_>| {
+        let own = class.pod().and_then(|pod| by_namespace.get(&pod.metadata.namespace));
         Evaluator { policies: own.map_or(&[], Vec::as_slice), namespaces }
     };
-    let parties = parties(residents, groups, policies);
+    let classes = parties(running_pods, groups, policies);
     let mut found = Vec::new();
-    for (from, to) in parties.iter().flat_map(|from| parties.iter().map(move |to| (from, to))) {
-        let sender = judge(from);
-        let receiver = judge(to);
+    for (from, to) in classes.iter().flat_map(|from| classes.iter().map(move |to| (from, to))) {
+        let sender = evaluator_for(from);
+        let receiver = evaluator_for(to);
         if (sender.policies.is_empty() && receiver.policies.is_empty())
             || from.address.is_ipv4() != to.address.is_ipv4()
         {
             continue;
         }
-        let mut stoppage = Stoppage { from: from.name.clone(), to: to.name.clone(), ..Stoppage::default() };
+        let mut blocked = Stoppage { from: from.name.clone(), to: to.name.clone(), ..Stoppage::default() };
         let ports = BTreeSet::from_iter(to.ports().chain(from.ports()).chain([("TCP", ANY_PORT), ("UDP", ANY_PORT)]));
         let flows = |port: &(&str, u16)| {
             from.passes(Direction::Egress, to, *port) && to.passes(Direction::Ingress, from, *port)
@@ -102,31 +102,35 @@ pub fn stoppages(
         for (protocol, port) in ports.into_iter().filter(flows) {
             let connection =
                 Connection { from: from.end, to: to.end, protocol, port, is_balanced: false, seen_as: None };
-            let rulings = [sender.judgement(&connection).egress, receiver.judgement(&connection).ingress];
-            if !rulings.iter().all(Ruling::allows) {
-                stoppage.ports.push(if port == ANY_PORT {
+            let decisions = [sender.judgement(&connection).egress, receiver.judgement(&connection).ingress];
+            if !decisions.iter().all(Ruling::allows) {
+                blocked.ports.push(if port == ANY_PORT {
                     format!("other/{protocol}")
                 } else {
                     format!("{port}/{protocol}")
                 });
-                let refusers = rulings.iter().filter(|ruling| !ruling.allows()).flat_map(Ruling::policies);
-                stoppage.policies.extend(refusers.map(|policy| ObjectKey::of(&policy.metadata).to_string()));
+                let refusers = decisions.iter().filter(|decision| !decision.allows()).flat_map(Ruling::policies);
+                blocked.policies.extend(refusers.map(|policy| ObjectKey::of(&policy.metadata).to_string()));
             }
         }
-        found.extend(Some(stoppage).filter(|it| !it.ports.is_empty()));
+        found.extend(Some(blocked).filter(|it| !it.ports.is_empty()));
     }
     found
 }
 
-fn parties<'a>(residents: &[Resident<'a>], groups: &'a [GroupWithRules], policies: &[NetworkPolicy]) -> Vec<Party<'a>> {
-    let (groups, mut alike): (HashMap<_, _>, BTreeMap<_, Vec<_>>) =
-        (groups.iter().map(|group| (&group.id, group)).collect(), BTreeMap::new());
-    for resident in residents {
-        let metadata = &resident.pod.metadata;
+fn parties<'a>(
+    running_pods: &[Resident<'a>],
+    groups: &'a [GroupWithRules],
+    policies: &[NetworkPolicy],
+) -> Vec<Party<'a>> {
+    let groups: HashMap<_, _> = groups.iter().map(|group| (&group.id, group)).collect();
+    let mut alike: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for running in running_pods {
+        let metadata = &running.pod.metadata;
         alike
-            .entry((&metadata.namespace, &metadata.labels, BTreeSet::from_iter(resident.groups)))
+            .entry((&metadata.namespace, &metadata.labels, BTreeSet::from_iter(running.groups)))
             .or_default()
-            .push(resident);
+            .push(running);
     }
     let pods = alike.values().filter_map(|all| {
         let Resident { pod, address, groups: own } = **all.first()?;
@@ -165,7 +169,8 @@ mod tests {
     use super::*;
     use crate::testing::{from, id};
 
-    /// For the pods `client`, whose group allows all, and `web`, whose group has these rules.
+    /// Returns the blocked traffic for the pod `client`, whose group allows everything, and the pod `web`, whose group
+    /// has these rules.
     fn stopped(rules: Value, specs: Value) -> Vec<String> {
         let pod = |name: &str| -> Pod {
             from(json!({"metadata": {"namespace": "n", "name": name, "uid": name, "labels": {"app": name}}}))
@@ -180,10 +185,10 @@ mod tests {
         let policy = |spec| from(json!({"metadata": {"namespace": "n", "name": "p"}, "spec": spec}));
         let pods = ["client", "web"].map(pod);
         let ids = [[id("open")], [id("web")]];
-        let resident = |n: usize| Resident { pod: &pods[n], address: [10, 0, 0, n as u8].into(), groups: &ids[n] };
+        let running_pod = |n: usize| Resident { pod: &pods[n], address: [10, 0, 0, n as u8].into(), groups: &ids[n] };
         let groups = [group("open", json!([{"direction": "ingress"}, {"direction": "egress"}])), group("web", rules)];
         let policies = Vec::from_iter(from::<Vec<Value>>(specs).into_iter().map(policy));
-        let found = stoppages(&[0, 1].map(resident), &groups, &policies, &[]);
+        let found = stoppages(&[0, 1].map(running_pod), &groups, &policies, &[]);
         found.iter().map(|it| format!("{} > {}: {}", it.from, it.to, it.ports.join(" "))).collect()
     }
 
@@ -192,14 +197,14 @@ mod tests {
     }
 
     #[test]
-    fn a_group_that_says_what_its_policy_says_stops_nothing() {
+    fn nothing_is_blocked_if_the_group_matches_its_policy() {
         let rule = json!({"direction": "ingress", "protocol": "tcp", "port_range_min": 80, "port_range_max": 80});
         let rules = json!([rule, {"direction": "egress"}]);
         assert_eq!(stopped(rules, on_web(json!([{"ports": [{"port": 80}]}]))), [""; 0]);
     }
 
     #[test]
-    fn what_another_policys_group_let_in_is_stopped_but_for_the_allowed_port() {
+    fn traffic_that_a_surplus_rule_let_in_is_blocked_except_on_the_allowed_port() {
         let only_80 = on_web(json!([{"from": [{"podSelector": {}}], "ports": [{"port": 80}]}]));
         let rule = json!({"direction": "ingress", "protocol": "tcp", "port_range_min": 80, "port_range_max": 80});
         assert_eq!(

@@ -1,7 +1,8 @@
-//! What a pod keeps of its usual groups, which are `pod_security_groups` or those that it has chosen, under a policy.
+//! Decides what an isolated pod keeps of its original security groups. Those are the groups that it would have without
+//! policies: `pod_security_groups`, or the groups that it has chosen.
 //!
-//! Groups only allow, so one with a rule for an isolated direction would undo the policy. The port leaves it, and
-//! joins a copy of its rules for the other direction.
+//! Security groups can only allow traffic, so an original group with a rule for an isolated direction would defeat the
+//! policy. The port leaves such a group, and joins a copy that has only the rules for the other direction.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -26,7 +27,7 @@ impl Isolation {
         if direction == Direction::Ingress { self.ingress } else { self.egress }
     }
 
-    /// For a pod that is isolated in just one direction, the other.
+    /// If the pod is isolated in exactly one direction, this returns the other direction.
     pub fn open_direction(self) -> Option<Direction> {
         [Direction::Ingress, Direction::Egress].into_iter().find(|it| self.is_any() && !self.covers(*it))
     }
@@ -34,17 +35,17 @@ impl Isolation {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct UsualGroups {
-    /// `pod_security_groups`.
+    /// The groups in `pod_security_groups`.
     pub configured: Vec<Id>,
-    /// Of those and of chosen groups, as Neutron last listed them. `None` for a group that has been deleted.
+    /// The rules of the configured and chosen groups, as last fetched from Neutron. A deleted group has `None`.
     pub rules: HashMap<Id, Option<Vec<Rule>>>,
 }
 
-/// What becomes of the groups that an isolated pod has chosen.
+/// What happens to the groups that an isolated pod has chosen.
 #[derive(Default)]
 pub struct Split<'a> {
     pub kept: Vec<Id>,
-    /// Those that it leaves, but whose rules it keeps in this direction.
+    /// The groups that the pod leaves, each with the direction for which it joins a copy of the rules.
     pub copied: Vec<(Direction, &'a Id)>,
 }
 
@@ -53,7 +54,7 @@ impl UsualGroups {
         groups.into_iter().all(|id| self.rules.contains_key(id))
     }
 
-    /// `None` until each of them has been listed.
+    /// Returns `None` until the rules of every chosen group have been fetched.
     pub fn split<'a>(&self, chosen: &'a [Id], isolation: Isolation) -> Option<Split<'a>> {
         let mut split = Split::default();
         for id in chosen {
@@ -68,7 +69,7 @@ impl UsualGroups {
         Some(split)
     }
 
-    /// Those of a chosen group, or else of `pod_security_groups`.
+    /// Returns the rules for one direction of the `chosen` group, or of `pod_security_groups` if that is `None`.
     pub fn rules_for(&self, direction: Direction, chosen: Option<&Id>) -> BTreeSet<Rule> {
         let sources = chosen.map_or(&self.configured[..], std::slice::from_ref);
         let rules = sources.iter().filter_map(|id| self.rules.get(id)?.as_ref()).flatten();

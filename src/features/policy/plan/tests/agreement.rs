@@ -1,4 +1,4 @@
-//! The planned groups against the evaluator.
+//! Checks on random clusters that the planned security groups allow exactly what the evaluator allows.
 
 use std::net::IpAddr;
 
@@ -12,7 +12,7 @@ use crate::api::neutron::Direction::{Egress, Ingress};
 use crate::features::policy::plan::evaluator::{Connection, End, Evaluator, Judgement};
 use crate::features::policy::plan::notices::SERVICE_CLOSED;
 
-/// A world as the evaluator reads it.
+/// A test cluster in the form that the evaluator reads. It gives the expected result for each connection.
 struct Law {
     policies: Vec<NetworkPolicy>,
     namespaces: Vec<Namespace>,
@@ -27,7 +27,7 @@ struct Probe {
     port: u16,
 }
 
-/// How many connections were refused, and how many allowed by a rule.
+/// Counts the connections that policies refused, and those that a rule allowed, directly and through a Service.
 #[derive(Debug, Default)]
 struct Tally {
     direct: [usize; 2],
@@ -38,15 +38,15 @@ fn addresses(pod: &Value) -> [IpAddr; 2] {
     [0, 1].map(|family| address(pod["status"]["podIPs"][family]["ip"].as_str().unwrap()))
 }
 
-fn count(counts: &mut [usize; 2], judgement: &Judgement<'_>) {
-    counts[usize::from(judgement.allows())] +=
-        usize::from(judgement.egress.policies().len() + judgement.ingress.policies().len() > 0);
+fn count(counts: &mut [usize; 2], evaluation: &Judgement<'_>) {
+    counts[usize::from(evaluation.allows())] +=
+        usize::from(evaluation.egress.policies().len() + evaluation.ingress.policies().len() > 0);
 }
 
 impl Law {
-    fn of(world: &World) -> Self {
-        let pods = read(&world.pods).into_iter().zip(world.pods.iter().map(addresses)).collect();
-        Self { policies: read(&world.policies), namespaces: read(&world.namespaces), pods }
+    fn of(cluster: &World) -> Self {
+        let pods = read(&cluster.pods).into_iter().zip(cluster.pods.iter().map(addresses)).collect();
+        Self { policies: read(&cluster.policies), namespaces: read(&cluster.namespaces), pods }
     }
 
     fn end(&self, at: IpAddr) -> End<'_> {
@@ -66,8 +66,8 @@ impl Law {
         Evaluator { policies: &self.policies, namespaces: &self.namespaces }.judgement(&connection)
     }
 
-    /// Between each pod and all else, on ports that the dice choose.
-    fn probes(&self, dice: &mut Dice) -> Vec<Probe> {
+    /// Returns connections between each pod and every other address, on random ports.
+    fn probes(&self, rng: &mut Dice) -> Vec<Probe> {
         let pods = || self.pods.iter().flat_map(|(_, addresses)| *addresses);
         let callees = || pods().chain(OUTSIDERS.map(address));
         let callers =
@@ -76,33 +76,33 @@ impl Law {
         let pairs = pairs.filter(|(from, to)| {
             from != to && from.is_ipv4() == to.is_ipv4() && pods().any(|it| it == *from || it == *to)
         });
-        pairs.map(|(from, to)| Probe { from, to, protocol: dice.pick(&PROTOCOLS), port: dice.pick(&PORTS) }).collect()
+        pairs.map(|(from, to)| Probe { from, to, protocol: rng.pick(&PROTOCOLS), port: rng.pick(&PORTS) }).collect()
     }
 }
 
-/// Out of the caller, and into the callee.
+/// Returns whether the security groups let the connection out of the caller, and whether they let it into the callee.
 fn sides(cloud: &Cloud, Probe { from, to, protocol, port }: Probe) -> [bool; 2] {
     [cloud.passes(Egress, from, to, protocol, port), cloud.passes(Ingress, to, from, protocol, port)]
 }
 
-fn lawful(judgement: &Judgement<'_>) -> [bool; 2] {
-    [judgement.egress.allows(), judgement.ingress.allows()]
+fn lawful(evaluation: &Judgement<'_>) -> [bool; 2] {
+    [evaluation.egress.allows(), evaluation.ingress.allows()]
 }
 
-fn assert_agreement(world: &World, cloud: &Cloud, dice: &mut Dice, tally: &mut Tally) {
-    let law = Law::of(world);
-    assert!(law.pods.iter().all(|(_, addresses)| cloud.has_port(&addresses[0])), "a pod is stuck in {world:?}");
-    for probe in law.probes(dice) {
-        let judgement = law.judgement(probe, false);
-        assert_eq!(sides(cloud, probe), lawful(&judgement), "{probe:?} in {world:?}");
-        count(&mut tally.direct, &judgement);
+fn assert_agreement(cluster: &World, cloud: &Cloud, rng: &mut Dice, tally: &mut Tally) {
+    let oracle = Law::of(cluster);
+    assert!(oracle.pods.iter().all(|(_, addresses)| cloud.has_port(&addresses[0])), "a pod is stuck in {cluster:?}");
+    for probe in oracle.probes(rng) {
+        let evaluation = oracle.judgement(probe, false);
+        assert_eq!(sides(cloud, probe), lawful(&evaluation), "{probe:?} in {cluster:?}");
+        count(&mut tally.direct, &evaluation);
     }
-    for service in &world.services {
-        assert_service(service, world, &law, cloud, dice.below(2), tally);
+    for service in &cluster.services {
+        assert_service(service, cluster, &oracle, cloud, rng.below(2), tally);
     }
 }
 
-fn backends(service: &Value, world: &World) -> Vec<([IpAddr; 2], u16)> {
+fn backends(service: &Value, cluster: &World) -> Vec<([IpAddr; 2], u16)> {
     let port = &service["spec"]["ports"][0];
     let target = |pod: &Value| {
         let ports = pod["spec"]["containers"][0]["ports"].as_array().unwrap();
@@ -113,33 +113,33 @@ fn backends(service: &Value, world: &World) -> Vec<([IpAddr; 2], u16)> {
         pod["metadata"]["namespace"] == service["metadata"]["namespace"]
             && pod["metadata"]["labels"]["app"] == service["spec"]["selector"]["app"]
     };
-    world.pods.iter().filter(is_selected).filter_map(|pod| Some((addresses(pod), target(pod)?))).collect()
+    cluster.pods.iter().filter(is_selected).filter_map(|pod| Some((addresses(pod), target(pod)?))).collect()
 }
 
-/// OVN holds the first packet against the cluster IP and later ones against the backend. A pod that calls itself
+/// OVN checks the first packet against the cluster IP, and later packets against the backend. A pod's call to itself
 /// arrives from the cluster IP.
-fn assert_service(service: &Value, world: &World, law: &Law, cloud: &Cloud, family: usize, tally: &mut Tally) {
+fn assert_service(service: &Value, cluster: &World, oracle: &Law, cloud: &Cloud, family: usize, tally: &mut Tally) {
     let spec = &service["spec"];
-    let backends = backends(service, world);
+    let backends = backends(service, cluster);
     let frontend = address(spec["clusterIPs"][family].as_str().unwrap());
     let frontend_port = spec["ports"][0]["port"].as_u64().unwrap() as u16;
     let protocol = PROTOCOLS.into_iter().find(|it| spec["ports"][0]["protocol"] == *it).unwrap();
     let name = format!("/{} ", service["metadata"]["name"].as_str().unwrap());
     let mut notices = cloud.plan.policies.values().flat_map(|policy| policy.notices.iter());
-    let is_told = notices.any(|(reason, text)| reason == SERVICE_CLOSED && text.contains(&name));
-    for from in law.pods.iter().map(|(_, addresses)| addresses[family]) {
+    let has_notice = notices.any(|(reason, text)| reason == SERVICE_CLOSED && text.contains(&name));
+    for from in oracle.pods.iter().map(|(_, addresses)| addresses[family]) {
         for probe in backends.iter().map(|(to, port)| Probe { from, to: to[family], protocol, port: *port }) {
             let source = if from == probe.to { frontend } else { from };
             let arrives = cloud.passes(Egress, from, frontend, protocol, frontend_port)
                 && cloud.passes(Ingress, probe.to, source, protocol, probe.port);
             let works = arrives && sides(cloud, probe)[0];
-            let judgement = law.judgement(probe, true);
-            assert!(judgement.allows() || !arrives, "a packet leaks through {frontend}: {probe:?} in {world:?}");
+            let evaluation = oracle.judgement(probe, true);
+            assert!(evaluation.allows() || !arrives, "a packet leaks through {frontend}: {probe:?} in {cluster:?}");
             assert!(
-                works || !judgement.allows() || (is_told && backends.len() > 1),
-                "{frontend} is shut: {probe:?} in {world:?}"
+                works || !evaluation.allows() || (has_notice && backends.len() > 1),
+                "{frontend} is shut: {probe:?} in {cluster:?}"
             );
-            count(&mut tally.balanced, &judgement);
+            count(&mut tally.balanced, &evaluation);
         }
     }
 }
@@ -147,9 +147,9 @@ fn assert_service(service: &Value, world: &World, law: &Law, cloud: &Cloud, fami
 fn assert_clusters(seeds: std::ops::Range<u64>) {
     let mut tally = Tally::default();
     let least = seeds.clone().count() / 10;
-    for mut dice in seeds.map(Dice) {
-        let world = World::random(&mut dice);
-        assert_agreement(&world, &Cloud::of(&world), &mut dice, &mut tally);
+    for mut rng in seeds.map(Dice) {
+        let cluster = World::random(&mut rng);
+        assert_agreement(&cluster, &Cloud::of(&cluster), &mut rng, &mut tally);
     }
     assert!(
         tally.direct.into_iter().chain(tally.balanced).all(|count| count > least),
@@ -169,57 +169,57 @@ fn groups_and_evaluator_agree_on_5000_more() {
 
 #[test]
 fn after_each_change_they_agree_and_meanwhile_no_pod_is_more_open_than_before_or_after() {
-    for mut dice in (20_000..20_150).map(Dice) {
-        let mut world = World::random(&mut dice);
-        let mut cloud = Cloud::of(&world);
+    for mut rng in (20_000..20_150).map(Dice) {
+        let mut cluster = World::random(&mut rng);
+        let mut cloud = Cloud::of(&cluster);
         for _ in 0..10 {
-            let before = Law::of(&world);
-            world.change(&mut dice);
-            cloud.aim_at(&world);
-            let after = Law::of(&world);
+            let before = Law::of(&cluster);
+            cluster.change(&mut rng);
+            cloud.aim_at(&cluster);
+            let after = Law::of(&cluster);
             let is_old = |probe: Probe| [probe.from, probe.to].map(|it| matches!(before.end(it), End::Pod(..)));
             let limit = |probe: Probe| {
                 let old = lawful(&before.judgement(probe, false));
                 let new = lawful(&after.judgement(probe, false));
                 (probe, [0, 1].map(|side| new[side] || (old[side] && is_old(probe)[side])))
             };
-            let mut forbidden: Vec<_> = after.probes(&mut dice).into_iter().map(limit).collect();
+            let mut forbidden: Vec<_> = after.probes(&mut rng).into_iter().map(limit).collect();
             forbidden.retain(|(_, limit)| limit.contains(&false));
-            while cloud.step(&mut dice) {
+            while cloud.step(&mut rng) {
                 for (probe, limit) in &forbidden {
                     let found = sides(&cloud, *probe);
                     let is_plugged = [probe.from, probe.to].map(|it| cloud.has_port(&it));
                     assert!(
                         (0..2).all(|side| limit[side] || !found[side] || !is_plugged[side]),
-                        "{probe:?} in {world:?}"
+                        "{probe:?} in {cluster:?}"
                     );
                 }
             }
-            assert_agreement(&world, &cloud, &mut dice, &mut Tally::default());
-            assert_eq!(cloud.group_state.held().len(), cloud.plan.groups.len(), "a group is left in {world:?}");
+            assert_agreement(&cluster, &cloud, &mut rng, &mut Tally::default());
+            assert_eq!(cloud.group_state.held().len(), cloud.plan.groups.len(), "a group is left in {cluster:?}");
         }
     }
 }
 
 #[test]
-fn a_quota_leaves_pods_tighter_and_raising_it_makes_them_exact() {
+fn a_small_quota_only_restricts_pods_and_raising_it_makes_them_exact() {
     let mut tightened = 0;
-    for mut dice in (30_000..30_300).map(Dice) {
-        let mut world = World::random(&mut dice);
-        let mut cloud = Cloud::of(&world);
-        cloud.rule_quota = Some(dice.below(40));
-        (0..4).for_each(|_| world.change(&mut dice));
-        cloud.settle(&world);
-        let law = Law::of(&world);
-        for probe in law.probes(&mut dice) {
-            for (found, allowed) in sides(&cloud, probe).into_iter().zip(lawful(&law.judgement(probe, false))) {
-                assert!(allowed || !found, "{probe:?} in {world:?}");
+    for mut rng in (30_000..30_300).map(Dice) {
+        let mut cluster = World::random(&mut rng);
+        let mut cloud = Cloud::of(&cluster);
+        cloud.rule_quota = Some(rng.below(40));
+        (0..4).for_each(|_| cluster.change(&mut rng));
+        cloud.settle(&cluster);
+        let oracle = Law::of(&cluster);
+        for probe in oracle.probes(&mut rng) {
+            for (found, allowed) in sides(&cloud, probe).into_iter().zip(lawful(&oracle.judgement(probe, false))) {
+                assert!(allowed || !found, "{probe:?} in {cluster:?}");
                 tightened += usize::from(allowed && !found);
             }
         }
         cloud.rule_quota = None;
-        cloud.settle(&world);
-        assert_agreement(&world, &cloud, &mut dice, &mut Tally::default());
+        cloud.settle(&cluster);
+        assert_agreement(&cluster, &cloud, &mut rng, &mut Tally::default());
     }
     assert!(tightened > 100, "the quota hardly bit: {tightened}");
 }

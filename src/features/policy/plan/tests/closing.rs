@@ -1,4 +1,4 @@
-//! What a policy takes from a running pod, and what it must leave.
+//! Tests what a running pod loses when a policy isolates it, and what it must keep.
 
 use std::net::IpAddr;
 
@@ -16,9 +16,9 @@ use crate::testing::{from, id};
 const POD: &str = "10.0.0.1";
 
 fn one_pod() -> World {
-    let mut world = World::empty();
-    world.add_pod("x", json!({"app": "web"}), json!([]));
-    world
+    let mut cluster = World::empty();
+    cluster.add_pod("x", json!({"app": "web"}), json!([]));
+    cluster
 }
 
 fn only(direction: Direction, prefix: &str) -> Rule {
@@ -32,15 +32,15 @@ fn passes(cloud: &Cloud, direction: Direction, other: &str) -> bool {
 #[test]
 fn a_policy_for_one_direction_leaves_the_other_as_pod_security_groups_have_it() {
     for (isolated, open) in [(Ingress, Egress), (Egress, Ingress)] {
-        let mut world = one_pod();
+        let mut cluster = one_pod();
         let mut cloud = Cloud::empty();
         cloud
             .environment
             .usual
             .rules
             .insert(id(USUAL), Some(vec![only(Ingress, "10.0.0.0/8"), only(Egress, "10.0.0.0/8")]));
-        world.add_policy("x", json!({"policyTypes": [format!("{isolated:?}")]}));
-        cloud.settle(&world);
+        cluster.add_policy("x", json!({"policyTypes": [format!("{isolated:?}")]}));
+        cloud.settle(&cluster);
         assert_eq!(["10.0.0.77", "198.51.100.7"].map(|other| passes(&cloud, open, other)), [true, false]);
         assert!(!passes(&cloud, isolated, "10.0.0.77"));
     }
@@ -48,7 +48,7 @@ fn a_policy_for_one_direction_leaves_the_other_as_pod_security_groups_have_it() 
 
 #[test]
 fn a_chosen_group_stays_unless_it_has_a_rule_for_an_isolated_direction() {
-    let mut world = one_pod();
+    let mut cluster = one_pod();
     let mut cloud = Cloud::empty();
     cloud.environment.usual.rules.extend([
         (id("empty"), Some(Vec::new())),
@@ -57,26 +57,26 @@ fn a_chosen_group_stays_unless_it_has_a_rule_for_an_isolated_direction() {
         (id("deleted"), None),
     ]);
     let chosen = ["both", "deleted", "empty", "out"].map(id);
-    cloud.chosen.insert(world.snapshot().pods[0].key(), chosen.to_vec());
+    cloud.chosen.insert(cluster.snapshot().pods[0].key(), chosen.to_vec());
     let joined = |cloud: &Cloud| chosen.each_ref().map(|group| cloud.ports[&address(POD)].contains(group));
 
-    world.add_policy("x", json!({"policyTypes": ["Ingress"]}));
-    cloud.settle(&world);
+    cluster.add_policy("x", json!({"policyTypes": ["Ingress"]}));
+    cloud.settle(&cluster);
     assert_eq!(joined(&cloud), [false, false, true, true]);
     assert_eq!(["10.0.0.77", "192.0.2.7", "198.51.100.7"].map(|to| passes(&cloud, Egress, to)), [true, true, false]);
     assert!(!passes(&cloud, Ingress, "10.0.0.77"));
 
-    world.add_policy("x", json!({"policyTypes": ["Egress"]}));
-    cloud.settle(&world);
+    cluster.add_policy("x", json!({"policyTypes": ["Egress"]}));
+    cloud.settle(&cluster);
     assert_eq!(joined(&cloud), [false, false, true, false]);
     assert!(!passes(&cloud, Egress, "192.0.2.7"));
 }
 
 #[test]
 fn a_pod_leaves_the_common_base_group_with_no_gap_for_its_own_node() {
-    let mut world = one_pod();
-    world.add_policy("x", json!({"policyTypes": ["Ingress", "Egress"]}));
-    for mut dice in (0..20).map(Dice) {
+    let mut cluster = one_pod();
+    cluster.add_policy("x", json!({"policyTypes": ["Ingress", "Egress"]}));
+    for mut rng in (0..20).map(Dice) {
         let mut cloud = Cloud::empty();
         let rule = GroupRule { id: id("nodes"), security_group_id: id("old"), rule: only(Ingress, "10.0.0.200/30") };
         let (project_id, description, tags) = Default::default();
@@ -85,8 +85,8 @@ fn a_pod_leaves_the_common_base_group_with_no_gap_for_its_own_node() {
         cloud.ports.insert(address(POD), vec![id("old")]);
         for quota in [Some(0), None] {
             cloud.rule_quota = quota;
-            cloud.aim_at(&world);
-            while cloud.step(&mut dice) {
+            cloud.aim_at(&cluster);
+            while cloud.step(&mut rng) {
                 assert!(passes(&cloud, Ingress, "10.0.0.200"));
             }
         }
@@ -106,21 +106,21 @@ fn a_node_with_no_port_is_known_by_its_own_address_in_the_nodes_subnets() {
 }
 
 #[test]
-fn a_pod_is_closed_before_its_many_peers_join_and_none_of_them_is_cut_off() {
-    let mut world = one_pod();
-    (2..=60).for_each(|number| world.add_pod(if number == 30 { "z" } else { "y" }, json!({}), json!([])));
-    world.namespaces[2]["metadata"]["labels"] = json!({"shut": "out"});
+fn a_pod_is_isolated_before_its_many_peers_join_and_none_of_them_is_cut_off() {
+    let mut cluster = one_pod();
+    (2..=60).for_each(|number| cluster.add_pod(if number == 30 { "z" } else { "y" }, json!({}), json!([])));
+    cluster.namespaces[2]["metadata"]["labels"] = json!({"shut": "out"});
     let peers = Vec::from_iter((2..=60).filter(|it| *it != 30).map(|it| IpAddr::from([10, 0, 0, it])));
     let all_but_z = json!({"matchExpressions": [{"key": "shut", "operator": "DoesNotExist"}]});
-    for mut dice in (0..3).map(Dice) {
-        let mut cloud = Cloud::of(&world);
-        let mut world = world.clone();
-        world.add_policy(
+    for mut rng in (0..3).map(Dice) {
+        let mut cloud = Cloud::of(&cluster);
+        let mut cluster = cluster.clone();
+        cluster.add_policy(
             "x",
             json!({"podSelector": app("web"), "ingress": [{"from": [{"namespaceSelector": all_but_z}]}]}),
         );
-        cloud.aim_at(&world);
-        while cloud.step(&mut dice) {
+        cloud.aim_at(&cluster);
+        while cloud.step(&mut rng) {
             assert!(peers.iter().all(|peer| cloud.passes(Ingress, address(POD), *peer, "TCP", 80)));
             let has_a_peer_joined = peers.iter().any(|peer| cloud.ports[peer] != [id(USUAL)]);
             assert!(!has_a_peer_joined || !passes(&cloud, Ingress, "10.0.0.30"), "the pod is still open");
@@ -130,18 +130,18 @@ fn a_pod_is_closed_before_its_many_peers_join_and_none_of_them_is_cut_off() {
 }
 
 #[test]
-fn only_a_change_that_makes_a_port_tighter_is_closing() {
-    let mut world = super::shop();
-    let mut cloud = Cloud::of(&world);
+fn only_a_change_that_allows_a_port_less_is_restricting() {
+    let mut cluster = super::shop();
+    let mut cloud = Cloud::of(&cluster);
     let isolated = cloud.ports[&address(POD)].clone();
-    let usual = vec![id(USUAL)];
+    let original = vec![id(USUAL)];
     let peers =
         isolated.iter().find(|group| cloud.group_state.key_of(group).is_some_and(GroupKey::is_of_peers)).unwrap();
     let as_a_peer = vec![id(USUAL), peers.clone()];
-    assert!(cloud.group_state.is_closing(&cloud.plan, &usual, &isolated));
-    assert!(cloud.group_state.is_closing(&cloud.plan, &as_a_peer, &usual));
-    assert!(!cloud.group_state.is_closing(&cloud.plan, &usual, &as_a_peer));
-    world.policies.clear();
-    cloud.aim_at(&world);
-    assert!(!cloud.group_state.is_closing(&cloud.plan, &isolated, &usual));
+    assert!(cloud.group_state.is_closing(&cloud.plan, &original, &isolated));
+    assert!(cloud.group_state.is_closing(&cloud.plan, &as_a_peer, &original));
+    assert!(!cloud.group_state.is_closing(&cloud.plan, &original, &as_a_peer));
+    cluster.policies.clear();
+    cloud.aim_at(&cluster);
+    assert!(!cloud.group_state.is_closing(&cloud.plan, &isolated, &original));
 }

@@ -1,4 +1,5 @@
-//! Neutron's groups and ports in memory: changed by the controller's steps, one at a time, and filtering as OVN does.
+//! Simulates Neutron's security groups and ports in memory. It applies the controller's steps one at a time, and
+//! filters connections as OVN does.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -20,15 +21,15 @@ pub struct Cloud {
     pub group_state: GroupState,
     pub plan: Plan,
     pub environment: Environment,
-    /// By pod.
+    /// The groups that each pod has chosen.
     pub chosen: HashMap<ObjectKey, Vec<Id>>,
     snapshot: Snapshot,
-    /// The groups of the port that has each address.
+    /// The security groups of each port, by the port's addresses.
     pub ports: HashMap<IpAddr, Vec<Id>>,
     wanted: Vec<(Box<[IpAddr]>, Membership)>,
     made: usize,
     pub rule_writes: usize,
-    /// No rule is made while there are as many.
+    /// The most rules that all groups together may have.
     pub rule_quota: Option<usize>,
 }
 
@@ -43,14 +44,14 @@ impl Cloud {
         Self { environment: environment(), ..Self::default() }
     }
 
-    pub fn of(world: &World) -> Self {
+    pub fn of(cluster: &World) -> Self {
         let mut cloud = Self::empty();
-        cloud.settle(world);
+        cloud.settle(cluster);
         cloud
     }
 
-    pub fn aim_at(&mut self, world: &World) {
-        let snapshot = Snapshot { chosen: self.chosen.clone(), ..world.snapshot() };
+    pub fn aim_at(&mut self, cluster: &World) {
+        let snapshot = Snapshot { chosen: self.chosen.clone(), ..cluster.snapshot() };
         let scopes = scopes(&snapshot.policies, &snapshot.namespaces);
         let want = |pod: &Pod| {
             let chosen = self.chosen.get(&pod.key()).map(Vec::as_slice);
@@ -73,7 +74,7 @@ impl Cloud {
         self.plan = plan(&self.snapshot, &self.environment);
     }
 
-    /// As the controller does while there are bridges. True if that has changed what is asked for.
+    /// Plans again while there are temporary groups, as the controller does. Returns true if a demand has changed.
     fn move_on(&mut self) -> bool {
         let before = self.plan.demands.clone();
         if self.plan.has_bridges() {
@@ -82,16 +83,16 @@ impl Cloud {
         self.plan.demands != before
     }
 
-    pub fn settle(&mut self, world: &World) {
-        self.aim_at(world);
+    pub fn settle(&mut self, cluster: &World) {
+        self.aim_at(cluster);
         while self.tasks().iter().filter(|task| self.perform(task, usize::MAX)).count() > 0 || self.move_on() {}
     }
 
-    /// Takes one step of the many that are due, in any order. False if none is.
-    pub fn step(&mut self, dice: &mut Dice) -> bool {
+    /// Takes one of the possible steps, chosen at random. Returns false if there is nothing left to do.
+    pub fn step(&mut self, rng: &mut Dice) -> bool {
         let mut tasks = self.tasks();
         while !tasks.is_empty() {
-            if self.perform(&tasks.swap_remove(dice.below(tasks.len())), 1 + dice.below(40)) {
+            if self.perform(&tasks.swap_remove(rng.below(tasks.len())), 1 + rng.below(40)) {
                 return true;
             }
         }
@@ -120,9 +121,9 @@ impl Cloud {
             Task::Port(index) => {
                 let (addresses, membership) = &self.wanted[*index];
                 let present = self.ports.get(&addresses[0]).map(Vec::as_slice);
-                let grouping = self.group_state.grouping(membership, &self.plan, present);
-                let Some(grouping) = grouping.filter(|it| Some(&it.groups[..]) != present) else { return false };
-                self.ports.extend(addresses.iter().map(|address| (*address, grouping.groups.clone())));
+                let assignment = self.group_state.grouping(membership, &self.plan, present);
+                let Some(assignment) = assignment.filter(|it| Some(&it.groups[..]) != present) else { return false };
+                self.ports.extend(addresses.iter().map(|address| (*address, assignment.groups.clone())));
                 true
             }
         }
@@ -147,7 +148,7 @@ impl Cloud {
             id(&format!("id{}", self.made))
         };
         if !self.group_state.held().contains_key(key) {
-            // The cloud's template.
+            // A new group starts with a rule from the cloud's template.
             let group = new_id();
             let rule = Rule::any(Direction::Egress, Family::IPv4);
             let rules = vec![GroupRule { id: new_id(), security_group_id: group.clone(), rule }];
@@ -175,7 +176,8 @@ impl Cloud {
         self.group_state.assess(key, &plan, error) || writes > 0
     }
 
-    /// Whether the port at `own`, if that is one of ours, lets a connection with `other` pass.
+    /// Whether the port with the address `own` lets a connection with `other` pass. An address without a port is not
+    /// filtered.
     pub fn passes(&self, direction: Direction, own: IpAddr, other: IpAddr, protocol: &str, port: u16) -> bool {
         let Some(groups) = self.ports.get(&own) else { return true };
         let matches = |rule: &Rule| {
@@ -189,8 +191,8 @@ impl Cloud {
                     .is_none_or(|id| self.ports.get(&other).is_some_and(|its| its.contains(id)))
         };
         let joined = self.group_state.held().values().filter(|group| groups.contains(&group.id));
-        let usual = groups.iter().filter_map(|id| self.environment.usual.rules.get(id)?.as_ref()).flatten();
-        joined.flat_map(|group| &group.rules).map(|it| &it.rule).chain(usual).any(matches)
+        let original = groups.iter().filter_map(|id| self.environment.usual.rules.get(id)?.as_ref()).flatten();
+        joined.flat_map(|group| &group.rules).map(|it| &it.rule).chain(original).any(matches)
     }
 
     pub fn has_port(&self, address: &IpAddr) -> bool {

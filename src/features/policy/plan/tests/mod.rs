@@ -1,3 +1,5 @@
+//! Tests of the planner. `cluster` builds the Kubernetes objects, and `cloud` applies a plan to a simulated Neutron.
+
 mod agreement;
 mod closing;
 mod cloud;
@@ -27,19 +29,22 @@ fn app(name: &str) -> Value {
     json!({"matchLabels": {"app": name}})
 }
 
-/// `web` at 10.0.0.1 may call `db` at 10.0.0.2, whose Service is at 10.96.0.1. Nothing else is allowed.
+/// Builds a cluster in which `web` at 10.0.0.1 may call `db` at 10.0.0.2, whose Service is at 10.96.0.1. The policies
+/// limit the egress of `web` and the ingress of `db` to that connection.
 fn shop() -> World {
-    let mut world = World::empty();
-    world.add_pod("x", json!({"app": "web"}), json!([]));
-    add_db(&mut world, json!({"app": "db"}));
-    world.add_service("x", json!({"app": "db"}), json!({"protocol": "TCP", "port": 80, "targetPort": "sql"}));
-    world.add_policy("x", json!({"podSelector": app("db"), "ingress": [{"from": [{"podSelector": app("web")}], "ports": [{"port": 5432}]}]}));
-    world.add_policy("x", json!({"podSelector": app("web"), "egress": [{"to": [{"podSelector": app("db")}], "ports": [{"port": "sql"}]}]}));
-    world
+    let mut cluster = World::empty();
+    cluster.add_pod("x", json!({"app": "web"}), json!([]));
+    add_db(&mut cluster, json!({"app": "db"}));
+    cluster.add_service("x", json!({"app": "db"}), json!({"protocol": "TCP", "port": 80, "targetPort": "sql"}));
+    let ingress = json!([{"from": [{"podSelector": app("web")}], "ports": [{"port": 5432}]}]);
+    cluster.add_policy("x", json!({"podSelector": app("db"), "ingress": ingress}));
+    let egress = json!([{"to": [{"podSelector": app("db")}], "ports": [{"port": "sql"}]}]);
+    cluster.add_policy("x", json!({"podSelector": app("web"), "egress": egress}));
+    cluster
 }
 
-fn add_db(world: &mut World, labels: Value) {
-    world.add_pod("x", labels, json!([{"name": "sql", "protocol": "TCP", "containerPort": 5432}]));
+fn add_db(cluster: &mut World, labels: Value) {
+    cluster.add_pod("x", labels, json!([{"name": "sql", "protocol": "TCP", "containerPort": 5432}]));
 }
 
 fn reasons(plan: &Plan) -> Vec<&'static str> {
@@ -48,49 +53,52 @@ fn reasons(plan: &Plan) -> Vec<&'static str> {
 
 #[test]
 fn pods_that_come_and_go_write_no_rule() {
-    let mut world = shop();
-    let mut cloud = Cloud::of(&world);
+    let mut cluster = shop();
+    let mut cloud = Cloud::of(&cluster);
     let writes = cloud.rule_writes;
     for _ in 0..3 {
-        add_db(&mut world, json!({"app": "db"}));
-        world.add_pod("x", json!({"app": "web"}), json!([]));
-        cloud.settle(&world);
-        world.pods.drain(..2);
-        cloud.settle(&world);
+        add_db(&mut cluster, json!({"app": "db"}));
+        cluster.add_pod("x", json!({"app": "web"}), json!([]));
+        cloud.settle(&cluster);
+        cluster.pods.drain(..2);
+        cloud.settle(&cluster);
     }
     assert_eq!(cloud.rule_writes, writes);
 }
 
 #[test]
-fn each_path_that_makes_a_policy_tighter_is_told() {
-    let told = |change: fn(&mut World, &mut Environment)| {
-        let mut world = shop();
+fn each_case_in_which_a_policy_allows_less_gets_a_notice() {
+    let notices = |change: fn(&mut World, &mut Environment)| {
+        let mut cluster = shop();
         let mut environment = environment();
-        change(&mut world, &mut environment);
-        reasons(&plan(&world.snapshot(), &environment))
+        change(&mut cluster, &mut environment);
+        reasons(&plan(&cluster.snapshot(), &environment))
     };
-    assert_eq!(told(|_, _| ()), [""; 0]);
-    assert_eq!(told(|_, environment| environment.has_kube_proxy = true), [CLIENT_HIDDEN]);
-    assert_eq!(told(|_, environment| environment.proxy = Some(Proxy::Unknown)), [CLIENT_HIDDEN]);
-    assert_eq!(told(|world, _| world.services[0]["spec"]["ports"][0]["nodePort"] = 30080.into()), [CLIENT_HIDDEN]);
+    assert_eq!(notices(|_, _| ()), [""; 0]);
+    assert_eq!(notices(|_, environment| environment.has_kube_proxy = true), [CLIENT_HIDDEN]);
+    assert_eq!(notices(|_, environment| environment.proxy = Some(Proxy::Unknown)), [CLIENT_HIDDEN]);
     assert_eq!(
-        told(|world, _| world.pods[1]["spec"]["containers"][0]["ports"][0]["hostPort"] = 5432.into()),
+        notices(|cluster, _| cluster.services[0]["spec"]["ports"][0]["nodePort"] = 30080.into()),
         [CLIENT_HIDDEN]
     );
-    let partly = |world: &mut World, _: &mut Environment| {
-        world.policies[1]["spec"]["egress"][0]["to"][0]["podSelector"] = json!({"matchLabels": {"tier": "a"}});
-        add_db(world, json!({"app": "db", "tier": "a"}));
+    assert_eq!(
+        notices(|cluster, _| cluster.pods[1]["spec"]["containers"][0]["ports"][0]["hostPort"] = 5432.into()),
+        [CLIENT_HIDDEN]
+    );
+    let partly = |cluster: &mut World, _: &mut Environment| {
+        cluster.policies[1]["spec"]["egress"][0]["to"][0]["podSelector"] = json!({"matchLabels": {"tier": "a"}});
+        add_db(cluster, json!({"app": "db", "tier": "a"}));
     };
-    assert_eq!(told(partly), [SERVICE_CLOSED]);
+    assert_eq!(notices(partly), [SERVICE_CLOSED]);
 }
 
 #[test]
 fn a_huge_policy_is_cut_short_and_says_so() {
     let ports: Vec<_> = (1..=200).map(|port| json!({"port": port})).collect();
     let peers: Vec<_> = (0..200).map(|last| json!({"ipBlock": {"cidr": format!("198.51.100.{last}/32")}})).collect();
-    let mut world = World::empty();
-    world.add_policy("x", json!({"ingress": [{"from": peers, "ports": ports}]}));
-    let plan = plan(&world.snapshot(), &environment());
+    let mut cluster = World::empty();
+    cluster.add_policy("x", json!({"ingress": [{"from": peers, "ports": ports}]}));
+    let plan = plan(&cluster.snapshot(), &environment());
     assert_eq!(plan.groups.values().map(|group| group.rules.len()).max(), Some(MOST_RULES));
     assert_eq!(reasons(&plan), [NOT_IN_FULL]);
 }
@@ -99,20 +107,22 @@ fn a_huge_policy_is_cut_short_and_says_so() {
 fn an_amphoras_listener_admits_whom_its_backends_would() {
     let environment =
         Environment { proxy: Some(Proxy::From(vec!["10.96.128.0/17".parse().unwrap()])), ..environment() };
-    let mut world = shop();
-    world.add_pod("x", json!({"app": "stranger"}), json!([]));
-    let admits = |world: &World, client: &str| {
-        let guards = plan(&world.snapshot(), &environment).guards.into_values().next();
-        guards.is_none_or(|guards| guards[&(Protocol::Tcp, 80)].iter().any(|it| it.contains(&address(client))))
+    let mut cluster = shop();
+    cluster.add_pod("x", json!({"app": "stranger"}), json!([]));
+    let admits = |cluster: &World, client: &str| {
+        let allowed_clients = plan(&cluster.snapshot(), &environment).guards.into_values().next();
+        allowed_clients.is_none_or(|allowed_clients| {
+            allowed_clients[&(Protocol::Tcp, 80)].iter().any(|it| it.contains(&address(client)))
+        })
     };
     let clients = ["10.0.0.1", "fd00::1", "10.0.0.202", "10.0.0.200", "10.0.0.6", "10.0.0.201"];
-    assert_eq!(clients.map(|client| admits(&world, client)), [true, true, true, false, false, false]);
-    world.policies.remove(0);
-    assert!(admits(&world, "10.0.0.6"));
+    assert_eq!(clients.map(|client| admits(&cluster, client)), [true, true, true, false, false, false]);
+    cluster.policies.remove(0);
+    assert!(admits(&cluster, "10.0.0.6"));
 }
 
 #[test]
-fn a_twin_or_a_group_whose_mark_was_changed_is_retired_and_another_clusters_is_left() {
+fn a_duplicate_or_a_group_whose_mark_was_changed_is_retired_and_another_clusters_is_left() {
     let group = |id: &str, description: String| -> GroupWithRules {
         from(json!({"id": id, "description": description, "security_group_rules": []}))
     };
@@ -130,10 +140,10 @@ fn a_twin_or_a_group_whose_mark_was_changed_is_retired_and_another_clusters_is_l
 }
 
 #[test]
-fn in_a_handover_a_running_pod_joins_a_loose_group_and_leaves_no_old_one() {
-    let world = shop();
-    let mut cloud = Cloud::of(&world);
-    let snapshot = world.snapshot();
+fn in_a_takeover_a_running_pod_joins_a_group_with_old_rules_and_leaves_no_old_group() {
+    let cluster = shop();
+    let mut cloud = Cloud::of(&cluster);
+    let snapshot = cluster.snapshot();
     let membership = scopes(&snapshot.policies, &snapshot.namespaces)["x"]
         .membership(&snapshot.pods[1], None, &cloud.environment.usual)
         .unwrap();
@@ -153,7 +163,7 @@ fn in_a_handover_a_running_pod_joins_a_loose_group_and_leaves_no_old_one() {
 }
 
 #[test]
-fn the_stored_record_is_fixed() {
+fn the_stored_kuryr_network_policy_is_fixed() {
     let stored = from::<PolicyRecordInFull>(STORED_POLICY.parse().unwrap()).status;
     let report = |group: &DescribedGroup| GroupReport { purpose: group.purpose.clone(), ..GroupReport::default() };
     let keys = Vec::from_iter(stored.groups.iter().map(|group| GroupKey::of_report(&report(group))));
@@ -171,18 +181,18 @@ fn the_stored_record_is_fixed() {
 }
 
 #[test]
-fn by_hearsay_a_pod_joins_only_a_group_that_has_the_rules_which_we_have_planned_too() {
-    let mut world = shop();
-    let cloud = Cloud::of(&world);
-    let hear = |plan: &Plan| {
+fn a_pod_joins_a_reported_group_only_if_the_leader_has_planned_the_same_rules() {
+    let mut cluster = shop();
+    let cloud = Cloud::of(&cluster);
+    let reported = |plan: &Plan| {
         let mut group_state = GroupState::by_hearsay();
         for key in cloud.group_state.held().keys() {
             group_state.believe(key, cloud.group_state.report(key, &cloud.plan).as_ref(), plan.groups.get(key));
         }
         group_state
     };
-    let groups = |group_state: &GroupState, world: &World, plan: &Plan| {
-        let snapshot = world.snapshot();
+    let groups = |group_state: &GroupState, cluster: &World, plan: &Plan| {
+        let snapshot = cluster.snapshot();
         let scopes = scopes(&snapshot.policies, &snapshot.namespaces);
         let memberships = snapshot
             .pods
@@ -190,15 +200,15 @@ fn by_hearsay_a_pod_joins_only_a_group_that_has_the_rules_which_we_have_planned_
             .map(|pod| scopes[pod.namespace()].membership(pod, None, &cloud.environment.usual).unwrap());
         Vec::from_iter(memberships.map(|membership| group_state.grouping(&membership, plan, None)))
     };
-    let same = plan(&world.snapshot(), &environment());
+    let same = plan(&cluster.snapshot(), &environment());
     let anything = ["10.96.0.1".parse().unwrap()];
-    assert_eq!(groups(&hear(&same), &world, &same), groups(&cloud.group_state, &world, &cloud.plan));
-    assert!(!groups(&hear(&same), &world, &same).contains(&None) && !hear(&same).exposes(&anything, &same));
+    assert_eq!(groups(&reported(&same), &cluster, &same), groups(&cloud.group_state, &cluster, &cloud.plan));
+    assert!(!groups(&reported(&same), &cluster, &same).contains(&None) && !reported(&same).exposes(&anything, &same));
 
-    world
+    cluster
         .policies
         .iter_mut()
         .for_each(|policy| (policy["spec"]["ingress"], policy["spec"]["egress"]) = (json!([{}]), json!([{}])));
-    let ahead = plan(&world.snapshot(), &environment());
-    assert!(groups(&hear(&ahead), &world, &ahead).contains(&None) && hear(&ahead).exposes(&anything, &ahead));
+    let ahead = plan(&cluster.snapshot(), &environment());
+    assert!(groups(&reported(&ahead), &cluster, &ahead).contains(&None) && reported(&ahead).exposes(&anything, &ahead));
 }

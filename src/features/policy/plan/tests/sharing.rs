@@ -1,4 +1,4 @@
-//! What one namespace's policies may cost the others.
+//! Tests that one namespace's policies cannot use up the quota or the time that other namespaces need.
 
 use serde_json::{Value, json};
 
@@ -15,21 +15,21 @@ use crate::features::policy::plan::notices::NOT_IN_FULL;
 use crate::features::policy::plan::plan;
 use crate::features::policy::plan::rules::Builder;
 
-/// The namespace `y` has filled the quota before the shop in `x` comes.
+/// Lets the namespace `y` fill the quota first, and checks that the policies of the shop in `x` are still applied.
 fn assert_the_shop_gets_its_room(mut cloud: Cloud, greedy_rule: &Value) -> Cloud {
-    let mut world = shop();
-    let shops = std::mem::take(&mut world.policies);
-    world.add_pod("y", json!({}), json!([]));
-    world.add_policy("y", json!({"ingress": [greedy_rule]}));
-    cloud.settle(&world);
-    world.policies.extend(shops);
-    cloud.settle(&world);
+    let mut cluster = shop();
+    let shops = std::mem::take(&mut cluster.policies);
+    cluster.add_pod("y", json!({}), json!([]));
+    cluster.add_policy("y", json!({"ingress": [greedy_rule]}));
+    cloud.settle(&cluster);
+    cluster.policies.extend(shops);
+    cloud.settle(&cluster);
     let admits = |from| cloud.passes(Ingress, address("10.0.0.2"), address(from), "TCP", 5432);
     assert_eq!(["10.0.0.1", "10.0.0.202", "10.0.0.6"].map(admits), [true, true, false]);
     let is_cut = |notices: &crate::api::notices::Notices| notices.iter().any(|(reason, _)| reason == NOT_IN_FULL);
     let cut = cloud.plan.policies.iter().filter(|(_, planned)| is_cut(&planned.notices));
     assert_eq!(Vec::from_iter(cut.map(|(key, _)| &*key.namespace)), ["y"]);
-    let uncut = plan(&world.snapshot(), &environment());
+    let uncut = plan(&cluster.snapshot(), &environment());
     assert!(cloud.plan.groups.iter().all(|(key, group)| group.digest() == uncut.groups[key].digest()));
     cloud
 }
@@ -53,17 +53,17 @@ fn the_namespace_that_uses_the_most_rules_makes_room() {
 
 #[test]
 fn a_policy_that_selects_no_pod_comes_last_and_holds_up_neither_a_pod_nor_a_service() {
-    let mut world = World::empty();
-    world.add_pod("x", json!({}), json!([]));
-    world.add_pod("z", json!({}), json!([]));
-    let mut cloud = Cloud::of(&world);
-    world.add_policy("y", json!({"ingress": [{"from": [{"namespaceSelector": {}}]}]}));
-    world.add_policy("x", json!({"ingress": [{"ports": [{"port": 80}]}]}));
-    cloud.aim_at(&world);
-    let snapshot = world.snapshot();
-    let [idle, closing] = [0, 1].map(|index| GroupKey::of_policy(&snapshot.policies[index]));
+    let mut cluster = World::empty();
+    cluster.add_pod("x", json!({}), json!([]));
+    cluster.add_pod("z", json!({}), json!([]));
+    let mut cloud = Cloud::of(&cluster);
+    cluster.add_policy("y", json!({"ingress": [{"from": [{"namespaceSelector": {}}]}]}));
+    cluster.add_policy("x", json!({"ingress": [{"ports": [{"port": 80}]}]}));
+    cloud.aim_at(&cluster);
+    let snapshot = cluster.snapshot();
+    let [idle, restricting] = [0, 1].map(|index| GroupKey::of_policy(&snapshot.policies[index]));
     assert_eq!(
-        [&idle, &closing].map(|key| cloud.group_state.urgency(key, &cloud.plan)),
+        [&idle, &restricting].map(|key| cloud.group_state.urgency(key, &cloud.plan)),
         [Urgency::Idle, Urgency::Closing]
     );
 
@@ -77,30 +77,30 @@ fn a_policy_that_selects_no_pod_comes_last_and_holds_up_neither_a_pod_nor_a_serv
 }
 
 #[test]
-fn an_open_pod_does_not_wait_for_the_groups_of_a_crowd_of_policies() {
-    let mut world = World::empty();
-    world.add_pod("x", json!({}), json!([]));
-    let mut cloud = Cloud::of(&world);
-    (1..30).for_each(|port| world.add_policy("x", json!({"ingress": [{"ports": [{"port": port}]}]})));
-    cloud.aim_at(&world);
+fn a_running_pod_is_isolated_without_waiting_for_the_groups_of_many_policies() {
+    let mut cluster = World::empty();
+    cluster.add_pod("x", json!({}), json!([]));
+    let mut cloud = Cloud::of(&cluster);
+    (1..30).for_each(|port| cluster.add_policy("x", json!({"ingress": [{"ports": [{"port": port}]}]})));
+    cloud.aim_at(&cluster);
     for key in Vec::from_iter(cloud.plan.groups.keys().filter(|key| key.is_shared()).cloned()) {
         cloud.provide(&key, usize::MAX);
     }
-    let snapshot = world.snapshot();
+    let snapshot = cluster.snapshot();
     let scopes = scopes(&snapshot.policies, &snapshot.namespaces);
     let membership = scopes["x"].membership(&snapshot.pods[0], None, &cloud.environment.usual).unwrap();
-    let closed =
+    let isolated =
         cloud.group_state.grouping(&membership, &cloud.plan, Some(&cloud.ports[&address("10.0.0.1")])).unwrap();
-    assert_eq!((closed.groups.len(), closed.lacking.len()), (2, 29));
+    assert_eq!((isolated.groups.len(), isolated.lacking.len()), (2, 29));
 }
 
 #[test]
 fn policies_with_the_same_egress_rules_share_one_result() {
-    let mut world = shop();
-    world.policies.clear();
+    let mut cluster = shop();
+    cluster.policies.clear();
     let egress = json!({"policyTypes": ["Egress"], "egress": [{"to": [{"ipBlock": {"cidr": "10.0.0.0/24"}}]}]});
-    ["x", "y", "z"].into_iter().for_each(|namespace| world.add_policy(namespace, egress.clone()));
-    let snapshot = world.snapshot();
+    ["x", "y", "z"].into_iter().for_each(|namespace| cluster.add_policy(namespace, egress.clone()));
+    let snapshot = cluster.snapshot();
     let environment = environment();
     let index = Index::new(&snapshot);
     let frontends = Frontends::new(&snapshot, &index);
@@ -112,9 +112,9 @@ fn policies_with_the_same_egress_rules_share_one_result() {
 
 #[test]
 fn the_key_of_a_group_that_is_being_deleted_gets_a_new_group_at_once() {
-    let world = shop();
-    let mut cloud = Cloud::of(&world);
-    let own = GroupKey::of_policy(&world.snapshot().policies[0]);
+    let cluster = shop();
+    let mut cloud = Cloud::of(&cluster);
+    let own = GroupKey::of_policy(&cluster.snapshot().policies[0]);
     let peers = cloud.plan.groups[&own].peers().next().unwrap().clone();
     assert!(cloud.group_state.is_named_by_a_rule(&peers) && !cloud.group_state.is_named_by_a_rule(&own));
     let old = cloud.group_state.id_of(&peers);

@@ -1,4 +1,4 @@
-//! Small random clusters, in which selectors, ranges and ports overlap often.
+//! Generates small random clusters, in which selectors, ranges and ports often overlap.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -17,10 +17,10 @@ pub const PROTOCOLS: [&str; 5] = ["TCP", "TCP", "TCP", "UDP", "SCTP"];
 pub const OUTSIDERS: [&str; 4] = ["10.0.0.77", "198.51.100.7", "fd00::77", "2001:db8::7"];
 pub const NODES: [(&str, [&str; 2]); 2] =
     [("node1", ["10.0.0.200", "fd00::200"]), ("node2", ["10.0.0.202", "fd00::202"])];
-/// `pod_security_groups`.
+/// The id of the only group in `pod_security_groups`.
 pub const USUAL: &str = "usual";
 pub const FORWARDERS: [&str; 2] = ["10.0.0.201", "fd00::201"];
-/// Each with what it may except.
+/// The ranges for an `ipBlock`, each with the exceptions that it may have.
 const BLOCKS: [(&str, &[&str]); 7] = [
     ("0.0.0.0/0", &["10.0.0.0/30", "10.0.0.4/31", "10.96.0.0/16", "198.51.100.0/24"]),
     ("10.0.0.0/8", &["10.0.0.0/24", "10.0.0.2/31", "10.96.0.1/32"]),
@@ -31,7 +31,7 @@ const BLOCKS: [(&str, &[&str]); 7] = [
     ("fd00::/118", &["fd00::2/127", "fd00::4/126"]),
 ];
 
-/// SplitMix64.
+/// A seeded random number generator, with the SplitMix64 algorithm.
 pub struct Dice(pub u64);
 
 impl Dice {
@@ -60,10 +60,10 @@ impl Dice {
     }
 
     fn selector(&mut self) -> Value {
-        let expression = |dice: &mut Self| {
-            let operator = dice.pick(&["In", "NotIn", "Exists", "DoesNotExist"]);
-            let values = operator.ends_with("In").then(|| dice.pick(&[&["a"][..], &["b"], &["a", "b"]]));
-            json!({"key": dice.pick(&["app", "tier"]), "operator": operator, "values": values})
+        let expression = |rng: &mut Self| {
+            let operator = rng.pick(&["In", "NotIn", "Exists", "DoesNotExist"]);
+            let values = operator.ends_with("In").then(|| rng.pick(&[&["a"][..], &["b"], &["a", "b"]]));
+            json!({"key": rng.pick(&["app", "tier"]), "operator": operator, "values": values})
         };
         match self.below(6) {
             0 | 1 => json!({}),
@@ -80,7 +80,7 @@ impl Dice {
             2 => json!({"namespaceSelector": self.selector(), "podSelector": self.selector()}),
             _ => {
                 let (cidr, exceptions) = self.pick(&BLOCKS);
-                json!({"ipBlock": {"cidr": cidr, "except": self.up_to(2, |dice| dice.pick(exceptions).into())}})
+                json!({"ipBlock": {"cidr": cidr, "except": self.up_to(2, |rng| rng.pick(exceptions).into())}})
             }
         }
     }
@@ -97,7 +97,7 @@ impl Dice {
 
     fn policy_spec(&mut self) -> Value {
         let mut rules = |peers: &str| {
-            self.up_to(2, |dice| json!({peers: dice.up_to(2, Self::peer), "ports": dice.up_to(2, Self::port)}))
+            self.up_to(2, |rng| json!({peers: rng.up_to(2, Self::peer), "ports": rng.up_to(2, Self::port)}))
         };
         let ingress = rules("from");
         let egress = rules("to");
@@ -144,13 +144,13 @@ impl World {
         Self { namespaces: NAMESPACES.map(|name| json!({"metadata": {"name": name}})).into(), ..Self::default() }
     }
 
-    pub fn random(dice: &mut Dice) -> Self {
-        let mut world = Self::empty();
-        world.namespaces.iter_mut().for_each(|it| it["metadata"]["labels"] = dice.labels());
-        (0..3 + dice.below(4)).for_each(|_| world.add_random_pod(dice));
-        (0..dice.below(4)).for_each(|_| world.add_random_service(dice));
-        (0..1 + dice.below(5)).for_each(|_| world.add_policy(dice.pick(&NAMESPACES), dice.policy_spec()));
-        world
+    pub fn random(rng: &mut Dice) -> Self {
+        let mut cluster = Self::empty();
+        cluster.namespaces.iter_mut().for_each(|it| it["metadata"]["labels"] = rng.labels());
+        (0..3 + rng.below(4)).for_each(|_| cluster.add_random_pod(rng));
+        (0..rng.below(4)).for_each(|_| cluster.add_random_service(rng));
+        (0..1 + rng.below(5)).for_each(|_| cluster.add_policy(rng.pick(&NAMESPACES), rng.policy_spec()));
+        cluster
     }
 
     fn metadata(&mut self, namespace: &str) -> Value {
@@ -179,32 +179,35 @@ impl World {
         self.services.push(json!({"metadata": metadata, "spec": spec}));
     }
 
-    fn add_random_pod(&mut self, dice: &mut Dice) {
-        let port = |dice: &mut Dice| json!({"name": dice.pick(&["http", "admin"]), "protocol": dice.pick(&PROTOCOLS), "containerPort": dice.pick(&PORTS)});
-        self.add_pod(dice.pick(&NAMESPACES), dice.labels(), dice.up_to(3, port));
+    fn add_random_pod(&mut self, rng: &mut Dice) {
+        let port = |rng: &mut Dice| {
+            let name = rng.pick(&["http", "admin"]);
+            json!({"name": name, "protocol": rng.pick(&PROTOCOLS), "containerPort": rng.pick(&PORTS)})
+        };
+        self.add_pod(rng.pick(&NAMESPACES), rng.labels(), rng.up_to(3, port));
     }
 
-    fn add_random_service(&mut self, dice: &mut Dice) {
-        let target = if dice.one_in(3) { json!("http") } else { json!(dice.pick(&PORTS)) };
-        let port = json!({"protocol": dice.pick(&PROTOCOLS), "port": dice.pick(&PORTS), "targetPort": target});
-        self.add_service(dice.pick(&NAMESPACES), json!({"app": dice.pick(&["a", "b"])}), port);
+    fn add_random_service(&mut self, rng: &mut Dice) {
+        let target = if rng.one_in(3) { json!("http") } else { json!(rng.pick(&PORTS)) };
+        let port = json!({"protocol": rng.pick(&PROTOCOLS), "port": rng.pick(&PORTS), "targetPort": target});
+        self.add_service(rng.pick(&NAMESPACES), json!({"app": rng.pick(&["a", "b"])}), port);
     }
 
-    /// One write to the API server.
-    pub fn change(&mut self, dice: &mut Dice) {
-        let pod = dice.below(self.pods.len());
-        let policy = dice.below(self.policies.len());
-        match dice.below(10) {
-            0 => self.add_random_pod(dice),
+    /// Makes one random change, such as a single write to the API server would.
+    pub fn change(&mut self, rng: &mut Dice) {
+        let pod = rng.below(self.pods.len());
+        let policy = rng.below(self.policies.len());
+        match rng.below(10) {
+            0 => self.add_random_pod(rng),
             1 if self.pods.len() > 2 => drop(self.pods.remove(pod)),
-            2 => self.pods[pod]["metadata"]["labels"] = dice.labels(),
-            3 => self.namespaces[dice.below(NAMESPACES.len())]["metadata"]["labels"] = dice.labels(),
-            4 => self.add_random_service(dice),
-            5 => self.add_policy(dice.pick(&NAMESPACES), dice.policy_spec()),
+            2 => self.pods[pod]["metadata"]["labels"] = rng.labels(),
+            3 => self.namespaces[rng.below(NAMESPACES.len())]["metadata"]["labels"] = rng.labels(),
+            4 => self.add_random_service(rng),
+            5 => self.add_policy(rng.pick(&NAMESPACES), rng.policy_spec()),
             6 if self.policies.len() > 1 => drop(self.policies.remove(policy)),
             kind => {
                 let policy = &mut self.policies[policy];
-                let mut spec = dice.policy_spec();
+                let mut spec = rng.policy_spec();
                 if kind != 7 {
                     spec["podSelector"] = policy["spec"]["podSelector"].take();
                 }
