@@ -1,4 +1,4 @@
-//! Services, as Octavia load balancers.
+//! Implements Services as Octavia load balancers.
 
 pub mod controller;
 pub mod node;

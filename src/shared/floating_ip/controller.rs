@@ -16,25 +16,26 @@ pub struct NewFloatingIp<'a> {
     pub network: &'a Id,
     pub subnet: Option<&'a Id>,
     pub port: Option<&'a Id>,
-    /// Neutron needs it if the port has several IPv4 addresses.
+    /// The port's address to attach to. Neutron requires it if the port has several IPv4 addresses.
     pub fixed_address: Option<IpAddr>,
     pub project: Option<&'a Id>,
     pub mark: &'a Mark,
 }
 
-pub async fn allocate(neutron: &Neutron, wanted: &NewFloatingIp<'_>, tags: &[String]) -> Result<FloatingIp, Error> {
-    let mut fields =
-        json!({"floating_network_id": wanted.network, "port_id": wanted.port, "description": wanted.mark.to_string()});
-    for (name, id) in [("subnet_id", wanted.subnet), ("project_id", wanted.project)] {
+pub async fn allocate(neutron: &Neutron, request: &NewFloatingIp<'_>, tags: &[String]) -> Result<FloatingIp, Error> {
+    let mut fields = json!({
+        "floating_network_id": request.network, "port_id": request.port, "description": request.mark.to_string(),
+    });
+    for (name, id) in [("subnet_id", request.subnet), ("project_id", request.project)] {
         id.iter().for_each(|id| fields[name] = json!(id));
     }
-    wanted.fixed_address.iter().for_each(|address| fields["fixed_ip_address"] = json!(address));
-    let made: FloatingIp = neutron.create(fields).await?;
-    neutron.tag::<FloatingIp>(&made.id, &[], tags).await?;
-    Ok(made)
+    request.fixed_address.iter().for_each(|address| fields["fixed_ip_address"] = json!(address));
+    let created: FloatingIp = neutron.create(fields).await?;
+    neutron.tag::<FloatingIp>(&created.id, &[], tags).await?;
+    Ok(created)
 }
 
-/// All that a [`Situation`] needs.
+/// Lists every floating IP that [`FloatingIpInputs::found`] must contain.
 pub async fn list_floating_ips(
     neutron: &Neutron,
     mark: &Mark,
@@ -52,7 +53,8 @@ pub async fn list_floating_ips(
     Ok(found)
 }
 
-/// Returns the one that the balancer has now. The log calls its owner by `kind` and `object`.
+/// Carries out the plan, and returns the floating IP that the load balancer has afterwards. `kind` and `object` name
+/// its owner in the log.
 pub async fn apply_floating_ip_plan(
     neutron: &Neutron,
     plan: &Plan<'_>,
@@ -70,7 +72,7 @@ pub async fn apply_floating_ip_plan(
     }
     let mut result = plan.result.clone();
     if let Some(external) = plan.allocate {
-        let wanted = NewFloatingIp {
+        let request = NewFloatingIp {
             network: &external.network,
             subnet: external.subnet.as_ref(),
             port: *port,
@@ -78,8 +80,8 @@ pub async fn apply_floating_ip_plan(
             project: *project,
             mark,
         };
-        let made = allocate(neutron, &wanted, tags).await?;
-        result = Some(entry(&made, true));
+        let created = allocate(neutron, &request, tags).await?;
+        result = Some(entry(&created, true));
     } else if let Some(id) = plan.attach {
         neutron.attach_floating_ip(id, *port).await?;
     } else {
@@ -89,7 +91,7 @@ pub async fn apply_floating_ip_plan(
     Ok(result)
 }
 
-/// Deletes the owner's, and detaches one that it was lent.
+/// Deletes the floating IP if Kuryr allocated it for this owner, and only detaches it if a user provided it.
 pub async fn release_floating_ip(
     neutron: &Neutron,
     mark: &Mark,
@@ -99,11 +101,11 @@ pub async fn release_floating_ip(
 ) -> Result<(), Error> {
     let desired = &FloatingIpSpec::None;
     let found = &list_floating_ips(neutron, mark, port, recorded, &FloatingIpSpec::None).await?;
-    let situation = Situation { desired, found, recorded, port, mark, project: None, published: &[] };
-    apply_floating_ip_plan(neutron, &plan(&situation), &situation, &[], owner).await.map(drop)
+    let inputs = Situation { desired, found, recorded, port, mark, project: None, published: &[] };
+    apply_floating_ip_plan(neutron, &plan(&inputs), &inputs, &[], owner).await.map(drop)
 }
 
-/// Unless somebody has attached it to anything but `ports`.
+/// Detaches the floating IP if it is attached to one of `ports`. If someone has moved it elsewhere, it stays there.
 pub async fn detach_floating_ip(neutron: &Neutron, floating_ip: &Id, ports: &[&Id]) -> Result<(), Error> {
     let found = neutron.list_any::<FloatingIp>("id", &[floating_ip]).await?;
     match found.iter().flat_map(|ip| &ip.port_id).any(|port| ports.contains(&port)) {

@@ -1,4 +1,4 @@
-//! Which floating IP leads to the balancer of a Service or an IngressClass.
+//! Decides which floating IP the load balancer of a Service or an IngressClass gets, and which ones to release.
 
 use std::net::IpAddr;
 
@@ -13,26 +13,29 @@ use crate::api::notices::Complaint;
 use crate::api::octavia::Vip;
 use crate::shared::plan::grants::{Granted, grant_remedy};
 
-/// Of one that the Python Kuryr allocated.
+/// The description that the Python Kuryr gave to the floating IPs that it allocated.
 const INHERITED_DESCRIPTION: &str = "kuryr_lb";
 
+/// The floating IP that a load balancer should have.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub enum FloatingIpSpec {
     None,
-    /// Like `None`, and the Service's status shows the balancer's own addresses.
+    /// No floating IP, as with `None`, but the Service's status shows the load balancer's own addresses.
     Internal,
-    /// The one that it has stays allocated, and leads nowhere.
+    /// The current floating IP stays allocated, but is detached.
     Detached,
-    /// The one that it has, if any, and no new one.
+    /// Keep the current floating IP if there is one, but do not allocate a new one.
     Keep,
+    /// Keep the current floating IP, or allocate one on this network.
     Any(External),
-    /// `loadBalancerIP`.
+    /// The address in a Service's `loadBalancerIP`, or in the annotation of an IngressClass.
     Exactly(IpAddr),
-    /// `externalIPs`, most of which are no floating IPs. It does not go into the Service's status.
+    /// Any one of the Service's `externalIPs`, which need not be floating IPs. It is not shown in the Service's status.
     OneOf(Vec<IpAddr>),
 }
 
 impl FloatingIpSpec {
+    /// Returns the addresses that were requested by name.
     pub fn addresses(&self) -> &[IpAddr] {
         match self {
             Self::Exactly(address) => std::slice::from_ref(address),
@@ -41,12 +44,12 @@ impl FloatingIpSpec {
         }
     }
 
-    /// The Service has asked not to be open to everybody.
+    /// Whether the Service has asked not to be reachable by everyone, so that no floating IP may be attached.
     pub fn closes(&self) -> bool {
         matches!(self, Self::Internal | Self::Detached)
     }
 
-    /// What the Service's status shows if its balancer has these addresses.
+    /// Returns the addresses for the Service's status, given the floating IP and the VIPs of its load balancer.
     pub fn published(&self, floating: Option<&PublicIp>, vips: &[Vip]) -> Vec<IpAddr> {
         match self {
             Self::None | Self::Detached | Self::OneOf(_) => Vec::new(),
@@ -58,32 +61,33 @@ impl FloatingIpSpec {
 
 pub struct Situation<'a> {
     pub desired: &'a FloatingIpSpec,
-    /// Those that are marked for the Service, attached to `port`, recorded or wished for.
+    /// The floating IPs that have the owner's mark, are attached to `port`, are `recorded`, or are named in `desired`.
     pub found: &'a [FloatingIp],
+    /// The floating IP in the status of the KuryrLoadBalancer or KuryrIngress.
     pub recorded: Option<&'a PublicIp>,
-    /// The balancer's, unless that is gone.
+    /// The load balancer's VIP port, or `None` if the load balancer is gone.
     pub port: Option<&'a Id>,
     pub mark: &'a Mark,
     pub project: Option<&'a Id>,
-    /// What the Service's status says.
+    /// The addresses that are now in the Service's status.
     pub published: &'a [String],
 }
 
-/// In the order in which it is to be carried out.
+/// The calls to Neutron, in the order in which they must be made, and their result.
 #[derive(Debug, Default, PartialEq)]
 pub struct Plan<'a> {
     pub delete: Vec<&'a Id>,
     pub detach: Vec<&'a Id>,
     pub allocate: Option<&'a External>,
     pub attach: Option<&'a Id>,
-    /// Unless one is allocated.
+    /// The floating IP that the load balancer ends up with. It is `None` if a new one has yet to be allocated.
     pub result: Option<PublicIp>,
-    /// Another controller wrote the Service's status.
+    /// Whether the Service's status has an address that another controller wrote.
     pub status_is_foreign: bool,
     pub complaint: Option<Complaint>,
 }
 
-/// Whether the Python Kuryr allocated it for the Service whose record has this entry.
+/// Whether the Python Kuryr allocated this floating IP for the Service whose KuryrLoadBalancer has `recorded`.
 pub fn is_inherited(ip: &FloatingIp, recorded: Option<&PublicIp>) -> bool {
     ip.description == INHERITED_DESCRIPTION
         && recorded.is_some_and(|it| it.ip_id == ip.id && it.alloc_method == Allocation::Pool)
@@ -98,32 +102,35 @@ impl Situation<'_> {
         self.port.is_some() && ip.port_id.as_ref() == self.port
     }
 
-    /// It is ours to delete.
+    /// Whether Kuryr allocated the floating IP for this owner, and so may delete it.
     fn is_allocated(&self, ip: &FloatingIp) -> bool {
         is_inherited(ip, self.recorded) || ip.mark().as_ref() == Some(self.mark)
     }
 
-    /// An admin sees every project's floating IPs, and whoever writes a Service must not get at those.
+    /// Whether the floating IP is already ours, or is unused and in our project. The project matters because an admin's
+    /// list has the floating IPs of every project, and the author of a Service must not be able to take those.
     fn is_free(&self, ip: &FloatingIp) -> bool {
         let is_unclaimed = ip.port_id.is_none() && (ip.mark().is_none() || self.is_allocated(ip));
         self.is_attached(ip) || (is_unclaimed && self.project.is_none_or(|project| ip.project_id == project.as_str()))
     }
 }
 
-/// For an owner that the operator has made, which may name any free floating IP of the project.
-pub fn plan<'a>(now: &Situation<'a>) -> Plan<'a> {
-    plan_among(now, |_| true)
+/// Plans for an owner that may name any free floating IP of the project, such as an IngressClass, which only the
+/// operator can create.
+pub fn plan<'a>(inputs: &Situation<'a>) -> Plan<'a> {
+    plan_among(inputs, |_| true)
 }
 
-/// For a Service, which needs a grant for an address unless it has that already.
-pub fn plan_as_granted<'a>(now: &Situation<'a>, granted: Granted<'_>) -> Plan<'a> {
+/// Plans for a Service. It needs a grant to name a floating IP, unless it already has that floating IP.
+pub fn plan_as_granted<'a>(inputs: &Situation<'a>, granted: Granted<'_>) -> Plan<'a> {
     let may_have = |ip: &FloatingIp| {
-        let has_it = now.is_attached(ip) || now.is_recorded(ip) || now.is_allocated(ip);
+        let has_it = inputs.is_attached(ip) || inputs.is_recorded(ip) || inputs.is_allocated(ip);
         has_it || granted.has_name(&ip.floating_ip_address.to_string())
     };
-    let mut plan = plan_among(now, may_have);
-    let is_named = |address: IpAddr| now.desired.addresses().contains(&address);
-    let refused = now.found.iter().find(|ip| is_named(ip.floating_ip_address) && now.is_free(ip) && !may_have(ip));
+    let mut plan = plan_among(inputs, may_have);
+    let is_named = |address: IpAddr| inputs.desired.addresses().contains(&address);
+    let refused =
+        inputs.found.iter().find(|ip| is_named(ip.floating_ip_address) && inputs.is_free(ip) && !may_have(ip));
     if let Some(ip) = refused.filter(|_| plan.result.as_ref().is_none_or(|it| !is_named(it.ip_addr))) {
         let namespace = granted.namespace;
         let address = ip.floating_ip_address;
@@ -134,29 +141,32 @@ pub fn plan_as_granted<'a>(now: &Situation<'a>, granted: Granted<'_>) -> Plan<'a
     plan
 }
 
-fn plan_among<'a>(now: &Situation<'a>, may_have: impl Fn(&FloatingIp) -> bool) -> Plan<'a> {
-    let usable = || now.found.iter().filter(|ip| now.is_free(ip) && may_have(ip));
-    let complaint = |message| Some(Complaint { reason: NO_FLOATING_IP, message });
+fn plan_among<'a>(inputs: &Situation<'a>, may_have: impl Fn(&FloatingIp) -> bool) -> Plan<'a> {
+    let usable = || inputs.found.iter().filter(|ip| inputs.is_free(ip) && may_have(ip));
+    let warning = |message| Some(Complaint { reason: NO_FLOATING_IP, message });
     let at = |address: &IpAddr| usable().find(|ip| ip.floating_ip_address == *address);
-    let current = (usable().find(|ip| now.is_attached(ip)))
-        .or_else(|| usable().find(|ip| now.is_recorded(ip)))
-        .or_else(|| usable().find(|ip| now.is_allocated(ip)));
-    let ours =
-        now.found.iter().filter(|ip| now.is_attached(ip) || now.is_allocated(ip)).map(|ip| ip.floating_ip_address);
-    let ours: Vec<_> = ours.chain(now.recorded.map(|it| it.ip_addr)).map(|address| address.to_string()).collect();
+    let current = (usable().find(|ip| inputs.is_attached(ip)))
+        .or_else(|| usable().find(|ip| inputs.is_recorded(ip)))
+        .or_else(|| usable().find(|ip| inputs.is_allocated(ip)));
+    let ours = inputs
+        .found
+        .iter()
+        .filter(|ip| inputs.is_attached(ip) || inputs.is_allocated(ip))
+        .map(|ip| ip.floating_ip_address);
+    let ours: Vec<_> = ours.chain(inputs.recorded.map(|it| it.ip_addr)).map(|address| address.to_string()).collect();
     let mut plan =
-        Plan { status_is_foreign: now.published.iter().any(|entry| !ours.contains(entry)), ..Plan::default() };
-    let chosen = match now.desired {
+        Plan { status_is_foreign: inputs.published.iter().any(|entry| !ours.contains(entry)), ..Plan::default() };
+    let chosen = match inputs.desired {
         FloatingIpSpec::None | FloatingIpSpec::Internal => None,
         FloatingIpSpec::OneOf(addresses) => {
             current.filter(|ip| addresses.contains(&ip.floating_ip_address)).or_else(|| addresses.iter().find_map(at))
         }
         FloatingIpSpec::Keep | FloatingIpSpec::Detached => current,
         _ if plan.status_is_foreign => {
-            plan.complaint = complaint(format!(
+            plan.complaint = warning(format!(
                 "Another controller has put {:.100} in the Service's status, so Kuryr leaves it to that one. To give \
                  Kuryr only its own Services, set [octavia_defaults] require_load_balancer_class = true.",
-                now.published.join(", ")
+                inputs.published.join(", ")
             ));
             current
         }
@@ -165,35 +175,37 @@ fn plan_among<'a>(now: &Situation<'a>, may_have: impl Fn(&FloatingIp) -> bool) -
             current
         }
         FloatingIpSpec::Exactly(address) => at(address).or_else(|| {
-            plan.complaint = complaint(format!(
+            plan.complaint = warning(format!(
                 "loadBalancerIP {address} is not a free floating IP of the cluster's project. Create it with \
                  `openstack floating ip create`, detach it, or remove the field."
             ));
             current
         }),
     };
-    for ip in now.found.iter().filter(|ip| chosen.is_none_or(|chosen| chosen.id != ip.id)) {
-        // Whoever has attached ours to something else is using it.
-        if now.is_allocated(ip) && (ip.port_id.is_none() || now.is_attached(ip)) {
+    for ip in inputs.found.iter().filter(|ip| chosen.is_none_or(|chosen| chosen.id != ip.id)) {
+        // If someone has attached our floating IP to another port, it is in use there and must not be deleted.
+        if inputs.is_allocated(ip) && (ip.port_id.is_none() || inputs.is_attached(ip)) {
             plan.delete.push(&ip.id);
-        } else if now.is_attached(ip) && (chosen.is_some() || now.is_recorded(ip)) {
+        } else if inputs.is_attached(ip) && (chosen.is_some() || inputs.is_recorded(ip)) {
             plan.detach.push(&ip.id);
         }
     }
-    if *now.desired == FloatingIpSpec::Detached {
-        plan.detach.extend(chosen.filter(|ip| now.is_attached(ip)).map(|ip| &ip.id));
+    if *inputs.desired == FloatingIpSpec::Detached {
+        plan.detach.extend(chosen.filter(|ip| inputs.is_attached(ip)).map(|ip| &ip.id));
     } else {
-        plan.attach = chosen.filter(|ip| !now.is_attached(ip)).map(|ip| &ip.id);
+        plan.attach = chosen.filter(|ip| !inputs.is_attached(ip)).map(|ip| &ip.id);
     }
-    plan.result = chosen.map(|ip| entry(ip, now.is_allocated(ip)));
+    plan.result = chosen.map(|ip| entry(ip, inputs.is_allocated(ip)));
     plan
 }
 
+/// Describes the floating IP for the status of a KuryrLoadBalancer or KuryrIngress.
 pub fn entry(ip: &FloatingIp, is_allocated: bool) -> PublicIp {
     let alloc_method = if is_allocated { Allocation::Pool } else { Allocation::User };
     PublicIp { ip_id: ip.id.clone(), ip_addr: ip.floating_ip_address, alloc_method }
 }
 
+/// The external network, and optionally its subnet, on which floating IPs are allocated.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct External {
     pub network: Id,

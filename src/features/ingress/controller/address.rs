@@ -1,4 +1,4 @@
-//! The address at which clients reach a class.
+//! Reconciles the address at which clients reach an IngressClass: its floating IP, or else its VIP.
 
 use std::net::IpAddr;
 
@@ -16,7 +16,7 @@ use crate::shared::floating_ip::controller::{apply_floating_ip_plan, list_floati
 use crate::shared::floating_ip::plan::{FloatingIpSpec, Situation, plan};
 use crate::shared::load_balancer::controller::error::LoadBalancerError;
 
-/// The last attempt to bring the floating IP in line with the class's annotation.
+/// The result of the last attempt to reconcile the floating IP with the class's annotation.
 pub struct Floated {
     asked: Option<String>,
     complaint: Option<String>,
@@ -24,47 +24,49 @@ pub struct Floated {
 }
 
 impl Pass<'_> {
-    /// And why it is not the one that the class asks for. That holds no rule up.
+    /// Returns the address, and why the requested floating IP is missing, if it is. Routing rules are applied
+    /// regardless.
     pub(super) async fn address(
         &mut self,
         class: &IngressClass,
         balancer: &LoadBalancer,
         vip: IpAddr,
     ) -> Result<(IpAddr, Option<String>), LoadBalancerError> {
-        let asked = class.annotation(FLOATING_IP).map(String::from);
+        let requested = class.annotation(FLOATING_IP).map(String::from);
         let now = Instant::now();
         let interval = self.settings.drift_interval;
-        let holding = self.memory.view.floated.as_ref().filter(|it| it.asked == asked && now < it.holds_until);
-        if let Some((floated, address)) = holding.zip(self.status.address) {
-            return Ok((address, floated.complaint.clone()));
+        let still_valid = self.memory.view.floated.as_ref().filter(|it| it.asked == requested && now < it.holds_until);
+        if let Some((attempt, address)) = still_valid.zip(self.status.address) {
+            return Ok((address, attempt.complaint.clone()));
         }
         if self.record.spec.existing_balancer.is_some() {
             let attached: Vec<FloatingIp> =
                 self.clients.neutron.list_any("port_id", balancer.vip_port_id.as_slice()).await?;
-            self.memory.view.floated = Some(Floated { asked, complaint: None, holds_until: now + interval });
+            self.memory.view.floated = Some(Floated { asked: requested, complaint: None, holds_until: now + interval });
             return Ok((attached.first().map_or(vip, |ip| ip.floating_ip_address), None));
         }
-        let complaint =
-            self.float(asked.as_deref(), balancer, vip).await.unwrap_or_else(|error| Some(error.to_string()));
-        let complaint = complaint.map(|why| format!("IngressClass {} gets no new floating IP: {why}", self.name));
-        if let Some(message) = &complaint {
+        let warning =
+            self.float(requested.as_deref(), balancer, vip).await.unwrap_or_else(|error| Some(error.to_string()));
+        let warning = warning.map(|why| format!("IngressClass {} gets no new floating IP: {why}", self.name));
+        if let Some(message) = &warning {
             self.warn(&[], NO_FLOATING_IP, message, None);
         }
-        let holds_until = now + if complaint.is_none() { interval } else { interval.min(RETRY) };
-        self.memory.view.floated = Some(Floated { asked, complaint: complaint.clone(), holds_until });
-        Ok((self.status.public_ip.as_ref().map_or(vip, |ip| ip.ip_addr), complaint))
+        let valid_until = now + if warning.is_none() { interval } else { interval.min(RETRY) };
+        self.memory.view.floated =
+            Some(Floated { asked: requested, complaint: warning.clone(), holds_until: valid_until });
+        Ok((self.status.public_ip.as_ref().map_or(vip, |ip| ip.ip_addr), warning))
     }
 
-    /// Returns why the class does not have what it asks for.
+    /// Returns why the class did not get the floating IP that it asks for, if it did not.
     async fn float(
         &mut self,
-        asked: Option<&str>,
+        requested: Option<&str>,
         balancer: &LoadBalancer,
         vip: IpAddr,
     ) -> Result<Option<String>, LoadBalancerError> {
         let site = self.topology.site();
         let port = balancer.vip_port_id.as_ref();
-        let desired = &match asked {
+        let desired = &match requested {
             Some("none") => FloatingIpSpec::None,
             None if vip.is_ipv6() => FloatingIpSpec::None,
             Some(text) => match text.parse() {
@@ -81,15 +83,14 @@ impl Pass<'_> {
         let mark = &self.mark;
         let recorded = self.status.public_ip.as_ref();
         let found = &list_floating_ips(&self.clients.neutron, mark, port, recorded, desired).await?;
-        let situation =
-            Situation { desired, found, recorded, port, mark, project: site.project.as_ref(), published: &[] };
-        let plan = plan(&situation);
+        let inputs = Situation { desired, found, recorded, port, mark, project: site.project.as_ref(), published: &[] };
+        let plan = plan(&inputs);
         let tags = &self.settings.pods.resource_tags;
-        let complaint = plan.complaint.as_ref().map(|_| {
+        let warning = plan.complaint.as_ref().map(|_| {
             format!("{FLOATING_IP} on it is not a free floating IP of the cluster's project. Create or detach that.")
         });
         self.status.public_ip =
-            apply_floating_ip_plan(&self.clients.neutron, &plan, &situation, tags, ("IngressClass", self.name)).await?;
-        Ok(complaint)
+            apply_floating_ip_plan(&self.clients.neutron, &plan, &inputs, tags, ("IngressClass", self.name)).await?;
+        Ok(warning)
     }
 }

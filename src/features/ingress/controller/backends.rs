@@ -1,4 +1,4 @@
-//! Gathers from the caches what the planner must know of each backend's Service.
+//! Collects from the caches what the planner needs to know about each backend's Service.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -15,21 +15,20 @@ use crate::shared::load_balancer::plan::endpoints::{host_network_node, refused_n
 pub struct Backends<'a> {
     caches: &'a Caches,
     vip: IpAddr,
-    /// The policies' plan where Services are on Amphora. Every pod then admits the balancers' subnet, and leaves the
-    /// rest to their listeners.
+    /// The plan of the NetworkPolicies, if Services use a proxy such as Amphora. Every pod's security groups then allow
+    /// the load balancers' subnet, so the policies must be enforced at the load balancer.
     guarding: Option<&'a Plan>,
     nodes: Hosts,
 }
 
 impl<'a> Backends<'a> {
-    pub fn new(caches: &'a Caches, vip: IpAddr, guarding: Option<&'a Plan>) -> Self {
-        Self { caches, vip, guarding, nodes: caches.hosts() }
+    pub fn new(caches: &'a Caches, vip: IpAddr, policy_plan: Option<&'a Plan>) -> Self {
+        Self { caches, vip, guarding: policy_plan, nodes: caches.hosts() }
     }
 
     pub fn backing(&self, key: &ObjectKey) -> Option<Backing> {
         let service = self.caches.services.get(key)?;
-        let relays =
-            self.caches.kuryr_load_balancers.get(key).map(|record| record.spec.relays.clone()).unwrap_or_default();
+        let relays = self.caches.kuryr_load_balancers.get(key).map(|it| it.spec.relays.clone()).unwrap_or_default();
         let slices = self.caches.endpoint_slices.in_group(&key.to_string());
         let closed_ports = self.closed_ports(&service, &slices);
         let refused = self.refused(&service, &slices);
@@ -37,15 +36,17 @@ impl<'a> Backends<'a> {
     }
 
     fn closed_ports(&self, service: &Service, slices: &[Arc<EndpointSlice>]) -> BTreeSet<u16> {
-        let (Some(plan), all, key) = (self.guarding, &self.caches.network_policies, service.key()) else {
-            return BTreeSet::new();
-        };
-        // A headless Service has no guards to go by, and slices that are made by hand may lead to any namespace.
-        let stays_at_home = slices.iter().all(|slice| slice.follows_selector);
-        let policies = if stays_at_home { all.in_group(&key.namespace) } else { all.all() };
+        let Some(plan) = self.guarding else { return BTreeSet::new() };
+        let all = &self.caches.network_policies;
+        let key = service.key();
+        // We cannot tell which clients a headless Service allows, so any ingress policy that may apply closes all its
+        // ports. EndpointSlices that were written by hand may lead to any namespace, and then every policy counts.
+        let stays_in_namespace = slices.iter().all(|slice| slice.follows_selector);
+        let policies = if stays_in_namespace { all.in_group(&key.namespace) } else { all.all() };
         let is_unknown = !service.needs_balancer() && policies.iter().any(|policy| policy.ingress.is_some());
-        let guard = |port| plan.guards.get(&key)?.get(&(Protocol::Tcp, port));
-        let keeps_out = |port| guard(port).is_some_and(|admitted| !admitted.iter().any(|it| it.contains(&self.vip)));
+        let allowed_clients = |port| plan.guards.get(&key)?.get(&(Protocol::Tcp, port));
+        let keeps_out =
+            |port| allowed_clients(port).is_some_and(|admitted| !admitted.iter().any(|it| it.contains(&self.vip)));
         service.spec.ports.iter().map(|it| it.port).filter(|port| is_unknown || keeps_out(*port)).collect()
     }
 

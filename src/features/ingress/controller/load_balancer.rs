@@ -1,4 +1,4 @@
-//! Finds or makes a class's balancer, waits while Octavia is busy with it, and keeps a picture of its parts.
+//! Finds or creates the load balancer of an IngressClass, waits while Octavia is busy with it, and caches its parts.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -23,26 +23,28 @@ use crate::shared::load_balancer::controller::{Lookup, Search, Wait, find_load_b
 use crate::shared::load_balancer::plan::provider::choose_proxy;
 use crate::shared::load_balancer::plan::requests::{deletion, enabling};
 
-/// From our last call to the look that tells whether Octavia has carried all out. It doubles while parts keep failing.
+/// The time from a call to the fetch that verifies its result. It doubles while parts keep failing.
 const SOONEST_CHECK: Duration = Duration::from_secs(2);
 const LATEST_CHECK: Duration = Duration::from_secs(300);
-/// Looks get no more than a tenth of the time of a class whose members keep changing.
+/// The time from a call to that fetch is at least the duration of the last fetch times this factor. A class whose
+/// members keep changing therefore spends only about a tenth of its time on fetching.
 const LOOK_FACTOR: u32 = 10;
 
+/// What we know about the load balancer of one IngressClass between passes.
 #[derive(Default)]
 pub struct View {
-    /// `None` from each call until Octavia has been seen to be done with it.
+    /// `None` from each call until a poll shows that the load balancer is no longer pending.
     balancer: Option<LoadBalancer>,
     pub present: Option<Present>,
     look_due: Option<Instant>,
     look_took: Duration,
-    /// The balancer's version when its rules were last read, and the timer for reading them again.
+    /// The load balancer's version when its L7 rules were last read, and the timer for reading them again.
     audited: Option<(String, Resync)>,
     wait: Wait,
-    /// In a row.
+    /// How many times in a row the load balancer has needed a repair.
     repairs: u32,
     next_rebuild: Option<Instant>,
-    /// Why Barbican could not be asked.
+    /// Why our certificates in Barbican could not be listed.
     pub barbican_error: Option<LoadBalancerError>,
     pub scheduler: FairScheduler,
     pub floated: Option<Floated>,
@@ -50,7 +52,9 @@ pub struct View {
 
 impl View {
     pub fn invalidate(&mut self) {
-        (self.balancer, self.present, self.floated) = (None, None, None);
+        self.balancer = None;
+        self.present = None;
+        self.floated = None;
     }
 
     pub fn until_look(&self) -> Duration {
@@ -66,7 +70,7 @@ impl View {
         SOONEST_CHECK.saturating_mul(2u32.saturating_pow(self.repairs)).min(LATEST_CHECK)
     }
 
-    /// Octavia has taken a call. Returns the time until the first poll.
+    /// Records that Octavia has accepted a call. Returns the time until the first poll.
     pub fn note_call(&mut self) -> Duration {
         self.balancer = None;
         self.wait.restart();
@@ -77,7 +81,7 @@ impl View {
 
 pub enum Found {
     Absent,
-    /// For at least so long.
+    /// The load balancer is pending. Poll it again after this long.
     Locked(Duration),
     Open(Box<LoadBalancer>),
 }
@@ -90,7 +94,8 @@ impl Pass<'_> {
 
     pub(super) async fn find_balancer(&mut self) -> Result<Found, LoadBalancerError> {
         if self.memory.view.until_look().is_zero() {
-            (self.memory.view.balancer, self.memory.view.present) = (None, None);
+            self.memory.view.balancer = None;
+            self.memory.view.present = None;
         }
         if let Some(balancer) = &self.memory.view.balancer {
             return Ok(Found::Open(balancer.clone().into()));
@@ -123,7 +128,8 @@ impl Pass<'_> {
         Ok(Found::Open(balancer.into()))
     }
 
-    /// One that takes calls, and its address. `Err` is the time to wait for that.
+    /// Returns the load balancer and its VIP once it accepts changes, after creating or rebuilding it if necessary.
+    /// Until then, the inner `Err` says how long to wait.
     pub(super) async fn provide_balancer(
         &mut self,
     ) -> Result<Result<(LoadBalancer, IpAddr), Duration>, LoadBalancerError> {
@@ -133,8 +139,8 @@ impl Pass<'_> {
             Found::Open(it) => Some(*it),
         };
         let existing = self.record.spec.existing_balancer.as_ref();
-        if let Some(complaint) = existing.and_then(|id| objection(id, found.as_ref())) {
-            return Err(LoadBalancerError::refused(complaint));
+        if let Some(warning) = existing.and_then(|id| objection(id, found.as_ref())) {
+            return Err(LoadBalancerError::refused(warning));
         }
         let balancer = match found {
             None => return self.create_balancer().await.map(Err),
@@ -171,7 +177,8 @@ impl Pass<'_> {
         Ok(ports)
     }
 
-    /// A port of our own keeps its address and its floating IP while the balancer is made again.
+    /// We create the VIP port ourselves, so that the address and the floating IP survive a rebuild of the load
+    /// balancer.
     async fn create_vip_port(&self) -> Result<Port, LoadBalancerError> {
         let option = &self.settings.ingress.subnet;
         let subnet = match &option.value {
@@ -186,56 +193,59 @@ impl Pass<'_> {
         Ok(self.clients.neutron.create(self.style().vip_port(&subnet, self.topology.site().project.as_ref())).await?)
     }
 
-    /// One that fails whenever it is made must not be made every few seconds.
+    /// Deletes a load balancer in ERROR, so that a later pass creates it again. This backs off, so that one that always
+    /// fails is not recreated every few seconds.
     async fn rebuild(&mut self, balancer: &LoadBalancer) -> Result<Duration, LoadBalancerError> {
         let id = &balancer.id;
         let message =
             format!("Load balancer {id} is in ERROR, and is deleted and made again. Octavia's log has the reason.");
         self.warn(&[], BALANCER_REBUILT, &message, None);
         self.status.error = Some(message);
-        let view = &mut self.memory.view;
-        view.invalidate();
-        if let Some(rest) = view.next_rebuild.and_then(|due| due.checked_duration_since(Instant::now())) {
+        let cache = &mut self.memory.view;
+        cache.invalidate();
+        if let Some(rest) = cache.next_rebuild.and_then(|due| due.checked_duration_since(Instant::now())) {
             return Ok(rest.min(RETRY));
         }
-        // Octavia can make no balancer while Neutron is down, and this one may still carry traffic.
+        // Check that Neutron answers. Octavia cannot create a load balancer without it, and the broken one may still
+        // carry traffic.
         self.vip_ports().await?;
         self.clients.octavia.send(deletion(id)).await?;
-        let view = &mut self.memory.view;
-        view.repairs = view.repairs.saturating_add(1);
-        view.next_rebuild = Some(Instant::now() + view.pause_after_repairs());
-        Ok(view.note_call())
+        let cache = &mut self.memory.view;
+        cache.repairs = cache.repairs.saturating_add(1);
+        cache.next_rebuild = Some(Instant::now() + cache.pause_after_repairs());
+        Ok(cache.note_call())
     }
 
-    /// What we know of the balancer's parts, from a look unless there has been one.
+    /// Takes the observed state out of the cache, or fetches it if there is none. The caller puts it back.
     pub(super) async fn picture(&mut self, balancer: &LoadBalancer) -> Result<Present, LoadBalancerError> {
-        let view = &mut self.memory.view;
+        let cache = &mut self.memory.view;
         let began = Instant::now();
         let needs_barbican = self.status.uses_barbican;
-        if let Some(present) = view.present.take() {
-            return Ok(present);
+        if let Some(observed) = cache.present.take() {
+            return Ok(observed);
         }
         let version = balancer.version();
         let interval = self.settings.drift_interval;
-        let is_first = view.audited.is_none();
-        let (audited, resync) = view
+        let is_first = cache.audited.is_none();
+        let (version_read, resync) = cache
             .audited
             .get_or_insert((self.record.status.settled.clone().unwrap_or_default(), Resync::every(interval)));
-        let is_audit = *audited != version && (is_first || resync.is_due());
+        let rereads_rules = *version_read != version && (is_first || resync.is_due());
         let tree = self.clients.octavia.tree(balancer.clone(), None).await?;
         let description = self.mark.to_string();
-        // One that is disabled may be half made.
-        let needs_rules = |it: &L7Policy| it.description == description && (is_audit || !it.state.admin_state_up);
+        // A disabled policy may still lack some of its rules.
+        let needs_rules = |it: &L7Policy| it.description == description && (rereads_rules || !it.state.admin_state_up);
         let policies = self.clients.octavia.policies(&tree, needs_rules).await?;
-        if is_audit {
-            view.audited = Some((version, Resync::every(interval)));
+        if rereads_rules {
+            cache.audited = Some((version, Resync::every(interval)));
         }
         let stored = if needs_barbican { self.clients.barbican.certificates(&self.mark).await } else { Ok(Vec::new()) };
-        view.barbican_error = stored.clone().err().map(Into::into);
-        let present = Present::new(tree, policies, stored.ok(), &self.mark);
-        view.repairs = if present.needs_repair() { view.repairs.saturating_add(1) } else { 0 };
-        (view.look_took, view.look_due) = (began.elapsed(), None);
-        view.look_within(if present.stored.is_none() { interval.min(RETRY) } else { interval });
-        Ok(present)
+        cache.barbican_error = stored.clone().err().map(Into::into);
+        let observed = Present::new(tree, policies, stored.ok(), &self.mark);
+        cache.repairs = if observed.needs_repair() { cache.repairs.saturating_add(1) } else { 0 };
+        cache.look_took = began.elapsed();
+        cache.look_due = None;
+        cache.look_within(if observed.stored.is_none() { interval.min(RETRY) } else { interval });
+        Ok(observed)
     }
 }

@@ -1,4 +1,9 @@
-//! Gives each IngressClass of ours a load balancer, with the rules of its Ingresses and Routes.
+//! The reconciler that gives each of our IngressClasses a load balancer with the rules of its Ingresses and Routes.
+//!
+//! This file queues the classes and starts each pass, after `spec` has chosen the load balancer and `routes` has
+//! checked that all Routes are known. A pass goes to `reconcile`, or to `release` if the load balancer is no longer
+//! needed. `reconcile` gets its inputs from `backends`, `secrets` and `load_balancer`, and publishes the result through
+//! `address` and `statuses`.
 
 mod address;
 mod backends;
@@ -45,9 +50,9 @@ use crate::shared::context::Context;
 use crate::shared::load_balancer::controller::error::LoadBalancerError;
 use crate::shared::topology::controller::Topology;
 
-/// Any Service or slice may be a backend, and they change in crowds.
+/// Changes are batched for this long, because any Service or EndpointSlice may be a backend and they change in bursts.
 const BETWEEN_PLANS: Duration = Duration::from_millis(250);
-/// The balancer outlasts an Ingress that is deleted and made again.
+/// A class keeps its load balancer for this long after its last object is gone, in case that is only being recreated.
 const EMPTY_GRACE_PERIOD: Duration = Duration::from_secs(10);
 
 pub struct IngressReconciler<'a> {
@@ -58,12 +63,12 @@ pub struct IngressReconciler<'a> {
     shards: &'a Shards,
     topology: &'a Topology,
     policies: &'a PolicyReconciler<'a>,
-    /// Of classes' names, as is `memory`.
+    /// Holds the names of IngressClasses, which are also the keys of `states`.
     queue: Queue<String>,
     memory: Mutex<HashMap<String, Memory>>,
 }
 
-/// What is known about a class beyond its record. A restart loses it and does no harm.
+/// What we know about an IngressClass beyond its KuryrIngress. It is safe to lose in a restart.
 #[derive(Default)]
 struct Memory {
     view: View,
@@ -71,7 +76,7 @@ struct Memory {
     misnamed: Option<Misnamed>,
     empty_since: Option<Instant>,
     has_seen_routes: bool,
-    /// Changes arrive all the time, and must not cut a pause between polls or attempts short.
+    /// No pass runs before this time. Changes arrive constantly, and must not cut a backoff or a poll interval short.
     resting_until: Option<Instant>,
     backoff: Backoff,
 }
@@ -85,20 +90,21 @@ struct Pass<'p> {
     policies: &'p PolicyReconciler<'p>,
     name: &'p str,
     mark: Mark,
-    /// As it is stored.
+    /// The KuryrIngress as it is stored in Kubernetes.
     record: KuryrIngress,
-    /// As it is to be stored.
+    /// The status that this pass is building, which `write_status` stores.
     status: IngressStatus,
     objects: Vec<Arc<Routing>>,
     memory: &'p mut Memory,
 }
 
-/// What a pass has come to.
+/// The outcome of a pass.
 enum Progress {
-    /// Nothing can be done for so long.
+    /// The next pass must wait this long, even if something changes.
     Wait(Duration),
-    /// Nothing is to be done for so long, unless something changes.
+    /// The next pass is due after this long, or as soon as something changes.
     Idle(Duration),
+    /// No further pass is needed until something changes.
     Ended,
 }
 
@@ -121,7 +127,7 @@ impl<'a> IngressReconciler<'a> {
         }
     }
 
-    /// Runs passes until `stopping`, and then lets those in hand finish.
+    /// Reconciles IngressClasses until `stopping` is cancelled, and then lets the running passes finish.
     pub async fn work(&self, stopping: &CancellationToken) {
         let filled = async {
             self.caches.kuryr_ingresses.filled().await;
@@ -161,60 +167,65 @@ impl<'a> IngressReconciler<'a> {
 
     pub fn review(&self) {
         let classes = self.caches.ingress_classes.all();
-        let records = self.caches.kuryr_ingresses.all();
+        let kuryr_ingresses = self.caches.kuryr_ingresses.all();
         let ours = classes.iter().filter(|class| class.is_ours).map(|class| class.name().to_owned());
-        let names = BTreeSet::from_iter(ours.chain(records.iter().map(|record| record.key().name)));
+        let names = BTreeSet::from_iter(ours.chain(kuryr_ingresses.iter().map(|it| it.key().name)));
         names.into_iter().for_each(|name| self.queue.push(name));
     }
 
     async fn reconcile_class(&self, name: String) -> Outcome {
-        let mut memory = lock(&self.memory).remove(&name).unwrap_or_default();
+        let mut state = lock(&self.memory).remove(&name).unwrap_or_default();
         let pass = async {
-            match memory.resting_until.filter(|until| *until > Instant::now()) {
+            match state.resting_until.filter(|until| *until > Instant::now()) {
                 Some(until) => Progress::Wait(until - Instant::now()),
-                None => Box::pin(self.reconcile(&name, &mut memory)).await,
+                None => Box::pin(self.reconcile(&name, &mut state)).await,
             }
         };
         let pause = match self.shards.within(Shard::of_ingress_class(&name), pass).await {
             None | Some(Progress::Ended) => return Outcome::Done,
             Some(Progress::Idle(pause)) => pause,
             Some(Progress::Wait(pause)) => {
-                memory.resting_until = Some(Instant::now() + pause);
+                state.resting_until = Some(Instant::now() + pause);
                 pause
             }
         };
-        lock(&self.memory).insert(name, memory);
+        lock(&self.memory).insert(name, state);
         Outcome::AgainIn(pause)
     }
 
-    async fn reconcile(&self, name: &str, memory: &mut Memory) -> Progress {
+    async fn reconcile(&self, name: &str, state: &mut Memory) -> Progress {
         let key = ObjectKey::cluster_wide(name);
         let class = self.caches.ingress_classes.get(&key).filter(|class| class.is_ours);
         let objects = class.as_ref().map(|class| self.objects_in(class)).unwrap_or_default();
         let mut about = Vec::from_iter(objects.iter().map(|routing| routing.object.clone()));
-        let error = match self.pass(name, class.as_deref(), objects, memory).await {
+        let error = match self.pass(name, class.as_deref(), objects, state).await {
             Ok(progress) => {
-                memory.backoff = Backoff::default();
+                state.backoff = Backoff::default();
                 return progress;
             }
             Err(error) => error,
         };
-        memory.view.invalidate();
+        state.view.invalidate();
         if error.is_outdated_view() {
             debug!("IngressClass {name} will be looked at again. {error}");
         } else {
-            let record = self.caches.kuryr_ingresses.get(&key);
+            let kuryr_ingress = self.caches.kuryr_ingresses.get(&key);
             let message = error.to_string();
-            about.extend(class.map(|it| it.object_ref(&())).or(record.as_ref().map(|it| it.object_ref(&()))));
+            about.extend(class.map(|it| it.object_ref(&())).or(kuryr_ingress.as_ref().map(|it| it.object_ref(&()))));
             for about in about {
                 self.clients.events.warn(about, error.reason(), message.clone(), error.request_id());
             }
-            if let Some(record) = record.filter(|record| record.status.error.as_ref() != Some(&message)) {
+            if let Some(kuryr_ingress) = kuryr_ingress.filter(|it| it.status.error.as_ref() != Some(&message)) {
                 let changes = json!({"status": {"trouble": message, "settled": null}});
-                let _ = self.clients.kubernetes.update(&*record, changes).await.inspect_err(|error| debug!("{error}"));
+                let _ = self
+                    .clients
+                    .kubernetes
+                    .update(&*kuryr_ingress, changes)
+                    .await
+                    .inspect_err(|error| debug!("{error}"));
             }
         }
-        Progress::Wait(memory.backoff.pause())
+        Progress::Wait(state.backoff.pause())
     }
 
     fn objects_in(&self, class: &IngressClass) -> Vec<Arc<Routing>> {
@@ -227,40 +238,44 @@ impl<'a> IngressReconciler<'a> {
         name: &str,
         class: Option<&IngressClass>,
         objects: Vec<Arc<Routing>>,
-        memory: &mut Memory,
+        state: &mut Memory,
     ) -> Result<Progress, LoadBalancerError> {
-        let record = self.caches.kuryr_ingresses.get(&ObjectKey::cluster_wide(name));
+        let kuryr_ingress = self.caches.kuryr_ingresses.get(&ObjectKey::cluster_wide(name));
         let spec = match class {
-            Some(class) => Some(self.spec_of(class, record.as_deref(), memory).await?),
+            Some(class) => Some(self.spec_of(class, kuryr_ingress.as_deref(), state).await?),
             None => None,
         };
-        let lasting = record.as_deref().filter(|it| spec.as_ref() == Some(&it.spec) && !it.is_terminating());
-        let is_current = record.is_none() || lasting.is_some();
+        let current = kuryr_ingress.as_deref().filter(|it| spec.as_ref() == Some(&it.spec) && !it.is_terminating());
+        let is_current = kuryr_ingress.is_none() || current.is_some();
         let needs_routes = class.is_some() && is_current && self.settings.ingress.is_main(name);
-        if needs_routes && !self.knows_routes(lasting, memory).await? {
+        if needs_routes && !self.knows_routes(current, state).await? {
             return Ok(Progress::Idle(EMPTY_GRACE_PERIOD));
         }
-        memory.empty_since = objects.is_empty().then(|| memory.empty_since.unwrap_or_else(Instant::now));
-        let grace = memory.empty_since.map(|since| EMPTY_GRACE_PERIOD.saturating_sub(since.elapsed()));
-        let record = match (record, class.zip(spec)) {
-            // Without the handler, a balancer from before stays as it is until its record is deleted.
-            (Some(record), _) if self.settings.ingress.enabled || record.is_terminating() => (*record).clone(),
+        state.empty_since = objects.is_empty().then(|| state.empty_since.unwrap_or_else(Instant::now));
+        let grace = state.empty_since.map(|since| EMPTY_GRACE_PERIOD.saturating_sub(since.elapsed()));
+        let kuryr_ingress = match (kuryr_ingress, class.zip(spec)) {
+            // While the handler is disabled, an existing load balancer stays as it is until its KuryrIngress is
+            // deleted.
+            (Some(kuryr_ingress), _) if self.settings.ingress.enabled || kuryr_ingress.is_terminating() => {
+                (*kuryr_ingress).clone()
+            }
             (None, Some((class, spec))) if !objects.is_empty() => {
                 let name = Some(name.into());
                 let finalizers = Some(vec![FINALIZER.into()]);
                 let metadata =
                     ObjectMeta { name, finalizers, owner_references: owned_by(class), ..ObjectMeta::default() };
-                let record =
+                let kuryr_ingress =
                     self.clients.kubernetes.create(&KuryrIngress { metadata, spec, ..KuryrIngress::default() }).await?;
-                self.caches.kuryr_ingresses.catch_up_with(&record).await;
-                record
+                self.caches.kuryr_ingresses.catch_up_with(&kuryr_ingress).await;
+                kuryr_ingress
             }
             _ => return Ok(Progress::Ended),
         };
-        let needs_balancer = !objects.is_empty() || (record.status.balancer.is_some() && grace != Some(Duration::ZERO));
-        let mark = self.clients.mark(Owner::Ingress(record.spec.class_uid.clone()));
+        let needs_balancer =
+            !objects.is_empty() || (kuryr_ingress.status.balancer.is_some() && grace != Some(Duration::ZERO));
+        let mark = self.clients.mark(Owner::Ingress(kuryr_ingress.spec.class_uid.clone()));
         let policies = self.policies;
-        let status = record.status.clone();
+        let status = kuryr_ingress.status.clone();
         let mut pass = Pass {
             settings: self.settings,
             clients: self.clients,
@@ -269,13 +284,13 @@ impl<'a> IngressReconciler<'a> {
             policies,
             name,
             mark,
-            record,
+            record: kuryr_ingress,
             status,
             objects,
-            memory,
+            memory: state,
         };
-        if let Some(Misnamed { complaint, .. }) = &pass.memory.misnamed {
-            pass.warn(&[], complaint.reason, &complaint.message, None);
+        if let Some(Misnamed { complaint: warning, .. }) = &pass.memory.misnamed {
+            pass.warn(&[], warning.reason, &warning.message, None);
         }
         Ok(match class.filter(|_| is_current) {
             None => pass.release().await?,
@@ -289,7 +304,7 @@ impl<'a> IngressReconciler<'a> {
 }
 
 impl Pass<'_> {
-    /// Writes only if it must.
+    /// Writes the status of the KuryrIngress, if it has changed.
     async fn store(&mut self) -> Result<(), LoadBalancerError> {
         if self.status != self.record.status {
             self.record = self.clients.kubernetes.update(&self.record, json!({"status": self.status})).await?;
@@ -298,11 +313,12 @@ impl Pass<'_> {
         Ok(())
     }
 
-    /// `users` are UIDs. With none, it concerns all.
+    /// Emits an Event on the objects whose UIDs are in `users`, or on all objects if that is empty. If the class has no
+    /// objects, the KuryrIngress gets the Event.
     fn warn(&self, users: &[&str], reason: &'static str, message: &str, request_id: Option<&str>) {
         let concerned = self.objects.iter().filter(|it| users.is_empty() || users.contains(&it.uid()));
-        let record = self.objects.is_empty().then(|| self.record.object_ref(&()));
-        for about in concerned.map(|routing| routing.object.clone()).chain(record) {
+        let kuryr_ingress = self.objects.is_empty().then(|| self.record.object_ref(&()));
+        for about in concerned.map(|routing| routing.object.clone()).chain(kuryr_ingress) {
             self.clients.events.warn(about, reason, message.into(), request_id);
         }
     }

@@ -1,4 +1,5 @@
-//! Which balancer a class is to have. A slip in naming another must not cost it the one that it has.
+//! Decides which load balancer an IngressClass uses. If the newly configured load balancer is unusable, the
+//! IngressClass keeps its current one.
 
 use tokio::time::Instant;
 
@@ -11,11 +12,11 @@ use crate::features::ingress::plan::existing::objection;
 use crate::features::ingress::plan::scheduler::RETRY;
 use crate::shared::load_balancer::controller::error::LoadBalancerError;
 
-/// Why a class stays on its balancer although it names another.
+/// Why a class keeps its current load balancer although it is configured to use another.
 pub struct Misnamed {
     pub complaint: Complaint,
     asked: Result<IngressSpec, Complaint>,
-    /// When Octavia is asked again.
+    /// When to check the configured load balancer in Octavia again.
     until: Instant,
 }
 
@@ -34,33 +35,34 @@ impl IngressReconciler<'_> {
     pub(super) async fn spec_of(
         &self,
         class: &IngressClass,
-        record: Option<&KuryrIngress>,
-        memory: &mut Memory,
+        kuryr_ingress: Option<&KuryrIngress>,
+        state: &mut Memory,
     ) -> Result<IngressSpec, LoadBalancerError> {
-        let asked = self.asked_by(class);
-        let earlier = memory.misnamed.take();
+        let requested = self.asked_by(class);
+        let earlier = state.misnamed.take();
         let is_serving = |it: &&KuryrIngress| {
             let has_address = it.status.balancer.is_some() || it.status.address.is_some();
             it.spec.class_uid == class.uid() && !it.is_terminating() && has_address
         };
-        let Some(record) = record.filter(is_serving).filter(|it| asked.as_ref() != Ok(&it.spec)) else {
-            return asked.map_err(LoadBalancerError::refused);
+        let Some(kuryr_ingress) = kuryr_ingress.filter(is_serving).filter(|it| requested.as_ref() != Ok(&it.spec))
+        else {
+            return requested.map_err(LoadBalancerError::refused);
         };
-        memory.misnamed = earlier.filter(|it| it.asked == asked && Instant::now() < it.until);
-        if memory.misnamed.is_none() {
-            let mut complaint = match &asked {
-                Err(complaint) => complaint.clone(),
+        state.misnamed = earlier.filter(|it| it.asked == requested && Instant::now() < it.until);
+        if state.misnamed.is_none() {
+            let mut warning = match &requested {
+                Err(warning) => warning.clone(),
                 Ok(spec) => {
                     let Some(id) = &spec.existing_balancer else { return Ok(spec.clone()) };
                     match objection(id, self.clients.octavia.balancer(id).await?.as_ref()) {
-                        Some(complaint) => complaint,
+                        Some(warning) => warning,
                         None => return Ok(spec.clone()),
                     }
                 }
             };
-            complaint.message += " Meanwhile the class keeps the balancer that it has.";
-            memory.misnamed = Some(Misnamed { complaint, asked, until: Instant::now() + RETRY });
+            warning.message += " Meanwhile the class keeps the balancer that it has.";
+            state.misnamed = Some(Misnamed { complaint: warning, asked: requested, until: Instant::now() + RETRY });
         }
-        Ok(record.spec.clone())
+        Ok(kuryr_ingress.spec.clone())
     }
 }

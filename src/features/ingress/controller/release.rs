@@ -1,4 +1,5 @@
-//! Removes what a class has in OpenStack: the balancer with its last object, and the address and record with the class.
+//! Deletes what an IngressClass has in OpenStack. The load balancer is deleted when the last Ingress or Route is gone,
+//! and the address and the KuryrIngress are deleted with the class.
 
 use std::time::Duration;
 
@@ -15,7 +16,8 @@ use crate::shared::load_balancer::controller::error::LoadBalancerError;
 use crate::shared::load_balancer::plan::requests::deletion;
 
 impl Pass<'_> {
-    /// DNS points at the address, so it must not go to another project while the class may get objects again.
+    /// Deletes the load balancer but keeps its address. DNS points at that address, so it must not go to another
+    /// project while the class may still get new objects.
     pub(super) async fn keep_only_address(&mut self) -> Result<Progress, LoadBalancerError> {
         if self.status.settled.as_deref() == Some(NO_BALANCER) {
             return Ok(Progress::Ended);
@@ -43,12 +45,14 @@ impl Pass<'_> {
         }
     }
 
-    /// `None` once it is gone, with its certificates.
+    /// Deletes the load balancer and its certificates, or only our parts if the operator provided the load balancer.
+    /// Returns `None` once that is done.
     async fn release_balancer(&mut self, ports: &[Port]) -> Result<Option<Progress>, LoadBalancerError> {
         let name = self.name;
         let is_own = self.record.spec.existing_balancer.is_none();
         self.publish(None, self.status.address).await;
-        // A balancer comes after its port. With neither, the cloud may have no Octavia to ask.
+        // The VIP port is created before the load balancer. If we know of neither, do not ask Octavia, because the
+        // cloud may not have it.
         let may_have_one = self.status.balancer.is_some() || !ports.is_empty();
         match if may_have_one { self.find_balancer().await? } else { Found::Absent } {
             Found::Locked(pause) => return Ok(Some(Progress::Wait(pause))),
@@ -59,16 +63,16 @@ impl Pass<'_> {
                 return Ok(Some(Progress::Wait(self.memory.view.note_call())));
             }
             Found::Open(balancer) => {
-                let present = self.picture(&balancer).await?;
+                let observed = self.picture(&balancer).await?;
                 let nothing = Wanted::default();
-                let task = self.next_task(tasks(&nothing, &present), &nothing, &present);
-                if task.is_some() || present.is_assumed || self.status.error.is_some() {
+                let task = self.next_task(tasks(&nothing, &observed), &nothing, &observed);
+                if task.is_some() || observed.is_assumed || self.status.error.is_some() {
                     self.status.settled = None;
                     self.store().await?;
-                    return self.take(task, &balancer, present).await.map(Some);
+                    return self.take(task, &balancer, observed).await.map(Some);
                 }
-                // What is left in Barbican is on a listener that others have come to use. The collector deletes it
-                // once that listener is gone.
+                // Any certificates that are left in Barbican are on a listener that others now use. The collector
+                // deletes them once that listener is gone.
                 self.status.uses_barbican = false;
             }
             Found::Absent => {}
@@ -94,7 +98,7 @@ impl Pass<'_> {
         self.clients.kubernetes.let_go(&self.record, FINALIZER).await?;
         self.caches.kuryr_ingresses.catch_up_with_deletion(&self.record).await;
         info!(object = name, "IngressClass {name} has nothing in OpenStack any more");
-        // The class may want another at once.
+        // Start afresh, because the class may need a new KuryrIngress at once.
         *self.memory = Default::default();
         Ok(Progress::Wait(Duration::ZERO))
     }

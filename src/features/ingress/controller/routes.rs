@@ -1,4 +1,5 @@
-//! Tells a cluster without Routes from one whose Routes cannot be listed. The API server answers 404 for both.
+//! Distinguishes a cluster that has no Route API from one whose Route API is failing. The API server answers 404 in
+//! both cases.
 
 use super::{IngressReconciler, Memory};
 use crate::api::ingress::Route;
@@ -9,24 +10,25 @@ use crate::features::ingress::plan::ROUTES_NOT_LISTED;
 use crate::shared::load_balancer::controller::error::LoadBalancerError;
 
 impl IngressReconciler<'_> {
-    /// Whether the cache has all Routes. Half a view would have their rules deleted.
+    /// Whether the cache has all Routes. With an incomplete cache, we would delete the rules of the missing ones.
     pub(super) async fn knows_routes(
         &self,
-        record: Option<&KuryrIngress>,
-        memory: &mut Memory,
+        kuryr_ingress: Option<&KuryrIngress>,
+        state: &mut Memory,
     ) -> Result<bool, LoadBalancerError> {
         let routes = &self.caches.routes;
         if !routes.is_filled() {
             return Ok(false);
         }
-        // A watch that has had Routes takes a 404 for a failure. One that has just begun does not know of them.
-        memory.has_seen_routes |= routes.count() > 0;
-        let Some(record) = record.filter(|it| it.status.serves_routes && !memory.has_seen_routes) else {
+        // A watch that has seen Routes treats a 404 as a failure. After a restart it has seen none, so only the
+        // KuryrIngress knows that there were some.
+        state.has_seen_routes |= routes.count() > 0;
+        let Some(kuryr_ingress) = kuryr_ingress.filter(|it| it.status.serves_routes && !state.has_seen_routes) else {
             return Ok(true);
         };
         match self.clients.kubernetes.list::<Route>().await {
             Err(Error::NotFound(_)) => {
-                let name = record.key().name;
+                let name = kuryr_ingress.key().name;
                 let message = format!(
                     "IngressClass {name} serves Routes, and the API server answers 404 for them, so its balancer stays \
                      as it is. If the cluster no longer has that kind, run `kubectl patch kuryringress {name} --type \

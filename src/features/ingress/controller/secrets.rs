@@ -1,4 +1,5 @@
-//! Reads the Secrets that a class's Ingresses name. A watch would take the right to list all Secrets.
+//! Reads the Secrets that the Ingresses of a class name. They are polled, because a watch would need permission to list
+//! all Secrets.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -15,10 +16,10 @@ use crate::features::ingress::plan::keys::bundle;
 
 pub const REREAD: Duration = Duration::from_secs(15);
 const READS_AT_ONCE: usize = 8;
-/// Many renew a Secret by deleting it and making it again.
+/// A missing Secret's certificate stays in use for this long, because many tools renew a Secret by recreating it.
 const MISSING_GRACE_PERIOD: Duration = Duration::from_secs(25);
 
-/// By source.
+/// The last result of reading each certificate, by the name of its source.
 #[derive(Default)]
 pub struct Readings(HashMap<String, Known>);
 
@@ -26,9 +27,9 @@ pub struct Readings(HashMap<String, Known>);
 struct Known {
     reading: Reading,
     at: Instant,
-    /// Of the object that names it.
+    /// The resource version of the Ingress or Route that names the certificate.
     version: Option<String>,
-    /// When it was last seen to exist.
+    /// When the source was last seen to exist.
     existed: Option<Instant>,
 }
 
@@ -66,7 +67,7 @@ impl Pass<'_> {
     }
 
     async fn read_secret(&self, routing: &Routing, name: &str) -> Reading {
-        // The API server checks the name only of a new Ingress, and it becomes part of a URL.
+        // The name becomes part of a URL, and the API server validates it only when an Ingress is created.
         if !is_object_name(name) {
             return Reading::Missing;
         }

@@ -1,4 +1,5 @@
-//! Puts a class's address into the statuses of its Ingresses and Routes, and takes it out of the others'.
+//! Writes the address of an IngressClass into the statuses of its Ingresses and Routes, and removes it from those that
+//! have left the class.
 
 use std::collections::HashSet;
 use std::net::IpAddr;
@@ -15,25 +16,27 @@ use crate::features::ingress::plan::wanted::Wanted;
 pub struct Served<'a> {
     pub class: &'a IngressClass,
     pub wanted: &'a Wanted,
-    /// By UID. The other objects' statuses stay as they are.
+    /// The UIDs of the objects whose rules are in place. The statuses of the class's other objects stay as they are.
     pub finished: HashSet<&'a str>,
     pub address: IpAddr,
 }
 
 impl Pass<'_> {
-    /// Without `served`, the class serves nothing any more. `former` is the address that it had.
+    /// `served` is `None` if the class no longer serves anything. `former` is the address that the class had before.
     pub(super) async fn publish(&self, served: Option<Served<'_>>, former: Option<IpAddr>) {
         let mut others = self.caches.ingress_classes.all();
         others.retain(|class| class.is_ours && class.name() != self.name);
         for ingress in self.caches.ingresses.all() {
             let other = others.iter().find(|class| ingress.is_in(class));
             let status = match served.as_ref().filter(|it| ingress.is_in(it.class)) {
-                // Of several default classes, all serve it, and the first by name says so.
+                // If several classes are the default, all serve the Ingress, but only the first by name writes its
+                // status.
                 Some(_) if other.is_some_and(|other| other.name() < self.name) => None,
                 Some(it) => {
                     of_served_ingress(&ingress, it.address).filter(|_| it.finished.contains(ingress.routing.uid()))
                 }
-                // That class may have the same balancer, and writes its own address anyway.
+                // Leave an Ingress of another of our classes alone. That class may share our load balancer, and it
+                // writes its own address anyway.
                 None => former.filter(|_| other.is_none()).and_then(|former| of_other_ingress(&ingress, former)),
             };
             self.write(&self.caches.ingresses, &ingress, status).await;
@@ -59,7 +62,7 @@ impl Pass<'_> {
         let Some(status) = status else { return };
         match self.clients.kubernetes.update_status(object, status).await {
             Ok(written) => cache.catch_up_with(&written).await,
-            // Its change brings another pass.
+            // The object has changed, which triggers another pass.
             Err(error) if error.is_outdated() => {}
             Err(error) => {
                 let message = format!("Its status is not written. {error}");

@@ -1,4 +1,4 @@
-//! Which certificates a class's listener gets.
+//! Decides which certificates the HTTPS listener of an IngressClass gets.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -13,15 +13,16 @@ use super::{NO_CERTIFICATE, NoticesByObject};
 use crate::api::ingress::{Routing, Source, Tls};
 use crate::api::kuryr_ingress::CertificateEntry;
 
-/// In bytes, for about a thousand usual entries. The class's record must fit into etcd, or nothing can be changed.
+/// The budget for certificates in the KuryrIngress, which is enough for about a thousand typical ones. If the
+/// KuryrIngress outgrew etcd's limit, nothing in the class could be changed.
 const ROOM_IN_RECORD: usize = 256 << 10;
 const ENTRY_OVERHEAD: usize = 150;
 
-/// What a Secret, or a Route's own fields, turned out to hold.
+/// The result of reading a certificate from a Secret or from a Route's own fields.
 #[derive(Clone, Debug)]
 pub enum Reading {
     Good(Bundle),
-    /// For this reason. What it held before stays in use.
+    /// The certificate cannot be used, for this reason. The previous one from the same source stays in use.
     Unusable(String),
     Missing,
 }
@@ -29,12 +30,13 @@ pub enum Reading {
 #[derive(Clone, Debug)]
 pub struct WantedCertificate {
     pub entry: CertificateEntry,
-    /// `None` for an earlier one, which only Barbican has now.
+    /// `None` if this is the last good certificate of its source, which now exists only in Barbican.
     pub pkcs12: Option<SecretSlice<u8>>,
-    /// The UID of its object.
+    /// The UID of the Ingress or Route that asks for the certificate.
     pub user: String,
 }
 
+/// Names where a certificate comes from, such as `Secret shop/tls`.
 pub fn source_name(routing: &Routing, tls: &Tls) -> String {
     match &tls.source {
         Source::Secret(name) => format!("Secret {}", routing.key_of(name)),
@@ -42,18 +44,19 @@ pub fn source_name(routing: &Routing, tls: &Tls) -> String {
     }
 }
 
-/// HAProxy prefers a certificate that has the very name to one with a wildcard, and picks among equals at will.
+/// Returns 2 if the certificate has the exact host name, 1 if it has a matching wildcard, and 0 otherwise. HAProxy
+/// prefers the better match, and picks arbitrarily between equal ones.
 fn fit(names: &BTreeSet<String>, host: &str) -> u8 {
     if names.contains(host) { 2 } else { wildcard_over(host).is_some_and(|wildcard| names.contains(&wildcard)).into() }
 }
 
-/// The hosts that `tls` may be meant for, and that its namespace may serve.
+/// Returns the hosts that `tls` may be meant for, leaving out those that its namespace may not serve.
 fn hosts_of<'a>(routing: &'a Routing, tls: &'a Tls, hosts: &'a Hosts<'_>) -> impl Iterator<Item = &'a String> {
     let named = tls.hosts.iter().chain(routing.paths.iter().map(|path| &path.host));
     named.filter(|host| !host.is_empty() && !hosts.is_closed_to(routing.namespace(), host))
 }
 
-/// The hosts for which one of their own objects has a certificate among those `in_use`.
+/// Returns the hosts for which an object that serves them has a matching certificate in `in_use`.
 pub fn secured_hosts<'a>(
     objects: &[Arc<Routing>],
     hosts: &Hosts<'_>,
@@ -68,7 +71,7 @@ pub fn secured_hosts<'a>(
     secured
 }
 
-/// Says so if `tls` has a host that the certificate is not for.
+/// Returns a warning if `tls` lists a host that the certificate does not cover.
 pub fn uncovered(CertificateEntry { source, names, .. }: &CertificateEntry, tls: &Tls) -> Option<String> {
     let host = tls.hosts.iter().find(|host| fit(names, host) == 0)?;
     Some(format!(
@@ -76,7 +79,8 @@ pub fn uncovered(CertificateEntry { source, names, .. }: &CertificateEntry, tls:
     ))
 }
 
-/// What is served for one source, with its bundle unless that is the `last` one. `Err` says why nothing is.
+/// Picks the certificate to serve for one source, and returns its entry and its PKCS#12 bundle. There is no bundle if
+/// it falls back to `last`, the previous certificate. The error says why the source has nothing to serve.
 fn entry_for(
     source: &str,
     reading: Option<&Reading>,
@@ -88,7 +92,8 @@ fn entry_for(
             let expiry = (*expires < now).then(|| format!("expired on {}. Renew it", expires.strftime("%F")));
             match expiry {
                 Some(expiry) if last.is_some_and(|last| last.digest != *digest) => format!("it {expiry}"),
-                // Some clients take an expired one, and none takes a closed port.
+                // With nothing to fall back on, serve even an expired certificate. Some clients accept that, whereas a
+                // closed port works for none.
                 expiry => {
                     let error = expiry.map(|expiry| format!("The certificate in {source} {expiry}."));
                     let replaces = last
@@ -112,18 +117,19 @@ fn entry_for(
     last.map(|last| (CertificateEntry { error, ..last.clone() }, None)).ok_or(unused)
 }
 
-/// A certificate that an object asks for, and that is fit to be served.
+/// A usable certificate that an Ingress or Route asks for.
 struct Candidate<'a> {
     certificate: WantedCertificate,
     routing: &'a Routing,
     tls: &'a Tls,
-    /// The least is chosen first: those that are in use with all their names, then those that have gained a name, and
-    /// then new ones. So no edit of an older object displaces a certificate.
+    /// Lower ranks are chosen first: 0 is in use with all its names, 1 is in use but has gained a name, and 2 is new.
+    /// This way, editing an older object cannot displace a certificate that is in use.
     novelty: u8,
     age: usize,
 }
 
-/// `objects` are in order of age, and so is the result. `readings` and `earlier` go by [`source_name`].
+/// Chooses the certificates to serve, and adds a notice for each one that is left out or has a problem. `objects` are
+/// sorted oldest first, and so is the result. `readings` and `earlier` identify a source by its [`source_name`].
 pub fn certificates(
     objects: &[Arc<Routing>],
     hosts: &Hosts<'_>,
@@ -132,18 +138,19 @@ pub fn certificates(
     now: Timestamp,
     notices: &mut NoticesByObject,
 ) -> Vec<WantedCertificate> {
-    let mut tell = |routing: &Routing, text| notices.entry(routing.uid().into()).or_default().add(NO_CERTIFICATE, text);
+    let mut add_notice =
+        |routing: &Routing, text| notices.entry(routing.uid().into()).or_default().add(NO_CERTIFICATE, text);
     let mut candidates = Vec::new();
     for (routing, tls) in objects.iter().flat_map(|routing| routing.tls.iter().map(move |tls| (routing, tls))) {
         let source = source_name(routing, tls);
         let last = earlier.iter().find(|entry| entry.source == source);
         match entry_for(&source, readings.get(&source), last, now) {
-            Err(why) => tell(routing, why),
+            Err(why) => add_notice(routing, why),
             Ok((entry, pkcs12)) => {
-                entry.error.iter().cloned().chain(uncovered(&entry, tls)).for_each(|text| tell(routing, text));
-                let novelty = last.map_or(2, |last| (!entry.names.is_subset(&last.names)).into());
+                entry.error.iter().cloned().chain(uncovered(&entry, tls)).for_each(|text| add_notice(routing, text));
+                let rank = last.map_or(2, |last| (!entry.names.is_subset(&last.names)).into());
                 let certificate = WantedCertificate { entry, pkcs12, user: routing.uid().into() };
-                candidates.push(Candidate { certificate, routing, tls, novelty, age: candidates.len() });
+                candidates.push(Candidate { certificate, routing, tls, novelty: rank, age: candidates.len() });
             }
         }
     }
@@ -157,8 +164,8 @@ pub fn certificates(
             true => 0,
             false => source.len() + names.iter().map(|name| name.len() + 3).sum::<usize>() + ENTRY_OVERHEAD,
         };
-        let rival = chosen.iter().find_map(|other| Some((other.routing, candidate.contested(other, hosts)?)));
-        let why = match rival {
+        let conflict = chosen.iter().find_map(|other| Some((other.routing, candidate.contested(other, hosts)?)));
+        let why = match conflict {
             Some((owner, host)) => format!("{owner} has one for {host:.100}. Have it issued without that name"),
             None if size > room => "the class has too many. Use another class".into(),
             None => {
@@ -168,14 +175,14 @@ pub fn certificates(
                 continue;
             }
         };
-        tell(candidate.routing, format!("The certificate in {source} is not used, since {why}."));
+        add_notice(candidate.routing, format!("The certificate in {source} is not used, since {why}."));
     }
     chosen.sort_by_key(|candidate| candidate.age);
     chosen.into_iter().map(|it| it.certificate).filter(|it| sources.remove(&it.entry.source)).collect()
 }
 
 impl<'a> Candidate<'a> {
-    /// A host of another namespace's for which HAProxy might show this certificate in place of the `other`.
+    /// Returns a host of another namespace for which HAProxy might present this certificate instead of `other`.
     fn contested(&self, other: &Self, hosts: &'a Hosts<'_>) -> Option<&'a String> {
         let ours = &self.certificate.entry;
         let theirs = &other.certificate.entry;

@@ -1,4 +1,4 @@
-//! Which object gets which requests, in the order in which a listener must try them.
+//! Decides which Ingress or Route gets which requests, and in which order a listener must try their rules.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -9,17 +9,19 @@ use super::{NoticesByObject, Scheme, TAKEN};
 use crate::api::event::NOT_HONOURED;
 use crate::api::ingress::{Backend, BackendPort, Http, Routing};
 
-/// A certificate authority asks for this in plain HTTP, often before there is a valid certificate.
+/// A certificate authority requests this path over plain HTTP, often before a valid certificate exists.
 const ACME_CHALLENGES: &str = "/.well-known/acme-challenge";
 
-/// Its pool has no members, so the balancer answers 503. A policy that rejects would not do: HAProxy applies those
-/// before it looks for a backend, whatever their positions are.
+/// The backend for requests that nobody may serve. Its pool has no members, so the load balancer answers 503. A REJECT
+/// policy would not work, because HAProxy applies those before it chooses a backend, whatever their position.
 pub static EMPTY_BACKEND: Backend = Backend { service: String::new(), port: BackendPort::None };
 
+/// A host and path, with the object that owns it and the backend that gets its requests.
 #[derive(Clone)]
 pub struct Claim<'a> {
     pub matched: Match,
-    /// As its object wrote it, which may be for a wildcard or for any host.
+    /// The match as the object declared it. It differs from `matched` in a copy that narrows a rule for a wildcard, or
+    /// for any host, to a single host.
     written: Match,
     pub routing: &'a Routing,
     pub backend: &'a Backend,
@@ -27,18 +29,19 @@ pub struct Claim<'a> {
 
 pub struct Claims<'a> {
     hosts: &'a Hosts<'a>,
-    /// By the host that they name.
+    /// The claims that were granted, by host.
     held: BTreeMap<String, Vec<Claim<'a>>>,
     /// Each host, with the oldest object that may serve it.
     served: BTreeMap<&'a str, &'a Routing>,
 }
 
 impl Claim<'_> {
-    /// What port 80 does with its requests. `secured` are the hosts that port 443 has a certificate for.
+    /// Returns what port 80 does with the claim's requests. `secured` are the hosts that have a certificate on port
+    /// 443.
     pub fn over_http(&self, secured: &BTreeSet<String>) -> Http {
         let is_secured = secured.contains(&self.matched.host) && !self.matched.is_under(ACME_CHALLENGES);
         match self.routing.http.unwrap_or(if is_secured { Http::Redirected } else { Http::Served }) {
-            // Octavia redirects only to a fixed name.
+            // Octavia can redirect only to a fixed host name.
             Http::Redirected if self.matched.host.starts_with('*') => Http::Closed,
             http => http,
         }
@@ -50,7 +53,7 @@ impl Claim<'_> {
 }
 
 impl<'a> Claims<'a> {
-    /// `objects` are in order of age.
+    /// `objects` are sorted oldest first. If two claim the same host and path, the older one wins.
     pub fn new(objects: &'a [Arc<Routing>], hosts: &'a Hosts<'a>, notices: &mut NoticesByObject) -> Self {
         let mut holders = BTreeMap::<_, (&Routing, _)>::new();
         let mut served = BTreeMap::new();
@@ -72,18 +75,18 @@ impl<'a> Claims<'a> {
                     served.entry(host).or_insert(&**routing);
                 }
             }
-            let mut rests = BTreeSet::from_iter(names_no_host(routing).then(|| Match::rest_of("")));
+            let mut defaults = BTreeSet::from_iter(names_no_host(routing).then(|| Match::rest_of("")));
             for path in routing.paths.iter().filter(|path| !refused.contains(&*path.host)) {
                 match Match::new(path) {
                     Ok(matched) => {
-                        rests.extend((!matched.host.is_empty()).then(|| Match::rest_of(&matched.host)));
+                        defaults.extend((!matched.host.is_empty()).then(|| Match::rest_of(&matched.host)));
                         claim(matched, routing, &path.backend).into_iter().for_each(|text| notices.add(TAKEN, text));
                     }
                     Err(why) => notices.add(NOT_HONOURED, why),
                 }
             }
-            for (rest, backend) in rests.into_iter().zip(routing.default_backend.iter().cycle()) {
-                claim(rest, routing, backend).into_iter().for_each(|text| notices.add(TAKEN, text));
+            for (default_match, backend) in defaults.into_iter().zip(routing.default_backend.iter().cycle()) {
+                claim(default_match, routing, backend).into_iter().for_each(|text| notices.add(TAKEN, text));
             }
         }
         if let Some((routing, backend)) = objects.iter().find_map(|it| Some((it, it.default_backend.as_ref()?))) {
@@ -101,7 +104,8 @@ impl<'a> Claims<'a> {
         self.held.values().flatten()
     }
 
-    /// Hosts go from the narrowest to the widest, so all that a host has comes before any rule for a wider one.
+    /// Returns the claims in the order in which the listener must try them: exact hosts first, then wildcards, and then
+    /// the rules for any host.
     pub fn in_order(&self, scheme: Scheme, secured: &BTreeSet<String>) -> Vec<Claim<'a>> {
         let mut all = Vec::from_iter(self.held().filter(|claim| claim.is_on(scheme)).cloned());
         for (host, routing) in &self.served {
@@ -111,7 +115,7 @@ impl<'a> Claims<'a> {
         all
     }
 
-    /// Each host, with another namespace's claim for a wider one that is kept from its requests.
+    /// Returns each host together with the wider claims of other namespaces that match it but may not get its requests.
     pub fn kept_out(&self) -> impl Iterator<Item = (&'a str, &Claim<'a>)> {
         let of_host = move |host: &'a str| {
             let wider = Scheme::BOTH.into_iter().flat_map(move |scheme| self.wider(host, scheme));
@@ -126,7 +130,7 @@ impl<'a> Claims<'a> {
         self.held.get(host).into_iter().flatten().filter(move |claim| claim.is_on(scheme))
     }
 
-    /// The claims for a wildcard or for any host that would get some of this host's requests, in order.
+    /// Returns the claims for a wildcard or for any host that would get some of this host's requests, by precedence.
     fn wider(&self, host: &str, scheme: Scheme) -> Vec<&Claim<'a>> {
         let wildcard = wildcard_over(host).filter(|wildcard| wildcard != host);
         let wider = wildcard.iter().map(String::as_str).chain([""]).flat_map(|wider| self.naming(wider, scheme));
@@ -136,9 +140,12 @@ impl<'a> Claims<'a> {
         wider
     }
 
-    /// A host usually leaves the rest of its requests to the rules for wider hosts. It cannot if one of those is
-    /// another namespace's, if its own default backend would come before them, or if it is to be redirected. It then
-    /// gets copies of those that may serve it, and what they leave is answered with 503.
+    /// Returns the extra claims that a host needs when its unmatched requests cannot simply fall through to the wider
+    /// rules. That is so if a wider rule belongs to another namespace, if the host's own default backend would come
+    /// before the wider rules, or if the host is redirected to HTTPS.
+    ///
+    /// The host then gets a copy of each wider rule that may serve it. If another namespace's rule would get the
+    /// requests that are left, they are answered with 503.
     fn additions(&self, host: &str, routing: &'a Routing, scheme: Scheme, is_redirected: bool) -> Vec<Claim<'a>> {
         let (foreign, allowed): (Vec<_>, Vec<_>) =
             self.wider(host, scheme).into_iter().partition(|it| self.hosts.is_closed_to(it.routing.namespace(), host));

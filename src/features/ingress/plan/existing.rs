@@ -1,4 +1,4 @@
-//! Whether a balancer that the operator has named can serve a class.
+//! Checks whether an existing load balancer that the operator has named can serve an IngressClass.
 
 use super::{NO_LAYER_7, UNUSABLE};
 use crate::api::Id;
@@ -6,7 +6,7 @@ use crate::api::notices::Complaint;
 use crate::api::octavia::LoadBalancer;
 use crate::shared::load_balancer::plan::provider::hides_clients;
 
-/// `found` is what Octavia has under that id.
+/// Returns why the load balancer cannot be used, if it cannot. `found` is what Octavia returned for `id`.
 pub fn objection(id: &Id, found: Option<&LoadBalancer>) -> Option<Complaint> {
     let remedy = "Name another, or remove the annotation or l7_router_uuid";
     let (reason, message) = match found {

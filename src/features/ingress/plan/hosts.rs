@@ -1,4 +1,5 @@
-//! Which namespace each host of a class belongs to: the one that claimed it first, for as long as it claims it.
+//! Decides which namespace owns each host of an IngressClass. The first namespace to claim a host keeps it for as long
+//! as it claims it.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -9,14 +10,15 @@ use crate::api::kuryr_ingress::HostEntry;
 use crate::config::GrantList;
 use crate::shared::plan::grants::Granted;
 
-/// In bytes, for some five thousand usual hosts. The class's record must fit into etcd, or nothing can be changed.
+/// The budget for hosts in the KuryrIngress, which is enough for about five thousand typical ones. If the KuryrIngress
+/// outgrew etcd's limit, nothing in the class could be changed.
 const ROOM_IN_RECORD: usize = 512 << 10;
 const ENTRY_OVERHEAD: usize = 40;
 
 pub struct Hosts<'a> {
-    /// The namespace of each host. A wildcard stands for the hosts under it that have no entry of their own.
+    /// The namespace that owns each host. A wildcard covers the hosts under it that have no entry of their own.
     owners: BTreeMap<String, String>,
-    /// `[grants] shared_hosts`.
+    /// The option `[grants] shared_hosts`.
     shared: &'a GrantList,
 }
 
@@ -26,7 +28,8 @@ pub struct Refusal {
     pub remedy: String,
 }
 
-/// A wildcard in `tls.hosts` is no claim, since many namespaces may have a copy of one wildcard certificate.
+/// Returns the hosts that the object claims. A wildcard in `tls.hosts` does not count, because many namespaces may have
+/// a copy of the same wildcard certificate.
 pub fn claimed_by(routing: &Routing) -> impl Iterator<Item = &str> {
     let of_rules = routing.paths.iter().filter(|path| Match::new(path).is_ok()).map(|path| &*path.host);
     let of_tls = routing.tls.iter().flat_map(|tls| &tls.hosts).map(String::as_str);
@@ -35,11 +38,12 @@ pub fn claimed_by(routing: &Routing) -> impl Iterator<Item = &str> {
 }
 
 impl<'a> Hosts<'a> {
-    /// `objects` are in order of age, which decides only about the hosts that `recorded` gives to nobody.
+    /// `objects` are sorted oldest first. Age decides only for hosts that have no owner in `recorded`, or whose owner
+    /// no longer claims them.
     pub fn new(objects: &[Arc<Routing>], recorded: &[HostEntry], shared: &'a GrantList) -> Self {
         let claims = Vec::from_iter(objects.iter().flat_map(|it| claimed_by(it).map(|host| (host, it.namespace()))));
-        let standing: HashSet<_> = claims.iter().collect();
-        let kept = recorded.iter().map(|it| (&*it.host, &*it.namespace)).filter(|claim| standing.contains(claim));
+        let still_claimed: HashSet<_> = claims.iter().collect();
+        let kept = recorded.iter().map(|it| (&*it.host, &*it.namespace)).filter(|claim| still_claimed.contains(claim));
         let mut hosts = Self { owners: BTreeMap::new(), shared };
         let mut room = ROOM_IN_RECORD;
         let claims = kept.map(|claim| (claim, true)).chain(claims.iter().map(|claim| (*claim, false)));
@@ -64,13 +68,13 @@ impl<'a> Hosts<'a> {
         self.owners.get(host).or_else(|| self.owners.get(&wildcard_over(host)?)).map(String::as_str)
     }
 
-    /// Whether the host is another namespace's, and is not shared with this one.
+    /// Whether the host belongs to another namespace and is not shared with this one.
     pub fn is_closed_to(&self, namespace: &str, host: &str) -> bool {
         self.owner(host).is_some_and(|owner| owner != namespace)
             && !Granted { list: self.shared, namespace }.has_name(host)
     }
 
-    /// `host` is one that an object of the namespace claims.
+    /// Returns why the namespace may not serve `host`, which one of its objects must have claimed.
     pub fn refusal(&self, namespace: &str, host: &str) -> Option<Refusal> {
         let Some(owner) = self.owner(host) else {
             let cause = format!("{host} is not served, since the class has too many hosts");

@@ -1,6 +1,7 @@
-//! Checks a certificate with its key, and packs both as PKCS#12, which is all that Octavia takes.
+//! Validates a certificate and its key, and packs them as PKCS#12, the only format that Octavia accepts.
 //!
-//! One certificate that HAProxy cannot load would fail the listener of the whole class.
+//! The validation matters because a single certificate that HAProxy cannot load would break the listener for the whole
+//! IngressClass.
 
 use std::collections::BTreeSet;
 
@@ -19,7 +20,7 @@ use crate::api::ingress::KeyPair;
 use crate::api::strong_digest;
 
 const LARGEST_PEM: usize = 64 << 10;
-/// By default Barbican takes 20000 characters of base64.
+/// By default, Barbican accepts secrets of up to 20,000 characters of base64.
 const LARGEST_BUNDLE: usize = 14 << 10;
 const MOST_NAMES: usize = 200;
 
@@ -46,16 +47,16 @@ const NULL: [u8; 2] = [0x05, 0];
 
 #[derive(Clone, Debug)]
 pub struct Bundle {
-    /// Of the chain.
+    /// The digest of the certificate chain.
     pub digest: String,
-    /// By which HAProxy picks it. In lower case.
+    /// The host names by which HAProxy selects the certificate, in lower case.
     pub names: BTreeSet<String>,
-    /// Of the first certificate.
+    /// When the first certificate of the chain expires.
     pub expires: Timestamp,
     pub pkcs12: SecretSlice<u8>,
 }
 
-/// `Err` ends a sentence, and quotes nothing of the input.
+/// The error is worded to follow "since" in an Event. It never quotes the input, which contains a private key.
 pub fn bundle(pair: &KeyPair) -> Result<Bundle, &'static str> {
     if pair.chain.len().max(pair.expose_key().len()) > LARGEST_PEM {
         return Err("it is over 64 KiB. Leave out what is not the chain");
@@ -100,7 +101,7 @@ fn names_in(leaf: &Certificate) -> BTreeSet<String> {
     hosts.chain(common).map(|name| name.to_ascii_lowercase()).collect()
 }
 
-/// As PKCS#8.
+/// Checks that the private key in `text` is supported and belongs to `leaf`, and returns it as PKCS#8.
 fn key_of(leaf: &Certificate, text: &[u8]) -> Result<Vec<u8>, &'static str> {
     const UNUSABLE: &str = "its key is not RSA of 2048 to 4096 bits, P-256 or P-384. Make another";
     let blocks = pem::parse_many(text).unwrap_or_default();
@@ -120,7 +121,7 @@ fn key_of(leaf: &Certificate, text: &[u8]) -> Result<Vec<u8>, &'static str> {
     })
 }
 
-/// One value in DER.
+/// Encodes one DER value, whose content is the concatenation of `parts`.
 pub(super) fn tagged(tag: u8, parts: &[&[u8]]) -> Vec<u8> {
     let content = parts.concat();
     let mut length = Vec::from_iter(content.len().to_be_bytes().into_iter().skip_while(|byte| *byte == 0));
@@ -134,15 +135,15 @@ pub(super) fn identifier(oid: ObjectIdentifier) -> Vec<u8> {
     tagged(0x06, &[oid.as_bytes()])
 }
 
-/// With no password, as Octavia wants it (RFC 7292).
+/// Builds a PKCS#12 file (RFC 7292) without a password, as Octavia requires.
 fn pkcs12(chain: &[&[u8]], key: &[u8]) -> Vec<u8> {
     let typed = |kind, value: &[u8]| tagged(SEQUENCE, &[&identifier(kind), &tagged(EXPLICIT, &[value])]);
     let data = |content: &[u8]| typed(DATA, &tagged(OCTETS, &[content]));
     let certificates = chain.iter().flat_map(|it| typed(CERTIFICATE_BAG, &typed(X509, &tagged(OCTETS, &[it]))));
     let bags = tagged(SEQUENCE, &[&Vec::from_iter(certificates), &typed(KEY_BAG, key)]);
     let safe = tagged(SEQUENCE, &[&data(&bags)]);
-    // The MAC protects nothing, but OpenSSL before 3.0 wants one. With no password and one round, its key is the hash
-    // of a block of threes and a block of the salt.
+    // The MAC protects nothing, but OpenSSL before 3.0 requires one. With no password and one iteration, its key is the
+    // hash of a block of threes followed by a block of the salt.
     let salt = [0; 8];
     let secret = digest::digest(&digest::SHA256, &[vec![3; 64], salt.repeat(8)].concat());
     let mac = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret.as_ref()), &safe);

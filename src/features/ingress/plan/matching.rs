@@ -1,7 +1,7 @@
-//! A host and a path as Octavia's rules.
+//! Translates a host and a path into Octavia's L7 rules, and defines which match takes precedence.
 //!
-//! Every rule is a regular expression. The plain comparisons know no segments, labels or ports, and Octavia writes
-//! their values into HAProxy's file without escaping `#` or quotes.
+//! Every rule is a regular expression. Octavia's plain comparisons know nothing of path segments, DNS labels or ports,
+//! and Octavia writes their values into HAProxy's configuration without escaping `#` or quotes.
 
 use std::cmp::Reverse;
 use std::fmt;
@@ -13,10 +13,10 @@ const LONGEST_VALUE: usize = 255;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Match {
-    /// Empty: any.
+    /// Empty matches any host.
     pub host: String,
     kind: Kind,
-    /// A prefix has no slash at its end.
+    /// A prefix is stored without a trailing slash.
     path: String,
 }
 
@@ -24,11 +24,12 @@ pub struct Match {
 enum Kind {
     Exact,
     Prefix,
-    /// A default backend.
+    /// Matches every request that no path matches.
     Rest,
 }
 
-/// An expression for just this text, made of nothing that a template or HAProxy's parser would read.
+/// Returns a regular expression that matches exactly this text. It contains no character that is special to Octavia's
+/// templates or to HAProxy's parser.
 fn literal(text: &str) -> String {
     let escape = |byte: u8| match byte {
         b'.' => "[.]".into(),
@@ -55,18 +56,18 @@ fn is_dns_name(host: &str) -> bool {
     host.strip_prefix("*.").unwrap_or(host).split('.').all(is_label)
 }
 
-/// Whether Octavia can have a rule for it.
+/// Whether the host is a DNS name that is short enough for an L7 rule.
 pub fn is_host(host: &str) -> bool {
     is_dns_name(host) && host_rule(host).value.len() <= LONGEST_VALUE
 }
 
-/// `*.foo.com` for `bar.foo.com`.
+/// Returns the wildcard that covers the host, such as `*.foo.com` for `bar.foo.com`.
 pub fn wildcard_over(host: &str) -> Option<String> {
     host.split_once('.').map(|(_, domain)| format!("*.{domain}"))
 }
 
 impl Match {
-    /// `Err` is a sentence for an Event.
+    /// The error is the message for an Event.
     pub fn new(Path { host, path, is_exact, .. }: &Path) -> Result<Self, String> {
         let (kind, text) = if *is_exact { (Kind::Exact, &**path) } else { (Kind::Prefix, path.trim_end_matches('/')) };
         let whole = Self { host: host.clone(), kind, path: text.into() };
@@ -83,7 +84,7 @@ impl Match {
         Err(format!("{whole} is left out, since {why}."))
     }
 
-    /// All requests for the host that no path has matched.
+    /// Matches every request for the host that none of its paths matches.
     pub fn rest_of(host: &str) -> Self {
         Self { host: host.into(), kind: Kind::Rest, path: String::new() }
     }
@@ -92,12 +93,12 @@ impl Match {
         Self { host: host.into(), ..self.clone() }
     }
 
-    /// Least for a single host, and greatest for any host.
+    /// Returns a sort key that puts exact hosts first, then wildcards, and then the match for any host.
     pub fn generality(&self) -> (bool, bool) {
         (self.host.is_empty(), self.host.starts_with('*'))
     }
 
-    /// Of the matches that a request has, the least gets it.
+    /// Returns a sort key. Of all the matches for a request, the one with the lowest key wins.
     pub fn precedence(&self) -> impl Ord + use<> {
         (self.kind == Kind::Rest, self.generality(), self.kind, Reverse(self.path.len()), self.clone())
     }
@@ -106,7 +107,8 @@ impl Match {
         self.path.strip_prefix(prefix).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
     }
 
-    /// Whether it leaves no request of its host to `wider`, which is for the same host or for more.
+    /// Whether this match takes all the requests for its host that `wider` would get. `wider` is for the same host, a
+    /// wildcard or any host.
     pub fn shadows(&self, wider: &Self) -> bool {
         match self.kind {
             Kind::Exact => wider.kind == Kind::Exact && wider.path == self.path,
@@ -115,7 +117,8 @@ impl Match {
         }
     }
 
-    /// All must hold. There is one at least, since Octavia leaves out a policy with none.
+    /// Returns the L7 rules, all of which a request must match. There is always at least one, because Octavia ignores a
+    /// policy without rules.
     pub fn rules(&self) -> Vec<L7Rule> {
         let host = (!self.host.is_empty()).then(|| host_rule(&self.host));
         let path = (host.is_none() || !self.path.is_empty()).then(|| self.path_rule());
@@ -127,7 +130,7 @@ impl Match {
         rule("PATH", format!("^{}{end}", literal(&self.path)))
     }
 
-    /// A rule that keeps from this match what the `earlier` one is to get, if there is any such request.
+    /// Returns an inverted rule that excludes the requests of `earlier` from this match, if the two overlap.
     pub fn except(&self, earlier: &Self) -> Option<L7Rule> {
         (earlier.host == self.host && earlier.is_under(&self.path))
             .then(|| L7Rule { invert: true, ..earlier.path_rule() })

@@ -1,7 +1,12 @@
-//! Ingresses and Routes as L7 policies on the load balancer of their class.
+//! Plans the load balancer of an IngressClass, in pure functions. Ingresses and Routes become L7 policies on it.
 //!
-//! `hosts` and `claims` settle who gets which requests, and `wanted` makes policies of that. `present` is what Octavia
-//! and Barbican have, `steps` leads from the one to the other, and `turns` says whose step is next.
+//! [`hosts`] and `claims` decide which object gets which requests, and [`certificates`] and [`keys`] decide which
+//! certificates are served. [`desired`] turns that into pools and policies, with L7 rules from `matching`. [`observed`]
+//! is what Octavia and Barbican have now. [`steps`] lists the calls that lead from the observed to the desired state,
+//! [`scheduler`] picks the next one, and [`requests`] builds its request.
+//!
+//! [`status`] computes the statuses of Ingresses and Routes, and [`existing`] checks a load balancer that the operator
+//! has named. [`explain`] and [`upgrade`] serve `kuryrctl`.
 
 pub mod certificates;
 mod claims;
@@ -24,7 +29,7 @@ use std::collections::BTreeMap;
 
 use crate::api::notices::Notices;
 
-/// The reasons of Events.
+// The reasons of the Events that this feature emits.
 pub const NO_LAYER_7: &str = "NoLayer7";
 pub const TAKEN: &str = "HostAndPathTaken";
 pub const NO_BACKEND: &str = "BackendNotFound";
@@ -36,10 +41,10 @@ pub const UNUSABLE: &str = "LoadBalancerNotUsable";
 pub const UNTENDED: &str =
     "Ingresses are not served or kept up to date, since [kubernetes] enabled_handlers lacks ingress. Add it.";
 
-/// By the UID of the Ingress or Route.
+/// The notices for each Ingress or Route, by its UID.
 pub type NoticesByObject = BTreeMap<String, Notices>;
 
-/// One of a balancer's two listeners.
+/// Identifies one of the load balancer's two listeners.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Scheme {
     Http,
@@ -53,7 +58,7 @@ impl Scheme {
         if self == Self::Http { 80 } else { 443 }
     }
 
-    /// As Octavia names it.
+    /// Returns Octavia's name for the listener's protocol.
     pub fn protocol(self) -> &'static str {
         if self == Self::Http { "HTTP" } else { "TERMINATED_HTTPS" }
     }

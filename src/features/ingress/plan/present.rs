@@ -1,5 +1,5 @@
-//! What Octavia and Barbican have of a class. It is kept in step with our calls, since a look takes a call for each
-//! pool.
+//! What Octavia and Barbican hold for an IngressClass. Fetching it takes one call for each pool, so we cache it and
+//! apply each of our own calls to the cache.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
@@ -16,13 +16,13 @@ use crate::api::octavia::{L7Policy, L7Rule, State, Tree};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Present {
     pub listeners: BTreeMap<Scheme, Listener>,
-    /// Their ports have a listener of somebody else's, with another protocol.
+    /// The schemes whose port is taken by someone else's listener with another protocol.
     pub blocked: BTreeSet<Scheme>,
-    /// Only ours.
+    /// Only the pools that we created.
     pub pools: Vec<Pool>,
-    /// `None` if Barbican could not be asked.
+    /// Our certificates in Barbican, or `None` if they could not be listed.
     pub stored: Option<Vec<StoredCertificate>>,
-    /// Octavia has taken calls since the look. It may yet have failed at them.
+    /// Whether this includes calls that Octavia has accepted since the last fetch, and which may still have failed.
     pub is_assumed: bool,
 }
 
@@ -31,9 +31,9 @@ pub struct Listener {
     pub id: Id,
     pub is_ours: bool,
     pub is_sound: bool,
-    /// Barbican's references, with the default first.
+    /// The references to the certificates in Barbican, with the default certificate first.
     pub certificates: Vec<String>,
-    /// In order.
+    /// Sorted by position.
     pub policies: Vec<Policy>,
 }
 
@@ -46,7 +46,7 @@ pub struct Policy {
     pub is_enabled: bool,
     pub pool: Option<Id>,
     pub redirect: Option<String>,
-    /// `None`: those that its name stands for.
+    /// `None` if the rules were not fetched. They are then assumed to match the digest in the policy's name.
     pub rules: Option<Vec<L7Rule>>,
 }
 
@@ -65,7 +65,7 @@ fn is_sound(state: &State) -> bool {
 
 impl Present {
     pub fn new(tree: Tree, mut policies: Vec<L7Policy>, stored: Option<Vec<StoredCertificate>>, mark: &Mark) -> Self {
-        let mut present = Self { stored, ..Self::default() };
+        let mut observed = Self { stored, ..Self::default() };
         let description = mark.to_string();
 
         policies.sort_by_key(|policy| policy.position);
@@ -84,7 +84,7 @@ impl Present {
                 continue;
             };
             if it.protocol != scheme.protocol() {
-                present.blocked.insert(scheme);
+                observed.blocked.insert(scheme);
                 continue;
             }
             let listener = Listener {
@@ -94,16 +94,16 @@ impl Present {
                 policies: policies.iter().filter(|policy| policy.listener_id == it.id).map(policy).collect(),
                 id: it.id,
             };
-            present.listeners.insert(scheme, listener);
+            observed.listeners.insert(scheme, listener);
         }
-        present.pools.extend(tree.pools.into_iter().filter(|it| it.description == description).map(|it| Pool {
+        observed.pools.extend(tree.pools.into_iter().filter(|it| it.description == description).map(|it| Pool {
             is_sound: is_sound(&it.state),
             members: it.members.iter().map(|member| member.target()).collect(),
             are_members_sound: it.members.iter().all(|member| is_sound(&member.state)),
             id: it.id,
             name: it.name,
         }));
-        present
+        observed
     }
 
     pub fn pool(&self, name: &str) -> Option<&Pool> {
@@ -120,12 +120,13 @@ impl Present {
         self.listeners.values().any(is_broken) || self.pools.iter().any(|it| !it.is_sound || !it.are_members_sound)
     }
 
-    /// Somebody else's listener has the certificates.
+    /// Whether port 443 has someone else's listener, whose certificates we do not manage.
     pub fn has_foreign_tls(&self) -> bool {
         self.blocked.contains(&Scheme::Https) || self.listeners.get(&Scheme::Https).is_some_and(|it| !it.is_ours)
     }
 
-    /// Octavia reads our certificates at each change. If it cannot, the listener fails or the balancer stays locked.
+    /// Whether all changes must wait until Barbican answers. Octavia reads our certificates at every change, and if it
+    /// cannot, the listener fails or the load balancer stays pending.
     pub fn awaits_barbican(&self) -> bool {
         self.stored.is_none() && self.listeners.get(&Scheme::Https).is_some_and(|it| it.is_ours)
     }
@@ -134,7 +135,7 @@ impl Present {
         self.stored.as_ref()?.iter().find(|it| it.digest == digest)
     }
 
-    /// Barbican's reference, if the listener has it.
+    /// Returns the certificate's reference in Barbican, if the HTTPS listener has that certificate.
     pub fn attached_as(&self, digest: &str) -> Option<&String> {
         let reference = &self.stored_as(digest)?.reference;
         self.listeners.get(&Scheme::Https)?.certificates.iter().find(|it| *it == reference)
@@ -145,10 +146,10 @@ impl Present {
         [&entry.digest].into_iter().chain(&entry.replaces).any(|digest| self.attached_as(digest).is_some())
     }
 
-    /// Notes a step that was accepted. `made` is what Octavia has created for it.
-    pub fn apply(&mut self, step: Step<'_>, made: Option<Id>) {
+    /// Updates the cached state for a step that was accepted. `created` is the id of the object that the step created.
+    pub fn apply(&mut self, step: Step<'_>, created: Option<Id>) {
         self.is_assumed |= !matches!(step, Step::StoreCertificate(_) | Step::DeleteCertificate(_));
-        match (step, made) {
+        match (step, created) {
             (Step::CreatePool(name), Some(id)) => {
                 self.pools.push(Pool {
                     id,
@@ -158,9 +159,10 @@ impl Present {
                     are_members_sound: true,
                 });
             }
-            (Step::SetMembers(id, wanted), _) => {
+            (Step::SetMembers(id, desired), _) => {
                 for pool in self.pools.iter_mut().filter(|pool| pool.id == id) {
-                    (pool.members, pool.are_members_sound) = (wanted.members.keys().copied().collect(), true);
+                    pool.members = desired.members.keys().copied().collect();
+                    pool.are_members_sound = true;
                 }
             }
             (Step::DeletePool(id), _) => self.pools.retain(|pool| pool.id != id),

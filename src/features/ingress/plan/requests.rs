@@ -1,4 +1,4 @@
-//! Each step as a request to Octavia.
+//! Builds the requests that create the load balancer of an IngressClass and carry out each [`Step`].
 
 use http::Method;
 use serde_json::{Value, json};
@@ -14,7 +14,7 @@ use crate::config::Balancers;
 use crate::shared::load_balancer::plan::provider::proxy_algorithm;
 use crate::shared::load_balancer::plan::requests::{with, without_nulls};
 
-/// What all parts of a class's balancer have in common.
+/// Holds the mark, settings and tags that every part of the load balancer shares.
 pub struct Style<'a> {
     pub mark: &'a Mark,
     pub settings: &'a Balancers,
@@ -35,7 +35,7 @@ impl Style<'_> {
         without_nulls(with(fields, json!({"name": name, "description": self.mark.to_string(), "tags": tags})))
     }
 
-    /// For Neutron. Octavia gives it its group.
+    /// Returns the fields of the VIP port for Neutron. It has no security group, because Octavia adds its own.
     pub fn vip_port(&self, subnet: &Subnet, project: Option<&Id>) -> Value {
         without_nulls(json!({
             "name": VIP_PORT_NAME, "description": self.mark.to_string(), "project_id": project, "security_groups": [],
@@ -53,7 +53,7 @@ impl Style<'_> {
         call(Method::POST, &["loadbalancers"], Some(json!({"loadbalancer": balancer})))
     }
 
-    /// `None` for a step that is Barbican's.
+    /// Returns `None` for a step that goes to Barbican instead of Octavia.
     pub fn request<'s>(&self, step: &'s Step<'_>, balancer: &Id) -> Option<Request<'s>> {
         let post = |path: &[&'s str], body| call(Method::POST, path, Some(body));
         let put = |path: &[&'s str], body| call(Method::PUT, path, Some(body));
@@ -93,7 +93,8 @@ impl Style<'_> {
                     Target::Pool(_) => json!({"action": "REDIRECT_TO_POOL", "redirect_pool_id": pool}),
                     Target::Redirect(prefix) => json!({"action": "REDIRECT_PREFIX", "redirect_prefix": prefix}),
                 };
-                // The API lists `rules` among these fields, and fails with 500 if it is there.
+                // The rules are added by separate calls. Octavia's API documents a `rules` field here, but answers 500
+                // if it is set.
                 let fields =
                     json!({"listener_id": listener, "position": position, "admin_state_up": starts_enabled(policy)});
                 post(&["l7policies"], json!({"l7policy": self.marked(&policy.name, with(fields, action))}))

@@ -1,4 +1,5 @@
-//! Which of a class's tasks is next. Octavia takes one call at a time, and no object may keep the others from theirs.
+//! Picks the next task of an IngressClass. Octavia accepts one change at a time, so the Ingresses and Routes take
+//! turns, and none of them can starve the others.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::Duration;
@@ -7,21 +8,22 @@ use tokio::time::Instant;
 
 use super::steps::{Kind, Task};
 
-/// What has been refused is asked for again after this.
+/// How long a task that OpenStack has rejected waits before it is tried again.
 pub const RETRY: Duration = Duration::from_secs(30);
-/// However many have been refused.
+/// The shortest time from any rejection to the next retry, however many tasks are waiting for one.
 const BETWEEN_REFUSALS: Duration = Duration::from_secs(5);
-/// What is surplus waits for what is being built, which may be its replacement, but for no longer.
+/// A deletion waits at most this long for other tasks, which may be building its replacement.
 const SURPLUS_GRACE_PERIOD: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct FairScheduler {
     count: u64,
-    /// The count at each object's last turn. The class has the empty name.
+    /// The value of `count` at each object's last turn, by UID. Tasks for the whole class use the empty string.
     last: HashMap<String, u64>,
     was_urgent: bool,
-    /// By subject, as is the next.
+    /// When each deletion was first seen, by the task's subject.
     surplus_since: HashMap<String, Instant>,
+    /// When and why each task was last rejected, by its subject.
     refused: HashMap<String, (Instant, String)>,
 }
 
@@ -38,7 +40,7 @@ fn overlaps(host: &str, others: &BTreeSet<&str>) -> bool {
 }
 
 impl FairScheduler {
-    /// `tasks` are all that there are.
+    /// `tasks` must be the complete list, because the scheduler forgets every task that is not in it.
     pub fn next<'w>(&mut self, mut tasks: Vec<Task<'w>>, now: Instant) -> Option<Task<'w>> {
         let subjects: HashSet<_> = tasks.iter().map(|task| &task.subject).collect();
         self.refused.retain(|subject, _| subjects.contains(subject));
@@ -47,15 +49,17 @@ impl FairScheduler {
         self.last.retain(|name, _| owners.contains(&**name));
         let at = self.fresh(&tasks, now).or_else(|| self.retry(&tasks, now))?;
         let task = tasks.swap_remove(at);
-        (self.count, self.was_urgent) = (self.count + 1, task.kind == Kind::Urgent);
+        self.count += 1;
+        self.was_urgent = task.kind == Kind::Urgent;
         self.last.insert(owner(&task).into(), self.count);
         Some(task)
     }
 
+    /// Picks among the tasks that have not been rejected. Urgent tasks alternate with the others.
     fn fresh(&mut self, tasks: &[Task<'_>], now: Instant) -> Option<usize> {
         let mut urgent = Vec::new();
         let mut due = Vec::new();
-        let mut surplus = Vec::new();
+        let mut cleanup = Vec::new();
         let mut hosts = BTreeSet::new();
         for (at, task) in tasks.iter().enumerate().filter(|(_, task)| !self.refused.contains_key(&task.subject)) {
             match task.kind {
@@ -67,13 +71,13 @@ impl FairScheduler {
                 }
                 Kind::Surplus => {
                     let since = *self.surplus_since.entry(task.subject.clone()).or_insert(now);
-                    if now - since >= SURPLUS_GRACE_PERIOD { due.push(at) } else { surplus.push(at) }
+                    if now - since >= SURPLUS_GRACE_PERIOD { due.push(at) } else { cleanup.push(at) }
                 }
             }
         }
-        let fairest = |all: &[usize]| all.iter().copied().min_by_key(|at| self.last.get(owner(&tasks[*at])));
-        let urgent = fairest(&urgent);
-        let other = fairest(&due).or(surplus.first().copied());
+        let longest_waiting = |all: &[usize]| all.iter().copied().min_by_key(|at| self.last.get(owner(&tasks[*at])));
+        let urgent = longest_waiting(&urgent);
+        let other = longest_waiting(&due).or(cleanup.first().copied());
         if self.was_urgent { other.or(urgent) } else { urgent.or(other) }
     }
 
@@ -85,7 +89,7 @@ impl FairScheduler {
         (now - oldest >= RETRY && now - latest >= BETWEEN_REFUSALS).then_some(at)
     }
 
-    /// `refusal` is the words of an Event.
+    /// Records the outcome of a task. If the task was rejected, `refusal` is the message of the Event.
     pub fn note(&mut self, subject: String, refusal: Option<String>, now: Instant) {
         match refusal {
             Some(why) => self.refused.insert(subject, (now, why)),
@@ -103,8 +107,8 @@ mod tests {
     use super::*;
     use crate::features::ingress::plan::steps::Step;
 
-    /// Each is named after its owner and a number. One call takes a second, and `outcome` says whether it ends its
-    /// task.
+    /// Returns the order in which the tasks run. Each task's name is its owner's letter followed by a number. A call
+    /// takes one second, and `outcome` says whether it finishes its task, or is `Err` if it is rejected.
     fn order(all: &[(&'static str, Kind<'static>)], calls: u64, outcome: fn(&str) -> Result<bool, ()>) -> String {
         let mut scheduler = FairScheduler::default();
         let mut left = all.to_vec();
@@ -139,14 +143,14 @@ mod tests {
     }
 
     #[test]
-    fn members_that_never_stop_changing_hold_nothing_up() {
+    fn members_that_keep_changing_do_not_starve_other_tasks() {
         let all = [("a1", Kind::Urgent), ("b1", Kind::Groundwork), ("c1", Kind::Surplus)];
         assert_eq!(order(&all, 5, |name| Ok(name != "a1")), "a1 b1 a1 c1 a1");
         assert!(order(&all[1..], 32, |name| Ok(name != "b1")).ends_with("b1 b1 c1 b1"));
     }
 
     #[test]
-    fn what_is_refused_comes_last_and_seldom() {
+    fn rejected_tasks_are_retried_last_and_slowly() {
         let all = [("a1", Kind::Rule("")), ("a2", Kind::Rule("")), ("c1", Kind::Surplus)];
         assert_eq!(order(&all, 34, |name| if name == "c1" { Ok(true) } else { Err(()) }), "a1 a2 c1 a1");
     }

@@ -1,4 +1,4 @@
-//! What a class writes into the statuses of Ingresses and Routes. A status is `None` if nothing changes.
+//! Computes the statuses of Ingresses and Routes. A function returns `None` if the status needs no change.
 
 use std::collections::HashSet;
 use std::net::IpAddr;
@@ -12,11 +12,11 @@ use super::{Scheme, TAKEN};
 use crate::api::event::NOT_HONOURED;
 use crate::api::ingress::{Ingress, Route};
 
-/// The UIDs of the objects whose rules the balancer has, given all `tasks` that are left.
-pub fn finished<'w>(wanted: &'w Wanted, present: &Present, tasks: &[Task<'_>]) -> HashSet<&'w str> {
-    let has_listener = present.listeners.contains_key(&Scheme::Http) || present.blocked.contains(&Scheme::Http);
+/// Returns the UIDs of the objects whose rules are fully in place. `tasks` are all the remaining tasks.
+pub fn finished<'w>(desired: &'w Wanted, observed: &Present, tasks: &[Task<'_>]) -> HashSet<&'w str> {
+    let has_listener = observed.listeners.contains_key(&Scheme::Http) || observed.blocked.contains(&Scheme::Http);
     let waiting: HashSet<_> = tasks.iter().flat_map(|task| &task.users).collect();
-    let planned = wanted.notices.keys().map(String::as_str).filter(|_| has_listener && !present.awaits_barbican());
+    let planned = desired.notices.keys().map(String::as_str).filter(|_| has_listener && !observed.awaits_barbican());
     planned.filter(|uid| !waiting.contains(uid)).collect()
 }
 
@@ -24,27 +24,27 @@ pub fn of_served_ingress(ingress: &Ingress, address: IpAddr) -> Option<Value> {
     (ingress.addresses != [address.to_string()]).then(|| json!({"loadBalancer": {"ingress": [{"ip": address}]}}))
 }
 
-/// Of one that is not, or no longer, in the class with this address.
+/// Removes our address from an Ingress that is not, or no longer, in the class with that address.
 pub fn of_other_ingress(ingress: &Ingress, address: IpAddr) -> Option<Value> {
     (ingress.addresses == [address.to_string()]).then(|| json!({"loadBalancer": {"ingress": null}}))
 }
 
-/// `served` is `None` if the class does not serve Routes, or no longer.
+/// `served` is `None` if the class does not serve Routes, which removes its entry from the status.
 pub fn of_route(route: &Route, class: &str, served: Option<(&Wanted, IpAddr)>) -> Option<Value> {
     let (own, mut entries): (Vec<_>, Vec<_>) = route.routers.iter().cloned().partition(|it| it["routerName"] == class);
-    let entry = served.map(|(wanted, address)| {
+    let entry = served.map(|(desired, address)| {
         let uid = route.routing.uid();
         let mut condition = json!({"type": "Admitted", "status": "True"});
-        if !wanted.admitted.contains(uid) {
-            let mut notices = wanted.notices.get(uid).into_iter().flat_map(|notices| notices.iter());
+        if !desired.admitted.contains(uid) {
+            let mut notices = desired.notices.get(uid).into_iter().flat_map(|notices| notices.iter());
             let (reason, message) =
                 notices.find(|(reason, _)| [TAKEN, NOT_HONOURED].contains(reason)).unwrap_or_default();
             condition = json!({"type": "Admitted", "status": "False", "reason": reason, "message": message});
         }
         json!({"host": route.host, "routerName": class, "routerCanonicalHostname": address, "conditions": [condition]})
     });
-    // The API server may add fields. And another router may have our name, as OpenShift's has `default`.
-    let gist = |it: &Value| {
+    // Compare only the fields that we set, because the API server may add others.
+    let compared_fields = |it: &Value| {
         json!([
             it["host"],
             it["routerCanonicalHostname"],
@@ -52,9 +52,11 @@ pub fn of_route(route: &Route, class: &str, served: Option<(&Wanted, IpAddr)>) -
             it["conditions"][0]["message"]
         ])
     };
+    // Another router may have the same name as our class, such as OpenShift's `default`. Only our entries have an IP
+    // address as their host name.
     let is_ours =
         |it: &Value| it["routerCanonicalHostname"].as_str().is_some_and(|text| text.parse::<IpAddr>().is_ok());
-    if !own.iter().all(is_ours) || own.iter().map(gist).eq(entry.iter().map(gist)) {
+    if !own.iter().all(is_ours) || own.iter().map(compared_fields).eq(entry.iter().map(compared_fields)) {
         return None;
     }
     entries.extend(entry);

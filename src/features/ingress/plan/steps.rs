@@ -1,4 +1,4 @@
-//! The calls that would bring a class's balancer closer to what is wanted, with the most urgent first.
+//! Compares the observed state of an IngressClass with the desired state, and lists the calls that are needed.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -16,11 +16,11 @@ pub enum Step<'w> {
     DeletePool(Id),
     StoreCertificate(&'w WantedCertificate),
     DeleteCertificate(Id),
-    /// With Barbican's references, as is the next.
+    /// The second field, here and in `SetCertificates`, holds the references to the certificates in Barbican.
     CreateListener(Scheme, Vec<String>),
     SetCertificates(Id, Vec<String>),
     DeleteListener(Id),
-    /// A position counts from 1.
+    /// Positions start at 1.
     CreatePolicy {
         listener: Id,
         position: usize,
@@ -34,23 +34,26 @@ pub enum Step<'w> {
     DeletePolicy(Id),
 }
 
-/// A step, and whom a refusal of it concerns. The others' steps go on meanwhile.
+/// A step, with the objects that depend on it. If OpenStack rejects the step, the steps of other objects go on.
 #[derive(Debug)]
 pub struct Task<'w> {
     pub step: Step<'w>,
+    /// Identifies the task from one pass to the next.
     pub subject: String,
-    /// By UID. Empty: the class.
+    /// The UIDs of the objects that wait for this step. It is empty if the step concerns the whole class.
     pub users: Vec<&'w str>,
     pub kind: Kind<'w>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind<'w> {
-    /// Clients are being sent where they should not be.
+    /// Removes a member that must no longer get traffic.
     Urgent,
+    /// Sets up something that L7 policies need: a listener, a pool, its members or a certificate.
     Groundwork,
-    /// It leads to a rule for this host, which the rules before it should precede.
+    /// Builds an L7 policy for this host. It should wait for earlier tasks whose hosts overlap with this one.
     Rule(&'w str),
+    /// Removes something that is no longer needed.
     Surplus,
 }
 
@@ -59,31 +62,32 @@ fn for_class(step: Step<'_>, subject: impl ToString) -> Task<'_> {
     Task { step, subject: subject.to_string(), users: Vec::new(), kind }
 }
 
-/// Each can be taken now. Those that depend on it appear afterwards.
-pub fn tasks<'w>(wanted: &'w Wanted, present: &Present) -> Vec<Task<'w>> {
-    if present.awaits_barbican() {
+/// Returns the steps that can be taken now, with the most urgent first. Steps that depend on them appear in a later
+/// call.
+pub fn tasks<'w>(desired: &'w Wanted, observed: &Present) -> Vec<Task<'w>> {
+    if observed.awaits_barbican() {
         return Vec::new();
     }
-    let mut leavers = Vec::new();
+    let mut member_removals = Vec::new();
     let mut creations = Vec::new();
     let mut deletions = Vec::new();
-    let has_tls = present.has_foreign_tls() || !wanted.certificates.is_empty();
-    let is_wanted = |scheme: &Scheme| !present.blocked.contains(scheme) && (*scheme == Scheme::Http || has_tls);
-    creations.extend(certificate_tasks(wanted, present));
-    if let Some(rescue) = rescue(present, &mut creations) {
-        return rescue;
+    let has_tls = observed.has_foreign_tls() || !desired.certificates.is_empty();
+    let is_desired = |scheme: &Scheme| !observed.blocked.contains(scheme) && (*scheme == Scheme::Http || has_tls);
+    creations.extend(certificate_tasks(desired, observed));
+    if let Some(repair) = rescue(observed, &mut creations) {
+        return repair;
     }
-    for (name, pool) in &wanted.pools {
+    for (name, pool) in &desired.pools {
         let task = |step, kind| Task {
             step,
             kind,
             subject: name.clone(),
             users: pool.users.iter().map(String::as_str).collect(),
         };
-        match present.pool(name) {
+        match observed.pool(name) {
             None => creations.push(task(Step::CreatePool(name), Kind::Groundwork)),
             Some(it) if it.members.iter().any(|member| !pool.members.contains_key(member)) => {
-                leavers.push(task(Step::SetMembers(it.id.clone(), pool), Kind::Urgent));
+                member_removals.push(task(Step::SetMembers(it.id.clone(), pool), Kind::Urgent));
             }
             Some(it) if !it.are_members_sound || it.members.len() < pool.members.len() => {
                 creations.push(task(Step::SetMembers(it.id.clone(), pool), Kind::Groundwork));
@@ -92,8 +96,8 @@ pub fn tasks<'w>(wanted: &'w Wanted, present: &Present) -> Vec<Task<'w>> {
         }
     }
     for scheme in Scheme::BOTH {
-        let policies = wanted.policies.get(&scheme).filter(|_| is_wanted(&scheme));
-        match (present.listeners.get(&scheme), policies) {
+        let policies = desired.policies.get(&scheme).filter(|_| is_desired(&scheme));
+        match (observed.listeners.get(&scheme), policies) {
             (None, Some(_)) if scheme == Scheme::Http => {
                 creations.insert(0, for_class(Step::CreateListener(scheme, Vec::new()), scheme.protocol()));
             }
@@ -104,27 +108,34 @@ pub fn tasks<'w>(wanted: &'w Wanted, present: &Present) -> Vec<Task<'w>> {
                 deletions.push(for_class(Step::DeleteListener(it.id.clone()), &it.id));
             }
             (Some(it), _) => {
-                let (building, surplus) = policy_tasks(policies.map_or(&[], Vec::as_slice), it, present);
+                let (building, deleting) = policy_tasks(policies.map_or(&[], Vec::as_slice), it, observed);
                 creations.extend(building);
-                deletions.extend(surplus);
+                deletions.extend(deleting);
             }
         }
     }
-    let policies = present.listeners.values().flat_map(|listener| &listener.policies);
+    let policies = observed.listeners.values().flat_map(|listener| &listener.policies);
     let in_use: HashSet<_> = policies.filter(|it| it.is_ours).flat_map(|it| &it.pool).collect();
-    let is_kept =
-        |it: &Pool| wanted.pools.contains_key(&it.name) && present.pool(&it.name).is_some_and(|kept| kept.id == it.id);
-    for pool in present.pools.iter().filter(|pool| !is_kept(pool) && !in_use.contains(&pool.id)) {
+    let is_kept = |it: &Pool| {
+        desired.pools.contains_key(&it.name) && observed.pool(&it.name).is_some_and(|kept| kept.id == it.id)
+    };
+    for pool in observed.pools.iter().filter(|pool| !is_kept(pool) && !in_use.contains(&pool.id)) {
         deletions.push(for_class(Step::DeletePool(pool.id.clone()), &pool.id));
     }
-    leavers.into_iter().chain(creations).chain(deletions).chain(unused_certificates(wanted, present)).collect()
+    member_removals
+        .into_iter()
+        .chain(creations)
+        .chain(deletions)
+        .chain(unused_certificates(desired, observed))
+        .collect()
 }
 
-/// While a listener names a secret that somebody has deleted, a call about anything else leaves the balancer pending
-/// for ever. So nothing else is done until the listener has been mended, by those of `certificate_tasks` if need be.
-fn rescue<'w>(present: &Present, certificate_tasks: &mut Vec<Task<'w>>) -> Option<Vec<Task<'w>>> {
-    let listener = present.listeners.get(&Scheme::Https).filter(|it| it.is_ours)?;
-    let stored = present.stored.as_ref()?;
+/// Returns the only tasks that may run while the HTTPS listener refers to a secret that someone has deleted from
+/// Barbican. Any other call would leave the load balancer pending forever. If none of the listener's secrets is left,
+/// `certificate_tasks` provide new ones, and without those the listener is deleted.
+fn rescue<'w>(observed: &Present, certificate_tasks: &mut Vec<Task<'w>>) -> Option<Vec<Task<'w>>> {
+    let listener = observed.listeners.get(&Scheme::Https).filter(|it| it.is_ours)?;
+    let stored = observed.stored.as_ref()?;
     let left = Vec::from_iter(
         listener.certificates.iter().filter(|it| stored.iter().any(|stored| stored.reference == **it)).cloned(),
     );
@@ -137,28 +148,28 @@ fn rescue<'w>(present: &Present, certificate_tasks: &mut Vec<Task<'w>>) -> Optio
     })
 }
 
-/// What builds the wanted policies, and what removes the rest.
+/// Returns the tasks that build the desired L7 policies, and the tasks that delete our other ones.
 fn policy_tasks<'w>(
-    wanted: &'w [WantedPolicy],
+    desired: &'w [WantedPolicy],
     listener: &Listener,
-    present: &Present,
+    observed: &Present,
 ) -> (Vec<Task<'w>>, Vec<Task<'w>>) {
-    let by_name: HashMap<_, _> = wanted.iter().map(|policy| (&*policy.name, policy)).collect();
+    let by_name: HashMap<_, _> = desired.iter().map(|policy| (&*policy.name, policy)).collect();
     let mut kept = HashMap::new();
-    let mut surplus = Vec::new();
+    let mut deleting = Vec::new();
     for (at, it) in listener.policies.iter().enumerate().filter(|(_, it)| it.is_ours) {
-        if by_name.get(&*it.name).is_some_and(|wanted| can_become(it, wanted)) && !kept.contains_key(&*it.name) {
+        if by_name.get(&*it.name).is_some_and(|desired| can_become(it, desired)) && !kept.contains_key(&*it.name) {
             kept.insert(&*it.name, (at + 1, it));
         } else {
-            surplus.push(for_class(Step::DeletePolicy(it.id.clone()), &it.id));
+            deleting.push(for_class(Step::DeletePolicy(it.id.clone()), &it.id));
         }
     }
-    // From the last, so that each is placed before the first of those that are to follow it.
+    // Go backwards, so that each policy can be placed just before the one that must follow it.
     let mut building = Vec::new();
     let mut next = listener.policies.len() + 1;
-    for policy in wanted.iter().rev() {
+    for policy in desired.iter().rev() {
         let pool =
-            if let Target::Pool(name) = &policy.target { present.pool(name).map(|it| it.id.clone()) } else { None };
+            if let Target::Pool(name) = &policy.target { observed.pool(name).map(|it| it.id.clone()) } else { None };
         let task = |step, subject: &String| Task {
             step,
             subject: subject.clone(),
@@ -167,7 +178,7 @@ fn policy_tasks<'w>(
         };
         let step = match kept.get(&*policy.name) {
             None if let (None, Target::Pool(name)) = (&pool, &policy.target) => {
-                // It holds the policy's place among the tasks.
+                // The pool must be created first. This task keeps the policy's place in the order until then.
                 building.push(task(Step::CreatePool(name), name));
                 continue;
             }
@@ -183,30 +194,31 @@ fn policy_tasks<'w>(
         };
         building.extend(step.map(|step| task(step, &policy.name)));
     }
-    // The narrowest go live first, so that no wider one takes their requests meanwhile.
+    // The most specific policies go live first, so that no wider one takes their requests in the meantime.
     building.reverse();
-    (building, surplus)
+    (building, deleting)
 }
 
-fn can_become(policy: &Policy, wanted: &WantedPolicy) -> bool {
-    let redirect = if let Target::Redirect(prefix) = &wanted.target { Some(prefix) } else { None };
+/// Whether the existing policy can be updated to the desired one, instead of being replaced.
+fn can_become(policy: &Policy, desired: &WantedPolicy) -> bool {
+    let redirect = if let Target::Redirect(prefix) = &desired.target { Some(prefix) } else { None };
     let has_its_action = policy.redirect.as_ref() == redirect && policy.pool.is_some() == redirect.is_none();
-    has_its_action && !policy.has_failed && policy.rules.iter().flatten().all(|rule| wanted.rules.contains(rule))
+    has_its_action && !policy.has_failed && policy.rules.iter().flatten().all(|rule| desired.rules.contains(rule))
 }
 
-/// They are added one by one, so that a refusal tells which one it is about.
-fn certificate_tasks<'w>(wanted: &'w Wanted, present: &Present) -> Vec<Task<'w>> {
-    if present.stored.is_none() || present.has_foreign_tls() {
+/// Adds certificates to the listener one at a time, so that we know which one is at fault if Octavia rejects a call.
+fn certificate_tasks<'w>(desired: &'w Wanted, observed: &Present) -> Vec<Task<'w>> {
+    if observed.stored.is_none() || observed.has_foreign_tls() {
         return Vec::new();
     }
-    let listener = present.listeners.get(&Scheme::Https);
+    let listener = observed.listeners.get(&Scheme::Https);
     let mut tasks = Vec::new();
     let mut all = Vec::new();
-    for certificate in &wanted.certificates {
-        let reference = present.stored_as(&certificate.entry.digest).map(|it| it.reference.clone());
-        // An old one goes only when its successor is there.
+    for certificate in &desired.certificates {
+        let reference = observed.stored_as(&certificate.entry.digest).map(|it| it.reference.clone());
+        // An old certificate stays on the listener until its replacement is there.
         let digests = [&certificate.entry.digest].into_iter().chain(&certificate.entry.replaces);
-        let served = digests.filter_map(|digest| present.attached_as(digest)).next();
+        let served = digests.filter_map(|digest| observed.attached_as(digest)).next();
         all.extend(served.filter(|it| !all.contains(*it)).cloned());
         let step = match (reference, listener) {
             (None, _) if certificate.pkcs12.is_none() => continue,
@@ -214,7 +226,7 @@ fn certificate_tasks<'w>(wanted: &'w Wanted, present: &Present) -> Vec<Task<'w>>
             (Some(reference), None) => Step::CreateListener(Scheme::Https, vec![reference]),
             (Some(reference), Some(it)) if it.certificates.contains(&reference) => continue,
             (Some(reference), Some(it)) => {
-                let exists = |known: &&String| present.stored.iter().flatten().any(|it| it.reference == **known);
+                let exists = |known: &&String| observed.stored.iter().flatten().any(|it| it.reference == **known);
                 Step::SetCertificates(
                     it.id.clone(),
                     it.certificates.iter().filter(exists).cloned().chain([reference]).collect(),
@@ -238,20 +250,22 @@ fn certificate_tasks<'w>(wanted: &'w Wanted, present: &Present) -> Vec<Task<'w>>
     tasks
 }
 
-/// A listener fails if a secret that it still has is deleted, so this goes by a look and not by what is assumed.
-fn unused_certificates<'w>(wanted: &Wanted, present: &Present) -> Vec<Task<'w>> {
-    let kept = wanted
+/// Deletes unused certificates from Barbican. A listener fails if one of its secrets is deleted, so this waits until a
+/// fetch has confirmed what the listeners use.
+fn unused_certificates<'w>(desired: &Wanted, observed: &Present) -> Vec<Task<'w>> {
+    let kept = desired
         .certificates
         .iter()
-        .filter(|_| !present.has_foreign_tls())
-        .filter_map(|it| present.stored_as(&it.entry.digest));
-    let attached = present.listeners.values().flat_map(|listener| &listener.certificates);
+        .filter(|_| !observed.has_foreign_tls())
+        .filter_map(|it| observed.stored_as(&it.entry.digest));
+    let attached = observed.listeners.values().flat_map(|listener| &listener.certificates);
     let in_use: HashSet<_> = kept.map(|it| &it.reference).chain(attached).collect();
-    let unused = present.stored.iter().flatten().filter(|it| !present.is_assumed && !in_use.contains(&it.reference));
+    let unused = observed.stored.iter().flatten().filter(|it| !observed.is_assumed && !in_use.contains(&it.reference));
     unused.map(|it| for_class(Step::DeleteCertificate(it.id.clone()), &it.id)).collect()
 }
 
-/// Octavia renders a policy from its first rule on, when it would match too much.
+/// Octavia applies an enabled policy as soon as it has its first rule, when it would still match too much. A policy
+/// with several rules is therefore created disabled.
 pub(super) fn starts_enabled(policy: &WantedPolicy) -> bool {
     policy.rules.len() == 1
 }

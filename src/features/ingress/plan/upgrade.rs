@@ -1,4 +1,5 @@
-//! What changes for the objects of a class whose controller neither gives hosts to namespaces nor redirects port 80.
+//! Finds the Ingresses and Routes that an upgrade from 11.0.0 affects, for `kuryrctl migrate check`. That release
+//! neither reserved hosts for namespaces nor redirected Ingresses from port 80 to HTTPS.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -13,20 +14,25 @@ use crate::api::kuryr_ingress::{IngressStatus, KuryrIngress};
 use crate::config::{ControllerSettings, GrantList};
 use crate::shared::plan::upgrade::Change;
 
-/// A class whose record has hosts is past the upgrade, and is left out.
+/// A class whose KuryrIngress already lists hosts has been upgraded, and is skipped.
 pub fn affected(
     classes: &[IngressClass],
     ingresses: &[Ingress],
     routes: &[Route],
-    records: &[KuryrIngress],
+    kuryr_ingresses: &[KuryrIngress],
     settings: &ControllerSettings,
 ) -> BTreeSet<Change> {
     let mut all = BTreeSet::new();
     for class in classes.iter().filter(|class| class.is_ours) {
-        let record = records.iter().find(|it| it.spec.class_uid == class.uid() && it.status.hosts.is_empty());
-        let Some(record) = record else { continue };
+        let kuryr_ingress =
+            kuryr_ingresses.iter().find(|it| it.spec.class_uid == class.uid() && it.status.hosts.is_empty());
+        let Some(kuryr_ingress) = kuryr_ingress else { continue };
         let routes = routes.iter().filter(|_| settings.ingress.is_main(class.name()));
-        all.extend(in_class(objects_in(class, ingresses, routes), &record.status, &settings.grants.shared_hosts));
+        all.extend(in_class(
+            objects_in(class, ingresses, routes),
+            &kuryr_ingress.status,
+            &settings.grants.shared_hosts,
+        ));
     }
     all
 }

@@ -1,4 +1,5 @@
-//! The pools and policies that a class's Ingresses and Routes ask for, and what of that they cannot have.
+//! Computes the pools and L7 policies that the Ingresses and Routes of a class ask for, with a notice for each request
+//! that cannot be met.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
@@ -21,57 +22,59 @@ use crate::shared::load_balancer::plan::endpoints::{NODE_ENDPOINT_REMEDY, servin
 
 const MOST_RULES_PER_POLICY: usize = 50;
 
-/// A backend's Service.
+/// A backend's Service, with what the planner needs to know about its endpoints.
 pub struct Backing {
     pub service: Arc<Service>,
     pub slices: Vec<Arc<EndpointSlice>>,
-    /// Through which its own balancer reaches the backends on the nodes' networks.
+    /// The relays through which the Service's own load balancer reaches endpoints on the nodes.
     pub relays: Vec<Relay>,
-    /// Those whose pods' policies do not admit this balancer, though their groups would.
+    /// The ports whose NetworkPolicies do not allow this load balancer, although the pods' security groups would.
     pub closed_ports: BTreeSet<u16>,
-    /// Its endpoints on nodes that it may not reach, each with the reason.
+    /// The endpoints on nodes that the Service may not reach, each with the reason.
     pub refused: BTreeMap<IpAddr, String>,
 }
 
 #[derive(Default)]
 pub struct Wanted {
-    /// By name.
+    /// The pools, by name.
     pub pools: BTreeMap<String, WantedPool>,
-    /// In order. A listener that is not here is not wanted.
+    /// The policies of each listener, by position. A listener that has no entry here should not exist.
     pub policies: BTreeMap<Scheme, Vec<WantedPolicy>>,
     pub certificates: Vec<WantedCertificate>,
-    /// The UIDs of the objects that hold a claim.
+    /// The UIDs of the objects that were granted at least one claim.
     pub admitted: BTreeSet<String>,
     pub notices: NoticesByObject,
 }
 
 #[derive(Debug, Default)]
 pub struct WantedPool {
-    /// With their names.
+    /// The name of each member, by its address and port.
     pub members: BTreeMap<SocketAddr, String>,
-    /// By UID.
+    /// The UIDs of the objects whose policies lead to this pool.
     pub users: BTreeSet<String>,
 }
 
 #[derive(Debug)]
 pub struct WantedPolicy {
-    /// It begins with a digest of the rules, so other rules make another policy.
+    /// The name starts with a digest of the rules, so changing the rules replaces the policy.
     pub name: String,
     pub rules: Vec<L7Rule>,
     pub target: Target,
     pub matched: Match,
+    /// The UID of the Ingress or Route that asks for the policy.
     pub user: String,
 }
 
 #[derive(Debug, PartialEq)]
 pub enum Target {
-    /// By name.
+    /// The name of the pool.
     Pool(String),
-    /// To this scheme and host.
+    /// The scheme and host to redirect to.
     Redirect(String),
 }
 
-/// Sorts by age, and returns what must be remembered to sort them alike next time. A creation time has whole seconds.
+/// Sorts the objects oldest first. Creation times have only whole seconds, so this returns the order of the UIDs that
+/// are tied or may yet be. Passing that as `earlier` next time keeps the order stable.
 pub fn by_seniority(objects: &mut [Arc<Routing>], earlier: &[String]) -> Vec<String> {
     objects.sort_by_cached_key(|it| {
         let version = it.object.resource_version.as_ref().and_then(|version| version.parse::<u64>().ok());
@@ -83,32 +86,32 @@ pub fn by_seniority(objects: &mut [Arc<Routing>], earlier: &[String]) -> Vec<Str
     tied.flatten().map(|it| it.uid().into()).collect()
 }
 
-/// `objects` are in order of age. `secured` are the hosts that port 443 has a certificate for. Members are in the
-/// family of `vip`.
+/// `objects` are sorted oldest first. `secured` are the hosts that have a certificate on port 443. Only endpoints in
+/// the address family of `vip` become members.
 pub fn wanted(
     objects: &[Arc<Routing>],
     hosts: &Hosts<'_>,
     secured: &BTreeSet<String>,
     vip: IpAddr,
-    backing: impl Fn(&ObjectKey) -> Option<Backing>,
+    find_service: impl Fn(&ObjectKey) -> Option<Backing>,
 ) -> Wanted {
-    let mut wanted = Wanted::default();
-    let claims = Claims::new(objects, hosts, &mut wanted.notices);
+    let mut desired = Wanted::default();
+    let claims = Claims::new(objects, hosts, &mut desired.notices);
     for Claim { routing, backend, .. } in claims.held() {
-        let notices = wanted.notices.entry(routing.uid().into()).or_default();
-        let members = members(&routing.key_of(&backend.service), &backend.port, vip, &backing, notices);
+        let notices = desired.notices.entry(routing.uid().into()).or_default();
+        let members = members(&routing.key_of(&backend.service), &backend.port, vip, &find_service, notices);
         let members = members.unwrap_or_else(|(reason, text)| {
             notices.add(reason, text);
             BTreeMap::new()
         });
-        wanted.pools.entry(pool_name(routing, backend)).or_default().members = members;
-        wanted.admitted.insert(routing.uid().into());
+        desired.pools.entry(pool_name(routing, backend)).or_default().members = members;
+        desired.admitted.insert(routing.uid().into());
     }
     for scheme in Scheme::BOTH {
-        let policies = wanted.policies_for(scheme, &claims.in_order(scheme, secured), secured);
-        wanted.policies.insert(scheme, policies);
+        let policies = desired.policies_for(scheme, &claims.in_order(scheme, secured), secured);
+        desired.policies.insert(scheme, policies);
     }
-    wanted
+    desired
 }
 
 impl Wanted {
@@ -122,18 +125,19 @@ impl Wanted {
 
     fn policies_for(&mut self, scheme: Scheme, claims: &[Claim<'_>], secured: &BTreeSet<String>) -> Vec<WantedPolicy> {
         let mut policies = Vec::new();
-        let mut served_plainly = Vec::<&Match>::new();
+        let mut served_over_http = Vec::<&Match>::new();
         for claim @ Claim { matched, routing, backend, .. } in claims {
             let mut rules = matched.rules();
             let target = match if scheme == Scheme::Http { claim.over_http(secured) } else { Http::Served } {
                 Http::Served => {
-                    served_plainly.push(matched);
+                    served_over_http.push(matched);
                     self.use_pool(routing, backend)
                 }
                 Http::Closed => self.use_pool(routing, &EMPTY_BACKEND),
-                // HAProxy redirects before it looks for a backend, whatever the policies' positions are.
+                // HAProxy applies redirects before it chooses a backend, whatever their position. So a redirect must
+                // exclude the earlier paths that are served over plain HTTP.
                 Http::Redirected => {
-                    rules.extend(served_plainly.iter().filter_map(|earlier| matched.except(earlier)));
+                    rules.extend(served_over_http.iter().filter_map(|earlier| matched.except(earlier)));
                     rules.truncate(MOST_RULES_PER_POLICY);
                     Target::Redirect(format!("https://{}", matched.host))
                 }
@@ -153,7 +157,7 @@ impl Wanted {
     }
 }
 
-/// The name of the pool without members that answers for an object where nothing is to be served.
+/// Returns the name of the pool without members, which answers 503 for the requests that this object must not serve.
 pub fn empty_pool(routing: &Routing) -> String {
     pool_name(routing, &EMPTY_BACKEND)
 }
@@ -169,12 +173,12 @@ fn pool_name(routing: &Routing, Backend { service, port }: &Backend) -> String {
     format!("{}/{:.70}:{port}", routing.namespace(), service.escape_default().to_string())
 }
 
-/// `Err` has the reason and words of an Event.
+/// The error holds the reason and the message for an Event.
 fn members(
     key: &ObjectKey,
     named: &BackendPort,
     vip: IpAddr,
-    backing: impl Fn(&ObjectKey) -> Option<Backing>,
+    find_service: impl Fn(&ObjectKey) -> Option<Backing>,
     notices: &mut Notices,
 ) -> Result<BTreeMap<SocketAddr, String>, (&'static str, String)> {
     if *named == BackendPort::None {
@@ -182,7 +186,7 @@ fn members(
     }
     let missing = |what: &str| (NO_BACKEND, format!("Service {:.130} {what}.", key.to_string()));
     let Backing { service, slices, relays, closed_ports, refused } =
-        backing(key).ok_or_else(|| missing("does not exist. Make it"))?;
+        find_service(key).ok_or_else(|| missing("does not exist. Make it"))?;
     let is_named = |port: &&ServicePort| match named {
         BackendPort::Named(name) => port.name == *name,
         BackendPort::Numbered(number) => i64::from(port.port) == *number,

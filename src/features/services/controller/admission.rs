@@ -1,6 +1,6 @@
-//! Keeps the ConfigMap from which the admission policy `kuryr-external-ips` learns which addresses a Service may name.
+//! Maintains the ConfigMap that tells the admission policy `kuryr-external-ips` which addresses a Service may name.
 //!
-//! The policy could read the Nodes itself, but the API server would then evaluate it once for each of them.
+//! The policy could read the Nodes directly, but the API server would then evaluate it once for each Node.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -22,24 +22,23 @@ use crate::framework::error::ReconcileError;
 use crate::runtime::{Backoff, Health, await_change};
 use crate::shared::context::Context;
 
-/// With no change to a node, a pass still notices a new API server, and puts back a ConfigMap that somebody has edited
-/// or deleted.
+/// Even if no node changes, we must notice a new API server, and restore the ConfigMap if someone edits or deletes it.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const SUBJECT: &str = "Publishing the cluster's addresses for the admission policy";
 
 pub async fn publish_addresses(context: &Context) -> Infallible {
-    // A failure is logged but stays out of /ready, because no pod waits for this.
+    // Failures are logged but do not affect `/ready`, because no pod depends on this.
     let log = Health::default();
     let mut backoff = Backoff::default();
-    let of_services = loop {
+    let service_cidrs = loop {
         match service_ranges(context).await {
             Ok(ranges) => break ranges,
             Err(error) => log.failing(SUBJECT, error),
         }
         backoff.sleep().await;
     };
-    let wanted = |api_servers: &[IpAddr]| {
-        let ranges = [&context.topology.site().pod_ranges()[..], &of_services].concat();
+    let desired_data = |api_servers: &[IpAddr]| {
+        let ranges = [&context.topology.site().pod_ranges()[..], &service_cidrs].concat();
         let hosts = context.caches.hosts();
         let nodes = context.caches.kuryr_nodes.all();
         let reports = Vec::from_iter(nodes.iter().map(|node| &node.status.node_interface));
@@ -49,10 +48,10 @@ pub async fn publish_addresses(context: &Context) -> Infallible {
     let mut changes = stream::select(context.caches.nodes.changes(), context.caches.kuryr_nodes.changes()).boxed();
     loop {
         let pass = async {
-            // The slices are watched only for Services and policies.
+            // The cache may be empty, because EndpointSlices are not watched unless a feature needs them.
             let key = ObjectKey { namespace: "default".into(), name: "kubernetes".into() };
             let servers = api_servers(context.clients.kubernetes.pick::<EndpointSlice>(&key).await?.iter());
-            let data = wanted(&servers);
+            let data = desired_data(&servers);
             store(context, &data).await.map(|()| (servers, data))
         };
         let outcome = pass.await;
@@ -62,7 +61,7 @@ pub async fn publish_addresses(context: &Context) -> Infallible {
             continue;
         };
         backoff = Backoff::default();
-        await_change(&mut changes, LONGEST_PAUSE, || wanted(&servers) != data).await;
+        await_change(&mut changes, LONGEST_PAUSE, || desired_data(&servers) != data).await;
     }
 }
 

@@ -1,4 +1,4 @@
-//! Finds out what Octavia offers, and keeps doing so. Pods never wait for this.
+//! Discovers what Octavia and Neutron offer to Services, and refreshes that periodically. Pods never wait for it.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -16,16 +16,16 @@ use crate::runtime::{Backoff, lock};
 use crate::shared::load_balancer::controller::find_provider;
 
 const REFRESH: Duration = Duration::from_secs(300);
-/// Learning that the catalog still has no Octavia costs a login.
+/// A bad setting is retried slowly, because each check for Octavia in the catalog costs a login to Keystone.
 const AFTER_BAD_SETTING: Duration = Duration::from_secs(60);
 const UNTENDED: &str = "Load balancers no longer follow their Services, since [kubernetes] enabled_handlers lacks \
                         service. Add it, or run `kubectl delete kuryrloadbalancers -A --all`.";
 
 #[derive(Default)]
 pub struct Survey {
-    /// The last that was found.
+    /// The result of the last successful attempt.
     capabilities: Option<Arc<Capabilities>>,
-    /// Why the last attempt failed.
+    /// Why the last attempt failed, if it did.
     error: Option<String>,
 }
 
@@ -34,16 +34,16 @@ impl ServiceReconciler<'_> {
         lock(&self.survey).capabilities.clone()
     }
 
-    /// What ails Services, if anything.
+    /// Describes the problem that affects all Services, if there is one.
     pub fn verdict(&self) -> Option<String> {
         if !self.is_enabled() {
             return (self.caches.kuryr_load_balancers.count() > 0).then(|| UNTENDED.into());
         }
-        let survey = lock(&self.survey);
-        let error = survey.error.as_deref()?;
+        let discovery = lock(&self.survey);
+        let error = discovery.error.as_deref()?;
         verdict(
             error,
-            survey.capabilities.is_some(),
+            discovery.capabilities.is_some(),
             self.caches.kuryr_nodes.all().iter().any(|node| node.uses_kube_proxy()),
         )
     }
@@ -87,8 +87,8 @@ impl ServiceReconciler<'_> {
             let remedy = "Name the subnet that holds the cluster IPs";
             return Err(settings.subnets.place.problem("it is not set, so there are no load balancers", remedy).into());
         }
-        let records = self.caches.kuryr_load_balancers.all();
-        let in_use = records.iter().map(|it| it.provider());
+        let kuryr_lbs = self.caches.kuryr_load_balancers.all();
+        let in_use = kuryr_lbs.iter().map(|it| it.provider());
         let (provider, warning) = find_provider(&self.clients.octavia, &settings.balancers, in_use).await?;
         let subnets = self.topology.service_subnets().await?.into_iter().map(|it| (it.identity.id, it.cidr)).collect();
         let external = match self.topology.find_external().await {

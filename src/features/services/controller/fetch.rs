@@ -1,4 +1,5 @@
-//! Finds a Service's balancer in Octavia, and waits while Octavia is busy with it.
+//! Fetches a Service's load balancer from Octavia, and waits while Octavia is busy with it. It also deletes load
+//! balancers, and the VIP ports that failed create calls leave behind.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -19,20 +20,21 @@ use crate::shared::load_balancer::controller::error::{LoadBalancerCause, LoadBal
 use crate::shared::load_balancer::controller::{Lookup, Search, find_load_balancer};
 use crate::shared::load_balancer::plan::requests::deletion;
 
-/// Octavia makes the port before it lists the balancer, so a create call may still be under way for this long.
+/// Octavia creates the VIP port before the load balancer becomes visible. For this long, a port without a load balancer
+/// may therefore belong to a create call that is still running.
 const VIP_PORT_GRACE_PERIOD: Duration = Duration::from_secs(10);
 
 pub enum Sight {
     Absent,
-    /// Its address has a balancer that is not this Service's.
+    /// The cluster IP is used by a load balancer that does not belong to this Service.
     Taken(Box<LoadBalancer>),
-    /// Octavia refuses all calls for it.
+    /// The load balancer is pending, so Octavia rejects every change to it.
     Locked(Box<LoadBalancer>),
-    /// Parts of it may be pending still.
+    /// The load balancer itself is not pending, though its listeners, pools or members may be.
     Open(Box<Tree>),
 }
 
-/// Where to look, and for whose balancer.
+/// Identifies the load balancer to fetch, by its Service and its address.
 pub struct Clue<'a> {
     pub uid: &'a str,
     pub record: Option<&'a KuryrLoadBalancer>,
@@ -41,15 +43,16 @@ pub struct Clue<'a> {
 }
 
 impl ServiceReconciler<'_> {
+    /// Reads the load balancer with all its parts. The parts of `earlier` that our last call left alone are reused.
     pub(super) async fn look(
         &self,
-        clue: &Clue<'_>,
+        query: &Clue<'_>,
         earlier: Option<&EarlierTree>,
     ) -> Result<Sight, LoadBalancerError> {
         let octavia = &self.clients.octavia;
-        let is_ours = |it: &LoadBalancer| goes_with(it, clue.uid, clue.record, &self.clients.cluster_id);
-        let recorded = clue.record.and_then(KuryrLoadBalancer::balancer_id);
-        let search = clue.address.map(|address| Search::Address { address, subnet: clue.subnet });
+        let is_ours = |it: &LoadBalancer| goes_with(it, query.uid, query.record, &self.clients.cluster_id);
+        let recorded = query.record.and_then(KuryrLoadBalancer::balancer_id);
+        let search = query.address.map(|address| Search::Address { address, subnet: query.subnet });
         Ok(match find_load_balancer(octavia, recorded, search, is_ours).await? {
             Lookup::Absent => Sight::Absent,
             Lookup::Foreign(other) => Sight::Taken(other),
@@ -58,33 +61,34 @@ impl ServiceReconciler<'_> {
         })
     }
 
-    /// How long this Service has been waiting, from now if it was not.
+    /// Returns how long this Service has been waiting, and starts the timer if it is not running yet.
     pub(super) fn waited(&self, key: &ObjectKey) -> Duration {
-        self.remember(key, |memory| memory.wait.elapsed())
+        self.remember(key, |state| state.wait.elapsed())
     }
 
     pub(super) fn is_out_of_patience(&self, key: &ObjectKey) -> bool {
         self.waited(key) > self.settings.services.balancers.patience
     }
 
-    /// Whether Octavia works on parts of the tree. The wait starts anew whenever it has finished one of them.
+    /// Whether some parts are pending and the timeout has not passed. The timer restarts whenever a part finishes.
     pub(super) fn is_worth_waiting_for(&self, key: &ObjectKey, tree: &Tree) -> bool {
         let pending = tree.pending_parts();
-        self.remember(key, |memory| {
-            if pending < std::mem::replace(&mut memory.pending_parts, pending) {
-                memory.wait.restart();
+        self.remember(key, |state| {
+            if pending < std::mem::replace(&mut state.pending_parts, pending) {
+                state.wait.restart();
             }
         });
         pending > 0 && !self.is_out_of_patience(key)
     }
 
     pub(super) fn poll(&self, key: &ObjectKey) -> Outcome {
-        Outcome::AgainIn(self.remember(key, |memory| memory.wait.until_next_poll()))
+        Outcome::AgainIn(self.remember(key, |state| state.wait.until_next_poll()))
     }
 
+    /// Schedules the next poll of a pending load balancer, and emits an Event if it has been pending for too long.
     pub(super) fn await_unlocking(&self, key: &ObjectKey, about: ObjectReference, balancer: &LoadBalancer) -> Outcome {
         if let Some(Complaint { reason, message }) =
-            self.remember(key, |memory| memory.wait.overdue(balancer, &self.settings.services.balancers))
+            self.remember(key, |state| state.wait.overdue(balancer, &self.settings.services.balancers))
         {
             self.clients.events.warn(about, reason, message, None);
         }
@@ -99,8 +103,8 @@ impl ServiceReconciler<'_> {
         Ok(())
     }
 
-    /// Deletes the port that a failed create call left on this address. It would fail every later one.
-    /// False while it is too early to tell.
+    /// Deletes the VIP port that a failed create call left on this address, since it would make every later call fail.
+    /// Returns false if the port may still belong to a call that is running.
     pub(super) async fn clear_address(
         &self,
         key: &ObjectKey,
@@ -119,9 +123,9 @@ impl ServiceReconciler<'_> {
             if self.clients.octavia.balancer(&balancer).await?.is_some() {
                 continue;
             }
-            let since = self.remember(key, |memory| {
-                memory.suspect_port.take_if(|(suspect, _)| *suspect != balancer);
-                memory.suspect_port.get_or_insert((balancer, Instant::now())).1
+            let since = self.remember(key, |state| {
+                state.suspect_port.take_if(|(suspect, _)| *suspect != balancer);
+                state.suspect_port.get_or_insert((balancer, Instant::now())).1
             });
             if since.elapsed() < VIP_PORT_GRACE_PERIOD {
                 return Ok(false);

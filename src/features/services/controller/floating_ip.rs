@@ -1,4 +1,4 @@
-//! A Service's floating IP, in Neutron and in its status.
+//! Reconciles a Service's floating IP in Neutron, and publishes the Service's address in its status.
 
 use std::net::IpAddr;
 
@@ -17,53 +17,54 @@ use crate::shared::load_balancer::controller::error::LoadBalancerError;
 use crate::shared::plan::grants::Granted;
 
 impl ServiceReconciler<'_> {
-    /// Notes in `status` what the Service has now, and returns whether that is what it wants. Its trouble holds no
-    /// member up.
+    /// Records the resulting floating IP in `status`, and returns whether it is the desired one. An error from
+    /// OpenStack only causes an Event, so that it does not delay changes to the members.
     pub(super) async fn float(
         &self,
         service: &Service,
-        wanted: &Wanted,
+        desired: &Wanted,
         balancer: &LoadBalancer,
         status: &mut BalancerStatus,
     ) -> Result<bool, LoadBalancerError> {
         let key = service.key();
-        let desired = &wanted.floating_ip;
+        let spec = &desired.floating_ip;
         let port = balancer.vip_port_id.as_ref();
-        let aim = json!([desired, port, service.published]).to_string();
+        let inputs_key = json!([spec, port, service.published]).to_string();
         let recorded = status.public_ip.as_ref();
-        let has_no_business = *desired == FloatingIpSpec::None && recorded.is_none();
-        if has_no_business || self.remember(&key, |memory| memory.floated.as_ref() == Some(&aim)) {
+        let has_nothing_to_do = *spec == FloatingIpSpec::None && recorded.is_none();
+        if has_nothing_to_do || self.remember(&key, |state| state.floated.as_ref() == Some(&inputs_key)) {
             return Ok(true);
         }
         let mark = self.mark(service.uid());
         let attempt = async {
             let neutron = &self.clients.neutron;
-            let found = list_floating_ips(neutron, &mark, port, recorded, desired).await?;
-            // The cluster IPs in the status are from a time when the Service was internal.
+            let found = list_floating_ips(neutron, &mark, port, recorded, spec).await?;
+            // Cluster IPs in the status are ours: we put them there while the Service was internal.
             let mut published = service.published.clone();
             published.retain(|entry| service.spec.cluster_ips.iter().all(|ip| ip.to_string() != *entry));
-            let project = wanted.project.as_ref();
+            let project = desired.project.as_ref();
             let published = &published;
-            let situation = Situation { desired, found: &found, recorded, port, mark: &mark, project, published };
+            let inputs = Situation { desired: spec, found: &found, recorded, port, mark: &mark, project, published };
             let granted = Granted { list: &self.settings.grants.floating_ips, namespace: service.namespace() };
-            let plan = plan_as_granted(&situation, granted);
-            // An address in the status that we no longer have would pass for another controller's.
+            let plan = plan_as_granted(&inputs, granted);
+            // Clear the status before we give an address up. Afterwards it would look as if another controller had
+            // written it.
             let next =
-                Vec::from_iter(desired.published(plan.result.as_ref(), &wanted.vips).iter().map(IpAddr::to_string));
+                Vec::from_iter(spec.published(plan.result.as_ref(), &desired.vips).iter().map(IpAddr::to_string));
             if !plan.status_is_foreign && !service.published.is_empty() && service.published != next {
                 self.set_ingress(service, &[]).await?;
             }
             let result =
-                apply_floating_ip_plan(neutron, &plan, &situation, &wanted.tags, ("Service", &wanted.name)).await?;
+                apply_floating_ip_plan(neutron, &plan, &inputs, &desired.tags, ("Service", &desired.name)).await?;
             Ok::<_, LoadBalancerError>((result, plan.complaint))
         };
         let about = service.object_ref(&());
         match attempt.await {
-            Ok((result, complaint)) => {
-                (status.is_detached, status.public_ip) =
-                    (*desired == FloatingIpSpec::Detached && result.is_some(), result);
-                let Some(Complaint { reason, message }) = complaint else {
-                    self.remember(&key, |memory| memory.floated = Some(aim));
+            Ok((result, warning)) => {
+                status.is_detached = *spec == FloatingIpSpec::Detached && result.is_some();
+                status.public_ip = result;
+                let Some(Complaint { reason, message }) = warning else {
+                    self.remember(&key, |state| state.floated = Some(inputs_key));
                     return Ok(true);
                 };
                 self.clients.events.warn(about, reason, message, None);
@@ -77,20 +78,21 @@ impl ServiceReconciler<'_> {
         }
     }
 
-    /// Only ever into an empty status.
+    /// Writes the Service's addresses to its status, but only if the status is empty.
     pub(super) async fn publish(
         &self,
         service: &Service,
-        wanted: &Wanted,
+        desired: &Wanted,
         ip: Option<&PublicIp>,
     ) -> Result<(), LoadBalancerError> {
-        let addresses = wanted.floating_ip.published(ip, &wanted.vips);
+        let addresses = desired.floating_ip.published(ip, &desired.vips);
         if !addresses.is_empty() && service.published.is_empty() {
             self.set_ingress(service, &addresses).await?;
         }
         Ok(())
     }
 
+    /// Overwrites `status.loadBalancer.ingress` of the Service.
     pub(super) async fn set_ingress(&self, service: &Service, addresses: &[IpAddr]) -> Result<(), LoadBalancerError> {
         let entry = |ip| match service.spec.cluster_ips.contains(ip) {
             // Otherwise kube-proxy would write a second set of rules for the cluster IP.

@@ -1,4 +1,4 @@
-//! Gathers from the caches what a Service's plan depends on.
+//! Collects the planner's inputs for a Service from the caches.
 
 use std::net::IpAddr;
 
@@ -16,17 +16,19 @@ use crate::shared::load_balancer::plan::endpoints::host_network_node;
 use crate::shared::topology::plan::projects::Asset;
 
 impl ServiceReconciler<'_> {
-    /// `None` until Octavia and the namespace have been found, which has the Service looked at again.
+    /// Returns `None` until Octavia's capabilities and the namespace's project are known. The Service is queued again
+    /// when they are.
     pub(super) fn plan(
         &self,
         service: &Service,
-        record: Option<&KuryrLoadBalancer>,
-        guards: &Guards,
+        kuryr_lb: Option<&KuryrLoadBalancer>,
+        allowed_clients: &Guards,
     ) -> Result<Option<Wanted>, LoadBalancerError> {
         let settings = self.settings;
         let slices = self.slices.in_group(&service.key().to_string());
-        let balancer = record.and_then(|record| record.status.loadbalancer.as_ref());
-        // A balancer stays in its project, and goes on following its pods, whatever the namespace says later.
+        let balancer = kuryr_lb.and_then(|kuryr_lb| kuryr_lb.status.loadbalancer.as_ref());
+        // An existing load balancer stays in its project and keeps being updated, even if the namespace later names
+        // another project.
         let project = match balancer {
             Some(balancer) if settings.projects.of_services => Some(balancer.project_id.parse().ok()),
             _ => self.topology.project_of(self.caches, Asset::Balancer, service.namespace())?,
@@ -39,15 +41,15 @@ impl ServiceReconciler<'_> {
             true => self.caches.kuryr_networks.all(),
             false => Vec::from_iter(self.caches.kuryr_networks.get(&KuryrNetwork::key_in(service.namespace()))),
         };
-        let own_subnets = networks.iter().flat_map(|record| &record.status.network).flat_map(|it| &it.subnets);
+        let own_subnets = networks.iter().flat_map(|it| &it.status.network).flat_map(|it| &it.subnets);
         let endpoints = || slices.iter().flat_map(|slice| &slice.endpoints);
         let backends = endpoints().filter_map(|endpoint| endpoint.pod.clone());
         let backends = Vec::from_iter(
             backends.filter_map(|name| self.caches.kuryr_ports.get(&ObjectKey { name, ..service.key() })),
         );
-        let choices = || backends.iter().map(|record| record.choices());
-        let chosen_subnets = choices().flat_map(|it| it.subnets.clone());
-        let unrouted = choices().filter(|it| !it.class.routed).flat_map(|it| &it.subnets).map(|subnet| subnet.cidr);
+        let pod_options = || backends.iter().map(|port| port.choices());
+        let chosen_subnets = pod_options().flat_map(|it| it.subnets.clone());
+        let unrouted = pod_options().filter(|it| !it.class.routed).flat_map(|it| &it.subnets).map(|subnet| subnet.cidr);
         let names_a_node = endpoints().any(|endpoint| hosts.owner_of(endpoint.address).is_some());
         let pods = if names_a_node { self.caches.pods.in_group(service.namespace()) } else { Vec::new() };
         Ok(Some(wanted(&Inputs {
@@ -62,7 +64,7 @@ impl ServiceReconciler<'_> {
                 site.shared_subnets().iter().chain(own_subnets).cloned().chain(chosen_subnets),
             ),
             unrouted: &Vec::from_iter(unrouted),
-            guards,
+            guards: allowed_clients,
             hosts: &hosts,
             api_servers: &api_servers(self.slices.in_group(API_SERVICE).iter().map(|slice| &**slice)),
             own_nodes: &pods.iter().filter_map(|pod| host_network_node(pod)).collect(),
@@ -71,7 +73,8 @@ impl ServiceReconciler<'_> {
         })))
     }
 
-    /// Those that other namespaces and IngressClasses have, if the Service has any `externalIPs` to hold against them.
+    /// Returns the floating IPs of other namespaces and of IngressClasses. They are needed only to check `externalIPs`,
+    /// so the list is empty for a Service without any.
     fn floating_ips_outside(&self, service: &Service) -> Vec<IpAddr> {
         if service.spec.external_ips.is_empty() {
             return Vec::new();

@@ -1,4 +1,9 @@
-//! Gives each Service a load balancer in Octavia.
+//! The reconciler that gives each Service a load balancer in Octavia.
+//!
+//! This file queues Services when something changes, and starts each pass. A pass goes to `reconcile`, which uses
+//! `inputs`, `fetch` and `floating_ip`, or to `release` if the load balancer is no longer needed. The loops in
+//! `capabilities`, `drift` and `nodes` run in the background and queue Services too. [`admission`] is independent of
+//! the reconciler.
 
 pub mod admission;
 mod capabilities;
@@ -55,36 +60,40 @@ pub struct ServiceReconciler<'a> {
     policies: &'a PolicyReconciler<'a>,
     services: &'a Cache<Service>,
     slices: &'a Cache<EndpointSlice>,
-    /// The Service of each slice. One that is relabelled leaves its old Service, which the cache no longer tells.
+    /// The Service of each EndpointSlice. When a slice is relabelled, its previous Service must be reconciled too, and
+    /// the cache no longer knows which one that was.
     owners: Mutex<HashMap<ObjectKey, Option<ObjectKey>>>,
     queue: &'a Queue<ObjectKey>,
     survey: Mutex<Survey>,
+    /// Makes the controller discover Octavia's capabilities again without waiting for the next refresh.
     resurvey: Notify,
     hosts: Mutex<Arc<Hosts>>,
     memory: Mutex<HashMap<ObjectKey, Memory>>,
 }
 
-/// What is known about a balancer beyond its record. A restart loses it and does no harm.
+/// What we know about a Service's load balancer beyond its KuryrLoadBalancer. It is safe to lose in a restart.
 #[derive(Default)]
 struct Memory {
-    /// It may differ from what the record says.
+    /// Octavia may differ from the KuryrLoadBalancer, so the next pass must fetch the load balancer even if it is
+    /// settled.
     is_invalidated: bool,
     last_look: Option<LastLook>,
-    /// The wait for the first EndpointSlice, or for Octavia.
+    /// Times the wait for the first EndpointSlice, or for Octavia.
     wait: Wait,
-    /// What the floating IP was last brought in line with.
+    /// The inputs with which the floating IP was last reconciled successfully. While they are the same, Neutron is not
+    /// asked again.
     floated: Option<String>,
-    /// How many of its parts were pending at the last look.
+    /// How many parts of the load balancer were pending at the last fetch.
     pending_parts: usize,
     repairs: Repairs,
-    /// A port on the cluster IP whose balancer does not exist, and since when.
+    /// The id of a missing load balancer whose VIP port holds the cluster IP, and when we first saw that port.
     suspect_port: Option<(Id, Instant)>,
 }
 
 enum LastLook {
-    /// Nothing has been asked of the balancer since.
+    /// We have made no call since this was fetched.
     Whole(Tree),
-    /// One call has been made since.
+    /// We have made one call since this was fetched.
     BeforeCall(EarlierTree),
 }
 
@@ -109,18 +118,20 @@ impl<'a> ServiceReconciler<'a> {
         }
     }
 
-    /// Otherwise balancers from before stay as they are, until their records are deleted.
+    /// While the handler is disabled, existing load balancers stay as they are until their KuryrLoadBalancers are
+    /// deleted.
     fn is_enabled(&self) -> bool {
         self.settings.services.enabled
     }
 
-    pub fn record_changed(&self, record: &KuryrLoadBalancer) {
-        // The rest are our own writes, and a pass for those would cut the pause between two polls short.
-        let is_news = !lock(&self.memory).contains_key(&record.key()) || self.record(&record.key()).is_none();
-        if record.is_terminating() || ((is_news || record.is_mislabelled()) && self.is_enabled()) {
-            self.queue.push(record.key());
+    pub fn record_changed(&self, kuryr_lb: &KuryrLoadBalancer) {
+        // Other changes are our own writes, and reconciling after each would cut the pause between two polls short.
+        let is_external_change =
+            !lock(&self.memory).contains_key(&kuryr_lb.key()) || self.record(&kuryr_lb.key()).is_none();
+        if kuryr_lb.is_terminating() || ((is_external_change || kuryr_lb.is_mislabelled()) && self.is_enabled()) {
+            self.queue.push(kuryr_lb.key());
         }
-        record.status.public_ip.iter().for_each(|ip| self.floating_ip_changed(ip.ip_addr, &record.key()));
+        kuryr_lb.status.public_ip.iter().for_each(|ip| self.floating_ip_changed(ip.ip_addr, &kuryr_lb.key()));
     }
 
     /// A Service of another namespace may name the address in its `externalIPs`.
@@ -154,39 +165,39 @@ impl<'a> ServiceReconciler<'a> {
         }
     }
 
-    /// A subnet that a backend has chosen may have joined the router, or left it.
-    pub fn port_changed(&self, record: &KuryrPort) {
-        if self.is_enabled() && record.choices().class.subnets {
-            self.review(|service| Some(service.namespace()) == record.metadata.namespace.as_deref());
+    /// The pod may have chosen a subnet that has since been attached to the router or detached from it.
+    pub fn port_changed(&self, port: &KuryrPort) {
+        if self.is_enabled() && port.choices().class.subnets {
+            self.review(|service| Some(service.namespace()) == port.metadata.namespace.as_deref());
         }
-        record.choices().floating_ip.iter().for_each(|ip| self.floating_ip_changed(ip.address, &record.key()));
+        port.choices().floating_ip.iter().for_each(|ip| self.floating_ip_changed(ip.address, &port.key()));
     }
 
-    /// A member's subnet may have come or gone.
-    pub fn network_changed(&self, record: &KuryrNetwork) {
+    /// The subnet of a member may have been created or deleted.
+    pub fn network_changed(&self, network: &KuryrNetwork) {
         if self.is_enabled() && self.settings.services.balancers.members_on_own_subnet {
-            self.review(|service| service.namespace() == record.namespace() || service.spec.selector.is_empty());
+            self.review(|service| service.namespace() == network.namespace() || service.spec.selector.is_empty());
         }
     }
 
-    /// We have gained these, or given them up.
+    /// Queues the Services of the shards that this controller has gained or lost.
     pub fn shards_moved(&self, moved: &BTreeSet<Shard>) {
         let services = self.services.all();
-        let records = self.caches.kuryr_load_balancers.all();
-        let keys = services.iter().map(|it| it.key()).chain(records.iter().map(|it| it.key()));
+        let kuryr_lbs = self.caches.kuryr_load_balancers.all();
+        let keys = services.iter().map(|it| it.key()).chain(kuryr_lbs.iter().map(|it| it.key()));
         let mut keys = Vec::from_iter(keys.filter(|key| moved.contains(&self.shard_of(key))));
-        // Somebody waits for those that have not settled.
-        keys.sort_by_cached_key(|key| self.record(key).is_some_and(|record| record.status.settled.is_some()));
+        // Services that have not settled go first, because someone is waiting for them.
+        keys.sort_by_cached_key(|key| self.record(key).is_some_and(|kuryr_lb| kuryr_lb.status.settled.is_some()));
         keys.into_iter().for_each(|key| self.queue.defer(key));
     }
 
-    /// A record stays with its address when a namesake of its Service has come with another.
+    /// If a Service is recreated with another cluster IP, its old KuryrLoadBalancer stays in the old address's shard.
     fn shard_of(&self, key: &ObjectKey) -> Shard {
         let of_service = || self.services.get(key).and_then(|service| service.spec.cluster_ips.first().copied());
-        self.record(key).map_or_else(|| Shard::of_cluster_ip(of_service()), |record| record.shard())
+        self.record(key).map_or_else(|| Shard::of_cluster_ip(of_service()), |kuryr_lb| kuryr_lb.shard())
     }
 
-    /// Runs passes until `stopping`, and then lets those in hand finish.
+    /// Reconciles Services until `stopping` is cancelled, and then lets the running passes finish.
     pub async fn work(&self, stopping: &CancellationToken) {
         if !self.is_enabled() {
             return self.queue.work("services", stopping, |key| self.reconcile_in_shard(key)).await;
@@ -207,11 +218,11 @@ impl<'a> ServiceReconciler<'a> {
         }
     }
 
-    fn review(&self, is_concerned: impl Fn(&Service) -> bool) {
+    fn review(&self, is_affected: impl Fn(&Service) -> bool) {
         self.services
             .all()
             .iter()
-            .filter(|service| is_concerned(service))
+            .filter(|service| is_affected(service))
             .for_each(|service| self.queue.push(service.key()));
     }
 
@@ -219,12 +230,13 @@ impl<'a> ServiceReconciler<'a> {
         self.caches.kuryr_load_balancers.get(key)
     }
 
+    /// Runs `access` on the Service's state, which is created if there is none.
     fn remember<T>(&self, key: &ObjectKey, access: impl FnOnce(&mut Memory) -> T) -> T {
         access(lock(&self.memory).entry(key.clone()).or_default())
     }
 
     fn invalidate(&self, key: ObjectKey) {
-        self.remember(&key, |memory| memory.is_invalidated = true);
+        self.remember(&key, |state| state.is_invalidated = true);
         self.queue.push(key);
     }
 
@@ -242,17 +254,20 @@ impl<'a> ServiceReconciler<'a> {
 
     async fn reconcile(&self, key: ObjectKey) -> Outcome {
         let service = self.services.get(&key).filter(|_| self.is_enabled());
-        let record = self.record(&key);
+        let kuryr_lb = self.record(&key);
         let served = service.as_deref().filter(|service| service.needs_balancer());
-        let is_unwanted = |record: &KuryrLoadBalancer| self.is_enabled() && served.is_none_or(|it| !record.is_for(it));
+        let is_unwanted =
+            |kuryr_lb: &KuryrLoadBalancer| self.is_enabled() && served.is_none_or(|it| !kuryr_lb.is_for(it));
         let pass = async {
             if let Some(service) = service.as_deref() {
                 self.clients.kubernetes.remove_finalizer(service, INHERITED_FINALIZER).await?;
             }
-            match (served, record.as_deref()) {
-                (_, Some(record)) if record.is_terminating() || is_unwanted(record) => self.release(record).await,
-                (Some(_), Some(record)) if record.is_mislabelled() => self.relabel(record).await,
-                (Some(service), record) => self.converge(service, record).await,
+            match (served, kuryr_lb.as_deref()) {
+                (_, Some(kuryr_lb)) if kuryr_lb.is_terminating() || is_unwanted(kuryr_lb) => {
+                    self.release(kuryr_lb).await
+                }
+                (Some(_), Some(kuryr_lb)) if kuryr_lb.is_mislabelled() => self.relabel(kuryr_lb).await,
+                (Some(service), kuryr_lb) => self.converge(service, kuryr_lb).await,
                 (None, _) => {
                     lock(&self.memory).remove(&key);
                     Ok(Outcome::Done)
@@ -263,10 +278,13 @@ impl<'a> ServiceReconciler<'a> {
             Ok(outcome) => return outcome,
             Err(error) => error,
         };
-        self.remember(&key, |memory| (memory.is_invalidated, memory.last_look) = (true, None));
+        self.remember(&key, |state| {
+            state.is_invalidated = true;
+            state.last_look = None;
+        });
         if error.is_outdated_view() {
             debug!("Service {key} will be looked at again. {error}");
-        } else if let Some(about) = service.map(|it| it.object_ref(&())).or(record.map(|it| it.object_ref(&()))) {
+        } else if let Some(about) = service.map(|it| it.object_ref(&())).or(kuryr_lb.map(|it| it.object_ref(&()))) {
             if error.is_outage() {
                 self.resurvey.notify_one();
             }

@@ -1,4 +1,4 @@
-//! Has Services planned again when the nodes change, or the pods on the nodes' own network.
+//! Queues Services again when the nodes or the `hostNetwork` pods change.
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
@@ -12,7 +12,7 @@ use super::ServiceReconciler;
 use crate::runtime::lock;
 use crate::shared::load_balancer::plan::endpoints::host_network_node;
 
-/// Nodes and pods change in crowds, and each look at them takes a pass over all.
+/// Nodes and pods change in bursts, and each update scans all of them, so changes are batched for this long.
 const PAUSE: Duration = Duration::from_secs(1);
 
 impl ServiceReconciler<'_> {
@@ -32,22 +32,23 @@ impl ServiceReconciler<'_> {
         }
     }
 
-    /// An EndpointSlice that was written by hand does not change when the pod that justifies it comes or goes.
+    /// A `hostNetwork` pod allows its namespace to use its node as an endpoint. An EndpointSlice that was written by
+    /// hand does not change when that pod starts or ends, so we watch the pods themselves.
     pub(super) async fn follow_host_network_pods(&self) -> Infallible {
         let mut changes = self.caches.pods.changes().boxed();
         let mut known = BTreeSet::new();
         loop {
-            let places = self.caches.pods.all().into_iter().filter_map(|pod| {
+            let placements = self.caches.pods.all().into_iter().filter_map(|pod| {
                 let node = host_network_node(&pod)?.to_owned();
                 Some((pod.namespace().to_owned(), node))
             });
-            let places = BTreeSet::from_iter(places);
+            let placements = BTreeSet::from_iter(placements);
             let changed =
-                BTreeSet::from_iter(places.symmetric_difference(&known).map(|(namespace, _)| namespace.clone()));
+                BTreeSet::from_iter(placements.symmetric_difference(&known).map(|(namespace, _)| namespace.clone()));
             if !changed.is_empty() {
                 self.review(|service| changed.contains(service.namespace()));
             }
-            known = places;
+            known = placements;
             sleep(PAUSE).await;
             changes.next().await;
         }

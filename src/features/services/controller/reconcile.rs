@@ -1,4 +1,5 @@
-//! One pass over one Service: plan, look, record, and make one call.
+//! One pass over one Service: compute the desired state, fetch the load balancer, update the KuryrLoadBalancer, and
+//! make at most one change in Octavia.
 
 use std::time::Duration;
 
@@ -25,31 +26,32 @@ use crate::runtime::lock;
 use crate::shared::load_balancer::controller::error::LoadBalancerError;
 use crate::shared::load_balancer::plan::waiting::SOONEST_POLL;
 
-/// A Service's first slice follows it at once, and a balancer answers soonest if it is created with its members.
+/// How long a new Service waits for its first EndpointSlice, which normally follows at once. A load balancer starts
+/// serving sooner if it is created together with its members.
 const SLICE_GRACE_PERIOD: Duration = Duration::from_secs(1);
-/// Between looks at something that only an operator can change.
+/// How often to recheck a problem that only an operator can fix.
 const LATER: Duration = Duration::from_secs(30);
-/// Between looks at whether the policies have closed what a new member would open.
+/// How often to check whether NetworkPolicies are enforced far enough for a new member to be added safely.
 const POLICY_PAUSE: Duration = Duration::from_millis(500);
 
 impl ServiceReconciler<'_> {
     pub(super) async fn converge(
         &self,
         service: &Service,
-        record: Option<&KuryrLoadBalancer>,
+        kuryr_lb: Option<&KuryrLoadBalancer>,
     ) -> Result<Outcome, LoadBalancerError> {
         let key = service.key();
-        let Some(guards) = self.policies.guards_of(&key) else { return Ok(Outcome::Done) };
-        let Some(mut wanted) = self.plan(service, record, &guards)? else { return Ok(Outcome::Done) };
-        let adopted_for = takeover::keep_floating_ip(&mut wanted, service, record);
-        let plan = wanted.digest(service);
-        let is_settled = record.and_then(|it| it.status.settled.as_ref()).is_some_and(|settled| settled.plan == plan);
-        if is_settled && lock(&self.memory).get(&key).is_none_or(|memory| !memory.is_invalidated) {
+        let Some(allowed_clients) = self.policies.guards_of(&key) else { return Ok(Outcome::Done) };
+        let Some(mut desired) = self.plan(service, kuryr_lb, &allowed_clients)? else { return Ok(Outcome::Done) };
+        let adopted_for = takeover::keep_floating_ip(&mut desired, service, kuryr_lb);
+        let plan = desired.digest(service);
+        let is_settled = kuryr_lb.and_then(|it| it.status.settled.as_ref()).is_some_and(|settled| settled.plan == plan);
+        if is_settled && lock(&self.memory).get(&key).is_none_or(|state| !state.is_invalidated) {
             return Ok(Outcome::Done);
         }
-        self.tell(service, record, &wanted);
-        let Some(vip) = wanted.vips.first().cloned() else { return Ok(Outcome::Done) };
-        if record.is_none()
+        self.tell(service, kuryr_lb, &desired);
+        let Some(vip) = desired.vips.first().cloned() else { return Ok(Outcome::Done) };
+        if kuryr_lb.is_none()
             && !service.spec.selector.is_empty()
             && self.slices.in_group(&key.to_string()).is_empty()
             && let Some(rest) = SLICE_GRACE_PERIOD.checked_sub(self.waited(&key))
@@ -57,85 +59,96 @@ impl ServiceReconciler<'_> {
             return Ok(Outcome::AgainIn(rest));
         }
 
-        let clue = Clue { uid: service.uid(), record, address: Some(vip.ip_address), subnet: vip.subnet_id.as_str() };
-        let tree = match self.recall_or_look(&key, &wanted, &clue).await? {
+        let query = Clue {
+            uid: service.uid(),
+            record: kuryr_lb,
+            address: Some(vip.ip_address),
+            subnet: vip.subnet_id.as_str(),
+        };
+        let tree = match self.recall_or_look(&key, &desired, &query).await? {
             Sight::Absent => None,
             Sight::Taken(other) => return self.stand_back(service, &other).await,
             Sight::Locked(balancer) => {
-                self.close_floating_ip(service, &wanted, &balancer, record).await?;
+                self.close_floating_ip(service, &desired, &balancer, kuryr_lb).await?;
                 return Ok(self.await_unlocking(&key, service.object_ref(&()), &balancer));
             }
             Sight::Open(tree) if self.is_worth_waiting_for(&key, &tree) => {
-                self.close_floating_ip(service, &wanted, &tree.balancer, record).await?;
+                self.close_floating_ip(service, &desired, &tree.balancer, kuryr_lb).await?;
                 return Ok(self.poll(&key));
             }
             Sight::Open(tree) => Some(*tree),
         };
         if let Some(tree) = tree.as_ref().filter(|tree| tree.balancer.mark().is_none()) {
-            takeover::spare_rebuild(&mut wanted, &tree.balancer);
-            self.tell(service, record, &wanted);
+            takeover::spare_rebuild(&mut desired, &tree.balancer);
+            self.tell(service, kuryr_lb, &desired);
         }
         let step = match &tree {
             Some(tree) if tree.is_pending() => Some(Step::Rebuild(&tree.balancer.id, Cause::Stuck)),
-            _ => next_step(&wanted, tree.as_ref()),
+            _ => next_step(&desired, tree.as_ref()),
         };
 
-        let spec = record::spec(service, &wanted, &self.topology.site().security_groups);
-        let mut status = BalancerStatus { adopted_for, ..record::status(&wanted, tree.as_ref(), record) };
-        let mut record = record.cloned();
-        // The record comes before the call: it has the finalizer, and it keeps the members' addresses from other pods.
+        let spec = record::spec(service, &desired, &self.topology.site().security_groups);
+        let mut status = BalancerStatus { adopted_for, ..record::status(&desired, tree.as_ref(), kuryr_lb) };
+        let mut kuryr_lb = kuryr_lb.cloned();
+        // Write the KuryrLoadBalancer before calling Octavia. It carries the finalizer, and it keeps the members'
+        // addresses from being given to other pods.
         let mut outcome = Outcome::Done;
-        if step.is_some() || record.is_none() {
-            record = Some(self.store(service, record, &spec, &status).await?);
+        if step.is_some() || kuryr_lb.is_none() {
+            kuryr_lb = Some(self.store(service, kuryr_lb, &spec, &status).await?);
         }
-        // The record has the first address that is served, which need not be the Service's first.
-        if record.as_ref().is_some_and(|record| !self.shards.has(record.shard())) {
+        // The KuryrLoadBalancer's shard follows the first cluster IP that is served. That need not be the Service's
+        // first cluster IP, so it may be a shard of another controller.
+        if kuryr_lb.as_ref().is_some_and(|kuryr_lb| !self.shards.has(kuryr_lb.shard())) {
             return Ok(Outcome::Done);
         }
         if let Some(step) = &step {
             if let Some(tree) = &tree
-                && self.close_floating_ip(service, &wanted, &tree.balancer, record.as_ref()).await?
+                && self.close_floating_ip(service, &desired, &tree.balancer, kuryr_lb.as_ref()).await?
             {
                 return Ok(Outcome::AgainIn(Duration::ZERO));
             }
-            // A record that did not name the balancer could not tell the plan which provider to stay on.
+            // The planner did not know the existing provider, because the KuryrLoadBalancer did not name the load
+            // balancer yet. It does now, so plan again instead of rebuilding.
             if matches!(step, Step::Rebuild(_, Cause::Provider)) && !self.names_a_provider() {
                 return Ok(Outcome::AgainIn(SOONEST_POLL));
             }
-            if step.adds_members() && !self.policies.are_ready_for(&key, &guards, &spec.cluster_ips).await {
+            if step.adds_members() && !self.policies.are_ready_for(&key, &allowed_clients, &spec.cluster_ips).await {
                 return Ok(Outcome::AgainIn(POLICY_PAUSE));
             }
             outcome = match tree.as_ref().filter(|_| step.is_repair()) {
-                Some(tree) => self.repair(service, &wanted, step, tree, &spec).await?,
-                None => self.take(service, &wanted, step, &spec).await?,
+                Some(tree) => self.repair(service, &desired, step, tree, &spec).await?,
+                None => self.take(service, &desired, step, &spec).await?,
             };
         }
         let is_staying = !matches!(step, Some(Step::Rebuild(..)));
         let Some(tree) = tree.as_ref().filter(|_| is_staying) else { return Ok(outcome) };
-        let is_floating =
-            is_guarded(&wanted, tree) && self.float(service, &wanted, &tree.balancer, &mut status).await?;
-        if step.is_none() && is_floating {
+        let is_floating_ip_done =
+            is_guarded(&desired, tree) && self.float(service, &desired, &tree.balancer, &mut status).await?;
+        if step.is_none() && is_floating_ip_done {
             status.settled = Some(Settled { plan, octavia: tree.balancer.version() });
         }
-        self.publish(service, &wanted, status.public_ip.as_ref().filter(|_| is_floating)).await?;
-        self.store(service, record, &spec, &status).await?;
-        self.remember(&key, |memory| match &step {
+        self.publish(service, &desired, status.public_ip.as_ref().filter(|_| is_floating_ip_done)).await?;
+        self.store(service, kuryr_lb, &spec, &status).await?;
+        self.remember(&key, |state| match &step {
             None => {
-                (memory.repairs, memory.wait, memory.is_invalidated) = Default::default();
-                memory.last_look = Some(LastLook::Whole(tree.clone()));
+                state.repairs = Default::default();
+                state.wait = Default::default();
+                state.is_invalidated = false;
+                state.last_look = Some(LastLook::Whole(tree.clone()));
             }
-            Some(step) if step.is_repair() => memory.last_look = None,
+            Some(step) if step.is_repair() => state.last_look = None,
             Some(step) => {
                 let earlier = EarlierTree { tree: tree.clone(), changed_pool: step.pool_of_members().cloned() };
-                memory.last_look = Some(LastLook::BeforeCall(earlier));
+                state.last_look = Some(LastLook::BeforeCall(earlier));
             }
         });
-        Ok(if step.is_none() && !is_floating { Outcome::AgainIn(LATER) } else { outcome })
+        Ok(if step.is_none() && !is_floating_ip_done { Outcome::AgainIn(LATER) } else { outcome })
     }
 
-    fn tell(&self, service: &Service, record: Option<&KuryrLoadBalancer>, wanted: &Wanted) {
-        let told = record.map_or(&[][..], |record| &record.status.notices);
-        for (reason, message) in wanted.notices.iter().filter(|(_, message)| !told.contains(message)) {
+    /// Emits an Event for each notice that is not yet in the KuryrLoadBalancer's status.
+    fn tell(&self, service: &Service, kuryr_lb: Option<&KuryrLoadBalancer>, desired: &Wanted) {
+        let reported = kuryr_lb.map_or(&[][..], |kuryr_lb| &kuryr_lb.status.notices);
+        for (reason, message) in desired.notices.iter().filter(|(_, message)| !reported.contains(message)) {
             self.clients.events.warn(service.object_ref(&()), reason, message, None);
         }
     }
@@ -144,60 +157,67 @@ impl ServiceReconciler<'_> {
         self.settings.services.balancers.provider.value.is_some()
     }
 
-    /// Takes the floating IP off a Service that asks for that, however long Octavia takes over the rest. Returns whether
-    /// the record has changed.
+    /// Removes the floating IP from a Service that must no longer be public, without waiting for Octavia to finish
+    /// other work. Returns whether the KuryrLoadBalancer has changed.
     async fn close_floating_ip(
         &self,
         service: &Service,
-        wanted: &Wanted,
+        desired: &Wanted,
         balancer: &LoadBalancer,
-        record: Option<&KuryrLoadBalancer>,
+        kuryr_lb: Option<&KuryrLoadBalancer>,
     ) -> Result<bool, LoadBalancerError> {
-        let is_open = |record: &&KuryrLoadBalancer| record.status.public_ip.is_some() && !record.status.is_detached;
-        let Some(record) = record.filter(is_open).filter(|_| wanted.floating_ip.closes()) else { return Ok(false) };
-        let mut status = BalancerStatus { settled: None, ..record.status.clone() };
-        self.float(service, wanted, balancer, &mut status).await?;
-        self.store(service, Some(record.clone()), &record.spec, &status).await?;
-        Ok(status != record.status)
+        let is_open =
+            |kuryr_lb: &&KuryrLoadBalancer| kuryr_lb.status.public_ip.is_some() && !kuryr_lb.status.is_detached;
+        let Some(kuryr_lb) = kuryr_lb.filter(is_open).filter(|_| desired.floating_ip.closes()) else {
+            return Ok(false);
+        };
+        let mut status = BalancerStatus { settled: None, ..kuryr_lb.status.clone() };
+        self.float(service, desired, balancer, &mut status).await?;
+        self.store(service, Some(kuryr_lb.clone()), &kuryr_lb.spec, &status).await?;
+        Ok(status != kuryr_lb.status)
     }
 
-    /// A member can come or go on what we saw last, with no look first. If that was wrong, the next look tells.
+    /// Skips the fetch if, by the cached load balancer, the next step only changes members. If the cache was out of
+    /// date, the next fetch shows that.
     async fn recall_or_look(
         &self,
         key: &ObjectKey,
-        wanted: &Wanted,
-        clue: &Clue<'_>,
+        desired: &Wanted,
+        query: &Clue<'_>,
     ) -> Result<Sight, LoadBalancerError> {
-        let last_look = self.remember(key, |memory| {
-            if std::mem::take(&mut memory.is_invalidated) {
-                (memory.last_look, memory.floated) = (None, None);
+        let last_fetch = self.remember(key, |state| {
+            if std::mem::take(&mut state.is_invalidated) {
+                state.last_look = None;
+                state.floated = None;
             }
-            memory.last_look.take()
+            state.last_look.take()
         });
-        let frame = match last_look {
+        let before_call = match last_fetch {
             Some(LastLook::Whole(tree))
-                if next_step(wanted, Some(&tree)).is_some_and(|it| it.pool_of_members().is_some()) =>
+                if next_step(desired, Some(&tree)).is_some_and(|it| it.pool_of_members().is_some()) =>
             {
                 return Ok(Sight::Open(tree.into()));
             }
-            Some(LastLook::BeforeCall(earlier)) => Some(earlier),
+            Some(LastLook::BeforeCall(tree)) => Some(tree),
             _ => None,
         };
-        let sight = self.look(clue, frame.as_ref()).await?;
-        let is_busy = matches!(&sight, Sight::Locked(_)) || matches!(&sight, Sight::Open(tree) if tree.is_pending());
-        self.remember(key, |memory| {
-            // A record that is settled must not end the wait for a balancer that somebody else keeps busy.
-            memory.is_invalidated |= is_busy && frame.is_none();
-            memory.last_look = frame.map(LastLook::BeforeCall);
+        let fetched = self.look(query, before_call.as_ref()).await?;
+        let is_busy =
+            matches!(&fetched, Sight::Locked(_)) || matches!(&fetched, Sight::Open(tree) if tree.is_pending());
+        self.remember(key, |state| {
+            // Someone else may be changing the load balancer. Keep polling it even if the KuryrLoadBalancer is settled.
+            state.is_invalidated |= is_busy && before_call.is_none();
+            state.last_look = before_call.map(LastLook::BeforeCall);
         });
-        Ok(sight)
+        Ok(fetched)
     }
 
+    /// Handles another load balancer that holds the Service's cluster IP. It is deleted only if it is our own orphan.
     async fn stand_back(&self, service: &Service, other: &LoadBalancer) -> Result<Outcome, LoadBalancerError> {
         let key = service.key();
         let id = &other.id;
         if service_of(other.mark(), &self.clients.cluster_id).is_some() {
-            // An earlier Service had the address.
+            // The load balancer belongs to an earlier Service that had the same cluster IP.
             self.delete_if_orphan(other).await?;
             return Ok(self.poll(&key));
         }
@@ -211,14 +231,14 @@ impl ServiceReconciler<'_> {
             );
             self.clients.events.warn(service.object_ref(&()), ADDRESS_SKIPPED, message, None);
         }
-        self.remember(&key, |memory| memory.is_invalidated = true);
+        self.remember(&key, |state| state.is_invalidated = true);
         Ok(Outcome::AgainIn(LATER.min(self.settings.drift_interval)))
     }
 
     async fn take(
         &self,
         service: &Service,
-        wanted: &Wanted,
+        desired: &Wanted,
         step: &Step<'_>,
         spec: &BalancerSpec,
     ) -> Result<Outcome, LoadBalancerError> {
@@ -232,7 +252,7 @@ impl ServiceReconciler<'_> {
             }
             _ => {}
         }
-        let sent = self.clients.octavia.send(request(step, wanted, &self.mark(service.uid()))).await;
+        let sent = self.clients.octavia.send(request(step, desired, &self.mark(service.uid()))).await;
         let is_refused = matches!(step, Step::Create) && sent.as_ref().is_err_and(|error| error.refusal().is_some());
         if let Some(capabilities) = self.capabilities().filter(|_| is_refused) {
             for (&address, subnet) in
@@ -244,54 +264,56 @@ impl ServiceReconciler<'_> {
             }
         }
         sent?;
-        self.remember(&object, |memory| {
-            memory.wait.restart();
-            memory.last_look = None;
+        self.remember(&object, |state| {
+            state.wait.restart();
+            state.last_look = None;
         });
         Ok(Outcome::AgainIn(SOONEST_POLL))
     }
 
-    /// What is in ERROR may well carry traffic still, and Octavia can make nothing anew while Neutron is down.
+    /// Takes a repair step once its backoff has passed. It first checks that Neutron answers: a part in ERROR may still
+    /// carry traffic, and Octavia could not recreate it while Neutron is down.
     async fn repair(
         &self,
         service: &Service,
-        wanted: &Wanted,
+        desired: &Wanted,
         step: &Step<'_>,
         Tree { balancer, .. }: &Tree,
         spec: &BalancerSpec,
     ) -> Result<Outcome, LoadBalancerError> {
         let key = service.key();
         let now = || Instant::now();
-        if let Some(rest) = self.remember(&key, |memory| memory.repairs.pause_before(step, now())) {
+        if let Some(rest) = self.remember(&key, |state| state.repairs.pause_before(step, now())) {
             return Ok(Outcome::AgainIn(rest));
         }
-        let subnets = Vec::from_iter(wanted.vips.iter().map(|vip| &vip.subnet_id));
+        let subnets = Vec::from_iter(desired.vips.iter().map(|vip| &vip.subnet_id));
         self.clients.neutron.list_any::<Subnet>("id", &subnets).await?;
-        let step = self.remember(&key, |memory| memory.repairs.attempt(step.clone(), &balancer.id, now()));
-        self.take(service, wanted, &step, spec).await
+        let step = self.remember(&key, |state| state.repairs.attempt(step.clone(), &balancer.id, now()));
+        self.take(service, desired, &step, spec).await
     }
 
-    /// It needs no plan, so the nodes get their NodePorts and relays back also while Octavia is down.
-    pub(super) async fn relabel(&self, record: &KuryrLoadBalancer) -> Result<Outcome, LoadBalancerError> {
-        let changes = json!({"metadata": {"labels": record::labels(&record.spec)}});
-        let written = self.clients.kubernetes.update(record, changes).await?;
+    /// Restores the label by which daemons select the KuryrLoadBalancers to watch. This needs no desired state, so the
+    /// nodes get their NodePorts and relays back even while Octavia is down.
+    pub(super) async fn relabel(&self, kuryr_lb: &KuryrLoadBalancer) -> Result<Outcome, LoadBalancerError> {
+        let changes = json!({"metadata": {"labels": record::labels(&kuryr_lb.spec)}});
+        let written = self.clients.kubernetes.update(kuryr_lb, changes).await?;
         self.caches.kuryr_load_balancers.catch_up_with(&written).await;
         Ok(Outcome::AgainIn(Duration::ZERO))
     }
 
-    /// Writes only if it must.
+    /// Creates or updates the KuryrLoadBalancer, unless it already has this spec and status.
     async fn store(
         &self,
         service: &Service,
-        record: Option<KuryrLoadBalancer>,
+        kuryr_lb: Option<KuryrLoadBalancer>,
         spec: &BalancerSpec,
         status: &BalancerStatus,
     ) -> Result<KuryrLoadBalancer, LoadBalancerError> {
         let cluster = &self.clients.kubernetes;
         let metadata = record::metadata(service, spec);
-        let written = match record {
-            Some(record) if (&record.spec, &record.status) == (spec, status) => return Ok(record),
-            Some(record) => cluster.update(&record, record::patch(spec, status)).await?,
+        let written = match kuryr_lb {
+            Some(kuryr_lb) if (&kuryr_lb.spec, &kuryr_lb.status) == (spec, status) => return Ok(kuryr_lb),
+            Some(kuryr_lb) => cluster.update(&kuryr_lb, record::patch(spec, status)).await?,
             None => cluster.create(&KuryrLoadBalancer::new(metadata, spec.clone(), status.clone())).await?,
         };
         self.caches.kuryr_load_balancers.catch_up_with(&written).await;

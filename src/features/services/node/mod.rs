@@ -1,3 +1,3 @@
-//! What a node does for Services.
+//! The part of Services that runs in the daemon on each node.
 
 pub mod udp_flows;

@@ -1,4 +1,4 @@
-//! Has Open vSwitch forget the UDP flows that a change to a load balancer has stranded.
+//! Flushes the UDP conntrack entries of Open vSwitch that became stale when a load balancer's members changed.
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
@@ -16,11 +16,11 @@ use crate::features::services::plan::udp_flows::{possible, stale};
 use crate::runtime::replace_file;
 use crate::shared::node::NodeContext;
 
-/// Octavia reports a member before ovn-controller here has its flows, and nothing says when it has. A flow that is
-/// forgotten too early comes back as it was, so it is forgotten again for a while.
+/// Octavia reports a change of members before the local ovn-controller has applied it, and nothing tells us when it
+/// has. An entry that is flushed too early comes back unchanged, so we keep flushing it for this long.
 const REPEAT_FOR: Duration = Duration::from_secs(5);
 const PAUSE: Duration = Duration::from_secs(1);
-/// In `run_dir`, so that a change is noticed even if the daemon was down for it.
+/// This file in `run_dir` holds the last known flows, so that we also notice changes made while the daemon was down.
 const FILE_NAME: &str = "udp-flows.json";
 
 pub struct UdpFlowAgent<'a> {
@@ -35,36 +35,33 @@ impl UdpFlowAgent<'_> {
             serde_json::from_slice(&std::fs::read(&file).unwrap_or_default()).unwrap_or_default();
         let mut changes = self.context.balancers.changes().boxed();
         let mut due = Vec::new();
-        let mut told = None;
+        let mut last_error = None;
         loop {
             let _ = timeout(if due.is_empty() { Duration::MAX } else { Duration::ZERO }, changes.next()).await;
-            let now = possible(self.context.balancers.all().iter().map(|record| &**record));
-            due.retain(|(flows, since): &(Flows, Instant)| since.elapsed() < REPEAT_FOR && !now.contains(flows));
-            if now != known {
-                due.extend(stale(&known, &now).into_iter().map(|flows| (flows, Instant::now())));
-                known = now;
+            let current = possible(self.context.balancers.all().iter().map(|kuryr_lb| &**kuryr_lb));
+            due.retain(|(flows, since): &(Flows, Instant)| since.elapsed() < REPEAT_FOR && !current.contains(flows));
+            if current != known {
+                due.extend(stale(&known, &current).into_iter().map(|flows| (flows, Instant::now())));
+                known = current;
                 if let Err(error) = replace_file(&file, serde_json::json!(known).to_string().as_bytes()) {
                     debug!("{} is not written: {error}", file.display());
                 }
             }
-            // Only OVN balances on the client's node.
-            let on_ovn =
-                self.context
-                    .ovsdb
-                    .until(|it| {
-                        Some(it.runs_ovn().then(|| {
-                            it.pod_bridge(&self.context.settings.bridge).is_ok_and(|name| it.is_userspace(name))
-                        }))
-                    })
-                    .await;
+            // Only OVN does the load balancing on the client's node, so there is nothing to flush without it.
+            let bridge = &self.context.settings.bridge;
+            let on_ovn = self
+                .context
+                .ovsdb
+                .until(|it| Some(it.runs_ovn().then(|| it.pod_bridge(bridge).is_ok_and(|name| it.is_userspace(name)))))
+                .await;
             if let Some(is_userspace) = on_ovn.filter(|_| !due.is_empty()) {
                 let flows = due.iter().map(|(flows, _)| flows);
                 let error =
                     conntrack::forget(self.ovs_run_dir(), is_userspace, flows).await.err().map(|it| it.to_string());
-                if let Some(error) = error.as_ref().filter(|_| error != told) {
+                if let Some(error) = error.as_ref().filter(|_| error != last_error) {
                     warn!("UDP clients that keep their source port may stay with a backend that has left. {error}.");
                 }
-                told = error;
+                last_error = error;
             }
             sleep(PAUSE).await;
         }

@@ -1,6 +1,7 @@
-//! What the admission policy `kuryr-external-ips` must know to refuse a Service that names somebody else's address.
+//! Builds the parameters of the admission policy `kuryr-external-ips`, which rejects a Service whose `externalIPs`
+//! belong to someone else.
 //!
-//! Our daemon ignores such an address, but kube-proxy knows nothing of `[grants]` and would serve it.
+//! Our daemon ignores such an address anyway, but kube-proxy knows nothing of `[grants]` and would serve it.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -10,21 +11,25 @@ use ipnet::IpNet;
 use crate::api::kuryr_node::NodeInterfaceReport;
 use crate::config::{GrantList, Grants};
 
-/// Only a daemon that has connected its node looks for kube-proxy, so with no such node there may be one.
+/// A daemon checks for kube-proxy only after it has connected its node. Until some node is connected, we must therefore
+/// assume that kube-proxy runs.
 pub fn may_run_kube_proxy(reports: &[&NodeInterfaceReport]) -> bool {
     reports.iter().any(|report| report.kube_proxy) || reports.iter().all(|report| report.port.is_none())
 }
 
-/// kube-proxy also captures a node's own calls, such as those to Keystone or a registry. Nobody can list all the
-/// addresses that matter to a node, so beside kube-proxy each external IP must be in this list.
+/// Returns the grants that an external IP must match where kube-proxy runs.
+///
+/// kube-proxy also redirects a node's own connections, such as those to Keystone or an image registry. Nobody can list
+/// every address that a node depends on, so with kube-proxy every external IP needs a grant.
 pub fn granted_beside_kube_proxy(grants: &Grants) -> GrantList {
-    // `shop:*` means any floating IP, but here it would match any address at all.
+    // In `floating_ips`, `shop:*` means any floating IP. In this list it would allow any address at all.
     let floating_ips = grants.floating_ips.items.iter().filter(|(_, addresses)| !addresses.starts_with('*'));
     let items = grants.node_addresses.items.iter().chain(floating_ips).cloned().collect();
     GrantList { items, ..grants.node_addresses }
 }
 
-/// The data of the policy's ConfigMap. Each of the `addresses` is a key, so that the policy need not search for it.
+/// Returns the data of the policy's ConfigMap. Each address is a key of its own, so that the policy can look it up
+/// without a search.
 pub fn reserved(
     addresses: impl Iterator<Item = IpAddr>,
     ranges: &[IpNet],
@@ -41,7 +46,8 @@ pub fn reserved(
     addresses.map(|address| (padded(address), String::new())).chain(lists).collect()
 }
 
-/// Each address has one such spelling, which sorts as its number does and has no colon, as a ConfigMap's key must not.
+/// Formats an address at a fixed width, so that comparing the strings compares the addresses. It uses no colons,
+/// because the keys of a ConfigMap cannot contain them.
 fn padded(address: IpAddr) -> String {
     match address {
         IpAddr::V4(address) => address.octets().map(|octet| format!("{octet:04}")).join("."),
@@ -49,7 +55,7 @@ fn padded(address: IpAddr) -> String {
     }
 }
 
-/// A regular expression for each `NAMESPACE:ADDRESS` that is granted.
+/// Returns a regular expression that matches every granted `NAMESPACE:ADDRESS`.
 fn granted(grants: &GrantList) -> String {
     let expression = |pattern: &str, anything| Vec::from_iter(pattern.split('*').map(regex::escape)).join(anything);
     let item = |(namespaces, what): &(String, String)| {
@@ -66,7 +72,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn addresses_and_ranges_are_spelled_as_the_policy_spells_them() {
+    fn addresses_and_ranges_have_the_format_that_the_policy_expects() {
         let addresses = ["192.0.2.11", "fd00::b"].map(|it| it.parse().unwrap());
         let data = reserved(addresses.into_iter(), &["10.96.0.0/17".parse().unwrap()], &Grants::default(), false);
         let expected = json!({
@@ -77,7 +83,7 @@ mod tests {
     }
 
     #[test]
-    fn beside_kube_proxy_every_other_address_takes_a_grant() {
+    fn with_kube_proxy_every_external_ip_needs_a_grant() {
         let mut grants = Grants::default();
         grants.node_addresses.items = vec![("shop".into(), "198.51.100.7".into())];
         grants.floating_ips.items = vec![("shop".into(), "203.0.113.*".into()), ("bar".into(), "*".into())];
@@ -100,7 +106,7 @@ mod tests {
     }
 
     #[test]
-    fn a_star_is_the_only_character_of_a_grant_that_stands_for_others() {
+    fn a_star_is_the_only_wildcard_in_a_grant() {
         let items = [("shop", "192.0.2.11"), ("team-*", "198.51.100.*"), ("*", "1::b"), ("a|.*", "(")];
         let grants = GrantList { option: "", items: items.map(|(a, b)| (a.into(), b.into())).into() };
         let granted = Regex::new(&granted(&grants)).unwrap();

@@ -12,8 +12,9 @@ use crate::shared::load_balancer::plan::provider::{Provider, algorithm_on};
 #[derive(Clone, Debug, PartialEq)]
 pub struct Capabilities {
     pub provider: Provider,
+    /// The subnets of the cluster IPs.
     pub subnets: Vec<(Id, IpNet)>,
-    /// `Err` says why there are no floating IPs to be had.
+    /// The network for floating IPs, or the reason why none can be allocated.
     pub external: Result<External, String>,
 }
 
@@ -22,7 +23,8 @@ impl Capabilities {
         self.subnets.iter().find(|(_, cidr)| cidr.contains(&address)).map(|(id, _)| id)
     }
 
-    /// For a Service whose balancer has the provider `name`. It keeps that unless the settings name another.
+    /// Returns the capabilities for a Service whose load balancer already uses the provider `name`. The load balancer
+    /// stays with that provider unless the settings name another.
     pub fn staying_on(&self, name: &str, settings: &Balancers) -> Self {
         let mut capabilities = self.clone();
         if settings.provider.value.is_none() && !self.provider.is_like(name) {
@@ -33,7 +35,8 @@ impl Capabilities {
     }
 }
 
-/// What ails Services, given why Octavia cannot be used now.
+/// Describes how Services are affected by the `error` that keeps us from using Octavia. Returns `None` if kube-proxy
+/// serves them anyway.
 pub fn verdict(error: &str, has_worked: bool, has_kube_proxy: bool) -> Option<String> {
     (!has_kube_proxy).then(|| match has_worked {
         true => format!("Load balancers go on working, but changes to Services wait. {error}"),

@@ -1,10 +1,10 @@
-//! From a Service to its load balancer's members.
+//! The checks of `kuryrctl explain` for a Service, from its endpoints to its load balancer's members and floating IP.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use crate::api::event::Warning;
-use crate::api::findings::Verdict::{Failed, Ok as Well, Skipped};
+use crate::api::findings::Verdict::{Failed, Ok as Passed, Skipped};
 use crate::api::findings::{Finding, Verdict, listed};
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::kuryr_node::KuryrNode;
@@ -13,6 +13,7 @@ use crate::api::service::{EndpointSlice, Service, ServicePort};
 use crate::shared::load_balancer::plan::explain::{balancer_link, link_of, working_members};
 use crate::shared::plan::explain::{REPAIR, Seen, kubectl, missing};
 
+/// The objects that the checks examine.
 pub struct Links<'a> {
     pub service: &'a Service,
     pub warning: Option<&'a Warning>,
@@ -23,6 +24,7 @@ pub struct Links<'a> {
 }
 
 impl Links<'_> {
+    /// Returns one finding for each check. It stops early if a missing object makes the remaining checks pointless.
     pub fn chain(&self) -> Vec<Finding> {
         let service = self.service;
         let key = self.service.key();
@@ -30,47 +32,47 @@ impl Links<'_> {
             true => format!("{} on {}", service.spec.r#type, listed(&service.spec.cluster_ips)),
             false => "it has no cluster IP, or belongs to another proxy, and so needs no balancer".into(),
         };
-        let mut chain = vec![Well.on("Service", state).shown_by(kubectl("describe", "service", &key))];
+        let mut findings = vec![Passed.on("Service", state).shown_by(kubectl("describe", "service", &key))];
         if !service.needs_balancer() {
-            return chain;
+            return findings;
         }
         let ready =
             BTreeSet::from_iter(service.spec.ports.iter().flat_map(|port| self.targets(port)).map(|it| it.ip()));
         let endpoints = match ready.is_empty() {
             true => Failed.on("Endpoints", "None is ready. Check the Service's selector, and that its pods are Ready."),
-            false => Well.on("Endpoints", format!("ready: {}", listed(ready))),
+            false => Passed.on("Endpoints", format!("ready: {}", listed(ready))),
         };
         let selector = format!("kubernetes.io/service-name={}", key.name);
-        chain.push(endpoints.shown_by(format!("kubectl -n {} get endpointslices -l {selector}", key.namespace)));
+        findings.push(endpoints.shown_by(format!("kubectl -n {} get endpointslices -l {selector}", key.namespace)));
 
-        let record = self.record.as_ref().filter(|record| record.is_for(service));
-        let Some((record, id)) = record.zip(record.and_then(KuryrLoadBalancer::balancer_id)) else {
+        let kuryr_lb = self.record.as_ref().filter(|kuryr_lb| kuryr_lb.is_for(service));
+        let Some((kuryr_lb, id)) = kuryr_lb.zip(kuryr_lb.and_then(KuryrLoadBalancer::balancer_id)) else {
             let otherwise = "Run `kuryrctl doctor`, and check that [kubernetes] enabled_handlers has service.";
-            let without = kube_proxy("Load balancer", self.nodes.iter()).filter(|_| record.is_none());
+            let without = kube_proxy("Load balancer", self.nodes.iter()).filter(|_| kuryr_lb.is_none());
             let lacking = || missing("KuryrLoadBalancer", "The Service has no balancer yet", self.warning, otherwise);
-            chain.push(without.unwrap_or_else(lacking));
-            return chain;
+            findings.push(without.unwrap_or_else(lacking));
+            return findings;
         };
-        let link = match (&record.status.settled, self.warning.filter(|it| it.is_ours)) {
-            (Some(_), _) => Well.on("KuryrLoadBalancer", "settled"),
+        let finding = match (&kuryr_lb.status.settled, self.warning.filter(|it| it.is_ours)) {
+            (Some(_), _) => Passed.on("KuryrLoadBalancer", "settled"),
             (None, Some(warning)) => Failed.on("KuryrLoadBalancer", format!("It has not settled. {}", warning.message)),
             (None, None) => Verdict::Warning.on("KuryrLoadBalancer", "a change is under way"),
         };
-        chain.push(link.shown_by(kubectl("get", "kuryrloadbalancer", &key)));
-        chain.extend(record.status.notices.iter().map(|notice| Verdict::Warning.on("Notice", notice)));
-        chain.push(balancer_link(id, &self.tree));
+        findings.push(finding.shown_by(kubectl("get", "kuryrloadbalancer", &key)));
+        findings.extend(kuryr_lb.status.notices.iter().map(|notice| Verdict::Warning.on("Notice", notice)));
+        findings.push(balancer_link(id, &self.tree));
         if let Ok(Some(tree)) = &self.tree {
-            chain.extend(service.spec.ports.iter().flat_map(|port| self.port_links(port, tree, record)));
+            findings.extend(service.spec.ports.iter().flat_map(|port| self.port_links(port, tree, kuryr_lb)));
         }
-        let floating = record.status.public_ip.as_ref();
-        chain.extend(floating.map(|it| {
-            let link = match record.status.is_detached {
+        let floating = kuryr_lb.status.public_ip.as_ref();
+        findings.extend(floating.map(|it| {
+            let finding = match kuryr_lb.status.is_detached {
                 true => Verdict::Warning.on("Floating IP", format!("{} is detached. The notice says why.", it.ip_addr)),
-                false => Well.on("Floating IP", it.ip_addr),
+                false => Passed.on("Floating IP", it.ip_addr),
             };
-            link.shown_by(format!("openstack floating ip show {}", it.ip_id))
+            finding.shown_by(format!("openstack floating ip show {}", it.ip_id))
         }));
-        chain
+        findings
     }
 
     fn targets(&self, port: &ServicePort) -> BTreeSet<SocketAddr> {
@@ -81,7 +83,7 @@ impl Links<'_> {
         self.slices.iter().flat_map(of_slice).collect()
     }
 
-    fn port_links(&self, port: &ServicePort, tree: &Tree, record: &KuryrLoadBalancer) -> Vec<Finding> {
+    fn port_links(&self, port: &ServicePort, tree: &Tree, kuryr_lb: &KuryrLoadBalancer) -> Vec<Finding> {
         let [listener_subject, members_subject] =
             ["Listener", "Members"].map(|it| format!("{it} {}/{}", port.port, port.protocol));
         let listener =
@@ -92,15 +94,16 @@ impl Links<'_> {
         let state = if pool.state.has_failed() || !pool.state.admin_state_up { &pool.state } else { &listener.state };
         let first = link_of(&listener_subject, state, format!("{}, with the pool {}", listener.id, pool.id));
         let working = working_members(pool);
-        let is_relayed =
-            |target: &SocketAddr| record.spec.relays.iter().any(|it| it.to == *target && working.contains(&it.member));
+        let is_relayed = |target: &SocketAddr| {
+            kuryr_lb.spec.relays.iter().any(|it| it.to == *target && working.contains(&it.member))
+        };
         let has_family = |target: &SocketAddr| tree.balancer.addresses().any(|vip| vip.is_ipv4() == target.is_ipv4());
         let lacking =
             self.targets(port).into_iter().filter(|it| has_family(it) && !working.contains(it) && !is_relayed(it));
         let members = match listed(lacking) {
             none if none.is_empty() && working.is_empty() => Skipped.on(members_subject, "none"),
-            none if none.is_empty() => Well.on(members_subject, listed(&working)),
-            some if record.status.settled.is_some() && !record.status.notices.is_empty() => {
+            none if none.is_empty() => Passed.on(members_subject, listed(&working)),
+            some if kuryr_lb.status.settled.is_some() && !kuryr_lb.status.notices.is_empty() => {
                 Failed.on(members_subject, format!("No working member leads to {some}. A notice may say why. {REPAIR}"))
             }
             some => Failed.on(members_subject, format!("No working member leads to {some}. {REPAIR}")),
@@ -112,7 +115,8 @@ impl Links<'_> {
     }
 }
 
-/// Where Services have no balancers. `None` if no node has kube-proxy either.
+/// Reports whether kube-proxy runs on every node, for a cluster whose Services have no load balancers. Returns `None`
+/// if no node runs it.
 pub fn kube_proxy<'a>(subject: &str, reports: impl Iterator<Item = &'a KuryrNode>) -> Option<Finding> {
     let (with, without): (Vec<_>, Vec<_>) = reports.partition(|report| report.uses_kube_proxy());
     let lacking = listed(without.iter().map(|report| report.name()));

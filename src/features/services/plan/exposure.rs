@@ -1,4 +1,4 @@
-//! Who may call a Service from outside the cluster, and on which address.
+//! Decides who may reach a Service from outside the cluster, and on which address.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -13,13 +13,13 @@ use crate::api::service::{INTERNAL_ANNOTATION, OUR_CLASS, SOURCE_RANGES_ANNOTATI
 use crate::config::Balancers;
 use crate::shared::floating_ip::plan::FloatingIpSpec;
 
-/// What a Service's own fields say about its public address.
+/// Whether a Service gets a public address, judging by its spec and annotations.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Exposure {
-    /// It is not of type LoadBalancer, or is left to another controller.
+    /// The Service is not of type LoadBalancer, or its `loadBalancerClass` leaves it to another controller.
     NotOurs,
     Internal,
-    /// It asks for a limit that cannot be enforced, so an address would be open to everybody.
+    /// The Service asks for a restriction that we cannot enforce, so a floating IP would expose it to everyone.
     Withheld {
         cause: String,
         remedy: &'static str,
@@ -46,7 +46,8 @@ fn is_ours_to_publish(service: &Service, settings: &Balancers) -> bool {
     service.spec.r#type == "LoadBalancer" && class.map_or(!settings.require_class, |it| it == OUR_CLASS)
 }
 
-/// Empty if the Service admits everybody. The error is [`Exposure::Withheld`].
+/// Returns the Service's source ranges, or an empty list if it allows every client. The error is always
+/// [`Exposure::Withheld`].
 fn enforceable_ranges(service: &Service, is_ovn: bool) -> Result<Vec<IpNet>, Exposure> {
     let withheld = |why: &str, remedy| Exposure::Withheld {
         cause: format!("loadBalancerSourceRanges cannot be applied: {why}"),
@@ -69,14 +70,15 @@ fn enforceable_ranges(service: &Service, is_ovn: bool) -> Result<Vec<IpNet>, Exp
     Ok(ranges)
 }
 
-/// Whom the listeners admit. Empty: all.
+/// Returns the CIDRs that the listeners allow. An empty set allows every client.
 pub(super) fn source_ranges(inputs: &Inputs<'_>, vips: &[Vip]) -> BTreeSet<IpNet> {
     let Inputs { service, settings, capabilities, pod_ranges, .. } = inputs;
     let ranges = enforceable_ranges(service, capabilities.provider.is_ovn()).unwrap_or_default();
     if ranges.is_empty() || !is_ours_to_publish(service, &settings.balancers) {
         return BTreeSet::new();
     }
-    // The ranges are about the outside. The same listeners serve the cluster IP, which must stay open to the cluster.
+    // Source ranges restrict only external clients. The same listeners also serve the cluster IP, so they must allow
+    // the cluster's own ranges too.
     let inside = pod_ranges.iter().copied().chain(capabilities.subnets.iter().map(|(_, cidr)| *cidr));
     let has_vip = |range: &IpNet| vips.iter().any(|vip| vip.ip_address.is_ipv4() == range.addr().is_ipv4());
     ranges.into_iter().chain(inside).filter(has_vip).map(|range| range.trunc()).collect()

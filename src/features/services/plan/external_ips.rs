@@ -1,6 +1,6 @@
-//! Which of a Service's `externalIPs` the nodes may translate.
+//! Decides which of a Service's `externalIPs` the nodes may translate to its cluster IP.
 //!
-//! Kubernetes lets anybody write any address there, and a translation takes the traffic away from whoever has it.
+//! Kubernetes lets anyone put any address there, and translating an address takes its traffic away from its real owner.
 
 use std::net::IpAddr;
 
@@ -23,11 +23,13 @@ pub struct UsedAddresses<'a> {
     pub floating_ips: &'a [IpAddr],
 }
 
+/// Which nodes translate an external IP.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Translation {
-    /// Also on a node that has the address itself.
+    /// Every node does, even one that has the address itself.
     Everywhere,
-    /// A Node does not list all its addresses, so each node leaves out those that it has.
+    /// Every node does, except one that has the address itself. Each node checks that locally, because a Node object
+    /// does not list all of the node's addresses.
     UnlessLocal,
     Nowhere {
         cause: String,

@@ -1,4 +1,4 @@
-//! Which endpoints become the members of one Service port.
+//! Decides which endpoints become the pool members for one port of a Service.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
@@ -10,6 +10,9 @@ use crate::api::octavia::Vip;
 use crate::api::service::ServicePort;
 use crate::shared::load_balancer::plan::endpoints::{NODE_ENDPOINT_REMEDY, refused_node, serving};
 
+/// Returns the members in the address family of `vip`. An endpoint on a node, or an API server, is reached through a
+/// node's Neutron port. That port then becomes the member, and an entry in `relays` tells the node to forward the
+/// traffic.
 pub(super) fn members(
     inputs: &Inputs<'_>,
     port: &ServicePort,
@@ -41,7 +44,8 @@ pub(super) fn members(
     }
     let addresses: Vec<_> = api_servers.iter().map(SocketAddr::ip).collect();
     for (node, subnet, server) in inputs.hosts.relays_to(&addresses) {
-        // On the other address, where it cannot clash with a process of the node that has the same port.
+        // Use the node's forwarding address, so that the relay cannot clash with a process on the node that listens on
+        // the same port.
         let to = api_servers.iter().find(|target| target.ip() == server);
         chosen.extend(to.map(|to| (relay(node, subnet.forwarding_address, *to), key.name.as_str())));
     }

@@ -1,7 +1,13 @@
-//! From a Service to the calls that make its load balancer.
+//! Plans the load balancer of a Service, in pure functions.
 //!
-//! [`wanted`] plans the whole tree from the Service, its slices and the [`capabilities`]. [`steps`] holds that against what
-//! Octavia has and names the next call. Whoever makes the call looks again and asks again, so changes merge.
+//! [`desired`] computes the whole load balancer from the Service, its EndpointSlices and the cloud's [`capabilities`],
+//! with the help of `members`, `exposure`, [`external_ips`] and `size`. [`steps`] compares that with what Octavia has
+//! and picks the next call, [`requests`] builds the request, and [`repairs`] limits how often broken parts are
+//! replaced. The controller plans again after every call, so changes that arrive in the meantime are merged.
+//!
+//! [`kuryr_load_balancer`] builds the custom resource, [`ownership`] recognises our load balancers, and [`takeover`]
+//! handles those of the Python Kuryr. [`admission`] serves the admission policy, [`udp_flows`] serves the daemon, and
+//! [`explain`] and [`upgrade`] serve `kuryrctl`.
 
 pub mod admission;
 pub mod capabilities;

@@ -1,4 +1,4 @@
-//! Which load balancers and VIP ports are ours.
+//! Decides which load balancers and VIP ports belong to this cluster's Services.
 
 use crate::api::Id;
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
@@ -7,7 +7,7 @@ use crate::api::neutron::Port;
 use crate::api::octavia::LoadBalancer;
 use crate::api::service::Service;
 
-/// The UID of the Service for which this cluster made the resource.
+/// Returns the UID of the Service in the mark, if this cluster created the resource for a Service.
 pub fn service_of(mark: Option<Mark>, cluster: &str) -> Option<String> {
     match mark? {
         Mark { cluster: marked, owner: Owner::Service(uid) } if marked == cluster => Some(uid),
@@ -15,27 +15,35 @@ pub fn service_of(mark: Option<Mark>, cluster: &str) -> Option<String> {
     }
 }
 
-/// The Python Kuryr left no mark, so an unmarked balancer goes with a record that names it and has its name.
-pub fn goes_with(balancer: &LoadBalancer, uid: &str, record: Option<&KuryrLoadBalancer>, cluster: &ClusterId) -> bool {
+/// Whether the load balancer belongs to the Service with this UID. The Python Kuryr left no mark, so an unmarked load
+/// balancer counts if the KuryrLoadBalancer has both its id and its name.
+pub fn goes_with(
+    balancer: &LoadBalancer,
+    uid: &str,
+    kuryr_lb: Option<&KuryrLoadBalancer>,
+    cluster: &ClusterId,
+) -> bool {
     match balancer.mark() {
         None if cluster.is_copy => false,
         None => {
-            record.is_some_and(|it| it.balancer_id() == Some(&balancer.id) && it.key().to_string() == balancer.name)
+            kuryr_lb.is_some_and(|it| it.balancer_id() == Some(&balancer.id) && it.key().to_string() == balancer.name)
         }
         mark => service_of(mark, cluster).as_deref() == Some(uid),
     }
 }
 
-/// Of a balancer that was made for the Service with this UID: that Service is gone, or has another. It is from a create
-/// call that was answered too late, or its record was removed by force.
-pub fn is_orphan(balancer: &Id, uid: &str, service: Option<&Service>, record: Option<&KuryrLoadBalancer>) -> bool {
-    match record.filter(|record| record.spec.service_uid == uid) {
-        Some(record) => record.status.settled.is_some() && record.balancer_id() != Some(balancer),
+/// Whether a load balancer that was created for the Service with this UID is unused, because the Service is gone or has
+/// another one. That happens when the reply to a create call came too late, or when someone removed the
+/// KuryrLoadBalancer by force.
+pub fn is_orphan(balancer: &Id, uid: &str, service: Option<&Service>, kuryr_lb: Option<&KuryrLoadBalancer>) -> bool {
+    match kuryr_lb.filter(|kuryr_lb| kuryr_lb.spec.service_uid == uid) {
+        Some(kuryr_lb) => kuryr_lb.status.settled.is_some() && kuryr_lb.balancer_id() != Some(balancer),
         None => !service.is_some_and(|service| service.uid() == uid && service.needs_balancer()),
     }
 }
 
-/// The balancer for which Octavia made this port. It keeps the port when it then refuses the balancer.
+/// Returns the id of the load balancer for which Octavia created this port, if it is a VIP port that is not active.
+/// Octavia leaves such a port behind when it goes on to reject the load balancer.
 pub fn balancer_of_vip_port(port: &Port) -> Option<Id> {
     let is_vip = ["ovn-lb-vip-", "octavia-lb-"].iter().any(|prefix| port.name.starts_with(prefix));
     let id = port.name.get(port.name.len().checked_sub(36)?..).filter(|_| is_vip && !port.is_active())?;

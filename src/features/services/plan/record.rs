@@ -1,4 +1,4 @@
-//! What a Service's KuryrLoadBalancer says, in a form that the Python Kuryr can go on from.
+//! Builds a Service's KuryrLoadBalancer, in a format that the Python Kuryr can still take over.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -32,10 +32,10 @@ pub fn labels(spec: &BalancerSpec) -> BTreeMap<String, String> {
     [(NODES_LABEL.into(), spec.concerns_nodes().to_string())].into()
 }
 
-/// The merge patch that makes a record say this.
+/// Returns the merge patch that gives a KuryrLoadBalancer this spec and status.
 pub fn patch(spec: &BalancerSpec, status: &BalancerStatus) -> Value {
     let mut patch = json!({"metadata": {"labels": labels(spec)}, "spec": spec, "status": status});
-    // These fields are left out when they are empty, and only a null removes an earlier value.
+    // These fields are not serialized when they are empty, but a merge patch needs a null to remove an old value.
     for (part, field) in [("spec", "nodeAddresses"), ("status", "moreMembers"), ("status", "floatingIpDetached")] {
         patch[part][field] = patch[part][field].take();
     }
@@ -46,13 +46,13 @@ fn text(id: Option<&Id>) -> String {
     id.map(Id::to_string).unwrap_or_default()
 }
 
-pub fn spec(service: &Service, wanted: &Wanted, pod_groups: &[Id]) -> BalancerSpec {
+pub fn spec(service: &Service, desired: &Wanted, pod_groups: &[Id]) -> BalancerSpec {
     let mut ports = Vec::new();
     let mut slices = Vec::new();
     for port in service.spec.ports.iter().take(MOST_PORTS) {
         let name = Some(port.name.clone()).filter(|name| !name.is_empty());
         let protocol = port.protocol;
-        let listener = wanted.listeners.iter().find(|it| (it.protocol, it.port) == (protocol, port.port));
+        let listener = desired.listeners.iter().find(|it| (it.protocol, it.port) == (protocol, port.port));
         let mut by_number = BTreeMap::<_, Vec<_>>::new();
         for target in listener.iter().flat_map(|listener| listener.members.keys()) {
             by_number.entry(target.port()).or_default().push(SliceEndpoint { addresses: vec![target.ip()] });
@@ -64,31 +64,31 @@ pub fn spec(service: &Service, wanted: &Wanted, pod_groups: &[Id]) -> BalancerSp
         ports.push(PortSpec { name, port: port.port, protocol, target_port, node_port: port.node_port });
     }
     BalancerSpec {
-        ip: wanted.vips.first().map(|vip| vip.ip_address),
+        ip: desired.vips.first().map(|vip| vip.ip_address),
         lb_ip: service.spec.load_balancer_ip.parse::<IpAddr>().ok().map(|address| address.to_string()),
         r#type: service.spec.r#type.clone(),
-        provider: wanted.provider.name.clone(),
-        project_id: text(wanted.project.as_ref()),
-        subnet_id: text(wanted.vips.first().map(|vip| &vip.subnet_id)),
+        provider: desired.provider.name.clone(),
+        project_id: text(desired.project.as_ref()),
+        subnet_id: text(desired.vips.first().map(|vip| &vip.subnet_id)),
         security_groups_ids: pod_groups.iter().map(Id::to_string).collect(),
-        timeout_client_data: wanted.client_timeout.unwrap_or_default().into(),
-        timeout_member_data: wanted.member_timeout.unwrap_or_default().into(),
+        timeout_client_data: desired.client_timeout.unwrap_or_default().into(),
+        timeout_member_data: desired.member_timeout.unwrap_or_default().into(),
         ports,
         slices,
         service_uid: service.uid().into(),
-        cluster_ips: wanted.vips.iter().map(|vip| vip.ip_address).collect(),
-        external_ips: wanted.external_ips.clone(),
-        node_addresses: wanted.node_addresses.clone(),
-        relays: wanted.relays.clone(),
+        cluster_ips: desired.vips.iter().map(|vip| vip.ip_address).collect(),
+        external_ips: desired.external_ips.clone(),
+        node_addresses: desired.node_addresses.clone(),
+        relays: desired.relays.clone(),
     }
 }
 
-/// Not yet settled, and with the floating IP that `earlier` has.
-pub fn status(wanted: &Wanted, tree: Option<&Tree>, earlier: Option<&KuryrLoadBalancer>) -> BalancerStatus {
+/// Builds the status from what Octavia has. It keeps the floating IP of `earlier`, and leaves `settled` unset.
+pub fn status(desired: &Wanted, tree: Option<&Tree>, earlier: Option<&KuryrLoadBalancer>) -> BalancerStatus {
     let mut status = BalancerStatus {
-        public_ip: earlier.and_then(|record| record.status.public_ip.clone()),
-        is_detached: earlier.is_some_and(|record| record.status.is_detached),
-        notices: wanted.notices.iter().map(|(_, message)| message).collect(),
+        public_ip: earlier.and_then(|kuryr_lb| kuryr_lb.status.public_ip.clone()),
+        is_detached: earlier.is_some_and(|kuryr_lb| kuryr_lb.status.is_detached),
+        notices: desired.notices.iter().map(|(_, message)| message).collect(),
         ..BalancerStatus::default()
     };
     let Some(Tree { balancer, listeners, pools }) = tree else { return status };
@@ -132,7 +132,7 @@ pub fn status(wanted: &Wanted, tree: Option<&Tree>, earlier: Option<&KuryrLoadBa
             subnet_id: text(member.subnet_id.as_ref()),
         }));
     }
-    // Octavia's order is that of creation times, which tie.
+    // Octavia sorts by creation time, which is not unique. Sorting by id keeps the status the same between reads.
     status.listeners.sort_by(|a, b| a.id.cmp(&b.id));
     status.pools.sort_by(|a, b| a.id.cmp(&b.id));
     status.members.sort_by(|a, b| a.id.cmp(&b.id));

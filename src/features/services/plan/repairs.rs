@@ -1,4 +1,4 @@
-//! How often a broken part of a balancer is replaced, and when the whole balancer is made again instead.
+//! Decides how often a broken part of a load balancer is replaced, and when the whole load balancer is rebuilt instead.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -12,7 +12,8 @@ const FIRST_PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 const ATTEMPTS_BEFORE_REBUILD: u32 = 4;
 
-/// The repairs since the balancer was last as wanted. What fails whenever it is made must not be made every few seconds.
+/// The repair attempts for each part since the load balancer last matched its desired state. They back off, so that a
+/// part that always fails is not recreated every few seconds.
 #[derive(Default)]
 pub struct Repairs(HashMap<String, Attempts>);
 
@@ -30,13 +31,13 @@ fn subject(step: &Step<'_>) -> Option<String> {
 }
 
 impl Repairs {
-    /// How long this step must still wait.
+    /// Returns how long this step must still wait, or `None` if it may be taken now.
     pub fn pause_before(&self, step: &Step<'_>, now: Instant) -> Option<Duration> {
         self.0.get(&subject(step)?)?.next.checked_duration_since(now).filter(|rest| !rest.is_zero())
     }
 
-    /// Counts the attempt, and returns the step to take. A part that stays in ERROR leads to one rebuild and no more,
-    /// since the other parts work and each rebuild cuts them off.
+    /// Counts the attempt and returns the step to take. If a part stays in ERROR, the load balancer is rebuilt once and
+    /// never again, because each rebuild also interrupts the parts that work.
     pub fn attempt<'a>(&mut self, step: Step<'a>, balancer: &'a Id, now: Instant) -> Step<'a> {
         let Some(subject) = subject(&step) else { return step };
         let attempts = self.0.entry(subject).or_insert(Attempts { count: 0, next: now });

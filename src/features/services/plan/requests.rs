@@ -1,4 +1,4 @@
-//! Each step as a request to Octavia.
+//! Turns each [`Step`] into a request to Octavia.
 
 use std::net::SocketAddr;
 
@@ -12,138 +12,146 @@ use crate::api::neutron::LONGEST_NAME;
 use crate::api::octavia::Request;
 use crate::shared::load_balancer::plan::requests::{deletion, enabling, with, without_nulls};
 
-/// On the OVN provider no member can leave until the last of the create call is in, at over a second each.
+/// The OVN provider takes over a second for each member of the create call, and no member can be removed until it has
+/// added them all.
 const OVN_MEMBERS_AT_CREATION: usize = 10;
-/// For each member that it adds, the OVN provider reads back every listener and pool that the balancer has by then.
-/// With more ports than this, it is faster to add the listeners afterwards.
+/// For each member that it adds, the OVN provider rereads every listener and pool of the load balancer. With more ports
+/// than this, it is faster to add the listeners after the members.
 const OVN_LISTENERS_AT_CREATION: usize = 4;
 
-/// The listener's description. Octavia fills in defaults, so only this tells that a timeout was ours and is to go.
-pub(super) fn timeouts_note(wanted: &Wanted) -> String {
-    let set = [("client", wanted.client_timeout), ("member", wanted.member_timeout)];
+/// Returns the listener's description, which lists the timeouts that we set. Octavia fills in defaults for the others,
+/// so this is the only way to know later that a timeout was ours and must be reset.
+pub(super) fn timeouts_note(desired: &Wanted) -> String {
+    let set = [("client", desired.client_timeout), ("member", desired.member_timeout)];
     let notes = set.into_iter().filter_map(|(side, timeout)| Some(format!("{side} timeout {} ms", timeout?)));
     notes.collect::<Vec<_>>().join(", ")
 }
 
-fn named(wanted: &Wanted, name: &str, fields: Value) -> Value {
+/// Adds the name and the tags to the fields of a create request, and drops the nulls.
+fn named(desired: &Wanted, name: &str, fields: Value) -> Value {
     let name: String = name.chars().take(LONGEST_NAME).collect();
-    without_nulls(with(fields, json!({"name": name, "tags": Some(&wanted.tags).filter(|tags| !tags.is_empty())})))
+    without_nulls(with(fields, json!({"name": name, "tags": Some(&desired.tags).filter(|tags| !tags.is_empty())})))
 }
 
 /// In an update, null restores Octavia's default.
-fn listener_settings(wanted: &Wanted, listener: &WantedListener) -> Value {
+fn listener_settings(desired: &Wanted, listener: &WantedListener) -> Value {
     let mut settings = json!({"admin_state_up": true});
-    if !wanted.provider.is_ovn() {
+    if !desired.provider.is_ovn() {
         settings["allowed_cidrs"] = json!(Some(&listener.allowed_cidrs).filter(|cidrs| !cidrs.is_empty()));
     }
-    if wanted.has_timeouts(listener.protocol.name()) {
-        settings["description"] = timeouts_note(wanted).into();
-        settings["timeout_client_data"] = json!(wanted.client_timeout);
-        settings["timeout_member_data"] = json!(wanted.member_timeout);
+    if desired.has_timeouts(listener.protocol.name()) {
+        settings["description"] = timeouts_note(desired).into();
+        settings["timeout_client_data"] = json!(desired.client_timeout);
+        settings["timeout_member_data"] = json!(desired.member_timeout);
     }
     settings
 }
 
-fn listener(wanted: &Wanted, listener: &WantedListener) -> Value {
+fn listener(desired: &Wanted, listener: &WantedListener) -> Value {
     let fields = json!({"protocol": listener.protocol, "protocol_port": listener.port});
-    named(wanted, &listener.name, with(fields, listener_settings(wanted, listener)))
+    named(desired, &listener.name, with(fields, listener_settings(desired, listener)))
 }
 
-fn pool_settings(wanted: &Wanted) -> Value {
-    // Without admin_state_up, an update puts a pool of the OVN provider in ERROR.
-    json!({"admin_state_up": true, "lb_algorithm": wanted.provider.algorithm, "session_persistence": wanted.persistence})
+fn pool_settings(desired: &Wanted) -> Value {
+    // If an update lacks `admin_state_up`, the OVN provider puts the pool in ERROR.
+    json!({
+        "admin_state_up": true, "lb_algorithm": desired.provider.algorithm, "session_persistence": desired.persistence,
+    })
 }
 
-fn pool(wanted: &Wanted, listener: &WantedListener) -> Value {
-    named(wanted, &listener.name, with(pool_settings(wanted), json!({"protocol": listener.protocol})))
+fn pool(desired: &Wanted, listener: &WantedListener) -> Value {
+    named(desired, &listener.name, with(pool_settings(desired), json!({"protocol": listener.protocol})))
 }
 
-fn member(wanted: &Wanted, target: SocketAddr, member: &WantedMember) -> Value {
+fn member(desired: &Wanted, target: SocketAddr, member: &WantedMember) -> Value {
     let fields = json!({
         "address": target.ip(), "protocol_port": target.port(), "subnet_id": member.subnet, "admin_state_up": true,
     });
-    named(wanted, &member.name, fields)
+    named(desired, &member.name, fields)
 }
 
-/// The listeners, pools and members of the create call. Nothing can stop that call's work, and the OVN provider serves
-/// no other balancer meanwhile, so it gets few members and the steps add the rest.
-fn children(wanted: &Wanted) -> Value {
-    let is_ovn = wanted.provider.is_ovn();
-    let served = (OVN_MEMBERS_AT_CREATION / wanted.vips.len().max(1)).min(wanted.listeners.len()).max(1);
-    let each = (OVN_MEMBERS_AT_CREATION / (served * wanted.vips.len().max(1))).max(1);
-    let whole_pool = |(index, one): (usize, &WantedListener)| {
-        let most = match is_ovn {
+/// Returns the listeners, pools and members to include in the create call. That call cannot be interrupted, and the OVN
+/// provider works on no other load balancer until it is done. So on OVN it includes only a few members, and later steps
+/// add the rest.
+fn children(desired: &Wanted) -> Value {
+    let is_ovn = desired.provider.is_ovn();
+    let pools_with_members = (OVN_MEMBERS_AT_CREATION / desired.vips.len().max(1)).min(desired.listeners.len()).max(1);
+    let members_per_family = (OVN_MEMBERS_AT_CREATION / (pools_with_members * desired.vips.len().max(1))).max(1);
+    let whole_pool = |(index, desired_listener): (usize, &WantedListener)| {
+        let limit = match is_ovn {
             false => usize::MAX,
-            true if index < served => each,
+            true if index < pools_with_members => members_per_family,
             true => 0,
         };
-        let family = |is_v4| one.members.iter().filter(move |(target, _)| target.is_ipv4() == is_v4).take(most);
-        let members = family(true).chain(family(false)).map(|(target, it)| member(wanted, *target, it));
-        with(pool(wanted, one), json!({"members": members.collect::<Vec<_>>()}))
+        let family =
+            |is_v4| desired_listener.members.iter().filter(move |(target, _)| target.is_ipv4() == is_v4).take(limit);
+        let members = family(true).chain(family(false)).map(|(target, it)| member(desired, *target, it));
+        with(pool(desired, desired_listener), json!({"members": members.collect::<Vec<_>>()}))
     };
-    let pools = wanted.listeners.iter().enumerate().map(whole_pool);
-    // Only a pool of the create call gets OVN's affinity.
-    if is_ovn && wanted.listeners.len() > OVN_LISTENERS_AT_CREATION && wanted.persistence.is_none() {
-        return json!({"pools": Vec::from_iter(pools.take(served))});
+    let pools = desired.listeners.iter().enumerate().map(whole_pool);
+    // The OVN provider applies session affinity only to pools in the create call, so with affinity all must be there.
+    if is_ovn && desired.listeners.len() > OVN_LISTENERS_AT_CREATION && desired.persistence.is_none() {
+        return json!({"pools": Vec::from_iter(pools.take(pools_with_members))});
     }
-    let whole_listener = |(one, pool): (_, Value)| with(listener(wanted, one), json!({"default_pool": pool}));
-    json!({"listeners": Vec::from_iter(wanted.listeners.iter().zip(pools).map(whole_listener))})
+    let whole_listener =
+        |(desired_listener, pool): (_, Value)| with(listener(desired, desired_listener), json!({"default_pool": pool}));
+    json!({"listeners": Vec::from_iter(desired.listeners.iter().zip(pools).map(whole_listener))})
 }
 
-fn balancer(wanted: &Wanted, mark: &Mark) -> Value {
-    let first = wanted.vips.first();
-    let further = wanted.vips.get(1..).filter(|vips| !vips.is_empty());
+fn balancer(desired: &Wanted, mark: &Mark) -> Value {
+    let first = desired.vips.first();
+    let additional = desired.vips.get(1..).filter(|vips| !vips.is_empty());
     let fields = json!({
         "description": mark.to_string(),
-        "project_id": wanted.project,
-        "provider": wanted.provider.name,
+        "project_id": desired.project,
+        "provider": desired.provider.name,
         "vip_address": first.map(|vip| vip.ip_address),
         "vip_subnet_id": first.map(|vip| &vip.subnet_id),
-        "additional_vips": further,
+        "additional_vips": additional,
     });
-    named(wanted, &wanted.name, with(fields, children(wanted)))
+    named(desired, &desired.name, with(fields, children(desired)))
 }
 
-pub fn request<'a>(step: &Step<'a>, wanted: &Wanted, mark: &Mark) -> Request<'a> {
+pub fn request<'a>(step: &Step<'a>, desired: &Wanted, mark: &Mark) -> Request<'a> {
     let post = |path, body| Request { method: Method::POST, path, body: Some(body) };
     let put = |path, body| Request { method: Method::PUT, path, body: Some(body) };
     let delete = |path| Request { method: Method::DELETE, path, body: None };
     match *step {
-        Step::Create => post(vec!["loadbalancers"], json!({"loadbalancer": balancer(wanted, mark)})),
+        Step::Create => post(vec!["loadbalancers"], json!({"loadbalancer": balancer(desired, mark)})),
         Step::Rebuild(id, _) => deletion(id),
         Step::Enable(id) => enabling(id),
-        Step::CreateListener(id, one, pool) => {
+        Step::CreateListener(id, desired_listener, pool) => {
             let links = without_nulls(json!({"loadbalancer_id": id, "default_pool_id": pool}));
-            post(vec!["listeners"], json!({"listener": with(listener(wanted, one), links)}))
+            post(vec!["listeners"], json!({"listener": with(listener(desired, desired_listener), links)}))
         }
-        Step::UpdateListener(it, one) => {
-            put(vec!["listeners", it.id.as_str()], json!({"listener": listener_settings(wanted, one)}))
+        Step::UpdateListener(it, desired_listener) => {
+            put(vec!["listeners", it.id.as_str()], json!({"listener": listener_settings(desired, desired_listener)}))
         }
         Step::DeleteListener(id) => delete(vec!["listeners", id.as_str()]),
-        Step::CreatePool(id, one) => {
-            post(vec!["pools"], json!({"pool": with(pool(wanted, one), json!({"listener_id": id}))}))
+        Step::CreatePool(id, desired_listener) => {
+            post(vec!["pools"], json!({"pool": with(pool(desired, desired_listener), json!({"listener_id": id}))}))
         }
         Step::UpdatePool(it) => {
-            // The pool API refuses the timeout that goes with OVN's affinity.
+            // The pool API rejects the `persistence_timeout` that OVN's session affinity uses.
             let settings =
-                if wanted.provider.is_ovn() { json!({"admin_state_up": true}) } else { pool_settings(wanted) };
+                if desired.provider.is_ovn() { json!({"admin_state_up": true}) } else { pool_settings(desired) };
             put(vec!["pools", it.id.as_str()], json!({"pool": settings}))
         }
         Step::DeletePool(id) => delete(vec!["pools", id.as_str()]),
-        Step::AddMember(id, one, target) => {
-            let fields = one.members.get(&target).map(|it| member(wanted, target, it));
+        Step::AddMember(id, desired_listener, target) => {
+            let fields = desired_listener.members.get(&target).map(|it| member(desired, target, it));
             post(vec!["pools", id.as_str(), "members"], json!({"member": fields}))
         }
         Step::RemoveMember(id, it) => delete(vec!["pools", id.as_str(), "members", it.id.as_str()]),
         Step::Replace(Part::Listener(it)) => delete(vec!["listeners", it.id.as_str()]),
         Step::Replace(Part::Pool(it)) => delete(vec!["pools", it.id.as_str()]),
         Step::Replace(Part::Member(pool, it)) => delete(vec!["pools", pool.id.as_str(), "members", it.id.as_str()]),
-        Step::SetMembers(it, one) => {
-            let members = one.members.iter().map(|(target, planned)| {
-                // A member keeps its subnet for life.
+        Step::SetMembers(it, desired_listener) => {
+            let members = desired_listener.members.iter().map(|(target, planned)| {
+                // The subnet of an existing member cannot be changed.
                 let kept = it.members.iter().find(|old| old.target() == *target).and_then(|old| old.subnet_id.clone());
                 let subnet = kept.unwrap_or_else(|| planned.subnet.clone());
-                member(wanted, *target, &WantedMember { subnet, name: planned.name.clone() })
+                member(desired, *target, &WantedMember { subnet, name: planned.name.clone() })
             });
             put(vec!["pools", it.id.as_str(), "members"], json!({"members": members.collect::<Vec<_>>()}))
         }

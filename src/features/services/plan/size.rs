@@ -1,7 +1,7 @@
-//! Keeps a KuryrLoadBalancer within the 1.5 MiB that etcd takes, whatever its Service asks for.
+//! Keeps a KuryrLoadBalancer within etcd's limit of 1.5 MiB, however large its Service is.
 //!
-//! The record is written before each call to Octavia, so one that is too large would stop all changes. The budgets
-//! below leave room for the ports, and for the bare addresses of the members that the status has no entry for.
+//! The KuryrLoadBalancer is written before each call to Octavia, so one that is too large would block every change. The
+//! budgets below leave room for the ports, and for the addresses of members that have no entry in the status.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -13,11 +13,11 @@ use crate::api::kuryr_load_balancer::{BalancerStatus, Relay};
 
 pub const MOST_PORTS: usize = 1000;
 pub const MOST_EXTERNAL_IPS: usize = 1000;
-/// For the endpoints and relays of the spec.
+/// The budget for the endpoints and relays in the spec.
 const SPEC_BYTES: usize = 400_000;
-/// For the listeners, pools and members of the status.
+/// The budget for the listeners, pools and members in the status.
 const STATUS_BYTES: usize = 480_000;
-/// The most that these take in the spec.
+/// Upper bounds on the size of one endpoint and of one slice in the spec.
 const ENDPOINT_BYTES: usize = 60;
 const SLICE_BYTES: usize = 140;
 
@@ -25,10 +25,11 @@ fn bytes(entry: &impl Serialize) -> usize {
     serde_json::to_vec(entry).map_or(0, |text| text.len() + 1)
 }
 
-/// Leaves out the members that the spec has no room for. Ports and address families take turns, so that each answers.
-pub(super) fn limit_members(wanted: &mut Wanted) {
+/// Drops the members that do not fit into the spec. Members are counted round-robin over ports and address families, so
+/// that each of those keeps some.
+pub(super) fn limit_members(desired: &mut Wanted) {
     let mut turns = Vec::new();
-    for (index, listener) in wanted.listeners.iter().enumerate() {
+    for (index, listener) in desired.listeners.iter().enumerate() {
         for is_v4 in [true, false] {
             let family = listener.members.keys().filter(|target| target.is_ipv4() == is_v4);
             turns.extend(family.enumerate().map(|(turn, target)| (turn, index, *target)));
@@ -36,12 +37,12 @@ pub(super) fn limit_members(wanted: &mut Wanted) {
     }
     turns.sort_unstable();
     let key_of = |relay: &Relay| (relay.protocol, relay.port, relay.member);
-    let relay_bytes = BTreeMap::from_iter(wanted.relays.iter().map(|it| (key_of(it), bytes(it))));
+    let relay_bytes = BTreeMap::from_iter(desired.relays.iter().map(|it| (key_of(it), bytes(it))));
     let mut used = 0;
     let mut slices = BTreeSet::new();
     let mut left_out = BTreeSet::<(_, _, SocketAddr)>::new();
     for (_, index, target) in turns {
-        let Some(listener) = wanted.listeners.get_mut(index) else { continue };
+        let Some(listener) = desired.listeners.get_mut(index) else { continue };
         let key = (listener.protocol, listener.port, target);
         used += ENDPOINT_BYTES + relay_bytes.get(&key).unwrap_or(&0);
         used += if slices.insert((index, target.port())) { SLICE_BYTES } else { 0 };
@@ -51,14 +52,15 @@ pub(super) fn limit_members(wanted: &mut Wanted) {
         }
     }
     if !left_out.is_empty() {
-        wanted.relays.retain(|relay| !left_out.contains(&key_of(relay)));
+        desired.relays.retain(|relay| !left_out.contains(&key_of(relay)));
         let text = "Some endpoints get no traffic: endpoints times ports times address families are more than a \
                     KuryrLoadBalancer can hold. Split the Service.";
-        wanted.notices.add(MEMBER_SKIPPED, text);
+        desired.notices.add(MEMBER_SKIPPED, text);
     }
 }
 
-/// A member that loses its entry leaves its address, which must not go to another pod while the balancer sends to it.
+/// Drops the entries that do not fit into the status. A dropped member's address is kept in `more_members`, because it
+/// must not go to another pod while the load balancer still sends traffic to it.
 pub(super) fn limit_status(status: &mut BalancerStatus) {
     let mut room = STATUS_BYTES;
     split_off_excess(&mut status.listeners, &mut room);
@@ -67,6 +69,7 @@ pub(super) fn limit_status(status: &mut BalancerStatus) {
     status.more_members = addresses.into_iter().collect();
 }
 
+/// Keeps the entries that fit into `room`, subtracts their size from it, and returns the rest.
 fn split_off_excess<T: Serialize>(entries: &mut Vec<T>, room: &mut usize) -> Vec<T> {
     let fitting = entries.iter().map_while(|entry| room.checked_sub(bytes(entry)).map(|rest| *room = rest)).count();
     entries.split_off(fitting)

@@ -1,4 +1,4 @@
-//! The next call that brings Octavia's tree closer to the wanted one.
+//! Compares the load balancer in Octavia with the desired one, and picks the next call to make.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -15,10 +15,10 @@ use crate::api::prefixes::intersect;
 #[derive(Clone, Debug)]
 pub enum Step<'a> {
     Create,
-    /// The balancer is deleted, for this reason. The next step is then to create it.
+    /// Deletes the load balancer, so that the next step creates it again.
     Rebuild(&'a Id, Cause),
     Enable(&'a Id),
-    /// With its pool, if that exists already.
+    /// The last field is the listener's pool, if that already exists.
     CreateListener(&'a Id, &'a WantedListener, Option<&'a Id>),
     UpdateListener(&'a Listener, &'a WantedListener),
     DeleteListener(&'a Id),
@@ -28,7 +28,7 @@ pub enum Step<'a> {
     AddMember(&'a Id, &'a WantedListener, SocketAddr),
     RemoveMember(&'a Id, &'a Member),
     SetMembers(&'a Pool, &'a WantedListener),
-    /// It does not work, and is deleted. If it is wanted, the next steps make it again.
+    /// Deletes a broken part. If it is still needed, the next steps create it again.
     Replace(Part<'a>),
 }
 
@@ -39,7 +39,7 @@ pub enum Part<'a> {
     Member(&'a Pool, &'a Member),
 }
 
-/// A part gets a new id when it is replaced, so this goes by its name.
+/// Shows the part by name and not by id, because its id changes each time it is replaced.
 impl fmt::Display for Part<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -60,6 +60,7 @@ impl Part<'_> {
     }
 }
 
+/// Why a load balancer is rebuilt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Cause {
     #[error("it is in ERROR. Octavia's log has the reason")]
@@ -77,7 +78,7 @@ pub enum Cause {
 }
 
 impl<'a> Step<'a> {
-    /// The pool whose members it changes. It then leaves all else as it is.
+    /// Returns the pool, if this step changes only the members of one pool.
     pub fn pool_of_members(&self) -> Option<&'a Id> {
         match *self {
             Self::AddMember(pool, ..) | Self::RemoveMember(pool, _) => Some(pool),
@@ -86,18 +87,18 @@ impl<'a> Step<'a> {
         }
     }
 
-    /// Clients may reach a backend that they could not before.
+    /// Whether clients may afterwards reach a backend that they could not reach before.
     pub fn adds_members(&self) -> bool {
         matches!(self, Self::Create | Self::CreateListener(.., Some(_)) | Self::AddMember(..) | Self::SetMembers(..))
     }
 
-    /// What it mends may well break again at once.
+    /// Whether this step repairs something. Repairs need a backoff, because the same thing may fail again at once.
     pub fn is_repair(&self) -> bool {
         matches!(self, Self::Rebuild(..) | Self::Replace(_))
     }
 }
 
-/// A wanted listener, and what Octavia has of it.
+/// A desired listener, with the matching listener and pool in Octavia if they exist.
 struct Pair<'a> {
     wanted: &'a WantedListener,
     listener: Option<&'a Listener>,
@@ -110,37 +111,37 @@ impl Pair<'_> {
     }
 }
 
-/// `tree` must not be pending. `None` if it is as wanted.
-pub fn next_step<'a>(wanted: &'a Wanted, tree: Option<&'a Tree>) -> Option<Step<'a>> {
+/// Returns the next step, or `None` if the load balancer is in its desired state. No part of `tree` may be pending.
+pub fn next_step<'a>(desired: &'a Wanted, tree: Option<&'a Tree>) -> Option<Step<'a>> {
     let Some(tree) = tree else { return Some(Step::Create) };
-    let pairs = pairs(wanted, tree);
+    let pairs = pairs(desired, tree);
     let id = &tree.balancer.id;
-    if let Some(cause) = cause_to_rebuild(wanted, tree, &pairs) {
+    if let Some(cause) = cause_to_rebuild(desired, tree, &pairs) {
         return Some(Step::Rebuild(id, cause));
     }
-    // Octavia takes no change to the members of a pool that is in ERROR.
+    // Octavia accepts no change to the members of a pool that is in ERROR.
     let pools = || pairs.iter().filter_map(|pair| Some((pair.pool.filter(|it| !it.state.has_failed())?, pair.wanted)));
-    // A new member may be one that only a narrower listener protects.
-    let narrowing = || {
+    // Listeners are restricted first, because a new member may rely on the tighter `allowed_cidrs` for protection.
+    let restriction = || {
         let mut listeners = pairs.iter().filter_map(|pair| Some((pair.listener?, pair.wanted)));
         let (listener, it) = listeners.find(|(listener, it)| !stays_within(listener, &it.allowed_cidrs))?;
         let has_failed = listener.state.has_failed();
         Some(if has_failed { Step::Replace(Part::Listener(listener)) } else { Step::UpdateListener(listener, it) })
     };
-    // An endpoint that has left is urgent: clients are being sent to it.
-    let removal = || pools().find_map(|(pool, listener)| removal(wanted, pool, listener));
-    let sound = || pairs.iter().filter(|pair| !pair.has_failed());
-    let update = || sound().find_map(|pair| update(wanted, pair));
-    // The emptiest pool goes first, so that every port answers before any has all its members.
+    // Removing a member is urgent, because clients are still being sent to an endpoint that is gone.
+    let removal = || pools().find_map(|(pool, listener)| removal(desired, pool, listener));
+    let healthy = || pairs.iter().filter(|pair| !pair.has_failed());
+    let update = || healthy().find_map(|pair| update(desired, pair));
+    // The pool with the fewest members goes first, so that every port has a backend before any port has them all.
     let additions = pools().filter_map(|(pool, listener)| {
         let present = pool.members.iter().filter(|it| listener.members.contains_key(&it.target())).count();
-        Some((present, addition(wanted, pool, listener)?))
+        Some((present, addition(desired, pool, listener)?))
     });
     let emptiest = additions.min_by_key(|(present, _)| *present);
-    // One port is made to answer before the next is begun, since each makes the OVN provider slower.
+    // One port gets its first member before the next is created, because each new port slows the OVN provider down.
     let first_member = || emptiest.clone().filter(|(present, _)| *present == 0).map(|(_, step)| step);
     let creation = || {
-        sound().find_map(|pair| match (pair.listener, pair.pool) {
+        healthy().find_map(|pair| match (pair.listener, pair.pool) {
             (None, pool) => Some(Step::CreateListener(id, pair.wanted, pool.map(|pool| &pool.id))),
             (Some(listener), None) => Some(Step::CreatePool(&listener.id, pair.wanted)),
             _ => None,
@@ -148,66 +149,68 @@ pub fn next_step<'a>(wanted: &'a Wanted, tree: Option<&'a Tree>) -> Option<Step<
     };
     (!tree.balancer.state.admin_state_up)
         .then_some(Step::Enable(id))
-        .or_else(narrowing)
+        .or_else(restriction)
         .or_else(removal)
         .or_else(update)
         .or_else(first_member)
         .or_else(creation)
         .or_else(|| emptiest.clone().map(|(_, step)| step))
         .or_else(|| surplus(tree, &pairs))
-        // A repair may have to wait, and so must not stand before anything that can be done now.
-        .or_else(|| broken_part(wanted, tree).map(Step::Replace))
+        // Repairs come last, because their backoff must not delay anything that can be done now.
+        .or_else(|| broken_part(desired, tree).map(Step::Replace))
 }
 
-fn pairs<'a>(wanted: &'a Wanted, tree: &'a Tree) -> Vec<Pair<'a>> {
+fn pairs<'a>(desired: &'a Wanted, tree: &'a Tree) -> Vec<Pair<'a>> {
     let is_unused = |pool: &Pool| tree.listeners.iter().all(|it| it.default_pool_id.as_ref() != Some(&pool.id));
-    let pair = |wanted: &'a WantedListener| {
-        let same = |it: &&Listener| it.protocol == wanted.protocol.name() && it.protocol_port == wanted.port;
+    let pair = |planned: &'a WantedListener| {
+        let same = |it: &&Listener| it.protocol == planned.protocol.name() && it.protocol_port == planned.port;
         let listener = tree.listeners.iter().find(same);
         let pool = match listener {
             Some(listener) => tree.pool_of(listener),
-            None => tree.pools.iter().find(|pool| pool.name == wanted.name && is_unused(pool)),
+            None => tree.pools.iter().find(|pool| pool.name == planned.name && is_unused(pool)),
         };
-        Pair { wanted, listener, pool }
+        Pair { wanted: planned, listener, pool }
     };
-    wanted.listeners.iter().map(pair).collect()
+    desired.listeners.iter().map(pair).collect()
 }
 
-/// Whether every listener keeps out whom it should, so that a floating IP may lead to them.
-pub fn is_guarded(wanted: &Wanted, tree: &Tree) -> bool {
-    tree.listeners.iter().all(|listener| stays_within(listener, &wanted.source_ranges))
+/// Whether every listener enforces the source ranges, so that it is safe to attach a floating IP.
+pub fn is_guarded(desired: &Wanted, tree: &Tree) -> bool {
+    tree.listeners.iter().all(|listener| stays_within(listener, &desired.source_ranges))
 }
 
-/// Empty: all.
+/// An empty set allows every client.
 fn admitted(listener: &Listener) -> BTreeSet<IpNet> {
     listener.allowed_cidrs.iter().copied().collect()
 }
 
+/// Whether the listener allows no client outside `allowed`.
 fn stays_within(listener: &Listener, allowed: &BTreeSet<IpNet>) -> bool {
     let admitted = admitted(listener);
     allowed.is_empty() || (!admitted.is_empty() && intersect(&admitted, allowed).is_superset(&admitted))
 }
 
-fn cause_to_rebuild(wanted: &Wanted, tree: &Tree, pairs: &[Pair<'_>]) -> Option<Cause> {
-    let addresses: BTreeSet<_> = wanted.vips.iter().map(|vip| vip.ip_address).collect();
-    // OVN holds affinity for the whole balancer. Deleting any pool ends it, and a later pool does not get it.
+fn cause_to_rebuild(desired: &Wanted, tree: &Tree, pairs: &[Pair<'_>]) -> Option<Cause> {
+    let addresses: BTreeSet<_> = desired.vips.iter().map(|vip| vip.ip_address).collect();
+    // OVN stores session affinity for the whole load balancer. Deleting any pool turns it off, and a pool that is added
+    // later does not get it.
     let has_other_pools = || tree.pools.len() != pairs.len() || pairs.iter().any(|pair| pair.pool.is_none());
-    let affinity_differs = tree.pools.iter().any(|pool| pool.session_persistence != wanted.persistence)
-        || (wanted.persistence.is_some() && has_other_pools());
+    let affinity_differs = tree.pools.iter().any(|pool| pool.session_persistence != desired.persistence)
+        || (desired.persistence.is_some() && has_other_pools());
     match () {
         () if tree.balancer.state.has_failed() => Some(Cause::Failed),
-        () if !wanted.provider.is_like(&tree.balancer.provider) => Some(Cause::Provider),
+        () if !desired.provider.is_like(&tree.balancer.provider) => Some(Cause::Provider),
         () if tree.balancer.addresses().collect::<BTreeSet<_>>() != addresses => Some(Cause::Addresses),
-        () if wanted.provider.is_ovn() && affinity_differs => Some(Cause::Affinity),
+        () if desired.provider.is_ovn() && affinity_differs => Some(Cause::Affinity),
         () => None,
     }
 }
 
-fn broken_part<'a>(wanted: &Wanted, tree: &'a Tree) -> Option<Part<'a>> {
+fn broken_part<'a>(desired: &Wanted, tree: &'a Tree) -> Option<Part<'a>> {
     let is_broken = |pool: &Pool, member: &Member| {
-        // Without a monitor, this is how the OVN provider says that it could not add the member.
+        // Without a health monitor, this status means that the OVN provider failed to add the member.
         let was_not_added =
-            wanted.provider.is_ovn() && pool.healthmonitor_id.is_none() && member.operating_status == "ERROR";
+            desired.provider.is_ovn() && pool.healthmonitor_id.is_none() && member.operating_status == "ERROR";
         member.state.has_failed() || was_not_added || !member.state.admin_state_up
     };
     let member = |pool: &'a Pool| Some(Part::Member(pool, pool.members.iter().find(|it| is_broken(pool, it))?));
@@ -215,26 +218,28 @@ fn broken_part<'a>(wanted: &Wanted, tree: &'a Tree) -> Option<Part<'a>> {
     parents.filter(Part::has_failed).chain(tree.pools.iter().filter_map(member)).next()
 }
 
-/// Amphora reloads once for each call, so it gets all members in one. The OVN provider would redo every member.
-fn removal<'a>(wanted: &Wanted, pool: &'a Pool, listener: &'a WantedListener) -> Option<Step<'a>> {
-    let is_wanted = |member: &Member| listener.members.contains_key(&member.target());
-    // One whose removal has failed is left to a repair, which pauses between its attempts.
+/// Amphora reloads HAProxy after each call, so it gets all members in one batch. The OVN provider would reprocess every
+/// member of a batch, so there they are removed one at a time.
+fn removal<'a>(desired: &Wanted, pool: &'a Pool, listener: &'a WantedListener) -> Option<Step<'a>> {
+    let is_desired = |member: &Member| listener.members.contains_key(&member.target());
+    // A member in ERROR, such as one whose removal failed, is left to the repair step, which has a backoff.
     let working = || pool.members.iter().filter(|member| !member.state.has_failed());
-    if !wanted.provider.is_ovn() {
-        let must_go = |member: &Member| !is_wanted(member) || !member.state.admin_state_up;
+    if !desired.provider.is_ovn() {
+        let must_go = |member: &Member| !is_desired(member) || !member.state.admin_state_up;
         return working().any(must_go).then_some(Step::SetMembers(pool, listener));
     }
     let family = |member: &Member| member.address.is_ipv4();
-    // The last member of a family may well serve yet, and an empty pool certainly does not.
+    // Keep the last member of an address family until its replacement is added. It may still answer, and an empty pool
+    // certainly does not.
     let is_last_resort = |member: &Member| {
         working().filter(|other| family(other) == family(member)).count() == 1
             && listener.members.keys().any(|target| target.is_ipv4() == family(member))
     };
-    let leaver = working().find(|member| !is_wanted(member) && !is_last_resort(member));
-    leaver.map(|member| Step::RemoveMember(&pool.id, member))
+    let removed = working().find(|member| !is_desired(member) && !is_last_resort(member));
+    removed.map(|member| Step::RemoveMember(&pool.id, member))
 }
 
-fn addition<'a>(wanted: &Wanted, pool: &'a Pool, listener: &'a WantedListener) -> Option<Step<'a>> {
+fn addition<'a>(desired: &Wanted, pool: &'a Pool, listener: &'a WantedListener) -> Option<Step<'a>> {
     let present: BTreeSet<_> = pool.members.iter().map(Member::target).collect();
     let in_family =
         |is_v4| present.iter().filter(|it| it.is_ipv4() == is_v4 && listener.members.contains_key(it)).count();
@@ -242,25 +247,25 @@ fn addition<'a>(wanted: &Wanted, pool: &'a Pool, listener: &'a WantedListener) -
     let v6 = in_family(false);
     let missing = listener.members.keys().filter(|target| !present.contains(target));
     let target = missing.min_by_key(|target| if target.is_ipv4() { v4 } else { v6 })?;
-    let is_ovn = wanted.provider.is_ovn();
+    let is_ovn = desired.provider.is_ovn();
     Some(if is_ovn { Step::AddMember(&pool.id, listener, *target) } else { Step::SetMembers(pool, listener) })
 }
 
-fn update<'a>(wanted: &Wanted, pair: &Pair<'a>) -> Option<Step<'a>> {
+fn update<'a>(desired: &Wanted, pair: &Pair<'a>) -> Option<Step<'a>> {
     let listener = pair.listener?;
-    let differs = |desired: Option<u32>, actual| desired.is_some() && desired != actual;
-    let timeouts_differ = wanted.has_timeouts(&listener.protocol)
-        && (differs(wanted.client_timeout, listener.timeout_client_data)
-            || differs(wanted.member_timeout, listener.timeout_member_data)
-            || listener.description != timeouts_note(wanted));
+    let differs = |timeout: Option<u32>, actual| timeout.is_some() && timeout != actual;
+    let timeouts_differ = desired.has_timeouts(&listener.protocol)
+        && (differs(desired.client_timeout, listener.timeout_client_data)
+            || differs(desired.member_timeout, listener.timeout_member_data)
+            || listener.description != timeouts_note(desired));
     if timeouts_differ || !listener.state.admin_state_up || admitted(listener) != pair.wanted.allowed_cidrs {
         return Some(Step::UpdateListener(listener, pair.wanted));
     }
     let pool = pair.pool?;
-    let is_as_wanted = pool.state.admin_state_up
-        && pool.lb_algorithm == wanted.provider.algorithm
-        && pool.session_persistence.is_some() == wanted.persistence.is_some();
-    (!is_as_wanted).then_some(Step::UpdatePool(pool))
+    let is_up_to_date = pool.state.admin_state_up
+        && pool.lb_algorithm == desired.provider.algorithm
+        && pool.session_persistence.is_some() == desired.persistence.is_some();
+    (!is_up_to_date).then_some(Step::UpdatePool(pool))
 }
 
 fn surplus<'a>(tree: &'a Tree, pairs: &[Pair<'a>]) -> Option<Step<'a>> {

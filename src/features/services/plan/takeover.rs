@@ -1,4 +1,4 @@
-//! What the Python Kuryr's balancers are spared, since their Services have asked for no change.
+//! Avoids disrupting the load balancers that we take over from the Python Kuryr, whose Services have not changed.
 
 use serde_json::json;
 
@@ -10,32 +10,40 @@ use crate::api::octavia::LoadBalancer;
 use crate::api::service::Service;
 use crate::shared::floating_ip::plan::FloatingIpSpec;
 
-/// That Kuryr ignored `loadBalancerClass`, and a `loadBalancerIP` that was changed later. Its floating IP stays until
-/// the Service asks for something else. Returns the record's `adoptedFor`.
-pub fn keep_floating_ip(wanted: &mut Wanted, service: &Service, record: Option<&KuryrLoadBalancer>) -> Option<String> {
+/// Lets a Service keep the floating IP that it got from the Python Kuryr, which ignored `loadBalancerClass` and any
+/// later change to `loadBalancerIP`. The Service keeps it until one of those fields changes again.
+///
+/// Returns the value for `adoptedFor` in the status of the KuryrLoadBalancer.
+pub fn keep_floating_ip(
+    desired: &mut Wanted,
+    service: &Service,
+    kuryr_lb: Option<&KuryrLoadBalancer>,
+) -> Option<String> {
     let spec = &service.spec;
-    let record = record?;
-    let address = record.status.public_ip.as_ref().filter(|_| spec.r#type == "LoadBalancer")?.ip_addr;
-    let asked = digest(&json!([spec.load_balancer_ip, spec.load_balancer_class]));
-    (record.spec.service_uid.is_empty() || record.status.adopted_for.as_ref() == Some(&asked)).then_some(())?;
-    let stands =
-        matches!(wanted.floating_ip, FloatingIpSpec::Any(_) | FloatingIpSpec::Keep) || wanted.floating_ip.closes();
-    if !stands && wanted.floating_ip != FloatingIpSpec::Exactly(address) {
-        wanted.floating_ip = FloatingIpSpec::Keep;
+    let kuryr_lb = kuryr_lb?;
+    let address = kuryr_lb.status.public_ip.as_ref().filter(|_| spec.r#type == "LoadBalancer")?.ip_addr;
+    let request_digest = digest(&json!([spec.load_balancer_ip, spec.load_balancer_class]));
+    (kuryr_lb.spec.service_uid.is_empty() || kuryr_lb.status.adopted_for.as_ref() == Some(&request_digest))
+        .then_some(())?;
+    let needs_no_exception =
+        matches!(desired.floating_ip, FloatingIpSpec::Any(_) | FloatingIpSpec::Keep) || desired.floating_ip.closes();
+    if !needs_no_exception && desired.floating_ip != FloatingIpSpec::Exactly(address) {
+        desired.floating_ip = FloatingIpSpec::Keep;
         let text = format!(
             "The Service keeps the floating IP {address} from the Python Kuryr, which its fields would not give it. \
              To end that, change loadBalancerIP or the type."
         );
-        wanted.notices.add(NOT_HONOURED, text);
+        desired.notices.add(NOT_HONOURED, text);
     }
-    Some(asked)
+    Some(request_digest)
 }
 
-/// That Kuryr ignored affinity, and the OVN provider could add it only by a rebuild.
-pub fn spare_rebuild(wanted: &mut Wanted, balancer: &LoadBalancer) {
-    if balancer.mark().is_none() && wanted.provider.is_ovn() && wanted.persistence.take().is_some() {
+/// Drops session affinity from the desired state of a load balancer that the Python Kuryr created. That version ignored
+/// affinity, and on the OVN provider we could add it only by rebuilding the load balancer.
+pub fn spare_rebuild(desired: &mut Wanted, balancer: &LoadBalancer) {
+    if balancer.mark().is_none() && desired.provider.is_ovn() && desired.persistence.take().is_some() {
         let text = "sessionAffinity has no effect on a load balancer from the Python Kuryr. To have it rebuilt, with a \
                     short outage, delete the Service's KuryrLoadBalancer.";
-        wanted.notices.add(NOT_HONOURED, text);
+        desired.notices.add(NOT_HONOURED, text);
     }
 }

@@ -1,7 +1,7 @@
-//! Which UDP flows a node's Open vSwitch must forget.
+//! Decides which UDP conntrack entries a node's Open vSwitch must flush.
 //!
-//! OVN chooses a member for a flow's first packet. A UDP client that keeps its source port never starts a new flow,
-//! so it would go on sending to a member that has left, or to no member at all.
+//! OVN picks a member for the first packet of a flow. A UDP client that keeps its source port never starts a new flow,
+//! so it would keep sending to a member that was removed, or to no member at all.
 
 use std::collections::BTreeSet;
 
@@ -9,10 +9,10 @@ use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::service::Protocol;
 use crate::api::udp_flows::Flows;
 
-/// Those that Octavia would make now.
-pub fn possible<'a>(records: impl Iterator<Item = &'a KuryrLoadBalancer>) -> BTreeSet<Flows> {
+/// Returns every pair of a UDP Service port and a member that the load balancers connect now.
+pub fn possible<'a>(kuryr_lbs: impl Iterator<Item = &'a KuryrLoadBalancer>) -> BTreeSet<Flows> {
     let mut all = BTreeSet::new();
-    for KuryrLoadBalancer { spec, status, .. } in records {
+    for KuryrLoadBalancer { spec, status, .. } in kuryr_lbs {
         for listener in status.listeners.iter().filter(|listener| listener.protocol == Protocol::Udp.name()) {
             let pool = status.pools.iter().find(|pool| pool.listener_id == listener.id.as_str());
             for member in status.members.iter().filter(|member| pool.is_some_and(|pool| pool.id == member.pool_id)) {
@@ -27,10 +27,11 @@ pub fn possible<'a>(records: impl Iterator<Item = &'a KuryrLoadBalancer>) -> BTr
     all
 }
 
-/// Flows to a member that stays are left alone: forgetting one would lose the reply that it waits for.
-pub fn stale(before: &BTreeSet<Flows>, now: &BTreeSet<Flows>) -> BTreeSet<Flows> {
-    let unanswered = now.difference(before).map(|flows| Flows { member: flows.service, ..*flows });
-    before.difference(now).copied().chain(unanswered).collect()
+/// Returns the flows to removed members, and for each port that gained a member, the flows that found no member. Flows
+/// to the remaining members are kept, because flushing one would lose a reply that is on its way.
+pub fn stale(before: &BTreeSet<Flows>, current: &BTreeSet<Flows>) -> BTreeSet<Flows> {
+    let unanswered = current.difference(before).map(|flows| Flows { member: flows.service, ..*flows });
+    before.difference(current).copied().chain(unanswered).collect()
 }
 
 #[cfg(test)]
@@ -39,14 +40,14 @@ mod tests {
     use crate::testing::{STORED_BALANCER, from};
 
     #[test]
-    fn a_new_member_frees_the_flows_that_had_none_and_an_old_one_its_own() {
+    fn replacing_a_member_flushes_its_flows_and_those_that_found_no_member() {
         let flows = |member: &str| Flows { service: "10.96.0.10:53".parse().unwrap(), member: member.parse().unwrap() };
-        let now = possible([from::<KuryrLoadBalancer>(STORED_BALANCER.parse().unwrap())].iter());
-        assert_eq!(now, [flows("10.244.0.5:5353")].into());
+        let current = possible([from::<KuryrLoadBalancer>(STORED_BALANCER.parse().unwrap())].iter());
+        assert_eq!(current, [flows("10.244.0.5:5353")].into());
         assert_eq!(
-            stale(&[flows("10.244.0.9:5353")].into(), &now),
+            stale(&[flows("10.244.0.9:5353")].into(), &current),
             [flows("10.244.0.9:5353"), flows("10.96.0.10:53")].into()
         );
-        assert_eq!(stale(&now, &now), [].into());
+        assert_eq!(stale(&current, &current), [].into());
     }
 }

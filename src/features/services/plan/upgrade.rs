@@ -1,6 +1,7 @@
-//! Which Services of a running cluster lose something, because they name what is not theirs or ask to be closed.
+//! Finds the Services that an upgrade from 11.0.0 affects, for `kuryrctl migrate check`. They either name an address
+//! that is not theirs, or ask for a restriction that 11.0.0 ignored.
 //!
-//! It asks the same questions as the controller's plan, and holds the answers against what the records say is served.
+//! It applies the same rules as the controller, and compares the result with what the KuryrLoadBalancers say is served.
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
@@ -22,7 +23,7 @@ use crate::shared::load_balancer::plan::provider::OVN;
 use crate::shared::plan::grants::{Granted, grant_remedy};
 use crate::shared::plan::upgrade::Change;
 
-/// All of each kind.
+/// Every object of each kind in the cluster.
 pub struct Running<'a> {
     pub services: &'a [Service],
     pub slices: &'a [EndpointSlice],
@@ -30,7 +31,7 @@ pub struct Running<'a> {
     pub nodes: &'a [Node],
     pub node_records: &'a [KuryrNode],
     pub records: &'a [KuryrLoadBalancer],
-    /// Those of the balancers' projects.
+    /// The floating IPs in the load balancers' projects.
     pub floating_ips: &'a [FloatingIp],
     /// The subnets of pods and of cluster IPs.
     pub ranges: &'a [IpNet],
@@ -40,19 +41,22 @@ pub struct Running<'a> {
 
 type EffectAndRemedy = (String, String);
 
-/// In the order of the Services' names. Once the controller has brought a record in line, most of its entries are gone.
-pub fn affected_services(running: &Running<'_>) -> Vec<Change> {
-    let node_records: HashMap<_, _> = running.node_records.iter().map(|it| (it.name(), it)).collect();
-    let hosts = Hosts::new(running.nodes.iter().map(|node| (node, node_records.get(&*node.key().name).copied())));
-    let records: HashMap<_, _> = running.records.iter().map(|record| (record.key(), record)).collect();
-    let api_servers = api_servers(running.slices.iter());
+/// Returns the changes, sorted by Service. Most of a Service's entries disappear once the upgraded controller has
+/// updated its KuryrLoadBalancer.
+pub fn affected_services(cluster: &Running<'_>) -> Vec<Change> {
+    let kuryr_nodes: HashMap<_, _> = cluster.node_records.iter().map(|it| (it.name(), it)).collect();
+    let hosts = Hosts::new(cluster.nodes.iter().map(|node| (node, kuryr_nodes.get(&*node.key().name).copied())));
+    let kuryr_lbs: HashMap<_, _> = cluster.records.iter().map(|kuryr_lb| (kuryr_lb.key(), kuryr_lb)).collect();
+    let api_servers = api_servers(cluster.slices.iter());
     let mut affected = BTreeSet::new();
-    for service in running.services.iter().filter(|service| service.needs_balancer()) {
-        let Some(record) = records.get(&service.key()).filter(|record| record.is_for(service)) else { continue };
+    for service in cluster.services.iter().filter(|service| service.needs_balancer()) {
+        let Some(kuryr_lb) = kuryr_lbs.get(&service.key()).filter(|kuryr_lb| kuryr_lb.is_for(service)) else {
+            continue;
+        };
         let changes = [
-            running.external_ips(service, record, &hosts, &api_servers),
-            running.endpoints(service, record, &hosts),
-            running.floating_ip(service, record),
+            cluster.external_ips(service, kuryr_lb, &hosts, &api_servers),
+            cluster.endpoints(service, kuryr_lb, &hosts),
+            cluster.floating_ip(service, kuryr_lb),
         ];
         let entry = |(effect, remedy)| Change::new("Service", &service.key(), effect, remedy);
         affected.extend(changes.into_iter().flatten().map(entry));
@@ -60,7 +64,8 @@ pub fn affected_services(running: &Running<'_>) -> Vec<Change> {
     affected.into_iter().collect()
 }
 
-/// The Services whose external IPs the admission policy would refuse. They may have no record.
+/// Returns the Services whose external IPs the admission policy would reject where kube-proxy runs. Such Services need
+/// not have a KuryrLoadBalancer.
 pub fn ungranted_beside_kube_proxy<'a>(
     services: impl Iterator<Item = &'a Service>,
     floating_ips: &[FloatingIp],
@@ -88,7 +93,7 @@ impl Running<'_> {
     fn external_ips(
         &self,
         service: &Service,
-        record: &KuryrLoadBalancer,
+        kuryr_lb: &KuryrLoadBalancer,
         hosts: &Hosts,
         api_servers: &[IpAddr],
     ) -> Vec<EffectAndRemedy> {
@@ -106,16 +111,16 @@ impl Running<'_> {
                 _ => None,
             }
         };
-        record.spec.external_ips.iter().filter_map(change).collect()
+        kuryr_lb.spec.external_ips.iter().filter_map(change).collect()
     }
 
     fn floating_ips_outside(&self, namespace: &str) -> Vec<IpAddr> {
-        let others = self.records.iter().filter(|record| record.key().namespace != namespace);
-        others.filter_map(|record| Some(record.status.public_ip.as_ref()?.ip_addr)).collect()
+        let others = self.records.iter().filter(|kuryr_lb| kuryr_lb.key().namespace != namespace);
+        others.filter_map(|kuryr_lb| Some(kuryr_lb.status.public_ip.as_ref()?.ip_addr)).collect()
     }
 
-    fn endpoints(&self, service: &Service, record: &KuryrLoadBalancer, hosts: &Hosts) -> Vec<EffectAndRemedy> {
-        let served = record.member_addresses().chain(record.spec.relays.iter().map(|relay| relay.to.ip()));
+    fn endpoints(&self, service: &Service, kuryr_lb: &KuryrLoadBalancer, hosts: &Hosts) -> Vec<EffectAndRemedy> {
+        let served = kuryr_lb.member_addresses().chain(kuryr_lb.spec.relays.iter().map(|relay| relay.to.ip()));
         let on_nodes = BTreeSet::from_iter(served.filter(|address| hosts.owner_of(*address).is_some()));
         if on_nodes.is_empty() {
             return Vec::new();
@@ -128,9 +133,9 @@ impl Running<'_> {
         causes.map(|cause| (cause, NODE_ENDPOINT_REMEDY.into())).collect()
     }
 
-    fn floating_ip(&self, service: &Service, record: &KuryrLoadBalancer) -> Vec<EffectAndRemedy> {
-        let is_ovn = record.status.loadbalancer.as_ref().is_some_and(|balancer| balancer.provider == OVN);
-        let attached = record.status.public_ip.as_ref().filter(|_| !record.status.is_detached);
+    fn floating_ip(&self, service: &Service, kuryr_lb: &KuryrLoadBalancer) -> Vec<EffectAndRemedy> {
+        let is_ovn = kuryr_lb.status.loadbalancer.as_ref().is_some_and(|balancer| balancer.provider == OVN);
+        let attached = kuryr_lb.status.public_ip.as_ref().filter(|_| !kuryr_lb.status.is_detached);
         let named = match (exposure(service, self.settings, is_ovn), attached) {
             (Exposure::Internal, Some(ip)) => {
                 let fate = if ip.alloc_method == Allocation::Pool { "deleted" } else { "detached" };

@@ -1,4 +1,4 @@
-//! The whole tree that a Service asks for, and what of it cannot be had.
+//! Computes the desired state of a Service's load balancer, with a notice for each request that cannot be met.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
@@ -31,7 +31,7 @@ use crate::shared::load_balancer::plan::provider::Provider;
 
 pub const MEMBER_SKIPPED: &str = "KuryrSkipMember";
 
-/// Kubernetes' default, in seconds.
+/// The default timeout of session affinity in Kubernetes, in seconds.
 const USUAL_AFFINITY: u32 = 10_800;
 const LONGEST_OVN_AFFINITY: u32 = 65_535;
 
@@ -42,17 +42,18 @@ pub struct Inputs<'a> {
     pub grants: &'a Grants,
     pub capabilities: &'a Capabilities,
     pub project: Option<&'a Id>,
-    /// Every pod's addresses are in these.
+    /// The ranges that contain the addresses of all pods.
     pub pod_ranges: &'a [IpNet],
-    /// The pod subnets that hold an endpoint, at least.
+    /// At least those pod subnets that contain an endpoint.
     pub pod_subnets: &'a [PodSubnet],
-    /// Those of them that backends have chosen, and that are not on the pods' router.
+    /// The subnets that backend pods chose in their pod options, and that are not attached to the pods' router.
     pub unrouted: &'a [IpNet],
-    /// What the backends' NetworkPolicies ask of a balancer that hides its clients.
+    /// The clients that the backends' NetworkPolicies allow. A proxy must enforce that, since it hides client
+    /// addresses.
     pub guards: &'a Guards,
     pub hosts: &'a Hosts,
     pub api_servers: &'a [IpAddr],
-    /// The nodes on whose own network a pod of the Service's namespace runs.
+    /// The nodes on which the Service's namespace runs a `hostNetwork` pod.
     pub own_nodes: &'a BTreeSet<&'a str>,
     /// The floating IPs of other namespaces and of IngressClasses. Only a Service with `externalIPs` needs them.
     pub floating_ips_outside: &'a [IpAddr],
@@ -65,19 +66,19 @@ pub struct Wanted {
     pub project: Option<Id>,
     pub tags: Vec<String>,
     pub provider: Provider,
-    /// None at all if the Service cannot have a balancer.
+    /// Empty if the Service cannot have a load balancer.
     pub vips: Vec<Vip>,
     pub persistence: Option<Persistence>,
     pub client_timeout: Option<u32>,
     pub member_timeout: Option<u32>,
-    /// Who may call through a floating IP, and the cluster itself. Empty: all.
+    /// The clients that may use the floating IP, plus the cluster's own ranges. An empty set allows every client.
     pub source_ranges: BTreeSet<IpNet>,
     pub listeners: Vec<WantedListener>,
     pub relays: Vec<Relay>,
-    /// Those that the nodes translate.
+    /// The `externalIPs` that the nodes translate.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub external_ips: Vec<IpAddr>,
-    /// Those of them that may be a node's own.
+    /// The subset of `external_ips` that is granted even if it is a node's own address.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub node_addresses: Vec<IpAddr>,
     pub floating_ip: FloatingIpSpec,
@@ -90,7 +91,7 @@ pub struct WantedListener {
     pub name: String,
     pub protocol: Protocol,
     pub port: u16,
-    /// Empty: all.
+    /// An empty set allows every client.
     pub allowed_cidrs: BTreeSet<IpNet>,
     pub members: BTreeMap<SocketAddr, WantedMember>,
 }
@@ -107,7 +108,8 @@ impl Wanted {
         protocol == Protocol::Tcp.name() && !self.provider.is_ovn()
     }
 
-    /// Of this, and of all else in the Service that its record or its status depend on.
+    /// Hashes the desired state, together with the other fields of the Service that affect its KuryrLoadBalancer or its
+    /// status.
     pub fn digest(&self, service: &Service) -> String {
         let node_ports: Vec<_> = service.spec.ports.iter().map(|port| port.node_port).collect();
         digest(&json!([
@@ -147,7 +149,7 @@ pub fn wanted(inputs: &Inputs<'_>) -> Wanted {
         });
     }
     note_what_is_ignored(inputs, &mut notices);
-    let mut wanted = Wanted {
+    let mut desired = Wanted {
         project: inputs.project.cloned(),
         tags: inputs.tags.to_vec(),
         provider: capabilities.provider.clone(),
@@ -164,11 +166,11 @@ pub fn wanted(inputs: &Inputs<'_>) -> Wanted {
         node_addresses,
         notices,
     };
-    limit_members(&mut wanted);
-    wanted
+    limit_members(&mut desired);
+    desired
 }
 
-/// Those that the nodes translate, and those of them that may be a node's own.
+/// Returns the external IPs that the nodes translate, and the subset that may also be a node's own address.
 fn external_ips(inputs: &Inputs<'_>, notices: &mut Notices) -> (Vec<IpAddr>, Vec<IpAddr>) {
     let Inputs { service, grants, capabilities, hosts, api_servers, .. } = inputs;
     let subnets =
@@ -212,9 +214,9 @@ fn vips(Inputs { service, capabilities, .. }: &Inputs<'_>, notices: &mut Notices
 fn allowed_cidrs(inputs: &Inputs<'_>, port: &ServicePort, source_ranges: &BTreeSet<IpNet>) -> BTreeSet<IpNet> {
     match inputs.guards.get(&(port.protocol, port.port)).filter(|_| !inputs.capabilities.provider.is_ovn()) {
         None => source_ranges.clone(),
-        Some(guard) if source_ranges.is_empty() => guard.clone(),
-        // Both hold the cluster IP, so this is never empty.
-        Some(guard) => intersect(guard, source_ranges),
+        Some(allowed) if source_ranges.is_empty() => allowed.clone(),
+        // Both sets contain the cluster IP, so the result is never empty, which would allow every client.
+        Some(allowed) => intersect(allowed, source_ranges),
     }
 }
 
@@ -222,8 +224,8 @@ fn persistence(Inputs { service, capabilities, .. }: &Inputs<'_>, notices: &mut 
     if service.spec.session_affinity != "ClientIP" {
         return None;
     }
-    let asked = service.spec.session_affinity_config.as_ref().and_then(|it| it.client_ip.as_ref()?.timeout_seconds);
-    let seconds = asked.map_or(USUAL_AFFINITY, i32::unsigned_abs);
+    let requested = service.spec.session_affinity_config.as_ref().and_then(|it| it.client_ip.as_ref()?.timeout_seconds);
+    let seconds = requested.map_or(USUAL_AFFINITY, i32::unsigned_abs);
     let persistence_timeout = capabilities.provider.is_ovn().then_some(seconds.min(LONGEST_OVN_AFFINITY));
     if persistence_timeout.unwrap_or(USUAL_AFFINITY) != seconds {
         let kept = persistence_timeout.map_or("as long as it sees fit".into(), |most| format!("{most} s at most"));
@@ -235,6 +237,7 @@ fn persistence(Inputs { service, capabilities, .. }: &Inputs<'_>, notices: &mut 
     Some(Persistence { r#type: "SOURCE_IP".into(), persistence_timeout })
 }
 
+/// Returns an idle timeout in milliseconds, from the annotation or else from kuryr.conf. `None` leaves it to Octavia.
 fn timeout(inputs: &Inputs<'_>, annotation: &str, configured: Option<u32>, notices: &mut Notices) -> Option<u32> {
     let is_ovn = inputs.capabilities.provider.is_ovn();
     let why = match inputs.service.annotation(annotation).map(|text| text.trim().parse::<i32>()) {
@@ -263,7 +266,7 @@ fn note_what_is_ignored(Inputs { service, slices, settings, .. }: &Inputs<'_>, n
             notices.add(NOT_HONOURED, format!("{field} is ignored: Octavia spreads traffic over all backends."));
         }
     }
-    // A Service of type LoadBalancer has node ports that nobody asked for.
+    // A Service of type LoadBalancer also has node ports, but nobody asked for those, so they get no notice.
     for (is_set, what) in [(spec.r#type == "NodePort", "nodePort"), (!spec.external_ips.is_empty(), "externalIPs")] {
         if is_set && !settings.connect_nodes {
             notices.add(NOT_HONOURED, format!("The nodes do not serve {what}: set [kubernetes] connect_nodes = true."));

@@ -1,4 +1,4 @@
-//! What can keep a Service or an IngressClass from its load balancer, in the words of the Event that it gets.
+//! The errors of reconciling a load balancer, and the Events that report them on a Service or an IngressClass.
 
 use std::net::IpAddr;
 
@@ -19,14 +19,16 @@ pub enum LoadBalancerCause {
          service_subnet out of the Service range."
     )]
     AddressTaken { address: IpAddr, port: Id, owner: String },
+    /// We have decided not to go on, and the Event says why.
     #[error("{}", .0.message)]
     Refused(Complaint),
 }
 
-/// The Event's reason, and the cure.
+/// Returns the reason for the Event, and the remedy to append to its message.
 fn diagnose(error: &openstack::Error) -> (&'static str, String) {
     let (kind, message) = error.refusal().map_or(("", ""), |refusal| (&refusal.kind, &refusal.message));
-    // Octavia passes on only the words of Neutron's refusal, and the OVN provider does so with the status 500.
+    // Octavia passes on only the message of Neutron's error and not its type. The OVN provider also changes the status
+    // to 500.
     if kind == "OverQuota" || message.contains("Quota exceeded for resources") {
         return diagnose_quota(message);
     }
@@ -80,6 +82,7 @@ impl LoadBalancerError {
         Self::Other(LoadBalancerCause::Refused(complaint))
     }
 
+    /// Whether OpenStack is unreachable or does not match the configuration, which affects every load balancer.
     pub fn is_outage(&self) -> bool {
         matches!(self, Self::OpenStack(error) if error.is_outage() || matches!(error, openstack::Error::Config(_)))
     }

@@ -25,11 +25,12 @@ pub enum Search<'a> {
 pub enum Lookup {
     Absent,
     Ours(Box<LoadBalancer>),
-    /// The search has found only a load balancer that belongs to something else.
+    /// The search found only a load balancer that belongs to someone else.
     Foreign(Box<LoadBalancer>),
 }
 
-/// Tries the recorded id first. If a late reply has left two load balancers, the collector deletes the second.
+/// Looks up the recorded id first, and falls back to `search`. If a late reply to a create call has left us with two
+/// load balancers, this returns one and the collector deletes the other.
 pub async fn find_load_balancer(
     octavia: &Octavia,
     recorded: Option<&Id>,
@@ -63,7 +64,7 @@ pub struct Wait {
 }
 
 impl Wait {
-    /// Starts the wait if it has not begun.
+    /// Returns how long we have waited, and starts the timer if it is not running yet.
     pub fn elapsed(&mut self) -> Duration {
         self.since.get_or_insert_with(Instant::now).elapsed()
     }
@@ -82,8 +83,8 @@ impl Wait {
     }
 }
 
-/// Returns the provider that `settings` lead to, and a warning about them.
-/// `in_use` has the provider of each of the cluster's load balancers.
+/// Asks Octavia for its providers and picks one. Also returns a warning if the configured algorithm does not work on
+/// it. `in_use` has the provider of each of the cluster's load balancers.
 pub async fn find_provider<'a>(
     octavia: &Octavia,
     settings: &Balancers,

@@ -1,4 +1,4 @@
-//! Which endpoints of a Service may get traffic, for its own load balancer and for an Ingress's.
+//! Decides which endpoints of a Service may get traffic, from its own load balancer or from that of an Ingress.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
@@ -10,20 +10,23 @@ use crate::api::service::{Endpoint, EndpointSlice, Service, ServicePort};
 pub const NODE_ENDPOINT_REMEDY: &str =
     "Serve it from a pod of this namespace with hostNetwork, or move the Service to kube-system";
 
-/// The node on whose own network the pod runs.
+/// Returns the pod's node if the pod has `hostNetwork` and has not finished.
 pub fn host_network_node(pod: &Pod) -> Option<&str> {
     (pod.spec.host_network && !pod.is_finished()).then_some(&pod.spec.node_name)
 }
 
-/// Why the address cannot be an endpoint, if it is that of a node which the Service may not reach. `own_nodes` are
-/// those on whose network its namespace runs a pod. An endpoint's `targetRef` proves nothing: a tenant can write it.
+/// Returns why the endpoint must not get traffic, if its address belongs to a node that the Service may not reach.
+///
+/// `own_nodes` are the nodes on which the Service's namespace runs a `hostNetwork` pod. We cannot rely on the
+/// endpoint's `targetRef`, because a tenant can write anything there.
 pub fn refused_node(address: IpAddr, service: &Service, hosts: &Hosts, own_nodes: &BTreeSet<&str>) -> Option<String> {
     let node = hosts.owner_of(address)?;
     let may_reach = service.is_the_api() || service.namespace() == "kube-system" || own_nodes.contains(node);
     (!may_reach).then(|| format!("Endpoint {address} gets no traffic: it is an address of node {node}"))
 }
 
-/// As kube-proxy chooses: the ready ones, and if there are none, those that still serve while they terminate.
+/// Returns the endpoints that get the traffic of `port`, in the address family of `family_of`. Like kube-proxy, it
+/// takes the ready endpoints, or if none is ready, those that are terminating but still serving.
 pub fn serving<'a>(
     slices: impl Iterator<Item = &'a EndpointSlice>,
     port: &ServicePort,

@@ -1,17 +1,17 @@
-//! The links in Octavia that the chains of Services and Ingresses share.
+//! The checks of Octavia's objects that `kuryrctl explain` makes for both Services and Ingresses.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use crate::api::Id;
-use crate::api::findings::Verdict::{Failed, Ok as Well, Skipped};
+use crate::api::findings::Verdict::{Failed, Ok as Passed, Skipped};
 use crate::api::findings::{Finding, Verdict};
 use crate::api::octavia::{Member, Pool, State, Tree};
 use crate::shared::plan::explain::{REPAIR, Seen};
 
 pub fn balancer_link(id: &Id, tree: &Seen<Option<Tree>>) -> Finding {
     const SUBJECT: &str = "Load balancer";
-    let link = match tree {
+    let finding = match tree {
         Err(why) => Skipped.on(SUBJECT, why),
         Ok(None) => Failed.on(SUBJECT, format!("{id} has been deleted. {REPAIR}")),
         Ok(Some(Tree { balancer, .. })) => {
@@ -20,14 +20,16 @@ pub fn balancer_link(id: &Id, tree: &Seen<Option<Tree>>) -> Finding {
             link_of(SUBJECT, &balancer.state, format!("{id} is {status}, from the provider {provider}"))
         }
     };
-    link.shown_by(format!("openstack loadbalancer status show {id}"))
+    finding.shown_by(format!("openstack loadbalancer status show {id}"))
 }
 
+/// Returns the addresses and ports of the members that are enabled and not in ERROR.
 pub fn working_members(pool: &Pool) -> BTreeSet<SocketAddr> {
     let works = |it: &&Member| it.state.admin_state_up && !it.state.has_failed() && it.operating_status != "ERROR";
     pool.members.iter().filter(works).map(Member::target).collect()
 }
 
+/// Rates an Octavia object by its state. `detail` describes the object, and any problem is appended to it.
 pub fn link_of(subject: &str, state: &State, detail: String) -> Finding {
     match () {
         () if state.has_failed() => {
@@ -35,6 +37,6 @@ pub fn link_of(subject: &str, state: &State, detail: String) -> Finding {
         }
         () if !state.admin_state_up => Failed.on(subject, format!("{detail}. Somebody has disabled it. {REPAIR}")),
         () if state.is_pending() => Verdict::Warning.on(subject, detail),
-        () => Well.on(subject, detail),
+        () => Passed.on(subject, detail),
     }
 }

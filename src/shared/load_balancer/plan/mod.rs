@@ -1,4 +1,4 @@
-//! Decisions about load balancers, as pure functions.
+//! Pure functions that both Services and Ingresses use to plan their load balancers.
 
 pub mod endpoints;
 pub mod explain;

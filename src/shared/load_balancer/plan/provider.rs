@@ -1,4 +1,4 @@
-//! Which Octavia provider to use, and what it can do.
+//! Chooses the Octavia provider and the algorithm, and works out which features are available.
 
 use std::collections::BTreeMap;
 
@@ -10,8 +10,9 @@ pub const OVN: &str = "ovn";
 const AMPHORA: &str = "amphora";
 const USUAL_ALGORITHM: &str = "ROUND_ROBIN";
 const OVN_ALGORITHM: &str = "SOURCE_IP_PORT";
-/// The versions 2.N of the API that brought these.
+/// The minor version of Octavia's API 2 that introduced SCTP.
 const SCTP_SINCE: u32 = 23;
+/// The minor version that introduced additional VIPs, which dual stack needs.
 const DUAL_STACK_SINCE: u32 = 26;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -23,24 +24,26 @@ pub struct Provider {
 }
 
 impl Provider {
-    /// Octavia publishes no abilities. Any provider but this one is taken for a proxy, as Amphora is.
+    /// Octavia does not report what a provider can do, so we assume that every provider except OVN is a proxy like
+    /// Amphora.
     pub fn is_ovn(&self) -> bool {
         self.name == OVN
     }
 
-    /// Amphora goes by several names, and a change between those is no reason to rebuild.
+    /// The Amphora provider has several names, and switching between them is no reason to rebuild a load balancer.
     pub fn is_like(&self, name: &str) -> bool {
         self.name == name || (is_amphora(&self.name) && is_amphora(name))
     }
 }
 
-/// Whether the members of this provider's balancers see the balancer in the client's place.
+/// Whether this provider is a proxy, so that members see the load balancer's address instead of the client's.
 pub fn hides_clients(provider: &str) -> bool {
     !provider.is_empty() && provider != OVN
 }
 
-/// The settings, with the provider that most of the cluster's balancers have in the place of `default`. Otherwise a
-/// cloud that gains a provider would move the cluster to it. `in_use` has one name for each balancer.
+/// Returns the settings with the provider filled in, if the operator has not named one: the provider that most of the
+/// cluster's load balancers already use. Otherwise the cluster could switch as soon as the cloud gains another
+/// provider. `in_use` has one provider name for each load balancer.
 pub fn with_provider_in_use<'a>(
     settings: &Balancers,
     offered: &[String],
@@ -50,12 +53,12 @@ pub fn with_provider_in_use<'a>(
     for name in in_use.filter(|name| offered.iter().any(|offer| offer == name)) {
         *counts.entry(name).or_default() += 1;
     }
-    let usual = counts.into_iter().max_by_key(|(_, count)| *count).map(|(name, _)| name.into());
-    let value = settings.provider.value.clone().or(usual);
+    let most_used = counts.into_iter().max_by_key(|(_, count)| *count).map(|(name, _)| name.into());
+    let value = settings.provider.value.clone().or(most_used);
     Balancers { provider: Located { value, ..settings.provider.clone() }, ..settings.clone() }
 }
 
-/// The provider among those `offered`, and a warning if the algorithm that is set does not work on it.
+/// Picks a provider from those `offered`. Also returns a warning if it does not support the configured algorithm.
 pub fn choose_provider(
     settings: &Balancers,
     offered: &[String],
@@ -67,9 +70,9 @@ pub fn choose_provider(
         settings.provider.place.problem(cause, format!("Name one that it has: {}", offered.join(", ")))
     })?;
     let algorithm = algorithm_on(name, settings);
-    let asked = settings.algorithm.value.unwrap_or(algorithm);
-    let warning = (algorithm != asked).then(|| {
-        let cause = format!("the provider {name} has no {asked}, so Services get {algorithm}");
+    let configured = settings.algorithm.value.unwrap_or(algorithm);
+    let warning = (algorithm != configured).then(|| {
+        let cause = format!("the provider {name} has no {configured}, so Services get {algorithm}");
         settings.algorithm.place.problem(cause, "Remove the option")
     });
     let has = |since| minor_version.is_none_or(|minor| minor >= since);
@@ -82,15 +85,15 @@ pub fn algorithm_on(provider: &str, settings: &Balancers) -> &'static str {
     if provider == OVN { OVN_ALGORITHM } else { proxy_algorithm(settings) }
 }
 
-/// For a provider other than OVN.
+/// Returns the algorithm for any provider other than OVN.
 pub fn proxy_algorithm(settings: &Balancers) -> &'static str {
-    settings.algorithm.value.filter(|asked| *asked != OVN_ALGORITHM).unwrap_or(USUAL_ALGORITHM)
+    settings.algorithm.value.filter(|configured| *configured != OVN_ALGORITHM).unwrap_or(USUAL_ALGORITHM)
 }
 
-/// The provider of Ingresses among those `offered`. `Err` is the words of an Event.
+/// Picks the provider for Ingresses from those `offered`. The error is the message for an Event.
 pub fn choose_proxy<'a>(named: Option<&str>, offered: &'a [String]) -> Result<&'a str, String> {
-    let is_meant = |name: &&String| named.map_or(is_amphora(name), |named| named == *name);
-    offered.iter().filter(is_meant).find(|name| *name != OVN).map(String::as_str).ok_or_else(|| {
+    let is_requested = |name: &&String| named.map_or(is_amphora(name), |named| named == *name);
+    offered.iter().filter(is_requested).find(|name| *name != OVN).map(String::as_str).ok_or_else(|| {
         format!(
             "Ingresses need L7 policies, which the OVN provider lacks, and Octavia offers {}. Enable Amphora there, or \
              name another provider with L7 in [ingress] provider.",

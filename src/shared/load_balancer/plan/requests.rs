@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use crate::api::Id;
 use crate::api::octavia::Request;
 
+/// Adds the fields of the JSON object `more` to `fields`.
 pub fn with(mut fields: Value, more: Value) -> Value {
     if let (Some(fields), Value::Object(more)) = (fields.as_object_mut(), more) {
         fields.extend(more);
@@ -13,7 +14,8 @@ pub fn with(mut fields: Value, more: Value) -> Value {
     fields
 }
 
-/// A create call says nothing of what it leaves to Octavia. The OVN provider refuses even an empty `allowed_cidrs`.
+/// A create request must omit the fields that it leaves to Octavia's defaults. The OVN provider rejects even an empty
+/// `allowed_cidrs`.
 pub fn without_nulls(mut fields: Value) -> Value {
     if let Some(fields) = fields.as_object_mut() {
         fields.retain(|_, value| !value.is_null());
@@ -21,7 +23,7 @@ pub fn without_nulls(mut fields: Value) -> Value {
     fields
 }
 
-/// With all its children.
+/// Deletes the load balancer together with its listeners, pools and members.
 pub fn deletion(balancer: &Id) -> Request<'_> {
     Request { method: Method::DELETE, path: vec!["loadbalancers", balancer.as_str()], body: None }
 }

@@ -1,4 +1,4 @@
-//! How to wait while Octavia is busy with a balancer.
+//! Decides how often to poll a pending load balancer, and when to report it as stuck.
 
 use std::time::Duration;
 
@@ -7,16 +7,16 @@ use crate::api::notices::Complaint;
 use crate::api::octavia::LoadBalancer;
 use crate::config::Balancers;
 
-/// Each poll takes time from the provider that we are waiting for.
+/// Polling faster would slow down the provider that we are waiting for.
 pub const SOONEST_POLL: Duration = Duration::from_millis(250);
 const LATEST_POLL: Duration = Duration::from_secs(10);
 
-/// Polls less often the longer it takes.
+/// The longer we have waited, the less often we poll.
 pub fn poll_after(waited: Duration) -> Duration {
     (waited / 20).clamp(SOONEST_POLL, LATEST_POLL)
 }
 
-/// Of a balancer that is pending.
+/// Returns the Event for a pending load balancer if we have waited longer than `lbaas_activation_timeout`.
 pub fn stuck(balancer: &LoadBalancer, waited: Duration, settings: &Balancers) -> Option<Complaint> {
     let id = &balancer.id;
     let status = &balancer.state.provisioning_status;

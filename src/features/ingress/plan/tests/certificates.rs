@@ -1,3 +1,5 @@
+//! Tests how certificates are validated, chosen and renewed.
+
 use std::slice;
 
 use jiff::Timestamp;
@@ -15,7 +17,7 @@ use crate::features::ingress::plan::keys::{Bundle, EXPLICIT, INTEGER, OCTETS, SE
 const SHA_256: &str = "1.2.840.10045.4.3.2";
 const SHA_1: &str = "1.2.840.10045.4.1";
 
-/// With a new key. Its signature is not valid, which nothing here checks.
+/// Issues a certificate with a new key. Its signature is not valid, but the code under test does not check that.
 fn issue(host: &str, signed_with: &str) -> KeyPair {
     let oid = |text: &str| identifier(text.parse().unwrap());
     let all = |parts: &[&[u8]]| tagged(SEQUENCE, parts);
@@ -43,7 +45,7 @@ fn good(host: &str) -> Reading {
     Reading::Good(bundle(&issue(host, SHA_256)).unwrap())
 }
 
-/// Each is a namespace, its host and what its Secret holds.
+/// Each site is a namespace, its host, and the content of its Secret.
 fn with_tls(sites: &[(&str, &str, &Reading)], earlier: &[CertificateEntry]) -> Wanted {
     let objects = Vec::from_iter(sites.iter().map(|(namespace, host, _)| {
         let mut whole = spec(&[[host, "Prefix", "/", "web"]]);
@@ -63,12 +65,12 @@ fn plan_tls(objects: &[Arc<Routing>], readings: &HashMap<String, Reading>, earli
     plan(objects).with_certificates(chosen, notices)
 }
 
-fn served(present: &Present) -> Vec<String> {
-    present.listeners.get(&Scheme::Https).map(|listener| listener.certificates.clone()).unwrap_or_default()
+fn served(observed: &Present) -> Vec<String> {
+    observed.listeners.get(&Scheme::Https).map(|listener| listener.certificates.clone()).unwrap_or_default()
 }
 
 #[test]
-fn a_pair_is_packed_with_its_names() {
+fn a_certificate_and_its_key_are_packed_with_their_host_names() {
     let pair = issue("A.example", SHA_256);
     let packed = bundle(&pair).unwrap();
     let key = pem::parse(pair.expose_key()).unwrap().into_contents();
@@ -89,7 +91,7 @@ fn what_would_fail_the_listener_is_refused() {
         (KeyPair::new(pair.chain.repeat(800), pair.expose_key().into()), "64 KiB"),
         (issue("a", SHA_1), "SHA-1"),
     ] {
-        assert!(bundle(&flawed).is_err_and(|said| said.contains(why)), "{why}");
+        assert!(bundle(&flawed).is_err_and(|error| error.contains(why)), "{why}");
     }
 }
 
@@ -102,27 +104,27 @@ fn a_younger_namespace_cannot_take_over_a_tls_host() {
         ("a.x", "*.x", true),
         ("a.x", "b.x", true),
     ] {
-        let wanted = with_tls(&[("old", "a.x", &good(older)), ("new", "b.x", &good(younger))], &[]);
+        let desired = with_tls(&[("old", "a.x", &good(older)), ("new", "b.x", &good(younger))], &[]);
         assert_eq!(
-            (wanted.certificates.len() == 2, reasons(&wanted, "new/i").is_empty()),
+            (desired.certificates.len() == 2, reasons(&desired, "new/i").is_empty()),
             (is_used, is_used),
             "{older} {younger}"
         );
     }
     let shared = good("*.x");
-    let wanted = with_tls(&[("old", "a.x", &shared), ("new", "b.x", &shared)], &[]);
-    assert_eq!((served(&built(&wanted)).len(), reasons(&wanted, "new/i").len()), (1, 0));
+    let desired = with_tls(&[("old", "a.x", &shared), ("new", "b.x", &shared)], &[]);
+    assert_eq!((served(&built(&desired)).len(), reasons(&desired, "new/i").len()), (1, 0));
 }
 
 #[test]
-fn an_expired_certificate_is_said_and_replaces_no_other() {
+fn an_expired_certificate_is_reported_and_replaces_no_other() {
     let Reading::Good(whole) = good("a.x") else { unreachable!() };
     assert_eq!(whole.expires.to_string(), "2026-01-01T00:00:00Z");
     let expired = Reading::Good(Bundle { expires: Timestamp::from_second(-1).unwrap(), ..whole.clone() });
     let served = |earlier: &[CertificateEntry]| {
-        let mut wanted = with_tls(&[("a", "a.x", &expired)], earlier);
-        assert_eq!(reasons(&wanted, "a/i"), ["CertificateNotUsed"]);
-        let entry = wanted.certificates.remove(0).entry;
+        let mut desired = with_tls(&[("a", "a.x", &expired)], earlier);
+        assert_eq!(reasons(&desired, "a/i"), ["CertificateNotUsed"]);
+        let entry = desired.certificates.remove(0).entry;
         assert!(entry.error.as_ref().unwrap().contains("expired on 1969-12-31"));
         entry
     };
@@ -133,44 +135,44 @@ fn an_expired_certificate_is_said_and_replaces_no_other() {
 }
 
 #[test]
-fn a_tls_host_that_the_certificate_lacks_is_said() {
-    for (name, is_said) in [("a.x", false), ("*.x", false), ("b.x", true), ("*.a.x", true)] {
+fn a_tls_host_that_the_certificate_lacks_is_reported() {
+    for (name, is_reported) in [("a.x", false), ("*.x", false), ("b.x", true), ("*.a.x", true)] {
         let objects = [ingress("a/i", json!({"tls": [{"secretName": "tls", "hosts": ["a.x"]}]}))];
-        let wanted = plan_tls(&objects, &HashMap::from([("Secret a/tls".into(), good(name))]), &[]);
-        assert_eq!((wanted.certificates.len(), !reasons(&wanted, "a/i").is_empty()), (1, is_said), "{name}");
+        let desired = plan_tls(&objects, &HashMap::from([("Secret a/tls".into(), good(name))]), &[]);
+        assert_eq!((desired.certificates.len(), !reasons(&desired, "a/i").is_empty()), (1, is_reported), "{name}");
     }
 }
 
 #[test]
 fn a_renewal_leaves_no_gap_and_a_bad_edit_loses_nothing() {
-    let mut present = built(&with_tls(&[("a", "a.x", &good("a.x"))], &[]));
+    let mut observed = built(&with_tls(&[("a", "a.x", &good("a.x"))], &[]));
     let renewed = with_tls(&[("a", "a.x", &good("a.x"))], &[]);
-    converge(&renewed, &mut present, |between| {
+    converge(&renewed, &mut observed, |between| {
         assert_eq!(answer(between, Scheme::Https, "a.x", "/"), "web");
         assert!(served(between).iter().all(|it| between.stored.iter().flatten().any(|stored| stored.reference == *it)));
     });
     let entry = renewed.certificates[0].entry.clone();
-    assert_eq!((served(&present), present.stored.as_ref().unwrap().len()), (vec![entry.digest.clone()], 1));
+    assert_eq!((served(&observed), observed.stored.as_ref().unwrap().len()), (vec![entry.digest.clone()], 1));
 
-    let spoilt = with_tls(&[("a", "a.x", &Reading::Unusable("x".into()))], std::slice::from_ref(&entry));
-    assert_eq!((converge(&spoilt, &mut present, |_| ()), reasons(&spoilt, "a/i")), (0, vec!["CertificateNotUsed"]));
-    converge(&with_tls(&[("a", "a.x", &Reading::Missing)], &[entry]), &mut present, |_| ());
-    assert_eq!((served(&present), present.stored), (Vec::new(), Some(Vec::new())));
+    let broken = with_tls(&[("a", "a.x", &Reading::Unusable("x".into()))], std::slice::from_ref(&entry));
+    assert_eq!((converge(&broken, &mut observed, |_| ()), reasons(&broken, "a/i")), (0, vec!["CertificateNotUsed"]));
+    converge(&with_tls(&[("a", "a.x", &Reading::Missing)], &[entry]), &mut observed, |_| ());
+    assert_eq!((served(&observed), observed.stored), (Vec::new(), Some(Vec::new())));
 }
 
 #[test]
 fn a_renewal_that_is_refused_keeps_its_own_old_certificate_and_no_other() {
     let first = with_tls(&[("a", "a.x", &good("a.x")), ("b", "b.x", &good("b.x"))], &[]);
-    let mut present = built(&first);
+    let mut observed = built(&first);
     let earlier = Vec::from_iter(first.certificates.iter().map(|it| it.entry.clone()));
     let mut renewed = with_tls(&[("a", "a.x", &good("a.x")), ("b", "b.x", &good("b.x"))], &earlier);
     renewed.certificates[0].pkcs12 = None;
-    converge(&renewed, &mut present, |_| ());
-    assert_eq!(served(&present), [&*earlier[0].digest, &renewed.certificates[1].entry.digest]);
+    converge(&renewed, &mut observed, |_| ());
+    assert_eq!(served(&observed), [&*earlier[0].digest, &renewed.certificates[1].entry.digest]);
 }
 
 #[test]
-fn a_wildcard_in_tls_hosts_guards_the_hosts_of_the_rules() {
+fn a_wildcard_in_tls_hosts_protects_the_hosts_of_the_rules() {
     let site = |name: &str, host: &str| {
         let mut whole = spec(&[[host, "Prefix", "/", "web"]]);
         whole["tls"] = json!(vec![json!({"hosts": ["*.x"], "secretName": "tls"}); 1000]);
@@ -178,9 +180,9 @@ fn a_wildcard_in_tls_hosts_guards_the_hosts_of_the_rules() {
     };
     let objects = [site("old/i", "a.x"), site("new/i", "b.x")];
     let readings = HashMap::from([("Secret old/tls".into(), good("*.x")), ("Secret new/tls".into(), good("a.x"))]);
-    let wanted = plan_tls(&objects, &readings, &[]);
-    assert_eq!((objects[0].tls.len(), wanted.certificates.len()), (50, 1));
-    assert!(reasons(&wanted, "new/i").contains(&"CertificateNotUsed"));
+    let desired = plan_tls(&objects, &readings, &[]);
+    assert_eq!((objects[0].tls.len(), desired.certificates.len()), (50, 1));
+    assert!(reasons(&desired, "new/i").contains(&"CertificateNotUsed"));
 }
 
 #[test]
@@ -195,17 +197,17 @@ fn an_edit_of_an_older_objects_secret_displaces_no_certificate() {
 
 #[test]
 fn nothing_is_changed_while_octavia_could_not_read_the_certificates() {
-    let wanted = with_tls(&[("a", "a.x", &good("a.x"))], &[]);
-    assert!(tasks(&Wanted::default(), &Present { stored: None, ..built(&wanted) }).is_empty());
+    let desired = with_tls(&[("a", "a.x", &good("a.x"))], &[]);
+    assert!(tasks(&Wanted::default(), &Present { stored: None, ..built(&desired) }).is_empty());
 }
 
 #[test]
-fn a_listener_whose_secret_has_been_deleted_is_mended_before_any_other_call() {
-    let wanted = with_tls(&[("a", "a.x", &good("a.x"))], &[]);
-    let mut present = Present { stored: Some(Vec::new()), ..built(&wanted) };
-    present.pools[0].members.insert("10.0.0.9:1".parse().unwrap());
-    assert!(matches!(&tasks(&wanted, &present)[..], [only] if matches!(only.step, Step::StoreCertificate(_))));
-    assert!(matches!(&tasks(&plan(&[]), &present)[..], [only] if matches!(only.step, Step::DeleteListener(_))));
+fn a_listener_whose_secret_has_been_deleted_is_repaired_before_any_other_call() {
+    let desired = with_tls(&[("a", "a.x", &good("a.x"))], &[]);
+    let mut observed = Present { stored: Some(Vec::new()), ..built(&desired) };
+    observed.pools[0].members.insert("10.0.0.9:1".parse().unwrap());
+    assert!(matches!(&tasks(&desired, &observed)[..], [only] if matches!(only.step, Step::StoreCertificate(_))));
+    assert!(matches!(&tasks(&plan(&[]), &observed)[..], [only] if matches!(only.step, Step::DeleteListener(_))));
 }
 
 proptest! {

@@ -1,3 +1,5 @@
+//! Tests which namespace owns a host, and that no other namespace gets its requests.
+
 use proptest::prelude::*;
 
 use super::*;
@@ -18,15 +20,15 @@ fn grant(namespace: &str, host: &str) -> GrantList {
     GrantList { option: "shared_hosts", items: vec![(namespace.into(), host.into())] }
 }
 
-/// For each URL without its scheme. Both ports must agree.
-fn answers<const N: usize>(wanted: &Wanted, urls: [&str; N]) -> [String; N] {
+/// Returns who answers each URL, which is given without a scheme. It asserts that both ports answer alike.
+fn answers<const N: usize>(desired: &Wanted, urls: [&str; N]) -> [String; N] {
     let https =
         Listener { id: id("https"), is_ours: false, is_sound: true, certificates: Vec::new(), policies: Vec::new() };
-    let mut present = Present { listeners: [(Scheme::Https, https)].into(), ..empty() };
-    converge(wanted, &mut present, |_| ());
+    let mut observed = Present { listeners: [(Scheme::Https, https)].into(), ..empty() };
+    converge(desired, &mut observed, |_| ());
     urls.map(|url| {
         let (host, path) = url.split_at(url.find('/').unwrap());
-        let [plain, secure] = Scheme::BOTH.map(|scheme| answer(&present, scheme, host, path));
+        let [plain, secure] = Scheme::BOTH.map(|scheme| answer(&observed, scheme, host, path));
         assert_eq!(plain, secure, "{url}");
         plain
     })
@@ -49,7 +51,7 @@ fn another_namespace_gets_no_path_of_a_host_unless_that_is_shared() {
 }
 
 #[test]
-fn an_edit_of_an_older_object_takes_no_host_and_one_that_is_given_up_passes_on() {
+fn an_edit_of_an_older_object_gets_a_host_only_after_its_owner_gives_it_up() {
     let recorded = owners(&[site("b/i", "own", "/"), site("a/i", "h", "/")], &[]);
     let edited = [site("b/i", "h", "/"), site("a/i", "h", "/")];
     assert_eq!(answers(&plan_with(&edited, &recorded, &GrantList::default()), ["h/"]), ["a"]);
@@ -58,7 +60,7 @@ fn an_edit_of_an_older_object_takes_no_host_and_one_that_is_given_up_passes_on()
 }
 
 #[test]
-fn a_wildcard_keeps_the_hosts_under_it_but_for_those_that_were_there_first() {
+fn a_wildcard_owns_the_hosts_under_it_except_those_claimed_earlier() {
     let objects = [site("a/i", "first.x", "/app"), site("b/i", "*.x", "/"), site("c/i", "late.x", "/")];
     let urls = ["first.x/app", "first.x/login", "late.x/", "other.x/"];
     assert_eq!(answers(&plan(&objects), urls), ["a", "503", "b", "b"]);
@@ -77,36 +79,36 @@ fn rules_without_a_host_and_default_backends_serve_only_their_own_namespaces_hos
 
 #[test]
 fn a_host_that_has_a_rule_for_all_its_paths_costs_no_further_policy() {
-    let wanted = plan(&[fallback("b/rest"), site("a/i", "h", "/")]);
-    assert_eq!(wanted.policies[&Scheme::Http].len(), 2);
+    let desired = plan(&[fallback("b/rest"), site("a/i", "h", "/")]);
+    assert_eq!(desired.policies[&Scheme::Http].len(), 2);
 }
 
 #[test]
-fn a_tls_host_is_a_claim_but_a_wildcard_there_is_none() {
+fn tls_hosts_are_claimed_unless_they_are_wildcards() {
     let secure = ingress("a/i", json!({"tls": [{"secretName": "tls", "hosts": ["a.x", "*.x"]}]}));
     let objects = [secure, site("b/i", "a.x", "/"), site("b/free", "b.x", "/")];
     assert_eq!(answers(&plan(&objects), ["a.x/", "b.x/"]), ["503", "b"]);
 }
 
 #[test]
-fn a_route_has_its_host_on_the_port_that_it_does_not_serve_too() {
+fn a_route_owns_its_host_even_on_the_port_that_it_does_not_serve() {
     let edge = route("a/r", json!({"host": "h", "to": {"name": "a"}, "tls": {"termination": "edge"}})).routing;
     let rival = route("b/r", json!({"host": "h", "path": "/login", "to": {"name": "b"}})).routing;
-    let wanted = plan(&[edge, rival, fallback("b/rest")]);
-    assert_eq!(["/", "/login"].map(|path| answer(&built(&wanted), Scheme::Http, "h", path)), ["503"; 2]);
-    assert_eq!(reasons(&wanted, "b/r"), ["HostAndPathTaken"]);
+    let desired = plan(&[edge, rival, fallback("b/rest")]);
+    assert_eq!(["/", "/login"].map(|path| answer(&built(&desired), Scheme::Http, "h", path)), ["503"; 2]);
+    assert_eq!(reasons(&desired, "b/r"), ["HostAndPathTaken"]);
 }
 
 #[test]
-fn hosts_beyond_the_room_in_the_record_are_refused_and_those_in_it_stay() {
+fn hosts_that_do_not_fit_into_the_kuryr_ingress_are_refused_and_recorded_ones_stay() {
     let hosts = |object: usize| Vec::from_iter((0..200).map(|at| format!("{}.{at}.{object}", "a".repeat(200))));
     let flood =
         (0..20).map(|at| ingress(&format!("b/{at}"), json!({"tls": [{"secretName": "s", "hosts": hosts(at)}]})));
     let objects = Vec::from_iter(flood.chain([site("a/i", "h", "/")]));
     let recorded = owners(&objects[20..], &[]);
     assert!(json!(owners(&objects, &recorded)).to_string().len() <= 512 << 10);
-    let wanted = plan_with(&objects, &recorded, &GrantList::default());
-    assert_eq!((reasons(&wanted, "b/19"), reasons(&wanted, "a/i")), (vec!["HostAndPathTaken"], vec![]));
+    let desired = plan_with(&objects, &recorded, &GrantList::default());
+    assert_eq!((reasons(&desired, "b/19"), reasons(&desired, "a/i")), (vec!["HostAndPathTaken"], vec![]));
 }
 
 #[test]
@@ -148,11 +150,11 @@ proptest! {
             path.map_or_else(|| fallback(&name), |path| site(&name, ["", "*.x", "a.x", "b.x"][*host], path))
         }));
         let shared = GrantList::default();
-        let present = built(&plan(&objects));
+        let observed = built(&plan(&objects));
         let hosts = Hosts::new(&objects, &[], &shared);
         for (host, owner) in ["a.x", "b.x", "c.x"].into_iter().filter_map(|host| Some((host, hosts.owner(host)?))) {
             for path in ["/", "/p", "/p/q"] {
-                let reached = answer(&present, Scheme::Http, host, path);
+                let reached = answer(&observed, Scheme::Http, host, path);
                 prop_assert!([owner, "503"].contains(&&*reached), "{}{} reaches {}", host, path, reached);
             }
         }

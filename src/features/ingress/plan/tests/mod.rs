@@ -1,4 +1,4 @@
-//! Plans are carried out on a picture of a balancer, and requests are routed through that as HAProxy would.
+//! Applies plans to the observed state of a load balancer, and routes requests through that state as HAProxy would.
 
 mod certificates;
 mod hosts;
@@ -34,7 +34,7 @@ const VIP: [u8; 4] = [10, 96, 1, 1];
 thread_local!(static MADE: Cell<u32> = const { Cell::new(0) });
 thread_local!(static COMPILED: RefCell<HashMap<String, Regex>> = RefCell::default());
 
-/// `name` is `namespace/name`, and the UID too.
+/// `name` has the form `namespace/name`, and is also used as the UID.
 fn metadata(name: &str) -> Value {
     let key = ObjectKey::parse(name).unwrap();
     json!({"namespace": key.namespace, "name": key.name, "uid": name})
@@ -44,7 +44,7 @@ fn backend(service: &str) -> Value {
     json!({"service": {"name": service, "port": {"number": 80}}})
 }
 
-/// Each rule is a host, a type, a path and a Service.
+/// Each rule is a host, a path type, a path and a Service.
 fn spec(rules: &[[&str; 4]]) -> Value {
     let rule = |[host, kind, path, service]: &[&str; 4]| {
         let paths = json!([{"pathType": kind, "path": path, "backend": backend(service)}]);
@@ -81,50 +81,50 @@ fn plan_with(objects: &[Arc<Routing>], recorded: &[HostEntry], shared: &GrantLis
     wanted(objects, &Hosts::new(objects, recorded, shared), &BTreeSet::new(), VIP.into(), backing)
 }
 
-fn reasons(wanted: &Wanted, uid: &str) -> Vec<&'static str> {
-    wanted.notices[uid].iter().map(|(reason, _)| reason).collect()
+fn reasons(desired: &Wanted, uid: &str) -> Vec<&'static str> {
+    desired.notices[uid].iter().map(|(reason, _)| reason).collect()
 }
 
 fn empty() -> Present {
     Present { stored: Some(Vec::new()), ..Present::default() }
 }
 
-/// `after_each` sees every state on the way. Returns the number of steps.
-fn converge(wanted: &Wanted, present: &mut Present, mut after_each: impl FnMut(&Present)) -> usize {
+/// Applies steps until none is left, and returns their number. `after_each` sees every intermediate state.
+fn converge(desired: &Wanted, observed: &mut Present, mut after_each: impl FnMut(&Present)) -> usize {
     let mut scheduler = FairScheduler::default();
     let now = Instant::now();
     for count in 0..5000 {
-        let Some(task) = scheduler.next(tasks(wanted, present), now) else {
-            if std::mem::take(&mut present.is_assumed) {
+        let Some(task) = scheduler.next(tasks(desired, observed), now) else {
+            if std::mem::take(&mut observed.is_assumed) {
                 continue;
             }
             return count;
         };
-        let made = id(&format!("made-{}", MADE.replace(MADE.get() + 1)));
+        let created = id(&format!("made-{}", MADE.replace(MADE.get() + 1)));
         if let Step::StoreCertificate(certificate) = &task.step {
             let mark = Mark { cluster: "c".into(), owner: Owner::Ingress("u".into()) };
             let digest = certificate.entry.digest.clone();
-            present.stored.as_mut().unwrap().push(StoredCertificate {
-                id: made.clone(),
+            observed.stored.as_mut().unwrap().push(StoredCertificate {
+                id: created.clone(),
                 reference: digest.clone(),
                 mark,
                 digest,
             });
         }
-        present.apply(task.step, Some(made));
-        after_each(present);
+        observed.apply(task.step, Some(created));
+        after_each(observed);
     }
     panic!("it does not converge");
 }
 
-fn built(wanted: &Wanted) -> Present {
-    let mut present = empty();
-    converge(wanted, &mut present, |_| ());
-    present
+fn built(desired: &Wanted) -> Present {
+    let mut observed = empty();
+    converge(desired, &mut observed, |_| ());
+    observed
 }
 
-/// The Service that gets the request, where it is redirected to, or `503`.
-fn answer(present: &Present, scheme: Scheme, host: &str, path: &str) -> String {
+/// Returns the Service that gets the request, the URL that it is redirected to, or `503`.
+fn answer(observed: &Present, scheme: Scheme, host: &str, path: &str) -> String {
     let holds = |rule: &L7Rule| {
         let (case, text) = if rule.r#type == "HOST_NAME" { ("(?i)", host) } else { ("", path) };
         let is_match = COMPILED.with_borrow_mut(|all| {
@@ -135,9 +135,9 @@ fn answer(present: &Present, scheme: Scheme, host: &str, path: &str) -> String {
     let matches =
         |it: &&Policy| it.is_enabled && it.rules.as_ref().is_some_and(|all| !all.is_empty() && all.iter().all(holds));
     let matching =
-        Vec::from_iter(present.listeners.get(&scheme).into_iter().flat_map(|it| &it.policies).filter(matches));
+        Vec::from_iter(observed.listeners.get(&scheme).into_iter().flat_map(|it| &it.policies).filter(matches));
     let service = |policy: &Policy| {
-        let pool = present.pools.iter().find(|pool| Some(&pool.id) == policy.pool.as_ref()).unwrap();
+        let pool = observed.pools.iter().find(|pool| Some(&pool.id) == policy.pool.as_ref()).unwrap();
         Some(pool.name.split(['/', ':']).nth(1)?.to_owned()).filter(|_| !pool.members.is_empty())
     };
     let redirect = matching.iter().find_map(|policy| policy.redirect.clone());

@@ -1,3 +1,5 @@
+//! Tests when port 80 redirects to HTTPS.
+
 use super::*;
 use crate::api::kuryr_ingress::CertificateEntry;
 use crate::features::ingress::plan::certificates::secured_hosts;
@@ -8,16 +10,16 @@ fn secure(mut spec: Value, hosts: &[&str], annotations: Value) -> Arc<Routing> {
     from::<Ingress>(json!({"metadata": metadata, "spec": spec})).routing
 }
 
-/// What port 80 answers while the Secret `a/tls` is in use with these names.
+/// Returns what port 80 answers while the Secret `a/tls` is in use and its certificate has these names.
 fn plain<const N: usize>(objects: &[Arc<Routing>], names: &[&str], urls: [&str; N]) -> [String; N] {
     let entry: CertificateEntry = from(json!({"source": "Secret a/tls", "digest": "d", "names": names}));
     let shared = GrantList::default();
     let hosts = Hosts::new(objects, &[], &shared);
     let secured = secured_hosts(objects, &hosts, [&entry]);
-    let present = built(&wanted(objects, &hosts, &secured, VIP.into(), backing));
+    let observed = built(&wanted(objects, &hosts, &secured, VIP.into(), backing));
     urls.map(|url| {
         let (host, path) = url.split_at(url.find('/').unwrap());
-        answer(&present, Scheme::Http, host, path)
+        answer(&observed, Scheme::Http, host, path)
     })
 }
 

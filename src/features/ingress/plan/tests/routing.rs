@@ -1,3 +1,5 @@
+//! Tests which backend gets a request.
+
 use proptest::prelude::*;
 
 use super::*;
@@ -53,14 +55,14 @@ fn the_narrowest_host_wins_and_then_the_narrowest_path() {
 }
 
 #[test]
-fn the_older_keeps_a_claim_even_with_no_backend() {
+fn the_older_ingress_keeps_its_path_even_without_a_backend() {
     let objects = [
         ingress("a/i", spec(&[["h", "Prefix", "/x/", "gone"], ["h", "Prefix", "/c", "closed"]])),
         ingress("a/young", spec(&[["h", "Prefix", "/x", "young"], ["h", "Prefix", "/", "young"]])),
     ];
-    let wanted = plan(&objects);
-    assert_eq!(reasons(&wanted, "a/i"), ["BackendClosed", "BackendNotFound"]);
-    assert_eq!(reasons(&wanted, "a/young"), ["HostAndPathTaken"]);
+    let desired = plan(&objects);
+    assert_eq!(reasons(&desired, "a/i"), ["BackendClosed", "BackendNotFound"]);
+    assert_eq!(reasons(&desired, "a/young"), ["HostAndPathTaken"]);
     assert_eq!(["/x", "/c", "/y"].map(|path| get(&objects, "h", path)), ["503", "503", "young"]);
 }
 
@@ -71,7 +73,7 @@ fn an_endpoint_on_a_node_that_its_service_may_not_reach_is_no_member() {
 }
 
 #[test]
-fn of_two_from_one_second_the_first_seen_stays_the_older() {
+fn of_two_objects_created_in_the_same_second_the_first_seen_stays_older() {
     let at = |name: &str, version: &str| {
         let mut metadata = metadata(name);
         (metadata["creationTimestamp"], metadata["resourceVersion"]) = (json!("2026-01-01T00:00:00Z"), json!(version));
@@ -83,7 +85,7 @@ fn of_two_from_one_second_the_first_seen_stays_the_older() {
 }
 
 #[test]
-fn a_port_goes_by_the_services_name_or_number_or_by_a_routes_target() {
+fn a_backend_port_is_found_by_name_by_number_or_by_a_routes_target_port() {
     let members =
         |routing: Arc<Routing>| json!(Vec::from_iter(plan(&[routing]).pools.values().flat_map(|it| it.members.keys())));
     let of_ingress =
@@ -97,7 +99,7 @@ fn a_port_goes_by_the_services_name_or_number_or_by_a_routes_target() {
 }
 
 #[test]
-fn a_redirect_spares_the_narrower_rules_of_its_host() {
+fn a_redirect_excludes_the_more_specific_paths_of_its_host() {
     let edge = |policy: &str| {
         let tls = json!({"termination": "edge", "insecureEdgeTerminationPolicy": policy});
         route("a/r", json!({"host": "h", "to": {"name": "web"}, "tls": tls})).routing
@@ -111,8 +113,8 @@ fn a_redirect_spares_the_narrower_rules_of_its_host() {
 fn a_routes_status_says_whether_it_is_admitted_and_keeps_other_routers() {
     let mut passing = route("a/r", json!({"host": "h", "to": {"name": "web"}, "tls": {"termination": "passthrough"}}));
     passing.routers = vec![json!({"routerName": "default", "routerCanonicalHostname": "router.example.com"})];
-    let wanted = plan(&[passing.routing.clone()]);
-    let served = Some((&wanted, "192.0.2.1".parse().unwrap()));
+    let desired = plan(&[passing.routing.clone()]);
+    let served = Some((&desired, "192.0.2.1".parse().unwrap()));
     assert_eq!(of_route(&passing, "default", served), None);
     passing.routers = from(of_route(&passing, "kuryr", served).unwrap()["ingress"].clone());
     assert_eq!(passing.routers[1]["conditions"][0]["status"], "False");
@@ -129,21 +131,21 @@ fn what_is_beyond_the_limits_is_left_out_with_an_event() {
         "a/odd",
         spec(&[["h", "Exact", &long, "web"], ["h h", "Exact", "/", "web"], ["h", "Prefix", "x", "web"]]),
     );
-    let wanted = plan(&[many, odd]);
-    assert_eq!(wanted.policies[&Scheme::Http].len(), MOST_PATHS);
-    assert_eq!(["a/many", "a/odd"].map(|uid| reasons(&wanted, uid)), [["FieldNotHonoured"]; 2]);
+    let desired = plan(&[many, odd]);
+    assert_eq!(desired.policies[&Scheme::Http].len(), MOST_PATHS);
+    assert_eq!(["a/many", "a/odd"].map(|uid| reasons(&desired, uid)), [["FieldNotHonoured"]; 2]);
 }
 
 proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn any_path_stays_text(path in "/[ -~\t\n]{1,30}", other in "/[ -~]{1,3}") {
-        let present = built(&plan(&[ingress("a/i", spec(&[["", "Exact", &path, "web"]]))]));
-        let value = &present.listeners[&Scheme::Http].policies[0].rules.as_ref().unwrap()[0].value;
+    fn any_path_is_escaped_and_matches_only_itself(path in "/[ -~\t\n]{1,30}", other in "/[ -~]{1,3}") {
+        let observed = built(&plan(&[ingress("a/i", spec(&[["", "Exact", &path, "web"]]))]));
+        let value = &observed.listeners[&Scheme::Http].policies[0].rules.as_ref().unwrap()[0].value;
         prop_assert!(!value.contains(|it: char| it.is_whitespace() || "#&<>'\"".contains(it)), "{}", value);
-        prop_assert_eq!(answer(&present, Scheme::Http, "h", &path), "web");
-        prop_assert_eq!(answer(&present, Scheme::Http, "h", &other) == "web", other == path);
+        prop_assert_eq!(answer(&observed, Scheme::Http, "h", &path), "web");
+        prop_assert_eq!(answer(&observed, Scheme::Http, "h", &other) == "web", other == path);
     }
 
     #[test]
@@ -151,8 +153,8 @@ proptest! {
         whole in damaged(spec(&[["*.a.b", "Prefix", "/x", "web"]])),
         other in damaged(json!({"host": "h", "path": "/p", "to": {"name": "web"}, "tls": {"termination": "edge"}})),
     ) {
-        let wanted = plan(&[ingress("a/i", whole), route("a/r", other).routing]);
-        for policy in wanted.policies.values().flatten() {
+        let desired = plan(&[ingress("a/i", whole), route("a/r", other).routing]);
+        for policy in desired.policies.values().flatten() {
             prop_assert!(policy.name.len() <= 255 && !policy.rules.is_empty());
             prop_assert!(policy.rules.iter().all(|rule| rule.value.len() <= 255 && Regex::new(&rule.value).is_ok()));
         }

@@ -1,3 +1,5 @@
+//! Tests the steps that lead from the observed to the desired state.
+
 use proptest::prelude::*;
 
 use super::*;
@@ -7,20 +9,20 @@ fn two_paths() -> Wanted {
     plan(&[ingress("a/i", spec(&[["h", "Prefix", "/a", "one"], ["h", "Prefix", "/", "two"]]))])
 }
 
-fn names(present: &Present) -> Vec<String> {
-    present.listeners[&Scheme::Http].policies.iter().map(|policy| policy.name.clone()).collect()
+fn names(observed: &Present) -> Vec<String> {
+    observed.listeners[&Scheme::Http].policies.iter().map(|policy| policy.name.clone()).collect()
 }
 
 #[test]
-fn members_that_have_left_go_before_anything_is_built() {
-    let mut present = built(&two_paths());
-    present.pools[1].members.insert("10.0.0.9:1".parse().unwrap());
-    present.listeners.clear();
-    assert!(matches!(&tasks(&two_paths(), &present)[0].step, Step::SetMembers(id, _) if *id == present.pools[1].id));
+fn stale_members_are_removed_before_anything_is_built() {
+    let mut observed = built(&two_paths());
+    observed.pools[1].members.insert("10.0.0.9:1".parse().unwrap());
+    observed.listeners.clear();
+    assert!(matches!(&tasks(&two_paths(), &observed)[0].step, Step::SetMembers(id, _) if *id == observed.pools[1].id));
 }
 
 #[test]
-fn what_somebody_has_changed_or_what_has_failed_is_put_right() {
+fn changed_or_failed_parts_are_repaired() {
     let whole = built(&two_paths());
     let changes: [fn(&mut Listener); 6] = [
         |it| it.policies.reverse(),
@@ -31,12 +33,12 @@ fn what_somebody_has_changed_or_what_has_failed_is_put_right() {
         |it| it.is_sound = false,
     ];
     for change in changes {
-        let mut present = whole.clone();
-        change(present.listeners.get_mut(&Scheme::Http).unwrap());
-        present.pools[0].is_sound = false;
-        converge(&two_paths(), &mut present, |_| ());
-        assert!(!present.needs_repair() && present.pools.len() == 2 && names(&present) == names(&whole));
-        assert_eq!(["/a", "/b"].map(|path| answer(&present, Scheme::Http, "h", path)), ["one", "two"]);
+        let mut observed = whole.clone();
+        change(observed.listeners.get_mut(&Scheme::Http).unwrap());
+        observed.pools[0].is_sound = false;
+        converge(&two_paths(), &mut observed, |_| ());
+        assert!(!observed.needs_repair() && observed.pools.len() == 2 && names(&observed) == names(&whole));
+        assert_eq!(["/a", "/b"].map(|path| answer(&observed, Scheme::Http, "h", path)), ["one", "two"]);
     }
 }
 
@@ -57,11 +59,11 @@ fn an_existing_listener_is_left_as_it_was_found() {
     let listener =
         Listener { id: id("l"), is_ours: false, is_sound: true, certificates: Vec::new(), policies: vec![theirs] };
     let found = Present { listeners: [(Scheme::Http, listener)].into(), ..empty() };
-    let mut present = found.clone();
-    converge(&two_paths(), &mut present, |_| ());
-    assert_eq!(names(&present).len(), 3);
-    converge(&Wanted::default(), &mut present, |_| ());
-    assert_eq!(present, found);
+    let mut observed = found.clone();
+    converge(&two_paths(), &mut observed, |_| ());
+    assert_eq!(names(&observed).len(), 3);
+    converge(&Wanted::default(), &mut observed, |_| ());
+    assert_eq!(observed, found);
 }
 
 const HOSTS: [&str; 3] = ["", "*.x", "a.x"];
@@ -79,21 +81,21 @@ proptest! {
     fn any_change_converges_and_no_request_goes_where_neither_plan_has_a_rule(old in any_plan(), new in any_plan()) {
         let before = plan(&[ingress("a/i", spec(&old))]);
         let after = plan(&[ingress("a/i", spec(&new))]);
-        let mut present = built(&before);
+        let mut observed = built(&before);
         let fresh = built(&after);
         let requests = [("a.x", "/z"), ("b.x", "/a"), ("y", "/a/b")];
-        let answers = |present: &Present| requests.map(|(host, path)| answer(present, Scheme::Http, host, path));
-        let first = answers(&present);
+        let answers = |observed: &Present| requests.map(|(host, path)| answer(observed, Scheme::Http, host, path));
+        let first = answers(&observed);
         let last = answers(&fresh);
-        converge(&after, &mut present, |between| {
+        converge(&after, &mut observed, |between| {
             for (at, now) in answers(between).iter().enumerate() {
                 assert!(now == "503" || first[at] != "503" || last[at] != "503");
                 assert!(now != "503" || first[at] == "503" || last[at] == "503");
             }
         });
-        prop_assert_eq!((names(&present), answers(&present)), (names(&fresh), last));
-        prop_assert_eq!(present.pools.len(), fresh.pools.len());
-        converge(&Wanted::default(), &mut present, |_| ());
-        prop_assert_eq!(present, empty());
+        prop_assert_eq!((names(&observed), answers(&observed)), (names(&fresh), last));
+        prop_assert_eq!(observed.pools.len(), fresh.pools.len());
+        converge(&Wanted::default(), &mut observed, |_| ());
+        prop_assert_eq!(observed, empty());
     }
 }

@@ -1,4 +1,4 @@
-//! What a Service and its EndpointSlices may name.
+//! Tests which addresses a Service and its EndpointSlices may name.
 
 use serde_json::json;
 
@@ -6,7 +6,7 @@ use super::{Case, on};
 use crate::features::services::plan::record;
 use crate::testing::from;
 
-/// What the record tells the nodes: the addresses to translate, and those that may be their own.
+/// Returns the addresses that the KuryrLoadBalancer tells the nodes to translate, and those that may be a node's own.
 fn told(case: &Case) -> serde_json::Value {
     let spec = record::spec(&from(case.service.clone()), &case.plan(), &[]);
     json!([spec.external_ips, spec.node_addresses])
@@ -19,7 +19,7 @@ fn naming(address: &str) -> Case {
 
 #[test]
 fn an_external_ip_that_is_somebody_elses_is_not_translated() {
-    for (address, words) in [
+    for (address, expected) in [
         ("192.0.2.11", "`shop:192.0.2.11` added to [grants] node_addresses"),
         ("192.0.2.10", "an address of the API server"),
         ("10.244.0.11", "an address of node node1"),
@@ -30,7 +30,7 @@ fn an_external_ip_that_is_somebody_elses_is_not_translated() {
         let case = naming(address);
         let notices = naming(address).notices();
         assert_eq!(told(&case), json!([[], []]), "{address}");
-        assert!(notices.starts_with("NotGranted") && notices.contains(words), "{notices}");
+        assert!(notices.starts_with("NotGranted") && notices.contains(expected), "{notices}");
     }
     let other = naming("198.51.100.7");
     assert_eq!((told(&other), other.notices()), (json!([["198.51.100.7"], []]), String::new()));

@@ -1,3 +1,5 @@
+//! Tests which floating IP a Service gets, and which ones are detached or deleted.
+
 use serde_json::json;
 
 use super::{external, mark};
@@ -18,7 +20,8 @@ fn exactly(number: u8) -> FloatingIpSpec {
     FloatingIpSpec::Exactly([203, 0, 113, number].into())
 }
 
-/// `recorded`: whether the record names the first that was found, and as allocated. Only number 2 is granted.
+/// Describes the plan in words. With `Some`, the first of `found` is recorded, and the flag says whether Kuryr
+/// allocated it. Only 203.0.113.2 is granted to the Service's namespace.
 fn outcome(desired: FloatingIpSpec, found: &[FloatingIp], recorded: Option<bool>, published: &[&str]) -> String {
     let recorded = recorded.map(|is_allocated| entry(&found[0], is_allocated));
     let port = id("vip");
@@ -41,7 +44,7 @@ fn outcome(desired: FloatingIpSpec, found: &[FloatingIp], recorded: Option<bool>
 }
 
 #[test]
-fn one_is_allocated_once_and_its_twin_is_deleted() {
+fn a_floating_ip_is_allocated_once_and_a_duplicate_is_deleted() {
     let any = || FloatingIpSpec::Any(external());
     assert_eq!(outcome(any(), &[], None, &[]), "allocate");
     assert_eq!(outcome(any(), &[ip(1, OURS, Some("vip"))], None, &["203.0.113.1"]), "");
@@ -51,7 +54,7 @@ fn one_is_allocated_once_and_its_twin_is_deleted() {
 }
 
 #[test]
-fn only_ours_is_deleted_and_a_users_is_detached() {
+fn our_floating_ip_is_deleted_and_a_users_is_only_detached() {
     let end = |found, recorded| outcome(FloatingIpSpec::None, &[found], recorded, &[]);
     assert_eq!(end(ip(1, OURS, Some("vip")), None), "delete ip1");
     assert_eq!(end(ip(1, "kuryr_lb", Some("vip")), Some(true)), "delete ip1");
@@ -62,7 +65,7 @@ fn only_ours_is_deleted_and_a_users_is_detached() {
 }
 
 #[test]
-fn a_named_one_is_taken_only_if_it_is_free_and_the_projects() {
+fn a_named_floating_ip_is_used_only_if_it_is_free_and_in_our_project() {
     assert_eq!(outcome(exactly(2), &[ip(1, OURS, Some("vip")), ip(2, "", None)], None, &[]), "delete ip1, attach ip2");
     let elsewhere = FloatingIp { project_id: "other".into(), ..ip(2, "", None) };
     for taken in [ip(2, "", Some("vm")), ip(2, "kuryr cluster=here service=other", None), elsewhere] {
@@ -71,12 +74,12 @@ fn a_named_one_is_taken_only_if_it_is_free_and_the_projects() {
 }
 
 #[test]
-fn a_service_with_another_controllers_status_gets_none() {
+fn a_service_whose_status_another_controller_wrote_gets_no_floating_ip() {
     assert_eq!(outcome(FloatingIpSpec::Any(external()), &[], None, &["lb.example.org"]), "NoFloatingIP");
 }
 
 #[test]
-fn a_named_one_needs_a_grant_unless_the_service_has_it() {
+fn a_named_floating_ip_needs_a_grant_unless_the_service_already_has_it() {
     let one_of = || FloatingIpSpec::OneOf(vec![[203, 0, 113, 3].into(), [203, 0, 113, 2].into()]);
     for desired in [exactly(3), one_of()] {
         assert_eq!(outcome(desired.clone(), &[ip(3, "", None)], None, &[]), "NotGranted");
@@ -87,7 +90,7 @@ fn a_named_one_needs_a_grant_unless_the_service_has_it() {
 }
 
 #[test]
-fn one_that_would_be_open_to_all_is_detached_and_comes_back() {
+fn a_floating_ip_that_cannot_be_restricted_is_detached_and_can_be_attached_again() {
     for (description, is_allocated) in [(OURS, true), ("", false)] {
         let at = |port| [ip(1, description, port)];
         assert_eq!(
@@ -101,7 +104,7 @@ fn one_that_would_be_open_to_all_is_detached_and_comes_back() {
 }
 
 #[test]
-fn an_internal_service_loses_its_own_and_shows_its_cluster_ip() {
+fn an_internal_service_loses_its_floating_ip_and_shows_its_cluster_ip() {
     assert_eq!(
         outcome(FloatingIpSpec::Internal, &[ip(1, OURS, Some("vip"))], Some(true), &["203.0.113.1"]),
         "delete ip1"

@@ -1,4 +1,4 @@
-//! A Service to plan for. The tests are in a file for each stage of the planning.
+//! The fixture for the planner's tests. Each stage of planning has its tests in a file of its own.
 
 mod addresses;
 mod floating;
@@ -22,7 +22,7 @@ use crate::shared::load_balancer::plan::provider::choose_provider;
 use crate::testing;
 use crate::testing::{STORED_NODE, from, id, located};
 
-/// `shop/web` on 10.96.0.7, port 80, in a cluster with one connected node, 192.0.2.11.
+/// The Service `shop/web` on 10.96.0.7, port 80, in a cluster with one connected node, 192.0.2.11.
 #[derive(Clone, Debug)]
 struct Case {
     provider: &'static str,
@@ -31,7 +31,7 @@ struct Case {
     slices: Vec<Value>,
     settings: Services,
     grants: Grants,
-    /// Where the namespace has pods with `hostNetwork`.
+    /// The nodes on which the namespace has `hostNetwork` pods.
     own_nodes: Vec<&'static str>,
     floating_ips_outside: Vec<std::net::IpAddr>,
     guards: Guards,
@@ -52,7 +52,7 @@ fn node1() -> (Node, KuryrNode) {
 }
 
 fn on(provider: &'static str) -> Case {
-    let minutes = std::time::Duration::from_secs(120);
+    let activation_timeout = std::time::Duration::from_secs(120);
     let balancers = Balancers {
         provider: located(None),
         algorithm: located(None),
@@ -60,7 +60,7 @@ fn on(provider: &'static str) -> Case {
         client_timeout: None,
         member_timeout: None,
         require_class: false,
-        patience: minutes,
+        patience: activation_timeout,
     };
     let settings = Services {
         enabled: true,
@@ -121,7 +121,7 @@ impl Case {
         let (provider, _) = choose_provider(&self.settings.balancers, &offered, Some(self.minor_version)).unwrap();
         let subnets = [("service", "10.96.0.0/16"), ("service-v6", "fd00:96::/64")];
         let subnets = subnets.map(|(name, cidr)| (id(name), cidr.parse().unwrap())).into();
-        let (node, record) = node1();
+        let (node, kuryr_node) = node1();
         let slices: Vec<EndpointSlice> = self.slices.iter().cloned().map(from).collect();
         let network = testing::network();
         wanted(&Inputs {
@@ -138,7 +138,7 @@ impl Case {
             pod_subnets: &network.subnets,
             unrouted: &self.unrouted,
             guards: &self.guards,
-            hosts: &Hosts::new([(&node, Some(&record))].into_iter()),
+            hosts: &Hosts::new([(&node, Some(&kuryr_node))].into_iter()),
             tags: &[],
         })
     }
@@ -147,7 +147,7 @@ impl Case {
         self.plan().notices.iter().map(|(reason, text)| format!("{reason}: {text}\n")).collect()
     }
 
-    /// Of each listener.
+    /// Returns one string for each listener, with its members.
     fn members(&self) -> Vec<String> {
         let listeners = self.plan().listeners.into_iter();
         listeners.map(|it| Vec::from_iter(it.members.keys().map(ToString::to_string)).join(" ")).collect()

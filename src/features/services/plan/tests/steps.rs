@@ -1,4 +1,4 @@
-//! The requests are carried out on a model of Octavia's tree, so that steps and bodies are tested together.
+//! Applies the planned requests to a model of Octavia, which tests the steps and the request bodies together.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -18,7 +18,7 @@ use crate::features::services::plan::steps::{Cause, Step, next_step};
 use crate::testing;
 use crate::testing::from;
 
-/// Every object, with its `kind` and its `parent`.
+/// Holds every Octavia object as a JSON row, with its `kind` and its `parent`.
 #[derive(Clone, Default)]
 struct Model {
     rows: Vec<Value>,
@@ -92,14 +92,14 @@ impl Model {
         })
     }
 
-    /// Returns the calls that it took, without their ids.
+    /// Applies steps until the desired state is reached. Returns the calls that were made, without their ids.
     fn reach(&mut self, case: &Case) -> Vec<String> {
-        let wanted = case.plan();
+        let desired = case.plan();
         let mut calls = Vec::new();
         loop {
             let tree = self.tree();
-            let Some(step) = next_step(&wanted, tree.as_ref()) else { return calls };
-            let request = request(&step, &wanted, &mark());
+            let Some(step) = next_step(&desired, tree.as_ref()) else { return calls };
+            let request = request(&step, &desired, &mark());
             calls.push(format!("{} {}", request.method, request.path.iter().rfind(|it| !it.contains('-')).unwrap()));
             assert!(calls.len() < 200, "{calls:?}");
             self.carry_out(request);
@@ -119,7 +119,7 @@ fn with_pods(provider: &'static str, numbers: impl IntoIterator<Item = u8>) -> C
 }
 
 #[test]
-fn ovn_gets_ten_members_at_once_and_the_rest_singly_and_amphora_all() {
+fn the_create_call_has_ten_members_on_ovn_and_all_members_on_amphora() {
     let calls = |provider| Model::default().reach(&with_pods(provider, 1..=12));
     assert_eq!(calls("ovn"), ["POST loadbalancers", "POST members", "POST members"]);
     assert_eq!(calls("amphora"), ["POST loadbalancers"]);
@@ -178,10 +178,10 @@ fn only_the_part_in_error_is_replaced() {
 }
 
 #[test]
-fn a_removal_that_failed_holds_up_no_other() {
+fn a_failed_member_does_not_delay_the_removal_of_others() {
     let tree = with_failed("member", &with_pods("ovn", 1..=3)).tree();
-    let wanted = with_pods("ovn", [3]).plan();
-    let step = next_step(&wanted, tree.as_ref());
+    let desired = with_pods("ovn", [3]).plan();
+    let step = next_step(&desired, tree.as_ref());
     assert!(matches!(step, Some(Step::RemoveMember(_, it)) if it.address.to_string() == "10.244.1.2"), "{step:?}");
 }
 
@@ -189,8 +189,8 @@ fn a_removal_that_failed_holds_up_no_other() {
 fn a_part_that_stays_in_error_is_tried_ever_more_slowly_and_causes_one_rebuild() {
     let case = with_pods("ovn", [1]);
     let tree = with_failed("member", &case).tree().unwrap();
-    let wanted = case.plan();
-    let step = next_step(&wanted, Some(&tree)).unwrap();
+    let desired = case.plan();
+    let step = next_step(&desired, Some(&tree)).unwrap();
     let mut repairs = Repairs::default();
     let mut now = Instant::now();
     let attempts = [(); 8].map(|()| {
@@ -231,25 +231,26 @@ fn after_a_call_only_what_it_touched_is_read_again() {
 }
 
 #[test]
-fn the_record_of_any_service_fits_into_etcd_and_holds_every_members_address() {
+fn any_kuryr_load_balancer_fits_into_etcd_and_holds_every_members_address() {
     for (ports, pods) in [(1, 20_000), (10, 1000), (1200, 10)] {
         let addresses =
             Vec::from_iter((0..pods).map(|n| format!("fd00:1111:2222:3333:4444:5555:6666:{:x}", 0x1000 + n)));
         let case = with_ports(on("amphora").spec(json!({"clusterIPs": ["fd00:96::7"]})), ports, &addresses);
-        let wanted = case.plan();
+        let desired = case.plan();
         let mut tree = serving(&with_pods("amphora", [1])).tree().unwrap();
-        assert!(wanted.notices.iter().any(|(_, text)| text.contains("Split the Service")));
-        assert!(wanted.listeners.iter().all(|listener| !listener.members.is_empty()));
+        assert!(desired.notices.iter().any(|(_, text)| text.contains("Split the Service")));
+        assert!(desired.listeners.iter().all(|listener| !listener.members.is_empty()));
         let listener = tree.listeners.remove(0);
         let pool = tree.pools.remove(0);
         let model = Member { name: "n".repeat(255), ..pool.members[0].clone() };
-        for one in &wanted.listeners {
-            let members = one.members.keys().map(|target| Member { address: target.ip(), ..model.clone() });
+        for desired_listener in &desired.listeners {
+            let members =
+                desired_listener.members.keys().map(|target| Member { address: target.ip(), ..model.clone() });
             tree.pools.push(Pool { members: members.collect(), ..pool.clone() });
             tree.listeners.push(listener.clone());
         }
-        let spec = record::spec(&from(case.service), &wanted, &[]);
-        let status = record::status(&wanted, Some(&tree), None);
+        let spec = record::spec(&from(case.service), &desired, &[]);
+        let status = record::status(&desired, Some(&tree), None);
         let size = record::patch(&spec, &status).to_string().len();
         assert!(size < 1_400_000, "{size} bytes for {ports} ports");
         let departing = KuryrLoadBalancer::new(Default::default(), Default::default(), status);
@@ -267,7 +268,7 @@ fn a_patch_removes_the_fields_that_have_become_empty() {
 }
 
 #[test]
-fn what_was_disabled_or_never_added_is_mended() {
+fn what_was_disabled_or_never_added_is_repaired() {
     for (kind, field, value, calls) in [
         ("balancer", "admin_state_up", json!(false), &["PUT loadbalancers"][..]),
         ("listener", "admin_state_up", json!(false), &["PUT listeners"]),
@@ -296,16 +297,16 @@ fn any_case(provider: &'static str) -> impl Strategy<Value = Case> {
     (ports, prop::collection::btree_set(1..9u8, 0..5), any::<[bool; 4]>()).prop_map(move |(ports, pods, switches)| {
         let ports = ports.iter().map(|(port, it)| json!({"name": format!("{it}{port}"), "port": port, "protocol": it}));
         let ports = Value::from_iter(ports);
-        let [is_dual, is_sticky, is_guarded, is_patient] = switches;
+        let [is_dual, is_sticky, has_source_ranges, has_timeout] = switches;
         let addresses = Vec::from_iter(pods.iter().flat_map(|n| [format!("10.244.1.{n}"), format!("fd00::{n}")]));
         on(provider)
-            .annotated(CLIENT_TIMEOUT_ANNOTATION, if is_patient { "9000" } else { "0" })
+            .annotated(CLIENT_TIMEOUT_ANNOTATION, if has_timeout { "9000" } else { "0" })
             .slice(ports.clone(), &Vec::from_iter(addresses.iter().map(String::as_str)), json!({}))
             .spec(json!({
                 "type": "LoadBalancer", "ports": ports,
                 "clusterIPs": &["10.96.0.7", "fd00:96::7"][..=usize::from(is_dual)],
                 "sessionAffinity": if is_sticky { "ClientIP" } else { "None" },
-                "loadBalancerSourceRanges": Vec::from_iter(is_guarded.then_some("198.51.100.0/24")),
+                "loadBalancerSourceRanges": Vec::from_iter(has_source_ranges.then_some("198.51.100.0/24")),
             }))
     })
 }
@@ -314,8 +315,9 @@ proptest! {
     #![proptest_config(testing::seeded())]
 
     #[test]
-    fn any_tree_with_any_part_lost_becomes_any_other(
-        (before, after) in prop::sample::select(&["ovn", "amphora"][..]).prop_flat_map(|it| (any_case(it), any_case(it))),
+    fn any_load_balancer_reaches_any_desired_state_even_if_a_part_is_lost(
+        (before, after) in prop::sample::select(&["ovn", "amphora"][..])
+            .prop_flat_map(|it| (any_case(it), any_case(it))),
         lost in 1..12usize,
     ) {
         let mut model = serving(&before);
@@ -324,16 +326,17 @@ proptest! {
         }
         model.reach(&after);
         let tree = model.tree().unwrap();
-        let wanted = after.plan();
-        prop_assert_eq!((tree.listeners.len(), tree.pools.len()), (wanted.listeners.len(), wanted.listeners.len()));
-        for one in &wanted.listeners {
-            let listener = tree.listeners.iter().find(|it| it.name == one.name).unwrap();
+        let desired = after.plan();
+        prop_assert_eq!((tree.listeners.len(), tree.pools.len()), (desired.listeners.len(), desired.listeners.len()));
+        for desired_listener in &desired.listeners {
+            let listener = tree.listeners.iter().find(|it| it.name == desired_listener.name).unwrap();
             let pool = tree.pool_of(listener).unwrap();
             let targets = BTreeSet::from_iter(pool.members.iter().map(|member| member.target()));
-            prop_assert!(targets.iter().eq(one.members.keys()) && targets.len() == pool.members.len());
-            prop_assert_eq!(&pool.session_persistence, &wanted.persistence);
-            prop_assert!(listener.allowed_cidrs.iter().eq(&wanted.source_ranges));
-            prop_assert_eq!(listener.timeout_client_data, wanted.client_timeout.filter(|_| listener.protocol == "TCP"));
+            prop_assert!(targets.iter().eq(desired_listener.members.keys()) && targets.len() == pool.members.len());
+            prop_assert_eq!(&pool.session_persistence, &desired.persistence);
+            prop_assert!(listener.allowed_cidrs.iter().eq(&desired.source_ranges));
+            let timeout = desired.client_timeout.filter(|_| listener.protocol == "TCP");
+            prop_assert_eq!(listener.timeout_client_data, timeout);
         }
     }
 }

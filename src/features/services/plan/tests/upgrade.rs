@@ -1,3 +1,5 @@
+//! Tests which Services `kuryrctl migrate check` reports.
+
 use serde_json::{Value, json};
 
 use super::{Case, node1, on};
@@ -6,23 +8,23 @@ use crate::api::service::INTERNAL_ANNOTATION;
 use crate::features::services::plan::upgrade::{Running, affected_services, ungranted_beside_kube_proxy};
 use crate::testing::{STORED_BALANCER, from};
 
-/// The record relays to 192.0.2.11 and has the floating IP 203.0.113.9. 203.0.113.3 is free.
+/// The KuryrLoadBalancer relays to 192.0.2.11 and has the floating IP 203.0.113.9. 203.0.113.3 is free.
 fn changes(case: &Case, pods: Value) -> Vec<String> {
-    let mut record: KuryrLoadBalancer = from(STORED_BALANCER.parse().unwrap());
-    record.spec.external_ips = from(case.service["spec"].get("externalIPs").cloned().unwrap_or(json!([])));
-    record.status.public_ip = from(json!({"ip_id": "ip", "ip_addr": "203.0.113.9", "alloc_method": "pool"}));
+    let mut kuryr_lb: KuryrLoadBalancer = from(STORED_BALANCER.parse().unwrap());
+    kuryr_lb.spec.external_ips = from(case.service["spec"].get("externalIPs").cloned().unwrap_or(json!([])));
+    kuryr_lb.status.public_ip = from(json!({"ip_id": "ip", "ip_addr": "203.0.113.9", "alloc_method": "pool"}));
     let mut slices = case.slices.clone();
     for slice in &mut slices {
         slice["metadata"] = json!({"namespace": "shop", "labels": {"kubernetes.io/service-name": "web"}});
     }
-    let (node, node_record) = node1();
+    let (node, kuryr_node) = node1();
     let affected = affected_services(&Running {
         services: &[from(case.service.clone())],
         slices: &from::<Vec<_>>(json!(slices)),
         pods: &from::<Vec<_>>(pods),
         nodes: &[node],
-        node_records: &[node_record],
-        records: &[record],
+        node_records: &[kuryr_node],
+        records: &[kuryr_lb],
         floating_ips: &[from(json!({"id": "free", "floating_ip_address": "203.0.113.3"}))],
         ranges: &[],
         grants: &case.grants,
@@ -32,9 +34,9 @@ fn changes(case: &Case, pods: Value) -> Vec<String> {
 }
 
 #[test]
-fn each_service_that_loses_something_is_named_with_its_cure() {
+fn each_affected_service_is_reported_with_its_remedy() {
     let public = || on("ovn").spec(json!({"type": "LoadBalancer"}));
-    for (case, words) in [
+    for (case, expected) in [
         (on("ovn").spec(json!({"externalIPs": ["192.0.2.11"]})), "`shop:192.0.2.11` added to [grants] node_addresses"),
         (on("ovn").spec(json!({"externalIPs": ["192.0.2.99"]})), "on a node that has that address itself"),
         (on("ovn").ready(&["192.0.2.11"]), "Endpoint 192.0.2.11 gets no traffic"),
@@ -45,14 +47,14 @@ fn each_service_that_loses_something_is_named_with_its_cure() {
     ] {
         let found = changes(&case, json!([]));
         assert!(
-            matches!(&found[..], [it] if it.starts_with("Service shop/web: ") && it.contains(words)),
-            "{words}: {found:?}"
+            matches!(&found[..], [it] if it.starts_with("Service shop/web: ") && it.contains(expected)),
+            "{expected}: {found:?}"
         );
     }
 }
 
 #[test]
-fn a_service_that_names_only_what_is_its_own_is_not_named() {
+fn a_service_that_names_only_its_own_addresses_is_not_reported() {
     let fields = json!({"type": "LoadBalancer", "loadBalancerIP": "203.0.113.3", "externalIPs": ["192.0.2.11"]});
     let case = on("ovn").spec(fields).ready(&["192.0.2.11", "10.244.0.5"]).with(|it| {
         it.grants.node_addresses.items = vec![("shop".into(), "192.0.2.11".into())];
@@ -63,7 +65,7 @@ fn a_service_that_names_only_what_is_its_own_is_not_named() {
 }
 
 #[test]
-fn beside_kube_proxy_each_external_ip_without_a_grant_is_named_with_the_option_for_it() {
+fn with_kube_proxy_each_ungranted_external_ip_is_reported_with_the_option_to_set() {
     let case = on("ovn")
         .spec(json!({"externalIPs": ["198.51.100.7", "198.51.100.8", "203.0.113.3"]}))
         .with(|it| it.grants.node_addresses.items = vec![("shop".into(), "198.51.100.7".into())]);

@@ -1,3 +1,5 @@
+//! Tests the desired state that a Service's fields and annotations lead to.
+
 use serde_json::json;
 
 use super::{Case, external, on};
@@ -25,7 +27,7 @@ fn the_provider_and_the_algorithm_are_ones_that_work() {
 }
 
 #[test]
-fn a_cluster_stays_on_the_provider_of_its_balancers_unless_another_is_named() {
+fn a_cluster_keeps_the_provider_of_its_load_balancers_unless_another_is_named() {
     let chosen = |named: Option<&str>, in_use: &[&str]| {
         let mut settings = on("ovn").settings.balancers;
         let offered = ["amphora", "ovn"].map(String::from);
@@ -80,7 +82,7 @@ fn the_member_mode_decides_the_subnet_and_who_can_be_served() {
 }
 
 #[test]
-fn a_node_stands_in_for_its_own_processes_and_for_the_api_server() {
+fn a_node_relays_to_its_own_processes_and_to_the_api_server() {
     let relays =
         |case: &super::Case| Vec::from_iter(case.plan().relays.iter().map(|it| format!("{} {}", it.member, it.to)));
     let on_host = on("ovn").ready(&["192.0.2.11"]).with(|it| it.own_nodes = vec!["node1"]);
@@ -93,13 +95,13 @@ fn a_node_stands_in_for_its_own_processes_and_for_the_api_server() {
 }
 
 #[test]
-fn nothing_is_ignored_in_silence() {
+fn every_ignored_field_gets_a_notice() {
     let ovn = |fields| on("ovn").spec(fields);
     let old = |fields| ovn(fields).with(|it| it.minor_version = 20);
     let unconnected = |fields| ovn(fields).with(|it| it.settings.connect_nodes = false);
     let affinity =
         json!({"sessionAffinity": "ClientIP", "sessionAffinityConfig": {"clientIP": {"timeoutSeconds": 70000}}});
-    for (case, words) in [
+    for (case, expected) in [
         (ovn(json!({"externalTrafficPolicy": "Local"})), "externalTrafficPolicy"),
         (ovn(json!({"internalTrafficPolicy": "Local"})), "internalTrafficPolicy"),
         (ovn(json!({"trafficDistribution": "PreferClose"})), "trafficDistribution"),
@@ -117,13 +119,13 @@ fn nothing_is_ignored_in_silence() {
         (ovn(json!({"type": "LoadBalancer", "loadBalancerIP": "soon"})), "soon is no address"),
         (on("ovn").with(|it| it.slices.push(json!({"metadata": {}, "addressType": "FQDN"}))), "FQDN"),
     ] {
-        assert!(case.notices().contains(words), "{words}: {}", case.notices());
+        assert!(case.notices().contains(expected), "{expected}: {}", case.notices());
     }
     assert_eq!(ovn(json!({"type": "LoadBalancer", "sessionAffinity": "ClientIP"})).notices(), "");
 }
 
 #[test]
-fn a_floating_ip_is_for_our_class_and_only_behind_its_source_ranges() {
+fn a_floating_ip_needs_our_class_and_source_ranges_that_can_be_enforced() {
     let public = |provider| on(provider).spec(json!({"type": "LoadBalancer"}));
     let strict = || public("ovn").with(|it| it.settings.balancers.require_class = true);
     let ranges = || json!({"loadBalancerSourceRanges": [" 198.51.100.9/24", "2001:db8::/32"]});
@@ -161,10 +163,10 @@ fn the_digest_follows_the_plan_and_not_the_order_of_slices() {
 }
 
 #[test]
-fn a_policys_guard_narrows_the_listeners_of_a_proxy_only() {
+fn network_policies_restrict_the_listeners_only_on_a_proxy() {
     let admitted = |case: Case| {
-        let guard = from(json!(["10.96.0.7/32", "10.244.0.5/32", "198.51.0.0/16"]));
-        let case = case.with(|case| case.guards = [((Protocol::Tcp, 80), guard)].into());
+        let allowed = from(json!(["10.96.0.7/32", "10.244.0.5/32", "198.51.0.0/16"]));
+        let case = case.with(|case| case.guards = [((Protocol::Tcp, 80), allowed)].into());
         json!(case.plan().listeners[0].allowed_cidrs)
     };
     assert_eq!(admitted(on("ovn")), json!([]));
@@ -174,7 +176,7 @@ fn a_policys_guard_narrows_the_listeners_of_a_proxy_only() {
 }
 
 #[test]
-fn a_backend_off_the_router_is_a_member_and_draws_a_warning() {
+fn a_backend_on_an_unrouted_subnet_is_a_member_and_gets_a_warning() {
     let case = on("ovn").ready(&["10.1.0.5"]).with(|case| case.unrouted = from(json!(["10.1.0.0/24"])));
     assert_eq!(case.members(), ["10.1.0.5:8080"]);
     assert!(case.notices().starts_with("MemberNotRouted: Endpoints in 10.1.0.0/24"), "{}", case.notices());
