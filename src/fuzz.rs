@@ -1,4 +1,4 @@
-//! What `make fuzz` feeds: each parser of outside input, and the code that acts on what it yields.
+//! The targets of `make fuzz`. Each runs a parser of external input, and the code that uses the parsed result.
 
 use serde_json::{Value, json};
 use tokio_util::bytes::BytesMut;
@@ -10,7 +10,7 @@ use crate::api::wiring::wiring;
 use crate::cni::{Request, Verb, result};
 use crate::datapath::ovsdb::{Framing, Switch};
 
-/// Each returns whether the input was accepted, and panics on a fault.
+/// A target returns whether the input was accepted, and panics if it finds a bug.
 pub type Target = fn(&[u8]) -> bool;
 
 pub const TARGETS: [(&str, Target); 4] = [("ini", ini), ("cni", cni), ("ovsdb", ovsdb), ("vif", vif)];
@@ -45,10 +45,10 @@ fn ovsdb(bytes: &[u8]) -> bool {
 }
 
 fn vif(bytes: &[u8]) -> bool {
-    let Ok(record) = serde_json::from_slice::<KuryrPort>(bytes) else { return false };
-    let again = serde_json::from_value::<KuryrPort>(json!(record)).ok();
-    assert_eq!(again.as_ref().map(KuryrPort::primary_vif), Some(record.primary_vif()));
-    let plugged = record.readable_vifs().map(|(_, vif)| (wiring(vif, None).port.tap_name(), vif.to_os_vif()));
+    let Ok(kuryr_port) = serde_json::from_slice::<KuryrPort>(bytes) else { return false };
+    let again = serde_json::from_value::<KuryrPort>(json!(kuryr_port)).ok();
+    assert_eq!(again.as_ref().map(KuryrPort::primary_vif), Some(kuryr_port.primary_vif()));
+    let plugged = kuryr_port.readable_vifs().map(|(_, vif)| (wiring(vif, None).port.tap_name(), vif.to_os_vif()));
     let plugged: Vec<(String, Value)> = plugged.collect();
     assert!(plugged.iter().all(|(tap, _)| tap.len() < 16 && !tap.contains('/')));
     !plugged.is_empty()

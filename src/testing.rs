@@ -25,7 +25,7 @@ pub const STORED_NODE: &str = include_str!("../tests/fixtures/kuryrnode.json");
 pub const STORED_BALANCER: &str = include_str!("../tests/fixtures/kuryrloadbalancer.json");
 pub const STORED_NETWORK: &str = include_str!("../tests/fixtures/kuryrnetwork.json");
 pub const STORED_POLICY: &str = include_str!("../tests/fixtures/kuryrnetworkpolicy.json");
-/// In the Python Kuryr's format.
+/// A KuryrLoadBalancer in the Python Kuryr's format.
 pub const PYTHON_BALANCER: &str = include_str!("../tests/fixtures/python-kuryrloadbalancer.json");
 
 pub fn seeded() -> Config {
@@ -51,7 +51,7 @@ pub fn any_json() -> impl Strategy<Value = Value> {
     })
 }
 
-/// `document` with one of its values, at any depth, replaced by something arbitrary.
+/// Generates copies of `document` in which one value, at any depth, is replaced by arbitrary JSON.
 pub fn damaged(document: Value) -> impl Strategy<Value = Value> {
     fn pointers(value: &Value, path: String, found: &mut Vec<String>) {
         match value {
@@ -82,18 +82,18 @@ pub fn vif() -> Vif {
     python_record().primary_vif().unwrap().unwrap().clone()
 }
 
-/// `default/web`, scheduled on `node1` and not yet running.
+/// Returns the pod `default/web`, which is scheduled on `node1` and not yet running.
 pub fn pod(uid: &str) -> Pod {
     from(json!({"metadata": {"namespace": "default", "name": "web", "uid": uid}, "spec": {"nodeName": "node1"}}))
 }
 
 pub fn record_with(pod: &Pod, vif: Vif) -> KuryrPort {
-    let mut record = KuryrPort::for_pod(pod);
-    record.set_primary_vif(Some(vif));
-    record
+    let mut kuryr_port = KuryrPort::for_pod(pod);
+    kuryr_port.set_primary_vif(Some(vif));
+    kuryr_port
 }
 
-/// Bound to `node1` and not yet plugged.
+/// Returns a port that is bound to `node1` and not yet plugged.
 pub fn port(id: &str) -> Port {
     from(json!({
         "id": id, "network_id": "net", "mac_address": "fa:16:3e:00:00:01", "status": "DOWN", "admin_state_up": true,
@@ -116,20 +116,21 @@ fn stored_pool() -> &'static KuryrPortPool {
     &POOL
 }
 
-/// Dual stack, with the subnets that [`port`] has its addresses in.
+/// Returns a dual-stack network with the subnets in which [`port`] has its addresses.
 pub fn network() -> PodNetwork {
     stored_pool().spec.network.clone().unwrap()
 }
 
-/// A pool on OVN whose ports are all in generation 1. The unchecked ones have served the namespace `shop`.
+/// Returns a pool on OVN whose ports are all in generation 1. The unchecked ones were last used by the namespace
+/// `shop`.
 pub fn pool_of(ports: &[(&str, Standing)]) -> KuryrPortPool {
     let mut pool = KuryrPortPool { status: PoolStatus::default(), ..stored_pool().clone() };
     let template = std::mem::take(&mut pool.spec.ports).remove(&id("used")).unwrap();
-    for (port, standing) in ports {
-        let last_namespace = template.last_namespace.clone().filter(|_| *standing == Standing::Unchecked);
-        let retire = matches!(standing, Standing::Retiring | Standing::Retired);
+    for (port, state) in ports {
+        let last_namespace = template.last_namespace.clone().filter(|_| *state == Standing::Unchecked);
+        let retire = matches!(state, Standing::Retiring | Standing::Retired);
         pool.spec.ports.insert(id(port), PoolPort { generation: 1, last_namespace, retire, ..template.clone() });
-        if !matches!(standing, Standing::Warming | Standing::Retiring) {
+        if !matches!(state, Standing::Warming | Standing::Retiring) {
             pool.status.report.ports.insert(id(port), 1);
         }
     }
@@ -137,13 +138,13 @@ pub fn pool_of(ports: &[(&str, Standing)]) -> KuryrPortPool {
 }
 
 pub fn claiming(pool: &KuryrPortPool, uid: &str, port: &str) -> KuryrPort {
-    let mut record = KuryrPort::for_pod(&pod(uid));
+    let mut kuryr_port = KuryrPort::for_pod(&pod(uid));
     let listed = &pool.spec.ports[&id(port)];
-    record.set_pooled_vif(network().vif(&id(port), &listed.binding, true), pool.name(), listed.generation);
-    record
+    kuryr_port.set_pooled_vif(network().vif(&id(port), &listed.binding, true), pool.name(), listed.generation);
+    kuryr_port
 }
 
-/// The defaults.
+/// Returns the default pool settings.
 pub fn pool_settings() -> Pools {
     let seconds = std::time::Duration::from_secs;
     Pools {
@@ -157,7 +158,7 @@ pub fn pool_settings() -> Pools {
     }
 }
 
-/// With nothing set that need not be.
+/// Returns the settings of a `kuryr.conf` that sets only the required options.
 pub fn controller_settings() -> crate::config::ControllerSettings {
     let mut file = tempfile::NamedTempFile::new().unwrap();
     let text = "[kubernetes]\napi_root = http://k\n[neutron]\nauth_url = http://o\ntoken = t\n\
@@ -175,7 +176,7 @@ pub fn pool_of_every_plug() -> KuryrPortPool {
     serde_json::from_str(include_str!("../tests/fixtures/kuryrportpool.plugs.json")).unwrap()
 }
 
-/// `shop/db-0`, which is borrowing the port `lent` and has no VIF yet.
+/// Returns the KuryrPort of `shop/db-0`, which is borrowing the port `lent` and has no VIF yet.
 pub fn record_with_choices() -> KuryrPort {
     serde_json::from_str(include_str!("../tests/fixtures/kuryrport.choices.json")).unwrap()
 }

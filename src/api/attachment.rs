@@ -1,4 +1,5 @@
-//! The node's record: which port is plugged into which sandbox, and where each pooled port stands.
+//! The state that the daemon stores on its node: which port is plugged into which sandbox, and the state of each pooled
+//! port.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -17,7 +18,7 @@ pub struct Sandbox {
     pub netns: PathBuf,
 }
 
-/// How CNI names an attachment.
+/// The container id and interface name by which CNI identifies an attachment.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct AttachmentKey {
     pub container_id: String,
@@ -30,40 +31,43 @@ impl fmt::Display for AttachmentKey {
     }
 }
 
+/// One port that is plugged into a sandbox.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Attachment {
     #[serde(flatten)]
     pub key: AttachmentKey,
-    /// The name of a further interface. One ADD makes all of a pod's, so they share the key.
+    /// The interface's name if it is on a further network. One ADD creates all interfaces of a pod, so they have the
+    /// same key.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub further: Option<String>,
-    /// The `name` of the CNI configuration. GC speaks for one network at a time.
+    /// The `name` of the CNI configuration. It is needed because a CNI GC call covers only one network.
     pub cni_network: String,
     pub pod: ObjectKey,
     pub netns: PathBuf,
     pub wiring: Wiring,
-    /// The record is written before anything is plugged. This is set once ADD has succeeded.
+    /// Whether ADD has succeeded. The attachment is stored before anything is plugged, so this starts as false.
     pub complete: bool,
 }
 
 impl Attachment {
-    /// Those lead to the node's own port, which is beside the first interface.
+    /// Whether the interface needs the routes to Services. They lead to the node's own port, so only a primary
+    /// interface that is a veth gets them.
     pub fn takes_service_routes(&self) -> bool {
         self.further.is_none() && self.wiring.plug.has_veth()
     }
 
-    /// For the log.
+    /// Returns the key with the name of this particular interface, for use in log messages.
     pub fn place(&self) -> AttachmentKey {
         AttachmentKey { interface: self.interface().into(), ..self.key.clone() }
     }
 
-    /// In the sandbox.
+    /// Returns the name of the interface inside the sandbox.
     pub fn interface(&self) -> &str {
         self.further.as_deref().unwrap_or(&self.key.interface)
     }
 }
 
-/// Everything that is set up for one port.
+/// The network configuration that the node applies for one port.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Wiring {
     pub port: Id,
@@ -82,7 +86,7 @@ pub struct Address {
     pub gateway: Option<IpAddr>,
 }
 
-/// The generation of a pooled port that the node has reached.
+/// The state of one pooled port on its node, and the generation of the port to which that state refers.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Slot {
     pub port: Id,
@@ -93,18 +97,21 @@ pub struct Slot {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum SlotState {
+    /// The port is plugged and waits for a pod.
     Parked,
-    /// By the pod with that UID, for all its sandboxes.
+    /// The pod with this UID has the port, and keeps it if its sandbox is recreated.
     Held(String),
-    /// Retired, or found not to work. It is unplugged.
+    /// The port is unplugged, because it was retired or did not work.
     Spent,
 }
 
-/// Where the pod's end of a port is: that of its veth, or its socket. A subport has nothing to park, and always is.
+/// Where the pod's end of a port is, which is one end of a veth or a vhost-user socket. An idle subport has no device
+/// on the node, so it always counts as parked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PodEnd {
-    /// Or half made.
+    /// It does not exist, or is only partly set up.
     Absent,
+    /// It is on the node and waits for a pod.
     Parked,
     InSandbox,
 }

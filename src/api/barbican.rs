@@ -1,4 +1,4 @@
-//! A certificate of ours in Barbican. A secret has no description, so its name holds the mark.
+//! A certificate that Kuryr has stored in Barbican. A secret has no description, so the mark is in its name.
 
 use super::Id;
 use super::mark::Mark;
@@ -8,7 +8,7 @@ const DIGEST: &str = " chain=";
 #[derive(Clone, Debug, PartialEq)]
 pub struct StoredCertificate {
     pub id: Id,
-    /// The URL by which Octavia knows it. We never call that.
+    /// The URL by which Octavia refers to the secret. Kuryr never requests this URL.
     pub reference: String,
     pub mark: Mark,
     pub digest: String,
@@ -19,7 +19,7 @@ impl StoredCertificate {
         format!("{mark}{DIGEST}{digest}")
     }
 
-    /// `None` for any other secret.
+    /// Returns `None` for a secret that Kuryr did not create.
     pub fn parse(name: &str, reference: &str) -> Option<Self> {
         let (mark, digest) = name.split_once(DIGEST)?;
         let id = reference.rsplit('/').next()?.parse().ok()?;

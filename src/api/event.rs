@@ -1,11 +1,11 @@
-//! A warning Event, as `kuryrctl` reads it.
+//! The reasons of Kuryr's Events, and the warning Events of an object as `kuryrctl` reads them.
 
 use std::collections::HashMap;
 
 use k8s_openapi::api::core::v1::Event;
 use kube::api::ObjectMeta;
 
-/// The field selector that lists them.
+/// The field selector that lists only warning Events.
 pub const WARNINGS: &str = "type=Warning";
 
 /// The reasons that several parts give, or that one part gives and another looks for.
@@ -21,7 +21,7 @@ pub const POLICY_NOT_ENFORCED: &str = "PolicyNotEnforced";
 pub const GROUPS_SET_ASIDE: &str = "SecurityGroupsSetAside";
 pub const BANDWIDTH_NOT_LIMITED: &str = "BandwidthNotLimited";
 
-/// The last word on each object, by its UID.
+/// The most relevant warning about each object, by the object's UID.
 #[derive(Default)]
 pub struct Warnings(HashMap<String, Warning>);
 
@@ -38,15 +38,16 @@ impl Warning {
 }
 
 impl From<Vec<Event>> for Warnings {
-    /// The controller knows the cause, where the daemon and kubelet only see that nothing came.
+    /// Prefers the controller's Events, because it knows the cause. The daemon and kubelet only see that no port came.
+    /// Among equally useful Events, the latest one wins.
     fn from(mut events: Vec<Event>) -> Self {
         let rank = |event: &Event| {
             let component = event.source.as_ref().and_then(|source| source.component.as_deref());
             ["kuryr-daemon", "kuryr-controller"].iter().position(|ours| component == Some(ours))
         };
-        // They hold nothing up, and so must not be taken for the cause of what is stuck.
-        let remarks = [POLICY_NOT_ENFORCED, GROUPS_SET_ASIDE, BANDWIDTH_NOT_LIMITED].map(Some);
-        events.retain(|event| !remarks.contains(&event.reason.as_deref()));
+        // These warnings block nothing, so they must not be shown as the reason why an object is stuck.
+        let harmless = [POLICY_NOT_ENFORCED, GROUPS_SET_ASIDE, BANDWIDTH_NOT_LIMITED].map(Some);
+        events.retain(|event| !harmless.contains(&event.reason.as_deref()));
         let names_a_cause = |event: &Event| event.reason.as_deref() != Some(WAITING_FOR_PORT);
         events.sort_by_key(|event| (rank(event), names_a_cause(event), event.last_timestamp.clone()));
         let entry = |event: Event| {

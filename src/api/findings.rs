@@ -1,4 +1,4 @@
-//! What `kuryrctl` has found out about one thing.
+//! The results of the checks that `kuryrctl` runs, and helpers that format them.
 
 use std::fmt::Display;
 
@@ -8,7 +8,7 @@ use serde::Serialize;
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
     Ok,
-    /// It cannot be told from here.
+    /// The check cannot be done from where `kuryrctl` runs.
     Skipped,
     Warning,
     Failed,
@@ -18,9 +18,9 @@ pub enum Verdict {
 pub struct Finding {
     pub verdict: Verdict,
     pub subject: String,
-    /// Where something is wrong, its cause and its cure.
+    /// What was found. For a problem, this gives the cause and the remedy.
     pub detail: String,
-    /// They show the thing itself.
+    /// Commands with which the operator can inspect the subject.
     pub commands: Vec<String>,
 }
 
@@ -61,7 +61,7 @@ pub fn counted(count: usize, noun: impl Display) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// Such as "a, b and 3 more".
+/// Joins the items with commas. After the first ten, it ends with a count such as "and 3 more".
 pub fn listed(items: impl IntoIterator<Item = impl Display>) -> String {
     const SHOWN: usize = 10;
     let mut items = Vec::from_iter(items.into_iter().map(|item| item.to_string()));
@@ -70,21 +70,21 @@ pub fn listed(items: impl IntoIterator<Item = impl Display>) -> String {
     items.join(", ") + &rest.unwrap_or_default()
 }
 
-/// As one word of a command that somebody may paste into a shell.
+/// Quotes `word` if necessary, so that it stays one argument when a command is pasted into a shell.
 pub fn quoted(word: &str) -> String {
     let is_plain = !word.is_empty() && word.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_.:/".contains(&it));
     if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
 }
 
-/// How the daemon's answer ends for an interface that OVN carries traffic for.
+/// The daemon ends its report on an interface with this text if OVN has installed the flows for it.
 pub const HAS_OVN_FLOWS: &str = ", and has OVN's flows";
 
-/// What a service says on its health port.
+/// The response of the controller or a daemon on its health port.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Answer {
     Well(String),
     Ill(String),
-    /// Its machine is there, and nothing listens.
+    /// The host is reachable, but nothing listens on the port.
     Down,
     Unknown(String),
 }

@@ -1,11 +1,12 @@
-//! The nodes: which addresses are theirs, and how they can stand in for a backend that is not on Neutron.
+//! An index of the nodes by address. It also chooses the nodes that relay traffic to API servers outside Neutron.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
 
 use super::kuryr_node::{KuryrNode, Node, NodeInterface, NodeInterfaceSubnet};
 
-/// A relay that dies takes its share of new connections with it until its Node is NotReady.
+/// How many nodes relay to the API servers, unless there are more servers than this. The number is small because the
+/// connections that go to a dead relay fail until its Node becomes NotReady.
 const API_RELAYS: usize = 3;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -16,11 +17,11 @@ struct Host {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Hosts {
-    /// The name of the node that has each address, be it one that its Node lists or one of its Neutron port.
+    /// The name of the node that has each address. This covers the addresses of the Node and of its Neutron port.
     owners: HashMap<IpAddr, String>,
-    /// By each of the addresses that Kubernetes has for the node.
+    /// The nodes that have a Neutron port, by each address that their Node lists.
     by_address: HashMap<IpAddr, Host>,
-    /// Ready and plugged, in the order of their names.
+    /// The nodes that are Ready and have plugged their port, sorted by name.
     working: Vec<Host>,
 }
 
@@ -29,14 +30,14 @@ impl Hosts {
         let mut hosts = Self::default();
         let mut nodes: Vec<_> = nodes.collect();
         nodes.sort_by_cached_key(|(node, _)| node.key());
-        for (node, record) in nodes {
+        for (node, kuryr_node) in nodes {
             let name = node.key().name;
-            let node_interface = record.and_then(|record| record.spec.node_interface.clone());
+            let node_interface = kuryr_node.and_then(|kuryr_node| kuryr_node.spec.node_interface.clone());
             let on_port =
                 node_interface.iter().flat_map(|it| &it.subnets).flat_map(|it| [it.address, it.forwarding_address]);
             hosts.owners.extend(node.addresses.iter().copied().chain(on_port).map(|address| (address, name.clone())));
-            let Some((record, node_interface)) = record.zip(node_interface) else { continue };
-            let is_plugged = record.status.node_interface.port.as_deref() == Some(node_interface.port.as_str());
+            let Some((kuryr_node, node_interface)) = kuryr_node.zip(node_interface) else { continue };
+            let is_plugged = kuryr_node.status.node_interface.port.as_deref() == Some(node_interface.port.as_str());
             let host = Host { name, node_interface };
             hosts.by_address.extend(node.addresses.iter().map(|address| (*address, host.clone())));
             if node.is_ready && is_plugged {
@@ -54,13 +55,15 @@ impl Hosts {
         self.owners.get(&address).map(String::as_str)
     }
 
-    /// The connected node that has this address, and its place on the pod network.
+    /// Returns the name of the node whose Node lists `address`, and its port's subnet of the same IP family. Returns
+    /// `None` if the node has no port in such a subnet.
     pub fn with_address(&self, address: IpAddr) -> Option<(&str, &NodeInterfaceSubnet)> {
         let host = self.by_address.get(&address)?;
         Some((&host.name, host.node_interface.subnet_for(address)?))
     }
 
-    /// Pairs API servers that are on no node with the nodes that are to relay to them.
+    /// Chooses the nodes that relay to API servers which run on no node. Returns each relay's name, its subnet and its
+    /// server.
     pub fn relays_to(&self, servers: &[IpAddr]) -> Vec<(&str, &NodeInterfaceSubnet, IpAddr)> {
         let relays = self.working.iter().take(API_RELAYS.max(servers.len())).zip(servers.iter().cycle());
         relays

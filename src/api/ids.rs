@@ -1,4 +1,4 @@
-//! Identifiers, checked once so that they are safe in a URL, a file name or a link name.
+//! Identifiers that are validated when they are parsed, so that they are safe in a URL, a file name or a link name.
 
 use std::fmt;
 use std::str::FromStr;
@@ -16,17 +16,18 @@ impl Id {
         &self.0
     }
 
-    /// It looks like what Keystone makes, and so is no name.
+    /// Whether it has the form of an id that Keystone generates, and so is not a name.
     pub fn is_keystones(&self) -> bool {
         self.0.len() >= 32 && self.0.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-')
     }
 
-    /// The host end of this port's veth, named as Nova names a VM's tap.
+    /// Returns the name of the host end of this port's veth. Nova names the tap device of a VM in the same way.
     pub fn tap_name(&self) -> String {
         "tap".chars().chain(self.0.chars().take(11)).collect()
     }
 
-    /// The pod's end of that veth while it waits on the node. Network managers and kubelet ignore names like it.
+    /// Returns the name of the pod's end of the veth while it waits on the node. Network managers and kubelet ignore
+    /// names that start with `veth`.
     pub fn parked_name(&self) -> String {
         "veth".chars().chain(self.0.chars().take(11)).collect()
     }
@@ -90,20 +91,21 @@ impl fmt::Display for Mac {
     }
 }
 
-/// Whether it could be the name of a Kubernetes object, and so is safe in a URL and a field selector.
+/// Whether `name` could be the name of a Kubernetes object, and so is safe in a URL and in a field selector.
 pub fn is_object_name(name: &str) -> bool {
     let is_plain = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b".-".contains(&byte);
     name.len() <= 253 && name.starts_with(char::is_alphanumeric) && name.bytes().all(is_plain)
 }
 
-/// Whether Linux takes it as the name of a link, and it is safe in a path.
+/// Whether Linux accepts `name` as the name of a link, and it is safe in a path.
 pub fn is_link_name(name: &str) -> bool {
     (1..=15).contains(&name.len())
         && !matches!(name, "." | ".." | "all" | "default")
         && name.bytes().all(|byte| byte.is_ascii_graphic() && !b"/:%".contains(&byte))
 }
 
-/// The name of a Kubernetes object. A pod and its KuryrPort share one. Cluster-wide objects have no namespace.
+/// The namespace and name of a Kubernetes object. A pod and its KuryrPort have the same key. The namespace of a
+/// cluster-scoped object is empty.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ObjectKey {
     pub namespace: String,
@@ -118,7 +120,7 @@ impl ObjectKey {
         }
     }
 
-    /// From `namespace/name`.
+    /// Parses `namespace/name`.
     pub fn parse(text: &str) -> Option<Self> {
         let (namespace, name) = text.split_once('/').filter(|(_, name)| !name.is_empty())?;
         Some(Self { namespace: namespace.into(), name: name.into() })

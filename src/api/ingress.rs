@@ -1,4 +1,5 @@
-//! Ingresses and OpenShift's Routes, both reduced to one form, and the classes and Secrets that they name.
+//! Ingresses and OpenShift Routes, which are both converted to a [`Routing`], and the IngressClasses and Secrets that
+//! they refer to.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -15,24 +16,25 @@ use serde_json::Value;
 
 use super::{ObjectKey, api_resource};
 
-/// `spec.controller` of our classes.
+/// The `spec.controller` of the IngressClasses that Kuryr serves.
 pub const CONTROLLER: &str = "kuryr.openstack.org/ingress";
 pub const BALANCER_ANNOTATION: &str = "kuryr.openstack.org/load-balancer";
 const DEFAULT_ANNOTATION: &str = "ingressclass.kubernetes.io/is-default-class";
 const CLASS_ANNOTATION: &str = "kubernetes.io/ingress.class";
-/// With `false`, port 80 serves an Ingress that has a certificate. The first that is set counts, and the others are the
-/// spellings that charts already have.
+/// With the value `false`, an Ingress that has a certificate is served on port 80 instead of being redirected. The
+/// first of these that is set decides. The last two are accepted because Helm charts already use them.
 pub const REDIRECT_ANNOTATIONS: [&str; 3] = [
     "kuryr.openstack.org/ssl-redirect",
     "ingress.kubernetes.io/ssl-redirect",
     "nginx.ingress.kubernetes.io/ssl-redirect",
 ];
 
-/// Of one Ingress. A path takes up to eight calls to Octavia.
+/// The most paths that one Ingress may have. There is a limit because each path takes up to eight calls to Octavia.
 pub const MOST_PATHS: usize = 200;
 const MOST_SECRETS: usize = 50;
 
-/// Read leniently, so that no object fails a list and no key is quoted in an error.
+/// Any object as untyped JSON. Parsing it this way means that one malformed object cannot fail a whole list, and that
+/// no error message quotes a private key.
 #[derive(Deserialize)]
 struct Whole {
     metadata: ObjectMeta,
@@ -93,16 +95,16 @@ pub struct Routing {
     pub paths: Vec<Path>,
     pub default_backend: Option<Backend>,
     pub tls: Vec<Tls>,
-    /// `None`: a host is redirected while it has a certificate, and is served otherwise.
+    /// What happens on port 80. With `None`, a host is redirected while it has a certificate, and is served otherwise.
     pub http: Option<Http>,
     pub has_https: bool,
-    /// What is left out, each as a sentence with its cure.
+    /// One sentence for each part of the object that is not served, together with the remedy.
     pub flaws: Vec<String>,
 }
 
 #[derive(Debug)]
 pub struct Path {
-    /// In lower case. Empty: any.
+    /// The host in lower case. An empty host matches every host.
     pub host: String,
     pub path: String,
     pub is_exact: bool,
@@ -119,14 +121,15 @@ pub struct Backend {
 pub enum BackendPort {
     Named(String),
     Numbered(i64),
-    /// The number at the pods, as a Route gives it.
+    /// The port number on the pods, which is how a Route gives it.
     Target(i64),
+    /// The first port of the Service.
     First,
-    /// It is to get no traffic, and keeps its claim.
+    /// The backend gets no traffic, but its object still claims the host and path.
     None,
 }
 
-/// What port 80 does.
+/// What happens to a request on port 80.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Http {
     Served,
@@ -136,7 +139,7 @@ pub enum Http {
 
 #[derive(Debug)]
 pub struct Tls {
-    /// Beside those of its object's paths.
+    /// The hosts that the certificate is for, in addition to those of the object's paths.
     pub hosts: Vec<String>,
     pub source: Source,
 }
@@ -147,7 +150,7 @@ pub enum Source {
     Inline(KeyPair),
 }
 
-/// In PEM.
+/// A certificate chain and its private key, both in PEM format.
 #[derive(Clone)]
 pub struct KeyPair {
     pub chain: Vec<u8>,
@@ -165,7 +168,7 @@ impl KeyPair {
 }
 
 impl fmt::Debug for KeyPair {
-    /// Some put the key into the certificate's file too.
+    /// Hides the chain too, because some people put the private key into the certificate's file.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("KeyPair")
     }
@@ -193,7 +196,7 @@ impl Routing {
         self.object.kind.as_deref() == Some("Route")
     }
 
-    /// Of another object in its namespace.
+    /// Returns the key of the object called `name` in the same namespace.
     pub fn key_of(&self, name: &str) -> ObjectKey {
         ObjectKey { namespace: self.namespace().into(), name: name.into() }
     }
@@ -210,10 +213,10 @@ impl fmt::Display for Routing {
 #[serde(from = "Whole")]
 pub struct Ingress {
     pub metadata: ObjectMeta,
-    /// Empty: the default.
+    /// The name of the IngressClass. It is empty if the Ingress uses the default class.
     pub class: String,
     pub routing: Arc<Routing>,
-    /// In its status.
+    /// The addresses and host names in `status.loadBalancer.ingress`.
     pub addresses: Vec<String>,
 }
 
@@ -237,8 +240,8 @@ impl From<Whole> for Ingress {
             Backend { service, port }
         };
         for rule in items(&spec["rules"]) {
-            let room = (MOST_PATHS + 1).saturating_sub(routing.paths.len());
-            routing.paths.extend(items(&rule["http"]["paths"]).take(room).map(|path| Path {
+            let remaining = (MOST_PATHS + 1).saturating_sub(routing.paths.len());
+            routing.paths.extend(items(&rule["http"]["paths"]).take(remaining).map(|path| Path {
                 host: text(&rule["host"]).to_ascii_lowercase(),
                 path: text(&path["path"]),
                 is_exact: path["pathType"] == "Exact",
@@ -254,7 +257,6 @@ impl From<Whole> for Ingress {
         flaws.extend(named.next().map(|_| format!("Only its first {MOST_SECRETS} Secrets are used. Split it.")));
         if routing.paths.len() > MOST_PATHS {
             routing.paths.truncate(MOST_PATHS);
-
             flaws.push(format!("Only its first {MOST_PATHS} paths are served. Split it."));
         }
         flaws.dedup();
@@ -285,7 +287,7 @@ pub struct Route {
     pub metadata: ObjectMeta,
     pub host: String,
     pub routing: Arc<Routing>,
-    /// `status.ingress`, where other routers have entries too.
+    /// The entries of `status.ingress`, including those of other routers.
     pub routers: Vec<Value>,
 }
 
@@ -330,13 +332,15 @@ impl From<Whole> for Route {
         ]);
         let ignored = ignored.into_iter().filter(|(_, is_set)| *is_set);
         routing.flaws.extend(ignored.map(|(field, _)| format!("{field} is ignored. Remove it.")));
-        // One of them is kubectl's copy of the whole object, with the key.
+        // The annotations are dropped because kubectl keeps a copy of the whole object in one, including the private
+        // key.
         let metadata = ObjectMeta { annotations: None, ..metadata };
         Self { metadata, host, routing: routing.into(), routers: items(&status["ingress"]).cloned().collect() }
     }
 }
 
-/// `routes` are those that the class serves.
+/// Returns the routing of all objects that `class` serves. It filters `ingresses` by class, but the caller must have
+/// filtered `routes`.
 pub fn objects_in<'a>(
     class: &IngressClass,
     ingresses: impl IntoIterator<Item = &'a Ingress>,

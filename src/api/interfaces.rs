@@ -1,4 +1,4 @@
-//! The interfaces that a KuryrPort lists by name, readable or not.
+//! The interfaces in `status.vifs` of a KuryrPort, including entries that cannot be parsed.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,8 @@ use super::kuryr_port::PRIMARY;
 use super::vif::Vif;
 use super::{Id, os_vif};
 
-/// Stored as one map. Most pods have only the first, and a map that has any entry takes the memory of eleven.
+/// The interfaces are stored as one map. In memory the primary interface is kept apart, because most pods have no
+/// other, and a `BTreeMap` with one entry allocates room for eleven.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(from = "BTreeMap<String, Interface>")]
 pub struct Interfaces {
@@ -19,7 +20,7 @@ pub struct Interfaces {
 
 impl From<BTreeMap<String, Interface>> for Interfaces {
     fn from(mut all: BTreeMap<String, Interface>) -> Self {
-        // A new map, since an emptied one keeps its memory.
+        // The rest is collected into a new map, because a map that has become empty keeps its allocation.
         Self { first: all.remove(PRIMARY), further: all.into_iter().collect() }
     }
 }
@@ -39,7 +40,7 @@ impl Interfaces {
         if name == PRIMARY { self.first.as_ref() } else { self.further.get(name) }
     }
 
-    /// In the order in which they are plugged.
+    /// Iterates in the order in which the interfaces are plugged, which starts with the primary one.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &Interface)> {
         let further = self.further.iter().map(|(name, interface)| (name.as_str(), interface));
         self.first.iter().map(|first| (PRIMARY, first)).chain(further)
@@ -54,7 +55,7 @@ pub enum Interface {
         /// The NetworkAttachmentDefinition that a further interface was made from.
         definition: Option<Box<str>>,
     },
-    /// Kept as it was found, so that writing the record back loses nothing.
+    /// An entry that cannot be parsed. It is kept unchanged, so that writing the KuryrPort back loses nothing.
     Unreadable { stored: Box<Value>, reason: String },
 }
 

@@ -1,4 +1,4 @@
-//! KuryrIngress: the controller's record of the load balancer of the IngressClass with the same name.
+//! KuryrIngress, in which the controller stores the state of the load balancer of the IngressClass with the same name.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -10,9 +10,9 @@ use super::kuryr_load_balancer::PublicIp;
 use super::{Id, ObjectKey, api_resource, if_readable, readable_items};
 
 pub const FINALIZER: &str = "kuryr.openstack.org/kuryringress-finalizer";
-/// Of the port that holds a balancer's address.
+/// The name of the Neutron port that holds the load balancer's address.
 pub const VIP_PORT_NAME: &str = "kuryr-ingress";
-/// What `status.settled` says while a class has no object, and keeps only its address.
+/// The value of `status.settled` while a class has no Ingress or Route, and so keeps only its address.
 pub const NO_BALANCER: &str = "no balancer";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -25,12 +25,12 @@ pub struct KuryrIngress {
 
 api_resource!(KuryrIngress, "openstack.org", "KuryrIngress", "kuryringresses", ClusterResourceScope);
 
-/// It never changes. Another spec takes another record.
+/// The spec is immutable. If it has to change, the KuryrIngress is replaced.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct IngressSpec {
     pub class_uid: String,
-    /// Somebody else's, to which we only add.
+    /// A load balancer that somebody else created, and to which Kuryr only adds.
     #[serde(deserialize_with = "if_readable")]
     pub existing_balancer: Option<Id>,
 }
@@ -40,12 +40,12 @@ pub struct IngressSpec {
 pub struct IngressStatus {
     #[serde(deserialize_with = "if_readable")]
     pub balancer: Option<Id>,
-    /// What the Ingresses' statuses say.
+    /// The address that is published in the status of the Ingresses.
     #[serde(deserialize_with = "if_readable")]
     pub address: Option<IpAddr>,
     #[serde(deserialize_with = "if_readable")]
     pub public_ip: Option<PublicIp>,
-    /// The addresses that the balancer sends to, or is about to.
+    /// The addresses to which the load balancer sends traffic, or is about to.
     #[serde(deserialize_with = "readable_items")]
     pub members: Vec<IpAddr>,
     #[serde(deserialize_with = "readable_items")]
@@ -53,11 +53,13 @@ pub struct IngressStatus {
     pub uses_barbican: bool,
     #[serde(deserialize_with = "readable_items")]
     pub hosts: Vec<HostEntry>,
-    /// While this is set, a 404 for Routes is a failure and no sign that there are none.
+    /// Whether the class serves any Route. If so, a 404 from listing Routes is treated as an error, and not as an empty
+    /// list.
     pub serves_routes: bool,
-    /// The UIDs of objects that were made in one second, in the order in which we saw them.
+    /// The UIDs of objects that were created in the same second, in the order in which we saw them. It breaks the tie
+    /// when the oldest object must win.
     pub seniority: Vec<String>,
-    /// The balancer's version, while there is nothing left to do.
+    /// The version of the load balancer. It is set only while the load balancer needs no change.
     pub settled: Option<String>,
     #[serde(rename = "trouble")]
     pub error: Option<String>,
@@ -72,15 +74,15 @@ pub struct HostEntry {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CertificateEntry {
-    /// Such as `Secret shop/tls`.
+    /// Where the certificate comes from, such as `Secret shop/tls`.
     pub source: String,
-    /// Of the chain.
+    /// A digest of the certificate chain.
     pub digest: String,
     pub names: BTreeSet<String>,
-    /// The digest of the one that stays on the listener until this one is there.
+    /// The digest of the previous certificate, which stays on the listener until this one is attached.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replaces: Option<String>,
-    /// Why it is not what the source holds, or is no good.
+    /// Why the certificate is unusable, or differs from the one in its source.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[serde(rename = "trouble")]
     pub error: Option<String>,

@@ -1,4 +1,5 @@
-//! KuryrLoadBalancer: the controller's record of a Service's load balancer. Fields in snake case are the Python Kuryr's.
+//! KuryrLoadBalancer, in which the controller stores the state of a Service's load balancer. The fields that are stored
+//! in snake case come from the Python Kuryr.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -10,17 +11,17 @@ use super::service::{Protocol, Service};
 use super::{Id, ObjectKey, api_resource, if_readable, readable_items};
 
 pub const FINALIZER: &str = "kuryr.openstack.org/kuryrloadbalancer-finalizers";
-/// On the records that nodes have work for, so that they need not watch the rest.
+/// Marks the KuryrLoadBalancers that the daemons need, so that they do not have to watch the others.
 pub const NODES_LABEL: &str = "kuryr.openstack.org/for-nodes";
 
-/// Whatever the schema admits can be read, so that one odd record never fails a whole list.
+/// Everything that the CRD's schema allows can be parsed, so that one malformed object never fails a whole list.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(from = "WholeRecord")]
 pub struct KuryrLoadBalancer {
     pub metadata: ObjectMeta,
     pub spec: BalancerSpec,
     pub status: BalancerStatus,
-    /// What [`NODES_LABEL`] says. A cache keeps no labels.
+    /// The value of [`NODES_LABEL`]. It is copied here because the cache drops labels.
     #[serde(skip)]
     is_shown_to_nodes: bool,
 }
@@ -57,14 +58,14 @@ pub struct BalancerSpec {
     pub ports: Vec<PortSpec>,
     #[serde(rename = "endpointSlices", deserialize_with = "readable_items")]
     pub slices: Vec<Slice>,
-    /// Empty in the Python Kuryr's records.
+    /// It is empty if the Python Kuryr wrote the object.
     #[serde(rename = "serviceUid")]
     pub service_uid: String,
     #[serde(rename = "clusterIPs", deserialize_with = "readable_items")]
     pub cluster_ips: Vec<IpAddr>,
     #[serde(rename = "externalIPs", deserialize_with = "readable_items")]
     pub external_ips: Vec<IpAddr>,
-    /// Those of `external_ips` that a node translates even if it has the address itself.
+    /// The external IPs that a node translates even if it has the address itself.
     #[serde(rename = "nodeAddresses", deserialize_with = "readable_items", skip_serializing_if = "Vec::is_empty")]
     pub node_addresses: Vec<IpAddr>,
     #[serde(deserialize_with = "readable_items")]
@@ -103,12 +104,13 @@ pub struct SliceEndpoint {
     pub addresses: Vec<IpAddr>,
 }
 
-/// A member that is a node's port. The node passes its connections on to an address that Neutron cannot reach.
+/// A member of the load balancer that is a node's port. The node forwards its connections to an address that Neutron
+/// cannot reach.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Relay {
     pub node: String,
     pub protocol: Protocol,
-    /// The Service's.
+    /// The port of the Service.
     pub port: u16,
     pub member: SocketAddr,
     pub to: SocketAddr,
@@ -125,22 +127,22 @@ pub struct BalancerStatus {
     pub pools: Vec<PoolEntry>,
     #[serde(deserialize_with = "readable_items")]
     pub members: Vec<MemberEntry>,
-    /// The addresses of the members that `members` has no room for.
+    /// The addresses of the members that do not fit into `members`.
     #[serde(rename = "moreMembers", deserialize_with = "readable_items", skip_serializing_if = "Vec::is_empty")]
     pub more_members: Vec<IpAddr>,
     #[serde(rename = "service_pub_ip_info", deserialize_with = "if_readable")]
     pub public_ip: Option<PublicIp>,
-    /// `public_ip` is kept for the Service, and does not lead to it.
+    /// Whether `public_ip` is reserved for the Service without being attached to its load balancer.
     #[serde(rename = "floatingIpDetached", skip_serializing_if = "std::ops::Not::not")]
     pub is_detached: bool,
-    /// Present while `public_ip` is the Python Kuryr's and the Service asks for the same as at the takeover: a digest
-    /// of that.
+    /// A digest of the Service's `loadBalancerIP` and `loadBalancerClass` at the takeover from the Python Kuryr. While
+    /// they still match it, the Service keeps the floating IP that it had then.
     #[serde(rename = "adoptedFor")]
     pub adopted_for: Option<String>,
-    /// Present while there is nothing left to do.
+    /// It is set only while the load balancer needs no change.
     #[serde(deserialize_with = "if_readable")]
     pub settled: Option<Settled>,
-    /// What the Service's Events said, which Kubernetes forgets after an hour.
+    /// The messages of the Service's Events. They are kept here because Kubernetes deletes Events after an hour.
     pub notices: Vec<String>,
 }
 
@@ -197,17 +199,18 @@ pub struct PublicIp {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Allocation {
-    /// It outlasts the Service.
+    /// The user supplied the floating IP, so it is not deleted with the Service.
     User,
+    /// Kuryr allocated the floating IP.
     Pool,
 }
 
-/// With this, a controller that starts knows that a Service needs no call to OpenStack.
+/// Lets a controller that has just started see that a Service needs no call to OpenStack.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Settled {
     /// A digest of the plan.
     pub plan: String,
-    /// The balancer's version when it matched that plan.
+    /// The version of the load balancer when it matched that plan.
     pub octavia: String,
 }
 
@@ -217,7 +220,7 @@ impl KuryrLoadBalancer {
         Self { is_shown_to_nodes: label.is_some_and(|value| value == "true"), metadata, spec, status }
     }
 
-    /// Whether the nodes miss a record that they have work for, or watch one for nothing.
+    /// Whether [`NODES_LABEL`] is wrong, so that the daemons either miss this object or watch it needlessly.
     pub fn is_mislabelled(&self) -> bool {
         self.is_shown_to_nodes != self.spec.concerns_nodes()
     }
@@ -234,7 +237,7 @@ impl KuryrLoadBalancer {
         self.metadata.deletion_timestamp.is_some()
     }
 
-    /// False for a namesake.
+    /// Whether this object belongs to `service`. It does not belong to a new Service with the same name.
     pub fn is_for(&self, service: &Service) -> bool {
         match self.spec.service_uid.as_str() {
             "" => self.spec.ip == service.spec.cluster_ips.first().copied(),
@@ -246,12 +249,12 @@ impl KuryrLoadBalancer {
         self.status.loadbalancer.as_ref().map(|entry| &entry.id)
     }
 
-    /// That of the balancer, or of the one that is being made.
+    /// Returns the provider of the load balancer, or the provider in the spec if there is no load balancer yet.
     pub fn provider(&self) -> &str {
         self.status.loadbalancer.as_ref().map_or(&self.spec.provider, |entry| &entry.provider)
     }
 
-    /// The addresses that the balancer sends to, or is about to.
+    /// Returns the addresses to which the load balancer sends traffic, or is about to.
     pub fn member_addresses(&self) -> impl Iterator<Item = IpAddr> {
         let planned = self.spec.slices.iter().flat_map(|slice| &slice.endpoints).flat_map(|it| &it.addresses);
         planned.chain(&self.status.more_members).copied().chain(self.status.members.iter().map(|member| member.ip))
@@ -275,14 +278,14 @@ mod tests {
     use crate::testing::{PYTHON_BALANCER, STORED_BALANCER, from};
 
     #[test]
-    fn a_stored_record_is_read_and_written_back_the_same() {
+    fn a_stored_object_is_read_and_written_back_the_same() {
         let stored: Value = STORED_BALANCER.parse().unwrap();
         let written = json!(from::<KuryrLoadBalancer>(stored.clone()));
         assert_eq!((&written["spec"], &written["status"]), (&stored["spec"], &stored["status"]));
     }
 
     #[test]
-    fn a_record_that_concerns_nodes_is_mislabelled_unless_its_label_says_so() {
+    fn an_object_that_concerns_nodes_is_mislabelled_without_the_nodes_label() {
         let is_mislabelled = |labels| {
             let mut stored: Value = STORED_BALANCER.parse().unwrap();
             stored["metadata"]["labels"] = labels;
@@ -293,11 +296,11 @@ mod tests {
     }
 
     #[test]
-    fn a_python_record_names_its_balancer_members_and_floating_ip() {
-        let record: KuryrLoadBalancer = from(PYTHON_BALANCER.parse().unwrap());
-        assert!(record.balancer_id().is_some() && record.spec.service_uid.is_empty());
-        assert_eq!(record.member_addresses().count(), 2);
-        assert_eq!(record.status.public_ip.unwrap().alloc_method, Allocation::Pool);
+    fn a_python_object_names_its_load_balancer_members_and_floating_ip() {
+        let python: KuryrLoadBalancer = from(PYTHON_BALANCER.parse().unwrap());
+        assert!(python.balancer_id().is_some() && python.spec.service_uid.is_empty());
+        assert_eq!(python.member_addresses().count(), 2);
+        assert_eq!(python.status.public_ip.unwrap().alloc_method, Allocation::Pool);
     }
 
     proptest! {

@@ -1,4 +1,5 @@
-//! KuryrNetwork: the controller's record of a namespace's own network. It is in that namespace, and has its name.
+//! KuryrNetwork, in which the controller stores a namespace's own network. The object is in that namespace and has the
+//! same name.
 
 use std::collections::BTreeMap;
 
@@ -33,12 +34,12 @@ pub struct NetworkSpec {
 pub struct NetworkStatus {
     #[serde(deserialize_with = "if_readable")]
     pub net_id: Option<Id>,
-    /// The first, as is `subnet_cidr`.
+    /// The first subnet, which `subnet_cidr` describes too.
     pub subnet_id: Option<String>,
     #[serde(rename = "subnetCIDR")]
     pub subnet_cidr: Option<String>,
     pub router_id: Option<String>,
-    /// Present once pods can join it. The Python Kuryr's records lack it.
+    /// It is set once pods can use the network. The Python Kuryr did not write it.
     #[serde(deserialize_with = "if_readable")]
     pub network: Option<PodNetwork>,
 }
@@ -79,7 +80,7 @@ mod tests {
     use crate::testing::{STORED_NETWORK, from};
 
     #[test]
-    fn a_stored_record_is_read_and_written_back_the_same() {
+    fn a_stored_object_is_read_and_written_back_the_same() {
         let stored: Value = STORED_NETWORK.parse().unwrap();
         let written = json!(from::<KuryrNetwork>(stored.clone()));
         assert_eq!((&written["spec"], &written["status"]), (&stored["spec"], &stored["status"]));

@@ -1,4 +1,5 @@
-//! KuryrNetworkPolicy: shows a NetworkPolicy's security groups and rules. Only the parts that we read back are here.
+//! KuryrNetworkPolicy, which reports the security groups and rules of a NetworkPolicy. These types have only the fields
+//! that Kuryr reads back.
 
 use kube::api::ObjectMeta;
 use serde::Deserialize;
@@ -7,9 +8,9 @@ use super::network_policy::NetworkPolicy;
 use super::neutron::GroupRule;
 use super::{Id, ObjectKey, api_resource, if_readable, readable_items};
 
-/// The Python Kuryr put it on the NetworkPolicy too.
+/// The Python Kuryr put this finalizer on the NetworkPolicy too.
 pub const FINALIZER: &str = "kuryr.openstack.org/networkpolicy-finalizer";
-/// The Python Kuryr finds the NetworkPolicy by it.
+/// The Python Kuryr finds the NetworkPolicy through this annotation.
 pub const LINK_ANNOTATION: &str = "networkPolicyLink";
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -31,15 +32,15 @@ api_resource!(
 pub struct PolicyStatus {
     #[serde(deserialize_with = "if_readable")]
     pub security_group_id: Option<Id>,
-    /// Empty in the Python Kuryr's records, as is `digest`.
+    /// This and `digest` are empty if the Python Kuryr wrote the object.
     pub policy_uid: String,
-    /// Of the whole record, so that it need not be held in memory to be compared.
+    /// A digest of the whole object, so that the controller can detect a change without keeping the object in memory.
     pub digest: String,
     pub policy_generation: Option<i64>,
     pub applied: bool,
     #[serde(deserialize_with = "readable_items")]
     pub groups: Vec<ListedGroup>,
-    /// What the policy's Events said, which Kubernetes forgets after an hour.
+    /// The messages of the policy's Events. They are kept here because Kubernetes deletes Events after an hour.
     pub notices: Vec<String>,
 }
 
@@ -48,7 +49,8 @@ pub struct ListedGroup {
     pub id: Id,
 }
 
-/// With the parts that only `kuryrctl explain` reads, which the controller has no memory for.
+/// A KuryrNetworkPolicy with the fields that only `kuryrctl explain` reads. The controller leaves them out to save
+/// memory.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct PolicyRecordInFull {
@@ -70,7 +72,8 @@ pub struct StatusInFull {
     pub groups: Vec<DescribedGroup>,
     #[serde(deserialize_with = "readable_items")]
     pub security_group_rules: Vec<GroupRule>,
-    /// In all of the policy's own groups. Both are there only until it is applied.
+    /// This and `rules_planned` count the rules in all of the policy's own security groups. They are stored only until
+    /// the policy is applied.
     pub rules_made: usize,
     pub rules_planned: usize,
     #[serde(flatten)]
@@ -84,7 +87,7 @@ pub struct DescribedGroup {
 }
 
 impl PolicyStatus {
-    /// As it is written now.
+    /// Whether the current generation of `policy` has been applied.
     pub fn has_applied(&self, policy: &NetworkPolicy) -> bool {
         self.applied && (self.policy_uid.clone(), self.policy_generation) == policy.edition()
     }
@@ -95,7 +98,7 @@ impl KuryrNetworkPolicy {
         ObjectKey::of(&self.metadata)
     }
 
-    /// The Python Kuryr wrote it.
+    /// Whether the Python Kuryr wrote this object.
     pub fn is_inherited(&self) -> bool {
         self.status.digest.is_empty()
     }

@@ -1,4 +1,5 @@
-//! KuryrNode: what a node's daemon and the controller tell each other. It has the name of its Node, which owns it.
+//! KuryrNode, through which a node's daemon and the controller communicate, and the parts of a Node that Kuryr reads. A
+//! KuryrNode is owned by the Node with the same name.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -10,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::plug::{DRIVER_LABEL, Driver, Parent};
 use super::{Id, Mac, ObjectKey, api_resource, if_readable};
 
-/// The back ends of Open vSwitch. A nested node reports its driver instead.
+/// The values of `status.backend` on a node with Open vSwitch. A nested node reports its driver instead.
 pub const OVN: &str = "ovn";
 pub const OVS_AGENT: &str = "ovs";
 const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
@@ -25,7 +26,8 @@ pub struct KuryrNode {
 api_resource!(KuryrNode, "openstack.org", "KuryrNode", "kuryrnodes", ClusterResourceScope);
 
 impl KuryrNodeSpec {
-    /// The merge patch that gives the node this uplink. With none, the daemon takes the node off the pod network.
+    /// Returns the merge patch that gives the node this interface. With `None`, the patch makes the daemon disconnect
+    /// the node from the pod network.
     pub fn with_node_interface(node_interface: Option<&NodeInterface>) -> serde_json::Value {
         let mut changes =
             serde_json::json!({"spec": {"uplink": node_interface, "disconnected": node_interface.is_none()}});
@@ -46,11 +48,8 @@ impl KuryrNode {
     }
 
     pub fn error(&self) -> Option<&str> {
-        self.spec.nesting.as_ref().and_then(|nesting| nesting.error.as_deref()).or(self
-            .status
-            .node_interface
-            .error
-            .as_deref())
+        let nesting_error = self.spec.nesting.as_ref().and_then(|nesting| nesting.error.as_deref());
+        nesting_error.or(self.status.node_interface.error.as_deref())
     }
 
     pub fn uses_kube_proxy(&self) -> bool {
@@ -58,16 +57,17 @@ impl KuryrNode {
     }
 }
 
-/// Written by the controller. While it says nothing, as in a KuryrNode that was made anew, the node stays as it is.
+/// The controller writes the spec. While it is empty, as in a KuryrNode that was just recreated, the daemon changes
+/// nothing on the node.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct KuryrNodeSpec {
     #[serde(deserialize_with = "if_readable")]
     #[serde(rename = "uplink")]
     pub node_interface: Option<NodeInterface>,
-    /// The node had an uplink, and is to remove it.
+    /// The node had an interface on the pod network, and the daemon must remove it.
     pub disconnected: bool,
-    /// Present if the node is a VM whose pods share its port. It then needs no Open vSwitch.
+    /// It is set if the node is a VM whose pods send through the VM's port. Such a node needs no Open vSwitch.
     #[serde(deserialize_with = "if_readable")]
     pub nesting: Option<Nesting>,
 }
@@ -76,7 +76,7 @@ pub struct KuryrNodeSpec {
 pub struct Nesting {
     pub driver: Driver,
     pub parent: Option<Parent>,
-    /// Why no pod can have a port there.
+    /// Why no pod can get a port on this node.
     #[serde(rename = "trouble")]
     pub error: Option<String>,
 }
@@ -98,18 +98,20 @@ pub struct NodeInterface {
     #[serde(default)]
     pub kind: NodeInterfaceKind,
     pub mac: Mac,
-    /// Empty on a nested node.
+    /// The bridge of Open vSwitch that the port is plugged into. It is empty on a nested node.
     pub bridge: String,
     pub mtu: Option<u32>,
     pub subnets: Vec<NodeInterfaceSubnet>,
     pub service_ranges: Vec<IpNet>,
-    /// Where the namespaces' own subnets come from. They are behind the router.
+    /// The ranges from which the namespaces' own subnets come. The node reaches them through the router.
     #[serde(default)]
     pub namespace_ranges: Vec<IpNet>,
-    /// Subnets behind the router that pods have chosen. One that the node has a route of its own to is left alone.
+    /// The subnets behind the router that pods have chosen by annotation. The node adds no route to a subnet for which
+    /// it already has one.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub chosen_ranges: Vec<IpNet>,
-    /// Neutron lets the port answer for cluster IPs, so this node's pods are to call them through it.
+    /// Whether Neutron lets the port answer from cluster IPs. If so, this node's pods reach Services through the port
+    /// and kube-proxy.
     pub kube_proxy: bool,
 }
 
@@ -119,7 +121,7 @@ pub enum NodeInterfaceKind {
     #[default]
     Veth,
     Hybrid,
-    /// The node is on Neutron already, by its VM's port. Ours only holds the forwarding addresses.
+    /// The node is already on Neutron through its VM's port. Kuryr's port only reserves the forwarding addresses.
     Parent,
 }
 
@@ -128,14 +130,15 @@ pub enum NodeInterfaceKind {
 pub struct NodeInterfaceSubnet {
     pub cidr: IpNet,
     pub gateway: Option<IpAddr>,
-    /// What the node itself sends from.
+    /// The source address of the node's own traffic.
     pub address: IpAddr,
-    /// What it sends from on behalf of others, so that a security group can trust the node without trusting them.
+    /// The source address of traffic that the node forwards. It differs from `address`, so that a security group can
+    /// trust the node without trusting the clients behind it.
     pub forwarding_address: IpAddr,
 }
 
 impl NodeInterface {
-    /// The subnet in the family of `address`.
+    /// Returns the subnet that has the same IP family as `address`.
     pub fn subnet_for(&self, address: IpAddr) -> Option<&NodeInterfaceSubnet> {
         self.subnets.iter().find(|subnet| subnet.address.is_ipv4() == address.is_ipv4())
     }
@@ -148,7 +151,7 @@ pub struct KuryrNodeStatus {
     pub host: HostReport,
     #[serde(rename = "uplink")]
     pub node_interface: NodeInterfaceReport,
-    /// The UIDs of the pods whose recalled ports are unplugged here, and will not be plugged for them again.
+    /// The UIDs of the pods whose recalled ports the daemon has unplugged. It will not plug them for these pods again.
     #[serde(rename = "letGo", skip_serializing_if = "BTreeSet::is_empty")]
     pub let_go: BTreeSet<String>,
 }
@@ -167,21 +170,21 @@ pub struct HostReport {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NodeInterfaceReport {
-    /// The port that is plugged.
+    /// The id of the port that the daemon has plugged.
     pub port: Option<String>,
-    /// kube-proxy runs on the node.
+    /// Whether kube-proxy runs on the node.
     pub kube_proxy: bool,
     #[serde(rename = "trouble")]
     pub error: Option<String>,
 }
 
-/// Kubernetes' own Node.
+/// A Kubernetes Node, reduced to the fields that Kuryr reads.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "WholeNode")]
 pub struct Node {
     pub metadata: ObjectMeta,
     pub addresses: Vec<IpAddr>,
-    /// A cache keeps no other label.
+    /// The value of [`DRIVER_LABEL`]. All other labels are dropped.
     pub driver_label: Option<String>,
     pub is_ready: bool,
     is_cordoned: bool,
@@ -190,12 +193,13 @@ pub struct Node {
 api_resource!(Node, "", "Node", "nodes", ClusterResourceScope);
 
 impl Node {
-    /// An operator has vouched that nothing runs on it. Kubernetes itself asks for both conditions.
+    /// Whether an operator has declared, with the out-of-service taint, that nothing runs on the node. Like Kubernetes
+    /// itself, we also require that the node is not Ready.
     pub fn is_dead(&self) -> bool {
         self.is_out_of_service && !self.is_ready
     }
 
-    /// It is to get no new pods, and so needs no idle ports.
+    /// Whether the node gets no new pods, and so needs no idle ports.
     pub fn is_leaving(&self) -> bool {
         self.is_cordoned || self.is_out_of_service
     }

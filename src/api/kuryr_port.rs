@@ -1,4 +1,4 @@
-//! KuryrPort: the controller's record of a pod's ports, from which the pod's node plugs them.
+//! KuryrPort, in which the controller lists the ports of a pod. The daemon on the pod's node reads it to plug them.
 
 use std::sync::LazyLock;
 
@@ -14,12 +14,12 @@ use super::vif::Vif;
 use super::{Id, ObjectKey, api_resource, if_readable, is_link_name, owned_by};
 
 pub const FINALIZER: &str = "kuryr.openstack.org/kuryrport-finalizer";
-/// Lets each node watch its own records only.
+/// Lets each daemon watch only the KuryrPorts of its own node.
 pub const NODE_LABEL: &str = "kuryr.openstack.org/nodeName";
-/// The key of the pod's first interface, whatever the runtime names it.
+/// The key of the pod's primary interface in `status.vifs`, whatever name the container runtime gives the interface.
 pub const PRIMARY: &str = "eth0";
 
-/// Whatever the schema admits can be read, so that one odd record never fails a whole list.
+/// Everything that the CRD's schema allows can be parsed, so that one malformed object never fails a whole list.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct KuryrPort {
     pub metadata: ObjectMeta,
@@ -36,7 +36,7 @@ pub struct KuryrPortSpec {
     pub pod_uid: String,
     pub pod_node_name: String,
     pub pod_static: bool,
-    /// The UID that a static pod has on its node. It stays the same when the mirror pod is made anew.
+    /// The UID that a static pod has on its node. It stays the same when the mirror pod is recreated.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pod_static_uid: Option<String>,
 }
@@ -45,13 +45,14 @@ pub struct KuryrPortSpec {
 #[serde(default)]
 pub struct KuryrPortStatus {
     pub vifs: Interfaces,
-    /// Present if the first interface's port is from a pool.
+    /// It is set if the primary interface's port comes from a pool.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pool: Option<PoolReference>,
-    /// Those of its ports, in order. Absent while they are being changed, and in the Python Kuryr's records.
+    /// The sorted security groups of the pod's ports. They are absent while they are being changed, and if the Python
+    /// Kuryr wrote the object.
     #[serde(rename = "securityGroups", deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
     pub security_groups: Option<Vec<Id>>,
-    /// Absent if the pod has chosen nothing, as most have.
+    /// The pod options that are in effect. Most pods have none.
     #[serde(deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
     pub choices: Option<Box<Choices>>,
 }
@@ -61,19 +62,19 @@ pub struct KuryrPortStatus {
 pub struct PoolReference {
     pub name: String,
     pub generation: u64,
-    /// The port has been given the pod's name, for `port_debug`.
+    /// Whether the port has been given the pod's name, as `port_debug` asks.
     pub named: bool,
 }
 
-/// A label's value holds 63 characters and a node's name up to 253. Nodes that share a label see each other's
-/// records, which is harmless.
+/// Returns the value of [`NODE_LABEL`] for a node. A label value may have 63 characters and a node name 253, so the
+/// name is truncated. Nodes with the same label see each other's KuryrPorts, which is harmless.
 pub fn node_label(node_name: &str) -> String {
-    let cut: String = node_name.chars().take(63).collect();
-    cut.trim_end_matches(['-', '.']).to_owned()
+    let truncated: String = node_name.chars().take(63).collect();
+    truncated.trim_end_matches(['-', '.']).to_owned()
 }
 
 impl KuryrPort {
-    /// A record with no port yet.
+    /// Returns a KuryrPort for `pod` that lists no port yet.
     pub fn for_pod(pod: &Pod) -> Self {
         let key = pod.key();
         Self {
@@ -99,12 +100,12 @@ impl KuryrPort {
         ObjectKey::of(&self.metadata)
     }
 
-    /// Whether `uid` is that of this record's pod, as the API server or as kubelet knows it.
+    /// Whether `uid` is the UID of this object's pod, either in the API server or in kubelet.
     pub fn is_for_uid(&self, uid: &str) -> bool {
         self.spec.pod_uid == uid || self.spec.pod_static_uid.as_deref() == Some(uid)
     }
 
-    /// False for a namesake.
+    /// Whether this object belongs to `pod`. It does not belong to a new pod with the same name.
     pub fn is_for(&self, pod: &Pod) -> bool {
         self.is_for_uid(pod.uid()) || pod.static_uid().is_some_and(|uid| self.is_for_uid(uid))
     }
@@ -114,15 +115,17 @@ impl KuryrPort {
         self.status.choices.as_deref().unwrap_or(&NONE)
     }
 
-    pub fn set_choices(&mut self, choices: Choices) {
-        self.status.choices = (choices != Choices::default()).then(|| choices.into());
+    pub fn set_choices(&mut self, options: Choices) {
+        self.status.choices = (options != Choices::default()).then(|| options.into());
     }
 
+    /// Whether the pod has ended and its node has been asked to unplug the lasting or borrowed port.
     pub fn is_recalled(&self) -> bool {
         self.choices().recalled.is_some()
     }
 
-    /// Whose mark the first interface's port and floating IP bear, unless they are a pool's.
+    /// Returns the owner in the mark of the primary interface's port and floating IP. It does not apply to a pooled
+    /// port.
     pub fn first_owner(&self) -> Owner {
         match self.choices().lasting {
             true => Owner::Ordinal(self.key().to_string()),
@@ -130,12 +133,12 @@ impl KuryrPort {
         }
     }
 
-    /// `Err` says why the entry cannot be used.
+    /// Returns the VIF of the primary interface. `Err` says why the stored entry cannot be used.
     pub fn primary_vif(&self) -> Result<Option<&Vif>, &str> {
         self.status.vifs.first.as_ref().map(Interface::vif).transpose()
     }
 
-    /// The pool that the first interface's port is from, and the generation of the port that is this pod's.
+    /// Returns the name of the pool that the primary interface's port comes from, and the pod's claim on that port.
     pub fn claim(&self) -> Option<(&str, Claim)> {
         let pool = self.status.pool.as_ref()?;
         let port = self.status.vifs.first.as_ref()?.port()?;
@@ -176,13 +179,13 @@ impl KuryrPort {
         }
     }
 
-    /// Why the pod cannot have all of its interfaces.
+    /// Returns why one of the pod's interfaces cannot be plugged, if that is so.
     pub fn flaw(&self) -> Option<&str> {
         let misnamed = |name: &str| (!is_link_name(name)).then_some("an interface has a name that no link can have");
         self.status.vifs.iter().find_map(|(name, interface)| interface.vif().err().or_else(|| misnamed(name)))
     }
 
-    /// In the order in which they are plugged, which begins with the first interface.
+    /// Iterates in the order in which the VIFs are plugged, which starts with the primary interface.
     pub fn readable_vifs(&self) -> impl Iterator<Item = (&str, &Vif)> {
         self.status.vifs.iter().filter_map(|(name, interface)| Some((name, interface.vif().ok()?)))
     }
@@ -191,7 +194,7 @@ impl KuryrPort {
         self.status.vifs.further.iter().filter_map(|(name, interface)| Some((name.as_str(), interface.vif().ok()?)))
     }
 
-    /// Every port that the record names, in readable entries or not.
+    /// Returns the id of every port that the object lists, even in entries that cannot be parsed otherwise.
     pub fn ports(&self) -> impl Iterator<Item = Id> {
         self.status.vifs.iter().filter_map(|(_, interface)| interface.port())
     }
@@ -214,40 +217,40 @@ mod tests {
     }
 
     #[test]
-    fn a_python_record_is_read_and_written_back_the_same() {
-        let record = testing::python_record();
-        let vif = record.primary_vif().unwrap().unwrap();
+    fn a_python_kuryr_port_is_read_and_written_back_the_same() {
+        let kuryr_port = testing::python_record();
+        let vif = kuryr_port.primary_vif().unwrap().unwrap();
         assert_eq!(vif.port.as_str(), "367ec972-1547-4db2-b00c-d36420310963");
         assert_eq!(vif.network.mtu, Some(1442));
         assert_eq!(vif.network.subnets[0].gateway, "10.244.0.1".parse().ok());
-        assert_eq!(json!(record)["status"], stored()["status"]);
-        assert_eq!(json!(record)["spec"], stored()["spec"]);
+        assert_eq!(json!(kuryr_port)["status"], stored()["status"]);
+        assert_eq!(json!(kuryr_port)["spec"], stored()["spec"]);
     }
 
     #[test]
-    fn a_record_with_one_interface_holds_no_spare_room() {
-        let record = testing::python_record();
-        let subnets = &record.primary_vif().unwrap().unwrap().network.subnets;
+    fn a_kuryr_port_with_one_interface_allocates_no_spare_capacity() {
+        let kuryr_port = testing::python_record();
+        let subnets = &kuryr_port.primary_vif().unwrap().unwrap().network.subnets;
         assert_eq!((subnets.capacity(), subnets[0].addresses.capacity()), (1, 1));
-        assert!(record.status.vifs.further.is_empty());
+        assert!(kuryr_port.status.vifs.further.is_empty());
     }
 
     #[test]
     fn further_interfaces_are_stored_beside_the_first_and_follow_it() {
-        let mut record = testing::python_record();
-        record.set_further_vif("data", Vif { port: testing::id("second"), ..testing::vif() }, &record.key());
-        let stored = json!(record);
+        let mut kuryr_port = testing::python_record();
+        kuryr_port.set_further_vif("data", Vif { port: testing::id("second"), ..testing::vif() }, &kuryr_port.key());
+        let stored = json!(kuryr_port);
         assert_eq!(
             BTreeSet::from_iter(stored["status"]["vifs"].as_object().unwrap().keys().map(String::as_str)),
             ["data", "eth0"].into()
         );
         let read: KuryrPort = from(stored);
         assert_eq!(Vec::from_iter(read.ports()), [testing::vif().port, testing::id("second")]);
-        assert_eq!(read, record);
+        assert_eq!(read, kuryr_port);
     }
 
     #[test]
-    fn a_new_record_is_what_python_would_make() {
+    fn a_new_kuryr_port_is_what_python_would_make() {
         let python = testing::python_record();
         let mut pod = testing::pod(&python.spec.pod_uid);
         pod.metadata.name = Some("p".into());
@@ -262,16 +265,16 @@ mod tests {
     fn a_vif_of_another_kind_still_names_its_port() {
         let mut stored = stored();
         stored["status"]["vifs"]["eth0"]["vif"]["versioned_object.name"] = json!("VIFDPDKNested");
-        let record: KuryrPort = from(stored.clone());
-        assert!(record.primary_vif().unwrap_err().contains("VIFDPDKNested"));
-        assert_eq!(record.ports().collect::<Vec<_>>(), [testing::vif().port]);
-        assert_eq!(json!(record)["status"], stored["status"]);
+        let kuryr_port: KuryrPort = from(stored.clone());
+        assert!(kuryr_port.primary_vif().unwrap_err().contains("VIFDPDKNested"));
+        assert_eq!(kuryr_port.ports().collect::<Vec<_>>(), [testing::vif().port]);
+        assert_eq!(json!(kuryr_port)["status"], stored["status"]);
     }
 
     #[test]
-    fn a_record_with_no_spec_or_status_is_read() {
-        let record: KuryrPort = from(json!({"metadata": {"name": "bare"}}));
-        assert_eq!(record.primary_vif(), Ok(None));
+    fn a_kuryr_port_with_no_spec_or_status_is_read() {
+        let kuryr_port: KuryrPort = from(json!({"metadata": {"name": "bare"}}));
+        assert_eq!(kuryr_port.primary_vif(), Ok(None));
     }
 
     #[test]

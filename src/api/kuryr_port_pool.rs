@@ -1,4 +1,5 @@
-//! KuryrPortPool: the ports of one class on one node. The controller lists them, and the daemon acknowledges them.
+//! KuryrPortPool, which holds the ports of one class (see [`PodNetwork`]) on one node. The controller lists the ports
+//! in the spec, and the daemon acknowledges them in the status.
 
 use std::collections::BTreeMap;
 
@@ -14,9 +15,10 @@ use super::pod_network::{Binding, PodNetwork};
 use super::{Id, ObjectKey, api_resource, if_readable};
 
 pub const FINALIZER: &str = "kuryr.openstack.org/pool-finalizer";
-/// Names the cluster whose mark the pool's ports have been found to bear. A copy of a cluster has the original's pools.
+/// Names the cluster whose mark the controller has verified on the pool's ports. It is needed because a copy of a
+/// cluster starts with the pools of the original.
 pub const CLUSTER_ANNOTATION: &str = "kuryr.openstack.org/cluster";
-/// The `lastNamespace` of a port that may have served any. No namespace has that name.
+/// The `lastNamespace` of a port that may have been used by any namespace. No real namespace has this name.
 pub const UNKNOWN_NAMESPACE: &str = "";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -35,7 +37,7 @@ pub struct PoolSpec {
     pub node_name: String,
     pub neutron_host: String,
     pub backend: String,
-    /// On a nested node, the port on whose trunk these are.
+    /// On a nested node, the VM's port, whose trunk carries the pool's ports.
     #[serde(deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
     pub parent: Option<Parent>,
     /// A digest of the options from which `network` was looked up.
@@ -51,28 +53,29 @@ pub struct PoolSpec {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PoolPort {
-    /// Raised each time the port must be plugged afresh, or is to be retired.
+    /// It is incremented each time the port must be plugged again or retired.
     pub generation: u64,
     #[serde(flatten)]
     pub binding: Binding,
-    /// Neutron has reported it ACTIVE. Only needed without OVN.
+    /// Whether Neutron has reported the port ACTIVE. This is only needed without OVN.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub active: bool,
-    /// It has had a pod of that namespace since it was last compared with Neutron.
+    /// The namespace whose pods have used the port since it was last compared with Neutron.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_namespace: Option<String>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub retire: bool,
-    /// The UID of a pod that runs on this retiring port, and may have it again in a new sandbox.
+    /// The UID of a pod that still runs on this retiring port. That pod may get the port again in a new sandbox.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kept_for: Option<String>,
 }
 
-/// An operator's wish, from `kuryrctl pool`.
+/// An operator's temporary request to fill or drain the pool, made with `kuryrctl pool`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Request {
     pub until: Timestamp,
-    /// Counting the ports in use, so that a rollout uses the filled pool up and does not fill it again.
+    /// The requested number of ports. It includes the ports in use, so that the pool is not refilled while a rollout
+    /// uses it up.
     #[serde(default)]
     pub total: usize,
     #[serde(default)]
@@ -92,44 +95,49 @@ pub struct PoolStatus {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct NodeReport {
-    /// The generation of each port that is plugged or, if it is to be retired, unplugged for good.
+    /// The generation in which the daemon has plugged each port. For a retiring port, it is the generation in which the
+    /// daemon has unplugged it for good.
     #[serde(deserialize_with = "readable_entries")]
     pub ports: BTreeMap<Id, u64>,
-    /// By pod UID: what its KuryrPort claims, and the daemon will never give it.
+    /// The claims of KuryrPorts that the daemon will never honour, by pod UID.
     #[serde(deserialize_with = "readable_entries")]
     pub refused: BTreeMap<String, Claim>,
 }
 
-/// The controller's part of the status. It is for people and `kuryrctl`: the services decide nothing from it.
+/// The controller's part of the status. It is meant for people and `kuryrctl`, and neither the controller nor the
+/// daemon decides anything from it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Summary {
-    /// Any pod can take these.
+    /// The number of idle ports that any pod can take.
     pub ready: Option<usize>,
-    /// These serve only the namespace of their last pod until they have been compared with Neutron.
+    /// The number of idle ports that only the namespace of their last pod can take, until they have been compared with
+    /// Neutron.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unchecked: Option<usize>,
     pub wanted: Option<usize>,
     pub in_use: Option<usize>,
-    /// It gives out no more ports, and goes with its last pod.
+    /// Whether the pool gives out no more ports, and is deleted when its last pod ends.
     pub ending: Option<bool>,
     #[serde(rename = "trouble")]
     pub error: Option<String>,
 }
 
-/// One life of a port, from being plugged to being given back. It serves one pod at most.
+/// One generation of a pooled port, which lasts from when the port is plugged until it is released. It serves at most
+/// one pod.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Claim {
     pub port: Id,
     pub generation: u64,
 }
 
-/// A change to one entry of `spec.ports`, which applies only if nobody has raised its generation meanwhile.
+/// A change to one entry of `spec.ports`. It applies only if the entry's generation has not changed in the meantime.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Swap {
     pub port: Id,
-    /// `None`: the port must not be listed yet.
+    /// The generation that the entry must have. With `None`, the port must not be listed yet.
     pub from_generation: Option<u64>,
+    /// The new entry. `None` removes the port from the pool.
     pub to: Option<PoolPort>,
 }
 
@@ -172,11 +180,11 @@ impl KuryrPortPool {
         self.metadata.deletion_timestamp.is_some()
     }
 
-    /// The JSON patch that makes all of `swaps`, or none. Pods of one pool do not get in each other's way, as they
-    /// would with a resource version.
-    pub fn patch(&self, swaps: &[Swap]) -> Value {
+    /// Returns a JSON patch that applies either all of `changes` or none. It tests generations instead of the resource
+    /// version, so that changes to different ports of one pool do not conflict.
+    pub fn patch(&self, changes: &[Swap]) -> Value {
         let mut operations = vec![json!({"op": "test", "path": "/metadata/uid", "value": self.metadata.uid})];
-        for Swap { port, from_generation, to } in swaps {
+        for Swap { port, from_generation, to } in changes {
             let path = format!("/spec/ports/{port}");
             operations.push(match from_generation {
                 Some(generation) => json!({"op": "test", "path": format!("{path}/generation"), "value": generation}),
@@ -193,7 +201,7 @@ impl KuryrPortPool {
 }
 
 impl NodeReport {
-    /// The merge patch that turns `old` into this.
+    /// Returns the merge patch that turns `old` into this report.
     pub fn changes_from(&self, old: &Self) -> Value {
         fn changes<K: Ord + Serialize, V: PartialEq + Serialize>(old: &BTreeMap<K, V>, new: &BTreeMap<K, V>) -> Value {
             let differing = old.keys().chain(new.keys()).filter(|key| old.get(key) != new.get(key));

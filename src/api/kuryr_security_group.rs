@@ -1,4 +1,5 @@
-//! KuryrSecurityGroup: how far the lead is with one group of the policies. The other active controllers go by it.
+//! KuryrSecurityGroup, in which the leader reports its progress on one security group of the network policies. The
+//! other active controllers rely on this report.
 
 use ipnet::IpNet;
 use kube::api::ObjectMeta;
@@ -22,15 +23,19 @@ pub struct GroupReport {
     pub purpose: String,
     #[serde(deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
     pub id: Option<Id>,
-    /// A digest of the rules that the rest is measured against. Empty if it is not.
+    /// A digest of the planned rules to which the following fields refer. It is empty if the leader has no progress to
+    /// report.
     pub plan: String,
+    /// Whether the security group exists and allows nothing that the plan does not.
     pub tight: bool,
+    /// Whether the security group has exactly the planned rules.
     pub whole: bool,
+    /// Whether the security group is complete, or as close to that as it can be for now.
     pub settled: bool,
-    /// What pods may still call by a rule that is to go.
+    /// The destinations that pods can still reach through egress rules that are about to be deleted.
     #[serde(deserialize_with = "readable_items")]
     pub exposed: Vec<IpNet>,
-    /// With `trouble`, the words of an Event. Empty if there is none.
+    /// The reason of the Event whose message is `error`. Both are empty if there is no error.
     pub reason: String,
     #[serde(rename = "trouble")]
     pub error: String,

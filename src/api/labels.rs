@@ -1,4 +1,4 @@
-//! Labels, and the selectors that choose by them.
+//! Labels and label selectors.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -6,7 +6,8 @@ use std::fmt;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use serde::{Deserialize, Serialize};
 
-/// As `key=value,key=value`, a tenth of a map's memory. Kubernetes allows neither sign in a key or a value.
+/// Labels in the form `key=value,key=value`, which takes a tenth of the memory of a map. The form is unambiguous
+/// because Kubernetes allows neither `=` nor `,` in a key or a value.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(from = "Option<BTreeMap<String, String>>")]
 pub struct Labels(Box<str>);
@@ -23,7 +24,7 @@ impl Labels {
         self.0.is_empty()
     }
 
-    /// Each as `key=value`.
+    /// Iterates over the labels, each as `key=value`.
     pub fn pairs(&self) -> impl Iterator<Item = &str> {
         self.0.split_terminator(',')
     }
@@ -32,7 +33,7 @@ impl Labels {
         self.pairs().find_map(|pair| pair.strip_prefix(key)?.strip_prefix('='))
     }
 
-    /// As a Service's selector is matched.
+    /// Whether every label of `wanted` is among these, which is how a Service's selector is matched.
     pub fn includes(&self, wanted: &Self) -> bool {
         wanted.pairs().all(|pair| self.pairs().any(|own| own == pair))
     }
@@ -42,7 +43,8 @@ impl Labels {
     }
 }
 
-/// One form for all ways of writing it, so that equal selectors share a security group. Empty, it selects all.
+/// A label selector in a normal form, so that equal selectors share a security group however they are written. An empty
+/// selector matches everything.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Selector(BTreeSet<(String, Test)>);
 
@@ -83,7 +85,7 @@ impl Selector {
     }
 }
 
-/// As `kubectl --selector` takes it.
+/// Uses the syntax of `kubectl --selector`, except that an empty selector is shown as `*`.
 impl fmt::Display for Selector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let list = |values: &BTreeSet<String>| Vec::from_iter(values.iter().map(String::as_str)).join(",");

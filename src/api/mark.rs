@@ -1,21 +1,23 @@
-//! Ownership of an OpenStack resource, kept in its description.
+//! The mark in the description of an OpenStack resource, which says which cluster and which object own it.
 //!
-//! Tags need a second call, and a crash between the two would leave a resource that nobody can claim.
-//! The description travels in the create call itself.
+//! Tags would need a second call, and a crash between the two calls would leave a resource with no owner. The
+//! description is part of the create call itself.
 
 use std::fmt;
 use std::ops::Deref;
 
 use super::Id;
 
-/// Follows the mark of a nested port, with the id of the port that it must be taken off before it is deleted.
+/// In the description of a nested port, this follows the mark. It introduces the id of the parent port, from which the
+/// port must be detached before it is deleted.
 const PARENT: &str = " parent=";
 
-/// Which cluster this is, among all that share the cloud.
+/// Identifies this cluster among all that share the cloud.
 #[derive(Clone, Debug)]
 pub struct ClusterId {
     id: String,
-    /// Its etcd began under another id. Its records then name the Python Kuryr's unmarked resources of that cluster.
+    /// Whether this cluster's etcd was first used under another id. If so, its custom resources may name unmarked
+    /// resources that the Python Kuryr created for the original cluster.
     pub is_copy: bool,
 }
 
@@ -40,28 +42,29 @@ impl fmt::Display for ClusterId {
     }
 }
 
-/// `kuryr cluster=<cluster id> <kind of owner>=<its id>`
+/// A mark, which is stored as `kuryr cluster=<cluster id> <kind of owner>=<its id>`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mark {
     pub cluster: String,
     pub owner: Owner,
 }
 
+/// What an OpenStack resource was created for.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Owner {
-    /// By UID, as are a Service, a namespace and an IngressClass.
+    /// A pod, by UID. A Service, a namespace and an IngressClass are identified by UID too.
     Pod(String),
     Service(String),
     Namespace(String),
     Ingress(String),
-    /// By name, as are the rest.
+    /// A KuryrPortPool, by name. A node is identified by name too.
     Pool(String),
     Node(String),
-    /// A security group, by what it is for.
+    /// A security group, by its purpose.
     Group(String),
-    /// `namespace/name` of a StatefulSet's pod, whichever pod bears that name.
+    /// An ordinal of a StatefulSet, by the `namespace/name` of its pod. It stays the same when the pod is recreated.
     Ordinal(String),
-    /// A QoS policy, by its limits in kbit/s: `ingress/egress`, with 0 for none.
+    /// A QoS policy, by its limits in kbit/s as `ingress/egress`. A limit of 0 means no limit.
     Bandwidth(String),
 }
 

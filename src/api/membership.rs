@@ -1,4 +1,5 @@
-//! Which of the active controllers owns what. The roster is kept in their Lease.
+//! The membership of the active controllers: who they are, and which shards each one owns. It is stored in annotations
+//! of their Lease.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -11,15 +12,17 @@ use super::digest;
 
 const MEMBERSHIP_ANNOTATION: &str = "kuryr.openstack.org/roster";
 const RENEWAL_PREFIX: &str = "kuryr.openstack.org/renewed-";
-/// The Lease's holder while it has a roster. No controller has this identity, so one that would lead alone waits.
+/// The holder of the Lease while it stores a membership. No controller has this identity, so a controller that wants to
+/// lead alone waits.
 pub const GROUP: &str = "active-group";
-/// Two, three and four members get equal parts. Releases that run side by side must agree on it, and on the hash.
+/// The number of shards for nodes, and also for Services. It divides evenly among two, three or four members. Releases
+/// that run side by side must agree on this number and on the hash.
 pub const BUCKETS: u8 = 48;
 
-/// The unit of ownership.
+/// A part of the work that exactly one controller owns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Shard {
-    /// All that belongs to no node and no Service.
+    /// All work that belongs to no node and no Service.
     Lead,
     Nodes(u8),
     Services(u8),
@@ -36,7 +39,8 @@ impl Shard {
         Self::Nodes(bucket(name))
     }
 
-    /// By address, so that a Service and the one that had its cluster IP before have one writer.
+    /// Services are sharded by cluster IP, so that one controller handles both a Service and the earlier Service that
+    /// had the same address.
     pub fn of_cluster_ip(address: Option<IpAddr>) -> Self {
         Self::Services(address.map_or(0, |address| bucket(&address.to_string())))
     }
@@ -46,7 +50,7 @@ impl Shard {
     }
 }
 
-/// How many may be in flight. Barbican's count as Octavia's.
+/// How many calls to OpenStack may be in flight at once. Calls to Barbican count against Octavia's limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Calls {
@@ -55,10 +59,12 @@ pub struct Calls {
 }
 
 impl Calls {
-    /// Of all controllers together. Both serve the whole cloud, and answer no sooner for being asked more at once.
+    /// The limits for all controllers together. Neutron and Octavia serve the whole cloud, and more concurrent calls
+    /// would not make them answer sooner.
     pub const ALL: Self = Self { neutron: 8, octavia: 4 };
 }
 
+/// The shards and the call limits of one member.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Assignment {
@@ -95,27 +101,29 @@ impl Assignment {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Member {
-    /// Only its changing counts, since clocks differ. It is kept in [`renewal_annotation`].
+    /// When the member last renewed. Clocks differ, so the others only check whether the value changes. It is stored in
+    /// [`renewal_annotation`].
     #[serde(skip)]
     pub renewed: Timestamp,
     #[serde(flatten)]
     pub assignment: Assignment,
-    /// Raised to have the lead compare OpenStack with Kubernetes now.
+    /// The member increments this to ask the leader to compare OpenStack with Kubernetes at once.
     #[serde(rename = "doubts")]
     pub resync_requests: u64,
-    /// A digest of those that all members must share.
+    /// A digest of the settings that must be the same on all members.
     pub settings: String,
 }
 
-/// By identity.
+/// The members, by identity.
 pub type Membership = BTreeMap<String, Member>;
 
-/// Each member has its own, so that renewals need not wait for each other.
+/// Returns the annotation that holds a member's renewal time. Each member has its own, so that renewals do not
+/// conflict.
 pub fn renewal_annotation(identity: &str) -> String {
     format!("{RENEWAL_PREFIX}{}", digest(&json!(identity)))
 }
 
-/// Of a Lease with these annotations.
+/// Reads the membership from the annotations of a Lease.
 pub fn membership_in(annotations: &BTreeMap<String, String>) -> Option<Membership> {
     let mut membership: Membership = serde_json::from_str(annotations.get(MEMBERSHIP_ANNOTATION)?).ok()?;
     for (identity, member) in &mut membership {
@@ -125,18 +133,19 @@ pub fn membership_in(annotations: &BTreeMap<String, String>) -> Option<Membershi
     Some(membership)
 }
 
-/// The changes that give a Lease with these annotations this roster. `None` removes one.
+/// Returns the changes that store `membership` in a Lease whose annotations are `present`. A value of `None` removes
+/// the annotation.
 pub fn annotations_for(
     membership: &Membership,
     present: &BTreeMap<String, String>,
 ) -> BTreeMap<String, Option<String>> {
     let old = present.keys().filter(|key| *key == MEMBERSHIP_ANNOTATION || key.starts_with(RENEWAL_PREFIX));
     let renewals = membership.iter().map(|(identity, it)| (renewal_annotation(identity), Some(it.renewed.to_string())));
-    let whole = (!membership.is_empty()).then(|| (MEMBERSHIP_ANNOTATION.into(), Some(json!(membership).to_string())));
-    old.map(|key| (key.clone(), None)).chain(renewals).chain(whole).collect()
+    let members = (!membership.is_empty()).then(|| (MEMBERSHIP_ANNOTATION.into(), Some(json!(membership).to_string())));
+    old.map(|key| (key.clone(), None)).chain(renewals).chain(members).collect()
 }
 
-/// Of a controller's identity.
+/// Returns the host name in a controller's identity.
 pub fn host_of(identity: &str) -> &str {
     identity.rsplitn(3, '_').last().unwrap_or(identity)
 }
@@ -152,7 +161,7 @@ mod tests {
     }
 
     #[test]
-    fn a_roster_is_read_as_it_was_written_and_a_leaver_loses_its_renewal() {
+    fn a_membership_is_read_as_it_was_written_and_a_removed_member_loses_its_annotation() {
         let member = Member { renewed: Timestamp::MAX, assignment: Assignment::everything(), ..Member::default() };
         let mut membership = Membership::from([("a".into(), member.clone()), ("b".into(), member)]);
         let written = annotations_for(&membership, &BTreeMap::new())

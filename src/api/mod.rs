@@ -1,4 +1,5 @@
-//! Plain data, and every format that is stored: custom resources, marks on OpenStack resources, the node's record.
+//! Plain data types and every stored format: the custom resources, the Kubernetes and OpenStack objects that Kuryr
+//! reads, the marks on OpenStack resources, and the daemon's state files.
 
 pub mod attachment;
 pub mod barbican;
@@ -77,7 +78,7 @@ macro_rules! api_resource {
 }
 pub(crate) use api_resource;
 
-/// Has Kubernetes delete a record together with `owner`.
+/// Returns the owner references that make Kubernetes delete an object together with `owner`.
 pub fn owned_by<K: Resource<DynamicType = ()>>(owner: &K) -> Option<Vec<OwnerReference>> {
     Some(vec![OwnerReference {
         api_version: K::api_version(&()).into(),
@@ -88,16 +89,18 @@ pub fn owned_by<K: Resource<DynamicType = ()>>(owner: &K) -> Option<Vec<OwnerRef
     }])
 }
 
-/// Reads `null` as the type's default. OpenStack sends it for text and maps that were never set.
+/// Reads `null` as the type's default. OpenStack sends `null` for strings and maps that were never set.
 fn null_as_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(deserializer: D) -> Result<T, D::Error> {
     Option::<T>::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
-/// A schema cannot rule out every bad edit, and one must not fail the list of all objects.
+/// Reads an invalid value as `None`. A schema cannot rule out every bad edit, and one bad object must not fail the list
+/// of all objects.
 fn if_readable<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: D) -> Result<Option<T>, D::Error> {
     Ok(serde_json::from_value(Value::deserialize(deserializer)?).ok())
 }
 
+/// Reads a list and skips its invalid items, for the same reason as [`if_readable`].
 fn readable_items<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: D) -> Result<Vec<T>, D::Error> {
     let items: Vec<Value> = null_as_default(deserializer)?;
     let mut items: Vec<T> = items.into_iter().filter_map(|item| serde_json::from_value(item).ok()).collect();
@@ -105,13 +108,14 @@ fn readable_items<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: 
     Ok(items)
 }
 
-/// FNV-1a. It is part of stored names, so it must never change, as the standard library's hash may.
+/// Returns a short FNV-1a hash. It is part of stored names, so it must never change. The standard library's hash gives
+/// no such guarantee.
 pub fn digest(value: &Value) -> String {
     let step = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
     format!("{:010x}", value.to_string().bytes().fold(0xcbf2_9ce4_8422_2325, step) >> 24)
 }
 
-/// For a name that a tenant would gain by colliding with: 128 bits of SHA-256.
+/// Returns 128 bits of SHA-256. Use it for a name where a tenant would gain from causing a collision.
 pub fn strong_digest(value: &Value) -> String {
     let hash = ring::digest::digest(&ring::digest::SHA256, value.to_string().as_bytes());
     hash.as_ref().iter().take(16).map(|byte| format!("{byte:02x}")).collect()

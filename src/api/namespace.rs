@@ -1,4 +1,4 @@
-//! A namespace, reduced to what policies, the choice of a project and its pods' defaults depend on.
+//! A namespace, reduced to what Kuryr reads: its labels, its project and the default options of its pods.
 
 use kube::api::ObjectMeta;
 use serde::Deserialize;
@@ -14,7 +14,7 @@ pub const PROJECT_ANNOTATION: &str = "openstack.org/kuryr-project";
 pub struct Namespace {
     pub metadata: ObjectMeta,
     pub labels: Labels,
-    /// What [`PROJECT_ANNOTATION`] says.
+    /// The value of [`PROJECT_ANNOTATION`].
     pub project: Option<String>,
 }
 api_resource!(Namespace, "", "Namespace", "namespaces", ClusterResourceScope);

@@ -1,4 +1,5 @@
-//! Further networks, as the Network Plumbing Working Group's standard has a pod ask for them and learn of them.
+//! The annotations and the custom resource with which a pod asks for further networks and learns its addresses on them.
+//! They follow the standard of the Network Plumbing Working Group.
 
 use std::net::IpAddr;
 
@@ -35,12 +36,15 @@ pub struct Selection {
     pub mac: Option<Mac>,
 }
 
-/// The value of [`STATUS_ANNOTATION`]. A pod with one interface gets none, since Multus may be writing it.
-pub fn network_status(record: &KuryrPort) -> Option<String> {
+/// Returns the value of [`STATUS_ANNOTATION`]. A pod with only one interface gets none, because Multus may be writing
+/// that annotation.
+pub fn network_status(kuryr_port: &KuryrPort) -> Option<String> {
     let entry = |(name, vif): (&str, &super::vif::Vif)| {
-        let network = if name == PRIMARY { "kuryr" } else { record.definition_of(name).unwrap_or(&vif.network.name) };
+        let network =
+            if name == PRIMARY { "kuryr" } else { kuryr_port.definition_of(name).unwrap_or(&vif.network.name) };
         let ips = Vec::from_iter(vif.addresses().map(|address| address.addr()));
         json!({"name": network, "interface": name, "ips": ips, "mac": vif.mac, "default": name == PRIMARY})
     };
-    (!record.status.vifs.further.is_empty()).then(|| Value::from_iter(record.readable_vifs().map(entry)).to_string())
+    (!kuryr_port.status.vifs.further.is_empty())
+        .then(|| Value::from_iter(kuryr_port.readable_vifs().map(entry)).to_string())
 }

@@ -1,4 +1,4 @@
-//! A NetworkPolicy with its defaults spelt out, so that an empty list here always means nothing and never all.
+//! A NetworkPolicy with its defaults made explicit, so that an empty list here always means "nothing" and never "all".
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -18,12 +18,12 @@ use super::{ObjectKey, api_resource};
 pub struct NetworkPolicy {
     pub metadata: ObjectMeta,
     pub selector: Selector,
-    /// `None` if the policy does not isolate in that direction.
+    /// This and `egress` are `None` if the policy does not isolate pods in that direction.
     pub ingress: Option<Vec<PolicyRule>>,
     pub egress: Option<Vec<PolicyRule>>,
-    /// The parts that cannot be read. They allow nothing.
+    /// Describes the parts of the policy that cannot be parsed. Those parts allow nothing.
     pub flaws: BTreeSet<String>,
-    /// As it was written, for the record.
+    /// The pod selector as the user wrote it, which is copied into the KuryrNetworkPolicy.
     pub written_selector: serde_json::Value,
 }
 api_resource!(NetworkPolicy, "networking.k8s.io", "NetworkPolicy", "networkpolicies", NamespaceResourceScope);
@@ -62,7 +62,7 @@ pub enum PolicyPort {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub enum Ports {
-    /// Of every IP protocol.
+    /// All ports of every IP protocol.
     All,
     Range(Protocol, u16, u16),
 }
@@ -78,7 +78,7 @@ impl Block {
         self.cidr.contains(address) && !self.except.iter().any(|except| except.contains(address))
     }
 
-    /// No address of its family is outside it.
+    /// Whether the block contains every address of its IP family.
     pub fn is_everything(&self) -> bool {
         self.cidr.prefix_len() == 0 && self.except.is_empty()
     }
@@ -110,7 +110,7 @@ impl NetworkPolicy {
         self.metadata.uid.as_deref().unwrap_or_default()
     }
 
-    /// Equal in two copies that say the same.
+    /// Returns the UID and the generation. Two copies of a policy in which both are equal have the same spec.
     pub fn edition(&self) -> (String, Option<i64>) {
         (self.uid().into(), self.metadata.generation)
     }
@@ -151,6 +151,7 @@ impl From<api::NetworkPolicy> for NetworkPolicy {
     }
 }
 
+/// Parses each item of a list, and adds the errors to `flaws`. An absent or empty list stands for `all`.
 fn each_or<T, U>(
     written: Option<Vec<T>>,
     all: U,
@@ -162,7 +163,7 @@ fn each_or<T, U>(
 }
 
 fn peer(written: api::NetworkPolicyPeer, namespace: &str) -> Result<Peer, String> {
-    // Old API servers let leading zeros through, which some read as octal.
+    // Old API servers accept leading zeros, which some programs read as octal. Such an address is ambiguous.
     let prefix = |text: &String| {
         let is_plain = text.split('/').next().is_some_and(|address| address.parse::<IpAddr>().is_ok());
         let parsed = text.parse::<IpNet>().ok().filter(|_| is_plain);

@@ -1,4 +1,4 @@
-//! What a plan cannot do, for the Events of the object that asked for it.
+//! The warnings about what a planner could not do. They become Events on the object that asked for it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,19 +6,20 @@ use serde::Serialize;
 
 const MOST_PER_REASON: usize = 10;
 
-/// The words of one Event.
+/// The reason and the message of one Event.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Complaint {
     pub reason: &'static str,
     pub message: String,
 }
 
-/// By reason.
+/// The messages for one object, grouped by the reason of their Event.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Notices(BTreeMap<&'static str, BTreeSet<String>>);
 
 impl Notices {
-    /// Which ones are kept does not depend on the order in which they come.
+    /// Adds a message. If a reason has too many, the first ones in sorted order are kept, so that the result does not
+    /// depend on the order of the calls.
     pub fn add(&mut self, reason: &'static str, text: impl Into<String>) {
         let texts = self.0.entry(reason).or_default();
         texts.insert(text.into());

@@ -1,4 +1,4 @@
-//! Octavia's records, reduced to the fields that we read.
+//! Octavia's resources, reduced to the fields that Kuryr reads.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -11,7 +11,7 @@ use super::mark::Mark;
 use super::neutron::Collection;
 use super::{Id, null_as_default};
 
-/// How far Octavia is with an object.
+/// The provisioning and administrative state that every Octavia resource has.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct State {
     pub provisioning_status: String,
@@ -70,7 +70,8 @@ impl LoadBalancer {
         self.vip_address.into_iter().chain(self.additional_vips.iter().map(|vip| vip.ip_address))
     }
 
-    /// Any change through the API, to a child too, locks the balancer and so alters this.
+    /// Returns a text that changes whenever the load balancer does. That includes a change to a listener, pool or
+    /// member, because Octavia locks the load balancer for it.
     pub fn version(&self) -> String {
         let status = &self.state.provisioning_status;
         let updated = self.updated_at.as_deref().unwrap_or_default();
@@ -123,7 +124,7 @@ pub struct Pool {
     pub lb_algorithm: String,
     pub session_persistence: Option<Persistence>,
     pub healthmonitor_id: Option<String>,
-    /// Filled in from a call of its own.
+    /// The members are fetched with a separate call.
     #[serde(skip)]
     pub members: Vec<Member>,
 }
@@ -179,7 +180,7 @@ pub struct L7Policy {
     pub redirect_prefix: Option<String>,
     #[serde(default, rename = "rules")]
     pub rule_ids: Vec<Reference>,
-    /// Filled in from a call of its own, if at all.
+    /// The rules are fetched with a separate call. Until then this is `None`.
     #[serde(skip)]
     pub rules: Option<Vec<L7Rule>>,
 }
@@ -203,7 +204,7 @@ impl Collection for L7Rule {
     const FIELDS: &[&str] = &[];
 }
 
-/// A load balancer with all that hangs from it.
+/// A load balancer with its listeners, pools and members.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tree {
     pub balancer: LoadBalancer,
@@ -218,7 +219,8 @@ impl Tree {
         [&self.balancer.state].into_iter().chain(children).chain(members)
     }
 
-    /// The OVN provider calls a balancer ACTIVE while it still works on the children.
+    /// Whether any part is pending. The OVN provider reports a load balancer as ACTIVE while it still works on the
+    /// children.
     pub fn is_pending(&self) -> bool {
         self.pending_parts() > 0
     }
@@ -232,23 +234,24 @@ impl Tree {
     }
 }
 
-/// A tree as it was before our last call, and what that call has changed.
+/// A load balancer as it was before our last call, and what that call changed. It saves fetching the unchanged parts
+/// again.
 #[derive(Clone, Debug)]
 pub struct EarlierTree {
     pub tree: Tree,
-    /// The pool whose members the call changed. With `None` it was about a listener or a pool itself.
+    /// The pool whose members the call changed. It is `None` if the call changed a listener or a pool itself.
     pub changed_pool: Option<Id>,
 }
 
 impl EarlierTree {
-    /// Its listeners and pools, if the balancer as it is now still has them unchanged.
+    /// Returns the earlier listeners and pools if they are still valid for the load balancer as it is `now`.
     pub fn children(&self, now: &LoadBalancer) -> Option<(Vec<Listener>, Vec<Pool>)> {
         let Tree { balancer, listeners, pools } = &self.tree;
         let are_same = (&balancer.listeners, &balancer.pools) == (&now.listeners, &now.pools);
         (are_same && self.changed_pool.is_some()).then(|| (listeners.clone(), pools.clone()))
     }
 
-    /// The members of a pool that the call has left alone.
+    /// Returns the earlier members of `pool`, unless the call changed them.
     pub fn members(&self, pool: &Id) -> Option<&[Member]> {
         let same = self.tree.pools.iter().find(|it| it.id == *pool && self.changed_pool.as_ref() != Some(pool))?;
         Some(&same.members)
@@ -265,6 +268,7 @@ impl Collection for ProviderName {
     const FIELDS: &[&str] = &[];
 }
 
+/// A call to Octavia's API that a planner has decided on.
 #[derive(Debug)]
 pub struct Request<'a> {
     pub method: Method,

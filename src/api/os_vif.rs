@@ -1,4 +1,4 @@
-//! The os-vif JSON in which a KuryrPort stores a VIF. The Python Kuryr reads and writes the same.
+//! The os-vif JSON format in which a KuryrPort stores a VIF. The Python Kuryr reads and writes the same format.
 
 use std::net::IpAddr;
 
@@ -44,7 +44,7 @@ fn wrap_list<T>(item_name: &str, items: impl Iterator<Item = T>) -> List<T> {
     Some(wrap(&format!("{item_name}List"), "1.0", Objects { objects }))
 }
 
-/// With no room to spare, since the controller holds these lists for every pod.
+/// Allocates exactly the needed capacity, because the controller keeps these lists in memory for every pod.
 fn unwrap_list<T, U>(list: List<T>, convert: impl Fn(T) -> U) -> Vec<U> {
     let stored = list.map_or_else(Vec::new, |list| list.data.objects);
     let mut items = Vec::with_capacity(stored.len());
@@ -67,8 +67,8 @@ pub struct StoredVif {
     #[serde(skip_serializing_if = "Option::is_none")]
     vlan_id: Option<u16>,
     network: Wrapped<StoredNetwork>,
-    // The rest follows from the above, and is written for the Python Kuryr alone. In particular a link's name is
-    // never taken from a record: one that said `eth0` would have the node's own interface replaced.
+    // The remaining fields follow from those above, and are written only for the Python Kuryr. In particular, the name
+    // of a link is never read from a KuryrPort. If one said `eth0`, the daemon would replace the node's own interface.
     #[serde(skip_deserializing)]
     vif_name: String,
     #[serde(skip_deserializing)]
@@ -203,8 +203,8 @@ pub fn decode(stored: &Value) -> Result<Vif, String> {
         routes: unwrap_list(subnet.routes, |route| Route { destination: route.cidr, gateway: route.gateway }),
     });
     for subnet in &subnets {
-        if let Some(stray) = subnet.addresses.iter().find(|address| !subnet.cidr.contains(*address)) {
-            return Err(format!("its address {stray} lies outside its subnet {}", subnet.cidr));
+        if let Some(outside) = subnet.addresses.iter().find(|address| !subnet.cidr.contains(*address)) {
+            return Err(format!("its address {outside} lies outside its subnet {}", subnet.cidr));
         }
     }
     Ok(Vif {
@@ -217,7 +217,7 @@ pub fn decode(stored: &Value) -> Result<Vif, String> {
     })
 }
 
-/// The port of a VIF of any kind, even one that is otherwise unreadable.
+/// Returns the port id of a VIF of any kind, even if the rest of the VIF cannot be parsed.
 pub fn port_of(stored: &Value) -> Option<Id> {
     stored["versioned_object.data"]["id"].as_str()?.parse().ok()
 }

@@ -1,4 +1,4 @@
-//! The ways to attach a pod: what an operator chooses, and what that comes to for one port.
+//! The ways to attach a pod: the [`Driver`] that an operator chooses, and the [`Plug`] that results for one port.
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -12,7 +12,7 @@ use super::{Id, Mac};
 pub const DRIVER_LABEL: &str = "pod_vif";
 pub const VLAN_IDS: RangeInclusive<u16> = 1..=4094;
 
-/// `pod_vif_driver`.
+/// The values of the option `pod_vif_driver`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Driver {
@@ -22,7 +22,7 @@ pub enum Driver {
     NestedMacvlan,
 }
 
-/// Why a name is no [`Driver`], and the cure.
+/// Why a name is not a supported [`Driver`], and what to use instead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{cause}. {remedy}")]
 pub struct NoDriver {
@@ -72,7 +72,7 @@ impl fmt::Display for Driver {
     }
 }
 
-/// The port of the VM that a nested node is.
+/// The Neutron port of a nested node's VM.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Parent {
     pub port: Id,
@@ -80,7 +80,8 @@ pub struct Parent {
     pub network: Id,
 }
 
-/// How one port gets to its pod. Each kind is stored under a key of its own, so that none can be taken for another.
+/// How one port is connected to its pod. Each variant is stored under its own key, so that none can be mistaken for
+/// another.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Plug {
@@ -95,11 +96,11 @@ pub enum Plug {
     },
     /// A subport of the parent's trunk, with this VLAN id.
     Vlan(u16),
-    /// Addresses that the parent may send from.
+    /// A macvlan interface, whose addresses are allowed address pairs of the parent port.
     Macvlan {},
 }
 
-/// The pod's role at a vhost-user socket. The server makes it.
+/// The pod's role on a vhost-user socket. The server creates the socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum SocketMode {
@@ -107,14 +108,15 @@ pub enum SocketMode {
     Server,
 }
 
-/// Where a port is in Open vSwitch.
+/// The bridge and the name of a port in Open vSwitch.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SwitchPort {
     pub bridge: String,
     pub name: String,
 }
 
-/// The names of a port's devices, as Nova gives them. Neutron's agent relies on those of the hybrid plug.
+/// The names of a port's devices, which are the same as Nova uses. Neutron's agent relies on the names of the hybrid
+/// plug.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Devices {
     pub tap: String,
@@ -129,14 +131,14 @@ impl Devices {
         Self::beside(&port.tap_name())
     }
 
-    /// From the name of any one of them.
+    /// Derives all the names from the name of any one of the devices.
     pub fn beside(device: &str) -> Self {
         let named = |prefix: &str| prefix.chars().chain(device.chars().skip(3)).collect();
         let [tap, linux_bridge, linux_bridge_end, switch_end, socket] = ["tap", "qbr", "qvb", "qvo", "vhu"].map(named);
         Self { tap, linux_bridge, linux_bridge_end, switch_end, socket }
     }
 
-    /// The links between the pod and this port of Open vSwitch.
+    /// Returns the links between the pod and this port of Open vSwitch.
     pub fn links_behind(&self, switch_port: &str) -> Vec<&str> {
         match switch_port {
             name if name == self.socket => Vec::new(),
@@ -147,7 +149,7 @@ impl Devices {
         }
     }
 
-    /// Those that can be a port of Open vSwitch.
+    /// Returns the devices that can be a port of Open vSwitch.
     pub fn on_switch(&self) -> [&str; 3] {
         [&self.tap, &self.switch_end, &self.socket]
     }
@@ -170,7 +172,7 @@ impl Plug {
         matches!(self, Self::Veth(_) | Self::Hybrid(_))
     }
 
-    /// `None` if it is nested.
+    /// Returns the port's place in Open vSwitch, or `None` for a nested port.
     pub fn switch_port(&self, port: &Id) -> Option<SwitchPort> {
         let devices = Devices::of(port);
         let (bridge, name) = match self {
@@ -182,7 +184,7 @@ impl Plug {
         Some(SwitchPort { bridge: bridge.clone(), name })
     }
 
-    /// It completes "the pod is".
+    /// Returns a phrase that completes "the pod is" in a message.
     pub fn describe(&self, port: &Id) -> String {
         match (self.switch_port(port), self) {
             (Some(SwitchPort { bridge, name }), _) => format!("on {bridge} as {name}"),

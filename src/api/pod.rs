@@ -1,4 +1,4 @@
-//! A pod, reduced to what its network depends on. Whole pods would cost many times the memory.
+//! A pod, reduced to what its network depends on. Caching whole pods would take many times the memory.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -17,9 +17,10 @@ use super::stateful_set::ordinal_of;
 use super::vif::Vif;
 use super::{ObjectKey, api_resource, null_as_default, readable_items};
 
-/// Tells people and tools which port the pod has. We never act on its content.
+/// Tells people and tools which ports the pod has. Kuryr never acts on its content.
 pub const INTERFACES_ANNOTATION: &str = "kuryr.openstack.org/interfaces";
-/// The Python Kuryr's. While it is there, a stopped controller blocks `kubectl delete pod`.
+/// The finalizer that the Python Kuryr put on pods. While it is there, `kubectl delete pod` hangs if the controller is
+/// stopped.
 pub const INHERITED_FINALIZER: &str = "kuryr.openstack.org/pod-finalizer";
 /// Marks the mirror of a static pod, and holds the UID under which kubelet runs that pod.
 const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
@@ -29,7 +30,8 @@ const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 pub struct Pod {
     pub metadata: ObjectMeta,
     pub labels: Labels,
-    /// [`INTERFACES_ANNOTATION`], which is the only one that most pods have. A map for it would cost 600 bytes more.
+    /// The value of [`INTERFACES_ANNOTATION`]. Most pods have no other annotation that Kuryr reads, and a map for this
+    /// one alone would take 600 bytes more.
     pub interfaces: Option<Box<str>>,
     pub spec: PodSpec,
     pub status: PodStatus,
@@ -40,10 +42,10 @@ api_resource!(Pod, "", "Pod", "pods", NamespaceResourceScope);
 pub struct PodSpec {
     pub node_name: String,
     pub host_network: bool,
-    /// A StatefulSet controls it.
+    /// Whether the pod belongs to a StatefulSet.
     pub is_stateful: bool,
     pub named_ports: Box<[(PortName, u16)]>,
-    /// The container's side of each `hostPort`.
+    /// The container port behind each `hostPort`.
     pub host_ports: Box<[(Protocol, u16)]>,
 }
 
@@ -55,7 +57,8 @@ pub struct PodStatus {
     pub address: String,
     #[serde(rename = "podIPs", deserialize_with = "addresses")]
     pub addresses: Box<[IpAddr]>,
-    /// kubelet keeps showing the address of a sandbox that has died.
+    /// Whether kubelet reports that the pod has no sandbox. The address cannot tell, because kubelet keeps showing it
+    /// after the sandbox has died.
     #[serde(rename = "conditions", deserialize_with = "says_no_sandbox")]
     pub lacks_sandbox: bool,
 }
@@ -165,7 +168,8 @@ impl Pod {
         self.metadata.namespace.as_deref().unwrap_or_default()
     }
 
-    /// Where two containers use the name, the first has it, as for a Service.
+    /// Returns the number of a named port. If two containers use the name, the first one wins, as it does for a
+    /// Service.
     pub fn port(&self, name: &PortName) -> Option<u16> {
         self.spec.named_ports.iter().find(|(own, _)| own == name).map(|(_, number)| *number)
     }
@@ -193,7 +197,7 @@ impl Pod {
         self.metadata.deletion_timestamp.is_some()
     }
 
-    /// It has a sandbox for which CNI ADD has succeeded.
+    /// Whether the pod has a sandbox for which CNI ADD has succeeded.
     pub fn has_network(&self) -> bool {
         !self.status.address.is_empty() && !self.status.lacks_sandbox
     }
@@ -203,12 +207,12 @@ impl Pod {
     }
 }
 
-/// The value of [`INTERFACES_ANNOTATION`].
-pub fn interfaces_annotation(record: &KuryrPort) -> String {
+/// Returns the value that [`INTERFACES_ANNOTATION`] should have.
+pub fn interfaces_annotation(kuryr_port: &KuryrPort) -> String {
     let describe =
         |vif: &Vif| json!({"port_id": vif.port, "mac": vif.mac, "addresses": vif.addresses().collect::<Vec<_>>()});
-    let mut all = json!(BTreeMap::from_iter(record.readable_vifs().map(|(name, vif)| (name, describe(vif)))));
-    if let Some(floating) = &record.choices().floating_ip {
+    let mut all = json!(BTreeMap::from_iter(kuryr_port.readable_vifs().map(|(name, vif)| (name, describe(vif)))));
+    if let Some(floating) = &kuryr_port.choices().floating_ip {
         all[PRIMARY]["floating_ip"] = json!(floating.address);
     }
     all.to_string()
@@ -227,7 +231,7 @@ mod tests {
     }
 
     #[test]
-    fn a_pod_that_has_chosen_nothing_holds_no_map_of_annotations() {
+    fn a_pod_without_options_keeps_an_empty_map_of_annotations() {
         let annotations = json!({INTERFACES_ANNOTATION: "{}", "prometheus.io/scrape": "true"});
         let pod: Pod = crate::testing::from(json!({"metadata": {"annotations": annotations}}));
         assert_eq!(pod.annotation(INTERFACES_ANNOTATION), Some("{}"));

@@ -1,4 +1,5 @@
-//! Where pods go, as looked up in Neutron. Pools store it, so that pods start while Neutron is down.
+//! The network that pods join, as it was looked up in Neutron. Each pool stores a copy, so that pods can start while
+//! Neutron is down.
 
 use std::net::IpAddr;
 
@@ -11,27 +12,28 @@ use super::pod_options::{Choices, Chosen};
 use super::vif::{Route, Vif, VifNetwork, VifSubnet};
 use super::{Id, Mac};
 
-/// What `kuryr.conf` names.
+/// The project, security groups, network and subnet pools that `kuryr.conf` names for pods, as they were found in
+/// OpenStack.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Site {
     pub project: Option<Id>,
-    /// In order.
+    /// The ids are sorted.
     pub security_groups: Vec<Id>,
-    /// That of `pod_subnet`. Where namespaces have their own, only the nodes are on it, and there may be none.
+    /// The network of `pod_subnet`. If namespaces have their own networks, only the nodes use it, and it is optional.
     pub shared: Option<PodNetwork>,
     pub namespaces: Option<NamespaceSite>,
 }
 
-/// What a namespace's own network is made from.
+/// The router and subnet pools from which each namespace's own network is made.
 #[derive(Clone, Debug, PartialEq)]
 pub struct NamespaceSite {
     pub router: Id,
-    /// One for each family.
+    /// There is one subnet pool for each IP family.
     pub pools: Vec<SubnetPool>,
 }
 
 impl Site {
-    /// The class of a pod that nothing singles out.
+    /// Returns the network of pods that have no options. There is none if each namespace has its own network.
     pub fn default_class(&self) -> Option<&PodNetwork> {
         self.shared.as_ref().filter(|_| self.namespaces.is_none())
     }
@@ -44,7 +46,7 @@ impl Site {
         self.namespaces.iter().flat_map(|it| &it.pools).flat_map(|pool| pool.prefixes.iter().copied()).collect()
     }
 
-    /// Every pod's addresses are in these.
+    /// Returns the ranges of the shared subnets and of the namespaces' subnet pools.
     pub fn pod_ranges(&self) -> Vec<IpNet> {
         self.shared_subnets().iter().map(|subnet| subnet.cidr).chain(self.namespace_ranges()).collect()
     }
@@ -63,14 +65,16 @@ impl From<PodNetwork> for Site {
     }
 }
 
-/// With its project and groups, this is a pod's class: pods of one class can have each other's ports.
+/// The project, network, subnets and security groups of a pod's port. Together they are called the pod's class. Pods of
+/// the same class can use each other's ports.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PodNetwork {
     pub project: Option<Id>,
     pub id: Id,
     pub name: String,
-    /// Lowered to `network_device_mtu`, since a node's own kuryr.conf may hold nothing but `api_root`.
+    /// The network's MTU, lowered to `network_device_mtu`. The controller applies that limit because a node's own
+    /// kuryr.conf may contain nothing but `api_root`.
     pub mtu: Option<u32>,
     pub subnets: Vec<PodSubnet>,
     pub security_groups: Vec<Id>,
@@ -87,14 +91,14 @@ pub struct PodSubnet {
     pub routes: Vec<Route>,
 }
 
-/// What is particular to one port that can be plugged.
+/// What a node needs to know about one port, apart from its network, in order to plug it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Binding {
     pub mac: Mac,
     pub addresses: Vec<IpAddr>,
     #[serde(flatten)]
     pub plug: Plug,
-    /// Security groups apply to it.
+    /// Whether security groups are enforced on the port.
     #[serde(default)]
     pub filtered: bool,
 }
@@ -123,7 +127,7 @@ impl PodNetwork {
         }
     }
 
-    /// What the KuryrPort of a pod records about the subnets and security groups that the pod has chosen.
+    /// Returns what a KuryrPort stores about the subnets and security groups that its pod has chosen.
     pub fn choices(&self) -> Choices {
         let subnets = if self.chosen.subnets { self.subnets.clone() } else { Vec::new() };
         Choices { class: self.chosen.clone(), subnets, ..Choices::default() }

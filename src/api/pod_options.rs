@@ -1,6 +1,6 @@
-//! What a pod has chosen by its annotations, as its KuryrPort and its class keep it.
+//! The options that a pod sets through annotations, in the form in which KuryrPorts and pools store them.
 //!
-//! No field is left out when it is empty, since a merge patch would then keep the old value.
+//! Empty fields are serialized too, because a merge patch that left one out would keep the old value.
 
 use std::net::IpAddr;
 
@@ -15,22 +15,24 @@ pub const PREFIX: &str = "kuryr.openstack.org/";
 pub const INGRESS_BANDWIDTH: &str = "kubernetes.io/ingress-bandwidth";
 pub const EGRESS_BANDWIDTH: &str = "kubernetes.io/egress-bandwidth";
 
-/// A misspelt key counts too. To overlook it would be to start the pod on another network.
+/// Whether the annotation is a pod option. A misspelt key with Kuryr's prefix counts too, because ignoring it could
+/// start the pod on the wrong network.
 pub fn is_choice(annotation: &str) -> bool {
     (annotation.starts_with(PREFIX) && annotation != INTERFACES_ANNOTATION)
         || [INGRESS_BANDWIDTH, EGRESS_BANDWIDTH].contains(&annotation)
 }
 
-/// The parts of a class that are the pod's choice, and not what `kuryr.conf` gives every pod.
+/// The parts of a pod's class that come from its options, and not from `kuryr.conf`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Chosen {
+    /// Whether the pod has chosen its subnets.
     pub subnets: bool,
-    /// They are on the pods' router, so nodes can reach them through it.
+    /// Whether the chosen subnets are on the pods' router, through which the nodes can reach them.
     pub routed: bool,
-    /// The first interface has no port security, and so can have no groups.
+    /// Whether the primary interface has no port security, and so can have no security groups.
     pub unfiltered: bool,
-    /// In order, in place of `pod_security_groups`.
+    /// The sorted security groups that replace `pod_security_groups`.
     pub groups: Option<Vec<Id>>,
 }
 
@@ -40,49 +42,48 @@ impl Chosen {
     }
 }
 
-/// It is written before any of it is taken, so that it can be given back after a crash.
+/// The resources that a pod uses because of its options. This is stored before any of them is taken, so that they can
+/// be released after a crash.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Choices {
     pub class: Chosen,
-    /// Empty unless they are chosen.
+    /// The chosen subnets. The list is empty if the pod has chosen none.
     pub subnets: Vec<PodSubnet>,
-    /// The port is its ordinal's, and outlasts the pod.
+    /// Whether the port belongs to the StatefulSet's ordinal, and so outlives the pod.
     pub lasting: bool,
     #[serde(rename = "loan")]
     pub borrowed_port: Option<BorrowedPort>,
-    /// The pod gets a floating IP of ours from this network.
+    /// The external network from which Kuryr allocates a floating IP for the pod.
     pub floating_network: Option<Id>,
-    /// Ours is here once it exists, the user's own from the start.
+    /// The pod's floating IP. The user's own is set from the start, and one that Kuryr allocates is set once it exists.
     pub floating_ip: Option<PodFloatingIp>,
     pub qos_policy: Option<Id>,
     pub dns_name: String,
-    /// The pod has ended, and since then its node is asked to let the port go.
+    /// When the controller asked the node to unplug the port, because the pod had ended.
     pub recalled: Option<Timestamp>,
 }
 
 impl Choices {
-    /// Another sandbox may get the port after this pod's.
+    /// Whether the port is lasting or borrowed, so that another pod may get it after this one.
     pub fn passes_port_on(&self) -> bool {
         self.lasting || self.borrowed_port.is_some()
     }
 
-    /// Whether both take the same from Neutron, so that one can stand for the other with nothing given back.
+    /// Whether both use the same lasting or borrowed port and the same floating IP, so that one can replace the other
+    /// without releasing anything.
     pub fn takes_the_same_as(&self, other: &Self) -> bool {
         let taken = |it: &Self| {
             let own_ip = it.floating_ip.clone().filter(|_| it.floating_network.is_none());
-            (
-                it.lasting,
-                it.borrowed_port.as_ref().map(|borrowed_port| borrowed_port.port.clone()),
-                it.floating_network.clone(),
-                own_ip,
-            )
+            let borrowed_port = it.borrowed_port.as_ref().map(|borrowed| borrowed.port.clone());
+            (it.lasting, borrowed_port, it.floating_network.clone(), own_ip)
         };
         taken(self) == taken(other)
     }
 }
 
-/// A port that somebody else made, as we found it. It had no owner and no device.
+/// A port that somebody else created, in the state that it had before the pod borrowed it. Its device owner and device
+/// id were empty.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct BorrowedPort {
@@ -100,7 +101,7 @@ pub struct PodFloatingIp {
     pub address: IpAddr,
 }
 
-/// In kbit/s. Ingress is what the pod receives, to Kubernetes and to Neutron alike.
+/// Bandwidth limits in kbit/s. Both Kubernetes and Neutron use "ingress" for the traffic that the pod receives.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Bandwidth {
     pub ingress: Option<u32>,
@@ -122,22 +123,22 @@ mod tests {
     }
 
     #[test]
-    fn the_stored_form_opens_whole() {
-        let record: KuryrPort = from(stored());
-        assert_eq!(json!(record.status.choices), stored()["status"]["choices"]);
-        assert_eq!(record.choices().borrowed_port.as_ref().unwrap().security_groups, [id("operators-group")]);
-        assert!(record.is_recalled());
+    fn the_stored_form_is_read_without_loss() {
+        let kuryr_port: KuryrPort = from(stored());
+        assert_eq!(json!(kuryr_port.status.choices), stored()["status"]["choices"]);
+        assert_eq!(kuryr_port.choices().borrowed_port.as_ref().unwrap().security_groups, [id("operators-group")]);
+        assert!(kuryr_port.is_recalled());
     }
 
     #[test]
-    fn it_opens_without_the_nulls_that_kubernetes_drops() {
+    fn it_is_read_without_the_nulls_that_kubernetes_drops() {
         let borrowed_port = json!({"port": "p", "host": "", "securityGroups": [], "dnsName": "", "floatingIps": []});
-        let choices: Choices = from(json!({"class": {"subnets": true}, "loan": borrowed_port}));
-        assert!(choices.passes_port_on());
+        let options: Choices = from(json!({"class": {"subnets": true}, "loan": borrowed_port}));
+        assert!(options.passes_port_on());
     }
 
     #[test]
-    fn a_floating_ip_of_ours_that_has_come_to_exist_is_no_new_choice() {
+    fn allocating_the_requested_floating_ip_does_not_count_as_a_change_of_options() {
         let ip = Some(PodFloatingIp { id: id("ip"), address: [203, 0, 113, 9].into() });
         let wanted = Choices { floating_network: Some(id("public")), ..Choices::default() };
         assert!(wanted.takes_the_same_as(&Choices { floating_ip: ip.clone(), ..wanted.clone() }));

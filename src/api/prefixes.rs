@@ -1,4 +1,5 @@
-//! Sums on address ranges. A security group's rule can only allow, so an exception has to be cut out of a prefix.
+//! Set operations on IP prefixes. A security group rule can only allow traffic, so an exception has to be subtracted
+//! from a prefix.
 
 use std::collections::BTreeSet;
 
@@ -6,7 +7,7 @@ use ipnet::{IpNet, IpSubnets, Ipv4Subnets, Ipv6Subnets};
 
 use super::neutron::Subnet;
 
-/// The fewest prefixes that cover `whole` but for `holes`.
+/// Returns the fewest prefixes that cover `whole` except for `holes`.
 pub fn subtract(whole: IpNet, holes: &[IpNet]) -> Vec<IpNet> {
     let holes: Vec<_> = holes.iter().copied().filter(|hole| overlap(*hole, whole)).collect();
     if holes.is_empty() {
@@ -30,7 +31,7 @@ pub fn intersect(one: &BTreeSet<IpNet>, other: &BTreeSet<IpNet>) -> BTreeSet<IpN
     within(one, other).into_iter().chain(within(other, one)).collect()
 }
 
-/// The addresses that Neutron hands out by itself.
+/// Returns the subnet's allocation pools as prefixes.
 pub fn allocated(subnet: &Subnet) -> Vec<IpNet> {
     use std::net::IpAddr::{V4, V6};
     let pools = subnet.allocation_pools.iter().filter_map(|pool| match (pool.start, pool.end) {
@@ -41,10 +42,11 @@ pub fn allocated(subnet: &Subnet) -> Vec<IpNet> {
     pools.flatten().collect()
 }
 
-/// The addresses that only a Service can have. `published` is empty before Kubernetes 1.33.
+/// Returns the ranges in which only a Service can have an address. `published` holds the cluster's ServiceCIDRs. It is
+/// empty before Kubernetes 1.33, and the Service subnets are then used instead.
 pub fn cluster_ip_ranges(published: &[IpNet], service_subnets: &[Subnet]) -> Vec<IpNet> {
-    let neutrons = |subnet: &Subnet| allocated(subnet).into_iter().chain(subnet.gateway_ip.map(IpNet::from));
-    let holes: Vec<_> = service_subnets.iter().flat_map(neutrons).collect();
+    let used_by_neutron = |subnet: &Subnet| allocated(subnet).into_iter().chain(subnet.gateway_ip.map(IpNet::from));
+    let holes: Vec<_> = service_subnets.iter().flat_map(used_by_neutron).collect();
     let guessed = service_subnets.iter().map(|subnet| subnet.cidr).filter(|_| published.is_empty());
     published.iter().copied().chain(guessed).flat_map(|range| subtract(range, &holes)).collect()
 }
@@ -70,7 +72,10 @@ mod tests {
     #[test]
     fn without_a_published_range_cluster_ips_are_what_neutron_leaves() {
         let pools = json!([{"start": "10.96.128.0", "end": "10.96.255.254"}]);
-        let subnet = json!({"id": "s", "network_id": "n", "cidr": "10.96.0.0/16", "gateway_ip": "10.96.255.255", "allocation_pools": pools});
+        let subnet = json!({
+            "id": "s", "network_id": "n", "cidr": "10.96.0.0/16", "gateway_ip": "10.96.255.255",
+            "allocation_pools": pools,
+        });
         assert_eq!(json!(cluster_ip_ranges(&[], &[from(subnet)])), json!(["10.96.0.0/17"]));
     }
 

@@ -13,7 +13,7 @@ pub struct QosPolicy {
     pub description: String,
     #[serde(default, deserialize_with = "null_as_default")]
     pub tags: Vec<String>,
-    /// Its rules of other kinds are left out.
+    /// The bandwidth limit rules. Rules of other kinds are skipped.
     #[serde(rename = "rules", default, deserialize_with = "readable_items")]
     pub limits: Vec<Limit>,
 }

@@ -1,7 +1,8 @@
-//! The counter by which a restored cluster sees that OpenStack has moved on without it.
+//! The counter by which a cluster detects that its etcd was restored and is older than its resources in OpenStack.
 //!
-//! Kubernetes has it in an annotation of a Lease. OpenStack has it in the name of an address scope, which any member of
-//! a project may make, which has no quota, and which does nothing while no subnet pool is in it.
+//! Kubernetes stores it in an annotation of a Lease, and OpenStack in the name of an address scope. An address scope
+//! suits because any member of a project may create one, it has no quota, and it has no effect while it contains no
+//! subnet pool.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -13,14 +14,16 @@ use super::neutron::Collection;
 use super::{Id, ObjectKey, api_resource, null_as_default};
 
 pub const ANNOTATION: &str = "kuryr.openstack.org/counter";
-/// Written once, with the Lease. A copy of the cluster inherits it, and so learns that it is one.
+/// The cluster id under which the Lease was created. It never changes, so a copy of the cluster can tell that it is a
+/// copy.
 const FIRST_CLUSTER_ID: &str = "kuryr.openstack.org/cluster";
 
-/// `<number>/<digest>`
+/// A counter, which is stored as `<number>/<digest>`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Counter {
     pub number: u64,
-    /// Of what the cluster had when it counted. It tells two clusters apart that have reached the same number.
+    /// A digest of what the cluster had when the number was incremented. It tells apart two clusters that have reached
+    /// the same number.
     pub digest: String,
 }
 
@@ -63,7 +66,8 @@ impl AddressScope {
     }
 }
 
-/// Nobody holds it. It is a Lease since the controller may create those, and no ConfigMap.
+/// The Lease that stores the counter. It has no holder. A Lease is used because the controller may create Leases, but
+/// not ConfigMaps.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CounterLease {
     pub metadata: ObjectMeta,

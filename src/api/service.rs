@@ -10,7 +10,8 @@ use serde::{Deserialize, Deserializer, Serialize};
 use super::labels::Labels;
 use super::{ObjectKey, api_resource, null_as_default};
 
-/// The Python Kuryr's. While it is there, a stopped controller blocks `kubectl delete service`.
+/// The finalizer that the Python Kuryr put on Services. While it is there, `kubectl delete service` hangs if the
+/// controller is stopped.
 pub const INHERITED_FINALIZER: &str = "kuryr.openstack.org/service-finalizer";
 pub const OUR_CLASS: &str = "kuryr.openstack.org/octavia";
 pub const CLIENT_TIMEOUT_ANNOTATION: &str = "openstack.org/kuryr-timeout-client-data";
@@ -33,7 +34,7 @@ pub enum Protocol {
 }
 
 impl Protocol {
-    /// As Kubernetes and Octavia write it.
+    /// Returns the name as Kubernetes and Octavia write it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Tcp => "TCP",
@@ -42,7 +43,7 @@ impl Protocol {
         }
     }
 
-    /// As Neutron and nftables write it.
+    /// Returns the name as Neutron and nftables write it.
     pub fn lower_case(self) -> String {
         self.name().to_ascii_lowercase()
     }
@@ -69,13 +70,13 @@ api_resource!(Service, "", "Service", "services", NamespaceResourceScope);
 #[serde(default, rename_all = "camelCase")]
 pub struct ServiceSpec {
     pub r#type: String,
-    /// Empty for a headless or ExternalName Service.
+    /// The list is empty for a headless or ExternalName Service.
     #[serde(rename = "clusterIPs", deserialize_with = "those_that_parse")]
     pub cluster_ips: Vec<IpAddr>,
     #[serde(rename = "externalIPs", deserialize_with = "those_that_parse")]
     pub external_ips: Vec<IpAddr>,
     pub ports: Vec<ServicePort>,
-    /// Empty if there is none.
+    /// It is empty if the Service has no selector.
     pub selector: Labels,
     pub session_affinity: String,
     pub session_affinity_config: Option<k8s_openapi::api::core::v1::SessionAffinityConfig>,
@@ -94,7 +95,7 @@ pub struct ServicePort {
     pub name: String,
     pub protocol: Protocol,
     pub port: u16,
-    /// A number or a name. The slices resolve it.
+    /// A number or a name. The EndpointSlices resolve it to a number.
     pub target_port: serde_json::Value,
     pub node_port: Option<u16>,
 }
@@ -153,7 +154,7 @@ impl Service {
         !self.spec.cluster_ips.is_empty() && !self.is_for_other_proxy && self.metadata.deletion_timestamp.is_none()
     }
 
-    /// `default/kubernetes`.
+    /// Whether this is `default/kubernetes`, the Service of the API server.
     pub fn is_the_api(&self) -> bool {
         self.metadata.namespace.as_deref() == Some("default") && self.metadata.name.as_deref() == Some("kubernetes")
     }
@@ -175,11 +176,11 @@ pub struct ServiceCidrSpec {
 #[serde(from = "WholeSlice")]
 pub struct EndpointSlice {
     pub metadata: ObjectMeta,
-    /// `namespace/name`.
+    /// The `namespace/name` of the slice's Service.
     pub service: String,
-    /// Its endpoints are host names.
+    /// Whether the endpoints are host names instead of addresses.
     pub has_names: bool,
-    /// Kubernetes fills it from the Service's selector.
+    /// Whether Kubernetes maintains the slice from the Service's selector.
     pub follows_selector: bool,
     pub ports: Vec<SlicePort>,
     pub endpoints: Vec<Endpoint>,
@@ -192,7 +193,7 @@ pub struct SlicePort {
     #[serde(deserialize_with = "null_as_default")]
     pub name: String,
     pub protocol: Protocol,
-    /// The API server does not check its range.
+    /// The type is wide because the API server does not check the range of this number.
     pub port: Option<i64>,
 }
 
@@ -200,7 +201,7 @@ pub struct SlicePort {
 pub struct Endpoint {
     pub address: IpAddr,
     pub is_ready: bool,
-    /// It is being deleted, and still answers.
+    /// Whether the endpoint is terminating but still serving.
     pub is_draining: bool,
     pub pod: Option<String>,
 }
@@ -224,7 +225,7 @@ impl From<WholeSlice> for EndpointSlice {
         let endpoints = endpoints.into_iter().filter_map(|endpoint| {
             let conditions = endpoint.conditions.unwrap_or_default();
             Some(Endpoint {
-                // Further addresses have no meaning, says the API.
+                // The API defines no meaning for any address but the first.
                 address: endpoint.addresses.first()?.parse().ok()?,
                 is_ready: conditions.ready != Some(false),
                 is_draining: conditions.serving != Some(false) && conditions.terminating == Some(true),
@@ -243,7 +244,7 @@ impl From<WholeSlice> for EndpointSlice {
 }
 
 impl EndpointSlice {
-    /// Where the endpoints listen for this port of their Service.
+    /// Returns the number on which the endpoints listen for this port of their Service.
     pub fn number_of(&self, port: &ServicePort) -> Option<u16> {
         let same = self.ports.iter().find(|it| it.name == port.name && it.protocol == port.protocol)?;
         u16::try_from(same.port?).ok().filter(|number| *number > 0)
@@ -266,7 +267,7 @@ mod tests {
     use crate::testing::from;
 
     #[test]
-    fn only_a_service_with_a_cluster_ip_and_no_other_proxy_needs_a_balancer() {
+    fn only_a_service_with_a_cluster_ip_and_no_other_proxy_needs_a_load_balancer() {
         let needs = |metadata, ip| {
             from::<Service>(json!({"metadata": metadata, "spec": {"clusterIPs": [ip]}})).needs_balancer()
         };

@@ -26,18 +26,18 @@ struct Ordinals {
     start: u32,
 }
 
-/// The StatefulSet and the ordinal that a pod's name stands for.
+/// Returns the StatefulSet and the ordinal that a pod's name implies.
 pub fn ordinal_of(pod: &ObjectKey) -> Option<(ObjectKey, u32)> {
     let (name, ordinal) = pod.name.rsplit_once('-')?;
     Some((ObjectKey { namespace: pod.namespace.clone(), name: name.into() }, ordinal.parse().ok()?))
 }
 
 impl StatefulSet {
-    /// Whether it has a pod of this name, or will make one.
+    /// Whether the StatefulSet has a pod with this name, or will create one.
     pub fn wants(&self, pod: &ObjectKey) -> bool {
-        let place = ordinal_of(pod).filter(|(set, _)| *set == ObjectKey::of(&self.metadata));
-        let place = place.and_then(|(_, ordinal)| ordinal.checked_sub(self.spec.ordinals.start));
-        self.metadata.deletion_timestamp.is_none() && place.is_some_and(|it| it < self.spec.replicas.unwrap_or(1))
+        let own = ordinal_of(pod).filter(|(set, _)| *set == ObjectKey::of(&self.metadata));
+        let index = own.and_then(|(_, ordinal)| ordinal.checked_sub(self.spec.ordinals.start));
+        self.metadata.deletion_timestamp.is_none() && index.is_some_and(|it| it < self.spec.replicas.unwrap_or(1))
     }
 }
 

@@ -1,4 +1,4 @@
-//! A virtual interface: all that a node needs in order to give a Neutron port to a pod.
+//! A virtual interface (VIF), which holds everything that a node needs in order to give a Neutron port to a pod.
 
 use std::net::IpAddr;
 
@@ -12,9 +12,9 @@ use super::{Id, Mac};
 pub struct Vif {
     pub port: Id,
     pub mac: Mac,
-    /// The port has been seen to carry traffic.
+    /// Whether the port has been seen to be ready for traffic.
     pub active: bool,
-    /// Security groups apply to it.
+    /// Whether security groups are enforced on the port.
     pub filtered: bool,
     pub plug: Plug,
     pub network: VifNetwork,
@@ -40,19 +40,19 @@ pub struct VifSubnet {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Route {
     pub destination: IpNet,
-    /// `None`: the destination is on the link.
+    /// The next hop. It is `None` if the destination is on the link.
     pub gateway: Option<IpAddr>,
 }
 
 impl VifSubnet {
-    /// The port's addresses, each with the subnet's prefix length.
+    /// Returns the port's addresses, each with the subnet's prefix length.
     pub fn prefixed_addresses(&self) -> impl Iterator<Item = IpNet> {
         self.addresses.iter().filter_map(|address| IpNet::new(*address, self.cidr.prefix_len()).ok())
     }
 }
 
 impl Vif {
-    /// As the Python Kuryr's plugin expects it.
+    /// Returns the VIF in the os-vif format that the Python Kuryr's CNI plugin expects.
     pub fn to_os_vif(&self) -> serde_json::Value {
         serde_json::json!(super::os_vif::encode(self))
     }

@@ -1,4 +1,4 @@
-//! The addresses, routes and MTU that a VIF gives its pod.
+//! Derives the addresses, routes and MTU of a pod's interface from its VIF.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -28,12 +28,13 @@ pub fn wiring(vif: &Vif, mtu_limit: Option<u32>) -> Wiring {
         let gateway = subnet.gateway;
         wiring.addresses.extend(subnet.prefixed_addresses().map(|address| Address { address, gateway }));
         wiring.nameservers.extend(&subnet.dns);
-        // The subnet's own routes come first, so that one for everything wins over its gateway, as with DHCP.
+        // The subnet's host routes come first, so that a default route among them wins over the gateway, as it does
+        // with DHCP.
         let default = gateway.map(|gateway| Route { destination: everything(gateway), gateway: Some(gateway) });
         for route in subnet.routes.iter().chain(&default) {
             let destination = route.destination.trunc();
             if wiring.routes.iter().all(|known| known.destination != destination) {
-                // Neutron writes a route to the link itself with a next hop of 0.0.0.0.
+                // Neutron represents an on-link route with the next hop 0.0.0.0.
                 wiring.routes.push(Route { destination, gateway: route.gateway.filter(|hop| !hop.is_unspecified()) });
             }
         }
@@ -41,9 +42,9 @@ pub fn wiring(vif: &Vif, mtu_limit: Option<u32>) -> Wiring {
     wiring
 }
 
-/// What the sandbox is to have of the record's ports, beginning with the first interface.
+/// Returns the attachments that the sandbox needs for the ports of `kuryr_port`, starting with the primary interface.
 pub fn attachments(
-    record: &KuryrPort,
+    kuryr_port: &KuryrPort,
     sandbox: &Sandbox,
     cni_network: &str,
     mtu_limit: Option<u32>,
@@ -52,22 +53,23 @@ pub fn attachments(
         key: sandbox.key.clone(),
         further: (name != PRIMARY).then(|| name.into()),
         cni_network: cni_network.into(),
-        pod: record.key(),
+        pod: kuryr_port.key(),
         netns: sandbox.netns.clone(),
         wiring: if name == PRIMARY { wiring(vif, mtu_limit) } else { further_wiring(vif, mtu_limit) },
         complete: false,
     };
-    record.readable_vifs().map(attachment).collect()
+    kuryr_port.readable_vifs().map(attachment).collect()
 }
 
-/// Only the first interface has a default route, and name servers.
+/// Leaves out the default route and the name servers, which only the primary interface has.
 fn further_wiring(vif: &Vif, mtu_limit: Option<u32>) -> Wiring {
     let mut wiring = Wiring { nameservers: Vec::new(), ..wiring(vif, mtu_limit) };
     wiring.routes.retain(|route| route.destination.prefix_len() > 0);
     wiring
 }
 
-/// For what a pod sends from a further interface's address. Port security would drop that on any other interface.
+/// Returns the routes for traffic that a pod sends from the address of a further interface. Port security would drop
+/// that traffic on any other interface.
 pub fn source_routes(wiring: &Wiring) -> Vec<Route> {
     let on_link = wiring.addresses.iter().map(|it| Route { destination: it.address.trunc(), gateway: None });
     let gateways = wiring.addresses.iter().filter_map(|it| it.gateway);

@@ -22,24 +22,24 @@ use crate::clients::kubernetes::{Cache, Cluster};
 
 pub struct Caches {
     pub namespaces: Cache<Namespace>,
-    /// By namespace, as are the policies.
+    /// The pods and the NetworkPolicies are grouped by namespace.
     pub pods: Cache<Pod>,
     pub network_policies: Cache<NetworkPolicy>,
     pub kuryr_network_policies: Cache<KuryrNetworkPolicy>,
     pub kuryr_security_groups: Cache<KuryrSecurityGroup>,
-    /// By node, as are the pools.
+    /// The KuryrPorts and the pools are grouped by node.
     pub kuryr_ports: Cache<KuryrPort>,
     pub pools: Cache<KuryrPortPool>,
     pub kuryr_nodes: Cache<KuryrNode>,
     pub nodes: Cache<Node>,
     pub kuryr_load_balancers: Cache<KuryrLoadBalancer>,
-    /// By the id of their network.
+    /// They are grouped by the id of their network.
     pub kuryr_networks: Cache<KuryrNetwork>,
-    /// Watched only if balancers, policies or Ingresses need them, as are the slices.
+    /// Services and EndpointSlices are watched only if load balancers, policies or Ingresses need them.
     pub services: Cache<Service>,
-    /// By Service.
+    /// They are grouped by the `namespace/name` of their Service.
     pub endpoint_slices: Cache<EndpointSlice>,
-    /// Watched only with the handler, as are the next two.
+    /// IngressClasses, Ingresses and Routes are watched only if their handler is enabled.
     pub ingress_classes: Cache<IngressClass>,
     pub ingresses: Cache<Ingress>,
     pub routes: Cache<Route>,
@@ -55,13 +55,13 @@ impl Caches {
             kuryr_network_policies: Cache::new("The watch of KuryrNetworkPolicies"),
             kuryr_security_groups: Cache::new("The watch of KuryrSecurityGroups"),
             kuryr_ports: Cache::<KuryrPort>::new("The watch of KuryrPorts")
-                .grouped_by(|record| &record.spec.pod_node_name),
+                .grouped_by(|kuryr_port| &kuryr_port.spec.pod_node_name),
             pools: Cache::<KuryrPortPool>::new("The watch of KuryrPortPools").grouped_by(|pool| &pool.spec.node_name),
             kuryr_nodes: Cache::new("The watch of KuryrNodes"),
             nodes: Cache::new("The watch of Nodes"),
             kuryr_load_balancers: Cache::new("The watch of KuryrLoadBalancers"),
             kuryr_networks: Cache::<KuryrNetwork>::new("The watch of KuryrNetworks")
-                .grouped_by(|record| record.status.net_id.as_ref().map_or("", Id::as_str)),
+                .grouped_by(|network| network.status.net_id.as_ref().map_or("", Id::as_str)),
             services: Cache::new("The watch of Services"),
             endpoint_slices: Cache::<EndpointSlice>::new("The watch of EndpointSlices")
                 .grouped_by(|slice| &slice.service),
@@ -74,7 +74,7 @@ impl Caches {
 
     pub fn hosts(&self) -> Hosts {
         let pairs = Vec::from_iter(self.nodes.all().into_iter().map(|node| (self.kuryr_nodes.get(&node.key()), node)));
-        Hosts::new(pairs.iter().map(|(record, node)| (&**node, record.as_deref())))
+        Hosts::new(pairs.iter().map(|(kuryr_node, node)| (&**node, kuryr_node.as_deref())))
     }
 
     pub fn node(&self, name: &str) -> Option<Arc<Node>> {
@@ -85,7 +85,8 @@ impl Caches {
         self.namespaces.get(&ObjectKey::cluster_wide(name)).is_some()
     }
 
-    /// Whether nothing can run on the node any more. A Node that the watch lacks may only be new.
+    /// Whether nothing can run on the node any more. A Node that is not in the cache may just be new, so the API server
+    /// is asked in that case.
     pub async fn is_node_lost(&self, cluster: &Cluster, name: &str) -> Result<bool, kubernetes::Error> {
         match self.node(name) {
             Some(node) => Ok(node.is_dead()),
@@ -93,7 +94,8 @@ impl Caches {
         }
     }
 
-    /// After a pause or a partition, a watch may have died or be far behind.
+    /// Makes every cache list its objects again. After a pause or a network partition, a watch may have died or be far
+    /// behind.
     pub async fn invalidate(&self) {
         tokio::join!(
             self.namespaces.invalidate(),

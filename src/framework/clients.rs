@@ -5,7 +5,7 @@ use crate::clients::kubernetes::{Cluster, Events};
 use crate::clients::openstack::{Barbican, Neutron, Octavia};
 
 pub struct Clients {
-    /// It is part of the mark on everything that we create in OpenStack.
+    /// The cluster id is part of the mark on everything that we create in OpenStack.
     pub cluster_id: ClusterId,
     pub kubernetes: Cluster,
     pub events: Events,

@@ -1,4 +1,4 @@
-//! Why a reconciler's pass has failed, in the words of the Event that the object gets.
+//! The error of a failed reconcile, and the reason and message of the Event that reports it.
 
 use std::convert::Infallible;
 use std::fmt;
@@ -20,9 +20,9 @@ pub enum ReconcileError<C = Infallible> {
     Other(C),
 }
 
-/// A feature's own failures, and its advice on OpenStack's.
+/// The failures that are particular to one feature, and the feature's advice on errors from OpenStack.
 pub trait Cause: fmt::Display {
-    /// The reason of the Event.
+    /// Returns the reason of the Event.
     fn reason(&self) -> &'static str;
 
     /// Returns the reason of the Event, and what the operator can do.
@@ -42,7 +42,7 @@ impl Cause for Infallible {
     }
 }
 
-/// The advice for a feature that has nothing more particular to say.
+/// Returns the reason and the remedy for a Neutron error, for features that have no more specific advice.
 pub fn diagnose_neutron(error: &openstack::Error) -> (&'static str, String) {
     match error.refusal() {
         Some(refusal) if refusal.kind == "OverQuota" => diagnose_quota(&refusal.message),
@@ -54,7 +54,7 @@ pub fn diagnose_neutron(error: &openstack::Error) -> (&'static str, String) {
     }
 }
 
-/// `message` is Neutron's, which names the resources whose quota is used up.
+/// Returns the reason and the remedy for an exceeded quota. `message` is Neutron's, which names the affected resources.
 pub fn diagnose_quota(message: &str) -> (&'static str, String) {
     let quotas = QUOTAS.iter().filter(|quota| message.contains(&format!("'{}'", quota.resource)));
     let flags: String = quotas.map(|quota| format!(" {}", quota.flag)).collect();
@@ -79,7 +79,8 @@ impl<C: Cause> ReconcileError<C> {
         if let Self::OpenStack(error) = self { error.request_id() } else { None }
     }
 
-    /// Whether the pass only worked from an outdated copy of an object. It is repeated, and needs no Event.
+    /// Whether the pass failed only because it worked from an outdated copy of an object. Such a pass is retried
+    /// without an Event.
     pub fn is_outdated_view(&self) -> bool {
         match self {
             Self::Kubernetes(error) => error.is_outdated(),
@@ -140,7 +141,7 @@ mod tests {
     use crate::clients::openstack::Refusal;
 
     #[test]
-    fn the_cure_names_the_quota_that_ran_out() {
+    fn the_remedy_names_the_quota_that_ran_out() {
         for Quota { resource, flag } in QUOTAS {
             let message = format!("Quota exceeded for resources: ['{resource}']");
             let refusal = Refusal {
@@ -150,8 +151,8 @@ mod tests {
                 message,
                 request_id: None,
             };
-            let complaint = <ReconcileError>::from(openstack::Error::from(refusal)).complaint();
-            assert!(complaint.message.ends_with(&format!("`openstack quota set {flag}`.")), "{complaint:?}");
+            let event = <ReconcileError>::from(openstack::Error::from(refusal)).complaint();
+            assert!(event.message.ends_with(&format!("`openstack quota set {flag}`.")), "{event:?}");
         }
     }
 }

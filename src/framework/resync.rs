@@ -1,10 +1,10 @@
-//! The timer for comparing with OpenStack, which has no watch to tell us of a change.
+//! The timer for periodic comparisons with OpenStack, which has no watch that would tell us of a change.
 
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until};
 
-/// Failures come in bursts, and each of them may ask for a resync.
+/// The shortest time between two resyncs. Failures come in bursts, and each of them may ask for one.
 pub const SHORTEST_PAUSE: Duration = Duration::from_secs(3);
 
 pub struct Resync {
@@ -54,7 +54,7 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn a_request_cuts_the_interval_short_but_never_below_the_shortest_pause() {
+    async fn a_request_cuts_the_interval_short_but_never_below_the_minimum() {
         let mut resync = Resync::every(Duration::from_secs(300));
         let began = Instant::now();
         resync.wait_or(ready(())).await;

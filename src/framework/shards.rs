@@ -1,4 +1,5 @@
-//! What this controller owns just now. Every pass runs within a share. One that leads alone owns all.
+//! Tracks the shards that this controller owns at the moment, and runs each pass only while it owns the pass's shard. A
+//! controller that leads alone owns all of them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::AtomicU64;
@@ -16,13 +17,14 @@ use crate::api::membership::{Assignment, Shard};
 use crate::clients::openstack::Session;
 use crate::runtime::{lock, metrics};
 
-/// How long work in hand may keep a share from its next owner. That one takes up whatever is left.
+/// How long running work may delay the handover of a shard. After that it is cancelled, and the next owner finishes
+/// whatever is left.
 const HANDOVER_GRACE_PERIOD: Duration = Duration::from_secs(5);
 
 pub struct Shards {
     session: Arc<Session>,
     held: Mutex<BTreeMap<Shard, Hold>>,
-    /// Gained or given up, and the crew has yet to hear of it.
+    /// The shards that were gained or given up, and that the reconcilers have not been told about yet.
     moved: Mutex<BTreeSet<Shard>>,
     has_moved: Notify,
     is_lead: watch::Sender<bool>,
@@ -32,17 +34,18 @@ pub struct Shards {
 
 #[derive(Default)]
 struct Hold {
-    /// Each piece of work in hand has a clone.
+    /// Each piece of running work holds a clone, so the reference count shows whether the shard is in use.
     cut_off: Arc<CancellationToken>,
+    /// When the handover of the shard began. No new work starts after that.
     closed: Option<Instant>,
 }
 
-/// The lead's side of [`Shares::request_resync`].
+/// The leader's end of [`Shards::request_resync`].
 pub struct ResyncRequests(watch::Receiver<()>);
 
 impl ResyncRequests {
     pub async fn next(&mut self) {
-        // It fails only when the sender is gone, which outlasts us.
+        // This fails only if the sender is dropped, and the sender outlives us.
         let _ = self.0.changed().await;
     }
 }
@@ -58,33 +61,35 @@ impl Shards {
     }
 
     fn enter(&self, shard: Shard) -> Option<Arc<CancellationToken>> {
-        lock(&self.held).get(&shard).filter(|hold| hold.closed.is_none()).map(|hold| hold.cut_off.clone())
+        lock(&self.held).get(&shard).filter(|owned| owned.closed.is_none()).map(|owned| owned.cut_off.clone())
     }
 
-    /// `None` if the share is not ours, or had to go before the work had ended.
+    /// Runs `work` while we own the shard. Returns `None` if we do not own it, or had to give it up before the work
+    /// ended.
     pub async fn within<T>(&self, shard: Shard, work: impl Future<Output = T>) -> Option<T> {
         self.enter(shard)?.run_until_cancelled(work).await
     }
 
-    /// Whoever gains a share looks at all of it, so nothing need be remembered of a pass that does not run.
+    /// Runs `pass` if we own the shard. A pass that does not run counts as done, because whoever gains a shard
+    /// reconciles everything in it.
     pub async fn pass(&self, shard: Shard, pass: impl Future<Output = Outcome>) -> Outcome {
         self.within(shard, pass).await.unwrap_or(Outcome::Done)
     }
 
-    /// Does the work once we have the lead, which lasts to the end of the term.
+    /// Waits until we are the leader, and then runs `work`. A member stays the leader for as long as it stays a member.
     pub async fn as_lead<T>(&self, work: impl Future<Output = T>) -> T {
-        // It fails only when the sender is gone, and we hold that.
+        // This fails only if the sender is dropped, and `self` holds the sender.
         let _ = self.is_lead.subscribe().wait_for(|is_lead| *is_lead).await;
         work.await
     }
 
-    /// The next that are gained or given up.
+    /// Waits until shards are gained or given up, and returns them.
     pub async fn moved(&self) -> BTreeSet<Shard> {
         self.has_moved.notified().await;
         std::mem::take(&mut *lock(&self.moved))
     }
 
-    /// Asks the lead, which is another, to compare OpenStack with Kubernetes.
+    /// Asks the leader to compare OpenStack with Kubernetes, if the leader is another controller.
     pub fn request_resync(&self) {
         self.resyncs_requested.fetch_add(1, Relaxed);
     }
@@ -103,14 +108,14 @@ impl Worker for Shards {
         let kept = assignment.shards();
         let mut held = lock(&self.held);
         let mut moved = BTreeSet::new();
-        held.retain(|shard, hold| {
-            if kept.contains(shard) && hold.closed.is_none() {
+        held.retain(|shard, owned| {
+            if kept.contains(shard) && owned.closed.is_none() {
                 return true;
             }
-            if hold.closed.get_or_insert_with(Instant::now).elapsed() >= HANDOVER_GRACE_PERIOD {
-                hold.cut_off.cancel();
+            if owned.closed.get_or_insert_with(Instant::now).elapsed() >= HANDOVER_GRACE_PERIOD {
+                owned.cut_off.cancel();
             }
-            let is_in_use = Arc::strong_count(&hold.cut_off) > 1;
+            let is_in_use = Arc::strong_count(&owned.cut_off) > 1;
             moved.extend((!is_in_use).then_some(*shard));
             is_in_use
         });

@@ -1,4 +1,4 @@
-//! How one feature has another do its work, without importing it.
+//! The queues and notifications through which one feature wakes another without importing it.
 
 use std::collections::BTreeSet;
 use std::sync::Mutex;
@@ -13,18 +13,19 @@ use crate::runtime::lock;
 
 #[derive(Default)]
 pub struct Wakeups {
-    /// Networks, policies and pools hold pods up, and queue them here when they can go on.
+    /// The queue of pods. A pod can wait for a network, a policy or a pool, and that feature pushes it here when it can
+    /// proceed.
     pub pods: Queue<ObjectKey>,
     pub services: Queue<ObjectKey>,
-    /// A network or a security group has changed or is going, so pools may have become useful or useless.
+    /// A network or a security group has changed or is being deleted, so pools may have to be created or removed.
     pub classes_changed: Notify,
-    /// The policies admit other clients to a Service than before.
+    /// The network policies allow different clients to reach a Service than before.
     pub guards_changed: Notify,
     /// Asks the collector for a pass.
     pub orphan_suspected: Notify,
     /// The subnets and security groups that pods name in annotations must be looked up in Neutron again.
     pub pod_options_outdated: AtomicBool,
-    /// The pods that lack an address, quota or the like, which the next port that is released may give them.
+    /// The pods that wait for an address, for quota or for something else that the next released port may free.
     pub pods_awaiting_release: Mutex<BTreeSet<ObjectKey>>,
 }
 
@@ -33,7 +34,7 @@ impl Wakeups {
         caches.pods.in_group(namespace).iter().for_each(|pod| self.pods.push(pod.key()));
     }
 
-    /// One port has been released, so one pod is woken.
+    /// Wakes a single pod, because one released port makes room for only one.
     pub fn wake_a_pod_awaiting_release(&self) {
         if let Some(pod) = lock(&self.pods_awaiting_release).pop_first() {
             self.pods.push(pod);

@@ -1,4 +1,5 @@
-//! What outlasts a controller's time as leader. Each reconciler takes from it the parts that it reads.
+//! The controller's state that is kept when it loses the leadership. Each reconciler borrows only the parts that it
+//! uses.
 
 use std::sync::Arc;
 

@@ -1,4 +1,5 @@
-//! What several features need. Like a feature, each subject has a planner and a controller half.
+//! Code that several features need. As in a feature, `plan` is pure, `controller` runs in the controller, and `node`
+//! runs in the daemon.
 
 pub mod context;
 pub mod floating_ip;

@@ -1,4 +1,4 @@
-//! Neutron's records, reduced to the fields that we read.
+//! Neutron's resources, reduced to the fields that Kuryr reads.
 
 mod port;
 mod rules;
@@ -14,22 +14,22 @@ pub use self::rules::*;
 use super::mark::Mark;
 use super::{Id, null_as_default};
 
-/// In characters, for Octavia too.
+/// The longest name that Neutron and Octavia accept, in characters.
 pub const LONGEST_NAME: usize = 255;
 
 /// A kind of resource that Neutron or Octavia lists.
 pub trait Collection: DeserializeOwned {
-    /// What comes before [`Self::PATH`].
+    /// The segments of the URL that come before [`Self::PATH`].
     const PARENT: &[&str] = &[];
-    /// In the URL. The key in the reply has `_` for `-`.
+    /// The collection's name in the URL. The key in the reply is the same, with `_` instead of `-`.
     const PATH: &str;
-    /// Asking for no more than these spares Neutron much of its work. It spares Octavia none.
+    /// The fields to request. Asking for only these saves Neutron much work, but saves Octavia none.
     const FIELDS: &[&str];
 }
 
-/// What it takes to find a resource by id or name.
+/// A kind of resource that can be found by id or by name.
 pub trait Named: Collection {
-    /// As the `openstack` command calls it.
+    /// The name of this kind in the `openstack` command.
     const NOUN: &str;
 
     fn identity(&self) -> &Identity;
@@ -150,7 +150,7 @@ pub struct SecurityGroup {
     pub identity: Identity,
     #[serde(default, deserialize_with = "null_as_default")]
     pub description: String,
-    /// `None` on a cloud that has only stateful groups.
+    /// It is `None` on a cloud that has only stateful security groups.
     #[serde(default)]
     pub stateful: Option<bool>,
 }
@@ -217,13 +217,13 @@ impl FloatingIp {
 }
 
 pub struct Quota {
-    /// As Neutron names it.
+    /// The name of the resource in Neutron's quota API.
     pub resource: &'static str,
-    /// Of `openstack quota set`.
+    /// The flag of `openstack quota set` that changes this quota.
     pub flag: &'static str,
 }
 
-/// Those that Kuryr draws on.
+/// The quotas that Kuryr uses.
 pub const QUOTAS: [Quota; 6] = [
     Quota { resource: "security_group_rule", flag: "--secgroup-rules" },
     Quota { resource: "security_group", flag: "--secgroups" },
@@ -233,7 +233,7 @@ pub const QUOTAS: [Quota; 6] = [
     Quota { resource: "floatingip", flag: "--floating-ips" },
 ];
 
-/// The addresses of a subnet, or the ports of a quota.
+/// The total and the free amount of a subnet's addresses, or of a resource that has a quota.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Room {
     pub total: usize,

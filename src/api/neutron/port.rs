@@ -1,4 +1,4 @@
-//! Ports, as Neutron lists them and as we ask for them.
+//! Neutron ports, both as Neutron returns them and as Kuryr creates them.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -11,13 +11,15 @@ use crate::api::plug::SocketMode;
 use crate::api::{Id, Mac, if_readable, null_as_default};
 
 pub const POD_DEVICE_OWNER: &str = "compute:kuryr";
-/// Of a node's own port. A Python controller would take one with the pods' owner into its pools.
+/// The device owner of a node's own port. It differs from that of pods, because the Python Kuryr's controller would
+/// take such a port into its pools.
 pub const NODE_DEVICE_OWNER: &str = "compute:kuryr-node";
-/// Of somebody else's port while a pod has it. Nothing deletes a port with this owner.
+/// The device owner of a borrowed port while a pod uses it. Kuryr never deletes a port with this owner.
 pub const BORROWED_DEVICE_OWNER: &str = "compute:kuryr-borrowed";
-/// What Neutron makes a port's owner while it is on a trunk. Afterwards the port has none.
+/// The device owner that Neutron sets while a port is on a trunk. When the port leaves the trunk, Neutron clears the
+/// owner.
 pub const SUBPORT_OWNER: &str = "trunk:subport";
-/// Of an idle port, with `port_debug`.
+/// The name of an idle pooled port if `port_debug` is set.
 pub const POOL_PORT_NAME: &str = "kuryr-pool-port";
 pub const ROUTER_INTERFACE_OWNERS: [&str; 3] =
     ["network:router_interface", "network:router_interface_distributed", "network:ha_router_replicated_interface"];
@@ -52,7 +54,7 @@ pub struct Port {
     pub name: String,
     #[serde(default)]
     pub security_groups: Vec<Id>,
-    /// This and the rest come with extensions that a cloud may lack.
+    /// This field and the following ones come from extensions that a cloud may lack.
     pub port_security_enabled: Option<bool>,
     #[serde(default)]
     pub allowed_address_pairs: Vec<AddressPair>,
@@ -121,7 +123,7 @@ impl Port {
         ROUTER_INTERFACE_OWNERS.contains(&self.device_owner.as_str())
     }
 
-    /// Whether its security groups are just these, which are in order.
+    /// Whether the port has exactly these security groups, which must be sorted.
     pub fn has_groups(&self, groups: &[Id]) -> bool {
         BTreeSet::from_iter(&self.security_groups).into_iter().eq(groups)
     }
@@ -135,18 +137,20 @@ impl Port {
     }
 }
 
-/// Whether it has an owner that Kuryr's ports for pods have. With any other, somebody has taken it.
+/// Whether the device owner is one that Kuryr's ports for pods can have. Any other owner means that somebody else has
+/// taken the port.
 fn is_for_pods(device_owner: &str, description: &str) -> bool {
     device_owner == POD_DEVICE_OWNER
         || (matches!(device_owner, SUBPORT_OWNER | "") && Mark::parent_in(description).is_some())
 }
 
-/// A borrowed port keeps its description, so the mark is its `device_id`.
+/// Returns the mark of the pod that has borrowed the port. A borrowed port keeps its description, so the mark is in its
+/// `device_id`.
 fn borrower(device_owner: &str, device_id: &str) -> Option<Mark> {
     Mark::parse(device_id).filter(|_| device_owner == BORROWED_DEVICE_OWNER)
 }
 
-/// Enough of a port to tell whose it is, for a list of them all.
+/// A port reduced to the fields that show who owns it, which keeps a list of all ports small.
 #[derive(Clone, Debug, Deserialize)]
 pub struct PortOwnership {
     pub id: Id,
@@ -229,7 +233,7 @@ pub struct AddressPair {
     pub mac_address: Option<Mac>,
 }
 
-/// As its parent port shows it.
+/// A trunk as it appears in the `trunk_details` of its parent port.
 #[derive(Clone, Debug, Deserialize)]
 pub struct Trunk {
     pub trunk_id: Id,
@@ -272,7 +276,7 @@ pub struct NewPort {
     pub description: String,
     pub device_owner: &'static str,
     pub device_id: String,
-    /// Naming one takes more than the member role.
+    /// It is left out when empty, because setting it needs more than the member role.
     #[serde(rename = "binding:host_id", skip_serializing_if = "String::is_empty")]
     pub host: String,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -286,7 +290,7 @@ pub struct NewPort {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct WantedAddress {
     pub subnet_id: Id,
-    /// `None`: any.
+    /// With `None`, Neutron chooses the address.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ip_address: Option<IpAddr>,
 }

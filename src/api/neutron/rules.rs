@@ -1,4 +1,4 @@
-//! The rules of security groups.
+//! Security groups and their rules.
 
 use std::net::IpAddr;
 
@@ -26,7 +26,7 @@ impl Collection for GroupWithRules {
     const FIELDS: &[&str] = &["id", "project_id", "description", "security_group_rules", "tags"];
 }
 
-/// Any rule can be read, since one that was skipped would never be removed.
+/// Every rule that Neutron can hold must parse, because a rule that we skipped would never be deleted.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 pub struct GroupRule {
     pub id: Id,
@@ -68,7 +68,7 @@ impl Family {
     }
 }
 
-/// What a security group allows. `None` is any.
+/// The traffic that one rule allows. A field that is `None` matches everything.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Rule {
     pub direction: Direction,
@@ -83,7 +83,7 @@ pub struct Rule {
     pub remote_ip_prefix: Option<IpNet>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub remote_group_id: Option<Id>,
-    /// We write none: older back ends read it as any address.
+    /// Kuryr never sets this, because older back ends treat it as any address.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub remote_address_group_id: Option<Id>,
 }

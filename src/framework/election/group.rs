@@ -1,5 +1,7 @@
-//! A place among controllers that are all active. Each change of their roster is one write of the Lease, on the version
-//! that was read. So a member that has renewed meanwhile is never taken for dead.
+//! Membership in a group of controllers that are all active.
+//!
+//! Each change of the membership is one write of the Lease, which succeeds only on the resource version that was read.
+//! A member that has renewed in the meantime is therefore never removed as dead.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -21,21 +23,21 @@ use crate::api::membership::{
 use crate::clients::kubernetes::Error;
 use crate::runtime::{clock, lock};
 
-/// Between reads. A share that moves takes about three.
+/// The time between two reads of the Lease. Moving a shard to another member takes about three reads.
 const ROUND: Duration = Duration::from_millis(400);
-/// After another member has written first.
+/// The time before a retry when another member has written the Lease first.
 const AFTER_CONFLICT: Duration = Duration::from_millis(50);
 const ATTEMPTS_TO_LEAVE: usize = 5;
 
-/// The work that the roster governs.
+/// The work that the membership divides among the controllers.
 pub trait Worker {
-    /// All that it may still be working on.
+    /// Returns all shards that this controller may still be working on, and the calls that it may have in flight.
     fn busy(&self) -> Assignment;
-    /// It begins work on just this from now on.
+    /// Restricts new work to `assignment` from now on.
     fn keep(&self, assignment: &Assignment);
-    /// How often it has wanted the lead to look.
+    /// Returns how many times this controller has asked the leader for a resync.
     fn resync_requests(&self) -> u64;
-    /// Another member wants that.
+    /// Is called when another member has asked for a resync.
     fn on_resync_request(&self);
 }
 
@@ -49,7 +51,8 @@ pub struct Group<'a> {
 #[derive(Default)]
 struct Seen {
     membership: Membership,
-    /// Since when each entry has stood still, and whether it has since our first look.
+    /// For each other member, when we first saw its current renewal time, and whether that was on our first read of the
+    /// Lease.
     unchanged: HashMap<String, (Instant, bool)>,
 }
 
@@ -58,20 +61,20 @@ impl<'a> Group<'a> {
         Self { election, worker, settings, seen: Mutex::default() }
     }
 
-    /// Returns when we are a member. Until then `standing_by` is told who holds the Lease.
+    /// Returns once we are a member. Until then, it calls `standing_by` with the holder of the Lease.
     pub async fn join(&self, standing_by: impl Fn(&str)) -> Result<(), Interrupted> {
         let election = self.election;
         lock(&election.state).held = None;
         loop {
-            let asked = Instant::now();
+            let requested_at = Instant::now();
             let outcome = match self.read().await {
-                Ok(lease) => election.note_contact(asked).map(|()| self.round(lease, asked))?.await,
+                Ok(lease) => election.note_contact(requested_at).map(|()| self.round(lease, requested_at))?.await,
                 Err(error) => Err(error),
             };
             let pause = match outcome {
-                Ok(kept_out_by) => {
+                Ok(other_holder) => {
                     election.health.working(SUBJECT);
-                    let Some(holder) = kept_out_by else { return Ok(()) };
+                    let Some(holder) = other_holder else { return Ok(()) };
                     standing_by(&holder);
                     ROUND
                 }
@@ -85,18 +88,21 @@ impl<'a> Group<'a> {
         }
     }
 
-    /// Does the work for as long as we are a member. `None` if it was dropped unfinished.
+    /// Runs `work` for as long as we are a member. Returns `None` if the membership was lost and `work` was dropped
+    /// unfinished.
     pub async fn while_member<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         self.election.fence(self.stay(), work).await
     }
 
+    /// Renews our entry and follows the other members' changes. Returns when we are no longer a member.
     async fn stay(&self) {
         let mut pause = ROUND;
         while let Some((written, renewed)) = self.election.held() {
             let round = async {
                 sleep(pause).await;
-                let asked = Instant::now();
-                // By itself. On a slow API server a change of the roster may lose its race again and again.
+                let requested_at = Instant::now();
+                // The renewal is a separate write, because on a slow API server a change of the membership may conflict
+                // again and again.
                 let lease = match renewed.elapsed() >= RENEWAL {
                     false => self.read().await?,
                     true => match self.renew(Some(written)).await {
@@ -104,7 +110,7 @@ impl<'a> Group<'a> {
                         renewed => renewed?,
                     },
                 };
-                self.round(lease, asked).await
+                self.round(lease, requested_at).await
             };
             pause = match timeout_at(renewed + TENURE, round).await {
                 Ok(Ok(None)) => ROUND,
@@ -123,23 +129,25 @@ impl<'a> Group<'a> {
         self.election.briefly(self.election.cluster.get(&key())).await
     }
 
-    /// `lease` is as of no earlier than `asked`. Returns its holder if we are no member.
-    async fn round(&self, lease: Option<Lease>, asked: Instant) -> Result<Option<String>, Error> {
+    /// Removes dead members, updates our own entry, and passes our assignment to the worker. `lease` must have been
+    /// read no earlier than `requested_at`. Returns the holder of the Lease if we are not a member.
+    async fn round(&self, lease: Option<Lease>, requested_at: Instant) -> Result<Option<String>, Error> {
         let election = self.election;
         let me = self.election.identity();
         let busy = self.worker.busy();
         let (holder, wait) = election.note(lease.as_ref());
         let renewed = election.held().map(|(_, renewed)| renewed);
         let stored = lease.as_ref().and_then(|lease| membership_in(lease.annotations())).filter(|_| holder == GROUP);
-        // The members of a Lease that somebody has deleted or spoilt go on, and put it back.
+        // If somebody has deleted or corrupted the Lease, the members carry on and write back the membership that they
+        // last saw.
         let last = || lock(&self.seen).as_ref().map(|seen| seen.membership.clone()).filter(|_| holder == GROUP);
         let Some(mut membership) = stored.clone().or_else(last).or_else(|| wait.is_zero().then(Membership::new)) else {
             return Ok(Some(holder));
         };
-        let dead = self.note(&membership, asked);
+        let dead = self.note(&membership, requested_at);
         membership.retain(|identity, _| !dead.contains(identity));
-        let is_dismissed = renewed.is_some() && !vouches_for(&membership, &me, &busy);
-        let Some(Allotment { kept, listed }) = allot(&membership, &me, &busy).filter(|_| !is_dismissed) else {
+        let was_removed = renewed.is_some() && !vouches_for(&membership, &me, &busy);
+        let Some(Allotment { kept, listed }) = allot(&membership, &me, &busy).filter(|_| !was_removed) else {
             return Ok(Some(holder));
         };
         let entry = membership.entry(me).or_default();
@@ -153,7 +161,7 @@ impl<'a> Group<'a> {
         if Some(&membership) != stored.as_ref() || is_due || renewed.is_none() {
             membership.entry(election.identity()).or_default().renewed = clock::now();
             election.take(lease.as_ref(), Some(&membership)).await?;
-            self.note(&membership, asked);
+            self.note(&membership, requested_at);
             for identity in dead {
                 warn!("The controller on {:.200} has stopped renewing, and its work is shared out", host_of(&identity));
             }
@@ -162,7 +170,8 @@ impl<'a> Group<'a> {
         Ok(None)
     }
 
-    /// Returns the Lease as it is now. Fails if we have been removed since `lease` was read or written.
+    /// Renews our entry, and returns the Lease as it is afterwards. Fails if we have been removed since `lease` was
+    /// read or written.
     async fn renew(&self, lease: Option<Lease>) -> Result<Option<Lease>, Error> {
         let election = self.election;
         let name = renewal_annotation(&self.election.identity());
@@ -171,22 +180,23 @@ impl<'a> Group<'a> {
         let sent = Instant::now();
         let now = clock::now();
         let operations = json!([
-        {"op": "test", "path": "/spec/holderIdentity", "value": GROUP},
-        {"op": "test", "path": path, "value": last},
-        {"op": "replace", "path": path, "value": now},
-        {"op": "add", "path": "/spec/renewTime", "value": MicroTime(now)},
+            {"op": "test", "path": "/spec/holderIdentity", "value": GROUP},
+            {"op": "test", "path": path, "value": last},
+            {"op": "replace", "path": path, "value": now},
+            {"op": "add", "path": "/spec/renewTime", "value": MicroTime(now)},
         ]);
         let written: Lease = election.briefly(election.cluster.edit(&key(), operations)).await?;
         election.note_renewal(written.clone(), sent);
         Ok(Some(written))
     }
 
-    /// Returns the members that have stopped.
-    fn note(&self, membership: &Membership, asked: Instant) -> Vec<String> {
+    /// Remembers the membership that was read, and passes on requests for a resync. Returns the members that have
+    /// stopped renewing.
+    fn note(&self, membership: &Membership, requested_at: Instant) -> Vec<String> {
         let candidate = &self.election.candidate;
         let mut seen = lock(&self.seen);
         let mut dead = Vec::new();
-        let is_first_look = seen.is_none();
+        let is_first_read = seen.is_none();
         let before = seen.take().unwrap_or_default();
         let now = seen.insert(Seen { membership: membership.clone(), unchanged: HashMap::new() });
         for (identity, member) in membership.iter().filter(|(identity, _)| **identity != candidate.identity()) {
@@ -195,9 +205,9 @@ impl<'a> Group<'a> {
                 self.worker.on_resync_request();
             }
             let earlier = was.filter(|was| was.renewed == member.renewed).and(before.unchanged.get(identity));
-            let (since, is_first) = earlier.copied().unwrap_or((Instant::now(), is_first_look));
+            let (since, is_first) = earlier.copied().unwrap_or((Instant::now(), is_first_read));
             now.unchanged.insert(identity.clone(), (since, is_first));
-            let unchanged_for = asked.saturating_duration_since(since);
+            let unchanged_for = requested_at.saturating_duration_since(since);
             if candidate.wait(Sighting { holder: identity, seconds: None, unchanged_for, is_first }).is_zero() {
                 dead.push(identity.clone());
             }
@@ -205,7 +215,8 @@ impl<'a> Group<'a> {
         dead
     }
 
-    /// Lets the others take over without a wait. All work must have ended.
+    /// Removes our entry, so that the others can take over without waiting. All work must have ended before this is
+    /// called.
     pub async fn leave(&self) {
         let election = self.election;
         let attempt = async || {

@@ -1,4 +1,7 @@
-//! The Lease that lets one controller at a time write, or says what each of a group may.
+//! Leader election on a Lease, so that only one controller at a time writes.
+//!
+//! If all controllers are active, `group.rs` uses the same Lease to divide the shards among them. The decisions of both
+//! are in `plan/`.
 
 mod group;
 pub mod plan;
@@ -29,11 +32,11 @@ use crate::runtime::{Health, clock, lock};
 const NAMESPACE: &str = "kube-system";
 const NAME: &str = "kuryr-controller";
 const SUBJECT: &str = "The controllers' Lease";
-/// A connection that has died must leave time for another attempt.
+/// The timeout is short, so that a dead connection leaves time for another attempt before the renew deadline.
 const CALL_TIMEOUT: Duration = Duration::from_secs(3);
 const RETRY: Duration = Duration::from_millis(250);
 
-/// We were cut off from the API server, or paused. Watches may have died meanwhile.
+/// The process was paused or lost contact with the API server, so its watches may have died.
 pub struct Interrupted;
 
 pub struct Election {
@@ -45,7 +48,7 @@ pub struct Election {
 
 #[derive(Default)]
 struct State {
-    /// The Lease as we last wrote it, and when we sent that.
+    /// The Lease as we last wrote it, and when we sent that request.
     held: Option<(Lease, Instant)>,
     /// When we sent the last call that was answered.
     contact: Option<Instant>,
@@ -53,7 +56,7 @@ struct State {
 }
 
 struct Seen {
-    /// `None`: there is no Lease.
+    /// The resource version of the Lease. It is `None` if there is no Lease.
     version: Option<String>,
     spec: LeaseSpec,
     since: Instant,
@@ -64,7 +67,8 @@ fn key() -> ObjectKey {
     ObjectKey { namespace: NAMESPACE.into(), name: NAME.into() }
 }
 
-/// As the Lease has it. Credentials that may not read it, such as the Python Kuryr's, see none.
+/// Returns the holder of the Lease. Returns `None` also if the credentials may not read the Lease, as those of the
+/// Python Kuryr may not.
 pub async fn current_leader(cluster: &Cluster) -> Result<Option<String>, Error> {
     match cluster.get::<Lease>(&key()).await {
         Err(Error::Forbidden(_)) => Ok(None),
@@ -72,12 +76,12 @@ pub async fn current_leader(cluster: &Cluster) -> Result<Option<String>, Error> 
     }
 }
 
-/// The controllers that keep renewing the Lease.
+/// The controllers that are still renewing the Lease.
 #[derive(Default)]
 pub struct Living {
-    /// Its host.
+    /// The host name of the leader.
     pub leader: Option<String>,
-    /// Empty unless they are all active.
+    /// The membership is empty unless all controllers are active.
     pub members: Membership,
 }
 
@@ -88,31 +92,34 @@ pub async fn living(cluster: &Cluster) -> Result<Living, Error> {
         let holder = holder_identity.filter(|holder| !holder.is_empty());
         let members =
             membership_in(lease.annotations()).filter(|_| holder.as_deref() == Some(GROUP)).unwrap_or_default();
-        let alone = holder.filter(|holder| holder != GROUP).zip(renew_time.map(|time| time.0));
-        Ok::<_, Error>((alone, members))
+        let sole_leader = holder.filter(|holder| holder != GROUP).zip(renew_time.map(|time| time.0));
+        Ok::<_, Error>((sole_leader, members))
     };
-    let (mut alone, mut members) = read().await?;
-    let mut renewals = alone.iter().map(|(_, renewed)| renewed).chain(members.values().map(|it| &it.renewed));
-    // Their clocks may differ from ours, so only an entry that stands still proves one dead.
+    let (mut sole_leader, mut members) = read().await?;
+    let mut renewals = sole_leader.iter().map(|(_, renewed)| renewed).chain(members.values().map(|it| &it.renewed));
+    // Their clocks may differ from ours, so an old renewal time proves nothing. A controller counts as dead only if its
+    // time does not change between two reads.
     if renewals.any(|renewed| renewed.duration_until(clock::now()).unsigned_abs() > RENEWAL * 2) {
         sleep(RENEWAL * 2).await;
         let (later, mut later_members) = read().await?;
         later_members.retain(|identity, it| members.get(identity).is_none_or(|was| was.renewed != it.renewed));
-        (alone, members) = (later.filter(|later| Some(later) != alone.as_ref()), later_members);
+        sole_leader = later.filter(|later| Some(later) != sole_leader.as_ref());
+        members = later_members;
     }
     let lead = members.iter().find(|(_, member)| member.assignment.lead).map(|(identity, _)| identity);
-    let leader = alone.as_ref().map(|(identity, _)| identity).or(lead).map(|identity| host_of(identity).into());
+    let leader = sole_leader.as_ref().map(|(identity, _)| identity).or(lead).map(|identity| host_of(identity).into());
     Ok(Living { leader, members })
 }
 
-/// A TCP port of this network namespace of this machine.
+/// Returns a digest of this machine, this network namespace and a TCP port. Only one live process can listen there.
 fn seat(port: u16) -> Option<String> {
     let machine = libsystemd::id128::get_machine().map(|id| id.lower_hex()).unwrap_or_default();
     Some(digest(&json!([machine, std::fs::metadata("/proc/self/ns/net").ok()?.ino(), port])))
 }
 
 impl Election {
-    /// `own_port`: one on which this process listens for as long as it lives. An earlier holder that had it is dead.
+    /// `own_port` is a port on which this process listens for as long as it lives. An earlier holder of the Lease that
+    /// listened on the same port must be dead.
     pub fn new(cluster: &Cluster, health: &Health, own_port: Option<u16>) -> Self {
         let candidate = Candidate {
             host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
@@ -126,14 +133,14 @@ impl Election {
         self.candidate.identity()
     }
 
-    /// Returns when we hold the Lease. Until then `standing_by` is told who does.
+    /// Returns once we hold the Lease. Until then, it calls `standing_by` with the current holder.
     pub async fn win(&self, standing_by: impl Fn(&str)) -> Result<(), Interrupted> {
-        // The watch only makes a handover prompt. Each decision rests on a read of its own.
+        // The watch only speeds up a handover. Each decision is based on a fresh read of the Lease.
         let cache = Cache::<Lease>::new(SUBJECT);
-        let untold = Health::unlogged();
+        let unlogged = Health::unlogged();
         let only_ours =
             watcher::Config::default().fields(&format!("metadata.namespace={NAMESPACE},metadata.name={NAME}"));
-        let campaign = async {
+        let attempts = async {
             let mut changes = cache.changes().boxed();
             loop {
                 let pause = match self.canvass(&standing_by).await {
@@ -150,17 +157,17 @@ impl Election {
             }
         };
         tokio::select! {
-            outcome = campaign => outcome,
-            never = cache.follow(&self.cluster, only_ours, &untold, |_| ()) => match never {},
+            outcome = attempts => outcome,
+            never = cache.follow(&self.cluster, only_ours, &unlogged, |_| ()) => match never {},
         }
     }
 
-    /// How long we have yet to wait. With zero, the Lease is ours.
+    /// Makes one attempt to acquire the Lease, and returns how long we still have to wait. Zero means that we hold it.
     async fn canvass(&self, standing_by: impl Fn(&str)) -> Result<Result<Duration, Interrupted>, Error> {
-        let asked = Instant::now();
+        let requested_at = Instant::now();
         let lease = self.briefly(self.cluster.get::<Lease>(&key())).await?;
         let (holder, wait) = self.note(lease.as_ref());
-        if let Err(Interrupted) = self.note_contact(asked) {
+        if let Err(Interrupted) = self.note_contact(requested_at) {
             return Ok(Err(Interrupted));
         }
         if wait.is_zero() {
@@ -172,16 +179,17 @@ impl Election {
         Ok(Ok(wait))
     }
 
-    fn note_contact(&self, asked: Instant) -> Result<(), Interrupted> {
+    /// Records that the API server has answered. Fails if the previous contact is older than the renew deadline.
+    fn note_contact(&self, requested_at: Instant) -> Result<(), Interrupted> {
         let mut state = lock(&self.state);
         if state.contact.take().is_some_and(|last| last.elapsed() >= TENURE) {
             return Err(Interrupted);
         }
-        state.contact = Some(asked);
+        state.contact = Some(requested_at);
         Ok(())
     }
 
-    /// Returns the holder, and how long to wait for it.
+    /// Remembers the Lease that was read. Returns its holder, and how long we must wait before we may take it.
     fn note(&self, lease: Option<&Lease>) -> (String, Duration) {
         let mut state = lock(&self.state);
         let version = lease.and_then(|it| it.metadata.resource_version.clone());
@@ -189,7 +197,8 @@ impl Election {
             Some(seen) if seen.version == version => seen,
             before => {
                 let is_first = before.is_none();
-                // The holder of a Lease that somebody has deleted goes on until it notices.
+                // If somebody has deleted the Lease, its holder keeps working until it notices. So the last spec that
+                // we saw still applies.
                 let spec = lease.map_or(before.map(|it| it.spec), |it| it.spec.clone()).unwrap_or_default();
                 Seen { version, spec, since: Instant::now(), is_first }
             }
@@ -197,12 +206,13 @@ impl Election {
         let Seen { spec, since, is_first, .. } = state.seen.insert(seen);
         let holder = spec.holder_identity.clone().unwrap_or_default();
         let seconds = spec.lease_duration_seconds;
-        let sighting = Sighting { holder: &holder, seconds, unchanged_for: since.elapsed(), is_first: *is_first };
-        let wait = self.candidate.wait(sighting);
+        let observation = Sighting { holder: &holder, seconds, unchanged_for: since.elapsed(), is_first: *is_first };
+        let wait = self.candidate.wait(observation);
         (holder, wait)
     }
 
-    /// With a `roster`, for the group. Fails if the Lease is no longer as it was read.
+    /// Writes the Lease with us as its holder or, given a `membership`, with the group as its holder. Fails if the
+    /// Lease has changed since it was read.
     async fn take(&self, lease: Option<&Lease>, membership: Option<&Membership>) -> Result<(), Error> {
         let sent = Instant::now();
         let now = Some(MicroTime(clock::now()));
@@ -214,7 +224,8 @@ impl Election {
             spec.acquire_time.clone_from(&now);
             spec.lease_transitions = Some(spec.lease_transitions.map_or(0, |count| count.saturating_add(1)));
         }
-        (spec.renew_time, spec.lease_duration_seconds) = (now, Some(LEASE_TIME.as_secs() as i32));
+        spec.renew_time = now;
+        spec.lease_duration_seconds = Some(LEASE_TIME.as_secs() as i32);
         let written = match lease {
             Some(lease) => {
                 let changes = json!({"metadata": {"annotations": annotations}, "spec": spec});
@@ -235,12 +246,13 @@ impl Election {
 
     fn note_renewal(&self, written: Lease, sent: Instant) {
         let mut state = lock(&self.state);
-        (state.held, state.contact) = (Some((written, sent)), Some(sent));
+        state.held = Some((written, sent));
+        state.contact = Some(sent);
     }
 
     async fn briefly<T>(&self, call: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-        let silence = |_| Err(self.cluster.unreachable(format!("no answer in {} s", CALL_TIMEOUT.as_secs())));
-        timeout(CALL_TIMEOUT, call).await.unwrap_or_else(silence)
+        let timed_out = |_| Err(self.cluster.unreachable(format!("no answer in {} s", CALL_TIMEOUT.as_secs())));
+        timeout(CALL_TIMEOUT, call).await.unwrap_or_else(timed_out)
     }
 
     fn held(&self) -> Option<(Lease, Instant)> {
@@ -251,33 +263,35 @@ impl Election {
         lock(&self.state).held.as_ref().is_some_and(|(_, renewed)| renewed.elapsed() < TENURE)
     }
 
-    /// Does the work for as long as the Lease is ours. `None` if it was dropped unfinished.
+    /// Runs `work` for as long as we hold the Lease. Returns `None` if the Lease was lost and `work` was dropped
+    /// unfinished.
     pub async fn while_leading<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         self.fence(self.keep(), work).await
     }
 
-    /// `keep` returns when the Lease is lost.
-    async fn fence<T>(&self, keep: impl Future<Output = ()>, work: impl Future<Output = T>) -> Option<T> {
-        let mut term = pin!(async {
+    /// Runs `work`, but never polls it after the renew deadline. `renewals` must return when the Lease is lost.
+    async fn fence<T>(&self, renewals: impl Future<Output = ()>, work: impl Future<Output = T>) -> Option<T> {
+        let mut leadership = pin!(async {
             tokio::select! {
                 biased;
-                () = keep => None,
+                () = renewals => None,
                 done = work => Some(done),
             }
         });
-        // A timer would fire only after the work had been woken too. And a process can be paused within a poll, whose
-        // requests are withdrawn if they are dropped before the connections' tasks get their turn.
+        // The deadline is checked before each poll, because a timer would fire only after the work had been woken too.
+        // It is checked again afterwards, because the process can be paused during a poll. The requests made in that
+        // poll are cancelled if they are dropped before the tasks of their connections run.
         let fenced = std::future::poll_fn(|context| {
-            let polled = if self.is_in_tenure() { term.as_mut().poll(context) } else { Poll::Pending };
+            let polled = if self.is_in_tenure() { leadership.as_mut().poll(context) } else { Poll::Pending };
             if polled.is_pending() && !self.is_in_tenure() { Poll::Ready(None) } else { polled }
         });
         let outcome = fenced.await;
-        // The caller knows of this interruption.
+        // The caller already knows about this interruption, so the next contact must not report it again.
         lock(&self.state).contact = None;
         outcome
     }
 
-    /// Returns when the Lease is lost.
+    /// Keeps renewing the Lease, and returns when it is lost.
     async fn keep(&self) {
         while let Some((lease, renewed)) = self.held() {
             sleep_until(renewed + RENEWAL).await;
@@ -287,7 +301,7 @@ impl Election {
         }
     }
 
-    /// False if another holds it.
+    /// Retries until the Lease is renewed. Returns false if another controller holds it.
     async fn renew(&self, lease: Lease) -> bool {
         let mut known = Ok(Some(lease));
         loop {
@@ -307,15 +321,17 @@ impl Election {
         lease.spec.as_ref().and_then(|spec| spec.holder_identity.clone()) == Some(self.identity())
     }
 
-    /// Lets the next one take over without a wait. All work must have ended.
+    /// Releases the Lease, so that another controller can take over without waiting. All work must have ended before
+    /// this is called.
     pub async fn resign(&self) {
-        let vacate = async |lease: Lease| self.cluster.update(&lease, json!({"spec": {"holderIdentity": null}})).await;
-        if let Err(error) = self.end(async |lease| vacate(lease).await.map(drop)).await {
+        let clear_holder =
+            async |lease: Lease| self.cluster.update(&lease, json!({"spec": {"holderIdentity": null}})).await;
+        if let Err(error) = self.end(async |lease| clear_holder(lease).await.map(drop)).await {
             debug!("The Lease is left to run out. {error}");
         }
     }
 
-    /// Deletes the Lease.
+    /// Deletes the Lease if we hold it.
     pub async fn abolish(&self) -> Result<(), Error> {
         self.end(async |lease| self.cluster.delete(&lease).await).await
     }
@@ -325,7 +341,7 @@ impl Election {
             return Ok(());
         }
         lock(&self.state).held = None;
-        // A renewal may have been under way, so our copy will not do.
+        // Our copy may be outdated, because a renewal may have been in flight.
         let own = self.briefly(self.cluster.get::<Lease>(&key())).await?.filter(|lease| self.is_ours(lease));
         let Some(lease) = own else { return Ok(()) };
         self.briefly(act(lease)).await

@@ -1,4 +1,8 @@
-//! A work queue: one pass at a time for each key, many keys at once, and a back-off of its own for each.
+//! A work queue. It runs passes for many keys at once, but only one at a time for each key, and each key has its own
+//! back-off.
+//!
+//! Keys that are pushed start as soon as `order.rs` allows. Keys that are deferred go into a backlog, which is worked
+//! off slowly.
 
 mod order;
 
@@ -22,14 +26,16 @@ use self::order::{Fair, Order};
 pub use self::order::{Place, Priority};
 use crate::runtime::{Backoff, lock, metrics};
 
-/// Passes mostly wait. What protects OpenStack is the session's own limit on calls.
+/// The limit is high because passes mostly wait. OpenStack is protected by the session's own limit on calls.
 const PASSES_AT_ONCE: usize = 256;
-/// Few, so that a backlog leaves most of the calls that Kubernetes and OpenStack are allowed to what is pushed.
+/// The backlog has few slots, so that it leaves most of the allowed calls to Kubernetes and OpenStack for keys that are
+/// pushed.
 const BACKLOG_AT_ONCE: usize = 2;
-/// A turn lasts this many times as long as its pass. So the backlog takes a small part of what the API server can do,
-/// however much that is, and keys that need nothing fly by.
+/// A backlog slot stays occupied for this many times as long as its pass took. The backlog therefore uses a small part
+/// of the API server's capacity, whatever that is, while keys that need no work go through quickly.
 const BACKLOG_STRETCH: u32 = 8;
-/// The longest turn. A pass that takes longer is waiting for something, and no longer holds up the rest.
+/// The longest time for which a backlog slot stays occupied. A pass that takes longer is waiting for something, and
+/// must not hold up the rest.
 const BACKLOG_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +51,8 @@ pub struct Queue<K> {
     wake: Notify,
 }
 
-/// The keys that the worker has yet to see. It holds each once, since a worker may never start.
+/// The keys that the worker has not picked up yet. Each key is stored only once, so that memory stays bounded even if
+/// no worker ever starts.
 struct Inbox<K> {
     in_order: Vec<K>,
     held: HashSet<K>,
@@ -82,7 +89,7 @@ enum Stage {
     Resting(delay_queue::Key),
 }
 
-/// The time for which a key from the backlog counts against its limit.
+/// The time during which a key from the backlog counts against [`BACKLOG_SLOTS`].
 struct KeyGuard<K> {
     key: K,
     began: Instant,
@@ -93,7 +100,7 @@ struct Schedule<K, O> {
     stages: HashMap<K, Stage>,
     backoffs: HashMap<K, Backoff>,
     ready: O,
-    /// May still list keys that have been pushed since.
+    /// The deferred keys. It may still list keys that have been pushed since.
     backlog: VecDeque<K>,
     turns: Vec<KeyGuard<K>>,
     resting: DelayQueue<K>,
@@ -134,7 +141,7 @@ impl<K: Clone + Eq + Hash, O: Order<K>> Schedule<K, O> {
 
     fn next_of_backlog(&mut self) -> Option<K> {
         let now = Instant::now();
-        self.turns.retain(|turn| turn.ends > now);
+        self.turns.retain(|slot| slot.ends > now);
         while self.turns.len() < BACKLOG_AT_ONCE {
             let key = self.backlog.pop_front()?;
             if matches!(self.stages.get(&key), Some(Stage::Deferred)) {
@@ -147,22 +154,22 @@ impl<K: Clone + Eq + Hash, O: Order<K>> Schedule<K, O> {
 
     fn finish(&mut self, key: K, outcome: Outcome) {
         self.ready.finish(&key);
-        if let Some(turn) = self.turns.iter_mut().find(|turn| turn.key == key) {
+        if let Some(slot) = self.turns.iter_mut().find(|slot| slot.key == key) {
             // A timer cannot wait for less than a millisecond.
-            let took = Some(turn.began.elapsed()).filter(|took| took.as_millis() > 0).unwrap_or_default();
-            turn.ends = turn.ends.min(turn.began + took * BACKLOG_STRETCH);
+            let took = Some(slot.began.elapsed()).filter(|took| took.as_millis() > 0).unwrap_or_default();
+            slot.ends = slot.ends.min(slot.began + took * BACKLOG_STRETCH);
         }
-        let rest = match outcome {
+        let delay = match outcome {
             Outcome::Failed => Some(self.backoffs.entry(key.clone()).or_default().pause()),
-            Outcome::AgainIn(rest) => Some(rest),
+            Outcome::AgainIn(delay) => Some(delay),
             Outcome::Done => None,
         };
         if outcome != Outcome::Failed {
             self.backoffs.remove(&key);
         }
-        match (self.stages.remove(&key), rest) {
+        match (self.stages.remove(&key), delay) {
             (Some(Stage::Running { pushed_again: true }), _) => self.make_ready(key),
-            (_, Some(rest)) => drop(self.stages.insert(key.clone(), Stage::Resting(self.resting.insert(key, rest)))),
+            (_, Some(delay)) => drop(self.stages.insert(key.clone(), Stage::Resting(self.resting.insert(key, delay)))),
             (_, None) => {}
         }
     }
@@ -175,13 +182,14 @@ impl<K: Clone + Eq + Hash + Display> Queue<K> {
         self.wake.notify_one();
     }
 
-    /// The same for one of many keys that nothing new has happened to. It makes way for those that are pushed.
+    /// Asks for a pass at low priority, for one of many keys that have not changed. Keys that are pushed go first.
     pub fn defer(&self, key: K) {
         lock(&self.deferred).add(key);
         self.wake.notify_one();
     }
 
-    /// Runs passes until `stopping`, and then lets those in hand finish. The metrics call it by `name`.
+    /// Runs passes until `stopping` is cancelled, and then lets the running ones finish. `name` labels the queue's
+    /// metrics.
     pub async fn work<F: Future<Output = Outcome>>(
         &self,
         name: &str,
@@ -191,15 +199,16 @@ impl<K: Clone + Eq + Hash + Display> Queue<K> {
         self.work_in(VecDeque::new(), name, stopping, pass).await;
     }
 
-    /// The same for passes that cost OpenStack much. Few run at once, by priority, and namespaces take turns.
+    /// Works like [`Self::run`], for passes that are expensive for OpenStack. Only a few run at once, in order of
+    /// priority, and namespaces take turns.
     pub async fn work_fairly<F: Future<Output = Outcome>>(
         &self,
         name: &str,
         stopping: &CancellationToken,
-        place_of: impl Fn(&K) -> Place,
+        fairness_key: impl Fn(&K) -> Place,
         pass: impl Fn(K) -> F,
     ) {
-        self.work_in(Fair::new(place_of), name, stopping, pass).await;
+        self.work_in(Fair::new(fairness_key), name, stopping, pass).await;
     }
 
     async fn work_in<F: Future<Output = Outcome>>(
@@ -233,14 +242,14 @@ impl<K: Clone + Eq + Hash + Display> Queue<K> {
             for (gauge, depth) in gauges.iter().zip([waiting, running.len(), schedule.backoffs.len()]) {
                 gauge.set(metrics::count(depth));
             }
-            let next_turn = schedule.turns.iter().map(|turn| turn.ends).min();
+            let next_free_slot = schedule.turns.iter().map(|slot| slot.ends).min();
             tokio::select! {
-                Some(()) = OptionFuture::from(next_turn.map(sleep_until)) => {
-                    schedule.turns.retain(|turn| Some(turn.ends) > next_turn);
+                Some(()) = OptionFuture::from(next_free_slot.map(sleep_until)) => {
+                    schedule.turns.retain(|slot| Some(slot.ends) > next_free_slot);
                 }
                 () = stopping.cancelled() => break,
                 () = self.wake.notified() => {}
-                Some(rested) = schedule.resting.next() => schedule.make_ready(rested.into_inner()),
+                Some(expired) = schedule.resting.next() => schedule.make_ready(expired.into_inner()),
                 Some((key, outcome)) = running.next() => {
                     let outcome = outcome.inspect_err(|_| error!("{key} has hit a bug in Kuryr. Please report it."));
                     schedule.finish(key, outcome.unwrap_or(Outcome::Failed));
@@ -284,12 +293,12 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_crowd_in_one_namespace_does_not_delay_a_key_of_another() {
+    async fn many_keys_in_one_namespace_do_not_delay_a_key_of_another() {
         let queue = Queue::default();
         let began = Instant::now();
         let stopping = CancellationToken::new();
         (1..=300).for_each(|key| queue.push(key));
-        let place_of = |key: &u32| Place { priority: Priority::High, namespace: key.min(&1).to_string() };
+        let fairness_key = |key: &u32| Place { priority: Priority::High, namespace: key.min(&1).to_string() };
         let pass = async |key| {
             if key == 0 {
                 assert_eq!(began.elapsed(), Duration::from_millis(500));
@@ -299,7 +308,8 @@ mod tests {
             Outcome::Done
         };
         let later = sleep(Duration::from_millis(500)).map(|()| queue.push(0));
-        let work = tokio::time::timeout(Duration::from_secs(2), queue.work_fairly("test", &stopping, place_of, pass));
+        let work =
+            tokio::time::timeout(Duration::from_secs(2), queue.work_fairly("test", &stopping, fairness_key, pass));
         assert_eq!(tokio::join!(work, later).0, Ok(()));
     }
 
@@ -322,7 +332,7 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_backlog_rests_in_proportion_to_what_its_passes_cost() {
+    async fn a_backlog_pauses_in_proportion_to_what_its_passes_cost() {
         for (cost, expected) in [(0, [0; 5]), (10, [0, 0, 80, 80, 160]), (500, [0, 0, 1000, 1000, 2000])] {
             let queue = Queue::default();
             let began = Instant::now();
@@ -360,7 +370,7 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_push_ends_a_rest() {
+    async fn a_push_ends_a_requeue_delay() {
         let queue = Queue::default();
         queue.push("a");
         let later = sleep(Duration::from_secs(5)).map(|()| queue.push("a"));

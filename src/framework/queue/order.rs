@@ -1,13 +1,13 @@
-//! Which of the keys that are ready gets the next pass.
+//! Decides which of the ready keys gets the next pass.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::hash::Hash;
 
 pub trait Order<K> {
     fn add(&mut self, key: K);
-    /// The key is waiting already, and has been pushed again.
+    /// Is called when a key that is already waiting is pushed again.
     fn reconsider(&mut self, _key: K) {}
-    /// `None` if no key waits, or none may start before a pass has finished.
+    /// Returns the next key to run. Returns `None` if no key waits, or if none may start until a pass has finished.
     fn start_next(&mut self) -> Option<K>;
     fn finish(&mut self, _key: &K) {}
     fn waiting(&self) -> usize;
@@ -35,8 +35,8 @@ pub enum Priority {
 }
 
 impl Priority {
-    /// How many passes of this priority may run at once: in all, and for one namespace. Each priority has limits of
-    /// its own, so that none can shut another out.
+    /// Returns how many passes of this priority may run at once, in total and for one namespace. Each priority has its
+    /// own limits, so that none can starve another.
     fn limits(self) -> (usize, usize) {
         match self {
             Self::High => (6, 2),
@@ -49,7 +49,7 @@ impl Priority {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Place {
     pub priority: Priority,
-    /// Empty for work that belongs to none.
+    /// It is empty for work that belongs to no namespace.
     pub namespace: String,
 }
 
@@ -67,7 +67,7 @@ impl Position {
     }
 }
 
-/// By priority, and within one the namespaces take turns.
+/// Orders keys by priority. Within one priority, the namespaces take turns.
 pub struct Fair<K, F> {
     place_of: F,
     line: BTreeMap<Position, (K, Place)>,
@@ -88,13 +88,13 @@ impl<K, F> Fair<K, F> {
     }
 
     fn next_of(&self, priority: Priority) -> Option<Position> {
-        let (most, most_of_one) = priority.limits();
+        let (total_limit, namespace_limit) = priority.limits();
         let running = || self.running.iter().map(|(_, place)| place).filter(|place| place.priority == priority);
-        if running().count() >= most {
+        if running().count() >= total_limit {
             return None;
         }
-        let has_room = |place: &Place| running().filter(|other| *other == place).count() < most_of_one;
-        self.line_of(priority).find(|(_, (_, place))| has_room(place)).map(|(position, _)| *position)
+        let is_below_limit = |place: &Place| running().filter(|other| *other == place).count() < namespace_limit;
+        self.line_of(priority).find(|(_, (_, place))| is_below_limit(place)).map(|(position, _)| *position)
     }
 }
 
@@ -113,7 +113,8 @@ impl<K: Clone + Eq + Hash, F: Fn(&K) -> Place> Order<K> for Fair<K, F> {
         }
         let next = self.next_rounds.entry(place.clone()).or_default();
         let round = current.unwrap_or_default().max(*next);
-        (*next, self.arrivals) = (round + 1, self.arrivals + 1);
+        *next = round + 1;
+        self.arrivals += 1;
         let position = Position { priority: place.priority, round, arrival: self.arrivals };
         self.positions.insert(key.clone(), position);
         self.line.insert(position, (key, place));

@@ -1,4 +1,7 @@
-//! What the features' node halves share: the node's caches, its Open vSwitch database, and its record of what is plugged.
+//! The state that the features share in the daemon: the caches, the connection to Open vSwitch, and the stored list of
+//! what is plugged.
+//!
+//! `plugs.rs` plugs and unplugs ports, and `state_store.rs` keeps that list in files.
 
 mod plugs;
 pub mod record;
@@ -29,20 +32,20 @@ pub struct NodeContext {
     /// The KuryrPorts of this node's pods.
     pub ports: Cache<KuryrPort>,
     pub pools: Cache<KuryrPortPool>,
-    /// This node's alone.
+    /// The cache holds only this node's KuryrNode.
     pub nodes: Cache<KuryrNode>,
-    /// Those that nodes have work for.
+    /// The KuryrLoadBalancers that are labelled for the nodes.
     pub balancers: Cache<KuryrLoadBalancer>,
     pub ovsdb: Ovsdb,
     pub attachments: Record<Attachment>,
     pub slots: Record<Slot>,
-    /// An ADD or DEL is done with a link, so its pool may have work for it.
+    /// Is notified when an ADD or DEL has finished with a link, because the link's pool may then have work to do.
     pub link_freed: Notify,
-    /// The routes to kube-proxy changed during an ADD.
+    /// Is notified when the routes to kube-proxy have changed during an ADD.
     pub pod_routes_outdated: Notify,
-    /// Whoever needs both takes the sandbox's turn first.
+    /// A task that needs both a sandbox lock and a link lock must take the sandbox lock first.
     pub sandbox_locks: KeyedMutex<AttachmentKey>,
-    /// By the name of the link's host end.
+    /// The key is the name of the link's host end.
     pub link_locks: KeyedMutex<String>,
 }
 
@@ -55,12 +58,13 @@ impl NodeContext {
         self.nodes.get(&self.node_key())
     }
 
-    /// The controller decides that, so that a node's own kuryr.conf need not say it.
+    /// Whether this node is nested. The controller decides that, so that a node's own kuryr.conf does not have to say
+    /// it.
     pub fn is_nested(&self) -> bool {
         self.own_node().is_some_and(|node| node.spec.nesting.is_some())
     }
 
-    /// Waits for the connection to Open vSwitch, on a node that has one.
+    /// Waits until Open vSwitch's database is connected, or until the node turns out to be nested and needs none.
     pub async fn await_switch(&self) {
         let mut changes = self.nodes.changes().boxed();
         tokio::select! {
@@ -74,7 +78,7 @@ impl NodeContext {
         problem.filter(|_| !self.is_nested()).map(|problem| problem.to_string())
     }
 
-    /// Why no ADD can succeed now.
+    /// Returns why no ADD can succeed at the moment, if that is so.
     pub fn obstacle(&self) -> Option<String> {
         if self.ovsdb.read(|_| ()).is_none() && !self.is_nested() {
             Some(NO_OVSDB.into())

@@ -1,6 +1,7 @@
-//! The node's side of each way to attach a pod. All else in the daemon leaves the differences to this file.
+//! Plugs and unplugs a port on the node, for each kind of [`Plug`]. The rest of the daemon leaves the differences
+//! between them to this file.
 //!
-//! Whoever plugs or unplugs a port has the turn of its link.
+//! A port may only be plugged or unplugged while its lock in `link_locks` is held.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -27,12 +28,13 @@ impl NodeContext {
         ParentLink::find(self.settings.parent_link.clone(), mac).await
     }
 
-    /// If the connection has just been lost, software checksums are the choice that works on every bridge.
+    /// Returns true also if the connection to Open vSwitch has just been lost, because software checksums work on every
+    /// bridge.
     pub fn needs_software_checksums(&self, bridge: &str) -> bool {
         self.ovsdb.read(|switch| switch.needs_software_checksums(bridge)) != Some(false)
     }
 
-    /// Sets up all of a pooled port that needs no pod.
+    /// Sets up every part of a pooled port that does not need a pod.
     pub async fn park(&self, port: &Id, binding: &Binding, mtu: u32, pool: &str) -> Result<(), Error> {
         if binding.plug.has_veth() {
             veth::park(port.clone(), binding.mac, mtu).await?;
@@ -40,25 +42,26 @@ impl NodeContext {
         self.join_switch(port, binding.mac, &binding.plug, mtu, ("kuryr-pool", pool)).await.map(drop)
     }
 
-    /// Neutron gives a VLAN id out again as soon as its port is gone, which may be before that port's sandbox is.
+    /// Unplugs any old attachment that still uses the VLAN id of `wanted`. The id can be reused as soon as its port is
+    /// deleted, which may happen before that port's sandbox is removed.
     pub async fn free_vlan(&self, wanted: &Wiring) -> Result<(), Error> {
-        let is_rival = |it: &Attachment| {
+        let has_same_vlan = |it: &Attachment| {
             matches!(it.wiring.plug, Plug::Vlan(_)) && it.wiring.plug == wanted.plug && it.wiring.port != wanted.port
         };
-        for rival in self.attachments.all().into_iter().filter(is_rival) {
-            let is_named = |record: Arc<KuryrPort>| record.ports().any(|port| port == rival.wiring.port);
-            if !self.ports.is_filled() || self.ports.get(&rival.pod).is_some_and(is_named) {
+        for old in self.attachments.all().into_iter().filter(has_same_vlan) {
+            let is_named = |kuryr_port: Arc<KuryrPort>| kuryr_port.ports().any(|port| port == old.wiring.port);
+            if !self.ports.is_filled() || self.ports.get(&old.pod).is_some_and(is_named) {
                 let place = wanted.plug.describe(&wanted.port);
                 return Err(
-                    Code::TryAgain.because(format!("Pod {} is still {place}. If that stays so, delete it", rival.pod))
+                    Code::TryAgain.because(format!("Pod {} is still {place}. If that stays so, delete it", old.pod))
                 );
             }
-            self.detach_one(&rival).await?;
+            self.detach_one(&old).await?;
         }
         Ok(())
     }
 
-    /// Gives the sandbox its interface, unless that is a socket. Returns the routes that were added.
+    /// Gives the sandbox its interface, unless the port is a vhost-user socket. Returns the routes that were added.
     pub async fn enter_sandbox(
         &self,
         netns: &Netns,
@@ -85,7 +88,7 @@ impl NodeContext {
         Ok(routes)
     }
 
-    /// Returns the UUID of the port's Interface row. A nested port has none.
+    /// Adds the port to Open vSwitch, and returns the UUID of its Interface row. Returns `None` for a nested port.
     pub async fn join_switch(
         &self,
         port: &Id,
@@ -106,11 +109,12 @@ impl NodeContext {
         Ok(Some(self.ovsdb.plug(&place, device, port, mac, label).await?))
     }
 
-    /// A pod can ask for the address that another has just had, whose MAC the neighbours would try for most of a minute.
+    /// Announces the pod's addresses to its neighbours. A pod can ask for an address that another pod has just
+    /// released, and the neighbours would keep using the old MAC address for most of a minute.
     pub async fn announce_addresses(&self, netns: &Netns, attachment: &Attachment) {
         let name = attachment.interface().into();
         let Wiring { mac, plug, .. } = &attachment.wiring;
-        // A socket has no link, and a macvlan has announced itself.
+        // A vhost-user socket has no link, and a macvlan was announced when it was attached.
         if !matches!(plug, Plug::VhostUser { .. } | Plug::Macvlan {})
             && let Err(error) = sandbox::announce(netns.clone(), name, *mac).await
         {
@@ -118,7 +122,7 @@ impl NodeContext {
         }
     }
 
-    /// The last step of an ADD, once the port carries traffic.
+    /// Makes a vhost-user socket available to the pod. This is the last step of an ADD, once the port carries traffic.
     pub fn hand_over(&self, attachment: &Attachment) -> Result<(), Error> {
         match attachment.wiring.plug {
             Plug::VhostUser { mode, .. } => Ok(vhostuser::publish(attachment, mode, &self.settings.sockets)?),
@@ -126,8 +130,8 @@ impl NodeContext {
         }
     }
 
-    /// Removes whatever there is of the port with this tap's name, even with no record of it. The record goes last, so
-    /// that a failure leaves a way to try again.
+    /// Removes all that exists of the port with this tap name, even if no attachment is stored for it. The stored
+    /// attachment is removed last, so that the call can be retried after a failure.
     pub async fn unplug(&self, tap: &str) -> Result<(), Error> {
         let attachment = self.attachments.of_link(tap);
         match attachment.as_ref().map(|it| (it, &it.wiring.plug)) {
@@ -144,7 +148,7 @@ impl NodeContext {
 
     pub async fn unplug_nested(&self, attachment: &Attachment) -> Result<(), Error> {
         let Wiring { port, mac, plug, addresses, .. } = &attachment.wiring;
-        // A namespace that has ended has taken its links with it.
+        // If the network namespace is gone, the kernel has already deleted its links.
         if let Ok(netns) = self.open_netns(&attachment.netns) {
             nested::delete(netns, *mac).await?;
         }
@@ -175,7 +179,7 @@ impl NodeContext {
         Ok(hybrid::delete(devices).await?)
     }
 
-    /// Fails with the first difference between the attachment and what is there.
+    /// Fails with the first difference between the attachment and the actual state of the node.
     pub async fn verify(&self, netns: Netns, attachment: &Attachment) -> Result<(), datapath::Error> {
         let wiring = &attachment.wiring;
         if let Some(place) = wiring.plug.switch_port(&wiring.port) {
@@ -187,7 +191,8 @@ impl NodeContext {
         }
     }
 
-    /// Whether its sandbox is still there. A veth ends with that, and shows it even where the path no longer does.
+    /// Whether the attachment's sandbox still exists. A veth is deleted together with the sandbox, so it gives the
+    /// answer even if the path of the network namespace no longer does.
     pub fn is_alive(&self, attachment: &Attachment) -> bool {
         match attachment.wiring.plug.has_veth() {
             true => exists(&attachment.wiring.port.tap_name()),
@@ -195,7 +200,7 @@ impl NodeContext {
         }
     }
 
-    /// `plug` is the one that the port's pool lists.
+    /// Returns where the pod's end of a pooled port is. `plug` is the one that the pool lists for the port.
     pub fn pod_end(&self, port: &Id, plug: Option<&Plug>, switch: Option<&Switch>) -> PodEnd {
         let devices = Devices::of(port);
         let if_on_switch = || {
@@ -206,13 +211,14 @@ impl NodeContext {
             Some(Plug::Vlan(_) | Plug::Macvlan {}) => PodEnd::Parked,
             Some(Plug::VhostUser { .. }) => if_on_switch(),
             _ if exists(&port.parked_name()) => if_on_switch(),
-            // The record has been lost, and the pod's end is in some namespace.
+            // The stored attachment has been lost, but the pod's end is in some network namespace.
             _ if exists(&devices.tap) => PodEnd::InSandbox,
             _ => PodEnd::Absent,
         }
     }
 
-    /// The caller has the sandbox's turn. It carries on past a failure, and reports the first.
+    /// Unplugs all interfaces of a sandbox, whose lock the caller must hold. It continues after a failure, and returns
+    /// the first error.
     pub async fn detach(&self, key: &AttachmentKey) -> Result<(), Error> {
         let mut outcome = Ok(());
         for attachment in self.attachments.of_sandbox(key).iter().rev() {

@@ -1,7 +1,7 @@
-//! The node's record: a file for each link, from which DEL, CHECK and GC work without asking anybody.
+//! The daemon's state files, one for each link. They let DEL, CHECK and GC work without asking the API server.
 //!
-//! It lives under `/run`, and so lasts exactly as long as the veths that it describes. That is also why nothing is
-//! synced to disk.
+//! The files are under `/run`, so a reboot removes them together with the veths that they describe. For the same
+//! reason, nothing is synced to disk.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -42,7 +42,7 @@ impl Entry for Slot {
 
 pub struct Record<T> {
     directory: PathBuf,
-    /// By the name of the link's host end.
+    /// The key is the name of the link's host end.
     entries: Mutex<BTreeMap<String, T>>,
 }
 
@@ -95,7 +95,7 @@ impl<T: Entry> Record<T> {
 }
 
 impl Record<Attachment> {
-    /// The first interface comes first.
+    /// Returns the attachments of a sandbox, starting with the primary interface.
     pub fn of_sandbox(&self, key: &AttachmentKey) -> Vec<Attachment> {
         let mut all = Vec::from_iter(lock(&self.entries).values().filter(|attachment| attachment.key == *key).cloned());
         all.sort_by(|a, b| a.further.cmp(&b.further));

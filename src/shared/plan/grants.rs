@@ -1,4 +1,4 @@
-//! Whether `[grants]` lets a namespace use something.
+//! Decides whether the section `[grants]` of `kuryr.conf` lets a namespace use a resource.
 
 use std::net::IpAddr;
 
@@ -26,14 +26,14 @@ pub struct NotGranted {
     item: String,
 }
 
-/// What one option lets one namespace use.
+/// The resources that one option of `[grants]` lets one namespace use.
 #[derive(Clone, Copy)]
 pub struct Granted<'a> {
     pub list: &'a GrantList,
     pub namespace: &'a str,
 }
 
-/// Whether the pods of the namespace may choose anything.
+/// Whether the namespace has any grant that its pods could use through their options.
 pub fn has_any(grants: &Grants, namespace: &str) -> bool {
     let Grants {
         subnets,
@@ -69,7 +69,7 @@ impl Granted<'_> {
         self.patterns().any(|pattern| pattern == "*" || pattern.eq_ignore_ascii_case(id.as_str()))
     }
 
-    /// For what is granted by its text alone.
+    /// Fails unless `text` is granted. This is for values that need no lookup in Neutron.
     pub fn require(&self, noun: &str, text: &str) -> Result<(), NotGranted> {
         if self.has_name(text) { Ok(()) } else { Err(self.refuse(noun, text)) }
     }
@@ -86,20 +86,23 @@ impl Granted<'_> {
         NotGranted { namespace: self.namespace.into(), what, option: self.list.option, item }
     }
 
-    /// The name that [`Self::admits`] needs the bearers of.
-    pub fn name_in_question<'i>(&self, it: &'i Identity) -> Option<&'i str> {
-        (!self.has_id(&it.id) && !it.name.is_empty() && self.has_name(&it.name)).then_some(&it.name)
+    /// Returns the resource's name if it is granted by name and not by id. The caller must then pass all resources with
+    /// that name to [`Self::allows`].
+    pub fn name_in_question<'i>(&self, resource: &'i Identity) -> Option<&'i str> {
+        (!self.has_id(&resource.id) && !resource.name.is_empty() && self.has_name(&resource.name))
+            .then_some(&resource.name)
     }
 
-    /// A name grants only the one resource that it means. Any project can give its own the same name, and every
-    /// project has a group called `default`.
-    pub fn admits<T: Named>(&self, it: &Identity, namesakes: Vec<T>, project: Option<&Id>) -> bool {
-        let is_meant = |name| single(namesakes, name, project).is_ok_and(|meant| meant.identity().id == it.id);
-        self.has_id(&it.id) || self.name_in_question(it).is_some_and(is_meant)
+    /// Whether the namespace may use `resource`. A granted name covers only the one resource that it resolves to among
+    /// `same_name`. Any project could give its own resource that name, and every project has a security group called
+    /// `default`.
+    pub fn admits<T: Named>(&self, resource: &Identity, same_name: Vec<T>, project: Option<&Id>) -> bool {
+        let is_meant = |name| single(same_name, name, project).is_ok_and(|meant| meant.identity().id == resource.id);
+        self.has_id(&resource.id) || self.name_in_question(resource).is_some_and(is_meant)
     }
 }
 
-/// What to do about an address that `[grants] option` does not give to the namespace.
+/// Returns the remedy for an address that `option` in `[grants]` does not grant to the namespace.
 pub fn grant_remedy(namespace: &str, address: IpAddr, option: &str) -> String {
     format!(
         "Have `{namespace}:{address}` added to [grants] {option} in kuryr.conf and kuryr-controller restarted, or \
@@ -148,13 +151,13 @@ mod tests {
         };
         let all = Vec::from_iter(projects.iter().map(one));
         let list = list(&[("shop", pattern)]);
-        let allowance = Granted { list: &list, namespace: "shop" };
-        let admitted = all.iter().map(T::identity).filter(|it| allowance.admits(it, all.clone(), Some(&id("ours"))));
+        let granted = Granted { list: &list, namespace: "shop" };
+        let admitted = all.iter().map(T::identity).filter(|it| granted.admits(it, all.clone(), Some(&id("ours"))));
         admitted.map(|it| it.id.to_string()).collect()
     }
 
     #[test]
-    fn a_granted_name_does_not_open_another_projects_namesake() {
+    fn a_granted_name_does_not_cover_another_projects_resource_with_that_name() {
         for pattern in ["default", "def*"] {
             assert_eq!(admitted::<SecurityGroup>(pattern, &["theirs", "ours"]), ["of-ours"]);
             assert!(admitted::<SecurityGroup>(pattern, &["theirs"]).is_empty());

@@ -9,7 +9,7 @@ use crate::api::ObjectKey;
 pub struct Change {
     /// Its kind and name, such as `Service shop/web`.
     pub object: String,
-    /// A sentence without its full stop, as is the cure.
+    /// What changes. This and `remedy` are each a sentence without the final full stop.
     pub effect: String,
     #[serde(rename = "cure")]
     pub remedy: String,

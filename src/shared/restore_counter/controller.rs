@@ -11,18 +11,18 @@ use crate::clients::{kubernetes, openstack};
 pub struct StoredCounters {
     pub counters: Counters,
     pub lease: Option<CounterLease>,
-    /// The highest is last. There are several if the answer to a create call was lost.
+    /// The address scopes, with the highest counter last. There are several if the reply to a create call was lost.
     pub scopes: Vec<Id>,
 }
 
 impl StoredCounters {
-    /// `project` is that of the pods.
+    /// Reads both counters. `project` is the project of the pods.
     pub async fn read<E>(cluster: &Cluster, id: &str, neutron: &Neutron, project: Option<&Id>) -> Result<Self, E>
     where
         E: From<openstack::Error> + From<kubernetes::Error>,
     {
         let filter = project.map(|id| ("project_id", id.as_str()));
-        // Writes go the other way round, so one that comes in between cannot make OpenStack seem ahead.
+        // OpenStack is read first and written last, so a concurrent write cannot make OpenStack seem to be ahead.
         let listed: Vec<AddressScope> = neutron.list_if_known(filter.as_slice()).await?;
         let lease = cluster.get::<CounterLease>(&CounterLease::key()).await?;
         let mut ours = Vec::from_iter(listed.into_iter().filter_map(|it| Some((it.counter(id)?, it.id))));

@@ -1,10 +1,12 @@
-//! Whether Kubernetes knows of all that this cluster has made in OpenStack, going by the counter that both keep.
+//! Compares the counters in Kubernetes and OpenStack, to decide whether Kubernetes knows about everything that this
+//! cluster has created in OpenStack.
 
 use crate::api::restore_counter::Counter;
 
 pub const OPENSTACK_IS_AHEAD: &str = "OpenStack's counter for this cluster is ahead of Kubernetes' own: etcd has been \
     restored from a snapshot, or another cluster has the same id. What looks like an orphan may be in use. Give a copy \
-    its own [kubernetes] cluster_id. After a restore, look through `kuryrctl gc` and confirm with `kuryrctl gc --delete`.";
+    its own [kubernetes] cluster_id. After a restore, look through `kuryrctl gc` and confirm with \
+    `kuryrctl gc --delete`.";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Counters {
@@ -13,14 +15,15 @@ pub struct Counters {
 }
 
 impl Counters {
-    /// Kubernetes is written first, so a cluster's own counting never leads to this.
+    /// Whether OpenStack has a counter that this etcd never had. Kubernetes is written first, so the cluster's own
+    /// updates never cause this.
     pub fn is_openstack_ahead(&self) -> bool {
         self.openstack.as_ref().is_some_and(|theirs| {
             self.kubernetes.as_ref().is_none_or(|ours| ours.number <= theirs.number && ours != theirs)
         })
     }
 
-    /// Why the collector may delete nothing.
+    /// Returns why the collector must not delete anything, if that is so.
     pub fn objection(&self) -> Option<&'static str> {
         match self.openstack {
             None => Some("OpenStack has no counter for this cluster yet, so a restored etcd would go unnoticed."),
@@ -28,15 +31,16 @@ impl Counters {
         }
     }
 
-    /// What both should be, now that the cluster has what `digest` stands for.
+    /// Returns the values that both counters should have, now that the cluster's resources have this `digest`.
     pub fn counting(&self, digest: &str) -> Self {
         let next = |last: &Option<Counter>| {
             let number = last.as_ref().map_or(1, |it| it.number.saturating_add(u64::from(it.digest != digest)));
             Some(Counter { number, digest: digest.into() })
         };
         if self.is_openstack_ahead() {
-            // Kubernetes must not catch up by counting. OpenStack goes on, which stops the other cluster's collector
-            // too: it would take our resources for orphans.
+            // The counter in Kubernetes stays, because catching up would hide the problem. The one in OpenStack
+            // advances. That also stops the collector of another cluster with the same id, which would mistake our
+            // resources for orphans.
             Self { kubernetes: self.kubernetes.clone(), openstack: next(&self.openstack) }
         } else {
             Self { kubernetes: next(&self.kubernetes), openstack: next(&self.kubernetes) }

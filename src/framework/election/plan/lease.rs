@@ -1,10 +1,11 @@
-//! Who may take the controllers' Lease, and when. No clock but our own is trusted.
+//! Decides when a controller may take the Lease. Only durations on our own clock are used, because clocks may differ.
 
 use std::time::Duration;
 
-/// How long the others wait for a Lease that is not renewed.
+/// How long the other controllers wait for a Lease that is not renewed.
 pub const LEASE_TIME: Duration = Duration::from_secs(10);
-/// How long its holder may act, from when it sent its last renewal. The rest is for its calls to land.
+/// How long the holder may act after it sent its last renewal. The rest of the Lease's duration lets its calls in
+/// flight finish.
 pub const TENURE: Duration = Duration::from_secs(7);
 pub const RENEWAL: Duration = Duration::from_secs(2);
 const LONGEST_LEASE: Duration = Duration::from_secs(300);
@@ -12,20 +13,21 @@ const LONGEST_LEASE: Duration = Duration::from_secs(300);
 #[derive(Clone, Debug)]
 pub struct Candidate {
     pub host: String,
-    /// What no two live processes can share, if there is such a thing.
+    /// Identifies the socket on which this process listens, if it has one. No two live processes can have the same.
     pub seat: Option<String>,
-    /// Differs for each process.
+    /// It is different for each process.
     pub run: String,
 }
 
 /// The Lease as a candidate has seen it.
 #[derive(Clone, Copy, Debug)]
 pub struct Sighting<'a> {
-    /// Empty: nobody.
+    /// The holder's identity. It is empty if nobody holds the Lease.
     pub holder: &'a str,
+    /// The `leaseDurationSeconds` of the Lease.
     pub seconds: Option<i32>,
     pub unchanged_for: Duration,
-    /// It has not changed since this process first looked.
+    /// Whether the Lease is unchanged since this process first read it.
     pub is_first: bool,
 }
 
@@ -34,11 +36,12 @@ impl Candidate {
         format!("{}_{}_{}", self.host, self.seat.as_deref().unwrap_or_default(), self.run)
     }
 
-    /// How long it must wait before it may take the Lease, if that does not change.
+    /// Returns how long the candidate must wait before it may take the Lease, provided that the Lease does not change.
     pub fn wait(&self, Sighting { holder, seconds, unchanged_for, is_first }: Sighting<'_>) -> Duration {
-        // Only at first sight, so that two clones of one machine do not take it from each other for ever.
-        let has_died =
-            is_first && self.seat.as_ref().is_some_and(|seat| holder.starts_with(&format!("{}_{seat}_", self.host)));
+        // A holder that listened on our socket must be dead. We assume this only on the first read, so that two clones
+        // of one machine do not take the Lease from each other for ever.
+        let has_died = is_first
+            && self.seat.as_ref().is_some_and(|socket| holder.starts_with(&format!("{}_{socket}_", self.host)));
         if holder.is_empty() || holder == self.identity() || has_died {
             return Duration::ZERO;
         }
@@ -51,8 +54,8 @@ impl Candidate {
 mod tests {
     use super::*;
 
-    fn wait(seat: Option<&str>, holder: &str, seconds: i32, unchanged_for: u64, is_first: bool) -> u64 {
-        let candidate = Candidate { host: "here".into(), seat: seat.map(Into::into), run: "now".into() };
+    fn wait(socket: Option<&str>, holder: &str, seconds: i32, unchanged_for: u64, is_first: bool) -> u64 {
+        let candidate = Candidate { host: "here".into(), seat: socket.map(Into::into), run: "now".into() };
         let unchanged_for = Duration::from_secs(unchanged_for);
         candidate.wait(Sighting { holder, seconds: Some(seconds), unchanged_for, is_first }).as_secs()
     }
@@ -71,7 +74,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_process_that_had_our_seat_before_us_is_known_to_be_dead() {
+    fn only_a_process_that_had_our_socket_before_us_is_known_to_be_dead() {
         assert_eq!(wait(Some("a"), "here_a_before", 10, 0, true), 0);
         assert_eq!(wait(Some("a"), "here_a_clone", 10, 0, false), 10);
         assert_eq!(wait(Some("a"), "here_b_beside", 10, 0, true), 10);

@@ -1,21 +1,23 @@
-//! What one active controller takes and gives up in a round. It changes no entry but its own.
+//! Decides which shards and call limits one active controller takes or gives up. It never changes another member's
+//! entry.
 
 use std::collections::BTreeSet;
 
 use crate::api::membership::{Assignment, BUCKETS, Calls, Membership};
 
-/// Each needs a call to Octavia.
+/// Each member needs a limit of at least one call to Octavia.
 pub const MOST_MEMBERS: usize = Calls::ALL.octavia;
 
 #[derive(Debug, PartialEq)]
 pub struct Allotment {
-    /// What it may begin work on, once the roster has `listed`.
+    /// What the member may start work on, once `listed` is stored in the Lease.
     pub kept: Assignment,
-    /// That, and what it has yet to finish with.
+    /// What the member's entry must list. This is `kept`, plus whatever it is giving up but still working on.
     pub listed: Assignment,
 }
 
-/// `roster` has only the living. `busy` is what `me` still works on. `None` if the group is full without it.
+/// Plans the next assignment of the member `me`, which is still working on `busy`. `membership` must contain only live
+/// members. Returns `None` if `me` is not a member and the group is full.
 pub fn allot(membership: &Membership, me: &str, busy: &Assignment) -> Option<Allotment> {
     let others = || membership.iter().filter(|(identity, _)| *identity != me).map(|(_, member)| &member.assignment);
     if !membership.contains_key(me) && membership.len() >= MOST_MEMBERS {
@@ -24,16 +26,16 @@ pub fn allot(membership: &Membership, me: &str, busy: &Assignment) -> Option<All
     let own = membership.get(me).map(|member| member.assignment.clone()).unwrap_or_default();
     let members = others().count() + 1;
     let rank = membership.keys().filter(|identity| identity.as_str() < me).count();
-    let due = |all: usize| all / members + usize::from(rank < all % members);
+    let fair_part = |all: usize| all / members + usize::from(rank < all % members);
     let buckets = |kind: fn(&Assignment) -> &BTreeSet<u8>| {
         let is_free = |bucket: &u8| !kind(&own).contains(bucket) && others().all(|it| !kind(it).contains(bucket));
         let candidates = kind(&own).iter().copied().chain((0..BUCKETS).filter(is_free));
-        let kept: BTreeSet<_> = candidates.take(due(BUCKETS.into())).collect();
+        let kept: BTreeSet<_> = candidates.take(fair_part(BUCKETS.into())).collect();
         (&kept | &(kind(&own) & kind(busy)), kept)
     };
     let calls = |kind: fn(&Calls) -> usize| {
         let left = others().fold(kind(&Calls::ALL), |left, other| left.saturating_sub(kind(&other.calls)));
-        let kept = due(kind(&Calls::ALL)).min(left);
+        let kept = fair_part(kind(&Calls::ALL)).min(left);
         (kept.max(kind(&own.calls).min(kind(&busy.calls))), kept)
     };
     let lead = own.lead || others().all(|other| !other.lead);
@@ -49,7 +51,8 @@ pub fn allot(membership: &Membership, me: &str, busy: &Assignment) -> Option<All
     })
 }
 
-/// Whether the roster still gives `me` all that it works on. Somebody may have deleted or restored the Lease.
+/// Whether the membership still assigns to `me` every shard that it works on. It may not if somebody has deleted or
+/// restored the Lease.
 pub fn vouches_for(membership: &Membership, me: &str, busy: &Assignment) -> bool {
     membership.get(me).is_some_and(|member| member.assignment.shards().is_superset(&busy.shards()))
 }
@@ -70,7 +73,7 @@ mod tests {
     }
 
     impl Group {
-        /// One that is `slow` does not finish with what it gives up.
+        /// Runs one round for `me`. A slow member keeps working on the shards that it is giving up.
         fn round(&mut self, me: &str, is_slow: bool) {
             let busy = self.busy.get(me).cloned().unwrap_or_default();
             if let Some(Allotment { kept, listed }) = allot(&self.membership, me, &busy) {
@@ -99,7 +102,7 @@ mod tests {
     }
 
     #[test]
-    fn a_fifth_stands_by() {
+    fn a_fifth_controller_stands_by() {
         let mut group = Group::default();
         group.settle(&names("b c d e a"));
         assert_eq!(Vec::from_iter(group.membership.keys().cloned()), names("b c d e"));
@@ -121,7 +124,7 @@ mod tests {
     }
 
     #[test]
-    fn a_roster_that_lacks_a_share_in_use_does_not_vouch() {
+    fn a_member_notices_that_a_shard_in_use_is_no_longer_assigned_to_it() {
         let mut group = Group::default();
         group.settle(&names("a b"));
         assert!(vouches_for(&group.membership, "a", &group.busy["a"]));
@@ -133,7 +136,7 @@ mod tests {
         #![proptest_config(crate::testing::seeded())]
 
         #[test]
-        fn no_share_has_two_owners_and_all_end_evenly_split(moves in prop::collection::vec((0..6u8, 0..8u8), 1..80)) {
+        fn no_shard_has_two_owners_and_all_end_evenly_split(moves in prop::collection::vec((0..6u8, 0..8u8), 1..80)) {
             let mut group = Group::default();
             for (who, what) in moves {
                 match what {

@@ -1,4 +1,4 @@
-//! What can keep a port from being made or bound, in the words of the Event that its pod, pool or node gets.
+//! The errors that keep a port from being created or bound, and the Events that report them on a pod, pool or node.
 
 use reqwest::StatusCode;
 
@@ -41,7 +41,7 @@ const SUBNET_FULL: &str = "SubnetFull";
 const PAIR_LIMIT: &str = "AddressPairLimit";
 const TRUNK_FULL: &str = "TrunkFull";
 
-/// The Event's reason, and the cure.
+/// Returns the reason of the Event and the remedy.
 fn diagnose(error: &openstack::Error) -> (&'static str, &'static str) {
     match error.refusal().map_or("", |refusal| &refusal.kind) {
         "OverQuota" => (QUOTA_EXCEEDED, "Raise the project's quota with `openstack quota set --ports`."),
@@ -79,7 +79,7 @@ fn diagnose(error: &openstack::Error) -> (&'static str, &'static str) {
 }
 
 impl PortCause {
-    /// `agents` are those on `host`, if Neutron would list them.
+    /// Explains a failed binding. `agents` are the Neutron agents on `host`, or `None` if they could not be listed.
     pub fn unbound(port: &Port, host: &str, node: &str, agents: Option<&[Agent]>) -> Self {
         let advice = match agents {
             Some([]) => format!(
@@ -127,7 +127,7 @@ impl From<Unfit> for PortError {
     }
 }
 
-/// Whether the next port that is released may put an end to the error.
+/// Whether the next port that is released may resolve the error.
 pub fn awaits_a_release(error: &ReconcileError<impl Cause>) -> bool {
     is_lack_of_room(error) || matches!(error.reason(), PAIR_LIMIT | TRUNK_FULL | "AddressInUse" | "PortInUse")
 }
@@ -153,7 +153,7 @@ mod tests {
     }
 
     #[test]
-    fn each_refusal_has_its_reason_and_cure() {
+    fn each_refusal_has_its_reason_and_remedy() {
         for (status, kind, reason, remedy) in [
             (409, "OverQuota", "QuotaExceeded", "openstack quota set"),
             (409, "IpAddressGenerationFailure", "SubnetFull", "allocation pool"),

@@ -1,4 +1,4 @@
-//! Keeps a pod's address from other ports for as long as a load balancer has it as a member.
+//! Keeps a pod's address from being reused for as long as a load balancer has it as a member.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -29,19 +29,21 @@ impl<'a> HeldAddresses<'a> {
         Self { caches, holds: Mutex::default(), of_orphans: Mutex::default(), released: watch::Sender::default() }
     }
 
-    /// Yields at once, and then whenever an address has ceased to be held.
+    /// Yields once at the start, and then whenever an address is no longer held.
     pub fn releases(&self) -> impl Stream<Item = ()> + use<> {
         changes(self.released.subscribe())
     }
 
-    /// A KuryrLoadBalancer can outlast its namespace, and then holds nothing any more.
+    /// Releases the addresses of the namespace's KuryrLoadBalancers, which can outlive the namespace.
     pub fn namespace_deleted(&self, name: &str) {
-        let balancers = self.caches.kuryr_load_balancers.all();
-        let left = balancers.iter().filter(|record| record.metadata.namespace.as_deref() == Some(name));
-        left.for_each(|record| self.balancer_changed(record));
+        let load_balancers = self.caches.kuryr_load_balancers.all();
+        let left =
+            load_balancers.iter().filter(|load_balancer| load_balancer.metadata.namespace.as_deref() == Some(name));
+        left.for_each(|load_balancer| self.balancer_changed(load_balancer));
     }
 
-    /// Any address may be one until the records of all balancers have been listed.
+    /// Whether a KuryrLoadBalancer or KuryrIngress may list the address as a member. This is true of every address
+    /// until both kinds have been listed.
     pub fn may_be_recorded_member(&self, address: &IpAddr) -> bool {
         let are_listed = self.caches.kuryr_load_balancers.is_filled() && self.caches.kuryr_ingresses.is_filled();
         !are_listed || lock(&self.holds).contains(address)
@@ -65,21 +67,22 @@ impl<'a> HeldAddresses<'a> {
         port.addresses().any(|address| self.may_be_recorded_member(&address) || self.is_orphans_member(&address))
     }
 
-    pub fn balancer_changed(&self, record: &KuryrLoadBalancer) {
-        let key = record.key();
-        // Kubernetes takes no write to a record whose namespace is gone, so that would list its members for ever.
+    pub fn balancer_changed(&self, load_balancer: &KuryrLoadBalancer) {
+        let key = load_balancer.key();
+        // Kubernetes accepts no write to an object whose namespace is gone, so such a KuryrLoadBalancer would list its
+        // members for ever.
         let is_live = self.caches.has_namespace(&key.namespace) || self.caches.services.get(&key).is_some();
         let current = self.caches.kuryr_load_balancers.get(&key).filter(|_| is_live);
         self.set_members(key, current.iter().flat_map(|it| it.member_addresses()).collect());
     }
 
-    pub fn ingress_changed(&self, record: &KuryrIngress) {
-        let current = self.caches.kuryr_ingresses.get(&record.key());
-        self.set_members(record.key(), current.iter().flat_map(|it| it.status.members.iter().copied()).collect());
+    pub fn ingress_changed(&self, ingress: &KuryrIngress) {
+        let current = self.caches.kuryr_ingresses.get(&ingress.key());
+        self.set_members(ingress.key(), current.iter().flat_map(|it| it.status.members.iter().copied()).collect());
     }
 
-    fn set_members(&self, record: ObjectKey, members: BTreeSet<IpAddr>) {
-        if lock(&self.holds).set(record, members) {
+    fn set_members(&self, key: ObjectKey, members: BTreeSet<IpAddr>) {
+        if lock(&self.holds).set(key, members) {
             self.released.send_replace(());
         }
     }

@@ -1,4 +1,5 @@
-//! `neutron-vif`: a port is bound to its node, and Neutron's answer says whether as a veth, hybrid or vhost-user.
+//! The driver `neutron-vif`. A port is bound to its node, and Neutron's binding says whether to plug it as a veth, a
+//! hybrid plug or a vhost-user socket.
 
 use super::PortBinder;
 use super::error::{PortCause, PortError};
@@ -22,14 +23,16 @@ impl PortBinder<'_> {
             .map_err(|why| PortError::Other(PortCause::Unpluggable { port: port.id.clone(), why }))
     }
 
-    /// A node whose daemon has not reported goes by its Kubernetes name.
+    /// Returns the node's host name in Neutron. Until its daemon has reported one, the Kubernetes name is used.
     pub fn neutron_host(&self, node: &str) -> String {
-        let report = self.caches.kuryr_nodes.get(&ObjectKey::cluster_wide(node));
-        let reported = report.map(|report| report.status.host.neutron_host.clone()).filter(|host| !host.is_empty());
+        let kuryr_node = self.caches.kuryr_nodes.get(&ObjectKey::cluster_wide(node));
+        let reported =
+            kuryr_node.map(|kuryr_node| kuryr_node.status.host.neutron_host.clone()).filter(|host| !host.is_empty());
         reported.unwrap_or_else(|| node.into())
     }
 
-    /// Neutron reports a failed binding as a success, and never says why. Its list of agents usually does.
+    /// Fails if the port is not bound to `host`. Neutron answers a failed binding with success and never says why, but
+    /// its list of agents usually shows the cause.
     pub async fn require_bound(&self, node: &str, port: &Port, host: &str) -> Result<(), PortError> {
         if port.is_bound_to(host) || port.vif_type.is_empty() {
             return Ok(());

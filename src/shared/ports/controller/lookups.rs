@@ -1,4 +1,4 @@
-//! Polls ports in batches. Neutron has no watch, so all who wait for a port share one list call.
+//! Polls ports in batches. Neutron has no watch, so all tasks that wait for a port share one list call.
 
 use std::convert::Infallible;
 use std::sync::Mutex;
@@ -12,7 +12,7 @@ use crate::api::neutron::Port;
 use crate::clients::openstack::{Error, Neutron};
 use crate::runtime::lock;
 
-/// How long a look-up waits for others to join it. No port is active sooner.
+/// How long a lookup waits for others to join its batch. The wait costs nothing, because no port becomes active sooner.
 const GATHERING: Duration = Duration::from_millis(400);
 
 type Answer = Result<Option<Port>, Error>;

@@ -1,4 +1,5 @@
-//! `nested-macvlan`: a port only reserves its addresses, and the VM's own port is allowed to send from them.
+//! The driver `nested-macvlan`. A pod's port only reserves its addresses, and the VM's own port is allowed to send from
+//! them.
 
 use super::PortBinder;
 use super::error::PortError;

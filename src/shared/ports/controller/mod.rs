@@ -1,4 +1,8 @@
-//! The controller's side of each way to attach a pod: what makes a new port usable on its node.
+//! Makes a new port usable on its node, whichever driver the node has.
+//!
+//! [`PortBinder`] dispatches to `host.rs`, `vlan.rs` or `macvlan.rs`. For nested nodes, `parents.rs` finds the VM's
+//! port and `parent_ports.rs` changes it. `lookups.rs` polls ports, and `kuryr_ports.rs` passes the result to the
+//! daemon. `held_addresses.rs` and `unknown_outcomes.rs` track the addresses and calls that still need care.
 
 pub mod error;
 pub mod held_addresses;
@@ -80,12 +84,12 @@ impl<'a> PortBinder<'a> {
         }
     }
 
-    /// Does what remains to be done for ports that were made for this anchor, and says how the node is to plug each.
-    /// It may be repeated. After the outer error, that is worth while.
+    /// Finishes binding ports that were created for `target`, and returns how the node must plug each one. The call is
+    /// idempotent. The outer error affects all ports and is worth a retry, while an inner error concerns one port.
     pub async fn bind(
         &self,
         node: &str,
-        anchor: &Anchor,
+        target: &Anchor,
         ports: &[&Port],
     ) -> Result<Vec<Result<Binding, PortError>>, PortError> {
         if ports.is_empty() {
@@ -95,7 +99,7 @@ impl<'a> PortBinder<'a> {
             let plugs = plugs.inspect_err(|error| self.parents.invalidate_after(node, error))?;
             Ok::<_, PortError>(Vec::from_iter(plugs.into_iter().map(Ok)))
         };
-        let plugs = match anchor {
+        let plugs = match target {
             Anchor::Host(host) => self.plug_on_host(node, host, ports).await,
             Anchor::Trunk(parent) => nested(self.put_on_trunk(parent, ports).await)?,
             Anchor::AddressPairs(parent) => nested(self.pair_with(parent, ports).await)?,

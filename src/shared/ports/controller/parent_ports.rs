@@ -1,6 +1,6 @@
-//! What hangs on a VM's port: the subports of its trunk, and its allowed address pairs.
+//! Changes the port of a nested node's VM: the subports of its trunk, and its allowed address pairs.
 //!
-//! Each change starts from what Neutron has now. Nothing is remembered, so nothing can be out of step.
+//! Each change starts by reading the port from Neutron. Nothing is cached, so nothing can be out of date.
 
 use std::collections::BTreeSet;
 
@@ -12,10 +12,10 @@ use crate::api::neutron::{AddressPair, Port, Subport};
 use crate::clients::openstack::{Error, Neutron};
 use crate::shared::ports::plan::nesting::{new_subports, no_trunk, with_pairs, without_pairs};
 
-/// Of a removal, or of a change to a trunk, when somebody else gets in between.
+/// How many times a removal or a change to a trunk is tried if it conflicts with somebody else's change.
 const ATTEMPTS: u32 = 3;
 
-/// Why a parent can take no more.
+/// Why no more ports can be attached to a parent port.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Unfit {
     #[error("The node's port {0} has been deleted in Neutron. If its VM has another now, that is taken up soon.")]
@@ -36,7 +36,8 @@ fn is_overtaken(error: &Error) -> bool {
         || ["DuplicateSubPort", "TrunkPortInUse", "SubPortNotFound"].iter().any(|it| error.is_kind(it))
 }
 
-/// Reads the parent and has `change` act on it, again if somebody else was quicker. `None` if it is gone.
+/// Reads the parent port and passes it to `change`, and repeats both after a conflict. Returns `None` if the parent has
+/// been deleted.
 async fn change_parent<T>(
     neutron: &Neutron,
     id: &Id,
@@ -54,12 +55,16 @@ async fn change_parent<T>(
     }
 }
 
-/// One call attaches those that are not on the trunk yet. Returns the VLAN id of each of `ports`.
+/// Adds the ports that are not on the trunk yet, in a single call. Returns the VLAN id of each of `ports`.
 pub async fn attach_subports(neutron: &Neutron, parent: &Id, ports: &[&Id]) -> Result<Result<Vec<u16>, Unfit>, Error> {
     let attach = async |port: Port| {
         let Some(mut trunk) = port.trunk_details else { return Ok(Err(Unfit::NoTrunk(port.id))) };
         let Some(new) = new_subports(&trunk, ports) else { return Ok(Err(Unfit::NoVlan(trunk.trunk_id))) };
-        let entry = |Subport { port_id, segmentation_id }: &Subport| json!({"port_id": port_id, "segmentation_type": "vlan", "segmentation_id": segmentation_id});
+        let entry = |Subport { port_id, segmentation_id }: &Subport| {
+            json!({
+                "port_id": port_id, "segmentation_type": "vlan", "segmentation_id": segmentation_id,
+            })
+        };
         change_trunk(neutron, &trunk.trunk_id, "add_subports", new.iter().map(entry).collect()).await?;
         trunk.sub_ports.extend(new);
         Ok(Ok(ports.iter().filter_map(|port| trunk.vlan_of(port)).collect()))
@@ -80,8 +85,8 @@ pub async fn allow_pairs(
     Ok(change_parent(neutron, parent, attempts, allow).await?.unwrap_or_else(|| Err(Unfit::Gone(parent.clone()))))
 }
 
-/// Takes those of `ports` that are nested off their parents, with no call if none is. One that is off already
-/// holds up no other.
+/// Detaches the nested ports among `ports` from their parents, and makes no call if there are none. A port that is
+/// already detached is skipped.
 pub async fn detach_from_parents(neutron: &Neutron, ports: &[&Port]) -> Result<(), Error> {
     for parent in BTreeSet::from_iter(ports.iter().filter_map(|port| port.parent())) {
         let own = Vec::from_iter(ports.iter().copied().filter(|port| port.parent().as_ref() == Some(&parent)));
@@ -98,7 +103,7 @@ pub async fn detach_from_parents(neutron: &Neutron, ports: &[&Port]) -> Result<(
     Ok(())
 }
 
-/// Deletes ports of ours, nested or not.
+/// Deletes Kuryr's own ports, after detaching the nested ones from their parents.
 pub async fn delete_ports(neutron: &Neutron, ports: &[&Port]) -> Result<(), Error> {
     detach_from_parents(neutron, ports).await?;
     for port in ports {
@@ -114,7 +119,8 @@ async fn change_trunk(neutron: &Neutron, trunk: &Id, action: &str, subports: Vec
     Ok(())
 }
 
-/// The call replaces the whole list, so without the revision it would undo whatever came since the read.
+/// Neutron replaces the whole list. The call therefore names the revision that was read, so that it cannot undo a
+/// change made since.
 async fn set_pairs(neutron: &Neutron, parent: &Port, pairs: Vec<AddressPair>) -> Result<(), Error> {
     if pairs != parent.allowed_address_pairs {
         neutron.update_port_at(&parent.id, parent.revision_number, json!({"allowed_address_pairs": pairs})).await?;

@@ -1,4 +1,4 @@
-//! Finds the port of each nested node, and tells the node's daemon that it is nested.
+//! Finds the Neutron port of each nested node, and writes it into the KuryrNode for the node's daemon.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -23,8 +23,10 @@ use crate::api::plug::{Driver, Parent};
 use crate::runtime::lock;
 use crate::shared::ports::plan::nesting::{Whereabouts, nesting};
 
+/// How long the result of a successful search is cached.
 const TRUST_IN_SUCCESS: Duration = Duration::from_secs(600);
-/// An operator who has made the missing trunk should not wait long.
+/// How long the result of a failed search is cached. An operator who has created the missing trunk should not have to
+/// wait long.
 const TRUST_IN_FAILURE: Duration = Duration::from_secs(10);
 const SETTLE: Duration = Duration::from_millis(200);
 const NODES_AT_ONCE: usize = 4;
@@ -35,7 +37,7 @@ pub struct Parents(Mutex<HashMap<String, Finding>>);
 #[derive(Clone)]
 struct Finding {
     nesting: Nesting,
-    /// Those that the Node had.
+    /// The addresses that the Node had at the time of the search.
     addresses: Vec<IpAddr>,
     until: Instant,
 }
@@ -58,18 +60,18 @@ impl PortBinder<'_> {
         nesting.usable_parent().cloned().map_err(|error| PortError::Other(PortCause::NoParent(error.into())))
     }
 
-    /// The last that was seen, even of a node that is gone or no longer nested.
+    /// Returns the last known parent port, even if the node is gone or no longer nested.
     pub fn last_parent_of(&self, name: &str) -> Option<Parent> {
-        let found = lock(&self.parents.0).get(name).and_then(|finding| finding.nesting.parent.clone());
+        let found = lock(&self.parents.0).get(name).and_then(|cached| cached.nesting.parent.clone());
         found.or_else(|| self.caches.kuryr_nodes.get(&ObjectKey::cluster_wide(name))?.parent().cloned())
     }
 
     async fn nesting_of(&self, node: &Node, driver: Driver) -> Result<Nesting, PortError> {
         let name = node.key().name;
-        let holds =
+        let is_valid =
             |it: &Finding| it.nesting.driver == driver && it.addresses == node.addresses && Instant::now() < it.until;
-        if let Some(finding) = lock(&self.parents.0).get(&name).filter(|finding| holds(finding)) {
-            return Ok(finding.nesting.clone());
+        if let Some(cached) = lock(&self.parents.0).get(&name).filter(|cached| is_valid(cached)) {
+            return Ok(cached.nesting.clone());
         }
         let nesting = self.look_up_parent(node, driver).await?;
         let until = Instant::now() + if nesting.error.is_some() { TRUST_IN_FAILURE } else { TRUST_IN_SUCCESS };
@@ -86,32 +88,33 @@ impl PortBinder<'_> {
             subnets.push(self.topology.find::<Subnet>(reference, &option.place).await?.identity.id);
         }
         let mut ports: Vec<Port> = Vec::new();
-        // Not all releases of Neutron take several addresses in one call to mean any of them.
+        // Each address needs its own call, because not all releases of Neutron treat several addresses in one call as
+        // alternatives.
         for address in &node.addresses {
             ports.extend(self.clients.neutron.list(&[("fixed_ips", &*format!("ip_address={address}"))]).await?);
         }
         ports.sort_by(|a, b| a.id.cmp(&b.id));
         ports.dedup_by(|a, b| a.id == b.id);
-        let whereabouts = if subnets.is_empty() {
+        let scope = if subnets.is_empty() {
             Whereabouts::Project(site.project.as_ref())
         } else {
             Whereabouts::Subnets(&subnets)
         };
-        Ok(nesting(driver, node, &ports, &whereabouts))
+        Ok(nesting(driver, node, &ports, &scope))
     }
 
     pub async fn run_parent_discovery(&self) -> Infallible {
         let mut changes = stream::select(self.caches.kuryr_nodes.changes(), self.caches.nodes.changes()).boxed();
         loop {
-            let tell = async |report: Arc<KuryrNode>| {
-                if let Err(error) = self.tell_of_parent(&report).await {
-                    debug!("Node {} will be looked at again. {error}", report.name());
+            let reconcile = async |kuryr_node: Arc<KuryrNode>| {
+                if let Err(error) = self.tell_of_parent(&kuryr_node).await {
+                    debug!("Node {} will be looked at again. {error}", kuryr_node.name());
                 }
             };
             self.shards
                 .within(
                     Shard::Lead,
-                    stream::iter(self.caches.kuryr_nodes.all()).for_each_concurrent(NODES_AT_ONCE, tell),
+                    stream::iter(self.caches.kuryr_nodes.all()).for_each_concurrent(NODES_AT_ONCE, reconcile),
                 )
                 .await;
             let is_needed =
@@ -122,26 +125,29 @@ impl PortBinder<'_> {
         }
     }
 
-    async fn tell_of_parent(&self, report: &KuryrNode) -> Result<(), PortError> {
-        let name = report.name();
+    async fn tell_of_parent(&self, kuryr_node: &KuryrNode) -> Result<(), PortError> {
+        let name = kuryr_node.name();
         let Some(node) = self.caches.node(name) else { return Ok(()) };
-        let complain = |error: &PortError| {
-            self.clients.events.warn(report.object_ref(&()), error.reason(), error.to_string(), error.request_id());
+        let emit_event = |error: &PortError| {
+            self.clients.events.warn(kuryr_node.object_ref(&()), error.reason(), error.to_string(), error.request_id());
         };
-        let wanted = match self.driver_of(name).inspect_err(complain)? {
+        let wanted = match self.driver_of(name).inspect_err(emit_event)? {
             Driver::NeutronVif => None,
-            driver => Some(self.nesting_of(&node, driver).await.inspect_err(complain)?),
+            driver => Some(self.nesting_of(&node, driver).await.inspect_err(emit_event)?),
         };
         wanted
             .iter()
             .flat_map(|it| it.error.clone())
-            .for_each(|error| complain(&PortError::Other(PortCause::NoParent(error))));
-        if report.spec.nesting != wanted {
+            .for_each(|error| emit_event(&PortError::Other(PortCause::NoParent(error))));
+        if kuryr_node.spec.nesting != wanted {
             let written =
                 self.clients.kubernetes.patch(&node.key(), Patch::Merge(json!({"spec": {"nesting": wanted}}))).await?;
             self.caches.kuryr_nodes.catch_up_with(&written).await;
             if let Some(Nesting { driver, parent: Some(parent), .. }) = wanted {
-                info!(port = %parent.port, "Node {name} is a VM with port {}, and has the driver {driver}", parent.port);
+                info!(
+                    port = %parent.port,
+                    "Node {name} is a VM with port {}, and has the driver {driver}", parent.port
+                );
             }
         }
         Ok(())

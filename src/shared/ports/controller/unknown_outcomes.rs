@@ -1,4 +1,5 @@
-//! Remembers the calls whose outcome is unknown. One that timed out can still make or change a port after its retry.
+//! Remembers the calls whose outcome is unknown. A call that timed out can still create or change a port after it has
+//! been retried.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -9,10 +10,10 @@ use tokio::time::Instant;
 use crate::api::mark::Owner;
 use crate::runtime::lock;
 
-/// After this time the collector's ordinary passes take over.
+/// How long an owner is scanned for late ports. After this time, the collector's regular passes take over.
 const WATCH_FOR: Duration = Duration::from_secs(600);
 
-/// The pods and pools for which a port may turn up, and since when.
+/// The pods and pools for which a port may still appear, each with the time of its last such call.
 #[derive(Default)]
 pub struct UnknownOutcomes(Mutex<HashMap<Owner, Instant>>);
 

@@ -1,4 +1,4 @@
-//! `nested-vlan`: a port is a subport on the trunk of its node's VM.
+//! The driver `nested-vlan`. A pod's port is a subport on the trunk of its node's VM.
 
 use super::PortBinder;
 use super::error::PortError;

@@ -1,11 +1,11 @@
-//! What to do about a port that a pod is waiting for.
+//! Decides what to do about a port that a pod is waiting for to become active.
 
 use std::time::Duration;
 
 use crate::api::neutron::Port;
 use crate::api::plug::Plug;
 
-/// Many times what a busy agent needs, and less than the minute after which CNI ADD gives up.
+/// This is many times what a busy agent needs, and less than the minute after which CNI ADD gives up.
 pub const TIMEOUT: Duration = Duration::from_secs(30);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -13,28 +13,29 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(600);
 pub enum Decision {
     Active,
     LookAgainIn(Duration),
-    /// Binding anew is safe even if the node has just started the pod on this port. Replacing would not be.
+    /// Bind the port again. That is safe even if the node has just started the pod on this port, whereas replacing the
+    /// port would not be.
     Rebind(Stuck),
-    /// A subport has no binding of its own to renew.
+    /// A subport is still DOWN. It has no binding of its own that could be renewed.
     ParentIsDown,
-    /// Somebody deleted it, or took it off its trunk.
+    /// Replace the port, because somebody deleted it or removed it from its trunk.
     Replace,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Stuck {
-    /// The node has reported another host name since, or an earlier rebinding was cut short.
+    /// The binding failed, the node has since reported another host name, or an earlier rebinding was interrupted.
     NotBoundHere,
     Disabled,
     Down,
 }
 
-/// How long a port may take to work, after so many attempts that came to nothing.
+/// Returns how long a port may take to become active. The time doubles with each failed attempt.
 pub fn patience(failures: u32) -> Duration {
     TIMEOUT.saturating_mul(2u32.saturating_pow(failures)).min(LONGEST_TIMEOUT)
 }
 
-/// `waited` counts from the last of `rebinds`.
+/// Decides about a port that is bound to a host. `waited` is the time since the last of the `rebinds`.
 pub fn judge(port: Option<&Port>, host: &str, waited: Duration, rebinds: u32) -> Decision {
     let Some(port) = port else { return Decision::Replace };
     if !port.is_bound_to(host) {
@@ -48,13 +49,13 @@ pub fn judge(port: Option<&Port>, host: &str, waited: Duration, rebinds: u32) ->
     }
 }
 
-/// A macvlan's port is never bound, and so stays DOWN.
-pub fn judge_nested(port: Option<&Port>, plug: &Plug, waited: Duration, complaints: u32) -> Decision {
+/// Decides about a nested port. The port of a macvlan is never bound and stays DOWN, so it counts as active at once.
+pub fn judge_nested(port: Option<&Port>, plug: &Plug, waited: Duration, failures: u32) -> Decision {
     match port {
         None => Decision::Replace,
         Some(port) if port.is_active() || !matches!(plug, Plug::Vlan(_)) => Decision::Active,
         Some(port) if port.device_owner.is_empty() => Decision::Replace,
-        Some(_) if waited >= patience(complaints) => Decision::ParentIsDown,
+        Some(_) if waited >= patience(failures) => Decision::ParentIsDown,
         Some(_) => look_again(waited),
     }
 }
@@ -99,13 +100,13 @@ mod tests {
 
     #[test]
     fn a_subport_is_never_bound_anew() {
-        let judged = |owner: &str, status: &str, waited| {
+        let decide = |owner: &str, status: &str, waited| {
             let port = Port { device_owner: owner.into(), status: status.into(), ..crate::testing::port("p") };
             judge_nested(Some(&port), &Plug::Vlan(1), waited, 0)
         };
-        assert_eq!(judged("trunk:subport", "ACTIVE", Duration::ZERO), Decision::Active);
-        assert_eq!(judged("trunk:subport", "DOWN", Duration::ZERO), Decision::LookAgainIn(Duration::ZERO));
-        assert_eq!(judged("trunk:subport", "DOWN", TIMEOUT), Decision::ParentIsDown);
-        assert_eq!(judged("", "DOWN", Duration::ZERO), Decision::Replace);
+        assert_eq!(decide("trunk:subport", "ACTIVE", Duration::ZERO), Decision::Active);
+        assert_eq!(decide("trunk:subport", "DOWN", Duration::ZERO), Decision::LookAgainIn(Duration::ZERO));
+        assert_eq!(decide("trunk:subport", "DOWN", TIMEOUT), Decision::ParentIsDown);
+        assert_eq!(decide("", "DOWN", Duration::ZERO), Decision::Replace);
     }
 }

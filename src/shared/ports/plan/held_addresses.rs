@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use crate::api::ObjectKey;
 
-/// The addresses that balancers send to. A pooled port that has one must not go to another pod.
+/// The member addresses of all load balancers. A pooled port with such an address must not go to another pod.
 #[derive(Default)]
 pub struct Holds {
     by_record: HashMap<ObjectKey, BTreeSet<IpAddr>>,
@@ -17,7 +17,7 @@ impl Holds {
         self.counts.contains_key(address)
     }
 
-    /// True if that has freed an address.
+    /// Replaces the addresses of the custom resource `key`. Returns true if that has released an address.
     pub fn set(&mut self, key: ObjectKey, new: BTreeSet<IpAddr>) -> bool {
         new.iter().for_each(|address| *self.counts.entry(*address).or_default() += 1);
         let old = if new.is_empty() { self.by_record.remove(&key) } else { self.by_record.insert(key, new) };

@@ -1,4 +1,8 @@
-//! Decisions about ports, as pure functions.
+//! Pure decisions about ports.
+//!
+//! `pod_network.rs` builds the request for a port and reads the reply, `nesting.rs` adds what nested nodes need, and
+//! `activation.rs` decides about a port that is not active yet. `ownership.rs` says which ports may be deleted, and
+//! `held_addresses.rs` which may not be reused.
 
 pub mod activation;
 pub mod held_addresses;

@@ -1,4 +1,5 @@
-//! Pods in a VM: which port is the node's, and what its trunk and its address pairs are to hold.
+//! Decisions for nested nodes: which Neutron port is the node's, and which subports and allowed address pairs it should
+//! have.
 
 use std::collections::HashSet;
 use std::net::IpAddr;
@@ -25,7 +26,7 @@ pub fn driver_of(node: &Node, settings: &Drivers) -> Result<Driver, Mislabelled>
     }
 }
 
-/// For `doctor`: the labels that are wrong, or have no effect.
+/// Returns the findings of `kuryrctl doctor` about driver labels that are invalid or have no effect.
 pub fn label_findings(nodes: &[Node], settings: &Drivers) -> Vec<Finding> {
     let wrong =
         nodes.iter().filter_map(|node| driver_of(node, settings).err()).map(|it| Verdict::Failed.on("Nodes", it));
@@ -38,30 +39,32 @@ pub fn label_findings(nodes: &[Node], settings: &Drivers) -> Vec<Finding> {
     wrong.chain((!ignored.is_empty()).then(|| Verdict::Warning.on("Nodes", advice))).collect()
 }
 
-/// Where a node's port may be. Networks can overlap, and a node chooses the addresses that it reports.
+/// Where to search for a node's port. The search must be limited, because networks can overlap and a node can report
+/// any address.
 pub enum Whereabouts<'a> {
     Subnets(&'a [Id]),
-    /// `None`: any.
+    /// With `None`, all projects are searched.
     Project(Option<&'a Id>),
 }
 
-/// `ports` are those that have one of the node's addresses. The address that Kubernetes lists first counts most.
-pub fn nesting(driver: Driver, node: &Node, ports: &[Port], whereabouts: &Whereabouts<'_>) -> Nesting {
+/// Picks the node's parent port from `ports`, which each have one of the node's addresses. The addresses are tried in
+/// the order in which the Node lists them.
+pub fn nesting(driver: Driver, node: &Node, ports: &[Port], scope: &Whereabouts<'_>) -> Nesting {
     let has = |port: &Port, address: IpAddr| {
-        port.fixed_ips.iter().filter(|ip| ip.ip_address == address).any(|ip| match whereabouts {
+        port.fixed_ips.iter().filter(|ip| ip.ip_address == address).any(|ip| match scope {
             Whereabouts::Subnets(subnets) => subnets.contains(&ip.subnet_id),
             Whereabouts::Project(project) => project.is_none_or(|id| id.as_str() == port.project_id),
         })
     };
-    // A floating IP has a port too.
-    let is_a_vms = |port: &&Port| !port.device_owner.starts_with("network:") && !port.is_for_pods();
-    let holders = |address: &IpAddr| Vec::from_iter(ports.iter().filter(is_a_vms).filter(|port| has(port, *address)));
+    // Neutron's own ports are excluded, because a floating IP has a port too.
+    let is_vm_port = |port: &&Port| !port.device_owner.starts_with("network:") && !port.is_for_pods();
+    let holders = |address: &IpAddr| Vec::from_iter(ports.iter().filter(is_vm_port).filter(|port| has(port, *address)));
     let found = node.addresses.iter().map(holders).find(|holders| !holders.is_empty()).unwrap_or_default();
 
     let name = node.key().name;
     let addresses = listed(&node.addresses);
     let remedy = "Name the subnet of the nodes' VMs in [pod_vif_nested] worker_nodes_subnets";
-    let (port, error) = match (&found[..], whereabouts) {
+    let (port, error) = match (&found[..], scope) {
         ([port], _) if driver == Driver::NestedVlan && port.trunk_details.is_none() => {
             (Some(port), Some(no_trunk(&port.id)))
         }
@@ -100,9 +103,9 @@ pub fn no_trunk(parent: &Id) -> String {
     )
 }
 
-/// Gives the lowest free VLAN ids to those of `ports` that are not on the trunk. `None` if there are too few.
+/// Gives the lowest free VLAN ids to the ports that are not on the trunk yet. Returns `None` if too few are free.
 ///
-/// The trunk is the only record of which ids are taken, so no failure can lose one.
+/// The trunk itself is the only place that says which ids are taken, so no failure can leak one.
 pub fn new_subports(trunk: &Trunk, ports: &[&Id]) -> Option<Vec<Subport>> {
     let taken: HashSet<_> = trunk.sub_ports.iter().map(|subport| subport.segmentation_id).collect();
     let mut free = VLAN_IDS.filter(|id| !taken.contains(id));
@@ -110,14 +113,14 @@ pub fn new_subports(trunk: &Trunk, ports: &[&Id]) -> Option<Vec<Subport>> {
     missing.map(|&port| Some(Subport { port_id: port.clone(), segmentation_id: free.next()? })).collect()
 }
 
-/// Between a macvlan's MAC address and its port's, either way: `fa:` and `fe:`. With the same on both, OVN would not
-/// know whether to deliver to the parent or to that port, which is plugged nowhere.
+/// Converts the MAC address of a port to that of its macvlan, or back, for example between `fa:` and `fe:`. If both
+/// were the same, OVN would not know whether to deliver to the parent or to the port, which is not plugged anywhere.
 pub fn counterpart(mut mac: Mac) -> Mac {
     mac.0[0] ^= 0x04;
     mac
 }
 
-/// What lets a parent send from the port's addresses with this MAC address.
+/// Returns the allowed address pairs that let a parent send from the port's addresses with this MAC address.
 pub fn pairs_for(port: &Port, mac: Mac) -> impl Iterator<Item = AddressPair> {
     port.addresses().map(move |address| AddressPair { ip_address: address.to_string(), mac_address: Some(mac) })
 }
@@ -126,7 +129,8 @@ fn address_of(pair: &AddressPair) -> Option<IpAddr> {
     pair.ip_address.parse().ok()
 }
 
-/// The parent's pairs with `wanted` among them. An address is one port's, so an older pair for it is left over.
+/// Returns the parent's pairs with `wanted` added. An address belongs to only one port, so an older pair for the same
+/// address is stale and is dropped.
 pub fn with_pairs(parent: &Port, wanted: &[AddressPair]) -> Vec<AddressPair> {
     let is_replaced =
         |old: &AddressPair| !wanted.contains(old) && wanted.iter().any(|new| address_of(new) == address_of(old));
@@ -134,10 +138,11 @@ pub fn with_pairs(parent: &Port, wanted: &[AddressPair]) -> Vec<AddressPair> {
     kept.chain(wanted.iter().filter(|new| !parent.allowed_address_pairs.contains(new))).cloned().collect()
 }
 
-/// The parent's pairs but for those of `ports`. On another network, the same address is somebody else's.
+/// Returns the parent's pairs without those of `ports`. Ports on other networks are ignored, because the same address
+/// on the parent's network belongs to somebody else.
 pub fn without_pairs(parent: &Port, ports: &[&Port]) -> Vec<AddressPair> {
-    let beside = ports.iter().filter(|port| port.network_id == parent.network_id);
-    let leaving: HashSet<_> = beside.flat_map(|port| port.addresses()).collect();
+    let on_same_network = ports.iter().filter(|port| port.network_id == parent.network_id);
+    let leaving: HashSet<_> = on_same_network.flat_map(|port| port.addresses()).collect();
     let stays = |pair: &&AddressPair| address_of(pair).is_none_or(|address| !leaving.contains(&address));
     parent.allowed_address_pairs.iter().filter(stays).cloned().collect()
 }
@@ -182,11 +187,10 @@ mod tests {
     fn the_parent_is_the_one_port_with_the_nodes_address_where_it_may_be() {
         let ports = [vm_port("a", "theirs"), vm_port("b", "ours"), port("a-pods")];
         let ours = id("ours");
-        let find = |driver, whereabouts: Whereabouts<'_>| nesting(driver, &node(json!({})), &ports, &whereabouts);
+        let find = |driver, scope: Whereabouts<'_>| nesting(driver, &node(json!({})), &ports, &scope);
         let found = find(Driver::NestedMacvlan, Whereabouts::Project(Some(&ours)));
         assert_eq!(found.usable_parent().map(|parent| parent.port.as_str()), Ok("b"));
-        let error =
-            |driver, whereabouts: Whereabouts<'_>| find(driver, whereabouts).usable_parent().unwrap_err().to_owned();
+        let error = |driver, scope: Whereabouts<'_>| find(driver, scope).usable_parent().unwrap_err().to_owned();
         assert!(error(Driver::NestedVlan, Whereabouts::Project(Some(&ours))).contains("trunk create --parent-port b"));
         assert!(error(Driver::NestedMacvlan, Whereabouts::Subnets(&[id("v4")])).starts_with("The ports a, b all"));
         assert!(error(Driver::NestedMacvlan, Whereabouts::Subnets(&[id("v6")])).starts_with("No port on worker"));
@@ -202,7 +206,7 @@ mod tests {
     }
 
     #[test]
-    fn others_pairs_outlast_ours() {
+    fn address_pairs_that_others_added_are_kept() {
         let pod = port("pod");
         let mut parent = vm_port("vm", "ours");
         let others: Vec<AddressPair> = from(json!([{"ip_address": "10.0.0.0/8"}, {"ip_address": "10.244.0.6"}]));
@@ -221,7 +225,9 @@ mod tests {
         #![proptest_config(seeded())]
 
         #[test]
-        fn no_vlan_id_is_doubled_or_skipped(taken in prop::collection::btree_set(1u16..40, 0..30), count in 0usize..20) {
+        fn no_vlan_id_is_doubled_or_skipped(
+            taken in prop::collection::btree_set(1u16..40, 0..30), count in 0usize..20
+        ) {
             let trunk = trunk(taken.clone());
             let fresh = Vec::from_iter((0..count).map(|n| id(&format!("new-{n}"))));
             let ports = Vec::from_iter(fresh.iter().chain(trunk.sub_ports.iter().map(|it| &it.port_id)));

@@ -1,16 +1,14 @@
-//! Between the pod network and Neutron's ports: what to ask for, and what a reply means.
+//! Builds the request that creates a port on the pod network, and interprets Neutron's reply.
 
 use super::nesting::counterpart;
 use crate::api::Id;
 use crate::api::kuryr_port_pool::PoolSpec;
 use crate::api::mark::{Mark, Owner};
-use crate::api::neutron::{Network, NewPort, POD_DEVICE_OWNER, Port, Subnet, WantedAddress};
+use crate::api::neutron::{LONGEST_NAME, Network, NewPort, POD_DEVICE_OWNER, Port, Subnet, WantedAddress};
 use crate::api::plug::{Driver, Parent, Plug};
 use crate::api::pod_network::{Binding, PodNetwork, PodSubnet};
 use crate::api::vif::Route;
 use crate::config::Pods;
-
-const LONGEST_NEUTRON_NAME: usize = 255;
 
 /// Why a bound port cannot be given to a pod.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -48,17 +46,19 @@ pub fn pod_network(
     }
 }
 
-/// A port has a name only with `port_debug`.
+/// Returns the name for a port, which is empty unless `port_debug` is set.
 pub fn port_name(settings: &Pods, name: &str) -> String {
-    name.chars().take(if settings.name_ports { LONGEST_NEUTRON_NAME } else { 0 }).collect()
+    name.chars().take(if settings.name_ports { LONGEST_NAME } else { 0 }).collect()
 }
 
-/// Where a node's ports go.
+/// What the ports of a node's pods are attached to.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Anchor {
-    /// They are bound to the host of this name.
+    /// The ports are bound to the Neutron host with this name.
     Host(String),
+    /// The ports are subports on the trunk of this parent.
     Trunk(Parent),
+    /// The ports' addresses are allowed address pairs of this parent.
     AddressPairs(Parent),
 }
 
@@ -67,7 +67,7 @@ impl Anchor {
         if driver == Driver::NestedMacvlan { Self::AddressPairs(parent) } else { Self::Trunk(parent) }
     }
 
-    /// Only nested-vlan has pools among the nested drivers.
+    /// A pool with a parent uses its trunk, because nested-vlan is the only nested driver that has pools.
     pub fn of_pool(pool: &PoolSpec) -> Self {
         pool.parent.clone().map_or_else(|| Self::Host(pool.neutron_host.clone()), Self::Trunk)
     }
@@ -83,23 +83,26 @@ impl Anchor {
         mark.description(self.parent().map(|parent| &parent.port))
     }
 
-    /// Neutron takes no port that has one onto a trunk.
+    /// Returns the `device_id` for a new port. It is empty for a subport, because Neutron adds no port that has one to
+    /// a trunk.
     pub fn device_id(&self, mark: &Mark) -> String {
         if matches!(self, Self::Trunk(_)) { String::new() } else { device_id(&mark.owner) }
     }
 }
 
-/// Neutron finds a port quickly by this. It would take a bare UID for a server's, and tell Nova of every change.
+/// Returns the `device_id` of the owner's ports, by which Neutron can find them quickly. Neutron would mistake a bare
+/// UID for the id of a server, and notify Nova of every change.
 pub fn device_id(owner: &Owner) -> String {
     owner.to_string()
 }
 
-/// Those that the owner's ports may have. Ports of the Python Kuryr and of earlier releases have the bare UID or name.
+/// Returns every `device_id` that the owner's ports may have. Ports that the Python Kuryr or release 11.0.0 created
+/// have the bare UID or name.
 pub fn device_ids(owner: &Owner) -> Vec<String> {
     [device_id(owner), owner.id().into()].into_iter().filter(|id| !id.is_empty()).collect()
 }
 
-pub fn new_port(network: &PodNetwork, settings: &Pods, name: &str, mark: &Mark, anchor: &Anchor) -> NewPort {
+pub fn new_port(network: &PodNetwork, settings: &Pods, name: &str, mark: &Mark, target: &Anchor) -> NewPort {
     let any_address = |subnet: &PodSubnet| WantedAddress { subnet_id: subnet.id.clone(), ip_address: None };
     NewPort {
         project_id: network.project.clone(),
@@ -108,22 +111,23 @@ pub fn new_port(network: &PodNetwork, settings: &Pods, name: &str, mark: &Mark, 
         mac_address: None,
         security_groups: network.security_groups.clone(),
         name: port_name(settings, name),
-        description: anchor.description(mark),
+        description: target.description(mark),
         device_owner: POD_DEVICE_OWNER,
-        device_id: anchor.device_id(mark),
-        host: if let Anchor::Host(host) = anchor { host.clone() } else { String::new() },
+        device_id: target.device_id(mark),
+        host: if let Anchor::Host(host) = target { host.clone() } else { String::new() },
         tags: settings.resource_tags.clone(),
         qos_policy_id: None,
         dns_name: String::new(),
     }
 }
 
-/// False for a port that was made before `pod_subnet` changed.
+/// Whether the port has an address in each subnet of `network`. It may not if it was created before `pod_subnet`
+/// changed.
 pub fn holds(network: &PodNetwork, port: &Port) -> bool {
     network.subnets.iter().all(|subnet| port.fixed_ips.iter().any(|ip| ip.subnet_id == subnet.id))
 }
 
-/// What Neutron's binding of a port to a host asks of that host.
+/// Returns how the host must plug the port, according to Neutron's binding.
 pub fn plug_of(port: &Port, default_bridge: &str) -> Result<Plug, Unpluggable> {
     let details = &port.vif_details;
     let bridge = details.bridge_name.clone().unwrap_or_else(|| default_bridge.into());
@@ -143,7 +147,7 @@ pub fn binding(port: &Port, plug: Plug) -> Binding {
     let filtered = port.has_port_security()
         && match plug {
             Plug::Veth(_) | Plug::Hybrid(_) => port.vif_details.port_filter,
-            // Neutron does not say so of these, even where OVN filters them.
+            // Neutron does not report `port_filter` for these, even where OVN filters them.
             Plug::Vlan(_) | Plug::VhostUser { .. } => true,
             Plug::Macvlan {} => false,
         };
@@ -223,7 +227,7 @@ mod tests {
     }
 
     #[test]
-    fn a_port_that_lacks_a_family_is_not_held() {
+    fn a_port_that_lacks_a_family_is_not_on_all_subnets() {
         let mut port = port("p");
         assert!(holds(&network(), &port));
         port.fixed_ips.pop();

@@ -18,7 +18,7 @@ pub struct Finder<'a> {
     pub project: Option<&'a Id>,
 }
 
-/// Logs in, and finds the project and all else that pods need.
+/// Logs in to Keystone, and finds the project and the other resources that pods need.
 pub async fn find_site(session: &Arc<Session>, settings: &Pods) -> Result<Site, Error> {
     let project = session.account().find_project(&settings.project).await?;
     Finder { neutron: &Neutron::new(session.clone()), project: project.as_ref() }.site(settings).await
@@ -42,7 +42,8 @@ impl Finder<'_> {
                 Some(self.find(id.as_str(), &settings.subnets.place).await?)
             }
         };
-        // Neutron refuses a list that holds a group twice, as it would if named once by id and once by name.
+        // Duplicates are removed because Neutron refuses them. A security group could be named once by id and once by
+        // name.
         let groups: Vec<SecurityGroup> = self.find_all(&settings.security_groups).await?;
         let security_groups = Vec::from_iter(groups.into_iter().map(|it| it.identity.id).collect::<BTreeSet<_>>());
         let namespaces = match settings.router.value.as_ref().filter(|_| settings.per_namespace) {

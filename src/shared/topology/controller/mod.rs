@@ -1,4 +1,5 @@
-//! Keeps looking up the resources that `kuryr.conf` names, which is also how we know that OpenStack is up.
+//! Caches the resources that `kuryr.conf` names, and refreshes them through `finder.rs`. The refresh also serves as the
+//! health check of OpenStack.
 
 pub mod finder;
 
@@ -33,7 +34,7 @@ const SUBJECT: &str = "OpenStack";
 const REFRESH: Duration = Duration::from_secs(300);
 
 pub struct Topology {
-    /// The digest of the settings that it follows from.
+    /// A digest of the settings from which the resources are looked up.
     pub digest: String,
     settings: Arc<ControllerSettings>,
     neutron: Neutron,
@@ -58,8 +59,10 @@ async fn look_up(session: &Arc<Session>, pods: &Pods, health: &Health) -> Result
 }
 
 impl Topology {
-    /// Fails if OpenStack is up and the configuration does not fit it. While it is down, this waits, unless a pool
-    /// remembers what the same settings led to: its warm ports can serve pods meanwhile.
+    /// Looks the resources up for the first time. Fails if OpenStack is up and the configuration does not fit it.
+    ///
+    /// While OpenStack is down, this waits, unless a pool has stored the network that was found with the same settings.
+    /// In that case it uses that network, so that warm ports can serve pods in the meantime.
     pub async fn discover(
         session: &Arc<Session>,
         cluster: &Cluster,
@@ -107,17 +110,18 @@ impl Topology {
         lock(&self.site).clone()
     }
 
-    /// Returns when a look-up has next succeeded.
+    /// Waits until the next refresh has succeeded.
     pub async fn confirmed(&self) {
         self.confirmed.notified().await;
     }
 
-    /// A call has failed in a way that suggests an outage, or that what we looked up is gone.
+    /// Asks for an early refresh. Call it after a failure that suggests an outage, or that one of the resources is
+    /// gone.
     pub fn invalidate(&self) {
         self.invalidated.notify_one();
     }
 
-    /// When a look-up fails, pods go on with the last one that worked.
+    /// Refreshes the resources periodically and on request. While that fails, pods keep using the last result.
     pub async fn follow(&self, wakeups: &Wakeups, health: &Health) -> Infallible {
         let mut resync = Resync::every(REFRESH);
         loop {
@@ -141,7 +145,7 @@ impl Topology {
         }
     }
 
-    /// The resource that the option at `place` names.
+    /// Finds the resource that `reference` names in the option at `place`.
     pub async fn find<T: Named>(&self, reference: &str, place: &Place) -> Result<T, Error> {
         Finder { neutron: &self.neutron, project: self.site().project.as_ref() }.find(reference, place).await
     }
@@ -150,7 +154,7 @@ impl Topology {
         Finder { neutron: &self.neutron, project: self.site().project.as_ref() }.find_all(option).await
     }
 
-    /// Where floating IPs come from.
+    /// Finds the external network and subnet from which floating IPs are allocated.
     pub async fn find_external(&self) -> Result<External, Error> {
         let settings = &self.settings.services;
         let place = &settings.external_network.place;
@@ -170,23 +174,24 @@ impl Topology {
         self.subnets(&self.settings.services.subnets).await
     }
 
-    /// `Ok(None)` while the watch has not shown the namespace, whose arrival wakes all that is in it.
+    /// Returns the project of a namespace's resources of this kind. Returns `Ok(None)` if the namespace is needed but
+    /// not in the cache yet. Its arrival wakes all objects in it.
     pub fn project_of(
         &self,
         caches: &Caches,
-        asset: Asset,
+        kind: Asset,
         namespace: &str,
     ) -> Result<Option<Option<Id>>, ProjectRefused> {
         let settings = &self.settings.projects;
         let site = self.site();
-        if !asset.follows_annotation(settings) {
+        if !kind.follows_annotation(settings) {
             return Ok(Some(site.project.clone()));
         }
         let namespace = caches.namespaces.get(&ObjectKey::cluster_wide(namespace));
-        namespace.map(|namespace| project_of(asset, &namespace, settings, site.project.as_ref())).transpose()
+        namespace.map(|namespace| project_of(kind, &namespace, settings, site.project.as_ref())).transpose()
     }
 
-    pub fn project_filter(&self, asset: Asset) -> Option<String> {
-        asset.sole_project(&self.settings.projects, self.site().project.as_ref()).map(Id::to_string)
+    pub fn project_filter(&self, kind: Asset) -> Option<String> {
+        kind.sole_project(&self.settings.projects, self.site().project.as_ref()).map(Id::to_string)
     }
 }

@@ -1,4 +1,5 @@
-//! Decisions about the configured resources and about projects, as pure functions.
+//! Pure decisions about the configuration. `resources.rs` checks the resources that `kuryr.conf` names, and
+//! `projects.rs` chooses the project of a namespace.
 
 pub mod projects;
 pub mod resources;

@@ -1,10 +1,10 @@
-//! Which project a namespace's ports, network, groups and balancers belong to.
+//! Decides which project the ports, network, security groups and load balancers of a namespace belong to.
 
 use crate::api::Id;
 use crate::api::namespace::{Namespace, ProjectRefused};
 use crate::config::Projects;
 
-/// Each has a driver of its own in `kuryr.conf`.
+/// The kinds of resource that each have their own project driver in `kuryr.conf`.
 #[derive(Clone, Copy, Debug)]
 pub enum Asset {
     Port,
@@ -23,32 +23,36 @@ impl Asset {
         }
     }
 
-    /// For a list of all that we may have made of this kind. An admin's list would hold the whole cloud's.
-    pub fn sole_project<'a>(self, settings: &Projects, usual: Option<&'a Id>) -> Option<&'a Id> {
-        usual.filter(|_| !self.follows_annotation(settings))
+    /// Returns the project that holds all our resources of this kind, if there is only one. Lists are filtered by it,
+    /// because an admin would otherwise get the resources of the whole cloud.
+    pub fn sole_project<'a>(self, settings: &Projects, default_project: Option<&'a Id>) -> Option<&'a Id> {
+        default_project.filter(|_| !self.follows_annotation(settings))
     }
 }
 
-/// A wish that is refused never falls back to `usual`, whose networks and quota are not the tenant's.
+/// Returns the project for a namespace's resources of this kind. A refused annotation never falls back to
+/// `default_project`, whose networks and quota are not the tenant's.
 pub fn project_of(
-    asset: Asset,
+    kind: Asset,
     namespace: &Namespace,
     settings: &Projects,
-    usual: Option<&Id>,
+    default_project: Option<&Id>,
 ) -> Result<Option<Id>, ProjectRefused> {
-    let wish = namespace.project.as_deref().map(str::trim).filter(|text| !text.is_empty());
-    let Some(text) = wish.filter(|_| asset.follows_annotation(settings)) else { return Ok(usual.cloned()) };
+    let annotation = namespace.project.as_deref().map(str::trim).filter(|text| !text.is_empty());
+    let Some(text) = annotation.filter(|_| kind.follows_annotation(settings)) else {
+        return Ok(default_project.cloned());
+    };
     let namespace = namespace.name().into();
-    // Neutron takes any text for a project, so a name would quietly make resources that nobody owns.
+    // Neutron accepts any text as a project id, so a name would silently create resources that nobody owns.
     match text.parse::<Id>().ok().filter(Id::is_keystones) {
         None => Err(ProjectRefused::Malformed { namespace, text: format!("{text:?}") }),
-        Some(project) if is_allowed(&project, settings, usual) => Ok(Some(project)),
+        Some(project) if is_allowed(&project, settings, default_project) => Ok(Some(project)),
         Some(project) => Err(ProjectRefused::NotAllowed { namespace, project }),
     }
 }
 
-pub fn is_allowed(project: &Id, settings: &Projects, usual: Option<&Id>) -> bool {
-    usual == Some(project) || settings.allows_any || settings.allowed.iter().any(|id| id == project.as_str())
+pub fn is_allowed(project: &Id, settings: &Projects, default_project: Option<&Id>) -> bool {
+    default_project == Some(project) || settings.allows_any || settings.allowed.iter().any(|id| id == project.as_str())
 }
 
 #[cfg(test)]
@@ -64,9 +68,9 @@ mod tests {
         let ours = "a".repeat(32);
         let theirs = "b".repeat(32);
         let settings = Projects { of_pods: true, allowed: vec![ours.clone()], ..Projects::default() };
-        let choose = |asset, text: &str| {
+        let choose = |kind, text: &str| {
             let namespace = from(json!({"metadata": {"name": "shop", "annotations": {PROJECT_ANNOTATION: text}}}));
-            project_of(asset, &namespace, &settings, Some(&id("usual")))
+            project_of(kind, &namespace, &settings, Some(&id("usual")))
         };
         assert_eq!(choose(Asset::Port, &ours), Ok(Some(id(&ours))));
         assert_eq!(choose(Asset::Port, ""), Ok(Some(id("usual"))));

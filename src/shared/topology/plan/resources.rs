@@ -1,4 +1,4 @@
-//! Whether the resources that `kuryr.conf` names exist and fit together.
+//! Checks that the resources that `kuryr.conf` names exist and fit together.
 
 use ipnet::IpNet;
 use serde_json::json;
@@ -8,11 +8,11 @@ use crate::api::pod_network::PodNetwork;
 use crate::api::{Id, digest};
 use crate::config::{Cloud, Flaw, Located, Place, Pods, Problem};
 
-/// Picks what `reference` means among the resources that bear it as id or name.
+/// Picks the resource that `reference` means among those that have it as their id or name.
 ///
-/// An admin sees every project's resources, and every project has a group called `default`. So the pods' own
-/// project is preferred. Another project's group or port must be given by id: its members would control the pods'
-/// firewall.
+/// An admin sees the resources of every project, and every project has a security group called `default`, so the pods'
+/// own project is preferred. Another project's security group or port must be given by id, because that project's
+/// members would control the pods' firewall.
 pub fn single<T: Named>(mut found: Vec<T>, reference: &str, project: Option<&Id>) -> Result<T, Flaw> {
     let ours = |item: &T| project.is_some_and(|project| item.identity().project_id == project.as_str());
     if found.iter().any(ours) {
@@ -42,12 +42,13 @@ pub fn single<T: Named>(mut found: Vec<T>, reference: &str, project: Option<&Id>
     })
 }
 
-/// The same for the option at `place`.
+/// Works like [`resolve_reference`], and reports a failure as a problem of the option at `place`.
 pub fn choose<T: Named>(found: Vec<T>, reference: &str, project: Option<&Id>, place: &Place) -> Result<T, Problem> {
     single(found, reference, project).map_err(|flaw| flaw.at(place))
 }
 
-/// The network of the pod subnets. One port carries them all, so they must share it.
+/// Returns the network of the pod subnets. They must all be on one network, because a single port has an address in
+/// each.
 pub fn common_network<'a>(subnets: &'a [Subnet], place: &Place) -> Result<&'a Id, Problem> {
     let is_v4 = |subnet: &Subnet| subnet.cidr.addr().is_ipv4();
     match subnets {
@@ -65,7 +66,7 @@ pub fn common_network<'a>(subnets: &'a [Subnet], place: &Place) -> Result<&'a Id
     }
 }
 
-/// A namespace gets one subnet from each pool, and so must not get two of a family.
+/// Checks that there is at most one subnet pool for each IP family, because a namespace gets a subnet from each pool.
 pub fn check_pools(pools: &[SubnetPool], place: &Place) -> Result<(), Problem> {
     let families: Vec<_> = pools.iter().map(|pool| pool.prefixes.first().map(|it| it.addr().is_ipv4())).collect();
     match families.as_slice() {
@@ -95,7 +96,8 @@ pub fn check_external(network: &Network, place: &Place) -> Option<Problem> {
     })
 }
 
-/// Kubernetes hands out cluster IPs without asking Neutron, so Neutron must keep out of their range.
+/// Checks that the subnet contains the Service range and that Neutron allocates nothing from that range. Kubernetes
+/// hands out cluster IPs without asking Neutron.
 pub fn check_service_range(subnet: &Subnet, cluster_ips: &[IpNet], place: &Place) -> Option<Problem> {
     let same_family =
         Vec::from_iter(cluster_ips.iter().filter(|it| it.addr().is_ipv4() == subnet.cidr.addr().is_ipv4()));
@@ -118,7 +120,8 @@ pub fn check_service_range(subnet: &Subnet, cluster_ips: &[IpNet], place: &Place
     })
 }
 
-/// Equal digests mean that a stored network is what these settings would find.
+/// Returns a digest of the settings that determine the pod network. A stored network with the same digest is the one
+/// that these settings would find.
 pub fn settings_digest(cloud: &Cloud, pods: &Pods) -> String {
     let login_scope = format!("{:?}", cloud.scope);
     let placement = json!([pods.project.value, pods.subnets.value, pods.security_groups.value, pods.mtu_limit.value]);
