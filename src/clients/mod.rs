@@ -1,4 +1,4 @@
-//! Typed calls to the APIs of Kubernetes and OpenStack. They decide nothing.
+//! Typed clients for the Kubernetes and OpenStack APIs. What to read and write is decided by their callers.
 
 pub mod kubernetes;
 pub mod openstack;

@@ -1,4 +1,5 @@
-//! Warns about entries that do not do what their author meant: misspelt, misplaced, renamed or without effect.
+//! Warns about entries that do not do what their author meant, because they are misspelt, misplaced, renamed or
+//! ignored.
 
 use std::collections::BTreeSet;
 
@@ -76,7 +77,7 @@ fn unknown_option(entry: &Entry, section: &str, name: &str, role: Role) -> Optio
         (false, true) => format!("It belongs in [{}]", meant.section),
         (false, false) => format!("The nearest name is [{}] {}", meant.section, meant.name),
     };
-    // `password hunter2 = ` is near enough to a name, and must still not be repeated.
+    // A line such as `password hunter2 = ` is close to an option's name, but the warning must not quote it.
     meant.concerns(role).then(|| match name.contains(char::is_whitespace) {
         true => {
             Problem::new(&entry.origin, format!("this line of [{section}] is not an option, and is ignored"), remedy)
@@ -85,12 +86,13 @@ fn unknown_option(entry: &Entry, section: &str, name: &str, role: Role) -> Optio
     })
 }
 
-/// Tells a name from the tail of a secret that was wrapped onto a line of its own.
+/// Distinguishes an option's name from the tail of a secret that was wrapped onto a line of its own.
 fn looks_like_a_name(name: &str) -> bool {
     name.contains('_') && name.chars().all(|c| c.is_ascii_lowercase() || c == '_')
 }
 
-/// The login's section is often shared with another service, so only near misses are worth a warning.
+/// Checks an entry in the section that `auth_section` names. That section is often shared with another service, so only
+/// misplaced and misspelt options of ours get a warning.
 fn beside_login(store: &Store, entry: &Entry, name: &str) -> Option<Problem> {
     let home = options::neutron::AUTH_SECTION.section;
     if let Some(opt) = store.declaration(home, name) {

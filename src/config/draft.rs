@@ -1,4 +1,4 @@
-//! One `kuryr.conf`, read for what it sets and edited in place. Comments and all other lines stay.
+//! Reads one `kuryr.conf` and edits its options, keeping the comments and all other lines.
 
 use std::path::Path;
 
@@ -10,7 +10,7 @@ use super::{Cloud, Kubernetes, Located, Origin, Problem, resolve};
 
 pub const SHIPPED_FILE: &str = include_str!("../../etc/kuryr/kuryr.conf");
 
-/// It has no `Debug`, because it holds secrets as plain text.
+/// This does not implement `Debug`, because it holds secrets as plain text.
 #[derive(Clone)]
 pub struct Draft {
     path: Box<Path>,
@@ -38,7 +38,7 @@ impl Draft {
         read(&mut Reader::new(&Inputs { layers, ..Inputs::default() }.with_secrets(&self.secrets)))
     }
 
-    /// `None` unless the options are whole and valid.
+    /// Returns `None` if a required option is missing or a value is invalid.
     fn resolved<T>(&self, resolve: impl FnOnce(&mut Reader) -> T) -> Option<T> {
         self.read(|reader| Some(resolve(reader)).filter(|_| reader.report.errors.is_empty()))
     }
@@ -63,7 +63,7 @@ impl Draft {
         self.resolved(|reader| resolve::kubernetes(reader, None))
     }
 
-    /// The value that it had stays above it as a comment, unless it is a secret.
+    /// Sets the option. Its old value stays above it as a comment, unless that is a secret.
     pub fn set(&mut self, opt: &Opt, value: &str) -> Result<(), Problem> {
         if self.get(opt).as_deref() == Some(value) {
             return Ok(());
@@ -82,7 +82,7 @@ impl Draft {
         Ok(())
     }
 
-    /// Turns each line that sets it into a comment. A secret is removed instead, since it may still be valid.
+    /// Comments out each line that sets the option. A secret is removed instead, because it may still be valid.
     pub fn unset(&mut self, opt: &Opt) {
         let winner = |reader: &mut Reader| reader.store.entry(opt).map(|it| (it.origin.clone(), it.value.clone()));
         while let Some((Origin::File { line, .. }, value)) = self.read(winner) {
@@ -102,14 +102,15 @@ impl Draft {
         }
     }
 
-    /// Below the comment that shows the option, or else below its section's header.
+    /// Returns the line index at which to insert the option: below its commented-out line, or else below its section's
+    /// header. A missing section is appended.
     fn place_for(&mut self, opt: &Opt) -> usize {
         let wanted = self.read(|it| it.store.section_of(opt).to_owned());
         let mut is_inside = false;
         let mut place = None;
         for (index, line) in self.lines.iter().enumerate() {
             if let Some((header, rest)) = split_header(line) {
-                // An indented line may be part of a value, and so is no safe place.
+                // An indented header may be part of a value, so it is not safe to insert below it.
                 is_inside = line.starts_with('[') && section_name(header.trim_matches(['[', ']', ' '])) == wanted;
                 place = place.or((is_inside && rest.is_empty()).then_some(index + 1));
             } else if let Some((name, _)) = line.strip_prefix('#').and_then(|comment| comment.split_once('='))
@@ -127,14 +128,14 @@ impl Draft {
     }
 
     fn insert(&mut self, at: usize, line: String) {
-        // It would be read as the rest of the value.
+        // An indented next line would be read as part of the new value, so a blank line goes between them.
         let is_indented = |next: &String| next.trim_start_matches('\u{feff}').starts_with([' ', '\t']);
         let gap = self.lines.get(at).is_some_and(is_indented).then(String::new);
         self.lines.splice(at..at, [line].into_iter().chain(gap));
     }
 }
 
-/// A section's header, and what follows it on the line.
+/// Splits a line into a section header and the text that follows it.
 fn split_header(line: &str) -> Option<(String, String)> {
     let (name, rest) = line.trim_start_matches('\u{feff}').trim().strip_prefix('[')?.split_once(']')?;
     Some((format!("[{name}]"), rest.into()))

@@ -1,4 +1,5 @@
-//! The command line of the two services. As in oslo, files and flags apply in the order in which they are given.
+//! Parses the command line of the two services. As in oslo.config, files and flags apply in the order in which they are
+//! given.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -13,7 +14,7 @@ use super::syntax::Entry;
 const CONFIG_FILE: &str = "config-file";
 const CONFIG_DIR: &str = "config-dir";
 
-/// Each with its flag, and the flag that turns it off.
+/// Each boolean option, with the flag that turns it on and the flag that turns it off.
 const SWITCHES: [(&Opt, &str, &str); 5] = [
     (logging::DEBUG, "debug", "nodebug"),
     (logging::USE_JOURNAL, "use-journal", "nouse-journal"),
@@ -22,7 +23,7 @@ const SWITCHES: [(&Opt, &str, &str); 5] = [
     (logging::WATCH_LOG_FILE, "watch-log-file", "nowatch-log-file"),
 ];
 
-/// Each with its flag, the flag's old names, and what to call the value.
+/// Each option that takes a value, with its flag, the flag's old names, and the value's name in `--help`.
 const VALUES: [(&Opt, &str, &[&str], &str); 5] = [
     (logging::LOG_FILE, "log-file", &["logfile"], "FILE"),
     (logging::LOG_DIR, "log-dir", &["logdir"], "DIR"),
@@ -39,7 +40,8 @@ pub enum Source {
     Flag(Entry),
 }
 
-/// What the command line names, in its order. As clap arguments: `--config-file` and `--config-dir`.
+/// The files, directories and flags on the command line, in order. Flattened into a clap command, it adds
+/// `--config-file` and `--config-dir`.
 #[derive(Clone, Default)]
 pub struct Sources(pub(super) Vec<Source>);
 

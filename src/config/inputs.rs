@@ -1,4 +1,5 @@
-//! Gathers all that the settings depend on. No other part of this module touches the system.
+//! Gathers everything that the settings depend on: files, the environment and systemd credentials. The rest of `config`
+//! does its reading through this module.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -16,26 +17,27 @@ use super::syntax::Entry;
 use super::{Located, Problem, options};
 
 const DEFAULT_FILE: &str = "/etc/kuryr/kuryr.conf";
-/// Where systemd takes the credentials from that it passes to the controller.
+/// systemd reads the credentials that it passes to the controller from this directory.
 const CREDENTIAL_STORE: &str = "/etc/credstore";
 const MAX_FILE_BYTES: usize = 1024 * 1024;
 const MAX_FILES_IN_DIRECTORY: usize = 100;
 
-/// It has no `Debug`, because it holds secrets as plain text.
+/// This does not implement `Debug`, because it holds secrets as plain text.
 #[derive(Default)]
 pub struct Inputs {
     /// The name that the program was started under.
     pub program: Option<String>,
     pub layers: Vec<Layer>,
     pub environment: BTreeMap<String, String>,
-    /// The systemd credentials that were passed, or why one could not be read.
+    /// Each systemd credential that was passed, or the reason why it could not be read.
     pub credentials: BTreeMap<&'static str, Result<String, String>>,
     pub host_name: String,
-    /// Those of the service account's files that exist.
+    /// The paths of a pod's ServiceAccount token and CA file, if they exist.
     pub service_account_files: Vec<&'static str>,
 }
 
-/// The secrets in systemd's credential store, by name. A service sees only copies from when it started.
+/// The secrets in systemd's credential store, keyed by name. A service itself sees only the copies that systemd made
+/// when it started.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct StoredSecrets(BTreeMap<String, Result<String, String>>);
 
@@ -65,7 +67,8 @@ impl Inputs {
         })
     }
 
-    /// For a command that logs in as the controller does, and that systemd has not started.
+    /// Reads the credential store directly. This is for a command that logs in as the controller does, but that systemd
+    /// has not started.
     pub fn with_stored_credentials(self) -> Self {
         if self.credentials.is_empty() { self.with_secrets(&StoredSecrets::read()) } else { self }
     }
@@ -82,12 +85,12 @@ impl Inputs {
         })
     }
 
-    /// The file in which to tell an operator to set a missing option.
+    /// Returns the file that messages name when they ask the operator to set a missing option.
     pub fn main_file(&self) -> &Path {
         self.files().next().unwrap_or(Path::new(DEFAULT_FILE))
     }
 
-    /// An environment variable that is set and not empty.
+    /// Returns an environment variable, unless it is unset or empty.
     pub fn variable(&self, name: &str) -> Option<&str> {
         self.environment.get(name).map(String::as_str).filter(|value| !value.is_empty())
     }
@@ -98,7 +101,7 @@ pub fn environment() -> BTreeMap<String, String> {
     all.filter_map(|(name, value)| Some((name.into_string().ok()?, value.to_string_lossy().into_owned()))).collect()
 }
 
-/// `None` if there is no such file.
+/// Returns `None` if the file does not exist.
 pub fn read_text(path: &Path) -> Result<Option<String>, Problem> {
     match File::open(path).and_then(|file| read_at_most(file, MAX_FILE_BYTES)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -113,7 +116,8 @@ pub fn read_text(path: &Path) -> Result<Option<String>, Problem> {
 fn layers(sources: &[Source]) -> Result<Vec<Layer>, Problem> {
     let mut layers = Vec::new();
     let names_no_file = sources.iter().all(|source| matches!(source, Source::Flag(_)));
-    // The environment alone may configure a service. A default file that is merely out of reach is still an error.
+    // The default file may be missing, because the environment alone can configure a service. If the file is merely
+    // inaccessible, that is an error.
     if names_no_file && Path::new(DEFAULT_FILE).try_exists().unwrap_or(true) {
         layers.push(file(Path::new(DEFAULT_FILE))?);
     }

@@ -1,4 +1,4 @@
-//! The ways in: load a service's settings, or inspect a configuration without running anything.
+//! The entry points that load a service's settings, or check a configuration without running anything.
 
 use std::ffi::OsString;
 use std::io;
@@ -24,7 +24,7 @@ pub struct Loaded<T> {
 
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
-    /// A bad command line, or a request for help or the version.
+    /// The command line is invalid, or it asks for the help or the version.
     #[error(transparent)]
     CommandLine(#[from] clap::Error),
     #[error("{}", .errors.iter().map(Problem::to_string).collect::<Vec<_>>().join(" "))]
@@ -38,9 +38,9 @@ impl From<Problem> for LoadError {
 }
 
 impl LoadError {
-    /// Prints what there is to say, and gives the code to exit with.
+    /// Prints the messages, and returns the code to exit with.
     pub fn exit(self) -> ExitCode {
-        // A closed stream leaves nowhere to complain, and the exit code still tells.
+        // Write errors are ignored, because there is nowhere to report them. The exit code still shows the failure.
         match self {
             Self::CommandLine(error) => {
                 let _ = error.print();
@@ -64,28 +64,29 @@ impl Report {
     }
 }
 
-/// `args` is the whole command line, with the program's name. Each call reads the files afresh.
+/// `args` is the whole command line, including the program's name. Each call reads the files again.
 pub fn load_controller(args: &[OsString], secrets: &StoredSecrets) -> Result<Loaded<ControllerSettings>, LoadError> {
     settle(&gather(Role::Controller, args)?.with_secrets(secrets), Role::Controller, resolve::controller)
 }
 
-/// `args` is the whole command line, with the program's name. Each call reads the files afresh.
+/// `args` is the whole command line, including the program's name. Each call reads the files again.
 pub fn load_daemon(args: &[OsString]) -> Result<Loaded<DaemonSettings>, LoadError> {
     settle(&gather(Role::Daemon, args)?, Role::Daemon, resolve::daemon)
 }
 
-/// The controller's settings, for a command of the operator's that acts in its place.
+/// Loads the controller's settings, for a `kuryrctl` command that acts in the controller's place.
 pub fn load_as_controller(sources: &Sources) -> Result<ControllerSettings, LoadError> {
     let inputs = Inputs::gather(sources)?.with_stored_credentials();
     settle(&inputs, Role::Controller, resolve::controller).map(|loaded| loaded.settings)
 }
 
-/// The way to Kubernetes, and nothing else. Where two services share a file it is the controller's, which sees more.
+/// Loads only the Kubernetes settings. If both services share the file, this takes the controller's credentials, which
+/// can read more.
 pub fn load_kubernetes(sources: &Sources) -> Result<Kubernetes, LoadError> {
     settle(&Inputs::gather(sources)?, Role::Daemon, resolve::any_kubernetes).map(|loaded| loaded.settings)
 }
 
-/// What both services make of one file, with nothing else to go by.
+/// Returns the errors and warnings that both services find in one file, with no flags, environment or credentials.
 #[cfg(any(test, feature = "fuzz"))]
 pub fn problems_in(bytes: &[u8]) -> Vec<Problem> {
     let layers = vec![inputs::Layer::File { path: "kuryr.conf".into(), bytes: bytes.into() }];
@@ -109,8 +110,8 @@ fn settle<T>(inputs: &Inputs, role: Role, resolve: fn(&mut Reader) -> T) -> Resu
     }
 }
 
-/// Reads a configuration as a service would, and also tries the files that it names. Without a role, the
-/// configuration's own content decides.
+/// Reads a configuration as a service would, and checks that the files which it names are readable. If `role` is
+/// `None`, it is inferred from the options that are set.
 pub fn inspect(sources: &Sources, role: Option<Role>) -> Result<(Role, Report), Problem> {
     let inputs = Inputs::gather(sources)?;
     let role = role.unwrap_or_else(|| resolve::likely_role(&Reader::new(&inputs).store));
@@ -121,14 +122,15 @@ pub fn inspect(sources: &Sources, role: Option<Role>) -> Result<(Role, Report), 
     Ok((role, report))
 }
 
-/// What each service that a configuration is meant for makes of it.
+/// The settings and the report of each service that a configuration is meant for.
 pub struct Examination {
     pub files: Vec<PathBuf>,
     pub controller: Option<(Option<ControllerSettings>, Report)>,
     pub daemon: Option<(Option<DaemonSettings>, Report)>,
 }
 
-/// Like [`inspect`], with the secrets that systemd would pass. `has_daemon`: one is known to run here.
+/// Like [`inspect`], but with the secrets that systemd would pass, and for both services if they share the file.
+/// `has_daemon` says that a daemon is known to run on this machine.
 pub fn examine(sources: &Sources, role: Option<Role>, has_daemon: bool) -> Result<Examination, Problem> {
     let inputs = Inputs::gather(sources)?.with_stored_credentials();
     let store = Reader::new(&inputs).store;
@@ -147,10 +149,10 @@ fn with_files_tried<T>(inputs: &Inputs, role: Role, resolve: fn(&mut Reader) -> 
     (settings.filter(|_| report.errors.is_empty()), report)
 }
 
-/// The pure core. There are settings only if there is no error.
+/// Turns the inputs into settings and a report, without any I/O. The settings are `None` if there is an error.
 pub(super) fn evaluate<T>(inputs: &Inputs, role: Role, resolve: fn(&mut Reader) -> T) -> (Option<T>, Report) {
     let mut reader = Reader::new(inputs);
-    // After a syntax error, options would seem to be missing that are not.
+    // We stop at a syntax error, because options that are set would be reported as missing.
     if !reader.report.errors.is_empty() {
         return (None, reader.report);
     }

@@ -1,9 +1,12 @@
-//! `kuryr.conf` in the oslo dialect, and the settings that each program takes from it.
+//! Reads `kuryr.conf`, in the dialect of oslo.config, into the settings of each program.
 //!
-//! `flags` and `inputs` gather the command line, the files and the environment. The rest is pure: `syntax` splits a
-//! file into entries, `store` picks the entry that wins, `substitute` and `value` make a typed value of it, and
-//! `resolve` builds the settings through a `reader`, which collects every problem instead of stopping at the first.
-//! `options` declares each option once. `draft` edits a file, and `admin` reads the login that `bootstrap` works with.
+//! `load` has the entry points. `flags` and `inputs` gather the command line, the files and the environment. The rest
+//! is pure: `syntax` splits a file into entries, `store` picks the entry that wins, and `substitute` and `value` turn
+//! it into a typed value. `resolve` builds the settings through a `reader`, which collects every problem instead of
+//! stopping at the first. `audit` warns about entries that have no effect.
+//!
+//! `options` declares each option once. `draft` edits a file, and `admin` reads the login that `kuryrctl bootstrap`
+//! uses.
 
 mod admin;
 mod audit;

@@ -1,9 +1,9 @@
-//! Where a value came from, so that a message about it can say where to look.
+//! Records where a value came from, so that a message about it can tell the operator where to look.
 
 use std::fmt;
 use std::path::PathBuf;
 
-/// `EX_CONFIG` of sysexits.h. The units list it in `RestartPreventExitStatus=`.
+/// This is `EX_CONFIG` from sysexits.h. The systemd units list it in `RestartPreventExitStatus=`.
 pub const EXIT_BAD_CONFIG: u8 = 78;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,7 +16,7 @@ pub enum Origin {
     Environment(String),
     Flag(&'static str),
     Credential(&'static str),
-    /// Such as an openrc.
+    /// Any other source, such as an `openrc` file.
     Other(String),
 }
 
@@ -42,7 +42,7 @@ pub struct Place {
 }
 
 impl Place {
-    /// Of a value that is no option of `kuryr.conf`.
+    /// Returns the place of a value that is not an option of `kuryr.conf`.
     pub fn outside_the_file(origin: Origin, name: &'static str) -> Self {
         Self { section: String::new(), option: name, origin }
     }
@@ -64,7 +64,8 @@ impl fmt::Display for Place {
     }
 }
 
-/// A value that can turn out wrong only when it is used, such as a file name or a subnet.
+/// A value with its place. It is for values that may turn out to be wrong only when they are used, such as a file name
+/// or a subnet.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Located<T> {
     pub value: T,
@@ -83,7 +84,7 @@ impl<T> Located<Option<T>> {
     }
 }
 
-/// Something wrong with the configuration: its place, the cause and the cure.
+/// A message about a mistake in the configuration. It gives the place, the cause and the remedy.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Problem(String);

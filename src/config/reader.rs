@@ -17,7 +17,7 @@ use super::{Located, Origin, Place, Problem, value};
 pub const MAX_WARNINGS: usize = 100;
 const MAX_QUOTED_CHARS: usize = 80;
 
-/// All that came of reading a configuration, but for the settings. It holds no secret.
+/// Everything that reading a configuration produces, except for the settings. It holds no secret.
 #[derive(Debug, Default)]
 pub struct Report {
     pub errors: Vec<Problem>,
@@ -27,7 +27,7 @@ pub struct Report {
     pub named_files: Vec<Located<PathBuf>>,
 }
 
-/// A value in force, fit to be shown.
+/// An option's effective value, with secrets masked so that it can be shown.
 #[derive(Debug)]
 pub struct Effective {
     pub place: Place,
@@ -36,7 +36,7 @@ pub struct Effective {
 }
 
 impl Effective {
-    /// The file that holds it, if it is a secret.
+    /// Returns the file that holds the value, if the value is a secret.
     pub fn secret_in(&self) -> Option<&PathBuf> {
         match &self.place.origin {
             Origin::File { path, .. } if self.shown == MASK => Some(path),
@@ -45,7 +45,7 @@ impl Effective {
     }
 }
 
-/// The options that differ, and that a reload does not apply.
+/// Returns the options that have changed and that a reload does not apply.
 pub fn needing_restart(running: &[Effective], wanted: &[Effective]) -> BTreeSet<String> {
     let fixed = |all: &[Effective]| {
         let named = |it: &Effective| (format!("[{}] {}", it.place.section, it.place.option), it.shown.clone());
@@ -65,7 +65,7 @@ impl Report {
 pub struct Reader<'a> {
     pub store: Store<'a>,
     pub report: Report,
-    /// Options that have had their error.
+    /// The options for which an error has already been reported.
     refused: BTreeSet<(String, &'static str)>,
 }
 
@@ -88,23 +88,23 @@ impl<'a> Reader<'a> {
         self.store.inputs
     }
 
-    /// Reads an option through `convert`, which also gets to see an empty value.
+    /// Reads an option through `convert`, which is called even if the value is empty.
     pub fn parse<T>(&mut self, opt: &Opt, convert: impl FnOnce(&str) -> Result<Option<T>, Flaw>) -> Located<Option<T>> {
         let (cleaned, origin) = self.store.lookup(opt);
         let place = self.store.place(opt, origin);
-        if let Some(guess) = cleaned.guess {
-            self.report.warn(guess.at(&place));
+        if let Some(warning) = cleaned.guess {
+            self.report.warn(warning.at(&place));
         }
         match expand(&self.store, opt, &cleaned.text) {
             Ok(expanded) => self.convert(opt, place, &expanded, convert),
-            Err(flaw) => {
-                self.error(&place, flaw.cause, flaw.remedy);
+            Err(invalid) => {
+                self.error(&place, invalid.cause, invalid.remedy);
                 Located { value: None, place }
             }
         }
     }
 
-    /// Like `parse`, for text that stands in for an unset option.
+    /// Like `parse`, but reads `text` as the fallback for an option that is unset.
     pub fn substitute<T>(
         &mut self,
         opt: &Opt,
@@ -137,7 +137,8 @@ impl<'a> Reader<'a> {
                 Located { value, place }
             }
             Err(Flaw { cause, remedy }) => {
-                // A second line may be a stray `password = ...`.
+                // A value with several lines is not quoted, because its second line may be an indented
+                // `password = ...`.
                 let quotable = !expanded.secret && !shown.contains('\n') && shown.chars().count() <= MAX_QUOTED_CHARS;
                 self.error(&place, if quotable { format!("{cause}: {shown:?}") } else { cause }, remedy);
                 Located { value: None, place }
@@ -145,7 +146,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Takes a value that turned out not to be used off the list of effective ones.
+    /// Removes a value from the effective ones, because it turned out not to be used.
     pub fn forget(&mut self, place: &Place) {
         self.report
             .effective
@@ -177,7 +178,7 @@ impl<'a> Reader<'a> {
         self.optional(opt, |text| Ok(text.into()))
     }
 
-    /// The path of a file that the service will read.
+    /// Reads a path, and records that the service will need to read that file.
     pub fn file(&mut self, opt: &Opt) -> Located<Option<PathBuf>> {
         let path = self.path(opt);
         self.report.named_files.extend(path.clone().transpose());
@@ -218,7 +219,7 @@ impl<'a> Reader<'a> {
         url.map(|url| url.map(|(url, _)| url))
     }
 
-    /// The option's value, or else its systemd credential.
+    /// Reads a secret from the option or, if that is unset, from its systemd credential.
     pub fn secret(&mut self, opt: &Opt) -> Located<Option<SecretString>> {
         let given = self.text(opt);
         if given.value.as_deref().is_some_and(value::is_placeholder) {
@@ -239,7 +240,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Reports an option that must be set, with an example if it has one.
+    /// Reports that a required option is not set, with an example if the option has one.
     pub fn missing(&mut self, opt: &Opt, what: &str) {
         let place = self.store.place(opt, self.store.lookup(opt).1);
         let file = self.inputs().main_file().display();
@@ -248,7 +249,7 @@ impl<'a> Reader<'a> {
         self.error(&place, "is not set", format!("In {file}, set it to {what}{}", example.unwrap_or_default()));
     }
 
-    /// Only an option's first error is kept, as later ones follow from it.
+    /// Only an option's first error is kept, because later ones follow from it.
     pub fn error(&mut self, place: &Place, cause: impl Display, remedy: impl Display) {
         if self.refused.insert((place.section.clone(), place.option)) {
             self.report.errors.push(place.problem(cause, remedy));
@@ -263,7 +264,7 @@ impl<'a> Reader<'a> {
         self.report.warn(place.problem(cause, remedy));
     }
 
-    /// Warns about each of these options that is set, since something else has made it pointless.
+    /// Warns about each of these options that is set, because another setting leaves it without effect.
     pub fn overruled(&mut self, opts: &[&Opt], reason: &str) {
         for opt in opts {
             if self.store.is_set(opt) {

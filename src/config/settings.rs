@@ -21,14 +21,14 @@ pub struct ControllerSettings {
     pub services: Services,
     pub ingress: Ingress,
     pub enforce_policies: bool,
-    /// It shares the work with the other controllers, and does not lead alone.
+    /// The controller shares the work with the other controllers (active-active), instead of leading alone.
     pub all_active: bool,
-    /// Between searches for what somebody has changed in OpenStack.
+    /// How often to look for changes that somebody else has made in OpenStack.
     pub drift_interval: Duration,
     pub projects: Projects,
     pub grants: Grants,
     pub collector: Collector,
-    /// `None`: the UID of `kube-system`.
+    /// If this is `None`, the UID of the `kube-system` namespace is used.
     pub cluster_id: Option<String>,
     pub ports: ListenPorts,
 }
@@ -37,26 +37,26 @@ pub struct ControllerSettings {
 pub struct DaemonSettings {
     pub logging: Logging,
     pub kubernetes: Kubernetes,
-    /// In lower case.
+    /// The node's name in Kubernetes, in lower case.
     pub node_name: Located<String>,
-    /// `None`: the daemon finds it out.
+    /// If this is `None`, the daemon detects the name.
     pub neutron_host: Located<Option<String>>,
-    /// At least one, to be tried in order.
+    /// There is at least one address, and they are tried in order.
     pub ovsdb: Located<Vec<OvsdbAddress>>,
     pub bridge: Located<String>,
-    /// On a nested node. `None`: the daemon finds it out.
+    /// The VM's interface, on a nested node. If this is `None`, the daemon detects it.
     pub parent_link: Located<Option<String>>,
     pub sockets: Sockets,
     pub mtu_limit: Option<u32>,
     /// How long a CNI ADD waits for the pod's port.
     pub port_timeout: Duration,
-    /// Stands for `/proc` in the path of a network namespace.
+    /// This replaces `/proc` in the path of a network namespace.
     pub host_proc: Option<PathBuf>,
-    /// Holds the CNI socket and the record of attachments.
+    /// The directory of the CNI socket and of the daemon's list of attachments.
     pub run_dir: Located<PathBuf>,
-    /// `None`: write no CNI configuration.
+    /// If this is `None`, no CNI configuration is written.
     pub cni_conf_dir: Located<Option<PathBuf>>,
-    /// Where to answer the Python Kuryr's plugin, on loopback.
+    /// The loopback address on which to serve the Python Kuryr's CNI plugin, if that is turned on.
     pub old_shim: Option<Located<SocketAddr>>,
     pub ports: ListenPorts,
 }
@@ -68,11 +68,11 @@ pub struct Sockets {
     pub of_switch: PathBuf,
 }
 
-/// Where a service answers questions about itself.
+/// The TCP ports on which a service serves its health checks and metrics.
 #[derive(Clone, Debug)]
 pub struct ListenPorts {
     pub health: Located<u16>,
-    /// 0: nowhere.
+    /// With 0, no metrics are served.
     pub metrics: Located<u16>,
 }
 
@@ -80,7 +80,7 @@ pub struct ListenPorts {
 pub struct Logging {
     pub debug: bool,
     pub file: Located<Option<PathBuf>>,
-    /// Log there even beside a file.
+    /// Log to standard error even if there is a log file.
     pub stderr: bool,
     pub journal: bool,
     pub json: bool,
@@ -92,7 +92,7 @@ pub struct Logging {
 pub struct Kubernetes {
     pub access: ApiAccess,
     pub connect_timeout: Duration,
-    /// The deadline of a request, and how long one watch request lasts.
+    /// The timeout of a request. It is also how long one watch request lasts.
     pub read_timeout: Duration,
     pub use_events: bool,
 }
@@ -103,7 +103,8 @@ pub enum ApiAccess {
     Direct(Box<DirectAccess>),
 }
 
-/// A default file that does not exist is `None`. There is a token or a client certificate, never both.
+/// Access to the API server without a kubeconfig. A default file that does not exist is `None`. A token and a client
+/// certificate are never both present.
 #[derive(Clone, Debug)]
 pub struct DirectAccess {
     pub url: Located<String>,
@@ -116,7 +117,7 @@ pub struct DirectAccess {
 #[derive(Clone, Debug)]
 pub struct ClientCertificate {
     pub certificate: Located<PathBuf>,
-    /// The certificate's own file if no key file is named.
+    /// If no key file is configured, this is the certificate's own file.
     pub key: Located<PathBuf>,
 }
 
@@ -124,9 +125,9 @@ pub struct ClientCertificate {
 #[derive(Clone, Debug)]
 pub struct Cloud {
     pub auth_url: Located<String>,
-    /// Placed at the option that holds the secret.
+    /// The place is that of the option which holds the secret.
     pub credentials: Located<Credentials>,
-    /// Always `None` with an application credential.
+    /// This is always `None` with an application credential.
     pub scope: Option<Scope>,
     pub region: Located<Option<String>>,
     pub interface: Located<Interface>,
@@ -172,22 +173,22 @@ pub enum Interface {
     Admin,
 }
 
-/// Each reference to an OpenStack resource is an id or a name.
+/// The settings for pods' ports. Each OpenStack resource is given by id or by name.
 #[derive(Clone, Debug)]
 pub struct Pods {
-    /// `None`: the project that the credentials are scoped to.
+    /// If this is `None`, the project that the credentials are scoped to is used.
     pub project: Located<Option<String>>,
-    /// One or two. With `per_namespace` there may be none.
+    /// There are one or two subnets. With `per_namespace`, there may be none.
     pub subnets: Located<Vec<String>>,
-    /// At least one.
+    /// There is at least one security group.
     pub security_groups: Located<Vec<String>>,
-    /// For ports whose binding names no bridge.
+    /// The bridge for ports whose binding names none.
     pub bridge: String,
     pub mtu_limit: Located<Option<u32>>,
     pub resource_tags: Vec<String>,
     pub name_ports: bool,
     pub node_subnets: Located<Vec<String>>,
-    /// Each namespace has a network, on `router` and with a subnet from each of `subnet_pools`.
+    /// Each namespace has its own network, which is attached to `router` and has a subnet from each of `subnet_pools`.
     pub per_namespace: bool,
     pub router: Located<Option<String>>,
     pub subnet_pools: Located<Vec<String>>,
@@ -197,12 +198,12 @@ pub struct Pods {
 #[derive(Clone, Debug)]
 pub struct Drivers {
     pub default: Driver,
-    /// A Node's label overrides that.
+    /// A label on a Node may override `default`.
     pub by_label: bool,
     pub pooled: Vec<Driver>,
-    /// At one change of a parent's address pairs.
+    /// How many times to try one change to a parent port's allowed address pairs.
     pub attempts: u32,
-    /// `None`: pods have one interface.
+    /// If this is `None`, pods have only one interface.
     pub further: Option<FurtherNetworks>,
 }
 
@@ -215,11 +216,11 @@ impl Drivers {
 #[derive(Clone, Debug)]
 pub struct FurtherNetworks {
     pub prefix: String,
-    /// By `driverType`, in lower case.
+    /// Pairs of a `driverType`, in lower case, and its subnet.
     pub subnets: Vec<(String, String)>,
 }
 
-/// What the pods, Services and Ingresses of each namespace may name.
+/// The OpenStack resources and names that the pods, Services and Ingresses of each namespace may use.
 #[derive(Clone, Debug, Default)]
 pub struct Grants {
     pub subnets: GrantList,
@@ -237,18 +238,18 @@ pub struct Grants {
 #[derive(Clone, Debug, Default)]
 pub struct GrantList {
     pub option: &'static str,
-    /// Namespaces, and what they may use. Each has at most one `*`.
+    /// Pairs of a namespace pattern and a pattern for what it may use. Each pattern has at most one `*`.
     pub items: Vec<(String, String)>,
 }
 
-/// What goes into the project that its namespace names.
+/// Which kinds of resources are created in the project that their namespace's annotation names.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Projects {
     pub of_pods: bool,
     pub of_services: bool,
     pub of_networks: bool,
     pub of_policies: bool,
-    /// By id, beside Kuryr's own.
+    /// The ids of the projects that a namespace may name, in addition to Kuryr's own.
     pub allowed: Vec<String>,
     pub allows_any: bool,
 }
@@ -256,7 +257,7 @@ pub struct Projects {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pools {
     pub enabled: bool,
-    /// Of idle ports, as is `max`.
+    /// `min` and `max` count idle ports.
     pub min: usize,
     pub max: Option<usize>,
     pub batch: usize,
@@ -274,14 +275,14 @@ pub struct Collector {
 
 #[derive(Clone, Debug)]
 pub struct Services {
-    /// Services are to get load balancers.
+    /// Services get load balancers.
     pub enabled: bool,
-    /// None, one or two.
+    /// There are at most two subnets, and there may be none.
     pub subnets: Located<Vec<String>>,
     pub external_network: Located<Option<String>>,
     pub external_subnet: Located<Option<String>>,
     pub connect_nodes: bool,
-    /// `None`: only where Octavia does not serve Services.
+    /// If this is `None`, pods use kube-proxy only where Octavia does not serve Services.
     pub kube_proxy: Option<bool>,
     pub balancers: Balancers,
 }
@@ -289,12 +290,12 @@ pub struct Services {
 #[derive(Clone, Debug)]
 pub struct Ingress {
     pub enabled: bool,
-    /// `None`: Amphora.
+    /// If this is `None`, Amphora is used.
     pub provider: Option<String>,
-    /// `None`: that of Services.
+    /// If this is `None`, the Service subnet is used.
     pub subnet: Located<Option<String>>,
     pub main_class: Option<String>,
-    /// An existing one, for the main class.
+    /// An existing load balancer for the main class.
     pub balancer: Option<Id>,
 }
 
@@ -306,11 +307,11 @@ impl Ingress {
 
 #[derive(Clone, Debug)]
 pub struct Balancers {
-    /// `None`: whichever suits the cloud, as with `algorithm`.
+    /// If `provider` or `algorithm` is `None`, one that suits the cloud is chosen.
     pub provider: Located<Option<String>>,
     pub algorithm: Located<Option<&'static str>>,
     pub members_on_own_subnet: bool,
-    /// In milliseconds, as is `member_timeout`.
+    /// `client_timeout` and `member_timeout` are in milliseconds.
     pub client_timeout: Option<u32>,
     pub member_timeout: Option<u32>,
     pub require_class: bool,

@@ -1,4 +1,4 @@
-//! Merges files, flags and the environment, and knows which of them has the last word on an option.
+//! Merges files, flags and the environment, and decides which of them sets each option.
 
 use std::collections::BTreeMap;
 
@@ -17,7 +17,8 @@ pub struct Store<'a> {
     winners: BTreeMap<(String, String), Rank>,
 }
 
-/// The greatest wins. oslo ignores an oddly spelt name, so that must never override a proper one.
+/// The entry with the greatest rank wins. oslo.config ignores a name in the wrong case or with hyphens, so such an
+/// entry must never override a properly spelt one.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
     well_spelt: bool,
@@ -57,12 +58,12 @@ impl<'a> Store<'a> {
         Place { section: self.section_of(opt).to_owned(), option: opt.name, origin }
     }
 
-    /// The option that a name in a section stands for.
+    /// Returns the option that a name in a section refers to.
     pub fn declaration(&self, section: &str, name: &str) -> Option<&'static Opt> {
         options::all().find(|opt| opt.answers_to(name) && (opt.section == section || self.section_of(opt) == section))
     }
 
-    /// The entry that wins among files and flags.
+    /// Returns the entry that wins among files and flags.
     pub fn entry(&self, opt: &Opt) -> Option<&Entry> {
         let rank = |name: &&str| {
             let rank = self.winners.get(&(self.section_of(opt).to_owned(), (*name).to_owned()))?;
@@ -71,7 +72,8 @@ impl<'a> Store<'a> {
         self.entries.get(opt.old_names.iter().chain([&opt.name]).filter_map(rank).max()?.entry)
     }
 
-    /// The option's text before `$name` is replaced in it. An option with no value and no default is empty.
+    /// Returns the option's text, before any `$name` in it is replaced. An option with no value and no default is
+    /// empty.
     pub fn lookup(&self, opt: &Opt) -> (Cleaned, Origin) {
         let variable = format!("OS_{}__{}", self.section_of(opt), opt.name).to_uppercase();
         match (self.entry(opt), self.inputs.environment.get(&variable)) {
@@ -84,7 +86,7 @@ impl<'a> Store<'a> {
         }
     }
 
-    /// Whether the operator gave the option a value that is not empty.
+    /// Returns whether the operator gave the option a value that is not empty.
     pub fn is_set(&self, opt: &Opt) -> bool {
         let (cleaned, origin) = self.lookup(opt);
         origin != Origin::Default && !cleaned.text.is_empty()
@@ -99,7 +101,8 @@ pub fn option_name(written: &str) -> String {
     written.to_lowercase().replace('-', "_")
 }
 
-/// Whether oslo would have recognised the entry. It ignores the case of every section name but `DEFAULT`.
+/// Returns whether oslo.config would have recognised the entry. It ignores the case of every section name except
+/// `DEFAULT`.
 pub fn is_well_spelt(entry: &Entry) -> bool {
     entry.key == option_name(&entry.key)
         && (entry.section == DEFAULT_SECTION || section_name(&entry.section) != DEFAULT_SECTION)

@@ -4,7 +4,7 @@ use super::options::{DEFAULT_SECTION, Opt};
 use super::store::{Store, section_name};
 use super::value::Flaw;
 
-/// With `MAX_REFERENCES`, this stops loops, and values that double at each step.
+/// Together with `MAX_REFERENCES`, this stops circular references, and values that double at each step.
 const MAX_DEPTH: usize = 16;
 const MAX_REFERENCES: usize = 256;
 pub const MAX_VALUE_BYTES: usize = 64 * 1024;
@@ -15,7 +15,7 @@ pub struct Expanded {
     pub secret: bool,
 }
 
-/// The message never names the unknown option: in `pa$word`, that name is half of a password.
+/// An error never names the unknown option, because in `pa$word` that name is half of a password.
 pub fn expand(store: &Store, opt: &Opt, text: &str) -> Result<Expanded, Flaw> {
     let mut expansion = Expansion { store, references: 0, result: Expanded { text: String::new(), secret: false } };
     expansion.append(opt, text, 0)?;

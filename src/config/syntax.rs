@@ -11,7 +11,7 @@ use ini::{Ini, ParseOption};
 
 use super::{Origin, Problem, Report};
 
-/// Beyond this many, the file is probably not a configuration file at all.
+/// With this many errors, the file is probably not a configuration file at all.
 const MAX_SYNTAX_ERRORS: usize = 10;
 
 /// One assignment as it was written. The value still has its quotes, comments and `$` signs.
@@ -51,7 +51,8 @@ pub fn parse(path: &Path, bytes: &[u8], report: &mut Report) -> Vec<Entry> {
     })
 }
 
-/// UTF-8, or what a byte order mark says. Bytes that are no text become [`char::REPLACEMENT_CHARACTER`].
+/// Decodes UTF-8, or the encoding that a byte order mark indicates. Invalid bytes become
+/// [`char::REPLACEMENT_CHARACTER`].
 pub fn decode(bytes: &[u8]) -> String {
     encoding_rs::UTF_8.decode(bytes).0.into_owned()
 }
@@ -73,7 +74,7 @@ fn entries(path: &Path, ini: &Ini) -> Option<Vec<Entry>> {
 struct Scan<'a> {
     path: &'a Path,
     report: &'a mut Report,
-    /// What rust-ini will read: each key has its line number in front.
+    /// The text that rust-ini will parse, in which each key has its line number in front.
     numbered: String,
     line: usize,
     in_section: bool,
@@ -112,7 +113,7 @@ impl Scan<'_> {
     fn header(&mut self, header: &str, indent: usize) {
         self.in_section = true;
         let Some((name, rest)) = header.split_once(']').filter(|(name, _)| !name.trim().is_empty()) else {
-            // A stand-in, so that the options below are not blamed as well.
+            // A placeholder section keeps the options below from being reported as well.
             self.numbered.push_str("[?]\n");
             return self.error("this is not a whole section header", "Write it like [kubernetes]");
         };

@@ -1,4 +1,5 @@
-//! From the text of one value to its type. A [`Flaw`] never quotes the text: the reader does, where that is safe.
+//! Converts the text of one value to its type. An [`InvalidValue`] never quotes the text; the reader adds it where that
+//! is safe.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
@@ -10,7 +11,7 @@ use super::{OvsdbAddress, Place, Problem};
 pub const MASK: &str = "****";
 const OVSDB_PORT: u16 = 6640;
 
-/// A problem that has no place yet.
+/// The cause and the remedy of a problem with a value. [`Self::at`] adds the place, which makes it a [`Problem`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Flaw {
     pub cause: String,
@@ -27,7 +28,7 @@ impl Flaw {
     }
 }
 
-/// A value without its quotes and comments, and what had to be guessed to get there.
+/// A value without its quotes and comments, and a warning if removing them involved a guess.
 pub struct Cleaned {
     pub text: String,
     pub guess: Option<Flaw>,
@@ -79,7 +80,7 @@ fn unquoted(line: &str) -> Option<&str> {
     if rest.is_empty() { Some(rest) } else { rest.strip_suffix(quote) }
 }
 
-/// The first `#` or `;` that starts a word, outside the quotes that the line may open with.
+/// Finds the first `#` or `;` that starts a word. If the line opens with a quote, the quoted part is skipped.
 fn comment_start(line: &str) -> Option<usize> {
     let quoted = ['"', '\''].into_iter().find_map(|quote| line.strip_prefix(quote)?.find(quote)).unwrap_or(0);
     line.match_indices(['#', ';'])
@@ -87,7 +88,7 @@ fn comment_start(line: &str) -> Option<usize> {
         .find(|&start| start >= quoted && (start == 0 || line[..start].ends_with(char::is_whitespace)))
 }
 
-/// Checks what every value of a kind must obey.
+/// Rejects a value that runs on into the next line by mistake, or that still holds a placeholder.
 pub fn check_shape(text: &str, kind: Kind) -> Result<(), Flaw> {
     if text.contains('\n')
         && (kind != Kind::List || text.lines().skip(1).any(|line| line.contains('=') || line.contains(": ")))
@@ -135,7 +136,7 @@ pub fn number(text: &str, min: u32, max: u32) -> Result<u32, Flaw> {
     })
 }
 
-/// The items, each once.
+/// Splits a list into its items, without duplicates.
 pub fn list(text: &str) -> Vec<String> {
     let mut seen = std::collections::BTreeSet::new();
     text.split([',', '\n'])
@@ -157,7 +158,7 @@ pub fn choice(text: &str, supported: &[&'static str], unsupported: &[&str]) -> R
     Err(Flaw::new(cause, format!("Use {}", supported.join(" or "))))
 }
 
-/// An http or https URL, without user, password and final slash.
+/// Checks an http or https URL, and returns it without user, password and trailing slash.
 pub fn url(text: &str) -> Result<String, Flaw> {
     let bad = |cause: &str| Flaw::new(cause, "Write it like https://host:port");
     let Some((scheme, rest)) = text.split_once("://") else {
@@ -172,7 +173,7 @@ pub fn url(text: &str) -> Result<String, Flaw> {
     match Url::parse(&url) {
         Err(error) => Err(bad(&format!("the URL is malformed ({error})"))),
         Ok(_) if url.contains(['?', '#']) => Err(bad("the URL has a query or a fragment")),
-        // `Url` mends slips such as spaces, which the HTTP client would then refuse.
+        // `Url` silently corrects mistakes such as spaces, which the HTTP client would then refuse.
         Ok(_) if address.starts_with('/') || url.parse::<http::Uri>().is_err() => Err(bad("the URL is malformed")),
         Ok(_) => Ok(url),
     }
@@ -205,7 +206,7 @@ pub fn ovsdb_address(text: &str) -> Result<OvsdbAddress, Flaw> {
     })
 }
 
-/// The candidate that `name` is most likely a misspelling of.
+/// Returns the candidate that `name` is most likely a misspelling of.
 pub fn nearest<T>(name: &str, candidates: impl IntoIterator<Item = (&'static str, T)>) -> Option<T> {
     let tolerance = name.len().div_ceil(3).min(6);
     candidates

@@ -1,4 +1,4 @@
-//! Open vSwitch's connection tracking, through the control socket of ovs-vswitchd.
+//! Flushes entries from Open vSwitch's connection tracking, through the control socket of ovs-vswitchd.
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -21,8 +21,8 @@ fn tuple(end: &str, address: SocketAddr) -> String {
     format!("ct_{family}_{end}={},ct_tp_{end}={},ct_nw_proto=17", address.ip(), address.port())
 }
 
-/// `run_dir` is Open vSwitch's. Matching on part of a tuple takes its version 3.1.
-/// Carries on past a refusal, and reports the first.
+/// Flushes the tracked connections of these UDP flows. `run_dir` is Open vSwitch's run directory. Matching on part of a
+/// tuple needs Open vSwitch 3.1. If a request is refused, the others are still sent, and the first error is returned.
 pub async fn forget(run_dir: &Path, is_userspace: bool, flows: impl Iterator<Item = &Flows>) -> Result<(), Error> {
     let pid_file = run_dir.join("ovs-vswitchd.pid");
     let pid = std::fs::read_to_string(&pid_file).doing(format!("read {}", pid_file.display()))?;

@@ -7,12 +7,14 @@ use super::netns::on_throwaway_thread;
 use super::{Doing, Error, offload, veth};
 use crate::api::plug::Devices;
 
-/// Bridges `tap`, which exists, to a new veth whose far end is for Open vSwitch. What is there already stays.
+/// Connects the existing `tap` through a Linux bridge to a new veth, whose far end goes into Open vSwitch. Devices that
+/// already exist are kept.
 pub async fn bridge(devices: Devices, mtu: u32, software_checksums: bool) -> Result<(), Error> {
     on_throwaway_thread(async move |thread| {
         let host = Links::open(&thread)?;
         let Devices { tap, linux_bridge, linux_bridge_end, switch_end, .. } = &devices;
-        // With two ports there is nothing to learn, and the node must not answer here, behind the filter.
+        // A bridge with two ports needs no MAC learning. ARP is off because the node must not answer here, behind the
+        // filter.
         let bridge = LinkBridge::new(linux_bridge).down().ageing_time(0).forward_delay(0).mcast_snooping(false);
         let bridge = bridge.nf_call_iptables(true).nf_call_ip6tables(true).arp(false);
         host.add(bridge.build()).await.doing(format!("create the bridge {linux_bridge}"))?;
@@ -38,7 +40,8 @@ pub fn is_present(devices: &Devices) -> bool {
     exists(&devices.linux_bridge) || exists(&devices.switch_end)
 }
 
-/// The caller has removed the port's own veth. A tap that is still there is a VM's, and keeps its bridge.
+/// The caller has already removed the port's own veth. So if the tap still exists, it belongs to a VM, and its bridge
+/// is kept.
 pub async fn delete(devices: Devices) -> Result<(), Error> {
     if !is_present(&devices) || exists(&devices.tap) {
         return Ok(());

@@ -1,4 +1,5 @@
-//! Legacy iptables, which netlink does not show. Its programs need a raw socket, which the daemon may not open.
+//! Looks for a chain in legacy iptables, which netlink does not show. The iptables programs cannot be used, because
+//! they need a raw socket, which the daemon may not open.
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -12,13 +13,13 @@ const GET_INFO: i32 = 64;
 const GET_ENTRIES: i32 = 65;
 /// Both structures begin with the table's name.
 const NAME_LENGTH: usize = 32;
-/// Of `struct ipt_getinfo`, which ends with the size of the rules.
+/// The size of `struct ipt_getinfo`, whose last field is the size of the rules.
 const INFO_LENGTH: usize = 84;
-/// Of `struct ipt_get_entries`, in which the size of the rules follows the name, and the rules follow that.
+/// Where the rules begin in `struct ipt_get_entries`: after the table's name and the size of the rules.
 const ENTRIES_OFFSET: usize = (NAME_LENGTH + size_of::<u32>()).next_multiple_of(align_of::<u64>());
 const ATTEMPTS: usize = 5;
 
-/// In the table of IPv4 or of IPv6.
+/// Returns whether the table has the chain, for either IPv4 or IPv6.
 pub(super) fn has_chain(table: &str, chain: &str) -> io::Result<bool> {
     for (family, level, list) in [
         (AddressFamily::Inet, libc::IPPROTO_IP, "/proc/thread-self/net/ip_tables_names"),
@@ -35,7 +36,8 @@ pub(super) fn has_chain(table: &str, chain: &str) -> io::Result<bool> {
     Ok(false)
 }
 
-/// A chain begins with a rule whose target is `ERROR`, in a field of 30 bytes that the chain's name follows.
+/// A user-defined chain begins with a rule whose target is `ERROR`. The target's name fills 30 bytes, and the chain's
+/// name follows it.
 fn defines(rules: &[u8], chain: &str) -> bool {
     let name = [chain.as_bytes(), b"\0"].concat();
     rules.windows(30 + name.len()).any(|bytes| bytes.starts_with(b"ERROR\0") && bytes.ends_with(&name))

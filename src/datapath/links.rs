@@ -1,4 +1,4 @@
-//! Links and addresses of one namespace, over netlink.
+//! Manages the links and addresses of one network namespace, over netlink.
 
 use std::io;
 use std::net::IpAddr;
@@ -14,7 +14,8 @@ use super::netns::Throwaway;
 use super::{Doing, Error};
 use crate::api::Mac;
 
-/// A metric, which means nothing on an address with no subnet, tells ours from the link owner's.
+/// This metric marks the addresses that we add to somebody else's link. It has no other effect, because those addresses
+/// have no subnet.
 const GUEST_MARK: AddressAttribute = AddressAttribute::RoutePriority(107);
 
 pub struct Links(pub(super) Handle);
@@ -29,9 +30,9 @@ pub struct Link {
     pub peer: Option<u32>,
     pub name: String,
     pub mac: Option<Mac>,
-    /// A VLAN or a macvlan, which has its parent's MAC address unless it was given another.
+    /// The link is a VLAN or a macvlan, and so may have the same MAC address as its parent.
     pub is_stacked: bool,
-    /// It is part of a bridge or a bond.
+    /// The link is part of a bridge or a bond.
     pub is_enslaved: bool,
 }
 
@@ -46,7 +47,8 @@ impl From<LinkMessage> for Link {
             match attribute {
                 LinkAttribute::LinkInfo(info) => {
                     let is = |kind| info.contains(&LinkInfo::Kind(kind));
-                    (link.is_veth, link.is_stacked) = (is(InfoKind::Veth), is(InfoKind::Vlan) || is(InfoKind::MacVlan));
+                    link.is_veth = is(InfoKind::Veth);
+                    link.is_stacked = is(InfoKind::Vlan) || is(InfoKind::MacVlan);
                 }
                 LinkAttribute::Mtu(mtu) => link.mtu = Some(mtu),
                 LinkAttribute::Link(index) => link.peer = Some(index),
@@ -67,7 +69,7 @@ pub(super) fn plain(error: rtnetlink::Error) -> io::Error {
     }
 }
 
-/// `None` if the kernel answered `harmless`.
+/// Returns `None` instead of an error if the kernel answered with `harmless`.
 pub(super) fn unless<T>(harmless: Errno, outcome: Result<T, rtnetlink::Error>) -> io::Result<Option<T>> {
     match outcome.map_err(plain) {
         Err(error) if error.raw_os_error() == Some(harmless as i32) => Ok(None),
@@ -76,7 +78,7 @@ pub(super) fn unless<T>(harmless: Errno, outcome: Result<T, rtnetlink::Error>) -
 }
 
 impl Links {
-    /// Of the namespace that the thread is in now.
+    /// Opens a netlink socket in the namespace that the thread is currently in.
     pub fn open(_: &Throwaway) -> Result<Self, Error> {
         let (connection, handle, _) = rtnetlink::new_connection().doing("open a netlink socket")?;
         tokio::spawn(connection);
@@ -96,12 +98,12 @@ impl Links {
         self.find(name).await?.ok_or_else(|| Error(format!("Link {name} is gone")))
     }
 
-    /// False if a name is taken.
+    /// Returns false if a link with one of the names already exists.
     pub async fn add(&self, link: LinkMessage) -> io::Result<bool> {
         Ok(unless(Errno::EEXIST, self.0.link().add(link).execute().await)?.is_some())
     }
 
-    /// False if its new name is taken.
+    /// Returns false if the link's new name is already taken.
     pub async fn change(&self, link: LinkMessage) -> io::Result<bool> {
         Ok(unless(Errno::EEXIST, self.0.link().set(link).execute().await)?.is_some())
     }
@@ -118,12 +120,14 @@ impl Links {
         self.add_address_with(link, address, None).await
     }
 
-    /// Makes these the addresses that we keep on links that are not ours.
+    /// Adds the `wanted` addresses to a link that is not ours, and removes all other addresses that we have added in
+    /// this way.
     pub async fn set_guest_addresses(&self, wanted: Option<(&Link, &[IpAddr])>) -> io::Result<()> {
         let all: Vec<_> = self.0.address().get().execute().try_collect().await.map_err(plain)?;
         for found in all.into_iter().filter(|found| found.attributes.contains(&GUEST_MARK)) {
-            let is_it = |address: &IpAddr| found.attributes.contains(&AddressAttribute::Address(*address));
-            if !wanted.is_some_and(|(link, addresses)| link.index == found.header.index && addresses.iter().any(is_it))
+            let is_found = |address: &IpAddr| found.attributes.contains(&AddressAttribute::Address(*address));
+            if !wanted
+                .is_some_and(|(link, addresses)| link.index == found.header.index && addresses.iter().any(is_found))
             {
                 unless(Errno::EADDRNOTAVAIL, self.0.address().del(found).execute().await)?;
             }
@@ -139,7 +143,8 @@ impl Links {
         let mut request = self.0.address().add(link.index, address.addr(), address.prefix_len()).replace();
         request.message_mut().attributes.extend(mark);
         if address.addr().is_ipv6() {
-            // Neutron vouches for the address, and detecting duplicates would keep it unusable for a second.
+            // Neutron ensures that the address is unique, and duplicate address detection would keep it unusable for a
+            // second.
             request.message_mut().header.flags |= AddressHeaderFlags::Nodad;
         }
         request.execute().await.map_err(plain)
@@ -162,14 +167,15 @@ pub fn exists(link: &str) -> bool {
     nix::net::if_::if_nametoindex(link) != Err(Errno::ENODEV)
 }
 
-/// In the current thread's namespace. It writes only if it must, since `/proc/sys` may be read-only.
+/// Turns IPv6 off or on for a link in the current thread's namespace. It writes only if the value differs, because
+/// `/proc/sys` may be read-only.
 pub(super) fn set_ipv6_disabled(link: &str, disabled: bool) -> io::Result<()> {
     let path = format!("/proc/sys/net/ipv6/conf/{link}/disable_ipv6");
     let wanted = if disabled { "1" } else { "0" };
     if std::fs::read_to_string(&path)?.trim() == wanted { Ok(()) } else { std::fs::write(path, wanted) }
 }
 
-/// Each with the name of its link.
+/// Returns each address with the name of its link.
 fn addresses_of_links() -> impl Iterator<Item = (IpAddr, String)> {
     nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(|entry| {
         let address = entry.address?;
@@ -183,12 +189,12 @@ pub fn own_addresses() -> Vec<IpAddr> {
     addresses_of_links().map(|(address, _)| address).collect()
 }
 
-/// The name of the link that has this address.
+/// Returns the name of the link that has this address.
 pub fn link_with(wanted: IpAddr) -> Option<String> {
     addresses_of_links().find(|(address, _)| *address == wanted).map(|(_, link)| link)
 }
 
-/// False also if there is no such link.
+/// Returns false if the link is down or does not exist.
 pub fn is_up(link: &str) -> bool {
     let flags = std::fs::read_to_string(format!("/sys/class/net/{link}/flags")).unwrap_or_default();
     i32::from_str_radix(flags.trim().trim_start_matches("0x"), 16).is_ok_and(|flags| flags & nix::libc::IFF_UP != 0)

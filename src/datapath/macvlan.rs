@@ -1,6 +1,7 @@
-//! A macvlan on the VM's interface, in a sandbox, and the way from the node to it.
+//! Gives a sandbox a macvlan on the VM's interface, and routes traffic between the node and that sandbox.
 //!
-//! A parent cannot talk to its own macvlans, but they can to each other. So the node has one too, with no address.
+//! A parent interface cannot talk to its own macvlans, but they can talk to each other. So the node gets a macvlan too,
+//! which has no address.
 
 use std::net::IpAddr;
 
@@ -26,7 +27,7 @@ fn macvlan(name: &str) -> LinkMessageBuilder<LinkMacVlan> {
 pub async fn attach(parent: ParentLink, netns: Netns, name: String, wiring: Wiring) -> Result<Vec<Route>, Error> {
     on_throwaway_thread(async move |thread| {
         let host = Links::open(&thread)?;
-        let sibling = nodes_link(&host, &parent).await?;
+        let node_link = nodes_link(&host, &parent).await?;
         let own_addresses = host.addresses(&parent.0).await;
         let mut own_addresses = own_addresses.doing("list the node's addresses")?;
         own_addresses.retain(|it| !matches!(it.addr(), IpAddr::V6(address) if address.is_unicast_link_local()));
@@ -36,31 +37,34 @@ pub async fn attach(parent: ParentLink, netns: Netns, name: String, wiring: Wiri
         let pod = Links::open(&thread)?;
         let routes = configure(&pod, &name, &wiring).await?;
         let inside = pod.require(&name).await?;
-        // Later it would undo the neighbours below. A pod works without it, if slowly at first.
+        // This must come first, because it flushes the neighbour entries that are added below. If it fails, the pod
+        // still works, though slowly at first.
         let _ = announce_here(&pod, &name, wiring.mac).await;
 
         for address in wiring.addresses.iter().map(|it| it.address.addr()) {
-            let nodes =
+            let node_addresses =
                 Vec::from_iter(own_addresses.iter().map(|it| it.addr()).filter(|it| it.is_ipv4() == address.is_ipv4()));
-            for node in &nodes {
-                // Neutron's switch would answer for the node with the parent's MAC address.
+            for node in &node_addresses {
+                // Without a static entry, Neutron's switch would answer for the node with the parent's MAC address.
                 let neighbour = pod.0.neighbours().add(inside.index, *node).link_layer_address(&sibling_mac(&parent).0);
                 neighbour.replace().execute().await.map_err(plain).doing("show the pod its node")?;
                 pod.route_host(&inside, *node, None).await.doing("route the pod to its node")?;
             }
-            // The kernel lists the newest IPv6 address first, and ours, which has no subnet, is no good here.
+            // The source must be an address with a subnet. The kernel lists the newest IPv6 address first, and that may
+            // be our forwarding address, which has none.
             let has_subnet = |node: &&IpAddr| {
                 own_addresses.iter().any(|it| it.addr() == **node && it.prefix_len() < it.max_prefix_len())
             };
-            let source = nodes.iter().find(has_subnet).or(nodes.first()).copied();
-            host.route_host(&sibling, address, source).await.doing("route the node to the pod")?;
+            let source = node_addresses.iter().find(has_subnet).or(node_addresses.first()).copied();
+            host.route_host(&node_link, address, source).await.doing("route the node to the pod")?;
         }
         Ok(routes)
     })
     .await
 }
 
-/// Pods know it, so it is the same whenever the link is made: the parent's, under a locally administered prefix.
+/// Returns the parent's MAC address with a locally administered prefix. It must be the same each time that the link is
+/// created, because pods have static neighbour entries for it.
 fn sibling_mac(parent: &ParentLink) -> Mac {
     let mut mac = parent.0.mac.unwrap_or(Mac([0; 6]));
     mac.0[0] = if mac.0[0] == 0x0e { 0x0a } else { 0x0e };
@@ -74,20 +78,21 @@ async fn nodes_link(host: &Links, parent: &ParentLink) -> Result<Link, Error> {
         host.add(wanted.build()).await.doing(creating)?;
     }
 
-    // The router's advertisements must not give the node an address or a route here. It fails where IPv6 is absent.
+    // Router advertisements must not give the node an address or a route on this link. The write fails harmlessly if
+    // the kernel has no IPv6.
     let _ = std::fs::write(format!("/proc/sys/net/ipv6/conf/{NODES_LINK}/accept_ra"), "0");
     let link = host.require(NODES_LINK).await?;
     host.bring_up(&link).await.doing(format!("bring up {NODES_LINK}"))?;
     Ok(link)
 }
 
-/// The next pod with these addresses may be on another node.
+/// Removes the node's routes to these addresses, because the next pod that gets them may be on another node.
 pub async fn unroute(addresses: Vec<IpAddr>) -> Result<(), Error> {
     on_throwaway_thread(async move |thread| {
         let host = Links::open(&thread)?;
-        let Some(sibling) = host.find(NODES_LINK).await? else { return Ok(()) };
+        let Some(node_link) = host.find(NODES_LINK).await? else { return Ok(()) };
         for address in addresses {
-            host.unroute_host(&sibling, address).await.doing(format!("remove the route to {address}"))?;
+            host.unroute_host(&node_link, address).await.doing(format!("remove the route to {address}"))?;
         }
         Ok(())
     })

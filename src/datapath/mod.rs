@@ -1,4 +1,5 @@
-//! The node's network devices: namespaces, netlink, nftables and Open vSwitch. No child process is on a pod's path.
+//! Manages the node's network devices through namespaces, netlink, nftables and Open vSwitch. Attaching a pod never
+//! starts a child process.
 
 pub mod conntrack;
 pub mod hybrid;
@@ -19,11 +20,12 @@ pub mod vlan;
 
 pub use self::links::{exists, is_up, link_with, own_addresses};
 
-/// Something that the kernel or Open vSwitch refused, with what we were doing.
+/// A failure in the kernel or in Open vSwitch. The message says what we were trying to do.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Error(pub String);
 
+/// Turns any error into an [`Error`] that reads "Cannot {action}: {error}".
 pub trait Doing<T> {
     fn doing(self, action: impl std::fmt::Display) -> Result<T, Error>;
 }

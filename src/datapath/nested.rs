@@ -1,4 +1,5 @@
-//! What the two nested plugs share: the VM's interface, and a link on top of it in a sandbox.
+//! The code that nested VLAN and nested macvlan share. It finds the VM's interface, and creates a link on top of it in
+//! a sandbox.
 
 use rtnetlink::LinkMessageBuilder;
 
@@ -14,23 +15,27 @@ use crate::config::Located;
 pub struct ParentLink(pub Link);
 
 impl ParentLink {
-    /// `mac` is that of the VM's port, once the controller has found it.
+    /// Finds the interface that `option` names, or else the one with `mac`. That is the MAC address of the VM's port,
+    /// and is `None` until the controller has found the port.
     pub async fn find(option: Located<Option<String>>, mac: Option<Mac>) -> Result<Self, Error> {
         on_throwaway_thread(async move |thread| {
             let host = Links::open(&thread)?;
-            let fault = |cause: String, remedy: &str| {
+            let config_error = |cause: String, remedy: &str| {
                 Error(option.place.problem(cause, remedy).to_string().trim_end_matches('.').into())
             };
             let found = match (&option.value, mac) {
-                (Some(name), _) => host
-                    .find(name)
-                    .await?
-                    .ok_or_else(|| fault(format!("the node has no interface {name}"), "Correct it, or unset it")),
+                (Some(name), _) => host.find(name).await?.ok_or_else(|| {
+                    config_error(format!("the node has no interface {name}"), "Correct it, or unset it")
+                }),
                 (None, Some(mac)) => {
-                    let is_it = |link: &Link| link.mac == Some(mac) && !link.is_stacked && !link.is_enslaved;
+                    let is_parent = |link: &Link| link.mac == Some(mac) && !link.is_stacked && !link.is_enslaved;
                     let cause =
                         format!("it is not set, and no interface has {mac}, the MAC address of the node's port");
-                    host.all().await?.into_iter().find(is_it).ok_or_else(|| fault(cause, "Name the VM's interface"))
+                    host.all()
+                        .await?
+                        .into_iter()
+                        .find(is_parent)
+                        .ok_or_else(|| config_error(cause, "Name the VM's interface"))
                 }
                 (None, None) => Err(Error(
                     "kuryr-controller has not found the node's port. See `kubectl describe kuryrnode`".into(),
@@ -60,8 +65,8 @@ impl ParentLink {
         }
     }
 
-    /// Makes the link right in the sandbox, so that no failure leaves it on the node, and enters the sandbox.
-    /// False if the parent has one like it already.
+    /// Creates the link directly in the sandbox, so that no failure can leave it on the node. The thread stays in the
+    /// sandbox's namespace. Returns false if the link conflicts with an existing one, as when its VLAN id is taken.
     pub(super) async fn stack<T>(
         &self,
         thread: &Throwaway,
@@ -75,7 +80,8 @@ impl ParentLink {
         if Links::open(thread)?.find(name).await?.is_some() {
             return Err(Error(format!("The pod has an interface named {name} already")));
         }
-        // Older kernels look for the new name on the node, which has an eth0 of its own.
+        // Older kernels check the new name against the node's links, which include an eth0. So the link is created
+        // under a temporary name.
         let interim = wiring.port.tap_name();
         let link = link.name(&interim).link(self.0.index).address(wiring.mac.0.into()).mtu(wiring.mtu);
         let creating =

@@ -1,4 +1,4 @@
-//! What the kernel's netfilter tells over netlink: its chains, whether they have changed, and its connections.
+//! Queries netfilter over netlink for chains and the ruleset's generation, and deletes tracked UDP connections.
 
 use std::io;
 use std::net::SocketAddr;
@@ -17,10 +17,11 @@ use super::{Doing, Error, iptables};
 use crate::api::udp_flows::Connection;
 
 const FAMILIES: [NetfilterProtoFamily; 2] = [NetfilterProtoFamily::IPv4, NetfilterProtoFamily::IPv6];
-/// `CTA_ZONE`, which a connection has unless it is in the zone of the node's own.
+/// The attribute `CTA_ZONE`. Connections in the default zone, which are the node's own, do not have it.
 const ZONE: u16 = 18;
 
-/// Hands each reply to `read` as it comes, since a hypervisor may track a million connections.
+/// Passes each reply to `read` as it arrives instead of collecting them, because a hypervisor may track a million
+/// connections.
 fn ask(
     family: NetfilterProtoFamily,
     request: impl Into<NetfilterMessageInner>,
@@ -49,7 +50,7 @@ fn ask(
     }
 }
 
-/// False if the kernel has no such thing.
+/// Returns false instead of an error if the kernel did not find the object.
 fn is_found(outcome: io::Result<()>) -> io::Result<bool> {
     match outcome {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
@@ -57,39 +58,39 @@ fn is_found(outcome: io::Result<()>) -> io::Result<bool> {
     }
 }
 
-/// It rises by one with each transaction on any of the node's nftables.
+/// Returns the ruleset's generation, which rises by one with each transaction on any of the node's nftables.
 pub async fn generation() -> Result<u32, Error> {
     on_throwaway_thread(async |_| {
         let request = NfTablesMessage::GetGen(GenMessage { attributes: Vec::new() });
         let mut found = None;
-        let asked = ask(NetfilterProtoFamily::Unspec, request, NLM_F_ACK, |reply| {
+        let outcome = ask(NetfilterProtoFamily::Unspec, request, NLM_F_ACK, |reply| {
             if let NetfilterMessageInner::NfTables(NfTablesMessage::NewGen(GenMessage { attributes })) = reply {
                 found = attributes.iter().find_map(|it| if let GenAttribute::Id(id) = it { Some(*id) } else { None });
             }
         });
-        asked.and(found.ok_or(io::ErrorKind::InvalidData.into())).doing("ask the kernel about nftables")
+        outcome.and(found.ok_or(io::ErrorKind::InvalidData.into())).doing("ask the kernel about nftables")
     })
     .await
 }
 
-/// Whether that table of IPv4 or IPv6 has the chain, in nftables or in legacy iptables. It lists no rules of nftables,
-/// of which kube-proxy may have a hundred thousand.
+/// Returns whether the IPv4 or IPv6 table has the chain, in nftables or in legacy iptables. It does not list the
+/// nftables rules, because kube-proxy may have a hundred thousand of them.
 pub async fn has_chain(table: &'static str, chain: &'static str) -> Result<bool, Error> {
     on_throwaway_thread(async move |_| {
-        let looking = || format!("look for the chain {chain} of the table {table}");
+        let action = || format!("look for the chain {chain} of the table {table}");
         for family in FAMILIES {
             let attributes = vec![ChainAttribute::Table(table.into()), ChainAttribute::Name(chain.into())];
             let request = NfTablesMessage::GetChain(ChainMessage { attributes });
-            if is_found(ask(family, request, NLM_F_ACK, drop)).doing(looking())? {
+            if is_found(ask(family, request, NLM_F_ACK, drop)).doing(action())? {
                 return Ok(true);
             }
         }
-        iptables::has_chain(table, chain).doing(looking())
+        iptables::has_chain(table, chain).doing(action())
     })
     .await
 }
 
-/// The source and the destination of a tuple, if it is UDP's.
+/// Returns the source and the destination of a tuple, or `None` if it is not UDP.
 fn udp_ends(tuple: &[Tuple]) -> Option<(SocketAddr, SocketAddr)> {
     let addresses = tuple.iter().find_map(|it| if let Tuple::Ip(addresses) = it { Some(addresses) } else { None })?;
     let ports = tuple.iter().find_map(|it| if let Tuple::Proto(ports) = it { Some(ports) } else { None })?;
@@ -102,7 +103,8 @@ fn udp_ends(tuple: &[Tuple]) -> Option<(SocketAddr, SocketAddr)> {
     }
 }
 
-/// With the tuple that names it. Open vSwitch tracks its ports' connections in the same table, in other zones.
+/// Returns the connection and its original tuple, if it is UDP and the node's own. Open vSwitch tracks its ports'
+/// connections in the same table, but in other zones.
 fn own_udp_connection(attributes: Vec<ConntrackAttribute>) -> Option<(Vec<Tuple>, Connection)> {
     let mut original = Vec::new();
     let mut reply = Vec::new();
@@ -118,7 +120,8 @@ fn own_udp_connection(attributes: Vec<ConntrackAttribute>) -> Option<(Vec<Tuple>
     Some((original, connection))
 }
 
-/// Deletes the node's tracked UDP connections that are stale. Carries on past a failure, and reports the first.
+/// Deletes the node's tracked UDP connections that are stale. It continues after a failure, and returns the first
+/// error.
 pub async fn forget_udp(is_stale: impl Fn(Connection) -> bool + Send + 'static) -> Result<(), Error> {
     on_throwaway_thread(async move |_| {
         let mut outcome = Ok(());

@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 
 use super::{Doing, Error};
 
-/// A sandbox's namespace. It is never the node's own.
+/// A sandbox's network namespace. It is never the node's own.
 #[derive(Clone)]
 pub struct Netns(Arc<File>);
 
@@ -38,17 +38,18 @@ impl Netns {
     }
 }
 
-/// Proof that the current thread ends with its work, and so may change its namespace.
+/// Holding this proves that the current thread exits when its work is done, and so may safely change its namespace.
 pub struct Throwaway(PhantomData<*const ()>);
 
 impl Throwaway {
-    /// Sockets that are open already stay in the namespace that they were opened in.
+    /// Moves the thread into the namespace. Sockets that are already open stay in the namespace that they were opened
+    /// in.
     pub fn enter(&self, netns: &Netns) -> Result<(), Error> {
         setns(&netns.0, CloneFlags::CLONE_NEWNET).doing("enter the pod's network namespace")
     }
 }
 
-/// Runs `work` on a thread of its own. That also keeps other pods from waiting: the kernel carries out a netlink
+/// Runs `work` on a new thread. That also keeps other pods from waiting, because the kernel carries out a netlink
 /// request inside the call that sends it, and deleting a link takes tens of milliseconds.
 ///
 /// Dropping the future does not stop the work.

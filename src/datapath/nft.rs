@@ -1,4 +1,4 @@
-//! nftables, through the `nft` program. No pod waits for it.
+//! Reads and changes nftables by running the `nft` program. No starting pod waits for this.
 
 use std::process::{Output, Stdio};
 use std::time::Duration;
@@ -22,7 +22,7 @@ async fn output_of(command: &mut Command, input: &str) -> Result<Output, Error> 
         return Err(Error(format!("nft hung, and was killed after {seconds} s. Try `nft list ruleset` on the node")));
     };
     let output = output.doing("wait for nft")?;
-    // One that has failed may have left its input unread, and its own complaint says more.
+    // If nft failed, it may not have read its input, and its own message says more than the write error.
     if output.status.success() {
         written.doing("write to nft")?;
     }
@@ -31,8 +31,8 @@ async fn output_of(command: &mut Command, input: &str) -> Result<Output, Error> 
 
 fn text_of(output: Output) -> Result<String, Error> {
     if !output.status.success() {
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        return Err(Error(format!("nft refused: {:.300}", complaint.lines().next().unwrap_or_default())));
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        return Err(Error(format!("nft refused: {:.300}", stderr.lines().next().unwrap_or_default())));
     }
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
@@ -41,13 +41,13 @@ pub async fn run(script: &str) -> Result<(), Error> {
     text_of(output_of(Command::new("nft").args(["--file", "-"]), script).await?).map(drop)
 }
 
-/// Each as its family and name, such as `inet kuryr`.
+/// Returns each table as its family and name, such as `inet kuryr`.
 pub async fn tables() -> Result<Vec<String>, Error> {
     let listed = text_of(output_of(Command::new("nft").args(["list", "tables"]), "").await?)?;
     Ok(listed.lines().filter_map(|line| line.strip_prefix("table ")).map(Into::into).collect())
 }
 
-/// All that is in the table, in nft's own words. `None` if nft cannot list it, as when it has been deleted.
+/// Returns the table as `nft list table` prints it, or `None` if nft cannot list it, as when it has been deleted.
 pub async fn content(table: &str) -> Result<Option<String>, Error> {
     Ok(text_of(output_of(Command::new("nft").args(["list", "table"]).args(table.split(' ')), "").await?).ok())
 }
@@ -73,7 +73,7 @@ mod tests {
         };
         let (outcome, ()) = tokio::join!(output_of(&mut command, ""), skip_the_wait);
         assert!(outcome.unwrap_err().to_string().contains("killed after 10 s"));
-        // The pipe ends with the last process that holds it.
+        // The pipe reports its end only after every process that held it open has exited.
         assert_eq!(held.read(&mut [0]).await.unwrap(), 0);
     }
 }

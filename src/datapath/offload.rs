@@ -1,4 +1,4 @@
-//! `ethtool -K LINK tx off`.
+//! Turns off TX checksum offload, as `ethtool -K LINK tx off` does.
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -16,7 +16,7 @@ struct EthtoolValue {
 
 nix::ioctl_readwrite_bad!(ethtool, libc::SIOCETHTOOL, libc::ifreq);
 
-/// For a link of the current thread's namespace. The kernel turns segmentation offload off with it.
+/// The link must be in the current thread's namespace. The kernel also turns off segmentation offload.
 #[expect(unsafe_code, reason = "the ioctl has no safe wrapper")]
 pub fn disable_tx_checksum(link: &str) -> io::Result<()> {
     let mut setting = EthtoolValue { command: ETHTOOL_STXCSUM, value: 0 };

@@ -1,4 +1,4 @@
-//! Routes and routing rules of one namespace.
+//! Manages the routes and routing rules of one network namespace.
 
 use std::io;
 use std::net::IpAddr;
@@ -15,12 +15,12 @@ use super::links::{Link, Links, plain, unless};
 use crate::api::vif::Route;
 
 pub const MAIN_TABLE: u32 = 254;
-/// Tells the routes that we keep in step, and may remove, from all others.
+/// This protocol number marks the routes that we manage, and so may remove.
 const OUR_PROTOCOL: RouteProtocol = RouteProtocol::Other(107);
-/// Just ahead of the main table.
+/// Our rules come just before the rule for the main table.
 const RULE_PRIORITY: u32 = 32_107;
 
-/// In a pod, each further interface has the table of this number plus its index.
+/// In a pod, each further interface has its own routing table, numbered this plus the interface's index.
 const SOURCE_TABLES: u32 = 1000;
 
 struct Found {
@@ -72,20 +72,20 @@ impl Links {
         Ok(messages.into_iter().filter_map(read).collect())
     }
 
-    /// Those of the main table that do not lead to `link`.
+    /// Returns the routes of the main table, except for those through `link`.
     pub async fn routes_besides(&self, link: Option<&Link>) -> io::Result<Vec<Route>> {
-        let counts = |it: &Found| it.table == MAIN_TABLE && link.is_none_or(|link| it.link != Some(link.index));
-        Ok(self.routes().await?.into_iter().filter(counts).map(|found| found.route).collect())
+        let is_included = |it: &Found| it.table == MAIN_TABLE && link.is_none_or(|link| it.link != Some(link.index));
+        Ok(self.routes().await?.into_iter().filter(is_included).map(|found| found.route).collect())
     }
 
-    /// False if there is a route to that destination already.
+    /// Returns false if a route to that destination already exists.
     pub async fn add_route(&self, link: &Link, route: &Route, gateway_is_off_subnet: bool) -> io::Result<bool> {
         let added = self.0.route().add(describe(link, route, gateway_is_off_subnet)?.build()).execute().await;
         Ok(unless(Errno::EEXIST, added)?.is_some())
     }
 
-    /// Makes these the routes that we keep on the link. Somebody else's to the same destination stays.
-    /// Carries on past a refusal, and reports the first.
+    /// Adds and removes our own routes on the link until they match `wanted`. Somebody else's route to the same
+    /// destination is left alone. It continues after a failure, and returns the first error.
     pub async fn set_own_routes(&self, link: &Link, table: u32, wanted: &[Route]) -> io::Result<()> {
         let mut present = self.routes().await?;
         present.retain(|it| (it.table, it.link, it.message.header.protocol) == (table, Some(link.index), OUR_PROTOCOL));
@@ -101,7 +101,7 @@ impl Links {
         outcome
     }
 
-    /// Sends what the node itself has for `address` to this link, from `source`.
+    /// Adds or replaces a host route to `address` through this link, with `source` as the preferred source address.
     pub async fn route_host(&self, link: &Link, address: IpAddr, source: Option<IpAddr>) -> io::Result<()> {
         let mut route = describe(link, &Route { destination: address.into(), gateway: None }, false)?;
         if let Some(source) = source {
@@ -115,7 +115,7 @@ impl Links {
         unless(Errno::ESRCH, self.0.route().del(route.build()).execute().await).map(drop)
     }
 
-    /// Has what is sent from `sources` leave by these routes of the link. The main table serves for the rest.
+    /// Routes packets from `sources` by these routes on the link. All other packets use the main table.
     pub async fn route_sources(&self, link: &Link, sources: &[IpAddr], routes: &[Route]) -> io::Result<()> {
         let table = SOURCE_TABLES.saturating_add(link.index);
         for route in routes {
@@ -133,7 +133,7 @@ impl Links {
         Ok(())
     }
 
-    /// Has packets that carry the bit `mark` looked up in `table`.
+    /// Adds a rule that routes packets by `table` if their firewall mark has the bit `mark`.
     pub async fn route_marked(&self, is_v4: bool, mark: u32, table: u32) -> io::Result<()> {
         let mut request =
             self.0.rule().add().action(RuleAction::ToTable).table_id(table).priority(RULE_PRIORITY).fw_mark(mark);

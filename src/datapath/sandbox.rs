@@ -1,4 +1,4 @@
-//! An interface inside a sandbox, of whatever kind: its addresses and routes.
+//! Configures and checks the addresses and routes of an interface inside a sandbox, whatever kind of link it is.
 
 use std::net::{IpAddr, UdpSocket};
 use std::time::Duration;
@@ -17,11 +17,12 @@ use crate::api::attachment::Wiring;
 use crate::api::vif::Route;
 use crate::api::wiring::source_routes;
 
-/// The kernel itself would ask only once a second.
+/// Once the pause between probes has grown to this, we force a new ARP or neighbour request for each probe. The kernel
+/// would send only one a second.
 const ASK_GATEWAY_EVERY: Duration = Duration::from_millis(50);
 const DISCARD_PORT: u16 = 9;
 
-/// Returns the routes that were added: one that exists is left alone.
+/// Brings the link up with its addresses and routes. Returns the routes that were added; existing ones are left alone.
 pub(super) async fn configure(pod: &Links, name: &str, wiring: &Wiring) -> Result<Vec<Route>, Error> {
     if wiring.addresses.iter().any(|address| address.address.addr().is_ipv6()) {
         set_ipv6_disabled(name, false)
@@ -43,21 +44,21 @@ pub(super) async fn configure(pod: &Links, name: &str, wiring: &Wiring) -> Resul
     Ok(added)
 }
 
-/// Makes these the pod's routes to kube-proxy. They come and go while it runs, so they are no part of its wiring.
+/// Replaces the pod's routes to kube-proxy. They change while the pod runs, so they are not part of its [`Wiring`].
 pub async fn set_service_routes(netns: Netns, name: String, mut routes: Vec<Route>) -> Result<(), Error> {
     on_throwaway_thread(async move |thread| {
         thread.enter(&netns)?;
         let pod = Links::open(&thread)?;
         let link = pod.require(&name).await?;
         let addresses = pod.addresses(&link).await.doing("list the pod's addresses")?;
-        // A pod from before `pod_subnet` changed is not next to the node's port.
+        // A pod that started before `pod_subnet` changed is not on the same subnet as the node's port.
         routes.retain(|route| route.gateway.is_some_and(|hop| addresses.iter().any(|subnet| subnet.contains(&hop))));
         pod.set_own_routes(&link, MAIN_TABLE, &routes).await.doing("route the pod to kube-proxy")
     })
     .await
 }
 
-/// Has a further interface answer by itself.
+/// Makes packets from a further interface's addresses leave through that interface.
 pub async fn route_by_source(netns: Netns, name: String, wiring: Wiring) -> Result<(), Error> {
     on_throwaway_thread(async move |thread| {
         thread.enter(&netns)?;
@@ -78,24 +79,25 @@ pub async fn announce(netns: Netns, name: String, mac: Mac) -> Result<(), Error>
     .await
 }
 
-/// The kernel announces when the MAC is set, even to what it is, which spares the daemon the right to open raw
-/// sockets. It also forgets every neighbour then, the permanent ones too.
+/// Sets the link's MAC address to its current value, which makes the kernel announce its addresses. That way the daemon
+/// needs no raw socket. The kernel also flushes all neighbour entries, including permanent ones.
 pub(super) async fn announce_here(pod: &Links, name: &str, mac: Mac) -> Result<(), Error> {
     let announcing = || format!("announce the addresses of {name}");
     std::fs::write(format!("/proc/sys/net/ipv4/conf/{name}/arp_notify"), "1").doing(announcing())?;
-    // It fails where IPv6 is absent.
+    // This fails harmlessly if the kernel has no IPv6.
     let _ = std::fs::write(format!("/proc/sys/net/ipv6/conf/{name}/ndisc_notify"), "1");
     let same = LinkUnspec::new_with_index(pod.require(name).await?.index).address(mac.0.into());
     pod.change(same.build()).await.doing(announcing()).map(drop)
 }
 
-/// Whether the gateway has answered ARP or neighbour discovery in time, which shows that the port carries traffic.
+/// Returns whether the gateway answers ARP or neighbour discovery within `timeout`, which shows that the port carries
+/// traffic.
 pub async fn hears_gateway(
     netns: Netns,
     name: String,
     own: IpAddr,
     gateway: IpAddr,
-    patience: Duration,
+    timeout: Duration,
 ) -> Result<bool, Error> {
     on_throwaway_thread(async move |thread| {
         thread.enter(&netns)?;
@@ -104,12 +106,13 @@ pub async fn hears_gateway(
         let link = pod.require(&name).await?;
         let socket = UdpSocket::bind((own, 0)).doing("call the gateway")?;
         let mut pause = Duration::from_millis(2);
-        while began.elapsed() < patience {
+        while began.elapsed() < timeout {
             let _ = socket.send_to(&[], (gateway, DISCARD_PORT));
             sleep(pause).await;
             match neighbour(&pod, &link, gateway).await? {
                 Some(entry) if entry.header.state == NeighbourState::Reachable => return Ok(true),
-                // An answer that comes for no entry is dropped, so a slow one must be given longer each time.
+                // Deleting the entry makes the kernel ask again. But a reply that arrives while there is no entry is
+                // dropped, so the pause grows to give a slow gateway time.
                 Some(entry) if pause >= ASK_GATEWAY_EVERY => drop(pod.0.neighbours().del(entry).execute().await),
                 _ => {}
             }
@@ -130,7 +133,7 @@ async fn neighbour(pod: &Links, link: &Link, address: IpAddr) -> Result<Option<N
     Ok(all.into_iter().find(|entry| entry.header.ifindex == link.index && entry.attributes.contains(&wanted)))
 }
 
-/// Fails with the first difference between `wiring` and what is there.
+/// Fails with the first difference between `wiring` and the sandbox's actual state.
 pub async fn verify(netns: Netns, name: String, wiring: Wiring) -> Result<(), Error> {
     on_throwaway_thread(async move |thread| {
         let require_up = async |links: &Links, name: &str| match links.require(name).await? {

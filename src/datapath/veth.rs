@@ -1,4 +1,4 @@
-//! A veth from the node into a sandbox.
+//! Creates and deletes the veth pair that connects a sandbox to the node.
 
 use rtnetlink::packet_route::link::{InfoData, InfoVeth};
 use rtnetlink::{LinkMessageBuilder, LinkUnspec, LinkVeth};
@@ -18,9 +18,9 @@ pub enum Source {
     Parked,
 }
 
-/// Gives the sandbox its interface. Returns the routes that were added: one that exists is left alone.
+/// Gives the sandbox its interface. Returns the routes that were added; existing ones are left alone.
 ///
-/// `software_checksums` is for a userspace bridge that would not complete offloaded ones.
+/// Set `software_checksums` for a userspace bridge, which would not complete offloaded checksums.
 pub async fn attach(
     netns: Netns,
     name: String,
@@ -60,8 +60,8 @@ pub async fn attach(
     .await
 }
 
-/// Makes a veth whose far end waits on the node, down and with no address, until a pod takes it. A namespace of our
-/// own would be tidier, but would end with the daemon and take every warm port with it.
+/// Creates a veth for a warm port. Its far end waits on the node, down and without an address, until a pod takes it. A
+/// namespace of our own would be tidier, but it would vanish when the daemon stops, and take every warm port with it.
 pub async fn park(port: Id, mac: Mac, mtu: u32) -> Result<(), Error> {
     on_throwaway_thread(async move |thread| {
         let far_end = LinkUnspec::new_with_name(&port.parked_name()).address(mac.0.into()).mtu(mtu);
@@ -73,10 +73,10 @@ pub async fn park(port: Id, mac: Mac, mtu: u32) -> Result<(), Error> {
     .await
 }
 
-/// False if the far end's name is taken.
+/// Returns false if the far end's name is already taken.
 pub async fn create(host: &Links, tap: &str, far_end: LinkMessageBuilder<LinkUnspec>, mtu: u32) -> Result<bool, Error> {
-    // A userspace bridge copies packets from the host end, so the node's own stack sees them too. It must not
-    // answer, or the pod would have a way to the node that no security group covers.
+    // A userspace bridge copies packets from the host end, so the node's own network stack sees them too. The node must
+    // not answer, or the pod would have a path to it that no security group filters.
     let pair =
         LinkVeth::new(tap, "").set_info_data(InfoData::Veth(InfoVeth::Peer(far_end.build()))).mtu(mtu).arp(false);
     if !host.add(pair.build()).await.doing(format!("create the veth {tap}"))? {
@@ -85,13 +85,14 @@ pub async fn create(host: &Links, tap: &str, far_end: LinkMessageBuilder<LinkUns
             None => Ok(false),
         };
     }
-    // It fails where IPv6 is absent, which serves as well.
+    // This fails if the kernel has no IPv6, which has the same effect.
     let _ = set_ipv6_disabled(tap, true);
     host.bring_up(&host.require(tap).await?).await.doing(format!("bring up {tap}"))?;
     Ok(true)
 }
 
-/// Deleting the host end takes the pod's with it, so no namespace is entered. A link that is no veth is a VM's.
+/// Deleting the host end also deletes the pod's end, so we need not enter the sandbox. A link that is not a veth
+/// belongs to a VM, and is left alone.
 pub async fn delete(tap: String) -> Result<(), Error> {
     on_throwaway_thread(async move |thread| {
         let host = Links::open(&thread)?;
@@ -103,7 +104,7 @@ pub async fn delete(tap: String) -> Result<(), Error> {
     .await
 }
 
-/// The node's link at the other end of the sandbox's veth of this name. It changes nothing in the sandbox.
+/// Returns the name of the host end of the sandbox's veth `name`. It changes nothing in the sandbox.
 pub async fn host_end(netns: Netns, name: String) -> Result<Option<String>, Error> {
     let inside = on_throwaway_thread(async move |thread| {
         thread.enter(&netns)?;

@@ -1,4 +1,4 @@
-//! A vhost-user port as its pod sees it: a socket, and a file that names it, in a directory that the pod mounts.
+//! Exposes a vhost-user port to its pod as a socket and a file that describes it, in a directory that the pod mounts.
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -20,7 +20,8 @@ fn using(path: &Path) -> String {
     format!("use {}, which kuryr-daemon.service must list in ReadWritePaths=", path.display())
 }
 
-/// In the Python Kuryr's format. With `Client`, Open vSwitch must have made the socket by now.
+/// Writes the port's description in the Python Kuryr's format. In `Client` mode, Open vSwitch must already have created
+/// the socket.
 pub fn publish(attachment: &Attachment, mode: SocketMode, directories: &Sockets) -> Result<(), Error> {
     let socket = Devices::of(&attachment.wiring.port).socket;
     let description = json!({"vhostname": socket, "vhostmac": attachment.wiring.mac, "mode": mode});
@@ -30,7 +31,8 @@ pub fn publish(attachment: &Attachment, mode: SocketMode, directories: &Sockets)
     if mode == SocketMode::Client { fetch_socket(&socket, directories) } else { Ok(()) }
 }
 
-/// Puts the socket that Open vSwitch serves where pods see it. It makes a new one whenever it restarts.
+/// Moves the socket that Open vSwitch serves to where pods can see it. Open vSwitch creates a new socket whenever it
+/// restarts.
 pub fn fetch_socket(socket: &str, directories: &Sockets) -> Result<(), Error> {
     let served = directories.of_switch.join(socket);
     let seen = directories.for_pods.join(socket);

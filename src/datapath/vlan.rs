@@ -1,4 +1,4 @@
-//! A subport in a sandbox: a VLAN on the VM's interface.
+//! Gives a sandbox a trunk's subport, as a VLAN on the VM's interface.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use super::sandbox::configure;
 use crate::api::attachment::Wiring;
 use crate::api::vif::Route;
 
-/// The kernel takes a moment to clear a namespace that has ended, and its VLAN id is taken until then.
+/// The kernel takes a moment to clean up a deleted namespace, and the VLAN id stays taken until then.
 const ATTEMPTS: u32 = 30;
 const PAUSE: Duration = Duration::from_millis(100);
 

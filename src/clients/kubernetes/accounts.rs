@@ -1,4 +1,5 @@
-//! A node's ServiceAccount, and the Role with which it asks for its own tokens. All of it is owned by the Node.
+//! Each node's ServiceAccount, and the Role and RoleBinding that let it request its own tokens. The Node owns all
+//! three.
 
 use std::borrow::Cow;
 use std::marker::PhantomData;
@@ -13,7 +14,7 @@ use super::{Cluster, Error};
 use crate::api::kuryr_node::Node;
 use crate::api::{ObjectKey, owned_by};
 
-/// A ServiceAccount, Role or RoleBinding in it has the name of its node.
+/// Each ServiceAccount, Role and RoleBinding in this namespace is named after its node.
 pub const NODES_NAMESPACE: &str = "kuryr-nodes";
 const RBAC_GROUP: &str = "rbac.authorization.k8s.io";
 
@@ -21,12 +22,13 @@ pub type ServiceAccount = InNodesNamespace<core::v1::ServiceAccount>;
 pub type Role = InNodesNamespace<rbac::v1::Role>;
 pub type RoleBinding = InNodesNamespace<rbac::v1::RoleBinding>;
 
-/// The metadata of a `K`. Every call, and so every watch, stays within [`NODES_NAMESPACE`], as the controller's rights do.
+/// The metadata of a `K`. Every request and watch is limited to [`NODES_NAMESPACE`], because the controller may access
+/// these kinds only there.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "Whole", bound = "")]
 pub struct InNodesNamespace<K> {
     metadata: ObjectMeta,
-    /// The UID of the Node that owns it. A cache keeps no owners in the metadata.
+    /// The UID of the Node that owns the object. It has its own field because a cache strips the owner references.
     node_uid: Option<String>,
     kind: PhantomData<K>,
 }
@@ -74,12 +76,13 @@ impl<K: Resource<DynamicType = ()>> Resource for InNodesNamespace<K> {
 pub enum Owner {
     None,
     ThisNode,
-    /// A deleted Node of the same name. The account must never pass to the new one, or its old tokens would live on.
+    /// The owner is a deleted Node with the same name. The account must never pass to the new Node, or its old tokens
+    /// would stay valid.
     EarlierNode,
 }
 
 impl ServiceAccount {
-    /// `node` is the Node that has the account's name now.
+    /// `node` is the Node that currently has the same name as the account.
     pub fn owner(&self, node: Option<&Node>) -> Owner {
         match self.node_uid {
             None => Owner::None,
@@ -97,19 +100,21 @@ fn metadata(name: &str, owner: Option<&Node>) -> Value {
     json!({"namespace": NODES_NAMESPACE, "name": name, "ownerReferences": owner.and_then(owned_by)})
 }
 
-/// A node that has yet to join has no `owner`.
+/// `owner` is `None` for a node that has not joined the cluster yet.
 pub fn service_account(name: &str, owner: Option<&Node>) -> Value {
     json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata(name, owner)})
 }
 
-/// Each node has its own, since RBAC has no word for "the account that asks".
+/// Each node needs its own Role, because an RBAC rule cannot refer to the account that makes the request.
 pub fn role(node: &Node) -> Value {
     let name = node.key().name;
     json!({
         "apiVersion": format!("{RBAC_GROUP}/v1"),
         "kind": "Role",
         "metadata": metadata(&name, Some(node)),
-        "rules": [{"apiGroups": [""], "resources": ["serviceaccounts/token"], "resourceNames": [name], "verbs": ["create"]}],
+        "rules": [
+            {"apiGroups": [""], "resources": ["serviceaccounts/token"], "resourceNames": [name], "verbs": ["create"]},
+        ],
     })
 }
 
@@ -125,7 +130,8 @@ pub fn role_binding(node: &Node) -> Value {
 }
 
 impl Cluster {
-    /// Other owners stay. The UID keeps the patch off a namesake.
+    /// Adds the Node to the account's owners. The UID keeps the patch from applying to a new account with the same
+    /// name.
     pub async fn set_owner(&self, account: &ServiceAccount, node: &Node) -> Result<ServiceAccount, Error> {
         let changes = json!({"metadata": {"uid": account.metadata.uid, "ownerReferences": owned_by(node)}});
         self.patch(&ObjectKey::of(&account.metadata), Patch::Strategic(changes)).await
@@ -138,10 +144,10 @@ mod tests {
     use crate::testing::from;
 
     #[test]
-    fn an_account_belongs_to_one_node_object_and_not_to_its_namesake() {
-        let [node, namesake] = ["1", "2"].map(|uid| from::<Node>(json!({"metadata": {"name": "n", "uid": uid}})));
+    fn an_account_belongs_to_one_node_object_and_not_to_a_new_one_with_the_same_name() {
+        let [node, recreated] = ["1", "2"].map(|uid| from::<Node>(json!({"metadata": {"name": "n", "uid": uid}})));
         let owned: ServiceAccount = from(service_account("n", Some(&node)));
-        let owners = [Some(&node), Some(&namesake), None].map(|node| owned.owner(node));
+        let owners = [Some(&node), Some(&recreated), None].map(|node| owned.owner(node));
         assert_eq!(owners, [Owner::ThisNode, Owner::EarlierNode, Owner::EarlierNode]);
         assert_eq!(from::<ServiceAccount>(service_account("n", None)).owner(Some(&node)), Owner::None);
     }

@@ -1,4 +1,4 @@
-//! What setting Kuryr up asks of Kubernetes: objects of any kind, tokens, and what credentials may do.
+//! The calls that setting Kuryr up needs: applying objects of any kind, requesting tokens and checking permissions.
 
 use std::time::Duration;
 
@@ -22,7 +22,7 @@ pub enum Presence {
     Absent,
     Outdated,
     Current,
-    /// This Kubernetes has no such kind.
+    /// The API server does not serve this kind.
     Unsupported,
 }
 
@@ -41,13 +41,13 @@ fn name_of(object: &Value) -> &str {
     object["metadata"]["name"].as_str().unwrap_or_default()
 }
 
-/// The range that the API server names when it refuses a cluster IP.
+/// Returns the Service range that the API server names in its message when it refuses a cluster IP.
 fn range_in(refusal: &str) -> Option<IpNet> {
     refusal.split_once("range of valid IPs is ")?.1.split_whitespace().next()?.parse().ok()
 }
 
 impl Cluster {
-    /// What applying `object` would change.
+    /// Returns whether `object` exists and, by a dry run, whether applying it would change it.
     pub async fn presence_of(&self, object: &Value) -> Result<Presence, Error> {
         let collection = collection_of(object);
         let stored = match self.send::<Value>(collection.get(name_of(object), &GetParams::default())).await {
@@ -59,9 +59,10 @@ impl Cluster {
             }
             stored => stored?,
         };
-        let content = |mut whole: Value| {
-            (whole["metadata"], whole["status"]) = (Value::Null, Value::Null);
-            whole
+        let content = |mut manifest: Value| {
+            manifest["metadata"] = Value::Null;
+            manifest["status"] = Value::Null;
+            manifest
         };
         let is_same = content(self.apply_any(object, true).await?) == content(stored);
         Ok(if is_same { Presence::Current } else { Presence::Outdated })
@@ -77,7 +78,7 @@ impl Cluster {
         self.send(collection_of(object).create(&params, object.to_string().into())).await
     }
 
-    /// The API server may shorten `lifetime`.
+    /// Requests a token for a ServiceAccount. The API server may grant less than `lifetime`.
     pub async fn issue_token(
         &self,
         account: &ObjectKey,
@@ -92,19 +93,20 @@ impl Cluster {
         issued["status"]["token"].as_str().map(Into::into).ok_or_else(|| Error::from_status(502, "it gave no token"))
     }
 
-    /// Of those that `role` needs.
+    /// Returns the permissions that `role` needs and that our credentials lack.
     pub async fn lacking_rights(&self, role: Role) -> Result<Vec<Right>, Error> {
         let review = async |right: Right| {
             let version = "authorization.k8s.io/v1";
             let kind = "SelfSubjectAccessReview";
-            let question = json!({"apiVersion": version, "kind": kind, "spec": {"resourceAttributes": right}});
-            Ok((self.create_any(&question, false).await?["status"]["allowed"] != true).then_some(right))
+            let manifest = json!({"apiVersion": version, "kind": kind, "spec": {"resourceAttributes": right}});
+            Ok((self.create_any(&manifest, false).await?["status"]["allowed"] != true).then_some(right))
         };
         let lacking = stream::iter(rights_of(role)).map(review).buffered(REVIEWS_AT_ONCE);
         lacking.try_filter_map(async |right| Ok(right)).try_collect().await
     }
 
-    /// Also before Kubernetes 1.33, which names a range only when it refuses an address outside it.
+    /// Returns the Service ranges. Kubernetes before 1.33 does not publish them, so there we read them from the errors
+    /// of dry runs with a cluster IP that is out of range.
     pub async fn probe_service_ranges(&self) -> Result<Vec<IpNet>, Error> {
         let mut ranges = self.service_ranges().await?;
         for outside in ["192.0.0.1", "100::1"].into_iter().take(if ranges.is_empty() { 2 } else { 0 }) {
@@ -126,8 +128,9 @@ mod tests {
 
     #[test]
     fn an_old_api_server_names_its_range_in_a_refusal() {
-        let refusal = "Service \"x\" is invalid: spec.clusterIPs: Invalid value: []string{\"192.0.0.1\"}: failed to allocate \
-                       IP 192.0.0.1: the provided IP (192.0.0.1) is not in the valid range. The range of valid IPs is 10.96.0.0/12";
+        let refusal = "Service \"x\" is invalid: spec.clusterIPs: Invalid value: []string{\"192.0.0.1\"}: \
+                       failed to allocate IP 192.0.0.1: the provided IP (192.0.0.1) is not in the valid range. \
+                       The range of valid IPs is 10.96.0.0/12";
         assert_eq!(range_in(refusal), "10.96.0.0/12".parse().ok());
         assert_eq!(range_in("IPv6 is not configured on this cluster"), None);
     }

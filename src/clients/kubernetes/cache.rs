@@ -1,4 +1,4 @@
-//! All objects of a kind, kept current by one watch and shared by every reader.
+//! A cache of all objects of one kind. One watch keeps it current, and all readers share it.
 
 use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
@@ -18,11 +18,11 @@ use crate::runtime::Health;
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Cache<K> {
-    /// What health reports call this watch.
+    /// The name of this watch in health reports.
     subject: &'static str,
     state: watch::Sender<State<K>>,
     is_optional: bool,
-    /// Outlasts each call of [`Self::follow`].
+    /// The watch is kept here so that it survives from one call of [`Self::run_watch`] to the next.
     feed: Mutex<Option<Feed<K>>>,
 }
 
@@ -30,19 +30,20 @@ struct State<K> {
     objects: HashMap<ObjectKey, Arc<K>>,
     group_of: Option<fn(&K) -> &str>,
     groups: HashMap<String, Vec<Arc<K>>>,
-    /// While a list is in progress: the objects that it has not shown yet.
+    /// During a list, this holds the cached objects that the list has not returned yet.
     unlisted: HashSet<ObjectKey>,
     filled: bool,
     newest_version: u64,
 }
 
-/// Orders two copies of an object. 0 if the server's versions are not numbers.
+/// Returns the resource version as a number, to tell which of two copies is newer. It is 0 if the server's versions are
+/// not numbers.
 pub fn version_of(object: &impl Object) -> u64 {
     object.meta().resource_version.as_ref().and_then(|version| version.parse().ok()).unwrap_or_default()
 }
 
 impl<K: Object> State<K> {
-    /// Returns the objects that have come, changed or gone.
+    /// Returns the objects that the event has added, changed or deleted.
     fn apply(&mut self, event: Event<K>) -> Vec<Arc<K>> {
         if let Event::Apply(object) | Event::InitApply(object) | Event::Delete(object) = &event {
             self.newest_version = self.newest_version.max(version_of(object));
@@ -54,7 +55,7 @@ impl<K: Object> State<K> {
                 self.unlisted = self.objects.keys().cloned().collect();
                 Vec::new()
             }
-            // A list says nothing of what was deleted while we were not watching.
+            // An object that the list did not return was deleted while we were not watching.
             Event::InitDone => {
                 self.filled = true;
                 std::mem::take(&mut self.unlisted).iter().filter_map(|key| self.remove(key)).collect()
@@ -65,16 +66,19 @@ impl<K: Object> State<K> {
     fn insert(&mut self, mut object: K) -> Option<Arc<K>> {
         let key = ObjectKey::of(object.meta());
         self.unlisted.remove(&key);
-        if self.objects.get(&key).is_some_and(|held| held.meta().resource_version == object.meta().resource_version) {
+        if self.objects.get(&key).is_some_and(|cached| cached.meta().resource_version == object.meta().resource_version)
+        {
             return None;
         }
         self.remove(&key);
-        // We read none of these, and they are most of an object's memory.
+        // We read none of these fields, and they take most of an object's memory.
         let metadata = object.meta_mut();
-        (metadata.managed_fields, metadata.labels, metadata.owner_references) = (None, None, None);
+        metadata.managed_fields = None;
+        metadata.labels = None;
+        metadata.owner_references = None;
         let object = Arc::new(object);
-        if let Some(group_of) = self.group_of {
-            self.groups.entry(group_of(&object).into()).or_default().push(object.clone());
+        if let Some(key_of) = self.group_of {
+            self.groups.entry(key_of(&object).into()).or_default().push(object.clone());
         }
         self.objects.insert(key, object.clone());
         Some(object)
@@ -82,7 +86,7 @@ impl<K: Object> State<K> {
 
     fn remove(&mut self, key: &ObjectKey) -> Option<Arc<K>> {
         let object = self.objects.remove(key)?;
-        if let Some(name) = self.group_of.map(|group_of| group_of(&object))
+        if let Some(name) = self.group_of.map(|key_of| key_of(&object))
             && let Some(group) = self.groups.get_mut(name)
         {
             group.retain(|member| !Arc::ptr_eq(member, &object));
@@ -101,14 +105,14 @@ impl<K: Object> Cache<K> {
         Self { subject, is_optional: false, state: watch::Sender::new(state), feed: Mutex::new(None) }
     }
 
-    /// For a kind that a cluster may lack, and then has no objects of.
+    /// Allows the cluster not to serve this kind. The cache is then empty.
     pub fn if_defined(self) -> Self {
         Self { is_optional: true, ..self }
     }
 
-    /// Makes [`Self::in_group`] work.
-    pub fn grouped_by(self, group_of: fn(&K) -> &str) -> Self {
-        self.state.send_modify(|state| state.group_of = Some(group_of));
+    /// Indexes the objects by the key that `key_of` returns, for [`Self::by_index`].
+    pub fn grouped_by(self, key_of: fn(&K) -> &str) -> Self {
+        self.state.send_modify(|state| state.group_of = Some(key_of));
         self
     }
 
@@ -136,14 +140,15 @@ impl<K: Object> Cache<K> {
         self.until(|state| state.filled).await;
     }
 
-    /// Waits a moment for our own write to come back, so that the next pass does not repeat it.
+    /// Waits briefly for our own write to reach the cache, so that the next reconcile does not repeat it.
     pub async fn catch_up_with(&self, written: &K) {
         let _ = timeout(CATCH_UP_TIMEOUT, self.until(|state| state.newest_version >= version_of(written))).await;
     }
 
     pub async fn catch_up_with_deletion(&self, deleted: &K) {
         let key = ObjectKey::of(deleted.meta());
-        let gone = |state: &State<K>| state.objects.get(&key).is_none_or(|held| held.meta().uid != deleted.meta().uid);
+        let gone =
+            |state: &State<K>| state.objects.get(&key).is_none_or(|cached| cached.meta().uid != deleted.meta().uid);
         let _ = timeout(CATCH_UP_TIMEOUT, self.until(gone)).await;
     }
 
@@ -152,18 +157,18 @@ impl<K: Object> Cache<K> {
     }
 
     async fn until(&self, condition: impl FnMut(&State<K>) -> bool) {
-        // It fails only when the sender is gone, and we hold that.
+        // This fails only if the sender is dropped, and `self` holds the sender.
         let _ = self.state.subscribe().wait_for(condition).await;
     }
 
-    /// Takes the cache for unfilled until all has been listed again. Nothing may be following it.
+    /// Marks the cache as not synced until everything has been listed again. [`Self::run_watch`] must not be running.
     pub async fn invalidate(&self) {
         *self.feed.lock().await = None;
         self.state.send_modify(|state| state.filled = false);
     }
 
-    /// Calls `changed` for every object that it holds, and then for each that comes, changes or goes. If the future is
-    /// dropped, the next call goes on with the same watch.
+    /// Calls `changed` for every cached object, and then for each object that is added, changed or deleted. If the
+    /// future is dropped, the next call continues the same watch.
     pub async fn follow(
         &self,
         cluster: &Cluster,
@@ -172,11 +177,11 @@ impl<K: Object> Cache<K> {
         changed: impl Fn(&K),
     ) -> Infallible {
         self.all().iter().for_each(|object| changed(object));
-        let mut feed = self.feed.lock().await;
-        let feed =
-            feed.get_or_insert_with(|| Feed::new(cluster, selection, self.subject, health).optional(self.is_optional));
+        let mut stream = self.feed.lock().await;
+        let stream = stream
+            .get_or_insert_with(|| Feed::new(cluster, selection, self.subject, health).optional(self.is_optional));
         loop {
-            let event = feed.next().await;
+            let event = stream.next().await;
             let mut objects = Vec::new();
             self.state.send_modify(|state| objects = state.apply(event));
             objects.iter().for_each(|object| changed(object));
@@ -196,7 +201,7 @@ mod tests {
     }
 
     #[test]
-    fn a_new_list_reports_what_came_changed_and_went_meanwhile() {
+    fn a_new_list_reports_what_was_added_changed_and_deleted_meanwhile() {
         let cache = Cache::<Pod>::new("pods").grouped_by(|pod| pod.metadata.resource_version.as_ref().unwrap());
         let names = |pods: Vec<Arc<Pod>>| pods.iter().map(|pod| pod.key().name).collect::<Vec<_>>();
         let feed = |event| {

@@ -1,4 +1,4 @@
-//! Reads and writes of single objects, each with a deadline.
+//! [`Cluster`], the client that reads, lists and writes Kubernetes objects. Every request has a timeout.
 
 use std::fmt::Debug;
 use std::sync::Arc;
@@ -26,7 +26,8 @@ use crate::config::{Kubernetes, Problem};
 use crate::runtime::Transport;
 
 const PAGE_SIZE: u32 = 500;
-/// Watches do not count. A backlog that was sent all at once would slow the API server until the Lease ran out.
+/// The limit on concurrent requests, not counting watches. A backlog that was sent all at once would slow the API
+/// server so much that the Lease could expire.
 const CALLS_AT_ONCE: usize = 16;
 pub(super) const FIELD_MANAGER: &str = "kuryr";
 
@@ -48,7 +49,7 @@ fn collection<K: Object>(namespace: &str) -> Request {
 }
 
 impl Cluster {
-    /// Reads the credentials. It does not call the API server, which may be down.
+    /// Reads the credentials. This does not call the API server, so it succeeds even if the server is down.
     pub async fn new(settings: &Kubernetes) -> Result<Self, Problem> {
         Self::over(Transport::Network, settings).await
     }
@@ -66,12 +67,13 @@ impl Cluster {
         }
     }
 
-    /// The error for a call that has got no answer.
+    /// Returns the error for a request that got no answer.
     pub fn unreachable(&self, cause: String) -> Error {
         self.connection.unreachable(cause)
     }
 
-    /// Its calls wait for no others.
+    /// Returns a client with its own connections and request limit, so that renewing the Lease never queues behind
+    /// other work.
     pub fn for_the_lease(&self) -> Self {
         Self::on(self.connection.clone(), Lane::Lease, self.timeout)
     }
@@ -87,12 +89,12 @@ impl Cluster {
         self.pages(|params| collection::<K>("").list(params)).await
     }
 
-    /// Those in `namespace`, or in all if it is empty, that the field selector chooses.
+    /// Lists the objects that match the field selector. An empty `namespace` means all namespaces.
     pub async fn list_where<K: Object>(&self, namespace: &str, fields: &str) -> Result<Vec<K>, Error> {
         self.pages(|params| collection::<K>(namespace).list(&params.clone().fields(fields))).await
     }
 
-    /// Like [`Self::get`], for a role that may only list.
+    /// Like [`Self::get`], but needs only the `list` permission.
     pub async fn pick<K: Object>(&self, key: &ObjectKey) -> Result<Option<K>, Error> {
         match self.list_where(&key.namespace, &format!("metadata.name={}", key.name)).await {
             Err(Error::NotFound(_)) => Ok(None),
@@ -100,7 +102,7 @@ impl Cluster {
         }
     }
 
-    /// Empty if the cluster does not know the kind.
+    /// Returns an empty list if the cluster does not serve the kind.
     pub async fn list_if_defined<K: Object>(&self) -> Result<Vec<K>, Error> {
         match self.list().await {
             Err(Error::NotFound(_)) => Ok(Vec::new()),
@@ -108,10 +110,11 @@ impl Cluster {
         }
     }
 
-    /// What marks this cluster's resources in OpenStack: the `configured` id, or else the UID of `kube-system`.
+    /// Returns the id that marks this cluster's resources in OpenStack: `configured`, or else the UID of the
+    /// `kube-system` namespace.
     pub async fn id(&self, configured: Option<&str>) -> Result<ClusterId, Error> {
         let lease = match self.get::<CounterLease>(&CounterLease::key()).await {
-            // Where the roles lack this right, no controller has written the Lease.
+            // The roles of release 11.0.0 do not allow reading the Lease, but then no controller has written it either.
             Err(Error::Forbidden(_)) => None,
             other => other?,
         };
@@ -124,13 +127,14 @@ impl Cluster {
         Ok(ClusterId::new(&namespace.and_then(|namespace| namespace.metadata.uid).ok_or_else(missing)?, first))
     }
 
-    /// Kubernetes before 1.33 publishes none.
+    /// Returns the ranges of the ServiceCIDR objects. Kubernetes before 1.33 has none.
     pub async fn service_ranges(&self) -> Result<Vec<IpNet>, Error> {
         let published = self.list_if_defined::<ServiceCidr>().await?;
         Ok(IpNet::aggregate(&published.into_iter().flat_map(|range| range.spec.cidrs).collect()))
     }
 
-    /// As of now, and never from a cache of the server's that lags.
+    /// Lists the objects' metadata with a consistent read, so the answer never comes from a stale cache of the API
+    /// server.
     pub async fn metadata_in<K: Object>(&self, namespace: &str) -> Result<Vec<ObjectMeta>, Error> {
         #[derive(Clone, Deserialize)]
         struct Item {
@@ -177,13 +181,15 @@ impl Cluster {
         self.send(collection::<K>(&key.namespace).patch(&key.name, &params, &patch)).await
     }
 
-    /// Creates the object, or makes it so.
+    /// Creates or updates the object with server-side apply.
     pub async fn apply<K: Object>(&self, key: &ObjectKey, mut object: Value) -> Result<K, Error> {
-        (object["apiVersion"], object["kind"]) = (K::api_version(&()).into(), K::kind(&()).into());
+        object["apiVersion"] = K::api_version(&()).into();
+        object["kind"] = K::kind(&()).into();
         self.patch(key, Patch::Apply(object)).await
     }
 
-    /// Takes a finalizer off one of Kubernetes' own kinds. The UID keeps the patch off a namesake.
+    /// Removes a finalizer from an object of a built-in kind. The UID keeps the patch from applying to a new object
+    /// with the same name.
     pub async fn remove_finalizer<K: Object>(&self, object: &K, finalizer: &str) -> Result<(), Error> {
         if object.meta().finalizers.iter().flatten().any(|name| name == finalizer) {
             let metadata = json!({"uid": object.meta().uid, "$deleteFromPrimitiveList/finalizers": [finalizer]});
@@ -192,7 +198,7 @@ impl Cluster {
         Ok(())
     }
 
-    /// Applies a JSON patch. One of its `test` operations that fails is a conflict.
+    /// Applies a JSON patch. A failed `test` operation is reported as a conflict.
     pub async fn edit<K: Object>(&self, key: &ObjectKey, operations: Value) -> Result<K, Error> {
         let operations =
             serde_json::from_value(operations).map_err(|error| Error::from_status(400, &error.to_string()));
@@ -206,7 +212,7 @@ impl Cluster {
         self.patch_status(key, json!({"status": status})).await
     }
 
-    /// Like [`Self::update`], for a status that others write too.
+    /// Like [`Self::update`], but for the status. Use it where others write the status too.
     pub async fn update_status<K: Object>(&self, object: &K, status: Value) -> Result<K, Error> {
         let changes = json!({"metadata": {"resourceVersion": object.meta().resource_version}, "status": status});
         self.patch_status(&ObjectKey::of(object.meta()), changes).await
@@ -218,10 +224,11 @@ impl Cluster {
         self.send(collection::<K>(&key.namespace).patch_subresource("status", &key.name, &params, &patch)).await
     }
 
-    /// Takes our finalizer off this very object, never a namesake, and deletes it.
+    /// Removes our finalizer from the object and deletes it. A new object with the same name is left alone.
     pub async fn let_go<K: Object>(&self, object: &K, finalizer: &str) -> Result<(), Error> {
         let key = ObjectKey::of(object.meta());
-        // The garbage collector changes the object meanwhile, so its version cannot guard this write.
+        // Kubernetes' garbage collector changes the object at the same time, so the patch tests the UID instead of the
+        // resource version.
         if let Some(index) = object.meta().finalizers.iter().flatten().position(|name| name == finalizer) {
             let path = format!("/metadata/finalizers/{index}");
             let operations = json!([
@@ -236,11 +243,12 @@ impl Cluster {
         self.delete(object).await
     }
 
-    /// This very object, never a namesake. Succeeds if it is gone already.
+    /// Deletes the object, but never a new one with the same name. Succeeds if it is already gone.
     pub async fn delete<K: Object>(&self, object: &K) -> Result<(), Error> {
         let key = ObjectKey::of(object.meta());
-        let same = Preconditions { uid: object.meta().uid.clone(), resource_version: None };
-        let request = collection::<K>(&key.namespace).delete(&key.name, &DeleteParams::default().preconditions(same));
+        let same_uid = Preconditions { uid: object.meta().uid.clone(), resource_version: None };
+        let request =
+            collection::<K>(&key.namespace).delete(&key.name, &DeleteParams::default().preconditions(same_uid));
         match self.send::<IgnoredAny>(request).await {
             Err(error) if error.is_outdated() => Ok(()),
             outcome => outcome.map(drop),

@@ -1,4 +1,4 @@
-//! The connection to the API server. It is made anew whenever a token, certificate or kubeconfig file changes.
+//! The connection to the API server. It is rebuilt whenever a token, certificate or kubeconfig file changes.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ use crate::runtime::{Transport, clock, is_untrusted_certificate, lock, read_cred
 
 pub struct Connection {
     settings: std::sync::Mutex<Arc<Kubernetes>>,
-    /// As messages name the API server, with the proxy if there is one.
+    /// The API server's address as messages show it, with the proxy if there is one.
     pub address: String,
     pub transport: Transport,
     current: Mutex<Current>,
@@ -31,33 +31,34 @@ struct Current {
     sources: Sources,
 }
 
-/// Each has connections of its own, so that a renewal never waits for a handshake behind a flood of work.
+/// Each client has its own connections, so that a Lease renewal never waits for a TLS handshake behind other work.
 #[derive(Clone, Copy)]
 pub enum Lane {
     Work,
     Lease,
 }
 
-/// What a client was made from.
+/// The server and the credentials that a client was built with.
 #[derive(Clone)]
 pub struct Origin {
     pub url: String,
-    /// In DER.
+    /// The trusted CA certificates, in DER format.
     pub authorities: Vec<Vec<u8>>,
     pub is_verified: bool,
-    /// Of the credentials in use.
+    /// When the credentials in use expire.
     pub expiry: Option<Timestamp>,
-    /// `None` for credentials that we do not renew.
+    /// This is `None` for credentials that we do not renew.
     pub(super) tokens: Option<Tokens>,
 }
 
 impl Origin {
-    /// `None` until the service has renewed the configured token once.
+    /// Returns `None` until the service has renewed the configured token once.
     pub fn next_renewal(&self) -> Option<Timestamp> {
         self.tokens.as_ref()?.next_renewal()
     }
 
-    /// A service takes a moment to notice that a renewal is due.
+    /// Returns false if the token has never been renewed, or if a renewal is a minute overdue. The minute gives the
+    /// service time to notice that one is due.
     pub fn is_renewed_in_time(&self, now: Timestamp) -> bool {
         self.next_renewal().is_some_and(|due| due.duration_until(now) < SignedDuration::from_mins(1))
     }
@@ -81,7 +82,8 @@ impl Connection {
         self.fresh(|it| it.origin.clone()).await
     }
 
-    /// A change in a file's content needs no reload, and does not count.
+    /// Returns whether both connections use the same files, URL and verification. The files' contents are not compared,
+    /// because a change to them is picked up without a reload.
     pub async fn has_sources_of(&self, other: &Self) -> bool {
         let sources =
             |Current { sources, origin, .. }: &Current| (sources.paths(), origin.url.clone(), origin.is_verified);
@@ -96,16 +98,17 @@ impl Connection {
         *lock(&self.settings) = settings.into();
     }
 
-    /// A client that outlives changes of credentials, and whose every request has a deadline for the first byte.
-    pub fn client(self: Arc<Self>, lane: Lane) -> Client {
+    /// Returns a client that always uses the current credentials. Each request times out if the response does not begin
+    /// in time.
+    pub fn client(self: Arc<Self>, kind: Lane) -> Client {
         let send = move |request: http::Request<Body>| {
             let this = self.clone();
             async move {
-                let of_lane = |it: &Current| match lane {
+                let pick_client = |it: &Current| match kind {
                     Lane::Work => it.client.clone(),
                     Lane::Lease => it.lease_client.clone(),
                 };
-                let sent = async { this.fresh(of_lane).await.send(request).await };
+                let sent = async { this.fresh(pick_client).await.send(request).await };
                 tokio::time::timeout(this.settings().read_timeout, sent)
                     .await
                     .map_err(|elapsed| kube::Error::Service(elapsed.into()))?
@@ -114,15 +117,16 @@ impl Connection {
         Client::new(tower::service_fn(send), "default")
     }
 
+    /// Calls `read` on the current clients, after rebuilding them if a credential file has changed.
     async fn fresh<T>(&self, read: impl FnOnce(&Current) -> T) -> T {
         let mut current = self.current.lock().await;
         if current.sources.have_changed() {
             match connect(&self.settings(), &self.transport) {
-                Ok((fresh, _)) => {
+                Ok((rebuilt, _)) => {
                     info!("The Kubernetes credentials have changed; using the new ones");
-                    *current = fresh;
+                    *current = rebuilt;
                 }
-                // A certificate and its key are not replaced in the same instant.
+                // A certificate and its key are not replaced at the same instant, so they may briefly not match.
                 Err(problem) => warn!("Keeping the earlier Kubernetes credentials. {problem}"),
             }
         }
@@ -143,7 +147,7 @@ impl Connection {
             return self.untrusted().into();
         }
         match cause.strip_prefix("invalid peer certificate: ") {
-            Some(flaw) => Error::BadCertificate { address: self.address.clone(), flaw: flaw.into() },
+            Some(reason) => Error::BadCertificate { address: self.address.clone(), flaw: reason.into() },
             None => self.unreachable(cause),
         }
     }
@@ -171,7 +175,7 @@ impl Connection {
     }
 }
 
-/// Never the user and the password that a URL may hold.
+/// Leaves out the user and the password that a URL may hold.
 fn host_and_port(url: &http::Uri) -> String {
     let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
     format!("{}{port}", url.host().unwrap_or_default())

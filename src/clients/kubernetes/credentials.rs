@@ -1,4 +1,4 @@
-//! A running service's Kubernetes credentials: their exchange at a reload, and their end.
+//! Replaces a running service's Kubernetes credentials at a reload, and exports their expiry as a metric.
 
 use std::convert::Infallible;
 
@@ -14,7 +14,8 @@ impl Cluster {
         self.connection.origin().await
     }
 
-    /// A client with these settings, if they differ from ours and work.
+    /// Returns a client for these settings after checking that it works, or `None` if the credentials are configured as
+    /// before.
     pub async fn try_instead(&self, settings: &Kubernetes) -> Result<Option<Self>, Error> {
         let candidate = Self::over(self.connection.transport.clone(), settings).await?;
         let ours = &self.connection;
@@ -29,7 +30,7 @@ impl Cluster {
         Ok(Some(candidate))
     }
 
-    /// Both roles may ask for a Node, and the answer that there is none proves as much.
+    /// Checks the credentials by getting a Node, which both services may do. A 404 also proves that they are accepted.
     pub async fn try_credentials(&self) -> Result<(), Error> {
         self.get::<Node>(&ObjectKey::cluster_wide("kuryr-probe")).await.map(drop)
     }
@@ -39,7 +40,7 @@ impl Cluster {
     }
 
     pub async fn run_expiry_gauge(&self, scrapes: &Scrapes) -> Infallible {
-        let show = async || {
+        let update_gauges = async || {
             let origin = self.origin().await;
             let times =
                 [(&metrics::CREDENTIALS_EXPIRY, origin.expiry), (&metrics::TOKEN_RENEWAL, origin.next_renewal())];
@@ -50,6 +51,6 @@ impl Cluster {
                 }
             }
         };
-        scrapes.on_each(show).await
+        scrapes.on_each(update_gauges).await
     }
 }

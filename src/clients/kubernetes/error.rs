@@ -7,7 +7,8 @@ pub enum Error {
     #[error(transparent)]
     Config(#[from] Problem),
     #[error(
-        "The Kubernetes API at {address} cannot be reached: {cause}. Check that it runs, and that [kubernetes] names the right address, with http or https as it needs."
+        "The Kubernetes API at {address} cannot be reached: {cause}. Check that it runs, and that [kubernetes] names \
+         the right address, with http or https as it needs."
     )]
     Unreachable { address: String, cause: String },
     #[error(
@@ -48,7 +49,7 @@ impl Error {
         match code {
             401 => Self::Unauthorized,
             403 if message.contains("User \"system:anonymous\"") => Self::Anonymous,
-            // Admission answers 403 as well, and no role cures that.
+            // Admission also answers 403, which no role would fix, so the message has to tell them apart.
             403 if message.contains("is forbidden: User ") => Self::Forbidden(message),
             403 if message.contains("because it is being terminated") => Self::NotFound(message),
             404 => Self::NotFound(message),
@@ -57,7 +58,8 @@ impl Error {
         }
     }
 
-    /// The object has changed or gone, or its namespace is going, and the watch is about to say so.
+    /// Returns whether the object has changed or been deleted, or its namespace is terminating. The watch will report
+    /// that shortly.
     pub fn is_outdated(&self) -> bool {
         matches!(self, Self::Conflict(_) | Self::NotFound(_))
     }

@@ -1,4 +1,4 @@
-//! Trouble with an object, told in the log and in an Event on that object.
+//! Reports a problem with an object in the log, and as a Warning Event on that object.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -17,9 +17,9 @@ use crate::api::ObjectKey;
 use crate::api::event::{BALANCER_STUCK, PORT_NOT_ACTIVE};
 use crate::runtime::{clock, lock, metrics};
 
-/// Events beyond this many unsent ones are only logged.
+/// If this many Events are waiting to be sent, further ones are only logged.
 const BACKLOG: usize = 1024;
-/// Well within the hour after which Kubernetes forgets an Event.
+/// This is well within the hour after which Kubernetes deletes an Event.
 const REPEAT_SAME: Duration = Duration::from_secs(600);
 const REPEAT_CHANGED: Duration = Duration::from_secs(10);
 
@@ -30,20 +30,20 @@ pub struct Events {
     recent: Mutex<Recent>,
 }
 
-/// Keeps a retry loop from saying the same thing at every attempt.
+/// The last message for each object UID and reason, so that a retry loop does not emit an Event at every attempt.
 #[derive(Default)]
 struct Recent(HashMap<(String, &'static str), (Instant, String)>);
 
 impl Recent {
     fn is_news(&mut self, uid: &str, reason: &'static str, message: &str) -> bool {
         let key = (uid.to_owned(), reason);
-        if let Some((told, said)) = self.0.get(&key)
-            && told.elapsed() < if said == message { REPEAT_SAME } else { REPEAT_CHANGED }
+        if let Some((emitted_at, last_message)) = self.0.get(&key)
+            && emitted_at.elapsed() < if last_message == message { REPEAT_SAME } else { REPEAT_CHANGED }
         {
             return false;
         }
         if self.0.len() == self.0.capacity() {
-            self.0.retain(|_, (told, _)| told.elapsed() < REPEAT_SAME);
+            self.0.retain(|_, (emitted_at, _)| emitted_at.elapsed() < REPEAT_SAME);
         }
         self.0.insert(key, (Instant::now(), message.to_owned()));
         true
@@ -66,7 +66,8 @@ impl Events {
         Self { source, outbox: enabled.then_some(outbox), unsent: unsent.into(), recent: Mutex::default() }
     }
 
-    /// Sends them apart from the work that they are about, so that no pod waits for one.
+    /// Sends the queued Events. This runs separately from the reconcilers, so that no pod waits for an Event to be
+    /// written.
     pub async fn deliver(&self, cluster: &Cluster) -> Infallible {
         let mut unsent = self.unsent.lock().await;
         while let Some(event) = unsent.recv().await {
@@ -81,18 +82,18 @@ impl Events {
         let text = |field: &Option<String>| field.clone().unwrap_or_default();
         let kind = text(&about.kind);
         let object = ObjectKey { namespace: text(&about.namespace), name: text(&about.name) }.to_string();
-        // Not in the message, which would then be news at each attempt.
-        let traced = request_id.map(|id| format!(" ({id})")).unwrap_or_default();
+        // The request id stays out of the Event's message, which would otherwise differ at every attempt.
+        let id_suffix = request_id.map(|id| format!(" ({id})")).unwrap_or_default();
         if !lock(&self.recent).is_news(&text(&about.uid), reason, &message) {
-            return debug!(kind, object, reason, request_id, "{kind} {object}: {message}{traced}");
+            return debug!(kind, object, reason, request_id, "{kind} {object}: {message}{id_suffix}");
         }
-        warn!(kind, object, reason, request_id, "{kind} {object}: {message}{traced}");
+        warn!(kind, object, reason, request_id, "{kind} {object}: {message}{id_suffix}");
         count(reason);
         let Some(outbox) = &self.outbox else { return };
         let now = Some(Time(clock::now()));
         let prefix: String = text(&about.name).chars().take(50).collect();
         let generate_name = Some(format!("{}-", prefix.trim_end_matches('.')));
-        // Kubernetes keeps the Events of cluster-wide objects there.
+        // The Events of cluster-scoped objects belong in the `default` namespace.
         let namespace = Some(about.namespace.clone().unwrap_or_else(|| "default".into()));
         let _ = outbox.try_send(Event {
             metadata: ObjectMeta { generate_name, namespace, ..ObjectMeta::default() },
@@ -114,7 +115,7 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn the_same_trouble_is_told_once_in_ten_minutes() {
+    async fn the_same_problem_is_reported_once_in_ten_minutes() {
         let mut recent = Recent::default();
         assert!(recent.is_news("a", "Full", "no room"));
         assert!(recent.is_news("b", "Full", "no room"));

@@ -1,4 +1,4 @@
-//! When a token or a client certificate ends. Neither is verified here: that is the API server's work.
+//! Reads the expiry of a token or a client certificate. Signatures are not checked here; the API server does that.
 
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
@@ -9,7 +9,7 @@ use serde_json::Value;
 use x509_cert::Certificate;
 use x509_cert::der::Decode;
 
-/// `None` if the credentials never end, do not say, or are renewed by kubelet.
+/// Returns `None` if the credentials never expire, do not state an expiry, or are renewed by kubelet.
 pub fn expiry_of(auth: &AuthInfo, certificate_file: Option<&[u8]>) -> Option<Timestamp> {
     match (&auth.token, &auth.client_certificate_data) {
         (Some(token), _) => of_token(token.expose_secret()),
@@ -57,7 +57,7 @@ Z9Gmj/w6GTlFi7pAbSo=
     }
 
     #[test]
-    fn a_token_ends_when_it_says_unless_it_is_a_pods() {
+    fn a_token_expires_at_its_exp_claim_unless_it_belongs_to_a_pod() {
         assert_eq!(of_token(&token(json!({"exp": 1_800_000_000}))), Timestamp::from_second(1_800_000_000).ok());
         assert_eq!(of_token(&token(json!({"exp": 1, "kubernetes.io": {"pod": {"name": "p"}}}))), None);
         for odd in ["", "static", "a.b.c", &token(json!({"exp": i64::MAX})), &token(json!([]))] {
@@ -66,7 +66,7 @@ Z9Gmj/w6GTlFi7pAbSo=
     }
 
     #[test]
-    fn a_certificate_ends_at_its_not_after() {
+    fn a_certificate_expires_at_its_not_after() {
         let pem = CERTIFICATE.as_bytes();
         assert_eq!(of_certificate(pem), "2036-12-23T12:53:40Z".parse().ok());
         assert!((0..pem.len() - 1).all(|cut| of_certificate(&pem[..cut]).is_none()));

@@ -1,4 +1,4 @@
-//! One watch, which is resumed when it ends and begun anew when it fails or dies.
+//! A watch of one kind. It resumes when a request ends, and starts over with a new list when it fails or stalls.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -17,12 +17,12 @@ use super::{Cluster, Error, Object};
 use crate::api::ObjectKey;
 use crate::runtime::{Backoff, Health};
 
-/// A watch that lasted this long was sound, so its end is no reason to slow down.
+/// A watch that has run this long without an error was healthy, so the next error starts a fresh backoff.
 const STEADY: Duration = Duration::from_secs(60);
-/// How long a request may be silent past its end. A second later, kube would repeat it without a word.
+/// How long a request may stay silent after it should have ended. One second later, kube would silently repeat it.
 const OVERDUE: Duration = Duration::from_secs(4);
 
-/// Between looks at whether the cluster has gained an optional kind.
+/// How often to check whether the cluster has started to serve an optional kind.
 const UNDEFINED_PAUSE: Duration = Duration::from_secs(20);
 
 type Events<K> = BoxStream<'static, watcher::Result<Event<K>>>;
@@ -30,27 +30,29 @@ type Events<K> = BoxStream<'static, watcher::Result<Event<K>>>;
 pub struct Feed<K> {
     cluster: Cluster,
     selection: watcher::Config,
-    /// What the server is asked to end each request after.
+    /// The server is asked to end each watch request after this time.
     lasting: Duration,
     subject: &'static str,
     health: Health,
     events: Option<Events<K>>,
-    /// When the latest request was sent. A quiet watch shows that it lives only by ending on time.
+    /// When the latest request was sent. A watch without events shows that it is alive only by ending on time.
     asked: watch::Sender<Instant>,
     heard: Instant,
-    /// Since the last request that was answered in full, but for lists.
+    /// How often the watch has stalled since it last delivered a change or ended on time. A successful list does not
+    /// reset this.
     deaths: u32,
     is_listed: bool,
     backoff: Backoff,
     resting_until: Option<Instant>,
     last_error: Instant,
-    /// Only for a kind that a cluster may lack.
+    /// This is tracked only for an optional kind.
     existing: Option<Existing>,
-    /// The end of the empty list that stands for a kind which the cluster lacks.
+    /// A missing kind is reported as an empty list. This holds that list's `InitDone` for the next call.
     pending: Option<Event<K>>,
 }
 
-/// The objects that a watch has shown and not taken back. While there are any, their kind cannot be missing.
+/// The objects that the watch has reported and has not seen deleted. While there are any, a 404 is treated as an error
+/// and not as a missing kind.
 #[derive(Default)]
 struct Existing {
     shown: HashSet<ObjectKey>,
@@ -71,7 +73,7 @@ impl Existing {
 
 impl<K: Object> Feed<K> {
     pub fn new(cluster: &Cluster, selection: watcher::Config, subject: &'static str, health: &Health) -> Self {
-        // The server allows 295 s.
+        // The timeout of a watch must stay below 295 s.
         let seconds = cluster.timeout.as_secs().clamp(5, 290);
         let now = Instant::now();
         Self {
@@ -99,9 +101,9 @@ impl<K: Object> Feed<K> {
 
     fn start(&mut self) -> Events<K> {
         let client = self.cluster.client.clone();
-        let asked = self.asked.clone();
+        let last_request = self.asked.clone();
         let send = move |request: http::Request<Body>| {
-            asked.send_replace(Instant::now());
+            last_request.send_replace(Instant::now());
             let client = client.clone();
             async move { client.send(request).await }
         };
@@ -110,7 +112,7 @@ impl<K: Object> Feed<K> {
         watcher::watcher(Api::<K>::all(Client::new(tower::service_fn(send), "default")), self.selection.clone()).boxed()
     }
 
-    /// Dropping the future loses nothing.
+    /// Returns the next event. This is cancel-safe: dropping the future loses no event.
     pub async fn next(&mut self) -> Event<K> {
         if let Some(event) = self.pending.take() {
             return event;
@@ -124,21 +126,22 @@ impl<K: Object> Feed<K> {
             if self.events.is_none() {
                 self.events = Some(self.start());
             }
-            let (mut requests, Some(events)) = (self.asked.subscribe(), &mut self.events) else { continue };
-            let asked = *requests.borrow();
+            let mut requests = self.asked.subscribe();
+            let Some(events) = &mut self.events else { continue };
+            let requested_at = *requests.borrow();
             let next = tokio::select! {
                 biased;
                 next = events.next() => next,
                 _ = requests.changed() => {
-                    if self.is_listed && asked.elapsed() >= self.lasting {
+                    if self.is_listed && requested_at.elapsed() >= self.lasting {
                         self.show_life();
                     }
                     continue;
                 }
-                () = sleep_until((asked + self.lasting).max(self.heard) + OVERDUE) => {
+                () = sleep_until((requested_at + self.lasting).max(self.heard) + OVERDUE) => {
                     self.deaths = self.deaths.saturating_add(1);
-                    let cause = "A watch of the Kubernetes API has gone silent, and all that it covers is listed again. \
-                                 Check the network and any proxy on the way to the API server.";
+                    let cause = "A watch of the Kubernetes API has gone silent, and all that it covers is listed \
+                                 again. Check the network and any proxy on the way to the API server.";
                     self.fail(cause.into());
                     continue;
                 }
@@ -152,7 +155,8 @@ impl<K: Object> Feed<K> {
                     match self.cluster.connection.explain(&error) {
                         Error::NotFound(_) if self.existing.as_ref().is_some_and(|it| it.shown.is_empty()) => {
                             self.health.working(self.subject);
-                            (self.events, self.pending) = (None, Some(Event::InitDone));
+                            self.events = None;
+                            self.pending = Some(Event::InitDone);
                             self.resting_until = Some(Instant::now() + UNDEFINED_PAUSE);
                             return Event::Init;
                         }
@@ -180,7 +184,7 @@ impl<K: Object> Feed<K> {
             Event::Apply(_) | Event::Delete(_) => self.show_life(),
             Event::InitDone => {
                 self.is_listed = true;
-                // Where one watch after another dies, a list that works is not enough.
+                // If watches stall repeatedly, a successful list is not enough to count as healthy.
                 if self.deaths < 2 {
                     self.health.working(self.subject);
                 }
@@ -195,7 +199,8 @@ impl<K: Object> Feed<K> {
         }
     }
 
-    /// A resumed watch may stay silent. A new list shows that it works again.
+    /// Reports the failure and starts over with a new list. A resumed watch might stay silent, and so would not show
+    /// that it works again.
     fn fail(&mut self, cause: String) {
         self.health.failing(self.subject, cause);
         self.events = None;

@@ -1,5 +1,8 @@
-//! The Kubernetes API: a client whose credentials follow their files, shared caches, the Lease, Events and
-//! our manifests.
+//! The client for the Kubernetes API, with watch caches, Events and Kuryr's own manifests.
+//!
+//! [`Cluster`] is the client. `connection` rebuilds it whenever one of its `credential_files` changes, and `transport`
+//! and `proxy` carry its requests. `token`, `token_store` and `renewal` renew a ServiceAccount token. A [`Cache`] holds
+//! all objects of one kind, and a `watch_stream` keeps it current.
 
 pub mod accounts;
 mod admin;

@@ -1,4 +1,4 @@
-//! Which proxy leads to the API server. The rules are those of `kubectl`, which differ from kube's and from curl's.
+//! Chooses the proxy for the API server. The rules are those of `kubectl`, which differ from kube's and from curl's.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -9,7 +9,7 @@ use ipnet::IpNet;
 
 use crate::config::Problem;
 
-/// `proxy_url` is the kubeconfig's, which counts whatever `no_proxy` says.
+/// `proxy_url` comes from the kubeconfig. It is used regardless of `no_proxy`.
 pub fn choose(
     server: &Uri,
     proxy_url: Option<&str>,
@@ -26,7 +26,7 @@ pub fn choose(
     let named = proxy_url.filter(|url| !url.is_empty()).map(|url| ("The kubeconfig's proxy-url".to_owned(), url));
     let Some((source, url)) = named.or_else(from_environment) else { return Ok(None) };
     let proxy = Matcher::builder().all(url).build().intercept(server);
-    // The value is not quoted, because it may hold a password.
+    // The error does not quote the URL, because it may hold a password.
     proxy
         .filter(|proxy| matches!(proxy.uri().scheme_str(), Some("http" | "https" | "socks5" | "socks5h")))
         .map(Some)
@@ -40,7 +40,8 @@ fn is_exempt(server: &Uri, no_proxy: &str) -> bool {
     is_local || no_proxy.to_lowercase().split(',').any(|entry| covers(entry.trim(), &host, port))
 }
 
-/// A domain covers the names below it, and also itself unless it begins with a dot.
+/// Returns whether an entry of `no_proxy` matches the server. A domain matches its subdomains, and also itself unless
+/// it begins with a dot.
 fn covers(entry: &str, host: &str, port: u16) -> bool {
     let address = host.parse::<IpAddr>().ok();
     if let Ok(range) = entry.parse::<IpNet>() {
@@ -113,7 +114,7 @@ mod tests {
         #![proptest_config(seeded())]
 
         #[test]
-        fn no_entry_spoils_the_one_that_names_the_server(noise in r"[a-z0-9é*.,:/ \[\]]{0,24}") {
+        fn a_malformed_entry_does_not_hide_the_one_that_names_the_server(noise in r"[a-z0-9é*.,:/ \[\]]{0,24}") {
             let list = format!("{noise},api.example.com");
             prop_assert!(is_exempt(&Uri::from_static("https://api.example.com"), &list));
         }

@@ -1,4 +1,4 @@
-//! A running service renews its own token.
+//! The loop in which a running service renews its own ServiceAccount token.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -11,12 +11,12 @@ use super::token::{Token, Tokens};
 use super::{Cluster, Error, token_store};
 use crate::runtime::{Backoff, Health, clock};
 
-/// The clock is read again and again, since one long sleep would not count the time that a VM is paused.
+/// The clock is polled because one long sleep would not count the time for which a VM is paused.
 const BETWEEN_LOOKS: Duration = Duration::from_secs(30);
 
 impl Cluster {
     pub async fn run_token_renewal(&self) -> Infallible {
-        // A failure is logged but stays out of /ready, because the token in use still works.
+        // A failure is logged but does not affect /ready, because the token in use still works.
         let log = Health::default();
         let mut backoff = Backoff::default();
         loop {
@@ -38,7 +38,8 @@ impl Cluster {
         }
     }
 
-    /// The connection takes the new token from its file, so the token in use is always one that a restart would find.
+    /// Requests a new token and writes it to a file. The connection reads it from there, so the token in use is always
+    /// one that a restart would find.
     async fn renew(&self, tokens: &Tokens) -> Result<(), String> {
         let Token { account, bound_to, .. } = &tokens.configured;
         let issued = self.issue_token(account, tokens.life_to_ask_for(), bound_to.as_ref()).await;
@@ -53,7 +54,7 @@ impl Cluster {
         let path = token_store::path_for(&tokens.configured);
         let end = token.end.strftime("%F %R UTC");
         let file = path.display().to_string();
-        // Syncing can take seconds on a busy disk, and this thread also renews the Lease.
+        // An fsync can take seconds on a busy disk, and this thread also renews the Lease.
         let stored = tokio::task::spawn_blocking(move || token_store::write(&path, &token, clock::now())).await;
         stored.unwrap_or_else(|error| Err(error.into())).map_err(|error| {
             format!("{file} cannot be written: {error}. Let the service write there, as StateDirectory= does.")

@@ -1,4 +1,4 @@
-//! Reads the way to the API server from the options or from a kubeconfig, and notices when one of the files changes.
+//! Reads the API server's address and credentials from the options or a kubeconfig, and detects changes to those files.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -15,14 +15,14 @@ use super::token_store;
 use crate::config::{DirectAccess, Located, Place, Problem};
 use crate::runtime::read_credential_file;
 
-/// Changes when a file is rewritten or replaced.
+/// A file's inode and ctime, which change when it is rewritten or replaced.
 type Stamp = Option<(u64, i64, i64)>;
 
 fn stamp(path: &Path) -> Stamp {
     path.metadata().ok().map(|file| (file.ino(), file.ctime(), file.ctime_nsec()))
 }
 
-/// The files that a client was made from, each stamped before it was read.
+/// The files that a client was built from. Each stamp is taken before the file is read, so that no change is missed.
 #[derive(Clone, Default)]
 pub struct Sources(Vec<(PathBuf, Stamp)>);
 
@@ -31,7 +31,7 @@ impl Sources {
         self.0.iter().map(|(path, _)| path.clone()).collect()
     }
 
-    /// Since they were read, or since the last call.
+    /// Returns whether any file has changed since it was read, or since the last call.
     pub fn have_changed(&mut self) -> bool {
         let mut changed = false;
         for (path, known) in &mut self.0 {
@@ -58,21 +58,22 @@ impl Sources {
         Ok(config)
     }
 
-    /// With the file's `proxy-url`. kube's own loader is of no use, since it fails on a `no_proxy` that kubectl takes.
+    /// Returns the configuration and the file's `proxy-url`. kube's own loader is not used, because it fails on values
+    /// of `no_proxy` that kubectl accepts.
     pub fn read_kubeconfig(&mut self, file: &Located<PathBuf>) -> Result<(Config, Option<String>), Problem> {
         let Located { value: path, place } = file;
         self.read(path, place)?;
         let remedy = format!("Check it with `kubectl --kubeconfig {} get nodes`", path.display());
-        let flaw = |cause: &str| place.problem(cause, &remedy);
-        // The parser's message is left out, because it quotes the file and so perhaps a key.
-        let kubeconfig = Kubeconfig::read_from(path).map_err(|_| flaw("the file is not a kubeconfig"))?;
-        let (cluster, mut auth) = current_context(kubeconfig).map_err(flaw)?;
+        let invalid = |cause: &str| place.problem(cause, &remedy);
+        // The parser's message is left out because it quotes the file, which may hold a private key.
+        let kubeconfig = Kubeconfig::read_from(path).map_err(|_| invalid("the file is not a kubeconfig"))?;
+        let (cluster, mut auth) = current_context(kubeconfig).map_err(invalid)?;
         let url = cluster.server.as_ref().and_then(|url| url.parse().ok());
-        let mut config = Config::new(url.ok_or_else(|| flaw("its cluster has no URL as its server"))?);
+        let mut config = Config::new(url.ok_or_else(|| invalid("its cluster has no URL as its server"))?);
         config.root_cert = match (&cluster.certificate_authority_data, &cluster.certificate_authority) {
             (Some(encoded), _) => {
                 let found = BASE64_STANDARD.decode(encoded.replace(['\r', '\n'], "")).ok().and_then(certificates_in);
-                Some(found.ok_or_else(|| flaw("its certificate-authority-data holds no certificate"))?)
+                Some(found.ok_or_else(|| invalid("its certificate-authority-data holds no certificate"))?)
             }
             (None, named) => named.as_ref().map(|named| self.authorities(named.as_ref(), place)).transpose()?,
         };
@@ -90,11 +91,13 @@ impl Sources {
         if let Some(exec) = auth.exec.as_mut().filter(|exec| exec.provide_cluster_info) {
             exec.cluster = Some((&cluster).try_into().map_err(|error| place.problem(error, &remedy))?);
         }
-        (config.auth_info, config.tls_server_name) = (auth, cluster.tls_server_name);
+        config.auth_info = auth;
+        config.tls_server_name = cluster.tls_server_name;
         Ok((config, cluster.proxy_url))
     }
 
-    /// `None` for credentials that we do not renew. The stored token may not exist yet, and its arrival is a change.
+    /// Returns `None` for credentials that we do not renew. The stored token's file is tracked even if it does not
+    /// exist yet, so that its creation counts as a change.
     pub fn read_stored_token(&mut self, auth: &AuthInfo) -> Option<Tokens> {
         let configured = Token::parse(auth.token.as_ref()?.expose_secret())?;
         let path = token_store::path_for(&configured);
@@ -107,7 +110,8 @@ impl Sources {
         read_credential_file(path, place)
     }
 
-    /// For a file that kube reads by itself, and would not name in its error.
+    /// Checks and tracks a file that kube reads by itself, and returns its path. kube's own error would not name the
+    /// file.
     fn pass_on(&mut self, file: &Located<PathBuf>) -> Result<Option<String>, Problem> {
         self.read(&file.value, &file.place)?;
         Ok(Some(file.value.to_string_lossy().into_owned()))
@@ -129,13 +133,13 @@ impl Sources {
     }
 }
 
-/// In DER, if there is any.
+/// Returns the certificates in DER format, or `None` if there are none.
 fn certificates_in(pem: Vec<u8>) -> Option<Vec<Vec<u8>>> {
     let certificates = pem::parse_many(pem).ok()?.into_iter().filter(|block| block.tag() == "CERTIFICATE");
     Some(Vec::from_iter(certificates.map(pem::Pem::into_contents))).filter(|found| !found.is_empty())
 }
 
-/// A context need not have a user.
+/// Returns the cluster and the user of the current context. A context need not have a user.
 fn current_context(kubeconfig: Kubeconfig) -> Result<(Cluster, AuthInfo), &'static str> {
     let Kubeconfig { current_context, contexts, clusters, auth_infos, .. } = kubeconfig;
     let context = contexts.into_iter().find(|it| Some(&it.name) == current_context.as_ref()).and_then(|it| it.context);

@@ -1,4 +1,5 @@
-//! The client against a server on loopback, whose certificate is self-signed as `openssl req -x509` makes it.
+//! Tests the client against a server on loopback, which has a self-signed certificate like those of
+//! `openssl req -x509`.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpListener};
@@ -29,7 +30,8 @@ fn head_of(stream: impl Read) -> String {
     Vec::from_iter(lines.take_while(|line| !line.is_empty())).join("\n")
 }
 
-/// Answers one request, and tells what it has heard. As a proxy, it is the far end of its own tunnel.
+/// Starts a server that answers one request and returns the headers that it received. As a proxy, it also plays the
+/// server at the far end of the tunnel.
 fn server(is_proxy: bool) -> (SocketAddr, JoinHandle<String>) {
     let chain = vec![CertificateDer::from_pem_slice(SELF_SIGNED.as_bytes()).unwrap()];
     let key = PrivateKeyDer::from_pem_slice(ITS_KEY.as_bytes()).unwrap();
@@ -45,20 +47,21 @@ fn server(is_proxy: bool) -> (SocketAddr, JoinHandle<String>) {
     let address = listener.local_addr().unwrap();
     let serve = move || {
         let mut tcp = listener.accept().unwrap().0;
-        let mut heard = String::new();
+        let mut received = String::new();
         if is_proxy {
-            heard = head_of(&mut tcp) + "\n";
+            received = head_of(&mut tcp) + "\n";
             tcp.write_all(b"HTTP/1.1 200 OK\r\n\r\n").unwrap();
         }
         let mut stream = StreamOwned::new(ServerConnection::new(tls).unwrap(), tcp);
-        heard += &head_of(&mut stream);
+        received += &head_of(&mut stream);
         let _ = stream.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 16\r\n\r\n{\"metadata\": {}}");
-        heard
+        received
     };
     (address, std::thread::spawn(serve))
 }
 
-/// Asks for a Node. `DIR` in the options stands for a directory with `token`, `ca.crt` and a `kubeconfig` for `cluster`.
+/// Gets a Node. `DIR` in the options stands for a directory that holds `token`, `ca.crt` and a `kubeconfig` for
+/// `cluster`.
 async fn call(options: &str, cluster: Value) -> Result<(), String> {
     let kubeconfig = json!({
         "clusters": [{"name": "c", "cluster": cluster}],
@@ -79,11 +82,11 @@ async fn call(options: &str, cluster: Value) -> Result<(), String> {
     cluster.try_credentials().await.map_err(|error| error.to_string())
 }
 
-/// With whether the server got the token.
+/// Returns the outcome, and whether the server received the token.
 async fn call_directly(more: &str) -> (Result<(), String>, bool) {
-    let (address, heard) = server(false);
+    let (address, received) = server(false);
     let outcome = call(&format!("api_root = https://{address}\ntoken_file = DIR/token\n{more}"), json!({})).await;
-    (outcome, tokio::task::spawn_blocking(|| heard.join().unwrap()).await.unwrap().contains(BEARER))
+    (outcome, tokio::task::spawn_blocking(|| received.join().unwrap()).await.unwrap().contains(BEARER))
 }
 
 #[tokio::test]
@@ -110,13 +113,15 @@ async fn a_certificate_for_another_name_is_refused_with_the_cause() {
 
 #[tokio::test]
 async fn a_kubeconfigs_proxy_gets_its_password_and_tunnels_the_call() {
-    let (address, heard) = server(true);
+    let (address, received) = server(true);
     let proxy = format!("http://me:p%40ss@{address}");
     let cluster = json!({"server": "https://127.0.0.1:1", "certificate-authority": "ca.crt", "proxy-url": proxy});
     assert_eq!(call("kubeconfig = DIR/kubeconfig", cluster).await, Ok(()));
-    let heard = heard.join().unwrap();
+    let received = received.join().unwrap();
     assert!(
-        heard.starts_with("CONNECT 127.0.0.1:1 ") && heard.contains("Basic bWU6cEBzcw==") && heard.contains(BEARER)
+        received.starts_with("CONNECT 127.0.0.1:1 ")
+            && received.contains("Basic bWU6cEBzcw==")
+            && received.contains(BEARER)
     );
 }
 

@@ -1,4 +1,4 @@
-//! A ServiceAccount's token that a service renews: which of its tokens counts, and when the next one is due.
+//! A renewable ServiceAccount token. This decides which token to use, and when to request the next one.
 
 use std::time::Duration;
 
@@ -19,12 +19,12 @@ pub struct Token {
     pub account: ObjectKey,
     pub end: Timestamp,
     issued: Timestamp,
-    /// The Node or Secret whose deletion ends the token, as a TokenRequest names it.
+    /// The Node or Secret whose deletion revokes the token, as a TokenRequest's `boundObjectRef`.
     pub bound_to: Option<Value>,
 }
 
 impl Token {
-    /// `None` for a token that is no ServiceAccount's, never ends, or is renewed by kubelet.
+    /// Returns `None` for a token that does not belong to a ServiceAccount, never expires, or is renewed by kubelet.
     pub fn parse(text: &str) -> Option<Self> {
         let claims = claims_of(text)?;
         let (namespace, name) = claims["sub"].as_str()?.strip_prefix("system:serviceaccount:")?.split_once(':')?;
@@ -43,7 +43,7 @@ impl Token {
         (is_plain && is_object_name(namespace) && is_object_name(name) && token.issued < token.end).then_some(token)
     }
 
-    /// The node that the token stands for.
+    /// Returns the node's name if this is a node's token.
     pub fn node(&self) -> Option<&str> {
         (self.account.namespace == NODES_NAMESPACE).then_some(&self.account.name)
     }
@@ -53,7 +53,7 @@ impl Token {
     }
 }
 
-/// The token that the operator gave, and the latest one that the service got for it.
+/// The token that the operator configured, and the latest one that the service requested to replace it.
 #[derive(Clone)]
 pub struct Tokens {
     pub configured: Token,
@@ -61,22 +61,25 @@ pub struct Tokens {
 }
 
 impl Tokens {
-    /// The one that ends last. That is the configured one for as long as the API server grants only shorter ones.
+    /// Returns the token that expires last. If the API server grants only short tokens, that is the configured one for
+    /// most of its lifetime.
     pub fn in_use(&self) -> &Token {
         self.stored.as_ref().filter(|stored| stored.end > self.configured.end).unwrap_or(&self.configured)
     }
 
-    /// After a fifth of the life that the API server granted, which leaves the rest for outages.
+    /// A renewal is due after a fifth of the lifetime that the API server granted, which leaves the rest to survive
+    /// outages.
     pub fn next_renewal(&self) -> Option<Timestamp> {
         self.stored.as_ref().and_then(|stored| stored.issued.checked_add(stored.life() / 5).ok())
     }
 
-    /// The first renewal is due at once, so that a missing right shows on the first day.
+    /// The first renewal is due immediately, so that a missing permission is noticed on the first day.
     pub fn is_due(&self, now: Timestamp) -> bool {
         self.next_renewal().is_none_or(|due| due <= now)
     }
 
-    /// The operator chose it, and a limit that the API server once set may be gone by now.
+    /// We ask for the configured token's lifetime, because the operator chose it, and a limit that shortened the last
+    /// token may have been lifted since.
     pub fn life_to_ask_for(&self) -> Duration {
         self.configured.life().unsigned_abs().max(SHORTEST_LIFE)
     }
@@ -110,7 +113,7 @@ pub mod tests {
     }
 
     #[test]
-    fn a_token_is_renewed_at_once_and_then_after_a_fifth_of_each_life() {
+    fn a_token_is_renewed_at_once_and_then_after_a_fifth_of_each_lifetime() {
         let mut tokens = Tokens { configured: token(0, 365 * DAY), stored: None };
         assert!(tokens.is_due(at(0)));
         tokens.stored = Some(token(DAY, 366 * DAY));
@@ -128,7 +131,7 @@ pub mod tests {
     }
 
     #[test]
-    fn only_a_service_accounts_token_that_ends_and_is_no_pods_is_renewed() {
+    fn only_an_expiring_service_account_token_that_is_not_bound_to_a_pod_is_renewed() {
         let with = |claim: &str, value: Value| {
             let mut claims = claims(0, DAY);
             claims[claim] = value;
@@ -145,7 +148,7 @@ pub mod tests {
         #![proptest_config(seeded())]
 
         #[test]
-        fn whatever_a_token_claims_its_renewal_comes_before_its_end(claims in damaged(claims(DAY, 2 * DAY))) {
+        fn whatever_a_token_claims_its_renewal_comes_before_its_expiry(claims in damaged(claims(DAY, 2 * DAY))) {
             if let Some(token) = parsed(&claims) {
                 let tokens = Tokens { configured: token.clone(), stored: Some(token) };
                 prop_assert!(tokens.next_renewal().unwrap() < tokens.in_use().end);

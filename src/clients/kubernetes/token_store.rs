@@ -1,4 +1,4 @@
-//! Where a service stores the token that it has renewed, and where `kuryrctl` finds it.
+//! Stores a service's renewed token on disk, where a restarted service and `kuryrctl` can find it.
 
 use std::fs::{DirBuilder, File, OpenOptions};
 use std::io::{Read, Write};
@@ -15,25 +15,25 @@ use crate::api::strong_digest;
 const PREFIX: &str = "token-";
 const LARGEST_TOKEN: u64 = 64 << 10;
 
-/// The file is named after the configured token, so it stops counting as soon as the operator gives another one.
-/// The directories are the `StateDirectory=` of the two units.
+/// The file is named after a digest of the configured token, so it is ignored as soon as the operator configures
+/// another one. The directories are the `StateDirectory=` of the two systemd units.
 pub fn path_for(configured: &Token) -> PathBuf {
     let directory = if configured.node().is_some() { "/var/lib/kuryr-daemon" } else { "/var/lib/kuryr-controller" };
     Path::new(directory).join(format!("{PREFIX}{}", strong_digest(&configured.secret.expose_secret().into())))
 }
 
-/// A file that is damaged counts as none, and the next renewal replaces it.
+/// A damaged file is treated as missing, and the next renewal replaces it.
 pub fn read(path: &Path) -> Option<Token> {
     let text = io::read_to_string(File::open(path).ok()?.take(LARGEST_TOKEN)).ok()?;
-    // Without the line's end, the signature may have been cut short.
+    // If the final newline is missing, the signature may have been cut short.
     Token::parse(text.strip_suffix('\n')?)
 }
 
-/// A crash leaves the old token or the new. The group may read it, as it may the controller's configured one.
+/// Replaces the file atomically. The file's group may read it, just as it may read the controller's configured token.
 pub fn write(path: &Path, token: &Token, now: Timestamp) -> io::Result<()> {
     let directory = path.parent().unwrap_or(path);
     DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
-    // Two controllers on one machine share the directory.
+    // The name has our process id, because two controllers on one machine share the directory.
     let unfinished = path.with_added_extension(format!("{}.tmp", std::process::id()));
     let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o640).open(&unfinished)?;
     writeln!(file, "{}", token.secret.expose_secret())
@@ -44,7 +44,8 @@ pub fn write(path: &Path, token: &Token, now: Timestamp) -> io::Result<()> {
     File::open(directory)?.sync_all()
 }
 
-/// One that is still valid may be all that another controller on this machine has.
+/// Removes other token files once they have expired. A valid one may be the only token of another controller on this
+/// machine.
 fn remove_expired(directory: &Path, kept: &Path, now: Timestamp) {
     for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
         let is_other = entry.file_name().to_string_lossy().starts_with(PREFIX) && entry.path() != kept;
@@ -69,7 +70,7 @@ mod tests {
     }
 
     #[test]
-    fn a_stored_token_is_private_is_read_back_whole_and_goes_once_it_has_expired() {
+    fn a_stored_token_is_private_is_read_back_whole_and_is_removed_once_it_has_expired() {
         let directory = tempfile::tempdir().unwrap();
         let path = |name: &str| directory.path().join("state").join(format!("{PREFIX}{name}"));
         write(&path("expired"), &token(0, DAY), at(0)).unwrap();

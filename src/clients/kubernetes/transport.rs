@@ -1,6 +1,6 @@
-//! The way of a request to the API server: TCP, perhaps a proxy, TLS and the credentials.
+//! Builds the HTTP stack for the API server: TCP, an optional proxy, TLS and the credentials.
 //!
-//! kube would put these together itself, but then takes no verifier of ours and no password for a SOCKS proxy.
+//! kube can build this itself, but then accepts neither our certificate verifier nor a password for a SOCKS proxy.
 
 use std::sync::Arc;
 
@@ -19,7 +19,8 @@ use tower::{BoxError, Service, ServiceBuilder};
 
 use crate::runtime::{Handler, Verifier};
 
-/// It repeats no request: we back off object by object, and retries here would only hide a failure for minutes.
+/// The client never retries. The reconcilers back off for each object, and retries here would only hide a failure for
+/// minutes.
 pub fn client(config: &Config, proxy: Option<&Intercept>) -> Result<Client, BoxError> {
     let tls = tls(config)?;
     let mut tcp = HttpConnector::new();
@@ -51,7 +52,7 @@ fn tls(config: &Config) -> Result<ClientConfig, BoxError> {
         Some(authorities) => authorities.iter().cloned().map(Into::into).collect(),
         None => rustls_native_certs::load_native_certs().certs,
     };
-    // kube is asked only for the client's certificate, and so gets no authorities to load.
+    // We need only the client certificate from kube, so it is given no CA certificates to load.
     let mut without_authorities = config.clone();
     without_authorities.root_cert = Some(Vec::new());
     let mut tls = without_authorities.rustls_client_config()?;

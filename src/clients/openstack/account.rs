@@ -1,4 +1,5 @@
-//! One set of credentials: finds a service in the catalog, signs each call, and logs in again when the token is refused.
+//! One set of OpenStack credentials. It finds each service in the catalog, adds the token to each call, and logs in
+//! again when the token is refused.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -18,16 +19,17 @@ use crate::api::{Id, strong_digest};
 use crate::config::{Cloud, Credentials, Located, Problem};
 use crate::runtime::{Transport, lock, read_credential_file};
 
-/// Many pods wait during an outage. They share one failed login, and do not each try their own.
+/// A failed login is not repeated within this time, so that the many pods that wait during an outage do not each try
+/// their own.
 const LOGIN_PAUSE: Duration = Duration::from_secs(3);
 
 pub struct Account {
-    /// Of all that it was made from.
+    /// A digest of the settings, the secret and the TLS files that the account was built from.
     pub(super) fingerprint: String,
     http: Http,
     cloud: Cloud,
     grant: Mutex<Option<Arc<Grant>>>,
-    /// Held while logging in.
+    /// This lock is held while logging in, so only one login runs at a time.
     last_failure: tokio::sync::Mutex<Option<(Instant, Error)>>,
 }
 
@@ -47,11 +49,11 @@ impl Account {
     }
 
     pub(super) async fn call(&self, service: &Service, call: &Call<'_>) -> Result<Reply, Error> {
-        let grant = self.grant().await?;
-        match self.call_with(&grant, service, call).await {
+        let auth_token = self.grant().await?;
+        match self.call_with(&auth_token, service, call).await {
             // A token can be revoked long before it expires.
             Err(error) if error.has_status(StatusCode::UNAUTHORIZED) => {
-                if self.forget(&grant) {
+                if self.forget(&auth_token) {
                     info!("{} refused our token; logging in again", service.name);
                 }
                 self.call_with(&self.grant().await?, service, call).await
@@ -60,7 +62,7 @@ impl Account {
         }
     }
 
-    /// The document at the service's root, which lists its API versions.
+    /// Fetches the document at the service's root, which lists its API versions.
     pub(super) async fn versions(&self, service: &Service) -> Result<Value, Error> {
         let mut url = self.endpoint(&self.grant().await?, service)?;
         if let Ok(mut path) = url.path_segments_mut() {
@@ -69,8 +71,8 @@ impl Account {
         self.http.send(service.name, self.http.client.get(url)).await?.json()
     }
 
-    async fn call_with(&self, grant: &Arc<Grant>, service: &Service, call: &Call<'_>) -> Result<Reply, Error> {
-        let mut url = self.endpoint(grant, service)?;
+    async fn call_with(&self, auth_token: &Arc<Grant>, service: &Service, call: &Call<'_>) -> Result<Reply, Error> {
+        let mut url = self.endpoint(auth_token, service)?;
         if let Ok(mut path) = url.path_segments_mut() {
             path.extend(call.path);
         }
@@ -81,26 +83,26 @@ impl Account {
         if let Some(body) = &call.body {
             request = request.json(body);
         }
-        self.http.send(service.name, request.header("x-auth-token", grant.token.clone())).await
+        self.http.send(service.name, request.header("x-auth-token", auth_token.token.clone())).await
     }
 
-    fn endpoint(&self, grant: &Arc<Grant>, service: &Service) -> Result<Url, Error> {
-        // Not from the catalog, whose entry for Keystone is often one that only the cloud's own hosts reach.
+    fn endpoint(&self, auth_token: &Arc<Grant>, service: &Service) -> Result<Url, Error> {
+        // Keystone's URL is not taken from the catalog, whose entry is often reachable only from the cloud's own hosts.
         if service.name == KEYSTONE.name {
             let url = Url::parse(keystone_url(&self.cloud, "").trim_end_matches('/'));
             return url.map_err(|error| self.unreachable(error));
         }
-        let Some(url) = grant.url_of(service.catalog_type, &self.cloud) else {
-            // The catalog came with the token, so only a new login will show a mended one.
-            self.forget(grant);
-            return Err(self.explain_missing_endpoint(grant, service).into());
+        let Some(url) = auth_token.url_of(service.catalog_type, &self.cloud) else {
+            // The catalog comes with the token, so only a new login will show a corrected one.
+            self.forget(auth_token);
+            return Err(self.explain_missing_endpoint(auth_token, service).into());
         };
         Ok(versioned(url, service.version))
     }
 
-    fn explain_missing_endpoint(&self, grant: &Grant, service: &Service) -> Problem {
+    fn explain_missing_endpoint(&self, auth_token: &Grant, service: &Service) -> Problem {
         let Cloud { region, interface, auth_url, .. } = &self.cloud;
-        let offered: Vec<_> = grant.endpoints(service.catalog_type).collect();
+        let offered: Vec<_> = auth_token.endpoints(service.catalog_type).collect();
         let listed =
             offered.iter().map(|one| format!("{} in {}", one.interface, one.region.as_deref().unwrap_or("no region")));
         let listed = listed.collect::<Vec<_>>().join(", ");
@@ -115,11 +117,12 @@ impl Account {
         }
     }
 
-    /// A live token, with what Keystone said of it. One login serves for most of the token's life.
+    /// Returns a valid token, with its project and catalog. It logs in only when most of the last token's lifetime has
+    /// passed.
     pub async fn grant(&self) -> Result<Arc<Grant>, Error> {
         let mut last_failure = self.last_failure.lock().await;
-        if let Some(grant) = lock(&self.grant).clone().filter(|grant| !grant.is_due_for_renewal()) {
-            return Ok(grant);
+        if let Some(auth_token) = lock(&self.grant).clone().filter(|auth_token| !auth_token.is_due_for_renewal()) {
+            return Ok(auth_token);
         }
         if let Some((_, error)) = last_failure.as_ref().filter(|(at, _)| at.elapsed() < LOGIN_PAUSE) {
             return Err(error.clone());
@@ -142,15 +145,15 @@ impl Account {
                 let cause = format!("the login failed. {}", refusal.to_string().trim_end_matches('.'));
                 self.cloud.auth_url.place.problem(cause, "Check this URL and the credentials").into()
             }
-            // Whatever became of the login, the call that needed it was not sent.
+            // The login's outcome is unknown, but the call that needed it was certainly not sent.
             _ if error.has_unknown_outcome() => self.unreachable(error),
             _ => error,
         }
     }
 
-    /// Drops `grant`, unless another caller has replaced it already.
-    fn forget(&self, grant: &Arc<Grant>) -> bool {
-        lock(&self.grant).take_if(|held| Arc::ptr_eq(held, grant)).is_some()
+    /// Discards the token, unless another caller has already replaced it. Returns whether it did.
+    fn forget(&self, auth_token: &Arc<Grant>) -> bool {
+        lock(&self.grant).take_if(|current| Arc::ptr_eq(current, auth_token)).is_some()
     }
 
     fn unreachable(&self, cause: impl ToString) -> Error {
@@ -159,13 +162,15 @@ impl Account {
         Error::Unreachable { service: KEYSTONE.name, address: address.unwrap_or_default(), cause }
     }
 
-    /// The id of the project that `project` names, or else of the login's. Neutron itself accepts any text as a project.
+    /// Returns the id of the project that `project` names, or else of the project that we are logged in to. We must
+    /// resolve names ourselves, because Neutron accepts any text as a project id.
     pub async fn find_project(&self, project: &Located<Option<String>>) -> Result<Option<Id>, Error> {
         let Some(reference) = &project.value else {
             return Ok(self.grant().await?.project.clone());
         };
         if let Some(id) = reference.parse::<Id>().ok().filter(Id::is_keystones) {
-            // Not looked up: Keystone's public endpoint often hides other projects, even from a service user.
+            // An id is not looked up, because Keystone's public endpoint often hides other projects, even from a
+            // service user.
             return Ok(Some(id));
         }
         let mut found = self.projects_named(reference, &["auth", "projects"]).await?;

@@ -1,4 +1,4 @@
-//! A limit on calls in flight that can be changed while they are, and that lets urgent calls go first.
+//! Limits how many calls are in flight, and lets urgent calls go first. The limit can change while calls are running.
 
 use std::sync::Mutex;
 
@@ -7,7 +7,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use super::urgency::Priority;
 use crate::runtime::lock;
 
-/// While calls of both priorities wait, this many urgent ones go for each ordinary one.
+/// While calls of both priorities are waiting, this many urgent calls go for each ordinary one.
 const URGENT_SHARE: usize = 3;
 
 pub struct Allowance {
@@ -20,7 +20,7 @@ pub struct Allowance {
 
 struct Size {
     limit: usize,
-    /// Above `limit` until enough calls have ended.
+    /// The number of permits that exist. After `limit` is lowered, this stays above it until enough calls have ended.
     issued: usize,
 }
 
@@ -44,7 +44,7 @@ impl Allowance {
             Priority::Ordinary => &self.head_of_ordinary,
             Priority::Urgent => &self.head_of_urgent,
         };
-        // Nothing closes the semaphores.
+        // Acquiring cannot fail, because nothing closes the semaphores.
         let _at_head = head.acquire().await;
         Permit { allowance: self, held: self.free.acquire().await.ok() }
     }
@@ -56,7 +56,7 @@ impl Allowance {
         *size = Size { limit, issued: issued - self.free.forget_permits(issued - limit) };
     }
 
-    /// The most that can be in flight now.
+    /// Returns the largest number of calls that can be in flight at the moment.
     pub fn issued(&self) -> usize {
         lock(&self.size).issued
     }
@@ -80,11 +80,11 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn urgent_calls_overtake_the_waiting_ones_and_leave_them_a_share() {
-        let allowance = Allowance::new(1);
+    async fn urgent_calls_overtake_the_waiting_ones_without_starving_them() {
+        let limit = Allowance::new(1);
         let order = Mutex::new(String::new());
         let call = async |name: char| {
-            let _permit = allowance.acquire(if name.is_uppercase() { Urgent } else { Ordinary }).await;
+            let _permit = limit.acquire(if name.is_uppercase() { Urgent } else { Ordinary }).await;
             lock(&order).push(name);
             tokio::task::yield_now().await;
         };
@@ -94,17 +94,17 @@ mod tests {
 
     #[tokio::test]
     async fn a_lower_limit_holds_as_calls_end_and_a_higher_one_at_once() {
-        let allowance = Allowance::new(3);
-        let first = allowance.acquire(Ordinary).await;
-        let second = allowance.acquire(Ordinary).await;
-        allowance.limit_to(1);
-        assert_eq!(allowance.issued(), 2);
+        let limit = Allowance::new(3);
+        let first = limit.acquire(Ordinary).await;
+        let second = limit.acquire(Ordinary).await;
+        limit.limit_to(1);
+        assert_eq!(limit.issued(), 2);
         drop(first);
-        assert_eq!(allowance.issued(), 1);
-        assert!(allowance.acquire(Ordinary).now_or_never().is_none());
-        allowance.limit_to(2);
-        assert!(allowance.acquire(Ordinary).now_or_never().is_some());
+        assert_eq!(limit.issued(), 1);
+        assert!(limit.acquire(Ordinary).now_or_never().is_none());
+        limit.limit_to(2);
+        assert!(limit.acquire(Ordinary).now_or_never().is_some());
         drop(second);
-        assert_eq!(allowance.issued(), 2);
+        assert_eq!(limit.issued(), 2);
     }
 }

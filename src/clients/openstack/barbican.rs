@@ -19,7 +19,8 @@ use crate::api::mark::{Mark, Owner};
 
 /// Barbican's default limit.
 const PAGE_SIZE: &str = "100";
-/// It takes one of the few calls that Services have too.
+/// A search gets a short timeout, because it counts against the small limit on concurrent calls that Barbican shares
+/// with Octavia.
 const TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Clone)]
@@ -47,9 +48,9 @@ impl Barbican {
 
     /// Barbican compares names with SQL's LIKE, so this may find more than was asked for.
     async fn search(&self, mark: &Mark) -> Result<Vec<StoredCertificate>, Error> {
-        let silence =
+        let timed_out =
             Error::NoAnswer { service: BARBICAN.name, cause: format!("timed out after {} s", TIMEOUT.as_secs()) };
-        timeout(TIMEOUT, self.list(mark)).await.unwrap_or(Err(silence))
+        timeout(TIMEOUT, self.list(mark)).await.unwrap_or(Err(timed_out))
     }
 
     async fn list(&self, mark: &Mark) -> Result<Vec<StoredCertificate>, Error> {
@@ -84,7 +85,7 @@ impl Barbican {
             .ok_or_else(|| reply.unusable("it names no secret"))
     }
 
-    /// Succeeds if it is gone already.
+    /// Succeeds if the secret is already gone.
     pub async fn delete(&self, id: &Id) -> Result<(), Error> {
         match self.0.call(&BARBICAN, Call::write(Method::DELETE, &["secrets", id.as_str()], None)).await {
             Err(error) if error.is_not_found() => Ok(()),

@@ -15,7 +15,7 @@ pub enum Error {
     /// The request was never sent.
     #[error("{service} cannot be reached at {address}: {cause}.")]
     Unreachable { service: &'static str, address: String, cause: String },
-    /// The request may have been carried out, or may be yet.
+    /// The request may have been carried out, or may still be.
     #[error("{service} gave no usable answer: {cause}.")]
     NoAnswer { service: &'static str, cause: String },
     #[error(transparent)]
@@ -27,10 +27,10 @@ pub enum Error {
 pub struct Refusal {
     pub service: &'static str,
     pub status: StatusCode,
-    /// Neutron's name for the error, such as `OverQuota`. Empty if it gave none.
+    /// Neutron's type for the error, such as `OverQuota`. It is empty if the reply had none.
     pub kind: String,
     pub message: String,
-    /// Finds the call in the service's own log.
+    /// This id identifies the call in the service's own log.
     pub request_id: Option<String>,
 }
 
@@ -38,7 +38,7 @@ impl Refusal {
     pub(super) fn new(service: &'static str, status: StatusCode, request_id: Option<String>, body: &[u8]) -> Self {
         let reply: Value = serde_json::from_slice(body).unwrap_or_default();
         let neutron = &reply["NeutronError"];
-        // Anything else is a proxy's error page, which says no more than the status does.
+        // Any other body is a proxy's error page, which says no more than the status does.
         let message =
             [&neutron["message"], neutron, &reply["faultstring"], &reply["error"]["message"], &reply["description"]]
                 .into_iter()
@@ -54,7 +54,8 @@ impl Refusal {
     }
 }
 
-/// For a caller that can do without what an option names, and leaves it to the option's own feature to report it.
+/// Turns a configuration error into an empty list. This is for callers that can work without the resource that an
+/// option names, and leave reporting the error to the feature that owns the option.
 pub fn none_if_misconfigured<T>(found: Result<Vec<T>, Error>) -> Result<Vec<T>, Error> {
     match found {
         Err(Error::Config(_)) => Ok(Vec::new()),
@@ -78,7 +79,7 @@ impl Error {
         self.refusal().is_some_and(|refusal| refusal.status == status)
     }
 
-    /// Whether Neutron has this name for it, such as `OverQuota`.
+    /// Returns whether Neutron gave the error this type, such as `OverQuota`.
     pub fn is_kind(&self, kind: &str) -> bool {
         self.refusal().is_some_and(|refusal| refusal.kind == kind)
     }
@@ -87,12 +88,12 @@ impl Error {
         self.has_status(StatusCode::NOT_FOUND)
     }
 
-    /// Whether a write may have taken effect in spite of the error.
+    /// Returns whether a write may have taken effect in spite of the error.
     pub fn has_unknown_outcome(&self) -> bool {
         matches!(self, Self::NoAnswer { .. }) || self.refusal().is_some_and(|refusal| refusal.status.is_server_error())
     }
 
-    /// The service is down, broken or limiting our rate, whatever was asked of it.
+    /// Returns whether the service is down, broken or rate-limiting us, so that any other request would fail too.
     pub fn is_outage(&self) -> bool {
         self.has_unknown_outcome()
             || matches!(self, Self::Unreachable { .. })
@@ -114,7 +115,7 @@ mod tests {
     }
 
     #[test]
-    fn a_gateway_timeout_leaves_a_write_in_doubt() {
+    fn a_gateway_timeout_leaves_the_outcome_of_a_write_unknown() {
         let error = Error::from(Refusal::new("Neutron", StatusCode::GATEWAY_TIMEOUT, None, b"<html>"));
         assert_eq!(error.to_string(), "Neutron answered 504 Gateway Timeout: no reason given.");
         assert!(error.has_unknown_outcome() && error.is_outage());

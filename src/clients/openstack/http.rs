@@ -1,4 +1,4 @@
-//! The HTTP client: a deadline on every call and a limit on every reply.
+//! The HTTP client for OpenStack. It puts a timeout on every call and a size limit on every reply.
 
 use std::io::ErrorKind;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use super::{Error, Refusal, tls};
 use crate::config::{Cloud, Place, Problem};
 use crate::runtime::{Handler, Transport, is_untrusted_certificate, root_cause};
 
-/// A page of 500 ports is well under one.
+/// A page of 500 ports is well under 1 MiB.
 const LARGEST_REPLY_MIB: usize = 64;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -36,7 +36,7 @@ impl Reply {
         serde_json::from_slice(&self.body).map_err(|error| self.unusable(error))
     }
 
-    /// It finds the call in the service's own log.
+    /// Returns the id that identifies the call in the service's own log.
     pub fn request_id(&self) -> Option<&str> {
         self.headers.get("x-openstack-request-id")?.to_str().ok()
     }
@@ -52,7 +52,8 @@ impl Http {
             .user_agent(concat!("kuryr/", env!("CARGO_PKG_VERSION")))
             .connect_timeout(CONNECT_TIMEOUT.min(cloud.timeout))
             .timeout(cloud.timeout)
-            // Less than the 5 s after which Apache closes an idle connection, perhaps under a request of ours.
+            // Apache closes an idle connection after 5 s, possibly just as we send a request on it. So we close it
+            // sooner.
             .pool_idle_timeout(Duration::from_secs(4))
             // A redirect would carry the token, or the password, to wherever it points.
             .redirect(reqwest::redirect::Policy::none())
@@ -103,7 +104,7 @@ impl Http {
     }
 
     fn explain(&self, service: &'static str, error: &reqwest::Error) -> Error {
-        // The origin alone: a URL can hold a password.
+        // Only the origin is shown, because a URL can hold a password.
         let address = error.url().map(|url| url.origin().ascii_serialization()).unwrap_or_default();
         let cause = root_cause(error);
         if is_untrusted_certificate(&cause) {

@@ -1,4 +1,4 @@
-//! The calls to Keystone by which `kuryrctl` sets a user up and looks it over.
+//! The calls to Keystone with which `kuryrctl` sets up the controller's user and checks it.
 
 use std::sync::Arc;
 
@@ -20,7 +20,8 @@ impl Keystone {
         Self(session)
     }
 
-    /// The `project`, `user`, `role` or `domain` with that id or name. Keystone keeps names unique in a domain.
+    /// Finds the `project`, `user`, `role` or `domain` with that name or id. Keystone keeps names unique within a
+    /// domain.
     pub async fn find(&self, kind: &str, reference: &str, domain: Option<&Id>) -> Result<Option<Identity>, Error> {
         let collection = format!("{kind}s");
         let query =
@@ -28,7 +29,10 @@ impl Keystone {
         let path = [&*collection];
         let call = Call::get(&path, &query);
         let named = field::<Vec<Identity>>(&self.0.call(&KEYSTONE, call).await?, &collection)?.pop();
-        let (None, Ok(id)) = (&named, reference.parse::<Id>()) else { return Ok(named) };
+        if named.is_some() {
+            return Ok(named);
+        }
+        let Ok(id) = reference.parse::<Id>() else { return Ok(None) };
         match self.send(Method::GET, &[&collection, id.as_str()], None).await {
             Err(error) if error.is_not_found() => Ok(None),
             reply => field(&reply?, kind).map(Some),
@@ -54,18 +58,18 @@ impl Keystone {
         self.send(Method::PUT, &assignment(project, user, role), None).await.map(drop)
     }
 
-    /// When the password or the application credential that we log in with ends.
+    /// Returns when the password or the application credential that we log in with expires.
     pub async fn login_expiry(&self) -> Result<Option<Timestamp>, Error> {
         let bearer = &self.0.account().grant().await?.bearer;
-        let written = match (bearer.user["id"].as_str(), bearer.application_credential["id"].as_str()) {
+        let expires_at = match (bearer.user["id"].as_str(), bearer.application_credential["id"].as_str()) {
             (Some(user), Some(id)) => {
                 let reply = self.send(Method::GET, &["users", user, "application_credentials", id], None).await?;
                 reply.json::<Value>()?["application_credential"]["expires_at"].take()
             }
             _ => bearer.user["password_expires_at"].clone(),
         };
-        // Keystone leaves the zone out of these.
-        Ok(written.as_str().and_then(|text| format!("{}Z", text.trim_end_matches('Z')).parse().ok()))
+        // Keystone leaves the time zone out of these timestamps. They are in UTC.
+        Ok(expires_at.as_str().and_then(|text| format!("{}Z", text.trim_end_matches('Z')).parse().ok()))
     }
 
     async fn send(&self, method: Method, path: &[&str], body: Option<Value>) -> Result<Reply, Error> {

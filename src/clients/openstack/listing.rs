@@ -1,4 +1,4 @@
-//! Lists, which Neutron and Octavia page alike.
+//! Reads paginated lists, which work the same way in Neutron and Octavia.
 
 use std::collections::HashSet;
 
@@ -13,7 +13,7 @@ use crate::api::neutron::Collection;
 const PAGE_SIZE: &str = "500";
 
 impl Session {
-    /// All pages of the collection under `parent`.
+    /// Reads all pages of the collection under the path `parent`.
     pub(super) async fn list<T: Collection>(
         &self,
         service: &Service,
@@ -32,7 +32,7 @@ impl Session {
             query.extend(marker.as_deref().map(|marker| ("marker", marker)));
             let reply = self.call(service, Call::get(&path, &query)).await?;
             let page: Value = reply.json()?;
-            // A reply without the list must never pass for an empty one.
+            // A reply without the list must never be mistaken for an empty list.
             for item in page[&key].as_array().ok_or_else(|| reply.unusable(format!("it lists no {key}")))? {
                 match T::deserialize(item) {
                     Ok(item) => all.push(item),
@@ -51,7 +51,8 @@ impl Session {
     }
 }
 
-/// Only the marker is taken from the link. Behind a proxy its host is often one that we cannot, or should not, call.
+/// Only the marker is taken from the link. Behind a proxy, the link often names a host that we cannot or should not
+/// call.
 fn next_marker(links: &Value) -> Option<String> {
     let next = links.as_array()?.iter().find(|link| link["rel"] == "next")?;
     let url = Url::parse(next["href"].as_str()?).ok()?;

@@ -1,4 +1,4 @@
-//! A login to Keystone v3, and the token and catalog that it gives.
+//! Logs in to Keystone v3, and holds the token and the service catalog that it returns.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -16,7 +16,7 @@ use super::session::{KEYSTONE, NEUTRON};
 use crate::api::{Id, neutron};
 use crate::config::{Cloud, Credentials, Domain, Identity, Interface, Scope};
 
-/// `auth_url`, which may or may not end in the version, followed by `path`.
+/// Returns the URL of `path` in Keystone. `auth_url` may or may not end in `/v3`.
 pub fn keystone_url(cloud: &Cloud, path: &str) -> String {
     format!("{}/v3/{path}", cloud.auth_url.value.trim_end_matches('/').trim_end_matches("/v3"))
 }
@@ -72,7 +72,7 @@ struct TokenBody {
     bearer: Bearer,
 }
 
-/// Whom a token was given to. Nothing that the controller does depends on it.
+/// The user that a token was issued to. Nothing that the controller does depends on it.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Bearer {
@@ -127,7 +127,7 @@ impl Grant {
         let mut token = reply.headers.get("x-subject-token").cloned().ok_or_else(|| reply.unusable("no token"))?;
         token.set_sensitive(true);
         let TokenBody { issued_at, expires_at, project, catalog, bearer } = reply.json::<TokenReply>()?.token;
-        // Both times are Keystone's, so our own clock may be wrong.
+        // Both times come from Keystone, so it does not matter if our own clock is wrong.
         let lifetime = Duration::try_from(expires_at.duration_since(issued_at)).unwrap_or_default();
         let renew_at = Instant::now() + lifetime.min(Duration::from_secs(86_400)) * 3 / 4;
         Ok(Self { token, renew_at, project: project.map(|project| project.id), bearer, catalog })
@@ -141,7 +141,7 @@ impl Grant {
         self.catalog.iter().filter(move |entry| entry.service_type == service_type).flat_map(|entry| &entry.endpoints)
     }
 
-    /// The first in the catalog that has the interface and the region that `cloud` asks for.
+    /// Returns the first URL in the catalog that has the interface and the region that `cloud` asks for.
     pub(super) fn url_of(&self, service_type: &str, cloud: &Cloud) -> Option<Url> {
         let interface = cloud.interface.value;
         let region = &cloud.region.value;
@@ -150,7 +150,7 @@ impl Grant {
             .find_map(|endpoint| endpoint.url.parse().ok())
     }
 
-    /// Those that have a Neutron with this interface.
+    /// Returns the regions that have a Neutron endpoint with this interface.
     pub fn regions(&self, interface: Interface) -> BTreeSet<&str> {
         let offered = self.endpoints(NEUTRON.catalog_type).filter(|endpoint| endpoint.has(interface));
         offered.filter_map(|endpoint| endpoint.region.as_deref()).collect()

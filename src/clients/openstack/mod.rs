@@ -1,4 +1,7 @@
-//! Keystone, Neutron, Octavia and Barbican: typed calls with deadlines, and errors that say what to do.
+//! Typed clients for Keystone, Neutron, Octavia and Barbican. Every call has a timeout, and errors say what to do.
+//!
+//! Each client sends its calls through the shared `session`, which limits and counts them. The session's `account` logs
+//! in and finds the endpoint, and `http` sends the request.
 
 mod account;
 mod allowance;

@@ -20,18 +20,19 @@ use crate::api::neutron::{
 use crate::api::pod_network::{PodNetwork, Site};
 use crate::runtime::KeyedMutex;
 
-/// Keeps a URL under the 8 KiB that common proxies accept.
+/// This keeps a URL under the 8 KiB that common proxies accept.
 const IDS_PER_CALL: usize = 100;
 const STATEFUL_EXTENSION: &str = "stateful-security-group";
 
 #[derive(Clone)]
 pub struct Neutron {
     pub(super) session: Arc<Session>,
-    /// Calls that take from one subnet pool, or change one router, fail each other.
+    /// Serializes the calls that allocate from a subnet pool or change a router, because concurrent ones make each
+    /// other fail.
     turns: Arc<Mutex<()>>,
-    /// So do calls that change one parent's trunk or address pairs.
+    /// Serializes the calls that change one parent port's trunk or allowed address pairs, for the same reason.
     pub parent_locks: Arc<KeyedMutex<Id>>,
-    /// Pods with the same limits, by the mark of their QoS policy, make it once.
+    /// One lock for each QoS policy's mark, so that pods with the same limits create the policy only once.
     pub(super) qos_policy_locks: Arc<KeyedMutex<String>>,
     knows_stateful: Arc<OnceCell<bool>>,
 }
@@ -47,12 +48,12 @@ impl Neutron {
         Self { session, turns, parent_locks, qos_policy_locks, knows_stateful }
     }
 
-    /// All pages. A filter that is repeated matches any of its values.
+    /// Reads all pages. A filter that is repeated matches any of its values.
     pub async fn list<T: Collection>(&self, filters: &[(&str, &str)]) -> Result<Vec<T>, Error> {
         self.session.list(&NEUTRON, T::PARENT, filters).await
     }
 
-    /// Those whose `field` is one of `ids`. With no ids there is no call.
+    /// Lists the resources whose `field` is one of `ids`. If `ids` is empty, no call is made.
     pub async fn list_any<T: Collection>(&self, field: &str, ids: &[impl AsRef<str>]) -> Result<Vec<T>, Error> {
         let mut all = Vec::new();
         for chunk in ids.chunks(IDS_PER_CALL) {
@@ -61,7 +62,7 @@ impl Neutron {
         Ok(all)
     }
 
-    /// Of a kind that comes with an extension. A cloud without that has none.
+    /// Lists a kind of resource that an extension provides. The list is empty if the cloud lacks the extension.
     pub async fn list_if_known<T: Collection>(&self, filters: &[(&str, &str)]) -> Result<Vec<T>, Error> {
         match self.list(filters).await {
             Err(error) if error.is_not_found() => Ok(Vec::new()),
@@ -69,7 +70,7 @@ impl Neutron {
         }
     }
 
-    /// The resource with that id, or else all with that name.
+    /// Returns the resource with that id, or else all resources with that name.
     pub async fn find<T: Named>(&self, reference: &str) -> Result<Vec<T>, Error> {
         let is_uuid = reference.len() == 36 && reference.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
         let by_id = if is_uuid { self.list(&[("id", &reference.to_ascii_lowercase())]).await? } else { Vec::new() };
@@ -84,7 +85,7 @@ impl Neutron {
         self.create(json!(port)).await
     }
 
-    /// A refusal makes none. After any other error, some of them may exist.
+    /// If Neutron refuses the request, it creates no port. After any other error, some of the ports may exist.
     pub async fn create_ports(&self, ports: &[NewPort]) -> Result<Vec<Port>, Error> {
         #[derive(Deserialize)]
         struct Made {
@@ -98,14 +99,15 @@ impl Neutron {
         self.write(Method::PUT, &["ports", id.as_str()], Some(body)).await.map(drop)
     }
 
-    /// Of each of the network's pod subnets.
+    /// Returns the total and free addresses of each of the network's pod subnets.
     pub async fn address_room(&self, network: &PodNetwork) -> Result<Vec<SubnetRoom>, Error> {
         let reply = self.read(&["network-ip-availabilities", network.id.as_str()]).await?;
         let is_ours = |found: &SubnetRoom| network.subnets.iter().any(|subnet| subnet.id == found.id);
         Ok(subnet_rooms(&reply["network_ip_availability"]).filter(is_ours).collect())
     }
 
-    /// Of the pod subnets, and of the namespaces' own in the pods' project.
+    /// Returns the total and free addresses of the pod subnets, and of the namespaces' own subnets in the pods'
+    /// project.
     pub async fn address_rooms(&self, site: &Site) -> Result<Vec<SubnetRoom>, Error> {
         if let Some(network) = site.default_class() {
             return self.address_room(network).await;
@@ -119,7 +121,8 @@ impl Neutron {
         Ok(all.filter(|subnet| ranges.iter().any(|range| range.contains(&subnet.cidr))).collect())
     }
 
-    /// Of those resources that have a limit, by Neutron's name for them, such as `port`.
+    /// Returns the limit and the remaining quota of each resource that has a limit, keyed by Neutron's name for it,
+    /// such as `port`.
     pub async fn quotas(&self, project: Option<&Id>) -> Result<BTreeMap<String, Room>, Error> {
         let Some(project) = project else { return Ok(BTreeMap::new()) };
         let reply = self.read(&["quotas", project.as_str(), "details"]).await?;
@@ -127,7 +130,7 @@ impl Neutron {
         Ok(each.filter_map(|(name, it)| Some((name.clone(), room(&it["limit"], &it["used"])?))).collect())
     }
 
-    /// The project's limits, and those of a project that was given none.
+    /// Returns the project's quota limits, and then the cloud's default limits.
     pub async fn limits(&self, project: &Id) -> Result<[Value; 2], Error> {
         let own = ["quotas", project.as_str()];
         let default = ["quotas", project.as_str(), "default"];
@@ -139,7 +142,7 @@ impl Neutron {
         self.write(Method::PUT, &["quotas", project.as_str()], Some(json!({"quota": limits}))).await.map(drop)
     }
 
-    /// By their aliases.
+    /// Returns the aliases of Neutron's extensions.
     pub async fn extensions(&self) -> Result<BTreeSet<String>, Error> {
         let reply = self.read(&["extensions"]).await?;
         let each = reply["extensions"].as_array().into_iter().flatten();
@@ -177,14 +180,15 @@ impl Neutron {
         self.update_port_at(id, None, changes).await
     }
 
-    /// With a `revision`, it fails if somebody else has changed the port since.
+    /// If `revision` is given, the update fails if somebody else has changed the port since that revision.
     pub async fn update_port_at(&self, id: &Id, revision: Option<u64>, changes: Value) -> Result<Port, Error> {
         let path = ["ports", id.as_str()];
         let call = Call { revision, ..Call::write(Method::PUT, &path, Some(json!({"port": changes}))) };
         Ok(self.session.call(&NEUTRON, call).await?.json::<OnePort>()?.port)
     }
 
-    /// Adds those of the `wanted` tags that are not `present`. Most clouds drop or refuse the tags of a create call.
+    /// Adds the `wanted` tags that are not `present`. This takes a separate call, because most clouds drop or refuse
+    /// tags in a create call.
     pub async fn tag<T: Collection>(&self, id: &Id, present: &[String], wanted: &[String]) -> Result<(), Error> {
         if !wanted.iter().all(|tag| present.contains(tag)) {
             let tags: BTreeSet<_> = present.iter().chain(wanted).collect();
@@ -200,13 +204,14 @@ impl Neutron {
         T::deserialize(&reply.json::<Value>()?[key]).map_err(|error| reply.unusable(error))
     }
 
-    /// A security group that lets replies through, which our rules rely on, also where the default is a stateless one.
+    /// Creates a stateful security group, even where the cloud's default is stateless. Our rules rely on replies being
+    /// allowed.
     pub async fn create_group<T: Collection>(&self, fields: Value) -> Result<T, Error> {
-        let ask = async || self.extensions().await.map(|all| all.contains(STATEFUL_EXTENSION));
-        self.create(group_fields(fields, *self.knows_stateful.get_or_try_init(ask).await?)).await
+        let check_extension = async || self.extensions().await.map(|all| all.contains(STATEFUL_EXTENSION));
+        self.create(group_fields(fields, *self.knows_stateful.get_or_try_init(check_extension).await?)).await
     }
 
-    /// All or none. The rules must be of one group.
+    /// Creates either all of the rules or none of them. They all go into the security group `group`.
     pub async fn create_rules(&self, group: &Id, project: &str, rules: &[Rule]) -> Result<Vec<GroupRule>, Error> {
         #[derive(Deserialize)]
         struct Made {
@@ -214,7 +219,8 @@ impl Neutron {
         }
         let in_group = |rule: &Rule| {
             let mut fields = json!(rule);
-            (fields["security_group_id"], fields["project_id"]) = (json!(group), json!(project));
+            fields["security_group_id"] = json!(group);
+            fields["project_id"] = json!(project);
             fields
         };
         let body = json!({"security_group_rules": Vec::from_iter(rules.iter().map(in_group))});
@@ -259,13 +265,14 @@ impl Neutron {
         self.write(Method::PUT, &path, Some(json!({"port_id": port.id}))).await.map(drop)
     }
 
-    /// With no port, it is detached.
+    /// If `port` is `None`, the floating IP is detached.
     pub async fn attach_floating_ip(&self, id: &Id, port: Option<&Id>) -> Result<(), Error> {
         let body = json!({"floatingip": {"port_id": port}});
         self.write(Method::PUT, &["floatingips", id.as_str()], Some(body)).await.map(drop)
     }
 
-    /// Neutron would take it from whoever has attached it since it was read, but for the revision.
+    /// Attaches the floating IP only if it has not changed since it was read. Without that check, Neutron would take it
+    /// away from whoever has attached it in the meantime.
     pub async fn seize_floating_ip(&self, ip: &FloatingIp, port: &Id, address: Option<IpAddr>) -> Result<(), Error> {
         let path = ["floatingips", ip.id.as_str()];
         let body = json!({"floatingip": {"port_id": port, "fixed_ip_address": address}});
@@ -273,10 +280,10 @@ impl Neutron {
         self.session.call(&NEUTRON, call).await.map(drop)
     }
 
-    /// Succeeds if it is gone already.
+    /// Succeeds if the resource is already gone.
     pub async fn delete<T: Collection>(&self, id: &Id) -> Result<(), Error> {
         match self.write(Method::DELETE, &[T::PARENT, &[T::PATH, id.as_str()]].concat(), None).await {
-            // A proxy's 404 has no type, and says nothing about the resource.
+            // A 404 from a proxy has no error type, and does not show that the resource is gone.
             Err(error)
                 if error.refusal().is_some_and(|it| it.kind.ends_with("NotFound") && it.kind != "HTTPNotFound") =>
             {
@@ -286,7 +293,7 @@ impl Neutron {
         }
     }
 
-    /// One that may be nested must be taken off its parent first.
+    /// If the port may be nested, the caller must first remove it from its parent port.
     pub async fn delete_port(&self, id: &Id) -> Result<(), Error> {
         self.delete::<Port>(id).await
     }
@@ -296,9 +303,9 @@ impl Neutron {
     }
 }
 
-/// A cloud without the extension refuses the field, and has only stateful groups.
-fn group_fields(mut fields: Value, knows_stateful: bool) -> Value {
-    if knows_stateful {
+/// A cloud without the extension refuses the field, and has only stateful security groups anyway.
+fn group_fields(mut fields: Value, supports_stateful: bool) -> Value {
+    if supports_stateful {
         fields["stateful"] = true.into();
     }
     fields
@@ -315,7 +322,8 @@ fn subnet_rooms(network: &Value) -> impl Iterator<Item = SubnetRoom> {
     })
 }
 
-/// `None` for no limit, which is -1. An IPv6 subnet's total fits no integer, and the cast saturates.
+/// Returns `None` if there is no limit, which Neutron writes as -1. An IPv6 subnet's total can exceed `usize`, and the
+/// cast then saturates.
 fn room(total: &Value, used: &Value) -> Option<Room> {
     let total = total.as_f64().filter(|total| *total >= 0.0)? as usize;
     Some(Room { total, free: total.saturating_sub(used.as_f64()? as usize) })
@@ -326,13 +334,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_group_is_asked_to_be_stateful_only_where_the_cloud_knows_the_field() {
+    fn a_security_group_is_created_as_stateful_only_where_the_cloud_knows_the_field() {
         assert_eq!(group_fields(json!({"name": "a"}), true), json!({"name": "a", "stateful": true}));
         assert_eq!(group_fields(json!({"name": "a"}), false), json!({"name": "a"}));
     }
 
     #[test]
-    fn room_copes_with_no_limit_a_lowered_quota_and_ipv6() {
+    fn capacity_copes_with_no_limit_a_lowered_quota_and_ipv6() {
         assert_eq!(room(&json!(-1), &json!(7)), None);
         assert_eq!(room(&json!(5), &json!(7)), Some(Room { total: 5, free: 0 }));
         assert_eq!(room(&"18446744073709551616".parse().unwrap(), &json!(7)).unwrap().free, usize::MAX - 7);

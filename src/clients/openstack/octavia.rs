@@ -28,18 +28,18 @@ impl Octavia {
         self.0.list(&OCTAVIA, &[ROOT], filters).await
     }
 
-    /// The N of the newest API version 2.N, unless the cloud keeps that to itself.
+    /// Returns the N of the newest API version 2.N, or `None` if the versions cannot be read.
     pub async fn minor_version(&self) -> Option<u32> {
         let listed = self.0.account().versions(&OCTAVIA).await.ok()?;
         let minor = |version: &Value| version["id"].as_str()?.strip_prefix("v2.")?.parse().ok();
         listed["versions"].as_array()?.iter().filter_map(minor).max()
     }
 
-    /// The project's limits, and those of a project that was given none.
+    /// Returns the project's quota limits, and then the cloud's default limits.
     pub async fn limits(&self, project: &Id) -> Result<[Value; 2], Error> {
-        let read = async |whose| {
+        let read = async |target| {
             Ok::<_, Error>(
-                self.0.call(&OCTAVIA, Call::get(&[ROOT, "quotas", whose], &[])).await?.json::<Value>()?["quota"]
+                self.0.call(&OCTAVIA, Call::get(&[ROOT, "quotas", target], &[])).await?.json::<Value>()?["quota"]
                     .clone(),
             )
         };
@@ -62,13 +62,14 @@ impl Octavia {
             loadbalancer: LoadBalancer,
         }
         match self.0.call(&OCTAVIA, Call::get(&[ROOT, "loadbalancers", id.as_str()], &[])).await {
-            // A proxy's 404 says nothing about the balancer.
+            // Octavia's 404 names the id. A 404 from a proxy does not show that the load balancer is gone.
             Err(error) if error.is_not_found() && error.to_string().contains(id.as_str()) => Ok(None),
             reply => Ok(Some(reply?.json::<One>()?.loadbalancer)),
         }
     }
 
-    /// What `earlier` still has right is not read again, so a look does not cost more with each port of a Service.
+    /// Fetches the load balancer's listeners, pools and members. Parts of `earlier` that are still valid are reused, so
+    /// that the cost of a fetch does not grow with the number of a Service's ports.
     pub async fn tree(&self, balancer: LoadBalancer, earlier: Option<&EarlierTree>) -> Result<Tree, Error> {
         let (listeners, pools) = match earlier.and_then(|earlier| earlier.children(&balancer)) {
             Some(children) => children,
@@ -77,7 +78,7 @@ impl Octavia {
                 tokio::try_join!(self.list(&filter), self.list(&filter))?
             }
         };
-        let fill = async |pool: Pool| {
+        let with_members = async |pool: Pool| {
             let members = match earlier.and_then(|earlier| earlier.members(&pool.id)) {
                 Some(members) => members.to_vec(),
                 None => self.0.list(&OCTAVIA, &[ROOT, "pools", pool.id.as_str()], &[]).await?,
@@ -85,15 +86,17 @@ impl Octavia {
             Ok::<_, Error>(Pool { members, ..pool })
         };
         let mut tree = Tree { balancer, listeners, pools };
-        // Were a filter ignored, we would take other balancers' children for surplus.
+        // If Octavia ignored the filter, we would mistake the listeners and pools of other load balancers for surplus
+        // ones of ours.
         tree.listeners.retain(|listener| tree.balancer.listeners.iter().any(|own| own.id == listener.id));
         tree.pools.retain(|pool| tree.balancer.pools.iter().any(|own| own.id == pool.id));
-        // An IngressClass may have hundreds, and the calls of others are not to queue behind them all.
-        tree.pools = stream::iter(tree.pools).map(fill).buffered(POOLS_AT_ONCE).try_collect().await?;
+        // An IngressClass may have hundreds of pools, and other calls should not have to queue behind all of them.
+        tree.pools = stream::iter(tree.pools).map(with_members).buffered(POOLS_AT_ONCE).try_collect().await?;
         Ok(tree)
     }
 
-    /// Those of the tree's listeners. Their rules take a call each, and so are read only where `needs_rules`.
+    /// Fetches the L7 policies of the tree's listeners. Reading rules takes one call for each policy, so it is done
+    /// only where `needs_rules` returns true.
     pub async fn policies(&self, tree: &Tree, needs_rules: impl Fn(&L7Policy) -> bool) -> Result<Vec<L7Policy>, Error> {
         let mut all = Vec::new();
         for listener in &tree.listeners {
@@ -112,16 +115,17 @@ impl Octavia {
         Ok(all)
     }
 
-    /// Returns the id of what it has created.
+    /// Sends one write. If that creates a resource, returns its id.
     pub async fn send(&self, Request { method, path, body }: Request<'_>) -> Result<Option<Id>, Error> {
-        let is_whole_balancer = method == Method::DELETE && path.first() == Some(&"loadbalancers");
-        let (creates, query): (_, &[_]) =
-            (method == Method::POST, if is_whole_balancer { &[("cascade", "true")] } else { &[] });
+        let deletes_load_balancer = method == Method::DELETE && path.first() == Some(&"loadbalancers");
+        let creates = method == Method::POST;
+        let query: &[_] = if deletes_load_balancer { &[("cascade", "true")] } else { &[] };
         let reply = self
             .0
             .call(&OCTAVIA, Call { method, path: &[&[ROOT], &path[..]].concat(), query, body, revision: None })
             .await?;
-        let id = |whole: Value| whole.as_object()?.values().find_map(|made| made["id"].as_str()?.parse().ok());
+        let id =
+            |document: Value| document.as_object()?.values().find_map(|created| created["id"].as_str()?.parse().ok());
         creates
             .then(|| id(reply.json()?).ok_or_else(|| reply.unusable("it names nothing that it has made")))
             .transpose()

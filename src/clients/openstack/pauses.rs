@@ -1,4 +1,4 @@
-//! The time that a service, or a gateway before it, has asked us to wait.
+//! Honours `Retry-After`: pauses all calls to a service when it, or a gateway in front of it, asks us to wait.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -10,12 +10,12 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::runtime::lock;
 
-/// One mistaken header must not stop all work for hours. A service that wants more can ask again.
+/// One mistaken header must not stop all work for hours. A service that needs a longer pause can ask again.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
-/// After a 429 that names no time.
+/// The pause after a 429 that has no usable `Retry-After`.
 const USUAL_PAUSE: Duration = Duration::from_secs(1);
 
-/// When each service, by name, may be called again.
+/// The time at which each service may be called again, keyed by its name.
 #[derive(Default)]
 pub struct Pauses(Mutex<HashMap<&'static str, Instant>>);
 
@@ -48,7 +48,8 @@ fn pause_asked(status: StatusCode, headers: &HeaderMap) -> Option<Duration> {
     Some(pause.min(LONGEST_PAUSE))
 }
 
-/// The header has seconds or a date. A date is held against the server's own, since our clock may be wrong.
+/// The header holds seconds or a date. A date is compared with the server's own `Date` header, because our clock may be
+/// wrong.
 fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     let text = |name| headers.get(name)?.to_str().ok();
     let date = |name| httpdate::parse_http_date(text(name)?).ok();

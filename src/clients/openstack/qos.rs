@@ -1,4 +1,4 @@
-//! The QoS policies that stand for Kubernetes' bandwidth annotations. Pods with the same limits share one.
+//! The QoS policies that implement Kubernetes' bandwidth annotations. Pods with the same limits share one policy.
 
 use reqwest::Method;
 use serde::Deserialize;
@@ -12,7 +12,8 @@ use crate::api::pod_options::Bandwidth;
 use crate::api::qos::QosPolicy;
 
 impl Neutron {
-    /// Finds or makes it. Rules take calls of their own, so one that is found may still lack some.
+    /// Finds or creates the QoS policy for these limits, and corrects its rules. Rules are created by separate calls,
+    /// so an existing policy may still lack some.
     pub async fn policy_for(
         &self,
         limits: Bandwidth,
@@ -62,7 +63,7 @@ impl Neutron {
             .policy)
     }
 
-    /// Deletes it if this cluster made it and no port has it any more.
+    /// Deletes the QoS policy if this cluster created it and no port uses it any more.
     pub async fn drop_policy(&self, id: &Id, cluster: &str) -> Result<(), Error> {
         let is_ours = |it: &QosPolicy| {
             it.identity.id == *id && Mark::parse(&it.description).is_some_and(|it| it.cluster == cluster)

@@ -1,4 +1,5 @@
-//! What all calls to OpenStack go through: it limits, logs and counts them. Its credentials can be exchanged.
+//! Every call to OpenStack goes through the session, which limits, logs and counts the calls. A reload can replace its
+//! credentials.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -19,9 +20,10 @@ use crate::runtime::{Transport, lock, metrics};
 pub struct Service {
     pub name: &'static str,
     pub catalog_type: &'static str,
-    /// The catalog's URL may or may not end in a version.
+    /// The API version to call. The URL in the catalog may or may not end in a version already.
     pub version: &'static str,
-    /// Its own limit on calls, so that an Octavia that hangs keeps no pod from Neutron.
+    /// Selects the service's limit on concurrent calls. The limits are separate, so that a hanging Octavia cannot block
+    /// the calls to Neutron that pods wait for.
     in_flight: fn(&Session) -> &Allowance,
 }
 
@@ -47,7 +49,7 @@ pub struct Call<'a> {
     pub path: &'a [&'a str],
     pub query: &'a [(&'a str, &'a str)],
     pub body: Option<Value>,
-    /// Neutron refuses the call with 412 if the resource has another by now.
+    /// Neutron refuses the call with 412 if the resource no longer has this revision number.
     pub revision: Option<u64>,
 }
 
@@ -60,14 +62,15 @@ impl<'a> Call<'a> {
         Self { method, path, query: &[], body, revision: None }
     }
 
-    /// How long it can wait for urgent work.
+    /// Returns how long this call may be held back while urgent work is running.
     pub(super) fn patience(&self, service: &Service) -> Duration {
         match (&self.method, resource_of(self.path)) {
             (&Method::GET, _) => Duration::ZERO,
-            // The pod of a member that is taken out may be gone.
+            // Removing members cannot wait, because their pods may already be gone.
             (method, "members") if method != Method::POST => Duration::ZERO,
             _ if service.name == OCTAVIA.name => Duration::MAX,
-            // That outlasts the closing of one pod, and delays little a pod that waits for this group.
+            // One second is enough to restrict one pod's port, and adds little delay for a pod that waits for this
+            // security group.
             (_, "security-groups" | "security-group-rules") => Duration::from_secs(1),
             _ => Duration::ZERO,
         }
@@ -106,12 +109,13 @@ impl Session {
         self.octavia_calls.limit_to(calls.octavia);
     }
 
-    /// Above the limit while calls from before it was lowered are in flight.
+    /// Returns how many calls can be in flight. After the limit is lowered, this stays above it until the earlier calls
+    /// have ended.
     pub fn possible_calls(&self) -> Calls {
         Calls { neutron: self.neutron_calls.issued(), octavia: self.octavia_calls.issued() }
     }
 
-    /// Whether Keystone's catalog lists it.
+    /// Returns whether Keystone's catalog lists Octavia.
     pub async fn has_octavia(&self) -> Result<bool, Error> {
         Ok(self.account().grant().await?.endpoints(OCTAVIA.catalog_type).next().is_some())
     }
@@ -120,7 +124,7 @@ impl Session {
         self.account().fingerprint == other.account().fingerprint
     }
 
-    /// Calls that are under way end with the credentials that they began with.
+    /// Switches to the other session's credentials. Calls that are in flight finish with the old ones.
     pub fn take_account_of(&self, other: &Self) {
         let account = other.account();
         *lock(&self.account) = account;
@@ -142,7 +146,7 @@ impl Session {
         let request_id = outcome.as_ref().map_or_else(Error::request_id, Reply::request_id);
         let result = outcome.as_ref().map_or_else(ToString::to_string, |_| "done.".into());
         let line = format!("{name} {method} {} took {took:.0?}: {result}", call.path.join("/"));
-        // A write is what somebody will look for in OpenStack's own log.
+        // Writes are logged at info level, because those are what an operator will look for in OpenStack's own log.
         match request_id {
             Some(id) if call.method != Method::GET => info!(request_id, "{line} ({id})"),
             _ => debug!(request_id, "{line} ({})", request_id.unwrap_or("no request id")),
@@ -151,7 +155,7 @@ impl Session {
     }
 }
 
-/// Never an id, so that the series stay few.
+/// Returns the kind of resource, as a metric label. It is never an id, which keeps the number of series small.
 fn resource_of<'a>(path: &[&'a str]) -> &'a str {
     match path {
         ["lbaas", "pools" | "l7policies", _, resource, ..] | ["lbaas", resource, ..] | [resource, ..] => resource,

@@ -1,4 +1,4 @@
-//! A whole session against a stand-in cloud on loopback.
+//! Tests a whole session against a stand-in cloud on loopback.
 
 use std::io::{Read, Write};
 use std::sync::{Arc, Mutex};
@@ -22,7 +22,7 @@ use crate::runtime::tls::tests::{ITS_KEY, SELF_SIGNED};
 use crate::runtime::{Transport, crypto_provider, lock};
 use crate::testing::{controller_settings, located};
 
-/// Its tokens last five minutes, and by our clock ended long ago.
+/// The stand-in's tokens last five minutes. By our own clock, they expired long ago.
 struct StandIn {
     url: String,
     requests: Mutex<Vec<String>>,
@@ -92,7 +92,7 @@ async fn a_rate_limit_is_an_outage_that_did_nothing_and_the_next_call_waits() {
 }
 
 #[tokio::test]
-async fn a_balancer_is_built_only_after_urgent_work_but_loses_a_member_meanwhile() {
+async fn a_load_balancer_is_created_only_after_urgent_work_but_loses_a_member_meanwhile() {
     let (cloud, session) = start().await;
     let neutron = Neutron::new(session.clone());
     let (finish, finished) = tokio::sync::oneshot::channel();
@@ -120,13 +120,13 @@ async fn a_balancer_is_built_only_after_urgent_work_but_loses_a_member_meanwhile
 }
 
 #[test]
-fn a_write_to_a_group_waits_a_little_for_urgent_work_and_a_pods_port_does_not() {
+fn a_write_to_a_security_group_waits_a_little_for_urgent_work_and_a_pods_port_does_not() {
     let waits = |method, path| Call::write(method, &[path], None).patience(&NEUTRON).as_secs();
     assert_eq!([waits(Method::POST, "security-groups"), waits(Method::DELETE, "security-group-rules")], [1, 1]);
     assert_eq!([waits(Method::GET, "security-groups"), waits(Method::POST, "ports")], [0, 0]);
 }
 
-/// Calls a server that shows [`SELF_SIGNED`].
+/// Calls a server that presents the certificate [`SELF_SIGNED`].
 async fn call_over_tls(is_in_cafile: bool, insecure: bool) -> Result<(), Error> {
     let certificate = CertificateDer::from_pem_slice(SELF_SIGNED.as_bytes());
     let key = PrivateKeyDer::from_pem_slice(ITS_KEY.as_bytes());

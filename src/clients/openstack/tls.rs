@@ -1,4 +1,4 @@
-//! Whom we trust to be OpenStack, and the certificate that we show to it.
+//! The TLS settings for OpenStack: the CA certificates that we trust, and our client certificate.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;

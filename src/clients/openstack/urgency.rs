@@ -1,4 +1,5 @@
-//! Urgent work, such as closing a pod: its calls go first, and writes that can wait do so.
+//! Gives priority to urgent work, such as restricting a pod's traffic for a NetworkPolicy. Its calls go first, and
+//! writes that can wait are held back.
 
 use std::sync::Mutex;
 use std::time::Duration;
@@ -9,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use super::Neutron;
 use crate::runtime::lock;
 
-/// Under urgent work that never ends, writes are held for this long, then pass for as long, and so on.
+/// If urgent work never stops, other writes are held back for this long, then allowed for as long, and so on.
 const LONGEST_HOLD: Duration = Duration::from_secs(10);
 
 tokio::task_local! {
@@ -29,8 +30,8 @@ impl Priority {
 }
 
 impl Neutron {
-    /// Runs `work` with its calls ahead of all others. Writes to other groups wait meanwhile, and so do those to
-    /// Octavia, which calls Neutron for each.
+    /// Runs `work` with its calls ahead of all others. Meanwhile, other writes to security groups are held back. So are
+    /// writes to Octavia, because Octavia calls Neutron for each of them.
     pub async fn urgently<T>(&self, work: impl Future<Output = T>) -> T {
         self.session.urgent_work.run(work).await
     }
@@ -39,7 +40,7 @@ impl Neutron {
 #[derive(Default)]
 pub struct UrgentWork(Mutex<Option<Period>>);
 
-/// A time in which some urgent work has been under way without a break.
+/// A period in which at least one piece of urgent work has been running at all times.
 #[derive(Clone)]
 struct Period {
     began: Instant,
@@ -47,7 +48,7 @@ struct Period {
     ended: CancellationToken,
 }
 
-/// Counts the work as ended even if its future is dropped.
+/// This guard marks the work as ended even if its future is dropped.
 struct Running<'a>(&'a UrgentWork);
 
 impl UrgentWork {
@@ -58,13 +59,13 @@ impl UrgentWork {
         PRIORITY.scope(Priority::Urgent, work).await
     }
 
-    /// Returns when no urgent work is under way, or when it has held the others back for long enough.
-    pub async fn give_way(&self, patience: Duration) {
+    /// Waits until the urgent work has ended, but for no longer than `max_delay` or the rest of the current hold.
+    pub async fn give_way(&self, max_delay: Duration) {
         let Some(Period { began, ended, .. }) = lock(&self.0).clone() else { return };
         let holds_passed = began.elapsed().div_duration_f64(LONGEST_HOLD) as u32;
-        if holds_passed.is_multiple_of(2) && !patience.is_zero() {
+        if holds_passed.is_multiple_of(2) && !max_delay.is_zero() {
             let rest_of_hold = (LONGEST_HOLD * (holds_passed + 1)).saturating_sub(began.elapsed());
-            let _ = timeout(rest_of_hold.min(patience), ended.cancelled()).await;
+            let _ = timeout(rest_of_hold.min(max_delay), ended.cancelled()).await;
         }
     }
 }

@@ -1,4 +1,5 @@
-//! `clouds.yaml`, with `secure.yaml` above it and a profile from `clouds-public.yaml` beneath it.
+//! Reads a login from `clouds.yaml`. `secure.yaml` overrides it, and a profile in `clouds-public.yaml` supplies
+//! defaults.
 
 use serde_json::Value;
 
@@ -18,9 +19,10 @@ impl AdminLogin {
     ) -> Result<Self, Problem> {
         let file = files.first().map_or("clouds.yaml", |(name, _)| name);
         let documents = files.iter().map(parse).collect::<Result<Vec<_>, _>>()?;
-        let own = Vec::from_iter(documents.iter().filter_map(|whole| whole["clouds"].get(cloud)));
+        let own = Vec::from_iter(documents.iter().filter_map(|document| document["clouds"].get(cloud)));
         if own.is_empty() {
-            let offered = documents.iter().filter_map(|whole| whole["clouds"].as_object()).flat_map(|all| all.keys());
+            let offered =
+                documents.iter().filter_map(|document| document["clouds"].as_object()).flat_map(|all| all.keys());
             let remedy = match Vec::from_iter(offered.map(String::as_str)).as_slice() {
                 [] => "Add it under the key clouds".into(),
                 names => format!("Pass --os-cloud with one of: {}", names.join(", ")),
@@ -32,7 +34,8 @@ impl AdminLogin {
         let profiles = profile_name.and(profiles).map(parse).transpose()?.unwrap_or_default();
         let profile = profile_name.and_then(|name| profiles["public-clouds"].get(name));
         let mut values = merged(&Vec::from_iter(profile.into_iter().chain(own)), environment);
-        // The client has some profiles built in, and a cloud that names one may still say all that we need.
+        // The OpenStack client has some profiles built in, so a missing profile is an error only if the cloud has no
+        // `auth_url` of its own.
         if let Some(name) = profile_name.filter(|_| profile.is_none() && !values.contains_key("auth_url")) {
             let remedy =
                 "Put it under public-clouds in a clouds-public.yaml beside that file, or give the cloud an auth_url";
@@ -54,7 +57,7 @@ fn parse((name, text): &File) -> Result<Value, Problem> {
     })
 }
 
-/// A later layer wins, and the values of the chosen region win over all.
+/// Merges the layers. A later layer overrides an earlier one, and the values of the chosen region override all of them.
 fn merged(layers: &[&Value], environment: &Environment) -> Values {
     let mut values = Values::from_iter(layers.iter().flat_map(|layer| values_in(layer)));
     let regions = layers.iter().rev().find_map(|layer| layer["regions"].as_array()).map_or(&[][..], Vec::as_slice);

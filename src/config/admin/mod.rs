@@ -1,4 +1,4 @@
-//! An administrator's own login to OpenStack: from an `openrc`, a `clouds.yaml` or `OS_` variables.
+//! Reads an administrator's own OpenStack login from an `openrc`, a `clouds.yaml` or the `OS_` variables.
 
 mod clouds;
 mod openrc;
@@ -17,15 +17,15 @@ use super::{
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 
-/// It has no `Debug`, because it holds secrets.
+/// This does not implement `Debug`, because it holds secrets.
 pub struct AdminLogin {
     source: String,
     values: Values,
-    /// The file would ask on the terminal, so a password in the environment may be another login's.
+    /// The file would prompt for the password, so a password in the environment may belong to another login.
     asks_for_password: bool,
 }
 
-/// By their names in `clouds.yaml`, such as `auth_url`.
+/// The login's values, keyed by their names in `clouds.yaml`, such as `auth_url`.
 type Values = BTreeMap<String, String>;
 type Environment = BTreeMap<String, String>;
 
@@ -46,7 +46,8 @@ impl AdminLogin {
         Self { source: "The OS_ variables".into(), values, asks_for_password: false }
     }
 
-    /// Adds from the environment what people keep out of the file, or what a dashboard cannot put into it.
+    /// Fills in a missing password, CA file or region from the environment. People keep those out of the file, or a
+    /// dashboard cannot put them into it.
     fn completed(source: String, mut values: Values, environment: &Environment) -> Self {
         values.retain(|_, value| !value.is_empty());
         let mut outside = Self::from_environment(environment).values;
@@ -133,7 +134,7 @@ impl AdminLogin {
         project.or(self.get("system_scope").map(|_| Scope::System)).or(self.domain("").map(Scope::Domain))
     }
 
-    /// `ask` gets the password of the user that it is given from the terminal, or says that there is none.
+    /// `ask` prompts on the terminal for the given user's password, and returns `None` if there is no terminal.
     pub fn cloud(&self, ask: impl FnOnce(&str) -> Option<String>) -> Result<Cloud, Problem> {
         // A garbled password would count towards locking the account.
         if let Some((key, _)) = self.values.iter().find(|(_, value)| value.contains(char::REPLACEMENT_CHARACTER)) {

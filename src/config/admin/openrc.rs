@@ -1,17 +1,17 @@
-//! An `openrc`, which is read and never run.
+//! Parses an `openrc` file. The file is never run.
 
 use super::{AdminLogin, Environment, Values, key_of};
 use crate::config::Problem;
 
-/// Each takes a pass over its line.
+/// This limits the work on one line, because each special character takes another pass over it.
 const MOST_SPECIAL_CHARACTERS: usize = 100;
-/// Takes the place of a `$` or a backtick that the shell would expand.
+/// This replaces a `$` or a backtick that the shell would expand.
 const EXPANSION: char = '\0';
-/// Takes the place of a `;` that ends a command.
+/// This replaces a `;` that ends a command.
 const END_OF_COMMAND: &str = "\u{1}";
 
 impl AdminLogin {
-    /// What the file computes must be in the environment.
+    /// A value that only a shell could compute is taken from the environment.
     pub fn from_openrc(source: &str, text: &str, environment: &Environment) -> Result<Self, Problem> {
         let mut values = Values::new();
         let mut reads_input = false;
@@ -50,21 +50,22 @@ impl AdminLogin {
     }
 }
 
-/// Each with its number. A line that ends in a backslash goes on in the next.
+/// Returns each line with its number. A line that ends in a backslash is joined with the next.
 fn joined_lines(text: &str) -> Vec<(usize, String)> {
     let mut lines = Vec::<(usize, String)>::new();
-    let mut goes_on = false;
+    let mut continues = false;
     for (index, line) in text.replace("\r\n", "\n").split(['\n', '\r']).enumerate() {
-        match lines.last_mut().filter(|_| goes_on) {
+        match lines.last_mut().filter(|_| continues) {
             Some((_, begun)) => begun.extend(["\n", line]),
             None => lines.push((index + 1, line.into())),
         }
-        goes_on = line.ends_with('\\') && shlex::split(line).is_none();
+        continues = line.ends_with('\\') && shlex::split(line).is_none();
     }
     lines
 }
 
-/// As a shell splits the line, with [`EXPANSION`] and [`END_OF_COMMAND`] put in.
+/// Splits the line into words as a shell would, and marks expansions with [`EXPANSION`] and the ends of commands with
+/// [`END_OF_COMMAND`].
 fn words(line: &str) -> Option<Vec<String>> {
     let plain = shlex::split(line)?;
     let mut marked = line.to_owned();
@@ -72,7 +73,8 @@ fn words(line: &str) -> Option<Vec<String>> {
         if count == MOST_SPECIAL_CHARACTERS {
             return None;
         }
-        // shlex does not tell what was quoted. But a backslash before a quoted character would stay in the word.
+        // shlex does not report what was quoted. To find out, we put a backslash before the character: that changes the
+        // words only if the character was quoted.
         if shlex::split(&format!("{}\\{}", &line[..at], &line[at..])).as_ref() == Some(&plain) {
             let mark = if special == ";" { format!(" {END_OF_COMMAND} ") } else { EXPANSION.into() };
             marked.replace_range(at..=at, &mark);
@@ -94,7 +96,8 @@ fn unset_by(command: &[String]) -> impl Iterator<Item = String> {
     command.iter().filter(move |_| is_unset).filter_map(|name| key_of(name))
 }
 
-/// `None` if it takes a shell to say. A value may repeat a variable that the file has set before.
+/// Returns the value, or `None` if only a shell could compute it. A value may be a reference to a variable that the
+/// file has set earlier.
 fn evaluate(written: &str, earlier: &Values) -> Option<String> {
     if !written.contains(EXPANSION) {
         return Some(written.into());

@@ -1,3 +1,5 @@
+//! Tests reading an administrator's login from `openrc` files, `clouds.yaml` and the environment.
+
 use proptest::prelude::*;
 use secrecy::ExposeSecret;
 
@@ -150,16 +152,16 @@ fn a_clouds_missing_password_comes_from_the_variable_or_else_the_terminal() {
 
 #[test]
 fn the_region_is_the_variables_or_else_the_first() {
-    let whereabouts = |variables| {
+    let region_and_url = |variables| {
         let cloud = in_clouds("dashboard", variables).cloud(terminal).unwrap();
         format!("{} {}", cloud.region.value.unwrap(), cloud.auth_url.value)
     };
-    assert_eq!(whereabouts(&[]), "One http://k:5000/v3");
-    assert_eq!(whereabouts(&[("OS_REGION_NAME", "Two")]), "Two http://two");
+    assert_eq!(region_and_url(&[]), "One http://k:5000/v3");
+    assert_eq!(region_and_url(&[("OS_REGION_NAME", "Two")]), "Two http://two");
 }
 
 #[test]
-fn a_profile_lies_beneath_the_clouds_own_values() {
+fn a_clouds_own_values_override_its_profile() {
     let with =
         |profiles| AdminLogin::from_clouds(&[file(CLOUDS)], Some(&file(profiles)), "provider", &Environment::new());
     let profiles =
@@ -212,11 +214,14 @@ proptest! {
     }
 
     #[test]
-    fn no_flaw_quotes_a_value(noise in r#"[ -~\n]{0,20}"#) {
+    fn no_error_quotes_a_value(noise in r#"[ -~\n]{0,20}"#) {
         let text = format!("OS_PASSWORD=hunter2{noise}\nclouds: {{a: {{password: hunter2{noise}");
         let none = Environment::new();
-        for outcome in [AdminLogin::from_openrc("rc", &text, &none), AdminLogin::from_clouds(&[file(&text)], None, "a", &none)] {
-            prop_assert!(!outcome.and_then(|login| login.cloud(no_terminal)).unwrap_err().to_string().contains("hunter2"));
+        let from_openrc = AdminLogin::from_openrc("rc", &text, &none);
+        let from_clouds = AdminLogin::from_clouds(&[file(&text)], None, "a", &none);
+        for outcome in [from_openrc, from_clouds] {
+            let problem = outcome.and_then(|login| login.cloud(no_terminal)).unwrap_err();
+            prop_assert!(!problem.to_string().contains("hunter2"));
         }
     }
 }

@@ -1,14 +1,16 @@
-//! `[collector]`: the search for what nothing in Kubernetes accounts for.
+//! `[collector]`: the deletion of orphans, which are OpenStack resources that nothing in Kubernetes accounts for.
 
 use super::{Kind, Opt, option, seconds};
 
 section! {
     "collector";
 
-    /// Seconds between comparisons of all that this cluster has in OpenStack with Kubernetes.
+    /// How often, in seconds, the controller compares this cluster's resources in OpenStack with Kubernetes. A resource
+    /// that nothing in Kubernetes accounts for is an orphan.
     INTERVAL = seconds("interval", "600").controller();
-    /// Seconds for which a resource must have been an orphan before it is deleted.
+    /// How many seconds a resource must have been an orphan before the controller deletes it.
     GRACE_PERIOD = seconds("grace_period", "60").controller();
-    /// The most orphans that one pass deletes. With 0 they are left to `kuryrctl gc`.
+    /// The largest number of orphans that the controller deletes in one pass. With 0, it deletes none, and you delete
+    /// them with `kuryrctl gc`.
     MAX_DELETIONS = option("max_deletions", Kind::Number { min: 0, max: 100_000 }).default("100").controller();
 }

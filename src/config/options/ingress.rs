@@ -5,12 +5,13 @@ use super::{Opt, text};
 section! {
     "ingress";
 
-    /// The Octavia provider of Ingresses, which must have L7 policies. If unset, Amphora.
+    /// The Octavia provider for Ingresses. It must support L7 policies. If this is unset, Amphora is used.
     PROVIDER = text("provider").controller();
-    /// The subnet of the balancers' own addresses, on the pods' router. If unset, `service_subnet`.
+    /// The subnet from which the load balancers of Ingresses get their own addresses. It must be on the pods' router.
+    /// If this is unset, `service_subnet` is used.
     SUBNET = text("subnet").controller();
-    /// The IngressClass that serves OpenShift's Routes too, and that `l7_router_uuid` is for.
+    /// The name of the main IngressClass. This class also serves OpenShift Routes, and `l7_router_uuid` applies to it.
     MAIN_CLASS = text("main_class").default("kuryr").controller();
-    /// The id of an existing load balancer for the main class. If unset, the controller makes one.
+    /// The id of an existing load balancer for the main IngressClass. If this is unset, the controller creates one.
     BALANCER = text("l7_router_uuid").controller();
 }

@@ -10,26 +10,26 @@ section! {
 
     /// Log debug messages too.
     DEBUG = switch("debug", false).reloadable();
-    /// Log to this file, which is reopened when it is rotated. A relative name is taken from `log_dir`.
+    /// Log to this file. It is reopened after it has been rotated. A relative path is relative to `log_dir`.
     LOG_FILE = path("log_file").formerly(&["logfile"]);
-    /// The directory of the log file. Without `log_file`, the file is named after the program.
+    /// The directory of the log file. If `log_file` is unset, the file is named after the program.
     LOG_DIR = path("log_dir").formerly(&["logdir"]);
     /// Log to standard error even if there is a log file.
     USE_STDERR = switch("use_stderr", false);
-    /// Log to the journal even if there is a log file, or the program was not started by systemd.
+    /// Log to the journal even if there is a log file, or if systemd did not start the program.
     USE_JOURNAL = switch("use_journal", false);
-    /// The same as `use_journal`.
+    /// This has the same effect as `use_journal`.
     USE_SYSLOG = switch("use_syslog", false);
     /// Write each message as a JSON object.
     USE_JSON = switch("use_json", false);
-    /// The `strftime` pattern of a message's time.
+    /// The `strftime` pattern for the time of each log message.
     DATE_FORMAT = text("log_date_format").default("%Y-%m-%d %H:%M:%S");
-    /// A Python logging configuration.
+    /// The path of a Python logging configuration. It is ignored.
     LOG_CONFIG = text("log_config_append").formerly(&["log_config"]).effect(FIXED_FORMAT);
-    /// The syslog facility.
+    /// The syslog facility. It is ignored.
     SYSLOG_FACILITY =
         text("syslog_log_facility").default("LOG_USER").effect(Effect::Missed("syslog is reached through the journal"));
-    /// Reopen a rotated log file, which always happens.
+    /// Reopen the log file after it has been rotated. That always happens, so this is ignored.
     WATCH_LOG_FILE = moot("watch_log_file").default("false");
 
     unused: [

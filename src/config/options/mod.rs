@@ -1,8 +1,8 @@
-//! Every option, declared once. The reader, the warnings, `etc/kuryr/kuryr.conf` and `docs/options.md` all follow
+//! Declares every option once. The reader, the warnings, `etc/kuryr/kuryr.conf` and `docs/options.md` are all derived
 //! from these declarations.
 
-/// Declares a section: a constant for each option that is read, documented by its help text, and a list of the
-/// options that are only accepted.
+/// Declares a section. Each option that is read gets a constant, and its doc comment is the help text that operators
+/// see. `unused` lists the options that are accepted and ignored.
 macro_rules! section {
     ($name:literal; $($(#[doc = $help:literal])+ $id:ident = $opt:expr;)* $(unused: [$($unused:expr,)+])?) => {
         $($(#[doc = $help])+ pub const $id: &Opt = &Opt { section: $name, help: concat!($($help),+), ..$opt };)*
@@ -52,7 +52,8 @@ pub const SECTIONS: &[&[&Opt]] = &[
     unused::pool_manager::OPTIONS,
 ];
 
-/// Sections of Python libraries and of retired drivers, which may hold anything. `*` stands for any text.
+/// These sections belong to Python libraries and retired drivers, and are ignored whatever they hold. `*` matches any
+/// text.
 pub const IGNORED_SECTIONS: &[&str] =
     &["cache", "cache_defaults", "*_caching", "os_vif_linux_bridge", "oslo_*", "privsep*", "sriov", "vif_plug_*"];
 
@@ -77,7 +78,7 @@ pub enum Kind {
     Text,
     Path,
     Url,
-    /// With the name of the systemd credential that stands in for it.
+    /// A secret, with the name of the systemd credential that is used if the option is unset.
     Secret(&'static str),
     Switch,
     Number {
@@ -85,7 +86,7 @@ pub enum Kind {
         max: u32,
     },
     List,
-    /// `unsupported` are values of the Python Kuryr that it would be unsafe to ignore.
+    /// `unsupported` lists the values that the Python Kuryr accepted, and that it would be unsafe to ignore.
     Choice {
         supported: &'static [&'static str],
         unsupported: &'static [&'static str],
@@ -95,9 +96,9 @@ pub enum Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect {
     Applied,
-    /// None, and nobody would notice.
+    /// The option is silently ignored, because an operator would notice no difference.
     Moot,
-    /// None, for this reason, though an operator would expect one.
+    /// The option is ignored although an operator would expect an effect. The warning gives this reason.
     Missed(&'static str),
 }
 
@@ -109,14 +110,14 @@ pub struct Opt {
     pub kind: Kind,
     pub default: Option<&'static str>,
     pub help: &'static str,
-    /// Present on the few options that nearly every operator sets.
+    /// Only the few options that nearly every operator must set have an example.
     pub example: Option<&'static str>,
-    /// `None` if both services read it.
+    /// This is `None` if both services read the option.
     pub only_for: Option<Role>,
     pub effect: Effect,
-    /// Read from the section that `auth_section` names, if it names one.
+    /// The option is read from the section that `auth_section` names, if that is set.
     pub is_login: bool,
-    /// A reload applies it.
+    /// A reload applies a change to the option, so no restart is needed.
     pub is_live: bool,
 }
 
@@ -160,7 +161,7 @@ const fn moot(name: &'static str) -> Opt {
     text(name).effect(Effect::Moot)
 }
 
-/// An option of the controller that draws a warning when it is set to anything but its default.
+/// Declares an ignored option of the controller, which gives a warning if it is set to anything but its default.
 const fn missed(name: &'static str, effect: Effect) -> Opt {
     text(name).controller().effect(effect)
 }
@@ -210,12 +211,12 @@ impl Opt {
         matches!(self.kind, Kind::Secret(_))
     }
 
-    /// With `code` as in Markdown.
+    /// Returns the help text and the choices. Code is in backticks, as in Markdown.
     pub fn description(&self) -> String {
         let kind = match self.kind {
             Kind::Choice { supported: [only], .. } => format!(" The only choice is `{only}`."),
-            Kind::Choice { supported, .. } => format!(" One of `{}`.", supported.join("`, `")),
-            Kind::Secret(name) => format!(" If unset, the systemd credential `{name}`."),
+            Kind::Choice { supported, .. } => format!(" The choices are `{}`.", supported.join("`, `")),
+            Kind::Secret(name) => format!(" If this is unset, the systemd credential `{name}` is used."),
             _ => String::new(),
         };
         format!("{}{kind}", self.help.trim())
@@ -230,7 +231,7 @@ pub fn all() -> impl Iterator<Item = &'static Opt> {
     SECTIONS.iter().copied().flatten().copied()
 }
 
-/// The options that have an effect, by section.
+/// Returns the options that have an effect, grouped by section.
 pub fn applied_sections() -> impl Iterator<Item = Vec<&'static Opt>> {
     let applied = |section: &&[&'static Opt]| Vec::from_iter(section.iter().copied().filter(|opt| opt.is_applied()));
     SECTIONS.iter().map(applied).filter(|section| !section.is_empty())

@@ -1,4 +1,4 @@
-//! `[neutron]`: the login to Keystone, which serves for every OpenStack API.
+//! `[neutron]`: the Keystone login, which is used for every OpenStack API.
 
 use super::{Kind, Opt, moot, option, path, seconds, switch, text};
 
@@ -19,59 +19,61 @@ section! {
     AUTH_URL = option("auth_url", Kind::Url).login().essential("https://keystone.example.org:5000/v3");
     /// The user to log in as.
     USERNAME = text("username").formerly(&["user_name"]).login().essential("kuryr");
-    /// The user's password. Write `$$` for a dollar sign.
+    /// The user's password. Write each dollar sign as `$$`.
     PASSWORD = secret("password", "kuryr.password").essential("<password>");
-    /// The user's domain.
+    /// The name of the user's domain.
     USER_DOMAIN_NAME = text("user_domain_name").login().essential("Default");
     /// The project to log in to.
     PROJECT_NAME = text("project_name").formerly(&["tenant_name"]).login().essential("kuryr");
-    /// The project's domain.
+    /// The name of the project's domain.
     PROJECT_DOMAIN_NAME = text("project_domain_name").login().essential("Default");
-    /// How to log in. If unset, it follows from the secret that is given.
+    /// How to log in. If this is unset, the method follows from which secret is set.
     AUTH_TYPE = option("auth_type", AUTH_TYPES).formerly(&["auth_plugin"]).login();
-    /// Replaces `username` and its domain.
+    /// The id of the user. It is used instead of `username` and the user's domain.
     USER_ID = text("user_id").login();
-    /// Replaces `user_domain_name`.
+    /// The id of the user's domain. It is used instead of `user_domain_name`.
     USER_DOMAIN_ID = text("user_domain_id").login();
-    /// Replaces `project_name` and its domain.
+    /// The id of the project. It is used instead of `project_name` and the project's domain.
     PROJECT_ID = text("project_id").formerly(&["tenant_id"]).login();
-    /// Replaces `project_domain_name`.
+    /// The id of the project's domain. It is used instead of `project_domain_name`.
     PROJECT_DOMAIN_ID = text("project_domain_id").login();
-    /// The domain of a user or project that is given none.
+    /// The name of the domain to use for a user or a project whose own domain is not set.
     DEFAULT_DOMAIN_NAME = text("default_domain_name").login();
-    /// Replaces `default_domain_name`.
+    /// The id of the default domain. It is used instead of `default_domain_name`.
     DEFAULT_DOMAIN_ID = text("default_domain_id").login();
-    /// A domain to log in to, instead of a project.
+    /// The name of a domain to log in to, instead of a project.
     DOMAIN_NAME = text("domain_name").login();
-    /// Replaces `domain_name`.
+    /// The id of the domain to log in to. It is used instead of `domain_name`.
     DOMAIN_ID = text("domain_id").login();
-    /// A trust to log in with, instead of a project.
+    /// The id of a trust to log in with, instead of a project.
     TRUST_ID = text("trust_id").login();
-    /// Log in to the whole system, instead of a project.
+    /// Log in with system scope, instead of to a project.
     SYSTEM_SCOPE = option("system_scope", Kind::Choice { supported: &["all"], unsupported: &[] }).login();
-    /// A Keystone token to log in with. The login ends when it expires.
+    /// A Keystone token to log in with. The controller can no longer log in once this token has expired.
     TOKEN = secret("token", "kuryr.token");
-    /// An application credential to log in with.
+    /// The id of an application credential to log in with.
     APPLICATION_ID = text("application_credential_id").login();
-    /// Together with a user, replaces `application_credential_id`.
+    /// The name of an application credential. Together with a user, it can be given instead of
+    /// `application_credential_id`.
     APPLICATION_NAME = text("application_credential_name").login();
     /// The secret of the application credential.
     APPLICATION_SECRET = secret("application_credential_secret", "kuryr.application_credential_secret");
-    /// Read the options above from this section instead.
+    /// The name of another section from which to read the login options above.
     AUTH_SECTION = text("auth_section").controller().reloadable();
-    /// The region whose endpoints to use, if the catalog has several.
+    /// The region whose endpoints to use, if Keystone's catalog has several regions.
     REGION_NAME = text("region_name").controller().reloadable();
-    /// Which of the catalog's endpoints to use.
+    /// Which kind of endpoint to use from Keystone's catalog.
     ENDPOINT_TYPE = option("endpoint_type", INTERFACES).default("public").controller().reloadable();
-    /// The CA that signed OpenStack's certificates, in PEM format, if the system does not trust it.
+    /// The file that holds the certificate of the CA that signed OpenStack's certificates, in PEM format. Set this if
+    /// the system does not trust that CA.
     CA_FILE = path("cafile").controller().reloadable();
-    /// A client certificate in PEM format.
+    /// The file that holds a client certificate, in PEM format.
     CLIENT_CERTIFICATE = path("certfile").controller().reloadable();
-    /// The key of the client certificate, if it has a file of its own.
+    /// The file that holds the client certificate's key. Leave this unset if the key is in the certificate's file.
     CLIENT_KEY = path("keyfile").controller().reloadable();
     /// Do not verify OpenStack's certificates.
     INSECURE = switch("insecure", false).controller().reloadable();
-    /// Seconds that one request to OpenStack may last.
+    /// How many seconds one request to OpenStack may take.
     TIMEOUT = seconds("timeout", "60").controller().reloadable();
 
     unused: [

@@ -1,4 +1,5 @@
-//! What concerns one machine: the node daemon, its Open vSwitch, and the ports of health checks and metrics.
+//! The sections that concern one machine: the node daemon, its Open vSwitch, and the TCP ports for health checks and
+//! metrics.
 
 use super::{Kind, Opt, option};
 
@@ -12,28 +13,30 @@ pub mod cni_daemon {
     section! {
         "cni_daemon";
 
-        /// The name of this node in Kubernetes. If unset, `$KUBERNETES_NODE_NAME`, or else the host name.
+        /// The name of this node in Kubernetes. If this is unset, `$KUBERNETES_NODE_NAME` is used, or else the host
+        /// name.
         NODE_NAME = text("node_name").daemon();
-        /// The daemon's own kubeconfig, where it shares this file with a controller. It replaces the credentials in
-        /// `[kubernetes]`.
+        /// The path of the daemon's own kubeconfig, for a machine on which the daemon shares this file with a
+        /// controller. The daemon uses it instead of the credentials in `[kubernetes]`.
         KUBECONFIG = path("kubeconfig").daemon().reloadable();
-        /// The name of this node in Neutron, as `openstack network agent list` shows it. If unset, the daemon finds
-        /// it out.
+        /// The name of this node in Neutron, as `openstack network agent list` shows it. If this is unset, the daemon
+        /// detects the name.
         NEUTRON_HOST = text("neutron_host").daemon();
-        /// Seconds that a starting pod waits for its port, before kubelet has to try again.
+        /// How many seconds a starting pod waits for its port. After that, the attempt fails and kubelet tries again.
         PORT_TIMEOUT = seconds("vif_annotation_timeout", "60").daemon();
-        /// Where the daemon writes its CNI configuration. Leave the value empty to have none written.
+        /// The directory in which the daemon writes its CNI configuration. If the value is empty, it writes none.
         CNI_CONF_DIR = path("cni_conf_dir").default("/etc/cni/net.d").daemon();
-        /// Where the daemon keeps the socket for `kuryr-cni` and its record of attached pods.
+        /// The directory in which the daemon keeps the socket for `kuryr-cni` and its list of attached pods.
         RUN_DIR = path("run_dir").default("/run/kuryr").daemon();
-        /// The daemon runs in a container, and sees the host's `/proc` at `netns_proc_dir`.
+        /// Turn this on if the daemon runs in a container that has the host's `/proc` mounted at `netns_proc_dir`.
         DOCKER_MODE = switch("docker_mode", false).daemon();
-        /// Where the host's `/proc` is mounted, if `docker_mode` is on.
+        /// The directory at which the host's `/proc` is mounted. It is used only if `docker_mode` is on.
         NETNS_PROC_DIR = path("netns_proc_dir").daemon();
-        /// Also answer the Python Kuryr's `kuryr-cni`, over HTTP on `bind_address`. Any process of root in the node's
-        /// network namespace can call that, so turn it off once the node has our plugin.
+        /// Also serve the Python Kuryr's `kuryr-cni` plugin, over HTTP on `bind_address`. Any root process in the
+        /// node's network namespace can call that address, so turn this off once the node has the new plugin.
         SERVE_OLD_SHIM = switch("serve_old_shim", false).daemon();
-        /// Where that plugin calls, if `serve_old_shim` is on. It must be a loopback address.
+        /// The address that the Python Kuryr's plugin calls. It is used only if `serve_old_shim` is on, and must be a
+        /// loopback address.
         BIND_ADDRESS = text("bind_address").default("127.0.0.1:5036").daemon();
 
         unused: [
@@ -51,7 +54,8 @@ pub mod os_vif_ovs {
     section! {
         "os_vif_ovs";
 
-        /// Where the node's Open vSwitch database listens: `unix:PATH` or `tcp:IP:PORT`. Several are tried in order.
+        /// The address of the node's Open vSwitch database, as `unix:PATH` or `tcp:IP:PORT`. If you list several, they
+        /// are tried in order.
         OVSDB_CONNECTION =
             list("ovsdb_connection").default("unix:/run/openvswitch/db.sock,tcp:127.0.0.1:6640").daemon();
 
@@ -73,7 +77,8 @@ pub mod binding {
 
     section! {
         "binding";
-        /// On a nested node, the interface that pods share. If unset, the one with the MAC address of the VM's port.
+        /// The VM's interface that pods share, on a nested node. If this is unset, the daemon uses the interface that
+        /// has the MAC address of the VM's port.
         LINK = text("link_iface").daemon();
         unused: [
             moot("default_driver").formerly(&["driver"]),
@@ -88,9 +93,10 @@ pub mod vhostuser {
 
     section! {
         "vhostuser";
-        /// The directory that pods on vhost-user ports mount. It holds their sockets, and a file that describes each.
+        /// The directory that pods with vhost-user ports mount. It holds their sockets, and a file that describes each
+        /// socket.
         MOUNT_POINT = path("mount_point").default("/var/cni/vhostuser").daemon();
-        /// Where Open vSwitch makes the sockets that it serves.
+        /// The directory in which Open vSwitch creates the vhost-user sockets that it serves.
         SWITCH_PATH = path("ovs_vhu_path").default("/var/run/openvswitch/").daemon();
     }
 }
@@ -101,7 +107,7 @@ pub mod health_server {
     section! {
         "health_server";
 
-        /// The TCP port of the controller's `/ready` and `/alive`.
+        /// The TCP port on which the controller serves `/ready` and `/alive`.
         PORT = port("port", "8082").controller();
     }
 }
@@ -113,7 +119,7 @@ pub mod cni_health_server {
     section! {
         "cni_health_server";
 
-        /// The TCP port of the daemon's `/ready` and `/alive`.
+        /// The TCP port on which the daemon serves `/ready` and `/alive`.
         PORT = port("port", "8090").daemon();
 
         unused: [
@@ -131,9 +137,9 @@ pub mod prometheus_exporter {
     section! {
         "prometheus_exporter";
 
-        /// The TCP port of the controller's `/metrics`. With 0 there are none.
+        /// The TCP port on which the controller serves `/metrics`. With 0, it serves no metrics.
         CONTROLLER_PORT = port("controller_exporter_port", "9654").controller();
-        /// The TCP port of the daemon's `/metrics`. With 0 there are none.
+        /// The TCP port on which the daemon serves `/metrics`. With 0, it serves no metrics.
         DAEMON_PORT = port("cni_exporter_port", "9655").daemon();
     }
 }

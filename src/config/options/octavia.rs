@@ -13,20 +13,23 @@ const fn one_of(name: &'static str, supported: &'static [&'static str]) -> Opt {
 section! {
     "octavia_defaults";
 
-    /// The subnet that Octavia is told for each member: with `L3` the Service's, with `L2` the member's own.
+    /// Which subnet the controller gives Octavia for each member. With `L3`, it gives the Service subnet. With `L2`, it
+    /// gives the member's own subnet.
     MEMBER_MODE = one_of("member_mode", &["L3", "L2"]).default("L3");
-    /// How connections are spread. If unset, or one that the provider lacks, `SOURCE_IP_PORT` on the OVN provider and
-    /// `ROUND_ROBIN` on others.
+    /// How a load balancer spreads connections over its members. If this is unset, or if the provider does not support
+    /// the value, the OVN provider uses `SOURCE_IP_PORT` and other providers use `ROUND_ROBIN`.
     ALGORITHM = one_of("lb_algorithm", &["ROUND_ROBIN", "LEAST_CONNECTIONS", "SOURCE_IP", "SOURCE_IP_PORT"]);
-    /// Milliseconds that a client may be idle. With 0, Octavia's default. Not on the OVN provider.
+    /// How many milliseconds a client's connection may be idle. With 0, Octavia's default applies. The OVN provider
+    /// does not support this.
     CLIENT_TIMEOUT = milliseconds("timeout_client_data");
-    /// Milliseconds that a backend may be idle. With 0, Octavia's default. Not on the OVN provider.
+    /// How many milliseconds a connection to a backend may be idle. With 0, Octavia's default applies. The OVN provider
+    /// does not support this.
     MEMBER_TIMEOUT = milliseconds("timeout_member_data");
-    /// Give a floating IP only to Services whose `loadBalancerClass` is `kuryr.openstack.org/octavia`, and leave
-    /// those with no class to another controller.
+    /// Give a floating IP only to Services whose `loadBalancerClass` is `kuryr.openstack.org/octavia`. Services without
+    /// a class are then left to another load balancer controller.
     REQUIRE_CLASS = switch("require_load_balancer_class", false).controller();
-    /// Seconds between searches for load balancers, floating IPs, nodes' ports, policies' groups and namespaces'
-    /// networks that somebody has changed in OpenStack.
+    /// How often, in seconds, the controller looks for changes that somebody else has made in OpenStack. It checks load
+    /// balancers, floating IPs, the nodes' ports, the security groups of NetworkPolicies and the namespaces' networks.
     DRIFT_INTERVAL = seconds("drift_check_interval", "120").controller();
 
     unused: [

@@ -1,4 +1,4 @@
-//! `[vif_pool]`: warm ports.
+//! `[vif_pool]`: the pools of warm ports.
 
 use super::{Kind, Opt, list, option, seconds};
 
@@ -9,22 +9,24 @@ const fn ports(name: &'static str, least: u32, default: &'static str) -> Opt {
 section! {
     "vif_pool";
 
-    /// The idle ports that each node should have at least.
+    /// The smallest number of idle ports that each node should have.
     MIN = ports("ports_pool_min", 0, "5");
-    /// The idle ports that a pool may have at most. With 0, the limit is 250.
+    /// The largest number of idle ports that a pool may have. With 0, the limit is 250.
     MAX = ports("ports_pool_max", 0, "0");
     /// How many ports one call to Neutron creates.
     BATCH = ports("ports_pool_batch", 1, "10");
-    /// Seconds after which a port that a pod has given back is compared with Neutron. Until then it serves only that
-    /// pod's namespace.
+    /// How many seconds after a pod has released a port the controller compares that port with Neutron. Until then,
+    /// only pods of the same namespace can reuse the port.
     CHECK_AFTER = seconds("ports_pool_update_frequency", "20").controller().reloadable();
-    /// Seconds without a pod coming or going after which a pool gives up its surplus.
+    /// A pool deletes its surplus ports after no pod has started or ended for this many seconds.
     IDLE_TIME = seconds("ports_pool_idle_time", "300").controller().reloadable();
-    /// Idle ports leave a tenth of each subnet and of the port quota free for VMs, but no more than this many.
+    /// Pools leave a tenth of each subnet's addresses, and a tenth of the port quota, free for VMs. This is the largest
+    /// number that they leave free.
     RESERVE = ports("ports_pool_reserve", 0, "32");
-    /// With `vif_pool_driver = multi_pool`, the pool driver of each VIF driver, as in
+    /// Maps each VIF driver to its pool driver, if `vif_pool_driver` is `multi_pool`. For example:
     /// `neutron-vif:neutron,nested-vlan:nested`.
     MAPPING = list("vif_pool_mapping").controller();
-    /// The same the other way round, as in `neutron:neutron-vif`. Used if `vif_pool_mapping` is empty.
+    /// Maps each pool driver to its VIF driver, which is the reverse of `vif_pool_mapping`. For example:
+    /// `neutron:neutron-vif`. It is used only if `vif_pool_mapping` is empty.
     INVERSE_MAPPING = list("pools_vif_drivers").controller();
 }

@@ -1,4 +1,4 @@
-//! How pods are attached, which of those ways have pools, and whether pods may have further networks.
+//! Reads which drivers attach pods, which of them have pools, and whether pods may have further networks.
 
 use crate::api::is_link_name;
 use crate::api::plug::{Driver, NoDriver};
@@ -43,13 +43,13 @@ fn pairs(text: &str) -> Result<Vec<(String, String)>, Flaw> {
     value::list(text).iter().map(pair).collect()
 }
 
-/// The drivers that have pools. `None` if the mapping is empty.
+/// Returns the drivers that have pools according to the mapping, or `None` if the mapping is empty.
 fn mapped(reader: &mut Reader, mapping: &Opt, is_inverse: bool) -> Option<Vec<Driver>> {
     let parse = |text: &str| {
         let mut pooled = Vec::new();
         for (key, value) in pairs(text)? {
             let (vif_driver, pool_driver) = if is_inverse { (value, key) } else { (key, value) };
-            // A driver that we lack may be mapped and yet have no node.
+            // A driver that we do not support is skipped, because the mapping may name it although no node uses it.
             if let Ok(driver) = vif_driver.parse()
                 && value::choice(&pool_driver, &[UNPOOLED, "neutron", "nested"], &[])? != UNPOOLED
             {

@@ -1,4 +1,4 @@
-//! How to reach Keystone and log in.
+//! Reads the settings for reaching Keystone and logging in.
 
 use secrecy::SecretString;
 
@@ -18,7 +18,8 @@ enum Method {
 }
 
 pub fn cloud(reader: &mut Reader) -> Cloud {
-    // The reader has applied it already. This lists it, and reports a bad value.
+    // The reader has already applied `auth_section`. Reading it here lists it among the effective values, and reports a
+    // bad value.
     reader.text(opt::AUTH_SECTION);
     let auth_url = auth_url(reader);
     let (credentials, scope) = login(reader);
@@ -61,7 +62,7 @@ fn login(reader: &mut Reader) -> (Located<Credentials>, Option<Scope>) {
         Some("token" | "v3token") => Method::Token,
         Some("v3applicationcredential") => Method::ApplicationCredential,
         Some(_) => Method::Password,
-        // Which options another method would need is anyone's guess.
+        // `auth_type` is invalid, so we cannot know which other options are required.
         None if reader.is_refused(&named.place) => {
             return (Located { value: Credentials::Token(SecretString::default()), place: named.place }, None);
         }

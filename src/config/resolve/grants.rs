@@ -1,4 +1,4 @@
-//! Which namespaces may choose what.
+//! Reads `[grants]`, which says what each namespace may use.
 
 use crate::config::options::{Opt, grants};
 use crate::config::reader::Reader;

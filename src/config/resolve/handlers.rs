@@ -1,4 +1,5 @@
-//! The handlers and drivers: what they turn on, and that they ask for nothing which it would be unsafe to leave undone.
+//! Reads which features the handlers and drivers turn on, the high-availability mode and the project drivers. A value
+//! that it would be unsafe to ignore is an error.
 
 use crate::api::Id;
 use crate::config::options::{Opt, kubernetes as opt};
@@ -6,14 +7,15 @@ use crate::config::reader::Reader;
 use crate::config::value::Flaw;
 use crate::config::{Located, Projects, value};
 
-/// The handler without which the Python Kuryr leaves pods alone.
+/// The Python Kuryr ignores pods unless this handler is enabled.
 const POD_HANDLER: &str = "vif";
 /// The handler that gives Services load balancers, and its name before Victoria.
 const SERVICE_HANDLERS: [&str; 2] = ["service", "lbaasspec"];
 const POLICY_HANDLER: &str = "policy";
 /// The handler of Ingresses and Routes, and the two that the Python Kuryr had until Ussuri.
 const INGRESS_HANDLERS: [&str; 3] = ["ingress", "ingresslb", "ocproute"];
-/// Each does a part of what one of those, or a driver, turns on whole.
+/// These handlers of the Python Kuryr are accepted and have no effect. Each did one part of a feature that a handler
+/// above, or a driver, turns on completely.
 const HELPERS: &[&str] = &[
     "kuryrport",
     "endpoints",
@@ -48,7 +50,7 @@ pub fn duties(reader: &mut Reader) -> Duties {
     }
     let has_handler = enabled.value.contains(&POLICY_HANDLER);
     let has_driver = driver.value == Some("policy");
-    // Either option turns policies off. Only a file that asks for them with the other contradicts itself.
+    // Either option can turn policies off. We warn only if the file explicitly turns them on with the other option.
     if has_handler && !has_driver && reader.store.is_set(opt::ENABLED_HANDLERS) && !reader.is_refused(&driver.place) {
         let cause = "has policy, but NetworkPolicies are not enforced without its driver";
         reader.warn(&enabled.place, cause, "Set pod_security_groups_driver = policy");
@@ -56,11 +58,11 @@ pub fn duties(reader: &mut Reader) -> Duties {
         let cause = "NetworkPolicies are not enforced without their handler";
         reader.warn(&driver.place, cause, "Add policy to enabled_handlers");
     }
-    let has_any = |names: &[&str]| enabled.value.iter().any(|name| names.contains(name));
+    let is_any_enabled = |names: &[&str]| enabled.value.iter().any(|name| names.contains(name));
     Duties {
-        services: has_any(&SERVICE_HANDLERS),
+        services: is_any_enabled(&SERVICE_HANDLERS),
         policies: has_handler && has_driver,
-        ingress: has_any(&INGRESS_HANDLERS),
+        ingress: is_any_enabled(&INGRESS_HANDLERS),
     }
 }
 
@@ -89,7 +91,7 @@ pub fn are_all_active(reader: &mut Reader) -> bool {
     let mode = |text: &str| match text.to_ascii_lowercase().replace(['/', '_'], "-").as_str() {
         "active-active" => Ok(true),
         "standby" => Ok(false),
-        // The Python Kuryr's switch.
+        // In the Python Kuryr this option was a boolean. Both values mean standby.
         _ => value::switch(text)
             .map(|_| false)
             .map_err(|_| Flaw::new("there is no such mode", "Write standby or active-active")),

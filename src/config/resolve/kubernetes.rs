@@ -1,4 +1,4 @@
-//! How to reach the Kubernetes API.
+//! Reads the settings for reaching the Kubernetes API, and the cluster id.
 
 use std::path::PathBuf;
 
@@ -53,7 +53,7 @@ fn direct(reader: &mut Reader) -> DirectAccess {
     DirectAccess { url, token_file, client_certificate, ca_file, verify_server }
 }
 
-/// Outside a pod the default files do not exist, which is no error.
+/// The default files do not exist outside a pod, and that is not an error.
 fn service_account_file(reader: &mut Reader, opt: &Opt) -> Located<Option<PathBuf>> {
     let default_exists = opt.default.is_some_and(|path| reader.inputs().service_account_files.contains(&path));
     if default_exists || reader.store.lookup(opt).1 != Origin::Default {

@@ -1,4 +1,4 @@
-//! Where and how to log.
+//! Reads the logging settings.
 
 use jiff::Timestamp;
 use jiff::fmt::strtime;
@@ -29,7 +29,7 @@ pub fn logging(reader: &mut Reader, role: Role) -> Logging {
     }
 }
 
-/// Python accepts any pattern, so a bad one must not stop the start.
+/// The Python Kuryr accepts any pattern, so an invalid one must not keep the service from starting.
 fn date_format(reader: &mut Reader) -> String {
     let pattern = reader.or_default(opt::DATE_FORMAT, |text| Ok(text.to_owned()));
     if strtime::format(&pattern.value, &Timestamp::UNIX_EPOCH.to_zoned(TimeZone::UTC)).is_ok() {

@@ -1,5 +1,5 @@
-//! Builds each service's settings from the options. After an error these functions carry on with a stand-in, and
-//! the caller throws their result away.
+//! Builds each service's settings from the options. After an error, these functions continue with a placeholder so that
+//! all errors are found, and the caller discards the result.
 
 mod attaching;
 mod cloud;
@@ -23,8 +23,8 @@ use super::store::Store;
 use super::{ClientCertificate, Collector, ControllerSettings, Kubernetes, ListenPorts, options};
 
 pub fn controller(reader: &mut Reader) -> ControllerSettings {
-    let duties = handlers::duties(reader);
-    let attaching = attaching::drivers(reader);
+    let features = handlers::duties(reader);
+    let pod_drivers = attaching::drivers(reader);
     let kubernetes = kubernetes::kubernetes(reader, None);
     let cloud = cloud::cloud(reader);
     let pods = network::pods(reader);
@@ -32,12 +32,12 @@ pub fn controller(reader: &mut Reader) -> ControllerSettings {
         kubernetes,
         cluster_id: kubernetes::cluster_id(reader),
         cloud,
-        pools: pools::pools(reader, &attaching),
-        drivers: attaching,
-        services: services::services(reader, duties.services, &pods),
+        pools: pools::pools(reader, &pod_drivers),
+        drivers: pod_drivers,
+        services: services::services(reader, features.services, &pods),
         pods,
-        ingress: services::ingress(reader, duties.ingress),
-        enforce_policies: duties.policies,
+        ingress: services::ingress(reader, features.ingress),
+        enforce_policies: features.policies,
         all_active: handlers::are_all_active(reader),
         drift_interval: reader.seconds(options::octavia::DRIFT_INTERVAL),
         projects: handlers::projects(reader),
@@ -63,7 +63,8 @@ pub fn any_kubernetes(reader: &mut Reader) -> Kubernetes {
     kubernetes::kubernetes(reader, own_kubeconfig)
 }
 
-/// A configuration that speaks of the login, or of where pods go, is meant for a controller.
+/// A configuration is meant for a controller if it sets the OpenStack login, or the pods' subnet, security groups or
+/// project.
 pub fn likely_role(store: &Store) -> Role {
     let placement = [neutron_defaults::POD_SUBNET, neutron_defaults::POD_SECURITY_GROUPS, neutron_defaults::PROJECT];
     let login = options::all().filter(|opt| opt.is_login).chain([neutron::AUTH_SECTION]);

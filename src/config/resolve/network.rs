@@ -1,4 +1,4 @@
-//! The Neutron resources that pods use.
+//! Reads the options that name the Neutron resources of pods.
 
 use crate::config::options::network::{namespace_subnet, neutron_defaults as opt, pod_vif_nested};
 use crate::config::options::{Opt, kubernetes};
@@ -6,7 +6,7 @@ use crate::config::reader::Reader;
 use crate::config::value::Flaw;
 use crate::config::{ControllerSettings, Located, Pods};
 
-/// The least that IPv4 allows.
+/// This is the smallest MTU that IPv4 allows.
 const MIN_MTU: u32 = 68;
 
 pub fn pods(reader: &mut Reader) -> Pods {

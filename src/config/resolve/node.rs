@@ -1,4 +1,4 @@
-//! The settings of the node daemon.
+//! Reads the settings of the node daemon.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;

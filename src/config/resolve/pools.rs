@@ -1,4 +1,4 @@
-//! Whether pods start on warm ports, and how many are kept.
+//! Reads whether pods start on warm ports, and how many of those to keep.
 
 use crate::config::options::pools as opt;
 use crate::config::reader::Reader;

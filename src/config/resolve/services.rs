@@ -1,4 +1,4 @@
-//! How Services and Ingresses are served, and whether the nodes join the pod network.
+//! Reads how Services and Ingresses are served, and whether the nodes join the pod network.
 
 use super::network;
 use crate::config::options::network::neutron_defaults;
@@ -6,7 +6,7 @@ use crate::config::options::{ingress, kubernetes, octavia as opt};
 use crate::config::reader::Reader;
 use crate::config::{Balancers, Flaw, Ingress, Pods, Services, value};
 
-/// What the Python Kuryr calls a provider that is not named.
+/// In the Python Kuryr, this value means that no particular provider is chosen.
 const ANY_PROVIDER: &str = "default";
 
 pub fn services(reader: &mut Reader, enabled: bool, pods: &Pods) -> Services {
@@ -31,7 +31,8 @@ pub fn services(reader: &mut Reader, enabled: bool, pods: &Pods) -> Services {
     }
 }
 
-/// The Python Kuryr needs no `pod_subnet` beside the namespaces' own networks, and such a file must go on working.
+/// The Python Kuryr needs no `pod_subnet` if namespaces have their own networks. Such a file must keep working, so in
+/// that case `connect_nodes` is off unless it is set.
 fn connects_nodes(reader: &mut Reader, pods: &Pods) -> bool {
     let has_no_subnet = pods.per_namespace && pods.subnets.value.is_empty();
     (!has_no_subnet || reader.store.is_set(kubernetes::CONNECT_NODES)) && reader.switch(kubernetes::CONNECT_NODES)

@@ -1,4 +1,5 @@
-//! Makes `etc/kuryr/kuryr.conf` and `docs/options.md` from the declarations, and fails if they have drifted.
+//! Generates `etc/kuryr/kuryr.conf` and `docs/options.md` from the declarations, and fails if the files are out of
+//! date.
 
 use std::fmt::Write;
 use std::path::Path;
@@ -11,22 +12,25 @@ use crate::config::{Role, options};
 const COMMENT_WIDTH: usize = 80;
 
 const SAMPLE_HEAD: &str = "\
-# Configuration of kuryr-controller and kuryr-daemon. The two may share a file.
+# This file configures kuryr-controller and kuryr-daemon, which may share it.
 #
-# To get started, fill in the options marked SET THIS, and remove the # in front
-# of each. A node needs only those in [kubernetes], and should not be given the
-# OpenStack password. The API server will also want a token or a client
-# certificate; a kubeconfig can supply all of that instead. Other options
-# behind a # are shown with their defaults.
+# To get started, fill in each option that is marked SET THIS, and remove the #
+# in front of it. All other options are shown with their default values.
 #
-# To check this file:  kuryrctl config check
+# The Kubernetes API server also needs a token or a client certificate. You can
+# instead set kubeconfig, which supplies both the address and the credentials.
+#
+# A node that runs only kuryr-daemon needs only the options in [kubernetes]. Do
+# not give it the OpenStack password.
+#
+# To check this file, run:  kuryrctl config check
 ";
 
 const PAGE_HEAD: &str = "\
 # Options
 
-Every option of `kuryr.conf`. [Configuration](configuration.md) explains the syntax and has whole examples. Options
-in bold are the ones to set first.
+This page lists every option of `kuryr.conf`. Set the options in bold first. [Configuration](configuration.md) explains
+the syntax and has complete examples.
 
 This page is generated from `src/config/options/` by `UPDATE_GENERATED=1 cargo test`.
 ";
@@ -43,7 +47,7 @@ fn comment(text: &str) -> String {
 }
 
 fn sample() -> String {
-    // A driver that has no alternative is nothing to configure.
+    // An option whose default is its only choice is left out, because there is nothing to configure.
     let is_settable = |opt: &Opt| !matches!(opt.kind, Kind::Choice { supported: [_], .. }) || opt.default.is_none();
     let mut text = SAMPLE_HEAD.to_owned();
     for section in applied_sections() {
@@ -101,8 +105,9 @@ fn page() -> String {
         text += "| Option | Type | Default | Read by | Meaning |\n|---|---|---|---|---|\n";
         section.iter().for_each(|opt| writeln!(text, "{}", row(opt)).unwrap());
     }
-    text += "\n## Options without effect\n\nThese options of the Python Kuryr are accepted. One that is set to \
-             anything but its old default may draw a warning.\n\n| Section | With a warning | Silently |\n|---|---|---|\n";
+    text += "\n## Options without effect\n\nKuryr accepts these options of the Python Kuryr, and ignores them. \
+             Some of them cause a warning if you set them to anything but their old default.\n\n\
+             | Section | With a warning | Silently |\n|---|---|---|\n";
     for section in SECTIONS.iter().filter(|section| section.iter().any(|opt| !opt.is_applied())) {
         let names = |wanted: fn(Effect) -> bool| {
             let opts = section.iter().filter(|opt| wanted(opt.effect));

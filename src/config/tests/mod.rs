@@ -1,4 +1,4 @@
-//! Tests of the pure core. `tests/config.rs` covers real files, flags and credentials.
+//! Tests the parts of `config` that do no I/O. `tests/config.rs` covers real files, flags and credentials.
 
 mod generated;
 mod oslo;
@@ -25,12 +25,13 @@ fn files(texts: &[&str]) -> Inputs {
     Inputs { layers: texts.iter().enumerate().map(layer).collect(), host_name: "Node-1".into(), ..Inputs::default() }
 }
 
-/// A valid configuration for both services, and then `text`.
+/// Returns a valid configuration for both services, with `text` as its last file.
 fn valid_and(text: &str) -> Inputs {
     files(&[NODE, PLACEMENT, KEYSTONE, USER, PASSWORD, text])
 }
 
-/// Services, policies, Ingresses, pools, further networks and the nodes' own ports.
+/// Returns whether each of these is on: Services, policies, Ingresses, pools, further networks and the nodes' own
+/// ports.
 fn features(settings: &ControllerSettings) -> [bool; 6] {
     let ControllerSettings { services, enforce_policies, ingress, pools, drivers, .. } = settings;
     let has_further_networks = drivers.further.is_some();
@@ -65,7 +66,7 @@ impl Inputs {
     }
 }
 
-/// There is exactly one problem, and it says each of `parts`.
+/// Asserts that there is exactly one problem, and that its message contains each of `parts`.
 #[track_caller]
 fn assert_one(problems: &[Problem], parts: &[&str]) {
     let [problem] = problems else { panic!("expected one problem with {parts:?}, got {problems:#?}") };

@@ -1,4 +1,4 @@
-//! Compares the dialect with the recorded answers of oslo.config.
+//! Checks that we read each recorded case as oslo.config does, except where the case notes a difference.
 
 use std::collections::BTreeMap;
 

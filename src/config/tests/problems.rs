@@ -1,4 +1,4 @@
-//! Each mistake draws one message, with its place and its cure.
+//! Checks that each mistake gives exactly one message, with its place and its remedy.
 
 use super::*;
 
@@ -79,7 +79,7 @@ fn a_syntax_error_names_its_line_and_nothing_else_is_blamed() {
 }
 
 #[test]
-fn a_guess_or_an_idle_option_draws_one_warning() {
+fn an_ambiguous_line_or_an_option_without_effect_gives_one_warning() {
     for (text, says) in [
         ("[DEFAULT]use_stderr = true", "read as an option"),
         ("[neutron] # login", "read as a comment"),

@@ -1,4 +1,4 @@
-//! What holds for any input.
+//! Property tests, which must hold for any input.
 
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -40,7 +40,7 @@ fn noise() -> impl Strategy<Value = String> {
     r#"[a-c0-2 \t\r\n\\$={}:\[\]#;,."'<>@/é\x{a0}\x{85}\x{2028}\x{feff}]{0,16}"#
 }
 
-/// Mostly real options with odd values, which get past the syntax check.
+/// Generates real options with odd values, most of which get past the syntax check.
 fn plausible_file() -> impl Strategy<Value = String> {
     let opts: Vec<_> = options::all().filter(|opt| opt.is_applied()).collect();
     let value = prop_oneof![

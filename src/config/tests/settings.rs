@@ -1,4 +1,4 @@
-//! Valid configurations give the right settings.
+//! Checks that valid configurations give the right settings.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -221,7 +221,7 @@ fn a_file_that_sets_the_python_kuryrs_defaults_keeps_them() {
 }
 
 #[test]
-fn a_default_that_the_other_settings_rule_out_is_dropped_in_silence() {
+fn a_default_that_the_other_settings_rule_out_is_dropped_without_a_warning() {
     let inputs = valid_and("[kubernetes]\npod_vif_driver = nested-macvlan");
     assert!(!inputs.controller().pools.enabled);
     assert_eq!(inputs.report(Role::Controller).warnings, []);

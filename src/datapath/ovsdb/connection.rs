@@ -1,4 +1,4 @@
-//! One JSON-RPC connection to ovsdb-server (RFC 7047): a monitor, transactions and echoes.
+//! One JSON-RPC connection to ovsdb-server (RFC 7047). It carries a monitor, transactions and keepalive echoes.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -18,7 +18,7 @@ use super::framing::Framing;
 use crate::config::OvsdbAddress;
 
 const DATABASE: &str = "Open_vSwitch";
-/// After this much silence we send an echo, and after as much again we take the server for dead.
+/// After this long without a message, we send an echo. After as long again, we consider the server dead.
 const SILENCE: Duration = Duration::from_secs(10);
 
 pub struct Transaction {
@@ -29,7 +29,7 @@ pub struct Transaction {
 pub trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send> Socket for T {}
 
-/// The first of `addresses` that answers, or what each said.
+/// Connects to the first of `addresses` that accepts. If none does, returns the error of each.
 pub async fn connect(addresses: &[OvsdbAddress]) -> Result<Box<dyn Socket>, String> {
     let mut failures = Vec::new();
     for address in addresses {
@@ -55,7 +55,7 @@ pub async fn connect(addresses: &[OvsdbAddress]) -> Result<Box<dyn Socket>, Stri
     Err(failures.join("; "))
 }
 
-/// Serves until the connection fails. The replies that are due then are dropped.
+/// Serves the connection until it fails. Transactions that are still waiting for a reply then get none.
 pub async fn serve(
     socket: Box<dyn Socket>,
     switch: &watch::Sender<Option<Switch>>,
@@ -66,7 +66,7 @@ pub async fn serve(
     let mut send = async |message: Value| timeout(SILENCE, writer.write_all(message.to_string().as_bytes())).await?;
     send(json!({"id": "monitor", "method": "monitor", "params": [DATABASE, null, Switch::monitored_columns()]}))
         .await?;
-    let mut due = HashMap::<u64, oneshot::Sender<Value>>::new();
+    let mut pending = HashMap::<u64, oneshot::Sender<Value>>::new();
     let mut last_id = 0;
     let mut deadline = Instant::now() + SILENCE;
     let mut probed = false;
@@ -74,10 +74,11 @@ pub async fn serve(
         let mut message = tokio::select! {
             message = messages.next() => message.ok_or_else(|| io::Error::other("it closed the connection"))??,
             Some(Transaction { operations, reply }) = transactions.recv() => {
-                // Its caller has given up, and may have undone the rest of its work.
+                // A transaction is skipped if its caller has given up, because the caller may have undone the rest of
+                // its work.
                 if !reply.is_closed() {
                     last_id += 1;
-                    due.insert(last_id, reply);
+                    pending.insert(last_id, reply);
                     let params: Vec<_> = [DATABASE.into()].into_iter().chain(operations).collect();
                     send(json!({"id": last_id, "method": "transact", "params": params})).await?;
                 }
@@ -92,7 +93,8 @@ pub async fn serve(
                 continue;
             }
         };
-        (deadline, probed) = (Instant::now() + SILENCE, false);
+        deadline = Instant::now() + SILENCE;
+        probed = false;
         match message["method"].as_str() {
             Some("echo") => send(json!({"id": message["id"], "result": message["params"], "error": null})).await?,
             Some("update") => {
@@ -106,7 +108,7 @@ pub async fn serve(
                 switch.send_modify(|switch| switch.insert(Switch::default()).apply(&message["result"]));
             }
             None => {
-                if let Some(reply) = message["id"].as_u64().and_then(|id| due.remove(&id)) {
+                if let Some(reply) = message["id"].as_u64().and_then(|id| pending.remove(&id)) {
                     let _ = reply.send(message["result"].take());
                 }
             }

@@ -1,4 +1,4 @@
-//! OVSDB's JSON-RPC messages follow each other with no delimiter: one ends where its braces close.
+//! Splits OVSDB's stream into JSON-RPC messages. There is no delimiter, so a message ends where its braces close.
 
 use std::io;
 
@@ -9,7 +9,7 @@ use tokio_util::codec::Decoder;
 /// The first reply holds every interface of the node, at about 600 bytes each.
 const LARGEST_MESSAGE: usize = 64 << 20;
 
-/// Remembers how far it has looked, so that a message that comes in many pieces is scanned once.
+/// The decoder remembers how far it has scanned, so that a message that arrives in many pieces is scanned only once.
 #[derive(Default)]
 pub struct Framing {
     scanned: usize,

@@ -1,4 +1,5 @@
-//! The node's Open vSwitch database.
+//! The client for the node's Open vSwitch database. It plugs and unplugs ports, and keeps a copy of the rows that we
+//! read.
 
 mod connection;
 mod framing;
@@ -22,12 +23,12 @@ use crate::api::{Id, Mac};
 use crate::config::{Located, OvsdbAddress};
 use crate::runtime::Health;
 
-/// Of a transaction, including the wait for an ovsdb-server that is restarting.
+/// The timeout of a transaction, including the wait for an ovsdb-server that is restarting.
 const TIMEOUT: Duration = Duration::from_secs(15);
 /// The server is local, so trying often costs nothing.
 const RECONNECT: Duration = Duration::from_millis(250);
 
-/// What became of a link's row.
+/// What [`Ovsdb::unplug`] did with a link's row.
 #[derive(PartialEq, Eq)]
 pub enum Row {
     Absent,
@@ -35,14 +36,14 @@ pub enum Row {
     Removed,
 }
 
-/// What Open vSwitch is to open for a port.
+/// The device that Open vSwitch opens for a port.
 pub enum Device {
     Link,
-    /// A vhost-user socket that it makes in its own directory.
+    /// A vhost-user socket that Open vSwitch creates in its own directory.
     ServedSocket {
         mtu: u32,
     },
-    /// One that the pod makes.
+    /// A vhost-user socket that the pod creates.
     SocketAt {
         path: PathBuf,
         mtu: u32,
@@ -64,13 +65,14 @@ impl Device {
 
 #[derive(Clone)]
 pub struct Ovsdb {
-    /// `None` while there is no connection.
+    /// This is `None` while there is no connection.
     switch: watch::Receiver<Option<Switch>>,
     transactions: mpsc::Sender<Transaction>,
 }
 
 impl Ovsdb {
-    /// Connects in the background, and again whenever the connection is lost. That is trouble only while `is_needed`.
+    /// Connects in the background, and reconnects whenever the connection is lost. A failure affects health only while
+    /// `is_needed` is true.
     pub fn start(addresses: Located<Vec<OvsdbAddress>>, health: Health, is_needed: watch::Receiver<bool>) -> Self {
         const SUBJECT: &str = "Open vSwitch's database";
         let (publisher, switch) = watch::channel(None);
@@ -115,7 +117,7 @@ impl Ovsdb {
         crate::runtime::changes(self.switch.clone())
     }
 
-    /// Waits until `find` finds something, for as long as it takes.
+    /// Waits without a timeout until `find` returns something.
     pub async fn until<T>(&self, mut find: impl FnMut(&Switch) -> Option<T>) -> T {
         let mut switch = self.switch.clone();
         loop {
@@ -128,19 +130,19 @@ impl Ovsdb {
         }
     }
 
-    /// Puts the port on its bridge, and returns the UUID of the new Interface row.
+    /// Adds the port to its bridge, and returns the UUID of the new Interface row.
     ///
-    /// The row is always new: in an edited one, `ovn-installed` could be left over from before. `label` is
-    /// one more entry of its `external_ids`, for people.
+    /// The row is always new, because an edited row could still have `ovn-installed` from before. `label` is an extra
+    /// entry for `external_ids`, which is there only for people to read.
     pub async fn plug(
         &self,
-        place: &SwitchPort,
+        switch_port: &SwitchPort,
         device: Device,
         port: &Id,
         mac: Mac,
         label: (&str, &str),
     ) -> Result<String, Error> {
-        let SwitchPort { bridge, name } = place;
+        let SwitchPort { bridge, name } = switch_port;
         self.await_removals().await?;
         let ids = json!([
             ["iface-id", port],
@@ -150,7 +152,8 @@ impl Ovsdb {
             label,
         ]);
         let mut interface = device.columns();
-        (interface["name"], interface["external_ids"]) = (json!(name), json!(["map", ids]));
+        interface["name"] = json!(name);
+        interface["external_ids"] = json!(["map", ids]);
         let results = self
             .transact(vec![
                 json!({"op": "insert", "table": "Interface", "uuid-name": "interface", "row": interface}),
@@ -160,14 +163,14 @@ impl Ovsdb {
                     "mutations": [["ports", "insert", ["named-uuid", "port"]]]}),
             ])
             .await?;
-        // With no such bridge the transaction succeeds, and the new rows vanish.
+        // If the bridge does not exist, the transaction still succeeds, and the new rows are garbage-collected.
         match results[0]["uuid"][1].as_str() {
             Some(row) if results[2]["count"] == 1 => Ok(row.into()),
             _ => Err(Error(format!("Open vSwitch has no bridge {bridge}. Check [neutron_defaults] ovs_bridge"))),
         }
     }
 
-    /// Takes the link off whichever bridge has it. A row that is not ours, such as a VM's, is left alone.
+    /// Removes the link from whichever bridge has it. A row that is not ours, such as a VM's, is left alone.
     pub async fn unplug(&self, tap: &str) -> Result<Row, Error> {
         let port_row = match self.find(tap).await? {
             None => return Ok(Row::Absent),
@@ -176,25 +179,28 @@ impl Ovsdb {
         };
         let removal = json!({"op": "mutate", "table": "Bridge", "where": [["ports", "includes", port_row]],
             "mutations": [["ports", "delete", port_row]]});
-        let receipt =
+        let raise_next_cfg =
             json!({"op": "mutate", "table": "Open_vSwitch", "where": [], "mutations": [["next_cfg", "+=", 1]]});
-        self.transact(vec![removal, receipt]).await.map(|_| Row::Removed)
+        self.transact(vec![removal, raise_next_cfg]).await.map(|_| Row::Removed)
     }
 
-    /// If ovs-vswitchd sees a name go and come back in one step, it keeps the device that it had open, which is dead.
+    /// Waits until ovs-vswitchd has applied all earlier removals. If it saw a name removed and added in one step, it
+    /// would keep the old device open, which no longer works.
     ///
-    /// Our copy knows of every removal that has returned: the server sends a monitor's updates before a reply.
+    /// Our copy already shows every removal that has completed, because the server sends monitor updates before a
+    /// reply.
     async fn await_removals(&self) -> Result<(), Error> {
-        let taken_in = async {
-            let asked = self.until(|switch| Some(switch.next_cfg)).await;
-            self.until(|switch| (switch.cur_cfg >= asked.min(switch.next_cfg)).then_some(())).await;
+        let applied = async {
+            let target = self.until(|switch| Some(switch.next_cfg)).await;
+            self.until(|switch| (switch.cur_cfg >= target.min(switch.next_cfg)).then_some(())).await;
         };
         let stuck =
             |_| Error("Open vSwitch takes in no changes. Check ovs-vswitchd and ovsdb-server on this node".into());
-        timeout(TIMEOUT, taken_in).await.map_err(stuck)
+        timeout(TIMEOUT, applied).await.map_err(stuck)
     }
 
-    /// Fails if OVN does not bind the link. Neutron's agent leaves no sign here, and nor does a database that is away.
+    /// Waits for OVN to bind the link, and fails if it does not in time. It succeeds if the node does not run OVN or
+    /// the database is unreachable, because then there is nothing to check.
     pub async fn await_binding(&self, link: &str, port: &Id) -> Result<(), Error> {
         let is_bound = |switch: &Switch| {
             !switch.runs_ovn() || switch.interface_named(link).is_some_and(|(_, row)| row.ovn_installed)
@@ -208,13 +214,13 @@ impl Ovsdb {
     }
 
     /// Fails unless the port's link is on its bridge and in working order.
-    pub async fn verify(&self, port: &Id, place: &SwitchPort) -> Result<(), Error> {
-        let SwitchPort { bridge, name: tap } = place;
+    pub async fn verify(&self, port: &Id, switch_port: &SwitchPort) -> Result<(), Error> {
+        let SwitchPort { bridge, name: tap } = switch_port;
         let broken = |what: &str| Err(Error(format!("In Open vSwitch, {tap} {what}")));
         let Some((interface, port_row)) = self.find(tap).await? else { return broken("is missing") };
-        let holder =
+        let select_bridge =
             json!({"op": "select", "table": "Bridge", "where": [["ports", "includes", port_row]], "columns": ["name"]});
-        if self.transact(vec![holder]).await?[0]["rows"][0]["name"] != *bridge {
+        if self.transact(vec![select_bridge]).await?[0]["rows"][0]["name"] != *bridge {
             broken(&format!("is not on {bridge}"))
         } else if interface.port.as_deref() != Some(port.as_str()) {
             broken(&format!("does not have the iface-id {port}"))
@@ -225,7 +231,7 @@ impl Ovsdb {
         }
     }
 
-    /// The kind of each tunnel, and the address that it leaves this node from.
+    /// Returns the type of each tunnel, and its local address on this node.
     pub async fn tunnels(&self) -> Result<BTreeSet<(String, IpAddr)>, Error> {
         let select =
             |table: &str, columns: Value| json!({"op": "select", "table": table, "where": [], "columns": columns});
@@ -244,9 +250,12 @@ impl Ovsdb {
         Ok(all.filter_map(|(kind, address)| Some((kind, address.parse().ok()?))).collect())
     }
 
-    /// The Interface of that name, and the UUID of its Port. It asks the server, since our copy may lag.
+    /// Returns the Interface with that name, and the UUID of its Port. It asks the server, because our copy may be
+    /// behind.
     async fn find(&self, name: &str) -> Result<Option<(Interface, Value)>, Error> {
-        let select = |table: &str, columns: Value| json!({"op": "select", "table": table, "where": [["name", "==", name]], "columns": columns});
+        let by_name = json!([["name", "==", name]]);
+        let select =
+            |table: &str, columns: Value| json!({"op": "select", "table": table, "where": by_name, "columns": columns});
         let columns = Switch::monitored_columns()["Interface"]["columns"].take();
         let results = self.transact(vec![select("Interface", columns), select("Port", json!(["_uuid"]))]).await?;
         let rows = results[0]["rows"].get(0).zip(results[1]["rows"].get(0));

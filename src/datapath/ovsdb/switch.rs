@@ -1,4 +1,4 @@
-//! Our copy of the rows of `Open_vSwitch` that we care about, kept by a monitor.
+//! Our copy of the rows that we need from the `Open_vSwitch` database. A monitor keeps it current.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -11,7 +11,8 @@ use crate::config::{Located, Origin, Problem};
 
 type Map = BTreeMap<String, String>;
 
-/// In `external_ids:vm-uuid`, where Nova puts an instance's id. The Python Kuryr wrote the same.
+/// This marks our interfaces in `external_ids:vm-uuid`, where Nova puts an instance's id. The Python Kuryr wrote the
+/// same value.
 pub(super) const OUR_VM_UUID: &str = "kuryr";
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -21,7 +22,7 @@ pub struct Switch {
     /// A client raises `next_cfg` with its change, and ovs-vswitchd copies it to `cur_cfg` when that has taken effect.
     pub(super) next_cfg: i64,
     pub(super) cur_cfg: i64,
-    /// Each by its row's UUID.
+    /// Bridges and interfaces are keyed by the UUID of their row.
     bridges: HashMap<String, Bridge>,
     interfaces: HashMap<String, Interface>,
 }
@@ -36,14 +37,14 @@ struct Bridge {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Interface {
     pub name: String,
-    /// `external_ids:iface-id`.
+    /// The id of the Neutron port, from `external_ids:iface-id`.
     pub port: Option<String>,
     pub is_ours: bool,
     /// ovs-vswitchd has opened the device.
     pub attached: bool,
-    /// Why it could not.
+    /// The reason why ovs-vswitchd could not open the device.
     pub error: Option<String>,
-    /// ovn-controller has installed its flows.
+    /// ovn-controller has installed the interface's flows.
     pub ovn_installed: bool,
 }
 
@@ -56,11 +57,12 @@ impl Switch {
         })
     }
 
-    /// Takes in a monitor's reply or update, in which a changed row comes whole.
+    /// Applies a monitor's first reply or a later update. Both contain the whole of each changed row.
     pub(crate) fn apply(&mut self, tables: &Value) {
         let rows = |table: &str| tables[table].as_object().into_iter().flatten();
         for row in rows("Open_vSwitch").filter_map(|(_, change)| change.get("new")) {
-            (self.external_ids, self.other_config) = (map(&row["external_ids"]), map(&row["other_config"]));
+            self.external_ids = map(&row["external_ids"]);
+            self.other_config = map(&row["other_config"]);
             [self.next_cfg, self.cur_cfg] = ["next_cfg", "cur_cfg"].map(|column| row[column].as_i64().unwrap_or(0));
         }
         for (uuid, change) in rows("Bridge") {
@@ -80,36 +82,37 @@ impl Switch {
         self.external_ids.contains_key("ovn-remote")
     }
 
-    /// The name that ovn-controller gives this chassis, where it does not simply take the host's.
+    /// Returns the host name that is configured for this OVN chassis. Without one, ovn-controller uses the system's.
     pub fn ovn_hostname(&self) -> Option<&str> {
         let per_chassis =
             self.external_ids.get("system-id").and_then(|id| self.external_ids.get(&format!("hostname-{id}")));
         per_chassis.or(self.external_ids.get("hostname")).map(String::as_str).filter(|name| !name.is_empty())
     }
 
-    /// The bridge that we expect pods on. Each port names its own.
+    /// Returns the bridge on which we expect pods, and fails if it is missing. A port's own binding may name another.
     pub fn pod_bridge<'a>(&'a self, option: &'a Located<String>) -> Result<&'a str, Problem> {
-        let ovns = self.external_ids.get("ovn-bridge").filter(|_| option.place.origin == Origin::Default);
-        let name = ovns.unwrap_or(&option.value);
+        let ovn_bridge = self.external_ids.get("ovn-bridge").filter(|_| option.place.origin == Origin::Default);
+        let name = ovn_bridge.unwrap_or(&option.value);
         let remedy = "Start ovn-controller or the Open vSwitch agent, which make it, or correct the name";
         let missing = || option.place.problem(format!("Open vSwitch has no bridge {name}"), remedy);
         self.has_bridge(name).then_some(name.as_str()).ok_or_else(missing)
     }
 
-    /// In words, for `kuryrctl explain`.
+    /// Describes the state of the port's interface for `kuryrctl explain`. If something is wrong, the error has a
+    /// remedy.
     pub fn state_of(&self, port: &Id, is_up: impl Fn(&str) -> bool) -> Result<String, String> {
         let devices = Devices::of(port);
-        let again = "Delete the pod, and it is plugged afresh";
+        let remedy = "Delete the pod, and it is plugged afresh";
         let row = self.interface_of(&devices).map(|(_, row)| row);
         let tap = row.map_or(&devices.tap, |row| &row.name);
         let down = devices.links_behind(tap).into_iter().find(|link| !is_up(link)).unwrap_or_default();
         match row {
-            None => Err(format!("Open vSwitch has no {tap}. {again}")),
+            None => Err(format!("Open vSwitch has no {tap}. {remedy}")),
             Some(row) if row.port.as_deref() != Some(port.as_str()) => {
-                Err(format!("{tap} has another iface-id. {again}"))
+                Err(format!("{tap} has another iface-id. {remedy}"))
             }
             Some(Interface { attached: false, error, .. }) => {
-                Err(format!("{tap} is not attached: {}. {again}", error.as_deref().unwrap_or("no reason given")))
+                Err(format!("{tap} is not attached: {}. {remedy}", error.as_deref().unwrap_or("no reason given")))
             }
             Some(_) if !down.is_empty() => Err(format!("{down} is down. Run `ip link set {down} up` on the node")),
             Some(row) if self.runs_ovn() && !row.ovn_installed => {
@@ -137,17 +140,18 @@ impl Switch {
         self.interfaces.get(uuid)
     }
 
-    /// With the UUID of its row.
+    /// Returns the interface with that name, and the UUID of its row.
     pub fn interface_named(&self, name: &str) -> Option<(&str, &Interface)> {
         self.interfaces.iter().find(|(_, row)| row.name == name).map(|(uuid, row)| (uuid.as_str(), row))
     }
 
-    /// Whichever of a port's devices is on a bridge.
+    /// Returns whichever of a port's devices is on a bridge, and the UUID of its row.
     pub fn interface_of(&self, devices: &Devices) -> Option<(&str, &Interface)> {
         devices.on_switch().into_iter().find_map(|name| self.interface_named(name))
     }
 
-    /// ovn-controller notes each port's conntrack zone on the bridge, and drops the note when it has flushed the zone.
+    /// ovn-controller records each port's conntrack zone on the bridge, and removes the entry after it has flushed the
+    /// zone.
     pub fn tracks_connections_of(&self, port: &Id) -> bool {
         let key = format!("ct-zone-{port}");
         self.bridges.values().any(|bridge| bridge.external_ids.contains_key(&key))
@@ -181,7 +185,7 @@ fn name(row: &Value) -> String {
     row["name"].as_str().unwrap_or_default().into()
 }
 
-/// An optional value is a set of none or one, and a set of one may come bare.
+/// OVSDB writes an optional value as a set of zero or one items, and may write a set of one as the bare item.
 fn optional(value: &Value) -> &Value {
     if value[0] == "set" { &value[1][0] } else { value }
 }

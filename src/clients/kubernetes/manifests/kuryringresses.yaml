@@ -27,7 +27,9 @@ spec:
               type: object
               properties:
                 classUid: {type: string}
-                existingBalancer: {type: string, description: "Somebody else's, to which Kuryr only adds."}
+                existingBalancer:
+                  description: The id of a load balancer that somebody else created. Kuryr only adds to it.
+                  type: string
             status:
               type: object
               properties:
@@ -40,7 +42,7 @@ spec:
                     ip_addr: {type: string}
                     alloc_method: {type: string}
                 members:
-                  description: The addresses that the balancer sends to. No new pod gets one of them.
+                  description: The addresses of the load balancer's members. No new pod is given one of them.
                   type: array
                   items: {type: string}
                 certificates:
@@ -55,17 +57,23 @@ spec:
                       trouble: {type: string}
                 usesBarbican: {type: boolean}
                 hosts:
-                  description: Each host, with the namespace that claimed it first.
+                  description: Each host name, with the namespace that claimed it first.
                   type: array
                   items:
                     type: object
                     properties:
                       host: {type: string}
                       namespace: {type: string}
-                servesRoutes: {type: boolean, description: "While it is true, a 404 for Routes counts as a failed list."}
+                servesRoutes:
+                  description: >-
+                    The class serves OpenShift Routes. While this is true, a 404 from listing Routes counts as an error,
+                    and not as an empty list.
+                  type: boolean
                 seniority:
-                  description: The UIDs of objects that were made in one second, with the oldest first.
+                  description: The UIDs of objects that were created within the same second, oldest first.
                   type: array
                   items: {type: string}
-                settled: {type: string, description: "The balancer's version, while there is nothing left to do."}
+                settled:
+                  description: The version of the load balancer. It is present only while there is nothing left to do.
+                  type: string
                 trouble: {type: string}

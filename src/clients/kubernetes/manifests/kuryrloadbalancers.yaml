@@ -73,11 +73,12 @@ spec:
                 clusterIPs: {type: array, items: {type: string}}
                 externalIPs: {type: array, items: {type: string}}
                 nodeAddresses:
-                  description: The external IPs that a node translates even if it has the address itself.
+                  description: >-
+                    The external IPs that a node forwards to the Service even if the address is the node's own.
                   type: array
                   items: {type: string}
                 relays:
-                  description: Members that are a node's port. The node passes their connections on.
+                  description: The members that are a node's own port. The node forwards their connections.
                   type: array
                   items:
                     type: object
@@ -142,11 +143,12 @@ spec:
                       project_id: {type: string}
                       subnet_id: {type: string}
                 moreMembers:
-                  description: The addresses of the members that have no room in the list above.
+                  description: The addresses of the members that do not fit into the members list.
                   type: array
                   items: {type: string}
                 floatingIpDetached:
-                  description: The floating IP is kept for the Service, and does not lead to it.
+                  description: >-
+                    The floating IP is still reserved for the Service, but is not attached to its load balancer.
                   type: boolean
                 service_pub_ip_info:
                   type: object
@@ -156,10 +158,11 @@ spec:
                     ip_addr: {type: string}
                     alloc_method: {type: string}
                 adoptedFor:
-                  description: A digest of what the Service asked for when its floating IP was taken over.
+                  description: >-
+                    A digest of what the Service asked for when its floating IP was taken over from the Python Kuryr.
                   type: string
                 settled:
-                  description: Present while the load balancer is as the Service asks.
+                  description: This is present while the load balancer matches the Service.
                   type: object
                   properties:
                     plan: {type: string}

@@ -66,10 +66,10 @@ spec:
               properties:
                 podSelector: *selector
                 securityGroupId:
-                  description: Absent if the policy allows nothing.
+                  description: The id of the policy's security group. It is absent if the policy allows nothing.
                   type: string
                 securityGroupRules:
-                  description: The first 1000 of that group.
+                  description: The first 1000 rules of the security group in securityGroupId.
                   type: array
                   items:
                     type: object
@@ -89,7 +89,7 @@ spec:
                 policyUid: {type: string}
                 policyGeneration: {type: integer}
                 groups:
-                  description: Every group that the policy needs and has.
+                  description: Every security group that the policy needs and that exists.
                   type: array
                   items:
                     type: object
@@ -97,14 +97,18 @@ spec:
                       purpose: {type: string}
                       id: {type: string}
                 applied:
-                  description: Neutron has every group and rule that is planned for this generation, and its pods are in them.
+                  description: >-
+                    Neutron has every security group and rule that this generation of the policy needs, and the policy's
+                    pods are in those groups.
                   type: boolean
                 rulesMade:
-                  description: Until it is applied, how many of the planned rules its own groups have.
+                  description: >-
+                    How many of the planned rules exist in the policy's own security groups. It is present only until
+                    the policy is applied.
                   type: integer
                 rulesPlanned: {type: integer}
                 notices:
-                  description: Where the result is tighter than the policy asks.
+                  description: Each notice describes a way in which the security groups allow less than the policy does.
                   type: array
                   items: {type: string}
                 digest: {type: string}

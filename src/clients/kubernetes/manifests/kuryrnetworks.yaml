@@ -39,6 +39,6 @@ spec:
                 populated: {type: boolean}
                 nsLabels: {type: object, x-kubernetes-preserve-unknown-fields: true}
                 network:
-                  description: The network with all its subnets, while pods can join it.
+                  description: The network with all its subnets. It is present while pods can join the network.
                   type: object
                   x-kubernetes-preserve-unknown-fields: true

@@ -24,30 +24,32 @@ spec:
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
       schema:
         openAPIV3Schema:
-          description: What kuryr-daemon and kuryr-controller tell each other about the Node with the same name.
+          description: >-
+            The network state of the Node with the same name. kuryr-controller writes the spec, and kuryr-daemon writes
+            the status.
           type: object
           properties:
             spec:
               type: object
               properties:
                 disconnected:
-                  description: The node had a port of its own, and is to remove it.
+                  description: The node had a port of its own, and kuryr-daemon must remove it.
                   type: boolean
                 nesting:
-                  description: Present if the node is a VM whose pods share its port.
+                  description: This is present if the node is a VM whose pods share the VM's Neutron port.
                   type: object
                   required: [driver]
                   properties:
                     driver: {type: string, enum: [nested-vlan, nested-macvlan]}
                     parent:
-                      description: That port.
+                      description: The VM's Neutron port.
                       type: object
                       properties:
                         port: {type: string}
                         mac: {type: string}
                         network: {type: string}
                     trouble:
-                      description: Why no pod can have a port there.
+                      description: The reason why no pod can get a port on this node.
                       type: string
                 uplink:
                   description: The node's own port on the pod network.
@@ -56,7 +58,9 @@ spec:
                   properties:
                     port: {type: string}
                     kind:
-                      description: With parent, the node is nested, and this port only holds its forwarding addresses.
+                      description: >-
+                        How the port is plugged. With the value parent, the node is a VM, and this port only reserves
+                        the addresses that the node forwards traffic from.
                       type: string
                       enum: [veth, hybrid, parent]
                     mac: {type: string}
@@ -75,35 +79,40 @@ spec:
                     namespaceRanges: {type: array, items: {type: string}}
                     chosenRanges: {type: array, items: {type: string}}
                     kubeProxy:
-                      description: The node's pods call cluster IPs through this port.
+                      description: The node's pods reach cluster IPs through this port, and so through kube-proxy.
                       type: boolean
             status:
               type: object
               properties:
                 neutronHost:
-                  description: The name under which Neutron knows the node. Its ports are bound to it.
+                  description: >-
+                    The host name under which Neutron knows the node. The node's ports are bound to this name.
                   type: string
                   maxLength: 255
                 backend:
-                  description: What programs the node's Open vSwitch, ovn or ovs. A nested node has its driver here.
+                  description: >-
+                    The Neutron back end that programs the node's Open vSwitch, either ovn or ovs. A nested node reports
+                    its driver instead.
                   type: string
                 version:
-                  description: The daemon's version.
+                  description: The version of kuryr-daemon.
                   type: string
                 healthPort:
-                  description: The TCP port of the daemon's /ready.
+                  description: The TCP port on which kuryr-daemon serves /ready.
                   type: integer
                   minimum: 0
                   maximum: 65535
                 letGo:
-                  description: The UIDs of the pods whose recalled ports the node has unplugged for good.
+                  description: >-
+                    The UIDs of the pods whose ports the controller has recalled, and which the node has unplugged and
+                    will not plug for them again.
                   type: array
                   items: {type: string}
                 uplink:
                   type: object
                   properties:
                     port:
-                      description: The node's own port, once it is plugged.
+                      description: The id of the node's own port, once it is plugged.
                       type: string
                     kubeProxy:
                       description: kube-proxy runs on the node.

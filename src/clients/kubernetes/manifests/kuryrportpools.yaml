@@ -25,11 +25,12 @@ spec:
         - {name: Trouble, type: string, priority: 1, jsonPath: .status.trouble}
       schema:
         openAPIV3Schema:
-          description: Neutron ports of one kind that are kept plugged on one node, for pods to start on.
+          description: >-
+            A pool of interchangeable Neutron ports that are kept plugged on one node, so that pods can start on them.
           type: object
           properties:
             spec:
-              description: Written by kuryr-controller, but for the request.
+              description: kuryr-controller writes all of the spec except request.
               type: object
               required: [nodeName]
               properties:
@@ -37,14 +38,14 @@ spec:
                 neutronHost: {type: string}
                 backend: {type: string}
                 parent:
-                  description: On a nested node, the port on whose trunk these are.
+                  description: On a nested node, this is the VM's port, whose trunk holds the pool's ports.
                   type: object
                   properties:
                     port: {type: string}
                     mac: {type: string}
                     network: {type: string}
                 settings:
-                  description: A digest of the options from which the network was looked up.
+                  description: A digest of the options that were used to look up the network.
                   type: string
                 network:
                   description: The project, network, subnets and security groups of every port.
@@ -52,13 +53,13 @@ spec:
                   x-kubernetes-preserve-unknown-fields: true
                   x-kubernetes-map-type: atomic
                 request:
-                  description: From kuryrctl pool fill or drain.
+                  description: The request that kuryrctl pool fill or kuryrctl pool drain has made.
                   type: object
                   required: [until]
                   properties:
                     until: {type: string, format: date-time}
                     total:
-                      description: Keep this many ports, counting those in use.
+                      description: Keep this many ports, including those that are in use.
                       type: integer
                       minimum: 0
                       maximum: 100000
@@ -66,7 +67,7 @@ spec:
                       description: Keep no idle port.
                       type: boolean
                 ports:
-                  description: By port id, in use or not.
+                  description: All ports of the pool, idle or in use, keyed by port id.
                   type: object
                   x-kubernetes-map-type: atomic
                   additionalProperties:
@@ -74,16 +75,18 @@ spec:
                     required: [generation, mac, addresses]
                     properties:
                       generation:
-                        description: Raised each time the port must be plugged afresh, or is to be retired.
+                        description: This is raised each time that the port must be plugged again or retired.
                         type: integer
                         minimum: 1
                       mac: {type: string}
                       addresses: {type: array, items: {type: string}}
                       bridge:
-                        description: It is a veth on this bridge. A port has this or one of the next three.
+                        description: >-
+                          The port is a veth on this bridge. Each port has exactly one of bridge, hybrid, vhostUser and
+                          vlan.
                         type: string
                       hybrid:
-                        description: It has the hybrid plug, on this bridge.
+                        description: The port is on this bridge, with the hybrid plug.
                         type: string
                       vhostUser:
                         type: object
@@ -91,31 +94,38 @@ spec:
                           bridge: {type: string}
                           mode: {type: string, enum: [client, server]}
                       vlan:
-                        description: It is a subport with this VLAN id.
+                        description: The port is a subport of the trunk, with this VLAN id.
                         type: integer
                         minimum: 1
                         maximum: 4094
                       filtered: {type: boolean}
                       active:
-                        description: Neutron has reported it ACTIVE. Used only without OVN.
+                        description: Neutron has reported the port as ACTIVE. This is used only without OVN.
                         type: boolean
                       lastNamespace:
-                        description: It has had a pod since it was last compared with Neutron. Empty if unknown.
+                        description: >-
+                          A pod of this namespace has used the port since it was last compared with Neutron. The value
+                          is empty if the namespace is unknown.
                         type: string
                       retire: {type: boolean}
                       keptFor:
-                        description: The UID of a pod that runs on this retiring port, and may have it in a new sandbox.
+                        description: >-
+                          The UID of a pod that runs on this retiring port, and may use it again if its sandbox is
+                          recreated.
                         type: string
             status:
               type: object
               properties:
                 ports:
-                  description: From kuryr-daemon. The generation of each port that it has plugged, or let go.
+                  description: >-
+                    The generation of each port that kuryr-daemon has plugged or, if the port is retiring, unplugged.
+                    Written by kuryr-daemon.
                   type: object
                   x-kubernetes-map-type: atomic
                   additionalProperties: {type: integer, minimum: 1}
                 refused:
-                  description: From kuryr-daemon. By pod UID, a port that it will not give to that pod.
+                  description: >-
+                    For each pod UID, the port that kuryr-daemon refuses to give to that pod. Written by kuryr-daemon.
                   type: object
                   x-kubernetes-map-type: atomic
                   additionalProperties:
@@ -124,18 +134,20 @@ spec:
                       port: {type: string}
                       generation: {type: integer}
                 ready:
-                  description: Idle ports that any pod can take.
+                  description: The number of idle ports that any pod can take.
                   type: integer
                   minimum: 0
                 unchecked:
-                  description: Idle ports that serve only their last pod's namespace until they are compared with Neutron.
+                  description: >-
+                    The number of idle ports that only their last pod's namespace can use, until they have been compared
+                    with Neutron.
                   type: integer
                   minimum: 0
                 wanted: {type: integer, minimum: 0}
                 inUse: {type: integer, minimum: 0}
                 ending:
-                  description: It gives out no more ports, and goes with its last pod.
+                  description: The pool gives out no more ports, and is deleted when its last pod has ended.
                   type: boolean
                 trouble:
-                  description: Why the pool cannot grow or shrink now.
+                  description: The reason why the pool cannot grow or shrink at the moment.
                   type: string

@@ -31,7 +31,8 @@ spec:
                 podNodeName: {type: string}
                 podStatic: {type: boolean}
                 podStaticUid:
-                  description: The UID of a static pod on its node, which outlasts its mirror pod.
+                  description: >-
+                    The UID that a static pod has on its node. It stays the same when the mirror pod is recreated.
                   type: string
             status:
               type: object
@@ -43,7 +44,7 @@ spec:
                   x-kubernetes-preserve-unknown-fields: true
                   x-kubernetes-map-type: atomic
                 pool:
-                  description: The KuryrPortPool that the first interface's port is from.
+                  description: The KuryrPortPool that the port of the first interface came from.
                   type: object
                   required: [name, generation]
                   properties:
@@ -53,11 +54,13 @@ spec:
                       description: The port has been given the pod's name.
                       type: boolean
                 securityGroups:
-                  description: Those of the first interface's port. Absent while they are being changed.
+                  description: >-
+                    The security groups of the first interface's port. They are absent while they are being changed.
                   type: array
                   items: {type: string}
                 choices:
-                  description: What the pod's annotations have got it, and how a borrowed port was found.
+                  description: >-
+                    What the pod has been given because of its annotations, and the original state of a borrowed port.
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
                   x-kubernetes-map-type: atomic

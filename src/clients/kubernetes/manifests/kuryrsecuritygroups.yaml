@@ -19,7 +19,9 @@ spec:
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
       schema:
         openAPIV3Schema:
-          description: How far one security group of the policies is. The lead of active controllers writes it.
+          description: >-
+            The state of one security group that enforces NetworkPolicies. When several controllers are active, the lead
+            controller writes it for the others.
           type: object
           properties:
             spec:
@@ -27,12 +29,16 @@ spec:
               properties:
                 purpose: {type: string}
                 id: {type: string}
-                plan: {type: string, description: A digest of the rules that it is to have.}
-                tight: {type: boolean, description: It has no other rule.}
-                whole: {type: boolean, description: It has just those.}
-                settled: {type: boolean, description: "It is whole, or as near as it can be for now."}
+                plan: {type: string, description: "A digest of the rules that the security group should have."}
+                tight: {type: boolean, description: "The security group has no rules other than the planned ones."}
+                whole: {type: boolean, description: "The security group has exactly the planned rules."}
+                settled:
+                  description: >-
+                    The security group has exactly the planned rules, or is as close to that as it can get for now.
+                  type: boolean
                 exposed:
-                  description: What pods may still call by a rule that is to go.
+                  description: >-
+                    The address ranges that pods can still reach through an egress rule that is waiting to be deleted.
                   type: array
                   items: {type: string}
                 reason: {type: string}

@@ -1,4 +1,4 @@
-//! The custom resource definitions, the roles that the services run under, and the admission policies.
+//! Kuryr's CustomResourceDefinitions, RBAC roles and admission policies, and the code that installs the definitions.
 
 use std::fmt;
 
@@ -21,12 +21,14 @@ pub const DEFINITIONS: &[&str] = &[
     include_str!("kuryrsecuritygroups.yaml"),
     include_str!("kuryringresses.yaml"),
 ];
-/// Others may use this kind too. `kuryrctl manifests` leaves it out, since that is also piped to `kubectl delete`.
+/// Other programs, such as Multus, may use this kind too. `kuryrctl manifests` leaves it out, because that output is
+/// also piped to `kubectl delete`.
 const SHARED_DEFINITION: &str = include_str!("network-attachment-definitions.yaml");
 pub const RBAC: &str = include_str!("../../../../etc/kuryr/kubernetes/rbac.yaml");
 pub const ADMISSION: &str = include_str!("../../../../etc/kuryr/kubernetes/admission.yaml");
 
-/// Raised with every change to a definition, so that an older controller never undoes a newer one's.
+/// The revision is raised with every change to a definition, so that an older controller never overwrites a newer
+/// definition.
 const REVISION_ANNOTATION: &str = "kuryr.openstack.org/revision";
 
 #[derive(Clone, Debug, Deserialize)]
@@ -42,20 +44,20 @@ api_resource!(
 );
 
 impl Definition {
-    /// The Python Kuryr's have none.
+    /// The Python Kuryr's definitions have no revision.
     fn revision(&self) -> Option<u32> {
         self.metadata.annotations.as_ref()?.get(REVISION_ANNOTATION)?.parse().ok()
     }
 }
 
-/// Of one of the files above.
+/// Parses one of the embedded YAML files into its objects.
 pub fn objects(yaml: &str) -> Vec<Value> {
     serde_saphyr::from_multiple(yaml).unwrap_or_default()
 }
 
-/// Of one of [`DEFINITIONS`]. A newer one than ours counts as current.
-pub async fn presence_of_definition(cluster: &Cluster, whole: &Value) -> Result<Presence, Error> {
-    let ours = Definition::deserialize(whole).map_err(|error| Error::from_status(400, &error.to_string()))?;
+/// Compares one of [`DEFINITIONS`] with the one in the cluster. A newer revision than ours counts as current.
+pub async fn presence_of_definition(cluster: &Cluster, manifest: &Value) -> Result<Presence, Error> {
+    let ours = Definition::deserialize(manifest).map_err(|error| Error::from_status(400, &error.to_string()))?;
     Ok(match cluster.get::<Definition>(&ObjectKey::of(&ours.metadata)).await? {
         None => Presence::Absent,
         Some(theirs) if theirs.revision() < ours.revision() => Presence::Outdated,
@@ -67,20 +69,20 @@ pub fn definitions() -> impl Iterator<Item = Value> {
     DEFINITIONS.iter().copied().flat_map(objects)
 }
 
-/// Installs the definitions that are missing or older than ours, where we are allowed to.
+/// Installs the definitions that are missing or older than ours. If RBAC forbids that, it logs a warning and continues.
 pub async fn install_definitions(cluster: &Cluster, with_further_networks: bool) -> Result<(), Error> {
     let shared = objects(SHARED_DEFINITION).into_iter().filter(|_| with_further_networks);
-    for whole in definitions().chain(shared) {
-        let name = whole["metadata"]["name"].as_str().unwrap_or_default();
+    for manifest in definitions().chain(shared) {
+        let name = manifest["metadata"]["name"].as_str().unwrap_or_default();
         let install = async {
-            if presence_of_definition(cluster, &whole).await? != Presence::Current {
-                cluster.apply_any(&whole, false).await?;
+            if presence_of_definition(cluster, &manifest).await? != Presence::Current {
+                cluster.apply_any(&manifest, false).await?;
                 info!("Installed the custom resource definition {name}");
             }
             Ok(())
         };
         match install.await {
-            Err(Error::Forbidden(_)) if whole["spec"]["group"] != "openstack.org" => {
+            Err(Error::Forbidden(_)) if manifest["spec"]["group"] != "openstack.org" => {
                 warn!("We may not install the definition {name}. For further networks, apply the one of Multus.");
             }
             Err(Error::Forbidden(_)) => {
@@ -92,7 +94,8 @@ pub async fn install_definitions(cluster: &Cluster, with_further_networks: bool)
     Ok(())
 }
 
-/// As an access review takes it. What is empty stands for all.
+/// The `resourceAttributes` of an access review. An empty subresource means none, and an empty name or namespace means
+/// all.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Right {
     verb: String,
@@ -109,17 +112,17 @@ impl fmt::Display for Right {
     }
 }
 
-/// All that [`RBAC`] grants to a service, but for what it can do without.
+/// Returns the permissions that [`RBAC`] grants to a service, except for those that it can work without.
 pub fn rights_of(role: Role) -> Vec<Right> {
     const OPTIONAL: [&str; 3] = ["customresourcedefinitions", "kuryrnets", "kuryrnetpolicies"];
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let each = |list: &Value| list.as_array().cloned().unwrap_or_default();
-    let mut rights = Vec::new();
+    let mut permissions = Vec::new();
     for object in objects(RBAC).iter().filter(|it| it["metadata"]["name"] == role.program().replace('-', ":")) {
         for rule in each(&object["rules"]) {
-            for whole in each(&rule["resources"]).iter().map(text).filter(|it| !OPTIONAL.contains(&it.as_str())) {
-                let (resource, subresource) = whole.split_once('/').unwrap_or((&whole, ""));
-                rights.extend(each(&rule["verbs"]).iter().map(|verb| Right {
+            for path in each(&rule["resources"]).iter().map(text).filter(|it| !OPTIONAL.contains(&it.as_str())) {
+                let (resource, subresource) = path.split_once('/').unwrap_or((&path, ""));
+                permissions.extend(each(&rule["verbs"]).iter().map(|verb| Right {
                     verb: text(verb),
                     group: text(&rule["apiGroups"][0]),
                     resource: resource.into(),
@@ -130,7 +133,7 @@ pub fn rights_of(role: Role) -> Vec<Right> {
             }
         }
     }
-    rights
+    permissions
 }
 
 #[cfg(test)]
@@ -155,12 +158,13 @@ mod tests {
     }
 
     #[test]
-    fn the_rights_to_check_follow_from_the_roles() {
+    fn the_permissions_to_check_follow_from_the_roles() {
         let [controller, daemon] = [Role::Controller, Role::Daemon].map(rights_of);
-        let has = |rights: &[Right], wanted: &str| rights.iter().any(|right| right.to_string() == wanted);
+        let has =
+            |permissions: &[Right], wanted: &str| permissions.iter().any(|permission| permission.to_string() == wanted);
         assert!(has(&daemon, "patch kuryrnodes/status") && !has(&daemon, "patch pods"));
         assert!(has(&controller, "patch pods") && !has(&controller, "get customresourcedefinitions"));
-        let lease = controller.iter().find(|right| right.to_string() == "patch leases").unwrap();
+        let lease = controller.iter().find(|permission| permission.to_string() == "patch leases").unwrap();
         assert_eq!((lease.namespace.as_str(), lease.name.as_str()), ("kube-system", "kuryr-controller"));
     }
 
@@ -179,11 +183,11 @@ mod tests {
         let nested =
             [(json!(testing::nested_node()), &DEFINITIONS[1]), (json!(testing::pool_of_every_plug()), &DEFINITIONS[2])];
         for (sample, yaml) in samples.into_iter().zip(DEFINITIONS).chain(nested) {
-            let whole = objects(yaml).remove(0);
-            let definition = Definition::deserialize(&whole).unwrap();
+            let manifest = objects(yaml).remove(0);
+            let definition = Definition::deserialize(&manifest).unwrap();
             assert!(definition.revision().is_some());
             assert!(RBAC.contains(&definition.metadata.name.unwrap()));
-            assert_declared(&sample, &whole["spec"]["versions"][0]["schema"]["openAPIV3Schema"]);
+            assert_declared(&sample, &manifest["spec"]["versions"][0]["schema"]["openAPIV3Schema"]);
         }
     }
 }

@@ -17,7 +17,8 @@ spec:
       storage: true
       schema:
         openAPIV3Schema:
-          description: A further network for pods. Kuryr reads only its annotation openstack.org/kuryr-config.
+          description: >-
+            A further network that pods can join. Kuryr reads only the annotation openstack.org/kuryr-config on it.
           type: object
           properties:
             spec:
