@@ -21,9 +21,9 @@ export PROGRAMS ?=
 export PYTHONDONTWRITEBYTECODE := 1
 MAKEFLAGS += --no-print-directory
 
-.PHONY: help demo test lint lint-packages test-unit test-lab test-slow test-services test-policy test-ovs test-recovery
+.PHONY: help demo test lint lint-packages test-unit test-controller test-lab test-slow test-services test-policy test-ovs test-recovery
 .PHONY: test-upgrade test-takeover test-packages test-bootstrap test-operations test-bindings test-choices test-ingress
-.PHONY: chaos fuzz bench scale build deb rpm image lab-image clean root rust checks
+.PHONY: chaos fuzz bench scale build deb rpm image lab-image stand-ins clean root rust checks
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
@@ -46,17 +46,18 @@ checks:
 
 lint: rust $(VENV)/installed ## Check the format and lint Rust, its crates, shell, Python and the alert rules
 	@tools/apt-install $(BUILD_PACKAGES) $(CHECK_PACKAGES)
-	$(CARGO) fmt --check
+	$(CARGO) fmt --all --check
 	shellcheck --external-sources $$(tools/scripts shell)
 	$(KEEP) $(VENV)/bin/ruff check $$(tools/scripts python)
 	$(KEEP) $(VENV)/bin/ruff format --check $$(tools/scripts python)
 	$(KEEP) $(VENV)/bin/mypy $$(tools/scripts python | grep -v -e ^tests/e2e/ -e ^tests/bench/)
 	@# By itself, because mypy takes no two modules named `run`.
 	$(KEEP) $(VENV)/bin/mypy $$(tools/scripts python | grep ^tests/bench/)
+	tools/check-links
 	$(KEEP) tools/checker cargo-deny --locked check licenses bans sources
 	$(KEEP) tools/checker promtool check rules etc/kuryr/monitoring/alerts.yaml
 	$(KEEP) tools/checker promtool test rules tests/monitoring/alerts.yaml
-	$(CARGO) clippy --locked --all-targets -- -D warnings
+	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 
 lint-packages: deb rpm ## Check the packages with lintian and rpmlint
 	@tools/apt-install lintian rpmlint
@@ -64,15 +65,19 @@ lint-packages: deb rpm ## Check the packages with lintian and rpmlint
 
 test-unit: rust ## Run the Rust tests
 	@tools/apt-install $(BUILD_PACKAGES) $(CHECK_PACKAGES)
-	$(CARGO) test --locked
+	$(CARGO) test --locked --workspace
 
-test-lab: root deb lab-image $(VENV)/installed ## Run the end-to-end tests on a fresh lab (root)
+test-controller: rust ## Run only the Rust tests of the controller against in-memory Kubernetes and OpenStack
+	@tools/apt-install $(BUILD_PACKAGES)
+	$(CARGO) test --locked --workspace --test controller
+
+test-lab: root deb stand-ins lab-image $(VENV)/installed ## Run the end-to-end tests on a fresh lab (root)
 	$(PYTEST) -m '$(foreach marker,$(OWN_TARGET),not $(marker) and) not ovs'
 
 test-slow: root deb lab-image $(VENV)/installed ## Run the slow end-to-end tests on a fresh lab (root)
 	$(PYTEST) -m 'slow and not ovs'
 
-test-services: root deb lab-image $(VENV)/installed ## Run the long tests of Services on a fresh lab (root)
+test-services: root deb stand-ins lab-image $(VENV)/installed ## Run the long tests of Services on a fresh lab (root)
 	$(PYTEST) -m services
 
 test-policy: root deb lab-image $(VENV)/installed ## Run the long tests of policies and namespaces on a fresh lab (root)
@@ -109,7 +114,7 @@ test-bindings: root deb lab-image $(VENV)/installed ## Test each way to attach a
 test-choices: root deb lab-image $(VENV)/installed ## Test what a pod can choose by annotation, on a fresh lab (root)
 	$(PYTEST) -m choices
 
-test-ingress: root deb lab-image $(VENV)/installed ## Test Ingresses and Routes with Barbican and HAProxy on a fresh lab (root)
+test-ingress: root deb stand-ins lab-image $(VENV)/installed ## Test Ingresses and Routes with Barbican and HAProxy on a fresh lab (root)
 	TEST_LAB_BACKEND=ovs $(PYTEST) -m ingress
 
 chaos: root deb lab-image $(VENV)/installed ## Soak a fresh lab in faults; takes CHAOS_SEED and CHAOS_MINUTES (root)
@@ -147,6 +152,10 @@ lab-image: root ## Install what the lab needs and fill its cache (root)
 
 clean: ## Delete target/; labs and their cache stay
 	rm -rf target
+
+# The contract tests run this program. With PROFILE=dev it has been built together with the others.
+stand-ins: build
+	$(if $(filter dev,$(PROFILE)),,$(CARGO) build --locked --package stand-ins)
 
 root:
 	@[ "$$(id -u)" = 0 ] || { echo "This needs root: run 'sudo make $(MAKECMDGOALS)'" >&2; exit 1; }

@@ -14,7 +14,7 @@ use crate::api::pod::Pod;
 use crate::api::pod_network::PodNetwork;
 use crate::api::vif::Vif;
 use crate::config::{Located, Origin, Place, Pools};
-use crate::features::pools::plan::ledger::Standing;
+use crate::features::pools::plan::port_state::PortState;
 
 /// A KuryrPort exactly as the Python Kuryr 10.0.0 stored it.
 pub const PYTHON_KURYRPORT: &str = include_str!("../tests/fixtures/python-kuryrport.json");
@@ -22,11 +22,11 @@ pub const PYTHON_KURYRPORT: &str = include_str!("../tests/fixtures/python-kuryrp
 pub const STORED_POOL: &str = include_str!("../tests/fixtures/kuryrportpool.json");
 
 pub const STORED_NODE: &str = include_str!("../tests/fixtures/kuryrnode.json");
-pub const STORED_BALANCER: &str = include_str!("../tests/fixtures/kuryrloadbalancer.json");
+pub const STORED_LOAD_BALANCER: &str = include_str!("../tests/fixtures/kuryrloadbalancer.json");
 pub const STORED_NETWORK: &str = include_str!("../tests/fixtures/kuryrnetwork.json");
 pub const STORED_POLICY: &str = include_str!("../tests/fixtures/kuryrnetworkpolicy.json");
 /// A KuryrLoadBalancer in the Python Kuryr's format.
-pub const PYTHON_BALANCER: &str = include_str!("../tests/fixtures/python-kuryrloadbalancer.json");
+pub const PYTHON_LOAD_BALANCER: &str = include_str!("../tests/fixtures/python-kuryrloadbalancer.json");
 
 pub fn seeded() -> Config {
     Config { rng_seed: RngSeed::Fixed(0x6b75_7279), failure_persistence: None, cases: 512, ..Config::default() }
@@ -74,12 +74,12 @@ pub fn damaged(document: Value) -> impl Strategy<Value = Value> {
     })
 }
 
-pub fn python_record() -> KuryrPort {
+pub fn python_kuryr_port() -> KuryrPort {
     serde_json::from_str(PYTHON_KURYRPORT).unwrap()
 }
 
 pub fn vif() -> Vif {
-    python_record().primary_vif().unwrap().unwrap().clone()
+    python_kuryr_port().primary_vif().unwrap().unwrap().clone()
 }
 
 /// Returns the pod `default/web`, which is scheduled on `node1` and not yet running.
@@ -87,7 +87,7 @@ pub fn pod(uid: &str) -> Pod {
     from(json!({"metadata": {"namespace": "default", "name": "web", "uid": uid}, "spec": {"nodeName": "node1"}}))
 }
 
-pub fn record_with(pod: &Pod, vif: Vif) -> KuryrPort {
+pub fn kuryr_port_with(pod: &Pod, vif: Vif) -> KuryrPort {
     let mut kuryr_port = KuryrPort::for_pod(pod);
     kuryr_port.set_primary_vif(Some(vif));
     kuryr_port
@@ -123,14 +123,14 @@ pub fn network() -> PodNetwork {
 
 /// Returns a pool on OVN whose ports are all in generation 1. The unchecked ones were last used by the namespace
 /// `shop`.
-pub fn pool_of(ports: &[(&str, Standing)]) -> KuryrPortPool {
+pub fn pool_of(ports: &[(&str, PortState)]) -> KuryrPortPool {
     let mut pool = KuryrPortPool { status: PoolStatus::default(), ..stored_pool().clone() };
     let template = std::mem::take(&mut pool.spec.ports).remove(&id("used")).unwrap();
     for (port, state) in ports {
-        let last_namespace = template.last_namespace.clone().filter(|_| *state == Standing::Unchecked);
-        let retire = matches!(state, Standing::Retiring | Standing::Retired);
+        let last_namespace = template.last_namespace.clone().filter(|_| *state == PortState::Unchecked);
+        let retire = matches!(state, PortState::Retiring | PortState::Retired);
         pool.spec.ports.insert(id(port), PoolPort { generation: 1, last_namespace, retire, ..template.clone() });
-        if !matches!(state, Standing::Warming | Standing::Retiring) {
+        if !matches!(state, PortState::Warming | PortState::Retiring) {
             pool.status.report.ports.insert(id(port), 1);
         }
     }
@@ -177,7 +177,7 @@ pub fn pool_of_every_plug() -> KuryrPortPool {
 }
 
 /// Returns the KuryrPort of `shop/db-0`, which is borrowing the port `lent` and has no VIF yet.
-pub fn record_with_choices() -> KuryrPort {
+pub fn kuryr_port_with_options() -> KuryrPort {
     serde_json::from_str(include_str!("../tests/fixtures/kuryrport.choices.json")).unwrap()
 }
 

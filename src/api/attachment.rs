@@ -57,7 +57,7 @@ impl Attachment {
     }
 
     /// Returns the key with the name of this particular interface, for use in log messages.
-    pub fn place(&self) -> AttachmentKey {
+    pub fn interface_key(&self) -> AttachmentKey {
         AttachmentKey { interface: self.interface().into(), ..self.key.clone() }
     }
 

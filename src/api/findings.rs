@@ -25,7 +25,7 @@ pub struct Finding {
 }
 
 impl Verdict {
-    pub fn mark(self) -> &'static str {
+    pub fn label(self) -> &'static str {
         match self {
             Self::Ok => "ok",
             Self::Skipped => "--",
@@ -47,7 +47,7 @@ impl Finding {
         }
     }
 
-    pub fn shown_by(mut self, command: impl Display) -> Self {
+    pub fn with_command(mut self, command: impl Display) -> Self {
         self.commands.push(command.to_string());
         self
     }
@@ -81,9 +81,9 @@ pub const HAS_OVN_FLOWS: &str = ", and has OVN's flows";
 
 /// The response of the controller or a daemon on its health port.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Answer {
-    Well(String),
-    Ill(String),
+pub enum HealthResponse {
+    Healthy(String),
+    Unhealthy(String),
     /// The host is reachable, but nothing listens on the port.
     Down,
     Unknown(String),

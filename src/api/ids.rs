@@ -17,7 +17,7 @@ impl Id {
     }
 
     /// Whether it has the form of an id that Keystone generates, and so is not a name.
-    pub fn is_keystones(&self) -> bool {
+    pub fn is_keystone_id(&self) -> bool {
         self.0.len() >= 32 && self.0.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-')
     }
 

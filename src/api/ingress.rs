@@ -18,7 +18,7 @@ use super::{ObjectKey, api_resource};
 
 /// The `spec.controller` of the IngressClasses that Kuryr serves.
 pub const CONTROLLER: &str = "kuryr.openstack.org/ingress";
-pub const BALANCER_ANNOTATION: &str = "kuryr.openstack.org/load-balancer";
+pub const LOAD_BALANCER_ANNOTATION: &str = "kuryr.openstack.org/load-balancer";
 const DEFAULT_ANNOTATION: &str = "ingressclass.kubernetes.io/is-default-class";
 const CLASS_ANNOTATION: &str = "kubernetes.io/ingress.class";
 /// With the value `false`, an Ingress that has a certificate is served on port 80 instead of being redirected. The
@@ -30,8 +30,8 @@ pub const REDIRECT_ANNOTATIONS: [&str; 3] = [
 ];
 
 /// The most paths that one Ingress may have. There is a limit because each path takes up to eight calls to Octavia.
-pub const MOST_PATHS: usize = 200;
-const MOST_SECRETS: usize = 50;
+pub const MAX_PATHS: usize = 200;
+const MAX_SECRETS: usize = 50;
 
 /// Any object as untyped JSON. Parsing it this way means that one malformed object cannot fail a whole list, and that
 /// no error message quotes a private key.
@@ -240,7 +240,7 @@ impl From<Whole> for Ingress {
             Backend { service, port }
         };
         for rule in items(&spec["rules"]) {
-            let remaining = (MOST_PATHS + 1).saturating_sub(routing.paths.len());
+            let remaining = (MAX_PATHS + 1).saturating_sub(routing.paths.len());
             routing.paths.extend(items(&rule["http"]["paths"]).take(remaining).map(|path| Path {
                 host: text(&rule["host"]).to_ascii_lowercase(),
                 path: text(&path["path"]),
@@ -250,14 +250,14 @@ impl From<Whole> for Ingress {
         }
         routing.default_backend = spec["defaultBackend"].is_object().then(|| backend(&spec["defaultBackend"]));
         let mut named = items(&spec["tls"]).filter(|tls| !text(&tls["secretName"]).is_empty());
-        routing.tls.extend(named.by_ref().take(MOST_SECRETS).map(|tls| Tls {
-            hosts: items(&tls["hosts"]).take(MOST_PATHS).map(|host| text(host).to_ascii_lowercase()).collect(),
+        routing.tls.extend(named.by_ref().take(MAX_SECRETS).map(|tls| Tls {
+            hosts: items(&tls["hosts"]).take(MAX_PATHS).map(|host| text(host).to_ascii_lowercase()).collect(),
             source: Source::Secret(text(&tls["secretName"])),
         }));
-        flaws.extend(named.next().map(|_| format!("Only its first {MOST_SECRETS} Secrets are used. Split it.")));
-        if routing.paths.len() > MOST_PATHS {
-            routing.paths.truncate(MOST_PATHS);
-            flaws.push(format!("Only its first {MOST_PATHS} paths are served. Split it."));
+        flaws.extend(named.next().map(|_| format!("Only its first {MAX_SECRETS} Secrets are used. Split it.")));
+        if routing.paths.len() > MAX_PATHS {
+            routing.paths.truncate(MAX_PATHS);
+            flaws.push(format!("Only its first {MAX_PATHS} paths are served. Split it."));
         }
         flaws.dedup();
         let mut annotations = metadata.annotations.take().unwrap_or_default();
@@ -275,7 +275,7 @@ impl From<Whole> for Ingress {
 }
 
 impl Ingress {
-    pub fn is_in(&self, class: &IngressClass) -> bool {
+    pub fn is_in_class(&self, class: &IngressClass) -> bool {
         let is_named = self.class == class.name() || (self.class.is_empty() && class.is_default());
         is_named && self.metadata.deletion_timestamp.is_none()
     }
@@ -341,12 +341,12 @@ impl From<Whole> for Route {
 
 /// Returns the routing of all objects that `class` serves. It filters `ingresses` by class, but the caller must have
 /// filtered `routes`.
-pub fn objects_in<'a>(
+pub fn objects_in_class<'a>(
     class: &IngressClass,
     ingresses: impl IntoIterator<Item = &'a Ingress>,
     routes: impl IntoIterator<Item = &'a Route>,
 ) -> Vec<Arc<Routing>> {
-    let ingresses = ingresses.into_iter().filter(|ingress| ingress.is_in(class)).map(|ingress| &ingress.routing);
+    let ingresses = ingresses.into_iter().filter(|ingress| ingress.is_in_class(class)).map(|ingress| &ingress.routing);
     ingresses.chain(routes.into_iter().map(|route| &route.routing)).cloned().collect()
 }
 

@@ -13,7 +13,7 @@ pub const FINALIZER: &str = "kuryr.openstack.org/kuryringress-finalizer";
 /// The name of the Neutron port that holds the load balancer's address.
 pub const VIP_PORT_NAME: &str = "kuryr-ingress";
 /// The value of `status.settled` while a class has no Ingress or Route, and so keeps only its address.
-pub const NO_BALANCER: &str = "no balancer";
+pub const NO_LOAD_BALANCER: &str = "no balancer";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

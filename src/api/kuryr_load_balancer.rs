@@ -19,8 +19,8 @@ pub const NODES_LABEL: &str = "kuryr.openstack.org/for-nodes";
 #[serde(from = "WholeRecord")]
 pub struct KuryrLoadBalancer {
     pub metadata: ObjectMeta,
-    pub spec: BalancerSpec,
-    pub status: BalancerStatus,
+    pub spec: KuryrLoadBalancerSpec,
+    pub status: KuryrLoadBalancerStatus,
     /// The value of [`NODES_LABEL`]. It is copied here because the cache drops labels.
     #[serde(skip)]
     is_shown_to_nodes: bool,
@@ -31,8 +31,8 @@ api_resource!(KuryrLoadBalancer, "openstack.org", "KuryrLoadBalancer", "kuryrloa
 #[serde(default)]
 struct WholeRecord {
     metadata: ObjectMeta,
-    spec: BalancerSpec,
-    status: BalancerStatus,
+    spec: KuryrLoadBalancerSpec,
+    status: KuryrLoadBalancerStatus,
 }
 
 impl From<WholeRecord> for KuryrLoadBalancer {
@@ -43,7 +43,7 @@ impl From<WholeRecord> for KuryrLoadBalancer {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct BalancerSpec {
+pub struct KuryrLoadBalancerSpec {
     #[serde(deserialize_with = "if_readable")]
     pub ip: Option<IpAddr>,
     pub lb_ip: Option<String>,
@@ -118,9 +118,9 @@ pub struct Relay {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct BalancerStatus {
+pub struct KuryrLoadBalancerStatus {
     #[serde(deserialize_with = "if_readable")]
-    pub loadbalancer: Option<BalancerEntry>,
+    pub loadbalancer: Option<LoadBalancerEntry>,
     #[serde(deserialize_with = "readable_items")]
     pub listeners: Vec<ListenerEntry>,
     #[serde(deserialize_with = "readable_items")]
@@ -147,7 +147,7 @@ pub struct BalancerStatus {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct BalancerEntry {
+pub struct LoadBalancerEntry {
     pub id: Id,
     pub ip: String,
     pub name: String,
@@ -215,7 +215,7 @@ pub struct Settled {
 }
 
 impl KuryrLoadBalancer {
-    pub fn new(metadata: ObjectMeta, spec: BalancerSpec, status: BalancerStatus) -> Self {
+    pub fn new(metadata: ObjectMeta, spec: KuryrLoadBalancerSpec, status: KuryrLoadBalancerStatus) -> Self {
         let label = metadata.labels.as_ref().and_then(|labels| labels.get(NODES_LABEL));
         Self { is_shown_to_nodes: label.is_some_and(|value| value == "true"), metadata, spec, status }
     }
@@ -245,7 +245,7 @@ impl KuryrLoadBalancer {
         }
     }
 
-    pub fn balancer_id(&self) -> Option<&Id> {
+    pub fn load_balancer_id(&self) -> Option<&Id> {
         self.status.loadbalancer.as_ref().map(|entry| &entry.id)
     }
 
@@ -261,7 +261,7 @@ impl KuryrLoadBalancer {
     }
 }
 
-impl BalancerSpec {
+impl KuryrLoadBalancerSpec {
     pub fn concerns_nodes(&self) -> bool {
         let concerns = |port: &PortSpec| port.protocol == Protocol::Udp || port.node_port.is_some();
         self.ports.iter().any(concerns) || !self.relays.is_empty() || !self.external_ips.is_empty()
@@ -275,11 +275,11 @@ mod tests {
 
     use super::*;
     use crate::testing;
-    use crate::testing::{PYTHON_BALANCER, STORED_BALANCER, from};
+    use crate::testing::{PYTHON_LOAD_BALANCER, STORED_LOAD_BALANCER, from};
 
     #[test]
     fn a_stored_object_is_read_and_written_back_the_same() {
-        let stored: Value = STORED_BALANCER.parse().unwrap();
+        let stored: Value = STORED_LOAD_BALANCER.parse().unwrap();
         let written = json!(from::<KuryrLoadBalancer>(stored.clone()));
         assert_eq!((&written["spec"], &written["status"]), (&stored["spec"], &stored["status"]));
     }
@@ -287,7 +287,7 @@ mod tests {
     #[test]
     fn an_object_that_concerns_nodes_is_mislabelled_without_the_nodes_label() {
         let is_mislabelled = |labels| {
-            let mut stored: Value = STORED_BALANCER.parse().unwrap();
+            let mut stored: Value = STORED_LOAD_BALANCER.parse().unwrap();
             stored["metadata"]["labels"] = labels;
             from::<KuryrLoadBalancer>(stored).is_mislabelled()
         };
@@ -297,8 +297,8 @@ mod tests {
 
     #[test]
     fn a_python_object_names_its_load_balancer_members_and_floating_ip() {
-        let python: KuryrLoadBalancer = from(PYTHON_BALANCER.parse().unwrap());
-        assert!(python.balancer_id().is_some() && python.spec.service_uid.is_empty());
+        let python: KuryrLoadBalancer = from(PYTHON_LOAD_BALANCER.parse().unwrap());
+        assert!(python.load_balancer_id().is_some() && python.spec.service_uid.is_empty());
         assert_eq!(python.member_addresses().count(), 2);
         assert_eq!(python.status.public_ip.unwrap().alloc_method, Allocation::Pool);
     }
@@ -308,9 +308,9 @@ mod tests {
 
         #[test]
         fn a_damaged_member_hides_only_itself(
-            member in testing::damaged(STORED_BALANCER.parse::<Value>().unwrap()["status"]["members"][0].take())
+            member in testing::damaged(STORED_LOAD_BALANCER.parse::<Value>().unwrap()["status"]["members"][0].take())
         ) {
-            let mut stored: Value = STORED_BALANCER.parse().unwrap();
+            let mut stored: Value = STORED_LOAD_BALANCER.parse().unwrap();
             stored["status"]["members"].as_array_mut().unwrap().push(member);
             prop_assert!(!from::<KuryrLoadBalancer>(stored).status.members.is_empty());
         }

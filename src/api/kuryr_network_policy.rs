@@ -5,7 +5,7 @@ use kube::api::ObjectMeta;
 use serde::Deserialize;
 
 use super::network_policy::NetworkPolicy;
-use super::neutron::GroupRule;
+use super::neutron::SecurityGroupRule;
 use super::{Id, ObjectKey, api_resource, if_readable, readable_items};
 
 /// The Python Kuryr put this finalizer on the NetworkPolicy too.
@@ -53,12 +53,12 @@ pub struct ListedGroup {
 /// memory.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-pub struct PolicyRecordInFull {
+pub struct FullKuryrNetworkPolicy {
     pub metadata: ObjectMeta,
-    pub status: StatusInFull,
+    pub status: FullPolicyStatus,
 }
 api_resource!(
-    PolicyRecordInFull,
+    FullKuryrNetworkPolicy,
     "openstack.org",
     "KuryrNetworkPolicy",
     "kuryrnetworkpolicies",
@@ -67,11 +67,11 @@ api_resource!(
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct StatusInFull {
+pub struct FullPolicyStatus {
     #[serde(deserialize_with = "readable_items")]
     pub groups: Vec<DescribedGroup>,
     #[serde(deserialize_with = "readable_items")]
-    pub security_group_rules: Vec<GroupRule>,
+    pub security_group_rules: Vec<SecurityGroupRule>,
     /// This and `rules_planned` count the rules in all of the policy's own security groups. They are stored only until
     /// the policy is applied.
     pub rules_made: usize,
@@ -89,7 +89,7 @@ pub struct DescribedGroup {
 impl PolicyStatus {
     /// Whether the current generation of `policy` has been applied.
     pub fn has_applied(&self, policy: &NetworkPolicy) -> bool {
-        self.applied && (self.policy_uid.clone(), self.policy_generation) == policy.edition()
+        self.applied && (self.policy_uid.clone(), self.policy_generation) == policy.uid_and_generation()
     }
 }
 

@@ -200,7 +200,7 @@ impl Node {
     }
 
     /// Whether the node gets no new pods, and so needs no idle ports.
-    pub fn is_leaving(&self) -> bool {
+    pub fn is_unschedulable(&self) -> bool {
         self.is_cordoned || self.is_out_of_service
     }
 
@@ -243,7 +243,7 @@ mod tests {
         let state = |spec, ready: &str| {
             let status = json!({"conditions": [{"type": "Ready", "status": ready}]});
             let node: Node = crate::testing::from(json!({"metadata": {}, "spec": spec, "status": status}));
-            (node.is_leaving(), node.is_dead())
+            (node.is_unschedulable(), node.is_dead())
         };
         let tainted = || json!({"taints": [{"key": OUT_OF_SERVICE, "effect": "NoExecute"}]});
         assert_eq!(state(json!({}), "Unknown"), (false, false));

@@ -9,7 +9,7 @@ use super::interfaces::{Interface, Interfaces};
 use super::kuryr_port_pool::Claim;
 use super::mark::Owner;
 use super::pod::Pod;
-use super::pod_options::Choices;
+use super::pod_options::PodOptionsStatus;
 use super::vif::Vif;
 use super::{Id, ObjectKey, api_resource, if_readable, is_link_name, owned_by};
 
@@ -54,7 +54,7 @@ pub struct KuryrPortStatus {
     pub security_groups: Option<Vec<Id>>,
     /// The pod options that are in effect. Most pods have none.
     #[serde(deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
-    pub choices: Option<Box<Choices>>,
+    pub choices: Option<Box<PodOptionsStatus>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -110,24 +110,24 @@ impl KuryrPort {
         self.is_for_uid(pod.uid()) || pod.static_uid().is_some_and(|uid| self.is_for_uid(uid))
     }
 
-    pub fn choices(&self) -> &Choices {
-        static NONE: LazyLock<Choices> = LazyLock::new(Choices::default);
+    pub fn pod_options(&self) -> &PodOptionsStatus {
+        static NONE: LazyLock<PodOptionsStatus> = LazyLock::new(PodOptionsStatus::default);
         self.status.choices.as_deref().unwrap_or(&NONE)
     }
 
-    pub fn set_choices(&mut self, options: Choices) {
-        self.status.choices = (options != Choices::default()).then(|| options.into());
+    pub fn set_pod_options(&mut self, options: PodOptionsStatus) {
+        self.status.choices = (options != PodOptionsStatus::default()).then(|| options.into());
     }
 
     /// Whether the pod has ended and its node has been asked to unplug the lasting or borrowed port.
     pub fn is_recalled(&self) -> bool {
-        self.choices().recalled.is_some()
+        self.pod_options().recalled.is_some()
     }
 
     /// Returns the owner in the mark of the primary interface's port and floating IP. It does not apply to a pooled
     /// port.
-    pub fn first_owner(&self) -> Owner {
-        match self.choices().lasting {
+    pub fn primary_owner(&self) -> Owner {
+        match self.pod_options().lasting {
             true => Owner::Ordinal(self.key().to_string()),
             false => Owner::Pod(self.spec.pod_uid.clone()),
         }
@@ -180,7 +180,7 @@ impl KuryrPort {
     }
 
     /// Returns why one of the pod's interfaces cannot be plugged, if that is so.
-    pub fn flaw(&self) -> Option<&str> {
+    pub fn unusable_reason(&self) -> Option<&str> {
         let misnamed = |name: &str| (!is_link_name(name)).then_some("an interface has a name that no link can have");
         self.status.vifs.iter().find_map(|(name, interface)| interface.vif().err().or_else(|| misnamed(name)))
     }
@@ -218,7 +218,7 @@ mod tests {
 
     #[test]
     fn a_python_kuryr_port_is_read_and_written_back_the_same() {
-        let kuryr_port = testing::python_record();
+        let kuryr_port = testing::python_kuryr_port();
         let vif = kuryr_port.primary_vif().unwrap().unwrap();
         assert_eq!(vif.port.as_str(), "367ec972-1547-4db2-b00c-d36420310963");
         assert_eq!(vif.network.mtu, Some(1442));
@@ -229,7 +229,7 @@ mod tests {
 
     #[test]
     fn a_kuryr_port_with_one_interface_allocates_no_spare_capacity() {
-        let kuryr_port = testing::python_record();
+        let kuryr_port = testing::python_kuryr_port();
         let subnets = &kuryr_port.primary_vif().unwrap().unwrap().network.subnets;
         assert_eq!((subnets.capacity(), subnets[0].addresses.capacity()), (1, 1));
         assert!(kuryr_port.status.vifs.further.is_empty());
@@ -237,7 +237,7 @@ mod tests {
 
     #[test]
     fn further_interfaces_are_stored_beside_the_first_and_follow_it() {
-        let mut kuryr_port = testing::python_record();
+        let mut kuryr_port = testing::python_kuryr_port();
         kuryr_port.set_further_vif("data", Vif { port: testing::id("second"), ..testing::vif() }, &kuryr_port.key());
         let stored = json!(kuryr_port);
         assert_eq!(
@@ -251,7 +251,7 @@ mod tests {
 
     #[test]
     fn a_new_kuryr_port_is_what_python_would_make() {
-        let python = testing::python_record();
+        let python = testing::python_kuryr_port();
         let mut pod = testing::pod(&python.spec.pod_uid);
         pod.metadata.name = Some("p".into());
         let ours = KuryrPort::for_pod(&pod);

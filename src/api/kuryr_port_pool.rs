@@ -133,7 +133,7 @@ pub struct Claim {
 
 /// A change to one entry of `spec.ports`. It applies only if the entry's generation has not changed in the meantime.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Swap {
+pub struct PoolPortChange {
     pub port: Id,
     /// The generation that the entry must have. With `None`, the port must not be listed yet.
     pub from_generation: Option<u64>,
@@ -148,14 +148,14 @@ impl Summary {
 }
 
 impl PoolPort {
-    pub fn removal(&self, id: &Id) -> Swap {
-        Swap { port: id.clone(), from_generation: Some(self.generation), to: None }
+    pub fn removal(&self, id: &Id) -> PoolPortChange {
+        PoolPortChange { port: id.clone(), from_generation: Some(self.generation), to: None }
     }
 
-    pub fn amended(&self, id: &Id, change: impl FnOnce(&mut Self)) -> Swap {
+    pub fn amended(&self, id: &Id, change: impl FnOnce(&mut Self)) -> PoolPortChange {
         let mut amended = self.clone();
         change(&mut amended);
-        Swap { port: id.clone(), from_generation: Some(self.generation), to: Some(amended) }
+        PoolPortChange { port: id.clone(), from_generation: Some(self.generation), to: Some(amended) }
     }
 }
 
@@ -168,7 +168,7 @@ impl KuryrPortPool {
         ObjectKey::of(&self.metadata)
     }
 
-    pub fn is_of(&self, cluster: &str) -> bool {
+    pub fn belongs_to_cluster(&self, cluster: &str) -> bool {
         self.metadata.annotations.as_ref().and_then(|all| all.get(CLUSTER_ANNOTATION)).is_some_and(|id| id == cluster)
     }
 
@@ -182,9 +182,9 @@ impl KuryrPortPool {
 
     /// Returns a JSON patch that applies either all of `changes` or none. It tests generations instead of the resource
     /// version, so that changes to different ports of one pool do not conflict.
-    pub fn patch(&self, changes: &[Swap]) -> Value {
+    pub fn patch(&self, changes: &[PoolPortChange]) -> Value {
         let mut operations = vec![json!({"op": "test", "path": "/metadata/uid", "value": self.metadata.uid})];
-        for Swap { port, from_generation, to } in changes {
+        for PoolPortChange { port, from_generation, to } in changes {
             let path = format!("/spec/ports/{port}");
             operations.push(match from_generation {
                 Some(generation) => json!({"op": "test", "path": format!("{path}/generation"), "value": generation}),

@@ -12,14 +12,14 @@ use super::{Id, ObjectKey, api_resource, if_readable, readable_items, strong_dig
 #[serde(default)]
 pub struct KuryrSecurityGroup {
     pub metadata: ObjectMeta,
-    pub spec: GroupReport,
+    pub spec: SecurityGroupReport,
 }
 
 api_resource!(KuryrSecurityGroup, "openstack.org", "KuryrSecurityGroup", "kuryrsecuritygroups", ClusterResourceScope);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct GroupReport {
+pub struct SecurityGroupReport {
     pub purpose: String,
     #[serde(deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
     pub id: Option<Id>,

@@ -61,7 +61,7 @@ pub enum Owner {
     Pool(String),
     Node(String),
     /// A security group, by its purpose.
-    Group(String),
+    SecurityGroup(String),
     /// An ordinal of a StatefulSet, by the `namespace/name` of its pod. It stays the same when the pod is recreated.
     Ordinal(String),
     /// A QoS policy, by its limits in kbit/s as `ingress/egress`. A limit of 0 means no limit.
@@ -76,7 +76,7 @@ impl Owner {
         | Self::Ingress(id)
         | Self::Pool(id)
         | Self::Node(id)
-        | Self::Group(id)
+        | Self::SecurityGroup(id)
         | Self::Ordinal(id)
         | Self::Bandwidth(id)) = self;
         id
@@ -108,7 +108,7 @@ impl Mark {
             ("namespace", uid) => Owner::Namespace(word(uid)?),
             ("ingress", uid) => Owner::Ingress(word(uid)?),
             ("node", name) => Owner::Node(word(name)?),
-            ("group", name) => Owner::Group(word(name)?),
+            ("group", name) => Owner::SecurityGroup(word(name)?),
             ("ordinal", name) => Owner::Ordinal(word(name)?),
             ("bandwidth", limits) => Owner::Bandwidth(word(limits)?),
             _ => return None,
@@ -126,7 +126,7 @@ impl fmt::Display for Owner {
             Self::Ingress(_) => "ingress",
             Self::Pool(_) => "pool",
             Self::Node(_) => "node",
-            Self::Group(_) => "group",
+            Self::SecurityGroup(_) => "group",
             Self::Ordinal(_) => "ordinal",
             Self::Bandwidth(_) => "bandwidth",
         };
@@ -152,7 +152,7 @@ mod tests {
             (Owner::Service("u2".into()), "service=u2"),
             (Owner::Namespace("u3".into()), "namespace=u3"),
             (Owner::Node("n".into()), "node=n"),
-            (Owner::Group("nodes".into()), "group=nodes"),
+            (Owner::SecurityGroup("nodes".into()), "group=nodes"),
         ] {
             let mark = Mark { cluster: "c1".into(), owner };
             let stored = format!("kuryr cluster=c1 {stored}");

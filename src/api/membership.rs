@@ -14,7 +14,7 @@ const MEMBERSHIP_ANNOTATION: &str = "kuryr.openstack.org/roster";
 const RENEWAL_PREFIX: &str = "kuryr.openstack.org/renewed-";
 /// The holder of the Lease while it stores a membership. No controller has this identity, so a controller that wants to
 /// lead alone waits.
-pub const GROUP: &str = "active-group";
+pub const GROUP_IDENTITY: &str = "active-group";
 /// The number of shards for nodes, and also for Services. It divides evenly among two, three or four members. Releases
 /// that run side by side must agree on this number and on the hash.
 pub const BUCKETS: u8 = 48;
@@ -23,7 +23,7 @@ pub const BUCKETS: u8 = 48;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Shard {
     /// All work that belongs to no node and no Service.
-    Lead,
+    Leader,
     Nodes(u8),
     Services(u8),
 }
@@ -53,15 +53,15 @@ impl Shard {
 /// How many calls to OpenStack may be in flight at once. Calls to Barbican count against Octavia's limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Calls {
+pub struct CallLimits {
     pub neutron: usize,
     pub octavia: usize,
 }
 
-impl Calls {
+impl CallLimits {
     /// The limits for all controllers together. Neutron and Octavia serve the whole cloud, and more concurrent calls
     /// would not make them answer sooner.
-    pub const ALL: Self = Self { neutron: 8, octavia: 4 };
+    pub const TOTAL: Self = Self { neutron: 8, octavia: 4 };
 }
 
 /// The shards and the call limits of one member.
@@ -71,19 +71,19 @@ pub struct Assignment {
     pub lead: bool,
     pub nodes: BTreeSet<u8>,
     pub services: BTreeSet<u8>,
-    pub calls: Calls,
+    pub calls: CallLimits,
 }
 
 impl Assignment {
     pub fn everything() -> Self {
-        Self { lead: true, nodes: (0..BUCKETS).collect(), services: (0..BUCKETS).collect(), calls: Calls::ALL }
+        Self { lead: true, nodes: (0..BUCKETS).collect(), services: (0..BUCKETS).collect(), calls: CallLimits::TOTAL }
     }
 
-    pub fn of(shards: impl IntoIterator<Item = Shard>, calls: Calls) -> Self {
+    pub fn of(shards: impl IntoIterator<Item = Shard>, calls: CallLimits) -> Self {
         let mut assignment = Self { calls, ..Self::default() };
         for shard in shards {
             match shard {
-                Shard::Lead => assignment.lead = true,
+                Shard::Leader => assignment.lead = true,
                 Shard::Nodes(bucket) => assignment.nodes.extend([bucket]),
                 Shard::Services(bucket) => assignment.services.extend([bucket]),
             }
@@ -94,7 +94,7 @@ impl Assignment {
     pub fn shards(&self) -> BTreeSet<Shard> {
         let nodes = self.nodes.iter().copied();
         let services = self.services.iter().copied();
-        nodes.map(Shard::Nodes).chain(services.map(Shard::Services)).chain(self.lead.then_some(Shard::Lead)).collect()
+        nodes.map(Shard::Nodes).chain(services.map(Shard::Services)).chain(self.lead.then_some(Shard::Leader)).collect()
     }
 }
 

@@ -4,7 +4,7 @@ use kube::api::ObjectMeta;
 use serde::Deserialize;
 
 use super::labels::Labels;
-use super::pod_options::is_choice;
+use super::pod_options::is_pod_option;
 use super::{Id, api_resource};
 
 pub const PROJECT_ANNOTATION: &str = "openstack.org/kuryr-project";
@@ -27,7 +27,7 @@ struct WholeNamespace {
 impl From<WholeNamespace> for Namespace {
     fn from(WholeNamespace { mut metadata }: WholeNamespace) -> Self {
         let project = metadata.annotations.as_mut().and_then(|all| all.remove(PROJECT_ANNOTATION));
-        metadata.annotations.iter_mut().for_each(|all| all.retain(|key, _| is_choice(key)));
+        metadata.annotations.iter_mut().for_each(|all| all.retain(|key, _| is_pod_option(key)));
         Self { labels: metadata.labels.take().into(), project, metadata }
     }
 }

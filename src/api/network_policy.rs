@@ -111,7 +111,7 @@ impl NetworkPolicy {
     }
 
     /// Returns the UID and the generation. Two copies of a policy in which both are equal have the same spec.
-    pub fn edition(&self) -> (String, Option<i64>) {
+    pub fn uid_and_generation(&self) -> (String, Option<i64>) {
         (self.uid().into(), self.metadata.generation)
     }
 

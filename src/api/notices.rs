@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-const MOST_PER_REASON: usize = 10;
+const MAX_PER_REASON: usize = 10;
 
 /// The reason and the message of one Event.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Complaint {
+pub struct WarningEvent {
     pub reason: &'static str,
     pub message: String,
 }
@@ -23,7 +23,7 @@ impl Notices {
     pub fn add(&mut self, reason: &'static str, text: impl Into<String>) {
         let texts = self.0.entry(reason).or_default();
         texts.insert(text.into());
-        if texts.len() > MOST_PER_REASON {
+        if texts.len() > MAX_PER_REASON {
             texts.pop_last();
         }
     }

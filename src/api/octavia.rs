@@ -206,17 +206,17 @@ impl Collection for L7Rule {
 
 /// A load balancer with its listeners, pools and members.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Tree {
-    pub balancer: LoadBalancer,
+pub struct LoadBalancerTree {
+    pub load_balancer: LoadBalancer,
     pub listeners: Vec<Listener>,
     pub pools: Vec<Pool>,
 }
 
-impl Tree {
+impl LoadBalancerTree {
     fn states(&self) -> impl Iterator<Item = &State> {
         let members = self.pools.iter().flat_map(|pool| &pool.members).map(|member| &member.state);
         let children = self.listeners.iter().map(|it| &it.state).chain(self.pools.iter().map(|it| &it.state));
-        [&self.balancer.state].into_iter().chain(children).chain(members)
+        [&self.load_balancer.state].into_iter().chain(children).chain(members)
     }
 
     /// Whether any part is pending. The OVN provider reports a load balancer as ACTIVE while it still works on the
@@ -238,7 +238,7 @@ impl Tree {
 /// again.
 #[derive(Clone, Debug)]
 pub struct EarlierTree {
-    pub tree: Tree,
+    pub tree: LoadBalancerTree,
     /// The pool whose members the call changed. It is `None` if the call changed a listener or a pool itself.
     pub changed_pool: Option<Id>,
 }
@@ -246,7 +246,7 @@ pub struct EarlierTree {
 impl EarlierTree {
     /// Returns the earlier listeners and pools if they are still valid for the load balancer as it is `now`.
     pub fn children(&self, now: &LoadBalancer) -> Option<(Vec<Listener>, Vec<Pool>)> {
-        let Tree { balancer, listeners, pools } = &self.tree;
+        let LoadBalancerTree { load_balancer: balancer, listeners, pools } = &self.tree;
         let are_same = (&balancer.listeners, &balancer.pools) == (&now.listeners, &now.pools);
         (are_same && self.changed_pool.is_some()).then(|| (listeners.clone(), pools.clone()))
     }

@@ -25,7 +25,7 @@ pub enum Driver {
 /// Why a name is not a supported [`Driver`], and what to use instead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{cause}. {remedy}")]
-pub struct NoDriver {
+pub struct UnsupportedDriver {
     pub cause: &'static str,
     pub remedy: &'static str,
 }
@@ -47,9 +47,9 @@ impl Driver {
 }
 
 impl FromStr for Driver {
-    type Err = NoDriver;
+    type Err = UnsupportedDriver;
 
-    fn from_str(text: &str) -> Result<Self, NoDriver> {
+    fn from_str(text: &str) -> Result<Self, UnsupportedDriver> {
         let name = text.trim().to_ascii_lowercase();
         let (cause, remedy) = match name.as_str() {
             "nested-dpdk" => (
@@ -62,7 +62,7 @@ impl FromStr for Driver {
             ),
             _ => ("the value is not one of the choices", "Use neutron-vif or nested-vlan or nested-macvlan"),
         };
-        Self::ALL.into_iter().find(|driver| driver.name() == name).ok_or(NoDriver { cause, remedy })
+        Self::ALL.into_iter().find(|driver| driver.name() == name).ok_or(UnsupportedDriver { cause, remedy })
     }
 }
 
@@ -128,11 +128,11 @@ pub struct Devices {
 
 impl Devices {
     pub fn of(port: &Id) -> Self {
-        Self::beside(&port.tap_name())
+        Self::from_device_name(&port.tap_name())
     }
 
     /// Derives all the names from the name of any one of the devices.
-    pub fn beside(device: &str) -> Self {
+    pub fn from_device_name(device: &str) -> Self {
         let named = |prefix: &str| prefix.chars().chain(device.chars().skip(3)).collect();
         let [tap, linux_bridge, linux_bridge_end, switch_end, socket] = ["tap", "qbr", "qvb", "qvo", "vhu"].map(named);
         Self { tap, linux_bridge, linux_bridge_end, switch_end, socket }
@@ -216,6 +216,6 @@ mod tests {
         let devices = Devices::of(&id("0123456789abcdef"));
         assert_eq!(devices.on_switch(), ["tap0123456789a", "qvo0123456789a", "vhu0123456789a"]);
         assert_eq!((&*devices.linux_bridge, &*devices.linux_bridge_end), ("qbr0123456789a", "qvb0123456789a"));
-        assert_eq!(Devices::beside(&devices.socket), devices);
+        assert_eq!(Devices::from_device_name(&devices.socket), devices);
     }
 }

@@ -11,7 +11,7 @@ use super::kuryr_port::{KuryrPort, PRIMARY};
 use super::labels::Labels;
 use super::network_attachment::{NETWORKS_ANNOTATION, STATUS_ANNOTATION};
 use super::network_policy::PortName;
-use super::pod_options::is_choice;
+use super::pod_options::is_pod_option;
 use super::service::Protocol;
 use super::stateful_set::ordinal_of;
 use super::vif::Vif;
@@ -139,7 +139,7 @@ impl From<WholePod> for Pod {
 
 fn trimmed(whole: ObjectMeta) -> ObjectMeta {
     let read = |key: &String| {
-        [MIRROR_ANNOTATION, NETWORKS_ANNOTATION, STATUS_ANNOTATION].contains(&key.as_str()) || is_choice(key)
+        [MIRROR_ANNOTATION, NETWORKS_ANNOTATION, STATUS_ANNOTATION].contains(&key.as_str()) || is_pod_option(key)
     };
     let annotations: BTreeMap<_, _> = whole.annotations.into_iter().flatten().filter(|(key, _)| read(key)).collect();
     ObjectMeta {
@@ -212,7 +212,7 @@ pub fn interfaces_annotation(kuryr_port: &KuryrPort) -> String {
     let describe =
         |vif: &Vif| json!({"port_id": vif.port, "mac": vif.mac, "addresses": vif.addresses().collect::<Vec<_>>()});
     let mut all = json!(BTreeMap::from_iter(kuryr_port.readable_vifs().map(|(name, vif)| (name, describe(vif)))));
-    if let Some(floating) = &kuryr_port.choices().floating_ip {
+    if let Some(floating) = &kuryr_port.pod_options().floating_ip {
         all[PRIMARY]["floating_ip"] = json!(floating.address);
     }
     all.to_string()
@@ -241,7 +241,7 @@ mod tests {
     #[test]
     fn the_annotation_has_port_mac_and_addresses() {
         assert_eq!(
-            interfaces_annotation(&crate::testing::python_record()),
+            interfaces_annotation(&crate::testing::python_kuryr_port()),
             r#"{"eth0":{"addresses":["10.244.1.160/16"],"mac":"fa:16:3e:18:eb:da","port_id":"367ec972-1547-4db2-b00c-d36420310963"}}"#
         );
     }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::neutron::{Family, SubnetPool};
 use super::plug::Plug;
-use super::pod_options::{Choices, Chosen};
+use super::pod_options::{Chosen, PodOptionsStatus};
 use super::vif::{Route, Vif, VifNetwork, VifSubnet};
 use super::{Id, Mac};
 
@@ -34,7 +34,7 @@ pub struct NamespaceSite {
 
 impl Site {
     /// Returns the network of pods that have no options. There is none if each namespace has its own network.
-    pub fn default_class(&self) -> Option<&PodNetwork> {
+    pub fn default_network(&self) -> Option<&PodNetwork> {
         self.shared.as_ref().filter(|_| self.namespaces.is_none())
     }
 
@@ -128,8 +128,8 @@ impl PodNetwork {
     }
 
     /// Returns what a KuryrPort stores about the subnets and security groups that its pod has chosen.
-    pub fn choices(&self) -> Choices {
+    pub fn pod_options(&self) -> PodOptionsStatus {
         let subnets = if self.chosen.subnets { self.subnets.clone() } else { Vec::new() };
-        Choices { class: self.chosen.clone(), subnets, ..Choices::default() }
+        PodOptionsStatus { class: self.chosen.clone(), subnets, ..PodOptionsStatus::default() }
     }
 }

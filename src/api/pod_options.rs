@@ -17,7 +17,7 @@ pub const EGRESS_BANDWIDTH: &str = "kubernetes.io/egress-bandwidth";
 
 /// Whether the annotation is a pod option. A misspelt key with Kuryr's prefix counts too, because ignoring it could
 /// start the pod on the wrong network.
-pub fn is_choice(annotation: &str) -> bool {
+pub fn is_pod_option(annotation: &str) -> bool {
     (annotation.starts_with(PREFIX) && annotation != INTERFACES_ANNOTATION)
         || [INGRESS_BANDWIDTH, EGRESS_BANDWIDTH].contains(&annotation)
 }
@@ -46,7 +46,7 @@ impl Chosen {
 /// be released after a crash.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Choices {
+pub struct PodOptionsStatus {
     pub class: Chosen,
     /// The chosen subnets. The list is empty if the pod has chosen none.
     pub subnets: Vec<PodSubnet>,
@@ -64,15 +64,15 @@ pub struct Choices {
     pub recalled: Option<Timestamp>,
 }
 
-impl Choices {
+impl PodOptionsStatus {
     /// Whether the port is lasting or borrowed, so that another pod may get it after this one.
-    pub fn passes_port_on(&self) -> bool {
+    pub fn port_outlives_pod(&self) -> bool {
         self.lasting || self.borrowed_port.is_some()
     }
 
     /// Whether both use the same lasting or borrowed port and the same floating IP, so that one can replace the other
     /// without releasing anything.
-    pub fn takes_the_same_as(&self, other: &Self) -> bool {
+    pub fn uses_same_resources_as(&self, other: &Self) -> bool {
         let taken = |it: &Self| {
             let own_ip = it.floating_ip.clone().filter(|_| it.floating_network.is_none());
             let borrowed_port = it.borrowed_port.as_ref().map(|borrowed| borrowed.port.clone());
@@ -126,22 +126,25 @@ mod tests {
     fn the_stored_form_is_read_without_loss() {
         let kuryr_port: KuryrPort = from(stored());
         assert_eq!(json!(kuryr_port.status.choices), stored()["status"]["choices"]);
-        assert_eq!(kuryr_port.choices().borrowed_port.as_ref().unwrap().security_groups, [id("operators-group")]);
+        assert_eq!(kuryr_port.pod_options().borrowed_port.as_ref().unwrap().security_groups, [id("operators-group")]);
         assert!(kuryr_port.is_recalled());
     }
 
     #[test]
     fn it_is_read_without_the_nulls_that_kubernetes_drops() {
         let borrowed_port = json!({"port": "p", "host": "", "securityGroups": [], "dnsName": "", "floatingIps": []});
-        let options: Choices = from(json!({"class": {"subnets": true}, "loan": borrowed_port}));
-        assert!(options.passes_port_on());
+        let options: PodOptionsStatus = from(json!({"class": {"subnets": true}, "loan": borrowed_port}));
+        assert!(options.port_outlives_pod());
     }
 
     #[test]
     fn allocating_the_requested_floating_ip_does_not_count_as_a_change_of_options() {
         let ip = Some(PodFloatingIp { id: id("ip"), address: [203, 0, 113, 9].into() });
-        let wanted = Choices { floating_network: Some(id("public")), ..Choices::default() };
-        assert!(wanted.takes_the_same_as(&Choices { floating_ip: ip.clone(), ..wanted.clone() }));
-        assert!(!Choices::default().takes_the_same_as(&Choices { floating_ip: ip, ..Choices::default() }));
+        let wanted = PodOptionsStatus { floating_network: Some(id("public")), ..PodOptionsStatus::default() };
+        assert!(wanted.uses_same_resources_as(&PodOptionsStatus { floating_ip: ip.clone(), ..wanted.clone() }));
+        assert!(
+            !PodOptionsStatus::default()
+                .uses_same_resources_as(&PodOptionsStatus { floating_ip: ip, ..PodOptionsStatus::default() })
+        );
     }
 }

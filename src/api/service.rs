@@ -14,11 +14,9 @@ use super::{ObjectKey, api_resource, null_as_default};
 /// controller is stopped.
 pub const INHERITED_FINALIZER: &str = "kuryr.openstack.org/service-finalizer";
 pub const OUR_CLASS: &str = "kuryr.openstack.org/octavia";
-pub const CLIENT_TIMEOUT_ANNOTATION: &str = "openstack.org/kuryr-timeout-client-data";
-pub const MEMBER_TIMEOUT_ANNOTATION: &str = "openstack.org/kuryr-timeout-member-data";
-pub const SOURCE_RANGES_ANNOTATION: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
-pub const INTERNAL_ANNOTATION: &str = "service.beta.kubernetes.io/openstack-internal-load-balancer";
-pub const TOPOLOGY_ANNOTATION: &str = "service.kubernetes.io/topology-mode";
+/// The cache keeps only annotations with these prefixes. Others can be large, such as kubectl's copy of the object.
+const ANNOTATION_PREFIXES: [&str; 4] =
+    ["kuryr.openstack.org/", "openstack.org/kuryr-", "service.beta.kubernetes.io/", "service.kubernetes.io/"];
 const OTHER_PROXY_LABEL: &str = "service.kubernetes.io/service-proxy-name";
 const MANAGER_LABEL: &str = "endpointslice.kubernetes.io/managed-by";
 const SELECTOR_MANAGER: &str = "endpointslice-controller.k8s.io";
@@ -111,15 +109,8 @@ struct WholeService {
 
 impl From<WholeService> for Service {
     fn from(WholeService { mut metadata, spec, status }: WholeService) -> Self {
-        let read = [
-            CLIENT_TIMEOUT_ANNOTATION,
-            MEMBER_TIMEOUT_ANNOTATION,
-            SOURCE_RANGES_ANNOTATION,
-            INTERNAL_ANNOTATION,
-            TOPOLOGY_ANNOTATION,
-        ];
         metadata.annotations.take_if(|annotations| {
-            annotations.retain(|key, _| read.contains(&key.as_str()));
+            annotations.retain(|key, _| ANNOTATION_PREFIXES.iter().any(|prefix| key.starts_with(prefix)));
             annotations.is_empty()
         });
         let entries = status["loadBalancer"]["ingress"].as_array().into_iter().flatten();
@@ -150,12 +141,12 @@ impl Service {
         self.metadata.annotations.as_ref()?.get(key).map(String::as_str)
     }
 
-    pub fn needs_balancer(&self) -> bool {
+    pub fn needs_load_balancer(&self) -> bool {
         !self.spec.cluster_ips.is_empty() && !self.is_for_other_proxy && self.metadata.deletion_timestamp.is_none()
     }
 
     /// Whether this is `default/kubernetes`, the Service of the API server.
-    pub fn is_the_api(&self) -> bool {
+    pub fn is_kubernetes_api(&self) -> bool {
         self.metadata.namespace.as_deref() == Some("default") && self.metadata.name.as_deref() == Some("kubernetes")
     }
 }
@@ -269,7 +260,7 @@ mod tests {
     #[test]
     fn only_a_service_with_a_cluster_ip_and_no_other_proxy_needs_a_load_balancer() {
         let needs = |metadata, ip| {
-            from::<Service>(json!({"metadata": metadata, "spec": {"clusterIPs": [ip]}})).needs_balancer()
+            from::<Service>(json!({"metadata": metadata, "spec": {"clusterIPs": [ip]}})).needs_load_balancer()
         };
         assert!(needs(json!({}), "10.96.0.7"));
         assert!(!needs(json!({}), "None"));

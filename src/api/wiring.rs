@@ -30,7 +30,8 @@ pub fn wiring(vif: &Vif, mtu_limit: Option<u32>) -> Wiring {
         wiring.nameservers.extend(&subnet.dns);
         // The subnet's host routes come first, so that a default route among them wins over the gateway, as it does
         // with DHCP.
-        let default = gateway.map(|gateway| Route { destination: everything(gateway), gateway: Some(gateway) });
+        let default =
+            gateway.map(|gateway| Route { destination: default_destination(gateway), gateway: Some(gateway) });
         for route in subnet.routes.iter().chain(&default) {
             let destination = route.destination.trunc();
             if wiring.routes.iter().all(|known| known.destination != destination) {
@@ -73,11 +74,11 @@ fn further_wiring(vif: &Vif, mtu_limit: Option<u32>) -> Wiring {
 pub fn source_routes(wiring: &Wiring) -> Vec<Route> {
     let on_link = wiring.addresses.iter().map(|it| Route { destination: it.address.trunc(), gateway: None });
     let gateways = wiring.addresses.iter().filter_map(|it| it.gateway);
-    let defaults = gateways.map(|hop| Route { destination: everything(hop), gateway: Some(hop) });
+    let defaults = gateways.map(|hop| Route { destination: default_destination(hop), gateway: Some(hop) });
     on_link.chain(wiring.routes.iter().cloned()).chain(defaults).collect()
 }
 
-pub fn everything(family_of: IpAddr) -> IpNet {
+pub fn default_destination(family_of: IpAddr) -> IpNet {
     let any = if family_of.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     IpNet::new_assert(any, 0)
 }

@@ -25,8 +25,8 @@ pub struct Kubeconfig {
 impl Kubeconfig {
     /// Connects with the operator's kubeconfig if there is one, and otherwise with the credentials in `kuryr.conf`.
     pub async fn connect(&self, sources: &Sources) -> Result<Cluster, Failure> {
-        let settings = match self.kubeconfig.clone().or_else(usual_kubeconfig) {
-            Some(file) => access_by(&file),
+        let settings = match self.kubeconfig.clone().or_else(default_kubeconfig) {
+            Some(file) => kubeconfig_settings(&file),
             None => load_kubernetes(sources).map_err(|error| format!("Pass --kubeconfig. {error}"))?,
         };
         Ok(Cluster::new(&settings).await?)
@@ -34,12 +34,12 @@ impl Kubeconfig {
 }
 
 /// Returns the kubeconfig that kubectl would use.
-pub fn usual_kubeconfig() -> Option<PathBuf> {
+pub fn default_kubeconfig() -> Option<PathBuf> {
     let listed = std::env::var_os("KUBECONFIG").into_iter().flat_map(|all| Vec::from_iter(std::env::split_paths(&all)));
     listed.chain(std::env::home_dir().map(|home| home.join(".kube/config"))).find(|path| path.exists())
 }
 
-pub fn access_by(kubeconfig: &Path) -> Kubernetes {
+pub fn kubeconfig_settings(kubeconfig: &Path) -> Kubernetes {
     let place = Place::outside_the_file(Origin::Default, "The kubeconfig");
     let access = ApiAccess::Kubeconfig(Located { value: kubeconfig.into(), place });
     Kubernetes { access, connect_timeout: API_TIMEOUT, read_timeout: API_TIMEOUT, use_events: false }

@@ -5,8 +5,8 @@ use std::io::Write;
 
 use serde_json::json;
 
-use super::output::{fact, text};
-use super::{Outcome, YES};
+use super::output::{set_json_key, text};
+use super::{Outcome, SUCCESS};
 use crate::api::findings::counted;
 use crate::config;
 use crate::config::{EXIT_BAD_CONFIG, Effective, Problem, Report, Role, Sources};
@@ -34,12 +34,12 @@ impl Check {
             Err(error) => Report { errors: vec![error], ..Report::default() },
         };
         for (name, problems) in [("errors", &report.errors), ("warnings", &report.warnings)] {
-            fact(name, Vec::from_iter(problems.iter().map(Problem::to_string)));
+            set_json_key(name, Vec::from_iter(problems.iter().map(Problem::to_string)));
         }
         // A failure to write is ignored, because the exit code gives the result too.
         let mut stderr = io::stderr().lock();
         let _ = report.write_problems(&mut stderr).and_then(|()| writeln!(stderr, "{}", verdict(&report)));
-        if report.errors.is_empty() { YES } else { Ok(EXIT_BAD_CONFIG.into()) }
+        if report.errors.is_empty() { SUCCESS } else { Ok(EXIT_BAD_CONFIG.into()) }
     }
 }
 
@@ -48,8 +48,8 @@ fn show_settings(role: Role, inferred: bool, settings: &[Effective]) {
         let origin = place.origin.to_string();
         json!({"section": place.section, "option": place.option, "value": shown, "origin": origin})
     };
-    fact("program", role.program());
-    fact("settings", Vec::from_iter(settings.iter().map(object)));
+    set_json_key("program", role.program());
+    set_json_key("settings", Vec::from_iter(settings.iter().map(object)));
     let hint = match role {
         _ if !inferred => "",
         Role::Controller => " For a node, add --role daemon.",

@@ -4,18 +4,18 @@
 use std::sync::Arc;
 
 use super::access::{Kubeconfig, controller_settings, warnings};
-use super::output::{findings, patiently};
+use super::output::{findings, with_spinner};
 use super::probe::Prober;
-use super::{Failure, Outcome, answer};
-use crate::api::findings::{Answer, Finding};
+use super::{Failure, Outcome, check_outcome};
+use crate::api::findings::{Finding, HealthResponse};
 use crate::api::ingress::{Ingress, IngressClass};
 use crate::api::kuryr_ingress::KuryrIngress;
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
-use crate::api::kuryr_network_policy::PolicyRecordInFull;
+use crate::api::kuryr_network_policy::FullKuryrNetworkPolicy;
 use crate::api::kuryr_node::{KuryrNode, Node};
 use crate::api::kuryr_port::KuryrPort;
 use crate::api::network_policy::NetworkPolicy;
-use crate::api::octavia::Tree;
+use crate::api::octavia::LoadBalancerTree;
 use crate::api::pod::Pod;
 use crate::api::service::{EndpointSlice, Service};
 use crate::api::{Id, ObjectKey, is_object_name};
@@ -26,16 +26,16 @@ use crate::features::ingress::plan::explain as ingress;
 use crate::features::pods::plan::explain as pod;
 use crate::features::policy::plan::explain as policy;
 use crate::features::services::plan::explain as service;
-use crate::shared::plan::explain::Seen;
+use crate::shared::plan::explain::FetchResult;
 
 #[derive(clap::Args)]
 #[command(after_help = "OpenStack's links need the controller's kuryr.conf. Exit code: 3 if a link is broken.")]
 pub struct Explain {
     kind: Kind,
     /// NAME or NAMESPACE/NAME
-    #[arg(value_parser = plain)]
+    #[arg(value_parser = valid_name)]
     name: String,
-    #[arg(long, short, default_value = "default", value_parser = plain)]
+    #[arg(long, short, default_value = "default", value_parser = valid_name)]
     namespace: String,
     #[command(flatten)]
     sources: Sources,
@@ -56,7 +56,7 @@ enum Kind {
 }
 
 /// Validates a name, because it goes into a URL and a field selector.
-fn plain(text: &str) -> Result<String, String> {
+fn valid_name(text: &str) -> Result<String, String> {
     text.splitn(2, '/').all(is_object_name).then(|| text.into()).ok_or_else(|| "Kubernetes has no such names".into())
 }
 
@@ -70,15 +70,15 @@ impl Explain {
                 Kind::Pod => self.pod(cluster, &existing(key, cluster.get(key).await?)?).await,
                 Kind::Service => self.service(cluster, &existing(key, cluster.get(key).await?)?).await,
                 Kind::Ingress => self.ingress(cluster, &existing(key, cluster.get(key).await?)?).await,
-                Kind::Policy => self.policy(cluster, &existing(key, cluster.pick(key).await?)?).await,
+                Kind::Policy => self.policy(cluster, &existing(key, cluster.get_by_list(key).await?)?).await,
             }
         };
-        let chain = patiently("Following the links", gather).await?;
+        let chain = with_spinner("Following the links", gather).await?;
         findings("links", &chain);
-        answer(!chain.iter().any(Finding::has_failed))
+        check_outcome(!chain.iter().any(Finding::has_failed))
     }
 
-    async fn in_openstack<T>(&self, fetch: impl AsyncFnOnce(Arc<Session>) -> Result<T, Error>) -> Seen<T> {
+    async fn in_openstack<T>(&self, fetch: impl AsyncFnOnce(Arc<Session>) -> Result<T, Error>) -> FetchResult<T> {
         let settings = controller_settings(&self.sources).map_err(|why| why.detail)?;
         fetch(Session::new(settings.cloud).map_err(|it| it.to_string())?).await.map_err(|error| error.to_string())
     }
@@ -87,12 +87,12 @@ impl Explain {
         let key = pod.key();
         let node_key = ObjectKey::cluster_wide(&pod.spec.node_name);
         let (kuryr_port, kuryr_node) =
-            tokio::try_join!(cluster.pick::<KuryrPort>(&key), cluster.pick::<KuryrNode>(&node_key))?;
+            tokio::try_join!(cluster.get_by_list::<KuryrPort>(&key), cluster.get_by_list::<KuryrNode>(&node_key))?;
         let own = Vec::from_iter(kuryr_port.iter().flat_map(KuryrPort::readable_vifs).map(|(_, vif)| &vif.port));
         let ids =
             Vec::from_iter(own.iter().copied().chain(kuryr_node.as_ref().and_then(|it| Some(&it.parent()?.port))));
         let with_floating_ip =
-            own.first().filter(|_| kuryr_port.as_ref().is_some_and(|it| it.choices().floating_ip.is_some()));
+            own.first().filter(|_| kuryr_port.as_ref().is_some_and(|it| it.pod_options().floating_ip.is_some()));
         let fetch = async |session| {
             let neutron = Neutron::new(session);
             tokio::try_join!(neutron.list_any("id", &ids), neutron.list_any("port_id", with_floating_ip.as_slice()))
@@ -104,40 +104,49 @@ impl Explain {
         let mut interfaces = Vec::new();
         for id in own {
             interfaces.push(match &node {
-                Some(node) => Prober::new()?.ask_daemon(node, kuryr_node.as_ref(), &format!("interface/{id}")).await,
-                None => Answer::Unknown("the node is gone".into()),
+                Some(node) => Prober::new()?.probe_daemon(node, kuryr_node.as_ref(), &format!("interface/{id}")).await,
+                None => HealthResponse::Unknown("the node is gone".into()),
             });
         }
 
         let warnings = warnings(cluster, &key.namespace).await;
         let warning = warnings.on(&pod.metadata);
-        Ok(pod::Links { pod, warning, node: kuryr_node, record: kuryr_port, ports, floating_ips, interfaces }.chain())
+        Ok(pod::PodResources {
+            pod,
+            warning,
+            node: kuryr_node,
+            kuryr_port,
+            ports,
+            floating_ips,
+            interfaces,
+        }
+        .findings())
     }
 
     async fn service(&self, cluster: &Cluster, service: &Service) -> Result<Vec<Finding>, Failure> {
         let key = service.key();
         let mut slices: Vec<EndpointSlice> = cluster.list_where(&key.namespace, "").await?;
         slices.retain(|slice| slice.service_key().as_ref() == Some(&key));
-        let load_balancer: Option<KuryrLoadBalancer> = cluster.pick(&key).await?;
-        let id = load_balancer.as_ref().and_then(KuryrLoadBalancer::balancer_id);
+        let load_balancer: Option<KuryrLoadBalancer> = cluster.get_by_list(&key).await?;
+        let id = load_balancer.as_ref().and_then(KuryrLoadBalancer::load_balancer_id);
         let tree = self.in_openstack(async |session| tree_of(&Octavia::new(session), id).await).await;
         let nodes = cluster.list_if_defined().await?;
         let warnings = warnings(cluster, &key.namespace).await;
-        Ok(service::Links {
+        Ok(service::ServiceResources {
             service,
             warning: warnings.on(&service.metadata),
             slices,
-            record: load_balancer,
+            kuryr_lb: load_balancer,
             nodes,
             tree,
         }
-        .chain())
+        .findings())
     }
 
     async fn ingress(&self, cluster: &Cluster, ingress: &Ingress) -> Result<Vec<Finding>, Failure> {
         let namespace = ingress.routing.namespace();
         let classes = cluster.list::<IngressClass>().await?;
-        let class = classes.iter().filter(|class| ingress.is_in(class)).max_by_key(|class| class.is_ours);
+        let class = classes.iter().filter(|class| ingress.is_in_class(class)).max_by_key(|class| class.is_ours);
         let kuryr_ingresses: Vec<KuryrIngress> = cluster.list_if_defined().await?;
         let kuryr_ingress =
             kuryr_ingresses.into_iter().find(|it| class.is_some_and(|class| it.key().name == class.name()));
@@ -153,29 +162,29 @@ impl Explain {
         let fetch = async |session| {
             let octavia = Octavia::new(session);
             let Some(tree) = tree_of(&octavia, id).await? else { return Ok(None) };
-            policies = octavia.policies(&tree, |_| false).await?;
+            policies = octavia.l7_policies(&tree, |_| false).await?;
             Ok(Some(tree))
         };
         let tree = self.in_openstack(fetch).await;
         let warnings = warnings(cluster, namespace).await;
         let warning = warnings.on(&ingress.metadata);
-        Ok(ingress::Links {
+        Ok(ingress::IngressResources {
             ingress,
             warning,
             class,
-            record: kuryr_ingress,
+            kuryr_ingress,
             services,
             slices,
-            balancer_records: load_balancers,
+            kuryr_lbs: load_balancers,
             tree,
             policies,
         }
-        .chain())
+        .findings())
     }
 
     async fn policy(&self, cluster: &Cluster, policy: &NetworkPolicy) -> Result<Vec<Finding>, Failure> {
         let key = policy.key();
-        let kuryr_policy: Option<PolicyRecordInFull> = cluster.pick(&key).await?;
+        let kuryr_policy: Option<FullKuryrNetworkPolicy> = cluster.get_by_list(&key).await?;
         let (mut pods, mut selected): (Vec<Pod>, Vec<KuryrPort>) =
             tokio::try_join!(cluster.list_where(&key.namespace, ""), cluster.list_where(&key.namespace, ""))?;
         pods.retain(|pod| policy.selector.matches(&pod.labels) && !pod.is_terminating());
@@ -188,15 +197,21 @@ impl Explain {
         };
         let neutron = self.in_openstack(fetch).await;
         let warnings = warnings(cluster, &key.namespace).await;
-        Ok(policy::Links { policy, warning: warnings.on(&policy.metadata), record: kuryr_policy, selected, neutron }
-            .chain())
+        Ok(policy::PolicyResources {
+            policy,
+            warning: warnings.on(&policy.metadata),
+            kuryr_network_policy: kuryr_policy,
+            selected,
+            neutron,
+        }
+        .findings())
     }
 }
 
-async fn tree_of(octavia: &Octavia, id: Option<&Id>) -> Result<Option<Tree>, Error> {
+async fn tree_of(octavia: &Octavia, id: Option<&Id>) -> Result<Option<LoadBalancerTree>, Error> {
     let Some(id) = id else { return Ok(None) };
-    let Some(balancer) = octavia.balancer(id).await? else { return Ok(None) };
-    octavia.tree(balancer, None).await.map(Some)
+    let Some(balancer) = octavia.load_balancer(id).await? else { return Ok(None) };
+    octavia.fetch_tree(balancer, None).await.map(Some)
 }
 
 fn existing<K: Object>(key: &ObjectKey, found: Option<K>) -> Result<K, String> {

@@ -3,24 +3,24 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use super::admin_context::{Access, AdminContext, Appraisal, tally};
-use super::output::{cell, fact, say, table};
-use super::{Failure, Outcome, YES};
+use super::admin_context::{AdminArgs, AdminContext, InventorySnapshot, count_by_kind};
+use super::output::{cell, print_line, set_json_key, table};
+use super::{Failure, Outcome, SUCCESS};
 use crate::api::Id;
 use crate::api::findings::counted;
-use crate::gc::inventory::stranded;
+use crate::gc::inventory::namespace_gone_errors;
 use crate::gc::plan::collection::too_many;
-use crate::gc::plan::{Item, Standing};
+use crate::gc::plan::{Item, ItemStatus};
 use crate::shared::restore_counter::plan::OPENSTACK_IS_AHEAD;
 
 /// The pause between two listings that must both show an orphan. It can be short, because the operator's `--delete`
 /// replaces the collector's grace period.
-const SECOND_LOOK: Duration = Duration::from_secs(2);
+const RELIST_DELAY: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct Gc {
     #[command(flatten)]
-    access: Access,
+    access: AdminArgs,
     /// Delete the orphans, with no grace period and no cap. After a restore of etcd, this also resumes the collector
     #[arg(long)]
     delete: bool,
@@ -32,13 +32,13 @@ pub struct Gc {
 impl Gc {
     pub async fn run(&self) -> Outcome {
         let admin = self.access.open().await?;
-        let Appraisal { mut items, objects, .. } = admin.appraise().await?;
+        let InventorySnapshot { mut items, objects, .. } = admin.fetch_inventory().await?;
         // The Python Kuryr's resources are never deleted here. If its controller still runs, it keeps its pools only in
         // memory, so its idle ports look like orphans.
         for item in items.iter_mut().filter(|item| item.is_inherited && item.is_orphan()) {
-            item.standing = Standing::Held("our controller gives it to a pool, or deletes it");
+            item.status = ItemStatus::Held("our controller gives it to a pool, or deletes it");
         }
-        stranded(&objects).for_each(say);
+        namespace_gone_errors(&objects).for_each(print_line);
         let row = |item: &Item| {
             let verdict = format!("{}: {}", if item.is_orphan() { "orphan" } else { "stays" }, item.reason()?);
             Some(
@@ -50,17 +50,17 @@ impl Gc {
         let orphans: HashSet<_> = items.iter().filter(|item| item.is_orphan()).map(|item| &item.id).collect();
         let id = &admin.cluster_id;
         let found = counted(orphans.len(), "orphan");
-        say(format!("Cluster {id} has {}; {found}.", tally(items.iter())));
-        fact("orphans", orphans.len());
+        print_line(format!("Cluster {id} has {}; {found}.", count_by_kind(items.iter())));
+        set_json_key("orphans", orphans.len());
         let is_restored = admin.inventory().counters().await?.counters.is_openstack_ahead();
-        fact("openstack_is_ahead", is_restored);
+        set_json_key("openstack_is_ahead", is_restored);
         if !self.delete {
             if is_restored {
-                say(OPENSTACK_IS_AHEAD);
+                print_line(OPENSTACK_IS_AHEAD);
             } else if !orphans.is_empty() {
-                say("Add --delete to delete the orphans.");
+                print_line("Add --delete to delete the orphans.");
             }
-            return YES;
+            return SUCCESS;
         }
         if let Some(too_many) = too_many(&items).pop().filter(|_| !self.force) {
             return Err(too_many.into());
@@ -70,22 +70,22 @@ impl Gc {
         }
         if is_restored {
             admin.inventory().catch_up_with_openstack().await?;
-            say("Kubernetes' counter has caught up with OpenStack's, so the collector deletes orphans again.");
+            print_line("Kubernetes' counter has caught up with OpenStack's, so the collector deletes orphans again.");
         }
-        YES
+        SUCCESS
     }
 }
 
 /// Lists everything again, and deletes those of `orphans` that are still orphans.
 async fn delete(admin: &AdminContext, orphans: &HashSet<&Id>) -> Result<(), Failure> {
-    tokio::time::sleep(SECOND_LOOK).await;
+    tokio::time::sleep(RELIST_DELAY).await;
     let mut failures = 0;
-    for item in admin.appraise().await?.items.iter().filter(|it| it.is_orphan() && orphans.contains(&it.id)) {
+    for item in admin.fetch_inventory().await?.items.iter().filter(|it| it.is_orphan() && orphans.contains(&it.id)) {
         match admin.inventory().delete(item).await {
-            Ok(()) => say(item.fate()),
+            Ok(()) => print_line(item.deletion_message()),
             Err(error) => {
                 failures += 1;
-                say(format!("Cannot delete {item}. {error}"));
+                print_line(format!("Cannot delete {item}. {error}"));
             }
         }
     }

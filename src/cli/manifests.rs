@@ -1,7 +1,7 @@
 //! `kuryrctl manifests`: prints the CustomResourceDefinitions, the roles and the admission policies.
 
-use super::output::{fact, text};
-use super::{Outcome, YES};
+use super::output::{set_json_key, text};
+use super::{Outcome, SUCCESS};
 use crate::clients::kubernetes::manifests::{ADMISSION, DEFINITIONS, RBAC, objects};
 
 #[derive(clap::Args)]
@@ -20,9 +20,9 @@ impl Manifests {
         let admission: &[&str] = if self.no_admission_policies { &[] } else { &[ADMISSION] };
         let files = [definitions, &[RBAC], admission].concat();
         text(files.join("---\n"));
-        fact("apiVersion", "v1");
-        fact("kind", "List");
-        fact("items", Vec::from_iter(files.into_iter().flat_map(objects)));
-        YES
+        set_json_key("apiVersion", "v1");
+        set_json_key("kind", "List");
+        set_json_key("items", Vec::from_iter(files.into_iter().flat_map(objects)));
+        SUCCESS
     }
 }

@@ -7,7 +7,7 @@ use clap_complete::Shell;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, bold, roman};
 
-use super::{Arguments, Outcome, YES, output};
+use super::{Arguments, Outcome, SUCCESS, output};
 use crate::config;
 use crate::config::{Role, options};
 
@@ -32,9 +32,9 @@ impl Completion {
         let mut script = Vec::new();
         clap_complete::generate(self.shell, &mut Arguments::command(), "kuryrctl", &mut script);
         let script = String::from_utf8_lossy(&script);
-        output::fact("script", &script);
+        output::set_json_key("script", &script);
         output::text(script);
-        YES
+        SUCCESS
     }
 }
 
@@ -57,7 +57,7 @@ impl Pages {
             std::fs::write(self.directory.join("kuryr.conf.5"), options_page())
         };
         write().map_err(|error| format!("Cannot write to {}: {error}", self.directory.display()))?;
-        YES
+        SUCCESS
     }
 }
 

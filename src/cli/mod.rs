@@ -32,7 +32,7 @@ use self::output::Format;
 type Failure = Box<dyn std::error::Error>;
 type Outcome = Result<ExitCode, Failure>;
 
-const YES: Outcome = Ok(ExitCode::SUCCESS);
+const SUCCESS: Outcome = Ok(ExitCode::SUCCESS);
 const EXIT_CODES: &str = "Exit code: 0 if all is well, 3 if a check ran and its answer is no, 78 if `config check` finds \
                           an error, 1 if the command failed, 2 if it was written wrongly.";
 
@@ -116,7 +116,7 @@ pub fn main() -> ExitCode {
         outcome
     });
     if let Err(failure) = &outcome {
-        output::fact("error", failure.to_string());
+        output::set_json_key("error", failure.to_string());
     }
     let written = output::end().map_err(|error| format!("Cannot write: {error}").into());
     outcome.and_then(|code| written.map(|()| code)).unwrap_or_else(|failure| {
@@ -149,8 +149,8 @@ impl Command {
 }
 
 /// Returns the exit code of a check that has run: 0 if its answer is yes, and 3 if it is no.
-fn answer(is_yes: bool) -> Outcome {
-    if is_yes { YES } else { Ok(3.into()) }
+fn check_outcome(is_yes: bool) -> Outcome {
+    if is_yes { SUCCESS } else { Ok(3.into()) }
 }
 
 fn duration(text: &str) -> Result<Duration, String> {

@@ -18,7 +18,7 @@ use crate::runtime::lock;
 static DOCUMENT: Mutex<Option<Map<String, Value>>> = Mutex::new(None);
 static SPINNER: Mutex<Option<ProgressBar>> = Mutex::new(None);
 /// The first error in writing the output. The command carries on, because stopping half way would be worse.
-static BROKEN: Mutex<Option<io::Error>> = Mutex::new(None);
+static WRITE_ERROR: Mutex<Option<io::Error>> = Mutex::new(None);
 
 const GAP: &str = "   ";
 const BOLD: Style = Style::new().bold();
@@ -44,7 +44,7 @@ pub fn end() -> io::Result<()> {
     let document = lock(&DOCUMENT).take();
     document.inspect(|document| text(format_args!("{:#}\n", json!(document))));
     // A reader that closes the pipe early, such as `head`, is not a failure.
-    lock(&BROKEN).take().filter(|error| error.kind() != io::ErrorKind::BrokenPipe).map_or(Ok(()), Err)
+    lock(&WRITE_ERROR).take().filter(|error| error.kind() != io::ErrorKind::BrokenPipe).map_or(Ok(()), Err)
 }
 
 /// Prints text exactly as given. With `-o json` it prints nothing.
@@ -57,12 +57,12 @@ pub fn text(text: impl Display) {
         write!(out, "{text}").and_then(|()| out.flush())
     };
     if let Err(error) = lock(&SPINNER).as_ref().map_or_else(write, |spinner| spinner.suspend(write)) {
-        lock(&BROKEN).get_or_insert(error);
+        lock(&WRITE_ERROR).get_or_insert(error);
     }
 }
 
 /// Sets a key of the JSON object. Without `-o json` it does nothing.
-pub fn fact(name: &str, value: impl Serialize) {
+pub fn set_json_key(name: &str, value: impl Serialize) {
     lock(&DOCUMENT).iter_mut().for_each(|document| drop(document.insert(name.into(), json!(value))));
 }
 
@@ -73,10 +73,10 @@ fn append(name: &str, items: impl IntoIterator<Item = Value>) {
 }
 
 /// Prints a line. With `-o json`, the line is added to the list `messages` instead.
-pub fn say(line: impl Display) {
+pub fn print_line(line: impl Display) {
     let line = line.to_string();
     append("messages", [line.trim().into()]);
-    line.split('\n').for_each(|part| text(format_args!("{}\n", harmless(part))));
+    line.split('\n').for_each(|part| text(format_args!("{}\n", sanitize(part))));
 }
 
 pub fn heading(title: &str) {
@@ -84,7 +84,7 @@ pub fn heading(title: &str) {
 }
 
 /// Replaces control characters, because names and messages come from tenants and could hold escape sequences.
-fn harmless(text: &str) -> String {
+fn sanitize(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 
@@ -109,7 +109,7 @@ impl Cell {
     }
 
     fn shown(&self) -> String {
-        let word = |value: &Value| value.as_str().map_or_else(|| value.to_string(), harmless);
+        let word = |value: &Value| value.as_str().map_or_else(|| value.to_string(), sanitize);
         match &self.0 {
             Value::Null => "-".into(),
             Value::Array(items) => Vec::from_iter(items.iter().map(word)).join(","),
@@ -149,7 +149,7 @@ pub fn findings(name: &str, findings: &[Finding]) {
     append(name, findings.iter().map(|finding| json!(finding)));
     let rows = findings.iter().flat_map(|Finding { verdict, subject, detail, commands }| {
         let below = commands.iter().map(|command| [cell(""), cell(""), Cell(format!("$ {command}").into(), FAINT)]);
-        [[cell(verdict.mark()).coloured(*verdict), cell(subject), cell(detail)]].into_iter().chain(below)
+        [[cell(verdict.label()).coloured(*verdict), cell(subject), cell(detail)]].into_iter().chain(below)
     });
     text(aligned(&Vec::from_iter(rows)));
 }
@@ -158,28 +158,28 @@ pub fn findings(name: &str, findings: &[Finding]) {
 /// change.
 #[derive(Default)]
 pub struct Progress {
-    last_said: String,
-    is_unlogged: bool,
+    last_line: String,
+    is_terminal_only: bool,
 }
 
 impl Progress {
     /// Shows progress only on a terminal, for work that takes seconds and is not worth a line in a log.
     pub fn on_a_terminal(state: &str) -> Self {
-        let mut progress = Self { last_said: String::new(), is_unlogged: true };
+        let mut progress = Self { last_line: String::new(), is_terminal_only: true };
         progress.show(state);
         progress
     }
 
     pub fn show(&mut self, state: impl Display) {
-        let state = harmless(state.to_string().trim_end());
+        let state = sanitize(state.to_string().trim_end());
         if io::stderr().is_terminal() {
             let mut spinner = lock(&SPINNER);
             let spinner = spinner.get_or_insert_with(ProgressBar::new_spinner);
             spinner.enable_steady_tick(Duration::from_millis(100));
             spinner.set_message(state);
-        } else if !self.is_unlogged && state != self.last_said {
+        } else if !self.is_terminal_only && state != self.last_line {
             let _ = writeln!(io::stderr(), "{state}");
-            self.last_said = state;
+            self.last_line = state;
         }
     }
 }
@@ -190,7 +190,7 @@ impl Drop for Progress {
     }
 }
 
-pub async fn patiently<T>(state: &str, work: impl Future<Output = T>) -> T {
+pub async fn with_spinner<T>(state: &str, work: impl Future<Output = T>) -> T {
     let _spinner = Progress::on_a_terminal(state);
     work.await
 }

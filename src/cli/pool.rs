@@ -9,15 +9,15 @@ use tokio::time::{Instant, sleep};
 
 use super::access::Kubeconfig;
 use super::output::{Progress, cell, table};
-use super::{Failure, Outcome, YES, duration};
+use super::{Failure, Outcome, SUCCESS, duration};
 use crate::api::kuryr_port_pool::{KuryrPortPool, Request};
 use crate::clients::kubernetes::Cluster;
 use crate::config::Sources;
-use crate::features::pools::plan::sizing::MOST_IDLE_PER_NODE;
+use crate::features::pools::plan::sizing::MAX_IDLE_PER_NODE;
 use crate::runtime::clock;
 
 /// The controller reacts to a request within a second or two, so a pool that stands still for this long has settled.
-const ANSWER_TIME: Duration = Duration::from_secs(5);
+const STALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Pool {
@@ -40,19 +40,19 @@ enum Action {
     /// Warm ports up ahead of a rollout, and wait until they are ready
     Fill {
         /// How many ports should be ready in each pool
-        #[arg(long, value_parser = clap::value_parser!(u16).range(1..=MOST_IDLE_PER_NODE as i64))]
+        #[arg(long, value_parser = clap::value_parser!(u16).range(1..=MAX_IDLE_PER_NODE as i64))]
         ports: u16,
         #[command(flatten)]
-        terms: Terms,
+        terms: RequestOptions,
     },
     /// Delete the idle ports, and wait until they are gone. Pods still get ports, only more slowly
-    Drain(Terms),
+    Drain(RequestOptions),
     /// End a fill or a drain, so that the pools size themselves again
     Reset,
 }
 
 #[derive(clap::Args)]
-struct Terms {
+struct RequestOptions {
     /// How long the request holds, such as 30m or 2h
     #[arg(long = "for", default_value = "1h", value_parser = duration)]
     lasting: Duration,
@@ -65,15 +65,15 @@ impl Pool {
     pub async fn run(&self) -> Outcome {
         let cluster = self.kubeconfig.connect(&Sources::default()).await?;
         let (options, ports) = match &self.action {
-            Action::List => return self.pools(&cluster).await.map(|pools| show(&pools)).and(YES),
-            Action::Reset => return self.request(&cluster, |_| None).await.and(YES),
+            Action::List => return self.pools(&cluster).await.map(|pools| show(&pools)).and(SUCCESS),
+            Action::Reset => return self.request(&cluster, |_| None).await.and(SUCCESS),
             Action::Fill { ports, terms: options } => (options, Some(usize::from(*ports))),
             Action::Drain(options) => (options, None),
         };
         let until = clock::now().checked_add(options.lasting).unwrap_or(Timestamp::MAX);
         let total = |pool: &KuryrPortPool| ports.map_or(0, |ports| ports + pool.status.summary.in_use.unwrap_or(0));
         self.request(&cluster, |pool| Some(Request { until, total: total(pool), drain: ports.is_none() })).await?;
-        if options.timeout.is_zero() { YES } else { self.wait(&cluster, options.timeout).await }
+        if options.timeout.is_zero() { SUCCESS } else { self.wait(&cluster, options.timeout).await }
     }
 
     async fn pools(&self, cluster: &Cluster) -> Result<Vec<KuryrPortPool>, Failure> {
@@ -121,7 +121,7 @@ impl Pool {
         let mut last_change = Instant::now();
         loop {
             let pools = self.pools(cluster).await?;
-            let lacking: usize = pools.iter().map(still_to_go).sum();
+            let lacking: usize = pools.iter().map(remaining_ports).sum();
             let error = pools.iter().find_map(|pool| pool.status.summary.error.as_deref()).unwrap_or_default();
             let progress = format!("{lacking} ports to go. {error}");
             if last_shown.replace(progress.clone()).as_ref() != Some(&progress) {
@@ -129,9 +129,9 @@ impl Pool {
                 shown.show(progress);
             }
             let outcome = if lacking == 0 {
-                YES
-            } else if last_change.elapsed() > ANSWER_TIME
-                && pools.iter().all(|pool| still_to_go(pool) == 0 || wants_no_more(pool))
+                SUCCESS
+            } else if last_change.elapsed() > STALL_TIMEOUT
+                && pools.iter().all(|pool| remaining_ports(pool) == 0 || has_stopped_growing(pool))
             {
                 Err("The pools grow no further. Check that kuryr-controller runs, and then ports_pool_max, the port \
                      quota and the subnet's free addresses."
@@ -148,7 +148,7 @@ impl Pool {
     }
 }
 
-fn still_to_go(pool: &KuryrPortPool) -> usize {
+fn remaining_ports(pool: &KuryrPortPool) -> usize {
     let summary = &pool.status.summary;
     let ready = summary.ready.unwrap_or(0);
     let in_use = summary.in_use.unwrap_or(0);
@@ -159,7 +159,7 @@ fn still_to_go(pool: &KuryrPortPool) -> usize {
     }
 }
 
-fn wants_no_more(pool: &KuryrPortPool) -> bool {
+fn has_stopped_growing(pool: &KuryrPortPool) -> bool {
     pool.spec.request.as_ref().is_some_and(|request| !request.drain)
         && pool.status.summary.ready >= pool.status.summary.wanted
         && pool.status.summary.unchecked.unwrap_or(0) == 0
@@ -190,10 +190,10 @@ mod tests {
     fn a_fill_counts_ports_in_use_and_a_drain_counts_those_not_yet_deleted() {
         let mut pool: KuryrPortPool = serde_json::from_str(STORED_POOL).unwrap();
         pool.status.summary.in_use = Some(1);
-        assert_eq!((still_to_go(&pool), wants_no_more(&pool)), (28, false));
+        assert_eq!((remaining_ports(&pool), has_stopped_growing(&pool)), (28, false));
         pool.spec.request.as_mut().unwrap().drain = true;
         pool.status.summary.ready = Some(0);
-        assert_eq!(still_to_go(&pool), 1);
+        assert_eq!(remaining_ports(&pool), 1);
     }
 
     #[test]

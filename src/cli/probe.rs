@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use reqwest::{Client, StatusCode};
 
-use crate::api::findings::Answer;
+use crate::api::findings::HealthResponse;
 use crate::api::kuryr_node::{KuryrNode, Node};
 use crate::runtime::root_cause;
 
 const TIMEOUT: Duration = Duration::from_secs(3);
-const LONGEST_ANSWER: usize = 2000;
+const MAX_ANSWER_SIZE: usize = 2000;
 
 pub struct Prober(Client);
 
@@ -20,34 +20,34 @@ impl Prober {
         builder.redirect(reqwest::redirect::Policy::none()).build().map(Self)
     }
 
-    async fn ask(&self, address: impl Into<IpAddr>, port: u16, path: &str) -> Answer {
+    async fn probe(&self, address: impl Into<IpAddr>, port: u16, path: &str) -> HealthResponse {
         let address = SocketAddr::new(address.into(), port);
         let mut reply = match self.0.get(format!("http://{address}/{path}")).send().await {
             Ok(reply) => reply,
-            Err(error) if root_cause(&error).starts_with("Connection refused") => return Answer::Down,
-            Err(error) => return Answer::Unknown(format!("{address} gives no answer: {}", root_cause(&error))),
+            Err(error) if root_cause(&error).starts_with("Connection refused") => return HealthResponse::Down,
+            Err(error) => return HealthResponse::Unknown(format!("{address} gives no answer: {}", root_cause(&error))),
         };
         let body = reply.chunk().await.ok().flatten().unwrap_or_default();
-        let text = String::from_utf8_lossy(&body[..body.len().min(LONGEST_ANSWER)]).into_owned();
+        let text = String::from_utf8_lossy(&body[..body.len().min(MAX_ANSWER_SIZE)]).into_owned();
         match reply.status() {
-            StatusCode::OK => Answer::Well(text),
-            StatusCode::INTERNAL_SERVER_ERROR => Answer::Ill(text),
-            other => Answer::Unknown(format!("{address} answers {other}")),
+            StatusCode::OK => HealthResponse::Healthy(text),
+            StatusCode::INTERNAL_SERVER_ERROR => HealthResponse::Unhealthy(text),
+            other => HealthResponse::Unknown(format!("{address} answers {other}")),
         }
     }
 
     /// Returns the status line of a service on this machine, or the reason why it is not ready.
-    pub async fn ask_here(&self, port: u16) -> Answer {
-        match self.ask(Ipv4Addr::LOCALHOST, port, "ready").await {
-            Answer::Well(_) => self.ask(Ipv4Addr::LOCALHOST, port, "status").await,
+    pub async fn probe_local(&self, port: u16) -> HealthResponse {
+        match self.probe(Ipv4Addr::LOCALHOST, port, "ready").await {
+            HealthResponse::Healthy(_) => self.probe(Ipv4Addr::LOCALHOST, port, "status").await,
             other => other,
         }
     }
 
-    pub async fn ask_daemon(&self, node: &Node, kuryr_node: Option<&KuryrNode>, path: &str) -> Answer {
+    pub async fn probe_daemon(&self, node: &Node, kuryr_node: Option<&KuryrNode>, path: &str) -> HealthResponse {
         match node.addresses.first().zip(kuryr_node.and_then(|it| it.status.host.health_port)) {
-            Some((address, port)) => self.ask(*address, port, path).await,
-            None => Answer::Unknown("its daemon has reported no address to ask".into()),
+            Some((address, port)) => self.probe(*address, port, path).await,
+            None => HealthResponse::Unknown("its daemon has reported no address to ask".into()),
         }
     }
 }

@@ -1,9 +1,9 @@
 //! `kuryrctl reload`, which is what `systemctl reload` runs.
 
-use super::output::say;
-use super::{Outcome, YES};
+use super::output::print_line;
+use super::{Outcome, SUCCESS};
 use crate::config::StoredSecrets;
-use crate::runtime::reload::ask;
+use crate::runtime::reload::request_reload;
 
 #[derive(clap::Args)]
 pub struct Reload {
@@ -14,7 +14,7 @@ pub struct Reload {
 impl Reload {
     pub async fn run(&self) -> Outcome {
         let unanswered = |error| format!("Process {} cannot be asked: {error}. Give a Kuryr service's PID", self.pid);
-        say(ask(self.pid, &StoredSecrets::read()).await.map_err(unanswered)??);
-        YES
+        print_line(request_reload(self.pid, &StoredSecrets::read()).await.map_err(unanswered)??);
+        SUCCESS
     }
 }

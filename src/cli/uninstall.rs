@@ -11,9 +11,9 @@ use kube::api::Patch;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::admin_context::{Access, AdminContext, Appraisal, tally};
-use super::output::{Progress, is_json, say, text};
-use super::{Failure, Outcome, YES};
+use super::admin_context::{AdminArgs, AdminContext, InventorySnapshot, count_by_kind};
+use super::output::{Progress, is_json, print_line, text};
+use super::{Failure, Outcome, SUCCESS};
 use crate::api::findings::{counted, listed};
 use crate::api::ingress::{Ingress, Route};
 use crate::api::kuryr_ingress::KuryrIngress;
@@ -27,10 +27,10 @@ use crate::api::{
     pod, service,
 };
 use crate::clients::kubernetes::{Cluster, Error, Object};
-use crate::features::ingress::plan::status::{of_other_ingress, of_route};
+use crate::features::ingress::plan::status::{cleared_ingress_status, route_status};
 use crate::features::node_network::plan::LINK;
 use crate::gc::inventory;
-use crate::gc::inventory::stranded;
+use crate::gc::inventory::namespace_gone_errors;
 use crate::gc::plan::{Kind, KubernetesObjects};
 use crate::shared::restore_counter::plan::OPENSTACK_IS_AHEAD;
 
@@ -39,12 +39,12 @@ const OCTAVIA_TIMEOUT: Duration = Duration::from_secs(300);
 const NEUTRON_TIMEOUT: Duration = Duration::from_secs(10);
 /// A daemon may first wait 15 s for OVN to bind the port that we have deleted.
 const DAEMON_TIMEOUT: Duration = Duration::from_secs(40);
-const PAUSE: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Uninstall {
     #[command(flatten)]
-    access: Access,
+    access: AdminArgs,
     /// Do not ask for confirmation
     #[arg(long)]
     yes: bool,
@@ -56,14 +56,14 @@ impl Uninstall {
             return Err("With -o json nobody can be asked. Add --yes".into());
         }
         let admin = self.access.open().await?;
-        let Appraisal { items, objects, .. } = admin.appraise().await?;
-        if let Some(stranded) = stranded(&objects).next() {
+        let InventorySnapshot { items, objects, .. } = admin.fetch_inventory().await?;
+        if let Some(stranded) = namespace_gone_errors(&objects).next() {
             return Err(stranded.into());
         }
         if admin.inventory().counters().await?.counters.is_openstack_ahead() {
             return Err(OPENSTACK_IS_AHEAD.into());
         }
-        if let Some(kuryr_ingress) = objects.ingress_records.iter().find(|it| it.spec.existing_balancer.is_some()) {
+        if let Some(kuryr_ingress) = objects.kuryr_ingresses.iter().find(|it| it.spec.existing_balancer.is_some()) {
             let remedy = "Delete the class first, while kuryr-controller runs";
             return Err(format!(
                 "IngressClass {} has added to a load balancer that is not ours. {remedy}",
@@ -71,13 +71,16 @@ impl Uninstall {
             )
             .into());
         }
-        say(format!("Cluster {} has {} in OpenStack.", admin.cluster_id, tally(items.iter())));
-        say(format!("All that is deleted, and {} will have no network.", counted(objects.records.len(), "pod")));
-        say("A Python controller must be stopped first, or it makes all of that again.");
+        print_line(format!("Cluster {} has {} in OpenStack.", admin.cluster_id, count_by_kind(items.iter())));
+        print_line(format!(
+            "All that is deleted, and {} will have no network.",
+            counted(objects.kuryr_ports.len(), "pod")
+        ));
+        print_line("A Python controller must be stopped first, or it makes all of that again.");
         if !self.yes {
             // Check first that no controller runs, so that nobody confirms a run that is then refused. The Lease is not
             // held while we wait for the answer.
-            admin.alone(async { Ok(()) }).await?;
+            admin.with_lease(async { Ok(()) }).await?;
             text("Type `uninstall` to go on: ");
             let mut answer = String::new();
             io::stdin().lock().take(100).read_line(&mut answer)?;
@@ -87,78 +90,78 @@ impl Uninstall {
         }
         let removal = async {
             delete_idle_python_ports(&admin).await?;
-            let objects = empty_openstack(&admin).await?;
+            let objects = delete_openstack_resources(&admin).await?;
             admin.inventory().remove_counters().await?;
-            Ok(empty_kubernetes(&admin.cluster, &objects).await?)
+            Ok(clean_up_kubernetes(&admin.cluster, &objects).await?)
         };
-        admin.alone(removal).await?;
+        admin.with_lease(removal).await?;
         await_nodes(&admin.cluster).await?;
-        say(
+        print_line(
             "Kuryr has left the cluster. Delete the pods that it served, which takes its daemons and its plugin. Then run \
              `kuryrctl manifests | kubectl delete -f -`, and purge its packages.",
         );
-        YES
+        SUCCESS
     }
 }
 
 /// Deletes the Python Kuryr's idle ports. They go first, because only the other resources prove that this cluster ran
 /// the Python Kuryr.
 async fn delete_idle_python_ports(admin: &AdminContext) -> Result<(), Failure> {
-    let Appraisal { items, resources, .. } = admin.appraise().await?;
+    let InventorySnapshot { items, resources, .. } = admin.fetch_inventory().await?;
     for item in items.iter().filter(|item| item.is_left_by_python()) {
         if resources.ports.iter().any(|port| port.id == item.id && port.is_active()) {
             let cause = "has no mark, no record names it and it is ACTIVE, so it stays";
-            say(format!("Port {} {cause}. If it is this cluster's, delete it by hand.", item.id));
+            print_line(format!("Port {} {cause}. If it is this cluster's, delete it by hand.", item.id));
         } else {
             admin.inventory().delete(item).await?;
-            say(item.fate());
+            print_line(item.deletion_message());
         }
     }
     Ok(())
 }
 
 /// Deletes the resources one kind at a time, because each kind blocks the deletion of the next.
-async fn empty_openstack(admin: &AdminContext) -> Result<KubernetesObjects, Failure> {
+async fn delete_openstack_resources(admin: &AdminContext) -> Result<KubernetesObjects, Failure> {
     let mut fewest = usize::MAX;
     let mut last_progress = Instant::now();
     let mut kept = HashSet::new();
     let mut progress = Progress::default();
     loop {
-        let Appraisal { mut items, objects, resources } = admin.appraise().await?;
+        let InventorySnapshot { mut items, objects, resources } = admin.fetch_inventory().await?;
         items.retain(|item| !kept.contains(&item.id) && !item.is_left_by_python());
         let Some(kind) = items.first().map(|item| item.kind) else { return Ok(objects) };
         if items.len() < fewest {
             fewest = items.len();
             last_progress = Instant::now();
         }
-        progress.show(format!("Still there: {}", tally(items.iter())));
+        progress.show(format!("Still there: {}", count_by_kind(items.iter())));
         let mut last_error = None;
         for item in items.iter().filter(|item| item.kind == kind) {
-            if resources.balancers.iter().any(|it| it.id == item.id && it.state.is_pending()) {
+            if resources.load_balancers.iter().any(|it| it.id == item.id && it.state.is_pending()) {
                 last_error = Some(format!("Octavia is still busy with {item}."));
                 continue;
             }
             if resources.is_on_a_listener(&item.id) {
-                say(format!(
+                print_line(format!(
                     "The {item} stays, since a listener of another load balancer has it. Delete both by hand."
                 ));
                 kept.insert(item.id.clone());
                 continue;
             }
             match admin.inventory().delete(item).await {
-                Ok(()) => say(item.fate()),
+                Ok(()) => print_line(item.deletion_message()),
                 Err(inventory::Error::InUse(in_use)) => {
-                    say(format!("{in_use} Then delete the network by hand."));
+                    print_line(format!("{in_use} Then delete the network by hand."));
                     kept.insert(item.id.clone());
                 }
                 Err(error) => last_error = Some(format!("Cannot delete {item}. {error}")),
             }
         }
-        let timeout = if kind == Kind::Balancer { OCTAVIA_TIMEOUT } else { NEUTRON_TIMEOUT };
+        let timeout = if kind == Kind::LoadBalancer { OCTAVIA_TIMEOUT } else { NEUTRON_TIMEOUT };
         if let Some(error) = last_error.filter(|_| last_progress.elapsed() > timeout) {
             return Err(format!("{error} Then run this again; the records are kept until then").into());
         }
-        sleep(PAUSE).await;
+        sleep(POLL_INTERVAL).await;
     }
 }
 
@@ -174,80 +177,84 @@ async fn await_nodes(cluster: &Cluster) -> Result<(), Error> {
         if nodes.is_empty() {
             return Ok(());
         } else if began.elapsed() > DAEMON_TIMEOUT {
-            say(format!(
+            print_line(format!(
                 "The link {LINK} is still on {names}. It goes when kuryr-daemon next runs there, or at a reboot."
             ));
             return Ok(());
         }
         progress.show(format!("Still on the pod network: {names}"));
-        sleep(PAUSE).await;
+        sleep(POLL_INTERVAL).await;
     }
 }
 
-async fn empty_kubernetes(cluster: &Cluster, objects: &KubernetesObjects) -> Result<(), Error> {
-    for node in objects.nodes.iter().filter(|node| node.spec.node_interface.is_some()) {
+async fn clean_up_kubernetes(cluster: &Cluster, objects: &KubernetesObjects) -> Result<(), Error> {
+    for node in objects.kuryr_nodes.iter().filter(|node| node.spec.node_interface.is_some()) {
         let changes = Patch::Merge(KuryrNodeSpec::with_node_interface(None));
-        unless_gone(cluster.patch::<KuryrNode>(&ObjectKey::of(&node.metadata), changes).await)?;
+        ignore_not_found(cluster.patch::<KuryrNode>(&ObjectKey::of(&node.metadata), changes).await)?;
     }
     for service in &objects.services {
-        let load_balancer = objects.balancers.iter().find(|it| it.key() == service.key());
+        let load_balancer = objects.kuryr_load_balancers.iter().find(|it| it.key() == service.key());
         if load_balancer
             .and_then(|it| it.status.public_ip.as_ref())
             .is_some_and(|ip| service.published == [ip.ip_addr.to_string()])
         {
-            unless_gone(cluster.update_status(&**service, json!({"loadBalancer": {"ingress": null}})).await)?;
+            ignore_not_found(cluster.update_status(&**service, json!({"loadBalancer": {"ingress": null}})).await)?;
         }
-        unless_gone(cluster.remove_finalizer(&**service, service::INHERITED_FINALIZER).await)?;
+        ignore_not_found(cluster.remove_finalizer(&**service, service::INHERITED_FINALIZER).await)?;
     }
     for pod in &objects.pods {
         if pod.annotation(INTERFACES_ANNOTATION).is_some() {
             let mut changes = json!({"metadata": {"annotations": {INTERFACES_ANNOTATION: null}}});
             // The network status annotation of any other pod belongs to Multus.
-            if objects.records.iter().any(|it| it.is_for(pod) && network_status(it).is_some()) {
+            if objects.kuryr_ports.iter().any(|it| it.is_for(pod) && network_status(it).is_some()) {
                 changes["metadata"]["annotations"][STATUS_ANNOTATION] = json!(null);
             }
-            unless_gone(cluster.patch::<Pod>(&pod.key(), Patch::Merge(changes)).await)?;
+            ignore_not_found(cluster.patch::<Pod>(&pod.key(), Patch::Merge(changes)).await)?;
         }
-        unless_gone(cluster.remove_finalizer(&**pod, pod::INHERITED_FINALIZER).await)?;
+        ignore_not_found(cluster.remove_finalizer(&**pod, pod::INHERITED_FINALIZER).await)?;
     }
     for policy in cluster.list::<NetworkPolicy>().await? {
-        unless_gone(cluster.remove_finalizer(&policy, kuryr_network_policy::FINALIZER).await)?;
+        ignore_not_found(cluster.remove_finalizer(&policy, kuryr_network_policy::FINALIZER).await)?;
     }
-    forget_ingresses(cluster, &objects.ingress_records).await?;
+    clean_up_ingresses(cluster, &objects.kuryr_ingresses).await?;
     for group in cluster.list_if_defined::<KuryrSecurityGroup>().await? {
         cluster.delete(&group).await?;
     }
-    let_go(cluster, &objects.balancers, kuryr_load_balancer::FINALIZER).await?;
-    let_go(cluster, &objects.records, kuryr_port::FINALIZER).await?;
-    let_go(cluster, &objects.pools, kuryr_port_pool::FINALIZER).await?;
-    let_go(cluster, &objects.networks, kuryr_network::FINALIZER).await?;
-    let_go(cluster, &objects.policy_records, kuryr_network_policy::FINALIZER).await
+    delete_finalized(cluster, &objects.kuryr_load_balancers, kuryr_load_balancer::FINALIZER).await?;
+    delete_finalized(cluster, &objects.kuryr_ports, kuryr_port::FINALIZER).await?;
+    delete_finalized(cluster, &objects.pools, kuryr_port_pool::FINALIZER).await?;
+    delete_finalized(cluster, &objects.kuryr_networks, kuryr_network::FINALIZER).await?;
+    delete_finalized(cluster, &objects.kuryr_network_policies, kuryr_network_policy::FINALIZER).await
 }
 
-async fn forget_ingresses(cluster: &Cluster, kuryr_ingresses: &[Arc<KuryrIngress>]) -> Result<(), Error> {
+async fn clean_up_ingresses(cluster: &Cluster, kuryr_ingresses: &[Arc<KuryrIngress>]) -> Result<(), Error> {
     for (class, address) in kuryr_ingresses.iter().filter_map(|it| Some((it.key().name, it.status.address?))) {
         for ingress in cluster.list::<Ingress>().await? {
-            if let Some(status) = of_other_ingress(&ingress, address) {
-                unless_gone(cluster.update_status(&ingress, status).await)?;
+            if let Some(status) = cleared_ingress_status(&ingress, address) {
+                ignore_not_found(cluster.update_status(&ingress, status).await)?;
             }
         }
         for route in cluster.list_if_defined::<Route>().await? {
-            if let Some(status) = of_route(&route, &class, None) {
-                unless_gone(cluster.update_status(&route, status).await)?;
+            if let Some(status) = route_status(&route, &class, None) {
+                ignore_not_found(cluster.update_status(&route, status).await)?;
             }
         }
     }
-    let_go(cluster, kuryr_ingresses, kuryr_ingress::FINALIZER).await
+    delete_finalized(cluster, kuryr_ingresses, kuryr_ingress::FINALIZER).await
 }
 
-pub(super) async fn let_go<K: Object>(cluster: &Cluster, objects: &[Arc<K>], finalizer: &str) -> Result<(), Error> {
+pub(super) async fn delete_finalized<K: Object>(
+    cluster: &Cluster,
+    objects: &[Arc<K>],
+    finalizer: &str,
+) -> Result<(), Error> {
     for object in objects {
-        unless_gone(cluster.let_go(&**object, finalizer).await)?;
+        ignore_not_found(cluster.finalize_and_delete(&**object, finalizer).await)?;
     }
     Ok(())
 }
 
-pub(super) fn unless_gone<T>(outcome: Result<T, Error>) -> Result<(), Error> {
+pub(super) fn ignore_not_found<T>(outcome: Result<T, Error>) -> Result<(), Error> {
     match outcome {
         Ok(_) | Err(Error::NotFound(_)) => Ok(()),
         Err(error) => Err(error),

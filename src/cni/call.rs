@@ -94,7 +94,7 @@ impl Request {
     }
 
     /// Returns the sandbox and its pod if the request names both. In a DEL, a runtime may leave them out.
-    pub fn whereabouts(&self) -> Option<(Sandbox, PodIdentity)> {
+    pub fn sandbox_and_pod(&self) -> Option<(Sandbox, PodIdentity)> {
         self.sandbox().ok().zip(self.pod().ok())
     }
 

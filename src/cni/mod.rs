@@ -18,9 +18,9 @@ pub const SOCKET_NAME: &str = "cni.sock";
 /// The name of a file beside the socket. The daemon touches it every second for as long as it can serve an ADD.
 pub const HEARTBEAT_NAME: &str = "heartbeat";
 /// The size limit of a network configuration. A GC call that lists a thousand attachments takes about a tenth of it.
-pub const LARGEST_CONFIG: usize = 1 << 20;
+pub const MAX_CONFIG_SIZE: usize = 1 << 20;
 /// The size limit of a request or a response.
-pub const LARGEST_MESSAGE: usize = 2 * LARGEST_CONFIG;
+pub const MAX_MESSAGE_SIZE: usize = 2 * MAX_CONFIG_SIZE;
 
 /// What the shim prints: a result, nothing, or an error.
 pub type Response = Result<Option<serde_json::Value>, Error>;

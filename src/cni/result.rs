@@ -91,12 +91,12 @@ mod tests {
     }
 
     fn rendered(version: &'static str, previous_result: Option<Value>) -> Value {
-        rendered_of(&crate::testing::python_record(), version, previous_result)
+        rendered_of(&crate::testing::python_kuryr_port(), version, previous_result)
     }
 
     #[test]
     fn a_further_interface_has_its_addresses_and_no_default_route() {
-        let mut kuryr_port = crate::testing::python_record();
+        let mut kuryr_port = crate::testing::python_kuryr_port();
         let subport = Vif { plug: Plug::Vlan(7), ..crate::testing::vif() };
         kuryr_port.set_further_vif("data", subport, &kuryr_port.key());
         let result = rendered_of(&kuryr_port, "1.0.0", None);

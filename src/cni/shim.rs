@@ -12,7 +12,8 @@ use serde_json::{Value, json};
 
 use super::call::VERSIONS;
 use super::{
-    Code, DEFAULT_RUN_DIR, Error, HEARTBEAT_NAME, LARGEST_CONFIG, LARGEST_MESSAGE, Request, Response, SOCKET_NAME, Verb,
+    Code, DEFAULT_RUN_DIR, Error, HEARTBEAT_NAME, MAX_CONFIG_SIZE, MAX_MESSAGE_SIZE, Request, Response, SOCKET_NAME,
+    Verb,
 };
 
 /// How long a call is retried, so that a restart of the daemon goes unnoticed. Every call is safe to repeat.
@@ -23,7 +24,7 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(600);
 const STATUS_TIMEOUT: Duration = Duration::from_secs(1);
 /// One failed STATUS makes the node NotReady. So STATUS fails only once the daemon has been unable to serve for this
 /// long, which is more than a restart or an upgrade takes.
-const STATUS_GRACE: Duration = Duration::from_secs(60);
+const STATUS_GRACE_PERIOD: Duration = Duration::from_secs(60);
 
 pub fn main() -> ExitCode {
     let variable = |name| std::env::var_os(name).unwrap_or_default().to_string_lossy().into_owned();
@@ -63,8 +64,9 @@ pub fn main() -> ExitCode {
 
 fn read_config(input: impl Read) -> Result<Value, Error> {
     let mut bytes = Vec::new();
-    let size = input.take(LARGEST_CONFIG as u64 + 1).read_to_end(&mut bytes);
-    if size.map_err(|error| Code::Io.because(format!("Cannot read the CNI configuration: {error}")))? > LARGEST_CONFIG {
+    let size = input.take(MAX_CONFIG_SIZE as u64 + 1).read_to_end(&mut bytes);
+    if size.map_err(|error| Code::Io.because(format!("Cannot read the CNI configuration: {error}")))? > MAX_CONFIG_SIZE
+    {
         return Err(Code::BadConfig.because("The CNI configuration is over 1 MiB"));
     }
     serde_json::from_slice(&bytes)
@@ -83,13 +85,13 @@ fn status(run_dir: &Path, request: &Request) -> Response {
     let socket = run_dir.join(SOCKET_NAME);
     let response = exchange(&socket, request, STATUS_TIMEOUT)
         .unwrap_or_else(|error| Err(Code::Unavailable.because(no_answer(&socket, &error))));
-    response.or_else(|error| if has_served_lately(run_dir) { Ok(None) } else { Err(error) })
+    response.or_else(|error| if has_recent_heartbeat(run_dir) { Ok(None) } else { Err(error) })
 }
 
-fn has_served_lately(run_dir: &Path) -> bool {
+fn has_recent_heartbeat(run_dir: &Path) -> bool {
     let last = run_dir.join(HEARTBEAT_NAME).metadata().and_then(|file| file.modified());
     // The heartbeat lies in the future if the clock has been set back.
-    last.is_ok_and(|last| last.elapsed().unwrap_or_else(|ahead| ahead.duration()) < STATUS_GRACE)
+    last.is_ok_and(|last| last.elapsed().unwrap_or_else(|ahead| ahead.duration()) < STATUS_GRACE_PERIOD)
 }
 
 fn call(socket: &Path, request: &Request) -> Response {
@@ -121,7 +123,7 @@ fn exchange(socket: &Path, request: &Request, read_timeout: Duration) -> io::Res
     line.push(b'\n');
     stream.write_all(&line)?;
     line.clear();
-    BufReader::new(stream.take(LARGEST_MESSAGE as u64)).read_until(b'\n', &mut line)?;
+    BufReader::new(stream.take(MAX_MESSAGE_SIZE as u64)).read_until(b'\n', &mut line)?;
     Ok(serde_json::from_slice(&line)?)
 }
 
@@ -141,7 +143,7 @@ mod tests {
         assert_eq!(status(), Err(50));
         let heartbeat = File::create(run_dir.path().join(HEARTBEAT_NAME)).unwrap();
         assert_eq!(status(), Ok(None));
-        for stale in [SystemTime::now() - 2 * STATUS_GRACE, SystemTime::now() + 10 * STATUS_GRACE] {
+        for stale in [SystemTime::now() - 2 * STATUS_GRACE_PERIOD, SystemTime::now() + 10 * STATUS_GRACE_PERIOD] {
             heartbeat.set_modified(stale).unwrap();
             assert_eq!(status(), Err(50));
         }

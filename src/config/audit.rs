@@ -18,18 +18,18 @@ pub fn audit(store: &Store, role: Role) -> Vec<Problem> {
         let section = section_name(&entry.section);
         let name = option_name(&entry.key);
         if let Some(opt) = store.declaration(&section, &name) {
-            opt.concerns(role).then(|| known_option(store, entry, opt))?
+            opt.is_read_by(role).then(|| known_option(store, entry, opt))?
         } else if options::in_section(&section).next().is_some() {
             unknown_option(entry, &section, &name, role)
         } else if section == store.login_section {
-            (role == Role::Controller).then(|| beside_login(store, entry, &name))?
+            (role == Role::Controller).then(|| login_section_entry(store, entry, &name))?
         } else if options::is_ignored_section(&section) || !unknown_sections.insert(section.clone()) {
             None
         } else {
             Some(unknown_section(entry, &section))
         }
     });
-    let without_effect = options::all().filter(|opt| opt.concerns(role)).filter_map(|opt| missed(store, opt));
+    let without_effect = options::all().filter(|opt| opt.is_read_by(role)).filter_map(|opt| ignored_option(store, opt));
     about_entries.chain(without_effect).take(MAX_WARNINGS).collect()
 }
 
@@ -59,12 +59,13 @@ fn known_option(store: &Store, entry: &Entry, opt: &Opt) -> Option<Problem> {
 }
 
 fn unknown_option(entry: &Entry, section: &str, name: &str, role: Role) -> Option<Problem> {
-    let elsewhere = options::all().filter(|opt| opt.answers_to(name)).min_by_key(|opt| !opt.concerns(role));
+    let elsewhere = options::all().filter(|opt| opt.has_name(name)).min_by_key(|opt| !opt.is_read_by(role));
     let meant = elsewhere
         .or_else(|| value::nearest(name, options::in_section(section).map(|opt| (opt.name, opt))))
         .or_else(|| value::nearest(name, options::all().map(|opt| (opt.name, opt))));
     let Some(meant) = meant else {
-        let read_by_role = options::in_section(section).any(|opt| opt.effect != Effect::Moot && opt.concerns(role));
+        let read_by_role =
+            options::in_section(section).any(|opt| opt.effect != Effect::Ignored && opt.is_read_by(role));
         let cause = "is not an option, and is ignored";
         let remedy = "Remove it";
         return read_by_role.then(|| match looks_like_a_name(name) {
@@ -78,7 +79,7 @@ fn unknown_option(entry: &Entry, section: &str, name: &str, role: Role) -> Optio
         (false, false) => format!("The nearest name is [{}] {}", meant.section, meant.name),
     };
     // A line such as `password hunter2 = ` is close to an option's name, but the warning must not quote it.
-    meant.concerns(role).then(|| match name.contains(char::is_whitespace) {
+    meant.is_read_by(role).then(|| match name.contains(char::is_whitespace) {
         true => {
             Problem::new(&entry.origin, format!("this line of [{section}] is not an option, and is ignored"), remedy)
         }
@@ -93,7 +94,7 @@ fn looks_like_a_name(name: &str) -> bool {
 
 /// Checks an entry in the section that `auth_section` names. That section is often shared with another service, so only
 /// misplaced and misspelt options of ours get a warning.
-fn beside_login(store: &Store, entry: &Entry, name: &str) -> Option<Problem> {
+fn login_section_entry(store: &Store, entry: &Entry, name: &str) -> Option<Problem> {
     let home = options::neutron::AUTH_SECTION.section;
     if let Some(opt) = store.declaration(home, name) {
         let remedy = format!("Set it in [{home}]");
@@ -114,8 +115,8 @@ fn unknown_section(entry: &Entry, section: &str) -> Problem {
     Problem::new(&entry.origin, format!("[{section}] is not a section, and its options are ignored"), remedy)
 }
 
-fn missed(store: &Store, opt: &Opt) -> Option<Problem> {
-    let Effect::Missed(reason) = opt.effect else { return None };
+fn ignored_option(store: &Store, opt: &Opt) -> Option<Problem> {
+    let Effect::IgnoredWithWarning(reason) = opt.effect else { return None };
     let (given, origin) = store.lookup(opt);
     let default = opt.default.unwrap_or_default();
     let same_switch = matches!(default, "true" | "false") && value::switch(&given.text) == value::switch(default);

@@ -72,7 +72,7 @@ impl Draft {
         edited.unset(opt);
         let needs_quotes = value.contains(['#', ';', '"', '\'', '“', '‘']) || value.trim() != value;
         let quote = if needs_quotes { "\"" } else { "" };
-        let at = edited.place_for(opt);
+        let at = edited.insertion_index(opt);
         edited.insert(at, format!("{} = {quote}{}{quote}", opt.name, value.replace('$', "$$")));
         if Self::new(&self.path, &edited.text(), StoredSecrets::default())?.get(opt).as_deref() != Some(value) {
             let place = format!("{}: [{}] {}", self.path.display(), opt.section, opt.name);
@@ -104,7 +104,7 @@ impl Draft {
 
     /// Returns the line index at which to insert the option: below its commented-out line, or else below its section's
     /// header. A missing section is appended.
-    fn place_for(&mut self, opt: &Opt) -> usize {
+    fn insertion_index(&mut self, opt: &Opt) -> usize {
         let wanted = self.read(|it| it.store.section_of(opt).to_owned());
         let mut is_inside = false;
         let mut place = None;

@@ -66,24 +66,24 @@ impl Report {
 
 /// `args` is the whole command line, including the program's name. Each call reads the files again.
 pub fn load_controller(args: &[OsString], secrets: &StoredSecrets) -> Result<Loaded<ControllerSettings>, LoadError> {
-    settle(&gather(Role::Controller, args)?.with_secrets(secrets), Role::Controller, resolve::controller)
+    load_settings(&gather(Role::Controller, args)?.with_secrets(secrets), Role::Controller, resolve::controller)
 }
 
 /// `args` is the whole command line, including the program's name. Each call reads the files again.
 pub fn load_daemon(args: &[OsString]) -> Result<Loaded<DaemonSettings>, LoadError> {
-    settle(&gather(Role::Daemon, args)?, Role::Daemon, resolve::daemon)
+    load_settings(&gather(Role::Daemon, args)?, Role::Daemon, resolve::daemon)
 }
 
 /// Loads the controller's settings, for a `kuryrctl` command that acts in the controller's place.
 pub fn load_as_controller(sources: &Sources) -> Result<ControllerSettings, LoadError> {
     let inputs = Inputs::gather(sources)?.with_stored_credentials();
-    settle(&inputs, Role::Controller, resolve::controller).map(|loaded| loaded.settings)
+    load_settings(&inputs, Role::Controller, resolve::controller).map(|loaded| loaded.settings)
 }
 
 /// Loads only the Kubernetes settings. If both services share the file, this takes the controller's credentials, which
 /// can read more.
 pub fn load_kubernetes(sources: &Sources) -> Result<Kubernetes, LoadError> {
-    settle(&Inputs::gather(sources)?, Role::Daemon, resolve::any_kubernetes).map(|loaded| loaded.settings)
+    load_settings(&Inputs::gather(sources)?, Role::Daemon, resolve::any_kubernetes).map(|loaded| loaded.settings)
 }
 
 /// Returns the errors and warnings that both services find in one file, with no flags, environment or credentials.
@@ -103,7 +103,7 @@ fn gather(role: Role, args: &[OsString]) -> Result<Inputs, LoadError> {
     Ok(Inputs { program, ..Inputs::gather(&flags::parse(role, args)?)? })
 }
 
-fn settle<T>(inputs: &Inputs, role: Role, resolve: fn(&mut Reader) -> T) -> Result<Loaded<T>, LoadError> {
+fn load_settings<T>(inputs: &Inputs, role: Role, resolve: fn(&mut Reader) -> T) -> Result<Loaded<T>, LoadError> {
     match evaluate(inputs, role, resolve) {
         (Some(settings), report) => Ok(Loaded { settings, warnings: report.warnings, effective: report.effective }),
         (None, Report { errors, warnings, .. }) => Err(LoadError::Invalid { errors, warnings }),
@@ -116,8 +116,8 @@ pub fn inspect(sources: &Sources, role: Option<Role>) -> Result<(Role, Report), 
     let inputs = Inputs::gather(sources)?;
     let role = role.unwrap_or_else(|| resolve::likely_role(&Reader::new(&inputs).store));
     let report = match role {
-        Role::Controller => with_files_tried(&inputs, role, resolve::controller).1,
-        Role::Daemon => with_files_tried(&inputs, role, resolve::daemon).1,
+        Role::Controller => evaluate_and_check_files(&inputs, role, resolve::controller).1,
+        Role::Daemon => evaluate_and_check_files(&inputs, role, resolve::daemon).1,
     };
     Ok((role, report))
 }
@@ -138,12 +138,13 @@ pub fn examine(sources: &Sources, role: Option<Role>, has_daemon: bool) -> Resul
     let role = role.unwrap_or_else(|| resolve::likely_role(&store));
     Ok(Examination {
         files: inputs.files().map(Into::into).collect(),
-        controller: (role == Role::Controller).then(|| with_files_tried(&inputs, role, resolve::controller)),
-        daemon: (role == Role::Daemon || is_shared).then(|| with_files_tried(&inputs, Role::Daemon, resolve::daemon)),
+        controller: (role == Role::Controller).then(|| evaluate_and_check_files(&inputs, role, resolve::controller)),
+        daemon: (role == Role::Daemon || is_shared)
+            .then(|| evaluate_and_check_files(&inputs, Role::Daemon, resolve::daemon)),
     })
 }
 
-fn with_files_tried<T>(inputs: &Inputs, role: Role, resolve: fn(&mut Reader) -> T) -> (Option<T>, Report) {
+fn evaluate_and_check_files<T>(inputs: &Inputs, role: Role, resolve: fn(&mut Reader) -> T) -> (Option<T>, Report) {
     let (settings, mut report) = evaluate(inputs, role, resolve);
     report.errors.extend(report.named_files.iter().filter_map(|file| inputs::probe(file).err()));
     (settings.filter(|_| report.errors.is_empty()), report)

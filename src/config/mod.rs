@@ -40,4 +40,4 @@ pub use self::place::*;
 pub use self::reader::{Effective, Report, needing_restart};
 pub use self::resolve::valid_node_name;
 pub use self::settings::*;
-pub use self::value::{Flaw, nearest};
+pub use self::value::{InvalidValue, nearest};

@@ -11,7 +11,7 @@ use super::inputs::Inputs;
 use super::options::{Kind, Opt, neutron};
 use super::store::{Store, section_name};
 use super::substitute::{Expanded, expand};
-use super::value::{Flaw, MASK};
+use super::value::{InvalidValue, MASK};
 use super::{Located, Origin, Place, Problem, value};
 
 pub const MAX_WARNINGS: usize = 100;
@@ -32,7 +32,7 @@ pub struct Report {
 pub struct Effective {
     pub place: Place,
     pub shown: String,
-    is_live: bool,
+    is_reloadable: bool,
 }
 
 impl Effective {
@@ -49,7 +49,7 @@ impl Effective {
 pub fn needing_restart(running: &[Effective], wanted: &[Effective]) -> BTreeSet<String> {
     let fixed = |all: &[Effective]| {
         let named = |it: &Effective| (format!("[{}] {}", it.place.section, it.place.option), it.shown.clone());
-        BTreeSet::from_iter(all.iter().filter(|it| !it.is_live).map(named))
+        BTreeSet::from_iter(all.iter().filter(|it| !it.is_reloadable).map(named))
     };
     fixed(running).symmetric_difference(&fixed(wanted)).map(|(name, _)| name.clone()).collect()
 }
@@ -66,7 +66,7 @@ pub struct Reader<'a> {
     pub store: Store<'a>,
     pub report: Report,
     /// The options for which an error has already been reported.
-    refused: BTreeSet<(String, &'static str)>,
+    with_errors: BTreeSet<(String, &'static str)>,
 }
 
 impl<'a> Reader<'a> {
@@ -81,7 +81,7 @@ impl<'a> Reader<'a> {
         {
             store.login_section = section_name(&section.text);
         }
-        Self { store, report, refused: BTreeSet::new() }
+        Self { store, report, with_errors: BTreeSet::new() }
     }
 
     pub fn inputs(&self) -> &'a Inputs {
@@ -89,10 +89,14 @@ impl<'a> Reader<'a> {
     }
 
     /// Reads an option through `convert`, which is called even if the value is empty.
-    pub fn parse<T>(&mut self, opt: &Opt, convert: impl FnOnce(&str) -> Result<Option<T>, Flaw>) -> Located<Option<T>> {
+    pub fn parse<T>(
+        &mut self,
+        opt: &Opt,
+        convert: impl FnOnce(&str) -> Result<Option<T>, InvalidValue>,
+    ) -> Located<Option<T>> {
         let (cleaned, origin) = self.store.lookup(opt);
         let place = self.store.place(opt, origin);
-        if let Some(warning) = cleaned.guess {
+        if let Some(warning) = cleaned.warning {
             self.report.warn(warning.at(&place));
         }
         match expand(&self.store, opt, &cleaned.text) {
@@ -110,7 +114,7 @@ impl<'a> Reader<'a> {
         opt: &Opt,
         origin: Origin,
         text: &str,
-        convert: impl FnOnce(&str) -> Result<Option<T>, Flaw>,
+        convert: impl FnOnce(&str) -> Result<Option<T>, InvalidValue>,
     ) -> Located<Option<T>> {
         let text = Expanded { text: text.to_owned(), secret: opt.is_secret() };
         self.convert(opt, self.store.place(opt, origin), &text, convert)
@@ -121,22 +125,22 @@ impl<'a> Reader<'a> {
         opt: &Opt,
         place: Place,
         expanded: &Expanded,
-        convert: impl FnOnce(&str) -> Result<Option<T>, Flaw>,
+        convert: impl FnOnce(&str) -> Result<Option<T>, InvalidValue>,
     ) -> Located<Option<T>> {
         let text = if opt.is_secret() { &expanded.text } else { expanded.text.trim() };
         let shown =
             if expanded.secret && !text.is_empty() { MASK.into() } else { value::mask_userinfo(text, opt.kind) };
-        self.forget(&place);
+        self.remove_effective(&place);
         match value::check_shape(text, opt.kind).and_then(|()| convert(text)) {
             Ok(value) => {
                 if !text.is_empty() || place.origin != Origin::Default {
                     let place = place.clone();
                     let shown = shown.replace('\n', " ");
-                    self.report.effective.push(Effective { place, shown, is_live: opt.is_live });
+                    self.report.effective.push(Effective { place, shown, is_reloadable: opt.is_reloadable });
                 }
                 Located { value, place }
             }
-            Err(Flaw { cause, remedy }) => {
+            Err(InvalidValue { cause, remedy }) => {
                 // A value with several lines is not quoted, because its second line may be an indented
                 // `password = ...`.
                 let quotable = !expanded.secret && !shown.contains('\n') && shown.chars().count() <= MAX_QUOTED_CHARS;
@@ -147,22 +151,30 @@ impl<'a> Reader<'a> {
     }
 
     /// Removes a value from the effective ones, because it turned out not to be used.
-    pub fn forget(&mut self, place: &Place) {
+    pub fn remove_effective(&mut self, place: &Place) {
         self.report
             .effective
             .retain(|other| (&other.place.section, other.place.option) != (&place.section, place.option));
     }
 
     /// Like `parse`, but an empty value is `None`.
-    pub fn optional<T>(&mut self, opt: &Opt, convert: impl FnOnce(&str) -> Result<T, Flaw>) -> Located<Option<T>> {
+    pub fn optional<T>(
+        &mut self,
+        opt: &Opt,
+        convert: impl FnOnce(&str) -> Result<T, InvalidValue>,
+    ) -> Located<Option<T>> {
         self.parse(opt, |text| if text.is_empty() { Ok(None) } else { convert(text).map(Some) })
     }
 
     /// Like `parse`, but an empty value means the default.
-    pub fn or_default<T: Default>(&mut self, opt: &Opt, convert: impl Fn(&str) -> Result<T, Flaw>) -> Located<T> {
+    pub fn or_default<T: Default>(
+        &mut self,
+        opt: &Opt,
+        convert: impl Fn(&str) -> Result<T, InvalidValue>,
+    ) -> Located<T> {
         let given = self.optional(opt, &convert);
         match opt.default {
-            Some(default) if given.value.is_none() && !self.is_refused(&given.place) => {
+            Some(default) if given.value.is_none() && !self.has_error(&given.place) => {
                 self.substitute(opt, Origin::Default, default, |text| convert(text).map(Some))
             }
             _ => given,
@@ -251,13 +263,13 @@ impl<'a> Reader<'a> {
 
     /// Only an option's first error is kept, because later ones follow from it.
     pub fn error(&mut self, place: &Place, cause: impl Display, remedy: impl Display) {
-        if self.refused.insert((place.section.clone(), place.option)) {
+        if self.with_errors.insert((place.section.clone(), place.option)) {
             self.report.errors.push(place.problem(cause, remedy));
         }
     }
 
-    pub fn is_refused(&self, place: &Place) -> bool {
-        self.refused.contains(&(place.section.clone(), place.option))
+    pub fn has_error(&self, place: &Place) -> bool {
+        self.with_errors.contains(&(place.section.clone(), place.option))
     }
 
     pub fn warn(&mut self, place: &Place, cause: impl Display, remedy: impl Display) {
@@ -265,7 +277,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Warns about each of these options that is set, because another setting leaves it without effect.
-    pub fn overruled(&mut self, opts: &[&Opt], reason: &str) {
+    pub fn warn_if_set(&mut self, opts: &[&Opt], reason: &str) {
         for opt in opts {
             if self.store.is_set(opt) {
                 let place = self.store.place(opt, self.store.lookup(opt).1);

@@ -315,7 +315,7 @@ pub struct Balancers {
     pub client_timeout: Option<u32>,
     pub member_timeout: Option<u32>,
     pub require_class: bool,
-    pub patience: Duration,
+    pub activation_timeout: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

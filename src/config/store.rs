@@ -60,7 +60,7 @@ impl<'a> Store<'a> {
 
     /// Returns the option that a name in a section refers to.
     pub fn declaration(&self, section: &str, name: &str) -> Option<&'static Opt> {
-        options::all().find(|opt| opt.answers_to(name) && (opt.section == section || self.section_of(opt) == section))
+        options::all().find(|opt| opt.has_name(name) && (opt.section == section || self.section_of(opt) == section))
     }
 
     /// Returns the entry that wins among files and flags.

@@ -2,7 +2,7 @@
 
 use super::options::{DEFAULT_SECTION, Opt};
 use super::store::{Store, section_name};
-use super::value::Flaw;
+use super::value::InvalidValue;
 
 /// Together with `MAX_REFERENCES`, this stops circular references, and values that double at each step.
 const MAX_DEPTH: usize = 16;
@@ -16,7 +16,7 @@ pub struct Expanded {
 }
 
 /// An error never names the unknown option, because in `pa$word` that name is half of a password.
-pub fn expand(store: &Store, opt: &Opt, text: &str) -> Result<Expanded, Flaw> {
+pub fn expand(store: &Store, opt: &Opt, text: &str) -> Result<Expanded, InvalidValue> {
     let mut expansion = Expansion { store, references: 0, result: Expanded { text: String::new(), secret: false } };
     expansion.append(opt, text, 0)?;
     Ok(expansion.result)
@@ -29,7 +29,7 @@ struct Expansion<'a> {
 }
 
 impl Expansion<'_> {
-    fn append(&mut self, opt: &Opt, text: &str, depth: usize) -> Result<(), Flaw> {
+    fn append(&mut self, opt: &Opt, text: &str, depth: usize) -> Result<(), InvalidValue> {
         self.result.secret |= opt.is_secret();
         let text = text.replace("\\$", "$$");
         let mut rest = text.as_str();
@@ -46,10 +46,10 @@ impl Expansion<'_> {
         self.push(rest)
     }
 
-    fn append_reference(&mut self, from: &Opt, name: &str, depth: usize) -> Result<(), Flaw> {
+    fn append_reference(&mut self, from: &Opt, name: &str, depth: usize) -> Result<(), InvalidValue> {
         self.references += 1;
         if depth > MAX_DEPTH || self.references > MAX_REFERENCES {
-            return Err(Flaw::new("its $ references go in a circle, or are too many", "Write the value out"));
+            return Err(InvalidValue::new("its $ references go in a circle, or are too many", "Write the value out"));
         }
         let store = self.store;
         let target = match name.split_once('.') {
@@ -57,7 +57,7 @@ impl Expansion<'_> {
             None => store.declaration(from.section, name).or_else(|| store.declaration(DEFAULT_SECTION, name)),
         };
         let target = target.ok_or_else(|| {
-            Flaw::new(
+            InvalidValue::new(
                 "a $ in the value is followed by something that is not the name of an option",
                 "Write $$ for a dollar sign, or ${section.option} for another option's value",
             )
@@ -65,9 +65,9 @@ impl Expansion<'_> {
         self.append(target, &store.lookup(target).0.text, depth)
     }
 
-    fn push(&mut self, text: &str) -> Result<(), Flaw> {
+    fn push(&mut self, text: &str) -> Result<(), InvalidValue> {
         if self.result.text.len() + text.len() > MAX_VALUE_BYTES {
-            return Err(Flaw::new(format!("the value is longer than {MAX_VALUE_BYTES} bytes"), "Shorten it"));
+            return Err(InvalidValue::new(format!("the value is longer than {MAX_VALUE_BYTES} bytes"), "Shorten it"));
         }
         self.result.text.push_str(text);
         Ok(())

@@ -13,12 +13,12 @@ const OVSDB_PORT: u16 = 6640;
 
 /// The cause and the remedy of a problem with a value. [`Self::at`] adds the place, which makes it a [`Problem`].
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Flaw {
+pub struct InvalidValue {
     pub cause: String,
     pub remedy: String,
 }
 
-impl Flaw {
+impl InvalidValue {
     pub fn new(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
         Self { cause: cause.into(), remedy: remedy.into() }
     }
@@ -31,12 +31,12 @@ impl Flaw {
 /// A value without its quotes and comments, and a warning if removing them involved a guess.
 pub struct Cleaned {
     pub text: String,
-    pub guess: Option<Flaw>,
+    pub warning: Option<InvalidValue>,
 }
 
 impl Cleaned {
     pub fn verbatim(text: &str) -> Self {
-        Self { text: text.to_owned(), guess: None }
+        Self { text: text.to_owned(), warning: None }
     }
 }
 
@@ -49,14 +49,14 @@ pub fn clean(written: &str, secret: bool) -> Cleaned {
             lines.push(inner);
         } else if secret {
             if comment_start(line).is_some_and(|start| start > 0) {
-                guess = Some(Flaw::new(
+                guess = Some(InvalidValue::new(
                     "what looks like a comment is read as part of the secret",
                     "Put the secret in quotes if that is right, or else move the comment to a line of its own",
                 ));
             }
             lines.push(line);
         } else if let Some(start) = comment_start(line) {
-            guess = Some(Flaw::new(
+            guess = Some(InvalidValue::new(
                 "the end of the value is read as a comment",
                 "Move the comment to a line of its own, or put the value in quotes to keep all of it",
             ));
@@ -64,14 +64,14 @@ pub fn clean(written: &str, secret: bool) -> Cleaned {
             lines.push(unquote(line).unwrap_or(line));
         } else if let Some(inner) = line.strip_prefix(['“', '‘']).and_then(|line| line.strip_suffix(['”', '’']))
         {
-            guess = Some(Flaw::new("the curly quotes around the value are ignored", "Remove them"));
+            guess = Some(InvalidValue::new("the curly quotes around the value are ignored", "Remove them"));
             lines.push(inner);
         } else {
             lines.push(line);
         }
     }
     lines.retain(|line| !line.is_empty());
-    Cleaned { text: lines.join("\n"), guess }
+    Cleaned { text: lines.join("\n"), warning: guess }
 }
 
 fn unquoted(line: &str) -> Option<&str> {
@@ -89,11 +89,14 @@ fn comment_start(line: &str) -> Option<usize> {
 }
 
 /// Rejects a value that runs on into the next line by mistake, or that still holds a placeholder.
-pub fn check_shape(text: &str, kind: Kind) -> Result<(), Flaw> {
+pub fn check_shape(text: &str, kind: Kind) -> Result<(), InvalidValue> {
     if text.contains('\n')
         && (kind != Kind::List || text.lines().skip(1).any(|line| line.contains('=') || line.contains(": ")))
     {
-        return Err(Flaw::new("the value runs on into the indented line below it", "Remove that line's indent"));
+        return Err(InvalidValue::new(
+            "the value runs on into the indented line below it",
+            "Remove that line's indent",
+        ));
     }
     let placeholder = match kind {
         Kind::Secret(_) => false,
@@ -102,7 +105,7 @@ pub fn check_shape(text: &str, kind: Kind) -> Result<(), Flaw> {
         _ => is_placeholder(text),
     };
     if placeholder {
-        return Err(Flaw::new("a placeholder was left in the value", "Replace it with the real value"));
+        return Err(InvalidValue::new("a placeholder was left in the value", "Replace it with the real value"));
     }
     Ok(())
 }
@@ -119,20 +122,20 @@ fn contains_placeholder(text: &str) -> bool {
         .any(|&(open, close)| text.split_once(open).is_some_and(|(_, rest)| rest.contains(close)))
 }
 
-pub fn switch(text: &str) -> Result<bool, Flaw> {
+pub fn switch(text: &str) -> Result<bool, InvalidValue> {
     match text.to_ascii_lowercase().as_str() {
         "true" | "yes" | "on" | "1" => Ok(true),
         "false" | "no" | "off" | "0" => Ok(false),
-        _ => Err(Flaw::new("the value is neither true nor false", "Write true or false")),
+        _ => Err(InvalidValue::new("the value is neither true nor false", "Write true or false")),
     }
 }
 
-pub fn number(text: &str, min: u32, max: u32) -> Result<u32, Flaw> {
+pub fn number(text: &str, min: u32, max: u32) -> Result<u32, InvalidValue> {
     // Python allows single underscores between digits.
     let well_grouped = text.split('_').all(|group| group.ends_with(|c: char| c.is_ascii_digit()));
     let number = text.replace('_', "").parse().ok().filter(|number| well_grouped && (min..=max).contains(number));
     number.ok_or_else(|| {
-        Flaw::new(format!("the value is not a whole number from {min} to {max}"), "Write one, with no unit")
+        InvalidValue::new(format!("the value is not a whole number from {min} to {max}"), "Write one, with no unit")
     })
 }
 
@@ -146,7 +149,7 @@ pub fn list(text: &str) -> Vec<String> {
         .collect()
 }
 
-pub fn choice(text: &str, supported: &[&'static str], unsupported: &[&str]) -> Result<&'static str, Flaw> {
+pub fn choice(text: &str, supported: &[&'static str], unsupported: &[&str]) -> Result<&'static str, InvalidValue> {
     if let Some(found) = supported.iter().find(|name| name.eq_ignore_ascii_case(text)) {
         return Ok(found);
     }
@@ -155,12 +158,12 @@ pub fn choice(text: &str, supported: &[&'static str], unsupported: &[&str]) -> R
     } else {
         "the value is not one of the choices"
     };
-    Err(Flaw::new(cause, format!("Use {}", supported.join(" or "))))
+    Err(InvalidValue::new(cause, format!("Use {}", supported.join(" or "))))
 }
 
 /// Checks an http or https URL, and returns it without user, password and trailing slash.
-pub fn url(text: &str) -> Result<String, Flaw> {
-    let bad = |cause: &str| Flaw::new(cause, "Write it like https://host:port");
+pub fn url(text: &str) -> Result<String, InvalidValue> {
+    let bad = |cause: &str| InvalidValue::new(cause, "Write it like https://host:port");
     let Some((scheme, rest)) = text.split_once("://") else {
         return Err(bad("the URL does not start with http:// or https://"));
     };
@@ -189,7 +192,7 @@ pub fn mask_userinfo(text: &str, kind: Kind) -> String {
     }
 }
 
-pub fn ovsdb_address(text: &str) -> Result<OvsdbAddress, Flaw> {
+pub fn ovsdb_address(text: &str) -> Result<OvsdbAddress, InvalidValue> {
     let tcp = |address: &str| {
         let address = address.replacen("localhost", &Ipv4Addr::LOCALHOST.to_string(), 1);
         let without_port =
@@ -202,7 +205,7 @@ pub fn ovsdb_address(text: &str) -> Result<OvsdbAddress, Flaw> {
         _ => None,
     };
     address.ok_or_else(|| {
-        Flaw::new("the value is not unix:PATH or tcp:IP:PORT", "Write it like unix:/run/openvswitch/db.sock")
+        InvalidValue::new("the value is not unix:PATH or tcp:IP:PORT", "Write it like unix:/run/openvswitch/db.sock")
     })
 }
 

@@ -17,9 +17,9 @@ use crate::runtime::{Backoff, Health};
 use crate::shared::context::Context;
 
 /// The shortest time between two passes. It is needed because the Nodes of a large cluster change all the time.
-const BETWEEN_PASSES: Duration = Duration::from_secs(1);
+const MIN_PASS_INTERVAL: Duration = Duration::from_secs(1);
 
-struct Accounts<'a> {
+struct AccountReconciler<'a> {
     context: &'a Context,
     accounts: Cache<ServiceAccount>,
     roles: Cache<Role>,
@@ -27,7 +27,7 @@ struct Accounts<'a> {
 }
 
 pub async fn run_background_tasks(context: &Context) -> Infallible {
-    let reconciler = Accounts {
+    let reconciler = AccountReconciler {
         context,
         accounts: Cache::new("The watch of the nodes' ServiceAccounts"),
         roles: Cache::new("The watch of the nodes' Roles"),
@@ -37,17 +37,17 @@ pub async fn run_background_tasks(context: &Context) -> Infallible {
     let log = Health::default();
     let all = watcher::Config::default;
     tokio::select! {
-        never = reconciler.accounts.follow(&context.clients.kubernetes, all(), &log, |_| ()) => never,
-        never = reconciler.roles.follow(&context.clients.kubernetes, all(), &log, |_| ()) => never,
-        never = reconciler.bindings.follow(&context.clients.kubernetes, all(), &log, |_| ()) => never,
-        never = reconciler.follow_changes(&log) => never,
+        never = reconciler.accounts.run_watch(&context.clients.kubernetes, all(), &log, |_| ()) => never,
+        never = reconciler.roles.run_watch(&context.clients.kubernetes, all(), &log, |_| ()) => never,
+        never = reconciler.bindings.run_watch(&context.clients.kubernetes, all(), &log, |_| ()) => never,
+        never = reconciler.run(&log) => never,
     }
 }
 
-impl Accounts<'_> {
-    async fn follow_changes(&self, log: &Health) -> Infallible {
+impl AccountReconciler<'_> {
+    async fn run(&self, log: &Health) -> Infallible {
         let Self { context, accounts, roles, bindings } = self;
-        tokio::join!(accounts.filled(), roles.filled(), bindings.filled());
+        tokio::join!(accounts.wait_until_synced(), roles.wait_until_synced(), bindings.wait_until_synced());
         let mut changes = stream::select_all([
             context.caches.nodes.changes().boxed(),
             accounts.changes().boxed(),
@@ -56,23 +56,23 @@ impl Accounts<'_> {
         ]);
         let mut backoff = Backoff::default();
         loop {
-            let failure = self.pass().await;
-            log.note("Tending the nodes' ServiceAccounts", failure.as_ref());
+            let failure = self.reconcile_all().await;
+            log.note("Setting up the nodes' ServiceAccounts", failure.as_ref());
             if failure.is_some() {
                 backoff.sleep().await;
             } else {
                 backoff = Backoff::default();
-                sleep(BETWEEN_PASSES).await;
+                sleep(MIN_PASS_INTERVAL).await;
                 changes.next().await;
             }
         }
     }
 
     /// Reconciles every node's account, even after one has failed, and returns the first error.
-    async fn pass(&self) -> Option<String> {
+    async fn reconcile_all(&self) -> Option<String> {
         let mut failure = None;
         for node in self.context.caches.nodes.all() {
-            if let Err(error) = self.complete(&node).await
+            if let Err(error) = self.reconcile_account(&node).await
                 && !error.is_outdated()
             {
                 failure.get_or_insert(format!("The ServiceAccount of node {} cannot be set up. {error}", node.key()));
@@ -81,7 +81,7 @@ impl Accounts<'_> {
         failure
     }
 
-    async fn complete(&self, node: &Node) -> Result<(), Error> {
+    async fn reconcile_account(&self, node: &Node) -> Result<(), Error> {
         let cluster = &self.context.clients.kubernetes;
         let key = accounts::key_of(&node.key().name);
         let Some(account) = self.accounts.get(&key) else { return Ok(()) };

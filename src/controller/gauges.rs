@@ -18,13 +18,13 @@ use crate::runtime::{Scrapes, metrics};
 use crate::shared::context::Context;
 
 /// The gauges that need calls to OpenStack are refreshed at most this often, however many scrapes there are.
-const BETWEEN_LOOKS_AT_OPENSTACK: Duration = Duration::from_secs(60);
+const OPENSTACK_REFRESH_INTERVAL: Duration = Duration::from_secs(60);
 /// Little else in the cluster works without these Services.
 const CRITICAL_SERVICES: [&str; 3] = ["default/kubernetes", "kube-system/kube-dns", "openshift-dns/dns-default"];
 const PROVISIONING_STATES: [&str; 6] =
     ["ACTIVE", "DELETED", "ERROR", "PENDING_CREATE", "PENDING_DELETE", "PENDING_UPDATE"];
 
-pub fn stand_by() {
+pub fn reset_for_standby() {
     metrics::LEADER.of([]).set(0);
     // These series are created at zero, so that `rate()` can see their first increase.
     let _ = (metrics::PORT_TIMEOUTS.of([]), metrics::BALANCER_TIMEOUTS.of([]), metrics::POD_CREATION.of([]));
@@ -39,25 +39,26 @@ pub fn stand_by() {
     }
 }
 
-pub async fn lead(context: &Context, scrapes: &Scrapes) -> Infallible {
+pub async fn run_as_leader(context: &Context, scrapes: &Scrapes) -> Infallible {
     metrics::LEADER.of([]).set(1);
     let mut last_refresh: Option<Instant> = None;
     let refresh_from_openstack = async || {
-        if last_refresh.is_none_or(|at| at.elapsed() >= BETWEEN_LOOKS_AT_OPENSTACK) {
+        if last_refresh.is_none_or(|at| at.elapsed() >= OPENSTACK_REFRESH_INTERVAL) {
             last_refresh = Some(Instant::now());
-            let outcomes = tokio::join!(show_quotas(context), show_subnets(context), show_critical_states(context));
+            let outcomes =
+                tokio::join!(update_quotas(context), update_subnets(context), update_critical_states(context));
             for error in <[_; 3]>::from(outcomes).into_iter().filter_map(Result::err) {
                 debug!("A metric keeps its last value. {error}");
             }
         }
     };
     tokio::select! {
-        never = scrapes.on_each(async || show_caches(context)) => never,
-        never = scrapes.on_each(refresh_from_openstack) => never,
+        never = scrapes.run_on_each(async || update_from_caches(context)) => never,
+        never = scrapes.run_on_each(refresh_from_openstack) => never,
     }
 }
 
-fn show_caches(context: &Context) {
+fn update_from_caches(context: &Context) {
     let split = |gauge: &metrics::Metric<Gauge, 1>, states: [&str; 2], verdicts: Vec<bool>| {
         for (state, wanted) in states.into_iter().zip([true, false]) {
             gauge.of([state]).set(count(verdicts.iter().filter(|it| **it == wanted).count()));
@@ -96,7 +97,7 @@ fn critical_balancers(context: &Context) -> impl Iterator<Item = (&'static str, 
         .filter_map(|name| Some((name, context.caches.kuryr_load_balancers.get(&ObjectKey::parse(name)?)?)))
 }
 
-async fn show_quotas(context: &Context) -> Result<(), Error> {
+async fn update_quotas(context: &Context) -> Result<(), Error> {
     let quotas = context.clients.neutron.quotas(context.topology.site().project.as_ref()).await?;
     for quota in neutron::QUOTAS {
         let free = quotas.get(quota.resource).map_or(-1, |room| count(room.free));
@@ -105,20 +106,20 @@ async fn show_quotas(context: &Context) -> Result<(), Error> {
     Ok(())
 }
 
-async fn show_subnets(context: &Context) -> Result<(), Error> {
-    let subnets = context.clients.neutron.address_rooms(&context.topology.site()).await?;
+async fn update_subnets(context: &Context) -> Result<(), Error> {
+    let subnets = context.clients.neutron.ip_availabilities(&context.topology.site()).await?;
     metrics::SUBNET_FREE.clear();
     for subnet in subnets {
-        metrics::SUBNET_FREE.of([subnet.id.as_str(), &subnet.name]).set(count(subnet.room.free));
+        metrics::SUBNET_FREE.of([subnet.id.as_str(), &subnet.name]).set(count(subnet.capacity.free));
     }
     Ok(())
 }
 
-async fn show_critical_states(context: &Context) -> Result<(), Error> {
+async fn update_critical_states(context: &Context) -> Result<(), Error> {
     let mut statuses = BTreeMap::new();
     for (name, load_balancer) in critical_balancers(context) {
-        if let Some(id) = load_balancer.balancer_id() {
-            let balancer = context.clients.octavia.balancer(id).await?;
+        if let Some(id) = load_balancer.load_balancer_id() {
+            let balancer = context.clients.octavia.load_balancer(id).await?;
             statuses.insert(name, balancer.map_or("DELETED".into(), |it| it.state.provisioning_status));
         }
     }

@@ -6,7 +6,7 @@
 //! are tasks of the leader that belong to no feature.
 
 mod accounts;
-mod advice;
+mod config_warnings;
 mod gauges;
 mod reconcilers;
 mod reloadable;
@@ -22,14 +22,15 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use self::reloadable::Reloadable;
-use self::startup::gather_context;
-use self::watches::{caches_filled, watch};
+use self::startup::build_context;
+use self::watches::{run_watches, wait_for_caches};
 use crate::api::digest;
-use crate::api::membership::{Assignment, Calls};
+use crate::api::membership::{Assignment, CallLimits};
 use crate::config;
 use crate::config::{ControllerSettings, LoadError, Loaded, Logging, StoredSecrets, load_controller};
 use crate::features::services::controller::admission;
-use crate::framework::election::{Election, Group, Interrupted, Worker};
+use crate::framework::election::{ActiveGroup, Worker};
+use crate::framework::election::{Election, Interrupted};
 use crate::framework::woken::when_woken;
 use crate::runtime::{Failure, Health, Process, Scrapes, Service, Transport};
 use crate::shared::context::Context;
@@ -66,21 +67,21 @@ pub fn run(
     Box::pin(async move {
         let reloadable = Reloadable::new(&settings, transport).await?;
         let context = OnceCell::new();
-        gauges::stand_by();
+        gauges::reset_for_standby();
         let work = async {
-            let Some(built) = stopping.run_until_cancelled(gather_context(settings, &reloadable, &health)).await else {
+            let Some(built) = stopping.run_until_cancelled(build_context(settings, &reloadable, &health)).await else {
                 return Ok(());
             };
             let built = built?;
             let context = context.get_or_init(|| built);
             tokio::select! {
-                () = serve_terms(context, &health, &stopping, &scrapes) => Ok(()),
-                never = when_woken(context.topology.follow(&context.wakeups, &health)) => match never {},
+                () = serve_while_elected(context, &health, &stopping, &scrapes) => Ok(()),
+                never = when_woken(context.topology.run_refresh(&context.wakeups, &health)) => match never {},
             }
         };
         tokio::select! {
             outcome = work => outcome,
-            never = reloads.follow(async |settings| reloadable.reload(settings, context.get()).await) => match never {},
+            never = reloads.run(async |settings| reloadable.reload(settings, context.get()).await) => match never {},
             never = when_woken(reloadable.cluster.run_token_renewal()) => match never {},
             never = when_woken(reloadable.cluster.run_expiry_gauge(&scrapes)) => match never {},
         }
@@ -89,22 +90,22 @@ pub fn run(
 
 /// Stands by until this controller is elected, and then runs the reconcilers. It stands by again whenever it loses the
 /// Lease, and returns when the process stops.
-async fn serve_terms(context: &Context, health: &Health, stopping: &CancellationToken, scrapes: &Scrapes) {
+async fn serve_while_elected(context: &Context, health: &Health, stopping: &CancellationToken, scrapes: &Scrapes) {
     let settings = &context.settings;
     let shards = &context.shards;
     let election = Election::new(&context.clients.kubernetes, health, Some(settings.ports.health.value));
-    let group = settings.all_active.then(|| Group::new(&election, shards, common_settings(context)));
+    let group = settings.all_active.then(|| ActiveGroup::new(&election, shards, shared_settings_digest(context)));
     // A standby still reads the topology from OpenStack. If all controllers are active, the members divide the limit on
     // calls among themselves, so a standby is assigned no part of it.
-    let idle = Assignment::of([], if settings.all_active { Calls::default() } else { Calls::ALL });
-    shards.keep(&idle);
+    let idle = Assignment::of([], if settings.all_active { CallLimits::default() } else { CallLimits::TOTAL });
+    shards.set_assignment(&idle);
     while let Some(outcome) = stopping.run_until_cancelled(stand_by(context, &election, group.as_ref(), health)).await {
         if outcome.is_ok() {
             let work = Box::pin(async {
                 tokio::select! {
                     () = when_woken(reconcilers::serve(context, health, stopping, scrapes)) => {}
-                    never = when_woken(shards.as_lead(accounts::run_background_tasks(context))) => match never {},
-                    never = when_woken(shards.as_lead(admission::publish_addresses(context))) => match never {},
+                    never = when_woken(shards.as_leader(accounts::run_background_tasks(context))) => match never {},
+                    never = when_woken(shards.as_leader(admission::run_address_publisher(context))) => match never {},
                 }
             });
             let ended = if let Some(group) = &group {
@@ -112,28 +113,28 @@ async fn serve_terms(context: &Context, health: &Health, stopping: &Cancellation
                 group.while_member(work).await
             } else {
                 info!("Leading as {}", election.identity());
-                shards.keep(&Assignment::everything());
+                shards.set_assignment(&Assignment::everything());
                 election.while_leading(work).await
             };
             if ended.is_some() {
                 break;
             }
-            shards.keep(&idle);
+            shards.set_assignment(&idle);
             warn!("The Lease was not renewed in time, so this controller has stopped writing and stands by");
             health.serving("Standing by".into());
-            gauges::stand_by();
+            gauges::reset_for_standby();
         }
         context.caches.invalidate().await;
     }
     match &group {
         Some(group) => group.leave().await,
-        None => election.resign().await,
+        None => election.release().await,
     }
 }
 
 /// Returns a digest of the settings that all active controllers must share. Controllers that differ in these would undo
 /// each other's work, or wait for work that is never done.
-fn common_settings(Context { settings, clients, topology, .. }: &Context) -> String {
+fn shared_settings_digest(Context { settings, clients, topology, .. }: &Context) -> String {
     let ControllerSettings { services, ingress, pods, drivers, projects, grants, .. } = &**settings;
     let balancers = &services.balancers;
     let features = [settings.enforce_policies, settings.pools.enabled, pods.per_namespace];
@@ -150,19 +151,19 @@ fn common_settings(Context { settings, clients, topology, .. }: &Context) -> Str
 async fn stand_by(
     context: &Context,
     election: &Election,
-    group: Option<&Group<'_>>,
+    group: Option<&ActiveGroup<'_>>,
     health: &Health,
 ) -> Result<(), Interrupted> {
     let campaign = async {
-        caches_filled(context).await;
+        wait_for_caches(context).await;
         let standing_by = |leader: &str| health.serving(format!("Standing by; {leader:.200} leads"));
         match group {
             Some(group) => group.join(standing_by).await,
-            None => election.win(standing_by).await,
+            None => election.acquire(standing_by).await,
         }
     };
     tokio::select! {
         outcome = campaign => outcome,
-        never = when_woken(watch(context, health, None)) => match never {},
+        never = when_woken(run_watches(context, health, None)) => match never {},
     }
 }

@@ -9,9 +9,9 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
-use super::advice::advise;
+use super::config_warnings::warn_about_settings;
 use super::gauges;
-use super::watches::watch;
+use super::watches::run_watches;
 use crate::api::findings::counted;
 use crate::api::membership::{Assignment, Shard};
 use crate::features::ingress::controller::IngressReconciler;
@@ -41,7 +41,7 @@ pub struct Reconcilers<'a> {
     pub held_addresses: &'a HeldAddresses<'a>,
     pub pools: &'a PoolManager<'a>,
     pub pods: &'a PodReconciler<'a>,
-    pub balancers: &'a ServiceReconciler<'a>,
+    pub services: &'a ServiceReconciler<'a>,
     collector: &'a Collector<'a>,
     ingresses: &'a IngressReconciler<'a>,
 }
@@ -66,7 +66,7 @@ pub async fn serve(context: &Context, health: &Health, stopping: &CancellationTo
         held_addresses,
         pools,
         pods,
-        balancers: services,
+        services,
         collector,
         ingresses,
     };
@@ -77,25 +77,25 @@ pub async fn serve(context: &Context, health: &Health, stopping: &CancellationTo
         tokio::join!(
             when_woken(pods.work(stopping)),
             when_woken(pools.work(stopping)),
-            when_woken(services.work(stopping)),
+            when_woken(services.run(stopping)),
             when_woken(networks.work(stopping)),
             when_woken(policies.work(stopping)),
-            when_woken(ingresses.work(stopping)),
+            when_woken(ingresses.run(stopping)),
         );
     });
     let background = when_woken(async {
         tokio::task::yield_now().await;
         tokio::join!(
-            when_woken(summarize(context, health, services)),
-            when_woken(context.shards.as_lead(node_network.run())),
+            when_woken(run_status_updates(context, health, services)),
+            when_woken(context.shards.as_leader(node_network.run())),
             when_woken(binder.run_background_tasks()),
             when_woken(pods.run_background_tasks()),
             when_woken(pools.run_background_tasks()),
-            when_woken(context.shards.as_lead(networks.run_drift_checks())),
+            when_woken(context.shards.as_leader(networks.run_drift_checks())),
             when_woken(policies.run_background_tasks()),
             when_woken(collector.run()),
-            when_woken(context.clients.events.deliver(&context.clients.kubernetes)),
-            when_woken(context.shards.as_lead(advise(context))),
+            when_woken(context.clients.events.run_sender(&context.clients.kubernetes)),
+            when_woken(context.shards.as_leader(warn_about_settings(context))),
         )
         .0
     });
@@ -107,15 +107,15 @@ pub async fn serve(context: &Context, health: &Health, stopping: &CancellationTo
         () = reconcile => {}
         () = stop_deadline => {}
         never = background => match never {},
-        never = when_woken(context.shards.as_lead(gauges::lead(context, scrapes))) => match never {},
-        never = reconcilers.follow_shards() => match never {},
-        never = when_woken(watch(context, health, Some(&reconcilers))) => match never {},
+        never = when_woken(context.shards.as_leader(gauges::run_as_leader(context, scrapes))) => match never {},
+        never = reconcilers.run_shard_updates() => match never {},
+        never = when_woken(run_watches(context, health, Some(&reconcilers))) => match never {},
     }
 }
 
 impl Reconcilers<'_> {
     /// Notifies the reconcilers whenever this controller gains or loses shards.
-    async fn follow_shards(&self) -> Infallible {
+    async fn run_shard_updates(&self) -> Infallible {
         let shards = &self.context.shards;
         loop {
             let moved = shards.moved().await;
@@ -125,23 +125,23 @@ impl Reconcilers<'_> {
             }
             self.pods.shards_moved(&moved);
             self.pools.shards_moved(&moved);
-            self.balancers.shards_moved(&moved);
-            self.ingresses.review();
-            if moved.contains(&Shard::Lead) {
+            self.services.shards_moved(&moved);
+            self.ingresses.enqueue_all();
+            if moved.contains(&Shard::Leader) {
                 self.context
                     .caches
                     .namespaces
                     .all()
                     .iter()
-                    .for_each(|namespace| self.networks.review(namespace.name()));
+                    .for_each(|namespace| self.networks.enqueue(namespace.name()));
             }
-            let Assignment { lead, nodes, services, .. } = shards.busy();
+            let Assignment { lead, nodes, services, .. } = shards.work_in_progress();
             let nodes = nodes.len();
             let services = services.len();
             let lead = if lead { ", and the lead" } else { "" };
             info!("This controller has {nodes} buckets of nodes and {services} of Services{lead}");
-            if moved.iter().any(|shard| shards.has(*shard)) {
-                self.collector.inherit();
+            if moved.iter().any(|shard| shards.owns(*shard)) {
+                self.collector.note_new_shards();
             }
         }
     }
@@ -149,11 +149,11 @@ impl Reconcilers<'_> {
 
 /// Keeps the status line up to date. A problem with Services goes into that line and does not fail `/ready`, because
 /// pods do not depend on Services.
-async fn summarize(context: &Context, health: &Health, reconciler: &ServiceReconciler<'_>) -> Infallible {
+async fn run_status_updates(context: &Context, health: &Health, reconciler: &ServiceReconciler<'_>) -> Infallible {
     let mut last_logged = None;
     loop {
-        let problem = reconciler.verdict();
-        let has = |shard| context.shards.has(shard);
+        let problem = reconciler.problem();
+        let has = |shard| context.shards.owns(shard);
         let (pods, nodes, services) = match context.settings.all_active {
             false => (
                 context.caches.kuryr_ports.count(),
@@ -163,7 +163,7 @@ async fn summarize(context: &Context, health: &Health, reconciler: &ServiceRecon
             true => {
                 let mut nodes = context.caches.kuryr_nodes.all();
                 nodes.retain(|node| has(Shard::of_node(node.name())));
-                let pods = nodes.iter().map(|node| context.caches.kuryr_ports.in_group(node.name()).len()).sum();
+                let pods = nodes.iter().map(|node| context.caches.kuryr_ports.by_index(node.name()).len()).sum();
                 (
                     pods,
                     nodes.len(),

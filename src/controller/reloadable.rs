@@ -37,11 +37,11 @@ impl Reloadable {
     pub async fn reload(&self, settings: ControllerSettings, context: Option<&Context>) -> Result<(), String> {
         let site = context.map(|context| context.topology.site());
         let session = self.try_login(&settings, site.as_deref()).await.map_err(|error| error.to_string())?;
-        let cluster = self.cluster.try_instead(&settings.kubernetes).await.map_err(|error| error.to_string())?;
+        let cluster = self.cluster.connect_if_changed(&settings.kubernetes).await.map_err(|error| error.to_string())?;
         if let Some(other) = cluster {
             self.cluster.take_credentials_of(&other).await;
         }
-        session.inspect(|other| self.session.take_account_of(other));
+        session.inspect(|other| self.session.take_credentials_of(other));
         self.pools.send_modify(|pools| *pools = Pools { enabled: pools.enabled, ..settings.pools });
         context.inspect(|context| context.wakeups.classes_changed.notify_one());
         Ok(())
@@ -55,7 +55,7 @@ impl Reloadable {
         known: Option<&Site>,
     ) -> Result<Option<Arc<Session>>, openstack::Error> {
         let candidate = Session::over(self.transport.clone(), settings.cloud.clone())?;
-        if self.session.logs_in_like(&candidate) {
+        if self.session.has_same_credentials(&candidate) {
             return Ok(None);
         }
         let found = find_site(&candidate, &self.pods).await?;

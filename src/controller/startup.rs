@@ -17,7 +17,7 @@ use crate::shared::context::Context;
 use crate::shared::topology::controller::Topology;
 
 /// Retries for as long as Kubernetes or OpenStack is down. It fails only if the configuration does not fit them.
-pub async fn gather_context(
+pub async fn build_context(
     settings: ControllerSettings,
     reloadable: &Reloadable,
     health: &Health,

@@ -38,13 +38,13 @@ use crate::features::pods::node::PodAgent;
 use crate::features::pools::node::PoolAgent;
 use crate::features::services::node::udp_flows::UdpFlowAgent;
 use crate::runtime::{Failure, Health, KeyedMutex, Process, Service, metrics};
-use crate::shared::node::record::Record;
+use crate::shared::node::state_store::StateStore;
 use crate::shared::node::{NO_OVSDB, NodeContext};
 
 /// How long the daemon waits at start-up for its KuryrNode to say that the node is nested. After that it reports an
 /// error if there is no Open vSwitch.
-const TOLD_OF_NESTING: Duration = Duration::from_secs(2);
-const HEARTBEAT_EVERY: Duration = Duration::from_secs(1);
+const NESTING_TIMEOUT: Duration = Duration::from_secs(2);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 
 struct Daemon {
     context: Arc<NodeContext>,
@@ -77,12 +77,12 @@ impl Service for DaemonSettings {
         let server = Server::listen(&self.run_dir, self.old_shim.as_ref()).await?;
         let needs_ovs = watch::Sender::new(false);
         let context = Arc::new(NodeContext {
-            attachments: Record::open(&self.run_dir)?,
-            slots: Record::open(&self.run_dir)?,
+            attachments: StateStore::open(&self.run_dir)?,
+            slots: StateStore::open(&self.run_dir)?,
             link_freed: Notify::new(),
             pod_routes_outdated: Notify::new(),
             nodes: Cache::new("The watch of this node's KuryrNode"),
-            balancers: Cache::new("The watch of KuryrLoadBalancers"),
+            load_balancers: Cache::new("The watch of KuryrLoadBalancers"),
             pools: Cache::new("The watch of KuryrPortPools"),
             events: Events::new(self.kubernetes.use_events, Self::NAME, Some(&self.node_name.value)),
             ports: Cache::new("The watch of KuryrPorts"),
@@ -98,7 +98,7 @@ impl Service for DaemonSettings {
         let pools = PoolAgent { context: &context };
         let pods = PodAgent { context: &context };
         let inspected = Arc::downgrade(&daemon);
-        interfaces.answer_with(move |port| inspected.upgrade().ok_or("kuryr-daemon is stopping")?.state_of(port));
+        interfaces.set_handler(move |port| inspected.upgrade().ok_or("kuryr-daemon is stopping")?.describe_port(port));
         let on_this_node = format!("{NODE_LABEL}={}", node_label(&context.settings.node_name.value));
         let on_this_node = watcher::Config::default().labels(&on_this_node);
         let own_node =
@@ -106,23 +106,23 @@ impl Service for DaemonSettings {
         let for_nodes = watcher::Config::default().labels(&format!("{NODES_LABEL}=true"));
         tokio::select! {
             () = server.serve(&context, &stopping) => Ok(()),
-            never = context.ports.follow(&context.cluster, on_this_node.clone(), &health, |_| ()) => match never {},
-            never = context.pools.follow(&context.cluster, on_this_node, &health, |_| ()) => match never {},
-            never = context.nodes.follow(&context.cluster, own_node, &health, |_| ()) => match never {},
-            never = context.balancers.follow(&context.cluster, for_nodes, &health, |_| ()) => match never {},
-            never = context.events.deliver(&context.cluster) => match never {},
-            never = daemon.follow_need_of_switch(&needs_ovs) => match never {},
+            never = context.ports.run_watch(&context.cluster, on_this_node.clone(), &health, |_| ()) => match never {},
+            never = context.pools.run_watch(&context.cluster, on_this_node, &health, |_| ()) => match never {},
+            never = context.nodes.run_watch(&context.cluster, own_node, &health, |_| ()) => match never {},
+            never = context.load_balancers.run_watch(&context.cluster, for_nodes, &health, |_| ()) => match never {},
+            never = context.events.run_sender(&context.cluster) => match never {},
+            never = daemon.run_ovs_requirement_updates(&needs_ovs) => match never {},
             never = node_interface.run() => match never {},
             never = udp_flows.run() => match never {},
             never = pools.run(&health) => match never {},
             never = daemon.run_reports(&health) => match never {},
             never = pods.run_cleanup() => match never {},
             never = pods.run_recalls(&health) => match never {},
-            never = daemon.announce(&health) => match never {},
+            never = daemon.run_readiness_updates(&health) => match never {},
             never = daemon.run_heartbeat() => match never {},
             never = context.cluster.run_token_renewal() => match never {},
             never = context.cluster.run_expiry_gauge(&scrapes) => match never {},
-            never = reloads.follow(async |settings| daemon.reload(settings).await) => match never {},
+            never = reloads.run(async |settings| daemon.reload(settings).await) => match never {},
         }
     }
 }
@@ -130,7 +130,7 @@ impl Service for DaemonSettings {
 impl Daemon {
     async fn reload(&self, settings: DaemonSettings) -> Result<(), String> {
         if let Some(other) =
-            self.context.cluster.try_instead(&settings.kubernetes).await.map_err(|it| it.to_string())?
+            self.context.cluster.connect_if_changed(&settings.kubernetes).await.map_err(|it| it.to_string())?
         {
             self.context.cluster.take_credentials_of(&other).await;
         }
@@ -138,10 +138,10 @@ impl Daemon {
     }
 
     /// Tells the OVSDB client whether this node needs Open vSwitch. A nested node does not.
-    async fn follow_need_of_switch(&self, is_needed: &watch::Sender<bool>) -> Infallible {
+    async fn run_ovs_requirement_updates(&self, is_needed: &watch::Sender<bool>) -> Infallible {
         let mut changes = self.context.nodes.changes().boxed();
         let _ =
-            timeout(TOLD_OF_NESTING, async { while !self.context.is_nested() && changes.next().await.is_some() {} })
+            timeout(NESTING_TIMEOUT, async { while !self.context.is_nested() && changes.next().await.is_some() {} })
                 .await;
         loop {
             is_needed.send_replace(!self.context.is_nested());
@@ -150,7 +150,7 @@ impl Daemon {
     }
 
     /// Describes how a port is plugged on this node, for `kuryrctl explain`.
-    fn state_of(&self, port: &Id) -> Result<String, String> {
+    fn describe_port(&self, port: &Id) -> Result<String, String> {
         let is_on_switch =
             self.context.ovsdb.read(|switch| switch.interface_of(&Devices::of(port)).is_some()) == Some(true);
         match self.context.attachments.of_link(&port.tap_name()).filter(|it| it.wiring.plug.is_nested()) {
@@ -172,18 +172,18 @@ impl Daemon {
     async fn run_heartbeat(&self) -> Infallible {
         let file = self.context.settings.run_dir.value.join(HEARTBEAT_NAME);
         loop {
-            if self.context.obstacle().is_none()
+            if self.context.not_ready_reason().is_none()
                 && let Err(error) = File::create(&file).and_then(|file| file.set_modified(SystemTime::now()))
             {
                 debug!("{} is not written: {error}", file.display());
             }
-            sleep(HEARTBEAT_EVERY).await;
+            sleep(HEARTBEAT_INTERVAL).await;
         }
     }
 
     /// Writes the CNI configuration once the daemon can serve pods, which makes the node Ready. It also keeps the
     /// status line and the gauge of attached pods up to date.
-    async fn announce(&self, health: &Health) -> Infallible {
+    async fn run_readiness_updates(&self, health: &Health) -> Infallible {
         let node = &self.context.settings.node_name.value;
         let mut is_serving = false;
         let mut installed_chain = None;
@@ -195,7 +195,7 @@ impl Daemon {
             if chain.is_some()
                 && chain != installed_chain
                 && self.has_reported.load(Ordering::Relaxed)
-                && self.context.obstacle().is_none()
+                && self.context.not_ready_reason().is_none()
             {
                 let directory = &self.context.settings.cni_conf_dir;
                 let run_dir = &self.context.settings.run_dir.value;

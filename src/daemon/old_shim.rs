@@ -16,7 +16,7 @@ use tokio_util::task::TaskTracker;
 use tracing::{info, warn};
 
 use super::server::dispatch;
-use crate::cni::{Code, Error, LARGEST_MESSAGE, Request};
+use crate::cni::{Code, Error, MAX_MESSAGE_SIZE, Request};
 use crate::config::Located;
 use crate::runtime::Failure;
 use crate::runtime::web::Connections;
@@ -30,10 +30,10 @@ pub struct OldShim {
 }
 
 #[derive(Clone)]
-struct Desk {
+struct CallHandler {
     context: Arc<NodeContext>,
     calls: TaskTracker,
-    give_up: CancellationToken,
+    cancellation: CancellationToken,
 }
 
 impl OldShim {
@@ -53,11 +53,11 @@ impl OldShim {
         cancellation: CancellationToken,
         stopping: CancellationToken,
     ) {
-        let handler = Desk { context, calls, give_up: cancellation.clone() };
+        let handler = CallHandler { context, calls, cancellation: cancellation.clone() };
         let route = |command| {
             let handler = handler.clone();
             post(async move |body: Body| {
-                let (status, body) = handler.answer(command, body).await.unwrap_or_else(refusal);
+                let (status, body) = handler.answer(command, body).await.unwrap_or_else(error_response);
                 (status, [(header::CONTENT_TYPE, "application/json")], body)
             })
         };
@@ -75,13 +75,13 @@ impl Listener for OldShim {
     async fn accept(&mut self) -> (TcpStream, SocketAddr) {
         let refuse = Router::new().fallback(async || {
             warn!("Refused a CNI call from a user other than root");
-            let (_, body) = refusal(Code::Io.because("Only root may call kuryr-daemon"));
+            let (_, body) = error_response(Code::Io.because("Only root may call kuryr-daemon"));
             (StatusCode::FORBIDDEN, [(header::CONTENT_TYPE, "application/json")], body)
         });
         loop {
             let (stream, peer) = Listener::accept(&mut self.listener).await;
             let table = if peer.is_ipv4() { "/proc/self/net/tcp" } else { "/proc/self/net/tcp6" };
-            if is_roots(&tokio::fs::read_to_string(table).await.unwrap_or_default(), peer, self.address) {
+            if is_owned_by_root(&tokio::fs::read_to_string(table).await.unwrap_or_default(), peer, self.address) {
                 return (stream, peer);
             }
             self.refused.answer(stream, &refuse).await;
@@ -93,15 +93,15 @@ impl Listener for OldShim {
     }
 }
 
-impl Desk {
+impl CallHandler {
     async fn answer(&self, command: &str, body: Body) -> Result<(StatusCode, String), Error> {
         let body =
-            to_bytes(body, LARGEST_MESSAGE).await.map_err(|_| Code::BadConfig.because("The call is over 2 MiB"))?;
+            to_bytes(body, MAX_MESSAGE_SIZE).await.map_err(|_| Code::BadConfig.because("The call is over 2 MiB"))?;
         let request = Request::from_old_shim(command, &body)?;
         // If the caller hangs up, this future is dropped. The call runs in a task of its own and is only cancelled
         // through its token, so that it can undo its work.
         let context = self.context.clone();
-        let cancellation = self.give_up.child_token();
+        let cancellation = self.cancellation.child_token();
         let _on_hang_up = cancellation.clone().drop_guard();
         let call = self.calls.spawn(async move { dispatch(&context, &request, &cancellation).await });
         Ok(match call.await.map_err(|error| Code::Io.because(error))?? {
@@ -111,7 +111,7 @@ impl Desk {
     }
 }
 
-fn refusal(Error { code, msg }: Error) -> (StatusCode, String) {
+fn error_response(Error { code, msg }: Error) -> (StatusCode, String) {
     let is_any = |codes: &[Code]| codes.iter().any(|it| *it as u32 == code);
     let status = match () {
         () if is_any(&[Code::BadEnvironment, Code::BadConfig, Code::Decoding, Code::BadNetns]) => {
@@ -126,7 +126,7 @@ fn refusal(Error { code, msg }: Error) -> (StatusCode, String) {
 
 /// Returns whether the kernel's `table` of TCP sockets shows the caller's socket as root's. The socket must still be
 /// open, because the table shows every closed socket as root's.
-fn is_roots(table: &str, caller: SocketAddr, server: SocketAddr) -> bool {
+fn is_owned_by_root(table: &str, caller: SocketAddr, server: SocketAddr) -> bool {
     const ESTABLISHED: &str = "01";
     let as_in_table = |address: SocketAddr| {
         let octets = match address.ip() {
@@ -154,7 +154,7 @@ mod tests {
         let loopback = format!("{:08X}", u32::from_ne_bytes([127, 0, 0, 1]));
         let admits = |state: &str, uid: u32, inode: u32| {
             let line = format!("7: {loopback}:9C40 {loopback}:13AC {state} 0:0 00:0 00000000 {uid} 0 {inode} 1");
-            is_roots(&line, ([127, 0, 0, 1], 40000).into(), ([127, 0, 0, 1], 5036).into())
+            is_owned_by_root(&line, ([127, 0, 0, 1], 40000).into(), ([127, 0, 0, 1], 5036).into())
         };
         assert_eq!(
             [admits("01", 0, 5), admits("01", 1000, 5), admits("05", 0, 0), admits("01", 0, 0)],

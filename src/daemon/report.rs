@@ -23,12 +23,12 @@ pub fn unknown_node(name: &Located<String>) -> Problem {
 
 impl Daemon {
     pub(super) async fn run_reports(&self, health: &Health) -> Infallible {
-        self.context.nodes.filled().await;
+        self.context.nodes.wait_until_synced().await;
         let mut changes = self.context.nodes.changes().boxed();
         let mut backoff = Backoff::default();
         loop {
-            let desired = self.wanted_report();
-            let outcome = self.report(desired.as_ref()).await;
+            let desired = self.desired_report();
+            let outcome = self.reconcile_report(desired.as_ref()).await;
             health.note("Reporting this node", outcome.as_ref().err());
             if outcome.is_err() {
                 backoff.sleep().await;
@@ -37,7 +37,7 @@ impl Daemon {
             self.has_reported.fetch_or(desired.is_some(), Ordering::Relaxed);
             backoff = Backoff::default();
             let is_nested = self.context.is_nested();
-            let is_outdated = |switch: &Switch| Some(self.status(switch)) != desired;
+            let is_outdated = |switch: &Switch| Some(self.report_from_ovsdb(switch)) != desired;
             tokio::select! {
                 _ = changes.next() => {}
                 () = self.context.ovsdb.until(|switch| is_outdated(switch).then_some(())), if !is_nested => {}
@@ -46,10 +46,10 @@ impl Daemon {
     }
 
     /// Returns `None` while the daemon has not read OVSDB and the controller has not marked the node as nested.
-    fn wanted_report(&self) -> Option<HostReport> {
+    fn desired_report(&self) -> Option<HostReport> {
         match self.context.own_node().and_then(|node| Some(node.spec.nesting.as_ref()?.driver)) {
             Some(driver) => Some(self.host_report(self.context.settings.node_name.value.clone(), driver.name())),
-            None => self.context.ovsdb.read(|switch| self.status(switch)),
+            None => self.context.ovsdb.read(|switch| self.report_from_ovsdb(switch)),
         }
     }
 
@@ -59,7 +59,7 @@ impl Daemon {
         HostReport { neutron_host, backend: backend.into(), version, health_port }
     }
 
-    fn status(&self, switch: &Switch) -> HostReport {
+    fn report_from_ovsdb(&self, switch: &Switch) -> HostReport {
         // Open vSwitch stores a host name with either back end, but only OVN uses it. The OVS agent uses the machine's
         // host name.
         let detected = || match switch.ovn_hostname().filter(|_| switch.runs_ovn()) {
@@ -72,11 +72,11 @@ impl Daemon {
 
     /// Creates the KuryrNode if it is missing, and updates its status. It is created even when there is nothing to
     /// report, because the controller marks a node as nested in its KuryrNode.
-    async fn report(&self, desired: Option<&HostReport>) -> Result<(), Error> {
+    async fn reconcile_report(&self, desired: Option<&HostReport>) -> Result<(), Error> {
         let key = &self.context.node_key();
         let present = self.context.own_node();
         if present.is_none() {
-            match self.context.cluster.create(&self.empty_report(key).await?).await {
+            match self.context.cluster.create(&self.new_kuryr_node(key).await?).await {
                 Ok(_) | Err(Error::Conflict(_)) => {}
                 Err(error) => return Err(error),
             }
@@ -92,7 +92,7 @@ impl Daemon {
         Ok(())
     }
 
-    async fn empty_report(&self, key: &ObjectKey) -> Result<KuryrNode, Error> {
+    async fn new_kuryr_node(&self, key: &ObjectKey) -> Result<KuryrNode, Error> {
         let uid = self.context.cluster.get::<Node>(key).await?.and_then(|node| node.metadata.uid);
         let uid = uid.ok_or_else(|| unknown_node(&self.context.settings.node_name))?;
         let name = key.name.clone();

@@ -17,7 +17,7 @@ use tracing::{debug, warn};
 
 use super::old_shim::OldShim;
 use crate::api::vif::Vif;
-use crate::cni::{Code, Error, LARGEST_MESSAGE, Request, Response, SOCKET_NAME, Verb, result};
+use crate::cni::{Code, Error, MAX_MESSAGE_SIZE, Request, Response, SOCKET_NAME, Verb, result};
 use crate::config::Located;
 use crate::features::pods::node::PodAgent;
 use crate::runtime::{Failure, metrics};
@@ -26,13 +26,13 @@ use crate::shared::node::NodeContext;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long running calls may go on when the daemon stops. Then they are cancelled, and the shim repeats them with the
 /// next daemon.
-const STOP_GRACE: Duration = Duration::from_secs(2);
+const STOP_GRACE_PERIOD: Duration = Duration::from_secs(2);
 
 pub struct Server {
     listener: UnixListener,
     old_shim: Option<OldShim>,
     /// We hold a lock on this file, so that a second daemon cannot replace our socket.
-    only_daemon: File,
+    lock_file: File,
 }
 
 impl Server {
@@ -53,7 +53,7 @@ impl Server {
             Some(address) => Some(OldShim::listen(address).await?),
             None => None,
         };
-        Ok(Self { listener, old_shim, only_daemon: lock })
+        Ok(Self { listener, old_shim, lock_file: lock })
     }
 
     pub async fn serve(self, context: &Arc<NodeContext>, stopping: &CancellationToken) {
@@ -64,7 +64,9 @@ impl Server {
         }
         while let Some(accepted) = stopping.run_until_cancelled(self.listener.accept()).await {
             match accepted {
-                Ok((stream, _)) => drop(calls.spawn(answer(context.clone(), stream, cancellation.child_token()))),
+                Ok((stream, _)) => {
+                    drop(calls.spawn(handle_connection(context.clone(), stream, cancellation.child_token())))
+                }
                 Err(error) => {
                     warn!("Cannot accept a CNI call: {error}");
                     sleep(Duration::from_secs(1)).await;
@@ -73,24 +75,24 @@ impl Server {
         }
         drop(self.listener);
         calls.close();
-        let _ = timeout(STOP_GRACE, calls.wait()).await;
+        let _ = timeout(STOP_GRACE_PERIOD, calls.wait()).await;
         cancellation.cancel();
         calls.wait().await;
-        drop(self.only_daemon);
+        drop(self.lock_file);
     }
 }
 
-async fn answer(context: Arc<NodeContext>, stream: UnixStream, cancellation: CancellationToken) {
+async fn handle_connection(context: Arc<NodeContext>, stream: UnixStream, cancellation: CancellationToken) {
     // The socket's mode also allows only root, but it is set a moment after the socket appears.
     if !stream.peer_cred().is_ok_and(|peer| peer.uid() == 0) {
         return warn!("Refused a CNI call from a user other than root");
     }
     let (reader, mut writer) = stream.into_split();
-    let mut reader = BufReader::new(reader.take(LARGEST_MESSAGE as u64));
+    let mut reader = BufReader::new(reader.take(MAX_MESSAGE_SIZE as u64));
     let mut line = Vec::new();
     let _ = timeout(REQUEST_TIMEOUT, reader.read_until(b'\n', &mut line)).await;
     let response: Response = match serde_json::from_slice::<Request>(&line) {
-        _ if line.len() >= LARGEST_MESSAGE => Err(Code::BadConfig.because("The call is over 2 MiB")),
+        _ if line.len() >= MAX_MESSAGE_SIZE => Err(Code::BadConfig.because("The call is over 2 MiB")),
         Err(error) => Err(Code::Decoding.because(format!("kuryr-daemon cannot read the call: {error}"))),
         Ok(request) => {
             // If the shim hangs up, the call is cancelled through its token and not dropped, so that it can undo its
@@ -136,7 +138,9 @@ pub(super) async fn dispatch(
         Verb::Del(key) => pods.del(key).await.and(pods.del_inherited(request).await).map(nothing),
         Verb::Check(sandbox) => pods.check(&call, sandbox, request).await.map(nothing),
         Verb::Gc(valid) => pods.collect_garbage(&call.network, valid.as_deref()).await.map(nothing),
-        Verb::Status => return context.obstacle().map_or(Ok(None), |cause| Err(Code::Unavailable.because(cause))),
+        Verb::Status => {
+            return context.not_ready_reason().map_or(Ok(None), |cause| Err(Code::Unavailable.because(cause)));
+        }
     };
     context.link_freed.notify_one();
     // The label is spelt as the Python Kuryr spelt it. The command is safe to use as a label, because parsing has

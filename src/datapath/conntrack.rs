@@ -23,7 +23,7 @@ fn tuple(end: &str, address: SocketAddr) -> String {
 
 /// Flushes the tracked connections of these UDP flows. `run_dir` is Open vSwitch's run directory. Matching on part of a
 /// tuple needs Open vSwitch 3.1. If a request is refused, the others are still sent, and the first error is returned.
-pub async fn forget(run_dir: &Path, is_userspace: bool, flows: impl Iterator<Item = &Flows>) -> Result<(), Error> {
+pub async fn flush(run_dir: &Path, is_userspace: bool, flows: impl Iterator<Item = &Flows>) -> Result<(), Error> {
     let pid_file = run_dir.join("ovs-vswitchd.pid");
     let pid = std::fs::read_to_string(&pid_file).doing(format!("read {}", pid_file.display()))?;
     let socket = run_dir.join(format!("ovs-vswitchd.{}.ctl", pid.trim().parse::<u32>().doing("read a process id")?));

@@ -16,7 +16,7 @@ use crate::api::Mac;
 
 /// This metric marks the addresses that we add to somebody else's link. It has no other effect, because those addresses
 /// have no subnet.
-const GUEST_MARK: AddressAttribute = AddressAttribute::RoutePriority(107);
+const OUR_ADDRESS_MARK: AddressAttribute = AddressAttribute::RoutePriority(107);
 
 pub struct Links(pub(super) Handle);
 
@@ -62,7 +62,7 @@ impl From<LinkMessage> for Link {
     }
 }
 
-pub(super) fn plain(error: rtnetlink::Error) -> io::Error {
+pub(super) fn to_io_error(error: rtnetlink::Error) -> io::Error {
     match error {
         rtnetlink::Error::NetlinkError(message) => message.to_io(),
         other => io::Error::other(other),
@@ -70,8 +70,8 @@ pub(super) fn plain(error: rtnetlink::Error) -> io::Error {
 }
 
 /// Returns `None` instead of an error if the kernel answered with `harmless`.
-pub(super) fn unless<T>(harmless: Errno, outcome: Result<T, rtnetlink::Error>) -> io::Result<Option<T>> {
-    match outcome.map_err(plain) {
+pub(super) fn ignore_errno<T>(harmless: Errno, outcome: Result<T, rtnetlink::Error>) -> io::Result<Option<T>> {
+    match outcome.map_err(to_io_error) {
         Err(error) if error.raw_os_error() == Some(harmless as i32) => Ok(None),
         outcome => outcome.map(Some),
     }
@@ -87,11 +87,19 @@ impl Links {
 
     pub async fn find(&self, name: &str) -> Result<Option<Link>, Error> {
         let found = self.0.link().get().match_name(name).execute().try_next().await;
-        Ok(unless(Errno::ENODEV, found).doing(format!("look for link {name}"))?.flatten().map(Link::from))
+        Ok(ignore_errno(Errno::ENODEV, found).doing(format!("look for link {name}"))?.flatten().map(Link::from))
     }
 
     pub async fn all(&self) -> Result<Vec<Link>, Error> {
-        self.0.link().get().execute().map_ok(Link::from).try_collect().await.map_err(plain).doing("list the links")
+        self.0
+            .link()
+            .get()
+            .execute()
+            .map_ok(Link::from)
+            .try_collect()
+            .await
+            .map_err(to_io_error)
+            .doing("list the links")
     }
 
     pub async fn require(&self, name: &str) -> Result<Link, Error> {
@@ -100,16 +108,16 @@ impl Links {
 
     /// Returns false if a link with one of the names already exists.
     pub async fn add(&self, link: LinkMessage) -> io::Result<bool> {
-        Ok(unless(Errno::EEXIST, self.0.link().add(link).execute().await)?.is_some())
+        Ok(ignore_errno(Errno::EEXIST, self.0.link().add(link).execute().await)?.is_some())
     }
 
     /// Returns false if the link's new name is already taken.
     pub async fn change(&self, link: LinkMessage) -> io::Result<bool> {
-        Ok(unless(Errno::EEXIST, self.0.link().set(link).execute().await)?.is_some())
+        Ok(ignore_errno(Errno::EEXIST, self.0.link().set(link).execute().await)?.is_some())
     }
 
     pub async fn delete(&self, link: &Link) -> io::Result<()> {
-        unless(Errno::ENODEV, self.0.link().del(link.index).execute().await).map(drop)
+        ignore_errno(Errno::ENODEV, self.0.link().del(link.index).execute().await).map(drop)
     }
 
     pub async fn bring_up(&self, link: &Link) -> io::Result<()> {
@@ -122,19 +130,19 @@ impl Links {
 
     /// Adds the `wanted` addresses to a link that is not ours, and removes all other addresses that we have added in
     /// this way.
-    pub async fn set_guest_addresses(&self, wanted: Option<(&Link, &[IpAddr])>) -> io::Result<()> {
-        let all: Vec<_> = self.0.address().get().execute().try_collect().await.map_err(plain)?;
-        for found in all.into_iter().filter(|found| found.attributes.contains(&GUEST_MARK)) {
+    pub async fn set_marked_addresses(&self, wanted: Option<(&Link, &[IpAddr])>) -> io::Result<()> {
+        let all: Vec<_> = self.0.address().get().execute().try_collect().await.map_err(to_io_error)?;
+        for found in all.into_iter().filter(|found| found.attributes.contains(&OUR_ADDRESS_MARK)) {
             let is_found = |address: &IpAddr| found.attributes.contains(&AddressAttribute::Address(*address));
             if !wanted
                 .is_some_and(|(link, addresses)| link.index == found.header.index && addresses.iter().any(is_found))
             {
-                unless(Errno::EADDRNOTAVAIL, self.0.address().del(found).execute().await)?;
+                ignore_errno(Errno::EADDRNOTAVAIL, self.0.address().del(found).execute().await)?;
             }
         }
         let Some((link, addresses)) = wanted else { return Ok(()) };
         for address in addresses {
-            self.add_address_with(link, (*address).into(), Some(GUEST_MARK)).await?;
+            self.add_address_with(link, (*address).into(), Some(OUR_ADDRESS_MARK)).await?;
         }
         Ok(())
     }
@@ -147,12 +155,12 @@ impl Links {
             // second.
             request.message_mut().header.flags |= AddressHeaderFlags::Nodad;
         }
-        request.execute().await.map_err(plain)
+        request.execute().await.map_err(to_io_error)
     }
 
     pub async fn addresses(&self, link: &Link) -> io::Result<Vec<IpNet>> {
         let request = self.0.address().get().set_link_index_filter(link.index);
-        let messages: Vec<_> = request.execute().try_collect().await.map_err(plain)?;
+        let messages: Vec<_> = request.execute().try_collect().await.map_err(to_io_error)?;
         let addresses = messages.iter().filter_map(|message| {
             message.attributes.iter().find_map(|attribute| match attribute {
                 AddressAttribute::Address(address) => IpNet::new(*address, message.header.prefix_len).ok(),

@@ -8,10 +8,10 @@ use std::net::IpAddr;
 use rtnetlink::packet_route::link::MacVlanMode;
 use rtnetlink::{LinkMacVlan, LinkMessageBuilder};
 
-use super::links::{Link, Links, plain};
+use super::links::{Link, Links, to_io_error};
 use super::nested::ParentLink;
 use super::netns::{Netns, on_throwaway_thread};
-use super::sandbox::{announce_here, configure};
+use super::sandbox::{announce_on_link, configure};
 use super::{Doing, Error};
 use crate::api::Mac;
 use crate::api::attachment::Wiring;
@@ -27,11 +27,11 @@ fn macvlan(name: &str) -> LinkMessageBuilder<LinkMacVlan> {
 pub async fn attach(parent: ParentLink, netns: Netns, name: String, wiring: Wiring) -> Result<Vec<Route>, Error> {
     on_throwaway_thread(async move |thread| {
         let host = Links::open(&thread)?;
-        let node_link = nodes_link(&host, &parent).await?;
+        let node_link = ensure_node_link(&host, &parent).await?;
         let own_addresses = host.addresses(&parent.0).await;
         let mut own_addresses = own_addresses.doing("list the node's addresses")?;
         own_addresses.retain(|it| !matches!(it.addr(), IpAddr::V6(address) if address.is_unicast_link_local()));
-        if !parent.stack(&thread, macvlan(&name), (&netns, &name), &wiring).await? {
+        if !parent.create_child_link(&thread, macvlan(&name), (&netns, &name), &wiring).await? {
             return Err(Error(format!("The pod has an interface named {} already", wiring.port.tap_name())));
         }
         let pod = Links::open(&thread)?;
@@ -39,15 +39,21 @@ pub async fn attach(parent: ParentLink, netns: Netns, name: String, wiring: Wiri
         let inside = pod.require(&name).await?;
         // This must come first, because it flushes the neighbour entries that are added below. If it fails, the pod
         // still works, though slowly at first.
-        let _ = announce_here(&pod, &name, wiring.mac).await;
+        let _ = announce_on_link(&pod, &name, wiring.mac).await;
 
         for address in wiring.addresses.iter().map(|it| it.address.addr()) {
             let node_addresses =
                 Vec::from_iter(own_addresses.iter().map(|it| it.addr()).filter(|it| it.is_ipv4() == address.is_ipv4()));
             for node in &node_addresses {
                 // Without a static entry, Neutron's switch would answer for the node with the parent's MAC address.
-                let neighbour = pod.0.neighbours().add(inside.index, *node).link_layer_address(&sibling_mac(&parent).0);
-                neighbour.replace().execute().await.map_err(plain).doing("show the pod its node")?;
+                let neighbour =
+                    pod.0.neighbours().add(inside.index, *node).link_layer_address(&node_link_mac(&parent).0);
+                neighbour
+                    .replace()
+                    .execute()
+                    .await
+                    .map_err(to_io_error)
+                    .doing("add the node to the pod's neighbour table")?;
                 pod.route_host(&inside, *node, None).await.doing("route the pod to its node")?;
             }
             // The source must be an address with a subnet. The kernel lists the newest IPv6 address first, and that may
@@ -65,14 +71,14 @@ pub async fn attach(parent: ParentLink, netns: Netns, name: String, wiring: Wiri
 
 /// Returns the parent's MAC address with a locally administered prefix. It must be the same each time that the link is
 /// created, because pods have static neighbour entries for it.
-fn sibling_mac(parent: &ParentLink) -> Mac {
+fn node_link_mac(parent: &ParentLink) -> Mac {
     let mut mac = parent.0.mac.unwrap_or(Mac([0; 6]));
     mac.0[0] = if mac.0[0] == 0x0e { 0x0a } else { 0x0e };
     mac
 }
 
-async fn nodes_link(host: &Links, parent: &ParentLink) -> Result<Link, Error> {
-    let wanted = macvlan(NODES_LINK).link(parent.index()).address(sibling_mac(parent).0.into());
+async fn ensure_node_link(host: &Links, parent: &ParentLink) -> Result<Link, Error> {
+    let wanted = macvlan(NODES_LINK).link(parent.index()).address(node_link_mac(parent).0.into());
     if host.find(NODES_LINK).await?.is_none() {
         let creating = format!("create {NODES_LINK} on {}, which takes the kernel module macvlan", parent.name());
         host.add(wanted.build()).await.doing(creating)?;

@@ -67,7 +67,7 @@ impl ParentLink {
 
     /// Creates the link directly in the sandbox, so that no failure can leave it on the node. The thread stays in the
     /// sandbox's namespace. Returns false if the link conflicts with an existing one, as when its VLAN id is taken.
-    pub(super) async fn stack<T>(
+    pub(super) async fn create_child_link<T>(
         &self,
         thread: &Throwaway,
         link: LinkMessageBuilder<T>,

@@ -22,7 +22,7 @@ const ZONE: u16 = 18;
 
 /// Passes each reply to `read` as it arrives instead of collecting them, because a hypervisor may track a million
 /// connections.
-fn ask(
+fn send_request(
     family: NetfilterProtoFamily,
     request: impl Into<NetfilterMessageInner>,
     flags: u16,
@@ -63,7 +63,7 @@ pub async fn generation() -> Result<u32, Error> {
     on_throwaway_thread(async |_| {
         let request = NfTablesMessage::GetGen(GenMessage { attributes: Vec::new() });
         let mut found = None;
-        let outcome = ask(NetfilterProtoFamily::Unspec, request, NLM_F_ACK, |reply| {
+        let outcome = send_request(NetfilterProtoFamily::Unspec, request, NLM_F_ACK, |reply| {
             if let NetfilterMessageInner::NfTables(NfTablesMessage::NewGen(GenMessage { attributes })) = reply {
                 found = attributes.iter().find_map(|it| if let GenAttribute::Id(id) = it { Some(*id) } else { None });
             }
@@ -81,7 +81,7 @@ pub async fn has_chain(table: &'static str, chain: &'static str) -> Result<bool,
         for family in FAMILIES {
             let attributes = vec![ChainAttribute::Table(table.into()), ChainAttribute::Name(chain.into())];
             let request = NfTablesMessage::GetChain(ChainMessage { attributes });
-            if is_found(ask(family, request, NLM_F_ACK, drop)).doing(action())? {
+            if is_found(send_request(family, request, NLM_F_ACK, drop)).doing(action())? {
                 return Ok(true);
             }
         }
@@ -122,16 +122,16 @@ fn own_udp_connection(attributes: Vec<ConntrackAttribute>) -> Option<(Vec<Tuple>
 
 /// Deletes the node's tracked UDP connections that are stale. It continues after a failure, and returns the first
 /// error.
-pub async fn forget_udp(is_stale: impl Fn(Connection) -> bool + Send + 'static) -> Result<(), Error> {
+pub async fn delete_stale_udp(is_stale: impl Fn(Connection) -> bool + Send + 'static) -> Result<(), Error> {
     on_throwaway_thread(async move |_| {
         let mut outcome = Ok(());
         for family in FAMILIES {
-            let listed = ask(family, ConntrackMessage::Get(Vec::new()), NLM_F_DUMP, |reply| {
+            let listed = send_request(family, ConntrackMessage::Get(Vec::new()), NLM_F_DUMP, |reply| {
                 if let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) = reply
                     && let Some((tuple, _)) = own_udp_connection(attributes).filter(|(_, it)| is_stale(*it))
                 {
                     let request = ConntrackMessage::Delete(vec![ConntrackAttribute::CtaTupleOrig(tuple)]);
-                    let deleted = is_found(ask(family, request, NLM_F_ACK, drop));
+                    let deleted = is_found(send_request(family, request, NLM_F_ACK, drop));
                     if outcome.is_ok() {
                         outcome = deleted.map(drop);
                     }

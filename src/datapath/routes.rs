@@ -11,7 +11,7 @@ use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteMessage,
 use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute};
 use rtnetlink::{IpVersion, RouteMessageBuilder};
 
-use super::links::{Link, Links, plain, unless};
+use super::links::{Link, Links, ignore_errno, to_io_error};
 use crate::api::vif::Route;
 
 pub const MAIN_TABLE: u32 = 254;
@@ -23,14 +23,14 @@ const RULE_PRIORITY: u32 = 32_107;
 /// In a pod, each further interface has its own routing table, numbered this plus the interface's index.
 const SOURCE_TABLES: u32 = 1000;
 
-struct Found {
+struct KernelRoute {
     route: Route,
     table: u32,
     link: Option<u32>,
     message: RouteMessage,
 }
 
-fn read(message: RouteMessage) -> Option<Found> {
+fn parse_route(message: RouteMessage) -> Option<KernelRoute> {
     let address = |address: &RouteAddress| match address {
         RouteAddress::Inet(address) => Some(IpAddr::from(*address)),
         RouteAddress::Inet6(address) => Some(IpAddr::from(*address)),
@@ -51,10 +51,10 @@ fn read(message: RouteMessage) -> Option<Found> {
         }
     }
     let destination = IpNet::new(destination, message.header.destination_prefix_length).ok()?;
-    Some(Found { route: Route { destination, gateway }, table, link, message })
+    Some(KernelRoute { route: Route { destination, gateway }, table, link, message })
 }
 
-fn describe(link: &Link, route: &Route, gateway_is_off_subnet: bool) -> io::Result<RouteMessageBuilder> {
+fn route_builder(link: &Link, route: &Route, gateway_is_off_subnet: bool) -> io::Result<RouteMessageBuilder> {
     let builder = RouteMessageBuilder::<IpAddr>::new().output_interface(link.index);
     let builder = builder.destination_prefix(route.destination.addr(), route.destination.prefix_len());
     let builder = match route.gateway {
@@ -66,22 +66,23 @@ fn describe(link: &Link, route: &Route, gateway_is_off_subnet: bool) -> io::Resu
 }
 
 impl Links {
-    async fn routes(&self) -> io::Result<Vec<Found>> {
+    async fn routes(&self) -> io::Result<Vec<KernelRoute>> {
         let request = self.0.route().get(RouteMessageBuilder::<IpAddr>::new().build());
-        let messages: Vec<_> = request.execute().try_collect().await.map_err(plain)?;
-        Ok(messages.into_iter().filter_map(read).collect())
+        let messages: Vec<_> = request.execute().try_collect().await.map_err(to_io_error)?;
+        Ok(messages.into_iter().filter_map(parse_route).collect())
     }
 
     /// Returns the routes of the main table, except for those through `link`.
     pub async fn routes_besides(&self, link: Option<&Link>) -> io::Result<Vec<Route>> {
-        let is_included = |it: &Found| it.table == MAIN_TABLE && link.is_none_or(|link| it.link != Some(link.index));
+        let is_included =
+            |it: &KernelRoute| it.table == MAIN_TABLE && link.is_none_or(|link| it.link != Some(link.index));
         Ok(self.routes().await?.into_iter().filter(is_included).map(|found| found.route).collect())
     }
 
     /// Returns false if a route to that destination already exists.
     pub async fn add_route(&self, link: &Link, route: &Route, gateway_is_off_subnet: bool) -> io::Result<bool> {
-        let added = self.0.route().add(describe(link, route, gateway_is_off_subnet)?.build()).execute().await;
-        Ok(unless(Errno::EEXIST, added)?.is_some())
+        let added = self.0.route().add(route_builder(link, route, gateway_is_off_subnet)?.build()).execute().await;
+        Ok(ignore_errno(Errno::EEXIST, added)?.is_some())
     }
 
     /// Adds and removes our own routes on the link until they match `wanted`. Somebody else's route to the same
@@ -92,35 +93,35 @@ impl Links {
         let mut outcome = Ok(());
         for surplus in present.iter().filter(|found| !wanted.contains(&found.route)) {
             let deleted = self.0.route().del(surplus.message.clone()).execute().await;
-            outcome = outcome.and(unless(Errno::ESRCH, deleted).map(drop));
+            outcome = outcome.and(ignore_errno(Errno::ESRCH, deleted).map(drop));
         }
         for missing in wanted.iter().filter(|route| present.iter().all(|found| found.route != **route)) {
-            let message = describe(link, missing, false)?.table_id(table).protocol(OUR_PROTOCOL).build();
-            outcome = outcome.and(unless(Errno::EEXIST, self.0.route().add(message).execute().await).map(drop));
+            let message = route_builder(link, missing, false)?.table_id(table).protocol(OUR_PROTOCOL).build();
+            outcome = outcome.and(ignore_errno(Errno::EEXIST, self.0.route().add(message).execute().await).map(drop));
         }
         outcome
     }
 
     /// Adds or replaces a host route to `address` through this link, with `source` as the preferred source address.
     pub async fn route_host(&self, link: &Link, address: IpAddr, source: Option<IpAddr>) -> io::Result<()> {
-        let mut route = describe(link, &Route { destination: address.into(), gateway: None }, false)?;
+        let mut route = route_builder(link, &Route { destination: address.into(), gateway: None }, false)?;
         if let Some(source) = source {
             route = route.pref_source(source).map_err(io::Error::other)?;
         }
-        self.0.route().add(route.build()).replace().execute().await.map_err(plain)
+        self.0.route().add(route.build()).replace().execute().await.map_err(to_io_error)
     }
 
     pub async fn unroute_host(&self, link: &Link, address: IpAddr) -> io::Result<()> {
-        let route = describe(link, &Route { destination: address.into(), gateway: None }, false)?;
-        unless(Errno::ESRCH, self.0.route().del(route.build()).execute().await).map(drop)
+        let route = route_builder(link, &Route { destination: address.into(), gateway: None }, false)?;
+        ignore_errno(Errno::ESRCH, self.0.route().del(route.build()).execute().await).map(drop)
     }
 
     /// Routes packets from `sources` by these routes on the link. All other packets use the main table.
     pub async fn route_sources(&self, link: &Link, sources: &[IpAddr], routes: &[Route]) -> io::Result<()> {
         let table = SOURCE_TABLES.saturating_add(link.index);
         for route in routes {
-            let message = describe(link, route, route.gateway.is_some())?.table_id(table).build();
-            unless(Errno::EEXIST, self.0.route().add(message).execute().await)?;
+            let message = route_builder(link, route, route.gateway.is_some())?.table_id(table).build();
+            ignore_errno(Errno::EEXIST, self.0.route().add(message).execute().await)?;
         }
         for source in sources {
             let mut request = self.0.rule().add().action(RuleAction::ToTable).table_id(table).priority(RULE_PRIORITY);
@@ -128,7 +129,7 @@ impl Links {
             (rule.header.family, rule.header.src_len) =
                 if source.is_ipv4() { (AddressFamily::Inet, 32) } else { (AddressFamily::Inet6, 128) };
             rule.attributes.push(RuleAttribute::Source(*source));
-            unless(Errno::EEXIST, request.execute().await)?;
+            ignore_errno(Errno::EEXIST, request.execute().await)?;
         }
         Ok(())
     }
@@ -139,7 +140,7 @@ impl Links {
             self.0.rule().add().action(RuleAction::ToTable).table_id(table).priority(RULE_PRIORITY).fw_mark(mark);
         request.message_mut().header.family = if is_v4 { AddressFamily::Inet } else { AddressFamily::Inet6 };
         request.message_mut().attributes.push(RuleAttribute::FwMask(mark));
-        unless(Errno::EEXIST, request.execute().await).map(drop)
+        ignore_errno(Errno::EEXIST, request.execute().await).map(drop)
     }
 
     pub async fn unroute_marked(&self, mark: u32, table: u32) -> io::Result<()> {
@@ -148,7 +149,7 @@ impl Links {
             let rules: Vec<_> = self.0.rule().get(family).execute().try_collect().await.unwrap_or_default();
             let ours = [RuleAttribute::FwMark(mark), RuleAttribute::Table(table)];
             for rule in rules.into_iter().filter(|rule| ours.iter().all(|it| rule.attributes.contains(it))) {
-                unless(Errno::ENOENT, self.0.rule().del(rule).execute().await)?;
+                ignore_errno(Errno::ENOENT, self.0.rule().del(rule).execute().await)?;
             }
         }
         Ok(())

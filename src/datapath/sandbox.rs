@@ -8,7 +8,7 @@ use rtnetlink::LinkUnspec;
 use rtnetlink::packet_route::neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState};
 use tokio::time::{Instant, sleep};
 
-use super::links::{Link, Links, plain, set_ipv6_disabled};
+use super::links::{Link, Links, set_ipv6_disabled, to_io_error};
 use super::netns::{Netns, on_throwaway_thread};
 use super::routes::MAIN_TABLE;
 use super::{Doing, Error};
@@ -19,7 +19,7 @@ use crate::api::wiring::source_routes;
 
 /// Once the pause between probes has grown to this, we force a new ARP or neighbour request for each probe. The kernel
 /// would send only one a second.
-const ASK_GATEWAY_EVERY: Duration = Duration::from_millis(50);
+const GATEWAY_PROBE_INTERVAL: Duration = Duration::from_millis(50);
 const DISCARD_PORT: u16 = 9;
 
 /// Brings the link up with its addresses and routes. Returns the routes that were added; existing ones are left alone.
@@ -71,17 +71,17 @@ pub async fn route_by_source(netns: Netns, name: String, wiring: Wiring) -> Resu
 }
 
 /// Sends a gratuitous ARP and a neighbour advertisement.
-pub async fn announce(netns: Netns, name: String, mac: Mac) -> Result<(), Error> {
+pub async fn announce_addresses(netns: Netns, name: String, mac: Mac) -> Result<(), Error> {
     on_throwaway_thread(async move |thread| {
         thread.enter(&netns)?;
-        announce_here(&Links::open(&thread)?, &name, mac).await
+        announce_on_link(&Links::open(&thread)?, &name, mac).await
     })
     .await
 }
 
 /// Sets the link's MAC address to its current value, which makes the kernel announce its addresses. That way the daemon
 /// needs no raw socket. The kernel also flushes all neighbour entries, including permanent ones.
-pub(super) async fn announce_here(pod: &Links, name: &str, mac: Mac) -> Result<(), Error> {
+pub(super) async fn announce_on_link(pod: &Links, name: &str, mac: Mac) -> Result<(), Error> {
     let announcing = || format!("announce the addresses of {name}");
     std::fs::write(format!("/proc/sys/net/ipv4/conf/{name}/arp_notify"), "1").doing(announcing())?;
     // This fails harmlessly if the kernel has no IPv6.
@@ -92,7 +92,7 @@ pub(super) async fn announce_here(pod: &Links, name: &str, mac: Mac) -> Result<(
 
 /// Returns whether the gateway answers ARP or neighbour discovery within `timeout`, which shows that the port carries
 /// traffic.
-pub async fn hears_gateway(
+pub async fn probe_gateway(
     netns: Netns,
     name: String,
     own: IpAddr,
@@ -113,7 +113,7 @@ pub async fn hears_gateway(
                 Some(entry) if entry.header.state == NeighbourState::Reachable => return Ok(true),
                 // Deleting the entry makes the kernel ask again. But a reply that arrives while there is no entry is
                 // dropped, so the pause grows to give a slow gateway time.
-                Some(entry) if pause >= ASK_GATEWAY_EVERY => drop(pod.0.neighbours().del(entry).execute().await),
+                Some(entry) if pause >= GATEWAY_PROBE_INTERVAL => drop(pod.0.neighbours().del(entry).execute().await),
                 _ => {}
             }
             pause = (pause * 3 / 2).min(Duration::from_secs(1));
@@ -128,8 +128,15 @@ async fn neighbour(pod: &Links, link: &Link, address: IpAddr) -> Result<Option<N
         IpAddr::V4(address) => NeighbourAddress::Inet(address),
         IpAddr::V6(address) => NeighbourAddress::Inet6(address),
     });
-    let all: Vec<_> =
-        pod.0.neighbours().get().execute().try_collect().await.map_err(plain).doing("list the pod's neighbours")?;
+    let all: Vec<_> = pod
+        .0
+        .neighbours()
+        .get()
+        .execute()
+        .try_collect()
+        .await
+        .map_err(to_io_error)
+        .doing("list the pod's neighbours")?;
     Ok(all.into_iter().find(|entry| entry.header.ifindex == link.index && entry.attributes.contains(&wanted)))
 }
 

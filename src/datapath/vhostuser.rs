@@ -16,7 +16,7 @@ fn description_of(attachment: &Attachment, directories: &Sockets) -> PathBuf {
     directories.for_pods.join(format!("{}-{}", attachment.key.container_id, attachment.interface()))
 }
 
-fn using(path: &Path) -> String {
+fn access_action(path: &Path) -> String {
     format!("use {}, which kuryr-daemon.service must list in ReadWritePaths=", path.display())
 }
 
@@ -27,13 +27,13 @@ pub fn publish(attachment: &Attachment, mode: SocketMode, directories: &Sockets)
     let description = json!({"vhostname": socket, "vhostmac": attachment.wiring.mac, "mode": mode});
     let written = fs::create_dir_all(&directories.for_pods)
         .and_then(|()| replace_file(&description_of(attachment, directories), description.to_string().as_bytes()));
-    written.doing(using(&directories.for_pods))?;
-    if mode == SocketMode::Client { fetch_socket(&socket, directories) } else { Ok(()) }
+    written.doing(access_action(&directories.for_pods))?;
+    if mode == SocketMode::Client { expose_socket(&socket, directories) } else { Ok(()) }
 }
 
 /// Moves the socket that Open vSwitch serves to where pods can see it. Open vSwitch creates a new socket whenever it
 /// restarts.
-pub fn fetch_socket(socket: &str, directories: &Sockets) -> Result<(), Error> {
+pub fn expose_socket(socket: &str, directories: &Sockets) -> Result<(), Error> {
     let served = directories.of_switch.join(socket);
     let seen = directories.for_pods.join(socket);
     if !served.exists() && !seen.exists() {
@@ -51,9 +51,10 @@ pub fn fetch_socket(socket: &str, directories: &Sockets) -> Result<(), Error> {
                 seen.display(),
                 directories.of_switch.display()
             );
-            remove(&seen).and_then(|()| std::os::unix::fs::symlink(&served, &seen).doing(using(&directories.for_pods)))
+            remove(&seen)
+                .and_then(|()| std::os::unix::fs::symlink(&served, &seen).doing(access_action(&directories.for_pods)))
         }
-        moved => moved.doing(using(&directories.of_switch)),
+        moved => moved.doing(access_action(&directories.of_switch)),
     }
 }
 
@@ -62,7 +63,7 @@ pub fn verify(attachment: &Attachment, directories: &Sockets) -> Result<(), Erro
     fs::symlink_metadata(&path).map(drop).doing(format!("find {}", path.display()))
 }
 
-pub fn withdraw(attachment: &Attachment, directories: &Sockets) -> Result<(), Error> {
+pub fn unpublish(attachment: &Attachment, directories: &Sockets) -> Result<(), Error> {
     remove(&description_of(attachment, directories))
 }
 
@@ -71,5 +72,5 @@ pub fn remove_socket(socket: &str, directories: &Sockets) -> Result<(), Error> {
 }
 
 fn remove(path: &Path) -> Result<(), Error> {
-    if fs::symlink_metadata(path).is_ok() { fs::remove_file(path).doing(using(path)) } else { Ok(()) }
+    if fs::symlink_metadata(path).is_ok() { fs::remove_file(path).doing(access_action(path)) } else { Ok(()) }
 }

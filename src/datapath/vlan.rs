@@ -15,7 +15,7 @@ use crate::api::vif::Route;
 
 /// The kernel takes a moment to clean up a deleted namespace, and the VLAN id stays taken until then.
 const ATTEMPTS: u32 = 30;
-const PAUSE: Duration = Duration::from_millis(100);
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Returns the routes that were added.
 pub async fn attach(
@@ -32,7 +32,7 @@ pub async fn attach(
         let wiring = wiring.clone();
         let attempt = on_throwaway_thread(async move |thread| {
             let vlan = LinkMessageBuilder::<LinkVlan>::new(&name).id(id);
-            match parent.stack(&thread, vlan, (&netns, &name), &wiring).await? {
+            match parent.create_child_link(&thread, vlan, (&netns, &name), &wiring).await? {
                 true => configure(&Links::open(&thread)?, &name, &wiring).await.map(Some),
                 false => Ok(None),
             }
@@ -40,7 +40,7 @@ pub async fn attach(
         if let Some(routes) = attempt.await? {
             return Ok(routes);
         }
-        sleep(PAUSE).await;
+        sleep(RETRY_INTERVAL).await;
     }
     Err(Error(format!(
         "Another link has VLAN {id} of {}. Find it with `ip -d link` and `ip -all \

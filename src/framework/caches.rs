@@ -50,24 +50,24 @@ impl Caches {
     pub fn new() -> Self {
         Self {
             namespaces: Cache::new("The watch of namespaces"),
-            pods: Cache::new("The watch of pods").grouped_by(Pod::namespace),
-            network_policies: Cache::new("The watch of NetworkPolicies").grouped_by(NetworkPolicy::namespace),
+            pods: Cache::new("The watch of pods").indexed_by(Pod::namespace),
+            network_policies: Cache::new("The watch of NetworkPolicies").indexed_by(NetworkPolicy::namespace),
             kuryr_network_policies: Cache::new("The watch of KuryrNetworkPolicies"),
             kuryr_security_groups: Cache::new("The watch of KuryrSecurityGroups"),
             kuryr_ports: Cache::<KuryrPort>::new("The watch of KuryrPorts")
-                .grouped_by(|kuryr_port| &kuryr_port.spec.pod_node_name),
-            pools: Cache::<KuryrPortPool>::new("The watch of KuryrPortPools").grouped_by(|pool| &pool.spec.node_name),
+                .indexed_by(|kuryr_port| &kuryr_port.spec.pod_node_name),
+            pools: Cache::<KuryrPortPool>::new("The watch of KuryrPortPools").indexed_by(|pool| &pool.spec.node_name),
             kuryr_nodes: Cache::new("The watch of KuryrNodes"),
             nodes: Cache::new("The watch of Nodes"),
             kuryr_load_balancers: Cache::new("The watch of KuryrLoadBalancers"),
             kuryr_networks: Cache::<KuryrNetwork>::new("The watch of KuryrNetworks")
-                .grouped_by(|network| network.status.net_id.as_ref().map_or("", Id::as_str)),
+                .indexed_by(|network| network.status.net_id.as_ref().map_or("", Id::as_str)),
             services: Cache::new("The watch of Services"),
             endpoint_slices: Cache::<EndpointSlice>::new("The watch of EndpointSlices")
-                .grouped_by(|slice| &slice.service),
+                .indexed_by(|slice| &slice.service),
             ingress_classes: Cache::new("The watch of IngressClasses"),
             ingresses: Cache::new("The watch of Ingresses"),
-            routes: Cache::new("The watch of Routes").if_defined(),
+            routes: Cache::new("The watch of Routes").optional(),
             kuryr_ingresses: Cache::new("The watch of KuryrIngresses"),
         }
     }

@@ -8,7 +8,7 @@ use reqwest::StatusCode;
 use crate::api::event::{PROJECT_REFUSED, QUOTA_EXCEEDED, UNAVAILABLE, WRITE_FAILED};
 use crate::api::namespace::ProjectRefused;
 use crate::api::neutron::QUOTAS;
-use crate::api::notices::Complaint;
+use crate::api::notices::WarningEvent;
 use crate::clients::{kubernetes, openstack};
 
 /// The failures that every reconciler can meet, and those of type `C` that are particular to one feature.
@@ -71,8 +71,8 @@ impl<C: Cause> ReconcileError<C> {
         }
     }
 
-    pub fn complaint(&self) -> Complaint {
-        Complaint { reason: self.reason(), message: self.to_string() }
+    pub fn warning_event(&self) -> WarningEvent {
+        WarningEvent { reason: self.reason(), message: self.to_string() }
     }
 
     pub fn request_id(&self) -> Option<&str> {
@@ -81,7 +81,7 @@ impl<C: Cause> ReconcileError<C> {
 
     /// Whether the pass failed only because it worked from an outdated copy of an object. Such a pass is retried
     /// without an Event.
-    pub fn is_outdated_view(&self) -> bool {
+    pub fn is_stale_read(&self) -> bool {
         match self {
             Self::Kubernetes(error) => error.is_outdated(),
             Self::OpenStack(error) => C::is_conflict(error),
@@ -151,7 +151,7 @@ mod tests {
                 message,
                 request_id: None,
             };
-            let event = <ReconcileError>::from(openstack::Error::from(refusal)).complaint();
+            let event = <ReconcileError>::from(openstack::Error::from(refusal)).warning_event();
             assert!(event.message.ends_with(&format!("`openstack quota set {flag}`.")), "{event:?}");
         }
     }

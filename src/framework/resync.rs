@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, sleep_until};
 
 /// The shortest time between two resyncs. Failures come in bursts, and each of them may ask for one.
-pub const SHORTEST_PAUSE: Duration = Duration::from_secs(3);
+pub const MIN_RESYNC_INTERVAL: Duration = Duration::from_secs(3);
 
 pub struct Resync {
     interval: Duration,
@@ -39,7 +39,7 @@ impl Resync {
     /// Waits for a whole interval, unless `request` asks for a resync sooner.
     pub async fn wait_or(&mut self, request: impl Future) {
         self.restart();
-        sleep(SHORTEST_PAUSE.min(self.interval)).await;
+        sleep(MIN_RESYNC_INTERVAL.min(self.interval)).await;
         tokio::select! {
             () = self.due() => {}
             _ = request => {}
@@ -58,10 +58,10 @@ mod tests {
         let mut resync = Resync::every(Duration::from_secs(300));
         let began = Instant::now();
         resync.wait_or(ready(())).await;
-        assert_eq!(began.elapsed(), SHORTEST_PAUSE);
+        assert_eq!(began.elapsed(), MIN_RESYNC_INTERVAL);
         assert!(!resync.is_due());
         resync.wait_or(pending::<()>()).await;
-        assert_eq!(began.elapsed(), SHORTEST_PAUSE + Duration::from_secs(300));
+        assert_eq!(began.elapsed(), MIN_RESYNC_INTERVAL + Duration::from_secs(300));
         assert!(resync.is_due());
     }
 }

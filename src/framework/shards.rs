@@ -23,7 +23,7 @@ const HANDOVER_GRACE_PERIOD: Duration = Duration::from_secs(5);
 
 pub struct Shards {
     session: Arc<Session>,
-    held: Mutex<BTreeMap<Shard, Hold>>,
+    held: Mutex<BTreeMap<Shard, OwnedShard>>,
     /// The shards that were gained or given up, and that the reconcilers have not been told about yet.
     moved: Mutex<BTreeSet<Shard>>,
     has_moved: Notify,
@@ -33,9 +33,9 @@ pub struct Shards {
 }
 
 #[derive(Default)]
-struct Hold {
+struct OwnedShard {
     /// Each piece of running work holds a clone, so the reference count shows whether the shard is in use.
-    cut_off: Arc<CancellationToken>,
+    cancellation: Arc<CancellationToken>,
     /// When the handover of the shard began. No new work starts after that.
     closed: Option<Instant>,
 }
@@ -56,28 +56,28 @@ impl Shards {
         Self { session, held, moved, has_moved, is_lead, resyncs_requested, resync_requested }
     }
 
-    pub fn has(&self, shard: Shard) -> bool {
+    pub fn owns(&self, shard: Shard) -> bool {
         self.enter(shard).is_some()
     }
 
     fn enter(&self, shard: Shard) -> Option<Arc<CancellationToken>> {
-        lock(&self.held).get(&shard).filter(|owned| owned.closed.is_none()).map(|owned| owned.cut_off.clone())
+        lock(&self.held).get(&shard).filter(|owned| owned.closed.is_none()).map(|owned| owned.cancellation.clone())
     }
 
     /// Runs `work` while we own the shard. Returns `None` if we do not own it, or had to give it up before the work
     /// ended.
-    pub async fn within<T>(&self, shard: Shard, work: impl Future<Output = T>) -> Option<T> {
+    pub async fn while_owning<T>(&self, shard: Shard, work: impl Future<Output = T>) -> Option<T> {
         self.enter(shard)?.run_until_cancelled(work).await
     }
 
     /// Runs `pass` if we own the shard. A pass that does not run counts as done, because whoever gains a shard
     /// reconciles everything in it.
-    pub async fn pass(&self, shard: Shard, pass: impl Future<Output = Outcome>) -> Outcome {
-        self.within(shard, pass).await.unwrap_or(Outcome::Done)
+    pub async fn reconcile_if_owned(&self, shard: Shard, pass: impl Future<Output = Outcome>) -> Outcome {
+        self.while_owning(shard, pass).await.unwrap_or(Outcome::Done)
     }
 
     /// Waits until we are the leader, and then runs `work`. A member stays the leader for as long as it stays a member.
-    pub async fn as_lead<T>(&self, work: impl Future<Output = T>) -> T {
+    pub async fn as_leader<T>(&self, work: impl Future<Output = T>) -> T {
         // This fails only if the sender is dropped, and `self` holds the sender.
         let _ = self.is_lead.subscribe().wait_for(|is_lead| *is_lead).await;
         work.await
@@ -100,11 +100,11 @@ impl Shards {
 }
 
 impl Worker for Shards {
-    fn busy(&self) -> Assignment {
-        Assignment::of(lock(&self.held).keys().copied(), self.session.possible_calls())
+    fn work_in_progress(&self) -> Assignment {
+        Assignment::of(lock(&self.held).keys().copied(), self.session.max_calls_in_flight())
     }
 
-    fn keep(&self, assignment: &Assignment) {
+    fn set_assignment(&self, assignment: &Assignment) {
         let kept = assignment.shards();
         let mut held = lock(&self.held);
         let mut moved = BTreeSet::new();
@@ -113,16 +113,16 @@ impl Worker for Shards {
                 return true;
             }
             if owned.closed.get_or_insert_with(Instant::now).elapsed() >= HANDOVER_GRACE_PERIOD {
-                owned.cut_off.cancel();
+                owned.cancellation.cancel();
             }
-            let is_in_use = Arc::strong_count(&owned.cut_off) > 1;
+            let is_in_use = Arc::strong_count(&owned.cancellation) > 1;
             moved.extend((!is_in_use).then_some(*shard));
             is_in_use
         });
         for shard in kept {
             held.entry(shard).or_insert_with(|| {
                 moved.insert(shard);
-                Hold::default()
+                OwnedShard::default()
             });
         }
         self.session.limit_calls(assignment.calls);
@@ -140,7 +140,7 @@ impl Worker for Shards {
     }
 
     fn on_resync_request(&self) {
-        if self.has(Shard::Lead) {
+        if self.owns(Shard::Leader) {
             self.resync_requested.send_replace(());
         }
     }

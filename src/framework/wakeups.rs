@@ -20,7 +20,7 @@ pub struct Wakeups {
     /// A network or a security group has changed or is being deleted, so pools may have to be created or removed.
     pub classes_changed: Notify,
     /// The network policies allow different clients to reach a Service than before.
-    pub guards_changed: Notify,
+    pub allowed_clients_changed: Notify,
     /// Asks the collector for a pass.
     pub orphan_suspected: Notify,
     /// The subnets and security groups that pods name in annotations must be looked up in Neutron again.
@@ -31,7 +31,7 @@ pub struct Wakeups {
 
 impl Wakeups {
     pub fn wake_pods_in(&self, caches: &Caches, namespace: &str) {
-        caches.pods.in_group(namespace).iter().for_each(|pod| self.pods.push(pod.key()));
+        caches.pods.by_index(namespace).iter().for_each(|pod| self.pods.push(pod.key()));
     }
 
     /// Wakes a single pod, because one released port makes room for only one.

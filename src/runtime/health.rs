@@ -14,7 +14,7 @@ pub(super) struct State {
     /// A line on what the service is doing. It is `None` until the service has started.
     summary: Option<String>,
     errors: BTreeMap<&'static str, String>,
-    is_unlogged: bool,
+    is_silent: bool,
 }
 
 impl State {
@@ -40,7 +40,7 @@ impl State {
 impl Health {
     /// Returns a `Health` that logs nothing, for work whose errors are reported elsewhere.
     pub fn unlogged() -> Self {
-        Self(watch::Sender::new(State { is_unlogged: true, ..State::default() }))
+        Self(watch::Sender::new(State { is_silent: true, ..State::default() }))
     }
 
     /// Reports that `subject` does not work. The cause is logged only when it is new, so that retries do not flood the
@@ -48,7 +48,7 @@ impl Health {
     pub fn failing(&self, subject: &'static str, cause: impl Display) {
         let cause = cause.to_string();
         self.0.send_if_modified(|state| {
-            if !state.is_unlogged && !state.errors.values().any(|known| *known == cause) {
+            if !state.is_silent && !state.errors.values().any(|known| *known == cause) {
                 warn!("{cause}");
             }
             state.errors.insert(subject, cause.clone()) != Some(cause)
@@ -56,7 +56,7 @@ impl Health {
     }
 
     pub fn working(&self, subject: &'static str) {
-        if self.0.send_if_modified(|state| state.errors.remove(subject).is_some() && !state.is_unlogged) {
+        if self.0.send_if_modified(|state| state.errors.remove(subject).is_some() && !state.is_silent) {
             info!("{subject} works again");
         }
     }

@@ -9,18 +9,18 @@ use tokio_util::sync::CancellationToken;
 
 use super::lock;
 
-pub struct KeyedMutex<K>(Mutex<HashMap<K, Line>>);
+pub struct KeyedMutex<K>(Mutex<HashMap<K, Entry>>);
 
-struct Line {
-    turn: Weak<AsyncMutex<()>>,
+struct Entry {
+    mutex: Weak<AsyncMutex<()>>,
     /// The token of the caller that asked for this lock most recently.
-    overtaken: CancellationToken,
+    superseded: CancellationToken,
 }
 
 pub struct KeyGuard {
     _held: OwnedMutexGuard<()>,
     /// Is cancelled when another caller asks for the same lock. The holder decides whether to stop early.
-    pub overtaken: CancellationToken,
+    pub superseded: CancellationToken,
 }
 
 impl<K> Default for KeyedMutex<K> {
@@ -30,21 +30,21 @@ impl<K> Default for KeyedMutex<K> {
 }
 
 impl<K: Eq + Hash + Clone> KeyedMutex<K> {
-    pub async fn take(&self, key: &K) -> KeyGuard {
+    pub async fn lock(&self, key: &K) -> KeyGuard {
         let token = CancellationToken::new();
         let mutex = {
             let mut entries = lock(&self.0);
-            entries.retain(|_, entry| entry.turn.strong_count() > 0);
-            let previous = entries.remove(key).inspect(|entry| entry.overtaken.cancel());
-            let mutex = previous.and_then(|entry| entry.turn.upgrade()).unwrap_or_default();
-            entries.insert(key.clone(), Line { turn: Arc::downgrade(&mutex), overtaken: token.clone() });
+            entries.retain(|_, entry| entry.mutex.strong_count() > 0);
+            let previous = entries.remove(key).inspect(|entry| entry.superseded.cancel());
+            let mutex = previous.and_then(|entry| entry.mutex.upgrade()).unwrap_or_default();
+            entries.insert(key.clone(), Entry { mutex: Arc::downgrade(&mutex), superseded: token.clone() });
             mutex
         };
-        KeyGuard { _held: mutex.lock_owned().await, overtaken: token }
+        KeyGuard { _held: mutex.lock_owned().await, superseded: token }
     }
 
-    pub fn is_taken(&self, key: &K) -> bool {
-        lock(&self.0).get(key).is_some_and(|entry| entry.turn.strong_count() > 0)
+    pub fn is_locked(&self, key: &K) -> bool {
+        lock(&self.0).get(key).is_some_and(|entry| entry.mutex.strong_count() > 0)
     }
 }
 
@@ -57,12 +57,12 @@ mod tests {
     #[tokio::test]
     async fn a_second_caller_waits_and_the_holder_is_notified() {
         let locks = KeyedMutex::default();
-        let first = locks.take(&"a").await;
-        assert!(locks.take(&"b").now_or_never().is_some() && !first.overtaken.is_cancelled());
-        let mut second = Box::pin(locks.take(&"a"));
-        assert!((&mut second).now_or_never().is_none() && first.overtaken.is_cancelled());
+        let first = locks.lock(&"a").await;
+        assert!(locks.lock(&"b").now_or_never().is_some() && !first.superseded.is_cancelled());
+        let mut second = Box::pin(locks.lock(&"a"));
+        assert!((&mut second).now_or_never().is_none() && first.superseded.is_cancelled());
         drop(first);
-        assert!(!second.await.overtaken.is_cancelled());
-        assert!(!locks.is_taken(&"a"));
+        assert!(!second.await.superseded.is_cancelled());
+        assert!(!locks.is_locked(&"a"));
     }
 }

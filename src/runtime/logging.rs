@@ -46,9 +46,9 @@ pub fn start(program: &str, settings: &Logging) -> Result<(), Problem> {
     let mut console = vec![journal.unwrap_or_else(|| text(settings, io::stderr))];
     console.extend(both.then(|| text(settings, io::stderr)));
     let file_only = file.is_some() && !settings.stderr && !settings.journal;
-    let console_filter = filter_fn(move |line| if file_only { line.target() == FATAL } else { is_wanted(line) });
+    let console_filter = filter_fn(move |line| if file_only { line.target() == FATAL } else { is_enabled(line) });
     let mut sinks = vec![console.with_filter(console_filter).boxed()];
-    sinks.extend(file.map(|file| text(settings, Mutex::new(file)).with_filter(filter_fn(is_wanted)).boxed()));
+    sinks.extend(file.map(|file| text(settings, Mutex::new(file)).with_filter(filter_fn(is_enabled)).boxed()));
     tracing_subscriber::registry().with(sinks).init();
     outcome
 }
@@ -59,7 +59,7 @@ pub fn set_debug(debug: bool) {
 }
 
 /// Only Kuryr's own messages are logged, because libraries print requests, including tokens, at their debug level.
-fn is_wanted(line: &Metadata<'_>) -> bool {
+fn is_enabled(line: &Metadata<'_>) -> bool {
     let finest = if DEBUG.load(Ordering::Relaxed) { Level::DEBUG } else { Level::INFO };
     line.target().split("::").next() == Some("kuryr") && *line.level() <= finest
 }

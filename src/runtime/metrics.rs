@@ -63,7 +63,7 @@ pub fn render() -> String {
 
 /// Returns a histogram with `tens` buckets of ten seconds each, as the Python Kuryr had. It has finer buckets below ten
 /// seconds too, because nearly all of our times fall there.
-fn up_to_tens(tens: u16) -> Histogram {
+fn seconds_histogram(tens: u16) -> Histogram {
     let below_ten = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0];
     Histogram::new(below_ten.into_iter().chain(linear_buckets(10.0, 10.0, tens)))
 }
@@ -109,9 +109,9 @@ metrics! {
     /// Calls to OpenStack.
     OPENSTACK_CALLS: Counter = "kuryr_openstack_calls" ["service", "method", "resource", "outcome"];
     /// How long calls to OpenStack took, without the wait for their turn.
-    OPENSTACK_SECONDS: Histogram = "kuryr_openstack_call_duration_seconds" ["service", "method"], || up_to_tens(6);
+    OPENSTACK_SECONDS: Histogram = "kuryr_openstack_call_duration_seconds" ["service", "method"], || seconds_histogram(6);
     /// Seconds from the controller's first sight of a scheduled pod until its port is active.
-    POD_CREATION: Histogram = "kuryr_pod_creation_latency" [], || up_to_tens(12);
+    POD_CREATION: Histogram = "kuryr_pod_creation_latency" [], || seconds_histogram(12);
     /// Pods that have found a warm port (hit), or had to wait for one (miss).
     POOL_CLAIMS: Counter = "kuryr_pool_claims" ["result"];
     /// The ports of each node's pools: ready, wanted and in use.
@@ -136,9 +136,9 @@ metrics! {
     PORT_TIMEOUTS: Counter = "kuryr_port_readiness" [];
 
     /// How long CNI calls took.
-    CNI_SECONDS: Histogram = "kuryr_cni_request_duration_seconds" ["command", "error"], || up_to_tens(18);
+    CNI_SECONDS: Histogram = "kuryr_cni_request_duration_seconds" ["command", "error"], || seconds_histogram(18);
     /// The phases of a CNI ADD: waiting for the port, plugging it, and waiting for traffic to flow.
-    POD_START_SECONDS: Histogram = "kuryr_pod_start_phase_seconds" ["phase"], || up_to_tens(6);
+    POD_START_SECONDS: Histogram = "kuryr_pod_start_phase_seconds" ["phase"], || seconds_histogram(6);
     /// Pods that are attached on this node.
     ATTACHED_PODS: Gauge = "kuryr_attached_pods" [];
 }

@@ -30,7 +30,7 @@ pub use self::transport::{Handler, Transport};
 pub use self::web::Scrapes;
 use crate::config::{Place, Problem};
 
-const LARGEST_CREDENTIAL_FILE: u64 = 4 << 20;
+const MAX_CREDENTIAL_FILE_SIZE: u64 = 4 << 20;
 
 /// The delays between retries of something that must succeed eventually. They grow to at most 20 s, so that work
 /// resumes within that time after an outage.
@@ -45,12 +45,12 @@ impl Default for Backoff {
 }
 
 impl Backoff {
-    pub fn pause(&mut self) -> Duration {
+    pub fn next_delay(&mut self) -> Duration {
         self.0.next().unwrap_or(Duration::MAX)
     }
 
     pub async fn sleep(&mut self) {
-        tokio::time::sleep(self.pause()).await;
+        tokio::time::sleep(self.next_delay()).await;
     }
 }
 
@@ -68,9 +68,9 @@ pub fn is_untrusted_certificate(cause: &str) -> bool {
 pub fn read_credential_file(path: &Path, place: &Place) -> Result<Vec<u8>, Problem> {
     let mut content = Vec::new();
     let remedy = "Correct the name, or let this service's user read the file";
-    match File::open(path).and_then(|file| file.take(LARGEST_CREDENTIAL_FILE + 1).read_to_end(&mut content)) {
+    match File::open(path).and_then(|file| file.take(MAX_CREDENTIAL_FILE_SIZE + 1).read_to_end(&mut content)) {
         Err(error) => Err(place.problem(format!("cannot read {}: {error}", path.display()), remedy)),
-        Ok(size) if size as u64 > LARGEST_CREDENTIAL_FILE => {
+        Ok(size) if size as u64 > MAX_CREDENTIAL_FILE_SIZE => {
             Err(place.problem(format!("{} is over 4 MiB", path.display()), "Correct the name"))
         }
         Ok(_) => Ok(content),
@@ -114,7 +114,7 @@ mod tests {
     #[test]
     fn pauses_grow_and_stay_within_twenty_seconds() {
         let mut backoff = Backoff::default();
-        let pauses: Vec<_> = (0..200).map(|_| backoff.pause()).collect();
+        let pauses: Vec<_> = (0..200).map(|_| backoff.next_delay()).collect();
         assert!(pauses[0] <= Duration::from_millis(500));
         assert!(pauses[10..].iter().all(|pause| (10..=20).contains(&pause.as_secs())));
     }

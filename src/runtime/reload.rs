@@ -17,7 +17,7 @@ use tracing::warn;
 
 use crate::config::StoredSecrets;
 
-const LARGEST_MESSAGE: u64 = 1 << 20;
+const MAX_MESSAGE_SIZE: u64 = 1 << 20;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 /// This is longer than the time that a service may take to try new credentials.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(45);
@@ -39,12 +39,12 @@ async fn send(stream: &mut UnixStream, message: &impl Serialize) -> io::Result<(
 
 async fn receive<T: DeserializeOwned>(stream: &mut UnixStream, time_limit: Duration) -> io::Result<T> {
     let mut bytes = Vec::new();
-    timeout(time_limit, stream.take(LARGEST_MESSAGE).read_to_end(&mut bytes)).await??;
+    timeout(time_limit, stream.take(MAX_MESSAGE_SIZE).read_to_end(&mut bytes)).await??;
     // The parser's error is dropped, because it could quote a secret.
-    serde_json::from_slice(&bytes).map_err(|_| io::Error::other("it gave no answer, as it does unless root asks"))
+    serde_json::from_slice(&bytes).map_err(|_| io::Error::other("it gave no answer. It answers only root"))
 }
 
-pub async fn ask(pid: u32, secrets: &StoredSecrets) -> io::Result<Reply> {
+pub async fn request_reload(pid: u32, secrets: &StoredSecrets) -> io::Result<Reply> {
     let stream = blocking::UnixStream::connect_addr(&address(pid)?)?;
     stream.set_nonblocking(true)?;
     let mut stream = UnixStream::from_std(stream)?;
@@ -58,7 +58,7 @@ pub async fn ask(pid: u32, secrets: &StoredSecrets) -> io::Result<Reply> {
 
 pub(super) struct Listener(Option<UnixListener>);
 
-pub(super) struct Asker(UnixStream);
+pub(super) struct ReloadClient(UnixStream);
 
 impl Listener {
     pub fn open() -> Self {
@@ -70,7 +70,7 @@ impl Listener {
         Self(bind().inspect_err(|error| warn!("Only SIGHUP can reload this process: {error}")).ok())
     }
 
-    pub async fn next(&self) -> (Asker, StoredSecrets) {
+    pub async fn next(&self) -> (ReloadClient, StoredSecrets) {
         let Some(listener) = &self.0 else { return std::future::pending().await };
         loop {
             let Ok((mut stream, _)) = listener.accept().await else {
@@ -81,13 +81,13 @@ impl Listener {
             if stream.peer_cred().is_ok_and(|peer| may_reload(peer.uid()))
                 && let Ok(secrets) = receive(&mut stream, REQUEST_TIMEOUT).await
             {
-                return (Asker(stream), secrets);
+                return (ReloadClient(stream), secrets);
             }
         }
     }
 }
 
-impl Asker {
+impl ReloadClient {
     pub async fn answer(mut self, reply: &Reply) {
         // A failure to answer is ignored, because the reply is in the log too.
         let _ = timeout(REQUEST_TIMEOUT, send(&mut self.0, reply)).await;
@@ -103,11 +103,11 @@ mod tests {
         let listener = Listener::open();
         let secrets = StoredSecrets::default();
         let serve = async { listener.next().await.0.answer(&Err("no".into())).await };
-        let (reply, ()) = tokio::join!(ask(std::process::id(), &secrets), serve);
+        let (reply, ()) = tokio::join!(request_reload(std::process::id(), &secrets), serve);
         assert_eq!(reply.unwrap(), Err("no".into()));
 
         let other = u32::MAX - std::process::id();
         let _impostor = blocking::UnixListener::bind_addr(&address(other).unwrap()).unwrap();
-        assert!(ask(other, &secrets).await.unwrap_err().to_string().contains("another process"));
+        assert!(request_reload(other, &secrets).await.unwrap_err().to_string().contains("another process"));
     }
 }

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{debug, error, info, warn};
 
 use super::reload::{Listener, Reply};
-use super::web::Interfaces;
+use super::web::InterfaceInspector;
 use super::{Health, Scrapes, logging, metrics, web};
 use crate::config::{
     EXIT_BAD_CONFIG, Effective, ListenPorts, LoadError, Loaded, Logging, Problem, StoredSecrets, needing_restart,
@@ -41,7 +41,7 @@ pub struct Process<S> {
     /// Is cancelled on SIGTERM or SIGINT. The service must then take no new work, finish its current work, and return.
     pub stopping: CancellationToken,
     pub scrapes: Scrapes,
-    pub interfaces: Interfaces,
+    pub interfaces: InterfaceInspector,
     pub reloads: Reloads<S>,
 }
 
@@ -53,17 +53,17 @@ impl<S> Process<S> {
             health: Health::default(),
             stopping: CancellationToken::new(),
             scrapes: Scrapes::default(),
-            interfaces: Interfaces::default(),
+            interfaces: InterfaceInspector::default(),
             reloads: Reloads(receiver),
         };
         (process, Reloader(sender))
     }
 }
 
-type Offer<S> = (S, oneshot::Sender<Result<(), String>>);
+type ReloadRequest<S> = (S, oneshot::Sender<Result<(), String>>);
 
 /// The sending end of [`Reloads`].
-pub struct Reloader<S>(mpsc::Sender<Offer<S>>);
+pub struct Reloader<S>(mpsc::Sender<ReloadRequest<S>>);
 
 impl<S> Reloader<S> {
     /// Passes new settings to the service. An error says why the service keeps its old settings.
@@ -76,12 +76,12 @@ impl<S> Reloader<S> {
 }
 
 /// Receives the valid settings that are read while the service runs.
-pub struct Reloads<S>(mpsc::Receiver<Offer<S>>);
+pub struct Reloads<S>(mpsc::Receiver<ReloadRequest<S>>);
 
 impl<S> Reloads<S> {
     /// Calls `apply` for each reload. A timeout can cancel `apply`, so it must change nothing before its last `await`.
     /// It must also change nothing if it fails.
-    pub async fn follow(mut self, apply: impl AsyncFn(S) -> Result<(), String>) -> Infallible {
+    pub async fn run(mut self, apply: impl AsyncFn(S) -> Result<(), String>) -> Infallible {
         while let Some((settings, reply)) = self.0.recv().await {
             let too_slow = format!("The new credentials got no answer in {} s.", RELOAD_TIMEOUT.as_secs());
             let _ = reply.send(timeout(RELOAD_TIMEOUT, apply(settings)).await.unwrap_or(Err(too_slow)));
@@ -160,7 +160,7 @@ async fn supervise<S: Service>(settings: S, effective: &[Effective]) -> Result<(
     notify(&[NotifyState::Stopping, NotifyState::Status("Stopping")]);
     stopping.cancel();
     timeout(STOP_TIMEOUT, work).await.unwrap_or_else(|_| {
-        warn!("Stopped with work in hand; the next start takes it up");
+        warn!("Stopped with unfinished work, which the next start resumes");
         Ok(())
     })
 }

@@ -23,14 +23,19 @@ pub struct Verifier {
     authorities: RootCertStore,
     algorithms: WebPkiSupportedAlgorithms,
     /// The operator has turned verification off, so any server is accepted.
-    is_off: bool,
+    is_insecure: bool,
 }
 
 impl Verifier {
     pub fn new(trusted: Vec<CertificateDer<'static>>, is_off: bool) -> Self {
         let mut authorities = RootCertStore::empty();
         authorities.add_parsable_certificates(trusted.iter().cloned());
-        Self { trusted, authorities, algorithms: crypto_provider().signature_verification_algorithms, is_off }
+        Self {
+            trusted,
+            authorities,
+            algorithms: crypto_provider().signature_verification_algorithms,
+            is_insecure: is_off,
+        }
     }
 }
 
@@ -57,7 +62,7 @@ impl ServerCertVerifier for Verifier {
         _ocsp_response: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        if !self.is_off {
+        if !self.is_insecure {
             let parsed = ParsedCertificate::try_from(own)?;
             let Self { authorities, algorithms, .. } = self;
             match verify_server_cert_signed_by_trust_anchor(&parsed, authorities, intermediates, now, algorithms.all) {
@@ -75,7 +80,7 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        match self.is_off {
+        match self.is_insecure {
             true => Ok(HandshakeSignatureValid::assertion()),
             false => verify_tls12_signature(message, certificate, signature, &self.algorithms),
         }
@@ -87,7 +92,7 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        match self.is_off {
+        match self.is_insecure {
             true => Ok(HandshakeSignatureValid::assertion()),
             false => verify_tls13_signature(message, certificate, signature, &self.algorithms),
         }

@@ -29,10 +29,10 @@ use crate::config::{Located, Problem};
 
 /// How long a scrape waits for gauges to be refreshed. After that it gets their last values.
 const GAUGE_TIMEOUT: Duration = Duration::from_secs(3);
-const REBIND: Duration = Duration::from_secs(5);
-const MOST_CONNECTIONS: usize = 64;
+const REBIND_INTERVAL: Duration = Duration::from_secs(5);
+const MAX_CONNECTIONS: usize = 64;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
-const LARGEST_REQUEST_HEAD: usize = 32 << 10;
+const MAX_REQUEST_HEAD_SIZE: usize = 32 << 10;
 
 /// The open connections of a port that anybody may call, oldest first. Their number is limited, because they could
 /// otherwise use up the file descriptors that the service needs for its work.
@@ -44,13 +44,13 @@ impl Connections {
     /// cannot lock out a probe.
     pub async fn answer(&mut self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, routes: &Router) {
         self.0.retain(|connection| !connection.is_finished());
-        if self.0.len() == MOST_CONNECTIONS {
+        if self.0.len() == MAX_CONNECTIONS {
             self.0.pop_front();
         }
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(REQUEST_TIMEOUT)
-            .max_buf_size(LARGEST_REQUEST_HEAD)
+            .max_buf_size(MAX_REQUEST_HEAD_SIZE)
             .keep_alive(false)
             .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes.clone()));
         self.0.push_back(AbortOnDropHandle::new(tokio::spawn(connection)));
@@ -79,7 +79,7 @@ impl Default for Scrapes {
 }
 
 impl Scrapes {
-    pub async fn on_each(&self, mut refresh: impl AsyncFnMut()) -> Infallible {
+    pub async fn run_on_each(&self, mut refresh: impl AsyncFnMut()) -> Infallible {
         let mut scrapes = self.0.subscribe();
         loop {
             if let Ok(_scrape_guard) = scrapes.recv().await {
@@ -95,14 +95,14 @@ impl Scrapes {
     }
 }
 
-type Inspector = dyn Fn(&Id) -> Result<String, String> + Send + Sync;
+type InspectFn = dyn Fn(&Id) -> Result<String, String> + Send + Sync;
 
 /// Says how a port is plugged on this node, for `kuryrctl explain` on another machine. Only the daemon sets a handler.
 #[derive(Clone, Default)]
-pub struct Interfaces(Arc<OnceLock<Box<Inspector>>>);
+pub struct InterfaceInspector(Arc<OnceLock<Box<InspectFn>>>);
 
-impl Interfaces {
-    pub fn answer_with(&self, inspect: impl Fn(&Id) -> Result<String, String> + Send + Sync + 'static) {
+impl InterfaceInspector {
+    pub fn set_handler(&self, inspect: impl Fn(&Id) -> Result<String, String> + Send + Sync + 'static) {
         let _ = self.0.set(Box::new(inspect));
     }
 
@@ -132,7 +132,7 @@ async fn listen(port: &Located<u16>) -> Result<TcpListener, Problem> {
 pub async fn health_server(
     port: &Located<u16>,
     health: &Health,
-    interfaces: Interfaces,
+    interfaces: InterfaceInspector,
 ) -> Result<impl Future + use<>, Failure> {
     let listener = listen(port).await.map_err(|problem| Failure::Other(problem.to_string()))?;
     let status_source = health.clone();
@@ -168,7 +168,7 @@ pub async fn serve_metrics(port: Located<u16>, health: Health, scrapes: Scrapes)
             Err(problem) if !std::mem::replace(&mut has_warned, true) => warn!("There are no metrics. {problem}"),
             Err(_) => {}
         }
-        sleep(REBIND).await;
+        sleep(REBIND_INTERVAL).await;
     }
 }
 
@@ -230,7 +230,7 @@ mod tests {
             };
             tokio::select! {
                 biased;
-                never = scrapes.on_each(slow) => match never {},
+                never = scrapes.run_on_each(slow) => match never {},
                 () = scrapes.refresh() => assert_eq!((began.elapsed().as_secs(), is_done.get()), (waited, refreshed)),
             }
         }

@@ -15,7 +15,7 @@ use super::mark::Mark;
 use super::{Id, null_as_default};
 
 /// The longest name that Neutron and Octavia accept, in characters.
-pub const LONGEST_NAME: usize = 255;
+pub const MAX_NAME_LENGTH: usize = 255;
 
 /// A kind of resource that Neutron or Octavia lists.
 pub trait Collection: DeserializeOwned {
@@ -235,15 +235,15 @@ pub const QUOTAS: [Quota; 6] = [
 
 /// The total and the free amount of a subnet's addresses, or of a resource that has a quota.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Room {
+pub struct Capacity {
     pub total: usize,
     pub free: usize,
 }
 
 #[derive(Clone, Debug)]
-pub struct SubnetRoom {
+pub struct SubnetCapacity {
     pub id: Id,
     pub name: String,
     pub cidr: IpNet,
-    pub room: Room,
+    pub capacity: Capacity,
 }

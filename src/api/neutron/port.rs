@@ -124,7 +124,7 @@ impl Port {
     }
 
     /// Whether the port has exactly these security groups, which must be sorted.
-    pub fn has_groups(&self, groups: &[Id]) -> bool {
+    pub fn has_security_groups(&self, groups: &[Id]) -> bool {
         BTreeSet::from_iter(&self.security_groups).into_iter().eq(groups)
     }
 
@@ -268,7 +268,7 @@ pub struct NewPort {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub project_id: Option<Id>,
     pub network_id: Id,
-    pub fixed_ips: Vec<WantedAddress>,
+    pub fixed_ips: Vec<RequestedAddress>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mac_address: Option<Mac>,
     pub security_groups: Vec<Id>,
@@ -288,7 +288,7 @@ pub struct NewPort {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct WantedAddress {
+pub struct RequestedAddress {
     pub subnet_id: Id,
     /// With `None`, Neutron chooses the address.
     #[serde(skip_serializing_if = "Option::is_none")]

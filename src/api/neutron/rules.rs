@@ -9,33 +9,33 @@ use super::Collection;
 use crate::api::{Id, null_as_default};
 
 #[derive(Clone, Debug, Deserialize)]
-pub struct GroupWithRules {
+pub struct SecurityGroupWithRules {
     pub id: Id,
     #[serde(default, deserialize_with = "null_as_default")]
     pub project_id: String,
     #[serde(default, deserialize_with = "null_as_default")]
     pub description: String,
     #[serde(rename = "security_group_rules")]
-    pub rules: Vec<GroupRule>,
+    pub rules: Vec<SecurityGroupRule>,
     #[serde(default, deserialize_with = "null_as_default")]
     pub tags: Vec<String>,
 }
 
-impl Collection for GroupWithRules {
+impl Collection for SecurityGroupWithRules {
     const PATH: &str = "security-groups";
     const FIELDS: &[&str] = &["id", "project_id", "description", "security_group_rules", "tags"];
 }
 
 /// Every rule that Neutron can hold must parse, because a rule that we skipped would never be deleted.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
-pub struct GroupRule {
+pub struct SecurityGroupRule {
     pub id: Id,
     pub security_group_id: Id,
     #[serde(flatten)]
     pub rule: Rule,
 }
 
-impl Collection for GroupRule {
+impl Collection for SecurityGroupRule {
     const PATH: &str = "security-group-rules";
     const FIELDS: &[&str] = &[];
 }
@@ -60,7 +60,7 @@ impl Family {
         if address.is_ipv4() { Self::IPv4 } else { Self::IPv6 }
     }
 
-    pub fn everything(self) -> IpNet {
+    pub fn all_addresses(self) -> IpNet {
         match self {
             Self::IPv4 => IpNet::V4(Default::default()),
             Self::IPv6 => IpNet::V6(Default::default()),

@@ -17,11 +17,11 @@ use crate::api::ObjectKey;
 use crate::api::kuryr_node::Node;
 use crate::api::service::EndpointSlice;
 use crate::cli::Failure;
-use crate::cli::access::access_by;
-use crate::cli::doctor::plan::NEAR_EXPIRY;
+use crate::cli::access::kubeconfig_settings;
+use crate::cli::doctor::plan::EXPIRY_WARNING_PERIOD;
 use crate::clients::kubernetes::accounts::{NODES_NAMESPACE, Owner, ServiceAccount};
 use crate::clients::kubernetes::manifests::{ADMISSION, RBAC, objects};
-use crate::clients::kubernetes::{Cluster, Origin, Presence, accounts, expiry, manifests};
+use crate::clients::kubernetes::{Cluster, ConnectionInfo, Presence, accounts, expiry, manifests};
 use crate::config::options::kubernetes as opt;
 use crate::config::options::neutron_defaults::POD_SECURITY_GROUPS;
 use crate::config::options::node::cni_daemon;
@@ -30,14 +30,14 @@ use crate::datapath::link_with;
 use crate::runtime::clock;
 
 const WITHOUT_POLICIES: &str = "any node can change another's status, and tenants can forge Kuryr's records";
-const CONTROLLERS_FILE: &str = "kubeconfig";
-const NODES_FILE: &str = "node.kubeconfig";
+const CONTROLLER_KUBECONFIG: &str = "kubeconfig";
+const NODE_KUBECONFIG: &str = "node.kubeconfig";
 
 fn in_etc(name: &str) -> String {
     format!("{ETC}/{name}")
 }
 
-fn kubeconfig(server: &Origin, token: &SecretString) -> String {
+fn kubeconfig(server: &ConnectionInfo, token: &SecretString) -> String {
     let certificates = Vec::from_iter(server.authorities.iter().map(|der| pem::Pem::new("CERTIFICATE", der.clone())));
     let mut cluster = json!({"server": server.url});
     if !certificates.is_empty() {
@@ -55,12 +55,13 @@ fn kubeconfig(server: &Origin, token: &SecretString) -> String {
 }
 
 /// Returns when the credentials in a kubeconfig of ours expire, or `None` if they do not work or are due for renewal.
-async fn good_until(path: &Path, server: &Origin) -> Option<Timestamp> {
-    let cluster = Cluster::new(&access_by(path)).await.ok()?;
-    let origin = cluster.origin().await;
-    let end =
-        origin.expiry.filter(|end| origin.url == server.url && clock::now().duration_until(*end) > NEAR_EXPIRY)?;
-    cluster.try_credentials().await.ok().map(|()| end)
+async fn good_until(path: &Path, server: &ConnectionInfo) -> Option<Timestamp> {
+    let cluster = Cluster::new(&kubeconfig_settings(path)).await.ok()?;
+    let origin = cluster.connection_info().await;
+    let end = origin
+        .expiry
+        .filter(|end| origin.url == server.url && clock::now().duration_until(*end) > EXPIRY_WARNING_PERIOD)?;
+    cluster.check_credentials().await.ok().map(|()| end)
 }
 
 /// Returns the name of the node that this machine is. Its daemon shares `kuryr.conf` with the controller.
@@ -69,11 +70,11 @@ pub fn own_node(args: &Bootstrap, nodes: &[Node], files: &Files) -> Option<Strin
     let has_own_address = |node: &&Node| node.addresses.iter().any(|address| link_with(*address).is_some());
     let found = nodes.iter().find(|node| node.key().name == host).or_else(|| nodes.iter().find(has_own_address));
     let named = files.conf.get(cni_daemon::NODE_NAME).or(found.map(|node| node.key().name));
-    named.or(args.node.contains(&host).then_some(host)).filter(|_| files.are_in_place())
+    named.or(args.node.contains(&host).then_some(host)).filter(|_| files.are_for_this_machine())
 }
 
 impl Run<'_> {
-    pub(super) async fn manifests(&mut self) -> Result<(), Failure> {
+    pub(super) async fn install_manifests(&mut self) -> Result<(), Failure> {
         let mut kept = 0;
         for object in manifests::definitions().chain(objects(RBAC)).chain(self.admission_policies()) {
             let presence = match object["kind"] == "CustomResourceDefinition" {
@@ -95,7 +96,7 @@ impl Run<'_> {
     }
 
     fn admission_policies(&mut self) -> Vec<Value> {
-        if !self.wishes.no_admission_policies {
+        if !self.args.no_admission_policies {
             return objects(ADMISSION);
         }
         self.journal.note(Action::Skip, "objects", "admission policies", WITHOUT_POLICIES);
@@ -118,8 +119,8 @@ impl Run<'_> {
         Ok(())
     }
 
-    pub(super) async fn credentials(&mut self) -> Result<(), Failure> {
-        let args = self.wishes;
+    pub(super) async fn ensure_credentials(&mut self) -> Result<(), Failure> {
+        let args = self.args;
         let server = self.server().await?;
         if args.in_pods {
             if args.api_root.is_some() || self.files.conf.get(opt::API_ROOT).is_none() {
@@ -157,11 +158,13 @@ impl Run<'_> {
     }
 
     /// Returns the API server's URL as an earlier run for this cluster wrote it, which may have come from `--api-root`.
-    async fn earlier_url(&self, origin: &Origin) -> Option<String> {
-        let of_nodes = self.wishes.node.iter().map(|node| format!("nodes/{node}/{NODES_FILE}"));
-        for name in [CONTROLLERS_FILE, NODES_FILE].map(String::from).into_iter().chain(of_nodes) {
-            let Ok(cluster) = Cluster::new(&access_by(&self.files.directory.join(name))).await else { continue };
-            let earlier = cluster.origin().await;
+    async fn earlier_url(&self, origin: &ConnectionInfo) -> Option<String> {
+        let of_nodes = self.args.node.iter().map(|node| format!("nodes/{node}/{NODE_KUBECONFIG}"));
+        for name in [CONTROLLER_KUBECONFIG, NODE_KUBECONFIG].map(String::from).into_iter().chain(of_nodes) {
+            let Ok(cluster) = Cluster::new(&kubeconfig_settings(&self.files.directory.join(name))).await else {
+                continue;
+            };
+            let earlier = cluster.connection_info().await;
             if earlier.authorities == origin.authorities {
                 return Some(earlier.url);
             }
@@ -170,20 +173,20 @@ impl Run<'_> {
     }
 
     /// Returns the API server's address as other machines reach it, with its CA certificates.
-    async fn server(&self) -> Result<Origin, Failure> {
-        let origin = self.cluster.origin().await;
+    async fn server(&self) -> Result<ConnectionInfo, Failure> {
+        let origin = self.cluster.connection_info().await;
         if !origin.is_verified || !origin.url.starts_with("https:") {
             return Err(
                 "The kubeconfig does not verify the API server. Give it the cluster's certificate-authority".into()
             );
         }
         let host = reqwest::Url::parse(&origin.url)?.host_str().unwrap_or_default().trim_matches(['[', ']']).to_owned();
-        let url = match self.wishes.api_root.clone().or(self.earlier_url(&origin).await) {
+        let url = match self.args.api_root.clone().or(self.earlier_url(&origin).await) {
             Some(url) => url,
             None if host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback()) => {
                 let slice = self
                     .cluster
-                    .pick::<EndpointSlice>(&ObjectKey { namespace: "default".into(), name: "kubernetes".into() })
+                    .get_by_list::<EndpointSlice>(&ObjectKey { namespace: "default".into(), name: "kubernetes".into() })
                     .await?;
                 let first =
                     |it: EndpointSlice| Some((it.endpoints.first()?.address, it.ports.first()?.port?.try_into().ok()?));
@@ -195,12 +198,12 @@ impl Run<'_> {
         Ok(origin.with_url(url))
     }
 
-    async fn controller_credentials(&mut self, server: &Origin) -> Result<(), Failure> {
-        let own = in_etc(CONTROLLERS_FILE);
+    async fn controller_credentials(&mut self, server: &ConnectionInfo) -> Result<(), Failure> {
+        let own = in_etc(CONTROLLER_KUBECONFIG);
         if self.files.conf.get(opt::KUBECONFIG).as_ref() != Some(&own) {
-            if let Some(configured) = self.files.conf.kubernetes().filter(|_| !self.wishes.renew)
+            if let Some(configured) = self.files.conf.kubernetes().filter(|_| !self.args.renew)
                 && let Ok(cluster) = Cluster::new(&configured).await
-                && cluster.lacking_rights(Role::Controller).await.is_ok_and(|lacking| lacking.is_empty())
+                && cluster.missing_permissions(Role::Controller).await.is_ok_and(|lacking| lacking.is_empty())
             {
                 self.journal.note(Action::Keep, "credentials", "the controller's", "those in the file work");
                 return Ok(());
@@ -210,7 +213,7 @@ impl Run<'_> {
             self.files.conf.set(opt::KUBECONFIG, &own)?;
         }
         let account = ObjectKey { namespace: "kube-system".into(), name: "kuryr-controller".into() };
-        self.issue(&account, &self.files.directory.join(CONTROLLERS_FILE), server, Readers::Controller).await
+        self.issue(&account, &self.files.directory.join(CONTROLLER_KUBECONFIG), server, Readers::Controller).await
     }
 
     async fn node_account(&self, name: &str) -> Result<(), Failure> {
@@ -229,36 +232,37 @@ impl Run<'_> {
         Ok(cluster.create_any(&accounts::service_account(name, node), false).await.map(drop)?)
     }
 
-    async fn node_credentials(&mut self, node: &str, server: &Origin) -> Result<(), Failure> {
+    async fn node_credentials(&mut self, node: &str, server: &ConnectionInfo) -> Result<(), Failure> {
         let account = accounts::key_of(node);
         if self.journal.is_real {
             self.node_account(node).await?;
         }
         let configure = |conf: &mut Draft| {
-            conf.set(cni_daemon::KUBECONFIG, &in_etc(NODES_FILE)).and_then(|()| conf.set(cni_daemon::NODE_NAME, node))
+            conf.set(cni_daemon::KUBECONFIG, &in_etc(NODE_KUBECONFIG))
+                .and_then(|()| conf.set(cni_daemon::NODE_NAME, node))
         };
         if self.own_node.as_deref() == Some(node) {
             configure(&mut self.files.conf)?;
-            return self.issue(&account, &self.files.directory.join(NODES_FILE), server, Readers::Nobody).await;
+            return self.issue(&account, &self.files.directory.join(NODE_KUBECONFIG), server, Readers::Nobody).await;
         }
         let directory = self.files.directory.join("nodes").join(node);
         let mut conf = files::draft(&directory.join("kuryr.conf"), "", StoredSecrets::default())?;
         configure(&mut conf)?;
         files::write(&mut self.journal, conf.path(), &conf.text(), Readers::Nobody)?;
-        self.issue(&account, &directory.join(NODES_FILE), server, Readers::Nobody).await
+        self.issue(&account, &directory.join(NODE_KUBECONFIG), server, Readers::Nobody).await
     }
 
     async fn issue(
         &mut self,
         account: &ObjectKey,
         path: &Path,
-        server: &Origin,
+        server: &ConnectionInfo,
         readers: Readers,
     ) -> Result<(), Failure> {
         let name = path.display().to_string();
-        let valid_for = self.wishes.valid_for;
+        let valid_for = self.args.valid_for;
         let until = |end: Timestamp| format!("for {}, until {}", server.url, end.strftime("%F %R UTC"));
-        if !self.wishes.is_only_for_credentials()
+        if !self.args.is_only_for_credentials()
             && let Some(end) = good_until(path, server).await
         {
             self.journal.note(Action::Keep, "credentials", name, until(end));
@@ -310,11 +314,11 @@ mod tests {
         tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
         let words = [&["bootstrap", "--directory", directory.path().to_str().unwrap()], flags].concat();
         let bootstrap = &CommandLine::parse_from(words).bootstrap;
-        let cluster = &Cluster::new(&access_by(&file)).await.unwrap();
+        let cluster = &Cluster::new(&kubeconfig_settings(&file)).await.unwrap();
         let journal = Journal::new(false);
         let files = Files::open(bootstrap).map_err(|it| it.to_string())?;
-        let mut run = Run { wishes: bootstrap, cluster, nodes: &[], own_node: None, journal, files };
-        run.manifests().await.map_err(|failure| failure.to_string())
+        let mut run = Run { args: bootstrap, cluster, nodes: &[], own_node: None, journal, files };
+        run.install_manifests().await.map_err(|failure| failure.to_string())
     }
 
     #[tokio::test]

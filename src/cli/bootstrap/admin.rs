@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 
 use super::Bootstrap;
 use crate::cli::Failure;
-use crate::cli::access::{access_by, usual_kubeconfig};
+use crate::cli::access::{default_kubeconfig, kubeconfig_settings};
 use crate::clients::kubernetes::Cluster;
 use crate::config::{AdminLogin, Cloud, environment, read_text};
 
-const KUBEADMS: &str = "/etc/kubernetes/admin.conf";
+const KUBEADM_KUBECONFIG: &str = "/etc/kubernetes/admin.conf";
 
 pub fn cloud(args: &Bootstrap) -> Result<Cloud, Failure> {
     let environment = environment();
@@ -20,11 +20,11 @@ pub fn cloud(args: &Bootstrap) -> Result<Cloud, Failure> {
             AdminLogin::from_openrc(&path.to_string_lossy(), &text, &environment)?
         }
         (None, Some(name)) => {
-            let clouds = first_of("clouds", environment.get("OS_CLIENT_CONFIG_FILE"))?;
+            let clouds = find_yaml("clouds", environment.get("OS_CLIENT_CONFIG_FILE"))?;
             let clouds = clouds.ok_or("There is no clouds.yaml here, in ~/.config/openstack or in /etc/openstack")?;
-            let secure = first_of("secure", environment.get("OS_CLIENT_SECURE_FILE"))?;
+            let secure = find_yaml("secure", environment.get("OS_CLIENT_SECURE_FILE"))?;
             let files = Vec::from_iter([clouds].into_iter().chain(secure));
-            let profiles = first_of("clouds-public", None)?;
+            let profiles = find_yaml("clouds-public", None)?;
             AdminLogin::from_clouds(&files, profiles.as_ref(), name, &environment)?
         }
         (None, None) => AdminLogin::from_environment(&environment),
@@ -38,7 +38,7 @@ fn ask_for_password(user: &str) -> Option<String> {
 }
 
 /// Returns the path and the text of the first YAML file with this stem, searching where `openstack` does.
-fn first_of(stem: &str, named: Option<&String>) -> Result<Option<(String, String)>, Failure> {
+fn find_yaml(stem: &str, named: Option<&String>) -> Result<Option<(String, String)>, Failure> {
     let home = std::env::home_dir().map(|home| home.join(".config/openstack"));
     let usual = [Some(".".into()), home, Some("/etc/openstack".into())].into_iter().flatten();
     let usual = usual.flat_map(|directory| ["yaml", "yml"].map(|ending| directory.join(format!("{stem}.{ending}"))));
@@ -51,7 +51,8 @@ fn first_of(stem: &str, named: Option<&String>) -> Result<Option<(String, String
 }
 
 pub async fn cluster(args: &Bootstrap) -> Result<Cluster, Failure> {
-    let from_kubeadm = || Path::new(KUBEADMS).exists().then(|| KUBEADMS.into());
-    let file = args.kubeconfig.clone().or_else(usual_kubeconfig).or_else(from_kubeadm);
-    Ok(Cluster::new(&access_by(&file.ok_or("Pass a cluster administrator's kubeconfig with --kubeconfig")?)).await?)
+    let from_kubeadm = || Path::new(KUBEADM_KUBECONFIG).exists().then(|| KUBEADM_KUBECONFIG.into());
+    let file = args.kubeconfig.clone().or_else(default_kubeconfig).or_else(from_kubeadm);
+    Ok(Cluster::new(&kubeconfig_settings(&file.ok_or("Pass a cluster administrator's kubeconfig with --kubeconfig")?))
+        .await?)
 }

@@ -27,7 +27,7 @@ pub struct Files {
     pub directory: PathBuf,
     pub conf: Draft,
     /// The text of `conf` before any edit.
-    found: String,
+    original_text: String,
     /// With `--in-pods`, the OpenStack login goes into a file of its own, because `conf` becomes a ConfigMap.
     login: Option<Draft>,
 }
@@ -49,16 +49,16 @@ impl Files {
             return Err(format!("{} {cause}. Move its [neutron] section to login.conf", conf.path().display()).into());
         }
         let login = in_pods.then(|| draft(&directory.join("login.conf"), "", StoredSecrets::default())).transpose()?;
-        Ok(Self { directory: directory.clone(), found: conf.text(), conf, login })
+        Ok(Self { directory: directory.clone(), original_text: conf.text(), conf, login })
     }
 
     /// Returns whether the files are written straight to `/etc/kuryr`, and so are for this machine.
-    pub fn are_in_place(&self) -> bool {
+    pub fn are_for_this_machine(&self) -> bool {
         self.directory == Path::new(ETC)
     }
 
     pub fn has_changed(&self) -> bool {
-        self.conf.text() != self.found
+        self.conf.text() != self.original_text
     }
 
     pub fn login(&mut self) -> &mut Draft {

@@ -70,8 +70,8 @@ impl Journal {
 }
 
 /// An OpenStack resource's id. It is `None` in a dry run if the resource does not exist yet.
-pub type Made = Option<Id>;
+pub type PlannedId = Option<Id>;
 
-pub fn written(id: &Made) -> &str {
+pub fn id_or_placeholder(id: &PlannedId) -> &str {
     id.as_ref().map_or("to-be-made", Id::as_str)
 }

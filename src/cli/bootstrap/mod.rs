@@ -18,8 +18,8 @@ use ipnet::IpNet;
 
 use self::files::{ETC, Files};
 use self::journal::Journal;
-use super::output::{fact, say};
-use super::{Failure, Outcome, YES, duration};
+use super::output::{print_line, set_json_key};
+use super::{Failure, Outcome, SUCCESS, duration};
 use crate::api::kuryr_node::Node;
 use crate::clients::kubernetes::Cluster;
 use crate::config::options::neutron_defaults::POD_SUBNET;
@@ -126,7 +126,7 @@ fn api_root(text: &str) -> Result<String, String> {
 
 /// The state of one run through the sequence.
 struct Run<'a> {
-    wishes: &'a Bootstrap,
+    args: &'a Bootstrap,
     cluster: &'a Cluster,
     nodes: &'a [Node],
     own_node: Option<String>,
@@ -149,33 +149,33 @@ impl Bootstrap {
             let files = Files::open(self)?;
             let was_configured = files.conf.get(POD_SUBNET).is_some();
             let own_node = access::own_node(self, &nodes, &files);
-            let mut run = Run { wishes: self, cluster: &cluster, nodes: &nodes, own_node, journal, files };
-            let outcome = run.through(cloud.as_ref()).await;
+            let mut run = Run { args: self, cluster: &cluster, nodes: &nodes, own_node, journal, files };
+            let outcome = run.run_steps(cloud.as_ref()).await;
             next_steps = run.next_steps(was_configured);
             if is_real || (self.dry_run && outcome.is_ok()) {
                 run.journal.print();
             }
-            let advice = if is_real { "Once that is cured, run this again." } else { "Nothing was changed." };
+            let advice = if is_real { "Once that is fixed, run this again." } else { "Nothing was changed." };
             outcome.map_err(|failure| format!("{}. {advice}", failure.to_string().trim_end_matches('.')))?;
         }
-        fact("dry_run", self.dry_run);
-        say(format!("\n{next_steps}"));
-        YES
+        set_json_key("dry_run", self.dry_run);
+        print_line(format!("\n{next_steps}"));
+        SUCCESS
     }
 }
 
 impl Run<'_> {
-    async fn through(&mut self, admin: Option<&Cloud>) -> Result<(), Failure> {
+    async fn run_steps(&mut self, admin: Option<&Cloud>) -> Result<(), Failure> {
         if let Some(admin) = admin {
-            self.openstack(admin).await?;
-            self.manifests().await?;
+            self.prepare_openstack(admin).await?;
+            self.install_manifests().await?;
         }
-        self.credentials().await?;
+        self.ensure_credentials().await?;
         self.files.save(&mut self.journal)
     }
 
     fn next_steps(&self, was_configured: bool) -> String {
-        let args = self.wishes;
+        let args = self.args;
         let directory = self.files.directory.display();
         let here = self.own_node.as_ref().filter(|own| args.node.is_empty() || args.node.contains(own));
         let copy = format!("copy {directory}/nodes/NODE/* to its {ETC}");
@@ -193,7 +193,7 @@ impl Run<'_> {
         format!(
             "Next:\n  {}{start}\n  For {others}, {copy}; then systemctl enable --now kuryr-daemon\n  \
              Check with `kuryrctl doctor` and `kuryrctl connectivity`.",
-            if self.files.are_in_place() { "Here, ".into() } else { format!("For the controller, {staged}") }
+            if self.files.are_for_this_machine() { "Here, ".into() } else { format!("For the controller, {staged}") }
         )
     }
 }

@@ -44,7 +44,7 @@ pub fn signature(cluster: &str) -> String {
     format!("{SIGNATURE}{cluster}")
 }
 
-pub fn signed_for(description: &str) -> Option<&str> {
+pub fn cluster_in_signature(description: &str) -> Option<&str> {
     description.strip_prefix(SIGNATURE)
 }
 
@@ -80,12 +80,12 @@ pub fn region<'a>(chosen: Option<&'a str>, offered: &BTreeSet<&'a str>) -> Resul
 pub struct Layout {
     pub cidr: IpNet,
     /// If this is `None`, Neutron chooses the gateway and the allocation pool.
-    pub neutrons_share: Option<Shard>,
+    pub allocation: Option<Allocation>,
 }
 
 /// The gateway and the allocation pool of a subnet.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Shard {
+pub struct Allocation {
     pub gateway: IpAddr,
     pub first: IpAddr,
     pub last: IpAddr,
@@ -107,7 +107,7 @@ fn is_special(address: IpAddr) -> bool {
 }
 
 /// Returns the `given` Service ranges, or an error if they contradict those that Kubernetes has `published`.
-pub fn agreeing(given: &[IpNet], published: &[IpNet]) -> Result<Vec<IpNet>, String> {
+pub fn validate_service_ranges(given: &[IpNet], published: &[IpNet]) -> Result<Vec<IpNet>, String> {
     match given.iter().find(|range| !published.is_empty() && !published.iter().any(|it| overlap(**range, *it))) {
         Some(wrong) => Err(format!("Kubernetes has {}, and not {wrong}. Leave --service-range out", listed(published))),
         None => Ok(given.into()),
@@ -139,7 +139,7 @@ pub fn service_layouts(cluster_ips: &[IpNet]) -> Result<Vec<Layout>, String> {
         let other = cidr.subnets(range.prefix_len()).ok()?.find(|half| *half != range)?;
         let first = shifted(other.network(), 1);
         let end = other.broadcast();
-        Some(Layout { cidr, neutrons_share: Some(Shard { first, last: shifted(end, -2), gateway: shifted(end, -1) }) })
+        Some(Layout { cidr, allocation: Some(Allocation { first, last: shifted(end, -2), gateway: shifted(end, -1) }) })
     };
     Ok(cluster_ips.iter().map(IpNet::trunc).filter_map(layout).collect())
 }
@@ -149,7 +149,7 @@ pub fn pod_layouts(asked: &[IpNet], cluster_ips: &[IpNet]) -> Result<Vec<Layout>
     one_for_each_family(asked, "--pod-range")?;
     let usual = |range: &IpNet| if range.addr().is_ipv4() { "10.244.0.0/16" } else { "fd00:244::/64" }.parse().ok();
     let ranges = if asked.is_empty() { cluster_ips.iter().filter_map(usual).collect() } else { asked.to_vec() };
-    Ok(ranges.iter().map(|range| Layout { cidr: range.trunc(), neutrons_share: None }).collect())
+    Ok(ranges.iter().map(|range| Layout { cidr: range.trunc(), allocation: None }).collect())
 }
 
 /// Fails if `cidr` overlaps one of `taken`, which holds the ranges that pods must reach, each with a description.
@@ -163,7 +163,7 @@ pub fn check_free(cidr: IpNet, taken: &[(IpNet, String)]) -> Result<(), String> 
 pub fn base_rules(own_ranges: &[IpNet], admitted: Option<&[IpNet]>) -> Vec<Rule> {
     let sources = match admitted {
         Some(admitted) => [own_ranges, admitted].concat(),
-        None => own_ranges.iter().map(|range| Family::of(range.addr()).everything()).collect(),
+        None => own_ranges.iter().map(|range| Family::of(range.addr()).all_addresses()).collect(),
     };
     let rule = |source: IpNet| Rule {
         remote_ip_prefix: Some(source).filter(|source| source.prefix_len() > 0),
@@ -230,7 +230,7 @@ mod tests {
     #[test]
     fn kubeadms_range_gets_the_half_above_it() {
         let [gateway, first, last] = ["10.127.255.254", "10.112.0.1", "10.127.255.253"].map(|it| it.parse().unwrap());
-        let expected = Layout { cidr: nets("10.96.0.0/11")[0], neutrons_share: Some(Shard { gateway, first, last }) };
+        let expected = Layout { cidr: nets("10.96.0.0/11")[0], allocation: Some(Allocation { gateway, first, last }) };
         assert_eq!(service_layouts(&nets("10.96.0.0/12")), Ok(vec![expected]));
     }
 
@@ -274,7 +274,7 @@ mod tests {
 
     #[test]
     fn the_collector_does_not_mistake_our_signature_for_a_mark() {
-        assert_eq!((signed_for(&signature("c")), Mark::parse(&signature("c"))), (Some("c"), None));
+        assert_eq!((cluster_in_signature(&signature("c")), Mark::parse(&signature("c"))), (Some("c"), None));
     }
 
     proptest! {
@@ -284,8 +284,8 @@ mod tests {
         fn neutron_keeps_out_of_any_service_range(address: IpAddr, host_bits in 3u8..=24) {
             let range = IpNet::new(address, IpNet::from(address).prefix_len() - host_bits).unwrap().trunc();
             prop_assume!(!is_special(range.network()));
-            let Layout { cidr, neutrons_share: reserved } = service_layouts(&[range]).unwrap().remove(0);
-            let Shard { gateway, first, last } = reserved.unwrap();
+            let Layout { cidr, allocation: reserved } = service_layouts(&[range]).unwrap().remove(0);
+            let Allocation { gateway, first, last } = reserved.unwrap();
             prop_assert!(cidr.contains(&range) && cidr.network() < first && first < last && last < gateway);
             prop_assert!(gateway < cidr.broadcast() && (gateway < range.network() || first > range.broadcast()));
         }

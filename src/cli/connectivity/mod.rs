@@ -12,8 +12,8 @@ use tokio::time::{Instant, sleep};
 
 use self::scenario::{Call, GUARDED, Objects, PORT, SERVICE, TRUSTED, client_script, has_passed};
 use super::access::{Kubeconfig, warnings};
-use super::output::{Progress, cell, say, table};
-use super::{Failure, Outcome, answer, duration};
+use super::output::{Progress, cell, print_line, table};
+use super::{Failure, Outcome, check_outcome, duration};
 use crate::api::ObjectKey;
 use crate::api::findings::{Verdict, counted};
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
@@ -24,7 +24,7 @@ use crate::api::service::Service;
 use crate::clients::kubernetes::{Cluster, Error, Object};
 use crate::config::Sources;
 
-const POLL: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long a client's calls may take, in addition to `--timeout`.
 const CALLS_TIMEOUT: Duration = Duration::from_secs(30);
@@ -56,8 +56,8 @@ struct Row {
     note: String,
 }
 
-struct Trial<'a> {
-    wishes: &'a Connectivity,
+struct TestRun<'a> {
+    args: &'a Connectivity,
     cluster: &'a Cluster,
     objects: Objects<'a>,
     progress: Progress,
@@ -65,7 +65,7 @@ struct Trial<'a> {
 }
 
 /// The name of a test, the description of its target, and the call that it makes.
-type Planned = (&'static str, String, Call);
+type PlannedCall = (&'static str, String, Call);
 
 impl Connectivity {
     pub async fn run(&self) -> Outcome {
@@ -81,9 +81,9 @@ impl Connectivity {
         };
         let objects = Objects { namespace: namespace.name(), image: &self.image };
         let mut test_run =
-            Trial { wishes: self, cluster: &cluster, objects, progress: Progress::default(), rows: Vec::new() };
+            TestRun { args: self, cluster: &cluster, objects, progress: Progress::default(), rows: Vec::new() };
         let outcome = tokio::select! {
-            outcome = test_run.through(&nodes) => outcome,
+            outcome = test_run.run(&nodes) => outcome,
             _ = interrupt.recv() => Err("Interrupted".into()),
             _ = terminate.recv() => Err("Interrupted".into()),
         };
@@ -92,7 +92,7 @@ impl Connectivity {
         let name = namespace.name();
         removal.map_err(|error| format!("{error} Run `kubectl delete namespace {name}`"))?;
         if self.keep {
-            say(format!("The namespace {name} stays, for you to delete.\n"));
+            print_line(format!("The namespace {name} stays, for you to delete.\n"));
         }
         outcome?;
         let count = |verdict| rows.iter().filter(|row| row.verdict == verdict).count();
@@ -104,8 +104,8 @@ impl Connectivity {
         };
         table("tests", ["RESULT", "TEST", "FROM", "TO", "NOTE"], rows.into_iter().map(cells));
         let advice = if failed > 0 { " Run `kuryrctl doctor`, or use --keep and `kuryrctl explain`." } else { "" };
-        say(format!("\n{} passed, {failed} failed.{advice}", counted(passed, "test")));
-        answer(failed == 0)
+        print_line(format!("\n{} passed, {failed} failed.{advice}", counted(passed, "test")));
+        check_outcome(failed == 0)
     }
 
     async fn nodes(&self, cluster: &Cluster) -> Result<Vec<String>, Failure> {
@@ -113,7 +113,7 @@ impl Connectivity {
         if let Some(unknown) = self.node.iter().find(|name| all.iter().all(|node| node.key().name != **name)) {
             return Err(format!("There is no node {unknown:?}. See `kubectl get nodes`").into());
         }
-        let usable = all.iter().filter(|node| node.is_ready && !node.is_leaving()).map(|node| node.key().name);
+        let usable = all.iter().filter(|node| node.is_ready && !node.is_unschedulable()).map(|node| node.key().name);
         let chosen = if self.node.is_empty() { usable.take(2).collect() } else { self.node.clone() };
         Some(chosen).filter(|it| !it.is_empty()).ok_or_else(|| "No node is Ready. Run `kuryrctl doctor` on one".into())
     }
@@ -132,7 +132,7 @@ fn is_ready(pod: &Pod) -> bool {
     pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten()).any(|container| container.ready)
 }
 
-fn has_had_its_chance(pod: &Pod) -> bool {
+fn has_started_or_cannot_pull(pod: &Pod) -> bool {
     let containers = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
     let mut reasons = containers.filter_map(|container| container.state.as_ref()?.waiting.as_ref()?.reason.as_deref());
     phase(pod) != "Pending" || reasons.any(|reason| ["ImagePullBackOff", "InvalidImageName"].contains(&reason))
@@ -151,7 +151,7 @@ fn termination_message(pod: &Pod) -> Option<String> {
     Some(container.state.as_ref()?.terminated.as_ref()?.message.clone().unwrap_or_default())
 }
 
-impl Trial<'_> {
+impl TestRun<'_> {
     fn into_rows(self) -> Vec<Row> {
         self.rows
     }
@@ -174,7 +174,7 @@ impl Trial<'_> {
             if is_done(&found) || Instant::now() > deadline {
                 return Ok(found);
             }
-            sleep(POLL).await;
+            sleep(POLL_INTERVAL).await;
         }
     }
 
@@ -185,9 +185,9 @@ impl Trial<'_> {
         warnings.on(&pod.metadata).map_or(otherwise, |warning| warning.message.clone())
     }
 
-    async fn through(&mut self, nodes: &[String]) -> Result<(), Failure> {
+    async fn run(&mut self, nodes: &[String]) -> Result<(), Failure> {
         // Kubernetes refuses pods until it has created the namespace's default ServiceAccount.
-        self.wait("the namespace", self.wishes.timeout, |all: &[ServiceAccount]| !all.is_empty()).await?;
+        self.wait("the namespace", self.args.timeout, |all: &[ServiceAccount]| !all.is_empty()).await?;
         let servers =
             nodes.iter().enumerate().map(|(n, node)| self.objects.server(&format!("server-{n}"), SERVICE, node));
         let guarded = nodes.last().map(|node| self.objects.server(GUARDED, GUARDED, node));
@@ -199,7 +199,7 @@ impl Trial<'_> {
             return Ok(());
         }
         let mut common = self.calls_to_pods(&running);
-        let policy = self.policy_target(&running).await?;
+        let policy = self.policy_targets(&running).await?;
         common.extend(self.calls_to_services(&running).await?);
         // At least two clients are needed, so that the policy can admit one and deny the other.
         let mut clients = Vec::new();
@@ -214,12 +214,12 @@ impl Trial<'_> {
             self.cluster.create_any(&pod, false).await?;
             clients.push((name, calls));
         }
-        self.collect(&clients).await
+        self.collect_results(&clients).await
     }
 
     /// Waits for the server pods, records whether they start and pass their probes, and returns the running ones.
     async fn servers(&mut self) -> Result<Vec<Pod>, Error> {
-        self.wait("the servers to start", self.wishes.timeout, |all| all.iter().all(has_had_its_chance)).await?;
+        self.wait("the servers to start", self.args.timeout, |all| all.iter().all(has_started_or_cannot_pull)).await?;
         let is_probed = |all: &[Pod]| all.iter().all(|pod| phase(pod) != "Running" || is_ready(pod));
         let (running, failed): (Vec<_>, _) = self
             .wait("kubelet's probes", PROBE_TIMEOUT, is_probed)
@@ -239,7 +239,7 @@ impl Trial<'_> {
         Ok(running)
     }
 
-    fn calls_to_pods(&self, running: &[Pod]) -> Vec<Planned> {
+    fn calls_to_pods(&self, running: &[Pod]) -> Vec<PlannedCall> {
         let calls = |pod: &Pod, address: IpAddr| {
             let to = format!("{} {address}", node_of(pod));
             let target = SocketAddr::new(address, PORT);
@@ -249,11 +249,11 @@ impl Trial<'_> {
         servers.flat_map(|pod| addresses(pod).into_iter().flat_map(move |address| calls(pod, address))).collect()
     }
 
-    async fn calls_to_services(&mut self, running: &[Pod]) -> Result<Vec<Planned>, Error> {
+    async fn calls_to_services(&mut self, running: &[Pod]) -> Result<Vec<PlannedCall>, Error> {
         let has_members = |all: &[KuryrLoadBalancer]| {
             all.iter().all(|it| it.status.settled.is_some() && !it.status.members.is_empty())
         };
-        self.wait("the load balancer", self.wishes.timeout, has_members).await?;
+        self.wait("the load balancer", self.args.timeout, has_members).await?;
         let all = self.cluster.list::<Service>().await?;
         let mut calls = Vec::new();
         let has_family = |ip: &&IpAddr| running.iter().flat_map(addresses).any(|own| own.is_ipv4() == ip.is_ipv4());
@@ -263,7 +263,7 @@ impl Trial<'_> {
             for target in targets.map(|(address, port)| SocketAddr::new(*address, port.port)) {
                 if service.namespace() == self.objects.namespace {
                     calls.push(("Service", target.to_string(), Call::Large(target)));
-                } else if service.is_the_api() {
+                } else if service.is_kubernetes_api() {
                     calls.push(("API server", target.to_string(), Call::Connect(target)));
                 }
             }
@@ -277,9 +277,9 @@ impl Trial<'_> {
     }
 
     /// Returns the node and each address of the pod that the policy selects, or nothing if policies are not enforced.
-    async fn policy_target(&mut self, running: &[Pod]) -> Result<Vec<(String, IpAddr)>, Error> {
+    async fn policy_targets(&mut self, running: &[Pod]) -> Result<Vec<(String, IpAddr)>, Error> {
         let key = ObjectKey { namespace: self.objects.namespace.into(), name: GUARDED.into() };
-        if self.cluster.pick::<KuryrNetworkPolicy>(&key).await?.is_none() {
+        if self.cluster.get_by_list::<KuryrNetworkPolicy>(&key).await?.is_none() {
             self.note("policy", ["", ""], Verdict::Skipped, "The controller does not enforce NetworkPolicies.");
             return Ok(Vec::new());
         }
@@ -287,10 +287,10 @@ impl Trial<'_> {
         Ok(guarded.flat_map(|pod| addresses(pod).into_iter().map(|address| (node_of(pod), address))).collect())
     }
 
-    async fn collect(&mut self, clients: &[(String, Vec<Planned>)]) -> Result<(), Failure> {
+    async fn collect_results(&mut self, clients: &[(String, Vec<PlannedCall>)]) -> Result<(), Failure> {
         let is_client = |pod: &&Pod| clients.iter().any(|(name, _)| name == role_of(pod));
         let have_ended = |all: &[Pod]| all.iter().filter(is_client).all(|pod| termination_message(pod).is_some());
-        let pods = self.wait("the clients' calls", self.wishes.timeout + CALLS_TIMEOUT, have_ended).await?;
+        let pods = self.wait("the clients' calls", self.args.timeout + CALLS_TIMEOUT, have_ended).await?;
         for (name, calls) in clients {
             let pod = pods.iter().find(|pod| role_of(pod) == name).ok_or("Somebody has deleted a test pod")?;
             let Some(message) = termination_message(pod) else {

@@ -13,30 +13,30 @@ use crate::api::ingress::IngressClass;
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::kuryr_node::{KuryrNode, Node};
 use crate::api::mark::{Mark, Owner};
-use crate::api::neutron::{Family, GroupRule, Network, POD_DEVICE_OWNER, PortOwnership, Router, Subnet};
+use crate::api::neutron::{Family, Network, POD_DEVICE_OWNER, PortOwnership, Router, SecurityGroupRule, Subnet};
 use crate::api::pod_network::Site;
 use crate::clients::kubernetes::Cluster;
 use crate::clients::openstack::{Barbican, Error, Keystone, Neutron, Octavia, Session};
 use crate::config::{ControllerSettings, Credentials};
-use crate::features::ingress::plan::UNTENDED;
-use crate::features::services::plan::explain::kube_proxy;
+use crate::features::ingress::plan::HANDLER_DISABLED;
+use crate::features::services::plan::explain::kube_proxy_finding;
 use crate::gc::inventory;
 use crate::runtime::clock;
 use crate::shared::load_balancer::controller::find_provider;
-use crate::shared::load_balancer::plan::provider::choose_proxy;
+use crate::shared::load_balancer::plan::provider::choose_l7_provider;
 use crate::shared::ports::plan::nesting;
 use crate::shared::restore_counter::controller::StoredCounters;
 use crate::shared::restore_counter::plan::OPENSTACK_IS_AHEAD;
 use crate::shared::topology::controller::finder::{Finder, find_site};
 use crate::shared::topology::plan::resources;
 
-type Found = Result<Vec<Finding>, Error>;
+type CheckResult = Result<Vec<Finding>, Error>;
 
-struct Survey<'a> {
+struct CloudChecker<'a> {
     settings: &'a ControllerSettings,
     /// This field and the next three are empty if Kubernetes cannot be read. Another check reports that failure.
     nodes: Vec<Node>,
-    reports: Vec<KuryrNode>,
+    kuryr_nodes: Vec<KuryrNode>,
     cluster_ips: Vec<IpNet>,
     balancers: Vec<KuryrLoadBalancer>,
     session: Arc<Session>,
@@ -45,7 +45,7 @@ struct Survey<'a> {
 }
 
 /// Turns a check's error into a finding. It counts as a failure, unless the cloud only hides the answer from this user.
-pub fn or_failure(subject: &str, found: Found) -> Vec<Finding> {
+pub fn or_failure(subject: &str, found: CheckResult) -> Vec<Finding> {
     found.unwrap_or_else(|error| {
         let is_withheld = error.refusal().is_some_and(|it| matches!(it.status.as_u16(), 403 | 404));
         vec![match is_withheld {
@@ -61,17 +61,17 @@ fn with_remedy(error: &Error) -> String {
 }
 
 pub async fn check(settings: &ControllerSettings, cluster: Option<&Cluster>, found: &mut Vec<Finding>) {
-    let checker = match Survey::begin(settings, cluster, found).await {
+    let checker = match CloudChecker::connect(settings, cluster, found).await {
         Ok(checker) => checker,
         Err((subject, error)) => return found.push(Failed.on(subject, with_remedy(&error))),
     };
     let neutron = &checker.neutron;
     let site = &checker.site;
     let project = checker.site.project.as_ref();
-    let mut add = |subject, more: Found| found.extend(or_failure(subject, more));
+    let mut add = |subject, more: CheckResult| found.extend(or_failure(subject, more));
     add("Pod network", checker.pod_network().await);
     add("Quota", neutron.quotas(project).await.map(|rooms| plan::quotas(&rooms, project, settings)));
-    add("Addresses", neutron.address_rooms(site).await.map(|subnets| plan::addresses(&subnets)));
+    add("Addresses", neutron.ip_availabilities(site).await.map(|subnets| plan::addresses(&subnets)));
     add("Nodes", checker.hosts().await);
     if settings.services.enabled {
         add("Services", checker.services().await);
@@ -103,9 +103,9 @@ pub async fn stopped_collector(
     stored.counters.is_openstack_ahead().then(|| Failed.on("Collector", OPENSTACK_IS_AHEAD))
 }
 
-async fn login(settings: &ControllerSettings, session: &Arc<Session>, neutron: &Neutron) -> Found {
+async fn login(settings: &ControllerSettings, session: &Arc<Session>, neutron: &Neutron) -> CheckResult {
     const CREDENTIALS: &str = "OpenStack credentials";
-    let grant = session.account().grant().await?;
+    let grant = session.account().auth_token().await?;
     let user = grant.bearer.user["name"].as_str().unwrap_or("USER");
     let roles = grant.bearer.role_names();
     let mut found = vec![Passed.on("Keystone", format!("logged in as {user}"))];
@@ -139,9 +139,9 @@ async fn login(settings: &ControllerSettings, session: &Arc<Session>, neutron: &
     Ok(found)
 }
 
-impl<'a> Survey<'a> {
+impl<'a> CloudChecker<'a> {
     /// Runs the checks that all others depend on, and fetches what those need.
-    async fn begin(
+    async fn connect(
         settings: &'a ControllerSettings,
         cluster: Option<&Cluster>,
         found: &mut Vec<Finding>,
@@ -160,18 +160,18 @@ impl<'a> Survey<'a> {
             }
             None => Default::default(),
         };
-        Ok(Self { settings, nodes, reports: kuryr_nodes, cluster_ips, balancers, session, neutron, site })
+        Ok(Self { settings, nodes, kuryr_nodes, cluster_ips, balancers, session, neutron, site })
     }
 
     fn finder(&self) -> Finder<'_> {
         Finder { neutron: &self.neutron, project: self.site.project.as_ref() }
     }
 
-    async fn rules(&self) -> Result<Vec<GroupRule>, Error> {
+    async fn rules(&self) -> Result<Vec<SecurityGroupRule>, Error> {
         self.neutron.list_any("security_group_id", &self.site.security_groups).await
     }
 
-    async fn pod_network(&self) -> Found {
+    async fn pod_network(&self) -> CheckResult {
         let settings = self.settings;
         let ranges = self.site.pod_ranges();
         let mut found = plan::overlaps(&ranges, &self.cluster_ips, &self.nodes);
@@ -188,24 +188,24 @@ impl<'a> Survey<'a> {
         Ok(found)
     }
 
-    async fn hosts(&self) -> Found {
+    async fn hosts(&self) -> CheckResult {
         if self.nodes.is_empty() {
             return Ok(vec![Skipped.on("Nodes", "Kubernetes shows none")]);
         }
         let agents = self.neutron.list(&[]).await.unwrap_or_default();
         Ok([
-            plan::hosts(&self.nodes, &self.reports, &agents),
+            plan::hosts(&self.nodes, &self.kuryr_nodes, &agents),
             nesting::label_findings(&self.nodes, &self.settings.drivers),
         ]
         .concat())
     }
 
-    async fn ingress(&self) -> Found {
+    async fn ingress(&self) -> CheckResult {
         if !self.settings.ingress.enabled {
-            return Ok(vec![Warning.on("Ingress", UNTENDED)]);
+            return Ok(vec![Warning.on("Ingress", HANDLER_DISABLED)]);
         }
         let offered = Octavia::new(self.session.clone()).providers().await?;
-        let provider = choose_proxy(self.settings.ingress.provider.as_deref(), &offered);
+        let provider = choose_l7_provider(self.settings.ingress.provider.as_deref(), &offered);
         let nobody = Mark { cluster: "doctor".into(), owner: Owner::Ingress("none".into()) };
         let tls = match Barbican::new(self.session.clone()).certificates(&nobody).await {
             Ok(_) => Passed.on("Ingress TLS", "Barbican answers"),
@@ -224,10 +224,10 @@ impl<'a> Survey<'a> {
         Ok(routers)
     }
 
-    async fn services(&self) -> Found {
+    async fn services(&self) -> CheckResult {
         let services = &self.settings.services;
         if services.subnets.value.is_empty() || !self.session.has_octavia().await? {
-            if let Some(finding) = kube_proxy("Services", self.reports.iter()) {
+            if let Some(finding) = kube_proxy_finding("Services", self.kuryr_nodes.iter()) {
                 return Ok(vec![finding]);
             }
             let cause = if services.subnets.value.is_empty() {
@@ -247,7 +247,7 @@ impl<'a> Survey<'a> {
             subnets.iter().filter_map(|subnet| resources::check_service_range(subnet, ranges, &services.subnets.place));
         let mut found = match ranges.is_empty() {
             true => vec![Skipped.on("Service range", "Kubernetes does not publish it before 1.33")],
-            false => plan::or_well(clashes.map(|it| Failed.on("Service range", it)), "Service range", listed(ranges)),
+            false => plan::or_ok(clashes.map(|it| Failed.on("Service range", it)), "Service range", listed(ranges)),
         };
         let mut attached = Vec::new();
         for subnet in subnets.iter().filter(|it| self.site.families().contains(&Family::of(it.cidr.addr()))) {
@@ -267,7 +267,7 @@ impl<'a> Survey<'a> {
         Ok(found)
     }
 
-    async fn provider(&self, service_subnets: Vec<Subnet>) -> Found {
+    async fn provider(&self, service_subnets: Vec<Subnet>) -> CheckResult {
         let settings = &self.settings.services.balancers;
         let in_use = self.balancers.iter().map(KuryrLoadBalancer::provider);
         let (provider, warning) = find_provider(&Octavia::new(self.session.clone()), settings, in_use).await?;
@@ -284,7 +284,7 @@ impl<'a> Survey<'a> {
         Ok(found)
     }
 
-    async fn external(&self) -> Found {
+    async fn external(&self) -> CheckResult {
         const SUBJECT: &str = "External network";
         let Some(named) = self.settings.services.external_network.clone().transpose() else {
             return Ok(vec![Skipped.on(SUBJECT, "external_svc_net is not set, so no Service gets a floating IP")]);

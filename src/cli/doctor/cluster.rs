@@ -13,7 +13,7 @@ const APPLY: &str = "Run `kuryrctl manifests | kubectl apply -f -`";
 pub async fn check(settings: &Kubernetes, role: Role, renewal: &str, found: &mut Vec<Finding>) -> Option<Cluster> {
     let cluster =
         Cluster::new(settings).await.inspect_err(|it| found.push(Verdict::Failed.on("Kubernetes", it))).ok()?;
-    let origin = cluster.origin().await;
+    let origin = cluster.connection_info().await;
     let remedy = format!("Issue new ones with {renewal}");
     let subject = "Kubernetes credentials";
     let now = clock::now();
@@ -22,7 +22,7 @@ pub async fn check(settings: &Kubernetes, role: Role, renewal: &str, found: &mut
         Some(end) => Verdict::Ok.on(subject, format!("renewed, and valid until {}", end.strftime("%F %R UTC"))),
         None => plan::expiry(subject, origin.expiry, now, &remedy),
     };
-    let lacking = match cluster.lacking_rights(role).await {
+    let lacking = match cluster.missing_permissions(role).await {
         Ok(lacking) => lacking,
         Err(error) => {
             found.push(match error {

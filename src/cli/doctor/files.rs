@@ -7,7 +7,7 @@ use std::process::Command;
 
 use nix::unistd::geteuid;
 
-use super::plan::or_well;
+use super::plan::or_ok;
 use crate::api::findings::{Finding, Verdict, listed, quoted};
 use crate::config::{Effective, Report, Role};
 
@@ -31,20 +31,20 @@ pub fn check(files: &[PathBuf], report: &Report, role: Role) -> Vec<Finding> {
             );
         }
     }
-    if role == Role::Controller && geteuid().is_root() && passes_as_controller("-d", Path::new("/")) {
+    if role == Role::Controller && geteuid().is_root() && test_as_controller("-d", Path::new("/")) {
         let needed = files.iter().chain(report.named_files.iter().map(|it| &it.value));
-        for path in needed.filter(|path| path.exists() && !passes_as_controller("-r", path)) {
+        for path in needed.filter(|path| path.exists() && !test_as_controller("-r", path)) {
             let remedy = format!("Keep it in /etc/kuryr, and run `chgrp {ACCOUNT} {0}; chmod g+r {0}`", word(path));
             let cause = format!("The controller runs as {ACCOUNT}, who cannot read {}", path.display());
             found.push(Verdict::Failed.on(SUBJECT, format!("{cause}. {remedy}.")));
         }
     }
-    or_well(found, SUBJECT, listed(files.iter().map(|path| path.display())))
+    or_ok(found, SUBJECT, listed(files.iter().map(|path| path.display())))
 }
 
 /// Runs `test` on the path as the controller's user. The file's mode alone would miss ACLs, groups and the directories
 /// above it.
-fn passes_as_controller(test: &str, path: &Path) -> bool {
+fn test_as_controller(test: &str, path: &Path) -> bool {
     let mut command = Command::new("setpriv");
     command.args(["--reuid", ACCOUNT, "--regid", ACCOUNT, "--init-groups", "test", test]).arg(path);
     command.output().is_ok_and(|output| output.status.success())

@@ -9,14 +9,14 @@ pub mod plan;
 use std::path::Path;
 
 pub use self::cloud::{or_failure, stopped_collector};
-use super::output::{findings, heading, patiently, say};
+use super::output::{findings, heading, print_line, with_spinner};
 use super::probe::Prober;
-use super::{Outcome, answer, status};
-use crate::api::findings::{Answer, Finding, Verdict, counted};
+use super::{Outcome, check_outcome, status};
+use crate::api::findings::{Finding, HealthResponse, Verdict, counted};
 use crate::cni::DEFAULT_RUN_DIR;
 use crate::config;
 use crate::config::{ControllerSettings, DaemonSettings, Examination, Role, Sources};
-use crate::framework::election::living;
+use crate::framework::election::live_controllers;
 
 #[derive(clap::Args)]
 #[command(after_help = "Run it as root, on the controller's machine and on a node. Exit code: 3 if a check fails.")]
@@ -48,14 +48,14 @@ impl Doctor {
                 if let Some((settings, report)) = controller {
                     let mut found = files::check(&files, &report, Role::Controller);
                     if let Some(settings) = settings {
-                        patiently("Checking the controller", check_controller(&settings, &prober, &mut found)).await;
+                        with_spinner("Checking the controller", check_controller(&settings, &prober, &mut found)).await;
                     }
                     show(Role::Controller, found);
                 }
                 if let Some((settings, report)) = daemon {
                     let mut found = files::check(&files, &report, Role::Daemon);
                     if let Some(settings) = settings {
-                        patiently("Checking this node", check_daemon(&settings, &prober, &mut found)).await;
+                        with_spinner("Checking this node", check_daemon(&settings, &prober, &mut found)).await;
                     }
                     show(Role::Daemon, found);
                 }
@@ -63,25 +63,25 @@ impl Doctor {
         }
         let [failures, warnings] =
             [Verdict::Failed, Verdict::Warning].map(|it| all.iter().filter(|one| one.verdict == it).count());
-        say(format!("\n{}, {}.", counted(failures, "failure"), counted(warnings, "warning")));
-        answer(failures == 0 && (warnings == 0 || !self.strict))
+        print_line(format!("\n{}, {}.", counted(failures, "failure"), counted(warnings, "warning")));
+        check_outcome(failures == 0 && (warnings == 0 || !self.strict))
     }
 }
 
 async fn check_controller(settings: &ControllerSettings, prober: &Prober, found: &mut Vec<Finding>) {
     let cluster = cluster::check(&settings.kubernetes, Role::Controller, "`kuryrctl bootstrap --renew`", found).await;
     cloud::check(settings, cluster.as_ref(), found).await;
-    let own = prober.ask_here(settings.ports.health.value).await;
-    let controllers = if let Some(cluster) = &cluster { living(cluster).await.ok() } else { None };
+    let own = prober.probe_local(settings.ports.health.value).await;
+    let controllers = if let Some(cluster) = &cluster { live_controllers(cluster).await.ok() } else { None };
     let has_leader = controllers.as_ref().is_some_and(|it| it.leader.is_some());
     // A controller that is down here is no failure while another leads, because these settings may be for another
     // machine.
-    if own != Answer::Down || !has_leader {
-        found.push(own.clone().of_local("Service", Role::Controller.program()));
+    if own != HealthResponse::Down || !has_leader {
+        found.push(own.clone().into_local_finding("Service", Role::Controller.program()));
     }
     found.extend(
         controllers
-            .filter(|_| own != Answer::Down || has_leader)
+            .filter(|_| own != HealthResponse::Down || has_leader)
             .map(|it| status::plan::controllers(it.leader, &it.members)),
     );
 }
@@ -90,5 +90,7 @@ async fn check_daemon(settings: &DaemonSettings, prober: &Prober, found: &mut Ve
     let renewal = format!("`kuryrctl bootstrap --node {}`", settings.node_name.value);
     let cluster = cluster::check(&settings.kubernetes, Role::Daemon, &renewal, found).await;
     node::check(settings, cluster.as_ref(), found).await;
-    found.push(prober.ask_here(settings.ports.health.value).await.of_local("Service", Role::Daemon.program()));
+    found.push(
+        prober.probe_local(settings.ports.health.value).await.into_local_finding("Service", Role::Daemon.program()),
+    );
 }

@@ -35,7 +35,7 @@ pub async fn check(settings: &DaemonSettings, cluster: Option<&Cluster>, found: 
             Ok(None) => Failed.on("Node", crate::daemon::unknown_node(name)),
             Err(error) => Failed.on("Node", error),
         });
-        kuryr_node = cluster.pick::<KuryrNode>(&key).await.ok().flatten();
+        kuryr_node = cluster.get_by_list::<KuryrNode>(&key).await.ok().flatten();
         mtu = kuryr_node.as_ref().and_then(|it| it.spec.node_interface.as_ref()?.mtu);
         if mtu.is_none() {
             let kuryr_ports = cluster.list::<KuryrPort>().await.unwrap_or_default();

@@ -9,24 +9,24 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::api::Id;
 use crate::api::findings::Verdict::{Failed, Ok, Skipped, Warning};
-use crate::api::findings::{Answer, Finding, Verdict, counted, listed};
+use crate::api::findings::{Finding, HealthResponse, Verdict, counted, listed};
 use crate::api::kuryr_node::{KuryrNode, Node};
 use crate::api::neutron::{
-    Agent, Direction, Family, GroupRule, Identity, QUOTAS, Room, SecurityGroup, Subnet, SubnetRoom,
+    Agent, Capacity, Direction, Family, Identity, QUOTAS, SecurityGroup, SecurityGroupRule, Subnet, SubnetCapacity,
 };
 use crate::api::plug::Driver;
 use crate::api::prefixes::{allocated, overlap};
 use crate::config::ControllerSettings;
-use crate::features::node_network::plan::port::range_shut_out;
+use crate::features::node_network::plan::port::range_not_admitted;
 
-pub const NEAR_EXPIRY: SignedDuration = SignedDuration::from_hours(30 * 24);
+pub const EXPIRY_WARNING_PERIOD: SignedDuration = SignedDuration::from_hours(30 * 24);
 
-impl Answer {
-    pub fn of(self, subject: &str, unit: &str) -> Finding {
+impl HealthResponse {
+    pub fn into_finding(self, subject: &str, unit: &str) -> Finding {
         match self {
             // A second sentence in the status line reports a problem that pods do not depend on.
-            Self::Well(state) => if state.contains(". ") { Warning } else { Ok }.on(subject, state),
-            Self::Ill(error) => Failed.on(subject, error),
+            Self::Healthy(state) => if state.contains(". ") { Warning } else { Ok }.on(subject, state),
+            Self::Unhealthy(error) => Failed.on(subject, error),
             Self::Down => {
                 Failed.on(subject, format!("{unit} does not run. See `systemctl status {unit}`, and start it."))
             }
@@ -36,10 +36,10 @@ impl Answer {
 
     /// Like [`Self::into_finding`], for a service on this machine. No firewall can explain its silence, so that is a
     /// warning.
-    pub fn of_local(self, subject: &str, unit: &str) -> Finding {
+    pub fn into_local_finding(self, subject: &str, unit: &str) -> Finding {
         match self {
             Self::Unknown(why) => Warning.on(subject, format!("{why}. If {unit} is paused or hangs, restart it.")),
-            answer => answer.of(subject, unit),
+            answer => answer.into_finding(subject, unit),
         }
     }
 }
@@ -49,7 +49,7 @@ pub fn expiry(subject: &str, end: Option<Timestamp>, now: Timestamp, remedy: &st
     let when = end.strftime("%F %R UTC");
     match now.duration_until(end) {
         left if !left.is_positive() => Failed.on(subject, format!("They expired on {when}. {remedy}.")),
-        left if left <= NEAR_EXPIRY => Warning.on(subject, format!("They expire soon, on {when}. {remedy}.")),
+        left if left <= EXPIRY_WARNING_PERIOD => Warning.on(subject, format!("They expire soon, on {when}. {remedy}.")),
         _ => Ok.on(subject, format!("valid until {when}")),
     }
 }
@@ -82,11 +82,11 @@ pub fn extensions(present: &BTreeSet<String>, settings: &ControllerSettings) -> 
             format!("Neutron lacks {alias}, which is needed for {purpose}. Have the cloud's administrator enable it."),
         )
     };
-    or_well(lacking.map(finding), "Extensions", "Neutron has all that these settings need")
+    or_ok(lacking.map(finding), "Extensions", "Neutron has all that these settings need")
 }
 
 /// Returns the findings, or a single `Ok` finding if there are none.
-pub fn or_well(
+pub fn or_ok(
     findings: impl IntoIterator<Item = Finding>,
     subject: &str,
     detail: impl std::fmt::Display,
@@ -94,7 +94,7 @@ pub fn or_well(
     Some(Vec::from_iter(findings)).filter(|all| !all.is_empty()).unwrap_or_else(|| vec![Ok.on(subject, detail)])
 }
 
-fn scarcity(room: Room) -> Option<(Verdict, String)> {
+fn scarcity(room: Capacity) -> Option<(Verdict, String)> {
     match room.free {
         0 => Some((Failed, "is used up".into())),
         free if free <= room.total / 10 => Some((Warning, format!("has only {free} of {} left", room.total))),
@@ -102,7 +102,7 @@ fn scarcity(room: Room) -> Option<(Verdict, String)> {
     }
 }
 
-pub fn quotas(rooms: &BTreeMap<String, Room>, project: Option<&Id>, settings: &ControllerSettings) -> Vec<Finding> {
+pub fn quotas(rooms: &BTreeMap<String, Capacity>, project: Option<&Id>, settings: &ControllerSettings) -> Vec<Finding> {
     let is_used = |resource: &str| match resource {
         "network" | "subnet" => settings.pods.per_namespace,
         "security_group" | "security_group_rule" => settings.enforce_policies || settings.services.connect_nodes,
@@ -118,21 +118,21 @@ pub fn quotas(rooms: &BTreeMap<String, Room>, project: Option<&Id>, settings: &C
         Some(verdict.on("Quota", format!("The quota for {} {state}. Run `{remedy}`.", quota.resource)))
     });
     let free = listed(limited.iter().map(|(quota, room)| counted(room.free, quota.resource.replace('_', " "))));
-    or_well(scarce, "Quota", if free.is_empty() { "no limit".into() } else { format!("free: {free}") })
+    or_ok(scarce, "Quota", if free.is_empty() { "no limit".into() } else { format!("free: {free}") })
 }
 
-pub fn addresses(subnets: &[SubnetRoom]) -> Vec<Finding> {
+pub fn addresses(subnets: &[SubnetCapacity]) -> Vec<Finding> {
     let scarce = subnets.iter().filter_map(|subnet| {
-        let (verdict, state) = scarcity(subnet.room)?;
+        let (verdict, state) = scarcity(subnet.capacity)?;
         let remedy = format!(
             "Widen its allocation pool with `openstack subnet set {}`, or run `kuryrctl pool drain`",
             subnet.id
         );
         Some(verdict.on("Addresses", format!("The subnet {} {state}. {remedy}.", subnet.cidr)))
     });
-    let tightest = subnets.iter().min_by_key(|subnet| subnet.room.free);
-    let free = |it: &SubnetRoom| format!("{} free in {}", it.room.free.min(u32::MAX as usize), it.cidr);
-    or_well(scarce, "Addresses", tightest.map_or("no subnet yet".into(), free))
+    let tightest = subnets.iter().min_by_key(|subnet| subnet.capacity.free);
+    let free = |it: &SubnetCapacity| format!("{} free in {}", it.capacity.free.min(u32::MAX as usize), it.cidr);
+    or_ok(scarce, "Addresses", tightest.map_or("no subnet yet".into(), free))
 }
 
 /// Checks that the pods' ranges contain no cluster IP and no node's own address.
@@ -149,7 +149,7 @@ pub fn overlaps(pods: &[IpNet], cluster_ips: &[IpNet], nodes: &[Node]) -> Vec<Fi
         let remedy = "Keep their addresses out of its allocation pool, or give the pods another subnet";
         Warning.on("Pod range", format!("It holds the own address of {names}. {remedy}."))
     });
-    or_well(with_services.chain(inside), "Pod range", listed(pods))
+    or_ok(with_services.chain(inside), "Pod range", listed(pods))
 }
 
 /// Checks that a router joins the pods to each Service subnet. The sets hold the routers that the subnets are attached
@@ -185,7 +185,7 @@ pub fn stateless(groups: &[SecurityGroup], settings: &ControllerSettings) -> Opt
 
 /// Checks that the pods' security groups let traffic out, and admit the pods' `ranges`. `is_needed` says that Kuryr
 /// itself sends from those ranges, for probes or for pods that a policy selects.
-pub fn pod_rule(ranges: &[IpNet], groups: &[Id], rules: &[GroupRule], is_needed: bool) -> Finding {
+pub fn pod_rule(ranges: &[IpNet], groups: &[Id], rules: &[SecurityGroupRule], is_needed: bool) -> Finding {
     let lets_out = |range: &&IpNet| {
         rules.iter().any(|it| (it.rule.direction, it.rule.ethertype) == (Direction::Egress, Family::of(range.addr())))
     };
@@ -199,7 +199,7 @@ pub fn pod_rule(ranges: &[IpNet], groups: &[Id], rules: &[GroupRule], is_needed:
     }
     // A rule that admits the security group's own members is enough, as long as every caller is a member.
     let admits_members = rules.iter().any(|it| it.rule.remote_group_id.as_ref().is_some_and(|id| groups.contains(id)));
-    match range_shut_out(ranges, rules).filter(|_| is_needed || !admits_members) {
+    match range_not_admitted(ranges, rules).filter(|_| is_needed || !admits_members) {
         None => Ok.on("Security group", "it admits the pods"),
         Some(range) => {
             let cause = format!("No rule of pod_security_groups admits {range}, so calls and probes from there fail");
@@ -209,8 +209,8 @@ pub fn pod_rule(ranges: &[IpNet], groups: &[Id], rules: &[GroupRule], is_needed:
 }
 
 /// Checks that the pods admit amphorae, which call their members from an address that Neutron allocated on `subnets`.
-pub fn amphora_rule(subnets: &[Subnet], groups: &[Id], rules: &[GroupRule]) -> Finding {
-    match subnets.iter().find(|subnet| range_shut_out(&allocated(subnet), rules).is_some()) {
+pub fn amphora_rule(subnets: &[Subnet], groups: &[Id], rules: &[SecurityGroupRule]) -> Finding {
+    match subnets.iter().find(|subnet| range_not_admitted(&allocated(subnet), rules).is_some()) {
         None => Ok.on("Amphora's traffic", "pod_security_groups admits it"),
         Some(Subnet { cidr, .. }) => {
             let cause = format!("No rule of pod_security_groups admits {cidr}, from which amphorae call pods");
@@ -252,7 +252,7 @@ pub fn hosts(nodes: &[Node], kuryr_nodes: &[KuryrNode], agents: &[Agent]) -> Vec
     } else {
         known
     };
-    or_well(findings.chain(without_parent), "Nodes", format!("{} reported; {known}", kuryr_nodes.len()))
+    or_ok(findings.chain(without_parent), "Nodes", format!("{} reported; {known}", kuryr_nodes.len()))
 }
 
 /// Returns the program that a command line runs, skipping a Python interpreter and its flags. A process may have
@@ -325,17 +325,17 @@ pub fn plugin(installed: &[&str], in_use: &[&str]) -> Finding {
 
 #[cfg(test)]
 mod tests {
-    use crate::features::services::plan::explain::kube_proxy;
     use serde_json::json;
 
     use super::*;
+    use crate::features::services::plan::explain::kube_proxy_finding;
     use crate::testing::{from, id};
 
     fn verdicts(findings: &[Finding]) -> Vec<Verdict> {
         findings.iter().map(|finding| finding.verdict).collect()
     }
 
-    fn rule_from(source: serde_json::Value) -> GroupRule {
+    fn rule_from(source: serde_json::Value) -> SecurityGroupRule {
         let mut rule = json!({"id": "r", "security_group_id": "g", "direction": "ingress", "ethertype": "IPv4"});
         rule.as_object_mut().unwrap().extend(source.as_object().cloned().unwrap());
         from(rule)
@@ -374,7 +374,7 @@ mod tests {
     fn a_quota_counts_only_where_the_settings_use_it() {
         let settings = crate::testing::controller_settings();
         let with =
-            |name: &str, free| quotas(&[(name.into(), Room { total: 50, free })].into(), Some(&id("p")), &settings);
+            |name: &str, free| quotas(&[(name.into(), Capacity { total: 50, free })].into(), Some(&id("p")), &settings);
         assert_eq!([0, 5, 6].map(|free| with("port", free)[0].verdict), [Failed, Warning, Ok]);
         assert!(with("port", 0)[0].detail.ends_with("`openstack quota set --ports 100 p`."));
         assert_eq!(verdicts(&with("network", 0)), [Ok]);
@@ -406,7 +406,7 @@ mod tests {
     fn kube_proxy_serves_only_if_it_is_on_every_node() {
         let mut with: KuryrNode = serde_json::from_str(crate::testing::STORED_NODE).unwrap();
         with.spec.node_interface.as_mut().unwrap().kube_proxy = true;
-        let verdict = |nodes: &[&KuryrNode]| kube_proxy("", nodes.iter().copied()).map(|it| it.verdict);
+        let verdict = |nodes: &[&KuryrNode]| kube_proxy_finding("", nodes.iter().copied()).map(|it| it.verdict);
         let without = KuryrNode::default();
         assert_eq!(
             [verdict(&[&with]), verdict(&[&with, &without]), verdict(&[&without])],

@@ -9,11 +9,11 @@ use serde::Deserialize;
 use crate::api::findings::listed;
 use crate::api::{ObjectKey, api_resource};
 use crate::cli::Failure;
-use crate::cli::admin_context::{AdminContext, Appraisal};
+use crate::cli::admin_context::{AdminContext, InventorySnapshot};
 use crate::clients::kubernetes::{Cluster, Error, Object};
 use crate::gc::plan::Kind;
 use crate::shared::load_balancer::plan::provider::choose_provider;
-use crate::shared::plan::grants::Granted;
+use crate::shared::plan::grants::NamespaceGrants;
 
 /// Releases before Victoria kept a pod's port and a Service's load balancer in these annotations.
 const VIF_ANNOTATION: &str = "openstack.org/kuryr-vif";
@@ -58,27 +58,28 @@ async fn obsolete<K: Object>(cluster: &Cluster) -> Result<Vec<String>, Error> {
     Ok(objects.iter().map(|object| format!("{} {}", K::kind(&()), ObjectKey::of(object.meta()))).collect())
 }
 
-pub async fn find(admin: &AdminContext, inventory: &Appraisal, pods: &[Pod]) -> Result<Vec<String>, Failure> {
+pub async fn find(admin: &AdminContext, inventory: &InventorySnapshot, pods: &[Pod]) -> Result<Vec<String>, Failure> {
     let cluster = &admin.cluster;
-    let Appraisal { objects, resources, items } = inventory;
+    let InventorySnapshot { objects, resources, items } = inventory;
     let convert = "Run the Python Kuryr's Victoria release (3.0) once, which converts that";
-    let old_pods = annotated(pods, VIF_ANNOTATION, &objects.records.iter().map(|it| it.key()).collect());
-    let converted = objects.balancers.iter().map(|it| it.key()).collect();
+    let old_pods = annotated(pods, VIF_ANNOTATION, &objects.kuryr_ports.iter().map(|it| it.key()).collect());
+    let converted = objects.kuryr_load_balancers.iter().map(|it| it.key()).collect();
     let old_services = annotated(&cluster.list::<Service>().await?, OLD_BALANCER_ANNOTATION, &converted);
     let old_resources = [obsolete::<KuryrNet>(cluster).await?, obsolete::<KuryrNetPolicy>(cluster).await?].concat();
-    let unusable = objects.records.iter().filter_map(|it| Some(format!("{} ({})", it.key(), it.flaw()?)));
+    let unusable =
+        objects.kuryr_ports.iter().filter_map(|it| Some(format!("{} ({})", it.key(), it.unusable_reason()?)));
     let ours: HashSet<_> = items.iter().map(|item| &item.id).collect();
     let portless = objects
-        .records
+        .kuryr_ports
         .iter()
         .filter(|it| it.primary_vif().is_ok_and(|vif| vif.is_some_and(|it| !ours.contains(&it.port))));
 
-    let ungranted = objects.records.iter().filter(|it| it.further_vifs().next().is_some()).map(|it| it.key());
-    let ungranted =
-        ungranted.filter(|pod| Granted { list: &admin.settings.grants.subnets, namespace: &pod.namespace }.is_empty());
-    let balancers: HashMap<_, _> = resources.balancers.iter().map(|balancer| (&balancer.id, balancer)).collect();
+    let ungranted = objects.kuryr_ports.iter().filter(|it| it.further_vifs().next().is_some()).map(|it| it.key());
+    let ungranted = ungranted
+        .filter(|pod| NamespaceGrants { list: &admin.settings.grants.subnets, namespace: &pod.namespace }.is_empty());
+    let balancers: HashMap<_, _> = resources.load_balancers.iter().map(|balancer| (&balancer.id, balancer)).collect();
     let balancers =
-        Vec::from_iter(items.iter().filter(|it| it.kind == Kind::Balancer).filter_map(|it| balancers.get(&it.id)));
+        Vec::from_iter(items.iter().filter(|it| it.kind == Kind::LoadBalancer).filter_map(|it| balancers.get(&it.id)));
     let mut found = vec![
         obstacle(
             "Pods whose port is in an annotation, from a release before Victoria",
@@ -108,7 +109,7 @@ pub async fn find(admin: &AdminContext, inventory: &Appraisal, pods: &[Pod]) -> 
         // If no provider is configured, each load balancer keeps the provider that it has.
         if settings.provider.value.is_some() {
             let (provider, _) = choose_provider(settings, &admin.octavia.providers().await?, None)?;
-            let others = balancers.iter().filter(|it| !provider.is_like(&it.provider));
+            let others = balancers.iter().filter(|it| !provider.is_equivalent_to(&it.provider));
             found.push(obstacle(
                 &format!("Load balancers that would be rebuilt on the provider {}", provider.name),
                 others.map(|it| format!("{} ({})", it.name, it.provider)),

@@ -9,17 +9,22 @@ use crate::api::kuryr_node::KuryrNode;
 use crate::api::namespace::ProjectRefused;
 use crate::api::network_attachment::NETWORKS_ANNOTATION;
 use crate::api::network_policy::NetworkPolicy;
-use crate::api::neutron::{Direction, Family, GroupRule, Rule};
+use crate::api::neutron::{Direction, Family, Rule, SecurityGroupRule};
 use crate::api::{Id, ObjectKey};
 use crate::config::ControllerSettings;
 use crate::gc::plan::KubernetesObjects;
 use crate::shared::plan::upgrade::Change;
-use crate::shared::topology::plan::projects::{Asset, project_of};
+use crate::shared::topology::plan::projects::{ProjectResource, project_of};
 
 /// Returns a change for each namespace that names a project which is not in `allowed_projects`.
 pub fn of_namespaces(objects: &KubernetesObjects, settings: &ControllerSettings, usual: Option<&Id>) -> Vec<Change> {
     let refused = |namespace| {
-        let assets = [Asset::Port, Asset::Network, Asset::Group, Asset::Balancer];
+        let assets = [
+            ProjectResource::Port,
+            ProjectResource::Network,
+            ProjectResource::SecurityGroup,
+            ProjectResource::LoadBalancer,
+        ];
         assets.into_iter().find_map(|asset| match project_of(asset, namespace, &settings.projects, usual) {
             Err(ProjectRefused::NotAllowed { namespace, project }) => Some(Change::new(
                 "Namespace",
@@ -39,7 +44,7 @@ pub fn of_pods(objects: &KubernetesObjects, settings: &ControllerSettings) -> Ve
     if settings.drivers.further.is_none() {
         return Vec::new();
     }
-    let without = objects.records.iter().filter(|it| it.ports().count() == 1).map(|it| it.key());
+    let without = objects.kuryr_ports.iter().filter(|it| it.ports().count() == 1).map(|it| it.key());
     let without = HashSet::<_>::from_iter(without);
     let names_some = |text: &str| !["", "[]"].contains(&text.trim());
     let pods = objects.pods.iter().filter(|pod| pod.annotation(NETWORKS_ANNOTATION).is_some_and(names_some));
@@ -51,12 +56,12 @@ pub fn of_pods(objects: &KubernetesObjects, settings: &ControllerSettings) -> Ve
 }
 
 /// Returns a change for each NetworkPolicy that has had no effect so far, because earlier defaults left policies off.
-pub fn of_idle_policies(
+pub fn of_unenforced_policies(
     objects: &KubernetesObjects,
     policies: &[NetworkPolicy],
     settings: &ControllerSettings,
 ) -> Vec<Change> {
-    if !settings.enforce_policies || !objects.policy_records.is_empty() {
+    if !settings.enforce_policies || !objects.kuryr_network_policies.is_empty() {
         return Vec::new();
     }
     let remedy = "Check it with `kuryrctl policy check`, or set [kubernetes] pod_security_groups_driver = default";
@@ -69,7 +74,7 @@ pub fn new_features(
     classes: &[IngressClass],
     settings: &ControllerSettings,
 ) -> Vec<String> {
-    let is_connected = objects.nodes.iter().any(|node| node.spec.node_interface.is_some());
+    let is_connected = objects.kuryr_nodes.iter().any(|node| node.spec.node_interface.is_some());
     let has_classes = classes.iter().any(|class| class.is_ours);
     let features = [
         (settings.services.connect_nodes && !is_connected, "Each node gets a port of its own", "connect_nodes = false"),
@@ -79,7 +84,7 @@ pub fn new_features(
             "vif_pool_driver = noop",
         ),
         (
-            settings.ingress.enabled && has_classes && objects.ingress_records.is_empty(),
+            settings.ingress.enabled && has_classes && objects.kuryr_ingresses.is_empty(),
             "The Ingresses of Kuryr's classes are served",
             "enabled_handlers without ingress",
         ),
@@ -99,7 +104,7 @@ pub fn has_nodes_of_release_11(nodes: &[Arc<KuryrNode>]) -> bool {
 pub fn changed_paths(
     objects: &KubernetesObjects,
     policies: &[NetworkPolicy],
-    usual_rules: &[GroupRule],
+    usual_rules: &[SecurityGroupRule],
     families: &[Family],
     settings: &ControllerSettings,
 ) -> Vec<String> {
@@ -110,7 +115,7 @@ pub fn changed_paths(
     let is_limited = |direction| {
         families.iter().any(|family| {
             let open = Rule::any(direction, *family);
-            let spelt_out = Rule { remote_ip_prefix: Some(family.everything()), ..open.clone() };
+            let spelt_out = Rule { remote_ip_prefix: Some(family.all_addresses()), ..open.clone() };
             !usual_rules.iter().any(|it| it.rule == open || it.rule == spelt_out)
         })
     };
@@ -131,8 +136,9 @@ pub fn changed_paths(
              pod_security_groups: {names}. Add what those pods need to that group."
         )
     });
-    let has_balancers = settings.services.enabled && objects.balancers.iter().any(|it| it.balancer_id().is_some());
-    let proxied = Vec::from_iter(objects.nodes.iter().filter(|it| it.uses_kube_proxy()).map(|it| it.name()));
+    let has_balancers =
+        settings.services.enabled && objects.kuryr_load_balancers.iter().any(|it| it.load_balancer_id().is_some());
+    let proxied = Vec::from_iter(objects.kuryr_nodes.iter().filter(|it| it.uses_kube_proxy()).map(|it| it.name()));
     let proxied = (has_balancers && settings.services.kube_proxy.is_none() && !proxied.is_empty()).then(|| {
         format!(
             "The pods of these nodes call cluster IPs through Octavia in place of kube-proxy, which ends their open \
@@ -149,7 +155,7 @@ mod tests {
 
     use super::*;
     use crate::api::namespace::PROJECT_ANNOTATION;
-    use crate::testing::{controller_settings, from, pod, record_with, vif};
+    use crate::testing::{controller_settings, from, kuryr_port_with, pod, vif};
 
     fn names(changes: Vec<Change>) -> Vec<String> {
         changes.into_iter().map(|change| change.object).collect()
@@ -186,7 +192,7 @@ mod tests {
                 json!({"namespace": "default", "name": "web", "annotations": {NETWORKS_ANNOTATION: networks}});
             KubernetesObjects {
                 pods: vec![Arc::new(from(json!({"metadata": metadata})))],
-                records: vec![Arc::new(record_with(&pod("uid"), vif()))],
+                kuryr_ports: vec![Arc::new(kuryr_port_with(&pod("uid"), vif()))],
                 ..KubernetesObjects::default()
             }
         };
@@ -201,11 +207,11 @@ mod tests {
         let objects = KubernetesObjects::default();
         let policies = [policy("deny", &["Ingress"])];
         let mut settings = controller_settings();
-        assert_eq!(names(of_idle_policies(&objects, &policies, &settings)), ["NetworkPolicy shop/deny"]);
+        assert_eq!(names(of_unenforced_policies(&objects, &policies, &settings)), ["NetworkPolicy shop/deny"]);
         let [port, pool] = &new_features(&objects, &[], &settings)[..] else { panic!("not two features") };
         assert!(port.contains("connect_nodes = false") && pool.contains("vif_pool_driver = noop"));
         (settings.enforce_policies, settings.services.connect_nodes, settings.pools.enabled) = (false, false, false);
-        assert_eq!(of_idle_policies(&objects, &policies, &settings), []);
+        assert_eq!(of_unenforced_policies(&objects, &policies, &settings), []);
         assert!(new_features(&objects, &[], &settings).is_empty());
     }
 

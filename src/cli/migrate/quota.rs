@@ -2,17 +2,17 @@
 
 use std::sync::Arc;
 
-use crate::api::neutron::{GroupWithRules, Subnet};
+use crate::api::neutron::{SecurityGroupWithRules, Subnet};
 use crate::cli::Failure;
-use crate::cli::admin_context::{AdminContext, Appraisal};
+use crate::cli::admin_context::{AdminContext, InventorySnapshot};
 use crate::cli::output::{cell, table, text};
-use crate::features::policy::plan::usual::UsualGroups;
+use crate::features::policy::plan::original_groups::OriginalGroups;
 use crate::features::policy::plan::{Environment, Snapshot, own_addresses, plan};
-use crate::gc::plan::{Kind, Standing};
+use crate::gc::plan::{ItemStatus, Kind};
 use crate::shared::topology::controller::finder::Finder;
 
 /// Prints the table of quotas, and returns a message for each one that must be raised.
-pub async fn tell(admin: &AdminContext, inventory: &Appraisal) -> Result<Vec<String>, Failure> {
+pub async fn print(admin: &AdminContext, inventory: &InventorySnapshot) -> Result<Vec<String>, Failure> {
     let (groups, rules) = groups_and_rules(admin, inventory).await?;
     let needs = [
         ("port", "--ports", ports(admin, inventory)),
@@ -37,9 +37,12 @@ pub async fn tell(admin: &AdminContext, inventory: &Appraisal) -> Result<Vec<Str
     Ok(needs.iter().filter_map(shortfall).collect())
 }
 
-fn ports(AdminContext { settings, site, .. }: &AdminContext, Appraisal { objects, items, .. }: &Appraisal) -> usize {
-    let spares = if settings.pools.enabled && site.default_class().is_some() { settings.pools.min } else { 0 };
-    let idle = items.iter().filter(|item| item.kind == Kind::Port && item.standing != Standing::Wanted).count();
+fn ports(
+    AdminContext { settings, site, .. }: &AdminContext,
+    InventorySnapshot { objects, items, .. }: &InventorySnapshot,
+) -> usize {
+    let spares = if settings.pools.enabled && site.default_network().is_some() { settings.pools.min } else { 0 };
+    let idle = items.iter().filter(|item| item.kind == Kind::Port && item.status != ItemStatus::Wanted).count();
     let nodes = objects.kube_nodes.len();
     (nodes * spares).saturating_sub(idle) + nodes * usize::from(settings.services.connect_nodes)
 }
@@ -48,7 +51,7 @@ fn ports(AdminContext { settings, site, .. }: &AdminContext, Appraisal { objects
 /// until ours are in place.
 async fn groups_and_rules(
     admin: &AdminContext,
-    Appraisal { objects, .. }: &Appraisal,
+    InventorySnapshot { objects, .. }: &InventorySnapshot,
 ) -> Result<(usize, usize), Failure> {
     let AdminContext { settings, cluster, neutron, site, .. } = admin;
     if !settings.enforce_policies {
@@ -65,12 +68,13 @@ async fn groups_and_rules(
     let finder = Finder { neutron, project: site.project.as_ref() };
     let ranges = |subnets: Vec<Subnet>| subnets.iter().map(|subnet| subnet.cidr).collect::<Vec<_>>();
     let node_subnets = ranges(finder.find_all(&settings.pods.node_subnets).await?);
-    let usual: Vec<GroupWithRules> = neutron.list_any("id", &site.security_groups).await?;
-    let rules_of = |group: GroupWithRules| (group.id, Some(group.rules.into_iter().map(|it| it.rule).collect()));
+    let usual: Vec<SecurityGroupWithRules> = neutron.list_any("id", &site.security_groups).await?;
+    let rules_of =
+        |group: SecurityGroupWithRules| (group.id, Some(group.rules.into_iter().map(|it| it.rule).collect()));
     let environment = Environment {
         families: site.families(),
         nodes: objects.kube_nodes.iter().map(|node| (node.key().name, own_addresses(node, &node_subnets))).collect(),
-        usual: UsualGroups {
+        original_groups: OriginalGroups {
             configured: site.security_groups.clone(),
             rules: usual.into_iter().map(rules_of).collect(),
         },

@@ -1,20 +1,20 @@
 //! `kuryrctl policy check`: says whether NetworkPolicies allow a connection, and which of them decides.
 
-mod ends;
-mod words;
+mod describe;
+mod resolve;
 
 use clap::ArgAction::Set;
 
-use self::ends::{Cast, Name, Port};
+use self::resolve::{Name, Port, Resolver};
 use super::access::Kubeconfig;
-use super::output::{cell, say, table};
-use super::{Outcome, answer};
+use super::output::{cell, print_line, table};
+use super::{Outcome, check_outcome};
 use crate::api::findings::Verdict;
 use crate::api::kuryr_network_policy::KuryrNetworkPolicy;
 use crate::api::kuryr_port::KuryrPort;
 use crate::config::Sources;
 use crate::features::policy::plan::evaluator::Evaluator;
-use crate::features::policy::plan::gaps::gap_in_policies;
+use crate::features::policy::plan::gaps::enforcement_gap;
 
 #[derive(clap::Args)]
 #[command(
@@ -41,8 +41,11 @@ pub struct Check {
 impl Check {
     pub async fn run(&self) -> Outcome {
         let cluster = self.kubeconfig.connect(&Sources::default()).await?;
-        let (policies, namespaces, resolver) =
-            tokio::try_join!(cluster.list(), cluster.list(), Cast::gather(&cluster, self.from.iter().chain(&self.to)))?;
+        let (policies, namespaces, resolver) = tokio::try_join!(
+            cluster.list(),
+            cluster.list(),
+            Resolver::fetch(&cluster, self.from.iter().chain(&self.to))
+        )?;
         let kuryr_policies = cluster.list_if_defined::<KuryrNetworkPolicy>().await?;
         let evaluator = Evaluator { policies: &policies, namespaces: &namespaces };
         let mut rows = Vec::new();
@@ -50,8 +53,8 @@ impl Check {
         for (from, to) in self.from.iter().flat_map(|from| self.to.iter().map(move |to| (from, to))) {
             for port in &self.port {
                 for (callee, connection) in resolver.connections(from, to, port, self.ipv6)? {
-                    let judgement = evaluator.judgement(&connection);
-                    let [outcome, egress, ingress] = words::of(&judgement);
+                    let judgement = evaluator.evaluate(&connection);
+                    let [outcome, egress, ingress] = describe::outcome_and_reasons(&judgement);
                     let outcome =
                         cell(outcome).coloured(if judgement.allows() { Verdict::Ok } else { Verdict::Failed });
                     rows.push([
@@ -67,15 +70,15 @@ impl Check {
             }
         }
         table("connections", ["FROM", "TO", "PORT", "VERDICT", "EGRESS", "INGRESS"], rows);
-        words::caveats(&judgements, &kuryr_policies).iter().for_each(|caveat| say(format!("\n{caveat}")));
+        describe::caveats(&judgements, &kuryr_policies).iter().for_each(|caveat| print_line(format!("\n{caveat}")));
         for end in self.from.iter().chain(&self.to) {
             let Name::Pod(pod) = end else { continue };
             // An error is ignored, so that a user who may not read KuryrPorts still gets the verdicts.
-            let kuryr_port = cluster.pick::<KuryrPort>(pod).await.ok().flatten();
-            if let Some(gap) = kuryr_port.as_ref().and_then(gap_in_policies) {
-                say(format!("\nThe verdicts on {pod} may not hold. {gap}"));
+            let kuryr_port = cluster.get_by_list::<KuryrPort>(pod).await.ok().flatten();
+            if let Some(gap) = kuryr_port.as_ref().and_then(enforcement_gap) {
+                print_line(format!("\nThe verdicts on {pod} may not hold. {gap}"));
             }
         }
-        answer(judgements.iter().all(|judgement| judgement.allows()))
+        check_outcome(judgements.iter().all(|judgement| judgement.allows()))
     }
 }

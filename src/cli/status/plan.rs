@@ -9,39 +9,39 @@ use serde::Serialize;
 
 use crate::api::ObjectKey;
 use crate::api::event::{PORT_LOST, Warnings};
-use crate::api::findings::{Answer, Finding, Verdict, counted, listed};
+use crate::api::findings::{Finding, HealthResponse, Verdict, counted, listed};
 use crate::api::kuryr_ingress::{IngressStatus, KuryrIngress};
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::kuryr_network_policy::KuryrNetworkPolicy;
 use crate::api::kuryr_node::{KuryrNode, Node};
 use crate::api::kuryr_port::KuryrPort;
 use crate::api::kuryr_port_pool::{KuryrPortPool, Summary};
-use crate::api::membership::{Assignment, Calls, Membership, Shard, host_of};
+use crate::api::membership::{Assignment, CallLimits, Membership, Shard, host_of};
 use crate::api::network_policy::NetworkPolicy;
 use crate::api::pod::Pod;
 use crate::api::service::Service;
-use crate::features::services::plan::explain::kube_proxy;
+use crate::features::services::plan::explain::kube_proxy_finding;
 use crate::shared::plan::explain::UNENFORCED;
 
 /// An object that has waited for the controller for this long counts as stuck, even without a warning Event.
-const TIMEOUT: SignedDuration = SignedDuration::from_secs(30);
+const STUCK_TIMEOUT: SignedDuration = SignedDuration::from_secs(30);
 const NO_REASON: &str = "Nothing has said why. Check that kuryr-controller runs.";
 
 #[derive(Default)]
-pub struct Scene {
+pub struct ClusterState {
     pub now: Timestamp,
     /// Whether the controller's settings could be read, and enable load balancers for Services.
     pub wants_balancers: bool,
     /// Each Node with its KuryrNode and its daemon's answer.
-    pub nodes: Vec<(Node, Option<KuryrNode>, Answer)>,
+    pub nodes: Vec<(Node, Option<KuryrNode>, HealthResponse)>,
     pub pods: Vec<Pod>,
     pub ports: Vec<KuryrPort>,
     pub pools: Vec<KuryrPortPool>,
     pub services: Vec<Service>,
     pub balancers: Vec<KuryrLoadBalancer>,
-    pub ingress_records: Vec<KuryrIngress>,
+    pub kuryr_ingresses: Vec<KuryrIngress>,
     pub policies: Vec<NetworkPolicy>,
-    pub policy_records: Vec<KuryrNetworkPolicy>,
+    pub kuryr_policies: Vec<KuryrNetworkPolicy>,
     pub warnings: Warnings,
 }
 
@@ -55,14 +55,14 @@ pub struct Stuck {
 
 /// How many objects of a kind are healthy, and how many there are.
 #[derive(Debug, PartialEq, Serialize)]
-pub struct Tally {
+pub struct Counts {
     pub well: usize,
     pub all: usize,
 }
 
-pub struct Part {
+pub struct Section {
     pub finding: Finding,
-    pub tally: Tally,
+    pub counts: Counts,
     pub stuck: Vec<Stuck>,
 }
 
@@ -73,12 +73,12 @@ pub struct Ownership {
     pub nodes: Vec<String>,
     pub services: Vec<String>,
     pub classes: Vec<String>,
-    pub calls: Calls,
+    pub calls: CallLimits,
 }
 
 enum State {
-    Well,
-    Underway,
+    Ready,
+    InProgress,
     Stuck(String),
 }
 
@@ -116,30 +116,34 @@ pub fn controllers(leader_host: Option<String>, members: &Membership) -> Finding
     finding
 }
 
-fn part(
+fn section(
     subject: &str,
     kind: &'static str,
     states: impl Iterator<Item = (ObjectKey, State)>,
     healthy_phrase: &str,
-) -> Part {
-    let mut tally = Tally { well: 0, all: 0 };
+) -> Section {
+    let mut tally = Counts { well: 0, all: 0 };
     let mut stuck = Vec::new();
     for (key, state) in states {
         tally.all += 1;
         match state {
-            State::Well => tally.well += 1,
-            State::Underway => {}
+            State::Ready => tally.well += 1,
+            State::InProgress => {}
             State::Stuck(cause) => stuck.push(Stuck { kind, name: key.to_string(), cause }),
         }
     }
     let detail =
         if tally.all == 0 { "none".into() } else { format!("{} of {} {healthy_phrase}", tally.well, tally.all) };
-    Part { finding: if stuck.is_empty() { Verdict::Ok } else { Verdict::Failed }.on(subject, detail), tally, stuck }
+    Section {
+        finding: if stuck.is_empty() { Verdict::Ok } else { Verdict::Failed }.on(subject, detail),
+        counts: tally,
+        stuck,
+    }
 }
 
-impl Scene {
-    pub fn parts(&self) -> Vec<Part> {
-        let ingress = (!self.ingress_records.is_empty()).then(|| self.ingress());
+impl ClusterState {
+    pub fn sections(&self) -> Vec<Section> {
+        let ingress = (!self.kuryr_ingresses.is_empty()).then(|| self.ingress());
         [self.nodes(), self.pods(), self.pools(), self.balancers(), self.policies()]
             .into_iter()
             .chain(ingress)
@@ -150,7 +154,7 @@ impl Scene {
         let nodes = self.nodes.iter().map(|(node, ..)| node.key().name).map(|name| (Shard::of_node(&name), name));
         let services = self.balancers.iter().map(|it| (it.shard(), it.key().to_string()));
         let classes =
-            self.ingress_records.iter().map(|it| it.key().name).map(|name| (Shard::of_ingress_class(&name), name));
+            self.kuryr_ingresses.iter().map(|it| it.key().name).map(|name| (Shard::of_ingress_class(&name), name));
         let all: [Vec<_>; 3] = [nodes.collect(), services.collect(), classes.collect()];
         let owners = members.iter().map(|(identity, member)| {
             let assignment = &member.assignment;
@@ -171,7 +175,7 @@ impl Scene {
     }
 
     fn is_overdue(&self, since: &Option<Time>) -> bool {
-        since.as_ref().is_some_and(|since| since.0.duration_until(self.now) > TIMEOUT)
+        since.as_ref().is_some_and(|since| since.0.duration_until(self.now) > STUCK_TIMEOUT)
     }
 
     /// Returns the state of an object that is not ready. `is_untouched` says that the controller has not started on it.
@@ -179,33 +183,34 @@ impl Scene {
         match self.warnings.on(object).filter(|warning| warning.is_about_the_network()) {
             Some(warning) => State::Stuck(warning.message.clone()),
             None if is_untouched && self.is_overdue(&object.creation_timestamp) => State::Stuck(NO_REASON.into()),
-            None => State::Underway,
+            None => State::InProgress,
         }
     }
 
-    fn nodes(&self) -> Part {
-        let state =
-            |kuryr_node: &Option<KuryrNode>, answer: &Answer| match (kuryr_node, answer.clone().of("", "kuryr-daemon"))
-            {
-                (None, _) => {
-                    State::Stuck("kuryr-daemon has never reported. Start it, and run `kuryrctl doctor` there.".into())
-                }
-                (_, finding) if finding.has_failed() => State::Stuck(finding.detail),
-                (Some(kuryr_node), finding) => match kuryr_node.error() {
-                    Some(error) => State::Stuck(error.into()),
-                    None if finding.verdict == Verdict::Ok => State::Well,
-                    None => State::Underway,
-                },
-            };
+    fn nodes(&self) -> Section {
+        let state = |kuryr_node: &Option<KuryrNode>, answer: &HealthResponse| match (
+            kuryr_node,
+            answer.clone().into_finding("", "kuryr-daemon"),
+        ) {
+            (None, _) => {
+                State::Stuck("kuryr-daemon has never reported. Start it, and run `kuryrctl doctor` there.".into())
+            }
+            (_, finding) if finding.has_failed() => State::Stuck(finding.detail),
+            (Some(kuryr_node), finding) => match kuryr_node.error() {
+                Some(error) => State::Stuck(error.into()),
+                None if finding.verdict == Verdict::Ok => State::Ready,
+                None => State::InProgress,
+            },
+        };
         let living = || self.nodes.iter().filter(|(node, ..)| !node.is_dead());
         let states = living().map(|(node, kuryr_node, answer)| (node.key(), state(kuryr_node, answer)));
-        let mut nodes = part("Nodes", "node", states, "daemons are ready");
+        let mut nodes = section("Nodes", "node", states, "daemons are ready");
         let versions = BTreeSet::from_iter(
             living().filter_map(|(_, kuryr_node, _)| Some(&kuryr_node.as_ref()?.status.host.version)),
         );
         nodes.finding.detail.extend((!versions.is_empty()).then(|| format!(", version {}", listed(versions))));
-        let silent =
-            living().filter(|(_, kuryr_node, answer)| kuryr_node.is_some() && matches!(answer, Answer::Unknown(_)));
+        let silent = living()
+            .filter(|(_, kuryr_node, answer)| kuryr_node.is_some() && matches!(answer, HealthResponse::Unknown(_)));
         if let Some(names) = Some(listed(silent.map(|(node, ..)| node.key()))).filter(|names| !names.is_empty()) {
             nodes.finding.detail += &format!("; no answer from {names}, which is down or behind a firewall");
             nodes.finding.verdict = nodes.finding.verdict.max(Verdict::Warning);
@@ -213,18 +218,18 @@ impl Scene {
         nodes
     }
 
-    fn pods(&self) -> Part {
+    fn pods(&self) -> Section {
         let kuryr_ports = HashMap::<_, _>::from_iter(self.ports.iter().map(|it| (it.key(), it)));
         let state = |pod: &Pod| {
             let has_port = kuryr_ports.get(&pod.key()).is_some_and(|it| it.is_for(pod) && it.ports().next().is_some());
             match self.warnings.on(&pod.metadata) {
                 Some(warning) if warning.reason == PORT_LOST => State::Stuck(warning.message.clone()),
-                _ if has_port && pod.has_network() => State::Well,
+                _ if has_port && pod.has_network() => State::Ready,
                 _ => self.waiting(&pod.metadata, !has_port),
             }
         };
         let pods = self.pods.iter().filter(|pod| pod.needs_port() && !pod.is_terminating());
-        let mut pods = part("Pods", "pod", pods.map(|pod| (pod.key(), state(pod))), "have their network");
+        let mut pods = section("Pods", "pod", pods.map(|pod| (pod.key(), state(pod))), "have their network");
         let alive = BTreeSet::from_iter(self.pods.iter().map(Pod::key));
         let left = self
             .ports
@@ -238,13 +243,13 @@ impl Scene {
         pods
     }
 
-    fn pools(&self) -> Part {
+    fn pools(&self) -> Section {
         let state = |pool: &KuryrPortPool| match &pool.status.summary {
             Summary { error: Some(error), .. } => State::Stuck(error.clone()),
-            summary if summary.idle() >= summary.wanted.unwrap_or(0) => State::Well,
-            _ => State::Underway,
+            summary if summary.idle() >= summary.wanted.unwrap_or(0) => State::Ready,
+            _ => State::InProgress,
         };
-        let mut pools = part("Pools", "pool", self.pools.iter().map(|pool| (pool.key(), state(pool))), "are full");
+        let mut pools = section("Pools", "pool", self.pools.iter().map(|pool| (pool.key(), state(pool))), "are full");
         let summaries = || self.pools.iter().map(|pool| &pool.status.summary);
         let ready: usize = summaries().filter_map(|it| it.ready).sum();
         let in_use: usize = summaries().filter_map(|it| it.in_use).sum();
@@ -254,14 +259,15 @@ impl Scene {
         pools
     }
 
-    fn balancers(&self) -> Part {
+    fn balancers(&self) -> Section {
         let load_balancers = HashMap::<_, _>::from_iter(self.balancers.iter().map(|it| (it.key(), it)));
         let state = |service: &Service| match load_balancers.get(&service.key()).filter(|it| it.is_for(service)) {
-            Some(found) if found.status.settled.is_some() => State::Well,
+            Some(found) if found.status.settled.is_some() => State::Ready,
             found => self.waiting(&service.metadata, found.is_none()),
         };
-        let services = self.services.iter().filter(|service| service.needs_balancer() && !load_balancers.is_empty());
-        let mut all = part("Balancers", "service", services.map(|it| (it.key(), state(it))), "are settled");
+        let services =
+            self.services.iter().filter(|service| service.needs_load_balancer() && !load_balancers.is_empty());
+        let mut all = section("Balancers", "service", services.map(|it| (it.key(), state(it))), "are settled");
         if load_balancers.is_empty() {
             let kuryr_nodes = self
                 .nodes
@@ -271,29 +277,29 @@ impl Scene {
             let verdict = if self.wants_balancers { Verdict::Failed } else { Verdict::Warning };
             let unserved =
                 verdict.on("Balancers", "There is none, and no node uses kube-proxy. Run `kuryrctl doctor`.");
-            all.finding = kube_proxy("Balancers", kuryr_nodes).unwrap_or(unserved);
+            all.finding = kube_proxy_finding("Balancers", kuryr_nodes).unwrap_or(unserved);
         }
         all
     }
 
-    fn ingress(&self) -> Part {
+    fn ingress(&self) -> Section {
         let state = |kuryr_ingress: &KuryrIngress| match (&kuryr_ingress.status.error, &kuryr_ingress.status.settled) {
             (Some(error), _) => State::Stuck(error.clone()),
-            (None, Some(_)) => State::Well,
+            (None, Some(_)) => State::Ready,
             (None, None) => self.waiting(&kuryr_ingress.metadata, kuryr_ingress.status == IngressStatus::default()),
         };
-        part("Ingress", "class", self.ingress_records.iter().map(|it| (it.key(), state(it))), "classes are settled")
+        section("Ingress", "class", self.kuryr_ingresses.iter().map(|it| (it.key(), state(it))), "classes are settled")
     }
 
-    fn policies(&self) -> Part {
-        let statuses = HashMap::<_, _>::from_iter(self.policy_records.iter().map(|it| (it.key(), &it.status)));
+    fn policies(&self) -> Section {
+        let statuses = HashMap::<_, _>::from_iter(self.kuryr_policies.iter().map(|it| (it.key(), &it.status)));
         let state = |policy: &NetworkPolicy| match statuses.get(&policy.key()) {
-            Some(status) if status.has_applied(policy) => State::Well,
-            None if statuses.is_empty() => State::Underway,
+            Some(status) if status.has_applied(policy) => State::Ready,
+            None if statuses.is_empty() => State::InProgress,
             status => self.waiting(&policy.metadata, status.is_none()),
         };
         let mut policies =
-            part("Policies", "policy", self.policies.iter().map(|it| (it.key(), state(it))), "are applied");
+            section("Policies", "policy", self.policies.iter().map(|it| (it.key(), state(it))), "are applied");
         if statuses.is_empty() && !self.policies.is_empty() {
             policies.finding.detail += &format!(". {}", UNENFORCED);
             policies.finding.verdict = Verdict::Warning;
@@ -312,7 +318,7 @@ mod tests {
     use crate::testing;
     use crate::testing::from;
 
-    fn waiting_pod(seconds: i64, events: &[(&str, &str, &str)]) -> Part {
+    fn waiting_pod(seconds: i64, events: &[(&str, &str, &str)]) -> Section {
         let mut pod = testing::pod("uid");
         pod.metadata.creation_timestamp = Some(Time(Timestamp::UNIX_EPOCH));
         let event = |(component, reason, message): &(&str, &str, &str)| -> Event {
@@ -322,14 +328,20 @@ mod tests {
             )
         };
         let warnings = Vec::from_iter(events.iter().map(event)).into();
-        Scene { now: Timestamp::from_second(seconds).unwrap(), pods: vec![pod], warnings, ..Scene::default() }.pods()
+        ClusterState {
+            now: Timestamp::from_second(seconds).unwrap(),
+            pods: vec![pod],
+            warnings,
+            ..ClusterState::default()
+        }
+        .pods()
     }
 
     #[test]
     fn a_pod_without_a_port_is_stuck_after_half_a_minute() {
         let young = waiting_pod(30, &[]);
         let old = waiting_pod(31, &[]);
-        assert_eq!((young.finding.verdict, young.tally), (Verdict::Ok, Tally { well: 0, all: 1 }));
+        assert_eq!((young.finding.verdict, young.counts), (Verdict::Ok, Counts { well: 0, all: 1 }));
         assert_eq!((old.finding.verdict, old.stuck[0].cause.as_str()), (Verdict::Failed, NO_REASON));
     }
 
@@ -360,9 +372,10 @@ mod tests {
     fn a_silent_daemon_is_a_warning_and_an_absent_one_a_failure() {
         let with = |answer| {
             let node = (from(json!({"metadata": {"name": "n"}})), Some(KuryrNode::default()), answer);
-            Scene { nodes: vec![node], ..Scene::default() }.nodes().finding.verdict
+            ClusterState { nodes: vec![node], ..ClusterState::default() }.nodes().finding.verdict
         };
-        let answers = [Answer::Well(String::new()), Answer::Unknown(String::new()), Answer::Down];
+        let answers =
+            [HealthResponse::Healthy(String::new()), HealthResponse::Unknown(String::new()), HealthResponse::Down];
         assert_eq!(answers.map(with), [Verdict::Ok, Verdict::Warning, Verdict::Failed]);
     }
 }

@@ -10,7 +10,7 @@ use secrecy::SecretString;
 use serde_json::{Value, json};
 
 use super::cluster::FIELD_MANAGER;
-use super::manifests::{Right, rights_of};
+use super::manifests::{Permission, permissions_of};
 use super::{Cluster, Error};
 use crate::api::ObjectKey;
 use crate::config::Role;
@@ -94,14 +94,14 @@ impl Cluster {
     }
 
     /// Returns the permissions that `role` needs and that our credentials lack.
-    pub async fn lacking_rights(&self, role: Role) -> Result<Vec<Right>, Error> {
-        let review = async |right: Right| {
+    pub async fn missing_permissions(&self, role: Role) -> Result<Vec<Permission>, Error> {
+        let review = async |right: Permission| {
             let version = "authorization.k8s.io/v1";
             let kind = "SelfSubjectAccessReview";
             let manifest = json!({"apiVersion": version, "kind": kind, "spec": {"resourceAttributes": right}});
             Ok((self.create_any(&manifest, false).await?["status"]["allowed"] != true).then_some(right))
         };
-        let lacking = stream::iter(rights_of(role)).map(review).buffered(REVIEWS_AT_ONCE);
+        let lacking = stream::iter(permissions_of(role)).map(review).buffered(REVIEWS_AT_ONCE);
         lacking.try_filter_map(async |right| Ok(right)).try_collect().await
     }
 

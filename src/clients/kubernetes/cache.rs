@@ -10,7 +10,7 @@ use kube::runtime::watcher::Event;
 use tokio::sync::{Mutex, watch};
 use tokio::time::timeout;
 
-use super::feed::Feed;
+use super::watch_stream::WatchStream;
 use super::{Cluster, Object};
 use crate::api::ObjectKey;
 use crate::runtime::Health;
@@ -23,16 +23,16 @@ pub struct Cache<K> {
     state: watch::Sender<State<K>>,
     is_optional: bool,
     /// The watch is kept here so that it survives from one call of [`Self::run_watch`] to the next.
-    feed: Mutex<Option<Feed<K>>>,
+    stream: Mutex<Option<WatchStream<K>>>,
 }
 
 struct State<K> {
     objects: HashMap<ObjectKey, Arc<K>>,
-    group_of: Option<fn(&K) -> &str>,
-    groups: HashMap<String, Vec<Arc<K>>>,
+    index_key: Option<fn(&K) -> &str>,
+    index: HashMap<String, Vec<Arc<K>>>,
     /// During a list, this holds the cached objects that the list has not returned yet.
     unlisted: HashSet<ObjectKey>,
-    filled: bool,
+    synced: bool,
     newest_version: u64,
 }
 
@@ -57,7 +57,7 @@ impl<K: Object> State<K> {
             }
             // An object that the list did not return was deleted while we were not watching.
             Event::InitDone => {
-                self.filled = true;
+                self.synced = true;
                 std::mem::take(&mut self.unlisted).iter().filter_map(|key| self.remove(key)).collect()
             }
         }
@@ -77,8 +77,8 @@ impl<K: Object> State<K> {
         metadata.labels = None;
         metadata.owner_references = None;
         let object = Arc::new(object);
-        if let Some(key_of) = self.group_of {
-            self.groups.entry(key_of(&object).into()).or_default().push(object.clone());
+        if let Some(key_of) = self.index_key {
+            self.index.entry(key_of(&object).into()).or_default().push(object.clone());
         }
         self.objects.insert(key, object.clone());
         Some(object)
@@ -86,12 +86,12 @@ impl<K: Object> State<K> {
 
     fn remove(&mut self, key: &ObjectKey) -> Option<Arc<K>> {
         let object = self.objects.remove(key)?;
-        if let Some(name) = self.group_of.map(|key_of| key_of(&object))
-            && let Some(group) = self.groups.get_mut(name)
+        if let Some(name) = self.index_key.map(|key_of| key_of(&object))
+            && let Some(group) = self.index.get_mut(name)
         {
             group.retain(|member| !Arc::ptr_eq(member, &object));
             if group.is_empty() {
-                self.groups.remove(name);
+                self.index.remove(name);
             }
         }
         Some(object)
@@ -101,23 +101,23 @@ impl<K: Object> State<K> {
 impl<K: Object> Cache<K> {
     pub fn new(subject: &'static str) -> Self {
         let (objects, groups, unlisted) = Default::default();
-        let state = State { objects, group_of: None, groups, unlisted, filled: false, newest_version: 0 };
-        Self { subject, is_optional: false, state: watch::Sender::new(state), feed: Mutex::new(None) }
+        let state = State { objects, index_key: None, index: groups, unlisted, synced: false, newest_version: 0 };
+        Self { subject, is_optional: false, state: watch::Sender::new(state), stream: Mutex::new(None) }
     }
 
     /// Allows the cluster not to serve this kind. The cache is then empty.
-    pub fn if_defined(self) -> Self {
+    pub fn optional(self) -> Self {
         Self { is_optional: true, ..self }
     }
 
     /// Indexes the objects by the key that `key_of` returns, for [`Self::by_index`].
-    pub fn grouped_by(self, key_of: fn(&K) -> &str) -> Self {
-        self.state.send_modify(|state| state.group_of = Some(key_of));
+    pub fn indexed_by(self, key_of: fn(&K) -> &str) -> Self {
+        self.state.send_modify(|state| state.index_key = Some(key_of));
         self
     }
 
-    pub fn in_group(&self, name: &str) -> Vec<Arc<K>> {
-        self.state.borrow().groups.get(name).cloned().unwrap_or_default()
+    pub fn by_index(&self, name: &str) -> Vec<Arc<K>> {
+        self.state.borrow().index.get(name).cloned().unwrap_or_default()
     }
 
     pub fn get(&self, key: &ObjectKey) -> Option<Arc<K>> {
@@ -132,12 +132,12 @@ impl<K: Object> Cache<K> {
         self.state.borrow().objects.len()
     }
 
-    pub fn is_filled(&self) -> bool {
-        self.state.borrow().filled
+    pub fn has_synced(&self) -> bool {
+        self.state.borrow().synced
     }
 
-    pub async fn filled(&self) {
-        self.until(|state| state.filled).await;
+    pub async fn wait_until_synced(&self) {
+        self.until(|state| state.synced).await;
     }
 
     /// Waits briefly for our own write to reach the cache, so that the next reconcile does not repeat it.
@@ -163,13 +163,13 @@ impl<K: Object> Cache<K> {
 
     /// Marks the cache as not synced until everything has been listed again. [`Self::run_watch`] must not be running.
     pub async fn invalidate(&self) {
-        *self.feed.lock().await = None;
-        self.state.send_modify(|state| state.filled = false);
+        *self.stream.lock().await = None;
+        self.state.send_modify(|state| state.synced = false);
     }
 
     /// Calls `changed` for every cached object, and then for each object that is added, changed or deleted. If the
     /// future is dropped, the next call continues the same watch.
-    pub async fn follow(
+    pub async fn run_watch(
         &self,
         cluster: &Cluster,
         selection: watcher::Config,
@@ -177,9 +177,10 @@ impl<K: Object> Cache<K> {
         changed: impl Fn(&K),
     ) -> Infallible {
         self.all().iter().for_each(|object| changed(object));
-        let mut stream = self.feed.lock().await;
-        let stream = stream
-            .get_or_insert_with(|| Feed::new(cluster, selection, self.subject, health).optional(self.is_optional));
+        let mut stream = self.stream.lock().await;
+        let stream = stream.get_or_insert_with(|| {
+            WatchStream::new(cluster, selection, self.subject, health).optional(self.is_optional)
+        });
         loop {
             let event = stream.next().await;
             let mut objects = Vec::new();
@@ -202,7 +203,7 @@ mod tests {
 
     #[test]
     fn a_new_list_reports_what_was_added_changed_and_deleted_meanwhile() {
-        let cache = Cache::<Pod>::new("pods").grouped_by(|pod| pod.metadata.resource_version.as_ref().unwrap());
+        let cache = Cache::<Pod>::new("pods").indexed_by(|pod| pod.metadata.resource_version.as_ref().unwrap());
         let names = |pods: Vec<Arc<Pod>>| pods.iter().map(|pod| pod.key().name).collect::<Vec<_>>();
         let feed = |event| {
             let mut changed = Vec::new();
@@ -215,9 +216,9 @@ mod tests {
         feed(Event::Init);
         let listed = [pod("came", "3"), pod("changed", "2"), pod("same", "1")];
         assert_eq!(listed.map(|pod| feed(Event::InitApply(pod))).concat(), ["came", "changed"]);
-        assert!(cache.get(&ObjectKey::cluster_wide("went")).is_some() && !cache.is_filled());
+        assert!(cache.get(&ObjectKey::cluster_wide("went")).is_some() && !cache.has_synced());
         assert_eq!(feed(Event::InitDone), ["went"]);
-        assert!(cache.get(&ObjectKey::cluster_wide("went")).is_none() && cache.is_filled());
-        assert_eq!(["1", "2"].map(|group| names(cache.in_group(group))), [["same"], ["changed"]]);
+        assert!(cache.get(&ObjectKey::cluster_wide("went")).is_none() && cache.has_synced());
+        assert_eq!(["1", "2"].map(|group| names(cache.by_index(group))), [["same"], ["changed"]]);
     }
 }

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
 use super::Error;
-use super::connection::{Connection, Lane};
+use super::connection::{ClientKind, Connection};
 use crate::api::ObjectKey;
 use crate::api::mark::ClusterId;
 use crate::api::namespace::Namespace;
@@ -42,7 +42,7 @@ pub struct Cluster {
     in_flight: Arc<Semaphore>,
 }
 
-type Built = Result<http::Request<Vec<u8>>, kube::core::request::Error>;
+type BuiltRequest = Result<http::Request<Vec<u8>>, kube::core::request::Error>;
 
 fn collection<K: Object>(namespace: &str) -> Request {
     Request::new(K::url_path(&(), Some(namespace).filter(|namespace| !namespace.is_empty())))
@@ -55,10 +55,14 @@ impl Cluster {
     }
 
     pub async fn over(transport: Transport, settings: &Kubernetes) -> Result<Self, Problem> {
-        Ok(Self::on(Connection::open(settings.clone(), transport)?, Lane::Work, settings.read_timeout))
+        Ok(Self::with_connection(
+            Connection::open(settings.clone(), transport)?,
+            ClientKind::Work,
+            settings.read_timeout,
+        ))
     }
 
-    fn on(connection: Arc<Connection>, lane: Lane, timeout: Duration) -> Self {
+    fn with_connection(connection: Arc<Connection>, lane: ClientKind, timeout: Duration) -> Self {
         Self {
             client: connection.clone().client(lane),
             connection,
@@ -75,7 +79,7 @@ impl Cluster {
     /// Returns a client with its own connections and request limit, so that renewing the Lease never queues behind
     /// other work.
     pub fn for_the_lease(&self) -> Self {
-        Self::on(self.connection.clone(), Lane::Lease, self.timeout)
+        Self::with_connection(self.connection.clone(), ClientKind::Lease, self.timeout)
     }
 
     pub async fn get<K: Object>(&self, key: &ObjectKey) -> Result<Option<K>, Error> {
@@ -86,16 +90,16 @@ impl Cluster {
     }
 
     pub async fn list<K: Object>(&self) -> Result<Vec<K>, Error> {
-        self.pages(|params| collection::<K>("").list(params)).await
+        self.list_pages(|params| collection::<K>("").list(params)).await
     }
 
     /// Lists the objects that match the field selector. An empty `namespace` means all namespaces.
     pub async fn list_where<K: Object>(&self, namespace: &str, fields: &str) -> Result<Vec<K>, Error> {
-        self.pages(|params| collection::<K>(namespace).list(&params.clone().fields(fields))).await
+        self.list_pages(|params| collection::<K>(namespace).list(&params.clone().fields(fields))).await
     }
 
     /// Like [`Self::get`], but needs only the `list` permission.
-    pub async fn pick<K: Object>(&self, key: &ObjectKey) -> Result<Option<K>, Error> {
+    pub async fn get_by_list<K: Object>(&self, key: &ObjectKey) -> Result<Option<K>, Error> {
         match self.list_where(&key.namespace, &format!("metadata.name={}", key.name)).await {
             Err(Error::NotFound(_)) => Ok(None),
             listed => Ok(listed?.pop()),
@@ -135,18 +139,18 @@ impl Cluster {
 
     /// Lists the objects' metadata with a consistent read, so the answer never comes from a stale cache of the API
     /// server.
-    pub async fn metadata_in<K: Object>(&self, namespace: &str) -> Result<Vec<ObjectMeta>, Error> {
+    pub async fn list_metadata<K: Object>(&self, namespace: &str) -> Result<Vec<ObjectMeta>, Error> {
         #[derive(Clone, Deserialize)]
         struct Item {
             metadata: ObjectMeta,
         }
-        let items: Vec<Item> = self.pages(|params| collection::<K>(namespace).list_metadata(params)).await?;
+        let items: Vec<Item> = self.list_pages(|params| collection::<K>(namespace).list_metadata(params)).await?;
         Ok(items.into_iter().map(|item| item.metadata).collect())
     }
 
-    async fn pages<T: Clone + DeserializeOwned>(
+    async fn list_pages<T: Clone + DeserializeOwned>(
         &self,
-        request: impl Fn(&ListParams) -> Built,
+        request: impl Fn(&ListParams) -> BuiltRequest,
     ) -> Result<Vec<T>, Error> {
         let mut all = Vec::new();
         let mut params = ListParams::default().limit(PAGE_SIZE);
@@ -199,7 +203,7 @@ impl Cluster {
     }
 
     /// Applies a JSON patch. A failed `test` operation is reported as a conflict.
-    pub async fn edit<K: Object>(&self, key: &ObjectKey, operations: Value) -> Result<K, Error> {
+    pub async fn json_patch<K: Object>(&self, key: &ObjectKey, operations: Value) -> Result<K, Error> {
         let operations =
             serde_json::from_value(operations).map_err(|error| Error::from_status(400, &error.to_string()));
         match self.patch(key, Patch::Json(operations?)).await {
@@ -225,7 +229,7 @@ impl Cluster {
     }
 
     /// Removes our finalizer from the object and deletes it. A new object with the same name is left alone.
-    pub async fn let_go<K: Object>(&self, object: &K, finalizer: &str) -> Result<(), Error> {
+    pub async fn finalize_and_delete<K: Object>(&self, object: &K, finalizer: &str) -> Result<(), Error> {
         let key = ObjectKey::of(object.meta());
         // Kubernetes' garbage collector changes the object at the same time, so the patch tests the UID instead of the
         // resource version.
@@ -236,7 +240,7 @@ impl Cluster {
                 {"op": "test", "path": path, "value": finalizer},
                 {"op": "remove", "path": path},
             ]);
-            if self.edit::<K>(&key, operations).await?.meta().deletion_timestamp.is_some() {
+            if self.json_patch::<K>(&key, operations).await?.meta().deletion_timestamp.is_some() {
                 return Ok(());
             }
         }
@@ -255,7 +259,7 @@ impl Cluster {
         }
     }
 
-    pub(super) async fn send<T: DeserializeOwned>(&self, request: Built) -> Result<T, Error> {
+    pub(super) async fn send<T: DeserializeOwned>(&self, request: BuiltRequest) -> Result<T, Error> {
         let request = request.map_err(|error| Error::from_status(400, &error.to_string()))?;
         let call = async {
             let _permit = self.in_flight.acquire().await;

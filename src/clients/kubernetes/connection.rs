@@ -8,8 +8,8 @@ use kube::client::Body;
 use tokio::sync::Mutex;
 use tracing::{info, warn};
 
+use super::credential_files::CredentialFiles;
 use super::expiry::expiry_of;
-use super::sources::Sources;
 use super::token::Tokens;
 use super::{Error, proxy, transport};
 use crate::config::{ApiAccess, Kubernetes, Problem, environment};
@@ -20,27 +20,27 @@ pub struct Connection {
     /// The API server's address as messages show it, with the proxy if there is one.
     pub address: String,
     pub transport: Transport,
-    current: Mutex<Current>,
+    current: Mutex<Clients>,
 }
 
 #[derive(Clone)]
-struct Current {
+struct Clients {
     client: Client,
     lease_client: Client,
-    origin: Origin,
-    sources: Sources,
+    info: ConnectionInfo,
+    files: CredentialFiles,
 }
 
 /// Each client has its own connections, so that a Lease renewal never waits for a TLS handshake behind other work.
 #[derive(Clone, Copy)]
-pub enum Lane {
+pub enum ClientKind {
     Work,
     Lease,
 }
 
 /// The server and the credentials that a client was built with.
 #[derive(Clone)]
-pub struct Origin {
+pub struct ConnectionInfo {
     pub url: String,
     /// The trusted CA certificates, in DER format.
     pub authorities: Vec<Vec<u8>>,
@@ -51,7 +51,7 @@ pub struct Origin {
     pub(super) tokens: Option<Tokens>,
 }
 
-impl Origin {
+impl ConnectionInfo {
     /// Returns `None` until the service has renewed the configured token once.
     pub fn next_renewal(&self) -> Option<Timestamp> {
         self.tokens.as_ref()?.next_renewal()
@@ -78,20 +78,21 @@ impl Connection {
         lock(&self.settings).clone()
     }
 
-    pub async fn origin(&self) -> Origin {
-        self.fresh(|it| it.origin.clone()).await
+    pub async fn info(&self) -> ConnectionInfo {
+        self.with_current(|it| it.info.clone()).await
     }
 
     /// Returns whether both connections use the same files, URL and verification. The files' contents are not compared,
     /// because a change to them is picked up without a reload.
-    pub async fn has_sources_of(&self, other: &Self) -> bool {
-        let sources =
-            |Current { sources, origin, .. }: &Current| (sources.paths(), origin.url.clone(), origin.is_verified);
-        self.fresh(sources).await == other.fresh(sources).await
+    pub async fn has_same_files(&self, other: &Self) -> bool {
+        let sources = |Clients { files: sources, info: origin, .. }: &Clients| {
+            (sources.paths(), origin.url.clone(), origin.is_verified)
+        };
+        self.with_current(sources).await == other.with_current(sources).await
     }
 
     pub async fn take_credentials_of(&self, other: &Self) {
-        let theirs = other.fresh(Current::clone).await;
+        let theirs = other.with_current(Clients::clone).await;
         let access = other.settings().access.clone();
         *self.current.lock().await = theirs;
         let settings = Kubernetes { access, ..Kubernetes::clone(&self.settings()) };
@@ -100,15 +101,15 @@ impl Connection {
 
     /// Returns a client that always uses the current credentials. Each request times out if the response does not begin
     /// in time.
-    pub fn client(self: Arc<Self>, kind: Lane) -> Client {
+    pub fn client(self: Arc<Self>, kind: ClientKind) -> Client {
         let send = move |request: http::Request<Body>| {
             let this = self.clone();
             async move {
-                let pick_client = |it: &Current| match kind {
-                    Lane::Work => it.client.clone(),
-                    Lane::Lease => it.lease_client.clone(),
+                let pick_client = |it: &Clients| match kind {
+                    ClientKind::Work => it.client.clone(),
+                    ClientKind::Lease => it.lease_client.clone(),
                 };
-                let sent = async { this.fresh(pick_client).await.send(request).await };
+                let sent = async { this.with_current(pick_client).await.send(request).await };
                 tokio::time::timeout(this.settings().read_timeout, sent)
                     .await
                     .map_err(|elapsed| kube::Error::Service(elapsed.into()))?
@@ -118,9 +119,9 @@ impl Connection {
     }
 
     /// Calls `read` on the current clients, after rebuilding them if a credential file has changed.
-    async fn fresh<T>(&self, read: impl FnOnce(&Current) -> T) -> T {
+    async fn with_current<T>(&self, read: impl FnOnce(&Clients) -> T) -> T {
         let mut current = self.current.lock().await;
-        if current.sources.have_changed() {
+        if current.files.have_changed() {
             match connect(&self.settings(), &self.transport) {
                 Ok((rebuilt, _)) => {
                     info!("The Kubernetes credentials have changed; using the new ones");
@@ -166,8 +167,8 @@ impl Connection {
 
     fn node_with_unexpired_token(&self) -> Option<String> {
         let current = self.current.try_lock().ok()?;
-        let token = current.origin.tokens.as_ref()?.in_use();
-        token.node().filter(|_| clock::now() < token.end).map(Into::into)
+        let token = current.info.tokens.as_ref()?.in_use();
+        token.node().filter(|_| clock::now() < token.expires_at).map(Into::into)
     }
 
     pub fn unreachable(&self, cause: String) -> Error {
@@ -181,8 +182,8 @@ fn host_and_port(url: &http::Uri) -> String {
     format!("{}{port}", url.host().unwrap_or_default())
 }
 
-fn connect(settings: &Kubernetes, transport: &Transport) -> Result<(Current, String), Problem> {
-    let mut sources = Sources::default();
+fn connect(settings: &Kubernetes, transport: &Transport) -> Result<(Clients, String), Problem> {
+    let mut sources = CredentialFiles::default();
     let ((mut config, proxy_url), place) = match &settings.access {
         ApiAccess::Kubeconfig(file) => (sources.read_kubeconfig(file)?, &file.place),
         ApiAccess::Direct(direct) => {
@@ -203,7 +204,7 @@ fn connect(settings: &Kubernetes, transport: &Transport) -> Result<(Current, Str
     };
     let certificate =
         config.auth_info.client_certificate.as_ref().map(|path| read_credential_file(path.as_ref(), place));
-    let origin = Origin {
+    let origin = ConnectionInfo {
         url: url.to_string().trim_end_matches('/').into(),
         authorities: config.root_cert.clone().unwrap_or_default(),
         is_verified: !config.accept_invalid_certs,
@@ -217,5 +218,5 @@ fn connect(settings: &Kubernetes, transport: &Transport) -> Result<(Current, Str
             place.problem(cause, "Check that the certificates and the key are in PEM format and belong together")
         }),
     };
-    Ok((Current { client: client()?, lease_client: client()?, origin, sources }, address))
+    Ok((Clients { client: client()?, lease_client: client()?, info: origin, files: sources }, address))
 }

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 
-use super::connection::Origin;
+use super::connection::ConnectionInfo;
 use super::{Cluster, Error};
 use crate::api::ObjectKey;
 use crate::api::kuryr_node::Node;
@@ -10,28 +10,28 @@ use crate::config::{Kubernetes, Problem};
 use crate::runtime::{Scrapes, metrics};
 
 impl Cluster {
-    pub async fn origin(&self) -> Origin {
-        self.connection.origin().await
+    pub async fn connection_info(&self) -> ConnectionInfo {
+        self.connection.info().await
     }
 
     /// Returns a client for these settings after checking that it works, or `None` if the credentials are configured as
     /// before.
-    pub async fn try_instead(&self, settings: &Kubernetes) -> Result<Option<Self>, Error> {
+    pub async fn connect_if_changed(&self, settings: &Kubernetes) -> Result<Option<Self>, Error> {
         let candidate = Self::over(self.connection.transport.clone(), settings).await?;
         let ours = &self.connection;
         let theirs = &candidate.connection;
-        if ours.has_sources_of(theirs).await {
+        if ours.has_same_files(theirs).await {
             return Ok(None);
         } else if ours.address != theirs.address {
             let cause = format!("it has changed from {} to {}", ours.address, theirs.address);
             return Err(Problem::new("The API server's address", cause, "That takes a restart").into());
         }
-        candidate.try_credentials().await?;
+        candidate.check_credentials().await?;
         Ok(Some(candidate))
     }
 
     /// Checks the credentials by getting a Node, which both services may do. A 404 also proves that they are accepted.
-    pub async fn try_credentials(&self) -> Result<(), Error> {
+    pub async fn check_credentials(&self) -> Result<(), Error> {
         self.get::<Node>(&ObjectKey::cluster_wide("kuryr-probe")).await.map(drop)
     }
 
@@ -41,7 +41,7 @@ impl Cluster {
 
     pub async fn run_expiry_gauge(&self, scrapes: &Scrapes) -> Infallible {
         let update_gauges = async || {
-            let origin = self.origin().await;
+            let origin = self.connection_info().await;
             let times =
                 [(&metrics::CREDENTIALS_EXPIRY, origin.expiry), (&metrics::TOKEN_RENEWAL, origin.next_renewal())];
             for (metric, time) in times {
@@ -51,6 +51,6 @@ impl Cluster {
                 }
             }
         };
-        scrapes.on_each(update_gauges).await
+        scrapes.run_on_each(update_gauges).await
     }
 }

@@ -14,36 +14,37 @@ use tracing::{debug, warn};
 
 use super::Cluster;
 use crate::api::ObjectKey;
-use crate::api::event::{BALANCER_STUCK, PORT_NOT_ACTIVE};
+use crate::api::event::{LOAD_BALANCER_STUCK, PORT_NOT_ACTIVE};
 use crate::runtime::{clock, lock, metrics};
 
 /// If this many Events are waiting to be sent, further ones are only logged.
 const BACKLOG: usize = 1024;
 /// This is well within the hour after which Kubernetes deletes an Event.
-const REPEAT_SAME: Duration = Duration::from_secs(600);
-const REPEAT_CHANGED: Duration = Duration::from_secs(10);
+const SAME_MESSAGE_INTERVAL: Duration = Duration::from_secs(600);
+const CHANGED_MESSAGE_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct Events {
     source: EventSource,
     outbox: Option<mpsc::Sender<Event>>,
     unsent: tokio::sync::Mutex<mpsc::Receiver<Event>>,
-    recent: Mutex<Recent>,
+    recent: Mutex<RecentEvents>,
 }
 
 /// The last message for each object UID and reason, so that a retry loop does not emit an Event at every attempt.
 #[derive(Default)]
-struct Recent(HashMap<(String, &'static str), (Instant, String)>);
+struct RecentEvents(HashMap<(String, &'static str), (Instant, String)>);
 
-impl Recent {
-    fn is_news(&mut self, uid: &str, reason: &'static str, message: &str) -> bool {
+impl RecentEvents {
+    fn should_emit(&mut self, uid: &str, reason: &'static str, message: &str) -> bool {
         let key = (uid.to_owned(), reason);
         if let Some((emitted_at, last_message)) = self.0.get(&key)
-            && emitted_at.elapsed() < if last_message == message { REPEAT_SAME } else { REPEAT_CHANGED }
+            && emitted_at.elapsed()
+                < if last_message == message { SAME_MESSAGE_INTERVAL } else { CHANGED_MESSAGE_INTERVAL }
         {
             return false;
         }
         if self.0.len() == self.0.capacity() {
-            self.0.retain(|_, (emitted_at, _)| emitted_at.elapsed() < REPEAT_SAME);
+            self.0.retain(|_, (emitted_at, _)| emitted_at.elapsed() < SAME_MESSAGE_INTERVAL);
         }
         self.0.insert(key, (Instant::now(), message.to_owned()));
         true
@@ -53,7 +54,7 @@ impl Recent {
 fn count(reason: &str) {
     metrics::WARNINGS.of([reason]).inc();
     match reason {
-        BALANCER_STUCK => drop(metrics::BALANCER_TIMEOUTS.of([]).inc()),
+        LOAD_BALANCER_STUCK => drop(metrics::BALANCER_TIMEOUTS.of([]).inc()),
         PORT_NOT_ACTIVE => drop(metrics::PORT_TIMEOUTS.of([]).inc()),
         _ => {}
     }
@@ -68,7 +69,7 @@ impl Events {
 
     /// Sends the queued Events. This runs separately from the reconcilers, so that no pod waits for an Event to be
     /// written.
-    pub async fn deliver(&self, cluster: &Cluster) -> Infallible {
+    pub async fn run_sender(&self, cluster: &Cluster) -> Infallible {
         let mut unsent = self.unsent.lock().await;
         while let Some(event) = unsent.recv().await {
             if let Err(error) = cluster.create(&event).await {
@@ -84,7 +85,7 @@ impl Events {
         let object = ObjectKey { namespace: text(&about.namespace), name: text(&about.name) }.to_string();
         // The request id stays out of the Event's message, which would otherwise differ at every attempt.
         let id_suffix = request_id.map(|id| format!(" ({id})")).unwrap_or_default();
-        if !lock(&self.recent).is_news(&text(&about.uid), reason, &message) {
+        if !lock(&self.recent).should_emit(&text(&about.uid), reason, &message) {
             return debug!(kind, object, reason, request_id, "{kind} {object}: {message}{id_suffix}");
         }
         warn!(kind, object, reason, request_id, "{kind} {object}: {message}{id_suffix}");
@@ -116,14 +117,14 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn the_same_problem_is_reported_once_in_ten_minutes() {
-        let mut recent = Recent::default();
-        assert!(recent.is_news("a", "Full", "no room"));
-        assert!(recent.is_news("b", "Full", "no room"));
-        assert!(!recent.is_news("a", "Full", "still no room"));
-        tokio::time::advance(REPEAT_CHANGED).await;
-        assert!(!recent.is_news("a", "Full", "no room"));
-        assert!(recent.is_news("b", "Full", "still no room"));
-        tokio::time::advance(REPEAT_SAME).await;
-        assert!(recent.is_news("a", "Full", "no room"));
+        let mut recent = RecentEvents::default();
+        assert!(recent.should_emit("a", "Full", "no room"));
+        assert!(recent.should_emit("b", "Full", "no room"));
+        assert!(!recent.should_emit("a", "Full", "still no room"));
+        tokio::time::advance(CHANGED_MESSAGE_INTERVAL).await;
+        assert!(!recent.should_emit("a", "Full", "no room"));
+        assert!(recent.should_emit("b", "Full", "still no room"));
+        tokio::time::advance(SAME_MESSAGE_INTERVAL).await;
+        assert!(recent.should_emit("a", "Full", "no room"));
     }
 }

@@ -9,24 +9,24 @@ mod admin;
 mod cache;
 mod cluster;
 mod connection;
+mod credential_files;
 mod credentials;
 mod error;
 mod events;
 pub mod expiry;
-mod feed;
 pub mod manifests;
 mod proxy;
 mod renewal;
-mod sources;
 #[cfg(test)]
 mod tests;
 mod token;
 mod token_store;
 mod transport;
+mod watch_stream;
 
 pub use self::admin::Presence;
 pub use self::cache::{Cache, version_of};
 pub use self::cluster::{Cluster, Object};
-pub use self::connection::Origin;
+pub use self::connection::ConnectionInfo;
 pub use self::error::Error;
 pub use self::events::Events;

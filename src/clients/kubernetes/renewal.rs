@@ -12,7 +12,7 @@ use super::{Cluster, Error, token_store};
 use crate::runtime::{Backoff, Health, clock};
 
 /// The clock is polled because one long sleep would not count the time for which a VM is paused.
-const BETWEEN_LOOKS: Duration = Duration::from_secs(30);
+const CHECK_INTERVAL: Duration = Duration::from_secs(30);
 
 impl Cluster {
     pub async fn run_token_renewal(&self) -> Infallible {
@@ -20,10 +20,10 @@ impl Cluster {
         let log = Health::default();
         let mut backoff = Backoff::default();
         loop {
-            let due = self.origin().await.tokens.filter(|tokens| tokens.is_due(clock::now()));
+            let due = self.connection_info().await.tokens.filter(|tokens| tokens.is_due(clock::now()));
             let failure = match due {
                 Some(tokens) => self.renew(&tokens).await.err().map(|cause| {
-                    let end = tokens.in_use().end.strftime("%F %R UTC");
+                    let end = tokens.in_use().expires_at.strftime("%F %R UTC");
                     format!("The Kubernetes token ends on {end}, and cannot be renewed. {cause}")
                 }),
                 None => None,
@@ -33,7 +33,7 @@ impl Cluster {
                 backoff.sleep().await;
             } else {
                 backoff = Backoff::default();
-                sleep(BETWEEN_LOOKS).await;
+                sleep(CHECK_INTERVAL).await;
             }
         }
     }
@@ -42,7 +42,7 @@ impl Cluster {
     /// one that a restart would find.
     async fn renew(&self, tokens: &Tokens) -> Result<(), String> {
         let Token { account, bound_to, .. } = &tokens.configured;
-        let issued = self.issue_token(account, tokens.life_to_ask_for(), bound_to.as_ref()).await;
+        let issued = self.issue_token(account, tokens.requested_lifetime(), bound_to.as_ref()).await;
         let issued = issued.map_err(|error| match (error, tokens.configured.node()) {
             (Error::Forbidden(_), Some(node)) => format!(
                 "kuryr-controller has not given node {node} the right to ask for one yet. Check that the Node exists \
@@ -50,9 +50,10 @@ impl Cluster {
             ),
             (error, _) => error.to_string(),
         })?;
-        let token = Token::parse(issued.expose_secret()).ok_or("The API server gave one that does not say its end.")?;
+        let token =
+            Token::parse(issued.expose_secret()).ok_or("The API server issued a token that has no expiry time.")?;
         let path = token_store::path_for(&tokens.configured);
-        let end = token.end.strftime("%F %R UTC");
+        let end = token.expires_at.strftime("%F %R UTC");
         let file = path.display().to_string();
         // An fsync can take seconds on a busy disk, and this thread also renews the Lease.
         let stored = tokio::task::spawn_blocking(move || token_store::write(&path, &token, clock::now())).await;

@@ -79,7 +79,7 @@ async fn call(options: &str, cluster: Value) -> Result<(), String> {
     }
     let sources = CommandLine::parse_from(["kuryrctl", "--config-file", &format!("{name}/conf")]).sources;
     let cluster = Cluster::new(&load_kubernetes(&sources).unwrap()).await.unwrap();
-    cluster.try_credentials().await.map_err(|error| error.to_string())
+    cluster.check_credentials().await.map_err(|error| error.to_string())
 }
 
 /// Returns the outcome, and whether the server received the token.

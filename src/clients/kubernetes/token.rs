@@ -11,13 +11,13 @@ use super::expiry::{claims_of, of_token};
 use crate::api::{ObjectKey, is_object_name};
 
 /// The API server refuses to issue a shorter token.
-const SHORTEST_LIFE: Duration = Duration::from_secs(600);
+const MIN_LIFETIME: Duration = Duration::from_secs(600);
 
 #[derive(Clone)]
 pub struct Token {
     pub secret: SecretString,
     pub account: ObjectKey,
-    pub end: Timestamp,
+    pub expires_at: Timestamp,
     issued: Timestamp,
     /// The Node or Secret whose deletion revokes the token, as a TokenRequest's `boundObjectRef`.
     pub bound_to: Option<Value>,
@@ -35,12 +35,13 @@ impl Token {
         let token = Self {
             secret: text.into(),
             account: ObjectKey { namespace: namespace.into(), name: name.into() },
-            end: of_token(text)?,
+            expires_at: of_token(text)?,
             issued: Timestamp::from_second(claims["iat"].as_i64()?).ok()?,
             bound_to,
         };
         let is_plain = text.bytes().all(|byte| byte.is_ascii_graphic());
-        (is_plain && is_object_name(namespace) && is_object_name(name) && token.issued < token.end).then_some(token)
+        (is_plain && is_object_name(namespace) && is_object_name(name) && token.issued < token.expires_at)
+            .then_some(token)
     }
 
     /// Returns the node's name if this is a node's token.
@@ -48,8 +49,8 @@ impl Token {
         (self.account.namespace == NODES_NAMESPACE).then_some(&self.account.name)
     }
 
-    fn life(&self) -> SignedDuration {
-        self.issued.duration_until(self.end)
+    fn lifetime(&self) -> SignedDuration {
+        self.issued.duration_until(self.expires_at)
     }
 }
 
@@ -64,13 +65,13 @@ impl Tokens {
     /// Returns the token that expires last. If the API server grants only short tokens, that is the configured one for
     /// most of its lifetime.
     pub fn in_use(&self) -> &Token {
-        self.stored.as_ref().filter(|stored| stored.end > self.configured.end).unwrap_or(&self.configured)
+        self.stored.as_ref().filter(|stored| stored.expires_at > self.configured.expires_at).unwrap_or(&self.configured)
     }
 
     /// A renewal is due after a fifth of the lifetime that the API server granted, which leaves the rest to survive
     /// outages.
     pub fn next_renewal(&self) -> Option<Timestamp> {
-        self.stored.as_ref().and_then(|stored| stored.issued.checked_add(stored.life() / 5).ok())
+        self.stored.as_ref().and_then(|stored| stored.issued.checked_add(stored.lifetime() / 5).ok())
     }
 
     /// The first renewal is due immediately, so that a missing permission is noticed on the first day.
@@ -80,8 +81,8 @@ impl Tokens {
 
     /// We ask for the configured token's lifetime, because the operator chose it, and a limit that shortened the last
     /// token may have been lifted since.
-    pub fn life_to_ask_for(&self) -> Duration {
-        self.configured.life().unsigned_abs().max(SHORTEST_LIFE)
+    pub fn requested_lifetime(&self) -> Duration {
+        self.configured.lifetime().unsigned_abs().max(MIN_LIFETIME)
     }
 }
 
@@ -117,7 +118,7 @@ pub mod tests {
         let mut tokens = Tokens { configured: token(0, 365 * DAY), stored: None };
         assert!(tokens.is_due(at(0)));
         tokens.stored = Some(token(DAY, 366 * DAY));
-        assert_eq!((tokens.in_use().end, tokens.next_renewal()), (at(366 * DAY), Some(at(74 * DAY))));
+        assert_eq!((tokens.in_use().expires_at, tokens.next_renewal()), (at(366 * DAY), Some(at(74 * DAY))));
         assert!(!tokens.is_due(at(74 * DAY - 1)) && tokens.is_due(at(74 * DAY)));
     }
 
@@ -125,9 +126,9 @@ pub mod tests {
     fn an_api_server_that_caps_tokens_is_asked_more_often_and_shortens_nothing() {
         let capped = |issued| Tokens { configured: token(0, 365 * DAY), stored: Some(token(issued, issued + 3600)) };
         assert_eq!(capped(DAY).next_renewal(), Some(at(DAY + 720)));
-        assert_eq!(capped(DAY).life_to_ask_for(), Duration::from_hours(365 * 24));
-        assert_eq!(capped(DAY).in_use().end, at(365 * DAY));
-        assert_eq!(capped(365 * DAY - 60).in_use().end, at(365 * DAY + 3540));
+        assert_eq!(capped(DAY).requested_lifetime(), Duration::from_hours(365 * 24));
+        assert_eq!(capped(DAY).in_use().expires_at, at(365 * DAY));
+        assert_eq!(capped(365 * DAY - 60).in_use().expires_at, at(365 * DAY + 3540));
     }
 
     #[test]
@@ -151,8 +152,8 @@ pub mod tests {
         fn whatever_a_token_claims_its_renewal_comes_before_its_expiry(claims in damaged(claims(DAY, 2 * DAY))) {
             if let Some(token) = parsed(&claims) {
                 let tokens = Tokens { configured: token.clone(), stored: Some(token) };
-                prop_assert!(tokens.next_renewal().unwrap() < tokens.in_use().end);
-                prop_assert!(tokens.life_to_ask_for() >= SHORTEST_LIFE);
+                prop_assert!(tokens.next_renewal().unwrap() < tokens.in_use().expires_at);
+                prop_assert!(tokens.requested_lifetime() >= MIN_LIFETIME);
             }
         }
     }

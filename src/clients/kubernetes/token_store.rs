@@ -49,7 +49,7 @@ pub fn write(path: &Path, token: &Token, now: Timestamp) -> io::Result<()> {
 fn remove_expired(directory: &Path, kept: &Path, now: Timestamp) {
     for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
         let is_other = entry.file_name().to_string_lossy().starts_with(PREFIX) && entry.path() != kept;
-        if is_other && read(&entry.path()).is_some_and(|token| token.end < now) {
+        if is_other && read(&entry.path()).is_some_and(|token| token.expires_at < now) {
             let _ = fs::remove_file(entry.path());
         }
     }
@@ -76,7 +76,7 @@ mod tests {
         write(&path("expired"), &token(0, DAY), at(0)).unwrap();
         write(&path("valid"), &token(0, 3 * DAY), at(0)).unwrap();
         write(&path("new"), &token(2 * DAY, 4 * DAY), at(2 * DAY)).unwrap();
-        let ends = ["expired", "valid", "new"].map(|name| read(&path(name)).map(|token| token.end));
+        let ends = ["expired", "valid", "new"].map(|name| read(&path(name)).map(|token| token.expires_at));
         assert_eq!(ends, [None, Some(at(3 * DAY)), Some(at(4 * DAY))]);
         assert_eq!(path("new").metadata().unwrap().permissions().mode() & 0o037, 0);
         let whole = fs::read(path("new")).unwrap();

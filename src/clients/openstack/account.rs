@@ -13,7 +13,7 @@ use tracing::info;
 
 use super::Error;
 use super::http::{Http, Reply};
-use super::login::{Grant, keystone_url};
+use super::login::{AuthToken, keystone_url};
 use super::session::{Call, KEYSTONE, Service};
 use crate::api::{Id, strong_digest};
 use crate::config::{Cloud, Credentials, Located, Problem};
@@ -21,14 +21,14 @@ use crate::runtime::{Transport, lock, read_credential_file};
 
 /// A failed login is not repeated within this time, so that the many pods that wait during an outage do not each try
 /// their own.
-const LOGIN_PAUSE: Duration = Duration::from_secs(3);
+const LOGIN_RETRY_INTERVAL: Duration = Duration::from_secs(3);
 
 pub struct Account {
     /// A digest of the settings, the secret and the TLS files that the account was built from.
     pub(super) fingerprint: String,
     http: Http,
     cloud: Cloud,
-    grant: Mutex<Option<Arc<Grant>>>,
+    auth_token: Mutex<Option<Arc<AuthToken>>>,
     /// This lock is held while logging in, so only one login runs at a time.
     last_failure: tokio::sync::Mutex<Option<(Instant, Error)>>,
 }
@@ -43,20 +43,20 @@ impl Account {
             fingerprint: fingerprint(&cloud),
             http: Http::new(&cloud, transport)?,
             cloud,
-            grant: Mutex::default(),
+            auth_token: Mutex::default(),
             last_failure: tokio::sync::Mutex::default(),
         })
     }
 
     pub(super) async fn call(&self, service: &Service, call: &Call<'_>) -> Result<Reply, Error> {
-        let auth_token = self.grant().await?;
+        let auth_token = self.auth_token().await?;
         match self.call_with(&auth_token, service, call).await {
             // A token can be revoked long before it expires.
             Err(error) if error.has_status(StatusCode::UNAUTHORIZED) => {
-                if self.forget(&auth_token) {
+                if self.invalidate(&auth_token) {
                     info!("{} refused our token; logging in again", service.name);
                 }
-                self.call_with(&self.grant().await?, service, call).await
+                self.call_with(&self.auth_token().await?, service, call).await
             }
             outcome => outcome,
         }
@@ -64,14 +64,14 @@ impl Account {
 
     /// Fetches the document at the service's root, which lists its API versions.
     pub(super) async fn versions(&self, service: &Service) -> Result<Value, Error> {
-        let mut url = self.endpoint(&self.grant().await?, service)?;
+        let mut url = self.endpoint(&self.auth_token().await?, service)?;
         if let Ok(mut path) = url.path_segments_mut() {
             path.pop().push("");
         }
         self.http.send(service.name, self.http.client.get(url)).await?.json()
     }
 
-    async fn call_with(&self, auth_token: &Arc<Grant>, service: &Service, call: &Call<'_>) -> Result<Reply, Error> {
+    async fn call_with(&self, auth_token: &Arc<AuthToken>, service: &Service, call: &Call<'_>) -> Result<Reply, Error> {
         let mut url = self.endpoint(auth_token, service)?;
         if let Ok(mut path) = url.path_segments_mut() {
             path.extend(call.path);
@@ -86,7 +86,7 @@ impl Account {
         self.http.send(service.name, request.header("x-auth-token", auth_token.token.clone())).await
     }
 
-    fn endpoint(&self, auth_token: &Arc<Grant>, service: &Service) -> Result<Url, Error> {
+    fn endpoint(&self, auth_token: &Arc<AuthToken>, service: &Service) -> Result<Url, Error> {
         // Keystone's URL is not taken from the catalog, whose entry is often reachable only from the cloud's own hosts.
         if service.name == KEYSTONE.name {
             let url = Url::parse(keystone_url(&self.cloud, "").trim_end_matches('/'));
@@ -94,13 +94,13 @@ impl Account {
         }
         let Some(url) = auth_token.url_of(service.catalog_type, &self.cloud) else {
             // The catalog comes with the token, so only a new login will show a corrected one.
-            self.forget(auth_token);
+            self.invalidate(auth_token);
             return Err(self.explain_missing_endpoint(auth_token, service).into());
         };
         Ok(versioned(url, service.version))
     }
 
-    fn explain_missing_endpoint(&self, auth_token: &Grant, service: &Service) -> Problem {
+    fn explain_missing_endpoint(&self, auth_token: &AuthToken, service: &Service) -> Problem {
         let Cloud { region, interface, auth_url, .. } = &self.cloud;
         let offered: Vec<_> = auth_token.endpoints(service.catalog_type).collect();
         let listed =
@@ -119,18 +119,18 @@ impl Account {
 
     /// Returns a valid token, with its project and catalog. It logs in only when most of the last token's lifetime has
     /// passed.
-    pub async fn grant(&self) -> Result<Arc<Grant>, Error> {
+    pub async fn auth_token(&self) -> Result<Arc<AuthToken>, Error> {
         let mut last_failure = self.last_failure.lock().await;
-        if let Some(auth_token) = lock(&self.grant).clone().filter(|auth_token| !auth_token.is_due_for_renewal()) {
+        if let Some(auth_token) = lock(&self.auth_token).clone().filter(|auth_token| !auth_token.is_due_for_renewal()) {
             return Ok(auth_token);
         }
-        if let Some((_, error)) = last_failure.as_ref().filter(|(at, _)| at.elapsed() < LOGIN_PAUSE) {
+        if let Some((_, error)) = last_failure.as_ref().filter(|(at, _)| at.elapsed() < LOGIN_RETRY_INTERVAL) {
             return Err(error.clone());
         }
-        let outcome = Grant::obtain(&self.http, &self.cloud).await;
+        let outcome = AuthToken::obtain(&self.http, &self.cloud).await;
         let outcome = outcome.map(Arc::new).map_err(|error| self.explain_failed_login(error));
         *last_failure = outcome.as_ref().err().map(|error| (Instant::now(), error.clone()));
-        *lock(&self.grant) = outcome.as_ref().ok().cloned();
+        *lock(&self.auth_token) = outcome.as_ref().ok().cloned();
         outcome
     }
 
@@ -152,8 +152,8 @@ impl Account {
     }
 
     /// Discards the token, unless another caller has already replaced it. Returns whether it did.
-    fn forget(&self, auth_token: &Arc<Grant>) -> bool {
-        lock(&self.grant).take_if(|current| Arc::ptr_eq(current, auth_token)).is_some()
+    fn invalidate(&self, auth_token: &Arc<AuthToken>) -> bool {
+        lock(&self.auth_token).take_if(|current| Arc::ptr_eq(current, auth_token)).is_some()
     }
 
     fn unreachable(&self, cause: impl ToString) -> Error {
@@ -166,9 +166,9 @@ impl Account {
     /// resolve names ourselves, because Neutron accepts any text as a project id.
     pub async fn find_project(&self, project: &Located<Option<String>>) -> Result<Option<Id>, Error> {
         let Some(reference) = &project.value else {
-            return Ok(self.grant().await?.project.clone());
+            return Ok(self.auth_token().await?.project.clone());
         };
-        if let Some(id) = reference.parse::<Id>().ok().filter(Id::is_keystones) {
+        if let Some(id) = reference.parse::<Id>().ok().filter(Id::is_keystone_id) {
             // An id is not looked up, because Keystone's public endpoint often hides other projects, even from a
             // service user.
             return Ok(Some(id));

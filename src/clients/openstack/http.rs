@@ -71,7 +71,7 @@ impl Http {
             Transport::Network => request.send().await.map_err(failed)?,
             Transport::InProcess(handler) => self.send_to(handler, service, request.build().map_err(failed)?).await?,
         };
-        self.pauses.heed(service, response.status(), response.headers());
+        self.pauses.record(service, response.status(), response.headers());
         let mut reply = Reply { service, headers: response.headers().clone(), body: Vec::new() };
         while let Some(chunk) = response.chunk().await.map_err(failed)? {
             if reply.body.len() + chunk.len() > LARGEST_REPLY_MIB << 20 {

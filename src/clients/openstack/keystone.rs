@@ -60,7 +60,7 @@ impl Keystone {
 
     /// Returns when the password or the application credential that we log in with expires.
     pub async fn login_expiry(&self) -> Result<Option<Timestamp>, Error> {
-        let bearer = &self.0.account().grant().await?.bearer;
+        let bearer = &self.0.account().auth_token().await?.bearer;
         let expires_at = match (bearer.user["id"].as_str(), bearer.application_credential["id"].as_str()) {
             (Some(user), Some(id)) => {
                 let reply = self.send(Method::GET, &["users", user, "application_credentials", id], None).await?;

@@ -112,7 +112,7 @@ impl Endpoint {
     }
 }
 
-pub struct Grant {
+pub struct AuthToken {
     pub(super) token: HeaderValue,
     renew_at: Instant,
     pub project: Option<Id>,
@@ -120,7 +120,7 @@ pub struct Grant {
     catalog: Vec<CatalogEntry>,
 }
 
-impl Grant {
+impl AuthToken {
     pub(super) async fn obtain(http: &Http, cloud: &Cloud) -> Result<Self, Error> {
         let body = login_request(&cloud.credentials.value, cloud.scope.as_ref());
         let reply = http.send(KEYSTONE.name, http.client.post(keystone_url(cloud, "auth/tokens")).json(&body)).await?;

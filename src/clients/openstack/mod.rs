@@ -4,8 +4,8 @@
 //! in and finds the endpoint, and `http` sends the request.
 
 mod account;
-mod allowance;
 mod barbican;
+mod concurrency_limit;
 pub mod error;
 mod http;
 mod keystone;
@@ -25,7 +25,7 @@ pub use self::account::Account;
 pub use self::barbican::Barbican;
 pub use self::error::{Error, Refusal, none_if_misconfigured};
 pub use self::keystone::Keystone;
-pub use self::login::Grant;
+pub use self::login::AuthToken;
 pub use self::neutron::Neutron;
 pub use self::octavia::Octavia;
 pub use self::session::Session;

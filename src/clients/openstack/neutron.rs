@@ -15,7 +15,8 @@ use super::session::{Call, NEUTRON};
 use super::{Error, Session};
 use crate::api::Id;
 use crate::api::neutron::{
-    Collection, FloatingIp, GroupRule, Named, NewPort, Port, ROUTER_INTERFACE_OWNERS, Room, Rule, Subnet, SubnetRoom,
+    Capacity, Collection, FloatingIp, Named, NewPort, Port, ROUTER_INTERFACE_OWNERS, Rule, SecurityGroupRule, Subnet,
+    SubnetCapacity,
 };
 use crate::api::pod_network::{PodNetwork, Site};
 use crate::runtime::KeyedMutex;
@@ -29,12 +30,12 @@ pub struct Neutron {
     pub(super) session: Arc<Session>,
     /// Serializes the calls that allocate from a subnet pool or change a router, because concurrent ones make each
     /// other fail.
-    turns: Arc<Mutex<()>>,
+    topology_lock: Arc<Mutex<()>>,
     /// Serializes the calls that change one parent port's trunk or allowed address pairs, for the same reason.
     pub parent_locks: Arc<KeyedMutex<Id>>,
     /// One lock for each QoS policy's mark, so that pods with the same limits create the policy only once.
     pub(super) qos_policy_locks: Arc<KeyedMutex<String>>,
-    knows_stateful: Arc<OnceCell<bool>>,
+    supports_stateful: Arc<OnceCell<bool>>,
 }
 
 #[derive(Deserialize)]
@@ -45,7 +46,7 @@ struct OnePort {
 impl Neutron {
     pub fn new(session: Arc<Session>) -> Self {
         let (turns, parent_locks, qos_policy_locks, knows_stateful) = Default::default();
-        Self { session, turns, parent_locks, qos_policy_locks, knows_stateful }
+        Self { session, topology_lock: turns, parent_locks, qos_policy_locks, supports_stateful: knows_stateful }
     }
 
     /// Reads all pages. A filter that is repeated matches any of its values.
@@ -63,7 +64,7 @@ impl Neutron {
     }
 
     /// Lists a kind of resource that an extension provides. The list is empty if the cloud lacks the extension.
-    pub async fn list_if_known<T: Collection>(&self, filters: &[(&str, &str)]) -> Result<Vec<T>, Error> {
+    pub async fn list_if_supported<T: Collection>(&self, filters: &[(&str, &str)]) -> Result<Vec<T>, Error> {
         match self.list(filters).await {
             Err(error) if error.is_not_found() => Ok(Vec::new()),
             listed => listed,
@@ -100,45 +101,45 @@ impl Neutron {
     }
 
     /// Returns the total and free addresses of each of the network's pod subnets.
-    pub async fn address_room(&self, network: &PodNetwork) -> Result<Vec<SubnetRoom>, Error> {
+    pub async fn ip_availability(&self, network: &PodNetwork) -> Result<Vec<SubnetCapacity>, Error> {
         let reply = self.read(&["network-ip-availabilities", network.id.as_str()]).await?;
-        let is_ours = |found: &SubnetRoom| network.subnets.iter().any(|subnet| subnet.id == found.id);
-        Ok(subnet_rooms(&reply["network_ip_availability"]).filter(is_ours).collect())
+        let is_ours = |found: &SubnetCapacity| network.subnets.iter().any(|subnet| subnet.id == found.id);
+        Ok(subnet_capacities(&reply["network_ip_availability"]).filter(is_ours).collect())
     }
 
     /// Returns the total and free addresses of the pod subnets, and of the namespaces' own subnets in the pods'
     /// project.
-    pub async fn address_rooms(&self, site: &Site) -> Result<Vec<SubnetRoom>, Error> {
-        if let Some(network) = site.default_class() {
-            return self.address_room(network).await;
+    pub async fn ip_availabilities(&self, site: &Site) -> Result<Vec<SubnetCapacity>, Error> {
+        if let Some(network) = site.default_network() {
+            return self.ip_availability(network).await;
         }
         let path = &["network-ip-availabilities"];
         let ranges = site.pod_ranges();
         let query = Vec::from_iter(site.project.as_ref().map(|id| ("project_id", id.as_str())));
         let call = Call::get(path, &query);
         let reply: Value = self.session.call(&NEUTRON, call).await?.json()?;
-        let all = reply["network_ip_availabilities"].as_array().into_iter().flatten().flat_map(subnet_rooms);
+        let all = reply["network_ip_availabilities"].as_array().into_iter().flatten().flat_map(subnet_capacities);
         Ok(all.filter(|subnet| ranges.iter().any(|range| range.contains(&subnet.cidr))).collect())
     }
 
     /// Returns the limit and the remaining quota of each resource that has a limit, keyed by Neutron's name for it,
     /// such as `port`.
-    pub async fn quotas(&self, project: Option<&Id>) -> Result<BTreeMap<String, Room>, Error> {
+    pub async fn quotas(&self, project: Option<&Id>) -> Result<BTreeMap<String, Capacity>, Error> {
         let Some(project) = project else { return Ok(BTreeMap::new()) };
         let reply = self.read(&["quotas", project.as_str(), "details"]).await?;
         let each = reply["quota"].as_object().into_iter().flatten();
-        Ok(each.filter_map(|(name, it)| Some((name.clone(), room(&it["limit"], &it["used"])?))).collect())
+        Ok(each.filter_map(|(name, it)| Some((name.clone(), parse_capacity(&it["limit"], &it["used"])?))).collect())
     }
 
     /// Returns the project's quota limits, and then the cloud's default limits.
-    pub async fn limits(&self, project: &Id) -> Result<[Value; 2], Error> {
+    pub async fn quota_limits(&self, project: &Id) -> Result<[Value; 2], Error> {
         let own = ["quotas", project.as_str()];
         let default = ["quotas", project.as_str(), "default"];
         let replies = tokio::try_join!(self.read(&own), self.read(&default))?;
         Ok(<[Value; 2]>::from(replies).map(|reply| reply["quota"].clone()))
     }
 
-    pub async fn set_limits(&self, project: &Id, limits: Value) -> Result<(), Error> {
+    pub async fn set_quota_limits(&self, project: &Id, limits: Value) -> Result<(), Error> {
         self.write(Method::PUT, &["quotas", project.as_str()], Some(json!({"quota": limits}))).await.map(drop)
     }
 
@@ -206,16 +207,22 @@ impl Neutron {
 
     /// Creates a stateful security group, even where the cloud's default is stateless. Our rules rely on replies being
     /// allowed.
-    pub async fn create_group<T: Collection>(&self, fields: Value) -> Result<T, Error> {
+    pub async fn create_security_group<T: Collection>(&self, fields: Value) -> Result<T, Error> {
         let check_extension = async || self.extensions().await.map(|all| all.contains(STATEFUL_EXTENSION));
-        self.create(group_fields(fields, *self.knows_stateful.get_or_try_init(check_extension).await?)).await
+        self.create(security_group_fields(fields, *self.supports_stateful.get_or_try_init(check_extension).await?))
+            .await
     }
 
     /// Creates either all of the rules or none of them. They all go into the security group `group`.
-    pub async fn create_rules(&self, group: &Id, project: &str, rules: &[Rule]) -> Result<Vec<GroupRule>, Error> {
+    pub async fn create_rules(
+        &self,
+        group: &Id,
+        project: &str,
+        rules: &[Rule],
+    ) -> Result<Vec<SecurityGroupRule>, Error> {
         #[derive(Deserialize)]
         struct Made {
-            security_group_rules: Vec<GroupRule>,
+            security_group_rules: Vec<SecurityGroupRule>,
         }
         let in_group = |rule: &Rule| {
             let mut fields = json!(rule);
@@ -224,7 +231,7 @@ impl Neutron {
             fields
         };
         let body = json!({"security_group_rules": Vec::from_iter(rules.iter().map(in_group))});
-        Ok(self.write(Method::POST, &[GroupRule::PATH], Some(body)).await?.json::<Made>()?.security_group_rules)
+        Ok(self.write(Method::POST, &[SecurityGroupRule::PATH], Some(body)).await?.json::<Made>()?.security_group_rules)
     }
 
     pub async fn has_ports_in(&self, group: &Id) -> Result<bool, Error> {
@@ -237,7 +244,7 @@ impl Neutron {
         Ok(!reply.await?.json::<Page>()?.ports.is_empty())
     }
 
-    pub async fn describe_group(&self, id: &Id, name: Option<&str>, description: &str) -> Result<(), Error> {
+    pub async fn update_security_group(&self, id: &Id, name: Option<&str>, description: &str) -> Result<(), Error> {
         let mut body = json!({"security_group": {"description": description}});
         name.iter().for_each(|name| body["security_group"]["name"] = json!(name));
         self.write(Method::PUT, &["security-groups", id.as_str()], Some(body)).await.map(drop)
@@ -249,18 +256,18 @@ impl Neutron {
     }
 
     pub async fn create_subnet(&self, fields: Value) -> Result<Subnet, Error> {
-        let _guard = self.turns.lock().await;
+        let _guard = self.topology_lock.lock().await;
         self.create(fields).await
     }
 
     pub async fn add_router_interface(&self, router: &Id, subnet: &Id) -> Result<(), Error> {
-        let _guard = self.turns.lock().await;
+        let _guard = self.topology_lock.lock().await;
         let path = ["routers", router.as_str(), "add_router_interface"];
         self.write(Method::PUT, &path, Some(json!({"subnet_id": subnet}))).await.map(drop)
     }
 
     pub async fn remove_router_interface(&self, port: &Port) -> Result<(), Error> {
-        let _guard = self.turns.lock().await;
+        let _guard = self.topology_lock.lock().await;
         let path = ["routers", &port.device_id, "remove_router_interface"];
         self.write(Method::PUT, &path, Some(json!({"port_id": port.id}))).await.map(drop)
     }
@@ -273,7 +280,12 @@ impl Neutron {
 
     /// Attaches the floating IP only if it has not changed since it was read. Without that check, Neutron would take it
     /// away from whoever has attached it in the meantime.
-    pub async fn seize_floating_ip(&self, ip: &FloatingIp, port: &Id, address: Option<IpAddr>) -> Result<(), Error> {
+    pub async fn attach_floating_ip_if_unchanged(
+        &self,
+        ip: &FloatingIp,
+        port: &Id,
+        address: Option<IpAddr>,
+    ) -> Result<(), Error> {
         let path = ["floatingips", ip.id.as_str()];
         let body = json!({"floatingip": {"port_id": port, "fixed_ip_address": address}});
         let call = Call { revision: ip.revision_number, ..Call::write(Method::PUT, &path, Some(body)) };
@@ -304,29 +316,29 @@ impl Neutron {
 }
 
 /// A cloud without the extension refuses the field, and has only stateful security groups anyway.
-fn group_fields(mut fields: Value, supports_stateful: bool) -> Value {
+fn security_group_fields(mut fields: Value, supports_stateful: bool) -> Value {
     if supports_stateful {
         fields["stateful"] = true.into();
     }
     fields
 }
 
-fn subnet_rooms(network: &Value) -> impl Iterator<Item = SubnetRoom> {
+fn subnet_capacities(network: &Value) -> impl Iterator<Item = SubnetCapacity> {
     network["subnet_ip_availability"].as_array().into_iter().flatten().filter_map(|subnet| {
-        Some(SubnetRoom {
+        Some(SubnetCapacity {
             id: subnet["subnet_id"].as_str()?.parse().ok()?,
             name: subnet["subnet_name"].as_str().unwrap_or_default().into(),
             cidr: subnet["cidr"].as_str()?.parse().ok()?,
-            room: room(&subnet["total_ips"], &subnet["used_ips"])?,
+            capacity: parse_capacity(&subnet["total_ips"], &subnet["used_ips"])?,
         })
     })
 }
 
 /// Returns `None` if there is no limit, which Neutron writes as -1. An IPv6 subnet's total can exceed `usize`, and the
 /// cast then saturates.
-fn room(total: &Value, used: &Value) -> Option<Room> {
+fn parse_capacity(total: &Value, used: &Value) -> Option<Capacity> {
     let total = total.as_f64().filter(|total| *total >= 0.0)? as usize;
-    Some(Room { total, free: total.saturating_sub(used.as_f64()? as usize) })
+    Some(Capacity { total, free: total.saturating_sub(used.as_f64()? as usize) })
 }
 
 #[cfg(test)]
@@ -335,14 +347,14 @@ mod tests {
 
     #[test]
     fn a_security_group_is_created_as_stateful_only_where_the_cloud_knows_the_field() {
-        assert_eq!(group_fields(json!({"name": "a"}), true), json!({"name": "a", "stateful": true}));
-        assert_eq!(group_fields(json!({"name": "a"}), false), json!({"name": "a"}));
+        assert_eq!(security_group_fields(json!({"name": "a"}), true), json!({"name": "a", "stateful": true}));
+        assert_eq!(security_group_fields(json!({"name": "a"}), false), json!({"name": "a"}));
     }
 
     #[test]
     fn capacity_copes_with_no_limit_a_lowered_quota_and_ipv6() {
-        assert_eq!(room(&json!(-1), &json!(7)), None);
-        assert_eq!(room(&json!(5), &json!(7)), Some(Room { total: 5, free: 0 }));
-        assert_eq!(room(&"18446744073709551616".parse().unwrap(), &json!(7)).unwrap().free, usize::MAX - 7);
+        assert_eq!(parse_capacity(&json!(-1), &json!(7)), None);
+        assert_eq!(parse_capacity(&json!(5), &json!(7)), Some(Capacity { total: 5, free: 0 }));
+        assert_eq!(parse_capacity(&"18446744073709551616".parse().unwrap(), &json!(7)).unwrap().free, usize::MAX - 7);
     }
 }

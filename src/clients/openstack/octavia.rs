@@ -11,7 +11,7 @@ use super::session::{Call, OCTAVIA};
 use super::{Error, Session};
 use crate::api::Id;
 use crate::api::neutron::Collection;
-use crate::api::octavia::{EarlierTree, L7Policy, LoadBalancer, Pool, ProviderName, Request, Tree};
+use crate::api::octavia::{EarlierTree, L7Policy, LoadBalancer, LoadBalancerTree, Pool, ProviderName, Request};
 
 const ROOT: &str = "lbaas";
 const POOLS_AT_ONCE: usize = 2;
@@ -36,7 +36,7 @@ impl Octavia {
     }
 
     /// Returns the project's quota limits, and then the cloud's default limits.
-    pub async fn limits(&self, project: &Id) -> Result<[Value; 2], Error> {
+    pub async fn quota_limits(&self, project: &Id) -> Result<[Value; 2], Error> {
         let read = async |target| {
             Ok::<_, Error>(
                 self.0.call(&OCTAVIA, Call::get(&[ROOT, "quotas", target], &[])).await?.json::<Value>()?["quota"]
@@ -46,7 +46,7 @@ impl Octavia {
         Ok(tokio::try_join!(read(project.as_str()), read("defaults"))?.into())
     }
 
-    pub async fn set_limits(&self, project: &Id, limits: Value) -> Result<(), Error> {
+    pub async fn set_quota_limits(&self, project: &Id, limits: Value) -> Result<(), Error> {
         let path = &[ROOT, "quotas", project.as_str()];
         let body = Some(json!({"quota": limits}));
         self.0.call(&OCTAVIA, Call::write(Method::PUT, path, body)).await.map(drop)
@@ -56,7 +56,7 @@ impl Octavia {
         Ok(self.list::<ProviderName>(&[]).await?.into_iter().map(|it| it.name).collect())
     }
 
-    pub async fn balancer(&self, id: &Id) -> Result<Option<LoadBalancer>, Error> {
+    pub async fn load_balancer(&self, id: &Id) -> Result<Option<LoadBalancer>, Error> {
         #[derive(Deserialize)]
         struct One {
             loadbalancer: LoadBalancer,
@@ -70,7 +70,11 @@ impl Octavia {
 
     /// Fetches the load balancer's listeners, pools and members. Parts of `earlier` that are still valid are reused, so
     /// that the cost of a fetch does not grow with the number of a Service's ports.
-    pub async fn tree(&self, balancer: LoadBalancer, earlier: Option<&EarlierTree>) -> Result<Tree, Error> {
+    pub async fn fetch_tree(
+        &self,
+        balancer: LoadBalancer,
+        earlier: Option<&EarlierTree>,
+    ) -> Result<LoadBalancerTree, Error> {
         let (listeners, pools) = match earlier.and_then(|earlier| earlier.children(&balancer)) {
             Some(children) => children,
             None => {
@@ -85,11 +89,11 @@ impl Octavia {
             };
             Ok::<_, Error>(Pool { members, ..pool })
         };
-        let mut tree = Tree { balancer, listeners, pools };
+        let mut tree = LoadBalancerTree { load_balancer: balancer, listeners, pools };
         // If Octavia ignored the filter, we would mistake the listeners and pools of other load balancers for surplus
         // ones of ours.
-        tree.listeners.retain(|listener| tree.balancer.listeners.iter().any(|own| own.id == listener.id));
-        tree.pools.retain(|pool| tree.balancer.pools.iter().any(|own| own.id == pool.id));
+        tree.listeners.retain(|listener| tree.load_balancer.listeners.iter().any(|own| own.id == listener.id));
+        tree.pools.retain(|pool| tree.load_balancer.pools.iter().any(|own| own.id == pool.id));
         // An IngressClass may have hundreds of pools, and other calls should not have to queue behind all of them.
         tree.pools = stream::iter(tree.pools).map(with_members).buffered(POOLS_AT_ONCE).try_collect().await?;
         Ok(tree)
@@ -97,7 +101,11 @@ impl Octavia {
 
     /// Fetches the L7 policies of the tree's listeners. Reading rules takes one call for each policy, so it is done
     /// only where `needs_rules` returns true.
-    pub async fn policies(&self, tree: &Tree, needs_rules: impl Fn(&L7Policy) -> bool) -> Result<Vec<L7Policy>, Error> {
+    pub async fn l7_policies(
+        &self,
+        tree: &LoadBalancerTree,
+        needs_rules: impl Fn(&L7Policy) -> bool,
+    ) -> Result<Vec<L7Policy>, Error> {
         let mut all = Vec::new();
         for listener in &tree.listeners {
             let found = self.list::<L7Policy>(&[("listener_id", listener.id.as_str())]).await?;

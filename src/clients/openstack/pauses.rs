@@ -13,15 +13,15 @@ use crate::runtime::lock;
 /// One mistaken header must not stop all work for hours. A service that needs a longer pause can ask again.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// The pause after a 429 that has no usable `Retry-After`.
-const USUAL_PAUSE: Duration = Duration::from_secs(1);
+const DEFAULT_PAUSE: Duration = Duration::from_secs(1);
 
 /// The time at which each service may be called again, keyed by its name.
 #[derive(Default)]
 pub struct Pauses(Mutex<HashMap<&'static str, Instant>>);
 
 impl Pauses {
-    pub fn heed(&self, service: &'static str, status: StatusCode, headers: &HeaderMap) {
-        if let Some(pause) = pause_asked(status, headers) {
+    pub fn record(&self, service: &'static str, status: StatusCode, headers: &HeaderMap) {
+        if let Some(pause) = requested_pause(status, headers) {
             let end = Instant::now() + pause;
             lock(&self.0).entry(service).and_modify(|known| *known = end.max(*known)).or_insert(end);
         }
@@ -39,9 +39,9 @@ impl Pauses {
     }
 }
 
-fn pause_asked(status: StatusCode, headers: &HeaderMap) -> Option<Duration> {
+fn requested_pause(status: StatusCode, headers: &HeaderMap) -> Option<Duration> {
     let pause = match status {
-        StatusCode::TOO_MANY_REQUESTS => retry_after(headers).unwrap_or(USUAL_PAUSE),
+        StatusCode::TOO_MANY_REQUESTS => retry_after(headers).unwrap_or(DEFAULT_PAUSE),
         StatusCode::SERVICE_UNAVAILABLE => retry_after(headers)?,
         _ => return None,
     };
@@ -78,7 +78,7 @@ mod tests {
             (503, "", None),
             (409, "7", None),
         ] {
-            let pause = pause_asked(StatusCode::from_u16(status).unwrap(), &headers(retry_after));
+            let pause = requested_pause(StatusCode::from_u16(status).unwrap(), &headers(retry_after));
             assert_eq!(pause, seconds.map(Duration::from_secs), "{status} {retry_after}");
         }
     }
@@ -87,8 +87,8 @@ mod tests {
     async fn only_that_service_waits_and_for_the_longest_time_asked() {
         let pauses = Pauses::default();
         let began = Instant::now();
-        pauses.heed("Neutron", StatusCode::TOO_MANY_REQUESTS, &headers("20"));
-        pauses.heed("Neutron", StatusCode::TOO_MANY_REQUESTS, &headers("5"));
+        pauses.record("Neutron", StatusCode::TOO_MANY_REQUESTS, &headers("20"));
+        pauses.record("Neutron", StatusCode::TOO_MANY_REQUESTS, &headers("5"));
         pauses.wait_for("Octavia").await;
         assert_eq!(began.elapsed().as_secs(), 0);
         pauses.wait_for("Neutron").await;

@@ -14,7 +14,7 @@ use crate::api::qos::QosPolicy;
 impl Neutron {
     /// Finds or creates the QoS policy for these limits, and corrects its rules. Rules are created by separate calls,
     /// so an existing policy may still lack some.
-    pub async fn policy_for(
+    pub async fn ensure_qos_policy(
         &self,
         limits: Bandwidth,
         cluster: &str,
@@ -23,13 +23,13 @@ impl Neutron {
     ) -> Result<Id, Error> {
         let [ingress, egress] = [limits.ingress, limits.egress].map(Option::unwrap_or_default);
         let mark = Mark { cluster: cluster.into(), owner: Owner::Bandwidth(format!("{ingress}/{egress}")) }.to_string();
-        let _guard = self.qos_policy_locks.take(&mark).await;
+        let _guard = self.qos_policy_locks.lock(&mark).await;
         let mut filters = vec![("description", &*mark)];
         filters.extend(project.map(|id| ("project_id", id.as_str())));
         let found = self.list::<QosPolicy>(&filters).await?.into_iter().filter(|it| it.description == mark);
         let policy = match found.min_by_key(|it| it.identity.id.clone()) {
             Some(policy) => policy,
-            None => self.create_policy(&format!("kuryr-in-{ingress}k-out-{egress}k"), &mark, project).await?,
+            None => self.create_qos_policy(&format!("kuryr-in-{ingress}k-out-{egress}k"), &mark, project).await?,
         };
         let rules = ["qos", "policies", policy.identity.id.as_str(), "bandwidth_limit_rules"];
         for (direction, wanted) in [(Direction::Ingress, limits.ingress), (Direction::Egress, limits.egress)] {
@@ -49,7 +49,7 @@ impl Neutron {
         Ok(policy.identity.id)
     }
 
-    async fn create_policy(&self, name: &str, mark: &str, project: Option<&Id>) -> Result<QosPolicy, Error> {
+    async fn create_qos_policy(&self, name: &str, mark: &str, project: Option<&Id>) -> Result<QosPolicy, Error> {
         #[derive(Deserialize)]
         struct Made {
             policy: QosPolicy,
@@ -64,11 +64,11 @@ impl Neutron {
     }
 
     /// Deletes the QoS policy if this cluster created it and no port uses it any more.
-    pub async fn drop_policy(&self, id: &Id, cluster: &str) -> Result<(), Error> {
+    pub async fn delete_qos_policy_if_unused(&self, id: &Id, cluster: &str) -> Result<(), Error> {
         let is_ours = |it: &QosPolicy| {
             it.identity.id == *id && Mark::parse(&it.description).is_some_and(|it| it.cluster == cluster)
         };
-        if !self.list_if_known(&[("id", id.as_str())]).await?.iter().any(is_ours) {
+        if !self.list_if_supported(&[("id", id.as_str())]).await?.iter().any(is_ours) {
             return Ok(());
         }
         match self.delete::<QosPolicy>(id).await {

@@ -9,11 +9,11 @@ use serde_json::Value;
 use tokio::time::Instant;
 use tracing::{debug, info};
 
-use super::allowance::Allowance;
+use super::concurrency_limit::ConcurrencyLimit;
 use super::http::Reply;
 use super::urgency::{Priority, UrgentWork};
 use super::{Account, Error};
-use crate::api::membership::Calls;
+use crate::api::membership::CallLimits;
 use crate::config::{Cloud, Problem};
 use crate::runtime::{Transport, lock, metrics};
 
@@ -24,7 +24,7 @@ pub struct Service {
     pub version: &'static str,
     /// Selects the service's limit on concurrent calls. The limits are separate, so that a hanging Octavia cannot block
     /// the calls to Neutron that pods wait for.
-    in_flight: fn(&Session) -> &Allowance,
+    in_flight: fn(&Session) -> &ConcurrencyLimit,
 }
 
 pub const NEUTRON: Service =
@@ -63,7 +63,7 @@ impl<'a> Call<'a> {
     }
 
     /// Returns how long this call may be held back while urgent work is running.
-    pub(super) fn patience(&self, service: &Service) -> Duration {
+    pub(super) fn max_delay(&self, service: &Service) -> Duration {
         match (&self.method, resource_of(self.path)) {
             (&Method::GET, _) => Duration::ZERO,
             // Removing members cannot wait, because their pods may already be gone.
@@ -80,9 +80,9 @@ impl<'a> Call<'a> {
 pub struct Session {
     account: Mutex<Arc<Account>>,
     pub(super) urgent_work: UrgentWork,
-    neutron_calls: Allowance,
-    octavia_calls: Allowance,
-    keystone_calls: Allowance,
+    neutron_calls: ConcurrencyLimit,
+    octavia_calls: ConcurrencyLimit,
+    keystone_calls: ConcurrencyLimit,
 }
 
 impl Session {
@@ -94,9 +94,9 @@ impl Session {
         Ok(Arc::new(Self {
             account: Mutex::new(Arc::new(Account::over(transport, cloud)?)),
             urgent_work: UrgentWork::default(),
-            neutron_calls: Allowance::new(Calls::ALL.neutron),
-            octavia_calls: Allowance::new(Calls::ALL.octavia),
-            keystone_calls: Allowance::new(4),
+            neutron_calls: ConcurrencyLimit::new(CallLimits::TOTAL.neutron),
+            octavia_calls: ConcurrencyLimit::new(CallLimits::TOTAL.octavia),
+            keystone_calls: ConcurrencyLimit::new(4),
         }))
     }
 
@@ -104,28 +104,28 @@ impl Session {
         lock(&self.account).clone()
     }
 
-    pub fn limit_calls(&self, calls: Calls) {
-        self.neutron_calls.limit_to(calls.neutron);
-        self.octavia_calls.limit_to(calls.octavia);
+    pub fn limit_calls(&self, calls: CallLimits) {
+        self.neutron_calls.set_limit(calls.neutron);
+        self.octavia_calls.set_limit(calls.octavia);
     }
 
     /// Returns how many calls can be in flight. After the limit is lowered, this stays above it until the earlier calls
     /// have ended.
-    pub fn possible_calls(&self) -> Calls {
-        Calls { neutron: self.neutron_calls.issued(), octavia: self.octavia_calls.issued() }
+    pub fn max_calls_in_flight(&self) -> CallLimits {
+        CallLimits { neutron: self.neutron_calls.issued(), octavia: self.octavia_calls.issued() }
     }
 
     /// Returns whether Keystone's catalog lists Octavia.
     pub async fn has_octavia(&self) -> Result<bool, Error> {
-        Ok(self.account().grant().await?.endpoints(OCTAVIA.catalog_type).next().is_some())
+        Ok(self.account().auth_token().await?.endpoints(OCTAVIA.catalog_type).next().is_some())
     }
 
-    pub fn logs_in_like(&self, other: &Self) -> bool {
+    pub fn has_same_credentials(&self, other: &Self) -> bool {
         self.account().fingerprint == other.account().fingerprint
     }
 
     /// Switches to the other session's credentials. Calls that are in flight finish with the old ones.
-    pub fn take_account_of(&self, other: &Self) {
+    pub fn take_credentials_of(&self, other: &Self) {
         let account = other.account();
         *lock(&self.account) = account;
     }
@@ -133,7 +133,7 @@ impl Session {
     pub(super) async fn call(&self, service: &Service, call: Call<'_>) -> Result<Reply, Error> {
         let priority = Priority::of_caller();
         if priority == Priority::Ordinary {
-            self.urgent_work.give_way(call.patience(service)).await;
+            self.urgent_work.wait_until_idle(call.max_delay(service)).await;
         }
         let _permit = (service.in_flight)(self).acquire(priority).await;
         let began = Instant::now();

@@ -121,7 +121,7 @@ async fn a_load_balancer_is_created_only_after_urgent_work_but_loses_a_member_me
 
 #[test]
 fn a_write_to_a_security_group_waits_a_little_for_urgent_work_and_a_pods_port_does_not() {
-    let waits = |method, path| Call::write(method, &[path], None).patience(&NEUTRON).as_secs();
+    let waits = |method, path| Call::write(method, &[path], None).max_delay(&NEUTRON).as_secs();
     assert_eq!([waits(Method::POST, "security-groups"), waits(Method::DELETE, "security-group-rules")], [1, 1]);
     assert_eq!([waits(Method::GET, "security-groups"), waits(Method::POST, "ports")], [0, 0]);
 }

@@ -60,7 +60,7 @@ impl UrgentWork {
     }
 
     /// Waits until the urgent work has ended, but for no longer than `max_delay` or the rest of the current hold.
-    pub async fn give_way(&self, max_delay: Duration) {
+    pub async fn wait_until_idle(&self, max_delay: Duration) {
         let Some(Period { began, ended, .. }) = lock(&self.0).clone() else { return };
         let holds_passed = began.elapsed().div_duration_f64(LONGEST_HOLD) as u32;
         if holds_passed.is_multiple_of(2) && !max_delay.is_zero() {
@@ -94,7 +94,7 @@ mod tests {
     async fn seconds_held(work: &UrgentWork, from_second: u64) -> u64 {
         sleep(Duration::from_secs(from_second)).await;
         let began = Instant::now();
-        work.give_way(Duration::MAX).await;
+        work.wait_until_idle(Duration::MAX).await;
         began.elapsed().as_secs()
     }
 
@@ -116,7 +116,7 @@ mod tests {
         assert_eq!(held, [9, 1, 0, 0, 6]);
         sleep(Duration::from_secs(10)).await;
         let began = Instant::now();
-        work.give_way(Duration::from_secs(1)).await;
+        work.wait_until_idle(Duration::from_secs(1)).await;
         assert_eq!(began.elapsed(), Duration::from_secs(1));
         drop(endless);
         assert_eq!(seconds_held(&work, 15).await, 0);

@@ -44,7 +44,7 @@ impl AdminLogin {
         if let Some((url, region)) = values.get("auth_url").zip(values.get("region_name")) {
             values.insert("auth_url".into(), url.replace("{region_name}", region));
         }
-        Ok(Self::completed(source, values, environment))
+        Ok(Self::with_environment(source, values, environment))
     }
 }
 

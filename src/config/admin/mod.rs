@@ -48,7 +48,7 @@ impl AdminLogin {
 
     /// Fills in a missing password, CA file or region from the environment. People keep those out of the file, or a
     /// dashboard cannot put them into it.
-    fn completed(source: String, mut values: Values, environment: &Environment) -> Self {
+    fn with_environment(source: String, mut values: Values, environment: &Environment) -> Self {
         values.retain(|_, value| !value.is_empty());
         let mut outside = Self::from_environment(environment).values;
         outside.retain(|key, _| ["password", "cacert", "region_name"].contains(&key.as_str()));

@@ -46,7 +46,7 @@ impl AdminLogin {
             }
         }
         let asks_for_password = reads_input && (computes_password || !values.contains_key("password"));
-        Ok(Self { asks_for_password, ..Self::completed(source.into(), values, environment) })
+        Ok(Self { asks_for_password, ..Self::with_environment(source.into(), values, environment) })
     }
 }
 

@@ -1,6 +1,6 @@
 //! `[kubernetes]`: the API server, and the handlers and drivers of the controller.
 
-use super::{Effect, Kind, Opt, list, missed, moot, option, path, seconds, switch, text};
+use super::{Effect, Kind, Opt, ignored, ignored_with_warning, list, option, path, seconds, switch, text};
 
 const PROJECT_DRIVERS: &[&str] = &["default", "annotation"];
 
@@ -97,16 +97,16 @@ section! {
     ALLOWED_PROJECTS = list("allowed_projects").controller();
 
     unused: [
-        missed("enable_manager", Effect::Missed("kuryrctl pool replaces the pool manager")).default("false"),
-        missed("nodes_subnets_driver", Effect::Missed("a VM's port is found by its Node's address"))
+        ignored_with_warning("enable_manager", Effect::IgnoredWithWarning("kuryrctl pool replaces the pool manager")).default("false"),
+        ignored_with_warning("nodes_subnets_driver", Effect::IgnoredWithWarning("a VM's port is found by its Node's address"))
             .default("config"),
 
-        moot("controller_ha_elector_port").default("16401"),
-        moot("watch_retry_timeout").default("60"),
-        moot("watch_reconcile_period").default("120"),
-        moot("service_subnets_driver").default("default"),
-        moot("network_policy_driver").default("default"),
-        moot("endpoints_lbaas_driver").default("lbaasv2"),
-        moot("service_public_ip_driver").default("neutron_floating_ip"),
+        ignored("controller_ha_elector_port").default("16401"),
+        ignored("watch_retry_timeout").default("60"),
+        ignored("watch_reconcile_period").default("120"),
+        ignored("service_subnets_driver").default("default"),
+        ignored("network_policy_driver").default("default"),
+        ignored("endpoints_lbaas_driver").default("lbaasv2"),
+        ignored("service_public_ip_driver").default("neutron_floating_ip"),
     ]
 }

@@ -1,9 +1,10 @@
 //! `[DEFAULT]`: logging.
 
-use super::{Effect, Opt, moot, path, switch, text};
+use super::{Effect, Opt, ignored, path, switch, text};
 
-const FIXED_FORMAT: Effect = Effect::Missed("the log's format and levels follow debug, use_json and log_date_format");
-const NO_ROTATION: Effect = Effect::Missed("rotating the log file is left to logrotate");
+const FIXED_FORMAT: Effect =
+    Effect::IgnoredWithWarning("the log's format and levels follow debug, use_json and log_date_format");
+const NO_ROTATION: Effect = Effect::IgnoredWithWarning("rotating the log file is left to logrotate");
 
 section! {
     "DEFAULT";
@@ -28,35 +29,35 @@ section! {
     LOG_CONFIG = text("log_config_append").formerly(&["log_config"]).effect(FIXED_FORMAT);
     /// The syslog facility. It is ignored.
     SYSLOG_FACILITY =
-        text("syslog_log_facility").default("LOG_USER").effect(Effect::Missed("syslog is reached through the journal"));
+        text("syslog_log_facility").default("LOG_USER").effect(Effect::IgnoredWithWarning("syslog is reached through the journal"));
     /// Reopen the log file after it has been rotated. That always happens, so this is ignored.
-    WATCH_LOG_FILE = moot("watch_log_file").default("false");
+    WATCH_LOG_FILE = ignored("watch_log_file").default("false");
 
     unused: [
         text("default_log_levels").effect(FIXED_FORMAT),
         text("logging_context_format_string").effect(FIXED_FORMAT),
         text("logging_default_format_string").effect(FIXED_FORMAT),
         text("log_rotation_type").default("none").effect(NO_ROTATION),
-        text("rate_limit_interval").default("0").effect(Effect::Missed("limiting the rate is left to the journal")),
-        moot("logging_debug_format_suffix"),
-        moot("logging_exception_prefix"),
-        moot("logging_user_identity_format"),
-        moot("log_rotate_interval"),
-        moot("log_rotate_interval_type"),
-        moot("max_logfile_count"),
-        moot("max_logfile_size_mb"),
-        moot("rate_limit_burst"),
-        moot("rate_limit_except_level"),
-        moot("log_color"),
-        moot("log_options"),
-        moot("use_eventlog"),
-        moot("publish_errors"),
-        moot("fatal_deprecations"),
-        moot("instance_format"),
-        moot("instance_uuid_format"),
-        moot("pybasedir"),
-        moot("bindir"),
-        moot("subnetpool_name_prefix"),
-        moot("deployment_type"),
+        text("rate_limit_interval").default("0").effect(Effect::IgnoredWithWarning("limiting the rate is left to the journal")),
+        ignored("logging_debug_format_suffix"),
+        ignored("logging_exception_prefix"),
+        ignored("logging_user_identity_format"),
+        ignored("log_rotate_interval"),
+        ignored("log_rotate_interval_type"),
+        ignored("max_logfile_count"),
+        ignored("max_logfile_size_mb"),
+        ignored("rate_limit_burst"),
+        ignored("rate_limit_except_level"),
+        ignored("log_color"),
+        ignored("log_options"),
+        ignored("use_eventlog"),
+        ignored("publish_errors"),
+        ignored("fatal_deprecations"),
+        ignored("instance_format"),
+        ignored("instance_uuid_format"),
+        ignored("pybasedir"),
+        ignored("bindir"),
+        ignored("subnetpool_name_prefix"),
+        ignored("deployment_type"),
     ]
 }

@@ -97,9 +97,9 @@ pub enum Kind {
 pub enum Effect {
     Applied,
     /// The option is silently ignored, because an operator would notice no difference.
-    Moot,
+    Ignored,
     /// The option is ignored although an operator would expect an effect. The warning gives this reason.
-    Missed(&'static str),
+    IgnoredWithWarning(&'static str),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -118,7 +118,7 @@ pub struct Opt {
     /// The option is read from the section that `auth_section` names, if that is set.
     pub is_login: bool,
     /// A reload applies a change to the option, so no restart is needed.
-    pub is_live: bool,
+    pub is_reloadable: bool,
 }
 
 const fn option(name: &'static str, kind: Kind) -> Opt {
@@ -133,7 +133,7 @@ const fn option(name: &'static str, kind: Kind) -> Opt {
         only_for: None,
         effect: Effect::Applied,
         is_login: false,
-        is_live: false,
+        is_reloadable: false,
     }
 }
 
@@ -157,12 +157,12 @@ const fn seconds(name: &'static str, default: &'static str) -> Opt {
     option(name, Kind::Number { min: 1, max: 86_400 }).default(default)
 }
 
-const fn moot(name: &'static str) -> Opt {
-    text(name).effect(Effect::Moot)
+const fn ignored(name: &'static str) -> Opt {
+    text(name).effect(Effect::Ignored)
 }
 
 /// Declares an ignored option of the controller, which gives a warning if it is set to anything but its default.
-const fn missed(name: &'static str, effect: Effect) -> Opt {
+const fn ignored_with_warning(name: &'static str, effect: Effect) -> Opt {
     text(name).controller().effect(effect)
 }
 
@@ -192,14 +192,14 @@ impl Opt {
     }
 
     const fn reloadable(self) -> Self {
-        Self { is_live: true, ..self }
+        Self { is_reloadable: true, ..self }
     }
 
     const fn effect(self, effect: Effect) -> Self {
         Self { effect, ..self }
     }
 
-    pub fn concerns(&self, role: Role) -> bool {
+    pub fn is_read_by(&self, role: Role) -> bool {
         self.only_for.is_none_or(|only| only == role)
     }
 
@@ -222,7 +222,7 @@ impl Opt {
         format!("{}{kind}", self.help.trim())
     }
 
-    pub fn answers_to(&self, name: &str) -> bool {
+    pub fn has_name(&self, name: &str) -> bool {
         self.name == name || self.old_names.contains(&name)
     }
 }

@@ -1,6 +1,6 @@
 //! `[neutron]`: the Keystone login, which is used for every OpenStack API.
 
-use super::{Kind, Opt, moot, option, path, seconds, switch, text};
+use super::{Kind, Opt, ignored, option, path, seconds, switch, text};
 
 const AUTH_TYPES: Kind = Kind::Choice {
     supported: &["password", "v3password", "token", "v3token", "v3applicationcredential"],
@@ -77,12 +77,12 @@ section! {
     TIMEOUT = seconds("timeout", "60").controller().reloadable();
 
     unused: [
-        moot("collect_timing"),
-        moot("split_loggers"),
-        moot("enable_dhcp"),
-        moot("default_subnetpool_v4"),
-        moot("default_subnetpool_v6"),
-        moot("vif_plugging_is_fatal"),
-        moot("vif_plugging_timeout"),
+        ignored("collect_timing"),
+        ignored("split_loggers"),
+        ignored("enable_dhcp"),
+        ignored("default_subnetpool_v4"),
+        ignored("default_subnetpool_v6"),
+        ignored("vif_plugging_is_fatal"),
+        ignored("vif_plugging_timeout"),
     ]
 }

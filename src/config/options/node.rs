@@ -8,7 +8,7 @@ const fn port(name: &'static str, default: &'static str) -> Opt {
 }
 
 pub mod cni_daemon {
-    use crate::config::options::{Opt, moot, path, seconds, switch, text};
+    use crate::config::options::{Opt, ignored, path, seconds, switch, text};
 
     section! {
         "cni_daemon";
@@ -40,16 +40,16 @@ pub mod cni_daemon {
         BIND_ADDRESS = text("bind_address").default("127.0.0.1:5036").daemon();
 
         unused: [
-            moot("worker_num").default("30"),
-            moot("pyroute2_timeout").default("10"),
-            moot("cni_failures_count").default("3"),
-            moot("daemon_enabled"),
+            ignored("worker_num").default("30"),
+            ignored("pyroute2_timeout").default("10"),
+            ignored("cni_failures_count").default("3"),
+            ignored("daemon_enabled"),
         ]
     }
 }
 
 pub mod os_vif_ovs {
-    use crate::config::options::{Effect, Opt, list, missed, moot};
+    use crate::config::options::{Effect, Opt, ignored, ignored_with_warning, list};
 
     section! {
         "os_vif_ovs";
@@ -60,20 +60,20 @@ pub mod os_vif_ovs {
             list("ovsdb_connection").default("unix:/run/openvswitch/db.sock,tcp:127.0.0.1:6640").daemon();
 
         unused: [
-            missed("isolate_vif", Effect::Missed("ports are plugged without a VLAN tag")).default("false").daemon(),
-            missed("per_port_bridge", Effect::Missed("ports are plugged straight into the bridge"))
+            ignored_with_warning("isolate_vif", Effect::IgnoredWithWarning("ports are plugged without a VLAN tag")).default("false").daemon(),
+            ignored_with_warning("per_port_bridge", Effect::IgnoredWithWarning("ports are plugged straight into the bridge"))
                 .default("false")
                 .daemon(),
-            moot("ovsdb_interface").default("native"),
-            moot("ovs_vsctl_timeout").default("120"),
-            moot("network_device_mtu").default("1500"),
-            moot("default_qos_type"),
+            ignored("ovsdb_interface").default("native"),
+            ignored("ovs_vsctl_timeout").default("120"),
+            ignored("network_device_mtu").default("1500"),
+            ignored("default_qos_type"),
         ]
     }
 }
 
 pub mod binding {
-    use crate::config::options::{Opt, moot, text};
+    use crate::config::options::{Opt, ignored, text};
 
     section! {
         "binding";
@@ -81,9 +81,9 @@ pub mod binding {
         /// has the MAC address of the VM's port.
         LINK = text("link_iface").daemon();
         unused: [
-            moot("default_driver").formerly(&["driver"]),
-            moot("veth_dst_prefix"),
-            moot("enabled_drivers"),
+            ignored("default_driver").formerly(&["driver"]),
+            ignored("veth_dst_prefix"),
+            ignored("enabled_drivers"),
         ]
     }
 }
@@ -114,7 +114,7 @@ pub mod health_server {
 
 pub mod cni_health_server {
     use super::port;
-    use crate::config::options::{Effect, Opt, missed, moot};
+    use crate::config::options::{Effect, Opt, ignored, ignored_with_warning};
 
     section! {
         "cni_health_server";
@@ -123,10 +123,10 @@ pub mod cni_health_server {
         PORT = port("port", "8090").daemon();
 
         unused: [
-            missed("max_memory_usage", Effect::Missed("memory is limited by MemoryMax= in the systemd unit"))
+            ignored_with_warning("max_memory_usage", Effect::IgnoredWithWarning("memory is limited by MemoryMax= in the systemd unit"))
                 .default("-1")
                 .daemon(),
-            moot("cg_path"),
+            ignored("cg_path"),
         ]
     }
 }

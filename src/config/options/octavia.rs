@@ -1,6 +1,6 @@
 //! `[octavia_defaults]`: the load balancers of Services.
 
-use super::{Kind, Opt, moot, option, seconds, switch};
+use super::{Kind, Opt, ignored, option, seconds, switch};
 
 const fn milliseconds(name: &'static str) -> Opt {
     option(name, Kind::Number { min: 0, max: i32::MAX as u32 }).default("0").controller()
@@ -33,7 +33,7 @@ section! {
     DRIFT_INTERVAL = seconds("drift_check_interval", "120").controller();
 
     unused: [
-        moot("enforce_sg_rules").default("true"),
-        moot("sg_mode"),
+        ignored("enforce_sg_rules").default("true"),
+        ignored("sg_mode"),
     ]
 }

@@ -63,7 +63,7 @@ fn login(reader: &mut Reader) -> (Located<Credentials>, Option<Scope>) {
         Some("v3applicationcredential") => Method::ApplicationCredential,
         Some(_) => Method::Password,
         // `auth_type` is invalid, so we cannot know which other options are required.
-        None if reader.is_refused(&named.place) => {
+        None if reader.has_error(&named.place) => {
             return (Located { value: Credentials::Token(SecretString::default()), place: named.place }, None);
         }
         None => likely_method(reader),
@@ -83,7 +83,7 @@ fn login(reader: &mut Reader) -> (Located<Credentials>, Option<Scope>) {
                 opt::TRUST_ID,
                 opt::SYSTEM_SCOPE,
             ];
-            reader.overruled(&scopes, "an application credential belongs to one project");
+            reader.warn_if_set(&scopes, "an application credential belongs to one project");
             (application_credential(reader), None)
         }
     }

@@ -2,11 +2,11 @@
 
 use crate::config::options::{Opt, grants};
 use crate::config::reader::Reader;
-use crate::config::value::Flaw;
+use crate::config::value::InvalidValue;
 use crate::config::{GrantList, Grants, value};
 
 pub fn grants(reader: &mut Reader) -> Grants {
-    let mut read = |opt: &Opt, item: fn(&str) -> Result<(String, String), Flaw>| {
+    let mut read = |opt: &Opt, item: fn(&str) -> Result<(String, String), InvalidValue>| {
         let items = reader.optional(opt, |text| value::list(text).iter().map(|it| item(it)).collect());
         GrantList { option: opt.name, items: items.value.unwrap_or_default() }
     };
@@ -24,19 +24,19 @@ pub fn grants(reader: &mut Reader) -> Grants {
     }
 }
 
-fn pair(item: &str) -> Result<(String, String), Flaw> {
+fn pair(item: &str) -> Result<(String, String), InvalidValue> {
     let parts = item.split_once(':').filter(|(_, what)| !what.trim().is_empty() && what.matches('*').count() < 2);
     let (namespace, what) = parts.ok_or_else(|| {
-        Flaw::new("an item is not NAMESPACE:WHAT", "Write it like shop:web, with at most one * on each side")
+        InvalidValue::new("an item is not NAMESPACE:WHAT", "Write it like shop:web, with at most one * on each side")
     })?;
     Ok((namespaces(namespace.trim())?, what.trim().into()))
 }
 
-fn namespaces(pattern: &str) -> Result<String, Flaw> {
+fn namespaces(pattern: &str) -> Result<String, InvalidValue> {
     let is_plain = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-*".contains(&byte);
     match !pattern.is_empty() && pattern.bytes().all(is_plain) && pattern.matches('*').count() < 2 {
         true => Ok(pattern.into()),
-        false => Err(Flaw::new(
+        false => Err(InvalidValue::new(
             "an item names no namespace that can exist",
             "Use lower case, digits, - and at most one *, and put commas between items",
         )),

@@ -4,7 +4,7 @@
 use crate::api::Id;
 use crate::config::options::{Opt, kubernetes as opt};
 use crate::config::reader::Reader;
-use crate::config::value::Flaw;
+use crate::config::value::InvalidValue;
 use crate::config::{Located, Projects, value};
 
 /// The Python Kuryr ignores pods unless this handler is enabled.
@@ -16,7 +16,7 @@ const POLICY_HANDLER: &str = "policy";
 const INGRESS_HANDLERS: [&str; 3] = ["ingress", "ingresslb", "ocproute"];
 /// These handlers of the Python Kuryr are accepted and have no effect. Each did one part of a feature that a handler
 /// above, or a driver, turns on completely.
-const HELPERS: &[&str] = &[
+const AUXILIARY_HANDLERS: &[&str] = &[
     "kuryrport",
     "endpoints",
     "kuryrloadbalancer",
@@ -32,17 +32,17 @@ const HELPERS: &[&str] = &[
 const MACHINE_HANDLER: &str = "openshift_machine";
 
 #[derive(Default)]
-pub struct Duties {
+pub struct EnabledFeatures {
     pub services: bool,
     pub policies: bool,
     pub ingress: bool,
 }
 
-pub fn duties(reader: &mut Reader) -> Duties {
+pub fn enabled_features(reader: &mut Reader) -> EnabledFeatures {
     reader.choice(opt::SERVICE_GROUPS_DRIVER);
     let driver = reader.choice(opt::POD_GROUPS_DRIVER);
     let Some(enabled) = reader.parse(opt::ENABLED_HANDLERS, |text| handlers(text).map(Some)).transpose() else {
-        return Duties::default();
+        return EnabledFeatures::default();
     };
     if enabled.value.contains(&MACHINE_HANDLER) {
         let cause = format!("{MACHINE_HANDLER} can have no effect: this release does not follow OpenShift Machines");
@@ -51,7 +51,7 @@ pub fn duties(reader: &mut Reader) -> Duties {
     let has_handler = enabled.value.contains(&POLICY_HANDLER);
     let has_driver = driver.value == Some("policy");
     // Either option can turn policies off. We warn only if the file explicitly turns them on with the other option.
-    if has_handler && !has_driver && reader.store.is_set(opt::ENABLED_HANDLERS) && !reader.is_refused(&driver.place) {
+    if has_handler && !has_driver && reader.store.is_set(opt::ENABLED_HANDLERS) && !reader.has_error(&driver.place) {
         let cause = "has policy, but NetworkPolicies are not enforced without its driver";
         reader.warn(&enabled.place, cause, "Set pod_security_groups_driver = policy");
     } else if has_driver && !has_handler && reader.store.is_set(opt::POD_GROUPS_DRIVER) {
@@ -59,17 +59,17 @@ pub fn duties(reader: &mut Reader) -> Duties {
         reader.warn(&driver.place, cause, "Add policy to enabled_handlers");
     }
     let is_any_enabled = |names: &[&str]| enabled.value.iter().any(|name| names.contains(name));
-    Duties {
+    EnabledFeatures {
         services: is_any_enabled(&SERVICE_HANDLERS),
         policies: has_handler && has_driver,
         ingress: is_any_enabled(&INGRESS_HANDLERS),
     }
 }
 
-fn handlers(text: &str) -> Result<Vec<&'static str>, Flaw> {
+fn handlers(text: &str) -> Result<Vec<&'static str>, InvalidValue> {
     let all = || {
         let main = [POD_HANDLER, POLICY_HANDLER, MACHINE_HANDLER].into_iter().chain(SERVICE_HANDLERS);
-        main.chain(INGRESS_HANDLERS).chain(HELPERS.iter().copied())
+        main.chain(INGRESS_HANDLERS).chain(AUXILIARY_HANDLERS.iter().copied())
     };
     let known = |name: &String| {
         all().find(|known| known == name).ok_or_else(|| {
@@ -77,12 +77,12 @@ fn handlers(text: &str) -> Result<Vec<&'static str>, Flaw> {
                 Some(meant) => format!("The nearest name is {meant}"),
                 None => "List names such as vif,kuryrport, with commas between them".to_owned(),
             };
-            Flaw::new("one of the names is not a handler", remedy)
+            InvalidValue::new("one of the names is not a handler", remedy)
         })
     };
     let enabled: Vec<_> = value::list(&text.to_ascii_lowercase()).iter().map(known).collect::<Result<_, _>>()?;
     if !enabled.contains(&POD_HANDLER) {
-        return Err(Flaw::new("leaving pods alone is not supported by this release", "Add vif to the list"));
+        return Err(InvalidValue::new("leaving pods alone is not supported by this release", "Add vif to the list"));
     }
     Ok(enabled)
 }
@@ -94,7 +94,7 @@ pub fn are_all_active(reader: &mut Reader) -> bool {
         // In the Python Kuryr this option was a boolean. Both values mean standby.
         _ => value::switch(text)
             .map(|_| false)
-            .map_err(|_| Flaw::new("there is no such mode", "Write standby or active-active")),
+            .map_err(|_| InvalidValue::new("there is no such mode", "Write standby or active-active")),
     };
     reader.or_default(opt::CONTROLLER_HA, mode).value
 }
@@ -109,7 +109,7 @@ pub fn projects(reader: &mut Reader) -> Projects {
         ..Projects::default()
     };
     let Located { value: allowed, place } = reader.list(opt::ALLOWED_PROJECTS);
-    let is_id = |text: &String| text.parse::<Id>().is_ok_and(|id| id.is_keystones());
+    let is_id = |text: &String| text.parse::<Id>().is_ok_and(|id| id.is_keystone_id());
     if allowed.is_empty() {
         if projects != Projects::default() {
             let cause = "is not set, so a namespace may name no project but Kuryr's own";

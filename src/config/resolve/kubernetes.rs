@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::client_certificate;
 use crate::config::options::{Opt, kubernetes as opt};
 use crate::config::reader::Reader;
-use crate::config::value::Flaw;
+use crate::config::value::InvalidValue;
 use crate::config::{ApiAccess, DirectAccess, Kubernetes, Located, Origin, value};
 
 const LOCAL_API: &str = "https://localhost:6443";
@@ -27,14 +27,14 @@ fn access(reader: &mut Reader) -> ApiAccess {
         return ApiAccess::Direct(Box::new(direct(reader)));
     };
     let replaced = [opt::API_ROOT, opt::TOKEN_FILE, opt::CLIENT_CERTIFICATE, opt::CLIENT_KEY, opt::CA_FILE];
-    reader.overruled(&replaced, "kubeconfig is set");
+    reader.warn_if_set(&replaced, "kubeconfig is set");
     ApiAccess::Kubeconfig(path)
 }
 
 fn direct(reader: &mut Reader) -> DirectAccess {
     let token_file = service_account_file(reader, opt::TOKEN_FILE);
     let client_certificate = if token_file.value.is_some() {
-        reader.overruled(&[opt::CLIENT_CERTIFICATE], "there is a token, and token_file is not empty");
+        reader.warn_if_set(&[opt::CLIENT_CERTIFICATE], "there is a token, and token_file is not empty");
         None
     } else {
         client_certificate(reader, opt::CLIENT_CERTIFICATE, opt::CLIENT_KEY)
@@ -43,7 +43,7 @@ fn direct(reader: &mut Reader) -> DirectAccess {
     let ca_file = service_account_file(reader, opt::CA_FILE);
     let verify_server = reader.switch(opt::VERIFY_SERVER);
     let verify_place = reader.store.place(opt::VERIFY_SERVER, reader.store.lookup(opt::VERIFY_SERVER).1);
-    if !verify_server && url.value.starts_with("https:") && !reader.is_refused(&verify_place) {
+    if !verify_server && url.value.starts_with("https:") && !reader.has_error(&verify_place) {
         reader.warn(
             &verify_place,
             "is off, so anyone on the network can pose as the API server",
@@ -65,7 +65,7 @@ fn service_account_file(reader: &mut Reader, opt: &Opt) -> Located<Option<PathBu
 
 fn url(reader: &mut Reader, has_credentials: bool) -> Located<String> {
     let mut url = reader.url(opt::API_ROOT);
-    if url.value.is_none() && !reader.is_refused(&url.place) {
+    if url.value.is_none() && !reader.has_error(&url.place) {
         let inputs = reader.inputs();
         let from = |variable: &str, url: String| (Origin::Environment(variable.to_owned()), url);
         let fallback = if url.place.origin == Origin::Default {
@@ -99,7 +99,7 @@ pub fn cluster_id(reader: &mut Reader) -> Option<String> {
             return Ok(id.to_owned());
         }
         let remedy = format!("Use up to {MAX_CLUSTER_ID_CHARS} letters, digits, dots, underscores and hyphens");
-        Err(Flaw::new("the value cannot serve as an id", remedy))
+        Err(InvalidValue::new("the value cannot serve as an id", remedy))
     };
     reader.optional(opt::CLUSTER_ID, check).value
 }

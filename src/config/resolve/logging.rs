@@ -36,6 +36,6 @@ fn date_format(reader: &mut Reader) -> String {
         return pattern.value;
     }
     reader.warn(&pattern.place, "is not a strftime pattern, so the default is used", "Correct or remove it");
-    reader.forget(&pattern.place);
+    reader.remove_effective(&pattern.place);
     opt::DATE_FORMAT.default.unwrap_or_default().to_owned()
 }

@@ -1,8 +1,8 @@
 //! Builds each service's settings from the options. After an error, these functions continue with a placeholder so that
 //! all errors are found, and the caller discards the result.
 
-mod attaching;
 mod cloud;
+mod drivers;
 mod grants;
 mod handlers;
 mod kubernetes;
@@ -23,8 +23,8 @@ use super::store::Store;
 use super::{ClientCertificate, Collector, ControllerSettings, Kubernetes, ListenPorts, options};
 
 pub fn controller(reader: &mut Reader) -> ControllerSettings {
-    let features = handlers::duties(reader);
-    let pod_drivers = attaching::drivers(reader);
+    let features = handlers::enabled_features(reader);
+    let pod_drivers = drivers::drivers(reader);
     let kubernetes = kubernetes::kubernetes(reader, None);
     let cloud = cloud::cloud(reader);
     let pods = network::pods(reader);
@@ -73,7 +73,7 @@ pub fn likely_role(store: &Store) -> Role {
 
 fn client_certificate(reader: &mut Reader, certificate: &Opt, key: &Opt) -> Option<ClientCertificate> {
     let Some(file) = reader.file(certificate).transpose() else {
-        reader.overruled(&[key], &format!("{} is not set", certificate.name));
+        reader.warn_if_set(&[key], &format!("{} is not set", certificate.name));
         return None;
     };
     let key = reader.file(key).transpose().unwrap_or_else(|| file.clone());

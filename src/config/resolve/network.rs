@@ -3,7 +3,7 @@
 use crate::config::options::network::{namespace_subnet, neutron_defaults as opt, pod_vif_nested};
 use crate::config::options::{Opt, kubernetes};
 use crate::config::reader::Reader;
-use crate::config::value::Flaw;
+use crate::config::value::InvalidValue;
 use crate::config::{ControllerSettings, Located, Pods};
 
 /// This is the smallest MTU that IPv4 allows.
@@ -69,7 +69,7 @@ pub fn subnets(reader: &mut Reader, opt: &Opt) -> Located<Vec<String>> {
 
 pub fn bridge(reader: &mut Reader) -> Located<String> {
     reader.or_default(opt::OVS_BRIDGE, |name| match name.contains(|c: char| c.is_whitespace() || c == '/') {
-        true => Err(Flaw::new("the value is not the name of a bridge", "See \"ovs-vsctl list-br\"")),
+        true => Err(InvalidValue::new("the value is not the name of a bridge", "See \"ovs-vsctl list-br\"")),
         false => Ok(name.to_owned()),
     })
 }

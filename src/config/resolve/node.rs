@@ -10,7 +10,7 @@ use crate::config::options::node::{
     binding, cni_daemon as opt, cni_health_server, os_vif_ovs, prometheus_exporter, vhostuser,
 };
 use crate::config::reader::Reader;
-use crate::config::value::Flaw;
+use crate::config::value::InvalidValue;
 use crate::config::{DaemonSettings, ListenPorts, Located, Origin, Sockets, value};
 
 const NODE_NAME_VARIABLE: &str = "KUBERNETES_NODE_NAME";
@@ -33,7 +33,9 @@ pub fn daemon(reader: &mut Reader) -> DaemonSettings {
         bridge: network::bridge(reader),
         parent_link: reader.optional(binding::LINK, |name| match is_link_name(name) {
             true => Ok(name.to_owned()),
-            false => Err(Flaw::new("no interface can have this name", "Take one from \"ip link\", or unset it")),
+            false => {
+                Err(InvalidValue::new("no interface can have this name", "Take one from \"ip link\", or unset it"))
+            }
         }),
         sockets: Sockets {
             for_pods: reader.or_default(vhostuser::MOUNT_POINT, absolute).value,
@@ -51,7 +53,7 @@ pub fn daemon(reader: &mut Reader) -> DaemonSettings {
 
 fn node_name(reader: &mut Reader) -> Located<String> {
     let mut name = reader.optional(opt::NODE_NAME, valid_node_name);
-    if name.value.is_none() && !reader.is_refused(&name.place) {
+    if name.value.is_none() && !reader.has_error(&name.place) {
         let (origin, text) = match reader.inputs().variable(NODE_NAME_VARIABLE) {
             Some(text) => (Origin::Environment(NODE_NAME_VARIABLE.to_owned()), text),
             None => (Origin::Default, reader.inputs().host_name.as_str()),
@@ -61,40 +63,40 @@ fn node_name(reader: &mut Reader) -> Located<String> {
     name.map(Option::unwrap_or_default)
 }
 
-pub fn valid_node_name(name: &str) -> Result<String, Flaw> {
+pub fn valid_node_name(name: &str) -> Result<String, InvalidValue> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '.';
     if name.len() <= MAX_NODE_NAME_CHARS && name.chars().all(allowed) && !name.split('.').any(str::is_empty) {
         return Ok(name.to_ascii_lowercase());
     }
-    Err(Flaw::new("no node can have this name", "Set it to the name that \"kubectl get nodes\" shows"))
+    Err(InvalidValue::new("no node can have this name", "Set it to the name that \"kubectl get nodes\" shows"))
 }
 
 fn host_proc(reader: &mut Reader) -> Option<PathBuf> {
     if reader.switch(opt::DOCKER_MODE) {
         return reader.optional(opt::NETNS_PROC_DIR, absolute).value;
     }
-    reader.overruled(&[opt::NETNS_PROC_DIR], "docker_mode is off");
+    reader.warn_if_set(&[opt::NETNS_PROC_DIR], "docker_mode is off");
     None
 }
 
 fn old_shim(reader: &mut Reader) -> Option<Located<SocketAddr>> {
     if !reader.switch(opt::SERVE_OLD_SHIM) {
         if reader.text(opt::BIND_ADDRESS).value.is_some_and(|text| Some(&*text) != opt::BIND_ADDRESS.default) {
-            reader.overruled(&[opt::BIND_ADDRESS], "serve_old_shim is off");
+            reader.warn_if_set(&[opt::BIND_ADDRESS], "serve_old_shim is off");
         }
         return None;
     }
     let on_loopback = |text: &str| {
         let address = text.replacen("localhost:", "127.0.0.1:", 1).parse::<SocketAddr>().ok();
-        let refusal = || Flaw::new("it is no loopback address with a port", "Write it like 127.0.0.1:5036");
+        let refusal = || InvalidValue::new("it is no loopback address with a port", "Write it like 127.0.0.1:5036");
         address.filter(|it| it.ip().is_loopback() && it.port() > 0).map(Some).ok_or_else(refusal)
     };
     reader.or_default(opt::BIND_ADDRESS, on_loopback).transpose()
 }
 
-fn absolute(path: &str) -> Result<PathBuf, Flaw> {
+fn absolute(path: &str) -> Result<PathBuf, InvalidValue> {
     match path.starts_with('/') {
         true => Ok(path.into()),
-        false => Err(Flaw::new("the path is not absolute", "Start it with /")),
+        false => Err(InvalidValue::new("the path is not absolute", "Start it with /")),
     }
 }

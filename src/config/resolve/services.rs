@@ -4,7 +4,7 @@ use super::network;
 use crate::config::options::network::neutron_defaults;
 use crate::config::options::{ingress, kubernetes, octavia as opt};
 use crate::config::reader::Reader;
-use crate::config::{Balancers, Flaw, Ingress, Pods, Services, value};
+use crate::config::{Balancers, Ingress, InvalidValue, Pods, Services, value};
 
 /// In the Python Kuryr, this value means that no particular provider is chosen.
 const ANY_PROVIDER: &str = "default";
@@ -18,7 +18,7 @@ pub fn services(reader: &mut Reader, enabled: bool, pods: &Pods) -> Services {
         algorithm: reader.choice(opt::ALGORITHM),
         members_on_own_subnet: reader.choice(opt::MEMBER_MODE).value == Some("L2"),
         require_class: reader.switch(opt::REQUIRE_CLASS),
-        patience: reader.seconds(neutron_defaults::BALANCER_TIMEOUT),
+        activation_timeout: reader.seconds(neutron_defaults::BALANCER_TIMEOUT),
     };
     Services {
         enabled,
@@ -39,7 +39,7 @@ fn connects_nodes(reader: &mut Reader, pods: &Pods) -> bool {
 }
 
 pub fn ingress(reader: &mut Reader, enabled: bool) -> Ingress {
-    let no_id = |_| Flaw::new("the value is no id", "Take one from `openstack loadbalancer list`");
+    let no_id = |_| InvalidValue::new("the value is no id", "Take one from `openstack loadbalancer list`");
     let balancer = reader.optional(ingress::BALANCER, |text| text.parse().map_err(no_id));
     if balancer.value.is_some() && !enabled {
         reader.warn(

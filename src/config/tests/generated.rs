@@ -113,8 +113,8 @@ fn page() -> String {
             let opts = section.iter().filter(|opt| wanted(opt.effect));
             code_list(opts.flat_map(|opt| [opt.name].into_iter().chain(opt.old_names.iter().copied())))
         };
-        let warned = names(|effect| matches!(effect, Effect::Missed(_)));
-        let silent = names(|effect| effect == Effect::Moot);
+        let warned = names(|effect| matches!(effect, Effect::IgnoredWithWarning(_)));
+        let silent = names(|effect| effect == Effect::Ignored);
         writeln!(text, "| `{}` | {warned} | {silent} |", section[0].section).unwrap();
     }
     writeln!(text, "| {} |  | any option |", code_list(IGNORED_SECTIONS.iter().copied())).unwrap();
@@ -172,7 +172,7 @@ fn an_empty_file_and_the_one_for_pods_give_the_features_of_the_shipped_file() {
 fn no_name_is_declared_twice() {
     for opt in options::all() {
         for name in opt.old_names.iter().chain([&opt.name]) {
-            assert_eq!(options::in_section(opt.section).filter(|other| other.answers_to(name)).count(), 1, "{name}");
+            assert_eq!(options::in_section(opt.section).filter(|other| other.has_name(name)).count(), 1, "{name}");
         }
     }
 }

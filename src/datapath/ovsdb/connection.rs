@@ -19,7 +19,7 @@ use crate::config::OvsdbAddress;
 
 const DATABASE: &str = "Open_vSwitch";
 /// After this long without a message, we send an echo. After as long again, we consider the server dead.
-const SILENCE: Duration = Duration::from_secs(10);
+const INACTIVITY_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Transaction {
     pub operations: Vec<Value>,
@@ -43,7 +43,7 @@ pub async fn connect(addresses: &[OvsdbAddress]) -> Result<Box<dyn Socket>, Stri
                 }
             })
         };
-        let error = match timeout(SILENCE, attempt).await.map_err(io::Error::from).flatten() {
+        let error = match timeout(INACTIVITY_TIMEOUT, attempt).await.map_err(io::Error::from).flatten() {
             Ok(socket) => return Ok(socket),
             Err(error) => error,
         };
@@ -63,12 +63,13 @@ pub async fn serve(
 ) -> io::Result<Infallible> {
     let (reader, mut writer) = tokio::io::split(socket);
     let mut messages = FramedRead::new(reader, Framing::default());
-    let mut send = async |message: Value| timeout(SILENCE, writer.write_all(message.to_string().as_bytes())).await?;
+    let mut send =
+        async |message: Value| timeout(INACTIVITY_TIMEOUT, writer.write_all(message.to_string().as_bytes())).await?;
     send(json!({"id": "monitor", "method": "monitor", "params": [DATABASE, null, Switch::monitored_columns()]}))
         .await?;
     let mut pending = HashMap::<u64, oneshot::Sender<Value>>::new();
     let mut last_id = 0;
-    let mut deadline = Instant::now() + SILENCE;
+    let mut deadline = Instant::now() + INACTIVITY_TIMEOUT;
     let mut probed = false;
     loop {
         let mut message = tokio::select! {
@@ -88,12 +89,12 @@ pub async fn serve(
                 if std::mem::replace(&mut probed, true) {
                     return Err(io::Error::other("it does not answer"));
                 }
-                deadline = Instant::now() + SILENCE;
+                deadline = Instant::now() + INACTIVITY_TIMEOUT;
                 send(json!({"id": "echo", "method": "echo", "params": []})).await?;
                 continue;
             }
         };
-        deadline = Instant::now() + SILENCE;
+        deadline = Instant::now() + INACTIVITY_TIMEOUT;
         probed = false;
         match message["method"].as_str() {
             Some("echo") => send(json!({"id": message["id"], "result": message["params"], "error": null})).await?,

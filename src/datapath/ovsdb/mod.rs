@@ -26,11 +26,11 @@ use crate::runtime::Health;
 /// The timeout of a transaction, including the wait for an ovsdb-server that is restarting.
 const TIMEOUT: Duration = Duration::from_secs(15);
 /// The server is local, so trying often costs nothing.
-const RECONNECT: Duration = Duration::from_millis(250);
+const RECONNECT_INTERVAL: Duration = Duration::from_millis(250);
 
 /// What [`Ovsdb::unplug`] did with a link's row.
 #[derive(PartialEq, Eq)]
-pub enum Row {
+pub enum UnplugOutcome {
     Absent,
     Foreign,
     Removed,
@@ -102,7 +102,7 @@ impl Ovsdb {
                     true => health.failing(SUBJECT, addresses.place.problem(cause, remedy)),
                     false => health.forget(SUBJECT),
                 }
-                sleep(RECONNECT).await;
+                sleep(RECONNECT_INTERVAL).await;
             }
         });
         Self { switch, transactions }
@@ -171,17 +171,17 @@ impl Ovsdb {
     }
 
     /// Removes the link from whichever bridge has it. A row that is not ours, such as a VM's, is left alone.
-    pub async fn unplug(&self, tap: &str) -> Result<Row, Error> {
+    pub async fn unplug(&self, tap: &str) -> Result<UnplugOutcome, Error> {
         let port_row = match self.find(tap).await? {
-            None => return Ok(Row::Absent),
-            Some((interface, _)) if !interface.is_ours => return Ok(Row::Foreign),
+            None => return Ok(UnplugOutcome::Absent),
+            Some((interface, _)) if !interface.is_ours => return Ok(UnplugOutcome::Foreign),
             Some((_, port_row)) => port_row,
         };
         let removal = json!({"op": "mutate", "table": "Bridge", "where": [["ports", "includes", port_row]],
             "mutations": [["ports", "delete", port_row]]});
         let raise_next_cfg =
             json!({"op": "mutate", "table": "Open_vSwitch", "where": [], "mutations": [["next_cfg", "+=", 1]]});
-        self.transact(vec![removal, raise_next_cfg]).await.map(|_| Row::Removed)
+        self.transact(vec![removal, raise_next_cfg]).await.map(|_| UnplugOutcome::Removed)
     }
 
     /// Waits until ovs-vswitchd has applied all earlier removals. If it saw a name removed and added in one step, it
@@ -195,7 +195,7 @@ impl Ovsdb {
             self.until(|switch| (switch.cur_cfg >= target.min(switch.next_cfg)).then_some(())).await;
         };
         let stuck =
-            |_| Error("Open vSwitch takes in no changes. Check ovs-vswitchd and ovsdb-server on this node".into());
+            |_| Error("Open vSwitch does not apply changes. Check ovs-vswitchd and ovsdb-server on this node".into());
         timeout(TIMEOUT, applied).await.map_err(stuck)
     }
 

@@ -29,7 +29,7 @@ fn name(namespace: &Namespace) -> String {
 
 /// Returns whether the network belongs to the namespace. The Python Kuryr left no mark, so an unmarked network belongs
 /// to it if the KuryrNetwork names it and it has a name that the Python Kuryr would have given it.
-pub fn goes_with(network: &Network, namespace: &Namespace, kuryr_network: &KuryrNetwork, cluster: &ClusterId) -> bool {
+pub fn belongs_to(network: &Network, namespace: &Namespace, kuryr_network: &KuryrNetwork, cluster: &ClusterId) -> bool {
     match Mark::parse(&network.description) {
         Some(marked) => marked == mark(namespace, cluster),
         None if cluster.is_copy => false,
@@ -85,7 +85,7 @@ pub fn status(network: PodNetwork, router: &Id) -> NetworkStatus {
 
 /// Returns whether the KuryrPort's pod is on this namespace's network, or may be about to join it. A pod of another
 /// namespace can have it as a further network.
-pub fn keeps_network(kuryr_port: &KuryrPort, namespace: &str, network: Option<&Id>) -> bool {
+pub fn may_use_network(kuryr_port: &KuryrPort, namespace: &str, network: Option<&Id>) -> bool {
     let is_undecided =
         kuryr_port.readable_vifs().next().is_none() && kuryr_port.metadata.namespace.as_deref() == Some(namespace);
     is_undecided || kuryr_port.readable_vifs().any(|(_, vif)| Some(&vif.network.id) == network)
@@ -93,28 +93,28 @@ pub fn keeps_network(kuryr_port: &KuryrPort, namespace: &str, network: Option<&I
 
 /// The kinds of port on a network that is being deleted.
 #[derive(Debug, PartialEq)]
-pub enum Tenant {
+pub enum PortKind {
     /// Kuryr deletes the port.
     Ours,
     RouterInterface,
     /// A DHCP or metadata port, which Neutron deletes with the network.
-    Neutrons,
+    NeutronInternal,
     /// The port belongs to somebody else, and prevents the deletion.
     Foreign,
 }
 
 /// `is_inherited` means that the Python Kuryr created the network, and may have left idle ports on it.
-pub fn tenant(port: &Port, cluster: &str, is_inherited: bool) -> Tenant {
+pub fn classify_port(port: &Port, cluster: &str, is_inherited: bool) -> PortKind {
     let owner = port.device_owner.as_str();
     match port.mark() {
         // If a marked port has any other device owner, somebody else has taken it over.
         Some(mark) if mark.cluster == cluster && (port.is_for_pods() || ["", NODE_DEVICE_OWNER].contains(&owner)) => {
-            Tenant::Ours
+            PortKind::Ours
         }
-        None if is_inherited && owner == POD_DEVICE_OWNER && !port.is_active() => Tenant::Ours,
-        _ if port.is_router_interface() => Tenant::RouterInterface,
-        _ if matches!(owner, "network:dhcp" | "network:distributed") => Tenant::Neutrons,
-        _ => Tenant::Foreign,
+        None if is_inherited && owner == POD_DEVICE_OWNER && !port.is_active() => PortKind::Ours,
+        _ if port.is_router_interface() => PortKind::RouterInterface,
+        _ if matches!(owner, "network:dhcp" | "network:distributed") => PortKind::NeutronInternal,
+        _ => PortKind::Foreign,
     }
 }
 
@@ -135,11 +135,11 @@ mod tests {
     fn a_network_belongs_only_to_its_namespace_despite_a_reused_name_or_a_forged_kuryr_network() {
         let belongs = |id: &str, name: &str, description: &str| {
             let network = from(json!({"id": id, "name": name, "description": description}));
-            goes_with(&network, &shop("new"), &kuryr_network(), &crate::testing::cluster("us"))
+            belongs_to(&network, &shop("new"), &kuryr_network(), &crate::testing::cluster("us"))
         };
         let inherited = from(json!({"id": "net", "name": "new/shop"}));
         let copy = ClusterId::new("copy", Some("us"));
-        assert!(!goes_with(&inherited, &shop("new"), &kuryr_network(), &copy));
+        assert!(!belongs_to(&inherited, &shop("new"), &kuryr_network(), &copy));
         assert!(belongs("other", "", "kuryr cluster=us namespace=new"));
         assert!(belongs("net", "new/shop", "") && belongs("net", "ns/shop-net", "k8s"));
         assert!(!belongs("net", "new/shop", "kuryr cluster=us namespace=old"));
@@ -164,39 +164,43 @@ mod tests {
             let device_owner = owner.into();
             let description = description.into();
             let status = "DOWN".into();
-            tenant(&Port { device_owner, description, status, ..port("p") }, "us", true)
+            classify_port(&Port { device_owner, description, status, ..port("p") }, "us", true)
         };
-        assert_eq!([kind_of("", "kuryr cluster=us pod=u"), kind_of("compute:kuryr", "")], [Tenant::Ours, Tenant::Ours]);
-        assert_eq!(kind_of("compute:kuryr", "kuryr cluster=them pod=u"), Tenant::Foreign);
-        assert_eq!([kind_of("compute:nova", ""), kind_of("", "")], [Tenant::Foreign, Tenant::Foreign]);
-        assert_eq!(kind_of("network:router_interface_distributed", ""), Tenant::RouterInterface);
-        assert_eq!(kind_of("network:distributed", ""), Tenant::Neutrons);
-        assert_eq!(kind_of("compute:nova", "kuryr cluster=us pod=u"), Tenant::Foreign);
+        assert_eq!(
+            [kind_of("", "kuryr cluster=us pod=u"), kind_of("compute:kuryr", "")],
+            [PortKind::Ours, PortKind::Ours]
+        );
+        assert_eq!(kind_of("compute:kuryr", "kuryr cluster=them pod=u"), PortKind::Foreign);
+        assert_eq!([kind_of("compute:nova", ""), kind_of("", "")], [PortKind::Foreign, PortKind::Foreign]);
+        assert_eq!(kind_of("network:router_interface_distributed", ""), PortKind::RouterInterface);
+        assert_eq!(kind_of("network:distributed", ""), PortKind::NeutronInternal);
+        assert_eq!(kind_of("compute:nova", "kuryr cluster=us pod=u"), PortKind::Foreign);
     }
 
     #[test]
     fn an_unmarked_port_is_deleted_only_if_it_is_idle_on_a_python_kuryr_network() {
-        let kind_of =
-            |status: &str, is_inherited| tenant(&Port { status: status.into(), ..port("p") }, "us", is_inherited);
+        let kind_of = |status: &str, is_inherited| {
+            classify_port(&Port { status: status.into(), ..port("p") }, "us", is_inherited)
+        };
         assert_eq!(
             [kind_of("DOWN", true), kind_of("ACTIVE", true), kind_of("DOWN", false)],
-            [Tenant::Ours, Tenant::Foreign, Tenant::Foreign]
+            [PortKind::Ours, PortKind::Foreign, PortKind::Foreign]
         );
     }
 
     #[test]
     fn any_interface_of_any_pod_counts_as_using_a_network() {
-        use crate::testing::{id, pod, record_with, vif};
-        let mut kuryr_port = record_with(&pod("u"), vif());
+        use crate::testing::{id, kuryr_port_with, pod, vif};
+        let mut kuryr_port = kuryr_port_with(&pod("u"), vif());
         let mut further = vif();
         further.network.id = id("further");
         kuryr_port.set_further_vif("eth1", further, &kuryr_port.key());
         assert!(
-            keeps_network(&kuryr_port, "default", Some(&vif().network.id))
-                && keeps_network(&kuryr_port, "other", Some(&id("further")))
+            may_use_network(&kuryr_port, "default", Some(&vif().network.id))
+                && may_use_network(&kuryr_port, "other", Some(&id("further")))
         );
-        assert!(!keeps_network(&kuryr_port, "default", Some(&id("third"))));
+        assert!(!may_use_network(&kuryr_port, "default", Some(&id("third"))));
         let waiting = KuryrPort::for_pod(&pod("u"));
-        assert!(keeps_network(&waiting, "default", None) && !keeps_network(&waiting, "other", None));
+        assert!(may_use_network(&waiting, "default", None) && !may_use_network(&waiting, "other", None));
     }
 }

@@ -10,7 +10,7 @@ use futures::{StreamExt, stream};
 use tokio::time::{sleep, timeout};
 use tracing::debug;
 
-use super::plan::node::{Task, admits, report, task};
+use super::plan::node::{Task, accepts_claim, next_task, node_report};
 use crate::api::Id;
 use crate::api::attachment::{Slot, SlotState};
 use crate::api::kuryr_port_pool::{Claim, KuryrPortPool, PoolPort};
@@ -24,14 +24,14 @@ use crate::shared::node::NodeContext;
 
 /// Changes come in bursts. Waiting this long merges a burst into one pass, and lets a CNI ADD that has just begun go
 /// first.
-const SETTLE: Duration = Duration::from_millis(100);
+const DEBOUNCE_INTERVAL: Duration = Duration::from_millis(100);
 /// ovs-vswitchd handles many new ports as quickly as one, so ports are plugged concurrently.
-const PORTS_AT_ONCE: usize = 10;
+const MAX_CONCURRENT_PORTS: usize = 10;
 /// No watch reports that somebody has deleted a link, so all ports are also checked this often.
-const LOOK_ANYWAY: Duration = Duration::from_secs(30);
+const RESYNC_INTERVAL: Duration = Duration::from_secs(30);
 
 /// A port's pool and its entry in that pool, or `None` if no pool lists the port.
-type Listing<'a> = Option<(&'a KuryrPortPool, &'a PoolPort)>;
+type PoolEntry<'a> = Option<(&'a KuryrPortPool, &'a PoolPort)>;
 
 /// Keeps the pooled ports on this node in the state that their KuryrPortPools ask for.
 pub struct PoolAgent<'a> {
@@ -40,19 +40,20 @@ pub struct PoolAgent<'a> {
 
 impl PoolAgent<'_> {
     pub async fn run(&self, health: &Health) -> Infallible {
-        tokio::join!(self.context.pools.filled(), self.context.ports.filled());
+        tokio::join!(self.context.pools.wait_until_synced(), self.context.ports.wait_until_synced());
         let watched = stream::select(self.context.pools.changes(), self.context.ports.changes());
         let mut changes = stream::select(watched, self.context.ovsdb.changes()).boxed();
         let mut backoff = Backoff::default();
         loop {
             tokio::select! {
-                _ = timeout(LOOK_ANYWAY, changes.next()) => {}
+                _ = timeout(RESYNC_INTERVAL, changes.next()) => {}
                 () = self.context.link_freed.notified() => {}
             }
-            sleep(SETTLE).await;
+            sleep(DEBOUNCE_INTERVAL).await;
 
-            let plugged = self.work_on_ports().await.map_err(|error| format!("A pooled port is not plugged. {error}."));
-            let outcome = plugged.and(self.report_pools().await.map_err(|error| error.to_string()));
+            let plugged =
+                self.reconcile_ports().await.map_err(|error| format!("A pooled port is not plugged. {error}."));
+            let outcome = plugged.and(self.update_pool_statuses().await.map_err(|error| error.to_string()));
             health.note("Keeping ports warm", outcome.as_ref().err());
             if outcome.is_ok() {
                 backoff = Backoff::default();
@@ -65,31 +66,32 @@ impl PoolAgent<'_> {
 
     /// Reconciles every port that a pool lists or that has a slot on this node. Continues after an error, and returns
     /// the first one.
-    async fn work_on_ports(&self) -> Result<(), Error> {
+    async fn reconcile_ports(&self) -> Result<(), Error> {
         let pools = self.own_pools();
-        let mut ports: BTreeMap<Id, Listing<'_>> =
+        let mut ports: BTreeMap<Id, PoolEntry<'_>> =
             self.context.slots.all().into_iter().map(|slot| (slot.port, None)).collect();
         for pool in &pools {
             ports.extend(pool.spec.ports.iter().map(|(id, listed)| (id.clone(), Some((&**pool, listed)))));
         }
-        let reconciles = stream::iter(&ports).map(|(port, entry)| self.work_on(port, *entry));
-        reconciles.buffer_unordered(PORTS_AT_ONCE).fold(Ok(()), async |first, next| first.and(next)).await
+        let reconciles = stream::iter(&ports).map(|(port, entry)| self.reconcile_port(port, *entry));
+        reconciles.buffer_unordered(MAX_CONCURRENT_PORTS).fold(Ok(()), async |first, next| first.and(next)).await
     }
 
-    async fn work_on(&self, port: &Id, entry: Listing<'_>) -> Result<(), Error> {
+    async fn reconcile_port(&self, port: &Id, entry: PoolEntry<'_>) -> Result<(), Error> {
         let tap = port.tap_name();
         // Whoever holds the link's lock wakes this loop after releasing it.
-        if self.context.link_locks.is_taken(&tap) {
+        if self.context.link_locks.is_locked(&tap) {
             return Ok(());
         }
-        let _guard = self.context.link_locks.take(&tap).await;
+        let _guard = self.context.link_locks.lock(&tap).await;
         let plug = entry.map(|(_, listed)| &listed.binding.plug);
         let needs_no_switch = plug.map_or_else(|| self.context.is_nested(), Plug::is_nested);
         let end = self.context.ovsdb.read(|switch| self.context.pod_end(port, plug, Some(switch)));
         let Some(end) = end.or_else(|| needs_no_switch.then(|| self.context.pod_end(port, plug, None))) else {
             return Ok(());
         };
-        let Some(task) = task(entry.map(|(_, listed)| listed), self.context.slots.of_link(&tap).as_ref(), end) else {
+        let Some(task) = next_task(entry.map(|(_, listed)| listed), self.context.slots.of_link(&tap).as_ref(), end)
+        else {
             return Ok(());
         };
         debug!("Pooled port {port}: {task:?}");
@@ -113,13 +115,13 @@ impl PoolAgent<'_> {
     }
 
     /// Writes the daemon's part of each pool's status. Continues after an error, and returns the first one.
-    async fn report_pools(&self) -> Result<(), kubernetes::Error> {
+    async fn update_pool_statuses(&self) -> Result<(), kubernetes::Error> {
         let carrying = |switch: &Switch| -> HashMap<String, bool> {
             let carries = |row: &Interface| row.attached && (row.ovn_installed || !switch.runs_ovn());
             switch
                 .interfaces()
                 .filter(|row| row.is_ours)
-                .map(|row| (Devices::beside(&row.name).tap, carries(row)))
+                .map(|row| (Devices::from_device_name(&row.name).tap, carries(row)))
                 .collect()
         };
         let mut outcome = Ok(());
@@ -132,7 +134,7 @@ impl PoolAgent<'_> {
             let kuryr_ports = self.context.ports.all();
             let slot_of = |port: &Id| self.context.slots.of_link(&port.tap_name());
             let carries = |port: &Id| is_nested || carrying.get(&port.tap_name()) == Some(&true);
-            let observed = report(&pool, kuryr_ports.iter().map(|kuryr_port| &**kuryr_port), slot_of, carries);
+            let observed = node_report(&pool, kuryr_ports.iter().map(|kuryr_port| &**kuryr_port), slot_of, carries);
             if observed != pool.status.report {
                 match self.context.cluster.set_status(&pool.key(), observed.changes_from(&pool.status.report)).await {
                     Ok(written) => self.context.pools.catch_up_with(&written).await,
@@ -154,9 +156,9 @@ impl PoolAgent<'_> {
     }
 
     /// Returns whether the pod may have the pooled port that its KuryrPort claims.
-    pub fn may_hold(&self, claim: &Claim, pod_uid: &str) -> bool {
+    pub fn accepts_claim(&self, claim: &Claim, pod_uid: &str) -> bool {
         let pools = self.own_pools();
         let listed = pools.iter().find_map(|pool| pool.spec.ports.get(&claim.port));
-        admits(listed, self.context.slots.of_link(&claim.port.tap_name()).as_ref(), claim, pod_uid)
+        accepts_claim(listed, self.context.slots.of_link(&claim.port.tap_name()).as_ref(), claim, pod_uid)
     }
 }

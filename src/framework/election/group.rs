@@ -14,49 +14,49 @@ use serde_json::json;
 use tokio::time::{Instant, sleep, timeout_at};
 use tracing::{debug, warn};
 
-use super::plan::lease::{RENEWAL, Sighting, TENURE};
-use super::plan::membership::{Allotment, allot, vouches_for};
+use super::plan::lease::{LeaseObservation, RENEW_DEADLINE, RENEW_INTERVAL};
+use super::plan::membership::{PlannedAssignment, is_still_assigned, plan_assignment};
 use super::{Election, Interrupted, SUBJECT, key};
 use crate::api::membership::{
-    Assignment, GROUP, Member, Membership, annotations_for, host_of, membership_in, renewal_annotation,
+    Assignment, GROUP_IDENTITY, Member, Membership, annotations_for, host_of, membership_in, renewal_annotation,
 };
 use crate::clients::kubernetes::Error;
 use crate::runtime::{clock, lock};
 
 /// The time between two reads of the Lease. Moving a shard to another member takes about three reads.
-const ROUND: Duration = Duration::from_millis(400);
+const POLL_INTERVAL: Duration = Duration::from_millis(400);
 /// The time before a retry when another member has written the Lease first.
-const AFTER_CONFLICT: Duration = Duration::from_millis(50);
+const CONFLICT_RETRY_INTERVAL: Duration = Duration::from_millis(50);
 const ATTEMPTS_TO_LEAVE: usize = 5;
 
 /// The work that the membership divides among the controllers.
 pub trait Worker {
     /// Returns all shards that this controller may still be working on, and the calls that it may have in flight.
-    fn busy(&self) -> Assignment;
+    fn work_in_progress(&self) -> Assignment;
     /// Restricts new work to `assignment` from now on.
-    fn keep(&self, assignment: &Assignment);
+    fn set_assignment(&self, assignment: &Assignment);
     /// Returns how many times this controller has asked the leader for a resync.
     fn resync_requests(&self) -> u64;
     /// Is called when another member has asked for a resync.
     fn on_resync_request(&self);
 }
 
-pub struct Group<'a> {
+pub struct ActiveGroup<'a> {
     election: &'a Election,
     worker: &'a dyn Worker,
     settings: String,
-    seen: Mutex<Option<Seen>>,
+    seen: Mutex<Option<ObservedMembership>>,
 }
 
 #[derive(Default)]
-struct Seen {
+struct ObservedMembership {
     membership: Membership,
     /// For each other member, when we first saw its current renewal time, and whether that was on our first read of the
     /// Lease.
     unchanged: HashMap<String, (Instant, bool)>,
 }
 
-impl<'a> Group<'a> {
+impl<'a> ActiveGroup<'a> {
     pub fn new(election: &'a Election, worker: &'a dyn Worker, settings: String) -> Self {
         Self { election, worker, settings, seen: Mutex::default() }
     }
@@ -68,7 +68,12 @@ impl<'a> Group<'a> {
         loop {
             let requested_at = Instant::now();
             let outcome = match self.read().await {
-                Ok(lease) => election.note_contact(requested_at).map(|()| self.round(lease, requested_at))?.await,
+                Ok(lease) => {
+                    election
+                        .record_contact(requested_at)
+                        .map(|()| self.reconcile_membership(lease, requested_at))?
+                        .await
+                }
                 Err(error) => Err(error),
             };
             let pause = match outcome {
@@ -76,12 +81,12 @@ impl<'a> Group<'a> {
                     election.health.working(SUBJECT);
                     let Some(holder) = other_holder else { return Ok(()) };
                     standing_by(&holder);
-                    ROUND
+                    POLL_INTERVAL
                 }
-                Err(error) if error.is_outdated() => AFTER_CONFLICT,
+                Err(error) if error.is_outdated() => CONFLICT_RETRY_INTERVAL,
                 Err(error) => {
                     election.health.failing(SUBJECT, error);
-                    RENEWAL / 2
+                    RENEW_INTERVAL / 2
                 }
             };
             sleep(pause).await;
@@ -91,63 +96,67 @@ impl<'a> Group<'a> {
     /// Runs `work` for as long as we are a member. Returns `None` if the membership was lost and `work` was dropped
     /// unfinished.
     pub async fn while_member<T>(&self, work: impl Future<Output = T>) -> Option<T> {
-        self.election.fence(self.stay(), work).await
+        self.election.fence(self.maintain_membership(), work).await
     }
 
     /// Renews our entry and follows the other members' changes. Returns when we are no longer a member.
-    async fn stay(&self) {
-        let mut pause = ROUND;
+    async fn maintain_membership(&self) {
+        let mut pause = POLL_INTERVAL;
         while let Some((written, renewed)) = self.election.held() {
             let round = async {
                 sleep(pause).await;
                 let requested_at = Instant::now();
                 // The renewal is a separate write, because on a slow API server a change of the membership may conflict
                 // again and again.
-                let lease = match renewed.elapsed() >= RENEWAL {
+                let lease = match renewed.elapsed() >= RENEW_INTERVAL {
                     false => self.read().await?,
                     true => match self.renew(Some(written)).await {
                         Err(error) if error.is_outdated() => self.renew(self.read().await?).await?,
                         renewed => renewed?,
                     },
                 };
-                self.round(lease, requested_at).await
+                self.reconcile_membership(lease, requested_at).await
             };
-            pause = match timeout_at(renewed + TENURE, round).await {
-                Ok(Ok(None)) => ROUND,
-                Err(_) if self.election.is_in_tenure() => Duration::ZERO,
+            pause = match timeout_at(renewed + RENEW_DEADLINE, round).await {
+                Ok(Ok(None)) => POLL_INTERVAL,
+                Err(_) if self.election.is_within_renew_deadline() => Duration::ZERO,
                 Ok(Ok(Some(_))) | Err(_) => return lock(&self.election.state).held = None,
-                Ok(Err(error)) if error.is_outdated() => AFTER_CONFLICT,
+                Ok(Err(error)) if error.is_outdated() => CONFLICT_RETRY_INTERVAL,
                 Ok(Err(error)) => {
                     debug!("The Lease is not renewed yet. {error}");
-                    ROUND
+                    POLL_INTERVAL
                 }
             };
         }
     }
 
     async fn read(&self) -> Result<Option<Lease>, Error> {
-        self.election.briefly(self.election.cluster.get(&key())).await
+        self.election.with_timeout(self.election.cluster.get(&key())).await
     }
 
     /// Removes dead members, updates our own entry, and passes our assignment to the worker. `lease` must have been
     /// read no earlier than `requested_at`. Returns the holder of the Lease if we are not a member.
-    async fn round(&self, lease: Option<Lease>, requested_at: Instant) -> Result<Option<String>, Error> {
+    async fn reconcile_membership(&self, lease: Option<Lease>, requested_at: Instant) -> Result<Option<String>, Error> {
         let election = self.election;
         let me = self.election.identity();
-        let busy = self.worker.busy();
-        let (holder, wait) = election.note(lease.as_ref());
+        let busy = self.worker.work_in_progress();
+        let (holder, wait) = election.observe(lease.as_ref());
         let renewed = election.held().map(|(_, renewed)| renewed);
-        let stored = lease.as_ref().and_then(|lease| membership_in(lease.annotations())).filter(|_| holder == GROUP);
+        let stored =
+            lease.as_ref().and_then(|lease| membership_in(lease.annotations())).filter(|_| holder == GROUP_IDENTITY);
         // If somebody has deleted or corrupted the Lease, the members carry on and write back the membership that they
         // last saw.
-        let last = || lock(&self.seen).as_ref().map(|seen| seen.membership.clone()).filter(|_| holder == GROUP);
+        let last =
+            || lock(&self.seen).as_ref().map(|seen| seen.membership.clone()).filter(|_| holder == GROUP_IDENTITY);
         let Some(mut membership) = stored.clone().or_else(last).or_else(|| wait.is_zero().then(Membership::new)) else {
             return Ok(Some(holder));
         };
-        let dead = self.note(&membership, requested_at);
+        let dead = self.observe(&membership, requested_at);
         membership.retain(|identity, _| !dead.contains(identity));
-        let was_removed = renewed.is_some() && !vouches_for(&membership, &me, &busy);
-        let Some(Allotment { kept, listed }) = allot(&membership, &me, &busy).filter(|_| !was_removed) else {
+        let was_removed = renewed.is_some() && !is_still_assigned(&membership, &me, &busy);
+        let Some(PlannedAssignment { kept, listed }) =
+            plan_assignment(&membership, &me, &busy).filter(|_| !was_removed)
+        else {
             return Ok(Some(holder));
         };
         let entry = membership.entry(me).or_default();
@@ -157,16 +166,16 @@ impl<'a> Group<'a> {
             settings: self.settings.clone(),
             ..*entry
         };
-        let is_due = renewed.is_some_and(|renewed| renewed.elapsed() >= RENEWAL);
+        let is_due = renewed.is_some_and(|renewed| renewed.elapsed() >= RENEW_INTERVAL);
         if Some(&membership) != stored.as_ref() || is_due || renewed.is_none() {
             membership.entry(election.identity()).or_default().renewed = clock::now();
-            election.take(lease.as_ref(), Some(&membership)).await?;
-            self.note(&membership, requested_at);
+            election.write_lease(lease.as_ref(), Some(&membership)).await?;
+            self.observe(&membership, requested_at);
             for identity in dead {
                 warn!("The controller on {:.200} has stopped renewing, and its work is shared out", host_of(&identity));
             }
         }
-        self.worker.keep(&kept);
+        self.worker.set_assignment(&kept);
         Ok(None)
     }
 
@@ -180,25 +189,25 @@ impl<'a> Group<'a> {
         let sent = Instant::now();
         let now = clock::now();
         let operations = json!([
-            {"op": "test", "path": "/spec/holderIdentity", "value": GROUP},
+            {"op": "test", "path": "/spec/holderIdentity", "value": GROUP_IDENTITY},
             {"op": "test", "path": path, "value": last},
             {"op": "replace", "path": path, "value": now},
             {"op": "add", "path": "/spec/renewTime", "value": MicroTime(now)},
         ]);
-        let written: Lease = election.briefly(election.cluster.edit(&key(), operations)).await?;
-        election.note_renewal(written.clone(), sent);
+        let written: Lease = election.with_timeout(election.cluster.json_patch(&key(), operations)).await?;
+        election.record_renewal(written.clone(), sent);
         Ok(Some(written))
     }
 
     /// Remembers the membership that was read, and passes on requests for a resync. Returns the members that have
     /// stopped renewing.
-    fn note(&self, membership: &Membership, requested_at: Instant) -> Vec<String> {
+    fn observe(&self, membership: &Membership, requested_at: Instant) -> Vec<String> {
         let candidate = &self.election.candidate;
         let mut seen = lock(&self.seen);
         let mut dead = Vec::new();
         let is_first_read = seen.is_none();
         let before = seen.take().unwrap_or_default();
-        let now = seen.insert(Seen { membership: membership.clone(), unchanged: HashMap::new() });
+        let now = seen.insert(ObservedMembership { membership: membership.clone(), unchanged: HashMap::new() });
         for (identity, member) in membership.iter().filter(|(identity, _)| **identity != candidate.identity()) {
             let was = before.membership.get(identity);
             if was.map_or(0, |was| was.resync_requests) != member.resync_requests {
@@ -208,7 +217,10 @@ impl<'a> Group<'a> {
             let (since, is_first) = earlier.copied().unwrap_or((Instant::now(), is_first_read));
             now.unchanged.insert(identity.clone(), (since, is_first));
             let unchanged_for = requested_at.saturating_duration_since(since);
-            if candidate.wait(Sighting { holder: identity, seconds: None, unchanged_for, is_first }).is_zero() {
+            if candidate
+                .time_to_wait(LeaseObservation { holder: identity, seconds: None, unchanged_for, is_first })
+                .is_zero()
+            {
                 dead.push(identity.clone());
             }
         }
@@ -222,20 +234,20 @@ impl<'a> Group<'a> {
         let attempt = async || {
             let Some(lease) = self.read().await? else { return Ok(()) };
             let mut membership = membership_in(lease.annotations())
-                .filter(|_| election.note(Some(&lease)).0 == GROUP)
+                .filter(|_| election.observe(Some(&lease)).0 == GROUP_IDENTITY)
                 .unwrap_or_default();
             if membership.remove(&election.identity()).is_some() {
-                let holder = (!membership.is_empty()).then_some(GROUP);
+                let holder = (!membership.is_empty()).then_some(GROUP_IDENTITY);
                 let annotations = annotations_for(&membership, lease.annotations());
                 let changes = json!({"metadata": {"annotations": annotations}, "spec": {"holderIdentity": holder}});
-                election.briefly(election.cluster.update(&lease, changes)).await?;
+                election.with_timeout(election.cluster.update(&lease, changes)).await?;
             }
             Ok::<_, Error>(())
         };
-        for _ in 0..if election.is_in_tenure() { ATTEMPTS_TO_LEAVE } else { 0 } {
+        for _ in 0..if election.is_within_renew_deadline() { ATTEMPTS_TO_LEAVE } else { 0 } {
             match attempt().await {
                 Err(error) if error.is_outdated() => {}
-                Err(error) => return debug!("Our place in the Lease is left to run out. {error}"),
+                Err(error) => return debug!("Our entry in the Lease is left to expire. {error}"),
                 Ok(()) => return,
             }
         }

@@ -22,18 +22,18 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::time::{DelayQueue, delay_queue};
 use tracing::error;
 
-use self::order::{Fair, Order};
-pub use self::order::{Place, Priority};
+use self::order::{FairOrder, Order};
+pub use self::order::{FairnessKey, Priority};
 use crate::runtime::{Backoff, lock, metrics};
 
 /// The limit is high because passes mostly wait. OpenStack is protected by the session's own limit on calls.
-const PASSES_AT_ONCE: usize = 256;
+const MAX_CONCURRENT_PASSES: usize = 256;
 /// The backlog has few slots, so that it leaves most of the allowed calls to Kubernetes and OpenStack for keys that are
 /// pushed.
-const BACKLOG_AT_ONCE: usize = 2;
+const BACKLOG_SLOTS: usize = 2;
 /// A backlog slot stays occupied for this many times as long as its pass took. The backlog therefore uses a small part
 /// of the API server's capacity, whatever that is, while keys that need no work go through quickly.
-const BACKLOG_STRETCH: u32 = 8;
+const BACKLOG_SLOWDOWN: u32 = 8;
 /// The longest time for which a backlog slot stays occupied. A pass that takes longer is waiting for something, and
 /// must not hold up the rest.
 const BACKLOG_TIMEOUT: Duration = Duration::from_secs(1);
@@ -41,7 +41,7 @@ const BACKLOG_TIMEOUT: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     Done,
-    AgainIn(Duration),
+    RequeueAfter(Duration),
     Failed,
 }
 
@@ -86,11 +86,11 @@ enum Stage {
     Deferred,
     Ready,
     Running { pushed_again: bool },
-    Resting(delay_queue::Key),
+    Delayed(delay_queue::Key),
 }
 
 /// The time during which a key from the backlog counts against [`BACKLOG_SLOTS`].
-struct KeyGuard<K> {
+struct BacklogSlot<K> {
     key: K,
     began: Instant,
     ends: Instant,
@@ -102,8 +102,8 @@ struct Schedule<K, O> {
     ready: O,
     /// The deferred keys. It may still list keys that have been pushed since.
     backlog: VecDeque<K>,
-    turns: Vec<KeyGuard<K>>,
-    resting: DelayQueue<K>,
+    backlog_slots: Vec<BacklogSlot<K>>,
+    delayed: DelayQueue<K>,
 }
 
 impl<K: Clone + Eq + Hash, O: Order<K>> Schedule<K, O> {
@@ -111,7 +111,7 @@ impl<K: Clone + Eq + Hash, O: Order<K>> Schedule<K, O> {
         match self.stages.get_mut(&key) {
             Some(Stage::Ready) => return self.ready.reconsider(key),
             Some(Stage::Running { pushed_again }) => return *pushed_again = true,
-            Some(Stage::Resting(timer)) => drop(self.resting.try_remove(timer)),
+            Some(Stage::Delayed(timer)) => drop(self.delayed.try_remove(timer)),
             Some(Stage::Deferred) | None => {}
         }
         self.make_ready(key);
@@ -121,7 +121,7 @@ impl<K: Clone + Eq + Hash, O: Order<K>> Schedule<K, O> {
         match self.stages.get_mut(&key) {
             Some(Stage::Deferred | Stage::Ready) => return,
             Some(Stage::Running { pushed_again }) => return *pushed_again = true,
-            Some(Stage::Resting(timer)) => drop(self.resting.try_remove(timer)),
+            Some(Stage::Delayed(timer)) => drop(self.delayed.try_remove(timer)),
             None => {}
         }
         self.stages.insert(key.clone(), Stage::Deferred);
@@ -141,11 +141,11 @@ impl<K: Clone + Eq + Hash, O: Order<K>> Schedule<K, O> {
 
     fn next_of_backlog(&mut self) -> Option<K> {
         let now = Instant::now();
-        self.turns.retain(|slot| slot.ends > now);
-        while self.turns.len() < BACKLOG_AT_ONCE {
+        self.backlog_slots.retain(|slot| slot.ends > now);
+        while self.backlog_slots.len() < BACKLOG_SLOTS {
             let key = self.backlog.pop_front()?;
             if matches!(self.stages.get(&key), Some(Stage::Deferred)) {
-                self.turns.push(KeyGuard { key: key.clone(), began: now, ends: now + BACKLOG_TIMEOUT });
+                self.backlog_slots.push(BacklogSlot { key: key.clone(), began: now, ends: now + BACKLOG_TIMEOUT });
                 return Some(key);
             }
         }
@@ -154,14 +154,14 @@ impl<K: Clone + Eq + Hash, O: Order<K>> Schedule<K, O> {
 
     fn finish(&mut self, key: K, outcome: Outcome) {
         self.ready.finish(&key);
-        if let Some(slot) = self.turns.iter_mut().find(|slot| slot.key == key) {
+        if let Some(slot) = self.backlog_slots.iter_mut().find(|slot| slot.key == key) {
             // A timer cannot wait for less than a millisecond.
             let took = Some(slot.began.elapsed()).filter(|took| took.as_millis() > 0).unwrap_or_default();
-            slot.ends = slot.ends.min(slot.began + took * BACKLOG_STRETCH);
+            slot.ends = slot.ends.min(slot.began + took * BACKLOG_SLOWDOWN);
         }
         let delay = match outcome {
-            Outcome::Failed => Some(self.backoffs.entry(key.clone()).or_default().pause()),
-            Outcome::AgainIn(delay) => Some(delay),
+            Outcome::Failed => Some(self.backoffs.entry(key.clone()).or_default().next_delay()),
+            Outcome::RequeueAfter(delay) => Some(delay),
             Outcome::Done => None,
         };
         if outcome != Outcome::Failed {
@@ -169,7 +169,7 @@ impl<K: Clone + Eq + Hash, O: Order<K>> Schedule<K, O> {
         }
         match (self.stages.remove(&key), delay) {
             (Some(Stage::Running { pushed_again: true }), _) => self.make_ready(key),
-            (_, Some(delay)) => drop(self.stages.insert(key.clone(), Stage::Resting(self.resting.insert(key, delay)))),
+            (_, Some(delay)) => drop(self.stages.insert(key.clone(), Stage::Delayed(self.delayed.insert(key, delay)))),
             (_, None) => {}
         }
     }
@@ -190,28 +190,28 @@ impl<K: Clone + Eq + Hash + Display> Queue<K> {
 
     /// Runs passes until `stopping` is cancelled, and then lets the running ones finish. `name` labels the queue's
     /// metrics.
-    pub async fn work<F: Future<Output = Outcome>>(
+    pub async fn run<F: Future<Output = Outcome>>(
         &self,
         name: &str,
         stopping: &CancellationToken,
         pass: impl Fn(K) -> F,
     ) {
-        self.work_in(VecDeque::new(), name, stopping, pass).await;
+        self.run_in_order(VecDeque::new(), name, stopping, pass).await;
     }
 
     /// Works like [`Self::run`], for passes that are expensive for OpenStack. Only a few run at once, in order of
     /// priority, and namespaces take turns.
-    pub async fn work_fairly<F: Future<Output = Outcome>>(
+    pub async fn run_fairly<F: Future<Output = Outcome>>(
         &self,
         name: &str,
         stopping: &CancellationToken,
-        fairness_key: impl Fn(&K) -> Place,
+        fairness_key: impl Fn(&K) -> FairnessKey,
         pass: impl Fn(K) -> F,
     ) {
-        self.work_in(Fair::new(fairness_key), name, stopping, pass).await;
+        self.run_in_order(FairOrder::new(fairness_key), name, stopping, pass).await;
     }
 
-    async fn work_in<F: Future<Output = Outcome>>(
+    async fn run_in_order<F: Future<Output = Outcome>>(
         &self,
         order: impl Order<K>,
         name: &str,
@@ -224,8 +224,8 @@ impl<K: Clone + Eq + Hash + Display> Queue<K> {
             backoffs: HashMap::new(),
             ready: order,
             backlog: VecDeque::new(),
-            turns: Vec::new(),
-            resting: DelayQueue::new(),
+            backlog_slots: Vec::new(),
+            delayed: DelayQueue::new(),
         };
         let mut running = FuturesUnordered::new();
         loop {
@@ -233,7 +233,7 @@ impl<K: Clone + Eq + Hash + Display> Queue<K> {
             let deferred = lock(&self.deferred).take();
             pushed.into_iter().for_each(|key| schedule.push(key));
             deferred.into_iter().for_each(|key| schedule.defer(key));
-            while running.len() < PASSES_AT_ONCE
+            while running.len() < MAX_CONCURRENT_PASSES
                 && let Some(key) = schedule.start_next()
             {
                 running.push(AssertUnwindSafe(pass(key.clone())).catch_unwind().map(|outcome| (key, outcome)));
@@ -242,14 +242,14 @@ impl<K: Clone + Eq + Hash + Display> Queue<K> {
             for (gauge, depth) in gauges.iter().zip([waiting, running.len(), schedule.backoffs.len()]) {
                 gauge.set(metrics::count(depth));
             }
-            let next_free_slot = schedule.turns.iter().map(|slot| slot.ends).min();
+            let next_free_slot = schedule.backlog_slots.iter().map(|slot| slot.ends).min();
             tokio::select! {
                 Some(()) = OptionFuture::from(next_free_slot.map(sleep_until)) => {
-                    schedule.turns.retain(|slot| Some(slot.ends) > next_free_slot);
+                    schedule.backlog_slots.retain(|slot| Some(slot.ends) > next_free_slot);
                 }
                 () = stopping.cancelled() => break,
                 () = self.wake.notified() => {}
-                Some(expired) = schedule.resting.next() => schedule.make_ready(expired.into_inner()),
+                Some(expired) = schedule.delayed.next() => schedule.make_ready(expired.into_inner()),
                 Some((key, outcome)) = running.next() => {
                     let outcome = outcome.inspect_err(|_| error!("{key} has hit a bug in Kuryr. Please report it."));
                     schedule.finish(key, outcome.unwrap_or(Outcome::Failed));
@@ -278,7 +278,7 @@ mod tests {
             sleep(Duration::from_secs(1)).await;
             outcome(key)
         };
-        tokio::join!(queue.work("test", &stopping, pass), sleep(Duration::from_secs(60)).map(|()| stopping.cancel()));
+        tokio::join!(queue.run("test", &stopping, pass), sleep(Duration::from_secs(60)).map(|()| stopping.cancel()));
         log.into_inner()
     }
 
@@ -298,7 +298,7 @@ mod tests {
         let began = Instant::now();
         let stopping = CancellationToken::new();
         (1..=300).for_each(|key| queue.push(key));
-        let fairness_key = |key: &u32| Place { priority: Priority::High, namespace: key.min(&1).to_string() };
+        let fairness_key = |key: &u32| FairnessKey { priority: Priority::High, namespace: key.min(&1).to_string() };
         let pass = async |key| {
             if key == 0 {
                 assert_eq!(began.elapsed(), Duration::from_millis(500));
@@ -309,7 +309,7 @@ mod tests {
         };
         let later = sleep(Duration::from_millis(500)).map(|()| queue.push(0));
         let work =
-            tokio::time::timeout(Duration::from_secs(2), queue.work_fairly("test", &stopping, fairness_key, pass));
+            tokio::time::timeout(Duration::from_secs(2), queue.run_fairly("test", &stopping, fairness_key, pass));
         assert_eq!(tokio::join!(work, later).0, Ok(()));
     }
 
@@ -347,7 +347,7 @@ mod tests {
                 }
                 Outcome::Done
             };
-            queue.work("test", &stopping, pass).await;
+            queue.run("test", &stopping, pass).await;
             assert_eq!(starts.into_inner(), expected, "with passes of {cost} ms");
         }
     }
@@ -365,7 +365,7 @@ mod tests {
             tokio::time::timeout(Duration::from_secs(60), stopping.cancelled()).await.ok();
             Outcome::Done
         };
-        queue.work("test", &stopping, pass).await;
+        queue.run("test", &stopping, pass).await;
         assert_eq!(began.elapsed(), BACKLOG_TIMEOUT);
     }
 
@@ -374,7 +374,7 @@ mod tests {
         let queue = Queue::default();
         queue.push("a");
         let later = sleep(Duration::from_secs(5)).map(|()| queue.push("a"));
-        let (log, ()) = tokio::join!(passes(&queue, |_| Outcome::AgainIn(Duration::from_secs(40))), later);
+        let (log, ()) = tokio::join!(passes(&queue, |_| Outcome::RequeueAfter(Duration::from_secs(40))), later);
         assert_eq!(log, [("a", 0), ("a", 5), ("a", 46)]);
     }
 

@@ -47,7 +47,7 @@ impl Priority {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Place {
+pub struct FairnessKey {
     pub priority: Priority,
     /// It is empty for work that belongs to no namespace.
     pub namespace: String,
@@ -68,22 +68,22 @@ impl Position {
 }
 
 /// Orders keys by priority. Within one priority, the namespaces take turns.
-pub struct Fair<K, F> {
+pub struct FairOrder<K, F> {
     place_of: F,
-    line: BTreeMap<Position, (K, Place)>,
+    line: BTreeMap<Position, (K, FairnessKey)>,
     positions: HashMap<K, Position>,
-    next_rounds: HashMap<Place, u64>,
+    next_rounds: HashMap<FairnessKey, u64>,
     arrivals: u64,
-    running: Vec<(K, Place)>,
+    running: Vec<(K, FairnessKey)>,
 }
 
-impl<K, F> Fair<K, F> {
+impl<K, F> FairOrder<K, F> {
     pub fn new(place_of: F) -> Self {
         let (line, positions, next_rounds, arrivals, running) = Default::default();
         Self { place_of, line, positions, next_rounds, arrivals, running }
     }
 
-    fn line_of(&self, priority: Priority) -> impl Iterator<Item = (&Position, &(K, Place))> {
+    fn line_of(&self, priority: Priority) -> impl Iterator<Item = (&Position, &(K, FairnessKey))> {
         self.line.range(Position::first_of(priority)..).take_while(move |(it, _)| it.priority == priority)
     }
 
@@ -93,12 +93,12 @@ impl<K, F> Fair<K, F> {
         if running().count() >= total_limit {
             return None;
         }
-        let is_below_limit = |place: &Place| running().filter(|other| *other == place).count() < namespace_limit;
+        let is_below_limit = |place: &FairnessKey| running().filter(|other| *other == place).count() < namespace_limit;
         self.line_of(priority).find(|(_, (_, place))| is_below_limit(place)).map(|(position, _)| *position)
     }
 }
 
-impl<K: Clone + Eq + Hash, F: Fn(&K) -> Place> Order<K> for Fair<K, F> {
+impl<K: Clone + Eq + Hash, F: Fn(&K) -> FairnessKey> Order<K> for FairOrder<K, F> {
     fn add(&mut self, key: K) {
         let place = (self.place_of)(&key);
         if let Some(before) = self.positions.get(&key) {
@@ -150,13 +150,13 @@ mod tests {
     use super::*;
 
     /// A key's first letter is its namespace.
-    fn place(priority: Priority, key: &str) -> Place {
-        Place { priority, namespace: key[..1].into() }
+    fn place(priority: Priority, key: &str) -> FairnessKey {
+        FairnessKey { priority, namespace: key[..1].into() }
     }
 
     #[test]
     fn namespaces_take_turns_and_one_that_comes_late_joins_the_current_round() {
-        let mut order = Fair::new(|key: &&str| place(Normal, key));
+        let mut order = FairOrder::new(|key: &&str| place(Normal, key));
         ["a1", "a2", "a3", "a4", "b1", "b2", "b3"].into_iter().for_each(|key| order.add(key));
         let mut passes = Vec::new();
         while let Some(key) = order.start_next() {
@@ -172,7 +172,7 @@ mod tests {
     #[test]
     fn a_key_moves_up_when_its_priority_rises_and_each_priority_keeps_its_limits() {
         let priority = Cell::new(Low);
-        let mut order = Fair::new(|key: &&str| place(priority.get(), key));
+        let mut order = FairOrder::new(|key: &&str| place(priority.get(), key));
         ["a1", "a2", "a3", "a4", "a5", "b1", "c1"].into_iter().for_each(|key| order.add(key));
         priority.set(High);
         ["a3", "a4", "a5"].into_iter().for_each(|key| order.reconsider(key));

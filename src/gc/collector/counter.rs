@@ -17,7 +17,10 @@ use crate::shared::context::Context;
 use crate::shared::restore_counter::plan::OPENSTACK_IS_AHEAD;
 
 pub async fn run_counter(context: &Context) -> Infallible {
-    tokio::join!(context.caches.kuryr_load_balancers.filled(), context.caches.kuryr_ingresses.filled());
+    tokio::join!(
+        context.caches.kuryr_load_balancers.wait_until_synced(),
+        context.caches.kuryr_ingresses.wait_until_synced()
+    );
     let mut changes = stream::select_all([
         context.caches.kuryr_load_balancers.changes().boxed(),
         context.caches.kuryr_ingresses.changes().boxed(),
@@ -30,7 +33,7 @@ pub async fn run_counter(context: &Context) -> Infallible {
     let mut was_ahead = false;
     loop {
         let counted = digest_of(context);
-        let outcome = count(context, &counted).await;
+        let outcome = update_counters(context, &counted).await;
         log.note("Storing the counter that reveals a restored etcd", outcome.as_ref().err());
         let Ok(is_ahead) = outcome else {
             backoff.sleep().await;
@@ -48,10 +51,10 @@ pub async fn run_counter(context: &Context) -> Infallible {
 }
 
 /// Updates both counters for this digest. Returns whether OpenStack's counter is ahead of the one in Kubernetes.
-async fn count(context: &Context, digest: &str) -> Result<bool, Error> {
+async fn update_counters(context: &Context, digest: &str) -> Result<bool, Error> {
     let inventory = inventory(context);
     let stored = inventory.counters().await?;
-    inventory.store_counters(&stored, &stored.counters.counting(digest)).await?;
+    inventory.store_counters(&stored, &stored.counters.advanced(digest)).await?;
     Ok(stored.counters.is_openstack_ahead())
 }
 
@@ -69,7 +72,7 @@ fn digest_of(context: &Context) -> String {
         .chain(pods.iter().filter(|it| it.status.choices.is_some()).map(|it| &it.metadata))
         .chain(nodes.iter().map(|it| &it.metadata));
     let load_balancers =
-        services.iter().filter_map(|it| it.balancer_id()).chain(classes.iter().flat_map(|it| &it.status.balancer));
+        services.iter().filter_map(|it| it.load_balancer_id()).chain(classes.iter().flat_map(|it| &it.status.balancer));
     let floating_ips = (services.iter().flat_map(|it| &it.status.public_ip))
         .chain(classes.iter().flat_map(|it| &it.status.public_ip))
         .map(|PublicIp { ip_id, .. }| ip_id);

@@ -12,16 +12,16 @@ use super::Collector;
 use crate::api::Id;
 use crate::api::neutron::PortOwnership;
 use crate::framework::error::ReconcileError;
-use crate::gc::plan::accounts::Accounts;
+use crate::gc::plan::port_references::PortReferences;
 use crate::shared::ports::plan::pod_network::device_ids;
 
-const TICK: Duration = Duration::from_secs(10);
+const SCAN_INTERVAL: Duration = Duration::from_secs(10);
 
 impl Collector<'_> {
     pub(super) async fn run_orphan_scan(&self) -> Infallible {
         let mut known = HashSet::new();
         loop {
-            sleep(TICK).await;
+            sleep(SCAN_INTERVAL).await;
             match self.find_orphans().await {
                 Ok(found) => {
                     if !found.is_subset(&known) {
@@ -29,7 +29,7 @@ impl Collector<'_> {
                     }
                     known = found;
                 }
-                Err(error) => debug!("The search for stray ports will be repeated. {error}"),
+                Err(error) => debug!("The search for orphaned ports will be repeated. {error}"),
             }
         }
     }
@@ -44,9 +44,9 @@ impl Collector<'_> {
         let kuryr_ports = context.caches.kuryr_ports.all();
         let pools = context.caches.pools.all();
         let pods = context.caches.pods.all();
-        self.pods.security_groups.compare_groups(&kuryr_ports, &ports);
+        self.pods.security_groups.check_drift(&kuryr_ports, &ports);
         let waiting = pods.iter().filter(|pod| pod.needs_port()).map(|pod| pod.uid());
-        let references = Accounts::new(kuryr_ports.iter().map(|it| &**it), pools.iter().map(|it| &**it), waiting);
+        let references = PortReferences::new(kuryr_ports.iter().map(|it| &**it), pools.iter().map(|it| &**it), waiting);
         Ok(ports
             .into_iter()
             .filter(|port| references.is_orphan(port, &context.clients.cluster_id))

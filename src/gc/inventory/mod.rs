@@ -5,7 +5,8 @@ mod listing;
 
 use std::sync::Arc;
 
-use super::plan::{Item, Kind, KubernetesObjects, OpenStackResources, Terms, appraise};
+use super::plan::{Item, Kind, KubernetesObjects, OpenStackResources};
+use super::plan::{OwnershipSettings, classify};
 use crate::api::kuryr_port::KuryrPort;
 use crate::api::mark::ClusterId;
 use crate::api::namespace::Namespace;
@@ -18,12 +19,12 @@ use crate::clients::openstack::{Barbican, Neutron, Octavia};
 use crate::clients::{kubernetes, openstack};
 use crate::config::ControllerSettings;
 use crate::features::namespaces::controller::tear_down::{ForeignPort, tear_down};
-use crate::features::pods::controller::options::hand_back::hand_back;
-use crate::features::pods::plan::options::floating_ip::borrowed;
+use crate::features::pods::controller::options::restore_port::restore_port;
+use crate::features::pods::plan::options::floating_ip::borrowed_floating_ip;
 use crate::shared::floating_ip::controller::detach_floating_ip;
-use crate::shared::load_balancer::plan::requests::deletion;
+use crate::shared::load_balancer::plan::requests::delete_request;
 use crate::shared::ports::controller::parent_ports::delete_ports;
-use crate::shared::ports::plan::ownership::outlasts;
+use crate::shared::ports::plan::ownership::outlives_pod;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -42,10 +43,10 @@ pub enum Error {
     "Namespace {0} is gone, but Kuryr's records in it are not, and Kubernetes takes no write to them. To remove them, \
      run `kubectl create namespace {0}; kubectl delete namespace {0} --wait=false`."
 )]
-pub struct Stranded(String);
+pub struct NamespaceGone(String);
 
-pub fn stranded(objects: &KubernetesObjects) -> impl Iterator<Item = Stranded> + use<> {
-    objects.missing_namespaces().into_iter().map(Stranded)
+pub fn namespace_gone_errors(objects: &KubernetesObjects) -> impl Iterator<Item = NamespaceGone> + use<> {
+    objects.missing_namespaces().into_iter().map(NamespaceGone)
 }
 
 pub struct Inventory<'a> {
@@ -69,15 +70,15 @@ impl Inventory<'_> {
         let mut objects = KubernetesObjects {
             namespaces: all(cluster).await?,
             kube_nodes: all(cluster).await?,
-            nodes: all(cluster).await?,
+            kuryr_nodes: all(cluster).await?,
             pods: all(cluster).await?,
-            records: all(cluster).await?,
+            kuryr_ports: all(cluster).await?,
             pools: all(cluster).await?,
             services: all(cluster).await?,
-            balancers: all(cluster).await?,
-            ingress_records: all(cluster).await?,
-            networks: all(cluster).await?,
-            policy_records: all(cluster).await?,
+            kuryr_load_balancers: all(cluster).await?,
+            kuryr_ingresses: all(cluster).await?,
+            kuryr_networks: all(cluster).await?,
+            kuryr_network_policies: all(cluster).await?,
             stateful_sets: all(cluster).await?,
         };
         self.add_newer_namespaces(&mut objects).await?;
@@ -95,15 +96,15 @@ impl Inventory<'_> {
         Ok(())
     }
 
-    pub fn appraise(&self, resources: &OpenStackResources, objects: &KubernetesObjects) -> Vec<Item> {
-        let ownership = Terms {
+    pub fn classify(&self, resources: &OpenStackResources, objects: &KubernetesObjects) -> Vec<Item> {
+        let ownership = OwnershipSettings {
             cluster: self.cluster_id,
             tags: &self.settings.pods.resource_tags,
             network: self.site.shared.as_ref().map(|network| &network.id),
             project: self.site.project.as_ref(),
             projects: &self.settings.projects,
         };
-        appraise(resources, objects, &ownership)
+        classify(resources, objects, &ownership)
     }
 
     /// Deletes the resource, or hands it back if it is a borrowed port. Octavia is still deleting a load balancer after
@@ -111,13 +112,13 @@ impl Inventory<'_> {
     pub async fn delete(&self, Item { kind, id, .. }: &Item) -> Result<(), Error> {
         match kind {
             Kind::FloatingIp => self.neutron.delete::<FloatingIp>(id).await?,
-            Kind::Balancer => drop(self.octavia.send(deletion(id)).await?),
+            Kind::LoadBalancer => drop(self.octavia.send(delete_request(id)).await?),
             Kind::Certificate => self.barbican.delete(id).await?,
             Kind::Port => delete_ports(self.neutron, &Vec::from_iter(&self.neutron.port(id).await?)).await?,
             Kind::BorrowedPort => self.return_borrowed_port(id).await?,
-            Kind::Limit => self.neutron.delete::<QosPolicy>(id).await?,
+            Kind::QosPolicy => self.neutron.delete::<QosPolicy>(id).await?,
             Kind::Network => tear_down(self.neutron, id, self.cluster_id).await??,
-            Kind::Group => self.neutron.delete::<SecurityGroup>(id).await?,
+            Kind::SecurityGroup => self.neutron.delete::<SecurityGroup>(id).await?,
         }
         Ok(())
     }
@@ -126,10 +127,11 @@ impl Inventory<'_> {
         let is_ours = |port: &Port| port.borrower().is_some_and(|mark| mark.cluster == **self.cluster_id);
         let Some(port) = self.neutron.port(id).await?.filter(is_ours) else { return Ok(()) };
         let kuryr_ports: Vec<KuryrPort> = self.cluster.list_if_defined().await?;
-        let choices = kuryr_ports.iter().find(|it| outlasts(&port, it, self.cluster_id)).map(KuryrPort::choices);
-        if let Some(floating_ip) = choices.and_then(borrowed) {
+        let choices =
+            kuryr_ports.iter().find(|it| outlives_pod(&port, it, self.cluster_id)).map(KuryrPort::pod_options);
+        if let Some(floating_ip) = choices.and_then(borrowed_floating_ip) {
             detach_floating_ip(self.neutron, floating_ip, &[id]).await?;
         }
-        Ok(hand_back(self.neutron, &port, choices.and_then(|it| it.borrowed_port.as_ref())).await?)
+        Ok(restore_port(self.neutron, &port, choices.and_then(|it| it.borrowed_port.as_ref())).await?)
     }
 }

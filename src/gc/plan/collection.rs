@@ -11,7 +11,7 @@ use crate::config::Collector;
 
 /// This many orphans of one kind are always plausible. If there are more, and they are the majority of their kind, our
 /// view of the cluster is probably wrong.
-const FEW: usize = 10;
+const PLAUSIBLE_ORPHANS: usize = 10;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error(
@@ -29,32 +29,32 @@ pub fn too_many(items: &[Item]) -> Vec<TooMany> {
         let all = || items.iter().filter(|item| item.kind == kind);
         TooMany { kind, orphans: all().filter(|item| item.is_orphan()).count(), all: all().count() }
     };
-    Kind::ALL.map(count).into_iter().filter(|it| it.orphans > FEW.max(it.all / 2)).collect()
+    Kind::ALL.map(count).into_iter().filter(|it| it.orphans > PLAUSIBLE_ORPHANS.max(it.all / 2)).collect()
 }
 
 /// For each item that Kubernetes does not account for, this holds since when it has been in its present state, and
 /// whether that state is orphaned rather than held.
 #[derive(Default)]
-pub struct Suspects(HashMap<Id, (Instant, bool)>);
+pub struct OrphanTracker(HashMap<Id, (Instant, bool)>);
 
 #[derive(Debug, PartialEq)]
-pub struct Round<'a> {
+pub struct DeletionPlan<'a> {
     pub delete: Vec<&'a Item>,
     pub spared: Vec<TooMany>,
     pub next_in: Duration,
 }
 
-impl Suspects {
+impl OrphanTracker {
     /// `idle_time` is how long an idle port of the Python Kuryr may wait for a pool that does not exist yet.
-    pub fn round<'a>(
+    pub fn plan_deletions<'a>(
         &mut self,
         items: &'a [Item],
         settings: &Collector,
         idle_time: Duration,
         now: Instant,
-    ) -> Round<'a> {
+    ) -> DeletionPlan<'a> {
         let before = std::mem::take(&mut self.0);
-        let mut plan = Round { delete: Vec::new(), spared: too_many(items), next_in: settings.interval };
+        let mut plan = DeletionPlan { delete: Vec::new(), spared: too_many(items), next_in: settings.interval };
         for item in items.iter().filter(|item| item.reason().is_some()) {
             let unchanged = before.get(&item.id).filter(|(_, was_orphan)| *was_orphan == item.is_orphan());
             let since = unchanged.map_or(now, |(since, _)| *since);

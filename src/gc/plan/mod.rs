@@ -4,10 +4,10 @@
 //! resource of ours. It uses `port_references` for ports, and `ingress` for the resources of IngressClasses.
 //! `collection` then decides which orphans are deleted in a pass.
 
-pub mod accounts;
-mod appraisal;
+mod classification;
 pub mod collection;
 mod ingress;
+pub mod port_references;
 #[cfg(test)]
 mod tests;
 
@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 use kube::api::ObjectMeta;
 
-pub use self::appraisal::{Terms, appraise, was_taken_over};
+pub use self::classification::{OwnershipSettings, classify, was_taken_over};
 use crate::api::Id;
 use crate::api::barbican::StoredCertificate;
 use crate::api::kuryr_ingress::KuryrIngress;
@@ -40,10 +40,10 @@ use crate::api::stateful_set::StatefulSet;
 #[derive(Default)]
 pub struct OpenStackResources {
     pub ports: Vec<PortOwnership>,
-    pub balancers: Vec<LoadBalancer>,
+    pub load_balancers: Vec<LoadBalancer>,
     pub floating_ips: Vec<FloatingIp>,
     pub networks: Vec<Network>,
-    pub groups: Vec<SecurityGroup>,
+    pub security_groups: Vec<SecurityGroup>,
     pub qos_policies: Vec<QosPolicy>,
     pub certificates: Vec<StoredCertificate>,
     /// The TLS listeners. They are listed only if there is a certificate whose class has no load balancer of its own.
@@ -53,8 +53,8 @@ pub struct OpenStackResources {
 }
 
 impl OpenStackResources {
-    pub fn has_balancer(&self, mark: &Mark) -> bool {
-        self.balancers.iter().any(|balancer| balancer.mark().as_ref() == Some(mark))
+    pub fn has_load_balancer(&self, mark: &Mark) -> bool {
+        self.load_balancers.iter().any(|balancer| balancer.mark().as_ref() == Some(mark))
     }
 
     /// Whether a listener uses the certificate. Deleting it then could lock the listener's load balancer for ever.
@@ -71,21 +71,21 @@ impl OpenStackResources {
 pub struct KubernetesObjects {
     pub namespaces: Vec<Arc<Namespace>>,
     pub kube_nodes: Vec<Arc<Node>>,
-    pub nodes: Vec<Arc<KuryrNode>>,
+    pub kuryr_nodes: Vec<Arc<KuryrNode>>,
     pub pods: Vec<Arc<Pod>>,
-    pub records: Vec<Arc<KuryrPort>>,
+    pub kuryr_ports: Vec<Arc<KuryrPort>>,
     pub pools: Vec<Arc<KuryrPortPool>>,
     pub services: Vec<Arc<Service>>,
-    pub balancers: Vec<Arc<KuryrLoadBalancer>>,
-    pub ingress_records: Vec<Arc<KuryrIngress>>,
-    pub networks: Vec<Arc<KuryrNetwork>>,
-    pub policy_records: Vec<Arc<KuryrNetworkPolicy>>,
+    pub kuryr_load_balancers: Vec<Arc<KuryrLoadBalancer>>,
+    pub kuryr_ingresses: Vec<Arc<KuryrIngress>>,
+    pub kuryr_networks: Vec<Arc<KuryrNetwork>>,
+    pub kuryr_network_policies: Vec<Arc<KuryrNetworkPolicy>>,
     pub stateful_sets: Vec<Arc<StatefulSet>>,
 }
 
 impl KubernetesObjects {
     /// Returns a kind that every cluster has objects of, but whose list is empty. The lists cannot be trusted then.
-    pub fn gap(&self) -> Option<&'static str> {
+    pub fn missing_kind(&self) -> Option<&'static str> {
         let lists = [("namespaces", self.namespaces.len()), ("Services", self.services.len())];
         lists.into_iter().find_map(|(kind, count)| (count == 0).then_some(kind))
     }
@@ -93,21 +93,22 @@ impl KubernetesObjects {
     /// Returns the namespaces that contain custom resources of ours, but are not in the list of namespaces.
     pub fn missing_namespaces(&self) -> BTreeSet<String> {
         let listed: HashSet<_> = self.namespaces.iter().map(|namespace| namespace.name()).collect();
-        let metadata = (self.records.iter().map(|it| &it.metadata))
-            .chain(self.balancers.iter().map(|it| &it.metadata))
-            .chain(self.networks.iter().map(|it| &it.metadata))
-            .chain(self.policy_records.iter().map(|it| &it.metadata));
+        let metadata = (self.kuryr_ports.iter().map(|it| &it.metadata))
+            .chain(self.kuryr_load_balancers.iter().map(|it| &it.metadata))
+            .chain(self.kuryr_networks.iter().map(|it| &it.metadata))
+            .chain(self.kuryr_network_policies.iter().map(|it| &it.metadata));
         metadata.flat_map(|it| &it.namespace).filter(|name| !listed.contains(name.as_str())).cloned().collect()
     }
 
     /// Returns a copy without the KuryrPorts, KuryrLoadBalancers and KuryrNetworks in `namespaces`. Those whose pod or
     /// Service still exists are kept.
-    fn without_records_in(&self, namespaces: &BTreeSet<String>) -> Self {
+    fn without_custom_resources_in(&self, namespaces: &BTreeSet<String>) -> Self {
         let is_elsewhere = |it: &ObjectMeta| it.namespace.as_ref().is_none_or(|name| !namespaces.contains(name));
         let mut rest = self.clone();
-        rest.records.retain(|it| is_elsewhere(&it.metadata) || self.pods.iter().any(|pod| it.is_for(pod)));
-        rest.balancers.retain(|it| is_elsewhere(&it.metadata) || self.services.iter().any(|one| it.is_for(one)));
-        rest.networks.retain(|it| is_elsewhere(&it.metadata));
+        rest.kuryr_ports.retain(|it| is_elsewhere(&it.metadata) || self.pods.iter().any(|pod| it.is_for(pod)));
+        rest.kuryr_load_balancers
+            .retain(|it| is_elsewhere(&it.metadata) || self.services.iter().any(|one| it.is_for(one)));
+        rest.kuryr_networks.retain(|it| is_elsewhere(&it.metadata));
         rest
     }
 }
@@ -116,27 +117,27 @@ impl KubernetesObjects {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Kind {
     FloatingIp,
-    Balancer,
+    LoadBalancer,
     Certificate,
     /// A user's port that a pod has borrowed. It is handed back instead of being deleted.
     BorrowedPort,
     Port,
     /// A QoS policy that Kuryr created to limit the bandwidth of pods.
-    Limit,
+    QosPolicy,
     Network,
-    Group,
+    SecurityGroup,
 }
 
 impl Kind {
     pub const ALL: [Self; 8] = [
         Self::FloatingIp,
-        Self::Balancer,
+        Self::LoadBalancer,
         Self::Certificate,
         Self::BorrowedPort,
         Self::Port,
-        Self::Limit,
+        Self::QosPolicy,
         Self::Network,
-        Self::Group,
+        Self::SecurityGroup,
     ];
 }
 
@@ -144,13 +145,13 @@ impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::FloatingIp => "floating IP",
-            Self::Balancer => "load balancer",
+            Self::LoadBalancer => "load balancer",
             Self::Certificate => "certificate",
             Self::BorrowedPort => "port loan",
             Self::Port => "port",
-            Self::Limit => "bandwidth limit",
+            Self::QosPolicy => "bandwidth limit",
             Self::Network => "network",
-            Self::Group => "security group",
+            Self::SecurityGroup => "security group",
         })
     }
 }
@@ -164,7 +165,7 @@ pub struct Item {
     pub purpose: String,
     /// Whether the Python Kuryr created the resource, which therefore has no mark.
     pub is_inherited: bool,
-    pub standing: Standing,
+    pub status: ItemStatus,
 }
 
 impl fmt::Display for Item {
@@ -174,7 +175,7 @@ impl fmt::Display for Item {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Standing {
+pub enum ItemStatus {
     /// A Kubernetes object accounts for the resource.
     Wanted,
     /// The port has the mark of the pool with this name, but that pool does not list it yet.
@@ -187,16 +188,16 @@ pub enum Standing {
 
 impl Item {
     pub fn is_orphan(&self) -> bool {
-        matches!(self.standing, Standing::Orphan(_))
+        matches!(self.status, ItemStatus::Orphan(_))
     }
 
     /// Whether this is an unmarked port that no KuryrPort or pool names.
     pub fn is_left_by_python(&self) -> bool {
-        self.kind == Kind::Port && self.is_inherited && self.standing != Standing::Wanted
+        self.kind == Kind::Port && self.is_inherited && self.status != ItemStatus::Wanted
     }
 
     /// Returns the message that reports that the resource has been deleted or handed back.
-    pub fn fate(&self) -> String {
+    pub fn deletion_message(&self) -> String {
         match self.kind {
             Kind::BorrowedPort => format!("Handed back port {} ({})", self.id, self.purpose),
             _ => format!("Deleted {self}"),
@@ -205,9 +206,9 @@ impl Item {
 
     /// Returns why the resource is held or is an orphan, or `None` if something accounts for it.
     pub fn reason(&self) -> Option<&'static str> {
-        match self.standing {
-            Standing::Held(reason) | Standing::Orphan(reason) => Some(reason),
-            Standing::Wanted | Standing::Unlisted(_) => None,
+        match self.status {
+            ItemStatus::Held(reason) | ItemStatus::Orphan(reason) => Some(reason),
+            ItemStatus::Wanted | ItemStatus::Unlisted(_) => None,
         }
     }
 }

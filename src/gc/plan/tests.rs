@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::collection::Suspects;
+use super::collection::OrphanTracker;
 use super::*;
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::mark::{ClusterId, Mark};
@@ -40,7 +40,7 @@ fn bare_cluster() -> KubernetesObjects {
     KubernetesObjects {
         namespaces: parse_all(json!([{"metadata": {"name": "default", "uid": "ns"}}, {"metadata": {"name": "shop"}}])),
         kube_nodes: parse_all(json!([{"metadata": {"name": "node1"}}, {"metadata": {"name": "python"}}])),
-        nodes: parse_all(json!([{"metadata": {"name": "node1"}}])),
+        kuryr_nodes: parse_all(json!([{"metadata": {"name": "node1"}}])),
         ..KubernetesObjects::default()
     }
 }
@@ -49,7 +49,7 @@ fn items_of(cluster: &ClusterId, resources: &OpenStackResources, objects: &Kuber
     let tags = &["k8s".into()];
     let network = Some(&id("net"));
     let project = Some(&id("ours"));
-    appraise(resources, objects, &Terms { cluster, tags, network, project, projects: &Projects::default() })
+    classify(resources, objects, &OwnershipSettings { cluster, tags, network, project, projects: &Projects::default() })
 }
 
 fn items(resources: &OpenStackResources, objects: &KubernetesObjects) -> Vec<Item> {
@@ -57,8 +57,8 @@ fn items(resources: &OpenStackResources, objects: &KubernetesObjects) -> Vec<Ite
 }
 
 /// Returns each item as its id and the first letter of its status: Wanted, Unlisted, Held or Orphan.
-fn standings(resources: OpenStackResources, objects: &KubernetesObjects) -> String {
-    let letter = |item: &Item| format!("{}:{:.1}", item.id, format!("{:?}", item.standing));
+fn statuses(resources: OpenStackResources, objects: &KubernetesObjects) -> String {
+    let letter = |item: &Item| format!("{}:{:.1}", item.id, format!("{:?}", item.status));
     Vec::from_iter(items(&resources, objects).iter().map(letter)).join(" ")
 }
 
@@ -84,18 +84,18 @@ fn a_port_is_ours_by_its_mark_its_kuryr_port_or_its_host() {
     ]));
     const NODE: &str = "compute:kuryr-node";
     let pools = parse_all(json!([{"metadata": {"name": "p"}}]));
-    let objects = KubernetesObjects { records: vec![testing::python_record().into()], pools, ..bare_cluster() };
+    let objects = KubernetesObjects { kuryr_ports: vec![testing::python_kuryr_port().into()], pools, ..bare_cluster() };
     assert_eq!(
-        standings(OpenStackResources { ports, ..OpenStackResources::default() }, &objects),
+        statuses(OpenStackResources { ports, ..OpenStackResources::default() }, &objects),
         format!("{recorded}:W stray:O plugged:H unlisted:U uplink:W dead-uplink:O left:O left-for-later:H")
     );
 }
 
 #[test]
 fn a_copy_of_the_cluster_owns_nothing_that_the_original_inherited() {
-    let record: KuryrLoadBalancer = from(testing::PYTHON_BALANCER.parse().unwrap());
+    let record: KuryrLoadBalancer = from(testing::PYTHON_LOAD_BALANCER.parse().unwrap());
     let balancer = json!({
-        "id": record.balancer_id(), "name": record.key().to_string(), "project_id": "ours", "provider": "ovn",
+        "id": record.load_balancer_id(), "name": record.key().to_string(), "project_id": "ours", "provider": "ovn",
         "admin_state_up": true, "provisioning_status": "ACTIVE",
     });
     let ports = json!([
@@ -103,11 +103,14 @@ fn a_copy_of_the_cluster_owns_nothing_that_the_original_inherited() {
         port("left", json!({})),
         port("own", marked("pod=gone"))
     ]);
-    let resources =
-        OpenStackResources { ports: from(ports), balancers: from(json!([balancer])), ..OpenStackResources::default() };
+    let resources = OpenStackResources {
+        ports: from(ports),
+        load_balancers: from(json!([balancer])),
+        ..OpenStackResources::default()
+    };
     let objects = KubernetesObjects {
-        records: vec![testing::python_record().into()],
-        balancers: vec![record.into()],
+        kuryr_ports: vec![testing::python_kuryr_port().into()],
+        kuryr_load_balancers: vec![record.into()],
         ..bare_cluster()
     };
     let owned = |first| {
@@ -120,16 +123,16 @@ fn a_copy_of_the_cluster_owns_nothing_that_the_original_inherited() {
 #[test]
 fn an_unmarked_port_is_not_ours_in_a_cluster_that_never_had_the_python_kuryr() {
     let ports = from(json!([port("left", json!({})), port("stray", marked("pod=gone"))]));
-    assert_eq!(standings(OpenStackResources { ports, ..OpenStackResources::default() }, &bare_cluster()), "stray:O");
+    assert_eq!(statuses(OpenStackResources { ports, ..OpenStackResources::default() }, &bare_cluster()), "stray:O");
 }
 
 #[test]
 fn a_custom_resource_whose_namespace_is_gone_holds_nothing_unless_its_pod_is_still_there() {
     let recorded = testing::vif().port;
     let pod = testing::pod("uid");
-    let records = vec![Arc::new(testing::record_with(&pod, testing::vif()))];
+    let records = vec![Arc::new(testing::kuryr_port_with(&pod, testing::vif()))];
     let networks = parse_all(json!([{"metadata": {"namespace": "default"}, "status": {"netId": "own"}}]));
-    let living = KubernetesObjects { records, networks, ..bare_cluster() };
+    let living = KubernetesObjects { kuryr_ports: records, kuryr_networks: networks, ..bare_cluster() };
     let gone = KubernetesObjects { namespaces: parse_all(json!([{"metadata": {"name": "other"}}])), ..living.clone() };
     let with_pod = KubernetesObjects { pods: vec![pod.into()], ..gone.clone() };
     for changes in [marked("pod=uid"), json!({"network_id": "own"})] {
@@ -138,9 +141,9 @@ fn a_custom_resource_whose_namespace_is_gone_holds_nothing_unless_its_pod_is_sti
             networks: from(json!([with(marked("namespace=ns"), json!({"id": "own"}))])),
             ..OpenStackResources::default()
         };
-        assert_eq!(standings(resources(), &living), format!("{recorded}:W own:W"));
-        assert_eq!(standings(resources(), &gone), format!("{recorded}:O own:O"));
-        assert!(standings(resources(), &with_pod).starts_with(&format!("{recorded}:W")));
+        assert_eq!(statuses(resources(), &living), format!("{recorded}:W own:W"));
+        assert_eq!(statuses(resources(), &gone), format!("{recorded}:O own:O"));
+        assert!(statuses(resources(), &with_pod).starts_with(&format!("{recorded}:W")));
     }
 }
 
@@ -154,7 +157,10 @@ fn an_orphaned_port_stays_while_a_load_balancer_sends_to_its_address() {
         ..OpenStackResources::default()
     };
     let ingress_records = parse_all(json!([{"status": {"members": ["10.0.0.5"]}}]));
-    assert_eq!(standings(resources, &KubernetesObjects { ingress_records, ..bare_cluster() }), "member:H free:O");
+    assert_eq!(
+        statuses(resources, &KubernetesObjects { kuryr_ingresses: ingress_records, ..bare_cluster() }),
+        "member:H free:O"
+    );
 }
 
 #[test]
@@ -162,8 +168,8 @@ fn a_port_that_octavia_left_is_an_orphan_unless_a_service_has_its_address() {
     let resources = || OpenStackResources { vip_ports: vec![testing::port("vip")], ..OpenStackResources::default() };
     let addresses = Vec::from_iter(testing::port("vip").addresses());
     let services = parse_all(json!([{"metadata": {"uid": "web"}, "spec": {"clusterIPs": addresses}}]));
-    assert_eq!(standings(resources(), &bare_cluster()), "vip:O");
-    assert_eq!(standings(resources(), &KubernetesObjects { services, ..bare_cluster() }), "vip:W");
+    assert_eq!(statuses(resources(), &bare_cluster()), "vip:O");
+    assert_eq!(statuses(resources(), &KubernetesObjects { services, ..bare_cluster() }), "vip:W");
 }
 
 #[test]
@@ -179,7 +185,7 @@ fn a_load_balancer_or_floating_ip_is_not_ours_by_its_name() {
         with(json!({"id": id, "floating_ip_address": "203.0.113.9", "port_id": port}), changes)
     };
     let resources = OpenStackResources {
-        balancers: from(json!([
+        load_balancers: from(json!([
             balancer("awaited", marked("service=web")),
             balancer("stray", marked("service=gone")),
             balancer("busy", with(marked("service=gone"), json!({"provisioning_status": "PENDING_CREATE"}))),
@@ -197,7 +203,7 @@ fn a_load_balancer_or_floating_ip_is_not_ours_by_its_name() {
     };
     let services = parse_all(json!([{"metadata": {"uid": "web"}, "spec": {"clusterIPs": ["10.96.0.9"]}}]));
     assert_eq!(
-        standings(resources, &KubernetesObjects { services, ..bare_cluster() }),
+        statuses(resources, &KubernetesObjects { services, ..bare_cluster() }),
         "kept:W idle:O on-stray:O awaited:W stray:O busy:H"
     );
 }
@@ -215,17 +221,20 @@ fn a_network_stays_while_a_namespace_a_kuryr_network_or_a_pod_has_it() {
         ports: from(json!([port("p", json!({"status": "ACTIVE", "network_id": "lived-in"}))])),
         ..OpenStackResources::default()
     };
-    assert_eq!(standings(resources(), &bare_cluster()), "own:W stray:O lived-in:H");
+    assert_eq!(statuses(resources(), &bare_cluster()), "own:W stray:O lived-in:H");
     let networks = parse_all(json!([{"metadata": {"namespace": "default"}, "status": {"netId": "pythons"}}]));
     assert_eq!(
-        standings(resources(), &KubernetesObjects { networks, ..bare_cluster() }),
+        statuses(resources(), &KubernetesObjects { kuryr_networks: networks, ..bare_cluster() }),
         "own:O stray:O lived-in:H pythons:W"
     );
 }
 
 #[test]
 fn a_list_without_namespaces_or_services_is_not_trusted() {
-    assert_eq!([KubernetesObjects::default().gap(), bare_cluster().gap()], [Some("namespaces"), Some("Services")]);
+    assert_eq!(
+        [KubernetesObjects::default().missing_kind(), bare_cluster().missing_kind()],
+        [Some("namespaces"), Some("Services")]
+    );
 }
 
 fn ports(orphans: usize, wanted: usize) -> Vec<Item> {
@@ -234,18 +243,19 @@ fn ports(orphans: usize, wanted: usize) -> Vec<Item> {
         id: id(&format!("p{n}")),
         purpose: String::new(),
         is_inherited: false,
-        standing: if n < orphans { Standing::Orphan("") } else { Standing::Wanted },
+        status: if n < orphans { ItemStatus::Orphan("") } else { ItemStatus::Wanted },
     };
     (0..orphans + wanted).map(item).collect()
 }
 
 /// Runs a pass at each of the given seconds. Returns the number of deletions and the seconds until the next pass.
-fn rounds(passes: &[(u64, &[Item])]) -> Vec<(usize, u64)> {
+fn run_passes(passes: &[(u64, &[Item])]) -> Vec<(usize, u64)> {
     let seconds = Duration::from_secs;
     let settings = Collector { interval: seconds(600), grace: seconds(60), max_deletions: 12 };
-    let mut suspects = Suspects::default();
+    let mut suspects = OrphanTracker::default();
     let began = Instant::now();
-    let each = passes.iter().map(|(at, items)| suspects.round(items, &settings, seconds(300), began + seconds(*at)));
+    let each =
+        passes.iter().map(|(at, items)| suspects.plan_deletions(items, &settings, seconds(300), began + seconds(*at)));
     each.map(|plan| (plan.delete.len(), plan.next_in.as_secs())).collect()
 }
 
@@ -253,17 +263,17 @@ fn rounds(passes: &[(u64, &[Item])]) -> Vec<(usize, u64)> {
 fn an_orphan_goes_after_an_unbroken_grace_period() {
     let orphan = &ports(1, 0);
     let wanted = &ports(0, 1);
-    assert_eq!(rounds(&[(0, orphan), (59, orphan), (60, orphan)]), [(0, 60), (0, 1), (1, 60)]);
-    assert_eq!(rounds(&[(0, orphan), (30, wanted), (60, orphan)]), [(0, 60), (0, 600), (0, 60)]);
+    assert_eq!(run_passes(&[(0, orphan), (59, orphan), (60, orphan)]), [(0, 60), (0, 1), (1, 60)]);
+    assert_eq!(run_passes(&[(0, orphan), (30, wanted), (60, orphan)]), [(0, 60), (0, 600), (0, 60)]);
     let inherited = &[Item { is_inherited: true, ..orphan[0].clone() }];
-    assert_eq!(rounds(&[(0, inherited), (60, inherited), (300, inherited)]), [(0, 300), (0, 240), (1, 150)]);
-    let held = &[Item { standing: Standing::Held(""), ..orphan[0].clone() }];
-    assert_eq!(rounds(&[(0, held), (400, held), (401, orphan)]), [(0, 60), (0, 200), (0, 60)]);
+    assert_eq!(run_passes(&[(0, inherited), (60, inherited), (300, inherited)]), [(0, 300), (0, 240), (1, 150)]);
+    let held = &[Item { status: ItemStatus::Held(""), ..orphan[0].clone() }];
+    assert_eq!(run_passes(&[(0, held), (400, held), (401, orphan)]), [(0, 60), (0, 200), (0, 60)]);
 }
 
 #[test]
 fn a_pass_has_a_cap_and_most_of_a_kind_is_never_deleted() {
-    let deleted = |items: Vec<Item>| rounds(&[(0, &items), (60, &items)])[1].0;
+    let deleted = |items: Vec<Item>| run_passes(&[(0, &items), (60, &items)])[1].0;
     assert_eq!([ports(10, 0), ports(11, 0), ports(30, 29), ports(30, 30)].map(deleted), [10, 0, 0, 12]);
 }
 
@@ -291,10 +301,10 @@ fn an_ordinal_keeps_its_port_and_floating_ip_between_two_pods() {
         ..OpenStackResources::default()
     };
     let mut objects = KubernetesObjects { stateful_sets, ..bare_cluster() };
-    assert_eq!(standings(resources(), &objects), "kept-ip:W old-ip:O kept:W scaled-away:O no-set:O replaced:O");
+    assert_eq!(statuses(resources(), &objects), "kept-ip:W old-ip:O kept:W scaled-away:O no-set:O replaced:O");
     objects.namespaces =
         parse_all(json!([{"metadata": {"name": "shop", "deletionTimestamp": "2026-01-01T00:00:00Z"}}]));
-    assert!(!standings(resources(), &objects).contains(":W"));
+    assert!(!statuses(resources(), &objects).contains(":W"));
 }
 
 #[test]
@@ -303,13 +313,13 @@ fn an_ordinals_port_waits_only_for_a_pod_that_is_to_take_it() {
         let mut record = KuryrPort::for_pod(&testing::pod("uid"));
         record.metadata.name = Some("db-0".into());
         record.set_primary_vif(vif);
-        record.set_choices(from(json!({"lasting": lasting})));
+        record.set_pod_options(from(json!({"lasting": lasting})));
         let stateful_sets = parse_all(json!([{"metadata": {"namespace": "default", "name": "db"}, "spec": {}}]));
         let resources = OpenStackResources {
             ports: from(json!([port("old", marked("ordinal=default/db-0"))])),
             ..OpenStackResources::default()
         };
-        standings(resources, &KubernetesObjects { stateful_sets, records: vec![record.into()], ..bare_cluster() })
+        statuses(resources, &KubernetesObjects { stateful_sets, kuryr_ports: vec![record.into()], ..bare_cluster() })
     };
     assert_eq!(
         [status(true, None), status(false, None), status(true, Some(testing::vif()))],
@@ -327,8 +337,8 @@ fn a_borrowed_port_is_listed_as_borrowed_and_never_as_a_port_to_delete() {
         borrowed("theirs", "kuryr cluster=them pod=gone"),
     ];
     let resources = || OpenStackResources { ports: from(json!(ports)), ..OpenStackResources::default() };
-    let objects = KubernetesObjects { records: vec![testing::record_with_choices().into()], ..bare_cluster() };
-    assert_eq!(standings(resources(), &objects), "lent:W left:O");
+    let objects = KubernetesObjects { kuryr_ports: vec![testing::kuryr_port_with_options().into()], ..bare_cluster() };
+    assert_eq!(statuses(resources(), &objects), "lent:W left:O");
     assert!(items(&resources(), &objects).iter().all(|item| item.kind == Kind::BorrowedPort));
 }
 
@@ -341,8 +351,8 @@ fn a_pods_floating_ip_and_qos_policy_are_orphans_once_nothing_has_them() {
         qos_policies: from(json!([limit("gold"), limit("used"), limit("left"), {"id": "operators"}])),
         ..OpenStackResources::default()
     };
-    let objects = KubernetesObjects { records: vec![testing::record_with_choices().into()], ..bare_cluster() };
-    assert_eq!(standings(resources, &objects), "ip:W left-ip:O gold:W used:W left:O");
+    let objects = KubernetesObjects { kuryr_ports: vec![testing::kuryr_port_with_options().into()], ..bare_cluster() };
+    assert_eq!(statuses(resources, &objects), "ip:W left-ip:O gold:W used:W left:O");
 }
 
 #[test]
@@ -358,18 +368,18 @@ fn the_resources_of_a_class_without_a_kuryr_ingress_are_deleted_in_order() {
             mark.clone(),
             json!({"id": "ip", "floating_ip_address": "203.0.113.9", "port_id": "vip"})
         )])),
-        balancers: vec![from(with(balancer.clone(), mark.clone())); balancers],
+        load_balancers: vec![from(with(balancer.clone(), mark.clone())); balancers],
         certificates: vec![StoredCertificate::parse(&name, "https://barbican/v1/secrets/key").unwrap(); certificates],
         ..OpenStackResources::default()
     };
     let ingress_records = parse_all(json!([{"spec": {"classUid": "class"}, "status": {"usesBarbican": true}}]));
     assert_eq!(
-        standings(resources(1, 1), &KubernetesObjects { ingress_records, ..bare_cluster() }),
+        statuses(resources(1, 1), &KubernetesObjects { kuryr_ingresses: ingress_records, ..bare_cluster() }),
         "ip:W lb:W key:W vip:W"
     );
-    assert_eq!(standings(resources(1, 1), &bare_cluster()), "ip:O lb:O key:H vip:H");
-    assert_eq!(standings(resources(0, 1), &bare_cluster()), "ip:O key:O vip:O");
-    assert_eq!(standings(resources(0, 0), &bare_cluster()), "ip:O vip:O");
+    assert_eq!(statuses(resources(1, 1), &bare_cluster()), "ip:O lb:O key:H vip:H");
+    assert_eq!(statuses(resources(0, 1), &bare_cluster()), "ip:O key:O vip:O");
+    assert_eq!(statuses(resources(0, 0), &bare_cluster()), "ip:O vip:O");
 }
 
 #[test]
@@ -389,8 +399,8 @@ fn a_certificate_goes_once_no_class_wants_it_and_no_listener_has_it() {
     };
     let with_class = |uses_barbican: bool| {
         let record = json!([{"spec": {"classUid": "class"}, "status": {"usesBarbican": uses_barbican}}]);
-        standings(resources(), &KubernetesObjects { ingress_records: parse_all(record), ..bare_cluster() })
+        statuses(resources(), &KubernetesObjects { kuryr_ingresses: parse_all(record), ..bare_cluster() })
     };
-    assert_eq!(standings(resources(), &bare_cluster()), "default:H sni:H left:O");
+    assert_eq!(statuses(resources(), &bare_cluster()), "default:H sni:H left:O");
     assert_eq!([with_class(false), with_class(true)], ["default:H sni:H left:O", "default:W sni:W left:W"]);
 }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use serde_json::json;
 use tracing::info;
 
-use super::plan::{FloatingIpSpec, Plan, Situation, entry, plan};
+use super::plan::{FloatingIpInputs, FloatingIpPlan, FloatingIpSpec, plan_floating_ip, status_entry};
 use crate::api::Id;
 use crate::api::kuryr_load_balancer::PublicIp;
 use crate::api::mark::Mark;
@@ -57,8 +57,8 @@ pub async fn list_floating_ips(
 /// its owner in the log.
 pub async fn apply_floating_ip_plan(
     neutron: &Neutron,
-    plan: &Plan<'_>,
-    Situation { port, mark, project, .. }: &Situation<'_>,
+    plan: &FloatingIpPlan<'_>,
+    FloatingIpInputs { port, mark, project, .. }: &FloatingIpInputs<'_>,
     tags: &[String],
     (kind, object): (&str, &str),
 ) -> Result<Option<PublicIp>, Error> {
@@ -81,7 +81,7 @@ pub async fn apply_floating_ip_plan(
             mark,
         };
         let created = allocate(neutron, &request, tags).await?;
-        result = Some(entry(&created, true));
+        result = Some(status_entry(&created, true));
     } else if let Some(id) = plan.attach {
         neutron.attach_floating_ip(id, *port).await?;
     } else {
@@ -101,8 +101,8 @@ pub async fn release_floating_ip(
 ) -> Result<(), Error> {
     let desired = &FloatingIpSpec::None;
     let found = &list_floating_ips(neutron, mark, port, recorded, &FloatingIpSpec::None).await?;
-    let inputs = Situation { desired, found, recorded, port, mark, project: None, published: &[] };
-    apply_floating_ip_plan(neutron, &plan(&inputs), &inputs, &[], owner).await.map(drop)
+    let inputs = FloatingIpInputs { desired, found, recorded, port, mark, project: None, published: &[] };
+    apply_floating_ip_plan(neutron, &plan_floating_ip(&inputs), &inputs, &[], owner).await.map(drop)
 }
 
 /// Detaches the floating IP if it is attached to one of `ports`. If someone has moved it elsewhere, it stays there.

@@ -4,14 +4,14 @@
 //! `plugs.rs` plugs and unplugs ports, and `state_store.rs` keeps that list in files.
 
 mod plugs;
-pub mod record;
+pub mod state_store;
 
 use std::sync::Arc;
 
 use futures::StreamExt;
 use tokio::sync::Notify;
 
-use self::record::Record;
+use self::state_store::StateStore;
 use crate::api::ObjectKey;
 use crate::api::attachment::{Attachment, AttachmentKey, Slot};
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
@@ -35,10 +35,10 @@ pub struct NodeContext {
     /// The cache holds only this node's KuryrNode.
     pub nodes: Cache<KuryrNode>,
     /// The KuryrLoadBalancers that are labelled for the nodes.
-    pub balancers: Cache<KuryrLoadBalancer>,
+    pub load_balancers: Cache<KuryrLoadBalancer>,
     pub ovsdb: Ovsdb,
-    pub attachments: Record<Attachment>,
-    pub slots: Record<Slot>,
+    pub attachments: StateStore<Attachment>,
+    pub slots: StateStore<Slot>,
     /// Is notified when an ADD or DEL has finished with a link, because the link's pool may then have work to do.
     pub link_freed: Notify,
     /// Is notified when the routes to kube-proxy have changed during an ADD.
@@ -65,7 +65,7 @@ impl NodeContext {
     }
 
     /// Waits until Open vSwitch's database is connected, or until the node turns out to be nested and needs none.
-    pub async fn await_switch(&self) {
+    pub async fn wait_for_ovsdb(&self) {
         let mut changes = self.nodes.changes().boxed();
         tokio::select! {
             () = self.ovsdb.until(|_| Some(())) => {}
@@ -79,10 +79,10 @@ impl NodeContext {
     }
 
     /// Returns why no ADD can succeed at the moment, if that is so.
-    pub fn obstacle(&self) -> Option<String> {
+    pub fn not_ready_reason(&self) -> Option<String> {
         if self.ovsdb.read(|_| ()).is_none() && !self.is_nested() {
             Some(NO_OVSDB.into())
-        } else if !self.ports.is_filled() {
+        } else if !self.ports.has_synced() {
             Some("kuryr-daemon has not been able to list KuryrPorts. See `systemctl status kuryr-daemon`".into())
         } else {
             self.missing_bridge()

@@ -19,7 +19,7 @@ use crate::cni::{Code, Error};
 use crate::datapath;
 use crate::datapath::nested::ParentLink;
 use crate::datapath::netns::Netns;
-use crate::datapath::ovsdb::{Device, Row, Switch};
+use crate::datapath::ovsdb::{Device, Switch, UnplugOutcome};
 use crate::datapath::{exists, hybrid, macvlan, nested, sandbox, veth, vhostuser, vlan};
 
 impl NodeContext {
@@ -39,7 +39,7 @@ impl NodeContext {
         if binding.plug.has_veth() {
             veth::park(port.clone(), binding.mac, mtu).await?;
         }
-        self.join_switch(port, binding.mac, &binding.plug, mtu, ("kuryr-pool", pool)).await.map(drop)
+        self.add_to_switch(port, binding.mac, &binding.plug, mtu, ("kuryr-pool", pool)).await.map(drop)
     }
 
     /// Unplugs any old attachment that still uses the VLAN id of `wanted`. The id can be reused as soon as its port is
@@ -50,7 +50,7 @@ impl NodeContext {
         };
         for old in self.attachments.all().into_iter().filter(has_same_vlan) {
             let is_named = |kuryr_port: Arc<KuryrPort>| kuryr_port.ports().any(|port| port == old.wiring.port);
-            if !self.ports.is_filled() || self.ports.get(&old.pod).is_some_and(is_named) {
+            if !self.ports.has_synced() || self.ports.get(&old.pod).is_some_and(is_named) {
                 let place = wanted.plug.describe(&wanted.port);
                 return Err(
                     Code::TryAgain.because(format!("Pod {} is still {place}. If that stays so, delete it", old.pod))
@@ -62,7 +62,7 @@ impl NodeContext {
     }
 
     /// Gives the sandbox its interface, unless the port is a vhost-user socket. Returns the routes that were added.
-    pub async fn enter_sandbox(
+    pub async fn attach_to_sandbox(
         &self,
         netns: &Netns,
         attachment: &Attachment,
@@ -77,7 +77,7 @@ impl NodeContext {
             }
             Plug::Vlan(id) => vlan::attach(self.parent_link().await?, *id, netns.clone(), name, wiring).await?,
             Plug::Macvlan {} => {
-                let _guard = self.link_locks.take(&macvlan::NODES_LINK.into()).await;
+                let _guard = self.link_locks.lock(&macvlan::NODES_LINK.into()).await;
                 macvlan::attach(self.parent_link().await?, netns.clone(), name, wiring).await?
             }
             Plug::VhostUser { .. } => return Ok(wiring.routes),
@@ -89,7 +89,7 @@ impl NodeContext {
     }
 
     /// Adds the port to Open vSwitch, and returns the UUID of its Interface row. Returns `None` for a nested port.
-    pub async fn join_switch(
+    pub async fn add_to_switch(
         &self,
         port: &Id,
         mac: Mac,
@@ -116,14 +116,14 @@ impl NodeContext {
         let Wiring { mac, plug, .. } = &attachment.wiring;
         // A vhost-user socket has no link, and a macvlan was announced when it was attached.
         if !matches!(plug, Plug::VhostUser { .. } | Plug::Macvlan {})
-            && let Err(error) = sandbox::announce(netns.clone(), name, *mac).await
+            && let Err(error) = sandbox::announce_addresses(netns.clone(), name, *mac).await
         {
             warn!("The neighbours of pod {} may be slow to find it: {error}", attachment.pod);
         }
     }
 
     /// Makes a vhost-user socket available to the pod. This is the last step of an ADD, once the port carries traffic.
-    pub fn hand_over(&self, attachment: &Attachment) -> Result<(), Error> {
+    pub fn publish_socket(&self, attachment: &Attachment) -> Result<(), Error> {
         match attachment.wiring.plug {
             Plug::VhostUser { mode, .. } => Ok(vhostuser::publish(attachment, mode, &self.settings.sockets)?),
             _ => Ok(()),
@@ -137,11 +137,11 @@ impl NodeContext {
         match attachment.as_ref().map(|it| (it, &it.wiring.plug)) {
             Some((attachment, Plug::Vlan(_) | Plug::Macvlan {})) => self.unplug_nested(attachment).await?,
             Some((attachment, Plug::VhostUser { .. })) => {
-                vhostuser::withdraw(attachment, &self.settings.sockets)?;
-                self.leave_switch(tap, Some(&attachment.wiring)).await?;
+                vhostuser::unpublish(attachment, &self.settings.sockets)?;
+                self.remove_from_switch(tap, Some(&attachment.wiring)).await?;
             }
             None if self.is_nested() && self.ovsdb.read(|_| ()).is_none() => {}
-            _ => self.leave_switch(tap, attachment.as_ref().map(|it| &it.wiring)).await?,
+            _ => self.remove_from_switch(tap, attachment.as_ref().map(|it| &it.wiring)).await?,
         }
         self.attachments.remove(tap)
     }
@@ -153,7 +153,7 @@ impl NodeContext {
             nested::delete(netns, *mac).await?;
         }
         if *plug == (Plug::Macvlan {}) {
-            let _guard = self.link_locks.take(&macvlan::NODES_LINK.into()).await;
+            let _guard = self.link_locks.lock(&macvlan::NODES_LINK.into()).await;
             let is_another = |it: &Attachment| it.wiring.plug == *plug && it.wiring.port != *port;
             match self.attachments.all().iter().any(is_another) {
                 true => macvlan::unroute(addresses.iter().map(|it| it.address.addr()).collect()).await?,
@@ -163,13 +163,13 @@ impl NodeContext {
         Ok(())
     }
 
-    async fn leave_switch(&self, tap: &str, wiring: Option<&Wiring>) -> Result<(), Error> {
-        let devices = Devices::beside(tap);
+    async fn remove_from_switch(&self, tap: &str, wiring: Option<&Wiring>) -> Result<(), Error> {
+        let devices = Devices::from_device_name(tap);
         let recorded =
             wiring.and_then(|wiring| wiring.plug.switch_port(&wiring.port)).map(|SwitchPort { name, .. }| name);
         let seen = || self.ovsdb.read(|switch| Some(switch.interface_of(&devices)?.1.name.clone())).flatten();
         let name = recorded.or_else(seen).unwrap_or_else(|| tap.into());
-        if self.ovsdb.unplug(&name).await? == Row::Foreign {
+        if self.ovsdb.unplug(&name).await? == UnplugOutcome::Foreign {
             return Ok(());
         }
         if exists(tap) {
@@ -230,11 +230,11 @@ impl NodeContext {
     pub async fn detach_one(&self, attachment: &Attachment) -> Result<(), Error> {
         let Attachment { wiring: Wiring { port, .. }, pod: object, key, .. } = attachment;
         let tap = port.tap_name();
-        let _guard = self.link_locks.take(&tap).await;
+        let _guard = self.link_locks.lock(&tap).await;
         // A newer sandbox may have taken the port over while we waited.
         if self.attachments.of_link(&tap).is_some_and(|holder| holder.key == *key) {
             self.unplug(&tap).await?;
-            info!(%object, %port, "Pod {object} is unplugged ({})", attachment.place());
+            info!(%object, %port, "Pod {object} is unplugged ({})", attachment.interface_key());
         }
         Ok(())
     }

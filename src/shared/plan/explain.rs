@@ -10,7 +10,7 @@ pub const UNENFORCED: &str = "The controller is down, or does not enforce polici
 pub const REPAIR: &str = "The controller repairs that; if it stays, see `journalctl -u kuryr-controller`.";
 
 /// The result of a lookup, or the reason why `kuryrctl` cannot do it from where it runs.
-pub type Seen<T> = Result<T, String>;
+pub type FetchResult<T> = Result<T, String>;
 
 pub fn kubectl(verb: &str, kind: &str, key: &ObjectKey) -> String {
     format!("kubectl -n {} {verb} {kind} {}{}", key.namespace, key.name, if verb == "get" { " -o yaml" } else { "" })

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use crate::api::Id;
 use crate::api::neutron::{Identity, Named};
 use crate::config::{GrantList, Grants};
-use crate::shared::topology::plan::resources::single;
+use crate::shared::topology::plan::resources::resolve_reference;
 
 fn matches(pattern: &str, text: &str) -> bool {
     match pattern.split_once('*') {
@@ -28,7 +28,7 @@ pub struct NotGranted {
 
 /// The resources that one option of `[grants]` lets one namespace use.
 #[derive(Clone, Copy)]
-pub struct Granted<'a> {
+pub struct NamespaceGrants<'a> {
     pub list: &'a GrantList,
     pub namespace: &'a str,
 }
@@ -49,10 +49,10 @@ pub fn has_any(grants: &Grants, namespace: &str) -> bool {
     } = grants;
     [subnets, security_groups, ports, external_networks, floating_ips, qos_policies, dns_names, lasting_addresses]
         .into_iter()
-        .any(|list| !Granted { list, namespace }.is_empty())
+        .any(|list| !NamespaceGrants { list, namespace }.is_empty())
 }
 
-impl Granted<'_> {
+impl NamespaceGrants<'_> {
     fn patterns(&self) -> impl Iterator<Item = &str> {
         self.list.items.iter().filter(|(namespaces, _)| matches(namespaces, self.namespace)).map(|(_, what)| &**what)
     }
@@ -88,7 +88,7 @@ impl Granted<'_> {
 
     /// Returns the resource's name if it is granted by name and not by id. The caller must then pass all resources with
     /// that name to [`Self::allows`].
-    pub fn name_in_question<'i>(&self, resource: &'i Identity) -> Option<&'i str> {
+    pub fn matching_name<'i>(&self, resource: &'i Identity) -> Option<&'i str> {
         (!self.has_id(&resource.id) && !resource.name.is_empty() && self.has_name(&resource.name))
             .then_some(&resource.name)
     }
@@ -96,9 +96,10 @@ impl Granted<'_> {
     /// Whether the namespace may use `resource`. A granted name covers only the one resource that it resolves to among
     /// `same_name`. Any project could give its own resource that name, and every project has a security group called
     /// `default`.
-    pub fn admits<T: Named>(&self, resource: &Identity, same_name: Vec<T>, project: Option<&Id>) -> bool {
-        let is_meant = |name| single(same_name, name, project).is_ok_and(|meant| meant.identity().id == resource.id);
-        self.has_id(&resource.id) || self.name_in_question(resource).is_some_and(is_meant)
+    pub fn allows<T: Named>(&self, resource: &Identity, same_name: Vec<T>, project: Option<&Id>) -> bool {
+        let is_meant =
+            |name| resolve_reference(same_name, name, project).is_ok_and(|meant| meant.identity().id == resource.id);
+        self.has_id(&resource.id) || self.matching_name(resource).is_some_and(is_meant)
     }
 }
 
@@ -135,13 +136,13 @@ mod tests {
     #[test]
     fn a_namespace_has_only_its_own_items_and_none_by_default() {
         let list = list(&[("shop", "web"), ("team-*", "db")]);
-        let may = |namespace, name| Granted { list: &list, namespace }.require("group", name).is_ok();
+        let may = |namespace, name| NamespaceGrants { list: &list, namespace }.require("group", name).is_ok();
         assert_eq!(
             [may("shop", "web"), may("team-a", "db"), may("shop", "db"), may("bar", "web")],
             [true, true, false, false]
         );
         assert!(!has_any(&crate::testing::controller_settings().grants, "default"));
-        let refusal = Granted { list: &list, namespace: "bar" }.refuse("group", "web").to_string();
+        let refusal = NamespaceGrants { list: &list, namespace: "bar" }.refuse("group", "web").to_string();
         assert!(refusal.contains("`bar:web` added to [grants] security_groups"), "{refusal}");
     }
 
@@ -151,8 +152,8 @@ mod tests {
         };
         let all = Vec::from_iter(projects.iter().map(one));
         let list = list(&[("shop", pattern)]);
-        let granted = Granted { list: &list, namespace: "shop" };
-        let admitted = all.iter().map(T::identity).filter(|it| granted.admits(it, all.clone(), Some(&id("ours"))));
+        let granted = NamespaceGrants { list: &list, namespace: "shop" };
+        let admitted = all.iter().map(T::identity).filter(|it| granted.allows(it, all.clone(), Some(&id("ours"))));
         admitted.map(|it| it.id.to_string()).collect()
     }
 

@@ -23,7 +23,7 @@ impl StoredCounters {
     {
         let filter = project.map(|id| ("project_id", id.as_str()));
         // OpenStack is read first and written last, so a concurrent write cannot make OpenStack seem to be ahead.
-        let listed: Vec<AddressScope> = neutron.list_if_known(filter.as_slice()).await?;
+        let listed: Vec<AddressScope> = neutron.list_if_supported(filter.as_slice()).await?;
         let lease = cluster.get::<CounterLease>(&CounterLease::key()).await?;
         let mut ours = Vec::from_iter(listed.into_iter().filter_map(|it| Some((it.counter(id)?, it.id))));
         ours.sort_by_key(|(counter, id)| (counter.number, id.clone()));

@@ -24,7 +24,7 @@ impl Counters {
     }
 
     /// Returns why the collector must not delete anything, if that is so.
-    pub fn objection(&self) -> Option<&'static str> {
+    pub fn reason_not_to_delete(&self) -> Option<&'static str> {
         match self.openstack {
             None => Some("OpenStack has no counter for this cluster yet, so a restored etcd would go unnoticed."),
             Some(_) => self.is_openstack_ahead().then_some(OPENSTACK_IS_AHEAD),
@@ -32,7 +32,7 @@ impl Counters {
     }
 
     /// Returns the values that both counters should have, now that the cluster's resources have this `digest`.
-    pub fn counting(&self, digest: &str) -> Self {
+    pub fn advanced(&self, digest: &str) -> Self {
         let next = |last: &Option<Counter>| {
             let number = last.as_ref().map_or(1, |it| it.number.saturating_add(u64::from(it.digest != digest)));
             Some(Counter { number, digest: digest.into() })
@@ -53,25 +53,25 @@ mod tests {
     use super::*;
 
     fn after(digests: &[&str], counters: Counters) -> Counters {
-        digests.iter().fold(counters, |counters, digest| counters.counting(digest))
+        digests.iter().fold(counters, |counters, digest| counters.advanced(digest))
     }
 
     #[test]
     fn a_cluster_that_counts_alone_may_delete_and_a_restart_changes_nothing() {
-        assert!(Counters::default().objection().is_some());
+        assert!(Counters::default().reason_not_to_delete().is_some());
         let counters = after(&["a", "b"], Counters::default());
-        assert_eq!((counters.objection(), counters.counting("b")), (None, counters.clone()));
-        let crashed = Counters { openstack: counters.openstack.clone(), ..counters.counting("c") };
-        assert_eq!((crashed.objection(), crashed.counting("c")), (None, counters.counting("c")));
+        assert_eq!((counters.reason_not_to_delete(), counters.advanced("b")), (None, counters.clone()));
+        let crashed = Counters { openstack: counters.openstack.clone(), ..counters.advanced("c") };
+        assert_eq!((crashed.reason_not_to_delete(), crashed.advanced("c")), (None, counters.advanced("c")));
     }
 
     #[test]
     fn a_snapshot_from_one_change_ago_stays_behind_however_much_follows() {
         let snapshot = after(&["a"], Counters::default());
         for kubernetes in [snapshot.kubernetes.clone(), None] {
-            let restored = Counters { kubernetes, ..snapshot.counting("b") };
+            let restored = Counters { kubernetes, ..snapshot.advanced("b") };
             for later in [&[][..], &["a"], &["a", "b", "c", "d"]] {
-                assert_eq!(after(later, restored.clone()).objection(), Some(OPENSTACK_IS_AHEAD));
+                assert_eq!(after(later, restored.clone()).reason_not_to_delete(), Some(OPENSTACK_IS_AHEAD));
             }
         }
     }
@@ -79,11 +79,11 @@ mod tests {
     #[test]
     fn two_clusters_with_one_id_stop_each_other() {
         let common = after(&["a"], Counters::default());
-        let first = common.counting("b");
-        let second = Counters { openstack: first.openstack.clone(), ..common.clone() }.counting("c");
+        let first = common.advanced("b");
+        let second = Counters { openstack: first.openstack.clone(), ..common.clone() }.advanced("c");
         assert!(second.is_openstack_ahead());
         assert!(Counters { openstack: second.openstack, ..first.clone() }.is_openstack_ahead());
-        let overwritten = Counters { openstack: common.counting("c").openstack, ..first };
+        let overwritten = Counters { openstack: common.advanced("c").openstack, ..first };
         assert!(overwritten.is_openstack_ahead());
     }
 }

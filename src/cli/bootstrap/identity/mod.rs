@@ -13,24 +13,24 @@ use secrecy::{ExposeSecret, SecretString};
 use serde_json::json;
 
 use super::files::{ETC, Readers};
-use super::journal::{Action, Made, written};
+use super::journal::{Action, PlannedId, id_or_placeholder};
 use super::plan::signature;
 use super::{Run, files};
 use crate::api::Id;
 use crate::api::neutron::Identity;
 use crate::cli::Failure;
 use crate::cli::doctor::plan::may_bind_ports;
-use crate::clients::openstack::{Account, Error, Grant, Keystone, Session};
+use crate::clients::openstack::{Account, AuthToken, Error, Keystone, Session};
 use crate::config::options::kubernetes::CLUSTER_ID;
 use crate::config::options::neutron as opt;
 use crate::config::options::neutron_defaults::PROJECT;
 use crate::config::{Cloud, Credentials, Interface, options, read_text};
 
-const USUAL_NAME: &str = "kuryr";
+const DEFAULT_NAME: &str = "kuryr";
 const CA_FILE: &str = "kuryr-ca-bundle.crt";
 
 pub struct Project {
-    pub id: Made,
+    pub id: PlannedId,
     pub name: String,
     /// The description of every resource that `bootstrap` creates.
     pub signature: String,
@@ -44,23 +44,23 @@ fn new_password() -> Result<SecretString, Failure> {
 
 /// Combines the controller's credentials with the administrator's connection settings, because the files that the
 /// controller's login names may not exist on this machine.
-fn reached_like(admin: &Cloud, Cloud { credentials, scope, .. }: Cloud) -> Cloud {
+fn with_admin_connection(admin: &Cloud, Cloud { credentials, scope, .. }: Cloud) -> Cloud {
     Cloud { credentials, scope, ..admin.clone() }
 }
 
 /// Returns `None` if there is no login, or if Keystone refuses it.
-async fn try_login(login: Option<Cloud>, admin: &Cloud) -> Result<Option<Arc<Grant>>, Failure> {
+async fn try_login(login: Option<Cloud>, admin: &Cloud) -> Result<Option<Arc<AuthToken>>, Failure> {
     let Some(login) = login else { return Ok(None) };
-    match Account::new(reached_like(admin, login))?.grant().await {
+    match Account::new(with_admin_connection(admin, login))?.auth_token().await {
         Err(Error::Config(_)) => Ok(None),
         granted => Ok(Some(granted?)),
     }
 }
 
 impl Run<'_> {
-    pub(super) async fn identity(&mut self, session: &Arc<Session>, admin: &Cloud) -> Result<Project, Failure> {
+    pub(super) async fn ensure_identity(&mut self, session: &Arc<Session>, admin: &Cloud) -> Result<Project, Failure> {
         let keystone = Keystone::new(session.clone());
-        let args = self.wishes;
+        let args = self.args;
         let login = self.files.login().clone();
         let domain = args.domain.clone().or(login.get(opt::USER_DOMAIN_ID)).or(login.get(opt::USER_DOMAIN_NAME));
         let domain = domain.unwrap_or_else(|| "default".into());
@@ -70,7 +70,7 @@ impl Run<'_> {
             }
             found => found?.ok_or_else(|| format!("Keystone has no domain {domain:?}. See `openstack domain list`"))?,
         };
-        let is_user = |grant: &Arc<Grant>, user: &String| {
+        let is_user = |grant: &Arc<AuthToken>, user: &String| {
             [&grant.bearer.user["name"], &grant.bearer.user["id"]].contains(&&json!(user))
         };
         let working = try_login(login.cloud().filter(|_| !args.reset_password), admin).await?;
@@ -80,14 +80,14 @@ impl Run<'_> {
         let named = [args.project.clone(), self.files.conf.get(PROJECT), logged_in_to.map(Id::to_string)];
         let named =
             named.into_iter().chain([opt::PROJECT_ID, opt::PROJECT_NAME].map(|it| login.get(it))).flatten().next();
-        let project = self.project(&keystone, named.as_deref().unwrap_or(USUAL_NAME), &domain).await?;
+        let project = self.ensure_project(&keystone, named.as_deref().unwrap_or(DEFAULT_NAME), &domain).await?;
         let is_file_outdated = match self.files.conf.get(PROJECT) {
             Some(_) => args.project.is_some(),
             // When the option is unset, the controller uses the project of its login.
             None => working.is_some() && logged_in_to != project.id.as_ref(),
         };
         if is_file_outdated {
-            self.files.conf.set(PROJECT, written(&project.id))?;
+            self.files.conf.set(PROJECT, id_or_placeholder(&project.id))?;
         }
 
         let Some(grant) = working else {
@@ -103,18 +103,23 @@ impl Run<'_> {
         );
         if !args.role.is_empty() || !may_bind_ports(&grant.bearer.role_names()) {
             let user = user["id"].as_str().and_then(|id| id.parse().ok());
-            self.roles(&keystone, &grant.project.clone().or(project.id.clone()), &user).await?;
+            self.ensure_roles(&keystone, &grant.project.clone().or(project.id.clone()), &user).await?;
         }
         Ok(project)
     }
 
-    async fn project(&mut self, keystone: &Keystone, reference: &str, domain: &Identity) -> Result<Project, Failure> {
+    async fn ensure_project(
+        &mut self,
+        keystone: &Keystone,
+        reference: &str,
+        domain: &Identity,
+    ) -> Result<Project, Failure> {
         let signature = signature(&self.cluster.id(self.files.conf.get(CLUSTER_ID).as_deref()).await?);
         if let Some(Identity { id, name, .. }) = keystone.find("project", reference, Some(&domain.id)).await? {
             self.journal.note(Action::Keep, "project", &name, &id);
             return Ok(Project { id: Some(id), name, signature });
         }
-        if reference.parse::<Id>().is_ok_and(|id| id.is_keystones()) {
+        if reference.parse::<Id>().is_ok_and(|id| id.is_keystone_id()) {
             return Err(format!("Keystone has no project {reference}. Pass another with --project").into());
         }
         let create =
@@ -130,10 +135,10 @@ impl Run<'_> {
         project: &Project,
         domain: &Identity,
     ) -> Result<(), Failure> {
-        let args = self.wishes;
+        let args = self.args;
         let login = self.files.login().clone();
         let in_file = login.get(opt::USER_ID).or(login.get(opt::USERNAME));
-        let reference = args.user.clone().or(in_file.clone()).unwrap_or_else(|| USUAL_NAME.into());
+        let reference = args.user.clone().or(in_file.clone()).unwrap_or_else(|| DEFAULT_NAME.into());
         let found = keystone.find("user", &reference, Some(&domain.id)).await?;
         let name = found.as_ref().map_or(reference.clone(), |user| user.name.clone());
         let locked_out = format!(
@@ -187,7 +192,7 @@ impl Run<'_> {
             let unscoped = self.files.login().cloud().map(|cloud| Cloud { scope: None, ..cloud });
             try_login(unscoped, admin).await?.ok_or(locked_out)?;
         }
-        self.roles(keystone, &project.id, &user).await
+        self.ensure_roles(keystone, &project.id, &user).await
     }
 
     async fn write_login(
@@ -202,7 +207,7 @@ impl Run<'_> {
             Interface::Internal => Some("internal"),
             Interface::Admin => Some("admin"),
         };
-        let ca_file = self.copy_authority(admin).await?;
+        let ca_file = self.copy_ca_file(admin).await?;
         let values = [
             (opt::AUTH_URL, Some(admin.auth_url.value.as_str())),
             (opt::USERNAME, Some(user)),
@@ -228,9 +233,9 @@ impl Run<'_> {
 
     /// Copies the administrator's CA file, and returns the path at which the controller finds it. The original is often
     /// in a home directory, which the controller cannot see.
-    async fn copy_authority(&mut self, admin: &Cloud) -> Result<Option<String>, Failure> {
+    async fn copy_ca_file(&mut self, admin: &Cloud) -> Result<Option<String>, Failure> {
         let Some(pem) = admin.ca_file.value.as_deref().map(read_text).transpose()?.flatten() else { return Ok(None) };
-        if self.wishes.in_pods {
+        if self.args.in_pods {
             let metadata = json!({"namespace": "kube-system", "name": "kuryr-certificates"});
             let secret =
                 json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": {CA_FILE: pem}});
@@ -238,7 +243,7 @@ impl Run<'_> {
         } else {
             files::write(&mut self.journal, &self.files.directory.join(CA_FILE), &pem, Readers::All)?;
         }
-        let directory = if self.wishes.in_pods { "/etc/ssl/certs" } else { ETC };
+        let directory = if self.args.in_pods { "/etc/ssl/certs" } else { ETC };
         Ok(Some(Path::new(directory).join(CA_FILE).display().to_string()))
     }
 }

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use reqwest::StatusCode;
 use serde_json::json;
 
-use super::{Project, reached_like};
+use super::{Project, with_admin_connection};
 use crate::api::Id;
 use crate::api::findings::listed;
 use crate::api::neutron::{Port, SecurityGroup, Subnet};
 use crate::api::plug::Driver;
 use crate::cli::Failure;
 use crate::cli::bootstrap::Run;
-use crate::cli::bootstrap::journal::{Action, Made};
+use crate::cli::bootstrap::journal::{Action, PlannedId};
 use crate::cli::bootstrap::plan::{ADMIN, ONLY_ADMIN_WILL_DO, USUAL_ROLES, least_roles};
 use crate::clients::openstack::{Error, Keystone, Neutron, Octavia, Session};
 use crate::config::Cloud;
@@ -24,13 +24,18 @@ const TRIAL_PORT: &str = "kuryrctl-bootstrap-trial";
 
 impl Run<'_> {
     /// Grants the roles that the user lacks. No role is ever removed, because a running cluster may rely on it.
-    pub(super) async fn roles(&mut self, keystone: &Keystone, project: &Made, user: &Made) -> Result<(), Failure> {
+    pub(super) async fn ensure_roles(
+        &mut self,
+        keystone: &Keystone,
+        project: &PlannedId,
+        user: &PlannedId,
+    ) -> Result<(), Failure> {
         let assignee = project.as_ref().zip(user.as_ref());
         let holds = async |role: &Id| match assignee {
             Some((project, user)) => keystone.has_role(project, user, role).await,
             None => Ok(false),
         };
-        let mut names = Vec::from_iter(self.wishes.role.iter().map(String::as_str));
+        let mut names = Vec::from_iter(self.args.role.iter().map(String::as_str));
         if names.is_empty() {
             names = match keystone.find("role", ADMIN, None).await? {
                 Some(admin) if holds(&admin.id).await? => vec![ADMIN],
@@ -68,15 +73,15 @@ impl Run<'_> {
         project: &Project,
     ) -> Result<(), Failure> {
         let Some(login) = self.files.login().cloud().filter(|_| self.journal.is_real) else { return Ok(()) };
-        let session = Session::new(reached_like(admin, login))?;
-        let grant = session.account().grant().await?;
+        let session = Session::new(with_admin_connection(admin, login))?;
+        let grant = session.account().auth_token().await?;
         let roles = grant.bearer.role_names();
         if roles.iter().any(|role| role.eq_ignore_ascii_case(ADMIN)) {
             return Ok(());
         }
         let roles = listed(&roles);
         let neutron = Neutron::new(admin_session.clone());
-        let outcome = self.trial(&session, project).await;
+        let outcome = self.first_forbidden_task(&session, project).await;
         // Listing by name also finds a port that an interrupted run has left behind.
         for port in neutron.list::<Port>(&[("name", TRIAL_PORT), ("description", &project.signature)]).await? {
             if port.name == TRIAL_PORT && port.description == project.signature {
@@ -93,7 +98,11 @@ impl Run<'_> {
     }
 
     /// Returns the first of the controller's tasks that `session` is not allowed to do.
-    async fn trial(&self, session: &Arc<Session>, project: &Project) -> Result<Option<&'static str>, Error> {
+    async fn first_forbidden_task(
+        &self,
+        session: &Arc<Session>,
+        project: &Project,
+    ) -> Result<Option<&'static str>, Error> {
         let conf = &self.files.conf;
         let neutron = Neutron::new(session.clone());
         let finder = Finder { neutron: &neutron, project: project.id.as_ref() };

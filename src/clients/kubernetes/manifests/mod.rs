@@ -97,7 +97,7 @@ pub async fn install_definitions(cluster: &Cluster, with_further_networks: bool)
 /// The `resourceAttributes` of an access review. An empty subresource means none, and an empty name or namespace means
 /// all.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
-pub struct Right {
+pub struct Permission {
     verb: String,
     group: String,
     resource: String,
@@ -106,14 +106,14 @@ pub struct Right {
     namespace: String,
 }
 
-impl fmt::Display for Right {
+impl fmt::Display for Permission {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.verb, format!("{}/{}", self.resource, self.subresource).trim_end_matches('/'))
     }
 }
 
 /// Returns the permissions that [`RBAC`] grants to a service, except for those that it can work without.
-pub fn rights_of(role: Role) -> Vec<Right> {
+pub fn permissions_of(role: Role) -> Vec<Permission> {
     const OPTIONAL: [&str; 3] = ["customresourcedefinitions", "kuryrnets", "kuryrnetpolicies"];
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let each = |list: &Value| list.as_array().cloned().unwrap_or_default();
@@ -122,7 +122,7 @@ pub fn rights_of(role: Role) -> Vec<Right> {
         for rule in each(&object["rules"]) {
             for path in each(&rule["resources"]).iter().map(text).filter(|it| !OPTIONAL.contains(&it.as_str())) {
                 let (resource, subresource) = path.split_once('/').unwrap_or((&path, ""));
-                permissions.extend(each(&rule["verbs"]).iter().map(|verb| Right {
+                permissions.extend(each(&rule["verbs"]).iter().map(|verb| Permission {
                     verb: text(verb),
                     group: text(&rule["apiGroups"][0]),
                     resource: resource.into(),
@@ -159,9 +159,10 @@ mod tests {
 
     #[test]
     fn the_permissions_to_check_follow_from_the_roles() {
-        let [controller, daemon] = [Role::Controller, Role::Daemon].map(rights_of);
-        let has =
-            |permissions: &[Right], wanted: &str| permissions.iter().any(|permission| permission.to_string() == wanted);
+        let [controller, daemon] = [Role::Controller, Role::Daemon].map(permissions_of);
+        let has = |permissions: &[Permission], wanted: &str| {
+            permissions.iter().any(|permission| permission.to_string() == wanted)
+        };
         assert!(has(&daemon, "patch kuryrnodes/status") && !has(&daemon, "patch pods"));
         assert!(has(&controller, "patch pods") && !has(&controller, "get customresourcedefinitions"));
         let lease = controller.iter().find(|permission| permission.to_string() == "patch leases").unwrap();
@@ -177,7 +178,7 @@ mod tests {
         port.status.security_groups = Some(vec![testing::id("group")]);
         let group = include_str!("../../../../tests/fixtures/kuryrsecuritygroup.json");
         let ingress = include_str!("../../../../tests/fixtures/kuryringress.2.json");
-        let stored = [testing::STORED_BALANCER, testing::STORED_NETWORK, testing::STORED_POLICY, group, ingress];
+        let stored = [testing::STORED_LOAD_BALANCER, testing::STORED_NETWORK, testing::STORED_POLICY, group, ingress];
         let samples = [&[json!(port), json!(node), json!(pool)][..], &stored.map(|it| it.parse().unwrap())].concat();
         assert_eq!(samples.len(), DEFINITIONS.len());
         let nested =

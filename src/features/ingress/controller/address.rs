@@ -11,22 +11,22 @@ use crate::api::neutron::FloatingIp;
 use crate::api::octavia::LoadBalancer;
 use crate::api::pod_options::FLOATING_IP;
 use crate::clients::openstack::Error;
-use crate::features::ingress::plan::scheduler::RETRY;
+use crate::features::ingress::plan::scheduler::RETRY_INTERVAL;
 use crate::shared::floating_ip::controller::{apply_floating_ip_plan, list_floating_ips};
-use crate::shared::floating_ip::plan::{FloatingIpSpec, Situation, plan};
+use crate::shared::floating_ip::plan::{FloatingIpInputs, FloatingIpSpec, plan_floating_ip};
 use crate::shared::load_balancer::controller::error::LoadBalancerError;
 
 /// The result of the last attempt to reconcile the floating IP with the class's annotation.
-pub struct Floated {
-    asked: Option<String>,
-    complaint: Option<String>,
-    holds_until: Instant,
+pub struct FloatingIpAttempt {
+    requested: Option<String>,
+    warning: Option<String>,
+    valid_until: Instant,
 }
 
 impl Pass<'_> {
     /// Returns the address, and why the requested floating IP is missing, if it is. Routing rules are applied
     /// regardless.
-    pub(super) async fn address(
+    pub(super) async fn reconcile_address(
         &mut self,
         class: &IngressClass,
         balancer: &LoadBalancer,
@@ -35,30 +35,34 @@ impl Pass<'_> {
         let requested = class.annotation(FLOATING_IP).map(String::from);
         let now = Instant::now();
         let interval = self.settings.drift_interval;
-        let still_valid = self.memory.view.floated.as_ref().filter(|it| it.asked == requested && now < it.holds_until);
+        let still_valid =
+            self.state.cache.floating_ip.as_ref().filter(|it| it.requested == requested && now < it.valid_until);
         if let Some((attempt, address)) = still_valid.zip(self.status.address) {
-            return Ok((address, attempt.complaint.clone()));
+            return Ok((address, attempt.warning.clone()));
         }
-        if self.record.spec.existing_balancer.is_some() {
+        if self.kuryr_ingress.spec.existing_balancer.is_some() {
             let attached: Vec<FloatingIp> =
                 self.clients.neutron.list_any("port_id", balancer.vip_port_id.as_slice()).await?;
-            self.memory.view.floated = Some(Floated { asked: requested, complaint: None, holds_until: now + interval });
+            self.state.cache.floating_ip =
+                Some(FloatingIpAttempt { requested, warning: None, valid_until: now + interval });
             return Ok((attached.first().map_or(vip, |ip| ip.floating_ip_address), None));
         }
-        let warning =
-            self.float(requested.as_deref(), balancer, vip).await.unwrap_or_else(|error| Some(error.to_string()));
+        let warning = self
+            .reconcile_floating_ip(requested.as_deref(), balancer, vip)
+            .await
+            .unwrap_or_else(|error| Some(error.to_string()));
         let warning = warning.map(|why| format!("IngressClass {} gets no new floating IP: {why}", self.name));
         if let Some(message) = &warning {
             self.warn(&[], NO_FLOATING_IP, message, None);
         }
-        let valid_until = now + if warning.is_none() { interval } else { interval.min(RETRY) };
-        self.memory.view.floated =
-            Some(Floated { asked: requested, complaint: warning.clone(), holds_until: valid_until });
+        let valid_until = now + if warning.is_none() { interval } else { interval.min(RETRY_INTERVAL) };
+        self.state.cache.floating_ip =
+            Some(FloatingIpAttempt { requested, warning: warning.clone(), valid_until });
         Ok((self.status.public_ip.as_ref().map_or(vip, |ip| ip.ip_addr), warning))
     }
 
     /// Returns why the class did not get the floating IP that it asks for, if it did not.
-    async fn float(
+    async fn reconcile_floating_ip(
         &mut self,
         requested: Option<&str>,
         balancer: &LoadBalancer,
@@ -83,10 +87,11 @@ impl Pass<'_> {
         let mark = &self.mark;
         let recorded = self.status.public_ip.as_ref();
         let found = &list_floating_ips(&self.clients.neutron, mark, port, recorded, desired).await?;
-        let inputs = Situation { desired, found, recorded, port, mark, project: site.project.as_ref(), published: &[] };
-        let plan = plan(&inputs);
+        let inputs =
+            FloatingIpInputs { desired, found, recorded, port, mark, project: site.project.as_ref(), published: &[] };
+        let plan = plan_floating_ip(&inputs);
         let tags = &self.settings.pods.resource_tags;
-        let warning = plan.complaint.as_ref().map(|_| {
+        let warning = plan.warning.as_ref().map(|_| {
             format!("{FLOATING_IP} on it is not a free floating IP of the cluster's project. Create or detach that.")
         });
         self.status.public_ip =

@@ -8,11 +8,11 @@
 mod address;
 mod backends;
 mod load_balancer;
-mod naming;
 mod reconcile;
 mod release;
 mod routes;
 mod secrets;
+mod spec;
 mod statuses;
 
 use std::collections::{BTreeSet, HashMap};
@@ -28,15 +28,15 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, warn};
 
-use self::load_balancer::View;
-use self::naming::Misnamed;
-use self::secrets::Readings;
-use super::plan::{UNTENDED, UNUSABLE};
-use crate::api::ingress::{IngressClass, Routing, objects_in};
+use self::load_balancer::LoadBalancerCache;
+use self::secrets::SourceCache;
+use self::spec::RejectedSpec;
+use super::plan::{HANDLER_DISABLED, UNUSABLE};
+use crate::api::ingress::{IngressClass, Routing, objects_in_class};
 use crate::api::kuryr_ingress::{FINALIZER, IngressStatus, KuryrIngress};
 use crate::api::mark::{Mark, Owner};
 use crate::api::membership::Shard;
-use crate::api::notices::Complaint;
+use crate::api::notices::WarningEvent;
 use crate::api::{ObjectKey, owned_by};
 use crate::config::ControllerSettings;
 use crate::features::policy::controller::PolicyReconciler;
@@ -51,7 +51,7 @@ use crate::shared::load_balancer::controller::error::LoadBalancerError;
 use crate::shared::topology::controller::Topology;
 
 /// Changes are batched for this long, because any Service or EndpointSlice may be a backend and they change in bursts.
-const BETWEEN_PLANS: Duration = Duration::from_millis(250);
+const BATCH_INTERVAL: Duration = Duration::from_millis(250);
 /// A class keeps its load balancer for this long after its last object is gone, in case that is only being recreated.
 const EMPTY_GRACE_PERIOD: Duration = Duration::from_secs(10);
 
@@ -65,19 +65,19 @@ pub struct IngressReconciler<'a> {
     policies: &'a PolicyReconciler<'a>,
     /// Holds the names of IngressClasses, which are also the keys of `states`.
     queue: Queue<String>,
-    memory: Mutex<HashMap<String, Memory>>,
+    states: Mutex<HashMap<String, ClassState>>,
 }
 
 /// What we know about an IngressClass beyond its KuryrIngress. It is safe to lose in a restart.
 #[derive(Default)]
-struct Memory {
-    view: View,
-    readings: Readings,
-    misnamed: Option<Misnamed>,
+struct ClassState {
+    cache: LoadBalancerCache,
+    sources: SourceCache,
+    rejected_spec: Option<RejectedSpec>,
     empty_since: Option<Instant>,
     has_seen_routes: bool,
     /// No pass runs before this time. Changes arrive constantly, and must not cut a backoff or a poll interval short.
-    resting_until: Option<Instant>,
+    paused_until: Option<Instant>,
     backoff: Backoff,
 }
 
@@ -91,11 +91,11 @@ struct Pass<'p> {
     name: &'p str,
     mark: Mark,
     /// The KuryrIngress as it is stored in Kubernetes.
-    record: KuryrIngress,
+    kuryr_ingress: KuryrIngress,
     /// The status that this pass is building, which `write_status` stores.
     status: IngressStatus,
     objects: Vec<Arc<Routing>>,
-    memory: &'p mut Memory,
+    state: &'p mut ClassState,
 }
 
 /// The outcome of a pass.
@@ -109,7 +109,7 @@ enum Progress {
 }
 
 fn unusable(message: String) -> LoadBalancerError {
-    LoadBalancerError::refused(Complaint { reason: UNUSABLE, message })
+    LoadBalancerError::refused(WarningEvent { reason: UNUSABLE, message })
 }
 
 impl<'a> IngressReconciler<'a> {
@@ -123,30 +123,33 @@ impl<'a> IngressReconciler<'a> {
             topology: &context.topology,
             policies,
             queue: Queue::default(),
-            memory: Mutex::default(),
+            states: Mutex::default(),
         }
     }
 
     /// Reconciles IngressClasses until `stopping` is cancelled, and then lets the running passes finish.
-    pub async fn work(&self, stopping: &CancellationToken) {
+    pub async fn run(&self, stopping: &CancellationToken) {
         let filled = async {
-            self.caches.kuryr_ingresses.filled().await;
+            self.caches.kuryr_ingresses.wait_until_synced().await;
             if self.settings.ingress.enabled {
-                tokio::join!(self.caches.ingress_classes.filled(), self.caches.ingresses.filled());
-                tokio::join!(self.caches.services.filled(), self.caches.endpoint_slices.filled());
+                tokio::join!(
+                    self.caches.ingress_classes.wait_until_synced(),
+                    self.caches.ingresses.wait_until_synced()
+                );
+                tokio::join!(self.caches.services.wait_until_synced(), self.caches.endpoint_slices.wait_until_synced());
             } else if self.caches.kuryr_ingresses.count() > 0 {
-                warn!("{UNTENDED}");
+                warn!("{HANDLER_DISABLED}");
             }
         };
         if stopping.run_until_cancelled(filled).await.is_some() {
             tokio::select! {
-                () = self.queue.work("ingresses", stopping, |name| self.reconcile_class(name)) => {}
-                never = self.follow_changes() => match never {},
+                () = self.queue.run("ingresses", stopping, |name| self.reconcile_class(name)) => {}
+                never = self.run_change_watch() => match never {},
             }
         }
     }
 
-    async fn follow_changes(&self) -> Infallible {
+    async fn run_change_watch(&self) -> Infallible {
         let mut changes = stream::select_all([
             self.caches.ingress_classes.changes().boxed(),
             self.caches.ingresses.changes().boxed(),
@@ -158,14 +161,14 @@ impl<'a> IngressReconciler<'a> {
         ]);
         loop {
             tokio::select! {
-                _ = changes.next() => self.review(),
-                () = self.wakeups.guards_changed.notified() => self.review(),
+                _ = changes.next() => self.enqueue_all(),
+                () = self.wakeups.allowed_clients_changed.notified() => self.enqueue_all(),
             }
-            sleep(BETWEEN_PLANS).await;
+            sleep(BATCH_INTERVAL).await;
         }
     }
 
-    pub fn review(&self) {
+    pub fn enqueue_all(&self) {
         let classes = self.caches.ingress_classes.all();
         let kuryr_ingresses = self.caches.kuryr_ingresses.all();
         let ours = classes.iter().filter(|class| class.is_ours).map(|class| class.name().to_owned());
@@ -174,40 +177,40 @@ impl<'a> IngressReconciler<'a> {
     }
 
     async fn reconcile_class(&self, name: String) -> Outcome {
-        let mut state = lock(&self.memory).remove(&name).unwrap_or_default();
+        let mut state = lock(&self.states).remove(&name).unwrap_or_default();
         let pass = async {
-            match state.resting_until.filter(|until| *until > Instant::now()) {
+            match state.paused_until.filter(|until| *until > Instant::now()) {
                 Some(until) => Progress::Wait(until - Instant::now()),
                 None => Box::pin(self.reconcile(&name, &mut state)).await,
             }
         };
-        let pause = match self.shards.within(Shard::of_ingress_class(&name), pass).await {
+        let pause = match self.shards.while_owning(Shard::of_ingress_class(&name), pass).await {
             None | Some(Progress::Ended) => return Outcome::Done,
             Some(Progress::Idle(pause)) => pause,
             Some(Progress::Wait(pause)) => {
-                state.resting_until = Some(Instant::now() + pause);
+                state.paused_until = Some(Instant::now() + pause);
                 pause
             }
         };
-        lock(&self.memory).insert(name, state);
-        Outcome::AgainIn(pause)
+        lock(&self.states).insert(name, state);
+        Outcome::RequeueAfter(pause)
     }
 
-    async fn reconcile(&self, name: &str, state: &mut Memory) -> Progress {
+    async fn reconcile(&self, name: &str, state: &mut ClassState) -> Progress {
         let key = ObjectKey::cluster_wide(name);
         let class = self.caches.ingress_classes.get(&key).filter(|class| class.is_ours);
         let objects = class.as_ref().map(|class| self.objects_in(class)).unwrap_or_default();
         let mut about = Vec::from_iter(objects.iter().map(|routing| routing.object.clone()));
-        let error = match self.pass(name, class.as_deref(), objects, state).await {
+        let error = match self.reconcile_once(name, class.as_deref(), objects, state).await {
             Ok(progress) => {
                 state.backoff = Backoff::default();
                 return progress;
             }
             Err(error) => error,
         };
-        state.view.invalidate();
-        if error.is_outdated_view() {
-            debug!("IngressClass {name} will be looked at again. {error}");
+        state.cache.invalidate();
+        if error.is_stale_read() {
+            debug!("IngressClass {name} will be reconciled again. {error}");
         } else {
             let kuryr_ingress = self.caches.kuryr_ingresses.get(&key);
             let message = error.to_string();
@@ -225,30 +228,30 @@ impl<'a> IngressReconciler<'a> {
                     .inspect_err(|error| debug!("{error}"));
             }
         }
-        Progress::Wait(state.backoff.pause())
+        Progress::Wait(state.backoff.next_delay())
     }
 
     fn objects_in(&self, class: &IngressClass) -> Vec<Arc<Routing>> {
         let routes = if self.settings.ingress.is_main(class.name()) { self.caches.routes.all() } else { Vec::new() };
-        objects_in(class, self.caches.ingresses.all().iter().map(|it| &**it), routes.iter().map(|it| &**it))
+        objects_in_class(class, self.caches.ingresses.all().iter().map(|it| &**it), routes.iter().map(|it| &**it))
     }
 
-    async fn pass(
+    async fn reconcile_once(
         &self,
         name: &str,
         class: Option<&IngressClass>,
         objects: Vec<Arc<Routing>>,
-        state: &mut Memory,
+        state: &mut ClassState,
     ) -> Result<Progress, LoadBalancerError> {
         let kuryr_ingress = self.caches.kuryr_ingresses.get(&ObjectKey::cluster_wide(name));
         let spec = match class {
-            Some(class) => Some(self.spec_of(class, kuryr_ingress.as_deref(), state).await?),
+            Some(class) => Some(self.effective_spec(class, kuryr_ingress.as_deref(), state).await?),
             None => None,
         };
         let current = kuryr_ingress.as_deref().filter(|it| spec.as_ref() == Some(&it.spec) && !it.is_terminating());
         let is_current = kuryr_ingress.is_none() || current.is_some();
         let needs_routes = class.is_some() && is_current && self.settings.ingress.is_main(name);
-        if needs_routes && !self.knows_routes(current, state).await? {
+        if needs_routes && !self.has_all_routes(current, state).await? {
             return Ok(Progress::Idle(EMPTY_GRACE_PERIOD));
         }
         state.empty_since = objects.is_empty().then(|| state.empty_since.unwrap_or_else(Instant::now));
@@ -284,18 +287,18 @@ impl<'a> IngressReconciler<'a> {
             policies,
             name,
             mark,
-            record: kuryr_ingress,
+            kuryr_ingress,
             status,
             objects,
-            memory: state,
+            state,
         };
-        if let Some(Misnamed { complaint: warning, .. }) = &pass.memory.misnamed {
+        if let Some(RejectedSpec { warning, .. }) = &pass.state.rejected_spec {
             pass.warn(&[], warning.reason, &warning.message, None);
         }
         Ok(match class.filter(|_| is_current) {
             None => pass.release().await?,
             Some(_) if !needs_balancer => pass.keep_only_address().await?,
-            Some(class) => match pass.converge(class).await? {
+            Some(class) => match pass.reconcile_load_balancer(class).await? {
                 Progress::Idle(pause) => Progress::Idle(grace.map_or(pause, |grace| grace.min(pause))),
                 progress => progress,
             },
@@ -305,10 +308,11 @@ impl<'a> IngressReconciler<'a> {
 
 impl Pass<'_> {
     /// Writes the status of the KuryrIngress, if it has changed.
-    async fn store(&mut self) -> Result<(), LoadBalancerError> {
-        if self.status != self.record.status {
-            self.record = self.clients.kubernetes.update(&self.record, json!({"status": self.status})).await?;
-            self.caches.kuryr_ingresses.catch_up_with(&self.record).await;
+    async fn write_status(&mut self) -> Result<(), LoadBalancerError> {
+        if self.status != self.kuryr_ingress.status {
+            self.kuryr_ingress =
+                self.clients.kubernetes.update(&self.kuryr_ingress, json!({"status": self.status})).await?;
+            self.caches.kuryr_ingresses.catch_up_with(&self.kuryr_ingress).await;
         }
         Ok(())
     }
@@ -317,7 +321,7 @@ impl Pass<'_> {
     /// objects, the KuryrIngress gets the Event.
     fn warn(&self, users: &[&str], reason: &'static str, message: &str, request_id: Option<&str>) {
         let concerned = self.objects.iter().filter(|it| users.is_empty() || users.contains(&it.uid()));
-        let kuryr_ingress = self.objects.is_empty().then(|| self.record.object_ref(&()));
+        let kuryr_ingress = self.objects.is_empty().then(|| self.kuryr_ingress.object_ref(&()));
         for about in concerned.map(|routing| routing.object.clone()).chain(kuryr_ingress) {
             self.clients.events.warn(about, reason, message.into(), request_id);
         }

@@ -8,88 +8,92 @@ use reqwest::StatusCode;
 use tokio::time::Instant;
 
 use super::backends::Backends;
-use super::secrets::REREAD;
+use super::secrets::REREAD_INTERVAL;
 use super::statuses::Served;
 use super::{Pass, Progress};
 use crate::api::ingress::{Http, IngressClass};
 use crate::api::octavia::LoadBalancer;
 use crate::api::{Id, ObjectKey};
 use crate::clients::openstack;
-use crate::features::ingress::plan::certificates::{WantedCertificate, certificates, secured_hosts};
-use crate::features::ingress::plan::hosts::Hosts;
-use crate::features::ingress::plan::present::Present;
-use crate::features::ingress::plan::status::finished;
+use crate::features::ingress::plan::certificates::{DesiredCertificate, choose_certificates, secured_hosts};
+use crate::features::ingress::plan::desired::{DesiredState, desired_state, sort_by_age};
+use crate::features::ingress::plan::hosts::HostOwners;
+use crate::features::ingress::plan::observed::ObservedState;
+use crate::features::ingress::plan::status::finished_objects;
 use crate::features::ingress::plan::steps::{Step, Task, tasks};
-use crate::features::ingress::plan::wanted::{Wanted, by_seniority, wanted};
 use crate::features::ingress::plan::{NO_CERTIFICATE, NO_LAYER_7, NoticesByObject, Scheme, UNUSABLE};
 use crate::runtime::clock;
 use crate::shared::load_balancer::controller::error::LoadBalancerError;
 
 /// How often to check whether the NetworkPolicies have been planned.
-const POLICY_PAUSE: Duration = Duration::from_secs(1);
+const POLICY_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Pass<'_> {
-    pub(super) async fn converge(&mut self, class: &IngressClass) -> Result<Progress, LoadBalancerError> {
-        self.status.seniority = by_seniority(&mut self.objects, &self.record.status.seniority);
-        let hosts = Hosts::new(&self.objects, &self.record.status.hosts, &self.settings.grants.shared_hosts);
+    pub(super) async fn reconcile_load_balancer(
+        &mut self,
+        class: &IngressClass,
+    ) -> Result<Progress, LoadBalancerError> {
+        self.status.seniority = sort_by_age(&mut self.objects, &self.kuryr_ingress.status.seniority);
+        let hosts =
+            HostOwners::new(&self.objects, &self.kuryr_ingress.status.hosts, &self.settings.grants.shared_hosts);
         self.status.hosts = hosts.entries();
         self.status.serves_routes = self.objects.iter().any(|routing| routing.is_route());
-        let (balancer, vip) = match self.provide_balancer().await? {
+        let (balancer, vip) = match self.ensure_load_balancer().await? {
             Ok(found) => found,
             Err(pause) => {
                 self.status.settled = None;
-                return self.store().await.map(|()| Progress::Wait(pause));
+                return self.write_status().await.map(|()| Progress::Wait(pause));
             }
         };
         if !self.policies.are_planned() {
-            return Ok(Progress::Wait(POLICY_PAUSE));
+            return Ok(Progress::Wait(POLICY_POLL_INTERVAL));
         }
         let readings = self.read_certificates().await;
         let mut notices = NoticesByObject::new();
         let earlier = &self.status.certificates;
         let now = clock::now();
-        let mut certificates = certificates(&self.objects, &hosts, &readings, earlier, now, &mut notices);
+        let mut certificates = choose_certificates(&self.objects, &hosts, &readings, earlier, now, &mut notices);
         if !certificates.is_empty() && !std::mem::replace(&mut self.status.uses_barbican, true) {
-            self.memory.view.present = None;
+            self.state.cache.observed = None;
         }
-        let observed = self.picture(&balancer).await?;
-        for WantedCertificate { entry, .. } in &mut certificates {
+        let observed = self.observed_state(&balancer).await?;
+        for DesiredCertificate { entry, .. } in &mut certificates {
             entry.replaces.take_if(|_| observed.attached_as(&entry.digest).is_some());
         }
         self.status.certificates = certificates.iter().map(|it| it.entry.clone()).collect();
         // Clients are redirected to port 443 only once the listener there has a certificate for their host.
         let secured =
             secured_hosts(&self.objects, &hosts, self.status.certificates.iter().filter(|it| observed.serves(it)));
-        let policy_plan = self.policies.guarding_plan();
+        let policy_plan = self.policies.plan_for_load_balancers();
         let backends = Backends::new(self.caches, vip, policy_plan.as_deref());
-        let find_service = |key: &ObjectKey| backends.backing(key);
+        let find_service = |key: &ObjectKey| backends.backend_service(key);
         let desired =
-            wanted(&self.objects, &hosts, &secured, vip, find_service).with_certificates(certificates, notices);
+            desired_state(&self.objects, &hosts, &secured, vip, find_service).with_certificates(certificates, notices);
         self.status.uses_barbican &=
             !desired.certificates.is_empty() || observed.stored.as_ref().is_none_or(|it| !it.is_empty());
-        self.tell(&desired, &observed);
+        self.emit_notices(&desired, &observed);
         let all = tasks(&desired, &observed);
-        let finished = finished(&desired, &observed, &all);
+        let finished = finished_objects(&desired, &observed, &all);
         let task = self.next_task(all, &desired, &observed);
-        let (address, address_error) = self.address(class, &balancer, vip).await?;
-        let spec_error = self.memory.misnamed.as_ref().map(|it| it.complaint.message.clone());
+        let (address, address_error) = self.reconcile_address(class, &balancer, vip).await?;
+        let spec_error = self.state.rejected_spec.as_ref().map(|it| it.warning.message.clone());
         self.status.error = self.status.error.take().or(address_error).or(spec_error);
         let former = self.status.address.replace(address);
-        let is_settled = task.is_none() && !observed.is_assumed && self.status.error.is_none();
+        let is_settled = task.is_none() && !observed.is_unconfirmed && self.status.error.is_none();
         self.status.settled = is_settled.then(|| balancer.version());
         // Write the KuryrIngress first. It keeps the members' addresses from being given to other pods, and it records
         // which address we may later remove from the statuses of Ingresses.
-        self.store().await?;
-        self.publish(Some(Served { class, wanted: &desired, finished, address }), former).await;
+        self.write_status().await?;
+        self.publish_statuses(Some(Served { class, desired: &desired, finished, address }), former).await;
         let is_about_members = task.as_ref().is_some_and(|task| matches!(task.step, Step::SetMembers(..)));
-        if is_about_members && !self.policies.still_guard_as(policy_plan.as_deref()).await {
-            self.memory.view.present = Some(observed);
+        if is_about_members && !self.policies.are_allowed_clients_current(policy_plan.as_deref()).await {
+            self.state.cache.observed = Some(observed);
             return Ok(Progress::Wait(Duration::ZERO));
         }
-        self.take(task, &balancer, observed).await
+        self.execute_task(task, &balancer, observed).await
     }
 
-    fn tell(&self, desired: &Wanted, observed: &Present) {
+    fn emit_notices(&self, desired: &DesiredState, observed: &ObservedState) {
         let has_https = observed.has_foreign_tls() || !desired.certificates.is_empty();
         for routing in &self.objects {
             let mut notices = desired.notices.get(routing.uid()).cloned().unwrap_or_default();
@@ -100,7 +104,7 @@ impl Pass<'_> {
             }
             if !routing.tls.is_empty() && observed.has_foreign_tls() {
                 notices.add(NO_CERTIFICATE, "The listener on port 443 is not Kuryr's. Add the certificate there.");
-            } else if let Some(error) = self.memory.view.barbican_error.as_ref().filter(|_| !routing.tls.is_empty()) {
+            } else if let Some(error) = self.state.cache.barbican_error.as_ref().filter(|_| !routing.tls.is_empty()) {
                 notices.add(NO_CERTIFICATE, format!("Its certificate cannot be stored or renewed. {error}"));
             } else if routing.http.is_some_and(|http| http != Http::Served)
                 && routing.tls.is_empty()
@@ -123,10 +127,10 @@ impl Pass<'_> {
     pub(super) fn next_task<'w>(
         &mut self,
         all: Vec<Task<'w>>,
-        desired: &Wanted,
-        observed: &Present,
+        desired: &DesiredState,
+        observed: &ObservedState,
     ) -> Option<Task<'w>> {
-        let cache = &mut self.memory.view;
+        let cache = &mut self.state.cache;
         let planned = desired.pools.values().flat_map(|pool| pool.members.keys());
         let task = cache.scheduler.next(all, Instant::now());
         self.status.members =
@@ -135,24 +139,24 @@ impl Pass<'_> {
         task
     }
 
-    pub(super) async fn take(
+    pub(super) async fn execute_task(
         &mut self,
         task: Option<Task<'_>>,
         balancer: &LoadBalancer,
-        mut observed: Present,
+        mut observed: ObservedState,
     ) -> Result<Progress, LoadBalancerError> {
-        let Some(Task { step, subject, users, .. }) = task else {
-            self.memory.view.present = Some(observed);
-            return Ok(Progress::Idle(self.memory.view.until_look().min(REREAD)));
+        let Some(Task { step, subject, object_uids: users, .. }) = task else {
+            self.state.cache.observed = Some(observed);
+            return Ok(Progress::Idle(self.state.cache.until_next_fetch().min(REREAD_INTERVAL)));
         };
         let is_for_barbican = matches!(step, Step::StoreCertificate(_) | Step::DeleteCertificate(_));
         let error = match self.send(&step, &balancer.id, &mut observed).await {
             Ok(created) => {
-                let cache = &mut self.memory.view;
+                let cache = &mut self.state.cache;
                 observed.apply(step, created);
-                cache.present = Some(observed);
-                cache.scheduler.note(subject, None, Instant::now());
-                return Ok(Progress::Wait(if is_for_barbican { Duration::ZERO } else { cache.note_call() }));
+                cache.observed = Some(observed);
+                cache.scheduler.record_outcome(subject, None, Instant::now());
+                return Ok(Progress::Wait(if is_for_barbican { Duration::ZERO } else { cache.record_call() }));
             }
             Err(error) => error,
         };
@@ -160,15 +164,15 @@ impl Pass<'_> {
         let error = LoadBalancerError::from(error);
         // These errors mean that Octavia is down or overloaded. Any other 5xx may be caused by this particular call.
         let is_down = status.is_none_or(|status| matches!(status.as_u16(), 429 | 502..=504));
-        if !is_for_barbican && (is_down || error.is_outdated_view()) {
+        if !is_for_barbican && (is_down || error.is_stale_read()) {
             return Err(error);
         }
         let reason = if status == Some(StatusCode::NOT_IMPLEMENTED) { NO_LAYER_7 } else { error.reason() };
         self.warn(&users, reason, &error.to_string(), error.request_id());
-        let cache = &mut self.memory.view;
-        cache.scheduler.note(subject, Some(error.to_string()), Instant::now());
+        let cache = &mut self.state.cache;
+        cache.scheduler.record_outcome(subject, Some(error.to_string()), Instant::now());
         // After a 400 or a 403 nothing has changed. After any other error the outcome is unknown, so fetch again.
-        cache.present =
+        cache.observed =
             status.filter(|it| [StatusCode::BAD_REQUEST, StatusCode::FORBIDDEN].contains(it)).map(|_| observed);
         Ok(Progress::Wait(Duration::ZERO))
     }
@@ -177,10 +181,10 @@ impl Pass<'_> {
         &self,
         step: &Step<'_>,
         balancer: &Id,
-        observed: &mut Present,
+        observed: &mut ObservedState,
     ) -> Result<Option<Id>, openstack::Error> {
         let barbican = &self.clients.barbican;
-        match (self.style().request(step, balancer), step) {
+        match (self.request_builder().request(step, balancer), step) {
             (Some(request), _) => return self.clients.octavia.send(request).await,
             (None, Step::DeleteCertificate(id)) => barbican.delete(id).await?,
             (None, Step::StoreCertificate(certificate)) => {

@@ -1,23 +1,23 @@
 //! Distinguishes a cluster that has no Route API from one whose Route API is failing. The API server answers 404 in
 //! both cases.
 
-use super::{IngressReconciler, Memory};
+use super::{ClassState, IngressReconciler};
 use crate::api::ingress::Route;
 use crate::api::kuryr_ingress::KuryrIngress;
-use crate::api::notices::Complaint;
+use crate::api::notices::WarningEvent;
 use crate::clients::kubernetes::Error;
 use crate::features::ingress::plan::ROUTES_NOT_LISTED;
 use crate::shared::load_balancer::controller::error::LoadBalancerError;
 
 impl IngressReconciler<'_> {
     /// Whether the cache has all Routes. With an incomplete cache, we would delete the rules of the missing ones.
-    pub(super) async fn knows_routes(
+    pub(super) async fn has_all_routes(
         &self,
         kuryr_ingress: Option<&KuryrIngress>,
-        state: &mut Memory,
+        state: &mut ClassState,
     ) -> Result<bool, LoadBalancerError> {
         let routes = &self.caches.routes;
-        if !routes.is_filled() {
+        if !routes.has_synced() {
             return Ok(false);
         }
         // A watch that has seen Routes treats a 404 as a failure. After a restart it has seen none, so only the
@@ -34,7 +34,7 @@ impl IngressReconciler<'_> {
                      as it is. If the cluster no longer has that kind, run `kubectl patch kuryringress {name} --type \
                      merge -p '{{\"status\": {{\"servesRoutes\": false}}}}'`."
                 );
-                Err(LoadBalancerError::refused(Complaint { reason: ROUTES_NOT_LISTED, message }))
+                Err(LoadBalancerError::refused(WarningEvent { reason: ROUTES_NOT_LISTED, message }))
             }
             listed => Ok(listed?.is_empty()),
         }

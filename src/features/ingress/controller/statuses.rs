@@ -10,12 +10,12 @@ use super::Pass;
 use crate::api::event::WRITE_FAILED;
 use crate::api::ingress::IngressClass;
 use crate::clients::kubernetes::{Cache, Object};
-use crate::features::ingress::plan::status::{of_other_ingress, of_route, of_served_ingress};
-use crate::features::ingress::plan::wanted::Wanted;
+use crate::features::ingress::plan::desired::DesiredState;
+use crate::features::ingress::plan::status::{cleared_ingress_status, route_status, served_ingress_status};
 
 pub struct Served<'a> {
     pub class: &'a IngressClass,
-    pub wanted: &'a Wanted,
+    pub desired: &'a DesiredState,
     /// The UIDs of the objects whose rules are in place. The statuses of the class's other objects stay as they are.
     pub finished: HashSet<&'a str>,
     pub address: IpAddr,
@@ -23,21 +23,21 @@ pub struct Served<'a> {
 
 impl Pass<'_> {
     /// `served` is `None` if the class no longer serves anything. `former` is the address that the class had before.
-    pub(super) async fn publish(&self, served: Option<Served<'_>>, former: Option<IpAddr>) {
+    pub(super) async fn publish_statuses(&self, served: Option<Served<'_>>, former: Option<IpAddr>) {
         let mut others = self.caches.ingress_classes.all();
         others.retain(|class| class.is_ours && class.name() != self.name);
         for ingress in self.caches.ingresses.all() {
-            let other = others.iter().find(|class| ingress.is_in(class));
-            let status = match served.as_ref().filter(|it| ingress.is_in(it.class)) {
+            let other = others.iter().find(|class| ingress.is_in_class(class));
+            let status = match served.as_ref().filter(|it| ingress.is_in_class(it.class)) {
                 // If several classes are the default, all serve the Ingress, but only the first by name writes its
                 // status.
                 Some(_) if other.is_some_and(|other| other.name() < self.name) => None,
                 Some(it) => {
-                    of_served_ingress(&ingress, it.address).filter(|_| it.finished.contains(ingress.routing.uid()))
+                    served_ingress_status(&ingress, it.address).filter(|_| it.finished.contains(ingress.routing.uid()))
                 }
                 // Leave an Ingress of another of our classes alone. That class may share our load balancer, and it
                 // writes its own address anyway.
-                None => former.filter(|_| other.is_none()).and_then(|former| of_other_ingress(&ingress, former)),
+                None => former.filter(|_| other.is_none()).and_then(|former| cleared_ingress_status(&ingress, former)),
             };
             self.write(&self.caches.ingresses, &ingress, status).await;
         }
@@ -52,7 +52,7 @@ impl Pass<'_> {
             self.write(
                 &self.caches.routes,
                 route,
-                of_route(route, self.name, served.map(|it| (it.wanted, it.address))),
+                route_status(route, self.name, served.map(|it| (it.desired, it.address))),
             )
             .await;
         }

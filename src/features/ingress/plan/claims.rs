@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::hosts::{Hosts, Refusal, claimed_by};
-use super::matching::{Match, wildcard_over};
+use super::hosts::{HostOwners, Refusal, claimed_by};
+use super::matching::{Match, wildcard_for};
 use super::{NoticesByObject, Scheme, TAKEN};
 use crate::api::event::NOT_HONOURED;
 use crate::api::ingress::{Backend, BackendPort, Http, Routing};
@@ -22,13 +22,13 @@ pub struct Claim<'a> {
     pub matched: Match,
     /// The match as the object declared it. It differs from `matched` in a copy that narrows a rule for a wildcard, or
     /// for any host, to a single host.
-    written: Match,
+    declared: Match,
     pub routing: &'a Routing,
     pub backend: &'a Backend,
 }
 
 pub struct Claims<'a> {
-    hosts: &'a Hosts<'a>,
+    hosts: &'a HostOwners<'a>,
     /// The claims that were granted, by host.
     held: BTreeMap<String, Vec<Claim<'a>>>,
     /// Each host, with the oldest object that may serve it.
@@ -54,7 +54,7 @@ impl Claim<'_> {
 
 impl<'a> Claims<'a> {
     /// `objects` are sorted oldest first. If two claim the same host and path, the older one wins.
-    pub fn new(objects: &'a [Arc<Routing>], hosts: &'a Hosts<'a>, notices: &mut NoticesByObject) -> Self {
+    pub fn new(objects: &'a [Arc<Routing>], hosts: &'a HostOwners<'a>, notices: &mut NoticesByObject) -> Self {
         let mut holders = BTreeMap::<_, (&Routing, _)>::new();
         let mut served = BTreeMap::new();
         let mut claim = |matched: Match, routing: &'a Routing, backend| {
@@ -75,11 +75,11 @@ impl<'a> Claims<'a> {
                     served.entry(host).or_insert(&**routing);
                 }
             }
-            let mut defaults = BTreeSet::from_iter(names_no_host(routing).then(|| Match::rest_of("")));
+            let mut defaults = BTreeSet::from_iter(names_no_host(routing).then(|| Match::default_backend_of("")));
             for path in routing.paths.iter().filter(|path| !refused.contains(&*path.host)) {
                 match Match::new(path) {
                     Ok(matched) => {
-                        defaults.extend((!matched.host.is_empty()).then(|| Match::rest_of(&matched.host)));
+                        defaults.extend((!matched.host.is_empty()).then(|| Match::default_backend_of(&matched.host)));
                         claim(matched, routing, &path.backend).into_iter().for_each(|text| notices.add(TAKEN, text));
                     }
                     Err(why) => notices.add(NOT_HONOURED, why),
@@ -90,11 +90,11 @@ impl<'a> Claims<'a> {
             }
         }
         if let Some((routing, backend)) = objects.iter().find_map(|it| Some((it, it.default_backend.as_ref()?))) {
-            claim(Match::rest_of(""), routing, backend);
+            claim(Match::default_backend_of(""), routing, backend);
         }
         let mut held = BTreeMap::<_, Vec<_>>::new();
         for (matched, (routing, backend)) in holders {
-            let claim = Claim { written: matched.clone(), matched, routing, backend };
+            let claim = Claim { declared: matched.clone(), matched, routing, backend };
             held.entry(claim.matched.host.clone()).or_default().push(claim);
         }
         Self { hosts, held, served }
@@ -109,14 +109,14 @@ impl<'a> Claims<'a> {
     pub fn in_order(&self, scheme: Scheme, secured: &BTreeSet<String>) -> Vec<Claim<'a>> {
         let mut all = Vec::from_iter(self.held().filter(|claim| claim.is_on(scheme)).cloned());
         for (host, routing) in &self.served {
-            all.extend(self.additions(host, routing, scheme, scheme == Scheme::Http && secured.contains(*host)));
+            all.extend(self.fallback_claims(host, routing, scheme, scheme == Scheme::Http && secured.contains(*host)));
         }
-        all.sort_by_cached_key(|claim| (claim.matched.generality(), claim.written.precedence()));
+        all.sort_by_cached_key(|claim| (claim.matched.generality(), claim.declared.precedence()));
         all
     }
 
     /// Returns each host together with the wider claims of other namespaces that match it but may not get its requests.
-    pub fn kept_out(&self) -> impl Iterator<Item = (&'a str, &Claim<'a>)> {
+    pub fn blocked_wider_claims(&self) -> impl Iterator<Item = (&'a str, &Claim<'a>)> {
         let of_host = move |host: &'a str| {
             let wider = Scheme::BOTH.into_iter().flat_map(move |scheme| self.wider(host, scheme));
             wider
@@ -126,15 +126,16 @@ impl<'a> Claims<'a> {
         self.served.keys().copied().flat_map(of_host)
     }
 
-    fn naming(&self, host: &str, scheme: Scheme) -> impl Iterator<Item = &Claim<'a>> + use<'_, 'a> {
+    fn for_exact_host(&self, host: &str, scheme: Scheme) -> impl Iterator<Item = &Claim<'a>> + use<'_, 'a> {
         self.held.get(host).into_iter().flatten().filter(move |claim| claim.is_on(scheme))
     }
 
     /// Returns the claims for a wildcard or for any host that would get some of this host's requests, by precedence.
     fn wider(&self, host: &str, scheme: Scheme) -> Vec<&Claim<'a>> {
-        let wildcard = wildcard_over(host).filter(|wildcard| wildcard != host);
-        let wider = wildcard.iter().map(String::as_str).chain([""]).flat_map(|wider| self.naming(wider, scheme));
-        let is_covered = |it: &Claim<'_>| self.naming(host, scheme).any(|own| own.matched.shadows(&it.matched));
+        let wildcard = wildcard_for(host).filter(|wildcard| wildcard != host);
+        let wider =
+            wildcard.iter().map(String::as_str).chain([""]).flat_map(|wider| self.for_exact_host(wider, scheme));
+        let is_covered = |it: &Claim<'_>| self.for_exact_host(host, scheme).any(|own| own.matched.shadows(&it.matched));
         let mut wider = Vec::from_iter(wider.filter(|claim| !is_covered(claim)));
         wider.sort_by_cached_key(|claim| claim.matched.precedence());
         wider
@@ -146,15 +147,16 @@ impl<'a> Claims<'a> {
     ///
     /// The host then gets a copy of each wider rule that may serve it. If another namespace's rule would get the
     /// requests that are left, they are answered with 503.
-    fn additions(&self, host: &str, routing: &'a Routing, scheme: Scheme, is_redirected: bool) -> Vec<Claim<'a>> {
+    fn fallback_claims(&self, host: &str, routing: &'a Routing, scheme: Scheme, is_redirected: bool) -> Vec<Claim<'a>> {
         let (foreign, allowed): (Vec<_>, Vec<_>) =
             self.wider(host, scheme).into_iter().partition(|it| self.hosts.is_closed_to(it.routing.namespace(), host));
-        let has_default = self.naming(host, scheme).any(|claim| claim.matched == Match::rest_of(host));
+        let has_default =
+            self.for_exact_host(host, scheme).any(|claim| claim.matched == Match::default_backend_of(host));
         if foreign.is_empty() && !has_default && !is_redirected {
             return Vec::new();
         }
-        let any = Match::rest_of("");
-        let last = Claim { matched: any.clone(), written: any, routing, backend: &EMPTY_BACKEND };
+        let any = Match::default_backend_of("");
+        let last = Claim { matched: any.clone(), declared: any, routing, backend: &EMPTY_BACKEND };
         let mut copies = Vec::<Claim<'a>>::new();
         for claim in allowed.into_iter().chain((!foreign.is_empty() && !has_default).then_some(&last)) {
             if !copies.iter().any(|copy| copy.matched.shadows(&claim.matched)) {

@@ -5,10 +5,10 @@ use std::net::IpAddr;
 use std::slice;
 use std::sync::Arc;
 
-use super::certificates::{source_name, uncovered};
-use super::hosts::Hosts;
+use super::certificates::{source_name, uncovered_host_warning};
+use super::desired::{BackendService, DesiredPolicy, DesiredState, Target, desired_state, empty_pool};
+use super::hosts::HostOwners;
 use super::matching::Match;
-use super::wanted::{Backing, Target, Wanted, WantedPolicy, empty_pool, wanted};
 use super::{NO_BACKEND, Scheme};
 use crate::api::ObjectKey;
 use crate::api::event::Warning;
@@ -17,40 +17,44 @@ use crate::api::findings::{Finding, Verdict, listed};
 use crate::api::ingress::{CONTROLLER, Ingress, IngressClass, Routing, Tls};
 use crate::api::kuryr_ingress::KuryrIngress;
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
-use crate::api::octavia::{L7Policy, Listener, Tree};
+use crate::api::octavia::{L7Policy, Listener, LoadBalancerTree};
 use crate::api::service::{EndpointSlice, Service};
 use crate::config::GrantList;
-use crate::shared::load_balancer::plan::explain::{balancer_link, link_of, working_members};
-use crate::shared::plan::explain::{REPAIR, Seen, kubectl, missing};
+use crate::shared::load_balancer::plan::explain::{load_balancer_finding, state_finding, working_members};
+use crate::shared::plan::explain::{FetchResult, REPAIR, kubectl, missing};
 
 /// The objects that the checks examine.
-pub struct Links<'a> {
+pub struct IngressResources<'a> {
     pub ingress: &'a Ingress,
     pub warning: Option<&'a Warning>,
     pub class: Option<&'a IngressClass>,
-    pub record: Option<KuryrIngress>,
+    pub kuryr_ingress: Option<KuryrIngress>,
     /// The Services of the Ingress's namespace. The next two fields are also limited to that namespace.
     pub services: Vec<Arc<Service>>,
     pub slices: Vec<Arc<EndpointSlice>>,
-    pub balancer_records: Vec<KuryrLoadBalancer>,
-    pub tree: Seen<Option<Tree>>,
+    pub kuryr_lbs: Vec<KuryrLoadBalancer>,
+    pub tree: FetchResult<Option<LoadBalancerTree>>,
     pub policies: Vec<L7Policy>,
 }
 
 /// Plans as if the Ingress were the only one in its class and had no certificate. That is enough to find its L7
 /// policies, because a policy's name depends on its rules and not on the object that owns it.
-fn plan_alone(routing: &Arc<Routing>, vip: IpAddr, find_service: impl Fn(&ObjectKey) -> Option<Backing>) -> Wanted {
+fn plan_alone(
+    routing: &Arc<Routing>,
+    vip: IpAddr,
+    find_service: impl Fn(&ObjectKey) -> Option<BackendService>,
+) -> DesiredState {
     let objects = slice::from_ref(routing);
     let shared = GrantList::default();
-    wanted(objects, &Hosts::new(objects, &[], &shared), &BTreeSet::new(), vip, find_service)
+    desired_state(objects, &HostOwners::new(objects, &[], &shared), &BTreeSet::new(), vip, find_service)
 }
 
-impl Links<'_> {
+impl IngressResources<'_> {
     /// Returns one finding for each check. It stops early if a missing object makes the remaining checks pointless.
-    pub fn chain(&self) -> Vec<Finding> {
-        let mut findings = vec![self.class_link()];
+    pub fn findings(&self) -> Vec<Finding> {
+        let mut findings = vec![self.class_finding()];
         let Some(class) = self.class.filter(|class| class.is_ours) else { return findings };
-        let kuryr_ingress = self.record.as_ref().filter(|it| it.spec.class_uid == class.uid());
+        let kuryr_ingress = self.kuryr_ingress.as_ref().filter(|it| it.spec.class_uid == class.uid());
         let Some((kuryr_ingress, id)) = kuryr_ingress.zip(kuryr_ingress.and_then(|it| it.status.balancer.as_ref()))
         else {
             let otherwise = "Run `kuryrctl doctor`, and check that [kubernetes] enabled_handlers has ingress.";
@@ -63,20 +67,20 @@ impl Links<'_> {
             (None, None) => Verdict::Warning.on("KuryrIngress", "a change is under way"),
             (None, Some(_)) => Passed.on("KuryrIngress", "settled"),
         };
-        findings.push(finding.shown_by(format!("kubectl get kuryringress {} -o yaml", class.name())));
+        findings.push(finding.with_command(format!("kubectl get kuryringress {} -o yaml", class.name())));
         findings.push(match self.ingress.addresses.as_slice() {
             [] => missing("Address", "The Ingress has none yet", self.warning, "It comes when the rules are in place."),
             addresses => Passed.on("Address", listed(addresses)),
         });
-        findings.extend(self.ingress.routing.tls.iter().map(|tls| self.certificate_link(tls, kuryr_ingress)));
-        findings.push(balancer_link(id, &self.tree));
+        findings.extend(self.ingress.routing.tls.iter().map(|tls| self.certificate_finding(tls, kuryr_ingress)));
+        findings.push(load_balancer_finding(id, &self.tree));
         if let Ok(Some(tree)) = &self.tree {
-            findings.extend(self.balancer_links(tree));
+            findings.extend(self.listener_findings(tree));
         }
         findings
     }
 
-    fn class_link(&self) -> Finding {
+    fn class_finding(&self) -> Finding {
         let finding = match (self.class, self.ingress.class.as_str()) {
             (Some(class), _) if class.is_ours => Passed.on("Ingress", format!("in the class {}", class.name())),
             (Some(class), _) => Skipped.on("Ingress", format!("its class {} is another controller's", class.name())),
@@ -86,13 +90,13 @@ impl Links<'_> {
                 Failed.on("Ingress", format!("There is no IngressClass {name:.253?}. {remedy}."))
             }
         };
-        finding.shown_by(kubectl("describe", "ingress", &ObjectKey::of(&self.ingress.metadata)))
+        finding.with_command(kubectl("describe", "ingress", &ObjectKey::of(&self.ingress.metadata)))
     }
 
-    fn certificate_link(&self, tls: &Tls, kuryr_ingress: &KuryrIngress) -> Finding {
+    fn certificate_finding(&self, tls: &Tls, kuryr_ingress: &KuryrIngress) -> Finding {
         let source = source_name(&self.ingress.routing, tls);
         match kuryr_ingress.status.certificates.iter().find(|entry| entry.source == source) {
-            Some(entry) => match entry.error.clone().or_else(|| uncovered(entry, tls)) {
+            Some(entry) => match entry.error.clone().or_else(|| uncovered_host_warning(entry, tls)) {
                 Some(error) => Failed.on("Certificate", error),
                 None => Passed.on("Certificate", format!("{source}, for {}", listed(&entry.names))),
             },
@@ -100,9 +104,9 @@ impl Links<'_> {
         }
     }
 
-    fn backing(&self, key: &ObjectKey) -> Option<Backing> {
-        let kuryr_lb = self.balancer_records.iter().find(|it| it.key() == *key);
-        Some(Backing {
+    fn backend_service(&self, key: &ObjectKey) -> Option<BackendService> {
+        let kuryr_lb = self.kuryr_lbs.iter().find(|it| it.key() == *key);
+        Some(BackendService {
             service: self.services.iter().find(|service| service.key() == *key)?.clone(),
             slices: self.slices.iter().filter(|it| it.service_key().as_ref() == Some(key)).cloned().collect(),
             relays: kuryr_lb.map(|it| it.spec.relays.clone()).unwrap_or_default(),
@@ -111,11 +115,11 @@ impl Links<'_> {
         })
     }
 
-    fn balancer_links(&self, tree: &Tree) -> Vec<Finding> {
+    fn listener_findings(&self, tree: &LoadBalancerTree) -> Vec<Finding> {
         let routing = &self.ingress.routing;
         let mut findings = Vec::new();
-        let Some(vip) = tree.balancer.addresses().next() else { return findings };
-        let plan = plan_alone(routing, vip, |key| self.backing(key));
+        let Some(vip) = tree.load_balancer.addresses().next() else { return findings };
+        let plan = plan_alone(routing, vip, |key| self.backend_service(key));
         for (reason, text) in plan.notices.values().flat_map(|notices| notices.iter()) {
             findings.push(if reason == NO_BACKEND { Failed.on("Backend", text) } else { Failed.on("Left out", text) });
         }
@@ -130,22 +134,29 @@ impl Links<'_> {
                 continue;
             };
             let command = format!("openstack loadbalancer l7policy list --listener {}", listener.id);
-            findings
-                .push(link_of(&subject, &listener.state, format!("the listener {}", listener.id)).shown_by(command));
+            findings.push(
+                state_finding(&subject, &listener.state, format!("the listener {}", listener.id)).with_command(command),
+            );
             let paths = plan.policies.get(&scheme).into_iter().flatten();
-            findings.extend(paths.map(|path| self.path_link(path, &plan, listener, tree)));
+            findings.extend(paths.map(|path| self.path_finding(path, &plan, listener, tree)));
         }
         findings
     }
 
     /// Finds the L7 policy that redirects this path. Only the end of its name can be predicted, because the digest at
     /// the start depends on the host's other paths.
-    fn redirect_of(&self, path: &WantedPolicy) -> Option<&L7Policy> {
+    fn redirect_of(&self, path: &DesiredPolicy) -> Option<&L7Policy> {
         let name_end = format!(" {:.200}", path.matched);
         self.policies.iter().find(|it| it.redirect_prefix.is_some() && it.name.ends_with(&name_end))
     }
 
-    fn path_link(&self, path: &WantedPolicy, plan: &Wanted, listener: &Listener, tree: &Tree) -> Finding {
+    fn path_finding(
+        &self,
+        path: &DesiredPolicy,
+        plan: &DesiredState,
+        listener: &Listener,
+        tree: &LoadBalancerTree,
+    ) -> Finding {
         const SUBJECT: &str = "Path";
         let matched = &path.matched;
         let mut candidates =
@@ -154,15 +165,15 @@ impl Links<'_> {
             return missing(SUBJECT, &format!("{matched} has no L7 policy"), self.warning, REPAIR);
         };
         let with_command =
-            |finding: Finding| finding.shown_by(format!("openstack loadbalancer l7policy show {}", policy.id));
+            |finding: Finding| finding.with_command(format!("openstack loadbalancer l7policy show {}", policy.id));
         if let Some(prefix) = &policy.redirect_prefix {
-            return with_command(link_of(SUBJECT, &policy.state, format!("{matched} is redirected to {prefix}")));
+            return with_command(state_finding(SUBJECT, &policy.state, format!("{matched} is redirected to {prefix}")));
         }
         let pool = tree.pools.iter().find(|pool| policy.redirect_pool_id.as_ref() == Some(&pool.id));
         let Some(pool) = pool.filter(|pool| path.target == Target::Pool(pool.name.clone())) else {
             let text = format!("{matched} leads to {}", pool.map_or("no pool", |pool| &pool.name));
-            let is_unused_default =
-                *matched == Match::rest_of("") && self.ingress.routing.paths.iter().any(|it| !it.host.is_empty());
+            let is_unused_default = *matched == Match::default_backend_of("")
+                && self.ingress.routing.paths.iter().any(|it| !it.host.is_empty());
             let is_closed = pool.is_some_and(|pool| pool.name == empty_pool(&self.ingress.routing))
                 && listener.protocol_port == Scheme::Http.port();
             return with_command(match () {
@@ -178,7 +189,7 @@ impl Links<'_> {
         let lacking = listed(ready.iter().filter(|target| !working.contains(target)));
         let text = format!("{matched} leads to {}", pool.name);
         if let Some(state) = [&policy.state, &pool.state].into_iter().find(|it| it.has_failed() || !it.admin_state_up) {
-            return with_command(link_of(SUBJECT, state, text));
+            return with_command(state_finding(SUBJECT, state, text));
         }
         let finding = match () {
             () if ready.is_empty() => {
@@ -190,7 +201,7 @@ impl Links<'_> {
             }
             () => Passed.on(SUBJECT, format!("{text}: {}", listed(working))),
         };
-        finding.shown_by(format!("openstack loadbalancer member list {}", pool.id))
+        finding.with_command(format!("openstack loadbalancer member list {}", pool.id))
     }
 }
 
@@ -209,7 +220,7 @@ mod tests {
     }
 
     /// Builds a working Ingress, applies `damage` to it, and returns the subjects of the checks that fail.
-    fn broken_by(damage: impl FnOnce(&mut Links<'_>, &mut Tree)) -> Vec<String> {
+    fn broken_by(damage: impl FnOnce(&mut IngressResources<'_>, &mut LoadBalancerTree)) -> Vec<String> {
         let metadata =
             json!({"namespace": "shop", "name": "web", "uid": "u", "labels": {"kubernetes.io/service-name": "web"}});
         let spec = json!({"defaultBackend": {"service": {"name": "web", "port": {"number": 80}}}});
@@ -218,8 +229,8 @@ mod tests {
         let class = from(json!({"metadata": {"name": "kuryr", "uid": "c"}, "spec": {"controller": CONTROLLER}}));
         let slice =
             json!({"metadata": metadata, "ports": [{"port": 8080}], "endpoints": [{"addresses": ["10.0.0.5"]}]});
-        let mut tree = Tree {
-            balancer: from(active(
+        let mut tree = LoadBalancerTree {
+            load_balancer: from(active(
                 json!({"id": "b", "project_id": "p", "provider": "amphora", "vip_address": "10.96.0.9"}),
             )),
             listeners: vec![from(active(json!({"id": "l", "protocol": "HTTP", "protocol_port": 80})))],
@@ -232,27 +243,27 @@ mod tests {
         let plan = plan_alone(&ingress.routing, [10, 96, 0, 9].into(), |_| None);
         let name = &plan.policies[&Scheme::Http][0].name;
         let policy = json!({"id": "7", "name": name, "listener_id": "l", "position": 1, "redirect_pool_id": "p"});
-        let mut inputs = Links {
+        let mut inputs = IngressResources {
             ingress: &ingress,
             warning: None,
             class: Some(&class),
-            record: Some(from(json!({"spec": {"classUid": "c"}, "status": {"balancer": "b", "settled": "1"}}))),
+            kuryr_ingress: Some(from(json!({"spec": {"classUid": "c"}, "status": {"balancer": "b", "settled": "1"}}))),
             services: vec![Arc::new(from(json!({"metadata": metadata, "spec": {"ports": [{"port": 80}]}})))],
             slices: vec![Arc::new(from(slice))],
-            balancer_records: Vec::new(),
+            kuryr_lbs: Vec::new(),
             tree: Ok(None),
             policies: vec![from(active(policy))],
         };
         damage(&mut inputs, &mut tree);
         inputs.tree = Ok(Some(tree));
-        broken(&inputs.chain()).into_iter().map(Into::into).collect()
+        broken(&inputs.findings()).into_iter().map(Into::into).collect()
     }
 
     #[test]
     fn each_fault_fails_the_matching_check() {
         assert_eq!(broken_by(|_, _| ()), [""; 0]);
         assert_eq!(broken_by(|inputs, _| inputs.class = None), ["Ingress"]);
-        assert_eq!(broken_by(|inputs, _| inputs.record = None), ["KuryrIngress"]);
+        assert_eq!(broken_by(|inputs, _| inputs.kuryr_ingress = None), ["KuryrIngress"]);
         assert_eq!(broken_by(|inputs, _| inputs.services.clear()), ["Backend", "Path"]);
         assert_eq!(broken_by(|inputs, _| inputs.slices.clear()), ["Path"]);
         assert_eq!(broken_by(|inputs, _| inputs.policies.clear()), ["Path"]);

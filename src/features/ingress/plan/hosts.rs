@@ -4,18 +4,18 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use super::matching::{Match, is_host, wildcard_over};
+use super::matching::{Match, is_valid_host, wildcard_for};
 use crate::api::ingress::Routing;
 use crate::api::kuryr_ingress::HostEntry;
 use crate::config::GrantList;
-use crate::shared::plan::grants::Granted;
+use crate::shared::plan::grants::NamespaceGrants;
 
 /// The budget for hosts in the KuryrIngress, which is enough for about five thousand typical ones. If the KuryrIngress
 /// outgrew etcd's limit, nothing in the class could be changed.
-const ROOM_IN_RECORD: usize = 512 << 10;
+const MAX_HOST_BYTES: usize = 512 << 10;
 const ENTRY_OVERHEAD: usize = 40;
 
-pub struct Hosts<'a> {
+pub struct HostOwners<'a> {
     /// The namespace that owns each host. A wildcard covers the hosts under it that have no entry of their own.
     owners: BTreeMap<String, String>,
     /// The option `[grants] shared_hosts`.
@@ -33,11 +33,11 @@ pub struct Refusal {
 pub fn claimed_by(routing: &Routing) -> impl Iterator<Item = &str> {
     let of_rules = routing.paths.iter().filter(|path| Match::new(path).is_ok()).map(|path| &*path.host);
     let of_tls = routing.tls.iter().flat_map(|tls| &tls.hosts).map(String::as_str);
-    let of_tls = of_tls.filter(|host| !host.starts_with('*') && is_host(host));
+    let of_tls = of_tls.filter(|host| !host.starts_with('*') && is_valid_host(host));
     of_rules.chain(of_tls).filter(|host| !host.is_empty())
 }
 
-impl<'a> Hosts<'a> {
+impl<'a> HostOwners<'a> {
     /// `objects` are sorted oldest first. Age decides only for hosts that have no owner in `recorded`, or whose owner
     /// no longer claims them.
     pub fn new(objects: &[Arc<Routing>], recorded: &[HostEntry], shared: &'a GrantList) -> Self {
@@ -45,7 +45,7 @@ impl<'a> Hosts<'a> {
         let still_claimed: HashSet<_> = claims.iter().collect();
         let kept = recorded.iter().map(|it| (&*it.host, &*it.namespace)).filter(|claim| still_claimed.contains(claim));
         let mut hosts = Self { owners: BTreeMap::new(), shared };
-        let mut room = ROOM_IN_RECORD;
+        let mut room = MAX_HOST_BYTES;
         let claims = kept.map(|claim| (claim, true)).chain(claims.iter().map(|claim| (*claim, false)));
         for ((host, namespace), is_recorded) in claims {
             let is_free = !hosts.owners.contains_key(host)
@@ -65,13 +65,13 @@ impl<'a> Hosts<'a> {
     }
 
     pub fn owner(&self, host: &str) -> Option<&str> {
-        self.owners.get(host).or_else(|| self.owners.get(&wildcard_over(host)?)).map(String::as_str)
+        self.owners.get(host).or_else(|| self.owners.get(&wildcard_for(host)?)).map(String::as_str)
     }
 
     /// Whether the host belongs to another namespace and is not shared with this one.
     pub fn is_closed_to(&self, namespace: &str, host: &str) -> bool {
         self.owner(host).is_some_and(|owner| owner != namespace)
-            && !Granted { list: self.shared, namespace }.has_name(host)
+            && !NamespaceGrants { list: self.shared, namespace }.has_name(host)
     }
 
     /// Returns why the namespace may not serve `host`, which one of its objects must have claimed.

@@ -19,10 +19,10 @@ use x509_cert::ext::pkix::name::GeneralName;
 use crate::api::ingress::KeyPair;
 use crate::api::strong_digest;
 
-const LARGEST_PEM: usize = 64 << 10;
+const MAX_PEM_BYTES: usize = 64 << 10;
 /// By default, Barbican accepts secrets of up to 20,000 characters of base64.
-const LARGEST_BUNDLE: usize = 14 << 10;
-const MOST_NAMES: usize = 200;
+const MAX_BUNDLE_BYTES: usize = 14 << 10;
+const MAX_NAMES: usize = 200;
 
 const fn oid(dotted: &str) -> ObjectIdentifier {
     ObjectIdentifier::new_unwrap(dotted)
@@ -58,7 +58,7 @@ pub struct Bundle {
 
 /// The error is worded to follow "since" in an Event. It never quotes the input, which contains a private key.
 pub fn bundle(pair: &KeyPair) -> Result<Bundle, &'static str> {
-    if pair.chain.len().max(pair.expose_key().len()) > LARGEST_PEM {
+    if pair.chain.len().max(pair.expose_key().len()) > MAX_PEM_BYTES {
         return Err("it is over 64 KiB. Leave out what is not the chain");
     }
     let mut chain = pem::parse_many(&pair.chain).unwrap_or_default();
@@ -75,12 +75,12 @@ pub fn bundle(pair: &KeyPair) -> Result<Bundle, &'static str> {
     }
     let names = names_in(leaf);
     let key = key_of(leaf, pair.expose_key())?;
-    if !(1..=MOST_NAMES).contains(&names.len()) {
+    if !(1..=MAX_NAMES).contains(&names.len()) {
         return Err("it names no host, or over 200. Have it issued again");
     }
     let chain = Vec::from_iter(chain.iter().map(pem::Pem::contents));
     let pkcs12 = pkcs12(&chain, &key);
-    if pkcs12.len() > LARGEST_BUNDLE {
+    if pkcs12.len() > MAX_BUNDLE_BYTES {
         return Err("it is over the 14 KiB that Barbican takes. Shorten the chain");
     }
     let expires = Timestamp::UNIX_EPOCH.checked_add(leaf.tbs_certificate().validity().not_after.to_unix_duration());

@@ -9,7 +9,7 @@ use std::fmt;
 use crate::api::ingress::Path;
 use crate::api::octavia::L7Rule;
 
-const LONGEST_VALUE: usize = 255;
+const MAX_VALUE_LENGTH: usize = 255;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Match {
@@ -25,7 +25,7 @@ enum Kind {
     Exact,
     Prefix,
     /// Matches every request that no path matches.
-    Rest,
+    DefaultBackend,
 }
 
 /// Returns a regular expression that matches exactly this text. It contains no character that is special to Octavia's
@@ -57,12 +57,12 @@ fn is_dns_name(host: &str) -> bool {
 }
 
 /// Whether the host is a DNS name that is short enough for an L7 rule.
-pub fn is_host(host: &str) -> bool {
-    is_dns_name(host) && host_rule(host).value.len() <= LONGEST_VALUE
+pub fn is_valid_host(host: &str) -> bool {
+    is_dns_name(host) && host_rule(host).value.len() <= MAX_VALUE_LENGTH
 }
 
 /// Returns the wildcard that covers the host, such as `*.foo.com` for `bar.foo.com`.
-pub fn wildcard_over(host: &str) -> Option<String> {
+pub fn wildcard_for(host: &str) -> Option<String> {
     host.split_once('.').map(|(_, domain)| format!("*.{domain}"))
 }
 
@@ -76,7 +76,7 @@ impl Match {
             () if !text.starts_with('/') && (*is_exact || !text.is_empty()) => {
                 "its path does not begin with /. Add one"
             }
-            () if whole.rules().iter().any(|rule| rule.value.len() > LONGEST_VALUE) => {
+            () if whole.rules().iter().any(|rule| rule.value.len() > MAX_VALUE_LENGTH) => {
                 "it is too long for Octavia, whose rules take 255 characters. Shorten it"
             }
             () => return Ok(whole),
@@ -85,8 +85,8 @@ impl Match {
     }
 
     /// Matches every request for the host that none of its paths matches.
-    pub fn rest_of(host: &str) -> Self {
-        Self { host: host.into(), kind: Kind::Rest, path: String::new() }
+    pub fn default_backend_of(host: &str) -> Self {
+        Self { host: host.into(), kind: Kind::DefaultBackend, path: String::new() }
     }
 
     pub fn for_host(&self, host: &str) -> Self {
@@ -100,7 +100,7 @@ impl Match {
 
     /// Returns a sort key. Of all the matches for a request, the one with the lowest key wins.
     pub fn precedence(&self) -> impl Ord + use<> {
-        (self.kind == Kind::Rest, self.generality(), self.kind, Reverse(self.path.len()), self.clone())
+        (self.kind == Kind::DefaultBackend, self.generality(), self.kind, Reverse(self.path.len()), self.clone())
     }
 
     pub fn is_under(&self, prefix: &str) -> bool {
@@ -113,7 +113,7 @@ impl Match {
         match self.kind {
             Kind::Exact => wider.kind == Kind::Exact && wider.path == self.path,
             Kind::Prefix => wider.is_under(&self.path),
-            Kind::Rest => wider.kind == Kind::Rest,
+            Kind::DefaultBackend => wider.kind == Kind::DefaultBackend,
         }
     }
 
@@ -143,7 +143,7 @@ impl fmt::Display for Match {
         let path = if self.path.is_empty() { "/" } else { &self.path };
         let [host, path] = [host, path].map(|text| format!("{:.100}", text.escape_default().to_string()));
         match self.kind {
-            Kind::Rest => write!(f, "The default backend of {host}"),
+            Kind::DefaultBackend => write!(f, "The default backend of {host}"),
             kind => write!(f, "{kind:?} {path} of {host}"),
         }
     }

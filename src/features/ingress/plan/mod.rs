@@ -10,12 +10,13 @@
 
 pub mod certificates;
 mod claims;
+pub mod desired;
 pub mod existing;
 pub mod explain;
 pub mod hosts;
 pub mod keys;
 mod matching;
-pub mod present;
+pub mod observed;
 pub mod requests;
 pub mod scheduler;
 pub mod status;
@@ -23,7 +24,6 @@ pub mod steps;
 #[cfg(test)]
 mod tests;
 pub mod upgrade;
-pub mod wanted;
 
 use std::collections::BTreeMap;
 
@@ -38,7 +38,7 @@ pub const NO_CERTIFICATE: &str = "CertificateNotUsed";
 pub const ROUTES_NOT_LISTED: &str = "RoutesNotListed";
 pub const UNUSABLE: &str = "LoadBalancerNotUsable";
 
-pub const UNTENDED: &str =
+pub const HANDLER_DISABLED: &str =
     "Ingresses are not served or kept up to date, since [kubernetes] enabled_handlers lacks ingress. Add it.";
 
 /// The notices for each Ingress or Route, by its UID.

@@ -3,8 +3,8 @@
 use http::Method;
 use serde_json::{Value, json};
 
+use super::desired::Target;
 use super::steps::{Step, starts_enabled};
-use super::wanted::Target;
 use crate::api::Id;
 use crate::api::kuryr_ingress::VIP_PORT_NAME;
 use crate::api::mark::Mark;
@@ -12,10 +12,10 @@ use crate::api::neutron::{Port, Subnet};
 use crate::api::octavia::Request;
 use crate::config::Balancers;
 use crate::shared::load_balancer::plan::provider::proxy_algorithm;
-use crate::shared::load_balancer::plan::requests::{with, without_nulls};
+use crate::shared::load_balancer::plan::requests::{merge_fields, without_nulls};
 
 /// Holds the mark, settings and tags that every part of the load balancer shares.
-pub struct Style<'a> {
+pub struct RequestBuilder<'a> {
     pub mark: &'a Mark,
     pub settings: &'a Balancers,
     pub tags: &'a [String],
@@ -29,10 +29,10 @@ fn certificates(references: &[String]) -> Value {
     json!({"default_tls_container_ref": references.first(), "sni_container_refs": references.get(1..)})
 }
 
-impl Style<'_> {
+impl RequestBuilder<'_> {
     fn marked(&self, name: &str, fields: Value) -> Value {
         let tags = Some(self.tags).filter(|tags| !tags.is_empty());
-        without_nulls(with(fields, json!({"name": name, "description": self.mark.to_string(), "tags": tags})))
+        without_nulls(merge_fields(fields, json!({"name": name, "description": self.mark.to_string(), "tags": tags})))
     }
 
     /// Returns the fields of the VIP port for Neutron. It has no security group, because Octavia adds its own.
@@ -43,7 +43,7 @@ impl Style<'_> {
         }))
     }
 
-    pub fn balancer(&self, class: &str, provider: &str, port: &Port) -> Request<'static> {
+    pub fn load_balancer(&self, class: &str, provider: &str, port: &Port) -> Request<'static> {
         let (address, subnet) = port.fixed_ips.first().map(|ip| (ip.ip_address, &ip.subnet_id)).unzip();
         let fields = json!({
             "provider": provider, "project_id": port.project_id,
@@ -83,7 +83,10 @@ impl Style<'_> {
                     "timeout_member_data": self.settings.member_timeout,
                 });
                 let name = format!("ingress:{}", scheme.port());
-                post(&["listeners"], json!({"listener": self.marked(&name, with(fields, certificates(references)))}))
+                post(
+                    &["listeners"],
+                    json!({"listener": self.marked(&name, merge_fields(fields, certificates(references)))}),
+                )
             }
             Step::SetCertificates(id, references) => {
                 put(&["listeners", id.as_str()], json!({"listener": certificates(references)}))
@@ -97,11 +100,11 @@ impl Style<'_> {
                 // if it is set.
                 let fields =
                     json!({"listener_id": listener, "position": position, "admin_state_up": starts_enabled(policy)});
-                post(&["l7policies"], json!({"l7policy": self.marked(&policy.name, with(fields, action))}))
+                post(&["l7policies"], json!({"l7policy": self.marked(&policy.name, merge_fields(fields, action))}))
             }
             Step::AddRule(id, rule) => post(&["l7policies", id.as_str(), "rules"], json!({"rule": rule})),
             Step::EnablePolicy(id) => change_policy(id, json!({"admin_state_up": true})),
-            Step::PointPolicy(id, pool) => change_policy(id, json!({"redirect_pool_id": pool})),
+            Step::SetPolicyPool(id, pool) => change_policy(id, json!({"redirect_pool_id": pool})),
             Step::MovePolicy(id, position) => change_policy(id, json!({"position": position})),
             Step::DeletePool(id) => call(Method::DELETE, &["pools", id.as_str()], None),
             Step::DeleteListener(id) => call(Method::DELETE, &["listeners", id.as_str()], None),

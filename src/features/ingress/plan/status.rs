@@ -5,32 +5,36 @@ use std::net::IpAddr;
 
 use serde_json::{Value, json};
 
-use super::present::Present;
+use super::desired::DesiredState;
+use super::observed::ObservedState;
 use super::steps::Task;
-use super::wanted::Wanted;
 use super::{Scheme, TAKEN};
 use crate::api::event::NOT_HONOURED;
 use crate::api::ingress::{Ingress, Route};
 
 /// Returns the UIDs of the objects whose rules are fully in place. `tasks` are all the remaining tasks.
-pub fn finished<'w>(desired: &'w Wanted, observed: &Present, tasks: &[Task<'_>]) -> HashSet<&'w str> {
+pub fn finished_objects<'w>(
+    desired: &'w DesiredState,
+    observed: &ObservedState,
+    tasks: &[Task<'_>],
+) -> HashSet<&'w str> {
     let has_listener = observed.listeners.contains_key(&Scheme::Http) || observed.blocked.contains(&Scheme::Http);
-    let waiting: HashSet<_> = tasks.iter().flat_map(|task| &task.users).collect();
+    let waiting: HashSet<_> = tasks.iter().flat_map(|task| &task.object_uids).collect();
     let planned = desired.notices.keys().map(String::as_str).filter(|_| has_listener && !observed.awaits_barbican());
     planned.filter(|uid| !waiting.contains(uid)).collect()
 }
 
-pub fn of_served_ingress(ingress: &Ingress, address: IpAddr) -> Option<Value> {
+pub fn served_ingress_status(ingress: &Ingress, address: IpAddr) -> Option<Value> {
     (ingress.addresses != [address.to_string()]).then(|| json!({"loadBalancer": {"ingress": [{"ip": address}]}}))
 }
 
 /// Removes our address from an Ingress that is not, or no longer, in the class with that address.
-pub fn of_other_ingress(ingress: &Ingress, address: IpAddr) -> Option<Value> {
+pub fn cleared_ingress_status(ingress: &Ingress, address: IpAddr) -> Option<Value> {
     (ingress.addresses == [address.to_string()]).then(|| json!({"loadBalancer": {"ingress": null}}))
 }
 
 /// `served` is `None` if the class does not serve Routes, which removes its entry from the status.
-pub fn of_route(route: &Route, class: &str, served: Option<(&Wanted, IpAddr)>) -> Option<Value> {
+pub fn route_status(route: &Route, class: &str, served: Option<(&DesiredState, IpAddr)>) -> Option<Value> {
     let (own, mut entries): (Vec<_>, Vec<_>) = route.routers.iter().cloned().partition(|it| it["routerName"] == class);
     let entry = served.map(|(desired, address)| {
         let uid = route.routing.uid();

@@ -3,18 +3,18 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::Scheme;
-use super::certificates::WantedCertificate;
-use super::present::{Listener, Policy, Pool, Present};
-use super::wanted::{Target, Wanted, WantedPolicy, WantedPool};
+use super::certificates::DesiredCertificate;
+use super::desired::{DesiredPolicy, DesiredPool, DesiredState, Target};
+use super::observed::{Listener, ObservedState, Policy, Pool};
 use crate::api::Id;
 use crate::api::octavia::L7Rule;
 
 #[derive(Clone, Debug)]
 pub enum Step<'w> {
     CreatePool(&'w str),
-    SetMembers(Id, &'w WantedPool),
+    SetMembers(Id, &'w DesiredPool),
     DeletePool(Id),
-    StoreCertificate(&'w WantedCertificate),
+    StoreCertificate(&'w DesiredCertificate),
     DeleteCertificate(Id),
     /// The second field, here and in `SetCertificates`, holds the references to the certificates in Barbican.
     CreateListener(Scheme, Vec<String>),
@@ -24,12 +24,12 @@ pub enum Step<'w> {
     CreatePolicy {
         listener: Id,
         position: usize,
-        policy: &'w WantedPolicy,
+        policy: &'w DesiredPolicy,
         pool: Option<Id>,
     },
     AddRule(Id, &'w L7Rule),
     EnablePolicy(Id),
-    PointPolicy(Id, Id),
+    SetPolicyPool(Id, Id),
     MovePolicy(Id, usize),
     DeletePolicy(Id),
 }
@@ -41,30 +41,30 @@ pub struct Task<'w> {
     /// Identifies the task from one pass to the next.
     pub subject: String,
     /// The UIDs of the objects that wait for this step. It is empty if the step concerns the whole class.
-    pub users: Vec<&'w str>,
-    pub kind: Kind<'w>,
+    pub object_uids: Vec<&'w str>,
+    pub kind: TaskKind<'w>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Kind<'w> {
+pub enum TaskKind<'w> {
     /// Removes a member that must no longer get traffic.
     Urgent,
     /// Sets up something that L7 policies need: a listener, a pool, its members or a certificate.
-    Groundwork,
+    Prerequisite,
     /// Builds an L7 policy for this host. It should wait for earlier tasks whose hosts overlap with this one.
     Rule(&'w str),
     /// Removes something that is no longer needed.
-    Surplus,
+    Cleanup,
 }
 
-fn for_class(step: Step<'_>, subject: impl ToString) -> Task<'_> {
-    let kind = if matches!(step, Step::CreateListener(..)) { Kind::Groundwork } else { Kind::Surplus };
-    Task { step, subject: subject.to_string(), users: Vec::new(), kind }
+fn class_task(step: Step<'_>, subject: impl ToString) -> Task<'_> {
+    let kind = if matches!(step, Step::CreateListener(..)) { TaskKind::Prerequisite } else { TaskKind::Cleanup };
+    Task { step, subject: subject.to_string(), object_uids: Vec::new(), kind }
 }
 
 /// Returns the steps that can be taken now, with the most urgent first. Steps that depend on them appear in a later
 /// call.
-pub fn tasks<'w>(desired: &'w Wanted, observed: &Present) -> Vec<Task<'w>> {
+pub fn tasks<'w>(desired: &'w DesiredState, observed: &ObservedState) -> Vec<Task<'w>> {
     if observed.awaits_barbican() {
         return Vec::new();
     }
@@ -74,7 +74,7 @@ pub fn tasks<'w>(desired: &'w Wanted, observed: &Present) -> Vec<Task<'w>> {
     let has_tls = observed.has_foreign_tls() || !desired.certificates.is_empty();
     let is_desired = |scheme: &Scheme| !observed.blocked.contains(scheme) && (*scheme == Scheme::Http || has_tls);
     creations.extend(certificate_tasks(desired, observed));
-    if let Some(repair) = rescue(observed, &mut creations) {
+    if let Some(repair) = missing_secret_repair(observed, &mut creations) {
         return repair;
     }
     for (name, pool) in &desired.pools {
@@ -82,15 +82,15 @@ pub fn tasks<'w>(desired: &'w Wanted, observed: &Present) -> Vec<Task<'w>> {
             step,
             kind,
             subject: name.clone(),
-            users: pool.users.iter().map(String::as_str).collect(),
+            object_uids: pool.object_uids.iter().map(String::as_str).collect(),
         };
         match observed.pool(name) {
-            None => creations.push(task(Step::CreatePool(name), Kind::Groundwork)),
+            None => creations.push(task(Step::CreatePool(name), TaskKind::Prerequisite)),
             Some(it) if it.members.iter().any(|member| !pool.members.contains_key(member)) => {
-                member_removals.push(task(Step::SetMembers(it.id.clone(), pool), Kind::Urgent));
+                member_removals.push(task(Step::SetMembers(it.id.clone(), pool), TaskKind::Urgent));
             }
-            Some(it) if !it.are_members_sound || it.members.len() < pool.members.len() => {
-                creations.push(task(Step::SetMembers(it.id.clone(), pool), Kind::Groundwork));
+            Some(it) if !it.are_members_healthy || it.members.len() < pool.members.len() => {
+                creations.push(task(Step::SetMembers(it.id.clone(), pool), TaskKind::Prerequisite));
             }
             Some(_) => {}
         }
@@ -99,13 +99,13 @@ pub fn tasks<'w>(desired: &'w Wanted, observed: &Present) -> Vec<Task<'w>> {
         let policies = desired.policies.get(&scheme).filter(|_| is_desired(&scheme));
         match (observed.listeners.get(&scheme), policies) {
             (None, Some(_)) if scheme == Scheme::Http => {
-                creations.insert(0, for_class(Step::CreateListener(scheme, Vec::new()), scheme.protocol()));
+                creations.insert(0, class_task(Step::CreateListener(scheme, Vec::new()), scheme.protocol()));
             }
             (None, _) => {}
             (Some(it), _)
-                if it.is_ours && (policies.is_none() || !it.is_sound) && it.policies.iter().all(|it| it.is_ours) =>
+                if it.is_ours && (policies.is_none() || !it.is_healthy) && it.policies.iter().all(|it| it.is_ours) =>
             {
-                deletions.push(for_class(Step::DeleteListener(it.id.clone()), &it.id));
+                deletions.push(class_task(Step::DeleteListener(it.id.clone()), &it.id));
             }
             (Some(it), _) => {
                 let (building, deleting) = policy_tasks(policies.map_or(&[], Vec::as_slice), it, observed);
@@ -120,7 +120,7 @@ pub fn tasks<'w>(desired: &'w Wanted, observed: &Present) -> Vec<Task<'w>> {
         desired.pools.contains_key(&it.name) && observed.pool(&it.name).is_some_and(|kept| kept.id == it.id)
     };
     for pool in observed.pools.iter().filter(|pool| !is_kept(pool) && !in_use.contains(&pool.id)) {
-        deletions.push(for_class(Step::DeletePool(pool.id.clone()), &pool.id));
+        deletions.push(class_task(Step::DeletePool(pool.id.clone()), &pool.id));
     }
     member_removals
         .into_iter()
@@ -133,7 +133,7 @@ pub fn tasks<'w>(desired: &'w Wanted, observed: &Present) -> Vec<Task<'w>> {
 /// Returns the only tasks that may run while the HTTPS listener refers to a secret that someone has deleted from
 /// Barbican. Any other call would leave the load balancer pending forever. If none of the listener's secrets is left,
 /// `certificate_tasks` provide new ones, and without those the listener is deleted.
-fn rescue<'w>(observed: &Present, certificate_tasks: &mut Vec<Task<'w>>) -> Option<Vec<Task<'w>>> {
+fn missing_secret_repair<'w>(observed: &ObservedState, certificate_tasks: &mut Vec<Task<'w>>) -> Option<Vec<Task<'w>>> {
     let listener = observed.listeners.get(&Scheme::Https).filter(|it| it.is_ours)?;
     let stored = observed.stored.as_ref()?;
     let left = Vec::from_iter(
@@ -142,17 +142,17 @@ fn rescue<'w>(observed: &Present, certificate_tasks: &mut Vec<Task<'w>>) -> Opti
     let id = listener.id.clone();
     Some(match left.len() {
         count if count == listener.certificates.len() => return None,
-        0 if certificate_tasks.is_empty() => vec![for_class(Step::DeleteListener(id), &listener.id)],
+        0 if certificate_tasks.is_empty() => vec![class_task(Step::DeleteListener(id), &listener.id)],
         0 => std::mem::take(certificate_tasks),
-        _ => vec![for_class(Step::SetCertificates(id, left), &listener.id)],
+        _ => vec![class_task(Step::SetCertificates(id, left), &listener.id)],
     })
 }
 
 /// Returns the tasks that build the desired L7 policies, and the tasks that delete our other ones.
 fn policy_tasks<'w>(
-    desired: &'w [WantedPolicy],
+    desired: &'w [DesiredPolicy],
     listener: &Listener,
-    observed: &Present,
+    observed: &ObservedState,
 ) -> (Vec<Task<'w>>, Vec<Task<'w>>) {
     let by_name: HashMap<_, _> = desired.iter().map(|policy| (&*policy.name, policy)).collect();
     let mut kept = HashMap::new();
@@ -161,7 +161,7 @@ fn policy_tasks<'w>(
         if by_name.get(&*it.name).is_some_and(|desired| can_become(it, desired)) && !kept.contains_key(&*it.name) {
             kept.insert(&*it.name, (at + 1, it));
         } else {
-            deleting.push(for_class(Step::DeletePolicy(it.id.clone()), &it.id));
+            deleting.push(class_task(Step::DeletePolicy(it.id.clone()), &it.id));
         }
     }
     // Go backwards, so that each policy can be placed just before the one that must follow it.
@@ -173,8 +173,8 @@ fn policy_tasks<'w>(
         let task = |step, subject: &String| Task {
             step,
             subject: subject.clone(),
-            users: vec![&*policy.user],
-            kind: Kind::Rule(&policy.matched.host),
+            object_uids: vec![&*policy.object_uid],
+            kind: TaskKind::Rule(&policy.matched.host),
         };
         let step = match kept.get(&*policy.name) {
             None if let (None, Target::Pool(name)) = (&pool, &policy.target) => {
@@ -187,9 +187,11 @@ fn policy_tasks<'w>(
             Some((position, it)) => {
                 next = *position;
                 let lacking = policy.rules.iter().find(|rule| it.rules.as_ref().is_some_and(|all| !all.contains(rule)));
-                (pool.filter(|pool| it.pool.as_ref() != Some(pool)).map(|pool| Step::PointPolicy(it.id.clone(), pool)))
-                    .or(lacking.map(|rule| Step::AddRule(it.id.clone(), rule)))
-                    .or((!it.is_enabled).then(|| Step::EnablePolicy(it.id.clone())))
+                (pool
+                    .filter(|pool| it.pool.as_ref() != Some(pool))
+                    .map(|pool| Step::SetPolicyPool(it.id.clone(), pool)))
+                .or(lacking.map(|rule| Step::AddRule(it.id.clone(), rule)))
+                .or((!it.is_enabled).then(|| Step::EnablePolicy(it.id.clone())))
             }
         };
         building.extend(step.map(|step| task(step, &policy.name)));
@@ -200,14 +202,14 @@ fn policy_tasks<'w>(
 }
 
 /// Whether the existing policy can be updated to the desired one, instead of being replaced.
-fn can_become(policy: &Policy, desired: &WantedPolicy) -> bool {
+fn can_become(policy: &Policy, desired: &DesiredPolicy) -> bool {
     let redirect = if let Target::Redirect(prefix) = &desired.target { Some(prefix) } else { None };
     let has_its_action = policy.redirect.as_ref() == redirect && policy.pool.is_some() == redirect.is_none();
     has_its_action && !policy.has_failed && policy.rules.iter().flatten().all(|rule| desired.rules.contains(rule))
 }
 
 /// Adds certificates to the listener one at a time, so that we know which one is at fault if Octavia rejects a call.
-fn certificate_tasks<'w>(desired: &'w Wanted, observed: &Present) -> Vec<Task<'w>> {
+fn certificate_tasks<'w>(desired: &'w DesiredState, observed: &ObservedState) -> Vec<Task<'w>> {
     if observed.stored.is_none() || observed.has_foreign_tls() {
         return Vec::new();
     }
@@ -236,8 +238,8 @@ fn certificate_tasks<'w>(desired: &'w Wanted, observed: &Present) -> Vec<Task<'w
         tasks.push(Task {
             step,
             subject: certificate.entry.digest.clone(),
-            users: vec![&certificate.user],
-            kind: Kind::Groundwork,
+            object_uids: vec![&certificate.object_uid],
+            kind: TaskKind::Prerequisite,
         });
     }
     let differs = |it: &&Listener| {
@@ -245,14 +247,14 @@ fn certificate_tasks<'w>(desired: &'w Wanted, observed: &Present) -> Vec<Task<'w
     };
 
     if let Some(listener) = listener.filter(differs).filter(|_| !all.is_empty()) {
-        tasks.push(for_class(Step::SetCertificates(listener.id.clone(), all), "certificates"));
+        tasks.push(class_task(Step::SetCertificates(listener.id.clone(), all), "certificates"));
     }
     tasks
 }
 
 /// Deletes unused certificates from Barbican. A listener fails if one of its secrets is deleted, so this waits until a
 /// fetch has confirmed what the listeners use.
-fn unused_certificates<'w>(desired: &Wanted, observed: &Present) -> Vec<Task<'w>> {
+fn unused_certificates<'w>(desired: &DesiredState, observed: &ObservedState) -> Vec<Task<'w>> {
     let kept = desired
         .certificates
         .iter()
@@ -260,12 +262,13 @@ fn unused_certificates<'w>(desired: &Wanted, observed: &Present) -> Vec<Task<'w>
         .filter_map(|it| observed.stored_as(&it.entry.digest));
     let attached = observed.listeners.values().flat_map(|listener| &listener.certificates);
     let in_use: HashSet<_> = kept.map(|it| &it.reference).chain(attached).collect();
-    let unused = observed.stored.iter().flatten().filter(|it| !observed.is_assumed && !in_use.contains(&it.reference));
-    unused.map(|it| for_class(Step::DeleteCertificate(it.id.clone()), &it.id)).collect()
+    let unused =
+        observed.stored.iter().flatten().filter(|it| !observed.is_unconfirmed && !in_use.contains(&it.reference));
+    unused.map(|it| class_task(Step::DeleteCertificate(it.id.clone()), &it.id)).collect()
 }
 
 /// Octavia applies an enabled policy as soon as it has its first rule, when it would still match too much. A policy
 /// with several rules is therefore created disabled.
-pub(super) fn starts_enabled(policy: &WantedPolicy) -> bool {
+pub(super) fn starts_enabled(policy: &DesiredPolicy) -> bool {
     policy.rules.len() == 1
 }

@@ -6,16 +6,16 @@ use std::sync::Arc;
 
 use super::certificates::secured_hosts;
 use super::claims::Claims;
-use super::hosts::{Hosts, Refusal, claimed_by};
-use super::wanted::by_seniority;
+use super::desired::sort_by_age;
+use super::hosts::{HostOwners, Refusal, claimed_by};
 use super::{NoticesByObject, Scheme};
-use crate::api::ingress::{Http, Ingress, IngressClass, REDIRECT_ANNOTATIONS, Route, Routing, objects_in};
+use crate::api::ingress::{Http, Ingress, IngressClass, REDIRECT_ANNOTATIONS, Route, Routing, objects_in_class};
 use crate::api::kuryr_ingress::{IngressStatus, KuryrIngress};
 use crate::config::{ControllerSettings, GrantList};
 use crate::shared::plan::upgrade::Change;
 
 /// A class whose KuryrIngress already lists hosts has been upgraded, and is skipped.
-pub fn affected(
+pub fn affected_objects(
     classes: &[IngressClass],
     ingresses: &[Ingress],
     routes: &[Route],
@@ -28,8 +28,8 @@ pub fn affected(
             kuryr_ingresses.iter().find(|it| it.spec.class_uid == class.uid() && it.status.hosts.is_empty());
         let Some(kuryr_ingress) = kuryr_ingress else { continue };
         let routes = routes.iter().filter(|_| settings.ingress.is_main(class.name()));
-        all.extend(in_class(
-            objects_in(class, ingresses, routes),
+        all.extend(affected_in_class(
+            objects_in_class(class, ingresses, routes),
             &kuryr_ingress.status,
             &settings.grants.shared_hosts,
         ));
@@ -37,9 +37,13 @@ pub fn affected(
     all
 }
 
-pub(super) fn in_class(mut objects: Vec<Arc<Routing>>, status: &IngressStatus, shared: &GrantList) -> BTreeSet<Change> {
-    by_seniority(&mut objects, &status.seniority);
-    let hosts = Hosts::new(&objects, &[], shared);
+pub(super) fn affected_in_class(
+    mut objects: Vec<Arc<Routing>>,
+    status: &IngressStatus,
+    shared: &GrantList,
+) -> BTreeSet<Change> {
+    sort_by_age(&mut objects, &status.seniority);
+    let hosts = HostOwners::new(&objects, &[], shared);
     let claims = Claims::new(&objects, &hosts, &mut NoticesByObject::new());
     let mut all = BTreeSet::new();
     let mut add =
@@ -49,7 +53,7 @@ pub(super) fn in_class(mut objects: Vec<Arc<Routing>>, status: &IngressStatus, s
             add(routing, format!("It loses a host: {cause}"), remedy);
         }
     }
-    for (host, claim) in claims.kept_out() {
+    for (host, claim) in claims.blocked_wider_claims() {
         let namespace = claim.routing.namespace();
         let owner = hosts.owner(host).unwrap_or_default();
         let effect = format!("It no longer gets the requests for {host} that namespace {owner} has no rule for");

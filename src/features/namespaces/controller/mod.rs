@@ -3,9 +3,9 @@
 //! `create` builds the network. `release` waits until nothing uses it any more, and then deletes it with [`tear_down`],
 //! which the collector uses too. `drift` finds networks that somebody has broken.
 
+mod create;
 mod drift;
 mod error;
-mod provide;
 mod release;
 pub mod tear_down;
 
@@ -17,12 +17,12 @@ use tokio_util::sync::CancellationToken;
 use tracing::debug;
 
 use self::error::NetworkError;
-use super::plan::{goes_with, mark};
+use super::plan::{belongs_to, mark};
 use crate::api::kuryr_network::KuryrNetwork;
 use crate::api::membership::Shard;
 use crate::api::namespace::Namespace;
 use crate::api::neutron::Network;
-use crate::api::notices::Complaint;
+use crate::api::notices::WarningEvent;
 use crate::api::pod::Pod;
 use crate::api::pod_network::PodNetwork;
 use crate::api::{Id, ObjectKey};
@@ -35,7 +35,7 @@ use crate::framework::wakeups::Wakeups;
 use crate::runtime::lock;
 use crate::shared::context::Context;
 use crate::shared::topology::controller::Topology;
-use crate::shared::topology::plan::projects::Asset;
+use crate::shared::topology::plan::projects::ProjectResource;
 
 /// Reconciles each namespace's KuryrNetwork, and the Neutron network, subnets and router interfaces behind it.
 pub struct NetworkReconciler<'a> {
@@ -48,7 +48,7 @@ pub struct NetworkReconciler<'a> {
     /// The names of the namespaces to reconcile.
     queue: Queue<String>,
     /// The last error of each namespace, which its waiting pods get as an Event.
-    errors: Mutex<HashMap<String, Complaint>>,
+    errors: Mutex<HashMap<String, WarningEvent>>,
     /// The namespaces whose network in Neutron may differ from their KuryrNetwork.
     invalidated: Mutex<HashSet<String>>,
 }
@@ -68,26 +68,26 @@ impl<'a> NetworkReconciler<'a> {
         }
     }
 
-    pub fn review(&self, namespace: &str) {
+    pub fn enqueue(&self, namespace: &str) {
         self.queue.push(namespace.into());
     }
 
     /// Only the leader creates networks, so it must also react to waiting pods that another controller owns.
     pub fn pod_changed(&self, pod: &Pod) {
-        if self.settings.pods.per_namespace && self.is_waited_for_elsewhere(pod) {
+        if self.settings.pods.per_namespace && self.is_waiting_in_other_shard(pod) {
             self.network_for(pod);
         }
     }
 
-    fn is_waited_for_elsewhere(&self, pod: &Pod) -> bool {
+    fn is_waiting_in_other_shard(&self, pod: &Pod) -> bool {
         let shards = self.shards;
-        shards.has(Shard::Lead) && !shards.has(Shard::of_node(&pod.spec.node_name)) && self.is_waiting(pod)
+        shards.owns(Shard::Leader) && !shards.owns(Shard::of_node(&pod.spec.node_name)) && self.is_waiting(pod)
     }
 
-    pub fn record_changed(&self, kuryr_network: &KuryrNetwork) {
-        self.review(kuryr_network.namespace());
+    pub fn kuryr_network_changed(&self, kuryr_network: &KuryrNetwork) {
+        self.enqueue(kuryr_network.namespace());
         // Kuryr clears `status.network` before it deletes a KuryrNetwork, so this one was removed by force.
-        if kuryr_network.status.network.is_some() && self.record(kuryr_network.namespace()).is_none() {
+        if kuryr_network.status.network.is_some() && self.kuryr_network(kuryr_network.namespace()).is_none() {
             self.wakeups.orphan_suspected.notify_one();
         }
     }
@@ -95,26 +95,27 @@ impl<'a> NetworkReconciler<'a> {
     /// Has the network compared with Neutron again, because it may have been deleted or changed. A controller that is
     /// not the leader asks the leader to do that.
     pub fn invalidate(&self, network: &Id) {
-        for kuryr_network in self.caches.kuryr_networks.in_group(network.as_str()) {
-            if !self.shards.has(Shard::Lead) {
+        for kuryr_network in self.caches.kuryr_networks.by_index(network.as_str()) {
+            if !self.shards.owns(Shard::Leader) {
                 return self.shards.request_resync();
             }
             lock(&self.invalidated).insert(kuryr_network.namespace().into());
-            self.review(kuryr_network.namespace());
+            self.enqueue(kuryr_network.namespace());
         }
     }
 
     /// Returns the network of the pod's namespace. With `None` the pod has to wait, and is requeued when the network
     /// exists.
     pub fn network_for(&self, pod: &Pod) -> Option<PodNetwork> {
-        let network = self.record(pod.namespace()).and_then(|kuryr_network| kuryr_network.status.network.clone());
+        let network =
+            self.kuryr_network(pod.namespace()).and_then(|kuryr_network| kuryr_network.status.network.clone());
         if network.is_none() {
             // After an error the namespace is not requeued, because that would cut its back-off short.
             match lock(&self.errors).get(pod.namespace()).cloned() {
-                Some(Complaint { reason, message }) => {
+                Some(WarningEvent { reason, message }) => {
                     self.clients.events.warn(pod.object_ref(&()), reason, message, None)
                 }
-                None => self.review(pod.namespace()),
+                None => self.enqueue(pod.namespace()),
             }
         }
         network
@@ -122,21 +123,23 @@ impl<'a> NetworkReconciler<'a> {
 
     /// Reconciles namespaces until `stopping` is cancelled, and then lets the running passes finish.
     pub async fn work(&self, stopping: &CancellationToken) {
-        self.queue.work("networks", stopping, |name| self.shards.pass(Shard::Lead, self.reconcile(name))).await;
+        self.queue
+            .run("networks", stopping, |name| self.shards.reconcile_if_owned(Shard::Leader, self.reconcile(name)))
+            .await;
     }
 
-    fn record(&self, namespace: &str) -> Option<std::sync::Arc<KuryrNetwork>> {
+    fn kuryr_network(&self, namespace: &str) -> Option<std::sync::Arc<KuryrNetwork>> {
         self.caches.kuryr_networks.get(&KuryrNetwork::key_in(namespace))
     }
 
     async fn reconcile(&self, name: String) -> Outcome {
         let namespace = self.caches.namespaces.get(&ObjectKey::cluster_wide(&name));
         let outcome = match &namespace {
-            Some(namespace) => self.pass(namespace).await,
+            Some(namespace) => self.try_reconcile(namespace).await,
             None => Ok(Outcome::Done),
         };
         match (outcome, namespace) {
-            (Err(error), Some(namespace)) if !error.is_outdated_view() => {
+            (Err(error), Some(namespace)) if !error.is_stale_read() => {
                 let message = format!("The network of namespace {name} is not as it should be. {error}");
                 // No Event can be created in a terminating namespace, so the Event is about the Namespace object
                 // itself.
@@ -146,13 +149,13 @@ impl<'a> NetworkReconciler<'a> {
                     message.clone(),
                     error.request_id(),
                 );
-                lock(&self.errors).insert(name.clone(), Complaint { reason: error.reason(), message });
+                lock(&self.errors).insert(name.clone(), WarningEvent { reason: error.reason(), message });
                 self.wakeups.wake_pods_in(self.caches, &name);
-                self.caches.pods.in_group(&name).iter().for_each(|pod| self.pod_changed(pod));
+                self.caches.pods.by_index(&name).iter().for_each(|pod| self.pod_changed(pod));
                 Outcome::Failed
             }
             (Err(error), _) => {
-                debug!("Namespace {name} will be looked at again. {error}");
+                debug!("Namespace {name} will be reconciled again. {error}");
                 Outcome::Failed
             }
             (Ok(outcome), _) => {
@@ -162,26 +165,28 @@ impl<'a> NetworkReconciler<'a> {
         }
     }
 
-    async fn pass(&self, namespace: &Namespace) -> Result<Outcome, NetworkError> {
+    async fn try_reconcile(&self, namespace: &Namespace) -> Result<Outcome, NetworkError> {
         let site = self.topology.site();
         let site = site.namespaces.as_ref().filter(|_| !namespace.is_terminating());
         let is_invalidated = lock(&self.invalidated).contains(namespace.name());
-        match (self.record(namespace.name()), site) {
+        match (self.kuryr_network(namespace.name()), site) {
             (Some(kuryr_network), _) if kuryr_network.is_terminating() => {
                 return self.release(namespace, &kuryr_network).await;
             }
             (Some(kuryr_network), Some(site)) if is_invalidated || kuryr_network.status.network.is_none() => {
-                self.provide(namespace, &kuryr_network, site).await?;
+                self.ensure_network(namespace, &kuryr_network, site).await?;
             }
             (None, Some(site)) if self.has_waiting_pod(namespace.name()) => {
-                let Some(project) = self.topology.project_of(self.caches, Asset::Network, namespace.name())? else {
+                let Some(project) =
+                    self.topology.project_of(self.caches, ProjectResource::Network, namespace.name())?
+                else {
                     return Ok(Outcome::Done);
                 };
                 // Create the KuryrNetwork first, because its finalizer ensures that the network is deleted again.
                 let kuryr_network =
                     self.clients.kubernetes.create(&KuryrNetwork::for_namespace(namespace, project.as_ref())).await?;
                 self.caches.kuryr_networks.catch_up_with(&kuryr_network).await;
-                self.provide(namespace, &kuryr_network, site).await?;
+                self.ensure_network(namespace, &kuryr_network, site).await?;
             }
             _ => {}
         }
@@ -190,7 +195,7 @@ impl<'a> NetworkReconciler<'a> {
     }
 
     fn has_waiting_pod(&self, namespace: &str) -> bool {
-        self.caches.pods.in_group(namespace).iter().any(|pod| self.is_waiting(pod))
+        self.caches.pods.by_index(namespace).iter().any(|pod| self.is_waiting(pod))
     }
 
     fn is_waiting(&self, pod: &Pod) -> bool {
@@ -210,7 +215,7 @@ impl<'a> NetworkReconciler<'a> {
         let mut found: Vec<Network> = neutron.list(&[("description", &mark(namespace, cluster).to_string())]).await?;
         let unseen = kuryr_network.status.net_id.as_ref().filter(|id| found.iter().all(|it| it.identity.id != **id));
         found.extend(neutron.list_any("id", unseen.as_slice()).await?);
-        found.retain(|network| goes_with(network, namespace, kuryr_network, cluster));
+        found.retain(|network| belongs_to(network, namespace, kuryr_network, cluster));
         found.sort_by_key(|it| (kuryr_network.status.net_id.as_ref() != Some(&it.identity.id), it.identity.id.clone()));
         Ok(found)
     }

@@ -16,13 +16,13 @@ use serde_json::json;
 use tokio::time::{sleep, timeout};
 use tracing::info;
 
-use super::plan::kube_proxy::Balancing;
+use super::plan::kube_proxy::LoadBalancerCoverage;
 use super::plan::port::routed_ranges;
 use super::plan::{kube_proxy, port as plan};
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::kuryr_node::{KuryrNode, KuryrNodeSpec, NodeInterface};
 use crate::api::mark::{Mark, Owner};
-use crate::api::neutron::{Collection, GroupRule, NODE_DEVICE_OWNER, NewPort, Port, Rule, SecurityGroup};
+use crate::api::neutron::{Collection, NODE_DEVICE_OWNER, NewPort, Port, Rule, SecurityGroup, SecurityGroupRule};
 use crate::api::plug::Driver;
 use crate::api::pod_network::{PodNetwork, Site};
 use crate::api::{Id, ObjectKey};
@@ -36,19 +36,19 @@ use crate::shared::context::Context;
 use crate::shared::ports::controller::PortBinder;
 use crate::shared::ports::controller::error::PortError;
 use crate::shared::ports::controller::parent_ports::delete_ports;
-use crate::shared::ports::plan::pod_network::{Anchor, new_port};
+use crate::shared::ports::plan::pod_network::{BindingTarget, new_port};
 use crate::shared::restore_counter::controller::StoredCounters;
 use crate::shared::topology::controller::Topology;
 
 const GROUP_NAME: &str = "kuryr-nodes";
 /// Lets a burst of changes be handled in one pass.
-const SETTLE: Duration = Duration::from_millis(200);
+const DEBOUNCE: Duration = Duration::from_millis(200);
 /// The limit keeps the calls for pods from queueing behind the calls for all nodes.
-const NODES_AT_ONCE: usize = 4;
+const MAX_CONCURRENT_NODES: usize = 4;
 
 /// The desired state that a pass works towards. While it stays the same, only the periodic resync runs another pass.
 #[derive(PartialEq)]
-struct Aim {
+struct DesiredState {
     site: Arc<Site>,
     nodes: Vec<Arc<KuryrNode>>,
     /// The nodes whose pods call Services through kube-proxy.
@@ -90,24 +90,25 @@ impl<'a> NodeNetwork<'a> {
         let mut applied = None;
         let mut resync = Resync::every(self.settings.drift_interval);
         let mut backoff = Backoff::default();
-        self.caches.kuryr_load_balancers.filled().await;
+        self.caches.kuryr_load_balancers.wait_until_synced().await;
         if self.settings.services.enabled {
-            self.caches.services.filled().await;
+            self.caches.services.wait_until_synced().await;
         }
         loop {
-            let desired = self.aim();
+            let desired = self.desired_state();
             if applied.as_ref() != Some(&desired) {
                 let outcome = match desired.site.shared.as_ref().filter(|_| self.settings.services.connect_nodes) {
                     Some(network) => self.connect(&desired, network).await,
                     None => self.disconnect(&desired).await.map(|()| true),
                 };
                 if let (Err(error), Some(node)) = (&outcome, desired.nodes.first()) {
-                    self.tell_node(node, error);
+                    self.emit_event(node, error);
                 }
                 if !matches!(outcome, Ok(true)) {
                     // A change of a KuryrNode ends the backoff, so that a new node does not wait because another has
                     // failed.
-                    let _ = timeout(backoff.pause(), self.caches.kuryr_nodes.changes().skip(1).boxed().next()).await;
+                    let _ =
+                        timeout(backoff.next_delay(), self.caches.kuryr_nodes.changes().skip(1).boxed().next()).await;
                     applied = None;
                     continue;
                 }
@@ -122,7 +123,7 @@ impl<'a> NodeNetwork<'a> {
                 applied = None;
                 resync.restart();
             }
-            sleep(SETTLE).await;
+            sleep(DEBOUNCE).await;
         }
     }
 
@@ -137,7 +138,7 @@ impl<'a> NodeNetwork<'a> {
         ranges
     }
 
-    fn aim(&self) -> Aim {
+    fn desired_state(&self) -> DesiredState {
         let site = self.topology.site();
         let mut nodes = self.caches.kuryr_nodes.all();
         let is_dead = |node: &KuryrNode| self.caches.node(node.name()).is_some_and(|it| it.is_dead());
@@ -153,7 +154,7 @@ impl<'a> NodeNetwork<'a> {
         let namespace_ranges = self.namespace_ranges();
         let chosen_ranges =
             routed_ranges(kuryr_ports.iter().map(|it| &**it), &[site.pod_ranges(), namespace_ranges.clone()].concat());
-        Aim { site, nodes, using_kube_proxy, rules, namespace_ranges, chosen_ranges }
+        DesiredState { site, nodes, using_kube_proxy, rules, namespace_ranges, chosen_ranges }
     }
 
     fn using_kube_proxy(
@@ -169,16 +170,20 @@ impl<'a> NodeNetwork<'a> {
         let coverage = if settings.services.enabled {
             let services = self.caches.services.all();
             let existing = Vec::from_iter(load_balancers.iter().map(|it| &**it));
-            Balancing::of(services.iter().filter(|it| it.needs_balancer()).map(|it| it.key()), &existing, clock::now())
+            LoadBalancerCoverage::of(
+                services.iter().filter(|it| it.needs_load_balancer()).map(|it| it.key()),
+                &existing,
+                clock::now(),
+            )
         } else {
-            Balancing::Absent
+            LoadBalancerCoverage::Absent
         };
         let using = nodes.iter().filter(|node| kube_proxy::is_used(settings.services.kube_proxy, coverage, node));
         using.map(|node| node.name().to_owned()).collect()
     }
 
-    fn tell_node(&self, node: &KuryrNode, error: &PortError) {
-        if !error.is_outdated_view() {
+    fn emit_event(&self, node: &KuryrNode, error: &PortError) {
+        if !error.is_stale_read() {
             let message = format!("The node's own port is not as it should be. {error}");
             self.clients.events.warn(node.object_ref(&()), error.reason(), message, error.request_id());
         }
@@ -202,7 +207,7 @@ impl<'a> NodeNetwork<'a> {
     }
 
     async fn groups(&self) -> Result<Vec<Id>, PortError> {
-        let description = self.clients.mark(Owner::Group("nodes".into())).to_string();
+        let description = self.clients.mark(Owner::SecurityGroup("nodes".into())).to_string();
         let mut groups = self.list_in_project::<SecurityGroup>(("description", &description)).await?;
         // Neutron ignores a filter that it does not know. The caller may delete these groups, so they are checked
         // again.
@@ -211,7 +216,7 @@ impl<'a> NodeNetwork<'a> {
     }
 
     /// Returns false if a node could not be connected. That node has been given an Event with the error.
-    async fn connect(&self, desired: &Aim, network: &PodNetwork) -> Result<bool, PortError> {
+    async fn connect(&self, desired: &DesiredState, network: &PodNetwork) -> Result<bool, PortError> {
         let groups = self.groups().await?;
         let group = match groups.first() {
             Some(group) => group.clone(),
@@ -227,10 +232,10 @@ impl<'a> NodeNetwork<'a> {
                 Ok(_) => self.connect_nested_node(node, own, &group).await,
                 Err(error) => Err(error),
             };
-            connected.inspect_err(|it| self.tell_node(node, it))
+            connected.inspect_err(|it| self.emit_event(node, it))
         };
         let outcomes: Vec<_> =
-            stream::iter(&desired.nodes).map(connect).buffer_unordered(NODES_AT_ONCE).collect().await;
+            stream::iter(&desired.nodes).map(connect).buffer_unordered(MAX_CONCURRENT_NODES).collect().await;
         for (name, port) in ports.iter().filter(|(name, _)| desired.nodes.iter().all(|node| node.name() != name)) {
             outcome = outcome.and(self.delete_if_lost(name, port).await);
         }
@@ -276,29 +281,28 @@ impl<'a> NodeNetwork<'a> {
     async fn create_group(&self, network: &PodNetwork) -> Result<Id, PortError> {
         let neutron = &self.clients.neutron;
         let tags = &self.settings.pods.resource_tags;
-        let mut fields =
-            json!({"name": GROUP_NAME, "description": self.clients.mark(Owner::Group("nodes".into())).to_string()});
+        let mut fields = json!({"name": GROUP_NAME, "description": self.clients.mark(Owner::SecurityGroup("nodes".into())).to_string()});
         network.project.iter().for_each(|id| fields["project_id"] = json!(id));
-        let id = neutron.create_group::<SecurityGroup>(fields).await?.identity.id;
+        let id = neutron.create_security_group::<SecurityGroup>(fields).await?.identity.id;
         info!("Created the nodes' security group {id}");
         neutron.tag::<SecurityGroup>(&id, &[], tags).await?;
         Ok(id)
     }
 
     /// Carries on after a failure, and returns the first error.
-    async fn set_rules(&self, group: &Id, desired: &Aim) -> Result<(), PortError> {
+    async fn set_rules(&self, group: &Id, desired: &DesiredState) -> Result<(), PortError> {
         let neutron = &self.clients.neutron;
-        let mut present = neutron.list::<GroupRule>(&[("security_group_id", group.as_str())]).await?;
+        let mut present = neutron.list::<SecurityGroupRule>(&[("security_group_id", group.as_str())]).await?;
         present.retain(|rule| rule.security_group_id == *group);
         let mut outcome = Ok(());
         for surplus in present.iter().filter(|it| !desired.rules.contains(&it.rule)) {
-            outcome = outcome.and(neutron.delete::<GroupRule>(&surplus.id).await);
+            outcome = outcome.and(neutron.delete::<SecurityGroupRule>(&surplus.id).await);
         }
         for missing in desired.rules.iter().filter(|rule| present.iter().all(|it| it.rule != **rule)) {
             let mut fields = json!(missing);
             fields["security_group_id"] = json!(group);
             desired.site.project.iter().for_each(|id| fields["project_id"] = json!(id));
-            outcome = outcome.and(neutron.create::<GroupRule>(fields).await.map(drop));
+            outcome = outcome.and(neutron.create::<SecurityGroupRule>(fields).await.map(drop));
         }
         Ok(outcome?)
     }
@@ -308,7 +312,7 @@ impl<'a> NodeNetwork<'a> {
         node: &KuryrNode,
         ports: Vec<&Port>,
         group: &Id,
-        desired: &Aim,
+        desired: &DesiredState,
         network: &PodNetwork,
         ranges: &[IpNet],
     ) -> Result<(), PortError> {
@@ -324,7 +328,7 @@ impl<'a> NodeNetwork<'a> {
                     &self.settings.pods,
                     "",
                     &self.clients.mark(Owner::Node(name.into())),
-                    &Anchor::Host(host.clone()),
+                    &BindingTarget::Host(host.clone()),
                 );
                 let fixed_ips = [&template.fixed_ips[..], &template.fixed_ips].concat();
                 let name = name.into();
@@ -397,7 +401,7 @@ impl<'a> NodeNetwork<'a> {
 
     /// Deletes the nodes' ports and their security group. The KuryrNodes are cleared last, because only they tell a
     /// controller that there is still something to delete.
-    async fn disconnect(&self, desired: &Aim) -> Result<(), PortError> {
+    async fn disconnect(&self, desired: &DesiredState) -> Result<(), PortError> {
         let connected: Vec<_> = desired.nodes.iter().filter(|node| node.spec.node_interface.is_some()).collect();
         if connected.is_empty() {
             return Ok(());

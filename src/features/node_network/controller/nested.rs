@@ -10,7 +10,7 @@ use crate::api::mark::Owner;
 use crate::api::neutron::{Family, Port, Subnet};
 use crate::features::node_network::plan::port::{forwarding_port, nested_node_interface};
 use crate::shared::ports::controller::error::PortError;
-use crate::shared::ports::controller::parent_ports::{Unfit, allow_pairs};
+use crate::shared::ports::controller::parent_ports::{UnusableParent, allow_pairs};
 use crate::shared::ports::plan::nesting::pairs_for;
 
 impl NodeNetwork<'_> {
@@ -25,7 +25,7 @@ impl NodeNetwork<'_> {
         let settings = self.settings;
         let name = node.name();
         let id = self.binder.parent_of(name).await?.port;
-        let parent = neutron.port(&id).await?.ok_or(Unfit::Gone(id))?;
+        let parent = neutron.port(&id).await?.ok_or(UnusableParent::Gone(id))?;
         let mut subnets: Vec<Subnet> =
             neutron.list_any("id", &Vec::from_iter(parent.fixed_ips.iter().map(|ip| &ip.subnet_id))).await?;
         let families = self.topology.site().families();

@@ -12,7 +12,7 @@ use crate::datapath::{Error, netfilter};
 const PORTS: [u16; 2] = [10256, 10249];
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(100);
 /// kube-proxy counts as stopped once it has not answered for this long, which is longer than a restart takes.
-const GRACE: Duration = Duration::from_secs(60);
+const RESTART_GRACE_PERIOD: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum KubeProxy {
@@ -23,13 +23,13 @@ pub enum KubeProxy {
 }
 
 #[derive(Default)]
-pub struct Lookout {
+pub struct KubeProxyDetector {
     /// When kube-proxy last answered.
-    heard: Option<Instant>,
+    last_answer: Option<Instant>,
 }
 
-impl Lookout {
-    pub async fn look(&mut self) -> Result<KubeProxy, Error> {
+impl KubeProxyDetector {
+    pub async fn detect(&mut self) -> Result<KubeProxy, Error> {
         // kube-proxy's nftables table rejects packets that others translate to a cluster IP. We cannot take over while
         // that table exists, so it counts as a running kube-proxy.
         if netfilter::has_chain("kube-proxy", "services").await? {
@@ -37,16 +37,16 @@ impl Lookout {
         }
         // Both the iptables mode and the IPVS mode create this chain.
         let has_rules = netfilter::has_chain("nat", "KUBE-SERVICES").await?;
-        Ok(self.judge(has_rules, has_rules && answers().await, Instant::now()))
+        Ok(self.evaluate(has_rules, has_rules && answers().await, Instant::now()))
     }
 
-    fn judge(&mut self, has_rules: bool, answers: bool, now: Instant) -> KubeProxy {
+    fn evaluate(&mut self, has_rules: bool, answers: bool, now: Instant) -> KubeProxy {
         if answers {
-            self.heard = Some(now);
+            self.last_answer = Some(now);
         }
-        match self.heard {
+        match self.last_answer {
             _ if !has_rules => KubeProxy::Absent,
-            Some(at) if now - at < GRACE => KubeProxy::Running,
+            Some(at) if now - at < RESTART_GRACE_PERIOD => KubeProxy::Running,
             _ => KubeProxy::Stopped,
         }
     }
@@ -68,7 +68,7 @@ mod tests {
 
     #[test]
     fn kube_proxy_is_detected_by_its_rules_and_counts_as_stopped_after_a_minute_of_silence() {
-        let mut detector = Lookout::default();
+        let mut detector = KubeProxyDetector::default();
         let began = Instant::now();
         for (second, has_rules, answers, expected) in [
             (0, true, false, Stopped),
@@ -79,7 +79,11 @@ mod tests {
             (111, true, true, Running),
             (112, false, false, Absent),
         ] {
-            assert_eq!(detector.judge(has_rules, answers, began + Duration::from_secs(second)), expected, "{second}");
+            assert_eq!(
+                detector.evaluate(has_rules, answers, began + Duration::from_secs(second)),
+                expected,
+                "{second}"
+            );
         }
     }
 }

@@ -11,15 +11,17 @@ use crate::datapath::nested::ParentLink;
 use crate::datapath::netns::on_throwaway_thread;
 use crate::datapath::routes::MAIN_TABLE;
 use crate::datapath::{Doing, Error, offload, veth};
-use crate::features::node_network::plan::{BRIDGE_LINK, LINK, REPLY_MARK, REPLY_TABLE, far_end, routes};
+use crate::features::node_network::plan::{BRIDGE_LINK, LINK, REPLY_MARK, REPLY_TABLE, routes, veth_peer};
 
 /// Fails if the node has a route of its own that overlaps ours.
 pub async fn check_routes(node_interface: NodeInterface) -> Result<(), Error> {
     on_throwaway_thread(async move |thread| {
         let host = Links::open(&thread)?;
         let ours = host.find(LINK).await?;
-        match routes::clash(&node_interface, &host.routes_besides(ours.as_ref()).await.doing("list the node's routes")?)
-        {
+        match routes::find_conflict(
+            &node_interface,
+            &host.routes_besides(ours.as_ref()).await.doing("list the node's routes")?,
+        ) {
             Some((range, route)) => Err(Error(format!(
                 "The node's route to {route} overlaps {range}. Remove that route, or give the cluster other ranges"
             ))),
@@ -34,7 +36,7 @@ pub async fn check_routes(node_interface: NodeInterface) -> Result<(), Error> {
 pub async fn set_up(node_interface: NodeInterface, mtu: u32, software_checksums: bool) -> Result<(), Error> {
     on_throwaway_thread(async move |thread| {
         let host = Links::open(&thread)?;
-        let peer = far_end(&node_interface);
+        let peer = veth_peer(&node_interface);
         if host.find(&peer).await?.is_none() {
             let own_end = LinkUnspec::new_with_name(LINK).address(node_interface.mac.0.into()).mtu(mtu);
             if !veth::create(&host, &peer, own_end, mtu).await? {
@@ -50,7 +52,7 @@ pub async fn set_up(node_interface: NodeInterface, mtu: u32, software_checksums:
                 offload::disable_tx_checksum(name).doing(format!("turn off TX offload on {name}"))?;
             }
         }
-        tune(&node_interface)?;
+        set_sysctls(&node_interface)?;
         let link = host.require(LINK).await?;
         host.bring_up(&link).await.doing(format!("bring up {LINK}"))?;
         for subnet in &node_interface.subnets {
@@ -74,16 +76,16 @@ pub async fn set_up_nested(node_interface: NodeInterface, parent: ParentLink) ->
     on_throwaway_thread(async move |thread| {
         let addresses = Vec::from_iter(node_interface.subnets.iter().map(|subnet| subnet.forwarding_address));
         for address in &addresses {
-            if address.is_ipv4() { set("ipv4/ip_forward", "1")? } else { forward_ipv6()? }
+            if address.is_ipv4() { write_sysctl("ipv4/ip_forward", "1")? } else { forward_ipv6()? }
         }
-        let given = Links::open(&thread)?.set_guest_addresses(Some((&parent.0, &addresses))).await;
+        let given = Links::open(&thread)?.set_marked_addresses(Some((&parent.0, &addresses))).await;
         given.doing(format!("give {} the addresses to forward from", parent.name()))
     })
     .await
 }
 
 /// Returns the name of the current veth peer of the node's link, whichever Neutron port it belongs to.
-pub async fn present_far_end() -> Result<Option<String>, Error> {
+pub async fn current_veth_peer() -> Result<Option<String>, Error> {
     on_throwaway_thread(async |thread| {
         let own = Links::open(&thread)?.find(LINK).await?.filter(|link| link.is_veth);
         Ok(own.and_then(|link| nix::net::if_::if_indextoname(link.peer?).ok()?.into_string().ok()))
@@ -97,24 +99,24 @@ pub async fn remove() -> Result<(), Error> {
     veth::delete(BRIDGE_LINK.into()).await?;
     on_throwaway_thread(async |thread| {
         let host = Links::open(&thread)?;
-        host.set_guest_addresses(None).await.doing("remove the addresses to forward from")?;
+        host.set_marked_addresses(None).await.doing("remove the addresses to forward from")?;
         host.unroute_marked(REPLY_MARK, REPLY_TABLE).await.doing("remove a routing rule")
     })
     .await
 }
 
-fn tune(node_interface: &NodeInterface) -> Result<(), Error> {
+fn set_sysctls(node_interface: &NodeInterface) -> Result<(), Error> {
     // The router's advertisements must not give the node a default route. The error is ignored because this fails on a
     // node without IPv6.
-    let _ = set(&format!("ipv6/conf/{LINK}/accept_ra"), "0");
+    let _ = write_sysctl(&format!("ipv6/conf/{LINK}/accept_ra"), "0");
     for subnet in &node_interface.subnets {
         if subnet.address.is_ipv4() {
             // Reverse path filtering must be loose. A client that calls a floating IP arrives on this link, although
             // the node's route to that client leads elsewhere.
-            set(&format!("ipv4/conf/{LINK}/rp_filter"), "2")?;
-            set("ipv4/ip_forward", "1")?;
+            write_sysctl(&format!("ipv4/conf/{LINK}/rp_filter"), "2")?;
+            write_sysctl("ipv4/ip_forward", "1")?;
         } else {
-            set(&format!("ipv6/conf/{LINK}/disable_ipv6"), "0")?;
+            write_sysctl(&format!("ipv6/conf/{LINK}/disable_ipv6"), "0")?;
             forward_ipv6()?;
         }
     }
@@ -125,25 +127,25 @@ fn tune(node_interface: &NodeInterface) -> Result<(), Error> {
 /// first. Otherwise the node would lose its default route.
 fn forward_ipv6() -> Result<(), Error> {
     const FORWARDING: &str = "ipv6/conf/all/forwarding";
-    if get(FORWARDING)? == "0" {
+    if read_sysctl(FORWARDING)? == "0" {
         for link in std::fs::read_dir("/proc/sys/net/ipv6/conf").doing("list the links")?.flatten() {
             let setting = format!("ipv6/conf/{}/accept_ra", link.file_name().display());
-            if get(&setting).is_ok_and(|value| value == "1") {
-                set(&setting, "2")?;
+            if read_sysctl(&setting).is_ok_and(|value| value == "1") {
+                write_sysctl(&setting, "2")?;
             }
         }
     }
-    set(FORWARDING, "1")
+    write_sysctl(FORWARDING, "1")
 }
 
-fn get(setting: &str) -> Result<String, Error> {
+fn read_sysctl(setting: &str) -> Result<String, Error> {
     let text = std::fs::read_to_string(Path::new("/proc/sys/net").join(setting));
     Ok(text.doing(format!("read the sysctl net/{setting}"))?.trim().into())
 }
 
 /// Writes a sysctl only if its value differs, because `/proc/sys` may be read-only.
-fn set(setting: &str, value: &str) -> Result<(), Error> {
-    if get(setting)? == value {
+fn write_sysctl(setting: &str, value: &str) -> Result<(), Error> {
+    if read_sysctl(setting)? == value {
         return Ok(());
     }
     std::fs::write(Path::new("/proc/sys/net").join(setting), value)

@@ -16,7 +16,7 @@ use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, info, warn};
 
-use self::kube_proxy::{KubeProxy, Lookout};
+use self::kube_proxy::{KubeProxy, KubeProxyDetector};
 use self::nftables::Firewall;
 use super::plan::udp::UdpTargets;
 use super::plan::{BRIDGE_LINK, LINK, firewall, routes, switch_port};
@@ -32,18 +32,18 @@ use crate::shared::node::NodeContext;
 
 /// A pass runs at least this often, because nothing notifies us when kube-proxy starts or a firewall manager flushes
 /// our table.
-const LOOK_ANYWAY: Duration = Duration::from_secs(4);
+const POLL_INTERVAL: Duration = Duration::from_secs(4);
 /// The link is set up again this often, because we are not notified when somebody removes an address or a route.
-const SET_UP_ANYWAY: Duration = Duration::from_secs(30);
+const LINK_RESYNC_INTERVAL: Duration = Duration::from_secs(30);
 /// Lets a burst of changes be handled in one pass.
-const SETTLE: Duration = Duration::from_millis(100);
+const DEBOUNCE: Duration = Duration::from_millis(100);
 
 /// What earlier passes have applied to the node, so that the next pass need not repeat it.
 #[derive(Default)]
-struct Done {
+struct AppliedState {
     link: Option<(NodeInterface, Instant)>,
     firewall: Firewall,
-    kube_proxy: Lookout,
+    kube_proxy: KubeProxyDetector,
     /// The Service routes that every pod has, except for the pods in `unrouted`.
     pod_routes: Option<Vec<Route>>,
     unrouted: HashSet<AttachmentKey>,
@@ -55,21 +55,21 @@ pub struct NodeInterfaceAgent<'a> {
 
 impl NodeInterfaceAgent<'_> {
     pub async fn run(&self) -> Infallible {
-        tokio::join!(self.context.nodes.filled(), self.context.balancers.filled());
-        let mut changes = stream::select(self.context.nodes.changes(), self.context.balancers.changes()).boxed();
-        let mut state = Done::default();
+        tokio::join!(self.context.nodes.wait_until_synced(), self.context.load_balancers.wait_until_synced());
+        let mut changes = stream::select(self.context.nodes.changes(), self.context.load_balancers.changes()).boxed();
+        let mut state = AppliedState::default();
         loop {
             tokio::select! {
-                _ = timeout(LOOK_ANYWAY, changes.next()) => {}
+                _ = timeout(POLL_INTERVAL, changes.next()) => {}
                 () = self.context.pod_routes_outdated.notified() => state.pod_routes = None,
             }
-            sleep(SETTLE).await;
+            sleep(DEBOUNCE).await;
             // Pods can reach the node even while Open vSwitch's database is down, so the table is repaired then too.
-            while timeout(SETTLE, self.context.await_switch()).await.is_err() {
-                if let Err(error) = state.firewall.mend().await {
-                    debug!("The node's table is not mended yet. {error}");
+            while timeout(DEBOUNCE, self.context.wait_for_ovsdb()).await.is_err() {
+                if let Err(error) = state.firewall.repair().await {
+                    debug!("The node's table is not repaired yet. {error}");
                 }
-                let _ = timeout(LOOK_ANYWAY, self.context.await_switch()).await;
+                let _ = timeout(POLL_INTERVAL, self.context.wait_for_ovsdb()).await;
             }
             let Some(node) = self.context.own_node() else { continue };
             let mut report = NodeInterfaceReport { error: None, ..node.status.node_interface.clone() };
@@ -95,10 +95,10 @@ impl NodeInterfaceAgent<'_> {
     async fn connect(
         &self,
         wanted: &NodeInterface,
-        state: &mut Done,
+        state: &mut AppliedState,
         report: &mut NodeInterfaceReport,
     ) -> Result<(), Error> {
-        let kube_proxy = state.kube_proxy.look().await?;
+        let kube_proxy = state.kube_proxy.detect().await?;
         report.kube_proxy = kube_proxy != KubeProxy::Absent;
         let bridge_port = switch_port(wanted);
         let row = |switch: &Switch| switch.interface_named(&bridge_port.name).and_then(|(_, row)| row.port.clone());
@@ -139,10 +139,10 @@ impl NodeInterfaceAgent<'_> {
     async fn connect_nested(
         &self,
         wanted: &NodeInterface,
-        state: &mut Done,
+        state: &mut AppliedState,
         report: &mut NodeInterfaceReport,
     ) -> Result<(), Error> {
-        let kube_proxy = state.kube_proxy.look().await?;
+        let kube_proxy = state.kube_proxy.detect().await?;
         let parent = self.context.parent_link().await?;
         report.kube_proxy = kube_proxy != KubeProxy::Absent;
         if exists(LINK) {
@@ -160,12 +160,12 @@ impl NodeInterfaceAgent<'_> {
     /// `parent` is the link index of the VM's interface, if the node is nested.
     async fn set_firewall(
         &self,
-        state: &mut Done,
+        state: &mut AppliedState,
         node_interface: &NodeInterface,
         kube_proxy: KubeProxy,
         parent: Option<u32>,
     ) -> Result<(), Error> {
-        let mut load_balancers = self.context.balancers.all();
+        let mut load_balancers = self.context.load_balancers.all();
         load_balancers.sort_by_key(|it| (it.metadata.creation_timestamp.clone(), it.key()));
         let specs: Vec<_> = load_balancers.iter().filter(|it| !it.is_terminating()).map(|it| &it.spec).collect();
         // A stopped kube-proxy would never open a new NodePort, so our translations take over from its rules.
@@ -183,19 +183,19 @@ impl NodeInterfaceAgent<'_> {
         if !self.context.is_nested() || self.context.ovsdb.read(|_| ()).is_some() {
             self.context.ovsdb.unplug(BRIDGE_LINK).await?;
         }
-        if let Some(tap) = link::present_far_end().await?.filter(|name| name.starts_with("tap")) {
+        if let Some(tap) = link::current_veth_peer().await?.filter(|name| name.starts_with("tap")) {
             veth::delete(tap.clone()).await?;
-            self.context.ovsdb.unplug(&Devices::beside(&tap).switch_end).await?;
-            hybrid::delete(Devices::beside(&tap)).await?;
+            self.context.ovsdb.unplug(&Devices::from_device_name(&tap).switch_end).await?;
+            hybrid::delete(Devices::from_device_name(&tap)).await?;
         }
         link::remove().await
     }
 
-    async fn disconnect(&self, state: &mut Done, report: &mut NodeInterfaceReport) -> Result<(), Error> {
+    async fn disconnect(&self, state: &mut AppliedState, report: &mut NodeInterfaceReport) -> Result<(), Error> {
         if *report != NodeInterfaceReport::default() || state.firewall.is_set() || exists(LINK) {
             self.remove_link().await?;
             state.firewall.remove().await?;
-            *state = Done::default();
+            *state = AppliedState::default();
             *report = NodeInterfaceReport::default();
             info!("The node has left the pod network");
         }
@@ -204,7 +204,7 @@ impl NodeInterfaceAgent<'_> {
 
     /// Updates the Service routes of the running pods, because kube-proxy may start after them. A pod whose update
     /// fails is tried again in each pass.
-    async fn route_pods(&self, state: &mut Done) {
+    async fn route_pods(&self, state: &mut AppliedState) {
         let wanted = pod_routes(self.context);
         let failed_before = std::mem::take(&mut state.unrouted);
         let is_change = state.pod_routes.as_ref() != Some(&wanted);
@@ -240,9 +240,9 @@ impl NodeInterfaceAgent<'_> {
     }
 }
 
-impl Done {
+impl AppliedState {
     fn is_link_due(&self, wanted: &NodeInterface) -> bool {
-        self.link.as_ref().is_none_or(|(set_up, at)| set_up != wanted || at.elapsed() > SET_UP_ANYWAY)
+        self.link.as_ref().is_none_or(|(set_up, at)| set_up != wanted || at.elapsed() > LINK_RESYNC_INTERVAL)
     }
 }
 

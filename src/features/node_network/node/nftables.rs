@@ -37,19 +37,19 @@ impl Firewall {
             self.udp = udp;
             self.written = None;
         }
-        self.mend().await
+        self.repair().await
     }
 
     /// Writes the table again if it differs from what was last set.
-    pub async fn mend(&mut self) -> Result<(), Error> {
+    pub async fn repair(&mut self) -> Result<(), Error> {
         if !self.is_set() {
             return Ok(());
         }
-        self.notice_damage().await?;
+        self.detect_drift().await?;
         if self.written.is_none() {
             self.write().await?;
         }
-        self.forget_stale_udp().await;
+        self.delete_stale_udp().await;
         Ok(())
     }
 
@@ -58,11 +58,11 @@ impl Firewall {
         self.ruleset = String::new();
         self.udp = UdpTargets::default();
         self.written = None;
-        self.forget_stale_udp().await;
+        self.delete_stale_udp().await;
         Ok(())
     }
 
-    async fn notice_damage(&mut self) -> Result<(), Error> {
+    async fn detect_drift(&mut self) -> Result<(), Error> {
         let Some(written) = &mut self.written else { return Ok(()) };
         let generation = netfilter::generation().await?;
         if generation == written.generation || nft::content(TABLE).await?.as_ref() == Some(&written.content) {
@@ -91,14 +91,14 @@ impl Firewall {
 
     /// Deletes the tracked UDP connections that a changed translation has made stale. A failure affects few clients, so
     /// it does not keep the node off the pod network. The next pass tries again.
-    async fn forget_stale_udp(&mut self) {
+    async fn delete_stale_udp(&mut self) {
         if self.udp == self.tracked_udp {
             return;
         }
         let before = self.tracked_udp.clone();
         let now = self.udp.clone();
         let own = own_addresses();
-        match netfilter::forget_udp(move |connection| now.outdates(&before, connection, &own)).await {
+        match netfilter::delete_stale_udp(move |connection| now.makes_stale(&before, connection, &own)).await {
             Ok(()) => {
                 self.tracked_udp = self.udp.clone();
                 self.has_warned_of_udp = false;

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
 use super::{LINK, REPLY_MARK};
-use crate::api::kuryr_load_balancer::{BalancerSpec, PortSpec};
+use crate::api::kuryr_load_balancer::{KuryrLoadBalancerSpec, PortSpec};
 use crate::api::kuryr_node::{NodeInterface, NodeInterfaceKind, NodeInterfaceSubnet};
 use crate::api::service::Protocol;
 
@@ -24,7 +24,11 @@ pub(super) struct Translations {
     pub(super) node_ports: BTreeMap<(bool, Protocol, u16), SocketAddr>,
 }
 
-pub(super) fn translations(node: &str, load_balancers: &[&BalancerSpec], has_kube_proxy: bool) -> Translations {
+pub(super) fn translations(
+    node: &str,
+    load_balancers: &[&KuryrLoadBalancerSpec],
+    has_kube_proxy: bool,
+) -> Translations {
     let mut all = Translations::default();
     let mut ungranted = Vec::new();
     for relay in load_balancers.iter().flat_map(|spec| &spec.relays).filter(|relay| relay.node == node) {
@@ -110,7 +114,7 @@ impl Chains {
     fn of(
         node: &str,
         node_interface: &NodeInterface,
-        load_balancers: &[&BalancerSpec],
+        load_balancers: &[&KuryrLoadBalancerSpec],
         has_kube_proxy: bool,
     ) -> String {
         let all = translations(node, load_balancers, has_kube_proxy);
@@ -146,7 +150,7 @@ fn family_of(address: &IpAddr) -> (&'static str, &'static str) {
 pub fn nested_ruleset(
     node: &str,
     node_interface: &NodeInterface,
-    load_balancers: &[&BalancerSpec],
+    load_balancers: &[&KuryrLoadBalancerSpec],
     has_kube_proxy: bool,
     parent: u32,
 ) -> String {
@@ -176,7 +180,7 @@ pub fn nested_ruleset(
 pub fn ruleset(
     node: &str,
     node_interface: &NodeInterface,
-    load_balancers: &[&BalancerSpec],
+    load_balancers: &[&KuryrLoadBalancerSpec],
     has_kube_proxy: bool,
 ) -> String {
     let rules = |NodeInterfaceSubnet { address, forwarding_address, .. }: &NodeInterfaceSubnet| {

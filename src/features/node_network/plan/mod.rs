@@ -27,7 +27,7 @@ pub const REPLY_TABLE: u32 = 107;
 
 /// Returns the name of the veth peer of [`LINK`]. With the hybrid plug, Neutron's firewall finds a port only by the tap
 /// name that Nova would give its link.
-pub fn far_end(node_interface: &NodeInterface) -> String {
+pub fn veth_peer(node_interface: &NodeInterface) -> String {
     if node_interface.kind == NodeInterfaceKind::Hybrid { node_interface.port.tap_name() } else { BRIDGE_LINK.into() }
 }
 

@@ -10,7 +10,7 @@ use crate::api::kuryr_node::{NodeInterface, NodeInterfaceKind, NodeInterfaceSubn
 use crate::api::kuryr_port::KuryrPort;
 use crate::api::mark::Mark;
 use crate::api::neutron::{
-    Direction, Family, GroupRule, NODE_DEVICE_OWNER, NewPort, Port, Rule, Subnet, WantedAddress,
+    Direction, Family, NODE_DEVICE_OWNER, NewPort, Port, RequestedAddress, Rule, SecurityGroupRule, Subnet,
 };
 use crate::api::plug::Plug;
 use crate::api::pod_network::{PodNetwork, PodSubnet};
@@ -90,7 +90,7 @@ pub fn node_interface(
 /// Returns the port that reserves a nested node's forwarding addresses. It is never bound, and only keeps Neutron from
 /// giving those addresses to another port.
 pub fn forwarding_port(parent: &Port, subnets: &[Subnet], mark: &Mark, project: Option<&Id>, group: &Id) -> NewPort {
-    let any_address = |subnet: &Subnet| WantedAddress { subnet_id: subnet.identity.id.clone(), ip_address: None };
+    let any_address = |subnet: &Subnet| RequestedAddress { subnet_id: subnet.identity.id.clone(), ip_address: None };
     NewPort {
         project_id: project.cloned(),
         network_id: parent.network_id.clone(),
@@ -132,7 +132,7 @@ pub fn nested_node_interface(parent: &Port, own: &Port, subnets: &[Subnet]) -> O
 }
 
 /// Returns the first of `ranges` that no ingress rule of the pods' security groups admits.
-pub fn range_shut_out(ranges: &[IpNet], pod_rules: &[GroupRule]) -> Option<IpNet> {
+pub fn range_not_admitted(ranges: &[IpNet], pod_rules: &[SecurityGroupRule]) -> Option<IpNet> {
     let admits = |range: &IpNet, rule: &Rule| {
         (rule.direction, rule.ethertype) == (Direction::Ingress, Family::of(range.addr()))
             && rule.remote_group_id.is_none()
@@ -144,7 +144,7 @@ pub fn range_shut_out(ranges: &[IpNet], pod_rules: &[GroupRule]) -> Option<IpNet
 /// Returns the routed subnets that pods have chosen, except those within `known`. The nodes reach them through the
 /// router.
 pub fn routed_ranges<'a>(kuryr_ports: impl Iterator<Item = &'a KuryrPort>, known: &[IpNet]) -> Vec<IpNet> {
-    let routed = kuryr_ports.map(KuryrPort::choices).filter(|choices| choices.class.routed);
+    let routed = kuryr_ports.map(KuryrPort::pod_options).filter(|choices| choices.class.routed);
     let cidrs = routed.flat_map(|choices| &choices.subnets).map(|subnet| subnet.cidr);
     let new = cidrs.filter(|cidr| !known.iter().any(|range| range.contains(cidr)));
     Vec::from_iter(std::collections::BTreeSet::from_iter(new))

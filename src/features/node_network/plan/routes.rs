@@ -4,7 +4,7 @@ use ipnet::IpNet;
 
 use crate::api::kuryr_node::{NodeInterface, NodeInterfaceSubnet};
 use crate::api::vif::Route;
-use crate::api::wiring::everything;
+use crate::api::wiring::default_destination;
 
 fn routes_to(
     ranges: &[IpNet],
@@ -38,7 +38,7 @@ pub fn to_chosen(node_interface: &NodeInterface, existing: &[Route]) -> Vec<Rout
 
 pub fn of_replies(node_interface: &NodeInterface) -> Vec<Route> {
     let routes = node_interface.subnets.iter().flat_map(|&NodeInterfaceSubnet { cidr, gateway, .. }| {
-        let default = gateway.map(|hop| Route { destination: everything(hop), gateway });
+        let default = gateway.map(|hop| Route { destination: default_destination(hop), gateway });
         [Some(Route { destination: cidr, gateway: None }), default]
     });
     routes.flatten().collect()
@@ -59,7 +59,7 @@ fn overlaps(range: &IpNet, route: &Route) -> bool {
 }
 
 /// Returns the first of our ranges that conflicts with a route of the node's, and that route's destination.
-pub fn clash(node_interface: &NodeInterface, existing: &[Route]) -> Option<(IpNet, IpNet)> {
+pub fn find_conflict(node_interface: &NodeInterface, existing: &[Route]) -> Option<(IpNet, IpNet)> {
     let ours = node_interface
         .subnets
         .iter()

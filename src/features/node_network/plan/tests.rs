@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{firewall, port, routes};
-use crate::api::kuryr_load_balancer::BalancerSpec;
+use crate::api::kuryr_load_balancer::KuryrLoadBalancerSpec;
 use crate::api::kuryr_node::{KuryrNode, NodeInterface};
 use crate::api::neutron::{Direction, Family};
 use crate::api::vif::Route;
@@ -14,7 +14,7 @@ fn node_interface() -> NodeInterface {
     from::<KuryrNode>(STORED_NODE.parse().unwrap()).spec.node_interface.unwrap()
 }
 
-fn published(address: &str) -> BalancerSpec {
+fn published(address: &str) -> KuryrLoadBalancerSpec {
     from(json!({
         "clusterIPs": [address], "externalIPs": ["192.0.2.99"],
         "ports": [{"port": 80, "protocol": "TCP", "targetPort": "8080", "nodePort": 30080}],
@@ -40,15 +40,17 @@ fn a_node_port_leads_to_the_cluster_ip_of_the_first_service_that_has_it() {
 
 #[test]
 fn a_node_translates_an_address_of_its_own_only_for_a_service_that_has_the_grant() {
-    let lines = |load_balancers: &[&BalancerSpec]| {
+    let lines = |load_balancers: &[&KuryrLoadBalancerSpec]| {
         let rules = firewall::ruleset("node1", &node_interface(), load_balancers, false);
         Vec::from_iter(rules.lines().filter(|line| line.contains("192.0.2.99")).map(|line| line.trim().to_owned()))
     };
     let older = published("10.96.0.7");
     let ungranted = lines(&[&older]);
     assert!(matches!(&ungranted[..], [line] if line.starts_with("fib daddr type != { local,")), "{ungranted:?}");
-    let granted =
-        lines(&[&older, &BalancerSpec { node_addresses: older.external_ips.clone(), ..published("10.96.0.8") }]);
+    let granted = lines(&[
+        &older,
+        &KuryrLoadBalancerSpec { node_addresses: older.external_ips.clone(), ..published("10.96.0.8") },
+    ]);
     assert!(
         granted.len() == 2 && granted.iter().all(|it| it.contains("10.96.0.8") && !it.contains("!=")),
         "{granted:?}"
@@ -103,7 +105,7 @@ fn the_node_reaches_services_and_the_namespaces_subnets_through_the_router() {
 fn a_route_of_the_nodes_own_is_never_overridden() {
     let clashes = |destination: &str, gateway: Option<&str>| {
         let route = Route { destination: destination.parse().unwrap(), gateway: gateway.map(|it| it.parse().unwrap()) };
-        routes::clash(&node_interface(), &[route]).is_some()
+        routes::find_conflict(&node_interface(), &[route]).is_some()
     };
     assert!(
         clashes("10.244.7.0/24", Some("192.0.2.1")) && clashes("10.96.0.0/17", None) && clashes("10.0.0.0/8", None)
@@ -125,5 +127,5 @@ fn a_chosen_subnet_is_routed_unless_the_node_has_its_own_way_there() {
     let node_interface = NodeInterface { chosen_ranges, ..node_interface() };
     let own = [crate::api::vif::Route { destination: "10.2.0.0/16".parse().unwrap(), gateway: None }];
     let routed = Vec::from_iter(routes::to_chosen(&node_interface, &own).iter().map(|it| it.destination.to_string()));
-    assert_eq!((routed, routes::clash(&node_interface, &own)), (vec!["10.1.0.0/24".into()], None));
+    assert_eq!((routed, routes::find_conflict(&node_interface, &own)), (vec!["10.1.0.0/24".into()], None));
 }

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
 use super::firewall::translations;
-use crate::api::kuryr_load_balancer::BalancerSpec;
+use crate::api::kuryr_load_balancer::KuryrLoadBalancerSpec;
 use crate::api::service::Protocol;
 use crate::api::udp_flows::Connection;
 
@@ -22,7 +22,7 @@ pub struct UdpTargets {
 }
 
 impl UdpTargets {
-    pub fn of(node: &str, load_balancers: &[&BalancerSpec], has_kube_proxy: bool) -> Self {
+    pub fn of(node: &str, load_balancers: &[&KuryrLoadBalancerSpec], has_kube_proxy: bool) -> Self {
         let all = translations(node, load_balancers, has_kube_proxy);
         let by_address = all.arriving.into_iter().chain(all.shortcuts).filter(|((_, it, _), _)| *it == Protocol::Udp);
         let by_node_port = all.node_ports.into_iter().filter(|((_, it, _), _)| *it == Protocol::Udp);
@@ -44,7 +44,7 @@ impl UdpTargets {
 
     /// Whether the change from `before` to these translations makes the connection stale. A connection that already
     /// goes to the right target is kept, because deleting it would lose the reply that it is waiting for.
-    pub fn outdates(&self, before: &Self, connection: Connection, own_addresses: &[IpAddr]) -> bool {
+    pub fn makes_stale(&self, before: &Self, connection: Connection, own_addresses: &[IpAddr]) -> bool {
         let [old, new] = [before, self].map(|targets| targets.target(connection.sent_to, own_addresses));
         let actual = Some(connection.answered_by);
         old != new && if new.is_some() { actual != new } else { actual == old }
@@ -68,7 +68,7 @@ mod tests {
 
     fn is_stale(before: &UdpTargets, now: &UdpTargets, sent_to: &str, answered_by: &str) -> bool {
         let connection = Connection { sent_to: sent_to.parse().unwrap(), answered_by: answered_by.parse().unwrap() };
-        now.outdates(before, connection, &[[192, 0, 2, 11].into(), [127, 0, 0, 1].into()])
+        now.makes_stale(before, connection, &[[192, 0, 2, 11].into(), [127, 0, 0, 1].into()])
     }
 
     #[test]

@@ -5,9 +5,9 @@ use kube::Resource;
 
 use super::PodReconciler;
 use super::error::PodError;
-use super::waiting::Awaited;
+use super::waiting::WaitReason;
 use crate::api::kuryr_port::KuryrPort;
-use crate::api::notices::Complaint;
+use crate::api::notices::WarningEvent;
 use crate::api::pod::Pod;
 use crate::api::pod_network::PodNetwork;
 use crate::features::pools::controller::PoolKey;
@@ -15,14 +15,14 @@ use crate::framework::queue::Outcome;
 
 impl PodReconciler<'_> {
     /// Gives the pod its ports, or leaves it waiting for whatever is still missing.
-    pub(super) async fn place(&self, pod: &Pod, kuryr_port: Option<&KuryrPort>) -> Result<Outcome, PodError> {
+    pub(super) async fn assign_ports(&self, pod: &Pod, kuryr_port: Option<&KuryrPort>) -> Result<Outcome, PodError> {
         // A running pod whose KuryrPort was removed by force gets its pooled port back. This does not apply to an empty
         // KuryrPort, whose claim on that very port the node may have refused.
         if kuryr_port.is_none()
-            && let Some((pool, class)) = self.pools.pool_under(pod)
-            && self.options.may_have(pod, &class).await?
+            && let Some((pool, class)) = self.pools.pool_of_running_pod(pod)
+            && self.options.is_class_granted(pod, &class).await?
         {
-            self.pools.withdraw(&pod.key(), Some(&pool));
+            self.pools.cancel_request(&pod.key(), Some(&pool));
             return self.assign_from_pool(&pool, &class, pod, kuryr_port).await;
         }
         if !self.policies.are_current_in(pod.namespace()).await? {
@@ -30,7 +30,7 @@ impl PodReconciler<'_> {
             // policy that has been deleted again.
             return Ok(Outcome::Failed);
         }
-        let resolved = self.options.order_for(pod, kuryr_port, &self.arrivals).await;
+        let resolved = self.options.resolve(pod, kuryr_port, &self.pending_pods).await;
         // A pod with further networks has to wait for Neutron anyway, so all of its ports are created in one call.
         let has_one_port = self.options.selections_of(pod).is_ok_and(|further| further.is_empty());
         // An earlier attempt with other annotations may have left resources that only `resume_creating_ports` cleans
@@ -40,15 +40,15 @@ impl PodReconciler<'_> {
             .as_ref()
             .ok()
             .and_then(Option::as_ref)
-            .filter(|it| it.suits_a_pool() && has_one_port && !has_begun);
+            .filter(|it| it.can_use_pool() && has_one_port && !has_begun);
         let pool = poolable.and_then(|resolved| self.pools.pool_for(pod, &resolved.class));
-        self.pools.withdraw(&pod.key(), pool.as_ref());
+        self.pools.cancel_request(&pod.key(), pool.as_ref());
         let Some(resolved) = resolved? else { return Ok(Outcome::Done) };
-        self.arrivals.waits_for(&pod.key(), if pool.is_some() { Awaited::Pool } else { Awaited::Port });
+        self.pending_pods.set_wait_reason(&pod.key(), if pool.is_some() { WaitReason::Pool } else { WaitReason::Port });
         let outcome = match (pool, kuryr_port) {
             (Some(pool), _) => self.assign_from_pool(&pool, &resolved.class, pod, kuryr_port).await,
-            (None, None) => self.record_and_provide(pod, &resolved).await,
-            (None, Some(kuryr_port)) => self.resume_providing(pod, &resolved, kuryr_port).await,
+            (None, None) => self.create_kuryr_port_and_ports(pod, &resolved).await,
+            (None, Some(kuryr_port)) => self.resume_creating_ports(pod, &resolved, kuryr_port).await,
         };
         outcome.inspect_err(|error| self.pools.invalidate_class(&resolved.class, error))
     }
@@ -60,8 +60,8 @@ impl PodReconciler<'_> {
         pod: &Pod,
         kuryr_port: Option<&KuryrPort>,
     ) -> Result<Outcome, PodError> {
-        if let Some(Complaint { reason, message }) = self.pools.claim(pool, class, pod, kuryr_port).await? {
-            self.arrivals.has_failed(&pod.key());
+        if let Some(WarningEvent { reason, message }) = self.pools.claim(pool, class, pod, kuryr_port).await? {
+            self.pending_pods.mark_failed(&pod.key());
             self.clients.events.warn(pod.object_ref(&()), reason, message, None);
         }
         Ok(Outcome::Done)

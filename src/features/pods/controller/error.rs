@@ -3,7 +3,7 @@
 use crate::api::Id;
 use crate::api::event::{PORT_LOST, PORT_NOT_ACTIVE};
 use crate::clients::openstack;
-use crate::features::pods::plan::further_networks::Invalid;
+use crate::features::pods::plan::further_networks::InvalidNetworks;
 use crate::features::pods::plan::options::Refusal;
 use crate::framework::error::{Cause, ReconcileError};
 use crate::shared::plan::grants::NotGranted;
@@ -16,9 +16,9 @@ pub enum PodCause {
     #[error(transparent)]
     Port(PortCause),
     #[error(transparent)]
-    Networks(Invalid),
+    Networks(InvalidNetworks),
     #[error(transparent)]
-    Choice(Refusal),
+    Options(Refusal),
     #[error(
         "Node {node} has not let port {port} go, so no other pod gets it yet. Start kuryr-daemon there. If the node is \
          dead, power it off and run `kubectl taint node {node} node.kubernetes.io/out-of-service:NoExecute`."
@@ -41,7 +41,7 @@ pub enum PodCause {
     )]
     Lost(Id),
     #[error("The pod's KuryrPort cannot be used: {0}. Delete the pod, so that it gets a new one.")]
-    UnusableRecord(String),
+    UnusableKuryrPort(String),
 }
 
 fn down_advice(disabled: bool, port: &Id) -> String {
@@ -57,13 +57,13 @@ impl Cause for PodCause {
         match self {
             Self::Port(cause) => cause.reason(),
             Self::Networks(_) => "InvalidNetworks",
-            Self::Choice(refusal) => refusal.reason(),
+            Self::Options(refusal) => refusal.reason(),
             Self::NotReleased { .. } => "PortNotReleased",
             Self::NotAsAsked => "PortRefused",
             Self::OtherNetwork { .. } => PORT_BINDING_FAILED,
             Self::StaysDown { .. } | Self::Vanished(_) => PORT_NOT_ACTIVE,
             Self::Lost(_) => PORT_LOST,
-            Self::UnusableRecord(_) => "UnusableKuryrPort",
+            Self::UnusableKuryrPort(_) => "UnusableKuryrPort",
         }
     }
 
@@ -80,7 +80,7 @@ impl PodError {
     /// Adds the purpose to a missing-grant error. This is for a grant of something that the pod's annotations do not
     /// name directly.
     pub fn needed_for(mut self, purpose: impl std::fmt::Display) -> Self {
-        if let Self::Other(PodCause::Choice(Refusal::NotGranted(NotGranted { what, .. }))) = &mut self {
+        if let Self::Other(PodCause::Options(Refusal::NotGranted(NotGranted { what, .. }))) = &mut self {
             *what = format!("{what}, which it needs for {purpose}");
         }
         self
@@ -93,15 +93,15 @@ impl From<PortError> for PodError {
     }
 }
 
-impl From<Invalid> for PodError {
-    fn from(error: Invalid) -> Self {
+impl From<InvalidNetworks> for PodError {
+    fn from(error: InvalidNetworks) -> Self {
         Self::Other(PodCause::Networks(error))
     }
 }
 
 impl From<Refusal> for PodError {
     fn from(error: Refusal) -> Self {
-        Self::Other(PodCause::Choice(error))
+        Self::Other(PodCause::Options(error))
     }
 }
 

@@ -29,7 +29,7 @@ pub struct FormerMembers {
 impl PodReconciler<'_> {
     /// Queues the port for deletion in the background. The KuryrPort does not wait for that, or a stuck load balancer
     /// would block both a new pod with the same name and the deletion of the namespace.
-    pub(super) async fn delete_once_no_member(&self, kuryr_port: &KuryrPort, mut port: Port) -> Result<(), PodError> {
+    pub(super) async fn defer_deletion(&self, kuryr_port: &KuryrPort, mut port: Port) -> Result<(), PodError> {
         self.ports.ensure_mark(kuryr_port, &mut port).await?;
         // Detach the port now, because the parent has few VLAN ids and address pairs, and other pods need them.
         detach_from_parents(&self.clients.neutron, &[&port]).await?;
@@ -39,7 +39,10 @@ impl PodReconciler<'_> {
     }
 
     pub(super) async fn run_former_member_deletion(&self) -> Infallible {
-        tokio::join!(self.caches.kuryr_load_balancers.filled(), self.caches.kuryr_ingresses.filled());
+        tokio::join!(
+            self.caches.kuryr_load_balancers.wait_until_synced(),
+            self.caches.kuryr_ingresses.wait_until_synced()
+        );
         let mut releases = self.held_addresses.releases().boxed();
         let mut backoff = Backoff::default();
         loop {
@@ -77,8 +80,8 @@ impl PodReconciler<'_> {
         if neutron.port(id).await?.is_some_and(|port| port.is_for_pods() && port.description == *description) {
             neutron.delete_port(id).await?;
             info!(%object, port = %id, "Pod {object} has ended; deleted its port {id}");
-            self.pools.room_was_made();
+            self.pools.capacity_freed();
         }
-        self.options.drop_unused_limit(kuryr_port).await
+        self.options.delete_unused_qos_policy(kuryr_port).await
     }
 }

@@ -13,12 +13,12 @@
 
 mod activate;
 mod assign;
+mod create_ports;
 mod drift;
 mod error;
 mod former_members;
 pub mod options;
 mod pod_ports;
-mod provide;
 mod release;
 mod security_groups;
 mod waiting;
@@ -35,13 +35,13 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tracing::debug;
 
-use self::activate::Wait;
+use self::activate::Activation;
 use self::error::{PodCause, PodError};
 use self::former_members::FormerMembers;
 use self::options::PodOptions;
 use self::pod_ports::PodPorts;
 use self::security_groups::PodSecurityGroups;
-use self::waiting::Arrivals;
+use self::waiting::PendingPods;
 use super::plan::steps::{Step, missing_annotations, next_step};
 use crate::api::ObjectKey;
 use crate::api::kuryr_node::KuryrNode;
@@ -84,9 +84,9 @@ pub struct PodReconciler<'a> {
     options: PodOptions<'a>,
     pub security_groups: PodSecurityGroups<'a>,
     former_members: FormerMembers,
-    arrivals: Arrivals,
+    pending_pods: PendingPods,
     /// The pods whose ports are being activated. A restart loses these timers, which only makes a wait longer.
-    activating: Mutex<HashMap<ObjectKey, Wait>>,
+    activating: Mutex<HashMap<ObjectKey, Activation>>,
     /// Since when each static pod has had no mirror pod. A restart starts the grace period again.
     mirror_gone_since: Mutex<HashMap<ObjectKey, Instant>>,
 }
@@ -117,7 +117,7 @@ impl<'a> PodReconciler<'a> {
             options: PodOptions::new(context, binder, held_addresses, pools, networks, policies, ports),
             security_groups: PodSecurityGroups::new(context, pools, policies, ports),
             former_members: FormerMembers::default(),
-            arrivals: Arrivals::default(),
+            pending_pods: PendingPods::default(),
             activating: Mutex::default(),
             mirror_gone_since: Mutex::default(),
         }
@@ -127,12 +127,12 @@ impl<'a> PodReconciler<'a> {
         self.queue.push(pod.key());
     }
 
-    pub fn record_changed(&self, kuryr_port: &KuryrPort) {
+    pub fn kuryr_port_changed(&self, kuryr_port: &KuryrPort) {
         // Another controller may have begun to change the port's security groups. If that fails, the
         // KuryrNetworkPolicies must show it.
         if self.settings.all_active && kuryr_port.status.security_groups.is_none() && !kuryr_port.status.vifs.is_empty()
         {
-            self.policies.review(&kuryr_port.key().namespace);
+            self.policies.requeue_policies_in(&kuryr_port.key().namespace);
         }
         self.queue.push(kuryr_port.key());
     }
@@ -141,7 +141,7 @@ impl<'a> PodReconciler<'a> {
     /// as its host name.
     pub fn node_changed(&self, node: &KuryrNode) {
         let name = ObjectKey::of(&node.metadata).name;
-        self.caches.kuryr_ports.in_group(&name).iter().for_each(|kuryr_port| self.queue.push(kuryr_port.key()));
+        self.caches.kuryr_ports.by_index(&name).iter().for_each(|kuryr_port| self.queue.push(kuryr_port.key()));
     }
 
     /// Requeues the pods in the shards that this controller has gained or lost.
@@ -161,7 +161,7 @@ impl<'a> PodReconciler<'a> {
     }
 
     pub async fn work(&self, stopping: &CancellationToken) {
-        self.queue.work("pods", stopping, |pod| self.reconcile_in_shard(pod)).await;
+        self.queue.run("pods", stopping, |pod| self.reconcile_in_shard(pod)).await;
     }
 
     /// Runs the loops that do not belong to a single pod.
@@ -176,12 +176,12 @@ impl<'a> PodReconciler<'a> {
 
     async fn reconcile_in_shard(&self, key: ObjectKey) -> Outcome {
         if let Some(shard) = self.shard_of(&key)
-            && let Some(outcome) = self.shards.within(shard, Box::pin(self.reconcile(key.clone()))).await
+            && let Some(outcome) = self.shards.while_owning(shard, Box::pin(self.reconcile(key.clone()))).await
         {
             return outcome;
         }
         self.forget_other_steps(&key, &Step::Nothing);
-        self.arrivals.follow(&key, &Step::Nothing);
+        self.pending_pods.update(&key, &Step::Nothing);
         Outcome::Done
     }
 
@@ -192,46 +192,49 @@ impl<'a> PodReconciler<'a> {
         let kuryr_port = kuryr_port.as_deref();
         let step = next_step(pod, kuryr_port);
         self.forget_other_steps(&key, &step);
-        self.arrivals.follow(&key, &step);
+        self.pending_pods.update(&key, &step);
         // These run concurrently, so that a Neutron that hangs does not delay the update of the pod's metadata.
-        let (step_result, update_result) = tokio::join!(self.take(&key, step), self.update_pod(pod, kuryr_port));
+        let (step_result, update_result) =
+            tokio::join!(self.execute_step(&key, step), self.update_pod(pod, kuryr_port));
         match step_result.and_then(|outcome| update_result.map(|()| outcome)) {
             Ok(outcome) => outcome,
             Err(error) => {
-                self.report(key, pod, kuryr_port, &error);
+                self.report_error(key, pod, kuryr_port, &error);
                 Outcome::Failed
             }
         }
     }
 
-    async fn take(&self, key: &ObjectKey, step: Step<'_>) -> Result<Outcome, PodError> {
-        step.holder().into_iter().for_each(|(pod, kuryr_port)| self.security_groups.warn_of_policies(pod, kuryr_port));
+    async fn execute_step(&self, key: &ObjectKey, step: Step<'_>) -> Result<Outcome, PodError> {
+        step.pod_with_port()
+            .into_iter()
+            .for_each(|(pod, kuryr_port)| self.security_groups.warn_about_policies(pod, kuryr_port));
         // Security groups come first, so that no other error keeps a NetworkPolicy from taking effect. If this changes
         // the KuryrPort, that change triggers the next pass.
-        if let Some((pod, kuryr_port)) = step.holder()
+        if let Some((pod, kuryr_port)) = step.pod_with_port()
             && self
                 .security_groups
-                .regroup(pod, kuryr_port)
+                .reconcile(pod, kuryr_port)
                 .await
-                .inspect_err(|_| self.policies.review(pod.namespace()))?
+                .inspect_err(|_| self.policies.requeue_policies_in(pod.namespace()))?
         {
             return Ok(Outcome::Done);
         }
         match step {
             Step::Nothing | Step::Keep(..) => {}
-            Step::Record(pod) => return self.place(pod, None).await,
-            Step::Provide(pod, kuryr_port) => return self.place(pod, Some(kuryr_port)).await,
-            Step::Pooled(pod, kuryr_port) => return Ok(self.pools.follow_claim(pod, kuryr_port).await?),
+            Step::CreateKuryrPort(pod) => return self.assign_ports(pod, None).await,
+            Step::AssignPorts(pod, kuryr_port) => return self.assign_ports(pod, Some(kuryr_port)).await,
+            Step::Pooled(pod, kuryr_port) => return Ok(self.pools.reconcile_claim(pod, kuryr_port).await?),
             Step::Activate(pod, kuryr_port, vif) => return self.activate(pod, kuryr_port, vif).await,
             Step::Release(kuryr_port) => return self.release(kuryr_port).await,
             Step::AwaitMirror(kuryr_port) => {
                 let gone_for = lock(&self.mirror_gone_since).entry(key.clone()).or_insert_with(Instant::now).elapsed();
                 return match MIRROR_GRACE_PERIOD.checked_sub(gone_for) {
-                    Some(remaining) => Ok(Outcome::AgainIn(remaining)),
+                    Some(remaining) => Ok(Outcome::RequeueAfter(remaining)),
                     None => self.release(kuryr_port).await,
                 };
             }
-            Step::Unusable(_, reason) => return Err(PodError::Other(PodCause::UnusableRecord(reason.into()))),
+            Step::Unusable(_, reason) => return Err(PodError::Other(PodCause::UnusableKuryrPort(reason.into()))),
         }
         Ok(Outcome::Done)
     }
@@ -239,10 +242,10 @@ impl<'a> PodReconciler<'a> {
     /// Drops the in-memory state that the pod needed only for steps other than this one.
     fn forget_other_steps(&self, key: &ObjectKey, step: &Step<'_>) {
         lock(&self.wakeups.pods_awaiting_release).remove(key);
-        if !matches!(step, Step::Record(_) | Step::Provide(..)) {
-            self.pools.withdraw(key, None);
+        if !matches!(step, Step::CreateKuryrPort(_) | Step::AssignPorts(..)) {
+            self.pools.cancel_request(key, None);
         }
-        if step.holder().is_none() {
+        if step.pod_with_port().is_none() {
             self.security_groups.forget(key);
         }
         if !matches!(step, Step::Activate(..)) {
@@ -275,11 +278,11 @@ impl<'a> PodReconciler<'a> {
         Ok(())
     }
 
-    fn report(&self, key: ObjectKey, pod: Option<&Pod>, kuryr_port: Option<&KuryrPort>, error: &PodError) {
-        if error.is_outdated_view() {
-            return debug!("Pod {key} will be looked at again. {error}");
+    fn report_error(&self, key: ObjectKey, pod: Option<&Pod>, kuryr_port: Option<&KuryrPort>, error: &PodError) {
+        if error.is_stale_read() {
+            return debug!("Pod {key} will be reconciled again. {error}");
         }
-        self.arrivals.has_failed(&key);
+        self.pending_pods.mark_failed(&key);
         if suggests_outdated_topology(error) {
             self.topology.invalidate();
         }

@@ -15,7 +15,7 @@ use crate::framework::clients::Clients;
 use crate::shared::context::Context;
 use crate::shared::ports::controller::PortBinder;
 use crate::shared::ports::controller::parent_ports::delete_ports;
-use crate::shared::ports::plan::ownership::{goes_with, outlasts};
+use crate::shared::ports::plan::ownership::{is_owned_by, outlives_pod};
 use crate::shared::ports::plan::pod_network::device_ids;
 
 /// Makes the Neutron calls on a pod's ports that the reconciler, the pod options and the security groups all need. It
@@ -47,7 +47,7 @@ impl<'a> PodPorts<'a> {
     /// the KuryrPort.
     pub async fn ports_of(&self, kuryr_port: &KuryrPort) -> Result<Vec<Port>, PodError> {
         let mut ports = self.ports_marked(kuryr_port, self.mark_for(kuryr_port).owner).await?;
-        ports.retain(|port| goes_with(port, kuryr_port, &self.clients.cluster_id));
+        ports.retain(|port| is_owned_by(port, kuryr_port, &self.clients.cluster_id));
         Ok(ports)
     }
 
@@ -70,7 +70,7 @@ impl<'a> PodPorts<'a> {
     }
 
     /// Deletes these ports, which must belong to the KuryrPort.
-    pub async fn discard(&self, kuryr_port: &KuryrPort, mut ports: Vec<Port>) -> Result<(), PodError> {
+    pub async fn delete(&self, kuryr_port: &KuryrPort, mut ports: Vec<Port>) -> Result<(), PodError> {
         for port in ports.iter_mut().filter(|port| is_nested(kuryr_port, port)) {
             self.ensure_mark(kuryr_port, port).await?;
         }
@@ -97,19 +97,19 @@ impl<'a> PodPorts<'a> {
     }
 
     /// Fetches the port. Returns `None` if it is gone, or does not belong to this KuryrPort.
-    pub async fn own_port(&self, kuryr_port: &KuryrPort, id: &Id) -> Result<Option<Port>, PodError> {
+    pub async fn fetch_own_port(&self, kuryr_port: &KuryrPort, id: &Id) -> Result<Option<Port>, PodError> {
         let found = self.clients.neutron.port(id).await?;
         let cluster = &self.clients.cluster_id;
-        let pool = self.pools.pool_listing(kuryr_port);
+        let pool = self.pools.pool_of_claim(kuryr_port);
         let is_pooled = |port: &Port| pool.as_ref().is_some_and(|pool| belongs_to(port, pool, cluster));
         Ok(found.filter(|port| {
-            is_pooled(port) || goes_with(port, kuryr_port, cluster) || outlasts(port, kuryr_port, cluster)
+            is_pooled(port) || is_owned_by(port, kuryr_port, cluster) || outlives_pod(port, kuryr_port, cluster)
         }))
     }
 
     /// Updates a port in a way that may take it out of its `present` security groups. Those are protected from deletion
     /// while the call is in flight.
-    pub async fn amend(
+    pub async fn update_port(
         &self,
         kuryr_port: &KuryrPort,
         port: &Id,
@@ -117,13 +117,13 @@ impl<'a> PodPorts<'a> {
         revision: Option<u64>,
         changes: Value,
     ) -> Result<Port, PodError> {
-        let departure = self.policies.departures.begin(present);
+        let departure = self.policies.port_updates.begin(present);
         let outcome = self.clients.neutron.update_port_at(port, revision, changes).await;
         if outcome.as_ref().is_err_and(|error| error.has_unknown_outcome()) {
-            self.policies.departures.lose_track_of(departure);
+            self.policies.port_updates.mark_outcome_unknown(departure);
             // Neutron may still apply this update, even after a later one, so the orphan scan must watch the port.
             let pool = kuryr_port.claim().map(|(pool, _)| Owner::Pool(pool.into()));
-            let owners = [Owner::Pod(kuryr_port.spec.pod_uid.clone()), kuryr_port.first_owner()];
+            let owners = [Owner::Pod(kuryr_port.spec.pod_uid.clone()), kuryr_port.primary_owner()];
             owners.into_iter().chain(pool).for_each(|owner| self.binder.unknown_outcomes.add(owner));
         }
         Ok(outcome?)

@@ -25,27 +25,27 @@ impl PodReconciler<'_> {
             return Ok(Outcome::Failed);
         }
         if kuryr_port.claim().is_some() {
-            self.pools.return_port(kuryr_port, false).await?;
+            self.pools.release_port(kuryr_port, false).await?;
         } else {
-            let will_be_reused = self.options.is_port_awaited(kuryr_port).await?;
+            let will_be_reused = self.options.will_port_be_reused(kuryr_port).await?;
             if will_be_reused && let Some(wait) = self.recall(kuryr_port).await? {
                 return Ok(wait);
             }
             let ports = self.ports.ports_of(kuryr_port).await?;
-            self.options.give_back(kuryr_port, &ports, will_be_reused).await?;
+            self.options.release(kuryr_port, &ports, will_be_reused).await?;
             let (members, ports): (Vec<_>, Vec<_>) =
                 ports.into_iter().partition(|port| self.held_addresses.has_member_address(port));
             for port in members {
-                self.delete_once_no_member(kuryr_port, port).await?;
+                self.defer_deletion(kuryr_port, port).await?;
             }
-            self.ports.discard(kuryr_port, ports.clone()).await?;
+            self.ports.delete(kuryr_port, ports.clone()).await?;
             for port in ports.into_iter().map(|port| port.id) {
                 info!(%object, %port, "Pod {object} has ended; deleted its port {port}");
-                self.pools.room_was_made();
+                self.pools.capacity_freed();
             }
-            self.options.drop_unused_limit(kuryr_port).await?;
+            self.options.delete_unused_qos_policy(kuryr_port).await?;
         }
-        cluster.let_go(kuryr_port, FINALIZER).await?;
+        cluster.finalize_and_delete(kuryr_port, FINALIZER).await?;
         self.caches.kuryr_ports.catch_up_with_deletion(kuryr_port).await;
         Ok(Outcome::Done)
     }
@@ -61,7 +61,7 @@ impl PodReconciler<'_> {
         {
             return Ok(None);
         }
-        match kuryr_port.choices().recalled {
+        match kuryr_port.pod_options().recalled {
             None => {
                 let changes = json!({"status": {"choices": {"recalled": clock::now()}}});
                 self.caches
@@ -71,7 +71,7 @@ impl PodReconciler<'_> {
             }
             Some(since) if clock::now().duration_since(since).unsigned_abs() >= RECALL_TIMEOUT => {
                 let error = PodError::Other(PodCause::NotReleased { port: vif.port.clone(), node: node.clone() });
-                self.report(
+                self.report_error(
                     kuryr_port.key(),
                     self.caches.pods.get(&kuryr_port.key()).as_deref(),
                     Some(kuryr_port),
@@ -80,7 +80,7 @@ impl PodReconciler<'_> {
             }
             Some(_) => {}
         }
-        Ok(Some(Outcome::AgainIn(RECALL_TIMEOUT)))
+        Ok(Some(Outcome::RequeueAfter(RECALL_TIMEOUT)))
     }
 }
 

@@ -16,7 +16,7 @@ use crate::api::neutron::{Port, PortOwnership};
 use crate::api::pod::Pod;
 use crate::api::{Id, ObjectKey};
 use crate::features::policy::controller::PolicyReconciler;
-use crate::features::policy::plan::gaps::gap_in_policies;
+use crate::features::policy::plan::gaps::enforcement_gap;
 use crate::features::pools::controller::PoolManager;
 use crate::framework::caches::Caches;
 use crate::framework::clients::Clients;
@@ -36,7 +36,7 @@ pub struct PodSecurityGroups<'a> {
     policies: &'a PolicyReconciler<'a>,
     ports: PodPorts<'a>,
     /// The pods whose ports may have different security groups in Neutron than their KuryrPorts say.
-    regrouped_by_others: Mutex<BTreeSet<ObjectKey>>,
+    invalidated: Mutex<BTreeSet<ObjectKey>>,
 }
 
 impl<'a> PodSecurityGroups<'a> {
@@ -54,27 +54,27 @@ impl<'a> PodSecurityGroups<'a> {
             pools,
             policies,
             ports,
-            regrouped_by_others: Mutex::default(),
+            invalidated: Mutex::default(),
         }
     }
 
     /// Updates the security groups of the pod's ports if needed. Returns whether it has changed the KuryrPort.
-    pub async fn regroup(&self, pod: &Pod, kuryr_port: &KuryrPort) -> Result<bool, PodError> {
+    pub async fn reconcile(&self, pod: &Pod, kuryr_port: &KuryrPort) -> Result<bool, PodError> {
         let object = pod.key();
         let Ok(Some(vif)) = kuryr_port.primary_vif() else { return Ok(false) };
-        let is_invalidated = lock(&self.regrouped_by_others).contains(&object);
+        let is_invalidated = lock(&self.invalidated).contains(&object);
         let recorded = kuryr_port.status.security_groups.as_deref().filter(|_| !is_invalidated);
-        if !self.policies.govern(recorded) {
+        if !self.policies.may_change_groups(recorded) {
             return Ok(false);
         }
-        if recorded.is_none() && self.policies.is_handing_over() {
+        if recorded.is_none() && self.policies.is_taking_over() {
             // During a takeover from the Python Kuryr, the groups that the port should keep depend on those that it
             // has, so store them first.
-            let Some(found) = self.ports.own_port(kuryr_port, &vif.port).await? else { return Ok(false) };
-            return self.record_found_groups(kuryr_port, found).await;
+            let Some(found) = self.ports.fetch_own_port(kuryr_port, &vif.port).await? else { return Ok(false) };
+            return self.store_observed_groups(kuryr_port, found).await;
         }
         let wanted =
-            self.policies.groups_for(pod, &kuryr_port.choices().class, Some(recorded.unwrap_or_default())).await;
+            self.policies.groups_for(pod, &kuryr_port.pod_options().class, Some(recorded.unwrap_or_default())).await;
         if wanted.is_some() && wanted.as_deref() == recorded {
             return Ok(false);
         }
@@ -88,54 +88,57 @@ impl<'a> PodSecurityGroups<'a> {
         let mut present = recorded.unwrap_or_default().to_vec();
         if self.policies.joins_copy(&present, &wanted) {
             let refresh = Box::pin(self.policies.refresh_copies());
-            self.hurry_if(self.policies.is_closing(&present, &wanted), refresh).await?;
-            match self.policies.groups_for(pod, &kuryr_port.choices().class, Some(&present)).await {
+            self.urgently_if(self.policies.is_restricting(&present, &wanted), refresh).await?;
+            match self.policies.groups_for(pod, &kuryr_port.pod_options().class, Some(&present)).await {
                 Some(now) if recorded != Some(&now) => wanted = now,
                 _ => return Ok(false),
             }
         }
-        self.regroup_further(kuryr_port, &wanted).await?;
-        if kuryr_port.choices().class.unfiltered {
-            return self.record_groups(kuryr_port, Some(&wanted)).await.map(|_| true);
+        self.reconcile_further_ports(kuryr_port, &wanted).await?;
+        if kuryr_port.pod_options().class.unfiltered {
+            return self.store_groups(kuryr_port, Some(&wanted)).await.map(|_| true);
         }
         // A KuryrPort alone does not prove that the port is the pod's, so check in Neutron unless one of this cluster's
         // pools lists the port.
         if recorded.is_none()
-            || !self.pools.pool_listing(kuryr_port).is_some_and(|pool| pool.is_of(&self.clients.cluster_id))
+            || !self
+                .pools
+                .pool_of_claim(kuryr_port)
+                .is_some_and(|pool| pool.belongs_to_cluster(&self.clients.cluster_id))
         {
-            let fetch = Box::pin(self.ports.own_port(kuryr_port, port));
-            let Some(found) = self.hurry_if(self.policies.is_closing(&present, &wanted), fetch).await? else {
+            let fetch = Box::pin(self.ports.fetch_own_port(kuryr_port, port));
+            let Some(found) = self.urgently_if(self.policies.is_restricting(&present, &wanted), fetch).await? else {
                 return Ok(false);
             };
-            if found.has_groups(&wanted) || !self.policies.govern(Some(&found.security_groups)) {
-                return self.record_found_groups(kuryr_port, found).await;
+            if found.has_security_groups(&wanted) || !self.policies.may_change_groups(Some(&found.security_groups)) {
+                return self.store_observed_groups(kuryr_port, found).await;
             }
             present = found.security_groups;
         }
         // Both writes come before the call to Neutron, because its outcome may be unknown. A pooled port is retired
         // because it no longer has its pool's security groups.
         let retire = async { Ok(self.pools.retire_port_of(pod, kuryr_port).await?) };
-        let (_, kuryr_port) = tokio::try_join!(retire, self.record_groups(kuryr_port, None))?;
+        let (_, kuryr_port) = tokio::try_join!(retire, self.store_groups(kuryr_port, None))?;
         self.set_groups(&kuryr_port, port, &present, &wanted).await?;
         info!(%object, %port, "Pod {object} has the security groups {}", json!(wanted));
-        self.record_groups(&kuryr_port, Some(&wanted)).await.map(|_| true)
+        self.store_groups(&kuryr_port, Some(&wanted)).await.map(|_| true)
     }
 
     pub fn forget(&self, pod: &ObjectKey) {
-        lock(&self.regrouped_by_others).remove(pod);
+        lock(&self.invalidated).remove(pod);
     }
 
     /// Emits Events if a policy keeps the pod out of the security groups that it asked for, or if the pod has an
     /// interface that no security group filters.
-    pub fn warn_of_policies(&self, pod: &Pod, kuryr_port: &KuryrPort) {
-        let gap = gap_in_policies(kuryr_port);
-        let set_aside = self.policies.set_aside(pod, &kuryr_port.choices().class);
+    pub fn warn_about_policies(&self, pod: &Pod, kuryr_port: &KuryrPort) {
+        let gap = enforcement_gap(kuryr_port);
+        let set_aside = self.policies.excluded_groups(pod, &kuryr_port.pod_options().class);
         if !self.policies.are_enforced() || (gap.is_none() && set_aside.is_empty()) {
             return;
         }
         let warn = |about, reason, message| self.clients.events.warn(about, reason, message, None);
         let default_groups = &self.topology.site().security_groups;
-        if kuryr_port.choices().class.unfiltered
+        if kuryr_port.pod_options().class.unfiltered
             && kuryr_port.status.security_groups.as_ref().is_some_and(|it| it != default_groups)
         {
             let message = "The pod's network or port has no port security, so no NetworkPolicy filters it, and none admits \
@@ -143,7 +146,7 @@ impl<'a> PodSecurityGroups<'a> {
             warn(pod.object_ref(&()), POLICY_NOT_ENFORCED, message.into());
         }
         for policy in
-            self.caches.network_policies.in_group(pod.namespace()).iter().filter(|it| it.selector.matches(&pod.labels))
+            self.caches.network_policies.by_index(pod.namespace()).iter().filter(|it| it.selector.matches(&pod.labels))
         {
             if let Some(gap) = &gap {
                 let message = format!("NetworkPolicies select the pod, and are not fully enforced. {gap}");
@@ -167,14 +170,14 @@ impl<'a> PodSecurityGroups<'a> {
 
     /// Updates the ports of further networks. The KuryrPort stores only the first port's groups, and those are written
     /// last, so a failure here is retried.
-    async fn regroup_further(&self, kuryr_port: &KuryrPort, wanted: &[Id]) -> Result<(), PodError> {
+    async fn reconcile_further_ports(&self, kuryr_port: &KuryrPort, wanted: &[Id]) -> Result<(), PodError> {
         for (_, vif) in kuryr_port.further_vifs() {
             let is_due = |port: &Port| {
                 port.has_port_security()
-                    && !port.has_groups(wanted)
-                    && self.policies.govern(Some(&port.security_groups))
+                    && !port.has_security_groups(wanted)
+                    && self.policies.may_change_groups(Some(&port.security_groups))
             };
-            let Some(port) = self.ports.own_port(kuryr_port, &vif.port).await?.filter(is_due) else { continue };
+            let Some(port) = self.ports.fetch_own_port(kuryr_port, &vif.port).await?.filter(is_due) else { continue };
             self.set_groups(kuryr_port, &port.id, &port.security_groups, wanted).await?;
         }
         Ok(())
@@ -187,32 +190,33 @@ impl<'a> PodSecurityGroups<'a> {
         present: &[Id],
         wanted: &[Id],
     ) -> Result<(), PodError> {
-        let change = Box::pin(self.ports.amend(kuryr_port, port, present, None, json!({"security_groups": wanted})));
-        let outcome = self.hurry_if(self.policies.is_closing(present, wanted), change).await;
+        let change =
+            Box::pin(self.ports.update_port(kuryr_port, port, present, None, json!({"security_groups": wanted})));
+        let outcome = self.urgently_if(self.policies.is_restricting(present, wanted), change).await;
         if matches!(&outcome, Err(PodError::OpenStack(error)) if error.is_kind("SecurityGroupNotFound")) {
             self.policies.invalidate(wanted);
         }
         outcome.map(drop)
     }
 
-    async fn hurry_if<T>(&self, is_urgent: bool, calls: impl Future<Output = T>) -> T {
+    async fn urgently_if<T>(&self, is_urgent: bool, calls: impl Future<Output = T>) -> T {
         if is_urgent { self.clients.neutron.urgently(calls).await } else { calls.await }
     }
 
-    async fn record_found_groups(&self, kuryr_port: &KuryrPort, mut port: Port) -> Result<bool, PodError> {
+    async fn store_observed_groups(&self, kuryr_port: &KuryrPort, mut port: Port) -> Result<bool, PodError> {
         port.security_groups.sort();
-        self.record_groups(kuryr_port, Some(&port.security_groups)).await.map(|_| true)
+        self.store_groups(kuryr_port, Some(&port.security_groups)).await.map(|_| true)
     }
 
-    async fn record_groups(&self, kuryr_port: &KuryrPort, groups: Option<&[Id]>) -> Result<KuryrPort, PodError> {
+    async fn store_groups(&self, kuryr_port: &KuryrPort, groups: Option<&[Id]>) -> Result<KuryrPort, PodError> {
         let written = self.clients.kubernetes.update(kuryr_port, json!({"status": {"securityGroups": groups}})).await?;
         self.caches.kuryr_ports.catch_up_with(&written).await;
-        lock(&self.regrouped_by_others).remove(&kuryr_port.key());
+        lock(&self.invalidated).remove(&kuryr_port.key());
         Ok(written)
     }
 
     /// Requeues the pods whose ports have different security groups in Neutron than their KuryrPorts say.
-    pub fn compare_groups(&self, kuryr_ports: &[Arc<KuryrPort>], ports: &[PortOwnership]) {
+    pub fn check_drift(&self, kuryr_ports: &[Arc<KuryrPort>], ports: &[PortOwnership]) {
         if !self.policies.are_enforced() {
             return;
         }
@@ -226,9 +230,9 @@ impl<'a> PodSecurityGroups<'a> {
             // A further network may have no port security, and then has no groups.
             let further =
                 kuryr_port.further_vifs().filter_map(|(_, vif)| listed.get(&vif.port)).filter(|it| !it.is_empty());
-            let first = listed.get(&vif.port).filter(|_| !kuryr_port.choices().class.unfiltered);
+            let first = listed.get(&vif.port).filter(|_| !kuryr_port.pod_options().class.unfiltered);
             if first.into_iter().chain(further).any(differs) {
-                lock(&self.regrouped_by_others).insert(kuryr_port.key());
+                lock(&self.invalidated).insert(kuryr_port.key());
                 self.wakeups.pods.push(kuryr_port.key());
             }
         }

@@ -6,7 +6,7 @@
 
 mod add;
 mod cleanup;
-mod pod_port;
+mod kuryr_port_watch;
 mod recall;
 mod takeover;
 mod unplug;

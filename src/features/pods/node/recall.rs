@@ -18,11 +18,11 @@ impl PodAgent<'_> {
     /// port both check the cached KuryrPort while they hold the link's lock. An ADD that began before the recall
     /// therefore cannot plug the port afterwards, and a late recall cannot unplug the next pod.
     pub(super) fn may_plug(&self, kuryr_port: &KuryrPort) -> bool {
-        !kuryr_port.choices().passes_port_on()
-            || self.is_watched(kuryr_port, |it| !it.is_recalled() && it.ports().eq(kuryr_port.ports()))
+        !kuryr_port.pod_options().port_outlives_pod()
+            || self.cached_matches(kuryr_port, |it| !it.is_recalled() && it.ports().eq(kuryr_port.ports()))
     }
 
-    fn is_watched(&self, kuryr_port: &KuryrPort, condition: impl Fn(&KuryrPort) -> bool) -> bool {
+    fn cached_matches(&self, kuryr_port: &KuryrPort, condition: impl Fn(&KuryrPort) -> bool) -> bool {
         self.context
             .ports
             .get(&kuryr_port.key())
@@ -30,11 +30,11 @@ impl PodAgent<'_> {
     }
 
     pub async fn run_recalls(&self, health: &Health) -> Infallible {
-        tokio::join!(self.context.ports.filled(), self.context.nodes.filled());
+        tokio::join!(self.context.ports.wait_until_synced(), self.context.nodes.wait_until_synced());
         let mut changes = stream::select(self.context.ports.changes(), self.context.nodes.changes()).boxed();
         let mut backoff = Backoff::default();
         loop {
-            let outcome = self.answer_recalls().await;
+            let outcome = self.reconcile_recalls().await;
             health.note("Letting ports go", outcome.as_ref().err());
             if outcome.is_ok() {
                 backoff = Backoff::default();
@@ -46,14 +46,14 @@ impl PodAgent<'_> {
     }
 
     /// Unplugs all recalled ports and reports them. Continues after an error, and returns the last one.
-    async fn answer_recalls(&self) -> Result<(), String> {
+    async fn reconcile_recalls(&self) -> Result<(), String> {
         let Some(node) = self.context.own_node() else { return Ok(()) };
         let mut done = BTreeSet::new();
         let mut outcome = Ok(());
         for kuryr_port in
             self.context.ports.all().iter().filter(|it| it.is_recalled() && it.spec.pod_node_name == node.name())
         {
-            match self.let_go(kuryr_port).await {
+            match self.unplug_recalled(kuryr_port).await {
                 Ok(()) => drop(done.insert(kuryr_port.spec.pod_uid.clone())),
                 Err(error) => outcome = Err(format!("The port of pod {} is not unplugged. {error}.", kuryr_port.key())),
             }
@@ -66,13 +66,13 @@ impl PodAgent<'_> {
     }
 
     /// Unplugs the port without waiting for a CNI DEL, which a kubelet that hangs would never send.
-    async fn let_go(&self, kuryr_port: &KuryrPort) -> Result<(), Error> {
+    async fn unplug_recalled(&self, kuryr_port: &KuryrPort) -> Result<(), Error> {
         let Ok(Some(vif)) = kuryr_port.primary_vif() else { return Ok(()) };
         let object = kuryr_port.key();
         let port = &vif.port;
         let tap = vif.port.tap_name();
-        let _guard = self.context.link_locks.take(&tap).await;
-        if self.is_watched(kuryr_port, KuryrPort::is_recalled) {
+        let _guard = self.context.link_locks.lock(&tap).await;
+        if self.cached_matches(kuryr_port, KuryrPort::is_recalled) {
             let was_plugged = self.context.attachments.of_link(&tap).is_some();
             self.context.unplug(&tap).await?;
             if was_plugged {

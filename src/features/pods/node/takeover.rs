@@ -19,7 +19,7 @@ impl PodAgent<'_> {
     async fn inherited_port(&self, sandbox: &Sandbox, name: &str, pod: &ObjectKey) -> Option<Id> {
         let tap = veth::host_end(self.context.open_netns(&sandbox.netns).ok()?, name.into()).await.ok()??;
         let port_on_tap = |switch: &Switch| {
-            switch.interface_of(&Devices::beside(&tap)).filter(|(_, row)| row.is_ours)?.1.port.clone()
+            switch.interface_of(&Devices::from_device_name(&tap)).filter(|(_, row)| row.is_ours)?.1.port.clone()
         };
         let port = self.context.ovsdb.read(port_on_tap)??.parse::<Id>().ok().filter(|port| port.tap_name() == tap)?;
         // A pod that may change its own links can make one look like the peer of any other pod's link.
@@ -31,7 +31,7 @@ impl PodAgent<'_> {
     /// Handles a CNI DEL for such a sandbox. If this finds nothing, the link disappears with the network namespace, and
     /// the next cleanup removes the bridge port. Continues after an error, and returns the first one.
     pub async fn del_inherited(&self, request: &Request) -> Result<(), Error> {
-        let Some((sandbox, pod)) = request.whereabouts().filter(|_| self.context.ports.is_filled()) else {
+        let Some((sandbox, pod)) = request.sandbox_and_pod().filter(|_| self.context.ports.has_synced()) else {
             return Ok(());
         };
         // Looking inside the sandbox works even if the pod's KuryrPort is already gone.
@@ -44,7 +44,7 @@ impl PodAgent<'_> {
                 }
                 Plug::VhostUser { .. } => {
                     outcome = outcome
-                        .and(vhostuser::withdraw(&attachment, &self.context.settings.sockets).map_err(Into::into));
+                        .and(vhostuser::unpublish(&attachment, &self.context.settings.sockets).map_err(Into::into));
                     ports.push(attachment.wiring.port);
                 }
                 Plug::Veth(_) | Plug::Hybrid(_) => ports.extend(attachment.further.map(|_| attachment.wiring.port)),
@@ -58,7 +58,7 @@ impl PodAgent<'_> {
 
     async fn unplug_inherited(&self, object: &ObjectKey, port: &Id) -> Result<(), Error> {
         let tap = port.tap_name();
-        let _guard = self.context.link_locks.take(&tap).await;
+        let _guard = self.context.link_locks.lock(&tap).await;
         if self.context.attachments.of_link(&tap).is_none() {
             self.context.unplug(&tap).await?;
             info!(%object, %port, "Pod {object}, which the Python Kuryr plugged, is unplugged");
@@ -69,7 +69,7 @@ impl PodAgent<'_> {
     /// Returns the attachments that the pod's KuryrPort describes for the request's sandbox, as far as the node's state
     /// confirms them.
     pub(super) async fn inherited_attachments(&self, request: &Request) -> Vec<Attachment> {
-        let Some((sandbox, pod)) = request.whereabouts().filter(|_| self.context.ports.is_filled()) else {
+        let Some((sandbox, pod)) = request.sandbox_and_pod().filter(|_| self.context.ports.has_synced()) else {
             return Vec::new();
         };
         let Some(kuryr_port) = self.context.ports.get(&pod.key).filter(|kuryr_port| is_inherited(kuryr_port)) else {

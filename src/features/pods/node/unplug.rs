@@ -7,7 +7,7 @@ use crate::cni::{Call, Code, Error, Request, result};
 impl PodAgent<'_> {
     /// Taking the sandbox's lock cancels an ADD that is still waiting for this sandbox.
     pub async fn del(&self, key: &AttachmentKey) -> Result<(), Error> {
-        let _guard = self.context.sandbox_locks.take(key).await;
+        let _guard = self.context.sandbox_locks.lock(key).await;
         self.context.detach(key).await
     }
 
@@ -36,11 +36,11 @@ impl PodAgent<'_> {
         for Attachment { key, cni_network, .. } in self.context.attachments.all() {
             // The runtime's list may be older than an ADD that is in progress.
             let unlisted =
-                valid.is_some_and(|valid| !valid.contains(&key)) && !self.context.sandbox_locks.is_taken(&key);
+                valid.is_some_and(|valid| !valid.contains(&key)) && !self.context.sandbox_locks.is_locked(&key);
             if unlisted && cni_network == network {
                 outcome = outcome.and(self.del(&key).await);
             }
         }
-        outcome.and(self.tidy().await)
+        outcome.and(self.remove_dead_ports().await)
     }
 }

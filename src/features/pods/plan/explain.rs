@@ -6,32 +6,32 @@ use ipnet::IpNet;
 use super::options::explain;
 use crate::api::event::Warning;
 use crate::api::findings::Verdict::{Failed, Ok as Passed, Skipped};
-use crate::api::findings::{Answer, Finding, HAS_OVN_FLOWS, listed, quoted};
+use crate::api::findings::{Finding, HAS_OVN_FLOWS, HealthResponse, listed, quoted};
 use crate::api::kuryr_node::KuryrNode;
 use crate::api::kuryr_port::{KuryrPort, PRIMARY};
 use crate::api::neutron::{AddressPair, FloatingIp, Port};
 use crate::api::plug::Plug;
 use crate::api::pod::Pod;
 use crate::api::vif::Vif;
-use crate::shared::plan::explain::{Seen, kubectl, missing};
-use crate::shared::ports::plan::nesting::counterpart;
+use crate::shared::plan::explain::{FetchResult, kubectl, missing};
+use crate::shared::ports::plan::nesting::counterpart_mac;
 
 /// Everything that was fetched about one pod.
-pub struct Links<'a> {
+pub struct PodResources<'a> {
     pub pod: &'a Pod,
     pub warning: Option<&'a Warning>,
     pub node: Option<KuryrNode>,
-    pub record: Option<KuryrPort>,
+    pub kuryr_port: Option<KuryrPort>,
     /// The ports that the KuryrPort names, and the node's parent port if the node is nested.
-    pub ports: Seen<Vec<Port>>,
+    pub ports: FetchResult<Vec<Port>>,
     /// The floating IPs on the first interface's port, if the pod has asked for one.
     pub floating_ips: Vec<FloatingIp>,
     /// The daemon's answer about each port of the KuryrPort, in the same order.
-    pub interfaces: Vec<Answer>,
+    pub interfaces: Vec<HealthResponse>,
 }
 
-impl Links<'_> {
-    pub fn chain(&self) -> Vec<Finding> {
+impl PodResources<'_> {
+    pub fn findings(&self) -> Vec<Finding> {
         let pod = self.pod;
         let node = &self.pod.spec.node_name;
         let state = match () {
@@ -40,7 +40,7 @@ impl Links<'_> {
             () if !pod.needs_port() => "it has finished, and needs no port".into(),
             () => format!("{} on {node}", pod.status.phase),
         };
-        let mut findings = vec![Passed.on("Pod", state).shown_by(kubectl("describe", "pod", &pod.key()))];
+        let mut findings = vec![Passed.on("Pod", state).with_command(kubectl("describe", "pod", &pod.key()))];
         if !pod.needs_port() {
             return findings;
         }
@@ -52,19 +52,19 @@ impl Links<'_> {
                     .iter()
                     .map(|it| it.usable_parent().map(|vm| format!("a VM with port {}, for {}", vm.port, it.driver)));
                 Finding::of("Node", parent.collect::<Result<String, _>>())
-                    .shown_by(format!("kubectl get kuryrnode {node} -o yaml"))
+                    .with_command(format!("kubectl get kuryrnode {node} -o yaml"))
             }
 
             Some(host) => Passed
                 .on("Node", format!("{host} to Neutron"))
-                .shown_by(format!("openstack network agent list --host {}", quoted(host))),
+                .with_command(format!("openstack network agent list --host {}", quoted(host))),
             None => {
                 Failed.on("Node", format!("kuryr-daemon on {node} has never reported. Run `kuryrctl doctor` there."))
             }
         });
-        let kuryr_port = self.record.as_ref().filter(|kuryr_port| kuryr_port.is_for(pod));
-        let shown = |finding: Finding| finding.shown_by(kubectl("get", "kuryrport", &pod.key()));
-        if let Some(reason) = kuryr_port.and_then(KuryrPort::flaw) {
+        let kuryr_port = self.kuryr_port.as_ref().filter(|kuryr_port| kuryr_port.is_for(pod));
+        let shown = |finding: Finding| finding.with_command(kubectl("get", "kuryrport", &pod.key()));
+        if let Some(reason) = kuryr_port.and_then(KuryrPort::unusable_reason) {
             findings.push(shown(Failed.on("KuryrPort", format!("It cannot be read: {reason}. Delete the pod."))));
             return findings;
         }
@@ -84,14 +84,14 @@ impl Links<'_> {
                 Some(switch_port) => ("OVS interface", format!("ovs-vsctl list interface {}", switch_port.name)),
                 None => ("Interface", "ip -all netns exec ip -d link".into()),
             };
-            let interface = answer.clone().of(&subject(kind), "kuryr-daemon");
-            let port = self.port_link(&subject("Neutron port"), vif, host, answer);
-            findings.push(port.shown_by(format!("openstack port show {}", vif.port)));
+            let interface = answer.clone().into_finding(&subject(kind), "kuryr-daemon");
+            let port = self.port_finding(&subject("Neutron port"), vif, host, answer);
+            findings.push(port.with_command(format!("openstack port show {}", vif.port)));
             for port in self.ports.iter().flatten().filter(|port| name == PRIMARY && port.id == vif.port) {
-                findings.extend(explain::links(kuryr_port, port, &self.floating_ips));
+                findings.extend(explain::findings(kuryr_port, port, &self.floating_ips));
             }
-            findings.extend(self.parent_link(&subject("VM's port"), vif));
-            findings.push(interface.shown_by(format!("{command}  # on {node}")));
+            findings.extend(self.parent_finding(&subject("VM's port"), vif));
+            findings.push(interface.with_command(format!("{command}  # on {node}")));
         }
         if !findings[before..].iter().any(Finding::has_failed) && !pod.has_network() {
             let cause = self.warning.map_or("It may be under way.", |it| &it.message);
@@ -101,7 +101,7 @@ impl Links<'_> {
         findings
     }
 
-    fn parent_link(&self, subject: &str, vif: &Vif) -> Option<Finding> {
+    fn parent_finding(&self, subject: &str, vif: &Vif) -> Option<Finding> {
         let id = &self.node.as_ref()?.parent().filter(|_| vif.plug.is_nested())?.port;
         let parent = self.ports.as_ref().ok()?.iter().find(|port| port.id == *id);
         let is_allowed = |parent: &Port, address: IpNet| {
@@ -122,10 +122,10 @@ impl Links<'_> {
             }
             (Some(_), _) => Failed.on(subject, format!("Its allowed address pairs lack the pod's. {again}")),
         };
-        Some(finding.shown_by(format!("openstack port show {id}")))
+        Some(finding.with_command(format!("openstack port show {id}")))
     }
 
-    fn port_link(&self, subject: &str, vif: &Vif, host: Option<&str>, interface: &Answer) -> Finding {
+    fn port_finding(&self, subject: &str, vif: &Vif, host: Option<&str>, interface: &HealthResponse) -> Finding {
         let (id, port) = match self.ports.as_ref().map(|ports| ports.iter().find(|port| port.id == vif.port)) {
             Err(why) => return Skipped.on(subject, why),
             Ok(None) => {
@@ -135,11 +135,12 @@ impl Links<'_> {
             Ok(Some(port)) => (&port.id, port),
         };
         let has = |address| port.fixed_ips.iter().any(|ip| ip.ip_address == address);
-        let groups = self.record.as_ref().and_then(|it| it.status.security_groups.as_deref());
-        let is_further = self.record.iter().flat_map(KuryrPort::further_vifs).any(|(_, it)| it.port == vif.port);
-        let may_lack_groups = is_further || self.record.as_ref().is_some_and(|it| it.choices().class.unfiltered);
-        let is_unplugged = matches!(interface, Answer::Ill(_) | Answer::Down);
-        let has_flows = matches!(interface, Answer::Well(state) if state.ends_with(HAS_OVN_FLOWS));
+        let groups = self.kuryr_port.as_ref().and_then(|it| it.status.security_groups.as_deref());
+        let is_further = self.kuryr_port.iter().flat_map(KuryrPort::further_vifs).any(|(_, it)| it.port == vif.port);
+        let may_lack_groups =
+            is_further || self.kuryr_port.as_ref().is_some_and(|it| it.pod_options().class.unfiltered);
+        let is_unplugged = matches!(interface, HealthResponse::Unhealthy(_) | HealthResponse::Down);
+        let has_flows = matches!(interface, HealthResponse::Healthy(state) if state.ends_with(HAS_OVN_FLOWS));
         let problem = match () {
             () if !port.admin_state_up => format!("It is disabled. Run `openstack port set --enable {id}`."),
             () if !vif.plug.is_nested() && host.is_some_and(|host| !port.is_bound_to(host)) => {
@@ -148,7 +149,7 @@ impl Links<'_> {
                     port.host, port.vif_type
                 )
             }
-            () if ![port.mac_address, counterpart(port.mac_address)].contains(&vif.mac)
+            () if ![port.mac_address, counterpart_mac(port.mac_address)].contains(&vif.mac)
                 || !vif.addresses().all(|it| has(it.addr())) =>
             {
                 "Somebody has changed its addresses. Delete the pod, and it gets a new one.".into()
@@ -157,7 +158,7 @@ impl Links<'_> {
                 return Passed.on(subject, format!("{id} reserves the pod's addresses"));
             }
             () if (!may_lack_groups || port.has_port_security())
-                && groups.is_some_and(|groups| !port.has_groups(groups)) =>
+                && groups.is_some_and(|groups| !port.has_security_groups(groups)) =>
             {
                 format!(
                     "Its security groups should be {}. The controller puts them back.",
@@ -193,7 +194,7 @@ mod tests {
     use crate::shared::ports::plan::nesting::pairs_for;
     use crate::testing;
 
-    fn findings_after(damage: impl FnOnce(&mut Links<'_>, &mut Port)) -> Vec<Finding> {
+    fn findings_after(damage: impl FnOnce(&mut PodResources<'_>, &mut Port)) -> Vec<Finding> {
         let mut pod = testing::pod("uid");
         let vif = testing::vif();
         let mut node = KuryrNode::default();
@@ -205,25 +206,32 @@ mod tests {
         let vif_type = "ovs".into();
         let mut port =
             Port { mac_address: vif.mac, fixed_ips, status, host, vif_type, ..testing::port(vif.port.as_str()) };
-        let kuryr_port = Some(testing::record_with(&pod, vif));
-        let interfaces = vec![Answer::Well(String::new())];
+        let kuryr_port = Some(testing::kuryr_port_with(&pod, vif));
+        let interfaces = vec![HealthResponse::Healthy(String::new())];
         let ports = Ok(Vec::new());
         let floating_ips = Vec::new();
-        let mut resources =
-            Links { pod: &pod, warning: None, node: Some(node), record: kuryr_port, ports, floating_ips, interfaces };
+        let mut resources = PodResources {
+            pod: &pod,
+            warning: None,
+            node: Some(node),
+            kuryr_port,
+            ports,
+            floating_ips,
+            interfaces,
+        };
         damage(&mut resources, &mut port);
         resources.ports.as_mut().unwrap().push(port);
-        resources.chain()
+        resources.findings()
     }
 
     #[test]
     fn only_the_root_cause_is_marked_as_failed() {
         assert_eq!(broken(&findings_after(|_, _| ())), [""; 0]);
-        assert_eq!(broken(&findings_after(|resources, _| resources.record = None)), ["KuryrPort"]);
+        assert_eq!(broken(&findings_after(|resources, _| resources.kuryr_port = None)), ["KuryrPort"]);
         assert_eq!(broken(&findings_after(|_, port| port.host = "other".into())), ["Neutron port"]);
         assert_eq!(broken(&findings_after(|_, port| port.fixed_ips.clear())), ["Neutron port"]);
         let unplugged = findings_after(|resources, port| {
-            (resources.interfaces[0], port.status) = (Answer::Ill("gone".into()), "DOWN".into())
+            (resources.interfaces[0], port.status) = (HealthResponse::Unhealthy("gone".into()), "DOWN".into())
         });
         assert_eq!(broken(&unplugged), ["OVS interface"]);
     }
@@ -232,7 +240,7 @@ mod tests {
     fn a_port_that_is_down_is_no_failure_once_ovn_has_its_flows() {
         let findings = |state: &str| {
             findings_after(|resources, port| {
-                (resources.interfaces[0], port.status) = (Answer::Well(state.into()), "DOWN".into())
+                (resources.interfaces[0], port.status) = (HealthResponse::Healthy(state.into()), "DOWN".into())
             })
         };
         assert_eq!(broken(&findings("tap1 is attached, and has OVN's flows")), [""; 0]);
@@ -248,8 +256,8 @@ mod tests {
                 let subport = json!({"port_id": vif.port, "segmentation_id": vlan_on_trunk});
                 parent.trunk_details = testing::from(json!({"trunk_id": "t", "sub_ports": [subport]}));
                 parent.allowed_address_pairs.extend(pairs_for(port, vif.mac).filter(|_| has_pair));
-                (resources.record, resources.node) =
-                    (Some(testing::record_with(resources.pod, vif)), Some(testing::nested_node()));
+                (resources.kuryr_port, resources.node) =
+                    (Some(testing::kuryr_port_with(resources.pod, vif)), Some(testing::nested_node()));
                 (resources.ports, port.host) = (Ok(vec![parent]), String::new());
             })
         };

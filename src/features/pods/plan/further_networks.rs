@@ -15,15 +15,15 @@ use crate::api::pod_network::PodNetwork;
 use crate::api::{Mac, ObjectKey, is_link_name, is_object_name};
 use crate::config::FurtherNetworks;
 
-const LONGEST_ANNOTATION: usize = 16 << 10;
-const MOST_NETWORKS: usize = 16;
-const MOST_ADDRESSES: usize = 16;
+const MAX_ANNOTATION_BYTES: usize = 16 << 10;
+const MAX_NETWORKS: usize = 16;
+const MAX_ADDRESSES: usize = 16;
 /// These keys of the Network Plumbing standard would change the pod's traffic. They are rejected, because ignoring one
 /// would give the pod something other than it asked for.
 const UNSUPPORTED: [&str; 4] = ["default-route", "portMappings", "bandwidth", "infiniband-guid"];
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum Invalid {
+pub enum InvalidNetworks {
     #[error("The annotation {NETWORKS_ANNOTATION} cannot be used: {0}. Correct it, and the pod starts.")]
     Annotation(String),
     #[error("NetworkAttachmentDefinition {0} cannot be used: {1}.")]
@@ -44,11 +44,11 @@ struct Element {
 
 /// Parses the networks annotation. It is either a JSON list, or a comma-separated list of `name` or `namespace/name`,
 /// each with an optional `@interface`.
-pub fn selections(annotation: &str, namespace: &str, prefix: &str) -> Result<Vec<Selection>, Invalid> {
+pub fn parse_selections(annotation: &str, namespace: &str, prefix: &str) -> Result<Vec<Selection>, InvalidNetworks> {
     let read = || {
-        let elements = elements(annotation.trim())?;
-        if elements.len() > MOST_NETWORKS {
-            return Err(format!("it names more than {MOST_NETWORKS} networks"));
+        let elements = parse_elements(annotation.trim())?;
+        if elements.len() > MAX_NETWORKS {
+            return Err(format!("it names more than {MAX_NETWORKS} networks"));
         }
         let mut all: Vec<Selection> = Vec::new();
         for (element, number) in elements.into_iter().zip(1..) {
@@ -71,12 +71,12 @@ pub fn selections(annotation: &str, namespace: &str, prefix: &str) -> Result<Vec
         }
         Ok(all)
     };
-    read().map_err(Invalid::Annotation)
+    read().map_err(InvalidNetworks::Annotation)
 }
 
-fn elements(text: &str) -> Result<Vec<Element>, String> {
-    if text.len() > LONGEST_ANNOTATION {
-        return Err(format!("it is over {} KiB", LONGEST_ANNOTATION >> 10));
+fn parse_elements(text: &str) -> Result<Vec<Element>, String> {
+    if text.len() > MAX_ANNOTATION_BYTES {
+        return Err(format!("it is over {} KiB", MAX_ANNOTATION_BYTES >> 10));
     }
     if !text.starts_with(['[', '{']) {
         let element = |item: &str| {
@@ -114,8 +114,8 @@ impl Element {
             let parsed = text.parse().or_else(|_| text.parse::<IpNet>().map(|prefixed| prefixed.addr()));
             parsed.map_err(|_| format!("{:?} is not an IP address", shortened(text)))
         };
-        if self.ips.len() > MOST_ADDRESSES {
-            return Err(format!("it asks for more than {MOST_ADDRESSES} addresses on one interface"));
+        if self.ips.len() > MAX_ADDRESSES {
+            return Err(format!("it asks for more than {MAX_ADDRESSES} addresses on one interface"));
         }
         let addresses: Vec<IpAddr> = self.ips.iter().map(address).collect::<Result<_, _>>()?;
         let mac = (!self.mac.is_empty()).then(|| Mac::try_from(shortened(&self.mac))).transpose()?;
@@ -138,12 +138,12 @@ pub struct Target {
     pub subnet: Option<String>,
 }
 
-pub fn target(
+pub fn resolve_target(
     key: &ObjectKey,
     definition: Option<&NetworkAttachmentDefinition>,
     of_node: Driver,
     settings: &FurtherNetworks,
-) -> Result<Target, Invalid> {
+) -> Result<Target, InvalidNetworks> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase", deny_unknown_fields)]
     struct Config {
@@ -182,18 +182,22 @@ pub fn target(
         }
         Ok(Target { driver, subnet })
     };
-    read().map_err(|cause| Invalid::Definition(key.clone(), cause))
+    read().map_err(|cause| InvalidNetworks::Definition(key.clone(), cause))
 }
 
 /// Fails if the pod asks for an address that no pod on the network can have.
-pub fn check_addresses(selection: &Selection, network: &PodNetwork) -> Result<(), Invalid> {
+pub fn check_addresses(selection: &Selection, network: &PodNetwork) -> Result<(), InvalidNetworks> {
     let definition = &selection.definition;
     let cidrs = listed(network.subnets.iter().map(|subnet| subnet.cidr));
     let problem_with = |address: &IpAddr| match network.subnets.iter().find(|subnet| subnet.cidr.contains(address)) {
         None => Some(format!("{address} lies outside {cidrs}, the subnet of {definition}")),
         Some(subnet) => (subnet.gateway == Some(*address)).then(|| format!("{address} is the gateway of {definition}")),
     };
-    selection.addresses.iter().find_map(problem_with).map_or(Ok(()), |problem| Err(Invalid::Annotation(problem)))
+    selection
+        .addresses
+        .iter()
+        .find_map(problem_with)
+        .map_or(Ok(()), |problem| Err(InvalidNetworks::Annotation(problem)))
 }
 
 #[cfg(test)]
@@ -205,7 +209,7 @@ mod tests {
     use crate::testing::{damaged, from, network, seeded};
 
     fn read(annotation: &str) -> Result<Vec<String>, String> {
-        let all = selections(annotation, "shop", "eth").map_err(|error| error.to_string())?;
+        let all = parse_selections(annotation, "shop", "eth").map_err(|error| error.to_string())?;
         Ok(all.iter().map(|it| format!("{}@{}", it.definition, it.interface)).collect())
     }
 
@@ -220,7 +224,7 @@ mod tests {
             assert_eq!(read(annotation).unwrap(), ["shop/a@eth1", "net/b@data", "shop/a@eth3"]);
         }
         assert_eq!((read(" "), read("[]")), (Ok(vec![]), Ok(vec![])));
-        let mut selection = selections(&full().to_string(), "shop", "eth").unwrap().remove(1);
+        let mut selection = parse_selections(&full().to_string(), "shop", "eth").unwrap().remove(1);
         assert_eq!(
             (json!(selection.addresses), selection.mac),
             (json!(["10.244.0.9", "fd00::9"]), Some(Mac([2, 0, 0, 0, 0, 1])))
@@ -264,7 +268,7 @@ mod tests {
         let key = ObjectKey::parse("shop/a").unwrap();
         let subnet = |annotations: Value| {
             let definition = from(json!({"metadata": {"annotations": annotations}}));
-            target(&key, Some(&definition), Driver::NeutronVif, &settings)
+            resolve_target(&key, Some(&definition), Driver::NeutronVif, &settings)
                 .map(|it| it.subnet)
                 .map_err(|it| it.to_string())
         };
@@ -276,7 +280,12 @@ mod tests {
         assert!(with(json!({"driverType": "sriov"})).unwrap_err().contains("sriov is not supported"));
         assert!(with(json!({"driverType": "nested-vlan"})).unwrap_err().contains("the pod's node has neutron-vif"));
         assert!(subnet(json!({})).unwrap_err().contains("if Multus serves it"));
-        assert!(target(&key, None, Driver::NeutronVif, &settings).unwrap_err().to_string().contains("does not exist"));
+        assert!(
+            resolve_target(&key, None, Driver::NeutronVif, &settings)
+                .unwrap_err()
+                .to_string()
+                .contains("does not exist")
+        );
     }
 
     proptest! {
@@ -286,7 +295,7 @@ mod tests {
         fn whatever_is_accepted_is_safe_in_a_url_and_as_a_link(
             text in prop_oneof!["[a-c/@,. ?%é]{0,12}", damaged(full()).prop_map(|it| it.to_string())],
         ) {
-            let all = selections(&text, "shop", "eth").unwrap_or_default();
+            let all = parse_selections(&text, "shop", "eth").unwrap_or_default();
             for (at, Selection { definition, interface, .. }) in all.iter().enumerate() {
                 let path = definition.to_string();
                 prop_assert!(path.matches('/').count() == 1 && !path.contains(['?', '%', ' ', 'é']) && !path.contains("/."));

@@ -5,31 +5,31 @@ use std::net::IpAddr;
 
 use serde_json::{Map, Value, json};
 
-use super::options::Extras;
+use super::options::PortAttributes;
 use crate::api::Mac;
 use crate::api::mark::Mark;
 use crate::api::network_attachment::Selection;
-use crate::api::neutron::{NewPort, Port, WantedAddress};
+use crate::api::neutron::{NewPort, Port, RequestedAddress};
 use crate::api::pod::Pod;
 use crate::api::pod_network::PodNetwork;
 use crate::config::Pods;
-use crate::shared::ports::plan::nesting::counterpart;
-use crate::shared::ports::plan::pod_network::{Anchor, holds, new_port};
+use crate::shared::ports::plan::nesting::counterpart_mac;
+use crate::shared::ports::plan::pod_network::{BindingTarget, is_on_all_subnets, new_port};
 
 /// The desired state of one of a pod's ports.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PortSpec {
     pub network: PodNetwork,
-    pub anchor: Anchor,
+    pub anchor: BindingTarget,
     /// The entry of the networks annotation that asks for this port, or `None` for the first interface.
     pub selection: Option<Selection>,
-    pub extras: Extras,
+    pub attributes: PortAttributes,
 }
 
 impl PortSpec {
     pub fn new_port(&self, settings: &Pods, name: &str, mark: &Mark) -> NewPort {
         let mut port = new_port(&self.network, settings, name, mark, &self.anchor);
-        let Extras { addresses, qos_policy, dns_name } = self.extras.clone();
+        let PortAttributes { addresses, qos_policy, dns_name } = self.attributes.clone();
         port.mac_address = self.mac();
         port.qos_policy_id = qos_policy;
         port.dns_name = dns_name;
@@ -37,16 +37,17 @@ impl PortSpec {
         for subnet in &self.network.subnets {
             let requested = Vec::from_iter(addresses.iter().filter(|it| subnet.cidr.contains(*it)).copied().map(Some));
             let each = if requested.is_empty() { vec![None] } else { requested };
-            port.fixed_ips
-                .extend(each.into_iter().map(|ip_address| WantedAddress { subnet_id: subnet.id.clone(), ip_address }));
+            port.fixed_ips.extend(
+                each.into_iter().map(|ip_address| RequestedAddress { subnet_id: subnet.id.clone(), ip_address }),
+            );
         }
         port
     }
 
     /// Returns the fields that must be updated on an existing port, apart from its security groups.
-    pub fn amendments(&self, port: &Port) -> Map<String, Value> {
-        let mut changes = extras_changed(port, &self.extras);
-        if let Anchor::Host(host) = &self.anchor
+    pub fn needed_updates(&self, port: &Port) -> Map<String, Value> {
+        let mut changes = attribute_updates(port, &self.attributes);
+        if let BindingTarget::Host(host) = &self.anchor
             && !port.is_bound_to(host)
         {
             changes.insert("binding:host_id".into(), json!(host));
@@ -56,32 +57,32 @@ impl PortSpec {
 
     /// Returns whether the port has the right network, subnets and requested addresses. Its security groups and its
     /// node do not matter.
-    pub fn has_place_of(&self, port: &Port) -> bool {
-        holds(&self.network, port) && self.has_asked_addresses(port)
+    pub fn matches_addressing(&self, port: &Port) -> bool {
+        is_on_all_subnets(&self.network, port) && self.has_requested_addresses(port)
     }
 
-    fn has_asked_addresses(&self, port: &Port) -> bool {
-        self.extras.addresses.iter().all(|address| port.addresses().any(|own| own == *address))
+    fn has_requested_addresses(&self, port: &Port) -> bool {
+        self.attributes.addresses.iter().all(|address| port.addresses().any(|own| own == *address))
     }
 
     /// Returns the addresses that identify this spec's port: those that the pod runs on, or else those that it has
     /// asked for.
     fn addresses<'a>(&'a self, pod: &'a Pod) -> &'a [IpAddr] {
-        if self.selection.is_none() && pod.has_network() { &pod.status.addresses } else { &self.extras.addresses }
+        if self.selection.is_none() && pod.has_network() { &pod.status.addresses } else { &self.attributes.addresses }
     }
 
     /// Returns the MAC address that the port needs for the pod to get the one that it asks for. The two differ for a
     /// macvlan.
     fn mac(&self) -> Option<Mac> {
         let requested = self.selection.as_ref()?.mac?;
-        Some(if matches!(self.anchor, Anchor::AddressPairs(_)) { counterpart(requested) } else { requested })
+        Some(if matches!(self.anchor, BindingTarget::AddressPairs(_)) { counterpart_mac(requested) } else { requested })
     }
 
     /// Returns whether the port can be used for this spec. For a running pod the security groups need not match,
     /// because they are updated in place afterwards.
-    fn is_met_by(&self, port: &Port, pod: &Pod) -> bool {
-        self.has_place_of(port)
-            && (port.has_groups(&self.network.security_groups) || pod.has_network())
+    fn matches(&self, port: &Port, pod: &Pod) -> bool {
+        self.matches_addressing(port)
+            && (port.has_security_groups(&self.network.security_groups) || pod.has_network())
             && port.parent().as_ref() == self.anchor.parent().map(|parent| &parent.port)
             && self.mac().is_none_or(|mac| mac == port.mac_address)
     }
@@ -93,14 +94,17 @@ impl PortSpec {
 
 /// Returns only the fields that differ, because a cloud without the QoS or DNS extension rejects any request that has
 /// the field.
-pub fn extras_changed(port: &Port, Extras { qos_policy, dns_name, .. }: &Extras) -> Map<String, Value> {
+pub fn attribute_updates(
+    port: &Port,
+    PortAttributes { qos_policy, dns_name, .. }: &PortAttributes,
+) -> Map<String, Value> {
     let qos = (port.qos_policy_id != *qos_policy).then(|| ("qos_policy_id".into(), json!(qos_policy)));
     qos.into_iter().chain((port.dns_name != *dns_name).then(|| ("dns_name".into(), json!(dns_name)))).collect()
 }
 
 /// Returns the matching port for each spec, if there is one, and removes it from `ports`. The ports that remain match
 /// no spec.
-pub fn allot(specs: &[PortSpec], ports: &mut Vec<Port>, pod: &Pod) -> Vec<Option<Port>> {
+pub fn match_ports(specs: &[PortSpec], ports: &mut Vec<Port>, pod: &Pod) -> Vec<Option<Port>> {
     let mut matched = vec![None; specs.len()];
     let mut order = Vec::from_iter(specs.iter().zip(&mut matched));
     // Match the most specific specs first, so that a spec which accepts any port does not take the only port that fits
@@ -108,7 +112,7 @@ pub fn allot(specs: &[PortSpec], ports: &mut Vec<Port>, pod: &Pod) -> Vec<Option
     order.sort_by_key(|(spec, _)| (spec.addresses(pod).is_empty(), spec.mac().is_none()));
     for (spec, slot) in order {
         ports.sort_by_key(|port| !spec.has_addresses(port, pod));
-        *slot = ports.iter().position(|port| spec.is_met_by(port, pod)).map(|at| ports.remove(at));
+        *slot = ports.iter().position(|port| spec.matches(port, pod)).map(|at| ports.remove(at));
     }
     matched
 }
@@ -123,13 +127,13 @@ mod tests {
     use crate::shared::ports::plan::pod_network::binding;
     use crate::testing::{controller_settings, id, nested_node, network, port};
 
-    fn spec(anchor: Anchor, addresses: &[&str], mac: Option<Mac>) -> PortSpec {
+    fn spec(anchor: BindingTarget, addresses: &[&str], mac: Option<Mac>) -> PortSpec {
         let addresses = Vec::from_iter(addresses.iter().map(|it| it.parse().unwrap()));
         let definition = crate::api::ObjectKey::cluster_wide("a");
         PortSpec {
             network: network(),
             anchor,
-            extras: Extras { addresses: addresses.clone(), ..Extras::default() },
+            attributes: PortAttributes { addresses: addresses.clone(), ..PortAttributes::default() },
             selection: Some(Selection { definition, interface: "eth1".into(), addresses, mac }),
         }
     }
@@ -138,7 +142,7 @@ mod tests {
     fn a_nested_port_names_its_parent_and_no_host() {
         let mark = Mark { cluster: "c".into(), owner: Owner::Pod("u".into()) };
         let parent = nested_node().parent().cloned().unwrap();
-        let subport = json!(spec(Anchor::Trunk(parent.clone()), &["fd00::9"], None).new_port(
+        let subport = json!(spec(BindingTarget::Trunk(parent.clone()), &["fd00::9"], None).new_port(
             &controller_settings().pods,
             "",
             &mark
@@ -151,8 +155,11 @@ mod tests {
         assert_eq!(subport["fixed_ips"], json!([{"subnet_id": "v4"}, {"subnet_id": "v6", "ip_address": "fd00::9"}]));
 
         let asked = Mac([2, 0, 0, 0, 0, 1]);
-        let reserving =
-            spec(Anchor::AddressPairs(parent), &[], Some(asked)).new_port(&controller_settings().pods, "", &mark);
+        let reserving = spec(BindingTarget::AddressPairs(parent), &[], Some(asked)).new_port(
+            &controller_settings().pods,
+            "",
+            &mark,
+        );
         let made = Port { mac_address: reserving.mac_address.unwrap(), ..port("p") };
         assert_ne!(made.mac_address, asked);
         assert_eq!(binding(&made, Plug::Macvlan {}).mac, asked);
@@ -160,7 +167,7 @@ mod tests {
 
     #[test]
     fn a_port_with_an_address_that_was_asked_for_goes_to_that_interface() {
-        let host = || Anchor::Host("node1".into());
+        let host = || BindingTarget::Host("node1".into());
         let specs = [
             PortSpec { selection: None, ..spec(host(), &[], None) },
             spec(host(), &["10.244.0.5"], None),
@@ -171,7 +178,7 @@ mod tests {
         );
         ports[1].fixed_ips[0].ip_address = [10, 244, 0, 6].into();
         ports[2].security_groups.clear();
-        let matched = allot(&specs, &mut ports, &crate::testing::pod("u"));
+        let matched = match_ports(&specs, &mut ports, &crate::testing::pod("u"));
         assert_eq!(
             Vec::from_iter(matched.into_iter().map(|it| it.map(|port| port.id))),
             [Some(id("any")), Some(id("asked")), None]
@@ -181,15 +188,15 @@ mod tests {
 
     #[test]
     fn only_the_attributes_that_differ_are_sent_to_neutron() {
-        let mut spec = spec(Anchor::Host("node1".into()), &[], None);
+        let mut spec = spec(BindingTarget::Host("node1".into()), &[], None);
         let mark = Mark::parse("kuryr cluster=c pod=u").unwrap();
         let asked = |spec: &PortSpec| json!(spec.new_port(&controller_settings().pods, "", &mark));
-        assert!(spec.amendments(&port("p")).is_empty());
+        assert!(spec.needed_updates(&port("p")).is_empty());
         assert_eq!((asked(&spec).get("qos_policy_id"), asked(&spec).get("dns_name")), (None, None));
-        (spec.anchor, spec.extras.dns_name) = (Anchor::Host("node2".into()), "db".into());
+        (spec.anchor, spec.attributes.dns_name) = (BindingTarget::Host("node2".into()), "db".into());
         let limited = Port { qos_policy_id: Some(id("slow")), ..port("p") };
         assert_eq!(
-            json!(spec.amendments(&limited)),
+            json!(spec.needed_updates(&limited)),
             json!({"binding:host_id": "node2", "dns_name": "db", "qos_policy_id": null})
         );
         assert_eq!(asked(&spec)["dns_name"], "db");

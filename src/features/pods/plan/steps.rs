@@ -12,9 +12,9 @@ pub enum Step<'a> {
     Nothing,
     /// The pod has no KuryrPort. That is written before any port is created for the pod, so that the port can always be
     /// found again.
-    Record(&'a Pod),
+    CreateKuryrPort(&'a Pod),
     /// The KuryrPort names no port yet, although an earlier attempt may have created one.
-    Provide(&'a Pod, &'a KuryrPort),
+    AssignPorts(&'a Pod, &'a KuryrPort),
     /// The port is not ACTIVE yet, or the pod is not running on it.
     Activate(&'a Pod, &'a KuryrPort, &'a Vif),
     /// The port is from a pool, so it worked before the pod got it. The node may still refuse the claim.
@@ -32,7 +32,7 @@ pub enum Step<'a> {
 
 impl<'a> Step<'a> {
     /// Returns the pod and its KuryrPort, if the pod has a port and keeps it.
-    pub fn holder(&self) -> Option<(&'a Pod, &'a KuryrPort)> {
+    pub fn pod_with_port(&self) -> Option<(&'a Pod, &'a KuryrPort)> {
         match *self {
             Self::Activate(pod, kuryr_port, _) | Self::Pooled(pod, kuryr_port) | Self::Keep(pod, kuryr_port) => {
                 Some((pod, kuryr_port))
@@ -46,14 +46,14 @@ impl<'a> Step<'a> {
 /// network.
 pub fn next_step<'a>(pod: Option<&'a Pod>, kuryr_port: Option<&'a KuryrPort>) -> Step<'a> {
     match (pod, kuryr_port) {
-        (Some(pod), None) if pod.needs_port() && !pod.is_terminating() => Step::Record(pod),
+        (Some(pod), None) if pod.needs_port() && !pod.is_terminating() => Step::CreateKuryrPort(pod),
         (_, None) => Step::Nothing,
         (None, Some(kuryr_port)) if kuryr_port.spec.pod_static_uid.is_some() => Step::AwaitMirror(kuryr_port),
         (Some(pod), Some(kuryr_port)) if kuryr_port.is_for(pod) && pod.needs_port() => {
-            match (kuryr_port.flaw(), kuryr_port.primary_vif()) {
+            match (kuryr_port.unusable_reason(), kuryr_port.primary_vif()) {
                 (Some(reason), _) | (_, Err(reason)) => Step::Unusable(pod, reason),
                 (_, Ok(None)) if pod.is_terminating() => Step::Release(kuryr_port),
-                (_, Ok(None)) => Step::Provide(pod, kuryr_port),
+                (_, Ok(None)) => Step::AssignPorts(pod, kuryr_port),
                 _ if pod.is_terminating() => Step::Keep(pod, kuryr_port),
                 _ if kuryr_port.status.pool.is_some() => Step::Pooled(pod, kuryr_port),
                 (_, Ok(Some(primary))) => match kuryr_port.readable_vifs().find(|(_, vif)| !vif.active) {
@@ -85,8 +85,8 @@ mod tests {
 
     use super::*;
     use crate::api::plug::Plug;
-    use crate::features::policy::plan::gaps::gap_in_policies;
-    use crate::testing::{from, pod, record_with, vif};
+    use crate::features::policy::plan::gaps::enforcement_gap;
+    use crate::testing::{from, kuryr_port_with, pod, vif};
 
     fn terminating(mut pod: Pod) -> Pod {
         pod.metadata.deletion_timestamp = from(json!("2026-01-01T00:00:00Z"));
@@ -107,13 +107,13 @@ mod tests {
     #[test]
     fn a_pod_gets_a_kuryr_port_then_a_port_and_then_keeps_it() {
         let pod = pod("a");
-        assert_eq!(next_step(Some(&pod), None), Step::Record(&pod));
+        assert_eq!(next_step(Some(&pod), None), Step::CreateKuryrPort(&pod));
         let empty = KuryrPort::for_pod(&pod);
-        assert_eq!(next_step(Some(&pod), Some(&empty)), Step::Provide(&pod, &empty));
+        assert_eq!(next_step(Some(&pod), Some(&empty)), Step::AssignPorts(&pod, &empty));
         let down = Vif { active: false, ..vif() };
-        let waiting = record_with(&pod, down.clone());
+        let waiting = kuryr_port_with(&pod, down.clone());
         assert_eq!(next_step(Some(&pod), Some(&waiting)), Step::Activate(&pod, &waiting, &down));
-        let active = record_with(&pod, vif());
+        let active = kuryr_port_with(&pod, vif());
         assert_eq!(next_step(Some(&pod), Some(&active)), Step::Activate(&pod, &active, &vif()));
         assert!(matches!(next_step(Some(&running(pod)), Some(&active)), Step::Keep(..)));
     }
@@ -131,7 +131,7 @@ mod tests {
 
     #[test]
     fn finished_deleted_and_replaced_pods_release_their_port() {
-        let kuryr_port = record_with(&pod("a"), vif());
+        let kuryr_port = kuryr_port_with(&pod("a"), vif());
         for phase in ["Succeeded", "Failed"] {
             let mut finished = pod("a");
             finished.status.phase = phase.into();
@@ -145,21 +145,21 @@ mod tests {
     #[test]
     fn a_terminating_pod_keeps_a_port_but_gets_none() {
         let pod = terminating(pod("a"));
-        assert!(matches!(next_step(Some(&pod), Some(&record_with(&pod, vif()))), Step::Keep(..)));
+        assert!(matches!(next_step(Some(&pod), Some(&kuryr_port_with(&pod, vif()))), Step::Keep(..)));
         let empty = KuryrPort::for_pod(&pod);
         assert_eq!(next_step(Some(&pod), Some(&empty)), Step::Release(&empty));
     }
 
     #[test]
     fn deleting_the_kuryr_port_does_not_disconnect_a_running_pod() {
-        let mut kuryr_port = record_with(&pod("a"), vif());
+        let mut kuryr_port = kuryr_port_with(&pod("a"), vif());
         kuryr_port.metadata.deletion_timestamp = from(json!("2026-01-01T00:00:00Z"));
         assert!(matches!(next_step(Some(&running(pod("a"))), Some(&kuryr_port)), Step::Keep(..)));
     }
 
     #[test]
     fn a_static_pod_keeps_its_port_across_mirrors() {
-        let kuryr_port = record_with(&mirror("a", "hash"), vif());
+        let kuryr_port = kuryr_port_with(&mirror("a", "hash"), vif());
         assert_eq!(next_step(None, Some(&kuryr_port)), Step::AwaitMirror(&kuryr_port));
         assert!(matches!(next_step(Some(&mirror("b", "hash")), Some(&kuryr_port)), Step::Keep(..)));
         assert_eq!(next_step(Some(&mirror("b", "edited")), Some(&kuryr_port)), Step::Release(&kuryr_port));
@@ -168,7 +168,7 @@ mod tests {
     #[test]
     fn the_annotation_is_written_once_and_never_from_an_earlier_pods_kuryr_port() {
         let pod = pod("a");
-        let kuryr_port = record_with(&pod, vif());
+        let kuryr_port = kuryr_port_with(&pod, vif());
         assert!(missing_annotations(&crate::testing::pod("namesake"), Some(&kuryr_port)).is_empty());
         let wanted = missing_annotations(&pod, Some(&kuryr_port));
         assert_eq!(Vec::from_iter(wanted.keys()), [&INTERFACES_ANNOTATION]);
@@ -180,7 +180,7 @@ mod tests {
     fn each_further_port_is_activated_and_shows_in_the_network_status() {
         let pod = pod("a");
         let second = Vif { port: crate::testing::id("second"), active: false, ..vif() };
-        let mut kuryr_port = record_with(&pod, Vif { active: true, ..vif() });
+        let mut kuryr_port = kuryr_port_with(&pod, Vif { active: true, ..vif() });
         kuryr_port.set_further_vif("data", second.clone(), &crate::api::ObjectKey::parse("net/b").unwrap());
         let mut kuryr_port: KuryrPort = crate::testing::from(serde_json::json!(kuryr_port));
         assert_eq!(next_step(Some(&pod), Some(&kuryr_port)), Step::Activate(&pod, &kuryr_port, &second));
@@ -196,10 +196,10 @@ mod tests {
 
     #[test]
     fn a_policy_has_a_gap_on_a_macvlan_and_on_a_network_without_port_security() {
-        let mut kuryr_port = record_with(&pod("a"), vif());
+        let mut kuryr_port = kuryr_port_with(&pod("a"), vif());
         let mut with = |vif| {
             kuryr_port.set_further_vif("data", vif, &crate::api::ObjectKey::parse("net/b").unwrap());
-            gap_in_policies(&kuryr_port).unwrap_or_default()
+            enforcement_gap(&kuryr_port).unwrap_or_default()
         };
         assert_eq!(with(Vif { filtered: true, ..vif() }), "");
         assert!(with(Vif { filtered: false, ..vif() }).starts_with("The network of net/b has no port security"));

@@ -6,9 +6,9 @@ use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::PolicyReconciler;
-use super::departures::LOST_CALL_TIMEOUT;
+use super::port_updates::UNKNOWN_OUTCOME_GRACE_PERIOD;
 use crate::api::Id;
-use crate::api::neutron::GroupWithRules;
+use crate::api::neutron::SecurityGroupWithRules;
 use crate::clients::openstack::Error;
 use crate::features::policy::plan::groups::GroupKey;
 use crate::framework::error::ReconcileError;
@@ -16,7 +16,7 @@ use crate::framework::queue::Outcome;
 use crate::runtime::lock;
 
 /// How long to wait before checking again whether a port is still leaving the group.
-const DEPARTURE_PAUSE: Duration = Duration::from_secs(2);
+const PORT_UPDATE_POLL_INTERVAL: Duration = Duration::from_secs(2);
 /// Pods and pools leave a group within this time. If it is in use for longer, a warning is logged.
 const IN_USE_GRACE_PERIOD: Duration = Duration::from_secs(120);
 
@@ -32,20 +32,20 @@ impl PolicyReconciler<'_> {
                 self.free_key(key, &id);
                 return Ok(Outcome::Done);
             }
-            match self.clients.neutron.delete::<GroupWithRules>(&id).await {
-                Err(error) if error.is_kind("SecurityGroupInUse") => return Ok(self.linger(key, &id)),
+            match self.clients.neutron.delete::<SecurityGroupWithRules>(&id).await {
+                Err(error) if error.is_kind("SecurityGroupInUse") => return Ok(self.note_in_use(key, &id)),
                 deleted => deleted?,
             }
             info!("Deleted security group {id}");
             lock(&self.state).deleted.insert(id);
         }
         let mut state = lock(&self.state);
-        state.lingering.remove(key);
-        state.emptied.remove(key);
+        state.in_use_since.remove(key);
+        state.empty_since.remove(key);
         if let Some(group) = state.group_state.remove(key) {
             state.group_state.named_by(&group).for_each(|named| self.group_queue.push(named.clone()));
         }
-        self.announce(&mut state, key);
+        self.requeue_dependents(&mut state, key);
         Ok(Outcome::Done)
     }
 
@@ -61,13 +61,15 @@ impl PolicyReconciler<'_> {
         // The ports are checked before `port_updates`. If a port left the group just before this call, its update is
         // then still listed there.
         if self.clients.neutron.has_ports_in(id).await? {
-            return Ok(Some(self.linger(key, id)));
+            return Ok(Some(self.note_in_use(key, id)));
         }
-        let empty_for = lock(&self.state).emptied.entry(key.clone()).or_insert_with(Instant::now).elapsed();
+        let empty_for = lock(&self.state).empty_since.entry(key.clone()).or_insert_with(Instant::now).elapsed();
         // We cannot see the port updates of other active controllers, so the group must stay empty long enough for
         // them.
-        let remaining = LOST_CALL_TIMEOUT.checked_sub(empty_for).filter(|_| self.settings.all_active);
-        Ok(remaining.or_else(|| self.departures.may_concern(id).then_some(DEPARTURE_PAUSE)).map(Outcome::AgainIn))
+        let remaining = UNKNOWN_OUTCOME_GRACE_PERIOD.checked_sub(empty_for).filter(|_| self.settings.all_active);
+        Ok(remaining
+            .or_else(|| self.port_updates.may_be_leaving(id).then_some(PORT_UPDATE_POLL_INTERVAL))
+            .map(Outcome::RequeueAfter))
     }
 
     /// Moves the group to a retired key. It does nothing if the group has been planned again or a resync has replaced
@@ -80,21 +82,23 @@ impl PolicyReconciler<'_> {
         }
         let Some(retired) = state.group_state.retire(key) else { return };
         info!("Security group {id} ({key}) is no longer needed");
-        state.lingering.remove(key);
-        if let Some(since) = state.emptied.remove(key) {
-            state.emptied.insert(retired.clone(), since);
+        state.in_use_since.remove(key);
+        if let Some(since) = state.empty_since.remove(key) {
+            state.empty_since.insert(retired.clone(), since);
         }
-        self.announce(state, key);
+        self.requeue_dependents(state, key);
         self.group_queue.push(retired);
     }
 
-    fn linger(&self, key: &GroupKey, id: &Id) -> Outcome {
+    fn note_in_use(&self, key: &GroupKey, id: &Id) -> Outcome {
         let mut state = lock(&self.state);
-        state.emptied.remove(key);
-        let since = state.lingering.entry(key.clone()).or_insert_with(Instant::now);
+        state.empty_since.remove(key);
+        let since = state.in_use_since.entry(key.clone()).or_insert_with(Instant::now);
         if since.elapsed() > IN_USE_GRACE_PERIOD {
             *since = Instant::now();
-            warn!("Security group {id} is to go, but is in use. See `openstack port list --security-group {id}`.");
+            warn!(
+                "Security group {id} is no longer needed, but is in use. See `openstack port list --security-group {id}`."
+            );
         }
         Outcome::Failed
     }

@@ -12,15 +12,15 @@
 //! - `takeover` adopts the groups of the Python Kuryr.
 
 mod deletion;
-mod departures;
 mod groups;
+mod original_groups;
 mod planning;
+mod port_updates;
 mod queries;
-mod records;
 mod reports;
 mod resync;
+mod status;
 mod takeover;
-mod usual;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::convert::Infallible;
@@ -30,20 +30,20 @@ use tokio::sync::{Notify, RwLock};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use self::departures::Departures;
-use self::planning::Rounds;
-use self::queries::Listings;
+use self::planning::PlannerHandle;
+use self::port_updates::PortUpdates;
+use self::queries::PolicyLists;
 use self::resync::Addresses;
 use super::plan::Plan;
 use super::plan::group_state::GroupState;
 use super::plan::groups::GroupKey;
 use super::plan::membership::Scope;
+use super::plan::original_groups::OriginalGroups;
 use super::plan::quota::Quota;
-use super::plan::usual::UsualGroups;
 use crate::api::kuryr_network_policy::KuryrNetworkPolicy;
 use crate::api::membership::Shard;
 use crate::api::network_policy::NetworkPolicy;
-use crate::api::notices::Complaint;
+use crate::api::notices::WarningEvent;
 use crate::api::{Id, ObjectKey};
 use crate::clients::kubernetes::Cache;
 use crate::config::ControllerSettings;
@@ -67,21 +67,21 @@ pub struct PolicyReconciler<'a> {
     topology: &'a Topology,
     /// This cache is indexed by namespace.
     policies: &'a Cache<NetworkPolicy>,
-    records: &'a Cache<KuryrNetworkPolicy>,
+    kuryr_policies: &'a Cache<KuryrNetworkPolicy>,
     state: Mutex<State>,
-    pub departures: Departures,
-    rounds: Rounds,
-    listings: Listings,
+    pub port_updates: PortUpdates,
+    planner: PlannerHandle,
+    policy_lists: PolicyLists,
     group_queue: Queue<GroupKey>,
-    record_queue: Queue<ObjectKey>,
+    status_queue: Queue<ObjectKey>,
     report_queue: Queue<GroupKey>,
     /// A pass over a group takes this lock for reading. A resync takes it for writing, so that no group changes while
     /// the groups are being listed.
     changing_groups: RwLock<()>,
     /// Signals that a pod has an original group whose rules have not been fetched yet.
-    survey_needed: Notify,
+    resync_needed: Notify,
     /// When the last fetch by [`Self::refresh_copies`] began.
-    usual_groups_listed: tokio::sync::Mutex<Option<Instant>>,
+    original_groups_fetched: tokio::sync::Mutex<Option<Instant>>,
 }
 
 #[derive(Default)]
@@ -91,12 +91,12 @@ struct State {
     /// This and `plan` are `None` until the first resync has fetched what the planner needs.
     addresses: Option<Addresses>,
     plan: Option<Arc<Plan>>,
-    usual: UsualGroups,
+    original_groups: OriginalGroups,
     /// The groups that pods have chosen. They are kept here because a new pod asks before it has a KuryrPort.
-    choices: HashMap<ObjectKey, Vec<Id>>,
+    chosen_groups: HashMap<ObjectKey, Vec<Id>>,
     /// Only the leader fetches the quota.
     quota: Quota,
-    resync_error: Option<Complaint>,
+    resync_error: Option<WarningEvent>,
     group_state: GroupState,
     /// The Python Kuryr's groups, for as long as they keep their old rules and their ports.
     inherited: HashSet<Id>,
@@ -110,9 +110,9 @@ struct State {
     pending: HashMap<ObjectKey, Instant>,
     spare_taken: Option<Instant>,
     /// Since when each group that should be deleted has been in use.
-    lingering: HashMap<GroupKey, Instant>,
+    in_use_since: HashMap<GroupKey, Instant>,
     /// Since when each group that should be deleted has had no ports.
-    emptied: HashMap<GroupKey, Instant>,
+    empty_since: HashMap<GroupKey, Instant>,
 }
 
 impl<'a> PolicyReconciler<'a> {
@@ -125,21 +125,21 @@ impl<'a> PolicyReconciler<'a> {
             shards: &context.shards,
             topology: &context.topology,
             policies: &context.caches.network_policies,
-            records: &context.caches.kuryr_network_policies,
+            kuryr_policies: &context.caches.kuryr_network_policies,
             state: Mutex::new(State {
-                group_state: GroupState::by_hearsay(),
+                group_state: GroupState::from_reports(),
                 inherited: takeover::inherited_groups(&context.settings, &context.caches),
                 ..State::default()
             }),
-            departures: Departures::new(),
-            rounds: Rounds::default(),
-            listings: Listings::default(),
+            port_updates: PortUpdates::new(),
+            planner: PlannerHandle::default(),
+            policy_lists: PolicyLists::default(),
             group_queue: Queue::default(),
-            record_queue: Queue::default(),
+            status_queue: Queue::default(),
             report_queue: Queue::default(),
             changing_groups: RwLock::new(()),
-            survey_needed: Notify::new(),
-            usual_groups_listed: tokio::sync::Mutex::default(),
+            resync_needed: Notify::new(),
+            original_groups_fetched: tokio::sync::Mutex::default(),
         }
     }
 
@@ -148,34 +148,36 @@ impl<'a> PolicyReconciler<'a> {
     }
 
     pub fn policy_changed(&self, policy: &NetworkPolicy) {
-        self.rounds.rescope();
-        self.record_queue.push(policy.key());
+        self.planner.invalidate_scopes();
+        self.status_queue.push(policy.key());
     }
 
-    pub fn record_changed(&self, kuryr_policy: &KuryrNetworkPolicy) {
-        self.record_queue.push(kuryr_policy.key());
-        self.follow_handover();
+    pub fn kuryr_policy_changed(&self, kuryr_policy: &KuryrNetworkPolicy) {
+        self.status_queue.push(kuryr_policy.key());
+        self.follow_takeover();
     }
 
     pub fn namespace_changed(&self) {
-        self.rounds.rescope();
+        self.planner.invalidate_scopes();
     }
 
     /// Works through the queues until `stopping` is cancelled, and then lets the running passes finish.
     pub async fn work(&self, stopping: &CancellationToken) {
         let shards = self.shards;
-        let reconcile_group = |key| shards.pass(Shard::Lead, Box::pin(self.reconcile_group(key)));
+        let reconcile_group = |key| shards.reconcile_if_owned(Shard::Leader, Box::pin(self.reconcile_group(key)));
         tokio::join!(
-            self.group_queue.work_fairly("groups", stopping, |key| self.place_of(key), reconcile_group),
-            self.record_queue.work("policies", stopping, |key| shards.pass(Shard::Lead, self.reconcile_record(key))),
-            self.report_queue.work("reports", stopping, |key| shards.pass(Shard::Lead, self.reconcile_report(key))),
+            self.group_queue.run_fairly("groups", stopping, |key| self.place_of(key), reconcile_group),
+            self.status_queue
+                .run("policies", stopping, |key| shards.reconcile_if_owned(Shard::Leader, self.reconcile_status(key))),
+            self.report_queue
+                .run("reports", stopping, |key| shards.reconcile_if_owned(Shard::Leader, self.reconcile_report(key))),
         );
     }
 
     /// Runs the tasks that the passes of pods and Services wait for. They must keep running until those have ended.
     pub async fn run_background_tasks(&self) -> Infallible {
-        let finish_takeover = self.shards.as_lead(self.hand_over());
-        tokio::join!(self.run_planner(), self.run_resync(), self.serve_listings(), finish_takeover).0
+        let finish_takeover = self.shards.as_leader(self.finish_takeover());
+        tokio::join!(self.run_planner(), self.run_resync(), self.run_policy_lists(), finish_takeover).0
     }
 
     fn plan(&self) -> Option<Arc<Plan>> {
@@ -183,19 +185,19 @@ impl<'a> PolicyReconciler<'a> {
     }
 
     /// Returns the plan once this controller has listed the groups in Neutron itself, which only the leader does.
-    fn own_plan(&self) -> Option<Arc<Plan>> {
+    fn plan_as_leader(&self) -> Option<Arc<Plan>> {
         let state = lock(&self.state);
-        state.plan.clone().filter(|_| !state.group_state.is_hearsay())
+        state.plan.clone().filter(|_| !state.group_state.is_from_reports())
     }
 
     /// Queues the pods, the report, the policies and the other groups that depend on this group's progress.
-    fn announce(&self, state: &mut State, key: &GroupKey) {
+    fn requeue_dependents(&self, state: &mut State, key: &GroupKey) {
         let concerned = state.waiting.extract_if(|_, groups| groups.contains(key));
         concerned.for_each(|(pod, _)| self.wakeups.pods.push(pod));
-        let Some(plan) = state.plan.as_ref().filter(|_| !state.group_state.is_hearsay()) else { return };
+        let Some(plan) = state.plan.as_ref().filter(|_| !state.group_state.is_from_reports()) else { return };
         self.report_queue.push(key.clone());
         for (policy, planned) in plan.policies.iter().filter(|(_, planned)| planned.groups.contains(key)) {
-            self.record_queue.push(policy.clone());
+            self.status_queue.push(policy.clone());
             let names_it =
                 |other: &&GroupKey| plan.groups.get(*other).is_some_and(|it| it.peers().any(|peer| peer == key));
             planned.groups.iter().filter(names_it).for_each(|other| self.group_queue.push(other.clone()));

@@ -21,37 +21,37 @@ use crate::api::network_policy::NetworkPolicy;
 use crate::features::policy::plan::groups::GroupKey;
 use crate::features::policy::plan::membership::{Scope, scopes};
 use crate::features::policy::plan::quota::Quota;
-use crate::features::policy::plan::{Environment, LONGEST_BRIDGE, Plan, Proxy, Snapshot, own_addresses, plan};
+use crate::features::policy::plan::{Environment, Plan, Proxy, Snapshot, TEMPORARY_GROUP_TIMEOUT, own_addresses, plan};
 use crate::runtime::lock;
-use crate::shared::load_balancer::plan::provider::hides_clients;
-use crate::shared::topology::plan::projects::Asset;
+use crate::shared::load_balancer::plan::provider::hides_client_addresses;
+use crate::shared::topology::plan::projects::ProjectResource;
 
 /// Pods and Services change all the time but seldom change the plan. So before planning for such a change, the planner
 /// pauses for this many times as long as its last run took.
 const PAUSE_FACTOR: u32 = 20;
-const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
+const MIN_PLANNING_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Lets other tasks start a run of the planner, and wait for it.
 #[derive(Default)]
-pub struct Rounds {
+pub struct PlannerHandle {
     are_scopes_current: AtomicBool,
     urgent: Notify,
     /// Counts the calls of [`Self::catch_up`].
-    asked: AtomicU64,
+    requested: AtomicU64,
     /// The value that `requested` had when the last finished run began.
     done: watch::Sender<u64>,
 }
 
-impl Rounds {
+impl PlannerHandle {
     /// Has the scopes and the plan recomputed without the usual pause, because a policy or a namespace has changed.
-    pub fn rescope(&self) {
+    pub fn invalidate_scopes(&self) {
         self.are_scopes_current.store(false, Relaxed);
         self.urgent.notify_one();
     }
 
     /// Returns once the plan reflects everything that is in the caches now.
     pub async fn catch_up(&self) {
-        let ticket = self.asked.fetch_add(1, Relaxed) + 1;
+        let ticket = self.requested.fetch_add(1, Relaxed) + 1;
         self.urgent.notify_one();
         // This fails only if the sender has been dropped, and `self` owns the sender.
         let _ = self.done.subscribe().wait_for(|done| *done >= ticket).await;
@@ -59,25 +59,25 @@ impl Rounds {
 }
 
 /// When each policy, identified by its UID and generation, was first planned.
-type Births = HashMap<(String, Option<i64>), Instant>;
+type FirstSeen = HashMap<(String, Option<i64>), Instant>;
 
 /// The input of one run of the planner. It shares its objects with the caches, so it is cheap to build.
-struct Round {
+struct PlanningJob {
     snapshot: Snapshot,
     /// The snapshot's `groups_by_pod` is filled from these.
-    records: Vec<Arc<KuryrPort>>,
+    kuryr_ports: Vec<Arc<KuryrPort>>,
     /// This is `None` until the first resync has fetched what the planner needs.
     environment: Option<Environment>,
     needs_scopes: bool,
 }
 
-impl Round {
+impl PlanningJob {
     /// Plans on another thread, because the main thread must keep renewing the Lease however long planning takes.
     async fn run(self) -> (Option<HashMap<String, Scope>>, Option<Plan>) {
-        let Self { mut snapshot, records: kuryr_ports, environment, needs_scopes } = self;
+        let Self { mut snapshot, kuryr_ports, environment, needs_scopes } = self;
         let work = move || {
             let with_ports = kuryr_ports.iter().filter(|it| !it.status.vifs.is_empty());
-            snapshot.ports = with_ports.map(|it| (it.key(), it.status.security_groups.clone())).collect();
+            snapshot.groups_by_pod = with_ports.map(|it| (it.key(), it.status.security_groups.clone())).collect();
             let scopes = needs_scopes.then(|| scopes(&snapshot.policies, &snapshot.namespaces));
             (scopes, environment.map(|environment| plan(&snapshot, &environment)))
         };
@@ -100,39 +100,39 @@ impl PolicyReconciler<'_> {
             self.caches.nodes.changes().boxed(),
             self.caches.kuryr_load_balancers.changes().boxed(),
         ]);
-        let mut first_seen = Births::new();
+        let mut first_seen = FirstSeen::new();
         loop {
             let began = Instant::now();
-            let ticket = self.rounds.asked.load(Relaxed);
+            let ticket = self.planner.requested.load(Relaxed);
             self.replan(&mut first_seen).await;
-            self.rounds.done.send_replace(ticket);
+            self.planner.done.send_replace(ticket);
             let cost = began.elapsed();
             sleep(cost).await;
             let routine = async {
-                sleep(SHORTEST_PAUSE.max(cost * PAUSE_FACTOR)).await;
+                sleep(MIN_PLANNING_INTERVAL.max(cost * PAUSE_FACTOR)).await;
                 // A temporary group also ends when it times out or when ports change, which `changes` does not report.
-                if !self.plan().is_some_and(|plan| plan.has_bridges()) {
+                if !self.plan().is_some_and(|plan| plan.has_temporary_groups()) {
                     changes.next().await;
                 }
             };
             tokio::select! {
-                () = self.rounds.urgent.notified() => {}
+                () = self.planner.urgent.notified() => {}
                 () = routine, if self.are_enforced() => {}
             }
         }
     }
 
-    async fn replan(&self, first_seen: &mut Births) {
+    async fn replan(&self, first_seen: &mut FirstSeen) {
         if !self.are_enforced() {
             let state = &mut *lock(&self.state);
             return state.plan = state.addresses.as_ref().map(|_| Arc::default());
         }
-        let job = self.next_round(&mut lock(&self.state), first_seen);
+        let job = self.next_job(&mut lock(&self.state), first_seen);
         let (scopes, plan) = job.run().await;
         let state = &mut *lock(&self.state);
         if let Some(new) = scopes {
             let changed =
-                new.iter().filter(|(name, scope)| !state.scopes.get(*name).is_some_and(|old| old.is_like(scope)));
+                new.iter().filter(|(name, scope)| !state.scopes.get(*name).is_some_and(|old| old.is_equivalent(scope)));
             changed.for_each(|(name, _)| self.wakeups.wake_pods_in(self.caches, name));
             state.scopes = new;
         }
@@ -141,13 +141,13 @@ impl PolicyReconciler<'_> {
         }
     }
 
-    fn next_round(&self, state: &mut State, first_seen: &mut Births) -> Round {
+    fn next_job(&self, state: &mut State, first_seen: &mut FirstSeen) -> PlanningJob {
         let policies = self.policies.all();
-        let needs_scopes = !self.rounds.are_scopes_current.swap(true, Relaxed);
-        self.follow_site(state);
-        state.choices.retain(|pod, _| self.caches.pods.get(pod).is_some());
+        let needs_scopes = !self.planner.are_scopes_current.swap(true, Relaxed);
+        self.update_configured_groups(state);
+        state.chosen_groups.retain(|pod, _| self.caches.pods.get(pod).is_some());
         let mut snapshot = Snapshot {
-            ages: ages(&policies, first_seen),
+            policy_ages: policy_ages(&policies, first_seen),
             namespaces: self.caches.namespaces.all(),
             ..Snapshot::default()
         };
@@ -155,32 +155,35 @@ impl PolicyReconciler<'_> {
             snapshot.pods = self.caches.pods.all();
             snapshot.services = self.caches.services.all();
             snapshot.slices = self.caches.endpoint_slices.all();
-            snapshot.chosen = self.recorded_choices();
+            snapshot.chosen = self.chosen_groups_by_pod();
         }
         // Only the leader adds the choices that are not in a KuryrPort yet. It creates the groups, and it knows the
         // pods of the other controllers only by their KuryrPorts.
-        if !state.group_state.is_hearsay() {
-            snapshot.chosen.extend(state.choices.clone());
+        if !state.group_state.is_from_reports() {
+            snapshot.chosen.extend(state.chosen_groups.clone());
         }
         let mut kuryr_ports = Vec::new();
-        if !snapshot.ages.is_empty() {
+        if !snapshot.policy_ages.is_empty() {
             kuryr_ports = self.caches.kuryr_ports.all();
-            snapshot.existing = state.group_state.keys_by_id().clone();
+            snapshot.existing_groups = state.group_state.keys_by_id().clone();
         }
-        let original = snapshot.chosen.values().flatten().chain(&state.usual.configured);
-        if state.addresses.is_some() && !state.usual.are_listed(original) {
-            self.survey_needed.notify_one();
+        let original = snapshot.chosen.values().flatten().chain(&state.original_groups.configured);
+        if state.addresses.is_some() && !state.original_groups.are_fetched(original) {
+            self.resync_needed.notify_one();
         }
-        Round {
+        PlanningJob {
             environment: self.environment(state, &policies),
             snapshot: Snapshot { policies, ..snapshot },
-            records: kuryr_ports,
+            kuryr_ports,
             needs_scopes,
         }
     }
 
     fn environment(&self, state: &State, policies: &[Arc<NetworkPolicy>]) -> Option<Environment> {
-        let addresses = state.addresses.as_ref().filter(|_| state.usual.are_listed(&state.usual.configured))?;
+        let addresses = state
+            .addresses
+            .as_ref()
+            .filter(|_| state.original_groups.are_fetched(&state.original_groups.configured))?;
         let nodes = self.caches.kuryr_nodes.all();
         let load_balancers = self.caches.kuryr_load_balancers.all();
         let settings = &self.settings.services;
@@ -198,25 +201,25 @@ impl PolicyReconciler<'_> {
         let site = self.topology.site();
         let is_elsewhere = |namespace: &&str| {
             self.topology
-                .project_of(self.caches, Asset::Group, namespace)
+                .project_of(self.caches, ProjectResource::SecurityGroup, namespace)
                 .is_ok_and(|it| it.is_some_and(|it| it != site.project))
         };
         let exempt = policies.iter().map(|policy| policy.namespace()).filter(is_elsewhere).map(Into::into).collect();
         let subnets = || nodes.iter().flat_map(|node| &node.spec.node_interface).flat_map(|it| &it.subnets);
         // The listeners enforce the policies only while the Service reconciler keeps them up to date.
-        let has_proxy = settings.enabled && load_balancers.iter().any(|it| hides_clients(&it.spec.provider));
+        let has_proxy = settings.enabled && load_balancers.iter().any(|it| hides_client_addresses(&it.spec.provider));
         Some(Environment {
             families: site.families(),
             nodes: node_addresses,
-            forwarders: subnets().map(|subnet| subnet.forwarding_address.into()).collect(),
+            forwarding_addresses: subnets().map(|subnet| subnet.forwarding_address.into()).collect(),
             cluster_ips: addresses.cluster_ips.clone(),
             relays: load_balancers.iter().flat_map(|it| &it.spec.relays).cloned().collect(),
             proxy: has_proxy.then(|| match settings.balancers.members_on_own_subnet {
                 true => Proxy::Unknown,
-                false => Proxy::From(addresses.balancers.clone()),
+                false => Proxy::From(addresses.amphorae.clone()),
             }),
             has_kube_proxy: nodes.iter().any(|node| node.uses_kube_proxy()),
-            usual: state.usual.clone(),
+            original_groups: state.original_groups.clone(),
             quota: Quota { exempt, ..state.quota.clone() },
         })
     }
@@ -238,12 +241,12 @@ impl PolicyReconciler<'_> {
         for (key, group) in old.groups.iter().filter(|(key, _)| !new.groups.contains_key(key)) {
             self.group_queue.push(key.clone());
             self.wakeups.classes_changed.notify_one();
-            if key.is_bridge() {
+            if key.is_temporary() {
                 group.namespace.iter().for_each(|namespace| self.wakeups.wake_pods_in(self.caches, namespace));
             }
         }
-        if !state.group_state.is_hearsay() {
-            let is_unready = |key: &GroupKey| state.group_state.progress(key, &new).is_none_or(|it| !it.is_whole);
+        if !state.group_state.is_from_reports() {
+            let is_unready = |key: &GroupKey| state.group_state.progress(key, &new).is_none_or(|it| !it.is_complete);
             let reprioritized = new.groups.keys().filter(|key| new.need(key) != old.need(key) && is_unready(key));
             reprioritized.for_each(|key| self.group_queue.push(key.clone()));
         }
@@ -254,29 +257,33 @@ impl PolicyReconciler<'_> {
         let concerned = state.waiting.extract_if(|_, groups| groups.iter().any(has_new_need));
         concerned.for_each(|(pod, _)| self.wakeups.pods.push(pod));
         let replanned = new.policies.iter().filter(|(key, planned)| old.policies.get(key) != Some(planned));
-        replanned.for_each(|(key, _)| self.record_queue.push(key.clone()));
-        let services = new.guards.keys().chain(old.guards.keys());
+        replanned.for_each(|(key, _)| self.status_queue.push(key.clone()));
+        let services = new.allowed_clients.keys().chain(old.allowed_clients.keys());
         services
-            .filter(|key| new.guards.get(key) != old.guards.get(key))
+            .filter(|key| new.allowed_clients.get(key) != old.allowed_clients.get(key))
             .for_each(|key| self.wakeups.services.push(key.clone()));
-        if new.guards != old.guards || (new.trusts_balancers && new.policies != old.policies) {
-            self.wakeups.guards_changed.notify_one();
+        if new.allowed_clients != old.allowed_clients || (new.trusts_load_balancers && new.policies != old.policies) {
+            self.wakeups.allowed_clients_changed.notify_one();
         }
         state.plan = Some(Arc::new(new));
         for key in changed {
-            if state.group_state.is_hearsay() { self.believe(state, &key) } else { self.group_queue.push(key) }
+            if state.group_state.is_from_reports() {
+                self.apply_report(state, &key)
+            } else {
+                self.group_queue.push(key)
+            }
         }
     }
 }
 
 /// Returns the age of each policy that is recent enough to have a temporary group, and updates `first_seen`.
-fn ages(policies: &[Arc<NetworkPolicy>], first_seen: &mut Births) -> HashMap<ObjectKey, Duration> {
+fn policy_ages(policies: &[Arc<NetworkPolicy>], first_seen: &mut FirstSeen) -> HashMap<ObjectKey, Duration> {
     let before = std::mem::take(first_seen);
     let mut ages = HashMap::new();
     for policy in policies {
-        let since = before.get(&policy.edition()).copied().unwrap_or_else(Instant::now);
-        first_seen.insert(policy.edition(), since);
-        if since.elapsed() < LONGEST_BRIDGE {
+        let since = before.get(&policy.uid_and_generation()).copied().unwrap_or_else(Instant::now);
+        first_seen.insert(policy.uid_and_generation(), since);
+        if since.elapsed() < TEMPORARY_GROUP_TIMEOUT {
             ages.insert(policy.key(), since.elapsed());
         }
     }
@@ -296,7 +303,8 @@ mod tests {
             let (release, released) = std::sync::mpsc::channel::<()>();
             let only_other_thread = spawn_blocking(move || released.recv());
             let environment = Some(Environment::default());
-            let job = Round { snapshot: Snapshot::default(), records: Vec::new(), environment, needs_scopes: true };
+            let job =
+                PlanningJob { snapshot: Snapshot::default(), kuryr_ports: Vec::new(), environment, needs_scopes: true };
             let mut run = Box::pin(job.run());
             assert!(run.as_mut().now_or_never().is_none());
             release.send(()).unwrap();

@@ -17,31 +17,31 @@ use crate::api::{Id, ObjectKey};
 use crate::clients::kubernetes::Error;
 use crate::features::policy::plan::groups::GroupKey;
 use crate::features::policy::plan::membership::Membership;
-use crate::features::policy::plan::{Guards, Need, Plan};
+use crate::features::policy::plan::{AllowedClients, Need, Plan};
 use crate::framework::queue::{Outcome, Queue};
 use crate::runtime::lock;
 
-type Listing = Result<Arc<Vec<ObjectMeta>>, Error>;
+type PolicyList = Result<Arc<Vec<ObjectMeta>>, Error>;
 
 /// The pending requests for a list of each namespace's policies. All pods that ask while one list call is in progress
 /// share the next call.
 #[derive(Default)]
-pub struct Listings {
-    asked: Mutex<HashMap<String, Vec<oneshot::Sender<Listing>>>>,
+pub struct PolicyLists {
+    waiters: Mutex<HashMap<String, Vec<oneshot::Sender<PolicyList>>>>,
     queue: Queue<String>,
 }
 
 impl PolicyReconciler<'_> {
-    pub(super) async fn serve_listings(&self) {
+    pub(super) async fn run_policy_lists(&self) {
         let list = async |namespace: String| {
-            let waiters = lock(&self.listings.asked).remove(&namespace).unwrap_or_default();
+            let waiters = lock(&self.policy_lists.waiters).remove(&namespace).unwrap_or_default();
             if !waiters.is_empty() {
-                let listing = self.clients.kubernetes.metadata_in::<NetworkPolicy>(&namespace).await.map(Arc::new);
+                let listing = self.clients.kubernetes.list_metadata::<NetworkPolicy>(&namespace).await.map(Arc::new);
                 waiters.into_iter().for_each(|waiter| drop(waiter.send(listing.clone())));
             }
             Outcome::Done
         };
-        self.listings.queue.work("listings", &CancellationToken::new(), list).await;
+        self.policy_lists.queue.run("listings", &CancellationToken::new(), list).await;
     }
 
     /// Asks the API server whether the namespace's scope has its current policies. The watches of pods and of policies
@@ -51,8 +51,8 @@ impl PolicyReconciler<'_> {
             return Ok(true);
         }
         let (reply, answer) = oneshot::channel();
-        lock(&self.listings.asked).entry(namespace.into()).or_default().push(reply);
-        self.listings.queue.push(namespace.into());
+        lock(&self.policy_lists.waiters).entry(namespace.into()).or_default().push(reply);
+        self.policy_lists.queue.push(namespace.into());
         let Ok(listing) = answer.await else { return Ok(false) };
         let listed = listing?;
         Ok(lock(&self.state).scopes.get(namespace).is_some_and(|scope| scope.has_policies(listed.iter())))
@@ -72,19 +72,20 @@ impl PolicyReconciler<'_> {
         }
         let mut state = lock(&self.state);
         let assignment = state.plan.as_ref().and_then(|plan| match present.filter(|_| !state.inherited.is_empty()) {
-            Some(present) => state.group_state.grouping_in_handover(&wanted, plan, present, &state.inherited),
-            None => state.group_state.grouping(&wanted, plan, present),
+            Some(present) => state.group_state.assignment_in_takeover(&wanted, plan, present, &state.inherited),
+            None => state.group_state.assignment(&wanted, plan, present),
         });
         let error = match &assignment {
-            Some(assignment) if assignment.lacking.is_empty() => return Some(assignment.groups.clone()),
-            Some(assignment) => assignment.lacking.iter().find_map(|key| state.group_state.error(key)),
+            Some(assignment) if assignment.missing.is_empty() => return Some(assignment.groups.clone()),
+            Some(assignment) => assignment.missing.iter().find_map(|key| state.group_state.error(key)),
             None => state.resync_error.as_ref().filter(|_| state.plan.is_none() && present.is_none()),
         };
         if let Some(error) = error {
             let message = format!("The pod lacks a security group that NetworkPolicies give it. {}", error.message);
             self.clients.events.warn(pod.object_ref(&()), error.reason, message, None);
         }
-        let temporary = state.plan.as_ref().zip(present).map(|(plan, it)| state.group_state.bridges(&wanted, plan, it));
+        let temporary =
+            state.plan.as_ref().zip(present).map(|(plan, it)| state.group_state.temporary_groups(&wanted, plan, it));
         state.waiting.insert(pod.key(), wanted.groups.into_iter().chain(temporary.into_iter().flatten()).collect());
         assignment.map(|assignment| assignment.groups)
     }
@@ -93,10 +94,10 @@ impl PolicyReconciler<'_> {
     async fn planned_membership(&self, pod: &Pod, chosen: Option<&[Id]>) -> Option<Membership> {
         let membership = || {
             let state = &mut *lock(&self.state);
-            state.choices.extend(chosen.map(|groups| (pod.key(), groups.to_vec())));
+            state.chosen_groups.extend(chosen.map(|groups| (pod.key(), groups.to_vec())));
             let membership = self.membership(state, pod, chosen);
-            if membership.is_none() && !state.usual.are_listed(chosen.unwrap_or_default()) {
-                self.survey_needed.notify_one();
+            if membership.is_none() && !state.original_groups.are_fetched(chosen.unwrap_or_default()) {
+                self.resync_needed.notify_one();
             }
             membership
         };
@@ -104,31 +105,31 @@ impl PolicyReconciler<'_> {
         // The pod may be the first that a policy selects, or the first in which a named port has this number.
         let is_unplanned = |plan: &Plan, key: &GroupKey| {
             let is_unready = || lock(&self.state).group_state.progress(key, plan).is_none_or(|it| !it.is_settled);
-            !plan.groups.contains_key(key) || (plan.need(key) == Need::Idle && !key.is_of_peers() && is_unready())
+            !plan.groups.contains_key(key) || (plan.need(key) == Need::Idle && !key.is_peer_group() && is_unready())
         };
         if self.plan().is_some_and(|plan| wanted.groups.iter().any(|key| is_unplanned(&plan, key))) {
-            self.rounds.catch_up().await;
+            self.planner.catch_up().await;
             return membership();
         }
         Some(wanted)
     }
 
     /// Whether the change of groups restricts a port. Such an update goes ahead of other calls to Neutron.
-    pub fn is_closing(&self, present: &[Id], wanted: &[Id]) -> bool {
+    pub fn is_restricting(&self, present: &[Id], wanted: &[Id]) -> bool {
         let state = lock(&self.state);
-        state.plan.as_ref().is_some_and(|plan| state.group_state.is_closing(plan, present, wanted))
+        state.plan.as_ref().is_some_and(|plan| state.group_state.is_restricting(plan, present, wanted))
     }
 
     /// Whether Kuryr may change a port that is in these groups. If policies are not enforced, it changes only a port
     /// that may still be in a group that policies left behind.
-    pub fn govern(&self, groups: Option<&[Id]>) -> bool {
+    pub fn may_change_groups(&self, groups: Option<&[Id]>) -> bool {
         let group_state = &lock(&self.state).group_state;
         let is_left_over = |groups: &[Id]| groups.iter().any(|id| group_state.key_of(id).is_some());
-        self.are_enforced() || (!group_state.held().is_empty() && groups.is_none_or(is_left_over))
+        self.are_enforced() || (!group_state.existing().is_empty() && groups.is_none_or(is_left_over))
     }
 
     /// Whether a new pod with these options could be given exactly these groups.
-    pub fn could_give(&self, chosen: &Chosen, groups: &[Id]) -> bool {
+    pub fn could_assign(&self, chosen: &Chosen, groups: &[Id]) -> bool {
         let state = lock(&self.state);
         let site = self.topology.site();
         let original = chosen.groups.as_ref().unwrap_or(&site.security_groups);
@@ -151,33 +152,40 @@ impl PolicyReconciler<'_> {
     }
 
     /// Returns the plan if its isolated pods admit all load balancers, so that those must enforce the policies.
-    pub fn guarding_plan(&self) -> Option<Arc<Plan>> {
-        self.plan().filter(|plan| plan.trusts_balancers)
+    pub fn plan_for_load_balancers(&self) -> Option<Arc<Plan>> {
+        self.plan().filter(|plan| plan.trusts_load_balancers)
     }
 
     /// Waits for an up-to-date plan, and returns whether it has the same allowed clients as `plan`. A plan lags behind
     /// the caches, so it may have none yet for a new Service.
-    pub async fn still_guard_as(&self, plan: Option<&Plan>) -> bool {
+    pub async fn are_allowed_clients_current(&self, plan: Option<&Plan>) -> bool {
         if self.are_enforced() && self.policies.count() > 0 {
-            self.rounds.catch_up().await;
+            self.planner.catch_up().await;
         }
-        self.guarding_plan().as_ref().map(|now| &now.guards) == plan.map(|plan| &plan.guards)
+        self.plan_for_load_balancers().as_ref().map(|now| &now.allowed_clients)
+            == plan.map(|plan| &plan.allowed_clients)
     }
 
     /// Returns the limits for a Service's listeners, or `None` until the policies have been planned. Every Service is
     /// queued again at that point.
-    pub fn guards_of(&self, service: &ObjectKey) -> Option<Guards> {
-        self.are_planned().then(|| self.plan().and_then(|plan| plan.guards.get(service).cloned()).unwrap_or_default())
+    pub fn allowed_clients_of(&self, service: &ObjectKey) -> Option<AllowedClients> {
+        self.are_planned()
+            .then(|| self.plan().and_then(|plan| plan.allowed_clients.get(service).cloned()).unwrap_or_default())
     }
 
     /// Whether a Service's load balancer may gain members. It may if `allowed_clients` is still what the policies ask
     /// for, and no outdated egress rule would let a pod reach the members through these cluster IPs.
-    pub async fn are_ready_for(&self, service: &ObjectKey, allowed_clients: &Guards, cluster_ips: &[IpAddr]) -> bool {
+    pub async fn are_ready_for(
+        &self,
+        service: &ObjectKey,
+        allowed_clients: &AllowedClients,
+        cluster_ips: &[IpAddr],
+    ) -> bool {
         if !self.are_enforced() || self.policies.count() == 0 {
             return true;
         }
-        self.rounds.catch_up().await;
-        self.guards_of(service).as_ref() == Some(allowed_clients)
+        self.planner.catch_up().await;
+        self.allowed_clients_of(service).as_ref() == Some(allowed_clients)
             && self.plan().is_some_and(|plan| !lock(&self.state).group_state.exposes(cluster_ips, &plan))
     }
 }

@@ -17,21 +17,21 @@ impl PolicyReconciler<'_> {
     pub fn report_changed(&self, report: &KuryrSecurityGroup) {
         let key = GroupKey::of_report(&report.spec);
         let mut state = lock(&self.state);
-        if state.group_state.is_hearsay() {
-            self.believe(&mut state, &key);
+        if state.group_state.is_from_reports() {
+            self.apply_report(&mut state, &key);
         } else {
             self.report_queue.push(key);
         }
     }
 
-    pub(super) fn believe(&self, state: &mut State, key: &GroupKey) {
+    pub(super) fn apply_report(&self, state: &mut State, key: &GroupKey) {
         let before = state.group_state.id_of(key);
         let report = self.caches.kuryr_security_groups.get(&KuryrSecurityGroup::key_for(&key.to_string()));
         let plan = state.plan.as_ref().and_then(|plan| plan.groups.get(key));
         // Reports are kept up to date only if all controllers are active. Otherwise any that exist are stale.
         let report = report.as_ref().filter(|_| self.settings.all_active);
-        state.group_state.believe(key, report.map(|it| &it.spec), plan);
-        self.announce(state, key);
+        state.group_state.apply_report(key, report.map(|it| &it.spec), plan);
+        self.requeue_dependents(state, key);
         let now = state.group_state.id_of(key);
         let is_planned = state.plan.as_ref().is_some_and(|plan| plan.groups.contains_key(key));
         // Ports must leave a group that has been replaced, or that is left over from when policies were enforced.
@@ -46,9 +46,9 @@ impl PolicyReconciler<'_> {
 
     /// Lets a controller that is not the leader follow the takeover. The leader rewrites the Python Kuryr's
     /// KuryrNetworkPolicies once pods may leave the old groups.
-    pub(super) fn follow_handover(&self) {
+    pub(super) fn follow_takeover(&self) {
         let mut state = lock(&self.state);
-        if state.group_state.is_hearsay() && !state.inherited.is_empty() {
+        if state.group_state.is_from_reports() && !state.inherited.is_empty() {
             let remaining = takeover::inherited_groups(self.settings, self.caches);
             if std::mem::replace(&mut state.inherited, remaining.clone()) != remaining {
                 self.caches.pods.all().iter().for_each(|pod| self.wakeups.pods.push(pod.key()));
@@ -58,7 +58,7 @@ impl PolicyReconciler<'_> {
 
     pub(super) async fn reconcile_report(&self, key: GroupKey) -> Outcome {
         let object = KuryrSecurityGroup::key_for(&key.to_string());
-        let plan = self.own_plan();
+        let plan = self.plan_as_leader();
         let stored = self.caches.kuryr_security_groups.get(&object);
         let Some(plan) = plan else { return Outcome::Done };
         let wanted = lock(&self.state).group_state.report(&key, &plan);

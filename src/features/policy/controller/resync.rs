@@ -9,7 +9,7 @@ use tracing::{debug, warn};
 
 use super::{PolicyReconciler, State};
 use crate::api::membership::Shard;
-use crate::api::neutron::GroupWithRules;
+use crate::api::neutron::SecurityGroupWithRules;
 use crate::api::prefixes::{allocated, cluster_ip_ranges};
 use crate::clients::openstack::{Error, none_if_misconfigured};
 use crate::features::policy::plan::groups::GroupKey;
@@ -17,14 +17,14 @@ use crate::features::policy::plan::quota::Usage;
 use crate::framework::error::ReconcileError;
 use crate::framework::resync::Resync;
 use crate::runtime::{Backoff, lock};
-use crate::shared::topology::plan::projects::Asset;
+use crate::shared::topology::plan::projects::ProjectResource;
 
 /// The address ranges that rules depend on.
 #[derive(Default)]
 pub struct Addresses {
     pub cluster_ips: Vec<IpNet>,
     /// The addresses that an amphora can have on the Service subnet.
-    pub balancers: Vec<IpNet>,
+    pub amphorae: Vec<IpNet>,
     pub node_subnets: Vec<IpNet>,
 }
 
@@ -35,31 +35,31 @@ impl PolicyReconciler<'_> {
         let mut resync_requests = shards.resync_requests();
         let mut resync = Resync::every(self.settings.drift_interval);
         loop {
-            let is_leader = shards.has(Shard::Lead);
+            let is_leader = shards.owns(Shard::Leader);
             let pass = async {
                 let addresses = self.find_addresses().await?;
-                self.list_usual_groups().await?;
-                let is_first_list = is_leader && lock(&self.state).group_state.is_hearsay();
+                self.fetch_original_groups().await?;
+                let is_first_list = is_leader && lock(&self.state).group_state.is_from_reports();
                 if is_leader {
                     let usage = {
                         let _exclusive = self.changing_groups.write().await;
-                        self.survey_groups().await?
+                        self.resync_groups().await?
                     };
-                    self.measure_quota(usage).await;
+                    self.fetch_quota(usage).await;
                 }
                 let is_first = lock(&self.state).addresses.replace(addresses).is_none();
-                self.rounds.catch_up().await;
+                self.planner.catch_up().await;
                 let state = lock(&self.state);
                 if is_first || is_first_list {
-                    self.review_everything(&state);
+                    self.requeue_everything(&state);
                 }
                 // If policies are not enforced and no group is left, no further resync is needed.
-                Ok::<_, ReconcileError>(is_leader && state.group_state.held().is_empty() && !self.are_enforced())
+                Ok::<_, ReconcileError>(is_leader && state.group_state.existing().is_empty() && !self.are_enforced())
             };
             let outcome = pass.await;
             {
                 let mut state = lock(&self.state);
-                state.resync_error = outcome.as_ref().err().map(ReconcileError::complaint);
+                state.resync_error = outcome.as_ref().err().map(ReconcileError::warning_event);
                 state.waiting.drain().for_each(|(pod, _)| self.wakeups.pods.push(pod));
             }
             match outcome {
@@ -68,8 +68,8 @@ impl PolicyReconciler<'_> {
                     backoff = Backoff::default();
                     tokio::select! {
                         () = resync.wait_or(resync_requests.next()) => {}
-                        () = self.survey_needed.notified() => {}
-                        () = shards.as_lead(async {}), if !is_leader => {}
+                        () = self.resync_needed.notified() => {}
+                        () = shards.as_leader(async {}), if !is_leader => {}
                     }
                 }
                 Err(error) => {
@@ -80,14 +80,14 @@ impl PolicyReconciler<'_> {
         }
     }
 
-    fn review_everything(&self, state: &State) {
+    fn requeue_everything(&self, state: &State) {
         let planned = state.plan.iter().flat_map(|plan| plan.groups.keys());
-        planned.chain(state.group_state.held().keys()).for_each(|key| self.group_queue.push(key.clone()));
+        planned.chain(state.group_state.existing().keys()).for_each(|key| self.group_queue.push(key.clone()));
         let reported =
             Vec::from_iter(self.caches.kuryr_security_groups.all().iter().map(|it| GroupKey::of_report(&it.spec)));
-        reported.iter().chain(state.group_state.held().keys()).for_each(|key| self.report_queue.push(key.clone()));
-        self.policies.all().iter().for_each(|policy| self.record_queue.push(policy.key()));
-        self.records.all().iter().for_each(|it| self.record_queue.push(it.key()));
+        reported.iter().chain(state.group_state.existing().keys()).for_each(|key| self.report_queue.push(key.clone()));
+        self.policies.all().iter().for_each(|policy| self.status_queue.push(policy.key()));
+        self.kuryr_policies.all().iter().for_each(|it| self.status_queue.push(it.key()));
         self.wakeups.classes_changed.notify_one();
         if self.are_enforced() && self.settings.services.enabled {
             self.caches.services.all().iter().for_each(|service| self.wakeups.services.push(service.key()));
@@ -110,7 +110,7 @@ impl PolicyReconciler<'_> {
         }
         Ok(Addresses {
             cluster_ips: cluster_ip_ranges(&self.clients.kubernetes.service_ranges().await?, &service_subnets),
-            balancers: service_subnets.iter().flat_map(allocated).collect(),
+            amphorae: service_subnets.iter().flat_map(allocated).collect(),
             node_subnets: none_if_misconfigured(node_subnets)?.iter().map(|subnet| subnet.cidr).collect(),
         })
     }
@@ -121,7 +121,7 @@ impl PolicyReconciler<'_> {
         if is_invalidated() {
             let _exclusive = self.changing_groups.write().await;
             if is_invalidated() {
-                self.survey_groups().await?;
+                self.resync_groups().await?;
             }
         }
         Ok(())
@@ -129,7 +129,7 @@ impl PolicyReconciler<'_> {
 
     /// Works out how much quota the policies may use. If the cloud does not show its quotas, the plan is not cut, and
     /// Neutron refuses whatever does not fit.
-    async fn measure_quota(&self, [groups, rules]: [Usage; 2]) {
+    async fn fetch_quota(&self, [groups, rules]: [Usage; 2]) {
         let project = self.topology.site().project.clone().filter(|_| self.are_enforced());
         match self.clients.neutron.quotas(project.as_ref()).await {
             Ok(limits) => {
@@ -144,16 +144,16 @@ impl PolicyReconciler<'_> {
 
     /// Replaces the stored groups with Neutron's list, and queues those that differ. Returns the project's usage of
     /// groups and of rules.
-    async fn survey_groups(&self) -> Result<[Usage; 2], ReconcileError> {
+    async fn resync_groups(&self) -> Result<[Usage; 2], ReconcileError> {
         lock(&self.state).deleted.clear();
-        let project = self.topology.project_filter(Asset::Group);
+        let project = self.topology.project_filter(ProjectResource::SecurityGroup);
         let filter = project.as_deref().map(|id| ("project_id", id));
-        let mut found = self.clients.neutron.list::<GroupWithRules>(filter.as_slice()).await?;
+        let mut found = self.clients.neutron.list::<SecurityGroupWithRules>(filter.as_slice()).await?;
         // Known groups that the list lacks are fetched by id, because a project driver may have put them in another
         // project.
         let mut unseen: BTreeSet<_> =
-            lock(&self.state).group_state.held().values().map(|group| group.id.clone()).collect();
-        for status in self.records.all().iter().map(|it| &it.status) {
+            lock(&self.state).group_state.existing().values().map(|group| group.id.clone()).collect();
+        for status in self.kuryr_policies.all().iter().map(|it| &it.status) {
             unseen.extend(status.groups.iter().map(|group| &group.id).chain(&status.security_group_id).cloned());
         }
         for group in &found {
@@ -165,12 +165,12 @@ impl PolicyReconciler<'_> {
         found.retain(|group| !state.deleted.contains(&group.id));
         let usage = self.usage_in(&found);
         let before: Vec<_> =
-            state.group_state.held().iter().map(|(key, group)| (key.clone(), group.id.clone())).collect();
+            state.group_state.existing().iter().map(|(key, group)| (key.clone(), group.id.clone())).collect();
         let changed = state.group_state.replace(found, &self.clients.cluster_id);
         state.invalidated.clear();
         for key in &changed {
             self.group_queue.push(key.clone());
-            self.announce(&mut state, key);
+            self.requeue_dependents(&mut state, key);
         }
         let is_replaced = before.iter().any(|(key, id)| state.group_state.id_of(key).as_ref() != Some(id));
         if is_replaced || (before.is_empty() && !changed.is_empty()) {
@@ -180,12 +180,12 @@ impl PolicyReconciler<'_> {
         Ok(usage)
     }
 
-    fn usage_in(&self, found: &[GroupWithRules]) -> [Usage; 2] {
+    fn usage_in(&self, found: &[SecurityGroupWithRules]) -> [Usage; 2] {
         let project = self.topology.site().project.clone();
         let in_project = found.iter().filter(|it| project.as_ref().is_some_and(|id| id.as_str() == it.project_id));
         let (ours, others): (Vec<_>, Vec<_>) =
             in_project.partition(|it| GroupKey::in_description(&it.description, &self.clients.cluster_id).is_some());
-        let rules = |groups: &[&GroupWithRules]| groups.iter().map(|group| group.rules.len()).sum();
+        let rules = |groups: &[&SecurityGroupWithRules]| groups.iter().map(|group| group.rules.len()).sum();
         [
             Usage { by_policies: ours.len(), by_others: others.len() },
             Usage { by_policies: rules(&ours), by_others: rules(&others) },

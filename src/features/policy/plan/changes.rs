@@ -2,25 +2,25 @@
 
 use std::collections::BTreeSet;
 
-use super::groups::{GroupKey, GroupPlan, Permit, Remote};
+use super::groups::{GroupKey, GroupPlan, PlannedRule, Remote};
 use crate::api::Id;
 use crate::api::network_policy::Ports;
-use crate::api::neutron::{Family, GroupRule, Rule};
+use crate::api::neutron::{Family, Rule, SecurityGroupRule};
 use crate::api::prefixes::overlap;
 
 /// Up to this many new rules are created before the old rules that they replace are deleted. It is enough for one
 /// exception to an IPv4 block. With more, a rule that allows too much would stay for too long.
-pub const MOST_BEFORE_REPLACING: usize = 32;
+pub const MAX_RULES_BEFORE_REPLACING: usize = 32;
 
 /// The changes are made in the order of the fields. Forbidden traffic then stops as early as possible, and traffic that
 /// remains allowed is not interrupted.
 #[derive(Debug, Default, PartialEq)]
 pub struct Changes {
     /// These rules are deleted first.
-    pub withdraw: Vec<Id>,
+    pub delete_first: Vec<Id>,
     pub create: Vec<Rule>,
     /// These rules overlap new ones, so they are deleted after `create`, whether or not that succeeded.
-    pub replace: Vec<Id>,
+    pub delete_last: Vec<Id>,
     /// The number of planned rules that the group already has.
     pub in_place: usize,
     /// Whether a rule is left out because its peer group does not exist.
@@ -30,19 +30,19 @@ pub struct Changes {
 impl Changes {
     /// Whether so many rules must be deleted that moving the ports to a new group is faster. Neutron deletes rules only
     /// one at a time.
-    pub fn is_better_begun_anew(&self, rules_now: usize) -> bool {
-        self.withdraw.len() > MOST_BEFORE_REPLACING.max(rules_now / 2)
+    pub fn is_faster_to_recreate(&self, rules_now: usize) -> bool {
+        self.delete_first.len() > MAX_RULES_BEFORE_REPLACING.max(rules_now / 2)
     }
 
     /// Whether the group has no rule that must be deleted.
-    pub fn is_tight(&self) -> bool {
-        self.withdraw.is_empty() && self.replace.is_empty()
+    pub fn has_no_deletions(&self) -> bool {
+        self.delete_first.is_empty() && self.delete_last.is_empty()
     }
 }
 
 /// Converts a planned rule to the form in which Neutron stores it, where a full range of addresses or ports is omitted.
 /// Returns `None` if the rule's remote group does not exist.
-pub fn rule(planned: &Permit, id_of: impl Fn(&GroupKey) -> Option<Id>) -> Option<Rule> {
+pub fn rule(planned: &PlannedRule, id_of: impl Fn(&GroupKey) -> Option<Id>) -> Option<Rule> {
     let mut rule = match &planned.remote {
         Remote::Group(key, family) => {
             Rule { remote_group_id: Some(id_of(key)?), ..Rule::any(planned.direction, *family) }
@@ -59,21 +59,27 @@ pub fn rule(planned: &Permit, id_of: impl Fn(&GroupKey) -> Option<Id>) -> Option
     Some(rule)
 }
 
-pub fn changes(plan: &GroupPlan, present: &[GroupRule], id_of: impl Fn(&GroupKey) -> Option<Id>) -> Changes {
+pub fn changes(plan: &GroupPlan, present: &[SecurityGroupRule], id_of: impl Fn(&GroupKey) -> Option<Id>) -> Changes {
     let mut missing: BTreeSet<_> = plan.rules.iter().filter_map(|planned| rule(planned, &id_of)).collect();
     let lacks_peers = missing.len() < plan.rules.len();
     missing.extend(plan.copied.iter().cloned());
-    let surplus: Vec<_> = present.iter().filter(|it| !missing.remove(&normal(&it.rule))).collect();
+    let surplus: Vec<_> = present.iter().filter(|it| !missing.remove(&normalize(&it.rule))).collect();
     let in_place = present.len() - surplus.len();
     let (replace, withdraw): (Vec<_>, Vec<_>) = surplus.into_iter().partition(|old| {
-        missing.len() <= MOST_BEFORE_REPLACING && missing.iter().any(|new| share_traffic(&old.rule, new))
+        missing.len() <= MAX_RULES_BEFORE_REPLACING && missing.iter().any(|new| rules_overlap(&old.rule, new))
     });
-    let ids = |rules: Vec<&GroupRule>| rules.into_iter().map(|rule| rule.id.clone()).collect();
-    Changes { withdraw: ids(withdraw), create: Vec::from_iter(missing), replace: ids(replace), in_place, lacks_peers }
+    let ids = |rules: Vec<&SecurityGroupRule>| rules.into_iter().map(|rule| rule.id.clone()).collect();
+    Changes {
+        delete_first: ids(withdraw),
+        create: Vec::from_iter(missing),
+        delete_last: ids(replace),
+        in_place,
+        lacks_peers,
+    }
 }
 
 /// Normalizes a rule, so that rules which Neutron treats as the same compare as equal.
-pub(super) fn normal(rule: &Rule) -> Rule {
+pub(super) fn normalize(rule: &Rule) -> Rule {
     let protocol = rule.protocol.as_deref().map(|protocol| match (protocol, rule.ethertype) {
         ("1" | "icmp" | "58" | "icmpv6", Family::IPv6) => "ipv6-icmp",
         ("1", _) => "icmp",
@@ -88,7 +94,7 @@ pub(super) fn normal(rule: &Rule) -> Rule {
     Rule { protocol: protocol.map(Into::into), port_range_min, port_range_max, remote_ip_prefix, ..rule.clone() }
 }
 
-fn share_traffic(one: &Rule, other: &Rule) -> bool {
+fn rules_overlap(one: &Rule, other: &Rule) -> bool {
     let ports = |rule: &Rule| (rule.port_range_min.unwrap_or(0), rule.port_range_max.unwrap_or(u16::MAX));
     let is_for_any = |rule: &Rule| rule.remote_ip_prefix.is_none() && rule.remote_group_id.is_none();
     (one.direction, one.ethertype) == (other.direction, other.ethertype)

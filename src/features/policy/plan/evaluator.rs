@@ -14,7 +14,7 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
 /// The source or the destination of a connection.
 #[derive(Clone, Copy, Debug)]
-pub enum End<'a> {
+pub enum Endpoint<'a> {
     /// A pod that does not use the host's network. Without an address, it matches no `ipBlock`.
     Pod(&'a Pod, Option<IpAddr>),
     Address(IpAddr),
@@ -28,20 +28,20 @@ pub enum End<'a> {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Connection<'a> {
-    pub from: End<'a>,
-    pub to: End<'a>,
+    pub from: Endpoint<'a>,
+    pub to: Endpoint<'a>,
     /// `TCP`, `UDP` or `SCTP`.
     pub protocol: &'a str,
     pub port: u16,
     /// Whether the connection goes through a Service. Egress rules then apply even to a pod that calls itself.
-    pub is_balanced: bool,
+    pub is_via_service: bool,
     /// The source that the destination sees instead of `from`, for example behind kube-proxy.
-    pub seen_as: Option<End<'a>>,
+    pub seen_as: Option<Endpoint<'a>>,
 }
 
 /// What the policies decide for one direction of a connection.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Ruling<'a> {
+pub enum Decision<'a> {
     /// This end of the connection is not a pod, so no policy applies to it.
     NoPod,
     NotIsolated,
@@ -54,12 +54,12 @@ pub enum Ruling<'a> {
 }
 
 #[derive(Debug)]
-pub struct Judgement<'a> {
-    pub egress: Ruling<'a>,
-    pub ingress: Ruling<'a>,
+pub struct Evaluation<'a> {
+    pub egress: Decision<'a>,
+    pub ingress: Decision<'a>,
 }
 
-impl<'a> Ruling<'a> {
+impl<'a> Decision<'a> {
     pub fn allows(&self) -> bool {
         !matches!(self, Self::Refused(_))
     }
@@ -73,7 +73,7 @@ impl<'a> Ruling<'a> {
     }
 }
 
-impl Judgement<'_> {
+impl Evaluation<'_> {
     pub fn allows(&self) -> bool {
         self.egress.allows() && self.ingress.allows()
     }
@@ -87,30 +87,30 @@ pub struct Evaluator<'a> {
 type WrittenRule<'a> = (&'a Option<Vec<NetworkPolicyPeer>>, &'a Option<Vec<NetworkPolicyPort>>);
 
 impl<'a> Evaluator<'a> {
-    pub fn judgement(&self, connection: &Connection<'_>) -> Judgement<'a> {
-        let Connection { from, to, is_balanced, seen_as, .. } = *connection;
+    pub fn evaluate(&self, connection: &Connection<'_>) -> Evaluation<'a> {
+        let Connection { from, to, is_via_service: is_balanced, seen_as, .. } = *connection;
         let egress = match (from, to) {
-            (End::Pod(pod, _), End::Pod(other, _)) if is_same(pod, other) && !is_balanced => Ruling::Exempt,
-            (End::Pod(pod, _), _) => self.rule_on(pod, to, connection, egress_rules),
-            _ => Ruling::NoPod,
+            (Endpoint::Pod(pod, _), Endpoint::Pod(other, _)) if is_same(pod, other) && !is_balanced => Decision::Exempt,
+            (Endpoint::Pod(pod, _), _) => self.decide(pod, to, connection, egress_rules),
+            _ => Decision::NoPod,
         };
         let ingress = match (to, seen_as.unwrap_or(from)) {
-            (End::Pod(pod, _), End::Pod(other, _)) if is_same(pod, other) => Ruling::Exempt,
-            (End::Pod(pod, _), End::Node(name, _)) if node_of(pod) == Some(name) => Ruling::Exempt,
-            (End::Pod(..), End::OwnNode) => Ruling::Exempt,
-            (End::Pod(pod, _), client) => self.rule_on(pod, client, connection, ingress_rules),
-            _ => Ruling::NoPod,
+            (Endpoint::Pod(pod, _), Endpoint::Pod(other, _)) if is_same(pod, other) => Decision::Exempt,
+            (Endpoint::Pod(pod, _), Endpoint::Node(name, _)) if node_of(pod) == Some(name) => Decision::Exempt,
+            (Endpoint::Pod(..), Endpoint::OwnNode) => Decision::Exempt,
+            (Endpoint::Pod(pod, _), client) => self.decide(pod, client, connection, ingress_rules),
+            _ => Decision::NoPod,
         };
-        Judgement { egress, ingress }
+        Evaluation { egress, ingress }
     }
 
-    fn rule_on(
+    fn decide(
         &self,
         pod: &Pod,
-        other: End<'_>,
+        other: Endpoint<'_>,
         connection: &Connection<'_>,
         rules_of: fn(&NetworkPolicy) -> Option<Vec<WrittenRule<'_>>>,
-    ) -> Ruling<'a> {
+    ) -> Decision<'a> {
         let mut isolating = Vec::new();
         for policy in self.policies.iter().filter(|policy| policy.metadata.namespace == pod.metadata.namespace) {
             let selector = policy.spec.as_ref().and_then(|spec| spec.pod_selector.as_ref());
@@ -120,22 +120,23 @@ impl<'a> Evaluator<'a> {
                     && any_or_unlimited(peers, |peer| self.is_peer(peer, policy, other))
             };
             match rules.iter().position(is_met) {
-                Some(index) => return Ruling::Allowed(policy, index + 1),
+                Some(index) => return Decision::Allowed(policy, index + 1),
                 None => isolating.push(policy),
             }
         }
-        if isolating.is_empty() { Ruling::NotIsolated } else { Ruling::Refused(isolating) }
+        if isolating.is_empty() { Decision::NotIsolated } else { Decision::Refused(isolating) }
     }
 
-    fn is_peer(&self, peer: &NetworkPolicyPeer, policy: &NetworkPolicy, end: End<'_>) -> bool {
+    fn is_peer(&self, peer: &NetworkPolicyPeer, policy: &NetworkPolicy, end: Endpoint<'_>) -> bool {
         match (&peer.ip_block, end) {
-            (Some(block), End::Pod(_, Some(address)) | End::Address(address) | End::Node(_, address)) => {
-                is_in_block(block, address)
-            }
-            (Some(block), End::Hidden(address)) => {
+            (
+                Some(block),
+                Endpoint::Pod(_, Some(address)) | Endpoint::Address(address) | Endpoint::Node(_, address),
+            ) => is_in_block(block, address),
+            (Some(block), Endpoint::Hidden(address)) => {
                 block.cidr.ends_with("/0") && block.except.iter().flatten().count() == 0 && is_in_block(block, address)
             }
-            (None, End::Pod(pod, _)) if peer.pod_selector.is_some() || peer.namespace_selector.is_some() => {
+            (None, Endpoint::Pod(pod, _)) if peer.pod_selector.is_some() || peer.namespace_selector.is_some() => {
                 let namespace = &pod.metadata.namespace;
                 let is_in_namespace = match &peer.namespace_selector {
                     None => *namespace == policy.metadata.namespace,
@@ -211,7 +212,7 @@ fn has_port(port: &NetworkPolicyPort, connection: &Connection<'_>) -> bool {
         && match (&port.port, connection.to) {
             (None, _) => true,
             (Some(IntOrString::Int(first)), _) => (*first..=port.end_port.unwrap_or(*first)).contains(&number),
-            (Some(IntOrString::String(name)), End::Pod(pod, _)) => {
+            (Some(IntOrString::String(name)), Endpoint::Pod(pod, _)) => {
                 number_of(pod, name, connection.protocol) == Some(number)
             }
             (Some(IntOrString::String(_)), _) => false,
@@ -250,21 +251,21 @@ mod tests {
         let policies = [from(json!({"metadata": {"namespace": "shop"}, "spec": spec}))];
         let evaluator = Evaluator { policies: &policies, namespaces: &namespaces };
         let at = |last| IpAddr::from([10, 0, 0, last]);
-        let to = End::Pod(&db, Some(at(1)));
+        let to = Endpoint::Pod(&db, Some(at(1)));
         let clients = [
-            ("web", End::Pod(&web, Some(at(2)))),
-            ("bare", End::Pod(&bare, Some(at(3)))),
-            ("far", End::Pod(&far, Some(at(4)))),
-            ("vm", End::Address(at(5))),
-            ("node2", End::Node("node2", at(6))),
-            ("hidden", End::Hidden(at(1))),
+            ("web", Endpoint::Pod(&web, Some(at(2)))),
+            ("bare", Endpoint::Pod(&bare, Some(at(3)))),
+            ("far", Endpoint::Pod(&far, Some(at(4)))),
+            ("vm", Endpoint::Address(at(5))),
+            ("node2", Endpoint::Node("node2", at(6))),
+            ("hidden", Endpoint::Hidden(at(1))),
         ];
         let allows = |from| {
             evaluator
-                .judgement(&Connection { from, to, protocol: "TCP", port: 5432, is_balanced: false, seen_as: None })
+                .evaluate(&Connection { from, to, protocol: "TCP", port: 5432, is_via_service: false, seen_as: None })
                 .allows()
         };
-        assert!(allows(End::OwnNode) && allows(End::Node("node1", at(7))) && allows(to));
+        assert!(allows(Endpoint::OwnNode) && allows(Endpoint::Node("node1", at(7))) && allows(to));
         clients.into_iter().filter(|(_, client)| allows(*client)).map(|(name, _)| name).collect()
     }
 

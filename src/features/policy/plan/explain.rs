@@ -2,46 +2,47 @@
 
 use std::collections::BTreeSet;
 
-use super::gaps::gap_in_policies;
-use super::record::MOST_RULES_LISTED;
+use super::gaps::enforcement_gap;
+use super::kuryr_network_policy::MAX_RULES_LISTED;
 use crate::api::event::Warning;
 use crate::api::findings::Verdict::{Failed, Ok as Passed, Skipped};
 use crate::api::findings::{Finding, Verdict, counted, listed};
-use crate::api::kuryr_network_policy::{DescribedGroup, PolicyRecordInFull};
+use crate::api::kuryr_network_policy::{DescribedGroup, FullKuryrNetworkPolicy};
 use crate::api::kuryr_port::KuryrPort;
 use crate::api::network_policy::NetworkPolicy;
-use crate::api::neutron::{Direction, GroupWithRules, Port, Rule};
-use crate::shared::plan::explain::{REPAIR, Seen, UNENFORCED, kubectl, missing};
+use crate::api::neutron::{Direction, Port, Rule, SecurityGroupWithRules};
+use crate::shared::plan::explain::{FetchResult, REPAIR, UNENFORCED, kubectl, missing};
 
-const MOST_RULES_SHOWN: usize = 20;
+const MAX_RULES_SHOWN: usize = 20;
 
-pub struct Links<'a> {
+pub struct PolicyResources<'a> {
     pub policy: &'a NetworkPolicy,
     pub warning: Option<&'a Warning>,
-    pub record: Option<PolicyRecordInFull>,
+    pub kuryr_network_policy: Option<FullKuryrNetworkPolicy>,
     /// The KuryrPorts of the pods that the policy selects.
     pub selected: Vec<KuryrPort>,
-    pub neutron: Seen<(Vec<GroupWithRules>, Vec<Port>)>,
+    pub neutron: FetchResult<(Vec<SecurityGroupWithRules>, Vec<Port>)>,
 }
 
-fn in_words(rule: &Rule) -> String {
+fn describe_rule(rule: &Rule) -> String {
     let ports = match (rule.port_range_min, rule.port_range_max) {
         (Some(first), Some(last)) if first != last => format!(" {first}-{last}"),
         (port, _) => port.map(|port| format!(" {port}")).unwrap_or_default(),
     };
     let peer = rule.remote_group_id.as_ref().map(|group| format!("the group {group}, over {:?}", rule.ethertype));
-    let peer = peer.unwrap_or_else(|| rule.remote_ip_prefix.unwrap_or(rule.ethertype.everything()).to_string());
+    let peer = peer.unwrap_or_else(|| rule.remote_ip_prefix.unwrap_or(rule.ethertype.all_addresses()).to_string());
     let preposition = if rule.direction == Direction::Ingress { "from" } else { "to" };
     format!("{}{ports} {preposition} {peer}", rule.protocol.as_deref().unwrap_or("all"))
 }
 
-impl Links<'_> {
-    pub fn chain(&self) -> Vec<Finding> {
+impl PolicyResources<'_> {
+    pub fn findings(&self) -> Vec<Finding> {
         let policy = self.policy;
         let key = self.policy.key();
         let state = format!("{} selects {}", policy.selector, counted(self.selected.len(), "pod"));
-        let mut findings = vec![Passed.on("NetworkPolicy", state).shown_by(kubectl("describe", "networkpolicy", &key))];
-        let Some(PolicyRecordInFull { status, .. }) = &self.record else {
+        let mut findings =
+            vec![Passed.on("NetworkPolicy", state).with_command(kubectl("describe", "networkpolicy", &key))];
+        let Some(FullKuryrNetworkPolicy { status, .. }) = &self.kuryr_network_policy else {
             findings.push(missing(
                 "KuryrNetworkPolicy",
                 "There is none, so the policy has no effect",
@@ -66,10 +67,10 @@ impl Links<'_> {
                 "Check that kuryr-controller runs.",
             ),
         };
-        findings.push(finding.shown_by(kubectl("get", "kuryrnetworkpolicy", &key)));
+        findings.push(finding.with_command(kubectl("get", "kuryrnetworkpolicy", &key)));
         findings.extend(status.brief.notices.iter().map(|notice| Verdict::Warning.on("Notice", notice)));
         for DescribedGroup { id, purpose } in &status.groups {
-            let shown = |finding: Finding| finding.shown_by(format!("openstack security group rule list {id}"));
+            let shown = |finding: Finding| finding.with_command(format!("openstack security group rule list {id}"));
             let group = match self.neutron.as_ref().map(|(groups, _)| groups.iter().find(|group| group.id == *id)) {
                 Err(why) => Err(Skipped.on("Security group", why)),
                 Ok(found) => {
@@ -85,14 +86,14 @@ impl Links<'_> {
             // The KuryrNetworkPolicy lags behind Neutron while rules are being changed.
             if is_applied && Some(id) == status.brief.security_group_id.as_ref() {
                 let recorded = BTreeSet::from_iter(status.security_group_rules.iter().map(|it| &it.rule));
-                findings.extend(rule_links(&recorded, &group.rules.iter().map(|it| &it.rule).collect()));
+                findings.extend(rule_findings(&recorded, &group.rules.iter().map(|it| &it.rule).collect()));
             }
         }
         if let Ok((_, ports)) = &self.neutron {
-            findings.push(self.ports_link(ports, is_applied));
+            findings.push(self.ports_finding(ports, is_applied));
         }
         let gaps = Vec::from_iter(
-            self.selected.iter().filter_map(|kuryr_port| Some((kuryr_port.key(), gap_in_policies(kuryr_port)?))),
+            self.selected.iter().filter_map(|kuryr_port| Some((kuryr_port.key(), enforcement_gap(kuryr_port)?))),
         );
         if let Some((_, gap)) = gaps.first() {
             let pods = listed(gaps.iter().map(|(pod, _)| pod));
@@ -101,10 +102,10 @@ impl Links<'_> {
         findings
     }
 
-    fn ports_link(&self, ports: &[Port], is_applied: bool) -> Finding {
-        let main = self.record.as_ref().and_then(|it| it.status.brief.security_group_id.as_ref());
+    fn ports_finding(&self, ports: &[Port], is_applied: bool) -> Finding {
+        let main = self.kuryr_network_policy.as_ref().and_then(|it| it.status.brief.security_group_id.as_ref());
         let is_in_groups = |kuryr_port: &KuryrPort, port: &Port| {
-            kuryr_port.status.security_groups.as_deref().is_some_and(|groups| port.has_groups(groups))
+            kuryr_port.status.security_groups.as_deref().is_some_and(|groups| port.has_security_groups(groups))
                 && main.is_none_or(|main| port.security_groups.contains(main))
         };
         let has_wrong_groups = |kuryr_port: &&KuryrPort| {
@@ -122,19 +123,19 @@ impl Links<'_> {
             some => Failed.on("Ports", format!("Those of {some} are in the wrong groups. {REPAIR}")),
         };
         main.iter()
-            .fold(finding, |finding, main| finding.shown_by(format!("openstack port list --security-group {main}")))
+            .fold(finding, |finding, main| finding.with_command(format!("openstack port list --security-group {main}")))
     }
 }
 
-fn rule_links(recorded: &BTreeSet<&Rule>, present: &BTreeSet<&Rule>) -> Vec<Finding> {
-    let wrong = |what: &str, rule: &Rule| Failed.on("Rule", format!("{} {what}. {REPAIR}", in_words(rule)));
+fn rule_findings(recorded: &BTreeSet<&Rule>, present: &BTreeSet<&Rule>) -> Vec<Finding> {
+    let wrong = |what: &str, rule: &Rule| Failed.on("Rule", format!("{} {what}. {REPAIR}", describe_rule(rule)));
     let lost = recorded.difference(present).map(|rule| wrong("is missing", rule));
     // If the KuryrNetworkPolicy's list was truncated, a rule that is not in it may still be the policy's.
-    let added = present.difference(recorded).filter(|_| recorded.len() < MOST_RULES_LISTED);
-    let correct = recorded.intersection(present).map(|rule| Passed.on("Rule", in_words(rule)));
+    let added = present.difference(recorded).filter(|_| recorded.len() < MAX_RULES_LISTED);
+    let correct = recorded.intersection(present).map(|rule| Passed.on("Rule", describe_rule(rule)));
     let mut findings = Vec::from_iter(lost.chain(added.map(|rule| wrong("is not the policy's", rule))).chain(correct));
-    if let Some(more) = findings.len().checked_sub(MOST_RULES_SHOWN).filter(|more| *more > 0) {
-        findings.truncate(MOST_RULES_SHOWN);
+    if let Some(more) = findings.len().checked_sub(MAX_RULES_SHOWN).filter(|more| *more > 0) {
+        findings.truncate(MAX_RULES_SHOWN);
         findings.push(Skipped.on("Rule", format!("and {more} more")));
     }
     findings
@@ -159,8 +160,14 @@ mod tests {
             });
             let neutron = Ok((from(json!([{"id": "main", "security_group_rules": [rule]}])), Vec::new()));
             let stored = Some(from(json!({"status": status})));
-            let findings =
-                Links { policy: &policy, warning: None, record: stored, selected: Vec::new(), neutron }.chain();
+            let findings = PolicyResources {
+                policy: &policy,
+                warning: None,
+                kuryr_network_policy: stored,
+                selected: Vec::new(),
+                neutron,
+            }
+            .findings();
             String::from_iter(findings.into_iter().map(|finding| finding.detail))
         };
         assert!(details(false).contains("has 30 of its 5000 rules") && !details(false).contains("not the policy's"));
@@ -175,7 +182,7 @@ mod tests {
             port_range_max: port,
             ..Rule::any(Direction::Ingress, Family::IPv4)
         });
-        let findings = rule_links(&[&web, &dns].into(), &[&web, &all].into());
+        let findings = rule_findings(&[&web, &dns].into(), &[&web, &all].into());
         let details = Vec::from_iter(findings.iter().map(|finding| finding.detail.trim_end_matches(REPAIR)));
         assert_eq!(
             details,

@@ -87,15 +87,23 @@ impl<'a, 'i> Frontends<'a, 'i> {
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Frontend<'a>> {
-        self.arranged().values().flatten()
+        self.by_namespace().values().flatten()
     }
 
     /// Returns the frontends that may have a backend in one of these namespaces.
-    pub fn leading_into(&self, namespaces: impl IntoIterator<Item = &'a str>) -> impl Iterator<Item = &Frontend<'a>> {
-        namespaces.into_iter().map(Some).chain([None]).filter_map(|namespace| self.arranged().get(&namespace)).flatten()
+    pub fn with_backends_in(
+        &self,
+        namespaces: impl IntoIterator<Item = &'a str>,
+    ) -> impl Iterator<Item = &Frontend<'a>> {
+        namespaces
+            .into_iter()
+            .map(Some)
+            .chain([None])
+            .filter_map(|namespace| self.by_namespace().get(&namespace))
+            .flatten()
     }
 
-    fn arranged(&self) -> &HashMap<Option<&'a str>, Vec<Frontend<'a>>> {
+    fn by_namespace(&self) -> &HashMap<Option<&'a str>, Vec<Frontend<'a>>> {
         self.all.get_or_init(|| {
             let mut manual_slices = HashMap::<_, Vec<_>>::new();
             let mut all = HashMap::<_, Vec<_>>::new();

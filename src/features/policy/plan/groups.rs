@@ -8,10 +8,10 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::{Environment, Proxy};
-use crate::api::kuryr_security_group::GroupReport;
+use crate::api::kuryr_security_group::SecurityGroupReport;
 use crate::api::mark::{Mark, Owner};
 use crate::api::network_policy::{Namespaces, NetworkPolicy, Peer, PortName, Ports};
-use crate::api::neutron::{Direction, Family, LONGEST_NAME, Rule};
+use crate::api::neutron::{Direction, Family, MAX_NAME_LENGTH, Rule};
 use crate::api::{Id, digest, strong_digest};
 
 /// Creating a group and deleting the cloud's template rules from it is the slowest step for a new policy, so these
@@ -19,7 +19,7 @@ use crate::api::{Id, digest, strong_digest};
 const SPARES: [&str; 2] = ["spare-1", "spare-2"];
 const KEY_PREFIX: &str = "policy/";
 /// A longer node name is replaced by its digest, because the mark must fit into a description of 255 characters.
-const LONGEST_NODE_NAME: usize = 100;
+const MAX_NODE_NAME_LENGTH: usize = 100;
 
 /// Identifies a security group by its purpose. The key is stored in the group's description in Neutron, so its format
 /// must not change.
@@ -29,7 +29,10 @@ pub struct GroupKey(String);
 impl GroupKey {
     /// The group of the node's pods that are isolated for ingress. It admits what they must accept under any policy.
     pub fn base(node: &str) -> Self {
-        Self(format!("base/{}", if node.len() > LONGEST_NODE_NAME { strong_digest(&json!(node)) } else { node.into() }))
+        Self(format!(
+            "base/{}",
+            if node.len() > MAX_NODE_NAME_LENGTH { strong_digest(&json!(node)) } else { node.into() }
+        ))
     }
 
     /// The single base group that release 11.0.0 used for all nodes. Ports are still in it just after an upgrade.
@@ -40,20 +43,20 @@ impl GroupKey {
     /// The group for a direction in which no policy isolates a pod. It holds a copy of the rules of the `chosen` group,
     /// or of `pod_security_groups` if that is `None`.
     pub fn open(direction: Direction, chosen: Option<&Id>) -> Self {
-        Self(format!("open-{}{}", word(direction), chosen.map(|id| format!("/{id}")).unwrap_or_default()))
+        Self(format!("open-{}{}", direction_name(direction), chosen.map(|id| format!("/{id}")).unwrap_or_default()))
     }
 
     /// The [temporary group](super::temporary_groups) that accompanies this group of a policy. Its stored key and its
     /// name in Neutron begin with `bridge/`, which has nothing to do with Open vSwitch's bridges.
-    pub fn bridge(&self, direction: Direction) -> Self {
-        Self(format!("bridge/{}/{}", word(direction), self.0))
+    pub fn temporary(&self, direction: Direction) -> Self {
+        Self(format!("bridge/{}/{}", direction_name(direction), self.0))
     }
 
     pub fn spares() -> impl Iterator<Item = Self> {
         SPARES.into_iter().map(|key| Self(key.into()))
     }
 
-    pub fn of_report(report: &GroupReport) -> Self {
+    pub fn of_report(report: &SecurityGroupReport) -> Self {
         Self(report.purpose.clone())
     }
 
@@ -91,11 +94,11 @@ impl GroupKey {
         self.0.starts_with("open-")
     }
 
-    pub fn is_of_peers(&self) -> bool {
+    pub fn is_peer_group(&self) -> bool {
         self.0.starts_with("peers/")
     }
 
-    pub fn is_bridge(&self) -> bool {
+    pub fn is_temporary(&self) -> bool {
         self.0.starts_with("bridge/")
     }
 
@@ -109,18 +112,18 @@ impl GroupKey {
     }
 
     pub fn mark(&self, cluster: &str) -> Mark {
-        Mark { cluster: cluster.into(), owner: Owner::Group(format!("{KEY_PREFIX}{}", self.0)) }
+        Mark { cluster: cluster.into(), owner: Owner::SecurityGroup(format!("{KEY_PREFIX}{}", self.0)) }
     }
 
     pub fn in_description(description: &str, cluster: &str) -> Option<Self> {
         match Mark::parse(description).filter(|mark| mark.cluster == cluster)?.owner {
-            Owner::Group(purpose) => purpose.strip_prefix(KEY_PREFIX).map(|key| Self(key.into())),
+            Owner::SecurityGroup(purpose) => purpose.strip_prefix(KEY_PREFIX).map(|key| Self(key.into())),
             _ => None,
         }
     }
 }
 
-fn word(direction: Direction) -> &'static str {
+fn direction_name(direction: Direction) -> &'static str {
     if direction == Direction::Ingress { "ingress" } else { "egress" }
 }
 
@@ -136,16 +139,16 @@ pub struct GroupPlan {
     pub name: String,
     /// The namespace that decides the group's project. It is `None` for a group that all namespaces share.
     pub namespace: Option<String>,
-    pub rules: BTreeSet<Permit>,
+    pub rules: BTreeSet<PlannedRule>,
     /// Additional rules that are copied from a pod's original groups.
     pub copied: BTreeSet<Rule>,
     /// What was cut to fit the quota, and the digest that the plan had before the cut.
-    pub(super) cut: Option<(Cut, String)>,
+    pub(super) cut: Option<(QuotaCut, String)>,
 }
 
 /// What is left out of a group's plan because the quota is too small.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Cut {
+pub enum QuotaCut {
     /// Some of the group's rules are left out.
     Rules,
     /// The whole group is left out, and must not exist.
@@ -154,7 +157,7 @@ pub enum Cut {
 
 /// A security group rule that names its remote group by key instead of by id.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub struct Permit {
+pub struct PlannedRule {
     pub direction: Direction,
     pub remote: Remote,
     pub ports: Ports,
@@ -168,7 +171,7 @@ pub enum Remote {
 
 impl GroupPlan {
     pub(super) fn named(name: impl fmt::Display, namespace: Option<&str>) -> Self {
-        let name = name.to_string().chars().take(LONGEST_NAME).collect();
+        let name = name.to_string().chars().take(MAX_NAME_LENGTH).collect();
         Self { name, namespace: namespace.map(Into::into), ..Self::default() }
     }
 
@@ -187,12 +190,12 @@ impl GroupPlan {
         self.rules.len() + self.copied.len()
     }
 
-    pub fn cut(&self) -> Option<Cut> {
+    pub fn cut(&self) -> Option<QuotaCut> {
         self.cut.as_ref().map(|(cut, _)| *cut)
     }
 
     /// This must be called before any rule is removed, because it saves the digest of the uncut plan.
-    pub(super) fn note_cut(&mut self, cut: Cut) {
+    pub(super) fn note_cut(&mut self, cut: QuotaCut) {
         self.cut = Some((cut, self.digest()));
     }
 
@@ -224,7 +227,8 @@ pub(super) fn peer_name(peer: &Peer) -> String {
 /// needs only an update of each port.
 pub(super) fn shared(environment: &Environment) -> impl Iterator<Item = (GroupKey, GroupPlan)> {
     let bases = environment.nodes.iter().map(|(node, addresses)| base(node, addresses, environment));
-    let open = [Direction::Ingress, Direction::Egress].map(|direction| environment.usual.copy(direction, None));
+    let open =
+        [Direction::Ingress, Direction::Egress].map(|direction| environment.original_groups.copy(direction, None));
     bases.chain(open).chain(GroupKey::spares().map(|key| (key.clone(), GroupPlan::shared(&key))))
 }
 
@@ -236,7 +240,7 @@ fn base(node: &str, addresses: &[IpNet], environment: &Environment) -> (GroupKey
     }
     trusted.retain(|prefix| environment.families.contains(&Family::of(prefix.addr())));
     let ingress_from =
-        |prefix| Permit { direction: Direction::Ingress, remote: Remote::Prefix(prefix), ports: Ports::All };
+        |prefix| PlannedRule { direction: Direction::Ingress, remote: Remote::Prefix(prefix), ports: Ports::All };
     let key = GroupKey::base(node);
     let plan = GroupPlan { rules: trusted.into_iter().map(ingress_from).collect(), ..GroupPlan::shared(&key) };
     (key, plan)
@@ -258,7 +262,7 @@ mod tests {
             (GroupKey::base("node1"), "base/node1"),
             (GroupKey::open(Direction::Egress, None), "open-egress"),
             (GroupKey::open(Direction::Ingress, Some(&crate::testing::id("web"))), "open-ingress/web"),
-            (GroupKey::of_policy(&policy).bridge(Direction::Egress), "bridge/egress/rules/u1/09612b07b5"),
+            (GroupKey::of_policy(&policy).temporary(Direction::Egress), "bridge/egress/rules/u1/09612b07b5"),
             (GroupKey::of_policy(&policy).with_port(&http, 80), "rules/u1/09612b07b5/TCP/http/80"),
             (peer_key(&peer), "peers/f36f76495730ec5fcd17d90d88e22ccd"),
         ] {

@@ -8,7 +8,7 @@ use kube::api::ObjectMeta;
 
 use super::groups::{GroupKey, peer_key};
 use super::index::{selects_namespace, selects_pod};
-use super::usual::{Isolation, UsualGroups};
+use super::original_groups::{Isolation, OriginalGroups};
 use crate::api::Id;
 use crate::api::namespace::Namespace;
 use crate::api::network_policy::{NetworkPolicy, Peer, PolicyPort, PolicyRule, PortName};
@@ -58,30 +58,31 @@ pub fn scopes(policies: &[Arc<NetworkPolicy>], namespaces: &[Arc<Namespace>]) ->
     namespaces.iter().map(|namespace| (namespace.name().into(), scope(namespace))).collect()
 }
 
-fn names(rule: &PolicyRule) -> impl Iterator<Item = &PortName> {
+fn port_names(rule: &PolicyRule) -> impl Iterator<Item = &PortName> {
     rule.ports.iter().filter_map(|port| match port {
         PolicyPort::Named(name) => Some(name),
         PolicyPort::Numbered(_) => None,
     })
 }
 
-fn has_numbers(rule: &PolicyRule) -> bool {
+fn has_numbered_ports(rule: &PolicyRule) -> bool {
     rule.ports.iter().any(|port| matches!(port, PolicyPort::Numbered(_)))
 }
 
 fn peer_groups(policy: &NetworkPolicy) -> impl Iterator<Item = (&Peer, Option<&PortName>)> {
-    let plain = policy.ingress_rules().iter().chain(policy.egress_rules().iter().filter(|rule| has_numbers(rule)));
+    let plain =
+        policy.ingress_rules().iter().chain(policy.egress_rules().iter().filter(|rule| has_numbered_ports(rule)));
     let plain = plain.flat_map(|rule| &rule.peers).filter(|peer| matches!(peer, Peer::Pods { .. }));
     let named = policy
         .egress_rules()
         .iter()
-        .flat_map(|rule| names(rule).flat_map(|name| rule.peers.iter().map(move |peer| (peer, Some(name)))));
-    plain.map(|peer| (peer, None)).chain(named).take(super::rules::MOST_RULES)
+        .flat_map(|rule| port_names(rule).flat_map(|name| rule.peers.iter().map(move |peer| (peer, Some(name)))));
+    plain.map(|peer| (peer, None)).chain(named).take(super::rules::MAX_RULES)
 }
 
 /// Whether the policy needs a main group. It does not if it allows nothing, or only ingress to named ports.
 pub fn has_main_group(policy: &NetworkPolicy) -> bool {
-    !policy.egress_rules().is_empty() || policy.ingress_rules().iter().any(has_numbers)
+    !policy.egress_rules().is_empty() || policy.ingress_rules().iter().any(has_numbered_ports)
 }
 
 impl Isolation {
@@ -95,14 +96,14 @@ impl Isolation {
 
 impl Scope {
     /// Returns `None` for an isolated pod until the rules of its `chosen` groups have been fetched from Neutron.
-    pub fn membership(&self, pod: &Pod, chosen: Option<&[Id]>, original: &UsualGroups) -> Option<Membership> {
+    pub fn membership(&self, pod: &Pod, chosen: Option<&[Id]>, original: &OriginalGroups) -> Option<Membership> {
         let selecting =
             Vec::from_iter(self.policies.iter().map(|it| &**it).filter(|it| it.selector.matches(&pod.labels)));
         let mut groups = BTreeSet::new();
         let isolation = Isolation::by(selecting.iter().copied());
         for policy in selecting {
             let key = GroupKey::of_policy(policy);
-            let named = policy.ingress_rules().iter().flat_map(names);
+            let named = policy.ingress_rules().iter().flat_map(port_names);
             groups.extend(named.filter_map(|name| Some(key.with_port(name, pod.port(name)?))));
             groups.extend(has_main_group(policy).then_some(key));
         }
@@ -135,7 +136,7 @@ impl Scope {
         self.policies.iter().map(|policy| version(&policy.metadata)).eq(listed)
     }
 
-    pub fn is_like(&self, other: &Self) -> bool {
+    pub fn is_equivalent(&self, other: &Self) -> bool {
         self.peers == other.peers && self.has_policies(other.policies.iter().map(|policy| &policy.metadata))
     }
 }

@@ -15,26 +15,26 @@
 //! - `evaluator` is an independent reading of the policies. It serves the tests, `kuryrctl policy check`, and
 //!   `takeover`, which finds the traffic that stops when the Python Kuryr is replaced.
 
-mod bridges;
+mod allowed_clients;
+pub mod assignment;
 pub mod changes;
 pub mod evaluator;
 pub mod explain;
 mod frontends;
 pub mod gaps;
 pub mod group_state;
-pub mod grouping;
 pub mod groups;
-mod guards;
 mod index;
+pub mod kuryr_network_policy;
 pub mod membership;
 pub mod notices;
+pub mod original_groups;
 pub mod quota;
-pub mod record;
 mod rules;
 pub mod takeover;
+mod temporary_groups;
 #[cfg(test)]
 mod tests;
-pub mod usual;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -42,12 +42,12 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use self::bridges::{Bridge, Bridges};
 use self::groups::{GroupKey, GroupPlan};
 use self::index::Index;
+use self::original_groups::{Isolation, OriginalGroups};
 use self::quota::Quota;
-use self::rules::Built;
-use self::usual::{Isolation, UsualGroups};
+use self::rules::PolicyGroups;
+use self::temporary_groups::{TemporaryGroup, TemporaryGroupPlanner};
 use crate::api::kuryr_load_balancer::Relay;
 use crate::api::kuryr_node::Node;
 use crate::api::namespace::Namespace;
@@ -60,10 +60,10 @@ use crate::api::{Id, ObjectKey};
 
 /// A policy's peer groups are postponed until its own pods are isolated, but for no longer than this, because one of
 /// those pods may never become isolated.
-const LONGEST_POSTPONEMENT: Duration = Duration::from_secs(10);
+const POSTPONEMENT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A temporary group allows more than its policy does, so it is removed after this time even if a peer has not joined
 /// its peer group.
-pub const LONGEST_BRIDGE: Duration = Duration::from_secs(600);
+pub const TEMPORARY_GROUP_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// The state of the cluster from which one plan is computed.
 #[derive(Default)]
@@ -77,11 +77,11 @@ pub struct Snapshot {
     pub chosen: HashMap<ObjectKey, Vec<Id>>,
     /// The time since each policy last changed, for the policies that are recent enough to have a temporary group. The
     /// next two fields are needed only for those policies.
-    pub ages: HashMap<ObjectKey, Duration>,
+    pub policy_ages: HashMap<ObjectKey, Duration>,
     /// The security groups of each pod's port. The value is `None` while they are being changed.
-    pub ports: HashMap<ObjectKey, Option<Vec<Id>>>,
+    pub groups_by_pod: HashMap<ObjectKey, Option<Vec<Id>>>,
     /// The key of each of our security groups that exists in Neutron.
-    pub existing: HashMap<Id, GroupKey>,
+    pub existing_groups: HashMap<Id, GroupKey>,
 }
 
 /// The facts about the nodes, the load balancers and the project that the rules depend on.
@@ -91,13 +91,13 @@ pub struct Environment {
     /// The source addresses of each node's own traffic, by node name.
     pub nodes: BTreeMap<String, Vec<IpNet>>,
     /// The source addresses of the traffic that nodes forward for others.
-    pub forwarders: Vec<IpNet>,
+    pub forwarding_addresses: Vec<IpNet>,
     /// The ranges from which cluster IPs are taken.
     pub cluster_ips: Vec<IpNet>,
     pub relays: Vec<Relay>,
     pub proxy: Option<Proxy>,
     pub has_kube_proxy: bool,
-    pub usual: UsualGroups,
+    pub original_groups: OriginalGroups,
     pub quota: Quota,
 }
 
@@ -124,7 +124,7 @@ pub enum Proxy {
 }
 
 /// The client ranges that a Service's listener may admit, for each protocol and port of the Service.
-pub type Guards = BTreeMap<(Protocol, u16), BTreeSet<IpNet>>;
+pub type AllowedClients = BTreeMap<(Protocol, u16), BTreeSet<IpNet>>;
 
 /// The desired state of all security groups that the policies need.
 #[derive(Default)]
@@ -136,15 +136,15 @@ pub struct Plan {
     pub configured: Vec<Id>,
     pub policies: HashMap<ObjectKey, PolicyPlan>,
     /// The limits for the listeners of each Service. A Service that admits every client has no entry.
-    pub guards: HashMap<ObjectKey, Guards>,
+    pub allowed_clients: HashMap<ObjectKey, AllowedClients>,
     /// Whether isolated pods admit all load balancers, so that `allowed_clients` must enforce the policies there.
-    pub trusts_balancers: bool,
+    pub trusts_load_balancers: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PolicyPlan {
     /// The UID and generation of the policy that was planned.
-    pub edition: (String, Option<i64>),
+    pub uid_and_generation: (String, Option<i64>),
     pub selects_a_pod: bool,
     /// The policy's own groups, its peer groups, its temporary groups, and the group for a direction that it does not
     /// isolate.
@@ -165,7 +165,7 @@ pub enum Need {
     /// No traffic depends on the group, because none of its policies selects a pod.
     #[default]
     Idle,
-    Due,
+    Required,
     /// The group is a peer group that must not be created until its policy's own pods are isolated.
     Postponed,
 }
@@ -175,8 +175,8 @@ impl Plan {
         self.demands.get(key).map_or(Need::Idle, |demand| demand.need)
     }
 
-    pub fn has_bridges(&self) -> bool {
-        self.groups.keys().any(GroupKey::is_bridge)
+    pub fn has_temporary_groups(&self) -> bool {
+        self.groups.keys().any(GroupKey::is_temporary)
     }
 
     fn add(&mut self, key: GroupKey, group: GroupPlan, need: Need, namespace: &str) {
@@ -192,8 +192,8 @@ impl Plan {
         }
     }
 
-    fn add_policy(&mut self, policy: &NetworkPolicy, built: &Built, selected: &[&Pod]) {
-        let need = if selected.is_empty() { Need::Idle } else { Need::Due };
+    fn add_policy(&mut self, policy: &NetworkPolicy, built: &PolicyGroups, selected: &[&Pod]) {
+        let need = if selected.is_empty() { Need::Idle } else { Need::Required };
         let open = Isolation::by([policy]).open_direction().map(|direction| GroupKey::open(direction, None));
         open.iter().for_each(|key| self.demand(key, need, ""));
         if policy.ingress.is_some() {
@@ -203,7 +203,7 @@ impl Plan {
         let peers = built.peers.iter().map(|(key, peer)| (key.clone(), peer.plan()));
         built.own.clone().into_iter().chain(peers).for_each(|(key, it)| self.add(key, it, need, policy.namespace()));
         let planned = PolicyPlan {
-            edition: policy.edition(),
+            uid_and_generation: policy.uid_and_generation(),
             selects_a_pod: !selected.is_empty(),
             groups: built.own.keys().chain(built.peers.keys()).cloned().chain(open).collect(),
             notices: built.notices.clone(),
@@ -217,59 +217,66 @@ impl Plan {
         &mut self,
         snapshot: &Snapshot,
         selecting: &HashMap<ObjectKey, Vec<&NetworkPolicy>>,
-        usual: &UsualGroups,
+        usual: &OriginalGroups,
     ) {
         let isolated = snapshot.chosen.iter().filter_map(|(pod, chosen)| Some((chosen, selecting.get(pod)?)));
         let splits = isolated.filter_map(|(chosen, by)| usual.split(chosen, Isolation::by(by.iter().copied())));
         for (direction, id) in BTreeSet::from_iter(splits.flat_map(|split| split.copied)) {
             let (key, group) = usual.copy(direction, Some(id));
-            self.add(key, group, Need::Due, "");
+            self.add(key, group, Need::Required, "");
         }
     }
 
-    fn add_bridge(&mut self, policy: &NetworkPolicy, Bridge { key, plan: group, postponed }: Bridge, age: Duration) {
-        if age < LONGEST_POSTPONEMENT {
+    fn add_temporary_group(
+        &mut self,
+        policy: &NetworkPolicy,
+        TemporaryGroup { key, plan: group, postponed }: TemporaryGroup,
+        age: Duration,
+    ) {
+        if age < POSTPONEMENT_TIMEOUT {
             postponed.iter().for_each(|key| self.demand(key, Need::Postponed, policy.namespace()));
         }
         self.policies.entry(policy.key()).or_default().groups.insert(key.clone());
-        self.add(key, group, Need::Due, policy.namespace());
+        self.add(key, group, Need::Required, policy.namespace());
     }
 }
 
 pub fn plan(snapshot: &Snapshot, environment: &Environment) -> Plan {
     let index = Index::new(snapshot);
     let frontends = frontends::Frontends::new(snapshot, &index);
-    let temporary_planner = Bridges { snapshot, index: &index, environment };
+    let temporary_planner = TemporaryGroupPlanner { snapshot, index: &index, environment };
     let mut builder = rules::Builder::new(&index, &frontends, environment);
-    let mut plan = Plan { configured: environment.usual.configured.clone(), ..Plan::default() };
+    let mut plan = Plan { configured: environment.original_groups.configured.clone(), ..Plan::default() };
     groups::shared(environment).for_each(|(key, group)| plan.add(key, group, Need::Idle, ""));
     let mut selecting = HashMap::<_, Vec<_>>::new();
     let mut temporary_groups = Vec::new();
     for policy in &snapshot.policies {
         let mut built = builder.build(policy);
         let selected = Vec::from_iter(index.selected_by(policy));
-        notices::on_hidden_clients(policy, &index, &frontends, environment, &mut built.notices);
+        notices::add_hidden_client_notices(policy, &index, &frontends, environment, &mut built.notices);
         plan.add_policy(policy, &built, &selected);
         let selected_pods = selected.iter().filter(|_| !snapshot.chosen.is_empty()).map(|pod| pod.key());
         for pod in selected_pods.filter(|pod| snapshot.chosen.contains_key(pod)) {
             selecting.entry(pod).or_default().push(&**policy);
         }
-        if let Some(age) = snapshot.ages.get(&policy.key()) {
+        if let Some(age) = snapshot.policy_ages.get(&policy.key()) {
             let directions = built.own.iter().flat_map(|own| [(own, Direction::Ingress), (own, Direction::Egress)]);
             let needed =
                 directions.filter_map(|(own, direction)| temporary_planner.of(own, direction, &selected, &built.peers));
             temporary_groups.extend(needed.map(|temporary| (policy, temporary, *age)));
         }
     }
-    plan.add_copies_of_chosen(snapshot, &selecting, &environment.usual);
+    plan.add_copies_of_chosen(snapshot, &selecting, &environment.original_groups);
     quota::apply(&environment.quota, snapshot, &mut plan);
     // When the quota is too small, a temporary group would use up room that a permanent group needs.
     if plan.groups.values().all(|group| group.cut().is_none()) {
-        temporary_groups.into_iter().for_each(|(policy, temporary, age)| plan.add_bridge(policy, temporary, age));
+        temporary_groups
+            .into_iter()
+            .for_each(|(policy, temporary, age)| plan.add_temporary_group(policy, temporary, age));
     }
-    plan.trusts_balancers = matches!(environment.proxy, Some(Proxy::From(_)));
-    if plan.trusts_balancers {
-        plan.guards = guards::guards(&snapshot.policies, &index, &frontends, environment);
+    plan.trusts_load_balancers = matches!(environment.proxy, Some(Proxy::From(_)));
+    if plan.trusts_load_balancers {
+        plan.allowed_clients = allowed_clients::allowed_clients(&snapshot.policies, &index, &frontends, environment);
     }
     plan
 }

@@ -8,12 +8,12 @@ use crate::api::notices::Notices;
 
 /// The reasons of the Events that carry the notices.
 pub const NOT_IN_FULL: &str = "PolicyNotInFull";
-pub const SERVICE_CLOSED: &str = "ServicePartlyAllowed";
+pub const SERVICE_PARTLY_ALLOWED: &str = "ServicePartlyAllowed";
 pub const CLIENT_HIDDEN: &str = "ClientHidden";
 
 /// Adds a notice for each path that hides the client's address. The policy's peers cannot be recognised on such a path,
 /// so they are refused.
-pub fn on_hidden_clients<'a>(
+pub fn add_hidden_client_notices<'a>(
     policy: &'a NetworkPolicy,
     index: &Index<'a>,
     frontends: &Frontends<'a, '_>,
@@ -35,7 +35,8 @@ pub fn on_hidden_clients<'a>(
         let text = format!("{path} hides the client, so only a rule without `from` admits calls that come that way.");
         notices.add(CLIENT_HIDDEN, text);
     };
-    for frontend in frontends.leading_into([policy.namespace()]).filter(|it| it.backends.iter().any(restricts_clients))
+    for frontend in
+        frontends.with_backends_in([policy.namespace()]).filter(|it| it.backends.iter().any(restricts_clients))
     {
         let service = frontend.service.key();
         let spec = &frontend.service.spec;

@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
-use super::groups::{Cut, GroupKey, Remote};
+use super::groups::{GroupKey, QuotaCut, Remote};
 use super::notices::NOT_IN_FULL;
 use super::{Plan, Snapshot};
 
 /// This much of the rule quota is left free, because each new group briefly has the cloud's template rules, and several
 /// groups are created at once.
-const RULES_KEPT_BACK: usize = 16;
+const RESERVED_RULES: usize = 16;
 
 /// How much of the project's quotas the policies may use. `None` means that there is no limit.
 #[derive(Clone, Debug, Default)]
@@ -41,45 +41,45 @@ pub fn apply(quota: &Quota, snapshot: &Snapshot, plan: &mut Plan) {
     let shared = Vec::from_iter(plan.groups.keys().filter(|key| key.is_shared()));
     let shared_groups = shared.len();
     let shared_rules = shared.into_iter().map(|key| size(plan, key)).sum::<usize>();
-    let mut claims = claims(quota, snapshot, plan);
+    let mut claims = groups_by_namespace(quota, snapshot, plan);
 
     if let Some(room) = quota.groups {
         let shares = fair_shares(&Vec::from_iter(claims.iter().map(Vec::len)), room.saturating_sub(shared_groups));
         let left_out =
             HashSet::from_iter(claims.iter_mut().zip(shares).flat_map(|(keys, share)| keys.split_off(share)));
         leave_out(plan, &left_out);
-        tell(plan, "security groups", "--secgroups", |key| left_out.contains(key));
+        add_notices(plan, "security groups", "--secgroups", |key| left_out.contains(key));
     }
 
     let demands = Vec::from_iter(claims.iter().map(|keys| keys.iter().map(|key| size(plan, key)).sum::<usize>()));
     let room = quota.rules.map(|room| room.saturating_sub(shared_rules));
     let Some(room) = room.filter(|room| demands.iter().sum::<usize>() > *room) else { return };
     let mut shortened = HashSet::new();
-    for (keys, mut share) in claims.iter().zip(fair_shares(&demands, room.saturating_sub(RULES_KEPT_BACK))) {
+    for (keys, mut share) in claims.iter().zip(fair_shares(&demands, room.saturating_sub(RESERVED_RULES))) {
         for key in keys {
             let count = size(plan, key);
             if let Some(group) = plan.groups.get_mut(key).filter(|_| count > share).map(Arc::make_mut) {
-                group.note_cut(Cut::Rules);
+                group.note_cut(QuotaCut::Rules);
                 group.rules = std::mem::take(&mut group.rules).into_iter().take(share).collect();
                 shortened.insert(key);
             }
             share = share.saturating_sub(count);
         }
     }
-    tell(plan, "security group rules", "--secgroup-rules", |key| shortened.contains(key));
+    add_notices(plan, "security group rules", "--secgroup-rules", |key| shortened.contains(key));
 }
 
 /// Returns the groups that each namespace needs, the most important first: the groups of policies that select a pod,
 /// and among those the oldest. The namespaces are ordered by their first policy in the same way, so that the older of
 /// two namespaces with equal demands keeps what it has.
-fn claims(quota: &Quota, snapshot: &Snapshot, plan: &Plan) -> Vec<Vec<GroupKey>> {
+fn groups_by_namespace(quota: &Quota, snapshot: &Snapshot, plan: &Plan) -> Vec<Vec<GroupKey>> {
     let mut policies =
         Vec::from_iter(snapshot.policies.iter().filter_map(|it| Some((it, plan.policies.get(&it.key())?))));
     policies.sort_by_key(|(it, planned)| (!planned.selects_a_pod, &it.metadata.creation_timestamp, it.uid()));
     let mut by_namespace = BTreeMap::new();
     for (age, (policy, planned)) in policies.into_iter().enumerate() {
         let (peers, mut own): (Vec<_>, Vec<_>) =
-            planned.groups.iter().filter(|key| !key.is_shared()).partition(|key| key.is_of_peers());
+            planned.groups.iter().filter(|key| !key.is_shared()).partition(|key| key.is_peer_group());
         own.retain(|_| !quota.exempt.contains(policy.namespace()));
         by_namespace.entry(policy.namespace()).or_insert((age, Vec::new())).1.extend(own.into_iter().chain(peers));
     }
@@ -109,17 +109,17 @@ fn leave_out(plan: &mut Plan, keys: &HashSet<GroupKey>) {
     for (key, group) in &mut plan.groups {
         if keys.contains(key) {
             let group = Arc::make_mut(group);
-            group.note_cut(Cut::Group);
+            group.note_cut(QuotaCut::Group);
             group.rules.clear();
         } else if group.peers().any(|peer| keys.contains(peer)) {
             let group = Arc::make_mut(group);
-            group.note_cut(Cut::Rules);
+            group.note_cut(QuotaCut::Rules);
             group.rules.retain(|rule| !matches!(&rule.remote, Remote::Group(peer, _) if keys.contains(peer)));
         }
     }
 }
 
-fn tell(plan: &mut Plan, resource: &str, flag: &str, is_cut: impl Fn(&GroupKey) -> bool) {
+fn add_notices(plan: &mut Plan, resource: &str, flag: &str, is_cut: impl Fn(&GroupKey) -> bool) {
     let text = format!(
         "The project's quota of {resource} is too small for all policies, and this namespace has had its share, so a \
          part of the policy allows nothing. Merge or delete policies, or raise the quota with \

@@ -7,10 +7,10 @@ use ipnet::IpNet;
 
 use super::Environment;
 use super::frontends::{Backend, Frontend, Frontends};
-use super::groups::{GroupKey, GroupPlan, Permit, Remote, peer_key, peer_name};
+use super::groups::{GroupKey, GroupPlan, PlannedRule, Remote, peer_key, peer_name};
 use super::index::Index;
 use super::membership::has_main_group;
-use super::notices::{NOT_IN_FULL, SERVICE_CLOSED};
+use super::notices::{NOT_IN_FULL, SERVICE_PARTLY_ALLOWED};
 use crate::api::network_policy::{NetworkPolicy, Peer, PolicyPort, PolicyRule, PortName, Ports};
 use crate::api::neutron::{Direction, Family};
 use crate::api::notices::Notices;
@@ -18,14 +18,14 @@ use crate::api::pod::Pod;
 use crate::api::prefixes::subtract;
 
 /// The limit for one policy. Peers, ports and exceptions multiply, and each rule becomes a flow on every node.
-pub const MOST_RULES: usize = 5000;
+pub const MAX_RULES: usize = 5000;
 
 /// A port's name, and the number that it has in some pods.
 type NamedPort = (PortName, u16);
 
 /// The groups that one policy needs: its own, which hold its rules, and those of its peers.
 #[derive(Default)]
-pub struct Built {
+pub struct PolicyGroups {
     pub own: BTreeMap<GroupKey, GroupPlan>,
     pub peers: BTreeMap<GroupKey, PeerGroup>,
     pub notices: Notices,
@@ -50,11 +50,11 @@ impl PeerGroup {
 }
 
 /// The security group rules that result from one direction of a policy.
-struct Side<'a> {
+struct DirectionRules<'a> {
     environment: &'a Environment,
     /// The rules for all selected pods are under `None`. A named port may have a different number in each pod, so each
     /// number gets a group of its own.
-    rules: BTreeMap<Option<NamedPort>, BTreeSet<Permit>>,
+    rules: BTreeMap<Option<NamedPort>, BTreeSet<PlannedRule>>,
     peers: BTreeMap<GroupKey, PeerGroup>,
     notices: Notices,
     /// Counts the rules, and also the steps that yield no rule, so that the time spent on one policy is bounded.
@@ -62,7 +62,7 @@ struct Side<'a> {
 }
 
 /// The policy has used up its [`MAX_RULES`] steps.
-struct Full;
+struct LimitReached;
 
 pub struct Builder<'a, 'i> {
     index: &'i Index<'a>,
@@ -70,7 +70,7 @@ pub struct Builder<'a, 'i> {
     environment: &'a Environment,
     /// Caches the result for each list of egress rules. Computing it may mean checking every backend of every Service,
     /// and many namespaces have the same egress rules.
-    egress: BTreeMap<&'a [PolicyRule], Side<'a>>,
+    egress: BTreeMap<&'a [PolicyRule], DirectionRules<'a>>,
 }
 
 impl<'a, 'i> Builder<'a, 'i> {
@@ -84,34 +84,39 @@ impl<'a, 'i> Builder<'a, 'i> {
         self.egress.len()
     }
 
-    pub fn build(&mut self, policy: &'a NetworkPolicy) -> Built {
-        let Side { mut rules, mut peers, mut notices, mut steps, .. } =
-            Side::new(self.environment, |result| result.ingress(policy, self.index));
+    pub fn build(&mut self, policy: &'a NetworkPolicy) -> PolicyGroups {
+        let DirectionRules { mut rules, mut peers, mut notices, mut steps, .. } =
+            DirectionRules::new(self.environment, |result| result.ingress(policy, self.index));
         if has_main_group(policy) {
             rules.entry(None).or_default();
         }
         let written = policy.egress_rules();
-        if !written.is_empty() && steps <= MOST_RULES {
-            let compute = || Side::new(self.environment, |result| result.egress(written, self.index, self.frontends));
+        if !written.is_empty() && steps <= MAX_RULES {
+            let compute =
+                || DirectionRules::new(self.environment, |result| result.egress(written, self.index, self.frontends));
             let egress = self.egress.entry(written).or_insert_with(compute);
-            rules.entry(None).or_default().extend(egress.rules.values().flatten().take(MOST_RULES - steps).cloned());
+            rules.entry(None).or_default().extend(egress.rules.values().flatten().take(MAX_RULES - steps).cloned());
             peers.extend(egress.peers.clone());
             notices = egress.notices.clone();
             steps += egress.steps;
         }
-        if steps > MOST_RULES {
+        if steps > MAX_RULES {
             let text =
-                format!("It needs more than {MOST_RULES} rules, and the rest allow nothing. Split it, or merge peers.");
+                format!("It needs more than {MAX_RULES} rules, and the rest allow nothing. Split it, or merge peers.");
             notices.add(NOT_IN_FULL, text);
         }
         for flaw in &policy.flaws {
             notices.add(NOT_IN_FULL, format!("A part of it allows nothing, since {flaw}. Correct that."));
         }
-        Built { own: rules.into_iter().map(|(port, rules)| own_group(policy, port, rules)).collect(), peers, notices }
+        PolicyGroups {
+            own: rules.into_iter().map(|(port, rules)| own_group(policy, port, rules)).collect(),
+            peers,
+            notices,
+        }
     }
 }
 
-fn own_group(policy: &NetworkPolicy, port: Option<NamedPort>, rules: BTreeSet<Permit>) -> (GroupKey, GroupPlan) {
+fn own_group(policy: &NetworkPolicy, port: Option<NamedPort>, rules: BTreeSet<PlannedRule>) -> (GroupKey, GroupPlan) {
     let main = GroupKey::of_policy(policy);
     let object = policy.key();
     let name = format!("sg/{}-{}{}", object.namespace, object.name, suffix(port.as_ref()));
@@ -123,13 +128,13 @@ fn own_group(policy: &NetworkPolicy, port: Option<NamedPort>, rules: BTreeSet<Pe
 /// addresses are cut out unless the peer matches every client.
 pub fn sources(peer: &Peer, environment: &Environment) -> Vec<IpNet> {
     let is_everything = !matches!(peer, Peer::Block(block) if !block.is_everything());
-    prefixes(peer, if is_everything { &[] } else { &environment.forwarders }, environment)
+    prefixes(peer, if is_everything { &[] } else { &environment.forwarding_addresses }, environment)
 }
 
 /// Returns the address ranges of a peer without `holes`. A peer that selects pods has none.
 fn prefixes(peer: &Peer, holes: &[IpNet], environment: &Environment) -> Vec<IpNet> {
     match peer {
-        Peer::Any => environment.families.iter().flat_map(|family| subtract(family.everything(), holes)).collect(),
+        Peer::Any => environment.families.iter().flat_map(|family| subtract(family.all_addresses(), holes)).collect(),
         Peer::Block(block) if environment.families.contains(&Family::of(block.cidr.addr())) => {
             subtract(block.cidr, &[&block.except, holes].concat())
         }
@@ -145,18 +150,18 @@ fn suffix(port: Option<&NamedPort>) -> String {
     port.map(|(port, number)| format!(":{}={number}/{}", port.name, port.protocol)).unwrap_or_default()
 }
 
-impl<'t> Side<'t> {
+impl<'t> DirectionRules<'t> {
     /// If `fill` reaches the limit, the remaining rules are left out, and `steps` is greater than [`MAX_RULES`].
-    fn new(environment: &'t Environment, fill: impl FnOnce(&mut Self) -> Result<(), Full>) -> Self {
+    fn new(environment: &'t Environment, fill: impl FnOnce(&mut Self) -> Result<(), LimitReached>) -> Self {
         let (rules, peers, notices, steps) = Default::default();
         let mut result = Self { environment, rules, peers, notices, steps };
-        let (Ok(()) | Err(Full)) = fill(&mut result);
+        let (Ok(()) | Err(LimitReached)) = fill(&mut result);
         result
     }
 
-    fn step(&mut self) -> Result<(), Full> {
+    fn step(&mut self) -> Result<(), LimitReached> {
         self.steps += 1;
-        if self.steps > MOST_RULES { Err(Full) } else { Ok(()) }
+        if self.steps > MAX_RULES { Err(LimitReached) } else { Ok(()) }
     }
 
     fn peer_group(&mut self, peer: &Peer, port: Option<(&PortName, u16)>) -> Vec<Remote> {
@@ -180,18 +185,22 @@ impl<'t> Side<'t> {
         direction: Direction,
         remotes: &[Remote],
         ports: Ports,
-    ) -> Result<(), Full> {
+    ) -> Result<(), LimitReached> {
         if remotes.is_empty() {
             return self.step();
         }
         for remote in remotes {
             self.step()?;
-            self.rules.entry(group.cloned()).or_default().insert(Permit { direction, remote: remote.clone(), ports });
+            self.rules.entry(group.cloned()).or_default().insert(PlannedRule {
+                direction,
+                remote: remote.clone(),
+                ports,
+            });
         }
         Ok(())
     }
 
-    fn ingress(&mut self, policy: &NetworkPolicy, index: &Index<'_>) -> Result<(), Full> {
+    fn ingress(&mut self, policy: &NetworkPolicy, index: &Index<'_>) -> Result<(), LimitReached> {
         for rule in policy.ingress_rules() {
             let mut targets = Vec::new();
             for port in &rule.ports {
@@ -227,8 +236,8 @@ impl<'t> Side<'t> {
         rules: &[PolicyRule],
         index: &Index<'a>,
         frontends: &Frontends<'a, '_>,
-    ) -> Result<(), Full> {
-        let (open, closed) = self.sort_frontends(rules, index, frontends);
+    ) -> Result<(), LimitReached> {
+        let (open, closed) = self.partition_frontends(rules, index, frontends);
         let mut allowed_ranges = Vec::new();
         for (peer, port) in
             rules.iter().flat_map(|rule| rule.peers.iter().flat_map(|peer| rule.ports.iter().map(move |it| (peer, it))))
@@ -246,7 +255,7 @@ impl<'t> Side<'t> {
                     self.allow(None, Direction::Egress, &remotes, *ports)?;
                 }
                 (_, PolicyPort::Numbered(ports)) => {
-                    let prefixes = prefixes(peer, &self.ranges_to_close(peer, *ports, &closed), self.environment);
+                    let prefixes = prefixes(peer, &self.ranges_to_exclude(peer, *ports, &closed), self.environment);
                     self.allow(
                         None,
                         Direction::Egress,
@@ -279,7 +288,7 @@ impl<'t> Side<'t> {
 
     /// Returns the frontends whose backends are all allowed, and the frontends with a backend that is not. A frontend
     /// that is only partly allowed also gets a notice.
-    fn sort_frontends<'f, 'a>(
+    fn partition_frontends<'f, 'a>(
         &mut self,
         rules: &[PolicyRule],
         index: &Index<'a>,
@@ -289,7 +298,7 @@ impl<'t> Side<'t> {
         let candidates: Vec<_> = if peers().all(|peer| matches!(peer, Peer::Pods { .. })) {
             let namespaces: BTreeSet<_> =
                 peers().flat_map(|peer| index.namespaces_of(peer)).map(|it| it.name()).collect();
-            frontends.leading_into(namespaces).collect()
+            frontends.with_backends_in(namespaces).collect()
         } else {
             frontends.all().collect()
         };
@@ -311,7 +320,7 @@ impl<'t> Side<'t> {
                      Allow them all in one policy.",
                     port.port, port.protocol
                 );
-                self.notices.add(SERVICE_CLOSED, text);
+                self.notices.add(SERVICE_PARTLY_ALLOWED, text);
             }
         }
         (open, closed)
@@ -320,7 +329,7 @@ impl<'t> Side<'t> {
     /// Returns the ranges to cut out of an egress rule so that it allows no `closed` frontend. A hole costs up to one
     /// rule for each bit of its prefix, so the whole cluster IP range is cut out at once, and only if the rule needs
     /// it.
-    fn ranges_to_close(&self, peer: &Peer, ports: Ports, closed: &[&Frontend<'_>]) -> Vec<IpNet> {
+    fn ranges_to_exclude(&self, peer: &Peer, ports: Ports, closed: &[&Frontend<'_>]) -> Vec<IpNet> {
         let is_covered = |frontend: &&&Frontend<'_>| {
             ports.contains(frontend.port.protocol, frontend.port.port)
                 && !matches!(peer, Peer::Block(block) if !block.contains(&frontend.address))

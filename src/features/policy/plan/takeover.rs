@@ -8,16 +8,16 @@ use ipnet::IpNet;
 use k8s_openapi::api::core::v1::{Namespace, Pod};
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 
-use super::evaluator::{Connection, End, Evaluator, Ruling};
-use crate::api::neutron::{Direction, Family, GroupWithRules, Rule};
+use super::evaluator::{Connection, Decision, Endpoint, Evaluator};
+use crate::api::neutron::{Direction, Family, Rule, SecurityGroupWithRules};
 use crate::api::{Id, ObjectKey};
 
 /// This reserved address stands for any address that no rule names, and `OTHER_PORT` for any such port.
-const ANYWHERE: IpAddr = IpAddr::V4(Ipv4Addr::new(240, 0, 0, 1));
-const ANY_PORT: u16 = u16::MAX;
+const OTHER_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(240, 0, 0, 1));
+const OTHER_PORT: u16 = u16::MAX;
 const PROTOCOLS: [&str; 3] = ["TCP", "UDP", "SCTP"];
 
-pub struct Resident<'a> {
+pub struct RunningPod<'a> {
     pub pod: &'a Pod,
     pub address: IpAddr,
     /// The security groups of the pod's port.
@@ -25,7 +25,7 @@ pub struct Resident<'a> {
 }
 
 #[derive(Debug, Default, PartialEq)]
-pub struct Stoppage {
+pub struct BlockedTraffic {
     pub from: String,
     pub to: String,
     pub ports: Vec<String>,
@@ -34,18 +34,18 @@ pub struct Stoppage {
 }
 
 /// A set of pods that no rule or policy can tell apart, or an address outside the cluster.
-struct Party<'a> {
+struct EndpointClass<'a> {
     name: String,
-    end: End<'a>,
+    end: Endpoint<'a>,
     address: IpAddr,
     groups: &'a [Id],
     /// The rules of the pods' security groups. It is `None` for an address, whose traffic is not filtered.
     rules: Option<Vec<&'a Rule>>,
 }
 
-impl Party<'_> {
+impl EndpointClass<'_> {
     fn pod(&self) -> Option<&Pod> {
-        if let End::Pod(pod, _) = self.end { Some(pod) } else { None }
+        if let Endpoint::Pod(pod, _) = self.end { Some(pod) } else { None }
     }
 
     fn passes(&self, direction: Direction, other: &Self, (protocol, port): (&str, u16)) -> bool {
@@ -72,19 +72,19 @@ impl Party<'_> {
     }
 }
 
-pub fn stoppages(
-    running_pods: &[Resident<'_>],
-    groups: &[GroupWithRules],
+pub fn find_blocked_traffic(
+    running_pods: &[RunningPod<'_>],
+    groups: &[SecurityGroupWithRules],
     policies: &[NetworkPolicy],
     namespaces: &[Namespace],
-) -> Vec<Stoppage> {
+) -> Vec<BlockedTraffic> {
     let mut by_namespace = HashMap::<_, Vec<_>>::new();
     policies.iter().for_each(|it| by_namespace.entry(&it.metadata.namespace).or_default().push(it.clone()));
-    let evaluator_for = |class: &Party<'_>| {
+    let evaluator_for = |class: &EndpointClass<'_>| {
         let own = class.pod().and_then(|pod| by_namespace.get(&pod.metadata.namespace));
         Evaluator { policies: own.map_or(&[], Vec::as_slice), namespaces }
     };
-    let classes = parties(running_pods, groups, policies);
+    let classes = endpoint_classes(running_pods, groups, policies);
     let mut found = Vec::new();
     for (from, to) in classes.iter().flat_map(|from| classes.iter().map(move |to| (from, to))) {
         let sender = evaluator_for(from);
@@ -94,22 +94,23 @@ pub fn stoppages(
         {
             continue;
         }
-        let mut blocked = Stoppage { from: from.name.clone(), to: to.name.clone(), ..Stoppage::default() };
-        let ports = BTreeSet::from_iter(to.ports().chain(from.ports()).chain([("TCP", ANY_PORT), ("UDP", ANY_PORT)]));
+        let mut blocked = BlockedTraffic { from: from.name.clone(), to: to.name.clone(), ..BlockedTraffic::default() };
+        let ports =
+            BTreeSet::from_iter(to.ports().chain(from.ports()).chain([("TCP", OTHER_PORT), ("UDP", OTHER_PORT)]));
         let flows = |port: &(&str, u16)| {
             from.passes(Direction::Egress, to, *port) && to.passes(Direction::Ingress, from, *port)
         };
         for (protocol, port) in ports.into_iter().filter(flows) {
             let connection =
-                Connection { from: from.end, to: to.end, protocol, port, is_balanced: false, seen_as: None };
-            let decisions = [sender.judgement(&connection).egress, receiver.judgement(&connection).ingress];
-            if !decisions.iter().all(Ruling::allows) {
-                blocked.ports.push(if port == ANY_PORT {
+                Connection { from: from.end, to: to.end, protocol, port, is_via_service: false, seen_as: None };
+            let decisions = [sender.evaluate(&connection).egress, receiver.evaluate(&connection).ingress];
+            if !decisions.iter().all(Decision::allows) {
+                blocked.ports.push(if port == OTHER_PORT {
                     format!("other/{protocol}")
                 } else {
                     format!("{port}/{protocol}")
                 });
-                let refusers = decisions.iter().filter(|decision| !decision.allows()).flat_map(Ruling::policies);
+                let refusers = decisions.iter().filter(|decision| !decision.allows()).flat_map(Decision::policies);
                 blocked.policies.extend(refusers.map(|policy| ObjectKey::of(&policy.metadata).to_string()));
             }
         }
@@ -118,11 +119,11 @@ pub fn stoppages(
     found
 }
 
-fn parties<'a>(
-    running_pods: &[Resident<'a>],
-    groups: &'a [GroupWithRules],
+fn endpoint_classes<'a>(
+    running_pods: &[RunningPod<'a>],
+    groups: &'a [SecurityGroupWithRules],
     policies: &[NetworkPolicy],
-) -> Vec<Party<'a>> {
+) -> Vec<EndpointClass<'a>> {
     let groups: HashMap<_, _> = groups.iter().map(|group| (&group.id, group)).collect();
     let mut alike: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for running in running_pods {
@@ -133,18 +134,18 @@ fn parties<'a>(
             .push(running);
     }
     let pods = alike.values().filter_map(|all| {
-        let Resident { pod, address, groups: own } = **all.first()?;
+        let RunningPod { pod, address, groups: own } = **all.first()?;
         let others = if all.len() > 1 { format!(" (+{})", all.len() - 1) } else { String::new() };
         let rules = own.iter().filter_map(|id| groups.get(id)).flat_map(|group| &group.rules).map(|it| &it.rule);
         let name = format!("{}{others}", ObjectKey::of(&pod.metadata));
-        let end = End::Pod(pod, Some(address));
-        Some(Party { name, end, address, groups: own, rules: Some(rules.collect()) })
+        let end = Endpoint::Pod(pod, Some(address));
+        Some(EndpointClass { name, end, address, groups: own, rules: Some(rules.collect()) })
     });
     let outside = exceptions(policies).into_iter().map(|range| (range.to_string(), range.network()));
-    let outside = outside.chain([("other addresses".into(), ANYWHERE)]);
-    pods.chain(outside.map(|(name, address)| Party {
+    let outside = outside.chain([("other addresses".into(), OTHER_ADDRESS)]);
+    pods.chain(outside.map(|(name, address)| EndpointClass {
         name,
-        end: End::Address(address),
+        end: Endpoint::Address(address),
         address,
         groups: &[],
         rules: None,
@@ -175,7 +176,7 @@ mod tests {
         let pod = |name: &str| -> Pod {
             from(json!({"metadata": {"namespace": "n", "name": name, "uid": name, "labels": {"app": name}}}))
         };
-        let group = |id: &str, rules: Value| -> GroupWithRules {
+        let group = |id: &str, rules: Value| -> SecurityGroupWithRules {
             let mut rules: Vec<Value> = from(rules);
             for rule in &mut rules {
                 (rule["id"], rule["security_group_id"], rule["ethertype"]) = (json!("r"), json!(id), json!("IPv4"));
@@ -185,10 +186,10 @@ mod tests {
         let policy = |spec| from(json!({"metadata": {"namespace": "n", "name": "p"}, "spec": spec}));
         let pods = ["client", "web"].map(pod);
         let ids = [[id("open")], [id("web")]];
-        let running_pod = |n: usize| Resident { pod: &pods[n], address: [10, 0, 0, n as u8].into(), groups: &ids[n] };
+        let running_pod = |n: usize| RunningPod { pod: &pods[n], address: [10, 0, 0, n as u8].into(), groups: &ids[n] };
         let groups = [group("open", json!([{"direction": "ingress"}, {"direction": "egress"}])), group("web", rules)];
         let policies = Vec::from_iter(from::<Vec<Value>>(specs).into_iter().map(policy));
-        let found = stoppages(&[0, 1].map(running_pod), &groups, &policies, &[]);
+        let found = find_blocked_traffic(&[0, 1].map(running_pod), &groups, &policies, &[]);
         found.iter().map(|it| format!("{} > {}: {}", it.from, it.to, it.ports.join(" "))).collect()
     }
 

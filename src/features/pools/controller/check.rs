@@ -15,34 +15,34 @@ use crate::api::kuryr_port_pool::{CLUSTER_ANNOTATION, KuryrPortPool};
 use crate::api::membership::Shard;
 use crate::api::neutron::{FloatingIp, POOL_PORT_NAME, Port};
 use crate::features::pools::plan::inspection::{belongs_to, defect, mark_of};
-use crate::features::pools::plan::ledger::{Ledger, Standing, retire};
+use crate::features::pools::plan::port_state::{PoolView, PortState, retire};
 use crate::shared::ports::controller::error::PortError;
 use crate::shared::ports::plan::pod_network::device_id;
 
 /// Somebody can also modify a port that no pod has used, so ready ports are checked this often.
-const AUDIT: Duration = Duration::from_secs(600);
+const AUDIT_INTERVAL: Duration = Duration::from_secs(600);
 /// A port that is reused constantly is never idle long enough to become due. It is checked once in this many rounds
 /// anyway.
 const ROUNDS_FOR_BUSY_PORTS: u32 = 6;
 
 impl PoolManager<'_> {
-    pub(super) async fn run_checks(&self) -> Infallible {
+    pub(super) async fn run_port_checks(&self) -> Infallible {
         let mut round = 0u32;
         let mut audited = Instant::now();
         loop {
             sleep(self.pool_settings().check_after).await;
             round = round.wrapping_add(1);
-            let is_audit = audited.elapsed() >= AUDIT;
+            let is_audit = audited.elapsed() >= AUDIT_INTERVAL;
             let mut pools = self.caches.pools.all();
-            pools.retain(|pool| self.shards.has(Shard::of_node(&pool.spec.node_name)));
+            pools.retain(|pool| self.shards.owns(Shard::of_node(&pool.spec.node_name)));
             pools.retain(|pool| is_audit || pool.spec.ports.values().any(|port| port.last_namespace.is_some()));
-            let views: Vec<_> = pools.iter().map(|pool| self.ledger(pool)).collect();
+            let views: Vec<_> = pools.iter().map(|pool| self.view(pool)).collect();
             let is_due = |pool: &KuryrPortPool, id: &Id, state| match state {
-                Standing::Ready => is_audit,
-                Standing::Unchecked => round % ROUNDS_FOR_BUSY_PORTS == 0 || self.has_rested(pool, id),
+                PortState::Ready => is_audit,
+                PortState::Unchecked => round.is_multiple_of(ROUNDS_FOR_BUSY_PORTS) || self.has_stayed_idle(pool, id),
                 _ => false,
             };
-            match self.check(&Vec::from_iter(&views), is_due).await {
+            match self.check_ports(&Vec::from_iter(&views), is_due).await {
                 Ok(()) if is_audit => audited = Instant::now(),
                 Ok(()) => {}
                 Err(error) => debug!("Idle ports will be checked in the next round. {error}"),
@@ -71,19 +71,19 @@ impl PoolManager<'_> {
         Ok(())
     }
 
-    fn has_rested(&self, pool: &KuryrPortPool, port: &Id) -> bool {
-        let since = self.remember(&PoolKey::of(pool), |state| state.since.get(port).map(|(.., since)| *since));
+    fn has_stayed_idle(&self, pool: &KuryrPortPool, port: &Id) -> bool {
+        let since = self.with_state(&PoolKey::of(pool), |state| state.state_since.get(port).map(|(.., since)| *since));
         since.is_some_and(|since| since.elapsed() >= self.pool_settings().check_after)
     }
 
     /// Checks the ports that `is_due` selects. This takes two calls to Neutron for each hundred ports, and no call if
     /// none is due.
-    pub(super) async fn check(
+    pub(super) async fn check_ports(
         &self,
-        views: &[&Ledger<'_>],
-        is_due: impl Fn(&KuryrPortPool, &Id, Standing) -> bool,
+        views: &[&PoolView<'_>],
+        is_due: impl Fn(&KuryrPortPool, &Id, PortState) -> bool,
     ) -> Result<(), PortError> {
-        let due_in = |view: &Ledger<'_>| -> Vec<Id> {
+        let due_in = |view: &PoolView<'_>| -> Vec<Id> {
             view.ports().filter(|(id, _, state)| is_due(view.pool, id, *state)).map(|(id, ..)| id.clone()).collect()
         };
         let due: Vec<_> = views.iter().map(|view| due_in(view)).collect();
@@ -99,14 +99,14 @@ impl PoolManager<'_> {
         let mut outcome = Ok(());
         for (view, due) in views.iter().zip(&due) {
             let shard = Shard::of_node(&view.pool.spec.node_name);
-            let checking = self.judge(view.pool, due, &found, &floating);
-            outcome = outcome.and(self.shards.within(shard, checking).await.unwrap_or(Ok(())));
+            let checking = self.apply_check(view.pool, due, &found, &floating);
+            outcome = outcome.and(self.shards.while_owning(shard, checking).await.unwrap_or(Ok(())));
         }
         outcome
     }
 
     /// Retires the due ports that differ from Neutron, and makes the others available to every namespace.
-    async fn judge(
+    async fn apply_check(
         &self,
         pool: &KuryrPortPool,
         due: &[Id],
@@ -126,7 +126,7 @@ impl PoolManager<'_> {
             }
             // Reset the name only if the port stays idle. A port in steady use soon gets the next pod's name anyway.
             let has_pod_name = found.get(id).is_some_and(|port| port.name.contains('/'));
-            if has_pod_name && self.settings.pods.name_ports && self.has_rested(pool, id) {
+            if has_pod_name && self.settings.pods.name_ports && self.has_stayed_idle(pool, id) {
                 self.clients.neutron.name_port(id, POOL_PORT_NAME, &device_id(&mark_of(pool, cluster).owner)).await?;
             }
         }

@@ -12,17 +12,19 @@ use super::{PoolKey, PoolManager};
 use crate::api::kuryr_port::KuryrPort;
 use crate::api::kuryr_port_pool::{Claim, KuryrPortPool, PoolPort};
 use crate::api::mark::Owner;
-use crate::api::notices::Complaint;
+use crate::api::notices::WarningEvent;
 use crate::api::pod::Pod;
 use crate::api::pod_network::PodNetwork;
 use crate::api::{Id, ObjectKey};
 use crate::features::pools::plan::class::is_same_class;
-use crate::features::pools::plan::ledger::{give_back, is_void, port_under, retire, retire_after};
+use crate::features::pools::plan::port_state::{
+    is_claim_invalid, port_of_running_pod, release_claim, retire, retire_after_pod,
+};
 use crate::framework::queue::Outcome;
 use crate::runtime::{lock, metrics};
 use crate::shared::ports::controller::error::PortError;
 use crate::shared::ports::plan::pod_network::{device_id, port_name};
-use crate::shared::topology::plan::projects::Asset;
+use crate::shared::topology::plan::projects::ProjectResource;
 
 /// A pod's port cannot be released while it is being renamed, so the renaming must not wait long for a Neutron that
 /// hangs.
@@ -42,27 +44,27 @@ impl PoolManager<'_> {
 
     /// Returns the pool and the class of a running pod's port. This is needed when the pod's KuryrPort has been removed
     /// by force.
-    pub fn pool_under(&self, pod: &Pod) -> Option<(PoolKey, PodNetwork)> {
-        let pools = if pod.has_network() { self.caches.pools.in_group(&pod.spec.node_name) } else { Vec::new() };
-        let (pool, (port, _)) = pools.iter().find_map(|pool| Some((pool, port_under(pool, pod)?)))?;
+    pub fn pool_of_running_pod(&self, pod: &Pod) -> Option<(PoolKey, PodNetwork)> {
+        let pools = if pod.has_network() { self.caches.pools.by_index(&pod.spec.node_name) } else { Vec::new() };
+        let (pool, (port, _)) = pools.iter().find_map(|pool| Some((pool, port_of_running_pod(pool, pod)?)))?;
         let class = pool.spec.network.clone()?;
         // Anyone who may write a pod's status can put any address there, so check that the port can be this pod's.
-        let mut neighbours = self.records_on(&pod.spec.node_name).into_iter();
+        let mut neighbours = self.kuryr_ports_on(&pod.spec.node_name).into_iter();
         let is_taken = neighbours.any(|other| other.key() != pod.key() && other.ports().any(|id| id == *port));
         let is_foreign =
-            self.caches.kuryr_networks.in_group(class.id.as_str()).iter().any(|it| it.namespace() != pod.namespace())
-                || self.topology.project_of(self.caches, Asset::Port, pod.namespace()).ok()?.as_ref()
+            self.caches.kuryr_networks.by_index(class.id.as_str()).iter().any(|it| it.namespace() != pod.namespace())
+                || self.topology.project_of(self.caches, ProjectResource::Port, pod.namespace()).ok()?.as_ref()
                     != Some(&class.project);
         (!is_taken && !is_foreign).then(|| (PoolKey::of(pool), class))
     }
 
     /// Cancels the pod's wait or reservation, unless that is in the pool `staying_in`.
-    pub fn withdraw(&self, pod: &ObjectKey, staying_in: Option<&PoolKey>) {
-        let mut pool_by_pod = lock(&self.applicants);
+    pub fn cancel_request(&self, pod: &ObjectKey, staying_in: Option<&PoolKey>) {
+        let mut pool_by_pod = lock(&self.pool_by_pod);
         if pool_by_pod.get(pod) != staying_in
             && let Some(key) = pool_by_pod.remove(pod)
         {
-            self.remember(&key, |state| (state.waiting.remove(pod), state.reserved.remove(pod)));
+            self.with_state(&key, |state| (state.waiting.remove(pod), state.reserved.remove(pod)));
             self.queue.push(key);
         }
     }
@@ -77,20 +79,21 @@ impl PoolManager<'_> {
         class: &PodNetwork,
         pod: &Pod,
         kuryr_port: Option<&KuryrPort>,
-    ) -> Result<Option<Complaint>, PortError> {
+    ) -> Result<Option<WarningEvent>, PortError> {
         let object = pod.key();
-        lock(&self.applicants).insert(object.clone(), key.clone());
-        let pool = self.caches.pools.get(&key.object()).filter(|pool| pool.is_of(&self.clients.cluster_id));
+        lock(&self.pool_by_pod).insert(object.clone(), key.clone());
+        let pool =
+            self.caches.pools.get(&key.object()).filter(|pool| pool.belongs_to_cluster(&self.clients.cluster_id));
         let Some((pool, Claim { port, generation })) =
             pool.and_then(|pool| self.reserve(key, &pool, pod).map(|claim| (pool, claim)))
         else {
-            return Ok(self.wait_in_line(key, class, pod));
+            return Ok(self.add_waiting_pod(key, class, pod));
         };
         let Some(listed) = pool.spec.ports.get(&port) else { return Ok(None) };
         let vif = class.vif(&port, &listed.binding, true);
         let mut wanted = kuryr_port.cloned().unwrap_or_else(|| KuryrPort::for_pod(pod));
         wanted.set_pooled_vif(vif, &key.name, generation);
-        wanted.set_choices(class.choices());
+        wanted.set_pod_options(class.pod_options());
         // A port that is retiring under a running pod may no longer have the security groups of its class.
         wanted.status.security_groups = (!listed.retire).then(|| class.security_groups.clone());
         match kuryr_port {
@@ -107,13 +110,13 @@ impl PoolManager<'_> {
         // If an earlier write had an unknown outcome, the same port is tried again.
         let is_current =
             |claim: &Claim| pool.spec.ports.get(&claim.port).is_some_and(|it| it.generation == claim.generation);
-        let earlier = self.remember(key, |state| state.reserved.remove(&object)).filter(is_current);
+        let earlier = self.with_state(key, |state| state.reserved.remove(&object)).filter(is_current);
         let is_new = earlier.is_none();
         let claim = earlier.or_else(|| {
-            let (port, listed) = port_under(pool, pod).or_else(|| self.ledger(pool).pick(&object.namespace))?;
+            let (port, listed) = port_of_running_pod(pool, pod).or_else(|| self.view(pool).pick(&object.namespace))?;
             Some(Claim { port: port.clone(), generation: listed.generation })
         })?;
-        let has_waited = self.remember(key, |state| {
+        let has_waited = self.with_state(key, |state| {
             state.reserved.insert(object.clone(), claim.clone());
             state.waiting.remove(&object)
         });
@@ -124,8 +127,8 @@ impl PoolManager<'_> {
     }
 
     /// Returns the pool's current error, if it has one.
-    fn wait_in_line(&self, key: &PoolKey, class: &PodNetwork, pod: &Pod) -> Option<Complaint> {
-        let (is_new, error) = self.remember(key, |state| {
+    fn add_waiting_pod(&self, key: &PoolKey, class: &PodNetwork, pod: &Pod) -> Option<WarningEvent> {
+        let (is_new, error) = self.with_state(key, |state| {
             state.class = Some(class.clone());
             (state.waiting.insert(pod.key()), state.error.clone())
         });
@@ -147,7 +150,7 @@ impl PoolManager<'_> {
                 .ports
                 .iter()
                 .filter(|(_, port)| port.binding.addresses.iter().any(|it| addresses.contains(it)));
-            let idle = holders.filter(|(id, port)| !port.retire && !self.ledger(pool).is_claimed(id));
+            let idle = holders.filter(|(id, port)| !port.retire && !self.view(pool).is_claimed(id));
             self.swap(pool, &Vec::from_iter(idle.map(|(id, port)| retire(id, port)))).await?;
         }
         Ok(())
@@ -155,7 +158,7 @@ impl PoolManager<'_> {
 
     /// Reconciles a pod that has a pooled port. It drops a claim that is invalid, keeps a retiring port for the pod
     /// that runs on it, and names the port if that is configured.
-    pub async fn follow_claim(&self, pod: &Pod, kuryr_port: &KuryrPort) -> Result<Outcome, PortError> {
+    pub async fn reconcile_claim(&self, pod: &Pod, kuryr_port: &KuryrPort) -> Result<Outcome, PortError> {
         let Some((pool, claim)) = kuryr_port.claim() else { return Ok(Outcome::Done) };
         let object = pod.key();
         let port = &claim.port;
@@ -163,22 +166,22 @@ impl PoolManager<'_> {
         let pool = ObjectKey::cluster_wide(pool);
         // Confirm with the API server, because the cached pool may be older than a valid claim that another controller
         // has made.
-        if is_void(pod, kuryr_port, self.caches.pools.get(&pool).as_deref())
-            && is_void(pod, kuryr_port, self.clients.kubernetes.get(&pool).await?.as_ref())
+        if is_claim_invalid(pod, kuryr_port, self.caches.pools.get(&pool).as_deref())
+            && is_claim_invalid(pod, kuryr_port, self.clients.kubernetes.get(&pool).await?.as_ref())
         {
             info!(%object, %port, "Pod {object} cannot have port {port} on its node, and gets another");
-            self.return_port(kuryr_port, true).await?;
-            return self.binder.forget_vifs(kuryr_port).await.map(|()| Outcome::Done);
+            self.release_port(kuryr_port, true).await?;
+            return self.binder.clear_vifs(kuryr_port).await.map(|()| Outcome::Done);
         }
-        let Some(pool) = self.pool_listing(kuryr_port).filter(|_| pod.has_network()) else { return Ok(Outcome::Done) };
+        let Some(pool) = self.pool_of_claim(kuryr_port).filter(|_| pod.has_network()) else { return Ok(Outcome::Done) };
         // The node may have started the pod before it learnt that the port is retiring.
         if pool.spec.ports.get(port).is_some_and(|listed| listed.retire) {
             self.retire_port_of(pod, kuryr_port).await?;
         }
         let lacks_name = settings.name_ports && kuryr_port.status.pool.as_ref().is_some_and(|it| !it.named);
-        if lacks_name && pool.is_of(&self.clients.cluster_id) {
+        if lacks_name && pool.belongs_to_cluster(&self.clients.cluster_id) {
             let name = port_name(settings, &object.to_string());
-            let device = device_id(&kuryr_port.first_owner());
+            let device = device_id(&kuryr_port.primary_owner());
             let naming = self.clients.neutron.name_port(port, &name, &device);
             let Ok(named) = timeout(NAMING_TIMEOUT, naming).await else { return Ok(Outcome::Failed) };
             named?;
@@ -190,7 +193,7 @@ impl PoolManager<'_> {
     }
 
     /// Returns the pool that the KuryrPort claims from, if that pool is on the same node and lists the port.
-    pub fn pool_listing(&self, kuryr_port: &KuryrPort) -> Option<Arc<KuryrPortPool>> {
+    pub fn pool_of_claim(&self, kuryr_port: &KuryrPort) -> Option<Arc<KuryrPortPool>> {
         let (name, claim) = kuryr_port.claim()?;
         let pool = self.caches.pools.get(&ObjectKey::cluster_wide(name))?;
         (pool.spec.node_name == kuryr_port.spec.pod_node_name && pool.spec.ports.contains_key(&claim.port))
@@ -200,16 +203,18 @@ impl PoolManager<'_> {
     /// Retires the pod's port, so that no other pod gets it. A running pod keeps the port until it ends. A pod that has
     /// not started yet is refused the port by its node.
     pub async fn retire_port_of(&self, pod: &Pod, kuryr_port: &KuryrPort) -> Result<(), PortError> {
-        let (Some(pool), Some((_, claim))) = (self.pool_listing(kuryr_port), kuryr_port.claim()) else { return Ok(()) };
+        let (Some(pool), Some((_, claim))) = (self.pool_of_claim(kuryr_port), kuryr_port.claim()) else {
+            return Ok(());
+        };
         let kept_for = pod.has_network().then_some(kuryr_port.spec.pod_uid.as_str());
         let is_due = |listed: &&PoolPort| !listed.retire || (kept_for.is_some() && listed.kept_for.is_none());
         let listed = pool.spec.ports.get(&claim.port).filter(is_due);
-        self.swap(&pool, listed.map(|listed| retire_after(&claim.port, listed, kept_for)).as_slice()).await
+        self.swap(&pool, listed.map(|listed| retire_after_pod(&claim.port, listed, kept_for)).as_slice()).await
     }
 
     /// Releases the KuryrPort's claim. There is no need to wait for the sandbox to go, because the node plugs the port
     /// again only after that.
-    pub async fn return_port(&self, kuryr_port: &KuryrPort, is_invalid: bool) -> Result<(), PortError> {
+    pub async fn release_port(&self, kuryr_port: &KuryrPort, is_invalid: bool) -> Result<(), PortError> {
         let Some((name, claim)) = kuryr_port.claim() else { return Ok(()) };
         let pool = self.caches.pools.get(&ObjectKey::cluster_wide(name));
         let Some(pool) = pool.filter(|pool| pool.spec.ports.contains_key(&claim.port)) else {
@@ -218,10 +223,10 @@ impl PoolManager<'_> {
         };
         let object = kuryr_port.key();
         let port = &claim.port;
-        let neighbours = self.records_on(&pool.spec.node_name);
+        let neighbours = self.kuryr_ports_on(&pool.spec.node_name);
         let is_shared =
             is_invalid || neighbours.iter().any(|other| other.key() != object && other.ports().any(|id| id == *port));
-        if let Some(swap) = give_back(&pool, &claim, &object.namespace, is_shared) {
+        if let Some(swap) = release_claim(&pool, &claim, &object.namespace, is_shared) {
             self.swap(&pool, &[swap]).await?;
             info!(%object, %port, "Pod {object} has given port {port} back to pool {name}");
         }

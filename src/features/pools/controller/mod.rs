@@ -10,8 +10,8 @@
 mod capacity;
 mod check;
 mod claim;
+mod ports;
 mod reconcile;
-mod supply;
 mod takeover;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -28,14 +28,14 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tracing::debug;
 
-use self::capacity::Rations;
-use super::plan::class::{has_settled_on, pool_name};
-use super::plan::ledger::{Ledger, Standing};
+use self::capacity::Budgets;
+use super::plan::class::{has_applied_driver, pool_name};
+use super::plan::port_state::{PoolView, PortState};
 use super::plan::sizing::Demand;
 use crate::api::kuryr_port::KuryrPort;
-use crate::api::kuryr_port_pool::{Claim, KuryrPortPool, Summary, Swap};
+use crate::api::kuryr_port_pool::{Claim, KuryrPortPool, PoolPortChange, Summary};
 use crate::api::membership::Shard;
-use crate::api::notices::Complaint;
+use crate::api::notices::WarningEvent;
 use crate::api::pod_network::PodNetwork;
 use crate::api::{Id, ObjectKey};
 use crate::clients::openstack;
@@ -58,9 +58,9 @@ use crate::shared::topology::controller::Topology;
 use crate::shared::topology::plan::projects::is_allowed;
 
 /// Only people and `kuryrctl` read the counts in a pool's status, so one delayed write can cover a burst of changes.
-const SUMMARY_PAUSE: Duration = Duration::from_secs(1);
+const STATUS_UPDATE_INTERVAL: Duration = Duration::from_secs(1);
 /// Policies and namespaces often change in bulk, and each change requeues every pool.
-const REVIEW_PAUSE: Duration = Duration::from_secs(1);
+const MIN_REQUEUE_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct PoolKey {
@@ -86,7 +86,7 @@ impl fmt::Display for PoolKey {
 
 /// What the controller keeps in memory about one pool. Losing it in a restart does no harm.
 #[derive(Default)]
-struct Memory {
+struct PoolState {
     /// The pods that wait for a port from this pool.
     waiting: BTreeSet<ObjectKey>,
     /// The class of the waiting pods. The pool is created from it if it does not exist yet.
@@ -99,22 +99,22 @@ struct Memory {
     /// The number of idle ports that the pool wants, for its status.
     wanted: Option<usize>,
     /// Each port's generation and state, and the time since which it has had both.
-    since: HashMap<Id, (u64, Standing, Instant)>,
+    state_since: HashMap<Id, (u64, PortState, Instant)>,
     /// Whether the pool is known to list every port that Neutron has for it.
-    is_complete: bool,
+    lists_all_ports: bool,
     /// Whether Neutron is known to have ports for this pool that the pool does not list.
     has_orphans: bool,
     /// Retired ports that Neutron has refused to delete, and when.
     undeletable: HashMap<Id, Instant>,
     /// How many ports to ask for next, after Neutron ran out of room or a new port could not be bound.
-    small_batch: Option<usize>,
+    reduced_batch: Option<usize>,
     /// How many times in a row ports have timed out while warming.
-    dead_rounds: u32,
+    failed_rounds: u32,
     /// The pool's last error, which the waiting pods get as an Event.
-    error: Option<Complaint>,
+    error: Option<WarningEvent>,
     /// When the pool may call Neutron again after an error. It is kept here because a busy pool is requeued all the
     /// time, which must not cut its back-off short.
-    resting: Option<(Instant, Backoff)>,
+    backoff: Option<(Instant, Backoff)>,
 }
 
 /// Finds out whether this cluster ran the Python Kuryr before. It is a callback because only the collector knows, and
@@ -136,19 +136,19 @@ pub struct PoolManager<'a> {
     pool_settings: &'a watch::Receiver<config::Pools>,
     find_takeover: FindTakeover<'a>,
     queue: Queue<PoolKey>,
-    memory: Mutex<HashMap<PoolKey, Memory>>,
+    states: Mutex<HashMap<PoolKey, PoolState>>,
     /// For each pod that waits for a port or has reserved one, the pool concerned.
-    applicants: Mutex<HashMap<ObjectKey, PoolKey>>,
+    pool_by_pod: Mutex<HashMap<ObjectKey, PoolKey>>,
     /// The pools that have a port which is unavailable only because it is still a load balancer's member.
-    held_up: Mutex<HashSet<PoolKey>>,
-    rations: Mutex<Rations>,
+    blocked_by_members: Mutex<HashSet<PoolKey>>,
+    budgets: Mutex<Budgets>,
     remeasure: Notify,
     /// Only one pool at a time takes over the Python Kuryr's ports, so that no two pools take the same port.
-    inheriting: tokio::sync::Mutex<()>,
+    takeover_lock: tokio::sync::Mutex<()>,
     /// Whether this cluster ran the Python Kuryr before.
     was_taken_over: OnceCell<bool>,
-    unsummarized: Mutex<Vec<PoolKey>>,
-    summarize: Notify,
+    status_updates_due: Mutex<Vec<PoolKey>>,
+    status_update_needed: Notify,
 }
 
 impl<'a> PoolManager<'a> {
@@ -174,15 +174,15 @@ impl<'a> PoolManager<'a> {
             pool_settings: &context.pool_settings,
             find_takeover,
             queue: Queue::default(),
-            memory: Mutex::default(),
-            applicants: Mutex::default(),
-            held_up: Mutex::default(),
-            rations: Mutex::default(),
+            states: Mutex::default(),
+            pool_by_pod: Mutex::default(),
+            blocked_by_members: Mutex::default(),
+            budgets: Mutex::default(),
             remeasure: Notify::default(),
-            inheriting: tokio::sync::Mutex::default(),
+            takeover_lock: tokio::sync::Mutex::default(),
             was_taken_over: OnceCell::default(),
-            unsummarized: Mutex::default(),
-            summarize: Notify::default(),
+            status_updates_due: Mutex::default(),
+            status_update_needed: Notify::default(),
         }
     }
 
@@ -191,32 +191,32 @@ impl<'a> PoolManager<'a> {
     fn pool_of(&self, node: &str, class: &PodNetwork) -> Option<PoolKey> {
         let driver = self.binder.driver_of(node).ok().filter(|driver| self.settings.drivers.pooled.contains(driver))?;
         let kuryr_node =
-            self.caches.kuryr_nodes.get(&ObjectKey::cluster_wide(node)).filter(|it| has_settled_on(it, driver))?;
+            self.caches.kuryr_nodes.get(&ObjectKey::cluster_wide(node)).filter(|it| has_applied_driver(it, driver))?;
         Some(PoolKey { name: pool_name(&kuryr_node, class)?, node: node.into() })
     }
 
     /// Returns the key of the node's default pool, which is the only pool that is created before a pod asks for it.
     fn default_pool(&self, node: &str) -> Option<PoolKey> {
-        self.pool_of(node, self.topology.site().default_class()?)
+        self.pool_of(node, self.topology.site().default_network()?)
     }
 
     /// Returns the class with its current network details, if a new pod of that class would use this pool.
-    fn served_by(&self, key: &PoolKey, class: &PodNetwork) -> Option<PodNetwork> {
-        self.current_form_of(class).filter(|current| self.pool_of(&key.node, current).as_ref() == Some(key))
+    fn class_if_served(&self, key: &PoolKey, class: &PodNetwork) -> Option<PodNetwork> {
+        self.current_class(class).filter(|current| self.pool_of(&key.node, current).as_ref() == Some(key))
     }
 
     /// Returns the pool's current class, or `None` if the pool takes no new pods.
-    fn class_served(&self, pool: &KuryrPortPool) -> Option<PodNetwork> {
+    fn served_class(&self, pool: &KuryrPortPool) -> Option<PodNetwork> {
         let key = PoolKey::of(pool);
-        let default = || self.topology.site().default_class().and_then(|class| self.served_by(&key, class));
-        let class = pool.spec.network.as_ref().map_or_else(default, |class| self.served_by(&key, class));
+        let default = || self.topology.site().default_network().and_then(|class| self.class_if_served(&key, class));
+        let class = pool.spec.network.as_ref().map_or_else(default, |class| self.class_if_served(&key, class));
         class.filter(|_| !pool.is_terminating())
     }
 
     /// Returns the KuryrPorts that hold ports on this node. A KuryrPort whose pod and namespace are both gone is left
     /// out, because it can never be deleted.
-    fn records_on(&self, node: &str) -> Vec<Arc<KuryrPort>> {
-        let mut kuryr_ports = self.caches.kuryr_ports.in_group(node);
+    fn kuryr_ports_on(&self, node: &str) -> Vec<Arc<KuryrPort>> {
+        let mut kuryr_ports = self.caches.kuryr_ports.by_index(node);
         kuryr_ports.retain(|kuryr_port| {
             let namespace = kuryr_port.metadata.namespace.as_deref().unwrap_or_default();
             self.caches.has_namespace(namespace) || self.caches.pods.get(&kuryr_port.key()).is_some()
@@ -224,45 +224,49 @@ impl<'a> PoolManager<'a> {
         kuryr_ports
     }
 
-    fn ledger<'p>(&self, pool: &'p KuryrPortPool) -> Ledger<'p> {
-        let kuryr_ports = self.records_on(&pool.spec.node_name);
+    fn view<'p>(&self, pool: &'p KuryrPortPool) -> PoolView<'p> {
+        let kuryr_ports = self.kuryr_ports_on(&pool.spec.node_name);
         let reserved: Vec<_> = self
-            .remember(&PoolKey::of(pool), |state| state.reserved.values().map(|claim| claim.port.clone()).collect());
-        let mut view = Ledger::new(pool, kuryr_ports.iter().flat_map(|kuryr_port| kuryr_port.ports()).chain(reserved));
-        let is_held_for_orphan = view.hold_for_orphans(|address| self.held_addresses.is_orphans_member(address));
-        if view.hold(|address| self.held_addresses.may_be_recorded_member(address)) || is_held_for_orphan {
-            lock(&self.held_up).insert(PoolKey::of(pool));
+            .with_state(&PoolKey::of(pool), |state| state.reserved.values().map(|claim| claim.port.clone()).collect());
+        let mut view =
+            PoolView::new(pool, kuryr_ports.iter().flat_map(|kuryr_port| kuryr_port.ports()).chain(reserved));
+        let is_held_for_orphan = view.hold_orphan_members(|address| self.held_addresses.is_orphan_member(address));
+        if view.hold_members(|address| self.held_addresses.may_be_recorded_member(address)) || is_held_for_orphan {
+            lock(&self.blocked_by_members).insert(PoolKey::of(pool));
         }
         view
     }
 
     /// Requeues the pools that were waiting for a load balancer to drop a member, and their waiting pods.
-    async fn follow_released_addresses(&self) -> Infallible {
-        tokio::join!(self.caches.kuryr_load_balancers.filled(), self.caches.kuryr_ingresses.filled());
+    async fn run_address_release_watch(&self) -> Infallible {
+        tokio::join!(
+            self.caches.kuryr_load_balancers.wait_until_synced(),
+            self.caches.kuryr_ingresses.wait_until_synced()
+        );
         let mut releases = self.held_addresses.releases().boxed();
         loop {
             releases.next().await;
-            for pool in std::mem::take(&mut *lock(&self.held_up)) {
+            for pool in std::mem::take(&mut *lock(&self.blocked_by_members)) {
                 self.wake_waiting_pods(&pool);
                 self.queue.push(pool);
             }
         }
     }
 
-    pub(super) async fn swap(&self, pool: &KuryrPortPool, swaps: &[Swap]) -> Result<(), PortError> {
+    pub(super) async fn swap(&self, pool: &KuryrPortPool, swaps: &[PoolPortChange]) -> Result<(), PortError> {
         if !swaps.is_empty() {
-            let written = self.clients.kubernetes.edit(&pool.key(), pool.patch(swaps)).await?;
+            let written = self.clients.kubernetes.json_patch(&pool.key(), pool.patch(swaps)).await?;
             self.caches.pools.catch_up_with(&written).await;
         }
         Ok(())
     }
 
     pub async fn work(&self, stopping: &CancellationToken) {
-        self.queue.work("pools", stopping, |pool| self.reconcile_pool(pool)).await;
+        self.queue.run("pools", stopping, |pool| self.reconcile_pool(pool)).await;
     }
 
     pub fn kuryr_port_changed(&self, kuryr_port: &KuryrPort) {
-        let pools = self.caches.pools.in_group(&kuryr_port.spec.pod_node_name);
+        let pools = self.caches.pools.by_index(&kuryr_port.spec.pod_node_name);
         pools.iter().for_each(|pool| self.queue.push(PoolKey::of(pool)));
     }
 
@@ -275,7 +279,7 @@ impl<'a> PoolManager<'a> {
         self.wake_waiting_pods(&key);
         let refused = &pool.status.report.refused;
         if !refused.is_empty() {
-            let kuryr_ports = self.caches.kuryr_ports.in_group(&key.node).into_iter();
+            let kuryr_ports = self.caches.kuryr_ports.by_index(&key.node).into_iter();
             kuryr_ports
                 .filter(|kuryr_port| refused.contains_key(&kuryr_port.spec.pod_uid))
                 .for_each(|it| self.wakeups.pods.push(it.key()));
@@ -287,9 +291,9 @@ impl<'a> PoolManager<'a> {
     /// because only the pool knows whether one of its create calls is still in flight.
     pub fn invalidate_pool(&self, name: &str) {
         let key = self.caches.pools.get(&ObjectKey::cluster_wide(name)).map(|pool| PoolKey::of(&pool));
-        if let Some(key) = key.filter(|key| self.shards.has(Shard::of_node(&key.node))) {
-            self.remember(&key, |state| {
-                state.is_complete = false;
+        if let Some(key) = key.filter(|key| self.shards.owns(Shard::of_node(&key.node))) {
+            self.with_state(&key, |state| {
+                state.lists_all_ports = false;
                 state.has_orphans = true;
             });
             self.queue.push(key);
@@ -297,8 +301,8 @@ impl<'a> PoolManager<'a> {
     }
 
     pub fn shards_moved(&self, moved: &BTreeSet<Shard>) {
-        let is_lost = |shard: Shard| moved.contains(&shard) && !self.shards.has(shard);
-        lock(&self.memory).retain(|key, _| !is_lost(Shard::of_node(&key.node)));
+        let is_lost = |shard: Shard| moved.contains(&shard) && !self.shards.owns(shard);
+        lock(&self.states).retain(|key, _| !is_lost(Shard::of_node(&key.node)));
         let nodes = self.caches.kuryr_nodes.all();
         let pools = self.caches.pools.all();
         let names = nodes.iter().map(|node| node.name()).chain(pools.iter().map(|pool| &*pool.spec.node_name));
@@ -306,18 +310,18 @@ impl<'a> PoolManager<'a> {
         names.into_iter().flat_map(|name| self.pools_of(name)).for_each(|key| self.queue.defer(key));
     }
 
-    pub fn review_pools_of(&self, node: &str) {
+    pub fn enqueue_pools_of(&self, node: &str) {
         self.pools_of(node).into_iter().for_each(|key| self.queue.push(key));
     }
 
     /// Returns the node's existing pools, and its default pool even if that does not exist yet.
     fn pools_of(&self, node: &str) -> Vec<PoolKey> {
-        let existing = self.caches.pools.in_group(node);
+        let existing = self.caches.pools.by_index(node);
         existing.iter().map(|pool| PoolKey::of(pool)).chain(self.default_pool(node)).collect()
     }
 
     fn wake_waiting_pods(&self, key: &PoolKey) {
-        let states = lock(&self.memory);
+        let states = lock(&self.states);
         states
             .get(key)
             .into_iter()
@@ -325,12 +329,12 @@ impl<'a> PoolManager<'a> {
             .for_each(|pod| self.wakeups.pods.push(pod.clone()));
     }
 
-    fn summarize_soon(&self, key: &PoolKey) {
-        let mut due = lock(&self.unsummarized);
+    fn schedule_status_update(&self, key: &PoolKey) {
+        let mut due = lock(&self.status_updates_due);
         if due.last() != Some(key) {
             due.push(key.clone());
         }
-        self.summarize.notify_one();
+        self.status_update_needed.notify_one();
     }
 
     /// Runs the loops that do not belong to a single pool.
@@ -341,15 +345,15 @@ impl<'a> PoolManager<'a> {
                     .kuryr_nodes
                     .all()
                     .iter()
-                    .for_each(|node| self.review_pools_of(&ObjectKey::of(&node.metadata).name));
-                sleep(REVIEW_PAUSE).await;
+                    .for_each(|node| self.enqueue_pools_of(&ObjectKey::of(&node.metadata).name));
+                sleep(MIN_REQUEUE_INTERVAL).await;
                 self.wakeups.classes_changed.notified().await;
             }
         };
         tokio::select! {
             never = requeue_on_class_changes => never,
-            never = self.follow_released_addresses() => never,
-            never = self.run_checks() => never,
+            never = self.run_address_release_watch() => never,
+            never = self.run_port_checks() => never,
             never = self.run_capacity_checks() => never,
             never = self.run_status_updates() => never,
         }
@@ -359,19 +363,23 @@ impl<'a> PoolManager<'a> {
     /// Neutron.
     async fn run_status_updates(&self) -> Infallible {
         loop {
-            self.summarize.notified().await;
-            sleep(SUMMARY_PAUSE).await;
-            let due: HashSet<_> = lock(&self.unsummarized).drain(..).collect();
+            self.status_update_needed.notified().await;
+            sleep(STATUS_UPDATE_INTERVAL).await;
+            let due: HashSet<_> = lock(&self.status_updates_due).drain(..).collect();
             for key in due {
                 let Some(pool) = self.caches.pools.get(&key.object()) else { continue };
-                let view = self.ledger(&pool);
-                let is_ending = self.class_served(&pool).is_none();
-                let summary = self.remember(&key, |state| Summary {
-                    ready: Some(if pool.is_of(&self.clients.cluster_id) { view.count(Standing::Ready) } else { 0 }),
-                    unchecked: Some(view.count(Standing::Unchecked)),
+                let view = self.view(&pool);
+                let is_ending = self.served_class(&pool).is_none();
+                let summary = self.with_state(&key, |state| Summary {
+                    ready: Some(if pool.belongs_to_cluster(&self.clients.cluster_id) {
+                        view.count(PortState::Ready)
+                    } else {
+                        0
+                    }),
+                    unchecked: Some(view.count(PortState::Unchecked)),
                     wanted: state.wanted.or(pool.status.summary.wanted),
                     ending: is_ending.then_some(true),
-                    in_use: Some(view.count(Standing::InUse)),
+                    in_use: Some(view.count(PortState::InUse)),
                     error: state.error.as_ref().map(|complaint| complaint.message.clone()),
                 });
                 if summary == pool.status.summary {
@@ -380,20 +388,20 @@ impl<'a> PoolManager<'a> {
                 let object = key.object();
                 let shard = Shard::of_node(&key.node);
                 let write = self.clients.kubernetes.set_status::<KuryrPortPool>(&object, summary);
-                if let Some(Err(error)) = self.shards.within(shard, write).await {
+                if let Some(Err(error)) = self.shards.while_owning(shard, write).await {
                     debug!("The counts of pool {key} are not written yet. {error}");
-                    self.summarize_soon(&key);
+                    self.schedule_status_update(&key);
                 }
             }
         }
     }
 
     /// Returns the class with the current details of its network, or `None` if no new pod can have this class.
-    pub(super) fn current_form_of(&self, class: &PodNetwork) -> Option<PodNetwork> {
+    pub(super) fn current_class(&self, class: &PodNetwork) -> Option<PodNetwork> {
         let site = self.topology.site();
         let projects = &self.settings.projects;
-        let of_namespace = self.caches.kuryr_networks.in_group(class.id.as_str());
-        let network = match site.default_class() {
+        let of_namespace = self.caches.kuryr_networks.by_index(class.id.as_str());
+        let network = match site.default_network() {
             _ if of_namespace.iter().any(|it| !self.caches.has_namespace(it.namespace())) => return None,
             _ if class.chosen.subnets && of_namespace.iter().any(|it| it.status.network.is_none()) => return None,
             _ if class.chosen.subnets => class.clone(),
@@ -404,7 +412,7 @@ impl<'a> PoolManager<'a> {
         let has_project = class.project == site.project || class.project.as_ref().is_some_and(may_be_named);
         let PodNetwork { project, security_groups, chosen, .. } = class.clone();
         let current = PodNetwork { project, security_groups, chosen, ..network };
-        (has_project && self.policies.could_give(&class.chosen, &class.security_groups)).then_some(current)
+        (has_project && self.policies.could_assign(&class.chosen, &class.security_groups)).then_some(current)
     }
 
     /// Called when Neutron has refused a port of this class. After a 404, somebody may have deleted the network or a
@@ -417,7 +425,7 @@ impl<'a> PoolManager<'a> {
         }
     }
 
-    fn remember<T>(&self, key: &PoolKey, access: impl FnOnce(&mut Memory) -> T) -> T {
-        access(lock(&self.memory).entry(key.clone()).or_default())
+    fn with_state<T>(&self, key: &PoolKey, access: impl FnOnce(&mut PoolState) -> T) -> T {
+        access(lock(&self.states).entry(key.clone()).or_default())
     }
 }

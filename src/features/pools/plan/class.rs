@@ -16,7 +16,7 @@ pub fn pool_name(node: &KuryrNode, network: &PodNetwork) -> Option<String> {
     let name = node.metadata.name.as_ref()?;
     let status = &node.status.host;
     let (project, id, subnets, security_groups) = identity(network);
-    let chosen = choice(network);
+    let chosen = chosen_parts(network);
     let host = node.parent().map_or(&*status.neutron_host, |parent| parent.port.as_str());
     let mut class = json!([name, host, status.backend, project, id, subnets, security_groups]);
     if chosen != (false, None) {
@@ -26,7 +26,7 @@ pub fn pool_name(node: &KuryrNode, network: &PodNetwork) -> Option<String> {
 }
 
 /// Returns whether both the spec and the status of the KuryrNode show this driver, which means that the daemon uses it.
-pub fn has_settled_on(node: &KuryrNode, driver: Driver) -> bool {
+pub fn has_applied_driver(node: &KuryrNode, driver: Driver) -> bool {
     let reported = node.status.host.backend.parse().unwrap_or(Driver::NeutronVif);
     let desired =
         node.spec.nesting.as_ref().map_or(Some(Driver::NeutronVif), |it| it.parent.as_ref().map(|_| it.driver));
@@ -35,12 +35,12 @@ pub fn has_settled_on(node: &KuryrNode, driver: Driver) -> bool {
 
 /// Returns whether a port that was created for one class can serve the other. Names, routes and the MTU may differ.
 pub fn is_same_class(one: &PodNetwork, other: &PodNetwork) -> bool {
-    identity(one) == identity(other) && choice(one) == choice(other)
+    identity(one) == identity(other) && chosen_parts(one) == chosen_parts(other)
 }
 
 /// Returns the part of the class that comes from pod options. Such a class gets its own pool even if it equals the
 /// default class, because its pool must survive a change to `kuryr.conf`.
-fn choice(class: &PodNetwork) -> (bool, Option<&[Id]>) {
+fn chosen_parts(class: &PodNetwork) -> (bool, Option<&[Id]>) {
     (class.chosen.subnets, class.chosen.groups.as_deref())
 }
 

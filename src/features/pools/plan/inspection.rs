@@ -54,12 +54,12 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::features::pools::plan::ledger::Standing;
+    use crate::features::pools::plan::port_state::PortState;
     use crate::testing::{from, id, pool_of, port};
 
     #[test]
     fn every_manual_change_is_a_defect() {
-        let pool = pool_of(&[("a", Standing::Unchecked)]);
+        let pool = pool_of(&[("a", PortState::Unchecked)]);
         let defect_of = |port: Option<&Port>, floating| defect(&pool, "us", &pool.spec.ports[&id("a")], port, floating);
         let intact =
             Port { description: mark_of(&pool, "us").to_string(), security_groups: vec![id("group")], ..port("a") };

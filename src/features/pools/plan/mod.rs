@@ -8,11 +8,11 @@
 //! therefore has the last word, and decides from its own state on disk. It gives each generation of a port to only one
 //! pod, and agrees to a port's deletion only when no sandbox has the port.
 
+pub mod changes;
 pub mod class;
 pub mod inspection;
-pub mod ledger;
 pub mod node;
+pub mod port_state;
 #[cfg(test)]
 mod simulation;
 pub mod sizing;
-pub mod upkeep;

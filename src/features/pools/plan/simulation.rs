@@ -10,14 +10,14 @@ use std::rc::Rc;
 use proptest::prelude::*;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
-use super::ledger::{Ledger, Standing, give_back, is_void, retire_after};
-use super::node::{Task, admits, report, task};
+use super::changes::{PoolInputs, plan_changes};
+use super::node::{Task, accepts_claim, next_task, node_report};
+use super::port_state::{PoolView, PortState, is_claim_invalid, release_claim, retire_after_pod};
 use super::sizing::Size;
-use super::upkeep::{Situation, upkeep};
 use crate::api::Id;
 use crate::api::attachment::{PodEnd, Slot, SlotState};
 use crate::api::kuryr_port::KuryrPort;
-use crate::api::kuryr_port_pool::{KuryrPortPool, NodeReport, PoolPort, Swap, UNKNOWN_NAMESPACE};
+use crate::api::kuryr_port_pool::{KuryrPortPool, NodeReport, PoolPort, PoolPortChange, UNKNOWN_NAMESPACE};
 use crate::api::pod::Pod;
 use crate::features::pods::plan::steps::{Step, next_step};
 use crate::testing::{id, network, pod, pool_of};
@@ -48,18 +48,18 @@ impl<T: Clone> History<T> {
 #[derive(Clone, Copy, Default)]
 struct Caches {
     pods: usize,
-    records: usize,
+    kuryr_ports: usize,
     pools: usize,
 }
 
 enum Write {
     /// This write succeeds only if the stored KuryrPort is still the one that was read, or is still absent.
-    Record {
+    KuryrPort {
         name: usize,
         read: Option<Rc<KuryrPort>>,
         to: Option<Rc<KuryrPort>>,
     },
-    Pool(usize, Vec<Swap>),
+    Pool(usize, Vec<PoolPortChange>),
     Report(usize, NodeReport),
     CreatePort(usize, Id),
     DeletePort(Id),
@@ -87,14 +87,14 @@ struct World {
     size: Size,
     serial: usize,
     pods: History<BTreeMap<usize, Rc<Pod>>>,
-    records: History<BTreeMap<usize, Rc<KuryrPort>>>,
+    kuryr_ports: History<BTreeMap<usize, Rc<KuryrPort>>>,
     pools: History<Vec<Rc<KuryrPortPool>>>,
     /// The pool that each port is marked with.
     neutron: BTreeMap<Id, usize>,
     /// The controllers' caches come first, followed by the daemons'.
     caches: [Caches; CONTROLLERS + NODES],
     nodes: [Node; NODES],
-    under_way: Vec<Pass>,
+    in_flight: Vec<Pass>,
     /// The UID of the pod that has had each generation of each port since its node booted.
     served: BTreeMap<(Id, u64), String>,
     refusals: usize,
@@ -116,44 +116,44 @@ impl World {
             rng: TestRng::from_seed(RngAlgorithm::ChaCha, &seed.to_le_bytes().repeat(4)),
             faulty: true,
             fenced,
-            size: Size { wanted: 1, most: 3 },
+            size: Size { wanted: 1, max: 3 },
             serial: 0,
             pods: History(vec![Rc::default()]),
-            records: History(vec![Rc::default()]),
+            kuryr_ports: History(vec![Rc::default()]),
             pools: History(vec![Rc::new((0..NODES).map(pool).collect())]),
             neutron: BTreeMap::new(),
             caches: Default::default(),
             nodes: Default::default(),
-            under_way: Vec::new(),
+            in_flight: Vec::new(),
             served: BTreeMap::new(),
             refusals: 0,
             reuses: 0,
         }
     }
 
-    fn below(&mut self, limit: usize) -> usize {
+    fn random_below(&mut self, limit: usize) -> usize {
         self.rng.next_u32() as usize % limit
     }
 
     fn fault(&mut self, one_in: usize) -> bool {
-        self.faulty && self.below(one_in) == 0
+        self.faulty && self.random_below(one_in) == 0
     }
 
     fn step(&mut self) -> Result<(), String> {
-        let name = self.below(POD_NAMES);
-        let node = self.below(NODES);
-        let controller = self.below(CONTROLLERS);
-        match self.below(100) {
+        let name = self.random_below(POD_NAMES);
+        let node = self.random_below(NODES);
+        let controller = self.random_below(CONTROLLERS);
+        match self.random_below(100) {
             0..3 if self.faulty => self.replace_pod(name),
             3 if self.fault(4) => self.restart(controller),
             4 if self.fault(4) => self.restart(CONTROLLERS + node),
             5 if self.fault(20) => self.reboot(node),
-            6 if self.faulty => self.size = Size { wanted: self.below(2), most: 1 + self.below(3) },
+            6 if self.faulty => self.size = Size { wanted: self.random_below(2), max: 1 + self.random_below(3) },
             7..25 => self.catch_up(),
-            25..37 => self.pod_pass(controller, name),
-            37..43 => self.pool_pass(controller, node),
-            43..53 => self.daemon_pass(node),
-            53..63 => return self.kubelet_pass(name),
+            25..37 => self.reconcile_pod(controller, name),
+            37..43 => self.reconcile_pool(controller, node),
+            43..53 => self.reconcile_node(node),
+            53..63 => return self.sync_kubelet(name),
             63.. => return self.deliver(),
             _ => {}
         }
@@ -165,14 +165,14 @@ impl World {
         self.serial += 1;
         let mut fresh = pod(&format!("uid{}", self.serial));
         fresh.metadata.namespace = Some(format!("ns{}", name % 3));
-        let comes_back = self.below(3) > 0;
+        let comes_back = self.random_below(3) > 0;
         self.pods.change(|pods| drop(if comes_back { pods.insert(name, Rc::new(fresh)) } else { pods.remove(&name) }));
     }
 
     fn restart(&mut self, process: usize) {
-        self.under_way.iter_mut().filter(|pass| pass.process == process).for_each(|pass| pass.writes.truncate(1));
+        self.in_flight.iter_mut().filter(|pass| pass.process == process).for_each(|pass| pass.writes.truncate(1));
         self.caches[process] =
-            Caches { pods: self.pods.newest(), records: self.records.newest(), pools: self.pools.newest() };
+            Caches { pods: self.pods.newest(), kuryr_ports: self.kuryr_ports.newest(), pools: self.pools.newest() };
     }
 
     fn reboot(&mut self, node: usize) {
@@ -182,41 +182,41 @@ impl World {
     }
 
     fn catch_up(&mut self) {
-        let process = self.below(CONTROLLERS + NODES);
-        match self.below(3) {
+        let process = self.random_below(CONTROLLERS + NODES);
+        match self.random_below(3) {
             0 => self.caches[process].pods = self.pods.newest(),
-            1 => self.caches[process].records = self.records.newest(),
+            1 => self.caches[process].kuryr_ports = self.kuryr_ports.newest(),
             _ => self.caches[process].pools = self.pools.newest(),
         }
     }
 
-    fn view(&self, process: usize, node: usize) -> (Rc<KuryrPortPool>, Rc<BTreeMap<usize, Rc<KuryrPort>>>) {
+    fn cached(&self, process: usize, node: usize) -> (Rc<KuryrPortPool>, Rc<BTreeMap<usize, Rc<KuryrPort>>>) {
         let caches = self.caches[process];
-        (self.pools.0[caches.pools][node].clone(), self.records.0[caches.records].clone())
+        (self.pools.0[caches.pools][node].clone(), self.kuryr_ports.0[caches.kuryr_ports].clone())
     }
 
     fn begin(&mut self, process: usize, writes: Vec<Write>) {
         if !writes.is_empty() {
-            self.under_way.push(Pass { process, writes });
+            self.in_flight.push(Pass { process, writes });
         }
     }
 
-    fn pod_pass(&mut self, controller: usize, name: usize) {
+    fn reconcile_pod(&mut self, controller: usize, name: usize) {
         let node = node_of(name);
-        let (pool, kuryr_ports) = self.view(controller, node);
+        let (pool, kuryr_ports) = self.cached(controller, node);
         let pod = self.pods.0[self.caches[controller].pods].get(&name).cloned();
         let read = kuryr_ports.get(&name).cloned();
         let release_write = |kuryr_port: &KuryrPort, is_invalid: bool| {
             let (_, claim) = kuryr_port.claim()?;
             let is_shared =
                 is_invalid || kuryr_ports.values().filter(|other| other.ports().any(|id| id == claim.port)).count() > 1;
-            Some(Write::Pool(node, vec![give_back(&pool, &claim, &kuryr_port.key().namespace, is_shared)?]))
+            Some(Write::Pool(node, vec![release_claim(&pool, &claim, &kuryr_port.key().namespace, is_shared)?]))
         };
         let mut writes = Vec::new();
         let mut wanted = read.as_deref().cloned();
         match next_step(pod.as_deref(), read.as_deref()) {
-            Step::Record(pod) | Step::Provide(pod, _) => {
-                let view = Ledger::new(&pool, kuryr_ports.values().flat_map(|kuryr_port| kuryr_port.ports()));
+            Step::CreateKuryrPort(pod) | Step::AssignPorts(pod, _) => {
+                let view = PoolView::new(&pool, kuryr_ports.values().flat_map(|kuryr_port| kuryr_port.ports()));
                 let Some((id, port)) = view.pick(&pod.key().namespace) else { return };
                 let vif = network().vif(id, &port.binding, true);
                 wanted.get_or_insert_with(|| KuryrPort::for_pod(pod)).set_pooled_vif(vif, pool.name(), port.generation);
@@ -227,7 +227,7 @@ impl World {
                 wanted = None;
             }
             Step::Pooled(pod, kuryr_port)
-                if [&pool, &self.pools.now()[node]].iter().all(|it| is_void(pod, kuryr_port, Some(it))) =>
+                if [&pool, &self.pools.now()[node]].iter().all(|it| is_claim_invalid(pod, kuryr_port, Some(it))) =>
             {
                 writes.extend(release_write(kuryr_port, true));
                 wanted.iter_mut().for_each(|kuryr_port| kuryr_port.set_primary_vif(None));
@@ -236,31 +236,36 @@ impl World {
             Step::Pooled(pod, kuryr_port) if self.fault(10) => {
                 let runs_on = |port: &Id| self.nodes[node].sandboxes.get(port).is_some_and(|(uid, _)| uid == pod.uid());
                 let listed = kuryr_port.ports().filter(runs_on).find_map(|port| pool.spec.ports.get_key_value(&port));
-                let swap = listed.map(|(id, port)| Write::Pool(node, vec![retire_after(id, port, Some(pod.uid()))]));
+                let swap =
+                    listed.map(|(id, port)| Write::Pool(node, vec![retire_after_pod(id, port, Some(pod.uid()))]));
                 return self.begin(controller, Vec::from_iter(swap));
             }
             _ => return,
         }
-        writes.push(Write::Record { name, read, to: wanted.map(Rc::new) });
+        writes.push(Write::KuryrPort { name, read, to: wanted.map(Rc::new) });
         self.begin(controller, writes);
     }
 
-    fn pool_pass(&mut self, controller: usize, node: usize) {
-        let (pool, kuryr_ports) = self.view(controller, node);
-        let view = Ledger::new(&pool, kuryr_ports.values().flat_map(|kuryr_port| kuryr_port.ports()));
+    fn reconcile_pool(&mut self, controller: usize, node: usize) {
+        let (pool, kuryr_ports) = self.cached(controller, node);
+        let view = PoolView::new(&pool, kuryr_ports.values().flat_map(|kuryr_port| kuryr_port.ports()));
         let pods = self.pods.0[self.caches[controller].pods].clone();
         let lacks_port =
             |name: &&usize| node_of(**name) == node && kuryr_ports.get(name).is_none_or(|it| it.claim().is_none());
-        let inputs = Situation {
+        let inputs = PoolInputs {
             size: self.size,
             batch: 2,
             waiting: pods.keys().filter(lacks_port).count(),
-            overdue: view.with(Standing::Warming).map(|(id, _)| id.clone()).filter(|_| self.below(30) == 0).collect(),
-            ..Situation::default()
+            overdue: view
+                .in_state(PortState::Warming)
+                .map(|(id, _)| id.clone())
+                .filter(|_| self.random_below(30) == 0)
+                .collect(),
+            ..PoolInputs::default()
         };
-        let plan = upkeep(&view, &inputs);
-        let template = pool_of(&[("a", Standing::Ready)]).spec.ports[&id("a")].clone();
-        let add = |id: &Id, last_namespace| Swap {
+        let plan = plan_changes(&view, &inputs);
+        let template = pool_of(&[("a", PortState::Ready)]).spec.ports[&id("a")].clone();
+        let add = |id: &Id, last_namespace| PoolPortChange {
             port: id.clone(),
             from_generation: None,
             to: Some(PoolPort { last_namespace, ..template.clone() }),
@@ -269,7 +274,7 @@ impl World {
         writes.extend(plan.delete.iter().map(|swap| Write::DeletePort(swap.port.clone())));
         writes.push(Write::Pool(node, plan.delete));
         let checked = view
-            .with(Standing::Unchecked)
+            .in_state(PortState::Unchecked)
             .filter(|_| plan.check)
             .map(|(id, port)| port.amended(id, |port| port.last_namespace = None));
         writes.push(Write::Pool(node, checked.collect()));
@@ -287,8 +292,8 @@ impl World {
         self.begin(controller, writes);
     }
 
-    fn daemon_pass(&mut self, node: usize) {
-        let (pool, kuryr_ports) = self.view(CONTROLLERS + node, node);
+    fn reconcile_node(&mut self, node: usize) {
+        let (pool, kuryr_ports) = self.cached(CONTROLLERS + node, node);
         for id in pool.spec.ports.keys().chain(self.nodes[node].slots.keys()).cloned().collect::<BTreeSet<_>>() {
             let crashes = self.fault(30);
             let here = &mut self.nodes[node];
@@ -298,7 +303,7 @@ impl World {
                 (_, true) => PodEnd::Parked,
                 _ => PodEnd::Absent,
             };
-            let Some(task) = task(listed, here.slots.get(&id), veth) else { continue };
+            let Some(task) = next_task(listed, here.slots.get(&id), veth) else { continue };
             here.parked.remove(&id);
             if crashes {
                 return self.restart(CONTROLLERS + node);
@@ -312,7 +317,7 @@ impl World {
         }
         let here = &self.nodes[node];
         let carries = |id: &Id| here.parked.contains(id) && self.neutron.contains_key(id);
-        let observed = report(
+        let observed = node_report(
             &pool,
             kuryr_ports.values().map(|kuryr_port| &**kuryr_port),
             |id| here.slots.get(id).cloned(),
@@ -323,7 +328,7 @@ impl World {
         }
     }
 
-    fn kubelet_pass(&mut self, name: usize) -> Result<(), String> {
+    fn sync_kubelet(&mut self, name: usize) -> Result<(), String> {
         let node = node_of(name);
         let pods = self.pods.now();
         // Sandboxes outlive their pods for a while, and kubelet sometimes remakes one of a pod that lives.
@@ -331,7 +336,7 @@ impl World {
         let remade = self.fault(20);
         let lives = |uid: &str| pods.values().any(|pod| pod.uid() == uid);
         self.nodes[node].sandboxes.retain(|_, (uid, _)| if lives(uid) { !remade } else { lingers });
-        let (pool, kuryr_ports) = self.view(CONTROLLERS + node, node);
+        let (pool, kuryr_ports) = self.cached(CONTROLLERS + node, node);
         let here = &mut self.nodes[node];
         let Some(pod) = pods.get(&name).filter(|pod| here.sandboxes.values().all(|(uid, _)| uid != pod.uid())) else {
             return Ok(());
@@ -341,7 +346,9 @@ impl World {
         else {
             return Ok(());
         };
-        if self.fenced && !admits(pool.spec.ports.get(&claim.port), here.slots.get(&claim.port), &claim, pod.uid()) {
+        if self.fenced
+            && !accepts_claim(pool.spec.ports.get(&claim.port), here.slots.get(&claim.port), &claim, pod.uid())
+        {
             self.refusals += 1;
             return Ok(());
         }
@@ -364,11 +371,11 @@ impl World {
     }
 
     fn deliver(&mut self) -> Result<(), String> {
-        if self.under_way.is_empty() {
+        if self.in_flight.is_empty() {
             return Ok(());
         }
-        let chosen = self.below(self.under_way.len());
-        let Pass { process, mut writes } = self.under_way.swap_remove(chosen);
+        let chosen = self.random_below(self.in_flight.len());
+        let Pass { process, mut writes } = self.in_flight.swap_remove(chosen);
         let request_lost = self.fault(25);
         let reply_lost = self.fault(25);
         if !request_lost && self.apply(writes.remove(0))? && !reply_lost {
@@ -379,11 +386,11 @@ impl World {
 
     fn apply(&mut self, write: Write) -> Result<bool, String> {
         match write {
-            Write::Record { name, read, to } => {
-                if self.records.now().get(&name).map(Rc::as_ptr) != read.as_ref().map(Rc::as_ptr) {
+            Write::KuryrPort { name, read, to } => {
+                if self.kuryr_ports.now().get(&name).map(Rc::as_ptr) != read.as_ref().map(Rc::as_ptr) {
                     return Ok(false);
                 }
-                self.records.change(|all| {
+                self.kuryr_ports.change(|all| {
                     drop(match to {
                         Some(kuryr_port) => all.insert(name, kuryr_port),
                         None => all.remove(&name),
@@ -397,7 +404,7 @@ impl World {
                 }
                 self.pools.change(|pools| {
                     let ports = &mut Rc::make_mut(&mut pools[node]).spec.ports;
-                    for Swap { port, to, .. } in swaps {
+                    for PoolPortChange { port, to, .. } in swaps {
                         ports.remove(&port);
                         ports.extend(to.map(|entry| (port, entry)));
                     }
@@ -417,7 +424,7 @@ impl World {
         Ok(true)
     }
 
-    fn settle(&mut self, goal: &str, reached: impl Fn(&Self) -> bool) -> Result<(), String> {
+    fn run_until(&mut self, goal: &str, reached: impl Fn(&Self) -> bool) -> Result<(), String> {
         for _ in 0..100_000 {
             if reached(self) {
                 return Ok(());
@@ -430,19 +437,19 @@ impl World {
     fn run(&mut self) -> Result<(), String> {
         (0..6_000).try_for_each(|_| self.step())?;
         self.faulty = false;
-        self.settle("every pod runs on the port in its record", |world| {
+        self.run_until("every pod runs on the port in its record", |world| {
             world.pods.now().iter().all(|(name, pod)| {
-                let port = world.records.now().get(name).and_then(|kuryr_port| kuryr_port.ports().next());
+                let port = world.kuryr_ports.now().get(name).and_then(|kuryr_port| kuryr_port.ports().next());
                 port.and_then(|port| world.nodes[node_of(*name)].sandboxes.get(&port))
                     .is_some_and(|(uid, _)| uid == pod.uid())
             })
         })?;
         self.pods.change(BTreeMap::clear);
         self.size = Size::default();
-        self.settle("nothing is left", |world| {
+        self.run_until("nothing is left", |world| {
             world.neutron.is_empty()
-                && world.under_way.is_empty()
-                && world.records.now().is_empty()
+                && world.in_flight.is_empty()
+                && world.kuryr_ports.now().is_empty()
                 && world.pools.now().iter().all(|pool| pool.spec.ports.is_empty())
                 && world.nodes.iter().all(|node| node.slots.is_empty() && node.parked.is_empty())
         })

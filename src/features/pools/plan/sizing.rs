@@ -6,13 +6,13 @@ use ipnet::IpNet;
 use tokio::time::Instant;
 
 use crate::api::kuryr_port_pool::Request;
-use crate::api::neutron::Room;
+use crate::api::neutron::Capacity;
 use crate::api::pod_network::PodNetwork;
 use crate::config::Pools;
 
 /// This is about twice as many pods as kubelet runs by default. A limit is needed because each idle port costs a link,
 /// an address, and a few flows on every node.
-pub const MOST_IDLE_PER_NODE: usize = 250;
+pub const MAX_IDLE_PER_NODE: usize = 250;
 const DEMAND_WINDOW: Duration = Duration::from_secs(60);
 
 /// The bounds on the number of a pool's idle ports.
@@ -21,7 +21,7 @@ pub struct Size {
     /// The pool grows when it has fewer idle ports than this.
     pub wanted: usize,
     /// The pool never grows past this, and shrinks if it has more.
-    pub most: usize,
+    pub max: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +35,7 @@ pub enum Role {
 
 impl Role {
     /// Returns how many idle ports the pool wants when no pods are starting.
-    pub fn least(self, settings: &Pools) -> usize {
+    pub fn min_idle(self, settings: &Pools) -> usize {
         match self {
             Self::Default => settings.min,
             Self::Special { has_pods } => settings.min.min(has_pods.into()),
@@ -43,7 +43,7 @@ impl Role {
     }
 
     /// Returns how many more idle ports than it wants the pool may keep. A refill overshoots by up to one batch.
-    pub fn slack(self, settings: &Pools) -> usize {
+    pub fn max_surplus(self, settings: &Pools) -> usize {
         if self == Self::Default { settings.batch } else { 0 }
     }
 
@@ -101,38 +101,38 @@ pub fn size(
     now: Instant,
 ) -> Size {
     let drained = request.is_some_and(|request| request.drain);
-    let limit = if drained { 0 } else { settings.max.unwrap_or(usize::MAX).min(share).min(MOST_IDLE_PER_NODE) };
+    let limit = if drained { 0 } else { settings.max.unwrap_or(usize::MAX).min(share).min(MAX_IDLE_PER_NODE) };
     let requested = request.map_or(0, |request| request.total.saturating_sub(demand.pods));
     // Expect as many new pods as have arrived recently, so that the pool stays ahead of a rollout.
     let expected = demand.recent_growth().min(2 * settings.batch);
-    let wanted = role.least(settings).max(expected).max(requested).min(limit);
+    let wanted = role.min_idle(settings).max(expected).max(requested).min(limit);
     let max = match now - demand.changed >= settings.idle_time {
         true if wanted == 0 => 0,
-        true => limit.min(wanted + role.slack(settings)),
+        true => limit.min(wanted + role.max_surplus(settings)),
         false => limit,
     };
-    Size { wanted, most: max }
+    Size { wanted, max }
 }
 
 /// Returns how many ports all pools together may hold, whether in use or idle, or `None` if there is no limit.
 ///
 /// A tenth of each subnet and of the quota stays free for VMs, but no more than `reserve`.
-pub fn capacity(rooms: &[Room], pooled_now: usize, reserve: usize) -> Option<usize> {
+pub fn capacity(rooms: &[Capacity], pooled_now: usize, reserve: usize) -> Option<usize> {
     let capacity_of =
-        |room: &Room| room.free.saturating_add(pooled_now).saturating_sub(reserve.min(room.total.div_ceil(10)));
+        |room: &Capacity| room.free.saturating_add(pooled_now).saturating_sub(reserve.min(room.total.div_ceil(10)));
     rooms.iter().map(capacity_of).min()
 }
 
 /// Estimates each subnet's free addresses from its size, assuming that only pods use it. Neutron reserves three
 /// addresses.
-pub fn room_in(network: &PodNetwork) -> Vec<Room> {
+pub fn room_in(network: &PodNetwork) -> Vec<Capacity> {
     let size =
         |cidr: IpNet| 1usize.checked_shl((cidr.max_prefix_len() - cidr.prefix_len()).into()).unwrap_or(usize::MAX);
     network
         .subnets
         .iter()
         .map(|subnet| size(subnet.cidr).saturating_sub(3))
-        .map(|total| Room { total, free: total })
+        .map(|total| Capacity { total, free: total })
         .collect()
 }
 
@@ -144,7 +144,7 @@ pub fn room_in(network: &PodNetwork) -> Vec<Room> {
 pub fn share(capacity: Option<usize>, pods: usize, nodes: usize, before: Option<usize>) -> usize {
     let left_by = |pods| capacity.map_or(usize::MAX, |capacity| capacity.saturating_sub(pods) / nodes.max(1));
     let steady = before.map_or(usize::MAX, |before| before.max(left_by(pods + nodes / 2)));
-    left_by(pods).min(steady).min(MOST_IDLE_PER_NODE)
+    left_by(pods).min(steady).min(MAX_IDLE_PER_NODE)
 }
 
 #[cfg(test)]
@@ -164,11 +164,11 @@ mod tests {
             demand.observe(pods, after(seconds, start));
             size(&pool_settings(), Role::Default, &demand, None, 100, after(seconds, start))
         };
-        assert_eq!(size_at(0, 0), Size { wanted: 5, most: 100 });
-        assert_eq!(size_at(10, 12), Size { wanted: 12, most: 100 });
-        assert_eq!(size_at(20, 90), Size { wanted: 20, most: 100 });
-        assert_eq!(size_at(70, 90), Size { wanted: 5, most: 100 });
-        assert_eq!(size_at(320, 90), Size { wanted: 5, most: 15 });
+        assert_eq!(size_at(0, 0), Size { wanted: 5, max: 100 });
+        assert_eq!(size_at(10, 12), Size { wanted: 12, max: 100 });
+        assert_eq!(size_at(20, 90), Size { wanted: 20, max: 100 });
+        assert_eq!(size_at(70, 90), Size { wanted: 5, max: 100 });
+        assert_eq!(size_at(320, 90), Size { wanted: 5, max: 15 });
     }
 
     #[test]
@@ -177,7 +177,7 @@ mod tests {
         let at_rest = |has_pods| {
             size(&pool_settings(), Role::Special { has_pods }, &Demand::new(3, start), None, 100, after(300, start))
         };
-        assert_eq!([at_rest(true), at_rest(false)], [Size { wanted: 1, most: 1 }, Size::default()]);
+        assert_eq!([at_rest(true), at_rest(false)], [Size { wanted: 1, max: 1 }, Size::default()]);
         let parts = |special, has_default| {
             [Role::Default, Role::Special { has_pods: true }].map(|role| role.part_of(41, special, has_default))
         };
@@ -199,8 +199,8 @@ mod tests {
 
     #[test]
     fn the_tightest_limit_decides_and_vms_keep_a_reserve() {
-        let subnet = Room { total: 65_000, free: 60_000 };
-        let quota = Room { total: 50, free: 10 };
+        let subnet = Capacity { total: 65_000, free: 60_000 };
+        let quota = Capacity { total: 50, free: 10 };
         assert_eq!(capacity(&[subnet], 40, 32), Some(60_008));
         assert_eq!(capacity(&[subnet, quota], 40, 32), Some(45));
         assert_eq!(capacity(&[], 40, 32), None);

@@ -16,17 +16,17 @@ use crate::api::ObjectKey;
 use crate::api::service::EndpointSlice;
 use crate::clients::kubernetes::accounts::NODES_NAMESPACE;
 use crate::clients::openstack::none_if_misconfigured;
-use crate::features::services::plan::admission::{may_run_kube_proxy, reserved};
+use crate::features::services::plan::admission::{config_map_data, may_run_kube_proxy};
 use crate::features::services::plan::external_ips::api_servers;
 use crate::framework::error::ReconcileError;
 use crate::runtime::{Backoff, Health, await_change};
 use crate::shared::context::Context;
 
 /// Even if no node changes, we must notice a new API server, and restore the ConfigMap if someone edits or deletes it.
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const RESYNC_INTERVAL: Duration = Duration::from_secs(60);
 const SUBJECT: &str = "Publishing the cluster's addresses for the admission policy";
 
-pub async fn publish_addresses(context: &Context) -> Infallible {
+pub async fn run_address_publisher(context: &Context) -> Infallible {
     // Failures are logged but do not affect `/ready`, because no pod depends on this.
     let log = Health::default();
     let mut backoff = Backoff::default();
@@ -43,16 +43,16 @@ pub async fn publish_addresses(context: &Context) -> Infallible {
         let nodes = context.caches.kuryr_nodes.all();
         let reports = Vec::from_iter(nodes.iter().map(|node| &node.status.node_interface));
         let addresses = hosts.addresses().chain(api_servers.iter().copied());
-        reserved(addresses, &ranges, &context.settings.grants, may_run_kube_proxy(&reports))
+        config_map_data(addresses, &ranges, &context.settings.grants, may_run_kube_proxy(&reports))
     };
     let mut changes = stream::select(context.caches.nodes.changes(), context.caches.kuryr_nodes.changes()).boxed();
     loop {
         let pass = async {
             // The cache may be empty, because EndpointSlices are not watched unless a feature needs them.
             let key = ObjectKey { namespace: "default".into(), name: "kubernetes".into() };
-            let servers = api_servers(context.clients.kubernetes.pick::<EndpointSlice>(&key).await?.iter());
+            let servers = api_servers(context.clients.kubernetes.get_by_list::<EndpointSlice>(&key).await?.iter());
             let data = desired_data(&servers);
-            store(context, &data).await.map(|()| (servers, data))
+            write_config_map(context, &data).await.map(|()| (servers, data))
         };
         let outcome = pass.await;
         log.note(SUBJECT, outcome.as_ref().err());
@@ -61,7 +61,7 @@ pub async fn publish_addresses(context: &Context) -> Infallible {
             continue;
         };
         backoff = Backoff::default();
-        await_change(&mut changes, LONGEST_PAUSE, || desired_data(&servers) != data).await;
+        await_change(&mut changes, RESYNC_INTERVAL, || desired_data(&servers) != data).await;
     }
 }
 
@@ -70,7 +70,7 @@ async fn service_ranges(context: &Context) -> Result<Vec<IpNet>, ReconcileError>
     Ok(subnets.iter().map(|subnet| subnet.cidr).chain(context.clients.kubernetes.service_ranges().await?).collect())
 }
 
-async fn store(context: &Context, data: &BTreeMap<String, String>) -> Result<(), ReconcileError> {
+async fn write_config_map(context: &Context, data: &BTreeMap<String, String>) -> Result<(), ReconcileError> {
     let key = ObjectKey { namespace: NODES_NAMESPACE.into(), name: "reserved-addresses".into() };
     let stored = context.clients.kubernetes.get::<ConfigMap>(&key).await?;
     if stored.is_none_or(|stored| stored.data.unwrap_or_default() != *data) {

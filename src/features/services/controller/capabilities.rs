@@ -10,19 +10,19 @@ use tracing::{info, warn};
 use super::ServiceReconciler;
 use crate::clients::openstack::Error;
 use crate::config::Problem;
-use crate::features::services::plan::capabilities::{Capabilities, verdict};
-use crate::framework::resync::{Resync, SHORTEST_PAUSE};
+use crate::features::services::plan::capabilities::{Capabilities, describe_outage};
+use crate::framework::resync::{MIN_RESYNC_INTERVAL, Resync};
 use crate::runtime::{Backoff, lock};
 use crate::shared::load_balancer::controller::find_provider;
 
-const REFRESH: Duration = Duration::from_secs(300);
+const REFRESH_INTERVAL: Duration = Duration::from_secs(300);
 /// A bad setting is retried slowly, because each check for Octavia in the catalog costs a login to Keystone.
-const AFTER_BAD_SETTING: Duration = Duration::from_secs(60);
-const UNTENDED: &str = "Load balancers no longer follow their Services, since [kubernetes] enabled_handlers lacks \
+const BAD_SETTING_RETRY_INTERVAL: Duration = Duration::from_secs(60);
+const HANDLER_DISABLED: &str = "Load balancers no longer follow their Services, since [kubernetes] enabled_handlers lacks \
                         service. Add it, or run `kubectl delete kuryrloadbalancers -A --all`.";
 
 #[derive(Default)]
-pub struct Survey {
+pub struct Discovery {
     /// The result of the last successful attempt.
     capabilities: Option<Arc<Capabilities>>,
     /// Why the last attempt failed, if it did.
@@ -31,49 +31,49 @@ pub struct Survey {
 
 impl ServiceReconciler<'_> {
     pub(super) fn capabilities(&self) -> Option<Arc<Capabilities>> {
-        lock(&self.survey).capabilities.clone()
+        lock(&self.discovery).capabilities.clone()
     }
 
     /// Describes the problem that affects all Services, if there is one.
-    pub fn verdict(&self) -> Option<String> {
+    pub fn problem(&self) -> Option<String> {
         if !self.is_enabled() {
-            return (self.caches.kuryr_load_balancers.count() > 0).then(|| UNTENDED.into());
+            return (self.caches.kuryr_load_balancers.count() > 0).then(|| HANDLER_DISABLED.into());
         }
-        let discovery = lock(&self.survey);
+        let discovery = lock(&self.discovery);
         let error = discovery.error.as_deref()?;
-        verdict(
+        describe_outage(
             error,
             discovery.capabilities.is_some(),
             self.caches.kuryr_nodes.all().iter().any(|node| node.uses_kube_proxy()),
         )
     }
 
-    pub(super) async fn run_resync(&self) -> Infallible {
+    pub(super) async fn run_discovery(&self) -> Infallible {
         let mut backoff = Backoff::default();
-        let mut resync = Resync::every(REFRESH);
+        let mut resync = Resync::every(REFRESH_INTERVAL);
         loop {
-            let pause = match self.find_capabilities().await {
+            let pause = match self.discover_capabilities().await {
                 Ok((capabilities, warning)) => {
                     let capabilities = Arc::new(capabilities);
                     let known = std::mem::replace(
-                        &mut *lock(&self.survey),
-                        Survey { capabilities: Some(capabilities.clone()), error: None },
+                        &mut *lock(&self.discovery),
+                        Discovery { capabilities: Some(capabilities.clone()), error: None },
                     );
                     if known.capabilities.as_ref() != Some(&capabilities) {
                         info!("Services get load balancers from the provider {}", capabilities.provider.name);
                         warning.inspect(|problem| warn!("{problem}"));
-                        self.review(|_| true);
+                        self.enqueue_matching(|_| true);
                     }
                     backoff = Backoff::default();
-                    resync.wait_or(self.resurvey.notified()).await;
+                    resync.wait_or(self.rediscover.notified()).await;
                     continue;
                 }
                 Err(error) => {
-                    lock(&self.survey).error = Some(error.to_string());
+                    lock(&self.discovery).error = Some(error.to_string());
                     if matches!(error, Error::Config(_)) {
-                        AFTER_BAD_SETTING
+                        BAD_SETTING_RETRY_INTERVAL
                     } else {
-                        backoff.pause().max(SHORTEST_PAUSE)
+                        backoff.next_delay().max(MIN_RESYNC_INTERVAL)
                     }
                 }
             };
@@ -81,7 +81,7 @@ impl ServiceReconciler<'_> {
         }
     }
 
-    async fn find_capabilities(&self) -> Result<(Capabilities, Option<Problem>), Error> {
+    async fn discover_capabilities(&self) -> Result<(Capabilities, Option<Problem>), Error> {
         let settings = &self.settings.services;
         if settings.subnets.value.is_empty() {
             let remedy = "Name the subnet that holds the cluster IPs";

@@ -15,10 +15,10 @@ use crate::api::octavia::LoadBalancer;
 use crate::features::services::plan::ownership::{is_orphan, service_of};
 use crate::framework::resync::Resync;
 use crate::shared::load_balancer::controller::error::LoadBalancerError;
-use crate::shared::topology::plan::projects::Asset;
+use crate::shared::topology::plan::projects::ProjectResource;
 
 /// Some changes do not show in the list of load balancers, so each round also fetches this many in full, in rotation.
-const FULL_LOOKS_PER_ROUND: usize = 10;
+const FULL_FETCHES_PER_ROUND: usize = 10;
 
 impl ServiceReconciler<'_> {
     pub(super) async fn run_drift_checks(&self) -> Infallible {
@@ -33,36 +33,38 @@ impl ServiceReconciler<'_> {
             // were made.
             let mut kuryr_lbs = self.caches.kuryr_load_balancers.all();
             kuryr_lbs.sort_by_key(|kuryr_lb| kuryr_lb.key());
-            kuryr_lbs.retain(|kuryr_lb| kuryr_lb.status.settled.is_some() && self.shards.has(kuryr_lb.shard()));
-            if let Err(error) = self.check_balancers(&kuryr_lbs).await.and(self.check_floating_ips(&kuryr_lbs).await) {
+            kuryr_lbs.retain(|kuryr_lb| kuryr_lb.status.settled.is_some() && self.shards.owns(kuryr_lb.shard()));
+            if let Err(error) =
+                self.check_load_balancers(&kuryr_lbs).await.and(self.check_floating_ips(&kuryr_lbs).await)
+            {
                 debug!("The search for drift will be repeated. {error}");
-                self.resurvey.notify_one();
+                self.rediscover.notify_one();
                 continue;
             }
             offset = if offset < kuryr_lbs.len() { offset } else { 0 };
             kuryr_lbs
                 .iter()
                 .skip(offset)
-                .take(FULL_LOOKS_PER_ROUND)
+                .take(FULL_FETCHES_PER_ROUND)
                 .for_each(|kuryr_lb| self.invalidate(kuryr_lb.key()));
-            offset += FULL_LOOKS_PER_ROUND;
+            offset += FULL_FETCHES_PER_ROUND;
         }
     }
 
-    async fn check_balancers(&self, settled: &[Arc<KuryrLoadBalancer>]) -> Result<(), LoadBalancerError> {
-        let project = self.topology.project_filter(Asset::Balancer);
+    async fn check_load_balancers(&self, settled: &[Arc<KuryrLoadBalancer>]) -> Result<(), LoadBalancerError> {
+        let project = self.topology.project_filter(ProjectResource::LoadBalancer);
         let filter = project.as_deref().map(|id| ("project_id", id));
         let found = self.clients.octavia.list::<LoadBalancer>(filter.as_slice()).await?;
         let versions: HashMap<_, _> = found.iter().map(|balancer| (&balancer.id, balancer.version())).collect();
         for kuryr_lb in settled {
-            if kuryr_lb.balancer_id().and_then(|id| versions.get(id))
+            if kuryr_lb.load_balancer_id().and_then(|id| versions.get(id))
                 != kuryr_lb.status.settled.as_ref().map(|it| &it.octavia)
             {
                 self.invalidate(kuryr_lb.key());
             }
         }
         let kuryr_lbs = self.caches.kuryr_load_balancers.all();
-        let named: HashSet<_> = kuryr_lbs.iter().filter_map(|kuryr_lb| kuryr_lb.balancer_id()).collect();
+        let named: HashSet<_> = kuryr_lbs.iter().filter_map(|kuryr_lb| kuryr_lb.load_balancer_id()).collect();
         if found.iter().any(|it| !named.contains(&it.id) && self.suspected_orphan(it).is_some()) {
             self.wakeups.orphan_suspected.notify_one();
         }
@@ -75,7 +77,7 @@ impl ServiceReconciler<'_> {
         let uid = service_of(balancer.mark(), &self.clients.cluster_id).filter(|_| !balancer.state.is_pending())?;
         let key = ObjectKey::parse(&balancer.name)?;
         let service = self.services.get(&key);
-        let kuryr_lb = self.record(&key);
+        let kuryr_lb = self.cached_kuryr_lb(&key);
         is_orphan(&balancer.id, &uid, service.as_deref(), kuryr_lb.as_deref()).then_some((uid, key))
     }
 
@@ -83,13 +85,17 @@ impl ServiceReconciler<'_> {
     /// cluster IP of a new Service, which cannot wait for the collector.
     pub(super) async fn delete_if_orphan(&self, balancer: &LoadBalancer) -> Result<(), LoadBalancerError> {
         // Search all KuryrLoadBalancers by id, because someone may have renamed the load balancer.
-        let is_named =
-            self.caches.kuryr_load_balancers.all().iter().any(|kuryr_lb| kuryr_lb.balancer_id() == Some(&balancer.id));
+        let is_named = self
+            .caches
+            .kuryr_load_balancers
+            .all()
+            .iter()
+            .any(|kuryr_lb| kuryr_lb.load_balancer_id() == Some(&balancer.id));
         let Some((uid, key)) = self.suspected_orphan(balancer).filter(|_| !is_named) else { return Ok(()) };
         let (service, kuryr_lb) =
             tokio::try_join!(self.clients.kubernetes.get(&key), self.clients.kubernetes.get(&key))?;
         if is_orphan(&balancer.id, &uid, service.as_ref(), kuryr_lb.as_ref()) {
-            self.delete_balancer(balancer, "no Service uses it").await?;
+            self.delete_load_balancer(balancer, "no Service uses it").await?;
         }
         Ok(())
     }
@@ -100,7 +106,7 @@ impl ServiceReconciler<'_> {
         if self.settings.services.external_network.value.is_none() && with_floating_ip().next().is_none() {
             return Ok(());
         }
-        let project = self.topology.project_filter(Asset::Balancer);
+        let project = self.topology.project_filter(ProjectResource::LoadBalancer);
         let filter = project.as_deref().map(|id| ("project_id", id));
         let found = self.clients.neutron.list::<FloatingIp>(filter.as_slice()).await?;
         for (kuryr_lb, recorded) in with_floating_ip() {

@@ -12,91 +12,100 @@ use super::ServiceReconciler;
 use crate::api::ObjectKey;
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::neutron::Port;
-use crate::api::notices::Complaint;
-use crate::api::octavia::{EarlierTree, LoadBalancer, Tree};
-use crate::features::services::plan::ownership::{balancer_of_vip_port, goes_with};
+use crate::api::notices::WarningEvent;
+use crate::api::octavia::{EarlierTree, LoadBalancer, LoadBalancerTree};
+use crate::features::services::plan::ownership::{belongs_to_service, load_balancer_of_vip_port};
 use crate::framework::queue::Outcome;
 use crate::shared::load_balancer::controller::error::{LoadBalancerCause, LoadBalancerError};
 use crate::shared::load_balancer::controller::{Lookup, Search, find_load_balancer};
-use crate::shared::load_balancer::plan::requests::deletion;
+use crate::shared::load_balancer::plan::requests::delete_request;
 
 /// Octavia creates the VIP port before the load balancer becomes visible. For this long, a port without a load balancer
 /// may therefore belong to a create call that is still running.
 const VIP_PORT_GRACE_PERIOD: Duration = Duration::from_secs(10);
 
-pub enum Sight {
+pub enum Fetched {
     Absent,
     /// The cluster IP is used by a load balancer that does not belong to this Service.
-    Taken(Box<LoadBalancer>),
+    Foreign(Box<LoadBalancer>),
     /// The load balancer is pending, so Octavia rejects every change to it.
-    Locked(Box<LoadBalancer>),
+    Pending(Box<LoadBalancer>),
     /// The load balancer itself is not pending, though its listeners, pools or members may be.
-    Open(Box<Tree>),
+    Unlocked(Box<LoadBalancerTree>),
 }
 
 /// Identifies the load balancer to fetch, by its Service and its address.
-pub struct Clue<'a> {
+pub struct LoadBalancerQuery<'a> {
     pub uid: &'a str,
-    pub record: Option<&'a KuryrLoadBalancer>,
+    pub kuryr_lb: Option<&'a KuryrLoadBalancer>,
     pub address: Option<IpAddr>,
     pub subnet: &'a str,
 }
 
 impl ServiceReconciler<'_> {
     /// Reads the load balancer with all its parts. The parts of `earlier` that our last call left alone are reused.
-    pub(super) async fn look(
+    pub(super) async fn fetch(
         &self,
-        query: &Clue<'_>,
+        query: &LoadBalancerQuery<'_>,
         earlier: Option<&EarlierTree>,
-    ) -> Result<Sight, LoadBalancerError> {
+    ) -> Result<Fetched, LoadBalancerError> {
         let octavia = &self.clients.octavia;
-        let is_ours = |it: &LoadBalancer| goes_with(it, query.uid, query.record, &self.clients.cluster_id);
-        let recorded = query.record.and_then(KuryrLoadBalancer::balancer_id);
+        let is_ours = |it: &LoadBalancer| belongs_to_service(it, query.uid, query.kuryr_lb, &self.clients.cluster_id);
+        let recorded = query.kuryr_lb.and_then(KuryrLoadBalancer::load_balancer_id);
         let search = query.address.map(|address| Search::Address { address, subnet: query.subnet });
         Ok(match find_load_balancer(octavia, recorded, search, is_ours).await? {
-            Lookup::Absent => Sight::Absent,
-            Lookup::Foreign(other) => Sight::Taken(other),
-            Lookup::Ours(balancer) if balancer.state.is_pending() => Sight::Locked(balancer),
-            Lookup::Ours(balancer) => Sight::Open(octavia.tree(*balancer, earlier).await?.into()),
+            Lookup::Absent => Fetched::Absent,
+            Lookup::Foreign(other) => Fetched::Foreign(other),
+            Lookup::Ours(balancer) if balancer.state.is_pending() => Fetched::Pending(balancer),
+            Lookup::Ours(balancer) => Fetched::Unlocked(octavia.fetch_tree(*balancer, earlier).await?.into()),
         })
     }
 
     /// Returns how long this Service has been waiting, and starts the timer if it is not running yet.
     pub(super) fn waited(&self, key: &ObjectKey) -> Duration {
-        self.remember(key, |state| state.wait.elapsed())
+        self.with_state(key, |state| state.wait.elapsed())
     }
 
-    pub(super) fn is_out_of_patience(&self, key: &ObjectKey) -> bool {
-        self.waited(key) > self.settings.services.balancers.patience
+    pub(super) fn has_timed_out(&self, key: &ObjectKey) -> bool {
+        self.waited(key) > self.settings.services.balancers.activation_timeout
     }
 
     /// Whether some parts are pending and the timeout has not passed. The timer restarts whenever a part finishes.
-    pub(super) fn is_worth_waiting_for(&self, key: &ObjectKey, tree: &Tree) -> bool {
+    pub(super) fn should_wait_for(&self, key: &ObjectKey, tree: &LoadBalancerTree) -> bool {
         let pending = tree.pending_parts();
-        self.remember(key, |state| {
+        self.with_state(key, |state| {
             if pending < std::mem::replace(&mut state.pending_parts, pending) {
                 state.wait.restart();
             }
         });
-        pending > 0 && !self.is_out_of_patience(key)
+        pending > 0 && !self.has_timed_out(key)
     }
 
-    pub(super) fn poll(&self, key: &ObjectKey) -> Outcome {
-        Outcome::AgainIn(self.remember(key, |state| state.wait.until_next_poll()))
+    pub(super) fn poll_later(&self, key: &ObjectKey) -> Outcome {
+        Outcome::RequeueAfter(self.with_state(key, |state| state.wait.until_next_poll()))
     }
 
     /// Schedules the next poll of a pending load balancer, and emits an Event if it has been pending for too long.
-    pub(super) fn await_unlocking(&self, key: &ObjectKey, about: ObjectReference, balancer: &LoadBalancer) -> Outcome {
-        if let Some(Complaint { reason, message }) =
-            self.remember(key, |state| state.wait.overdue(balancer, &self.settings.services.balancers))
+    pub(super) fn poll_while_pending(
+        &self,
+        key: &ObjectKey,
+        about: ObjectReference,
+        balancer: &LoadBalancer,
+    ) -> Outcome {
+        if let Some(WarningEvent { reason, message }) =
+            self.with_state(key, |state| state.wait.overdue(balancer, &self.settings.services.balancers))
         {
             self.clients.events.warn(about, reason, message, None);
         }
-        self.poll(key)
+        self.poll_later(key)
     }
 
-    pub(super) async fn delete_balancer(&self, balancer: &LoadBalancer, why: &str) -> Result<(), LoadBalancerError> {
-        self.clients.octavia.send(deletion(&balancer.id)).await?;
+    pub(super) async fn delete_load_balancer(
+        &self,
+        balancer: &LoadBalancer,
+        why: &str,
+    ) -> Result<(), LoadBalancerError> {
+        self.clients.octavia.send(delete_request(&balancer.id)).await?;
         let id = &balancer.id;
         let object = &balancer.name;
         info!(object, balancer = %id, "Deleting load balancer {id} of Service {object}: {why}");
@@ -105,7 +114,7 @@ impl ServiceReconciler<'_> {
 
     /// Deletes the VIP port that a failed create call left on this address, since it would make every later call fail.
     /// Returns false if the port may still belong to a call that is running.
-    pub(super) async fn clear_address(
+    pub(super) async fn delete_leftover_vip_port(
         &self,
         key: &ObjectKey,
         address: IpAddr,
@@ -113,17 +122,17 @@ impl ServiceReconciler<'_> {
     ) -> Result<bool, LoadBalancerError> {
         let filters = [format!("ip_address={address}"), format!("subnet_id={subnet}")];
         for port in self.clients.neutron.list::<Port>(&filters.each_ref().map(|it| ("fixed_ips", &**it))).await? {
-            let Some(balancer) = balancer_of_vip_port(&port) else {
+            let Some(balancer) = load_balancer_of_vip_port(&port) else {
                 return Err(LoadBalancerError::Other(LoadBalancerCause::AddressTaken {
                     address,
                     port: port.id,
                     owner: port.device_owner,
                 }));
             };
-            if self.clients.octavia.balancer(&balancer).await?.is_some() {
+            if self.clients.octavia.load_balancer(&balancer).await?.is_some() {
                 continue;
             }
-            let since = self.remember(key, |state| {
+            let since = self.with_state(key, |state| {
                 state.suspect_port.take_if(|(suspect, _)| *suspect != balancer);
                 state.suspect_port.get_or_insert((balancer, Instant::now())).1
             });

@@ -6,25 +6,25 @@ use kube::Resource;
 use serde_json::json;
 
 use super::ServiceReconciler;
-use crate::api::kuryr_load_balancer::{BalancerStatus, PublicIp};
-use crate::api::notices::Complaint;
+use crate::api::kuryr_load_balancer::{KuryrLoadBalancerStatus, PublicIp};
+use crate::api::notices::WarningEvent;
 use crate::api::octavia::LoadBalancer;
 use crate::api::service::Service;
-use crate::features::services::plan::wanted::Wanted;
+use crate::features::services::plan::desired::DesiredLoadBalancer;
 use crate::shared::floating_ip::controller::{apply_floating_ip_plan, list_floating_ips};
-use crate::shared::floating_ip::plan::{FloatingIpSpec, Situation, plan_as_granted};
+use crate::shared::floating_ip::plan::{FloatingIpInputs, FloatingIpSpec, plan_with_grants};
 use crate::shared::load_balancer::controller::error::LoadBalancerError;
-use crate::shared::plan::grants::Granted;
+use crate::shared::plan::grants::NamespaceGrants;
 
 impl ServiceReconciler<'_> {
     /// Records the resulting floating IP in `status`, and returns whether it is the desired one. An error from
     /// OpenStack only causes an Event, so that it does not delay changes to the members.
-    pub(super) async fn float(
+    pub(super) async fn reconcile_floating_ip(
         &self,
         service: &Service,
-        desired: &Wanted,
+        desired: &DesiredLoadBalancer,
         balancer: &LoadBalancer,
-        status: &mut BalancerStatus,
+        status: &mut KuryrLoadBalancerStatus,
     ) -> Result<bool, LoadBalancerError> {
         let key = service.key();
         let spec = &desired.floating_ip;
@@ -32,7 +32,7 @@ impl ServiceReconciler<'_> {
         let inputs_key = json!([spec, port, service.published]).to_string();
         let recorded = status.public_ip.as_ref();
         let has_nothing_to_do = *spec == FloatingIpSpec::None && recorded.is_none();
-        if has_nothing_to_do || self.remember(&key, |state| state.floated.as_ref() == Some(&inputs_key)) {
+        if has_nothing_to_do || self.with_state(&key, |state| state.floating_ip_inputs.as_ref() == Some(&inputs_key)) {
             return Ok(true);
         }
         let mark = self.mark(service.uid());
@@ -44,27 +44,29 @@ impl ServiceReconciler<'_> {
             published.retain(|entry| service.spec.cluster_ips.iter().all(|ip| ip.to_string() != *entry));
             let project = desired.project.as_ref();
             let published = &published;
-            let inputs = Situation { desired: spec, found: &found, recorded, port, mark: &mark, project, published };
-            let granted = Granted { list: &self.settings.grants.floating_ips, namespace: service.namespace() };
-            let plan = plan_as_granted(&inputs, granted);
+            let inputs =
+                FloatingIpInputs { desired: spec, found: &found, recorded, port, mark: &mark, project, published };
+            let granted = NamespaceGrants { list: &self.settings.grants.floating_ips, namespace: service.namespace() };
+            let plan = plan_with_grants(&inputs, granted);
             // Clear the status before we give an address up. Afterwards it would look as if another controller had
             // written it.
-            let next =
-                Vec::from_iter(spec.published(plan.result.as_ref(), &desired.vips).iter().map(IpAddr::to_string));
+            let next = Vec::from_iter(
+                spec.status_addresses(plan.result.as_ref(), &desired.vips).iter().map(IpAddr::to_string),
+            );
             if !plan.status_is_foreign && !service.published.is_empty() && service.published != next {
-                self.set_ingress(service, &[]).await?;
+                self.write_status_addresses(service, &[]).await?;
             }
             let result =
                 apply_floating_ip_plan(neutron, &plan, &inputs, &desired.tags, ("Service", &desired.name)).await?;
-            Ok::<_, LoadBalancerError>((result, plan.complaint))
+            Ok::<_, LoadBalancerError>((result, plan.warning))
         };
         let about = service.object_ref(&());
         match attempt.await {
             Ok((result, warning)) => {
                 status.is_detached = *spec == FloatingIpSpec::Detached && result.is_some();
                 status.public_ip = result;
-                let Some(Complaint { reason, message }) = warning else {
-                    self.remember(&key, |state| state.floated = Some(inputs_key));
+                let Some(WarningEvent { reason, message }) = warning else {
+                    self.with_state(&key, |state| state.floating_ip_inputs = Some(inputs_key));
                     return Ok(true);
                 };
                 self.clients.events.warn(about, reason, message, None);
@@ -79,21 +81,25 @@ impl ServiceReconciler<'_> {
     }
 
     /// Writes the Service's addresses to its status, but only if the status is empty.
-    pub(super) async fn publish(
+    pub(super) async fn publish_addresses(
         &self,
         service: &Service,
-        desired: &Wanted,
+        desired: &DesiredLoadBalancer,
         ip: Option<&PublicIp>,
     ) -> Result<(), LoadBalancerError> {
-        let addresses = desired.floating_ip.published(ip, &desired.vips);
+        let addresses = desired.floating_ip.status_addresses(ip, &desired.vips);
         if !addresses.is_empty() && service.published.is_empty() {
-            self.set_ingress(service, &addresses).await?;
+            self.write_status_addresses(service, &addresses).await?;
         }
         Ok(())
     }
 
     /// Overwrites `status.loadBalancer.ingress` of the Service.
-    pub(super) async fn set_ingress(&self, service: &Service, addresses: &[IpAddr]) -> Result<(), LoadBalancerError> {
+    pub(super) async fn write_status_addresses(
+        &self,
+        service: &Service,
+        addresses: &[IpAddr],
+    ) -> Result<(), LoadBalancerError> {
         let entry = |ip| match service.spec.cluster_ips.contains(ip) {
             // Otherwise kube-proxy would write a second set of rules for the cluster IP.
             true => json!({"ip": ip, "ipMode": "Proxy"}),

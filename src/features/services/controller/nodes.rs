@@ -13,28 +13,28 @@ use crate::runtime::lock;
 use crate::shared::load_balancer::plan::endpoints::host_network_node;
 
 /// Nodes and pods change in bursts, and each update scans all of them, so changes are batched for this long.
-const PAUSE: Duration = Duration::from_secs(1);
+const BATCH_INTERVAL: Duration = Duration::from_secs(1);
 
 impl ServiceReconciler<'_> {
-    pub(super) async fn follow_hosts(&self) -> Infallible {
+    pub(super) async fn run_node_watch(&self) -> Infallible {
         let mut changes = stream::select(self.caches.nodes.changes(), self.caches.kuryr_nodes.changes()).boxed();
         loop {
             changes.next().await;
             self.update_hosts();
-            sleep(PAUSE).await;
+            sleep(BATCH_INTERVAL).await;
         }
     }
 
     pub(super) fn update_hosts(&self) {
         let hosts = Arc::new(self.caches.hosts());
         if std::mem::replace(&mut *lock(&self.hosts), hosts.clone()) != hosts {
-            self.review(|_| true);
+            self.enqueue_matching(|_| true);
         }
     }
 
     /// A `hostNetwork` pod allows its namespace to use its node as an endpoint. An EndpointSlice that was written by
     /// hand does not change when that pod starts or ends, so we watch the pods themselves.
-    pub(super) async fn follow_host_network_pods(&self) -> Infallible {
+    pub(super) async fn run_host_network_pod_watch(&self) -> Infallible {
         let mut changes = self.caches.pods.changes().boxed();
         let mut known = BTreeSet::new();
         loop {
@@ -46,10 +46,10 @@ impl ServiceReconciler<'_> {
             let changed =
                 BTreeSet::from_iter(placements.symmetric_difference(&known).map(|(namespace, _)| namespace.clone()));
             if !changed.is_empty() {
-                self.review(|service| changed.contains(service.namespace()));
+                self.enqueue_matching(|service| changed.contains(service.namespace()));
             }
             known = placements;
-            sleep(PAUSE).await;
+            sleep(BATCH_INTERVAL).await;
             changes.next().await;
         }
     }

@@ -4,7 +4,7 @@ use kube::Resource;
 use tracing::{info, warn};
 
 use super::ServiceReconciler;
-use super::fetch::{Clue, Sight};
+use super::fetch::{Fetched, LoadBalancerQuery};
 use crate::api::Id;
 use crate::api::kuryr_load_balancer::{FINALIZER, KuryrLoadBalancer};
 use crate::api::service::Service;
@@ -21,38 +21,49 @@ impl ServiceReconciler<'_> {
         // Ask the API server, because the watch of Services may lag behind that of KuryrLoadBalancers, and a mistake
         // here would take a Service down.
         let existing = cluster.get::<Service>(&object).await?.filter(|it| kuryr_lb.is_for(it));
-        let service = existing.as_ref().filter(|it| it.needs_balancer() && self.is_enabled());
+        let service = existing.as_ref().filter(|it| it.needs_load_balancer() && self.is_enabled());
         if service.is_some() && !kuryr_lb.is_terminating() {
             return Ok(Outcome::Failed);
         }
-        let query = Clue { uid: &spec.service_uid, record: Some(kuryr_lb), address: spec.ip, subnet: &spec.subnet_id };
-        match self.look(&query, None).await? {
+        let query = LoadBalancerQuery {
+            uid: &spec.service_uid,
+            kuryr_lb: Some(kuryr_lb),
+            address: spec.ip,
+            subnet: &spec.subnet_id,
+        };
+        match self.fetch(&query, None).await? {
             // Stop waiting. The collector finds the load balancer by its mark, and deletes it once Octavia allows that.
-            Sight::Locked(balancer)
-                if service.is_none() && balancer.mark().is_some() && self.is_out_of_patience(&object) =>
+            Fetched::Pending(balancer)
+                if service.is_none() && balancer.mark().is_some() && self.has_timed_out(&object) =>
             {
                 self.release_floating_ip_of(kuryr_lb, balancer.vip_port_id.as_ref()).await?;
                 let id = &balancer.id;
                 let status = &balancer.state.provisioning_status;
                 warn!(%object, "Load balancer {id} of Service {object} stays {status}, and is left to the collector");
-                return self.remove_record(kuryr_lb, existing.as_ref()).await;
+                return self.remove_kuryr_lb(kuryr_lb, existing.as_ref()).await;
             }
-            Sight::Locked(balancer) => return Ok(self.await_unlocking(&object, kuryr_lb.object_ref(&()), &balancer)),
+            Fetched::Pending(balancer) => {
+                return Ok(self.poll_while_pending(&object, kuryr_lb.object_ref(&()), &balancer));
+            }
             // Wait, or the provider's queued work would recreate parts of what it has just deleted.
-            Sight::Open(tree) if self.is_worth_waiting_for(&object, &tree) => {
-                return Ok(self.poll(&object));
+            Fetched::Unlocked(tree) if self.should_wait_for(&object, &tree) => {
+                return Ok(self.poll_later(&object));
             }
-            Sight::Open(tree) => {
+            Fetched::Unlocked(tree) => {
                 // If the Service still needs a load balancer, someone has deleted the KuryrLoadBalancer to force a
                 // rebuild. The Service then keeps its floating IP.
                 if service.is_none() {
-                    self.release_floating_ip_of(kuryr_lb, tree.balancer.vip_port_id.as_ref()).await?;
+                    self.release_floating_ip_of(kuryr_lb, tree.load_balancer.vip_port_id.as_ref()).await?;
                 }
-                self.delete_balancer(&tree.balancer, "its Service needs none, or its record has been deleted").await?;
-                self.remember(&object, |state| state.wait.restart());
-                return Ok(self.poll(&object));
+                self.delete_load_balancer(
+                    &tree.load_balancer,
+                    "its Service needs none, or its record has been deleted",
+                )
+                .await?;
+                self.with_state(&object, |state| state.wait.restart());
+                return Ok(self.poll_later(&object));
             }
-            Sight::Absent | Sight::Taken(_) => {}
+            Fetched::Absent | Fetched::Foreign(_) => {}
         }
         if service.is_none() {
             self.release_floating_ip_of(kuryr_lb, None).await?;
@@ -60,17 +71,17 @@ impl ServiceReconciler<'_> {
         // Check for a leftover VIP port even if the KuryrLoadBalancer names a load balancer, because the create call of
         // a rebuild may have failed.
         if let Some(address) = spec.ip.filter(|_| !spec.subnet_id.is_empty()) {
-            match self.clear_address(&object, address, &spec.subnet_id).await {
-                Ok(false) => return Ok(self.poll(&object)),
+            match self.delete_leftover_vip_port(&object, address, &spec.subnet_id).await {
+                Ok(false) => return Ok(self.poll_later(&object)),
                 Ok(true) | Err(LoadBalancerError::Other(LoadBalancerCause::AddressTaken { .. })) => {}
                 Err(error) => return Err(error),
             }
         }
         info!(%object, "Service {object} has no load balancer any more");
-        self.remove_record(kuryr_lb, existing.as_ref()).await
+        self.remove_kuryr_lb(kuryr_lb, existing.as_ref()).await
     }
 
-    async fn remove_record(
+    async fn remove_kuryr_lb(
         &self,
         kuryr_lb: &KuryrLoadBalancer,
         service: Option<&Service>,
@@ -79,11 +90,11 @@ impl ServiceReconciler<'_> {
         let ours = Vec::from_iter(ours.map(ToString::to_string));
         let shows_ours = |it: &&Service| !it.published.is_empty() && it.published.iter().all(|it| ours.contains(it));
         if let Some(service) = service.filter(shows_ours) {
-            self.set_ingress(service, &[]).await?;
+            self.write_status_addresses(service, &[]).await?;
         }
-        self.clients.kubernetes.let_go(kuryr_lb, FINALIZER).await?;
+        self.clients.kubernetes.finalize_and_delete(kuryr_lb, FINALIZER).await?;
         self.caches.kuryr_load_balancers.catch_up_with_deletion(kuryr_lb).await;
-        lock(&self.memory).remove(&kuryr_lb.key());
+        lock(&self.states).remove(&kuryr_lb.key());
         Ok(Outcome::Done)
     }
 

@@ -6,8 +6,8 @@ use ipnet::IpNet;
 
 use crate::api::Id;
 use crate::config::Balancers;
-use crate::shared::floating_ip::plan::External;
-use crate::shared::load_balancer::plan::provider::{Provider, algorithm_on};
+use crate::shared::floating_ip::plan::ExternalNetwork;
+use crate::shared::load_balancer::plan::provider::{Provider, algorithm_for};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Capabilities {
@@ -15,21 +15,21 @@ pub struct Capabilities {
     /// The subnets of the cluster IPs.
     pub subnets: Vec<(Id, IpNet)>,
     /// The network for floating IPs, or the reason why none can be allocated.
-    pub external: Result<External, String>,
+    pub external: Result<ExternalNetwork, String>,
 }
 
 impl Capabilities {
-    pub fn subnet_holding(&self, address: IpAddr) -> Option<&Id> {
+    pub fn subnet_containing(&self, address: IpAddr) -> Option<&Id> {
         self.subnets.iter().find(|(_, cidr)| cidr.contains(&address)).map(|(id, _)| id)
     }
 
     /// Returns the capabilities for a Service whose load balancer already uses the provider `name`. The load balancer
     /// stays with that provider unless the settings name another.
-    pub fn staying_on(&self, name: &str, settings: &Balancers) -> Self {
+    pub fn with_existing_provider(&self, name: &str, settings: &Balancers) -> Self {
         let mut capabilities = self.clone();
-        if settings.provider.value.is_none() && !self.provider.is_like(name) {
+        if settings.provider.value.is_none() && !self.provider.is_equivalent_to(name) {
             capabilities.provider.name = name.into();
-            capabilities.provider.algorithm = algorithm_on(name, settings);
+            capabilities.provider.algorithm = algorithm_for(name, settings);
         }
         capabilities
     }
@@ -37,7 +37,7 @@ impl Capabilities {
 
 /// Describes how Services are affected by the `error` that keeps us from using Octavia. Returns `None` if kube-proxy
 /// serves them anyway.
-pub fn verdict(error: &str, has_worked: bool, has_kube_proxy: bool) -> Option<String> {
+pub fn describe_outage(error: &str, has_worked: bool, has_kube_proxy: bool) -> Option<String> {
     (!has_kube_proxy).then(|| match has_worked {
         true => format!("Load balancers go on working, but changes to Services wait. {error}"),
         false => format!(

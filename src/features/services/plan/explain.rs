@@ -8,47 +8,48 @@ use crate::api::findings::Verdict::{Failed, Ok as Passed, Skipped};
 use crate::api::findings::{Finding, Verdict, listed};
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::kuryr_node::KuryrNode;
-use crate::api::octavia::Tree;
+use crate::api::octavia::LoadBalancerTree;
 use crate::api::service::{EndpointSlice, Service, ServicePort};
-use crate::shared::load_balancer::plan::explain::{balancer_link, link_of, working_members};
-use crate::shared::plan::explain::{REPAIR, Seen, kubectl, missing};
+use crate::shared::load_balancer::plan::explain::{load_balancer_finding, state_finding, working_members};
+use crate::shared::plan::explain::{FetchResult, REPAIR, kubectl, missing};
 
 /// The objects that the checks examine.
-pub struct Links<'a> {
+pub struct ServiceResources<'a> {
     pub service: &'a Service,
     pub warning: Option<&'a Warning>,
     pub slices: Vec<EndpointSlice>,
-    pub record: Option<KuryrLoadBalancer>,
+    pub kuryr_lb: Option<KuryrLoadBalancer>,
     pub nodes: Vec<KuryrNode>,
-    pub tree: Seen<Option<Tree>>,
+    pub tree: FetchResult<Option<LoadBalancerTree>>,
 }
 
-impl Links<'_> {
+impl ServiceResources<'_> {
     /// Returns one finding for each check. It stops early if a missing object makes the remaining checks pointless.
-    pub fn chain(&self) -> Vec<Finding> {
+    pub fn findings(&self) -> Vec<Finding> {
         let service = self.service;
         let key = self.service.key();
-        let state = match service.needs_balancer() {
+        let state = match service.needs_load_balancer() {
             true => format!("{} on {}", service.spec.r#type, listed(&service.spec.cluster_ips)),
             false => "it has no cluster IP, or belongs to another proxy, and so needs no balancer".into(),
         };
-        let mut findings = vec![Passed.on("Service", state).shown_by(kubectl("describe", "service", &key))];
-        if !service.needs_balancer() {
+        let mut findings = vec![Passed.on("Service", state).with_command(kubectl("describe", "service", &key))];
+        if !service.needs_load_balancer() {
             return findings;
         }
-        let ready =
-            BTreeSet::from_iter(service.spec.ports.iter().flat_map(|port| self.targets(port)).map(|it| it.ip()));
+        let ready = BTreeSet::from_iter(
+            service.spec.ports.iter().flat_map(|port| self.ready_endpoints(port)).map(|it| it.ip()),
+        );
         let endpoints = match ready.is_empty() {
             true => Failed.on("Endpoints", "None is ready. Check the Service's selector, and that its pods are Ready."),
             false => Passed.on("Endpoints", format!("ready: {}", listed(ready))),
         };
         let selector = format!("kubernetes.io/service-name={}", key.name);
-        findings.push(endpoints.shown_by(format!("kubectl -n {} get endpointslices -l {selector}", key.namespace)));
+        findings.push(endpoints.with_command(format!("kubectl -n {} get endpointslices -l {selector}", key.namespace)));
 
-        let kuryr_lb = self.record.as_ref().filter(|kuryr_lb| kuryr_lb.is_for(service));
-        let Some((kuryr_lb, id)) = kuryr_lb.zip(kuryr_lb.and_then(KuryrLoadBalancer::balancer_id)) else {
+        let kuryr_lb = self.kuryr_lb.as_ref().filter(|kuryr_lb| kuryr_lb.is_for(service));
+        let Some((kuryr_lb, id)) = kuryr_lb.zip(kuryr_lb.and_then(KuryrLoadBalancer::load_balancer_id)) else {
             let otherwise = "Run `kuryrctl doctor`, and check that [kubernetes] enabled_handlers has service.";
-            let without = kube_proxy("Load balancer", self.nodes.iter()).filter(|_| kuryr_lb.is_none());
+            let without = kube_proxy_finding("Load balancer", self.nodes.iter()).filter(|_| kuryr_lb.is_none());
             let lacking = || missing("KuryrLoadBalancer", "The Service has no balancer yet", self.warning, otherwise);
             findings.push(without.unwrap_or_else(lacking));
             return findings;
@@ -58,11 +59,11 @@ impl Links<'_> {
             (None, Some(warning)) => Failed.on("KuryrLoadBalancer", format!("It has not settled. {}", warning.message)),
             (None, None) => Verdict::Warning.on("KuryrLoadBalancer", "a change is under way"),
         };
-        findings.push(finding.shown_by(kubectl("get", "kuryrloadbalancer", &key)));
+        findings.push(finding.with_command(kubectl("get", "kuryrloadbalancer", &key)));
         findings.extend(kuryr_lb.status.notices.iter().map(|notice| Verdict::Warning.on("Notice", notice)));
-        findings.push(balancer_link(id, &self.tree));
+        findings.push(load_balancer_finding(id, &self.tree));
         if let Ok(Some(tree)) = &self.tree {
-            findings.extend(service.spec.ports.iter().flat_map(|port| self.port_links(port, tree, kuryr_lb)));
+            findings.extend(service.spec.ports.iter().flat_map(|port| self.port_findings(port, tree, kuryr_lb)));
         }
         let floating = kuryr_lb.status.public_ip.as_ref();
         findings.extend(floating.map(|it| {
@@ -70,12 +71,12 @@ impl Links<'_> {
                 true => Verdict::Warning.on("Floating IP", format!("{} is detached. The notice says why.", it.ip_addr)),
                 false => Passed.on("Floating IP", it.ip_addr),
             };
-            finding.shown_by(format!("openstack floating ip show {}", it.ip_id))
+            finding.with_command(format!("openstack floating ip show {}", it.ip_id))
         }));
         findings
     }
 
-    fn targets(&self, port: &ServicePort) -> BTreeSet<SocketAddr> {
+    fn ready_endpoints(&self, port: &ServicePort) -> BTreeSet<SocketAddr> {
         let of_slice = |slice: &EndpointSlice| {
             let ready = slice.endpoints.iter().filter(|endpoint| endpoint.is_ready);
             Vec::from_iter(ready.filter_map(|endpoint| Some((endpoint.address, slice.number_of(port)?).into())))
@@ -83,7 +84,7 @@ impl Links<'_> {
         self.slices.iter().flat_map(of_slice).collect()
     }
 
-    fn port_links(&self, port: &ServicePort, tree: &Tree, kuryr_lb: &KuryrLoadBalancer) -> Vec<Finding> {
+    fn port_findings(&self, port: &ServicePort, tree: &LoadBalancerTree, kuryr_lb: &KuryrLoadBalancer) -> Vec<Finding> {
         let [listener_subject, members_subject] =
             ["Listener", "Members"].map(|it| format!("{it} {}/{}", port.port, port.protocol));
         let listener =
@@ -92,14 +93,17 @@ impl Links<'_> {
             return vec![Failed.on(listener_subject, format!("It is missing, or has no pool. {REPAIR}"))];
         };
         let state = if pool.state.has_failed() || !pool.state.admin_state_up { &pool.state } else { &listener.state };
-        let first = link_of(&listener_subject, state, format!("{}, with the pool {}", listener.id, pool.id));
+        let first = state_finding(&listener_subject, state, format!("{}, with the pool {}", listener.id, pool.id));
         let working = working_members(pool);
         let is_relayed = |target: &SocketAddr| {
             kuryr_lb.spec.relays.iter().any(|it| it.to == *target && working.contains(&it.member))
         };
-        let has_family = |target: &SocketAddr| tree.balancer.addresses().any(|vip| vip.is_ipv4() == target.is_ipv4());
-        let lacking =
-            self.targets(port).into_iter().filter(|it| has_family(it) && !working.contains(it) && !is_relayed(it));
+        let has_family =
+            |target: &SocketAddr| tree.load_balancer.addresses().any(|vip| vip.is_ipv4() == target.is_ipv4());
+        let lacking = self
+            .ready_endpoints(port)
+            .into_iter()
+            .filter(|it| has_family(it) && !working.contains(it) && !is_relayed(it));
         let members = match listed(lacking) {
             none if none.is_empty() && working.is_empty() => Skipped.on(members_subject, "none"),
             none if none.is_empty() => Passed.on(members_subject, listed(&working)),
@@ -109,15 +113,15 @@ impl Links<'_> {
             some => Failed.on(members_subject, format!("No working member leads to {some}. {REPAIR}")),
         };
         vec![
-            first.shown_by(format!("openstack loadbalancer listener show {}", listener.id)),
-            members.shown_by(format!("openstack loadbalancer member list {}", pool.id)),
+            first.with_command(format!("openstack loadbalancer listener show {}", listener.id)),
+            members.with_command(format!("openstack loadbalancer member list {}", pool.id)),
         ]
     }
 }
 
 /// Reports whether kube-proxy runs on every node, for a cluster whose Services have no load balancers. Returns `None`
 /// if no node runs it.
-pub fn kube_proxy<'a>(subject: &str, reports: impl Iterator<Item = &'a KuryrNode>) -> Option<Finding> {
+pub fn kube_proxy_finding<'a>(subject: &str, reports: impl Iterator<Item = &'a KuryrNode>) -> Option<Finding> {
     let (with, without): (Vec<_>, Vec<_>) = reports.partition(|report| report.uses_kube_proxy());
     let lacking = listed(without.iter().map(|report| report.name()));
     (!with.is_empty()).then(|| match without.is_empty() {

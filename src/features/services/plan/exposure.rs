@@ -5,11 +5,12 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::wanted::Inputs;
+use super::annotations::{INTERNAL_ANNOTATION, SOURCE_RANGES_ANNOTATION};
+use super::desired::Inputs;
 use crate::api::event::{NO_FLOATING_IP, NOT_HONOURED};
 use crate::api::notices::Notices;
 use crate::api::octavia::Vip;
-use crate::api::service::{INTERNAL_ANNOTATION, OUR_CLASS, SOURCE_RANGES_ANNOTATION, Service};
+use crate::api::service::{OUR_CLASS, Service};
 use crate::config::Balancers;
 use crate::shared::floating_ip::plan::FloatingIpSpec;
 
@@ -20,7 +21,7 @@ pub enum Exposure {
     NotOurs,
     Internal,
     /// The Service asks for a restriction that we cannot enforce, so a floating IP would expose it to everyone.
-    Withheld {
+    Unenforceable {
         cause: String,
         remedy: &'static str,
     },
@@ -34,7 +35,7 @@ pub fn exposure(service: &Service, settings: &Balancers, is_ovn: bool) -> Exposu
     match service.annotation(INTERNAL_ANNOTATION).map(|text| text.trim().to_ascii_lowercase()).as_deref() {
         Some("true") => Exposure::Internal,
         None | Some("" | "false") => enforceable_ranges(service, is_ovn).err().unwrap_or(Exposure::Public),
-        Some(other) => Exposure::Withheld {
+        Some(other) => Exposure::Unenforceable {
             cause: format!("the annotation {INTERNAL_ANNOTATION} is {other:.50}"),
             remedy: "Set it to true or false",
         },
@@ -49,7 +50,7 @@ fn is_ours_to_publish(service: &Service, settings: &Balancers) -> bool {
 /// Returns the Service's source ranges, or an empty list if it allows every client. The error is always
 /// [`Exposure::Withheld`].
 fn enforceable_ranges(service: &Service, is_ovn: bool) -> Result<Vec<IpNet>, Exposure> {
-    let withheld = |why: &str, remedy| Exposure::Withheld {
+    let withheld = |why: &str, remedy| Exposure::Unenforceable {
         cause: format!("loadBalancerSourceRanges cannot be applied: {why}"),
         remedy,
     };
@@ -94,7 +95,7 @@ pub(super) fn floating_ip(inputs: &Inputs<'_>, vips: &[Vip], notices: &mut Notic
             if offered.is_empty() { FloatingIpSpec::None } else { FloatingIpSpec::OneOf(offered) }
         }
         Exposure::Internal => {
-            if let Err(Exposure::Withheld { cause, remedy }) = enforceable_ranges(service, is_ovn) {
+            if let Err(Exposure::Unenforceable { cause, remedy }) = enforceable_ranges(service, is_ovn) {
                 notices
                     .add(NOT_HONOURED, format!("All that reach the cluster IP may call it, since {cause}. {remedy}."));
             }
@@ -103,7 +104,7 @@ pub(super) fn floating_ip(inputs: &Inputs<'_>, vips: &[Vip], notices: &mut Notic
             }
             FloatingIpSpec::Internal
         }
-        Exposure::Withheld { cause, remedy } => {
+        Exposure::Unenforceable { cause, remedy } => {
             notices.add(NOT_HONOURED, format!("No floating IP leads to the Service, since {cause}. {remedy}."));
             FloatingIpSpec::Detached
         }

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use crate::api::hosts::Hosts;
 use crate::api::service::EndpointSlice;
 use crate::config::Grants;
-use crate::shared::plan::grants::{Granted, grant_remedy};
+use crate::shared::plan::grants::{NamespaceGrants, grant_remedy};
 
 pub const API_SERVICE: &str = "default/kubernetes";
 
@@ -42,7 +42,7 @@ pub fn api_servers<'a>(slices: impl Iterator<Item = &'a EndpointSlice>) -> Vec<I
 }
 
 pub fn translation(address: IpAddr, namespace: &str, grants: &Grants, used: &UsedAddresses<'_>) -> Translation {
-    let is_in = |list| Granted { list, namespace }.has_name(&address.to_string());
+    let is_in = |list| NamespaceGrants { list, namespace }.has_name(&address.to_string());
     if is_in(&grants.node_addresses) {
         return Translation::Everywhere;
     }

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
-use super::wanted::{Inputs, MEMBER_SKIPPED, WantedMember};
+use super::desired::{DesiredMember, Inputs, MEMBER_SKIPPED};
 use crate::api::kuryr_load_balancer::Relay;
 use crate::api::notices::Notices;
 use crate::api::octavia::Vip;
 use crate::api::service::ServicePort;
-use crate::shared::load_balancer::plan::endpoints::{NODE_ENDPOINT_REMEDY, refused_node, serving};
+use crate::shared::load_balancer::plan::endpoints::{NODE_ENDPOINT_REMEDY, forbidden_node_endpoint, serving_endpoints};
 
 /// Returns the members in the address family of `vip`. An endpoint on a node, or an API server, is reached through a
 /// node's Neutron port. That port then becomes the member, and an entry in `relays` tells the node to forward the
@@ -19,7 +19,7 @@ pub(super) fn members(
     vip: &Vip,
     relays: &mut Vec<Relay>,
     notices: &mut Notices,
-) -> BTreeMap<SocketAddr, WantedMember> {
+) -> BTreeMap<SocketAddr, DesiredMember> {
     let key = inputs.service.key();
     let mut chosen = Vec::new();
     let mut api_servers = Vec::new();
@@ -29,8 +29,8 @@ pub(super) fn members(
         member
     };
     let pod_subnet = |address: IpAddr| inputs.pod_subnets.iter().find(|subnet| subnet.cidr.contains(&address));
-    for (target, endpoint) in serving(inputs.slices.iter().copied(), port, vip.ip_address) {
-        if let Some(cause) = refused_node(target.ip(), inputs.service, inputs.hosts, inputs.own_nodes) {
+    for (target, endpoint) in serving_endpoints(inputs.slices.iter().copied(), port, vip.ip_address) {
+        if let Some(cause) = forbidden_node_endpoint(target.ip(), inputs.service, inputs.hosts, inputs.own_nodes) {
             notices.add(MEMBER_SKIPPED, format!("{cause}. {NODE_ENDPOINT_REMEDY}."));
             continue;
         }
@@ -38,7 +38,7 @@ pub(super) fn members(
         match inputs.hosts.with_address(target.ip()) {
             _ if pod_subnet(target.ip()).is_some() => chosen.push((target, name)),
             Some((node, subnet)) => chosen.push((relay(node, subnet.address, target), name)),
-            None if inputs.service.is_the_api() && inputs.settings.connect_nodes => api_servers.push(target),
+            None if inputs.service.is_kubernetes_api() && inputs.settings.connect_nodes => api_servers.push(target),
             None => chosen.push((target, name)),
         }
     }
@@ -69,7 +69,7 @@ pub(super) fn members(
             );
         }
         let name = format!("{}/{name}:{}", key.namespace, target.port());
-        members.insert(target, WantedMember { name, subnet: subnet.clone() });
+        members.insert(target, DesiredMember { name, subnet: subnet.clone() });
     }
     members
 }

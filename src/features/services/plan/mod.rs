@@ -10,13 +10,15 @@
 //! [`explain`] and [`upgrade`] serve `kuryrctl`.
 
 pub mod admission;
+mod annotations;
 pub mod capabilities;
+pub mod desired;
 pub mod explain;
 mod exposure;
 pub mod external_ips;
+pub mod kuryr_load_balancer;
 mod members;
 pub mod ownership;
-pub mod record;
 pub mod repairs;
 pub mod requests;
 mod size;
@@ -26,4 +28,3 @@ pub mod takeover;
 mod tests;
 pub mod udp_flows;
 pub mod upgrade;
-pub mod wanted;

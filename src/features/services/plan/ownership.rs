@@ -17,7 +17,7 @@ pub fn service_of(mark: Option<Mark>, cluster: &str) -> Option<String> {
 
 /// Whether the load balancer belongs to the Service with this UID. The Python Kuryr left no mark, so an unmarked load
 /// balancer counts if the KuryrLoadBalancer has both its id and its name.
-pub fn goes_with(
+pub fn belongs_to_service(
     balancer: &LoadBalancer,
     uid: &str,
     kuryr_lb: Option<&KuryrLoadBalancer>,
@@ -25,9 +25,8 @@ pub fn goes_with(
 ) -> bool {
     match balancer.mark() {
         None if cluster.is_copy => false,
-        None => {
-            kuryr_lb.is_some_and(|it| it.balancer_id() == Some(&balancer.id) && it.key().to_string() == balancer.name)
-        }
+        None => kuryr_lb
+            .is_some_and(|it| it.load_balancer_id() == Some(&balancer.id) && it.key().to_string() == balancer.name),
         mark => service_of(mark, cluster).as_deref() == Some(uid),
     }
 }
@@ -37,14 +36,14 @@ pub fn goes_with(
 /// KuryrLoadBalancer by force.
 pub fn is_orphan(balancer: &Id, uid: &str, service: Option<&Service>, kuryr_lb: Option<&KuryrLoadBalancer>) -> bool {
     match kuryr_lb.filter(|kuryr_lb| kuryr_lb.spec.service_uid == uid) {
-        Some(kuryr_lb) => kuryr_lb.status.settled.is_some() && kuryr_lb.balancer_id() != Some(balancer),
-        None => !service.is_some_and(|service| service.uid() == uid && service.needs_balancer()),
+        Some(kuryr_lb) => kuryr_lb.status.settled.is_some() && kuryr_lb.load_balancer_id() != Some(balancer),
+        None => !service.is_some_and(|service| service.uid() == uid && service.needs_load_balancer()),
     }
 }
 
 /// Returns the id of the load balancer for which Octavia created this port, if it is a VIP port that is not active.
 /// Octavia leaves such a port behind when it goes on to reject the load balancer.
-pub fn balancer_of_vip_port(port: &Port) -> Option<Id> {
+pub fn load_balancer_of_vip_port(port: &Port) -> Option<Id> {
     let is_vip = ["ovn-lb-vip-", "octavia-lb-"].iter().any(|prefix| port.name.starts_with(prefix));
     let id = port.name.get(port.name.len().checked_sub(36)?..).filter(|_| is_vip && !port.is_active())?;
     id.parse().ok()

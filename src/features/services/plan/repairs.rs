@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::steps::{Cause, Step};
+use super::steps::{RebuildCause, Step};
 use crate::api::Id;
 
-const FIRST_PAUSE: Duration = Duration::from_secs(5);
-const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+const INITIAL_BACKOFF: Duration = Duration::from_secs(5);
+const MAX_BACKOFF: Duration = Duration::from_secs(300);
 const ATTEMPTS_BEFORE_REBUILD: u32 = 4;
 
 /// The repair attempts for each part since the load balancer last matched its desired state. They back off, so that a
@@ -32,7 +32,7 @@ fn subject(step: &Step<'_>) -> Option<String> {
 
 impl Repairs {
     /// Returns how long this step must still wait, or `None` if it may be taken now.
-    pub fn pause_before(&self, step: &Step<'_>, now: Instant) -> Option<Duration> {
+    pub fn remaining_backoff(&self, step: &Step<'_>, now: Instant) -> Option<Duration> {
         self.0.get(&subject(step)?)?.next.checked_duration_since(now).filter(|rest| !rest.is_zero())
     }
 
@@ -42,11 +42,11 @@ impl Repairs {
         let Some(subject) = subject(&step) else { return step };
         let attempts = self.0.entry(subject).or_insert(Attempts { count: 0, next: now });
         let earlier = attempts.count;
-        let pause = FIRST_PAUSE.saturating_mul(2u32.saturating_pow(earlier)).min(LONGEST_PAUSE);
+        let pause = INITIAL_BACKOFF.saturating_mul(2u32.saturating_pow(earlier)).min(MAX_BACKOFF);
         *attempts = Attempts { count: earlier.saturating_add(1), next: now + pause };
         match step {
             Step::Replace(part) if part.has_failed() && earlier == ATTEMPTS_BEFORE_REBUILD => {
-                Step::Rebuild(balancer, Cause::RepairFailed)
+                Step::Rebuild(balancer, RebuildCause::RepairFailed)
             }
             step => step,
         }

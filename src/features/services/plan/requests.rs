@@ -5,12 +5,12 @@ use std::net::SocketAddr;
 use http::Method;
 use serde_json::{Value, json};
 
+use super::desired::{DesiredListener, DesiredLoadBalancer, DesiredMember};
 use super::steps::{Part, Step};
-use super::wanted::{Wanted, WantedListener, WantedMember};
 use crate::api::mark::Mark;
-use crate::api::neutron::LONGEST_NAME;
+use crate::api::neutron::MAX_NAME_LENGTH;
 use crate::api::octavia::Request;
-use crate::shared::load_balancer::plan::requests::{deletion, enabling, with, without_nulls};
+use crate::shared::load_balancer::plan::requests::{delete_request, enable_request, merge_fields, without_nulls};
 
 /// The OVN provider takes over a second for each member of the create call, and no member can be removed until it has
 /// added them all.
@@ -21,63 +21,70 @@ const OVN_LISTENERS_AT_CREATION: usize = 4;
 
 /// Returns the listener's description, which lists the timeouts that we set. Octavia fills in defaults for the others,
 /// so this is the only way to know later that a timeout was ours and must be reset.
-pub(super) fn timeouts_note(desired: &Wanted) -> String {
+pub(super) fn timeouts_description(desired: &DesiredLoadBalancer) -> String {
     let set = [("client", desired.client_timeout), ("member", desired.member_timeout)];
     let notes = set.into_iter().filter_map(|(side, timeout)| Some(format!("{side} timeout {} ms", timeout?)));
     notes.collect::<Vec<_>>().join(", ")
 }
 
 /// Adds the name and the tags to the fields of a create request, and drops the nulls.
-fn named(desired: &Wanted, name: &str, fields: Value) -> Value {
-    let name: String = name.chars().take(LONGEST_NAME).collect();
-    without_nulls(with(fields, json!({"name": name, "tags": Some(&desired.tags).filter(|tags| !tags.is_empty())})))
+fn with_name_and_tags(desired: &DesiredLoadBalancer, name: &str, fields: Value) -> Value {
+    let name: String = name.chars().take(MAX_NAME_LENGTH).collect();
+    without_nulls(merge_fields(
+        fields,
+        json!({"name": name, "tags": Some(&desired.tags).filter(|tags| !tags.is_empty())}),
+    ))
 }
 
 /// In an update, null restores Octavia's default.
-fn listener_settings(desired: &Wanted, listener: &WantedListener) -> Value {
+fn listener_settings(desired: &DesiredLoadBalancer, listener: &DesiredListener) -> Value {
     let mut settings = json!({"admin_state_up": true});
     if !desired.provider.is_ovn() {
         settings["allowed_cidrs"] = json!(Some(&listener.allowed_cidrs).filter(|cidrs| !cidrs.is_empty()));
     }
     if desired.has_timeouts(listener.protocol.name()) {
-        settings["description"] = timeouts_note(desired).into();
+        settings["description"] = timeouts_description(desired).into();
         settings["timeout_client_data"] = json!(desired.client_timeout);
         settings["timeout_member_data"] = json!(desired.member_timeout);
     }
     settings
 }
 
-fn listener(desired: &Wanted, listener: &WantedListener) -> Value {
+fn listener(desired: &DesiredLoadBalancer, listener: &DesiredListener) -> Value {
     let fields = json!({"protocol": listener.protocol, "protocol_port": listener.port});
-    named(desired, &listener.name, with(fields, listener_settings(desired, listener)))
+    with_name_and_tags(desired, &listener.name, merge_fields(fields, listener_settings(desired, listener)))
 }
 
-fn pool_settings(desired: &Wanted) -> Value {
+fn pool_settings(desired: &DesiredLoadBalancer) -> Value {
     // If an update lacks `admin_state_up`, the OVN provider puts the pool in ERROR.
     json!({
         "admin_state_up": true, "lb_algorithm": desired.provider.algorithm, "session_persistence": desired.persistence,
     })
 }
 
-fn pool(desired: &Wanted, listener: &WantedListener) -> Value {
-    named(desired, &listener.name, with(pool_settings(desired), json!({"protocol": listener.protocol})))
+fn pool(desired: &DesiredLoadBalancer, listener: &DesiredListener) -> Value {
+    with_name_and_tags(
+        desired,
+        &listener.name,
+        merge_fields(pool_settings(desired), json!({"protocol": listener.protocol})),
+    )
 }
 
-fn member(desired: &Wanted, target: SocketAddr, member: &WantedMember) -> Value {
+fn member(desired: &DesiredLoadBalancer, target: SocketAddr, member: &DesiredMember) -> Value {
     let fields = json!({
         "address": target.ip(), "protocol_port": target.port(), "subnet_id": member.subnet, "admin_state_up": true,
     });
-    named(desired, &member.name, fields)
+    with_name_and_tags(desired, &member.name, fields)
 }
 
 /// Returns the listeners, pools and members to include in the create call. That call cannot be interrupted, and the OVN
 /// provider works on no other load balancer until it is done. So on OVN it includes only a few members, and later steps
 /// add the rest.
-fn children(desired: &Wanted) -> Value {
+fn children(desired: &DesiredLoadBalancer) -> Value {
     let is_ovn = desired.provider.is_ovn();
     let pools_with_members = (OVN_MEMBERS_AT_CREATION / desired.vips.len().max(1)).min(desired.listeners.len()).max(1);
     let members_per_family = (OVN_MEMBERS_AT_CREATION / (pools_with_members * desired.vips.len().max(1))).max(1);
-    let whole_pool = |(index, desired_listener): (usize, &WantedListener)| {
+    let whole_pool = |(index, desired_listener): (usize, &DesiredListener)| {
         let limit = match is_ovn {
             false => usize::MAX,
             true if index < pools_with_members => members_per_family,
@@ -86,19 +93,20 @@ fn children(desired: &Wanted) -> Value {
         let family =
             |is_v4| desired_listener.members.iter().filter(move |(target, _)| target.is_ipv4() == is_v4).take(limit);
         let members = family(true).chain(family(false)).map(|(target, it)| member(desired, *target, it));
-        with(pool(desired, desired_listener), json!({"members": members.collect::<Vec<_>>()}))
+        merge_fields(pool(desired, desired_listener), json!({"members": members.collect::<Vec<_>>()}))
     };
     let pools = desired.listeners.iter().enumerate().map(whole_pool);
     // The OVN provider applies session affinity only to pools in the create call, so with affinity all must be there.
     if is_ovn && desired.listeners.len() > OVN_LISTENERS_AT_CREATION && desired.persistence.is_none() {
         return json!({"pools": Vec::from_iter(pools.take(pools_with_members))});
     }
-    let whole_listener =
-        |(desired_listener, pool): (_, Value)| with(listener(desired, desired_listener), json!({"default_pool": pool}));
+    let whole_listener = |(desired_listener, pool): (_, Value)| {
+        merge_fields(listener(desired, desired_listener), json!({"default_pool": pool}))
+    };
     json!({"listeners": Vec::from_iter(desired.listeners.iter().zip(pools).map(whole_listener))})
 }
 
-fn balancer(desired: &Wanted, mark: &Mark) -> Value {
+fn load_balancer(desired: &DesiredLoadBalancer, mark: &Mark) -> Value {
     let first = desired.vips.first();
     let additional = desired.vips.get(1..).filter(|vips| !vips.is_empty());
     let fields = json!({
@@ -109,28 +117,29 @@ fn balancer(desired: &Wanted, mark: &Mark) -> Value {
         "vip_subnet_id": first.map(|vip| &vip.subnet_id),
         "additional_vips": additional,
     });
-    named(desired, &desired.name, with(fields, children(desired)))
+    with_name_and_tags(desired, &desired.name, merge_fields(fields, children(desired)))
 }
 
-pub fn request<'a>(step: &Step<'a>, desired: &Wanted, mark: &Mark) -> Request<'a> {
+pub fn request<'a>(step: &Step<'a>, desired: &DesiredLoadBalancer, mark: &Mark) -> Request<'a> {
     let post = |path, body| Request { method: Method::POST, path, body: Some(body) };
     let put = |path, body| Request { method: Method::PUT, path, body: Some(body) };
     let delete = |path| Request { method: Method::DELETE, path, body: None };
     match *step {
-        Step::Create => post(vec!["loadbalancers"], json!({"loadbalancer": balancer(desired, mark)})),
-        Step::Rebuild(id, _) => deletion(id),
-        Step::Enable(id) => enabling(id),
+        Step::Create => post(vec!["loadbalancers"], json!({"loadbalancer": load_balancer(desired, mark)})),
+        Step::Rebuild(id, _) => delete_request(id),
+        Step::Enable(id) => enable_request(id),
         Step::CreateListener(id, desired_listener, pool) => {
             let links = without_nulls(json!({"loadbalancer_id": id, "default_pool_id": pool}));
-            post(vec!["listeners"], json!({"listener": with(listener(desired, desired_listener), links)}))
+            post(vec!["listeners"], json!({"listener": merge_fields(listener(desired, desired_listener), links)}))
         }
         Step::UpdateListener(it, desired_listener) => {
             put(vec!["listeners", it.id.as_str()], json!({"listener": listener_settings(desired, desired_listener)}))
         }
         Step::DeleteListener(id) => delete(vec!["listeners", id.as_str()]),
-        Step::CreatePool(id, desired_listener) => {
-            post(vec!["pools"], json!({"pool": with(pool(desired, desired_listener), json!({"listener_id": id}))}))
-        }
+        Step::CreatePool(id, desired_listener) => post(
+            vec!["pools"],
+            json!({"pool": merge_fields(pool(desired, desired_listener), json!({"listener_id": id}))}),
+        ),
         Step::UpdatePool(it) => {
             // The pool API rejects the `persistence_timeout` that OVN's session affinity uses.
             let settings =
@@ -151,7 +160,7 @@ pub fn request<'a>(step: &Step<'a>, desired: &Wanted, mark: &Mark) -> Request<'a
                 // The subnet of an existing member cannot be changed.
                 let kept = it.members.iter().find(|old| old.target() == *target).and_then(|old| old.subnet_id.clone());
                 let subnet = kept.unwrap_or_else(|| planned.subnet.clone());
-                member(desired, *target, &WantedMember { subnet, name: planned.name.clone() })
+                member(desired, *target, &DesiredMember { subnet, name: planned.name.clone() })
             });
             put(vec!["pools", it.id.as_str(), "members"], json!({"members": members.collect::<Vec<_>>()}))
         }

@@ -8,11 +8,11 @@ use std::net::SocketAddr;
 
 use serde::Serialize;
 
-use super::wanted::{MEMBER_SKIPPED, Wanted};
-use crate::api::kuryr_load_balancer::{BalancerStatus, Relay};
+use super::desired::{DesiredLoadBalancer, MEMBER_SKIPPED};
+use crate::api::kuryr_load_balancer::{KuryrLoadBalancerStatus, Relay};
 
-pub const MOST_PORTS: usize = 1000;
-pub const MOST_EXTERNAL_IPS: usize = 1000;
+pub const MAX_PORTS: usize = 1000;
+pub const MAX_EXTERNAL_IPS: usize = 1000;
 /// The budget for the endpoints and relays in the spec.
 const SPEC_BYTES: usize = 400_000;
 /// The budget for the listeners, pools and members in the status.
@@ -27,7 +27,7 @@ fn bytes(entry: &impl Serialize) -> usize {
 
 /// Drops the members that do not fit into the spec. Members are counted round-robin over ports and address families, so
 /// that each of those keeps some.
-pub(super) fn limit_members(desired: &mut Wanted) {
+pub(super) fn limit_members(desired: &mut DesiredLoadBalancer) {
     let mut turns = Vec::new();
     for (index, listener) in desired.listeners.iter().enumerate() {
         for is_v4 in [true, false] {
@@ -61,7 +61,7 @@ pub(super) fn limit_members(desired: &mut Wanted) {
 
 /// Drops the entries that do not fit into the status. A dropped member's address is kept in `more_members`, because it
 /// must not go to another pod while the load balancer still sends traffic to it.
-pub(super) fn limit_status(status: &mut BalancerStatus) {
+pub(super) fn limit_status(status: &mut KuryrLoadBalancerStatus) {
     let mut room = STATUS_BYTES;
     split_off_excess(&mut status.listeners, &mut room);
     split_off_excess(&mut status.pools, &mut room);

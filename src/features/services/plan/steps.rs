@@ -6,28 +6,28 @@ use std::net::SocketAddr;
 
 use ipnet::IpNet;
 
-use super::requests::timeouts_note;
-use super::wanted::{Wanted, WantedListener};
+use super::desired::{DesiredListener, DesiredLoadBalancer};
+use super::requests::timeouts_description;
 use crate::api::Id;
-use crate::api::octavia::{Listener, Member, Pool, Tree};
+use crate::api::octavia::{Listener, LoadBalancerTree, Member, Pool};
 use crate::api::prefixes::intersect;
 
 #[derive(Clone, Debug)]
 pub enum Step<'a> {
     Create,
     /// Deletes the load balancer, so that the next step creates it again.
-    Rebuild(&'a Id, Cause),
+    Rebuild(&'a Id, RebuildCause),
     Enable(&'a Id),
     /// The last field is the listener's pool, if that already exists.
-    CreateListener(&'a Id, &'a WantedListener, Option<&'a Id>),
-    UpdateListener(&'a Listener, &'a WantedListener),
+    CreateListener(&'a Id, &'a DesiredListener, Option<&'a Id>),
+    UpdateListener(&'a Listener, &'a DesiredListener),
     DeleteListener(&'a Id),
-    CreatePool(&'a Id, &'a WantedListener),
+    CreatePool(&'a Id, &'a DesiredListener),
     UpdatePool(&'a Pool),
     DeletePool(&'a Id),
-    AddMember(&'a Id, &'a WantedListener, SocketAddr),
+    AddMember(&'a Id, &'a DesiredListener, SocketAddr),
     RemoveMember(&'a Id, &'a Member),
-    SetMembers(&'a Pool, &'a WantedListener),
+    SetMembers(&'a Pool, &'a DesiredListener),
     /// Deletes a broken part. If it is still needed, the next steps create it again.
     Replace(Part<'a>),
 }
@@ -62,7 +62,7 @@ impl Part<'_> {
 
 /// Why a load balancer is rebuilt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Cause {
+pub enum RebuildCause {
     #[error("it is in ERROR. Octavia's log has the reason")]
     Failed,
     #[error("a part of it stays in ERROR, however often that is replaced. Octavia's log has the reason")]
@@ -99,55 +99,55 @@ impl<'a> Step<'a> {
 }
 
 /// A desired listener, with the matching listener and pool in Octavia if they exist.
-struct Pair<'a> {
-    wanted: &'a WantedListener,
+struct ListenerPair<'a> {
+    desired: &'a DesiredListener,
     listener: Option<&'a Listener>,
     pool: Option<&'a Pool>,
 }
 
-impl Pair<'_> {
+impl ListenerPair<'_> {
     fn has_failed(&self) -> bool {
         self.listener.is_some_and(|it| it.state.has_failed()) || self.pool.is_some_and(|it| it.state.has_failed())
     }
 }
 
 /// Returns the next step, or `None` if the load balancer is in its desired state. No part of `tree` may be pending.
-pub fn next_step<'a>(desired: &'a Wanted, tree: Option<&'a Tree>) -> Option<Step<'a>> {
+pub fn next_step<'a>(desired: &'a DesiredLoadBalancer, tree: Option<&'a LoadBalancerTree>) -> Option<Step<'a>> {
     let Some(tree) = tree else { return Some(Step::Create) };
     let pairs = pairs(desired, tree);
-    let id = &tree.balancer.id;
+    let id = &tree.load_balancer.id;
     if let Some(cause) = cause_to_rebuild(desired, tree, &pairs) {
         return Some(Step::Rebuild(id, cause));
     }
     // Octavia accepts no change to the members of a pool that is in ERROR.
-    let pools = || pairs.iter().filter_map(|pair| Some((pair.pool.filter(|it| !it.state.has_failed())?, pair.wanted)));
+    let pools = || pairs.iter().filter_map(|pair| Some((pair.pool.filter(|it| !it.state.has_failed())?, pair.desired)));
     // Listeners are restricted first, because a new member may rely on the tighter `allowed_cidrs` for protection.
     let restriction = || {
-        let mut listeners = pairs.iter().filter_map(|pair| Some((pair.listener?, pair.wanted)));
-        let (listener, it) = listeners.find(|(listener, it)| !stays_within(listener, &it.allowed_cidrs))?;
+        let mut listeners = pairs.iter().filter_map(|pair| Some((pair.listener?, pair.desired)));
+        let (listener, it) = listeners.find(|(listener, it)| !allows_only(listener, &it.allowed_cidrs))?;
         let has_failed = listener.state.has_failed();
         Some(if has_failed { Step::Replace(Part::Listener(listener)) } else { Step::UpdateListener(listener, it) })
     };
     // Removing a member is urgent, because clients are still being sent to an endpoint that is gone.
-    let removal = || pools().find_map(|(pool, listener)| removal(desired, pool, listener));
+    let removal = || pools().find_map(|(pool, listener)| member_removal(desired, pool, listener));
     let healthy = || pairs.iter().filter(|pair| !pair.has_failed());
-    let update = || healthy().find_map(|pair| update(desired, pair));
+    let update = || healthy().find_map(|pair| settings_update(desired, pair));
     // The pool with the fewest members goes first, so that every port has a backend before any port has them all.
     let additions = pools().filter_map(|(pool, listener)| {
         let present = pool.members.iter().filter(|it| listener.members.contains_key(&it.target())).count();
-        Some((present, addition(desired, pool, listener)?))
+        Some((present, member_addition(desired, pool, listener)?))
     });
     let emptiest = additions.min_by_key(|(present, _)| *present);
     // One port gets its first member before the next is created, because each new port slows the OVN provider down.
     let first_member = || emptiest.clone().filter(|(present, _)| *present == 0).map(|(_, step)| step);
     let creation = || {
         healthy().find_map(|pair| match (pair.listener, pair.pool) {
-            (None, pool) => Some(Step::CreateListener(id, pair.wanted, pool.map(|pool| &pool.id))),
-            (Some(listener), None) => Some(Step::CreatePool(&listener.id, pair.wanted)),
+            (None, pool) => Some(Step::CreateListener(id, pair.desired, pool.map(|pool| &pool.id))),
+            (Some(listener), None) => Some(Step::CreatePool(&listener.id, pair.desired)),
             _ => None,
         })
     };
-    (!tree.balancer.state.admin_state_up)
+    (!tree.load_balancer.state.admin_state_up)
         .then_some(Step::Enable(id))
         .or_else(restriction)
         .or_else(removal)
@@ -155,42 +155,46 @@ pub fn next_step<'a>(desired: &'a Wanted, tree: Option<&'a Tree>) -> Option<Step
         .or_else(first_member)
         .or_else(creation)
         .or_else(|| emptiest.clone().map(|(_, step)| step))
-        .or_else(|| surplus(tree, &pairs))
+        .or_else(|| cleanup_step(tree, &pairs))
         // Repairs come last, because their backoff must not delay anything that can be done now.
         .or_else(|| broken_part(desired, tree).map(Step::Replace))
 }
 
-fn pairs<'a>(desired: &'a Wanted, tree: &'a Tree) -> Vec<Pair<'a>> {
+fn pairs<'a>(desired: &'a DesiredLoadBalancer, tree: &'a LoadBalancerTree) -> Vec<ListenerPair<'a>> {
     let is_unused = |pool: &Pool| tree.listeners.iter().all(|it| it.default_pool_id.as_ref() != Some(&pool.id));
-    let pair = |planned: &'a WantedListener| {
+    let pair = |planned: &'a DesiredListener| {
         let same = |it: &&Listener| it.protocol == planned.protocol.name() && it.protocol_port == planned.port;
         let listener = tree.listeners.iter().find(same);
         let pool = match listener {
             Some(listener) => tree.pool_of(listener),
             None => tree.pools.iter().find(|pool| pool.name == planned.name && is_unused(pool)),
         };
-        Pair { wanted: planned, listener, pool }
+        ListenerPair { desired: planned, listener, pool }
     };
     desired.listeners.iter().map(pair).collect()
 }
 
 /// Whether every listener enforces the source ranges, so that it is safe to attach a floating IP.
-pub fn is_guarded(desired: &Wanted, tree: &Tree) -> bool {
-    tree.listeners.iter().all(|listener| stays_within(listener, &desired.source_ranges))
+pub fn enforces_source_ranges(desired: &DesiredLoadBalancer, tree: &LoadBalancerTree) -> bool {
+    tree.listeners.iter().all(|listener| allows_only(listener, &desired.source_ranges))
 }
 
 /// An empty set allows every client.
-fn admitted(listener: &Listener) -> BTreeSet<IpNet> {
+fn allowed_cidrs_of(listener: &Listener) -> BTreeSet<IpNet> {
     listener.allowed_cidrs.iter().copied().collect()
 }
 
 /// Whether the listener allows no client outside `allowed`.
-fn stays_within(listener: &Listener, allowed: &BTreeSet<IpNet>) -> bool {
-    let admitted = admitted(listener);
+fn allows_only(listener: &Listener, allowed: &BTreeSet<IpNet>) -> bool {
+    let admitted = allowed_cidrs_of(listener);
     allowed.is_empty() || (!admitted.is_empty() && intersect(&admitted, allowed).is_superset(&admitted))
 }
 
-fn cause_to_rebuild(desired: &Wanted, tree: &Tree, pairs: &[Pair<'_>]) -> Option<Cause> {
+fn cause_to_rebuild(
+    desired: &DesiredLoadBalancer,
+    tree: &LoadBalancerTree,
+    pairs: &[ListenerPair<'_>],
+) -> Option<RebuildCause> {
     let addresses: BTreeSet<_> = desired.vips.iter().map(|vip| vip.ip_address).collect();
     // OVN stores session affinity for the whole load balancer. Deleting any pool turns it off, and a pool that is added
     // later does not get it.
@@ -198,15 +202,15 @@ fn cause_to_rebuild(desired: &Wanted, tree: &Tree, pairs: &[Pair<'_>]) -> Option
     let affinity_differs = tree.pools.iter().any(|pool| pool.session_persistence != desired.persistence)
         || (desired.persistence.is_some() && has_other_pools());
     match () {
-        () if tree.balancer.state.has_failed() => Some(Cause::Failed),
-        () if !desired.provider.is_like(&tree.balancer.provider) => Some(Cause::Provider),
-        () if tree.balancer.addresses().collect::<BTreeSet<_>>() != addresses => Some(Cause::Addresses),
-        () if desired.provider.is_ovn() && affinity_differs => Some(Cause::Affinity),
+        () if tree.load_balancer.state.has_failed() => Some(RebuildCause::Failed),
+        () if !desired.provider.is_equivalent_to(&tree.load_balancer.provider) => Some(RebuildCause::Provider),
+        () if tree.load_balancer.addresses().collect::<BTreeSet<_>>() != addresses => Some(RebuildCause::Addresses),
+        () if desired.provider.is_ovn() && affinity_differs => Some(RebuildCause::Affinity),
         () => None,
     }
 }
 
-fn broken_part<'a>(desired: &Wanted, tree: &'a Tree) -> Option<Part<'a>> {
+fn broken_part<'a>(desired: &DesiredLoadBalancer, tree: &'a LoadBalancerTree) -> Option<Part<'a>> {
     let is_broken = |pool: &Pool, member: &Member| {
         // Without a health monitor, this status means that the OVN provider failed to add the member.
         let was_not_added =
@@ -220,7 +224,11 @@ fn broken_part<'a>(desired: &Wanted, tree: &'a Tree) -> Option<Part<'a>> {
 
 /// Amphora reloads HAProxy after each call, so it gets all members in one batch. The OVN provider would reprocess every
 /// member of a batch, so there they are removed one at a time.
-fn removal<'a>(desired: &Wanted, pool: &'a Pool, listener: &'a WantedListener) -> Option<Step<'a>> {
+fn member_removal<'a>(
+    desired: &DesiredLoadBalancer,
+    pool: &'a Pool,
+    listener: &'a DesiredListener,
+) -> Option<Step<'a>> {
     let is_desired = |member: &Member| listener.members.contains_key(&member.target());
     // A member in ERROR, such as one whose removal failed, is left to the repair step, which has a backoff.
     let working = || pool.members.iter().filter(|member| !member.state.has_failed());
@@ -239,7 +247,11 @@ fn removal<'a>(desired: &Wanted, pool: &'a Pool, listener: &'a WantedListener) -
     removed.map(|member| Step::RemoveMember(&pool.id, member))
 }
 
-fn addition<'a>(desired: &Wanted, pool: &'a Pool, listener: &'a WantedListener) -> Option<Step<'a>> {
+fn member_addition<'a>(
+    desired: &DesiredLoadBalancer,
+    pool: &'a Pool,
+    listener: &'a DesiredListener,
+) -> Option<Step<'a>> {
     let present: BTreeSet<_> = pool.members.iter().map(Member::target).collect();
     let in_family =
         |is_v4| present.iter().filter(|it| it.is_ipv4() == is_v4 && listener.members.contains_key(it)).count();
@@ -251,15 +263,15 @@ fn addition<'a>(desired: &Wanted, pool: &'a Pool, listener: &'a WantedListener) 
     Some(if is_ovn { Step::AddMember(&pool.id, listener, *target) } else { Step::SetMembers(pool, listener) })
 }
 
-fn update<'a>(desired: &Wanted, pair: &Pair<'a>) -> Option<Step<'a>> {
+fn settings_update<'a>(desired: &DesiredLoadBalancer, pair: &ListenerPair<'a>) -> Option<Step<'a>> {
     let listener = pair.listener?;
     let differs = |timeout: Option<u32>, actual| timeout.is_some() && timeout != actual;
     let timeouts_differ = desired.has_timeouts(&listener.protocol)
         && (differs(desired.client_timeout, listener.timeout_client_data)
             || differs(desired.member_timeout, listener.timeout_member_data)
-            || listener.description != timeouts_note(desired));
-    if timeouts_differ || !listener.state.admin_state_up || admitted(listener) != pair.wanted.allowed_cidrs {
-        return Some(Step::UpdateListener(listener, pair.wanted));
+            || listener.description != timeouts_description(desired));
+    if timeouts_differ || !listener.state.admin_state_up || allowed_cidrs_of(listener) != pair.desired.allowed_cidrs {
+        return Some(Step::UpdateListener(listener, pair.desired));
     }
     let pool = pair.pool?;
     let is_up_to_date = pool.state.admin_state_up
@@ -268,7 +280,7 @@ fn update<'a>(desired: &Wanted, pair: &Pair<'a>) -> Option<Step<'a>> {
     (!is_up_to_date).then_some(Step::UpdatePool(pool))
 }
 
-fn surplus<'a>(tree: &'a Tree, pairs: &[Pair<'a>]) -> Option<Step<'a>> {
+fn cleanup_step<'a>(tree: &'a LoadBalancerTree, pairs: &[ListenerPair<'a>]) -> Option<Step<'a>> {
     let is_kept = |id: &Id| {
         pairs
             .iter()

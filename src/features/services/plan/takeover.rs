@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::wanted::Wanted;
+use super::desired::DesiredLoadBalancer;
 use crate::api::digest;
 use crate::api::event::NOT_HONOURED;
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
@@ -15,7 +15,7 @@ use crate::shared::floating_ip::plan::FloatingIpSpec;
 ///
 /// Returns the value for `adoptedFor` in the status of the KuryrLoadBalancer.
 pub fn keep_floating_ip(
-    desired: &mut Wanted,
+    desired: &mut DesiredLoadBalancer,
     service: &Service,
     kuryr_lb: Option<&KuryrLoadBalancer>,
 ) -> Option<String> {
@@ -25,8 +25,8 @@ pub fn keep_floating_ip(
     let request_digest = digest(&json!([spec.load_balancer_ip, spec.load_balancer_class]));
     (kuryr_lb.spec.service_uid.is_empty() || kuryr_lb.status.adopted_for.as_ref() == Some(&request_digest))
         .then_some(())?;
-    let needs_no_exception =
-        matches!(desired.floating_ip, FloatingIpSpec::Any(_) | FloatingIpSpec::Keep) || desired.floating_ip.closes();
+    let needs_no_exception = matches!(desired.floating_ip, FloatingIpSpec::Any(_) | FloatingIpSpec::Keep)
+        || desired.floating_ip.forbids_public_access();
     if !needs_no_exception && desired.floating_ip != FloatingIpSpec::Exactly(address) {
         desired.floating_ip = FloatingIpSpec::Keep;
         let text = format!(
@@ -40,7 +40,7 @@ pub fn keep_floating_ip(
 
 /// Drops session affinity from the desired state of a load balancer that the Python Kuryr created. That version ignored
 /// affinity, and on the OVN provider we could add it only by rebuilding the load balancer.
-pub fn spare_rebuild(desired: &mut Wanted, balancer: &LoadBalancer) {
+pub fn avoid_affinity_rebuild(desired: &mut DesiredLoadBalancer, balancer: &LoadBalancer) {
     if balancer.mark().is_none() && desired.provider.is_ovn() && desired.persistence.take().is_some() {
         let text = "sessionAffinity has no effect on a load balancer from the Python Kuryr. To have it rebuilt, with a \
                     short outage, delete the Service's KuryrLoadBalancer.";

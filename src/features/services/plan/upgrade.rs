@@ -8,7 +8,8 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::admission::granted_beside_kube_proxy;
+use super::admission::grants_with_kube_proxy;
+use super::annotations::INTERNAL_ANNOTATION;
 use super::exposure::{Exposure, exposure};
 use super::external_ips::{Translation, UsedAddresses, api_servers, translation};
 use crate::api::hosts::Hosts;
@@ -16,21 +17,21 @@ use crate::api::kuryr_load_balancer::{Allocation, KuryrLoadBalancer};
 use crate::api::kuryr_node::{KuryrNode, Node};
 use crate::api::neutron::FloatingIp;
 use crate::api::pod::Pod;
-use crate::api::service::{EndpointSlice, INTERNAL_ANNOTATION, Service};
+use crate::api::service::{EndpointSlice, Service};
 use crate::config::{Balancers, Grants};
-use crate::shared::load_balancer::plan::endpoints::{NODE_ENDPOINT_REMEDY, host_network_node, refused_node};
+use crate::shared::load_balancer::plan::endpoints::{NODE_ENDPOINT_REMEDY, forbidden_node_endpoint, host_network_node};
 use crate::shared::load_balancer::plan::provider::OVN;
-use crate::shared::plan::grants::{Granted, grant_remedy};
+use crate::shared::plan::grants::{NamespaceGrants, grant_remedy};
 use crate::shared::plan::upgrade::Change;
 
 /// Every object of each kind in the cluster.
-pub struct Running<'a> {
+pub struct ClusterState<'a> {
     pub services: &'a [Service],
     pub slices: &'a [EndpointSlice],
     pub pods: &'a [Pod],
     pub nodes: &'a [Node],
-    pub node_records: &'a [KuryrNode],
-    pub records: &'a [KuryrLoadBalancer],
+    pub kuryr_nodes: &'a [KuryrNode],
+    pub kuryr_lbs: &'a [KuryrLoadBalancer],
     /// The floating IPs in the load balancers' projects.
     pub floating_ips: &'a [FloatingIp],
     /// The subnets of pods and of cluster IPs.
@@ -43,13 +44,13 @@ type EffectAndRemedy = (String, String);
 
 /// Returns the changes, sorted by Service. Most of a Service's entries disappear once the upgraded controller has
 /// updated its KuryrLoadBalancer.
-pub fn affected_services(cluster: &Running<'_>) -> Vec<Change> {
-    let kuryr_nodes: HashMap<_, _> = cluster.node_records.iter().map(|it| (it.name(), it)).collect();
+pub fn affected_services(cluster: &ClusterState<'_>) -> Vec<Change> {
+    let kuryr_nodes: HashMap<_, _> = cluster.kuryr_nodes.iter().map(|it| (it.name(), it)).collect();
     let hosts = Hosts::new(cluster.nodes.iter().map(|node| (node, kuryr_nodes.get(&*node.key().name).copied())));
-    let kuryr_lbs: HashMap<_, _> = cluster.records.iter().map(|kuryr_lb| (kuryr_lb.key(), kuryr_lb)).collect();
+    let kuryr_lbs: HashMap<_, _> = cluster.kuryr_lbs.iter().map(|kuryr_lb| (kuryr_lb.key(), kuryr_lb)).collect();
     let api_servers = api_servers(cluster.slices.iter());
     let mut affected = BTreeSet::new();
-    for service in cluster.services.iter().filter(|service| service.needs_balancer()) {
+    for service in cluster.services.iter().filter(|service| service.needs_load_balancer()) {
         let Some(kuryr_lb) = kuryr_lbs.get(&service.key()).filter(|kuryr_lb| kuryr_lb.is_for(service)) else {
             continue;
         };
@@ -66,12 +67,12 @@ pub fn affected_services(cluster: &Running<'_>) -> Vec<Change> {
 
 /// Returns the Services whose external IPs the admission policy would reject where kube-proxy runs. Such Services need
 /// not have a KuryrLoadBalancer.
-pub fn ungranted_beside_kube_proxy<'a>(
+pub fn ungranted_with_kube_proxy<'a>(
     services: impl Iterator<Item = &'a Service>,
     floating_ips: &[FloatingIp],
     grants: &Grants,
 ) -> Vec<Change> {
-    let list = &granted_beside_kube_proxy(grants);
+    let list = &grants_with_kube_proxy(grants);
     let change = |(service, address): (&Service, IpAddr)| {
         let is_floating = floating_ips.iter().any(|ip| ip.floating_ip_address == address);
         let remedy =
@@ -84,12 +85,14 @@ pub fn ungranted_beside_kube_proxy<'a>(
     };
     services
         .flat_map(|service| service.spec.external_ips.iter().map(move |address| (service, *address)))
-        .filter(|(service, address)| !Granted { list, namespace: service.namespace() }.has_name(&address.to_string()))
+        .filter(|(service, address)| {
+            !NamespaceGrants { list, namespace: service.namespace() }.has_name(&address.to_string())
+        })
         .map(change)
         .collect()
 }
 
-impl Running<'_> {
+impl ClusterState<'_> {
     fn external_ips(
         &self,
         service: &Service,
@@ -115,7 +118,7 @@ impl Running<'_> {
     }
 
     fn floating_ips_outside(&self, namespace: &str) -> Vec<IpAddr> {
-        let others = self.records.iter().filter(|kuryr_lb| kuryr_lb.key().namespace != namespace);
+        let others = self.kuryr_lbs.iter().filter(|kuryr_lb| kuryr_lb.key().namespace != namespace);
         others.filter_map(|kuryr_lb| Some(kuryr_lb.status.public_ip.as_ref()?.ip_addr)).collect()
     }
 
@@ -129,7 +132,7 @@ impl Running<'_> {
         let own_nodes = pods.filter_map(host_network_node).collect();
         let slices = self.slices.iter().filter(|slice| slice.service_key() == Some(service.key()));
         let named = slices.flat_map(|slice| &slice.endpoints).map(|it| it.address).filter(|it| on_nodes.contains(it));
-        let causes = named.filter_map(|address| refused_node(address, service, hosts, &own_nodes));
+        let causes = named.filter_map(|address| forbidden_node_endpoint(address, service, hosts, &own_nodes));
         causes.map(|cause| (cause, NODE_ENDPOINT_REMEDY.into())).collect()
     }
 
@@ -142,14 +145,14 @@ impl Running<'_> {
                 let change = format!("Floating IP {} is {fate}, since the Service is marked as internal", ip.ip_addr);
                 return vec![(change, format!("To keep it, remove the annotation {INTERNAL_ANNOTATION}"))];
             }
-            (Exposure::Withheld { cause, remedy }, Some(ip)) => {
+            (Exposure::Unenforceable { cause, remedy }, Some(ip)) => {
                 return vec![(format!("Floating IP {} is detached, since {cause}", ip.ip_addr), remedy.into())];
             }
             (Exposure::Public, _) => Vec::from_iter(service.spec.load_balancer_ip.parse().ok()),
             (Exposure::NotOurs, _) => service.spec.external_ips.clone(),
             _ => Vec::new(),
         };
-        let granted = Granted { list: &self.grants.floating_ips, namespace: service.namespace() };
+        let granted = NamespaceGrants { list: &self.grants.floating_ips, namespace: service.namespace() };
         let existing = self.floating_ips.iter().filter(|ip| ip.mark().is_none()).map(|ip| ip.floating_ip_address);
         let change = |address: IpAddr| {
             let change = match attached.is_some_and(|ip| ip.ip_addr == address) {

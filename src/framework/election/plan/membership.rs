@@ -3,13 +3,13 @@
 
 use std::collections::BTreeSet;
 
-use crate::api::membership::{Assignment, BUCKETS, Calls, Membership};
+use crate::api::membership::{Assignment, BUCKETS, CallLimits, Membership};
 
 /// Each member needs a limit of at least one call to Octavia.
-pub const MOST_MEMBERS: usize = Calls::ALL.octavia;
+pub const MAX_MEMBERS: usize = CallLimits::TOTAL.octavia;
 
 #[derive(Debug, PartialEq)]
-pub struct Allotment {
+pub struct PlannedAssignment {
     /// What the member may start work on, once `listed` is stored in the Lease.
     pub kept: Assignment,
     /// What the member's entry must list. This is `kept`, plus whatever it is giving up but still working on.
@@ -18,9 +18,9 @@ pub struct Allotment {
 
 /// Plans the next assignment of the member `me`, which is still working on `busy`. `membership` must contain only live
 /// members. Returns `None` if `me` is not a member and the group is full.
-pub fn allot(membership: &Membership, me: &str, busy: &Assignment) -> Option<Allotment> {
+pub fn plan_assignment(membership: &Membership, me: &str, busy: &Assignment) -> Option<PlannedAssignment> {
     let others = || membership.iter().filter(|(identity, _)| *identity != me).map(|(_, member)| &member.assignment);
-    if !membership.contains_key(me) && membership.len() >= MOST_MEMBERS {
+    if !membership.contains_key(me) && membership.len() >= MAX_MEMBERS {
         return None;
     }
     let own = membership.get(me).map(|member| member.assignment.clone()).unwrap_or_default();
@@ -33,9 +33,9 @@ pub fn allot(membership: &Membership, me: &str, busy: &Assignment) -> Option<All
         let kept: BTreeSet<_> = candidates.take(fair_part(BUCKETS.into())).collect();
         (&kept | &(kind(&own) & kind(busy)), kept)
     };
-    let calls = |kind: fn(&Calls) -> usize| {
-        let left = others().fold(kind(&Calls::ALL), |left, other| left.saturating_sub(kind(&other.calls)));
-        let kept = fair_part(kind(&Calls::ALL)).min(left);
+    let calls = |kind: fn(&CallLimits) -> usize| {
+        let left = others().fold(kind(&CallLimits::TOTAL), |left, other| left.saturating_sub(kind(&other.calls)));
+        let kept = fair_part(kind(&CallLimits::TOTAL)).min(left);
         (kept.max(kind(&own.calls).min(kind(&busy.calls))), kept)
     };
     let lead = own.lead || others().all(|other| !other.lead);
@@ -43,9 +43,13 @@ pub fn allot(membership: &Membership, me: &str, busy: &Assignment) -> Option<All
     let services = buckets(|it| &it.services);
     let neutron = calls(|it| it.neutron);
     let octavia = calls(|it| it.octavia);
-    let assignment =
-        |nodes, services, neutron, octavia| Assignment { lead, nodes, services, calls: Calls { neutron, octavia } };
-    Some(Allotment {
+    let assignment = |nodes, services, neutron, octavia| Assignment {
+        lead,
+        nodes,
+        services,
+        calls: CallLimits { neutron, octavia },
+    };
+    Some(PlannedAssignment {
         listed: assignment(nodes.0, services.0, neutron.0, octavia.0),
         kept: assignment(nodes.1, services.1, neutron.1, octavia.1),
     })
@@ -53,7 +57,7 @@ pub fn allot(membership: &Membership, me: &str, busy: &Assignment) -> Option<All
 
 /// Whether the membership still assigns to `me` every shard that it works on. It may not if somebody has deleted or
 /// restored the Lease.
-pub fn vouches_for(membership: &Membership, me: &str, busy: &Assignment) -> bool {
+pub fn is_still_assigned(membership: &Membership, me: &str, busy: &Assignment) -> bool {
     membership.get(me).is_some_and(|member| member.assignment.shards().is_superset(&busy.shards()))
 }
 
@@ -76,7 +80,7 @@ mod tests {
         /// Runs one round for `me`. A slow member keeps working on the shards that it is giving up.
         fn round(&mut self, me: &str, is_slow: bool) {
             let busy = self.busy.get(me).cloned().unwrap_or_default();
-            if let Some(Allotment { kept, listed }) = allot(&self.membership, me, &busy) {
+            if let Some(PlannedAssignment { kept, listed }) = plan_assignment(&self.membership, me, &busy) {
                 self.busy.insert(me.into(), if is_slow { listed.clone() } else { kept });
                 self.membership.insert(me.into(), Member { assignment: listed, ..Member::default() });
             }
@@ -91,9 +95,9 @@ mod tests {
             names.iter().cycle().take(names.len() * 4).for_each(|name| self.round(name, false));
         }
 
-        fn calls(&self) -> Calls {
-            let sum = |kind: fn(&Calls) -> usize| self.busy.values().map(|it| kind(&it.calls)).sum();
-            Calls { neutron: sum(|it| it.neutron), octavia: sum(|it| it.octavia) }
+        fn calls(&self) -> CallLimits {
+            let sum = |kind: fn(&CallLimits) -> usize| self.busy.values().map(|it| kind(&it.calls)).sum();
+            CallLimits { neutron: sum(|it| it.neutron), octavia: sum(|it| it.octavia) }
         }
     }
 
@@ -127,9 +131,9 @@ mod tests {
     fn a_member_notices_that_a_shard_in_use_is_no_longer_assigned_to_it() {
         let mut group = Group::default();
         group.settle(&names("a b"));
-        assert!(vouches_for(&group.membership, "a", &group.busy["a"]));
-        assert!(!vouches_for(&group.membership, "a", &Assignment::everything()));
-        assert!(!vouches_for(&group.membership, "c", &Assignment::default()));
+        assert!(is_still_assigned(&group.membership, "a", &group.busy["a"]));
+        assert!(!is_still_assigned(&group.membership, "a", &Assignment::everything()));
+        assert!(!is_still_assigned(&group.membership, "c", &Assignment::default()));
     }
 
     proptest! {
@@ -152,7 +156,7 @@ mod tests {
             let each = usize::from(BUCKETS) / group.busy.len();
             prop_assert!(group.busy.values().all(|it| (it.nodes.len(), it.services.len()) == (each, each)));
             prop_assert_eq!(group.busy.values().filter(|it| it.lead).count(), 1);
-            prop_assert_eq!(group.calls(), Calls::ALL);
+            prop_assert_eq!(group.calls(), CallLimits::TOTAL);
         }
     }
 }

@@ -6,7 +6,7 @@ use reqwest::StatusCode;
 
 use crate::api::Id;
 use crate::api::event::{ADDRESS_SKIPPED, NO_FLOATING_IP, QUOTA_EXCEEDED, UNAVAILABLE};
-use crate::api::notices::Complaint;
+use crate::api::notices::WarningEvent;
 use crate::clients::openstack;
 use crate::framework::error::{Cause, ReconcileError, diagnose_quota};
 
@@ -21,7 +21,7 @@ pub enum LoadBalancerCause {
     AddressTaken { address: IpAddr, port: Id, owner: String },
     /// We have decided not to go on, and the Event says why.
     #[error("{}", .0.message)]
-    Refused(Complaint),
+    Refused(WarningEvent),
 }
 
 /// Returns the reason for the Event, and the remedy to append to its message.
@@ -78,7 +78,7 @@ impl Cause for LoadBalancerCause {
 }
 
 impl LoadBalancerError {
-    pub fn refused(complaint: Complaint) -> Self {
+    pub fn refused(complaint: WarningEvent) -> Self {
         Self::Other(LoadBalancerCause::Refused(complaint))
     }
 

@@ -8,10 +8,10 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::plan::provider::{Provider, choose_provider, with_provider_in_use};
-use super::plan::waiting::{poll_after, stuck};
+use super::plan::waiting::{poll_interval, stuck_warning};
 use crate::api::Id;
 use crate::api::mark::Mark;
-use crate::api::notices::Complaint;
+use crate::api::notices::WarningEvent;
 use crate::api::octavia::LoadBalancer;
 use crate::clients::openstack::{Error, Octavia};
 use crate::config::{Balancers, Problem};
@@ -38,7 +38,7 @@ pub async fn find_load_balancer(
     is_ours: impl Fn(&LoadBalancer) -> bool,
 ) -> Result<Lookup, Error> {
     if let Some(id) = recorded
-        && let Some(found) = octavia.balancer(id).await?.filter(&is_ours)
+        && let Some(found) = octavia.load_balancer(id).await?.filter(&is_ours)
     {
         return Ok(Lookup::Ours(found.into()));
     }
@@ -59,11 +59,11 @@ pub async fn find_load_balancer(
 
 /// How long we have been waiting for one load balancer.
 #[derive(Default)]
-pub struct Wait {
+pub struct WaitTimer {
     since: Option<Instant>,
 }
 
-impl Wait {
+impl WaitTimer {
     /// Returns how long we have waited, and starts the timer if it is not running yet.
     pub fn elapsed(&mut self) -> Duration {
         self.since.get_or_insert_with(Instant::now).elapsed()
@@ -74,12 +74,12 @@ impl Wait {
     }
 
     pub fn until_next_poll(&mut self) -> Duration {
-        poll_after(self.elapsed())
+        poll_interval(self.elapsed())
     }
 
     /// Returns the Event for a load balancer that has been pending for too long.
-    pub fn overdue(&mut self, balancer: &LoadBalancer, settings: &Balancers) -> Option<Complaint> {
-        stuck(balancer, self.elapsed(), settings)
+    pub fn overdue(&mut self, balancer: &LoadBalancer, settings: &Balancers) -> Option<WarningEvent> {
+        stuck_warning(balancer, self.elapsed(), settings)
     }
 }
 

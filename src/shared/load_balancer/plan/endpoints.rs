@@ -19,15 +19,20 @@ pub fn host_network_node(pod: &Pod) -> Option<&str> {
 ///
 /// `own_nodes` are the nodes on which the Service's namespace runs a `hostNetwork` pod. We cannot rely on the
 /// endpoint's `targetRef`, because a tenant can write anything there.
-pub fn refused_node(address: IpAddr, service: &Service, hosts: &Hosts, own_nodes: &BTreeSet<&str>) -> Option<String> {
+pub fn forbidden_node_endpoint(
+    address: IpAddr,
+    service: &Service,
+    hosts: &Hosts,
+    own_nodes: &BTreeSet<&str>,
+) -> Option<String> {
     let node = hosts.owner_of(address)?;
-    let may_reach = service.is_the_api() || service.namespace() == "kube-system" || own_nodes.contains(node);
+    let may_reach = service.is_kubernetes_api() || service.namespace() == "kube-system" || own_nodes.contains(node);
     (!may_reach).then(|| format!("Endpoint {address} gets no traffic: it is an address of node {node}"))
 }
 
 /// Returns the endpoints that get the traffic of `port`, in the address family of `family_of`. Like kube-proxy, it
 /// takes the ready endpoints, or if none is ready, those that are terminating but still serving.
-pub fn serving<'a>(
+pub fn serving_endpoints<'a>(
     slices: impl Iterator<Item = &'a EndpointSlice>,
     port: &ServicePort,
     family_of: IpAddr,

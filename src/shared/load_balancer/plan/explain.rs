@@ -6,21 +6,21 @@ use std::net::SocketAddr;
 use crate::api::Id;
 use crate::api::findings::Verdict::{Failed, Ok as Passed, Skipped};
 use crate::api::findings::{Finding, Verdict};
-use crate::api::octavia::{Member, Pool, State, Tree};
-use crate::shared::plan::explain::{REPAIR, Seen};
+use crate::api::octavia::{LoadBalancerTree, Member, Pool, State};
+use crate::shared::plan::explain::{FetchResult, REPAIR};
 
-pub fn balancer_link(id: &Id, tree: &Seen<Option<Tree>>) -> Finding {
+pub fn load_balancer_finding(id: &Id, tree: &FetchResult<Option<LoadBalancerTree>>) -> Finding {
     const SUBJECT: &str = "Load balancer";
     let finding = match tree {
         Err(why) => Skipped.on(SUBJECT, why),
         Ok(None) => Failed.on(SUBJECT, format!("{id} has been deleted. {REPAIR}")),
-        Ok(Some(Tree { balancer, .. })) => {
+        Ok(Some(LoadBalancerTree { load_balancer: balancer, .. })) => {
             let status = &balancer.state.provisioning_status;
             let provider = &balancer.provider;
-            link_of(SUBJECT, &balancer.state, format!("{id} is {status}, from the provider {provider}"))
+            state_finding(SUBJECT, &balancer.state, format!("{id} is {status}, from the provider {provider}"))
         }
     };
-    finding.shown_by(format!("openstack loadbalancer status show {id}"))
+    finding.with_command(format!("openstack loadbalancer status show {id}"))
 }
 
 /// Returns the addresses and ports of the members that are enabled and not in ERROR.
@@ -30,7 +30,7 @@ pub fn working_members(pool: &Pool) -> BTreeSet<SocketAddr> {
 }
 
 /// Rates an Octavia object by its state. `detail` describes the object, and any problem is appended to it.
-pub fn link_of(subject: &str, state: &State, detail: String) -> Finding {
+pub fn state_finding(subject: &str, state: &State, detail: String) -> Finding {
     match () {
         () if state.has_failed() => {
             Failed.on(subject, format!("{detail}. It is in ERROR; Octavia's log says why. {REPAIR}"))

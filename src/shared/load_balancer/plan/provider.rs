@@ -8,7 +8,7 @@ use crate::config::{Balancers, Located, Problem};
 
 pub const OVN: &str = "ovn";
 const AMPHORA: &str = "amphora";
-const USUAL_ALGORITHM: &str = "ROUND_ROBIN";
+const DEFAULT_ALGORITHM: &str = "ROUND_ROBIN";
 const OVN_ALGORITHM: &str = "SOURCE_IP_PORT";
 /// The minor version of Octavia's API 2 that introduced SCTP.
 const SCTP_SINCE: u32 = 23;
@@ -31,13 +31,13 @@ impl Provider {
     }
 
     /// The Amphora provider has several names, and switching between them is no reason to rebuild a load balancer.
-    pub fn is_like(&self, name: &str) -> bool {
+    pub fn is_equivalent_to(&self, name: &str) -> bool {
         self.name == name || (is_amphora(&self.name) && is_amphora(name))
     }
 }
 
 /// Whether this provider is a proxy, so that members see the load balancer's address instead of the client's.
-pub fn hides_clients(provider: &str) -> bool {
+pub fn hides_client_addresses(provider: &str) -> bool {
     !provider.is_empty() && provider != OVN
 }
 
@@ -69,7 +69,7 @@ pub fn choose_provider(
         let cause = format!("Octavia has no provider {}", candidates.join(" or "));
         settings.provider.place.problem(cause, format!("Name one that it has: {}", offered.join(", ")))
     })?;
-    let algorithm = algorithm_on(name, settings);
+    let algorithm = algorithm_for(name, settings);
     let configured = settings.algorithm.value.unwrap_or(algorithm);
     let warning = (algorithm != configured).then(|| {
         let cause = format!("the provider {name} has no {configured}, so Services get {algorithm}");
@@ -81,17 +81,17 @@ pub fn choose_provider(
     Ok((Provider { name: (*name).into(), algorithm, has_sctp, has_dual_stack }, warning))
 }
 
-pub fn algorithm_on(provider: &str, settings: &Balancers) -> &'static str {
+pub fn algorithm_for(provider: &str, settings: &Balancers) -> &'static str {
     if provider == OVN { OVN_ALGORITHM } else { proxy_algorithm(settings) }
 }
 
 /// Returns the algorithm for any provider other than OVN.
 pub fn proxy_algorithm(settings: &Balancers) -> &'static str {
-    settings.algorithm.value.filter(|configured| *configured != OVN_ALGORITHM).unwrap_or(USUAL_ALGORITHM)
+    settings.algorithm.value.filter(|configured| *configured != OVN_ALGORITHM).unwrap_or(DEFAULT_ALGORITHM)
 }
 
 /// Picks the provider for Ingresses from those `offered`. The error is the message for an Event.
-pub fn choose_proxy<'a>(named: Option<&str>, offered: &'a [String]) -> Result<&'a str, String> {
+pub fn choose_l7_provider<'a>(named: Option<&str>, offered: &'a [String]) -> Result<&'a str, String> {
     let is_requested = |name: &&String| named.map_or(is_amphora(name), |named| named == *name);
     offered.iter().filter(is_requested).find(|name| *name != OVN).map(String::as_str).ok_or_else(|| {
         format!(

@@ -7,7 +7,7 @@ use crate::api::Id;
 use crate::api::octavia::Request;
 
 /// Adds the fields of the JSON object `more` to `fields`.
-pub fn with(mut fields: Value, more: Value) -> Value {
+pub fn merge_fields(mut fields: Value, more: Value) -> Value {
     if let (Some(fields), Value::Object(more)) = (fields.as_object_mut(), more) {
         fields.extend(more);
     }
@@ -24,11 +24,11 @@ pub fn without_nulls(mut fields: Value) -> Value {
 }
 
 /// Deletes the load balancer together with its listeners, pools and members.
-pub fn deletion(balancer: &Id) -> Request<'_> {
+pub fn delete_request(balancer: &Id) -> Request<'_> {
     Request { method: Method::DELETE, path: vec!["loadbalancers", balancer.as_str()], body: None }
 }
 
-pub fn enabling(balancer: &Id) -> Request<'_> {
+pub fn enable_request(balancer: &Id) -> Request<'_> {
     let body = Some(json!({"loadbalancer": {"admin_state_up": true}}));
     Request { method: Method::PUT, path: vec!["loadbalancers", balancer.as_str()], body }
 }

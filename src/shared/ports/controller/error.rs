@@ -2,7 +2,7 @@
 
 use reqwest::StatusCode;
 
-use super::parent_ports::Unfit;
+use super::parent_ports::UnusableParent;
 use crate::api::Id;
 use crate::api::event::{PORT_NOT_ACTIVE, QUOTA_EXCEEDED, UNAVAILABLE};
 use crate::api::neutron::{Agent, Port};
@@ -20,7 +20,7 @@ pub enum PortCause {
     #[error("{0}")]
     NoParent(String),
     #[error(transparent)]
-    Unfit(Unfit),
+    UnusableParent(UnusableParent),
     #[error(
         "Subport {port} is still DOWN after {waited} s. Check the node's trunk, and Neutron's agent on its hypervisor."
     )]
@@ -31,7 +31,7 @@ pub enum PortCause {
         "Pooled port {port} does not work on host {host} after {waited} s, and is being replaced. Check kuryr-daemon, \
          and ovn-controller or the Open vSwitch agent, on that host."
     )]
-    NeverWarm { port: Id, host: String, waited: u64 },
+    PooledPortDown { port: Id, host: String, waited: u64 },
     #[error("Port {port} cannot be used: {why}. Change that in OpenStack, and delete the pod.")]
     Unpluggable { port: Id, why: Unpluggable },
 }
@@ -98,10 +98,10 @@ impl PortCause {
 impl Cause for PortCause {
     fn reason(&self) -> &'static str {
         match self {
-            Self::Unfit(Unfit::NoVlan(_)) => TRUNK_FULL,
-            Self::NoParent(_) | Self::Unfit(_) => "NoParentPort",
+            Self::UnusableParent(UnusableParent::NoVlan(_)) => TRUNK_FULL,
+            Self::NoParent(_) | Self::UnusableParent(_) => "NoParentPort",
             Self::Mislabelled(_) | Self::Unbound { .. } | Self::Unpluggable { .. } => PORT_BINDING_FAILED,
-            Self::SubportDown { .. } | Self::NeverWarm { .. } => PORT_NOT_ACTIVE,
+            Self::SubportDown { .. } | Self::PooledPortDown { .. } => PORT_NOT_ACTIVE,
         }
     }
 
@@ -121,18 +121,18 @@ impl From<Mislabelled> for PortError {
     }
 }
 
-impl From<Unfit> for PortError {
-    fn from(error: Unfit) -> Self {
-        Self::Other(PortCause::Unfit(error))
+impl From<UnusableParent> for PortError {
+    fn from(error: UnusableParent) -> Self {
+        Self::Other(PortCause::UnusableParent(error))
     }
 }
 
 /// Whether the next port that is released may resolve the error.
 pub fn awaits_a_release(error: &ReconcileError<impl Cause>) -> bool {
-    is_lack_of_room(error) || matches!(error.reason(), PAIR_LIMIT | TRUNK_FULL | "AddressInUse" | "PortInUse")
+    is_out_of_capacity(error) || matches!(error.reason(), PAIR_LIMIT | TRUNK_FULL | "AddressInUse" | "PortInUse")
 }
 
-pub fn is_lack_of_room(error: &ReconcileError<impl Cause>) -> bool {
+pub fn is_out_of_capacity(error: &ReconcileError<impl Cause>) -> bool {
     matches!(error.reason(), QUOTA_EXCEEDED | SUBNET_FULL)
 }
 

@@ -14,19 +14,19 @@ use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::neutron::Port;
 use crate::framework::caches::Caches;
 use crate::runtime::{changes, lock};
-use crate::shared::ports::plan::held_addresses::Holds;
+use crate::shared::ports::plan::held_addresses::MemberAddresses;
 
 pub struct HeldAddresses<'a> {
     caches: &'a Caches,
-    holds: Mutex<Holds>,
+    holds: Mutex<MemberAddresses>,
     /// The members of load balancers that have no custom resource, as after a restore of etcd.
-    of_orphans: Mutex<BTreeSet<IpAddr>>,
+    orphan_members: Mutex<BTreeSet<IpAddr>>,
     released: watch::Sender<()>,
 }
 
 impl<'a> HeldAddresses<'a> {
     pub fn new(caches: &'a Caches) -> Self {
-        Self { caches, holds: Mutex::default(), of_orphans: Mutex::default(), released: watch::Sender::default() }
+        Self { caches, holds: Mutex::default(), orphan_members: Mutex::default(), released: watch::Sender::default() }
     }
 
     /// Yields once at the start, and then whenever an address is no longer held.
@@ -39,22 +39,22 @@ impl<'a> HeldAddresses<'a> {
         let load_balancers = self.caches.kuryr_load_balancers.all();
         let left =
             load_balancers.iter().filter(|load_balancer| load_balancer.metadata.namespace.as_deref() == Some(name));
-        left.for_each(|load_balancer| self.balancer_changed(load_balancer));
+        left.for_each(|load_balancer| self.load_balancer_changed(load_balancer));
     }
 
     /// Whether a KuryrLoadBalancer or KuryrIngress may list the address as a member. This is true of every address
     /// until both kinds have been listed.
     pub fn may_be_recorded_member(&self, address: &IpAddr) -> bool {
-        let are_listed = self.caches.kuryr_load_balancers.is_filled() && self.caches.kuryr_ingresses.is_filled();
+        let are_listed = self.caches.kuryr_load_balancers.has_synced() && self.caches.kuryr_ingresses.has_synced();
         !are_listed || lock(&self.holds).contains(address)
     }
 
-    pub fn is_orphans_member(&self, address: &IpAddr) -> bool {
-        lock(&self.of_orphans).contains(address)
+    pub fn is_orphan_member(&self, address: &IpAddr) -> bool {
+        lock(&self.orphan_members).contains(address)
     }
 
-    pub fn set_orphans_members(&self, members: &BTreeSet<IpAddr>) {
-        let before = std::mem::replace(&mut *lock(&self.of_orphans), members.clone());
+    pub fn set_orphan_members(&self, members: &BTreeSet<IpAddr>) {
+        let before = std::mem::replace(&mut *lock(&self.orphan_members), members.clone());
         if !members.is_subset(&before) {
             info!("Ports stay reserved while orphaned load balancers send to {} addresses", members.len());
         }
@@ -64,10 +64,10 @@ impl<'a> HeldAddresses<'a> {
     }
 
     pub fn has_member_address(&self, port: &Port) -> bool {
-        port.addresses().any(|address| self.may_be_recorded_member(&address) || self.is_orphans_member(&address))
+        port.addresses().any(|address| self.may_be_recorded_member(&address) || self.is_orphan_member(&address))
     }
 
-    pub fn balancer_changed(&self, load_balancer: &KuryrLoadBalancer) {
+    pub fn load_balancer_changed(&self, load_balancer: &KuryrLoadBalancer) {
         let key = load_balancer.key();
         // Kubernetes accepts no write to an object whose namespace is gone, so such a KuryrLoadBalancer would list its
         // members for ever.

@@ -22,7 +22,7 @@ impl PortBinder<'_> {
         Ok(written)
     }
 
-    pub async fn forget_vifs(&self, kuryr_port: &KuryrPort) -> Result<(), PortError> {
+    pub async fn clear_vifs(&self, kuryr_port: &KuryrPort) -> Result<(), PortError> {
         let status = KuryrPortStatus { choices: kuryr_port.status.choices.clone(), ..KuryrPortStatus::default() };
         self.write_status(kuryr_port, &KuryrPort { status, ..kuryr_port.clone() }).await.map(drop)
     }

@@ -13,29 +13,29 @@ use crate::clients::openstack::{Error, Neutron};
 use crate::runtime::lock;
 
 /// How long a lookup waits for others to join its batch. The wait costs nothing, because no port becomes active sooner.
-const GATHERING: Duration = Duration::from_millis(400);
+const BATCH_INTERVAL: Duration = Duration::from_millis(400);
 
-type Answer = Result<Option<Port>, Error>;
+type LookupResult = Result<Option<Port>, Error>;
 
 #[derive(Default)]
 pub struct Lookups {
-    asked: Mutex<Vec<(Id, oneshot::Sender<Answer>)>>,
+    pending: Mutex<Vec<(Id, oneshot::Sender<LookupResult>)>>,
     wake: Notify,
 }
 
 impl Lookups {
-    pub async fn look_up(&self, port: &Id) -> Option<Answer> {
+    pub async fn look_up(&self, port: &Id) -> Option<LookupResult> {
         let (reply, answer) = oneshot::channel();
-        lock(&self.asked).push((port.clone(), reply));
+        lock(&self.pending).push((port.clone(), reply));
         self.wake.notify_one();
         answer.await.ok()
     }
 
-    pub async fn serve(&self, neutron: &Neutron) -> Infallible {
+    pub async fn run_batches(&self, neutron: &Neutron) -> Infallible {
         loop {
             self.wake.notified().await;
-            sleep(GATHERING).await;
-            let (ids, replies): (Vec<_>, Vec<_>) = std::mem::take(&mut *lock(&self.asked)).into_iter().unzip();
+            sleep(BATCH_INTERVAL).await;
+            let (ids, replies): (Vec<_>, Vec<_>) = std::mem::take(&mut *lock(&self.pending)).into_iter().unzip();
             let found = neutron.list_any::<Port>("id", &ids).await;
             for (id, reply) in ids.iter().zip(replies) {
                 let port = found.as_ref().map(|ports| ports.iter().find(|port| port.id == *id).cloned());

@@ -22,7 +22,7 @@ use self::lookups::Lookups;
 use self::parents::Parents;
 use self::unknown_outcomes::UnknownOutcomes;
 use super::plan::nesting::driver_of;
-use super::plan::pod_network::{Anchor, binding};
+use super::plan::pod_network::{BindingTarget, binding};
 use crate::api::neutron::Port;
 use crate::api::plug::{Driver, Plug};
 use crate::api::pod_network::Binding;
@@ -61,7 +61,7 @@ impl<'a> PortBinder<'a> {
 
     pub async fn run_background_tasks(&self) -> Infallible {
         tokio::select! {
-            never = self.lookups.serve(&self.clients.neutron) => never,
+            never = self.lookups.run_batches(&self.clients.neutron) => never,
             never = self.run_parent_discovery() => never,
         }
     }
@@ -77,10 +77,10 @@ impl<'a> PortBinder<'a> {
         }
     }
 
-    pub async fn anchor(&self, node: &str, driver: Driver) -> Result<Anchor, PortError> {
+    pub async fn binding_target(&self, node: &str, driver: Driver) -> Result<BindingTarget, PortError> {
         match driver.is_nested() {
-            true => Ok(Anchor::nested(driver, self.parent_of(node).await?)),
-            false => Ok(Anchor::Host(self.neutron_host(node))),
+            true => Ok(BindingTarget::nested(driver, self.parent_of(node).await?)),
+            false => Ok(BindingTarget::Host(self.neutron_host(node))),
         }
     }
 
@@ -89,7 +89,7 @@ impl<'a> PortBinder<'a> {
     pub async fn bind(
         &self,
         node: &str,
-        target: &Anchor,
+        target: &BindingTarget,
         ports: &[&Port],
     ) -> Result<Vec<Result<Binding, PortError>>, PortError> {
         if ports.is_empty() {
@@ -100,9 +100,9 @@ impl<'a> PortBinder<'a> {
             Ok::<_, PortError>(Vec::from_iter(plugs.into_iter().map(Ok)))
         };
         let plugs = match target {
-            Anchor::Host(host) => self.plug_on_host(node, host, ports).await,
-            Anchor::Trunk(parent) => nested(self.put_on_trunk(parent, ports).await)?,
-            Anchor::AddressPairs(parent) => nested(self.pair_with(parent, ports).await)?,
+            BindingTarget::Host(host) => self.plug_on_host(node, host, ports).await,
+            BindingTarget::Trunk(parent) => nested(self.add_to_trunk(parent, ports).await)?,
+            BindingTarget::AddressPairs(parent) => nested(self.add_address_pairs(parent, ports).await)?,
         };
         Ok(ports.iter().zip(plugs).map(|(port, plug)| Ok(binding(port, plug?))).collect())
     }

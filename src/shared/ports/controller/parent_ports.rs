@@ -17,8 +17,10 @@ const ATTEMPTS: u32 = 3;
 
 /// Why no more ports can be attached to a parent port.
 #[derive(Clone, Debug, thiserror::Error)]
-pub enum Unfit {
-    #[error("The node's port {0} has been deleted in Neutron. If its VM has another now, that is taken up soon.")]
+pub enum UnusableParent {
+    #[error(
+        "The node's port {0} has been deleted in Neutron. If its VM has another now, the controller will find that soon."
+    )]
     Gone(Id),
     #[error("{}", no_trunk(.0))]
     NoTrunk(Id),
@@ -31,7 +33,7 @@ pub enum Unfit {
     NoPairs(Id),
 }
 
-fn is_overtaken(error: &Error) -> bool {
+fn is_concurrent_change(error: &Error) -> bool {
     error.has_status(StatusCode::PRECONDITION_FAILED)
         || ["DuplicateSubPort", "TrunkPortInUse", "SubPortNotFound"].iter().any(|it| error.is_kind(it))
 }
@@ -44,22 +46,26 @@ async fn change_parent<T>(
     attempts: u32,
     change: impl AsyncFn(Port) -> Result<T, Error>,
 ) -> Result<Option<T>, Error> {
-    let _guard = neutron.parent_locks.take(id).await;
+    let _guard = neutron.parent_locks.lock(id).await;
     let mut attempt = 1;
     loop {
         let Some(parent) = neutron.port(id).await? else { return Ok(None) };
         match change(parent).await {
-            Err(error) if is_overtaken(&error) && attempt < attempts => attempt += 1,
+            Err(error) if is_concurrent_change(&error) && attempt < attempts => attempt += 1,
             outcome => return outcome.map(Some),
         }
     }
 }
 
 /// Adds the ports that are not on the trunk yet, in a single call. Returns the VLAN id of each of `ports`.
-pub async fn attach_subports(neutron: &Neutron, parent: &Id, ports: &[&Id]) -> Result<Result<Vec<u16>, Unfit>, Error> {
+pub async fn attach_subports(
+    neutron: &Neutron,
+    parent: &Id,
+    ports: &[&Id],
+) -> Result<Result<Vec<u16>, UnusableParent>, Error> {
     let attach = async |port: Port| {
-        let Some(mut trunk) = port.trunk_details else { return Ok(Err(Unfit::NoTrunk(port.id))) };
-        let Some(new) = new_subports(&trunk, ports) else { return Ok(Err(Unfit::NoVlan(trunk.trunk_id))) };
+        let Some(mut trunk) = port.trunk_details else { return Ok(Err(UnusableParent::NoTrunk(port.id))) };
+        let Some(new) = new_subports(&trunk, ports) else { return Ok(Err(UnusableParent::NoVlan(trunk.trunk_id))) };
         let entry = |Subport { port_id, segmentation_id }: &Subport| {
             json!({
                 "port_id": port_id, "segmentation_type": "vlan", "segmentation_id": segmentation_id,
@@ -69,7 +75,9 @@ pub async fn attach_subports(neutron: &Neutron, parent: &Id, ports: &[&Id]) -> R
         trunk.sub_ports.extend(new);
         Ok(Ok(ports.iter().filter_map(|port| trunk.vlan_of(port)).collect()))
     };
-    Ok(change_parent(neutron, parent, ATTEMPTS, attach).await?.unwrap_or_else(|| Err(Unfit::Gone(parent.clone()))))
+    Ok(change_parent(neutron, parent, ATTEMPTS, attach)
+        .await?
+        .unwrap_or_else(|| Err(UnusableParent::Gone(parent.clone()))))
 }
 
 pub async fn allow_pairs(
@@ -77,12 +85,14 @@ pub async fn allow_pairs(
     parent: &Id,
     pairs: &[AddressPair],
     attempts: u32,
-) -> Result<Result<(), Unfit>, Error> {
+) -> Result<Result<(), UnusableParent>, Error> {
     let allow = async |port: Port| match port.has_port_security() {
         true => set_pairs(neutron, &port, with_pairs(&port, pairs)).await.map(Ok),
-        false => Ok(Err(Unfit::NoPairs(port.id))),
+        false => Ok(Err(UnusableParent::NoPairs(port.id))),
     };
-    Ok(change_parent(neutron, parent, attempts, allow).await?.unwrap_or_else(|| Err(Unfit::Gone(parent.clone()))))
+    Ok(change_parent(neutron, parent, attempts, allow)
+        .await?
+        .unwrap_or_else(|| Err(UnusableParent::Gone(parent.clone()))))
 }
 
 /// Detaches the nested ports among `ports` from their parents, and makes no call if there are none. A port that is

@@ -21,21 +21,21 @@ use crate::api::membership::Shard;
 use crate::api::neutron::{Port, Subnet};
 use crate::api::plug::{Driver, Parent};
 use crate::runtime::lock;
-use crate::shared::ports::plan::nesting::{Whereabouts, nesting};
+use crate::shared::ports::plan::nesting::{SearchScope, nesting};
 
 /// How long the result of a successful search is cached.
-const TRUST_IN_SUCCESS: Duration = Duration::from_secs(600);
+const REFRESH_INTERVAL: Duration = Duration::from_secs(600);
 /// How long the result of a failed search is cached. An operator who has created the missing trunk should not have to
 /// wait long.
-const TRUST_IN_FAILURE: Duration = Duration::from_secs(10);
-const SETTLE: Duration = Duration::from_millis(200);
-const NODES_AT_ONCE: usize = 4;
+const RETRY_INTERVAL: Duration = Duration::from_secs(10);
+const DEBOUNCE_INTERVAL: Duration = Duration::from_millis(200);
+const MAX_CONCURRENT_NODES: usize = 4;
 
 #[derive(Default)]
-pub struct Parents(Mutex<HashMap<String, Finding>>);
+pub struct Parents(Mutex<HashMap<String, CachedNesting>>);
 
 #[derive(Clone)]
-struct Finding {
+struct CachedNesting {
     nesting: Nesting,
     /// The addresses that the Node had at the time of the search.
     addresses: Vec<IpAddr>,
@@ -44,7 +44,7 @@ struct Finding {
 
 impl Parents {
     pub(super) fn invalidate_after(&self, node: &str, error: &PortError) {
-        if matches!(error, PortError::Other(PortCause::Unfit(_))) {
+        if matches!(error, PortError::Other(PortCause::UnusableParent(_))) {
             lock(&self.0).remove(node);
         }
     }
@@ -68,15 +68,16 @@ impl PortBinder<'_> {
 
     async fn nesting_of(&self, node: &Node, driver: Driver) -> Result<Nesting, PortError> {
         let name = node.key().name;
-        let is_valid =
-            |it: &Finding| it.nesting.driver == driver && it.addresses == node.addresses && Instant::now() < it.until;
+        let is_valid = |it: &CachedNesting| {
+            it.nesting.driver == driver && it.addresses == node.addresses && Instant::now() < it.until
+        };
         if let Some(cached) = lock(&self.parents.0).get(&name).filter(|cached| is_valid(cached)) {
             return Ok(cached.nesting.clone());
         }
         let nesting = self.look_up_parent(node, driver).await?;
-        let until = Instant::now() + if nesting.error.is_some() { TRUST_IN_FAILURE } else { TRUST_IN_SUCCESS };
+        let until = Instant::now() + if nesting.error.is_some() { RETRY_INTERVAL } else { REFRESH_INTERVAL };
         lock(&self.parents.0)
-            .insert(name, Finding { nesting: nesting.clone(), addresses: node.addresses.clone(), until });
+            .insert(name, CachedNesting { nesting: nesting.clone(), addresses: node.addresses.clone(), until });
         Ok(nesting)
     }
 
@@ -96,9 +97,9 @@ impl PortBinder<'_> {
         ports.sort_by(|a, b| a.id.cmp(&b.id));
         ports.dedup_by(|a, b| a.id == b.id);
         let scope = if subnets.is_empty() {
-            Whereabouts::Project(site.project.as_ref())
+            SearchScope::Project(site.project.as_ref())
         } else {
-            Whereabouts::Subnets(&subnets)
+            SearchScope::Subnets(&subnets)
         };
         Ok(nesting(driver, node, &ports, &scope))
     }
@@ -107,25 +108,25 @@ impl PortBinder<'_> {
         let mut changes = stream::select(self.caches.kuryr_nodes.changes(), self.caches.nodes.changes()).boxed();
         loop {
             let reconcile = async |kuryr_node: Arc<KuryrNode>| {
-                if let Err(error) = self.tell_of_parent(&kuryr_node).await {
-                    debug!("Node {} will be looked at again. {error}", kuryr_node.name());
+                if let Err(error) = self.reconcile_nesting(&kuryr_node).await {
+                    debug!("Node {} will be reconciled again. {error}", kuryr_node.name());
                 }
             };
             self.shards
-                .within(
-                    Shard::Lead,
-                    stream::iter(self.caches.kuryr_nodes.all()).for_each_concurrent(NODES_AT_ONCE, reconcile),
+                .while_owning(
+                    Shard::Leader,
+                    stream::iter(self.caches.kuryr_nodes.all()).for_each_concurrent(MAX_CONCURRENT_NODES, reconcile),
                 )
                 .await;
             let is_needed =
-                |name: &str| self.caches.node(name).is_some() || !self.caches.kuryr_ports.in_group(name).is_empty();
+                |name: &str| self.caches.node(name).is_some() || !self.caches.kuryr_ports.by_index(name).is_empty();
             lock(&self.parents.0).retain(|name, _| is_needed(name));
-            let _ = timeout(TRUST_IN_FAILURE, changes.next()).await;
-            sleep(SETTLE).await;
+            let _ = timeout(RETRY_INTERVAL, changes.next()).await;
+            sleep(DEBOUNCE_INTERVAL).await;
         }
     }
 
-    async fn tell_of_parent(&self, kuryr_node: &KuryrNode) -> Result<(), PortError> {
+    async fn reconcile_nesting(&self, kuryr_node: &KuryrNode) -> Result<(), PortError> {
         let name = kuryr_node.name();
         let Some(node) = self.caches.node(name) else { return Ok(()) };
         let emit_event = |error: &PortError| {

@@ -11,7 +11,7 @@ use crate::api::mark::Owner;
 use crate::runtime::lock;
 
 /// How long an owner is scanned for late ports. After this time, the collector's regular passes take over.
-const WATCH_FOR: Duration = Duration::from_secs(600);
+const ORPHAN_SCAN_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// The pods and pools for which a port may still appear, each with the time of its last such call.
 #[derive(Default)]
@@ -24,7 +24,7 @@ impl UnknownOutcomes {
 
     pub fn recent_owners(&self) -> Vec<Owner> {
         let mut owners = lock(&self.0);
-        owners.retain(|_, since| since.elapsed() < WATCH_FOR);
+        owners.retain(|_, since| since.elapsed() < ORPHAN_SCAN_TIMEOUT);
         owners.keys().cloned().collect()
     }
 }

@@ -7,12 +7,12 @@ use crate::api::ObjectKey;
 
 /// The member addresses of all load balancers. A pooled port with such an address must not go to another pod.
 #[derive(Default)]
-pub struct Holds {
-    by_record: HashMap<ObjectKey, BTreeSet<IpAddr>>,
+pub struct MemberAddresses {
+    by_resource: HashMap<ObjectKey, BTreeSet<IpAddr>>,
     counts: HashMap<IpAddr, u32>,
 }
 
-impl Holds {
+impl MemberAddresses {
     pub fn contains(&self, address: &IpAddr) -> bool {
         self.counts.contains_key(address)
     }
@@ -20,7 +20,7 @@ impl Holds {
     /// Replaces the addresses of the custom resource `key`. Returns true if that has released an address.
     pub fn set(&mut self, key: ObjectKey, new: BTreeSet<IpAddr>) -> bool {
         new.iter().for_each(|address| *self.counts.entry(*address).or_default() += 1);
-        let old = if new.is_empty() { self.by_record.remove(&key) } else { self.by_record.insert(key, new) };
+        let old = if new.is_empty() { self.by_resource.remove(&key) } else { self.by_resource.insert(key, new) };
         let before = self.counts.len();
         for address in old.into_iter().flatten() {
             match self.counts.get_mut(&address) {

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use crate::api::findings::{Finding, Verdict, listed};
 use crate::api::kuryr_node::{Nesting, Node};
 use crate::api::neutron::{AddressPair, Port, Subport, Trunk};
-use crate::api::plug::{DRIVER_LABEL, Driver, NoDriver, Parent, VLAN_IDS};
+use crate::api::plug::{DRIVER_LABEL, Driver, Parent, UnsupportedDriver, VLAN_IDS};
 use crate::api::{Id, Mac};
 use crate::config::Drivers;
 
@@ -16,7 +16,7 @@ use crate::config::Drivers;
 pub struct Mislabelled {
     node: String,
     label: String,
-    why: NoDriver,
+    why: UnsupportedDriver,
 }
 
 pub fn driver_of(node: &Node, settings: &Drivers) -> Result<Driver, Mislabelled> {
@@ -41,7 +41,7 @@ pub fn label_findings(nodes: &[Node], settings: &Drivers) -> Vec<Finding> {
 
 /// Where to search for a node's port. The search must be limited, because networks can overlap and a node can report
 /// any address.
-pub enum Whereabouts<'a> {
+pub enum SearchScope<'a> {
     Subnets(&'a [Id]),
     /// With `None`, all projects are searched.
     Project(Option<&'a Id>),
@@ -49,11 +49,11 @@ pub enum Whereabouts<'a> {
 
 /// Picks the node's parent port from `ports`, which each have one of the node's addresses. The addresses are tried in
 /// the order in which the Node lists them.
-pub fn nesting(driver: Driver, node: &Node, ports: &[Port], scope: &Whereabouts<'_>) -> Nesting {
+pub fn nesting(driver: Driver, node: &Node, ports: &[Port], scope: &SearchScope<'_>) -> Nesting {
     let has = |port: &Port, address: IpAddr| {
         port.fixed_ips.iter().filter(|ip| ip.ip_address == address).any(|ip| match scope {
-            Whereabouts::Subnets(subnets) => subnets.contains(&ip.subnet_id),
-            Whereabouts::Project(project) => project.is_none_or(|id| id.as_str() == port.project_id),
+            SearchScope::Subnets(subnets) => subnets.contains(&ip.subnet_id),
+            SearchScope::Project(project) => project.is_none_or(|id| id.as_str() == port.project_id),
         })
     };
     // Neutron's own ports are excluded, because a floating IP has a port too.
@@ -73,7 +73,7 @@ pub fn nesting(driver: Driver, node: &Node, ports: &[Port], scope: &Whereabouts<
             (None, Some(format!("Node {name} has no address yet. Check kubelet there.")))
         }
         ([], within) => {
-            let place = if matches!(within, Whereabouts::Subnets(_)) {
+            let place = if matches!(within, SearchScope::Subnets(_)) {
                 "on worker_nodes_subnets"
             } else {
                 "in the pods' project"
@@ -115,7 +115,7 @@ pub fn new_subports(trunk: &Trunk, ports: &[&Id]) -> Option<Vec<Subport>> {
 
 /// Converts the MAC address of a port to that of its macvlan, or back, for example between `fa:` and `fe:`. If both
 /// were the same, OVN would not know whether to deliver to the parent or to the port, which is not plugged anywhere.
-pub fn counterpart(mut mac: Mac) -> Mac {
+pub fn counterpart_mac(mut mac: Mac) -> Mac {
     mac.0[0] ^= 0x04;
     mac
 }
@@ -187,13 +187,13 @@ mod tests {
     fn the_parent_is_the_one_port_with_the_nodes_address_where_it_may_be() {
         let ports = [vm_port("a", "theirs"), vm_port("b", "ours"), port("a-pods")];
         let ours = id("ours");
-        let find = |driver, scope: Whereabouts<'_>| nesting(driver, &node(json!({})), &ports, &scope);
-        let found = find(Driver::NestedMacvlan, Whereabouts::Project(Some(&ours)));
+        let find = |driver, scope: SearchScope<'_>| nesting(driver, &node(json!({})), &ports, &scope);
+        let found = find(Driver::NestedMacvlan, SearchScope::Project(Some(&ours)));
         assert_eq!(found.usable_parent().map(|parent| parent.port.as_str()), Ok("b"));
-        let error = |driver, scope: Whereabouts<'_>| find(driver, scope).usable_parent().unwrap_err().to_owned();
-        assert!(error(Driver::NestedVlan, Whereabouts::Project(Some(&ours))).contains("trunk create --parent-port b"));
-        assert!(error(Driver::NestedMacvlan, Whereabouts::Subnets(&[id("v4")])).starts_with("The ports a, b all"));
-        assert!(error(Driver::NestedMacvlan, Whereabouts::Subnets(&[id("v6")])).starts_with("No port on worker"));
+        let error = |driver, scope: SearchScope<'_>| find(driver, scope).usable_parent().unwrap_err().to_owned();
+        assert!(error(Driver::NestedVlan, SearchScope::Project(Some(&ours))).contains("trunk create --parent-port b"));
+        assert!(error(Driver::NestedMacvlan, SearchScope::Subnets(&[id("v4")])).starts_with("The ports a, b all"));
+        assert!(error(Driver::NestedMacvlan, SearchScope::Subnets(&[id("v6")])).starts_with("No port on worker"));
     }
 
     #[test]

@@ -1,10 +1,10 @@
 //! Builds the request that creates a port on the pod network, and interprets Neutron's reply.
 
-use super::nesting::counterpart;
+use super::nesting::counterpart_mac;
 use crate::api::Id;
 use crate::api::kuryr_port_pool::PoolSpec;
 use crate::api::mark::{Mark, Owner};
-use crate::api::neutron::{LONGEST_NAME, Network, NewPort, POD_DEVICE_OWNER, Port, Subnet, WantedAddress};
+use crate::api::neutron::{MAX_NAME_LENGTH, Network, NewPort, POD_DEVICE_OWNER, Port, RequestedAddress, Subnet};
 use crate::api::plug::{Driver, Parent, Plug};
 use crate::api::pod_network::{Binding, PodNetwork, PodSubnet};
 use crate::api::vif::Route;
@@ -48,12 +48,12 @@ pub fn pod_network(
 
 /// Returns the name for a port, which is empty unless `port_debug` is set.
 pub fn port_name(settings: &Pods, name: &str) -> String {
-    name.chars().take(if settings.name_ports { LONGEST_NAME } else { 0 }).collect()
+    name.chars().take(if settings.name_ports { MAX_NAME_LENGTH } else { 0 }).collect()
 }
 
 /// What the ports of a node's pods are attached to.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Anchor {
+pub enum BindingTarget {
     /// The ports are bound to the Neutron host with this name.
     Host(String),
     /// The ports are subports on the trunk of this parent.
@@ -62,7 +62,7 @@ pub enum Anchor {
     AddressPairs(Parent),
 }
 
-impl Anchor {
+impl BindingTarget {
     pub fn nested(driver: Driver, parent: Parent) -> Self {
         if driver == Driver::NestedMacvlan { Self::AddressPairs(parent) } else { Self::Trunk(parent) }
     }
@@ -102,8 +102,8 @@ pub fn device_ids(owner: &Owner) -> Vec<String> {
     [device_id(owner), owner.id().into()].into_iter().filter(|id| !id.is_empty()).collect()
 }
 
-pub fn new_port(network: &PodNetwork, settings: &Pods, name: &str, mark: &Mark, target: &Anchor) -> NewPort {
-    let any_address = |subnet: &PodSubnet| WantedAddress { subnet_id: subnet.id.clone(), ip_address: None };
+pub fn new_port(network: &PodNetwork, settings: &Pods, name: &str, mark: &Mark, target: &BindingTarget) -> NewPort {
+    let any_address = |subnet: &PodSubnet| RequestedAddress { subnet_id: subnet.id.clone(), ip_address: None };
     NewPort {
         project_id: network.project.clone(),
         network_id: network.id.clone(),
@@ -114,7 +114,7 @@ pub fn new_port(network: &PodNetwork, settings: &Pods, name: &str, mark: &Mark, 
         description: target.description(mark),
         device_owner: POD_DEVICE_OWNER,
         device_id: target.device_id(mark),
-        host: if let Anchor::Host(host) = target { host.clone() } else { String::new() },
+        host: if let BindingTarget::Host(host) = target { host.clone() } else { String::new() },
         tags: settings.resource_tags.clone(),
         qos_policy_id: None,
         dns_name: String::new(),
@@ -123,7 +123,7 @@ pub fn new_port(network: &PodNetwork, settings: &Pods, name: &str, mark: &Mark, 
 
 /// Whether the port has an address in each subnet of `network`. It may not if it was created before `pod_subnet`
 /// changed.
-pub fn holds(network: &PodNetwork, port: &Port) -> bool {
+pub fn is_on_all_subnets(network: &PodNetwork, port: &Port) -> bool {
     network.subnets.iter().all(|subnet| port.fixed_ips.iter().any(|ip| ip.subnet_id == subnet.id))
 }
 
@@ -151,7 +151,7 @@ pub fn binding(port: &Port, plug: Plug) -> Binding {
             Plug::Vlan(_) | Plug::VhostUser { .. } => true,
             Plug::Macvlan {} => false,
         };
-    let mac = if plug == (Plug::Macvlan {}) { counterpart(port.mac_address) } else { port.mac_address };
+    let mac = if plug == (Plug::Macvlan {}) { counterpart_mac(port.mac_address) } else { port.mac_address };
     Binding { mac, addresses, plug, filtered }
 }
 
@@ -182,7 +182,13 @@ mod tests {
     fn the_create_call_carries_the_mark_the_host_and_both_subnets() {
         let mark = Mark { cluster: "c".into(), owner: Owner::Pod("u".into()) };
         assert_eq!(
-            json!(new_port(&network(), &settings(), "default/web", &mark, &Anchor::Host("node1.example.org".into()))),
+            json!(new_port(
+                &network(),
+                &settings(),
+                "default/web",
+                &mark,
+                &BindingTarget::Host("node1.example.org".into())
+            )),
             json!({
                 "project_id": "project", "network_id": "net", "fixed_ips": [{"subnet_id": "v4"}, {"subnet_id": "v6"}],
                 "security_groups": ["group"], "name": "default/web", "description": "kuryr cluster=c pod=u",
@@ -229,8 +235,8 @@ mod tests {
     #[test]
     fn a_port_that_lacks_a_family_is_not_on_all_subnets() {
         let mut port = port("p");
-        assert!(holds(&network(), &port));
+        assert!(is_on_all_subnets(&network(), &port));
         port.fixed_ips.pop();
-        assert!(!holds(&network(), &port));
+        assert!(!is_on_all_subnets(&network(), &port));
     }
 }

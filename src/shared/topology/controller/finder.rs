@@ -26,7 +26,7 @@ pub async fn find_site(session: &Arc<Session>, settings: &Pods) -> Result<Site, 
 
 impl Finder<'_> {
     pub async fn find<T: Named>(&self, reference: &str, place: &Place) -> Result<T, Error> {
-        Ok(plan::choose(self.neutron.find(reference).await?, reference, self.project, place)?)
+        Ok(plan::resolve_option(self.neutron.find(reference).await?, reference, self.project, place)?)
     }
 
     pub async fn find_all<T: Named>(&self, option: &Located<Vec<String>>) -> Result<Vec<T>, Error> {

@@ -13,7 +13,7 @@ use tokio::time::sleep;
 use tracing::info;
 
 use self::finder::{Finder, find_site};
-use super::plan::projects::{Asset, project_of};
+use super::plan::projects::{ProjectResource, project_of};
 use super::plan::resources as plan;
 use super::plan::resources::settings_digest;
 use crate::api::kuryr_port_pool::KuryrPortPool;
@@ -25,13 +25,13 @@ use crate::clients::kubernetes::Cluster;
 use crate::clients::openstack::{Error, Neutron, Session};
 use crate::config::{ControllerSettings, Located, Place, Pods, Problem};
 use crate::framework::caches::Caches;
-use crate::framework::resync::{Resync, SHORTEST_PAUSE};
+use crate::framework::resync::{MIN_RESYNC_INTERVAL, Resync};
 use crate::framework::wakeups::Wakeups;
 use crate::runtime::{Backoff, Health, lock};
-use crate::shared::floating_ip::plan::External;
+use crate::shared::floating_ip::plan::ExternalNetwork;
 
 const SUBJECT: &str = "OpenStack";
-const REFRESH: Duration = Duration::from_secs(300);
+const REFRESH_INTERVAL: Duration = Duration::from_secs(300);
 
 pub struct Topology {
     /// A digest of the settings from which the resources are looked up.
@@ -43,7 +43,7 @@ pub struct Topology {
     confirmed: Notify,
 }
 
-async fn look_up(session: &Arc<Session>, pods: &Pods, health: &Health) -> Result<Site, Problem> {
+async fn find_site_with_retries(session: &Arc<Session>, pods: &Pods, health: &Health) -> Result<Site, Problem> {
     let mut backoff = Backoff::default();
     loop {
         match find_site(session, pods).await {
@@ -73,7 +73,7 @@ impl Topology {
         let invalidated = Notify::new();
         let remembered = async {
             loop {
-                sleep(SHORTEST_PAUSE).await;
+                sleep(MIN_RESYNC_INTERVAL).await;
                 let pools = cluster.list::<KuryrPortPool>().await.unwrap_or_default().into_iter();
                 let alike = pools
                     .filter(|pool| pool.spec.settings == digest)
@@ -84,7 +84,7 @@ impl Topology {
             }
         };
         let found = tokio::select! {
-            found = look_up(session, &settings.pods, health) => found?,
+            found = find_site_with_retries(session, &settings.pods, health) => found?,
             network = remembered, if settings.pools.enabled && !settings.pods.per_namespace => {
                 info!("OpenStack has not answered yet; going on with the network that the pools have");
                 invalidated.notify_one();
@@ -92,7 +92,7 @@ impl Topology {
             }
         };
         let list = |ranges: Vec<IpNet>| Vec::from_iter(ranges.iter().map(IpNet::to_string)).join(" and ");
-        match found.default_class() {
+        match found.default_network() {
             Some(network) => info!("Pods get addresses in {} on network {}", list(found.pod_ranges()), network.id),
             None => info!("Each namespace gets a network, with addresses from {}", list(found.namespace_ranges())),
         }
@@ -122,8 +122,8 @@ impl Topology {
     }
 
     /// Refreshes the resources periodically and on request. While that fails, pods keep using the last result.
-    pub async fn follow(&self, wakeups: &Wakeups, health: &Health) -> Infallible {
-        let mut resync = Resync::every(REFRESH);
+    pub async fn run_refresh(&self, wakeups: &Wakeups, health: &Health) -> Infallible {
+        let mut resync = Resync::every(REFRESH_INTERVAL);
         loop {
             resync.wait_or(self.invalidated.notified()).await;
             let known = self.site();
@@ -155,7 +155,7 @@ impl Topology {
     }
 
     /// Finds the external network and subnet from which floating IPs are allocated.
-    pub async fn find_external(&self) -> Result<External, Error> {
+    pub async fn find_external(&self) -> Result<ExternalNetwork, Error> {
         let settings = &self.settings.services;
         let place = &settings.external_network.place;
         let remedy = "Take one from `openstack network list --external`";
@@ -167,7 +167,7 @@ impl Topology {
             Some(reference) => Some(self.find::<Subnet>(reference, &settings.external_subnet.place).await?.identity.id),
             None => None,
         };
-        Ok(External { network: network.identity.id, subnet })
+        Ok(ExternalNetwork { network: network.identity.id, subnet })
     }
 
     pub async fn service_subnets(&self) -> Result<Vec<Subnet>, Error> {
@@ -179,7 +179,7 @@ impl Topology {
     pub fn project_of(
         &self,
         caches: &Caches,
-        kind: Asset,
+        kind: ProjectResource,
         namespace: &str,
     ) -> Result<Option<Option<Id>>, ProjectRefused> {
         let settings = &self.settings.projects;
@@ -191,7 +191,7 @@ impl Topology {
         namespace.map(|namespace| project_of(kind, &namespace, settings, site.project.as_ref())).transpose()
     }
 
-    pub fn project_filter(&self, kind: Asset) -> Option<String> {
+    pub fn project_filter(&self, kind: ProjectResource) -> Option<String> {
         kind.sole_project(&self.settings.projects, self.site().project.as_ref()).map(Id::to_string)
     }
 }

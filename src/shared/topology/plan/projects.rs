@@ -6,20 +6,20 @@ use crate::config::Projects;
 
 /// The kinds of resource that each have their own project driver in `kuryr.conf`.
 #[derive(Clone, Copy, Debug)]
-pub enum Asset {
+pub enum ProjectResource {
     Port,
     Network,
-    Group,
-    Balancer,
+    SecurityGroup,
+    LoadBalancer,
 }
 
-impl Asset {
+impl ProjectResource {
     pub fn follows_annotation(self, settings: &Projects) -> bool {
         match self {
             Self::Port => settings.of_pods,
             Self::Network => settings.of_networks,
-            Self::Group => settings.of_policies,
-            Self::Balancer => settings.of_services,
+            Self::SecurityGroup => settings.of_policies,
+            Self::LoadBalancer => settings.of_services,
         }
     }
 
@@ -33,7 +33,7 @@ impl Asset {
 /// Returns the project for a namespace's resources of this kind. A refused annotation never falls back to
 /// `default_project`, whose networks and quota are not the tenant's.
 pub fn project_of(
-    kind: Asset,
+    kind: ProjectResource,
     namespace: &Namespace,
     settings: &Projects,
     default_project: Option<&Id>,
@@ -44,7 +44,7 @@ pub fn project_of(
     };
     let namespace = namespace.name().into();
     // Neutron accepts any text as a project id, so a name would silently create resources that nobody owns.
-    match text.parse::<Id>().ok().filter(Id::is_keystones) {
+    match text.parse::<Id>().ok().filter(Id::is_keystone_id) {
         None => Err(ProjectRefused::Malformed { namespace, text: format!("{text:?}") }),
         Some(project) if is_allowed(&project, settings, default_project) => Ok(Some(project)),
         Some(project) => Err(ProjectRefused::NotAllowed { namespace, project }),
@@ -72,10 +72,10 @@ mod tests {
             let namespace = from(json!({"metadata": {"name": "shop", "annotations": {PROJECT_ANNOTATION: text}}}));
             project_of(kind, &namespace, &settings, Some(&id("usual")))
         };
-        assert_eq!(choose(Asset::Port, &ours), Ok(Some(id(&ours))));
-        assert_eq!(choose(Asset::Port, ""), Ok(Some(id("usual"))));
-        assert_eq!(choose(Asset::Balancer, &theirs), Ok(Some(id("usual"))));
-        assert!(matches!(choose(Asset::Port, &theirs), Err(ProjectRefused::NotAllowed { .. })));
-        assert!(matches!(choose(Asset::Port, "admin"), Err(ProjectRefused::Malformed { .. })));
+        assert_eq!(choose(ProjectResource::Port, &ours), Ok(Some(id(&ours))));
+        assert_eq!(choose(ProjectResource::Port, ""), Ok(Some(id("usual"))));
+        assert_eq!(choose(ProjectResource::LoadBalancer, &theirs), Ok(Some(id("usual"))));
+        assert!(matches!(choose(ProjectResource::Port, &theirs), Err(ProjectRefused::NotAllowed { .. })));
+        assert!(matches!(choose(ProjectResource::Port, "admin"), Err(ProjectRefused::Malformed { .. })));
     }
 }

@@ -6,14 +6,18 @@ use serde_json::json;
 use crate::api::neutron::{Named, NamedPort, Network, SecurityGroup, Subnet, SubnetPool};
 use crate::api::pod_network::PodNetwork;
 use crate::api::{Id, digest};
-use crate::config::{Cloud, Flaw, Located, Place, Pods, Problem};
+use crate::config::{Cloud, InvalidValue, Located, Place, Pods, Problem};
 
 /// Picks the resource that `reference` means among those that have it as their id or name.
 ///
 /// An admin sees the resources of every project, and every project has a security group called `default`, so the pods'
 /// own project is preferred. Another project's security group or port must be given by id, because that project's
 /// members would control the pods' firewall.
-pub fn single<T: Named>(mut found: Vec<T>, reference: &str, project: Option<&Id>) -> Result<T, Flaw> {
+pub fn resolve_reference<T: Named>(
+    mut found: Vec<T>,
+    reference: &str,
+    project: Option<&Id>,
+) -> Result<T, InvalidValue> {
     let ours = |item: &T| project.is_some_and(|project| item.identity().project_id == project.as_str());
     if found.iter().any(ours) {
         found.retain(ours);
@@ -24,16 +28,16 @@ pub fn single<T: Named>(mut found: Vec<T>, reference: &str, project: Option<&Id>
         && foreign.name == reference
     {
         let cause = format!("the pods' project has no {noun} {reference:?}, though project {} has", foreign.project_id);
-        return Err(Flaw::new(cause, "Create it in the pods' project, or give the other one's id"));
+        return Err(InvalidValue::new(cause, "Create it in the pods' project, or give the other one's id"));
     }
     if found.len() > 1 {
         let ids: Vec<_> = found.iter().take(10).map(|item| item.identity().id.as_str()).collect();
         let cause = format!("{} {noun}s are called {reference:?}", found.len());
-        return Err(Flaw::new(cause, format!("Give the id of one: {}", ids.join(", "))));
+        return Err(InvalidValue::new(cause, format!("Give the id of one: {}", ids.join(", "))));
     }
     found.pop().ok_or_else(|| {
         let cause = format!("Neutron has no {noun} with the id or name {reference:?} that this user may see");
-        Flaw::new(
+        InvalidValue::new(
             cause,
             format!(
                 "Take one from `openstack {noun} list`, and check that the user is admin or a member of its project"
@@ -43,8 +47,13 @@ pub fn single<T: Named>(mut found: Vec<T>, reference: &str, project: Option<&Id>
 }
 
 /// Works like [`resolve_reference`], and reports a failure as a problem of the option at `place`.
-pub fn choose<T: Named>(found: Vec<T>, reference: &str, project: Option<&Id>, place: &Place) -> Result<T, Problem> {
-    single(found, reference, project).map_err(|flaw| flaw.at(place))
+pub fn resolve_option<T: Named>(
+    found: Vec<T>,
+    reference: &str,
+    project: Option<&Id>,
+    place: &Place,
+) -> Result<T, Problem> {
+    resolve_reference(found, reference, project).map_err(|flaw| flaw.at(place))
 }
 
 /// Returns the network of the pod subnets. They must all be on one network, because a single port has an address in
@@ -146,17 +155,17 @@ mod tests {
     #[test]
     fn a_name_must_be_unambiguous_but_our_project_comes_first() {
         let groups: Vec<SecurityGroup> = from(json!([{"id": "a", "project_id": "x"}, {"id": "b", "project_id": "y"}]));
-        let pick = |project: &str| choose(groups.clone(), "default", project.parse().ok().as_ref(), &place());
+        let pick = |project: &str| resolve_option(groups.clone(), "default", project.parse().ok().as_ref(), &place());
         assert_eq!(pick("y").unwrap().identity.id.as_str(), "b");
         assert!(pick("z").unwrap_err().to_string().contains("Give the id of one: a, b"));
-        let missing = choose::<SecurityGroup>(vec![], "web", None, &place()).unwrap_err();
+        let missing = resolve_option::<SecurityGroup>(vec![], "web", None, &place()).unwrap_err();
         assert!(missing.to_string().contains("no security group with the id or name \"web\""));
     }
 
     #[test]
     fn another_projects_group_is_taken_by_id_only() {
         let theirs: Vec<SecurityGroup> = from(json!([{"id": "a", "name": "web", "project_id": "x"}]));
-        let pick = |reference| choose(theirs.clone(), reference, "ours".parse().ok().as_ref(), &place());
+        let pick = |reference| resolve_option(theirs.clone(), reference, "ours".parse().ok().as_ref(), &place());
         assert!(pick("web").unwrap_err().to_string().contains("though project x has"));
         assert!(pick("a").is_ok());
     }

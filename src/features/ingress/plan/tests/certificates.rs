@@ -11,7 +11,7 @@ use secrecy::ExposeSecret;
 use super::*;
 use crate::api::ingress::KeyPair;
 use crate::api::kuryr_ingress::CertificateEntry;
-use crate::features::ingress::plan::certificates::{Reading, certificates};
+use crate::features::ingress::plan::certificates::{SourceContent, choose_certificates};
 use crate::features::ingress::plan::keys::{Bundle, EXPLICIT, INTEGER, OCTETS, SEQUENCE, bundle, identifier, tagged};
 
 const SHA_256: &str = "1.2.840.10045.4.3.2";
@@ -41,12 +41,12 @@ fn issue(host: &str, signed_with: &str) -> KeyPair {
     )
 }
 
-fn good(host: &str) -> Reading {
-    Reading::Good(bundle(&issue(host, SHA_256)).unwrap())
+fn good(host: &str) -> SourceContent {
+    SourceContent::Valid(bundle(&issue(host, SHA_256)).unwrap())
 }
 
 /// Each site is a namespace, its host, and the content of its Secret.
-fn with_tls(sites: &[(&str, &str, &Reading)], earlier: &[CertificateEntry]) -> Wanted {
+fn with_tls(sites: &[(&str, &str, &SourceContent)], earlier: &[CertificateEntry]) -> DesiredState {
     let objects = Vec::from_iter(sites.iter().map(|(namespace, host, _)| {
         let mut whole = spec(&[[host, "Prefix", "/", "web"]]);
         whole["tls"] = json!([{"secretName": "tls"}]);
@@ -57,15 +57,19 @@ fn with_tls(sites: &[(&str, &str, &Reading)], earlier: &[CertificateEntry]) -> W
     plan_tls(&objects, &readings, earlier)
 }
 
-fn plan_tls(objects: &[Arc<Routing>], readings: &HashMap<String, Reading>, earlier: &[CertificateEntry]) -> Wanted {
+fn plan_tls(
+    objects: &[Arc<Routing>],
+    readings: &HashMap<String, SourceContent>,
+    earlier: &[CertificateEntry],
+) -> DesiredState {
     let shared = GrantList::default();
     let mut notices = Default::default();
-    let hosts = Hosts::new(objects, &[], &shared);
-    let chosen = certificates(objects, &hosts, readings, earlier, Timestamp::UNIX_EPOCH, &mut notices);
+    let hosts = HostOwners::new(objects, &[], &shared);
+    let chosen = choose_certificates(objects, &hosts, readings, earlier, Timestamp::UNIX_EPOCH, &mut notices);
     plan(objects).with_certificates(chosen, notices)
 }
 
-fn served(observed: &Present) -> Vec<String> {
+fn served(observed: &ObservedState) -> Vec<String> {
     observed.listeners.get(&Scheme::Https).map(|listener| listener.certificates.clone()).unwrap_or_default()
 }
 
@@ -118,9 +122,9 @@ fn a_younger_namespace_cannot_take_over_a_tls_host() {
 
 #[test]
 fn an_expired_certificate_is_reported_and_replaces_no_other() {
-    let Reading::Good(whole) = good("a.x") else { unreachable!() };
+    let SourceContent::Valid(whole) = good("a.x") else { unreachable!() };
     assert_eq!(whole.expires.to_string(), "2026-01-01T00:00:00Z");
-    let expired = Reading::Good(Bundle { expires: Timestamp::from_second(-1).unwrap(), ..whole.clone() });
+    let expired = SourceContent::Valid(Bundle { expires: Timestamp::from_second(-1).unwrap(), ..whole.clone() });
     let served = |earlier: &[CertificateEntry]| {
         let mut desired = with_tls(&[("a", "a.x", &expired)], earlier);
         assert_eq!(reasons(&desired, "a/i"), ["CertificateNotUsed"]);
@@ -154,9 +158,9 @@ fn a_renewal_leaves_no_gap_and_a_bad_edit_loses_nothing() {
     let entry = renewed.certificates[0].entry.clone();
     assert_eq!((served(&observed), observed.stored.as_ref().unwrap().len()), (vec![entry.digest.clone()], 1));
 
-    let broken = with_tls(&[("a", "a.x", &Reading::Unusable("x".into()))], std::slice::from_ref(&entry));
+    let broken = with_tls(&[("a", "a.x", &SourceContent::Unusable("x".into()))], std::slice::from_ref(&entry));
     assert_eq!((converge(&broken, &mut observed, |_| ()), reasons(&broken, "a/i")), (0, vec!["CertificateNotUsed"]));
-    converge(&with_tls(&[("a", "a.x", &Reading::Missing)], &[entry]), &mut observed, |_| ());
+    converge(&with_tls(&[("a", "a.x", &SourceContent::Missing)], &[entry]), &mut observed, |_| ());
     assert_eq!((served(&observed), observed.stored), (Vec::new(), Some(Vec::new())));
 }
 
@@ -198,13 +202,13 @@ fn an_edit_of_an_older_objects_secret_displaces_no_certificate() {
 #[test]
 fn nothing_is_changed_while_octavia_could_not_read_the_certificates() {
     let desired = with_tls(&[("a", "a.x", &good("a.x"))], &[]);
-    assert!(tasks(&Wanted::default(), &Present { stored: None, ..built(&desired) }).is_empty());
+    assert!(tasks(&DesiredState::default(), &ObservedState { stored: None, ..built(&desired) }).is_empty());
 }
 
 #[test]
 fn a_listener_whose_secret_has_been_deleted_is_repaired_before_any_other_call() {
     let desired = with_tls(&[("a", "a.x", &good("a.x"))], &[]);
-    let mut observed = Present { stored: Some(Vec::new()), ..built(&desired) };
+    let mut observed = ObservedState { stored: Some(Vec::new()), ..built(&desired) };
     observed.pools[0].members.insert("10.0.0.9:1".parse().unwrap());
     assert!(matches!(&tasks(&desired, &observed)[..], [only] if matches!(only.step, Step::StoreCertificate(_))));
     assert!(matches!(&tasks(&plan(&[]), &observed)[..], [only] if matches!(only.step, Step::DeleteListener(_))));

@@ -4,8 +4,8 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::api::kuryr_ingress::IngressStatus;
-use crate::features::ingress::plan::present::Listener;
-use crate::features::ingress::plan::upgrade::in_class;
+use crate::features::ingress::plan::observed::Listener;
+use crate::features::ingress::plan::upgrade::affected_in_class;
 use crate::testing::seeded;
 
 fn site(name: &str, host: &str, path: &str) -> Arc<Routing> {
@@ -21,10 +21,10 @@ fn grant(namespace: &str, host: &str) -> GrantList {
 }
 
 /// Returns who answers each URL, which is given without a scheme. It asserts that both ports answer alike.
-fn answers<const N: usize>(desired: &Wanted, urls: [&str; N]) -> [String; N] {
+fn answers<const N: usize>(desired: &DesiredState, urls: [&str; N]) -> [String; N] {
     let https =
-        Listener { id: id("https"), is_ours: false, is_sound: true, certificates: Vec::new(), policies: Vec::new() };
-    let mut observed = Present { listeners: [(Scheme::Https, https)].into(), ..empty() };
+        Listener { id: id("https"), is_ours: false, is_healthy: true, certificates: Vec::new(), policies: Vec::new() };
+    let mut observed = ObservedState { listeners: [(Scheme::Https, https)].into(), ..empty() };
     converge(desired, &mut observed, |_| ());
     urls.map(|url| {
         let (host, path) = url.split_at(url.find('/').unwrap());
@@ -35,7 +35,7 @@ fn answers<const N: usize>(desired: &Wanted, urls: [&str; N]) -> [String; N] {
 }
 
 fn owners(objects: &[Arc<Routing>], recorded: &[HostEntry]) -> Vec<HostEntry> {
-    Hosts::new(objects, recorded, &GrantList::default()).entries()
+    HostOwners::new(objects, recorded, &GrantList::default()).entries()
 }
 
 #[test]
@@ -120,7 +120,9 @@ fn the_objects_that_an_upgrade_affects_are_named() {
         from(json!({"certificates": [{"source": "Secret a/tls", "digest": "", "names": ["h"]}]}));
     let found = |shared| {
         Vec::from_iter(
-            in_class(objects.clone(), &status, &shared).into_iter().map(|it| format!("{}: {}", it.object, it.effect)),
+            affected_in_class(objects.clone(), &status, &shared)
+                .into_iter()
+                .map(|it| format!("{}: {}", it.object, it.effect)),
         )
     };
     assert_eq!(
@@ -151,7 +153,7 @@ proptest! {
         }));
         let shared = GrantList::default();
         let observed = built(&plan(&objects));
-        let hosts = Hosts::new(&objects, &[], &shared);
+        let hosts = HostOwners::new(&objects, &[], &shared);
         for (host, owner) in ["a.x", "b.x", "c.x"].into_iter().filter_map(|host| Some((host, hosts.owner(host)?))) {
             for path in ["/", "/p", "/p/q"] {
                 let reached = answer(&observed, Scheme::Http, host, path);

@@ -15,11 +15,11 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::Scheme;
-use super::hosts::Hosts;
-use super::present::{Policy, Present};
+use super::desired::{BackendService, DesiredState, desired_state};
+use super::hosts::HostOwners;
+use super::observed::{ObservedState, Policy};
 use super::scheduler::FairScheduler;
 use super::steps::{Step, tasks};
-use super::wanted::{Backing, Wanted, wanted};
 use crate::api::ObjectKey;
 use crate::api::barbican::StoredCertificate;
 use crate::api::ingress::{Ingress, Route, Routing};
@@ -62,7 +62,7 @@ fn route(name: &str, spec: Value) -> Route {
 }
 
 /// Every Service but `gone` has port 80, named `http`, which leads to 8080 on one pod.
-fn backing(key: &ObjectKey) -> Option<Backing> {
+fn backend_service(key: &ObjectKey) -> Option<BackendService> {
     let service = json!({"metadata": {}, "spec": {"ports": [{"name": "http", "port": 80, "targetPort": "web"}]}});
     let slice =
         json!({"metadata": {}, "ports": [{"name": "http", "port": 8080}], "endpoints": [{"addresses": ["10.0.0.5"]}]});
@@ -70,32 +70,32 @@ fn backing(key: &ObjectKey) -> Option<Backing> {
     let refused = (key.name == "on-node").then(|| ([10, 0, 0, 5].into(), "It is a node".into())).into_iter().collect();
     let service = Arc::new(from(service));
     let slices = vec![Arc::new(from(slice))];
-    (key.name != "gone").then_some(Backing { service, slices, relays: Vec::new(), closed_ports, refused })
+    (key.name != "gone").then_some(BackendService { service, slices, relays: Vec::new(), closed_ports, refused })
 }
 
-fn plan(objects: &[Arc<Routing>]) -> Wanted {
+fn plan(objects: &[Arc<Routing>]) -> DesiredState {
     plan_with(objects, &[], &GrantList::default())
 }
 
-fn plan_with(objects: &[Arc<Routing>], recorded: &[HostEntry], shared: &GrantList) -> Wanted {
-    wanted(objects, &Hosts::new(objects, recorded, shared), &BTreeSet::new(), VIP.into(), backing)
+fn plan_with(objects: &[Arc<Routing>], recorded: &[HostEntry], shared: &GrantList) -> DesiredState {
+    desired_state(objects, &HostOwners::new(objects, recorded, shared), &BTreeSet::new(), VIP.into(), backend_service)
 }
 
-fn reasons(desired: &Wanted, uid: &str) -> Vec<&'static str> {
+fn reasons(desired: &DesiredState, uid: &str) -> Vec<&'static str> {
     desired.notices[uid].iter().map(|(reason, _)| reason).collect()
 }
 
-fn empty() -> Present {
-    Present { stored: Some(Vec::new()), ..Present::default() }
+fn empty() -> ObservedState {
+    ObservedState { stored: Some(Vec::new()), ..ObservedState::default() }
 }
 
 /// Applies steps until none is left, and returns their number. `after_each` sees every intermediate state.
-fn converge(desired: &Wanted, observed: &mut Present, mut after_each: impl FnMut(&Present)) -> usize {
+fn converge(desired: &DesiredState, observed: &mut ObservedState, mut after_each: impl FnMut(&ObservedState)) -> usize {
     let mut scheduler = FairScheduler::default();
     let now = Instant::now();
     for count in 0..5000 {
         let Some(task) = scheduler.next(tasks(desired, observed), now) else {
-            if std::mem::take(&mut observed.is_assumed) {
+            if std::mem::take(&mut observed.is_unconfirmed) {
                 continue;
             }
             return count;
@@ -117,14 +117,14 @@ fn converge(desired: &Wanted, observed: &mut Present, mut after_each: impl FnMut
     panic!("it does not converge");
 }
 
-fn built(desired: &Wanted) -> Present {
+fn built(desired: &DesiredState) -> ObservedState {
     let mut observed = empty();
     converge(desired, &mut observed, |_| ());
     observed
 }
 
 /// Returns the Service that gets the request, the URL that it is redirected to, or `503`.
-fn answer(observed: &Present, scheme: Scheme, host: &str, path: &str) -> String {
+fn answer(observed: &ObservedState, scheme: Scheme, host: &str, path: &str) -> String {
     let holds = |rule: &L7Rule| {
         let (case, text) = if rule.r#type == "HOST_NAME" { ("(?i)", host) } else { ("", path) };
         let is_match = COMPILED.with_borrow_mut(|all| {

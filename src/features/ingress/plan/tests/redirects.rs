@@ -14,9 +14,9 @@ fn secure(mut spec: Value, hosts: &[&str], annotations: Value) -> Arc<Routing> {
 fn plain<const N: usize>(objects: &[Arc<Routing>], names: &[&str], urls: [&str; N]) -> [String; N] {
     let entry: CertificateEntry = from(json!({"source": "Secret a/tls", "digest": "d", "names": names}));
     let shared = GrantList::default();
-    let hosts = Hosts::new(objects, &[], &shared);
+    let hosts = HostOwners::new(objects, &[], &shared);
     let secured = secured_hosts(objects, &hosts, [&entry]);
-    let observed = built(&wanted(objects, &hosts, &secured, VIP.into(), backing));
+    let observed = built(&desired_state(objects, &hosts, &secured, VIP.into(), backend_service));
     urls.map(|url| {
         let (host, path) = url.split_at(url.find('/').unwrap());
         answer(&observed, Scheme::Http, host, path)

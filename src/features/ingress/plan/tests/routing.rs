@@ -3,9 +3,9 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::api::ingress::MOST_PATHS;
-use crate::features::ingress::plan::status::of_route;
-use crate::features::ingress::plan::wanted::by_seniority;
+use crate::api::ingress::MAX_PATHS;
+use crate::features::ingress::plan::desired::sort_by_age;
+use crate::features::ingress::plan::status::route_status;
 use crate::testing::{damaged, seeded};
 
 fn get(objects: &[Arc<Routing>], host: &str, path: &str) -> String {
@@ -79,9 +79,9 @@ fn of_two_objects_created_in_the_same_second_the_first_seen_stays_older() {
         (metadata["creationTimestamp"], metadata["resourceVersion"]) = (json!("2026-01-01T00:00:00Z"), json!(version));
         from::<Ingress>(json!({"metadata": metadata})).routing
     };
-    let alone = by_seniority(&mut [at("z/first", "9")], &[]);
-    assert_eq!(by_seniority(&mut [at("a/second", "10"), at("z/first", "11")], &alone), ["z/first", "a/second"]);
-    assert_eq!(by_seniority(&mut [at("a/second", "10"), at("z/first", "9")], &[]), ["z/first", "a/second"]);
+    let alone = sort_by_age(&mut [at("z/first", "9")], &[]);
+    assert_eq!(sort_by_age(&mut [at("a/second", "10"), at("z/first", "11")], &alone), ["z/first", "a/second"]);
+    assert_eq!(sort_by_age(&mut [at("a/second", "10"), at("z/first", "9")], &[]), ["z/first", "a/second"]);
 }
 
 #[test]
@@ -115,16 +115,16 @@ fn a_routes_status_says_whether_it_is_admitted_and_keeps_other_routers() {
     passing.routers = vec![json!({"routerName": "default", "routerCanonicalHostname": "router.example.com"})];
     let desired = plan(&[passing.routing.clone()]);
     let served = Some((&desired, "192.0.2.1".parse().unwrap()));
-    assert_eq!(of_route(&passing, "default", served), None);
-    passing.routers = from(of_route(&passing, "kuryr", served).unwrap()["ingress"].clone());
+    assert_eq!(route_status(&passing, "default", served), None);
+    passing.routers = from(route_status(&passing, "kuryr", served).unwrap()["ingress"].clone());
     assert_eq!(passing.routers[1]["conditions"][0]["status"], "False");
-    assert_eq!(of_route(&passing, "kuryr", served), None);
-    assert_eq!(of_route(&passing, "kuryr", None), Some(json!({"ingress": [passing.routers[0]]})));
+    assert_eq!(route_status(&passing, "kuryr", served), None);
+    assert_eq!(route_status(&passing, "kuryr", None), Some(json!({"ingress": [passing.routers[0]]})));
 }
 
 #[test]
 fn what_is_beyond_the_limits_is_left_out_with_an_event() {
-    let paths = Vec::from_iter((0..=MOST_PATHS).map(|number| format!("/{number}")));
+    let paths = Vec::from_iter((0..=MAX_PATHS).map(|number| format!("/{number}")));
     let long = "/#".repeat(60);
     let many = ingress("a/many", spec(&Vec::from_iter(paths.iter().map(|path| ["", "Exact", path, "web"]))));
     let odd = ingress(
@@ -132,7 +132,7 @@ fn what_is_beyond_the_limits_is_left_out_with_an_event() {
         spec(&[["h", "Exact", &long, "web"], ["h h", "Exact", "/", "web"], ["h", "Prefix", "x", "web"]]),
     );
     let desired = plan(&[many, odd]);
-    assert_eq!(desired.policies[&Scheme::Http].len(), MOST_PATHS);
+    assert_eq!(desired.policies[&Scheme::Http].len(), MAX_PATHS);
     assert_eq!(["a/many", "a/odd"].map(|uid| reasons(&desired, uid)), [["FieldNotHonoured"]; 2]);
 }
 

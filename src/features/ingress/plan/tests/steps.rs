@@ -3,13 +3,13 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::features::ingress::plan::present::Listener;
+use crate::features::ingress::plan::observed::Listener;
 
-fn two_paths() -> Wanted {
+fn two_paths() -> DesiredState {
     plan(&[ingress("a/i", spec(&[["h", "Prefix", "/a", "one"], ["h", "Prefix", "/", "two"]]))])
 }
 
-fn names(observed: &Present) -> Vec<String> {
+fn names(observed: &ObservedState) -> Vec<String> {
     observed.listeners[&Scheme::Http].policies.iter().map(|policy| policy.name.clone()).collect()
 }
 
@@ -30,12 +30,12 @@ fn changed_or_failed_parts_are_repaired() {
         |it| it.policies[0].is_enabled = false,
         |it| drop(it.policies[0].rules.as_mut().unwrap().pop()),
         |it| it.policies[0].rules.as_mut().unwrap()[1].value = "/b".into(),
-        |it| it.is_sound = false,
+        |it| it.is_healthy = false,
     ];
     for change in changes {
         let mut observed = whole.clone();
         change(observed.listeners.get_mut(&Scheme::Http).unwrap());
-        observed.pools[0].is_sound = false;
+        observed.pools[0].is_healthy = false;
         converge(&two_paths(), &mut observed, |_| ());
         assert!(!observed.needs_repair() && observed.pools.len() == 2 && names(&observed) == names(&whole));
         assert_eq!(["/a", "/b"].map(|path| answer(&observed, Scheme::Http, "h", path)), ["one", "two"]);
@@ -57,12 +57,12 @@ fn an_existing_listener_is_left_as_it_was_found() {
         rules: None,
     };
     let listener =
-        Listener { id: id("l"), is_ours: false, is_sound: true, certificates: Vec::new(), policies: vec![theirs] };
-    let found = Present { listeners: [(Scheme::Http, listener)].into(), ..empty() };
+        Listener { id: id("l"), is_ours: false, is_healthy: true, certificates: Vec::new(), policies: vec![theirs] };
+    let found = ObservedState { listeners: [(Scheme::Http, listener)].into(), ..empty() };
     let mut observed = found.clone();
     converge(&two_paths(), &mut observed, |_| ());
     assert_eq!(names(&observed).len(), 3);
-    converge(&Wanted::default(), &mut observed, |_| ());
+    converge(&DesiredState::default(), &mut observed, |_| ());
     assert_eq!(observed, found);
 }
 
@@ -84,7 +84,7 @@ proptest! {
         let mut observed = built(&before);
         let fresh = built(&after);
         let requests = [("a.x", "/z"), ("b.x", "/a"), ("y", "/a/b")];
-        let answers = |observed: &Present| requests.map(|(host, path)| answer(observed, Scheme::Http, host, path));
+        let answers = |observed: &ObservedState| requests.map(|(host, path)| answer(observed, Scheme::Http, host, path));
         let first = answers(&observed);
         let last = answers(&fresh);
         converge(&after, &mut observed, |between| {
@@ -95,7 +95,7 @@ proptest! {
         });
         prop_assert_eq!((names(&observed), answers(&observed)), (names(&fresh), last));
         prop_assert_eq!(observed.pools.len(), fresh.pools.len());
-        converge(&Wanted::default(), &mut observed, |_| ());
+        converge(&DesiredState::default(), &mut observed, |_| ());
         prop_assert_eq!(observed, empty());
     }
 }

@@ -9,21 +9,23 @@ use crate::api::neutron::{FloatingIp, Port};
 use crate::api::pod_options::PodFloatingIp;
 use crate::clients::openstack::Error;
 use crate::features::pods::controller::error::PodError;
-use crate::features::pods::plan::options::floating_ip::{Floating, borrowed, entry, require_free, sort_out, users_own};
-use crate::features::pods::plan::options::{Order, Refusal};
+use crate::features::pods::plan::options::floating_ip::{
+    FloatingIpSource, borrowed_floating_ip, existing_floating_ip, require_free, split_surplus, status_entry,
+};
+use crate::features::pods::plan::options::{Refusal, ResolvedOptions};
 use crate::shared::floating_ip::controller::{NewFloatingIp, allocate, detach_floating_ip};
 
 impl PodOptions<'_> {
     /// Attaches the requested floating IP to the port. Any other that Kuryr allocated for the same owner is deleted,
     /// because an ordinal's previous pod may have asked for a different one.
-    pub async fn float(
+    pub async fn ensure_floating_ip(
         &self,
         kuryr_port: &KuryrPort,
-        resolved: &Order,
+        resolved: &ResolvedOptions,
         port: &Port,
     ) -> Result<Option<PodFloatingIp>, PodError> {
         let neutron = &self.clients.neutron;
-        let choices = kuryr_port.choices();
+        let choices = kuryr_port.pod_options();
         let allocated = self.prune_floating_ips(kuryr_port, &[&port.id], choices.floating_network.as_ref()).await?;
         let address = port.addresses().find(|address| address.is_ipv4());
         let ip = match (&resolved.floating, allocated) {
@@ -31,35 +33,40 @@ impl PodOptions<'_> {
             _ if address.is_none() => {
                 return Err(Refusal::NoFloatingIp("it has no IPv4 address. Choose another subnet".into()).into());
             }
-            (Some(Floating::Own(own)), _) => {
-                users_own(&neutron.list_any("id", &[&own.id]).await?, own.address)?.clone()
+            (Some(FloatingIpSource::Existing(own)), _) => {
+                existing_floating_ip(&neutron.list_any("id", &[&own.id]).await?, own.address)?.clone()
             }
-            (Some(Floating::New(_)), Some(allocated)) => allocated,
-            (Some(Floating::New(network)), None) => {
+            (Some(FloatingIpSource::New(_)), Some(allocated)) => allocated,
+            (Some(FloatingIpSource::New(network)), None) => {
                 let wanted = NewFloatingIp {
                     network,
                     subnet: None,
                     port: Some(&port.id),
                     fixed_address: address,
                     project: resolved.class.project.as_ref(),
-                    mark: &self.clients.mark(kuryr_port.first_owner()),
+                    mark: &self.clients.mark(kuryr_port.primary_owner()),
                 };
-                allocate(neutron, &wanted, &self.settings.pods.resource_tags).await.map_err(refused)?
+                allocate(neutron, &wanted, &self.settings.pods.resource_tags).await.map_err(floating_ip_error)?
             }
         };
         require_free(&ip, &port.id)?;
         if ip.port_id.is_none() {
-            neutron.seize_floating_ip(&ip, &port.id, address).await.map_err(refused)?;
+            neutron.attach_floating_ip_if_unchanged(&ip, &port.id, address).await.map_err(floating_ip_error)?;
         }
         let object = kuryr_port.key();
         info!(%object, "Pod {object} has the floating IP {}", ip.floating_ip_address);
-        Ok(Some(entry(&ip)))
+        Ok(Some(status_entry(&ip)))
     }
 
     /// Detaches the user's floating IP. Deletes one that Kuryr allocated, unless it `stays` with a StatefulSet's
     /// ordinal.
-    pub(super) async fn unfloat(&self, kuryr_port: &KuryrPort, ports: &[&Id], stays: bool) -> Result<(), PodError> {
-        if let Some(own) = borrowed(kuryr_port.choices()) {
+    pub(super) async fn release_floating_ip(
+        &self,
+        kuryr_port: &KuryrPort,
+        ports: &[&Id],
+        stays: bool,
+    ) -> Result<(), PodError> {
+        if let Some(own) = borrowed_floating_ip(kuryr_port.pod_options()) {
             detach_floating_ip(&self.clients.neutron, own, ports).await?;
         }
         if !stays {
@@ -77,14 +84,14 @@ impl PodOptions<'_> {
     ) -> Result<Option<FloatingIp>, PodError> {
         let neutron = &self.clients.neutron;
         let object = kuryr_port.key();
-        let choices = kuryr_port.choices();
+        let choices = kuryr_port.pod_options();
         if choices.floating_network.is_none() && !choices.lasting {
             return Ok(None);
         }
-        let mark = self.clients.mark(kuryr_port.first_owner());
-        let mut marked: Vec<FloatingIp> = neutron.list_if_known(&[("description", &mark.to_string())]).await?;
+        let mark = self.clients.mark(kuryr_port.primary_owner());
+        let mut marked: Vec<FloatingIp> = neutron.list_if_supported(&[("description", &mark.to_string())]).await?;
         marked.retain(|ip| ip.mark().as_ref() == Some(&mark));
-        let (kept, surplus) = sort_out(&marked, ports, network);
+        let (kept, surplus) = split_surplus(&marked, ports, network);
         for ip in surplus {
             neutron.delete::<FloatingIp>(&ip.id).await?;
             info!(%object, "Deleted floating IP {} of pod {object}", ip.floating_ip_address);
@@ -94,7 +101,7 @@ impl PodOptions<'_> {
 }
 
 /// Adds a remedy that fits floating IPs. The default remedies are about ports, and would mislead.
-fn refused(error: Error) -> PodError {
+fn floating_ip_error(error: Error) -> PodError {
     let remedy = match error.refusal().filter(|_| !error.is_outage()).map(|refusal| &*refusal.kind) {
         None => return error.into(),
         Some("OverQuota") => "Raise the project's quota with `openstack quota set --floating-ips`",

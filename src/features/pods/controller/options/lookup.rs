@@ -13,29 +13,29 @@ use crate::api::mark::Mark;
 use crate::api::neutron::{Named, Network, SecurityGroup, Subnet};
 use crate::api::pod_network::PodNetwork;
 use crate::api::pod_options::Chosen;
-use crate::config::{Flaw, GrantList};
+use crate::config::{GrantList, InvalidValue};
 use crate::features::pods::controller::error::PodError;
 use crate::features::pods::plan::options::Refusal;
-use crate::features::pods::plan::options::network::check_pair;
-use crate::features::pods::plan::options::request::{GROUPS, Request, SUBNET};
+use crate::features::pods::plan::options::network::check_subnet_pair;
+use crate::features::pods::plan::options::request::{Request, SECURITY_GROUPS, SUBNET};
 use crate::runtime::{KeyedMutex, lock};
-use crate::shared::plan::grants::Granted;
+use crate::shared::plan::grants::NamespaceGrants;
 use crate::shared::ports::plan::pod_network::pod_network;
-use crate::shared::topology::plan::resources::single;
+use crate::shared::topology::plan::resources::resolve_reference;
 
-const TRUST: Duration = Duration::from_secs(60);
+const CACHE_TTL: Duration = Duration::from_secs(60);
 /// An expired entry is kept this long, so that pods can still take warm ports while OpenStack is down.
-const TRUST_IN_OUTAGE: Duration = Duration::from_secs(24 * 3600);
+const CACHE_RETENTION: Duration = Duration::from_secs(24 * 3600);
 
 /// Caches looked-up subnets and security groups, so that a pod which takes a warm port needs no call to Neutron.
 #[derive(Default)]
-pub struct Catalog {
-    known: Mutex<HashMap<Question, (Instant, Placement)>>,
-    turns: KeyedMutex<Question>,
+pub struct PlacementCache {
+    entries: Mutex<HashMap<CacheKey, (Instant, Placement)>>,
+    locks: KeyedMutex<CacheKey>,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Question {
+struct CacheKey {
     namespace: String,
     project: Option<Id>,
     subnets: Vec<String>,
@@ -51,96 +51,97 @@ pub(super) struct Placement {
 
 /// The namespace whose grants apply, and the project whose resources are preferred when a name is ambiguous.
 #[derive(Clone, Copy)]
-pub struct Asker<'a> {
+pub struct Requester<'a> {
     pub namespace: &'a str,
     pub project: Option<&'a Id>,
 }
 
-impl Catalog {
+impl PlacementCache {
     pub fn invalidate(&self) {
-        lock(&self.known).clear();
+        lock(&self.entries).clear();
     }
 }
 
 impl PodOptions<'_> {
     /// Finds a resource by id or name, if the namespace has a grant for it. Without a grant the error is always the
     /// same, so a namespace cannot even learn whether the resource exists.
-    pub async fn granted<T: Named>(
+    pub async fn find_granted<T: Named>(
         &self,
         list: &GrantList,
-        Asker { namespace, project }: Asker<'_>,
+        Requester { namespace, project }: Requester<'_>,
         reference: &str,
-    ) -> Result<Result<T, Flaw>, PodError> {
+    ) -> Result<Result<T, InvalidValue>, PodError> {
         let neutron = &self.clients.neutron;
-        let grant = Granted { list, namespace };
+        let grant = NamespaceGrants { list, namespace };
         let refused = || Err(grant.refuse(T::NOUN, reference).into());
         if grant.is_empty() {
             return refused();
         }
-        let found = match single(neutron.find::<T>(reference).await?, reference, project) {
+        let found = match resolve_reference(neutron.find::<T>(reference).await?, reference, project) {
             Ok(found) => found,
             Err(flaw) if grant.has_name(reference) => return Ok(Err(flaw)),
             Err(_) => return refused(),
         };
-        let same_name = match grant.name_in_question(found.identity()) {
+        let same_name = match grant.matching_name(found.identity()) {
             Some(name) => neutron.find::<T>(name).await?,
             None => Vec::new(),
         };
-        if grant.admits(found.identity(), same_name, project) { Ok(Ok(found)) } else { refused() }
+        if grant.allows(found.identity(), same_name, project) { Ok(Ok(found)) } else { refused() }
     }
 
     /// Works like `find_granted`, but reports a failed lookup as an error in the annotation `key`.
-    pub(super) async fn named_in<T: Named>(
+    pub(super) async fn find_for_annotation<T: Named>(
         &self,
         key: &str,
         list: &GrantList,
-        requester: Asker<'_>,
+        requester: Requester<'_>,
         reference: &str,
     ) -> Result<T, PodError> {
-        let found = self.granted(list, requester, reference).await?;
-        Ok(found.map_err(|Flaw { cause, remedy }| Refusal::invalid(key, format!("{cause}. {remedy}")))?)
+        let found = self.find_granted(list, requester, reference).await?;
+        Ok(found.map_err(|InvalidValue { cause, remedy }| Refusal::invalid(key, format!("{cause}. {remedy}")))?)
     }
 
-    pub(super) async fn placement(&self, requester: Asker<'_>, request: &Request) -> Result<Placement, PodError> {
+    pub(super) async fn placement(&self, requester: Requester<'_>, request: &Request) -> Result<Placement, PodError> {
         if request.subnets.is_empty() && request.groups.is_empty() {
             return Ok(Placement::default());
         }
         let subnets = request.subnets.clone();
         let groups = request.groups.clone();
         let cache_key =
-            Question { namespace: requester.namespace.into(), project: requester.project.cloned(), subnets, groups };
-        let _guard = self.catalog.turns.take(&cache_key).await;
+            CacheKey { namespace: requester.namespace.into(), project: requester.project.cloned(), subnets, groups };
+        let _guard = self.placement_cache.locks.lock(&cache_key).await;
         if self.wakeups.pod_options_outdated.swap(false, Ordering::Relaxed) {
-            self.catalog.invalidate();
+            self.placement_cache.invalidate();
         }
-        let cached = lock(&self.catalog.known).get(&cache_key).cloned();
+        let cached = lock(&self.placement_cache.entries).get(&cache_key).cloned();
         let placement = match cached {
-            Some((since, cached)) if since.elapsed() < TRUST => return Ok(cached),
+            Some((since, cached)) if since.elapsed() < CACHE_TTL => return Ok(cached),
             cached => match (self.look_up_placement(requester, request).await, cached) {
                 (Err(PodError::OpenStack(error)), Some((_, cached))) if error.is_outage() => cached,
                 (found, _) => found?,
             },
         };
-        let mut entries = lock(&self.catalog.known);
-        entries.retain(|_, (since, _)| since.elapsed() < TRUST_IN_OUTAGE);
+        let mut entries = lock(&self.placement_cache.entries);
+        entries.retain(|_, (since, _)| since.elapsed() < CACHE_RETENTION);
         entries.insert(cache_key, (Instant::now(), placement.clone()));
         Ok(placement)
     }
 
-    async fn look_up_placement(&self, requester: Asker<'_>, request: &Request) -> Result<Placement, PodError> {
+    async fn look_up_placement(&self, requester: Requester<'_>, request: &Request) -> Result<Placement, PodError> {
         let grants = &self.settings.grants;
         let mut subnets = Vec::new();
         let mut groups = BTreeSet::new();
         for reference in &request.subnets {
-            subnets.push(self.named_in(SUBNET, &grants.subnets, requester, reference).await?);
+            subnets.push(self.find_for_annotation(SUBNET, &grants.subnets, requester, reference).await?);
         }
-        check_pair(&mut subnets)?;
+        check_subnet_pair(&mut subnets)?;
         for reference in &request.groups {
-            let group: SecurityGroup = self.named_in(GROUPS, &grants.security_groups, requester, reference).await?;
+            let group: SecurityGroup =
+                self.find_for_annotation(SECURITY_GROUPS, &grants.security_groups, requester, reference).await?;
             // A pod in one of Kuryr's own security groups could pose as a pod that a policy admits.
             if Mark::parse(&group.description).is_some() {
                 let why = format!("Kuryr keeps the group {reference:?} for policies or nodes. Choose another");
-                return Err(Refusal::invalid(GROUPS, why).into());
+                return Err(Refusal::invalid(SECURITY_GROUPS, why).into());
             }
             groups.insert(group.identity.id);
         }
@@ -165,7 +166,7 @@ impl PodOptions<'_> {
     pub(super) async fn chosen_network(&self, key: &str, subnets: Vec<Subnet>) -> Result<PodNetwork, PodError> {
         let hidden = || Refusal::invalid(key, "Neutron hides its network from the user in [neutron]. Share that");
         let mut network = self.network_of(subnets).await?.ok_or_else(hidden)?;
-        self.fit_in(&mut network).await?.map_err(|why| Refusal::invalid(key, why))?;
+        self.check_subnets(&mut network).await?.map_err(|why| Refusal::invalid(key, why))?;
         Ok(network)
     }
 }

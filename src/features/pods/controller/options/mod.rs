@@ -5,19 +5,19 @@
 //! `reused_ports`, `floating_ip` and [`restore_port`] acquire and release what the options ask for.
 
 mod floating_ip;
-pub mod hand_back;
 mod lookup;
 mod port_specs;
 mod ranges;
 mod resolve;
+pub mod restore_port;
 mod reused_ports;
 mod running;
 
 use std::collections::BTreeSet;
 use std::sync::Mutex;
 
-use self::lookup::Catalog;
-use self::ranges::Claims;
+use self::lookup::PlacementCache;
+use self::ranges::RangeClaims;
 use super::pod_ports::PodPorts;
 use crate::api::ObjectKey;
 use crate::config::ControllerSettings;
@@ -48,8 +48,8 @@ pub struct PodOptions<'a> {
     networks: &'a NetworkReconciler<'a>,
     policies: &'a PolicyReconciler<'a>,
     ports: PodPorts<'a>,
-    catalog: Catalog,
-    claims: Claims,
+    placement_cache: PlacementCache,
+    range_claims: RangeClaims,
     /// The StatefulSet ordinals that have no pod at the moment, but whose ports are kept.
     idle_ordinals: Mutex<BTreeSet<ObjectKey>>,
 }
@@ -77,8 +77,8 @@ impl<'a> PodOptions<'a> {
             networks,
             policies,
             ports,
-            catalog: Catalog::default(),
-            claims: Claims::default(),
+            placement_cache: PlacementCache::default(),
+            range_claims: RangeClaims::default(),
             idle_ordinals: Mutex::default(),
         }
     }

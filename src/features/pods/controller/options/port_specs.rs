@@ -3,26 +3,28 @@
 use std::net::IpAddr;
 
 use super::PodOptions;
-use super::lookup::Asker;
+use super::lookup::Requester;
 use crate::api::Mac;
 use crate::api::network_attachment::{NETWORKS_ANNOTATION, NetworkAttachmentDefinition, Selection};
 use crate::api::neutron::Port;
 use crate::api::plug::Driver;
 use crate::api::pod::Pod;
 use crate::api::pod_network::PodNetwork;
-use crate::config::Flaw;
+use crate::config::InvalidValue;
 use crate::features::pods::controller::error::{PodCause, PodError};
-use crate::features::pods::plan::further_networks::{Invalid, check_addresses, selections, target};
-use crate::features::pods::plan::options::network::reserved;
+use crate::features::pods::plan::further_networks::{
+    InvalidNetworks, check_addresses, parse_selections, resolve_target,
+};
+use crate::features::pods::plan::options::network::why_reserved;
 use crate::features::pods::plan::options::request::ADDRESS;
-use crate::features::pods::plan::options::{Extras, Order, Refusal};
+use crate::features::pods::plan::options::{PortAttributes, Refusal, ResolvedOptions};
 use crate::features::pods::plan::port_spec::PortSpec;
-use crate::shared::ports::plan::pod_network::Anchor;
+use crate::shared::ports::plan::pod_network::BindingTarget;
 
 impl PodOptions<'_> {
-    pub fn selections_of(&self, pod: &Pod) -> Result<Vec<Selection>, Invalid> {
+    pub fn selections_of(&self, pod: &Pod) -> Result<Vec<Selection>, InvalidNetworks> {
         match self.settings.drivers.further.as_ref().zip(pod.annotation(NETWORKS_ANNOTATION)) {
-            Some((settings, annotation)) => selections(annotation, pod.namespace(), &settings.prefix),
+            Some((settings, annotation)) => parse_selections(annotation, pod.namespace(), &settings.prefix),
             None => Ok(Vec::new()),
         }
     }
@@ -31,43 +33,43 @@ impl PodOptions<'_> {
     pub async fn port_specs_of(
         &self,
         pod: &Pod,
-        Order { class, extras: attributes, .. }: &Order,
+        ResolvedOptions { class, attributes, .. }: &ResolvedOptions,
     ) -> Result<Vec<PortSpec>, PodError> {
         let driver = self.binder.driver_of(&pod.spec.node_name)?;
-        let mut specs = vec![self.spec(pod, class.clone(), driver, None, attributes.clone()).await?];
+        let mut specs = vec![self.port_spec(pod, class.clone(), driver, None, attributes.clone()).await?];
         let Some(settings) = &self.settings.drivers.further else { return Ok(specs) };
         for selection in self.selections_of(pod)? {
             let definition: Option<NetworkAttachmentDefinition> =
                 self.clients.kubernetes.get(&selection.definition).await?;
-            let target = target(&selection.definition, definition.as_ref(), driver, settings)?;
+            let target = resolve_target(&selection.definition, definition.as_ref(), driver, settings)?;
             let network = self.further_network(pod, &selection, target.subnet.as_deref(), class).await?;
             check_addresses(&selection, &network)?;
-            let attributes = Extras { addresses: selection.addresses.clone(), ..Extras::default() };
-            specs.push(self.spec(pod, network, target.driver, Some(selection), attributes).await?);
+            let attributes = PortAttributes { addresses: selection.addresses.clone(), ..PortAttributes::default() };
+            specs.push(self.port_spec(pod, network, target.driver, Some(selection), attributes).await?);
         }
         Ok(specs)
     }
 
-    async fn spec(
+    async fn port_spec(
         &self,
         pod: &Pod,
         mut network: PodNetwork,
         driver: Driver,
         selection: Option<Selection>,
-        attributes: Extras,
+        attributes: PortAttributes,
     ) -> Result<PortSpec, PodError> {
         if network.chosen.unfiltered {
             // Neutron rejects security groups on a port without port security.
             network.security_groups.clear();
         }
-        if let Some(why) = self.first_reserved(&network, &attributes.addresses).await? {
+        if let Some(why) = self.find_reserved_address(&network, &attributes.addresses).await? {
             return Err(match selection {
-                Some(_) => Invalid::Annotation(why).into(),
+                Some(_) => InvalidNetworks::Annotation(why).into(),
                 None => Refusal::invalid(ADDRESS, format!("{why}. Choose another")).into(),
             });
         }
-        match self.binder.anchor(&pod.spec.node_name, driver).await? {
-            Anchor::AddressPairs(parent) if parent.network != network.id => {
+        match self.binder.binding_target(&pod.spec.node_name, driver).await? {
+            BindingTarget::AddressPairs(parent) if parent.network != network.id => {
                 Err(PodError::Other(PodCause::OtherNetwork {
                     wanted: network.id,
                     parent: parent.port,
@@ -75,21 +77,26 @@ impl PodOptions<'_> {
                 }))
             }
             anchor => {
-                if let (Anchor::AddressPairs(_), Some(mac)) = (&anchor, selection.as_ref().and_then(|it| it.mac)) {
+                if let (BindingTarget::AddressPairs(_), Some(mac)) = (&anchor, selection.as_ref().and_then(|it| it.mac))
+                {
                     self.require_free_mac(&network, mac).await?;
                 }
-                Ok(PortSpec { network, anchor, selection, extras: attributes })
+                Ok(PortSpec { network, anchor, selection, attributes })
             }
         }
     }
 
-    async fn first_reserved(&self, network: &PodNetwork, addresses: &[IpAddr]) -> Result<Option<String>, PodError> {
+    async fn find_reserved_address(
+        &self,
+        network: &PodNetwork,
+        addresses: &[IpAddr],
+    ) -> Result<Option<String>, PodError> {
         if addresses.is_empty() {
             return Ok(None);
         }
         let services = Vec::from_iter(self.topology.service_subnets().await?.iter().map(|subnet| subnet.cidr));
         let nodes = Vec::from_iter(self.caches.nodes.all().iter().flat_map(|node| node.addresses.clone()));
-        Ok(addresses.iter().find_map(|address| reserved(*address, network, &services, &nodes)))
+        Ok(addresses.iter().find_map(|address| why_reserved(*address, network, &services, &nodes)))
     }
 
     /// Fails if another port has this MAC address. Neutron does not check that for a macvlan, whose MAC address appears
@@ -97,7 +104,7 @@ impl PodOptions<'_> {
     async fn require_free_mac(&self, network: &PodNetwork, mac: Mac) -> Result<(), PodError> {
         let filters = [("network_id", network.id.as_str()), ("mac_address", &mac.to_string())];
         match self.clients.neutron.list::<Port>(&filters).await?.iter().any(|port| port.mac_address == mac) {
-            true => Err(Invalid::Annotation(format!("another port has the MAC address {mac}")).into()),
+            true => Err(InvalidNetworks::Annotation(format!("another port has the MAC address {mac}")).into()),
             false => Ok(()),
         }
     }
@@ -111,21 +118,21 @@ impl PodOptions<'_> {
         subnet: Option<&str>,
         class: &PodNetwork,
     ) -> Result<PodNetwork, PodError> {
-        let unusable = |why: String| Invalid::Definition(selection.definition.clone(), why);
-        let requester = Asker { namespace: pod.namespace(), project: class.project.as_ref() };
+        let unusable = |why: String| InvalidNetworks::Definition(selection.definition.clone(), why);
+        let requester = Requester { namespace: pod.namespace(), project: class.project.as_ref() };
         let mut subnets = Vec::new();
         let own = || class.subnets.iter().map(|subnet| subnet.id.as_str()).collect();
         for reference in subnet.map_or_else(own, |reference| vec![reference]) {
-            let found = self.granted(&self.settings.grants.subnets, requester, reference).await;
+            let found = self.find_granted(&self.settings.grants.subnets, requester, reference).await;
             let found =
                 found.map_err(|error| error.needed_for(format!("the further network {}", selection.definition)))?;
-            subnets.push(found.map_err(|Flaw { cause, remedy }| unusable(format!("{cause}. {remedy}")))?);
+            subnets.push(found.map_err(|InvalidValue { cause, remedy }| unusable(format!("{cause}. {remedy}")))?);
         }
         let mut network =
             self.network_of(subnets).await?.ok_or_else(|| unusable("Neutron hides its network. Share that".into()))?;
         // Policies will admit this interface's address as the pod's, so nothing else may have the same address.
         if self.policies.are_enforced() && subnet.is_some() {
-            self.fit_in(&mut network).await?.and_then(|()| self.claim_ranges(&network)).map_err(unusable)?;
+            self.check_subnets(&mut network).await?.and_then(|()| self.claim_ranges(&network)).map_err(unusable)?;
         }
         Ok(PodNetwork { project: class.project.clone(), security_groups: class.security_groups.clone(), ..network })
     }

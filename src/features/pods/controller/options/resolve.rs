@@ -6,8 +6,8 @@ use kube::Resource;
 use reqwest::StatusCode;
 
 use super::PodOptions;
-use super::hand_back::less_ours;
-use super::lookup::Asker;
+use super::lookup::Requester;
+use super::restore_port::without_kuryr_resources;
 use crate::api::event::BANDWIDTH_NOT_LIMITED;
 use crate::api::kuryr_port::KuryrPort;
 use crate::api::mark::Owner;
@@ -20,50 +20,52 @@ use crate::api::pod_options::{Bandwidth, FLOATING_IP};
 use crate::api::qos::QosPolicy;
 use crate::api::{Id, ObjectKey};
 use crate::features::pods::controller::error::PodError;
-use crate::features::pods::controller::waiting::{Arrivals, Awaited};
-use crate::features::pods::plan::options::borrowed_port::borrowed_port;
-use crate::features::pods::plan::options::floating_ip::{Floating, entry, require_room, users_own};
-use crate::features::pods::plan::options::network::subnet_holding;
-use crate::features::pods::plan::options::request::{
-    ADDRESS, DNS_NAME, FLOATING_NETWORK, GROUPS, PORT, QOS_POLICY, Request, SUBNET, request,
+use crate::features::pods::controller::waiting::{PendingPods, WaitReason};
+use crate::features::pods::plan::options::borrowed_port::plan_borrowing;
+use crate::features::pods::plan::options::floating_ip::{
+    FloatingIpSource, existing_floating_ip, require_no_other_floating_ip, status_entry,
 };
-use crate::features::pods::plan::options::{Extras, Order, Refusal, Source};
-use crate::shared::plan::grants::{Granted, has_any};
-use crate::shared::topology::plan::projects::Asset;
+use crate::features::pods::plan::options::network::subnet_containing;
+use crate::features::pods::plan::options::request::{
+    ADDRESS, DNS_NAME, FLOATING_NETWORK, PORT, QOS_POLICY, Request, SECURITY_GROUPS, SUBNET, parse_request,
+};
+use crate::features::pods::plan::options::{PortAttributes, PortSource, Refusal, ResolvedOptions};
+use crate::shared::plan::grants::{NamespaceGrants, has_any};
+use crate::shared::topology::plan::projects::ProjectResource;
 
 impl PodOptions<'_> {
     /// Returns `None` if the pod has to wait for its namespace, its network or a security group. It is requeued when
     /// that is ready.
-    pub async fn order_of(
+    pub async fn resolve_annotations(
         &self,
         pod: &Pod,
         kuryr_port: Option<&KuryrPort>,
-        pending_pods: &Arrivals,
-    ) -> Result<Option<Order>, PodError> {
+        pending_pods: &PendingPods,
+    ) -> Result<Option<ResolvedOptions>, PodError> {
         let Some(namespace) = self.namespace_of(pod).await? else { return Ok(None) };
-        let Some(project) = self.topology.project_of(self.caches, Asset::Port, pod.namespace())? else {
+        let Some(project) = self.topology.project_of(self.caches, ProjectResource::Port, pod.namespace())? else {
             return Ok(None);
         };
-        let request = request(pod, &namespace)?;
-        let requester = Asker { namespace: pod.namespace(), project: project.as_ref() };
-        let waits_for = |awaited| pending_pods.waits_for(&pod.key(), awaited);
-        waits_for(Awaited::Choices);
+        let request = parse_request(pod, &namespace)?;
+        let requester = Requester { namespace: pod.namespace(), project: project.as_ref() };
+        let waits_for = |awaited| pending_pods.set_wait_reason(&pod.key(), awaited);
+        waits_for(WaitReason::Options);
         let placement = self.placement(requester, &request).await?;
-        let source = self.source(pod, requester, &request, kuryr_port).await?;
-        let floating = self.floating(requester, &request).await?;
-        if let (Source::Borrowed(borrowed), Some(floating)) = (&source, &floating) {
-            require_room(&borrowed.1, floating)?;
+        let source = self.resolve_source(pod, requester, &request, kuryr_port).await?;
+        let floating = self.resolve_floating_ip(requester, &request).await?;
+        if let (PortSource::Borrowed(borrowed), Some(floating)) = (&source, &floating) {
+            require_no_other_floating_ip(&borrowed.1, floating)?;
         }
         let network = match &source {
-            Source::Borrowed(borrowed) => {
-                let mut network = self.network_under(&borrowed.0).await?;
+            PortSource::Borrowed(borrowed) => {
+                let mut network = self.network_of_port(&borrowed.0).await?;
                 network.chosen.groups = borrowed.0.has_port_security().then(|| borrowed.1.security_groups.clone());
                 Some(network)
             }
-            _ => placement.network.or_else(|| self.usual_network(pod)),
+            _ => placement.network.or_else(|| self.default_network(pod)),
         };
         let Some(mut class) = network else {
-            waits_for(Awaited::Network);
+            waits_for(WaitReason::Network);
             return Ok(None);
         };
         if class.chosen.subnets {
@@ -72,14 +74,14 @@ impl PodOptions<'_> {
         }
         if class.chosen.unfiltered && placement.groups.is_some() {
             let why = "the pod's network or port has no port security. Turn that on, or remove the annotation";
-            return Err(Refusal::invalid(GROUPS, why).into());
+            return Err(Refusal::invalid(SECURITY_GROUPS, why).into());
         }
         class.chosen.groups = placement.groups.or(class.chosen.groups);
-        let attributes = self.extras(pod, requester, &request, &class, &source).await?;
-        waits_for(Awaited::SecurityGroups);
+        let attributes = self.resolve_attributes(pod, requester, &request, &class, &source).await?;
+        waits_for(WaitReason::SecurityGroups);
         let groups = self.policies.groups_for(pod, &class.chosen, None).await;
         let class = groups.map(|security_groups| PodNetwork { project, security_groups, ..class });
-        Ok(class.map(|class| Order { class, extras: attributes, source, floating }))
+        Ok(class.map(|class| ResolvedOptions { class, attributes, source, floating }))
     }
 
     /// If the namespace has any grant, it is read from the API server and not from the cache. The watches of Pods and
@@ -92,22 +94,22 @@ impl PodOptions<'_> {
         }
     }
 
-    async fn source(
+    async fn resolve_source(
         &self,
         pod: &Pod,
-        requester: Asker<'_>,
+        requester: Requester<'_>,
         request: &Request,
         kuryr_port: Option<&KuryrPort>,
-    ) -> Result<Source, PodError> {
+    ) -> Result<PortSource, PodError> {
         let neutron = &self.clients.neutron;
         let grants = &self.settings.grants;
         if request.lasting {
-            Granted { list: &grants.lasting_addresses, namespace: requester.namespace }
+            NamespaceGrants { list: &grants.lasting_addresses, namespace: requester.namespace }
                 .require_any("lasting addresses")?;
-            return Ok(Source::Lasting);
+            return Ok(PortSource::Lasting);
         }
-        let Some(reference) = &request.port else { return Ok(Source::Own) };
-        let id = self.named_in::<NamedPort>(PORT, &grants.ports, requester, reference).await?.identity.id;
+        let Some(reference) = &request.port else { return Ok(PortSource::Own) };
+        let id = self.find_for_annotation::<NamedPort>(PORT, &grants.ports, requester, reference).await?.identity.id;
         if self.binder.driver_of(&pod.spec.node_name)?.is_nested() {
             return Err(
                 Refusal::invalid(PORT, format!("the pod's node is nested. Use {ADDRESS}, or another node")).into()
@@ -122,23 +124,24 @@ impl PodOptions<'_> {
         pod: &Pod,
         kuryr_port: Option<&KuryrPort>,
         port: Port,
-    ) -> Result<Source, PodError> {
+    ) -> Result<PortSource, PodError> {
         let neutron = &self.clients.neutron;
-        let floating: Vec<FloatingIp> = neutron.list_if_known(&[("port_id", port.id.as_str())]).await?;
+        let floating: Vec<FloatingIp> = neutron.list_if_supported(&[("port_id", port.id.as_str())]).await?;
         let mark = self.clients.mark(Owner::Pod(pod.uid().into()));
-        let recorded = kuryr_port.and_then(|it| it.choices().borrowed_port.as_ref());
+        let recorded = kuryr_port.and_then(|it| it.pod_options().borrowed_port.as_ref());
         let floating = floating.into_iter().filter(|ip| ip.mark().is_none());
-        let mut borrowed_port = borrowed_port(&port, floating.map(|ip| ip.id).collect(), &mark, recorded)?;
+        let mut borrowed_port = plan_borrowing(&port, floating.map(|ip| ip.id).collect(), &mark, recorded)?;
         if port.borrower().is_some() && recorded != Some(&borrowed_port) {
             // The KuryrPort that held the port's original state has been removed by force. The best guess is the
             // current state without what Kuryr added.
             (borrowed_port.security_groups, borrowed_port.qos_policy) =
-                less_ours(neutron, &borrowed_port.security_groups, borrowed_port.qos_policy.as_ref()).await?;
+                without_kuryr_resources(neutron, &borrowed_port.security_groups, borrowed_port.qos_policy.as_ref())
+                    .await?;
         }
-        Ok(Source::Borrowed((port, borrowed_port).into()))
+        Ok(PortSource::Borrowed((port, borrowed_port).into()))
     }
 
-    pub(super) async fn network_under(&self, port: &Port) -> Result<PodNetwork, PodError> {
+    pub(super) async fn network_of_port(&self, port: &Port) -> Result<PodNetwork, PodError> {
         let ids = Vec::from_iter(port.fixed_ips.iter().map(|ip| &ip.subnet_id));
         let mut subnets: Vec<Subnet> = self.clients.neutron.list_any("id", &ids).await?;
         subnets.sort_by_key(|subnet| subnet.cidr);
@@ -148,57 +151,64 @@ impl PodOptions<'_> {
         Ok(network)
     }
 
-    async fn floating(&self, requester: Asker<'_>, request: &Request) -> Result<Option<Floating>, PodError> {
+    async fn resolve_floating_ip(
+        &self,
+        requester: Requester<'_>,
+        request: &Request,
+    ) -> Result<Option<FloatingIpSource>, PodError> {
         let grants = &self.settings.grants;
         if let Some(address) = request.floating_ip {
             let text = address.to_string();
-            Granted { list: &grants.floating_ips, namespace: requester.namespace }.require("floating IP", &text)?;
-            let found = self.clients.neutron.list_if_known(&[("floating_ip_address", &text)]).await?;
-            return Ok(Some(Floating::Own(entry(users_own(&found, address.into())?))));
+            NamespaceGrants { list: &grants.floating_ips, namespace: requester.namespace }
+                .require("floating IP", &text)?;
+            let found = self.clients.neutron.list_if_supported(&[("floating_ip_address", &text)]).await?;
+            return Ok(Some(FloatingIpSource::Existing(status_entry(existing_floating_ip(&found, address.into())?))));
         }
         let Some(reference) = &request.floating_network else { return Ok(None) };
-        let network: Network = self.named_in(FLOATING_NETWORK, &grants.external_networks, requester, reference).await?;
+        let network: Network =
+            self.find_for_annotation(FLOATING_NETWORK, &grants.external_networks, requester, reference).await?;
         if !network.external {
             let why = format!("{reference:?} is not external. Take one from `openstack network list --external`");
             return Err(Refusal::invalid(FLOATING_NETWORK, why).into());
         }
-        Ok(Some(Floating::New(network.identity.id)))
+        Ok(Some(FloatingIpSource::New(network.identity.id)))
     }
 
-    async fn extras(
+    async fn resolve_attributes(
         &self,
         pod: &Pod,
-        requester: Asker<'_>,
+        requester: Requester<'_>,
         request: &Request,
         class: &PodNetwork,
-        source: &Source,
-    ) -> Result<Extras, PodError> {
+        source: &PortSource,
+    ) -> Result<PortAttributes, PodError> {
         let grants = &self.settings.grants;
-        let mut attributes = Extras { addresses: request.addresses.clone(), ..Extras::default() };
-        if let Source::Borrowed(borrowed) = source {
+        let mut attributes = PortAttributes { addresses: request.addresses.clone(), ..PortAttributes::default() };
+        if let PortSource::Borrowed(borrowed) = source {
             attributes.qos_policy = borrowed.1.qos_policy.clone();
             attributes.dns_name = borrowed.1.dns_name.clone();
         }
         for address in &request.addresses {
-            let subnet = subnet_holding(class, *address)?.id.as_str();
-            let found = self.named_in::<Subnet>(ADDRESS, &grants.subnets, requester, subnet).await;
+            let subnet = subnet_containing(class, *address)?.id.as_str();
+            let found = self.find_for_annotation::<Subnet>(ADDRESS, &grants.subnets, requester, subnet).await;
             found.map_err(|error| error.needed_for(format!("the address {address}")))?;
         }
         if let Some(name) = &request.dns_name {
-            Granted { list: &grants.dns_names, namespace: requester.namespace }.require("DNS name", name)?;
+            NamespaceGrants { list: &grants.dns_names, namespace: requester.namespace }.require("DNS name", name)?;
             self.require_extension(DNS_NAME, "dns-integration").await?;
             attributes.dns_name.clone_from(name);
         }
         if let Some(reference) = &request.qos_policy {
-            if !(Granted { list: &grants.qos_policies, namespace: requester.namespace }).is_empty() {
+            if !(NamespaceGrants { list: &grants.qos_policies, namespace: requester.namespace }).is_empty() {
                 self.require_extension(QOS_POLICY, "qos").await?;
             }
-            let policy: QosPolicy = self.named_in(QOS_POLICY, &grants.qos_policies, requester, reference).await?;
+            let policy: QosPolicy =
+                self.find_for_annotation(QOS_POLICY, &grants.qos_policies, requester, reference).await?;
             attributes.qos_policy = Some(policy.identity.id);
         }
         self.require_bound_port(pod, request)?;
         if request.bandwidth != Bandwidth::default() {
-            match self.limit(pod, request.bandwidth, class, attributes.qos_policy.is_some()).await? {
+            match self.bandwidth_policy(pod, request.bandwidth, class, attributes.qos_policy.is_some()).await? {
                 Ok(policy) => attributes.qos_policy = Some(policy),
                 Err(why) => {
                     let message = format!("The pod's bandwidth annotations have no effect: {why}.");
@@ -222,7 +232,7 @@ impl PodOptions<'_> {
     /// and never through its own.
     fn require_bound_port(&self, pod: &Pod, request: &Request) -> Result<(), PodError> {
         let options = [
-            (GROUPS, !request.groups.is_empty()),
+            (SECURITY_GROUPS, !request.groups.is_empty()),
             (FLOATING_IP, request.floating_ip.is_some()),
             (FLOATING_NETWORK, request.floating_network.is_some()),
             (QOS_POLICY, request.qos_policy.is_some()),
@@ -240,7 +250,7 @@ impl PodOptions<'_> {
     ///
     /// No policy is used if the port or its network already has one. A port's policy overrides its network's, so any
     /// pod could otherwise lift a limit that an operator has set.
-    async fn limit(
+    async fn bandwidth_policy(
         &self,
         pod: &Pod,
         limits: Bandwidth,
@@ -259,7 +269,12 @@ impl PodOptions<'_> {
             return Ok(Err("its network or port has a QoS policy, which holds instead. Remove the one or the other"));
         }
         let tags = &self.settings.pods.resource_tags;
-        match self.clients.neutron.policy_for(limits, &self.clients.cluster_id, site.project.as_ref(), tags).await {
+        match self
+            .clients
+            .neutron
+            .ensure_qos_policy(limits, &self.clients.cluster_id, site.project.as_ref(), tags)
+            .await
+        {
             // Neutron answers with PolicyCheckError instead of a 403 for a manager who also has the role `service`.
             Err(error) if error.has_status(StatusCode::FORBIDDEN) || error.is_kind("PolicyCheckError") => {
                 Ok(Err("the user in [neutron] may not make QoS policies. Give it the admin role"))
@@ -270,7 +285,7 @@ impl PodOptions<'_> {
 
     /// Returns the network of a pod that asks for none. With `None` the pod has to wait for its namespace's network,
     /// and is requeued when that exists.
-    pub(super) fn usual_network(&self, pod: &Pod) -> Option<PodNetwork> {
-        self.topology.site().default_class().cloned().or_else(|| self.networks.network_for(pod))
+    pub(super) fn default_network(&self, pod: &Pod) -> Option<PodNetwork> {
+        self.topology.site().default_network().cloned().or_else(|| self.networks.network_for(pod))
     }
 }

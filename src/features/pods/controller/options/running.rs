@@ -2,8 +2,8 @@
 //! since it started, so its port decides.
 
 use super::PodOptions;
-use super::hand_back::less_ours;
-use super::lookup::Asker;
+use super::lookup::Requester;
+use super::restore_port::without_kuryr_resources;
 use crate::api::Id;
 use crate::api::kuryr_port::KuryrPort;
 use crate::api::mark::Owner;
@@ -11,27 +11,27 @@ use crate::api::neutron::{FloatingIp, Port};
 use crate::api::pod::Pod;
 use crate::api::pod_network::PodNetwork;
 use crate::features::pods::controller::error::{PodCause, PodError};
-use crate::features::pods::controller::waiting::Arrivals;
-use crate::features::pods::plan::options::floating_ip::Floating;
+use crate::features::pods::controller::waiting::PendingPods;
+use crate::features::pods::plan::options::floating_ip::FloatingIpSource;
 use crate::features::pods::plan::options::request::Request;
-use crate::features::pods::plan::options::{Extras, Order, Refusal, Source};
-use crate::shared::ports::plan::pod_network::holds;
-use crate::shared::topology::plan::projects::Asset;
+use crate::features::pods::plan::options::{PortAttributes, PortSource, Refusal, ResolvedOptions};
+use crate::shared::ports::plan::pod_network::is_on_all_subnets;
+use crate::shared::topology::plan::projects::ProjectResource;
 
 impl PodOptions<'_> {
     /// Resolves the pod's options like [`Self::resolve_annotations`], but never moves a running pod off its port.
-    pub async fn order_for(
+    pub async fn resolve(
         &self,
         pod: &Pod,
         kuryr_port: Option<&KuryrPort>,
-        pending_pods: &Arrivals,
-    ) -> Result<Option<Order>, PodError> {
-        let requested = self.order_of(pod, kuryr_port, pending_pods).await;
-        let has_answer = matches!(requested, Ok(Some(_)) | Err(PodError::Other(PodCause::Choice(_))));
-        let port = if has_answer && pod.has_network() { self.port_under(pod).await? } else { None };
+        pending_pods: &PendingPods,
+    ) -> Result<Option<ResolvedOptions>, PodError> {
+        let requested = self.resolve_annotations(pod, kuryr_port, pending_pods).await;
+        let has_answer = matches!(requested, Ok(Some(_)) | Err(PodError::Other(PodCause::Options(_))));
+        let port = if has_answer && pod.has_network() { self.port_of_running_pod(pod).await? } else { None };
         match port {
-            Some(port) if !matches!(&requested, Ok(Some(resolved)) if resolved.leads_to(&port)) => {
-                self.order_as_found(pod, kuryr_port, port).await
+            Some(port) if !matches!(&requested, Ok(Some(resolved)) if resolved.matches(&port)) => {
+                self.resolve_from_port(pod, kuryr_port, port).await
             }
             _ => requested,
         }
@@ -39,20 +39,20 @@ impl PodOptions<'_> {
 
     /// Returns whether the pod's namespace has grants for the subnets and security groups that this class got from pod
     /// options. A pooled port has no pod's mark, so this check is needed before a running pod gets one back.
-    pub async fn may_have(&self, pod: &Pod, class: &PodNetwork) -> Result<bool, PodError> {
+    pub async fn is_class_granted(&self, pod: &Pod, class: &PodNetwork) -> Result<bool, PodError> {
         let subnets =
             class.subnets.iter().filter(|_| class.chosen.subnets).map(|subnet| subnet.id.to_string()).collect();
         let groups = class.chosen.groups.iter().flatten().map(Id::to_string).collect();
-        let requester = Asker { namespace: pod.namespace(), project: class.project.as_ref() };
+        let requester = Requester { namespace: pod.namespace(), project: class.project.as_ref() };
         match self.placement(requester, &Request { subnets, groups, ..Request::default() }).await {
-            Err(PodError::Other(PodCause::Choice(Refusal::NotGranted(_)))) => Ok(false),
+            Err(PodError::Other(PodCause::Options(Refusal::NotGranted(_)))) => Ok(false),
             found => found.map(|_| true),
         }
     }
 
     /// Finds the port that the pod runs on. Anyone who may write a pod's status can put any address there, so the port
     /// must also have the pod's mark.
-    async fn port_under(&self, pod: &Pod) -> Result<Option<Port>, PodError> {
+    async fn port_of_running_pod(&self, pod: &Pod) -> Result<Option<Port>, PodError> {
         let kuryr_port = KuryrPort::for_pod(pod);
         let own = self.clients.mark(Owner::Pod(pod.uid().into()));
         let mut ports = self.ports.ports_marked(&kuryr_port, own.owner.clone()).await?;
@@ -69,36 +69,46 @@ impl PodOptions<'_> {
     }
 
     /// Derives the options from the port that the pod runs on, and ignores the annotations.
-    async fn order_as_found(
+    async fn resolve_from_port(
         &self,
         pod: &Pod,
         kuryr_port: Option<&KuryrPort>,
         port: Port,
-    ) -> Result<Option<Order>, PodError> {
+    ) -> Result<Option<ResolvedOptions>, PodError> {
         let neutron = &self.clients.neutron;
         let site = self.topology.site();
-        let Some(project) = self.topology.project_of(self.caches, Asset::Port, pod.namespace())? else {
+        let Some(project) = self.topology.project_of(self.caches, ProjectResource::Port, pod.namespace())? else {
             return Ok(None);
         };
-        let mut class =
-            match self.usual_network(pod).filter(|default| holds(default, &port) && port.has_port_security()) {
-                Some(default) => default,
-                None => self.network_under(&port).await?,
-            };
-        let (groups, _) = less_ours(neutron, &port.security_groups, None).await?;
+        let mut class = match self
+            .default_network(pod)
+            .filter(|default| is_on_all_subnets(default, &port) && port.has_port_security())
+        {
+            Some(default) => default,
+            None => self.network_of_port(&port).await?,
+        };
+        let (groups, _) = without_kuryr_resources(neutron, &port.security_groups, None).await?;
         class.chosen.groups = Some(groups).filter(|groups| !groups.is_empty() && *groups != site.security_groups);
         let Some(groups) = self.policies.groups_for(pod, &class.chosen, None).await else { return Ok(None) };
         class.project = project;
         class.security_groups = groups;
-        let attached: Vec<FloatingIp> = neutron.list_if_known(&[("port_id", port.id.as_str())]).await?;
+        let attached: Vec<FloatingIp> = neutron.list_if_supported(&[("port_id", port.id.as_str())]).await?;
         let floating = attached.into_iter().filter(|ip| ip.mark().is_some()).find_map(|ip| ip.floating_network_id);
-        let attributes =
-            Extras { qos_policy: port.qos_policy_id.clone(), dns_name: port.dns_name.clone(), addresses: Vec::new() };
+        let attributes = PortAttributes {
+            qos_policy: port.qos_policy_id.clone(),
+            dns_name: port.dns_name.clone(),
+            addresses: Vec::new(),
+        };
         let source = match port.mark() {
             None => self.borrow(pod, kuryr_port, port).await?,
-            Some(mark) if matches!(mark.owner, Owner::Ordinal(_)) => Source::Lasting,
-            Some(_) => Source::Own,
+            Some(mark) if matches!(mark.owner, Owner::Ordinal(_)) => PortSource::Lasting,
+            Some(_) => PortSource::Own,
         };
-        Ok(Some(Order { class, extras: attributes, source, floating: floating.map(Floating::New) }))
+        Ok(Some(ResolvedOptions {
+            class,
+            attributes,
+            source,
+            floating: floating.map(FloatingIpSource::New),
+        }))
     }
 }

@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use super::PodAgent;
-use super::pod_port::PodPort;
+use super::kuryr_port_watch::KuryrPortWatch;
 use crate::api::Id;
 use crate::api::attachment::{Attachment, PodEnd, Sandbox, Slot, SlotState, Wiring};
 use crate::api::kuryr_port::KuryrPort;
@@ -28,18 +28,20 @@ use crate::runtime::metrics;
 use crate::shared::node::NodeContext;
 
 /// The ports that a pod's KuryrPort names.
-struct Offer {
-    record: Arc<KuryrPort>,
+struct AssignedPorts {
+    kuryr_port: Arc<KuryrPort>,
     /// The VIF of the first interface.
     vif: Vif,
     /// The claim on the first interface's port, if that is from a pool.
     claim: Option<Claim>,
 }
 
-impl Offer {
-    fn stands(&self, context: &NodeContext) -> bool {
-        self.claim.as_ref().is_none_or(|claim| PoolAgent { context }.may_hold(claim, &self.record.spec.pod_uid))
-            && PodAgent { context }.may_plug(&self.record)
+impl AssignedPorts {
+    fn is_valid(&self, context: &NodeContext) -> bool {
+        self.claim
+            .as_ref()
+            .is_none_or(|claim| PoolAgent { context }.accepts_claim(claim, &self.kuryr_port.spec.pod_uid))
+            && PodAgent { context }.may_plug(&self.kuryr_port)
     }
 
     fn claim_on(&self, port: &Id) -> Option<&Claim> {
@@ -47,19 +49,19 @@ impl Offer {
     }
 
     /// Stores the state of a pooled port. It does nothing for any other port.
-    fn note(&self, context: &NodeContext, port: &Id, state: SlotState) -> Result<(), Error> {
+    fn set_slot_state(&self, context: &NodeContext, port: &Id, state: SlotState) -> Result<(), Error> {
         let Some(Claim { port, generation }) = self.claim_on(port).cloned() else { return Ok(()) };
         context.slots.write(&Slot { port, generation, state })
     }
 }
 
 /// The state of one CNI ADD that is in progress.
-struct Adding<'a> {
+struct AddCall<'a> {
     context: &'a NodeContext,
-    port: PodPort<'a>,
+    watch: KuryrPortWatch<'a>,
     netns: Netns,
     /// These tokens interrupt only waits. A change to the node always runs to its end, and is then undone.
-    give_up: [&'a CancellationToken; 2],
+    cancellations: [&'a CancellationToken; 2],
     phase_began: Instant,
 }
 
@@ -78,27 +80,27 @@ impl PodAgent<'_> {
     ) -> Result<(Vec<Attachment>, Vif), Error> {
         let began = Instant::now();
         let netns = self.context.open_netns(&sandbox.netns)?;
-        let sandbox_lock = self.context.sandbox_locks.take(&sandbox.key).await;
-        let watch = PodPort::follow(self.context, pod);
-        let cancellations = [cancel, &sandbox_lock.overtaken];
+        let sandbox_lock = self.context.sandbox_locks.lock(&sandbox.key).await;
+        let watch = KuryrPortWatch::new(self.context, pod);
+        let cancellations = [cancel, &sandbox_lock.superseded];
         let mut add_call =
-            Adding { context: self.context, port: watch, netns, give_up: cancellations, phase_began: began };
+            AddCall { context: self.context, watch, netns, cancellations, phase_began: began };
         let (attached, vif) = loop {
-            let assigned = add_call.await_offer().await?;
+            let assigned = add_call.await_ports().await?;
             add_call.end_phase("port");
-            let wanted = attachments(&assigned.record, sandbox, &call.network, self.context.settings.mtu_limit);
+            let wanted = attachments(&assigned.kuryr_port, sandbox, &call.network, self.context.settings.mtu_limit);
             if let Some(attached) = add_call.attach_all(wanted, &assigned).await? {
                 break (attached, assigned.vif);
             }
         };
         for attachment @ Attachment { wiring: Wiring { port, plug, .. }, pod: object, .. } in &attached {
-            info!(%object, %port, "Pod {object} is {} ({}), after {:.0?}", plug.describe(port), attachment.place(), began.elapsed());
+            info!(%object, %port, "Pod {object} is {} ({}), after {:.0?}", plug.describe(port), attachment.interface_key(), began.elapsed());
         }
         Ok((attached, vif))
     }
 }
 
-impl Adding<'_> {
+impl AddCall<'_> {
     fn end_phase(&mut self, phase: &str) {
         let began = std::mem::replace(&mut self.phase_began, Instant::now());
         metrics::POD_START_SECONDS.of([phase]).observe(began.elapsed().as_secs_f64());
@@ -106,19 +108,19 @@ impl Adding<'_> {
 
     /// Waits until the KuryrPort names ports that this node accepts. A refused claim is reported in the pool's status,
     /// and the controller then assigns another port.
-    async fn await_offer(&mut self) -> Result<Offer, Error> {
+    async fn await_ports(&mut self) -> Result<AssignedPorts, Error> {
         let context = self.context;
         let port_timeout = self.context.settings.port_timeout;
-        let assignment = self.port.until(|kuryr_port| {
+        let assignment = self.watch.until(|kuryr_port| {
             let vif = kuryr_port.primary_vif().ok()??.clone();
             let claim = kuryr_port.claim().map(|(_, claim)| claim);
-            Some(Offer { record: kuryr_port.clone(), vif, claim }).filter(|it| it.stands(context))
+            Some(AssignedPorts { kuryr_port: kuryr_port.clone(), vif, claim }).filter(|it| it.is_valid(context))
         });
-        let found = unless_cancelled(self.give_up, timeout(port_timeout, assignment)).await?;
+        let found = unless_cancelled(self.cancellations, timeout(port_timeout, assignment)).await?;
         found.unwrap_or_else(|_| {
-            let advice = match &self.port.api_error {
+            let advice = match &self.watch.api_error {
                 Some(error) => error.to_string(),
-                None if self.port.has_record() => {
+                None if self.watch.has_kuryr_port() => {
                     "It waits for Neutron to create one. Check that kuryr-controller runs; its Events on the pod say more.".into()
                 }
                 None if context.pools.count() > 0 => "It waits for a port of the node's pools, or for its network or \
@@ -139,7 +141,7 @@ impl Adding<'_> {
     async fn attach_all(
         &mut self,
         wanted: Vec<Attachment>,
-        assigned: &Offer,
+        assigned: &AssignedPorts,
     ) -> Result<Option<Vec<Attachment>>, Error> {
         let context = self.context;
         let mut attached = Vec::new();
@@ -167,13 +169,13 @@ impl Adding<'_> {
         Ok(Some(attached))
     }
 
-    async fn attach(&mut self, wanted: Attachment, assigned: &Offer) -> Result<Option<Attachment>, Error> {
+    async fn attach(&mut self, wanted: Attachment, assigned: &AssignedPorts) -> Result<Option<Attachment>, Error> {
         let context = self.context;
         let port = &wanted.wiring.port.clone();
         let tap = port.tap_name();
         context.free_vlan(&wanted.wiring).await?;
-        let _guard = unless_cancelled(self.give_up, context.link_locks.take(&tap)).await?;
-        if !assigned.stands(context) {
+        let _guard = unless_cancelled(self.cancellations, context.link_locks.lock(&tap)).await?;
+        if !assigned.is_valid(context) {
             return Ok(None);
         }
         if let Some(holder) = context.attachments.of_link(&tap).filter(|holder| holder.complete) {
@@ -196,7 +198,7 @@ impl Adding<'_> {
                 .map(|(row, _)| row.to_owned())
         };
         let parked_row = context.ovsdb.read(parked_row).flatten();
-        assigned.note(context, port, SlotState::Held(assigned.record.spec.pod_uid.clone()))?;
+        assigned.set_slot_state(context, port, SlotState::Held(assigned.kuryr_port.spec.pod_uid.clone()))?;
         if parked_row.is_none() {
             context.unplug(&tap).await?;
         }
@@ -212,13 +214,13 @@ impl Adding<'_> {
     async fn plug(
         &mut self,
         mut attachment: Attachment,
-        assigned: &Offer,
+        assigned: &AssignedPorts,
         parked_row: Option<String>,
     ) -> Result<Attachment, Error> {
         let context = self.context;
         let Wiring { port, mac, plug, mtu, .. } = &attachment.wiring.clone();
         context.attachments.write(&attachment)?;
-        attachment.wiring.routes = context.enter_sandbox(&self.netns, &attachment, parked_row.is_some()).await?;
+        attachment.wiring.routes = context.attach_to_sandbox(&self.netns, &attachment, parked_row.is_some()).await?;
         let service_routes = pod_routes(context);
         if !service_routes.is_empty() && attachment.takes_service_routes() {
             sandbox::set_service_routes(self.netns.clone(), attachment.key.interface.clone(), service_routes.clone())
@@ -226,7 +228,7 @@ impl Adding<'_> {
         }
         let row = match parked_row {
             Some(row) => Some(row),
-            None => context.join_switch(port, *mac, plug, *mtu, ("kuryr-pod", &attachment.pod.to_string())).await?,
+            None => context.add_to_switch(port, *mac, plug, *mtu, ("kuryr-pod", &attachment.pod.to_string())).await?,
         };
         self.end_phase("plug");
         match row {
@@ -237,7 +239,7 @@ impl Adding<'_> {
         if assigned.claim_on(port).is_none() {
             context.announce_addresses(&self.netns, &attachment).await;
         }
-        context.hand_over(&attachment)?;
+        context.publish_socket(&attachment)?;
         attachment.complete = true;
         context.attachments.write(&attachment)?;
         if service_routes != pod_routes(context) {
@@ -247,7 +249,7 @@ impl Adding<'_> {
     }
 
     fn timed_out(&self, reason: &'static str, cause: String) -> Error {
-        self.context.events.warn(self.port.reference(), reason, cause.clone(), None);
+        self.context.events.warn(self.watch.reference(), reason, cause.clone(), None);
         Code::TryAgain.because(cause)
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
-use super::{Adding, Offer, unless_cancelled};
+use super::{AddCall, AssignedPorts, unless_cancelled};
 use crate::api::Id;
 use crate::api::attachment::{Attachment, SlotState, Wiring};
 use crate::cni::{Code, Error};
@@ -15,12 +15,12 @@ use crate::datapath::sandbox;
 /// answered.
 const GATEWAY_TIMEOUT: Duration = Duration::from_secs(10);
 
-impl Adding<'_> {
+impl AddCall<'_> {
     /// Waits until the KuryrPort shows the port as ACTIVE, and fails if the controller withdraws the port. Without
     /// `accept_active`, it waits only for that failure.
     async fn await_neutron(&mut self, port: &Id, accept_active: bool) -> Result<(), Error> {
         let settled =
-            self.port.until(|kuryr_port| match kuryr_port.readable_vifs().find(|(_, vif)| vif.port == *port) {
+            self.watch.until(|kuryr_port| match kuryr_port.readable_vifs().find(|(_, vif)| vif.port == *port) {
                 Some((_, vif)) => (accept_active && vif.active).then_some(Ok(())),
                 None => Some(Err(Code::TryAgain.because(format!("kuryr-controller has withdrawn port {port}")))),
             });
@@ -32,34 +32,34 @@ impl Adding<'_> {
     pub(super) async fn await_hypervisor(&mut self, attachment: &Attachment) -> Result<(), Error> {
         let port_timeout = self.context.settings.port_timeout;
         let Wiring { port, addresses, .. } = &attachment.wiring;
-        unless_cancelled(self.give_up, timeout(port_timeout, self.await_neutron(port, true))).await?.unwrap_or_else(
-            |_| {
+        unless_cancelled(self.cancellations, timeout(port_timeout, self.await_neutron(port, true)))
+            .await?
+            .unwrap_or_else(|_| {
                 let advice = "Check kuryr-controller, the node's trunk, and Neutron's agent on its hypervisor";
                 let cause =
                     format!("Port {port} is not ACTIVE {} s after it was plugged. {advice}.", port_timeout.as_secs());
                 Err(self.timed_out("CNITimedOutWaitingForActiveVIFs", cause))
-            },
-        )?;
+            })?;
         let mut gateways = addresses.iter().filter_map(|it| Some((it.address.addr(), it.gateway?)));
         let Some((own, gateway)) = gateways.next().filter(|_| attachment.further.is_none()) else { return Ok(()) };
         let name = attachment.interface().into();
-        let probe = sandbox::hears_gateway(self.netns.clone(), name, own, gateway, GATEWAY_TIMEOUT);
-        if !unless_cancelled(self.give_up, probe).await?? {
+        let probe = sandbox::probe_gateway(self.netns.clone(), name, own, gateway, GATEWAY_TIMEOUT);
+        if !unless_cancelled(self.cancellations, probe).await?? {
             let message = format!(
                 "The gateway {gateway} does not answer on port {port}, so the pod may have no network. Check that its \
                  subnet has a router, and run `kuryrctl explain pod {}`.",
                 attachment.pod
             );
-            self.context.events.warn(self.port.reference(), "GatewaySilent", message, None);
+            self.context.events.warn(self.watch.reference(), "GatewaySilent", message, None);
         }
         Ok(())
     }
 
     /// Waits until Open vSwitch has attached the port, and OVN or Neutron's agent has set it up.
-    pub(super) async fn await_switch(&mut self, row: &str, port: &Id, assigned: &Offer) -> Result<(), Error> {
+    pub(super) async fn await_switch(&mut self, row: &str, port: &Id, assigned: &AssignedPorts) -> Result<(), Error> {
         let ovsdb = &self.context.ovsdb;
         let port_timeout = self.context.settings.port_timeout;
-        let cancellations = self.give_up;
+        let cancellations = self.cancellations;
         let attached = ovsdb.until(|switch| {
             let interface = switch.interface_row(row)?;
             match &interface.error {
@@ -92,7 +92,7 @@ impl Adding<'_> {
                 port_timeout.as_secs()
             );
             // Mark a pooled port as spent, so that the node refuses the claim and the pod gets another port.
-            assigned.note(self.context, port, SlotState::Spent)?;
+            assigned.set_slot_state(self.context, port, SlotState::Spent)?;
             Err(self.timed_out("CNITimedOutWaitingForActiveVIFs", cause))
         })
     }

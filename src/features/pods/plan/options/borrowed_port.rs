@@ -10,7 +10,7 @@ use crate::api::pod_options::BorrowedPort;
 
 /// Returns the port's original state, or why the pod cannot borrow it. `mark` is the pod's mark, and `recorded` is the
 /// original state that an earlier attempt stored in the KuryrPort.
-pub fn borrowed_port(
+pub fn plan_borrowing(
     port: &Port,
     floating_ips: Vec<Id>,
     mark: &Mark,
@@ -21,10 +21,10 @@ pub fn borrowed_port(
     if let Some(recorded) = recorded.filter(|borrowed_port| is_ours && borrowed_port.port == *id) {
         return Ok(recorded.clone());
     }
-    if let Some(why) = flaw(port) {
+    if let Some(why) = why_unusable(port) {
         return Err(Refusal::invalid(PORT, why));
     }
-    if let Some(why) = user(port).filter(|_| !is_ours) {
+    if let Some(why) = why_in_use(port).filter(|_| !is_ours) {
         return Err(Refusal::PortInUse { port: id.clone(), why });
     }
     let mut security_groups = port.security_groups.clone();
@@ -39,7 +39,7 @@ pub fn borrowed_port(
     })
 }
 
-fn flaw(port: &Port) -> Option<String> {
+fn why_unusable(port: &Port) -> Option<String> {
     let id = &port.id;
     Some(match () {
         () if port.mark().is_some() => format!("port {id} is Kuryr's. Make one with `openstack port create`"),
@@ -53,7 +53,7 @@ fn flaw(port: &Port) -> Option<String> {
     })
 }
 
-fn user(port: &Port) -> Option<String> {
+fn why_in_use(port: &Port) -> Option<String> {
     Some(match () {
         () if port.borrower().is_some() => "another pod has it, or that pod's node has yet to let it go".into(),
         () if !port.device_owner.is_empty() || !port.device_id.is_empty() => {
@@ -86,17 +86,17 @@ mod tests {
 
     #[test]
     fn kuryrs_own_changes_are_never_stored_as_the_original_state() {
-        let found = borrowed_port(&free(), vec![id("ip")], &mark("me"), None).unwrap();
+        let found = plan_borrowing(&free(), vec![id("ip")], &mark("me"), None).unwrap();
         assert_eq!((&*found.host, &found.security_groups), ("node1", &vec![id("a"), id("b")]));
-        assert_eq!(borrowed_port(&borrowed_by("me"), Vec::new(), &mark("me"), Some(&found)), Ok(found.clone()));
+        assert_eq!(plan_borrowing(&borrowed_by("me"), Vec::new(), &mark("me"), Some(&found)), Ok(found.clone()));
         // Until the pod has taken the port, its owner may still change it.
         let changed = Port { dns_name: "db".into(), ..free() };
-        assert_eq!(borrowed_port(&changed, Vec::new(), &mark("me"), Some(&found)).unwrap().dns_name, "db");
+        assert_eq!(plan_borrowing(&changed, Vec::new(), &mark("me"), Some(&found)).unwrap().dns_name, "db");
     }
 
     #[test]
     fn only_a_free_port_that_can_work_is_borrowed() {
-        let reason = |port: Port| borrowed_port(&port, Vec::new(), &mark("me"), None).unwrap_err().reason();
+        let reason = |port: Port| plan_borrowing(&port, Vec::new(), &mark("me"), None).unwrap_err().reason();
         let taken = [
             borrowed_by("other"),
             Port { device_owner: "compute:nova".into(), ..free() },

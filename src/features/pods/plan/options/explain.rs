@@ -6,8 +6,8 @@ use crate::api::kuryr_port::KuryrPort;
 use crate::api::neutron::{FloatingIp, Port};
 
 /// Compares each option with Neutron. `port` is the first interface's port, and `floating_ips` are attached to it.
-pub fn links(kuryr_port: &KuryrPort, port: &Port, floating_ips: &[FloatingIp]) -> Vec<Finding> {
-    let choices = kuryr_port.choices();
+pub fn findings(kuryr_port: &KuryrPort, port: &Port, floating_ips: &[FloatingIp]) -> Vec<Finding> {
+    let choices = kuryr_port.pod_options();
     let id = &port.id;
     let mut findings = Vec::new();
     let repair = |option: &str, value: &str| format!("Run `openstack port set --{option} {value} {id}`.");
@@ -16,7 +16,7 @@ pub fn links(kuryr_port: &KuryrPort, port: &Port, floating_ips: &[FloatingIp]) -
     }
     if choices.borrowed_port.is_some() {
         findings.push(match port.borrower() {
-            Some(mark) if mark.owner == kuryr_port.first_owner() => {
+            Some(mark) if mark.owner == kuryr_port.primary_owner() => {
                 Passed.on("Borrowed port", "it is handed back as it was found")
             }
             _ => Failed.on("Borrowed port", "Somebody has taken it from the pod. Delete the pod."),
@@ -25,7 +25,7 @@ pub fn links(kuryr_port: &KuryrPort, port: &Port, floating_ips: &[FloatingIp]) -
         let way =
             if choices.class.routed { "on the pods' router" } else { "not on the pods' router, which Services need" };
         let detail = format!("{}, {way}", listed(choices.subnets.iter().map(|subnet| subnet.cidr)));
-        findings.push(Passed.on("Chosen subnet", detail).shown_by(format!("openstack subnet show {}", first.id)));
+        findings.push(Passed.on("Chosen subnet", detail).with_command(format!("openstack subnet show {}", first.id)));
     }
     if let Some(ip) = &choices.floating_ip {
         let finding = match floating_ips.iter().any(|found| found.id == ip.id) {
@@ -38,7 +38,7 @@ pub fn links(kuryr_port: &KuryrPort, port: &Port, floating_ips: &[FloatingIp]) -
                 ),
             ),
         };
-        findings.push(finding.shown_by(format!("openstack floating ip show {}", ip.id)));
+        findings.push(finding.with_command(format!("openstack floating ip show {}", ip.id)));
     }
     if let Some(policy) = &choices.qos_policy {
         let finding = match port.qos_policy_id.as_ref() == Some(policy) {
@@ -47,7 +47,7 @@ pub fn links(kuryr_port: &KuryrPort, port: &Port, floating_ips: &[FloatingIp]) -
                 Failed.on("QoS policy", format!("The port has lost it. {}", repair("qos-policy", policy.as_str())))
             }
         };
-        findings.push(finding.shown_by(format!("openstack network qos policy show {policy}")));
+        findings.push(finding.with_command(format!("openstack network qos policy show {policy}")));
     }
     if !choices.dns_name.is_empty() {
         findings.push(match port.dns_name == choices.dns_name {
@@ -65,7 +65,7 @@ mod tests {
     use super::*;
     use crate::api::neutron::BORROWED_DEVICE_OWNER;
     use crate::shared::plan::explain::broken;
-    use crate::testing::{from, id, port, python_record, record_with_choices};
+    use crate::testing::{from, id, kuryr_port_with_options, port, python_kuryr_port};
 
     #[test]
     fn each_option_is_compared_with_neutron() {
@@ -74,10 +74,10 @@ mod tests {
         let intact =
             Port { device_owner, device_id, qos_policy_id: Some(id("gold")), dns_name: "db".into(), ..port("lent") };
         let attached = [from(json!({"id": "ip", "floating_ip_address": "203.0.113.9", "port_id": "lent"}))];
-        let observed = links(&record_with_choices(), &intact, &attached);
+        let observed = findings(&kuryr_port_with_options(), &intact, &attached);
         assert_eq!((observed.len(), broken(&observed)), (4, vec![]));
-        let observed = links(&record_with_choices(), &port("lent"), &[]);
+        let observed = findings(&kuryr_port_with_options(), &port("lent"), &[]);
         assert_eq!(broken(&observed), ["Borrowed port", "Floating IP", "QoS policy", "DNS name"]);
-        assert!(links(&python_record(), &intact, &attached).is_empty());
+        assert!(findings(&python_kuryr_port(), &intact, &attached).is_empty());
     }
 }

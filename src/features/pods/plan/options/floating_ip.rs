@@ -6,22 +6,22 @@ use super::Refusal;
 use super::request::FLOATING_NETWORK;
 use crate::api::Id;
 use crate::api::neutron::FloatingIp;
-use crate::api::pod_options::{BorrowedPort, Choices, FLOATING_IP, PodFloatingIp};
+use crate::api::pod_options::{BorrowedPort, FLOATING_IP, PodFloatingIp, PodOptionsStatus};
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Floating {
+pub enum FloatingIpSource {
     /// Kuryr allocates a floating IP from this external network.
     New(Id),
     /// The pod uses a floating IP that the user has allocated.
-    Own(PodFloatingIp),
+    Existing(PodFloatingIp),
 }
 
-pub fn entry(ip: &FloatingIp) -> PodFloatingIp {
+pub fn status_entry(ip: &FloatingIp) -> PodFloatingIp {
     PodFloatingIp { id: ip.id.clone(), address: ip.floating_ip_address }
 }
 
 /// Picks the user's floating IP from `found`, which holds every floating IP that has this address.
-pub fn users_own(found: &[FloatingIp], address: IpAddr) -> Result<&FloatingIp, Refusal> {
+pub fn existing_floating_ip(found: &[FloatingIp], address: IpAddr) -> Result<&FloatingIp, Refusal> {
     Err(Refusal::NoFloatingIp(match found {
         [ip] if ip.mark().is_none() => return Ok(ip),
         [_] => format!("{address} is Kuryr's, for another pod, a Service or an IngressClass. Choose another"),
@@ -42,12 +42,12 @@ pub fn require_free(ip: &FloatingIp, port: &Id) -> Result<(), Refusal> {
 
 /// Fails if the borrowed port already has a different floating IP, because Neutron allows only one for each fixed
 /// address.
-pub fn require_room(found: &BorrowedPort, wanted: &Floating) -> Result<(), Refusal> {
+pub fn require_no_other_floating_ip(found: &BorrowedPort, wanted: &FloatingIpSource) -> Result<(), Refusal> {
     let key = match wanted {
         _ if found.floating_ips.is_empty() => return Ok(()),
-        Floating::Own(ip) if found.floating_ips.contains(&ip.id) => return Ok(()),
-        Floating::Own(_) => FLOATING_IP,
-        Floating::New(_) => FLOATING_NETWORK,
+        FloatingIpSource::Existing(ip) if found.floating_ips.contains(&ip.id) => return Ok(()),
+        FloatingIpSource::Existing(_) => FLOATING_IP,
+        FloatingIpSource::New(_) => FLOATING_NETWORK,
     };
     Err(Refusal::invalid(
         key,
@@ -57,7 +57,7 @@ pub fn require_room(found: &BorrowedPort, wanted: &Floating) -> Result<(), Refus
 
 /// Splits the floating IPs that have the pod's mark into the one to keep, if the pod wants one from `network`, and
 /// those to delete. One that is attached to a port outside `ports` is in use by somebody else, and is left alone.
-pub fn sort_out<'a>(
+pub fn split_surplus<'a>(
     marked: &'a [FloatingIp],
     ports: &[&Id],
     network: Option<&Id>,
@@ -70,7 +70,7 @@ pub fn sort_out<'a>(
 
 /// Returns the user's floating IP that must be detached when the pod ends. One that was already on the borrowed port
 /// stays attached, and is not returned.
-pub fn borrowed(choices: &Choices) -> Option<&Id> {
+pub fn borrowed_floating_ip(choices: &PodOptionsStatus) -> Option<&Id> {
     let id = &choices.floating_ip.as_ref().filter(|_| choices.floating_network.is_none())?.id;
     choices.borrowed_port.iter().all(|borrowed_port| !borrowed_port.floating_ips.contains(id)).then_some(id)
 }
@@ -91,7 +91,7 @@ mod tests {
         let marked =
             [ip("spare", "a", None), ip("used", "a", Some("p")), ip("old", "b", None), ip("vms", "a", Some("vm"))];
         let sorted = |network: Option<&str>| {
-            let (kept, surplus) = sort_out(&marked, &[&id("p")], network.map(id).as_ref());
+            let (kept, surplus) = split_surplus(&marked, &[&id("p")], network.map(id).as_ref());
             (kept.map(|it| it.id.as_str()), Vec::from_iter(surplus.iter().map(|it| it.id.as_str())))
         };
         assert_eq!(sorted(Some("a")), (Some("used"), vec!["spare", "old"]));
@@ -102,10 +102,10 @@ mod tests {
     fn a_users_floating_ip_is_never_taken_from_another_owner() {
         let free = ip("ip", "a", None);
         let address = [203, 0, 113, 9].into();
-        assert!(users_own(std::slice::from_ref(&free), address).is_ok());
+        assert!(existing_floating_ip(std::slice::from_ref(&free), address).is_ok());
         let of_a_service = FloatingIp { description: "kuryr cluster=c service=s".into(), ..free.clone() };
         for found in [vec![], vec![of_a_service], vec![free.clone(), free]] {
-            assert!(users_own(&found, address).is_err());
+            assert!(existing_floating_ip(&found, address).is_err());
         }
         let is_free = |port| require_free(&ip("ip", "a", port), &id("p")).is_ok();
         assert_eq!([None, Some("p"), Some("vm")].map(is_free), [true, true, false]);
@@ -113,16 +113,16 @@ mod tests {
 
     #[test]
     fn a_floating_ip_that_came_with_a_borrowed_port_stays_attached() {
-        let choices = |found: &[&str]| -> Choices {
+        let choices = |found: &[&str]| -> PodOptionsStatus {
             let borrowed_port =
                 json!({"port": "p", "host": "", "securityGroups": [], "dnsName": "", "floatingIps": found});
             from(json!({"loan": borrowed_port, "floatingIp": {"id": "ip", "address": "203.0.113.9"}}))
         };
-        assert_eq!(borrowed(&choices(&[])), Some(&id("ip")));
-        assert_eq!(borrowed(&choices(&["ip"])), None);
-        let own = Floating::Own(choices(&[]).floating_ip.unwrap());
-        let fits = |found, wanted| require_room(&choices(found).borrowed_port.unwrap(), wanted).is_ok();
-        let new = Floating::New(id("public"));
+        assert_eq!(borrowed_floating_ip(&choices(&[])), Some(&id("ip")));
+        assert_eq!(borrowed_floating_ip(&choices(&["ip"])), None);
+        let own = FloatingIpSource::Existing(choices(&[]).floating_ip.unwrap());
+        let fits = |found, wanted| require_no_other_floating_ip(&choices(found).borrowed_port.unwrap(), wanted).is_ok();
+        let new = FloatingIpSource::New(id("public"));
         assert_eq!(
             [fits(&[], &new), fits(&["ip"], &own), fits(&["ip"], &new), fits(&["other"], &own)],
             [true, true, false, false]

@@ -12,14 +12,14 @@ pub mod request;
 use std::fmt::Display;
 use std::net::IpAddr;
 
-use self::floating_ip::Floating;
+use self::floating_ip::FloatingIpSource;
 use crate::api::Id;
 use crate::api::mark::Owner;
 use crate::api::neutron::Port;
 use crate::api::pod_network::PodNetwork;
-use crate::api::pod_options::{BorrowedPort, Choices};
+use crate::api::pod_options::{BorrowedPort, PodOptionsStatus};
 use crate::shared::plan::grants::NotGranted;
-use crate::shared::ports::plan::pod_network::holds;
+use crate::shared::ports::plan::pod_network::is_on_all_subnets;
 
 /// Why a pod cannot get what it asks for. The pod does not start until the cause is removed.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -53,16 +53,16 @@ impl Refusal {
 
 /// A pod's options after their grants have been checked and their names looked up in Neutron.
 #[derive(Clone, Debug)]
-pub struct Order {
+pub struct ResolvedOptions {
     pub class: PodNetwork,
-    pub extras: Extras,
-    pub source: Source,
-    pub floating: Option<Floating>,
+    pub attributes: PortAttributes,
+    pub source: PortSource,
+    pub floating: Option<FloatingIpSource>,
 }
 
 /// The attributes in which a port differs from the other ports of its class.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Extras {
+pub struct PortAttributes {
     pub addresses: Vec<IpAddr>,
     pub qos_policy: Option<Id>,
     pub dns_name: String,
@@ -70,7 +70,7 @@ pub struct Extras {
 
 /// Where the first interface's port comes from.
 #[derive(Clone, Debug)]
-pub enum Source {
+pub enum PortSource {
     /// The port is created or claimed for this pod, and released when the pod ends.
     Own,
     /// The port belongs to a StatefulSet's ordinal, and passes from one pod to the next.
@@ -79,48 +79,48 @@ pub enum Source {
     Borrowed(Box<(Port, BorrowedPort)>),
 }
 
-impl Order {
+impl ResolvedOptions {
     #[cfg(test)]
     pub fn plain(class: PodNetwork) -> Self {
-        Self { class, extras: Extras::default(), source: Source::Own, floating: None }
+        Self { class, attributes: PortAttributes::default(), source: PortSource::Own, floating: None }
     }
 
     /// Returns whether any port of the class will do, so that the pod can take one from a pool.
-    pub fn suits_a_pool(&self) -> bool {
-        matches!(self.source, Source::Own)
+    pub fn can_use_pool(&self) -> bool {
+        matches!(self.source, PortSource::Own)
             && self.floating.is_none()
-            && self.extras == Extras::default()
+            && self.attributes == PortAttributes::default()
             && !self.class.chosen.unfiltered
     }
 
     /// Returns whether a pod that runs on this port would keep it under these options.
-    pub fn leads_to(&self, port: &Port) -> bool {
+    pub fn matches(&self, port: &Port) -> bool {
         let is_lasting = port.mark().is_some_and(|mark| matches!(mark.owner, Owner::Ordinal(_)));
-        let has_addressing =
-            holds(&self.class, port) && self.extras.addresses.iter().all(|it| port.addresses().any(|own| own == *it));
+        let has_addressing = is_on_all_subnets(&self.class, port)
+            && self.attributes.addresses.iter().all(|it| port.addresses().any(|own| own == *it));
         match &self.source {
-            Source::Own => has_addressing && !is_lasting && port.borrower().is_none(),
-            Source::Lasting => has_addressing && is_lasting,
-            Source::Borrowed(borrowed) => borrowed.0.id == port.id,
+            PortSource::Own => has_addressing && !is_lasting && port.borrower().is_none(),
+            PortSource::Lasting => has_addressing && is_lasting,
+            PortSource::Borrowed(borrowed) => borrowed.0.id == port.id,
         }
     }
 
     /// Returns the form in which the KuryrPort stores these options.
-    pub fn choices(&self) -> Choices {
-        let Self { class, extras: attributes, source, floating } = self;
+    pub fn choices(&self) -> PodOptionsStatus {
+        let Self { class, attributes, source, floating } = self;
         let (floating_network, floating_ip) = match floating {
-            Some(Floating::New(network)) => (Some(network.clone()), None),
-            Some(Floating::Own(ip)) => (None, Some(ip.clone())),
+            Some(FloatingIpSource::New(network)) => (Some(network.clone()), None),
+            Some(FloatingIpSource::Existing(ip)) => (None, Some(ip.clone())),
             None => (None, None),
         };
-        Choices {
-            lasting: matches!(source, Source::Lasting),
-            borrowed_port: if let Source::Borrowed(borrowed) = source { Some(borrowed.1.clone()) } else { None },
+        PodOptionsStatus {
+            lasting: matches!(source, PortSource::Lasting),
+            borrowed_port: if let PortSource::Borrowed(borrowed) = source { Some(borrowed.1.clone()) } else { None },
             floating_network,
             floating_ip,
             qos_policy: attributes.qos_policy.clone(),
             dns_name: attributes.dns_name.clone(),
-            ..class.choices()
+            ..class.pod_options()
         }
     }
 }
@@ -132,24 +132,24 @@ mod tests {
 
     #[test]
     fn a_pod_without_options_stores_none_and_can_use_a_pool() {
-        let plain = Order::plain(network());
-        assert_eq!((plain.choices(), plain.suits_a_pool()), (Choices::default(), true));
+        let plain = ResolvedOptions::plain(network());
+        assert_eq!((plain.choices(), plain.can_use_pool()), (PodOptionsStatus::default(), true));
     }
 
     #[test]
     fn options_that_would_stay_on_a_port_rule_out_a_pool() {
-        let changes: [fn(&mut Order); 6] = [
-            |it| it.source = Source::Lasting,
-            |it| it.floating = Some(Floating::New(id("public"))),
-            |it| it.extras.addresses.push([10, 0, 0, 5].into()),
-            |it| it.extras.qos_policy = Some(id("gold")),
-            |it| it.extras.dns_name = "web".into(),
+        let changes: [fn(&mut ResolvedOptions); 6] = [
+            |it| it.source = PortSource::Lasting,
+            |it| it.floating = Some(FloatingIpSource::New(id("public"))),
+            |it| it.attributes.addresses.push([10, 0, 0, 5].into()),
+            |it| it.attributes.qos_policy = Some(id("gold")),
+            |it| it.attributes.dns_name = "web".into(),
             |it| it.class.chosen.unfiltered = true,
         ];
         for change in changes {
-            let mut resolved = Order::plain(network());
+            let mut resolved = ResolvedOptions::plain(network());
             change(&mut resolved);
-            assert!(!resolved.suits_a_pool(), "{resolved:?}");
+            assert!(!resolved.can_use_pool(), "{resolved:?}");
         }
     }
 
@@ -158,13 +158,13 @@ mod tests {
         let marked = |owner| Port { description: format!("kuryr cluster=c {owner}"), ..crate::testing::port("p") };
         let own = marked("pod=u");
         let lasting = marked("ordinal=a/b-0");
-        let plain = Order::plain(network());
-        let keeping = Order { source: Source::Lasting, ..plain.clone() };
-        assert!(plain.leads_to(&own) && keeping.leads_to(&lasting));
-        assert!(!plain.leads_to(&lasting) && !keeping.leads_to(&own));
+        let plain = ResolvedOptions::plain(network());
+        let keeping = ResolvedOptions { source: PortSource::Lasting, ..plain.clone() };
+        assert!(plain.matches(&own) && keeping.matches(&lasting));
+        assert!(!plain.matches(&lasting) && !keeping.matches(&own));
         let mut moved = plain.clone();
         let mut renumbered = plain;
-        (moved.class.subnets[0].id, renumbered.extras.addresses) = (id("other"), vec![[10, 244, 0, 6].into()]);
-        assert!(!moved.leads_to(&own) && !renumbered.leads_to(&own));
+        (moved.class.subnets[0].id, renumbered.attributes.addresses) = (id("other"), vec![[10, 244, 0, 6].into()]);
+        assert!(!moved.matches(&own) && !renumbered.matches(&own));
     }
 }

@@ -12,7 +12,7 @@ use crate::api::pod_network::{PodNetwork, PodSubnet};
 
 /// Fails unless two subnets are an IPv4 and an IPv6 subnet of one network. Also sorts IPv4 first, which is the order
 /// that every other pod has.
-pub fn check_pair(subnets: &mut [Subnet]) -> Result<(), Refusal> {
+pub fn check_subnet_pair(subnets: &mut [Subnet]) -> Result<(), Refusal> {
     subnets.sort_by_key(|subnet| subnet.cidr);
     match subnets {
         [one, other]
@@ -26,7 +26,7 @@ pub fn check_pair(subnets: &mut [Subnet]) -> Result<(), Refusal> {
 
 /// Fails if a subnet overlaps one of the `taken` ranges. Services and policies identify a pod by its address, so
 /// nothing else that they can reach may have the same one.
-pub fn overlap(network: &PodNetwork, taken: &[IpNet]) -> Result<(), String> {
+pub fn check_no_overlap(network: &PodNetwork, taken: &[IpNet]) -> Result<(), String> {
     for PodSubnet { cidr, .. } in &network.subnets {
         if let Some(range) = taken.iter().find(|range| range.contains(cidr) || cidr.contains(*range)) {
             return Err(format!(
@@ -41,7 +41,7 @@ pub fn is_routed(subnets: &[PodSubnet], on_the_router: &[Subnet]) -> bool {
     subnets.iter().any(|subnet| on_the_router.iter().any(|it| it.identity.id == subnet.id))
 }
 
-pub fn subnet_holding(network: &PodNetwork, address: IpAddr) -> Result<&PodSubnet, Refusal> {
+pub fn subnet_containing(network: &PodNetwork, address: IpAddr) -> Result<&PodSubnet, Refusal> {
     let why = match network.subnets.iter().find(|subnet| subnet.cidr.contains(&address)) {
         Some(subnet) if subnet.gateway != Some(address) => return Ok(subnet),
         Some(_) => format!("{address} is the subnet's gateway. Choose another"),
@@ -55,7 +55,7 @@ pub fn subnet_holding(network: &PodNetwork, address: IpAddr) -> Result<&PodSubne
 
 /// Returns why no pod may ask for this address, if it is reserved. Neutron may consider such an address free, because
 /// it can be in use without a port.
-pub fn reserved(address: IpAddr, network: &PodNetwork, services: &[IpNet], nodes: &[IpAddr]) -> Option<String> {
+pub fn why_reserved(address: IpAddr, network: &PodNetwork, services: &[IpNet], nodes: &[IpAddr]) -> Option<String> {
     let subnets = || network.subnets.iter();
     let whose = match () {
         () if services.iter().any(|range| range.contains(&address)) => "is on the Services' subnet",
@@ -77,7 +77,7 @@ mod tests {
     use crate::api::kuryr_port::KuryrPort;
     use crate::api::vif::Route;
     use crate::features::node_network::plan::port::routed_ranges;
-    use crate::features::pods::plan::options::Order;
+    use crate::features::pods::plan::options::ResolvedOptions;
     use crate::testing::{from, network, pod};
 
     fn ranges(texts: &[&str]) -> Vec<IpNet> {
@@ -89,7 +89,7 @@ mod tests {
         let pair = |cidrs: [&str; 2], other_network| {
             let subnet = |cidr, network| from::<Subnet>(json!({"id": "s", "network_id": network, "cidr": cidr}));
             let mut subnets = [subnet(cidrs[0], "net"), subnet(cidrs[1], other_network)];
-            check_pair(&mut subnets).map(|()| subnets[0].cidr.to_string()).ok()
+            check_subnet_pair(&mut subnets).map(|()| subnets[0].cidr.to_string()).ok()
         };
         assert_eq!(pair(["fd00::/64", "10.0.0.0/24"], "net").unwrap(), "10.0.0.0/24");
         assert_eq!(pair(["fd00::/64", "10.0.0.0/24"], "other"), None);
@@ -99,16 +99,16 @@ mod tests {
 
     #[test]
     fn a_subnet_must_not_overlap_a_range_of_other_pods() {
-        let fits = |range| overlap(&network(), &ranges(&[range])).is_ok();
+        let fits = |range| check_no_overlap(&network(), &ranges(&[range])).is_ok();
         assert_eq!(["10.0.0.0/8", "10.244.0.0/28", "10.1.0.0/16"].map(fits), [false, false, true]);
     }
 
     #[test]
     fn an_address_lies_in_a_subnet_and_is_not_its_gateway() {
         let network = network();
-        assert_eq!(subnet_holding(&network, [10, 244, 0, 9].into()), Ok(&network.subnets[0]));
-        assert!(subnet_holding(&network, network.subnets[0].gateway.unwrap()).is_err());
-        assert!(subnet_holding(&network, [10, 1, 0, 9].into()).unwrap_err().to_string().contains("lies outside"));
+        assert_eq!(subnet_containing(&network, [10, 244, 0, 9].into()), Ok(&network.subnets[0]));
+        assert!(subnet_containing(&network, network.subnets[0].gateway.unwrap()).is_err());
+        assert!(subnet_containing(&network, [10, 1, 0, 9].into()).unwrap_err().to_string().contains("lies outside"));
     }
 
     #[test]
@@ -117,7 +117,7 @@ mod tests {
         let at = |last: u8| IpAddr::from([10, 244, 0, last]);
         network.subnets[0].dns = vec![at(2)];
         network.subnets[0].routes = vec![Route { destination: "10.9.0.0/16".parse().unwrap(), gateway: Some(at(3)) }];
-        let is_reserved = |last| reserved(at(last), &network, &ranges(&["10.244.0.128/25"]), &[at(4)]).is_some();
+        let is_reserved = |last| why_reserved(at(last), &network, &ranges(&["10.244.0.128/25"]), &[at(4)]).is_some();
         assert_eq!([2, 3, 4, 200, 5].map(is_reserved), [true, true, true, true, false]);
     }
 
@@ -127,7 +127,7 @@ mod tests {
             let mut kuryr_port = KuryrPort::for_pod(&pod("uid"));
             let mut class = network();
             (class.chosen.subnets, class.chosen.routed) = (true, routed);
-            kuryr_port.set_choices(Order::plain(class).choices());
+            kuryr_port.set_pod_options(ResolvedOptions::plain(class).choices());
             kuryr_port
         };
         assert_eq!(routed_ranges([kuryr_port(false)].iter(), &[]), []);

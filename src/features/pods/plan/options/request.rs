@@ -7,13 +7,13 @@ use kube::api::ObjectMeta;
 
 use super::Refusal;
 use crate::api::namespace::Namespace;
-use crate::api::neutron::LONGEST_NAME;
+use crate::api::neutron::MAX_NAME_LENGTH;
 use crate::api::pod::Pod;
-use crate::api::pod_options::{Bandwidth, EGRESS_BANDWIDTH, FLOATING_IP, INGRESS_BANDWIDTH, PREFIX, is_choice};
+use crate::api::pod_options::{Bandwidth, EGRESS_BANDWIDTH, FLOATING_IP, INGRESS_BANDWIDTH, PREFIX, is_pod_option};
 use crate::config::nearest;
 
 pub const SUBNET: &str = "kuryr.openstack.org/subnet";
-pub const GROUPS: &str = "kuryr.openstack.org/security-groups";
+pub const SECURITY_GROUPS: &str = "kuryr.openstack.org/security-groups";
 pub const ADDRESS: &str = "kuryr.openstack.org/address";
 pub const PORT: &str = "kuryr.openstack.org/port";
 pub const LASTING: &str = "kuryr.openstack.org/lasting-address";
@@ -23,7 +23,7 @@ pub const DNS_NAME: &str = "kuryr.openstack.org/dns-name";
 
 const KEYS: [&str; 11] = [
     SUBNET,
-    GROUPS,
+    SECURITY_GROUPS,
     ADDRESS,
     PORT,
     LASTING,
@@ -36,7 +36,7 @@ const KEYS: [&str; 11] = [
 ];
 
 /// The pairs of annotations that cannot be used together.
-const RIVALS: [(&str, &str); 6] = [
+const CONFLICTS: [(&str, &str); 6] = [
     (PORT, SUBNET),
     (PORT, ADDRESS),
     (PORT, LASTING),
@@ -45,8 +45,8 @@ const RIVALS: [(&str, &str); 6] = [
     (QOS_POLICY, EGRESS_BANDWIDTH),
 ];
 
-const LONGEST_VALUE: usize = 1024;
-const MOST_GROUPS: usize = 16;
+const MAX_VALUE_BYTES: usize = 1024;
+const MAX_SECURITY_GROUPS: usize = 16;
 /// Neutron stores a limit as a signed 32-bit number of kbit/s.
 const KBIT_LIMITS: std::ops::RangeInclusive<f64> = 1.0..=2e9;
 
@@ -68,25 +68,25 @@ pub struct Request {
 type Annotations<'a> = BTreeMap<&'a str, &'a str>;
 
 /// Merges the pod's annotations over its namespace's defaults, and parses the result.
-pub fn request(pod: &Pod, namespace: &Namespace) -> Result<Request, Refusal> {
-    let own = choices_in(&pod.metadata)?;
-    let mut all = choices_in(&namespace.metadata)?;
+pub fn parse_request(pod: &Pod, namespace: &Namespace) -> Result<Request, Refusal> {
+    let own = options_in(&pod.metadata)?;
+    let mut all = options_in(&namespace.metadata)?;
     if let Some(key) = [INGRESS_BANDWIDTH, EGRESS_BANDWIDTH].into_iter().find(|key| own.get(key) == Some(&"")) {
         return Err(Refusal::invalid(key, "it is empty, and the container runtime makes no sandbox then. Give a rate"));
     }
     if !pod.spec.is_stateful {
         all.remove(LASTING);
     }
-    all.retain(|key, _| !own.iter().any(|(other, value)| asks(other, value) && are_rivals(key, other)));
+    all.retain(|key, _| !own.iter().any(|(other, value)| is_set(other, value) && are_in_conflict(key, other)));
     all.extend(own);
-    all.retain(|key, value| asks(key, value));
-    if let Some((one, other)) = RIVALS.iter().find(|(one, other)| all.contains_key(one) && all.contains_key(other)) {
+    all.retain(|key, value| is_set(key, value));
+    if let Some((one, other)) = CONFLICTS.iter().find(|(one, other)| all.contains_key(one) && all.contains_key(other)) {
         return Err(Refusal::invalid(one, format!("it does not go with {other}. Remove one of them")));
     }
     let for_pod = |text: &str| text.replace("{pod}", &pod.key().name);
     Ok(Request {
         subnets: read(&all, SUBNET, |text| names(text, 2))?.unwrap_or_default(),
-        groups: read(&all, GROUPS, |text| names(text, MOST_GROUPS))?.unwrap_or_default(),
+        groups: read(&all, SECURITY_GROUPS, |text| names(text, MAX_SECURITY_GROUPS))?.unwrap_or_default(),
         addresses: read(&all, ADDRESS, addresses)?.unwrap_or_default(),
         port: read(&all, PORT, |text| name(&for_pod(text)))?,
         lasting: read(&all, LASTING, |text| lasting(text, pod))?.is_some(),
@@ -101,8 +101,8 @@ pub fn request(pod: &Pod, namespace: &Namespace) -> Result<Request, Refusal> {
     })
 }
 
-fn choices_in(metadata: &ObjectMeta) -> Result<Annotations<'_>, Refusal> {
-    let all = metadata.annotations.iter().flatten().filter(|(key, _)| is_choice(key));
+fn options_in(metadata: &ObjectMeta) -> Result<Annotations<'_>, Refusal> {
+    let all = metadata.annotations.iter().flatten().filter(|(key, _)| is_pod_option(key));
     let all = Annotations::from_iter(all.map(|(key, value)| (key.as_str(), value.trim())));
     let Some(unknown) = all.keys().find(|key| !KEYS.contains(key)) else { return Ok(all) };
     let known = KEYS.into_iter().filter_map(|key| Some((key.strip_prefix(PREFIX)?, key)));
@@ -113,30 +113,30 @@ fn choices_in(metadata: &ObjectMeta) -> Result<Annotations<'_>, Refusal> {
 
 /// Returns whether the value sets the option. An empty value, or `false` for a lasting address, only cancels the
 /// namespace's default.
-fn asks(key: &str, value: &str) -> bool {
+fn is_set(key: &str, value: &str) -> bool {
     !value.is_empty() && (key, value) != (LASTING, "false")
 }
 
-fn are_rivals(one: &str, other: &str) -> bool {
-    RIVALS.iter().any(|&pair| pair == (one, other) || pair == (other, one))
+fn are_in_conflict(one: &str, other: &str) -> bool {
+    CONFLICTS.iter().any(|&pair| pair == (one, other) || pair == (other, one))
 }
 
 fn read<T>(all: &Annotations<'_>, key: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<Option<T>, Refusal> {
     let parse = |text: &&str| match text.len() {
-        ..=LONGEST_VALUE => parse(text),
-        _ => Err(format!("it is over {LONGEST_VALUE} bytes. Shorten it")),
+        ..=MAX_VALUE_BYTES => parse(text),
+        _ => Err(format!("it is over {MAX_VALUE_BYTES} bytes. Shorten it")),
     };
     all.get(key).map(parse).transpose().map_err(|why| Refusal::invalid(key, why))
 }
 
-fn shown(text: &str) -> String {
+fn quoted(text: &str) -> String {
     format!("{:?}", format!("{text:.64}"))
 }
 
 fn name(text: &str) -> Result<String, String> {
-    match (1..=LONGEST_NAME).contains(&text.len()) && !text.contains(char::is_control) {
+    match (1..=MAX_NAME_LENGTH).contains(&text.len()) && !text.contains(char::is_control) {
         true => Ok(text.into()),
-        false => Err(format!("{} is no id or name. Write one, and nothing between two commas", shown(text))),
+        false => Err(format!("{} is no id or name. Write one, and nothing between two commas", quoted(text))),
     }
 }
 
@@ -146,7 +146,7 @@ fn names(text: &str, most: usize) -> Result<Vec<String>, String> {
 }
 
 fn addresses(text: &str) -> Result<Vec<IpAddr>, String> {
-    let parse = |it: &str| it.parse().map_err(|_| format!("{} is no IP address. Write it like 10.0.0.5", shown(it)));
+    let parse = |it: &str| it.parse().map_err(|_| format!("{} is no IP address. Write it like 10.0.0.5", quoted(it)));
     let all: Vec<IpAddr> = text.split(',').map(str::trim).map(parse).collect::<Result<_, _>>()?;
     match all[..] {
         [_] => Ok(all),
@@ -159,13 +159,13 @@ fn lasting(text: &str, pod: &Pod) -> Result<(), String> {
     match text {
         "true" if pod.spec.is_stateful => Ok(()),
         "true" => Err(format!("the pod is no StatefulSet's. Remove it, or use {ADDRESS} or {PORT}")),
-        _ => Err(format!("it is {}. Write \"true\" or \"false\"", shown(text))),
+        _ => Err(format!("it is {}. Write \"true\" or \"false\"", quoted(text))),
     }
 }
 
 fn floating_ip(text: &str) -> Result<Ipv4Addr, String> {
     text.parse()
-        .map_err(|_| format!("{} is no IPv4 address. For a new floating IP, use {FLOATING_NETWORK}", shown(text)))
+        .map_err(|_| format!("{} is no IPv4 address. For a new floating IP, use {FLOATING_NETWORK}", quoted(text)))
 }
 
 /// Parses a Kubernetes quantity of bits per second, and returns it in kbit/s.
@@ -178,14 +178,14 @@ fn kbit(text: &str) -> Result<u32, String> {
     let (number, factor) = scaled.unwrap_or((text, 1.0));
     let kbit = number.parse::<f64>().ok().map(|number| number * factor / 1000.0).filter(|it| KBIT_LIMITS.contains(it));
     kbit.map(|it| it.round() as u32)
-        .ok_or_else(|| format!("{} is no rate from 1k to 2T. Write it like 10M", shown(text)))
+        .ok_or_else(|| format!("{} is no rate from 1k to 2T. Write it like 10M", quoted(text)))
 }
 
 fn dns_name(text: &str) -> Result<String, String> {
     let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
     match is_plain && text.len() <= 63 && !text.starts_with('-') && !text.ends_with('-') {
         true => Ok(text.to_ascii_lowercase()),
-        false => Err(format!("{} is no host name. Use up to 63 letters, digits and -, with no domain", shown(text))),
+        false => Err(format!("{} is no host name. Use up to 63 letters, digits and -, with no domain", quoted(text))),
     }
 }
 
@@ -204,7 +204,7 @@ mod tests {
         let owners = json!([{"apiVersion": "apps/v1", "kind": owner, "name": "db", "uid": "u"}]);
         let metadata = json!({"namespace": "shop", "name": "db-0", "annotations": map(own), "ownerReferences": owners});
         let namespace = json!({"metadata": {"name": "shop", "annotations": map(defaults)}});
-        request(&from(json!({"metadata": metadata})), &from(namespace))
+        parse_request(&from(json!({"metadata": metadata})), &from(namespace))
     }
 
     fn stateful(own: Pairs<'_>, defaults: Pairs<'_>) -> Result<Request, Refusal> {
@@ -213,15 +213,15 @@ mod tests {
 
     #[test]
     fn the_pod_overrides_or_cancels_each_default_separately() {
-        let defaults = [(SUBNET, "vms"), (GROUPS, "a, b"), (DNS_NAME, "Shop-{pod}"), (LASTING, "true")];
+        let defaults = [(SUBNET, "vms"), (SECURITY_GROUPS, "a, b"), (DNS_NAME, "Shop-{pod}"), (LASTING, "true")];
         let wanted = Request { groups: vec!["c".into()], dns_name: Some("shop-db-0".into()), ..Request::default() };
-        assert_eq!(stateful(&[(GROUPS, "c"), (SUBNET, " "), (LASTING, "false")], &defaults), Ok(wanted));
+        assert_eq!(stateful(&[(SECURITY_GROUPS, "c"), (SUBNET, " "), (LASTING, "false")], &defaults), Ok(wanted));
         assert_eq!(stateful(&[], &defaults).unwrap().groups, ["a", "b"]);
     }
 
     #[test]
     fn a_pods_option_overrides_a_conflicting_default_but_not_its_own_options() {
-        for (one, other) in RIVALS.into_iter().flat_map(|(one, other)| [(one, other), (other, one)]) {
+        for (one, other) in CONFLICTS.into_iter().flat_map(|(one, other)| [(one, other), (other, one)]) {
             let value = |key| match key {
                 LASTING => "true",
                 ADDRESS | FLOATING_IP => "10.0.0.5",
@@ -257,7 +257,7 @@ mod tests {
         let cases = [
             (SUBNET, "a,b,c"),
             (SUBNET, "a,,"),
-            (GROUPS, ","),
+            (SECURITY_GROUPS, ","),
             (PORT, &long),
             (QOS_POLICY, "a\nb"),
             (ADDRESS, "10.0.0.5/24"),

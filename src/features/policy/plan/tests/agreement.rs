@@ -7,13 +7,15 @@ use k8s_openapi::api::networking::v1::NetworkPolicy;
 use serde_json::Value;
 
 use super::cloud::Cloud;
-use super::world::{Dice, FORWARDERS, NODES, OUTSIDERS, PORTS, PROTOCOLS, World, address, read};
+use super::cluster::{
+    EXTERNAL_ADDRESSES, FORWARDING_ADDRESSES, NODES, PORTS, PROTOCOLS, Rng, TestCluster, address, read,
+};
 use crate::api::neutron::Direction::{Egress, Ingress};
-use crate::features::policy::plan::evaluator::{Connection, End, Evaluator, Judgement};
-use crate::features::policy::plan::notices::SERVICE_CLOSED;
+use crate::features::policy::plan::evaluator::{Connection, Endpoint, Evaluation, Evaluator};
+use crate::features::policy::plan::notices::SERVICE_PARTLY_ALLOWED;
 
 /// A test cluster in the form that the evaluator reads. It gives the expected result for each connection.
-struct Law {
+struct Oracle {
     policies: Vec<NetworkPolicy>,
     namespaces: Vec<Namespace>,
     pods: Vec<(Pod, [IpAddr; 2])>,
@@ -31,47 +33,54 @@ struct Probe {
 #[derive(Debug, Default)]
 struct Tally {
     direct: [usize; 2],
-    balanced: [usize; 2],
+    via_service: [usize; 2],
 }
 
 fn addresses(pod: &Value) -> [IpAddr; 2] {
     [0, 1].map(|family| address(pod["status"]["podIPs"][family]["ip"].as_str().unwrap()))
 }
 
-fn count(counts: &mut [usize; 2], evaluation: &Judgement<'_>) {
+fn count(counts: &mut [usize; 2], evaluation: &Evaluation<'_>) {
     counts[usize::from(evaluation.allows())] +=
         usize::from(evaluation.egress.policies().len() + evaluation.ingress.policies().len() > 0);
 }
 
-impl Law {
-    fn of(cluster: &World) -> Self {
+impl Oracle {
+    fn of(cluster: &TestCluster) -> Self {
         let pods = read(&cluster.pods).into_iter().zip(cluster.pods.iter().map(addresses)).collect();
         Self { policies: read(&cluster.policies), namespaces: read(&cluster.namespaces), pods }
     }
 
-    fn end(&self, at: IpAddr) -> End<'_> {
+    fn end(&self, at: IpAddr) -> Endpoint<'_> {
         match self.pods.iter().find(|(_, addresses)| addresses.contains(&at)) {
-            Some((pod, _)) => End::Pod(pod, Some(at)),
-            None if FORWARDERS.map(address).contains(&at) => End::Hidden(at),
+            Some((pod, _)) => Endpoint::Pod(pod, Some(at)),
+            None if FORWARDING_ADDRESSES.map(address).contains(&at) => Endpoint::Hidden(at),
             None => match NODES.into_iter().find(|(_, own)| own.map(address).contains(&at)) {
-                Some((name, _)) => End::Node(name, at),
-                None => End::Address(at),
+                Some((name, _)) => Endpoint::Node(name, at),
+                None => Endpoint::Address(at),
             },
         }
     }
 
-    fn judgement(&self, Probe { from, to, protocol, port }: Probe, is_balanced: bool) -> Judgement<'_> {
-        let connection =
-            Connection { from: self.end(from), to: self.end(to), protocol, port, is_balanced, seen_as: None };
-        Evaluator { policies: &self.policies, namespaces: &self.namespaces }.judgement(&connection)
+    fn evaluate(&self, Probe { from, to, protocol, port }: Probe, is_balanced: bool) -> Evaluation<'_> {
+        let connection = Connection {
+            from: self.end(from),
+            to: self.end(to),
+            protocol,
+            port,
+            is_via_service: is_balanced,
+            seen_as: None,
+        };
+        Evaluator { policies: &self.policies, namespaces: &self.namespaces }.evaluate(&connection)
     }
 
     /// Returns connections between each pod and every other address, on random ports.
-    fn probes(&self, rng: &mut Dice) -> Vec<Probe> {
+    fn probes(&self, rng: &mut Rng) -> Vec<Probe> {
         let pods = || self.pods.iter().flat_map(|(_, addresses)| *addresses);
-        let callees = || pods().chain(OUTSIDERS.map(address));
-        let callers =
-            callees().chain(NODES.into_iter().flat_map(|(_, own)| own.map(address))).chain(FORWARDERS.map(address));
+        let callees = || pods().chain(EXTERNAL_ADDRESSES.map(address));
+        let callers = callees()
+            .chain(NODES.into_iter().flat_map(|(_, own)| own.map(address)))
+            .chain(FORWARDING_ADDRESSES.map(address));
         let pairs = callers.flat_map(|from| callees().map(move |to| (from, to)));
         let pairs = pairs.filter(|(from, to)| {
             from != to && from.is_ipv4() == to.is_ipv4() && pods().any(|it| it == *from || it == *to)
@@ -85,16 +94,16 @@ fn sides(cloud: &Cloud, Probe { from, to, protocol, port }: Probe) -> [bool; 2] 
     [cloud.passes(Egress, from, to, protocol, port), cloud.passes(Ingress, to, from, protocol, port)]
 }
 
-fn lawful(evaluation: &Judgement<'_>) -> [bool; 2] {
+fn expected_sides(evaluation: &Evaluation<'_>) -> [bool; 2] {
     [evaluation.egress.allows(), evaluation.ingress.allows()]
 }
 
-fn assert_agreement(cluster: &World, cloud: &Cloud, rng: &mut Dice, tally: &mut Tally) {
-    let oracle = Law::of(cluster);
+fn assert_agreement(cluster: &TestCluster, cloud: &Cloud, rng: &mut Rng, tally: &mut Tally) {
+    let oracle = Oracle::of(cluster);
     assert!(oracle.pods.iter().all(|(_, addresses)| cloud.has_port(&addresses[0])), "a pod is stuck in {cluster:?}");
     for probe in oracle.probes(rng) {
-        let evaluation = oracle.judgement(probe, false);
-        assert_eq!(sides(cloud, probe), lawful(&evaluation), "{probe:?} in {cluster:?}");
+        let evaluation = oracle.evaluate(probe, false);
+        assert_eq!(sides(cloud, probe), expected_sides(&evaluation), "{probe:?} in {cluster:?}");
         count(&mut tally.direct, &evaluation);
     }
     for service in &cluster.services {
@@ -102,7 +111,7 @@ fn assert_agreement(cluster: &World, cloud: &Cloud, rng: &mut Dice, tally: &mut 
     }
 }
 
-fn backends(service: &Value, cluster: &World) -> Vec<([IpAddr; 2], u16)> {
+fn backends(service: &Value, cluster: &TestCluster) -> Vec<([IpAddr; 2], u16)> {
     let port = &service["spec"]["ports"][0];
     let target = |pod: &Value| {
         let ports = pod["spec"]["containers"][0]["ports"].as_array().unwrap();
@@ -118,7 +127,14 @@ fn backends(service: &Value, cluster: &World) -> Vec<([IpAddr; 2], u16)> {
 
 /// OVN checks the first packet against the cluster IP, and later packets against the backend. A pod's call to itself
 /// arrives from the cluster IP.
-fn assert_service(service: &Value, cluster: &World, oracle: &Law, cloud: &Cloud, family: usize, tally: &mut Tally) {
+fn assert_service(
+    service: &Value,
+    cluster: &TestCluster,
+    oracle: &Oracle,
+    cloud: &Cloud,
+    family: usize,
+    tally: &mut Tally,
+) {
     let spec = &service["spec"];
     let backends = backends(service, cluster);
     let frontend = address(spec["clusterIPs"][family].as_str().unwrap());
@@ -126,20 +142,20 @@ fn assert_service(service: &Value, cluster: &World, oracle: &Law, cloud: &Cloud,
     let protocol = PROTOCOLS.into_iter().find(|it| spec["ports"][0]["protocol"] == *it).unwrap();
     let name = format!("/{} ", service["metadata"]["name"].as_str().unwrap());
     let mut notices = cloud.plan.policies.values().flat_map(|policy| policy.notices.iter());
-    let has_notice = notices.any(|(reason, text)| reason == SERVICE_CLOSED && text.contains(&name));
+    let has_notice = notices.any(|(reason, text)| reason == SERVICE_PARTLY_ALLOWED && text.contains(&name));
     for from in oracle.pods.iter().map(|(_, addresses)| addresses[family]) {
         for probe in backends.iter().map(|(to, port)| Probe { from, to: to[family], protocol, port: *port }) {
             let source = if from == probe.to { frontend } else { from };
             let arrives = cloud.passes(Egress, from, frontend, protocol, frontend_port)
                 && cloud.passes(Ingress, probe.to, source, protocol, probe.port);
             let works = arrives && sides(cloud, probe)[0];
-            let evaluation = oracle.judgement(probe, true);
+            let evaluation = oracle.evaluate(probe, true);
             assert!(evaluation.allows() || !arrives, "a packet leaks through {frontend}: {probe:?} in {cluster:?}");
             assert!(
                 works || !evaluation.allows() || (has_notice && backends.len() > 1),
                 "{frontend} is shut: {probe:?} in {cluster:?}"
             );
-            count(&mut tally.balanced, &evaluation);
+            count(&mut tally.via_service, &evaluation);
         }
     }
 }
@@ -147,12 +163,12 @@ fn assert_service(service: &Value, cluster: &World, oracle: &Law, cloud: &Cloud,
 fn assert_clusters(seeds: std::ops::Range<u64>) {
     let mut tally = Tally::default();
     let least = seeds.clone().count() / 10;
-    for mut rng in seeds.map(Dice) {
-        let cluster = World::random(&mut rng);
+    for mut rng in seeds.map(Rng) {
+        let cluster = TestCluster::random(&mut rng);
         assert_agreement(&cluster, &Cloud::of(&cluster), &mut rng, &mut tally);
     }
     assert!(
-        tally.direct.into_iter().chain(tally.balanced).all(|count| count > least),
+        tally.direct.into_iter().chain(tally.via_service).all(|count| count > least),
         "the clusters are dull: {tally:?}"
     );
 }
@@ -169,18 +185,18 @@ fn groups_and_evaluator_agree_on_5000_more() {
 
 #[test]
 fn after_each_change_they_agree_and_meanwhile_no_pod_is_more_open_than_before_or_after() {
-    for mut rng in (20_000..20_150).map(Dice) {
-        let mut cluster = World::random(&mut rng);
+    for mut rng in (20_000..20_150).map(Rng) {
+        let mut cluster = TestCluster::random(&mut rng);
         let mut cloud = Cloud::of(&cluster);
         for _ in 0..10 {
-            let before = Law::of(&cluster);
+            let before = Oracle::of(&cluster);
             cluster.change(&mut rng);
-            cloud.aim_at(&cluster);
-            let after = Law::of(&cluster);
-            let is_old = |probe: Probe| [probe.from, probe.to].map(|it| matches!(before.end(it), End::Pod(..)));
+            cloud.set_desired_state(&cluster);
+            let after = Oracle::of(&cluster);
+            let is_old = |probe: Probe| [probe.from, probe.to].map(|it| matches!(before.end(it), Endpoint::Pod(..)));
             let limit = |probe: Probe| {
-                let old = lawful(&before.judgement(probe, false));
-                let new = lawful(&after.judgement(probe, false));
+                let old = expected_sides(&before.evaluate(probe, false));
+                let new = expected_sides(&after.evaluate(probe, false));
                 (probe, [0, 1].map(|side| new[side] || (old[side] && is_old(probe)[side])))
             };
             let mut forbidden: Vec<_> = after.probes(&mut rng).into_iter().map(limit).collect();
@@ -196,7 +212,7 @@ fn after_each_change_they_agree_and_meanwhile_no_pod_is_more_open_than_before_or
                 }
             }
             assert_agreement(&cluster, &cloud, &mut rng, &mut Tally::default());
-            assert_eq!(cloud.group_state.held().len(), cloud.plan.groups.len(), "a group is left in {cluster:?}");
+            assert_eq!(cloud.group_state.existing().len(), cloud.plan.groups.len(), "a group is left in {cluster:?}");
         }
     }
 }
@@ -204,15 +220,16 @@ fn after_each_change_they_agree_and_meanwhile_no_pod_is_more_open_than_before_or
 #[test]
 fn a_small_quota_only_restricts_pods_and_raising_it_makes_them_exact() {
     let mut tightened = 0;
-    for mut rng in (30_000..30_300).map(Dice) {
-        let mut cluster = World::random(&mut rng);
+    for mut rng in (30_000..30_300).map(Rng) {
+        let mut cluster = TestCluster::random(&mut rng);
         let mut cloud = Cloud::of(&cluster);
         cloud.rule_quota = Some(rng.below(40));
         (0..4).for_each(|_| cluster.change(&mut rng));
         cloud.settle(&cluster);
-        let oracle = Law::of(&cluster);
+        let oracle = Oracle::of(&cluster);
         for probe in oracle.probes(&mut rng) {
-            for (found, allowed) in sides(&cloud, probe).into_iter().zip(lawful(&oracle.judgement(probe, false))) {
+            for (found, allowed) in sides(&cloud, probe).into_iter().zip(expected_sides(&oracle.evaluate(probe, false)))
+            {
                 assert!(allowed || !found, "{probe:?} in {cluster:?}");
                 tightened += usize::from(allowed && !found);
             }

@@ -1,27 +1,27 @@
 //! Tests of the planner. `cluster` builds the Kubernetes objects, and `cloud` applies a plan to a simulated Neutron.
 
 mod agreement;
-mod closing;
 mod cloud;
+mod cluster;
+mod isolation;
 mod sharing;
-mod world;
 
 use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
 use self::cloud::Cloud;
-use self::world::{World, address, environment};
+use self::cluster::{TestCluster, address, environment};
 use super::group_state::GroupState;
 use super::groups::GroupKey;
+use super::kuryr_network_policy::{Applied, build_manifest};
 use super::membership::scopes;
-use super::notices::{CLIENT_HIDDEN, NOT_IN_FULL, SERVICE_CLOSED};
-use super::record::{Applied, record};
-use super::rules::MOST_RULES;
+use super::notices::{CLIENT_HIDDEN, NOT_IN_FULL, SERVICE_PARTLY_ALLOWED};
+use super::rules::MAX_RULES;
 use super::{Environment, Plan, Proxy, plan};
-use crate::api::kuryr_network_policy::{DescribedGroup, KuryrNetworkPolicy, PolicyRecordInFull};
-use crate::api::kuryr_security_group::GroupReport;
-use crate::api::neutron::GroupWithRules;
+use crate::api::kuryr_network_policy::{DescribedGroup, FullKuryrNetworkPolicy, KuryrNetworkPolicy};
+use crate::api::kuryr_security_group::SecurityGroupReport;
+use crate::api::neutron::SecurityGroupWithRules;
 use crate::api::service::Protocol;
 use crate::testing::{STORED_POLICY, from, id};
 
@@ -31,8 +31,8 @@ fn app(name: &str) -> Value {
 
 /// Builds a cluster in which `web` at 10.0.0.1 may call `db` at 10.0.0.2, whose Service is at 10.96.0.1. The policies
 /// limit the egress of `web` and the ingress of `db` to that connection.
-fn shop() -> World {
-    let mut cluster = World::empty();
+fn shop() -> TestCluster {
+    let mut cluster = TestCluster::empty();
     cluster.add_pod("x", json!({"app": "web"}), json!([]));
     add_db(&mut cluster, json!({"app": "db"}));
     cluster.add_service("x", json!({"app": "db"}), json!({"protocol": "TCP", "port": 80, "targetPort": "sql"}));
@@ -43,7 +43,7 @@ fn shop() -> World {
     cluster
 }
 
-fn add_db(cluster: &mut World, labels: Value) {
+fn add_db(cluster: &mut TestCluster, labels: Value) {
     cluster.add_pod("x", labels, json!([{"name": "sql", "protocol": "TCP", "containerPort": 5432}]));
 }
 
@@ -68,7 +68,7 @@ fn pods_that_come_and_go_write_no_rule() {
 
 #[test]
 fn each_case_in_which_a_policy_allows_less_gets_a_notice() {
-    let notices = |change: fn(&mut World, &mut Environment)| {
+    let notices = |change: fn(&mut TestCluster, &mut Environment)| {
         let mut cluster = shop();
         let mut environment = environment();
         change(&mut cluster, &mut environment);
@@ -85,21 +85,21 @@ fn each_case_in_which_a_policy_allows_less_gets_a_notice() {
         notices(|cluster, _| cluster.pods[1]["spec"]["containers"][0]["ports"][0]["hostPort"] = 5432.into()),
         [CLIENT_HIDDEN]
     );
-    let partly = |cluster: &mut World, _: &mut Environment| {
+    let partly = |cluster: &mut TestCluster, _: &mut Environment| {
         cluster.policies[1]["spec"]["egress"][0]["to"][0]["podSelector"] = json!({"matchLabels": {"tier": "a"}});
         add_db(cluster, json!({"app": "db", "tier": "a"}));
     };
-    assert_eq!(notices(partly), [SERVICE_CLOSED]);
+    assert_eq!(notices(partly), [SERVICE_PARTLY_ALLOWED]);
 }
 
 #[test]
 fn a_huge_policy_is_cut_short_and_says_so() {
     let ports: Vec<_> = (1..=200).map(|port| json!({"port": port})).collect();
     let peers: Vec<_> = (0..200).map(|last| json!({"ipBlock": {"cidr": format!("198.51.100.{last}/32")}})).collect();
-    let mut cluster = World::empty();
+    let mut cluster = TestCluster::empty();
     cluster.add_policy("x", json!({"ingress": [{"from": peers, "ports": ports}]}));
     let plan = plan(&cluster.snapshot(), &environment());
-    assert_eq!(plan.groups.values().map(|group| group.rules.len()).max(), Some(MOST_RULES));
+    assert_eq!(plan.groups.values().map(|group| group.rules.len()).max(), Some(MAX_RULES));
     assert_eq!(reasons(&plan), [NOT_IN_FULL]);
 }
 
@@ -109,8 +109,8 @@ fn an_amphoras_listener_admits_whom_its_backends_would() {
         Environment { proxy: Some(Proxy::From(vec!["10.96.128.0/17".parse().unwrap()])), ..environment() };
     let mut cluster = shop();
     cluster.add_pod("x", json!({"app": "stranger"}), json!([]));
-    let admits = |cluster: &World, client: &str| {
-        let allowed_clients = plan(&cluster.snapshot(), &environment).guards.into_values().next();
+    let admits = |cluster: &TestCluster, client: &str| {
+        let allowed_clients = plan(&cluster.snapshot(), &environment).allowed_clients.into_values().next();
         allowed_clients.is_none_or(|allowed_clients| {
             allowed_clients[&(Protocol::Tcp, 80)].iter().any(|it| it.contains(&address(client)))
         })
@@ -123,7 +123,7 @@ fn an_amphoras_listener_admits_whom_its_backends_would() {
 
 #[test]
 fn a_duplicate_or_a_group_whose_mark_was_changed_is_retired_and_another_clusters_is_left() {
-    let group = |id: &str, description: String| -> GroupWithRules {
+    let group = |id: &str, description: String| -> SecurityGroupWithRules {
         from(json!({"id": id, "description": description, "security_group_rules": []}))
     };
     let base = GroupKey::base("node1");
@@ -145,36 +145,39 @@ fn in_a_takeover_a_running_pod_joins_a_group_with_old_rules_and_leaves_no_old_gr
     let mut cloud = Cloud::of(&cluster);
     let snapshot = cluster.snapshot();
     let membership = scopes(&snapshot.policies, &snapshot.namespaces)["x"]
-        .membership(&snapshot.pods[1], None, &cloud.environment.usual)
+        .membership(&snapshot.pods[1], None, &cloud.environment.original_groups)
         .unwrap();
-    let settled = cloud.group_state.grouping(&membership, &cloud.plan, None).unwrap().groups;
+    let settled = cloud.group_state.assignment(&membership, &cloud.plan, None).unwrap().groups;
 
     let key = GroupKey::of_policy(&snapshot.policies[0]);
     let adopted = cloud.group_state.get_mut(&key).unwrap();
     let old_rule = json!({"id": "rule", "security_group_id": adopted.id, "direction": "ingress", "ethertype": "IPv4"});
     adopted.rules.push(from(old_rule));
     let inherited = [adopted.id.clone(), id("retired")].into();
-    cloud.group_state.assess(&key, &cloud.plan.groups[&key], None);
+    cloud.group_state.update_progress(&key, &cloud.plan.groups[&key], None);
 
     let present = [id("retired"), id("usual")];
-    assert_eq!(cloud.group_state.grouping(&membership, &cloud.plan, Some(&present)), None);
-    let joined = cloud.group_state.grouping_in_handover(&membership, &cloud.plan, &present, &inherited).unwrap();
+    assert_eq!(cloud.group_state.assignment(&membership, &cloud.plan, Some(&present)), None);
+    let joined = cloud.group_state.assignment_in_takeover(&membership, &cloud.plan, &present, &inherited).unwrap();
     assert_eq!(BTreeSet::from_iter(joined.groups), settled.into_iter().chain([id("retired")]).collect());
 }
 
 #[test]
 fn the_stored_kuryr_network_policy_is_fixed() {
-    let stored = from::<PolicyRecordInFull>(STORED_POLICY.parse().unwrap()).status;
-    let report = |group: &DescribedGroup| GroupReport { purpose: group.purpose.clone(), ..GroupReport::default() };
+    let stored = from::<FullKuryrNetworkPolicy>(STORED_POLICY.parse().unwrap()).status;
+    let report = |group: &DescribedGroup| SecurityGroupReport {
+        purpose: group.purpose.clone(),
+        ..SecurityGroupReport::default()
+    };
     let keys = Vec::from_iter(stored.groups.iter().map(|group| GroupKey::of_report(&report(group))));
     let applied = Applied {
         main: stored.brief.security_group_id.as_ref().map(|id| (id, &stored.security_group_rules[..])),
         groups: keys.iter().zip(stored.groups.iter().map(|group| &group.id)).collect(),
-        is_whole: true,
+        is_complete: true,
         rules: (2, 2),
         notices: Vec::new(),
     };
-    let written = record(&shop().snapshot().policies[0], &applied);
+    let written = build_manifest(&shop().snapshot().policies[0], &applied);
     assert_eq!(written, STORED_POLICY.parse::<Value>().unwrap(), "{written}");
     let status = from::<KuryrNetworkPolicy>(written).status;
     assert_eq!((status.security_group_id, status.applied), (Some(id("id11")), true));
@@ -185,20 +188,20 @@ fn a_pod_joins_a_reported_group_only_if_the_leader_has_planned_the_same_rules() 
     let mut cluster = shop();
     let cloud = Cloud::of(&cluster);
     let reported = |plan: &Plan| {
-        let mut group_state = GroupState::by_hearsay();
-        for key in cloud.group_state.held().keys() {
-            group_state.believe(key, cloud.group_state.report(key, &cloud.plan).as_ref(), plan.groups.get(key));
+        let mut group_state = GroupState::from_reports();
+        for key in cloud.group_state.existing().keys() {
+            group_state.apply_report(key, cloud.group_state.report(key, &cloud.plan).as_ref(), plan.groups.get(key));
         }
         group_state
     };
-    let groups = |group_state: &GroupState, cluster: &World, plan: &Plan| {
+    let groups = |group_state: &GroupState, cluster: &TestCluster, plan: &Plan| {
         let snapshot = cluster.snapshot();
         let scopes = scopes(&snapshot.policies, &snapshot.namespaces);
         let memberships = snapshot
             .pods
             .iter()
-            .map(|pod| scopes[pod.namespace()].membership(pod, None, &cloud.environment.usual).unwrap());
-        Vec::from_iter(memberships.map(|membership| group_state.grouping(&membership, plan, None)))
+            .map(|pod| scopes[pod.namespace()].membership(pod, None, &cloud.environment.original_groups).unwrap());
+        Vec::from_iter(memberships.map(|membership| group_state.assignment(&membership, plan, None)))
     };
     let same = plan(&cluster.snapshot(), &environment());
     let anything = ["10.96.0.1".parse().unwrap()];

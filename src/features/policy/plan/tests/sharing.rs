@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::cloud::Cloud;
-use super::world::{World, address, environment};
+use super::cluster::{TestCluster, address, environment};
 use super::{app, shop};
 use crate::api::neutron::Direction::Ingress;
 use crate::features::policy::plan::frontends::Frontends;
@@ -39,7 +39,7 @@ fn the_namespace_that_uses_the_most_groups_makes_room() {
     let mut cloud = Cloud::empty();
     cloud.environment.quota.groups = Some(20);
     let peers = Vec::from_iter((0..50).map(|number| json!({"podSelector": app(&number.to_string())})));
-    assert_eq!(assert_the_shop_gets_its_room(cloud, &json!({"from": peers})).group_state.held().len(), 20);
+    assert_eq!(assert_the_shop_gets_its_room(cloud, &json!({"from": peers})).group_state.existing().len(), 20);
 }
 
 #[test]
@@ -48,50 +48,50 @@ fn the_namespace_that_uses_the_most_rules_makes_room() {
     (cloud.environment.quota.rules, cloud.rule_quota) = (Some(100), Some(100));
     let ports = Vec::from_iter((1..200).map(|port| json!({"port": port})));
     let cloud = assert_the_shop_gets_its_room(cloud, &json!({"ports": ports}));
-    assert!((80..=100).contains(&cloud.group_state.held().values().map(|group| group.rules.len()).sum::<usize>()));
+    assert!((80..=100).contains(&cloud.group_state.existing().values().map(|group| group.rules.len()).sum::<usize>()));
 }
 
 #[test]
 fn a_policy_that_selects_no_pod_comes_last_and_holds_up_neither_a_pod_nor_a_service() {
-    let mut cluster = World::empty();
+    let mut cluster = TestCluster::empty();
     cluster.add_pod("x", json!({}), json!([]));
     cluster.add_pod("z", json!({}), json!([]));
     let mut cloud = Cloud::of(&cluster);
     cluster.add_policy("y", json!({"ingress": [{"from": [{"namespaceSelector": {}}]}]}));
     cluster.add_policy("x", json!({"ingress": [{"ports": [{"port": 80}]}]}));
-    cloud.aim_at(&cluster);
+    cloud.set_desired_state(&cluster);
     let snapshot = cluster.snapshot();
     let [idle, restricting] = [0, 1].map(|index| GroupKey::of_policy(&snapshot.policies[index]));
     assert_eq!(
         [&idle, &restricting].map(|key| cloud.group_state.urgency(key, &cloud.plan)),
-        [Urgency::Idle, Urgency::Closing]
+        [Urgency::Idle, Urgency::Restricting]
     );
 
     let scopes = scopes(&snapshot.policies, &snapshot.namespaces);
-    let bystander = scopes["z"].membership(&snapshot.pods[1], None, &cloud.environment.usual).unwrap();
-    assert!(!bystander.groups.is_empty() && cloud.group_state.grouping(&bystander, &cloud.plan, None).is_some());
+    let bystander = scopes["z"].membership(&snapshot.pods[1], None, &cloud.environment.original_groups).unwrap();
+    assert!(!bystander.groups.is_empty() && cloud.group_state.assignment(&bystander, &cloud.plan, None).is_some());
 
-    cloud.provide(&idle, 1);
-    assert_eq!(cloud.group_state.held()[&idle].rules.len(), 1, "it has the template's rule for all egress");
+    cloud.reconcile_group(&idle, 1);
+    assert_eq!(cloud.group_state.existing()[&idle].rules.len(), 1, "it has the template's rule for all egress");
     assert!(!cloud.group_state.exposes(&[address("10.96.0.1")], &cloud.plan));
 }
 
 #[test]
 fn a_running_pod_is_isolated_without_waiting_for_the_groups_of_many_policies() {
-    let mut cluster = World::empty();
+    let mut cluster = TestCluster::empty();
     cluster.add_pod("x", json!({}), json!([]));
     let mut cloud = Cloud::of(&cluster);
     (1..30).for_each(|port| cluster.add_policy("x", json!({"ingress": [{"ports": [{"port": port}]}]})));
-    cloud.aim_at(&cluster);
+    cloud.set_desired_state(&cluster);
     for key in Vec::from_iter(cloud.plan.groups.keys().filter(|key| key.is_shared()).cloned()) {
-        cloud.provide(&key, usize::MAX);
+        cloud.reconcile_group(&key, usize::MAX);
     }
     let snapshot = cluster.snapshot();
     let scopes = scopes(&snapshot.policies, &snapshot.namespaces);
-    let membership = scopes["x"].membership(&snapshot.pods[0], None, &cloud.environment.usual).unwrap();
+    let membership = scopes["x"].membership(&snapshot.pods[0], None, &cloud.environment.original_groups).unwrap();
     let isolated =
-        cloud.group_state.grouping(&membership, &cloud.plan, Some(&cloud.ports[&address("10.0.0.1")])).unwrap();
-    assert_eq!((isolated.groups.len(), isolated.lacking.len()), (2, 29));
+        cloud.group_state.assignment(&membership, &cloud.plan, Some(&cloud.ports[&address("10.0.0.1")])).unwrap();
+    assert_eq!((isolated.groups.len(), isolated.missing.len()), (2, 29));
 }
 
 #[test]
@@ -120,6 +120,8 @@ fn the_key_of_a_group_that_is_being_deleted_gets_a_new_group_at_once() {
     let old = cloud.group_state.id_of(&peers);
     let retired = cloud.group_state.retire(&peers).unwrap();
     assert!(
-        cloud.provide(&peers, 1) && cloud.group_state.id_of(&peers) != old && cloud.group_state.id_of(&retired) == old
+        cloud.reconcile_group(&peers, 1)
+            && cloud.group_state.id_of(&peers) != old
+            && cloud.group_state.id_of(&retired) == old
     );
 }

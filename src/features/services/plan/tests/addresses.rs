@@ -3,16 +3,16 @@
 use serde_json::json;
 
 use super::{Case, on};
-use crate::features::services::plan::record;
+use crate::features::services::plan::kuryr_load_balancer;
 use crate::testing::from;
 
 /// Returns the addresses that the KuryrLoadBalancer tells the nodes to translate, and those that may be a node's own.
-fn told(case: &Case) -> serde_json::Value {
-    let spec = record::spec(&from(case.service.clone()), &case.plan(), &[]);
+fn node_addresses_of(case: &Case) -> serde_json::Value {
+    let spec = kuryr_load_balancer::spec(&from(case.service.clone()), &case.plan(), &[]);
     json!([spec.external_ips, spec.node_addresses])
 }
 
-fn naming(address: &str) -> Case {
+fn with_external_ip(address: &str) -> Case {
     let case = on("ovn").spec(json!({"externalIPs": [address]}));
     case.with(|it| it.floating_ips_outside = vec![[203, 0, 113, 9].into()])
 }
@@ -27,20 +27,20 @@ fn an_external_ip_that_is_somebody_elses_is_not_translated() {
         ("10.96.0.10", "in 10.96.0.0/16"),
         ("203.0.113.9", "a floating IP that is in use"),
     ] {
-        let case = naming(address);
-        let notices = naming(address).notices();
-        assert_eq!(told(&case), json!([[], []]), "{address}");
+        let case = with_external_ip(address);
+        let notices = with_external_ip(address).notices();
+        assert_eq!(node_addresses_of(&case), json!([[], []]), "{address}");
         assert!(notices.starts_with("NotGranted") && notices.contains(expected), "{notices}");
     }
-    let other = naming("198.51.100.7");
-    assert_eq!((told(&other), other.notices()), (json!([["198.51.100.7"], []]), String::new()));
+    let other = with_external_ip("198.51.100.7");
+    assert_eq!((node_addresses_of(&other), other.notices()), (json!([["198.51.100.7"], []]), String::new()));
 }
 
 #[test]
 fn a_grant_gives_a_nodes_address_to_its_namespace_alone() {
     let granted_to = |namespace: &str| {
-        told(
-            &naming("192.0.2.11")
+        node_addresses_of(
+            &with_external_ip("192.0.2.11")
                 .with(|it| it.grants.node_addresses.items = vec![(namespace.into(), "192.0.2.*".into())]),
         )
     };

@@ -1,23 +1,23 @@
 //! The fixture for the planner's tests. Each stage of planning has its tests in a file of its own.
 
 mod addresses;
-mod floating;
+mod desired;
+mod floating_ip;
 mod steps;
 mod takeover;
 mod upgrade;
-mod wanted;
 
 use serde_json::{Value, json};
 
 use super::capabilities::Capabilities;
-use super::wanted::{Inputs, Wanted, wanted};
+use super::desired::{DesiredLoadBalancer, Inputs, desired_load_balancer};
 use crate::api::hosts::Hosts;
 use crate::api::kuryr_node::{KuryrNode, Node};
 use crate::api::mark::{Mark, Owner};
 use crate::api::service::EndpointSlice;
 use crate::config::{Balancers, Grants, Services};
-use crate::features::policy::plan::Guards;
-use crate::shared::floating_ip::plan::External;
+use crate::features::policy::plan::AllowedClients;
+use crate::shared::floating_ip::plan::ExternalNetwork;
 use crate::shared::load_balancer::plan::provider::choose_provider;
 use crate::testing;
 use crate::testing::{STORED_NODE, from, id, located};
@@ -34,7 +34,7 @@ struct Case {
     /// The nodes on which the namespace has `hostNetwork` pods.
     own_nodes: Vec<&'static str>,
     floating_ips_outside: Vec<std::net::IpAddr>,
-    guards: Guards,
+    allowed_clients: AllowedClients,
     unrouted: Vec<ipnet::IpNet>,
 }
 
@@ -42,8 +42,8 @@ fn mark() -> Mark {
     Mark { cluster: "here".into(), owner: Owner::Service("uid".into()) }
 }
 
-fn external() -> External {
-    External { network: id("public"), subnet: None }
+fn external() -> ExternalNetwork {
+    ExternalNetwork { network: id("public"), subnet: None }
 }
 
 fn node1() -> (Node, KuryrNode) {
@@ -60,7 +60,7 @@ fn on(provider: &'static str) -> Case {
         client_timeout: None,
         member_timeout: None,
         require_class: false,
-        patience: activation_timeout,
+        activation_timeout,
     };
     let settings = Services {
         enabled: true,
@@ -84,7 +84,7 @@ fn on(provider: &'static str) -> Case {
         grants: Grants::default(),
         own_nodes: Vec::new(),
         floating_ips_outside: Vec::new(),
-        guards: Guards::new(),
+        allowed_clients: AllowedClients::new(),
         unrouted: Vec::new(),
     }
 }
@@ -116,7 +116,7 @@ impl Case {
         self
     }
 
-    fn plan(&self) -> Wanted {
+    fn plan(&self) -> DesiredLoadBalancer {
         let offered = [self.provider.to_owned()];
         let (provider, _) = choose_provider(&self.settings.balancers, &offered, Some(self.minor_version)).unwrap();
         let subnets = [("service", "10.96.0.0/16"), ("service-v6", "fd00:96::/64")];
@@ -124,7 +124,7 @@ impl Case {
         let (node, kuryr_node) = node1();
         let slices: Vec<EndpointSlice> = self.slices.iter().cloned().map(from).collect();
         let network = testing::network();
-        wanted(&Inputs {
+        desired_load_balancer(&Inputs {
             service: &from(self.service.clone()),
             slices: &Vec::from_iter(&slices),
             settings: &self.settings,
@@ -137,7 +137,7 @@ impl Case {
             pod_ranges: &Vec::from_iter(network.subnets.iter().map(|subnet| subnet.cidr)),
             pod_subnets: &network.subnets,
             unrouted: &self.unrouted,
-            guards: &self.guards,
+            allowed_clients: &self.allowed_clients,
             hosts: &Hosts::new([(&node, Some(&kuryr_node))].into_iter()),
             tags: &[],
         })

@@ -9,12 +9,12 @@ use tokio::time::Instant;
 
 use super::{Case, mark, on};
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
-use crate::api::octavia::{EarlierTree, Member, Pool, Request, Tree};
-use crate::api::service::CLIENT_TIMEOUT_ANNOTATION;
-use crate::features::services::plan::record;
+use crate::api::octavia::{EarlierTree, LoadBalancerTree, Member, Pool, Request};
+use crate::features::services::plan::annotations::CLIENT_TIMEOUT_ANNOTATION;
+use crate::features::services::plan::kuryr_load_balancer;
 use crate::features::services::plan::repairs::Repairs;
 use crate::features::services::plan::requests::request;
-use crate::features::services::plan::steps::{Cause, Step, next_step};
+use crate::features::services::plan::steps::{RebuildCause, Step, next_step};
 use crate::testing;
 use crate::testing::from;
 
@@ -22,7 +22,7 @@ use crate::testing::from;
 #[derive(Clone, Default)]
 struct Model {
     rows: Vec<Value>,
-    made: usize,
+    created: usize,
 }
 
 impl Model {
@@ -35,8 +35,8 @@ impl Model {
     }
 
     fn add(&mut self, kind: &str, parent: &Value, fields: &Value) {
-        self.made += 1;
-        let id = json!(format!("{kind}-{}", self.made));
+        self.created += 1;
+        let id = json!(format!("{kind}-{}", self.created));
         let mut row = json!({"id": id, "kind": kind, "parent": parent, "provisioning_status": "ACTIVE",
             "operating_status": "ONLINE", "admin_state_up": true});
         row.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
@@ -51,7 +51,7 @@ impl Model {
         each("members").for_each(|member| self.add("member", &id, member));
     }
 
-    fn carry_out(&mut self, Request { method, path, body }: Request<'_>) {
+    fn apply(&mut self, Request { method, path, body }: Request<'_>) {
         let body = body.unwrap_or_default();
         match (method.as_str(), &path[..]) {
             ("POST", ["loadbalancers"]) => {
@@ -75,7 +75,7 @@ impl Model {
         }
     }
 
-    fn tree(&self) -> Option<Tree> {
+    fn tree(&self) -> Option<LoadBalancerTree> {
         let listener = |row: &Value| {
             let mut row = row.clone();
             row["default_pool_id"] = json!(self.all("pool").find(|it| it["parent"] == row["id"]).map(|it| &it["id"]));
@@ -85,15 +85,15 @@ impl Model {
             let members = self.all("member").filter(|it| it["parent"] == row["id"]).cloned().map(from).collect();
             Pool { members, ..from(row.clone()) }
         };
-        Some(Tree {
-            balancer: from(self.all("balancer").next()?.clone()),
+        Some(LoadBalancerTree {
+            load_balancer: from(self.all("balancer").next()?.clone()),
             listeners: self.all("listener").map(listener).collect(),
             pools: self.all("pool").map(pool).collect(),
         })
     }
 
     /// Applies steps until the desired state is reached. Returns the calls that were made, without their ids.
-    fn reach(&mut self, case: &Case) -> Vec<String> {
+    fn converge(&mut self, case: &Case) -> Vec<String> {
         let desired = case.plan();
         let mut calls = Vec::new();
         loop {
@@ -102,14 +102,14 @@ impl Model {
             let request = request(&step, &desired, &mark());
             calls.push(format!("{} {}", request.method, request.path.iter().rfind(|it| !it.contains('-')).unwrap()));
             assert!(calls.len() < 200, "{calls:?}");
-            self.carry_out(request);
+            self.apply(request);
         }
     }
 }
 
 fn serving(case: &Case) -> Model {
     let mut model = Model::default();
-    model.reach(case);
+    model.converge(case);
     model
 }
 
@@ -120,23 +120,23 @@ fn with_pods(provider: &'static str, numbers: impl IntoIterator<Item = u8>) -> C
 
 #[test]
 fn the_create_call_has_ten_members_on_ovn_and_all_members_on_amphora() {
-    let calls = |provider| Model::default().reach(&with_pods(provider, 1..=12));
+    let calls = |provider| Model::default().converge(&with_pods(provider, 1..=12));
     assert_eq!(calls("ovn"), ["POST loadbalancers", "POST members", "POST members"]);
     assert_eq!(calls("amphora"), ["POST loadbalancers"]);
 }
 
 #[test]
 fn on_ovn_removals_go_first_unless_that_empties_the_pool() {
-    let change = |provider| serving(&with_pods(provider, [1, 2])).reach(&with_pods(provider, [3, 4]));
+    let change = |provider| serving(&with_pods(provider, [1, 2])).converge(&with_pods(provider, [3, 4]));
     assert_eq!(change("ovn"), ["DELETE members", "POST members", "DELETE members", "POST members"]);
     assert_eq!(change("amphora"), ["PUT members"]);
-    assert_eq!(serving(&with_pods("ovn", [1])).reach(&on("ovn")), ["DELETE members"]);
+    assert_eq!(serving(&with_pods("ovn", [1])).converge(&on("ovn")), ["DELETE members"]);
 }
 
 #[test]
 fn a_new_port_serves_before_the_old_one_goes() {
     let moved = with_pods("ovn", [1]).spec(json!({"ports": [{"port": 81}]}));
-    let calls = serving(&with_pods("ovn", [1])).reach(&moved);
+    let calls = serving(&with_pods("ovn", [1])).converge(&moved);
     assert_eq!(calls, ["POST listeners", "POST pools", "POST members", "DELETE listeners", "DELETE pools"]);
 }
 
@@ -148,14 +148,17 @@ fn only_what_cannot_be_changed_is_rebuilt() {
     };
     let ovn = serving(&with_pods("ovn", [1]));
     let sticky = || json!({"sessionAffinity": "ClientIP"});
-    assert_eq!(cause(&ovn, on("ovn").spec(sticky())), Some(Cause::Affinity));
-    assert_eq!(cause(&ovn, on("amphora")), Some(Cause::Provider));
-    assert_eq!(cause(&ovn, on("ovn").spec(json!({"clusterIPs": ["10.96.0.7", "fd00:96::7"]}))), Some(Cause::Addresses));
-    assert_eq!(serving(&on("amphora")).reach(&on("amphora").spec(sticky())), ["PUT pools"]);
+    assert_eq!(cause(&ovn, on("ovn").spec(sticky())), Some(RebuildCause::Affinity));
+    assert_eq!(cause(&ovn, on("amphora")), Some(RebuildCause::Provider));
+    assert_eq!(
+        cause(&ovn, on("ovn").spec(json!({"clusterIPs": ["10.96.0.7", "fd00:96::7"]}))),
+        Some(RebuildCause::Addresses)
+    );
+    assert_eq!(serving(&on("amphora")).converge(&on("amphora").spec(sticky())), ["PUT pools"]);
     assert_eq!(cause(&serving(&on("octavia")), on("amphora")), None);
     let mut failed = ovn.clone();
     failed.first("balancer")["provisioning_status"] = "ERROR".into();
-    assert_eq!(cause(&failed, with_pods("ovn", [1])), Some(Cause::Failed));
+    assert_eq!(cause(&failed, with_pods("ovn", [1])), Some(RebuildCause::Failed));
 }
 
 fn with_failed(kind: &str, case: &Case) -> Model {
@@ -173,7 +176,7 @@ fn only_the_part_in_error_is_replaced() {
         ("ovn", "listener", &["DELETE listeners", "POST listeners"]),
     ] {
         let case = with_pods(provider, [1, 2]);
-        assert_eq!(with_failed(kind, &case).reach(&case), calls, "{provider} {kind}");
+        assert_eq!(with_failed(kind, &case).converge(&case), calls, "{provider} {kind}");
     }
 }
 
@@ -194,10 +197,10 @@ fn a_part_that_stays_in_error_is_tried_ever_more_slowly_and_causes_one_rebuild()
     let mut repairs = Repairs::default();
     let mut now = Instant::now();
     let attempts = [(); 8].map(|()| {
-        let pause = repairs.pause_before(&step, now).unwrap_or(Duration::ZERO);
+        let pause = repairs.remaining_backoff(&step, now).unwrap_or(Duration::ZERO);
         now += pause;
-        assert_eq!(repairs.pause_before(&step, now), None);
-        (pause.as_secs(), matches!(repairs.attempt(step.clone(), &tree.balancer.id, now), Step::Rebuild(..)))
+        assert_eq!(repairs.remaining_backoff(&step, now), None);
+        (pause.as_secs(), matches!(repairs.attempt(step.clone(), &tree.load_balancer.id, now), Step::Rebuild(..)))
     });
     assert_eq!(attempts.map(|(pause, _)| pause), [0, 5, 10, 20, 40, 80, 160, 300]);
     assert_eq!(attempts.map(|(_, rebuilds)| rebuilds), [false, false, false, false, true, false, false, false]);
@@ -212,11 +215,11 @@ fn with_ports(case: Case, count: u16, addresses: &[String]) -> Case {
 #[test]
 fn ovn_gets_many_ports_one_after_another_and_their_first_members_before_the_listeners() {
     let pod = ["10.244.1.1".to_owned()];
-    let calls = Model::default().reach(&with_ports(on("ovn"), 12, &pod));
+    let calls = Model::default().converge(&with_ports(on("ovn"), 12, &pod));
     let whole_port = ["POST listeners", "POST pools", "POST members"];
     assert_eq!(calls, [&["POST loadbalancers"][..], &["POST listeners"; 10], &whole_port, &whole_port].concat());
     let sticky = with_ports(on("ovn").spec(json!({"sessionAffinity": "ClientIP"})), 12, &pod);
-    assert_eq!(Model::default().reach(&sticky), ["POST loadbalancers", "POST members", "POST members"]);
+    assert_eq!(Model::default().converge(&sticky), ["POST loadbalancers", "POST members", "POST members"]);
 }
 
 #[test]
@@ -224,7 +227,10 @@ fn after_a_call_only_what_it_touched_is_read_again() {
     let tree = serving(&with_ports(on("ovn"), 2, &["10.244.1.1".into()])).tree().unwrap();
     let known = |changed_pool| {
         let earlier = EarlierTree { tree: tree.clone(), changed_pool };
-        (earlier.children(&tree.balancer).is_some(), [0, 1].map(|at| earlier.members(&tree.pools[at].id).is_some()))
+        (
+            earlier.children(&tree.load_balancer).is_some(),
+            [0, 1].map(|at| earlier.members(&tree.pools[at].id).is_some()),
+        )
     };
     assert_eq!(known(Some(tree.pools[0].id.clone())), (true, [false, true]));
     assert_eq!(known(None), (false, [true, true]));
@@ -249,9 +255,9 @@ fn any_kuryr_load_balancer_fits_into_etcd_and_holds_every_members_address() {
             tree.pools.push(Pool { members: members.collect(), ..pool.clone() });
             tree.listeners.push(listener.clone());
         }
-        let spec = record::spec(&from(case.service), &desired, &[]);
-        let status = record::status(&desired, Some(&tree), None);
-        let size = record::patch(&spec, &status).to_string().len();
+        let spec = kuryr_load_balancer::spec(&from(case.service), &desired, &[]);
+        let status = kuryr_load_balancer::status(&desired, Some(&tree), None);
+        let size = kuryr_load_balancer::patch(&spec, &status).to_string().len();
         assert!(size < 1_400_000, "{size} bytes for {ports} ports");
         let departing = KuryrLoadBalancer::new(Default::default(), Default::default(), status);
         let members = tree.pools.iter().flat_map(|pool| &pool.members).map(|member| member.address);
@@ -261,7 +267,7 @@ fn any_kuryr_load_balancer_fits_into_etcd_and_holds_every_members_address() {
 
 #[test]
 fn a_patch_removes_the_fields_that_have_become_empty() {
-    let patch = record::patch(&Default::default(), &Default::default());
+    let patch = kuryr_load_balancer::patch(&Default::default(), &Default::default());
     for path in ["/spec/nodeAddresses", "/status/moreMembers", "/status/floatingIpDetached"] {
         assert_eq!(patch.pointer(path), Some(&Value::Null), "{path}");
     }
@@ -278,7 +284,7 @@ fn what_was_disabled_or_never_added_is_repaired() {
     ] {
         let mut model = serving(&with_pods("ovn", [1]));
         model.first(kind)[field] = value;
-        assert_eq!(model.reach(&with_pods("ovn", [1])), calls);
+        assert_eq!(model.converge(&with_pods("ovn", [1])), calls);
     }
 }
 
@@ -324,7 +330,7 @@ proptest! {
         if lost < model.rows.len() {
             model.rows.remove(lost);
         }
-        model.reach(&after);
+        model.converge(&after);
         let tree = model.tree().unwrap();
         let desired = after.plan();
         prop_assert_eq!((tree.listeners.len(), tree.pools.len()), (desired.listeners.len(), desired.listeners.len()));

@@ -4,12 +4,12 @@ use serde_json::{Value, json};
 
 use super::{Case, mark, on};
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
-use crate::api::service::INTERNAL_ANNOTATION;
-use crate::features::services::plan::takeover::{keep_floating_ip, spare_rebuild};
+use crate::features::services::plan::annotations::INTERNAL_ANNOTATION;
+use crate::features::services::plan::takeover::{avoid_affinity_rebuild, keep_floating_ip};
 use crate::shared::floating_ip::plan::FloatingIpSpec;
 use crate::testing::from;
 
-fn python_record() -> KuryrLoadBalancer {
+fn python_kuryr_lb() -> KuryrLoadBalancer {
     let mut kuryr_lb: Value =
         include_str!("../../../../../tests/fixtures/python-kuryrloadbalancer.json").parse().unwrap();
     kuryr_lb["status"]["service_pub_ip_info"] =
@@ -30,7 +30,7 @@ fn outcome(case: &Case, kuryr_lb: &KuryrLoadBalancer) -> (FloatingIpSpec, Option
 #[test]
 fn a_floating_ip_stays_until_the_service_asks_for_something_else() {
     let case = asking_for("203.0.113.2");
-    let mut kuryr_lb = python_record();
+    let mut kuryr_lb = python_kuryr_lb();
     let (spec, adopted_for) = outcome(&case, &kuryr_lb);
     assert_eq!(spec, FloatingIpSpec::Keep);
     (kuryr_lb.spec.service_uid, kuryr_lb.status.adopted_for) = ("uid".into(), adopted_for.clone());
@@ -47,7 +47,7 @@ fn a_floating_ip_does_not_stay_on_a_service_that_must_not_be_public() {
     let internal = asking_for("").annotated(INTERNAL_ANNOTATION, "true");
     let ranged = asking_for("").spec(json!({"loadBalancerSourceRanges": ["198.51.100.0/24"]}));
     assert_eq!(
-        [internal, ranged].map(|case| outcome(&case, &python_record()).0),
+        [internal, ranged].map(|case| outcome(&case, &python_kuryr_lb()).0),
         [FloatingIpSpec::Internal, FloatingIpSpec::Detached]
     );
 }
@@ -58,7 +58,7 @@ fn affinity_is_dropped_only_for_an_unmarked_ovn_load_balancer() {
         let mut desired = on(provider).spec(json!({"sessionAffinity": "ClientIP"})).plan();
         let balancer = json!({"id": "lb", "provisioning_status": "ACTIVE", "operating_status": "ONLINE",
             "admin_state_up": true, "project_id": "project", "provider": provider, "description": description});
-        spare_rebuild(&mut desired, &from(balancer));
+        avoid_affinity_rebuild(&mut desired, &from(balancer));
         desired.persistence.is_some()
     };
     assert!(!has_affinity("ovn", ""));

@@ -4,13 +4,13 @@ use serde_json::{Value, json};
 
 use super::{Case, node1, on};
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
-use crate::api::service::INTERNAL_ANNOTATION;
-use crate::features::services::plan::upgrade::{Running, affected_services, ungranted_beside_kube_proxy};
-use crate::testing::{STORED_BALANCER, from};
+use crate::features::services::plan::annotations::INTERNAL_ANNOTATION;
+use crate::features::services::plan::upgrade::{ClusterState, affected_services, ungranted_with_kube_proxy};
+use crate::testing::{STORED_LOAD_BALANCER, from};
 
 /// The KuryrLoadBalancer relays to 192.0.2.11 and has the floating IP 203.0.113.9. 203.0.113.3 is free.
 fn changes(case: &Case, pods: Value) -> Vec<String> {
-    let mut kuryr_lb: KuryrLoadBalancer = from(STORED_BALANCER.parse().unwrap());
+    let mut kuryr_lb: KuryrLoadBalancer = from(STORED_LOAD_BALANCER.parse().unwrap());
     kuryr_lb.spec.external_ips = from(case.service["spec"].get("externalIPs").cloned().unwrap_or(json!([])));
     kuryr_lb.status.public_ip = from(json!({"ip_id": "ip", "ip_addr": "203.0.113.9", "alloc_method": "pool"}));
     let mut slices = case.slices.clone();
@@ -18,13 +18,13 @@ fn changes(case: &Case, pods: Value) -> Vec<String> {
         slice["metadata"] = json!({"namespace": "shop", "labels": {"kubernetes.io/service-name": "web"}});
     }
     let (node, kuryr_node) = node1();
-    let affected = affected_services(&Running {
+    let affected = affected_services(&ClusterState {
         services: &[from(case.service.clone())],
         slices: &from::<Vec<_>>(json!(slices)),
         pods: &from::<Vec<_>>(pods),
         nodes: &[node],
-        node_records: &[kuryr_node],
-        records: &[kuryr_lb],
+        kuryr_nodes: &[kuryr_node],
+        kuryr_lbs: &[kuryr_lb],
         floating_ips: &[from(json!({"id": "free", "floating_ip_address": "203.0.113.3"}))],
         ranges: &[],
         grants: &case.grants,
@@ -70,7 +70,7 @@ fn with_kube_proxy_each_ungranted_external_ip_is_reported_with_the_option_to_set
         .spec(json!({"externalIPs": ["198.51.100.7", "198.51.100.8", "203.0.113.3"]}))
         .with(|it| it.grants.node_addresses.items = vec![("shop".into(), "198.51.100.7".into())]);
     let floating_ips = [from(json!({"id": "free", "floating_ip_address": "203.0.113.3"}))];
-    let found = ungranted_beside_kube_proxy([from(case.service.clone())].iter(), &floating_ips, &case.grants);
+    let found = ungranted_with_kube_proxy([from(case.service.clone())].iter(), &floating_ips, &case.grants);
     let [other, floating] = &found[..] else { panic!("{found:?}") };
     assert!(other.remedy.contains("`shop:198.51.100.8` added to [grants] node_addresses"), "{other:?}");
     assert!(floating.remedy.contains("`shop:203.0.113.3` added to [grants] floating_ips"), "{floating:?}");

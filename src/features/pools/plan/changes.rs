@@ -1,0 +1,153 @@
+//! Decides which ports a pool must create, retire or delete in one pass.
+
+use std::collections::HashSet;
+
+use super::port_state::{PoolView, PortState, retire};
+use super::sizing::Size;
+use crate::api::Id;
+use crate::api::kuryr_port_pool::PoolPortChange;
+
+/// While more pods than this are starting on a node, plugging spare ports would only slow them down.
+const MAX_STARTING_PODS: usize = 3;
+
+/// What the decision depends on, apart from the state of the pool's ports.
+#[derive(Default)]
+pub struct PoolInputs {
+    pub size: Size,
+    /// The most ports that one call may create.
+    pub batch: usize,
+    /// The number of pods that wait for a port from this pool.
+    pub waiting: usize,
+    /// The number of the node's pods that have a KuryrPort, but no network yet.
+    pub starting: usize,
+    /// Pods are waiting for a port on some node, and Neutron should serve them first.
+    pub others_wait: bool,
+    /// Ports that have been warming for too long.
+    pub overdue: HashSet<Id>,
+    /// The Node is deleted or out of service, so its ports are deleted without its acknowledgement.
+    pub node_is_gone: bool,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct PoolChanges {
+    pub retire: Vec<PoolPortChange>,
+    /// These ports are first deleted in Neutron, and then removed from the pool with these swaps.
+    pub delete: Vec<PoolPortChange>,
+    pub create: usize,
+    /// Whether to check the used ports, which serves the waiting pods sooner than creating new ones.
+    pub check: bool,
+    /// The pool has too few idle ports, but the refill is postponed.
+    pub deferred: bool,
+}
+
+pub fn plan_changes(view: &PoolView<'_>, inputs: &PoolInputs) -> PoolChanges {
+    let PoolInputs { size, batch, waiting, .. } = *inputs;
+    let mut plan = PoolChanges::default();
+    let mut idle = Vec::new();
+    for (id, port, state) in view.ports() {
+        match state {
+            PortState::InUse => {}
+            PortState::Retired => plan.delete.push(port.removal(id)),
+            PortState::Retiring if inputs.node_is_gone => plan.delete.push(port.removal(id)),
+            // The pod for which the port was kept has ended, so the node must acknowledge the retirement again.
+            PortState::Retiring if port.kept_for.is_some() => plan.retire.push(retire(id, port)),
+            PortState::Retiring => {}
+            PortState::Warming if inputs.overdue.contains(id) => plan.retire.push(retire(id, port)),
+            PortState::Unchecked | PortState::Ready | PortState::Warming => idle.push((state, id, port)),
+        }
+    }
+    idle.sort_by_key(|(state, ..)| *state);
+    let surplus = idle.len().saturating_sub(waiting + size.max);
+    plan.retire.extend(idle[..surplus].iter().map(|(_, id, port)| retire(id, port)));
+    plan.check = waiting > 0 && idle[surplus..].iter().any(|(state, ..)| *state == PortState::Unchecked);
+
+    // A node that does not answer never acknowledges a retirement. Without this limit it would collect replacement
+    // ports for ever.
+    if view.count(PortState::Retiring) + plan.retire.len() >= waiting + batch.max(size.wanted) {
+        return plan;
+    }
+    match idle.len().checked_sub(waiting) {
+        // Create only what the waiting pods need, because they have to wait for the whole call.
+        None => plan.create = (waiting - idle.len()).min(batch),
+        Some(spare) if spare >= size.wanted => {}
+        Some(_) if inputs.others_wait || inputs.starting > MAX_STARTING_PODS => plan.deferred = true,
+        Some(spare) => plan.create = batch.min(size.max.saturating_sub(spare)),
+    }
+    plan
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{id, pool_of};
+
+    fn normal() -> PoolInputs {
+        PoolInputs { size: Size { wanted: 2, max: 20 }, batch: 10, ..PoolInputs::default() }
+    }
+
+    fn plan(ports: &[(&str, PortState)], inputs: PoolInputs) -> PoolChanges {
+        let in_use = ports.iter().filter(|(_, state)| *state == PortState::InUse).map(|(port, _)| id(port));
+        plan_changes(&PoolView::new(&pool_of(ports), in_use), &inputs)
+    }
+
+    fn ports(swaps: &[PoolPortChange]) -> Vec<&str> {
+        swaps.iter().map(|swap| swap.port.as_str()).collect()
+    }
+
+    #[test]
+    fn a_short_pool_gains_a_batch_and_a_full_one_is_unchanged() {
+        assert_eq!(plan(&[("a", PortState::Ready), ("b", PortState::InUse)], normal()).create, 10);
+        assert_eq!(plan(&[("a", PortState::Ready), ("b", PortState::Warming)], normal()), PoolChanges::default());
+        assert_eq!(
+            plan(&[("a", PortState::Ready)], PoolInputs { size: Size { wanted: 2, max: 4 }, ..normal() }).create,
+            3
+        );
+    }
+
+    #[test]
+    fn waiting_pods_get_only_their_ports_and_refills_are_postponed() {
+        let no_room = Size::default();
+        assert_eq!(plan(&[("a", PortState::Warming)], PoolInputs { waiting: 4, size: no_room, ..normal() }).create, 3);
+        assert_eq!(plan(&[], PoolInputs { waiting: 50, ..normal() }).create, 10);
+        for busy in [PoolInputs { others_wait: true, ..normal() }, PoolInputs { starting: 4, ..normal() }] {
+            assert_eq!(plan(&[], busy), PoolChanges { deferred: true, ..PoolChanges::default() });
+        }
+    }
+
+    #[test]
+    fn used_ports_are_checked_for_a_waiting_pod_before_new_ones_are_created() {
+        let plan = plan(&[("a", PortState::Unchecked)], PoolInputs { waiting: 1, size: Size::default(), ..normal() });
+        assert_eq!(plan, PoolChanges { check: true, ..PoolChanges::default() });
+    }
+
+    #[test]
+    fn surplus_is_retired_but_never_a_port_in_use() {
+        let all = [("a", PortState::Ready), ("b", PortState::InUse), ("c", PortState::Unchecked)];
+        let retired = |most| plan(&all, PoolInputs { size: Size { wanted: 0, max: most }, ..normal() }).retire;
+        assert_eq!((ports(&retired(1)), ports(&retired(0))), (vec!["c"], vec!["c", "a"]));
+    }
+
+    #[test]
+    fn a_port_is_deleted_only_if_its_node_acknowledges_or_is_gone() {
+        let all = [("a", PortState::Retiring), ("b", PortState::Retired)];
+        assert_eq!(ports(&plan(&all, normal()).delete), ["b"]);
+        assert_eq!(ports(&plan(&all, PoolInputs { node_is_gone: true, ..normal() }).delete), ["a", "b"]);
+    }
+
+    #[test]
+    fn a_port_that_was_kept_for_a_pod_is_retired_again_when_the_pod_ends() {
+        let mut pool = pool_of(&[("a", PortState::Retired)]);
+        pool.spec.ports.get_mut(&id("a")).unwrap().kept_for = Some("pod".into());
+        assert_eq!(plan_changes(&PoolView::new(&pool, [id("a")].into_iter()), &normal()).retire, []);
+        let plan = plan_changes(&PoolView::new(&pool, [].into_iter()), &normal());
+        let after = plan.retire[0].to.clone().unwrap();
+        assert_eq!((after.generation, after.retire, after.kept_for, plan.delete), (2, true, None, vec![]));
+    }
+
+    #[test]
+    fn an_unresponsive_node_gets_no_second_batch() {
+        let all = [("a", PortState::Retiring), ("b", PortState::Warming)];
+        let plan = plan(&all, PoolInputs { batch: 2, overdue: [id("b")].into(), ..normal() });
+        assert_eq!((ports(&plan.retire), plan.create), (vec!["b"], 0));
+    }
+}
