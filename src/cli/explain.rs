@@ -111,16 +111,7 @@ impl Explain {
 
         let warnings = warnings(cluster, &key.namespace).await;
         let warning = warnings.on(&pod.metadata);
-        Ok(pod::PodResources {
-            pod,
-            warning,
-            node: kuryr_node,
-            kuryr_port,
-            ports,
-            floating_ips,
-            interfaces,
-        }
-        .findings())
+        Ok(pod::PodResources { pod, warning, node: kuryr_node, kuryr_port, ports, floating_ips, interfaces }.findings())
     }
 
     async fn service(&self, cluster: &Cluster, service: &Service) -> Result<Vec<Finding>, Failure> {

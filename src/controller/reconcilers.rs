@@ -59,17 +59,8 @@ pub async fn serve(context: &Context, health: &Health, stopping: &CancellationTo
     let services = &ServiceReconciler::new(context, policies);
     let collector = &Collector::new(context, binder, held_addresses, pools, pods);
     let ingresses = &IngressReconciler::new(context, policies);
-    let reconcilers = Reconcilers {
-        context,
-        networks,
-        policies,
-        held_addresses,
-        pools,
-        pods,
-        services,
-        collector,
-        ingresses,
-    };
+    let reconcilers =
+        Reconcilers { context, networks, policies, held_addresses, pools, pods, services, collector, ingresses };
     info!("Serving cluster {}", context.clients.cluster_id);
     let reconcile = when_woken(async {
         // Yielding lets the watches run first, so that the reconcilers hear of every object before any pass runs.

@@ -2,7 +2,7 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
-pub mod harness;
+mod harness;
 
 mod gc;
 mod high_availability;

@@ -153,8 +153,10 @@ pub struct SecurityGroup {
     /// It is `None` on a cloud that has only stateful security groups.
     #[serde(default)]
     pub stateful: Option<bool>,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub tags: Vec<String>,
 }
-named!(SecurityGroup, "security group", "security-groups", "description", "stateful");
+named!(SecurityGroup, "security group", "security-groups", "description", "stateful", "tags");
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct Router {
@@ -195,6 +197,8 @@ pub struct FloatingIp {
     pub project_id: String,
     #[serde(default, deserialize_with = "null_as_default")]
     pub description: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub tags: Vec<String>,
 }
 
 impl Collection for FloatingIp {
@@ -207,6 +211,7 @@ impl Collection for FloatingIp {
         "port_id",
         "project_id",
         "description",
+        "tags",
     ];
 }
 

@@ -85,8 +85,7 @@ fn classify_all(
     objects: &KubernetesObjects,
     settings: &OwnershipSettings<'_>,
 ) -> Vec<Item> {
-    let classifier =
-        Classifier { resources, objects, settings, references: port_references(resources, objects) };
+    let classifier = Classifier { resources, objects, settings, references: port_references(resources, objects) };
     let load_balancers = classifier.load_balancers();
     [
         super::ingress::classify(resources, objects, settings.cluster),
@@ -142,14 +141,7 @@ impl Classifier<'_> {
     }
 
     fn ports(&self) -> Vec<Item> {
-        let KubernetesObjects {
-            kuryr_ports,
-            pools,
-            kube_nodes,
-            kuryr_nodes,
-            kuryr_networks,
-            ..
-        } = self.objects;
+        let KubernetesObjects { kuryr_ports, pools, kube_nodes, kuryr_nodes, kuryr_networks, .. } = self.objects;
         let references = &self.references;
         let holders: HashMap<_, _> =
             kuryr_ports.iter().flat_map(|it| it.ports().map(|port| (port, it.key()))).collect();

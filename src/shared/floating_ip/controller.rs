@@ -22,7 +22,16 @@ pub struct NewFloatingIp<'a> {
     pub mark: &'a Mark,
 }
 
-pub async fn allocate(neutron: &Neutron, request: &NewFloatingIp<'_>, tags: &[String]) -> Result<FloatingIp, Error> {
+/// Tags take a call of their own, so each pass adds those that an earlier one did not get to. A floating IP without
+/// this mark is the user's, and is left alone.
+pub async fn tag_if_ours(neutron: &Neutron, ip: &FloatingIp, mark: &Mark, tags: &[String]) -> Result<(), Error> {
+    match ip.mark().as_ref() == Some(mark) {
+        true => neutron.tag::<FloatingIp>(&ip.id, &ip.tags, tags).await,
+        false => Ok(()),
+    }
+}
+
+pub async fn allocate(neutron: &Neutron, request: &NewFloatingIp<'_>) -> Result<FloatingIp, Error> {
     let mut fields = json!({
         "floating_network_id": request.network, "port_id": request.port, "description": request.mark.to_string(),
     });
@@ -30,9 +39,7 @@ pub async fn allocate(neutron: &Neutron, request: &NewFloatingIp<'_>, tags: &[St
         id.iter().for_each(|id| fields[name] = json!(id));
     }
     request.fixed_address.iter().for_each(|address| fields["fixed_ip_address"] = json!(address));
-    let created: FloatingIp = neutron.create(fields).await?;
-    neutron.tag::<FloatingIp>(&created.id, &[], tags).await?;
-    Ok(created)
+    neutron.create(fields).await
 }
 
 /// Lists every floating IP that [`FloatingIpInputs::found`] must contain.
@@ -58,7 +65,7 @@ pub async fn list_floating_ips(
 pub async fn apply_floating_ip_plan(
     neutron: &Neutron,
     plan: &FloatingIpPlan<'_>,
-    FloatingIpInputs { port, mark, project, .. }: &FloatingIpInputs<'_>,
+    FloatingIpInputs { found, port, mark, project, .. }: &FloatingIpInputs<'_>,
     tags: &[String],
     (kind, object): (&str, &str),
 ) -> Result<Option<PublicIp>, Error> {
@@ -71,6 +78,9 @@ pub async fn apply_floating_ip_plan(
         info!(object, "Detached floating IP {id} from {kind} {object}");
     }
     let mut result = plan.result.clone();
+    if let Some(kept) = found.iter().find(|ip| result.as_ref().is_some_and(|kept| kept.ip_id == ip.id)) {
+        tag_if_ours(neutron, kept, mark, tags).await?;
+    }
     if let Some(external) = plan.allocate {
         let request = NewFloatingIp {
             network: &external.network,
@@ -80,7 +90,8 @@ pub async fn apply_floating_ip_plan(
             project: *project,
             mark,
         };
-        let created = allocate(neutron, &request, tags).await?;
+        let created = allocate(neutron, &request).await?;
+        tag_if_ours(neutron, &created, mark, tags).await?;
         result = Some(status_entry(&created, true));
     } else if let Some(id) = plan.attach {
         neutron.attach_floating_ip(id, *port).await?;

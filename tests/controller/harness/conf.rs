@@ -45,6 +45,9 @@ pod_subnet_pool = namespaces,namespaces-v6
 
 pub const ACTIVE_ACTIVE: &str = "[kubernetes]\ncontroller_ha = active-active\n";
 
+/// Tags take a second call after each create, which gives a fault one more place to strike.
+pub const TAGGED: &str = "[neutron_defaults]\nresource_tags = k8s\n";
+
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
 /// The empty files and `cafile` keep the controller from reading the credentials and certificates of the machine. No

@@ -75,7 +75,7 @@ struct IngressWithTls;
 impl Scenario for IngressWithTls {
     fn arrange() -> World {
         let options = "[kubernetes]\nenabled_handlers = vif,ingress";
-        let world = world_with_a_shop(&[PODS_ONLY, options]);
+        let world = world_with_a_shop(&[PODS_ONLY, options, TAGGED]);
         certificate::create_secret(&world.namespace("shop"), "web");
         // Each run makes some twenty calls to Octavia, and polling after them is most of its cost.
         world.cloud.set_provisioning_time(Duration::from_millis(400));

@@ -23,7 +23,7 @@ struct NamespaceWithAPod;
 
 impl Scenario for NamespaceWithAPod {
     fn arrange() -> World {
-        World::start(&[PODS_ONLY, PER_NAMESPACE])
+        World::start(&[PODS_ONLY, PER_NAMESPACE, TAGGED])
     }
 
     fn act(world: &World) {

@@ -58,7 +58,7 @@ struct ConnectedNodes;
 
 impl Scenario for ConnectedNodes {
     fn arrange() -> World {
-        World::start(&[PODS_ONLY])
+        World::start(&[PODS_ONLY, TAGGED])
     }
 
     fn act(world: &World) {
@@ -89,7 +89,7 @@ struct NodeWithKubeProxy;
 
 impl Scenario for NodeWithKubeProxy {
     fn arrange() -> World {
-        World::start(&[PODS_ONLY, CONNECTED, "[neutron_defaults]\nresource_tags = k8s"])
+        World::start(&[PODS_ONLY, CONNECTED, TAGGED])
     }
 
     fn act(world: &World) {

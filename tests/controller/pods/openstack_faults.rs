@@ -5,7 +5,7 @@ use crate::harness::*;
 
 #[test]
 fn a_controller_that_is_killed_before_it_tags_a_new_port_uses_and_tags_that_port() {
-    let world = World::start(&[PODS_ONLY, "[neutron_defaults]\nresource_tags = k8s"]);
+    let world = World::start(&[PODS_ONLY, TAGGED]);
     let shop = world.namespace("shop");
     world.inject("neutron POST /v2.0/ports", Fault::CrashAfter).once();
     shop.pod("web").create();

@@ -7,7 +7,7 @@ struct PodWithoutAPool;
 
 impl Scenario for PodWithoutAPool {
     fn arrange() -> World {
-        World::start(&[PODS_ONLY, "[neutron_defaults]\nresource_tags = k8s"])
+        World::start(&[PODS_ONLY, TAGGED])
     }
 
     fn act(world: &World) {

@@ -10,7 +10,7 @@ struct PolicyThatIsEdited;
 
 impl Scenario for PolicyThatIsEdited {
     fn arrange() -> World {
-        let world = World::start(&[POLICIES_ONLY]);
+        let world = World::start(&[POLICIES_ONLY, TAGGED]);
         world.namespace("shop").pod("web").start();
         await_only_shared_groups(&world);
         world.settle();

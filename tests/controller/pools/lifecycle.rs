@@ -1,6 +1,6 @@
 //! A pool from the arrival of its node to the node's deletion.
 
-use super::{ONE_PORT, assert_everything_can_be_removed, end_pod, listed_ports};
+use super::{ONE_PORT, assert_everything_can_be_removed, end_pod, listed_ports, world_with_full_pools};
 use crate::harness::*;
 
 /// The cluster has no node until `act`, so every write is for the one pool.
@@ -80,5 +80,30 @@ fn the_pool_of_a_deleted_node_goes_with_its_ports() {
 
     world.node("node2").start();
     world.await_full_pools(2);
+    assert_everything_can_be_removed(&world);
+}
+
+#[test]
+fn with_port_debug_a_port_has_its_pods_name_from_the_pods_start_until_it_is_idle() {
+    let world = world_with_full_pools(&[
+        "[vif_pool]\nports_pool_update_frequency = 1",
+        "[kubernetes]\nport_debug = true",
+        TAGGED,
+    ]);
+    let shop = world.namespace("shop");
+    let idle = world.pod_ports();
+    assert_eq!(idle.len(), 4);
+    for port in &idle {
+        assert_eq!((port["name"].text(), port["tags"].texts()), ("kuryr-pool-port", vec!["k8s"]));
+    }
+
+    shop.pod("web").create();
+    world.until("a port to have the pod's UID", || !shop.ports_marked_for("web").is_empty());
+    let [port] = shop.ports_marked_for("web").try_into().unwrap();
+    assert_eq!(port["name"], "shop/web");
+    assert!(shop.get("pods", "web")["status"]["podIP"].is_string(), "the pod should not have waited for the name");
+
+    end_pod(&shop, "web");
+    world.until("the name to be reset", || world.cloud.get("ports", port.id())["name"] == "kuryr-pool-port");
     assert_everything_can_be_removed(&world);
 }

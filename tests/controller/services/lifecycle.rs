@@ -6,7 +6,7 @@ struct LoadBalancerService;
 
 impl Scenario for LoadBalancerService {
     fn arrange() -> World {
-        World::start(&[PODS_AND_SERVICES])
+        World::start(&[PODS_AND_SERVICES, TAGGED])
     }
 
     fn act(world: &World) {

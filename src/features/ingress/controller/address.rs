@@ -56,8 +56,7 @@ impl Pass<'_> {
             self.warn(&[], NO_FLOATING_IP, message, None);
         }
         let valid_until = now + if warning.is_none() { interval } else { interval.min(RETRY_INTERVAL) };
-        self.state.cache.floating_ip =
-            Some(FloatingIpAttempt { requested, warning: warning.clone(), valid_until });
+        self.state.cache.floating_ip = Some(FloatingIpAttempt { requested, warning: warning.clone(), valid_until });
         Ok((self.status.public_ip.as_ref().map_or(vip, |ip| ip.ip_addr), warning))
     }
 

@@ -22,7 +22,9 @@ use super::plan::{kube_proxy, port as plan};
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::kuryr_node::{KuryrNode, KuryrNodeSpec, NodeInterface};
 use crate::api::mark::{Mark, Owner};
-use crate::api::neutron::{Collection, NODE_DEVICE_OWNER, NewPort, Port, Rule, SecurityGroup, SecurityGroupRule};
+use crate::api::neutron::{
+    Collection, Identity, NODE_DEVICE_OWNER, NewPort, Port, Rule, SecurityGroup, SecurityGroupRule,
+};
 use crate::api::plug::Driver;
 use crate::api::pod_network::{PodNetwork, Site};
 use crate::api::{Id, ObjectKey};
@@ -206,13 +208,15 @@ impl<'a> NodeNetwork<'a> {
         Ok(ports.into_iter().filter_map(with_node).collect())
     }
 
-    async fn groups(&self) -> Result<Vec<Id>, PortError> {
+    async fn groups(&self) -> Result<Vec<SecurityGroup>, PortError> {
         let description = self.clients.mark(Owner::SecurityGroup("nodes".into())).to_string();
         let mut groups = self.list_in_project::<SecurityGroup>(("description", &description)).await?;
         // Neutron ignores a filter that it does not know. The caller may delete these groups, so they are checked
         // again.
         groups.retain(|group| group.description == description);
-        Ok(Vec::from_iter(groups.into_iter().map(|group| group.identity.id).collect::<BTreeSet<_>>()))
+        groups.sort_by(|a, b| a.identity.id.cmp(&b.identity.id));
+        groups.dedup_by(|a, b| a.identity.id == b.identity.id);
+        Ok(groups)
     }
 
     /// Returns false if a node could not be connected. That node has been given an Event with the error.
@@ -222,7 +226,11 @@ impl<'a> NodeNetwork<'a> {
             Some(group) => group.clone(),
             None => self.create_group(network).await?,
         };
+        let SecurityGroup { identity: Identity { id: group, .. }, tags, .. } = group;
         let mut outcome = self.set_rules(&group, desired).await;
+        // Tags take a call of their own, which an earlier pass may not have got to.
+        let tagged = self.clients.neutron.tag::<SecurityGroup>(&group, &tags, &self.settings.pods.resource_tags).await;
+        outcome = outcome.and(tagged.map_err(Into::into));
         let ports = self.node_ports().await?;
         let ranges = self.service_ranges().await?;
         let connect = async |node: &Arc<KuryrNode>| {
@@ -239,7 +247,7 @@ impl<'a> NodeNetwork<'a> {
         for (name, port) in ports.iter().filter(|(name, _)| desired.nodes.iter().all(|node| node.name() != name)) {
             outcome = outcome.and(self.delete_if_lost(name, port).await);
         }
-        for duplicate in groups.iter().skip(1) {
+        for duplicate in groups.iter().skip(1).map(|group| &group.identity.id) {
             outcome = outcome.and(self.clients.neutron.delete::<SecurityGroup>(duplicate).await.map_err(Into::into));
         }
         outcome.map(|()| outcomes.iter().all(Result::is_ok))
@@ -278,15 +286,13 @@ impl<'a> NodeNetwork<'a> {
         Ok(self.topology.service_subnets().await?.iter().map(|subnet| subnet.cidr).collect())
     }
 
-    async fn create_group(&self, network: &PodNetwork) -> Result<Id, PortError> {
-        let neutron = &self.clients.neutron;
-        let tags = &self.settings.pods.resource_tags;
-        let mut fields = json!({"name": GROUP_NAME, "description": self.clients.mark(Owner::SecurityGroup("nodes".into())).to_string()});
+    async fn create_group(&self, network: &PodNetwork) -> Result<SecurityGroup, PortError> {
+        let mark = self.clients.mark(Owner::SecurityGroup("nodes".into()));
+        let mut fields = json!({"name": GROUP_NAME, "description": mark.to_string()});
         network.project.iter().for_each(|id| fields["project_id"] = json!(id));
-        let id = neutron.create_security_group::<SecurityGroup>(fields).await?.identity.id;
-        info!("Created the nodes' security group {id}");
-        neutron.tag::<SecurityGroup>(&id, &[], tags).await?;
-        Ok(id)
+        let group: SecurityGroup = self.clients.neutron.create_security_group(fields).await?;
+        info!("Created the nodes' security group {}", group.identity.id);
+        Ok(group)
     }
 
     /// Carries on after a failure, and returns the first error.
@@ -412,7 +418,7 @@ impl<'a> NodeNetwork<'a> {
         }
         outcome?;
         for group in self.groups().await? {
-            self.clients.neutron.delete::<SecurityGroup>(&group).await?;
+            self.clients.neutron.delete::<SecurityGroup>(&group.identity.id).await?;
         }
         for node in connected {
             self.set_node_interface(node, None).await?;

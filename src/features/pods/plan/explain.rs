@@ -210,15 +210,8 @@ mod tests {
         let interfaces = vec![HealthResponse::Healthy(String::new())];
         let ports = Ok(Vec::new());
         let floating_ips = Vec::new();
-        let mut resources = PodResources {
-            pod: &pod,
-            warning: None,
-            node: Some(node),
-            kuryr_port,
-            ports,
-            floating_ips,
-            interfaces,
-        };
+        let mut resources =
+            PodResources { pod: &pod, warning: None, node: Some(node), kuryr_port, ports, floating_ips, interfaces };
         damage(&mut resources, &mut port);
         resources.ports.as_mut().unwrap().push(port);
         resources.findings()

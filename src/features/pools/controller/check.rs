@@ -114,6 +114,7 @@ impl PoolManager<'_> {
         floating: &HashSet<Id>,
     ) -> Result<(), PortError> {
         let cluster = &self.clients.cluster_id;
+        let has_waiting_pods = self.with_state(&PoolKey::of(pool), |state| !state.waiting.is_empty());
         let mut swaps = Vec::new();
         for (id, listed) in due.iter().filter_map(|id| pool.spec.ports.get_key_value(id)) {
             if let Some(defect) = defect(pool, cluster, listed, found.get(id).copied(), floating.contains(id)) {
@@ -124,9 +125,10 @@ impl PoolManager<'_> {
             if listed.last_namespace.is_some() {
                 swaps.push(listed.amended(id, |port| port.last_namespace = None));
             }
-            // Reset the name only if the port stays idle. A port in steady use soon gets the next pod's name anyway.
+            // A checked port is not fetched again until the audit, so its name is reset now, unless a pod is about to
+            // give it another.
             let has_pod_name = found.get(id).is_some_and(|port| port.name.contains('/'));
-            if has_pod_name && self.settings.pods.name_ports && self.has_stayed_idle(pool, id) {
+            if has_pod_name && self.settings.pods.name_ports && !has_waiting_pods {
                 self.clients.neutron.name_port(id, POOL_PORT_NAME, &device_id(&mark_of(pool, cluster).owner)).await?;
             }
         }

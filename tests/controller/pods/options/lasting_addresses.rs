@@ -43,7 +43,7 @@ struct StatefulSetThatMovesToAnotherNode;
 
 impl Scenario for StatefulSetThatMovesToAnotherNode {
     fn arrange() -> World {
-        World::start(&[PODS_ONLY, GRANTS])
+        World::start(&[PODS_ONLY, GRANTS, TAGGED])
     }
 
     fn act(world: &World) {

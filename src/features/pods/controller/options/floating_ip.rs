@@ -13,7 +13,7 @@ use crate::features::pods::plan::options::floating_ip::{
     FloatingIpSource, borrowed_floating_ip, existing_floating_ip, require_free, split_surplus, status_entry,
 };
 use crate::features::pods::plan::options::{Refusal, ResolvedOptions};
-use crate::shared::floating_ip::controller::{NewFloatingIp, allocate, detach_floating_ip};
+use crate::shared::floating_ip::controller::{NewFloatingIp, allocate, detach_floating_ip, tag_if_ours};
 
 impl PodOptions<'_> {
     /// Attaches the requested floating IP to the port. Any other that Kuryr allocated for the same owner is deleted,
@@ -28,6 +28,7 @@ impl PodOptions<'_> {
         let choices = kuryr_port.pod_options();
         let allocated = self.prune_floating_ips(kuryr_port, &[&port.id], choices.floating_network.as_ref()).await?;
         let address = port.addresses().find(|address| address.is_ipv4());
+        let mark = self.clients.mark(kuryr_port.primary_owner());
         let ip = match (&resolved.floating, allocated) {
             (None, _) => return Ok(None),
             _ if address.is_none() => {
@@ -44,15 +45,16 @@ impl PodOptions<'_> {
                     port: Some(&port.id),
                     fixed_address: address,
                     project: resolved.class.project.as_ref(),
-                    mark: &self.clients.mark(kuryr_port.primary_owner()),
+                    mark: &mark,
                 };
-                allocate(neutron, &wanted, &self.settings.pods.resource_tags).await.map_err(floating_ip_error)?
+                allocate(neutron, &wanted).await.map_err(floating_ip_error)?
             }
         };
         require_free(&ip, &port.id)?;
         if ip.port_id.is_none() {
             neutron.attach_floating_ip_if_unchanged(&ip, &port.id, address).await.map_err(floating_ip_error)?;
         }
+        tag_if_ours(neutron, &ip, &mark, &self.settings.pods.resource_tags).await?;
         let object = kuryr_port.key();
         info!(%object, "Pod {object} has the floating IP {}", ip.floating_ip_address);
         Ok(Some(status_entry(&ip)))

@@ -104,11 +104,6 @@ impl PodOptions<'_> {
             Some(mark) if matches!(mark.owner, Owner::Ordinal(_)) => PortSource::Lasting,
             Some(_) => PortSource::Own,
         };
-        Ok(Some(ResolvedOptions {
-            class,
-            attributes,
-            source,
-            floating: floating.map(FloatingIpSource::New),
-        }))
+        Ok(Some(ResolvedOptions { class, attributes, source, floating: floating.map(FloatingIpSource::New) }))
     }
 }

@@ -83,8 +83,7 @@ impl PodAgent<'_> {
         let sandbox_lock = self.context.sandbox_locks.lock(&sandbox.key).await;
         let watch = KuryrPortWatch::new(self.context, pod);
         let cancellations = [cancel, &sandbox_lock.superseded];
-        let mut add_call =
-            AddCall { context: self.context, watch, netns, cancellations, phase_began: began };
+        let mut add_call = AddCall { context: self.context, watch, netns, cancellations, phase_began: began };
         let (attached, vif) = loop {
             let assigned = add_call.await_ports().await?;
             add_call.end_phase("port");
