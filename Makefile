@@ -67,9 +67,9 @@ test-unit: rust ## Run the Rust tests
 	@tools/apt-install $(BUILD_PACKAGES) $(CHECK_PACKAGES)
 	$(CARGO) test --locked --workspace
 
-test-controller: rust ## Run only the Rust tests of the controller against in-memory Kubernetes and OpenStack
+test-controller: rust ## Run only the tests of the controller against in-memory Kubernetes and OpenStack, optimised
 	@tools/apt-install $(BUILD_PACKAGES)
-	$(CARGO) test --locked --workspace --test controller
+	$(CARGO) test --locked --release --test controller
 
 test-lab: root deb stand-ins lab-image $(VENV)/installed ## Run the end-to-end tests on a fresh lab (root)
 	$(PYTEST) -m '$(foreach marker,$(OWN_TARGET),not $(marker) and) not ovs'

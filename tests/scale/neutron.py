@@ -1,6 +1,6 @@
 """The state and rules of the stand-in Neutron: ML2/OVN, IPv4, as an admin sees it.
 
-tests/e2e/test_neutron_contract.py holds it to the behaviour of the real one.
+tests/e2e/contracts/test_neutron.py holds it to the behaviour of the real one.
 """
 
 import ipaddress

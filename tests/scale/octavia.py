@@ -1,6 +1,6 @@
 """The state and rules of the stand-in Octavia, with the OVN provider.
 
-tests/e2e/test_octavia_contract.py holds it to the behaviour of the real one.
+tests/e2e/contracts/test_octavia.py holds it to the behaviour of the real one.
 """
 
 import time

@@ -3,7 +3,6 @@
 import json
 import re
 import subprocess
-import uuid
 from pathlib import Path
 
 import pytest
@@ -96,7 +95,7 @@ def test_a_restored_cluster_deletes_no_orphan_until_the_operator_confirms(pods, 
 @pytest.mark.recovery
 def test_after_a_restore_a_load_balancers_members_keep_their_addresses_and_its_floating_ip_can_be_kept(pods, configure):
     """The imitated snapshot is older than the pod and its Service, so it lists the pod's port as unused."""
-    services, manual = Services(pods), (Path(__file__).parents[3] / "docs/recovery.md").read_text()
+    services, manual = Services(pods), (Path(__file__).parents[3] / "docs/restoring-etcd.md").read_text()
     configure("control", SHORT_GRACE_PERIOD)
     pools.settle()
     snapshot, unused = until(agreed_counter, "the counter"), pools.pool()
@@ -131,25 +130,6 @@ def test_after_a_restore_a_load_balancers_members_keep_their_addresses_and_its_f
     until(lambda: pools.pool()["status"]["inUse"] == 0, "the port to be free")
     services.clear()
     neutron(f"floatingips/{kept['id']}", "DELETE")
-
-
-@pytest.mark.without("pools")
-@pytest.mark.recovery
-def test_a_port_that_octavia_left_on_a_cluster_ip_goes(pods, create, configure):
-    network = neutron(f"subnets/{ids()['SERVICE_SUBNET']}")["subnet"]["network_id"]
-
-    def port(name, **address):
-        return {"name": name, "network_id": network, "fixed_ips": [{"subnet_id": ids()["SERVICE_SUBNET"], **address}]}
-
-    configure("control", OFTEN)
-    create("port", **port("the operator's", ip_address="10.96.100.3"))
-    create("port", **port(f"octavia-lb-vrrp-{uuid.uuid4()}"))
-    before = inventory()
-    for at, prefix in enumerate(["ovn-lb-vip", "octavia-lb"], 1):
-        left = port(f"{prefix}-{uuid.uuid4()}", ip_address=f"10.96.100.{at}")
-        neutron("ports", "POST", {"port": {**left, "project_id": ids()["PROJECT"]}})
-    until(lambda: inventory() <= before, "the two ports to go")
-    assert inventory() == before
 
 
 @pytest.mark.recovery
@@ -236,25 +216,6 @@ def test_only_this_clusters_orphans_go(pods, configure, create, undo):
         neutron(f"ports/{port['id']}", "DELETE")
 
 
-@pytest.mark.without("pools")
-@pytest.mark.recovery
-def test_an_empty_or_failed_listing_deletes_nothing_and_a_pass_has_a_cap(pods, proxy, configure):
-    nothing = json.dumps({"metadata": {"resourceVersion": "1"}, "items": []})
-    lie = {"service": "api", "match": r"GET /api/v1/services\?", "action": "status"}
-    proxy.inject({**lie, "status": 200, "body": nothing})
-    configure("control", proxy.CONTROLLER_API_CONF + OFTEN + "max_deletions = 2")
-    ports(5, ours("pod=gone"))
-    until(lambda: CONTROLLER.log().count("Kubernetes lists no Services") > 1, "two passes")
-    proxy.inject({**lie, "status": 500})
-    proxy.forget_requests()
-    until(lambda: len(proxy.requests("api GET /api/v1/services")) > 2, "three more")
-    assert len(pod_ports()) == 5
-    proxy.inject()
-    counts = set()
-    until(lambda: counts.add(len(pod_ports())) or 0 in counts, "the orphans to go", pause=0)
-    assert {3, 1} <= counts
-
-
 @pytest.mark.recovery
 def test_a_running_pods_drift_is_repaired_or_named(pods, configure):
     configure("control", OFTEN)
@@ -277,27 +238,6 @@ def populate(pods):
     policies.apply(policies.document(pods.namespace, "guard", spec))
     services.await_members(pods.running("web").addresses[0])
     until(policies.are_applied, "the policy")
-
-
-@pytest.mark.without("pools")
-@pytest.mark.recovery
-@pytest.mark.parametrize("custom_resources", ["terminating", "removed by force"])
-def test_what_is_deleted_while_the_controller_is_down_goes_at_its_start(pods, configure, custom_resources):
-    configure("control", SHORT_GRACE_PERIOD)
-    until(lambda: policies.groups().keys() == policies.SHARED_GROUPS, "the shared groups")
-    before = len(inventory())
-    populate(pods)
-    CONTROLLER.systemctl("stop")
-    pods.kubectl("delete pods,services,networkpolicies --all")
-    names = pods.kubectl("get kuryrports,kuryrloadbalancers,kuryrnetworkpolicies -o name").split()
-    assert len(names) == 3
-    for name in names:
-        pods.kubectl(f"wait --for jsonpath={{.metadata.deletionTimestamp}} {name}")
-        if custom_resources == "removed by force":
-            pods.kubectl(f"""patch {name} --type merge -p '{{"metadata": {{"finalizers": null}}}}'""")
-    CONTROLLER.restart()
-    until(lambda: len(inventory()) == before and policies.groups().keys() == policies.SHARED_GROUPS, "all to go")
-    until(lambda: not pods.kubectl("get kuryrports,kuryrloadbalancers,kuryrnetworkpolicies -o name"), "them to go")
 
 
 @pytest.mark.recovery

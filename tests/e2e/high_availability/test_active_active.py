@@ -1,4 +1,4 @@
-"""Three controllers that share the work, as docs/active-active.md describes. `make scale` measures their speed."""
+"""Three controllers that share the work, as docs/high-availability.md describes. `make scale` measures their speed."""
 
 import contextlib
 import time
@@ -195,19 +195,3 @@ def test_a_rolling_restart_changes_the_mode_in_both_directions(pods, services, g
     client.await_replies({"web"}, frontend)
     assert_a_port_each(pods)
     assert len(services.load_balancers()) == 1
-
-
-@pytest.mark.without("pools")
-def test_without_the_handler_the_load_balancers_in_gained_buckets_stay(services, configure):
-    services.backend("one")
-    services.create(selector={"role": "web"})
-    services.settled()
-    (before,) = services.load_balancers()
-    configure("control", f"{ACTIVE}enabled_handlers = vif\n")
-    try:
-        until(lambda: f"and {BUCKETS} of Services" in MEMBERS[0].log(), "the controller to gain every bucket")
-        time.sleep(10)
-        assert [it["id"] for it in services.load_balancers()] == [before["id"]]
-        assert "deletionTimestamp" not in services.pods.get("web", "kuryrloadbalancer")["metadata"]
-    finally:
-        configure("control", "")

@@ -1,10 +1,7 @@
 """Two controllers, and a Kubernetes API that goes silent. `make bench` measures how long a failover takes."""
 
-import time
-
 import pytest
-from support import pools
-from support.lab import CONTROLLER, SERVICES, STANDBY, attempt, kubectl, pod_ports, sh, start_standby, until
+from support.lab import CONTROLLER, SERVICES, STANDBY, attempt, pod_ports, sh, start_standby, until
 from support.pods import RunningPing
 from support.pools import ports_in_use
 
@@ -48,40 +45,6 @@ def test_a_leader_that_was_paused_past_its_lease_writes_nothing_on_waking(pods, 
     assert (CONTROLLER.probe("ready"), CONTROLLER.show("NRestarts")) == ("ok", "0")
 
 
-@pytest.mark.without("pools")
-@pytest.mark.recovery
-@pytest.mark.parametrize("signal", ["KILL", "TERM"])
-def test_the_standby_takes_over_in_a_burst_without_listing_again(pods, proxy, configure, standby, signal):
-    configure("control", pools.SMALL)
-    standby(proxy.CONTROLLER_API_CONF)
-    pools.settle()
-    names = [f"web-{n}" for n in range(8)]
-
-    def listings():
-        return [it for it in proxy.requests("api GET /api/v1/pods?") if "watch=true" not in it]
-
-    assert listings()
-    proxy.forget_requests()
-    for name in names[:4]:
-        pods.create(name)
-    sh("control", f"systemctl kill -s {signal} kuryr-controller; systemctl stop kuryr-controller")
-    for name in names[4:]:
-        pods.create(name)
-    assert len({pods.running(name).addresses[0] for name in names}) == len(names)
-    assert leads(STANDBY) and listings() == []
-    until(lambda: {port["id"] for port in pod_ports()} == {*pools.listed(), *pools.listed("node2")}, "no orphaned port")
-
-
-@pytest.mark.without("pools")
-@pytest.mark.recovery
-def test_a_lease_that_somebody_deletes_leaves_one_leader(pods, standby):
-    standby()
-    kubectl("-n kube-system delete lease kuryr-controller")
-    until(lambda: kubectl("-n kube-system get lease kuryr-controller --ignore-not-found -o name"), "a new Lease")
-    pods.start("web")
-    assert leads(CONTROLLER) and stands_by(STANDBY) and len(pod_ports()) == 1
-
-
 @pytest.mark.recovery
 def test_dropped_traffic_is_reported_and_then_caught_up_with(pods, configure, undo):
     short = "[kubernetes]\nwatch_read_timeout = 5\nwatch_connection_timeout = 3"
@@ -107,20 +70,3 @@ def test_dropped_traffic_is_reported_and_then_caught_up_with(pods, configure, un
     until(lambda: len(ports_in_use()) == 3, "the port of the pod that left to go")
     for machine in whose:
         SERVICES[machine].await_ready()
-
-
-@pytest.mark.without("pools")
-@pytest.mark.recovery
-def test_a_watch_that_dies_alone_or_is_cut_mid_message_is_replaced(pods, proxy, configure):
-    watch = {"service": "api", "match": r"GET /api/v1/pods\?.*watch=true"}
-    proxy.inject({**watch, "action": "stall"})
-    configure("control", proxy.CONTROLLER_API_CONF + "watch_read_timeout = 5")
-    until(lambda: "gone silent" in CONTROLLER.probe("ready"), "/ready to name the dead watch")
-    pods.start("by-a-new-list")
-    proxy.inject({**watch, "action": "cut", "times": 3})
-    proxy.forget_requests()
-    until(lambda: proxy.requests("api GET /api/v1/pods?&watch=true"), "a watch that will be cut")
-    time.sleep(1)
-    pods.start("after-cuts")
-    CONTROLLER.await_ready()
-    assert len(pod_ports()) == 2

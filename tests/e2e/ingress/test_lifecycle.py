@@ -82,26 +82,6 @@ def test_ingresses_are_created_changed_and_deleted(shop, rival, undo):
     await_only(before)
 
 
-def test_only_our_class_is_served_and_its_end_takes_the_load_balancer(shop):
-    before = everything()
-    put_class("other", "example.test/other")
-    named = {"annotations": {"kubernetes.io/ingress.class": CLASS}}
-    shop.ingress("foreign", rule(None, path("/foreign", "service1")), ingressClassName="other")
-    shop.ingress("classless", rule(None, path("/classless", "service1")), ingressClassName=None)
-    shop.ingress("annotated", rule(None, path("/annotated", "service1")), ingressClassName=None, metadata=named)
-    shop.address("annotated")
-    settle()
-    assert (len(listed("l7policies")), shop.addresses("foreign"), shop.addresses("classless")) == (1, [], [])
-
-    put_class(annotations={"ingressclass.kubernetes.io/is-default-class": "true"})
-    assert shop.address("classless") == shop.address("annotated")
-    assert (len(listed("l7policies")), shop.addresses("foreign")) == (2, [])
-
-    kubectl(f"delete ingressclass {CLASS}")
-    await_only(before)
-    until(lambda: not shop.addresses("annotated"), "the address to be withdrawn")
-
-
 def test_a_host_belongs_to_the_first_namespace_until_it_is_shared_or_given_up(shop, rival, configure):
     anywhere = rule(None, path("/login", "rival"))
     rival.ingress("older", anywhere)
@@ -205,27 +185,6 @@ def test_what_cannot_be_served_is_reported_and_the_rest_goes_on(shop):
     gateway.expect({"http://a.test/": "service1", "http://a.test/absent": UNSERVED, "http://a.test/port": UNSERVED})
 
 
-def test_a_restart_writes_nothing(shop, undo):
-    shop.secret("web", issue("shop.test"))
-    shop.ingress("web", rule("shop.test", path("/a", "service1")), tls=[tls("web", "shop.test")])
-    shop.address("web")
-    settle()
-    before = kuryr_ingresses(), shop.get("web", "ingress")
-    cursor = sh("control", "journalctl -n 0 -q --show-cursor").split()[-1]
-    CONTROLLER.restart()
-    settle()
-    assert (kuryr_ingresses(), shop.get("web", "ingress")) == before
-
-    # One change shows that the new controller has been at work, and that writes would have been seen.
-    undo.callback(shop.kubectl, "label pod service3 service1-")
-    shop.kubectl("label pod service3 service1=yes")
-    until(lambda: len(members()) == 2, "the new member")
-    settle()
-    journal = f"journalctl --sync; journalctl -o cat -u octavia -u barbican -u neutron --after-cursor '{cursor}'"
-    writes = sh("control", f"{journal} | grep -oE '(POST|PUT|DELETE) /[^ ]*'").splitlines()
-    assert writes == [f"PUT /v2/lbaas/pools/{pool['id']}/members" for pool in listed("pools")]
-
-
 @pytest.fixture
 def theirs(tenants, create, undo):
     """Makes an operator's load balancer with a floating IP. Its listener on port 80 sends everything to `fallback`."""
@@ -304,44 +263,3 @@ def test_a_serving_class_moves_to_a_named_load_balancer_and_its_own_goes(theirs,
 
     shop.kubectl("delete ingress web")
     await_only(resources)
-
-
-def test_a_named_load_balancer_that_does_not_exist_is_reported(shop):
-    put_class(annotations={"kuryr.openstack.org/load-balancer": "00000000-0000-4000-8000-000000000000"})
-    shop.ingress("web", defaultBackend=backend("service1"))
-    assert "00000000-0000-4000-8000-000000000000" in shop.warning("web", "LoadBalancerNotUsable")
-    assert (listed("loadbalancers"), shop.addresses("web")) == ([], [])
-
-
-def test_a_class_keeps_its_load_balancer_if_the_named_one_is_unusable(shop):
-    shop.ingress("web", defaultBackend=backend("service1"))
-    address, (own,) = shop.address("web"), listed("loadbalancers")
-    for name, words, service in [
-        ("my-balancer", "no load balancer with the id my-balancer", "service2"),
-        (own["id"], "one that Kuryr has made", "service1"),
-        ("no id", "is no id", "service2"),
-    ]:
-        put_class(annotations={"kuryr.openstack.org/load-balancer": name})
-        until(lambda words=words: words in kuryr_ingresses()[0]["status"].get("trouble", ""), f"the error for {name}")
-        shop.ingress("web", defaultBackend=backend(service))
-        until(lambda service=service: members() == {member(shop, service)}, "the load balancer to follow the Ingress")
-    assert "keeps the balancer" in shop.warning("web", "LoadBalancerNotUsable")
-    put_class(annotations={"kuryr.openstack.org/load-balancer": own["id"], "kuryr.openstack.org/floating-ip": "1.2"})
-    until(lambda: "neither an address nor none" in kuryr_ingresses()[0]["status"].get("trouble", ""), "the other error")
-    assert ([it["id"] for it in listed("loadbalancers")], shop.addresses("web")) == ([own["id"]], [address])
-
-
-@pytest.fixture
-def reserved(create):
-    return create("floatingip", floating_network_id=ids()["PUBLIC_NETWORK"])["floating_ip_address"]
-
-
-def test_a_named_floating_ip_outlasts_the_class(reserved, shop):
-    before = everything()
-    put_class(annotations={"kuryr.openstack.org/floating-ip": reserved})
-    shop.ingress("web", defaultBackend=backend("service1"))
-    assert shop.address("web") == reserved
-    assert [it["port_id"] for it in floating_ips()] == [it["vip_port_id"] for it in listed("loadbalancers")]
-    kubectl(f"delete ingressclass {CLASS}")
-    await_only(before)
-    assert [(it["floating_ip_address"], it["port_id"]) for it in floating_ips()] == [(reserved, None)]

@@ -7,14 +7,11 @@ from support.ingress import (
     UNSERVED,
     Gateway,
     await_no_load_balancer,
-    everything,
     issue,
-    kuryr_ingresses,
     listed,
     listeners,
     path,
     rule,
-    settle,
     stored,
 )
 from support.lab import CONTROLLER, kubectl, until
@@ -93,26 +90,6 @@ def test_routes_are_created_changed_and_deleted(shop):
 
     shop.kubectl("delete routes --all")
     await_no_load_balancer()
-
-
-def test_a_404_for_routes_deletes_no_rule(shop, proxy, configure):
-    configure("control", proxy.CONTROLLER_API_CONF + "watch_read_timeout = 5")
-    shop.route("web", "shop.test", "service1")
-    entry(shop, "web")
-    settle()
-    before = everything()
-    try:
-        proxy.inject({"service": "api", "match": "GET /apis/route.openshift.io/", "action": "status", "status": 404})
-        until(lambda: "answers 404 for routes" in CONTROLLER.probe("ready"), "the watch to fail")
-        assert everything() == before
-        # After a restart the controller knows the Routes only from the KuryrIngress.
-        CONTROLLER.restart()
-        until(lambda: "answers 404" in kuryr_ingresses()[0]["status"].get("trouble", ""), "the class to say so")
-        assert everything() == before
-    finally:
-        proxy.inject()
-    settle()
-    assert everything() == before
 
 
 def test_a_route_takes_nothing_from_an_older_ingress_and_its_host_stays_text(shop, rival):

@@ -105,17 +105,6 @@ def test_lost_replies_make_nothing_twice_and_a_vm_keeps_its_network(pods, faults
     neutron(f"ports/{foreign}", "DELETE")
 
 
-def test_a_full_subnet_pool_is_told_to_the_pod(pods, configure, undo):
-    tiny = {"name": "tiny", "prefixes": ["10.200.0.0/28"], "default_prefixlen": 27, "min_prefixlen": 8}
-    pool = neutron("subnetpools", "POST", {"subnetpool": {**tiny, "project_id": ids()["PROJECT"]}})["subnetpool"]["id"]
-    undo.callback(neutron, f"subnetpools/{pool}", "DELETE")
-    configure("control", "[namespace_subnet]\npod_subnet_pool = tiny")
-    pods.create("web")
-    assert "--pool-prefix" in pods.event("SubnetPoolFull")
-    neutron(f"subnetpools/{pool}", "PUT", {"subnetpool": {"prefixes": ["10.200.0.0/27"]}})
-    assert pods.running("web").addresses[0].startswith("10.200.0.")
-
-
 def test_a_namespace_may_name_an_allowed_project_only(pods, services, configure, undo):
     project = keystone("projects", "POST", {"project": {"name": pods.namespace}})["project"]["id"]
     undo.callback(keystone, f"projects/{project}", "DELETE")

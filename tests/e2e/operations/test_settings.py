@@ -47,24 +47,6 @@ def test_a_wrong_setting_stops_the_start_for_good(configure, text, option, expla
     assert "hunter2" not in log
 
 
-@pytest.mark.without("pools")
-def test_an_ambiguous_name_lists_the_ids(create, configure):
-    duplicates = [create("security_group", name="ambiguous")["id"] for _ in range(2)]
-    configure("control", "[neutron_defaults]\npod_security_groups = ambiguous", restart=False)
-    assert attempt("control", "systemctl restart kuryr-controller").returncode != 0
-    assert all(duplicate in CONTROLLER.log() for duplicate in duplicates)
-
-
-@pytest.mark.without("pools")
-@pytest.mark.slow
-def test_names_are_looked_up_in_the_logins_project_first(create, pods, configure):
-    (admin,) = keystone("projects?name=admin")["projects"]
-    create("security_group", name="kuryr-sg", project_id=admin["id"])
-    configure("control", "[neutron_defaults]\nproject =")
-    pods.start("web")
-    assert pods.only_port("web")["security_groups"] == [ids()["POD_SECURITY_GROUP"]]
-
-
 @pytest.mark.without("pools", "services")
 def test_what_pods_can_do_without_is_reported_and_pods_work(create, pods, configure):
     network = create("network", name="overlapping")

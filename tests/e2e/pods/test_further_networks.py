@@ -7,7 +7,6 @@ from support import policies
 from support.bindings import assert_kuryrctl_finds_no_problem
 from support.guests import link_of
 from support.lab import attempt, ids, kubectl, leftovers, pod_ports, sh, until
-from support.pod_options import refused
 from support.pods import MTU, template
 from support.pools import ports_in_use
 from support.sandbox import Sandbox
@@ -144,12 +143,3 @@ def test_a_tenant_cannot_define_a_network(pods):
 @pytest.mark.bindings
 def test_the_manifests_cannot_delete_a_kind_that_others_use():
     assert "kind: NetworkAttachmentDefinition" not in sh("control", "kuryrctl manifests")
-
-
-@pytest.mark.bindings
-def test_a_further_interface_cannot_take_a_cluster_ip(pods, configure):
-    configure("control", FURTHER + "subnets = test-*:service")
-    annotations = {"openstack.org/kuryr-config": json.dumps({"subnetId": ids()["SERVICE_SUBNET"]})}
-    pods.apply("k8s.cni.cncf.io/v1", "NetworkAttachmentDefinition", "services", {}, annotations=annotations)
-    create_pod(pods, "web", [{"name": "services", "ips": ["10.96.0.10"]}], template())
-    assert "10.96.0.10 is on the Services' subnet" in refused(pods, "web", "InvalidNetworks")

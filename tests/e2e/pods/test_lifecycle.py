@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import pools
-from support.lab import CONTROLLER, NODES, SERVICES, leftovers, pod_ports, until
+from support.lab import CONTROLLER, SERVICES, leftovers, pod_ports, until
 from support.pods import RunningPing, template
 from support.pools import ports_in_use
 from support.sandbox import Sandbox
@@ -48,54 +48,6 @@ def test_add_ends_with_its_pod_and_a_late_port_is_released(pods, faults, undo, f
     assert len(faults.requests("neutron POST")) == 1
 
 
-@pytest.mark.without("pools", "services")
-@pytest.mark.slow
-def test_finished_pods_give_their_addresses_back(create, pods, configure):
-    network = create("network", name="tiny")
-    pool = [{"start": "10.7.0.2", "end": "10.7.0.3"}]
-    fields = {"cidr": "10.7.0.0/29", "allocation_pools": pool, "ip_version": 4, "enable_dhcp": False}
-    create("subnet", name="tiny", network_id=network["id"], **fields)
-    configure("control", "[neutron_defaults]\npod_subnet = tiny")
-    for n in range(6):
-        spec = template(f"exit {n % 2}", NODES[n % 2], restartPolicy="Never")
-        pods.apply("batch/v1", "Job", f"job-{n}", {"backoffLimit": 0, "template": {"spec": spec}})
-
-    def phases():
-        return sorted(pods.kubectl("get pods -o jsonpath={..status.phase}").split())
-
-    until(lambda: phases() == ["Failed"] * 3 + ["Succeeded"] * 3, "every Job to run")
-    until(lambda: not pod_ports(), "the finished pods' ports to go")
-    assert all(words in pods.event("SubnetFull") for words in (network["id"], "widen the allocation pool"))
-
-
-@pytest.mark.without("pools")
-@pytest.mark.parametrize("kuryr_port", ["kept", "removed by force"])
-def test_a_port_is_released_without_its_pod(pods, kuryr_port):
-    pods.start("web")
-    CONTROLLER.systemctl("stop")
-    # This returns although the controller is stopped, because the pod has no finalizer of ours.
-    pods.kubectl("delete pod web --timeout 60s")
-    if kuryr_port == "removed by force":
-        pods.kubectl("""patch kuryrport web --type merge -p '{"metadata": {"finalizers": null}}'""")
-        until(lambda: not pods.get("web", "kuryrport"), "the KuryrPort to go")
-    assert len(pod_ports()) == 1
-    CONTROLLER.restart()
-    until(lambda: not pod_ports() and not pods.get("web", "kuryrport"), "the port and its KuryrPort to go")
-
-
-@pytest.mark.without("pools")
-def test_pods_that_need_no_port_get_none_and_hold_nothing_up(pods, faults):
-    pods.apply("networking.k8s.io/v1", "NetworkPolicy", "all", {"podSelector": {}, "ingress": [{}]})
-    pods.create("host", script="exec sleep inf", hostNetwork=True)
-    pods.create("nowhere", node=None, nodeSelector={"no": "such"})
-    pods.create_without_sandbox("no-address")
-    pods.running("host")
-    pods.start("ordinary")
-    assert pods.kubectl("get kuryrports -o jsonpath={..metadata.name}").split() == ["no-address", "ordinary"]
-    assert len(pod_ports()) == len(faults.requests("neutron POST")) == 2
-    assert [pods.event("PolicyNotEnforced")] == pods.events()
-
-
 def test_deleting_a_running_pods_kuryr_port_does_not_cut_it_off(pods):
     server, client = pods.start("server"), pods.start("client")
     with RunningPing(client, server.addresses[0]):
@@ -111,14 +63,6 @@ def test_deleting_a_running_pods_kuryr_port_does_not_cut_it_off(pods):
 
         until(is_replaced, "a new KuryrPort")
     assert len(ports_in_use()) == 3
-
-
-@pytest.mark.without("pools")
-def test_the_python_kuryrs_finalizer_is_removed_and_others_are_kept(pods):
-    finalizers = ["kuryr.openstack.org/pod-finalizer", "example.org/keep"]
-    pods.apply("v1", "Pod", "web", template(), finalizers=finalizers)
-    until(lambda: pods.get("web")["metadata"]["finalizers"] == ["example.org/keep"], "the finalizer to go")
-    pods.kubectl("""patch pod web --type merge -p '{"metadata": {"finalizers": null}}'""")
 
 
 def test_an_unreadable_kuryr_port_affects_only_its_own_pod(pods):

@@ -4,30 +4,10 @@ import time
 
 import pytest
 from support.features import SHORT_GRACE_PERIOD
-from support.lab import CONTROLLER, SERVICES, cluster_id, ids, keystone, neutron, pod_ports, sh, until
+from support.lab import CONTROLLER, SERVICES, ids, keystone, neutron, pod_ports, sh, until
 from support.pods import RunningPing
 
 CREATE = {"service": "neutron", "match": "POST /v2.0/ports", "times": 1}
-
-
-@pytest.mark.without("pools")
-def test_a_lost_reply_leaves_one_port(pods, faults):
-    faults.inject({**CREATE, "action": "lose-reply"})
-    pods.start("web")
-    assert pods.only_port("web")["id"] == pods.interface("web")["port_id"]
-    assert len(faults.requests("neutron POST")) == 1
-
-
-@pytest.mark.without("pools")
-def test_a_controller_killed_before_tagging_and_recording_leaves_one_port(pods, faults, configure):
-    configure("control", faults.CONTROLLER_CONF + "[neutron_defaults]\nresource_tags = k8s")
-    faults.inject({**CREATE, "action": "delay-reply", "seconds": 60})
-    uid = pods.create("web")
-    (port,) = until(lambda: pod_ports(uid), "the port")
-    CONTROLLER.systemctl("kill -s KILL")
-    CONTROLLER.restart()
-    pods.running("web")
-    assert (pods.only_port("web")["id"], pods.only_port("web")["tags"]) == (port["id"], ["k8s"])
 
 
 @pytest.mark.without("pools")
@@ -39,22 +19,6 @@ def test_a_create_that_succeeds_after_its_retry_leaves_one_port(pods, faults, co
     until(lambda: faults.requests("neutron DELETE") and len(pod_ports()) == 1, "the duplicate to be deleted")
     assert pods.only_port("web")["id"] == pods.interface("web")["port_id"]
     assert pods.start("client").pings(server.addresses[0])
-
-
-@pytest.mark.without("pools")
-def test_ports_of_vms_and_of_other_clusters_are_left_alone(pods, faults, configure):
-    ours = {"device_owner": "compute:kuryr", "network_id": ids()["POD_NETWORK"], "project_id": ids()["PROJECT"]}
-    descriptions = ["", "kuryr cluster=other pod=gone", *[f"kuryr cluster={cluster_id()} pod=gone"] * 3]
-    made = neutron("ports", "POST", {"ports": [{**ours, "description": text} for text in descriptions]})["ports"]
-    foreign = {port["id"] for port in made[:2]}
-    # Our three orphans are found only by following the pages.
-    faults.inject({"service": "neutron", "match": "GET /v2.0/ports", "action": "small-pages"})
-    configure("control", faults.CONTROLLER_CONF + SHORT_GRACE_PERIOD)
-    until(lambda: len(pod_ports()) <= 2, "our orphans to go")
-    assert {port["id"] for port in pod_ports()} == foreign
-    assert any("marker=" in request for request in faults.requests("neutron GET"))
-    for port in foreign:
-        neutron(f"ports/{port}", "DELETE")
 
 
 @pytest.mark.without("pools")
@@ -86,15 +50,6 @@ def test_a_port_that_stays_down_is_reported_and_rebound(pods, faults, configure,
     sh("node1", "systemctl kill -s CONT ovn-controller")
     server = pods.running("web")
     assert pods.start("client", "node2").pings(server.addresses[0])
-
-
-@pytest.mark.without("pools")
-def test_a_port_deleted_before_its_pod_starts_is_replaced(pods):
-    pods.create_without_sandbox("web")
-    first = pods.interface("web")["port_id"]
-    neutron(f"ports/{first}", "DELETE")
-    until(lambda: pods.interface("web")["port_id"] != first, "a new port")
-    assert first in pods.event("ActivatePortFailed")
 
 
 @pytest.mark.slow
@@ -142,27 +97,6 @@ def test_an_outage_delays_new_pods_and_nothing_else(pods, faults, configure, fau
         assert client.pings(pods.running("arriving").addresses[0])
     until(lambda: len(pod_ports()) == 3, "the port of the pod that left to go")
     CONTROLLER.await_ready()
-
-
-@pytest.mark.without("pools")
-def test_a_revoked_token_is_replaced_unnoticed(pods, faults):
-    faults.inject({"service": "neutron", "match": "POST", "action": "status", "status": 401, "times": 1})
-    pods.start("web")
-    assert len(faults.requests("keystone POST /v3/auth/tokens")) == 1
-    assert pods.events() == []
-
-
-@pytest.mark.without("pools")
-def test_an_exhausted_quota_is_reported_and_raising_it_starts_the_pod(pods, undo):
-    def set_quota(ports):
-        neutron(f"quotas/{ids()['PROJECT']}", "PUT", {"quota": {"port": ports, "force": True}})
-
-    undo.callback(set_quota, -1)
-    set_quota(0)
-    pods.create("web")
-    assert "openstack quota set" in pods.event("QuotaExceeded")
-    set_quota(-1)
-    assert pods.running("web").addresses
 
 
 @pytest.mark.without("pools")

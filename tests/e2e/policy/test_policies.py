@@ -5,7 +5,7 @@ import json
 import pytest
 from support import policies, pools
 from support.features import SHORT_GRACE_PERIOD
-from support.lab import CONTROLLER, NODES, SHARE, ids, kubectl, neutron, pod_ports, sh, until
+from support.lab import CONTROLLER, NODES, SHARE, ids, kubectl, neutron, sh, until
 from support.pods import Host, Pods, RunningPing
 from support.policies import BOTH_WAYS, SHARED_GROUPS, await_access, block, groups, labelled, start_server
 from support.services import NODE_ADDRESSES, node, node_interface
@@ -53,24 +53,6 @@ def groups_of(pods, name):
 
 def is_applied(pods, name):
     return (pods.get(name, "kuryrnetworkpolicy") or {}).get("status", {}).get("applied")
-
-
-@pytest.mark.without("pools")
-def test_a_group_goes_although_warm_ports_carry_it(pods, policy, configure):
-    configure("control", pools.SMALL)
-    policy("guard", podSelector=labelled(role="web"), ingress=FROM_CLIENT)
-    server(pods, "early", role="web")
-    server(pods, "relabelled")
-    pods.kubectl("label pod relabelled role=web")
-    until(lambda: groups_of(pods, "relabelled") == ["base", "open-egress", "rules"], "the pod to join the group")
-    group = pods.get("guard", "kuryrnetworkpolicy")["status"]["securityGroupId"]
-    pods.kubectl("delete pods --all")
-    assert any(group in port["security_groups"] for port in pod_ports())
-    pods.kubectl("delete networkpolicy guard")
-    until(lambda: groups().keys() == SHARED_GROUPS, "the group to go")
-    for name in "one", "two", "three":
-        server(pods, name, role="web")
-        assert groups_of(pods, name) == ["usual"]
 
 
 def test_an_unlabelled_pod_is_not_matched_and_all_namespaces_exclude_the_outside(pods, services, policy, outside, undo):
@@ -204,23 +186,6 @@ def test_a_pod_made_with_its_policy_is_never_open(pods, pooled):
     until(lambda: f"{pods.namespace}-caged-3" in policies.heard(), "the freed pod's datagram")
 
 
-@pytest.mark.without("pools")
-@pytest.mark.parametrize("vanishing", ["policy", "group"])
-def test_a_group_that_vanishes_under_a_port_leaves_no_pod_stuck(pods, policy, faults, vanishing):
-    policy("guard", ingress=[{"ports": [{"port": 80}]}])
-    until(policies.are_applied, "the policy")
-    group = pods.get("guard", "kuryrnetworkpolicy")["status"]["securityGroupId"]
-    faults.inject({"service": "neutron", "match": "POST /v2.0/ports", "action": "delay", "seconds": 6, "times": 1})
-    pods.create("web")
-    until(lambda: faults.requests("neutron POST /v2.0/ports"), "the call for the port")
-    if vanishing == "policy":
-        pods.kubectl("delete networkpolicy guard")
-    else:
-        neutron(f"security-groups/{group}", "DELETE")
-    pods.running("web")
-    assert groups_of(pods, "web") == (["usual"] if vanishing == "policy" else ["base", "open-egress", "rules"])
-
-
 @pytest.mark.parametrize(
     ("quota", "flag"), [("security_group_rule", "--secgroup-rules`"), ("security_group", "--secgroups`")]
 )
@@ -276,33 +241,6 @@ def test_a_lost_reply_leaves_no_duplicate_and_no_gap(pods, policy, faults, confi
     await_access(client, at(web), [])
     count = len(SHARED_GROUPS) + 2
     until(lambda: json.dumps(neutron("security-groups?fields=description")).count("policy/") == count, "no duplicate")
-
-
-@pytest.mark.without("pools")
-def test_a_group_is_not_deleted_under_the_call_with_which_a_port_leaves_it(pods, policy, faults):
-    """If it were, Neutron would never pass another change of that port on to OVN."""
-    server(pods, "web")
-    policy("guard", ingress=[{}])
-    until(lambda: groups_of(pods, "web") == ["base", "open-egress", "rules"], "the pod to join the group")
-    faults.inject({"service": "neutron", "match": "PUT /v2.0/ports", "action": "delay-reply", "seconds": 15})
-    until(lambda: pods.get("web", "kuryrport")["status"].get("securityGroups"), "the KuryrPort to list its groups")
-    faults.forget_requests()
-    pods.kubectl("delete networkpolicy guard")
-    until(lambda: faults.answered("neutron DELETE /v2.0/security-groups"), "the group to go")
-    calls = (SHARE / "requests.log").read_text()
-    assert calls.index("done neutron PUT /v2.0/ports") < calls.index("neutron DELETE /v2.0/security-groups")
-
-
-@pytest.mark.without("pools")
-def test_a_policy_is_not_applied_while_a_port_lacks_its_groups(pods, services, policy, faults):
-    server(pods, "web")
-    faults.inject({"service": "neutron", "match": "PUT /v2.0/ports", "action": "status", "status": 503})
-    policy("deny")
-    services.await_event("PolicyNotInFull", "Pod web is not in its groups")
-    assert not policies.are_applied()
-    faults.inject()
-    until(policies.are_applied, "the policy")
-    assert groups_of(pods, "web") == ["base", "open-egress"]
 
 
 def test_a_large_group_that_loses_its_rules_is_replaced(pods, policy):

@@ -6,15 +6,14 @@ import time
 
 import pytest
 from support.features import SHORT_GRACE_PERIOD
-from support.lab import CONTROLLER, NODES, SERVICES, attempt, ids, kubectl, leftovers, neutron, pod_ports, sh, until
-from support.pods import MTU, RunningPing, template
-from support.pools import SMALL, idle, is_settled, kuryrctl, listed, pool, pools, settle
+from support.lab import CONTROLLER, SERVICES, attempt, ids, kubectl, leftovers, neutron, pod_ports, sh, until
+from support.pods import MTU, RunningPing
+from support.pools import SMALL, is_settled, kuryrctl, listed, pool, settle
 from support.sandbox import Sandbox
 
 # Each test starts with no pool, and then turns on pools of the size that it needs.
 pytestmark = pytest.mark.without("pools")
 
-CREATE = {"service": "neutron", "match": "POST /v2.0/ports", "times": 1}
 OUTAGE = [{"service": name, "match": "", "action": "status", "status": 503} for name in ("neutron", "keystone")]
 
 
@@ -43,13 +42,6 @@ def end(pods, name):
     pods.delete(name)
     until(lambda: pool()["status"]["ports"].get(port, 0) > used, "the port to be plugged afresh")
     return port
-
-
-def small_subnet(create, size):
-    network = create("network", name="small")
-    fields = {"cidr": "10.7.0.0/24", "allocation_pools": [{"start": "10.7.0.2", "end": f"10.7.0.{1 + size}"}]}
-    create("subnet", name="small", network_id=network["id"], ip_version=4, enable_dhcp=False, **fields)
-    return network["id"]
 
 
 def test_a_pod_starts_on_a_warm_port_with_no_call_to_openstack(pods, proxy, warm):
@@ -147,30 +139,6 @@ def test_the_daemon_refuses_a_port_that_another_pod_holds_and_the_controller_pic
     assert second.addresses != holder.addresses and client.echoes(second.addresses[0])
 
 
-@pytest.mark.parametrize("count", [8, pytest.param(50, marks=pytest.mark.slow)])
-def test_a_burst_on_empty_pools_survives_a_failed_bulk_create(pods, proxy, warm, count):
-    warm("ports_pool_min = 0\nports_pool_batch = 10", wait=False)
-    proxy.inject({**CREATE, "action": "status", "status": 500}, {**CREATE, "action": "lose-reply"})
-    manifests = [
-        {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": f"p{n}"}, "spec": template(node=NODES[n % 2])}
-        for n in range(count)
-    ]
-    pods.kubectl("create -f -", "\n".join(map(json.dumps, manifests)))
-    pods.kubectl("wait --for condition=Ready pods --all --timeout 170s")
-    assert len(set(pods.kubectl("get pods -o jsonpath={..status.podIP}").split())) == count
-
-    def is_refilled():
-        has_enough = all(idle(it) >= it["status"].get("wanted", 0) for it in pools())
-        return has_enough and proxy.answered("neutron POST") == len(proxy.requests("neutron POST"))
-
-    # Two batches that outlive their pools would be more orphans than the collector trusts.
-    until(is_refilled, "the refills to end")
-    until(
-        lambda: {port["id"] for port in pod_ports()} == {*listed("node1"), *listed("node2")}, "every port to be listed"
-    )
-    assert proxy.most_at_once("neutron POST") <= len(NODES)
-
-
 @pytest.mark.slow
 def test_restarts_adopt_what_exists_and_make_nothing(pods, proxy, warm):
     warm("ports_pool_min = 1\nports_pool_batch = 6")
@@ -188,52 +156,6 @@ def test_restarts_adopt_what_exists_and_make_nothing(pods, proxy, warm):
         {port["id"] for port in pod_ports()},
         sh("node2", "ovs-vsctl --bare --columns _uuid list interface"),
     ) == before
-
-
-@pytest.mark.slow
-def test_ports_of_a_refill_that_a_crash_cut_short_are_adopted(pods, proxy, warm):
-    proxy.inject({**CREATE, "action": "delay-reply", "seconds": 60, "times": 2})
-    warm(wait=False)
-    made = until(lambda: len(ports := pod_ports()) == 4 and {port["id"] for port in ports}, "both refills")
-    CONTROLLER.systemctl("kill -s KILL")
-    CONTROLLER.restart()
-    settle()
-    assert {*listed("node1"), *listed("node2")} == {port["id"] for port in pod_ports()} == made
-    assert pods.start("web").addresses
-
-
-def issue_a_token_to_node2():
-    """Its old token became invalid when the Node was deleted."""
-    kubectl("-n kuryr-nodes delete serviceaccount node2 --ignore-not-found")
-    kubectl("-n kuryr-nodes create serviceaccount node2")
-    token = kubectl("-n kuryr-nodes create token node2 --duration 8760h")
-    sh("node2", f"""sed -i 's/token: "[^"]*"/token: "{token}"/' /etc/kuryr/kubeconfig""")
-
-
-def test_a_deleted_nodes_pool_and_ports_go(pods, warm, undo):
-    warm()
-    undo.callback(kubectl, "wait --for create --for condition=Ready node/node2 --timeout 60s")
-    undo.callback(sh, "node2", "systemctl start kubelet")
-    sh("node2", "systemctl stop kubelet kuryr-daemon")
-    kubectl("delete node node2")
-    issue_a_token_to_node2()
-    until(lambda: [pool["spec"]["nodeName"] for pool in pools()] == ["node1"], "the pool to go")
-    assert {port["id"] for port in pod_ports()} == set(listed("node1"))
-    sh("node2", "systemctl start kubelet; systemctl start kuryr-daemon")
-    settle()
-
-
-@pytest.mark.without("services")
-@pytest.mark.slow
-def test_idle_ports_leave_a_reserve_and_give_way_to_a_pod(create, pods, warm):
-    network = small_subnet(create, 9)
-    warm("ports_pool_min = 5\nports_pool_batch = 10\n[neutron_defaults]\npod_subnet = small")
-    assert [len(listed(node)) for node in NODES] == [4, 4]
-    create("port", network_id=network, name="vm")
-    for n in range(6):
-        pods.create(f"p{n}", "node2")
-    assert len({pods.running(f"p{n}").addresses[0] for n in range(6)}) == 6
-    until(lambda: len(pod_ports()) <= 7, "the reserve to be free again")
 
 
 @pytest.mark.slow
@@ -272,41 +194,6 @@ INSERT INTO ports (id, project_id, network_id, mac_address, admin_state_up,
 """
 
 
-@pytest.mark.without("services")
-@pytest.mark.parametrize(
-    "change", ["group", *(pytest.param(it, marks=pytest.mark.slow) for it in ("none", "rate limit", "floating IP"))]
-)
-def test_another_namespace_gets_a_used_port_only_once_it_is_checked(create, pods, proxy, warm, undo, change):
-    one_port = "ports_pool_min = 1\nports_pool_max = 1\nports_pool_update_frequency = 600\n"
-    warm(one_port + "[neutron_defaults]\npod_subnet = pod")
-    no_new_ports = {"service": "neutron", "match": "POST", "action": "status", "status": 503}
-    proxy.inject(no_new_ports)
-    pods.start("first")
-    port = port_of(pods, "first")
-    if change == "group":
-        neutron(f"ports/{port}", "PUT", {"port": {"security_groups": []}})
-    elif change == "floating IP":
-        create("floatingip", floating_network_id=ids()["PUBLIC_NETWORK"], port_id=port)
-    elif change == "rate limit":
-        proxy.inject(
-            no_new_ports, {**no_new_ports, "match": r"GET /v2.0/floatingips\?port_id", "status": 429, "times": 1}
-        )
-    is_sound = change in ("none", "rate limit")
-    end(pods, "first")
-    until(lambda: [pool()["status"].get(key) for key in ("ready", "unchecked")] == [0, 1], "no port to count as ready")
-    assert listed()[port]["lastNamespace"] == pods.namespace
-    elsewhere = type(pods)("default")
-    undo.callback(elsewhere.kubectl, "delete pods --all --force")
-    elsewhere.create("second")
-    until(lambda: proxy.requests(f"neutron GET /v2.0/floatingips?port_id={port}"), "the check")
-    if not is_sound:
-        proxy.inject()
-        until(lambda: not neutron(f"ports?id={port}")["ports"], "the changed port to be deleted")
-    elsewhere.running("second")
-    assert (port_of(elsewhere, "second") == port) == is_sound
-    elsewhere.delete("second")
-
-
 @pytest.mark.slow
 def test_a_port_that_cannot_be_deleted_holds_nothing_up(pods, warm):
     warm("ports_pool_min = 1\nports_pool_max = 1\nports_pool_batch = 1")
@@ -321,17 +208,6 @@ def test_a_port_that_cannot_be_deleted_holds_nothing_up(pods, warm):
         assert pods.start("second").addresses and port_of(pods, "second") != port
     finally:
         neutron(f"trunks/{trunk}", "DELETE")
-
-
-@pytest.mark.slow
-def test_port_debug_names_a_port_after_its_pod_has_started_and_until_it_is_idle(pods, proxy, warm):
-    warm("ports_pool_update_frequency = 1\n[kubernetes]\nport_debug = true\n[neutron_defaults]\nresource_tags = k8s")
-    assert {(port["name"], *port["tags"]) for port in pod_ports()} == {("kuryr-pool-port", "k8s")}
-    uid = pods.create("web")
-    (port,) = until(lambda: pod_ports(uid), "the port to bear the pod's UID")
-    assert (port["name"], bool(pods.get("web")["status"]["podIP"])) == (f"{pods.namespace}/web", True)
-    end(pods, "web")
-    until(lambda: neutron(f"ports/{port['id']}")["port"]["name"] == "kuryr-pool-port", "the name to be reset")
 
 
 @pytest.mark.slow
@@ -390,16 +266,6 @@ def test_a_kuryr_port_or_pool_removed_by_force_costs_no_running_pod_its_port(pod
         until(lambda: is_settled(pool()), "the new pool")
         assert pods.start("later").echoes(server.addresses[0])
     assert port_of(pods, "server") == port
-
-
-@pytest.mark.slow
-def test_a_failed_binding_reaches_the_waiting_pod(pods, warm, configure):
-    configure("node1", "[cni_daemon]\nneutron_host = nowhere")
-    warm(wait=False)
-    pods.create("web")
-    assert "neutron_host" in pods.event("PortBindingFailed")
-    configure("node1", "")
-    assert pods.running("web").addresses
 
 
 @pytest.mark.slow

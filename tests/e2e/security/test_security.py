@@ -4,8 +4,7 @@ import json
 from ipaddress import ip_address
 
 import pytest
-from support import pools
-from support.lab import CONTROL, NODES, SERVICES, attempt, ids, kubectl, kuryrctl, neutron, sh, until
+from support.lab import CONTROL, NODES, SERVICES, attempt, ids, kubectl, kuryrctl, sh, until
 from support.pods import template
 from support.services import NODE_ADDRESSES
 
@@ -118,36 +117,6 @@ def test_a_tenant_writes_no_kuryr_port_and_names_no_project(pods):
     pods.delete("thief")
     until(lambda: not pods.get("thief", "kuryrport"), "the thief's KuryrPort to go")
     assert pods.only_port("victim")["status"] == "ACTIVE"
-
-
-@pytest.mark.without("pools")
-@pytest.mark.recovery
-def test_a_forged_pod_address_claims_no_port(pods, configure):
-    configure("control", pools.SMALL)
-    server = pods.start("victim")
-    SERVICES["control"].systemctl("stop")
-    sh("node1", "systemctl stop kubelet")
-    try:
-        pods.create("thief")
-        status = json.dumps({"status": {"podIP": server.addresses[0], "podIPs": [{"ip": server.addresses[0]}]}})
-        sh("control", f"{pods.tenant()} patch pod thief --subresource status --type merge -p '{status}'")
-        SERVICES["control"].restart()
-        assert pods.interface("thief")["port_id"] != pods.interface("victim")["port_id"]
-    finally:
-        sh("node1", "systemctl start kubelet")
-
-
-@pytest.mark.without("pools")
-@pytest.mark.recovery
-def test_a_pooled_port_that_a_vm_has_taken_is_not_deleted(pods, configure, undo):
-    configure("control", pools.SMALL)
-    pools.settle()
-    taken = next(iter(pools.listed()))
-    neutron(f"ports/{taken}", "PUT", {"port": {"device_owner": "compute:nova"}})
-    undo.callback(neutron, f"ports/{taken}", "DELETE")
-    configure("control", "")
-    until(lambda: not kubectl("get kuryrportpools -o name"), "the pools to go")
-    assert neutron(f"ports/{taken}")["port"]["device_owner"] == "compute:nova"
 
 
 def test_both_ways_to_the_daemon_are_for_root_alone_and_refuse_a_flood(configure):

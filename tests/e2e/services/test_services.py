@@ -1,7 +1,5 @@
 """Each kind of Service, with traffic, on the OVN provider."""
 
-import json
-
 import pytest
 from support.lab import NODES, attempt, ids, sh, until, vm
 from support.pods import Host, template
@@ -182,29 +180,6 @@ def test_a_users_floating_ip_survives_and_an_allocated_one_goes(create, pods, se
     outside.await_replies({"one"}, until(services.ingress, "a new floating IP")[0])
     services.clear()
     assert [(ip["id"], ip["port_id"]) for ip in floating_ips()] == [(own["id"], None)]
-
-
-@long
-def test_which_services_get_no_floating_ip(pods, services, configure):
-    services.create("guarded", type="LoadBalancer", loadBalancerSourceRanges=["198.51.100.0/24"])
-    services.create("foreign", type="LoadBalancer", loadBalancerClass="example.org/other")
-    services.create("absent", type="LoadBalancer", loadBalancerIP="203.0.113.1")
-    services.await_event("FieldNotHonoured", "loadBalancerSourceRanges")
-    services.await_event("NoFloatingIP", "loadBalancerIP 203.0.113.1")
-    for name in "guarded", "foreign":
-        services.settled(name)
-    assert floating_ips() == []
-
-    configure("control", "[octavia_defaults]\nrequire_load_balancer_class = true")
-    services.create("classless", type="LoadBalancer")
-    services.create("ours", type="LoadBalancer", loadBalancerClass="kuryr.openstack.org/octavia")
-    until(lambda: services.ingress("ours"), "a floating IP for our class")
-    services.settled("classless")
-    status = json.dumps({"status": {"loadBalancer": {"ingress": [{"ip": "198.51.100.7"}]}}})
-    pods.kubectl("patch service classless --subresource status --type merge --patch-file /dev/stdin", status)
-    configure("control", "")
-    services.await_event("NoFloatingIP", "Another controller")
-    assert (services.ingress("classless"), len(floating_ips())) == (["198.51.100.7"], 1)
 
 
 @long

@@ -62,7 +62,7 @@ def free_stranded_custom_resources() -> int:
 
     An API server that is starting can delete a namespace before the custom resources in it.
     """
-    remedies = re.findall(r"Run `(kubectl create namespace .*)`", attempt("control", "kuryrctl gc").stdout)
+    remedies = re.findall(r"run `(kubectl create namespace .*)`", attempt("control", "kuryrctl gc").stdout)
     for remedy in remedies:
         sh("control", remedy)
     return len(remedies)

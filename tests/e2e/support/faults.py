@@ -1,6 +1,5 @@
 """The proxy that makes OpenStack and Kubernetes misbehave, and that logs each request."""
 
-import itertools
 import json
 import uuid
 from typing import Any
@@ -42,7 +41,3 @@ class Proxy:
 
     def answered(self, prefix: str) -> int:
         return (SHARE / "requests.log").read_text().count(f"done {prefix}")
-
-    def most_at_once(self, prefix: str) -> int:
-        lines = (SHARE / "requests.log").read_text().splitlines()
-        return max(itertools.accumulate(line.startswith(prefix) - line.startswith(f"done {prefix}") for line in lines))

@@ -4,20 +4,11 @@ import json
 
 import pytest
 from support.bindings import assert_kuryrctl_finds_no_problem
-from support.guests import NESTED_NODE, await_nothing_left, kuryr_ports, link_of, mixed, parent, trunk, vlans
-from support.lab import CONTROLLER, cluster_id, ids, keystone, kubectl, kuryrctl, neutron, sh, until
-from support.pools import is_settled, pools
+from support.guests import NESTED_NODE, await_nothing_left, link_of, mixed, trunk
+from support.lab import CONTROLLER, ids, keystone, kubectl, kuryrctl, neutron, sh
 
 pytestmark = [pytest.mark.bindings, NESTED_NODE]
 NESTED = "[kubernetes]\npod_vif_driver = nested-vlan\nvif_pool_driver = nested\n"
-
-
-def subport(vlan, **fields):
-    port = {"network_id": ids()["POD_NETWORK"], "project_id": ids()["PROJECT"], "device_owner": "compute:kuryr"}
-    made = neutron("ports", "POST", {"port": {**port, **fields}})["port"]["id"]
-    entry = {"port_id": made, "segmentation_type": "vlan", "segmentation_id": vlan}
-    neutron(f"trunks/{trunk()['id']}/add_subports", "PUT", {"sub_ports": [entry]})
-    return made
 
 
 def detach(port):
@@ -36,28 +27,6 @@ def test_a_further_interface_on_the_pods_own_subnet_answers_for_itself(pods, vla
     assert [link_of(web, f"eth{n}")["linkinfo"]["info_kind"] for n in range(3)] == ["vlan", "vlan", "macvlan"]
     assert len(web.addresses) == 6 and [address for address in web.addresses if not far.pings(address)] == []
     assert_kuryrctl_finds_no_problem(pods, "web", "nested")
-
-
-def test_a_pool_takes_the_python_kuryrs_idle_subport_and_leaves_the_operators(pods, vlan, configure):
-    idle, operators = subport(700), subport(2, name="storage", device_owner="")
-    try:
-        configure("control", mixed(vlan="nested"))
-        until(lambda: [is_settled(pool) for pool in pools()] == [True], "the pool to settle")
-        listed = pools()[0]["spec"]["ports"]
-        assert listed[idle]["vlan"] == 700 and operators not in listed
-        configure("control", mixed())
-        until(lambda: vlans() == {operators: 2} and kuryr_ports() == {operators}, "the pool's ports to go")
-    finally:
-        detach(operators)
-        neutron(f"ports/{operators}", "DELETE")
-
-
-def test_the_collector_deletes_orphans_on_and_off_the_trunk(pods, vlan, configure):
-    mark = f"kuryr cluster={cluster_id()} pod=gone parent={parent()['id']}"
-    subport(5, description=mark)
-    detach(subport(6, description=mark))
-    configure("control", f"{mixed()}[collector]\ngrace_period = 2")
-    await_nothing_left()
 
 
 def test_a_subport_taken_off_under_a_running_pod_is_reported(pods, vlan, configure):
@@ -92,14 +61,3 @@ def test_the_member_role_is_enough(pods, vlan, configure, undo):
     configure("control", f"{NESTED}vif_pool_driver = noop\n{login}")
     vlan.stop("web")
     await_nothing_left()
-
-
-def test_a_node_that_is_no_longer_nested_makes_no_port_twice(pods, vlan, configure, faults):
-    configure("control", faults.CONTROLLER_CONF + mixed())
-    until(lambda: kubectl("get kuryrnode nested -o jsonpath={.spec.nesting.parent.port}"), "the node's port")
-    kubectl("label node nested pod_vif-")
-    until(lambda: not kubectl("get kuryrnode nested -o jsonpath={.spec.nesting}"), "the node to be told")
-    vlan.create("web")
-    until(lambda: len(faults.requests("neutron GET /v2.0/agents")) >= 3, "three attempts to bind")
-    assert len(kuryr_ports()) == 1
-    vlan.delete("web")

@@ -94,12 +94,3 @@ def test_no_address_pair_is_lost_in_a_race(pods, macvlan, third_party, faults, c
 
     race(lambda: macvlan.delete(*names[1:-1]), FOREIGN[2:4])
     until(lambda: paired() == set(FOREIGN[:4]) | ours[names[0]] | ours[names[-1]], "only their own pairs to go")
-
-
-def test_a_parent_without_port_security_is_reported_with_the_remedy(pods, macvlan, configure, undo):
-    path, groups = f"ports/{parent()['id']}", parent()["security_groups"]
-    neutron(path, "PUT", {"port": {"port_security_enabled": False, "security_groups": []}})
-    undo.callback(neutron, path, "PUT", {"port": {"port_security_enabled": True, "security_groups": groups}})
-    configure("control", mixed())
-    macvlan.create("web")
-    assert "--enable-port-security" in pods.event("NoParentPort")

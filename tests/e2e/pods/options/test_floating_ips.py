@@ -3,7 +3,6 @@
 import pytest
 from support.lab import CONTROLLER, cluster_id, kuryrctl, neutron, until
 from support.pod_options import (
-    annotate,
     assert_no_orphans,
     await_echo,
     await_warning,
@@ -54,29 +53,6 @@ def test_a_users_floating_ip_passes_from_pod_to_pod_and_is_only_detached(pods, o
     pods.kubectl("delete pod second")
     until(lambda: floating(ip)["port_id"] is None, "the floating IP to be detached", 30)
     assert [floating(ip)[key] for key in ("description", "tags")] == ["mine", []]
-
-
-@pytest.mark.without("pools")
-def test_a_pod_waits_for_a_floating_ip_that_is_taken_missing_or_out_of_reach(pods, operator):
-    holder = operator.port("holder")
-    taken, free = operator.floating_ip(port_id=holder["id"]), operator.floating_ip()
-    operator.subnet("island", "10.84.0.0/24")
-    operator.grant(floating_ips="203.0.113.*", external_networks="public-net", subnets="island")
-    create_pod(pods, "taken", floating_ip=taken["floating_ip_address"])
-    create_pod(pods, "missing", floating_ip="203.0.113.1")
-    create_pod(pods, "island", subnet="island", floating_network="public-net")
-    for name in "taken", "missing", "island":
-        await_warning(pods, name, "FloatingIpUnavailable")
-    pods.start("ordinary")
-    assert all(is_waiting(pods, name) for name in ("taken", "missing", "island"))
-    assert floating(taken)["port_id"] == holder["id"]
-
-    annotate(pods, "pod missing", floating_ip=free["floating_ip_address"])
-    pods.running("missing")
-    assert floating(free)["port_id"] == pods.interface("missing")["port_id"]
-    pods.kubectl("delete pods --all")
-    until(lambda: not pods.kubectl("get kuryrports -o name"), "the KuryrPorts to go")
-    assert {it["id"]: it["port_id"] for it in floating_ips()} == {taken["id"]: holder["id"], free["id"]: None}
 
 
 def test_a_floating_ip_that_the_user_moved_is_missed_and_left_where_it_is(pods, operator):

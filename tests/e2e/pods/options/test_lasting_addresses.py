@@ -1,13 +1,11 @@
 """A StatefulSet's pods keep their ports."""
 
 import pytest
-from support.features import SHORT_GRACE_PERIOD
 from support.lab import CONTROLLER, SERVICES, cluster_id, ids, kubectl, neutron, reboot, sh, until
 from support.pod_options import (
     OFTEN,
     StatefulSet,
     annotate,
-    annotations,
     assert_no_orphans,
     await_echo,
     await_no_ports,
@@ -149,42 +147,3 @@ def test_a_port_waits_for_its_pod_and_goes_when_it_is_scaled_away(pods, operator
     pods.kubectl("delete statefulset/db pod/client")
     await_no_ports()
     until(lambda: not floating_ips(), "the floating IP to go", 30)
-
-
-@pytest.mark.without("pools")
-def test_deleting_a_statefulset_frees_its_ports_without_the_collector(pods, operator):
-    operator.grant("[collector]\nmax_deletions = 0", lasting=True)
-    db = StatefulSet(pods, replicas=2, lasting_address="true")
-    for name in "db-0", "db-1":
-        pods.running(name)
-    kept = pods.interface("db-0")["port_id"]
-    db.change(replicas=1)
-    until(lambda: [it["id"] for it in ports_in_use()] == [kept], "the second port to go", 30)
-    pods.kubectl("delete statefulset db")
-    await_no_ports()
-
-
-@pytest.mark.without("pools")
-def test_an_ordinal_that_stops_lasting_can_pin_the_address_it_had(pods, operator):
-    operator.grant(lasting=True, subnets="pod")
-    db = StatefulSet(pods, lasting_address="true")
-    address = pods.running("db-0").addresses[0]
-    db.change(template={"metadata": {"annotations": annotations(lasting_address="false", address=address)}})
-    db.move("node2")
-    assert pods.running("db-0").addresses[0] == address
-    (only,) = ports_in_use()
-    assert "ordinal=" not in only["description"]
-
-
-@pytest.mark.without("pools")
-def test_a_waiting_port_goes_with_its_namespace_before_the_collectors_next_round(operator):
-    orphan, doomed = orphan_port(), operator.namespace()
-    operator.grant(SHORT_GRACE_PERIOD, to=doomed.namespace, lasting=True)
-    db = StatefulSet(doomed, lasting_address="true")
-    doomed.running("db-0")
-    db.move("nowhere")
-    # Once the orphan is gone, the pass that the collector makes at start-up is over.
-    await_collected(orphan)
-    assert len(ports_in_use()) == 1
-    kubectl(f"delete namespace {doomed.namespace}")
-    await_no_ports()

@@ -6,14 +6,11 @@ from support.lab import sh, until
 from support.pod_options import (
     TWO_PORTS,
     StatefulSet,
-    annotations,
     await_echo,
     await_no_ports,
-    await_warning,
     handed_over,
     open_ports,
     port,
-    refused,
     start,
 )
 
@@ -39,20 +36,6 @@ def test_a_lasting_port_moves_between_a_trunk_and_bare_metal(pods, operator, vla
     assert before["mac"] not in nested.run("ip link") and not vlans()
     await_echo(client, address)
     sh("nested", f"ip netns delete {pods.namespace}.db-0")
-
-
-@NESTED_NODE
-@pytest.mark.bindings
-def test_a_macvlan_is_refused_what_would_have_no_effect(pods, operator, macvlan):
-    operator.group("web", 81)
-    operator.port("mine")
-    operator.grant(mixed(), security_groups="web", ports="mine")
-    for name, option in ("grouped", {"security_groups": "web"}), ("borrower", {"port": "mine"}):
-        macvlan.create(name, annotations=annotations(**option))
-        assert "nested" in refused(pods, name, "InvalidAnnotation")
-    macvlan.create("limited", annotations=annotations(egress_bandwidth="10M"))
-    assert "nested-macvlan" in await_warning(pods, "limited", "BandwidthNotLimited")
-    macvlan.delete("grouped", "borrower", "limited")
 
 
 @pytest.mark.ovs

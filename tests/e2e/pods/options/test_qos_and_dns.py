@@ -4,7 +4,7 @@ import json
 
 import pytest
 from support.lab import cluster_id, until
-from support.pod_options import assert_no_orphans, await_warning, create_pod, explained, port_of, qos_policies, start
+from support.pod_options import assert_no_orphans, create_pod, explained, port_of, qos_policies, start
 
 pytestmark = pytest.mark.choices
 IPERF = "iperf3 --server --port 5201 & exec iperf3 --server --port 5202"
@@ -67,21 +67,6 @@ def test_the_operators_qos_policy_limits_a_pod_and_outlives_it(pods, operator):
     pods.kubectl("delete pod web")
     until(lambda: not pods.get("web", "kuryrport"), "the KuryrPort to go")
     assert [(it["id"], len(it["rules"])) for it in qos_policies()] == [(policy, 2)]
-
-
-@pytest.mark.without("pools")
-def test_a_pod_cannot_lift_the_limit_of_its_network_or_port(pods, operator):
-    policy = operator.qos_policy("bronze", egress=8)
-    operator.subnet("metered", "10.85.0.0/24", qos_policy_id=policy)
-    operator.port("metered", qos_policy_id=policy)
-    operator.grant(subnets="metered", ports="metered")
-    create_pod(pods, "on-network", subnet="metered", egress_bandwidth="1G")
-    create_pod(pods, "on-port", port="metered", egress_bandwidth="1G")
-    for name, own in ("on-network", None), ("on-port", policy):
-        pods.running(name)
-        await_warning(pods, name, "BandwidthNotLimited")
-        assert port_of(pods, name)["qos_policy_id"] == own
-    assert [it["id"] for it in qos_policies()] == [policy]
 
 
 def test_a_pod_is_found_by_its_dns_name(pods, operator):

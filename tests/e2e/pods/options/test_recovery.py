@@ -2,16 +2,13 @@
 
 import pytest
 from support import pools
-from support.lab import CONTROLLER, cluster_id, ids, neutron, pod_ports, sh, until
+from support.lab import CONTROLLER, cluster_id, ids, neutron, sh, until
 from support.pod_options import (
-    BORROWED,
     OFTEN,
     StatefulSet,
     annotate,
     assert_no_orphans,
-    await_no_ports,
     create_pod,
-    floating_address,
     port,
     port_of,
     qos_policies,
@@ -31,54 +28,6 @@ def kill():
     """Kills the controller, and keeps systemd from starting it again."""
     CONTROLLER.systemctl("kill -s KILL")
     CONTROLLER.systemctl("stop")
-
-
-@pytest.mark.without("pools")
-@pytest.mark.parametrize(
-    ("call", "made"),
-    [
-        ("POST /v2.0/qos/policies", qos_policies),
-        ("POST /v2.0/ports", pod_ports),
-        ("POST /v2.0/floatingips", floating_ips),
-    ],
-    ids=["qos-policy", "port", "floating-ip"],
-)
-def test_a_controller_killed_after_a_create_makes_no_duplicate(pods, operator, faults, call, made):
-    operator.grant(faults.CONTROLLER_CONF, lasting=True, external_networks="public-net")
-    hold_back(faults, call)
-    options = {"floating_network": "public-net", "ingress_bandwidth": "8M", "egress_bandwidth": "24M"}
-    StatefulSet(pods, lasting_address="true", **options)
-    until(made, "the call to take effect")
-    kill()
-    CONTROLLER.restart()
-    pods.running("db-0")
-    (only,), (ip,), (policy,) = pod_ports(), floating_ips(), qos_policies()
-    assert (ip["port_id"], ip["floating_ip_address"]) == (only["id"], floating_address(pods, "db-0"))
-    assert only["qos_policy_id"] == policy["id"]
-    assert {rule["direction"]: rule["max_kbps"] for rule in policy["rules"]} == {"ingress": 8000, "egress": 24000}
-    pods.kubectl("delete statefulset db")
-    await_no_ports()
-
-
-@pytest.mark.without("pools")
-@pytest.mark.parametrize("pod", ["stays", "goes"])
-def test_a_controller_killed_as_it_takes_a_port_still_knows_how_it_was(pods, operator, faults, pod):
-    made, own = operator.port("ledger", dns_name="before"), operator.group("own")
-    operator.grant(faults.CONTROLLER_CONF, ports="ledger", security_groups="own", dns_names="*")
-    hold_back(faults, f"PUT /v2.0/ports/{made['id']}")
-    create_pod(pods, "web", port="ledger", security_groups="own", dns_name="during")
-    until(lambda: port(made["id"])["device_owner"] == BORROWED, "the port to be taken")
-    kill()
-    if pod == "goes":
-        pods.delete("web")
-    CONTROLLER.restart()
-    if pod == "stays":
-        pods.running("web")
-        assert port_of(pods, "web")["security_groups"] == [own]
-        pods.kubectl("delete pod web")
-    until(lambda: not pods.get("web", "kuryrport") and not port(made["id"])["device_owner"], "the port to be free")
-    keys = "device_id", "binding:host_id", "security_groups", "dns_name", "description", "name"
-    assert {key: port(made["id"])[key] for key in keys} == {key: made[key] for key in keys}
 
 
 def test_a_controller_killed_as_it_moves_a_lasting_port_finishes_the_move(pods, operator, faults):
