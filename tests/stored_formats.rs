@@ -62,7 +62,7 @@ mod formats {
                 let record: KuryrPort = serde_json::from_value(stored.clone()).unwrap();
                 // One that has only chosen so far has no interface.
                 let has_vif = record.primary_vif().unwrap().is_some();
-                assert!(has_vif == (stored["status"]["vifs"] != json!({})) && record.flaw().is_none());
+                assert!(has_vif == (stored["status"]["vifs"] != json!({})) && record.unusable_reason().is_none());
                 json!(record)
             }
             "counter" => {

@@ -3,7 +3,7 @@ kind: CustomResourceDefinition
 metadata:
   name: kuryrnodes.openstack.org
   annotations:
-    kuryr.openstack.org/revision: "6"
+    kuryr.openstack.org/revision: "7"
 spec:
   group: openstack.org
   scope: Cluster

@@ -3,7 +3,7 @@ kind: CustomResourceDefinition
 metadata:
   name: kuryrports.openstack.org
   annotations:
-    kuryr.openstack.org/revision: "4"
+    kuryr.openstack.org/revision: "5"
 spec:
   group: openstack.org
   scope: Namespaced

@@ -3,7 +3,7 @@ kind: CustomResourceDefinition
 metadata:
   name: kuryrsecuritygroups.openstack.org
   annotations:
-    kuryr.openstack.org/revision: "1"
+    kuryr.openstack.org/revision: "2"
 spec:
   group: openstack.org
   scope: Cluster
