@@ -23,7 +23,7 @@ MAKEFLAGS += --no-print-directory
 
 .PHONY: help demo test lint lint-packages test-unit test-controller test-lab test-slow test-services test-policy test-ovs test-recovery
 .PHONY: test-upgrade test-takeover test-packages test-bootstrap test-operations test-bindings test-choices test-ingress
-.PHONY: chaos fuzz bench scale build deb rpm image lab-image stand-ins clean root rust checks
+.PHONY: chaos fuzz bench scale build deb rpm image lab-image stand-ins clean root rust lint-and-build
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
@@ -34,15 +34,16 @@ demo: root rust ## Boot a lab, install the packages on it and show pods and Serv
 	@$(MAKE) -j2 lab-image deb
 	@tests/lab/demo
 
-# `test` packs the programs that the Rust tests have built, which spares it a second compilation of everything.
+# `test` packs the programs that the Rust tests are built with, which spares it a second compilation of everything. The
+# lab's tests mostly wait, so the Rust tests run beside them.
 test: root rust ## lint, test-unit and test-lab (root)
 	@tools/apt-install $(sort $(BUILD_PACKAGES) $(CHECK_PACKAGES) $(LAB_PACKAGES))
-	@$(MAKE) -j2 lab-image checks
-	@$(MAKE) test-lab PROFILE=dev
+	@$(MAKE) -j2 lab-image lint-and-build
+	@$(MAKE) -j2 test-lab test-unit PROFILE=dev
 
-checks:
+lint-and-build:
 	@$(MAKE) lint
-	@$(MAKE) test-unit
+	@$(MAKE) build PROFILE=dev
 
 lint: rust $(VENV)/installed ## Check the format and lint Rust, its crates, shell, Python and the alert rules
 	@tools/apt-install $(BUILD_PACKAGES) $(CHECK_PACKAGES)

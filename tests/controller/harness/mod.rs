@@ -23,8 +23,7 @@ mod world;
 pub use serde_json::{Value, json};
 pub use stand_ins::openstack::Options as CloudOptions;
 
-pub use self::api::{Fault, Mark, Request, Rule};
-pub use self::cluster::Node;
+pub use self::api::{Fault, Mark, Request};
 pub use self::conf::{ACTIVE_ACTIVE, NO_POOLS, PER_NAMESPACE, PODS_AND_SERVICES, PODS_ONLY, SMALL_POOLS, TAGGED};
 pub use self::controller::Controller;
 pub use self::inventory::Inventory;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{assert_everything_can_be_removed, listed_ports};
+use super::{assert_everything_can_be_removed, listed_ports, world_with_full_pools};
 use crate::harness::*;
 
 const CREATE_PORTS: &str = "neutron POST /v2.0/ports";
@@ -120,4 +120,13 @@ fn start_a_pod_while_neutron_is_busy(options: &[&str], awaited: &str) {
     assert!(message.contains("waits for Neutron") && message.contains(awaited), "{message}");
     shop.running("web");
     assert_everything_can_be_removed(&world);
+}
+
+#[test]
+fn a_reload_resizes_the_pools_without_a_restart() {
+    let world = world_with_full_pools(&[]);
+    let options = "[vif_pool]\nports_pool_min = 4\nports_pool_max = 4";
+    assert!(listed_ports(&world, "node1").len() < 4);
+    assert_eq!(world.controller().reload(options), Ok(()));
+    world.until("the pools to grow", || world.pod_ports().len() == 8);
 }

@@ -1,5 +1,6 @@
 //! Pods that take the ports which their nodes have plugged ahead of time.
 
+use super::{ONE_PORT, assert_everything_can_be_removed, listed_ports, world_with_full_pools};
 use crate::harness::*;
 
 #[test]
@@ -46,4 +47,30 @@ fn a_port_is_not_reused_while_it_is_a_member_of_a_load_balancer() {
     assert_eq!(shop.address(waiting[0]), address);
     assert_eq!(shop.port_id(waiting[0]), port);
     assert!(shop.members("web").is_empty());
+}
+
+#[test]
+fn a_pod_never_starts_on_a_generation_of_a_port_that_its_node_has_refused() {
+    let world = world_with_full_pools(&[ONE_PORT]);
+    let shop = world.namespace("shop");
+    let refused = listed_ports(&world, "node1").pop_first().unwrap();
+    world.node("node1").refuse(&refused);
+    shop.pod("web").start();
+    // The pod may get the same port once the node has plugged it afresh, which makes it the next generation.
+    let generation = shop.get("kuryrports", "web")["status"]["pool"]["generation"].as_u64().unwrap();
+    assert_ne!((shop.port_id("web"), generation), (refused, 1));
+    assert_everything_can_be_removed(&world);
+}
+
+#[test]
+fn a_pod_starts_on_a_warm_port_while_neutron_refuses_connections() {
+    let world = world_with_full_pools(&[]);
+    let shop = world.namespace("shop");
+    let warm = listed_ports(&world, "node1");
+    let outage = world.inject("neutron", Fault::Refuse);
+    shop.pod("web").start();
+    assert!(warm.contains(&shop.port_id("web")));
+    world.await_fault(&outage);
+    world.clear_faults();
+    world.await_full_pools(2);
 }

@@ -24,18 +24,12 @@ pub enum Fault {
     DelayReply(u64),
     /// The call takes effect, and the connection breaks in place of the answer.
     LoseReply,
-    /// The connection breaks at once, and the call takes effect after this time.
-    TakeEffectLate(u64),
-    /// Changes the body of the service's answer.
-    RewriteReply(fn(&mut Value)),
     /// Asks the service for pages of one item.
     SmallPages,
     /// A watch gets its headers, and then neither an event nor an end.
     StallWatch,
     /// A watch ends in the middle of its first event.
     CutWatch,
-    /// The controller is killed, and the call has no effect.
-    CrashBefore,
     /// The call takes effect, and the controller is killed before it gets the answer.
     CrashAfter,
 }
@@ -50,7 +44,6 @@ struct State {
     pattern: String,
     fault: Fault,
     conditions: Vec<Condition>,
-    to_skip: usize,
     limit: usize,
     fired: usize,
     must_fire: bool,
@@ -61,8 +54,7 @@ impl World {
     /// match, the oldest applies. `requests.rs` describes the patterns.
     pub fn inject(&self, pattern: &str, fault: Fault) -> Rule {
         let pattern = pattern.into();
-        let state =
-            State { pattern, fault, conditions: Vec::new(), to_skip: 0, limit: usize::MAX, fired: 0, must_fire: true };
+        let state = State { pattern, fault, conditions: Vec::new(), limit: usize::MAX, fired: 0, must_fire: true };
         let rule = Rule(Arc::new(state.into()));
         self.gateway.rules().push(rule.clone());
         rule
@@ -86,12 +78,6 @@ impl Rule {
 
     pub fn times(self, count: usize) -> Self {
         self.state().limit = count;
-        self
-    }
-
-    /// Lets this many matching requests pass first.
-    pub fn skip(self, count: usize) -> Self {
-        self.state().to_skip = count;
         self
     }
 
@@ -132,10 +118,6 @@ impl Rule {
             && request.matches(&state.pattern)
             && state.conditions.iter().all(|condition| condition(request));
         if !applies {
-            return None;
-        }
-        if state.to_skip > 0 {
-            state.to_skip -= 1;
             return None;
         }
         state.fired += 1;

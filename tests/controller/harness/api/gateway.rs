@@ -178,26 +178,12 @@ impl Call {
                 self.pass_on(request).await;
                 broken()
             }
-            Fault::TakeEffectLate(seconds) => {
-                let call = self.clone();
-                tokio::spawn(async move {
-                    wait(seconds).await;
-                    call.pass_on(request).await
-                });
-                self.travel().await;
-                broken()
-            }
-            Fault::RewriteReply(rewrite) => Ok(replies::rewritten(self.pass_on(request).await, rewrite).await),
             Fault::SmallPages => {
                 let uri = request.uri().to_string();
                 *request.uri_mut() = Regex::new("limit=[0-9]+").unwrap().replace(&uri, "limit=1").parse().unwrap();
                 Ok(self.pass_on(request).await)
             }
             Fault::CutWatch => Ok(replies::cut(self.pass_on(request).await)),
-            Fault::CrashBefore => {
-                client.killed.cancel();
-                broken()
-            }
             Fault::CrashAfter => {
                 self.pass_on(request).await;
                 client.killed.cancel();

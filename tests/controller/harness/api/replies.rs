@@ -2,7 +2,7 @@
 
 use std::io;
 
-use axum::body::{Body, to_bytes};
+use axum::body::Body;
 use futures::{StreamExt, TryStreamExt, stream};
 use http::{Response, StatusCode};
 use serde_json::{Value, json};
@@ -52,13 +52,6 @@ pub fn too_many_requests(request: &Request, seconds: u64) -> Response<Body> {
     let mut response = error(request, 429);
     response.headers_mut().insert("retry-after", seconds.into());
     response
-}
-
-pub async fn rewritten(response: Response<Body>, rewrite: fn(&mut Value)) -> Response<Body> {
-    let (head, body) = response.into_parts();
-    let mut body = serde_json::from_slice(&to_bytes(body, usize::MAX).await.unwrap()).unwrap();
-    rewrite(&mut body);
-    Response::from_parts(head, body.to_string().into())
 }
 
 pub fn stalled() -> Response<Body> {

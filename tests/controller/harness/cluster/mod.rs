@@ -19,7 +19,6 @@ use stand_ins::openstack::{Backend, OpenStack};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use self::node::Machine;
-pub use self::node::Node;
 use super::api::Gateway;
 use super::{Json, Value};
 
