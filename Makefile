@@ -35,7 +35,7 @@ demo: root rust ## Boot a lab, install the packages on it and show pods and Serv
 	@tests/lab/demo
 
 # `test` packs the programs that the Rust tests are built with, which spares it a second compilation of everything. The
-# lab's tests mostly wait, so the Rust tests run beside them.
+# lab's tests mostly wait, so the Rust tests run beside them, at a low priority.
 test: root rust ## lint, test-unit and test-lab (root)
 	@tools/apt-install $(sort $(BUILD_PACKAGES) $(CHECK_PACKAGES) $(LAB_PACKAGES))
 	@$(MAKE) -j2 lab-image lint-and-build
@@ -66,7 +66,7 @@ lint-packages: deb rpm ## Check the packages with lintian and rpmlint
 
 test-unit: rust ## Run the Rust tests
 	@tools/apt-install $(BUILD_PACKAGES) $(CHECK_PACKAGES)
-	$(CARGO) test --locked --workspace
+	nice -n 19 $(CARGO) test --locked --workspace
 
 test-controller: rust ## Run only the tests of the controller against in-memory Kubernetes and OpenStack, optimised
 	@tools/apt-install $(BUILD_PACKAGES)
@@ -156,7 +156,7 @@ clean: ## Delete target/; labs and their cache stay
 
 # The contract tests run this program. With PROFILE=dev it has been built together with the others.
 stand-ins: build
-	$(if $(filter dev,$(PROFILE)),,$(CARGO) build --locked --package stand-ins)
+	$(if $(filter dev,$(PROFILE)),@test -x target/debug/stand-ins,$(CARGO) build --locked --package stand-ins)
 
 root:
 	@[ "$$(id -u)" = 0 ] || { echo "This needs root: run 'sudo make $(MAKECMDGOALS)'" >&2; exit 1; }

@@ -54,7 +54,8 @@ pub struct KuryrPortStatus {
     pub security_groups: Option<Vec<Id>>,
     /// The pod options that are in effect. Most pods have none.
     #[serde(deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
-    pub choices: Option<Box<PodOptionsStatus>>,
+    #[serde(rename = "choices")]
+    pub pod_options: Option<Box<PodOptionsStatus>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -112,11 +113,11 @@ impl KuryrPort {
 
     pub fn pod_options(&self) -> &PodOptionsStatus {
         static NONE: LazyLock<PodOptionsStatus> = LazyLock::new(PodOptionsStatus::default);
-        self.status.choices.as_deref().unwrap_or(&NONE)
+        self.status.pod_options.as_deref().unwrap_or(&NONE)
     }
 
     pub fn set_pod_options(&mut self, options: PodOptionsStatus) {
-        self.status.choices = (options != PodOptionsStatus::default()).then(|| options.into());
+        self.status.pod_options = (options != PodOptionsStatus::default()).then(|| options.into());
     }
 
     /// Whether the pod has ended and its node has been asked to unplug the lasting or borrowed port.

@@ -27,9 +27,11 @@ pub struct SecurityGroupReport {
     /// report.
     pub plan: String,
     /// Whether the security group exists and allows nothing that the plan does not.
-    pub tight: bool,
+    #[serde(rename = "tight")]
+    pub is_safe_to_join: bool,
     /// Whether the security group has exactly the planned rules.
-    pub whole: bool,
+    #[serde(rename = "whole")]
+    pub is_complete: bool,
     /// Whether the security group is complete, or as close to that as it can be for now.
     pub settled: bool,
     /// The destinations that pods can still reach through egress rules that are about to be deleted.

@@ -15,24 +15,24 @@ use super::{Id, Mac};
 /// The project, security groups, network and subnet pools that `kuryr.conf` names for pods, as they were found in
 /// OpenStack.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Site {
+pub struct NeutronDefaults {
     pub project: Option<Id>,
     /// The ids are sorted.
     pub security_groups: Vec<Id>,
     /// The network of `pod_subnet`. If namespaces have their own networks, only the nodes use it, and it is optional.
     pub shared: Option<PodNetwork>,
-    pub namespaces: Option<NamespaceSite>,
+    pub namespaces: Option<NamespaceDefaults>,
 }
 
 /// The router and subnet pools from which each namespace's own network is made.
 #[derive(Clone, Debug, PartialEq)]
-pub struct NamespaceSite {
+pub struct NamespaceDefaults {
     pub router: Id,
     /// There is one subnet pool for each IP family.
     pub pools: Vec<SubnetPool>,
 }
 
-impl Site {
+impl NeutronDefaults {
     /// Returns the network of pods that have no options. There is none if each namespace has its own network.
     pub fn default_network(&self) -> Option<&PodNetwork> {
         self.shared.as_ref().filter(|_| self.namespaces.is_none())
@@ -57,7 +57,7 @@ impl Site {
     }
 }
 
-impl From<PodNetwork> for Site {
+impl From<PodNetwork> for NeutronDefaults {
     fn from(network: PodNetwork) -> Self {
         let project = network.project.clone();
         let security_groups = network.security_groups.clone();

@@ -125,7 +125,7 @@ mod tests {
     #[test]
     fn the_stored_form_is_read_without_loss() {
         let kuryr_port: KuryrPort = from(stored());
-        assert_eq!(json!(kuryr_port.status.choices), stored()["status"]["choices"]);
+        assert_eq!(json!(kuryr_port.status.pod_options), stored()["status"]["choices"]);
         assert_eq!(kuryr_port.pod_options().borrowed_port.as_ref().unwrap().security_groups, [id("operators-group")]);
         assert!(kuryr_port.is_recalled());
     }

@@ -11,7 +11,7 @@ use super::access::kubeconfig_settings;
 use super::output::with_spinner;
 use crate::api::findings::counted;
 use crate::api::mark::ClusterId;
-use crate::api::pod_network::Site;
+use crate::api::pod_network::NeutronDefaults;
 use crate::clients::kubernetes::Cluster;
 use crate::clients::openstack::{Barbican, Neutron, Octavia, Session};
 use crate::config::{ControllerSettings, Sources, load_as_controller};
@@ -20,7 +20,7 @@ use crate::framework::election::plan::lease::LEASE_DURATION;
 use crate::gc::inventory::Inventory;
 use crate::gc::plan::{Item, Kind, KubernetesObjects, OpenStackResources};
 use crate::runtime::{Health, lock};
-use crate::shared::topology::controller::finder::find_site;
+use crate::shared::topology::controller::finder::find_defaults;
 
 #[derive(clap::Args)]
 pub struct AdminArgs {
@@ -38,7 +38,7 @@ pub struct AdminContext {
     pub neutron: Neutron,
     pub octavia: Octavia,
     pub barbican: Barbican,
-    pub site: Arc<Site>,
+    pub defaults: Arc<NeutronDefaults>,
 }
 
 /// What exists in OpenStack and in Kubernetes, and which of the OpenStack resources are still needed.
@@ -64,15 +64,15 @@ impl AdminContext {
         let session = Session::new(settings.cloud.clone())?;
         let cluster_id = cluster.id(settings.cluster_id.as_deref()).await?;
         let neutron = Neutron::new(session.clone());
-        let site = find_site(&session, &settings.pods).await?.into();
+        let defaults = find_defaults(&session, &settings.pods).await?.into();
         let octavia = Octavia::new(session.clone());
         let barbican = Barbican::new(session);
-        Ok(Self { settings, cluster_id, cluster, neutron, octavia, barbican, site })
+        Ok(Self { settings, cluster_id, cluster, neutron, octavia, barbican, defaults })
     }
 
     pub fn inventory(&self) -> Inventory<'_> {
-        let Self { settings, cluster_id, cluster, neutron, octavia, barbican, site } = self;
-        Inventory { settings, cluster_id, cluster, neutron, octavia, barbican, site: site.clone() }
+        let Self { settings, cluster_id, cluster, neutron, octavia, barbican, defaults } = self;
+        Inventory { settings, cluster_id, cluster, neutron, octavia, barbican, defaults: defaults.clone() }
     }
 
     /// Lists and evaluates the cluster's resources. It fails if any list fails or looks incomplete.
@@ -83,7 +83,10 @@ impl AdminContext {
         octavia_error.map_or(Ok(()), Err)?;
         let objects = inventory.objects().await?;
         if let Some(kind) = objects.missing_kind() {
-            return Err(format!("Kubernetes lists no {kind}, which cannot be. Check [kubernetes] api_root").into());
+            return Err(format!(
+                "Kubernetes lists no {kind}, although every cluster has some. Check [kubernetes] api_root"
+            )
+            .into());
         }
         Ok(InventorySnapshot { items: inventory.classify(&resources, &objects), resources, objects })
     }

@@ -19,7 +19,12 @@ pub async fn warn_about_settings(context: &Context) {
         Ok(Some(problem)) | Err(Error::Config(problem)) => warn!("{problem}"),
         Err(error) => warn!("A setting could not be checked. {error}"),
     };
-    log(Ok(context.topology.site().shared.as_ref().and_then(|network| resources::check_mtu(&pods.mtu_limit, network))));
+    log(Ok(context
+        .topology
+        .defaults()
+        .shared
+        .as_ref()
+        .and_then(|network| resources::check_mtu(&pods.mtu_limit, network))));
     if let Some(reference) = &pods.router.value {
         log(context.topology.find::<Router>(reference, &pods.router.place).await.map(|_| None));
     }
@@ -46,15 +51,17 @@ pub async fn warn_about_settings(context: &Context) {
 /// Warns if the pods' security groups block kubelet's probes, or the pods that are in other security groups.
 async fn warn_about_security_groups(context: &Context) {
     let settings = &context.settings;
-    let site = context.topology.site();
+    let defaults = context.topology.defaults();
     let (ranges, effect) = match () {
-        () if settings.enforce_policies => (site.pod_ranges(), "probes, and calls from pods that a policy selects,"),
+        () if settings.enforce_policies => {
+            (defaults.pod_ranges(), "probes, and calls from pods that a policy selects,")
+        }
         () if settings.services.connect_nodes => {
-            (site.shared_subnets().iter().map(|subnet| subnet.cidr).collect(), "kubelet's probes and NodePorts")
+            (defaults.shared_subnets().iter().map(|subnet| subnet.cidr).collect(), "kubelet's probes and NodePorts")
         }
         () => return,
     };
-    if let Ok(rules) = context.clients.neutron.list_any("security_group_id", &site.security_groups).await
+    if let Ok(rules) = context.clients.neutron.list_any("security_group_id", &defaults.security_groups).await
         && let Some(cidr) = range_not_admitted(&ranges, &rules)
     {
         let cause = format!("no rule of these groups admits {cidr}, so {effect} fail");

@@ -98,7 +98,7 @@ fn critical_balancers(context: &Context) -> impl Iterator<Item = (&'static str, 
 }
 
 async fn update_quotas(context: &Context) -> Result<(), Error> {
-    let quotas = context.clients.neutron.quotas(context.topology.site().project.as_ref()).await?;
+    let quotas = context.clients.neutron.quotas(context.topology.defaults().project.as_ref()).await?;
     for quota in neutron::QUOTAS {
         let free = quotas.get(quota.resource).map_or(-1, |room| count(room.free));
         metrics::QUOTA_FREE.of([&format!("{}s", quota.resource)]).set(free);
@@ -107,7 +107,7 @@ async fn update_quotas(context: &Context) -> Result<(), Error> {
 }
 
 async fn update_subnets(context: &Context) -> Result<(), Error> {
-    let subnets = context.clients.neutron.ip_availabilities(&context.topology.site()).await?;
+    let subnets = context.clients.neutron.ip_availabilities(&context.topology.defaults()).await?;
     metrics::SUBNET_FREE.clear();
     for subnet in subnets {
         metrics::SUBNET_FREE.of([subnet.id.as_str(), &subnet.name]).set(count(subnet.capacity.free));

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use crate::api::pod_network::Site;
+use crate::api::pod_network::NeutronDefaults;
 use crate::clients::kubernetes::Cluster;
 use crate::clients::openstack;
 use crate::clients::openstack::Session;
 use crate::config::{ControllerSettings, Pods, Pools, Problem};
 use crate::runtime::Transport;
 use crate::shared::context::Context;
-use crate::shared::topology::controller::finder::find_site;
+use crate::shared::topology::controller::finder::find_defaults;
 
 pub struct Reloadable {
     pub session: Arc<Session>,
@@ -35,8 +35,8 @@ impl Reloadable {
     /// Applies all of the new settings, or none if one fails. `context` is `None` while the controller still waits for
     /// Kubernetes and OpenStack at start-up.
     pub async fn reload(&self, settings: ControllerSettings, context: Option<&Context>) -> Result<(), String> {
-        let site = context.map(|context| context.topology.site());
-        let session = self.try_login(&settings, site.as_deref()).await.map_err(|error| error.to_string())?;
+        let defaults = context.map(|context| context.topology.defaults());
+        let session = self.try_login(&settings, defaults.as_deref()).await.map_err(|error| error.to_string())?;
         let cluster = self.cluster.connect_if_changed(&settings.kubernetes).await.map_err(|error| error.to_string())?;
         if let Some(other) = cluster {
             self.cluster.take_credentials_of(&other).await;
@@ -52,14 +52,14 @@ impl Reloadable {
     async fn try_login(
         &self,
         settings: &ControllerSettings,
-        known: Option<&Site>,
+        known: Option<&NeutronDefaults>,
     ) -> Result<Option<Arc<Session>>, openstack::Error> {
         let candidate = Session::over(self.transport.clone(), settings.cloud.clone())?;
         if self.session.has_same_credentials(&candidate) {
             return Ok(None);
         }
-        let found = find_site(&candidate, &self.pods).await?;
-        let identity = |site: &Site| (site.project.clone(), site.security_groups.clone());
+        let found = find_defaults(&candidate, &self.pods).await?;
+        let identity = |defaults: &NeutronDefaults| (defaults.project.clone(), defaults.security_groups.clone());
         if known.is_some_and(|known| identity(known) != identity(&found)) {
             let cause = "the new login leads to another project or cloud";
             return Err(settings.cloud.credentials.place.problem(cause, "If that is meant, restart").into());

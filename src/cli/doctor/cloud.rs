@@ -14,7 +14,7 @@ use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::kuryr_node::{KuryrNode, Node};
 use crate::api::mark::{Mark, Owner};
 use crate::api::neutron::{Family, Network, POD_DEVICE_OWNER, PortOwnership, Router, SecurityGroupRule, Subnet};
-use crate::api::pod_network::Site;
+use crate::api::pod_network::NeutronDefaults;
 use crate::clients::kubernetes::Cluster;
 use crate::clients::openstack::{Barbican, Error, Keystone, Neutron, Octavia, Session};
 use crate::config::{ControllerSettings, Credentials};
@@ -27,7 +27,7 @@ use crate::shared::load_balancer::plan::provider::choose_l7_provider;
 use crate::shared::ports::plan::nesting;
 use crate::shared::restore_counter::controller::StoredCounters;
 use crate::shared::restore_counter::plan::OPENSTACK_IS_AHEAD;
-use crate::shared::topology::controller::finder::{Finder, find_site};
+use crate::shared::topology::controller::finder::{Finder, find_defaults};
 use crate::shared::topology::plan::resources;
 
 type CheckResult = Result<Vec<Finding>, Error>;
@@ -41,7 +41,7 @@ struct CloudChecker<'a> {
     balancers: Vec<KuryrLoadBalancer>,
     session: Arc<Session>,
     neutron: Neutron,
-    site: Site,
+    defaults: NeutronDefaults,
 }
 
 /// Turns a check's error into a finding. It counts as a failure, unless the cloud only hides the answer from this user.
@@ -66,12 +66,12 @@ pub async fn check(settings: &ControllerSettings, cluster: Option<&Cluster>, fou
         Err((subject, error)) => return found.push(Failed.on(subject, with_remedy(&error))),
     };
     let neutron = &checker.neutron;
-    let site = &checker.site;
-    let project = checker.site.project.as_ref();
+    let defaults = &checker.defaults;
+    let project = checker.defaults.project.as_ref();
     let mut add = |subject, more: CheckResult| found.extend(or_failure(subject, more));
     add("Pod network", checker.pod_network().await);
     add("Quota", neutron.quotas(project).await.map(|rooms| plan::quotas(&rooms, project, settings)));
-    add("Addresses", neutron.ip_availabilities(site).await.map(|subnets| plan::addresses(&subnets)));
+    add("Addresses", neutron.ip_availabilities(defaults).await.map(|subnets| plan::addresses(&subnets)));
     add("Nodes", checker.hosts().await);
     if settings.services.enabled {
         add("Services", checker.services().await);
@@ -150,7 +150,7 @@ impl<'a> CloudChecker<'a> {
         let neutron = Neutron::new(session.clone());
         found.extend(login(settings, &session, &neutron).await.map_err(|error| ("Keystone", error))?);
         found.extend(plan::extensions(&neutron.extensions().await.map_err(|error| ("Neutron", error))?, settings));
-        let site = find_site(&session, &settings.pods).await.map_err(|error| ("Pod network", error))?;
+        let defaults = find_defaults(&session, &settings.pods).await.map_err(|error| ("Pod network", error))?;
         let (nodes, kuryr_nodes, cluster_ips, balancers) = match cluster {
             Some(cluster) => {
                 let (nodes, kuryr_nodes, ranges) =
@@ -160,30 +160,30 @@ impl<'a> CloudChecker<'a> {
             }
             None => Default::default(),
         };
-        Ok(Self { settings, nodes, kuryr_nodes, cluster_ips, balancers, session, neutron, site })
+        Ok(Self { settings, nodes, kuryr_nodes, cluster_ips, balancers, session, neutron, defaults })
     }
 
     fn finder(&self) -> Finder<'_> {
-        Finder { neutron: &self.neutron, project: self.site.project.as_ref() }
+        Finder { neutron: &self.neutron, project: self.defaults.project.as_ref() }
     }
 
     async fn rules(&self) -> Result<Vec<SecurityGroupRule>, Error> {
-        self.neutron.list_any("security_group_id", &self.site.security_groups).await
+        self.neutron.list_any("security_group_id", &self.defaults.security_groups).await
     }
 
     async fn pod_network(&self) -> CheckResult {
         let settings = self.settings;
-        let ranges = self.site.pod_ranges();
+        let ranges = self.defaults.pod_ranges();
         let mut found = plan::overlaps(&ranges, &self.cluster_ips, &self.nodes);
-        found.extend(self.site.shared.as_ref().map(|network| {
+        found.extend(self.defaults.shared.as_ref().map(|network| {
             match resources::check_mtu(&settings.pods.mtu_limit, network) {
                 Some(problem) => Warning.on("MTU", problem),
                 None => Passed.on("MTU", network.mtu.map_or("not published".into(), |mtu| mtu.to_string())),
             }
         }));
         let is_needed = settings.enforce_policies || settings.services.connect_nodes;
-        found.push(plan::pod_rule(&ranges, &self.site.security_groups, &self.rules().await?, is_needed));
-        let groups = self.neutron.list_any("id", &self.site.security_groups).await?;
+        found.push(plan::pod_rule(&ranges, &self.defaults.security_groups, &self.rules().await?, is_needed));
+        let groups = self.neutron.list_any("id", &self.defaults.security_groups).await?;
         found.extend(plan::stateless(&groups, settings));
         Ok(found)
     }
@@ -217,8 +217,8 @@ impl<'a> CloudChecker<'a> {
     }
 
     async fn pod_routers(&self) -> Result<BTreeSet<Id>, Error> {
-        let mut routers = BTreeSet::from_iter(self.site.namespaces.as_ref().map(|it| it.router.clone()));
-        for subnet in self.site.shared_subnets() {
+        let mut routers = BTreeSet::from_iter(self.defaults.namespaces.as_ref().map(|it| it.router.clone()));
+        for subnet in self.defaults.shared_subnets() {
             routers.extend(self.neutron.routers_of(&subnet.id).await?);
         }
         Ok(routers)
@@ -250,7 +250,7 @@ impl<'a> CloudChecker<'a> {
             false => plan::or_ok(clashes.map(|it| Failed.on("Service range", it)), "Service range", listed(ranges)),
         };
         let mut attached = Vec::new();
-        for subnet in subnets.iter().filter(|it| self.site.families().contains(&Family::of(it.cidr.addr()))) {
+        for subnet in subnets.iter().filter(|it| self.defaults.families().contains(&Family::of(it.cidr.addr()))) {
             attached.push((subnet, self.neutron.routers_of(&subnet.identity.id).await?));
         }
         let routers = self.pod_routers().await?;
@@ -279,7 +279,7 @@ impl<'a> CloudChecker<'a> {
                 true => self.finder().find_all(&self.settings.pods.subnets).await?,
                 false => service_subnets,
             };
-            found.push(plan::amphora_rule(&sources, &self.site.security_groups, &self.rules().await?));
+            found.push(plan::amphora_rule(&sources, &self.defaults.security_groups, &self.rules().await?));
         }
         Ok(found)
     }

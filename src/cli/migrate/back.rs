@@ -37,7 +37,7 @@ impl Back {
                 .into());
             }
             let with_options =
-                Vec::from_iter(inventory.objects.kuryr_ports.iter().filter(|it| it.status.choices.is_some()));
+                Vec::from_iter(inventory.objects.kuryr_ports.iter().filter(|it| it.status.pod_options.is_some()));
             if !with_options.is_empty() {
                 let pods = listed(with_options.iter().map(|it| it.key()));
                 let cause = "The Python Kuryr would delete or leak what these pods have got by their annotations";

@@ -17,11 +17,11 @@ use crate::shared::topology::controller::finder::Finder;
 
 /// Prints the changes, and returns whether any object is affected.
 pub async fn print(admin: &AdminContext, inventory: &InventorySnapshot) -> Result<bool, Failure> {
-    let AdminContext { settings, cluster, site, .. } = admin;
+    let AdminContext { settings, cluster, defaults, .. } = admin;
     let objects = &inventory.objects;
     let (policies, classes) = tokio::try_join!(cluster.list::<NetworkPolicy>(), cluster.list::<IngressClass>())?;
     let mut changes = [
-        plan::of_namespaces(objects, settings, site.project.as_ref()),
+        plan::of_namespaces(objects, settings, defaults.project.as_ref()),
         plan::of_pods(objects, settings),
         plan::of_unenforced_policies(objects, &policies, settings),
         of_services(admin, inventory).await?,
@@ -41,8 +41,8 @@ pub async fn print(admin: &AdminContext, inventory: &InventorySnapshot) -> Resul
 
     let mut notes = plan::new_features(objects, &classes, settings);
     if plan::has_nodes_of_release_11(&objects.kuryr_nodes) {
-        let usual_rules = admin.neutron.list_any("security_group_id", &site.security_groups).await?;
-        notes.extend(plan::changed_paths(objects, &policies, &usual_rules, &site.families(), settings));
+        let usual_rules = admin.neutron.list_any("security_group_id", &defaults.security_groups).await?;
+        notes.extend(plan::changed_paths(objects, &policies, &usual_rules, &defaults.families(), settings));
     }
     if !notes.is_empty() {
         print_line("\nConsider also:");
@@ -60,13 +60,13 @@ async fn of_services(
     admin: &AdminContext,
     InventorySnapshot { objects, resources, .. }: &InventorySnapshot,
 ) -> Result<Vec<Change>, Failure> {
-    let AdminContext { settings, cluster, neutron, site, .. } = admin;
+    let AdminContext { settings, cluster, neutron, defaults, .. } = admin;
     if objects.kuryr_load_balancers.is_empty() {
         return Ok(Vec::new());
     }
-    let finder = Finder { neutron, project: site.project.as_ref() };
+    let finder = Finder { neutron, project: defaults.project.as_ref() };
     let subnets: Vec<Subnet> = finder.find_all(&settings.services.subnets).await?;
-    let ranges = Vec::from_iter(site.pod_ranges().into_iter().chain(subnets.iter().map(|subnet| subnet.cidr)));
+    let ranges = Vec::from_iter(defaults.pod_ranges().into_iter().chain(subnets.iter().map(|subnet| subnet.cidr)));
     Ok(affected_services(&ClusterState {
         services: &owned(&objects.services),
         slices: &cluster.list().await?,

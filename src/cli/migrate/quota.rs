@@ -19,7 +19,7 @@ pub async fn print(admin: &AdminContext, inventory: &InventorySnapshot) -> Resul
         ("security_group", "--secgroups", groups),
         ("security_group_rule", "--secgroup-rules", rules),
     ];
-    let (quotas, otherwise) = match admin.neutron.quotas(admin.site.project.as_ref()).await {
+    let (quotas, otherwise) = match admin.neutron.quotas(admin.defaults.project.as_ref()).await {
         Err(error) if error.refusal().is_some() && !error.is_outage() => (Default::default(), "not shown to us"),
         quotas => (quotas?, "no limit"),
     };
@@ -28,7 +28,7 @@ pub async fn print(admin: &AdminContext, inventory: &InventorySnapshot) -> Resul
     };
     text("\n");
     table("quotas", ["QUOTA", "MORE NEEDED", "FREE"], needs.iter().map(row));
-    let project = admin.site.project.as_ref().map_or("PROJECT", |id| id.as_str());
+    let project = admin.defaults.project.as_ref().map_or("PROJECT", |id| id.as_str());
     let shortfall = |(name, flag, needed): &(&str, &str, usize)| {
         let room = quotas.get(*name).filter(|room| room.free < *needed)?;
         let total = room.total + needed - room.free;
@@ -38,10 +38,10 @@ pub async fn print(admin: &AdminContext, inventory: &InventorySnapshot) -> Resul
 }
 
 fn ports(
-    AdminContext { settings, site, .. }: &AdminContext,
+    AdminContext { settings, defaults, .. }: &AdminContext,
     InventorySnapshot { objects, items, .. }: &InventorySnapshot,
 ) -> usize {
-    let spares = if settings.pools.enabled && site.default_network().is_some() { settings.pools.min } else { 0 };
+    let spares = if settings.pools.enabled && defaults.default_network().is_some() { settings.pools.min } else { 0 };
     let idle = items.iter().filter(|item| item.kind == Kind::Port && item.status != ItemStatus::Wanted).count();
     let nodes = objects.kube_nodes.len();
     (nodes * spares).saturating_sub(idle) + nodes * usize::from(settings.services.connect_nodes)
@@ -53,7 +53,7 @@ async fn groups_and_rules(
     admin: &AdminContext,
     InventorySnapshot { objects, .. }: &InventorySnapshot,
 ) -> Result<(usize, usize), Failure> {
-    let AdminContext { settings, cluster, neutron, site, .. } = admin;
+    let AdminContext { settings, cluster, neutron, defaults, .. } = admin;
     if !settings.enforce_policies {
         return Ok((usize::from(settings.services.connect_nodes), 0));
     }
@@ -65,17 +65,17 @@ async fn groups_and_rules(
         services: objects.services.clone(),
         ..Snapshot::default()
     };
-    let finder = Finder { neutron, project: site.project.as_ref() };
+    let finder = Finder { neutron, project: defaults.project.as_ref() };
     let ranges = |subnets: Vec<Subnet>| subnets.iter().map(|subnet| subnet.cidr).collect::<Vec<_>>();
     let node_subnets = ranges(finder.find_all(&settings.pods.node_subnets).await?);
-    let usual: Vec<SecurityGroupWithRules> = neutron.list_any("id", &site.security_groups).await?;
+    let usual: Vec<SecurityGroupWithRules> = neutron.list_any("id", &defaults.security_groups).await?;
     let rules_of =
         |group: SecurityGroupWithRules| (group.id, Some(group.rules.into_iter().map(|it| it.rule).collect()));
     let environment = Environment {
-        families: site.families(),
+        families: defaults.families(),
         nodes: objects.kube_nodes.iter().map(|node| (node.key().name, own_addresses(node, &node_subnets))).collect(),
         original_groups: OriginalGroups {
-            configured: site.security_groups.clone(),
+            configured: defaults.security_groups.clone(),
             rules: usual.into_iter().map(rules_of).collect(),
         },
         cluster_ips: ranges(finder.find_all(&settings.services.subnets).await?),

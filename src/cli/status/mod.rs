@@ -20,7 +20,7 @@ use crate::clients::openstack::{Neutron, Session};
 use crate::config::{ControllerSettings, Sources};
 use crate::framework::election::{LiveControllers, live_controllers};
 use crate::runtime::clock;
-use crate::shared::topology::controller::finder::find_site;
+use crate::shared::topology::controller::finder::find_defaults;
 
 const MAX_CONCURRENT_PROBES: usize = 128;
 const MAX_STUCK_SHOWN: usize = 10;
@@ -131,11 +131,11 @@ async fn check_cloud(cluster: &Cluster, settings: &Result<ControllerSettings, Fi
     };
     let check = async {
         let session = Session::new(settings.cloud.clone())?;
-        let site = find_site(&session, &settings.pods).await?;
+        let defaults = find_defaults(&session, &settings.pods).await?;
         let neutron = Neutron::new(session);
-        let project = site.project.as_ref();
+        let project = defaults.project.as_ref();
         agents = neutron.list(&[]).await.unwrap_or_default();
-        let (quotas, subnets) = tokio::join!(neutron.quotas(project), neutron.ip_availabilities(&site));
+        let (quotas, subnets) = tokio::join!(neutron.quotas(project), neutron.ip_availabilities(&defaults));
         let quotas = or_failure("Quota", quotas.map(|rooms| doctor::plan::quotas(&rooms, project, settings)));
         let addresses = or_failure("Addresses", subnets.map(|subnets| doctor::plan::addresses(&subnets)));
         Ok([quotas, addresses, Vec::from_iter(stopped_collector(settings, cluster, &neutron, project).await)].concat())

@@ -18,7 +18,7 @@ use crate::api::neutron::{
     Capacity, Collection, FloatingIp, Named, NewPort, Port, ROUTER_INTERFACE_OWNERS, Rule, SecurityGroupRule, Subnet,
     SubnetCapacity,
 };
-use crate::api::pod_network::{PodNetwork, Site};
+use crate::api::pod_network::{NeutronDefaults, PodNetwork};
 use crate::runtime::KeyedMutex;
 
 /// This keeps a URL under the 8 KiB that common proxies accept.
@@ -109,13 +109,13 @@ impl Neutron {
 
     /// Returns the total and free addresses of the pod subnets, and of the namespaces' own subnets in the pods'
     /// project.
-    pub async fn ip_availabilities(&self, site: &Site) -> Result<Vec<SubnetCapacity>, Error> {
-        if let Some(network) = site.default_network() {
+    pub async fn ip_availabilities(&self, defaults: &NeutronDefaults) -> Result<Vec<SubnetCapacity>, Error> {
+        if let Some(network) = defaults.default_network() {
             return self.ip_availability(network).await;
         }
         let path = &["network-ip-availabilities"];
-        let ranges = site.pod_ranges();
-        let query = Vec::from_iter(site.project.as_ref().map(|id| ("project_id", id.as_str())));
+        let ranges = defaults.pod_ranges();
+        let query = Vec::from_iter(defaults.project.as_ref().map(|id| ("project_id", id.as_str())));
         let call = Call::get(path, &query);
         let reply: Value = self.session.call(&NEUTRON, call).await?.json()?;
         let all = reply["network_ip_availabilities"].as_array().into_iter().flatten().flat_map(subnet_capacities);

@@ -69,7 +69,7 @@ fn digest_of(context: &Context) -> String {
     let owners = (services.iter().map(|it| &it.metadata))
         .chain(classes.iter().map(|it| &it.metadata))
         .chain(networks.iter().map(|it| &it.metadata))
-        .chain(pods.iter().filter(|it| it.status.choices.is_some()).map(|it| &it.metadata))
+        .chain(pods.iter().filter(|it| it.status.pod_options.is_some()).map(|it| &it.metadata))
         .chain(nodes.iter().map(|it| &it.metadata));
     let load_balancers =
         services.iter().filter_map(|it| it.load_balancer_id()).chain(classes.iter().flat_map(|it| &it.status.balancer));

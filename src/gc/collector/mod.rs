@@ -128,7 +128,8 @@ impl<'a> Collector<'a> {
             let objects = inventory.objects().await?;
             if let Some(kind) = objects.missing_kind() {
                 warn!(
-                    "Kubernetes lists no {kind}, which cannot be, so no orphan is deleted. Check [kubernetes] api_root."
+                    "Kubernetes lists no {kind}, although every cluster has some, so no orphan is deleted. \
+                     Check [kubernetes] api_root."
                 );
                 return Ok(settings.collector.interval);
             }
@@ -224,6 +225,6 @@ fn inventory(context: &Context) -> Inventory<'_> {
         neutron,
         octavia,
         barbican,
-        site: context.topology.site(),
+        defaults: context.topology.defaults(),
     }
 }

@@ -10,7 +10,7 @@ use crate::shared::restore_counter::plan::Counters;
 
 impl Inventory<'_> {
     pub async fn counters(&self) -> Result<StoredCounters, Error> {
-        StoredCounters::read(self.cluster, self.cluster_id, self.neutron, self.site.project.as_ref()).await
+        StoredCounters::read(self.cluster, self.cluster_id, self.neutron, self.defaults.project.as_ref()).await
     }
 
     /// Writes each of the two counters only if it differs from the stored one.
@@ -39,7 +39,7 @@ impl Inventory<'_> {
             return Ok(self.neutron.rename_address_scope(id, &name).await?);
         }
         let mut fields = json!({"name": name, "ip_version": 4});
-        self.site.project.iter().for_each(|id| fields["project_id"] = json!(id));
+        self.defaults.project.iter().for_each(|id| fields["project_id"] = json!(id));
         self.neutron.create::<AddressScope>(fields).await?;
         Ok(())
     }

@@ -24,11 +24,13 @@ type Filter<'a> = (&'static str, &'a str);
 
 impl Inventory<'_> {
     pub(super) fn default_project(&self) -> Option<Filter<'_>> {
-        self.site.project.as_ref().map(|id| ("project_id", id.as_str()))
+        self.defaults.project.as_ref().map(|id| ("project_id", id.as_str()))
     }
 
     fn filter(&self, asset: ProjectResource) -> Option<Filter<'_>> {
-        asset.sole_project(&self.settings.projects, self.site.project.as_ref()).map(|id| ("project_id", id.as_str()))
+        asset
+            .sole_project(&self.settings.projects, self.defaults.project.as_ref())
+            .map(|id| ("project_id", id.as_str()))
     }
 
     async fn in_project<T: Collection>(&self, asset: ProjectResource) -> Result<Vec<T>, Error> {
@@ -75,7 +77,7 @@ impl Inventory<'_> {
     }
 
     async fn vip_ports_without_load_balancer(&self, resources: &OpenStackResources) -> Result<Vec<Port>, Error> {
-        let finder = Finder { neutron: self.neutron, project: self.site.project.as_ref() };
+        let finder = Finder { neutron: self.neutron, project: self.defaults.project.as_ref() };
         let subnets: Vec<Subnet> = none_if_misconfigured(finder.find_all(&self.settings.services.subnets).await)?;
         let ranges = cluster_ip_ranges(&[], &subnets);
         if ranges.is_empty() {

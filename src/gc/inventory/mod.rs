@@ -11,7 +11,7 @@ use crate::api::kuryr_port::KuryrPort;
 use crate::api::mark::ClusterId;
 use crate::api::namespace::Namespace;
 use crate::api::neutron::{FloatingIp, Port, SecurityGroup};
-use crate::api::pod_network::Site;
+use crate::api::pod_network::NeutronDefaults;
 use crate::api::qos::QosPolicy;
 use crate::api::{Id, ObjectKey};
 use crate::clients::kubernetes::{Cluster, Object};
@@ -56,7 +56,7 @@ pub struct Inventory<'a> {
     pub neutron: &'a Neutron,
     pub octavia: &'a Octavia,
     pub barbican: &'a Barbican,
-    pub site: Arc<Site>,
+    pub defaults: Arc<NeutronDefaults>,
 }
 
 impl Inventory<'_> {
@@ -100,8 +100,8 @@ impl Inventory<'_> {
         let ownership = OwnershipSettings {
             cluster: self.cluster_id,
             tags: &self.settings.pods.resource_tags,
-            network: self.site.shared.as_ref().map(|network| &network.id),
-            project: self.site.project.as_ref(),
+            network: self.defaults.shared.as_ref().map(|network| &network.id),
+            project: self.defaults.project.as_ref(),
             projects: &self.settings.projects,
         };
         classify(resources, objects, &ownership)
@@ -127,11 +127,11 @@ impl Inventory<'_> {
         let is_ours = |port: &Port| port.borrower().is_some_and(|mark| mark.cluster == **self.cluster_id);
         let Some(port) = self.neutron.port(id).await?.filter(is_ours) else { return Ok(()) };
         let kuryr_ports: Vec<KuryrPort> = self.cluster.list_if_defined().await?;
-        let choices =
+        let pod_options =
             kuryr_ports.iter().find(|it| outlives_pod(&port, it, self.cluster_id)).map(KuryrPort::pod_options);
-        if let Some(floating_ip) = choices.and_then(borrowed_floating_ip) {
+        if let Some(floating_ip) = pod_options.and_then(borrowed_floating_ip) {
             detach_floating_ip(self.neutron, floating_ip, &[id]).await?;
         }
-        Ok(restore_port(self.neutron, &port, choices.and_then(|it| it.borrowed_port.as_ref())).await?)
+        Ok(restore_port(self.neutron, &port, pod_options.and_then(|it| it.borrowed_port.as_ref())).await?)
     }
 }

@@ -2,8 +2,9 @@
 
 use std::net::IpAddr;
 
+use reqwest::StatusCode;
 use serde_json::json;
-use tracing::info;
+use tracing::{info, warn};
 
 use super::plan::{FloatingIpInputs, FloatingIpPlan, FloatingIpSpec, plan_floating_ip, status_entry};
 use crate::api::Id;
@@ -25,9 +26,16 @@ pub struct NewFloatingIp<'a> {
 /// Tags take a call of their own, so each pass adds those that an earlier one did not get to. A floating IP without
 /// this mark is the user's, and is left alone.
 pub async fn tag_if_ours(neutron: &Neutron, ip: &FloatingIp, mark: &Mark, tags: &[String]) -> Result<(), Error> {
-    match ip.mark().as_ref() == Some(mark) {
-        true => neutron.tag::<FloatingIp>(&ip.id, &ip.tags, tags).await,
-        false => Ok(()),
+    if ip.mark().as_ref() != Some(mark) {
+        return Ok(());
+    }
+    match neutron.tag::<FloatingIp>(&ip.id, &ip.tags, tags).await {
+        // The floating IP works without its tags, and a retry would be refused again.
+        Err(error) if error.has_status(StatusCode::FORBIDDEN) => {
+            warn!("Floating IP {} does not get the tags in resource_tags. {error}", ip.floating_ip_address);
+            Ok(())
+        }
+        outcome => outcome,
     }
 }
 

@@ -41,3 +41,11 @@ impl Scenario for LoadBalancerService {
 }
 
 fault_matrix!(fault_matrix, LoadBalancerService);
+
+#[test]
+fn a_service_gets_its_floating_ip_even_if_neutron_forbids_the_tags() {
+    let world = World::start(&[PODS_AND_SERVICES, TAGGED]);
+    world.inject("neutron PUT /v2.0/floatingips/*/tags", Fault::Status(403));
+    LoadBalancerService::act(&world);
+    LoadBalancerService::expect(&world);
+}

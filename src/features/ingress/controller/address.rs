@@ -67,7 +67,7 @@ impl Pass<'_> {
         balancer: &LoadBalancer,
         vip: IpAddr,
     ) -> Result<Option<String>, LoadBalancerError> {
-        let site = self.topology.site();
+        let defaults = self.topology.defaults();
         let port = balancer.vip_port_id.as_ref();
         let desired = &match requested {
             Some("none") => FloatingIpSpec::None,
@@ -86,8 +86,15 @@ impl Pass<'_> {
         let mark = &self.mark;
         let recorded = self.status.public_ip.as_ref();
         let found = &list_floating_ips(&self.clients.neutron, mark, port, recorded, desired).await?;
-        let inputs =
-            FloatingIpInputs { desired, found, recorded, port, mark, project: site.project.as_ref(), published: &[] };
+        let inputs = FloatingIpInputs {
+            desired,
+            found,
+            recorded,
+            port,
+            mark,
+            project: defaults.project.as_ref(),
+            published: &[],
+        };
         let plan = plan_floating_ip(&inputs);
         let tags = &self.settings.pods.resource_tags;
         let warning = plan.warning.as_ref().map(|_| {

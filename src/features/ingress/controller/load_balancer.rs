@@ -194,7 +194,7 @@ impl Pass<'_> {
         Ok(self
             .clients
             .neutron
-            .create(self.request_builder().vip_port(&subnet, self.topology.site().project.as_ref()))
+            .create(self.request_builder().vip_port(&subnet, self.topology.defaults().project.as_ref()))
             .await?)
     }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::hosts::{HostOwners, Refusal, claimed_by};
+use super::hosts::{HostOwners, HostRefusal, claimed_by};
 use super::matching::{Match, wildcard_for};
 use super::{NoticesByObject, Scheme, TAKEN};
 use crate::api::event::NOT_HONOURED;
@@ -68,7 +68,7 @@ impl<'a> Claims<'a> {
             let mut refused = BTreeSet::new();
             routing.flaws.iter().for_each(|flaw| notices.add(NOT_HONOURED, flaw));
             for host in claimed_by(routing) {
-                if let Some(Refusal { cause, remedy }) = hosts.refusal(routing.namespace(), host) {
+                if let Some(HostRefusal { cause, remedy }) = hosts.refusal(routing.namespace(), host) {
                     notices.add(TAKEN, format!("{cause}. {remedy}."));
                     refused.insert(host);
                 } else {

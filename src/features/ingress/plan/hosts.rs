@@ -23,7 +23,7 @@ pub struct HostOwners<'a> {
 }
 
 /// Why an object cannot serve a host.
-pub struct Refusal {
+pub struct HostRefusal {
     pub cause: String,
     pub remedy: String,
 }
@@ -75,12 +75,12 @@ impl<'a> HostOwners<'a> {
     }
 
     /// Returns why the namespace may not serve `host`, which one of its objects must have claimed.
-    pub fn refusal(&self, namespace: &str, host: &str) -> Option<Refusal> {
+    pub fn refusal(&self, namespace: &str, host: &str) -> Option<HostRefusal> {
         let Some(owner) = self.owner(host) else {
             let cause = format!("{host} is not served, since the class has too many hosts");
-            return Some(Refusal { cause, remedy: "Use another class".into() });
+            return Some(HostRefusal { cause, remedy: "Use another class".into() });
         };
-        self.is_closed_to(namespace, host).then(|| Refusal {
+        self.is_closed_to(namespace, host).then(|| HostRefusal {
             cause: format!("{host} belongs to namespace {owner}, which claimed it first"),
             remedy: format!("Choose another host, or have `{namespace}:{host}` added to [grants] shared_hosts"),
         })

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::certificates::secured_hosts;
 use super::claims::Claims;
 use super::desired::sort_by_age;
-use super::hosts::{HostOwners, Refusal, claimed_by};
+use super::hosts::{HostOwners, HostRefusal, claimed_by};
 use super::{NoticesByObject, Scheme};
 use crate::api::ingress::{Http, Ingress, IngressClass, REDIRECT_ANNOTATIONS, Route, Routing, objects_in_class};
 use crate::api::kuryr_ingress::{IngressStatus, KuryrIngress};
@@ -49,7 +49,7 @@ pub(super) fn affected_in_class(
     let mut add =
         |routing: &Routing, effect, remedy| all.insert(Change { object: routing.to_string(), effect, remedy });
     for (routing, host) in objects.iter().flat_map(|routing| claimed_by(routing).map(move |host| (routing, host))) {
-        if let Some(Refusal { cause, remedy }) = hosts.refusal(routing.namespace(), host) {
+        if let Some(HostRefusal { cause, remedy }) = hosts.refusal(routing.namespace(), host) {
             add(routing, format!("It loses a host: {cause}"), remedy);
         }
     }

@@ -8,7 +8,7 @@ use super::error::NetworkError;
 use crate::api::kuryr_network::KuryrNetwork;
 use crate::api::namespace::Namespace;
 use crate::api::neutron::{Network, Port, Subnet};
-use crate::api::pod_network::NamespaceSite;
+use crate::api::pod_network::NamespaceDefaults;
 use crate::features::namespaces::plan::{choose_subnets, new_network, new_subnets, status};
 use crate::shared::ports::plan::pod_network::pod_network;
 use crate::shared::topology::plan::projects::ProjectResource;
@@ -19,7 +19,7 @@ impl NetworkReconciler<'_> {
         &self,
         namespace: &Namespace,
         kuryr_network: &KuryrNetwork,
-        site: &NamespaceSite,
+        defaults: &NamespaceDefaults,
     ) -> Result<(), NetworkError> {
         let neutron = &self.clients.neutron;
         let settings = &self.settings.pods;
@@ -36,9 +36,9 @@ impl NetworkReconciler<'_> {
             }
         };
         neutron.tag::<Network>(&network.identity.id, &network.tags, &settings.resource_tags).await?;
-        let subnets = self.ensure_subnets(&network, kuryr_network, site).await?;
+        let subnets = self.ensure_subnets(&network, kuryr_network, defaults).await?;
         let project = network.identity.project_id.parse().ok();
-        let wanted = status(pod_network(settings, project, network, subnets, Vec::new()), &site.router);
+        let wanted = status(pod_network(settings, project, network, subnets, Vec::new()), &defaults.router);
         if wanted != kuryr_network.status {
             let written = self.clients.kubernetes.update(kuryr_network, json!({"status": wanted})).await?;
             self.caches.kuryr_networks.catch_up_with(&written).await;
@@ -53,13 +53,13 @@ impl NetworkReconciler<'_> {
         &self,
         network: &Network,
         kuryr_network: &KuryrNetwork,
-        site: &NamespaceSite,
+        defaults: &NamespaceDefaults,
     ) -> Result<Vec<Subnet>, NetworkError> {
         let neutron = &self.clients.neutron;
         let on_network = [("network_id", network.identity.id.as_str())];
         let (mut present, ports) =
             tokio::try_join!(neutron.list::<Subnet>(&on_network), neutron.list::<Port>(&on_network))?;
-        for request in new_subnets(network, &present, &site.pools) {
+        for request in new_subnets(network, &present, &defaults.pools) {
             present.push(neutron.create_subnet(request).await?);
         }
         let subnets = choose_subnets(present, kuryr_network);
@@ -67,7 +67,7 @@ impl NetworkReconciler<'_> {
             neutron.tag::<Subnet>(&identity.id, tags, &self.settings.pods.resource_tags).await?;
             let interfaces = ports.iter().filter(|port| port.is_router_interface());
             if !interfaces.flat_map(|port| &port.fixed_ips).any(|ip| ip.subnet_id == identity.id) {
-                neutron.add_router_interface(&site.router, &identity.id).await?;
+                neutron.add_router_interface(&defaults.router, &identity.id).await?;
             }
         }
         Ok(subnets)

@@ -24,15 +24,15 @@ impl NetworkReconciler<'_> {
     }
 
     async fn check_drift(&self) -> Result<(), NetworkError> {
-        let site = self.topology.site();
-        let Some(site) = &site.namespaces else { return Ok(()) };
+        let defaults = self.topology.defaults();
+        let Some(defaults) = &defaults.namespaces else { return Ok(()) };
         // Read the KuryrNetworks before listing, so that a network which is created in between does not look broken.
         let kuryr_networks = self.caches.kuryr_networks.all();
-        let interfaces: Vec<Port> = self.clients.neutron.list(&[("device_id", site.router.as_str())]).await?;
+        let interfaces: Vec<Port> = self.clients.neutron.list(&[("device_id", defaults.router.as_str())]).await?;
         let routed: HashSet<_> = interfaces.iter().flat_map(|port| &port.fixed_ips).map(|ip| &ip.subnet_id).collect();
         let networks = kuryr_networks.iter().flat_map(|kuryr_network| &kuryr_network.status.network);
         let has_drifted = |it: &&PodNetwork| {
-            it.subnets.len() < site.pools.len() || it.subnets.iter().any(|subnet| !routed.contains(&subnet.id))
+            it.subnets.len() < defaults.pools.len() || it.subnets.iter().any(|subnet| !routed.contains(&subnet.id))
         };
         networks.filter(has_drifted).for_each(|network| self.invalidate(&network.id));
         Ok(())

@@ -166,17 +166,17 @@ impl<'a> NetworkReconciler<'a> {
     }
 
     async fn try_reconcile(&self, namespace: &Namespace) -> Result<Outcome, NetworkError> {
-        let site = self.topology.site();
-        let site = site.namespaces.as_ref().filter(|_| !namespace.is_terminating());
+        let defaults = self.topology.defaults();
+        let defaults = defaults.namespaces.as_ref().filter(|_| !namespace.is_terminating());
         let is_invalidated = lock(&self.invalidated).contains(namespace.name());
-        match (self.kuryr_network(namespace.name()), site) {
+        match (self.kuryr_network(namespace.name()), defaults) {
             (Some(kuryr_network), _) if kuryr_network.is_terminating() => {
                 return self.release(namespace, &kuryr_network).await;
             }
-            (Some(kuryr_network), Some(site)) if is_invalidated || kuryr_network.status.network.is_none() => {
-                self.ensure_network(namespace, &kuryr_network, site).await?;
+            (Some(kuryr_network), Some(defaults)) if is_invalidated || kuryr_network.status.network.is_none() => {
+                self.ensure_network(namespace, &kuryr_network, defaults).await?;
             }
-            (None, Some(site)) if self.has_waiting_pod(namespace.name()) => {
+            (None, Some(defaults)) if self.has_waiting_pod(namespace.name()) => {
                 let Some(project) =
                     self.topology.project_of(self.caches, ProjectResource::Network, namespace.name())?
                 else {
@@ -186,7 +186,7 @@ impl<'a> NetworkReconciler<'a> {
                 let kuryr_network =
                     self.clients.kubernetes.create(&KuryrNetwork::for_namespace(namespace, project.as_ref())).await?;
                 self.caches.kuryr_networks.catch_up_with(&kuryr_network).await;
-                self.ensure_network(namespace, &kuryr_network, site).await?;
+                self.ensure_network(namespace, &kuryr_network, defaults).await?;
             }
             _ => {}
         }

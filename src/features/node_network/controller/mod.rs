@@ -26,7 +26,7 @@ use crate::api::neutron::{
     Collection, Identity, NODE_DEVICE_OWNER, NewPort, Port, Rule, SecurityGroup, SecurityGroupRule,
 };
 use crate::api::plug::Driver;
-use crate::api::pod_network::{PodNetwork, Site};
+use crate::api::pod_network::{NeutronDefaults, PodNetwork};
 use crate::api::{Id, ObjectKey};
 use crate::config::ControllerSettings;
 use crate::framework::caches::Caches;
@@ -51,7 +51,7 @@ const MAX_CONCURRENT_NODES: usize = 4;
 /// The desired state that a pass works towards. While it stays the same, only the periodic resync runs another pass.
 #[derive(PartialEq)]
 struct DesiredState {
-    site: Arc<Site>,
+    defaults: Arc<NeutronDefaults>,
     nodes: Vec<Arc<KuryrNode>>,
     /// The nodes whose pods call Services through kube-proxy.
     using_kube_proxy: BTreeSet<String>,
@@ -99,7 +99,7 @@ impl<'a> NodeNetwork<'a> {
         loop {
             let desired = self.desired_state();
             if applied.as_ref() != Some(&desired) {
-                let outcome = match desired.site.shared.as_ref().filter(|_| self.settings.services.connect_nodes) {
+                let outcome = match desired.defaults.shared.as_ref().filter(|_| self.settings.services.connect_nodes) {
                     Some(network) => self.connect(&desired, network).await,
                     None => self.disconnect(&desired).await.map(|()| true),
                 };
@@ -132,7 +132,7 @@ impl<'a> NodeNetwork<'a> {
     /// Returns the ranges of the namespaces' subnets. This includes networks that were created under another driver or
     /// from another subnet pool, because pods stay on those and must still be probed.
     fn namespace_ranges(&self) -> Vec<IpNet> {
-        let mut ranges = self.topology.site().namespace_ranges();
+        let mut ranges = self.topology.defaults().namespace_ranges();
         let kuryr_networks = self.caches.kuryr_networks.all();
         let subnets = kuryr_networks.iter().flat_map(|it| &it.status.network).flat_map(|network| &network.subnets);
         let others = subnets.map(|it| it.cidr).filter(|cidr| !ranges.iter().any(|range| range.contains(cidr)));
@@ -141,7 +141,7 @@ impl<'a> NodeNetwork<'a> {
     }
 
     fn desired_state(&self) -> DesiredState {
-        let site = self.topology.site();
+        let defaults = self.topology.defaults();
         let mut nodes = self.caches.kuryr_nodes.all();
         let is_dead = |node: &KuryrNode| self.caches.node(node.name()).is_some_and(|it| it.is_dead());
         nodes.retain(|node| !node.status.host.neutron_host.is_empty() && !is_dead(node));
@@ -151,12 +151,14 @@ impl<'a> NodeNetwork<'a> {
         let using_kube_proxy = self.using_kube_proxy(&nodes, &load_balancers);
         let has_kube_proxy = !using_kube_proxy.is_empty();
         let rules =
-            site.shared.as_ref().map(|network| plan::rules(network, relays, has_kube_proxy)).unwrap_or_default();
+            defaults.shared.as_ref().map(|network| plan::rules(network, relays, has_kube_proxy)).unwrap_or_default();
         let kuryr_ports = self.caches.kuryr_ports.all();
         let namespace_ranges = self.namespace_ranges();
-        let chosen_ranges =
-            routed_ranges(kuryr_ports.iter().map(|it| &**it), &[site.pod_ranges(), namespace_ranges.clone()].concat());
-        DesiredState { site, nodes, using_kube_proxy, rules, namespace_ranges, chosen_ranges }
+        let chosen_ranges = routed_ranges(
+            kuryr_ports.iter().map(|it| &**it),
+            &[defaults.pod_ranges(), namespace_ranges.clone()].concat(),
+        );
+        DesiredState { defaults, nodes, using_kube_proxy, rules, namespace_ranges, chosen_ranges }
     }
 
     fn using_kube_proxy(
@@ -193,8 +195,8 @@ impl<'a> NodeNetwork<'a> {
 
     /// Lists only the configured project, because an admin's list would otherwise cover the whole cloud.
     async fn list_in_project<T: Collection>(&self, filter: (&str, &str)) -> Result<Vec<T>, PortError> {
-        let site = self.topology.site();
-        let filters = Vec::from_iter(site.project.iter().map(|id| ("project_id", id.as_str())).chain([filter]));
+        let defaults = self.topology.defaults();
+        let filters = Vec::from_iter(defaults.project.iter().map(|id| ("project_id", id.as_str())).chain([filter]));
         Ok(self.clients.neutron.list(&filters).await?)
     }
 
@@ -272,9 +274,9 @@ impl<'a> NodeNetwork<'a> {
             return false;
         }
         let Clients { kubernetes, cluster_id, neutron, .. } = self.clients;
-        let site = self.topology.site();
+        let defaults = self.topology.defaults();
         let stored =
-            StoredCounters::read::<ReconcileError>(kubernetes, cluster_id, neutron, site.project.as_ref()).await;
+            StoredCounters::read::<ReconcileError>(kubernetes, cluster_id, neutron, defaults.project.as_ref()).await;
         stored.map_or(true, |stored| stored.counters.is_openstack_ahead())
     }
 
@@ -307,7 +309,7 @@ impl<'a> NodeNetwork<'a> {
         for missing in desired.rules.iter().filter(|rule| present.iter().all(|it| it.rule != **rule)) {
             let mut fields = json!(missing);
             fields["security_group_id"] = json!(group);
-            desired.site.project.iter().for_each(|id| fields["project_id"] = json!(id));
+            desired.defaults.project.iter().for_each(|id| fields["project_id"] = json!(id));
             outcome = outcome.and(neutron.create::<SecurityGroupRule>(fields).await.map(drop));
         }
         Ok(outcome?)

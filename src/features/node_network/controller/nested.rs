@@ -28,7 +28,7 @@ impl NodeNetwork<'_> {
         let parent = neutron.port(&id).await?.ok_or(UnusableParent::Gone(id))?;
         let mut subnets: Vec<Subnet> =
             neutron.list_any("id", &Vec::from_iter(parent.fixed_ips.iter().map(|ip| &ip.subnet_id))).await?;
-        let families = self.topology.site().families();
+        let families = self.topology.defaults().families();
         subnets.retain(|subnet| families.contains(&Family::of(subnet.cidr.addr())));
         subnets.sort_by_key(|subnet| subnet.cidr);
         subnets.dedup_by_key(|subnet| Family::of(subnet.cidr.addr()));
@@ -40,8 +40,10 @@ impl NodeNetwork<'_> {
             Some(port) => port.clone(),
             None => {
                 let mark = self.clients.mark(Owner::Node(name.into()));
-                let site = self.topology.site();
-                neutron.create_port(&forwarding_port(&parent, &subnets, &mark, site.project.as_ref(), group)).await?
+                let defaults = self.topology.defaults();
+                neutron
+                    .create_port(&forwarding_port(&parent, &subnets, &mark, defaults.project.as_ref(), group))
+                    .await?
             }
         };
         self.binder.tag(&port).await?;

@@ -144,8 +144,8 @@ pub fn range_not_admitted(ranges: &[IpNet], pod_rules: &[SecurityGroupRule]) -> 
 /// Returns the routed subnets that pods have chosen, except those within `known`. The nodes reach them through the
 /// router.
 pub fn routed_ranges<'a>(kuryr_ports: impl Iterator<Item = &'a KuryrPort>, known: &[IpNet]) -> Vec<IpNet> {
-    let routed = kuryr_ports.map(KuryrPort::pod_options).filter(|choices| choices.class.routed);
-    let cidrs = routed.flat_map(|choices| &choices.subnets).map(|subnet| subnet.cidr);
+    let routed = kuryr_ports.map(KuryrPort::pod_options).filter(|pod_options| pod_options.class.routed);
+    let cidrs = routed.flat_map(|pod_options| &pod_options.subnets).map(|subnet| subnet.cidr);
     let new = cidrs.filter(|cidr| !known.iter().any(|range| range.contains(cidr)));
     Vec::from_iter(std::collections::BTreeSet::from_iter(new))
 }

@@ -35,7 +35,7 @@ impl PodReconciler<'_> {
         let has_one_port = self.options.selections_of(pod).is_ok_and(|further| further.is_empty());
         // An earlier attempt with other annotations may have left resources that only `resume_creating_ports` cleans
         // up.
-        let has_begun = kuryr_port.is_some_and(|kuryr_port| kuryr_port.status.choices.is_some());
+        let has_begun = kuryr_port.is_some_and(|kuryr_port| kuryr_port.status.pod_options.is_some());
         let poolable = resolved
             .as_ref()
             .ok()

@@ -14,7 +14,7 @@ use crate::api::pod::Pod;
 use crate::api::pod_options::PodOptionsStatus;
 use crate::api::vif::Vif;
 use crate::features::pods::plan::options::request::DNS_NAME;
-use crate::features::pods::plan::options::{Refusal, ResolvedOptions};
+use crate::features::pods::plan::options::{OptionError, ResolvedOptions};
 use crate::features::pods::plan::port_spec::{PortSpec, match_ports};
 use crate::framework::queue::Outcome;
 
@@ -25,7 +25,7 @@ impl PodReconciler<'_> {
         resolved: &ResolvedOptions,
     ) -> Result<Outcome, PodError> {
         let mut kuryr_port = KuryrPort::for_pod(pod);
-        kuryr_port.set_pod_options(resolved.choices());
+        kuryr_port.set_pod_options(resolved.to_status());
         let kuryr_port = self.clients.kubernetes.create(&kuryr_port).await?;
         // A new KuryrPort has no ports to look for, unless the pod is running and its earlier KuryrPort was removed by
         // force.
@@ -42,7 +42,7 @@ impl PodReconciler<'_> {
     ) -> Result<Outcome, PodError> {
         let ports = self.ports.ports_of(kuryr_port).await?;
         let mut wanted = kuryr_port.clone();
-        wanted.set_pod_options(resolved.choices());
+        wanted.set_pod_options(resolved.to_status());
         if !wanted.pod_options().uses_same_resources_as(kuryr_port.pod_options()) {
             self.options.release(kuryr_port, &ports, true).await?;
         }
@@ -71,14 +71,14 @@ impl PodReconciler<'_> {
         }
         let ports = self.create_missing_ports(pod, kuryr_port, specs, existing).await?;
         let mut wanted = kuryr_port.clone();
-        for (PortSpec { network, anchor, selection, attributes }, port) in specs.iter().zip(&ports) {
+        for (PortSpec { network, binding_target, selection, attributes }, port) in specs.iter().zip(&ports) {
             if port.borrower().is_none() {
                 self.binder.tag(port).await?;
             }
             if !attributes.dns_name.is_empty() && port.dns_name != attributes.dns_name {
-                return Err(Refusal::invalid(DNS_NAME, "Neutron drops it. Set dns_domain in neutron.conf").into());
+                return Err(OptionError::invalid(DNS_NAME, "Neutron drops it. Set dns_domain in neutron.conf").into());
             }
-            for binding in self.binder.bind(&pod.spec.node_name, anchor, &[port]).await? {
+            for binding in self.binder.bind(&pod.spec.node_name, binding_target, &[port]).await? {
                 let binding = binding?;
                 // Nothing ever binds a macvlan's port, so there is no ACTIVE to wait for.
                 let vif = network.vif(&port.id, &binding, binding.plug == Plug::Macvlan {});
@@ -92,7 +92,7 @@ impl PodReconciler<'_> {
         if let Some(first) = ports.first() {
             wanted.set_pod_options(PodOptionsStatus {
                 floating_ip: self.options.ensure_floating_ip(kuryr_port, resolved, first).await?,
-                ..resolved.choices()
+                ..resolved.to_status()
             });
         }
         // A NetworkPolicy or a label may have changed while Neutron was working, so check the security groups again.

@@ -4,7 +4,7 @@ use crate::api::Id;
 use crate::api::event::{PORT_LOST, PORT_NOT_ACTIVE};
 use crate::clients::openstack;
 use crate::features::pods::plan::further_networks::InvalidNetworks;
-use crate::features::pods::plan::options::Refusal;
+use crate::features::pods::plan::options::OptionError;
 use crate::framework::error::{Cause, ReconcileError};
 use crate::shared::plan::grants::NotGranted;
 use crate::shared::ports::controller::error::{PORT_BINDING_FAILED, PortCause, PortError};
@@ -18,7 +18,7 @@ pub enum PodCause {
     #[error(transparent)]
     Networks(InvalidNetworks),
     #[error(transparent)]
-    Options(Refusal),
+    Options(OptionError),
     #[error(
         "Node {node} has not let port {port} go, so no other pod gets it yet. Start kuryr-daemon there. If the node is \
          dead, power it off and run `kubectl taint node {node} node.kubernetes.io/out-of-service:NoExecute`."
@@ -80,7 +80,7 @@ impl PodError {
     /// Adds the purpose to a missing-grant error. This is for a grant of something that the pod's annotations do not
     /// name directly.
     pub fn needed_for(mut self, purpose: impl std::fmt::Display) -> Self {
-        if let Self::Other(PodCause::Options(Refusal::NotGranted(NotGranted { what, .. }))) = &mut self {
+        if let Self::Other(PodCause::Options(OptionError::NotGranted(NotGranted { what, .. }))) = &mut self {
             *what = format!("{what}, which it needs for {purpose}");
         }
         self
@@ -99,14 +99,14 @@ impl From<InvalidNetworks> for PodError {
     }
 }
 
-impl From<Refusal> for PodError {
-    fn from(error: Refusal) -> Self {
+impl From<OptionError> for PodError {
+    fn from(error: OptionError) -> Self {
         Self::Other(PodCause::Options(error))
     }
 }
 
 impl From<NotGranted> for PodError {
     fn from(error: NotGranted) -> Self {
-        Refusal::from(error).into()
+        OptionError::from(error).into()
     }
 }

@@ -100,6 +100,8 @@ impl<'a> PodReconciler<'a> {
         policies: &'a PolicyReconciler<'a>,
         networks: &'a NetworkReconciler<'a>,
     ) -> Self {
+        // Pods may have gone while another controller was the leader.
+        lock(&context.wakeups.pods_awaiting_release).clear();
         let ports = PodPorts::new(context, binder, pools, policies);
         Self {
             settings: &context.settings,

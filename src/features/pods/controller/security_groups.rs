@@ -137,7 +137,7 @@ impl<'a> PodSecurityGroups<'a> {
             return;
         }
         let warn = |about, reason, message| self.clients.events.warn(about, reason, message, None);
-        let default_groups = &self.topology.site().security_groups;
+        let default_groups = &self.topology.defaults().security_groups;
         if kuryr_port.pod_options().class.unfiltered
             && kuryr_port.status.security_groups.as_ref().is_some_and(|it| it != default_groups)
         {

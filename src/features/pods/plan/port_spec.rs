@@ -20,7 +20,7 @@ use crate::shared::ports::plan::pod_network::{BindingTarget, is_on_all_subnets, 
 #[derive(Clone, Debug, PartialEq)]
 pub struct PortSpec {
     pub network: PodNetwork,
-    pub anchor: BindingTarget,
+    pub binding_target: BindingTarget,
     /// The entry of the networks annotation that asks for this port, or `None` for the first interface.
     pub selection: Option<Selection>,
     pub attributes: PortAttributes,
@@ -28,7 +28,7 @@ pub struct PortSpec {
 
 impl PortSpec {
     pub fn new_port(&self, settings: &Pods, name: &str, mark: &Mark) -> NewPort {
-        let mut port = new_port(&self.network, settings, name, mark, &self.anchor);
+        let mut port = new_port(&self.network, settings, name, mark, &self.binding_target);
         let PortAttributes { addresses, qos_policy, dns_name } = self.attributes.clone();
         port.mac_address = self.mac();
         port.qos_policy_id = qos_policy;
@@ -47,7 +47,7 @@ impl PortSpec {
     /// Returns the fields that must be updated on an existing port, apart from its security groups.
     pub fn needed_updates(&self, port: &Port) -> Map<String, Value> {
         let mut changes = attribute_updates(port, &self.attributes);
-        if let BindingTarget::Host(host) = &self.anchor
+        if let BindingTarget::Host(host) = &self.binding_target
             && !port.is_bound_to(host)
         {
             changes.insert("binding:host_id".into(), json!(host));
@@ -75,7 +75,11 @@ impl PortSpec {
     /// macvlan.
     fn mac(&self) -> Option<Mac> {
         let requested = self.selection.as_ref()?.mac?;
-        Some(if matches!(self.anchor, BindingTarget::AddressPairs(_)) { counterpart_mac(requested) } else { requested })
+        Some(if matches!(self.binding_target, BindingTarget::AddressPairs(_)) {
+            counterpart_mac(requested)
+        } else {
+            requested
+        })
     }
 
     /// Returns whether the port can be used for this spec. For a running pod the security groups need not match,
@@ -83,7 +87,7 @@ impl PortSpec {
     fn matches(&self, port: &Port, pod: &Pod) -> bool {
         self.matches_addressing(port)
             && (port.has_security_groups(&self.network.security_groups) || pod.has_network())
-            && port.parent().as_ref() == self.anchor.parent().map(|parent| &parent.port)
+            && port.parent().as_ref() == self.binding_target.parent().map(|parent| &parent.port)
             && self.mac().is_none_or(|mac| mac == port.mac_address)
     }
 
@@ -127,12 +131,12 @@ mod tests {
     use crate::shared::ports::plan::pod_network::binding;
     use crate::testing::{controller_settings, id, nested_node, network, port};
 
-    fn spec(anchor: BindingTarget, addresses: &[&str], mac: Option<Mac>) -> PortSpec {
+    fn spec(binding_target: BindingTarget, addresses: &[&str], mac: Option<Mac>) -> PortSpec {
         let addresses = Vec::from_iter(addresses.iter().map(|it| it.parse().unwrap()));
         let definition = crate::api::ObjectKey::cluster_wide("a");
         PortSpec {
             network: network(),
-            anchor,
+            binding_target,
             attributes: PortAttributes { addresses: addresses.clone(), ..PortAttributes::default() },
             selection: Some(Selection { definition, interface: "eth1".into(), addresses, mac }),
         }
@@ -193,7 +197,7 @@ mod tests {
         let asked = |spec: &PortSpec| json!(spec.new_port(&controller_settings().pods, "", &mark));
         assert!(spec.needed_updates(&port("p")).is_empty());
         assert_eq!((asked(&spec).get("qos_policy_id"), asked(&spec).get("dns_name")), (None, None));
-        (spec.anchor, spec.attributes.dns_name) = (BindingTarget::Host("node2".into()), "db".into());
+        (spec.binding_target, spec.attributes.dns_name) = (BindingTarget::Host("node2".into()), "db".into());
         let limited = Port { qos_policy_id: Some(id("slow")), ..port("p") };
         assert_eq!(
             json!(spec.needed_updates(&limited)),

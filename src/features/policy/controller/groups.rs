@@ -164,7 +164,7 @@ impl PolicyReconciler<'_> {
         plan: &GroupPlan,
         need: Need,
     ) -> Result<Option<SecurityGroupWithRules>, ReconcileError> {
-        let default_project = self.topology.site().project.clone();
+        let default_project = self.topology.defaults().project.clone();
         let project = match &plan.namespace {
             Some(namespace) => self.topology.project_of(self.caches, ProjectResource::SecurityGroup, namespace)?,
             None => Some(default_project.clone()),

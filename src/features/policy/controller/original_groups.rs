@@ -33,7 +33,7 @@ impl PolicyReconciler<'_> {
 
     /// Updates the ids of `pod_security_groups`, because a name in that option may come to mean another group.
     pub(super) fn update_configured_groups(&self, state: &mut State) {
-        state.original_groups.configured.clone_from(&self.topology.site().security_groups);
+        state.original_groups.configured.clone_from(&self.topology.defaults().security_groups);
     }
 
     /// Returns the groups that each pod has chosen, according to the KuryrPorts.
@@ -76,7 +76,7 @@ impl PolicyReconciler<'_> {
         }
         let mut chosen = self.chosen_groups_by_pod();
         chosen.extend(lock(&self.state).chosen_groups.clone());
-        let configured = self.topology.site().security_groups.clone();
+        let configured = self.topology.defaults().security_groups.clone();
         let ids = Vec::from_iter(BTreeSet::from_iter(chosen.values().flatten().chain(&configured).cloned()));
         let found: Vec<SecurityGroupWithRules> = self.clients.neutron.list_any("id", &ids).await?;
         let rules_of = |id: &Id| {

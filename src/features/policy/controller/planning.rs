@@ -198,18 +198,18 @@ impl PolicyReconciler<'_> {
                 .or_default()
                 .extend(subnets.map(|subnet| IpNet::from(subnet.address)));
         }
-        let site = self.topology.site();
+        let defaults = self.topology.defaults();
         let is_elsewhere = |namespace: &&str| {
             self.topology
                 .project_of(self.caches, ProjectResource::SecurityGroup, namespace)
-                .is_ok_and(|it| it.is_some_and(|it| it != site.project))
+                .is_ok_and(|it| it.is_some_and(|it| it != defaults.project))
         };
         let exempt = policies.iter().map(|policy| policy.namespace()).filter(is_elsewhere).map(Into::into).collect();
         let subnets = || nodes.iter().flat_map(|node| &node.spec.node_interface).flat_map(|it| &it.subnets);
         // The listeners enforce the policies only while the Service reconciler keeps them up to date.
         let has_proxy = settings.enabled && load_balancers.iter().any(|it| hides_client_addresses(&it.spec.provider));
         Some(Environment {
-            families: site.families(),
+            families: defaults.families(),
             nodes: node_addresses,
             forwarding_addresses: subnets().map(|subnet| subnet.forwarding_address.into()).collect(),
             cluster_ips: addresses.cluster_ips.clone(),

@@ -61,8 +61,8 @@ impl PolicyReconciler<'_> {
     /// Returns the security groups for the pod's port. `present` holds the port's current groups, if the port exists.
     /// If the result is `None`, the pod must wait, and is queued again when it can go on.
     pub async fn groups_for(&self, pod: &Pod, chosen: &Chosen, present: Option<&[Id]>) -> Option<Vec<Id>> {
-        let site = self.topology.site();
-        let original = chosen.groups.as_ref().unwrap_or(&site.security_groups);
+        let defaults = self.topology.defaults();
+        let original = chosen.groups.as_ref().unwrap_or(&defaults.security_groups);
         if !self.are_enforced() {
             return Some(original.clone());
         }
@@ -131,8 +131,8 @@ impl PolicyReconciler<'_> {
     /// Whether a new pod with these options could be given exactly these groups.
     pub fn could_assign(&self, chosen: &Chosen, groups: &[Id]) -> bool {
         let state = lock(&self.state);
-        let site = self.topology.site();
-        let original = chosen.groups.as_ref().unwrap_or(&site.security_groups);
+        let defaults = self.topology.defaults();
+        let original = chosen.groups.as_ref().unwrap_or(&defaults.security_groups);
         match &state.plan {
             _ if groups == original => true,
             _ if !self.are_enforced() => false,

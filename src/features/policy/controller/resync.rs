@@ -130,7 +130,7 @@ impl PolicyReconciler<'_> {
     /// Works out how much quota the policies may use. If the cloud does not show its quotas, the plan is not cut, and
     /// Neutron refuses whatever does not fit.
     async fn fetch_quota(&self, [groups, rules]: [Usage; 2]) {
-        let project = self.topology.site().project.clone().filter(|_| self.are_enforced());
+        let project = self.topology.defaults().project.clone().filter(|_| self.are_enforced());
         match self.clients.neutron.quotas(project.as_ref()).await {
             Ok(limits) => {
                 let room = |resource: &str, usage: Usage| usage.room_under(limits.get(resource)?.total);
@@ -181,7 +181,7 @@ impl PolicyReconciler<'_> {
     }
 
     fn usage_in(&self, found: &[SecurityGroupWithRules]) -> [Usage; 2] {
-        let project = self.topology.site().project.clone();
+        let project = self.topology.defaults().project.clone();
         let in_project = found.iter().filter(|it| project.as_ref().is_some_and(|id| id.as_str() == it.project_id));
         let (ours, others): (Vec<_>, Vec<_>) =
             in_project.partition(|it| GroupKey::in_description(&it.description, &self.clients.cluster_id).is_some());

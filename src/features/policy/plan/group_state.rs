@@ -190,12 +190,12 @@ impl GroupState {
             SecurityGroupReport { purpose: key.to_string(), id: self.id_of(key), ..SecurityGroupReport::default() };
         let Some(progress) = self.progress(key, plan) else { return Some(bare).filter(|it| it.id.is_some()) };
         let (reason, error) = progress.error.clone().map(|it| (it.reason.into(), it.message)).unwrap_or_default();
-        let tight = progress.is_safe_to_join;
-        let whole = progress.is_complete;
+        let is_safe_to_join = progress.is_safe_to_join;
+        let is_complete = progress.is_complete;
         let settled = progress.is_settled;
         let plan = progress.plan.digest();
         let exposed = progress.exposed.clone();
-        Some(SecurityGroupReport { plan, tight, whole, settled, exposed, reason, error, ..bare })
+        Some(SecurityGroupReport { plan, is_safe_to_join, is_complete, settled, exposed, reason, error, ..bare })
     }
 
     /// Stores what the leader has reported about a group. The reported progress is used only if the leader has planned
@@ -217,8 +217,8 @@ impl GroupState {
             let error = (!report.error.is_empty()).then(|| WarningEvent { reason, message: report.error.clone() });
             let progress = Progress {
                 plan,
-                is_safe_to_join: report.tight,
-                is_complete: report.whole,
+                is_safe_to_join: report.is_safe_to_join,
+                is_complete: report.is_complete,
                 is_settled: report.settled,
                 exposed: report.exposed.clone(),
                 error,

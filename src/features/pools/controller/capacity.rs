@@ -66,8 +66,9 @@ impl Budget {
 
 impl PoolManager<'_> {
     fn scope_of(&self, class: &PodNetwork) -> Option<Scope> {
-        let site = self.topology.site();
-        let is_default = class.project == site.project && site.default_network().is_some() && !class.chosen.subnets;
+        let defaults = self.topology.defaults();
+        let is_default =
+            class.project == defaults.project && defaults.default_network().is_some() && !class.chosen.subnets;
         (!is_default).then(|| (class.project.clone(), class.id.clone()))
     }
 
@@ -125,9 +126,9 @@ impl PoolManager<'_> {
     /// Lowers the capacity after Neutron had no room for `count` more ports. This is the only way to learn the limit if
     /// the cloud does not let Kuryr query it.
     pub(super) fn lower_capacity(&self, class: &PodNetwork, count: usize, is_quota_error: bool) {
-        let site = self.topology.site();
-        let is_on_default_subnets = site.default_network().is_some() && !class.chosen.subnets;
-        let is_cluster_limit = if is_quota_error { class.project == site.project } else { is_on_default_subnets };
+        let defaults = self.topology.defaults();
+        let is_on_default_subnets = defaults.default_network().is_some() && !class.chosen.subnets;
+        let is_cluster_limit = if is_quota_error { class.project == defaults.project } else { is_on_default_subnets };
         let scope = self.scope_of(class).filter(|_| !is_cluster_limit);
         let is_in_scope = |pool: &KuryrPortPool| pool.spec.network.as_ref().and_then(|it| self.scope_of(it)) == scope;
         let at_most = (self.pooled_ports(|pool| scope.is_none() || is_in_scope(pool)) + count).saturating_sub(1);
@@ -174,14 +175,14 @@ impl PoolManager<'_> {
 
     async fn measure_capacity(&self) -> Result<(), Error> {
         let neutron = &self.clients.neutron;
-        let site = self.topology.site();
+        let defaults = self.topology.defaults();
         let addresses = async {
-            match site.default_network() {
+            match defaults.default_network() {
                 Some(network) => neutron.ip_availability(network).await,
                 None => Ok(Vec::new()),
             }
         };
-        let (addresses, quota) = tokio::join!(addresses, neutron.quotas(site.project.as_ref()));
+        let (addresses, quota) = tokio::join!(addresses, neutron.quotas(defaults.project.as_ref()));
         let addresses = addresses.map(|subnets| Vec::from_iter(subnets.iter().map(|subnet| subnet.capacity)));
         let quota = quota.map(|mut all| Vec::from_iter(all.remove("port")));
         let mut rooms = Vec::new();

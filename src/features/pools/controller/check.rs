@@ -59,8 +59,8 @@ impl PoolManager<'_> {
             found.iter().filter(|port| belongs_to(port, pool, cluster)).map(|port| &port.id).collect();
         let others = pool.spec.ports.iter().filter(|(id, _)| !own.contains(id));
         let removals = Vec::from_iter(others.map(|(id, listed)| listed.removal(id)));
-        self.swap(pool, &removals).await?;
-        for port in removals.iter().map(|swap| &swap.port) {
+        self.apply_changes(pool, &removals).await?;
+        for port in removals.iter().map(|change| &change.port) {
             warn!(%port, "Port {port} has left pool {}, since it is gone or not this cluster's", pool.name());
         }
         let changes = json!({"metadata": {"uid": pool.metadata.uid, "annotations": {CLUSTER_ANNOTATION: **cluster}}});
@@ -115,23 +115,23 @@ impl PoolManager<'_> {
     ) -> Result<(), PortError> {
         let cluster = &self.clients.cluster_id;
         let has_waiting_pods = self.with_state(&PoolKey::of(pool), |state| !state.waiting.is_empty());
-        let mut swaps = Vec::new();
+        let mut changes = Vec::new();
         for (id, listed) in due.iter().filter_map(|id| pool.spec.ports.get_key_value(id)) {
             if let Some(defect) = defect(pool, cluster, listed, found.get(id).copied(), floating.contains(id)) {
                 info!(port = %id, "Retiring port {id} of pool {}: {defect}", pool.name());
-                swaps.push(retire(id, listed));
+                changes.push(retire(id, listed));
                 continue;
             }
             if listed.last_namespace.is_some() {
-                swaps.push(listed.amended(id, |port| port.last_namespace = None));
+                changes.push(listed.amended(id, |port| port.last_namespace = None));
             }
             // A checked port is not fetched again until the audit, so its name is reset now, unless a pod is about to
-            // give it another.
+            // give it another, or has claimed it since it was fetched.
             let has_pod_name = found.get(id).is_some_and(|port| port.name.contains('/'));
-            if has_pod_name && self.settings.pods.name_ports && !has_waiting_pods {
+            if has_pod_name && self.settings.pods.name_ports && !has_waiting_pods && !self.view(pool).is_claimed(id) {
                 self.clients.neutron.name_port(id, POOL_PORT_NAME, &device_id(&mark_of(pool, cluster).owner)).await?;
             }
         }
-        self.swap(pool, &swaps).await
+        self.apply_changes(pool, &changes).await
     }
 }

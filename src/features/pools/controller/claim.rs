@@ -151,7 +151,7 @@ impl PoolManager<'_> {
                 .iter()
                 .filter(|(_, port)| port.binding.addresses.iter().any(|it| addresses.contains(it)));
             let idle = holders.filter(|(id, port)| !port.retire && !self.view(pool).is_claimed(id));
-            self.swap(pool, &Vec::from_iter(idle.map(|(id, port)| retire(id, port)))).await?;
+            self.apply_changes(pool, &Vec::from_iter(idle.map(|(id, port)| retire(id, port)))).await?;
         }
         Ok(())
     }
@@ -209,7 +209,7 @@ impl PoolManager<'_> {
         let kept_for = pod.has_network().then_some(kuryr_port.spec.pod_uid.as_str());
         let is_due = |listed: &&PoolPort| !listed.retire || (kept_for.is_some() && listed.kept_for.is_none());
         let listed = pool.spec.ports.get(&claim.port).filter(is_due);
-        self.swap(&pool, listed.map(|listed| retire_after_pod(&claim.port, listed, kept_for)).as_slice()).await
+        self.apply_changes(&pool, listed.map(|listed| retire_after_pod(&claim.port, listed, kept_for)).as_slice()).await
     }
 
     /// Releases the KuryrPort's claim. There is no need to wait for the sandbox to go, because the node plugs the port
@@ -226,8 +226,8 @@ impl PoolManager<'_> {
         let neighbours = self.kuryr_ports_on(&pool.spec.node_name);
         let is_shared =
             is_invalid || neighbours.iter().any(|other| other.key() != object && other.ports().any(|id| id == *port));
-        if let Some(swap) = release_claim(&pool, &claim, &object.namespace, is_shared) {
-            self.swap(&pool, &[swap]).await?;
+        if let Some(change) = release_claim(&pool, &claim, &object.namespace, is_shared) {
+            self.apply_changes(&pool, &[change]).await?;
             info!(%object, %port, "Pod {object} has given port {port} back to pool {name}");
         }
         Ok(())

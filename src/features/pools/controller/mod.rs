@@ -197,7 +197,7 @@ impl<'a> PoolManager<'a> {
 
     /// Returns the key of the node's default pool, which is the only pool that is created before a pod asks for it.
     fn default_pool(&self, node: &str) -> Option<PoolKey> {
-        self.pool_of(node, self.topology.site().default_network()?)
+        self.pool_of(node, self.topology.defaults().default_network()?)
     }
 
     /// Returns the class with its current network details, if a new pod of that class would use this pool.
@@ -208,7 +208,7 @@ impl<'a> PoolManager<'a> {
     /// Returns the pool's current class, or `None` if the pool takes no new pods.
     fn served_class(&self, pool: &KuryrPortPool) -> Option<PodNetwork> {
         let key = PoolKey::of(pool);
-        let default = || self.topology.site().default_network().and_then(|class| self.class_if_served(&key, class));
+        let default = || self.topology.defaults().default_network().and_then(|class| self.class_if_served(&key, class));
         let class = pool.spec.network.as_ref().map_or_else(default, |class| self.class_if_served(&key, class));
         class.filter(|_| !pool.is_terminating())
     }
@@ -253,9 +253,13 @@ impl<'a> PoolManager<'a> {
         }
     }
 
-    pub(super) async fn swap(&self, pool: &KuryrPortPool, swaps: &[PoolPortChange]) -> Result<(), PortError> {
-        if !swaps.is_empty() {
-            let written = self.clients.kubernetes.json_patch(&pool.key(), pool.patch(swaps)).await?;
+    pub(super) async fn apply_changes(
+        &self,
+        pool: &KuryrPortPool,
+        changes: &[PoolPortChange],
+    ) -> Result<(), PortError> {
+        if !changes.is_empty() {
+            let written = self.clients.kubernetes.json_patch(&pool.key(), pool.patch(changes)).await?;
             self.caches.pools.catch_up_with(&written).await;
         }
         Ok(())
@@ -398,18 +402,18 @@ impl<'a> PoolManager<'a> {
 
     /// Returns the class with the current details of its network, or `None` if no new pod can have this class.
     pub(super) fn current_class(&self, class: &PodNetwork) -> Option<PodNetwork> {
-        let site = self.topology.site();
+        let defaults = self.topology.defaults();
         let projects = &self.settings.projects;
         let of_namespace = self.caches.kuryr_networks.by_index(class.id.as_str());
-        let network = match site.default_network() {
+        let network = match defaults.default_network() {
             _ if of_namespace.iter().any(|it| !self.caches.has_namespace(it.namespace())) => return None,
             _ if class.chosen.subnets && of_namespace.iter().any(|it| it.status.network.is_none()) => return None,
             _ if class.chosen.subnets => class.clone(),
             Some(shared) => shared.clone(),
             None => of_namespace.iter().find_map(|it| it.status.network.clone())?,
         };
-        let may_be_named = |project| projects.of_pods && is_allowed(project, projects, site.project.as_ref());
-        let has_project = class.project == site.project || class.project.as_ref().is_some_and(may_be_named);
+        let may_be_named = |project| projects.of_pods && is_allowed(project, projects, defaults.project.as_ref());
+        let has_project = class.project == defaults.project || class.project.as_ref().is_some_and(may_be_named);
         let PodNetwork { project, security_groups, chosen, .. } = class.clone();
         let current = PodNetwork { project, security_groups, chosen, ..network };
         (has_project && self.policies.could_assign(&class.chosen, &class.security_groups)).then_some(current)

@@ -54,7 +54,7 @@ impl PoolManager<'_> {
             Err(PortError::OpenStack(error)) if error.refusal().is_some() && !error.is_outage() => {
                 warn!("Retiring the used ports of pool {}, which cannot be checked. {error}", view.pool.name());
                 let unchecked = view.in_state(PortState::Unchecked).map(|(id, port)| retire(id, port));
-                self.swap(view.pool, &unchecked.collect::<Vec<_>>()).await
+                self.apply_changes(view.pool, &unchecked.collect::<Vec<_>>()).await
             }
             outcome => outcome,
         }
@@ -70,27 +70,31 @@ impl PoolManager<'_> {
     ) -> Result<(), PortError> {
         let due: Vec<_> = self.with_state(key, |state| {
             state.undeletable.retain(|_, refused| refused.elapsed() < DELETION_RETRY_INTERVAL);
-            retired.iter().filter(|swap| !state.undeletable.contains_key(&swap.port)).take(DELETIONS_PER_PASS).collect()
+            retired
+                .iter()
+                .filter(|change| !state.undeletable.contains_key(&change.port))
+                .take(DELETIONS_PER_PASS)
+                .collect()
         });
         let mut deleted = Vec::new();
-        let ids = Vec::from_iter(due.iter().map(|swap| &swap.port));
+        let ids = Vec::from_iter(due.iter().map(|change| &change.port));
         let found: Vec<Port> = self.clients.neutron.list_any("id", &ids).await?;
         let own = Vec::from_iter(found.iter().filter(|port| belongs_to(port, pool, &self.clients.cluster_id)));
         detach_from_parents(&self.clients.neutron, &own).await?;
-        for swap in due {
-            let port = &swap.port;
+        for change in due {
+            let port = &change.port;
             if own.iter().all(|it| it.id != *port) {
                 if let Some(Port { device_owner, description, .. }) = found.iter().find(|it| it.id == *port) {
                     let why = format!("its owner is {device_owner:?} and its description {description:?}");
                     warn!(%port, "Port {port} leaves pool {key} undeleted, since {why}");
                 }
-                deleted.push(swap.clone());
+                deleted.push(change.clone());
                 continue;
             }
             match self.clients.neutron.delete_port(port).await {
                 Ok(()) => {
                     info!(%port, "Deleted port {port} of pool {key}");
-                    deleted.push(swap.clone());
+                    deleted.push(change.clone());
                 }
                 Err(error) if error.refusal().is_some() && !error.is_outage() => {
                     self.with_state(key, |state| state.undeletable.insert(port.clone(), Instant::now()));
@@ -100,7 +104,7 @@ impl PoolManager<'_> {
                 Err(error) => return Err(error.into()),
             }
         }
-        self.swap(pool, &deleted).await?;
+        self.apply_changes(pool, &deleted).await?;
         if !deleted.is_empty() {
             self.capacity_freed();
         }
@@ -117,7 +121,7 @@ impl PoolManager<'_> {
             Ok::<_, PortError>(is_active.then(|| port.amended(id, |port| port.active = true)))
         };
         let answers = try_join_all(plugged.map(look_up)).await?;
-        self.swap(view.pool, &answers.iter().flatten().cloned().collect::<Vec<_>>()).await?;
+        self.apply_changes(view.pool, &answers.iter().flatten().cloned().collect::<Vec<_>>()).await?;
         Ok(answers.contains(&None))
     }
 
@@ -130,16 +134,17 @@ impl PoolManager<'_> {
         let pool = view.pool;
         let mark = mark_of(view.pool, &self.clients.cluster_id);
         let adoption = async {
-            let anchor = BindingTarget::of_pool(&pool.spec);
-            let description = anchor.description(&mark);
+            let binding_target = BindingTarget::of_pool(&pool.spec);
+            let description = binding_target.description(&mark);
             let mut filters = vec![("description", &*description)];
-            filters.extend(anchor.parent().is_none().then_some(("device_owner", POD_DEVICE_OWNER)));
+            filters.extend(binding_target.parent().is_none().then_some(("device_owner", POD_DEVICE_OWNER)));
             let mut ports: Vec<Port> = self.clients.neutron.list(&filters).await?;
             let is_unlisted = |id: &Id| !pool.spec.ports.contains_key(id) && !view.is_claimed(id);
             ports.retain(|port| belongs_to(port, pool, &mark.cluster) && is_unlisted(&port.id));
             ports.extend(self.inherit(view, &mark).await?);
             // Neutron lists a port before it has bound it, and the call that created the port may still be running.
-            for port in ports.iter_mut().filter(|port| port.vif_type == "unbound" && anchor.parent().is_none()) {
+            for port in ports.iter_mut().filter(|port| port.vif_type == "unbound" && binding_target.parent().is_none())
+            {
                 *port = self.clients.neutron.bind_port(&port.id, &pool.spec.neutron_host).await?;
             }
             // The history of these ports is unknown, so they are checked before any pod gets them.
@@ -189,7 +194,7 @@ impl PoolManager<'_> {
         ports: &[Port],
         last_namespace: Option<&str>,
     ) -> Result<(), PortError> {
-        let mut swaps = Vec::new();
+        let mut changes = Vec::new();
         let mut outcome = Ok(());
         let bindings =
             self.binder.bind(&pool.spec.node_name, &BindingTarget::of_pool(&pool.spec), &Vec::from_iter(ports)).await?;
@@ -206,7 +211,7 @@ impl PoolManager<'_> {
                         retire: false,
                         kept_for: None,
                     };
-                    swaps.push(PoolPortChange { port: port.id.clone(), from_generation: None, to: Some(listed) });
+                    changes.push(PoolPortChange { port: port.id.clone(), from_generation: None, to: Some(listed) });
                 }
                 Err(error) => {
                     self.clients.neutron.delete_port(&port.id).await?;
@@ -216,6 +221,6 @@ impl PoolManager<'_> {
                 }
             }
         }
-        self.swap(pool, &swaps).await.and(outcome)
+        self.apply_changes(pool, &changes).await.and(outcome)
     }
 }

@@ -100,7 +100,7 @@ impl PoolManager<'_> {
             state.deferred_since = plan.deferred.then(|| state.deferred_since.unwrap_or_else(Instant::now));
         });
         self.schedule_status_update(key);
-        self.swap(&pool, &plan.retire).await?;
+        self.apply_changes(&pool, &plan.retire).await?;
         if let Some(port) = inputs.overdue.iter().min() {
             let rounds = self.with_state(key, |state| {
                 state.failed_rounds = state.failed_rounds.saturating_add(1);
@@ -164,9 +164,9 @@ impl PoolManager<'_> {
     /// Handles a pool that does not exist. It is created if it is a default pool or pods are waiting for it, and
     /// forgotten otherwise.
     async fn create_or_forget(&self, key: &PoolKey) -> Result<(), PortError> {
-        let site = self.topology.site();
+        let defaults = self.topology.defaults();
         let requested = self.with_state(key, |state| state.class.clone().filter(|_| !state.waiting.is_empty()));
-        let default = site.default_network().and_then(|class| self.class_if_served(key, class));
+        let default = defaults.default_network().and_then(|class| self.class_if_served(key, class));
         let settings = self.settings_digest(default.is_some());
         let class = default.or_else(|| self.class_if_served(key, &requested?));
         match class.zip(self.caches.kuryr_nodes.get(&ObjectKey::cluster_wide(&key.node))) {

@@ -90,8 +90,8 @@ mod tests {
         plan_changes(&PoolView::new(&pool_of(ports), in_use), &inputs)
     }
 
-    fn ports(swaps: &[PoolPortChange]) -> Vec<&str> {
-        swaps.iter().map(|swap| swap.port.as_str()).collect()
+    fn ports(changes: &[PoolPortChange]) -> Vec<&str> {
+        changes.iter().map(|change| change.port.as_str()).collect()
     }
 
     #[test]

@@ -236,9 +236,9 @@ impl World {
             Step::Pooled(pod, kuryr_port) if self.fault(10) => {
                 let runs_on = |port: &Id| self.nodes[node].sandboxes.get(port).is_some_and(|(uid, _)| uid == pod.uid());
                 let listed = kuryr_port.ports().filter(runs_on).find_map(|port| pool.spec.ports.get_key_value(&port));
-                let swap =
+                let change =
                     listed.map(|(id, port)| Write::Pool(node, vec![retire_after_pod(id, port, Some(pod.uid()))]));
-                return self.begin(controller, Vec::from_iter(swap));
+                return self.begin(controller, Vec::from_iter(change));
             }
             _ => return,
         }
@@ -271,7 +271,7 @@ impl World {
             to: Some(PoolPort { last_namespace, ..template.clone() }),
         };
         let mut writes = vec![Write::Pool(node, plan.retire)];
-        writes.extend(plan.delete.iter().map(|swap| Write::DeletePort(swap.port.clone())));
+        writes.extend(plan.delete.iter().map(|change| Write::DeletePort(change.port.clone())));
         writes.push(Write::Pool(node, plan.delete));
         let checked = view
             .in_state(PortState::Unchecked)
@@ -288,7 +288,7 @@ impl World {
             writes.extend([Write::CreatePort(node, id.clone()), Write::Pool(node, vec![add(&id, None)])]);
         }
         writes.push(Write::Pool(node, adopted));
-        writes.retain(|write| !matches!(write, Write::Pool(_, swaps) if swaps.is_empty()));
+        writes.retain(|write| !matches!(write, Write::Pool(_, changes) if changes.is_empty()));
         self.begin(controller, writes);
     }
 
@@ -397,14 +397,17 @@ impl World {
                     })
                 });
             }
-            Write::Pool(node, swaps) => {
+            Write::Pool(node, changes) => {
                 let listed = &self.pools.now()[node].spec.ports;
-                if swaps.iter().any(|swap| listed.get(&swap.port).map(|port| port.generation) != swap.from_generation) {
+                if changes
+                    .iter()
+                    .any(|change| listed.get(&change.port).map(|port| port.generation) != change.from_generation)
+                {
                     return Ok(false);
                 }
                 self.pools.change(|pools| {
                     let ports = &mut Rc::make_mut(&mut pools[node]).spec.ports;
-                    for PoolPortChange { port, to, .. } in swaps {
+                    for PoolPortChange { port, to, .. } in changes {
                         ports.remove(&port);
                         ports.extend(to.map(|entry| (port, entry)));
                     }

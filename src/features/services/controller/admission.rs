@@ -38,7 +38,7 @@ pub async fn run_address_publisher(context: &Context) -> Infallible {
         backoff.sleep().await;
     };
     let desired_data = |api_servers: &[IpAddr]| {
-        let ranges = [&context.topology.site().pod_ranges()[..], &service_cidrs].concat();
+        let ranges = [&context.topology.defaults().pod_ranges()[..], &service_cidrs].concat();
         let hosts = context.caches.hosts();
         let nodes = context.caches.kuryr_nodes.all();
         let reports = Vec::from_iter(nodes.iter().map(|node| &node.status.node_interface));

@@ -37,7 +37,7 @@ impl ServiceReconciler<'_> {
         let own_capabilities =
             balancer.map(|it| capabilities.with_existing_provider(&it.provider, &settings.services.balancers));
         let hosts = lock(&self.hosts).clone();
-        let site = self.topology.site();
+        let defaults = self.topology.defaults();
         let networks = match service.spec.selector.is_empty() {
             true => self.caches.kuryr_networks.all(),
             false => Vec::from_iter(self.caches.kuryr_networks.get(&KuryrNetwork::key_in(service.namespace()))),
@@ -60,9 +60,9 @@ impl ServiceReconciler<'_> {
             grants: &settings.grants,
             capabilities: own_capabilities.as_ref().unwrap_or(&capabilities),
             project: project.as_ref(),
-            pod_ranges: &site.pod_ranges(),
+            pod_ranges: &defaults.pod_ranges(),
             pod_subnets: &Vec::from_iter(
-                site.shared_subnets().iter().chain(own_subnets).cloned().chain(chosen_subnets),
+                defaults.shared_subnets().iter().chain(own_subnets).cloned().chain(chosen_subnets),
             ),
             unrouted: &Vec::from_iter(unrouted),
             allowed_clients,

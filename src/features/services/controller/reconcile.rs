@@ -87,7 +87,7 @@ impl ServiceReconciler<'_> {
             _ => next_step(&desired, tree.as_ref()),
         };
 
-        let spec = kuryr_load_balancer::spec(service, &desired, &self.topology.site().security_groups);
+        let spec = kuryr_load_balancer::spec(service, &desired, &self.topology.defaults().security_groups);
         let mut status =
             KuryrLoadBalancerStatus { adopted_for, ..kuryr_load_balancer::status(&desired, tree.as_ref(), kuryr_lb) };
         let mut kuryr_lb = kuryr_lb.cloned();

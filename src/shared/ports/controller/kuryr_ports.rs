@@ -14,8 +14,8 @@ impl PortBinder<'_> {
         let names = kuryr_port.status.vifs.iter().chain(status.vifs.iter()).map(|(name, _)| name);
         let vifs = BTreeMap::from_iter(names.map(|name| (name, status.vifs.get(name))));
         let mut changes = json!({"vifs": vifs, "pool": status.pool, "securityGroups": status.security_groups});
-        if status.choices != kuryr_port.status.choices {
-            changes["choices"] = json!(status.choices);
+        if status.pod_options != kuryr_port.status.pod_options {
+            changes["choices"] = json!(status.pod_options);
         }
         let written = self.clients.kubernetes.update(kuryr_port, json!({"status": changes})).await?;
         self.caches.kuryr_ports.catch_up_with(&written).await;
@@ -23,7 +23,8 @@ impl PortBinder<'_> {
     }
 
     pub async fn clear_vifs(&self, kuryr_port: &KuryrPort) -> Result<(), PortError> {
-        let status = KuryrPortStatus { choices: kuryr_port.status.choices.clone(), ..KuryrPortStatus::default() };
+        let status =
+            KuryrPortStatus { pod_options: kuryr_port.status.pod_options.clone(), ..KuryrPortStatus::default() };
         self.write_status(kuryr_port, &KuryrPort { status, ..kuryr_port.clone() }).await.map(drop)
     }
 }

@@ -82,7 +82,7 @@ impl PortBinder<'_> {
     }
 
     async fn look_up_parent(&self, node: &Node, driver: Driver) -> Result<Nesting, PortError> {
-        let site = self.topology.site();
+        let defaults = self.topology.defaults();
         let mut subnets = Vec::new();
         let option = &self.settings.pods.node_subnets;
         for reference in &option.value {
@@ -97,7 +97,7 @@ impl PortBinder<'_> {
         ports.sort_by(|a, b| a.id.cmp(&b.id));
         ports.dedup_by(|a, b| a.id == b.id);
         let scope = if subnets.is_empty() {
-            SearchScope::Project(site.project.as_ref())
+            SearchScope::Project(defaults.project.as_ref())
         } else {
             SearchScope::Subnets(&subnets)
         };

@@ -7,7 +7,7 @@ use futures::future::try_join_all;
 
 use crate::api::Id;
 use crate::api::neutron::{Named, Router, SecurityGroup, Subnet};
-use crate::api::pod_network::{NamespaceSite, Site};
+use crate::api::pod_network::{NamespaceDefaults, NeutronDefaults};
 use crate::clients::openstack::{Error, Neutron, Session};
 use crate::config::{Located, Place, Pods};
 use crate::shared::ports::plan::pod_network::pod_network;
@@ -19,9 +19,9 @@ pub struct Finder<'a> {
 }
 
 /// Logs in to Keystone, and finds the project and the other resources that pods need.
-pub async fn find_site(session: &Arc<Session>, settings: &Pods) -> Result<Site, Error> {
+pub async fn find_defaults(session: &Arc<Session>, settings: &Pods) -> Result<NeutronDefaults, Error> {
     let project = session.account().find_project(&settings.project).await?;
-    Finder { neutron: &Neutron::new(session.clone()), project: project.as_ref() }.site(settings).await
+    Finder { neutron: &Neutron::new(session.clone()), project: project.as_ref() }.defaults(settings).await
 }
 
 impl Finder<'_> {
@@ -33,7 +33,7 @@ impl Finder<'_> {
         try_join_all(option.value.iter().map(|reference| self.find(reference, &option.place))).await
     }
 
-    pub async fn site(&self, settings: &Pods) -> Result<Site, Error> {
+    pub async fn defaults(&self, settings: &Pods) -> Result<NeutronDefaults, Error> {
         let subnets: Vec<Subnet> = self.find_all(&settings.subnets).await?;
         let network = match subnets.is_empty() {
             true => None,
@@ -51,12 +51,12 @@ impl Finder<'_> {
                 let router: Router = self.find(reference, &settings.router.place).await?;
                 let pools = self.find_all(&settings.subnet_pools).await?;
                 plan::check_pools(&pools, &settings.subnet_pools.place)?;
-                Some(NamespaceSite { router: router.identity.id, pools })
+                Some(NamespaceDefaults { router: router.identity.id, pools })
             }
             None => None,
         };
         let project = self.project.cloned();
         let shared = network.map(|it| pod_network(settings, project.clone(), it, subnets, security_groups.clone()));
-        Ok(Site { project, security_groups, shared, namespaces })
+        Ok(NeutronDefaults { project, security_groups, shared, namespaces })
     }
 }

@@ -12,14 +12,14 @@ use tokio::sync::Notify;
 use tokio::time::sleep;
 use tracing::info;
 
-use self::finder::{Finder, find_site};
+use self::finder::{Finder, find_defaults};
 use super::plan::projects::{ProjectResource, project_of};
 use super::plan::resources as plan;
 use super::plan::resources::settings_digest;
 use crate::api::kuryr_port_pool::KuryrPortPool;
 use crate::api::namespace::ProjectRefused;
 use crate::api::neutron::{Named, Network, Subnet};
-use crate::api::pod_network::Site;
+use crate::api::pod_network::NeutronDefaults;
 use crate::api::{Id, ObjectKey};
 use crate::clients::kubernetes::Cluster;
 use crate::clients::openstack::{Error, Neutron, Session};
@@ -38,15 +38,19 @@ pub struct Topology {
     pub digest: String,
     settings: Arc<ControllerSettings>,
     neutron: Neutron,
-    site: Mutex<Arc<Site>>,
+    defaults: Mutex<Arc<NeutronDefaults>>,
     invalidated: Notify,
     confirmed: Notify,
 }
 
-async fn find_site_with_retries(session: &Arc<Session>, pods: &Pods, health: &Health) -> Result<Site, Problem> {
+async fn find_defaults_with_retries(
+    session: &Arc<Session>,
+    pods: &Pods,
+    health: &Health,
+) -> Result<NeutronDefaults, Problem> {
     let mut backoff = Backoff::default();
     loop {
-        match find_site(session, pods).await {
+        match find_defaults(session, pods).await {
             Ok(found) => {
                 health.working(SUBJECT);
                 return Ok(found);
@@ -84,7 +88,7 @@ impl Topology {
             }
         };
         let found = tokio::select! {
-            found = find_site_with_retries(session, &settings.pods, health) => found?,
+            found = find_defaults_with_retries(session, &settings.pods, health) => found?,
             network = remembered, if settings.pools.enabled && !settings.pods.per_namespace => {
                 info!("OpenStack has not answered yet; going on with the network that the pools have");
                 invalidated.notify_one();
@@ -100,14 +104,14 @@ impl Topology {
             digest,
             settings: settings.clone(),
             neutron: Neutron::new(session.clone()),
-            site: Mutex::new(Arc::new(found)),
+            defaults: Mutex::new(Arc::new(found)),
             invalidated,
             confirmed: Notify::new(),
         })
     }
 
-    pub fn site(&self) -> Arc<Site> {
-        lock(&self.site).clone()
+    pub fn defaults(&self) -> Arc<NeutronDefaults> {
+        lock(&self.defaults).clone()
     }
 
     /// Waits until the next refresh has succeeded.
@@ -126,18 +130,18 @@ impl Topology {
         let mut resync = Resync::every(REFRESH_INTERVAL);
         loop {
             resync.wait_or(self.invalidated.notified()).await;
-            let known = self.site();
+            let known = self.defaults();
             let finder = Finder { neutron: &self.neutron, project: known.project.as_ref() };
             let mut backoff = Backoff::default();
             let fresh = loop {
-                match finder.site(&self.settings.pods).await {
+                match finder.defaults(&self.settings.pods).await {
                     Ok(fresh) => break fresh,
                     Err(error) => health.failing(SUBJECT, error),
                 }
                 backoff.sleep().await;
             };
             if fresh != *known {
-                *lock(&self.site) = Arc::new(fresh);
+                *lock(&self.defaults) = Arc::new(fresh);
                 wakeups.classes_changed.notify_one();
             }
             self.confirmed.notify_waiters();
@@ -147,11 +151,11 @@ impl Topology {
 
     /// Finds the resource that `reference` names in the option at `place`.
     pub async fn find<T: Named>(&self, reference: &str, place: &Place) -> Result<T, Error> {
-        Finder { neutron: &self.neutron, project: self.site().project.as_ref() }.find(reference, place).await
+        Finder { neutron: &self.neutron, project: self.defaults().project.as_ref() }.find(reference, place).await
     }
 
     pub async fn subnets(&self, option: &Located<Vec<String>>) -> Result<Vec<Subnet>, Error> {
-        Finder { neutron: &self.neutron, project: self.site().project.as_ref() }.find_all(option).await
+        Finder { neutron: &self.neutron, project: self.defaults().project.as_ref() }.find_all(option).await
     }
 
     /// Finds the external network and subnet from which floating IPs are allocated.
@@ -183,15 +187,15 @@ impl Topology {
         namespace: &str,
     ) -> Result<Option<Option<Id>>, ProjectRefused> {
         let settings = &self.settings.projects;
-        let site = self.site();
+        let defaults = self.defaults();
         if !kind.follows_annotation(settings) {
-            return Ok(Some(site.project.clone()));
+            return Ok(Some(defaults.project.clone()));
         }
         let namespace = caches.namespaces.get(&ObjectKey::cluster_wide(namespace));
-        namespace.map(|namespace| project_of(kind, &namespace, settings, site.project.as_ref())).transpose()
+        namespace.map(|namespace| project_of(kind, &namespace, settings, defaults.project.as_ref())).transpose()
     }
 
     pub fn project_filter(&self, kind: ProjectResource) -> Option<String> {
-        kind.sole_project(&self.settings.projects, self.site().project.as_ref()).map(Id::to_string)
+        kind.sole_project(&self.settings.projects, self.defaults().project.as_ref()).map(Id::to_string)
     }
 }

@@ -8,7 +8,7 @@ use crate::features::ingress::plan::observed::Listener;
 use crate::features::ingress::plan::upgrade::affected_in_class;
 use crate::testing::seeded;
 
-fn site(name: &str, host: &str, path: &str) -> Arc<Routing> {
+fn defaults(name: &str, host: &str, path: &str) -> Arc<Routing> {
     ingress(name, spec(&[[host, "Prefix", path, name.split('/').next().unwrap()]]))
 }
 
@@ -40,7 +40,7 @@ fn owners(objects: &[Arc<Routing>], recorded: &[HostEntry]) -> Vec<HostEntry> {
 
 #[test]
 fn another_namespace_gets_no_path_of_a_host_unless_that_is_shared() {
-    let objects = [site("a/i", "h", "/"), site("b/i", "h", "/login"), site("a/later", "h", "/own")];
+    let objects = [defaults("a/i", "h", "/"), defaults("b/i", "h", "/login"), defaults("a/later", "h", "/own")];
     let closed = plan(&objects);
     assert_eq!(answers(&closed, ["h/", "h/login"]), ["a", "a"]);
     assert_eq!((reasons(&closed, "b/i"), reasons(&closed, "a/later")), (vec!["HostAndPathTaken"], vec![]));
@@ -52,8 +52,8 @@ fn another_namespace_gets_no_path_of_a_host_unless_that_is_shared() {
 
 #[test]
 fn an_edit_of_an_older_object_gets_a_host_only_after_its_owner_gives_it_up() {
-    let recorded = owners(&[site("b/i", "own", "/"), site("a/i", "h", "/")], &[]);
-    let edited = [site("b/i", "h", "/"), site("a/i", "h", "/")];
+    let recorded = owners(&[defaults("b/i", "own", "/"), defaults("a/i", "h", "/")], &[]);
+    let edited = [defaults("b/i", "h", "/"), defaults("a/i", "h", "/")];
     assert_eq!(answers(&plan_with(&edited, &recorded, &GrantList::default()), ["h/"]), ["a"]);
     assert_eq!(owners(&edited, &recorded), [HostEntry { host: "h".into(), namespace: "a".into() }]);
     assert_eq!(owners(&edited[..1], &recorded), [HostEntry { host: "h".into(), namespace: "b".into() }]);
@@ -61,7 +61,7 @@ fn an_edit_of_an_older_object_gets_a_host_only_after_its_owner_gives_it_up() {
 
 #[test]
 fn a_wildcard_owns_the_hosts_under_it_except_those_claimed_earlier() {
-    let objects = [site("a/i", "first.x", "/app"), site("b/i", "*.x", "/"), site("c/i", "late.x", "/")];
+    let objects = [defaults("a/i", "first.x", "/app"), defaults("b/i", "*.x", "/"), defaults("c/i", "late.x", "/")];
     let urls = ["first.x/app", "first.x/login", "late.x/", "other.x/"];
     assert_eq!(answers(&plan(&objects), urls), ["a", "503", "b", "b"]);
     assert_eq!(owners(&objects, &owners(&objects, &[])), owners(&objects, &[]));
@@ -70,8 +70,12 @@ fn a_wildcard_owns_the_hosts_under_it_except_those_claimed_earlier() {
 
 #[test]
 fn rules_without_a_host_and_default_backends_serve_only_their_own_namespaces_hosts() {
-    let objects =
-        [fallback("b/rest"), site("b/any", "", "/login"), site("a/i", "h", "/app"), site("a/any", "", "/own")];
+    let objects = [
+        fallback("b/rest"),
+        defaults("b/any", "", "/login"),
+        defaults("a/i", "h", "/app"),
+        defaults("a/any", "", "/own"),
+    ];
     let urls = ["h/app", "h/own", "h/login", "h/", "free/login", "free/"];
     assert_eq!(answers(&plan(&objects), urls), ["a", "a", "503", "503", "b", "b"]);
     assert_eq!(answers(&plan_with(&objects, &[], &grant("b", "*")), urls), ["a", "a", "b", "b", "b", "b"]);
@@ -79,14 +83,14 @@ fn rules_without_a_host_and_default_backends_serve_only_their_own_namespaces_hos
 
 #[test]
 fn a_host_that_has_a_rule_for_all_its_paths_costs_no_further_policy() {
-    let desired = plan(&[fallback("b/rest"), site("a/i", "h", "/")]);
+    let desired = plan(&[fallback("b/rest"), defaults("a/i", "h", "/")]);
     assert_eq!(desired.policies[&Scheme::Http].len(), 2);
 }
 
 #[test]
 fn tls_hosts_are_claimed_unless_they_are_wildcards() {
     let secure = ingress("a/i", json!({"tls": [{"secretName": "tls", "hosts": ["a.x", "*.x"]}]}));
-    let objects = [secure, site("b/i", "a.x", "/"), site("b/free", "b.x", "/")];
+    let objects = [secure, defaults("b/i", "a.x", "/"), defaults("b/free", "b.x", "/")];
     assert_eq!(answers(&plan(&objects), ["a.x/", "b.x/"]), ["503", "b"]);
 }
 
@@ -104,7 +108,7 @@ fn hosts_that_do_not_fit_into_the_kuryr_ingress_are_refused_and_recorded_ones_st
     let hosts = |object: usize| Vec::from_iter((0..200).map(|at| format!("{}.{at}.{object}", "a".repeat(200))));
     let flood =
         (0..20).map(|at| ingress(&format!("b/{at}"), json!({"tls": [{"secretName": "s", "hosts": hosts(at)}]})));
-    let objects = Vec::from_iter(flood.chain([site("a/i", "h", "/")]));
+    let objects = Vec::from_iter(flood.chain([defaults("a/i", "h", "/")]));
     let recorded = owners(&objects[20..], &[]);
     assert!(json!(owners(&objects, &recorded)).to_string().len() <= 512 << 10);
     let desired = plan_with(&objects, &recorded, &GrantList::default());
@@ -115,7 +119,8 @@ fn hosts_that_do_not_fit_into_the_kuryr_ingress_are_refused_and_recorded_ones_st
 fn the_objects_that_an_upgrade_affects_are_named() {
     let mut secure = spec(&[["h", "Prefix", "/app", "a"]]);
     secure["tls"] = json!([{"secretName": "tls"}]);
-    let objects = vec![ingress("a/i", secure), site("b/i", "h", "/b"), fallback("c/i"), site("d/i", "own", "/")];
+    let objects =
+        vec![ingress("a/i", secure), defaults("b/i", "h", "/b"), fallback("c/i"), defaults("d/i", "own", "/")];
     let status: IngressStatus =
         from(json!({"certificates": [{"source": "Secret a/tls", "digest": "", "names": ["h"]}]}));
     let found = |shared| {
@@ -149,7 +154,7 @@ proptest! {
         let objects = Vec::from_iter(rules.iter().enumerate().map(|(at, (namespace, host, path))| {
             let name = format!("{}/{at}", ["a", "b", "c"][*namespace]);
             let path = ["/", "/p", "/p/q"].get(*path);
-            path.map_or_else(|| fallback(&name), |path| site(&name, ["", "*.x", "a.x", "b.x"][*host], path))
+            path.map_or_else(|| fallback(&name), |path| defaults(&name, ["", "*.x", "a.x", "b.x"][*host], path))
         }));
         let shared = GrantList::default();
         let observed = built(&plan(&objects));

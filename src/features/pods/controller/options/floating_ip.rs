@@ -12,7 +12,7 @@ use crate::features::pods::controller::error::PodError;
 use crate::features::pods::plan::options::floating_ip::{
     FloatingIpSource, borrowed_floating_ip, existing_floating_ip, require_free, split_surplus, status_entry,
 };
-use crate::features::pods::plan::options::{Refusal, ResolvedOptions};
+use crate::features::pods::plan::options::{OptionError, ResolvedOptions};
 use crate::shared::floating_ip::controller::{NewFloatingIp, allocate, detach_floating_ip, tag_if_ours};
 
 impl PodOptions<'_> {
@@ -25,14 +25,14 @@ impl PodOptions<'_> {
         port: &Port,
     ) -> Result<Option<PodFloatingIp>, PodError> {
         let neutron = &self.clients.neutron;
-        let choices = kuryr_port.pod_options();
-        let allocated = self.prune_floating_ips(kuryr_port, &[&port.id], choices.floating_network.as_ref()).await?;
+        let pod_options = kuryr_port.pod_options();
+        let allocated = self.prune_floating_ips(kuryr_port, &[&port.id], pod_options.floating_network.as_ref()).await?;
         let address = port.addresses().find(|address| address.is_ipv4());
         let mark = self.clients.mark(kuryr_port.primary_owner());
         let ip = match (&resolved.floating, allocated) {
             (None, _) => return Ok(None),
             _ if address.is_none() => {
-                return Err(Refusal::NoFloatingIp("it has no IPv4 address. Choose another subnet".into()).into());
+                return Err(OptionError::NoFloatingIp("it has no IPv4 address. Choose another subnet".into()).into());
             }
             (Some(FloatingIpSource::Existing(own)), _) => {
                 existing_floating_ip(&neutron.list_any("id", &[&own.id]).await?, own.address)?.clone()
@@ -86,8 +86,8 @@ impl PodOptions<'_> {
     ) -> Result<Option<FloatingIp>, PodError> {
         let neutron = &self.clients.neutron;
         let object = kuryr_port.key();
-        let choices = kuryr_port.pod_options();
-        if choices.floating_network.is_none() && !choices.lasting {
+        let pod_options = kuryr_port.pod_options();
+        if pod_options.floating_network.is_none() && !pod_options.lasting {
             return Ok(None);
         }
         let mark = self.clients.mark(kuryr_port.primary_owner());
@@ -111,5 +111,5 @@ fn floating_ip_error(error: Error) -> PodError {
         Some("IpAddressGenerationFailure") => "Free an address of the external network",
         Some(_) => "The call is retried",
     };
-    Refusal::NoFloatingIp(format!("{error} {remedy}")).into()
+    OptionError::NoFloatingIp(format!("{error} {remedy}")).into()
 }

@@ -15,7 +15,7 @@ use crate::api::pod_network::PodNetwork;
 use crate::api::pod_options::Chosen;
 use crate::config::{GrantList, InvalidValue};
 use crate::features::pods::controller::error::PodError;
-use crate::features::pods::plan::options::Refusal;
+use crate::features::pods::plan::options::OptionError;
 use crate::features::pods::plan::options::network::check_subnet_pair;
 use crate::features::pods::plan::options::request::{Request, SECURITY_GROUPS, SUBNET};
 use crate::runtime::{KeyedMutex, lock};
@@ -98,7 +98,7 @@ impl PodOptions<'_> {
         reference: &str,
     ) -> Result<T, PodError> {
         let found = self.find_granted(list, requester, reference).await?;
-        Ok(found.map_err(|InvalidValue { cause, remedy }| Refusal::invalid(key, format!("{cause}. {remedy}")))?)
+        Ok(found.map_err(|InvalidValue { cause, remedy }| OptionError::invalid(key, format!("{cause}. {remedy}")))?)
     }
 
     pub(super) async fn placement(&self, requester: Requester<'_>, request: &Request) -> Result<Placement, PodError> {
@@ -141,7 +141,7 @@ impl PodOptions<'_> {
             // A pod in one of Kuryr's own security groups could pose as a pod that a policy admits.
             if Mark::parse(&group.description).is_some() {
                 let why = format!("Kuryr keeps the group {reference:?} for policies or nodes. Choose another");
-                return Err(Refusal::invalid(SECURITY_GROUPS, why).into());
+                return Err(OptionError::invalid(SECURITY_GROUPS, why).into());
             }
             groups.insert(group.identity.id);
         }
@@ -164,9 +164,9 @@ impl PodOptions<'_> {
     /// Fetches and validates the network that a pod has asked for on its first interface. Errors name the annotation
     /// `key`.
     pub(super) async fn chosen_network(&self, key: &str, subnets: Vec<Subnet>) -> Result<PodNetwork, PodError> {
-        let hidden = || Refusal::invalid(key, "Neutron hides its network from the user in [neutron]. Share that");
+        let hidden = || OptionError::invalid(key, "Neutron hides its network from the user in [neutron]. Share that");
         let mut network = self.network_of(subnets).await?.ok_or_else(hidden)?;
-        self.check_subnets(&mut network).await?.map_err(|why| Refusal::invalid(key, why))?;
+        self.check_subnets(&mut network).await?.map_err(|why| OptionError::invalid(key, why))?;
         Ok(network)
     }
 }

@@ -17,7 +17,7 @@ use crate::features::pods::plan::further_networks::{
 };
 use crate::features::pods::plan::options::network::why_reserved;
 use crate::features::pods::plan::options::request::ADDRESS;
-use crate::features::pods::plan::options::{PortAttributes, Refusal, ResolvedOptions};
+use crate::features::pods::plan::options::{OptionError, PortAttributes, ResolvedOptions};
 use crate::features::pods::plan::port_spec::PortSpec;
 use crate::shared::ports::plan::pod_network::BindingTarget;
 
@@ -65,7 +65,7 @@ impl PodOptions<'_> {
         if let Some(why) = self.find_reserved_address(&network, &attributes.addresses).await? {
             return Err(match selection {
                 Some(_) => InvalidNetworks::Annotation(why).into(),
-                None => Refusal::invalid(ADDRESS, format!("{why}. Choose another")).into(),
+                None => OptionError::invalid(ADDRESS, format!("{why}. Choose another")).into(),
             });
         }
         match self.binder.binding_target(&pod.spec.node_name, driver).await? {
@@ -76,12 +76,13 @@ impl PodOptions<'_> {
                     has: parent.network,
                 }))
             }
-            anchor => {
-                if let (BindingTarget::AddressPairs(_), Some(mac)) = (&anchor, selection.as_ref().and_then(|it| it.mac))
+            binding_target => {
+                if let (BindingTarget::AddressPairs(_), Some(mac)) =
+                    (&binding_target, selection.as_ref().and_then(|it| it.mac))
                 {
                     self.require_free_mac(&network, mac).await?;
                 }
-                Ok(PortSpec { network, anchor, selection, attributes })
+                Ok(PortSpec { network, binding_target, selection, attributes })
             }
         }
     }

@@ -32,8 +32,8 @@ pub struct RangeClaims(Mutex<HashMap<(Id, IpNet), Instant>>);
 impl PodOptions<'_> {
     async fn subnets_on_the_router(&self) -> Result<Vec<Subnet>, PodError> {
         let neutron = &self.clients.neutron;
-        let site = self.topology.site();
-        let routers = match (&site.namespaces, site.shared_subnets().first()) {
+        let defaults = self.topology.defaults();
+        let routers = match (&defaults.namespaces, defaults.shared_subnets().first()) {
             (Some(namespaces), _) => BTreeSet::from([namespaces.router.clone()]),
             (None, Some(subnet)) => neutron.routers_of(&subnet.id).await?,
             (None, None) => BTreeSet::new(),
@@ -44,17 +44,17 @@ impl PodOptions<'_> {
     /// Sets whether the network is on the pods' router. Returns `Ok(Err(..))` with an explanation if one of its subnets
     /// overlaps a range that is in use.
     pub async fn check_subnets(&self, network: &mut PodNetwork) -> Result<Result<(), String>, PodError> {
-        let site = self.topology.site();
+        let defaults = self.topology.defaults();
         let routed = self.subnets_on_the_router().await?;
         let services = self.topology.service_subnets().await?;
         network.chosen.routed = is_routed(&network.subnets, &routed);
         let elsewhere = |subnet: &&Subnet| subnet.network_id != network.id;
         let mut taken =
             Vec::from_iter(services.iter().chain(routed.iter().filter(elsewhere)).map(|subnet| subnet.cidr));
-        if site.shared.as_ref().is_none_or(|shared| shared.id != network.id)
+        if defaults.shared.as_ref().is_none_or(|shared| shared.id != network.id)
             && self.caches.kuryr_networks.by_index(network.id.as_str()).is_empty()
         {
-            taken.extend(site.pod_ranges());
+            taken.extend(defaults.pod_ranges());
         }
         Ok(check_no_overlap(network, &taken))
     }

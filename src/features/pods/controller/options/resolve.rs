@@ -29,7 +29,7 @@ use crate::features::pods::plan::options::network::subnet_containing;
 use crate::features::pods::plan::options::request::{
     ADDRESS, DNS_NAME, FLOATING_NETWORK, PORT, QOS_POLICY, Request, SECURITY_GROUPS, SUBNET, parse_request,
 };
-use crate::features::pods::plan::options::{PortAttributes, PortSource, Refusal, ResolvedOptions};
+use crate::features::pods::plan::options::{OptionError, PortAttributes, PortSource, ResolvedOptions};
 use crate::shared::plan::grants::{NamespaceGrants, has_any};
 use crate::shared::topology::plan::projects::ProjectResource;
 
@@ -70,11 +70,11 @@ impl PodOptions<'_> {
         };
         if class.chosen.subnets {
             let key = if request.port.is_some() { PORT } else { SUBNET };
-            self.claim_ranges(&class).map_err(|why| Refusal::invalid(key, why))?;
+            self.claim_ranges(&class).map_err(|why| OptionError::invalid(key, why))?;
         }
         if class.chosen.unfiltered && placement.groups.is_some() {
             let why = "the pod's network or port has no port security. Turn that on, or remove the annotation";
-            return Err(Refusal::invalid(SECURITY_GROUPS, why).into());
+            return Err(OptionError::invalid(SECURITY_GROUPS, why).into());
         }
         class.chosen.groups = placement.groups.or(class.chosen.groups);
         let attributes = self.resolve_attributes(pod, requester, &request, &class, &source).await?;
@@ -111,11 +111,13 @@ impl PodOptions<'_> {
         let Some(reference) = &request.port else { return Ok(PortSource::Own) };
         let id = self.find_for_annotation::<NamedPort>(PORT, &grants.ports, requester, reference).await?.identity.id;
         if self.binder.driver_of(&pod.spec.node_name)?.is_nested() {
-            return Err(
-                Refusal::invalid(PORT, format!("the pod's node is nested. Use {ADDRESS}, or another node")).into()
-            );
+            return Err(OptionError::invalid(
+                PORT,
+                format!("the pod's node is nested. Use {ADDRESS}, or another node"),
+            )
+            .into());
         }
-        let deleted = || Refusal::invalid(PORT, format!("port {id} has been deleted. Choose another"));
+        let deleted = || OptionError::invalid(PORT, format!("port {id} has been deleted. Choose another"));
         self.borrow(pod, kuryr_port, neutron.port(&id).await?.ok_or_else(deleted)?).await
     }
 
@@ -169,7 +171,7 @@ impl PodOptions<'_> {
             self.find_for_annotation(FLOATING_NETWORK, &grants.external_networks, requester, reference).await?;
         if !network.external {
             let why = format!("{reference:?} is not external. Take one from `openstack network list --external`");
-            return Err(Refusal::invalid(FLOATING_NETWORK, why).into());
+            return Err(OptionError::invalid(FLOATING_NETWORK, why).into());
         }
         Ok(Some(FloatingIpSource::New(network.identity.id)))
     }
@@ -225,7 +227,7 @@ impl PodOptions<'_> {
 
     async fn require_extension(&self, key: &str, alias: &str) -> Result<(), PodError> {
         let why = format!("Neutron lacks the extension {alias}. Enable that, or remove the annotation");
-        if self.has_extension(alias).await? { Ok(()) } else { Err(Refusal::invalid(key, why).into()) }
+        if self.has_extension(alias).await? { Ok(()) } else { Err(OptionError::invalid(key, why).into()) }
     }
 
     /// Refuses the options that cannot work with nested-macvlan, where the pod's traffic passes through the VM's port
@@ -239,7 +241,7 @@ impl PodOptions<'_> {
         ];
         match options.into_iter().find(|(_, is_set)| *is_set) {
             Some((key, _)) if self.binder.driver_of(&pod.spec.node_name)? == Driver::NestedMacvlan => {
-                Err(Refusal::invalid(key, "it can have no effect with nested-macvlan. Choose another node").into())
+                Err(OptionError::invalid(key, "it can have no effect with nested-macvlan. Choose another node").into())
             }
             _ => Ok(()),
         }
@@ -257,7 +259,7 @@ impl PodOptions<'_> {
         class: &PodNetwork,
         has_policy: bool,
     ) -> Result<Result<Id, &'static str>, PodError> {
-        let site = self.topology.site();
+        let defaults = self.topology.defaults();
         if self.binder.driver_of(&pod.spec.node_name)? == Driver::NestedMacvlan {
             return Ok(Err("nested-macvlan cannot limit one pod. Choose another node"));
         }
@@ -272,7 +274,7 @@ impl PodOptions<'_> {
         match self
             .clients
             .neutron
-            .ensure_qos_policy(limits, &self.clients.cluster_id, site.project.as_ref(), tags)
+            .ensure_qos_policy(limits, &self.clients.cluster_id, defaults.project.as_ref(), tags)
             .await
         {
             // Neutron answers with PolicyCheckError instead of a 403 for a manager who also has the role `service`.
@@ -286,6 +288,6 @@ impl PodOptions<'_> {
     /// Returns the network of a pod that asks for none. With `None` the pod has to wait for its namespace's network,
     /// and is requeued when that exists.
     pub(super) fn default_network(&self, pod: &Pod) -> Option<PodNetwork> {
-        self.topology.site().default_network().cloned().or_else(|| self.networks.network_for(pod))
+        self.topology.defaults().default_network().cloned().or_else(|| self.networks.network_for(pod))
     }
 }

@@ -18,7 +18,7 @@ use crate::api::kuryr_port::KuryrPort;
 use crate::api::neutron::{BORROWED_DEVICE_OWNER, POD_DEVICE_OWNER, Port};
 use crate::api::stateful_set::{StatefulSet, ordinal_of};
 use crate::features::pods::controller::error::PodError;
-use crate::features::pods::plan::options::{PortAttributes, PortSource, Refusal};
+use crate::features::pods::plan::options::{OptionError, PortAttributes, PortSource};
 use crate::features::pods::plan::port_spec::{PortSpec, attribute_updates};
 use crate::features::pods::plan::steps::next_step;
 use crate::runtime::lock;
@@ -47,7 +47,7 @@ impl PodOptions<'_> {
                 let Some(port) = self.lasting_port(kuryr_port, spec).await? else { return Ok(None) };
                 (
                     port,
-                    json!({"description": spec.anchor.description(&mark), "device_id": spec.anchor.device_id(&mark)}),
+                    json!({"description": spec.binding_target.description(&mark), "device_id": spec.binding_target.device_id(&mark)}),
                 )
             }
         };
@@ -68,7 +68,7 @@ impl PodOptions<'_> {
     async fn lasting_port(&self, kuryr_port: &KuryrPort, spec: &PortSpec) -> Result<Option<Port>, PodError> {
         let mut ports = self.reused_ports(kuryr_port).await?;
         for port in &ports {
-            self.require_unplugged_elsewhere(port, &spec.anchor).await?;
+            self.require_unplugged_elsewhere(port, &spec.binding_target).await?;
         }
         let kept = ports.iter().position(|port| spec.matches_addressing(port)).map(|at| ports.remove(at));
         self.ports.delete(kuryr_port, ports).await?;
@@ -77,14 +77,14 @@ impl PodOptions<'_> {
 
     /// Fails if another live node still has the port plugged. That can happen only if somebody has removed the previous
     /// pod's KuryrPort by force.
-    async fn require_unplugged_elsewhere(&self, port: &Port, anchor: &BindingTarget) -> Result<(), PodError> {
-        if !port.is_active() || !matches!(anchor, BindingTarget::Host(host) if *host != port.host) {
+    async fn require_unplugged_elsewhere(&self, port: &Port, binding_target: &BindingTarget) -> Result<(), PodError> {
+        if !port.is_active() || !matches!(binding_target, BindingTarget::Host(host) if *host != port.host) {
             return Ok(());
         }
         for node in self.caches.kuryr_nodes.all().iter().filter(|node| node.status.host.neutron_host == port.host) {
             if !self.caches.is_node_lost(&self.clients.kubernetes, node.name()).await? {
                 let why = format!("node {} still has it plugged in. Check kubelet and kuryr-daemon there", node.name());
-                return Err(Refusal::PortInUse { port: port.id.clone(), why }.into());
+                return Err(OptionError::PortInUse { port: port.id.clone(), why }.into());
             }
         }
         Ok(())
@@ -104,8 +104,9 @@ impl PodOptions<'_> {
 
     /// Returns whether another pod may use the port after this one.
     pub async fn will_port_be_reused(&self, kuryr_port: &KuryrPort) -> Result<bool, PodError> {
-        let choices = kuryr_port.pod_options();
-        Ok(choices.borrowed_port.is_some() || (choices.lasting && self.is_ordinal_wanted(&kuryr_port.key()).await?))
+        let pod_options = kuryr_port.pod_options();
+        Ok(pod_options.borrowed_port.is_some()
+            || (pod_options.lasting && self.is_ordinal_wanted(&kuryr_port.key()).await?))
     }
 
     async fn is_ordinal_wanted(&self, pod: &ObjectKey) -> Result<bool, PodError> {
@@ -119,13 +120,13 @@ impl PodOptions<'_> {
     /// pod's ordinary ports, which the caller deals with.
     pub async fn release(&self, kuryr_port: &KuryrPort, own: &[Port], will_be_reused: bool) -> Result<(), PodError> {
         let object = kuryr_port.key();
-        let choices = kuryr_port.pod_options();
+        let pod_options = kuryr_port.pod_options();
         let ports = self.reused_ports(kuryr_port).await?;
         let ids = Vec::from_iter(own.iter().chain(&ports).map(|port| &port.id));
-        self.release_floating_ip(kuryr_port, &ids, choices.lasting && will_be_reused).await?;
+        self.release_floating_ip(kuryr_port, &ids, pod_options.lasting && will_be_reused).await?;
         for port in &ports {
             let id = &port.id;
-            if let Some(original) = &choices.borrowed_port {
+            if let Some(original) = &pod_options.borrowed_port {
                 let _departure = self.policies.port_updates.begin(&port.security_groups);
                 restore_port(&self.clients.neutron, port, Some(original)).await?;
                 info!(%object, port = %id, "Pod {object} has handed port {id} back");

@@ -14,7 +14,7 @@ use crate::features::pods::controller::error::{PodCause, PodError};
 use crate::features::pods::controller::waiting::PendingPods;
 use crate::features::pods::plan::options::floating_ip::FloatingIpSource;
 use crate::features::pods::plan::options::request::Request;
-use crate::features::pods::plan::options::{PortAttributes, PortSource, Refusal, ResolvedOptions};
+use crate::features::pods::plan::options::{OptionError, PortAttributes, PortSource, ResolvedOptions};
 use crate::shared::ports::plan::pod_network::is_on_all_subnets;
 use crate::shared::topology::plan::projects::ProjectResource;
 
@@ -45,7 +45,7 @@ impl PodOptions<'_> {
         let groups = class.chosen.groups.iter().flatten().map(Id::to_string).collect();
         let requester = Requester { namespace: pod.namespace(), project: class.project.as_ref() };
         match self.placement(requester, &Request { subnets, groups, ..Request::default() }).await {
-            Err(PodError::Other(PodCause::Options(Refusal::NotGranted(_)))) => Ok(false),
+            Err(PodError::Other(PodCause::Options(OptionError::NotGranted(_)))) => Ok(false),
             found => found.map(|_| true),
         }
     }
@@ -76,7 +76,7 @@ impl PodOptions<'_> {
         port: Port,
     ) -> Result<Option<ResolvedOptions>, PodError> {
         let neutron = &self.clients.neutron;
-        let site = self.topology.site();
+        let defaults = self.topology.defaults();
         let Some(project) = self.topology.project_of(self.caches, ProjectResource::Port, pod.namespace())? else {
             return Ok(None);
         };
@@ -88,7 +88,7 @@ impl PodOptions<'_> {
             None => self.network_of_port(&port).await?,
         };
         let (groups, _) = without_kuryr_resources(neutron, &port.security_groups, None).await?;
-        class.chosen.groups = Some(groups).filter(|groups| !groups.is_empty() && *groups != site.security_groups);
+        class.chosen.groups = Some(groups).filter(|groups| !groups.is_empty() && *groups != defaults.security_groups);
         let Some(groups) = self.policies.groups_for(pod, &class.chosen, None).await else { return Ok(None) };
         class.project = project;
         class.security_groups = groups;

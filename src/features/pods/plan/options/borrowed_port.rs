@@ -1,7 +1,7 @@
 //! Decides whether a pod may borrow an existing Neutron port, and captures the port's original state so that it can be
 //! restored.
 
-use super::Refusal;
+use super::OptionError;
 use super::request::PORT;
 use crate::api::Id;
 use crate::api::mark::Mark;
@@ -15,17 +15,17 @@ pub fn plan_borrowing(
     floating_ips: Vec<Id>,
     mark: &Mark,
     recorded: Option<&BorrowedPort>,
-) -> Result<BorrowedPort, Refusal> {
+) -> Result<BorrowedPort, OptionError> {
     let id = &port.id;
     let is_ours = port.borrower().as_ref() == Some(mark);
     if let Some(recorded) = recorded.filter(|borrowed_port| is_ours && borrowed_port.port == *id) {
         return Ok(recorded.clone());
     }
     if let Some(why) = why_unusable(port) {
-        return Err(Refusal::invalid(PORT, why));
+        return Err(OptionError::invalid(PORT, why));
     }
     if let Some(why) = why_in_use(port).filter(|_| !is_ours) {
-        return Err(Refusal::PortInUse { port: id.clone(), why });
+        return Err(OptionError::PortInUse { port: id.clone(), why });
     }
     let mut security_groups = port.security_groups.clone();
     security_groups.sort();

@@ -7,27 +7,30 @@ use crate::api::neutron::{FloatingIp, Port};
 
 /// Compares each option with Neutron. `port` is the first interface's port, and `floating_ips` are attached to it.
 pub fn findings(kuryr_port: &KuryrPort, port: &Port, floating_ips: &[FloatingIp]) -> Vec<Finding> {
-    let choices = kuryr_port.pod_options();
+    let pod_options = kuryr_port.pod_options();
     let id = &port.id;
     let mut findings = Vec::new();
     let repair = |option: &str, value: &str| format!("Run `openstack port set --{option} {value} {id}`.");
-    if choices.lasting {
+    if pod_options.lasting {
         findings.push(Passed.on("Lasting address", "the port stays with this ordinal until that is scaled away"));
     }
-    if choices.borrowed_port.is_some() {
+    if pod_options.borrowed_port.is_some() {
         findings.push(match port.borrower() {
             Some(mark) if mark.owner == kuryr_port.primary_owner() => {
                 Passed.on("Borrowed port", "it is handed back as it was found")
             }
             _ => Failed.on("Borrowed port", "Somebody has taken it from the pod. Delete the pod."),
         });
-    } else if let Some(first) = choices.subnets.first() {
-        let way =
-            if choices.class.routed { "on the pods' router" } else { "not on the pods' router, which Services need" };
-        let detail = format!("{}, {way}", listed(choices.subnets.iter().map(|subnet| subnet.cidr)));
+    } else if let Some(first) = pod_options.subnets.first() {
+        let way = if pod_options.class.routed {
+            "on the pods' router"
+        } else {
+            "not on the pods' router, which Services need"
+        };
+        let detail = format!("{}, {way}", listed(pod_options.subnets.iter().map(|subnet| subnet.cidr)));
         findings.push(Passed.on("Chosen subnet", detail).with_command(format!("openstack subnet show {}", first.id)));
     }
-    if let Some(ip) = &choices.floating_ip {
+    if let Some(ip) = &pod_options.floating_ip {
         let finding = match floating_ips.iter().any(|found| found.id == ip.id) {
             true => Passed.on("Floating IP", ip.address),
             false => Failed.on(
@@ -40,7 +43,7 @@ pub fn findings(kuryr_port: &KuryrPort, port: &Port, floating_ips: &[FloatingIp]
         };
         findings.push(finding.with_command(format!("openstack floating ip show {}", ip.id)));
     }
-    if let Some(policy) = &choices.qos_policy {
+    if let Some(policy) = &pod_options.qos_policy {
         let finding = match port.qos_policy_id.as_ref() == Some(policy) {
             true => Passed.on("QoS policy", policy),
             false => {
@@ -49,10 +52,12 @@ pub fn findings(kuryr_port: &KuryrPort, port: &Port, floating_ips: &[FloatingIp]
         };
         findings.push(finding.with_command(format!("openstack network qos policy show {policy}")));
     }
-    if !choices.dns_name.is_empty() {
-        findings.push(match port.dns_name == choices.dns_name {
-            true => Passed.on("DNS name", &choices.dns_name),
-            false => Failed.on("DNS name", format!("The port has lost it. {}", repair("dns-name", &choices.dns_name))),
+    if !pod_options.dns_name.is_empty() {
+        findings.push(match port.dns_name == pod_options.dns_name {
+            true => Passed.on("DNS name", &pod_options.dns_name),
+            false => {
+                Failed.on("DNS name", format!("The port has lost it. {}", repair("dns-name", &pod_options.dns_name)))
+            }
         });
     }
     findings

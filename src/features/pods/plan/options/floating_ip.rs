@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use super::Refusal;
+use super::OptionError;
 use super::request::FLOATING_NETWORK;
 use crate::api::Id;
 use crate::api::neutron::FloatingIp;
@@ -21,8 +21,8 @@ pub fn status_entry(ip: &FloatingIp) -> PodFloatingIp {
 }
 
 /// Picks the user's floating IP from `found`, which holds every floating IP that has this address.
-pub fn existing_floating_ip(found: &[FloatingIp], address: IpAddr) -> Result<&FloatingIp, Refusal> {
-    Err(Refusal::NoFloatingIp(match found {
+pub fn existing_floating_ip(found: &[FloatingIp], address: IpAddr) -> Result<&FloatingIp, OptionError> {
+    Err(OptionError::NoFloatingIp(match found {
         [ip] if ip.mark().is_none() => return Ok(ip),
         [_] => format!("{address} is Kuryr's, for another pod, a Service or an IngressClass. Choose another"),
         [] => format!("Neutron has none with the address {address}. Run `openstack floating ip create`"),
@@ -30,10 +30,10 @@ pub fn existing_floating_ip(found: &[FloatingIp], address: IpAddr) -> Result<&Fl
     }))
 }
 
-pub fn require_free(ip: &FloatingIp, port: &Id) -> Result<(), Refusal> {
+pub fn require_free(ip: &FloatingIp, port: &Id) -> Result<(), OptionError> {
     match ip.port_id.as_ref().filter(|other| *other != port) {
         None => Ok(()),
-        Some(other) => Err(Refusal::NoFloatingIp(format!(
+        Some(other) => Err(OptionError::NoFloatingIp(format!(
             "{} is attached to port {other}. The pod waits until it is detached",
             ip.floating_ip_address
         ))),
@@ -42,14 +42,14 @@ pub fn require_free(ip: &FloatingIp, port: &Id) -> Result<(), Refusal> {
 
 /// Fails if the borrowed port already has a different floating IP, because Neutron allows only one for each fixed
 /// address.
-pub fn require_no_other_floating_ip(found: &BorrowedPort, wanted: &FloatingIpSource) -> Result<(), Refusal> {
+pub fn require_no_other_floating_ip(found: &BorrowedPort, wanted: &FloatingIpSource) -> Result<(), OptionError> {
     let key = match wanted {
         _ if found.floating_ips.is_empty() => return Ok(()),
         FloatingIpSource::Existing(ip) if found.floating_ips.contains(&ip.id) => return Ok(()),
         FloatingIpSource::Existing(_) => FLOATING_IP,
         FloatingIpSource::New(_) => FLOATING_NETWORK,
     };
-    Err(Refusal::invalid(
+    Err(OptionError::invalid(
         key,
         format!("port {} has a floating IP already. Leave the annotation empty on the pod", found.port),
     ))
@@ -70,9 +70,9 @@ pub fn split_surplus<'a>(
 
 /// Returns the user's floating IP that must be detached when the pod ends. One that was already on the borrowed port
 /// stays attached, and is not returned.
-pub fn borrowed_floating_ip(choices: &PodOptionsStatus) -> Option<&Id> {
-    let id = &choices.floating_ip.as_ref().filter(|_| choices.floating_network.is_none())?.id;
-    choices.borrowed_port.iter().all(|borrowed_port| !borrowed_port.floating_ips.contains(id)).then_some(id)
+pub fn borrowed_floating_ip(pod_options: &PodOptionsStatus) -> Option<&Id> {
+    let id = &pod_options.floating_ip.as_ref().filter(|_| pod_options.floating_network.is_none())?.id;
+    pod_options.borrowed_port.iter().all(|borrowed_port| !borrowed_port.floating_ips.contains(id)).then_some(id)
 }
 
 #[cfg(test)]
@@ -113,15 +113,16 @@ mod tests {
 
     #[test]
     fn a_floating_ip_that_came_with_a_borrowed_port_stays_attached() {
-        let choices = |found: &[&str]| -> PodOptionsStatus {
+        let pod_options = |found: &[&str]| -> PodOptionsStatus {
             let borrowed_port =
                 json!({"port": "p", "host": "", "securityGroups": [], "dnsName": "", "floatingIps": found});
             from(json!({"loan": borrowed_port, "floatingIp": {"id": "ip", "address": "203.0.113.9"}}))
         };
-        assert_eq!(borrowed_floating_ip(&choices(&[])), Some(&id("ip")));
-        assert_eq!(borrowed_floating_ip(&choices(&["ip"])), None);
-        let own = FloatingIpSource::Existing(choices(&[]).floating_ip.unwrap());
-        let fits = |found, wanted| require_no_other_floating_ip(&choices(found).borrowed_port.unwrap(), wanted).is_ok();
+        assert_eq!(borrowed_floating_ip(&pod_options(&[])), Some(&id("ip")));
+        assert_eq!(borrowed_floating_ip(&pod_options(&["ip"])), None);
+        let own = FloatingIpSource::Existing(pod_options(&[]).floating_ip.unwrap());
+        let fits =
+            |found, wanted| require_no_other_floating_ip(&pod_options(found).borrowed_port.unwrap(), wanted).is_ok();
         let new = FloatingIpSource::New(id("public"));
         assert_eq!(
             [fits(&[], &new), fits(&["ip"], &own), fits(&["ip"], &new), fits(&["other"], &own)],

@@ -23,7 +23,7 @@ use crate::shared::ports::plan::pod_network::is_on_all_subnets;
 
 /// Why a pod cannot get what it asks for. The pod does not start until the cause is removed.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum Refusal {
+pub enum OptionError {
     #[error("The annotation {key} cannot be used: {why}.")]
     Invalid { key: String, why: String },
     #[error(transparent)]
@@ -34,7 +34,7 @@ pub enum Refusal {
     NoFloatingIp(String),
 }
 
-impl Refusal {
+impl OptionError {
     /// `why` gives both the cause and the remedy.
     pub fn invalid(key: &str, why: impl Display) -> Self {
         Self::Invalid { key: format!("{key:.100}"), why: why.to_string() }
@@ -106,7 +106,7 @@ impl ResolvedOptions {
     }
 
     /// Returns the form in which the KuryrPort stores these options.
-    pub fn choices(&self) -> PodOptionsStatus {
+    pub fn to_status(&self) -> PodOptionsStatus {
         let Self { class, attributes, source, floating } = self;
         let (floating_network, floating_ip) = match floating {
             Some(FloatingIpSource::New(network)) => (Some(network.clone()), None),
@@ -133,7 +133,7 @@ mod tests {
     #[test]
     fn a_pod_without_options_stores_none_and_can_use_a_pool() {
         let plain = ResolvedOptions::plain(network());
-        assert_eq!((plain.choices(), plain.can_use_pool()), (PodOptionsStatus::default(), true));
+        assert_eq!((plain.to_status(), plain.can_use_pool()), (PodOptionsStatus::default(), true));
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::Refusal;
+use super::OptionError;
 use super::request::{ADDRESS, SUBNET};
 use crate::api::findings::listed;
 use crate::api::neutron::Subnet;
@@ -12,13 +12,16 @@ use crate::api::pod_network::{PodNetwork, PodSubnet};
 
 /// Fails unless two subnets are an IPv4 and an IPv6 subnet of one network. Also sorts IPv4 first, which is the order
 /// that every other pod has.
-pub fn check_subnet_pair(subnets: &mut [Subnet]) -> Result<(), Refusal> {
+pub fn check_subnet_pair(subnets: &mut [Subnet]) -> Result<(), OptionError> {
     subnets.sort_by_key(|subnet| subnet.cidr);
     match subnets {
         [one, other]
             if one.network_id != other.network_id || other.cidr.addr().is_ipv4() || one.cidr.addr().is_ipv6() =>
         {
-            Err(Refusal::invalid(SUBNET, "one port cannot have both. Name an IPv4 and an IPv6 subnet of one network"))
+            Err(OptionError::invalid(
+                SUBNET,
+                "one port cannot have both. Name an IPv4 and an IPv6 subnet of one network",
+            ))
         }
         _ => Ok(()),
     }
@@ -41,7 +44,7 @@ pub fn is_routed(subnets: &[PodSubnet], on_the_router: &[Subnet]) -> bool {
     subnets.iter().any(|subnet| on_the_router.iter().any(|it| it.identity.id == subnet.id))
 }
 
-pub fn subnet_containing(network: &PodNetwork, address: IpAddr) -> Result<&PodSubnet, Refusal> {
+pub fn subnet_containing(network: &PodNetwork, address: IpAddr) -> Result<&PodSubnet, OptionError> {
     let why = match network.subnets.iter().find(|subnet| subnet.cidr.contains(&address)) {
         Some(subnet) if subnet.gateway != Some(address) => return Ok(subnet),
         Some(_) => format!("{address} is the subnet's gateway. Choose another"),
@@ -50,7 +53,7 @@ pub fn subnet_containing(network: &PodNetwork, address: IpAddr) -> Result<&PodSu
             format!("{address} lies outside {cidrs}. Choose another, or name its subnet in {SUBNET}")
         }
     };
-    Err(Refusal::invalid(ADDRESS, why))
+    Err(OptionError::invalid(ADDRESS, why))
 }
 
 /// Returns why no pod may ask for this address, if it is reserved. Neutron may consider such an address free, because
@@ -127,7 +130,7 @@ mod tests {
             let mut kuryr_port = KuryrPort::for_pod(&pod("uid"));
             let mut class = network();
             (class.chosen.subnets, class.chosen.routed) = (true, routed);
-            kuryr_port.set_pod_options(ResolvedOptions::plain(class).choices());
+            kuryr_port.set_pod_options(ResolvedOptions::plain(class).to_status());
             kuryr_port
         };
         assert_eq!(routed_ranges([kuryr_port(false)].iter(), &[]), []);

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use kube::api::ObjectMeta;
 
-use super::Refusal;
+use super::OptionError;
 use crate::api::namespace::Namespace;
 use crate::api::neutron::MAX_NAME_LENGTH;
 use crate::api::pod::Pod;
@@ -68,11 +68,14 @@ pub struct Request {
 type Annotations<'a> = BTreeMap<&'a str, &'a str>;
 
 /// Merges the pod's annotations over its namespace's defaults, and parses the result.
-pub fn parse_request(pod: &Pod, namespace: &Namespace) -> Result<Request, Refusal> {
+pub fn parse_request(pod: &Pod, namespace: &Namespace) -> Result<Request, OptionError> {
     let own = options_in(&pod.metadata)?;
     let mut all = options_in(&namespace.metadata)?;
     if let Some(key) = [INGRESS_BANDWIDTH, EGRESS_BANDWIDTH].into_iter().find(|key| own.get(key) == Some(&"")) {
-        return Err(Refusal::invalid(key, "it is empty, and the container runtime makes no sandbox then. Give a rate"));
+        return Err(OptionError::invalid(
+            key,
+            "it is empty, and the container runtime makes no sandbox then. Give a rate",
+        ));
     }
     if !pod.spec.is_stateful {
         all.remove(LASTING);
@@ -81,7 +84,7 @@ pub fn parse_request(pod: &Pod, namespace: &Namespace) -> Result<Request, Refusa
     all.extend(own);
     all.retain(|key, value| is_set(key, value));
     if let Some((one, other)) = CONFLICTS.iter().find(|(one, other)| all.contains_key(one) && all.contains_key(other)) {
-        return Err(Refusal::invalid(one, format!("it does not go with {other}. Remove one of them")));
+        return Err(OptionError::invalid(one, format!("it does not go with {other}. Remove one of them")));
     }
     let for_pod = |text: &str| text.replace("{pod}", &pod.key().name);
     Ok(Request {
@@ -101,14 +104,14 @@ pub fn parse_request(pod: &Pod, namespace: &Namespace) -> Result<Request, Refusa
     })
 }
 
-fn options_in(metadata: &ObjectMeta) -> Result<Annotations<'_>, Refusal> {
+fn options_in(metadata: &ObjectMeta) -> Result<Annotations<'_>, OptionError> {
     let all = metadata.annotations.iter().flatten().filter(|(key, _)| is_pod_option(key));
     let all = Annotations::from_iter(all.map(|(key, value)| (key.as_str(), value.trim())));
     let Some(unknown) = all.keys().find(|key| !KEYS.contains(key)) else { return Ok(all) };
     let known = KEYS.into_iter().filter_map(|key| Some((key.strip_prefix(PREFIX)?, key)));
     let remedy =
         nearest(unknown.trim_start_matches(PREFIX), known).map_or("Remove it".into(), |key| format!("Write {key}"));
-    Err(Refusal::invalid(unknown, format!("Kuryr does not know it. {remedy}")))
+    Err(OptionError::invalid(unknown, format!("Kuryr does not know it. {remedy}")))
 }
 
 /// Returns whether the value sets the option. An empty value, or `false` for a lasting address, only cancels the
@@ -121,12 +124,16 @@ fn are_in_conflict(one: &str, other: &str) -> bool {
     CONFLICTS.iter().any(|&pair| pair == (one, other) || pair == (other, one))
 }
 
-fn read<T>(all: &Annotations<'_>, key: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<Option<T>, Refusal> {
+fn read<T>(
+    all: &Annotations<'_>,
+    key: &str,
+    parse: impl Fn(&str) -> Result<T, String>,
+) -> Result<Option<T>, OptionError> {
     let parse = |text: &&str| match text.len() {
         ..=MAX_VALUE_BYTES => parse(text),
         _ => Err(format!("it is over {MAX_VALUE_BYTES} bytes. Shorten it")),
     };
-    all.get(key).map(parse).transpose().map_err(|why| Refusal::invalid(key, why))
+    all.get(key).map(parse).transpose().map_err(|why| OptionError::invalid(key, why))
 }
 
 fn quoted(text: &str) -> String {
@@ -199,7 +206,7 @@ mod tests {
 
     type Pairs<'a> = &'a [(&'a str, &'a str)];
 
-    fn of(owner: &str, own: Pairs<'_>, defaults: Pairs<'_>) -> Result<Request, Refusal> {
+    fn of(owner: &str, own: Pairs<'_>, defaults: Pairs<'_>) -> Result<Request, OptionError> {
         let map = |pairs: Pairs<'_>| json!(BTreeMap::from_iter(pairs.iter().copied()));
         let owners = json!([{"apiVersion": "apps/v1", "kind": owner, "name": "db", "uid": "u"}]);
         let metadata = json!({"namespace": "shop", "name": "db-0", "annotations": map(own), "ownerReferences": owners});
@@ -207,7 +214,7 @@ mod tests {
         parse_request(&from(json!({"metadata": metadata})), &from(namespace))
     }
 
-    fn stateful(own: Pairs<'_>, defaults: Pairs<'_>) -> Result<Request, Refusal> {
+    fn stateful(own: Pairs<'_>, defaults: Pairs<'_>) -> Result<Request, OptionError> {
         of("StatefulSet", own, defaults)
     }
 
@@ -276,7 +283,7 @@ mod tests {
         ];
         for (name, value) in cases {
             let refused = stateful(&[(name, value)], &[]);
-            assert!(matches!(&refused, Err(Refusal::Invalid { key, .. }) if key == name), "{value}: {refused:?}");
+            assert!(matches!(&refused, Err(OptionError::Invalid { key, .. }) if key == name), "{value}: {refused:?}");
         }
     }
 
