@@ -106,6 +106,11 @@ impl KuryrPort {
         self.spec.pod_uid == uid || self.spec.pod_static_uid.as_deref() == Some(uid)
     }
 
+    /// Whether this is the KuryrPort of that very pod, and names at least one port.
+    pub fn has_port_for(&self, pod: &Pod) -> bool {
+        self.is_for(pod) && self.ports().next().is_some()
+    }
+
     /// Whether this object belongs to `pod`. It does not belong to a new pod with the same name.
     pub fn is_for(&self, pod: &Pod) -> bool {
         self.is_for_uid(pod.uid()) || pod.static_uid().is_some_and(|uid| self.is_for_uid(uid))

@@ -1,11 +1,8 @@
 //! Derives the addresses, routes and MTU of a pod's interface from its VIF.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-
-use ipnet::IpNet;
-
 use super::attachment::{Address, Attachment, Sandbox, Wiring};
 use super::kuryr_port::{KuryrPort, PRIMARY};
+use super::neutron::Family;
 use super::vif::{Route, Vif};
 
 const ETHERNET_MTU: u32 = 1500;
@@ -31,7 +28,7 @@ pub fn wiring(vif: &Vif, mtu_limit: Option<u32>) -> Wiring {
         // The subnet's host routes come first, so that a default route among them wins over the gateway, as it does
         // with DHCP.
         let default =
-            gateway.map(|gateway| Route { destination: default_destination(gateway), gateway: Some(gateway) });
+            gateway.map(|gateway| Route { destination: Family::of(gateway).all_addresses(), gateway: Some(gateway) });
         for route in subnet.routes.iter().chain(&default) {
             let destination = route.destination.trunc();
             if wiring.routes.iter().all(|known| known.destination != destination) {
@@ -74,13 +71,8 @@ fn further_wiring(vif: &Vif, mtu_limit: Option<u32>) -> Wiring {
 pub fn source_routes(wiring: &Wiring) -> Vec<Route> {
     let on_link = wiring.addresses.iter().map(|it| Route { destination: it.address.trunc(), gateway: None });
     let gateways = wiring.addresses.iter().filter_map(|it| it.gateway);
-    let defaults = gateways.map(|hop| Route { destination: default_destination(hop), gateway: Some(hop) });
+    let defaults = gateways.map(|hop| Route { destination: Family::of(hop).all_addresses(), gateway: Some(hop) });
     on_link.chain(wiring.routes.iter().cloned()).chain(defaults).collect()
-}
-
-pub fn default_destination(family_of: IpAddr) -> IpNet {
-    let any = if family_of.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    IpNet::new_assert(any, 0)
 }
 
 #[cfg(test)]

@@ -64,9 +64,7 @@ fn update_from_caches(context: &Context) {
             gauge.of([state]).set(count(verdicts.iter().filter(|it| **it == wanted).count()));
         }
     };
-    let has_port = |pod: &Pod| {
-        context.caches.kuryr_ports.get(&pod.key()).is_some_and(|it| it.is_for(pod) && it.ports().count() > 0)
-    };
+    let has_port = |pod: &Pod| context.caches.kuryr_ports.get(&pod.key()).is_some_and(|it| it.has_port_for(pod));
     let pods = context.caches.pods.all().into_iter().filter(|pod| pod.needs_port() && !pod.is_terminating());
     split(&metrics::PODS, ["served", "waiting"], pods.map(|pod| has_port(&pod)).collect());
     let settled = context.caches.kuryr_load_balancers.all().into_iter().map(|it| it.status.settled.is_some());

@@ -20,7 +20,7 @@ pub async fn print(admin: &AdminContext, inventory: &InventorySnapshot) -> Resul
         ("security_group_rule", "--secgroup-rules", rules),
     ];
     let (quotas, otherwise) = match admin.neutron.quotas(admin.defaults.project.as_ref()).await {
-        Err(error) if error.refusal().is_some() && !error.is_outage() => (Default::default(), "not shown to us"),
+        Err(error) if error.is_lasting_refusal() => (Default::default(), "not shown to us"),
         quotas => (quotas?, "no limit"),
     };
     let row = |(name, _, needed): &(&str, &str, usize)| {

@@ -221,7 +221,7 @@ impl ClusterState {
     fn pods(&self) -> Section {
         let kuryr_ports = HashMap::<_, _>::from_iter(self.ports.iter().map(|it| (it.key(), it)));
         let state = |pod: &Pod| {
-            let has_port = kuryr_ports.get(&pod.key()).is_some_and(|it| it.is_for(pod) && it.ports().next().is_some());
+            let has_port = kuryr_ports.get(&pod.key()).is_some_and(|it| it.has_port_for(pod));
             match self.warnings.on(&pod.metadata) {
                 Some(warning) if warning.reason == PORT_LOST => State::Stuck(warning.message.clone()),
                 _ if has_port && pod.has_network() => State::Ready,

@@ -99,6 +99,11 @@ impl Error {
             || matches!(self, Self::Unreachable { .. })
             || self.has_status(StatusCode::TOO_MANY_REQUESTS)
     }
+
+    /// Whether the service works and has refused the call, so that waiting will not help.
+    pub fn is_lasting_refusal(&self) -> bool {
+        self.refusal().is_some() && !self.is_outage()
+    }
 }
 
 #[cfg(test)]

@@ -199,8 +199,7 @@ impl<'a> NetworkReconciler<'a> {
     }
 
     fn is_waiting(&self, pod: &Pod) -> bool {
-        let has_port =
-            self.caches.kuryr_ports.get(&pod.key()).is_some_and(|it| it.is_for(pod) && it.ports().count() > 0);
+        let has_port = self.caches.kuryr_ports.get(&pod.key()).is_some_and(|it| it.has_port_for(pod));
         pod.needs_port() && !pod.is_terminating() && !has_port
     }
 

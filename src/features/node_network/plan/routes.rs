@@ -3,8 +3,8 @@
 use ipnet::IpNet;
 
 use crate::api::kuryr_node::{NodeInterface, NodeInterfaceSubnet};
+use crate::api::neutron::Family;
 use crate::api::vif::Route;
-use crate::api::wiring::default_destination;
 
 fn routes_to(
     ranges: &[IpNet],
@@ -38,7 +38,7 @@ pub fn to_chosen(node_interface: &NodeInterface, existing: &[Route]) -> Vec<Rout
 
 pub fn of_replies(node_interface: &NodeInterface) -> Vec<Route> {
     let routes = node_interface.subnets.iter().flat_map(|&NodeInterfaceSubnet { cidr, gateway, .. }| {
-        let default = gateway.map(|hop| Route { destination: default_destination(hop), gateway });
+        let default = gateway.map(|hop| Route { destination: Family::of(hop).all_addresses(), gateway });
         [Some(Route { destination: cidr, gateway: None }), default]
     });
     routes.flatten().collect()

@@ -56,7 +56,6 @@ use crate::framework::caches::Caches;
 use crate::framework::clients::Clients;
 use crate::framework::queue::{Outcome, Queue};
 use crate::framework::shards::Shards;
-use crate::framework::wakeups::Wakeups;
 use crate::runtime::lock;
 use crate::shared::context::Context;
 use crate::shared::ports::controller::PortBinder;
@@ -72,7 +71,6 @@ pub struct PodReconciler<'a> {
     settings: &'a ControllerSettings,
     clients: &'a Clients,
     caches: &'a Caches,
-    wakeups: &'a Wakeups,
     shards: &'a Shards,
     topology: &'a Topology,
     binder: &'a PortBinder<'a>,
@@ -100,14 +98,11 @@ impl<'a> PodReconciler<'a> {
         policies: &'a PolicyReconciler<'a>,
         networks: &'a NetworkReconciler<'a>,
     ) -> Self {
-        // Pods may have gone while another controller was the leader.
-        lock(&context.wakeups.pods_awaiting_release).clear();
         let ports = PodPorts::new(context, binder, pools, policies);
         Self {
             settings: &context.settings,
             clients: &context.clients,
             caches: &context.caches,
-            wakeups: &context.wakeups,
             shards: &context.shards,
             topology: &context.topology,
             binder,
@@ -243,7 +238,7 @@ impl<'a> PodReconciler<'a> {
 
     /// Drops the in-memory state that the pod needed only for steps other than this one.
     fn forget_other_steps(&self, key: &ObjectKey, step: &Step<'_>) {
-        lock(&self.wakeups.pods_awaiting_release).remove(key);
+        lock(&self.pools.pods_awaiting_release).remove(key);
         if !matches!(step, Step::CreateKuryrPort(_) | Step::AssignPorts(..)) {
             self.pools.cancel_request(key, None);
         }
@@ -289,7 +284,7 @@ impl<'a> PodReconciler<'a> {
             self.topology.invalidate();
         }
         if awaits_a_release(error) {
-            lock(&self.wakeups.pods_awaiting_release).insert(key);
+            lock(&self.pools.pods_awaiting_release).insert(key);
         }
         if let Some(about) =
             pod.map(|pod| pod.object_ref(&())).or_else(|| kuryr_port.map(|kuryr_port| kuryr_port.object_ref(&())))

@@ -109,8 +109,7 @@ impl PolicyReconciler<'_> {
         let scope = state.scopes.get(policy.namespace())?;
         let mut pods = self.caches.pods.by_index(policy.namespace());
         pods.retain(|pod| {
-            let kuryr_port =
-                self.caches.kuryr_ports.get(&pod.key()).filter(|it| it.is_for(pod) && it.ports().count() > 0);
+            let kuryr_port = self.caches.kuryr_ports.get(&pod.key()).filter(|it| it.has_port_for(pod));
             kuryr_port.filter(|_| policy.selector.matches(&pod.labels) && !pod.is_finished()).is_some_and(
                 |kuryr_port| {
                     let present = kuryr_port.status.security_groups.as_deref();

@@ -148,7 +148,10 @@ impl PoolManager<'_> {
 
     /// Called when a port has been freed. Pods and pools that lacked an address or quota try again immediately.
     pub fn capacity_freed(&self) {
-        self.wakeups.wake_a_pod_awaiting_release();
+        // One released port makes room for only one pod.
+        if let Some(pod) = lock(&self.pods_awaiting_release).pop_first() {
+            self.wakeups.pods.push(pod);
+        }
         for (key, state) in lock(&self.states).iter_mut() {
             if state.reduced_batch.is_some() && !state.waiting.is_empty() && state.backoff.take().is_some() {
                 self.queue.push(key.clone());
@@ -190,7 +193,7 @@ impl PoolManager<'_> {
             match answer {
                 Ok(found) => rooms.extend(found),
                 // A cloud's policy may forbid either query. The limit is then learnt when Neutron refuses a port.
-                Err(error) if error.refusal().is_some() && !error.is_outage() => debug!("{error}"),
+                Err(error) if error.is_lasting_refusal() => debug!("{error}"),
                 Err(error) => return Err(error),
             }
         }

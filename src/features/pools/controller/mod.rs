@@ -141,6 +141,8 @@ pub struct PoolManager<'a> {
     pool_by_pod: Mutex<HashMap<ObjectKey, PoolKey>>,
     /// The pools that have a port which is unavailable only because it is still a load balancer's member.
     blocked_by_members: Mutex<HashSet<PoolKey>>,
+    /// The pods that wait for an address, for quota or for something else that the next released port may free.
+    pub pods_awaiting_release: Mutex<BTreeSet<ObjectKey>>,
     budgets: Mutex<Budgets>,
     remeasure: Notify,
     /// Only one pool at a time takes over the Python Kuryr's ports, so that no two pools take the same port.
@@ -177,6 +179,7 @@ impl<'a> PoolManager<'a> {
             states: Mutex::default(),
             pool_by_pod: Mutex::default(),
             blocked_by_members: Mutex::default(),
+            pods_awaiting_release: Mutex::default(),
             budgets: Mutex::default(),
             remeasure: Notify::default(),
             takeover_lock: tokio::sync::Mutex::default(),

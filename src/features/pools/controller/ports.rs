@@ -51,7 +51,7 @@ impl PoolManager<'_> {
     async fn check_for_waiting_pods(&self, view: &PoolView<'_>) -> Result<(), PortError> {
         match self.check_ports(&[view], |_, _, state| state == PortState::Unchecked).await {
             // If Neutron refuses the check, these ports can never be cleared, so they must make way for new ones.
-            Err(PortError::OpenStack(error)) if error.refusal().is_some() && !error.is_outage() => {
+            Err(PortError::OpenStack(error)) if error.is_lasting_refusal() => {
                 warn!("Retiring the used ports of pool {}, which cannot be checked. {error}", view.pool.name());
                 let unchecked = view.in_state(PortState::Unchecked).map(|(id, port)| retire(id, port));
                 self.apply_changes(view.pool, &unchecked.collect::<Vec<_>>()).await
@@ -96,7 +96,7 @@ impl PoolManager<'_> {
                     info!(%port, "Deleted port {port} of pool {key}");
                     deleted.push(change.clone());
                 }
-                Err(error) if error.refusal().is_some() && !error.is_outage() => {
+                Err(error) if error.is_lasting_refusal() => {
                     self.with_state(key, |state| state.undeletable.insert(port.clone(), Instant::now()));
                     let message = format!("Retired port {port} cannot be deleted. {error} Remove what holds it.");
                     self.clients.events.warn(pool.object_ref(&()), "PortNotDeleted", message, None);
