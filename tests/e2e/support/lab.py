@@ -188,6 +188,7 @@ def reboot(node: str) -> None:
     SERVICES[node].systemctl("start")
 
 
+@cache
 def cluster_id() -> str:
     return kubectl("get namespace kube-system -o jsonpath={.metadata.uid}")
 

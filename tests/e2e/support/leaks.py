@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from support import policies, pools
-from support.lab import NODES, at_once, attempt, kubectl, leftovers, neutron, octavia, slots, until
+from support.lab import NODES, at_once, attempt, cluster_id, kubectl, leftovers, neutron, octavia, slots, until
 
 Objects = dict[str, list[dict[str, Any]]]
 
@@ -77,13 +77,13 @@ def listed(collection: str) -> list[dict[str, Any]]:
 
 
 def is_orphan(resource: dict[str, Any], objects: Objects) -> bool:
-    """Kuryr describes what it makes as "kuryr cluster=ID KIND=NAME". Other resources are never its orphans."""
+    """Kuryr describes what it makes as "kuryr cluster=ID KIND=NAME". What another cluster made is no orphan."""
     owners = {f"service={it['metadata']['uid']}" for it in objects["Service"]}
     owners |= {f"group=policy/{purpose}" for purpose in policies.SHARED_GROUPS} | {"group=nodes"}
     for node in objects["Node"]:
         owners |= {f"node={node['metadata']['name']}", f"group=policy/base/{node['metadata']['name']}"}
     words = resource["description"].split()
-    return words[:1] == ["kuryr"] and words[2] not in owners
+    return words[:2] == ["kuryr", f"cluster={cluster_id()}"] and words[2] not in owners
 
 
 def ports_and_load_balancers(objects: Objects) -> Iterator[str]:
