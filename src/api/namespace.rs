@@ -9,7 +9,7 @@ use super::{Id, api_resource};
 
 pub const PROJECT_ANNOTATION: &str = "openstack.org/kuryr-project";
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(from = "WholeNamespace")]
 pub struct Namespace {
     pub metadata: ObjectMeta,

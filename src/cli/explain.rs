@@ -14,6 +14,7 @@ use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::kuryr_network_policy::FullKuryrNetworkPolicy;
 use crate::api::kuryr_node::{KuryrNode, Node};
 use crate::api::kuryr_port::KuryrPort;
+use crate::api::namespace::Namespace;
 use crate::api::network_policy::NetworkPolicy;
 use crate::api::octavia::LoadBalancerTree;
 use crate::api::pod::Pod;
@@ -111,7 +112,11 @@ impl Explain {
 
         let warnings = warnings(cluster, &key.namespace).await;
         let warning = warnings.on(&pod.metadata);
-        Ok(pod::PodResources { pod, warning, node: kuryr_node, kuryr_port, ports, floating_ips, interfaces }.findings())
+        // A tenant may explain a pod without having the right to read its namespace.
+        let namespace = cluster.get::<Namespace>(&ObjectKey::cluster_wide(&key.namespace)).await;
+        let namespace = namespace.ok().flatten().unwrap_or_default();
+        Ok(pod::PodResources { pod, namespace, warning, node: kuryr_node, kuryr_port, ports, floating_ips, interfaces }
+            .findings())
     }
 
     async fn service(&self, cluster: &Cluster, service: &Service) -> Result<Vec<Finding>, Failure> {

@@ -36,7 +36,7 @@ impl Gc {
         // The Python Kuryr's resources are never deleted here. If its controller still runs, it keeps its pools only in
         // memory, so its idle ports look like orphans.
         for item in items.iter_mut().filter(|item| item.is_inherited && item.is_orphan()) {
-            item.status = ItemStatus::Held("our controller gives it to a pool, or deletes it");
+            item.status = ItemStatus::Held("kuryr-controller gives it to a pool, or deletes it");
         }
         namespace_gone_errors(&objects).for_each(print_line);
         let row = |item: &Item| {

@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep};
 use super::access::Kubeconfig;
 use super::output::{Progress, cell, table};
 use super::{Failure, Outcome, SUCCESS, duration};
+use crate::api::findings::counted;
 use crate::api::kuryr_port_pool::{KuryrPortPool, Request};
 use crate::clients::kubernetes::Cluster;
 use crate::config::Sources;
@@ -123,7 +124,7 @@ impl Pool {
             let pools = self.pools(cluster).await?;
             let lacking: usize = pools.iter().map(remaining_ports).sum();
             let error = pools.iter().find_map(|pool| pool.status.summary.error.as_deref()).unwrap_or_default();
-            let progress = format!("{lacking} ports to go. {error}");
+            let progress = format!("{} to go. {error}", counted(lacking, "port"));
             if last_shown.replace(progress.clone()).as_ref() != Some(&progress) {
                 last_change = Instant::now();
                 shown.show(progress);

@@ -110,7 +110,7 @@ async fn delete_idle_python_ports(admin: &AdminContext) -> Result<(), Failure> {
     let InventorySnapshot { items, resources, .. } = admin.fetch_inventory().await?;
     for item in items.iter().filter(|item| item.is_left_by_python()) {
         if resources.ports.iter().any(|port| port.id == item.id && port.is_active()) {
-            let cause = "has no mark, no record names it and it is ACTIVE, so it stays";
+            let cause = "has no mark, no custom resource names it and it is ACTIVE, so it stays";
             print_line(format!("Port {} {cause}. If it is this cluster's, delete it by hand.", item.id));
         } else {
             admin.inventory().delete(item).await?;
@@ -159,7 +159,7 @@ async fn delete_openstack_resources(admin: &AdminContext) -> Result<KubernetesOb
         }
         let timeout = if kind == Kind::LoadBalancer { OCTAVIA_TIMEOUT } else { NEUTRON_TIMEOUT };
         if let Some(error) = last_error.filter(|_| last_progress.elapsed() > timeout) {
-            return Err(format!("{error} Then run this again; the records are kept until then").into());
+            return Err(format!("{error} Then run this again; the custom resources are kept until then").into());
         }
         sleep(POLL_INTERVAL).await;
     }

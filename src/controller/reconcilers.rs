@@ -129,8 +129,8 @@ impl Reconcilers<'_> {
             let Assignment { lead, nodes, services, .. } = shards.work_in_progress();
             let nodes = nodes.len();
             let services = services.len();
-            let lead = if lead { ", and the lead" } else { "" };
-            info!("This controller has {nodes} buckets of nodes and {services} of Services{lead}");
+            let lead = if lead { ", and is the leader" } else { "" };
+            info!("This controller has {nodes} shards of nodes and {services} of Services{lead}");
             if moved.iter().any(|shard| shards.owns(*shard)) {
                 self.collector.note_new_shards();
             }

@@ -87,7 +87,7 @@ impl Daemon {
         self.context.nodes.catch_up_with(&self.context.cluster.set_status(key, desired).await?).await;
         match self.context.is_nested() {
             true => info!("Node {key} has the driver {}", desired.backend),
-            false => info!("Node {key} is host {} to Neutron", desired.neutron_host),
+            false => info!("Neutron knows Node {key} as host {}", desired.neutron_host),
         }
         Ok(())
     }

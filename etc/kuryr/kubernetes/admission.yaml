@@ -186,16 +186,16 @@ spec:
       reason: Forbidden
       messageExpression: >-
         variables.refused[0] + ' is for a node, an API server, pods or cluster IPs, so a Service cannot name it or add ' +
-        'a port on it. Remove it from the Service. If it is for a node or an API server, you can instead have `' +
-        request.namespace + ':' + variables.refused[0] + '` added to [grants] node_addresses in kuryr.conf and ' +
-        'kuryr-controller restarted'
+        'a port on it. Remove it from the Service. If it is for a node or an API server, you can instead ask the ' +
+        'operator to add `' + request.namespace + ':' + variables.refused[0] + '` to [grants] node_addresses in ' +
+        'kuryr.conf and restart kuryr-controller'
     - expression: size(variables.ungranted) == 0
       reason: Forbidden
       messageExpression: >-
         'kube-proxy would give this Service the calls that nodes make to ' + variables.ungranted[0] +
-        ', so naming it or adding a port on it takes a grant. Remove it from the Service, or have `' +
-        request.namespace + ':' + variables.ungranted[0] + '` added to [grants] node_addresses in kuryr.conf ' +
-        '(to floating_ips if it is a floating IP) and kuryr-controller restarted'
+        ', so naming it or adding a port on it takes a grant. Remove it from the Service, or ask the operator to ' +
+        'add `' + request.namespace + ':' + variables.ungranted[0] + '` to [grants] node_addresses in kuryr.conf ' +
+        '(to floating_ips if it is a floating IP) and restart kuryr-controller'
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -29,7 +29,7 @@ use crate::config::{Draft, Role, StoredSecrets};
 use crate::datapath::link_with;
 use crate::runtime::clock;
 
-const WITHOUT_POLICIES: &str = "any node can change another's status, and tenants can forge Kuryr's records";
+const WITHOUT_POLICIES: &str = "any node can change another's status, and tenants can forge Kuryr's custom resources";
 const CONTROLLER_KUBECONFIG: &str = "kubeconfig";
 const NODE_KUBECONFIG: &str = "node.kubeconfig";
 

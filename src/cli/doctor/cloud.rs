@@ -49,7 +49,7 @@ pub fn or_failure(subject: &str, found: CheckResult) -> Vec<Finding> {
     found.unwrap_or_else(|error| {
         let is_withheld = error.refusal().is_some_and(|it| matches!(it.status.as_u16(), 403 | 404));
         vec![match is_withheld {
-            true => Skipped.on(subject, format!("The cloud does not show this to Kuryr's user. {error}")),
+            true => Skipped.on(subject, "not checked, because the cloud does not show this to Kuryr's user"),
             false => Failed.on(subject, with_remedy(&error)),
         }]
     })

@@ -245,8 +245,11 @@ pub fn hosts(nodes: &[Node], kuryr_nodes: &[KuryrNode], agents: &[Agent]) -> Vec
         });
     }
     let findings = by_error.iter().map(|(error, names)| Failed.on("Nodes", format!("On {}, {error}.", listed(names))));
-    let known =
-        if agents.is_empty() { "Neutron does not show us its agents" } else { "each has a live agent in Neutron" };
+    let known = if agents.is_empty() {
+        "Neutron does not show its agents to Kuryr's user"
+    } else {
+        "each has a live agent in Neutron"
+    };
     let known = if kuryr_nodes.iter().any(|it| it.spec.nesting.is_some()) {
         &format!("{known}, or is a VM with a known port")
     } else {

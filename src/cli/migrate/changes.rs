@@ -31,7 +31,7 @@ pub async fn print(admin: &AdminContext, inventory: &InventorySnapshot) -> Resul
     .concat();
     changes.sort();
     print_line(match changes.is_empty() {
-        true => "\nThe defaults of this release take nothing from any object.",
+        true => "\nNo object will work differently under this release.",
         false => "\nThese objects will work differently under this release:",
     });
     for Change { object, effect, remedy } in &changes {

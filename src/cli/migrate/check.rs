@@ -34,9 +34,9 @@ impl Check {
         if let Some(leader) = current_leader(&admin.cluster).await? {
             let pending = inventory.objects.kuryr_network_policies.iter().filter(|it| it.is_inherited()).count();
             let nodes = inventory.objects.kube_nodes.len().saturating_sub(inventory.objects.kuryr_nodes.len());
-            print_line(format!("Our controller has taken over: {leader:.200} holds the Lease."));
+            print_line(format!("kuryr-controller is running: {leader:.200} holds the Lease."));
             print_line(format!("NetworkPolicies that still have the Python Kuryr's rules: {pending}."));
-            print_line(format!("Nodes without our daemon: {nodes}."));
+            print_line(format!("Nodes on which this Kuryr's daemon has not run: {nodes}."));
             return check_outcome(!changes::print(&admin, &inventory).await?);
         }
         let pods = admin.cluster.list::<Pod>().await?;

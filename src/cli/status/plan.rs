@@ -95,7 +95,7 @@ pub fn controllers(leader_host: Option<String>, members: &Membership) -> Finding
     let hosts = listed(members.keys().map(|identity| host_of(identity)));
     if finding.has_failed() {
         return Verdict::Warning
-            .on("Controller", format!("those on {hosts} are active, and one is about to take the lead"));
+            .on("Controller", format!("those on {hosts} are active, and one is about to become the leader"));
     }
     finding.detail += &format!(", of {} active", members.len());
     let leader_settings = members.values().find(|member| member.assignment.lead).map(|lead| &lead.settings);
@@ -104,7 +104,7 @@ pub fn controllers(leader_host: Option<String>, members: &Membership) -> Finding
     let owned = BTreeSet::from_iter(members.values().flat_map(|member| member.assignment.shards()));
     let remark = match () {
         () if !differing.is_empty() => {
-            format!("Settings on {differing} differ from the lead's. Give all the same kuryr.conf")
+            format!("Settings on {differing} differ from the leader's. Give all the same kuryr.conf")
         }
         () if owned != Assignment::everything().shards() => {
             "Some nodes or Services have no controller, since one has just stopped or joined. Look again in 15 s".into()
@@ -132,8 +132,11 @@ fn section(
             State::Stuck(cause) => stuck.push(Stuck { kind, name: key.to_string(), cause }),
         }
     }
-    let detail =
-        if tally.all == 0 { "none".into() } else { format!("{} of {} {healthy_phrase}", tally.well, tally.all) };
+    let detail = match (tally.all, tally.all - tally.well - stuck.len()) {
+        (0, _) => "none".into(),
+        (all, 0) => format!("{} of {all} {healthy_phrase}", tally.well),
+        (all, in_progress) => format!("{} of {all} {healthy_phrase}; {in_progress} in progress", tally.well),
+    };
     Section {
         finding: if stuck.is_empty() { Verdict::Ok } else { Verdict::Failed }.on(subject, detail),
         counts: tally,
@@ -267,7 +270,7 @@ impl ClusterState {
         };
         let services =
             self.services.iter().filter(|service| service.needs_load_balancer() && !load_balancers.is_empty());
-        let mut all = section("Balancers", "service", services.map(|it| (it.key(), state(it))), "are settled");
+        let mut all = section("Balancers", "service", services.map(|it| (it.key(), state(it))), "are up to date");
         if load_balancers.is_empty() {
             let kuryr_nodes = self
                 .nodes
@@ -288,7 +291,12 @@ impl ClusterState {
             (None, Some(_)) => State::Ready,
             (None, None) => self.waiting(&kuryr_ingress.metadata, kuryr_ingress.status == IngressStatus::default()),
         };
-        section("Ingress", "class", self.kuryr_ingresses.iter().map(|it| (it.key(), state(it))), "classes are settled")
+        section(
+            "Ingress",
+            "class",
+            self.kuryr_ingresses.iter().map(|it| (it.key(), state(it))),
+            "classes are up to date",
+        )
     }
 
     fn policies(&self) -> Section {
@@ -366,6 +374,16 @@ mod tests {
         assert!(
             warning(Assignment { lead: true, ..Assignment::default() }, "").unwrap().contains("have no controller")
         );
+    }
+
+    #[test]
+    fn objects_that_are_neither_ready_nor_stuck_are_counted_as_in_progress() {
+        let detail = |states: Vec<State>| {
+            let states = states.into_iter().map(|state| (ObjectKey::cluster_wide("one"), state));
+            section("Pods", "pod", states, "run").finding.detail
+        };
+        assert_eq!(detail(vec![State::Ready, State::Stuck(String::new())]), "1 of 2 run");
+        assert_eq!(detail(vec![State::Ready, State::InProgress, State::InProgress]), "1 of 3 run; 2 in progress");
     }
 
     #[test]

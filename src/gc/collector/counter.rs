@@ -34,7 +34,7 @@ pub async fn run_counter(context: &Context) -> Infallible {
     loop {
         let counted = digest_of(context);
         let outcome = update_counters(context, &counted).await;
-        log.note("Storing the counter that reveals a restored etcd", outcome.as_ref().err());
+        log.note("Saving the restore counter", outcome.as_ref().err());
         let Ok(is_ahead) = outcome else {
             backoff.sleep().await;
             continue;

@@ -16,8 +16,8 @@ fn matches(pattern: &str, text: &str) -> bool {
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error(
-    "Namespace {namespace} may not use {what}. Have `{item}` added to [grants] {option} in kuryr.conf and \
-     kuryr-controller restarted, or remove the annotation from the pod and its namespace."
+    "Namespace {namespace} may not use {what}. Ask the operator to add `{item}` to [grants] {option} in kuryr.conf \
+     and restart kuryr-controller, or remove the annotation from the pod and its namespace."
 )]
 pub struct NotGranted {
     namespace: String,
@@ -106,8 +106,8 @@ impl NamespaceGrants<'_> {
 /// Returns the remedy for an address that `option` in `[grants]` does not grant to the namespace.
 pub fn grant_remedy(namespace: &str, address: IpAddr, option: &str) -> String {
     format!(
-        "Have `{namespace}:{address}` added to [grants] {option} in kuryr.conf and kuryr-controller restarted, or \
-         remove the address from the Service"
+        "Ask the operator to add `{namespace}:{address}` to [grants] {option} in kuryr.conf and restart \
+         kuryr-controller, or remove the address from the Service"
     )
 }
 
@@ -143,7 +143,7 @@ mod tests {
         );
         assert!(!has_any(&crate::testing::controller_settings().grants, "default"));
         let refusal = NamespaceGrants { list: &list, namespace: "bar" }.refuse("group", "web").to_string();
-        assert!(refusal.contains("`bar:web` added to [grants] security_groups"), "{refusal}");
+        assert!(refusal.contains("`bar:web` to [grants] security_groups"), "{refusal}");
     }
 
     fn admitted<T: Named + Clone>(pattern: &str, projects: &[&str]) -> Vec<String> {

@@ -71,7 +71,7 @@ fn a_class_keeps_its_load_balancer_if_the_named_one_is_unusable() {
         let expected = BTreeSet::from([member_for(&shop, service)]);
         world.until("the load balancer to follow the Ingress", || members(&world) == expected);
     }
-    assert!(shop.warning("web", "LoadBalancerNotUsable").contains("keeps the balancer"));
+    assert!(shop.warning("web", "LoadBalancerNotUsable").contains("keeps the load balancer"));
 
     world.ingress_class("kuryr").option("load-balancer", own.id()).option("floating-ip", "1.2").apply();
     world.until("the error about the floating IP", || class_error(&world).contains("neither an address nor none"));

@@ -23,7 +23,7 @@ from support.lab import (
     until,
     write,
 )
-from support.pod_options import start
+from support.pod_options import explained, start
 from support.pods import Pods
 from support.services import Services
 
@@ -163,6 +163,7 @@ def test_the_user_is_no_admin_and_a_pod_that_needs_one_is_told(cluster):
     assert neutron("ports?name=kuryrctl-bootstrap-trial")["ports"] == []
     start(cluster.pods, "limited", ingress_bandwidth="10M")
     assert "admin" in cluster.pods.event("BandwidthNotLimited")
+    assert "annotations have no effect" in explained(cluster.pods, "limited")
 
 
 def test_every_connection_passes(cluster):

@@ -245,7 +245,7 @@ def test_node_by_node_and_then_the_controller(python_cluster):
             cluster.serves_a_new_client(f"later-on-{node}", node)
     assert cluster.identities() == before and not cluster.stranger.echoes(cluster.web.addresses[0], 1)
     assert group_of_deny() is None
-    assert "rules: 0.\nNodes without our daemon: 0." in sh("control", "kuryrctl migrate check")
+    assert "rules: 0.\nNodes on which this Kuryr's daemon has not run: 0." in sh("control", "kuryrctl migrate check")
     cluster.end()
 
 

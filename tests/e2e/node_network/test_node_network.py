@@ -179,7 +179,7 @@ def test_beside_kube_proxy_a_tenant_takes_no_address_without_a_grant(pods, servi
     until(lambda: patch(naming, "--dry-run=server").returncode == 0, "it to be admitted without kube-proxy")
     start_kube_proxy(undo, "node1")
     until(lambda: patch(naming, "--dry-run=server").returncode != 0, "a refusal")
-    assert f"`{pods.namespace}:{elsewhere}` added to [grants] node_addresses" in patch(naming).stderr
+    assert f"`{pods.namespace}:{elsewhere}` to [grants] node_addresses" in patch(naming).stderr
     status = {"status": {"loadBalancer": {"ingress": [{"ip": elsewhere}]}}}
     assert "kube-proxy would give" in patch(status, "--subresource status").stderr
     node("node1").await_replies({"owner"}, elsewhere)

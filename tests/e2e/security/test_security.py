@@ -64,7 +64,7 @@ def test_without_connected_nodes_a_tenant_names_any_external_ip_only_with_a_gran
     def create(address, command=f"{tenant} --dry-run=server create"):
         return create_service(command, address)
 
-    until(lambda: f"`{pods.namespace}:{four}` added to [grants] node_addresses" in create(four).stderr, "a refusal")
+    until(lambda: f"`{pods.namespace}:{four}` to [grants] node_addresses" in create(four).stderr, "a refusal")
     for address in CONTROL, six, ip_address(six).exploded.upper(), "10.244.9.9", "fd00:244::9", "10.96.0.10":
         assert reserved in create(address).stderr, address
     for spelling in f"0{four}", f"::ffff:{four}", "::ffff:c000:20c":
@@ -100,7 +100,7 @@ def test_without_connected_nodes_a_tenant_names_any_external_ip_only_with_a_gran
     assert create("198.51.100.7", f"kubectl -n {pods.namespace} create").returncode == 0
     code, said = kuryrctl("migrate check")
     assert code == 3, said
-    assert f"`{pods.namespace}:198.51.100.7` added to [grants] node_addresses" in str(said["changes"])
+    assert f"`{pods.namespace}:198.51.100.7` to [grants] node_addresses" in str(said["changes"])
 
 
 def test_a_tenant_writes_no_kuryr_port_and_names_no_project(pods):

@@ -27,7 +27,7 @@ def test_a_nodes_own_port_is_taken_only_with_a_grant(pods, services, configure, 
     NEIGHBOUR.await_replies({"one"}, routed, 2222)
     for caller in NEIGHBOUR, node("node2"):
         assert [caller.replies(address, 2222) for address in (NODE2, unlisted)] == [{"node"}, {"node"}]
-    services.await_event("NotGranted", f"`{pods.namespace}:{NODE2}` added to [grants] node_addresses")
+    services.await_event("NotGranted", f"`{pods.namespace}:{NODE2}` to [grants] node_addresses")
 
     configure("control", f"[grants]\nnode_addresses = {pods.namespace}:{NODE2}, {pods.namespace}:{unlisted}")
     for address in NODE2, unlisted:
@@ -59,7 +59,7 @@ def test_a_named_floating_ip_needs_a_grant_and_stays_once_it_is_attached(create,
     address = create("floatingip", floating_network_id=ids()["PUBLIC_NETWORK"])["floating_ip_address"]
     services.backend("one")
     services.create(type="LoadBalancer", loadBalancerIP=address)
-    services.await_event("NotGranted", f"`{pods.namespace}:{address}` added to [grants] floating_ips")
+    services.await_event("NotGranted", f"`{pods.namespace}:{address}` to [grants] floating_ips")
     assert ([ip["port_id"] for ip in floating_ips()], outside.replies(address)) == ([None], {"none"})
 
     configure("control", f"[grants]\nfloating_ips = {pods.namespace}:{address}")

@@ -89,10 +89,12 @@ impl Run<'_> {
             }
         }
         match outcome {
-            Ok(None) => self.journal.note(Action::Keep, "roles", roles, "they were tried, and will do"),
+            Ok(None) => self.journal.note(Action::Keep, "roles", roles, "checked, and they are sufficient"),
             Ok(Some(task)) => Err(format!("With the roles {roles}, the user cannot {task}. {ONLY_ADMIN_WILL_DO}"))?,
             // Other errors, such as an exhausted quota, say nothing about the roles.
-            Err(error) => self.journal.note(Action::Skip, "roles", roles, format!("they could not be tried. {error}")),
+            Err(error) => {
+                self.journal.note(Action::Skip, "roles", roles, format!("they could not be checked. {error}"))
+            }
         }
         Ok(())
     }

@@ -100,7 +100,10 @@ impl Pass<'_> {
             for scheme in observed.blocked.iter().filter(|it| **it == Scheme::Http || !routing.tls.is_empty()) {
                 let port = scheme.port();
                 let protocol = scheme.protocol();
-                notices.add(UNUSABLE, format!("The balancer's listener on port {port} is not {protocol}. Delete it."));
+                notices.add(
+                    UNUSABLE,
+                    format!("The load balancer's listener on port {port} is not {protocol}. Delete it."),
+                );
             }
             if !routing.tls.is_empty() && observed.has_foreign_tls() {
                 notices.add(NO_CERTIFICATE, "The listener on port 443 is not Kuryr's. Add the certificate there.");

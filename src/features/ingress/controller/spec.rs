@@ -60,7 +60,7 @@ impl IngressReconciler<'_> {
                     }
                 }
             };
-            warning.message += " Meanwhile the class keeps the balancer that it has.";
+            warning.message += " Meanwhile the class keeps the load balancer that it has.";
             state.rejected_spec = Some(RejectedSpec { warning, requested, until: Instant::now() + RETRY_INTERVAL });
         }
         Ok(kuryr_ingress.spec.clone())

@@ -200,8 +200,8 @@ fn members(
     let port =
         port.ok_or_else(|| missing("has no such TCP port, or is an ExternalName. Name one that leads to pods"))?;
     if closed_ports.contains(&port.port) {
-        let remedy = "Admit the balancer's subnet by an ipBlock, and give the Service a cluster IP";
-        return Err((BACKEND_CLOSED, format!("NetworkPolicies keep the balancer from Service {key}. {remedy}.")));
+        let remedy = "Admit the load balancer's subnet by an ipBlock, and give the Service a cluster IP";
+        return Err((BACKEND_CLOSED, format!("NetworkPolicies keep the load balancer from Service {key}. {remedy}.")));
     }
     refused.values().for_each(|why| notices.add(BACKEND_CLOSED, format!("{why}. {NODE_ENDPOINT_REMEDY}.")));
     let endpoints = serving_endpoints(slices.iter().map(|slice| &**slice), port, vip).into_iter();

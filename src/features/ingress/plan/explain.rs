@@ -58,14 +58,14 @@ impl IngressResources<'_> {
         let Some((kuryr_ingress, id)) = kuryr_ingress.zip(kuryr_ingress.and_then(|it| it.status.balancer.as_ref()))
         else {
             let otherwise = "Run `kuryrctl doctor`, and check that [kubernetes] enabled_handlers has ingress.";
-            findings.push(missing("KuryrIngress", "The class has no balancer yet", self.warning, otherwise));
+            findings.push(missing("KuryrIngress", "The class has no load balancer yet", self.warning, otherwise));
             return findings;
         };
         let finding = match (&kuryr_ingress.status.error, &kuryr_ingress.status.settled) {
             // The error may concern another object of the class. The later checks show whether this one is affected.
             (Some(error), _) => Verdict::Warning.on("KuryrIngress", error),
             (None, None) => Verdict::Warning.on("KuryrIngress", "a change is under way"),
-            (None, Some(_)) => Passed.on("KuryrIngress", "settled"),
+            (None, Some(_)) => Passed.on("KuryrIngress", "up to date"),
         };
         findings.push(finding.with_command(format!("kubectl get kuryringress {} -o yaml", class.name())));
         findings.push(match self.ingress.addresses.as_slice() {
@@ -130,7 +130,7 @@ impl IngressResources<'_> {
             let subject = format!("Port {}", scheme.port());
             let is_for_scheme = |it: &&Listener| it.protocol_port == scheme.port() && it.protocol == scheme.protocol();
             let Some(listener) = tree.listeners.iter().find(is_for_scheme) else {
-                findings.push(missing(&subject, "The balancer has no such listener", self.warning, REPAIR));
+                findings.push(missing(&subject, "The load balancer has no such listener", self.warning, REPAIR));
                 continue;
             };
             let command = format!("openstack loadbalancer l7policy list --listener {}", listener.id);

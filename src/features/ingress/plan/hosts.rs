@@ -82,7 +82,9 @@ impl<'a> HostOwners<'a> {
         };
         self.is_closed_to(namespace, host).then(|| HostRefusal {
             cause: format!("{host} belongs to namespace {owner}, which claimed it first"),
-            remedy: format!("Choose another host, or have `{namespace}:{host}` added to [grants] shared_hosts"),
+            remedy: format!(
+                "Choose another host, or ask the operator to add `{namespace}:{host}` to [grants] shared_hosts"
+            ),
         })
     }
 }

@@ -4,11 +4,13 @@
 use ipnet::IpNet;
 
 use super::options::explain;
+use super::options::request::parse_request;
 use crate::api::event::Warning;
 use crate::api::findings::Verdict::{Failed, Ok as Passed, Skipped};
 use crate::api::findings::{Finding, HAS_OVN_FLOWS, HealthResponse, listed, quoted};
 use crate::api::kuryr_node::KuryrNode;
 use crate::api::kuryr_port::{KuryrPort, PRIMARY};
+use crate::api::namespace::Namespace;
 use crate::api::neutron::{AddressPair, FloatingIp, Port};
 use crate::api::plug::Plug;
 use crate::api::pod::Pod;
@@ -19,6 +21,8 @@ use crate::shared::ports::plan::nesting::counterpart_mac;
 /// Everything that was fetched about one pod.
 pub struct PodResources<'a> {
     pub pod: &'a Pod,
+    /// The pod's namespace, whose annotations are defaults for the pod's. It is empty if it could not be read.
+    pub namespace: Namespace,
     pub warning: Option<&'a Warning>,
     pub node: Option<KuryrNode>,
     pub kuryr_port: Option<KuryrPort>,
@@ -54,9 +58,8 @@ impl PodResources<'_> {
                 Finding::of("Node", parent.collect::<Result<String, _>>())
                     .with_command(format!("kubectl get kuryrnode {node} -o yaml"))
             }
-
             Some(host) => Passed
-                .on("Node", format!("{host} to Neutron"))
+                .on("Node", format!("Neutron knows it as {host}"))
                 .with_command(format!("openstack network agent list --host {}", quoted(host))),
             None => {
                 Failed.on("Node", format!("kuryr-daemon on {node} has never reported. Run `kuryrctl doctor` there."))
@@ -84,7 +87,12 @@ impl PodResources<'_> {
                 Some(switch_port) => ("OVS interface", format!("ovs-vsctl list interface {}", switch_port.name)),
                 None => ("Interface", "ip -all netns exec ip -d link".into()),
             };
-            let interface = answer.clone().into_finding(&subject(kind), "kuryr-daemon");
+            let is_port_deleted = self.ports.as_ref().is_ok_and(|ports| ports.iter().all(|port| port.id != vif.port));
+            let interface = match is_port_deleted {
+                // The daemon's advice would be about the node, where nothing is wrong.
+                true => Skipped.on(subject(kind), "it cannot work without its Neutron port"),
+                false => answer.clone().into_finding(&subject(kind), "kuryr-daemon"),
+            };
             let port = self.port_finding(&subject("Neutron port"), vif, host, answer);
             findings.push(port.with_command(format!("openstack port show {}", vif.port)));
             for port in self.ports.iter().flatten().filter(|port| name == PRIMARY && port.id == vif.port) {
@@ -93,6 +101,8 @@ impl PodResources<'_> {
             findings.extend(self.parent_finding(&subject("VM's port"), vif));
             findings.push(interface.with_command(format!("{command}  # on {node}")));
         }
+        let request = parse_request(pod, &self.namespace).ok();
+        findings.extend(request.and_then(|request| explain::bandwidth_finding(kuryr_port, &request)));
         if !findings[before..].iter().any(Finding::has_failed) && !pod.has_network() {
             let cause = self.warning.map_or("It may be under way.", |it| &it.message);
             let verdict = if self.warning.is_some() { Failed } else { Skipped };
@@ -168,7 +178,7 @@ impl PodResources<'_> {
             // The unplugged interface is the cause, and its own finding reports that.
             () if !port.is_active() && is_unplugged => return Skipped.on(subject, format!("{id} is {}", port.status)),
             () if !port.is_active() && has_flows => {
-                return Passed.on(subject, format!("{id} has OVN's flows, and Neutron's status {} lags", port.status));
+                return Passed.on(subject, format!("{id} has OVN's flows, though Neutron still shows {}", port.status));
             }
             () if !port.is_active() => {
                 format!("It is {}. Check ovn-controller or Neutron's agent on the node.", port.status)
@@ -210,8 +220,16 @@ mod tests {
         let interfaces = vec![HealthResponse::Healthy(String::new())];
         let ports = Ok(Vec::new());
         let floating_ips = Vec::new();
-        let mut resources =
-            PodResources { pod: &pod, warning: None, node: Some(node), kuryr_port, ports, floating_ips, interfaces };
+        let mut resources = PodResources {
+            pod: &pod,
+            namespace: Namespace::default(),
+            warning: None,
+            node: Some(node),
+            kuryr_port,
+            ports,
+            floating_ips,
+            interfaces,
+        };
         damage(&mut resources, &mut port);
         resources.ports.as_mut().unwrap().push(port);
         resources.findings()
@@ -227,6 +245,10 @@ mod tests {
             (resources.interfaces[0], port.status) = (HealthResponse::Unhealthy("gone".into()), "DOWN".into())
         });
         assert_eq!(broken(&unplugged), ["OVS interface"]);
+        let deleted = findings_after(|resources, port| {
+            (resources.interfaces[0], port.id) = (HealthResponse::Unhealthy("no flows".into()), testing::id("other"))
+        });
+        assert_eq!(broken(&deleted), ["Neutron port"]);
     }
 
     #[test]

@@ -35,6 +35,14 @@ fn describe_rule(rule: &Rule) -> String {
     format!("{}{ports} {preposition} {peer}", rule.protocol.as_deref().unwrap_or("all"))
 }
 
+fn describe_purpose(purpose: &str) -> String {
+    match purpose.split_once('/') {
+        Some(("rules", _)) => "which has rules of the policy".into(),
+        Some(("peers", _)) => "which holds the pods that a peer selects".into(),
+        _ => format!("for {purpose}"),
+    }
+}
+
 impl PolicyResources<'_> {
     pub fn findings(&self) -> Vec<Finding> {
         let policy = self.policy;
@@ -77,11 +85,10 @@ impl PolicyResources<'_> {
                     found.ok_or_else(|| Failed.on("Security group", format!("{id} has been deleted. {REPAIR}")))
                 }
             };
-            findings.push(shown(
-                group
-                    .clone()
-                    .map_or_else(|finding| finding, |_| Passed.on("Security group", format!("{id}, for {purpose}"))),
-            ));
+            findings.push(shown(group.clone().map_or_else(
+                |finding| finding,
+                |_| Passed.on("Security group", format!("{id}, {}", describe_purpose(purpose))),
+            )));
             let Ok(group) = group else { continue };
             // The KuryrNetworkPolicy lags behind Neutron while rules are being changed.
             if is_applied && Some(id) == status.brief.security_group_id.as_ref() {
@@ -171,7 +178,7 @@ mod tests {
             String::from_iter(findings.into_iter().map(|finding| finding.detail))
         };
         assert!(details(false).contains("has 30 of its 5000 rules") && !details(false).contains("not the policy's"));
-        assert!(details(true).contains("not the policy's"));
+        assert!(details(true).contains("not the policy's") && details(true).contains("main, which has rules of"));
     }
 
     #[test]

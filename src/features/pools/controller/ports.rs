@@ -10,6 +10,7 @@ use tracing::{info, warn};
 use super::{PoolKey, PoolManager};
 use crate::api::Id;
 use crate::api::event::QUOTA_EXCEEDED;
+use crate::api::findings::counted;
 use crate::api::kuryr_port_pool::{KuryrPortPool, PoolPort, PoolPortChange, UNKNOWN_NAMESPACE};
 use crate::api::neutron::{POD_DEVICE_OWNER, POOL_PORT_NAME, Port};
 use crate::features::pools::plan::changes::PoolChanges;
@@ -168,7 +169,7 @@ impl PoolManager<'_> {
         let Err(error) = growth.await else {
             let doubled = |small: usize| Some(small * 2).filter(|next| *next < self.pool_settings().batch);
             self.with_state(key, |state| state.reduced_batch = state.reduced_batch.and_then(doubled));
-            info!("Pool {key} has {count} more ports");
+            info!("Pool {key} has grown by {}", counted(count, "port"));
             return Ok(());
         };
         if is_out_of_capacity(&error) {

@@ -57,7 +57,7 @@ impl ServiceReconciler<'_> {
                 }
                 self.delete_load_balancer(
                     &tree.load_balancer,
-                    "its Service needs none, or its record has been deleted",
+                    "its Service needs none, or its KuryrLoadBalancer has been deleted",
                 )
                 .await?;
                 self.with_state(&object, |state| state.wait.restart());

@@ -30,7 +30,7 @@ impl ServiceResources<'_> {
         let key = self.service.key();
         let state = match service.needs_load_balancer() {
             true => format!("{} on {}", service.spec.r#type, listed(&service.spec.cluster_ips)),
-            false => "it has no cluster IP, or belongs to another proxy, and so needs no balancer".into(),
+            false => "it has no cluster IP, or belongs to another proxy, and so needs no load balancer".into(),
         };
         let mut findings = vec![Passed.on("Service", state).with_command(kubectl("describe", "service", &key))];
         if !service.needs_load_balancer() {
@@ -50,13 +50,16 @@ impl ServiceResources<'_> {
         let Some((kuryr_lb, id)) = kuryr_lb.zip(kuryr_lb.and_then(KuryrLoadBalancer::load_balancer_id)) else {
             let otherwise = "Run `kuryrctl doctor`, and check that [kubernetes] enabled_handlers has service.";
             let without = kube_proxy_finding("Load balancer", self.nodes.iter()).filter(|_| kuryr_lb.is_none());
-            let lacking = || missing("KuryrLoadBalancer", "The Service has no balancer yet", self.warning, otherwise);
+            let lacking =
+                || missing("KuryrLoadBalancer", "The Service has no load balancer yet", self.warning, otherwise);
             findings.push(without.unwrap_or_else(lacking));
             return findings;
         };
         let finding = match (&kuryr_lb.status.settled, self.warning.filter(|it| it.is_ours)) {
-            (Some(_), _) => Passed.on("KuryrLoadBalancer", "settled"),
-            (None, Some(warning)) => Failed.on("KuryrLoadBalancer", format!("It has not settled. {}", warning.message)),
+            (Some(_), _) => Passed.on("KuryrLoadBalancer", "up to date"),
+            (None, Some(warning)) => {
+                Failed.on("KuryrLoadBalancer", format!("It is not up to date. {}", warning.message))
+            }
             (None, None) => Verdict::Warning.on("KuryrLoadBalancer", "a change is under way"),
         };
         findings.push(finding.with_command(kubectl("get", "kuryrloadbalancer", &key)));

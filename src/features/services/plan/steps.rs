@@ -73,7 +73,7 @@ pub enum RebuildCause {
     Addresses,
     #[error("it has another provider than is now in use")]
     Provider,
-    #[error("the OVN provider sets session affinity only when it creates a balancer")]
+    #[error("the OVN provider sets session affinity only when it creates a load balancer")]
     Affinity,
 }
 

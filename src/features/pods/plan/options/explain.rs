@@ -1,9 +1,11 @@
 //! Produces the findings of `kuryrctl explain pod` about the pod's options.
 
-use crate::api::findings::Verdict::{Failed, Ok as Passed};
+use super::request::Request;
+use crate::api::findings::Verdict::{Failed, Ok as Passed, Warning};
 use crate::api::findings::{Finding, listed};
 use crate::api::kuryr_port::KuryrPort;
 use crate::api::neutron::{FloatingIp, Port};
+use crate::api::pod_options::Bandwidth;
 
 /// Compares each option with Neutron. `port` is the first interface's port, and `floating_ips` are attached to it.
 pub fn findings(kuryr_port: &KuryrPort, port: &Port, floating_ips: &[FloatingIp]) -> Vec<Finding> {
@@ -63,6 +65,15 @@ pub fn findings(kuryr_port: &KuryrPort, port: &Port, floating_ips: &[FloatingIp]
     findings
 }
 
+/// Warns about a bandwidth limit that the pod runs without. Its Event is not enough, because Events expire.
+pub fn bandwidth_finding(kuryr_port: &KuryrPort, request: &Request) -> Option<Finding> {
+    // A QoS policy that the pod names takes the place of the one that would carry the limit.
+    let is_limited = kuryr_port.pod_options().qos_policy.is_some() && request.qos_policy.is_none();
+    let detail = "The pod's bandwidth annotations have no effect. They are read only when a pod starts, and the Event \
+                  BandwidthNotLimited says if Kuryr could not apply them then.";
+    (request.bandwidth != Bandwidth::default() && !is_limited).then(|| Warning.on("Bandwidth", detail))
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;
@@ -84,5 +95,15 @@ mod tests {
         let observed = findings(&kuryr_port_with_options(), &port("lent"), &[]);
         assert_eq!(broken(&observed), ["Borrowed port", "Floating IP", "QoS policy", "DNS name"]);
         assert!(findings(&python_kuryr_port(), &intact, &attached).is_empty());
+    }
+
+    #[test]
+    fn a_bandwidth_limit_without_its_qos_policy_gets_a_warning() {
+        let limit = Request { bandwidth: Bandwidth { ingress: Some(1000), egress: None }, ..Request::default() };
+        assert_eq!(bandwidth_finding(&python_kuryr_port(), &Request::default()), None);
+        assert_eq!(bandwidth_finding(&kuryr_port_with_options(), &limit), None);
+        assert_eq!(bandwidth_finding(&python_kuryr_port(), &limit).map(|it| it.verdict), Some(Warning));
+        let overridden = Request { qos_policy: Some("gold".into()), ..limit };
+        assert!(bandwidth_finding(&kuryr_port_with_options(), &overridden).is_some());
     }
 }

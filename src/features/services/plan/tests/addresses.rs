@@ -20,7 +20,7 @@ fn with_external_ip(address: &str) -> Case {
 #[test]
 fn an_external_ip_that_is_somebody_elses_is_not_translated() {
     for (address, expected) in [
-        ("192.0.2.11", "`shop:192.0.2.11` added to [grants] node_addresses"),
+        ("192.0.2.11", "`shop:192.0.2.11` to [grants] node_addresses"),
         ("192.0.2.10", "an address of the API server"),
         ("10.244.0.11", "an address of node node1"),
         ("10.244.3.4", "in 10.244.0.0/16"),

@@ -37,11 +37,11 @@ fn changes(case: &Case, pods: Value) -> Vec<String> {
 fn each_affected_service_is_reported_with_its_remedy() {
     let public = || on("ovn").spec(json!({"type": "LoadBalancer"}));
     for (case, expected) in [
-        (on("ovn").spec(json!({"externalIPs": ["192.0.2.11"]})), "`shop:192.0.2.11` added to [grants] node_addresses"),
+        (on("ovn").spec(json!({"externalIPs": ["192.0.2.11"]})), "`shop:192.0.2.11` to [grants] node_addresses"),
         (on("ovn").spec(json!({"externalIPs": ["192.0.2.99"]})), "on a node that has that address itself"),
         (on("ovn").ready(&["192.0.2.11"]), "Endpoint 192.0.2.11 gets no traffic"),
-        (on("ovn").spec(json!({"externalIPs": ["203.0.113.3"]})), "`shop:203.0.113.3` added to [grants] floating_ips"),
-        (public().spec(json!({"loadBalancerIP": "203.0.113.3"})), "`shop:203.0.113.3` added to [grants] floating_ips"),
+        (on("ovn").spec(json!({"externalIPs": ["203.0.113.3"]})), "`shop:203.0.113.3` to [grants] floating_ips"),
+        (public().spec(json!({"loadBalancerIP": "203.0.113.3"})), "`shop:203.0.113.3` to [grants] floating_ips"),
         (public().spec(json!({"loadBalancerSourceRanges": ["198.51.100.0/24"]})), "203.0.113.9 is detached"),
         (public().annotated(INTERNAL_ANNOTATION, "true"), "203.0.113.9 is deleted"),
     ] {
@@ -72,6 +72,6 @@ fn with_kube_proxy_each_ungranted_external_ip_is_reported_with_the_option_to_set
     let floating_ips = [from(json!({"id": "free", "floating_ip_address": "203.0.113.3"}))];
     let found = ungranted_with_kube_proxy([from(case.service.clone())].iter(), &floating_ips, &case.grants);
     let [other, floating] = &found[..] else { panic!("{found:?}") };
-    assert!(other.remedy.contains("`shop:198.51.100.8` added to [grants] node_addresses"), "{other:?}");
-    assert!(floating.remedy.contains("`shop:203.0.113.3` added to [grants] floating_ips"), "{floating:?}");
+    assert!(other.remedy.contains("`shop:198.51.100.8` to [grants] node_addresses"), "{other:?}");
+    assert!(floating.remedy.contains("`shop:203.0.113.3` to [grants] floating_ips"), "{floating:?}");
 }
