@@ -45,6 +45,9 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 def pytest_runtest_setup(item: pytest.Item) -> None:
     """Applies the marker `without`. A fixture would run too late, after those of a wider scope."""
     if (off := features_off(item)) != item.session.stash.get(OFF, set()):
+        # A restart during the first calls of a new cluster would make orphans of all its ports, and the collector
+        # refuses to delete that many.
+        await_steady_state()
         turn_off(off)
         await_steady_state()
         await_no_leak()
