@@ -287,13 +287,11 @@ pub fn underlay_mtu(pods: Option<u32>, tunnels: &[Tunnel]) -> Finding {
         };
         pods.saturating_add(header + if tunnel.source.is_ipv4() { 20 } else { 40 })
     };
-    let Some(is_safe_to_join @ Tunnel { kind, link, link_mtu, .. }) =
-        tunnels.iter().find(|it| needed(it) > it.link_mtu)
+    let Some(too_narrow @ Tunnel { kind, link, link_mtu, .. }) = tunnels.iter().find(|it| needed(it) > it.link_mtu)
     else {
         return Ok.on("Tunnel MTU", format!("the pods' {pods} fits"));
     };
-    let cause =
-        format!("{link} has an MTU of {link_mtu}, and the pods' {pods} takes {} in {kind}", needed(is_safe_to_join));
+    let cause = format!("{link} has an MTU of {link_mtu}, and the pods' {pods} takes {} in {kind}", needed(too_narrow));
     let remedy =
         "Unless their network is flat or a VLAN, large packets are lost. Raise the link's MTU, or lower the network's";
     Warning.on("Tunnel MTU", format!("{cause}. {remedy}."))
