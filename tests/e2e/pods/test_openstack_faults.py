@@ -24,7 +24,7 @@ def test_a_create_that_succeeds_after_its_retry_leaves_one_port(pods, faults, co
 @pytest.mark.without("pools")
 def test_a_failed_binding_is_reported_and_then_repaired(pods, configure):
     configure("node1", "[cni_daemon]\nneutron_host = nowhere")
-    until(lambda: "is host nowhere" in SERVICES["node1"].log(), "the node's report")
+    until(lambda: "as host nowhere" in SERVICES["node1"].log(), "the node's report")
     pods.create("web")
     event, port = pods.event("PortBindingFailed"), pods.only_port("web")
     assert f"{port['id']} is binding_failed on host nowhere" in event and "neutron_host" in event
