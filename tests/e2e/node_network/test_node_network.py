@@ -6,12 +6,11 @@ import pytest
 from support import pools
 from support.lab import CONTROLLER, NODES, SERVICES, attempt, kubectl, neutron, sh, until, write
 from support.pods import SERVE, Host, RunningPing
-from support.services import NODE_ADDRESSES, answer, api_service_withheld, node, node_interface
+from support.services import NODE_ADDRESSES, TELL_THE_CLIENT, answer, api_service_withheld, node, node_interface
 
 pytestmark = pytest.mark.services
 NEIGHBOUR = Host("control", "", [])
 USE_KUBE_PROXY = "[kubernetes]\nuse_kube_proxy = true"
-TELL_THE_CLIENT = "exec socat TCP4-LISTEN:8080,fork,reuseaddr SYSTEM:'echo $SOCAT_PEERADDR'"
 
 
 def start_kube_proxy(undo, name, mode="nftables"):

@@ -11,6 +11,7 @@ from support.pods import Host, Pods, template
 NODE_ADDRESSES = {"node1": ["192.0.2.11", "2001:db8::11"], "node2": ["192.0.2.12", "2001:db8::12"]}
 OTHER_PROXY = "service.kubernetes.io/service-proxy-name"
 WEB = [{"port": 80, "targetPort": 8080}]
+TELL_THE_CLIENT = "exec socat TCP4-LISTEN:8080,fork,reuseaddr SYSTEM:'echo $SOCAT_PEERADDR'"
 
 
 def answer(word: str, port: int = 8080) -> str:

@@ -6,7 +6,7 @@ from support.features import all_but, controller_settings
 from support.guests import NESTED_NODE, forwarding_addresses, mixed, parent
 from support.lab import kubectl, until
 from support.pods import Host, template
-from support.services import answer, node_interface
+from support.services import TELL_THE_CLIENT, answer, node_interface
 
 pytestmark = [pytest.mark.bindings, NESTED_NODE]
 
@@ -63,12 +63,17 @@ def test_a_macvlan_pod_is_a_backend_and_is_told_that_a_policy_does_nothing(pods,
 
 def test_a_nested_nodes_node_port_answers_and_is_no_way_around_a_policy(pods, services, vlan, guard):
     until(lambda: node_interface("nested").get("port"), "the node's forwarding addresses")
-    services.backend("metal", "node2", "socat TCP-LISTEN:8080,fork,reuseaddr SYSTEM:'echo $SOCAT_PEERADDR'")
+    services.backend("metal", "node2", TELL_THE_CLIENT)
     stranger, metal, node = pods.start("stranger"), pods.running("metal"), Host("nested", "", [])
     node_port = services.create(type="NodePort")["ports"][0]["nodePort"]
     services.await_members(metal.addresses[0])
     (own,) = (entry["ip_address"] for entry in parent()["fixed_ips"] if "." in entry["ip_address"])
     stranger.await_replies({address for address in forwarding_addresses() if "." in address}, own, node_port)
+    node.await_replies({own}, metal.addresses[0], 8080)
     guard()
     stranger.await_replies({"none"}, own, node_port)
-    node.await_replies({own}, metal.addresses[0], 8080)
+    # An isolated pod admits its own node, and no other.
+    node.await_replies({"none"}, metal.addresses[0], 8080)
+    local = vlan.start("local", TELL_THE_CLIENT, role="web")
+    node.await_replies({own}, local.addresses[0], 8080)
+    assert stranger.replies(local.addresses[0], 8080) == {"none"}
