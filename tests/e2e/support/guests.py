@@ -10,6 +10,7 @@ import pytest
 
 from support.lab import LAB, Service, kubectl, neutron, sh, until
 from support.pods import SERVE, Host, Pods, template
+from support.services import is_vip_port
 
 Json = dict[str, Any]
 
@@ -78,7 +79,7 @@ def kuryr_ports() -> set[str]:
     """
     found = neutron("ports?fields=id&fields=name&fields=device_owner")["ports"]
     owned = [port for port in found if port["device_owner"] in ("compute:kuryr", "trunk:subport", "")]
-    return {port["id"] for port in owned if not port["name"].startswith("ovn-lb-vip")}
+    return {port["id"] for port in owned if not is_vip_port(port)}
 
 
 def await_nothing_left() -> None:

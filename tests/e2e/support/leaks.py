@@ -8,6 +8,7 @@ from typing import Any
 
 from support import policies, pools
 from support.lab import NODES, at_once, attempt, cluster_id, kubectl, leftovers, neutron, octavia, slots, until
+from support.services import is_vip_port
 
 Objects = dict[str, list[dict[str, Any]]]
 
@@ -93,7 +94,7 @@ def ports_and_load_balancers(objects: Objects) -> Iterator[str]:
     for port in listed("ports"):
         is_of_no_pool = port["device_owner"] == "compute:kuryr" and port["id"] not in pooled_ports(objects)
         is_of_no_node = port["device_owner"] == "compute:kuryr-node" and is_orphan(port, objects)
-        is_of_no_load_balancer = port["name"].startswith("ovn-lb-vip") and port["name"] not in vip_ports
+        is_of_no_load_balancer = is_vip_port(port) and port["name"] not in vip_ports
         if is_of_no_pool or is_of_no_node or is_of_no_load_balancer or port["device_owner"] == "compute:kuryr-borrowed":
             yield f"port {port}"
 

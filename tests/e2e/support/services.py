@@ -36,8 +36,13 @@ def floating_ips() -> list[dict[str, Any]]:
     return neutron("floatingips")["floatingips"]
 
 
+def is_vip_port(port: dict[str, Any]) -> bool:
+    """Neutron's database allows a port to have no name."""
+    return (port["name"] or "").startswith("ovn-lb-vip")
+
+
 def vip_ports() -> list[str]:
-    return [port["name"] for port in neutron("ports?fields=name")["ports"] if port["name"].startswith("ovn-lb-vip")]
+    return [port["name"] for port in neutron("ports?fields=name")["ports"] if is_vip_port(port)]
 
 
 def set_status(table: str, key: str, status: str) -> None:
