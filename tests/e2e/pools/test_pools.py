@@ -6,7 +6,7 @@ import time
 
 import pytest
 from support.features import SHORT_GRACE_PERIOD
-from support.lab import CONTROLLER, SERVICES, attempt, ids, kubectl, leftovers, neutron, pod_ports, sh, until
+from support.lab import CONTROLLER, SERVICES, attempt, ids, kubectl, leftovers, neutron, pod_ports, sh, slots, until
 from support.pods import MTU, RunningPing
 from support.pools import SMALL, is_settled, kuryrctl, listed, pool, settle
 from support.sandbox import Sandbox
@@ -221,7 +221,8 @@ def test_an_operator_fills_drains_and_resets(pods, warm):
     until(lambda: len(listed("node2")) == 4, "the idle pool to shrink")
     pods.start("stays")
     kuryrctl("drain")
-    assert [port["id"] for port in pod_ports()] == [port_of(pods, "stays")] and leftovers("node2") == []
+    assert [port["id"] for port in pod_ports()] == [port_of(pods, "stays")]
+    assert (leftovers("node2"), slots("node2")) == ([], [])
     assert pods.start("on-demand", "node2").addresses
     assert "has no pool" in attempt("control", "kuryrctl pool list --node absent").stderr
 
@@ -246,7 +247,8 @@ def test_after_a_reboot_the_ports_are_plugged_again(pods, warm):
     SERVICES["node1"].systemctl("stop")
     sh("node1", "for link in $(cd /sys/class/net; echo tap*); do ip link delete $link; done; rm -r /run/kuryr/*")
     SERVICES["node1"].restart()
-    until(lambda: len([name for name in leftovers("node1") if name.startswith("veth")]) == len(before), "the veths")
+    veths = {f"veth{port[:11]}" for port in before}
+    until(lambda: set(sh("node1", "cd /sys/class/net; echo veth*").split()) == veths, "the veths")
     assert pods.start("client").echoes(server.addresses[0]) and port_of(pods, "client") in before
 
 
