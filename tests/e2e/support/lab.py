@@ -167,9 +167,11 @@ class Service:
 
     def log(self) -> str:
         """Returns the service's log since its last start."""
-        return sh(
-            self.machine, f"journalctl --sync; journalctl -o cat _SYSTEMD_INVOCATION_ID={self.show('InvocationID')}"
-        )
+        match = f"_SYSTEMD_INVOCATION_ID={self.show('InvocationID')}"
+        if self.show("MainPID") == "0":
+            # journald looks up the invocation when it reads a line, which fails if the process has exited by then.
+            match += f" + _PID={self.show('ExecMainPID')}"
+        return sh(self.machine, f"journalctl --sync; journalctl -o cat {match}")
 
 
 CONTROLLER = Service("control", "kuryr-controller", 8082)
