@@ -20,8 +20,8 @@ use tracing_subscriber::{Layer, Registry};
 
 use crate::config::{Logging, Problem};
 
-/// The log target of the error with which a process exits. That error reaches the console even if logs go to a file.
-pub const FATAL: &str = "kuryr::fatal";
+/// The log target of the error with which a process exits.
+const FATAL: &str = "kuryr::fatal";
 
 static DEBUG: AtomicBool = AtomicBool::new(false);
 
@@ -46,11 +46,27 @@ pub fn start(program: &str, settings: &Logging) -> Result<(), Problem> {
     let mut console = vec![journal.unwrap_or_else(|| text(settings, io::stderr))];
     console.extend(both.then(|| text(settings, io::stderr)));
     let file_only = file.is_some() && !settings.stderr && !settings.journal;
-    let console_filter = filter_fn(move |line| if file_only { line.target() == FATAL } else { is_enabled(line) });
+    let console_filter = filter_fn(move |line| match line.target() {
+        // Under systemd, `fatal` writes the error to the console itself.
+        FATAL => !under_systemd,
+        _ => !file_only && is_enabled(line),
+    });
     let mut sinks = vec![console.with_filter(console_filter).boxed()];
     sinks.extend(file.map(|file| text(settings, Mutex::new(file)).with_filter(filter_fn(is_enabled)).boxed()));
     tracing_subscriber::registry().with(sinks).init();
     outcome
+}
+
+/// Logs the error with which the process is about to exit. It reaches the console even if logs go to a file.
+pub fn fatal(error: &impl fmt::Display) {
+    tracing::error!(target: FATAL, "{error}");
+    if libsystemd::logging::connected_to_journal() {
+        // journald finds the unit of a structured record by looking up its process, which may have exited by then.
+        // `journalctl -u` would miss such a record, but it always shows standard error. "<3>" is the priority `err`.
+        let line = format!("<3>{}\n", error.to_string().replace(char::is_control, " "));
+        // There is nowhere to report a failed write. The exit code still shows the failure.
+        let _ = io::stderr().write_all(line.as_bytes());
+    }
 }
 
 pub fn set_debug(debug: bool) {

@@ -11,7 +11,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{interval, sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use tracing::{debug, error, info, warn};
+use tracing::{debug, info, warn};
 
 use super::reload::{Listener, Reply};
 use super::web::InterfaceInspector;
@@ -124,7 +124,7 @@ pub fn main<S: Service>() -> ExitCode {
         outcome
     });
     let Err(failure) = outcome else { return ExitCode::SUCCESS };
-    error!(target: logging::FATAL, "{failure}");
+    logging::fatal(&failure);
     show_in_status(&failure);
     match failure {
         Failure::Config(_) => ExitCode::from(EXIT_BAD_CONFIG),

@@ -1,6 +1,7 @@
 """Settings that only the real services can prove right or wrong."""
 
 import re
+import uuid
 
 import pytest
 from support.features import SHORT_GRACE_PERIOD
@@ -45,6 +46,18 @@ def test_a_wrong_setting_stops_the_start_for_good(configure, text, option, expla
     log = CONTROLLER.log()
     assert re.search(rf"/etc/kuryr/kuryr.conf:{line}: \[\w+\] {option}: .*{re.escape(explanation)}", log), log
     assert "hunter2" not in log
+
+
+def test_the_units_log_says_why_a_start_failed_even_if_journald_lags(configure):
+    absent = f"/no/such/{uuid.uuid4()}"
+    configure("control", f"[neutron]\ncafile = {absent}", restart=False)
+    sh("control", "systemctl kill --signal STOP systemd-journald")
+    try:
+        assert attempt("control", "systemctl restart kuryr-controller").returncode != 0
+    finally:
+        sh("control", "systemctl kill --signal CONT systemd-journald")
+    errors = sh("control", "journalctl --sync; journalctl -u kuryr-controller -p err -o cat")
+    assert errors.count(absent) == 1, errors
 
 
 @pytest.mark.without("pools", "services")
