@@ -5,6 +5,7 @@ use ipnet::IpNet;
 
 use super::options::explain;
 use super::options::request::parse_request;
+use crate::api::Id;
 use crate::api::event::Warning;
 use crate::api::findings::Verdict::{Failed, Ok as Passed, Skipped};
 use crate::api::findings::{Finding, HAS_OVN_FLOWS, HealthResponse, listed, quoted};
@@ -87,15 +88,17 @@ impl PodResources<'_> {
                 Some(switch_port) => ("OVS interface", format!("ovs-vsctl list interface {}", switch_port.name)),
                 None => ("Interface", "ip -all netns exec ip -d link".into()),
             };
-            let is_port_deleted = self.ports.as_ref().is_ok_and(|ports| ports.iter().all(|port| port.id != vif.port));
-            let interface = match is_port_deleted {
+            let port = self.port(&vif.port);
+            let interface = match port {
                 // The daemon's advice would be about the node, where nothing is wrong.
-                true => Skipped.on(subject(kind), "it cannot work without its Neutron port"),
-                false => answer.clone().into_finding(&subject(kind), "kuryr-daemon"),
+                Ok(None) => Skipped.on(subject(kind), "it cannot work without its Neutron port"),
+                _ => answer.clone().into_finding(&subject(kind), "kuryr-daemon"),
             };
-            let port = self.port_finding(&subject("Neutron port"), vif, host, answer);
-            findings.push(port.with_command(format!("openstack port show {}", vif.port)));
-            for port in self.ports.iter().flatten().filter(|port| name == PRIMARY && port.id == vif.port) {
+            let finding = self.port_finding(&subject("Neutron port"), vif, host, answer);
+            findings.push(finding.with_command(format!("openstack port show {}", vif.port)));
+            if let Ok(Some(port)) = port
+                && name == PRIMARY
+            {
                 findings.extend(explain::findings(kuryr_port, port, &self.floating_ips));
             }
             findings.extend(self.parent_finding(&subject("VM's port"), vif));
@@ -111,9 +114,14 @@ impl PodResources<'_> {
         findings
     }
 
+    /// Returns `None` if the port has been deleted, and the reason if Neutron could not be asked.
+    fn port(&self, id: &Id) -> Result<Option<&Port>, &String> {
+        self.ports.as_ref().map(|ports| ports.iter().find(|port| port.id == *id))
+    }
+
     fn parent_finding(&self, subject: &str, vif: &Vif) -> Option<Finding> {
         let id = &self.node.as_ref()?.parent().filter(|_| vif.plug.is_nested())?.port;
-        let parent = self.ports.as_ref().ok()?.iter().find(|port| port.id == *id);
+        let parent = self.port(id).ok()?;
         let is_allowed = |parent: &Port, address: IpNet| {
             let wanted = AddressPair { ip_address: address.addr().to_string(), mac_address: Some(vif.mac) };
             parent.allowed_address_pairs.contains(&wanted)
@@ -136,7 +144,7 @@ impl PodResources<'_> {
     }
 
     fn port_finding(&self, subject: &str, vif: &Vif, host: Option<&str>, interface: &HealthResponse) -> Finding {
-        let (id, port) = match self.ports.as_ref().map(|ports| ports.iter().find(|port| port.id == vif.port)) {
+        let (id, port) = match self.port(&vif.port) {
             Err(why) => return Skipped.on(subject, why),
             Ok(None) => {
                 return Failed

@@ -15,7 +15,7 @@ use crate::runtime::lock;
 
 impl PolicyReconciler<'_> {
     pub fn report_changed(&self, report: &KuryrSecurityGroup) {
-        let key = GroupKey::of_report(&report.spec);
+        let key = GroupKey::from_purpose(&report.spec.purpose);
         let mut state = lock(&self.state);
         if state.group_state.is_from_reports() {
             self.apply_report(&mut state, &key);

@@ -83,8 +83,9 @@ impl PolicyReconciler<'_> {
     fn requeue_everything(&self, state: &State) {
         let planned = state.plan.iter().flat_map(|plan| plan.groups.keys());
         planned.chain(state.group_state.existing().keys()).for_each(|key| self.group_queue.push(key.clone()));
-        let reported =
-            Vec::from_iter(self.caches.kuryr_security_groups.all().iter().map(|it| GroupKey::of_report(&it.spec)));
+        let reported = Vec::from_iter(
+            self.caches.kuryr_security_groups.all().iter().map(|it| GroupKey::from_purpose(&it.spec.purpose)),
+        );
         reported.iter().chain(state.group_state.existing().keys()).for_each(|key| self.report_queue.push(key.clone()));
         self.policies.all().iter().for_each(|policy| self.status_queue.push(policy.key()));
         self.kuryr_policies.all().iter().for_each(|it| self.status_queue.push(it.key()));

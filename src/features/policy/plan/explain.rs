@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::gaps::enforcement_gap;
+use super::groups::GroupKey;
 use super::kuryr_network_policy::MAX_RULES_LISTED;
 use crate::api::event::Warning;
 use crate::api::findings::Verdict::{Failed, Ok as Passed, Skipped};
@@ -36,10 +37,10 @@ fn describe_rule(rule: &Rule) -> String {
 }
 
 fn describe_purpose(purpose: &str) -> String {
-    match purpose.split_once('/') {
-        Some(("rules", _)) => "which has rules of the policy".into(),
-        Some(("peers", _)) => "which holds the pods that a peer selects".into(),
-        _ => format!("for {purpose}"),
+    match GroupKey::from_purpose(purpose) {
+        key if key.is_rule_group() => "which has rules of the policy".into(),
+        key if key.is_peer_group() => "which holds the pods that a peer selects".into(),
+        key => format!("for {key}"),
     }
 }
 

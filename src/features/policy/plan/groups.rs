@@ -8,7 +8,6 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::{Environment, Proxy};
-use crate::api::kuryr_security_group::SecurityGroupReport;
 use crate::api::mark::{Mark, Owner};
 use crate::api::network_policy::{Namespaces, NetworkPolicy, Peer, PortName, Ports};
 use crate::api::neutron::{Direction, Family, MAX_NAME_LENGTH, Rule};
@@ -56,8 +55,9 @@ impl GroupKey {
         SPARES.into_iter().map(|key| Self(key.into()))
     }
 
-    pub fn of_report(report: &SecurityGroupReport) -> Self {
-        Self(report.purpose.clone())
+    /// The key that a custom resource has stored in the field `purpose`.
+    pub fn from_purpose(purpose: &str) -> Self {
+        Self(purpose.into())
     }
 
     /// The key of a group that is no longer used, and is waiting to be deleted.
@@ -92,6 +92,11 @@ impl GroupKey {
     /// Whether the group holds a copy of the rules that a pod's original groups have for one direction.
     pub fn is_copy(&self) -> bool {
         self.0.starts_with("open-")
+    }
+
+    /// Whether the group holds rules of some policy.
+    pub fn is_rule_group(&self) -> bool {
+        self.0.starts_with("rules/")
     }
 
     pub fn is_peer_group(&self) -> bool {

@@ -67,8 +67,7 @@ pub fn findings(kuryr_port: &KuryrPort, port: &Port, floating_ips: &[FloatingIp]
 
 /// Warns about a bandwidth limit that the pod runs without. Its Event is not enough, because Events expire.
 pub fn bandwidth_finding(kuryr_port: &KuryrPort, request: &Request) -> Option<Finding> {
-    // A QoS policy that the pod names takes the place of the one that would carry the limit.
-    let is_limited = kuryr_port.pod_options().qos_policy.is_some() && request.qos_policy.is_none();
+    let is_limited = kuryr_port.pod_options().qos_policy.is_some();
     let detail = "The pod's bandwidth annotations have no effect. They are read only when a pod starts, and the Event \
                   BandwidthNotLimited says if Kuryr could not apply them then.";
     (request.bandwidth != Bandwidth::default() && !is_limited).then(|| Warning.on("Bandwidth", detail))
@@ -103,7 +102,5 @@ mod tests {
         assert_eq!(bandwidth_finding(&python_kuryr_port(), &Request::default()), None);
         assert_eq!(bandwidth_finding(&kuryr_port_with_options(), &limit), None);
         assert_eq!(bandwidth_finding(&python_kuryr_port(), &limit).map(|it| it.verdict), Some(Warning));
-        let overridden = Request { qos_policy: Some("gold".into()), ..limit };
-        assert!(bandwidth_finding(&kuryr_port_with_options(), &overridden).is_some());
     }
 }

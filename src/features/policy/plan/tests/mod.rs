@@ -19,8 +19,7 @@ use super::membership::scopes;
 use super::notices::{CLIENT_HIDDEN, NOT_IN_FULL, SERVICE_PARTLY_ALLOWED};
 use super::rules::MAX_RULES;
 use super::{Environment, Plan, Proxy, plan};
-use crate::api::kuryr_network_policy::{DescribedGroup, FullKuryrNetworkPolicy, KuryrNetworkPolicy};
-use crate::api::kuryr_security_group::SecurityGroupReport;
+use crate::api::kuryr_network_policy::{FullKuryrNetworkPolicy, KuryrNetworkPolicy};
 use crate::api::neutron::SecurityGroupWithRules;
 use crate::api::service::Protocol;
 use crate::testing::{STORED_POLICY, from, id};
@@ -165,11 +164,7 @@ fn in_a_takeover_a_running_pod_joins_a_group_with_old_rules_and_leaves_no_old_gr
 #[test]
 fn the_stored_kuryr_network_policy_is_fixed() {
     let stored = from::<FullKuryrNetworkPolicy>(STORED_POLICY.parse().unwrap()).status;
-    let report = |group: &DescribedGroup| SecurityGroupReport {
-        purpose: group.purpose.clone(),
-        ..SecurityGroupReport::default()
-    };
-    let keys = Vec::from_iter(stored.groups.iter().map(|group| GroupKey::of_report(&report(group))));
+    let keys = Vec::from_iter(stored.groups.iter().map(|group| GroupKey::from_purpose(&group.purpose)));
     let applied = Applied {
         main: stored.brief.security_group_id.as_ref().map(|id| (id, &stored.security_group_rules[..])),
         groups: keys.iter().zip(stored.groups.iter().map(|group| &group.id)).collect(),
