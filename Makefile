@@ -1,9 +1,9 @@
 # The entry points. Each target installs the Debian packages that it lacks, which takes root.
 
-BUILD_PACKAGES := build-essential ca-certificates debhelper
+BUILD_PACKAGES := build-essential ca-certificates clang debhelper
 CHECK_PACKAGES := iproute2 python3 python3-venv shellcheck
 IMAGE_PACKAGES := binutils ca-certificates netbase nftables
-RPM_PACKAGES := build-essential ca-certificates git rpm
+RPM_PACKAGES := build-essential ca-certificates clang git rpm
 LAB_PACKAGES := ca-certificates curl debian-archive-keyring iproute2 mmdebstrap mount procps systemd-container
 
 KEEP := tools/keep-owner

@@ -21,6 +21,7 @@ pub const PYTHON_KURYRPORT: &str = include_str!("../tests/fixtures/python-kuryrp
 
 pub const STORED_POOL: &str = include_str!("../tests/fixtures/kuryrportpool.json");
 
+pub const STORED_HOST: &str = include_str!("../tests/fixtures/kuryrnode.2.json");
 pub const STORED_NODE: &str = include_str!("../tests/fixtures/kuryrnode.json");
 pub const STORED_LOAD_BALANCER: &str = include_str!("../tests/fixtures/kuryrloadbalancer.json");
 pub const STORED_NETWORK: &str = include_str!("../tests/fixtures/kuryrnetwork.json");

@@ -11,8 +11,8 @@ const FEATURES: &[(&str, &[&str])] = &[
     ("policy", &[]),
     ("node_network", &[]),
     ("pools", &["namespaces", "policy"]),
-    ("pods", &["namespaces", "policy", "node_network", "pools"]),
-    ("services", &["policy"]),
+    ("services", &["policy", "node_network"]),
+    ("pods", &["namespaces", "policy", "node_network", "pools", "services"]),
     ("ingress", &["policy"]),
 ];
 

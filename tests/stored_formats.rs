@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use kuryr::api::attachment::{Attachment, Slot};
+use kuryr::api::kuryr_cluster::KuryrCluster;
 use kuryr::api::kuryr_ingress::KuryrIngress;
 use kuryr::api::kuryr_load_balancer::KuryrLoadBalancer;
 use kuryr::api::kuryr_network::KuryrNetwork;
@@ -52,6 +53,7 @@ mod formats {
             "slot" => reread::<Slot>(stored),
             "udp-flows" => reread::<Vec<Flows>>(stored),
             "kuryrloadbalancer" => reread::<KuryrLoadBalancer>(stored),
+            "kuryrcluster" => reread::<KuryrCluster>(stored),
             "kuryringress" => reread::<KuryrIngress>(stored),
             "kuryrsecuritygroup" => reread::<KuryrSecurityGroup>(stored),
             "roster" => reread::<Membership>(stored),

@@ -1,7 +1,7 @@
 //! An index of the nodes by address. It also chooses the nodes that relay traffic to API servers outside Neutron.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use super::kuryr_node::{KuryrNode, Node, NodeInterface, NodeInterfaceSubnet};
 
@@ -33,9 +33,7 @@ impl Hosts {
         for (node, kuryr_node) in nodes {
             let name = node.key().name;
             let node_interface = kuryr_node.and_then(|kuryr_node| kuryr_node.spec.node_interface.clone());
-            let on_port =
-                node_interface.iter().flat_map(|it| &it.subnets).flat_map(|it| [it.address, it.forwarding_address]);
-            hosts.owners.extend(node.addresses.iter().copied().chain(on_port).map(|address| (address, name.clone())));
+            hosts.add_owner(&name, &node.addresses, node_interface.as_ref());
             let Some((kuryr_node, node_interface)) = kuryr_node.zip(node_interface) else { continue };
             let is_plugged = kuryr_node.status.node_interface.port.as_deref() == Some(node_interface.port.as_str());
             let host = Host { name, node_interface };
@@ -45,6 +43,22 @@ impl Hosts {
             }
         }
         hosts
+    }
+
+    /// Returns an index that knows only which node has each address. It is for a daemon, which does not watch Nodes.
+    pub fn of_kuryr_nodes<'a>(kuryr_nodes: impl Iterator<Item = &'a KuryrNode>) -> Self {
+        let mut hosts = Self::default();
+        for node in kuryr_nodes {
+            let listed = node.spec.host.as_ref().map_or(&[][..], |host| &host.addresses);
+            hosts.add_owner(node.name(), listed, node.spec.node_interface.as_ref());
+        }
+        hosts
+    }
+
+    fn add_owner(&mut self, name: &str, listed: &[IpAddr], node_interface: Option<&NodeInterface>) {
+        let on_port =
+            node_interface.iter().flat_map(|it| &it.subnets).flat_map(|it| [it.address, it.forwarding_address]);
+        self.owners.extend(listed.iter().copied().chain(on_port).map(|address| (address, name.into())));
     }
 
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
@@ -62,12 +76,16 @@ impl Hosts {
         Some((&host.name, host.node_interface.subnet_for(address)?))
     }
 
-    /// Chooses the nodes that relay to API servers which run on no node. Returns each relay's name, its subnet and its
-    /// server.
-    pub fn relays_to(&self, servers: &[IpAddr]) -> Vec<(&str, &NodeInterfaceSubnet, IpAddr)> {
+    /// Chooses the nodes that relay to API servers which run on no node. Returns each relay's name, the address on which
+    /// it takes the calls, and its server. That address is the forwarding address, so that the relay cannot clash with
+    /// a process on the node that listens on the same port.
+    pub fn relays_to(&self, servers: &[SocketAddr]) -> Vec<(&str, SocketAddr, SocketAddr)> {
         let relays = self.working.iter().take(API_RELAYS.max(servers.len())).zip(servers.iter().cycle());
         relays
-            .filter_map(|(host, server)| Some((&*host.name, host.node_interface.subnet_for(*server)?, *server)))
+            .filter_map(|(host, server)| {
+                let address = host.node_interface.subnet_for(server.ip())?.forwarding_address;
+                Some((&*host.name, (address, server.port()).into(), *server))
+            })
             .collect()
     }
 }

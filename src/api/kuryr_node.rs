@@ -2,18 +2,20 @@
 //! KuryrNode is owned by the Node with the same name.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
 use super::plug::{DRIVER_LABEL, Driver, Parent};
+use super::service::Protocol;
 use super::{Id, Mac, ObjectKey, api_resource, if_readable};
 
 /// The values of `status.backend` on a node with Open vSwitch. A nested node reports its driver instead.
 pub const OVN: &str = "ovn";
 pub const OVS_AGENT: &str = "ovs";
+const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -49,11 +51,37 @@ impl KuryrNode {
 
     pub fn error(&self) -> Option<&str> {
         let nesting_error = self.spec.nesting.as_ref().and_then(|nesting| nesting.error.as_deref());
-        nesting_error.or(self.status.node_interface.error.as_deref())
+        let services_error = self.status.services.as_ref().and_then(|report| report.error.as_deref());
+        nesting_error.or(self.status.node_interface.error.as_deref()).or(services_error)
     }
 
     pub fn uses_kube_proxy(&self) -> bool {
         self.spec.node_interface.as_ref().is_some_and(|node_interface| node_interface.kube_proxy)
+    }
+
+    pub fn serves_cluster_ips(&self) -> bool {
+        self.status.services.as_ref().is_some_and(|report| report.cluster_ips)
+    }
+
+    /// Whether the node's pods can call cluster IPs without a load balancer.
+    pub fn serves_services(&self) -> bool {
+        self.serves_cluster_ips() || self.uses_kube_proxy()
+    }
+
+    /// Whether the node's pods call cluster IPs through kube-proxy, which hides their addresses from the backends.
+    pub fn hides_pods(&self) -> bool {
+        self.uses_kube_proxy() && !self.serves_cluster_ips()
+    }
+
+    pub fn host_ports(&self) -> impl Iterator<Item = &HostPort> {
+        self.spec.host.iter().flat_map(|host| &host.ports)
+    }
+
+    /// Returns the host ports whose calls arrive on the node's Neutron port, and which the node passes on from there.
+    pub fn relayed_ports(&self) -> impl Iterator<Item = &HostPort> {
+        let is_own = |address| self.spec.node_interface.as_ref().is_some_and(|it| it.has_address(address));
+        let is_listed = |address| self.spec.host.as_ref().is_some_and(|host| host.addresses.contains(&address));
+        self.host_ports().filter(move |port| is_own(port.via.ip()) && !is_listed(port.via.ip()))
     }
 }
 
@@ -70,6 +98,29 @@ pub struct KuryrNodeSpec {
     /// It is set if the node is a VM whose pods send through the VM's port. Such a node needs no Open vSwitch.
     #[serde(deserialize_with = "if_readable")]
     pub nesting: Option<Nesting>,
+    #[serde(deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
+    pub host: Option<HostSpec>,
+}
+
+/// What the daemons need to know about a node to serve Services. It spares them a watch of all Nodes and pods.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct HostSpec {
+    /// The addresses that the Node lists.
+    pub addresses: Vec<IpAddr>,
+    pub zone: String,
+    /// The namespaces that have a pod with `hostNetwork` on the node.
+    pub namespaces: BTreeSet<String>,
+    pub ports: Vec<HostPort>,
+}
+
+/// A port that pods may call on a node, or on an API server that the node relays to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct HostPort {
+    pub protocol: Protocol,
+    pub address: SocketAddr,
+    /// Where a pod's call is sent instead. That is the node's Neutron port, or for a `hostPort` the pod behind it.
+    pub via: SocketAddr,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -138,6 +189,10 @@ pub struct NodeInterfaceSubnet {
 }
 
 impl NodeInterface {
+    pub fn has_address(&self, address: IpAddr) -> bool {
+        self.subnets.iter().any(|subnet| [subnet.address, subnet.forwarding_address].contains(&address))
+    }
+
     /// Returns the subnet that has the same IP family as `address`.
     pub fn subnet_for(&self, address: IpAddr) -> Option<&NodeInterfaceSubnet> {
         self.subnets.iter().find(|subnet| subnet.address.is_ipv4() == address.is_ipv4())
@@ -154,6 +209,18 @@ pub struct KuryrNodeStatus {
     /// The UIDs of the pods whose recalled ports the daemon has unplugged. It will not plug them for these pods again.
     #[serde(rename = "letGo", skip_serializing_if = "BTreeSet::is_empty")]
     pub let_go: BTreeSet<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub services: Option<ServicesReport>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ServicesReport {
+    /// Whether the node serves cluster IPs itself.
+    #[serde(rename = "clusterIPs")]
+    pub cluster_ips: bool,
+    #[serde(rename = "trouble")]
+    pub error: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -184,8 +251,11 @@ pub struct NodeInterfaceReport {
 pub struct Node {
     pub metadata: ObjectMeta,
     pub addresses: Vec<IpAddr>,
-    /// The value of [`DRIVER_LABEL`]. All other labels are dropped.
+    /// The value of [`DRIVER_LABEL`].
     pub driver_label: Option<String>,
+    /// It is empty if the Node has no label for its zone.
+    pub zone: String,
+    pub kubelet_port: Option<u16>,
     pub is_ready: bool,
     is_cordoned: bool,
     is_out_of_service: bool,
@@ -221,8 +291,12 @@ struct WholeNode {
 impl From<WholeNode> for Node {
     fn from(WholeNode { metadata, spec, status }: WholeNode) -> Self {
         let each = |list: &str| status[list].as_array().into_iter().flatten();
+        let label = |key| metadata.labels.as_ref().and_then(|labels| labels.get(key)).cloned();
+        let kubelet_port = status["daemonEndpoints"]["kubeletEndpoint"]["Port"].as_u64();
         Self {
-            driver_label: metadata.labels.as_ref().and_then(|labels| labels.get(DRIVER_LABEL)).cloned(),
+            driver_label: label(DRIVER_LABEL),
+            zone: label(ZONE_LABEL).unwrap_or_default(),
+            kubelet_port: kubelet_port.and_then(|port| port.try_into().ok()).filter(|port| *port > 0),
             metadata: ObjectMeta { annotations: None, labels: None, ..metadata },
             addresses: each("addresses").filter_map(|entry| entry["address"].as_str()?.parse().ok()).collect(),
             is_cordoned: spec["unschedulable"] == true,

@@ -39,6 +39,18 @@ pub struct KuryrPortSpec {
     /// The UID that a static pod has on its node. It stays the same when the mirror pod is recreated.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pod_static_uid: Option<String>,
+    #[serde(deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
+    pub hook_bypass: Option<HookBypass>,
+}
+
+/// Tells the node not to translate a pod's TCP calls to cluster IPs, so that the packets keep their destination.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct HookBypass {
+    /// Whether the same goes for UDP.
+    pub udp: bool,
+    /// The user id of the sidecar to which the pod's calls are redirected. Its own calls are translated.
+    pub sidecar_user: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -92,6 +104,7 @@ impl KuryrPort {
                 pod_node_name: pod.spec.node_name.clone(),
                 pod_static: pod.static_uid().is_some(),
                 pod_static_uid: pod.static_uid().map(Into::into),
+                hook_bypass: pod.spec.hook_bypass,
             },
             status: KuryrPortStatus::default(),
         }

@@ -5,10 +5,12 @@ pub mod attachment;
 pub mod barbican;
 pub mod event;
 pub mod findings;
+pub mod frontend;
 pub mod hosts;
 mod ids;
 pub mod ingress;
 pub mod interfaces;
+pub mod kuryr_cluster;
 pub mod kuryr_ingress;
 pub mod kuryr_load_balancer;
 pub mod kuryr_network;
@@ -24,6 +26,7 @@ pub mod namespace;
 pub mod network_attachment;
 pub mod network_policy;
 pub mod neutron;
+pub mod nftables;
 pub mod notices;
 pub mod octavia;
 mod os_vif;
@@ -87,6 +90,11 @@ pub fn owned_by<K: Resource<DynamicType = ()>>(owner: &K) -> Option<Vec<OwnerRef
         uid: owner.meta().uid.clone().unwrap_or_default(),
         ..OwnerReference::default()
     }])
+}
+
+/// Reads the value of an annotation that is `true` or `false`.
+pub fn parse_switch(text: &str) -> Option<bool> {
+    text.trim().to_ascii_lowercase().parse().ok()
 }
 
 /// Reads `null` as the type's default. OpenStack sends `null` for strings and maps that were never set.

@@ -10,6 +10,8 @@ use super::{Id, Mac};
 
 /// With `multi_pool`, this label on a Node names its driver.
 pub const DRIVER_LABEL: &str = "pod_vif";
+/// The macvlan through which a nested node reaches its macvlan pods.
+pub const MACVLAN_LINK: &str = "kuryr-macvlan";
 pub const VLAN_IDS: RangeInclusive<u16> = 1..=4094;
 
 /// The values of the option `pod_vif_driver`.

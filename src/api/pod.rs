@@ -7,7 +7,7 @@ use kube::api::ObjectMeta;
 use serde::{Deserialize, Deserializer};
 use serde_json::json;
 
-use super::kuryr_port::{KuryrPort, PRIMARY};
+use super::kuryr_port::{HookBypass, KuryrPort, PRIMARY};
 use super::labels::Labels;
 use super::network_attachment::{NETWORKS_ANNOTATION, STATUS_ANNOTATION};
 use super::network_policy::PortName;
@@ -15,10 +15,17 @@ use super::pod_options::is_pod_option;
 use super::service::Protocol;
 use super::stateful_set::ordinal_of;
 use super::vif::Vif;
-use super::{ObjectKey, api_resource, null_as_default, readable_items};
+use super::{ObjectKey, api_resource, null_as_default, parse_switch, readable_items};
 
 /// Tells people and tools which ports the pod has. Kuryr never acts on its content.
 pub const INTERFACES_ANNOTATION: &str = "kuryr.openstack.org/interfaces";
+/// With `false`, the node leaves the pod's calls to cluster IPs untranslated. With `true`, it translates them even if
+/// the pod has a sidecar.
+pub const HOOKS_ANNOTATION: &str = "kuryr.openstack.org/translate-cluster-ips";
+/// The containers of Istio, Linkerd, Kuma and Consul, to which a pod's TCP calls are redirected.
+const SIDECARS: [&str; 4] = ["istio-proxy", "linkerd-proxy", "kuma-sidecar", "consul-dataplane"];
+/// Istio's ambient mode sets this on a pod whose calls it redirects without a sidecar.
+const AMBIENT_ANNOTATION: &str = "ambient.istio.io/redirection";
 /// The finalizer that the Python Kuryr put on pods. While it is there, `kubectl delete pod` hangs if the controller is
 /// stopped.
 pub const INHERITED_FINALIZER: &str = "kuryr.openstack.org/pod-finalizer";
@@ -45,8 +52,18 @@ pub struct PodSpec {
     /// Whether the pod belongs to a StatefulSet.
     pub is_stateful: bool,
     pub named_ports: Box<[(PortName, u16)]>,
-    /// The container port behind each `hostPort`.
-    pub host_ports: Box<[(Protocol, u16)]>,
+    /// The ports that the pod has on its node. With `hostNetwork`, these are all the ports that it declares.
+    pub host_ports: Box<[PortMapping]>,
+    pub hook_bypass: Option<HookBypass>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct PortMapping {
+    pub protocol: Protocol,
+    /// `None` stands for every address of the node.
+    pub host_ip: Option<IpAddr>,
+    pub host_port: u16,
+    pub container_port: u16,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -103,17 +120,47 @@ struct WholeSpec {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Container {
+    name: String,
+    security_context: SecurityContext,
     restart_policy: String,
     ports: Vec<ContainerPort>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
+struct SecurityContext {
+    run_as_user: Option<i64>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
 struct ContainerPort {
+    #[serde(rename = "hostIP")]
+    host_ip: String,
     name: String,
     protocol: Protocol,
     container_port: u16,
     host_port: u16,
+}
+
+impl ContainerPort {
+    fn mapping(&self, host_network: bool) -> Option<PortMapping> {
+        let Self { protocol, container_port, .. } = *self;
+        let host_port = if host_network { container_port } else { self.host_port };
+        (host_port > 0).then(|| PortMapping { protocol, host_ip: self.host_ip.parse().ok(), host_port, container_port })
+    }
+}
+
+fn hook_bypass(metadata: &ObjectMeta, spec: &WholeSpec) -> Option<HookBypass> {
+    let annotation = |key| metadata.annotations.as_ref()?.get(key).map(String::as_str);
+    let sidecar = spec.containers.iter().chain(&spec.init_containers).find(|it| SIDECARS.contains(&it.name.as_str()));
+    let sidecar_user = sidecar.and_then(|it| it.security_context.run_as_user?.try_into().ok());
+    match annotation(HOOKS_ANNOTATION).and_then(parse_switch) {
+        Some(true) => None,
+        Some(false) => Some(HookBypass { udp: true, sidecar_user: None }),
+        None => (sidecar.is_some() || annotation(AMBIENT_ANNOTATION) == Some("enabled"))
+            .then_some(HookBypass { udp: false, sidecar_user }),
+    }
 }
 
 impl From<WholePod> for Pod {
@@ -127,7 +174,8 @@ impl From<WholePod> for Pod {
         let spec = PodSpec {
             is_stateful: owners.any(|it| it.kind == "StatefulSet" && Some(&it.name) == set.as_ref()),
             named_ports: ports().filter(|port| !port.name.is_empty()).map(named).collect(),
-            host_ports: ports().filter(|port| port.host_port > 0).map(|it| (it.protocol, it.container_port)).collect(),
+            host_ports: ports().filter_map(|port| port.mapping(spec.host_network)).collect(),
+            hook_bypass: hook_bypass(&metadata, &spec),
             host_network: spec.host_network,
             node_name: spec.node_name,
         };
@@ -139,7 +187,8 @@ impl From<WholePod> for Pod {
 
 fn trimmed(whole: ObjectMeta) -> ObjectMeta {
     let read = |key: &String| {
-        [MIRROR_ANNOTATION, NETWORKS_ANNOTATION, STATUS_ANNOTATION].contains(&key.as_str()) || is_pod_option(key)
+        [MIRROR_ANNOTATION, HOOKS_ANNOTATION, NETWORKS_ANNOTATION, STATUS_ANNOTATION].contains(&key.as_str())
+            || is_pod_option(key)
     };
     let annotations: BTreeMap<_, _> = whole.annotations.into_iter().flatten().filter(|(key, _)| read(key)).collect();
     ObjectMeta {
@@ -236,6 +285,20 @@ mod tests {
         let pod: Pod = crate::testing::from(json!({"metadata": {"annotations": annotations}}));
         assert_eq!(pod.annotation(INTERFACES_ANNOTATION), Some("{}"));
         assert_eq!(pod.metadata.annotations, Some(BTreeMap::new()));
+    }
+
+    #[test]
+    fn a_pod_bypasses_the_hooks_if_it_has_a_sidecar_or_asks_to() {
+        let bypass = |annotations, container: &str| {
+            let containers = json!([{"name": container, "securityContext": {"runAsUser": 1337}}]);
+            let pod = json!({"metadata": {"annotations": annotations}, "spec": {"initContainers": containers}});
+            crate::testing::from::<Pod>(pod).spec.hook_bypass.map(|it| (it.udp, it.sidecar_user))
+        };
+        assert_eq!(bypass(json!({}), "main"), None);
+        assert_eq!(bypass(json!({}), "istio-proxy"), Some((false, Some(1337))));
+        assert_eq!(bypass(json!({AMBIENT_ANNOTATION: "enabled"}), "main"), Some((false, None)));
+        assert_eq!(bypass(json!({HOOKS_ANNOTATION: " False"}), "istio-proxy"), Some((true, None)));
+        assert_eq!(bypass(json!({HOOKS_ANNOTATION: "true"}), "istio-proxy"), None);
     }
 
     #[test]

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Id;
-use super::pod::INTERFACES_ANNOTATION;
+use super::pod::{HOOKS_ANNOTATION, INTERFACES_ANNOTATION};
 use super::pod_network::PodSubnet;
 
 pub const PREFIX: &str = "kuryr.openstack.org/";
@@ -18,7 +18,7 @@ pub const EGRESS_BANDWIDTH: &str = "kubernetes.io/egress-bandwidth";
 /// Whether the annotation is a pod option. A misspelt key with Kuryr's prefix counts too, because ignoring it could
 /// start the pod on the wrong network.
 pub fn is_pod_option(annotation: &str) -> bool {
-    (annotation.starts_with(PREFIX) && annotation != INTERFACES_ANNOTATION)
+    (annotation.starts_with(PREFIX) && ![INTERFACES_ANNOTATION, HOOKS_ANNOTATION].contains(&annotation))
         || [INGRESS_BANDWIDTH, EGRESS_BANDWIDTH].contains(&annotation)
 }
 

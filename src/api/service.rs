@@ -1,23 +1,30 @@
-//! Services and their EndpointSlices, reduced to what a load balancer depends on.
+//! Services and their EndpointSlices, reduced to what the nodes and the load balancers depend on.
 
 use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
 
+use jiff::Timestamp;
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Deserializer, Serialize};
 
+use super::kuryr_cluster::LoadBalancerUse;
 use super::labels::Labels;
-use super::{ObjectKey, api_resource, null_as_default};
+use super::{ObjectKey, api_resource, null_as_default, parse_switch};
 
 /// The finalizer that the Python Kuryr put on Services. While it is there, `kubectl delete service` hangs if the
 /// controller is stopped.
 pub const INHERITED_FINALIZER: &str = "kuryr.openstack.org/service-finalizer";
 pub const OUR_CLASS: &str = "kuryr.openstack.org/octavia";
+/// Says whether a Service that is not of type LoadBalancer gets a load balancer.
+pub const LOAD_BALANCER_ANNOTATION: &str = "kuryr.openstack.org/load-balancer";
+/// The default timeout of session affinity in Kubernetes, in seconds.
+pub const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
 /// The cache keeps only annotations with these prefixes. Others can be large, such as kubectl's copy of the object.
-const ANNOTATION_PREFIXES: [&str; 4] =
-    ["kuryr.openstack.org/", "openstack.org/kuryr-", "service.beta.kubernetes.io/", "service.kubernetes.io/"];
-const OTHER_PROXY_LABEL: &str = "service.kubernetes.io/service-proxy-name";
+const ANNOTATION_PREFIXES: [&str; 3] = ["kuryr.openstack.org/", "openstack.org/kuryr-", "service.beta.kubernetes.io/"];
+/// kube-proxy ignores a Service that has one of these labels.
+const IGNORE_LABELS: [&str; 2] = ["service.kubernetes.io/service-proxy-name", "service.kubernetes.io/headless"];
+const TRIGGER_TIME_ANNOTATION: &str = "endpoints.kubernetes.io/last-change-trigger-time";
 const MANAGER_LABEL: &str = "endpointslice.kubernetes.io/managed-by";
 const SELECTOR_MANAGER: &str = "endpointslice-controller.k8s.io";
 const SERVICE_LABEL: &str = "kubernetes.io/service-name";
@@ -60,7 +67,9 @@ pub struct Service {
     pub spec: ServiceSpec,
     /// The addresses and host names in `status.loadBalancer.ingress`.
     pub published: Vec<String>,
-    is_for_other_proxy: bool,
+    /// Those of them for which a load balancer delivers packets to the nodes without changing the destination.
+    pub load_balancer_ips: Vec<IpAddr>,
+    is_ignored: bool,
 }
 api_resource!(Service, "", "Service", "services", NamespaceResourceScope);
 
@@ -84,7 +93,7 @@ pub struct ServiceSpec {
     pub load_balancer_source_ranges: Vec<String>,
     pub external_traffic_policy: String,
     pub internal_traffic_policy: String,
-    pub traffic_distribution: String,
+    pub health_check_node_port: Option<u16>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -114,9 +123,11 @@ impl From<WholeService> for Service {
             annotations.is_empty()
         });
         let entries = status["loadBalancer"]["ingress"].as_array().into_iter().flatten();
-        let ingress = entries.filter_map(|entry| entry["ip"].as_str().or(entry["hostname"].as_str()));
+        let ingress = entries.clone().filter_map(|entry| entry["ip"].as_str().or(entry["hostname"].as_str()));
+        let delivered = entries.filter(|entry| entry["ipMode"] != "Proxy");
         Self {
-            is_for_other_proxy: metadata.labels.iter().flatten().any(|(label, _)| label == OTHER_PROXY_LABEL),
+            is_ignored: metadata.labels.iter().flatten().any(|(label, _)| IGNORE_LABELS.contains(&label.as_str())),
+            load_balancer_ips: delivered.filter_map(|entry| entry["ip"].as_str()?.parse().ok()).collect(),
             published: ingress.map(Into::into).collect(),
             metadata,
             spec,
@@ -141,8 +152,31 @@ impl Service {
         self.metadata.annotations.as_ref()?.get(key).map(String::as_str)
     }
 
-    pub fn needs_load_balancer(&self) -> bool {
-        !self.spec.cluster_ips.is_empty() && !self.is_for_other_proxy && self.metadata.deletion_timestamp.is_none()
+    /// Whether the Service has a cluster IP that is ours to serve.
+    pub fn is_proxied(&self) -> bool {
+        !self.spec.cluster_ips.is_empty() && !self.is_ignored
+    }
+
+    pub fn needs_load_balancer(&self, usage: LoadBalancerUse) -> bool {
+        // The socket hooks see no SCTP, and an external IP may be a floating IP.
+        let is_needed =
+            || self.spec.ports.iter().any(|port| port.protocol == Protocol::Sctp) || !self.spec.external_ips.is_empty();
+        let requested = self.annotation(LOAD_BALANCER_ANNOTATION).and_then(parse_switch);
+        let is_wanted = match usage {
+            LoadBalancerUse::None => false,
+            _ if self.spec.r#type == "LoadBalancer" => true,
+            LoadBalancerUse::OnRequest => requested.unwrap_or_else(is_needed),
+            LoadBalancerUse::All => requested.unwrap_or(true),
+        };
+        is_wanted && self.is_proxied() && self.metadata.deletion_timestamp.is_none()
+    }
+
+    /// Returns for how many seconds a client stays with its backend, if the Service has session affinity.
+    pub fn affinity_seconds(&self) -> Option<u32> {
+        let requested =
+            self.spec.session_affinity_config.as_ref().and_then(|it| it.client_ip.as_ref()?.timeout_seconds);
+        (self.spec.session_affinity == "ClientIP")
+            .then(|| requested.map_or(DEFAULT_AFFINITY_SECONDS, i32::unsigned_abs))
     }
 
     /// Whether this is `default/kubernetes`, the Service of the API server.
@@ -173,6 +207,8 @@ pub struct EndpointSlice {
     pub has_names: bool,
     /// Whether Kubernetes maintains the slice from the Service's selector.
     pub follows_selector: bool,
+    /// When the pod or Service changed that caused the slice's last change.
+    pub trigger_time: Option<Timestamp>,
     pub ports: Vec<SlicePort>,
     pub endpoints: Vec<Endpoint>,
 }
@@ -188,13 +224,29 @@ pub struct SlicePort {
     pub port: Option<i64>,
 }
 
+impl SlicePort {
+    pub fn number(&self) -> Option<u16> {
+        u16::try_from(self.port?).ok().filter(|number| *number > 0)
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Endpoint {
     pub address: IpAddr,
     pub is_ready: bool,
     /// Whether the endpoint is terminating but still serving.
     pub is_draining: bool,
-    pub pod: Option<String>,
+    pub pod: Option<Box<str>>,
+    pub node: Option<Box<str>>,
+    /// Most endpoints have no hints.
+    pub hints: Option<Box<Hints>>,
+}
+
+/// The zones and the nodes whose clients should use an endpoint.
+#[derive(Clone, Debug, Default)]
+pub struct Hints {
+    pub zones: Vec<String>,
+    pub nodes: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -220,15 +272,25 @@ impl From<WholeSlice> for EndpointSlice {
                 address: endpoint.addresses.first()?.parse().ok()?,
                 is_ready: conditions.ready != Some(false),
                 is_draining: conditions.serving != Some(false) && conditions.terminating == Some(true),
-                pod: endpoint.target_ref.and_then(|target| target.name),
+                pod: endpoint.target_ref.and_then(|target| target.name).map(Into::into),
+                node: endpoint.node_name.map(Into::into),
+                hints: endpoint.hints.map(|hints| {
+                    let zones = hints.for_zones.into_iter().flatten().map(|zone| zone.name).collect();
+                    let nodes = hints.for_nodes.into_iter().flatten().map(|node| node.name).collect();
+                    Box::new(Hints { zones, nodes })
+                }),
             })
         });
+        let mut endpoints = Vec::from_iter(endpoints);
+        // The vector has reused the allocation of the whole endpoints, which is several times as large.
+        endpoints.shrink_to_fit();
         Self {
             service: format!("{}/{service}", ObjectKey::of(&metadata).namespace),
             has_names: address_type == "FQDN",
             follows_selector: label(MANAGER_LABEL) == SELECTOR_MANAGER,
+            trigger_time: metadata.annotations.as_ref().and_then(|all| all.get(TRIGGER_TIME_ANNOTATION)?.parse().ok()),
             ports,
-            endpoints: endpoints.collect(),
+            endpoints,
             metadata: ObjectMeta { annotations: None, ..metadata },
         }
     }
@@ -237,8 +299,7 @@ impl From<WholeSlice> for EndpointSlice {
 impl EndpointSlice {
     /// Returns the number on which the endpoints listen for this port of their Service.
     pub fn number_of(&self, port: &ServicePort) -> Option<u16> {
-        let same = self.ports.iter().find(|it| it.name == port.name && it.protocol == port.protocol)?;
-        u16::try_from(same.port?).ok().filter(|number| *number > 0)
+        self.ports.iter().find(|it| it.name == port.name && it.protocol == port.protocol)?.number()
     }
 
     pub fn service_key(&self) -> Option<ObjectKey> {
@@ -260,12 +321,32 @@ mod tests {
     #[test]
     fn only_a_service_with_a_cluster_ip_and_no_other_proxy_needs_a_load_balancer() {
         let needs = |metadata, ip| {
-            from::<Service>(json!({"metadata": metadata, "spec": {"clusterIPs": [ip]}})).needs_load_balancer()
+            from::<Service>(json!({"metadata": metadata, "spec": {"clusterIPs": [ip]}}))
+                .needs_load_balancer(LoadBalancerUse::All)
         };
         assert!(needs(json!({}), "10.96.0.7"));
         assert!(!needs(json!({}), "None"));
-        assert!(!needs(json!({"labels": {OTHER_PROXY_LABEL: "mesh"}}), "10.96.0.7"));
+        for label in IGNORE_LABELS {
+            assert!(!needs(json!({"labels": {label: ""}}), "10.96.0.7"));
+        }
         assert!(!needs(json!({"deletionTimestamp": "2026-01-01T00:00:00Z"}), "10.96.0.7"));
+    }
+
+    #[test]
+    fn the_annotation_overrides_the_option_unless_the_type_is_load_balancer() {
+        let needs = |annotation: &str, mut spec: serde_json::Value| {
+            spec["clusterIPs"] = json!(["10.96.0.7"]);
+            let metadata = json!({"annotations": {LOAD_BALANCER_ANNOTATION: annotation}});
+            let service: Service = from(json!({"metadata": metadata, "spec": spec}));
+            [LoadBalancerUse::None, LoadBalancerUse::OnRequest, LoadBalancerUse::All]
+                .map(|usage| service.needs_load_balancer(usage))
+        };
+        assert_eq!(needs("", json!({})), [false, false, true]);
+        assert_eq!(needs("True", json!({})), [false, true, true]);
+        assert_eq!(needs("false", json!({})), [false, false, false]);
+        assert_eq!(needs("false", json!({"type": "LoadBalancer"})), [false, true, true]);
+        assert_eq!(needs("", json!({"ports": [{"port": 9, "protocol": "SCTP"}]})), [false, true, true]);
+        assert_eq!(needs("", json!({"externalIPs": ["203.0.113.9"]})), [false, true, true]);
     }
 
     #[test]

@@ -3,12 +3,15 @@
 
 use std::sync::Arc;
 
+use futures::future::join_all;
+
 use super::access::{Kubeconfig, controller_settings, warnings};
 use super::output::{findings, with_spinner};
 use super::probe::Prober;
 use super::{Failure, Outcome, check_outcome};
 use crate::api::findings::{Finding, HealthResponse};
 use crate::api::ingress::{Ingress, IngressClass};
+use crate::api::kuryr_cluster::KuryrCluster;
 use crate::api::kuryr_ingress::KuryrIngress;
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::kuryr_network_policy::FullKuryrNetworkPolicy;
@@ -27,7 +30,10 @@ use crate::features::ingress::plan::explain as ingress;
 use crate::features::pods::plan::explain as pod;
 use crate::features::policy::plan::explain as policy;
 use crate::features::services::plan::explain as service;
+use crate::features::services::plan::external_ips::api_servers;
 use crate::shared::plan::explain::FetchResult;
+
+const MAX_NODES_ASKED: usize = 200;
 
 #[derive(clap::Args)]
 #[command(after_help = "OpenStack's links need the controller's kuryr.conf. Exit code: 3 if a link is broken.")]
@@ -105,7 +111,11 @@ impl Explain {
         let mut interfaces = Vec::new();
         for id in own {
             interfaces.push(match &node {
-                Some(node) => Prober::new()?.probe_daemon(node, kuryr_node.as_ref(), &format!("interface/{id}")).await,
+                Some(node) => {
+                    Prober::new()?
+                        .probe_daemon(node.addresses.first(), kuryr_node.as_ref(), &format!("interface/{id}"))
+                        .await
+                }
                 None => HealthResponse::Unknown("the node is gone".into()),
             });
         }
@@ -126,7 +136,19 @@ impl Explain {
         let load_balancer: Option<KuryrLoadBalancer> = cluster.get_by_list(&key).await?;
         let id = load_balancer.as_ref().and_then(KuryrLoadBalancer::load_balancer_id);
         let tree = self.in_openstack(async |session| tree_of(&Octavia::new(session), id).await).await;
-        let nodes = cluster.list_if_defined().await?;
+        let mut nodes: Vec<KuryrNode> = cluster.list_if_defined().await?;
+        nodes.sort_by(|a, b| a.name().cmp(b.name()));
+        let prober = Prober::new()?;
+        let path = format!("service/{}", service.uid());
+        let ask = async |node: &KuryrNode| {
+            let address = node.spec.host.as_ref().and_then(|host| host.addresses.first());
+            (node.name().to_owned(), prober.probe_daemon(address, Some(node), &path).await)
+        };
+        let tables =
+            join_all(nodes.iter().filter(|node| node.serves_cluster_ips()).take(MAX_NODES_ASKED).map(ask)).await;
+        // A user who may explain a Service need not have the rights for these two lists.
+        let kuryr_cluster = cluster.get_by_list::<KuryrCluster>(&KuryrCluster::key()).await.ok().flatten();
+        let api_slices: Vec<EndpointSlice> = cluster.list_where("default", "").await.unwrap_or_default();
         let warnings = warnings(cluster, &key.namespace).await;
         Ok(service::ServiceResources {
             service,
@@ -134,6 +156,9 @@ impl Explain {
             slices,
             kuryr_lb: load_balancer,
             nodes,
+            cluster: kuryr_cluster.unwrap_or_default().spec,
+            api_servers: api_servers(api_slices.iter()),
+            tables: tables.into_iter().collect(),
             tree,
         }
         .findings())

@@ -6,7 +6,7 @@ use std::time::Duration;
 use reqwest::{Client, StatusCode};
 
 use crate::api::findings::HealthResponse;
-use crate::api::kuryr_node::{KuryrNode, Node};
+use crate::api::kuryr_node::KuryrNode;
 use crate::runtime::root_cause;
 
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -44,8 +44,13 @@ impl Prober {
         }
     }
 
-    pub async fn probe_daemon(&self, node: &Node, kuryr_node: Option<&KuryrNode>, path: &str) -> HealthResponse {
-        match node.addresses.first().zip(kuryr_node.and_then(|it| it.status.host.health_port)) {
+    pub async fn probe_daemon(
+        &self,
+        address: Option<&IpAddr>,
+        kuryr_node: Option<&KuryrNode>,
+        path: &str,
+    ) -> HealthResponse {
+        match address.zip(kuryr_node.and_then(|it| it.status.host.health_port)) {
             Some((address, port)) => self.probe(*address, port, path).await,
             None => HealthResponse::Unknown("its daemon has reported no address to ask".into()),
         }

@@ -8,7 +8,9 @@ use secrecy::SecretString;
 
 use super::Located;
 use crate::api::Id;
+use crate::api::kuryr_cluster::LoadBalancerUse;
 use crate::api::plug::Driver;
+use crate::api::service::Protocol;
 
 #[derive(Clone, Debug)]
 pub struct ControllerSettings {
@@ -58,6 +60,8 @@ pub struct DaemonSettings {
     pub cni_conf_dir: Located<Option<PathBuf>>,
     /// The loopback address on which to serve the Python Kuryr's CNI plugin, if that is turned on.
     pub old_shim: Option<Located<SocketAddr>>,
+    /// The limit for the node's Service table.
+    pub max_backends: usize,
     pub ports: ListenPorts,
 }
 
@@ -282,9 +286,19 @@ pub struct Services {
     pub external_network: Located<Option<String>>,
     pub external_subnet: Located<Option<String>>,
     pub connect_nodes: bool,
-    /// If this is `None`, pods use kube-proxy only where Octavia does not serve Services.
+    pub socket_hooks: bool,
+    /// The ports that pods may call on every node, besides those that Kubernetes knows of.
+    pub extra_host_ports: Vec<(Protocol, u16)>,
+    /// If this is `None`, pods use kube-proxy only for calls that neither the socket hooks nor Octavia serve.
     pub kube_proxy: Option<bool>,
     pub balancers: Balancers,
+}
+
+impl Services {
+    /// Returns which Services get a load balancer while the handler is enabled.
+    pub fn load_balancer_use(&self) -> LoadBalancerUse {
+        if self.balancers.for_all_services { LoadBalancerUse::All } else { LoadBalancerUse::OnRequest }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -307,6 +321,7 @@ impl Ingress {
 
 #[derive(Clone, Debug)]
 pub struct Balancers {
+    pub for_all_services: bool,
     /// If `provider` or `algorithm` is `None`, one that suits the cloud is chosen.
     pub provider: Located<Option<String>>,
     pub algorithm: Located<Option<&'static str>>,

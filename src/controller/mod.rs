@@ -28,7 +28,7 @@ use crate::api::digest;
 use crate::api::membership::{Assignment, CallLimits};
 use crate::config;
 use crate::config::{ControllerSettings, LoadError, Loaded, Logging, StoredSecrets, load_controller};
-use crate::features::services::controller::admission;
+use crate::features::services::controller::{admission, proxy};
 use crate::framework::election::{ActiveGroup, Worker};
 use crate::framework::election::{Election, Interrupted};
 use crate::framework::woken::when_woken;
@@ -106,6 +106,7 @@ async fn serve_while_elected(context: &Context, health: &Health, stopping: &Canc
                     () = when_woken(reconcilers::serve(context, health, stopping, scrapes)) => {}
                     never = when_woken(shards.as_leader(accounts::run_background_tasks(context))) => match never {},
                     never = when_woken(shards.as_leader(admission::run_address_publisher(context))) => match never {},
+                    never = when_woken(shards.as_leader(proxy::run_publisher(context))) => match never {},
                 }
             });
             let ended = if let Some(group) = &group {

@@ -49,7 +49,6 @@ pub async fn run_watches<'a>(
     let caches = &context.caches;
     let scheduled = watcher::Config::default().fields("spec.nodeName!=");
     let needs_ingresses = context.settings.ingress.enabled;
-    let needs_services = context.settings.services.enabled || context.settings.enforce_policies || needs_ingresses;
     let namespaces = watches.all(&caches.namespaces, |reconcilers, namespace| {
         reconcilers.context.wakeups.wake_pods_in(&reconcilers.context.caches, namespace.name());
         if !reconcilers.context.caches.has_namespace(namespace.name()) {
@@ -106,10 +105,11 @@ pub async fn run_watches<'a>(
         }) => never,
         never = watches.all(&caches.services, |reconcilers, service| {
             reconcilers.services.service_changed(service);
-        }), if needs_services => never,
+        }) => never,
         never = watches.all(&caches.endpoint_slices, |reconcilers, slice| {
             reconcilers.services.slice_changed(slice);
-        }), if needs_services => never,
+        }) => never,
+        never = watches.all(&caches.kuryr_clusters, |_, _| ()) => never,
         never = watches.all(&caches.kuryr_ingresses, |reconcilers, kuryr_ingress| {
             reconcilers.held_addresses.ingress_changed(kuryr_ingress);
         }) => never,

@@ -36,10 +36,11 @@ use crate::datapath::ovsdb::Ovsdb;
 use crate::features::node_network::node::NodeInterfaceAgent;
 use crate::features::pods::node::PodAgent;
 use crate::features::pools::node::PoolAgent;
+use crate::features::services::node::ServiceAgent;
 use crate::features::services::node::udp_flows::UdpFlowAgent;
 use crate::runtime::{Failure, Health, KeyedMutex, Process, Service, metrics};
 use crate::shared::node::state_store::StateStore;
-use crate::shared::node::{NO_OVSDB, NodeContext};
+use crate::shared::node::{NO_OVSDB, NodeContext, kube_proxy};
 
 /// How long the daemon waits at start-up for its KuryrNode to say that the node is nested. After that it reports an
 /// error if there is no Open vSwitch.
@@ -48,6 +49,7 @@ const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 
 struct Daemon {
     context: Arc<NodeContext>,
+    services: ServiceAgent,
     /// Whether the KuryrNode has this node's host name in Neutron. Until then, the controller may bind ports to the
     /// wrong host.
     has_reported: AtomicBool,
@@ -70,7 +72,7 @@ impl Service for DaemonSettings {
 
     async fn run(
         self,
-        Process { health, stopping, scrapes, interfaces, reloads }: Process<Self>,
+        Process { health, stopping, scrapes, inspector, reloads }: Process<Self>,
     ) -> Result<(), Failure> {
         let cluster = Cluster::new(&self.kubernetes).await?;
         // The socket is opened before we wait for anything, because DEL needs neither Kubernetes nor the controller.
@@ -81,6 +83,8 @@ impl Service for DaemonSettings {
             slots: StateStore::open(&self.run_dir)?,
             link_freed: Notify::new(),
             pod_routes_outdated: Notify::new(),
+            kube_proxy: watch::Sender::new(None),
+            node_ports_written: Notify::new(),
             nodes: Cache::new("The watch of this node's KuryrNode"),
             load_balancers: Cache::new("The watch of KuryrLoadBalancers"),
             pools: Cache::new("The watch of KuryrPortPools"),
@@ -92,13 +96,21 @@ impl Service for DaemonSettings {
             cluster,
             settings: self,
         });
-        let daemon = Arc::new(Daemon { context: context.clone(), has_reported: AtomicBool::new(false) });
+        let daemon = Arc::new(Daemon {
+            context: context.clone(),
+            services: ServiceAgent::new(context.clone()),
+            has_reported: AtomicBool::new(false),
+        });
         let node_interface = NodeInterfaceAgent { context: &context };
         let udp_flows = UdpFlowAgent { context: &context };
         let pools = PoolAgent { context: &context };
         let pods = PodAgent { context: &context };
         let inspected = Arc::downgrade(&daemon);
-        interfaces.set_handler(move |port| inspected.upgrade().ok_or("kuryr-daemon is stopping")?.describe_port(port));
+        inspector.set_handler(move |kind, id| match kind {
+            "interface" => Some(inspected.upgrade()?.describe_port(id)),
+            "service" => Some(inspected.upgrade()?.services.describe_service(id.as_str())),
+            _ => None,
+        });
         let on_this_node = format!("{NODE_LABEL}={}", node_label(&context.settings.node_name.value));
         let on_this_node = watcher::Config::default().labels(&on_this_node);
         let own_node =
@@ -113,6 +125,8 @@ impl Service for DaemonSettings {
             never = context.events.run_sender(&context.cluster) => match never {},
             never = daemon.run_ovs_requirement_updates(&needs_ovs) => match never {},
             never = node_interface.run() => match never {},
+            never = kube_proxy::run_detection(&context.kube_proxy) => match never {},
+            never = Box::pin(daemon.services.run(&health)) => match never {},
             never = udp_flows.run() => match never {},
             never = pools.run(&health) => match never {},
             never = daemon.run_reports(&health) => match never {},

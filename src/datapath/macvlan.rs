@@ -15,9 +15,8 @@ use super::sandbox::{announce_on_link, configure};
 use super::{Doing, Error};
 use crate::api::Mac;
 use crate::api::attachment::Wiring;
+use crate::api::plug::MACVLAN_LINK;
 use crate::api::vif::Route;
-
-pub const NODES_LINK: &str = "kuryr-macvlan";
 
 fn macvlan(name: &str) -> LinkMessageBuilder<LinkMacVlan> {
     LinkMessageBuilder::<LinkMacVlan>::new(name).mode(MacVlanMode::Bridge)
@@ -78,17 +77,17 @@ fn node_link_mac(parent: &ParentLink) -> Mac {
 }
 
 async fn ensure_node_link(host: &Links, parent: &ParentLink) -> Result<Link, Error> {
-    let wanted = macvlan(NODES_LINK).link(parent.index()).address(node_link_mac(parent).0.into());
-    if host.find(NODES_LINK).await?.is_none() {
-        let creating = format!("create {NODES_LINK} on {}, which takes the kernel module macvlan", parent.name());
+    let wanted = macvlan(MACVLAN_LINK).link(parent.index()).address(node_link_mac(parent).0.into());
+    if host.find(MACVLAN_LINK).await?.is_none() {
+        let creating = format!("create {MACVLAN_LINK} on {}, which takes the kernel module macvlan", parent.name());
         host.add(wanted.build()).await.doing(creating)?;
     }
 
     // Router advertisements must not give the node an address or a route on this link. The write fails harmlessly if
     // the kernel has no IPv6.
-    let _ = std::fs::write(format!("/proc/sys/net/ipv6/conf/{NODES_LINK}/accept_ra"), "0");
-    let link = host.require(NODES_LINK).await?;
-    host.bring_up(&link).await.doing(format!("bring up {NODES_LINK}"))?;
+    let _ = std::fs::write(format!("/proc/sys/net/ipv6/conf/{MACVLAN_LINK}/accept_ra"), "0");
+    let link = host.require(MACVLAN_LINK).await?;
+    host.bring_up(&link).await.doing(format!("bring up {MACVLAN_LINK}"))?;
     Ok(link)
 }
 
@@ -96,7 +95,7 @@ async fn ensure_node_link(host: &Links, parent: &ParentLink) -> Result<Link, Err
 pub async fn unroute(addresses: Vec<IpAddr>) -> Result<(), Error> {
     on_throwaway_thread(async move |thread| {
         let host = Links::open(&thread)?;
-        let Some(node_link) = host.find(NODES_LINK).await? else { return Ok(()) };
+        let Some(node_link) = host.find(MACVLAN_LINK).await? else { return Ok(()) };
         for address in addresses {
             host.unroute_host(&node_link, address).await.doing(format!("remove the route to {address}"))?;
         }
@@ -108,8 +107,8 @@ pub async fn unroute(addresses: Vec<IpAddr>) -> Result<(), Error> {
 pub async fn delete_nodes_link() -> Result<(), Error> {
     on_throwaway_thread(async |thread| {
         let host = Links::open(&thread)?;
-        let Some(link) = host.find(NODES_LINK).await? else { return Ok(()) };
-        host.delete(&link).await.doing(format!("delete {NODES_LINK}"))
+        let Some(link) = host.find(MACVLAN_LINK).await? else { return Ok(()) };
+        host.delete(&link).await.doing(format!("delete {MACVLAN_LINK}"))
     })
     .await
 }

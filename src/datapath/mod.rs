@@ -1,6 +1,7 @@
-//! Manages the node's network devices through namespaces, netlink, nftables and Open vSwitch. Attaching a pod never
-//! starts a child process.
+//! Manages the node's network devices through namespaces, netlink, nftables, BPF and Open vSwitch. Attaching a pod
+//! never starts a child process.
 
+pub mod bpf;
 pub mod conntrack;
 pub mod hybrid;
 mod iptables;
@@ -14,6 +15,7 @@ pub mod offload;
 pub mod ovsdb;
 pub mod routes;
 pub mod sandbox;
+pub mod udp_sockets;
 pub mod veth;
 pub mod vhostuser;
 pub mod vlan;

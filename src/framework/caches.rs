@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::api::hosts::Hosts;
 use crate::api::ingress::{Ingress, IngressClass, Route};
+use crate::api::kuryr_cluster::KuryrCluster;
 use crate::api::kuryr_ingress::KuryrIngress;
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::kuryr_network::KuryrNetwork;
@@ -32,10 +33,10 @@ pub struct Caches {
     pub pools: Cache<KuryrPortPool>,
     pub kuryr_nodes: Cache<KuryrNode>,
     pub nodes: Cache<Node>,
+    pub kuryr_clusters: Cache<KuryrCluster>,
     pub kuryr_load_balancers: Cache<KuryrLoadBalancer>,
     /// They are grouped by the id of their network.
     pub kuryr_networks: Cache<KuryrNetwork>,
-    /// Services and EndpointSlices are watched only if load balancers, policies or Ingresses need them.
     pub services: Cache<Service>,
     /// They are grouped by the `namespace/name` of their Service.
     pub endpoint_slices: Cache<EndpointSlice>,
@@ -59,12 +60,14 @@ impl Caches {
             pools: Cache::<KuryrPortPool>::new("The watch of KuryrPortPools").indexed_by(|pool| &pool.spec.node_name),
             kuryr_nodes: Cache::new("The watch of KuryrNodes"),
             nodes: Cache::new("The watch of Nodes"),
+            kuryr_clusters: Cache::new("The watch of the KuryrCluster"),
             kuryr_load_balancers: Cache::new("The watch of KuryrLoadBalancers"),
             kuryr_networks: Cache::<KuryrNetwork>::new("The watch of KuryrNetworks")
                 .indexed_by(|network| network.status.net_id.as_ref().map_or("", Id::as_str)),
             services: Cache::new("The watch of Services"),
             endpoint_slices: Cache::<EndpointSlice>::new("The watch of EndpointSlices")
-                .indexed_by(|slice| &slice.service),
+                .indexed_by(|slice| &slice.service)
+                .reporting_moves(),
             ingress_classes: Cache::new("The watch of IngressClasses"),
             ingresses: Cache::new("The watch of Ingresses"),
             routes: Cache::new("The watch of Routes").optional(),
@@ -103,6 +106,7 @@ impl Caches {
             self.kuryr_ports.invalidate(),
             self.kuryr_nodes.invalidate(),
             self.nodes.invalidate(),
+            self.kuryr_clusters.invalidate(),
             self.pools.invalidate(),
             self.kuryr_networks.invalidate(),
             self.network_policies.invalidate(),

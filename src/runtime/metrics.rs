@@ -7,7 +7,7 @@ use prometheus_client::metrics::TypedMetric;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
-use prometheus_client::metrics::histogram::{Histogram, linear_buckets};
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets, linear_buckets};
 use prometheus_client::registry::Registry;
 
 use super::lock;
@@ -141,6 +141,12 @@ metrics! {
     POD_START_SECONDS: Histogram = "kuryr_pod_start_phase_seconds" ["phase"], || seconds_histogram(6);
     /// Pods that are attached on this node.
     ATTACHED_PODS: Gauge = "kuryr_attached_pods" [];
+    /// The backends in this node's Service table.
+    SERVICE_BACKENDS: Gauge = "kuryr_service_backends" [];
+    /// Seconds from the change of a pod or Service until this node's table has the resulting endpoints.
+    SERVICE_PROGRAMMING_SECONDS: Histogram = "kuryr_service_programming_duration_seconds" [], || seconds_histogram(6);
+    /// The last part of that time, from when the daemon hears of the changed EndpointSlice.
+    SERVICE_SYNC_SECONDS: Histogram = "kuryr_service_sync_duration_seconds" [], || Histogram::new(exponential_buckets(0.0001, 4.0, 9));
 }
 
 #[cfg(test)]

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{debug, info, warn};
 
 use super::reload::{Listener, Reply};
-use super::web::InterfaceInspector;
+use super::web::Inspector;
 use super::{Health, Scrapes, logging, metrics, web};
 use crate::config::{
     EXIT_BAD_CONFIG, Effective, ListenPorts, LoadError, Loaded, Logging, Problem, StoredSecrets, needing_restart,
@@ -41,7 +41,7 @@ pub struct Process<S> {
     /// Is cancelled on SIGTERM or SIGINT. The service must then take no new work, finish its current work, and return.
     pub stopping: CancellationToken,
     pub scrapes: Scrapes,
-    pub interfaces: InterfaceInspector,
+    pub inspector: Inspector,
     pub reloads: Reloads<S>,
 }
 
@@ -53,7 +53,7 @@ impl<S> Process<S> {
             health: Health::default(),
             stopping: CancellationToken::new(),
             scrapes: Scrapes::default(),
-            interfaces: InterfaceInspector::default(),
+            inspector: Inspector::default(),
             reloads: Reloads(receiver),
         };
         (process, Reloader(sender))
@@ -139,10 +139,10 @@ async fn supervise<S: Service>(settings: S, effective: &[Effective]) -> Result<(
     let mut terminate = signal(SignalKind::terminate()).map_err(cannot_start)?;
     let mut interrupt = signal(SignalKind::interrupt()).map_err(cannot_start)?;
     let hangup = signal(SignalKind::hangup()).map_err(cannot_start)?;
-    let interfaces = process.interfaces.clone();
+    let inspector = process.inspector.clone();
     // The health port stays open until the very end, because the next controller on this machine takes a free port as
     // proof that this one has exited.
-    let mut health_server = Box::pin(web::health_server(&settings.ports().health, &health, interfaces).await?);
+    let mut health_server = Box::pin(web::health_server(&settings.ports().health, &health, inspector).await?);
     let metrics_server = web::serve_metrics(settings.ports().metrics.clone(), health.clone(), process.scrapes.clone());
     metrics::BUILD.of([S::NAME, env!("CARGO_PKG_VERSION")]).set(1);
     metrics::RELOAD_FAILED.of([]).set(0);

@@ -95,19 +95,20 @@ impl Scrapes {
     }
 }
 
-type InspectFn = dyn Fn(&Id) -> Result<String, String> + Send + Sync;
+type InspectFn = dyn Fn(&str, &Id) -> Option<Result<String, String>> + Send + Sync;
 
-/// Says how a port is plugged on this node, for `kuryrctl explain` on another machine. Only the daemon sets a handler.
+/// Says what this node has of a port or a Service, for `kuryrctl explain` on another machine. Only the daemon sets a
+/// handler, which is given the kind of object and its id.
 #[derive(Clone, Default)]
-pub struct InterfaceInspector(Arc<OnceLock<Box<InspectFn>>>);
+pub struct Inspector(Arc<OnceLock<Box<InspectFn>>>);
 
-impl InterfaceInspector {
-    pub fn set_handler(&self, inspect: impl Fn(&Id) -> Result<String, String> + Send + Sync + 'static) {
+impl Inspector {
+    pub fn set_handler(&self, inspect: impl Fn(&str, &Id) -> Option<Result<String, String>> + Send + Sync + 'static) {
         let _ = self.0.set(Box::new(inspect));
     }
 
-    fn answer(&self, port: &str) -> (StatusCode, String) {
-        match self.0.get().zip(port.parse().ok()).map(|(inspect, port)| inspect(&port)) {
+    fn answer(&self, (kind, id): (String, String)) -> (StatusCode, String) {
+        match self.0.get().zip(id.parse().ok()).and_then(|(inspect, id)| inspect(&kind, &id)) {
             Some(Ok(state)) => (StatusCode::OK, state),
             Some(Err(error)) => (StatusCode::INTERNAL_SERVER_ERROR, error),
             None => (StatusCode::NOT_FOUND, String::new()),
@@ -115,14 +116,18 @@ impl InterfaceInspector {
     }
 }
 
-async fn listen(port: &Located<u16>) -> Result<TcpListener, Problem> {
-    let bind = |address: IpAddr| TcpListener::bind((address, port.value));
-    let listener = match bind(Ipv6Addr::UNSPECIFIED.into()).await {
+/// Listens on every address of the machine.
+pub async fn bind(port: u16) -> io::Result<TcpListener> {
+    let bind = |address: IpAddr| TcpListener::bind((address, port));
+    match bind(Ipv6Addr::UNSPECIFIED.into()).await {
         // Fall back to IPv4, because the host may have IPv6 turned off.
         Err(error) if error.kind() != io::ErrorKind::AddrInUse => bind(Ipv4Addr::UNSPECIFIED.into()).await,
         outcome => outcome,
-    };
-    listener.map_err(|error| {
+    }
+}
+
+async fn listen(port: &Located<u16>) -> Result<TcpListener, Problem> {
+    bind(port.value).await.map_err(|error| {
         let cause = format!("cannot listen on port {}: {error}", port.value);
         port.place.problem(cause, "Stop what uses it, or choose another port")
     })
@@ -132,7 +137,7 @@ async fn listen(port: &Located<u16>) -> Result<TcpListener, Problem> {
 pub async fn health_server(
     port: &Located<u16>,
     health: &Health,
-    interfaces: InterfaceInspector,
+    inspector: Inspector,
 ) -> Result<impl Future + use<>, Failure> {
     let listener = listen(port).await.map_err(|problem| Failure::Other(problem.to_string()))?;
     let status_source = health.clone();
@@ -145,7 +150,7 @@ pub async fn health_server(
         .route("/ready", get(ready))
         // `/alive` only shows that the process answers, because a restart fixes nothing that `/ready` reports.
         .route("/alive", get(async || "ok"))
-        .route("/interface/{port}", get(async move |Path(port): Path<String>| interfaces.answer(&port)))
+        .route("/{kind}/{id}", get(async move |Path(object)| inspector.answer(object)))
         .route("/status", get(async move || status_source.status_line()));
     Ok(serve(listener, routes))
 }

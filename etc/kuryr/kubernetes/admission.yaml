@@ -36,7 +36,8 @@ spec:
       message: a node may change only its own objects. Give each node credentials of its own
     - expression: >-
         request.resource.resource != 'kuryrnodes' || request.operation != 'CREATE' ||
-        !(dyn(object).?spec.?uplink.hasValue() || dyn(object).?spec.?nesting.hasValue())
+        !(dyn(object).?spec.?uplink.hasValue() || dyn(object).?spec.?nesting.hasValue() ||
+        dyn(object).?spec.?host.hasValue())
       reason: Forbidden
       message: only kuryr-controller gives a node its port
 ---

@@ -17,6 +17,8 @@ spec:
       serviceAccountName: kuryr-cni
       priorityClassName: system-node-critical
       hostNetwork: true
+      # It moves the connected UDP sockets of other pods to another backend when theirs has left.
+      hostPID: true
       dnsPolicy: Default
       nodeSelector: {kubernetes.io/os: linux}
       tolerations:
@@ -56,7 +58,8 @@ spec:
             - {name: run, mountPath: /run/kuryr}
             - {name: openvswitch, mountPath: /run/openvswitch}
             - {name: vhostuser, mountPath: /var/cni/vhostuser}
-            # A runtime names a pod's namespace by a mount that it makes later, or by a path in /proc.
+            # A runtime names a pod's namespace by a mount that it makes later, or by a path in /proc. The node's cgroup
+            # and BPF file systems are found through /proc too.
             - {name: netns, mountPath: /run/netns, mountPropagation: HostToContainer}
             - {name: proc, mountPath: /host_proc, readOnly: true}
       volumes:

@@ -68,6 +68,9 @@ rules:
     resources: [kuryrnodes]
     verbs: [list, watch, patch]
   - apiGroups: [openstack.org]
+    resources: [kuryrclusters]
+    verbs: [list, watch, create, patch]
+  - apiGroups: [openstack.org]
     resources: [kuryrportpools]
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [openstack.org]
@@ -103,6 +106,7 @@ rules:
       - kuryrnetworkpolicies.openstack.org
       - kuryrsecuritygroups.openstack.org
       - kuryringresses.openstack.org
+      - kuryrclusters.openstack.org
       - network-attachment-definitions.k8s.cni.cncf.io
     verbs: [get, create, patch]
 ---
@@ -132,7 +136,13 @@ rules:
     resources: [kuryrnodes]
     verbs: [list, watch, create]
   - apiGroups: [openstack.org]
-    resources: [kuryrportpools, kuryrloadbalancers]
+    resources: [kuryrportpools, kuryrloadbalancers, kuryrclusters]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
     verbs: [list, watch]
   - apiGroups: [openstack.org]
     resources: [kuryrnodes/status, kuryrportpools/status]

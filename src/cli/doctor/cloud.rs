@@ -19,7 +19,8 @@ use crate::clients::kubernetes::Cluster;
 use crate::clients::openstack::{Barbican, Error, Keystone, Neutron, Octavia, Session};
 use crate::config::{ControllerSettings, Credentials};
 use crate::features::ingress::plan::HANDLER_DISABLED;
-use crate::features::services::plan::explain::kube_proxy_finding;
+use crate::features::services::plan::capabilities::WITHOUT_OCTAVIA;
+use crate::features::services::plan::explain::node_proxy_finding;
 use crate::gc::inventory;
 use crate::runtime::clock;
 use crate::shared::load_balancer::controller::find_provider;
@@ -227,7 +228,7 @@ impl<'a> CloudChecker<'a> {
     async fn services(&self) -> CheckResult {
         let services = &self.settings.services;
         if services.subnets.value.is_empty() || !self.session.has_octavia().await? {
-            if let Some(finding) = kube_proxy_finding("Services", self.kuryr_nodes.iter()) {
+            if let Some(finding) = node_proxy_finding("Services", self.kuryr_nodes.iter()) {
                 return Ok(vec![finding]);
             }
             let cause = if services.subnets.value.is_empty() {
@@ -235,10 +236,8 @@ impl<'a> CloudChecker<'a> {
             } else {
                 "The cloud has no Octavia"
             };
-            let remedy =
-                "Use Octavia with a Service subnet, or run kube-proxy and set [kubernetes] connect_nodes = true";
             return Ok(vec![
-                Failed.on("Services", format!("{cause}, and no node serves Services with kube-proxy. {remedy}.")),
+                Failed.on("Services", format!("{cause}, and no node serves Services. {WITHOUT_OCTAVIA}.")),
             ]);
         }
         let subnets: Vec<Subnet> = self.finder().find_all(&services.subnets).await?;

@@ -10,6 +10,7 @@ use super::plan;
 use super::plan::Tunnel;
 use crate::api::findings::Finding;
 use crate::api::findings::Verdict::{Failed, Ok as Passed, Skipped};
+use crate::api::kuryr_cluster::KuryrCluster;
 use crate::api::kuryr_node::{KuryrNode, Nesting, Node};
 use crate::api::kuryr_port::KuryrPort;
 use crate::api::{ObjectKey, wiring};
@@ -17,9 +18,10 @@ use crate::clients::kubernetes::Cluster;
 use crate::cni::PLUGIN_TYPE;
 use crate::config::{DaemonSettings, read_text};
 use crate::daemon::cni_conf::{configurations, directories_with};
+use crate::datapath::bpf::Mounts;
 use crate::datapath::nested::ParentLink;
 use crate::datapath::ovsdb::Ovsdb;
-use crate::datapath::{link_with, nft};
+use crate::datapath::{bpf, link_with, nft};
 use crate::runtime::Health;
 
 const OVSDB_TIMEOUT: Duration = Duration::from_secs(2);
@@ -57,6 +59,14 @@ pub async fn check(settings: &DaemonSettings, cluster: Option<&Cluster>, found: 
         None => Skipped.on("CNI directory", "cni_conf_dir is empty, so the configuration is yours"),
     });
     found.push(plan::plugin(&directories_with(PLUGIN_TYPE), &directories_with("loopback")));
+    let wanted = match cluster {
+        Some(cluster) => cluster.get_by_list::<KuryrCluster>(&KuryrCluster::key()).await.ok().flatten(),
+        None => None,
+    };
+    found.push(match wanted.is_some_and(|it| !it.spec.socket_hooks) {
+        true => Skipped.on("Socket hooks", "[kubernetes] socket_hooks is off"),
+        false => socket_hooks(settings, kuryr_node.as_ref()),
+    });
     if let Some(kuryr_node) = kuryr_node.filter(|it| it.spec.node_interface.is_some()) {
         found.push(match (nft::tables().await, kuryr_node.status.node_interface.error) {
             (Err(error), _) => Failed.on("Node's own port", error),
@@ -64,6 +74,15 @@ pub async fn check(settings: &DaemonSettings, cluster: Option<&Cluster>, found: 
             (_, None) => Passed.on("Node's own port", kuryr_node.status.node_interface.port.unwrap_or_default()),
         });
     }
+}
+
+/// The daemon's own report counts too, because its unit or container may forbid what the kernel allows.
+fn socket_hooks(settings: &DaemonSettings, kuryr_node: Option<&KuryrNode>) -> Finding {
+    let reported = kuryr_node.and_then(|node| node.status.services.as_ref()?.error.clone());
+    let checked = bpf::check_kernel(&Mounts::new(settings.host_proc.as_deref()));
+    let checked =
+        checked.map_err(|error| format!("{error}. To do without them, set [kubernetes] socket_hooks = false."));
+    Finding::of("Socket hooks", checked.and(reported.map_or(Ok("the kernel accepts them"), Err)))
 }
 
 async fn check_parent(settings: &DaemonSettings, nesting: &Nesting, mtu: Option<u32>, found: &mut Vec<Finding>) {

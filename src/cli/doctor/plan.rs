@@ -332,7 +332,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::features::services::plan::explain::kube_proxy_finding;
+    use crate::features::services::plan::explain::node_proxy_finding;
     use crate::testing::{from, id};
 
     fn verdicts(findings: &[Finding]) -> Vec<Verdict> {
@@ -410,7 +410,7 @@ mod tests {
     fn kube_proxy_serves_only_if_it_is_on_every_node() {
         let mut with: KuryrNode = serde_json::from_str(crate::testing::STORED_NODE).unwrap();
         with.spec.node_interface.as_mut().unwrap().kube_proxy = true;
-        let verdict = |nodes: &[&KuryrNode]| kube_proxy_finding("", nodes.iter().copied()).map(|it| it.verdict);
+        let verdict = |nodes: &[&KuryrNode]| node_proxy_finding("", nodes.iter().copied()).map(|it| it.verdict);
         let without = KuryrNode::default();
         assert_eq!(
             [verdict(&[&with]), verdict(&[&with, &without]), verdict(&[&without])],

@@ -72,7 +72,10 @@ impl Check {
         let lacks_one = |key: ObjectKey| {
             !objects.kuryr_load_balancers.iter().any(|it| it.key() == key && it.load_balancer_id().is_some())
         };
-        let unserved = objects.services.iter().filter(|it| it.needs_load_balancer() && lacks_one(it.key()));
+        let unserved = objects
+            .services
+            .iter()
+            .filter(|it| it.needs_load_balancer(admin.settings.services.load_balancer_use()) && lacks_one(it.key()));
         let subject = "Services that get a new load balancer, unless one holds the cluster IP";
         let new = obstacles::obstacle(subject, unserved.map(|it| it.key()), "See `openstack loadbalancer quota show`");
         new.filter(|_| admin.settings.services.enabled).into_iter().for_each(print_line);

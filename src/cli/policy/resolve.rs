@@ -215,7 +215,7 @@ impl Resolver {
     /// Returns the source that a Service's backends see, if the calling pod's node sends its calls through kube-proxy.
     fn behind_kube_proxy(&self, from: Endpoint<'_>, is_v6: bool) -> Option<Endpoint<'static>> {
         let Endpoint::Pod(pod, _) = from else { return None };
-        let node = self.nodes.iter().find(|node| Some(node.name()) == node_of(pod) && node.uses_kube_proxy())?;
+        let node = self.nodes.iter().find(|node| Some(node.name()) == node_of(pod) && node.hides_pods())?;
         let subnet = subnets(node).find(|subnet| subnet.address.is_ipv6() == is_v6)?;
         Some(Endpoint::Hidden(subnet.forwarding_address))
     }

@@ -13,6 +13,7 @@ use super::output::{cell, findings, heading, is_json, print_line, set_json_key, 
 use super::probe::Prober;
 use super::{Outcome, check_outcome, doctor};
 use crate::api::findings::{Finding, HealthResponse};
+use crate::api::kuryr_cluster::KuryrCluster;
 use crate::api::kuryr_node::{KuryrNode, Node};
 use crate::api::neutron::Agent;
 use crate::clients::kubernetes::{Cluster, Error};
@@ -94,7 +95,7 @@ async fn fetch_state(cluster: &Cluster, prober: &Prober, wants_balancers: bool) 
     let kuryr_nodes = HashMap::<_, _>::from_iter(kuryr_nodes.into_iter().map(|it| (it.name().to_owned(), it)));
     let probe = async |node: Node| {
         let kuryr_node = kuryr_nodes.get(&node.key().name).cloned();
-        let answer = prober.probe_daemon(&node, kuryr_node.as_ref(), "ready").await;
+        let answer = prober.probe_daemon(node.addresses.first(), kuryr_node.as_ref(), "ready").await;
         (node, kuryr_node, answer)
     };
     let nodes = stream::iter(nodes).map(probe).buffered(MAX_CONCURRENT_PROBES).collect().await;
@@ -110,6 +111,7 @@ async fn fetch_state(cluster: &Cluster, prober: &Prober, wants_balancers: bool) 
     Ok(ClusterState {
         now: clock::now(),
         wants_balancers,
+        balancer_use: cluster.list_if_defined::<KuryrCluster>().await?.pop().map(|it| it.spec.load_balancers),
         nodes,
         pods,
         ports,

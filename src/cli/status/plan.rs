@@ -10,6 +10,7 @@ use serde::Serialize;
 use crate::api::ObjectKey;
 use crate::api::event::{PORT_LOST, Warnings};
 use crate::api::findings::{Finding, HealthResponse, Verdict, counted, listed};
+use crate::api::kuryr_cluster::LoadBalancerUse;
 use crate::api::kuryr_ingress::{IngressStatus, KuryrIngress};
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::kuryr_network_policy::KuryrNetworkPolicy;
@@ -20,7 +21,7 @@ use crate::api::membership::{Assignment, CallLimits, Membership, Shard, host_of}
 use crate::api::network_policy::NetworkPolicy;
 use crate::api::pod::Pod;
 use crate::api::service::Service;
-use crate::features::services::plan::explain::kube_proxy_finding;
+use crate::features::services::plan::explain::node_proxy_finding;
 use crate::shared::plan::explain::UNENFORCED;
 
 /// An object that has waited for the controller for this long counts as stuck, even without a warning Event.
@@ -32,6 +33,8 @@ pub struct ClusterState {
     pub now: Timestamp,
     /// Whether the controller's settings could be read, and enable load balancers for Services.
     pub wants_balancers: bool,
+    /// Which Services get a load balancer, if the controller has said so.
+    pub balancer_use: Option<LoadBalancerUse>,
     /// Each Node with its KuryrNode and its daemon's answer.
     pub nodes: Vec<(Node, Option<KuryrNode>, HealthResponse)>,
     pub pods: Vec<Pod>,
@@ -268,8 +271,9 @@ impl ClusterState {
             Some(found) if found.status.settled.is_some() => State::Ready,
             found => self.waiting(&service.metadata, found.is_none()),
         };
+        let usage = self.balancer_use.filter(|it| *it != LoadBalancerUse::None).unwrap_or(LoadBalancerUse::All);
         let services =
-            self.services.iter().filter(|service| service.needs_load_balancer() && !load_balancers.is_empty());
+            self.services.iter().filter(|service| service.needs_load_balancer(usage) && !load_balancers.is_empty());
         let mut all = section("Balancers", "service", services.map(|it| (it.key(), state(it))), "are up to date");
         if load_balancers.is_empty() {
             let kuryr_nodes = self
@@ -279,8 +283,8 @@ impl ClusterState {
                 .filter_map(|(_, kuryr_node, _)| kuryr_node.as_ref());
             let verdict = if self.wants_balancers { Verdict::Failed } else { Verdict::Warning };
             let unserved =
-                verdict.on("Balancers", "There is none, and no node uses kube-proxy. Run `kuryrctl doctor`.");
-            all.finding = kube_proxy_finding("Balancers", kuryr_nodes).unwrap_or(unserved);
+                verdict.on("Balancers", "There is none, and no node serves Services. Run `kuryrctl doctor`.");
+            all.finding = node_proxy_finding("Balancers", kuryr_nodes).unwrap_or(unserved);
         }
         all
     }

@@ -30,6 +30,7 @@ struct State<K> {
     objects: HashMap<ObjectKey, Arc<K>>,
     index_key: Option<fn(&K) -> &str>,
     index: HashMap<String, Vec<Arc<K>>>,
+    reports_moves: bool,
     /// During a list, this holds the cached objects that the list has not returned yet.
     unlisted: HashSet<ObjectKey>,
     synced: bool,
@@ -49,7 +50,7 @@ impl<K: Object> State<K> {
             self.newest_version = self.newest_version.max(version_of(object));
         }
         match event {
-            Event::Apply(object) | Event::InitApply(object) => self.insert(object).into_iter().collect(),
+            Event::Apply(object) | Event::InitApply(object) => self.insert(object),
             Event::Delete(object) => self.remove(&ObjectKey::of(object.meta())).into_iter().collect(),
             Event::Init => {
                 self.unlisted = self.objects.keys().cloned().collect();
@@ -63,13 +64,15 @@ impl<K: Object> State<K> {
         }
     }
 
-    fn insert(&mut self, mut object: K) -> Option<Arc<K>> {
+    fn insert(&mut self, mut object: K) -> Vec<Arc<K>> {
         let key = ObjectKey::of(object.meta());
         self.unlisted.remove(&key);
         if self.objects.get(&key).is_some_and(|cached| cached.meta().resource_version == object.meta().resource_version)
         {
-            return None;
+            return Vec::new();
         }
+        let has_moved = |old: &Arc<K>| self.index_key.is_some_and(|key_of| key_of(old) != key_of(&object));
+        let moved = self.objects.get(&key).filter(|old| self.reports_moves && has_moved(old)).cloned();
         self.remove(&key);
         // We read none of these fields, and they take most of an object's memory.
         let metadata = object.meta_mut();
@@ -81,7 +84,7 @@ impl<K: Object> State<K> {
             self.index.entry(key_of(&object).into()).or_default().push(object.clone());
         }
         self.objects.insert(key, object.clone());
-        Some(object)
+        moved.into_iter().chain([object]).collect()
     }
 
     fn remove(&mut self, key: &ObjectKey) -> Option<Arc<K>> {
@@ -101,7 +104,15 @@ impl<K: Object> State<K> {
 impl<K: Object> Cache<K> {
     pub fn new(subject: &'static str) -> Self {
         let (objects, groups, unlisted) = Default::default();
-        let state = State { objects, index_key: None, index: groups, unlisted, synced: false, newest_version: 0 };
+        let state = State {
+            objects,
+            index_key: None,
+            index: groups,
+            reports_moves: false,
+            unlisted,
+            synced: false,
+            newest_version: 0,
+        };
         Self { subject, is_optional: false, state: watch::Sender::new(state), stream: Mutex::new(None) }
     }
 
@@ -113,6 +124,12 @@ impl<K: Object> Cache<K> {
     /// Indexes the objects by the key that `key_of` returns, for [`Self::by_index`].
     pub fn indexed_by(self, key_of: fn(&K) -> &str) -> Self {
         self.state.send_modify(|state| state.index_key = Some(key_of));
+        self
+    }
+
+    /// When an object's index key changes, its old version counts as changed too, so that the old key is not missed.
+    pub fn reporting_moves(self) -> Self {
+        self.state.send_modify(|state| state.reports_moves = true);
         self
     }
 

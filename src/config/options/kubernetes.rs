@@ -56,9 +56,15 @@ section! {
     /// and kube-proxy all need that port. The default changes to false if namespaces have their own networks and
     /// `pod_subnet` is unset, because there is then no subnet for the nodes' ports.
     CONNECT_NODES = switch("connect_nodes", true).controller();
+    /// Let each node serve cluster IPs to its own pods and processes, with BPF socket hooks. Pods also need the hooks to
+    /// reach the nodes' addresses. Without them, every call to a cluster IP goes to a load balancer or to kube-proxy.
+    SOCKET_HOOKS = switch("socket_hooks", true).controller();
+    /// Further ports that pods may call on every node's address, such as `9100, 53/udp`. kubelet's port, NodePorts,
+    /// `hostPort`s and the ports that host-network pods declare are always open to pods.
+    HOST_PORTS = list("extra_host_ports").controller();
     /// Send the pods' traffic for cluster IPs through kube-proxy, on each node that runs kube-proxy and has its own
     /// port. NetworkPolicies then cannot see which pod the traffic came from. If this is unset, kube-proxy is used only
-    /// where Octavia does not serve Services.
+    /// for calls that neither the socket hooks nor Octavia serve.
     USE_KUBE_PROXY = option("use_kube_proxy", Kind::Switch).controller();
     /// How pods are attached. `neutron-vif` attaches them to their node's Open vSwitch. The nested drivers are for a
     /// node that is a VM, and attach pods to that VM's port.

@@ -8,7 +8,7 @@ const fn port(name: &'static str, default: &'static str) -> Opt {
 }
 
 pub mod cni_daemon {
-    use crate::config::options::{Opt, ignored, path, seconds, switch, text};
+    use crate::config::options::{Kind, Opt, ignored, option, path, seconds, switch, text};
 
     section! {
         "cni_daemon";
@@ -28,6 +28,9 @@ pub mod cni_daemon {
         CNI_CONF_DIR = path("cni_conf_dir").default("/etc/cni/net.d").daemon();
         /// The directory in which the daemon keeps the socket for `kuryr-cni` and its list of attached pods.
         RUN_DIR = path("run_dir").default("/run/kuryr").daemon();
+        /// How many backends the node's Service table may hold. An endpoint counts once for each port and address of
+        /// its Service, and takes about 150 bytes. If there are more, the largest Services are left out.
+        MAX_BACKENDS = option("max_service_backends", Kind::Number { min: 1, max: 10_000_000 }).default("500000").daemon();
         /// Turn this on if the daemon runs in a container that has the host's `/proc` mounted at `netns_proc_dir`.
         DOCKER_MODE = switch("docker_mode", false).daemon();
         /// The directory at which the host's `/proc` is mounted. It is used only if `docker_mode` is on.

@@ -13,6 +13,10 @@ const fn one_of(name: &'static str, supported: &'static [&'static str]) -> Opt {
 section! {
     "octavia_defaults";
 
+    /// Give every Service a load balancer, so that VMs can call its cluster IP. If this is off, a Service gets one only
+    /// if it is of type LoadBalancer, has an SCTP port or `externalIPs`, or has the annotation
+    /// `kuryr.openstack.org/load-balancer: "true"`.
+    FOR_ALL_SERVICES = switch("load_balancers_for_all_services", true).controller();
     /// Which subnet the controller gives Octavia for each member. With `L3`, it gives the Service subnet. With `L2`, it
     /// gives the member's own subnet.
     MEMBER_MODE = one_of("member_mode", &["L3", "L2"]).default("L3");

@@ -43,6 +43,7 @@ pub fn daemon(reader: &mut Reader) -> DaemonSettings {
         },
         mtu_limit: network::mtu_limit(reader).value,
         old_shim: old_shim(reader),
+        max_backends: reader.number(opt::MAX_BACKENDS).value as usize,
         ports: ListenPorts {
             health: reader.port(cni_health_server::PORT),
             metrics: reader.port(prometheus_exporter::DAEMON_PORT),

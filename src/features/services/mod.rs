@@ -1,4 +1,4 @@
-//! Implements Services as Octavia load balancers.
+//! Implements Services: on each node for its pods and processes, and as Octavia load balancers for everybody else.
 
 pub mod controller;
 pub mod node;

@@ -103,6 +103,7 @@ impl Inventory<'_> {
             network: self.defaults.shared.as_ref().map(|network| &network.id),
             project: self.defaults.project.as_ref(),
             projects: &self.settings.projects,
+            load_balancer_use: self.settings.services.load_balancer_use(),
         };
         classify(resources, objects, &ownership)
     }

@@ -7,6 +7,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::port_references::PortReferences;
 use super::{Item, ItemStatus, Kind, KubernetesObjects, OpenStackResources};
+use crate::api::kuryr_cluster::LoadBalancerUse;
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::mark::{ClusterId, Mark, Owner};
 use crate::api::neutron::{NODE_DEVICE_OWNER, POD_DEVICE_OWNER, PortOwnership, SUBPORT_OWNER};
@@ -33,6 +34,7 @@ pub struct OwnershipSettings<'a> {
     /// The project of the pods, unless `projects` lets their namespace name another.
     pub project: Option<&'a Id>,
     pub projects: &'a Projects,
+    pub load_balancer_use: LoadBalancerUse,
 }
 
 impl OwnershipSettings<'_> {
@@ -279,7 +281,9 @@ impl Classifier<'_> {
             };
             let service = services.get(&*uid).copied();
             let own = by_service.get(&*uid).copied();
-            let status = match named_by.is_none() && balancers::is_orphan(&balancer.id, &uid, service, own) {
+            let status = match named_by.is_none()
+                && balancers::is_orphan(&balancer.id, &uid, service, own, self.settings.load_balancer_use)
+            {
                 false => ItemStatus::Wanted,
                 true if balancer.state.is_pending() => ItemStatus::Held("Octavia is busy with it"),
                 true => ItemStatus::Orphan("no Service uses it"),

@@ -49,7 +49,18 @@ fn items_of(cluster: &ClusterId, resources: &OpenStackResources, objects: &Kuber
     let tags = &["k8s".into()];
     let network = Some(&id("net"));
     let project = Some(&id("ours"));
-    classify(resources, objects, &OwnershipSettings { cluster, tags, network, project, projects: &Projects::default() })
+    classify(
+        resources,
+        objects,
+        &OwnershipSettings {
+            cluster,
+            tags,
+            network,
+            project,
+            projects: &Projects::default(),
+            load_balancer_use: crate::api::kuryr_cluster::LoadBalancerUse::All,
+        },
+    )
 }
 
 fn items(resources: &OpenStackResources, objects: &KubernetesObjects) -> Vec<Item> {

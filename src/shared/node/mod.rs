@@ -1,16 +1,19 @@
 //! The state that the features share in the daemon: the caches, the connection to Open vSwitch, and the stored list of
 //! what is plugged.
 //!
-//! `plugs.rs` plugs and unplugs ports, and `state_store.rs` keeps that list in files.
+//! `plugs.rs` plugs and unplugs ports, and `state_store.rs` keeps that list in files. `kube_proxy.rs` finds out
+//! whether kube-proxy runs.
 
+pub mod kube_proxy;
 mod plugs;
 pub mod state_store;
 
 use std::sync::Arc;
 
 use futures::StreamExt;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
+use self::kube_proxy::KubeProxy;
 use self::state_store::StateStore;
 use crate::api::ObjectKey;
 use crate::api::attachment::{Attachment, AttachmentKey, Slot};
@@ -20,6 +23,7 @@ use crate::api::kuryr_port::KuryrPort;
 use crate::api::kuryr_port_pool::KuryrPortPool;
 use crate::clients::kubernetes::{Cache, Cluster, Events};
 use crate::config::DaemonSettings;
+use crate::datapath::bpf::Mounts;
 use crate::datapath::ovsdb::Ovsdb;
 use crate::runtime::KeyedMutex;
 
@@ -37,6 +41,9 @@ pub struct NodeContext {
     /// The KuryrLoadBalancers that are labelled for the nodes.
     pub load_balancers: Cache<KuryrLoadBalancer>,
     pub ovsdb: Ovsdb,
+    pub kube_proxy: watch::Sender<Option<KubeProxy>>,
+    /// Is notified when the table of NodePorts is up to date.
+    pub node_ports_written: Notify,
     pub attachments: StateStore<Attachment>,
     pub slots: StateStore<Slot>,
     /// Is notified when an ADD or DEL has finished with a link, because the link's pool may then have work to do.
@@ -52,6 +59,10 @@ pub struct NodeContext {
 impl NodeContext {
     pub fn node_key(&self) -> ObjectKey {
         ObjectKey::cluster_wide(&self.settings.node_name.value)
+    }
+
+    pub fn mounts(&self) -> Mounts {
+        Mounts::new(self.settings.host_proc.as_deref())
     }
 
     pub fn own_node(&self) -> Option<Arc<KuryrNode>> {

@@ -11,7 +11,7 @@ use tracing::{info, warn};
 use super::NodeContext;
 use crate::api::attachment::{Attachment, AttachmentKey, PodEnd, Wiring};
 use crate::api::kuryr_port::KuryrPort;
-use crate::api::plug::{Devices, Plug, SocketMode, SwitchPort};
+use crate::api::plug::{Devices, MACVLAN_LINK, Plug, SocketMode, SwitchPort};
 use crate::api::pod_network::Binding;
 use crate::api::vif::Route;
 use crate::api::{Id, Mac};
@@ -77,7 +77,7 @@ impl NodeContext {
             }
             Plug::Vlan(id) => vlan::attach(self.parent_link().await?, *id, netns.clone(), name, wiring).await?,
             Plug::Macvlan {} => {
-                let _guard = self.link_locks.lock(&macvlan::NODES_LINK.into()).await;
+                let _guard = self.link_locks.lock(&MACVLAN_LINK.into()).await;
                 macvlan::attach(self.parent_link().await?, netns.clone(), name, wiring).await?
             }
             Plug::VhostUser { .. } => return Ok(wiring.routes),
@@ -153,7 +153,7 @@ impl NodeContext {
             nested::delete(netns, *mac).await?;
         }
         if *plug == (Plug::Macvlan {}) {
-            let _guard = self.link_locks.lock(&macvlan::NODES_LINK.into()).await;
+            let _guard = self.link_locks.lock(&MACVLAN_LINK.into()).await;
             let is_another = |it: &Attachment| it.wiring.plug == *plug && it.wiring.port != *port;
             match self.attachments.all().iter().any(is_another) {
                 true => macvlan::unroute(addresses.iter().map(|it| it.address.addr()).collect()).await?,

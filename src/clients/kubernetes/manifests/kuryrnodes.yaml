@@ -3,7 +3,7 @@ kind: CustomResourceDefinition
 metadata:
   name: kuryrnodes.openstack.org
   annotations:
-    kuryr.openstack.org/revision: "7"
+    kuryr.openstack.org/revision: "8"
 spec:
   group: openstack.org
   scope: Cluster
@@ -18,6 +18,7 @@ spec:
         - {name: Neutron host, type: string, jsonPath: .status.neutronHost}
         - {name: Backend, type: string, jsonPath: .status.backend}
         - {name: Address, type: string, jsonPath: '.spec.uplink.subnets[0].address'}
+        - {name: Cluster IPs, type: boolean, jsonPath: .status.services.clusterIPs}
         - {name: kube-proxy, type: boolean, priority: 1, jsonPath: .status.uplink.kubeProxy}
         - {name: Trouble, type: string, priority: 1, jsonPath: .status.uplink.trouble}
         - {name: Version, type: string, jsonPath: .status.version}
@@ -35,6 +36,30 @@ spec:
                 disconnected:
                   description: The node had a port of its own, and kuryr-daemon must remove it.
                   type: boolean
+                host:
+                  description: What the daemons need to know about this node to serve Services.
+                  type: object
+                  properties:
+                    addresses:
+                      description: The addresses that the Node lists.
+                      type: array
+                      items: {type: string}
+                    zone: {type: string}
+                    namespaces:
+                      description: The namespaces that have a pod with hostNetwork on the node.
+                      type: array
+                      items: {type: string}
+                    ports:
+                      description: >-
+                        The ports that pods may call on the node, or on an API server that the node relays to. A pod's
+                        call to `address` is sent to `via`.
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          protocol: {type: string}
+                          address: {type: string}
+                          via: {type: string}
                 nesting:
                   description: This is present if the node is a VM whose pods share the VM's Neutron port.
                   type: object
@@ -102,6 +127,15 @@ spec:
                   type: integer
                   minimum: 0
                   maximum: 65535
+                services:
+                  type: object
+                  properties:
+                    clusterIPs:
+                      description: The node serves cluster IPs itself.
+                      type: boolean
+                    trouble:
+                      description: The reason why the node does not serve Services as it should.
+                      type: string
                 letGo:
                   description: >-
                     The UIDs of the pods whose ports the controller has recalled, and which the node has unplugged and

@@ -3,7 +3,7 @@ kind: CustomResourceDefinition
 metadata:
   name: kuryrports.openstack.org
   annotations:
-    kuryr.openstack.org/revision: "5"
+    kuryr.openstack.org/revision: "6"
 spec:
   group: openstack.org
   scope: Namespaced
@@ -29,6 +29,16 @@ spec:
               properties:
                 podUid: {type: string}
                 podNodeName: {type: string}
+                hookBypass:
+                  description: This is present if the node must not translate the pod's TCP calls to cluster IPs.
+                  type: object
+                  properties:
+                    udp:
+                      description: The node must not translate UDP either.
+                      type: boolean
+                    sidecarUser:
+                      description: The user id of the pod's sidecar, whose own calls are translated.
+                      type: integer
                 podStatic: {type: boolean}
                 podStaticUid:
                   description: >-

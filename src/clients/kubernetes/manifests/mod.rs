@@ -20,6 +20,7 @@ pub const DEFINITIONS: &[&str] = &[
     include_str!("kuryrnetworkpolicies.yaml"),
     include_str!("kuryrsecuritygroups.yaml"),
     include_str!("kuryringresses.yaml"),
+    include_str!("kuryrclusters.yaml"),
 ];
 /// Other programs, such as Multus, may use this kind too. `kuryrctl manifests` leaves it out, because that output is
 /// also piped to `kubectl delete`.
@@ -142,6 +143,7 @@ mod tests {
 
     use super::*;
     use crate::api::kuryr_node::KuryrNode;
+    use crate::api::kuryr_port::HookBypass;
     use crate::api::kuryr_port_pool::KuryrPortPool;
     use crate::testing;
 
@@ -174,11 +176,14 @@ mod tests {
         let pool: KuryrPortPool = serde_json::from_str(testing::STORED_POOL).unwrap();
         let mut port = testing::claiming(&pool, "uid", "used");
         port.spec.pod_static_uid = Some("hash".into());
-        let node: KuryrNode = serde_json::from_str(testing::STORED_NODE).unwrap();
+        port.spec.hook_bypass = Some(HookBypass { udp: true, sidecar_user: Some(1337) });
+        let node: KuryrNode = serde_json::from_str(testing::STORED_HOST).unwrap();
         port.status.security_groups = Some(vec![testing::id("group")]);
         let group = include_str!("../../../../tests/fixtures/kuryrsecuritygroup.json");
         let ingress = include_str!("../../../../tests/fixtures/kuryringress.2.json");
-        let stored = [testing::STORED_LOAD_BALANCER, testing::STORED_NETWORK, testing::STORED_POLICY, group, ingress];
+        let cluster = include_str!("../../../../tests/fixtures/kuryrcluster.json");
+        let stored =
+            [testing::STORED_LOAD_BALANCER, testing::STORED_NETWORK, testing::STORED_POLICY, group, ingress, cluster];
         let samples = [&[json!(port), json!(node), json!(pool)][..], &stored.map(|it| it.parse().unwrap())].concat();
         assert_eq!(samples.len(), DEFINITIONS.len());
         let nested =

@@ -43,7 +43,7 @@ impl<'a> Backends<'a> {
         // ports. EndpointSlices that were written by hand may lead to any namespace, and then every policy counts.
         let stays_in_namespace = slices.iter().all(|slice| slice.follows_selector);
         let policies = if stays_in_namespace { all.by_index(&key.namespace) } else { all.all() };
-        let is_unknown = !service.needs_load_balancer() && policies.iter().any(|policy| policy.ingress.is_some());
+        let is_unknown = !service.is_proxied() && policies.iter().any(|policy| policy.ingress.is_some());
         let allowed_clients = |port| plan.allowed_clients.get(&key)?.get(&(Protocol::Tcp, port));
         let keeps_out =
             |port| allowed_clients(port).is_some_and(|admitted| !admitted.iter().any(|it| it.contains(&self.vip)));

@@ -150,14 +150,20 @@ impl<'a> NodeNetwork<'a> {
         let relays = load_balancers.iter().flat_map(|it| &it.spec.relays);
         let using_kube_proxy = self.using_kube_proxy(&nodes, &load_balancers);
         let has_kube_proxy = !using_kube_proxy.is_empty();
-        let rules =
-            defaults.shared.as_ref().map(|network| plan::rules(network, relays, has_kube_proxy)).unwrap_or_default();
         let kuryr_ports = self.caches.kuryr_ports.all();
         let namespace_ranges = self.namespace_ranges();
         let chosen_ranges = routed_ranges(
             kuryr_ports.iter().map(|it| &**it),
             &[defaults.pod_ranges(), namespace_ranges.clone()].concat(),
         );
+        // A nested node forwards calls from its own subnet, which need not be the pods'.
+        let node_subnets =
+            nodes.iter().flat_map(|it| &it.spec.node_interface).flat_map(|it| &it.subnets).map(|it| it.cidr);
+        let mut clients = [defaults.pod_ranges(), namespace_ranges.clone(), chosen_ranges.clone()].concat();
+        clients.extend(BTreeSet::from_iter(node_subnets));
+        let host_ports = nodes.iter().flat_map(|node| node.relayed_ports());
+        let rules = |network| plan::rules(network, relays, host_ports, &IpNet::aggregate(&clients), has_kube_proxy);
+        let rules = defaults.shared.as_ref().map(rules).unwrap_or_default();
         DesiredState { defaults, nodes, using_kube_proxy, rules, namespace_ranges, chosen_ranges }
     }
 
@@ -175,7 +181,10 @@ impl<'a> NodeNetwork<'a> {
             let services = self.caches.services.all();
             let existing = Vec::from_iter(load_balancers.iter().map(|it| &**it));
             LoadBalancerCoverage::of(
-                services.iter().filter(|it| it.needs_load_balancer()).map(|it| it.key()),
+                services
+                    .iter()
+                    .filter(|it| it.needs_load_balancer(settings.services.load_balancer_use()))
+                    .map(|it| it.key()),
                 &existing,
                 clock::now(),
             )

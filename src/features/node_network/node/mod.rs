@@ -1,10 +1,8 @@
-//! Connects the node to the pod network, and maintains its NodePorts, its relays and its pods' routes to kube-proxy.
+//! Connects the node to the pod network, and maintains its firewall and its pods' routes to kube-proxy.
 //!
-//! `link` sets up the interface and its routes, `nftables` maintains the table, and `kube_proxy` detects kube-proxy.
+//! `link` sets up the interface and its routes.
 
-mod kube_proxy;
 mod link;
-mod nftables;
 
 use std::collections::HashSet;
 use std::convert::Infallible;
@@ -16,9 +14,6 @@ use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, info, warn};
 
-use self::kube_proxy::{KubeProxy, KubeProxyDetector};
-use self::nftables::Firewall;
-use super::plan::udp::UdpTargets;
 use super::plan::{BRIDGE_LINK, LINK, firewall, routes, switch_port};
 use crate::api::attachment::{Attachment, AttachmentKey};
 use crate::api::kuryr_node::{KuryrNode, NodeInterface, NodeInterfaceKind, NodeInterfaceReport};
@@ -26,24 +21,26 @@ use crate::api::plug::Devices;
 use crate::api::vif::Route;
 use crate::api::wiring::mtu;
 use crate::cni;
+use crate::datapath::nft::ManagedTable;
 use crate::datapath::ovsdb::{Device, Switch};
 use crate::datapath::{Error, exists, hybrid, sandbox, veth};
+use crate::runtime::changes;
 use crate::shared::node::NodeContext;
+use crate::shared::node::kube_proxy::KubeProxy;
 
-/// A pass runs at least this often, because nothing notifies us when kube-proxy starts or a firewall manager flushes
-/// our table.
+/// A pass runs at least this often, because nothing notifies us when a firewall manager flushes our table.
 const POLL_INTERVAL: Duration = Duration::from_secs(4);
 /// The link is set up again this often, because we are not notified when somebody removes an address or a route.
 const LINK_RESYNC_INTERVAL: Duration = Duration::from_secs(30);
+/// How long the first pass waits for the table of NodePorts, which a node that lacks its Services cannot write.
+const NODE_PORTS_TIMEOUT: Duration = Duration::from_secs(10);
 /// Lets a burst of changes be handled in one pass.
 const DEBOUNCE: Duration = Duration::from_millis(100);
 
 /// What earlier passes have applied to the node, so that the next pass need not repeat it.
-#[derive(Default)]
 struct AppliedState {
     link: Option<(NodeInterface, Instant)>,
-    firewall: Firewall,
-    kube_proxy: KubeProxyDetector,
+    firewall: ManagedTable,
     /// The Service routes that every pod has, except for the pods in `unrouted`.
     pod_routes: Option<Vec<Route>>,
     unrouted: HashSet<AttachmentKey>,
@@ -55,8 +52,11 @@ pub struct NodeInterfaceAgent<'a> {
 
 impl NodeInterfaceAgent<'_> {
     pub async fn run(&self) -> Infallible {
-        tokio::join!(self.context.nodes.wait_until_synced(), self.context.load_balancers.wait_until_synced());
-        let mut changes = stream::select(self.context.nodes.changes(), self.context.load_balancers.changes()).boxed();
+        self.context.nodes.wait_until_synced().await;
+        // Release 11.0.0 kept the NodePorts in our table, so they must be in their own before ours is rewritten.
+        let _ = timeout(NODE_PORTS_TIMEOUT, self.context.node_ports_written.notified()).await;
+        let mut changes =
+            stream::select(self.context.nodes.changes(), changes(self.context.kube_proxy.subscribe())).boxed();
         let mut state = AppliedState::default();
         loop {
             tokio::select! {
@@ -66,13 +66,16 @@ impl NodeInterfaceAgent<'_> {
             sleep(DEBOUNCE).await;
             // Pods can reach the node even while Open vSwitch's database is down, so the table is repaired then too.
             while timeout(DEBOUNCE, self.context.wait_for_ovsdb()).await.is_err() {
-                if let Err(error) = state.firewall.repair().await {
+                if let Err(error) = state.firewall.apply().await {
                     debug!("The node's table is not repaired yet. {error}");
                 }
                 let _ = timeout(POLL_INTERVAL, self.context.wait_for_ovsdb()).await;
             }
             let Some(node) = self.context.own_node() else { continue };
             let mut report = NodeInterfaceReport { error: None, ..node.status.node_interface.clone() };
+            if let Some(kube_proxy) = node.spec.node_interface.as_ref().and(*self.context.kube_proxy.borrow()) {
+                report.kube_proxy = kube_proxy != KubeProxy::Absent;
+            }
             let outcome = match &node.spec.node_interface {
                 Some(wanted) if wanted.kind == NodeInterfaceKind::Parent => {
                     self.connect_nested(wanted, &mut state, &mut report).await
@@ -98,8 +101,6 @@ impl NodeInterfaceAgent<'_> {
         state: &mut AppliedState,
         report: &mut NodeInterfaceReport,
     ) -> Result<(), Error> {
-        let kube_proxy = state.kube_proxy.detect().await?;
-        report.kube_proxy = kube_proxy != KubeProxy::Absent;
         let bridge_port = switch_port(wanted);
         let row = |switch: &Switch| switch.interface_named(&bridge_port.name).and_then(|(_, row)| row.port.clone());
         let is_plugged = self.context.ovsdb.read(row).is_none_or(|port| port.as_deref() == Some(wanted.port.as_str()))
@@ -109,7 +110,8 @@ impl NodeInterfaceAgent<'_> {
             link::check_routes(wanted.clone()).await?;
         }
         // The firewall is set before the link exists, so that the node is never open to the pods.
-        self.set_firewall(state, wanted, kube_proxy, None).await?;
+        state.firewall.set(firewall::table(wanted));
+        state.firewall.apply().await?;
         if !is_plugged {
             self.remove_link().await?;
             // The port on the bridge survives a reboot, although the link does not.
@@ -142,40 +144,18 @@ impl NodeInterfaceAgent<'_> {
         state: &mut AppliedState,
         report: &mut NodeInterfaceReport,
     ) -> Result<(), Error> {
-        let kube_proxy = state.kube_proxy.detect().await?;
         let parent = self.context.parent_link().await?;
-        report.kube_proxy = kube_proxy != KubeProxy::Absent;
         if exists(LINK) {
             self.remove_link().await?;
         }
-        self.set_firewall(state, wanted, kube_proxy, Some(parent.index())).await?;
+        state.firewall.set(firewall::nested_table(wanted, parent.index()));
+        state.firewall.apply().await?;
         if state.is_link_due(wanted) {
             link::set_up_nested(wanted.clone(), parent).await?;
             state.link = Some((wanted.clone(), Instant::now()));
         }
         report.port = Some(wanted.port.to_string());
         Ok(())
-    }
-
-    /// `parent` is the link index of the VM's interface, if the node is nested.
-    async fn set_firewall(
-        &self,
-        state: &mut AppliedState,
-        node_interface: &NodeInterface,
-        kube_proxy: KubeProxy,
-        parent: Option<u32>,
-    ) -> Result<(), Error> {
-        let mut load_balancers = self.context.load_balancers.all();
-        load_balancers.sort_by_key(|it| (it.metadata.creation_timestamp.clone(), it.key()));
-        let specs: Vec<_> = load_balancers.iter().filter(|it| !it.is_terminating()).map(|it| &it.spec).collect();
-        // A stopped kube-proxy would never open a new NodePort, so our translations take over from its rules.
-        let node = &self.context.settings.node_name.value;
-        let has_kube_proxy = kube_proxy == KubeProxy::Running;
-        let ruleset = match parent {
-            Some(parent) => firewall::nested_ruleset(node, node_interface, &specs, has_kube_proxy, parent),
-            None => firewall::ruleset(node, node_interface, &specs, has_kube_proxy),
-        };
-        state.firewall.set(ruleset, UdpTargets::of(node, &specs, has_kube_proxy)).await
     }
 
     /// Removes the node's link, whichever kind it is and whichever Neutron port it belongs to.
@@ -237,6 +217,12 @@ impl NodeInterfaceAgent<'_> {
                 Err(error) => debug!("The state of the node's port is not reported yet. {error}"),
             }
         }
+    }
+}
+
+impl Default for AppliedState {
+    fn default() -> Self {
+        Self { link: None, firewall: ManagedTable::new(firewall::TABLE), pod_routes: None, unrouted: HashSet::new() }
     }
 }
 

@@ -1,8 +1,7 @@
 //! Plans each node's own port on the pod network.
 //!
 //! The controller uses `port` for the Neutron port and its security group, and `kube_proxy` to decide how pods reach
-//! Services. The daemon uses `routes`, `firewall` for the nftables table, and `udp` to find the tracked connections
-//! that a change of that table makes stale.
+//! Services. The daemon uses `routes`, and `firewall` for the nftables table.
 
 pub mod firewall;
 pub mod kube_proxy;
@@ -10,7 +9,6 @@ pub mod port;
 pub mod routes;
 #[cfg(test)]
 mod tests;
-pub mod udp;
 
 use crate::api::kuryr_node::{NodeInterface, NodeInterfaceKind};
 use crate::api::plug::{Devices, SwitchPort};
@@ -19,8 +17,8 @@ use crate::api::plug::{Devices, SwitchPort};
 pub const LINK: &str = "kuryr0";
 /// The end of the veth that is on the Open vSwitch bridge.
 pub const BRIDGE_LINK: &str = "kuryr0-br";
-/// A bit of the packet mark that neither kube-proxy nor portmap uses. It sends a reply back the way that its request
-/// came.
+/// A bit of the packet mark that neither kube-proxy nor portmap uses. A packet that has it leaves through [`LINK`],
+/// which is how a reply goes back the way that its request came.
 pub const REPLY_MARK: u32 = 0x0800_0000;
 /// The routing table for replies that have [`REPLY_MARK`].
 pub const REPLY_TABLE: u32 = 107;

@@ -1,12 +1,13 @@
 //! Plans the nodes' Neutron ports and the security group that they share.
 
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 
 use ipnet::IpNet;
 
 use crate::api::Id;
 use crate::api::kuryr_load_balancer::Relay;
-use crate::api::kuryr_node::{NodeInterface, NodeInterfaceKind, NodeInterfaceSubnet};
+use crate::api::kuryr_node::{HostPort, NodeInterface, NodeInterfaceKind, NodeInterfaceSubnet};
 use crate::api::kuryr_port::KuryrPort;
 use crate::api::mark::Mark;
 use crate::api::neutron::{
@@ -14,13 +15,18 @@ use crate::api::neutron::{
 };
 use crate::api::plug::Plug;
 use crate::api::pod_network::{PodNetwork, PodSubnet};
+use crate::api::service::Protocol;
 
-/// Returns the rules of the nodes' security group. A node may be a hypervisor, so they admit only ping and the ports of
-/// relays. kube-proxy must receive every call to a cluster IP, and an ingress rule cannot name a destination. So with
-/// kube-proxy the whole pod subnets are admitted, and the node's own firewall drops the rest.
+/// Returns the rules of the nodes' security group. A node may be a hypervisor, so they admit only ping, the ports of
+/// the load balancers' `relays`, and the `host_ports` from `pod_ranges`.
+///
+/// kube-proxy must receive every call to a cluster IP, and an ingress rule cannot name a destination. So with kube-proxy
+/// the whole pod subnets are admitted, and the node's own firewall drops the rest.
 pub fn rules<'a>(
     network: &PodNetwork,
     relays: impl Iterator<Item = &'a Relay>,
+    host_ports: impl Iterator<Item = &'a HostPort>,
+    pod_ranges: &[IpNet],
     has_kube_proxy: bool,
 ) -> BTreeSet<Rule> {
     let mut rules = BTreeSet::from(Family::BOTH.map(|family| Rule::any(Direction::Egress, family)));
@@ -30,16 +36,17 @@ pub fn rules<'a>(
         rules.insert(Rule { protocol: Some(ping.into()), ..ingress.clone() });
         rules.extend(has_kube_proxy.then_some(Rule { remote_ip_prefix: Some(cidr), ..ingress }));
     }
-    rules.extend(relays.map(|Relay { protocol, member, .. }| {
-        let protocol = Some(protocol.lower_case());
-        let port = Some(member.port());
-        Rule {
-            protocol,
-            port_range_min: port,
-            port_range_max: port,
-            ..Rule::any(Direction::Ingress, Family::of(member.ip()))
-        }
-    }));
+    let admit = |protocol: Protocol, to: SocketAddr| Rule {
+        protocol: Some(protocol.lower_case()),
+        port_range_min: Some(to.port()),
+        port_range_max: Some(to.port()),
+        ..Rule::any(Direction::Ingress, Family::of(to.ip()))
+    };
+    rules.extend(relays.map(|relay| admit(relay.protocol, relay.member)));
+    for rule in BTreeSet::from_iter(host_ports.map(|port| admit(port.protocol, port.via))) {
+        let sources = pod_ranges.iter().filter(|range| Family::of(range.addr()) == rule.ethertype);
+        rules.extend(sources.map(|range| Rule { remote_ip_prefix: Some(*range), ..rule.clone() }));
+    }
     rules
 }
 

@@ -3,7 +3,6 @@
 use serde_json::json;
 
 use super::{firewall, port, routes};
-use crate::api::kuryr_load_balancer::KuryrLoadBalancerSpec;
 use crate::api::kuryr_node::{KuryrNode, NodeInterface};
 use crate::api::neutron::{Direction, Family};
 use crate::api::vif::Route;
@@ -14,14 +13,6 @@ fn node_interface() -> NodeInterface {
     from::<KuryrNode>(STORED_NODE.parse().unwrap()).spec.node_interface.unwrap()
 }
 
-fn published(address: &str) -> KuryrLoadBalancerSpec {
-    from(json!({
-        "clusterIPs": [address], "externalIPs": ["192.0.2.99"],
-        "ports": [{"port": 80, "protocol": "TCP", "targetPort": "8080", "nodePort": 30080}],
-        "relays": [{"node": "node2", "protocol": "TCP", "port": 80, "member": "10.244.0.21:8080", "to": "192.0.2.12:8080"}],
-    }))
-}
-
 #[test]
 fn a_stored_node_is_read_and_written_back_the_same() {
     let stored: serde_json::Value = include_str!("../../../../tests/fixtures/kuryrnode.nested.json").parse().unwrap();
@@ -30,48 +21,20 @@ fn a_stored_node_is_read_and_written_back_the_same() {
 }
 
 #[test]
-fn a_node_port_leads_to_the_cluster_ip_of_the_first_service_that_has_it() {
-    let rules =
-        firewall::ruleset("node1", &node_interface(), &[&published("10.96.0.7"), &published("10.96.0.8")], false);
-    assert!(rules.contains("{ tcp . 30080 : 10.96.0.7 . 80 }"), "{rules}");
-    assert!(rules.contains("{ 192.0.2.99 . tcp . 80 : 10.96.0.7 . 80 }"), "{rules}");
-    assert!(!rules.contains("10.96.0.8") && !rules.contains("192.0.2.12"), "{rules}");
-}
-
-#[test]
-fn a_node_translates_an_address_of_its_own_only_for_a_service_that_has_the_grant() {
-    let lines = |load_balancers: &[&KuryrLoadBalancerSpec]| {
-        let rules = firewall::ruleset("node1", &node_interface(), load_balancers, false);
-        Vec::from_iter(rules.lines().filter(|line| line.contains("192.0.2.99")).map(|line| line.trim().to_owned()))
-    };
-    let older = published("10.96.0.7");
-    let ungranted = lines(&[&older]);
-    assert!(matches!(&ungranted[..], [line] if line.starts_with("fib daddr type != { local,")), "{ungranted:?}");
-    let granted = lines(&[
-        &older,
-        &KuryrLoadBalancerSpec { node_addresses: older.external_ips.clone(), ..published("10.96.0.8") },
-    ]);
-    assert!(
-        granted.len() == 2 && granted.iter().all(|it| it.contains("10.96.0.8") && !it.contains("!=")),
-        "{granted:?}"
+fn the_nodes_group_admits_ping_relays_and_host_ports_and_only_pods_to_the_last() {
+    let node: KuryrNode = from(testing::STORED_HOST.parse().unwrap());
+    let relay = from(
+        json!({"node": "n", "protocol": "TCP", "port": 80, "member": "10.244.0.21:8080", "to": "192.0.2.12:8080"}),
     );
-}
-
-#[test]
-fn beside_kube_proxy_only_relays_remain() {
-    let rules = firewall::ruleset("node2", &node_interface(), &[&published("10.96.0.7")], true);
-    assert!(rules.contains("{ 10.244.0.21 . tcp . 8080 : 192.0.2.12 . 8080 }"), "{rules}");
-    assert!(!rules.contains("30080") && !rules.contains("192.0.2.99"), "{rules}");
-}
-
-#[test]
-fn the_nodes_group_admits_ping_and_what_is_published() {
     let admitted = |has_kube_proxy| {
-        let rules = port::rules(&testing::network(), published("10.96.0.7").relays.iter(), has_kube_proxy).into_iter();
-        let ingress = rules.filter(|rule| (rule.direction, rule.ethertype) == (Direction::Ingress, Family::IPv4));
+        let pods = ["10.244.0.0/16", "fd00::/64"].map(|it| it.parse().unwrap());
+        let rules = port::rules(&testing::network(), [&relay].into_iter(), node.relayed_ports(), &pods, has_kube_proxy);
+        let ingress =
+            rules.into_iter().filter(|rule| (rule.direction, rule.ethertype) == (Direction::Ingress, Family::IPv4));
         json!(Vec::from_iter(ingress.map(|rule| (rule.protocol, rule.port_range_min, rule.remote_ip_prefix))))
     };
-    assert_eq!(admitted(false), json!([["icmp", null, null], ["tcp", 8080, null]]));
+    let from_pods = |port| json!(["tcp", port, "10.244.0.0/16"]);
+    assert_eq!(admitted(false), json!([["icmp", null, null], from_pods(6443), ["tcp", 8080, null], from_pods(10250)]));
     assert_eq!(admitted(true)[0], json!([null, null, "10.244.0.0/16"]));
     assert!(port::address_pairs(&testing::network(), &node_interface().service_ranges, false).is_empty());
 }
@@ -116,7 +79,7 @@ fn a_route_of_the_nodes_own_is_never_overridden() {
 #[test]
 fn a_nested_node_forwards_from_an_address_of_ours_and_drops_nothing() {
     let node_interface = crate::testing::nested_node().spec.node_interface.unwrap();
-    let ruleset = firewall::nested_ruleset("node1", &node_interface, &[], false, 2);
+    let ruleset = firewall::nested_table(&node_interface, 2).script_from(&Default::default(), firewall::TABLE);
     assert!(ruleset.contains("oif 2 meta nfproto ipv4 ct status dnat fib saddr type != local snat ip to 10.244.0.12"));
     assert!(!ruleset.contains("drop") && !ruleset.contains("kuryr0"), "{ruleset}");
 }

@@ -43,11 +43,12 @@ use self::pod_ports::PodPorts;
 use self::security_groups::PodSecurityGroups;
 use self::waiting::PendingPods;
 use super::plan::steps::{Step, missing_annotations, next_step};
-use crate::api::ObjectKey;
+use crate::api::event::NOT_HONOURED;
 use crate::api::kuryr_node::KuryrNode;
 use crate::api::kuryr_port::KuryrPort;
 use crate::api::membership::Shard;
-use crate::api::pod::{INHERITED_FINALIZER, Pod};
+use crate::api::pod::{HOOKS_ANNOTATION, INHERITED_FINALIZER, Pod};
+use crate::api::{ObjectKey, parse_switch};
 use crate::config::ControllerSettings;
 use crate::features::namespaces::controller::NetworkReconciler;
 use crate::features::policy::controller::PolicyReconciler;
@@ -193,6 +194,7 @@ impl<'a> PodReconciler<'a> {
         // These run concurrently, so that a Neutron that hangs does not delay the update of the pod's metadata.
         let (step_result, update_result) =
             tokio::join!(self.execute_step(&key, step), self.update_pod(pod, kuryr_port));
+        let update_result = update_result.and(self.update_hook_bypass(&key).await);
         match step_result.and_then(|outcome| update_result.map(|()| outcome)) {
             Ok(outcome) => outcome,
             Err(error) => {
@@ -272,6 +274,22 @@ impl<'a> PodReconciler<'a> {
         let written =
             self.clients.kubernetes.patch(&pod.key(), Patch::Strategic(json!({"metadata": metadata}))).await?;
         self.caches.pods.catch_up_with(&written).await;
+        Ok(())
+    }
+
+    /// Tells the node when a running pod starts or stops bypassing the socket hooks.
+    async fn update_hook_bypass(&self, key: &ObjectKey) -> Result<(), PodError> {
+        let Some((pod, kuryr_port)) = self.caches.pods.get(key).zip(self.caches.kuryr_ports.get(key)) else {
+            return Ok(());
+        };
+        if pod.annotation(HOOKS_ANNOTATION).is_some_and(|text| parse_switch(text).is_none()) {
+            let message = format!("The annotation {HOOKS_ANNOTATION} is ignored. Set it to true or false.");
+            self.clients.events.warn(pod.object_ref(&()), NOT_HONOURED, message, None);
+        }
+        if kuryr_port.is_for(&pod) && kuryr_port.spec.hook_bypass != pod.spec.hook_bypass {
+            let changes = json!({"spec": {"hookBypass": pod.spec.hook_bypass}});
+            self.caches.kuryr_ports.catch_up_with(&self.clients.kubernetes.update(&*kuryr_port, changes).await?).await;
+        }
         Ok(())
     }
 

@@ -213,12 +213,17 @@ impl PolicyReconciler<'_> {
             nodes: node_addresses,
             forwarding_addresses: subnets().map(|subnet| subnet.forwarding_address.into()).collect(),
             cluster_ips: addresses.cluster_ips.clone(),
-            relays: load_balancers.iter().flat_map(|it| &it.spec.relays).cloned().collect(),
+            relays: nodes.iter().flat_map(|node| node.relayed_ports()).copied().collect(),
             proxy: has_proxy.then(|| match settings.balancers.members_on_own_subnet {
                 true => Proxy::Unknown,
                 false => Proxy::From(addresses.amphorae.clone()),
             }),
-            has_kube_proxy: nodes.iter().any(|node| node.uses_kube_proxy()),
+            has_kube_proxy: nodes.iter().any(|node| node.hides_pods()),
+            nodes_without_hooks: nodes
+                .iter()
+                .filter(|it| !it.serves_cluster_ips())
+                .map(|it| it.name().into())
+                .collect(),
             original_groups: state.original_groups.clone(),
             quota: Quota { exempt, ..state.quota.clone() },
         })

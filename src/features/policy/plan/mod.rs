@@ -48,8 +48,7 @@ use self::original_groups::{Isolation, OriginalGroups};
 use self::quota::Quota;
 use self::rules::PolicyGroups;
 use self::temporary_groups::{TemporaryGroup, TemporaryGroupPlanner};
-use crate::api::kuryr_load_balancer::Relay;
-use crate::api::kuryr_node::Node;
+use crate::api::kuryr_node::{HostPort, Node};
 use crate::api::namespace::Namespace;
 use crate::api::network_policy::NetworkPolicy;
 use crate::api::neutron::{Direction, Family};
@@ -94,9 +93,13 @@ pub struct Environment {
     pub forwarding_addresses: Vec<IpNet>,
     /// The ranges from which cluster IPs are taken.
     pub cluster_ips: Vec<IpNet>,
-    pub relays: Vec<Relay>,
+    /// The ports of nodes and API servers that pods reach through a node's Neutron port.
+    pub relays: Vec<HostPort>,
     pub proxy: Option<Proxy>,
+    /// Whether some pods call cluster IPs through kube-proxy.
     pub has_kube_proxy: bool,
+    /// The nodes that do not serve cluster IPs themselves.
+    pub nodes_without_hooks: BTreeSet<String>,
     pub original_groups: OriginalGroups,
     pub quota: Quota,
 }

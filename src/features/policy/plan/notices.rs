@@ -5,6 +5,7 @@ use super::index::Index;
 use super::{Environment, Proxy};
 use crate::api::network_policy::{NetworkPolicy, Peer};
 use crate::api::notices::Notices;
+use crate::api::pod::PortMapping;
 
 /// The reasons of the Events that carry the notices.
 pub const NOT_IN_FULL: &str = "PolicyNotInFull";
@@ -51,7 +52,7 @@ pub fn add_hidden_client_notices<'a>(
         }
     }
     for pod in index.selected_by(policy) {
-        let backend = |(protocol, port): &(_, u16)| Backend::of_pod(pod, None, *protocol, *port, index);
+        let backend = |port: &PortMapping| Backend::of_pod(pod, None, port.protocol, port.container_port, index);
         if pod.spec.host_ports.iter().map(backend).any(|backend| restricts_clients(&backend)) {
             return add_notice("A hostPort".into());
         }

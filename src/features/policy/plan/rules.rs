@@ -11,11 +11,13 @@ use super::groups::{GroupKey, GroupPlan, PlannedRule, Remote, peer_key, peer_nam
 use super::index::Index;
 use super::membership::has_main_group;
 use super::notices::{NOT_IN_FULL, SERVICE_PARTLY_ALLOWED};
+use crate::api::kuryr_node::HostPort;
 use crate::api::network_policy::{NetworkPolicy, Peer, PolicyPort, PolicyRule, PortName, Ports};
 use crate::api::neutron::{Direction, Family};
 use crate::api::notices::Notices;
 use crate::api::pod::Pod;
 use crate::api::prefixes::subtract;
+use crate::api::service::Protocol;
 
 /// The limit for one policy. Peers, ports and exceptions multiply, and each rule becomes a flow on every node.
 pub const MAX_RULES: usize = 5000;
@@ -56,7 +58,8 @@ struct DirectionRules<'a> {
     /// number gets a group of its own.
     rules: BTreeMap<Option<NamedPort>, BTreeSet<PlannedRule>>,
     peers: BTreeMap<GroupKey, PeerGroup>,
-    notices: Notices,
+    /// The notices about the cluster IPs that stay closed although some of their backends are allowed.
+    partly_allowed: BTreeSet<(Protocol, String)>,
     /// Counts the rules, and also the steps that yield no rule, so that the time spent on one policy is bounded.
     steps: usize,
 }
@@ -85,11 +88,12 @@ impl<'a, 'i> Builder<'a, 'i> {
     }
 
     pub fn build(&mut self, policy: &'a NetworkPolicy) -> PolicyGroups {
-        let DirectionRules { mut rules, mut peers, mut notices, mut steps, .. } =
+        let DirectionRules { mut rules, mut peers, mut steps, .. } =
             DirectionRules::new(self.environment, |result| result.ingress(policy, self.index));
         if has_main_group(policy) {
             rules.entry(None).or_default();
         }
+        let mut notices = Notices::default();
         let written = policy.egress_rules();
         if !written.is_empty() && steps <= MAX_RULES {
             let compute =
@@ -97,7 +101,17 @@ impl<'a, 'i> Builder<'a, 'i> {
             let egress = self.egress.entry(written).or_insert_with(compute);
             rules.entry(None).or_default().extend(egress.rules.values().flatten().take(MAX_RULES - steps).cloned());
             peers.extend(egress.peers.clone());
-            notices = egress.notices.clone();
+            // A pod whose node translates the cluster IP sends straight to a backend, and needs no rule for it.
+            let is_untranslated = |pod: &Pod, protocol| {
+                protocol == Protocol::Sctp
+                    || pod.spec.hook_bypass.is_some()
+                    || self.environment.nodes_without_hooks.contains(&pod.spec.node_name)
+            };
+            for (protocol, text) in &egress.partly_allowed {
+                if self.index.selected_by(policy).any(|pod| is_untranslated(pod, *protocol)) {
+                    notices.add(SERVICE_PARTLY_ALLOWED, text);
+                }
+            }
             steps += egress.steps;
         }
         if steps > MAX_RULES {
@@ -142,6 +156,17 @@ fn prefixes(peer: &Peer, holes: &[IpNet], environment: &Environment) -> Vec<IpNe
     }
 }
 
+/// Returns the Neutron addresses of the nodes whose own addresses a block names in `except`. A pod's call to such a node
+/// is sent to that address, and the rest of the block must not allow it.
+fn excepted_relays(peer: &Peer, ports: Ports, relays: &[&HostPort]) -> BTreeSet<IpNet> {
+    let Peer::Block(block) = peer else { return BTreeSet::new() };
+    let is_excepted = |relay: &&&HostPort| {
+        ports.contains(relay.protocol, relay.via.port())
+            && block.except.iter().any(|it| it.contains(&relay.address.ip()))
+    };
+    relays.iter().filter(is_excepted).map(|relay| relay.via.ip().into()).collect()
+}
+
 fn numbers<'p>(pods: impl Iterator<Item = &'p Pod>, name: &PortName) -> BTreeSet<u16> {
     pods.filter_map(|pod| pod.port(name)).collect()
 }
@@ -153,8 +178,8 @@ fn suffix(port: Option<&NamedPort>) -> String {
 impl<'t> DirectionRules<'t> {
     /// If `fill` reaches the limit, the remaining rules are left out, and `steps` is greater than [`MAX_RULES`].
     fn new(environment: &'t Environment, fill: impl FnOnce(&mut Self) -> Result<(), LimitReached>) -> Self {
-        let (rules, peers, notices, steps) = Default::default();
-        let mut result = Self { environment, rules, peers, notices, steps };
+        let (rules, peers, partly_allowed, steps) = Default::default();
+        let mut result = Self { environment, rules, peers, partly_allowed, steps };
         let (Ok(()) | Err(LimitReached)) = fill(&mut result);
         result
     }
@@ -228,7 +253,7 @@ impl<'t> DirectionRules<'t> {
         Ok(())
     }
 
-    /// OVN checks a connection's first packet against the cluster IP, and later packets against the backend. So a
+    /// For a call that the node does not translate, OVN checks the first packet against the cluster IP, and later packets against the backend. So a
     /// cluster IP must be allowed if all of its backends are. Otherwise it must be blocked, or the first packet would
     /// reach a forbidden backend.
     fn egress<'a>(
@@ -238,6 +263,9 @@ impl<'t> DirectionRules<'t> {
         frontends: &Frontends<'a, '_>,
     ) -> Result<(), LimitReached> {
         let (open, closed) = self.partition_frontends(rules, index, frontends);
+        let (open_relays, closed_relays): (Vec<&HostPort>, Vec<_>) = self.environment.relays.iter().partition(|it| {
+            Backend::outside(it.address.ip(), it.protocol, it.address.port()).is_allowed_by(rules) == Some(true)
+        });
         let mut allowed_ranges = Vec::new();
         for (peer, port) in
             rules.iter().flat_map(|rule| rule.peers.iter().flat_map(|peer| rule.ports.iter().map(move |it| (peer, it))))
@@ -255,7 +283,9 @@ impl<'t> DirectionRules<'t> {
                     self.allow(None, Direction::Egress, &remotes, *ports)?;
                 }
                 (_, PolicyPort::Numbered(ports)) => {
-                    let prefixes = prefixes(peer, &self.ranges_to_exclude(peer, *ports, &closed), self.environment);
+                    let mut holes = self.ranges_to_exclude(peer, *ports, &closed);
+                    holes.extend(excepted_relays(peer, *ports, &closed_relays));
+                    let prefixes = prefixes(peer, &holes, self.environment);
                     self.allow(
                         None,
                         Direction::Egress,
@@ -266,13 +296,7 @@ impl<'t> DirectionRules<'t> {
                 }
             }
         }
-        let is_allowed = |backend: Backend<'_>| backend.is_allowed_by(rules) == Some(true);
-        let relays = self
-            .environment
-            .relays
-            .iter()
-            .filter(|it| is_allowed(Backend::outside(it.to.ip(), it.protocol, it.to.port())));
-        let relays = relays.map(|relay| (relay.member.ip(), relay.protocol, relay.member.port()));
+        let relays = open_relays.iter().map(|relay| (relay.via.ip(), relay.protocol, relay.via.port()));
         let destinations: BTreeSet<_> =
             open.iter().map(|it| (it.address, it.port.protocol, it.port.port)).chain(relays).collect();
         for (address, protocol, port) in destinations {
@@ -316,11 +340,11 @@ impl<'t> DirectionRules<'t> {
                 let service = frontend.service.key();
                 let port = frontend.port;
                 let text = format!(
-                    "It allows only some backends of Service {service} on {}/{}, and so does not open its cluster IP. \
-                     Allow them all in one policy.",
+                    "It allows only some backends of Service {service} on {}/{}, and so does not open its cluster IP \
+                     to calls that go through the load balancer. Allow them all in one policy.",
                     port.port, port.protocol
                 );
-                self.notices.add(SERVICE_PARTLY_ALLOWED, text);
+                self.partly_allowed.insert((port.protocol, text));
             }
         }
         (open, closed)

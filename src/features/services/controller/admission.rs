@@ -13,11 +13,10 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use serde_json::json;
 
 use crate::api::ObjectKey;
-use crate::api::service::EndpointSlice;
 use crate::clients::kubernetes::accounts::NODES_NAMESPACE;
 use crate::clients::openstack::none_if_misconfigured;
 use crate::features::services::plan::admission::{config_map_data, may_run_kube_proxy};
-use crate::features::services::plan::external_ips::api_servers;
+use crate::features::services::plan::external_ips::{API_SERVICE, api_servers};
 use crate::framework::error::ReconcileError;
 use crate::runtime::{Backoff, Health, await_change};
 use crate::shared::context::Context;
@@ -30,13 +29,7 @@ pub async fn run_address_publisher(context: &Context) -> Infallible {
     // Failures are logged but do not affect `/ready`, because no pod depends on this.
     let log = Health::default();
     let mut backoff = Backoff::default();
-    let service_cidrs = loop {
-        match service_ranges(context).await {
-            Ok(ranges) => break ranges,
-            Err(error) => log.failing(SUBJECT, error),
-        }
-        backoff.sleep().await;
-    };
+    let service_cidrs = await_service_ranges(context).await;
     let desired_data = |api_servers: &[IpAddr]| {
         let ranges = [&context.topology.defaults().pod_ranges()[..], &service_cidrs].concat();
         let hosts = context.caches.hosts();
@@ -48,9 +41,8 @@ pub async fn run_address_publisher(context: &Context) -> Infallible {
     let mut changes = stream::select(context.caches.nodes.changes(), context.caches.kuryr_nodes.changes()).boxed();
     loop {
         let pass = async {
-            // The cache may be empty, because EndpointSlices are not watched unless a feature needs them.
-            let key = ObjectKey { namespace: "default".into(), name: "kubernetes".into() };
-            let servers = api_servers(context.clients.kubernetes.get_by_list::<EndpointSlice>(&key).await?.iter());
+            context.caches.endpoint_slices.wait_until_synced().await;
+            let servers = api_servers(context.caches.endpoint_slices.by_index(API_SERVICE).iter().map(|it| &**it));
             let data = desired_data(&servers);
             write_config_map(context, &data).await.map(|()| (servers, data))
         };
@@ -65,9 +57,22 @@ pub async fn run_address_publisher(context: &Context) -> Infallible {
     }
 }
 
-async fn service_ranges(context: &Context) -> Result<Vec<IpNet>, ReconcileError> {
-    let subnets = none_if_misconfigured(context.topology.service_subnets().await)?;
-    Ok(subnets.iter().map(|subnet| subnet.cidr).chain(context.clients.kubernetes.service_ranges().await?).collect())
+/// Returns the subnets of cluster IPs. It tries again until OpenStack and Kubernetes have both answered.
+pub(super) async fn await_service_ranges(context: &Context) -> Vec<IpNet> {
+    let log = Health::default();
+    let mut backoff = Backoff::default();
+    let fetch = async || {
+        let subnets = none_if_misconfigured(context.topology.service_subnets().await)?;
+        let published = context.clients.kubernetes.service_ranges().await?;
+        Ok::<_, ReconcileError>(subnets.iter().map(|subnet| subnet.cidr).chain(published).collect())
+    };
+    loop {
+        match fetch().await {
+            Ok(ranges) => return ranges,
+            Err(error) => log.failing("Looking up the subnets of cluster IPs", error),
+        }
+        backoff.sleep().await;
+    }
 }
 
 async fn write_config_map(context: &Context, data: &BTreeMap<String, String>) -> Result<(), ReconcileError> {

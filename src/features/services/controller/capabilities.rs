@@ -34,6 +34,12 @@ impl ServiceReconciler<'_> {
         lock(&self.discovery).capabilities.clone()
     }
 
+    /// Whether Octavia has been looked for, and has never been found.
+    pub(super) fn lacks_octavia(&self) -> bool {
+        let discovery = lock(&self.discovery);
+        discovery.error.is_some() && discovery.capabilities.is_none()
+    }
+
     /// Describes the problem that affects all Services, if there is one.
     pub fn problem(&self) -> Option<String> {
         if !self.is_enabled() {
@@ -41,11 +47,8 @@ impl ServiceReconciler<'_> {
         }
         let discovery = lock(&self.discovery);
         let error = discovery.error.as_deref()?;
-        describe_outage(
-            error,
-            discovery.capabilities.is_some(),
-            self.caches.kuryr_nodes.all().iter().any(|node| node.uses_kube_proxy()),
-        )
+        let nodes = self.caches.kuryr_nodes.all();
+        describe_outage(error, discovery.capabilities.is_some(), nodes.iter().any(|node| node.serves_services()))
     }
 
     pub(super) async fn run_discovery(&self) -> Infallible {

@@ -78,7 +78,14 @@ impl ServiceReconciler<'_> {
         let key = ObjectKey::parse(&balancer.name)?;
         let service = self.services.get(&key);
         let kuryr_lb = self.cached_kuryr_lb(&key);
-        is_orphan(&balancer.id, &uid, service.as_deref(), kuryr_lb.as_deref()).then_some((uid, key))
+        is_orphan(
+            &balancer.id,
+            &uid,
+            service.as_deref(),
+            kuryr_lb.as_deref(),
+            self.settings.services.load_balancer_use(),
+        )
+        .then_some((uid, key))
     }
 
     /// Deletes the load balancer if the API server confirms that it is an orphan. This is for one that holds the
@@ -94,7 +101,13 @@ impl ServiceReconciler<'_> {
         let Some((uid, key)) = self.suspected_orphan(balancer).filter(|_| !is_named) else { return Ok(()) };
         let (service, kuryr_lb) =
             tokio::try_join!(self.clients.kubernetes.get(&key), self.clients.kubernetes.get(&key))?;
-        if is_orphan(&balancer.id, &uid, service.as_ref(), kuryr_lb.as_ref()) {
+        if is_orphan(
+            &balancer.id,
+            &uid,
+            service.as_ref(),
+            kuryr_lb.as_ref(),
+            self.settings.services.load_balancer_use(),
+        ) {
             self.delete_load_balancer(balancer, "no Service uses it").await?;
         }
         Ok(())

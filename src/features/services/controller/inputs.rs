@@ -1,15 +1,24 @@
 //! Collects the planner's inputs for a Service from the caches.
 
 use std::net::IpAddr;
+use std::sync::Arc;
+
+use kube::Resource;
 
 use super::ServiceReconciler;
+use super::proxy::floating_ips;
 use crate::api::ObjectKey;
+use crate::api::hosts::Hosts;
+use crate::api::kuryr_cluster::KuryrCluster;
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::kuryr_network::KuryrNetwork;
-use crate::api::service::Service;
+use crate::api::notices::Notices;
+use crate::api::pod::Pod;
+use crate::api::service::{EndpointSlice, Service};
 use crate::features::policy::plan::AllowedClients;
 use crate::features::services::plan::desired::{DesiredLoadBalancer, Inputs, desired_load_balancer};
-use crate::features::services::plan::external_ips::{API_SERVICE, api_servers};
+use crate::features::services::plan::external_ips::{API_SERVICE, UsedAddresses, api_servers, served_addresses};
+use crate::features::services::plan::notices::report_for_nodes;
 use crate::runtime::lock;
 use crate::shared::load_balancer::controller::error::LoadBalancerError;
 use crate::shared::load_balancer::plan::endpoints::host_network_node;
@@ -44,15 +53,14 @@ impl ServiceReconciler<'_> {
         };
         let own_subnets = networks.iter().flat_map(|it| &it.status.network).flat_map(|it| &it.subnets);
         let endpoints = || slices.iter().flat_map(|slice| &slice.endpoints);
-        let backends = endpoints().filter_map(|endpoint| endpoint.pod.clone());
+        let backends = endpoints().filter_map(|endpoint| endpoint.pod.as_deref().map(String::from));
         let backends = Vec::from_iter(
             backends.filter_map(|name| self.caches.kuryr_ports.get(&ObjectKey { name, ..service.key() })),
         );
         let pod_options = || backends.iter().map(|port| port.pod_options());
         let chosen_subnets = pod_options().flat_map(|it| it.subnets.clone());
         let unrouted = pod_options().filter(|it| !it.class.routed).flat_map(|it| &it.subnets).map(|subnet| subnet.cidr);
-        let names_a_node = endpoints().any(|endpoint| hosts.owner_of(endpoint.address).is_some());
-        let pods = if names_a_node { self.caches.pods.by_index(service.namespace()) } else { Vec::new() };
+        let pods = self.pods_if_needed(service, &slices, &hosts);
         Ok(Some(desired_load_balancer(&Inputs {
             service,
             slices: &slices.iter().map(|slice| &**slice).collect::<Vec<_>>(),
@@ -67,7 +75,7 @@ impl ServiceReconciler<'_> {
             unrouted: &Vec::from_iter(unrouted),
             allowed_clients,
             hosts: &hosts,
-            api_servers: &api_servers(self.slices.by_index(API_SERVICE).iter().map(|slice| &**slice)),
+            api_servers: &self.api_servers(),
             own_nodes: &pods.iter().filter_map(|pod| host_network_node(pod)).collect(),
             floating_ips_outside: &self.floating_ips_outside(service),
             tags: &settings.pods.resource_tags,
@@ -80,13 +88,37 @@ impl ServiceReconciler<'_> {
         if service.spec.external_ips.is_empty() {
             return Vec::new();
         }
-        let balancers = self.caches.kuryr_load_balancers.all();
-        let ports = self.caches.kuryr_ports.all();
-        let of_services = balancers.iter().filter_map(|it| Some((it.status.public_ip.as_ref()?.ip_addr, it.key())));
-        let of_pods = ports.iter().filter_map(|it| Some((it.pod_options().floating_ip.as_ref()?.address, it.key())));
-        let of_others = of_services.chain(of_pods).filter(|(_, owner)| owner.namespace != service.namespace());
-        let classes = self.caches.kuryr_ingresses.all();
-        let of_classes = classes.iter().filter_map(|it| Some(it.status.public_ip.as_ref()?.ip_addr));
-        of_others.map(|(address, _)| address).chain(of_classes).collect()
+        floating_ips(self.caches)
+            .filter(|(_, namespace)| namespace != service.namespace())
+            .map(|(address, _)| address)
+            .collect()
+    }
+
+    /// Returns the pods of the Service's namespace, if they decide whether it may have its endpoints on nodes.
+    fn pods_if_needed(&self, service: &Service, slices: &[Arc<EndpointSlice>], hosts: &Hosts) -> Vec<Arc<Pod>> {
+        let names_a_node = slices.iter().flat_map(|it| &it.endpoints).any(|it| hosts.owner_of(it.address).is_some());
+        if names_a_node { self.caches.pods.by_index(service.namespace()) } else { Vec::new() }
+    }
+
+    fn api_servers(&self) -> Vec<IpAddr> {
+        api_servers(self.slices.by_index(API_SERVICE).iter().map(|slice| &**slice))
+    }
+
+    /// Emits the Events that a load balancer's plan would, for a Service that only the nodes serve.
+    pub(super) fn warn_about_node_paths(&self, service: &Service) {
+        let slices = self.slices.by_index(&service.key().to_string());
+        let hosts = &lock(&self.hosts).clone();
+        let pods = self.pods_if_needed(service, &slices, hosts);
+        let own_nodes = pods.iter().filter_map(|pod| host_network_node(pod)).collect();
+        let slices = Vec::from_iter(slices.iter().map(|slice| &**slice));
+        let mut notices = Notices::default();
+        report_for_nodes(service, &slices, &self.settings.services, hosts, &own_nodes, &mut notices);
+        let cluster = self.caches.kuryr_clusters.get(&KuryrCluster::key()).unwrap_or_default();
+        let (api_servers, floating_ips) = (&self.api_servers(), &self.floating_ips_outside(service));
+        let used = UsedAddresses { hosts, api_servers, ranges: &cluster.spec.ranges, floating_ips };
+        served_addresses(service, &self.settings.grants, &used, &mut notices);
+        for (reason, message) in notices.iter() {
+            self.clients.events.warn(service.object_ref(&()), reason, message, None);
+        }
     }
 }

@@ -2,8 +2,8 @@
 //!
 //! This file queues Services when something changes, and starts each pass. A pass goes to `reconcile`, which uses
 //! `inputs`, `fetch` and `floating_ip`, or to `release` if the load balancer is no longer needed. The loops in
-//! `capabilities`, `drift` and `nodes` run in the background and queue Services too. [`admission`] is independent of
-//! the reconciler.
+//! `capabilities`, `drift` and `nodes` run in the background and queue Services too. [`admission`] and [`proxy`] are
+//! independent of the reconciler.
 
 pub mod admission;
 mod capabilities;
@@ -12,6 +12,7 @@ mod fetch;
 mod floating_ip;
 mod inputs;
 mod nodes;
+pub mod proxy;
 mod reconcile;
 mod release;
 
@@ -60,9 +61,6 @@ pub struct ServiceReconciler<'a> {
     policies: &'a PolicyReconciler<'a>,
     services: &'a Cache<Service>,
     slices: &'a Cache<EndpointSlice>,
-    /// The Service of each EndpointSlice. When a slice is relabelled, its previous Service must be reconciled too, and
-    /// the cache no longer knows which one that was.
-    slice_owners: Mutex<HashMap<ObjectKey, Option<ObjectKey>>>,
     queue: &'a Queue<ObjectKey>,
     discovery: Mutex<Discovery>,
     /// Makes the controller discover Octavia's capabilities again without waiting for the next refresh.
@@ -109,7 +107,6 @@ impl<'a> ServiceReconciler<'a> {
             policies,
             services: &context.caches.services,
             slices: &context.caches.endpoint_slices,
-            slice_owners: Mutex::default(),
             queue: &context.wakeups.services,
             discovery: Mutex::default(),
             rediscover: Notify::new(),
@@ -151,11 +148,7 @@ impl<'a> ServiceReconciler<'a> {
 
     pub fn slice_changed(&self, slice: &EndpointSlice) {
         if self.is_enabled() {
-            let key = ObjectKey::of(&slice.metadata);
-            let mut owners = lock(&self.slice_owners);
-            let exists = self.slices.get(&key).is_some();
-            let former = if exists { owners.insert(key, slice.service_key()) } else { owners.remove(&key) };
-            former.flatten().into_iter().chain(slice.service_key()).for_each(|service| self.queue.push(service));
+            slice.service_key().into_iter().for_each(|service| self.queue.push(service));
         }
     }
 
@@ -263,7 +256,9 @@ impl<'a> ServiceReconciler<'a> {
     async fn reconcile(&self, key: ObjectKey) -> Outcome {
         let service = self.services.get(&key).filter(|_| self.is_enabled());
         let kuryr_lb = self.cached_kuryr_lb(&key);
-        let served = service.as_deref().filter(|service| service.needs_load_balancer());
+        let served = service
+            .as_deref()
+            .filter(|service| service.needs_load_balancer(self.settings.services.load_balancer_use()));
         let is_unwanted =
             |kuryr_lb: &KuryrLoadBalancer| self.is_enabled() && served.is_none_or(|it| !kuryr_lb.is_for(it));
         let pass = async {
@@ -277,6 +272,7 @@ impl<'a> ServiceReconciler<'a> {
                 (Some(_), Some(kuryr_lb)) if kuryr_lb.is_mislabelled() => self.relabel(kuryr_lb).await,
                 (Some(service), kuryr_lb) => self.reconcile_load_balancer(service, kuryr_lb).await,
                 (None, _) => {
+                    service.iter().filter(|it| it.is_proxied()).for_each(|it| self.warn_about_node_paths(it));
                     lock(&self.states).remove(&key);
                     Ok(Outcome::Done)
                 }

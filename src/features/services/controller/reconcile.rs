@@ -42,7 +42,12 @@ impl ServiceReconciler<'_> {
     ) -> Result<Outcome, LoadBalancerError> {
         let key = service.key();
         let Some(allowed_clients) = self.policies.allowed_clients_of(&key) else { return Ok(Outcome::Done) };
-        let Some(mut desired) = self.plan(service, kuryr_lb, &allowed_clients)? else { return Ok(Outcome::Done) };
+        let Some(mut desired) = self.plan(service, kuryr_lb, &allowed_clients)? else {
+            if kuryr_lb.is_none() && self.lacks_octavia() {
+                self.warn_about_node_paths(service);
+            }
+            return Ok(Outcome::Done);
+        };
         let adopted_for = takeover::keep_floating_ip(&mut desired, service, kuryr_lb);
         let plan = desired.digest(service);
         let is_settled = kuryr_lb.and_then(|it| it.status.settled.as_ref()).is_some_and(|settled| settled.plan == plan);

@@ -21,7 +21,9 @@ impl ServiceReconciler<'_> {
         // Ask the API server, because the watch of Services may lag behind that of KuryrLoadBalancers, and a mistake
         // here would take a Service down.
         let existing = cluster.get::<Service>(&object).await?.filter(|it| kuryr_lb.is_for(it));
-        let service = existing.as_ref().filter(|it| it.needs_load_balancer() && self.is_enabled());
+        let service = existing
+            .as_ref()
+            .filter(|it| it.needs_load_balancer(self.settings.services.load_balancer_use()) && self.is_enabled());
         if service.is_some() && !kuryr_lb.is_terminating() {
             return Ok(Outcome::Failed);
         }

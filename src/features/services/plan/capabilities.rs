@@ -9,6 +9,9 @@ use crate::config::Balancers;
 use crate::shared::floating_ip::plan::ExternalNetwork;
 use crate::shared::load_balancer::plan::provider::{Provider, algorithm_for};
 
+pub const WITHOUT_OCTAVIA: &str = "Without Octavia, the nodes must serve Services. Leave [kubernetes] connect_nodes and \
+                                   socket_hooks on, and run `kuryrctl doctor` on a node";
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Capabilities {
     pub provider: Provider,
@@ -35,14 +38,12 @@ impl Capabilities {
     }
 }
 
-/// Describes how Services are affected by the `error` that keeps us from using Octavia. Returns `None` if kube-proxy
-/// serves them anyway.
-pub fn describe_outage(error: &str, has_worked: bool, has_kube_proxy: bool) -> Option<String> {
-    (!has_kube_proxy).then(|| match has_worked {
-        true => format!("Load balancers go on working, but changes to Services wait. {error}"),
-        false => format!(
-            "Pods work, but Services do not. {error} Without Octavia, run kube-proxy on the nodes and set \
-             [kubernetes] connect_nodes = true."
-        ),
-    })
+/// Describes how Services are affected by the `error` that keeps us from using Octavia. Returns `None` if the cloud has
+/// never had Octavia, and the nodes serve Services without it.
+pub fn describe_outage(error: &str, has_worked: bool, do_nodes_serve: bool) -> Option<String> {
+    match has_worked {
+        true => Some(format!("Load balancers go on working, but changes to them wait. {error}")),
+        false if do_nodes_serve => None,
+        false => Some(format!("Pods work, but Services do not. {error} {WITHOUT_OCTAVIA}.")),
+    }
 }

@@ -7,20 +7,21 @@ use ipnet::IpNet;
 use serde::Serialize;
 use serde_json::json;
 
-use super::annotations::{CLIENT_TIMEOUT_ANNOTATION, MEMBER_TIMEOUT_ANNOTATION, TOPOLOGY_ANNOTATION};
+use super::annotations::{CLIENT_TIMEOUT_ANNOTATION, MEMBER_TIMEOUT_ANNOTATION};
 use super::capabilities::Capabilities;
 use super::exposure::{floating_ip, source_ranges};
-use super::external_ips::{Translation, UsedAddresses, translation};
+use super::external_ips::{UsedAddresses, served_addresses};
 use super::members::members;
-use super::size::{MAX_EXTERNAL_IPS, MAX_PORTS, limit_members};
-use crate::api::event::{ADDRESS_SKIPPED, NOT_GRANTED, NOT_HONOURED};
+use super::notices::report_for_nodes;
+use super::size::{MAX_PORTS, limit_members};
+use crate::api::event::{ADDRESS_SKIPPED, NOT_HONOURED};
 use crate::api::hosts::Hosts;
 use crate::api::kuryr_load_balancer::Relay;
 use crate::api::notices::Notices;
 use crate::api::octavia::{Persistence, Vip};
 use crate::api::pod_network::PodSubnet;
 use crate::api::prefixes::intersect;
-use crate::api::service::{EndpointSlice, Protocol, Service, ServicePort};
+use crate::api::service::{DEFAULT_AFFINITY_SECONDS, EndpointSlice, Protocol, Service, ServicePort};
 use crate::api::{Id, digest};
 use crate::config::{Grants, Services};
 use crate::features::policy::plan::AllowedClients;
@@ -29,8 +30,6 @@ use crate::shared::load_balancer::plan::provider::Provider;
 
 pub const MEMBER_SKIPPED: &str = "KuryrSkipMember";
 
-/// The default timeout of session affinity in Kubernetes, in seconds.
-const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
 const MAX_OVN_AFFINITY_SECONDS: u32 = 65_535;
 
 pub struct Inputs<'a> {
@@ -128,7 +127,12 @@ pub fn desired_load_balancer(inputs: &Inputs<'_>) -> DesiredLoadBalancer {
     let mut relays = Vec::new();
     let vips = vips(inputs, &mut notices);
     let source_ranges = source_ranges(inputs, &vips);
-    let (external_ips, node_addresses) = external_ips(inputs, &mut notices);
+    let subnets = inputs.pod_subnets.iter().map(|it| it.cidr).chain(capabilities.subnets.iter().map(|(_, it)| *it));
+    let ranges = Vec::from_iter(inputs.pod_ranges.iter().copied().chain(subnets));
+    let Inputs { hosts, api_servers, floating_ips_outside: floating_ips, .. } = *inputs;
+    let used = UsedAddresses { hosts, api_servers, ranges: &ranges, floating_ips };
+    let (external_ips, node_addresses) = served_addresses(service, inputs.grants, &used, &mut notices);
+    report_for_nodes(service, inputs.slices, settings, hosts, inputs.own_nodes, &mut notices);
     if service.spec.ports.len() > MAX_PORTS {
         notices.add(NOT_HONOURED, format!("Only the first {MAX_PORTS} ports are served. Split the Service."));
     }
@@ -168,31 +172,6 @@ pub fn desired_load_balancer(inputs: &Inputs<'_>) -> DesiredLoadBalancer {
     desired
 }
 
-/// Returns the external IPs that the nodes translate, and the subset that may also be a node's own address.
-fn external_ips(inputs: &Inputs<'_>, notices: &mut Notices) -> (Vec<IpAddr>, Vec<IpAddr>) {
-    let Inputs { service, grants, capabilities, hosts, api_servers, .. } = inputs;
-    let subnets =
-        inputs.pod_subnets.iter().map(|subnet| subnet.cidr).chain(capabilities.subnets.iter().map(|(_, it)| *it));
-    let ranges = Vec::from_iter(inputs.pod_ranges.iter().copied().chain(subnets));
-    let used = UsedAddresses { hosts, api_servers, ranges: &ranges, floating_ips: inputs.floating_ips_outside };
-    if service.spec.external_ips.len() > MAX_EXTERNAL_IPS {
-        notices.add(NOT_HONOURED, format!("The nodes serve only the first {MAX_EXTERNAL_IPS} externalIPs."));
-    }
-    let mut served = Vec::new();
-    let mut granted = Vec::new();
-    for &address in service.spec.external_ips.iter().take(MAX_EXTERNAL_IPS) {
-        match translation(address, service.namespace(), grants, &used) {
-            Translation::Everywhere => {
-                served.push(address);
-                granted.push(address);
-            }
-            Translation::UnlessLocal => served.push(address),
-            Translation::Nowhere { cause, remedy } => notices.add(NOT_GRANTED, format!("{cause}. {remedy}.")),
-        }
-    }
-    (served, granted)
-}
-
 fn vips(Inputs { service, capabilities, .. }: &Inputs<'_>, notices: &mut Notices) -> Vec<Vip> {
     let mut vips = Vec::new();
     for &ip_address in &service.spec.cluster_ips {
@@ -218,18 +197,18 @@ fn allowed_cidrs(inputs: &Inputs<'_>, port: &ServicePort, source_ranges: &BTreeS
     }
 }
 
-fn persistence(Inputs { service, capabilities, .. }: &Inputs<'_>, notices: &mut Notices) -> Option<Persistence> {
-    if service.spec.session_affinity != "ClientIP" {
-        return None;
-    }
-    let requested = service.spec.session_affinity_config.as_ref().and_then(|it| it.client_ip.as_ref()?.timeout_seconds);
-    let seconds = requested.map_or(DEFAULT_AFFINITY_SECONDS, i32::unsigned_abs);
+fn persistence(
+    Inputs { service, capabilities, settings, .. }: &Inputs<'_>,
+    notices: &mut Notices,
+) -> Option<Persistence> {
+    let seconds = service.affinity_seconds()?;
     let persistence_timeout = capabilities.provider.is_ovn().then_some(seconds.min(MAX_OVN_AFFINITY_SECONDS));
-    if persistence_timeout.unwrap_or(DEFAULT_AFFINITY_SECONDS) != seconds {
+    let has_other_clients = service.spec.r#type == "LoadBalancer" || !settings.socket_hooks;
+    if has_other_clients && persistence_timeout.unwrap_or(DEFAULT_AFFINITY_SECONDS) != seconds {
         let kept = persistence_timeout.map_or("as long as it sees fit".into(), |most| format!("{most} s at most"));
         notices.add(
             NOT_HONOURED,
-            format!("The affinity's timeoutSeconds is ignored: the provider keeps a client for {kept}."),
+            format!("The load balancer ignores the affinity's timeoutSeconds: it keeps a client for {kept}."),
         );
     }
     Some(Persistence { r#type: "SOURCE_IP".into(), persistence_timeout })
@@ -250,27 +229,24 @@ fn timeout(inputs: &Inputs<'_>, annotation: &str, configured: Option<u32>, notic
     configured.filter(|_| !is_ovn)
 }
 
+/// Reports the fields that only the nodes can honour, if the Service has clients that go through its load balancer
+/// although they are in the cluster or are its intended users.
 fn report_ignored_fields(Inputs { service, slices, settings, .. }: &Inputs<'_>, notices: &mut Notices) {
     let spec = &service.spec;
-    let has_topology =
-        service.annotation(TOPOLOGY_ANNOTATION).is_some_and(|mode| !mode.eq_ignore_ascii_case("disabled"));
-    for (is_set, field) in [
-        (spec.external_traffic_policy == "Local", "externalTrafficPolicy: Local"),
-        (spec.internal_traffic_policy == "Local", "internalTrafficPolicy: Local"),
-        (!spec.traffic_distribution.is_empty(), "trafficDistribution"),
-        (has_topology, TOPOLOGY_ANNOTATION),
+    let has_hints = slices.iter().flat_map(|slice| &slice.endpoints).any(|endpoint| endpoint.hints.is_some());
+    let calls = match spec.ports.iter().any(|port| port.protocol == Protocol::Sctp) {
+        _ if !settings.socket_hooks => Some("while [kubernetes] socket_hooks is off"),
+        has_sctp => has_sctp.then_some("for SCTP"),
+    };
+    let floating = (spec.r#type == "LoadBalancer").then_some("for the floating IP");
+    for (is_set, field, calls) in [
+        (spec.external_traffic_policy == "Local", "externalTrafficPolicy: Local", floating),
+        (spec.internal_traffic_policy == "Local", "internalTrafficPolicy: Local", calls),
+        (has_hints, "trafficDistribution or the topology mode", calls),
     ] {
-        if is_set {
-            notices.add(NOT_HONOURED, format!("{field} is ignored: Octavia spreads traffic over all backends."));
+        if let Some(calls) = calls.filter(|_| is_set) {
+            notices
+                .add(NOT_HONOURED, format!("{field} is ignored {calls}: Octavia spreads traffic over all backends."));
         }
-    }
-    // A Service of type LoadBalancer also has node ports, but nobody asked for those, so they get no notice.
-    for (is_set, what) in [(spec.r#type == "NodePort", "nodePort"), (!spec.external_ips.is_empty(), "externalIPs")] {
-        if is_set && !settings.connect_nodes {
-            notices.add(NOT_HONOURED, format!("The nodes do not serve {what}: set [kubernetes] connect_nodes = true."));
-        }
-    }
-    if slices.iter().any(|slice| slice.has_names) {
-        notices.add(MEMBER_SKIPPED, "An EndpointSlice of type FQDN gets no traffic. Give addresses.");
     }
 }

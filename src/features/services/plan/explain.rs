@@ -1,15 +1,21 @@
-//! The checks of `kuryrctl explain` for a Service, from its endpoints to its load balancer's members and floating IP.
+//! The checks of `kuryrctl explain` for a Service, from its endpoints to the nodes' tables, and to its load
+//! balancer's members and floating IP.
 
-use std::collections::BTreeSet;
-use std::net::SocketAddr;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
 
+use super::proxy::plan;
+use super::proxy::table::describe;
+use super::proxy::view::ClusterView;
 use crate::api::event::Warning;
 use crate::api::findings::Verdict::{Failed, Ok as Passed, Skipped};
-use crate::api::findings::{Finding, Verdict, listed};
+use crate::api::findings::{Finding, HealthResponse, Verdict, listed};
+use crate::api::kuryr_cluster::{KuryrClusterSpec, LoadBalancerUse};
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::kuryr_node::KuryrNode;
 use crate::api::octavia::LoadBalancerTree;
 use crate::api::service::{EndpointSlice, Service, ServicePort};
+use crate::shared::load_balancer::plan::endpoints::serving_endpoints;
 use crate::shared::load_balancer::plan::explain::{load_balancer_finding, state_finding, working_members};
 use crate::shared::plan::explain::{FetchResult, REPAIR, kubectl, missing};
 
@@ -19,7 +25,12 @@ pub struct ServiceResources<'a> {
     pub warning: Option<&'a Warning>,
     pub slices: Vec<EndpointSlice>,
     pub kuryr_lb: Option<KuryrLoadBalancer>,
+    /// They are sorted by name.
     pub nodes: Vec<KuryrNode>,
+    pub cluster: KuryrClusterSpec,
+    pub api_servers: Vec<IpAddr>,
+    /// What the daemons that were asked say of their tables, by node name.
+    pub tables: BTreeMap<String, HealthResponse>,
     pub tree: FetchResult<Option<LoadBalancerTree>>,
 }
 
@@ -28,28 +39,34 @@ impl ServiceResources<'_> {
     pub fn findings(&self) -> Vec<Finding> {
         let service = self.service;
         let key = self.service.key();
-        let state = match service.needs_load_balancer() {
+        let state = match service.is_proxied() {
             true => format!("{} on {}", service.spec.r#type, listed(&service.spec.cluster_ips)),
             false => "it has no cluster IP, or belongs to another proxy, and so needs no load balancer".into(),
         };
         let mut findings = vec![Passed.on("Service", state).with_command(kubectl("describe", "service", &key))];
-        if !service.needs_load_balancer() {
+        if !service.is_proxied() {
             return findings;
         }
         let ready = BTreeSet::from_iter(
-            service.spec.ports.iter().flat_map(|port| self.ready_endpoints(port)).map(|it| it.ip()),
+            service.spec.ports.iter().flat_map(|port| self.serving_endpoints(port)).map(|it| it.ip()),
         );
         let endpoints = match ready.is_empty() {
             true => Failed.on("Endpoints", "None is ready. Check the Service's selector, and that its pods are Ready."),
-            false => Passed.on("Endpoints", format!("ready: {}", listed(ready))),
+            false => Passed.on("Endpoints", format!("serving: {}", listed(ready))),
         };
         let selector = format!("kubernetes.io/service-name={}", key.name);
         findings.push(endpoints.with_command(format!("kubectl -n {} get endpointslices -l {selector}", key.namespace)));
 
+        findings.extend(self.table_findings());
+
         let kuryr_lb = self.kuryr_lb.as_ref().filter(|kuryr_lb| kuryr_lb.is_for(service));
         let Some((kuryr_lb, id)) = kuryr_lb.zip(kuryr_lb.and_then(KuryrLoadBalancer::load_balancer_id)) else {
             let otherwise = "Run `kuryrctl doctor`, and check that [kubernetes] enabled_handlers has service.";
-            let without = kube_proxy_finding("Load balancer", self.nodes.iter()).filter(|_| kuryr_lb.is_none());
+            let usage = self.cluster.load_balancers;
+            let is_expected = service.needs_load_balancer(usage)
+                || (usage == LoadBalancerUse::None && service.spec.r#type == "LoadBalancer");
+            let without =
+                node_proxy_finding("Load balancer", self.nodes.iter()).filter(|_| kuryr_lb.is_none() && !is_expected);
             let lacking =
                 || missing("KuryrLoadBalancer", "The Service has no load balancer yet", self.warning, otherwise);
             findings.push(without.unwrap_or_else(lacking));
@@ -79,12 +96,50 @@ impl ServiceResources<'_> {
         findings
     }
 
-    fn ready_endpoints(&self, port: &ServicePort) -> BTreeSet<SocketAddr> {
-        let of_slice = |slice: &EndpointSlice| {
-            let ready = slice.endpoints.iter().filter(|endpoint| endpoint.is_ready);
-            Vec::from_iter(ready.filter_map(|endpoint| Some((endpoint.address, slice.number_of(port)?).into())))
-        };
-        self.slices.iter().flat_map(of_slice).collect()
+    /// Compares each node's table with what the same planner makes of the objects that we have read. Nodes with the same
+    /// result share a finding.
+    fn table_findings(&self) -> Vec<Finding> {
+        let nodes = Vec::from_iter(&self.nodes);
+        let slices = Vec::from_iter(&self.slices);
+        let mut results = BTreeMap::<_, Vec<_>>::new();
+        for node in &self.nodes {
+            let expected = || {
+                let view = ClusterView::new(node, &nodes, self.cluster.clone(), self.api_servers.clone());
+                describe(plan(self.service, &slices, &view).frontends.into_iter().map(|(key, it)| (key, it.backends)))
+            };
+            let result =
+                match (self.tables.get(node.name()), node.status.services.as_ref().and_then(|it| it.error.as_ref())) {
+                    (_, Some(error)) => (Verdict::Warning, error.clone()),
+                    (None, _) => continue,
+                    // The end of a very long answer is cut off.
+                    (Some(HealthResponse::Healthy(table)), _) => match expected() {
+                        expected if expected == *table || (table.len() > 1000 && expected.starts_with(table)) => {
+                            (Passed, table.clone())
+                        }
+                        expected => (
+                            Failed,
+                            format!(
+                                "It has {table}, and should have {expected}. If that stays so, see the daemon's log."
+                            ),
+                        ),
+                    },
+                    (Some(HealthResponse::Unhealthy(error)), _) => (Failed, error.clone()),
+                    (Some(HealthResponse::Down), _) => {
+                        (Failed, "kuryr-daemon does not run, so the table is not updated. Start it.".into())
+                    }
+                    (Some(HealthResponse::Unknown(why)), _) => (Skipped, why.clone()),
+                };
+            results.entry(result).or_default().push(node.name());
+        }
+        results
+            .into_iter()
+            .map(|((verdict, detail), nodes)| verdict.on(format!("Table on {}", listed(nodes)), detail))
+            .collect()
+    }
+
+    fn serving_endpoints(&self, port: &ServicePort) -> BTreeSet<SocketAddr> {
+        let of_family = |address: &IpAddr| serving_endpoints(self.slices.iter(), port, *address).into_keys();
+        self.service.spec.cluster_ips.iter().flat_map(of_family).collect()
     }
 
     fn port_findings(&self, port: &ServicePort, tree: &LoadBalancerTree, kuryr_lb: &KuryrLoadBalancer) -> Vec<Finding> {
@@ -104,7 +159,7 @@ impl ServiceResources<'_> {
         let has_family =
             |target: &SocketAddr| tree.load_balancer.addresses().any(|vip| vip.is_ipv4() == target.is_ipv4());
         let lacking = self
-            .ready_endpoints(port)
+            .serving_endpoints(port)
             .into_iter()
             .filter(|it| has_family(it) && !working.contains(it) && !is_relayed(it));
         let members = match listed(lacking) {
@@ -122,15 +177,17 @@ impl ServiceResources<'_> {
     }
 }
 
-/// Reports whether kube-proxy runs on every node, for a cluster whose Services have no load balancers. Returns `None`
-/// if no node runs it.
-pub fn kube_proxy_finding<'a>(subject: &str, reports: impl Iterator<Item = &'a KuryrNode>) -> Option<Finding> {
-    let (with, without): (Vec<_>, Vec<_>) = reports.partition(|report| report.uses_kube_proxy());
+/// Reports whether every node serves Services by itself or with kube-proxy, for those that have no load balancer.
+/// Returns `None` if no node does.
+pub fn node_proxy_finding<'a>(subject: &str, reports: impl Iterator<Item = &'a KuryrNode>) -> Option<Finding> {
+    let (with, without): (Vec<_>, Vec<_>) = reports.partition(|report| report.serves_services());
     let lacking = listed(without.iter().map(|report| report.name()));
+    let servers = if with.iter().any(|node| node.serves_cluster_ips()) { "the nodes" } else { "kube-proxy" };
     (!with.is_empty()).then(|| match without.is_empty() {
-        true => Verdict::Ok.on(subject, "left to kube-proxy"),
-        false => {
-            Failed.on(subject, format!("Services are left to kube-proxy, which does not run on {lacking}. Start it."))
-        }
+        true => Verdict::Ok.on(subject, format!("left to {servers}")),
+        false => Failed.on(
+            subject,
+            format!("Services are left to {servers}, but are not served on {lacking}. Run `kuryrctl doctor` there."),
+        ),
     })
 }

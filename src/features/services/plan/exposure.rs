@@ -47,21 +47,24 @@ fn is_ours_to_publish(service: &Service, settings: &Balancers) -> bool {
     service.spec.r#type == "LoadBalancer" && class.map_or(!settings.require_class, |it| it == OUR_CLASS)
 }
 
+/// Returns the source ranges that the Service asks for, or the first text that is no range.
+pub(super) fn requested_source_ranges(service: &Service) -> Result<Vec<IpNet>, &str> {
+    let mut texts: Vec<_> = service.spec.load_balancer_source_ranges.iter().map(String::as_str).collect();
+    if texts.is_empty() {
+        texts.extend(service.annotation(SOURCE_RANGES_ANNOTATION).into_iter().flat_map(|list| list.split(',')));
+    }
+    texts.into_iter().map(str::trim).filter(|text| !text.is_empty()).map(|text| text.parse().or(Err(text))).collect()
+}
+
 /// Returns the Service's source ranges, or an empty list if it allows every client. The error is always
-/// [`Exposure::Withheld`].
+/// [`Exposure::Unenforceable`].
 fn enforceable_ranges(service: &Service, is_ovn: bool) -> Result<Vec<IpNet>, Exposure> {
     let withheld = |why: &str, remedy| Exposure::Unenforceable {
         cause: format!("loadBalancerSourceRanges cannot be applied: {why}"),
         remedy,
     };
-    let mut texts: Vec<_> = service.spec.load_balancer_source_ranges.iter().map(String::as_str).collect();
-    if texts.is_empty() {
-        texts.extend(service.annotation(SOURCE_RANGES_ANNOTATION).into_iter().flat_map(|list| list.split(',')));
-    }
-    let parse =
-        |text: &str| text.parse().map_err(|_| withheld(&format!("{text:.50} is no address range"), "Correct it"));
-    let ranges: Vec<IpNet> =
-        texts.into_iter().map(str::trim).filter(|text| !text.is_empty()).map(parse).collect::<Result<_, _>>()?;
+    let ranges = requested_source_ranges(service)
+        .map_err(|text| withheld(&format!("{text:.50} is no address range"), "Correct it"))?;
     if ranges.is_empty() || ranges.iter().any(|range| range.prefix_len() == 0 && range.addr().is_ipv4()) {
         return Ok(Vec::new());
     }

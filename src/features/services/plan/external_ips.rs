@@ -1,4 +1,4 @@
-//! Decides which of a Service's `externalIPs` the nodes may translate to its cluster IP.
+//! Decides which of a Service's `externalIPs` the nodes may translate.
 //!
 //! Kubernetes lets anyone put any address there, and translating an address takes its traffic away from its real owner.
 
@@ -6,8 +6,11 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
+use super::size::MAX_EXTERNAL_IPS;
+use crate::api::event::{NOT_GRANTED, NOT_HONOURED};
 use crate::api::hosts::Hosts;
-use crate::api::service::EndpointSlice;
+use crate::api::notices::Notices;
+use crate::api::service::{EndpointSlice, Service};
 use crate::config::Grants;
 use crate::shared::plan::grants::{NamespaceGrants, grant_remedy};
 
@@ -59,4 +62,29 @@ pub fn translation(address: IpAddr, namespace: &str, grants: &Grants, used: &Use
     };
     let cause = format!("External IP {address} is {what}, so Kuryr does not serve it, though a kube-proxy would");
     Translation::Nowhere { cause, remedy }
+}
+
+/// Returns the external IPs that the nodes translate, and the subset that may also be a node's own address.
+pub fn served_addresses(
+    service: &Service,
+    grants: &Grants,
+    used: &UsedAddresses<'_>,
+    notices: &mut Notices,
+) -> (Vec<IpAddr>, Vec<IpAddr>) {
+    if service.spec.external_ips.len() > MAX_EXTERNAL_IPS {
+        notices.add(NOT_HONOURED, format!("The nodes serve only the first {MAX_EXTERNAL_IPS} externalIPs."));
+    }
+    let mut served = Vec::new();
+    let mut granted = Vec::new();
+    for &address in service.spec.external_ips.iter().take(MAX_EXTERNAL_IPS) {
+        match translation(address, service.namespace(), grants, used) {
+            Translation::Everywhere => {
+                served.push(address);
+                granted.push(address);
+            }
+            Translation::UnlessLocal => served.push(address),
+            Translation::Nowhere { cause, remedy } => notices.add(NOT_GRANTED, format!("{cause}. {remedy}.")),
+        }
+    }
+    (served, granted)
 }

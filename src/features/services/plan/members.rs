@@ -8,7 +8,7 @@ use crate::api::kuryr_load_balancer::Relay;
 use crate::api::notices::Notices;
 use crate::api::octavia::Vip;
 use crate::api::service::ServicePort;
-use crate::shared::load_balancer::plan::endpoints::{NODE_ENDPOINT_REMEDY, forbidden_node_endpoint, serving_endpoints};
+use crate::shared::load_balancer::plan::endpoints::{forbidden_node_endpoint, serving_endpoints};
 
 /// Returns the members in the address family of `vip`. An endpoint on a node, or an API server, is reached through a
 /// node's Neutron port. That port then becomes the member, and an entry in `relays` tells the node to forward the
@@ -30,8 +30,7 @@ pub(super) fn members(
     };
     let pod_subnet = |address: IpAddr| inputs.pod_subnets.iter().find(|subnet| subnet.cidr.contains(&address));
     for (target, endpoint) in serving_endpoints(inputs.slices.iter().copied(), port, vip.ip_address) {
-        if let Some(cause) = forbidden_node_endpoint(target.ip(), inputs.service, inputs.hosts, inputs.own_nodes) {
-            notices.add(MEMBER_SKIPPED, format!("{cause}. {NODE_ENDPOINT_REMEDY}."));
+        if forbidden_node_endpoint(target.ip(), inputs.service, inputs.hosts, inputs.own_nodes).is_some() {
             continue;
         }
         let name = endpoint.pod.as_deref().unwrap_or(&key.name);
@@ -42,12 +41,8 @@ pub(super) fn members(
             None => chosen.push((target, name)),
         }
     }
-    let addresses: Vec<_> = api_servers.iter().map(SocketAddr::ip).collect();
-    for (node, subnet, server) in inputs.hosts.relays_to(&addresses) {
-        // Use the node's forwarding address, so that the relay cannot clash with a process on the node that listens on
-        // the same port.
-        let to = api_servers.iter().find(|target| target.ip() == server);
-        chosen.extend(to.map(|to| (relay(node, subnet.forwarding_address, *to), key.name.as_str())));
+    for (node, member, server) in inputs.hosts.relays_to(&api_servers) {
+        chosen.push((relay(node, member.ip(), server), key.name.as_str()));
     }
     let mut members = BTreeMap::new();
     for (target, name) in chosen {

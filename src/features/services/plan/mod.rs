@@ -1,4 +1,4 @@
-//! Plans the load balancer of a Service, in pure functions.
+//! Plans how Services are served, in pure functions. [`proxy`] plans for the nodes, and the rest for Octavia.
 //!
 //! [`desired`] computes the whole load balancer from the Service, its EndpointSlices and the cloud's [`capabilities`],
 //! with the help of `members`, `exposure`, [`external_ips`] and `size`. [`steps`] compares that with what Octavia has
@@ -18,7 +18,9 @@ mod exposure;
 pub mod external_ips;
 pub mod kuryr_load_balancer;
 mod members;
+pub mod notices;
 pub mod ownership;
+pub mod proxy;
 pub mod repairs;
 pub mod requests;
 mod size;

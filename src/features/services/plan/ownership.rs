@@ -1,6 +1,7 @@
 //! Decides which load balancers and VIP ports belong to this cluster's Services.
 
 use crate::api::Id;
+use crate::api::kuryr_cluster::LoadBalancerUse;
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::mark::{ClusterId, Mark, Owner};
 use crate::api::neutron::Port;
@@ -34,10 +35,16 @@ pub fn belongs_to_service(
 /// Whether a load balancer that was created for the Service with this UID is unused, because the Service is gone or has
 /// another one. That happens when the reply to a create call came too late, or when someone removed the
 /// KuryrLoadBalancer by force.
-pub fn is_orphan(balancer: &Id, uid: &str, service: Option<&Service>, kuryr_lb: Option<&KuryrLoadBalancer>) -> bool {
+pub fn is_orphan(
+    balancer: &Id,
+    uid: &str,
+    service: Option<&Service>,
+    kuryr_lb: Option<&KuryrLoadBalancer>,
+    usage: LoadBalancerUse,
+) -> bool {
     match kuryr_lb.filter(|kuryr_lb| kuryr_lb.spec.service_uid == uid) {
         Some(kuryr_lb) => kuryr_lb.status.settled.is_some() && kuryr_lb.load_balancer_id() != Some(balancer),
-        None => !service.is_some_and(|service| service.uid() == uid && service.needs_load_balancer()),
+        None => !service.is_some_and(|service| service.uid() == uid && service.needs_load_balancer(usage)),
     }
 }
 

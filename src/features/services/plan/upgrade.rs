@@ -50,7 +50,7 @@ pub fn affected_services(cluster: &ClusterState<'_>) -> Vec<Change> {
     let kuryr_lbs: HashMap<_, _> = cluster.kuryr_lbs.iter().map(|kuryr_lb| (kuryr_lb.key(), kuryr_lb)).collect();
     let api_servers = api_servers(cluster.slices.iter());
     let mut affected = BTreeSet::new();
-    for service in cluster.services.iter().filter(|service| service.needs_load_balancer()) {
+    for service in cluster.services.iter().filter(|service| service.is_proxied()) {
         let Some(kuryr_lb) = kuryr_lbs.get(&service.key()).filter(|kuryr_lb| kuryr_lb.is_for(service)) else {
             continue;
         };

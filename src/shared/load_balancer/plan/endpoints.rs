@@ -15,6 +15,12 @@ pub fn host_network_node(pod: &Pod) -> Option<&str> {
     (pod.spec.host_network && !pod.is_finished()).then_some(&pod.spec.node_name)
 }
 
+/// Whether the Service may have an endpoint at a node's address. `has_own_pod` says whether its namespace runs a
+/// `hostNetwork` pod on that node.
+pub fn may_reach_node(service: &Service, has_own_pod: bool) -> bool {
+    has_own_pod || service.is_kubernetes_api() || service.namespace() == "kube-system"
+}
+
 /// Returns why the endpoint must not get traffic, if its address belongs to a node that the Service may not reach.
 ///
 /// `own_nodes` are the nodes on which the Service's namespace runs a `hostNetwork` pod. We cannot rely on the
@@ -26,8 +32,8 @@ pub fn forbidden_node_endpoint(
     own_nodes: &BTreeSet<&str>,
 ) -> Option<String> {
     let node = hosts.owner_of(address)?;
-    let may_reach = service.is_kubernetes_api() || service.namespace() == "kube-system" || own_nodes.contains(node);
-    (!may_reach).then(|| format!("Endpoint {address} gets no traffic: it is an address of node {node}"))
+    (!may_reach_node(service, own_nodes.contains(node)))
+        .then(|| format!("Endpoint {address} gets no traffic: it is an address of node {node}"))
 }
 
 /// Returns the endpoints that get the traffic of `port`, in the address family of `family_of`. Like kube-proxy, it

@@ -24,6 +24,7 @@ use crate::datapath::ovsdb::Switch;
 use crate::datapath::sandbox;
 use crate::features::node_network::node::pod_routes;
 use crate::features::pools::node::PoolAgent;
+use crate::features::services::node::clients;
 use crate::runtime::metrics;
 use crate::shared::node::NodeContext;
 
@@ -224,6 +225,9 @@ impl AddCall<'_> {
         if !service_routes.is_empty() && attachment.takes_service_routes() {
             sandbox::set_service_routes(self.netns.clone(), attachment.key.interface.clone(), service_routes.clone())
                 .await?;
+        }
+        if attachment.further.is_none() {
+            clients::add_pod(context, &self.netns, assigned.kuryr_port.spec.hook_bypass).await?;
         }
         let row = match parked_row {
             Some(row) => Some(row),

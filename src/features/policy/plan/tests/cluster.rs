@@ -138,6 +138,7 @@ pub fn environment() -> Environment {
         },
         forwarding_addresses: FORWARDING_ADDRESSES.map(|it| address(it).into()).into(),
         cluster_ips: ["10.96.0.0/17", "fd00:96::/112"].map(|it| it.parse().unwrap()).into(),
+        nodes_without_hooks: NODES.map(|(name, _)| name.into()).into(),
         ..Environment::default()
     }
 }

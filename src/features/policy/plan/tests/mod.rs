@@ -13,13 +13,14 @@ use serde_json::{Value, json};
 use self::cloud::Cloud;
 use self::cluster::{TestCluster, address, environment};
 use super::group_state::GroupState;
-use super::groups::GroupKey;
+use super::groups::{GroupKey, Remote};
 use super::kuryr_network_policy::{Applied, build_manifest};
 use super::membership::scopes;
 use super::notices::{CLIENT_HIDDEN, NOT_IN_FULL, SERVICE_PARTLY_ALLOWED};
 use super::rules::MAX_RULES;
 use super::{Environment, Plan, Proxy, plan};
 use crate::api::kuryr_network_policy::{FullKuryrNetworkPolicy, KuryrNetworkPolicy};
+use crate::api::kuryr_node::HostPort;
 use crate::api::neutron::SecurityGroupWithRules;
 use crate::api::service::Protocol;
 use crate::testing::{STORED_POLICY, from, id};
@@ -84,11 +85,35 @@ fn each_case_in_which_a_policy_allows_less_gets_a_notice() {
         notices(|cluster, _| cluster.pods[1]["spec"]["containers"][0]["ports"][0]["hostPort"] = 5432.into()),
         [CLIENT_HIDDEN]
     );
-    let partly = |cluster: &mut TestCluster, _: &mut Environment| {
+    fn partly(cluster: &mut TestCluster, _: &mut Environment) {
         cluster.policies[1]["spec"]["egress"][0]["to"][0]["podSelector"] = json!({"matchLabels": {"tier": "a"}});
         add_db(cluster, json!({"app": "db", "tier": "a"}));
-    };
+    }
     assert_eq!(notices(partly), [SERVICE_PARTLY_ALLOWED]);
+    let translated = |cluster: &mut TestCluster, environment: &mut Environment| {
+        partly(cluster, environment);
+        environment.nodes_without_hooks.clear();
+    };
+    assert_eq!(notices(translated), [""; 0]);
+}
+
+#[test]
+fn an_egress_block_decides_about_a_nodes_port_by_the_nodes_own_address() {
+    let kubelet = HostPort {
+        protocol: Protocol::Tcp,
+        address: ([192, 0, 2, 11], 10250).into(),
+        via: ([10, 244, 0, 11], 10250).into(),
+    };
+    let allows = |block| {
+        let mut cluster = TestCluster::empty();
+        cluster.add_policy("x", json!({"policyTypes": ["Egress"], "egress": [{"to": [{"ipBlock": block}]}]}));
+        let plan = plan(&cluster.snapshot(), &Environment { relays: vec![kubelet], ..environment() });
+        let own = plan.groups.iter().filter(|(key, _)| key.is_rule_group()).flat_map(|(_, group)| &group.rules);
+        own.into_iter().any(|rule| matches!(rule.remote, Remote::Prefix(prefix) if prefix.contains(&kubelet.via.ip())))
+    };
+    assert!(allows(json!({"cidr": "192.0.2.0/24"})) && allows(json!({"cidr": "0.0.0.0/0"})));
+    assert!(!allows(json!({"cidr": "198.51.100.0/24"})));
+    assert!(!allows(json!({"cidr": "0.0.0.0/0", "except": ["192.0.2.0/24"]})));
 }
 
 #[test]

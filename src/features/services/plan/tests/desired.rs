@@ -5,7 +5,7 @@ use serde_json::json;
 use super::{Case, external, on};
 use crate::api::service::{OUR_CLASS, Protocol};
 use crate::features::services::plan::annotations::{
-    CLIENT_TIMEOUT_ANNOTATION, INTERNAL_ANNOTATION, SOURCE_RANGES_ANNOTATION, TOPOLOGY_ANNOTATION,
+    CLIENT_TIMEOUT_ANNOTATION, INTERNAL_ANNOTATION, SOURCE_RANGES_ANNOTATION,
 };
 use crate::features::services::plan::capabilities::Capabilities;
 use crate::shared::floating_ip::plan::FloatingIpSpec;
@@ -100,13 +100,22 @@ fn every_ignored_field_gets_a_notice() {
     let ovn = |fields| on("ovn").spec(fields);
     let old = |fields| ovn(fields).with(|it| it.minor_version = 20);
     let unconnected = |fields| ovn(fields).with(|it| it.settings.connect_nodes = false);
-    let affinity =
-        json!({"sessionAffinity": "ClientIP", "sessionAffinityConfig": {"clientIP": {"timeoutSeconds": 70000}}});
+    let affinity = json!({"type": "LoadBalancer", "sessionAffinity": "ClientIP", "sessionAffinityConfig": {"clientIP": {"timeoutSeconds": 70000}}});
+    let local = ovn(json!({"type": "NodePort", "internalTrafficPolicy": "Local", "externalTrafficPolicy": "Local"}));
+    let hints = json!([{"addresses": ["10.244.0.5"], "hints": {"forZones": [{"name": "a"}]}}]);
+    let local = local.with(|it| it.slices.push(json!({"metadata": {}, "endpoints": hints})));
+    assert_eq!(local.notices(), "");
     for (case, expected) in [
-        (ovn(json!({"externalTrafficPolicy": "Local"})), "externalTrafficPolicy"),
-        (ovn(json!({"internalTrafficPolicy": "Local"})), "internalTrafficPolicy"),
-        (ovn(json!({"trafficDistribution": "PreferClose"})), "trafficDistribution"),
-        (on("ovn").annotated(TOPOLOGY_ANNOTATION, "Auto"), TOPOLOGY_ANNOTATION),
+        (
+            local.clone().spec(json!({"type": "LoadBalancer"})),
+            "externalTrafficPolicy: Local is ignored for the floating IP",
+        ),
+        (
+            local.clone().spec(json!({"ports": [{"port": 9, "protocol": "SCTP"}]})),
+            "internalTrafficPolicy: Local is ignored for SCTP",
+        ),
+        (local.with(|it| it.settings.socket_hooks = false), "trafficDistribution"),
+        (on("ovn").annotated("kuryr.openstack.org/load-balancer", "maybe"), "true or false"),
         (on("ovn").annotated(CLIENT_TIMEOUT_ANNOTATION, "5"), "no idle timeouts"),
         (on("amphora").annotated(CLIENT_TIMEOUT_ANNOTATION, "5s"), "milliseconds"),
         (ovn(affinity.clone()), "65535 s"),

@@ -54,6 +54,7 @@ fn node1() -> (Node, KuryrNode) {
 fn on(provider: &'static str) -> Case {
     let activation_timeout = std::time::Duration::from_secs(120);
     let balancers = Balancers {
+        for_all_services: true,
         provider: located(None),
         algorithm: located(None),
         members_on_own_subnet: false,

@@ -1,5 +1,7 @@
 //! Reads and changes nftables by running the `nft` program. No starting pod waits for this.
 
+mod table;
+
 use std::process::{Output, Stdio};
 use std::time::Duration;
 
@@ -7,6 +9,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 use tokio::time::timeout;
 
+pub use self::table::ManagedTable;
 use super::{Doing, Error};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -37,7 +40,7 @@ fn text_of(output: Output) -> Result<String, Error> {
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
-pub async fn run(script: &str) -> Result<(), Error> {
+async fn run(script: &str) -> Result<(), Error> {
     text_of(output_of(Command::new("nft").args(["--file", "-"]), script).await?).map(drop)
 }
 
@@ -47,9 +50,10 @@ pub async fn tables() -> Result<Vec<String>, Error> {
     Ok(listed.lines().filter_map(|line| line.strip_prefix("table ")).map(Into::into).collect())
 }
 
-/// Returns the table as `nft list table` prints it, or `None` if nft cannot list it, as when it has been deleted.
-pub async fn content(table: &str) -> Result<Option<String>, Error> {
-    Ok(text_of(output_of(Command::new("nft").args(["list", "table"]).args(table.split(' ')), "").await?).ok())
+/// Returns the table as nft lists it, or `None` if nft cannot, as when it has been deleted. The elements of named sets
+/// are left out, because packets change them.
+async fn content(table: &str) -> Result<Option<String>, Error> {
+    Ok(text_of(output_of(Command::new("nft").args(["--terse", "list", "table", "inet", table]), "").await?).ok())
 }
 
 #[cfg(test)]

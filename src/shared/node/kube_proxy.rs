@@ -1,15 +1,20 @@
 //! Detects whether kube-proxy runs on the node. It is recognised by its netfilter rules, which only root can create.
 
+use std::convert::Infallible;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use tokio::net::TcpStream;
-use tokio::time::{Instant, timeout};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout};
+use tracing::debug;
 
 use crate::datapath::{Error, netfilter};
 
 /// The ports of kube-proxy's health check and of its metrics.
 const PORTS: [u16; 2] = [10256, 10249];
+/// Nothing notifies us when kube-proxy starts or stops.
+const POLL_INTERVAL: Duration = Duration::from_secs(4);
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(100);
 /// kube-proxy counts as stopped once it has not answered for this long, which is longer than a restart takes.
 const RESTART_GRACE_PERIOD: Duration = Duration::from_secs(60);
@@ -22,14 +27,26 @@ pub enum KubeProxy {
     Stopped,
 }
 
+/// Keeps `state` up to date. It is `None` until the first check has ended.
+pub async fn run_detection(state: &watch::Sender<Option<KubeProxy>>) -> Infallible {
+    let mut detector = KubeProxyDetector::default();
+    loop {
+        let found = detector.detect().await.inspect_err(|error| debug!("kube-proxy is not looked for. {error}"));
+        // A kernel without nftables has no kube-proxy that we could find.
+        let found = found.ok().or(*state.borrow()).or(Some(KubeProxy::Absent));
+        state.send_if_modified(|known| std::mem::replace(known, found) != found);
+        sleep(POLL_INTERVAL).await;
+    }
+}
+
 #[derive(Default)]
-pub struct KubeProxyDetector {
+struct KubeProxyDetector {
     /// When kube-proxy last answered.
     last_answer: Option<Instant>,
 }
 
 impl KubeProxyDetector {
-    pub async fn detect(&mut self) -> Result<KubeProxy, Error> {
+    async fn detect(&mut self) -> Result<KubeProxy, Error> {
         // kube-proxy's nftables table rejects packets that others translate to a cluster IP. We cannot take over while
         // that table exists, so it counts as a running kube-proxy.
         if netfilter::has_chain("kube-proxy", "services").await? {

@@ -1,0 +1,175 @@
+//! Plans where a node sends the packets that arrive for a Service: on a NodePort, on an external IP, or on the address
+//! of another controller's load balancer.
+
+use std::net::{IpAddr, SocketAddr};
+
+use ipnet::IpNet;
+
+use super::PortPlan;
+use super::endpoints::distinct;
+use super::view::ClusterView;
+use crate::api::kuryr_load_balancer::KuryrLoadBalancerSpec;
+use crate::api::kuryr_node::HostPort;
+use crate::api::service::{Protocol, Service};
+use crate::config::{GrantList, Grants};
+use crate::features::services::plan::exposure::requested_source_ranges;
+use crate::features::services::plan::external_ips::{Translation, UsedAddresses, translation};
+use crate::features::services::plan::size::{MAX_EXTERNAL_IPS, MAX_PORTS};
+
+/// The limit on the rules that one Service gets for its backends, and on those for its addresses. Beyond it, one
+/// Service could make nft too slow for all the others.
+const MAX_RULES: usize = 5000;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ServiceForwarding {
+    pub addresses: Vec<ExternalAddress>,
+    pub ports: Vec<PortForwarding>,
+    pub affinity_seconds: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ExternalAddress {
+    pub address: IpAddr,
+    /// Whether the node translates the address even if it is its own.
+    pub is_granted: bool,
+    /// The clients that may call the address. `None` allows all.
+    pub source_ranges: Option<Vec<IpNet>>,
+}
+
+/// One port of a Service in one IP family.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PortForwarding {
+    pub cluster_ip: SocketAddr,
+    pub protocol: Protocol,
+    pub node_port: Option<u16>,
+    pub backends: Vec<SocketAddr>,
+    /// With `externalTrafficPolicy: Local`, these are the backends for packets from outside.
+    pub local: Option<Vec<SocketAddr>>,
+    /// The backends that this node relays to. If the node's own call to the cluster IP gets past the socket hooks, it
+    /// goes straight to these. The load balancer could send it back to the node, which would then receive a packet
+    /// from its own address.
+    pub relayed: Vec<SocketAddr>,
+}
+
+/// All that the node forwards.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Forwarding<'a> {
+    pub relays: &'a [HostPort],
+    /// The only destinations that a forwarded packet may reach without passing the pod network.
+    pub own_ports: &'a [HostPort],
+    /// If two Services ask for the same address and port, the first one gets it.
+    pub services: Vec<&'a ServiceForwarding>,
+}
+
+pub(super) fn of_service(service: &Service, plans: &[PortPlan<'_>], view: &ClusterView) -> Option<ServiceForwarding> {
+    let plans = &plans[..plans.len().min(2 * MAX_PORTS)];
+    let mut addresses = external_addresses(service, view);
+    addresses.truncate(MAX_RULES / plans.len().max(1));
+    let has_load_balancer = service.needs_load_balancer(view.cluster.load_balancers);
+    let port = |PortPlan { cluster_ip, port, endpoints }: &PortPlan<'_>| {
+        let protocol = port.protocol;
+        let relay_to = |is_it: &dyn Fn(&HostPort) -> bool| {
+            view.relays.iter().find(|relay| relay.protocol == protocol && is_it(relay)).map(|relay| relay.address)
+        };
+        let reachable = |backends: &[SocketAddr]| {
+            let on_pod_network = view.on_pod_network(backends, protocol).into_iter();
+            let all = distinct(on_pod_network.map(|via| relay_to(&|relay| relay.via == via).unwrap_or(via)));
+            some_of(all, MAX_RULES / plans.len(), &view.node)
+        };
+        let is_relayed = |backend: &SocketAddr| has_load_balancer && relay_to(&|it| it.address == *backend).is_some();
+        let relayed = Vec::from_iter(endpoints.cluster.iter().copied().filter(is_relayed));
+        let is_published = port.node_port.is_some() || !addresses.is_empty();
+        (is_published || !relayed.is_empty()).then(|| PortForwarding {
+            cluster_ip: *cluster_ip,
+            protocol,
+            node_port: port.node_port,
+            backends: if is_published { reachable(&endpoints.cluster) } else { Vec::new() },
+            local: (service.spec.external_traffic_policy == "Local").then(|| reachable(&endpoints.local)),
+            relayed,
+        })
+    };
+    let ports = Vec::from_iter(plans.iter().filter_map(port));
+    (!ports.is_empty()).then(|| ServiceForwarding { addresses, ports, affinity_seconds: service.affinity_seconds() })
+}
+
+/// Keeps at most `limit` backends. Each node keeps different ones, so that all of them get traffic.
+fn some_of(mut backends: Vec<SocketAddr>, limit: usize, node: &str) -> Vec<SocketAddr> {
+    if backends.len() > limit {
+        backends.sort_by_cached_key(|backend| crate::api::strong_digest(&serde_json::json!([node, backend])));
+        backends.truncate(limit);
+    }
+    backends
+}
+
+fn external_addresses(service: &Service, view: &ClusterView) -> Vec<ExternalAddress> {
+    // Neutron delivers a floating IP's packets to the load balancer, and never to a node.
+    let delivered =
+        service.load_balancer_ips.iter().filter(|it| !view.cluster.floating_ips.contains_key(&it.to_string()));
+    let delivered = delivered.filter(|_| service.spec.r#type == "LoadBalancer");
+    let external = service.spec.external_ips.iter().map(|address| (*address, false));
+    let named = Vec::from_iter(external.chain(delivered.map(|address| (*address, true))).take(MAX_EXTERNAL_IPS));
+    if named.is_empty() {
+        return Vec::new();
+    }
+    let list = |items: &Vec<_>| GrantList { option: "", items: items.clone() };
+    let granted = &view.cluster.grants;
+    let grants = Grants {
+        node_addresses: list(&granted.node_addresses),
+        floating_ips: list(&granted.floating_ips),
+        ..Grants::default()
+    };
+    let floating_ips = view.cluster.floating_ips_outside(service.namespace());
+    let used = UsedAddresses {
+        hosts: &view.hosts,
+        api_servers: &view.api_servers,
+        ranges: &view.cluster.ranges,
+        floating_ips: &floating_ips,
+    };
+    // Ranges that cannot be parsed allow nobody.
+    let source_ranges = requested_source_ranges(service).map_or(Some(Vec::new()), |it| (!it.is_empty()).then_some(it));
+    let address = |(address, is_load_balancer): (IpAddr, bool)| {
+        let is_granted = match translation(address, service.namespace(), &grants, &used) {
+            Translation::Everywhere => true,
+            Translation::UnlessLocal => false,
+            Translation::Nowhere { .. } => return None,
+        };
+        Some(ExternalAddress { address, is_granted, source_ranges: source_ranges.clone().filter(|_| is_load_balancer) })
+    };
+    named.into_iter().filter_map(address).collect()
+}
+
+/// Returns the relays and the forwarding for a node that cannot read Services. It sends each packet to the cluster IP,
+/// and leaves the choice of a backend to the load balancer.
+pub fn through_load_balancers(node: &str, specs: &[&KuryrLoadBalancerSpec]) -> (Vec<HostPort>, Vec<ServiceForwarding>) {
+    let own_relays =
+        |spec: &KuryrLoadBalancerSpec| Vec::from_iter(spec.relays.iter().filter(|it| it.node == node).cloned());
+    let service = |spec: &&KuryrLoadBalancerSpec| {
+        let relays = own_relays(spec);
+        let mut ports = Vec::new();
+        for (vip, port) in spec.cluster_ips.iter().flat_map(|vip| spec.ports.iter().map(move |port| (vip, port))) {
+            let same = relays
+                .iter()
+                .filter(|it| (it.protocol, it.port, it.to.is_ipv4()) == (port.protocol, port.port, vip.is_ipv4()));
+            let relayed = Vec::from_iter(same.map(|relay| relay.to));
+            let cluster_ip = (*vip, port.port).into();
+            let backends = if relayed.is_empty() { vec![cluster_ip] } else { relayed.clone() };
+            ports.push(PortForwarding {
+                cluster_ip,
+                protocol: port.protocol,
+                node_port: port.node_port,
+                backends,
+                local: None,
+                relayed,
+            });
+        }
+        let address = |&address| ExternalAddress {
+            address,
+            is_granted: spec.node_addresses.contains(&address),
+            source_ranges: None,
+        };
+        ServiceForwarding { addresses: spec.external_ips.iter().map(address).collect(), ports, affinity_seconds: None }
+    };
+    let relays = specs.iter().flat_map(|spec| own_relays(spec));
+    let relays = relays.map(|relay| HostPort { protocol: relay.protocol, address: relay.to, via: relay.member });
+    (relays.collect(), specs.iter().map(service).collect())
+}

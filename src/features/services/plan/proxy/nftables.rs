@@ -1,0 +1,255 @@
+//! Generates the nftables table that forwards packets to backends. Only addresses, numbers and protocol names go into
+//! it, so no text that a user wrote can reach nft.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+use ipnet::IpNet;
+
+use super::forwarding::{Forwarding, PortForwarding, ServiceForwarding};
+use super::udp::UdpTargets;
+use crate::api::nftables::{Table, family_of};
+use crate::api::service::Protocol;
+use crate::features::node_network::plan::REPLY_MARK;
+
+pub const TABLE: &str = "kuryr-services";
+/// A bit of the connection mark that says that this table chose the connection's backend.
+const FORWARDED_MARK: u32 = 0x0400_0000;
+
+/// The packets that one entry of the table matches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Destination {
+    /// Packets to this address. The node's own calls are translated only if the node has the address, because
+    /// otherwise a Service could capture the node's calls to any host.
+    Address(SocketAddr),
+    /// Packets from outside to this address, unless the node has it. Only the kernel knows all of the node's
+    /// addresses, such as one that keepalived has just moved here.
+    ForeignAddress(SocketAddr),
+    /// The node's own calls to this cluster IP.
+    ClusterIp(SocketAddr),
+    NodePort {
+        is_ipv4: bool,
+        port: u16,
+    },
+}
+
+/// The chains that choose a backend.
+struct Chains {
+    /// The chain for packets from outside.
+    arriving: String,
+    /// The chain for the node's own calls.
+    own: String,
+}
+
+#[derive(Default)]
+struct Builder {
+    table: Table,
+    entries: BTreeMap<(Destination, Protocol), Chains>,
+    udp: UdpTargets,
+}
+
+/// Returns the table, and the UDP translations in it.
+pub fn table(forwarding: &Forwarding<'_>) -> (Table, UdpTargets) {
+    let mut builder = Builder::default();
+    for relay in forwarding.relays {
+        builder.add(Destination::Address(relay.via), relay.protocol, &[&[relay.address]], |table| {
+            let chain = format!("relay-{}", name_of(relay.via, relay.protocol));
+            table.add_chain(&chain, "", [dnat(relay.address, relay.protocol)]);
+            Chains { arriving: chain.clone(), own: chain }
+        });
+    }
+    for service in &forwarding.services {
+        service.ports.iter().for_each(|port| builder.add_port(service, port));
+    }
+    builder.add_dispatch();
+    builder.add_routing(forwarding);
+    (builder.table, builder.udp)
+}
+
+fn name_of(address: SocketAddr, protocol: Protocol) -> String {
+    format!("{}-{}-{}", address.ip(), protocol.lower_case(), address.port()).replace(':', "_")
+}
+
+fn dnat(backend: SocketAddr, protocol: Protocol) -> String {
+    format!("meta l4proto {} dnat {} to {backend}", protocol.lower_case(), family_of(backend.ip()).0)
+}
+
+/// Adds a chain that picks one of the backends, and returns its name.
+fn add_choice(
+    table: &mut Table,
+    kind: &str,
+    service: &ServiceForwarding,
+    port: &PortForwarding,
+    backends: &[SocketAddr],
+) -> String {
+    let name = name_of(port.cluster_ip, port.protocol);
+    let (ip, family) = family_of(port.cluster_ip.ip());
+    let mut remembered = Vec::new();
+    let mut random = Vec::new();
+    for (index, &backend) in backends.iter().enumerate() {
+        let translate = dnat(backend, port.protocol);
+        let chance = format!("numgen random mod {} 0", backends.len() - index);
+        let Some(seconds) = service.affinity_seconds else {
+            random.push(format!("{chance} {translate}"));
+            continue;
+        };
+        let clients = format!("clients-{name}-{}-{seconds}", name_of(backend, port.protocol));
+        table.sets.insert(clients.clone(), format!("type {family}_addr; flags dynamic,timeout; timeout {seconds}s"));
+        let remember = format!("update @{clients} {{ {ip} saddr }} {translate}");
+        remembered.push(format!("{ip} saddr @{clients} {remember}"));
+        random.push(format!("{chance} {remember}"));
+    }
+    let last = match backends.first() {
+        // A rule above does not match if its set of clients is full.
+        Some(&backend) => service.affinity_seconds.map(|_| dnat(backend, port.protocol)),
+        // The endpoints are on other nodes, so a load balancer should time out here and try one of those.
+        None if !port.backends.is_empty() => Some("drop".into()),
+        None if port.protocol == Protocol::Tcp => Some("meta l4proto tcp reject with tcp reset".into()),
+        None => Some("reject".into()),
+    };
+    let mark = format!("ct mark set ct mark | {FORWARDED_MARK:#x}");
+    let chain = format!("{kind}-{name}");
+    table.add_chain(&chain, "", [mark].into_iter().chain(remembered).chain(random).chain(last));
+    chain
+}
+
+/// Adds a chain that lets only the clients in `ranges` go on to `next`, and returns its name.
+fn add_source_check(table: &mut Table, address: SocketAddr, ranges: &[IpNet], next: &str) -> String {
+    let (ip, _) = family_of(address.ip());
+    let ranges =
+        IpNet::aggregate(&ranges.iter().copied().filter(|range| range.addr().is_ipv4() == address.is_ipv4()).collect());
+    let listed = Vec::from_iter(ranges.iter().map(ToString::to_string)).join(", ");
+    let allowed = (!ranges.is_empty()).then(|| format!("{ip} saddr {{ {listed} }} goto {next}"));
+    let chain = format!("sources-{next}");
+    table.add_chain(&chain, "", allowed.into_iter().chain(["drop".into()]));
+    chain
+}
+
+impl Builder {
+    /// Adds an entry, unless an earlier one has its destination.
+    fn add(
+        &mut self,
+        to: Destination,
+        protocol: Protocol,
+        backends: &[&[SocketAddr]],
+        chains: impl FnOnce(&mut Table) -> Chains,
+    ) {
+        if !self.entries.contains_key(&(to, protocol)) {
+            self.entries.insert((to, protocol), chains(&mut self.table));
+            if protocol == Protocol::Udp {
+                self.udp.add(to, backends.concat());
+            }
+        }
+    }
+
+    fn add_port(&mut self, service: &ServiceForwarding, port: &PortForwarding) {
+        let PortForwarding { cluster_ip, protocol, .. } = *port;
+        if !port.relayed.is_empty() {
+            self.add(Destination::ClusterIp(cluster_ip), protocol, &[&port.relayed], |table| {
+                let chain = add_choice(table, "own", service, port, &port.relayed);
+                Chains { arriving: chain.clone(), own: chain }
+            });
+        }
+        let addresses =
+            Vec::from_iter(service.addresses.iter().filter(|it| it.address.is_ipv4() == cluster_ip.is_ipv4()));
+        if addresses.is_empty() && port.node_port.is_none() {
+            return;
+        }
+        // `externalTrafficPolicy` does not apply to the node's own calls.
+        let own = add_choice(&mut self.table, "cluster", service, port, &port.backends);
+        let local = port.local.as_ref().map(|local| add_choice(&mut self.table, "local", service, port, local));
+        let arriving = local.unwrap_or_else(|| own.clone());
+        let backends = [&port.backends[..], port.local.as_deref().unwrap_or_default()];
+        if let Some(node_port) = port.node_port {
+            let to = Destination::NodePort { is_ipv4: cluster_ip.is_ipv4(), port: node_port };
+            self.add(to, protocol, &backends, |_| Chains { arriving: arriving.clone(), own: own.clone() });
+        }
+        for external in addresses {
+            let address = (external.address, cluster_ip.port()).into();
+            let to =
+                if external.is_granted { Destination::Address(address) } else { Destination::ForeignAddress(address) };
+            self.add(to, protocol, &backends, |table| Chains {
+                arriving: match &external.source_ranges {
+                    Some(ranges) => add_source_check(table, address, ranges, &arriving),
+                    None => arriving.clone(),
+                },
+                own: own.clone(),
+            });
+        }
+    }
+
+    /// Adds the chains that find a packet's entry. Their priority puts them ahead of kube-proxy's and portmap's.
+    fn add_dispatch(&mut self) {
+        // The elements of each rule's map, by the rule's place in its chain and the text that precedes the map.
+        let [mut arriving, mut own] = [(); 2].map(|()| BTreeMap::<_, Vec<String>>::new());
+        for (&(destination, protocol), chains) in &self.entries {
+            let protocol = protocol.lower_case();
+            let by_address = |condition: &str, address: SocketAddr| {
+                let (ip, _) = family_of(address.ip());
+                (
+                    format!("{condition}{ip} daddr . meta l4proto . th dport"),
+                    format!("{} . {protocol} . {}", address.ip(), address.port()),
+                )
+            };
+            let (place, for_arriving, for_own) = match destination {
+                Destination::Address(it) => {
+                    (0, Some(by_address("", it)), Some(by_address("fib daddr type local ", it)))
+                }
+                Destination::ForeignAddress(it) => {
+                    (1, Some(by_address("fib daddr type != { local, broadcast, anycast, multicast } ", it)), None)
+                }
+                Destination::ClusterIp(it) => (1, None, Some(by_address("", it))),
+                Destination::NodePort { is_ipv4, port } => {
+                    let elsewhere = if is_ipv4 { "ip daddr != 127.0.0.0/8" } else { "ip6 daddr != ::1" };
+                    let rule = (
+                        format!("{elsewhere} fib daddr type local meta l4proto . th dport"),
+                        format!("{protocol} . {port}"),
+                    );
+                    (2, Some(rule.clone()), Some(rule))
+                }
+            };
+            for (rules, found, chain) in
+                [(&mut arriving, for_arriving, &chains.arriving), (&mut own, for_own, &chains.own)]
+            {
+                if let Some((rule, key)) = found {
+                    rules.entry((place, rule)).or_default().push(format!("{key} : goto {chain}"));
+                }
+            }
+        }
+        let rules = |maps: BTreeMap<(u8, String), Vec<String>>| {
+            maps.into_iter().map(|((_, rule), elements)| format!("{rule} vmap {{ {} }}", elements.join(", ")))
+        };
+        // With the hybrid plug, bridged packets pass this hook too, before Neutron's firewall has filtered them. They
+        // must not be translated at that point.
+        let unbridged = ["iifname \"qbr*\" accept".into()].into_iter();
+        self.table.add_chain("arriving", "type nat hook prerouting priority -105", unbridged.chain(rules(arriving)));
+        self.table.add_chain("own", "type nat hook output priority -105", rules(own));
+    }
+
+    /// A tenant may write any address into an EndpointSlice, and the node must not become a way into its own networks.
+    /// So a forwarded packet leaves through the node's Neutron port, unless it is for a port that pods may call anyway.
+    fn add_routing(&mut self, forwarding: &Forwarding<'_>) {
+        let is_forwarded = format!("ct direction original ct mark & {FORWARDED_MARK:#x} != 0");
+        let direct = [true, false].into_iter().filter_map(|is_ipv4| {
+            let ports = Vec::from_iter(forwarding.own_ports.iter().filter(|it| it.address.is_ipv4() == is_ipv4));
+            let (ip, _) = family_of(ports.first()?.address.ip());
+            let keys = ports
+                .iter()
+                .map(|it| format!("{} . {} . {}", it.address.ip(), it.protocol.lower_case(), it.address.port()));
+            Some(format!("{ip} daddr . meta l4proto . th dport {{ {} }} return", Vec::from_iter(keys).join(", ")))
+        });
+        let table = &mut self.table;
+        table.add_chain("route", "", direct.chain([format!("meta mark set meta mark | {REPLY_MARK:#x}")]));
+        table.add_chain(
+            "route_arriving",
+            "type filter hook prerouting priority -95",
+            [format!("{is_forwarded} jump route")],
+        );
+        table.add_chain("route_own", "type route hook output priority -95", [format!("{is_forwarded} jump route")]);
+        let stayed = format!("{is_forwarded} meta mark & {REPLY_MARK:#x} != 0 drop");
+        table.add_chain("guard_node", "type filter hook input priority 0", [stayed]);
+        // The table `kuryr` comes first, and has already given a source to the packets for the pod network.
+        let to_api_server = format!("{is_forwarded} oifname != lo masquerade");
+        table.add_chain("sources", "type nat hook postrouting priority 96", [to_api_server]);
+    }
+}
