@@ -6,7 +6,7 @@ ARG BUILDER=rust:1.95-trixie
 FROM $BUILDER AS build
 WORKDIR /src
 COPY tools/apt-install tools/
-RUN tools/apt-install build-essential ca-certificates netbase nftables
+RUN tools/apt-install build-essential ca-certificates clang netbase nftables
 COPY . .
 RUN tools/build-programs && tools/image-root /image
 

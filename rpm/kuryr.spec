@@ -64,6 +64,7 @@ Source2:        kuryr.sysusers
 
 BuildRequires:  binutils
 BuildRequires:  cargo >= 1.95
+BuildRequires:  clang
 BuildRequires:  gcc
 # kuryr-cni is linked statically, since a runtime in a container may be given that file alone.
 BuildRequires:  glibc-static
@@ -200,6 +201,10 @@ if grep -E 'INTERP|NEEDED' headers; then exit 1; fi
 conflist=%{_sysconfdir}/cni/net.d/10-kuryr.conflist
 if [ $1 -eq 0 ] && grep -qsF '"kuryr_generated": true' $conflist; then
     unlink $conflist || :
+fi
+# The socket hooks stay attached for as long as their pins exist.
+if [ $1 -eq 0 ] && [ -d /sys/fs/bpf/kuryr ]; then
+    find /sys/fs/bpf/kuryr -delete || :
 fi
 
 %posttrans daemon

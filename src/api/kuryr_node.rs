@@ -33,8 +33,9 @@ impl KuryrNodeSpec {
     pub fn with_node_interface(node_interface: Option<&NodeInterface>) -> serde_json::Value {
         let mut changes =
             serde_json::json!({"spec": {"uplink": node_interface, "disconnected": node_interface.is_none()}});
-        if node_interface.is_some_and(|it| it.chosen_ranges.is_empty()) {
-            changes["spec"]["uplink"]["chosenRanges"] = serde_json::Value::Null;
+        // These fields are not serialized when they are empty, but a merge patch needs a null to remove an old value.
+        for field in ["chosenRanges", "anySource"].into_iter().filter(|_| node_interface.is_some()) {
+            changes["spec"]["uplink"][field] = changes["spec"]["uplink"][field].take();
         }
         changes
     }
@@ -75,6 +76,12 @@ impl KuryrNode {
 
     pub fn host_ports(&self) -> impl Iterator<Item = &HostPort> {
         self.spec.host.iter().flat_map(|host| &host.ports)
+    }
+
+    /// Returns the host ports that lead to a pod, which are the `hostPort`s.
+    pub fn pod_ports(&self) -> impl Iterator<Item = &HostPort> {
+        self.host_ports()
+            .filter(|port| !self.spec.node_interface.as_ref().is_some_and(|it| it.has_address(port.via.ip())))
     }
 
     /// Returns the host ports whose calls arrive on the node's Neutron port, and which the node passes on from there.
@@ -164,6 +171,10 @@ pub struct NodeInterface {
     /// Whether Neutron lets the port answer from cluster IPs. If so, this node's pods reach Services through the port
     /// and kube-proxy.
     pub kube_proxy: bool,
+    /// Whether Neutron lets the port send from any address, and the pods admit any. If so, the node can show the
+    /// client's own address to a pod behind a `hostPort` or `externalTrafficPolicy: Local`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub any_source: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -189,6 +200,12 @@ pub struct NodeInterfaceSubnet {
 }
 
 impl NodeInterface {
+    /// Returns the ranges that the node routes to the pod network.
+    pub fn ranges(&self) -> impl Iterator<Item = IpNet> {
+        let routed = [&self.service_ranges, &self.namespace_ranges, &self.chosen_ranges].into_iter().flatten();
+        self.subnets.iter().map(|subnet| subnet.cidr).chain(routed.copied())
+    }
+
     pub fn has_address(&self, address: IpAddr) -> bool {
         self.subnets.iter().any(|subnet| [subnet.address, subnet.forwarding_address].contains(&address))
     }

@@ -24,6 +24,9 @@ pub const INTERFACES_ANNOTATION: &str = "kuryr.openstack.org/interfaces";
 pub const HOOKS_ANNOTATION: &str = "kuryr.openstack.org/translate-cluster-ips";
 /// The containers of Istio, Linkerd, Kuma and Consul, to which a pod's TCP calls are redirected.
 const SIDECARS: [&str; 4] = ["istio-proxy", "linkerd-proxy", "kuma-sidecar", "consul-dataplane"];
+/// A RuntimeClass with one of these in its name gives a pod a network stack of its own, as KubeVirt's label does.
+const SANDBOXED_RUNTIMES: [&str; 3] = ["kata", "gvisor", "runsc"];
+const KUBEVIRT_LABEL: &str = "kubevirt.io";
 /// Istio's ambient mode sets this on a pod whose calls it redirects without a sidecar.
 const AMBIENT_ANNOTATION: &str = "ambient.istio.io/redirection";
 /// The finalizer that the Python Kuryr put on pods. While it is there, `kubectl delete pod` hangs if the controller is
@@ -112,6 +115,7 @@ struct WholePod {
 struct WholeSpec {
     node_name: String,
     host_network: bool,
+    runtime_class_name: String,
     #[serde(deserialize_with = "null_as_default")]
     containers: Vec<Container>,
     init_containers: Vec<Container>,
@@ -155,7 +159,9 @@ fn hook_bypass(metadata: &ObjectMeta, spec: &WholeSpec) -> Option<HookBypass> {
     let annotation = |key| metadata.annotations.as_ref()?.get(key).map(String::as_str);
     let sidecar = spec.containers.iter().chain(&spec.init_containers).find(|it| SIDECARS.contains(&it.name.as_str()));
     let sidecar_user = sidecar.and_then(|it| it.security_context.run_as_user?.try_into().ok());
-    match annotation(HOOKS_ANNOTATION).and_then(parse_switch) {
+    let has_own_stack = SANDBOXED_RUNTIMES.iter().any(|name| spec.runtime_class_name.contains(name))
+        || metadata.labels.as_ref().is_some_and(|labels| labels.contains_key(KUBEVIRT_LABEL));
+    match annotation(HOOKS_ANNOTATION).and_then(parse_switch).or(has_own_stack.then_some(false)) {
         Some(true) => None,
         Some(false) => Some(HookBypass { udp: true, sidecar_user: None }),
         None => (sidecar.is_some() || annotation(AMBIENT_ANNOTATION) == Some("enabled"))

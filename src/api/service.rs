@@ -171,6 +171,11 @@ impl Service {
         is_wanted && self.is_proxied() && self.metadata.deletion_timestamp.is_none()
     }
 
+    /// Whether the backends must see the address of a client that comes from outside the cluster.
+    pub fn keeps_client_address(&self) -> bool {
+        self.is_proxied() && self.spec.external_traffic_policy == "Local"
+    }
+
     /// Returns for how many seconds a client stays with its backend, if the Service has session affinity.
     pub fn affinity_seconds(&self) -> Option<u32> {
         let requested =

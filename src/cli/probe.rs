@@ -20,7 +20,7 @@ impl Prober {
         builder.redirect(reqwest::redirect::Policy::none()).build().map(Self)
     }
 
-    async fn probe(&self, address: impl Into<IpAddr>, port: u16, path: &str) -> HealthResponse {
+    pub async fn probe(&self, address: impl Into<IpAddr>, port: u16, path: &str) -> HealthResponse {
         let address = SocketAddr::new(address.into(), port);
         let mut reply = match self.0.get(format!("http://{address}/{path}")).send().await {
             Ok(reply) => reply,

@@ -16,6 +16,7 @@ use super::output::{Progress, is_json, print_line, text};
 use super::{Failure, Outcome, SUCCESS};
 use crate::api::findings::{counted, listed};
 use crate::api::ingress::{Ingress, Route};
+use crate::api::kuryr_cluster::KuryrCluster;
 use crate::api::kuryr_ingress::KuryrIngress;
 use crate::api::kuryr_node::{KuryrNode, KuryrNodeSpec, NodeInterfaceReport};
 use crate::api::kuryr_security_group::KuryrSecurityGroup;
@@ -188,6 +189,7 @@ async fn await_nodes(cluster: &Cluster) -> Result<(), Error> {
 }
 
 async fn clean_up_kubernetes(cluster: &Cluster, objects: &KubernetesObjects) -> Result<(), Error> {
+    detach_socket_hooks(cluster).await?;
     for node in objects.kuryr_nodes.iter().filter(|node| node.spec.node_interface.is_some()) {
         let changes = Patch::Merge(KuryrNodeSpec::with_node_interface(None));
         ignore_not_found(cluster.patch::<KuryrNode>(&ObjectKey::of(&node.metadata), changes).await)?;
@@ -225,6 +227,12 @@ async fn clean_up_kubernetes(cluster: &Cluster, objects: &KubernetesObjects) -> 
     delete_finalized(cluster, &objects.pools, kuryr_port_pool::FINALIZER).await?;
     delete_finalized(cluster, &objects.kuryr_networks, kuryr_network::FINALIZER).await?;
     delete_finalized(cluster, &objects.kuryr_network_policies, kuryr_network_policy::FINALIZER).await
+}
+
+/// Tells the daemons that still run to detach their hooks. The packages do that for a daemon that is removed.
+pub(super) async fn detach_socket_hooks(cluster: &Cluster) -> Result<(), Error> {
+    let changes = Patch::Merge(json!({"spec": {"socketHooks": false}}));
+    ignore_not_found(cluster.patch::<KuryrCluster>(&KuryrCluster::key(), changes).await)
 }
 
 async fn clean_up_ingresses(cluster: &Cluster, kuryr_ingresses: &[Arc<KuryrIngress>]) -> Result<(), Error> {

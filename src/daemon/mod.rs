@@ -11,6 +11,7 @@ mod server;
 use std::convert::Infallible;
 use std::ffi::OsString;
 use std::fs::File;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
@@ -36,9 +37,9 @@ use crate::datapath::ovsdb::Ovsdb;
 use crate::features::node_network::node::NodeInterfaceAgent;
 use crate::features::pods::node::PodAgent;
 use crate::features::pools::node::PoolAgent;
-use crate::features::services::node::ServiceAgent;
 use crate::features::services::node::udp_flows::UdpFlowAgent;
-use crate::runtime::{Failure, Health, KeyedMutex, Process, Service, metrics};
+use crate::features::services::node::{ServiceAgent, is_api_server_only, serve_api_server};
+use crate::runtime::{Backoff, Failure, Health, KeyedMutex, Process, Service, metrics};
 use crate::shared::node::state_store::StateStore;
 use crate::shared::node::{NO_OVSDB, NodeContext, kube_proxy};
 
@@ -85,6 +86,7 @@ impl Service for DaemonSettings {
             pod_routes_outdated: Notify::new(),
             kube_proxy: watch::Sender::new(None),
             node_ports_written: Notify::new(),
+            sandbox_added: Notify::new(),
             nodes: Cache::new("The watch of this node's KuryrNode"),
             load_balancers: Cache::new("The watch of KuryrLoadBalancers"),
             pools: Cache::new("The watch of KuryrPortPools"),
@@ -116,24 +118,40 @@ impl Service for DaemonSettings {
         let own_node =
             watcher::Config::default().fields(&format!("metadata.name={}", context.settings.node_name.value));
         let for_nodes = watcher::Config::default().labels(&format!("{NODES_LABEL}=true"));
+        let serve_node = Box::pin(async {
+            tokio::select! {
+                () = server.serve(&context, &stopping) => None,
+                address = daemon.wait_until_no_node() => Some(address),
+                never = context.ports.run_watch(&context.cluster, on_this_node.clone(), &health, |_| ()) => match never {},
+                never = context.pools.run_watch(&context.cluster, on_this_node, &health, |_| ()) => match never {},
+                never = context.nodes.run_watch(&context.cluster, own_node, &health, |_| ()) => match never {},
+                never = context.load_balancers.run_watch(&context.cluster, for_nodes, &health, |_| ()) => match never {},
+                never = daemon.run_ovs_requirement_updates(&needs_ovs) => match never {},
+                never = node_interface.run() => match never {},
+                never = kube_proxy::run_detection(&context.kube_proxy) => match never {},
+                never = Box::pin(daemon.services.run(&health)) => match never {},
+                never = udp_flows.run() => match never {},
+                never = pools.run(&health) => match never {},
+                never = daemon.run_reports(&health) => match never {},
+                never = pods.run_cleanup() => match never {},
+                never = pods.run_recalls(&health) => match never {},
+                never = daemon.run_readiness_updates(&health) => match never {},
+                never = daemon.run_heartbeat() => match never {},
+            }
+        });
+        let serve = async {
+            let Some(address) = serve_node.await else { return Ok(()) };
+            needs_ovs.send_replace(false);
+            health.forget_all();
+            match stopping.run_until_cancelled(Box::pin(serve_api_server(context.clone(), address, &health))).await {
+                None => Ok(()),
+                Some(Ok(())) => Err(Failure::Other("This machine has become a node. Start kuryr-daemon again.".into())),
+                Some(Err(error)) => Err(Failure::Other(error.to_string())),
+            }
+        };
         tokio::select! {
-            () = server.serve(&context, &stopping) => Ok(()),
-            never = context.ports.run_watch(&context.cluster, on_this_node.clone(), &health, |_| ()) => match never {},
-            never = context.pools.run_watch(&context.cluster, on_this_node, &health, |_| ()) => match never {},
-            never = context.nodes.run_watch(&context.cluster, own_node, &health, |_| ()) => match never {},
-            never = context.load_balancers.run_watch(&context.cluster, for_nodes, &health, |_| ()) => match never {},
+            outcome = serve => outcome,
             never = context.events.run_sender(&context.cluster) => match never {},
-            never = daemon.run_ovs_requirement_updates(&needs_ovs) => match never {},
-            never = node_interface.run() => match never {},
-            never = kube_proxy::run_detection(&context.kube_proxy) => match never {},
-            never = Box::pin(daemon.services.run(&health)) => match never {},
-            never = udp_flows.run() => match never {},
-            never = pools.run(&health) => match never {},
-            never = daemon.run_reports(&health) => match never {},
-            never = pods.run_cleanup() => match never {},
-            never = pods.run_recalls(&health) => match never {},
-            never = daemon.run_readiness_updates(&health) => match never {},
-            never = daemon.run_heartbeat() => match never {},
             never = context.cluster.run_token_renewal() => match never {},
             never = context.cluster.run_expiry_gauge(&scrapes) => match never {},
             never = reloads.run(async |settings| daemon.reload(settings).await) => match never {},
@@ -149,6 +167,21 @@ impl Daemon {
             self.context.cluster.take_credentials_of(&other).await;
         }
         Ok(())
+    }
+
+    /// Returns the API server's address once it is clear that this machine has one, and is no node.
+    async fn wait_until_no_node(&self) -> IpAddr {
+        self.context.nodes.wait_until_synced().await;
+        let mut backoff = Backoff::default();
+        while self.context.own_node().is_none() {
+            if let Ok(Some(address)) =
+                is_api_server_only(&self.context.cluster, &self.context.settings.node_name.value).await
+            {
+                return address;
+            }
+            backoff.sleep().await;
+        }
+        std::future::pending().await
     }
 
     /// Tells the OVSDB client whether this node needs Open vSwitch. A nested node does not.

@@ -65,6 +65,13 @@ fn route_builder(link: &Link, route: &Route, gateway_is_off_subnet: bool) -> io:
     builder.map_err(io::Error::other)
 }
 
+fn with_source(route: RouteMessageBuilder, source: Option<IpAddr>) -> io::Result<RouteMessageBuilder> {
+    match source {
+        Some(source) => route.pref_source(source).map_err(io::Error::other),
+        None => Ok(route),
+    }
+}
+
 impl Links {
     async fn routes(&self) -> io::Result<Vec<KernelRoute>> {
         let request = self.0.route().get(RouteMessageBuilder::<IpAddr>::new().build());
@@ -79,6 +86,12 @@ impl Links {
         Ok(self.routes().await?.into_iter().filter(is_included).map(|found| found.route).collect())
     }
 
+    /// Returns the routes of the main table that are not ours.
+    pub async fn foreign_routes(&self) -> io::Result<Vec<Route>> {
+        let is_foreign = |it: &KernelRoute| it.table == MAIN_TABLE && it.message.header.protocol != OUR_PROTOCOL;
+        Ok(self.routes().await?.into_iter().filter(is_foreign).map(|found| found.route).collect())
+    }
+
     /// Returns false if a route to that destination already exists.
     pub async fn add_route(&self, link: &Link, route: &Route, gateway_is_off_subnet: bool) -> io::Result<bool> {
         let added = self.0.route().add(route_builder(link, route, gateway_is_off_subnet)?.build()).execute().await;
@@ -86,8 +99,15 @@ impl Links {
     }
 
     /// Adds and removes our own routes on the link until they match `wanted`. Somebody else's route to the same
-    /// destination is left alone. It continues after a failure, and returns the first error.
-    pub async fn set_own_routes(&self, link: &Link, table: u32, wanted: &[Route]) -> io::Result<()> {
+    /// destination is left alone. It continues after a failure, and returns the first error. New routes get `source` as
+    /// their preferred source address.
+    pub async fn set_own_routes(
+        &self,
+        link: &Link,
+        table: u32,
+        wanted: &[Route],
+        source: Option<IpAddr>,
+    ) -> io::Result<()> {
         let mut present = self.routes().await?;
         present.retain(|it| (it.table, it.link, it.message.header.protocol) == (table, Some(link.index), OUR_PROTOCOL));
         let mut outcome = Ok(());
@@ -96,7 +116,10 @@ impl Links {
             outcome = outcome.and(ignore_errno(Errno::ESRCH, deleted).map(drop));
         }
         for missing in wanted.iter().filter(|route| present.iter().all(|found| found.route != **route)) {
-            let message = route_builder(link, missing, false)?.table_id(table).protocol(OUR_PROTOCOL).build();
+            let message = with_source(route_builder(link, missing, false)?, source)?
+                .table_id(table)
+                .protocol(OUR_PROTOCOL)
+                .build();
             outcome = outcome.and(ignore_errno(Errno::EEXIST, self.0.route().add(message).execute().await).map(drop));
         }
         outcome
@@ -104,10 +127,8 @@ impl Links {
 
     /// Adds or replaces a host route to `address` through this link, with `source` as the preferred source address.
     pub async fn route_host(&self, link: &Link, address: IpAddr, source: Option<IpAddr>) -> io::Result<()> {
-        let mut route = route_builder(link, &Route { destination: address.into(), gateway: None }, false)?;
-        if let Some(source) = source {
-            route = route.pref_source(source).map_err(io::Error::other)?;
-        }
+        let route =
+            with_source(route_builder(link, &Route { destination: address.into(), gateway: None }, false)?, source)?;
         self.0.route().add(route.build()).replace().execute().await.map_err(to_io_error)
     }
 

@@ -53,7 +53,7 @@ pub async fn set_service_routes(netns: Netns, name: String, mut routes: Vec<Rout
         let addresses = pod.addresses(&link).await.doing("list the pod's addresses")?;
         // A pod that started before `pod_subnet` changed is not on the same subnet as the node's port.
         routes.retain(|route| route.gateway.is_some_and(|hop| addresses.iter().any(|subnet| subnet.contains(&hop))));
-        pod.set_own_routes(&link, MAIN_TABLE, &routes).await.doing("route the pod to kube-proxy")
+        pod.set_own_routes(&link, MAIN_TABLE, &routes, None).await.doing("route the pod to kube-proxy")
     })
     .await
 }

@@ -66,6 +66,10 @@ impl Health {
         self.0.send_if_modified(|state| state.errors.remove(subject).is_some());
     }
 
+    pub fn forget_all(&self) {
+        self.0.send_modify(|state| state.errors.clear());
+    }
+
     pub fn note(&self, subject: &'static str, error: Option<impl Display>) {
         match error {
             Some(cause) => self.failing(subject, cause),

@@ -1,10 +1,16 @@
 //! Runs the steps of `bootstrap` that prepare OpenStack, in order.
 
+use std::sync::Arc;
+
 use super::{Run, plan};
 use crate::cli::Failure;
-use crate::clients::openstack::{Account, Session};
+use crate::clients::openstack::{Account, Octavia, Session};
+use crate::config::options::kubernetes::{PROVIDER, SOCKET_HOOKS};
+use crate::config::options::network::neutron_defaults::POD_SUBNET;
 use crate::config::options::neutron::{INSECURE, REGION_NAME};
+use crate::config::options::octavia::FOR_ALL_SERVICES;
 use crate::config::{Cloud, Located};
+use crate::shared::load_balancer::plan::provider::{first_offered, hides_client_addresses};
 
 impl Run<'_> {
     pub(super) async fn prepare_openstack(&mut self, admin: &Cloud) -> Result<(), Failure> {
@@ -13,8 +19,28 @@ impl Run<'_> {
         let admin = self.choose_region(Cloud { insecure, ..admin.clone() }).await?;
         let session = Session::new(admin.clone())?;
         let project = self.ensure_identity(&session, &admin).await?;
+        self.limit_amphorae(&session).await?;
         self.ensure_network(&session, &project).await?;
         self.try_roles(&session, &admin, &project).await
+    }
+
+    /// Each of Amphora's load balancers is a VM, so a new cluster that would use it gets one only where it is wanted.
+    async fn limit_amphorae(&mut self, session: &Arc<Session>) -> Result<(), Failure> {
+        let conf = &mut self.files.conf;
+        let is_new = conf.get(POD_SUBNET).is_none() && conf.get(FOR_ALL_SERVICES).is_none();
+        if !is_new
+            || conf.get(SOCKET_HOOKS).is_some_and(|_| !conf.is_on(SOCKET_HOOKS))
+            || !session.has_octavia().await?
+        {
+            return Ok(());
+        }
+        // If Octavia does not answer, the option keeps its default, with which everything works.
+        let offered = Octavia::new(session.clone()).providers().await.unwrap_or_default();
+        let named = conf.get(PROVIDER).filter(|name| name != "default");
+        if first_offered(named.as_deref(), &offered).is_some_and(hides_client_addresses) {
+            conf.set(FOR_ALL_SERVICES, "false")?;
+        }
+        Ok(())
     }
 
     /// Settles on one region and writes it into the login where needed, so that the controller uses the region in which

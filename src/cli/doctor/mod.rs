@@ -1,5 +1,6 @@
 //! `kuryrctl doctor`: checks what this machine's services depend on, with their own settings and credentials.
 
+mod api_server;
 mod cloud;
 mod cluster;
 mod files;
@@ -71,6 +72,9 @@ impl Doctor {
 async fn check_controller(settings: &ControllerSettings, prober: &Prober, found: &mut Vec<Finding>) {
     let cluster = cluster::check(&settings.kubernetes, Role::Controller, "`kuryrctl bootstrap --renew`", found).await;
     cloud::check(settings, cluster.as_ref(), found).await;
+    if let Some(cluster) = &cluster {
+        found.extend(api_server::check(cluster, prober).await);
+    }
     let own = prober.probe_local(settings.ports.health.value).await;
     let controllers = if let Some(cluster) = &cluster { live_controllers(cluster).await.ok() } else { None };
     let has_leader = controllers.as_ref().is_some_and(|it| it.leader.is_some());
@@ -88,8 +92,12 @@ async fn check_controller(settings: &ControllerSettings, prober: &Prober, found:
 
 async fn check_daemon(settings: &DaemonSettings, prober: &Prober, found: &mut Vec<Finding>) {
     let renewal = format!("`kuryrctl bootstrap --node {}`", settings.node_name.value);
-    let cluster = cluster::check(&settings.kubernetes, Role::Daemon, &renewal, found).await;
-    node::check(settings, cluster.as_ref(), found).await;
+    if api_server::is_here_without_a_node(settings).await {
+        found.push(node::socket_hooks(settings, None));
+    } else {
+        let cluster = cluster::check(&settings.kubernetes, Role::Daemon, &renewal, found).await;
+        node::check(settings, cluster.as_ref(), found).await;
+    }
     found.push(
         prober.probe_local(settings.ports.health.value).await.into_local_finding("Service", Role::Daemon.program()),
     );

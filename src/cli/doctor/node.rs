@@ -77,7 +77,7 @@ pub async fn check(settings: &DaemonSettings, cluster: Option<&Cluster>, found: 
 }
 
 /// The daemon's own report counts too, because its unit or container may forbid what the kernel allows.
-fn socket_hooks(settings: &DaemonSettings, kuryr_node: Option<&KuryrNode>) -> Finding {
+pub fn socket_hooks(settings: &DaemonSettings, kuryr_node: Option<&KuryrNode>) -> Finding {
     let reported = kuryr_node.and_then(|node| node.status.services.as_ref()?.error.clone());
     let checked = bpf::check_kernel(&Mounts::new(settings.host_proc.as_deref()));
     let checked =

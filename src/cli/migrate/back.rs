@@ -12,7 +12,7 @@ use crate::api::neutron::{NODE_DEVICE_OWNER, Port, PortOwnership};
 use crate::api::{Id, kuryr_network_policy, kuryr_port_pool};
 use crate::cli::admin_context::{AdminArgs, AdminContext, InventorySnapshot};
 use crate::cli::output::print_line;
-use crate::cli::uninstall::{delete_finalized, ignore_not_found};
+use crate::cli::uninstall::{delete_finalized, detach_socket_hooks, ignore_not_found};
 use crate::cli::{Failure, Outcome, SUCCESS};
 use crate::gc::plan::{Item, Kind};
 use crate::shared::ports::controller::parent_ports::delete_ports;
@@ -50,6 +50,7 @@ impl Back {
                 );
                 return Err(format!("{cause}. Delete the class, while kuryr-controller runs").into());
             }
+            detach_socket_hooks(&admin.cluster).await?;
             hand_back_ports(&admin, &inventory, &own_ports).await?;
             hand_back_custom_resources(&admin, &inventory).await?;
             remove_groups(&admin).await

@@ -48,6 +48,8 @@ pub struct NodeContext {
     pub slots: StateStore<Slot>,
     /// Is notified when an ADD or DEL has finished with a link, because the link's pool may then have work to do.
     pub link_freed: Notify,
+    /// Is notified when an ADD has succeeded.
+    pub sandbox_added: Notify,
     /// Is notified when the routes to kube-proxy have changed during an ADD.
     pub pod_routes_outdated: Notify,
     /// A task that needs both a sandbox lock and a link lock must take the sandbox lock first.

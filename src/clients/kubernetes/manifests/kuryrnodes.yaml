@@ -103,6 +103,9 @@ spec:
                     serviceRanges: {type: array, items: {type: string}}
                     namespaceRanges: {type: array, items: {type: string}}
                     chosenRanges: {type: array, items: {type: string}}
+                    anySource:
+                      description: The port may send from any address, so that pods can see the clients of the node.
+                      type: boolean
                     kubeProxy:
                       description: The node's pods reach cluster IPs through this port, and so through kube-proxy.
                       type: boolean

@@ -28,6 +28,7 @@ use crate::api::neutron::{
 use crate::api::plug::Driver;
 use crate::api::pod_network::{NeutronDefaults, PodNetwork};
 use crate::api::{Id, ObjectKey};
+use crate::clients::openstack;
 use crate::config::ControllerSettings;
 use crate::framework::caches::Caches;
 use crate::framework::clients::Clients;
@@ -55,9 +56,20 @@ struct DesiredState {
     nodes: Vec<Arc<KuryrNode>>,
     /// The nodes whose pods call Services through kube-proxy.
     using_kube_proxy: BTreeSet<String>,
+    /// The nodes that pass calls from outside to a pod which should see the client's address.
+    keeping_clients: BTreeSet<String>,
     rules: BTreeSet<Rule>,
     namespace_ranges: Vec<IpNet>,
     chosen_ranges: Vec<IpNet>,
+}
+
+/// What the ports of all nodes have in common.
+struct Shared<'a> {
+    group: &'a Id,
+    desired: &'a DesiredState,
+    network: &'a PodNetwork,
+    /// The Service ranges.
+    ranges: &'a [IpNet],
 }
 
 pub struct NodeNetwork<'a> {
@@ -85,6 +97,7 @@ impl<'a> NodeNetwork<'a> {
             self.caches.nodes.changes().boxed(),
             self.caches.kuryr_load_balancers.changes().boxed(),
             self.caches.kuryr_networks.changes().boxed(),
+            self.caches.services.changes().boxed(),
         ]);
         if !self.settings.grants.subnets.items.is_empty() || !self.settings.grants.ports.items.is_empty() {
             changes.push(self.caches.kuryr_ports.changes().boxed());
@@ -93,11 +106,11 @@ impl<'a> NodeNetwork<'a> {
         let mut resync = Resync::every(self.settings.drift_interval);
         let mut backoff = Backoff::default();
         self.caches.kuryr_load_balancers.wait_until_synced().await;
-        if self.settings.services.enabled {
-            self.caches.services.wait_until_synced().await;
-        }
+        self.caches.services.wait_until_synced().await;
         loop {
-            let desired = self.desired_state();
+            let mut desired = self.desired_state();
+            // A node keeps its address pairs until the next resync, so that a pod which is replaced costs no call.
+            desired.keeping_clients.extend(applied.iter().flat_map(|it: &DesiredState| it.keeping_clients.clone()));
             if applied.as_ref() != Some(&desired) {
                 let outcome = match desired.defaults.shared.as_ref().filter(|_| self.settings.services.connect_nodes) {
                     Some(network) => self.connect(&desired, network).await,
@@ -164,7 +177,10 @@ impl<'a> NodeNetwork<'a> {
         let host_ports = nodes.iter().flat_map(|node| node.relayed_ports());
         let rules = |network| plan::rules(network, relays, host_ports, &IpNet::aggregate(&clients), has_kube_proxy);
         let rules = defaults.shared.as_ref().map(rules).unwrap_or_default();
-        DesiredState { defaults, nodes, using_kube_proxy, rules, namespace_ranges, chosen_ranges }
+        let is_for_all = self.caches.services.all().iter().any(|service| service.keeps_client_address());
+        let keeping_clients = nodes.iter().filter(|node| is_for_all || node.pod_ports().next().is_some());
+        let keeping_clients = keeping_clients.map(|node| node.name().to_owned()).collect();
+        DesiredState { defaults, nodes, using_kube_proxy, keeping_clients, rules, namespace_ranges, chosen_ranges }
     }
 
     fn using_kube_proxy(
@@ -244,10 +260,21 @@ impl<'a> NodeNetwork<'a> {
         outcome = outcome.and(tagged.map_err(Into::into));
         let ports = self.node_ports().await?;
         let ranges = self.service_ranges().await?;
+        let admit_everybody =
+            !desired.keeping_clients.is_empty() && self.do_pods_admit_everybody(desired, network).await?;
         let connect = async |node: &Arc<KuryrNode>| {
+            let any_source = admit_everybody && desired.keeping_clients.contains(node.name());
             let own = ports.iter().filter(|(name, _)| name == node.name()).map(|(_, port)| port).collect();
             let connected = match self.binder.driver_of(node.name()) {
-                Ok(Driver::NeutronVif) => self.connect_node(node, own, &group, desired, network, &ranges).await,
+                Ok(Driver::NeutronVif) => {
+                    self.connect_node(
+                        node,
+                        own,
+                        &Shared { group: &group, desired, network, ranges: &ranges },
+                        any_source,
+                    )
+                    .await
+                }
                 Ok(_) => self.connect_nested_node(node, own, &group).await,
                 Err(error) => Err(error),
             };
@@ -262,6 +289,12 @@ impl<'a> NodeNetwork<'a> {
             outcome = outcome.and(self.clients.neutron.delete::<SecurityGroup>(duplicate).await.map_err(Into::into));
         }
         outcome.map(|()| outcomes.iter().all(Result::is_ok))
+    }
+
+    /// Pods whose security groups admit only some clients get the others' calls only from the node's own address.
+    async fn do_pods_admit_everybody(&self, desired: &DesiredState, network: &PodNetwork) -> Result<bool, PortError> {
+        let rules = self.clients.neutron.list_any("security_group_id", &desired.defaults.security_groups).await?;
+        Ok(plan::range_not_admitted(&plan::everybody(network), &rules).is_none())
     }
 
     async fn delete_if_lost(&self, name: &str, port: &Port) -> Result<(), PortError> {
@@ -328,10 +361,8 @@ impl<'a> NodeNetwork<'a> {
         &self,
         node: &KuryrNode,
         ports: Vec<&Port>,
-        group: &Id,
-        desired: &DesiredState,
-        network: &PodNetwork,
-        ranges: &[IpNet],
+        &Shared { group, desired, network, ranges }: &Shared<'_>,
+        any_source: bool,
     ) -> Result<(), PortError> {
         let name = node.name();
         let host = &node.status.host.neutron_host;
@@ -360,19 +391,35 @@ impl<'a> NodeNetwork<'a> {
         }
         let plug = self.binder.bound_plug(name, host, &port).await?;
         let kube_proxy = desired.using_kube_proxy.contains(name);
-        let pairs = plan::address_pairs(network, &[ranges, &desired.chosen_ranges].concat(), kube_proxy);
+        let routed = [ranges, &desired.chosen_ranges].concat();
+        let set_pairs = |any_source| {
+            self.update_node_port(&port, group, plan::address_pairs(network, &routed, kube_proxy, any_source))
+        };
+        let any_source = match set_pairs(any_source).await {
+            // A cloud may forbid such a wide pair. The node then hides the clients, which is better than not connecting it.
+            Err(error) if any_source && error.refusal().is_some() => {
+                let message = format!("Pods do not see the clients of hostPorts and NodePorts on this node. {error}");
+                self.clients.events.warn(node.object_ref(&()), "ClientHidden", message, error.request_id());
+                set_pairs(false).await.map(|()| false)?
+            }
+            outcome => outcome.map(|()| any_source)?,
+        };
+        let node_interface = plan::node_interface(network, &port, &plug, ranges, &desired.namespace_ranges, kube_proxy);
+        let node_interface =
+            node_interface.map(|it| NodeInterface { chosen_ranges: desired.chosen_ranges.clone(), any_source, ..it });
+        if self.set_node_interface(node, node_interface).await? {
+            let services = if kube_proxy { "; its pods call Services through kube-proxy" } else { "" };
+            info!(port = %port.id, "Node {name} has port {} on the pod network{services}", port.id);
+        }
+        Ok(())
+    }
+
+    async fn update_node_port(&self, port: &Port, group: &Id, pairs: BTreeSet<String>) -> Result<(), openstack::Error> {
         let has_pairs = pairs == port.allowed_address_pairs.iter().map(|pair| pair.ip_address.clone()).collect();
         if !has_pairs || !port.admin_state_up || port.security_groups != [group.clone()] {
             let pairs: Vec<_> = pairs.iter().map(|range| json!({"ip_address": range})).collect();
             let changes = json!({"allowed_address_pairs": pairs, "security_groups": [group], "admin_state_up": true});
             self.clients.neutron.update_port(&port.id, changes).await?;
-        }
-        let node_interface = plan::node_interface(network, &port, &plug, ranges, &desired.namespace_ranges, kube_proxy);
-        let node_interface =
-            node_interface.map(|it| NodeInterface { chosen_ranges: desired.chosen_ranges.clone(), ..it });
-        if self.set_node_interface(node, node_interface).await? {
-            let services = if kube_proxy { "; its pods call Services through kube-proxy" } else { "" };
-            info!(port = %port.id, "Node {name} has port {} on the pod network{services}", port.id);
         }
         Ok(())
     }

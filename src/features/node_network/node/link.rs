@@ -64,8 +64,8 @@ pub async fn set_up(node_interface: NodeInterface, mtu: u32, software_checksums:
         }
         let existing = host.routes_besides(Some(&link)).await.doing("list the node's routes")?;
         let wanted = [routes::of_node(&node_interface), routes::to_chosen(&node_interface, &existing)].concat();
-        host.set_own_routes(&link, MAIN_TABLE, &wanted).await.doing("route the Service range")?;
-        host.set_own_routes(&link, REPLY_TABLE, &routes::of_replies(&node_interface)).await.doing("route replies")
+        host.set_own_routes(&link, MAIN_TABLE, &wanted, None).await.doing("route the Service range")?;
+        host.set_own_routes(&link, REPLY_TABLE, &routes::of_replies(&node_interface), None).await.doing("route replies")
     })
     .await
 }

@@ -1,7 +1,7 @@
 //! Generates the nftables table that protects the node from the pod network, and that gives everything which leaves
 //! through the node's port one of the port's addresses.
 
-use super::{LINK, REPLY_MARK};
+use super::{FORWARDED_MARK, LINK, REPLY_MARK};
 use crate::api::kuryr_node::{NodeInterface, NodeInterfaceSubnet};
 use crate::api::nftables::{Table, family_of};
 use crate::api::plug::MACVLAN_LINK;
@@ -43,12 +43,13 @@ pub fn table(node_interface: &NodeInterface) -> Table {
     let mark_reply = format!("ct direction reply {came_in} meta mark set meta mark | {REPLY_MARK:#x}");
     let unmark =
         format!("oifname {LINK} meta mark set 0 comment \"Open vSwitch would pass the mark on to its tunnel packet\"");
-    let guard = |elsewhere: String, more: Option<String>| {
+    let guard = |elsewhere: String, more: Vec<String>| {
         let known = ["ct state established,related accept".into(), "ct status dnat accept".into()];
         [elsewhere].into_iter().chain(known).chain(more).chain(["drop".into()])
     };
     let ping = "meta l4proto { icmp, ipv6-icmp } accept".into();
     let turn_back = node_interface.kube_proxy.then(|| format!("iifname {LINK} oifname {LINK} accept"));
+    let forwarded = turn_back.into_iter().chain([format!("ct mark & {FORWARDED_MARK:#x} != 0 accept")]).collect();
 
     let mut table = Table::default();
     table.add_chain(
@@ -62,12 +63,12 @@ pub fn table(node_interface: &NodeInterface) -> Table {
     table.add_chain(
         "guard_node",
         "type filter hook input priority 0",
-        guard(format!("iifname != {LINK} accept"), Some(ping)),
+        guard(format!("iifname != {LINK} accept"), vec![ping]),
     );
     table.add_chain(
         "guard_forwarding",
         "type filter hook forward priority 0",
-        guard(format!("iifname != {LINK} oifname != {LINK} accept"), turn_back),
+        guard(format!("iifname != {LINK} oifname != {LINK} accept"), forwarded),
     );
     table
 }

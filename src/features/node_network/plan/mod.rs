@@ -20,6 +20,8 @@ pub const BRIDGE_LINK: &str = "kuryr0-br";
 /// A bit of the packet mark that neither kube-proxy nor portmap uses. A packet that has it leaves through [`LINK`],
 /// which is how a reply goes back the way that its request came.
 pub const REPLY_MARK: u32 = 0x0800_0000;
+/// A bit of the connection mark. The table of Services sets it on the connections that the node may forward.
+pub const FORWARDED_MARK: u32 = 0x0400_0000;
 /// The routing table for replies that have [`REPLY_MARK`].
 pub const REPLY_TABLE: u32 = 107;
 

@@ -53,9 +53,22 @@ pub fn rules<'a>(
 /// Returns the allowed address pairs that a node's port needs for kube-proxy, whose replies come from cluster IPs. If
 /// OVN also has a load balancer for a cluster IP, it replaces that address with a pod's before the packet reaches the
 /// node, so the pod subnets are needed too. `ranges` are the Service ranges and the subnets that pods have chosen.
-pub fn address_pairs(network: &PodNetwork, ranges: &[IpNet], has_kube_proxy: bool) -> BTreeSet<String> {
-    let ranges = ranges.iter().chain(network.subnets.iter().map(|subnet| &subnet.cidr));
-    ranges.filter(|_| has_kube_proxy).map(ToString::to_string).collect()
+///
+/// With `any_source`, the port may also pass on packets that keep their client's address.
+pub fn address_pairs(
+    network: &PodNetwork,
+    ranges: &[IpNet],
+    has_kube_proxy: bool,
+    any_source: bool,
+) -> BTreeSet<String> {
+    let ranges =
+        ranges.iter().copied().chain(network.subnets.iter().map(|subnet| subnet.cidr)).filter(|_| has_kube_proxy);
+    ranges.chain(everybody(network).into_iter().filter(|_| any_source)).map(|range| range.to_string()).collect()
+}
+
+/// Returns the range of all addresses, for each IP family that pods have.
+pub fn everybody(network: &PodNetwork) -> Vec<IpNet> {
+    network.subnets.iter().map(|subnet| Family::of(subnet.cidr.addr()).all_addresses()).collect()
 }
 
 /// Returns the node's two addresses in each pod subnet. It returns `None` if the port lacks one, as it does after
@@ -91,6 +104,7 @@ pub fn node_interface(
         namespace_ranges: namespace_ranges.to_vec(),
         chosen_ranges: Vec::new(),
         kube_proxy,
+        any_source: false,
     })
 }
 
@@ -135,6 +149,7 @@ pub fn nested_node_interface(parent: &Port, own: &Port, subnets: &[Subnet]) -> O
         namespace_ranges: Vec::new(),
         chosen_ranges: Vec::new(),
         kube_proxy: false,
+        any_source: false,
     })
 }
 

@@ -1,5 +1,7 @@
 //! Computes the routes that come with a node's port: the node's own routes, and its pods' routes to kube-proxy.
 
+use std::net::IpAddr;
+
 use ipnet::IpNet;
 
 use crate::api::kuryr_node::{NodeInterface, NodeInterfaceSubnet};
@@ -9,7 +11,7 @@ use crate::api::vif::Route;
 fn routes_to(
     ranges: &[IpNet],
     node_interface: &NodeInterface,
-    hop: impl Fn(&NodeInterfaceSubnet) -> Option<std::net::IpAddr>,
+    hop: impl Fn(&NodeInterfaceSubnet) -> Option<IpAddr>,
 ) -> Vec<Route> {
     let route = |range: &IpNet| {
         Some(Route { destination: range.trunc(), gateway: hop(node_interface.subnet_for(range.addr())?) })
@@ -49,6 +51,15 @@ pub fn of_pods(node_interface: Option<&NodeInterface>) -> Vec<Route> {
         .filter(|it| it.kube_proxy)
         .map(|it| routes_to(&it.service_ranges, it, |subnet| Some(subnet.address)))
         .unwrap_or_default()
+}
+
+/// Returns routes to the ranges that `gateway`'s node reaches, for a machine that has the routes `existing`. A range that
+/// overlaps one of those is left out.
+pub fn through_node(node_interface: &NodeInterface, gateway: IpAddr, existing: &[Route]) -> Vec<Route> {
+    let is_free =
+        |range: &IpNet| range.addr().is_ipv4() == gateway.is_ipv4() && !existing.iter().any(|it| overlaps(range, it));
+    let ranges = IpNet::aggregate(&node_interface.ranges().filter(is_free).collect());
+    ranges.into_iter().map(|destination| Route { destination, gateway: Some(gateway) }).collect()
 }
 
 /// Whether our route to `range` would take traffic from the node's `route`, or lose traffic to it. A wider route

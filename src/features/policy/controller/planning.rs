@@ -219,6 +219,8 @@ impl PolicyReconciler<'_> {
                 false => Proxy::From(addresses.amphorae.clone()),
             }),
             has_kube_proxy: nodes.iter().any(|node| node.hides_pods()),
+            shows_clients: !self.settings.pods.per_namespace
+                && nodes.iter().flat_map(|it| &it.spec.node_interface).any(|it| it.any_source),
             nodes_without_hooks: nodes
                 .iter()
                 .filter(|it| !it.serves_cluster_ips())

@@ -98,6 +98,8 @@ pub struct Environment {
     pub proxy: Option<Proxy>,
     /// Whether some pods call cluster IPs through kube-proxy.
     pub has_kube_proxy: bool,
+    /// Whether a `hostPort` and `externalTrafficPolicy: Local` show a pod the address of a client outside.
+    pub shows_clients: bool,
     /// The nodes that do not serve cluster IPs themselves.
     pub nodes_without_hooks: BTreeSet<String>,
     pub original_groups: OriginalGroups,

@@ -45,13 +45,15 @@ pub fn add_hidden_client_notices<'a>(
             add_notice(format!("For Service {service}, kube-proxy"));
         } else if matches!(environment.proxy, Some(Proxy::Unknown)) {
             add_notice(format!("For Service {service}, Amphora with member_mode = L2"));
+        } else if environment.shows_clients && frontend.service.keeps_client_address() {
+            continue;
         } else if frontend.port.node_port.is_some() {
             add_notice(format!("The NodePort of Service {service}"));
         } else if !spec.external_ips.is_empty() {
             add_notice(format!("A node that serves an external IP of Service {service}"));
         }
     }
-    for pod in index.selected_by(policy) {
+    for pod in index.selected_by(policy).filter(|_| !environment.shows_clients) {
         let backend = |port: &PortMapping| Backend::of_pod(pod, None, port.protocol, port.container_port, index);
         if pod.spec.host_ports.iter().map(backend).any(|backend| restricts_clients(&backend)) {
             return add_notice("A hostPort".into());

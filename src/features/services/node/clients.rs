@@ -46,7 +46,9 @@ impl ServiceAgent {
     }
 
     pub(super) async fn update_clients(&self) -> Result<(), Error> {
-        self.context.ports.wait_until_synced().await;
+        if self.stand_in.is_none() {
+            self.context.ports.wait_until_synced().await;
+        }
         let Some(mut clients) = Clients::open(&self.context.mounts()) else { return Ok(()) };
         // This is read before the attachments, so that a pod which is added meanwhile is not taken for one that is gone.
         let before = clients.all();

@@ -2,20 +2,25 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
-use tokio::time::timeout;
+use tokio::time::sleep;
 use tracing::warn;
 
 use super::ServiceAgent;
+use super::replies::PreparedPods;
 use crate::api::ObjectKey;
 use crate::api::nftables::Table;
+use crate::api::service::Protocol;
 use crate::datapath::nft::ManagedTable;
 use crate::datapath::{Error, netfilter, own_addresses};
-use crate::features::services::plan::proxy::forwarding::{Forwarding, ServiceForwarding, through_load_balancers};
+use crate::features::services::plan::proxy::forwarding::{
+    Forwarding, ServiceForwarding, client_keeping_ports, through_load_balancers,
+};
 use crate::features::services::plan::proxy::nftables::{TABLE, table};
 use crate::features::services::plan::proxy::udp::UdpTargets;
 use crate::features::services::plan::proxy::view::ClusterView;
@@ -77,12 +82,20 @@ impl ServiceAgent {
         let (udp, tracked_udp) = Default::default();
         let mut applied =
             Applied { table: ManagedTable::new(TABLE), udp, tracked_udp, has_warned_of_udp: false, is_removed: false };
+        let mut prepared = PreparedPods::default();
+        let mut keeping_clients = Vec::new();
         loop {
-            let has_changed = timeout(POLL_INTERVAL, changes.next()).await.is_ok();
+            let mut has_changed = tokio::select! {
+                _ = changes.next() => true,
+                () = context.sandbox_added.notified() => false,
+                () = sleep(POLL_INTERVAL) => false,
+            };
+            let ready = self.prepare_pods(&mut prepared).await;
+            has_changed |= std::mem::replace(&mut keeping_clients, ready) != keeping_clients;
             let spec = context.own_node().map(|node| (node.spec.node_interface.is_some(), node.spec.disconnected));
             let outcome = match spec {
                 Some((false, true)) => applied.remove().await,
-                Some((true, _)) if has_changed && let Some((table, udp)) = self.wanted_table() => {
+                Some((true, _)) if has_changed && let Some((table, udp)) = self.wanted_table(&keeping_clients) => {
                     applied.set(table, udp).await
                 }
                 _ => applied.repair().await,
@@ -95,27 +108,42 @@ impl ServiceAgent {
         }
     }
 
-    /// Returns `None` until all that the table depends on is known.
-    fn wanted_table(&self) -> Option<(Table, UdpTargets)> {
-        // A stopped kube-proxy would never open a new NodePort, so our translations take over from its rules.
-        let has_kube_proxy = (*self.context.kube_proxy.borrow())? == KubeProxy::Running;
-        let table = |relays, own_ports, services| {
-            table(&Forwarding { relays, own_ports, services: if has_kube_proxy { Vec::new() } else { services } })
+    async fn prepare_pods(&self, prepared: &mut PreparedPods) -> Vec<(SocketAddr, Protocol)> {
+        let (ports, view) = match &*self.forwarding.borrow() {
+            Some(Source::Services(view, services)) => {
+                (client_keeping_ports(view, services.values().map(|(_, it)| it)), view.clone())
+            }
+            _ => return Vec::new(),
         };
-        let source = self.forwarding.borrow();
-        let fallback;
-        match source.as_ref()? {
+        let Some(interface) = &view.interface else { return Vec::new() };
+        prepared.prepare(&self.context, interface, ports).await
+    }
+
+    /// Returns `None` until all that the table depends on is known.
+    fn wanted_table(&self, keeping_clients: &[(SocketAddr, Protocol)]) -> Option<(Table, UdpTargets)> {
+        // A stopped kube-proxy would never open a new NodePort, so our translations take over from its rules.
+        let is_ours = (*self.context.kube_proxy.borrow())? != KubeProxy::Running;
+        match self.forwarding.borrow().as_ref()? {
             Source::Services(view, services) => {
-                let mut services = Vec::from_iter(services.values());
+                let mut services = Vec::from_iter(services.values().filter(|_| is_ours));
                 services.sort_by_key(|(created, _)| *created);
-                Some(table(&view.relays, &view.own_ports, services.into_iter().map(|(_, it)| it).collect()))
+                let off_nodes = view.api_servers.iter().copied().filter(|it| !view.node_addresses.contains(it));
+                Some(table(&Forwarding {
+                    relays: &view.relays,
+                    own_ports: &view.own_ports,
+                    services: services.into_iter().map(|(_, service)| service).collect(),
+                    keeping_clients,
+                    api_servers: &Vec::from_iter(off_nodes),
+                    ranges: &Vec::from_iter(view.interface.iter().flat_map(|interface| interface.ranges())),
+                }))
             }
             Source::LoadBalancers => {
                 let mut kuryr_lbs = Some(&self.context.load_balancers).filter(|it| it.has_synced())?.all();
                 kuryr_lbs.sort_by_key(|it| (it.metadata.creation_timestamp.clone(), it.key()));
                 let specs = Vec::from_iter(kuryr_lbs.iter().filter(|it| !it.is_terminating()).map(|it| &it.spec));
-                fallback = through_load_balancers(&self.context.settings.node_name.value, &specs);
-                Some(table(&fallback.0, &fallback.0, fallback.1.iter().collect()))
+                let (relays, services) = &through_load_balancers(&self.context.settings.node_name.value, &specs);
+                let services = services.iter().filter(|_| is_ours).collect();
+                Some(table(&Forwarding { relays, own_ports: relays, services, ..Forwarding::default() }))
             }
         }
     }

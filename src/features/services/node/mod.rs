@@ -2,14 +2,17 @@
 //!
 //! This file watches Services and EndpointSlices, and plans each Service that changes. `hooks` writes the plans into
 //! the kernel's maps, and [`clients`] says whose calls the hooks translate. `forwarding` maintains the nftables table,
-//! and `health_checks` answers on each `healthCheckNodePort`. None of them waits for another, or for Octavia.
+//! with the help of `replies`, and `health_checks` answers on each `healthCheckNodePort`. None of them waits for
+//! another, or for Octavia. `api_server` runs some of this on a machine that has an API server and is no node.
 //!
 //! [`udp_flows`] is separate from all that, and serves the clients that go through a load balancer.
 
+mod api_server;
 pub mod clients;
 mod forwarding;
 mod health_checks;
 mod hooks;
+mod replies;
 mod report;
 pub mod udp_flows;
 mod watches;
@@ -19,11 +22,13 @@ use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use futures::StreamExt;
 use jiff::Timestamp;
 use kube::Resource;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout_at};
 
+pub use self::api_server::{is_api_server_only, serve_api_server};
 use self::clients::Cookies;
 use self::forwarding::Source;
 use self::health_checks::HealthCheck;
@@ -46,6 +51,8 @@ const FALLBACK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct ServiceAgent {
     context: Arc<NodeContext>,
+    /// On an API server's machine, this is the KuryrNode that stands in for the one that it lacks.
+    stand_in: Option<Mutex<Arc<KuryrNode>>>,
     caches: Caches,
     pending: Mutex<Pending>,
     /// Is notified when `pending` has grown.
@@ -77,6 +84,7 @@ struct EndpointChange {
 impl ServiceAgent {
     pub fn new(context: Arc<NodeContext>) -> Self {
         Self {
+            stand_in: None,
             caches: Caches::new(),
             pending: Mutex::default(),
             has_pending: Notify::new(),
@@ -92,6 +100,11 @@ impl ServiceAgent {
     }
 
     pub async fn run(&self, health: &Health) -> Infallible {
+        // Until the machine has a KuryrNode, it may turn out to be no node.
+        let mut changes = self.context.nodes.changes().boxed();
+        while self.context.own_node().is_none() {
+            changes.next().await;
+        }
         tokio::select! {
             biased;
             never = self.run_watches(health) => never,
@@ -148,9 +161,9 @@ impl ServiceAgent {
     /// again. For the same reason, `own` keeps the last KuryrNode of ours that had a spec.
     fn view(&self, own: &mut Arc<KuryrNode>) -> Option<ClusterView> {
         let key = self.context.node_key();
-        match self.caches.nodes.get(&key).filter(|node| node.spec.host.is_some() || own.spec.host.is_none()) {
-            Some(current) => *own = current,
-            None => Arc::make_mut(own).metadata.name = Some(key.name),
+        let current = self.stand_in.as_ref().map(|node| lock(node).clone()).or_else(|| self.caches.nodes.get(&key));
+        if let Some(current) = current.filter(|node| node.spec.host.is_some() || own.spec.host.is_none()) {
+            *own = current;
         }
         let others = self.caches.nodes.all();
         let mut nodes =
@@ -217,6 +230,11 @@ impl ServiceAgent {
              backends. Split the Service, or raise [cni_daemon] max_service_backends.",
             self.context.settings.node_name.value, self.context.settings.max_backends
         )
+    }
+
+    fn view_changed(&self) {
+        lock(&self.pending).is_view_outdated = true;
+        self.has_pending.notify_one();
     }
 
     fn enqueue(&self, owner: Owner, change: Option<EndpointChange>) {

@@ -14,7 +14,7 @@ use crate::api::service::{EndpointSlice, Service};
 use crate::clients::kubernetes::{Cache, Error};
 use crate::features::services::plan::external_ips::API_SERVICE;
 use crate::features::services::plan::proxy::table::Owner;
-use crate::runtime::{Health, clock, lock};
+use crate::runtime::{Health, clock};
 
 /// If the lists take longer than this, the daemon checks whether it lacks the rights for them.
 const LIST_PATIENCE: Duration = Duration::from_secs(2);
@@ -60,10 +60,6 @@ impl ServiceAgent {
         let client = &self.context.cluster;
         let all = watcher::Config::default;
         let started = clock::now();
-        let view_changed = || {
-            lock(&self.pending).is_view_outdated = true;
-            self.has_pending.notify_one();
-        };
         let slice_changed = |slice: &EndpointSlice| {
             // A slice that has been deleted or listed again still has the time of its last change.
             let is_present = slices.get(&ObjectKey::of(&slice.metadata)).is_some();
@@ -71,7 +67,7 @@ impl ServiceAgent {
             let change = slices.has_synced().then(|| EndpointChange { received: Instant::now(), triggered });
             slice.service_key().into_iter().for_each(|key| self.enqueue(Owner::Service(key), change));
             if slice.service == API_SERVICE {
-                view_changed();
+                self.view_changed();
             }
         };
         // The slices of a headless Service are of no use here, and may be large.
@@ -79,8 +75,8 @@ impl ServiceAgent {
         tokio::select! {
             never = services.run_watch(client, all(), health, |it| self.enqueue(Owner::Service(it.key()), None)) => never,
             never = slices.run_watch(client, with_cluster_ip, health, slice_changed) => never,
-            never = nodes.run_watch(client, all(), health, |_| view_changed()) => never,
-            never = cluster.run_watch(client, all(), health, |_| view_changed()) => never,
+            never = nodes.run_watch(client, all(), health, |_| self.view_changed()) => never,
+            never = cluster.run_watch(client, all(), health, |_| self.view_changed()) => never,
         }
     }
 

@@ -36,6 +36,15 @@ impl Provider {
     }
 }
 
+fn candidates(named: Option<&str>) -> Vec<&str> {
+    named.map_or(vec![AMPHORA, "octavia", OVN], |name| vec![name])
+}
+
+/// Returns the provider that a cluster without load balancers gets.
+pub fn first_offered<'a>(named: Option<&'a str>, offered: &[String]) -> Option<&'a str> {
+    candidates(named).into_iter().find(|name| offered.iter().any(|offer| offer == name))
+}
+
 /// Whether this provider is a proxy, so that members see the load balancer's address instead of the client's.
 pub fn hides_client_addresses(provider: &str) -> bool {
     !provider.is_empty() && provider != OVN
@@ -64,9 +73,9 @@ pub fn choose_provider(
     offered: &[String],
     minor_version: Option<u32>,
 ) -> Result<(Provider, Option<Problem>), Problem> {
-    let candidates = settings.provider.value.as_deref().map_or(vec![AMPHORA, "octavia", OVN], |name| vec![name]);
-    let name = candidates.iter().find(|name| offered.iter().any(|offer| offer == *name)).ok_or_else(|| {
-        let cause = format!("Octavia has no provider {}", candidates.join(" or "));
+    let named = settings.provider.value.as_deref();
+    let name = &first_offered(named, offered).ok_or_else(|| {
+        let cause = format!("Octavia has no provider {}", candidates(named).join(" or "));
         settings.provider.place.problem(cause, format!("Name one that it has: {}", offered.join(", ")))
     })?;
     let algorithm = algorithm_for(name, settings);

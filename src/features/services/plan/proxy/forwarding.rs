@@ -1,9 +1,11 @@
 //! Plans where a node sends the packets that arrive for a Service: on a NodePort, on an external IP, or on the address
 //! of another controller's load balancer.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
+use serde_json::json;
 
 use super::PortPlan;
 use super::endpoints::distinct;
@@ -11,6 +13,7 @@ use super::view::ClusterView;
 use crate::api::kuryr_load_balancer::KuryrLoadBalancerSpec;
 use crate::api::kuryr_node::HostPort;
 use crate::api::service::{Protocol, Service};
+use crate::api::strong_digest;
 use crate::config::{GrantList, Grants};
 use crate::features::services::plan::exposure::requested_source_ranges;
 use crate::features::services::plan::external_ips::{Translation, UsedAddresses, translation};
@@ -59,6 +62,12 @@ pub struct Forwarding<'a> {
     pub own_ports: &'a [HostPort],
     /// If two Services ask for the same address and port, the first one gets it.
     pub services: Vec<&'a ServiceForwarding>,
+    /// The ports of the pods that are ready to see their clients' own addresses.
+    pub keeping_clients: &'a [(SocketAddr, Protocol)],
+    /// The API servers that are on no node, and which may reach the pod network through this one.
+    pub api_servers: &'a [IpAddr],
+    /// The ranges of the pod network.
+    pub ranges: &'a [IpNet],
 }
 
 pub(super) fn of_service(service: &Service, plans: &[PortPlan<'_>], view: &ClusterView) -> Option<ServiceForwarding> {
@@ -84,7 +93,7 @@ pub(super) fn of_service(service: &Service, plans: &[PortPlan<'_>], view: &Clust
             protocol,
             node_port: port.node_port,
             backends: if is_published { reachable(&endpoints.cluster) } else { Vec::new() },
-            local: (service.spec.external_traffic_policy == "Local").then(|| reachable(&endpoints.local)),
+            local: service.keeps_client_address().then(|| reachable(&endpoints.local)),
             relayed,
         })
     };
@@ -92,10 +101,24 @@ pub(super) fn of_service(service: &Service, plans: &[PortPlan<'_>], view: &Clust
     (!ports.is_empty()).then(|| ServiceForwarding { addresses, ports, affinity_seconds: service.affinity_seconds() })
 }
 
+/// Returns the ports of this node's pods that should see their clients' own addresses. The replies must come back
+/// through the node, which a pod can arrange only if it is on the node's subnet.
+pub fn client_keeping_ports<'a>(
+    view: &ClusterView,
+    services: impl Iterator<Item = &'a ServiceForwarding>,
+) -> BTreeSet<(SocketAddr, Protocol)> {
+    let Some(interface) = view.interface.as_ref().filter(|it| it.any_source) else { return BTreeSet::new() };
+    let local =
+        services.flat_map(|it| &it.ports).flat_map(|port| port.local.iter().flatten().map(|it| (*it, port.protocol)));
+    let is_on_subnet = |address: IpAddr| interface.subnet_for(address).is_some_and(|it| it.cidr.contains(&address));
+    let host_ports = view.pod_ports.iter().map(|port| (port.via, port.protocol));
+    local.chain(host_ports).filter(|(backend, _)| is_on_subnet(backend.ip())).collect()
+}
+
 /// Keeps at most `limit` backends. Each node keeps different ones, so that all of them get traffic.
 fn some_of(mut backends: Vec<SocketAddr>, limit: usize, node: &str) -> Vec<SocketAddr> {
     if backends.len() > limit {
-        backends.sort_by_cached_key(|backend| crate::api::strong_digest(&serde_json::json!([node, backend])));
+        backends.sort_by_cached_key(|backend| strong_digest(&json!([node, backend])));
         backends.truncate(limit);
     }
     backends

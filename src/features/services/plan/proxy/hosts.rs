@@ -3,7 +3,7 @@
 //! A node may be a hypervisor, so only the ports that Kubernetes knows of are opened.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use ipnet::IpNet;
@@ -66,7 +66,12 @@ impl Draft {
                 self.open_on_node(hosts, mapping.protocol, mapping.host_port, mapping.host_ip);
                 continue;
             }
-            for address in self.addresses(mapping.host_ip) {
+            // Only the node's own calls can reach its loopback address. portmap serves none over IPv6.
+            let loopback = match mapping.host_ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into()) {
+                IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Some(Ipv4Addr::LOCALHOST.into()),
+                named => Some(named).filter(|it| it.is_ipv4() && it.is_loopback()),
+            };
+            for address in self.addresses(mapping.host_ip).into_iter().chain(loopback) {
                 if let Some(own) = pod.status.addresses.iter().find(|own| own.is_ipv4() == address.is_ipv4()) {
                     self.open(
                         mapping.protocol,

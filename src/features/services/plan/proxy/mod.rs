@@ -8,8 +8,10 @@
 //! - A packet from outside meets nftables. [`forwarding`] plans where it goes, [`nftables`] writes the rules, and
 //!   [`udp`] finds the tracked connections that a change makes stale.
 //!
-//! The controller uses [`hosts`] to tell the nodes about each other.
+//! The controller uses [`hosts`] to tell the nodes about each other. [`api_server`] plans for a machine that has an API
+//! server and is no node.
 
+pub mod api_server;
 mod endpoints;
 pub mod forwarding;
 mod frontends;

@@ -2,19 +2,20 @@
 //! it, so no text that a user wrote can reach nft.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 
 use super::forwarding::{Forwarding, PortForwarding, ServiceForwarding};
 use super::udp::UdpTargets;
+use crate::api::Mac;
 use crate::api::nftables::{Table, family_of};
 use crate::api::service::Protocol;
-use crate::features::node_network::plan::REPLY_MARK;
+use crate::features::node_network::plan::{FORWARDED_MARK, LINK, REPLY_MARK};
 
 pub const TABLE: &str = "kuryr-services";
-/// A bit of the connection mark that says that this table chose the connection's backend.
-const FORWARDED_MARK: u32 = 0x0400_0000;
+/// The table in a pod that sees its clients' own addresses.
+pub const POD_TABLE: &str = "kuryr";
 
 /// The packets that one entry of the table matches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -63,7 +64,42 @@ pub fn table(forwarding: &Forwarding<'_>) -> (Table, UdpTargets) {
     }
     builder.add_dispatch();
     builder.add_routing(forwarding);
+    builder.add_sources(forwarding);
     (builder.table, builder.udp)
+}
+
+/// Returns the table that marks a pod's replies to what the node has sent from `node_mac`, so that they go back to the
+/// node and not to the router.
+pub fn pod_table(node_mac: Mac) -> Table {
+    let mark_request = format!("ether saddr {node_mac} ct state new ct mark set ct mark | {REPLY_MARK:#x}");
+    let mark_reply =
+        format!("ct direction reply ct mark & {REPLY_MARK:#x} != 0 meta mark set meta mark | {REPLY_MARK:#x}");
+    let mut table = Table::default();
+    table.add_chain("mark_arriving", "type filter hook prerouting priority -150", [mark_request, mark_reply.clone()]);
+    table.add_chain("mark_own", "type route hook output priority -150", [mark_reply]);
+    table
+}
+
+/// Returns an nft set of the ranges that are in the address's family, or `None` if there are none.
+fn set_of(ranges: &[IpNet], family_of: IpAddr) -> Option<String> {
+    let ranges =
+        IpNet::aggregate(&ranges.iter().copied().filter(|it| it.addr().is_ipv4() == family_of.is_ipv4()).collect());
+    (!ranges.is_empty()).then(|| format!("{{ {} }}", Vec::from_iter(ranges.iter().map(ToString::to_string)).join(", ")))
+}
+
+/// Returns the condition that a packet goes to one of these ports, for each family that has any.
+fn to_ports(ports: &[(SocketAddr, Protocol)]) -> Vec<(IpAddr, String)> {
+    let of_family = |is_ipv4| {
+        let ports = Vec::from_iter(ports.iter().filter(|(address, _)| address.is_ipv4() == is_ipv4));
+        let first = ports.first()?.0.ip();
+        let keys =
+            ports.iter().map(|(it, protocol)| format!("{} . {} . {}", it.ip(), protocol.lower_case(), it.port()));
+        Some((
+            first,
+            format!("{} daddr . meta l4proto . th dport {{ {} }}", family_of(first).0, Vec::from_iter(keys).join(", ")),
+        ))
+    };
+    [true, false].into_iter().filter_map(of_family).collect()
 }
 
 fn name_of(address: SocketAddr, protocol: Protocol) -> String {
@@ -116,10 +152,7 @@ fn add_choice(
 /// Adds a chain that lets only the clients in `ranges` go on to `next`, and returns its name.
 fn add_source_check(table: &mut Table, address: SocketAddr, ranges: &[IpNet], next: &str) -> String {
     let (ip, _) = family_of(address.ip());
-    let ranges =
-        IpNet::aggregate(&ranges.iter().copied().filter(|range| range.addr().is_ipv4() == address.is_ipv4()).collect());
-    let listed = Vec::from_iter(ranges.iter().map(ToString::to_string)).join(", ");
-    let allowed = (!ranges.is_empty()).then(|| format!("{ip} saddr {{ {listed} }} goto {next}"));
+    let allowed = set_of(ranges, address.ip()).map(|ranges| format!("{ip} saddr {ranges} goto {next}"));
     let chain = format!("sources-{next}");
     table.add_chain(&chain, "", allowed.into_iter().chain(["drop".into()]));
     chain
@@ -230,26 +263,42 @@ impl Builder {
     /// So a forwarded packet leaves through the node's Neutron port, unless it is for a port that pods may call anyway.
     fn add_routing(&mut self, forwarding: &Forwarding<'_>) {
         let is_forwarded = format!("ct direction original ct mark & {FORWARDED_MARK:#x} != 0");
-        let direct = [true, false].into_iter().filter_map(|is_ipv4| {
-            let ports = Vec::from_iter(forwarding.own_ports.iter().filter(|it| it.address.is_ipv4() == is_ipv4));
-            let (ip, _) = family_of(ports.first()?.address.ip());
-            let keys = ports
-                .iter()
-                .map(|it| format!("{} . {} . {}", it.address.ip(), it.protocol.lower_case(), it.address.port()));
-            Some(format!("{ip} daddr . meta l4proto . th dport {{ {} }} return", Vec::from_iter(keys).join(", ")))
+        let own_ports = Vec::from_iter(forwarding.own_ports.iter().map(|port| (port.address, port.protocol)));
+        let direct = to_ports(&own_ports).into_iter().map(|(_, condition)| format!("{condition} return"));
+        let from_api_servers = forwarding.api_servers.iter().filter_map(|&server| {
+            let (ip, _) = family_of(server);
+            let to_pods = format!("{ip} daddr {}", set_of(forwarding.ranges, server)?);
+            Some(format!(
+                "iifname != {LINK} {ip} saddr {server} {to_pods} ct state new ct mark set ct mark | {FORWARDED_MARK:#x}"
+            ))
         });
+        let route = format!("{is_forwarded} jump route");
         let table = &mut self.table;
         table.add_chain("route", "", direct.chain([format!("meta mark set meta mark | {REPLY_MARK:#x}")]));
         table.add_chain(
             "route_arriving",
             "type filter hook prerouting priority -95",
-            [format!("{is_forwarded} jump route")],
+            from_api_servers.chain([route.clone()]),
         );
-        table.add_chain("route_own", "type route hook output priority -95", [format!("{is_forwarded} jump route")]);
+        table.add_chain("route_own", "type route hook output priority -95", [route]);
         let stayed = format!("{is_forwarded} meta mark & {REPLY_MARK:#x} != 0 drop");
         table.add_chain("guard_node", "type filter hook input priority 0", [stayed]);
-        // The table `kuryr` comes first, and has already given a source to the packets for the pod network.
-        let to_api_server = format!("{is_forwarded} oifname != lo masquerade");
-        table.add_chain("sources", "type nat hook postrouting priority 96", [to_api_server]);
+    }
+
+    /// The table `kuryr` replaces the source of all that goes to the pod network. One of these chains comes before it,
+    /// and the other after.
+    fn add_sources(&mut self, forwarding: &Forwarding<'_>) {
+        let keep = to_ports(forwarding.keeping_clients).into_iter().filter_map(|(backend, to_pod)| {
+            let (ip, _) = family_of(backend);
+            // A client outside must not pass for a pod, which NetworkPolicies may trust.
+            let from_outside = format!(
+                "iifname != {LINK} fib saddr type != local {ip} saddr != {}",
+                set_of(forwarding.ranges, backend)?
+            );
+            Some(format!("oifname {LINK} ct status dnat {from_outside} {to_pod} snat {ip} to {ip} saddr"))
+        });
+        self.table.add_chain("keep_clients", "type nat hook postrouting priority 90", keep);
+        let to_api_server = format!("ct mark & {FORWARDED_MARK:#x} != 0 oifname != lo masquerade");
+        self.table.add_chain("sources", "type nat hook postrouting priority 96", [to_api_server]);
     }
 }

@@ -26,6 +26,8 @@ pub struct ClusterView {
     pub relays: Vec<HostPort>,
     /// This node's host ports, which include the API server that it relays to.
     pub own_ports: Vec<HostPort>,
+    /// Those of them that lead to a pod.
+    pub pod_ports: Vec<HostPort>,
     /// The address of the Neutron port of the node that lists each address.
     neutron_addresses: HashMap<IpAddr, IpAddr>,
     /// Where a pod's call to each host port goes. An API server may have several relays.
@@ -44,6 +46,7 @@ impl ClusterView {
             hosts: Hosts::of_kuryr_nodes(nodes.iter().copied()),
             relays: own.relayed_ports().copied().collect(),
             own_ports: own.host_ports().copied().collect(),
+            pod_ports: own.pod_ports().copied().collect(),
             cluster,
             api_servers,
             ..Self::default()
@@ -54,7 +57,7 @@ impl ClusterView {
             view.node_addresses.extend(&host.addresses);
             view.neutron_addresses.extend(host.addresses.iter().filter_map(on_neutron));
             view.host_network.insert(node.name().into(), host.namespaces.clone());
-            for port in host.ports.iter().filter(|port| port.via != port.address) {
+            for port in host.ports.iter().filter(|port| port.via != port.address && !port.address.ip().is_loopback()) {
                 view.host_ports.entry((port.address, port.protocol)).or_default().push(port.via);
             }
         }
@@ -92,16 +95,20 @@ impl ClusterView {
         distinct(translated.into_iter())
     }
 
-    /// Returns the frontends through which pods reach the nodes' addresses.
+    /// Returns the frontends through which pods reach the nodes' addresses, and through which the node reaches its
+    /// `hostPort`s on loopback.
     pub fn host_port_frontends(&self) -> Vec<(FrontendKey, Frontend)> {
-        let hooked = self.host_ports.iter().filter(|((_, protocol), _)| *protocol != Protocol::Sctp);
-        let frontend = |(&(address, protocol), via): (_, &Vec<_>)| {
+        let for_pods =
+            self.host_ports.iter().map(|(&(address, protocol), via)| (address, protocol, Scope::Pods, via.clone()));
+        let on_loopback = self.pod_ports.iter().filter(|port| port.address.ip().is_loopback());
+        let all = for_pods.chain(on_loopback.map(|port| (port.address, port.protocol, Scope::Host, vec![port.via])));
+        let frontend = |(address, protocol, scope, via): (_, _, _, Vec<_>)| {
             (
-                FrontendKey { address, protocol, scope: Scope::Pods },
-                Frontend { backends: distinct(via.iter().copied()), ..Frontend::default() },
+                FrontendKey { address, protocol, scope },
+                Frontend { backends: distinct(via.into_iter()), ..Frontend::default() },
             )
         };
-        hooked.map(frontend).collect()
+        all.filter(|(_, protocol, ..)| *protocol != Protocol::Sctp).map(frontend).collect()
     }
 
     /// Whether `use_kube_proxy` leaves the cluster IPs on this node to kube-proxy.

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::super::forwarding::{Forwarding, through_load_balancers};
+use super::super::forwarding::{Forwarding, client_keeping_ports, through_load_balancers};
 use super::super::nftables::table;
 use super::super::udp::UdpTargets;
 use super::{Case, web};
@@ -13,7 +13,12 @@ use crate::testing::from;
 fn tables(cases: &[&Case]) -> (Table, UdpTargets) {
     let planned = Vec::from_iter(cases.iter().filter_map(|case| case.plan().forwarding));
     let view = web(json!({})).view();
-    table(&Forwarding { relays: &view.relays, own_ports: &view.own_ports, services: planned.iter().collect() })
+    table(&Forwarding {
+        relays: &view.relays,
+        own_ports: &view.own_ports,
+        services: planned.iter().collect(),
+        ..Forwarding::default()
+    })
 }
 
 /// Follows the rules from a chain's entry for `key`, and returns the rules at the end without the one that marks.
@@ -94,6 +99,17 @@ fn another_controllers_address_admits_only_the_source_ranges() {
 }
 
 #[test]
+fn only_a_local_backend_on_the_nodes_subnet_sees_its_clients_and_only_if_neutron_allows_it() {
+    let ports = |case: &Case| json!(client_keeping_ports(&case.view(), case.plan().forwarding.iter()));
+    let backends =
+        |spec| node_port(spec).ready("10.244.0.5", "node1").ready("10.244.0.6", "node2").ready("10.128.0.5", "node1");
+    let local = backends(json!({"externalTrafficPolicy": "Local"}));
+    assert_eq!(ports(&local), json!([["10.244.0.5:8080", "TCP"], ["10.244.0.5:8080", "UDP"]]));
+    assert_eq!(ports(&backends(json!({}))), json!([]));
+    assert_eq!(ports(&local.with(|it| it.own.spec.node_interface.as_mut().unwrap().any_source = false)), json!([]));
+}
+
+#[test]
 fn a_huge_service_gets_a_bounded_number_of_rules() {
     let case = (0..4000)
         .fold(node_port(json!({})), |case, n| case.ready(&format!("10.244.{}.{}", 1 + n / 250, n % 250), "node2"));
@@ -106,7 +122,12 @@ fn without_its_services_a_node_forwards_to_the_cluster_ip() {
         json!({"clusterIPs": ["10.96.0.7"], "ports": [{"port": 80, "protocol": "TCP", "targetPort": "80", "nodePort": 30080}]}),
     );
     let (relays, services) = through_load_balancers("node1", &[&spec]);
-    let (table, _) = table(&Forwarding { relays: &relays, own_ports: &relays, services: services.iter().collect() });
+    let (table, _) = table(&Forwarding {
+        relays: &relays,
+        own_ports: &relays,
+        services: services.iter().collect(),
+        ..Forwarding::default()
+    });
     assert!(rules_for(&table, "arriving", "tcp . 30080").unwrap()[0].ends_with("dnat ip to 10.96.0.7:80"));
 }
 

@@ -53,6 +53,7 @@ fn pod(host_network: bool, port: Value) -> Value {
 fn a_host_port_leads_to_its_pod_and_a_declared_port_to_the_node() {
     let pods = [pod(false, json!({"containerPort": 80, "hostPort": 8080})), pod(true, json!({"containerPort": 9100}))];
     let expected = [
+        "TCP 127.0.0.1:8080 10.244.0.5:80",
         "TCP 192.0.2.11:8080 10.244.0.5:80",
         "TCP 192.0.2.11:9100 10.244.0.11:9100",
         "UDP 192.0.2.11:53 10.244.0.11:53",
@@ -61,11 +62,14 @@ fn a_host_port_leads_to_its_pod_and_a_declared_port_to_the_node() {
 }
 
 #[test]
-fn nothing_opens_for_a_loopback_port_a_finished_pod_or_a_tenants_endpoint() {
+fn pods_get_nothing_for_a_loopback_port_a_finished_pod_or_a_tenants_endpoint() {
     let mut finished = pod(true, json!({"containerPort": 22}));
     finished["status"]["phase"] = json!("Succeeded");
     let pods = [pod(false, json!({"containerPort": 80, "hostPort": 80, "hostIP": "127.0.0.1"})), finished];
-    assert_eq!(ports(&pods, &[("shop", "192.0.2.11", 22), ("bar", "192.0.2.10", 3306)], &[]), [""; 0]);
+    assert_eq!(
+        ports(&pods, &[("shop", "192.0.2.11", 22), ("bar", "192.0.2.10", 3306)], &[]),
+        ["TCP 127.0.0.1:80 10.244.0.5:80"]
+    );
 }
 
 #[test]
