@@ -23,7 +23,7 @@ MAKEFLAGS += --no-print-directory
 
 .PHONY: help demo test lint lint-packages test-unit test-controller test-lab test-slow test-services test-policy test-ovs test-recovery
 .PHONY: test-upgrade test-takeover test-packages test-bootstrap test-operations test-bindings test-choices test-ingress
-.PHONY: chaos fuzz bench scale build deb rpm image lab-image stand-ins clean root rust lint-and-build
+.PHONY: conformance chaos fuzz bench scale build deb rpm image lab-image stand-ins clean root rust lint-and-build
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
@@ -51,9 +51,10 @@ lint: rust $(VENV)/installed ## Check the format and lint Rust, its crates, shel
 	shellcheck --external-sources $$(tools/scripts shell)
 	$(KEEP) $(VENV)/bin/ruff check $$(tools/scripts python)
 	$(KEEP) $(VENV)/bin/ruff format --check $$(tools/scripts python)
-	$(KEEP) $(VENV)/bin/mypy $$(tools/scripts python | grep -v -e ^tests/e2e/ -e ^tests/bench/)
-	@# By itself, because mypy takes no two modules named `run`.
+	$(KEEP) $(VENV)/bin/mypy $$(tools/scripts python | grep -v -e ^tests/e2e/ -e ^tests/bench/ -e ^tests/conformance/)
+	@# These by themselves, because mypy takes no two modules named `run`.
 	$(KEEP) $(VENV)/bin/mypy $$(tools/scripts python | grep ^tests/bench/)
+	$(KEEP) $(VENV)/bin/mypy $$(tools/scripts python | grep ^tests/conformance/)
 	tools/check-links
 	$(KEEP) tools/checker cargo-deny --locked check licenses bans sources
 	$(KEEP) tools/checker promtool check rules etc/kuryr/monitoring/alerts.yaml
@@ -117,6 +118,10 @@ test-choices: root deb lab-image $(VENV)/installed ## Test what a pod can choose
 
 test-ingress: root deb stand-ins lab-image $(VENV)/installed ## Test Ingresses and Routes with Barbican and HAProxy on a fresh lab (root)
 	TEST_LAB_BACKEND=ovs $(PYTEST) -m ingress
+
+conformance: root deb lab-image ## Build Kubernetes' own network tests and run them on a fresh lab; takes CONFORMANCE_ARGS (root)
+	@tools/apt-install dpkg-dev python3
+	$(KEEP) tests/conformance/run $(CONFORMANCE_ARGS)
 
 chaos: root deb lab-image $(VENV)/installed ## Soak a fresh lab in faults; takes CHAOS_SEED and CHAOS_MINUTES (root)
 	$(PYTEST) -m chaos --capture=no

@@ -23,6 +23,7 @@ from support.lab import (
     start_standby,
     until,
 )
+from support.rollouts import steady_calls
 
 pytestmark = pytest.mark.chaos
 
@@ -96,7 +97,6 @@ class Soak:
         self.freed += chaos_faults.free_stuck_load_balancers()
 
     def run(self):
-        self.workloads.found()
         deadline = time.monotonic() + MINUTES * 60
         self.sparing_from = time.monotonic() + MINUTES * 60 / 4
         with ThreadPoolExecutor() as background:
@@ -142,8 +142,12 @@ def test_a_soak_in_faults_ends_with_no_violation_and_no_leak(proxy):
     soak, before = Soak(proxy), inventory()
     with controller_settings(all_but() + conf), soak.further_controllers():
         daemon = STEADY["daemon"].show("MainPID")
+        soak.workloads.found()
         soak.run()
         converging = soak.await_none(chaos_workloads.divergence)
+        with steady_calls(soak.workloads.rolling_call()):
+            soak.workloads.rolling.restart()
+            soak.workloads.rolling.finish()
         assert steady_processes() == soak.processes and daemon in soak.processes
         if soak.group:
             soak.group.await_split(*active_active.MEMBERS)
@@ -161,5 +165,5 @@ def test_a_soak_in_faults_ends_with_no_violation_and_no_leak(proxy):
     freed = f"{soak.freed} / {soak.revived}"
     cells = [SEED, mode, soak.faults.total(), made, soak.samples, f"{friends:,}", freed, f"{converging:.0f} s"]
     print("\n|", " | ".join(map(str, cells + [f"{early:.1f}, {late:.1f}" for early, late in memory])), "|")
-    assert friends > 0
+    assert friends > 0 and soak.workloads.done["rollout"] > 0
     assert all(late < early * 1.15 for early, late in memory)

@@ -9,7 +9,8 @@ from support.installs import only
 from support.lab import CONF, NODES, SERVICES, SHARE, attempt, kubectl, kuryrctl, neutron, octavia, sh, until
 from support.pods import Host, Pods, RunningPing, running_stream, template
 from support.policies import labelled
-from support.services import NODE_ADDRESSES, Services
+from support.rollouts import Deployment, steady_calls
+from support.services import NEIGHBOUR, NODE_ADDRESSES, Services
 
 pytestmark = pytest.mark.upgrade
 
@@ -80,6 +81,13 @@ def test_an_upgrade_rebuilds_nothing_and_cuts_no_traffic():
     until(lambda: client.echoes(cluster_ip, 1) and outside.echoes(floating_ip, 1), "the Service")
     until(lambda: outside.echoes(exposed, 1), "the internal Service to be public, which is the released fault")
     assert not stranger.echoes(web.addresses[0], 1)
+    rolling = Deployment(pods, 1, name="rolling")
+    spec = services.create("rolling", type="NodePort")
+    calls = [
+        (client, spec["clusterIP"], 80),
+        *((NEIGHBOUR, it[0], spec["ports"][0]["nodePort"]) for it in NODE_ADDRESSES.values()),
+    ]
+    services.settled("rolling")
     before, ports = resources(), ports_of(pods, "web", "client", "stranger")
 
     (SHARE / "new").mkdir()
@@ -99,6 +107,7 @@ def test_an_upgrade_rebuilds_nothing_and_cuts_no_traffic():
     with (
         RunningPing(client, web.addresses[0]),
         running_stream(client, cluster_ip),
+        steady_calls(*calls),
         running_stream(outside, floating_ip, "stream-from-outside"),
     ):
         sh("control", f"{NEW_KURYRCTL} manifests | kubectl apply -f -")
@@ -115,6 +124,14 @@ def test_an_upgrade_rebuilds_nothing_and_cuts_no_traffic():
     assert ports_of(pods, "web", "client", "stranger") == ports
     assert services.ingress() == [floating_ip]
     assert client.echoes(web.addresses[0]) and not stranger.echoes(web.addresses[0], 1)
+    # From here on the nodes serve the Service, so it can roll out while their daemons are upgraded once more.
+    pods.kubectl("scale deployment/rolling --replicas 10")
+    rolling.finish()
+    with steady_calls(*calls):
+        rolling.restart()
+        for name in NODES:
+            install_new(name)
+        rolling.finish()
     for machine, service in SERVICES.items():
         assert RELEASED not in sh(machine, "kuryrctl --version")
         assert service.show("NRestarts") == "0"

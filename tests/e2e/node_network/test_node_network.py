@@ -5,11 +5,18 @@ import json
 import pytest
 from support import pools
 from support.lab import CONTROLLER, NODES, SERVICES, attempt, kubectl, neutron, sh, until, write
-from support.pods import SERVE, Host, RunningPing
-from support.services import NODE_ADDRESSES, TELL_THE_CLIENT, answer, api_service_withheld, node, node_interface
+from support.pods import SERVE, RunningPing
+from support.services import (
+    NEIGHBOUR,
+    NODE_ADDRESSES,
+    TELL_THE_CLIENT,
+    answer,
+    api_service_withheld,
+    node,
+    node_interface,
+)
 
 pytestmark = pytest.mark.services
-NEIGHBOUR = Host("control", "", [])
 USE_KUBE_PROXY = "[kubernetes]\nuse_kube_proxy = true"
 
 
@@ -22,7 +29,7 @@ def start_kube_proxy(undo, name, mode="nftables"):
 
 def table():
     # By its path, since one test puts another nft before it.
-    return attempt("node1", "/usr/sbin/nft list table inet kuryr").stdout
+    return attempt("node1", "for it in kuryr kuryr-services; do /usr/sbin/nft list table inet $it; done").stdout
 
 
 def node_events():
@@ -41,7 +48,7 @@ def test_nodes_reach_pods_and_pods_reach_only_what_is_published(pods, services):
         assert all(node(name).echoes(address) for address in pod.addresses)
     own = sh("node1", "ip -j -4 address show kuryr0 | jq -r '.[0].addr_info[0].local'")
     assert pod.pings(own)
-    assert pod.attempt(f"socat -u /dev/null TCP:{own}:10250,connect-timeout=2").returncode != 0
+    assert pod.attempt(f"socat -u /dev/null TCP:{own}:8090,connect-timeout=2").returncode != 0
     until(lambda: reaches_the_api(pod), "default/kubernetes")
     pools.await_rest()
     with RunningPing(node("node2"), pod.addresses[0]):
@@ -62,7 +69,11 @@ def test_a_table_that_is_emptied_or_edited_is_restored(services):
     port = services.create(type="NodePort")["ports"][0]["nodePort"]
     NEIGHBOUR.await_replies({"one"}, NODE_ADDRESSES["node1"][0], port)
     whole = table()
-    for damage in "flush table inet kuryr", "insert rule inet kuryr guard_node accept":
+    for damage in (
+        "flush table inet kuryr",
+        "delete table inet kuryr-services",
+        "insert rule inet kuryr guard_node accept",
+    ):
         sh("node1", f"nft {damage}")
         until(lambda: table() == whole, f"the table to recover from {damage}")
     NEIGHBOUR.await_replies({"one"}, NODE_ADDRESSES["node1"][0], port)
@@ -121,9 +132,47 @@ def test_a_host_network_process_is_a_backend(pods, services):
 
 def test_a_host_port_leads_to_its_pod(pods, services):
     services.backend("one", container={"ports": [{"containerPort": 8080, "hostPort": 18081}]})
-    for caller in NEIGHBOUR, node("node1"):
+    for caller in NEIGHBOUR, node("node1"), pods.running("one"), pods.start("far", "node2"):
         for address in NODE_ADDRESSES["node1"]:
             caller.await_replies({"one"}, address, 18081)
+    node("node1").await_replies({"one"}, "127.0.0.1", 18081)
+    assert node("node2").replies("127.0.0.1", 18081) == {"none"}
+
+
+def test_a_host_port_shows_the_client_also_in_a_new_sandbox(pods, services):
+    services.backend("one", script=TELL_THE_CLIENT, container={"ports": [{"containerPort": 8080, "hostPort": 18081}]})
+    address, far = NODE_ADDRESSES["node1"][0], pods.start("far", "node2")
+    for caller in NEIGHBOUR, far:
+        caller.await_replies({caller.addresses[0]}, address, 18081)
+    sandbox = sh("node1", "cat /run/kuryr/attachments/*.json | jq -r 'select(.pod.name == \"one\").container_id'")
+    sh("node1", f"ctr -n k8s.io tasks kill -s KILL {sandbox}")
+    until(lambda: pods.get("one")["status"]["containerStatuses"][0]["restartCount"], "a new sandbox")
+    NEIGHBOUR.await_replies({NEIGHBOUR.addresses[0]}, address, 18081)
+
+
+def test_pods_reach_what_kubernetes_knows_of_on_a_node_and_nothing_else(pods, services, configure, undo):
+    """A VM on the pods' network is no pod, and has no way to the nodes' own addresses."""
+    for port in 2222, 2223:
+        node("node1").spawn(undo, f"own-{port}", answer("node", port))
+    declared = [{"containerPort": 9100, "protocol": it} for it in ("TCP", "UDP")]
+    services.backend("exporter", script=answer("exporter", 9100), hostNetwork=True, container={"ports": declared})
+    callers = pods.start("near"), pods.start("far", "node2")
+    for caller in callers:
+        for address in NODE_ADDRESSES["node1"]:
+            for protocol in "TCP", "UDP":
+                caller.await_replies({"exporter"}, address, 9100, protocol)
+        for address, _ in NODE_ADDRESSES.values():
+            call = f"curl -ksm 2 -o /dev/null https://{address}:10250/healthz"
+            until(lambda caller=caller, call=call: caller.attempt(call).returncode == 0, "kubelet")
+    address, far = NODE_ADDRESSES["node1"][0], callers[1]
+    own = kubectl("get kuryrnode node1 -o jsonpath={.spec.uplink.subnets[0].address}")
+    assert far.replies(address, 2222) == far.replies(own, 2222) == {"none"}
+
+    configure("control", "[kubernetes]\nextra_host_ports = 2222")
+    far.await_replies({"node"}, address, 2222)
+    assert far.replies(address, 2223) == {"none"}
+    pods.delete("exporter")
+    until(lambda: not neutron("security-group-rules?port_range_min=9100")["security_group_rules"], "the port to close")
 
 
 def test_a_pod_reaches_the_public_network_through_the_router(pods, services, outside, undo):
@@ -221,7 +270,8 @@ def test_with_octavia_stopped_kube_proxy_serves(pods, services, configure, undo,
     undo.callback(CONTROLLER.restart)
     undo.callback(sh, "control", "/lab/guest/octavia start")
     if mode == "nftables":
-        # As on a cloud that never had Octavia.
+        # As on a cloud that never had Octavia, whose kernel has no socket hooks.
+        configure("control", "[kubernetes]\nsocket_hooks = false", restart=False)
         with api_service_withheld():
             sh("control", "systemctl stop octavia")
     else:
@@ -241,7 +291,7 @@ def test_with_octavia_stopped_kube_proxy_serves(pods, services, configure, undo,
     port = spec["ports"][0]["nodePort"]
     for name in NODES:
         NEIGHBOUR.await_replies({"one", "two"}, NODE_ADDRESSES[name][0], port)
-        assert str(port) not in sh(name, "nft list table inet kuryr")
+        assert str(port) not in sh(name, "nft list table inet kuryr-services")
     assert "Services do not" not in CONTROLLER.show("StatusText")
     assert services.status() == {}
     # For the check that nothing is left.

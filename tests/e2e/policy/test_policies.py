@@ -8,7 +8,7 @@ from support.features import SHORT_GRACE_PERIOD
 from support.lab import CONTROLLER, NODES, SHARE, ids, kubectl, neutron, sh, until
 from support.pods import Host, Pods, RunningPing
 from support.policies import BOTH_WAYS, SHARED_GROUPS, await_access, block, groups, labelled, start_server
-from support.services import NODE_ADDRESSES, node, node_interface
+from support.services import NO_LOAD_BALANCER, NODE_ADDRESSES, TRANSLATE, node, node_interface
 
 pytestmark = pytest.mark.policy
 WEB = [{"name": it.lower(), "port": 8080, "targetPort": 80, "protocol": it} for it in ("TCP", "UDP")]
@@ -164,7 +164,9 @@ def test_under_a_default_deny_a_service_passes_the_allowed_and_no_node_is_a_way_
     until(policies.are_applied, "the policy for the subnet")
     await_access(neighbour, [], node_ports)
     services.await_event("ClientHidden", "NodePort of Service")
-    services.await_event("ClientHidden", "hostPort")
+    await_access(client, node_ports, [])
+    policy("subnet", podSelector=labelled(role="web"), ingress=[{"from": [block("192.0.2.10/32")]}])
+    await_access(neighbour, node_ports[:1], node_ports[1:])
     policy("subnet", podSelector=labelled(role="web"), ingress=[{}])
     await_access(neighbour, node_ports, [])
 
@@ -257,8 +259,45 @@ def test_a_large_group_that_loses_its_rules_is_replaced(pods, policy):
     until(lambda: old not in json.dumps(groups()) and policies.are_applied(), "the old group to go")
 
 
-def test_a_service_with_a_forbidden_backend_is_closed_and_says_so(pods, services, policy):
+def test_through_a_service_a_pod_reaches_just_the_backends_that_its_policies_allow(pods, services, policy):
+    for name in "a", "b", "c":
+        services.backend(name)
+        pods.kubectl(f"label pod {name} kind={name}")
+    client, address = server(pods, "client", "node2", role="client"), services.create()["clusterIP"]
+    for name in "a", "b":
+        egress = [{"to": [{"podSelector": labelled(kind=name)}]}]
+        policy(name, podSelector=labelled(role="client"), policyTypes=["Egress"], egress=egress)
+    until(policies.are_applied, "the policies")
+    until(lambda: client.replies(address, times=25) == {"a", "b", "none"}, "two of the three backends to answer")
+    assert pods.events("ServicePartlyAllowed") == []
+
+
+def test_beside_kube_proxy_a_backend_admits_a_pod_by_its_label_through_the_service(pods, services, policy, undo):
+    undo.callback(until, lambda: not node_interface("node2")["kubeProxy"], "kube-proxy to be missed")
+    undo.callback(sh, "node2", "/lab/guest/kube-proxy stop")
+    sh("node2", "/lab/guest/kube-proxy start")
+    server(pods, "web", role="web")
+    calls = [f"{services.create(metadata=NO_LOAD_BALANCER, ports=WEB)['clusterIP']} 8080"]
+    policy("guard", podSelector=labelled(role="web"), ingress=FROM_CLIENT)
+    await_access(server(pods, "client", "node2", role="client"), calls, [])
+    await_access(server(pods, "stranger", "node2"), [], calls)
+
+
+def test_an_egress_block_decides_about_a_nodes_address(pods, policy):
+    client = server(pods, "client", role="client")
+
+    def reached():
+        calls = (f"curl -ksm 2 https://{NODE_ADDRESSES[name][0]}:10250/" for name in NODES)
+        return [client.attempt(call).returncode == 0 for call in calls]
+
+    for peer, expected in (block("192.0.2.12/32"), [False, True]), (block("0.0.0.0/0", "192.0.2.12/32"), [True, False]):
+        policy("out", policyTypes=["Egress"], egress=[{"to": [peer], "ports": [{"port": 10250}]}])
+        until(lambda expected=expected: reached() == expected, f"{peer} to hold")
+
+
+def test_a_load_balancer_with_a_forbidden_backend_is_closed_and_says_so(pods, services, policy):
     client, _ = server(pods, "client", role="client"), server(pods, "good", role="web", kind="good")
+    pods.kubectl(f"annotate pod client {TRANSLATE}=false")
     calls, egress = frontend(services), [{"to": [{"podSelector": labelled(kind="good")}]}]
     policy("out", podSelector=labelled(role="client"), policyTypes=["Egress"], egress=egress)
     until(policies.are_applied, "the policy")

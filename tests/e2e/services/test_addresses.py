@@ -4,11 +4,9 @@ import json
 
 import pytest
 from support.lab import ids, neutron, octavia, sh, until
-from support.pods import Host
-from support.services import NODE_ADDRESSES, answer, floating_ips, node, set_status
+from support.services import NEIGHBOUR, NODE_ADDRESSES, answer, floating_ips, node, set_status
 
 pytestmark = pytest.mark.services
-NEIGHBOUR = Host("control", "", [])
 NODE2 = NODE_ADDRESSES["node2"][0]
 INTERNAL = "service.beta.kubernetes.io/openstack-internal-load-balancer"
 
@@ -53,6 +51,21 @@ def test_a_node_relays_only_while_the_namespace_has_a_pod_on_its_network(pods, s
     pods.delete("on-host")
     services.await_members(backend)
     client.await_replies({"one"}, address)
+
+
+def test_a_node_port_is_no_way_into_the_nodes_own_networks(services, undo):
+    """The endpoints are an address of node2 that its Node does not list, and a port of the API server's machine."""
+    unlisted = "192.0.2.112"
+    undo.callback(sh, "node2", f"ip address del {unlisted}/32 dev lo")
+    sh("node2", f"ip address add {unlisted}/32 dev lo")
+    for machine in node("node2"), NEIGHBOUR:
+        machine.spawn(undo, "own", answer("secret", 2222))
+    services.backend("one", script=answer("one", 2222))
+    services.set_endpoints(unlisted, NEIGHBOUR.addresses[0], services.pods.running("one").addresses[0], port=2222)
+    port = services.create(selector=None, type="NodePort")["ports"][0]["nodePort"]
+    until(lambda: "one" in NEIGHBOUR.replies(NODE2, port), "the pod to answer")
+    for caller in NEIGHBOUR, node("node2"):
+        assert caller.replies(NODE2, port, times=12) <= {"one", "none"}
 
 
 def test_a_named_floating_ip_needs_a_grant_and_stays_once_it_is_attached(create, pods, services, configure, outside):

@@ -1,7 +1,7 @@
 """Load balancers when Octavia, an operator or the controller misbehaves. Most endpoints are addresses with no pod."""
 
 import pytest
-from support.lab import CONTROLLER, attempt, ids, keystone, neutron, octavia, sh, until
+from support.lab import CONTROLLER, NODES, attempt, ids, keystone, neutron, octavia, sh, until
 from support.services import OTHER_PROXY, floating_ips, set_status
 
 pytestmark = pytest.mark.services
@@ -22,7 +22,7 @@ def when_unlocked(path, method, body=None):
 def test_a_load_balancer_in_error_is_rebuilt_on_its_addresses(pods, services, configure, outside):
     configure("control", WATCHFUL)
     services.backend("one")
-    client, address = pods.start("client", "node2"), services.create(type="LoadBalancer")["clusterIP"]
+    client, address = services.load_balancer_client(), services.create(type="LoadBalancer")["clusterIP"]
     client.await_replies({"one"}, address)
     old, public = services.settled(), until(services.ingress, "a floating IP")
     set_status("load_balancer", old["loadbalancer"]["id"], "ERROR")
@@ -37,7 +37,7 @@ def test_a_load_balancer_in_error_is_rebuilt_on_its_addresses(pods, services, co
 def test_a_part_in_error_is_replaced_alone(pods, services, configure):
     configure("control", WATCHFUL)
     services.backend("one")
-    client, address = pods.start("client", "node2"), services.create()["clusterIP"]
+    client, address = services.load_balancer_client(), services.create()["clusterIP"]
     services.await_members(pods.running("one").addresses[0])
     load_balancer = services.settled()["loadbalancer"]["id"]
     for table in "member", "pool", "listener":
@@ -52,7 +52,7 @@ def test_a_pod_that_leaves_while_neutron_is_down_takes_no_other_with_it(pods, se
     names = "one", "two", "three"
     for name in names:
         services.backend(name)
-    client, address = pods.start("client", "node2"), services.create()["clusterIP"]
+    client, address = services.load_balancer_client(), services.create()["clusterIP"]
     backends = [pods.running(name).addresses[0] for name in names]
     services.await_members(*backends)
     load_balancer = services.status()["loadbalancer"]["id"]
@@ -71,7 +71,7 @@ def test_a_pod_that_leaves_while_neutron_is_down_takes_no_other_with_it(pods, se
 def test_what_is_deleted_in_openstack_comes_back(pods, services, configure):
     configure("control", WATCHFUL)
     services.backend("one")
-    client, address = pods.start("client", "node2"), services.create(type="LoadBalancer")["clusterIP"]
+    client, address = services.load_balancer_client(), services.create(type="LoadBalancer")["clusterIP"]
     client.await_replies({"one"}, address)
     for path, gone in [
         ("pools/{pools[0][id]}/members/{}", "{members[0][id]}"),
@@ -103,18 +103,24 @@ def test_a_service_that_meets_the_port_quota_is_told_so(services):
     services.await_members(A)
 
 
-def test_with_neither_octavia_nor_kube_proxy_pods_work_and_one_message_says_why(pods, services, undo):
+def test_without_octavia_the_nodes_serve_and_without_them_too_one_message_says_why(pods, services, configure, undo):
     (entry,) = keystone("services?type=load-balancer")["services"]
     undo.callback(CONTROLLER.restart)
     undo.callback(keystone, f"services/{entry['id']}", "PATCH", {"service": {"enabled": True}})
     keystone(f"services/{entry['id']}", "PATCH", {"service": {"enabled": False}})
     CONTROLLER.restart()
-    services.create()
-    assert pods.start("client", "node2").echoes(pods.start("server").addresses[0])
-    assert "Pods work, but Services do not" in CONTROLLER.show("StatusText")
+    services.backend("one")
+    client = pods.start("client", "node2")
+    client.await_replies({"one"}, services.create()["clusterIP"])
+    assert "Octavia" not in CONTROLLER.show("StatusText")
+
+    configure("control", "[kubernetes]\nsocket_hooks = false")
+    until(lambda: "Pods work, but Services do not" in CONTROLLER.show("StatusText"), "the status to say so")
+    assert client.echoes(pods.start("server").addresses[0])
     complaints = attempt("control", f"journalctl -p 4 -o cat _SYSTEMD_INVOCATION_ID={CONTROLLER.show('InvocationID')}")
     (complaint,) = complaints.stdout.splitlines()
-    assert "Octavia" in complaint and "kube-proxy" in complaint
+    assert "Octavia" in complaint and "socket_hooks" in complaint
+    assert [sh(name, "ls /sys/fs/bpf/kuryr") for name in NODES] == ["", ""]
 
 
 def test_a_load_balancer_that_is_given_up_takes_its_address_out_of_the_status(pods, services, configure):

@@ -1,12 +1,12 @@
-"""Each kind of Service, with traffic, on the OVN provider."""
+"""Each kind of Service, with traffic through the OVN provider. test_hooks.py has the calls that the nodes serve."""
 
 import pytest
 from support.lab import NODES, attempt, ids, sh, until, vm
-from support.pods import Host, template
+from support.pods import Host
 from support.pools import WITH_AND_WITHOUT
-from support.services import NODE_ADDRESSES, answer, floating_ips, node
+from support.rollouts import Deployment, steady_calls
+from support.services import DUAL, NODE_ADDRESSES, answer, floating_ips, node
 
-DUAL = {"ipFamilyPolicy": "RequireDualStack"}
 long = pytest.mark.services
 
 
@@ -38,7 +38,7 @@ def test_both_member_modes_carry_traffic_also_back_to_the_caller(pods, services,
     configure("control", f"[octavia_defaults]\nmember_mode = {mode}\n[neutron_defaults]\nresource_tags = k8s")
     services.backend("one")
     backend, address = pods.running("one"), services.create()["clusterIP"]
-    for caller in pods.start("client", "node2"), backend:
+    for caller in services.load_balancer_client(), backend:
         caller.await_replies({"one"}, address)
     (member,) = services.await_members(backend.addresses[0])
     assert (member["subnet_id"], member["tags"]) == (ids()[subnet], ["k8s"])
@@ -47,7 +47,7 @@ def test_both_member_modes_carry_traffic_also_back_to_the_caller(pods, services,
 @long
 def test_ipv6_alone_and_then_dual_stack(pods, services):
     services.backend("one")
-    client = pods.start("client", "node2")
+    client = services.load_balancer_client()
     client.await_replies({"one"}, services.create(ipFamilies=["IPv6"])["clusterIP"])
     services.change(**DUAL, ipFamilies=["IPv6", "IPv4"])
     for address in reversed(pods.get("web", "service")["spec"]["clusterIPs"]):
@@ -61,7 +61,7 @@ def test_ports_are_edited_and_untouched_ones_keep_serving(pods, services):
     services.backend("one", script=f"{answer('other', 9090)} & {answer('one')}", container=named)
     tcp = {"name": "tcp", "port": 80, "targetPort": "http"}
     udp = {"name": "udp", "port": 80, "targetPort": 8080, "protocol": "UDP"}
-    client = pods.start("client", "node2")
+    client = services.load_balancer_client()
     address = services.create(ports=[tcp, udp, {"name": "moves", "port": 81, "targetPort": 8080}])["clusterIP"]
     for port, protocol in (80, "TCP"), (80, "UDP"), (81, "TCP"):
         client.await_replies({"one"}, address, port, protocol)
@@ -93,7 +93,7 @@ def test_ten_ports_of_two_protocols_all_answer(pods, services):
     services.backend("one")
     protocols = {port: "UDP" if port % 5 == 0 else "TCP" for port in range(80, 90)}
     ports = [{"name": f"p{port}", "port": port, "targetPort": 8080, "protocol": it} for port, it in protocols.items()]
-    client = pods.start("client", "node2")
+    client = services.load_balancer_client()
     pods.running("one")
     address = services.create(ports=ports)["clusterIP"]
     status = services.settled(seconds=400)
@@ -109,7 +109,7 @@ def test_members_follow_the_ready_endpoints_down_to_none(pods, services):
     probe = {"readinessProbe": {"exec": {"command": ["test", "!", "-e", "/tmp/ill"]}, "periodSeconds": 1}}
     for name in "one", "two":
         services.backend(name, container=probe)
-    client, address = pods.start("client", "node2"), services.create()["clusterIP"]
+    client, address = services.load_balancer_client(), services.create()["clusterIP"]
     one, two = (pods.running(name).addresses[0] for name in ("one", "two"))
     client.await_replies({"one", "two"}, address)
     (load_balancer,) = services.load_balancers()
@@ -130,7 +130,7 @@ def test_members_follow_the_ready_endpoints_down_to_none(pods, services):
 def test_a_terminating_pod_serves_only_while_no_other_is_ready(pods, services):
     lingers = {"lifecycle": {"preStop": {"exec": {"command": ["sh", "-c", "until [ -e /tmp/go ]; do sleep 1; done"]}}}}
     services.backend("old", container=lingers, terminationGracePeriodSeconds=300)
-    client, address = pods.start("client", "node2"), services.create()["clusterIP"]
+    client, address = services.load_balancer_client(), services.create()["clusterIP"]
     client.await_replies({"old"}, address)
     pods.kubectl("delete pod old --wait=false")
     until(lambda: '"terminating": true' in pods.kubectl("get endpointslices -o json"), "the slice to say so")
@@ -143,7 +143,7 @@ def test_a_terminating_pod_serves_only_while_no_other_is_ready(pods, services):
 @long
 def test_headless_external_name_and_no_selector(pods, services, configure, undo):
     services.backend("one", role="headless")
-    client = pods.start("client", "node2")
+    client = services.load_balancer_client()
     services.create("headless", clusterIP="None")
     services.create("alias", type="ExternalName", externalName=f"headless.{pods.namespace}.svc.cluster.local")
     services.start_dns()
@@ -198,21 +198,20 @@ def test_external_ips_work_on_a_node_and_as_a_floating_ip(create, pods, services
 def test_a_node_port_works_on_every_node(pods, services):
     services.backend("one")
     ports = [{"name": it.lower(), "port": 80, "targetPort": 8080, "protocol": it} for it in ("TCP", "UDP")]
-    spec = services.create(type="NodePort", ports=ports, externalTrafficPolicy="Local", **DUAL)
+    spec = services.create(type="NodePort", ports=ports, **DUAL)
     pods.start("client").await_replies({"one"}, spec["clusterIP"])
     for name in NODES:
         for address in NODE_ADDRESSES[name]:
             for port in spec["ports"]:
                 for caller in Host("control", "", []), node(name):
                     caller.await_replies({"one"}, address, port["nodePort"], port["protocol"])
-    services.await_event("FieldNotHonoured", "externalTrafficPolicy: Local")
 
 
 @long
 def test_affinity_keeps_a_client_with_one_backend(pods, services):
     for name in "one", "two":
         services.backend(name)
-    client, backends = pods.start("client", "node2"), [pods.running(name).addresses[0] for name in ("one", "two")]
+    client, backends = services.load_balancer_client(), [pods.running(name).addresses[0] for name in ("one", "two")]
     address = services.create(sessionAffinity="ClientIP")["clusterIP"]
     services.await_members(*backends)
     until(lambda: client.replies(address, times=3) != {"none"}, "a reply")
@@ -224,7 +223,7 @@ def test_affinity_keeps_a_client_with_one_backend(pods, services):
 @long
 @pytest.mark.parametrize("address", ["10.96.0.53", "fd00:96::53"])
 def test_a_udp_client_with_one_source_port_follows_the_backend(pods, services, undo, address):
-    client = pods.start("client", "node2")
+    client = services.load_balancer_client()
     target = f"UDP6:[{address}]" if ":" in address else f"UDP4:{address}"
     loop = f"while :; do (while sleep 0.2; do echo; done) | socat - {target}:80,sourceport=40000; done"
     client.spawn(undo, "udp", loop)
@@ -240,31 +239,11 @@ def test_a_udp_client_with_one_source_port_follows_the_backend(pods, services, u
 
 @long
 @WITH_AND_WITHOUT
-def test_a_rolling_update_drops_no_request(pods, services, undo, pooled):
-    pod = template("exec socat TCP6-LISTEN:8080,fork,reuseaddr,ipv6only=0 EXEC:hostname", None)
-    pod["containers"][0] |= {
-        "readinessProbe": {"tcpSocket": {"port": 8080}, "periodSeconds": 1},
-        "lifecycle": {"preStop": {"sleep": {"seconds": 25}}},
-    }
-    labels = {"role": "web"}
-    spec = {
-        "replicas": 3,
-        "selector": {"matchLabels": labels},
-        "template": {"metadata": {"labels": labels}, "spec": pod},
-    }
-    pods.apply("apps/v1", "Deployment", "web", spec)
-    pods.kubectl("rollout status deployment/web")
-    client, address = pods.start("client", "node2"), services.create()["clusterIP"]
-
-    def names():
-        return set(pods.kubectl("get pods -l role=web -o jsonpath={.items[*].metadata.name}").split())
-
-    client.await_replies(old := names(), address)
-    call = f"socat -u -T 5 TCP:{address}:80,connect-timeout=5 - 2>/dev/null"
-    client.spawn(undo, "calls", f"while sleep 0.05; do {call} | grep . || echo dropped; done")
-    pods.kubectl("rollout restart deployment/web")
-    pods.kubectl("rollout status deployment/web")
-    until(lambda: not names() & old, "the old pods to end")
-    client.await_replies(new := names(), address)
-    sh("node2", "systemctl stop calls")
-    assert set(sh("node2", "cat /run/calls.log").split()) == old | new
+def test_a_slow_rolling_update_drops_no_request_to_the_load_balancer(pods, services, pooled):
+    web = Deployment(pods, 3, pre_stop=25)
+    client, address = services.load_balancer_client(), services.create()["clusterIP"]
+    client.await_replies(old := web.names(), address)
+    with steady_calls((client, address, 80)) as replies:
+        web.restart()
+        client.await_replies(new := web.finish(), address)
+    assert replies == old | new

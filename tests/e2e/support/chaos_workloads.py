@@ -11,10 +11,13 @@ from typing import Any
 
 from support import policies
 from support.lab import NODES, SHARE, attempt, kubectl, sh
-from support.pods import Pods, template
+from support.pods import Host, Pods, template
 from support.policies import block, labelled
+from support.rollouts import Deployment
+from support.services import NO_LOAD_BALANCER
 
 HOME = "chaos-home"
+ROLLING = "rolling"
 MOST = {"namespace": 2, "pod": 12, "service": 3, "networkpolicy": 3}
 FRIENDS = {"namespaceSelector": {}, "podSelector": labelled(role="friend")}
 GUARD = {"podSelector": labelled(role="vault"), "ingress": [{"from": [FRIENDS]}]}
@@ -58,13 +61,24 @@ class Workloads:
         for role, node in ("friend", "node2"), ("intruder", "node2"), ("vault", "node1"):
             start_pod(HOME, role, role, node)
             Pods(HOME).running(role)
+        self.rolling = Deployment(Pods(HOME), 4, name=ROLLING)
+        spec = {"selector": {"role": ROLLING}, "ports": [{"port": 8080}]}
+        Pods(HOME).apply("v1", "Service", ROLLING, spec, **NO_LOAD_BALANCER)
+
+    def rolling_call(self) -> tuple[Host, str, int]:
+        """The friend's call to the Deployment that keeps being restarted."""
+        return Pods(HOME).running("friend"), Pods(HOME).get(ROLLING, "service")["spec"]["clusterIP"], 8080
 
     def step(self) -> None:
         """Makes one random change. It raises AssertionError while the API server is down, which the caller ignores."""
         everything = listing("namespaces,pods,services,networkpolicies")
         publish_targets(everything)
+        rolling = [it for it in everything if it["metadata"].get("labels", {}).get("role") == ROLLING]
+        if len(rolling) == 4 and all(it["status"]["phase"] == "Running" for it in rolling) and self.rng.random() < 0.05:
+            self.rolling.restart()
+            self.done["rollout"] += 1
         kind = self.rng.choices(list(MOST), [1, 8, 2, 3])[0]
-        living = [it for it in everything if "deletionTimestamp" not in it["metadata"]]
+        living = [it for it in everything if "deletionTimestamp" not in it["metadata"] and it not in rolling]
         homes = [it["metadata"]["name"] for it in living if "guarded" in it["metadata"].get("labels", {})]
         present = [
             it["metadata"] for it in living if it["kind"].lower() == kind and it["metadata"]["name"][-1].isdigit()
@@ -138,7 +152,7 @@ def divergence() -> str:
     vaults = [it for it in of_kind["Pod"] if it["metadata"]["labels"]["role"] == "vault"]
     statuses = {it["metadata"]["name"]: it.get("status", {}) for it in of_kind["KuryrLoadBalancer"]}
     targets = {it["status"]["podIP"] for it in vaults}
-    for service in of_kind["Service"]:
+    for service in (it for it in of_kind["Service"] if it["metadata"]["name"] != ROLLING):
         name, namespace = service["metadata"]["name"], service["metadata"]["namespace"]
         backends = {it["status"]["podIP"] for it in vaults if it["metadata"]["namespace"] == namespace}
         if "settled" not in (status := statuses.get(name, {})) or {it["ip"] for it in status["members"]} != backends:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shlex
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,11 @@ class Host:
 
     def run(self, script: str) -> str:
         return sh(self.machine, f"{self.prefix} sh -ec {shlex.quote(script)}")
+
+    def python(self, program: str) -> Any:
+        """Runs a Python program that has the module `socket`, and returns what it prints as JSON."""
+        preamble = "import json, socket, time\nsocket.setdefaulttimeout(3)\n"
+        return json.loads(sh(self.machine, f"{self.prefix} python3 -", preamble + textwrap.dedent(program)))
 
     def spawn(self, undo: contextlib.ExitStack, unit: str, script: str) -> None:
         """Runs the script until the test ends. Its output is in /run/UNIT.log."""

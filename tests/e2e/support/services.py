@@ -6,10 +6,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from support.lab import kubectl, neutron, octavia, sh, until
-from support.pods import Host, Pods, template
+from support.pods import SERVE, Host, Pods, template
 
 NODE_ADDRESSES = {"node1": ["192.0.2.11", "2001:db8::11"], "node2": ["192.0.2.12", "2001:db8::12"]}
 OTHER_PROXY = "service.kubernetes.io/service-proxy-name"
+TRANSLATE = "kuryr.openstack.org/translate-cluster-ips"
+NO_LOAD_BALANCER = {"annotations": {"kuryr.openstack.org/load-balancer": "false"}}
+DUAL = {"ipFamilyPolicy": "RequireDualStack"}
+TCP_AND_UDP = [{"name": it.lower(), "port": 80, "targetPort": 8080, "protocol": it} for it in ("TCP", "UDP")]
+# A machine on the nodes' network that is no node.
+NEIGHBOUR = Host("control", "", ["192.0.2.10", "2001:db8::10"])
 WEB = [{"port": 80, "targetPort": 8080}]
 TELL_THE_CLIENT = "exec socat TCP4-LISTEN:8080,fork,reuseaddr SYSTEM:'echo $SOCAT_PEERADDR'"
 
@@ -26,6 +32,19 @@ def node(name: str) -> Host:
 
 def node_interface(name: str) -> dict[str, Any]:
     return json.loads(kubectl(f"get kuryrnode {name} -o json")).get("status", {}).get("uplink", {})
+
+
+def node_services(name: str) -> dict[str, Any]:
+    return json.loads(kubectl(f"get kuryrnode {name} -o json")).get("status", {}).get("services", {})
+
+
+@contextlib.contextmanager
+def octavia_stopped() -> Iterator[None]:
+    sh("control", "systemctl stop octavia")
+    try:
+        yield
+    finally:
+        sh("control", "/lab/guest/octavia start")
 
 
 def load_balancers(name: str = "") -> list[dict[str, Any]]:
@@ -71,6 +90,11 @@ class Services:
         pod = template(script or answer(name), on, **spec)
         pod["containers"][0] |= container
         self.pods.apply("v1", "Pod", name, pod, labels={"role": role})
+
+    def load_balancer_client(self, name: str = "client", on: str = "node2") -> Host:
+        """Starts a pod whose calls to cluster IPs its node leaves to the load balancers."""
+        self.pods.apply("v1", "Pod", name, template(SERVE, on), annotations={TRANSLATE: "false"})
+        return self.pods.running(name)
 
     def create(self, name: str = "web", metadata: dict[str, Any] | None = None, **spec: Any) -> dict[str, Any]:
         """Returns the spec as the API server completed it."""
