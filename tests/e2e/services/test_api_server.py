@@ -31,7 +31,7 @@ def test_the_api_server_reaches_pods_and_cluster_ips_also_when_a_node_fails(pods
     assert f"through node {NODES[0]}" in DAEMON.show("StatusText")
     undo.callback(sh, NODES[0], "nft delete table inet cut")
     drop = "type filter hook prerouting priority -300; tcp dport { 8080, 8090 } drop"
-    sh(NODES[0], f"nft 'table inet cut {{ chain all {{ {drop}; }}; }}'")
+    sh(NODES[0], f"nft 'table inet cut {{ chain arriving {{ {drop}; }}; }}'")
     until(is_reached, "the other node to take over")
 
     # Any other machine on the nodes' network gets no way to pods.

@@ -63,6 +63,7 @@ pub fn table(forwarding: &Forwarding<'_>) -> (Table, UdpTargets) {
         service.ports.iter().for_each(|port| builder.add_port(service, port));
     }
     builder.add_dispatch();
+    builder.add_udp_replies(forwarding);
     builder.add_routing(forwarding);
     builder.add_sources(forwarding);
     (builder.table, builder.udp)
@@ -257,6 +258,17 @@ impl Builder {
         let unbridged = ["iifname \"qbr*\" accept".into()].into_iter();
         self.table.add_chain("arriving", "type nat hook prerouting priority -105", unbridged.chain(rules(arriving)));
         self.table.add_chain("own", "type nat hook output priority -105", rules(own));
+    }
+
+    /// A UDP server that listens on all addresses answers a pod from the node's address on the pod network, whichever
+    /// address the request was translated to. This restores that address, so that conntrack recognises the reply.
+    fn add_udp_replies(&mut self, forwarding: &Forwarding<'_>) {
+        let rules = forwarding.relays.iter().filter(|relay| relay.protocol == Protocol::Udp).map(|relay| {
+            let (ip, _) = family_of(relay.via.ip());
+            let (own, server) = (relay.via.ip(), relay.address);
+            format!("{ip} saddr {own} udp sport {} {ip} saddr set {}", server.port(), server.ip())
+        });
+        self.table.add_chain("udp_replies", "type filter hook output priority -300", rules);
     }
 
     /// A tenant may write any address into an EndpointSlice, and the node must not become a way into its own networks.
