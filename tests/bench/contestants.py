@@ -18,6 +18,7 @@ FEW_PODS = 10
 SOME_PODS = 30
 CHURN_PODS = 100
 BACKENDS = (10, 50)
+SERVICES = (100, 10_000)
 SERVICE_PORTS = (10, 30)
 POLICY_ROUNDS = 7
 FAILOVER_ROUNDS = 3
@@ -41,6 +42,7 @@ ONLY_PODS = (
     "grace_period = 2",
     "[kubernetes]",
 )
+WITHOUT_HOOKS = ("vif_pool_driver = neutron", "connect_nodes = true", "socket_hooks = false")
 STARTED = time.monotonic()
 
 Json = dict[str, Any]
@@ -86,12 +88,13 @@ class Lab:
         del figures["measurement"]
         return figures
 
-    def deploy(self, pools: bool, services: bool = False, policies: bool = False) -> None:
+    def deploy(self, pools: bool, services: bool = False, policies: bool = False, load_balancers: bool = True) -> None:
         handlers = ["vif"] + ["service"] * services + ["policy"] * policies
         options = [f"enabled_handlers = {','.join(handlers)}"]
         options += ["vif_pool_driver = neutron"] * pools
         options += ["connect_nodes = true"] * services
         options += ["pod_security_groups_driver = policy"] * policies
+        options += ["[octavia_defaults]", "load_balancers_for_all_services = false"] * (not load_balancers)
         self.run("kuryr", "install")
         self.run("kuryr", "configure")
         self.reconfigure(*options)
@@ -115,6 +118,12 @@ class Lab:
             "controller_kib": int(self.on("control", "/lab/guest/pss", f"{prefix}-controller")),
             "daemon_kib": int(self.on("node1", "/lab/guest/pss", f"{prefix}-daemon")),
         }
+
+    def daemon_cpu_seconds(self) -> float:
+        """Of all the threads of node1's daemon together."""
+        process = self.on("node1", "systemctl", "show", "--property=MainPID", "--value", "kuryr-daemon").strip()
+        threads = self.on("node1", "sh", "-c", f"cat /proc/{process}/task/*/schedstat").splitlines()
+        return sum(int(line.split()[0]) for line in threads) / 1e9
 
     def bulk_ports(self, count: int) -> Json:
         with ExitStack() as stack:
@@ -191,20 +200,47 @@ def neutron_bound(parts: set[str]) -> Measured:
 
 
 def services(rounds: int) -> Measured:
-    few, many = BACKENDS
-    with fresh_lab("Services") as lab:
+    def with_backends(lab: Lab, name: str, *options: str) -> Measured:
+        for size, count in zip(("few", "many"), BACKENDS, strict=True):
+            yield name, size, lab.measure("service", f"--rounds={rounds}", *options, count=count)
+
+    with fresh_lab("Services on the nodes") as lab:
         lab.deploy(pools=True, services=True)
+        yield "kuryr", "memory", lab.memory("kuryr")
         lab.on("control", "kuryrctl", "pool", "fill", "--node", NODES[0], "--ports", str(SOME_PODS + SPARE_PORTS))
         yield "kuryr", "pods", lab.measure("pods", "--pools", count=SOME_PODS)
-        yield "kuryr", "few", lab.measure("service", f"--rounds={rounds}", count=few)
-        yield "octavia", "few", lab.measure("octavia", f"--rounds={rounds}", count=few)
-        yield "kuryr", "many", lab.measure("service", count=many)
+        yield from with_backends(lab, "kuryr", "--sharp")
         lab.measure("quiet")
         for node in NODES:
             lab.on(node, "/lab/guest/kube-proxy", "start")
-        lab.reconfigure("vif_pool_driver = neutron", "connect_nodes = true")
-        yield "kube-proxy", "few", lab.measure("service", f"--rounds={rounds}", count=few)
-        yield "kube-proxy", "many", lab.measure("service", count=many)
+        lab.reconfigure(*WITHOUT_HOOKS)
+        yield from with_backends(lab, "kube-proxy", "--sharp")
+
+
+def load_balancers(rounds: int) -> Measured:
+    few, many = BACKENDS
+    with fresh_lab("Services through Octavia") as lab:
+        lab.deploy(pools=True, services=True)
+        lab.reconfigure(*WITHOUT_HOOKS, "enabled_handlers = vif,service")
+        yield "kuryr-octavia", "few", lab.measure("service", f"--rounds={rounds}", count=few)
+        yield "octavia", "few", lab.measure("octavia", f"--rounds={rounds}", count=few)
+        yield "kuryr-octavia", "many", lab.measure("service", count=many)
+
+
+def many_services(rounds: int) -> Measured:
+    with fresh_lab("many Services") as lab:
+        lab.deploy(pools=True, services=True, policies=True, load_balancers=False)
+        served = 0
+        for count in SERVICES:
+            name = f"services-{count}"
+            yield name, "fill", lab.measure("fill", count=count - served)
+            served = count
+            for _ in range(rounds):
+                figures, before = lab.measure("quiet"), lab.daemon_cpu_seconds()
+                figures |= lab.measure("change")
+                yield name, "change", figures | {"cpu_s": (lab.daemon_cpu_seconds() - before) / figures["changes"]}
+            yield name, "connect", lab.measure("connect")
+            yield name, "memory", lab.memory("kuryr")
 
 
 def python_services(rounds: int) -> Measured:

@@ -103,10 +103,11 @@ def pods(results: Results) -> list[str]:
 
 def services(results: Results) -> list[str]:
     names = {
-        "kuryr": "Kuryr, OVN provider",
+        "kuryr": "Kuryr",
+        "kube-proxy": "kube-proxy",
+        "kuryr-octavia": "Kuryr, through Octavia",
         "python": "Python Kuryr",
         "octavia": "Direct calls to Octavia",
-        "kube-proxy": "kube-proxy",
     }
     titles = {
         "first_reply_s": "first reply",
@@ -115,7 +116,7 @@ def services(results: Results) -> list[str]:
         "removed_s": "removing one",
     }
     rows = [
-        [f"{count} backends: {title}", *(cell(results.median(name, size, key), "{:.2f} s") for name in names)]
+        [f"{count} backends: {title}", *(cell(results.median(name, size, key), "{:.3f} s") for name in names)]
         for size, count in (("few", 10), ("many", 50))
         for key, title in titles.items()
     ]

@@ -7,8 +7,14 @@ use crate::harness::*;
 const CONNECTED: &str = "[kubernetes]\nconnect_nodes = true";
 const POD_RANGES: [&str; 2] = ["10.244.0.0/16", "fd00:244::/64"];
 const SERVICE_RANGES: [&str; 2] = ["10.96.0.0/17", "fd00:96::/112"];
-const USUAL_RULES: [&str; 4] =
-    ["egress IPv4 any any", "egress IPv6 any any", "ingress IPv4 icmp any", "ingress IPv6 ipv6-icmp any"];
+/// The rule for TCP lets pods reach the API server through a node.
+const USUAL_RULES: [&str; 5] = [
+    "egress IPv4 any any",
+    "egress IPv6 any any",
+    "ingress IPv4 icmp any",
+    "ingress IPv6 ipv6-icmp any",
+    "ingress IPv4 tcp 10.244.0.0/16",
+];
 const RULES_FOR_KUBE_PROXY: [&str; 2] = ["ingress IPv4 any 10.244.0.0/16", "ingress IPv6 any fd00:244::/64"];
 
 /// Waits until the node has plugged its port and has been told whether to use kube-proxy. Checks and returns the port.

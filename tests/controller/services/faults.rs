@@ -141,7 +141,7 @@ fn no_other_pod_gets_the_address_of_a_member_while_octavia_is_down() {
     let outage = world.inject("octavia", Fault::Status(503));
     shop.delete("pods", "web");
     shop.event_saying("OpenStackUnavailable", "Octavia");
-    world.within(180, "the status to say so", || world.controller().status_line().contains("changes to Services wait"));
+    world.within(180, "the status to say so", || world.controller().status_line().contains("changes to them wait"));
     for name in ["first", "second", "third"] {
         shop.pod(name).create();
         assert_ne!(shop.address(name), address);

@@ -5,15 +5,23 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from calls import CALLS_A_SECOND, Caller, answer
 from cluster import Json, Namespace, lab_ids, until
 
-# While one backend comes or goes, so that the figure is as sharp with many backends as with few.
-CALLS_A_SECOND_EACH = 6
-CHANGES = 5
 ADDRESSES = (f"10.96.{int(time.time()) // 10 % 120 + 1}.{n}" for n in itertools.count(1))
+
+
+class Sampling(NamedTuple):
+    calls_a_second: int
+    # While one backend comes or goes, so that the figure is as sharp with many backends as with few.
+    least_for_each_backend: int
+    changes: int
+
+
+COARSE = Sampling(CALLS_A_SECOND, 6, 5)
+SHARP = Sampling(1000, 20, 20)
 
 
 class Backends:
@@ -24,8 +32,8 @@ class Backends:
             space.start(name, answer(8080), "node1", role="backend", as_node=True)
         space.ready("caller", *self.names)
 
-    def _time_creation(self, address: str, create: Callable[[], object]) -> tuple[float, float]:
-        began = self.caller.begin(address, CALLS_A_SECOND)
+    def _time_creation(self, address: str, create: Callable[[], object], rate: int) -> tuple[float, float]:
+        began = self.caller.begin(address, rate)
         create()
         replies = [self.caller.heard(name) - began for name in self.names]
         return min(replies), max(replies)
@@ -33,16 +41,17 @@ class Backends:
     def _label(self, name: str, role: str) -> None:
         self.space.call("PATCH", f"{self.space.path}/pods/{name}", {"metadata": {"labels": {"role": role}}})
 
-    def behind_a_service(self, rounds: int) -> Json:
+    def behind_a_service(self, rounds: int, sampling: Sampling) -> Json:
         path, creations, removals, additions = f"{self.space.path}/services", [], [], []
         for number, address in zip(range(rounds), ADDRESSES, strict=False):
             if number:
                 self.space.call("DELETE", f"{path}/web-{number - 1}")
             spec = {"clusterIP": address, "selector": {"role": "backend"}, "ports": [{"port": 80, "targetPort": 8080}]}
             service = {"metadata": {"name": f"web-{number}"}, "spec": spec}
-            creations.append(self._time_creation(address, partial(self.space.call, "POST", path, service)))
-        rate = CALLS_A_SECOND_EACH * len(self.names)
-        for name in self.names[:CHANGES]:
+            create = partial(self.space.call, "POST", path, service)
+            creations.append(self._time_creation(address, create, sampling.calls_a_second))
+        rate = max(sampling.calls_a_second, sampling.least_for_each_backend * len(self.names))
+        for name in itertools.islice(itertools.cycle(self.names), sampling.changes):
             began = self.caller.begin(address, rate)
             self._label(name, "spare")
             removals.append(self.caller.last_heard(name, began) - began)
@@ -61,7 +70,7 @@ class Backends:
 
         def run(sequence: Callable[[str], None]) -> float:
             address = next(ADDRESSES)
-            _, every = self._time_creation(address, partial(sequence, address))
+            _, every = self._time_creation(address, partial(sequence, address), CALLS_A_SECOND)
             self.caller.begin(address, 0)
             octavia.delete()
             return round(every, 3)
