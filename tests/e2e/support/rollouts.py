@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from support.lab import sh, until
 from support.pods import Host, Pods, template
 
-ANSWER = "trap exit TERM; socat TCP-LISTEN:8080,fork,reuseaddr EXEC:hostname & wait"
+# With `nofork` the program writes to the socket itself. Otherwise socat may end first when the host is busy.
+ANSWER = "trap exit TERM; socat TCP-LISTEN:8080,fork,reuseaddr EXEC:hostname,nofork & wait"
 
 
 class Deployment:

@@ -123,6 +123,9 @@ impl ServiceAgent {
     fn wanted_table(&self, keeping_clients: &[(SocketAddr, Protocol)]) -> Option<(Table, UdpTargets)> {
         // A stopped kube-proxy would never open a new NodePort, so our translations take over from its rules.
         let is_ours = (*self.context.kube_proxy.borrow())? != KubeProxy::Running;
+        let node = self.context.own_node()?;
+        let subnets = node.spec.node_interface.iter().flat_map(|interface| &interface.subnets);
+        let link_addresses = &Vec::from_iter(subnets.flat_map(|it| [it.address, it.forwarding_address]));
         match self.forwarding.borrow().as_ref()? {
             Source::Services(view, services) => {
                 let mut services = Vec::from_iter(services.values().filter(|_| is_ours));
@@ -131,6 +134,7 @@ impl ServiceAgent {
                 Some(table(&Forwarding {
                     relays: &view.relays,
                     own_ports: &view.own_ports,
+                    link_addresses,
                     services: services.into_iter().map(|(_, service)| service).collect(),
                     keeping_clients,
                     api_servers: &Vec::from_iter(off_nodes),
@@ -143,7 +147,13 @@ impl ServiceAgent {
                 let specs = Vec::from_iter(kuryr_lbs.iter().filter(|it| !it.is_terminating()).map(|it| &it.spec));
                 let (relays, services) = &through_load_balancers(&self.context.settings.node_name.value, &specs);
                 let services = services.iter().filter(|_| is_ours).collect();
-                Some(table(&Forwarding { relays, own_ports: relays, services, ..Forwarding::default() }))
+                Some(table(&Forwarding {
+                    relays,
+                    own_ports: relays,
+                    link_addresses,
+                    services,
+                    ..Forwarding::default()
+                }))
             }
         }
     }

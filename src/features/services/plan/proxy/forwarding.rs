@@ -60,6 +60,8 @@ pub struct Forwarding<'a> {
     pub relays: &'a [HostPort],
     /// The only destinations that a forwarded packet may reach without passing the pod network.
     pub own_ports: &'a [HostPort],
+    /// The node's addresses on the pod network.
+    pub link_addresses: &'a [IpAddr],
     /// If two Services ask for the same address and port, the first one gets it.
     pub services: Vec<&'a ServiceForwarding>,
     /// The ports of the pods that are ready to see their clients' own addresses.

@@ -260,13 +260,14 @@ impl Builder {
         self.table.add_chain("own", "type nat hook output priority -105", rules(own));
     }
 
-    /// A UDP server that listens on all addresses answers a pod from the node's address on the pod network, whichever
-    /// address the request was translated to. This restores that address, so that conntrack recognises the reply.
+    /// A UDP server that listens on all addresses answers a pod from one of the node's addresses on the pod network,
+    /// whichever address the request was translated to. This restores that address, so that conntrack knows the reply.
     fn add_udp_replies(&mut self, forwarding: &Forwarding<'_>) {
-        let rules = forwarding.relays.iter().filter(|relay| relay.protocol == Protocol::Udp).map(|relay| {
-            let (ip, _) = family_of(relay.via.ip());
-            let (own, server) = (relay.via.ip(), relay.address);
-            format!("{ip} saddr {own} udp sport {} {ip} saddr set {}", server.port(), server.ip())
+        let sources = Vec::from_iter(forwarding.link_addresses.iter().copied().map(IpNet::from));
+        let rules = forwarding.relays.iter().filter(|relay| relay.protocol == Protocol::Udp).filter_map(|relay| {
+            let (server, port) = (relay.address.ip(), relay.address.port());
+            let (ip, _) = family_of(server);
+            Some(format!("{ip} saddr {} udp sport {port} {ip} saddr set {server}", set_of(&sources, server)?))
         });
         self.table.add_chain("udp_replies", "type filter hook output priority -300", rules);
     }
