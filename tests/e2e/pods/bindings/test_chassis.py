@@ -1,9 +1,10 @@
-"""The kernel's Open vSwitch datapath and SCTP. In the lab only a QEMU guest has the kernel modules for these."""
+"""The kernel's Open vSwitch datapath, SCTP and Debian's own kernel. In the lab only a QEMU guest has these."""
 
 import pytest
 from support.bindings import assert_kuryrctl_finds_no_problem, assert_traffic
 from support.guests import Guest, booted, link_of
 from support.lab import leftovers, sh, until
+from support.services import DUAL, NO_LOAD_BALANCER, TCP_AND_UDP, answer
 
 pytestmark = [pytest.mark.bindings, pytest.mark.usefixtures("chassis_booted")]
 
@@ -38,3 +39,12 @@ def test_an_sctp_service_answers(services, chassis):
     services.await_members(server.addresses[0])
     assert [listener["protocol"] for listener in services.children("listeners")] == ["SCTP"]
     client.await_replies({"server"}, address, protocol="SCTP")
+
+
+def test_the_hooks_serve_cluster_ips_on_debians_kernel(pods, services, chassis):
+    services.backend("far", "node2", role="far")
+    client = chassis.start("client", answer("near"), role="near")
+    for name in "far", "near":
+        for address in services.create(name, NO_LOAD_BALANCER, ports=TCP_AND_UDP, **DUAL)["clusterIPs"]:
+            for protocol in "TCP", "UDP":
+                client.await_replies({name}, address, protocol=protocol)

@@ -6,7 +6,7 @@ from support.features import all_but, controller_settings
 from support.guests import NESTED_NODE, forwarding_addresses, mixed, parent
 from support.lab import kubectl, until
 from support.pods import Host, template
-from support.services import TELL_THE_CLIENT, answer, node_interface
+from support.services import NO_LOAD_BALANCER, TCP_AND_UDP, TELL_THE_CLIENT, answer, node_interface
 
 pytestmark = [pytest.mark.bindings, NESTED_NODE]
 
@@ -33,6 +33,14 @@ def test_a_subport_is_a_backend_and_a_client_of_services(pods, services, vlan):
     services.await_members(web.addresses[0])
     metal.await_replies({"web"}, near)
     web.await_replies({"metal"}, far)
+
+
+def test_a_nested_node_serves_cluster_ips_to_its_pods_and_to_itself(services, vlan):
+    services.backend("metal", "node2")
+    address = services.create(metadata=NO_LOAD_BALANCER, ports=TCP_AND_UDP)["clusterIP"]
+    for caller in vlan.start("client", ""), Host("nested", "", []):
+        for protocol in "TCP", "UDP":
+            caller.await_replies({"metal"}, address, protocol=protocol)
 
 
 def test_a_subport_is_guarded_by_a_policy(pods, vlan, guard):
