@@ -35,7 +35,7 @@ impl Hosts {
             let node_interface = kuryr_node.and_then(|kuryr_node| kuryr_node.spec.node_interface.clone());
             hosts.add_owner(&name, &node.addresses, node_interface.as_ref());
             let Some((kuryr_node, node_interface)) = kuryr_node.zip(node_interface) else { continue };
-            let is_plugged = kuryr_node.status.node_interface.port.as_deref() == Some(node_interface.port.as_str());
+            let is_plugged = kuryr_node.is_plugged();
             let host = Host { name, node_interface };
             hosts.by_address.extend(node.addresses.iter().map(|address| (*address, host.clone())));
             if node.is_ready && is_plugged {
@@ -56,8 +56,7 @@ impl Hosts {
     }
 
     fn add_owner(&mut self, name: &str, listed: &[IpAddr], node_interface: Option<&NodeInterface>) {
-        let on_port =
-            node_interface.iter().flat_map(|it| &it.subnets).flat_map(|it| [it.address, it.forwarding_address]);
+        let on_port = node_interface.into_iter().flat_map(NodeInterface::addresses);
         self.owners.extend(listed.iter().copied().chain(on_port).map(|address| (address, name.into())));
     }
 

@@ -60,6 +60,12 @@ impl KuryrNode {
         self.spec.node_interface.as_ref().is_some_and(|node_interface| node_interface.kube_proxy)
     }
 
+    /// Whether the daemon has plugged the port that the spec names.
+    pub fn is_plugged(&self) -> bool {
+        let plugged = self.status.node_interface.port.as_deref();
+        self.spec.node_interface.as_ref().is_some_and(|wanted| plugged == Some(wanted.port.as_str()))
+    }
+
     pub fn serves_cluster_ips(&self) -> bool {
         self.status.services.as_ref().is_some_and(|report| report.cluster_ips)
     }
@@ -206,8 +212,13 @@ impl NodeInterface {
         self.subnets.iter().map(|subnet| subnet.cidr).chain(routed.copied())
     }
 
+    /// Returns the node's own address and its forwarding address in each subnet.
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.subnets.iter().flat_map(|subnet| [subnet.address, subnet.forwarding_address])
+    }
+
     pub fn has_address(&self, address: IpAddr) -> bool {
-        self.subnets.iter().any(|subnet| [subnet.address, subnet.forwarding_address].contains(&address))
+        self.addresses().any(|own| own == address)
     }
 
     /// Returns the subnet that has the same IP family as `address`.

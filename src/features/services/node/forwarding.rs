@@ -124,8 +124,7 @@ impl ServiceAgent {
         // A stopped kube-proxy would never open a new NodePort, so our translations take over from its rules.
         let is_ours = (*self.context.kube_proxy.borrow())? != KubeProxy::Running;
         let node = self.context.own_node()?;
-        let subnets = node.spec.node_interface.iter().flat_map(|interface| &interface.subnets);
-        let link_addresses = &Vec::from_iter(subnets.flat_map(|it| [it.address, it.forwarding_address]));
+        let link_addresses = &Vec::from_iter(node.spec.node_interface.iter().flat_map(|it| it.addresses()));
         match self.forwarding.borrow().as_ref()? {
             Source::Services(view, services) => {
                 let mut services = Vec::from_iter(services.values().filter(|_| is_ours));

@@ -21,9 +21,9 @@ pub fn gateways(nodes: &[&KuryrNode], subnet: IpNet, current: Option<&str>) -> V
     let gateway = |node: &&KuryrNode| {
         let interface = node.spec.node_interface.clone().filter(|it| it.kind != NodeInterfaceKind::Parent)?;
         let address = *node.spec.host.as_ref()?.addresses.iter().find(|address| subnet.contains(*address))?;
-        let is_plugged = node.status.node_interface.port.as_deref() == Some(interface.port.as_str());
         // A daemon of release 11.0.0 reports nothing about Services, and does not forward.
-        let health_port = node.status.host.health_port.filter(|_| is_plugged && node.status.services.is_some())?;
+        let health_port =
+            node.status.host.health_port.filter(|_| node.is_plugged() && node.status.services.is_some())?;
         Some(Gateway { node: node.name().into(), address, health_port, interface })
     };
     let mut found = Vec::from_iter(nodes.iter().filter_map(gateway));
