@@ -76,10 +76,16 @@ def test_a_nested_nodes_node_port_answers_and_is_no_way_around_a_policy(pods, se
     node_port = services.create(type="NodePort")["ports"][0]["nodePort"]
     services.await_members(metal.addresses[0])
     (own,) = (entry["ip_address"] for entry in parent()["fixed_ips"] if "." in entry["ip_address"])
-    stranger.await_replies({address for address in forwarding_addresses() if "." in address}, own, node_port)
+    stranger.await_replies({stranger.addresses[0]}, own, node_port)
+    # This pod's call is not translated on its own node, so it does pass through the nested one.
+    untranslated = {"kuryr.openstack.org/translate-cluster-ips": "false"}
+    pods.apply("v1", "Pod", "relayed", template(node="node1"), annotations=untranslated)
+    relayed = pods.running("relayed")
+    relayed.await_replies({address for address in forwarding_addresses() if "." in address}, own, node_port)
     node.await_replies({own}, metal.addresses[0], 8080)
     guard()
-    stranger.await_replies({"none"}, own, node_port)
+    for caller in stranger, relayed:
+        caller.await_replies({"none"}, own, node_port)
     # An isolated pod admits its own node, and no other.
     node.await_replies({"none"}, metal.addresses[0], 8080)
     local = vlan.start("local", TELL_THE_CLIENT, role="web")
