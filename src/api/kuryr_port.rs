@@ -10,6 +10,7 @@ use super::kuryr_port_pool::Claim;
 use super::mark::Owner;
 use super::pod::Pod;
 use super::pod_options::PodOptionsStatus;
+use super::temporary_filter::TemporaryFilter;
 use super::vif::Vif;
 use super::{Id, ObjectKey, api_resource, if_readable, is_link_name, owned_by};
 
@@ -41,6 +42,8 @@ pub struct KuryrPortSpec {
     pub pod_static_uid: Option<String>,
     #[serde(deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
     pub hook_bypass: Option<HookBypass>,
+    #[serde(deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
+    pub temporary_filter: Option<Box<TemporaryFilter>>,
 }
 
 /// Tells the node not to translate a pod's TCP calls to cluster IPs, so that the packets keep their destination.
@@ -105,6 +108,7 @@ impl KuryrPort {
                 pod_static: pod.static_uid().is_some(),
                 pod_static_uid: pod.static_uid().map(Into::into),
                 hook_bypass: pod.spec.hook_bypass,
+                temporary_filter: None,
             },
             status: KuryrPortStatus::default(),
         }

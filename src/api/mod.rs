@@ -39,6 +39,7 @@ pub mod qos;
 pub mod restore_counter;
 pub mod service;
 pub mod stateful_set;
+pub mod temporary_filter;
 pub mod udp_flows;
 pub mod vif;
 pub mod wiring;

@@ -62,10 +62,12 @@ pub async fn run_watches<'a>(
     let pods = watches.matching(&caches.pods, scheduled, |reconcilers, pod| {
         reconcilers.pods.pod_changed(pod);
         reconcilers.networks.pod_changed(pod);
+        reconcilers.policies.pod_changed(pod);
     });
     let kuryr_ports = watches.all(&caches.kuryr_ports, |reconcilers, kuryr_port| {
         reconcilers.pods.kuryr_port_changed(kuryr_port);
         reconcilers.pools.kuryr_port_changed(kuryr_port);
+        reconcilers.policies.kuryr_port_changed(kuryr_port);
         reconcilers.services.port_changed(kuryr_port);
     });
     let networks = watches.all(&caches.kuryr_networks, |reconcilers, kuryr_network| {

@@ -36,6 +36,7 @@ use crate::datapath::is_up;
 use crate::datapath::ovsdb::Ovsdb;
 use crate::features::node_network::node::NodeInterfaceAgent;
 use crate::features::pods::node::PodAgent;
+use crate::features::policy::node::run_temporary_filters;
 use crate::features::pools::node::PoolAgent;
 use crate::features::services::node::udp_flows::UdpFlowAgent;
 use crate::features::services::node::{ServiceAgent, is_api_server_only, serve_api_server};
@@ -86,7 +87,7 @@ impl Service for DaemonSettings {
             pod_routes_outdated: Notify::new(),
             kube_proxy: watch::Sender::new(None),
             node_ports_written: Notify::new(),
-            sandbox_added: Notify::new(),
+            sandbox_added: watch::Sender::default(),
             nodes: Cache::new("The watch of this node's KuryrNode"),
             load_balancers: Cache::new("The watch of KuryrLoadBalancers"),
             pools: Cache::new("The watch of KuryrPortPools"),
@@ -130,6 +131,7 @@ impl Service for DaemonSettings {
                 never = node_interface.run() => match never {},
                 never = kube_proxy::run_detection(&context.kube_proxy) => match never {},
                 never = Box::pin(daemon.services.run(&health)) => match never {},
+                never = Box::pin(run_temporary_filters(&context)) => match never {},
                 never = udp_flows.run() => match never {},
                 never = pools.run(&health) => match never {},
                 never = daemon.run_reports(&health) => match never {},

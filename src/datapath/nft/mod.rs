@@ -11,6 +11,7 @@ use tokio::time::timeout;
 
 pub use self::table::ManagedTable;
 use super::{Doing, Error};
+use crate::api::nftables::Table;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -42,6 +43,20 @@ fn text_of(output: Output) -> Result<String, Error> {
 
 async fn run(script: &str) -> Result<(), Error> {
     text_of(output_of(Command::new("nft").args(["--file", "-"]), script).await?).map(drop)
+}
+
+/// Returns the script that deletes a table. It also succeeds if there is none.
+fn deletion_of(name: &str) -> String {
+    format!("add table inet {name}\ndelete table inet {name}\n")
+}
+
+pub async fn delete_table(name: &str) -> Result<(), Error> {
+    run(&deletion_of(name)).await
+}
+
+/// Writes the whole table anew, with its sets, in one transaction.
+pub async fn replace_table(name: &str, table: &Table) -> Result<(), Error> {
+    run(&(deletion_of(name) + &table.script_from(&Table::default(), name))).await
 }
 
 /// Returns each table as its family and name, such as `inet kuryr`.

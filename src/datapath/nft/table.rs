@@ -3,7 +3,7 @@
 use tokio::sync::Mutex;
 use tracing::warn;
 
-use super::{content, run};
+use super::{content, delete_table, run};
 use crate::api::nftables::Table;
 use crate::datapath::{Error, netfilter};
 
@@ -72,9 +72,8 @@ impl ManagedTable {
 
     /// Deletes the table. It also succeeds if there is none.
     pub async fn remove(&mut self) -> Result<(), Error> {
-        let name = self.name;
-        run(&format!("add table inet {name}\ndelete table inet {name}\n")).await?;
-        *self = Self::new(name);
+        delete_table(self.name).await?;
+        *self = Self::new(self.name);
         Ok(())
     }
 }

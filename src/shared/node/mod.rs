@@ -49,7 +49,7 @@ pub struct NodeContext {
     /// Is notified when an ADD or DEL has finished with a link, because the link's pool may then have work to do.
     pub link_freed: Notify,
     /// Is notified when an ADD has succeeded.
-    pub sandbox_added: Notify,
+    pub sandbox_added: watch::Sender<()>,
     /// Is notified when the routes to kube-proxy have changed during an ADD.
     pub pod_routes_outdated: Notify,
     /// A task that needs both a sandbox lock and a link lock must take the sandbox lock first.

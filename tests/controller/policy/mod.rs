@@ -3,6 +3,7 @@
 mod deletion;
 mod lifecycle;
 mod running_pods;
+mod temporary_filters;
 mod tightening;
 
 use crate::harness::*;

@@ -5,7 +5,7 @@ import json
 import pytest
 from support import policies, pools
 from support.features import SHORT_GRACE_PERIOD
-from support.lab import CONTROLLER, NODES, SHARE, ids, kubectl, neutron, sh, until
+from support.lab import CONTROLLER, NODES, SERVICES, SHARE, ids, kubectl, neutron, sh, until
 from support.pods import Host, Pods, RunningPing
 from support.policies import BOTH_WAYS, SHARED_GROUPS, await_access, block, groups, labelled, start_server
 from support.services import NO_LOAD_BALANCER, NODE_ADDRESSES, TRANSLATE, node, node_interface
@@ -500,3 +500,36 @@ def test_a_peer_group_outlasts_the_rules_that_name_it_and_its_deletion_holds_up_
     faults.inject()
     # That ends the call which hangs.
     CONTROLLER.restart()
+
+
+def test_a_policy_restricts_running_pods_while_neutron_is_down(pods, services, policy):
+    web, client = server(pods, "web", role="web"), server(pods, "client", "node2", role="client")
+    stranger, cluster_ip = server(pods, "stranger", role="stranger"), frontend(services)
+    await_access(stranger, at(web, 80, 81) + cluster_ip, [])
+    guard = {"podSelector": labelled(role="web"), "policyTypes": BOTH_WAYS}
+    on_port_80 = [{"port": 80, "protocol": it} for it in ("TCP", "UDP")]
+    sh("control", "systemctl stop neutron")
+    try:
+        to_client = [{"to": FROM_CLIENT[0]["from"]}]
+        policy("guard", **guard, ingress=[{**FROM_CLIENT[0], "ports": on_port_80}], egress=to_client)
+        await_access(stranger, at(client), at(web, 80, 81) + cluster_ip, filtered=True)
+        await_access(client, at(web) + cluster_ip, at(web, 81), filtered=True)
+        await_access(web, at(client), at(stranger), filtered=True)
+        await_access(node("node1"), at(web, 80, 81), [], filtered=True)
+        assert policies.filtered_pods() == ["web"]
+
+        pods.kubectl("label --overwrite pod/stranger role=client")
+        await_access(stranger, at(web), at(web, 81), filtered=True)
+
+        # A filter that no daemon renews ends by itself, and a daemon that starts writes it again.
+        SERVICES["node1"].systemctl("stop")
+        until(lambda: "ipv4" not in web.run("nft list set inet kuryr_temporary_filter filtered"), "the filter to end")
+        await_access(client, at(web, 80, 81), [], filtered=True)
+        SERVICES["node1"].restart()
+        await_access(client, at(web), at(web, 81), filtered=True)
+    finally:
+        sh("control", "systemctl start neutron")
+        SERVICES["node1"].restart()
+    until(policies.are_applied, "the policy to be applied", 180)
+    until(lambda: "kuryr_temporary_filter" not in web.run("nft list tables"), "the table to go")
+    await_access(client, at(web), at(web, 81))

@@ -64,21 +64,28 @@ def apply(*documents: Json) -> None:
     kubectl("apply --validate=false -f -", json.dumps({"apiVersion": "v1", "kind": "List", "items": documents}))
 
 
+def filtered_pods() -> list[str]:
+    """The pods that have a temporary filter, which would hide a fault in their security groups."""
+    found = json.loads(kubectl("get kuryrports -A -o json"))["items"]
+    return [it["metadata"]["name"] for it in found if "temporaryFilter" in it["spec"]]
+
+
 def are_applied() -> bool:
     found = json.loads(kubectl("get networkpolicies,kuryrnetworkpolicies -A -o json"))["items"]
     policies = {(it["metadata"]["uid"], it["metadata"]["generation"], True) for it in found if it["kind"][0] == "N"}
     statuses = (it["status"] for it in found if it["kind"][0] == "K")
-    return policies == {(it.get("policyUid"), it.get("policyGeneration"), it.get("applied")) for it in statuses}
+    applied = {(it.get("policyUid"), it.get("policyGeneration"), it.get("applied")) for it in statuses}
+    return policies == applied and not filtered_pods()
 
 
 def check(*arguments: str) -> Any:
     return attempt("control", f"kuryrctl policy check {' '.join(arguments)}")
 
 
-def await_access(caller: Host, allowed: list[str], refused: list[str]) -> None:
+def await_access(caller: Host, allowed: list[str], refused: list[str], filtered: bool = False) -> None:
     """Waits until just the allowed calls, written like "10.0.0.1 80", are answered over TCP and UDP.
 
-    No datagram of a refused call may arrive.
+    No datagram of a refused call may arrive. Unless `filtered` is set, that must be the work of security groups alone.
     """
     rounds = iter(range(10**6))
     seen: dict[str, Any] = {}
@@ -91,9 +98,10 @@ def await_access(caller: Host, allowed: list[str], refused: list[str]) -> None:
             for protocol in ("tcp", "udp")
         }
         wanted = {token for token, (_, address, port) in calls.items() if f"{address} {port}" in allowed}
+        were_filtered = filtered_pods()
         answered = caller.answered(calls)
         seen["wrong"] = (answered ^ wanted) | ((heard() & calls.keys()) - wanted)
-        return not seen["wrong"]
+        return not seen["wrong"] and (filtered or not (were_filtered or filtered_pods()))
 
     (SHARE / "heard.log").write_text("")
     try:

@@ -44,6 +44,13 @@ spec:
                   description: >-
                     The UID that a static pod has on its node. It stays the same when the mirror pod is recreated.
                   type: string
+                temporaryFilter:
+                  description: >-
+                    The new connections that the node lets pass in `ingress` and `egress`, until the port's security
+                    groups have caught up with the NetworkPolicies. A direction that is absent is not filtered.
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                  x-kubernetes-map-type: atomic
             status:
               type: object
               required: [vifs]

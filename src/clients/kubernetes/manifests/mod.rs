@@ -177,6 +177,7 @@ mod tests {
         let mut port = testing::claiming(&pool, "uid", "used");
         port.spec.pod_static_uid = Some("hash".into());
         port.spec.hook_bypass = Some(HookBypass { udp: true, sidecar_user: Some(1337) });
+        port.spec.temporary_filter = Some(testing::from(json!({"ingress": [], "egress": [{"peers": ["::/0"]}]})));
         let node: KuryrNode = serde_json::from_str(testing::STORED_HOST).unwrap();
         port.status.security_groups = Some(vec![testing::id("group")]);
         let group = include_str!("../../../../tests/fixtures/kuryrsecuritygroup.json");

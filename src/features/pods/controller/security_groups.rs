@@ -209,6 +209,11 @@ impl<'a> PodSecurityGroups<'a> {
     }
 
     async fn store_groups(&self, kuryr_port: &KuryrPort, groups: Option<&[Id]>) -> Result<KuryrPort, PodError> {
+        // The pod's temporary filter may have been written meanwhile, which is no reason to start again.
+        let is_same =
+            |now: &Arc<KuryrPort>| now.metadata.uid == kuryr_port.metadata.uid && now.status == kuryr_port.status;
+        let newest = self.caches.kuryr_ports.get(&kuryr_port.key()).filter(is_same);
+        let kuryr_port = newest.as_deref().unwrap_or(kuryr_port);
         let written = self.clients.kubernetes.update(kuryr_port, json!({"status": {"securityGroups": groups}})).await?;
         self.caches.kuryr_ports.catch_up_with(&written).await;
         lock(&self.invalidated).remove(&kuryr_port.key());

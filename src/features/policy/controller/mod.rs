@@ -6,6 +6,7 @@
 //!   policies.
 //! - `groups` reconciles one planned group. `deletion` deletes one that is no longer planned, once `port_updates` shows
 //!   that no port is still leaving it.
+//! - `temporary_filters` has the nodes restrict a pod until its groups do.
 //! - `status` writes each policy's Events and its KuryrNetworkPolicy.
 //! - `reports` passes the state of the groups from the leader to the other active controllers.
 //! - `queries` answers the reconcilers of pods, pools, Services and Ingresses.
@@ -21,6 +22,7 @@ mod reports;
 mod resync;
 mod status;
 mod takeover;
+mod temporary_filters;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::convert::Infallible;
@@ -34,6 +36,7 @@ use self::planning::PlannerHandle;
 use self::port_updates::PortUpdates;
 use self::queries::PolicyLists;
 use self::resync::Addresses;
+use self::temporary_filters::FilterQueue;
 use super::plan::Plan;
 use super::plan::group_state::GroupState;
 use super::plan::groups::GroupKey;
@@ -75,6 +78,7 @@ pub struct PolicyReconciler<'a> {
     group_queue: Queue<GroupKey>,
     status_queue: Queue<ObjectKey>,
     report_queue: Queue<GroupKey>,
+    filter_queue: FilterQueue,
     /// A pass over a group takes this lock for reading. A resync takes it for writing, so that no group changes while
     /// the groups are being listed.
     changing_groups: RwLock<()>,
@@ -137,6 +141,7 @@ impl<'a> PolicyReconciler<'a> {
             group_queue: Queue::default(),
             status_queue: Queue::default(),
             report_queue: Queue::default(),
+            filter_queue: FilterQueue::default(),
             changing_groups: RwLock::new(()),
             resync_needed: Notify::new(),
             original_groups_fetched: tokio::sync::Mutex::default(),
@@ -177,7 +182,8 @@ impl<'a> PolicyReconciler<'a> {
     /// Runs the tasks that the passes of pods and Services wait for. They must keep running until those have ended.
     pub async fn run_background_tasks(&self) -> Infallible {
         let finish_takeover = self.shards.as_leader(self.finish_takeover());
-        tokio::join!(self.run_planner(), self.run_resync(), self.run_policy_lists(), finish_takeover).0
+        let filters = Box::pin(self.run_temporary_filters());
+        tokio::join!(self.run_planner(), self.run_resync(), self.run_policy_lists(), filters, finish_takeover).0
     }
 
     fn plan(&self) -> Option<Arc<Plan>> {

@@ -131,9 +131,16 @@ impl PolicyReconciler<'_> {
         let (scopes, plan) = job.run().await;
         let state = &mut *lock(&self.state);
         if let Some(new) = scopes {
-            let changed =
-                new.iter().filter(|(name, scope)| !state.scopes.get(*name).is_some_and(|old| old.is_equivalent(scope)));
-            changed.for_each(|(name, _)| self.wakeups.wake_pods_in(self.caches, name));
+            for (name, scope) in &new {
+                let old = state.scopes.get(name);
+                if !old.is_some_and(|old| old.is_equivalent(scope)) {
+                    self.wakeups.wake_pods_in(self.caches, name);
+                }
+                if !old.is_some_and(|old| old.has_policies_of(scope)) {
+                    let pods = self.caches.pods.by_index(name);
+                    self.filter_queue.extend(pods.iter().filter(|pod| scope.selects(pod)).map(|pod| pod.key()));
+                }
+            }
             state.scopes = new;
         }
         if let Some(plan) = plan {

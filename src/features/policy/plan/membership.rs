@@ -136,7 +136,15 @@ impl Scope {
         self.policies.iter().map(|policy| version(&policy.metadata)).eq(listed)
     }
 
+    pub fn has_policies_of(&self, other: &Self) -> bool {
+        self.has_policies(other.policies.iter().map(|policy| &policy.metadata))
+    }
+
     pub fn is_equivalent(&self, other: &Self) -> bool {
-        self.peers == other.peers && self.has_policies(other.policies.iter().map(|policy| &policy.metadata))
+        self.peers == other.peers && self.has_policies_of(other)
+    }
+
+    pub fn selects(&self, pod: &Pod) -> bool {
+        self.policies.iter().any(|policy| policy.selector.matches(&pod.labels))
     }
 }

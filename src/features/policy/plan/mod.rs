@@ -11,6 +11,7 @@
 //!   project's quotas, and `allowed_clients` enforces policies on Amphora's listeners.
 //! - `group_state` tracks the groups that exist in Neutron, and `changes` compares one of them with its plan.
 //! - `membership` says which groups a pod should be in, and `assignment` says which of those it can join already.
+//! - `temporary_filters` says what a node filters until a pod's groups have caught up, and `nftables` says how.
 //! - `kuryr_network_policy`, `notices`, `gaps` and `explain` report on a policy to the user.
 //! - `evaluator` is an independent reading of the policies. It serves the tests, `kuryrctl policy check`, and
 //!   `takeover`, which finds the traffic that stops when the Python Kuryr is replaced.
@@ -27,11 +28,13 @@ pub mod groups;
 mod index;
 pub mod kuryr_network_policy;
 pub mod membership;
+pub mod nftables;
 pub mod notices;
 pub mod original_groups;
 pub mod quota;
 mod rules;
 pub mod takeover;
+pub mod temporary_filters;
 mod temporary_groups;
 #[cfg(test)]
 mod tests;
@@ -46,7 +49,7 @@ use self::groups::{GroupKey, GroupPlan};
 use self::index::Index;
 use self::original_groups::{Isolation, OriginalGroups};
 use self::quota::Quota;
-use self::rules::PolicyGroups;
+use self::rules::{PeerGroup, PolicyGroups};
 use self::temporary_groups::{TemporaryGroup, TemporaryGroupPlanner};
 use crate::api::kuryr_node::{HostPort, Node};
 use crate::api::namespace::Namespace;
@@ -137,6 +140,8 @@ pub struct Plan {
     pub groups: HashMap<GroupKey, Arc<GroupPlan>>,
     /// This has an entry for every group in `groups`.
     pub demands: HashMap<GroupKey, Demand>,
+    /// Which pods belong in each peer group.
+    peers: HashMap<GroupKey, PeerGroup>,
     /// The groups in `pod_security_groups`.
     pub configured: Vec<Id>,
     pub policies: HashMap<ObjectKey, PolicyPlan>,
@@ -207,6 +212,7 @@ impl Plan {
         }
         let peers = built.peers.iter().map(|(key, peer)| (key.clone(), peer.plan()));
         built.own.clone().into_iter().chain(peers).for_each(|(key, it)| self.add(key, it, need, policy.namespace()));
+        self.peers.extend(built.peers.clone());
         let planned = PolicyPlan {
             uid_and_generation: policy.uid_and_generation(),
             selects_a_pod: !selected.is_empty(),

@@ -82,12 +82,13 @@ impl ServiceAgent {
         let (udp, tracked_udp) = Default::default();
         let mut applied =
             Applied { table: ManagedTable::new(TABLE), udp, tracked_udp, has_warned_of_udp: false, is_removed: false };
+        let mut sandboxes = context.sandbox_added.subscribe();
         let mut prepared = PreparedPods::default();
         let mut keeping_clients = Vec::new();
         loop {
             let mut has_changed = tokio::select! {
                 _ = changes.next() => true,
-                () = context.sandbox_added.notified() => false,
+                _ = sandboxes.changed() => false,
                 () = sleep(POLL_INTERVAL) => false,
             };
             let ready = self.prepare_pods(&mut prepared).await;

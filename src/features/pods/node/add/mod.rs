@@ -245,7 +245,7 @@ impl AddCall<'_> {
         context.publish_socket(&attachment)?;
         attachment.complete = true;
         context.attachments.write(&attachment)?;
-        context.sandbox_added.notify_one();
+        context.sandbox_added.send_replace(());
         if service_routes != pod_routes(context) {
             context.pod_routes_outdated.notify_one();
         }

@@ -11,6 +11,7 @@ use super::cluster::{
     EXTERNAL_ADDRESSES, FORWARDING_ADDRESSES, NODES, PORTS, PROTOCOLS, Rng, TestCluster, address, read,
 };
 use crate::api::neutron::Direction::{Egress, Ingress};
+use crate::api::temporary_filter::{FilterRule, PortRange};
 use crate::features::policy::plan::evaluator::{Connection, Endpoint, Evaluation, Evaluator};
 use crate::features::policy::plan::notices::SERVICE_PARTLY_ALLOWED;
 
@@ -215,6 +216,39 @@ fn after_each_change_they_agree_and_meanwhile_no_pod_is_more_open_than_before_or
             assert_eq!(cloud.group_state.existing().len(), cloud.plan.groups.len(), "a group is left in {cluster:?}");
         }
     }
+}
+
+fn filter_passes(rules: Option<&Vec<FilterRule>>, peer: IpAddr, probe: Probe) -> bool {
+    let has_port = |it: PortRange| it.protocol.name() == probe.protocol && (it.first..=it.last).contains(&probe.port);
+    let allows = |rule: &FilterRule| rule.ports.is_none_or(has_port) && rule.peers.iter().any(|it| it.contains(&peer));
+    rules.is_none_or(|rules| rules.iter().any(allows))
+}
+
+#[test]
+fn a_temporary_filter_agrees_with_the_evaluator_and_is_due_just_while_a_changed_policy_leaves_a_pod_too_open() {
+    let mut closed = 0;
+    for mut rng in (40_000..40_300).map(Rng) {
+        let mut cluster = TestCluster::random(&mut rng);
+        let mut cloud = Cloud::of(&cluster);
+        assert!(cloud.temporary_filters().values().all(|(_, is_too_open)| !is_too_open), "{cluster:?}");
+        cluster.policies = TestCluster::random(&mut rng).policies;
+        cloud.set_desired_state(&cluster);
+        let oracle = Oracle::of(&cluster);
+        let filters = cloud.temporary_filters();
+        for probe in oracle.probes(&mut rng) {
+            let expected = expected_sides(&oracle.evaluate(probe, false));
+            for (side, own, peer) in [(0, probe.from, probe.to), (1, probe.to, probe.from)] {
+                let Some((filter, is_too_open)) = filters.get(&own) else { continue };
+                let rules = filter.as_ref().and_then(|it| [&it.egress, &it.ingress][side].as_ref());
+                assert_eq!(filter_passes(rules, peer, probe), expected[side], "{probe:?} in {cluster:?}");
+                if sides(&cloud, probe)[side] && !expected[side] {
+                    assert!(is_too_open, "{probe:?} in {cluster:?}");
+                    closed += 1;
+                }
+            }
+        }
+    }
+    assert!(closed > 1000, "the changes hardly restricted a pod: {closed}");
 }
 
 #[test]

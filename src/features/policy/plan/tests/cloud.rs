@@ -9,10 +9,12 @@ use super::cluster::{Rng, TestCluster, environment};
 use crate::api::neutron::{Direction, Family, Rule, SecurityGroupRule, SecurityGroupWithRules};
 use crate::api::notices::WarningEvent;
 use crate::api::pod::Pod;
+use crate::api::temporary_filter::TemporaryFilter;
 use crate::api::{Id, ObjectKey};
 use crate::features::policy::plan::group_state::GroupState;
 use crate::features::policy::plan::groups::{GroupKey, QuotaCut};
 use crate::features::policy::plan::membership::{Membership, scopes};
+use crate::features::policy::plan::temporary_filters::FilterPlanner;
 use crate::features::policy::plan::{Environment, Need, Plan, Snapshot, plan};
 use crate::testing::id;
 
@@ -199,6 +201,18 @@ impl Cloud {
         let original =
             groups.iter().filter_map(|id| self.environment.original_groups.rules.get(id)?.as_ref()).flatten();
         joined.flat_map(|group| &group.rules).map(|it| &it.rule).chain(original).any(matches)
+    }
+
+    /// Returns the temporary filter that each address would have, and whether its port counts as too open.
+    pub fn temporary_filters(&self) -> HashMap<IpAddr, (Option<TemporaryFilter>, bool)> {
+        let mut planner = FilterPlanner::new(&self.plan, &self.snapshot, |pod| pod.status.addresses.to_vec());
+        let mut filters = HashMap::new();
+        for (addresses, membership) in &self.wanted {
+            let present = self.ports.get(&addresses[0]).map_or(&[][..], Vec::as_slice);
+            let is_too_open = self.group_state.may_be_too_open(membership, &self.plan, Some(present));
+            filters.extend(addresses.iter().map(|address| (*address, (planner.filter(membership), is_too_open))));
+        }
+        filters
     }
 
     pub fn has_port(&self, address: &IpAddr) -> bool {
