@@ -222,9 +222,9 @@ def load_balancers(rounds: int) -> Measured:
     with fresh_lab("Services through Octavia") as lab:
         lab.deploy(pools=True, services=True)
         lab.reconfigure(*WITHOUT_HOOKS, "enabled_handlers = vif,service")
-        yield "kuryr-octavia", "few", lab.measure("service", f"--rounds={rounds}", count=few)
+        yield "kuryr", "few", lab.measure("service", f"--rounds={rounds}", count=few)
         yield "octavia", "few", lab.measure("octavia", f"--rounds={rounds}", count=few)
-        yield "kuryr-octavia", "many", lab.measure("service", count=many)
+        yield "kuryr", "many", lab.measure("service", count=many)
 
 
 def many_services(rounds: int) -> Measured:
@@ -233,7 +233,7 @@ def many_services(rounds: int) -> Measured:
         served = 0
         for count in SERVICES:
             name = f"services-{count}"
-            yield name, "fill", lab.measure("fill", count=count - served)
+            yield name, "fill", lab.measure("fill", "--keep", count=count - served)
             served = count
             for _ in range(rounds):
                 figures, before = lab.measure("quiet"), lab.daemon_cpu_seconds()

@@ -151,8 +151,6 @@ def service_targets(results: Results) -> list[Target]:
 
     through, straight = (results.median(many_services, "connect", key) for key in ("cluster_ip_us", "straight_us"))
     change = over("cpu_s", (many_services, "change"), (few_services, "change"))
-    ours, many = ("kuryr-octavia", "few"), ("kuryr-octavia", "many")
-    python, direct = ("python", "few"), ("octavia", "few")
     return [
         over_kube_proxy("First reply", "first_reply_s", "few"),
         over_kube_proxy("All ten backends have replied", "all_backends_s", "few"),
@@ -163,13 +161,18 @@ def service_targets(results: Results) -> list[Target]:
         Target("The daemon's CPU time for an endpoint's change: 10,000 Services / 100", change, 1),
         Target("MiB of the daemon and its maps with 10,000 Services", mebibytes(many_services), 100),
         Target("MiB of the idle daemon and its maps", mebibytes("kuryr"), 16),
-        Target("Octavia, first reply: Python Kuryr / Kuryr", over("first_reply_s", python, ours), 5, at_least=True),
-        Target(
-            "Octavia, all ten backends have replied: Kuryr / direct calls", over("all_backends_s", ours, direct), 1.25
-        ),
-        Target("Octavia, removing a backend: Kuryr / Python Kuryr", over("removed_s", ours, python), 1),
-        Target("Octavia, adding a backend: 50 backends / ten backends", over("added_s", many, ours), 2),
-        Target("Octavia, removing a backend: 50 backends / ten backends", over("removed_s", many, ours), 2),
+    ]
+
+
+def load_balancer_targets(results: Results) -> list[Target]:
+    over = results.over
+    ours, many, python, direct = ("kuryr", "few"), ("kuryr", "many"), ("python", "few"), ("octavia", "few")
+    return [
+        Target("First reply: Python Kuryr / Kuryr", over("first_reply_s", python, ours), 5, at_least=True),
+        Target("All ten backends have replied: Kuryr / direct calls", over("all_backends_s", ours, direct), 1.25),
+        Target("Removing a backend: Kuryr / Python Kuryr", over("removed_s", ours, python), 1),
+        Target("Adding a backend: 50 backends / ten backends", over("added_s", many, ours), 2),
+        Target("Removing a backend: 50 backends / ten backends", over("removed_s", many, ours), 2),
     ]
 
 

@@ -9,6 +9,7 @@ from figures import (
     Results,
     Target,
     failover_targets,
+    load_balancer_targets,
     nested_targets,
     pod_targets,
     policy_targets,
@@ -101,14 +102,7 @@ def pods(results: Results) -> list[str]:
     ]
 
 
-def services(results: Results) -> list[str]:
-    names = {
-        "kuryr": "Kuryr",
-        "kube-proxy": "kube-proxy",
-        "kuryr-octavia": "Kuryr, through Octavia",
-        "python": "Python Kuryr",
-        "octavia": "Direct calls to Octavia",
-    }
+def backend_table(results: Results, names: dict[str, str], form: str) -> str:
     titles = {
         "first_reply_s": "first reply",
         "all_backends_s": "all have replied",
@@ -116,13 +110,37 @@ def services(results: Results) -> list[str]:
         "removed_s": "removing one",
     }
     rows = [
-        [f"{count} backends: {title}", *(cell(results.median(name, size, key), "{:.3f} s") for name in names)]
+        [f"{count} backends: {title}", *(cell(results.median(name, size, key), form) for name in names)]
         for size, count in (("few", 10), ("many", 50))
         for key, title in titles.items()
     ]
+    return table(["", *names.values()], rows)
+
+
+def services(results: Results) -> list[str]:
+    sizes = {"services-100": "100 Services", "services-10000": "10,000 Services"}
+    figures = {
+        "A TCP handshake with a cluster IP": ("connect", "cluster_ip_us", 1, "{:.1f} µs"),
+        "A TCP handshake straight with a pod": ("connect", "straight_us", 1, "{:.1f} µs"),
+        "The daemon's CPU time for an endpoint's change": ("change", "cpu_s", 1e-6, "{:.0f} µs"),
+        "Memory of the daemon and its maps": ("memory", "daemon_kib", 1024, "{:.1f} MiB"),
+    }
+    rows = [
+        [title, *(cell(ratio(results.median(size, measurement, key), unit), form) for size in sizes)]
+        for title, (measurement, key, unit, form) in figures.items()
+    ]
     start, add = (cell(figure("kuryr"), "{:.3f} s") for figure in (results.start_median, results.cni_add))
-    connected = f"With `connect_nodes` and `portmap`, a pod from a filled pool starts in {start}. Its ADD takes {add}."
-    return [table(["", *names.values()], rows), connected, verdicts(service_targets(results))]
+    return [
+        backend_table(results, {"kuryr": "Kuryr", "kube-proxy": "kube-proxy"}, "{:.3f} s"),
+        table(["", *sizes.values()], rows),
+        f"With `connect_nodes` and `portmap`, a pod from a filled pool starts in {start}. Its ADD takes {add}.",
+        verdicts(service_targets(results)),
+    ]
+
+
+def load_balancers(results: Results) -> list[str]:
+    names = {"kuryr": "Kuryr, OVN provider", "python": "Python Kuryr", "octavia": "Direct calls to Octavia"}
+    return [backend_table(results, names, "{:.2f} s"), verdicts(load_balancer_targets(results))]
 
 
 def policies(results: Results) -> list[str]:
@@ -192,6 +210,7 @@ def render(suite: str, results: Results) -> None:
     sections = {
         "pods": pods,
         "services": services,
+        "load-balancers": load_balancers,
         "policies": policies,
         "stress": stress,
         "failover": failover,

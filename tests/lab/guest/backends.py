@@ -21,7 +21,7 @@ class Sampling(NamedTuple):
 
 
 COARSE = Sampling(CALLS_A_SECOND, 6, 5)
-SHARP = Sampling(1000, 20, 20)
+SHARP = Sampling(1000, 20, 9)
 
 
 class Backends:
