@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from support.lab import sh, until
+from support.lab import NODES, sh, until
 from support.pods import Host, Pods, template
 
 # With `nofork` the program writes to the socket itself. Otherwise socat may end first when the host is busy.
@@ -53,6 +53,11 @@ def steady_calls(*calls: tuple[Host, str, int]) -> Iterator[set[str]]:
         return [sh(it[0].machine, f"cat /run/calls-{n}.log").splitlines() for n, it in enumerate(calls)]
 
     with contextlib.ExitStack() as undo:
+        # Whenever a link comes or goes, Open vSwitch reads the kernel's routes anew. Meanwhile another of its threads
+        # may rewrite the userspace datapath's cached flows to drop tunnelled packets, so none may be cached.
+        for name in NODES:
+            undo.callback(sh, name, "ovs-vsctl remove open . other_config flow-limit")
+            sh(name, "ovs-vsctl set open . other_config:flow-limit=0")
         for number, (caller, address, port) in enumerate(calls):
             until(lambda it=(caller, address, port): it[0].replies(*it[1:], times=3).isdisjoint({"none"}), "a reply")
             caller.spawn(undo, f"calls-{number}", f"exec /lab/guest/steady-calls {address} {port}")
