@@ -182,6 +182,22 @@ def test_the_external_policy_keeps_the_client_and_the_health_check_names_the_nod
     until(lambda: health(NEIGHBOUR, "node1") == "503", "node1 to say that it has no backend")
 
 
+def test_the_health_check_is_answered_when_kube_proxy_starts_beside_the_daemon(pods, services, undo):
+    services.backend("one")
+    port = services.create(type="LoadBalancer", externalTrafficPolicy="Local")["healthCheckNodePort"]
+
+    def is_healthy():
+        return NEIGHBOUR.attempt(f"curl -fsm 2 http://{NODE_ADDRESSES['node1'][0]}:{port}/healthz").returncode == 0
+
+    until(is_healthy, "the daemon's health check")
+    undo.callback(sh, "node1", "/lab/guest/kube-proxy stop")
+    sh("node1", "/lab/guest/kube-proxy start")
+    until(lambda: "chain local-" not in sh("node1", "nft list table inet kuryr-services"), "kube-proxy to take over")
+    assert is_healthy()
+    SERVICES["node1"].restart()
+    until(is_healthy, "the health check after a restart")
+
+
 def test_a_sidecar_sees_the_cluster_ip_and_its_own_call_reaches_a_backend(pods, services, undo):
     """The pod redirects its TCP calls to a proxy that runs as the sidecar's user and asks where they were going."""
     services.backend("one")

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
+use std::io;
 use std::time::Duration;
 
 use axum::Router;
@@ -56,14 +57,21 @@ impl ServiceAgent {
                 .boxed();
         let mut listeners = BTreeMap::<u16, TcpListener>::new();
         let mut connections = Connections::default();
+        let mut has_waited = false;
         loop {
-            let is_ours = self.context.kube_proxy.borrow().is_some_and(|it| it != KubeProxy::Running);
-            let checks = if is_ours { self.health_checks.borrow().clone() } else { BTreeMap::new() };
+            // kube-proxy gets the first chance at a port. But it does not try again if we had the port when it started,
+            // so we keep the ports that we have, and take those that it leaves unanswered.
+            let is_alone = self.context.kube_proxy.borrow().is_some_and(|it| it != KubeProxy::Running);
+            let checks = self.health_checks.borrow().clone();
             let checks = BTreeMap::from_iter(checks.into_iter().map(|(key, it)| (it.port, (key, it.local_endpoints))));
             listeners.retain(|port, _| checks.contains_key(port));
             for (port, (key, _)) in &checks {
-                if !listeners.contains_key(port) {
-                    listeners.extend(self.listen(key, *port).await.map(|listener| (*port, listener)));
+                if (is_alone || has_waited) && !listeners.contains_key(port) {
+                    match bind(*port).await {
+                        Ok(listener) => drop(listeners.insert(*port, listener)),
+                        Err(error) if is_alone => self.warn_of_port(key, *port, &error),
+                        Err(_) => {}
+                    }
                 }
             }
             let accept = async {
@@ -77,23 +85,19 @@ impl ServiceAgent {
                     }
                 }
             };
-            tokio::select! {
-                _ = changes.next() => {}
-                () = sleep(REBIND_INTERVAL), if listeners.len() < checks.len() => {}
-                () = accept, if !listeners.is_empty() => {}
-            }
+            has_waited = tokio::select! {
+                _ = changes.next() => false,
+                () = sleep(REBIND_INTERVAL), if listeners.len() < checks.len() => true,
+                () = accept, if !listeners.is_empty() => false,
+            };
         }
     }
 
-    async fn listen(&self, key: &ObjectKey, port: u16) -> Option<TcpListener> {
-        let error = match bind(port).await {
-            Ok(listener) => return Some(listener),
-            Err(error) => error,
-        };
+    fn warn_of_port(&self, key: &ObjectKey, port: u16, error: &io::Error) {
+        let Some(service) = self.caches.services.get(key) else { return };
         let node = &self.context.settings.node_name.value;
         let message =
             format!("Node {node} cannot listen on healthCheckNodePort {port}: {error}. Stop what uses that port.");
-        self.context.events.warn(self.caches.services.get(key)?.object_ref(&()), "HealthCheckPortInUse", message, None);
-        None
+        self.context.events.warn(service.object_ref(&()), "HealthCheckPortInUse", message, None);
     }
 }

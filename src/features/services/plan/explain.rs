@@ -52,11 +52,11 @@ impl ServiceResources<'_> {
         );
         let endpoints = match ready.is_empty() {
             true => Failed.on("Endpoints", "None is ready. Check the Service's selector, and that its pods are Ready."),
-            false => Passed.on("Endpoints", format!("serving: {}", listed(ready))),
+            false => Passed.on("Endpoints", format!("serving: {}", listed(&ready))),
         };
         let selector = format!("kubernetes.io/service-name={}", key.name);
         findings.push(endpoints.with_command(format!("kubectl -n {} get endpointslices -l {selector}", key.namespace)));
-
+        findings.extend(self.forbidden_endpoints_finding(&ready));
         findings.extend(self.table_findings());
 
         let kuryr_lb = self.kuryr_lb.as_ref().filter(|kuryr_lb| kuryr_lb.is_for(service));
@@ -96,16 +96,33 @@ impl ServiceResources<'_> {
         findings
     }
 
+    fn view_of(&self, node: &KuryrNode) -> ClusterView {
+        ClusterView::new(node, &Vec::from_iter(&self.nodes), self.cluster.clone(), self.api_servers.clone())
+    }
+
+    fn forbidden_endpoints_finding(&self, serving: &BTreeSet<IpAddr>) -> Option<Finding> {
+        let view = self.view_of(self.nodes.first()?);
+        let forbidden = listed(serving.iter().filter(|address| !view.may_call(self.service, **address)));
+        let detail = format!(
+            "No node sends calls to {forbidden}. An endpoint may be on a node's address only if its namespace has a \
+             host-network pod on that node, or is kube-system."
+        );
+        (!forbidden.is_empty()).then(|| Failed.on("Endpoints", detail))
+    }
+
     /// Compares each node's table with what the same planner makes of the objects that we have read. Nodes with the same
     /// result share a finding.
     fn table_findings(&self) -> Vec<Finding> {
-        let nodes = Vec::from_iter(&self.nodes);
         let slices = Vec::from_iter(&self.slices);
         let mut results = BTreeMap::<_, Vec<_>>::new();
         for node in &self.nodes {
             let expected = || {
-                let view = ClusterView::new(node, &nodes, self.cluster.clone(), self.api_servers.clone());
-                describe(plan(self.service, &slices, &view).frontends.into_iter().map(|(key, it)| (key, it.backends)))
+                describe(
+                    plan(self.service, &slices, &self.view_of(node))
+                        .frontends
+                        .into_iter()
+                        .map(|(key, it)| (key, it.backends)),
+                )
             };
             let result =
                 match (self.tables.get(node.name()), node.status.services.as_ref().and_then(|it| it.error.as_ref())) {
