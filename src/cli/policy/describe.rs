@@ -50,8 +50,8 @@ pub fn caveats(judgements: &[Evaluation<'_>], kuryr_policies: &[KuryrNetworkPoli
         }
     }
     if judgements.iter().any(|judgement| judgement.ingress == Decision::NoPod) {
-        let caveat = "A TO that is not a pod admits all, for all that policies say. If it leads on to a pod, as a \
-                      NodePort or a hostPort does, ask about that pod too, from `hidden`.";
+        let caveat = "A TO that is not a pod admits all, for all that policies say. If it leads an outside client \
+                      on to a pod, as a NodePort does, ask about that pod too, from `hidden`.";
         caveats.push(caveat.into());
     }
     caveats

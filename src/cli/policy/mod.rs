@@ -21,8 +21,8 @@ use crate::features::policy::plan::gaps::enforcement_gap;
     after_help = "Each argument may be a list with commas. Exit code: 0 if all is allowed, 3 if not, 1 or 2 on an error."
 )]
 pub struct Check {
-    /// NAMESPACE/POD, an address, `node` for the called pod's own node, or `hidden` for a client behind a NodePort
-    /// or a hostPort
+    /// NAMESPACE/POD, an address, `node` for the called pod's own node, or `hidden` for an outside client behind a
+    /// NodePort
     #[arg(required = true, value_delimiter = ',', num_args = 1, action = Set)]
     from: Vec<Name>,
     /// NAMESPACE/POD, service/NAMESPACE/NAME or an address

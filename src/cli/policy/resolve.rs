@@ -1,7 +1,7 @@
 //! Resolves the arguments of `kuryrctl policy check` to the connections that they stand for.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 
 use k8s_openapi::api::core::v1::Pod;
@@ -51,7 +51,7 @@ impl fmt::Display for Name {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Port(u16, Protocol);
 
 impl FromStr for Port {
@@ -145,6 +145,18 @@ impl Resolver {
             is_via_service: false,
             seen_as: None,
         };
+        // The node sends a pod's call to a NodePort or a `hostPort` straight to the pod behind it.
+        let called_node = match (from, to) {
+            (Endpoint::Pod(..), Name::Address(address)) => self.node_listing(*address).zip(Some(*address)),
+            _ => None,
+        };
+        if let Some((node, address)) = called_node
+            && let Some(mapped) =
+                node.pod_ports().find(|it| it.address == (address, port.0).into() && it.protocol == port.1)
+        {
+            return Ok(vec![self.to_backend(to, mapped.via, connection(from, 0))]);
+        }
+        let behind_node_port = called_node.and_then(|_| self.with_node_port(port));
         let is_meant = |service: &&Service| match to {
             // A pod's egress rules treat a floating IP as a plain address, so it means the Service only for other
             // callers.
@@ -154,22 +166,16 @@ impl Resolver {
             }
             _ => *to == Name::Service(service.key()),
         };
-        if let Some(service) = self.services.iter().find(is_meant) {
+        if let Some((service, port)) = behind_node_port.or_else(|| Some((self.services.iter().find(is_meant)?, *port)))
+        {
             let is_balanced = !service.spec.cluster_ips.is_empty();
             let seen_as = self.behind_kube_proxy(from, is_v6).filter(|_| is_balanced);
-            let backend = |(address, number)| {
-                let end = self.at(address);
-                let name = if let Endpoint::Pod(pod, _) = end {
-                    ObjectKey::of(&pod.metadata).name
-                } else {
-                    address.to_string()
-                };
-                (
-                    format!("{to}({name}:{number})"),
-                    Connection { is_via_service: is_balanced, seen_as, ..connection(end, number) },
-                )
-            };
-            return Ok(self.backends(service, port, is_v6)?.into_iter().map(backend).collect());
+            let call = Connection { is_via_service: is_balanced, seen_as, ..connection(from, 0) };
+            return Ok(self
+                .backends(service, &port, is_v6)?
+                .into_iter()
+                .map(|it| self.to_backend(to, it, call))
+                .collect());
         }
         let end = match (to, of_family(&callee)) {
             (Name::Pod(key), address) if !is_on_host(self.pod(key)?) => Endpoint::Pod(self.pod(key)?, address),
@@ -177,6 +183,28 @@ impl Resolver {
             _ => return Err(format!("{to} has no address to call. Give a pod, a Service or an address as TO.")),
         };
         Ok(vec![(to.to_string(), connection(end, port.0))])
+    }
+
+    /// Turns a call to `to` into one to a backend behind that, with a label for both.
+    fn to_backend<'a>(&'a self, to: &Name, backend: SocketAddr, call: Connection<'a>) -> (String, Connection<'a>) {
+        let end = self.at(backend.ip());
+        let name = match end {
+            Endpoint::Pod(pod, _) => ObjectKey::of(&pod.metadata).name,
+            _ => backend.ip().to_string(),
+        };
+        (format!("{to}({name}:{})", backend.port()), Connection { to: end, port: backend.port(), ..call })
+    }
+
+    fn node_listing(&self, address: IpAddr) -> Option<&KuryrNode> {
+        self.nodes.iter().find(|node| node.spec.host.as_ref().is_some_and(|host| host.addresses.contains(&address)))
+    }
+
+    /// Returns the Service that has this NodePort, and the port of the Service that it stands for.
+    fn with_node_port(&self, &Port(number, protocol): &Port) -> Option<(&Service, Port)> {
+        self.services.iter().find_map(|service| {
+            let own = service.spec.ports.iter().find(|it| it.node_port == Some(number) && it.protocol == protocol)?;
+            Some((service, Port(own.port, protocol)))
+        })
     }
 
     fn pod(&self, key: &ObjectKey) -> Result<&Pod, String> {
@@ -242,14 +270,14 @@ impl Resolver {
         pod.map_or(Endpoint::Address(address), |pod| Endpoint::Pod(pod, Some(address)))
     }
 
-    fn backends(&self, service: &Service, port: &Port, is_v6: bool) -> Result<Vec<(IpAddr, u16)>, String> {
+    fn backends(&self, service: &Service, port: &Port, is_v6: bool) -> Result<Vec<SocketAddr>, String> {
         let key = service.key().to_string();
         let own = service.spec.ports.iter().find(|it| Port(it.port, it.protocol) == *port);
         let own = own.ok_or_else(|| format!("Service {key} has no port {port}. See `kubectl get service`."))?;
         let slices = self.slices.iter().filter(|slice| slice.service == key);
         let all =
             slices.flat_map(|slice| slice.endpoints.iter().filter_map(|it| Some((it.address, slice.number_of(own)?))));
-        let backends: Vec<_> = all.filter(|(address, _)| address.is_ipv6() == is_v6).collect();
+        let backends: Vec<_> = all.map(SocketAddr::from).filter(|backend| backend.is_ipv6() == is_v6).collect();
         if backends.is_empty() {
             return Err(format!("Service {key} has no backend on {port}, so no policy decides. See its selector."));
         }
@@ -313,13 +341,16 @@ mod tests {
     fn a_cluster_ip_stands_for_its_backends_and_mistakes_are_named() {
         let web = json!({"namespace": "shop", "name": "web", "labels": {"kubernetes.io/service-name": "web"}});
         let endpoints = json!([{"addresses": ["10.0.0.1"]}, {"addresses": ["192.0.2.1"]}]);
+        let port = json!({"port": 80, "nodePort": 30080});
+        let mapped = json!({"protocol": "TCP", "address": "192.0.2.11:8888", "via": "10.0.0.1:81"});
+        let host = json!({"addresses": ["192.0.2.11"], "ports": [mapped]});
         let floating = json!({"loadBalancer": {"ingress": [{"ip": "203.0.113.9"}]}});
         let resolver = Resolver {
             pods: from(json!([{"metadata": web, "status": {"podIPs": [{"ip": "10.0.0.1"}]}}])),
             services: from(
-                json!([{"metadata": web, "spec": {"clusterIPs": ["10.96.0.1"], "ports": [{"port": 80}]}, "status": floating}]),
+                json!([{"metadata": web, "spec": {"clusterIPs": ["10.96.0.1"], "ports": [port]}, "status": floating}]),
             ),
-            nodes: Vec::new(),
+            nodes: from(json!([{"metadata": {"name": "node1"}, "spec": {"host": host}}])),
             slices: from(json!([{"metadata": web, "ports": [{"port": 8080}], "endpoints": endpoints}])),
         };
         let ask = |from: &str, to: &str, port: &str| {
@@ -331,6 +362,10 @@ mod tests {
         };
         assert_eq!(ask("node", "10.96.0.1", "80"), "10.96.0.1(web:8080) 10.96.0.1(192.0.2.1:8080)");
         assert!(ask("203.0.113.1", "203.0.113.9", "80").starts_with("203.0.113.9(web:8080)"));
+        assert_eq!(ask("shop/web", "192.0.2.11", "30080"), "192.0.2.11(web:8080) 192.0.2.11(192.0.2.1:8080)");
+        assert_eq!(ask("shop/web", "192.0.2.11", "8888"), "192.0.2.11(web:81)");
+        assert_eq!(ask("shop/web", "192.0.2.11", "30080/udp"), "192.0.2.11");
+        assert_eq!(ask("203.0.113.1", "192.0.2.11", "30080"), "192.0.2.11");
         assert!(ask("node", "svc/shop/web", "80/udp").contains("has no port 80/udp"));
         assert!(ask("shop/db", "shop/web", "80").contains("no pod shop/db"));
         assert!(ask("::1", "shop/web", "80").contains("no address family in common"));

@@ -30,7 +30,10 @@ struct Written {
 pub async fn run_temporary_filters(context: &NodeContext) -> Infallible {
     let mut changes = context.ports.changes().boxed();
     let mut sandboxes = context.sandbox_added.subscribe();
-    let mut written = HashMap::new();
+    context.ports.wait_until_synced().await;
+    // An earlier daemon may have left a filter in any pod.
+    let unknown = |sandbox: &Attachment| (sandbox.key.clone(), Written { filter: None, repeat_at: Instant::now() });
+    let mut written = HashMap::from_iter(context.attachments.all().iter().map(unknown));
     loop {
         if !written.is_empty() || context.ports.all().iter().any(|it| it.spec.temporary_filter.is_some()) {
             written = update_filters(context, written).await;

@@ -36,6 +36,23 @@ fn a_pod_is_filtered_for_as_long_as_neutron_refuses_to_isolate_it_and_the_filter
 }
 
 #[test]
+fn a_controller_that_starts_while_neutron_is_down_keeps_a_filter_until_its_policy_is_deleted() {
+    let world = World::start(&[POLICIES_ONLY]);
+    let shop = world.namespace("shop");
+    shop.pod("web").start();
+    world.inject("neutron", Fault::Status(503));
+    shop.policy("guard").spec(admitting(&[80])).create();
+    world.until("the filter", || admitted(&shop, "web").is_some());
+    world.controller().stop();
+    world.controller().start_without_waiting();
+    world.sleep(60);
+    assert!(admitted(&shop, "web").is_some());
+
+    shop.delete("networkpolicies", "guard");
+    world.until("the filter to go", || admitted(&shop, "web").is_none());
+}
+
+#[test]
 fn a_rule_that_neutron_has_yet_to_delete_is_filtered_and_deleting_the_policy_lifts_the_filter() {
     let world = World::start(&[POLICIES_ONLY]);
     let shop = world.namespace("shop");

@@ -290,7 +290,11 @@ def test_an_egress_block_decides_about_a_nodes_address(pods, policy):
         calls = (f"curl -ksm 2 https://{NODE_ADDRESSES[name][0]}:10250/" for name in NODES)
         return [client.attempt(call).returncode == 0 for call in calls]
 
-    for peer, expected in (block("192.0.2.12/32"), [False, True]), (block("0.0.0.0/0", "192.0.2.12/32"), [True, False]):
+    for peer, expected in (
+        (block("192.0.2.12/32"), [False, True]),
+        (block("10.0.0.0/8"), [False, False]),
+        (block("0.0.0.0/0", "192.0.2.12/32"), [True, False]),
+    ):
         policy("out", policyTypes=["Egress"], egress=[{"to": [peer], "ports": [{"port": 10250}]}])
         until(lambda expected=expected: reached() == expected, f"{peer} to hold")
 
@@ -527,9 +531,27 @@ def test_a_policy_restricts_running_pods_while_neutron_is_down(pods, services, p
         await_access(client, at(web, 80, 81), [], filtered=True)
         SERVICES["node1"].restart()
         await_access(client, at(web), at(web, 81), filtered=True)
+        assert "Temporary filter" in sh("control", f"kuryrctl explain pod {pods.namespace}/web || true")
+
+        # A daemon removes the filter that an earlier one has left.
+        SERVICES["node1"].systemctl("stop")
+        pods.kubectl("label --overwrite pod/web role=none")
+        until(lambda: not policies.filtered_pods(), "the controller to lift the filter")
+        SERVICES["node1"].restart()
+        until(lambda: "kuryr_temporary_filter" not in web.run("nft list tables"), "the table to go")
+        pods.kubectl("label --overwrite pod/web role=web")
     finally:
         sh("control", "systemctl start neutron")
         SERVICES["node1"].restart()
     until(policies.are_applied, "the policy to be applied", 180)
     until(lambda: "kuryr_temporary_filter" not in web.run("nft list tables"), "the table to go")
     await_access(client, at(web), at(web, 81))
+
+
+def test_a_new_policy_with_a_few_dozen_rules_interrupts_no_traffic_that_it_allows(pods, policy):
+    web, client = server(pods, "web"), server(pods, "client", role="client")
+    blocks = [block("192.0.2.0/24"), *(block(f"198.51.100.{2 * n}/32") for n in range(20))]
+    with RunningPing(client, web.addresses[0]):
+        egress = [{"to": [*blocks, {"podSelector": {}}]}]
+        policy("out", podSelector=labelled(role="client"), policyTypes=["Egress"], egress=egress)
+        until(policies.are_applied, "the policy to be applied")

@@ -8,7 +8,7 @@ use super::options::request::parse_request;
 use crate::api::Id;
 use crate::api::event::Warning;
 use crate::api::findings::Verdict::{Failed, Ok as Passed, Skipped};
-use crate::api::findings::{Finding, HAS_OVN_FLOWS, HealthResponse, listed, quoted};
+use crate::api::findings::{Finding, HAS_OVN_FLOWS, HealthResponse, Verdict, listed, quoted};
 use crate::api::kuryr_node::KuryrNode;
 use crate::api::kuryr_port::{KuryrPort, PRIMARY};
 use crate::api::namespace::Namespace;
@@ -80,6 +80,11 @@ impl PodResources<'_> {
         let pool = kuryr_port.claim().map(|(pool, _)| format!(", from the pool {pool}")).unwrap_or_default();
         let addresses = listed(kuryr_port.readable_vifs().flat_map(|(_, vif)| vif.addresses()));
         findings.push(shown(Passed.on("KuryrPort", format!("{addresses}{pool}"))));
+        if kuryr_port.spec.temporary_filter.is_some() {
+            let detail =
+                "The node restricts the pod until Neutron has changed its groups. If that lasts, check Neutron.";
+            findings.push(shown(Verdict::Warning.on("Temporary filter", detail)));
+        }
 
         let before = findings.len();
         for ((name, vif), answer) in kuryr_port.readable_vifs().zip(&self.interfaces) {

@@ -14,7 +14,6 @@ use crate::api::neutron::{SecurityGroupRule, SecurityGroupWithRules};
 use crate::api::notices::WarningEvent;
 use crate::clients::openstack::Error;
 use crate::features::policy::plan::Need;
-use crate::features::policy::plan::assignment::RULES_PER_CALL;
 use crate::features::policy::plan::changes::Changes;
 use crate::features::policy::plan::group_state::Urgency;
 use crate::features::policy::plan::groups::{GroupKey, GroupPlan, QuotaCut};
@@ -28,7 +27,7 @@ use crate::shared::topology::plan::projects::ProjectResource;
 const SPARE_REFILL_DELAY: Duration = Duration::from_secs(3);
 /// A pass is kept short because it delays newer plans and the resync, and Neutron takes up to a second for each rule of
 /// a large group.
-const RULES_PER_PASS: usize = RULES_PER_CALL;
+const RULES_PER_PASS: usize = 10;
 const MAX_CONCURRENT_DELETIONS: usize = 4;
 
 impl PolicyReconciler<'_> {

@@ -140,6 +140,10 @@ impl PolicyReconciler<'_> {
         let Some(pod) = pod.filter(|_| has_groups && self.are_enforced() && state.inherited.is_empty()) else {
             return FilterNeed::None;
         };
+        // This needs no plan, so deleting a policy lifts its filter even if Neutron has not answered since the start.
+        if state.scopes.get(pod.namespace()).is_some_and(|scope| !scope.selects(&pod)) {
+            return FilterNeed::None;
+        }
         let knows_groups = self.settings.all_active || !state.group_state.is_from_reports();
         let membership = self.membership(state, &pod, class.groups.as_deref());
         let Some((membership, plan)) = membership.zip(state.plan.as_ref()).filter(|_| knows_groups) else {

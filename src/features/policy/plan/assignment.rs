@@ -10,8 +10,9 @@ use super::{Need, Plan};
 use crate::api::Id;
 use crate::api::neutron::Direction;
 
-/// The number of rules that are created in one call to Neutron.
-pub const RULES_PER_CALL: usize = 10;
+/// A running pod joins a group with more rules than this before the group has them all. Its node filters it while it
+/// waits, but a privileged pod could lift that filter, so the wait must be short.
+const MAX_AWAITED_RULES: usize = 50;
 /// If a running pod that is not isolated yet waits for more groups than this, it is isolated without them.
 const MAX_AWAITED_GROUPS: usize = 8;
 
@@ -28,7 +29,7 @@ impl Plan {
     /// is not interrupted.
     pub(super) fn is_worth_waiting_for(&self, key: &GroupKey) -> bool {
         let is_quick = self.groups.get(key).is_some_and(|group| {
-            group.rule_count() <= RULES_PER_CALL && group.peers().all(|peer| self.need(peer) != Need::Postponed)
+            group.rule_count() <= MAX_AWAITED_RULES && group.peers().all(|peer| self.need(peer) != Need::Postponed)
         });
         is_quick || key.is_shared() || key.is_temporary()
     }

@@ -156,15 +156,13 @@ fn prefixes(peer: &Peer, holes: &[IpNet], environment: &Environment) -> Vec<IpNe
     }
 }
 
-/// Returns the Neutron addresses of the nodes whose own addresses a block names in `except`. A pod's call to such a node
-/// is sent to that address, and the rest of the block must not allow it.
-fn excepted_relays(peer: &Peer, ports: Ports, relays: &[&HostPort]) -> BTreeSet<IpNet> {
+/// Returns the Neutron addresses to cut out of a block, so that it allows none of the `closed` ports of the nodes. A
+/// pod's call to a node is sent to such an address, which a block for the pod subnet would contain. A block of just that
+/// one address is left alone, because its author means the node.
+fn relays_to_exclude(peer: &Peer, ports: Ports, closed: &[&HostPort]) -> BTreeSet<IpNet> {
     let Peer::Block(block) = peer else { return BTreeSet::new() };
-    let is_excepted = |relay: &&&HostPort| {
-        ports.contains(relay.protocol, relay.via.port())
-            && block.except.iter().any(|it| it.contains(&relay.address.ip()))
-    };
-    relays.iter().filter(is_excepted).map(|relay| relay.via.ip().into()).collect()
+    let covered = closed.iter().filter(|relay| ports.contains(relay.protocol, relay.via.port()));
+    covered.map(|relay| relay.via.ip().into()).filter(|address| *address != block.cidr).collect()
 }
 
 fn numbers<'p>(pods: impl Iterator<Item = &'p Pod>, name: &PortName) -> BTreeSet<u16> {
@@ -253,9 +251,9 @@ impl<'t> DirectionRules<'t> {
         Ok(())
     }
 
-    /// For a call that the node does not translate, OVN checks the first packet against the cluster IP, and later packets against the backend. So a
-    /// cluster IP must be allowed if all of its backends are. Otherwise it must be blocked, or the first packet would
-    /// reach a forbidden backend.
+    /// For a call that the node does not translate, OVN checks the first packet against the cluster IP, and later
+    /// packets against the backend. So a cluster IP must be allowed if all of its backends are. Otherwise it must be
+    /// blocked, or the first packet would reach a forbidden backend.
     fn egress<'a>(
         &mut self,
         rules: &[PolicyRule],
@@ -284,7 +282,7 @@ impl<'t> DirectionRules<'t> {
                 }
                 (_, PolicyPort::Numbered(ports)) => {
                     let mut holes = self.ranges_to_exclude(peer, *ports, &closed);
-                    holes.extend(excepted_relays(peer, *ports, &closed_relays));
+                    holes.extend(relays_to_exclude(peer, *ports, &closed_relays));
                     let prefixes = prefixes(peer, &holes, self.environment);
                     self.allow(
                         None,

@@ -112,7 +112,8 @@ fn an_egress_block_decides_about_a_nodes_port_by_the_nodes_own_address() {
         own.into_iter().any(|rule| matches!(rule.remote, Remote::Prefix(prefix) if prefix.contains(&kubelet.via.ip())))
     };
     assert!(allows(json!({"cidr": "192.0.2.0/24"})) && allows(json!({"cidr": "0.0.0.0/0"})));
-    assert!(!allows(json!({"cidr": "198.51.100.0/24"})));
+    assert!(!allows(json!({"cidr": "198.51.100.0/24"})) && !allows(json!({"cidr": "10.0.0.0/8"})));
+    assert!(allows(json!({"cidr": "10.244.0.11/32"})));
     assert!(!allows(json!({"cidr": "0.0.0.0/0", "except": ["192.0.2.0/24"]})));
 }
 
