@@ -36,14 +36,17 @@ fn a_pod_is_filtered_for_as_long_as_neutron_refuses_to_isolate_it_and_the_filter
 }
 
 #[test]
-fn a_controller_that_starts_while_neutron_is_down_keeps_a_filter_until_its_policy_is_deleted() {
+fn a_controller_that_cannot_list_the_groups_keeps_a_filter_until_its_policy_is_deleted() {
     let world = World::start(&[POLICIES_ONLY]);
     let shop = world.namespace("shop");
     shop.pod("web").start();
-    world.inject("neutron", Fault::Status(503));
+    let outage = world.inject("neutron PUT /v2.0/ports", Fault::Status(503));
     shop.policy("guard").spec(admitting(&[80])).create();
+    world.await_fault(&outage);
     world.until("the filter", || admitted(&shop, "web").is_some());
     world.controller().stop();
+    let is_list_of_all = |request: &Request| !request.line.contains("name=") && !request.line.contains("?id=");
+    world.inject("neutron GET /v2.0/security-groups$", Fault::Status(503)).when(is_list_of_all);
     world.controller().start_without_waiting();
     world.sleep(60);
     assert!(admitted(&shop, "web").is_some());

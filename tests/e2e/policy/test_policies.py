@@ -508,7 +508,7 @@ def test_a_peer_group_outlasts_the_rules_that_name_it_and_its_deletion_holds_up_
 
 def test_a_policy_restricts_running_pods_while_neutron_is_down(pods, services, policy):
     web, client = server(pods, "web", role="web"), server(pods, "client", "node2", role="client")
-    stranger, cluster_ip = server(pods, "stranger", role="stranger"), frontend(services)
+    stranger, cluster_ip = server(pods, "stranger", role="stranger"), frontend(services, metadata=NO_LOAD_BALANCER)
     await_access(stranger, at(web, 80, 81) + cluster_ip, [])
     guard = {"podSelector": labelled(role="web"), "policyTypes": BOTH_WAYS}
     on_port_80 = [{"port": 80, "protocol": it} for it in ("TCP", "UDP")]
