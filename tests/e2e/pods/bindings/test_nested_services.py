@@ -77,10 +77,8 @@ def test_a_nested_nodes_node_port_answers_and_is_no_way_around_a_policy(pods, se
     services.await_members(metal.addresses[0])
     (own,) = (entry["ip_address"] for entry in parent()["fixed_ips"] if "." in entry["ip_address"])
     stranger.await_replies({stranger.addresses[0]}, own, node_port)
-    # This pod's call is not translated on its own node, so it does pass through the nested one.
-    untranslated = {"kuryr.openstack.org/translate-cluster-ips": "false"}
-    pods.apply("v1", "Pod", "relayed", template(node="node1"), annotations=untranslated)
-    relayed = pods.running("relayed")
+    # Only a pod's call to a NodePort goes straight to the backend. Another node's passes through the nested one.
+    relayed = Host("node1", "", [])
     relayed.await_replies({address for address in forwarding_addresses() if "." in address}, own, node_port)
     node.await_replies({own}, metal.addresses[0], 8080)
     guard()
