@@ -140,7 +140,7 @@ impl PolicyReconciler<'_> {
         let Some(pod) = pod.filter(|_| has_groups && self.are_enforced() && state.inherited.is_empty()) else {
             return FilterNeed::None;
         };
-        // This needs no plan, so deleting a policy lifts its filter even if Neutron has not answered since the start.
+        // This needs no plan, so deleting a policy lifts its filter even while the groups cannot be listed.
         if state.scopes.get(pod.namespace()).is_some_and(|scope| !scope.selects(&pod)) {
             return FilterNeed::None;
         }

@@ -117,12 +117,8 @@ impl ServiceResources<'_> {
         let mut results = BTreeMap::<_, Vec<_>>::new();
         for node in &self.nodes {
             let expected = || {
-                describe(
-                    plan(self.service, &slices, &self.view_of(node))
-                        .frontends
-                        .into_iter()
-                        .map(|(key, it)| (key, it.backends)),
-                )
+                let view = self.view_of(node);
+                describe(plan(self.service, &slices, &view).frontends.into_iter().map(|(key, it)| (key, it.backends)))
             };
             let result =
                 match (self.tables.get(node.name()), node.status.services.as_ref().and_then(|it| it.error.as_ref())) {
