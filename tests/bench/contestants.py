@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ SOME_PODS = 30
 CHURN_PODS = 100
 BACKENDS = (10, 50)
 SERVICES = (100, 10_000)
+CHANGE_RUNS_IN_A_ROUND = 4
 SERVICE_PORTS = (10, 30)
 POLICY_ROUNDS = 7
 FAILOVER_ROUNDS = 3
@@ -56,10 +58,10 @@ def say(text: str) -> None:
 
 
 class Lab:
-    def __init__(self, backend: str = "ovn", extras: bool = False) -> None:
+    def __init__(self, backend: str = "ovn", extras: bool = False, suffix: str = "") -> None:
         self.environment = os.environ | {
             # Not LAB_NAME, which a user may have exported for a lab that is to stay.
-            "LAB_NAME": os.environ.get("BENCH_LAB_NAME", "bench"),
+            "LAB_NAME": os.environ.get("BENCH_LAB_NAME", "bench") + suffix,
             "LAB_BACKEND": backend,
             "LAB_EXTRAS": str(int(extras)),
             "LAB_NODES": str(len(NODES)),
@@ -139,8 +141,8 @@ class Lab:
 
 
 @contextmanager
-def fresh_lab(purpose: str, backend: str = "ovn", extras: bool = False) -> Iterator[Lab]:
-    lab = Lab(backend, extras)
+def fresh_lab(purpose: str, backend: str = "ovn", extras: bool = False, suffix: str = "") -> Iterator[Lab]:
+    lab = Lab(backend, extras, suffix)
     say(f"booting a lab for {purpose}")
     lab.run("lab", "down")
     try:
@@ -228,19 +230,32 @@ def load_balancers(rounds: int) -> Measured:
 
 
 def many_services(rounds: int) -> Measured:
-    with fresh_lab("many Services") as lab:
-        lab.deploy(pools=True, services=True, policies=True, load_balancers=False)
-        served = 0
-        for count in SERVICES:
-            name = f"services-{count}"
-            yield name, "fill", lab.measure("fill", "--keep", count=count - served)
-            served = count
-            for _ in range(rounds):
-                figures, before = lab.measure("quiet"), lab.daemon_cpu_seconds()
-                figures |= lab.measure("change")
-                yield name, "change", figures | {"cpu_s": (lab.daemon_cpu_seconds() - before) / figures["changes"]}
-            yield name, "connect", lab.measure("connect")
-            yield name, "memory", lab.memory("kuryr")
+    few, many = SERVICES
+
+    def fill(lab: Lab, count: int) -> Json:
+        # Filling counts from the size of the node's table, so that must have come to rest.
+        lab.measure("quiet")
+        return lab.measure("fill", "--keep", count=count)
+
+    def change(lab: Lab) -> Json:
+        before = lab.daemon_cpu_seconds()
+        figures = lab.measure("change")
+        return figures | {"cpu_s": (lab.daemon_cpu_seconds() - before) / figures["changes"]}
+
+    with fresh_lab("many Services") as large:
+        large.deploy(pools=True, services=True, policies=True, load_balancers=False)
+        for count, added in (few, few), (many, many - few):
+            yield f"services-{count}", "fill", fill(large, added)
+            yield f"services-{count}", "connect", large.measure("connect")
+            yield f"services-{count}", "memory", large.memory("kuryr")
+        # The same work takes a fifth more or less CPU time from one minute to the next, so both sizes run at once.
+        with fresh_lab("few Services", suffix="2") as small, ThreadPoolExecutor() as threads:
+            small.deploy(pools=True, services=True, policies=True, load_balancers=False)
+            fill(small, few)
+            for _ in range(rounds * CHANGE_RUNS_IN_A_ROUND):
+                quiet = small.measure("quiet")
+                for count, figures in zip(SERVICES, threads.map(change, (small, large)), strict=True):
+                    yield f"services-{count}", "change", quiet | figures
 
 
 def python_services(rounds: int) -> Measured:

@@ -56,6 +56,22 @@ fn a_controller_that_cannot_list_the_groups_keeps_a_filter_until_its_policy_is_d
 }
 
 #[test]
+fn with_the_default_settings_a_controller_that_starts_without_neutron_lifts_the_filter_of_a_deleted_policy() {
+    let world = World::start(&[]);
+    let shop = world.namespace("shop");
+    shop.pod("web").start();
+    let refusal = world.inject("neutron PUT /v2.0/ports", Fault::Status(503));
+    shop.policy("guard").spec(admitting(&[80])).create();
+    world.await_fault(&refusal);
+    world.until("the filter", || admitted(&shop, "web").is_some());
+    world.controller().stop();
+    world.inject("neutron", Fault::Status(503));
+    shop.delete("networkpolicies", "guard");
+    world.controller().start_without_waiting();
+    world.until("the filter to go", || admitted(&shop, "web").is_none());
+}
+
+#[test]
 fn a_rule_that_neutron_has_yet_to_delete_is_filtered_and_deleting_the_policy_lifts_the_filter() {
     let world = World::start(&[POLICIES_ONLY]);
     let shop = world.namespace("shop");

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support.lab import ids, neutron, octavia, sh, until
+from support.lab import ids, kuryrctl, neutron, octavia, sh, until
 from support.services import NEIGHBOUR, NODE_ADDRESSES, answer, floating_ips, node, set_status
 
 pytestmark = pytest.mark.services
@@ -44,6 +44,9 @@ def test_a_node_relays_only_while_the_namespace_has_a_pod_on_its_network(pods, s
     services.await_members(backend)
     client.await_replies({"one"}, address)
     services.await_event("KuryrSkipMember", f"Endpoint {NODE2}")
+    code, explained = kuryrctl(f"explain service {pods.namespace}/web")
+    failures = [it["detail"].split(". ")[0] for it in explained["links"] if it["verdict"] == "failed"]
+    assert code == 3 and f"No node sends calls to {NODE2}" in failures
     assert neutron("security-group-rules?port_range_min=2222")["security_group_rules"] == []
 
     pods.create("on-host", "node2", "exec sleep inf", hostNetwork=True)
