@@ -230,32 +230,30 @@ def load_balancers(rounds: int) -> Measured:
 
 
 def many_services(rounds: int) -> Measured:
-    few, many = SERVICES
-
-    def fill(lab: Lab, count: int) -> Json:
-        # Filling counts from the size of the node's table, so that must have come to rest.
-        lab.measure("quiet")
-        return lab.measure("fill", "--keep", count=count)
+    """Gives each size a lab, because the same work takes a fifth more or less CPU time from one minute to the next."""
 
     def change(lab: Lab) -> Json:
         before = lab.daemon_cpu_seconds()
         figures = lab.measure("change")
         return figures | {"cpu_s": (lab.daemon_cpu_seconds() - before) / figures["changes"]}
 
-    with fresh_lab("many Services") as large:
-        large.deploy(pools=True, services=True, policies=True, load_balancers=False)
-        for count, added in (few, few), (many, many - few):
-            yield f"services-{count}", "fill", fill(large, added)
-            yield f"services-{count}", "connect", large.measure("connect")
-            yield f"services-{count}", "memory", large.memory("kuryr")
-        # The same work takes a fifth more or less CPU time from one minute to the next, so both sizes run at once.
-        with fresh_lab("few Services", suffix="2") as small, ThreadPoolExecutor() as threads:
-            small.deploy(pools=True, services=True, policies=True, load_balancers=False)
-            fill(small, few)
-            for _ in range(rounds * CHANGE_RUNS_IN_A_ROUND):
-                quiet = small.measure("quiet")
-                for count, figures in zip(SERVICES, threads.map(change, (small, large)), strict=True):
-                    yield f"services-{count}", "change", quiet | figures
+    with ExitStack() as stack, ThreadPoolExecutor() as threads:
+        labs: dict[str, Lab] = {}
+        for count in SERVICES:
+            name = f"services-{count}"
+            lab = labs[name] = stack.enter_context(fresh_lab(f"{count} Services", suffix=str(count)))
+            lab.deploy(pools=True, services=True, policies=True, load_balancers=False)
+            # Filling counts from the size of the node's table, so that must have come to rest.
+            lab.measure("quiet")
+            yield name, "fill", lab.measure("fill", "--keep", count=count)
+        for _ in range(rounds * CHANGE_RUNS_IN_A_ROUND):
+            quiet = lab.measure("quiet")
+            for name, figures in zip(labs, list(threads.map(change, labs.values())), strict=True):
+                yield name, "change", quiet | figures
+        # This comes last because its pods make the pools grow, which gives the daemon other work.
+        for name, lab in labs.items():
+            yield name, "connect", lab.measure("connect")
+            yield name, "memory", lab.memory("kuryr")
 
 
 def python_services(rounds: int) -> Measured:
