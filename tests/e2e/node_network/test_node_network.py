@@ -1,6 +1,7 @@
 """The node on the pod network, and kube-proxy through it."""
 
 import json
+import re
 
 import pytest
 from support import pools
@@ -68,14 +69,20 @@ def test_a_table_that_is_emptied_or_edited_is_restored(services):
     services.backend("one")
     port = services.create(type="NodePort")["ports"][0]["nodePort"]
     NEIGHBOUR.await_replies({"one"}, NODE_ADDRESSES["node1"][0], port)
-    whole = table()
+
+    def chains():
+        # nft lists chains in the order of their creation, which a table that is written anew does not keep.
+        return sorted(re.findall(r"^\tchain .*?^\t}", table(), re.MULTILINE | re.DOTALL))
+
+    whole = chains()
+    assert whole
     for damage in (
         "flush table inet kuryr",
         "delete table inet kuryr-services",
         "insert rule inet kuryr guard_node accept",
     ):
         sh("node1", f"nft {damage}")
-        until(lambda: table() == whole, f"the table to recover from {damage}")
+        until(lambda: chains() == whole, f"the table to recover from {damage}")
     NEIGHBOUR.await_replies({"one"}, NODE_ADDRESSES["node1"][0], port)
 
 

@@ -40,7 +40,12 @@ class Deployment:
             is_current = status.get("observedGeneration") == found["metadata"]["generation"]
             return is_current and counts == {wanted} and len(self.names()) == wanted
 
-        until(is_done, "the rollout", 400, 1)
+        try:
+            until(is_done, "the rollout", 400, 1)
+        except AssertionError as error:
+            error.add_note(self.pods.kubectl("get pods -o wide"))
+            error.add_note(self.pods.kubectl("get events --field-selector type=Warning"))
+            raise
         return self.names()
 
 
