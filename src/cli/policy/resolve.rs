@@ -145,6 +145,8 @@ impl Resolver {
             is_via_service: false,
             seen_as: None,
         };
+        let to_backend =
+            |backend: SocketAddr| (self.backend_label(to, backend), connection(self.at(backend.ip()), backend.port()));
         // The node sends a pod's call to a NodePort or a `hostPort` straight to the pod behind it.
         let called_node = match (from, to) {
             (Endpoint::Pod(..), Name::Address(address)) => self.node_listing(*address).zip(Some(*address)),
@@ -154,7 +156,7 @@ impl Resolver {
             && let Some(mapped) =
                 node.pod_ports().find(|it| it.address == (address, port.0).into() && it.protocol == port.1)
         {
-            return Ok(vec![self.to_backend(to, mapped.via, connection(from, 0))]);
+            return Ok(vec![to_backend(mapped.via)]);
         }
         let behind_node_port = called_node.and_then(|_| self.with_node_port(port));
         let is_meant = |service: &&Service| match to {
@@ -170,12 +172,8 @@ impl Resolver {
         {
             let is_balanced = !service.spec.cluster_ips.is_empty();
             let seen_as = self.behind_kube_proxy(from, is_v6).filter(|_| is_balanced);
-            let call = Connection { is_via_service: is_balanced, seen_as, ..connection(from, 0) };
-            return Ok(self
-                .backends(service, &port, is_v6)?
-                .into_iter()
-                .map(|it| self.to_backend(to, it, call))
-                .collect());
+            let via_service = |(label, call)| (label, Connection { is_via_service: is_balanced, seen_as, ..call });
+            return Ok(self.backends(service, &port, is_v6)?.into_iter().map(to_backend).map(via_service).collect());
         }
         let end = match (to, of_family(&callee)) {
             (Name::Pod(key), address) if !is_on_host(self.pod(key)?) => Endpoint::Pod(self.pod(key)?, address),
@@ -185,14 +183,13 @@ impl Resolver {
         Ok(vec![(to.to_string(), connection(end, port.0))])
     }
 
-    /// Turns a call to `to` into one to a backend behind that, with a label for both.
-    fn to_backend<'a>(&'a self, to: &Name, backend: SocketAddr, call: Connection<'a>) -> (String, Connection<'a>) {
-        let end = self.at(backend.ip());
-        let name = match end {
+    /// Names both what was called and the backend behind it.
+    fn backend_label(&self, to: &Name, backend: SocketAddr) -> String {
+        let name = match self.at(backend.ip()) {
             Endpoint::Pod(pod, _) => ObjectKey::of(&pod.metadata).name,
             _ => backend.ip().to_string(),
         };
-        (format!("{to}({name}:{})", backend.port()), Connection { to: end, port: backend.port(), ..call })
+        format!("{to}({name}:{})", backend.port())
     }
 
     fn node_listing(&self, address: IpAddr) -> Option<&KuryrNode> {

@@ -10,6 +10,17 @@ fn admitted(namespace: &Namespace<'_>, pod: &str) -> Option<Value> {
     Some(Value::from_iter(rules.map(|rule| (rule["ports"]["first"].to_string(), rule["peers"].clone()))))
 }
 
+/// Starts the pod `web` and the policy `guard`. Neutron refuses to change ports, so the pod keeps its filter.
+fn shop_with_filtered_pod(world: &World) -> Namespace<'_> {
+    let shop = world.namespace("shop");
+    shop.pod("web").start();
+    let refusal = world.inject("neutron PUT /v2.0/ports", Fault::Status(503));
+    shop.policy("guard").spec(admitting(&[80])).create();
+    world.await_fault(&refusal);
+    world.until("the filter", || admitted(&shop, "web").is_some());
+    shop
+}
+
 #[test]
 fn a_pod_is_filtered_for_as_long_as_neutron_refuses_to_isolate_it_and_the_filter_follows_its_peers() {
     let world = World::start(&[POLICIES_ONLY]);
@@ -38,12 +49,7 @@ fn a_pod_is_filtered_for_as_long_as_neutron_refuses_to_isolate_it_and_the_filter
 #[test]
 fn a_controller_that_cannot_list_the_groups_keeps_a_filter_until_its_policy_is_deleted() {
     let world = World::start(&[POLICIES_ONLY]);
-    let shop = world.namespace("shop");
-    shop.pod("web").start();
-    let outage = world.inject("neutron PUT /v2.0/ports", Fault::Status(503));
-    shop.policy("guard").spec(admitting(&[80])).create();
-    world.await_fault(&outage);
-    world.until("the filter", || admitted(&shop, "web").is_some());
+    let shop = shop_with_filtered_pod(&world);
     world.controller().stop();
     let is_list_of_all = |request: &Request| !request.line.contains("name=") && !request.line.contains("?id=");
     world.inject("neutron GET /v2.0/security-groups$", Fault::Status(503)).when(is_list_of_all);
@@ -58,12 +64,7 @@ fn a_controller_that_cannot_list_the_groups_keeps_a_filter_until_its_policy_is_d
 #[test]
 fn with_the_default_settings_a_controller_that_starts_without_neutron_lifts_the_filter_of_a_deleted_policy() {
     let world = World::start(&[]);
-    let shop = world.namespace("shop");
-    shop.pod("web").start();
-    let refusal = world.inject("neutron PUT /v2.0/ports", Fault::Status(503));
-    shop.policy("guard").spec(admitting(&[80])).create();
-    world.await_fault(&refusal);
-    world.until("the filter", || admitted(&shop, "web").is_some());
+    let shop = shop_with_filtered_pod(&world);
     world.controller().stop();
     world.inject("neutron", Fault::Status(503));
     shop.delete("networkpolicies", "guard");
