@@ -70,19 +70,19 @@ def test_a_table_that_is_emptied_or_edited_is_restored(services):
     port = services.create(type="NodePort")["ports"][0]["nodePort"]
     NEIGHBOUR.await_replies({"one"}, NODE_ADDRESSES["node1"][0], port)
 
-    def chains():
+    def content():
         # nft lists chains in the order of their creation, which a table that is written anew does not keep.
-        return sorted(re.findall(r"^\tchain .*?^\t}", table(), re.MULTILINE | re.DOTALL))
+        return [sorted(re.split(r"(?<=\n\t})\s+|\n(?=\t\w)", it)) for it in table().split("table inet ")[1:]]
 
-    whole = chains()
-    assert whole
+    whole = content()
+    assert len(whole) == 2
     for damage in (
         "flush table inet kuryr",
         "delete table inet kuryr-services",
         "insert rule inet kuryr guard_node accept",
     ):
         sh("node1", f"nft {damage}")
-        until(lambda: chains() == whole, f"the table to recover from {damage}")
+        until(lambda: content() == whole, f"the table to recover from {damage}")
     NEIGHBOUR.await_replies({"one"}, NODE_ADDRESSES["node1"][0], port)
 
 
