@@ -1,10 +1,12 @@
-//! Queries netfilter over netlink for chains and the ruleset's generation, and deletes tracked UDP connections.
+//! Queries netfilter over netlink for tables, chains and the ruleset's generation, and deletes tracked UDP connections.
 
 use std::io;
 use std::net::SocketAddr;
 
 use netlink_packet_netfilter::conntrack::{ConntrackAttribute, ConntrackMessage, IPTuple, ProtoTuple, Protocol, Tuple};
-use netlink_packet_netfilter::nftables::{ChainAttribute, ChainMessage, GenAttribute, GenMessage, NfTablesMessage};
+use netlink_packet_netfilter::nftables::{
+    ChainAttribute, ChainMessage, GenAttribute, GenMessage, NfTablesMessage, TableAttribute, TableMessage,
+};
 use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily};
 use rtnetlink::packet_core::{
     NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkBuffer, NetlinkMessage, NetlinkPayload, Nla,
@@ -71,6 +73,13 @@ pub async fn generation() -> Result<u32, Error> {
         outcome.and(found.ok_or(io::ErrorKind::InvalidData.into())).doing("ask the kernel about nftables")
     })
     .await
+}
+
+/// Returns whether the current thread's network namespace has the `inet` table. This is far cheaper than starting nft.
+pub fn has_table(name: &str) -> Result<bool, Error> {
+    let request = NfTablesMessage::GetTable(TableMessage { attributes: vec![TableAttribute::Name(name.into())] });
+    is_found(send_request(NetfilterProtoFamily::Inet, request, NLM_F_ACK, drop))
+        .doing(format!("look for the table {name}"))
 }
 
 /// Returns whether the IPv4 or IPv6 table has the chain, in nftables or in legacy iptables. It does not list the

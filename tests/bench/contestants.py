@@ -247,7 +247,7 @@ def many_services(rounds: int) -> Measured:
             lab.measure("quiet")
             yield name, "fill", lab.measure("fill", "--keep", count=count)
         for _ in range(rounds * CHANGE_RUNS_IN_A_ROUND):
-            quiet = lab.measure("quiet")
+            quiet = {"quiet": all(lab.measure("quiet")["quiet"] for lab in labs.values())}
             for name, figures in zip(labs, list(threads.map(change, labs.values())), strict=True):
                 yield name, "change", quiet | figures
         # This comes last because its pods make the pools grow, which gives the daemon other work.

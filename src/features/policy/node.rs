@@ -14,7 +14,7 @@ use crate::api::temporary_filter::TemporaryFilter;
 use crate::cni;
 use crate::datapath::links::Links;
 use crate::datapath::netns::on_throwaway_thread;
-use crate::datapath::nft;
+use crate::datapath::{netfilter, nft};
 use crate::shared::node::NodeContext;
 
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(FILTER_LIFETIME.as_secs() / 3);
@@ -93,9 +93,14 @@ async fn write(
     let name = attachment.interface().to_owned();
     let work = on_throwaway_thread(async move |thread| {
         thread.enter(&netns)?;
-        let Some(filter) = filter else { return nft::delete_table(FILTER_TABLE).await };
-        let link = Links::open(&thread)?.require(&name).await?;
-        nft::replace_table(FILTER_TABLE, &filter_table(&filter, link.index)).await
+        match filter {
+            Some(filter) => {
+                let link = Links::open(&thread)?.require(&name).await?;
+                nft::replace_table(FILTER_TABLE, &filter_table(&filter, link.index)).await
+            }
+            None if netfilter::has_table(FILTER_TABLE)? => nft::delete_table(FILTER_TABLE).await,
+            None => Ok(()),
+        }
     });
     Ok(work.await?)
 }

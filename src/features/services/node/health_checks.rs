@@ -14,7 +14,7 @@ use futures::{FutureExt, StreamExt, stream};
 use kube::Resource;
 use serde_json::json;
 use tokio::net::TcpListener;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::ServiceAgent;
 use crate::api::ObjectKey;
@@ -57,7 +57,7 @@ impl ServiceAgent {
                 .boxed();
         let mut listeners = BTreeMap::<u16, TcpListener>::new();
         let mut connections = Connections::default();
-        let mut has_waited = false;
+        let mut next_attempts = BTreeMap::<u16, Instant>::new();
         loop {
             // kube-proxy gets the first chance at a port. But it does not try again if we had the port when it started,
             // so we keep the ports that we have, and take those that it leaves unanswered.
@@ -66,7 +66,13 @@ impl ServiceAgent {
             let checks = BTreeMap::from_iter(checks.into_iter().map(|(key, it)| (it.port, (key, it.local_endpoints))));
             listeners.retain(|port, _| checks.contains_key(port));
             for (port, (key, _)) in &checks {
-                if (is_alone || has_waited) && !listeners.contains_key(port) {
+                if listeners.contains_key(port) {
+                    continue;
+                }
+                let now = Instant::now();
+                let next_attempt = next_attempts.entry(*port).or_insert(now + REBIND_INTERVAL);
+                if is_alone || *next_attempt <= now {
+                    *next_attempt = now + REBIND_INTERVAL;
                     match bind(*port).await {
                         Ok(listener) => drop(listeners.insert(*port, listener)),
                         Err(error) if is_alone => self.warn_of_port(key, *port, &error),
@@ -74,6 +80,8 @@ impl ServiceAgent {
                     }
                 }
             }
+            next_attempts.retain(|port, _| checks.contains_key(port) && !listeners.contains_key(port));
+            let next_attempt = next_attempts.values().min().copied();
             let accept = async {
                 loop {
                     let accepts =
@@ -85,11 +93,11 @@ impl ServiceAgent {
                     }
                 }
             };
-            has_waited = tokio::select! {
-                _ = changes.next() => false,
-                () = sleep(REBIND_INTERVAL), if listeners.len() < checks.len() => true,
-                () = accept, if !listeners.is_empty() => false,
-            };
+            tokio::select! {
+                _ = changes.next() => {}
+                () = sleep_until(next_attempt.unwrap_or_else(Instant::now)), if next_attempt.is_some() => {}
+                () = accept, if !listeners.is_empty() => {}
+            }
         }
     }
 
