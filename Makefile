@@ -11,8 +11,8 @@ CARGO := $(KEEP) tools/cargo
 VENV := target/venv
 PYTEST := $(KEEP) tools/test-in-lab $(VENV)/bin/pytest tests/e2e --verbose --durations=10 $(PYTEST_ARGS)
 # The markers, beside ovs, of the tests that `test-lab` leaves to a target of their own.
-OWN_TARGET := slow services policy recovery takeover chaos packages bootstrap operations bindings hybrid choices ingress
-OWN_TARGET += upgrade
+OWN_TARGET := slow services published policy recovery takeover chaos packages bootstrap operations bindings hybrid choices ingress
+OWN_TARGET += upgrade traefik
 
 # Cargo's name for how the programs are built.
 export PROFILE ?= release
@@ -23,7 +23,7 @@ MAKEFLAGS += --no-print-directory
 
 .PHONY: help demo test lint lint-packages test-unit test-controller test-lab test-slow test-services test-policy test-ovs test-recovery
 .PHONY: test-upgrade test-takeover test-packages test-bootstrap test-operations test-bindings test-choices test-ingress
-.PHONY: conformance chaos fuzz bench scale build deb rpm image lab-image stand-ins clean root rust lint-and-build
+.PHONY: test-traefik test-published conformance chaos fuzz bench scale build deb rpm image lab-image stand-ins clean root rust lint-and-build
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
@@ -82,6 +82,9 @@ test-slow: root deb lab-image $(VENV)/installed ## Run the slow end-to-end tests
 test-services: root deb stand-ins lab-image $(VENV)/installed ## Run the long tests of Services on a fresh lab (root)
 	$(PYTEST) -m services
 
+test-published: root deb lab-image $(VENV)/installed ## Run the long tests of floating IPs and their annotations on a fresh lab (root)
+	$(PYTEST) -m published
+
 test-policy: root deb lab-image $(VENV)/installed ## Run the long tests of policies and namespaces on a fresh lab (root)
 	$(PYTEST) -m policy
 
@@ -118,6 +121,10 @@ test-choices: root deb lab-image $(VENV)/installed ## Test what a pod can choose
 
 test-ingress: root deb stand-ins lab-image $(VENV)/installed ## Test Ingresses and Routes with Barbican and HAProxy on a fresh lab (root)
 	TEST_LAB_BACKEND=ovs $(PYTEST) -m ingress
+
+test-traefik: root deb lab-image $(VENV)/installed ## Run the commands of docs/traefik.md on a fresh lab (root)
+	tests/lab/fetch-traefik
+	$(PYTEST) -m traefik
 
 conformance: root deb lab-image ## Build Kubernetes' own network tests and run them on a fresh lab; takes CONFORMANCE_ARGS (root)
 	@tools/apt-install dpkg-dev python3

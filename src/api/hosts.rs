@@ -1,9 +1,11 @@
-//! An index of the nodes by address. It also chooses the nodes that relay traffic to API servers outside Neutron.
+//! An index of the nodes by address. It also knows which nodes can be members of load balancers, and chooses those that
+//! relay traffic to API servers outside Neutron.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 
 use super::kuryr_node::{KuryrNode, Node, NodeInterface, NodeInterfaceSubnet};
+use super::labels::Labels;
 
 /// How many nodes relay to the API servers, unless there are more servers than this. The number is small because the
 /// connections that go to a dead relay fail until its Node becomes NotReady.
@@ -15,8 +17,22 @@ struct Host {
     node_interface: NodeInterface,
 }
 
+/// A node that has a Neutron port, as load balancers see it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ConnectedNode {
+    pub name: String,
+    pub interface: NodeInterface,
+    pub labels: Labels,
+    /// Whether its daemon passes the calls of load balancers on.
+    pub serves_load_balancers: bool,
+    pub is_ready: bool,
+    pub is_leaving: bool,
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Hosts {
+    /// They are sorted by name.
+    connected: Vec<ConnectedNode>,
     /// The name of the node that has each address. This covers the addresses of the Node and of its Neutron port.
     owners: HashMap<IpAddr, String>,
     /// The nodes that have a Neutron port, by each address that their Node lists.
@@ -36,6 +52,14 @@ impl Hosts {
             hosts.add_owner(&name, &node.addresses, node_interface.as_ref());
             let Some((kuryr_node, node_interface)) = kuryr_node.zip(node_interface) else { continue };
             let is_plugged = kuryr_node.is_plugged();
+            hosts.connected.push(ConnectedNode {
+                name: name.clone(),
+                interface: node_interface.clone(),
+                labels: node.labels.clone(),
+                serves_load_balancers: kuryr_node.status.services.as_ref().is_some_and(|it| it.load_balancers),
+                is_ready: node.is_ready && is_plugged,
+                is_leaving: node.is_leaving(),
+            });
             let host = Host { name, node_interface };
             hosts.by_address.extend(node.addresses.iter().map(|address| (*address, host.clone())));
             if node.is_ready && is_plugged {
@@ -60,6 +84,14 @@ impl Hosts {
         self.owners.extend(listed.iter().copied().chain(on_port).map(|address| (address, name.into())));
     }
 
+    pub fn connected(&self) -> &[ConnectedNode] {
+        &self.connected
+    }
+
+    pub fn connected_node(&self, name: &str) -> Option<&ConnectedNode> {
+        self.connected.get(self.connected.binary_search_by(|node| node.name.as_str().cmp(name)).ok()?)
+    }
+
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
         self.owners.keys().copied()
     }
@@ -75,9 +107,9 @@ impl Hosts {
         Some((&host.name, host.node_interface.subnet_for(address)?))
     }
 
-    /// Chooses the nodes that relay to API servers which run on no node. Returns each relay's name, the address on which
-    /// it takes the calls, and its server. That address is the forwarding address, so that the relay cannot clash with
-    /// a process on the node that listens on the same port.
+    /// Chooses the nodes that relay to API servers which run on no node. Returns each relay's name, the address on
+    /// which it takes the calls, and its server. That address is the forwarding address, so that the relay cannot clash
+    /// with a process on the node that listens on the same port.
     pub fn relays_to(&self, servers: &[SocketAddr]) -> Vec<(&str, SocketAddr, SocketAddr)> {
         let relays = self.working.iter().take(API_RELAYS.max(servers.len())).zip(servers.iter().cycle());
         relays

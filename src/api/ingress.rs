@@ -12,9 +12,12 @@ use k8s_openapi::api::core::v1::ObjectReference;
 use kube::api::ObjectMeta;
 use secrecy::{ExposeSecret, SecretSlice};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{ObjectKey, api_resource};
+use super::ingress_access::Access;
+use super::pod_options::FLOATING_IP;
+use super::prefixes::intersect;
+use super::{ObjectKey, api_resource, strong_digest};
 
 /// The `spec.controller` of the IngressClasses that Kuryr serves.
 pub const CONTROLLER: &str = "kuryr.openstack.org/ingress";
@@ -59,32 +62,96 @@ fn items(value: &Value) -> impl Iterator<Item = &Value> {
 pub struct IngressClass {
     pub metadata: ObjectMeta,
     pub is_ours: bool,
+    pub access: Access,
+    /// It is set if this stands for the load balancer that one Ingress of the class has to itself.
+    dedicated: Option<Dedicated>,
+}
+
+#[derive(Clone, Debug)]
+struct Dedicated {
+    name: String,
+    /// The UID of the Ingress.
+    uid: String,
 }
 
 api_resource!(IngressClass, "networking.k8s.io", "IngressClass", "ingressclasses", ClusterResourceScope);
 
 impl From<Whole> for IngressClass {
     fn from(Whole { metadata, spec, .. }: Whole) -> Self {
-        Self { is_ours: spec["controller"] == CONTROLLER && metadata.deletion_timestamp.is_none(), metadata }
+        Self {
+            is_ours: spec["controller"] == CONTROLLER && metadata.deletion_timestamp.is_none(),
+            access: metadata.annotations.as_ref().map(Access::read).unwrap_or_default(),
+            dedicated: None,
+            metadata,
+        }
     }
 }
 
 impl IngressClass {
+    /// Returns the name of the KuryrIngress.
     pub fn name(&self) -> &str {
-        self.metadata.name.as_deref().unwrap_or_default()
+        self.dedicated.as_ref().map_or(self.metadata.name.as_deref().unwrap_or_default(), |it| &it.name)
     }
 
+    /// Returns the UID for the marks of the load balancer.
     pub fn uid(&self) -> &str {
-        self.metadata.uid.as_deref().unwrap_or_default()
+        self.dedicated.as_ref().map_or(self.metadata.uid.as_deref().unwrap_or_default(), |it| &it.uid)
     }
 
+    /// The annotations that name a floating IP or a load balancer are only for the class's shared one.
     pub fn annotation(&self, key: &str) -> Option<&str> {
-        self.metadata.annotations.as_ref()?.get(key).map(|value| value.trim()).filter(|value| !value.is_empty())
+        let annotations = self.metadata.annotations.as_ref().filter(|_| self.dedicated.is_none())?;
+        annotations.get(key).map(|value| value.trim()).filter(|value| !value.is_empty())
     }
 
     pub fn is_default(&self) -> bool {
         self.annotation(DEFAULT_ANNOTATION) == Some("true")
     }
+
+    /// Whether the load balancer gets no floating IP.
+    pub fn is_internal(&self) -> bool {
+        self.access.is_internal || self.annotation(FLOATING_IP) == Some("none")
+    }
+
+    /// Whether the Ingress must have fewer clients than the class has. Octavia can limit only a whole listener, so such
+    /// an Ingress gets a load balancer of its own.
+    fn is_too_open_for(&self, ingress: &Ingress) -> bool {
+        let own = &ingress.routing.access;
+        let is_narrower = own.source_ranges.is_some() && own.source_ranges != self.access.source_ranges;
+        self.is_ours && (is_narrower || (own.is_internal && !self.is_internal()))
+    }
+
+    /// Returns the class as it applies to the load balancer of this one Ingress, with the limits of both.
+    fn dedicated_to(&self, ingress: &Ingress) -> Self {
+        let (own, uid) = (&ingress.routing.access, ingress.routing.uid());
+        let source_ranges = match (&self.access.source_ranges, &own.source_ranges) {
+            (Some(of_class), Some(own)) => Some(intersect(of_class, own)),
+            (of_class, own) => of_class.clone().or(own.clone()),
+        };
+        let access =
+            Access { source_ranges, is_internal: self.is_internal() || own.is_internal, ..self.access.clone() };
+        let ObjectKey { namespace, name } = ObjectKey::of(&ingress.metadata);
+        let digest = strong_digest(&json!([self.uid(), uid]));
+        let name = format!("{:.60}-{namespace}-{name:.100}-{digest:.12}", self.name()).replace('.', "-");
+        Self { access, dedicated: Some(Dedicated { name, uid: uid.into() }), ..self.clone() }
+    }
+}
+
+/// Returns the classes, and after them a class for each Ingress that needs a load balancer of its own.
+pub fn with_dedicated<'a>(
+    classes: impl IntoIterator<Item = &'a IngressClass>,
+    ingresses: impl IntoIterator<Item = &'a Ingress>,
+) -> Vec<IngressClass> {
+    let mut all = Vec::from_iter(classes.into_iter().cloned());
+    all.sort_by(|a, b| a.name().cmp(b.name()));
+    let dedicated = |ingress: &Ingress| {
+        let class = all.iter().find(|class| ingress.names_class(class) && class.is_too_open_for(ingress))?;
+        Some(class.dedicated_to(ingress))
+    };
+    let dedicated =
+        Vec::from_iter(ingresses.into_iter().filter(|it| it.routing.access.is_restricted()).filter_map(dedicated));
+    all.extend(dedicated);
+    all
 }
 
 /// What one Ingress or Route asks for.
@@ -98,11 +165,12 @@ pub struct Routing {
     /// What happens on port 80. With `None`, a host is redirected while it has a certificate, and is served otherwise.
     pub http: Option<Http>,
     pub has_https: bool,
+    pub access: Access,
     /// One sentence for each part of the object that is not served, together with the remedy.
     pub flaws: Vec<String>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Path {
     /// The host in lower case. An empty host matches every host.
     pub host: String,
@@ -263,6 +331,8 @@ impl From<Whole> for Ingress {
         let mut annotations = metadata.annotations.take().unwrap_or_default();
         let redirects = REDIRECT_ANNOTATIONS.iter().find_map(|name| annotations.get(*name));
         routing.http = redirects.is_some_and(|text| text.trim().eq_ignore_ascii_case("false")).then_some(Http::Served);
+        routing.access = Access::read(&annotations);
+        flaws.extend(routing.access.flaws.iter().cloned());
         let annotated = annotations.remove(CLASS_ANNOTATION);
         let entries = items(&status["loadBalancer"]["ingress"]);
         Self {
@@ -275,7 +345,15 @@ impl From<Whole> for Ingress {
 }
 
 impl Ingress {
+    /// Whether the load balancer of this class serves the Ingress.
     pub fn is_in_class(&self, class: &IngressClass) -> bool {
+        match &class.dedicated {
+            Some(dedicated) => dedicated.uid == self.routing.uid(),
+            None => self.names_class(class) && !class.is_too_open_for(self),
+        }
+    }
+
+    fn names_class(&self, class: &IngressClass) -> bool {
         let is_named = self.class == class.name() || (self.class.is_empty() && class.is_default());
         is_named && self.metadata.deletion_timestamp.is_none()
     }
@@ -337,6 +415,31 @@ impl From<Whole> for Route {
         let metadata = ObjectMeta { annotations: None, ..metadata };
         Self { metadata, host, routing: routing.into(), routers: items(&status["ingress"]).cloned().collect() }
     }
+}
+
+/// Returns the paths of the class's Ingresses that have load balancers of their own, as objects without backends. On
+/// the class's load balancer, a wider rule of one of `served` would otherwise open those paths to every client.
+pub fn closed_paths<'a>(
+    class: &IngressClass,
+    ingresses: impl IntoIterator<Item = &'a Ingress>,
+    served: &[Arc<Routing>],
+) -> Vec<Arc<Routing>> {
+    let is_served = |path: &Path| {
+        served
+            .iter()
+            .flat_map(|it| &it.paths)
+            .any(|it| (&it.host, &it.path, it.is_exact) == (&path.host, &path.path, path.is_exact))
+    };
+    let is_for_all = |path: &Path| path.host.is_empty() && path.path.trim_matches('/').is_empty();
+    let closed = |Ingress { routing, .. }: &Ingress| {
+        let backend = Backend { service: String::new(), port: BackendPort::None };
+        let paths = routing.paths.iter().filter(|path| !is_served(path) && !is_for_all(path));
+        let paths = paths.map(|path| Path { backend: backend.clone(), ..path.clone() }).collect();
+        let (object, created) = (routing.object.clone(), routing.created);
+        Arc::new(Routing { object, created, paths, has_https: true, ..Routing::default() })
+    };
+    let is_elsewhere = |it: &&Ingress| class.dedicated.is_none() && it.names_class(class) && class.is_too_open_for(it);
+    ingresses.into_iter().filter(is_elsewhere).map(closed).collect()
 }
 
 /// Returns the routing of all objects that `class` serves. It filters `ingresses` by class, but the caller must have

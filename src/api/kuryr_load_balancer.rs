@@ -1,6 +1,7 @@
 //! KuryrLoadBalancer, in which the controller stores the state of a Service's load balancer. The fields that are stored
 //! in snake case come from the Python Kuryr.
 
+use std::collections::HashSet;
 use std::net::{IpAddr, SocketAddr};
 
 use kube::api::ObjectMeta;
@@ -13,6 +14,8 @@ use super::{Id, ObjectKey, api_resource, if_readable, readable_items};
 pub const FINALIZER: &str = "kuryr.openstack.org/kuryrloadbalancer-finalizers";
 /// Marks the KuryrLoadBalancers that the daemons need, so that they do not have to watch the others.
 pub const NODES_LABEL: &str = "kuryr.openstack.org/for-nodes";
+/// The name of a member that is a node begins with this.
+pub const NODE_MEMBER_PREFIX: &str = "node ";
 
 /// Everything that the CRD's schema allows can be parsed, so that one malformed object never fails a whole list.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -70,6 +73,12 @@ pub struct KuryrLoadBalancerSpec {
     pub node_addresses: Vec<IpAddr>,
     #[serde(deserialize_with = "readable_items")]
     pub relays: Vec<Relay>,
+    /// Whether a node that is a member passes calls only to its own pods, which then see the client's address.
+    #[serde(rename = "keepsClients", skip_serializing_if = "std::ops::Not::not")]
+    pub keeps_clients: bool,
+    /// Whether the load balancer changes what clients send, so that calls to its floating IP must not bypass it.
+    #[serde(rename = "changesTraffic", skip_serializing_if = "std::ops::Not::not")]
+    pub changes_traffic: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -135,6 +144,12 @@ pub struct KuryrLoadBalancerStatus {
     /// Whether `public_ip` is reserved for the Service without being attached to its load balancer.
     #[serde(rename = "floatingIpDetached", skip_serializing_if = "std::ops::Not::not")]
     pub is_detached: bool,
+    /// Whether `public_ip` is attached to another Service's load balancer, which has listeners for this Service too.
+    #[serde(rename = "floatingIpShared", skip_serializing_if = "std::ops::Not::not")]
+    pub is_shared: bool,
+    /// The host name that Kuryr has put into the Service's status.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hostname: Option<String>,
     /// A digest of the Service's `loadBalancerIP` and `loadBalancerClass` at the takeover from the Python Kuryr. While
     /// they still match it, the Service keeps the floating IP that it had then.
     #[serde(rename = "adoptedFor")]
@@ -254,6 +269,24 @@ impl KuryrLoadBalancer {
         self.status.loadbalancer.as_ref().map_or(&self.spec.provider, |entry| &entry.provider)
     }
 
+    /// Returns the floating IP that leads to the Service now.
+    pub fn public_address(&self) -> Option<IpAddr> {
+        self.status.public_ip.as_ref().filter(|_| !self.status.is_detached).map(|ip| ip.ip_addr)
+    }
+
+    /// Returns the floating IP that is reserved for this load balancer, and not shared from another.
+    pub fn own_floating_ip(&self) -> Option<&PublicIp> {
+        self.status.public_ip.as_ref().filter(|_| !self.status.is_shared)
+    }
+
+    /// Returns the members that serve this Service, without those of the Services that share the load balancer.
+    pub fn own_members(&self) -> impl Iterator<Item = &MemberEntry> {
+        let prefix = format!("{}:", self.key());
+        let pools = self.status.pools.iter().filter(|pool| pool.name.starts_with(&prefix));
+        let pools = HashSet::<_>::from_iter(pools.map(|pool| &pool.id));
+        self.status.members.iter().filter(move |member| pools.contains(&member.pool_id))
+    }
+
     /// Returns the addresses to which the load balancer sends traffic, or is about to.
     pub fn member_addresses(&self) -> impl Iterator<Item = IpAddr> {
         let planned = self.spec.slices.iter().flat_map(|slice| &slice.endpoints).flat_map(|it| &it.addresses);
@@ -261,10 +294,18 @@ impl KuryrLoadBalancer {
     }
 }
 
+impl MemberEntry {
+    /// Whether the member is a node's NodePort. Any other has its endpoint's `namespace/name` in its name.
+    pub fn is_node(&self) -> bool {
+        self.name.starts_with(NODE_MEMBER_PREFIX)
+    }
+}
+
 impl KuryrLoadBalancerSpec {
     pub fn concerns_nodes(&self) -> bool {
         let concerns = |port: &PortSpec| port.protocol == Protocol::Udp || port.node_port.is_some();
-        self.ports.iter().any(concerns) || !self.relays.is_empty() || !self.external_ips.is_empty()
+        let has_addresses = self.r#type == "LoadBalancer" || !self.external_ips.is_empty();
+        self.ports.iter().any(concerns) || !self.relays.is_empty() || has_addresses
     }
 }
 

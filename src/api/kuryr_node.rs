@@ -8,6 +8,8 @@ use ipnet::IpNet;
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
+use super::labels::Labels;
+use super::neutron::PortRange;
 use super::plug::{DRIVER_LABEL, Driver, Parent};
 use super::service::Protocol;
 use super::{Id, Mac, ObjectKey, api_resource, if_readable};
@@ -16,6 +18,7 @@ use super::{Id, Mac, ObjectKey, api_resource, if_readable};
 pub const OVN: &str = "ovn";
 pub const OVS_AGENT: &str = "ovs";
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -34,7 +37,7 @@ impl KuryrNodeSpec {
         let mut changes =
             serde_json::json!({"spec": {"uplink": node_interface, "disconnected": node_interface.is_none()}});
         // These fields are not serialized when they are empty, but a merge patch needs a null to remove an old value.
-        for field in ["chosenRanges", "anySource"].into_iter().filter(|_| node_interface.is_some()) {
+        for field in ["chosenRanges", "anySource", "nodePorts"].into_iter().filter(|_| node_interface.is_some()) {
             changes["spec"]["uplink"][field] = changes["spec"]["uplink"][field].take();
         }
         changes
@@ -181,6 +184,9 @@ pub struct NodeInterface {
     /// client's own address to a pod behind a `hostPort` or `externalTrafficPolicy: Local`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub any_source: bool,
+    /// The NodePorts on which the port's security groups admit every client of a load balancer.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub node_ports: Vec<PortRange>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -247,6 +253,9 @@ pub struct ServicesReport {
     /// Whether the node serves cluster IPs itself.
     #[serde(rename = "clusterIPs")]
     pub cluster_ips: bool,
+    /// Whether the node passes the calls of load balancers on to the backends, so that it can be their member.
+    #[serde(rename = "loadBalancers", skip_serializing_if = "std::ops::Not::not")]
+    pub load_balancers: bool,
     #[serde(rename = "trouble")]
     pub error: Option<String>,
 }
@@ -284,8 +293,10 @@ pub struct Node {
     /// It is empty if the Node has no label for its zone.
     pub zone: String,
     pub kubelet_port: Option<u16>,
+    pub labels: Labels,
     pub is_ready: bool,
     is_cordoned: bool,
+    is_being_removed: bool,
     is_out_of_service: bool,
 }
 api_resource!(Node, "", "Node", "nodes", ClusterResourceScope);
@@ -300,6 +311,11 @@ impl Node {
     /// Whether the node gets no new pods, and so needs no idle ports.
     pub fn is_unschedulable(&self) -> bool {
         self.is_cordoned || self.is_out_of_service
+    }
+
+    /// Whether the node is being drained or removed, so that it may stop at any moment.
+    pub fn is_leaving(&self) -> bool {
+        self.is_unschedulable() || self.is_being_removed
     }
 
     pub fn key(&self) -> ObjectKey {
@@ -321,14 +337,17 @@ impl From<WholeNode> for Node {
         let each = |list: &str| status[list].as_array().into_iter().flatten();
         let label = |key| metadata.labels.as_ref().and_then(|labels| labels.get(key)).cloned();
         let kubelet_port = status["daemonEndpoints"]["kubeletEndpoint"]["Port"].as_u64();
+        let has_taint = |key| spec["taints"].as_array().into_iter().flatten().any(|it| it["key"] == key);
         Self {
+            labels: metadata.labels.clone().into(),
+            is_being_removed: has_taint(AUTOSCALER_TAINT) || metadata.deletion_timestamp.is_some(),
             driver_label: label(DRIVER_LABEL),
             zone: label(ZONE_LABEL).unwrap_or_default(),
             kubelet_port: kubelet_port.and_then(|port| port.try_into().ok()).filter(|port| *port > 0),
             metadata: ObjectMeta { annotations: None, labels: None, ..metadata },
             addresses: each("addresses").filter_map(|entry| entry["address"].as_str()?.parse().ok()).collect(),
             is_cordoned: spec["unschedulable"] == true,
-            is_out_of_service: spec["taints"].as_array().into_iter().flatten().any(|it| it["key"] == OUT_OF_SERVICE),
+            is_out_of_service: has_taint(OUT_OF_SERVICE),
             is_ready: each("conditions").any(|condition| condition["type"] == "Ready" && condition["status"] == "True"),
         }
     }

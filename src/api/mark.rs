@@ -66,6 +66,8 @@ pub enum Owner {
     Ordinal(String),
     /// A QoS policy, by its limits in kbit/s as `ingress/egress`. A limit of 0 means no limit.
     Bandwidth(String),
+    /// The load balancer that keeps the connections of removed members open, by its protocol.
+    Draining(String),
 }
 
 impl Owner {
@@ -78,7 +80,8 @@ impl Owner {
         | Self::Node(id)
         | Self::SecurityGroup(id)
         | Self::Ordinal(id)
-        | Self::Bandwidth(id)) = self;
+        | Self::Bandwidth(id)
+        | Self::Draining(id)) = self;
         id
     }
 }
@@ -111,6 +114,7 @@ impl Mark {
             ("group", name) => Owner::SecurityGroup(word(name)?),
             ("ordinal", name) => Owner::Ordinal(word(name)?),
             ("bandwidth", limits) => Owner::Bandwidth(word(limits)?),
+            ("draining", protocol) => Owner::Draining(word(protocol)?),
             _ => return None,
         };
         Some(Self { cluster: word(cluster)?, owner })
@@ -129,6 +133,7 @@ impl fmt::Display for Owner {
             Self::SecurityGroup(_) => "group",
             Self::Ordinal(_) => "ordinal",
             Self::Bandwidth(_) => "bandwidth",
+            Self::Draining(_) => "draining",
         };
         write!(f, "{kind}={}", self.id())
     }
@@ -153,6 +158,7 @@ mod tests {
             (Owner::Namespace("u3".into()), "namespace=u3"),
             (Owner::Node("n".into()), "node=n"),
             (Owner::SecurityGroup("nodes".into()), "group=nodes"),
+            (Owner::Draining("TCP".into()), "draining=TCP"),
         ] {
             let mark = Mark { cluster: "c1".into(), owner };
             let stored = format!("kuryr cluster=c1 {stored}");

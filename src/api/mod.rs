@@ -9,6 +9,7 @@ pub mod frontend;
 pub mod hosts;
 mod ids;
 pub mod ingress;
+pub mod ingress_access;
 pub mod interfaces;
 pub mod kuryr_cluster;
 pub mod kuryr_ingress;

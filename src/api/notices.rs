@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-const MAX_PER_REASON: usize = 10;
+/// A Service may have nearly this many annotations that have no effect, and each must be named.
+const MAX_PER_REASON: usize = 30;
 
 /// The reason and the message of one Event.
 #[derive(Clone, Debug, PartialEq)]
@@ -26,6 +27,16 @@ impl Notices {
         if texts.len() > MAX_PER_REASON {
             texts.pop_last();
         }
+    }
+
+    /// Adds the message that an annotation has no effect. `why` is the cause and the remedy, without the last full
+    /// stop.
+    pub fn add_about(&mut self, reason: &'static str, annotation: &str, why: &str) {
+        self.add(reason, format!("The annotation {annotation} is ignored: {why}."));
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        other.0.into_iter().for_each(|(reason, texts)| texts.into_iter().for_each(|text| self.add(reason, text)));
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&'static str, String)> {

@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::mark::Mark;
 use super::neutron::Collection;
+use super::service::Protocol;
 use super::{Id, null_as_default};
 
 /// The provisioning and administrative state that every Octavia resource has.
@@ -54,6 +55,10 @@ pub struct LoadBalancer {
     #[serde(default)]
     pub pools: Vec<Reference>,
     pub updated_at: Option<String>,
+    pub flavor_id: Option<String>,
+    pub availability_zone: Option<String>,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub tags: Vec<String>,
 }
 
 impl Collection for LoadBalancer {
@@ -99,11 +104,22 @@ pub struct Listener {
     pub default_pool_id: Option<Id>,
     pub timeout_client_data: Option<u32>,
     pub timeout_member_data: Option<u32>,
+    pub timeout_member_connect: Option<u32>,
+    pub timeout_tcp_inspect: Option<u32>,
+    /// -1 means no limit.
+    pub connection_limit: Option<i64>,
     #[serde(default, deserialize_with = "null_as_default")]
     pub allowed_cidrs: Vec<IpNet>,
     pub default_tls_container_ref: Option<String>,
     #[serde(default, deserialize_with = "null_as_default")]
     pub sni_container_refs: Vec<String>,
+}
+
+impl Listener {
+    /// Returns the transport protocol, under which the listener's port is unique in its load balancer.
+    pub fn transport(&self) -> Protocol {
+        [Protocol::Udp, Protocol::Sctp].into_iter().find(|it| it.name() == self.protocol).unwrap_or(Protocol::Tcp)
+    }
 }
 
 impl Collection for Listener {
@@ -124,9 +140,36 @@ pub struct Pool {
     pub lb_algorithm: String,
     pub session_persistence: Option<Persistence>,
     pub healthmonitor_id: Option<String>,
-    /// The members are fetched with a separate call.
+    /// The members and the health monitor are fetched with separate calls.
     #[serde(skip)]
     pub members: Vec<Member>,
+    #[serde(skip)]
+    pub monitor: Option<HealthMonitor>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct HealthMonitor {
+    pub id: Id,
+    #[serde(flatten)]
+    pub state: State,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub name: String,
+    #[serde(flatten)]
+    pub probes: Probes,
+}
+
+impl Collection for HealthMonitor {
+    const PATH: &str = "healthmonitors";
+    const FIELDS: &[&str] = &[];
+}
+
+/// How a health monitor probes the members. The times are in seconds.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Probes {
+    pub delay: u32,
+    pub timeout: u32,
+    pub max_retries: u32,
+    pub max_retries_down: u32,
 }
 
 impl Collection for Pool {
@@ -216,7 +259,8 @@ impl LoadBalancerTree {
     fn states(&self) -> impl Iterator<Item = &State> {
         let members = self.pools.iter().flat_map(|pool| &pool.members).map(|member| &member.state);
         let children = self.listeners.iter().map(|it| &it.state).chain(self.pools.iter().map(|it| &it.state));
-        [&self.load_balancer.state].into_iter().chain(children).chain(members)
+        let monitors = self.pools.iter().flat_map(|pool| &pool.monitor).map(|monitor| &monitor.state);
+        [&self.load_balancer.state].into_iter().chain(children).chain(members).chain(monitors)
     }
 
     /// Whether any part is pending. The OVN provider reports a load balancer as ACTIVE while it still works on the

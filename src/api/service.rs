@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use jiff::Timestamp;
@@ -15,13 +16,20 @@ use super::{ObjectKey, api_resource, null_as_default, parse_switch};
 /// The finalizer that the Python Kuryr put on Services. While it is there, `kubectl delete service` hangs if the
 /// controller is stopped.
 pub const INHERITED_FINALIZER: &str = "kuryr.openstack.org/service-finalizer";
+/// The finalizer that Kubernetes keeps on a Service while a cloud provider has a load balancer for it.
+pub const CLOUD_PROVIDER_FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
 pub const OUR_CLASS: &str = "kuryr.openstack.org/octavia";
 /// Says whether a Service that is not of type LoadBalancer gets a load balancer.
 pub const LOAD_BALANCER_ANNOTATION: &str = "kuryr.openstack.org/load-balancer";
+/// cloud-provider-openstack records a Service's load balancer here, and lets Services that name the same one share it.
+pub const LOAD_BALANCER_ID_ANNOTATION: &str = "loadbalancer.openstack.org/load-balancer-id";
+/// The NodePorts that Kubernetes hands out unless its API server is told otherwise.
+pub const DEFAULT_NODE_PORTS: RangeInclusive<u16> = 30_000..=32_767;
 /// The default timeout of session affinity in Kubernetes, in seconds.
 pub const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
 /// The cache keeps only annotations with these prefixes. Others can be large, such as kubectl's copy of the object.
-const ANNOTATION_PREFIXES: [&str; 3] = ["kuryr.openstack.org/", "openstack.org/kuryr-", "service.beta.kubernetes.io/"];
+const ANNOTATION_PREFIXES: [&str; 4] =
+    ["kuryr.openstack.org/", "openstack.org/kuryr-", "service.beta.kubernetes.io/", "loadbalancer.openstack.org/"];
 /// kube-proxy ignores a Service that has one of these labels.
 const IGNORE_LABELS: [&str; 2] = ["service.kubernetes.io/service-proxy-name", "service.kubernetes.io/headless"];
 const TRIGGER_TIME_ANNOTATION: &str = "endpoints.kubernetes.io/last-change-trigger-time";
@@ -91,6 +99,7 @@ pub struct ServiceSpec {
     pub load_balancer_ip: String,
     pub load_balancer_class: Option<String>,
     pub load_balancer_source_ranges: Vec<String>,
+    pub allocate_load_balancer_node_ports: Option<bool>,
     pub external_traffic_policy: String,
     pub internal_traffic_policy: String,
     pub health_check_node_port: Option<u16>,
@@ -152,6 +161,21 @@ impl Service {
         self.metadata.annotations.as_ref()?.get(key).map(String::as_str)
     }
 
+    pub fn has_finalizer(&self, name: &str) -> bool {
+        self.metadata.finalizers.iter().flatten().any(|finalizer| finalizer == name)
+    }
+
+    pub fn is_load_balancer(&self) -> bool {
+        self.spec.r#type == "LoadBalancer"
+    }
+
+    /// Whether the Service may ask for a particular floating IP, which another Service may have too.
+    pub fn may_name_an_address(&self) -> bool {
+        let is_inherited =
+            || self.has_finalizer(CLOUD_PROVIDER_FINALIZER) || self.annotation(LOAD_BALANCER_ID_ANNOTATION).is_some();
+        self.is_load_balancer() && (!self.spec.load_balancer_ip.is_empty() || is_inherited())
+    }
+
     /// Whether the Service has a cluster IP that is ours to serve.
     pub fn is_proxied(&self) -> bool {
         !self.spec.cluster_ips.is_empty() && !self.is_ignored
@@ -164,7 +188,7 @@ impl Service {
         let requested = self.annotation(LOAD_BALANCER_ANNOTATION).and_then(parse_switch);
         let is_wanted = match usage {
             LoadBalancerUse::None => false,
-            _ if self.spec.r#type == "LoadBalancer" => true,
+            _ if self.is_load_balancer() => true,
             LoadBalancerUse::OnRequest => requested.unwrap_or_else(is_needed),
             LoadBalancerUse::All => requested.unwrap_or(true),
         };

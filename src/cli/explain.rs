@@ -10,7 +10,7 @@ use super::output::{findings, with_spinner};
 use super::probe::Prober;
 use super::{Failure, Outcome, check_outcome};
 use crate::api::findings::{Finding, HealthResponse};
-use crate::api::ingress::{Ingress, IngressClass};
+use crate::api::ingress::{Ingress, IngressClass, with_dedicated};
 use crate::api::kuryr_cluster::KuryrCluster;
 use crate::api::kuryr_ingress::KuryrIngress;
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
@@ -166,7 +166,7 @@ impl Explain {
 
     async fn ingress(&self, cluster: &Cluster, ingress: &Ingress) -> Result<Vec<Finding>, Failure> {
         let namespace = ingress.routing.namespace();
-        let classes = cluster.list::<IngressClass>().await?;
+        let classes = with_dedicated(&cluster.list::<IngressClass>().await?, [ingress]);
         let class = classes.iter().filter(|class| ingress.is_in_class(class)).max_by_key(|class| class.is_ours);
         let kuryr_ingresses: Vec<KuryrIngress> = cluster.list_if_defined().await?;
         let kuryr_ingress =

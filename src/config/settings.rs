@@ -232,6 +232,7 @@ pub struct Grants {
     pub ports: GrantList,
     pub external_networks: GrantList,
     pub floating_ips: GrantList,
+    pub certificates: GrantList,
     pub qos_policies: GrantList,
     pub dns_names: GrantList,
     pub lasting_addresses: GrantList,
@@ -329,7 +330,10 @@ pub struct Balancers {
     /// `client_timeout` and `member_timeout` are in milliseconds.
     pub client_timeout: Option<u32>,
     pub member_timeout: Option<u32>,
+    pub nodes_as_members: bool,
     pub require_class: bool,
+    /// The `--cluster-name` of the cloud-provider-openstack whose Services are taken over.
+    pub cloud_provider_cluster: Option<String>,
     pub activation_timeout: Duration,
 }
 

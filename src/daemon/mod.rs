@@ -119,6 +119,7 @@ impl Service for DaemonSettings {
         let own_node =
             watcher::Config::default().fields(&format!("metadata.name={}", context.settings.node_name.value));
         let for_nodes = watcher::Config::default().labels(&format!("{NODES_LABEL}=true"));
+        let balancer_changed = |kuryr_lb: &_| daemon.services.load_balancer_changed(kuryr_lb);
         let serve_node = Box::pin(async {
             tokio::select! {
                 () = server.serve(&context, &stopping) => None,
@@ -126,7 +127,7 @@ impl Service for DaemonSettings {
                 never = context.ports.run_watch(&context.cluster, on_this_node.clone(), &health, |_| ()) => match never {},
                 never = context.pools.run_watch(&context.cluster, on_this_node, &health, |_| ()) => match never {},
                 never = context.nodes.run_watch(&context.cluster, own_node, &health, |_| ()) => match never {},
-                never = context.load_balancers.run_watch(&context.cluster, for_nodes, &health, |_| ()) => match never {},
+                never = context.load_balancers.run_watch(&context.cluster, for_nodes, &health, balancer_changed) => match never {},
                 never = daemon.run_ovs_requirement_updates(&needs_ovs) => match never {},
                 never = node_interface.run() => match never {},
                 never = kube_proxy::run_detection(&context.kube_proxy) => match never {},

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::api::hosts::Hosts;
-use crate::api::ingress::{Ingress, IngressClass, Route};
+use crate::api::ingress::{Ingress, IngressClass, Route, with_dedicated};
 use crate::api::kuryr_cluster::KuryrCluster;
 use crate::api::kuryr_ingress::KuryrIngress;
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
@@ -20,6 +20,11 @@ use crate::api::service::{EndpointSlice, Service};
 use crate::api::{Id, ObjectKey};
 use crate::clients::kubernetes;
 use crate::clients::kubernetes::{Cache, Cluster};
+
+/// The group of Services that may ask for a particular floating IP.
+pub const NAMING_AN_ADDRESS: &str = "naming an address";
+/// The group of KuryrLoadBalancers that have a floating IP.
+pub const WITH_FLOATING_IP: &str = "with a floating IP";
 
 pub struct Caches {
     pub namespaces: Cache<Namespace>,
@@ -61,10 +66,12 @@ impl Caches {
             kuryr_nodes: Cache::new("The watch of KuryrNodes"),
             nodes: Cache::new("The watch of Nodes"),
             kuryr_clusters: Cache::new("The watch of the KuryrCluster"),
-            kuryr_load_balancers: Cache::new("The watch of KuryrLoadBalancers"),
+            kuryr_load_balancers: Cache::<KuryrLoadBalancer>::new("The watch of KuryrLoadBalancers")
+                .indexed_by(|kuryr_lb| if kuryr_lb.status.public_ip.is_some() { WITH_FLOATING_IP } else { "" }),
             kuryr_networks: Cache::<KuryrNetwork>::new("The watch of KuryrNetworks")
                 .indexed_by(|network| network.status.net_id.as_ref().map_or("", Id::as_str)),
-            services: Cache::new("The watch of Services"),
+            services: Cache::<Service>::new("The watch of Services")
+                .indexed_by(|service| if service.may_name_an_address() { NAMING_AN_ADDRESS } else { "" }),
             endpoint_slices: Cache::<EndpointSlice>::new("The watch of EndpointSlices")
                 .indexed_by(|slice| &slice.service)
                 .reporting_moves(),
@@ -78,6 +85,12 @@ impl Caches {
     pub fn hosts(&self) -> Hosts {
         let pairs = Vec::from_iter(self.nodes.all().into_iter().map(|node| (self.kuryr_nodes.get(&node.key()), node)));
         Hosts::new(pairs.iter().map(|(kuryr_node, node)| (&**node, kuryr_node.as_deref())))
+    }
+
+    /// Returns our IngressClasses, and one for each Ingress that has a load balancer of its own.
+    pub fn served_classes(&self) -> Vec<IngressClass> {
+        let (classes, ingresses) = (self.ingress_classes.all(), self.ingresses.all());
+        with_dedicated(classes.iter().map(|it| &**it).filter(|it| it.is_ours), ingresses.iter().map(|it| &**it))
     }
 
     pub fn node(&self, name: &str) -> Option<Arc<Node>> {

@@ -180,6 +180,18 @@ def load_balancer_targets(results: Results) -> list[Target]:
     ]
 
 
+def published_targets(results: Results) -> list[Target]:
+    service, direct = (results.median("kuryr", "creation", key) for key in ("service_s", "direct_s"))
+    changes = {"rollouts": "ten rolling updates", "scale": "a scale from 20 to 3", "drain": "the drain of a node"}
+    return [
+        Target("First reply from outside: Kuryr / direct calls", ratio(service, direct), 1.25),
+        *(
+            Target(f"Calls that fail in {what}", results.total("nodes", it, "failed"), 0)
+            for it, what in changes.items()
+        ),
+    ]
+
+
 def policy_targets(results: Results) -> list[Target]:
     over, theirs, ours = results.over, ("python", "policy"), ("kuryr", "policy")
     workers, bridge = ("kuryr", "scaleup"), ("bridge", "scaleup")

@@ -13,6 +13,7 @@ from figures import (
     nested_targets,
     pod_targets,
     policy_targets,
+    published_targets,
     ratio,
     service_targets,
     stress_targets,
@@ -143,6 +144,22 @@ def load_balancers(results: Results) -> list[str]:
     return [backend_table(results, names, "{:.2f} s"), verdicts(load_balancer_targets(results))]
 
 
+def published(results: Results) -> list[str]:
+    def failed(members: str, change: str) -> str:
+        lost, calls = (results.total(members, change, key) for key in ("failed", "calls"))
+        return "" if calls is None else f"{lost:,.0f} of {calls:,.0f}"
+
+    kinds = {"nodes": "Nodes as members", "pods": "Pods as members"}
+    changes = {"rollouts": "Rolling updates", "scale": "A scale from 20 to 3", "drain": "The drain of a node"}
+    rows = [[title, *(failed(members, change) for members in kinds)] for change, title in changes.items()]
+    service, direct = (cell(results.median("kuryr", "creation", key), "{:.2f} s") for key in ("service_s", "direct_s"))
+    return [
+        table(["Calls that failed", *kinds.values()], rows),
+        f"The first reply from outside comes after {service} with a Service, and after {direct} with direct calls.",
+        verdicts(published_targets(results)),
+    ]
+
+
 def policies(results: Results) -> list[str]:
     names = {"kuryr": "Kuryr", "python": "Python Kuryr", "bridge": "bridge plugin"}
     figures = {
@@ -211,6 +228,7 @@ def render(suite: str, results: Results) -> None:
         "pods": pods,
         "services": services,
         "load-balancers": load_balancers,
+        "published": published,
         "policies": policies,
         "stress": stress,
         "failover": failover,

@@ -186,14 +186,14 @@ def layer7() -> Iterator[None]:
     sh("control", "/lab/guest/barbican; /lab/guest/octavia prepare start")
     sh("node1", "/lab/guest/public-net")
     sh("node2", "/lab/guest/amphora add")
+    # The restart makes the controller find Octavia and Barbican.
+    CONTROLLER.restart()
     yield
     sh("node2", "/lab/guest/amphora remove")
 
 
 @pytest.fixture(scope="module")
 def tenants(layer7: None) -> Iterator[Tenants]:
-    # The restart makes the controller find Octavia and Barbican.
-    CONTROLLER.restart()
     with tenants_with_servers() as tenants:
         yield tenants
     assert CONTROLLER.show("NRestarts") == "0"

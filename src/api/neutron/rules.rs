@@ -1,11 +1,13 @@
 //! Security groups and their rules.
 
-use std::net::IpAddr;
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::Collection;
+use crate::api::service::Protocol;
 use crate::api::{Id, null_as_default};
 
 #[derive(Clone, Debug, Deserialize)]
@@ -104,6 +106,53 @@ impl Rule {
             remote_ip_prefix: None,
             remote_group_id: None,
             remote_address_group_id: None,
+        }
+    }
+}
+
+/// The ports of one protocol from `first` to `last`, in one IP family.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct PortRange {
+    pub family: Family,
+    pub protocol: Protocol,
+    pub first: u16,
+    pub last: u16,
+}
+
+impl PortRange {
+    pub fn contains(&self, protocol: Protocol, target: SocketAddr) -> bool {
+        (self.family, self.protocol) == (Family::of(target.ip()), protocol)
+            && (self.first..=self.last).contains(&target.port())
+    }
+
+    /// Returns the ports on which these rules admit every address, sorted.
+    pub fn open_to_all<'a>(rules: impl IntoIterator<Item = &'a Rule>) -> Vec<Self> {
+        let is_for_all = |rule: &&Rule| {
+            let names_a_group = rule.remote_group_id.is_some() || rule.remote_address_group_id.is_some();
+            rule.direction == Direction::Ingress
+                && !names_a_group
+                && rule.remote_ip_prefix.is_none_or(|prefix| prefix.prefix_len() == 0)
+        };
+        let mut ranges = BTreeSet::new();
+        for rule in rules.into_iter().filter(is_for_all) {
+            let (first, last) = (rule.port_range_min.unwrap_or(1), rule.port_range_max.unwrap_or(u16::MAX));
+            // Neutron takes a protocol by its name or by its number.
+            for (protocol, number) in [(Protocol::Tcp, "6"), (Protocol::Udp, "17"), (Protocol::Sctp, "132")] {
+                if rule.protocol.as_ref().is_none_or(|it| it == number || it.eq_ignore_ascii_case(protocol.name())) {
+                    ranges.insert(Self { family: rule.ethertype, protocol, first, last });
+                }
+            }
+        }
+        ranges.into_iter().collect()
+    }
+
+    /// Returns the rule that admits every address to these ports.
+    pub fn rule(&self) -> Rule {
+        Rule {
+            protocol: Some(self.protocol.lower_case()),
+            port_range_min: Some(self.first),
+            port_range_max: Some(self.last),
+            ..Rule::any(Direction::Ingress, self.family)
         }
     }
 }

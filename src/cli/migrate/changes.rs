@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::plan;
+use super::{plan, published};
 use crate::api::ingress::IngressClass;
 use crate::api::network_policy::NetworkPolicy;
 use crate::api::neutron::Subnet;
@@ -25,6 +25,7 @@ pub async fn print(admin: &AdminContext, inventory: &InventorySnapshot) -> Resul
         plan::of_pods(objects, settings),
         plan::of_unenforced_policies(objects, &policies, settings),
         of_services(admin, inventory).await?,
+        published::misplaced_floating_ips(admin, inventory).await?,
         of_external_ips(admin, inventory),
         of_ingresses(admin, inventory, &classes).await?,
     ]
@@ -38,6 +39,7 @@ pub async fn print(admin: &AdminContext, inventory: &InventorySnapshot) -> Resul
         print_line(format!("- {object}: {effect}. {remedy}."));
     }
     set_json_key("changes", &changes);
+    let must_look_at_moves = published::print_moves(admin, inventory).await?;
 
     let mut notes = plan::new_features(objects, &classes, settings);
     if plan::has_nodes_of_release_11(&objects.kuryr_nodes) {
@@ -49,7 +51,7 @@ pub async fn print(admin: &AdminContext, inventory: &InventorySnapshot) -> Resul
         notes.iter().for_each(|note| print_line(format!("- {note}")));
     }
     set_json_key("notes", &notes);
-    Ok(!changes.is_empty())
+    Ok(!changes.is_empty() || must_look_at_moves)
 }
 
 fn owned<T: Clone>(objects: &[Arc<T>]) -> Vec<T> {

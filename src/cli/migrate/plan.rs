@@ -10,9 +10,12 @@ use crate::api::namespace::ProjectRefused;
 use crate::api::network_attachment::NETWORKS_ANNOTATION;
 use crate::api::network_policy::NetworkPolicy;
 use crate::api::neutron::{Direction, Family, Rule, SecurityGroupRule};
+use crate::api::service::Service;
 use crate::api::{Id, ObjectKey};
 use crate::config::ControllerSettings;
+use crate::features::services::plan::exposure::is_ours_to_publish;
 use crate::gc::plan::KubernetesObjects;
+use crate::shared::load_balancer::plan::provider::OVN;
 use crate::shared::plan::upgrade::Change;
 use crate::shared::topology::plan::projects::{ProjectResource, project_of};
 
@@ -146,7 +149,21 @@ pub fn changed_paths(
             listed(proxied)
         )
     });
-    [isolating, one_way, proxied].into_iter().flatten().collect()
+    let is_hidden = |service: &&Arc<Service>| {
+        let is_on_ovn = objects.kuryr_load_balancers.iter().any(|it| it.is_for(service) && it.provider() == OVN);
+        let declines = service.keeps_client_address() || service.spec.allocate_load_balancer_node_ports == Some(false);
+        is_ours_to_publish(service, &settings.services.balancers) && is_on_ovn && !declines
+    };
+    let hidden = listed(objects.services.iter().filter(is_hidden).map(|it| it.key()));
+    let are_members = settings.services.connect_nodes && settings.services.balancers.nodes_as_members;
+    let hidden = (are_members && !hidden.is_empty()).then(|| {
+        format!(
+            "The pods of these Services no longer see the addresses of the load balancer's clients, unless a \
+             NetworkPolicy or security group needs them: {hidden}. If an application does, set externalTrafficPolicy: \
+             Local."
+        )
+    });
+    [isolating, one_way, proxied, hidden].into_iter().flatten().collect()
 }
 
 #[cfg(test)]

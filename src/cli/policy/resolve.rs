@@ -160,11 +160,15 @@ impl Resolver {
         }
         let behind_node_port = called_node.and_then(|_| self.with_node_port(port));
         let is_meant = |service: &&Service| match to {
-            // A pod's egress rules treat a floating IP as a plain address, so it means the Service only for other
-            // callers.
             Name::Address(address) => {
-                service.spec.cluster_ips.contains(address)
-                    || (service.published.contains(&address.to_string()) && !matches!(from, Endpoint::Pod(..)))
+                // Several Services may share a floating IP.
+                let has_port = service.spec.ports.iter().any(|it| Port(it.port, it.protocol) == *port);
+                // A node does not translate a pod's call to an address with `ipMode: Proxy`.
+                let is_public = match from {
+                    Endpoint::Pod(..) => service.load_balancer_ips.contains(address),
+                    _ => service.published.contains(&address.to_string()),
+                };
+                service.spec.cluster_ips.contains(address) || (is_public && has_port)
             }
             _ => *to == Name::Service(service.key()),
         };

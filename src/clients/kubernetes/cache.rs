@@ -80,8 +80,8 @@ impl<K: Object> State<K> {
         metadata.labels = None;
         metadata.owner_references = None;
         let object = Arc::new(object);
-        if let Some(key_of) = self.index_key {
-            self.index.entry(key_of(&object).into()).or_default().push(object.clone());
+        if let Some(name) = self.index_key.map(|key_of| key_of(&object)).filter(|name| !name.is_empty()) {
+            self.index.entry(name.into()).or_default().push(object.clone());
         }
         self.objects.insert(key, object.clone());
         moved.into_iter().chain([object]).collect()

@@ -35,11 +35,11 @@ pub struct Events {
 struct RecentEvents(HashMap<(String, &'static str), (Instant, String)>);
 
 impl RecentEvents {
-    fn should_emit(&mut self, uid: &str, reason: &'static str, message: &str) -> bool {
+    /// `pause` is how long a changed message must wait.
+    fn should_emit(&mut self, uid: &str, reason: &'static str, message: &str, pause: Duration) -> bool {
         let key = (uid.to_owned(), reason);
         if let Some((emitted_at, last_message)) = self.0.get(&key)
-            && emitted_at.elapsed()
-                < if last_message == message { SAME_MESSAGE_INTERVAL } else { CHANGED_MESSAGE_INTERVAL }
+            && emitted_at.elapsed() < if last_message == message { SAME_MESSAGE_INTERVAL } else { pause }
         {
             return false;
         }
@@ -80,12 +80,28 @@ impl Events {
     }
 
     pub fn warn(&self, about: ObjectReference, reason: &'static str, message: String, request_id: Option<&str>) {
+        self.emit(about, reason, message, request_id, CHANGED_MESSAGE_INTERVAL);
+    }
+
+    /// Like [`Self::warn`], for a caller that does not try again. A changed message is never held back.
+    pub fn warn_once(&self, about: ObjectReference, reason: &'static str, message: String) {
+        self.emit(about, reason, message, None, Duration::ZERO);
+    }
+
+    fn emit(
+        &self,
+        about: ObjectReference,
+        reason: &'static str,
+        message: String,
+        request_id: Option<&str>,
+        pause: Duration,
+    ) {
         let text = |field: &Option<String>| field.clone().unwrap_or_default();
         let kind = text(&about.kind);
         let object = ObjectKey { namespace: text(&about.namespace), name: text(&about.name) }.to_string();
         // The request id stays out of the Event's message, which would otherwise differ at every attempt.
         let id_suffix = request_id.map(|id| format!(" ({id})")).unwrap_or_default();
-        if !lock(&self.recent).should_emit(&text(&about.uid), reason, &message) {
+        if !lock(&self.recent).should_emit(&text(&about.uid), reason, &message, pause) {
             return debug!(kind, object, reason, request_id, "{kind} {object}: {message}{id_suffix}");
         }
         warn!(kind, object, reason, request_id, "{kind} {object}: {message}{id_suffix}");
@@ -118,13 +134,14 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn the_same_problem_is_reported_once_in_ten_minutes() {
         let mut recent = RecentEvents::default();
-        assert!(recent.should_emit("a", "Full", "no room"));
-        assert!(recent.should_emit("b", "Full", "no room"));
-        assert!(!recent.should_emit("a", "Full", "still no room"));
+        assert!(recent.should_emit("a", "Full", "no room", CHANGED_MESSAGE_INTERVAL));
+        assert!(recent.should_emit("b", "Full", "no room", CHANGED_MESSAGE_INTERVAL));
+        assert!(!recent.should_emit("a", "Full", "still no room", CHANGED_MESSAGE_INTERVAL));
         tokio::time::advance(CHANGED_MESSAGE_INTERVAL).await;
-        assert!(!recent.should_emit("a", "Full", "no room"));
-        assert!(recent.should_emit("b", "Full", "still no room"));
+        assert!(!recent.should_emit("a", "Full", "no room", CHANGED_MESSAGE_INTERVAL));
+        assert!(recent.should_emit("b", "Full", "still no room", CHANGED_MESSAGE_INTERVAL));
+        assert!(recent.should_emit("b", "Full", "no room at all", Duration::ZERO));
         tokio::time::advance(SAME_MESSAGE_INTERVAL).await;
-        assert!(recent.should_emit("a", "Full", "no room"));
+        assert!(recent.should_emit("a", "Full", "no room", CHANGED_MESSAGE_INTERVAL));
     }
 }

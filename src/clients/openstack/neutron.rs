@@ -278,6 +278,11 @@ impl Neutron {
         self.write(Method::PUT, &["floatingips", id.as_str()], Some(body)).await.map(drop)
     }
 
+    pub async fn describe_floating_ip(&self, id: &Id, description: &str) -> Result<(), Error> {
+        let body = json!({"floatingip": {"description": description}});
+        self.write(Method::PUT, &["floatingips", id.as_str()], Some(body)).await.map(drop)
+    }
+
     /// Attaches the floating IP only if it has not changed since it was read. Without that check, Neutron would take it
     /// away from whoever has attached it in the meantime.
     pub async fn attach_floating_ip_if_unchanged(

@@ -11,7 +11,9 @@ use super::session::{Call, OCTAVIA};
 use super::{Error, Session};
 use crate::api::Id;
 use crate::api::neutron::Collection;
-use crate::api::octavia::{EarlierTree, L7Policy, LoadBalancer, LoadBalancerTree, Pool, ProviderName, Request};
+use crate::api::octavia::{
+    EarlierTree, HealthMonitor, L7Policy, LoadBalancer, LoadBalancerTree, Pool, ProviderName, Request,
+};
 
 const ROOT: &str = "lbaas";
 const POOLS_AT_ONCE: usize = 2;
@@ -68,8 +70,8 @@ impl Octavia {
         }
     }
 
-    /// Fetches the load balancer's listeners, pools and members. Parts of `earlier` that are still valid are reused, so
-    /// that the cost of a fetch does not grow with the number of a Service's ports.
+    /// Fetches the load balancer's listeners, pools, members and health monitors. Parts of `earlier` that are still
+    /// valid are reused, so that the cost of a fetch does not grow with the number of a Service's ports.
     pub async fn fetch_tree(
         &self,
         balancer: LoadBalancer,
@@ -87,7 +89,13 @@ impl Octavia {
                 Some(members) => members.to_vec(),
                 None => self.0.list(&OCTAVIA, &[ROOT, "pools", pool.id.as_str()], &[]).await?,
             };
-            Ok::<_, Error>(Pool { members, ..pool })
+            let monitor = match &pool.healthmonitor_id {
+                Some(id) => {
+                    self.list::<HealthMonitor>(&[("id", id)]).await?.into_iter().find(|it| it.id.as_str() == id)
+                }
+                None => None,
+            };
+            Ok::<_, Error>(Pool { members, monitor, ..pool })
         };
         let mut tree = LoadBalancerTree { load_balancer: balancer, listeners, pools };
         // If Octavia ignored the filter, we would mistake the listeners and pools of other load balancers for surplus

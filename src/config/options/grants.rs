@@ -13,10 +13,15 @@ section! {
     SECURITY_GROUPS = list("security_groups").controller();
     /// The existing ports that a namespace's pods may borrow. Give a port of another project by its id.
     PORTS = list("ports").controller();
-    /// The external networks from which a namespace's pods may get a new floating IP.
+    /// The external networks from which a namespace's pods and Services may get a new floating IP. A Service needs no
+    /// grant for `external_svc_net`.
     EXTERNAL_NETWORKS = list("external_networks").controller();
     /// The existing floating IPs that a namespace's pods and Services may borrow. For example: `shop:203.0.113.9`.
+    /// An item that spells out the address also lets a Service share it with the Services of other namespaces.
     FLOATING_IPS = list("floating_ips").controller();
+    /// The certificates in Barbican with which a namespace's Services may end TLS, by the id of their secret or
+    /// container.
+    CERTIFICATES = list("certificates").controller();
     /// The QoS policies that a namespace's pods may choose. A bandwidth limit needs no grant.
     QOS_POLICIES = list("qos_policies").controller();
     /// The DNS names that a namespace's pods may take. For example: `shop:shop-*`.

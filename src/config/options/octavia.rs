@@ -17,6 +17,10 @@ section! {
     /// if it is of type LoadBalancer, has an SCTP port or `externalIPs`, or has the annotation
     /// `kuryr.openstack.org/load-balancer: "true"`.
     FOR_ALL_SERVICES = switch("load_balancers_for_all_services", true).controller();
+    /// Make the nodes the members for a Service of type LoadBalancer, so that a rollout changes nothing in Octavia. If
+    /// this is off, the pods are the members. They then see their clients' addresses on the OVN provider, but a rollout
+    /// loses calls, and that provider cannot enforce source ranges.
+    NODES_AS_MEMBERS = switch("nodes_as_members", true).controller();
     /// Which subnet the controller gives Octavia for each member. With `L3`, it gives the Service subnet. With `L2`, it
     /// gives the member's own subnet.
     MEMBER_MODE = one_of("member_mode", &["L3", "L2"]).default("L3");
@@ -32,6 +36,9 @@ section! {
     /// Give a floating IP only to Services whose `loadBalancerClass` is `kuryr.openstack.org/octavia`. Services without
     /// a class are then left to another load balancer controller.
     REQUIRE_CLASS = switch("require_load_balancer_class", false).controller();
+    /// Take over the Services of type LoadBalancer that cloud-provider-openstack has served, with their floating IPs.
+    /// The value is that provider's `--cluster-name`, which is `kubernetes` unless you have set it.
+    CLOUD_PROVIDER_CLUSTER = option("cloud_provider_cluster_name", Kind::Text).controller();
     /// How often, in seconds, the controller looks for changes that somebody else has made in OpenStack. It checks load
     /// balancers, floating IPs, the nodes' ports, the security groups of NetworkPolicies and the namespaces' networks.
     DRIFT_INTERVAL = seconds("drift_check_interval", "120").controller();

@@ -16,6 +16,7 @@ pub fn grants(reader: &mut Reader) -> Grants {
         ports: read(grants::PORTS, pair),
         external_networks: read(grants::EXTERNAL_NETWORKS, pair),
         floating_ips: read(grants::FLOATING_IPS, pair),
+        certificates: read(grants::CERTIFICATES, pair),
         qos_policies: read(grants::QOS_POLICIES, pair),
         dns_names: read(grants::DNS_NAMES, pair),
         lasting_addresses: read(grants::LASTING_ADDRESSES, |item| Ok((namespaces(item)?, "*".into()))),

@@ -19,6 +19,8 @@ pub fn services(reader: &mut Reader, enabled: bool, pods: &Pods) -> Services {
         provider: reader.text(kubernetes::PROVIDER).map(|name| name.filter(|name| name != ANY_PROVIDER)),
         algorithm: reader.choice(opt::ALGORITHM),
         members_on_own_subnet: reader.choice(opt::MEMBER_MODE).value == Some("L2"),
+        nodes_as_members: reader.switch(opt::NODES_AS_MEMBERS),
+        cloud_provider_cluster: reader.text(opt::CLOUD_PROVIDER_CLUSTER).value,
         require_class: reader.switch(opt::REQUIRE_CLASS),
         activation_timeout: reader.seconds(neutron_defaults::BALANCER_TIMEOUT),
     };

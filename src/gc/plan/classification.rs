@@ -16,6 +16,7 @@ use crate::api::{Id, ObjectKey};
 use crate::config::Projects;
 use crate::features::namespaces::plan as networks;
 use crate::features::policy::plan::kuryr_network_policy::inherited_description;
+use crate::features::services::plan::draining::is_for_draining;
 use crate::features::services::plan::ownership as balancers;
 use crate::shared::floating_ip::plan;
 use crate::shared::ports::plan::ownership::is_python_pool_port;
@@ -274,6 +275,10 @@ impl Classifier<'_> {
         let by_id: HashMap<_, _> =
             kuryr_load_balancers.iter().filter_map(|it| Some((it.load_balancer_id()?, &**it))).collect();
         let items = self.resources.load_balancers.iter().filter_map(|balancer| {
+            // The Service reconciler deletes this one when its members have had their time.
+            if is_for_draining(balancer, self.settings.cluster) {
+                return item(Kind::LoadBalancer, &balancer.id, &balancer.name, false, ItemStatus::Wanted);
+            }
             let named_by = by_id.get(&balancer.id).copied();
             let Some(uid) = balancers::service_of(balancer.mark(), self.settings.cluster) else {
                 balancers::belongs_to_service(balancer, "", named_by, self.settings.cluster).then_some(())?;

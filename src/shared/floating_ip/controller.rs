@@ -6,7 +6,9 @@ use reqwest::StatusCode;
 use serde_json::json;
 use tracing::{info, warn};
 
-use super::plan::{FloatingIpInputs, FloatingIpPlan, FloatingIpSpec, plan_floating_ip, status_entry};
+use super::plan::{
+    ExternalNetwork, FloatingIpInputs, FloatingIpPlan, FloatingIpSpec, Handover, plan_floating_ip, status_entry,
+};
 use crate::api::Id;
 use crate::api::kuryr_load_balancer::PublicIp;
 use crate::api::mark::Mark;
@@ -77,50 +79,74 @@ pub async fn apply_floating_ip_plan(
     tags: &[String],
     (kind, object): (&str, &str),
 ) -> Result<Option<PublicIp>, Error> {
-    for id in &plan.delete {
-        neutron.delete::<FloatingIp>(id).await?;
-        info!(object, "Deleted floating IP {id} of {kind} {object}");
+    for (id, description) in &plan.hand_over {
+        neutron.describe_floating_ip(id, description).await?;
+        info!(object, "Floating IP {id} outlasts {kind} {object}, with the description {description:?}");
     }
     for id in &plan.detach {
         neutron.attach_floating_ip(id, None).await?;
         info!(object, "Detached floating IP {id} from {kind} {object}");
     }
-    let mut result = plan.result.clone();
-    if let Some(kept) = found.iter().find(|ip| result.as_ref().is_some_and(|kept| kept.ip_id == ip.id)) {
-        tag_if_ours(neutron, kept, mark, tags).await?;
+    let created = match plan.allocate {
+        Some(external) => Some(allocate_on(neutron, external, *port, *project, mark).await?),
+        None => None,
+    };
+    if let Some((ip, port)) = plan.attach.zip(*port) {
+        neutron.attach_floating_ip_if_unchanged(ip, port, None).await?;
     }
-    if let Some(external) = plan.allocate {
-        let request = NewFloatingIp {
-            network: &external.network,
-            subnet: external.subnet.as_ref(),
-            port: *port,
-            fixed_address: None,
-            project: *project,
-            mark,
-        };
-        let created = allocate(neutron, &request).await?;
-        tag_if_ours(neutron, &created, mark, tags).await?;
-        result = Some(status_entry(&created, true));
-    } else if let Some(id) = plan.attach {
-        neutron.attach_floating_ip(id, *port).await?;
-    } else {
-        return Ok(result);
+    if let Some(ip) = created.as_ref().or(plan.attach) {
+        info!(object, "{kind} {object} has the floating IP {}", ip.floating_ip_address);
     }
-    result.iter().for_each(|ip| info!(object, "{kind} {object} has the floating IP {}", ip.ip_addr));
-    Ok(result)
+    let kept = found.iter().find(|ip| plan.result.as_ref().is_some_and(|kept| kept.ip_id == ip.id));
+    if let Some(ip) = created.as_ref().or(kept) {
+        tag_if_ours(neutron, ip, mark, tags).await?;
+        if let Some(description) = &plan.describe {
+            neutron.describe_floating_ip(&ip.id, description).await?;
+        }
+    }
+    for id in &plan.delete {
+        neutron.delete::<FloatingIp>(id).await?;
+        info!(object, "Deleted floating IP {id} of {kind} {object}");
+    }
+    Ok(created.map(|ip| status_entry(&ip, true)).or_else(|| plan.result.clone()))
 }
 
-/// Deletes the floating IP if Kuryr allocated it for this owner, and only detaches it if a user provided it.
+/// Allocates from the first of the network's subnets that has a free address.
+async fn allocate_on(
+    neutron: &Neutron,
+    ExternalNetwork { network, subnets }: &ExternalNetwork,
+    port: Option<&Id>,
+    project: Option<&Id>,
+    mark: &Mark,
+) -> Result<FloatingIp, Error> {
+    let mut subnets = subnets.iter().peekable();
+    loop {
+        let request = NewFloatingIp { network, subnet: subnets.next(), port, fixed_address: None, project, mark };
+        match allocate(neutron, &request).await {
+            Err(error) if subnets.peek().is_some() && error.refusal().is_some_and(|it| is_exhausted(&it.kind)) => {}
+            outcome => return outcome,
+        }
+    }
+}
+
+/// Whether this type of Neutron's errors says that no address is left.
+pub fn is_exhausted(kind: &str) -> bool {
+    ["IpAddressGenerationFailure", "ExternalIpAddressExhausted"].contains(&kind)
+}
+
+/// Deletes the floating IP if Kuryr allocated it for this owner, and only detaches it if a user provided it or
+/// another Service shares it.
 pub async fn release_floating_ip(
     neutron: &Neutron,
     mark: &Mark,
     port: Option<&Id>,
     recorded: Option<&PublicIp>,
+    handover: &Handover,
     owner: (&str, &str),
 ) -> Result<(), Error> {
     let desired = &FloatingIpSpec::None;
     let found = &list_floating_ips(neutron, mark, port, recorded, &FloatingIpSpec::None).await?;
-    let inputs = FloatingIpInputs { desired, found, recorded, port, mark, project: None, published: &[] };
+    let inputs = FloatingIpInputs { desired, found, recorded, port, mark, project: None, published: &[], handover };
     apply_floating_ip_plan(neutron, &plan_floating_ip(&inputs), &inputs, &[], owner).await.map(drop)
 }
 

@@ -44,6 +44,7 @@ pub fn has_any(grants: &Grants, namespace: &str) -> bool {
         qos_policies,
         dns_names,
         lasting_addresses,
+        certificates: _,
         node_addresses: _,
         shared_hosts: _,
     } = grants;
@@ -65,7 +66,12 @@ impl NamespaceGrants<'_> {
         self.patterns().any(|pattern| matches(pattern, name))
     }
 
-    fn has_id(&self, id: &Id) -> bool {
+    /// Whether an item spells out this name, and does not merely match it with a `*`.
+    pub fn has_exactly(&self, name: &str) -> bool {
+        self.patterns().any(|pattern| pattern == name)
+    }
+
+    pub fn has_id(&self, id: &Id) -> bool {
         self.patterns().any(|pattern| pattern == "*" || pattern.eq_ignore_ascii_case(id.as_str()))
     }
 

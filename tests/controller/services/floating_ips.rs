@@ -15,7 +15,7 @@ fn a_service_gets_no_floating_ip_if_it_belongs_to_another_controller_or_asks_for
     create_load_balancer_service(&shop, "foreign", json!({"loadBalancerClass": "example.org/other"}));
     create_load_balancer_service(&shop, "absent", json!({"loadBalancerIP": "203.0.113.1"}));
     shop.event_saying("FieldNotHonoured", "loadBalancerSourceRanges");
-    shop.event_saying("NoFloatingIP", "loadBalancerIP 203.0.113.1");
+    shop.event_saying("NoFloatingIP", "asks for 203.0.113.1");
     shop.settled("restricted");
     shop.settled("foreign");
     assert!(floating_addresses(&world).is_empty());

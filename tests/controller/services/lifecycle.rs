@@ -6,7 +6,8 @@ struct LoadBalancerService;
 
 impl Scenario for LoadBalancerService {
     fn arrange() -> World {
-        World::start(&[PODS_AND_SERVICES, TAGGED])
+        // Otherwise the nodes' ports would get address pairs, which outlast the Service until the next resync.
+        World::start(&[PODS_AND_SERVICES, TAGGED, "[octavia_defaults]\nnodes_as_members = false"])
     }
 
     fn act(world: &World) {

@@ -74,7 +74,9 @@ def test_a_load_balancer_keeps_the_port_that_it_was_given(octavia, shared, vip_p
 
 
 def test_null_restores_the_defaults_of_a_listener(octavia, shared):
-    settings = {"timeout_client_data": 70000, "timeout_member_data": 80000, "allowed_cidrs": ["10.1.0.0/16"]}
+    defaults = {"timeout_client_data": 50000, "timeout_member_data": 50000, "timeout_member_connect": 5000}
+    defaults |= {"timeout_tcp_inspect": 0, "connection_limit": -1}
+    settings = {**dict.fromkeys(defaults, 70000), "allowed_cidrs": ["10.1.0.0/16"]}
     made = shared.create("listeners", loadbalancer_id=shared.id, protocol="TCP", protocol_port=81, **settings)
     assert part(made, settings) == settings
     assert octavia.refuses_to_update("listeners", made["id"], allowed_cidrs=["fd00::/64"])[0] == 400
@@ -82,7 +84,7 @@ def test_null_restores_the_defaults_of_a_listener(octavia, shared):
         octavia.refuses_to_create("listeners", loadbalancer_id=shared.id, protocol="HTTP", protocol_port=81)[0] == 409
     )
     restored = shared.update("listeners", made["id"], **dict.fromkeys(settings))
-    assert part(restored, settings) == {**dict.fromkeys(settings, 50000), "allowed_cidrs": None}
+    assert part(restored, settings) == {**defaults, "allowed_cidrs": None}
 
 
 def test_a_batch_update_keeps_the_members_that_stay(octavia, shared):

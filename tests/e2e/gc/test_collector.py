@@ -101,7 +101,7 @@ def test_after_a_restore_a_load_balancers_members_keep_their_addresses_and_its_f
     snapshot, unused = until(agreed_counter, "the counter"), pools.pool()
     services.backend("late")
     port_id = pods.interface("late")["port_id"]
-    services.create(type="LoadBalancer")
+    services.create(type="LoadBalancer", allocateLoadBalancerNodePorts=False)
     (address,) = until(services.ingress, "the floating IP")
     services.await_members(pods.running("late").addresses[0])
     until(lambda: agreed_counter() not in (False, snapshot), "the Service to be counted")

@@ -13,7 +13,7 @@ def test_an_event_says_that_octavia_has_no_layer_7(steady_state, undo):
     undo.callback(kubectl, "delete ingressclasses --all")
     tenant.ingress("web", defaultBackend=backend("web"))
     try:
-        assert "ovn" in tenant.warning("web", "NoLayer7").lower()
+        assert all(word in tenant.warning("web", "NoLayer7") for word in ("OVN", "traefik.md"))
         assert (tenant.addresses("web"), inventory_without_pools()) == ([], before)
         code, output = kuryrctl(f"explain ingress {tenant.namespace}/web")
         assert code == 3 and "ovn" in output["links"][-1]["detail"].lower()

@@ -4,6 +4,7 @@ import json
 
 import pytest
 from support.lab import ids, kuryrctl, neutron, octavia, sh, until
+from support.published import await_nodes
 from support.services import NEIGHBOUR, NODE_ADDRESSES, answer, floating_ips, node, set_status
 
 pytestmark = pytest.mark.services
@@ -83,13 +84,13 @@ def test_a_named_floating_ip_needs_a_grant_and_stays_once_it_is_attached(create,
     configure("control", "")
     services.backend("two")
     outside.await_replies({"one", "two"}, address)
-    services.await_members(*(pods.running(name).addresses[0] for name in ("one", "two")))
+    await_nodes(services)
     assert services.ingress() == [address]
 
 
-def test_source_ranges_that_ovn_cannot_enforce_close_the_floating_ip(pods, services, outside):
+def test_source_ranges_that_no_node_can_enforce_close_the_floating_ip(pods, services, outside):
     services.backend("one")
-    services.create(type="LoadBalancer")
+    services.create(type="LoadBalancer", allocateLoadBalancerNodePorts=False)
     (address,) = until(services.ingress, "a floating IP")
     outside.await_replies({"one"}, address)
     services.change(loadBalancerSourceRanges=["198.51.100.0/24"])

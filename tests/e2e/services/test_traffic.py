@@ -1,6 +1,7 @@
 """One Service, called on each of its addresses. The other files here go into the details."""
 
 from support.lab import NODES, until
+from support.published import await_nodes
 from support.services import NEIGHBOUR, NO_LOAD_BALANCER, NODE_ADDRESSES, TCP_AND_UDP, node
 
 
@@ -9,7 +10,7 @@ def test_a_service_answers_tcp_and_udp_on_its_cluster_ip_node_ports_and_floating
     spec = services.create(type="LoadBalancer", ports=TCP_AND_UDP)
     client = pods.start("client", "node2")
     (floating_ip,) = until(services.ingress, "a floating IP")
-    services.await_members(pods.running("one").addresses[0])
+    await_nodes(services)
     for port in spec["ports"]:
         for caller in client, node("node2"):
             caller.await_replies({"one"}, spec["clusterIP"], 80, port["protocol"])

@@ -13,6 +13,7 @@ from support import policies
 from support.lab import NODES, SHARE, attempt, kubectl, sh
 from support.pods import Host, Pods, template
 from support.policies import block, labelled
+from support.published import forwarding_address
 from support.rollouts import Deployment
 from support.services import NO_LOAD_BALANCER
 
@@ -155,8 +156,13 @@ def divergence() -> str:
     for service in (it for it in of_kind["Service"] if it["metadata"]["name"] != ROLLING):
         name, namespace = service["metadata"]["name"], service["metadata"]["namespace"]
         backends = {it["status"]["podIP"] for it in vaults if it["metadata"]["namespace"] == namespace}
-        if "settled" not in (status := statuses.get(name, {})) or {it["ip"] for it in status["members"]} != backends:
-            return f"Service {name} has not settled on {backends}"
+        members = backends
+        if service["spec"]["type"] == "LoadBalancer":
+            # The vaults admit only some clients, so the members are the nodes that have one.
+            nodes = {it["spec"]["nodeName"] for it in vaults if it["metadata"]["namespace"] == namespace}
+            members = set(map(forwarding_address, nodes))
+        if "settled" not in (status := statuses.get(name, {})) or {it["ip"] for it in status["members"]} != members:
+            return f"Service {name} has not settled on {members}"
         if (service["spec"]["type"] == "LoadBalancer") != bool(service["status"]["loadBalancer"]):
             return f"Service {name} has the status {service['status']}"
         targets |= {service["spec"]["clusterIP"]} if backends else set()

@@ -147,7 +147,7 @@ class Services:
 
     def ingress(self, name: str = "web") -> list[str]:
         entries = self.pods.get(name, "service")["status"].get("loadBalancer", {}).get("ingress", [])
-        return [entry["ip"] for entry in entries]
+        return [entry.get("ip") or entry["hostname"] for entry in entries]
 
     def await_event(self, reason: str, words: str) -> None:
         until(lambda: any(words in text for text in self.pods.events(reason)), f"an Event {reason} with '{words}'")

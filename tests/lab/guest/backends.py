@@ -96,7 +96,10 @@ class Octavia:
         self._ids = lab_ids()
         subnet = self._ids["SERVICE_SUBNET"]
         self._members = [{"address": address, "protocol_port": 8080, "subnet_id": subnet} for address in members]
-        self._api = openstack.connect().load_balancer
+        cloud = openstack.connect()
+        self._api, self._neutron = cloud.load_balancer, cloud.network
+        self._neutron.get("/floatingips")
+        self._floating_ip: Json = {}
         self._made: Json = {}
         self._send("GET", "providers")
 
@@ -120,6 +123,9 @@ class Octavia:
             "listeners": [{"protocol": "TCP", "protocol_port": 80, "default_pool": pool}],
         }
         self._made = self._send("POST", "loadbalancers", {"loadbalancer": balancer}).json()["loadbalancer"]
+        return self._members_path()
+
+    def _members_path(self) -> str:
         return f"pools/{self._made['pools'][0]['id']}/members"
 
     def one_call(self, address: str) -> None:
@@ -128,22 +134,34 @@ class Octavia:
     def then_singly(self, address: str) -> None:
         path = self._create(address, self._members[:1])
         for member in self._members[1:]:
-            self._await_members(path)
+            self.await_members()
             self._send("POST", path, {"member": member})
 
     def then_batch(self, address: str) -> None:
         path = self._create(address, self._members[:1])
-        self._await_members(path)
+        self.await_members()
         self._send("PUT", path, {"members": self._members})
 
-    def _await_members(self, path: str) -> None:
+    def await_members(self) -> None:
         """The load balancer is unlocked too early, and calls that overlap can lose members."""
 
         def are_active() -> bool | None:
-            members = self._send("GET", path).json()["members"]
+            members = self._send("GET", self._members_path()).json()["members"]
             return all(member["provisioning_status"] == "ACTIVE" for member in members) or None
 
         until(are_active, "the members", 0.25)
+
+    def attach_floating_ip(self, network: str) -> str:
+        fields = {
+            "project_id": self._ids["PROJECT"],
+            "floating_network_id": network,
+            "port_id": self._made["vip_port_id"],
+        }
+        self._floating_ip = self._neutron.post("/floatingips", json={"floatingip": fields}).json()["floatingip"]
+        return str(self._floating_ip["floating_ip_address"])
+
+    def delete_floating_ip(self) -> None:
+        self._neutron.delete(f"/floatingips/{self._floating_ip['id']}")
 
     def delete(self) -> None:
         self._send("DELETE", f"loadbalancers/{self._made['id']}?cascade=true")

@@ -22,14 +22,24 @@ while True:
 
 
 class Caller:
-    def __init__(self, space: Namespace, settle: Callable[[], bool]) -> None:
+    def __init__(self, space: Namespace, settle: Callable[[], bool], outside: bool = False) -> None:
+        """With `outside`, the calls come from the network namespace `public` on node1."""
         self._settle, self.was_quiet = settle, True
         self.call("0.0.0.0", 0)
         self._log = (SHARE / "calls.log").open("w+")
         # By server: when the first reply came, and when the last call that it answered was sent.
         self._first: dict[str, float] = {}
         self._last: dict[str, float] = {}
-        space.start("caller", "exec /lab/guest/caller", "node2", as_node=True)
+        if outside:
+            space.start(
+                "caller",
+                "exec nsenter --net=/run/netns/public /lab/guest/caller",
+                "node1",
+                as_node=True,
+                privileged=True,
+            )
+        else:
+            space.start("caller", "exec /lab/guest/caller", "node2", as_node=True)
 
     def call(self, address: str, rate: float) -> None:
         (SHARE / "calls.new").write_text(f"{address} {rate}")
@@ -60,6 +70,13 @@ class Caller:
             return self._first.get(name)
 
         return until(first, f"{name} to answer", 0.1)
+
+    def first_reply(self) -> float:
+        def first() -> float | None:
+            self._listen()
+            return min(self._first.values(), default=None)
+
+        return until(first, "an answer", 0.1)
 
     def last_heard(self, name: str, since: float) -> float:
         def last() -> float | None:

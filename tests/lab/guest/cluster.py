@@ -113,12 +113,14 @@ class Namespace:
             spec["volumes"] = [{"name": "node", "hostPath": {"path": "/"}}]
         return spec
 
-    def start(self, name: str, script: str, node: str, role: str = "", as_node: bool = False) -> float:
+    def start(
+        self, name: str, script: str, node: str, role: str = "", as_node: bool = False, privileged: bool = False
+    ) -> float:
         """Creates a pod, and returns the time just before the request was sent."""
-        pod = {
-            "metadata": {"name": name, "labels": {"role": role or name}},
-            "spec": self.pod_spec(script, node, as_node),
-        }
+        spec = self.pod_spec(script, node, as_node)
+        if privileged:
+            spec["containers"][0]["securityContext"] = {"privileged": True}
+        pod = {"metadata": {"name": name, "labels": {"role": role or name}}, "spec": spec}
         sent = time.time()
         self.call("POST", f"{self.path}/pods", pod)
         return sent

@@ -72,6 +72,12 @@ spec:
                 serviceUid: {type: string}
                 clusterIPs: {type: array, items: {type: string}}
                 externalIPs: {type: array, items: {type: string}}
+                keepsClients:
+                  description: A node that is a member passes calls only to its own pods, with the client's address.
+                  type: boolean
+                changesTraffic:
+                  description: The load balancer changes what clients send, so the nodes do not bypass it.
+                  type: boolean
                 nodeAddresses:
                   description: >-
                     The external IPs that a node forwards to the Service even if the address is the node's own.
@@ -150,6 +156,12 @@ spec:
                   description: >-
                     The floating IP is still reserved for the Service, but is not attached to its load balancer.
                   type: boolean
+                floatingIpShared:
+                  description: The floating IP is attached to the load balancer of another Service, which serves both.
+                  type: boolean
+                hostname:
+                  description: The host name that Kuryr has put into the Service's status.
+                  type: string
                 service_pub_ip_info:
                   type: object
                   required: [ip_id, ip_addr, alloc_method]

@@ -103,6 +103,17 @@ spec:
                     serviceRanges: {type: array, items: {type: string}}
                     namespaceRanges: {type: array, items: {type: string}}
                     chosenRanges: {type: array, items: {type: string}}
+                    nodePorts:
+                      description: The NodePorts on which the port admits the clients of load balancers.
+                      type: array
+                      items:
+                        type: object
+                        required: [family, protocol, first, last]
+                        properties:
+                          family: {type: string, enum: [IPv4, IPv6]}
+                          protocol: {type: string, enum: [TCP, UDP, SCTP]}
+                          first: {type: integer, minimum: 0, maximum: 65535}
+                          last: {type: integer, minimum: 0, maximum: 65535}
                     anySource:
                       description: The port may send from any address, so that pods can see the clients of the node.
                       type: boolean
@@ -133,6 +144,9 @@ spec:
                 services:
                   type: object
                   properties:
+                    loadBalancers:
+                      description: The node passes the calls of load balancers on to the backends.
+                      type: boolean
                     clusterIPs:
                       description: The node serves cluster IPs itself.
                       type: boolean

@@ -13,7 +13,7 @@ use crate::api::pod_options::FLOATING_IP;
 use crate::clients::openstack::Error;
 use crate::features::ingress::plan::scheduler::RETRY_INTERVAL;
 use crate::shared::floating_ip::controller::{apply_floating_ip_plan, list_floating_ips};
-use crate::shared::floating_ip::plan::{FloatingIpInputs, FloatingIpSpec, plan_floating_ip};
+use crate::shared::floating_ip::plan::{FloatingIpInputs, FloatingIpSpec, Handover, plan_floating_ip};
 use crate::shared::load_balancer::controller::error::LoadBalancerError;
 
 /// The result of the last attempt to reconcile the floating IP with the class's annotation.
@@ -32,7 +32,8 @@ impl Pass<'_> {
         balancer: &LoadBalancer,
         vip: IpAddr,
     ) -> Result<(IpAddr, Option<String>), LoadBalancerError> {
-        let requested = class.annotation(FLOATING_IP).map(String::from);
+        let requested =
+            if class.is_internal() { Some("none") } else { class.annotation(FLOATING_IP) }.map(String::from);
         let now = Instant::now();
         let interval = self.settings.drift_interval;
         let still_valid =
@@ -94,6 +95,7 @@ impl Pass<'_> {
             mark,
             project: defaults.project.as_ref(),
             published: &[],
+            handover: &Handover::default(),
         };
         let plan = plan_floating_ip(&inputs);
         let tags = &self.settings.pods.resource_tags;

@@ -169,9 +169,9 @@ impl<'a> IngressReconciler<'a> {
     }
 
     pub fn enqueue_all(&self) {
-        let classes = self.caches.ingress_classes.all();
+        let classes = self.caches.served_classes();
         let kuryr_ingresses = self.caches.kuryr_ingresses.all();
-        let ours = classes.iter().filter(|class| class.is_ours).map(|class| class.name().to_owned());
+        let ours = classes.iter().map(|class| class.name().to_owned());
         let names = BTreeSet::from_iter(ours.chain(kuryr_ingresses.iter().map(|it| it.key().name)));
         names.into_iter().for_each(|name| self.queue.push(name));
     }
@@ -198,10 +198,10 @@ impl<'a> IngressReconciler<'a> {
 
     async fn reconcile(&self, name: &str, state: &mut ClassState) -> Progress {
         let key = ObjectKey::cluster_wide(name);
-        let class = self.caches.ingress_classes.get(&key).filter(|class| class.is_ours);
+        let class = self.caches.served_classes().into_iter().find(|class| class.name() == name);
         let objects = class.as_ref().map(|class| self.objects_in(class)).unwrap_or_default();
         let mut about = Vec::from_iter(objects.iter().map(|routing| routing.object.clone()));
-        let error = match self.reconcile_once(name, class.as_deref(), objects, state).await {
+        let error = match self.reconcile_once(name, class.as_ref(), objects, state).await {
             Ok(progress) => {
                 state.backoff = Backoff::default();
                 return progress;

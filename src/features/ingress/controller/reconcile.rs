@@ -11,13 +11,14 @@ use super::backends::Backends;
 use super::secrets::REREAD_INTERVAL;
 use super::statuses::Served;
 use super::{Pass, Progress};
-use crate::api::ingress::{Http, IngressClass};
+use crate::api::ingress::{Http, IngressClass, closed_paths};
 use crate::api::octavia::LoadBalancer;
 use crate::api::{Id, ObjectKey};
 use crate::clients::openstack;
 use crate::features::ingress::plan::certificates::{DesiredCertificate, choose_certificates, secured_hosts};
 use crate::features::ingress::plan::desired::{DesiredState, desired_state, sort_by_age};
 use crate::features::ingress::plan::hosts::HostOwners;
+use crate::features::ingress::plan::listeners::ListenerSettings;
 use crate::features::ingress::plan::observed::ObservedState;
 use crate::features::ingress::plan::status::finished_objects;
 use crate::features::ingress::plan::steps::{Step, Task, tasks};
@@ -33,6 +34,8 @@ impl Pass<'_> {
         &mut self,
         class: &IngressClass,
     ) -> Result<Progress, LoadBalancerError> {
+        let closed = closed_paths(class, self.caches.ingresses.all().iter().map(|it| &**it), &self.objects);
+        self.objects.extend(closed);
         self.status.seniority = sort_by_age(&mut self.objects, &self.kuryr_ingress.status.seniority);
         let hosts =
             HostOwners::new(&self.objects, &self.kuryr_ingress.status.hosts, &self.settings.grants.shared_hosts);
@@ -67,8 +70,10 @@ impl Pass<'_> {
         let policy_plan = self.policies.plan_for_load_balancers();
         let backends = Backends::new(self.caches, vip, policy_plan.as_deref());
         let find_service = |key: &ObjectKey| backends.backend_service(key);
-        let desired =
-            desired_state(&self.objects, &hosts, &secured, vip, find_service).with_certificates(certificates, notices);
+        let listeners =
+            ListenerSettings::new(&class.access, &self.objects, &self.settings.services.balancers, vip, &mut notices);
+        let desired = desired_state(&self.objects, &hosts, &secured, vip, find_service);
+        let desired = DesiredState { listeners, ..desired.with_certificates(certificates, notices) };
         self.status.uses_barbican &=
             !desired.certificates.is_empty() || observed.stored.as_ref().is_none_or(|it| !it.is_empty());
         self.emit_notices(&desired, &observed);
@@ -104,6 +109,11 @@ impl Pass<'_> {
                     UNUSABLE,
                     format!("The load balancer's listener on port {port} is not {protocol}. Delete it."),
                 );
+            }
+            if Scheme::BOTH.into_iter().any(|scheme| !observed.can_enforce(scheme, &desired.listeners)) {
+                let text = "Its class has source ranges, which Kuryr cannot set on a listener that is not its own, so that \
+                            listener does not serve it. Set them on the listener, and remove the annotation.";
+                notices.add(UNUSABLE, text);
             }
             if !routing.tls.is_empty() && observed.has_foreign_tls() {
                 notices.add(NO_CERTIFICATE, "The listener on port 443 is not Kuryr's. Add the certificate there.");

@@ -12,6 +12,7 @@ use crate::api::neutron::Port;
 use crate::features::ingress::plan::desired::DesiredState;
 use crate::features::ingress::plan::steps::tasks;
 use crate::shared::floating_ip::controller::release_floating_ip;
+use crate::shared::floating_ip::plan::Handover;
 use crate::shared::load_balancer::controller::error::LoadBalancerError;
 use crate::shared::load_balancer::plan::requests::delete_request;
 
@@ -90,7 +91,15 @@ impl Pass<'_> {
         if !ports.is_empty() || self.status.public_ip.is_some() {
             let port = ports.first().map(|port| &port.id);
             let recorded = self.status.public_ip.as_ref();
-            release_floating_ip(&self.clients.neutron, &self.mark, port, recorded, ("IngressClass", name)).await?;
+            release_floating_ip(
+                &self.clients.neutron,
+                &self.mark,
+                port,
+                recorded,
+                &Handover::default(),
+                ("IngressClass", name),
+            )
+            .await?;
         }
         for port in ports {
             self.clients.neutron.delete_port(&port.id).await?;

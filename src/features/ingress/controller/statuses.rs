@@ -24,8 +24,8 @@ pub struct Served<'a> {
 impl Pass<'_> {
     /// `served` is `None` if the class no longer serves anything. `former` is the address that the class had before.
     pub(super) async fn publish_statuses(&self, served: Option<Served<'_>>, former: Option<IpAddr>) {
-        let mut others = self.caches.ingress_classes.all();
-        others.retain(|class| class.is_ours && class.name() != self.name);
+        let mut others = self.caches.served_classes();
+        others.retain(|class| class.name() != self.name);
         for ingress in self.caches.ingresses.all() {
             let other = others.iter().find(|class| ingress.is_in_class(class));
             let status = match served.as_ref().filter(|it| ingress.is_in_class(it.class)) {

@@ -10,6 +10,7 @@ use serde_json::json;
 use super::certificates::DesiredCertificate;
 use super::claims::{Claim, Claims, EMPTY_BACKEND};
 use super::hosts::HostOwners;
+use super::listeners::ListenerSettings;
 use super::matching::Match;
 use super::{BACKEND_CLOSED, NO_BACKEND, NoticesByObject, Scheme};
 use crate::api::ingress::{Backend, BackendPort, Http, Routing};
@@ -40,6 +41,7 @@ pub struct DesiredState {
     pub pools: BTreeMap<String, DesiredPool>,
     /// The policies of each listener, by position. A listener that has no entry here should not exist.
     pub policies: BTreeMap<Scheme, Vec<DesiredPolicy>>,
+    pub listeners: ListenerSettings,
     pub certificates: Vec<DesiredCertificate>,
     /// The UIDs of the objects that were granted at least one claim.
     pub admitted: BTreeSet<String>,

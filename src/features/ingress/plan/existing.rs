@@ -4,7 +4,7 @@ use super::{NO_LAYER_7, UNUSABLE};
 use crate::api::Id;
 use crate::api::notices::WarningEvent;
 use crate::api::octavia::LoadBalancer;
-use crate::shared::load_balancer::plan::provider::hides_client_addresses;
+use crate::shared::load_balancer::plan::provider::{L7_ALTERNATIVE, hides_client_addresses};
 
 /// Returns why the load balancer cannot be used, if it cannot. `found` is what Octavia returned for `id`.
 pub fn why_unusable(id: &Id, found: Option<&LoadBalancer>) -> Option<WarningEvent> {
@@ -16,7 +16,10 @@ pub fn why_unusable(id: &Id, found: Option<&LoadBalancer>) -> Option<WarningEven
         }
         Some(it) if !hides_client_addresses(&it.provider) => (
             NO_LAYER_7,
-            format!("Load balancer {id} has the provider {}, which has no L7 policies. {remedy}.", it.provider),
+            format!(
+                "Load balancer {id} has the provider {}, which has no L7 policies. {remedy}. {L7_ALTERNATIVE}.",
+                it.provider
+            ),
         ),
         Some(it) if it.state.has_failed() => {
             (UNUSABLE, format!("Load balancer {id} is in ERROR. Run `openstack loadbalancer failover {id}`."))

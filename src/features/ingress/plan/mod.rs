@@ -1,9 +1,10 @@
 //! Plans the load balancer of an IngressClass, in pure functions. Ingresses and Routes become L7 policies on it.
 //!
 //! [`hosts`] and `claims` decide which object gets which requests, and [`certificates`] and [`keys`] decide which
-//! certificates are served. [`desired`] turns that into pools and policies, with L7 rules from `matching`. [`observed`]
-//! is what Octavia and Barbican have now. [`steps`] lists the calls that lead from the observed to the desired state,
-//! [`scheduler`] picks the next one, and [`requests`] builds its request.
+//! certificates are served. [`desired`] turns that into pools and policies, with L7 rules from `matching`, and
+//! [`listeners`] adds the source ranges and timeouts. [`observed`] is what Octavia and Barbican have now. [`steps`]
+//! lists the calls that lead from the observed to the desired state, [`scheduler`] picks the next one, and [`requests`]
+//! builds its request.
 //!
 //! [`status`] computes the statuses of Ingresses and Routes, and [`existing`] checks a load balancer that the operator
 //! has named. [`explain`] and [`upgrade`] serve `kuryrctl`.
@@ -15,6 +16,7 @@ pub mod existing;
 pub mod explain;
 pub mod hosts;
 pub mod keys;
+pub mod listeners;
 mod matching;
 pub mod observed;
 pub mod requests;

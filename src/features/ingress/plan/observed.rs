@@ -4,8 +4,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
+use ipnet::IpNet;
+
 use super::Scheme;
 use super::desired::Target;
+use super::listeners::ListenerSettings;
 use super::steps::{Step, starts_enabled};
 use crate::api::Id;
 use crate::api::barbican::StoredCertificate;
@@ -31,6 +34,8 @@ pub struct Listener {
     pub id: Id,
     pub is_ours: bool,
     pub is_healthy: bool,
+    pub name: String,
+    pub allowed_cidrs: BTreeSet<IpNet>,
     /// The references to the certificates in Barbican, with the default certificate first.
     pub certificates: Vec<String>,
     /// Sorted by position.
@@ -95,6 +100,8 @@ impl ObservedState {
             let listener = Listener {
                 is_ours: it.description == description,
                 is_healthy: is_healthy(&it.state),
+                name: it.name,
+                allowed_cidrs: it.allowed_cidrs.into_iter().collect(),
                 certificates: it.default_tls_container_ref.into_iter().chain(it.sni_container_refs).collect(),
                 policies: policies.iter().filter(|policy| policy.listener_id == it.id).map(policy).collect(),
                 id: it.id,
@@ -128,6 +135,11 @@ impl ObservedState {
     /// Whether port 443 has someone else's listener, whose certificates we do not manage.
     pub fn has_foreign_tls(&self) -> bool {
         self.blocked.contains(&Scheme::Https) || self.listeners.get(&Scheme::Https).is_some_and(|it| !it.is_ours)
+    }
+
+    /// Whether the scheme's listener can get these source ranges. We do not change someone else's.
+    pub fn can_enforce(&self, scheme: Scheme, settings: &ListenerSettings) -> bool {
+        settings.allowed_cidrs.is_empty() || self.listeners.get(&scheme).is_none_or(|listener| listener.is_ours)
     }
 
     /// Whether all changes must wait until Barbican answers. Octavia reads our certificates at every change, and if it
@@ -172,12 +184,17 @@ impl ObservedState {
             }
             (Step::DeletePool(id), _) => self.pools.retain(|pool| pool.id != id),
             (Step::DeleteCertificate(id), _) => self.stored.iter_mut().for_each(|all| all.retain(|it| it.id != id)),
-            (Step::CreateListener(scheme, certificates), Some(id)) => {
-                self.listeners.insert(
-                    scheme,
-                    Listener { id, is_ours: true, is_healthy: true, certificates, policies: Vec::new() },
-                );
+            (Step::CreateListener(scheme, settings, certificates), Some(id)) => {
+                let (name, allowed_cidrs, policies) =
+                    (settings.name(scheme), settings.allowed_cidrs.clone(), Vec::new());
+                let listener =
+                    Listener { id, is_ours: true, is_healthy: true, name, allowed_cidrs, certificates, policies };
+                self.listeners.insert(scheme, listener);
             }
+            (Step::UpdateListener(id, scheme, settings), _) => self.change_listener(&id, |it| {
+                it.name = settings.name(scheme);
+                it.allowed_cidrs = settings.allowed_cidrs.clone();
+            }),
             (Step::SetCertificates(id, certificates), _) => {
                 self.change_listener(&id, |it| it.certificates = certificates)
             }

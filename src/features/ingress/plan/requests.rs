@@ -4,6 +4,7 @@ use http::Method;
 use serde_json::{Value, json};
 
 use super::desired::Target;
+use super::listeners::ListenerSettings;
 use super::steps::{Step, starts_enabled};
 use crate::api::Id;
 use crate::api::kuryr_ingress::VIP_PORT_NAME;
@@ -27,6 +28,16 @@ fn call<'a>(method: Method, path: &[&'a str], body: Option<Value>) -> Request<'a
 
 fn certificates(references: &[String]) -> Value {
     json!({"default_tls_container_ref": references.first(), "sni_container_refs": references.get(1..)})
+}
+
+/// In an update, null restores Octavia's default.
+fn listener_settings(ListenerSettings { allowed_cidrs, timeouts }: &ListenerSettings) -> Value {
+    json!({
+        "allowed_cidrs": Some(allowed_cidrs).filter(|cidrs| !cidrs.is_empty()),
+        "timeout_client_data": timeouts.client,
+        "timeout_member_data": timeouts.member,
+        "timeout_member_connect": timeouts.connect,
+    })
 }
 
 impl RequestBuilder<'_> {
@@ -73,20 +84,19 @@ impl RequestBuilder<'_> {
                 });
                 put(&["pools", id.as_str(), "members"], json!({"members": Vec::from_iter(members)}))
             }
-            Step::CreateListener(scheme, references) => {
+            Step::CreateListener(scheme, settings, references) => {
                 let fields = json!({
                     "loadbalancer_id": balancer, "protocol": scheme.protocol(), "protocol_port": scheme.port(),
                     "insert_headers": {
                         "X-Forwarded-For": "true", "X-Forwarded-Proto": "true", "X-Forwarded-Port": "true",
                     },
-                    "timeout_client_data": self.settings.client_timeout,
-                    "timeout_member_data": self.settings.member_timeout,
                 });
-                let name = format!("ingress:{}", scheme.port());
-                post(
-                    &["listeners"],
-                    json!({"listener": self.marked(&name, merge_fields(fields, certificates(references)))}),
-                )
+                let fields = merge_fields(merge_fields(fields, listener_settings(settings)), certificates(references));
+                post(&["listeners"], json!({"listener": self.marked(&settings.name(*scheme), fields)}))
+            }
+            Step::UpdateListener(id, scheme, settings) => {
+                let fields = merge_fields(listener_settings(settings), json!({"name": settings.name(*scheme)}));
+                put(&["listeners", id.as_str()], json!({"listener": fields}))
             }
             Step::SetCertificates(id, references) => {
                 put(&["listeners", id.as_str()], json!({"listener": certificates(references)}))

@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use super::Scheme;
 use super::certificates::DesiredCertificate;
 use super::desired::{DesiredPolicy, DesiredPool, DesiredState, Target};
+use super::listeners::ListenerSettings;
 use super::observed::{Listener, ObservedState, Policy, Pool};
 use crate::api::Id;
 use crate::api::octavia::L7Rule;
@@ -16,8 +17,9 @@ pub enum Step<'w> {
     DeletePool(Id),
     StoreCertificate(&'w DesiredCertificate),
     DeleteCertificate(Id),
-    /// The second field, here and in `SetCertificates`, holds the references to the certificates in Barbican.
-    CreateListener(Scheme, Vec<String>),
+    /// The last field, here and in `SetCertificates`, holds the references to the certificates in Barbican.
+    CreateListener(Scheme, &'w ListenerSettings, Vec<String>),
+    UpdateListener(Id, Scheme, &'w ListenerSettings),
     SetCertificates(Id, Vec<String>),
     DeleteListener(Id),
     /// Positions start at 1.
@@ -47,7 +49,7 @@ pub struct Task<'w> {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum TaskKind<'w> {
-    /// Removes a member that must no longer get traffic.
+    /// Removes a member that must no longer get traffic, or changes which clients a listener allows.
     Urgent,
     /// Sets up something that L7 policies need: a listener, a pool, its members or a certificate.
     Prerequisite,
@@ -58,7 +60,11 @@ pub enum TaskKind<'w> {
 }
 
 fn class_task(step: Step<'_>, subject: impl ToString) -> Task<'_> {
-    let kind = if matches!(step, Step::CreateListener(..)) { TaskKind::Prerequisite } else { TaskKind::Cleanup };
+    let kind = match step {
+        Step::CreateListener(..) => TaskKind::Prerequisite,
+        Step::UpdateListener(..) => TaskKind::Urgent,
+        _ => TaskKind::Cleanup,
+    };
     Task { step, subject: subject.to_string(), object_uids: Vec::new(), kind }
 }
 
@@ -68,14 +74,26 @@ pub fn tasks<'w>(desired: &'w DesiredState, observed: &ObservedState) -> Vec<Tas
     if observed.awaits_barbican() {
         return Vec::new();
     }
-    let mut member_removals = Vec::new();
+    let mut urgent = Vec::new();
     let mut creations = Vec::new();
     let mut deletions = Vec::new();
     let has_tls = observed.has_foreign_tls() || !desired.certificates.is_empty();
-    let is_desired = |scheme: &Scheme| !observed.blocked.contains(scheme) && (*scheme == Scheme::Http || has_tls);
+    let is_desired = |scheme: &Scheme| {
+        let is_usable = !observed.blocked.contains(scheme) && observed.can_enforce(*scheme, &desired.listeners);
+        is_usable && (*scheme == Scheme::Http || has_tls)
+    };
     creations.extend(certificate_tasks(desired, observed));
     if let Some(repair) = missing_secret_repair(observed, &mut creations) {
         return repair;
+    }
+    for (&scheme, it) in observed.listeners.iter().filter(|(it, _)| desired.policies.contains_key(it)) {
+        let settings = &desired.listeners;
+        if it.is_ours
+            && it.is_healthy
+            && (it.name != settings.name(scheme) || it.allowed_cidrs != settings.allowed_cidrs)
+        {
+            urgent.push(class_task(Step::UpdateListener(it.id.clone(), scheme, settings), &it.id));
+        }
     }
     for (name, pool) in &desired.pools {
         let task = |step, kind| Task {
@@ -87,7 +105,7 @@ pub fn tasks<'w>(desired: &'w DesiredState, observed: &ObservedState) -> Vec<Tas
         match observed.pool(name) {
             None => creations.push(task(Step::CreatePool(name), TaskKind::Prerequisite)),
             Some(it) if it.members.iter().any(|member| !pool.members.contains_key(member)) => {
-                member_removals.push(task(Step::SetMembers(it.id.clone(), pool), TaskKind::Urgent));
+                urgent.push(task(Step::SetMembers(it.id.clone(), pool), TaskKind::Urgent));
             }
             Some(it) if !it.are_members_healthy || it.members.len() < pool.members.len() => {
                 creations.push(task(Step::SetMembers(it.id.clone(), pool), TaskKind::Prerequisite));
@@ -99,7 +117,10 @@ pub fn tasks<'w>(desired: &'w DesiredState, observed: &ObservedState) -> Vec<Tas
         let policies = desired.policies.get(&scheme).filter(|_| is_desired(&scheme));
         match (observed.listeners.get(&scheme), policies) {
             (None, Some(_)) if scheme == Scheme::Http => {
-                creations.insert(0, class_task(Step::CreateListener(scheme, Vec::new()), scheme.protocol()));
+                creations.insert(
+                    0,
+                    class_task(Step::CreateListener(scheme, &desired.listeners, Vec::new()), scheme.protocol()),
+                );
             }
             (None, _) => {}
             (Some(it), _)
@@ -122,12 +143,7 @@ pub fn tasks<'w>(desired: &'w DesiredState, observed: &ObservedState) -> Vec<Tas
     for pool in observed.pools.iter().filter(|pool| !is_kept(pool) && !in_use.contains(&pool.id)) {
         deletions.push(class_task(Step::DeletePool(pool.id.clone()), &pool.id));
     }
-    member_removals
-        .into_iter()
-        .chain(creations)
-        .chain(deletions)
-        .chain(unused_certificates(desired, observed))
-        .collect()
+    urgent.into_iter().chain(creations).chain(deletions).chain(unused_certificates(desired, observed)).collect()
 }
 
 /// Returns the only tasks that may run while the HTTPS listener refers to a secret that someone has deleted from
@@ -225,7 +241,7 @@ fn certificate_tasks<'w>(desired: &'w DesiredState, observed: &ObservedState) ->
         let step = match (reference, listener) {
             (None, _) if certificate.pkcs12.is_none() => continue,
             (None, _) => Step::StoreCertificate(certificate),
-            (Some(reference), None) => Step::CreateListener(Scheme::Https, vec![reference]),
+            (Some(reference), None) => Step::CreateListener(Scheme::Https, &desired.listeners, vec![reference]),
             (Some(reference), Some(it)) if it.certificates.contains(&reference) => continue,
             (Some(reference), Some(it)) => {
                 let exists = |known: &&String| observed.stored.iter().flatten().any(|it| it.reference == **known);

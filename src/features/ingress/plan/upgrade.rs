@@ -1,5 +1,5 @@
 //! Finds the Ingresses and Routes that an upgrade from 11.0.0 affects, for `kuryrctl migrate check`. That release
-//! neither reserved hosts for namespaces nor redirected Ingresses from port 80 to HTTPS.
+//! did not reserve hosts for namespaces, redirect Ingresses from port 80 to HTTPS, or limit their clients.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -9,7 +9,9 @@ use super::claims::Claims;
 use super::desired::sort_by_age;
 use super::hosts::{HostOwners, HostRefusal, claimed_by};
 use super::{NoticesByObject, Scheme};
-use crate::api::ingress::{Http, Ingress, IngressClass, REDIRECT_ANNOTATIONS, Route, Routing, objects_in_class};
+use crate::api::ingress::{
+    Http, Ingress, IngressClass, REDIRECT_ANNOTATIONS, Route, Routing, objects_in_class, with_dedicated,
+};
 use crate::api::kuryr_ingress::{IngressStatus, KuryrIngress};
 use crate::config::{ControllerSettings, GrantList};
 use crate::shared::plan::upgrade::Change;
@@ -27,6 +29,20 @@ pub fn affected_objects(
         let kuryr_ingress =
             kuryr_ingresses.iter().find(|it| it.spec.class_uid == class.uid() && it.status.hosts.is_empty());
         let Some(kuryr_ingress) = kuryr_ingress else { continue };
+        // Such an Ingress's status shows the class's address until its own load balancer serves it.
+        let shared = Vec::from_iter(kuryr_ingress.status.address.map(|address| address.to_string()));
+        let dedicated = with_dedicated([class], ingresses).split_off(1);
+        for ingress in
+            ingresses.iter().filter(|it| it.addresses == shared && dedicated.iter().any(|own| it.is_in_class(own)))
+        {
+            all.insert(Change {
+                object: ingress.routing.to_string(),
+                effect:
+                    "It gets a load balancer and an address of its own, to enforce its source ranges or to be internal"
+                        .into(),
+                remedy: "Point its DNS names there, or remove that annotation".into(),
+            });
+        }
         let routes = routes.iter().filter(|_| settings.ingress.is_main(class.name()));
         all.extend(affected_in_class(
             objects_in_class(class, ingresses, routes),

@@ -23,7 +23,7 @@ use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::kuryr_node::{KuryrNode, KuryrNodeSpec, NodeInterface};
 use crate::api::mark::{Mark, Owner};
 use crate::api::neutron::{
-    Collection, Identity, NODE_DEVICE_OWNER, NewPort, Port, Rule, SecurityGroup, SecurityGroupRule,
+    Collection, Identity, NODE_DEVICE_OWNER, NewPort, Port, PortRange, Rule, SecurityGroup, SecurityGroupRule,
 };
 use crate::api::plug::Driver;
 use crate::api::pod_network::{NeutronDefaults, PodNetwork};
@@ -59,6 +59,7 @@ struct DesiredState {
     /// The nodes that pass calls from outside to a pod which should see the client's address.
     keeping_clients: BTreeSet<String>,
     rules: BTreeSet<Rule>,
+    node_ports: Vec<PortRange>,
     namespace_ranges: Vec<IpNet>,
     chosen_ranges: Vec<IpNet>,
 }
@@ -70,6 +71,8 @@ struct Shared<'a> {
     network: &'a PodNetwork,
     /// The Service ranges.
     ranges: &'a [IpNet],
+    /// The desired NodePorts for which the security group has its rule.
+    node_ports: &'a [PortRange],
 }
 
 pub struct NodeNetwork<'a> {
@@ -175,12 +178,28 @@ impl<'a> NodeNetwork<'a> {
         let mut clients = [defaults.pod_ranges(), namespace_ranges.clone(), chosen_ranges.clone()].concat();
         clients.extend(BTreeSet::from_iter(node_subnets));
         let host_ports = nodes.iter().flat_map(|node| node.relayed_ports());
-        let rules = |network| plan::rules(network, relays, host_ports, &IpNet::aggregate(&clients), has_kube_proxy);
+        let services = self.caches.services.all();
+        let are_members = self.settings.services.enabled && self.settings.services.balancers.nodes_as_members;
+        let node_ports = |network| plan::node_ports(network, services.iter().map(|it| &**it));
+        let node_ports = defaults.shared.as_ref().filter(|_| are_members).map(node_ports).unwrap_or_default();
+        let clients = IpNet::aggregate(&clients);
+        let rules = |network| plan::rules(network, relays, &node_ports, host_ports, &clients, has_kube_proxy);
         let rules = defaults.shared.as_ref().map(rules).unwrap_or_default();
-        let is_for_all = self.caches.services.all().iter().any(|service| service.keeps_client_address());
+        // A NetworkPolicy can make any Service of type LoadBalancer need its clients' addresses, from one moment to the
+        // next.
+        let is_for_all = services.iter().any(|it| it.keeps_client_address() || (are_members && it.is_load_balancer()));
         let keeping_clients = nodes.iter().filter(|node| is_for_all || node.pod_ports().next().is_some());
         let keeping_clients = keeping_clients.map(|node| node.name().to_owned()).collect();
-        DesiredState { defaults, nodes, using_kube_proxy, keeping_clients, rules, namespace_ranges, chosen_ranges }
+        DesiredState {
+            defaults,
+            nodes,
+            using_kube_proxy,
+            keeping_clients,
+            rules,
+            node_ports,
+            namespace_ranges,
+            chosen_ranges,
+        }
     }
 
     fn using_kube_proxy(
@@ -254,7 +273,8 @@ impl<'a> NodeNetwork<'a> {
             None => self.create_group(network).await?,
         };
         let SecurityGroup { identity: Identity { id: group, .. }, tags, .. } = group;
-        let mut outcome = self.set_rules(&group, desired).await;
+        let (missing, mut outcome) = self.set_rules(&group, desired).await?;
+        let node_ports = Vec::from_iter(desired.node_ports.iter().copied().filter(|it| !missing.contains(&it.rule())));
         // Tags take a call of their own, which an earlier pass may not have got to.
         let tagged = self.clients.neutron.tag::<SecurityGroup>(&group, &tags, &self.settings.pods.resource_tags).await;
         outcome = outcome.and(tagged.map_err(Into::into));
@@ -270,7 +290,7 @@ impl<'a> NodeNetwork<'a> {
                     self.connect_node(
                         node,
                         own,
-                        &Shared { group: &group, desired, network, ranges: &ranges },
+                        &Shared { group: &group, desired, network, ranges: &ranges, node_ports: &node_ports },
                         any_source,
                     )
                     .await
@@ -339,8 +359,12 @@ impl<'a> NodeNetwork<'a> {
         Ok(group)
     }
 
-    /// Carries on after a failure, and returns the first error.
-    async fn set_rules(&self, group: &Id, desired: &DesiredState) -> Result<(), PortError> {
+    /// Carries on if one rule fails. Returns the rules that are still missing, and the first such error.
+    async fn set_rules(
+        &self,
+        group: &Id,
+        desired: &DesiredState,
+    ) -> Result<(Vec<Rule>, Result<(), PortError>), PortError> {
         let neutron = &self.clients.neutron;
         let mut present = neutron.list::<SecurityGroupRule>(&[("security_group_id", group.as_str())]).await?;
         present.retain(|rule| rule.security_group_id == *group);
@@ -348,20 +372,23 @@ impl<'a> NodeNetwork<'a> {
         for surplus in present.iter().filter(|it| !desired.rules.contains(&it.rule)) {
             outcome = outcome.and(neutron.delete::<SecurityGroupRule>(&surplus.id).await);
         }
+        let mut failed = Vec::new();
         for missing in desired.rules.iter().filter(|rule| present.iter().all(|it| it.rule != **rule)) {
             let mut fields = json!(missing);
             fields["security_group_id"] = json!(group);
             desired.defaults.project.iter().for_each(|id| fields["project_id"] = json!(id));
-            outcome = outcome.and(neutron.create::<SecurityGroupRule>(fields).await.map(drop));
+            let created = neutron.create::<SecurityGroupRule>(fields).await;
+            failed.extend(created.is_err().then(|| missing.clone()));
+            outcome = outcome.and(created.map(drop));
         }
-        Ok(outcome?)
+        Ok((failed, outcome.map_err(Into::into)))
     }
 
     async fn connect_node(
         &self,
         node: &KuryrNode,
         ports: Vec<&Port>,
-        &Shared { group, desired, network, ranges }: &Shared<'_>,
+        &Shared { group, desired, network, ranges, node_ports }: &Shared<'_>,
         any_source: bool,
     ) -> Result<(), PortError> {
         let name = node.name();
@@ -396,7 +423,8 @@ impl<'a> NodeNetwork<'a> {
             self.update_node_port(&port, group, plan::address_pairs(network, &routed, kube_proxy, any_source))
         };
         let any_source = match set_pairs(any_source).await {
-            // A cloud may forbid such a wide pair. The node then hides the clients, which is better than not connecting it.
+            // A cloud may forbid such a wide pair. The node then hides the clients, which is better than not connecting
+            // it.
             Err(error) if any_source && error.refusal().is_some() => {
                 let message = format!("Pods do not see the clients of hostPorts and NodePorts on this node. {error}");
                 self.clients.events.warn(node.object_ref(&()), "ClientHidden", message, error.request_id());
@@ -405,8 +433,8 @@ impl<'a> NodeNetwork<'a> {
             outcome => outcome.map(|()| any_source)?,
         };
         let node_interface = plan::node_interface(network, &port, &plug, ranges, &desired.namespace_ranges, kube_proxy);
-        let node_interface =
-            node_interface.map(|it| NodeInterface { chosen_ranges: desired.chosen_ranges.clone(), any_source, ..it });
+        let (chosen_ranges, node_ports) = (desired.chosen_ranges.clone(), node_ports.to_vec());
+        let node_interface = node_interface.map(|it| NodeInterface { chosen_ranges, any_source, node_ports, ..it });
         if self.set_node_interface(node, node_interface).await? {
             let services = if kube_proxy { "; its pods call Services through kube-proxy" } else { "" };
             info!(port = %port.id, "Node {name} has port {} on the pod network{services}", port.id);

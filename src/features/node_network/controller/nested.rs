@@ -5,9 +5,9 @@ use tracing::info;
 
 use super::NodeNetwork;
 use crate::api::Id;
-use crate::api::kuryr_node::KuryrNode;
+use crate::api::kuryr_node::{KuryrNode, NodeInterface};
 use crate::api::mark::Owner;
-use crate::api::neutron::{Family, Port, Subnet};
+use crate::api::neutron::{Direction, Family, Port, PortRange, Rule, SecurityGroupRule, Subnet};
 use crate::features::node_network::plan::port::{forwarding_port, nested_node_interface};
 use crate::shared::ports::controller::error::PortError;
 use crate::shared::ports::controller::parent_ports::{UnusableParent, allow_pairs};
@@ -49,9 +49,21 @@ impl NodeNetwork<'_> {
         self.binder.tag(&port).await?;
         let pairs = Vec::from_iter(pairs_for(&port, parent.mac_address));
         allow_pairs(neutron, &parent.id, &pairs, settings.drivers.attempts).await??;
-        if self.set_node_interface(node, nested_node_interface(&parent, &port, &subnets)).await? {
+        let node_ports = self.open_ports_of(&parent).await?;
+        let interface = nested_node_interface(&parent, &port, &subnets).map(|it| NodeInterface { node_ports, ..it });
+        if self.set_node_interface(node, interface).await? {
             info!(port = %port.id, "Node {name} forwards from the addresses of port {}", port.id);
         }
         Ok(())
+    }
+
+    /// Returns the ports on which a VM admits everybody. Its security groups are the operator's, so we only read them.
+    async fn open_ports_of(&self, parent: &Port) -> Result<Vec<PortRange>, PortError> {
+        if !parent.has_port_security() {
+            return Ok(PortRange::open_to_all(&Family::BOTH.map(|family| Rule::any(Direction::Ingress, family))));
+        }
+        let rules: Vec<SecurityGroupRule> =
+            self.clients.neutron.list_any("security_group_id", &parent.security_groups).await?;
+        Ok(PortRange::open_to_all(rules.iter().map(|it| &it.rule)))
     }
 }

@@ -112,8 +112,10 @@ fn set_sysctls(node_interface: &NodeInterface) -> Result<(), Error> {
     for subnet in &node_interface.subnets {
         if subnet.address.is_ipv4() {
             // Reverse path filtering must be loose. A client that calls a floating IP arrives on this link, although
-            // the node's route to that client leads elsewhere.
+            // the node's route to that client leads elsewhere. A node without a default route has a way back only in
+            // the routing table that the packet's mark selects.
             write_sysctl(&format!("ipv4/conf/{LINK}/rp_filter"), "2")?;
+            write_sysctl(&format!("ipv4/conf/{LINK}/src_valid_mark"), "1")?;
             write_sysctl("ipv4/ip_forward", "1")?;
         } else {
             write_sysctl(&format!("ipv6/conf/{LINK}/disable_ipv6"), "0")?;

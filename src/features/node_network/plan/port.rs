@@ -11,20 +11,21 @@ use crate::api::kuryr_node::{HostPort, NodeInterface, NodeInterfaceKind, NodeInt
 use crate::api::kuryr_port::KuryrPort;
 use crate::api::mark::Mark;
 use crate::api::neutron::{
-    Direction, Family, NODE_DEVICE_OWNER, NewPort, Port, RequestedAddress, Rule, SecurityGroupRule, Subnet,
+    Direction, Family, NODE_DEVICE_OWNER, NewPort, Port, PortRange, RequestedAddress, Rule, SecurityGroupRule, Subnet,
 };
 use crate::api::plug::Plug;
 use crate::api::pod_network::{PodNetwork, PodSubnet};
-use crate::api::service::Protocol;
+use crate::api::service::{DEFAULT_NODE_PORTS, Protocol, Service};
 
 /// Returns the rules of the nodes' security group. A node may be a hypervisor, so they admit only ping, the ports of
-/// the load balancers' `relays`, and the `host_ports` from `pod_ranges`.
+/// the load balancers' `relays`, their `node_ports`, and the `host_ports` from `pod_ranges`.
 ///
-/// kube-proxy must receive every call to a cluster IP, and an ingress rule cannot name a destination. So with kube-proxy
-/// the whole pod subnets are admitted, and the node's own firewall drops the rest.
+/// kube-proxy must receive every call to a cluster IP, and an ingress rule cannot name a destination. So with
+/// kube-proxy the whole pod subnets are admitted, and the node's own firewall drops the rest.
 pub fn rules<'a>(
     network: &PodNetwork,
     relays: impl Iterator<Item = &'a Relay>,
+    node_ports: &[PortRange],
     host_ports: impl Iterator<Item = &'a HostPort>,
     pod_ranges: &[IpNet],
     has_kube_proxy: bool,
@@ -36,18 +37,35 @@ pub fn rules<'a>(
         rules.insert(Rule { protocol: Some(ping.into()), ..ingress.clone() });
         rules.extend(has_kube_proxy.then_some(Rule { remote_ip_prefix: Some(cidr), ..ingress }));
     }
-    let admit = |protocol: Protocol, to: SocketAddr| Rule {
-        protocol: Some(protocol.lower_case()),
-        port_range_min: Some(to.port()),
-        port_range_max: Some(to.port()),
-        ..Rule::any(Direction::Ingress, Family::of(to.ip()))
+    let admit = |protocol, to: SocketAddr| {
+        PortRange { family: Family::of(to.ip()), protocol, first: to.port(), last: to.port() }.rule()
     };
+    rules.extend(node_ports.iter().map(PortRange::rule));
     rules.extend(relays.map(|relay| admit(relay.protocol, relay.member)));
     for rule in BTreeSet::from_iter(host_ports.map(|port| admit(port.protocol, port.via))) {
         let sources = pod_ranges.iter().filter(|range| Family::of(range.addr()) == rule.ethertype);
         rules.extend(sources.map(|range| Rule { remote_ip_prefix: Some(*range), ..rule.clone() }));
     }
     rules
+}
+
+/// Returns the NodePorts on which load balancers call the nodes. The usual range is open from the start, so that a new
+/// Service waits for no rule. The node's own firewall drops what is not for a Service of type LoadBalancer.
+pub fn node_ports<'a>(network: &PodNetwork, services: impl Iterator<Item = &'a Service>) -> Vec<PortRange> {
+    let usual = [Protocol::Tcp, Protocol::Udp];
+    let mut ranges = BTreeSet::from(usual.map(|it| (it, *DEFAULT_NODE_PORTS.start(), *DEFAULT_NODE_PORTS.end())));
+    for port in services.filter(|service| service.is_load_balancer()).flat_map(|service| &service.spec.ports) {
+        ranges.extend(port.node_port.map(|number| match DEFAULT_NODE_PORTS.contains(&number) {
+            true => (port.protocol, *DEFAULT_NODE_PORTS.start(), *DEFAULT_NODE_PORTS.end()),
+            false => (port.protocol, number, number),
+        }));
+    }
+    let families = network.subnets.iter().map(|subnet| Family::of(subnet.cidr.addr()));
+    families
+        .flat_map(|family| {
+            ranges.iter().map(move |&(protocol, first, last)| PortRange { family, protocol, first, last })
+        })
+        .collect()
 }
 
 /// Returns the allowed address pairs that a node's port needs for kube-proxy, whose replies come from cluster IPs. If
@@ -105,6 +123,7 @@ pub fn node_interface(
         chosen_ranges: Vec::new(),
         kube_proxy,
         any_source: false,
+        node_ports: Vec::new(),
     })
 }
 
@@ -150,6 +169,7 @@ pub fn nested_node_interface(parent: &Port, own: &Port, subnets: &[Subnet]) -> O
         chosen_ranges: Vec::new(),
         kube_proxy: false,
         any_source: false,
+        node_ports: Vec::new(),
     })
 }
 

@@ -4,7 +4,8 @@ use serde_json::json;
 
 use super::{firewall, port, routes};
 use crate::api::kuryr_node::{KuryrNode, NodeInterface};
-use crate::api::neutron::{Direction, Family};
+use crate::api::neutron::{Direction, Family, PortRange};
+use crate::api::service::Service;
 use crate::api::vif::Route;
 use crate::testing;
 use crate::testing::{STORED_NODE, from};
@@ -28,7 +29,8 @@ fn the_nodes_group_admits_ping_relays_and_host_ports_and_only_pods_to_the_last()
     );
     let admitted = |has_kube_proxy| {
         let pods = ["10.244.0.0/16", "fd00::/64"].map(|it| it.parse().unwrap());
-        let rules = port::rules(&testing::network(), [&relay].into_iter(), node.relayed_ports(), &pods, has_kube_proxy);
+        let rules =
+            port::rules(&testing::network(), [&relay].into_iter(), &[], node.relayed_ports(), &pods, has_kube_proxy);
         let ingress =
             rules.into_iter().filter(|rule| (rule.direction, rule.ethertype) == (Direction::Ingress, Family::IPv4));
         json!(Vec::from_iter(ingress.map(|rule| (rule.protocol, rule.port_range_min, rule.remote_ip_prefix))))
@@ -92,4 +94,20 @@ fn a_chosen_subnet_is_routed_unless_the_node_has_its_own_way_there() {
     let own = [crate::api::vif::Route { destination: "10.2.0.0/16".parse().unwrap(), gateway: None }];
     let routed = Vec::from_iter(routes::to_chosen(&node_interface, &own).iter().map(|it| it.destination.to_string()));
     assert_eq!((routed, routes::find_conflict(&node_interface, &own)), (vec!["10.1.0.0/24".into()], None));
+}
+
+#[test]
+fn load_balancers_may_call_the_usual_node_ports_and_those_of_their_services() {
+    let service = |kind: &str, protocol: &str, node_port: u16| -> Service {
+        let ports = json!([{"port": 80, "protocol": protocol, "nodePort": node_port}]);
+        from(json!({"metadata": {}, "spec": {"type": kind, "ports": ports}}))
+    };
+    let services =
+        [service("LoadBalancer", "SCTP", 31000), service("LoadBalancer", "TCP", 8443), service("NodePort", "TCP", 22)];
+    let ranges = port::node_ports(&testing::network(), services.iter());
+    let of_ipv4 =
+        ranges.iter().filter(|it| it.family == Family::IPv4).map(|it| json!([it.protocol, it.first, it.last]));
+    let usual = |protocol| json!([protocol, 30000, 32767]);
+    assert_eq!(Vec::from_iter(of_ipv4), [json!(["TCP", 8443, 8443]), usual("TCP"), usual("UDP"), usual("SCTP")]);
+    assert_eq!(PortRange::open_to_all(&Vec::from_iter(ranges.iter().map(PortRange::rule))), ranges);
 }

@@ -275,6 +275,7 @@ impl PolicyReconciler<'_> {
         let services = new.allowed_clients.keys().chain(old.allowed_clients.keys());
         services
             .filter(|key| new.allowed_clients.get(key) != old.allowed_clients.get(key))
+            .chain(new.restricted_services.symmetric_difference(&old.restricted_services))
             .for_each(|key| self.wakeups.services.push(key.clone()));
         if new.allowed_clients != old.allowed_clients || (new.trusts_load_balancers && new.policies != old.policies) {
             self.wakeups.allowed_clients_changed.notify_one();

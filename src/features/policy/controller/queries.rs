@@ -17,7 +17,7 @@ use crate::api::{Id, ObjectKey};
 use crate::clients::kubernetes::Error;
 use crate::features::policy::plan::groups::GroupKey;
 use crate::features::policy::plan::membership::Membership;
-use crate::features::policy::plan::{AllowedClients, Need, Plan};
+use crate::features::policy::plan::{Need, Plan, Restrictions};
 use crate::framework::queue::{Outcome, Queue};
 use crate::runtime::lock;
 
@@ -166,26 +166,24 @@ impl PolicyReconciler<'_> {
             == plan.map(|plan| &plan.allowed_clients)
     }
 
-    /// Returns the limits for a Service's listeners, or `None` until the policies have been planned. Every Service is
-    /// queued again at that point.
-    pub fn allowed_clients_of(&self, service: &ObjectKey) -> Option<AllowedClients> {
-        self.are_planned()
-            .then(|| self.plan().and_then(|plan| plan.allowed_clients.get(service).cloned()).unwrap_or_default())
+    /// Returns `None` until the policies have been planned. Every Service is queued again at that point.
+    pub fn restrictions_of(&self, service: &ObjectKey) -> Option<Restrictions> {
+        self.are_planned().then(|| self.plan().map(|plan| plan.restrictions_of(service)).unwrap_or_default())
     }
 
-    /// Whether a Service's load balancer may gain members. It may if `allowed_clients` is still what the policies ask
+    /// Whether a Service's load balancer may gain members. It may if `restrictions` are still what the policies ask
     /// for, and no outdated egress rule would let a pod reach the members through these cluster IPs.
     pub async fn are_ready_for(
         &self,
         service: &ObjectKey,
-        allowed_clients: &AllowedClients,
+        restrictions: &Restrictions,
         cluster_ips: &[IpAddr],
     ) -> bool {
         if !self.are_enforced() || self.policies.count() == 0 {
             return true;
         }
         self.planner.catch_up().await;
-        self.allowed_clients_of(service).as_ref() == Some(allowed_clients)
+        self.restrictions_of(service).as_ref() == Some(restrictions)
             && self.plan().is_some_and(|plan| !lock(&self.state).group_state.exposes(cluster_ips, &plan))
     }
 }

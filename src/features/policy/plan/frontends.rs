@@ -120,7 +120,7 @@ impl<'a, 'i> Frontends<'a, 'i> {
     }
 }
 
-fn frontends_of<'a>(service: &'a Service, slices: &[&EndpointSlice], index: &Index<'a>) -> Vec<Frontend<'a>> {
+pub fn frontends_of<'a>(service: &'a Service, slices: &[&EndpointSlice], index: &Index<'a>) -> Vec<Frontend<'a>> {
     let spec = &service.spec;
     let mut frontends = Vec::new();
     let pods = index.labelled(service.namespace(), &spec.selector);

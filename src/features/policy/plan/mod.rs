@@ -8,7 +8,7 @@
 //!   cluster IPs in `frontends`.
 //! - `original_groups` decides what an isolated pod keeps of the groups that it would have without policies.
 //! - `temporary_groups` keeps allowed traffic flowing while peers join their groups, `quota` cuts the plan down to the
-//!   project's quotas, and `allowed_clients` enforces policies on Amphora's listeners.
+//!   project's quotas, and `allowed_clients` keeps policies working behind load balancers.
 //! - `group_state` tracks the groups that exist in Neutron, and `changes` compares one of them with its plan.
 //! - `membership` says which groups a pod should be in, and `assignment` says which of those it can join already.
 //! - `temporary_filters` says what a node filters until a pod's groups have caught up, and `nftables` says how.
@@ -39,7 +39,7 @@ mod temporary_groups;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -134,6 +134,14 @@ pub enum Proxy {
 /// The client ranges that a Service's listener may admit, for each protocol and port of the Service.
 pub type AllowedClients = BTreeMap<(Protocol, u16), BTreeSet<IpNet>>;
 
+/// What the policies of a Service's backends ask of its load balancer.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Restrictions {
+    pub allowed_clients: AllowedClients,
+    /// Whether a backend admits only some clients, so that it must see their addresses.
+    pub needs_client_addresses: bool,
+}
+
 /// The desired state of all security groups that the policies need.
 #[derive(Default)]
 pub struct Plan {
@@ -147,6 +155,8 @@ pub struct Plan {
     pub policies: HashMap<ObjectKey, PolicyPlan>,
     /// The limits for the listeners of each Service. A Service that admits every client has no entry.
     pub allowed_clients: HashMap<ObjectKey, AllowedClients>,
+    /// The Services of type LoadBalancer whose backends must see their clients' addresses to enforce their policies.
+    pub restricted_services: HashSet<ObjectKey>,
     /// Whether isolated pods admit all load balancers, so that `allowed_clients` must enforce the policies there.
     pub trusts_load_balancers: bool,
 }
@@ -183,6 +193,13 @@ pub enum Need {
 impl Plan {
     pub fn need(&self, key: &GroupKey) -> Need {
         self.demands.get(key).map_or(Need::Idle, |demand| demand.need)
+    }
+
+    pub fn restrictions_of(&self, service: &ObjectKey) -> Restrictions {
+        Restrictions {
+            allowed_clients: self.allowed_clients.get(service).cloned().unwrap_or_default(),
+            needs_client_addresses: self.restricted_services.contains(service),
+        }
     }
 
     pub fn has_temporary_groups(&self) -> bool {
@@ -285,6 +302,7 @@ pub fn plan(snapshot: &Snapshot, environment: &Environment) -> Plan {
             .into_iter()
             .for_each(|(policy, temporary, age)| plan.add_temporary_group(policy, temporary, age));
     }
+    plan.restricted_services = allowed_clients::restricted_services(snapshot, &index);
     plan.trusts_load_balancers = matches!(environment.proxy, Some(Proxy::From(_)));
     if plan.trusts_load_balancers {
         plan.allowed_clients = allowed_clients::allowed_clients(&snapshot.policies, &index, &frontends, environment);

@@ -47,7 +47,8 @@ pub fn add_hidden_client_notices<'a>(
             add_notice(format!("For Service {service}, Amphora with member_mode = L2"));
         } else if environment.shows_clients && frontend.service.keeps_client_address() {
             continue;
-        } else if frontend.port.node_port.is_some() {
+        // A Service of type LoadBalancer also has NodePorts, but its clients come through the load balancer.
+        } else if frontend.port.node_port.is_some() && !frontend.service.is_load_balancer() {
             add_notice(format!("The NodePort of Service {service}"));
         } else if !spec.external_ips.is_empty() {
             add_notice(format!("A node that serves an external IP of Service {service}"));

@@ -60,6 +60,8 @@ struct DirectionRules<'a> {
     peers: BTreeMap<GroupKey, PeerGroup>,
     /// The notices about the cluster IPs that stay closed although some of their backends are allowed.
     partly_allowed: BTreeSet<(Protocol, String)>,
+    /// The NodePorts to which load balancers may pass a call to an open cluster IP.
+    node_ports: BTreeSet<(Family, Protocol, u16)>,
     /// Counts the rules, and also the steps that yield no rule, so that the time spent on one policy is bounded.
     steps: usize,
 }
@@ -113,6 +115,20 @@ impl<'a, 'i> Builder<'a, 'i> {
                 }
             }
             steps += egress.steps;
+            let is_needed = |protocol| self.index.selected_by(policy).any(|pod| is_untranslated(pod, protocol));
+            let needed = Vec::from_iter(
+                [Protocol::Tcp, Protocol::Udp, Protocol::Sctp]
+                    .into_iter()
+                    .filter(|it| egress.node_ports.iter().any(|(_, protocol, _)| protocol == it) && is_needed(*it)),
+            );
+            let node_ports = egress.node_ports.iter().filter(|(_, protocol, _)| needed.contains(protocol));
+            for rule in node_ports.flat_map(|port| rules_for_members(*port, self.environment)) {
+                steps += 1;
+                if steps > MAX_RULES {
+                    break;
+                }
+                rules.entry(None).or_default().insert(rule);
+            }
         }
         if steps > MAX_RULES {
             let text =
@@ -128,6 +144,16 @@ impl<'a, 'i> Builder<'a, 'i> {
             notices,
         }
     }
+}
+
+/// Returns the egress rules for a NodePort on every node that could be a load balancer's member.
+fn rules_for_members(
+    (family, protocol, port): (Family, Protocol, u16),
+    environment: &Environment,
+) -> impl Iterator<Item = PlannedRule> {
+    let members = environment.forwarding_addresses.iter().filter(move |it| Family::of(it.addr()) == family);
+    let ports = Ports::one(protocol, port);
+    members.map(move |member| PlannedRule { direction: Direction::Egress, remote: Remote::Prefix(*member), ports })
 }
 
 fn own_group(policy: &NetworkPolicy, port: Option<NamedPort>, rules: BTreeSet<PlannedRule>) -> (GroupKey, GroupPlan) {
@@ -157,8 +183,8 @@ fn prefixes(peer: &Peer, holes: &[IpNet], environment: &Environment) -> Vec<IpNe
 }
 
 /// Returns the Neutron addresses to cut out of a block, so that it allows none of the `closed` ports of the nodes. A
-/// pod's call to a node is sent to such an address, which a block for the pod subnet would contain. A block of just that
-/// one address is left alone, because its author means the node.
+/// pod's call to a node is sent to such an address, which a block for the pod subnet would contain. A block of just
+/// that one address is left alone, because its author means the node.
 fn relays_to_exclude(peer: &Peer, ports: Ports, closed: &[&HostPort]) -> BTreeSet<IpNet> {
     let Peer::Block(block) = peer else { return BTreeSet::new() };
     let covered = closed.iter().filter(|relay| ports.contains(relay.protocol, relay.via.port()));
@@ -176,8 +202,8 @@ fn suffix(port: Option<&NamedPort>) -> String {
 impl<'t> DirectionRules<'t> {
     /// If `fill` reaches the limit, the remaining rules are left out, and `steps` is greater than [`MAX_RULES`].
     fn new(environment: &'t Environment, fill: impl FnOnce(&mut Self) -> Result<(), LimitReached>) -> Self {
-        let (rules, peers, partly_allowed, steps) = Default::default();
-        let mut result = Self { environment, rules, peers, partly_allowed, steps };
+        let (rules, peers, partly_allowed, node_ports, steps) = Default::default();
+        let mut result = Self { environment, rules, peers, partly_allowed, node_ports, steps };
         let (Ok(()) | Err(LimitReached)) = fill(&mut result);
         result
     }
@@ -293,6 +319,10 @@ impl<'t> DirectionRules<'t> {
                     allowed_ranges.extend(prefixes.into_iter().map(|prefix| (prefix, *ports)));
                 }
             }
+        }
+        for frontend in open.iter().filter(|it| it.service.is_load_balancer()) {
+            let key = |number| (Family::of(frontend.address), frontend.port.protocol, number);
+            self.node_ports.extend(frontend.port.node_port.map(key));
         }
         let relays = open_relays.iter().map(|relay| (relay.via.ip(), relay.protocol, relay.via.port()));
         let destinations: BTreeSet<_> =

@@ -8,6 +8,7 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 
 use super::ServiceReconciler;
+use crate::api::neutron::{PortRange, SecurityGroupRule};
 use crate::clients::openstack::Error;
 use crate::config::Problem;
 use crate::features::services::plan::capabilities::{Capabilities, describe_outage};
@@ -98,6 +99,9 @@ impl ServiceReconciler<'_> {
             Err(Error::Config(problem)) => Err(problem.to_string()),
             found => Ok(found?),
         };
-        Ok((Capabilities { provider, subnets, external }, warning))
+        let groups = &self.topology.defaults().security_groups;
+        let rules: Vec<SecurityGroupRule> = self.clients.neutron.list_any("security_group_id", groups).await?;
+        let open_pod_ports = PortRange::open_to_all(rules.iter().map(|it| &it.rule));
+        Ok((Capabilities { provider, subnets, open_pod_ports, external }, warning))
     }
 }

@@ -12,6 +12,7 @@ use crate::api::ObjectKey;
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::neutron::FloatingIp;
 use crate::api::octavia::LoadBalancer;
+use crate::features::services::plan::draining::is_for_draining;
 use crate::features::services::plan::ownership::{is_orphan, service_of};
 use crate::framework::resync::Resync;
 use crate::shared::load_balancer::controller::error::LoadBalancerError;
@@ -68,6 +69,9 @@ impl ServiceReconciler<'_> {
         if found.iter().any(|it| !named.contains(&it.id) && self.suspected_orphan(it).is_some()) {
             self.wakeups.orphan_suspected.notify_one();
         }
+        if found.iter().any(|it| is_for_draining(it, &self.clients.cluster_id)) {
+            self.draining.needs_cleanup.notify_one();
+        }
         Ok(())
     }
 
@@ -114,8 +118,7 @@ impl ServiceReconciler<'_> {
     }
 
     async fn check_floating_ips(&self, settled: &[Arc<KuryrLoadBalancer>]) -> Result<(), LoadBalancerError> {
-        let with_floating_ip =
-            || settled.iter().filter_map(|kuryr_lb| Some((kuryr_lb, kuryr_lb.status.public_ip.as_ref()?)));
+        let with_floating_ip = || settled.iter().filter_map(|kuryr_lb| Some((kuryr_lb, kuryr_lb.own_floating_ip()?)));
         if self.settings.services.external_network.value.is_none() && with_floating_ip().next().is_none() {
             return Ok(());
         }

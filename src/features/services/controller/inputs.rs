@@ -15,8 +15,8 @@ use crate::api::kuryr_network::KuryrNetwork;
 use crate::api::notices::Notices;
 use crate::api::pod::Pod;
 use crate::api::service::{EndpointSlice, Service};
-use crate::features::policy::plan::AllowedClients;
-use crate::features::services::plan::desired::{DesiredLoadBalancer, Inputs, desired_load_balancer};
+use crate::features::policy::plan::Restrictions;
+use crate::features::services::plan::desired::{BackendPods, DesiredLoadBalancer, Inputs, desired_load_balancer};
 use crate::features::services::plan::external_ips::{API_SERVICE, UsedAddresses, api_servers, served_addresses};
 use crate::features::services::plan::notices::report_for_nodes;
 use crate::runtime::lock;
@@ -31,7 +31,7 @@ impl ServiceReconciler<'_> {
         &self,
         service: &Service,
         kuryr_lb: Option<&KuryrLoadBalancer>,
-        allowed_clients: &AllowedClients,
+        restrictions: &Restrictions,
     ) -> Result<Option<DesiredLoadBalancer>, LoadBalancerError> {
         let settings = self.settings;
         let slices = self.slices.by_index(&service.key().to_string());
@@ -64,6 +64,7 @@ impl ServiceReconciler<'_> {
         Ok(Some(desired_load_balancer(&Inputs {
             service,
             slices: &slices.iter().map(|slice| &**slice).collect::<Vec<_>>(),
+            kuryr_lb,
             settings: &settings.services,
             grants: &settings.grants,
             capabilities: own_capabilities.as_ref().unwrap_or(&capabilities),
@@ -72,8 +73,12 @@ impl ServiceReconciler<'_> {
             pod_subnets: &Vec::from_iter(
                 defaults.shared_subnets().iter().chain(own_subnets).cloned().chain(chosen_subnets),
             ),
-            unrouted: &Vec::from_iter(unrouted),
-            allowed_clients,
+            backends: &BackendPods {
+                unrouted: unrouted.collect(),
+                have_own_groups: pod_options().any(|it| it.class.groups.is_some()),
+                have_own_stack: backends.iter().any(|port| port.spec.hook_bypass.is_some_and(|bypass| bypass.udp)),
+            },
+            restrictions,
             hosts: &hosts,
             api_servers: &self.api_servers(),
             own_nodes: &pods.iter().filter_map(|pod| host_network_node(pod)).collect(),
@@ -118,7 +123,7 @@ impl ServiceReconciler<'_> {
         let used = UsedAddresses { hosts, api_servers, ranges: &cluster.spec.ranges, floating_ips };
         served_addresses(service, &self.settings.grants, &used, &mut notices);
         for (reason, message) in notices.iter() {
-            self.clients.events.warn(service.object_ref(&()), reason, message, None);
+            self.clients.events.warn_once(service.object_ref(&()), reason, message);
         }
     }
 }

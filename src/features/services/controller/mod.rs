@@ -1,20 +1,23 @@
 //! The reconciler that gives each Service a load balancer in Octavia.
 //!
 //! This file queues Services when something changes, and starts each pass. A pass goes to `reconcile`, which uses
-//! `inputs`, `fetch` and `floating_ip`, or to `release` if the load balancer is no longer needed. The loops in
-//! `capabilities`, `drift` and `nodes` run in the background and queue Services too. [`admission`] and [`proxy`] are
-//! independent of the reconciler.
+//! `inputs`, `sharing`, `fetch`, `draining`, `floating_ip` and [`offers`], or to `release` if the load balancer is no longer
+//! needed. The loops in `capabilities`, `drift` and `nodes` run in the background and queue Services too. [`admission`]
+//! and [`proxy`] are independent of the reconciler.
 
 pub mod admission;
 mod capabilities;
+mod draining;
 mod drift;
 mod fetch;
 mod floating_ip;
 mod inputs;
 mod nodes;
+pub mod offers;
 pub mod proxy;
 mod reconcile;
 mod release;
+mod sharing;
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
@@ -27,6 +30,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::debug;
 
 use self::capabilities::Discovery;
+use super::plan::cloud_provider::has_needless_finalizer;
 use super::plan::repairs::Repairs;
 use crate::api::hosts::Hosts;
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
@@ -35,7 +39,7 @@ use crate::api::kuryr_port::KuryrPort;
 use crate::api::mark::{Mark, Owner};
 use crate::api::membership::Shard;
 use crate::api::octavia::{EarlierTree, LoadBalancerTree};
-use crate::api::service::{EndpointSlice, INHERITED_FINALIZER, Service};
+use crate::api::service::{CLOUD_PROVIDER_FINALIZER, EndpointSlice, INHERITED_FINALIZER, Service};
 use crate::api::{Id, ObjectKey};
 use crate::clients::kubernetes::Cache;
 use crate::config::ControllerSettings;
@@ -67,6 +71,9 @@ pub struct ServiceReconciler<'a> {
     rediscover: Notify,
     hosts: Mutex<Arc<Hosts>>,
     states: Mutex<HashMap<ObjectKey, ServiceState>>,
+    /// The floating IP of each KuryrLoadBalancer at its last change.
+    addresses: Mutex<HashMap<ObjectKey, IpAddr>>,
+    draining: draining::Draining,
 }
 
 /// What we know about a Service's load balancer beyond its KuryrLoadBalancer. It is safe to lose in a restart.
@@ -112,6 +119,8 @@ impl<'a> ServiceReconciler<'a> {
             rediscover: Notify::new(),
             hosts: Mutex::default(),
             states: Mutex::default(),
+            addresses: Mutex::default(),
+            draining: Default::default(),
         }
     }
 
@@ -129,6 +138,9 @@ impl<'a> ServiceReconciler<'a> {
             self.queue.push(kuryr_lb.key());
         }
         kuryr_lb.status.public_ip.iter().for_each(|ip| self.floating_ip_changed(ip.ip_addr, &kuryr_lb.key()));
+        if self.is_enabled() {
+            self.wake_sharers_of(kuryr_lb);
+        }
     }
 
     /// A Service of another namespace may name the address in its `externalIPs`.
@@ -214,6 +226,7 @@ impl<'a> ServiceReconciler<'a> {
             () = self.queue.run("services", stopping, |key| self.reconcile_in_shard(key)) => {}
             never = self.run_discovery() => match never {},
             never = self.run_drift_checks() => match never {},
+            never = self.run_draining_cleanup() => match never {},
             never = self.run_node_watch() => match never {},
             never = self.run_host_network_pod_watch() => match never {},
         }
@@ -246,6 +259,7 @@ impl<'a> ServiceReconciler<'a> {
     }
 
     async fn reconcile_in_shard(&self, key: ObjectKey) -> Outcome {
+        self.wake_owner_for(&key);
         let outcome = self.shards.while_owning(self.shard_of(&key), Box::pin(self.reconcile(key.clone()))).await;
         outcome.unwrap_or_else(|| {
             lock(&self.states).remove(&key);
@@ -264,6 +278,9 @@ impl<'a> ServiceReconciler<'a> {
         let pass = async {
             if let Some(service) = service.as_deref() {
                 self.clients.kubernetes.remove_finalizer(service, INHERITED_FINALIZER).await?;
+                if has_needless_finalizer(service, &self.settings.services.balancers) {
+                    self.clients.kubernetes.remove_finalizer(service, CLOUD_PROVIDER_FINALIZER).await?;
+                }
             }
             match (served, kuryr_lb.as_deref()) {
                 (_, Some(kuryr_lb)) if kuryr_lb.is_terminating() || is_unwanted(kuryr_lb) => {

@@ -1,5 +1,5 @@
-//! Tells the daemons what they need to know to serve Services: the cluster's settings in the KuryrCluster, and the facts
-//! about each node in its KuryrNode. None of this waits for Octavia.
+//! Tells the daemons what they need to know to serve Services: the cluster's settings in the KuryrCluster, and the
+//! facts about each node in its KuryrNode. None of this waits for Octavia.
 
 use std::convert::Infallible;
 use std::net::IpAddr;
@@ -132,7 +132,7 @@ pub(super) fn floating_ips(caches: &Caches) -> impl Iterator<Item = (IpAddr, Str
     let balancers = caches.kuryr_load_balancers.all().into_iter();
     let ports = caches.kuryr_ports.all().into_iter();
     let classes = caches.kuryr_ingresses.all().into_iter();
-    let of_services = balancers.filter_map(|it| Some((it.status.public_ip.as_ref()?.ip_addr, it.key().namespace)));
+    let of_services = balancers.filter_map(|it| Some((it.own_floating_ip()?.ip_addr, it.key().namespace)));
     let of_pods = ports.filter_map(|it| Some((it.pod_options().floating_ip.as_ref()?.address, it.key().namespace)));
     of_services
         .chain(of_pods)

@@ -12,14 +12,17 @@ use super::fetch::{Fetched, LoadBalancerQuery};
 use super::{LastFetch, ServiceReconciler};
 use crate::api::ObjectKey;
 use crate::api::event::{ADDRESS_SKIPPED, LOAD_BALANCER_REBUILT};
+use crate::api::findings::listed;
 use crate::api::kuryr_load_balancer::{KuryrLoadBalancer, KuryrLoadBalancerSpec, KuryrLoadBalancerStatus, Settled};
 use crate::api::neutron::Subnet;
+use crate::api::notices::WarningEvent;
 use crate::api::octavia::{EarlierTree, LoadBalancer, LoadBalancerTree};
 use crate::api::service::Service;
 use crate::features::services::plan::desired::DesiredLoadBalancer;
+use crate::features::services::plan::draining::leaving;
 use crate::features::services::plan::ownership::service_of;
-use crate::features::services::plan::requests::request;
-use crate::features::services::plan::steps::{RebuildCause, Step, enforces_source_ranges, next_step};
+use crate::features::services::plan::requests::{annotations_in, request};
+use crate::features::services::plan::steps::{RebuildCause, Step, is_safe_to_publish, next_step};
 use crate::features::services::plan::{kuryr_load_balancer, takeover};
 use crate::framework::queue::Outcome;
 use crate::runtime::lock;
@@ -41,8 +44,8 @@ impl ServiceReconciler<'_> {
         kuryr_lb: Option<&KuryrLoadBalancer>,
     ) -> Result<Outcome, LoadBalancerError> {
         let key = service.key();
-        let Some(allowed_clients) = self.policies.allowed_clients_of(&key) else { return Ok(Outcome::Done) };
-        let Some(mut desired) = self.plan(service, kuryr_lb, &allowed_clients)? else {
+        let Some(restrictions) = self.policies.restrictions_of(&key) else { return Ok(Outcome::Done) };
+        let Some(mut desired) = self.plan_with_others(service, kuryr_lb, &restrictions)? else {
             if kuryr_lb.is_none() && self.lacks_octavia() {
                 self.warn_about_node_paths(service);
             }
@@ -83,9 +86,13 @@ impl ServiceReconciler<'_> {
             }
             Fetched::Unlocked(tree) => Some(*tree),
         };
-        if let Some(tree) = tree.as_ref().filter(|tree| tree.load_balancer.mark().is_none()) {
+        if let Some(tree) = &tree {
+            let planned = desired.notices.clone();
             takeover::avoid_affinity_rebuild(&mut desired, &tree.load_balancer);
-            self.emit_notices(service, kuryr_lb, &desired);
+            desired.report_fixed_settings(&tree.load_balancer);
+            if desired.notices != planned {
+                self.emit_notices(service, kuryr_lb, &desired);
+            }
         }
         let step = match &tree {
             Some(tree) if tree.is_pending() => Some(Step::Rebuild(&tree.load_balancer.id, RebuildCause::Stuck)),
@@ -118,8 +125,12 @@ impl ServiceReconciler<'_> {
             if matches!(step, Step::Rebuild(_, RebuildCause::Provider)) && !self.is_provider_configured() {
                 return Ok(Outcome::RequeueAfter(MIN_POLL_INTERVAL));
             }
-            if step.adds_members() && !self.policies.are_ready_for(&key, &allowed_clients, &spec.cluster_ips).await {
+            if step.adds_members() && !self.policies.are_ready_for(&key, &restrictions, &spec.cluster_ips).await {
                 return Ok(Outcome::RequeueAfter(POLICY_POLL_INTERVAL));
+            }
+            let is_public = kuryr_lb.as_ref().is_some_and(|it| it.public_address().is_some());
+            if let Some(leaving) = tree.as_ref().filter(|_| is_public).and_then(|it| leaving(step, &desired, it)) {
+                self.keep_connections(&leaving).await;
             }
             outcome = match tree.as_ref().filter(|_| step.is_repair()) {
                 Some(tree) => self.repair(service, &desired, step, tree, &spec).await?,
@@ -128,13 +139,24 @@ impl ServiceReconciler<'_> {
         }
         let is_staying = !matches!(step, Some(Step::Rebuild(..)));
         let Some(tree) = tree.as_ref().filter(|_| is_staying) else { return Ok(outcome) };
-        let is_floating_ip_done = enforces_source_ranges(&desired, tree)
+        // A floating IP that has clients elsewhere is moved only to a complete load balancer.
+        let is_in_use = desired.is_moving_over || status.is_shared;
+        let earlier = status.clone();
+        let is_floating_ip_done = is_safe_to_publish(&desired, tree)
+            && (step.is_none() || !is_in_use || desired.floating_ip.forbids_public_access())
             && self.reconcile_floating_ip(service, &desired, &tree.load_balancer, &mut status).await?;
         if step.is_none() && is_floating_ip_done {
             status.settled = Some(Settled { plan, octavia: tree.load_balancer.version() });
         }
-        self.publish_addresses(service, &desired, status.public_ip.as_ref().filter(|_| is_floating_ip_done)).await?;
+        // The KuryrLoadBalancer is written even if the Service has changed meanwhile, so that it names the floating IP.
+        let published = match is_floating_ip_done || status.is_detached {
+            true => self.publish(service, &desired, &earlier, &mut status).await,
+            false => Ok(()),
+        };
+        status.settled.take_if(|_| published.is_err());
+        let is_changed = kuryr_lb.as_ref().is_none_or(|it| it.status != status);
         self.write_kuryr_lb(service, kuryr_lb, &spec, &status).await?;
+        published?;
         self.with_state(&key, |state| match &step {
             None => {
                 state.repairs = Default::default();
@@ -148,14 +170,19 @@ impl ServiceReconciler<'_> {
                 state.last_fetch = Some(LastFetch::BeforeCall(earlier));
             }
         });
-        Ok(if step.is_none() && !is_floating_ip_done { Outcome::RequeueAfter(RECHECK_INTERVAL) } else { outcome })
+        Ok(match step {
+            None if !is_floating_ip_done => Outcome::RequeueAfter(RECHECK_INTERVAL),
+            // The plan depends on the KuryrLoadBalancer, and our own writes do not queue the Service.
+            None if is_changed => Outcome::RequeueAfter(Duration::ZERO),
+            _ => outcome,
+        })
     }
 
     /// Emits an Event for each notice that is not yet in the KuryrLoadBalancer's status.
     fn emit_notices(&self, service: &Service, kuryr_lb: Option<&KuryrLoadBalancer>, desired: &DesiredLoadBalancer) {
         let reported = kuryr_lb.map_or(&[][..], |kuryr_lb| &kuryr_lb.status.notices);
         for (reason, message) in desired.notices.iter().filter(|(_, message)| !reported.contains(message)) {
-            self.clients.events.warn(service.object_ref(&()), reason, message, None);
+            self.clients.events.warn_once(service.object_ref(&()), reason, message);
         }
     }
 
@@ -172,8 +199,7 @@ impl ServiceReconciler<'_> {
         balancer: &LoadBalancer,
         kuryr_lb: Option<&KuryrLoadBalancer>,
     ) -> Result<bool, LoadBalancerError> {
-        let is_open =
-            |kuryr_lb: &&KuryrLoadBalancer| kuryr_lb.status.public_ip.is_some() && !kuryr_lb.status.is_detached;
+        let is_open = |kuryr_lb: &&KuryrLoadBalancer| kuryr_lb.public_address().is_some();
         let Some(kuryr_lb) = kuryr_lb.filter(is_open).filter(|_| desired.floating_ip.forbids_public_access()) else {
             return Ok(false);
         };
@@ -273,7 +299,14 @@ impl ServiceReconciler<'_> {
                 }
             }
         }
-        sent?;
+        let annotations = annotations_in(step, desired);
+        match sent.map_err(LoadBalancerError::from) {
+            Err(error) if !annotations.is_empty() && !error.is_outage() && !error.is_stale_read() => {
+                let message = format!("{error} Check the Service's {}.", listed(annotations));
+                return Err(LoadBalancerError::refused(WarningEvent { reason: error.reason(), message }));
+            }
+            sent => sent?,
+        };
         self.with_state(&object, |state| {
             state.wait.restart();
             state.last_fetch = None;

@@ -8,9 +8,11 @@ use super::fetch::{Fetched, LoadBalancerQuery};
 use crate::api::Id;
 use crate::api::kuryr_load_balancer::{FINALIZER, KuryrLoadBalancer};
 use crate::api::service::Service;
+use crate::features::services::plan::status::foreign_entries;
 use crate::framework::queue::Outcome;
 use crate::runtime::lock;
 use crate::shared::floating_ip::controller::release_floating_ip;
+use crate::shared::floating_ip::plan::Handover;
 use crate::shared::load_balancer::controller::error::{LoadBalancerCause, LoadBalancerError};
 
 impl ServiceReconciler<'_> {
@@ -80,6 +82,7 @@ impl ServiceReconciler<'_> {
             }
         }
         info!(%object, "Service {object} has no load balancer any more");
+        self.draining.service_released();
         self.remove_kuryr_lb(kuryr_lb, existing.as_ref()).await
     }
 
@@ -88,11 +91,10 @@ impl ServiceReconciler<'_> {
         kuryr_lb: &KuryrLoadBalancer,
         service: Option<&Service>,
     ) -> Result<Outcome, LoadBalancerError> {
-        let ours = kuryr_lb.status.public_ip.iter().map(|ip| &ip.ip_addr).chain(&kuryr_lb.spec.cluster_ips);
-        let ours = Vec::from_iter(ours.map(ToString::to_string));
-        let shows_ours = |it: &&Service| !it.published.is_empty() && it.published.iter().all(|it| ours.contains(it));
+        let shows_ours =
+            |it: &&Service| !it.published.is_empty() && foreign_entries(it, &[&kuryr_lb.status], None).is_empty();
         if let Some(service) = service.filter(shows_ours) {
-            self.write_status_addresses(service, &[]).await?;
+            self.write_status_entries(service, Vec::new()).await?;
         }
         self.clients.kubernetes.finalize_and_delete(kuryr_lb, FINALIZER).await?;
         self.caches.kuryr_load_balancers.catch_up_with_deletion(kuryr_lb).await;
@@ -111,8 +113,10 @@ impl ServiceReconciler<'_> {
             // In a copy of a cluster, the recorded floating IP may belong to the original cluster. A copy therefore
             // finds its own only by mark and by port.
             let recorded = recorded.filter(|_| !self.clients.cluster_id.is_copy);
-            release_floating_ip(&self.clients.neutron, &mark, port, recorded, ("Service", &kuryr_lb.key().to_string()))
-                .await?;
+            let successor = self.successor(&kuryr_lb.spec.service_uid, &kuryr_lb.status);
+            let handover = &Handover { successor, ..Handover::default() };
+            let owner = ("Service", &*kuryr_lb.key().to_string());
+            release_floating_ip(&self.clients.neutron, &mark, port, recorded, handover, owner).await?;
         }
         Ok(())
     }

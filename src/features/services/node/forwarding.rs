@@ -1,4 +1,4 @@
-//! Maintains the nftables table that forwards NodePorts, external IPs and relays.
+//! Maintains the nftables table that forwards NodePorts, external IPs, relays and the calls of load balancers.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -123,18 +123,20 @@ impl ServiceAgent {
     /// Returns `None` until all that the table depends on is known.
     fn wanted_table(&self, keeping_clients: &[(SocketAddr, Protocol)]) -> Option<(Table, UdpTargets)> {
         // A stopped kube-proxy would never open a new NodePort, so our translations take over from its rules.
-        let is_ours = (*self.context.kube_proxy.borrow())? != KubeProxy::Running;
+        let has_kube_proxy = (*self.context.kube_proxy.borrow())? == KubeProxy::Running;
         let node = self.context.own_node()?;
-        let link_addresses = &Vec::from_iter(node.spec.node_interface.iter().flat_map(|it| it.addresses()));
+        let subnets = node.spec.node_interface.as_ref().map_or(&[][..], |interface| &interface.subnets);
         match self.forwarding.borrow().as_ref()? {
             Source::Services(view, services) => {
-                let mut services = Vec::from_iter(services.values().filter(|_| is_ours));
+                let mut services =
+                    Vec::from_iter(services.values().filter(|(_, it)| !has_kube_proxy || it.membership.is_some()));
                 services.sort_by_key(|(created, _)| *created);
                 let off_nodes = view.api_servers.iter().copied().filter(|it| !view.node_addresses.contains(it));
                 Some(table(&Forwarding {
                     relays: &view.relays,
                     own_ports: &view.own_ports,
-                    link_addresses,
+                    subnets,
+                    has_kube_proxy,
                     services: services.into_iter().map(|(_, service)| service).collect(),
                     keeping_clients,
                     api_servers: &Vec::from_iter(off_nodes),
@@ -146,12 +148,12 @@ impl ServiceAgent {
                 kuryr_lbs.sort_by_key(|it| (it.metadata.creation_timestamp.clone(), it.key()));
                 let specs = Vec::from_iter(kuryr_lbs.iter().filter(|it| !it.is_terminating()).map(|it| &it.spec));
                 let (relays, services) = &through_load_balancers(&self.context.settings.node_name.value, &specs);
-                let services = services.iter().filter(|_| is_ours).collect();
                 Some(table(&Forwarding {
                     relays,
                     own_ports: relays,
-                    link_addresses,
-                    services,
+                    subnets,
+                    has_kube_proxy,
+                    services: services.iter().collect(),
                     ..Forwarding::default()
                 }))
             }

@@ -40,6 +40,7 @@ use super::plan::proxy::view::ClusterView;
 use super::plan::proxy::{ServicePlan, plan, size_bound};
 use crate::api::ObjectKey;
 use crate::api::kuryr_cluster::KuryrCluster;
+use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::kuryr_node::{KuryrNode, ServicesReport};
 use crate::api::udp_flows::StalePeers;
 use crate::runtime::{Health, clock, lock, metrics};
@@ -121,7 +122,7 @@ impl ServiceAgent {
         while let Some(obstacle) = self.obstacle().await {
             lock(&self.table).detach();
             self.forwarding.send_if_modified(|source| source.replace(Source::LoadBalancers).is_none());
-            self.set_report(ServicesReport { cluster_ips: false, error: obstacle.error() });
+            self.set_report(ServicesReport { error: obstacle.error(), ..ServicesReport::default() });
             sleep(FALLBACK_INTERVAL).await;
         }
         let mut own_node = Arc::default();
@@ -150,7 +151,7 @@ impl ServiceAgent {
             let outcome = self.attach_hooks(&view).await;
             let cluster_ips = view.cluster.socket_hooks && outcome.is_ok() && !view.leaves_cluster_ips_to_kube_proxy();
             let error = outcome.err().map(|it| format!("The node leaves cluster IPs to Octavia or kube-proxy. {it}."));
-            self.set_report(ServicesReport { cluster_ips, error });
+            self.set_report(ServicesReport { cluster_ips, load_balancers: true, error });
             owners.values().flatten().for_each(EndpointChange::observe);
             let deadline = if lock(&self.pending).is_view_outdated { next_view.min(next_beat) } else { next_beat };
             let _ = timeout_at(deadline, self.has_pending.notified()).await;
@@ -214,7 +215,7 @@ impl ServiceAgent {
         let slices = Vec::from_iter(slices.iter().map(|slice| &**slice));
         match size_bound(&service, &slices) {
             size if size > self.context.settings.max_backends && service.is_proxied() => Err(size),
-            _ => Ok(plan(&service, &slices, view)),
+            _ => Ok(plan(&service, &slices, self.context.load_balancers.get(key).as_deref(), view)),
         }
     }
 
@@ -230,6 +231,10 @@ impl ServiceAgent {
              backends. Split the Service, or raise [cni_daemon] max_service_backends.",
             self.context.settings.node_name.value, self.context.settings.max_backends
         )
+    }
+
+    pub fn load_balancer_changed(&self, kuryr_lb: &KuryrLoadBalancer) {
+        self.enqueue(Owner::Service(kuryr_lb.key()), None);
     }
 
     fn view_changed(&self) {

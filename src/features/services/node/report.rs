@@ -28,6 +28,7 @@ impl ServiceAgent {
         loop {
             let current = self.report.borrow().clone().zip(context.own_node());
             if let Some((mut report, node)) = current {
+                report.load_balancers &= self.forwarding_error.borrow().is_none();
                 report.error = report.error.or(self.forwarding_error.borrow().clone());
                 if let Some(error) = &report.error {
                     context.events.warn(node.object_ref(&()), "ServicesNotServed", error.clone(), None);

@@ -91,7 +91,11 @@ impl ServiceAgent {
                 slices.wait_until_synced(),
                 nodes.wait_until_synced(),
                 cluster.wait_until_synced()
-            )
+            );
+            // A table without these would drop the calls of load balancers. Only a node watches them.
+            if self.stand_in.is_none() {
+                self.context.load_balancers.wait_until_synced().await;
+            }
         };
         let key = ObjectKey { namespace: "default".into(), name: "kubernetes".into() };
         while timeout(LIST_PATIENCE, filled()).await.is_err() {

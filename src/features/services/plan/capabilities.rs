@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use crate::api::Id;
+use crate::api::neutron::PortRange;
 use crate::config::Balancers;
 use crate::shared::floating_ip::plan::ExternalNetwork;
 use crate::shared::load_balancer::plan::provider::{Provider, algorithm_for};
@@ -17,6 +18,8 @@ pub struct Capabilities {
     pub provider: Provider,
     /// The subnets of the cluster IPs.
     pub subnets: Vec<(Id, IpNet)>,
+    /// The ports on which `pod_security_groups` admit every address.
+    pub open_pod_ports: Vec<PortRange>,
     /// The network for floating IPs, or the reason why none can be allocated.
     pub external: Result<ExternalNetwork, String>,
 }

@@ -63,8 +63,8 @@ impl ServiceResources<'_> {
         let Some((kuryr_lb, id)) = kuryr_lb.zip(kuryr_lb.and_then(KuryrLoadBalancer::load_balancer_id)) else {
             let otherwise = "Run `kuryrctl doctor`, and check that [kubernetes] enabled_handlers has service.";
             let usage = self.cluster.load_balancers;
-            let is_expected = service.needs_load_balancer(usage)
-                || (usage == LoadBalancerUse::None && service.spec.r#type == "LoadBalancer");
+            let is_expected =
+                service.needs_load_balancer(usage) || (usage == LoadBalancerUse::None && service.is_load_balancer());
             let without =
                 node_proxy_finding("Load balancer", self.nodes.iter()).filter(|_| kuryr_lb.is_none() && !is_expected);
             let lacking =
@@ -89,6 +89,9 @@ impl ServiceResources<'_> {
         findings.extend(floating.map(|it| {
             let finding = match kuryr_lb.status.is_detached {
                 true => Verdict::Warning.on("Floating IP", format!("{} is detached. The notice says why.", it.ip_addr)),
+                false if kuryr_lb.status.is_shared => {
+                    Passed.on("Floating IP", format!("{}, on the load balancer of another Service", it.ip_addr))
+                }
                 false => Passed.on("Floating IP", it.ip_addr),
             };
             finding.with_command(format!("openstack floating ip show {}", it.ip_id))
@@ -110,15 +113,20 @@ impl ServiceResources<'_> {
         (!forbidden.is_empty()).then(|| Failed.on("Endpoints", detail))
     }
 
-    /// Compares each node's table with what the same planner makes of the objects that we have read. Nodes with the same
-    /// result share a finding.
+    /// Compares each node's table with what the same planner makes of the objects that we have read. Nodes with the
+    /// same result share a finding.
     fn table_findings(&self) -> Vec<Finding> {
         let slices = Vec::from_iter(&self.slices);
         let mut results = BTreeMap::<_, Vec<_>>::new();
         for node in &self.nodes {
             let expected = || {
                 let view = self.view_of(node);
-                describe(plan(self.service, &slices, &view).frontends.into_iter().map(|(key, it)| (key, it.backends)))
+                describe(
+                    plan(self.service, &slices, self.kuryr_lb.as_ref(), &view)
+                        .frontends
+                        .into_iter()
+                        .map(|(key, it)| (key, it.backends)),
+                )
             };
             let result =
                 match (self.tables.get(node.name()), node.status.services.as_ref().and_then(|it| it.error.as_ref())) {
@@ -159,7 +167,7 @@ impl ServiceResources<'_> {
         let [listener_subject, members_subject] =
             ["Listener", "Members"].map(|it| format!("{it} {}/{}", port.port, port.protocol));
         let listener =
-            tree.listeners.iter().find(|it| it.protocol_port == port.port && it.protocol == port.protocol.name());
+            tree.listeners.iter().find(|it| it.protocol_port == port.port && it.transport() == port.protocol);
         let Some((listener, pool)) = listener.zip(listener.and_then(|it| tree.pool_of(it))) else {
             return vec![Failed.on(listener_subject, format!("It is missing, or has no pool. {REPAIR}"))];
         };
@@ -171,12 +179,15 @@ impl ServiceResources<'_> {
         };
         let has_family =
             |target: &SocketAddr| tree.load_balancer.addresses().any(|vip| vip.is_ipv4() == target.is_ipv4());
+        // Each node's table has been compared with the endpoints already.
+        let has_nodes = kuryr_lb.own_members().any(|it| it.is_node() && working.contains(&(it.ip, it.port).into()));
         let lacking = self
             .serving_endpoints(port)
             .into_iter()
-            .filter(|it| has_family(it) && !working.contains(it) && !is_relayed(it));
+            .filter(|it| !has_nodes && has_family(it) && !working.contains(it) && !is_relayed(it));
         let members = match listed(lacking) {
             none if none.is_empty() && working.is_empty() => Skipped.on(members_subject, "none"),
+            _ if has_nodes => Passed.on(members_subject, format!("the nodes at {}", listed(&working))),
             none if none.is_empty() => Passed.on(members_subject, listed(&working)),
             some if kuryr_lb.status.settled.is_some() && !kuryr_lb.status.notices.is_empty() => {
                 Failed.on(members_subject, format!("No working member leads to {some}. A notice may say why. {REPAIR}"))

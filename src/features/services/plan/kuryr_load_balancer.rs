@@ -36,7 +36,10 @@ pub fn labels(spec: &KuryrLoadBalancerSpec) -> BTreeMap<String, String> {
 pub fn patch(spec: &KuryrLoadBalancerSpec, status: &KuryrLoadBalancerStatus) -> Value {
     let mut patch = json!({"metadata": {"labels": labels(spec)}, "spec": spec, "status": status});
     // These fields are not serialized when they are empty, but a merge patch needs a null to remove an old value.
-    for (part, field) in [("spec", "nodeAddresses"), ("status", "moreMembers"), ("status", "floatingIpDetached")] {
+    let in_spec = ["nodeAddresses", "keepsClients", "changesTraffic"].map(|field| ("spec", field));
+    let in_status =
+        ["moreMembers", "floatingIpDetached", "floatingIpShared", "hostname"].map(|field| ("status", field));
+    for (part, field) in in_spec.into_iter().chain(in_status) {
         patch[part][field] = patch[part][field].take();
     }
     patch
@@ -63,6 +66,7 @@ pub fn spec(service: &Service, desired: &DesiredLoadBalancer, pod_groups: &[Id])
         let target_port = port.target_port.as_str().map_or_else(|| port.target_port.to_string(), Into::into);
         ports.push(PortSpec { name, port: port.port, protocol, target_port, node_port: port.node_port });
     }
+    let settings = desired.listeners.iter().find_map(|listener| listener.settings.clone()).unwrap_or_default();
     KuryrLoadBalancerSpec {
         ip: desired.vips.first().map(|vip| vip.ip_address),
         lb_ip: service.spec.load_balancer_ip.parse::<IpAddr>().ok().map(|address| address.to_string()),
@@ -71,8 +75,8 @@ pub fn spec(service: &Service, desired: &DesiredLoadBalancer, pod_groups: &[Id])
         project_id: id_or_empty(desired.project.as_ref()),
         subnet_id: id_or_empty(desired.vips.first().map(|vip| &vip.subnet_id)),
         security_groups_ids: pod_groups.iter().map(Id::to_string).collect(),
-        timeout_client_data: desired.client_timeout.unwrap_or_default().into(),
-        timeout_member_data: desired.member_timeout.unwrap_or_default().into(),
+        timeout_client_data: settings.client_timeout.unwrap_or_default().into(),
+        timeout_member_data: settings.member_timeout.unwrap_or_default().into(),
         ports,
         slices,
         service_uid: service.uid().into(),
@@ -80,10 +84,13 @@ pub fn spec(service: &Service, desired: &DesiredLoadBalancer, pod_groups: &[Id])
         external_ips: desired.external_ips.clone(),
         node_addresses: desired.node_addresses.clone(),
         relays: desired.relays.clone(),
+        keeps_clients: desired.keeps_clients,
+        changes_traffic: desired.changes_traffic,
     }
 }
 
-/// Builds the status from what Octavia has. It keeps the floating IP of `earlier`, and leaves `settled` unset.
+/// Builds the status from what Octavia has. It keeps the floating IP and host name of `earlier`, and leaves `settled`
+/// unset.
 pub fn status(
     desired: &DesiredLoadBalancer,
     tree: Option<&LoadBalancerTree>,
@@ -92,6 +99,8 @@ pub fn status(
     let mut status = KuryrLoadBalancerStatus {
         public_ip: earlier.and_then(|kuryr_lb| kuryr_lb.status.public_ip.clone()),
         is_detached: earlier.is_some_and(|kuryr_lb| kuryr_lb.status.is_detached),
+        is_shared: earlier.is_some_and(|kuryr_lb| kuryr_lb.status.is_shared),
+        hostname: earlier.and_then(|kuryr_lb| kuryr_lb.status.hostname.clone()),
         notices: desired.notices.iter().map(|(_, message)| message).collect(),
         ..KuryrLoadBalancerStatus::default()
     };

@@ -7,9 +7,9 @@ use std::net::SocketAddr;
 use ipnet::IpNet;
 
 use super::desired::{DesiredListener, DesiredLoadBalancer};
-use super::requests::timeouts_description;
+use super::requests::description;
 use crate::api::Id;
-use crate::api::octavia::{Listener, LoadBalancerTree, Member, Pool};
+use crate::api::octavia::{HealthMonitor, Listener, LoadBalancerTree, Member, Pool};
 use crate::api::prefixes::intersect;
 
 #[derive(Clone, Debug)]
@@ -23,8 +23,10 @@ pub enum Step<'a> {
     UpdateListener(&'a Listener, &'a DesiredListener),
     DeleteListener(&'a Id),
     CreatePool(&'a Id, &'a DesiredListener),
-    UpdatePool(&'a Pool),
+    UpdatePool(&'a Pool, &'a DesiredListener),
     DeletePool(&'a Id),
+    CreateMonitor(&'a Id, &'a DesiredListener),
+    DeleteMonitor(&'a HealthMonitor),
     AddMember(&'a Id, &'a DesiredListener, SocketAddr),
     RemoveMember(&'a Id, &'a Member),
     SetMembers(&'a Pool, &'a DesiredListener),
@@ -37,6 +39,7 @@ pub enum Part<'a> {
     Listener(&'a Listener),
     Pool(&'a Pool),
     Member(&'a Pool, &'a Member),
+    Monitor(&'a HealthMonitor),
 }
 
 /// Shows the part by name and not by id, because its id changes each time it is replaced.
@@ -46,16 +49,19 @@ impl fmt::Display for Part<'_> {
             Self::Listener(listener) => write!(f, "listener {}", listener.name),
             Self::Pool(pool) => write!(f, "pool {}", pool.name),
             Self::Member(pool, member) => write!(f, "member {} of pool {}", member.target(), pool.name),
+            Self::Monitor(monitor) => write!(f, "health monitor {}", monitor.name),
         }
     }
 }
 
 impl Part<'_> {
+    /// Whether the part is in ERROR and stops traffic, which a health monitor does not.
     pub fn has_failed(&self) -> bool {
         match self {
             Self::Listener(listener) => listener.state.has_failed(),
             Self::Pool(pool) => pool.state.has_failed(),
             Self::Member(_, member) => member.state.has_failed(),
+            Self::Monitor(_) => false,
         }
     }
 }
@@ -105,9 +111,19 @@ struct ListenerPair<'a> {
     pool: Option<&'a Pool>,
 }
 
-impl ListenerPair<'_> {
+impl<'a> ListenerPair<'a> {
     fn has_failed(&self) -> bool {
         self.listener.is_some_and(|it| it.state.has_failed()) || self.pool.is_some_and(|it| it.state.has_failed())
+    }
+
+    /// Deletes a listener or a pool that has the wrong protocol, which Octavia cannot change. It also deletes a
+    /// listener that has served another Service on the same floating IP.
+    fn replacement(&self) -> Option<Step<'a>> {
+        let suffix = format!(":{}:{}", self.desired.protocol, self.desired.port);
+        let is_anothers = |it: &Listener| it.name != self.desired.name && it.name.ends_with(&suffix);
+        let listener = self.listener.filter(|it| it.protocol != self.desired.listener_protocol() || is_anothers(it));
+        let pool = self.pool.filter(|it| it.protocol != self.desired.pool_protocol());
+        listener.map(|it| Step::DeleteListener(&it.id)).or(pool.map(|it| Step::DeletePool(&it.id)))
     }
 }
 
@@ -129,9 +145,10 @@ pub fn next_step<'a>(desired: &'a DesiredLoadBalancer, tree: Option<&'a LoadBala
         Some(if has_failed { Step::Replace(Part::Listener(listener)) } else { Step::UpdateListener(listener, it) })
     };
     // Removing a member is urgent, because clients are still being sent to an endpoint that is gone.
-    let removal = || pools().find_map(|(pool, listener)| member_removal(desired, pool, listener));
+    let removal = || pools().find_map(|(pool, listener)| member_removal(desired, pool, listener, Urgency::Gone));
+    let replaced = || pools().find_map(|(pool, listener)| member_removal(desired, pool, listener, Urgency::Replaced));
     let healthy = || pairs.iter().filter(|pair| !pair.has_failed());
-    let update = || healthy().find_map(|pair| settings_update(desired, pair));
+    let update = || healthy().find_map(settings_update);
     // The pool with the fewest members goes first, so that every port has a backend before any port has them all.
     let additions = pools().filter_map(|(pool, listener)| {
         let present = pool.members.iter().filter(|it| listener.members.contains_key(&it.target())).count();
@@ -149,13 +166,16 @@ pub fn next_step<'a>(desired: &'a DesiredLoadBalancer, tree: Option<&'a LoadBala
     };
     (!tree.load_balancer.state.admin_state_up)
         .then_some(Step::Enable(id))
+        .or_else(|| healthy().find_map(ListenerPair::replacement))
         .or_else(restriction)
         .or_else(removal)
         .or_else(update)
         .or_else(first_member)
         .or_else(creation)
         .or_else(|| emptiest.clone().map(|(_, step)| step))
+        .or_else(replaced)
         .or_else(|| cleanup_step(tree, &pairs))
+        .or_else(|| pools().find_map(|(pool, listener)| monitor_step(pool, listener)))
         // Repairs come last, because their backoff must not delay anything that can be done now.
         .or_else(|| broken_part(desired, tree).map(Step::Replace))
 }
@@ -163,7 +183,7 @@ pub fn next_step<'a>(desired: &'a DesiredLoadBalancer, tree: Option<&'a LoadBala
 fn pairs<'a>(desired: &'a DesiredLoadBalancer, tree: &'a LoadBalancerTree) -> Vec<ListenerPair<'a>> {
     let is_unused = |pool: &Pool| tree.listeners.iter().all(|it| it.default_pool_id.as_ref() != Some(&pool.id));
     let pair = |planned: &'a DesiredListener| {
-        let same = |it: &&Listener| it.protocol == planned.protocol.name() && it.protocol_port == planned.port;
+        let same = |it: &&Listener| it.transport() == planned.protocol && it.protocol_port == planned.port;
         let listener = tree.listeners.iter().find(same);
         let pool = match listener {
             Some(listener) => tree.pool_of(listener),
@@ -174,9 +194,15 @@ fn pairs<'a>(desired: &'a DesiredLoadBalancer, tree: &'a LoadBalancerTree) -> Ve
     desired.listeners.iter().map(pair).collect()
 }
 
-/// Whether every listener enforces the source ranges, so that it is safe to attach a floating IP.
-pub fn enforces_source_ranges(desired: &DesiredLoadBalancer, tree: &LoadBalancerTree) -> bool {
-    tree.listeners.iter().all(|listener| allows_only(listener, &desired.source_ranges))
+/// Whether no listener is more open than it should be, so that it is safe to attach a floating IP.
+pub fn is_safe_to_publish(desired: &DesiredLoadBalancer, tree: &LoadBalancerTree) -> bool {
+    let pairs = pairs(desired, tree);
+    let is_restricted =
+        |pair: &ListenerPair<'_>| pair.listener.is_none_or(|it| allows_only(it, &pair.desired.source_ranges));
+    // A listener that is about to be deleted may have no source ranges.
+    let has_surplus = pairs.iter().filter(|pair| pair.listener.is_some()).count() < tree.listeners.len();
+    let has_ranges = desired.listeners.iter().any(|listener| !listener.source_ranges.is_empty());
+    pairs.iter().all(|pair| is_restricted(pair) && pair.replacement().is_none()) && !(has_surplus && has_ranges)
 }
 
 /// An empty set allows every client.
@@ -199,8 +225,9 @@ fn cause_to_rebuild(
     // OVN stores session affinity for the whole load balancer. Deleting any pool turns it off, and a pool that is added
     // later does not get it.
     let has_other_pools = || tree.pools.len() != pairs.len() || pairs.iter().any(|pair| pair.pool.is_none());
-    let affinity_differs = tree.pools.iter().any(|pool| pool.session_persistence != desired.persistence)
-        || (desired.persistence.is_some() && has_other_pools());
+    let persistence = desired.listeners.first().and_then(|listener| listener.persistence.as_ref());
+    let affinity_differs = tree.pools.iter().any(|pool| pool.session_persistence.as_ref() != persistence)
+        || (persistence.is_some() && has_other_pools());
     match () {
         () if tree.load_balancer.state.has_failed() => Some(RebuildCause::Failed),
         () if !desired.provider.is_equivalent_to(&tree.load_balancer.provider) => Some(RebuildCause::Provider),
@@ -219,7 +246,31 @@ fn broken_part<'a>(desired: &DesiredLoadBalancer, tree: &'a LoadBalancerTree) ->
     };
     let member = |pool: &'a Pool| Some(Part::Member(pool, pool.members.iter().find(|it| is_broken(pool, it))?));
     let parents = tree.listeners.iter().map(Part::Listener).chain(tree.pools.iter().map(Part::Pool));
-    parents.filter(Part::has_failed).chain(tree.pools.iter().filter_map(member)).next()
+    let monitors = tree.pools.iter().filter_map(own_monitor).filter(|it| it.state.has_failed()).map(Part::Monitor);
+    parents.filter(Part::has_failed).chain(tree.pools.iter().filter_map(member)).chain(monitors).next()
+}
+
+/// A health monitor that the operator has added has another name, and is left alone.
+fn own_monitor(pool: &Pool) -> Option<&HealthMonitor> {
+    pool.monitor.as_ref().filter(|monitor| monitor.name == pool.name)
+}
+
+/// A health monitor with other settings is deleted and made again, which interrupts no traffic.
+fn monitor_step<'a>(pool: &'a Pool, listener: &'a DesiredListener) -> Option<Step<'a>> {
+    if pool.healthmonitor_id.is_none() {
+        return listener.probes.map(|_| Step::CreateMonitor(&pool.id, listener));
+    }
+    let is_outdated = |it: &&HealthMonitor| Some(it.probes) != listener.probes || !it.state.admin_state_up;
+    own_monitor(pool).filter(|it| !it.state.has_failed()).filter(is_outdated).map(Step::DeleteMonitor)
+}
+
+/// Which members a step removes.
+#[derive(Clone, Copy, PartialEq)]
+enum Urgency {
+    /// Those that no longer answer.
+    Gone,
+    /// Also those that still answer, once their replacements are there.
+    Replaced,
 }
 
 /// Amphora reloads HAProxy after each call, so it gets all members in one batch. The OVN provider would reprocess every
@@ -228,12 +279,16 @@ fn member_removal<'a>(
     desired: &DesiredLoadBalancer,
     pool: &'a Pool,
     listener: &'a DesiredListener,
+    urgency: Urgency,
 ) -> Option<Step<'a>> {
-    let is_desired = |member: &Member| listener.members.contains_key(&member.target());
+    let may_stay = |member: &Member| {
+        listener.members.contains_key(&member.target())
+            || (urgency == Urgency::Gone && listener.still_serving.contains(&member.target()))
+    };
     // A member in ERROR, such as one whose removal failed, is left to the repair step, which has a backoff.
     let working = || pool.members.iter().filter(|member| !member.state.has_failed());
     if !desired.provider.is_ovn() {
-        let must_go = |member: &Member| !is_desired(member) || !member.state.admin_state_up;
+        let must_go = |member: &Member| !may_stay(member) || !member.state.admin_state_up;
         return working().any(must_go).then_some(Step::SetMembers(pool, listener));
     }
     let family = |member: &Member| member.address.is_ipv4();
@@ -243,8 +298,13 @@ fn member_removal<'a>(
         working().filter(|other| family(other) == family(member)).count() == 1
             && listener.members.keys().any(|target| target.is_ipv4() == family(member))
     };
-    let removed = working().find(|member| !is_desired(member) && !is_last_resort(member));
-    removed.map(|member| Step::RemoveMember(&pool.id, member))
+    // OVN probes a member only if that names its own subnet, which cannot be changed afterwards.
+    let has_wrong_subnet = |member: &&Member| {
+        let planned = listener.members.get(&member.target()).filter(|_| listener.probes.is_some());
+        urgency == Urgency::Replaced && planned.is_some_and(|it| member.subnet_id.as_ref() != Some(&it.subnet))
+    };
+    let removed = working().find(|member| !may_stay(member) && !is_last_resort(member));
+    removed.or_else(|| working().find(has_wrong_subnet)).map(|member| Step::RemoveMember(&pool.id, member))
 }
 
 fn member_addition<'a>(
@@ -263,21 +323,26 @@ fn member_addition<'a>(
     Some(if is_ovn { Step::AddMember(&pool.id, listener, *target) } else { Step::SetMembers(pool, listener) })
 }
 
-fn settings_update<'a>(desired: &DesiredLoadBalancer, pair: &ListenerPair<'a>) -> Option<Step<'a>> {
+fn settings_update<'a>(pair: &ListenerPair<'a>) -> Option<Step<'a>> {
     let listener = pair.listener?;
-    let differs = |timeout: Option<u32>, actual| timeout.is_some() && timeout != actual;
-    let timeouts_differ = desired.has_timeouts(&listener.protocol)
-        && (differs(desired.client_timeout, listener.timeout_client_data)
-            || differs(desired.member_timeout, listener.timeout_member_data)
-            || listener.description != timeouts_description(desired));
-    if timeouts_differ || !listener.state.admin_state_up || allowed_cidrs_of(listener) != pair.desired.allowed_cidrs {
+    let differs = |wanted: Option<u32>, actual| wanted.is_some() && wanted != actual;
+    let settings_differ = pair.desired.settings.as_ref().is_some_and(|it| {
+        differs(it.client_timeout, listener.timeout_client_data)
+            || differs(it.member_timeout, listener.timeout_member_data)
+            || differs(it.connect_timeout, listener.timeout_member_connect)
+            || differs(it.inspect_timeout, listener.timeout_tcp_inspect)
+            || differs(it.connection_limit, listener.connection_limit.and_then(|limit| limit.try_into().ok()))
+            || it.certificate != listener.default_tls_container_ref
+            || listener.description != description(it)
+    });
+    if settings_differ || !listener.state.admin_state_up || allowed_cidrs_of(listener) != pair.desired.allowed_cidrs {
         return Some(Step::UpdateListener(listener, pair.desired));
     }
     let pool = pair.pool?;
     let is_up_to_date = pool.state.admin_state_up
-        && pool.lb_algorithm == desired.provider.algorithm
-        && pool.session_persistence.is_some() == desired.persistence.is_some();
-    (!is_up_to_date).then_some(Step::UpdatePool(pool))
+        && pool.lb_algorithm == pair.desired.algorithm
+        && pool.session_persistence.is_some() == pair.desired.persistence.is_some();
+    (!is_up_to_date).then_some(Step::UpdatePool(pool, pair.desired))
 }
 
 fn cleanup_step<'a>(tree: &'a LoadBalancerTree, pairs: &[ListenerPair<'a>]) -> Option<Step<'a>> {

@@ -21,7 +21,7 @@ pub fn keep_floating_ip(
 ) -> Option<String> {
     let spec = &service.spec;
     let kuryr_lb = kuryr_lb?;
-    let address = kuryr_lb.status.public_ip.as_ref().filter(|_| spec.r#type == "LoadBalancer")?.ip_addr;
+    let address = kuryr_lb.status.public_ip.as_ref().filter(|_| service.is_load_balancer())?.ip_addr;
     let request_digest = digest(&json!([spec.load_balancer_ip, spec.load_balancer_class]));
     (kuryr_lb.spec.service_uid.is_empty() || kuryr_lb.status.adopted_for.as_ref() == Some(&request_digest))
         .then_some(())?;
@@ -41,7 +41,9 @@ pub fn keep_floating_ip(
 /// Drops session affinity from the desired state of a load balancer that the Python Kuryr created. That version ignored
 /// affinity, and on the OVN provider we could add it only by rebuilding the load balancer.
 pub fn avoid_affinity_rebuild(desired: &mut DesiredLoadBalancer, balancer: &LoadBalancer) {
-    if balancer.mark().is_none() && desired.provider.is_ovn() && desired.persistence.take().is_some() {
+    let has_affinity = desired.listeners.iter().any(|listener| listener.persistence.is_some());
+    if balancer.mark().is_none() && desired.provider.is_ovn() && has_affinity {
+        desired.listeners.iter_mut().for_each(|listener| listener.persistence = None);
         let text = "sessionAffinity has no effect on a load balancer from the Python Kuryr. To have it rebuilt, with a \
                     short outage, delete the Service's KuryrLoadBalancer.";
         desired.notices.add(NOT_HONOURED, text);

@@ -9,13 +9,14 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::admission::grants_with_kube_proxy;
-use super::annotations::INTERNAL_ANNOTATION;
-use super::exposure::{Exposure, exposure};
+use super::annotations::{INTERNAL_ANNOTATION, read_annotations};
+use super::exposure::{is_internal, is_ours_to_publish, requested_source_ranges};
 use super::external_ips::{Translation, UsedAddresses, api_servers, translation};
 use crate::api::hosts::Hosts;
-use crate::api::kuryr_load_balancer::{Allocation, KuryrLoadBalancer};
+use crate::api::kuryr_load_balancer::{Allocation, KuryrLoadBalancer, MemberEntry, PublicIp};
 use crate::api::kuryr_node::{KuryrNode, Node};
 use crate::api::neutron::FloatingIp;
+use crate::api::notices::Notices;
 use crate::api::pod::Pod;
 use crate::api::service::{EndpointSlice, Service};
 use crate::config::{Balancers, Grants};
@@ -136,21 +137,43 @@ impl ClusterState<'_> {
         causes.map(|cause| (cause, NODE_ENDPOINT_REMEDY.into())).collect()
     }
 
+    /// Says why a Service of type LoadBalancer loses the floating IP that leads to it, for good or for a while.
+    fn lost_address(&self, service: &Service, kuryr_lb: &KuryrLoadBalancer, ip: &PublicIp) -> Option<EffectAndRemedy> {
+        let address = ip.ip_addr;
+        let is_ovn = kuryr_lb.provider() == OVN;
+        let annotations = read_annotations(service, true, is_ovn, &self.grants.certificates, &mut Notices::default());
+        if is_internal(service) == Ok(true) {
+            let is_deleted = ip.alloc_method == Allocation::Pool && !annotations.keeps_floating_ip;
+            let fate = if is_deleted { "deleted" } else { "detached" };
+            let change = format!("Floating IP {address} is {fate}, since the Service is marked as internal");
+            return Some((change, format!("To keep it, remove the annotation {INTERNAL_ANNOTATION}")));
+        }
+        let ranges = requested_source_ranges(service);
+        let of_annotations = annotations.unenforceable.into_iter().map(|(_, why)| why);
+        if let Some(why) =
+            is_internal(service).err().into_iter().chain(ranges.clone().err()).chain(of_annotations).next()
+        {
+            let (cause, remedy) = why.split_once(". ").unwrap_or((&why, ""));
+            return Some((format!("Floating IP {address} is detached, since {cause}"), remedy.into()));
+        }
+        let has_endpoint_members = !kuryr_lb.own_members().all(MemberEntry::is_node);
+        (is_ovn && has_endpoint_members && ranges.is_ok_and(|ranges| !ranges.is_empty())).then(|| {
+            let change = format!("Floating IP {address} is detached until the nodes enforce loadBalancerSourceRanges");
+            (change, "Upgrade the nodes right after the controller, or remove the field until you have".into())
+        })
+    }
+
     fn floating_ip(&self, service: &Service, kuryr_lb: &KuryrLoadBalancer) -> Vec<EffectAndRemedy> {
-        let is_ovn = kuryr_lb.status.loadbalancer.as_ref().is_some_and(|balancer| balancer.provider == OVN);
         let attached = kuryr_lb.status.public_ip.as_ref().filter(|_| !kuryr_lb.status.is_detached);
-        let named = match (exposure(service, self.settings, is_ovn), attached) {
-            (Exposure::Internal, Some(ip)) => {
-                let fate = if ip.alloc_method == Allocation::Pool { "deleted" } else { "detached" };
-                let change = format!("Floating IP {} is {fate}, since the Service is marked as internal", ip.ip_addr);
-                return vec![(change, format!("To keep it, remove the annotation {INTERNAL_ANNOTATION}"))];
-            }
-            (Exposure::Unenforceable { cause, remedy }, Some(ip)) => {
-                return vec![(format!("Floating IP {} is detached, since {cause}", ip.ip_addr), remedy.into())];
-            }
-            (Exposure::Public, _) => Vec::from_iter(service.spec.load_balancer_ip.parse().ok()),
-            (Exposure::NotOurs, _) => service.spec.external_ips.clone(),
-            _ => Vec::new(),
+        let is_published = is_ours_to_publish(service, self.settings);
+        if let Some(change) = attached.filter(|_| is_published).and_then(|ip| self.lost_address(service, kuryr_lb, ip))
+        {
+            return vec![change];
+        }
+        let named = match is_published {
+            true if is_internal(service) == Ok(false) => Vec::from_iter(service.spec.load_balancer_ip.parse().ok()),
+            true => Vec::new(),
+            false => service.spec.external_ips.clone(),
         };
         let granted = NamespaceGrants { list: &self.grants.floating_ips, namespace: service.namespace() };
         let existing = self.floating_ips.iter().filter(|ip| ip.mark().is_none()).map(|ip| ip.floating_ip_address);

@@ -9,6 +9,7 @@ use crate::api::event::{ADDRESS_SKIPPED, NO_FLOATING_IP, QUOTA_EXCEEDED, UNAVAIL
 use crate::api::notices::WarningEvent;
 use crate::clients::openstack;
 use crate::framework::error::{Cause, ReconcileError, diagnose_quota};
+use crate::shared::floating_ip::controller::is_exhausted;
 
 pub type LoadBalancerError = ReconcileError<LoadBalancerCause>;
 
@@ -36,9 +37,7 @@ fn diagnose(error: &openstack::Error) -> (&'static str, String) {
         "ExternalGatewayForFloatingIPNotFound" => {
             (NO_FLOATING_IP, "Attach service_subnet to a router whose gateway is on the floating IP's network.")
         }
-        "IpAddressGenerationFailure" | "ExternalIpAddressExhausted" => {
-            (NO_FLOATING_IP, "Free an address on external_svc_net.")
-        }
+        _ if is_exhausted(kind) => (NO_FLOATING_IP, "Free an address on the external network."),
         _ if error.has_status(StatusCode::FORBIDDEN) && error.refusal().is_some_and(|it| it.service == "Barbican") => {
             ("KuryrEnsureLBError", "Give the user in [neutron] the role creator, and check Barbican's quota.")
         }

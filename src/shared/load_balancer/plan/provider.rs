@@ -9,7 +9,10 @@ use crate::config::{Balancers, Located, Problem};
 pub const OVN: &str = "ovn";
 const AMPHORA: &str = "amphora";
 const DEFAULT_ALGORITHM: &str = "ROUND_ROBIN";
-const OVN_ALGORITHM: &str = "SOURCE_IP_PORT";
+pub const OVN_ALGORITHM: &str = "SOURCE_IP_PORT";
+pub const PROXY_ALGORITHMS: [&str; 3] = [DEFAULT_ALGORITHM, "LEAST_CONNECTIONS", "SOURCE_IP"];
+pub const L7_ALTERNATIVE: &str =
+    "Run Traefik behind a Service of type LoadBalancer, as the page traefik.md of Kuryr's manual shows";
 /// The minor version of Octavia's API 2 that introduced SCTP.
 const SCTP_SINCE: u32 = 23;
 /// The minor version that introduced additional VIPs, which dual stack needs.
@@ -104,8 +107,8 @@ pub fn choose_l7_provider<'a>(named: Option<&str>, offered: &'a [String]) -> Res
     let is_requested = |name: &&String| named.map_or(is_amphora(name), |named| named == *name);
     offered.iter().filter(is_requested).find(|name| *name != OVN).map(String::as_str).ok_or_else(|| {
         format!(
-            "Ingresses need L7 policies, which the OVN provider lacks, and Octavia offers {}. Enable Amphora there, or \
-             name another provider with L7 in [ingress] provider.",
+            "Ingresses need L7 policies, which the OVN provider lacks, and Octavia offers {}. {L7_ALTERNATIVE}. Or \
+             enable Amphora in Octavia, or name another provider with L7 in [ingress] provider.",
             offered.join(", ")
         )
     })

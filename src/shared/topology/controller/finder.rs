@@ -6,10 +6,11 @@ use std::sync::Arc;
 use futures::future::try_join_all;
 
 use crate::api::Id;
-use crate::api::neutron::{Named, Router, SecurityGroup, Subnet};
+use crate::api::neutron::{Named, Network, Router, SecurityGroup, Subnet};
 use crate::api::pod_network::{NamespaceDefaults, NeutronDefaults};
 use crate::clients::openstack::{Error, Neutron, Session};
-use crate::config::{Located, Place, Pods};
+use crate::config::{Located, Place, Pods, Services};
+use crate::shared::floating_ip::plan::ExternalNetwork;
 use crate::shared::ports::plan::pod_network::pod_network;
 use crate::shared::topology::plan::resources as plan;
 
@@ -31,6 +32,20 @@ impl Finder<'_> {
 
     pub async fn find_all<T: Named>(&self, option: &Located<Vec<String>>) -> Result<Vec<T>, Error> {
         try_join_all(option.value.iter().map(|reference| self.find(reference, &option.place))).await
+    }
+
+    pub async fn find_external(&self, settings: &Services) -> Result<ExternalNetwork, Error> {
+        let place = &settings.external_network.place;
+        let remedy = "Take one from `openstack network list --external`";
+        let reference =
+            settings.external_network.value.as_ref().ok_or_else(|| place.problem("it is not set", remedy))?;
+        let network: Network = self.find(reference, place).await?;
+        plan::check_external(&network, place).map_or(Ok(()), Err)?;
+        let subnet = match &settings.external_subnet.value {
+            Some(reference) => Some(self.find::<Subnet>(reference, &settings.external_subnet.place).await?.identity.id),
+            None => None,
+        };
+        Ok(ExternalNetwork { network: network.identity.id, subnets: Vec::from_iter(subnet) })
     }
 
     pub async fn defaults(&self, settings: &Pods) -> Result<NeutronDefaults, Error> {

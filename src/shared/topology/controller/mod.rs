@@ -14,11 +14,10 @@ use tracing::info;
 
 use self::finder::{Finder, find_defaults};
 use super::plan::projects::{ProjectResource, project_of};
-use super::plan::resources as plan;
 use super::plan::resources::settings_digest;
 use crate::api::kuryr_port_pool::KuryrPortPool;
 use crate::api::namespace::ProjectRefused;
-use crate::api::neutron::{Named, Network, Subnet};
+use crate::api::neutron::{Named, Subnet};
 use crate::api::pod_network::NeutronDefaults;
 use crate::api::{Id, ObjectKey};
 use crate::clients::kubernetes::Cluster;
@@ -160,18 +159,9 @@ impl Topology {
 
     /// Finds the external network and subnet from which floating IPs are allocated.
     pub async fn find_external(&self) -> Result<ExternalNetwork, Error> {
-        let settings = &self.settings.services;
-        let place = &settings.external_network.place;
-        let remedy = "Take one from `openstack network list --external`";
-        let reference =
-            settings.external_network.value.as_ref().ok_or_else(|| place.problem("it is not set", remedy))?;
-        let network: Network = self.find(reference, place).await?;
-        plan::check_external(&network, place).map_or(Ok(()), Err)?;
-        let subnet = match &settings.external_subnet.value {
-            Some(reference) => Some(self.find::<Subnet>(reference, &settings.external_subnet.place).await?.identity.id),
-            None => None,
-        };
-        Ok(ExternalNetwork { network: network.identity.id, subnet })
+        Finder { neutron: &self.neutron, project: self.defaults().project.as_ref() }
+            .find_external(&self.settings.services)
+            .await
     }
 
     pub async fn service_subnets(&self) -> Result<Vec<Subnet>, Error> {

@@ -4,7 +4,6 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::api::kuryr_ingress::IngressStatus;
-use crate::features::ingress::plan::observed::Listener;
 use crate::features::ingress::plan::upgrade::affected_in_class;
 use crate::testing::seeded;
 
@@ -22,8 +21,7 @@ fn grant(namespace: &str, host: &str) -> GrantList {
 
 /// Returns who answers each URL, which is given without a scheme. It asserts that both ports answer alike.
 fn answers<const N: usize>(desired: &DesiredState, urls: [&str; N]) -> [String; N] {
-    let https =
-        Listener { id: id("https"), is_ours: false, is_healthy: true, certificates: Vec::new(), policies: Vec::new() };
+    let https = super::foreign_listener(Vec::new());
     let mut observed = ObservedState { listeners: [(Scheme::Https, https)].into(), ..empty() };
     converge(desired, &mut observed, |_| ());
     urls.map(|url| {

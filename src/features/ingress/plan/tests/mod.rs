@@ -1,5 +1,6 @@
 //! Applies plans to the observed state of a load balancer, and routes requests through that state as HAProxy would.
 
+mod access;
 mod certificates;
 mod hosts;
 mod redirects;
@@ -17,7 +18,7 @@ use tokio::time::Instant;
 use super::Scheme;
 use super::desired::{BackendService, DesiredState, desired_state};
 use super::hosts::HostOwners;
-use super::observed::{ObservedState, Policy};
+use super::observed::{Listener, ObservedState, Policy};
 use super::scheduler::FairScheduler;
 use super::steps::{Step, tasks};
 use crate::api::ObjectKey;
@@ -83,6 +84,11 @@ fn plan_with(objects: &[Arc<Routing>], recorded: &[HostEntry], shared: &GrantLis
 
 fn reasons(desired: &DesiredState, uid: &str) -> Vec<&'static str> {
     desired.notices[uid].iter().map(|(reason, _)| reason).collect()
+}
+
+fn foreign_listener(policies: Vec<Policy>) -> Listener {
+    let (name, allowed_cidrs, certificates) = Default::default();
+    Listener { id: id("theirs"), is_ours: false, is_healthy: true, name, allowed_cidrs, certificates, policies }
 }
 
 fn empty() -> ObservedState {

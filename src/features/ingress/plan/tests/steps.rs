@@ -56,8 +56,7 @@ fn an_existing_listener_is_left_as_it_was_found() {
         redirect: None,
         rules: None,
     };
-    let listener =
-        Listener { id: id("l"), is_ours: false, is_healthy: true, certificates: Vec::new(), policies: vec![theirs] };
+    let listener = super::foreign_listener(vec![theirs]);
     let found = ObservedState { listeners: [(Scheme::Http, listener)].into(), ..empty() };
     let mut observed = found.clone();
     converge(&two_paths(), &mut observed, |_| ());

@@ -236,3 +236,19 @@ fn a_pod_joins_a_reported_group_only_if_the_leader_has_planned_the_same_rules() 
     let ahead = plan(&cluster.snapshot(), &environment());
     assert!(groups(&reported(&ahead), &cluster, &ahead).contains(&None) && reported(&ahead).exposes(&anything, &ahead));
 }
+
+#[test]
+fn a_published_service_needs_its_clients_addresses_unless_its_backends_admit_anybody() {
+    let is_restricted = |ingress: Value| {
+        let mut cluster = shop();
+        cluster.services[0]["spec"]["type"] = json!("LoadBalancer");
+        cluster.policies[0]["spec"]["ingress"] = ingress;
+        !plan(&cluster.snapshot(), &environment()).restricted_services.is_empty()
+    };
+    let from_block = |block: Value| json!([{"from": [{"ipBlock": block}]}]);
+    assert!(is_restricted(json!([])) && is_restricted(json!([{"ports": [{"port": 22}]}])));
+    assert!(is_restricted(from_block(json!({"cidr": "203.0.113.0/24"}))));
+    assert!(is_restricted(from_block(json!({"cidr": "0.0.0.0/0", "except": ["203.0.113.0/24"]}))));
+    assert!(!is_restricted(json!([{"from": [{"ipBlock": {"cidr": "0.0.0.0/0"}}, {"ipBlock": {"cidr": "::/0"}}]}])));
+    assert!(!is_restricted(json!([{"ports": [{"port": "sql"}]}])));
+}

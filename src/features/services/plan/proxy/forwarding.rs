@@ -1,5 +1,5 @@
-//! Plans where a node sends the packets that arrive for a Service: on a NodePort, on an external IP, or on the address
-//! of another controller's load balancer.
+//! Plans where a node sends the packets that arrive for a Service: on a NodePort, on an external IP, from its load
+//! balancer, or on the address of another controller's load balancer.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
@@ -10,8 +10,8 @@ use serde_json::json;
 use super::PortPlan;
 use super::endpoints::distinct;
 use super::view::ClusterView;
-use crate::api::kuryr_load_balancer::KuryrLoadBalancerSpec;
-use crate::api::kuryr_node::HostPort;
+use crate::api::kuryr_load_balancer::{KuryrLoadBalancer, KuryrLoadBalancerSpec};
+use crate::api::kuryr_node::{HostPort, NodeInterfaceSubnet};
 use crate::api::service::{Protocol, Service};
 use crate::api::strong_digest;
 use crate::config::{GrantList, Grants};
@@ -28,6 +28,19 @@ pub struct ServiceForwarding {
     pub addresses: Vec<ExternalAddress>,
     pub ports: Vec<PortForwarding>,
     pub affinity_seconds: Option<u32>,
+    /// Whether the Service has `externalTrafficPolicy: Local`.
+    pub is_local: bool,
+    /// It is set if the node may be a member of the Service's load balancer.
+    pub membership: Option<Membership>,
+}
+
+/// How the node passes on what the Service's load balancer sends to the NodePorts of its forwarding addresses.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Membership {
+    /// The clients that may call. `None` allows all.
+    pub source_ranges: Option<Vec<IpNet>>,
+    /// Whether the calls go only to the node's own backends, which then see the client's address.
+    pub keeps_clients: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -46,11 +59,11 @@ pub struct PortForwarding {
     pub protocol: Protocol,
     pub node_port: Option<u16>,
     pub backends: Vec<SocketAddr>,
-    /// With `externalTrafficPolicy: Local`, these are the backends for packets from outside.
+    /// The backends on this node, if any calls go only to those.
     pub local: Option<Vec<SocketAddr>>,
-    /// The backends that this node relays to. If the node's own call to the cluster IP gets past the socket hooks, it
-    /// goes straight to these. The load balancer could send it back to the node, which would then receive a packet
-    /// from its own address.
+    /// The backends for which the load balancer may call this node. If the node's own call to the cluster IP gets past
+    /// the socket hooks, it goes straight to these. The load balancer could send it back to the node, which would then
+    /// receive a packet from its own address.
     pub relayed: Vec<SocketAddr>,
 }
 
@@ -61,7 +74,9 @@ pub struct Forwarding<'a> {
     /// The only destinations that a forwarded packet may reach without passing the pod network.
     pub own_ports: &'a [HostPort],
     /// The node's addresses on the pod network.
-    pub link_addresses: &'a [IpAddr],
+    pub subnets: &'a [NodeInterfaceSubnet],
+    /// Whether kube-proxy serves the NodePorts and external IPs.
+    pub has_kube_proxy: bool,
     /// If two Services ask for the same address and port, the first one gets it.
     pub services: Vec<&'a ServiceForwarding>,
     /// The ports of the pods that are ready to see their clients' own addresses.
@@ -72,11 +87,22 @@ pub struct Forwarding<'a> {
     pub ranges: &'a [IpNet],
 }
 
-pub(super) fn of_service(service: &Service, plans: &[PortPlan<'_>], view: &ClusterView) -> Option<ServiceForwarding> {
+pub(super) fn of_service(
+    service: &Service,
+    plans: &[PortPlan<'_>],
+    kuryr_lb: Option<&KuryrLoadBalancer>,
+    view: &ClusterView,
+) -> Option<ServiceForwarding> {
     let plans = &plans[..plans.len().min(2 * MAX_PORTS)];
     let mut addresses = external_addresses(service, view);
     addresses.truncate(MAX_RULES / plans.len().max(1));
     let has_load_balancer = service.needs_load_balancer(view.cluster.load_balancers);
+    let membership = kuryr_lb.filter(|_| service.is_load_balancer()).map(|kuryr_lb| Membership {
+        // The same load balancer serves the cluster IP, to which source ranges do not apply.
+        source_ranges: source_ranges(service).map(|ranges| [&ranges[..], &view.cluster.ranges].concat()),
+        keeps_clients: kuryr_lb.spec.keeps_clients || service.keeps_client_address(),
+    });
+    let has_local = service.keeps_client_address() || membership.as_ref().is_some_and(|it| it.keeps_clients);
     let port = |PortPlan { cluster_ip, port, endpoints }: &PortPlan<'_>| {
         let protocol = port.protocol;
         let relay_to = |is_it: &dyn Fn(&HostPort) -> bool| {
@@ -88,19 +114,28 @@ pub(super) fn of_service(service: &Service, plans: &[PortPlan<'_>], view: &Clust
             some_of(all, MAX_RULES / plans.len(), &view.node)
         };
         let is_relayed = |backend: &SocketAddr| has_load_balancer && relay_to(&|it| it.address == *backend).is_some();
-        let relayed = Vec::from_iter(endpoints.cluster.iter().copied().filter(is_relayed));
+        let relayed = match membership.is_some() && port.node_port.is_some() {
+            true => reachable(&endpoints.cluster),
+            false => endpoints.cluster.iter().copied().filter(is_relayed).collect(),
+        };
         let is_published = port.node_port.is_some() || !addresses.is_empty();
         (is_published || !relayed.is_empty()).then(|| PortForwarding {
             cluster_ip: *cluster_ip,
             protocol,
             node_port: port.node_port,
             backends: if is_published { reachable(&endpoints.cluster) } else { Vec::new() },
-            local: service.keeps_client_address().then(|| reachable(&endpoints.local)),
+            local: has_local.then(|| reachable(&endpoints.local)),
             relayed,
         })
     };
     let ports = Vec::from_iter(plans.iter().filter_map(port));
-    (!ports.is_empty()).then(|| ServiceForwarding { addresses, ports, affinity_seconds: service.affinity_seconds() })
+    let (affinity_seconds, is_local) = (service.affinity_seconds(), service.keeps_client_address());
+    (!ports.is_empty()).then_some(ServiceForwarding { addresses, ports, affinity_seconds, is_local, membership })
+}
+
+/// `None` allows every client. Ranges that cannot be parsed allow nobody.
+fn source_ranges(service: &Service) -> Option<Vec<IpNet>> {
+    requested_source_ranges(service).map_or(Some(Vec::new()), |ranges| Some(ranges).filter(|it| !it.is_empty()))
 }
 
 /// Returns the ports of this node's pods that should see their clients' own addresses. The replies must come back
@@ -130,7 +165,7 @@ fn external_addresses(service: &Service, view: &ClusterView) -> Vec<ExternalAddr
     // Neutron delivers a floating IP's packets to the load balancer, and never to a node.
     let delivered =
         service.load_balancer_ips.iter().filter(|it| !view.cluster.floating_ips.contains_key(&it.to_string()));
-    let delivered = delivered.filter(|_| service.spec.r#type == "LoadBalancer");
+    let delivered = delivered.filter(|_| service.is_load_balancer());
     let external = service.spec.external_ips.iter().map(|address| (*address, false));
     let named = Vec::from_iter(external.chain(delivered.map(|address| (*address, true))).take(MAX_EXTERNAL_IPS));
     if named.is_empty() {
@@ -150,8 +185,7 @@ fn external_addresses(service: &Service, view: &ClusterView) -> Vec<ExternalAddr
         ranges: &view.cluster.ranges,
         floating_ips: &floating_ips,
     };
-    // Ranges that cannot be parsed allow nobody.
-    let source_ranges = requested_source_ranges(service).map_or(Some(Vec::new()), |it| (!it.is_empty()).then_some(it));
+    let source_ranges = source_ranges(service);
     let address = |(address, is_load_balancer): (IpAddr, bool)| {
         let is_granted = match translation(address, service.namespace(), &grants, &used) {
             Translation::Everywhere => true,
@@ -192,7 +226,8 @@ pub fn through_load_balancers(node: &str, specs: &[&KuryrLoadBalancerSpec]) -> (
             is_granted: spec.node_addresses.contains(&address),
             source_ranges: None,
         };
-        ServiceForwarding { addresses: spec.external_ips.iter().map(address).collect(), ports, affinity_seconds: None }
+        let addresses = spec.external_ips.iter().map(address).collect();
+        ServiceForwarding { addresses, ports, ..ServiceForwarding::default() }
     };
     let relays = specs.iter().flat_map(|spec| own_relays(spec));
     let relays = relays.map(|relay| HostPort { protocol: relay.protocol, address: relay.to, via: relay.member });

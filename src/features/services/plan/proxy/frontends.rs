@@ -1,19 +1,26 @@
 //! Plans the entries of the socket hooks for one port of a Service.
 //!
 //! External IPs get none. A tenant may write any address there, and would take over other pods' calls to it.
+//! A floating IP does get them, because it comes from the KuryrLoadBalancer, which only the controller writes.
 
 use std::net::{IpAddr, SocketAddr};
 
 use super::PortPlan;
 use super::view::ClusterView;
 use crate::api::frontend::{Frontend, FrontendKey, Scope};
+use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::kuryr_node::NodeInterfaceKind;
 use crate::api::neutron::Family;
 use crate::api::service::{Protocol, Service};
 
 const DISCARD_PORT: u16 = 9;
 
-pub(super) fn of_port(service: &Service, plan: &PortPlan<'_>, view: &ClusterView) -> Vec<(FrontendKey, Frontend)> {
+pub(super) fn of_port(
+    service: &Service,
+    plan: &PortPlan<'_>,
+    kuryr_lb: Option<&KuryrLoadBalancer>,
+    view: &ClusterView,
+) -> Vec<(FrontendKey, Frontend)> {
     let PortPlan { cluster_ip, port, endpoints } = plan;
     let protocol = port.protocol;
     if protocol == Protocol::Sctp {
@@ -41,14 +48,21 @@ pub(super) fn of_port(service: &Service, plan: &PortPlan<'_>, view: &ClusterView
     if !view.leaves_cluster_ips_to_kube_proxy() {
         let internal =
             if service.spec.internal_traffic_policy == "Local" { &endpoints.local } else { &endpoints.cluster };
-        // The node may have no route to a VM that only Neutron's router reaches, but it has one to the load balancer.
-        let is_routed = || internal.iter().all(|backend| has_route(view, backend.ip()));
-        let for_host = (view.interface.is_some() && (!has_load_balancer || is_routed())).then(|| internal.clone());
-        match (for_pods(internal), for_host) {
-            (Some(pods), Some(host)) if pods == host => frontends.push(entry(*cluster_ip, Scope::All, pods)),
-            (pods, host) => {
-                frontends.extend(pods.map(|backends| entry(*cluster_ip, Scope::Pods, backends)));
-                frontends.extend(host.map(|backends| entry(*cluster_ip, Scope::Host, backends)));
+        let public = kuryr_lb.filter(|it| !it.spec.changes_traffic).and_then(KuryrLoadBalancer::public_address);
+        let public = public.filter(|address| address.is_ipv4() == cluster_ip.is_ipv4());
+        // `internalTrafficPolicy` is only about the cluster IP.
+        let public = public.map(|address| ((address, port.port).into(), &endpoints.cluster));
+        for (address, backends) in [(*cluster_ip, internal)].into_iter().chain(public) {
+            // The node may have no route to a VM that only Neutron's router reaches, but it has one to the load
+            // balancer.
+            let is_routed = || backends.iter().all(|backend| has_route(view, backend.ip()));
+            let for_host = (view.interface.is_some() && (!has_load_balancer || is_routed())).then(|| backends.clone());
+            match (for_pods(backends), for_host) {
+                (Some(pods), Some(host)) if pods == host => frontends.push(entry(address, Scope::All, pods)),
+                (pods, host) => {
+                    frontends.extend(pods.map(|backends| entry(address, Scope::Pods, backends)));
+                    frontends.extend(host.map(|backends| entry(address, Scope::Host, backends)));
+                }
             }
         }
     }

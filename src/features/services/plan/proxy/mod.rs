@@ -30,6 +30,7 @@ use self::endpoints::Selection;
 use self::forwarding::ServiceForwarding;
 use self::view::ClusterView;
 use crate::api::frontend::{Frontend, FrontendKey};
+use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::service::{EndpointSlice, Service, ServicePort};
 
 #[derive(Debug, Default)]
@@ -54,7 +55,13 @@ pub fn size_bound(service: &Service, slices: &[&EndpointSlice]) -> usize {
     slices.iter().map(|slice| slice.endpoints.len() * slice.ports.len().min(service.spec.ports.len())).sum()
 }
 
-pub fn plan(service: &Service, slices: &[&EndpointSlice], view: &ClusterView) -> ServicePlan {
+pub fn plan(
+    service: &Service,
+    slices: &[&EndpointSlice],
+    kuryr_lb: Option<&KuryrLoadBalancer>,
+    view: &ClusterView,
+) -> ServicePlan {
+    let kuryr_lb = kuryr_lb.filter(|kuryr_lb| kuryr_lb.is_for(service));
     if !service.is_proxied() {
         return ServicePlan::default();
     }
@@ -72,8 +79,8 @@ pub fn plan(service: &Service, slices: &[&EndpointSlice], view: &ClusterView) ->
         BTreeSet::from_iter(of_first_family.filter(|it| view.is_local(it)).map(|it| it.address)).len()
     };
     ServicePlan {
-        frontends: ports.iter().flat_map(|port| frontends::of_port(service, port, view)).collect(),
-        forwarding: forwarding::of_service(service, &ports, view),
+        frontends: ports.iter().flat_map(|port| frontends::of_port(service, port, kuryr_lb, view)).collect(),
+        forwarding: forwarding::of_service(service, &ports, kuryr_lb, view),
         health_check: service.spec.health_check_node_port.map(|port| (port, local_endpoints())),
     }
 }

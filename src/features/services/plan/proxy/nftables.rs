@@ -1,16 +1,17 @@
 //! Generates the nftables table that forwards packets to backends. Only addresses, numbers and protocol names go into
 //! it, so no text that a user wrote can reach nft.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 
-use super::forwarding::{Forwarding, PortForwarding, ServiceForwarding};
+use super::forwarding::{Forwarding, Membership, PortForwarding, ServiceForwarding};
 use super::udp::UdpTargets;
 use crate::api::Mac;
+use crate::api::kuryr_node::NodeInterfaceSubnet;
 use crate::api::nftables::{Table, family_of};
-use crate::api::service::Protocol;
+use crate::api::service::{DEFAULT_NODE_PORTS, Protocol};
 use crate::features::node_network::plan::{FORWARDED_MARK, LINK, REPLY_MARK};
 
 pub const TABLE: &str = "kuryr-services";
@@ -46,6 +47,8 @@ struct Chains {
 struct Builder {
     table: Table,
     entries: BTreeMap<(Destination, Protocol), Chains>,
+    /// The chain that checks the source of each packet from a load balancer, by the packet's destination.
+    source_checks: BTreeMap<(SocketAddr, Protocol), String>,
     udp: UdpTargets,
 }
 
@@ -60,9 +63,15 @@ pub fn table(forwarding: &Forwarding<'_>) -> (Table, UdpTargets) {
         });
     }
     for service in &forwarding.services {
-        service.ports.iter().for_each(|port| builder.add_port(service, port));
+        if let Some(membership) = &service.membership {
+            service.ports.iter().for_each(|port| builder.add_member(forwarding, service, membership, port));
+        }
+        if !forwarding.has_kube_proxy {
+            service.ports.iter().for_each(|port| builder.add_port(service, port));
+        }
     }
-    builder.add_dispatch();
+    builder.add_dispatch(forwarding);
+    builder.add_source_checks();
     builder.add_udp_replies(forwarding);
     builder.add_routing(forwarding);
     builder.add_sources(forwarding);
@@ -176,6 +185,48 @@ impl Builder {
         }
     }
 
+    /// Adds the entry for the calls that the Service's load balancer sends to this node.
+    fn add_member(
+        &mut self,
+        forwarding: &Forwarding<'_>,
+        service: &ServiceForwarding,
+        membership: &Membership,
+        port: &PortForwarding,
+    ) {
+        let subnet = forwarding.subnets.iter().find(|it| it.address.is_ipv4() == port.cluster_ip.is_ipv4());
+        let Some(member) = subnet.map(|it| it.forwarding_address).zip(port.node_port).map(SocketAddr::from) else {
+            return;
+        };
+        let (kind, backends) = match port.local.as_ref().filter(|_| membership.keeps_clients) {
+            Some(local) => ("local", local),
+            None => ("cluster", &port.backends),
+        };
+        self.add(Destination::Address(member), port.protocol, &[backends], |table| {
+            let chain = add_choice(table, kind, service, port, backends);
+            Chains { arriving: chain.clone(), own: chain }
+        });
+        if let Some(ranges) = &membership.source_ranges {
+            let (ip, _) = family_of(member.ip());
+            let allowed = set_of(ranges, member.ip()).map(|ranges| format!("{ip} saddr {ranges} return"));
+            let chain = format!("clients-of-{}", name_of(port.cluster_ip, port.protocol));
+            self.table.add_chain(&chain, "", allowed.into_iter().chain(["drop".into()]));
+            self.source_checks.entry((member, port.protocol)).or_insert(chain);
+        }
+    }
+
+    /// Checks every packet and not only a connection's first, so that narrower ranges also end the open connections.
+    fn add_source_checks(&mut self) {
+        let mut by_family = BTreeMap::<_, Vec<_>>::new();
+        for ((member, protocol), chain) in &self.source_checks {
+            let element = format!("{} . {} . {} : jump {chain}", member.ip(), protocol.lower_case(), member.port());
+            by_family.entry(family_of(member.ip()).0).or_default().push(element);
+        }
+        let rules = by_family.into_iter().map(|(ip, elements)| {
+            format!("ct direction original {ip} daddr . meta l4proto . th dport vmap {{ {} }}", elements.join(", "))
+        });
+        self.table.add_chain("source_ranges", "type filter hook prerouting priority -110", rules);
+    }
+
     fn add_port(&mut self, service: &ServiceForwarding, port: &PortForwarding) {
         let PortForwarding { cluster_ip, protocol, .. } = *port;
         if !port.relayed.is_empty() {
@@ -191,9 +242,9 @@ impl Builder {
         }
         // `externalTrafficPolicy` does not apply to the node's own calls.
         let own = add_choice(&mut self.table, "cluster", service, port, &port.backends);
-        let local = port.local.as_ref().map(|local| add_choice(&mut self.table, "local", service, port, local));
-        let arriving = local.unwrap_or_else(|| own.clone());
-        let backends = [&port.backends[..], port.local.as_deref().unwrap_or_default()];
+        let local = port.local.as_deref().filter(|_| service.is_local);
+        let arriving = local.map_or_else(|| own.clone(), |it| add_choice(&mut self.table, "local", service, port, it));
+        let backends = [&port.backends[..], local.unwrap_or_default()];
         if let Some(node_port) = port.node_port {
             let to = Destination::NodePort { is_ipv4: cluster_ip.is_ipv4(), port: node_port };
             self.add(to, protocol, &backends, |_| Chains { arriving: arriving.clone(), own: own.clone() });
@@ -213,7 +264,7 @@ impl Builder {
     }
 
     /// Adds the chains that find a packet's entry. Their priority puts them ahead of kube-proxy's and portmap's.
-    fn add_dispatch(&mut self) {
+    fn add_dispatch(&mut self, forwarding: &Forwarding<'_>) {
         // The elements of each rule's map, by the rule's place in its chain and the text that precedes the map.
         let [mut arriving, mut own] = [(); 2].map(|()| BTreeMap::<_, Vec<String>>::new());
         for (&(destination, protocol), chains) in &self.entries {
@@ -235,11 +286,12 @@ impl Builder {
                 Destination::ClusterIp(it) => (1, None, Some(by_address("", it))),
                 Destination::NodePort { is_ipv4, port } => {
                     let elsewhere = if is_ipv4 { "ip daddr != 127.0.0.0/8" } else { "ip6 daddr != ::1" };
-                    let rule = (
-                        format!("{elsewhere} fib daddr type local meta l4proto . th dport"),
-                        format!("{protocol} . {port}"),
-                    );
-                    (2, Some(rule.clone()), Some(rule))
+                    let rule = |condition: &str| {
+                        let rule = format!("{condition}{elsewhere} fib daddr type local meta l4proto . th dport");
+                        Some((rule, format!("{protocol} . {port}")))
+                    };
+                    // The security group of the node's port admits NodePorts only for the sake of load balancers.
+                    (3, rule(&format!("iifname != {LINK} ")), rule(""))
                 }
             };
             for (rules, found, chain) in
@@ -249,6 +301,13 @@ impl Builder {
                     rules.entry((place, rule)).or_default().push(format!("{key} : goto {chain}"));
                 }
             }
+        }
+        // A load balancer's call that has no entry must not reach the plain NodePort, which has no source ranges.
+        for NodeInterfaceSubnet { forwarding_address, .. } in forwarding.subnets {
+            let (ip, _) = family_of(*forwarding_address);
+            let (first, last) = DEFAULT_NODE_PORTS.into_inner();
+            let rule = format!("{ip} daddr {forwarding_address} meta l4proto {{ tcp, udp, sctp }} th dport");
+            arriving.insert((2, rule), vec![format!("{first}-{last} : drop")]);
         }
         let rules = |maps: BTreeMap<(u8, String), Vec<String>>| {
             maps.into_iter().map(|((_, rule), elements)| format!("{rule} vmap {{ {} }}", elements.join(", ")))
@@ -263,7 +322,8 @@ impl Builder {
     /// A UDP server that listens on all addresses answers a pod from one of the node's addresses on the pod network,
     /// whichever address the request was translated to. This restores that address, so that conntrack knows the reply.
     fn add_udp_replies(&mut self, forwarding: &Forwarding<'_>) {
-        let sources = Vec::from_iter(forwarding.link_addresses.iter().copied().map(IpNet::from));
+        let addresses = forwarding.subnets.iter().flat_map(|subnet| [subnet.address, subnet.forwarding_address]);
+        let sources = Vec::from_iter(addresses.map(IpNet::from));
         let rules = forwarding.relays.iter().filter(|relay| relay.protocol == Protocol::Udp).filter_map(|relay| {
             let (server, port) = (relay.address.ip(), relay.address.port());
             let (ip, _) = family_of(server);
@@ -301,15 +361,28 @@ impl Builder {
     /// The table `kuryr` replaces the source of all that goes to the pod network. One of these chains comes before it,
     /// and the other after.
     fn add_sources(&mut self, forwarding: &Forwarding<'_>) {
-        let keep = to_ports(forwarding.keeping_clients).into_iter().filter_map(|(backend, to_pod)| {
+        let mut keep = Vec::new();
+        for (backend, to_pod) in to_ports(forwarding.keeping_clients) {
             let (ip, _) = family_of(backend);
+            let forwarded = format!("oifname {LINK} ct status dnat fib saddr type != local {to_pod}");
             // A client outside must not pass for a pod, which NetworkPolicies may trust.
-            let from_outside = format!(
-                "iifname != {LINK} fib saddr type != local {ip} saddr != {}",
-                set_of(forwarding.ranges, backend)?
+            keep.extend(
+                set_of(forwarding.ranges, backend).map(|ranges| {
+                    format!("iifname != {LINK} {ip} saddr != {ranges} {forwarded} snat {ip} to {ip} saddr")
+                }),
             );
-            Some(format!("oifname {LINK} ct status dnat {from_outside} {to_pod} snat {ip} to {ip} saddr"))
-        });
+            // A load balancer may lead a pod to itself. The pod would drop a packet from its own address, but it always
+            // admits its node.
+            let from_load_balancer = format!("iifname {LINK} ct mark & {FORWARDED_MARK:#x} != 0 {forwarded}");
+            let pods =
+                forwarding.keeping_clients.iter().map(|(it, _)| it.ip()).filter(|it| it.is_ipv4() == backend.is_ipv4());
+            let pairs =
+                Vec::from_iter(BTreeSet::from_iter(pods).into_iter().map(|pod| format!("{pod} . {pod}"))).join(", ");
+            keep.extend(forwarding.subnets.iter().filter(|it| it.address.is_ipv4() == backend.is_ipv4()).map(|it| {
+                format!("{from_load_balancer} {ip} saddr . {ip} daddr {{ {pairs} }} snat {ip} to {}", it.address)
+            }));
+            keep.push(format!("{from_load_balancer} snat {ip} to {ip} saddr"));
+        }
         self.table.add_chain("keep_clients", "type nat hook postrouting priority 90", keep);
         let to_api_server = format!("ct mark & {FORWARDED_MARK:#x} != 0 oifname != lo masquerade");
         self.table.add_chain("sources", "type nat hook postrouting priority 96", [to_api_server]);

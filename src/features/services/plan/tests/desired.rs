@@ -35,7 +35,8 @@ fn a_cluster_keeps_the_provider_of_its_load_balancers_unless_another_is_named() 
         settings.provider = located(named.map(Into::into));
         let for_new = with_provider_in_use(&settings, &offered, in_use.iter().copied());
         let (provider, _) = choose_provider(&for_new, &offered, None).unwrap();
-        let capabilities = Capabilities { provider, subnets: Vec::new(), external: Ok(external()) };
+        let capabilities =
+            Capabilities { provider, subnets: Vec::new(), open_pod_ports: Vec::new(), external: Ok(external()) };
         let of_ovn_balancer = capabilities.with_existing_provider("ovn", &settings).provider;
         format!("{}, {} {}", capabilities.provider.name, of_ovn_balancer.name, of_ovn_balancer.algorithm)
     };
@@ -107,8 +108,8 @@ fn every_ignored_field_gets_a_notice() {
     assert_eq!(local.notices(), "");
     for (case, expected) in [
         (
-            local.clone().spec(json!({"type": "LoadBalancer"})),
-            "externalTrafficPolicy: Local is ignored for the floating IP",
+            on("amphora").spec(json!({"type": "LoadBalancer", "externalTrafficPolicy": "Local"})),
+            "the backends see the amphora",
         ),
         (
             local.clone().spec(json!({"ports": [{"port": 9, "protocol": "SCTP"}]})),
@@ -116,7 +117,7 @@ fn every_ignored_field_gets_a_notice() {
         ),
         (local.with(|it| it.settings.socket_hooks = false), "trafficDistribution"),
         (on("ovn").annotated("kuryr.openstack.org/load-balancer", "maybe"), "true or false"),
-        (on("ovn").annotated(CLIENT_TIMEOUT_ANNOTATION, "5"), "no idle timeouts"),
+        (on("ovn").annotated(CLIENT_TIMEOUT_ANNOTATION, "5"), "has no timeouts"),
         (on("amphora").annotated(CLIENT_TIMEOUT_ANNOTATION, "5s"), "milliseconds"),
         (ovn(affinity.clone()), "65535 s"),
         (on("amphora").spec(affinity), "timeoutSeconds"),
@@ -158,7 +159,7 @@ fn a_floating_ip_needs_our_class_and_source_ranges_that_can_be_enforced() {
     ] {
         assert_eq!(case.plan().floating_ip, desired, "{}", case.service);
     }
-    let allowed = public("amphora").spec(ranges()).plan().source_ranges;
+    let allowed = public("amphora").spec(ranges()).plan().listeners.remove(0).source_ranges;
     assert_eq!(json!(allowed), json!(["10.96.0.0/16", "10.244.0.0/16", "198.51.100.0/24"]));
 }
 
@@ -176,7 +177,7 @@ fn the_digest_follows_the_plan_and_not_the_order_of_slices() {
 fn network_policies_restrict_the_listeners_only_on_a_proxy() {
     let admitted = |case: Case| {
         let allowed = from(json!(["10.96.0.7/32", "10.244.0.5/32", "198.51.0.0/16"]));
-        let case = case.with(|case| case.allowed_clients = [((Protocol::Tcp, 80), allowed)].into());
+        let case = case.with(|case| case.restrictions.allowed_clients = [((Protocol::Tcp, 80), allowed)].into());
         json!(case.plan().listeners[0].allowed_cidrs)
     };
     assert_eq!(admitted(on("ovn")), json!([]));
@@ -187,7 +188,7 @@ fn network_policies_restrict_the_listeners_only_on_a_proxy() {
 
 #[test]
 fn a_backend_on_an_unrouted_subnet_is_a_member_and_gets_a_warning() {
-    let case = on("ovn").ready(&["10.1.0.5"]).with(|case| case.unrouted = from(json!(["10.1.0.0/24"])));
+    let case = on("ovn").ready(&["10.1.0.5"]).with(|case| case.backends.unrouted = from(json!(["10.1.0.0/24"])));
     assert_eq!(case.members(), ["10.1.0.5:8080"]);
     assert!(case.notices().starts_with("MemberNotRouted: Endpoints in 10.1.0.0/24"), "{}", case.notices());
 }

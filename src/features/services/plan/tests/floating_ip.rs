@@ -3,9 +3,12 @@
 use serde_json::json;
 
 use super::{external, mark};
+use crate::api::mark::Mark;
 use crate::api::neutron::FloatingIp;
 use crate::config::GrantList;
-use crate::shared::floating_ip::plan::{FloatingIpInputs, FloatingIpSpec, plan_with_grants, status_entry};
+use crate::shared::floating_ip::plan::{
+    FloatingIpInputs, FloatingIpSpec, Handover, Inherited, plan_with_grants, status_entry,
+};
 use crate::shared::plan::grants::NamespaceGrants;
 use crate::testing::{from, id};
 
@@ -23,6 +26,16 @@ fn exactly(number: u8) -> FloatingIpSpec {
 /// Describes the plan in words. With `Some`, the first of `found` is recorded, and the flag says whether Kuryr
 /// allocated it. Only 203.0.113.2 is granted to the Service's namespace.
 fn outcome(desired: FloatingIpSpec, found: &[FloatingIp], recorded: Option<bool>, published: &[&str]) -> String {
+    outcome_with(&Handover::default(), desired, found, recorded, published)
+}
+
+fn outcome_with(
+    handover: &Handover,
+    desired: FloatingIpSpec,
+    found: &[FloatingIp],
+    recorded: Option<bool>,
+    published: &[&str],
+) -> String {
     let recorded = recorded.map(|is_allocated| status_entry(&found[0], is_allocated));
     let port = id("vip");
     let project = id("project");
@@ -33,13 +46,23 @@ fn outcome(desired: FloatingIpSpec, found: &[FloatingIp], recorded: Option<bool>
     let project = Some(&project);
     let items = [("shop", "203.0.113.2"), ("rival", "203.0.113.3")].map(|(to, what)| (to.into(), what.into()));
     let list = GrantList { option: "floating_ips", items: items.into() };
-    let situation =
-        FloatingIpInputs { desired: &desired, found, recorded, port, mark: &mark, project, published: &published };
+    let situation = FloatingIpInputs {
+        desired: &desired,
+        found,
+        recorded,
+        port,
+        mark: &mark,
+        project,
+        published: &published,
+        handover,
+    };
     let plan = plan_with_grants(&situation, NamespaceGrants { list: &list, namespace: "shop" });
-    let words = (plan.delete.iter().map(|id| format!("delete {id}")))
+    let words = (plan.hand_over.iter().map(|(id, text)| format!("{id} becomes {text}")))
         .chain(plan.detach.iter().map(|id| format!("detach {id}")))
         .chain(plan.allocate.map(|_| "allocate".into()))
-        .chain(plan.attach.map(|id| format!("attach {id}")))
+        .chain(plan.attach.map(|ip| format!("attach {}", ip.id)))
+        .chain(plan.describe.map(|text| format!("describe as {text}")))
+        .chain(plan.delete.iter().map(|id| format!("delete {id}")))
         .chain(plan.warning.map(|it| it.reason.into()));
     Vec::from_iter(words).join(", ")
 }
@@ -67,7 +90,10 @@ fn our_floating_ip_is_deleted_and_a_users_is_only_detached() {
 
 #[test]
 fn a_named_floating_ip_is_used_only_if_it_is_free_and_in_our_project() {
-    assert_eq!(outcome(exactly(2), &[ip(1, OURS, Some("vip")), ip(2, "", None)], None, &[]), "delete ip1, attach ip2");
+    assert_eq!(
+        outcome(exactly(2), &[ip(1, OURS, Some("vip")), ip(2, "", None)], None, &[]),
+        "detach ip1, attach ip2, delete ip1"
+    );
     let elsewhere = FloatingIp { project_id: "other".into(), ..ip(2, "", None) };
     for taken in [ip(2, "", Some("vm")), ip(2, "kuryr cluster=here service=other", None), elsewhere] {
         assert_eq!(outcome(exactly(2), &[ip(1, OURS, Some("vip")), taken], None, &[]), "NoFloatingIP");
@@ -115,4 +141,50 @@ fn an_internal_service_loses_its_floating_ip_and_shows_its_cluster_ip() {
         json!(FloatingIpSpec::Internal.status_addresses(None, &super::on("ovn").plan().vips)),
         json!(["10.96.0.7"])
     );
+}
+
+#[test]
+fn a_kept_floating_ip_is_never_deleted_and_needs_no_grant_in_its_namespace() {
+    let plan = |keeps, desired, found, recorded| {
+        let handover = Handover { kept_description: Some("kept".into()), keeps, ..Handover::default() };
+        outcome_with(&handover, desired, &Vec::from_iter(found), recorded, &[])
+    };
+    let any = || FloatingIpSpec::Any(external());
+    let attached = |description| Some(ip(1, description, Some("vip")));
+    assert_eq!(plan(true, any(), None, None), "allocate, describe as kept");
+    assert_eq!(plan(true, any(), attached(OURS), Some(true)), "describe as kept");
+    assert_eq!(plan(true, any(), attached("a user's"), Some(false)), "");
+    assert_eq!(plan(true, FloatingIpSpec::Internal, attached(OURS), Some(true)), "ip1 becomes kept, detach ip1");
+    assert_eq!(plan(false, FloatingIpSpec::None, attached("kept"), Some(true)), "detach ip1");
+    assert_eq!(plan(false, any(), attached("kept"), Some(true)), format!("describe as {OURS}"));
+    assert_eq!(plan(false, exactly(1), Some(ip(1, "kept", None)), None), "attach ip1");
+}
+
+#[test]
+fn a_shared_floating_ip_passes_to_the_next_service_and_is_not_deleted() {
+    let next = "kuryr cluster=here service=next";
+    let handover = Handover { successor: Some((id("ip1"), Mark::parse(next).unwrap())), ..Handover::default() };
+    let end = |description| {
+        outcome_with(&handover, FloatingIpSpec::None, &[ip(1, description, Some("vip"))], Some(true), &[])
+    };
+    assert_eq!([OURS, ""].map(end), [format!("ip1 becomes {next}, detach ip1"), "detach ip1".into()]);
+
+    let theirs = ip(2, next, Some("their-vip"));
+    let shared = FloatingIpSpec::Shared(status_entry(&theirs, true));
+    assert_eq!(outcome(shared, &[ip(1, OURS, Some("vip")), theirs], Some(true), &[]), "delete ip1");
+}
+
+#[test]
+fn an_inherited_floating_ip_is_taken_from_its_port_and_marked_only_if_it_was_allocated() {
+    let take = |is_allocated| {
+        let handover = Handover { inherited: Some(Inherited { id: id("ip1"), is_allocated }), ..Handover::default() };
+        outcome_with(&handover, exactly(1), &[ip(1, "", Some("old-vip"))], None, &[])
+    };
+    assert_eq!([true, false].map(take), [format!("attach ip1, describe as {OURS}"), "attach ip1".into()]);
+}
+
+#[test]
+fn an_address_from_another_network_is_allocated_before_the_old_one_is_deleted() {
+    let found = [ip(1, OURS, Some("vip"))];
+    assert_eq!(outcome(FloatingIpSpec::New(external()), &found, Some(true), &[]), "detach ip1, allocate, delete ip1");
 }

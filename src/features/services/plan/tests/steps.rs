@@ -7,9 +7,9 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::{Case, mark, on};
+use super::{Case, mark, on, published};
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
-use crate::api::octavia::{EarlierTree, LoadBalancerTree, Member, Pool, Request};
+use crate::api::octavia::{EarlierTree, HealthMonitor, LoadBalancerTree, Member, Pool, Request};
 use crate::features::services::plan::annotations::CLIENT_TIMEOUT_ANNOTATION;
 use crate::features::services::plan::kuryr_load_balancer;
 use crate::features::services::plan::repairs::Repairs;
@@ -20,8 +20,8 @@ use crate::testing::from;
 
 /// Holds every Octavia object as a JSON row, with its `kind` and its `parent`.
 #[derive(Clone, Default)]
-struct Model {
-    rows: Vec<Value>,
+pub(super) struct Model {
+    pub rows: Vec<Value>,
     created: usize,
 }
 
@@ -51,7 +51,7 @@ impl Model {
         each("members").for_each(|member| self.add("member", &id, member));
     }
 
-    fn apply(&mut self, Request { method, path, body }: Request<'_>) {
+    pub(super) fn apply(&mut self, Request { method, path, body }: Request<'_>) {
         let body = body.unwrap_or_default();
         match (method.as_str(), &path[..]) {
             ("POST", ["loadbalancers"]) => {
@@ -61,6 +61,9 @@ impl Model {
             ("POST", ["listeners"]) => self.add("listener", &body["listener"]["loadbalancer_id"], &body["listener"]),
             ("POST", ["pools"]) => self.add("pool", &body["pool"]["listener_id"], &body["pool"]),
             ("POST", ["pools", pool, "members"]) => self.add("member", &json!(pool), &body["member"]),
+            ("POST", ["healthmonitors"]) => {
+                self.add("monitor", &body["healthmonitor"]["pool_id"], &body["healthmonitor"])
+            }
             ("PUT", ["pools", pool, "members"]) => {
                 self.rows.retain(|row| row["parent"] != *pool);
                 body["members"].as_array().unwrap().iter().for_each(|it| self.add("member", &json!(pool), it));
@@ -75,7 +78,7 @@ impl Model {
         }
     }
 
-    fn tree(&self) -> Option<LoadBalancerTree> {
+    pub(super) fn tree(&self) -> Option<LoadBalancerTree> {
         let listener = |row: &Value| {
             let mut row = row.clone();
             row["default_pool_id"] = json!(self.all("pool").find(|it| it["parent"] == row["id"]).map(|it| &it["id"]));
@@ -83,7 +86,14 @@ impl Model {
         };
         let pool = |row: &Value| {
             let members = self.all("member").filter(|it| it["parent"] == row["id"]).cloned().map(from).collect();
-            Pool { members, ..from(row.clone()) }
+            let monitor: Option<HealthMonitor> =
+                self.all("monitor").find(|it| it["parent"] == row["id"]).cloned().map(from);
+            Pool {
+                members,
+                healthmonitor_id: monitor.as_ref().map(|it| it.id.to_string()),
+                monitor,
+                ..from(row.clone())
+            }
         };
         Some(LoadBalancerTree {
             load_balancer: from(self.all("balancer").next()?.clone()),
@@ -107,7 +117,7 @@ impl Model {
     }
 }
 
-fn serving(case: &Case) -> Model {
+pub(super) fn serving(case: &Case) -> Model {
     let mut model = Model::default();
     model.converge(case);
     model
@@ -131,6 +141,38 @@ fn on_ovn_removals_go_first_unless_that_empties_the_pool() {
     assert_eq!(change("ovn"), ["DELETE members", "POST members", "DELETE members", "POST members"]);
     assert_eq!(change("amphora"), ["PUT members"]);
     assert_eq!(serving(&with_pods("ovn", [1])).converge(&on("ovn")), ["DELETE members"]);
+}
+
+#[test]
+fn members_that_still_answer_go_only_after_their_replacements_have_come() {
+    let nodes = published("ovn").pods_on(&[1, 2]);
+    let mut model = serving(&nodes.clone().with(|it| it.settings.balancers.nodes_as_members = false));
+    assert_eq!(model.converge(&nodes), [["POST members"; 3].as_slice(), &["DELETE members"; 2]].concat());
+    assert_eq!(model.converge(&published("ovn").pods_on(&[3])), [""; 0]);
+}
+
+#[test]
+fn a_health_monitor_on_ovn_waits_until_each_member_names_its_own_subnet() {
+    let monitored = published("ovn").asking("enable-health-monitor", "true");
+    let mut model = serving(&published("ovn"));
+    let one_by_one = ["DELETE members", "POST members"].repeat(3);
+    assert_eq!(model.converge(&monitored), [&one_by_one[..], &["POST healthmonitors"]].concat());
+    let slower = monitored.asking("health-monitor-delay", "9");
+    assert_eq!(model.converge(&slower), ["DELETE healthmonitors", "POST healthmonitors"]);
+    assert_eq!(model.converge(&published("ovn")), ["DELETE healthmonitors"]);
+}
+
+#[test]
+fn a_listener_or_pool_with_another_protocol_is_replaced_and_other_settings_are_changed_in_place() {
+    let plain = published("amphora");
+    let change = |name, value| serving(&plain).converge(&plain.clone().asking(name, value));
+    assert_eq!(change("proxy-protocol", "v2"), ["DELETE pools", "POST pools", "PUT members"]);
+    assert_eq!(change("x-forwarded-for", "true")[..2], ["DELETE listeners", "DELETE pools"]);
+    assert_eq!(change("lb-method", "source_ip"), ["PUT pools"]);
+    for name in ["connection-limit", "timeout-member-connect", "timeout-tcp-inspect"] {
+        assert_eq!(change(name, "70"), ["PUT listeners"]);
+        assert_eq!(serving(&plain.clone().asking(name, "70")).converge(&plain), ["PUT listeners"]);
+    }
 }
 
 #[test]
@@ -339,9 +381,9 @@ proptest! {
             let pool = tree.pool_of(listener).unwrap();
             let targets = BTreeSet::from_iter(pool.members.iter().map(|member| member.target()));
             prop_assert!(targets.iter().eq(desired_listener.members.keys()) && targets.len() == pool.members.len());
-            prop_assert_eq!(&pool.session_persistence, &desired.persistence);
-            prop_assert!(listener.allowed_cidrs.iter().eq(&desired.source_ranges));
-            let timeout = desired.client_timeout.filter(|_| listener.protocol == "TCP");
+            prop_assert_eq!(&pool.session_persistence, &desired_listener.persistence);
+            prop_assert!(listener.allowed_cidrs.iter().eq(&desired_listener.source_ranges));
+            let timeout = desired_listener.settings.as_ref().and_then(|settings| settings.client_timeout);
             prop_assert_eq!(listener.timeout_client_data, timeout);
         }
     }

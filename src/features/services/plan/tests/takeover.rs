@@ -59,7 +59,7 @@ fn affinity_is_dropped_only_for_an_unmarked_ovn_load_balancer() {
         let balancer = json!({"id": "lb", "provisioning_status": "ACTIVE", "operating_status": "ONLINE",
             "admin_state_up": true, "project_id": "project", "provider": provider, "description": description});
         avoid_affinity_rebuild(&mut desired, &from(balancer));
-        desired.persistence.is_some()
+        desired.listeners[0].persistence.is_some()
     };
     assert!(!has_affinity("ovn", ""));
     assert!(has_affinity("ovn", &mark().to_string()) && has_affinity("amphora", ""));

@@ -42,7 +42,11 @@ fn each_affected_service_is_reported_with_its_remedy() {
         (on("ovn").ready(&["192.0.2.11"]), "Endpoint 192.0.2.11 gets no traffic"),
         (on("ovn").spec(json!({"externalIPs": ["203.0.113.3"]})), "`shop:203.0.113.3` to [grants] floating_ips"),
         (public().spec(json!({"loadBalancerIP": "203.0.113.3"})), "`shop:203.0.113.3` to [grants] floating_ips"),
-        (public().spec(json!({"loadBalancerSourceRanges": ["198.51.100.0/24"]})), "203.0.113.9 is detached"),
+        (
+            public().ready(&["10.244.0.5"]).spec(json!({"loadBalancerSourceRanges": ["198.51.100.0/24"]})),
+            "203.0.113.9 is detached",
+        ),
+        (public().asking("proxy-protocol", "true"), "203.0.113.9 is detached"),
         (public().annotated(INTERNAL_ANNOTATION, "true"), "203.0.113.9 is deleted"),
     ] {
         let found = changes(&case, json!([]));

@@ -11,14 +11,21 @@ use crate::openstack::fields::{Fields, changed, take};
 use crate::openstack::kind::Kind;
 
 const TERMINATED_HTTPS: &str = "TERMINATED_HTTPS";
-const TIMEOUTS: [&str; 2] = ["timeout_client_data", "timeout_member_data"];
-const USUAL_TIMEOUT_MS: u64 = 50_000;
+/// The numbers that a listener has, with Octavia's defaults.
+const LIMITS: [(&str, i64); 5] = [
+    ("timeout_client_data", 50_000),
+    ("timeout_member_data", 50_000),
+    ("timeout_member_connect", 5_000),
+    ("timeout_tcp_inspect", 0),
+    ("connection_limit", -1),
+];
 
 pub fn add(cloud: &mut Cloud, load_balancer: &str, given: &Value) -> Result<String> {
     let defaults = json!({
         "name": "", "description": "", "loadbalancer_id": null, "protocol": null, "protocol_port": null,
         "default_pool_id": null, "allowed_cidrs": null, "insert_headers": {},
-        "timeout_client_data": null, "timeout_member_data": null,
+        "timeout_client_data": null, "timeout_member_data": null, "timeout_member_connect": null,
+        "timeout_tcp_inspect": null, "connection_limit": null,
         "default_tls_container_ref": null, "sni_container_refs": [],
     });
     let mut row = new_part(cloud, Kind::Listener, (Kind::LoadBalancer, load_balancer), defaults, given)?;
@@ -41,7 +48,7 @@ pub fn add(cloud: &mut Cloud, load_balancer: &str, given: &Value) -> Result<Stri
 pub fn updated(cloud: &mut Cloud, old: &Value, changes: &Value) -> Result<Value> {
     let certificates = ["default_tls_container_ref", "sni_container_refs"];
     let others = ["name", "description", "admin_state_up", "tags", "default_pool_id", "allowed_cidrs"];
-    let mut row = changed(old, changes, &[&others[..], &TIMEOUTS, &certificates].concat())?;
+    let mut row = changed(old, changes, &[&others[..], &LIMITS.map(|(name, _)| name), &certificates].concat())?;
     normalize(cloud, &mut row)?;
     tree::set_pools_listener(cloud, old.optional("default_pool_id"), None)?;
     tree::set_pools_listener(cloud, row.optional("default_pool_id"), Some(row.id()))?;
@@ -92,8 +99,8 @@ fn missing_certificate<'a>(cloud: &Cloud, listener: &'a Value) -> Option<&'a str
 
 /// Checks a new or changed listener, and puts Octavia's defaults where it has null.
 fn normalize(cloud: &Cloud, row: &mut Value) -> Result<()> {
-    for name in TIMEOUTS {
-        row[name] = row[name].as_u64().unwrap_or(USUAL_TIMEOUT_MS).into();
+    for (name, default) in LIMITS {
+        row[name] = row[name].as_i64().unwrap_or(default).into();
     }
     row["sni_container_refs"] = row.items("sni_container_refs").into();
     if row.items("allowed_cidrs").is_empty() {

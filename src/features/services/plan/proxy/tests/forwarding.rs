@@ -16,6 +16,7 @@ fn tables(cases: &[&Case]) -> (Table, UdpTargets) {
     table(&Forwarding {
         relays: &view.relays,
         own_ports: &view.own_ports,
+        subnets: &view.interface.as_ref().unwrap().subnets,
         services: planned.iter().collect(),
         ..Forwarding::default()
     })
@@ -151,4 +152,34 @@ fn a_tracked_udp_connection_is_stale_if_it_began_too_early_or_its_backend_has_le
     assert!(!is_stale(&both, &one, "192.0.2.11:30053", "10.244.0.6:8080"));
     assert!(is_stale(&one, &none, "192.0.2.11:30053", "10.244.0.6:8080"));
     assert!(!is_stale(&one, &none, "192.0.2.11:30053", "10.244.0.9:8080"), "somebody else has translated it");
+}
+
+#[test]
+fn a_load_balancers_call_goes_to_any_backend_unless_the_backends_must_see_the_client() {
+    let backends = |case: &Case, key| rules_for(&tables(&[case]).0, "arriving", key).map(|rules| rules.len());
+    let member = "10.244.0.12 . tcp . 30080";
+    let case = node_port(json!({})).ready("10.244.0.5", "node1").ready("10.244.0.6", "node2");
+    assert_eq!(backends(&case, member), None);
+    let case = case.published();
+    assert_eq!(backends(&case, member), Some(2));
+    let keeping = case.with(|it| it.kuryr_lb.as_mut().unwrap().spec.keeps_clients = true);
+    assert_eq!(backends(&keeping, member), Some(1));
+    assert!(tables(&[&keeping]).0.chains["arriving"].rules.last().unwrap().contains("tcp . 30080 : goto cluster-"));
+}
+
+#[test]
+fn a_load_balancers_clients_must_be_in_the_source_ranges_or_in_the_cluster() {
+    let check = |range: &str| {
+        let (table, _) = tables(&[&node_port(json!({"loadBalancerSourceRanges": [range]})).published()]);
+        let chain = table.chains.get("clients-of-10.96.0.7-tcp-80")?;
+        assert!(
+            table.chains["source_ranges"].rules[0]
+                .contains("10.244.0.12 . tcp . 30080 : jump clients-of-10.96.0.7-tcp-80")
+        );
+        Some(chain.rules.join("; "))
+    };
+    let only_inside = check("office").unwrap();
+    assert!(only_inside.contains("10.244.0.0/16") && only_inside.ends_with("} return; drop"), "{only_inside}");
+    assert_eq!(check("198.51.100.9/24").unwrap(), only_inside.replace(" }", ", 198.51.100.0/24 }"));
+    assert_eq!(check("0.0.0.0/0"), None);
 }

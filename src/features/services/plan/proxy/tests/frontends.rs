@@ -102,3 +102,17 @@ fn the_health_check_counts_the_ready_endpoints_on_the_node() {
     assert_eq!(case.plan().health_check, Some((31000, 0)));
     assert_eq!(case.ready("10.244.0.5", "node1").ready("fd00::5", "node1").plan().health_check, Some((31000, 1)));
 }
+
+#[test]
+fn a_floating_ip_is_translated_while_it_leads_to_the_service_unchanged() {
+    let case = web(json!({"internalTrafficPolicy": "Local"})).ready("10.244.0.6", "node2").published();
+    assert_eq!(case.table(), "10.96.0.7:80/TCP refused; 203.0.113.9:80/TCP to 10.244.0.6:8080");
+    let changes: [fn(&mut crate::api::kuryr_load_balancer::KuryrLoadBalancer); 3] = [
+        |it| it.spec.changes_traffic = true,
+        |it| it.status.is_detached = true,
+        |it| it.spec.service_uid = "an earlier Service".into(),
+    ];
+    for change in changes {
+        assert_eq!(case.clone().with(|it| change(it.kuryr_lb.as_mut().unwrap())).table(), "10.96.0.7:80/TCP refused");
+    }
+}

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use super::view::ClusterView;
 use super::{ServicePlan, plan};
 use crate::api::kuryr_cluster::{KuryrCluster, KuryrClusterSpec};
+use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::kuryr_node::KuryrNode;
 use crate::api::service::EndpointSlice;
 use crate::testing::{STORED_HOST, from};
@@ -20,6 +21,7 @@ struct Case {
     endpoints: Vec<Value>,
     target_port: u16,
     own: KuryrNode,
+    kuryr_lb: Option<KuryrLoadBalancer>,
     cluster: KuryrClusterSpec,
 }
 
@@ -37,6 +39,7 @@ fn web(spec: Value) -> Case {
         target_port: 8080,
         own: from(STORED_HOST.parse().unwrap()),
         cluster: cluster.spec,
+        kuryr_lb: None,
     }
 }
 
@@ -70,6 +73,14 @@ impl Case {
         self
     }
 
+    /// Makes the Service one of type LoadBalancer, with the floating IP 203.0.113.9.
+    fn published(mut self) -> Self {
+        self.service["spec"]["type"] = json!("LoadBalancer");
+        let ip = json!({"ip_id": "ip", "ip_addr": "203.0.113.9", "alloc_method": "pool"});
+        self.kuryr_lb = Some(from(json!({"spec": {"ip": "10.96.0.7"}, "status": {"service_pub_ip_info": ip}})));
+        self
+    }
+
     fn in_namespace(self, namespace: &str) -> Self {
         self.with(|it| it.service["metadata"]["namespace"] = json!(namespace))
     }
@@ -81,7 +92,7 @@ impl Case {
     fn plan(&self) -> ServicePlan {
         let ports = ["TCP", "UDP", "SCTP"].map(|protocol| json!({"port": self.target_port, "protocol": protocol}));
         let slice: EndpointSlice = from(json!({"metadata": {}, "ports": ports, "endpoints": self.endpoints}));
-        plan(&from(self.service.clone()), &[&slice], &self.view())
+        plan(&from(self.service.clone()), &[&slice], self.kuryr_lb.as_ref(), &self.view())
     }
 
     /// Returns the frontends as `kuryrctl explain` shows them.
