@@ -181,7 +181,7 @@ def load_balancer_targets(results: Results) -> list[Target]:
 
 
 def published_targets(results: Results) -> list[Target]:
-    service, direct = (results.median("kuryr", "creation", key) for key in ("service_s", "direct_s"))
+    service, direct = (results.median("kuryr", "creation", key) for key in ("service_s", "when_active_s"))
     changes = {"rollouts": "ten rolling updates", "scale": "a scale from 20 to 3", "drain": "the drain of a node"}
     return [
         Target("First reply from outside: Kuryr / direct calls", ratio(service, direct), 1.25),

@@ -152,10 +152,15 @@ def published(results: Results) -> list[str]:
     kinds = {"nodes": "Nodes as members", "pods": "Pods as members"}
     changes = {"rollouts": "Rolling updates", "scale": "A scale from 20 to 3", "drain": "The drain of a node"}
     rows = [[title, *(failed(members, change) for members in kinds)] for change, title in changes.items()]
-    service, direct = (cell(results.median("kuryr", "creation", key), "{:.2f} s") for key in ("service_s", "direct_s"))
+    ways = {
+        "service_s": "A Service",
+        "when_active_s": "Direct calls",
+        "at_once_s": "Direct calls that do not wait for the load balancer",
+    }
+    times = [[title, cell(results.median("kuryr", "creation", key), "{:.2f} s")] for key, title in ways.items()]
     return [
         table(["Calls that failed", *kinds.values()], rows),
-        f"The first reply from outside comes after {service} with a Service, and after {direct} with direct calls.",
+        table(["", "First reply from outside"], times),
         verdicts(published_targets(results)),
     ]
 

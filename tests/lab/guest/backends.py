@@ -151,6 +151,13 @@ class Octavia:
 
         until(are_active, "the members", 0.25)
 
+    def await_active(self) -> None:
+        def is_active() -> bool | None:
+            found = self._send("GET", f"loadbalancers/{self._made['id']}").json()["loadbalancer"]
+            return found["provisioning_status"] == "ACTIVE" or None
+
+        until(is_active, "the load balancer", 0.05)
+
     def attach_floating_ip(self, network: str) -> str:
         fields = {
             "project_id": self._ids["PROJECT"],

@@ -51,7 +51,7 @@ class Published:
         def create() -> str:
             octavia.one_call(next(ADDRESSES))
             if waits:
-                octavia.await_members()
+                octavia.await_active()
             return octavia.attach_floating_ip(lab_ids()["PUBLIC_NETWORK"])
 
         took = self._time(create)
@@ -61,12 +61,12 @@ class Published:
         return took
 
     def first_replies(self, rounds: int) -> Json:
-        """Takes turns, so that a host whose speed drifts favours neither. The faster way of calling directly counts."""
+        """Takes turns, so that a host whose speed drifts favours none."""
         octavia = Octavia([self.space.pods[name]["status"]["podIP"] for name in self.names])
         seconds: dict[str, list[float]] = {"service": [], "at_once": [], "when_active": []}
         for _ in range(rounds):
             seconds["service"].append(self._with_a_service())
             seconds["at_once"].append(self._with_direct_calls(octavia, waits=False))
             seconds["when_active"].append(self._with_direct_calls(octavia, waits=True))
-        service, *direct = map(statistics.median, seconds.values())
-        return {"quiet": self.caller.was_quiet, "service_s": service, "direct_s": min(direct), "seconds": seconds}
+        medians = {f"{way}_s": statistics.median(times) for way, times in seconds.items()}
+        return {"quiet": self.caller.was_quiet, **medians, "seconds": seconds}

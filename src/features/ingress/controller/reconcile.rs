@@ -111,8 +111,8 @@ impl Pass<'_> {
                 );
             }
             if Scheme::BOTH.into_iter().any(|scheme| !observed.can_enforce(scheme, &desired.listeners)) {
-                let text = "Its class has source ranges, which Kuryr cannot set on a listener that is not its own, so that \
-                            listener does not serve it. Set them on the listener, and remove the annotation.";
+                let text = "Its class has source ranges, which Kuryr cannot set on a listener that is not its own, so \
+                            that listener does not serve it. Set them on the listener, and remove the annotation.";
                 notices.add(UNUSABLE, text);
             }
             if !routing.tls.is_empty() && observed.has_foreign_tls() {

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::ObjectReference;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 use tracing::info;
 
 use super::ServiceReconciler;
@@ -23,6 +23,8 @@ use crate::shared::load_balancer::plan::requests::delete_request;
 /// Octavia creates the VIP port before the load balancer becomes visible. For this long, a port without a load balancer
 /// may therefore belong to a create call that is still running.
 const VIP_PORT_GRACE_PERIOD: Duration = Duration::from_secs(10);
+const USUAL_CREATION_TIME: Duration = Duration::from_secs(1);
+const CREATION_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 pub enum Fetched {
     Absent,
@@ -50,15 +52,36 @@ impl ServiceReconciler<'_> {
         earlier: Option<&EarlierTree>,
     ) -> Result<Fetched, LoadBalancerError> {
         let octavia = &self.clients.octavia;
-        let is_ours = |it: &LoadBalancer| belongs_to_service(it, query.uid, query.kuryr_lb, &self.clients.cluster_id);
-        let recorded = query.kuryr_lb.and_then(KuryrLoadBalancer::load_balancer_id);
-        let search = query.address.map(|address| Search::Address { address, subnet: query.subnet });
-        Ok(match find_load_balancer(octavia, recorded, search, is_ours).await? {
+        Ok(match self.look_up(query).await? {
             Lookup::Absent => Fetched::Absent,
             Lookup::Foreign(other) => Fetched::Foreign(other),
             Lookup::Ours(balancer) if balancer.state.is_pending() => Fetched::Pending(balancer),
             Lookup::Ours(balancer) => Fetched::Unlocked(octavia.fetch_tree(*balancer, earlier).await?.into()),
         })
+    }
+
+    async fn look_up(&self, query: &LoadBalancerQuery<'_>) -> Result<Lookup, LoadBalancerError> {
+        let is_ours = |it: &LoadBalancer| belongs_to_service(it, query.uid, query.kuryr_lb, &self.clients.cluster_id);
+        let recorded = query.kuryr_lb.and_then(KuryrLoadBalancer::load_balancer_id);
+        let search = query.address.map(|address| Search::Address { address, subnet: query.subnet });
+        Ok(find_load_balancer(&self.clients.octavia, recorded, search, is_ours).await?)
+    }
+
+    /// Returns a new load balancer if it becomes active as soon as one of the OVN provider usually does.
+    pub(super) async fn await_active(
+        &self,
+        query: &LoadBalancerQuery<'_>,
+    ) -> Result<Option<LoadBalancer>, LoadBalancerError> {
+        let deadline = Instant::now() + USUAL_CREATION_TIME;
+        while Instant::now() < deadline {
+            sleep(CREATION_POLL_INTERVAL).await;
+            match self.look_up(query).await? {
+                Lookup::Ours(balancer) if balancer.state.is_pending() => {}
+                Lookup::Ours(balancer) if !balancer.state.has_failed() => return Ok(Some(*balancer)),
+                _ => break,
+            }
+        }
+        Ok(None)
     }
 
     /// Returns how long this Service has been waiting, and starts the timer if it is not running yet.

@@ -1,9 +1,9 @@
 //! The reconciler that gives each Service a load balancer in Octavia.
 //!
 //! This file queues Services when something changes, and starts each pass. A pass goes to `reconcile`, which uses
-//! `inputs`, `sharing`, `fetch`, `draining`, `floating_ip` and [`offers`], or to `release` if the load balancer is no longer
-//! needed. The loops in `capabilities`, `drift` and `nodes` run in the background and queue Services too. [`admission`]
-//! and [`proxy`] are independent of the reconciler.
+//! `inputs`, `sharing`, `fetch`, `draining`, `floating_ip` and [`offers`], or to `release` if the load balancer is no
+//! longer needed. The loops in `capabilities`, `drift` and `nodes` run in the background and queue Services too.
+//! [`admission`] and [`proxy`] are independent of the reconciler.
 
 pub mod admission;
 mod capabilities;

@@ -137,6 +137,9 @@ impl ServiceReconciler<'_> {
                 None => self.execute_step(service, &desired, step, &spec).await?,
             };
         }
+        if let Some(kuryr_lb) = kuryr_lb.as_ref().filter(|_| matches!(step, Some(Step::Create))) {
+            self.publish_early(service, &desired, &query, kuryr_lb).await?;
+        }
         let is_staying = !matches!(step, Some(Step::Rebuild(..)));
         let Some(tree) = tree.as_ref().filter(|_| is_staying) else { return Ok(outcome) };
         // A floating IP that has clients elsewhere is moved only to a complete load balancer.
@@ -188,6 +191,28 @@ impl ServiceReconciler<'_> {
 
     fn is_provider_configured(&self) -> bool {
         self.settings.services.balancers.provider.value.is_some()
+    }
+
+    /// Attaches the floating IP as soon as a new load balancer is active. The OVN provider would miss it any earlier.
+    async fn publish_early(
+        &self,
+        service: &Service,
+        desired: &DesiredLoadBalancer,
+        query: &LoadBalancerQuery<'_>,
+        kuryr_lb: &KuryrLoadBalancer,
+    ) -> Result<(), LoadBalancerError> {
+        // An address that the Service shares so far has clients, so it moves only to a complete load balancer.
+        if !desired.is_published_early() || kuryr_lb.status.is_shared {
+            return Ok(());
+        }
+        let Some(balancer) = self.await_active(query).await? else { return Ok(()) };
+        let mut status = kuryr_lb.status.clone();
+        let published = match self.reconcile_floating_ip(service, desired, &balancer, &mut status).await? {
+            true => self.publish(service, desired, &kuryr_lb.status, &mut status).await,
+            false => Ok(()),
+        };
+        self.write_kuryr_lb(service, Some(kuryr_lb.clone()), &kuryr_lb.spec, &status).await?;
+        published
     }
 
     /// Removes the floating IP from a Service that must no longer be public, without waiting for Octavia to finish

@@ -169,6 +169,15 @@ impl DesiredLoadBalancer {
         self
     }
 
+    /// Whether a new load balancer gets its floating IP while the OVN provider is still adding the first member, which
+    /// saves seconds. The provider's writes for the two may overwrite each other, but each further member corrects
+    /// that. So there must be one, and it must be left out of the create call.
+    pub fn is_published_early(&self) -> bool {
+        let is_public = matches!(self.floating_ip, FloatingIpSpec::Any(_) | FloatingIpSpec::Exactly(_));
+        let members = self.listeners.iter().flat_map(|it| it.members.keys()).filter(|target| target.is_ipv4());
+        is_public && self.provider.is_ovn() && !self.is_moving_over && members.count() > 1
+    }
+
     /// Adds a notice for each setting that the load balancer lacks, and that Octavia takes only when it creates one.
     pub fn report_fixed_settings(&mut self, balancer: &LoadBalancer) {
         let flavor = ("flavor-id", self.flavor.as_ref().map(Id::as_str), &balancer.flavor_id);

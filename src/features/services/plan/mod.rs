@@ -7,7 +7,8 @@
 //! are replaced. The controller plans again after every call, so changes that arrive in the meantime are merged.
 //!
 //! [`floating_source`] picks the network of a floating IP, [`status`] says what the Service's status shows,
-//! [`draining`] keeps the connections of removed members open, and [`cloud_provider`] recognises what cloud-provider-openstack has left.
+//! [`draining`] keeps the connections of removed members open, and [`cloud_provider`] recognises what
+//! cloud-provider-openstack has left.
 //!
 //! [`kuryr_load_balancer`] builds the custom resource, [`ownership`] recognises our load balancers, and [`takeover`]
 //! handles those of the Python Kuryr. [`admission`] serves the admission policy, [`udp_flows`] serves the daemon, and

@@ -109,6 +109,7 @@ fn children(desired: &DesiredLoadBalancer) -> Value {
     let whole_pool = |(index, desired_listener): (usize, &DesiredListener)| {
         let limit = match is_ovn {
             false => usize::MAX,
+            true if desired.is_published_early() => usize::from(index == 0),
             true if index < pools_with_members => members_per_family,
             true => 0,
         };

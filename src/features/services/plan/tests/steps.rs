@@ -152,6 +152,15 @@ fn members_that_still_answer_go_only_after_their_replacements_have_come() {
 }
 
 #[test]
+fn a_floating_ip_is_attached_early_only_if_a_member_is_added_afterwards() {
+    let local = |nodes| published("ovn").pods_on(nodes).spec(json!({"externalTrafficPolicy": "Local"}));
+    let closed = published("ovn").asking("proxy-protocol", "true");
+    let outcome = |case: Case| (case.plan().is_published_early(), Model::default().converge(&case).len());
+    assert_eq!([local(&[1, 2]), published("ovn")].map(outcome), [(true, 2), (true, 3)]);
+    assert_eq!([local(&[1]), closed, published("amphora")].map(outcome), [(false, 1); 3]);
+}
+
+#[test]
 fn a_health_monitor_on_ovn_waits_until_each_member_names_its_own_subnet() {
     let monitored = published("ovn").asking("enable-health-monitor", "true");
     let mut model = serving(&published("ovn"));
