@@ -9,6 +9,7 @@ from support.installs import only
 from support.lab import CONF, NODES, SERVICES, SHARE, attempt, kubectl, kuryrctl, neutron, octavia, sh, until
 from support.pods import Host, Pods, RunningPing, running_stream, template
 from support.policies import labelled
+from support.published import await_nodes
 from support.rollouts import Deployment, steady_calls
 from support.services import NEIGHBOUR, NODE_ADDRESSES, Services
 
@@ -89,6 +90,7 @@ def test_an_upgrade_rebuilds_nothing_and_cuts_no_traffic():
     ]
     services.settled("rolling")
     before, ports = resources(), ports_of(pods, "web", "client", "stranger")
+    replaced = {f"members {it['id']}" for name in ("web", "private") for it in services.status(name)["members"]}
 
     (SHARE / "new").mkdir()
     for package in "common", "controller", "daemon":
@@ -118,9 +120,12 @@ def test_an_upgrade_rebuilds_nothing_and_cuts_no_traffic():
             until(lambda it=newcomer: it.echoes(cluster_ip, 1), "a new pod to call the Service")
         until(policies.are_applied, "the policy to be applied")
         until(lambda: not outside.echoes(exposed, 1), "the internal Service to lose its floating IP")
+        # The open connection from outside has to outlast this change of members.
+        for name in "web", "private":
+            await_nodes(services, "node1", name=name)
         until(lambda: kuryrctl("status")[0] == 0, "`kuryrctl status` to be content")
 
-    assert before <= resources()
+    assert before - resources() == replaced
     assert ports_of(pods, "web", "client", "stranger") == ports
     assert services.ingress() == [floating_ip]
     assert client.echoes(web.addresses[0]) and not stranger.echoes(web.addresses[0], 1)

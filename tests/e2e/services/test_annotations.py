@@ -99,6 +99,7 @@ def test_a_health_monitor_takes_a_silent_node_out_before_kubernetes_notices(pods
         pace = {"health_monitor_delay": "2", "health_monitor_timeout": "1", "health_monitor_max_retries": "2"}
         annotate(services, enable_health_monitor="true", health_monitor_max_retries_down="2", **pace)
         until(lambda: monitors() == [["TCP", 2, 1, 2, 2]] and services.settled(), "the health monitor")
+    until(lambda: {it["operating_status"] for it in await_nodes(services)} == {"ONLINE"}, "both nodes to answer probes")
     try:
         sh(
             "node2",

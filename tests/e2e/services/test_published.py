@@ -136,6 +136,7 @@ def test_narrower_source_ranges_end_open_connections_also_without_octavia(pods, 
     address = publish(services, ports=[{"port": 8080}])
     until(lambda: outside.echoes(address, 1), "the Service")
     client = services.load_balancer_client()
+    await_nodes(services)
     with octavia_stopped():
         with pytest.raises(AssertionError, match="the stream to go on"), running_stream(outside, address):
             services.change(loadBalancerSourceRanges=["198.51.100.0/24"])

@@ -51,6 +51,7 @@ impl ServiceReconciler<'_> {
                 self.with_state(&key, |state| state.floating_ip_inputs = Some(inputs_key));
                 return Ok(true);
             }
+            Ok(Some(_)) if self.may_be_about_to_share(&key, spec) => {}
             Ok(Some(WarningEvent { reason, message })) => self.clients.events.warn(about, reason, message, None),
             // Another Service has attached the address first. Its KuryrLoadBalancer wakes this one.
             Err(LoadBalancerError::OpenStack(error)) if error.has_status(StatusCode::PRECONDITION_FAILED) => {}

@@ -4,6 +4,9 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use super::ServiceReconciler;
 use crate::api::kuryr_load_balancer::{KuryrLoadBalancer, KuryrLoadBalancerStatus};
@@ -16,7 +19,11 @@ use crate::features::services::plan::exposure::named_address;
 use crate::features::services::plan::sharing::{Claim, share, successor};
 use crate::framework::caches::{NAMING_AN_ADDRESS, WITH_FLOATING_IP};
 use crate::runtime::lock;
+use crate::shared::floating_ip::plan::FloatingIpSpec;
 use crate::shared::load_balancer::controller::error::LoadBalancerError;
+
+/// A Service records its floating IP within this time of attaching it.
+const RECORDING_TIME: Duration = Duration::from_secs(10);
 
 type Claimant = (Arc<Service>, Option<Arc<KuryrLoadBalancer>>);
 
@@ -78,6 +85,13 @@ impl ServiceReconciler<'_> {
         }
         share(&mut claims, address, &self.settings.grants.floating_ips);
         Ok(claims.into_iter().find(|claim| claim.service.uid() == service.uid()).map(|claim| claim.desired))
+    }
+
+    /// Whether another Service may have just attached the address that this one names, without having recorded that yet.
+    pub(super) fn may_be_about_to_share(&self, key: &ObjectKey, spec: &FloatingIpSpec) -> bool {
+        let has_others = |address: &IpAddr| self.naming(*address).iter().any(|(other, _)| other.key() != *key);
+        let waited = || self.with_state(key, |state| state.refused_since.get_or_insert_with(Instant::now).elapsed());
+        spec.addresses().iter().any(has_others) && waited() < RECORDING_TIME
     }
 
     /// Returns the recorded floating IP, and the mark of the Service that gets it if the one with this UID gives it up.
