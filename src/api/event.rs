@@ -67,6 +67,8 @@ impl Warnings {
 
 pub const ADDRESS_SKIPPED: &str = "ClusterIPNotServed";
 
+pub const MEMBER_SKIPPED: &str = "KuryrSkipMember";
+
 pub const NO_FLOATING_IP: &str = "NoFloatingIP";
 
 pub const NOT_GRANTED: &str = "NotGranted";

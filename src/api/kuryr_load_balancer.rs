@@ -7,6 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
+use super::event::{MEMBER_SKIPPED, NO_FLOATING_IP, NOT_GRANTED, NOT_HONOURED, Warning};
 use super::membership::Shard;
 use super::service::{Protocol, Service};
 use super::{Id, ObjectKey, api_resource, if_readable, readable_items};
@@ -274,6 +275,14 @@ impl KuryrLoadBalancer {
         self.status.public_ip.as_ref().filter(|_| !self.status.is_detached).map(|ip| ip.ip_addr)
     }
 
+    /// Whether the Event can be why the load balancer is not up to date. An Event outlasts its cause by an hour.
+    pub fn may_wait_for(&self, warning: &Warning) -> bool {
+        match &*warning.reason {
+            NO_FLOATING_IP | NOT_GRANTED => self.public_address().is_none(),
+            reason => ![NOT_HONOURED, MEMBER_SKIPPED].contains(&reason),
+        }
+    }
+
     /// Returns the floating IP that is reserved for this load balancer, and not shared from another.
     pub fn own_floating_ip(&self) -> Option<&PublicIp> {
         self.status.public_ip.as_ref().filter(|_| !self.status.is_shared)
@@ -323,6 +332,16 @@ mod tests {
         let stored: Value = STORED_LOAD_BALANCER.parse().unwrap();
         let written = json!(from::<KuryrLoadBalancer>(stored.clone()));
         assert_eq!((&written["spec"], &written["status"]), (&stored["spec"], &stored["status"]));
+    }
+
+    #[test]
+    fn an_event_whose_cause_is_gone_or_blocks_nothing_is_no_reason_to_wait() {
+        let mut stored: KuryrLoadBalancer = from(STORED_LOAD_BALANCER.parse().unwrap());
+        let reasons = [NOT_GRANTED, NO_FLOATING_IP, NOT_HONOURED, MEMBER_SKIPPED, "QuotaExceeded"];
+        let warnings = reasons.map(|reason| Warning { is_ours: true, reason: reason.into(), message: String::new() });
+        assert_eq!(warnings.each_ref().map(|it| stored.may_wait_for(it)), [false, false, false, false, true]);
+        stored.status.public_ip = None;
+        assert_eq!(warnings.each_ref().map(|it| stored.may_wait_for(it)), [true, true, false, false, true]);
     }
 
     #[test]

@@ -269,6 +269,9 @@ impl ClusterState {
         let load_balancers = HashMap::<_, _>::from_iter(self.balancers.iter().map(|it| (it.key(), it)));
         let state = |service: &Service| match load_balancers.get(&service.key()).filter(|it| it.is_for(service)) {
             Some(found) if found.status.settled.is_some() => State::Ready,
+            Some(found) if self.warnings.on(&service.metadata).is_some_and(|it| !found.may_wait_for(it)) => {
+                State::InProgress
+            }
             found => self.waiting(&service.metadata, found.is_none()),
         };
         let usage = self.balancer_use.filter(|it| *it != LoadBalancerUse::None).unwrap_or(LoadBalancerUse::All);

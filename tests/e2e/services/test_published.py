@@ -84,6 +84,29 @@ def test_open_connections_outlast_their_nodes_place_in_the_load_balancer(service
     assert not load_balancers("kuryr-draining-TCP")
 
 
+def test_a_cordon_cuts_no_connection_of_many_services(services, outside, undo):
+    services.backend("one", script=SERVE)
+    addresses = [publish(services, f"web{number}", ports=[{"port": 8080}]) for number in range(8)]
+    undo.callback(kubectl, "uncordon node2")
+    with contextlib.ExitStack() as streams:
+        for number, address in enumerate(addresses):
+            await_nodes(services, name=f"web{number}")
+            for copy in "ab":
+                streams.enter_context(running_stream(outside, address, f"stream-{number}{copy}"))
+        kubectl("cordon node2")
+        for number in range(8):
+            await_nodes(services, "node1", name=f"web{number}")
+
+
+def test_a_service_whose_first_address_is_ipv6_gets_a_floating_ip(services, outside):
+    services.backend("one")
+    address = publish(services, ipFamilyPolicy="RequireDualStack", ipFamilies=["IPv6", "IPv4"])
+    outside.await_replies({"one"}, address)
+    services.settled()
+    services.clear()
+    assert floating_ip(address) is None
+
+
 def test_a_dead_or_excluded_node_leaves_the_load_balancer(services, outside, undo):
     services.backend("one")
     address = publish(services)

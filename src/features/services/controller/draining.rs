@@ -17,6 +17,9 @@ use crate::clients::openstack::Error;
 use crate::features::services::plan::draining::{self, DRAINING_TIME, Leaving, Placement, Progress};
 use crate::shared::load_balancer::plan::waiting::MIN_POLL_INTERVAL;
 
+/// How long Octavia may take to add one member, before that is removed from its Service all the same.
+const PATIENCE: Duration = Duration::from_secs(30);
+const URGENT_PATIENCE: Duration = Duration::from_secs(3);
 /// What is not cleaned up within this time is left until the next check for drift.
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -37,15 +40,21 @@ impl Draining {
 }
 
 impl ServiceReconciler<'_> {
-    /// Returns when the member can be removed without cutting its connections, or when that cannot be arranged.
-    pub(super) async fn keep_connections(&self, leaving: &Leaving) {
-        let Leaving { name, target, protocol, patience } = leaving;
-        let cause = match timeout(*patience, self.add_draining_member(leaving)).await {
-            Ok(Ok(())) => return,
+    /// Returns whether the member may be removed now, which is when its connections are kept or cannot be. A member
+    /// that is not urgent waits for its turn however long that takes, without holding up a worker.
+    pub(super) async fn keep_connections(&self, leaving: &Leaving) -> bool {
+        let Leaving { name, target, protocol, is_urgent } = leaving;
+        if !is_urgent && self.draining.since.try_lock().is_err() {
+            return false;
+        }
+        let patience = if *is_urgent { URGENT_PATIENCE } else { PATIENCE };
+        let cause = match timeout(patience, self.add_draining_member(leaving)).await {
+            Ok(Ok(())) => return true,
             Ok(Err(error)) => error.to_string(),
             Err(_) => format!("Octavia has not added it to load balancer {} in time.", draining::name(*protocol)),
         };
         warn!("Removing member {target} of pool {name} may cut its open connections. {cause}");
+        true
     }
 
     async fn add_draining_member(&self, leaving: &Leaving) -> Result<(), Error> {

@@ -36,6 +36,8 @@ const SLICE_GRACE_PERIOD: Duration = Duration::from_secs(1);
 const RECHECK_INTERVAL: Duration = Duration::from_secs(30);
 /// How often to check whether NetworkPolicies are enforced far enough for a new member to be added safely.
 const POLICY_POLL_INTERVAL: Duration = Duration::from_millis(500);
+/// How often to check whether it is a member's turn to be added to the load balancer for draining.
+const DRAINING_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 impl ServiceReconciler<'_> {
     pub(super) async fn reconcile_load_balancer(
@@ -129,8 +131,12 @@ impl ServiceReconciler<'_> {
                 return Ok(Outcome::RequeueAfter(POLICY_POLL_INTERVAL));
             }
             let is_public = kuryr_lb.as_ref().is_some_and(|it| it.public_address().is_some());
-            if let Some(leaving) = tree.as_ref().filter(|_| is_public).and_then(|it| leaving(step, &desired, it)) {
-                self.keep_connections(&leaving).await;
+            if let Some(tree) = tree.as_ref().filter(|_| is_public)
+                && let Some(leaving) = leaving(step, &desired, tree)
+                && !self.keep_connections(&leaving).await
+            {
+                self.with_state(&key, |state| state.last_fetch = Some(LastFetch::Current(tree.clone())));
+                return Ok(Outcome::RequeueAfter(DRAINING_POLL_INTERVAL));
             }
             outcome = match tree.as_ref().filter(|_| step.is_repair()) {
                 Some(tree) => self.repair(service, &desired, step, tree, &spec).await?,

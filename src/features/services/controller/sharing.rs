@@ -87,7 +87,8 @@ impl ServiceReconciler<'_> {
         Ok(claims.into_iter().find(|claim| claim.service.uid() == service.uid()).map(|claim| claim.desired))
     }
 
-    /// Whether another Service may have just attached the address that this one names, without having recorded that yet.
+    /// Whether another Service may have just attached the address that this one names, without having recorded that
+    /// yet.
     pub(super) fn may_be_about_to_share(&self, key: &ObjectKey, spec: &FloatingIpSpec) -> bool {
         let has_others = |address: &IpAddr| self.naming(*address).iter().any(|(other, _)| other.key() != *key);
         let waited = || self.with_state(key, |state| state.refused_since.get_or_insert_with(Instant::now).elapsed());

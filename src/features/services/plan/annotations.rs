@@ -155,7 +155,7 @@ impl Reader<'_> {
             hostname: self.optional("hostname", |text| hostname(text).map(Some)),
             keeps_floating_ip: self.keeps_floating_ip(),
             floating_source: self.floating_source(),
-            node_selector: self.optional("node-selector", |text| Ok(Some(node_selector(text)))).unwrap_or_default(),
+            node_selector: self.optional("node-selector", |text| node_selector(text).map(Some)).unwrap_or_default(),
             unenforceable: std::mem::take(&mut self.unenforceable),
         };
         self.report_the_rest();
@@ -322,10 +322,15 @@ fn hostname(text: &str) -> Parsed<String> {
     is_valid.then_some(name).ok_or_else(|| "it is no DNS name. Correct it".into())
 }
 
-fn node_selector(text: &str) -> NodeSelector {
+fn node_selector(text: &str) -> Parsed<NodeSelector> {
     let term = |item: &str| match item.split_once('=') {
         Some((key, value)) => (key.trim().into(), Some(value.trim().to_owned()).filter(|value| !value.is_empty())),
         None => (item.trim().into(), None),
     };
-    NodeSelector(text.split(',').filter(|item| !item.trim().is_empty()).map(term).collect())
+    let terms: Vec<(String, _)> = text.split(',').filter(|item| !item.trim().is_empty()).map(term).collect();
+    let is_plain = |word: &str| word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte));
+    match terms.iter().all(|(key, value)| !key.is_empty() && is_plain(key) && value.as_deref().is_none_or(is_plain)) {
+        true => Ok(NodeSelector(terms)),
+        false => Err("it takes only labels as key=value or key, with commas between them. Correct it".into()),
+    }
 }

@@ -31,8 +31,6 @@ use crate::features::policy::plan::Restrictions;
 use crate::shared::floating_ip::plan::FloatingIpSpec;
 use crate::shared::load_balancer::plan::provider::Provider;
 
-pub const MEMBER_SKIPPED: &str = "KuryrSkipMember";
-
 const MAX_OVN_AFFINITY_SECONDS: u32 = 65_535;
 
 pub struct Inputs<'a> {

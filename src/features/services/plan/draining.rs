@@ -21,10 +21,6 @@ use crate::shared::load_balancer::plan::requests::{delete_request, without_nulls
 
 /// How long the connections of a removed member may go on.
 pub const DRAINING_TIME: Duration = Duration::from_secs(3600);
-/// How long the removal of a member may be put off for the sake of its connections. A node whose last backend is
-/// terminating has little time, because it fails new calls once that backend has stopped.
-const PATIENCE: Duration = Duration::from_secs(30);
-const PATIENCE_WHILE_TERMINATING: Duration = Duration::from_secs(3);
 /// The OVN provider gets slower with each member. Beyond this many, the oldest makes room.
 const MAX_MEMBERS: usize = 200;
 /// The port of the discard protocol. The listener has to have one, but no client is meant to call it.
@@ -37,7 +33,8 @@ pub struct Leaving {
     pub name: String,
     pub protocol: Protocol,
     pub target: SocketAddr,
-    pub patience: Duration,
+    /// Whether its last backend is terminating, so that it will soon fail new calls.
+    pub is_urgent: bool,
 }
 
 /// Where the load balancer for draining is created.
@@ -74,14 +71,10 @@ pub fn leaving(step: &Step<'_>, desired: &DesiredLoadBalancer, tree: &LoadBalanc
     let name = &tree.pools.iter().find(|it| it.id == *pool)?.name;
     let listener = desired.listeners.iter().find(|it| it.name == *name)?;
     let target = member.target();
-    let patience = match () {
-        // A floating IP leads only to members with IPv4.
-        () if !target.is_ipv4() => return None,
-        () if listener.still_serving.contains(&target) => PATIENCE,
-        () if listener.finishing.contains(&target) => PATIENCE_WHILE_TERMINATING,
-        () => return None,
-    };
-    Some(Leaving { name: name.clone(), protocol: listener.protocol, target, patience })
+    let is_urgent = !listener.still_serving.contains(&target);
+    // A floating IP leads only to members with IPv4.
+    let has_connections = target.is_ipv4() && (!is_urgent || listener.finishing.contains(&target));
+    has_connections.then(|| Leaving { name: name.clone(), protocol: listener.protocol, target, is_urgent })
 }
 
 /// Says what remains to be done for `leaving`. `tree` is the load balancer for its protocol, if there is one.

@@ -72,13 +72,14 @@ impl ServiceResources<'_> {
             findings.push(without.unwrap_or_else(lacking));
             return findings;
         };
-        let finding = match (&kuryr_lb.status.settled, self.warning.filter(|it| it.is_ours)) {
-            (Some(_), _) => Passed.on("KuryrLoadBalancer", "up to date"),
-            (None, Some(warning)) => {
-                Failed.on("KuryrLoadBalancer", format!("It is not up to date. {}", warning.message))
-            }
-            (None, None) => Verdict::Warning.on("KuryrLoadBalancer", "a change is under way"),
-        };
+        let finding =
+            match (&kuryr_lb.status.settled, self.warning.filter(|it| it.is_ours && kuryr_lb.may_wait_for(it))) {
+                (Some(_), _) => Passed.on("KuryrLoadBalancer", "up to date"),
+                (None, Some(warning)) => {
+                    Failed.on("KuryrLoadBalancer", format!("It is not up to date. {}", warning.message))
+                }
+                (None, None) => Verdict::Warning.on("KuryrLoadBalancer", "a change is under way"),
+            };
         findings.push(finding.with_command(kubectl("get", "kuryrloadbalancer", &key)));
         findings.extend(kuryr_lb.status.notices.iter().map(|notice| Verdict::Warning.on("Notice", notice)));
         findings.push(load_balancer_finding(id, &self.tree));

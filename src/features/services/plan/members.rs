@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
-use super::desired::{DesiredMember, Inputs, MEMBER_SKIPPED};
+use super::desired::{DesiredMember, Inputs};
+use crate::api::event::MEMBER_SKIPPED;
 use crate::api::kuryr_load_balancer::{NODE_MEMBER_PREFIX, Relay};
 use crate::api::notices::Notices;
 use crate::api::octavia::Vip;

@@ -10,8 +10,8 @@ use std::net::{IpAddr, SocketAddr};
 use serde_json::json;
 
 use super::annotations::{NodeSelector, PREFIX};
-use super::desired::{Inputs, MEMBER_SKIPPED};
-use crate::api::event::NOT_HONOURED;
+use super::desired::Inputs;
+use crate::api::event::{MEMBER_SKIPPED, NOT_HONOURED};
 use crate::api::hosts::ConnectedNode;
 use crate::api::kuryr_load_balancer::MemberEntry;
 use crate::api::notices::Notices;

@@ -2,8 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::desired::MEMBER_SKIPPED;
-use crate::api::event::NOT_HONOURED;
+use crate::api::event::{MEMBER_SKIPPED, NOT_HONOURED};
 use crate::api::hosts::Hosts;
 use crate::api::notices::Notices;
 use crate::api::parse_switch;

@@ -8,7 +8,8 @@ use std::net::SocketAddr;
 
 use serde::Serialize;
 
-use super::desired::{DesiredLoadBalancer, MEMBER_SKIPPED};
+use super::desired::DesiredLoadBalancer;
+use crate::api::event::MEMBER_SKIPPED;
 use crate::api::kuryr_load_balancer::{KuryrLoadBalancerStatus, Relay};
 
 pub const MAX_PORTS: usize = 1000;

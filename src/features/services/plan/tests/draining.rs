@@ -1,7 +1,5 @@
 //! Tests which removed members keep their connections, and the load balancer that sees to it.
 
-use std::time::Duration;
-
 use serde_json::json;
 
 use super::steps::{Model, serving};
@@ -10,11 +8,11 @@ use crate::api::service::Protocol;
 use crate::features::services::plan::draining::{self, Leaving, Placement, Progress, expiry, leaving, progress};
 use crate::features::services::plan::steps::next_step;
 
-/// Returns the member whose connections are kept in the first step from `before` to `after`, and the seconds to wait.
-fn kept(before: &Case, after: &Case) -> Option<(String, u64)> {
+/// Returns the member whose connections are kept in the first step from `before` to `after`, and whether it is urgent.
+fn kept(before: &Case, after: &Case) -> Option<(String, bool)> {
     let (tree, desired) = (serving(before).tree().unwrap(), after.plan());
     let step = next_step(&desired, Some(&tree)).unwrap();
-    leaving(&step, &desired, &tree).map(|it| (it.target.to_string(), it.patience.as_secs()))
+    leaving(&step, &desired, &tree).map(|it| (it.target.to_string(), it.is_urgent))
 }
 
 #[test]
@@ -22,7 +20,7 @@ fn a_node_keeps_its_connections_only_if_it_still_answers() {
     let web = |provider, flaw| published(provider).pods_on(&[1, 2]).with(|it| it.nodes[1] = member_node(2, flaw));
     let cordoned = || json!({"spec": {"unschedulable": true}});
     let whole = web("ovn", json!({}));
-    assert_eq!(kept(&whole, &web("ovn", cordoned())), Some(("10.244.2.12:30080".into(), 30)));
+    assert_eq!(kept(&whole, &web("ovn", cordoned())), Some(("10.244.2.12:30080".into(), false)));
     assert_eq!(kept(&whole, &web("ovn", json!({"status": {}}))), None);
     assert_eq!(kept(&web("amphora", json!({})), &web("amphora", cordoned())), None);
 
@@ -30,14 +28,14 @@ fn a_node_keeps_its_connections_only_if_it_still_answers() {
     let terminating = local(&[1, 2]).with(|it| {
         it.slices[0]["endpoints"][1]["conditions"] = json!({"ready": false, "serving": true, "terminating": true});
     });
-    assert_eq!(kept(&local(&[1, 2]), &terminating), Some(("10.244.2.12:30080".into(), 3)));
+    assert_eq!(kept(&local(&[1, 2]), &terminating), Some(("10.244.2.12:30080".into(), true)));
     assert_eq!(kept(&local(&[1, 2]), &local(&[1])), None);
 }
 
 /// Keeps the connections of the member with this port, and returns the methods of the calls that it took.
 fn keep(model: &mut Model, port: u16) -> Vec<String> {
     let (name, target) = ("shop/web:TCP:80".into(), ([10, 244, 1, 12], port).into());
-    let leaving = Leaving { name, protocol: Protocol::Tcp, target, patience: Duration::ZERO };
+    let leaving = Leaving { name, protocol: Protocol::Tcp, target, is_urgent: false };
     let id = "id".parse().unwrap();
     let placement = Placement { mark: &mark(), project: Some(&id), subnet: &id, tags: &[] };
     let mut calls = Vec::new();

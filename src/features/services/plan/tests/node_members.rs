@@ -118,6 +118,10 @@ fn a_node_selector_needs_each_of_its_labels() {
         ];
     });
     assert_eq!(case.clone().asking("node-selector", "edge = yes, fast").members(), nodes(&[2]));
+    for malformed in ["edge!=no", "edge in (yes)", "edge==yes", "=yes"] {
+        let case = case.clone().asking("node-selector", malformed);
+        assert!(case.members() == nodes(&[1, 2, 3]) && case.notices().contains("key=value"), "{malformed}");
+    }
     let none = case.asking("node-selector", "slow");
     assert!(none.members() == nodes(&[]) && none.notices().contains("node-selector"));
 }
