@@ -49,7 +49,7 @@ pub struct LoadBalancer {
     pub vip_subnet_id: Option<Id>,
     pub vip_port_id: Option<Id>,
     #[serde(default, deserialize_with = "null_as_default")]
-    pub additional_vips: Vec<AdditionalVip>,
+    pub additional_vips: Vec<Vip>,
     #[serde(default)]
     pub listeners: Vec<Reference>,
     #[serde(default)]
@@ -75,12 +75,6 @@ impl LoadBalancer {
         self.vip_address.into_iter().chain(self.additional_vips.iter().map(|vip| vip.ip_address))
     }
 
-    /// Returns the port to which a floating IP is attached. The OVN provider gives each address a port of its own.
-    pub fn ipv4_port(&self) -> Option<&Id> {
-        let additional = self.additional_vips.iter().find(|vip| vip.ip_address.is_ipv4());
-        additional.and_then(|vip| vip.port_id.as_ref()).or(self.vip_port_id.as_ref())
-    }
-
     /// Returns a text that changes whenever the load balancer does. That includes a change to a listener, pool or
     /// member, because Octavia locks the load balancer for it.
     pub fn version(&self) -> String {
@@ -88,12 +82,6 @@ impl LoadBalancer {
         let updated = self.updated_at.as_deref().unwrap_or_default();
         format!("{status} {updated} {}+{}", self.listeners.len(), self.pools.len())
     }
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-pub struct AdditionalVip {
-    pub ip_address: IpAddr,
-    pub port_id: Option<Id>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

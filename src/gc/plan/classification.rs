@@ -307,7 +307,7 @@ impl Classifier<'_> {
             kuryr_load_balancers.iter().filter_map(|it| Some((&it.status.public_ip.as_ref()?.ip_id, &**it))).collect();
         let ours: HashSet<_> = load_balancers.iter().map(|item| &item.id).collect();
         let all = self.resources.load_balancers.iter();
-        let vip_ports: HashSet<_> = all.filter(|it| ours.contains(&it.id)).flat_map(|it| it.ipv4_port()).collect();
+        let vip_ports: HashSet<_> = all.filter(|it| ours.contains(&it.id)).flat_map(|it| &it.vip_port_id).collect();
         let items = self.resources.floating_ips.iter().filter_map(|ip| {
             // A floating IP that somebody has attached to another port is in use, and is left alone.
             ip.port_id.as_ref().is_none_or(|port| vip_ports.contains(port)).then_some(())?;

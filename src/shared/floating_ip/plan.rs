@@ -50,6 +50,11 @@ impl FloatingIpSpec {
         }
     }
 
+    /// Whether a floating IP is to be attached to the Service's own load balancer.
+    pub fn is_requested(&self) -> bool {
+        matches!(self, Self::Any(_) | Self::Exactly(_))
+    }
+
     /// Whether the Service has asked not to be reachable by everyone, so that no floating IP may be attached.
     pub fn forbids_public_access(&self) -> bool {
         matches!(self, Self::Internal | Self::Detached)

@@ -36,7 +36,7 @@ impl ServiceReconciler<'_> {
         status: &mut KuryrLoadBalancerStatus,
     ) -> Result<bool, LoadBalancerError> {
         let key = service.key();
-        let port = balancer.ipv4_port();
+        let port = balancer.vip_port_id.as_ref();
         let DesiredLoadBalancer { floating_ip: spec, floating_source, keeps_floating_ip, .. } = desired;
         let inputs_key = json!([spec, floating_source, keeps_floating_ip, port, service.published]).to_string();
         let has_nothing_to_do =

@@ -40,7 +40,7 @@ impl ServiceReconciler<'_> {
             Fetched::Pending(balancer)
                 if service.is_none() && balancer.mark().is_some() && self.has_timed_out(&object) =>
             {
-                self.release_floating_ip_of(kuryr_lb, balancer.ipv4_port()).await?;
+                self.release_floating_ip_of(kuryr_lb, balancer.vip_port_id.as_ref()).await?;
                 let id = &balancer.id;
                 let status = &balancer.state.provisioning_status;
                 warn!(%object, "Load balancer {id} of Service {object} stays {status}, and is left to the collector");
@@ -57,7 +57,7 @@ impl ServiceReconciler<'_> {
                 // If the Service still needs a load balancer, someone has deleted the KuryrLoadBalancer to force a
                 // rebuild. The Service then keeps its floating IP.
                 if service.is_none() {
-                    self.release_floating_ip_of(kuryr_lb, tree.load_balancer.ipv4_port()).await?;
+                    self.release_floating_ip_of(kuryr_lb, tree.load_balancer.vip_port_id.as_ref()).await?;
                 }
                 self.delete_load_balancer(
                     &tree.load_balancer,

@@ -171,9 +171,8 @@ impl DesiredLoadBalancer {
     /// saves seconds. The provider's writes for the two may overwrite each other, but each further member corrects
     /// that. So there must be one, and it must be left out of the create call.
     pub fn is_published_early(&self) -> bool {
-        let is_public = matches!(self.floating_ip, FloatingIpSpec::Any(_) | FloatingIpSpec::Exactly(_));
         let members = self.listeners.iter().flat_map(|it| it.members.keys()).filter(|target| target.is_ipv4());
-        is_public && self.provider.is_ovn() && !self.is_moving_over && members.count() > 1
+        self.floating_ip.is_requested() && self.provider.is_ovn() && !self.is_moving_over && members.count() > 1
     }
 
     /// Adds a notice for each setting that the load balancer lacks, and that Octavia takes only when it creates one.
@@ -339,6 +338,10 @@ fn vips(Inputs { service, capabilities, .. }: &Inputs<'_>, notices: &mut Notices
             }
         };
         notices.add(ADDRESS_SKIPPED, format!("Cluster IP {ip_address} gets no load balancer: {why}."));
+    }
+    // The OVN provider gives each address a port of its own, and names only the first, which a floating IP needs.
+    if capabilities.provider.is_ovn() {
+        vips.sort_by_key(|vip| vip.ip_address.is_ipv6());
     }
     vips
 }

@@ -111,7 +111,7 @@ pub fn status(
         id: id.clone(),
         ip: balancer.vip_address.map(|address| address.to_string()).unwrap_or_default(),
         name: balancer.name.clone(),
-        port_id: id_or_empty(balancer.ipv4_port()),
+        port_id: id_or_empty(balancer.vip_port_id.as_ref()),
         project_id: project.clone(),
         provider: balancer.provider.clone(),
         security_groups: Vec::new(),

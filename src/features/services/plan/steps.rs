@@ -228,10 +228,15 @@ fn cause_to_rebuild(
     let persistence = desired.listeners.first().and_then(|listener| listener.persistence.as_ref());
     let affinity_differs = tree.pools.iter().any(|pool| pool.session_persistence.as_ref() != persistence)
         || (persistence.is_some() && has_other_pools());
+    let lacks_port_for_floating_ip = desired.floating_ip.is_requested()
+        && desired.provider.is_ovn()
+        && tree.load_balancer.vip_address.is_some_and(|it| it.is_ipv6())
+        && addresses.iter().any(|it| it.is_ipv4());
     match () {
         () if tree.load_balancer.state.has_failed() => Some(RebuildCause::Failed),
         () if !desired.provider.is_equivalent_to(&tree.load_balancer.provider) => Some(RebuildCause::Provider),
         () if tree.load_balancer.addresses().collect::<BTreeSet<_>>() != addresses => Some(RebuildCause::Addresses),
+        () if lacks_port_for_floating_ip => Some(RebuildCause::Addresses),
         () if desired.provider.is_ovn() && affinity_differs => Some(RebuildCause::Affinity),
         () => None,
     }

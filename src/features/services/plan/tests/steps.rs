@@ -161,6 +161,20 @@ fn a_floating_ip_is_attached_early_only_if_a_member_is_added_afterwards() {
 }
 
 #[test]
+fn on_ovn_the_ipv4_address_comes_first_and_is_moved_there_only_for_a_floating_ip() {
+    let addresses = json!({"clusterIPs": ["fd00:96::7", "10.96.0.7"]});
+    let (private, public) = (on("ovn").spec(addresses.clone()), published("ovn").spec(addresses));
+    for (case, is_rebuilt) in [(private, false), (public, true)] {
+        let mut model = serving(&case);
+        let balancer = model.first("balancer");
+        assert_eq!(balancer["vip_address"], "10.96.0.7");
+        balancer["additional_vips"][0]["ip_address"] =
+            std::mem::replace(&mut balancer["vip_address"], json!("fd00:96::7"));
+        assert_eq!(model.converge(&case).contains(&"DELETE loadbalancers".into()), is_rebuilt);
+    }
+}
+
+#[test]
 fn a_health_monitor_on_ovn_waits_until_each_member_names_its_own_subnet() {
     let monitored = published("ovn").asking("enable-health-monitor", "true");
     let mut model = serving(&published("ovn"));
