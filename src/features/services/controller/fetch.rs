@@ -36,12 +36,13 @@ pub enum Fetched {
     Unlocked(Box<LoadBalancerTree>),
 }
 
-/// Identifies the load balancer to fetch, by its Service and its address.
+/// Identifies the load balancer to fetch, by its Service and its addresses.
 pub struct LoadBalancerQuery<'a> {
     pub uid: &'a str,
     pub kuryr_lb: Option<&'a KuryrLoadBalancer>,
-    pub address: Option<IpAddr>,
-    pub subnet: &'a str,
+    /// Each address with the id of its subnet. Octavia finds a load balancer only by its first address, which may be
+    /// either of a dual-stack Service's.
+    pub addresses: Vec<(IpAddr, &'a str)>,
 }
 
 impl ServiceReconciler<'_> {
@@ -63,8 +64,14 @@ impl ServiceReconciler<'_> {
     async fn look_up(&self, query: &LoadBalancerQuery<'_>) -> Result<Lookup, LoadBalancerError> {
         let is_ours = |it: &LoadBalancer| belongs_to_service(it, query.uid, query.kuryr_lb, &self.clients.cluster_id);
         let recorded = query.kuryr_lb.and_then(KuryrLoadBalancer::load_balancer_id);
-        let search = query.address.map(|address| Search::Address { address, subnet: query.subnet });
-        Ok(find_load_balancer(&self.clients.octavia, recorded, search, is_ours).await?)
+        let mut searches = query.addresses.iter().map(|&(address, subnet)| Search::Address { address, subnet });
+        let found = find_load_balancer(&self.clients.octavia, recorded, searches.next(), is_ours).await?;
+        match (found, searches.next()) {
+            (Lookup::Absent, second @ Some(_)) => {
+                Ok(find_load_balancer(&self.clients.octavia, None, second, is_ours).await?)
+            }
+            (found, _) => Ok(found),
+        }
     }
 
     /// Returns a new load balancer if it becomes active as soon as one of the OVN provider usually does.

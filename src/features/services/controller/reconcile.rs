@@ -60,7 +60,10 @@ impl ServiceReconciler<'_> {
             return Ok(Outcome::Done);
         }
         self.emit_notices(service, kuryr_lb, &desired);
-        let Some(vip) = desired.vips.first().cloned() else { return Ok(Outcome::Done) };
+        let vips = desired.vips.clone();
+        if vips.is_empty() {
+            return Ok(Outcome::Done);
+        }
         if kuryr_lb.is_none()
             && !service.spec.selector.is_empty()
             && self.slices.by_index(&key.to_string()).is_empty()
@@ -72,8 +75,7 @@ impl ServiceReconciler<'_> {
         let query = LoadBalancerQuery {
             uid: service.uid(),
             kuryr_lb,
-            address: Some(vip.ip_address),
-            subnet: vip.subnet_id.as_str(),
+            addresses: vips.iter().map(|vip| (vip.ip_address, vip.subnet_id.as_str())).collect(),
         };
         let tree = match self.cached_or_fetch(&key, &desired, &query).await? {
             Fetched::Absent => None,

@@ -32,8 +32,7 @@ impl ServiceReconciler<'_> {
         let query = LoadBalancerQuery {
             uid: &spec.service_uid,
             kuryr_lb: Some(kuryr_lb),
-            address: spec.ip,
-            subnet: &spec.subnet_id,
+            addresses: Vec::from_iter(spec.ip.map(|address| (address, &*spec.subnet_id))),
         };
         match self.fetch(&query, None).await? {
             // Stop waiting. The collector finds the load balancer by its mark, and deletes it once Octavia allows that.
