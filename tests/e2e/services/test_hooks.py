@@ -190,9 +190,10 @@ def test_the_health_check_is_answered_when_kube_proxy_starts_beside_the_daemon(p
         return NEIGHBOUR.attempt(f"curl -fsm 2 http://{NODE_ADDRESSES['node1'][0]}:{port}/healthz").returncode == 0
 
     until(is_healthy, "the daemon's health check")
+    until(lambda: "chain cluster-" in sh("node1", "nft list table inet kuryr-services"), "the NodePort")
     undo.callback(sh, "node1", "/lab/guest/kube-proxy stop")
     sh("node1", "/lab/guest/kube-proxy start")
-    until(lambda: "chain local-" not in sh("node1", "nft list table inet kuryr-services"), "kube-proxy to take over")
+    until(lambda: "chain cluster-" not in sh("node1", "nft list table inet kuryr-services"), "kube-proxy to take over")
     assert is_healthy()
     SERVICES["node1"].restart()
     until(is_healthy, "the health check after a restart")
