@@ -146,8 +146,12 @@ def test_no_packet_from_outside_the_source_ranges_gets_through_while_they_change
         SERVICES[name].restart()
     services.change(externalTrafficPolicy="Local" if policy == "Cluster" else "Cluster")
     services.settled()
-    outside.run(f"echo client | socat -u - UDP:{address}:80")
-    assert set(until(lambda: pods.kubectl("logs one").split(), "the client's datagram")) == {"client"}
+
+    def senders():
+        outside.run(f"echo client | socat -u - UDP:{address}:80")
+        return set(pods.kubectl("logs one").split())
+
+    assert until(senders, "a datagram of the client") == {"client"}
 
     services.change(loadBalancerSourceRanges=None)
     until(lambda: "stranger" in pods.kubectl("logs one --tail 5"), "the stranger's datagrams")

@@ -22,7 +22,7 @@ use crate::features::services::plan::desired::DesiredLoadBalancer;
 use crate::features::services::plan::draining::leaving;
 use crate::features::services::plan::ownership::service_of;
 use crate::features::services::plan::requests::{annotations_in, request};
-use crate::features::services::plan::steps::{RebuildCause, Step, is_safe_to_publish, next_step};
+use crate::features::services::plan::steps::{RebuildCause, Step, is_safe_to_publish, may_publish_during, next_step};
 use crate::features::services::plan::{kuryr_load_balancer, takeover};
 use crate::framework::queue::Outcome;
 use crate::runtime::lock;
@@ -152,9 +152,10 @@ impl ServiceReconciler<'_> {
         let Some(tree) = tree.as_ref().filter(|_| is_staying) else { return Ok(outcome) };
         // A floating IP that has clients elsewhere is moved only to a complete load balancer.
         let is_in_use = desired.is_moving_over || status.is_shared;
+        let is_too_early = step.as_ref().is_some_and(|step| is_in_use || !may_publish_during(step, &desired, tree));
         let earlier = status.clone();
         let is_floating_ip_done = is_safe_to_publish(&desired, tree)
-            && (step.is_none() || !is_in_use || desired.floating_ip.forbids_public_access())
+            && (!is_too_early || desired.floating_ip.forbids_public_access())
             && self.reconcile_floating_ip(service, &desired, &tree.load_balancer, &mut status).await?;
         if step.is_none() && is_floating_ip_done {
             status.settled = Some(Settled { plan, octavia: tree.load_balancer.version() });

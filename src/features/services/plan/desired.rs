@@ -168,11 +168,16 @@ impl DesiredLoadBalancer {
     }
 
     /// Whether a new load balancer gets its floating IP while the OVN provider is still adding the first member, which
-    /// saves seconds. The provider's writes for the two may overwrite each other, but each further member corrects
-    /// that. So there must be one, and it must be left out of the create call.
+    /// saves seconds. For the reasons at [`may_publish_during`](super::steps::may_publish_during), there must be only
+    /// one protocol, and a further member that is left out of the create call.
     pub fn is_published_early(&self) -> bool {
+        let has_one_protocol = self.listeners.is_sorted_by(|a, b| a.protocol == b.protocol);
         let members = self.listeners.iter().flat_map(|it| it.members.keys()).filter(|target| target.is_ipv4());
-        self.floating_ip.is_requested() && self.provider.is_ovn() && !self.is_moving_over && members.count() > 1
+        self.floating_ip.is_requested()
+            && self.provider.is_ovn()
+            && !self.is_moving_over
+            && has_one_protocol
+            && members.count() > 1
     }
 
     /// Adds a notice for each setting that the load balancer lacks, and that Octavia takes only when it creates one.

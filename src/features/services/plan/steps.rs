@@ -205,6 +205,29 @@ pub fn is_safe_to_publish(desired: &DesiredLoadBalancer, tree: &LoadBalancerTree
     pairs.iter().all(|pair| is_restricted(pair) && pair.replacement().is_none()) && !(has_surplus && has_ranges)
 }
 
+/// Whether the floating IP may be attached while Octavia is still working on `step`.
+///
+/// The OVN provider applies a floating IP in another process than its other work, and with no lock. It keeps a row in
+/// OVN for each protocol, and a row that it makes meanwhile never gets the address. Its write for a member may also
+/// overwrite the address, which only the pool's next member corrects.
+pub fn may_publish_during(step: &Step<'_>, desired: &DesiredLoadBalancer, tree: &LoadBalancerTree) -> bool {
+    let pairs = pairs(desired, tree);
+    let lacks_two_members = |pool: &Pool, listener: &DesiredListener| {
+        let present: BTreeSet<_> = pool.members.iter().map(Member::target).collect();
+        listener.members.keys().filter(|target| !present.contains(target)).count() > 1
+    };
+    match step {
+        _ if !desired.provider.is_ovn() => true,
+        // A part that cannot be repaired must not keep the address from the parts that work.
+        Step::Replace(_) => true,
+        Step::AddMember(id, listener, _) => {
+            pairs.iter().all(|pair| pair.pool.is_some())
+                && tree.pools.iter().any(|pool| pool.id == **id && lacks_two_members(pool, listener))
+        }
+        _ => false,
+    }
+}
+
 /// An empty set allows every client.
 fn allowed_cidrs_of(listener: &Listener) -> BTreeSet<IpNet> {
     listener.allowed_cidrs.iter().copied().collect()

@@ -9,12 +9,13 @@ use tokio::time::Instant;
 
 use super::{Case, mark, on, published};
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
+use crate::api::kuryr_node::KuryrNode;
 use crate::api::octavia::{EarlierTree, HealthMonitor, LoadBalancerTree, Member, Pool, Request};
 use crate::features::services::plan::annotations::CLIENT_TIMEOUT_ANNOTATION;
 use crate::features::services::plan::kuryr_load_balancer;
 use crate::features::services::plan::repairs::Repairs;
 use crate::features::services::plan::requests::request;
-use crate::features::services::plan::steps::{RebuildCause, Step, next_step};
+use crate::features::services::plan::steps::{RebuildCause, Step, may_publish_during, next_step};
 use crate::testing;
 use crate::testing::from;
 
@@ -158,6 +159,36 @@ fn a_floating_ip_is_attached_early_only_if_a_member_is_added_afterwards() {
     let outcome = |case: Case| (case.plan().is_published_early(), Model::default().converge(&case).len());
     assert_eq!([local(&[1, 2]), published("ovn")].map(outcome), [(true, 2), (true, 3)]);
     assert_eq!([local(&[1]), closed, published("amphora")].map(outcome), [(false, 1); 3]);
+    assert_eq!(["TCP", "UDP"].map(|it| with_second_port("ovn", it).plan().is_published_early()), [true, false]);
+}
+
+fn with_second_port(provider: &'static str, protocol: &str) -> Case {
+    let port = |protocol, number| json!({"protocol": protocol, "port": number, "nodePort": 30000 + number});
+    let admit_udp = |(_, node): &mut (_, KuryrNode)| {
+        let ranges = &mut node.spec.node_interface.as_mut().unwrap().node_ports;
+        ranges.push(from(json!({"family": "IPv4", "protocol": "UDP", "first": 30000, "last": 32767})));
+    };
+    let ports = json!({"ports": [port("TCP", 80), port(protocol, 81)]});
+    published(provider).spec(ports).with(|it| it.nodes.iter_mut().for_each(admit_udp))
+}
+
+#[test]
+fn on_ovn_a_floating_ip_waits_for_a_new_protocol_and_for_the_last_member_of_a_pool() {
+    let while_adding_udp = |provider| {
+        let mut model = serving(&with_second_port(provider, "TCP"));
+        let desired = with_second_port(provider, "UDP").plan();
+        let mut answers = Vec::new();
+        while let Some(tree) = &model.tree()
+            && let Some(step) = next_step(&desired, Some(tree))
+        {
+            answers.push(may_publish_during(&step, &desired, tree));
+            model.apply(request(&step, &desired, &mark()));
+        }
+        answers
+    };
+    // The steps create a listener and a pool, add three members, and delete the old listener and pool.
+    assert_eq!(while_adding_udp("ovn"), [false, false, true, true, false, false, false]);
+    assert_eq!(while_adding_udp("amphora"), [true; 5]);
 }
 
 #[test]
