@@ -23,6 +23,8 @@ from support.lab import (
 
 pytestmark = pytest.mark.operations
 EXTRA = "/etc/kuryr/broken.conf"
+# The lab's API server is on no node, so this warning is right. tests/e2e/services/test_api_server.py tests its remedy.
+ALWAYS_THERE = ("API server 192.0.2.10", "warning")
 
 
 def complaints(machine="control", more=""):
@@ -33,6 +35,7 @@ def complaints(machine="control", more=""):
     sh(machine, f"rm {EXTRA}")
     found = [it for it in said.get("controller", []) + said.get("daemon", []) if it["verdict"] in ("failed", "warning")]
     assert code == (3 if any(it["verdict"] == "failed" for it in found) else 0)
+    found = [it for it in found if (it["subject"], it["verdict"]) != ALWAYS_THERE]
     return {it["subject"]: f"{it['verdict']}: {it['detail']}" for it in found}
 
 

@@ -27,7 +27,8 @@ def test_a_pod_shows_in_the_metrics_and_the_dashboard_asks_only_for_those_there_
     pools.kuryrctl(f"fill --ports {max(map(pools.idle, pools.pools())) + 1}")
     before = scrape("node1")
     pods.start("web")
-    pods.apply("v1", "Service", "odd", {"ports": [{"port": 80}], "internalTrafficPolicy": "Local"})
+    malformed = {"loadbalancer.openstack.org/connection-limit": "many"}
+    pods.apply("v1", "Service", "odd", {"type": "LoadBalancer", "ports": [{"port": 80}]}, annotations=malformed)
     until(pods.events, "a warning")
     controller, daemon = scrape(), scrape("node1")
     for series in (

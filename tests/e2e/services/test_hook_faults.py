@@ -49,7 +49,7 @@ def test_a_daemon_that_may_not_read_services_falls_back_and_recovers_by_itself(p
     serves_through_octavia(pods, services)
     assert pins() == []
     sh("control", restore)
-    until(lambda: node_services("node2") == {"clusterIPs": True}, "the node to serve cluster IPs")
+    until(lambda: node_services("node2") == {"clusterIPs": True, "loadBalancers": True}, "the node to serve Services")
 
 
 def test_the_maps_grow_and_a_full_table_leaves_out_only_the_largest_service(pods, services, configure):
