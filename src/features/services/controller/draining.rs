@@ -18,8 +18,8 @@ use crate::features::services::plan::draining::{self, DRAINING_TIME, Leaving, Pl
 use crate::shared::load_balancer::plan::waiting::MIN_POLL_INTERVAL;
 
 /// How long Octavia may take to add one member, before that is removed from its Service all the same.
-const PATIENCE: Duration = Duration::from_secs(30);
-const URGENT_PATIENCE: Duration = Duration::from_secs(3);
+const ADD_TIMEOUT: Duration = Duration::from_secs(30);
+const URGENT_ADD_TIMEOUT: Duration = Duration::from_secs(3);
 /// What is not cleaned up within this time is left until the next check for drift.
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -47,8 +47,8 @@ impl ServiceReconciler<'_> {
         if !is_urgent && self.draining.since.try_lock().is_err() {
             return false;
         }
-        let patience = if *is_urgent { URGENT_PATIENCE } else { PATIENCE };
-        let cause = match timeout(patience, self.add_draining_member(leaving)).await {
+        let limit = if *is_urgent { URGENT_ADD_TIMEOUT } else { ADD_TIMEOUT };
+        let cause = match timeout(limit, self.add_draining_member(leaving)).await {
             Ok(Ok(())) => return true,
             Ok(Err(error)) => error.to_string(),
             Err(_) => format!("Octavia has not added it to load balancer {} in time.", draining::name(*protocol)),

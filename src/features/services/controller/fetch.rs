@@ -64,14 +64,8 @@ impl ServiceReconciler<'_> {
     async fn look_up(&self, query: &LoadBalancerQuery<'_>) -> Result<Lookup, LoadBalancerError> {
         let is_ours = |it: &LoadBalancer| belongs_to_service(it, query.uid, query.kuryr_lb, &self.clients.cluster_id);
         let recorded = query.kuryr_lb.and_then(KuryrLoadBalancer::load_balancer_id);
-        let mut searches = query.addresses.iter().map(|&(address, subnet)| Search::Address { address, subnet });
-        let found = find_load_balancer(&self.clients.octavia, recorded, searches.next(), is_ours).await?;
-        match (found, searches.next()) {
-            (Lookup::Absent, second @ Some(_)) => {
-                Ok(find_load_balancer(&self.clients.octavia, None, second, is_ours).await?)
-            }
-            (found, _) => Ok(found),
-        }
+        let searches = query.addresses.iter().map(|&(address, subnet)| Search::Address { address, subnet });
+        Ok(find_load_balancer(&self.clients.octavia, recorded, searches, is_ours).await?)
     }
 
     /// Returns a new load balancer if it becomes active as soon as one of the OVN provider usually does.

@@ -88,8 +88,8 @@ struct ServiceState {
     /// The inputs with which the floating IP was last reconciled successfully. While they are the same, Neutron is not
     /// asked again.
     floating_ip_inputs: Option<String>,
-    /// When the Service first failed to get an address that another Service names too.
-    refused_since: Option<Instant>,
+    /// Runs from when the Service first failed to get an address that another Service names too.
+    sharing_wait: WaitTimer,
     /// How many parts of the load balancer were pending at the last fetch.
     pending_parts: usize,
     repairs: Repairs,

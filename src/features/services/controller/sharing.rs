@@ -6,8 +6,6 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::Instant;
-
 use super::ServiceReconciler;
 use crate::api::kuryr_load_balancer::{KuryrLoadBalancer, KuryrLoadBalancerStatus};
 use crate::api::mark::Mark;
@@ -91,7 +89,7 @@ impl ServiceReconciler<'_> {
     /// yet.
     pub(super) fn may_be_about_to_share(&self, key: &ObjectKey, spec: &FloatingIpSpec) -> bool {
         let has_others = |address: &IpAddr| self.naming(*address).iter().any(|(other, _)| other.key() != *key);
-        let waited = || self.with_state(key, |state| state.refused_since.get_or_insert_with(Instant::now).elapsed());
+        let waited = || self.with_state(key, |state| state.sharing_wait.elapsed());
         spec.addresses().iter().any(has_others) && waited() < RECORDING_TIME
     }
 

@@ -17,7 +17,7 @@ use crate::features::services::plan::proxy::table::Owner;
 use crate::runtime::{Health, clock};
 
 /// If the lists take longer than this, the daemon checks whether it lacks the rights for them.
-const LIST_PATIENCE: Duration = Duration::from_secs(2);
+const LIST_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Caches {
     pub services: Cache<Service>,
@@ -98,7 +98,7 @@ impl ServiceAgent {
             }
         };
         let key = ObjectKey { namespace: "default".into(), name: "kubernetes".into() };
-        while timeout(LIST_PATIENCE, filled()).await.is_err() {
+        while timeout(LIST_TIMEOUT, filled()).await.is_err() {
             let probe = async {
                 client.get_by_list::<Service>(&key).await?;
                 client.get_by_list::<EndpointSlice>(&key).await?;

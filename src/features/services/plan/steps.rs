@@ -211,18 +211,13 @@ pub fn is_safe_to_publish(desired: &DesiredLoadBalancer, tree: &LoadBalancerTree
 /// OVN for each protocol, and a row that it makes meanwhile never gets the address. Its write for a member may also
 /// overwrite the address, which only the pool's next member corrects.
 pub fn may_publish_during(step: &Step<'_>, desired: &DesiredLoadBalancer, tree: &LoadBalancerTree) -> bool {
-    let pairs = pairs(desired, tree);
-    let lacks_two_members = |pool: &Pool, listener: &DesiredListener| {
-        let present: BTreeSet<_> = pool.members.iter().map(Member::target).collect();
-        listener.members.keys().filter(|target| !present.contains(target)).count() > 1
-    };
     match step {
         _ if !desired.provider.is_ovn() => true,
         // A part that cannot be repaired must not keep the address from the parts that work.
         Step::Replace(_) => true,
         Step::AddMember(id, listener, _) => {
-            pairs.iter().all(|pair| pair.pool.is_some())
-                && tree.pools.iter().any(|pool| pool.id == **id && lacks_two_members(pool, listener))
+            pairs(desired, tree).iter().all(|pair| pair.pool.is_some())
+                && tree.pools.iter().any(|pool| pool.id == **id && missing_members(pool, listener).count() > 1)
         }
         _ => false,
     }
@@ -335,18 +330,24 @@ fn member_removal<'a>(
     removed.or_else(|| working().find(has_wrong_subnet)).map(|member| Step::RemoveMember(&pool.id, member))
 }
 
+fn missing_members<'a>(pool: &Pool, listener: &'a DesiredListener) -> impl Iterator<Item = &'a SocketAddr> {
+    let present: BTreeSet<_> = pool.members.iter().map(Member::target).collect();
+    listener.members.keys().filter(move |target| !present.contains(target))
+}
+
 fn member_addition<'a>(
     desired: &DesiredLoadBalancer,
     pool: &'a Pool,
     listener: &'a DesiredListener,
 ) -> Option<Step<'a>> {
-    let present: BTreeSet<_> = pool.members.iter().map(Member::target).collect();
-    let in_family =
-        |is_v4| present.iter().filter(|it| it.is_ipv4() == is_v4 && listener.members.contains_key(it)).count();
+    let missing = Vec::from_iter(missing_members(pool, listener));
+    let in_family = |is_v4| {
+        let desired = listener.members.keys().filter(|it| it.is_ipv4() == is_v4).count();
+        desired - missing.iter().filter(|it| it.is_ipv4() == is_v4).count()
+    };
     let v4 = in_family(true);
     let v6 = in_family(false);
-    let missing = listener.members.keys().filter(|target| !present.contains(target));
-    let target = missing.min_by_key(|target| if target.is_ipv4() { v4 } else { v6 })?;
+    let target = missing.into_iter().min_by_key(|target| if target.is_ipv4() { v4 } else { v6 })?;
     let is_ovn = desired.provider.is_ovn();
     Some(if is_ovn { Step::AddMember(&pool.id, listener, *target) } else { Step::SetMembers(pool, listener) })
 }

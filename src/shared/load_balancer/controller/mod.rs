@@ -29,12 +29,12 @@ pub enum Lookup {
     Foreign(Box<LoadBalancer>),
 }
 
-/// Looks up the recorded id first, and falls back to `search`. If a late reply to a create call has left us with two
-/// load balancers, this returns one and the collector deletes the other.
+/// Looks up the recorded id first, and falls back to each of `searches` in turn. If a late reply to a create call has
+/// left us with two load balancers, this returns one and the collector deletes the other.
 pub async fn find_load_balancer(
     octavia: &Octavia,
     recorded: Option<&Id>,
-    search: Option<Search<'_>>,
+    searches: impl IntoIterator<Item = Search<'_>>,
     is_ours: impl Fn(&LoadBalancer) -> bool,
 ) -> Result<Lookup, Error> {
     if let Some(id) = recorded
@@ -42,19 +42,23 @@ pub async fn find_load_balancer(
     {
         return Ok(Lookup::Ours(found.into()));
     }
-    let mut found: Vec<LoadBalancer> = match search {
-        None => Vec::new(),
-        Some(Search::Mark(mark)) => octavia.list(&[("description", &mark.to_string())]).await?,
-        Some(Search::Address { address, subnet }) => {
-            let filters = [("vip_address", &*address.to_string()), ("vip_subnet_id", subnet)];
-            let listed = octavia.list::<LoadBalancer>(&filters).await?;
-            listed.into_iter().filter(|balancer| balancer.vip_address == Some(address)).collect()
+    for search in searches {
+        let mut found: Vec<LoadBalancer> = match search {
+            Search::Mark(mark) => octavia.list(&[("description", &mark.to_string())]).await?,
+            Search::Address { address, subnet } => {
+                let filters = [("vip_address", &*address.to_string()), ("vip_subnet_id", subnet)];
+                let listed = octavia.list::<LoadBalancer>(&filters).await?;
+                listed.into_iter().filter(|balancer| balancer.vip_address == Some(address)).collect()
+            }
+        };
+        if let Some(at) = found.iter().position(&is_ours) {
+            return Ok(Lookup::Ours(found.swap_remove(at).into()));
         }
-    };
-    Ok(match found.iter().position(is_ours) {
-        Some(at) => Lookup::Ours(found.swap_remove(at).into()),
-        None => found.into_iter().next().map_or(Lookup::Absent, |other| Lookup::Foreign(other.into())),
-    })
+        if let Some(other) = found.into_iter().next() {
+            return Ok(Lookup::Foreign(other.into()));
+        }
+    }
+    Ok(Lookup::Absent)
 }
 
 /// How long we have been waiting for one load balancer.
