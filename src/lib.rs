@@ -20,3 +20,7 @@ mod shared;
 
 #[cfg(test)]
 mod testing;
+
+// The simulated nodes of `tests/controller/` choose ports with the daemon's own functions.
+pub use self::features::policy::plan::membership::Scope;
+pub use self::features::pools::plan::offer::{is_offered, node_can_decide};

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::api::Id;
 use crate::api::kuryr_port::KuryrPort;
-use crate::api::kuryr_port_pool::{KuryrPortPool, PoolPort, PoolStatus};
+use crate::api::kuryr_port_pool::{Claim, KuryrPortPool, PoolPort, PoolStatus};
 use crate::api::mark::ClusterId;
 use crate::api::neutron::Port;
 use crate::api::pod::Pod;
@@ -139,10 +139,8 @@ pub fn pool_of(ports: &[(&str, PortState)]) -> KuryrPortPool {
 }
 
 pub fn claiming(pool: &KuryrPortPool, uid: &str, port: &str) -> KuryrPort {
-    let mut kuryr_port = KuryrPort::for_pod(&pod(uid));
-    let listed = &pool.spec.ports[&id(port)];
-    kuryr_port.set_pooled_vif(network().vif(&id(port), &listed.binding, true), pool.name(), listed.generation);
-    kuryr_port
+    let claim = Claim { port: id(port), generation: pool.spec.ports[&id(port)].generation };
+    KuryrPort::for_pod(&pod(uid)).with_pooled_port(pool, &network(), &claim).unwrap()
 }
 
 /// Returns the default pool settings.
@@ -150,7 +148,7 @@ pub fn pool_settings() -> Pools {
     let seconds = std::time::Duration::from_secs;
     Pools {
         enabled: true,
-        min: 5,
+        min: None,
         max: None,
         batch: 10,
         reserve: 32,

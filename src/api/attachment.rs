@@ -8,6 +8,8 @@ use std::path::PathBuf;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::kuryr_port::HookBypass;
+use super::kuryr_port_pool::Claim;
 use super::plug::Plug;
 use super::vif::Route;
 use super::{Id, Mac, ObjectKey};
@@ -47,6 +49,12 @@ pub struct Attachment {
     pub wiring: Wiring,
     /// Whether ADD has succeeded. The attachment is stored before anything is plugged, so this starts as false.
     pub complete: bool,
+    /// Whether the daemon has chosen the port. Such a pod has no options, and may run before it has a KuryrPort.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub chosen_by_node: bool,
+    /// What the pod asked of the socket hooks when it was plugged. It holds until the pod has a KuryrPort.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hook_bypass: Option<HookBypass>,
 }
 
 impl Attachment {
@@ -92,6 +100,19 @@ pub struct Slot {
     pub port: Id,
     pub generation: u64,
     pub state: SlotState,
+    /// The pod that holds the port. Release 11.0.0 stored only its UID.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod: Option<ObjectKey>,
+}
+
+impl Slot {
+    pub fn new(port: &Id, generation: u64, state: SlotState) -> Self {
+        Self { port: port.clone(), generation, state, pod: None }
+    }
+
+    pub fn held(Claim { port, generation }: &Claim, pod_uid: &str, pod: ObjectKey) -> Self {
+        Self { pod: Some(pod), ..Self::new(port, *generation, SlotState::Held(pod_uid.into())) }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

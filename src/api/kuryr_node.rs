@@ -59,6 +59,10 @@ impl KuryrNode {
         nesting_error.or(self.status.node_interface.error.as_deref()).or(services_error)
     }
 
+    pub fn chooses_ports(&self) -> bool {
+        self.status.host.chooses_ports == Some(true)
+    }
+
     pub fn uses_kube_proxy(&self) -> bool {
         self.spec.node_interface.as_ref().is_some_and(|node_interface| node_interface.kube_proxy)
     }
@@ -269,6 +273,9 @@ pub struct HostReport {
     pub version: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub health_port: Option<u16>,
+    /// Whether the daemon gives pods the ports of its pools by itself.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub chooses_ports: Option<bool>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -293,6 +300,8 @@ pub struct Node {
     /// It is empty if the Node has no label for its zone.
     pub zone: String,
     pub kubelet_port: Option<u16>,
+    /// How many pods the scheduler may put on the node.
+    pub max_pods: Option<usize>,
     pub labels: Labels,
     pub is_ready: bool,
     is_cordoned: bool,
@@ -344,6 +353,7 @@ impl From<WholeNode> for Node {
             driver_label: label(DRIVER_LABEL),
             zone: label(ZONE_LABEL).unwrap_or_default(),
             kubelet_port: kubelet_port.and_then(|port| port.try_into().ok()).filter(|port| *port > 0),
+            max_pods: status["allocatable"]["pods"].as_str().and_then(|count| count.parse().ok()),
             metadata: ObjectMeta { annotations: None, labels: None, ..metadata },
             addresses: each("addresses").filter_map(|entry| entry["address"].as_str()?.parse().ok()).collect(),
             is_cordoned: spec["unschedulable"] == true,

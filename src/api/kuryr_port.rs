@@ -6,9 +6,10 @@ use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
 use super::interfaces::{Interface, Interfaces};
-use super::kuryr_port_pool::Claim;
+use super::kuryr_port_pool::{Claim, KuryrPortPool};
 use super::mark::Owner;
 use super::pod::Pod;
+use super::pod_network::PodNetwork;
 use super::pod_options::PodOptionsStatus;
 use super::temporary_filter::TemporaryFilter;
 use super::vif::Vif;
@@ -47,7 +48,7 @@ pub struct KuryrPortSpec {
 }
 
 /// Tells the node not to translate a pod's TCP calls to cluster IPs, so that the packets keep their destination.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct HookBypass {
     /// Whether the same goes for UDP.
@@ -168,9 +169,21 @@ impl KuryrPort {
         Some((&pool.name, Claim { port, generation: pool.generation }))
     }
 
-    pub fn set_pooled_vif(&mut self, vif: Vif, pool: &str, generation: u64) {
-        self.set_primary_vif(Some(vif));
-        self.status.pool = Some(PoolReference { name: pool.into(), generation, named: false });
+    /// Whether this object names exactly this claim for the pod with this UID.
+    pub fn records(&self, pod_uid: &str, claim: &Claim) -> bool {
+        self.spec.pod_uid == pod_uid && self.claim().is_some_and(|(_, own)| own == *claim)
+    }
+
+    /// Returns this object with the claimed port of `pool` as its primary interface. Returns `None` if the pool does
+    /// not list the port.
+    pub fn with_pooled_port(mut self, pool: &KuryrPortPool, class: &PodNetwork, claim: &Claim) -> Option<Self> {
+        let listed = pool.spec.ports.get(&claim.port)?;
+        self.set_primary_vif(Some(class.vif(&claim.port, &listed.binding, true)));
+        self.set_pod_options(class.pod_options());
+        self.status.pool = Some(PoolReference { name: pool.name().into(), generation: claim.generation, named: false });
+        // A port that is retiring under a running pod may no longer have the security groups of its class.
+        self.status.security_groups = (!listed.retire).then(|| class.security_groups.clone());
+        Some(self)
     }
 
     pub fn set_primary_vif(&mut self, vif: Option<Vif>) {

@@ -1,5 +1,5 @@
 //! KuryrPortPool, which holds the ports of one class (see [`PodNetwork`]) on one node. The controller lists the ports
-//! in the spec, and the daemon acknowledges them in the status.
+//! in the spec. In the status, the daemon acknowledges them and says which ones it has given to pods.
 
 use std::collections::BTreeMap;
 
@@ -46,9 +46,32 @@ pub struct PoolSpec {
     pub network: Option<PodNetwork>,
     #[serde(deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
     pub request: Option<Request>,
+    /// Without an offer, only the controller gives out the pool's ports.
+    #[serde(deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
+    pub offer: Option<Offer>,
     #[serde(deserialize_with = "readable_entries")]
     pub ports: BTreeMap<Id, PoolPort>,
 }
+
+/// Describes the pods to which the daemon may give the pool's ports by itself. An offer with a field from a later
+/// release cannot be read, so a daemon never overlooks a condition that it does not know.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Offer {
+    /// If the network belongs to one namespace, this is that namespace's UID.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub namespace_uid: Option<String>,
+    /// If namespaces choose their project, these are the values of that annotation which lead to the pool's project.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub projects: Option<Vec<String>>,
+    pub groups: GroupGenerations,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub ignores_policies: bool,
+}
+
+/// The security groups that NetworkPolicies give a port, by their purpose. Each has the generation of the policy whose
+/// rules it holds, or 0 if it belongs to no single policy.
+pub type GroupGenerations = BTreeMap<String, i64>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -63,6 +86,9 @@ pub struct PoolPort {
     /// The namespace whose pods have used the port since it was last compared with Neutron.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_namespace: Option<String>,
+    /// Whether a load balancer may still send the last pod's traffic to this port, so that no other pod may get it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub member: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub retire: bool,
     /// The UID of a pod that still runs on this retiring port. That pod may get the port again in a new sandbox.
@@ -102,6 +128,17 @@ pub struct NodeReport {
     /// The claims of KuryrPorts that the daemon will never honour, by pod UID.
     #[serde(deserialize_with = "readable_entries")]
     pub refused: BTreeMap<String, Claim>,
+    /// The ports that the daemon has given to pods whose KuryrPorts do not name them yet, by pod UID.
+    #[serde(deserialize_with = "readable_entries", skip_serializing_if = "BTreeMap::is_empty")]
+    pub claims: BTreeMap<String, NodeClaim>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NodeClaim {
+    #[serde(flatten)]
+    pub pod: ObjectKey,
+    #[serde(flatten)]
+    pub claim: Claim,
 }
 
 /// The controller's part of the status. It is meant for people and `kuryrctl`, and neither the controller nor the
@@ -148,6 +185,11 @@ impl Summary {
 }
 
 impl PoolPort {
+    /// Returns the first generation of a port.
+    pub fn new(binding: Binding, last_namespace: Option<String>) -> Self {
+        Self { generation: 1, binding, active: false, last_namespace, member: false, retire: false, kept_for: None }
+    }
+
     pub fn removal(&self, id: &Id) -> PoolPortChange {
         PoolPortChange { port: id.clone(), from_generation: Some(self.generation), to: None }
     }
@@ -180,6 +222,11 @@ impl KuryrPortPool {
         self.metadata.deletion_timestamp.is_some()
     }
 
+    /// Whether the pool still lists the claimed generation of the port.
+    pub fn is_current(&self, claim: &Claim) -> bool {
+        self.spec.ports.get(&claim.port).is_some_and(|listed| listed.generation == claim.generation)
+    }
+
     /// Returns a JSON patch that applies either all of `changes` or none. It tests generations instead of the resource
     /// version, so that changes to different ports of one pool do not conflict.
     pub fn patch(&self, changes: &[PoolPortChange]) -> Value {
@@ -207,7 +254,11 @@ impl NodeReport {
             let differing = old.keys().chain(new.keys()).filter(|key| old.get(key) != new.get(key));
             json!(differing.map(|key| (key, new.get(key))).collect::<BTreeMap<_, _>>())
         }
-        json!({"ports": changes(&old.ports, &self.ports), "refused": changes(&old.refused, &self.refused)})
+        json!({
+            "ports": changes(&old.ports, &self.ports),
+            "refused": changes(&old.refused, &self.refused),
+            "claims": changes(&old.claims, &self.claims),
+        })
     }
 }
 
@@ -247,6 +298,14 @@ mod tests {
     fn a_report_is_sent_as_its_difference() {
         let old: NodeReport = from(json!({"ports": {"same": 1, "raised": 1, "gone": 1}}));
         let new: NodeReport = from(json!({"ports": {"same": 1, "raised": 2, "new": 1}}));
-        assert_eq!(new.changes_from(&old), json!({"ports": {"raised": 2, "new": 1, "gone": null}, "refused": {}}));
+        let changes = json!({"ports": {"raised": 2, "new": 1, "gone": null}, "refused": {}, "claims": {}});
+        assert_eq!(new.changes_from(&old), changes);
+    }
+
+    #[test]
+    fn an_offer_with_an_unknown_condition_is_no_offer() {
+        let offer = |offer: Value| from::<PoolSpec>(json!({"offer": offer})).offer;
+        assert_eq!(offer(json!({"groups": {}})), Some(Offer::default()));
+        assert_eq!(offer(json!({"groups": {}, "ofALaterRelease": true})), None);
     }
 }

@@ -3,6 +3,7 @@
 
 pub mod attachment;
 pub mod barbican;
+pub mod deployment;
 pub mod event;
 pub mod findings;
 pub mod frontend;

@@ -55,6 +55,8 @@ pub fn attachments(
         netns: sandbox.netns.clone(),
         wiring: if name == PRIMARY { wiring(vif, mtu_limit) } else { further_wiring(vif, mtu_limit) },
         complete: false,
+        chosen_by_node: false,
+        hook_bypass: kuryr_port.spec.hook_bypass,
     };
     kuryr_port.readable_vifs().map(attachment).collect()
 }

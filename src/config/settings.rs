@@ -262,8 +262,8 @@ pub struct Projects {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pools {
     pub enabled: bool,
-    /// `min` and `max` count idle ports.
-    pub min: usize,
+    /// `min` and `max` count idle ports. Without a minimum, the pools share the cluster's budget.
+    pub min: Option<usize>,
     pub max: Option<usize>,
     pub batch: usize,
     pub reserve: usize,

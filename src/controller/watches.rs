@@ -16,13 +16,13 @@ use crate::shared::context::Context;
 /// RBAC rules are applied. It then starts without them, and gives pods only ports that were never used.
 const LOAD_BALANCER_LIST_TIMEOUT: Duration = Duration::from_secs(5);
 
-struct Watches<'a> {
+struct Watches<'a, 'h> {
     context: &'a Context,
-    health: &'a Health,
+    health: &'h Health,
     reconcilers: Option<&'a Reconcilers<'a>>,
 }
 
-impl Watches<'_> {
+impl Watches<'_, '_> {
     async fn matching<K: Object>(
         &self,
         cache: &Cache<K>,
@@ -49,6 +49,10 @@ pub async fn run_watches<'a>(
     let caches = &context.caches;
     let scheduled = watcher::Config::default().fields("spec.nodeName!=");
     let needs_ingresses = context.settings.ingress.enabled;
+    // The pools only grow later without these two, so a failure to watch them does not make the controller unready.
+    let of_look_ahead = Watches { context, health: &Health::default(), reconcilers };
+    let unscheduled = watcher::Config::default().fields("spec.nodeName=");
+    let has_pools = context.settings.pools.enabled;
     let namespaces = watches.all(&caches.namespaces, |reconcilers, namespace| {
         reconcilers.context.wakeups.wake_pods_in(&reconcilers.context.caches, namespace.name());
         if !reconcilers.context.caches.has_namespace(namespace.name()) {
@@ -86,6 +90,8 @@ pub async fn run_watches<'a>(
         never = load_balancers => never,
         never = pods => never,
         never = kuryr_ports => never,
+        never = of_look_ahead.matching(&caches.unscheduled_pods, unscheduled, |_, _| ()), if has_pools => never,
+        never = of_look_ahead.all(&caches.deployments, |_, _| ()), if has_pools => never,
         never = watches.all(&caches.kuryr_nodes, |reconcilers, kuryr_node| {
             reconcilers.pods.node_changed(kuryr_node);
             reconcilers.pools.enqueue_pools_of(kuryr_node.name());

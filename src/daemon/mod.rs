@@ -91,6 +91,7 @@ impl Service for DaemonSettings {
             nodes: Cache::new("The watch of this node's KuryrNode"),
             load_balancers: Cache::new("The watch of KuryrLoadBalancers"),
             pools: Cache::new("The watch of KuryrPortPools"),
+            policies: Cache::new("The watch of NetworkPolicies"),
             events: Events::new(self.kubernetes.use_events, Self::NAME, Some(&self.node_name.value)),
             ports: Cache::new("The watch of KuryrPorts"),
             ovsdb: Ovsdb::start(self.ovsdb.clone(), health.clone(), needs_ovs.subscribe()),
@@ -120,12 +121,15 @@ impl Service for DaemonSettings {
             watcher::Config::default().fields(&format!("metadata.name={}", context.settings.node_name.value));
         let for_nodes = watcher::Config::default().labels(&format!("{NODES_LABEL}=true"));
         let balancer_changed = |kuryr_lb: &_| daemon.services.load_balancer_changed(kuryr_lb);
+        // Without the policies the daemon leaves every choice of port to the controller, so it is still ready.
+        let of_policies = Health::default();
         let serve_node = Box::pin(async {
             tokio::select! {
                 () = server.serve(&context, &stopping) => None,
                 address = daemon.wait_until_no_node() => Some(address),
                 never = context.ports.run_watch(&context.cluster, on_this_node.clone(), &health, |_| ()) => match never {},
                 never = context.pools.run_watch(&context.cluster, on_this_node, &health, |_| ()) => match never {},
+                never = context.policies.run_watch(&context.cluster, watcher::Config::default(), &of_policies, |_| ()) => match never {},
                 never = context.nodes.run_watch(&context.cluster, own_node, &health, |_| ()) => match never {},
                 never = context.load_balancers.run_watch(&context.cluster, for_nodes, &health, balancer_changed) => match never {},
                 never = daemon.run_ovs_requirement_updates(&needs_ovs) => match never {},

@@ -27,6 +27,7 @@ impl Daemon {
         let mut changes = self.context.nodes.changes().boxed();
         let mut backoff = Backoff::default();
         loop {
+            let had_policies = self.context.policies.has_synced();
             let desired = self.desired_report();
             let outcome = self.reconcile_report(desired.as_ref()).await;
             health.note("Reporting this node", outcome.as_ref().err());
@@ -40,6 +41,7 @@ impl Daemon {
             let is_outdated = |switch: &Switch| Some(self.report_from_ovsdb(switch)) != desired;
             tokio::select! {
                 _ = changes.next() => {}
+                () = self.context.policies.wait_until_synced(), if !had_policies => {}
                 () = self.context.ovsdb.until(|switch| is_outdated(switch).then_some(())), if !is_nested => {}
             }
         }
@@ -56,7 +58,10 @@ impl Daemon {
     fn host_report(&self, neutron_host: String, backend: &str) -> HostReport {
         let version = env!("CARGO_PKG_VERSION").into();
         let health_port = Some(self.context.settings.ports.health.value);
-        HostReport { neutron_host, backend: backend.into(), version, health_port }
+        // Until a restarted daemon has listed the policies it repeats its last report, which spares two writes.
+        let has_chosen = self.context.own_node().is_some_and(|node| node.chooses_ports());
+        let chooses_ports = (has_chosen || self.context.policies.has_synced()).then_some(true);
+        HostReport { neutron_host, backend: backend.into(), version, health_port, chooses_ports }
     }
 
     fn report_from_ovsdb(&self, switch: &Switch) -> HostReport {
@@ -81,11 +86,16 @@ impl Daemon {
                 Err(error) => return Err(error),
             }
         }
-        let Some(desired) = desired.filter(|desired| present.is_none_or(|node| node.status.host != **desired)) else {
+        let Some(desired) = desired.filter(|desired| present.as_ref().is_none_or(|node| node.status.host != **desired))
+        else {
             return Ok(());
         };
+        let was_named = present.is_some_and(|node| {
+            (&node.status.host.neutron_host, &node.status.host.backend) == (&desired.neutron_host, &desired.backend)
+        });
         self.context.nodes.catch_up_with(&self.context.cluster.set_status(key, desired).await?).await;
         match self.context.is_nested() {
+            _ if was_named => {}
             true => info!("Node {key} has the driver {}", desired.backend),
             false => info!("Neutron knows Node {key} as host {}", desired.neutron_host),
         }

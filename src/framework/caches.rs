@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::api::deployment::Deployment;
 use crate::api::hosts::Hosts;
 use crate::api::ingress::{Ingress, IngressClass, Route, with_dedicated};
 use crate::api::kuryr_cluster::KuryrCluster;
@@ -25,12 +26,17 @@ use crate::clients::kubernetes::{Cache, Cluster};
 pub const NAMING_AN_ADDRESS: &str = "naming an address";
 /// The group of KuryrLoadBalancers that have a floating IP.
 pub const WITH_FLOATING_IP: &str = "with a floating IP";
+/// The group of Deployments that have yet to create some pods.
+pub const LACKING_PODS: &str = "lacking pods";
 
 pub struct Caches {
     pub namespaces: Cache<Namespace>,
-    /// The pods and the NetworkPolicies are grouped by namespace.
+    /// The pods that are on a node, and the NetworkPolicies, are grouped by namespace.
     pub pods: Cache<Pod>,
     pub network_policies: Cache<NetworkPolicy>,
+    /// These two are watched only if there are pools.
+    pub unscheduled_pods: Cache<Pod>,
+    pub deployments: Cache<Deployment>,
     pub kuryr_network_policies: Cache<KuryrNetworkPolicy>,
     pub kuryr_security_groups: Cache<KuryrSecurityGroup>,
     /// The KuryrPorts and the pools are grouped by node.
@@ -58,6 +64,9 @@ impl Caches {
             namespaces: Cache::new("The watch of namespaces"),
             pods: Cache::new("The watch of pods").indexed_by(Pod::namespace),
             network_policies: Cache::new("The watch of NetworkPolicies").indexed_by(NetworkPolicy::namespace),
+            unscheduled_pods: Cache::new("The watch of unscheduled pods"),
+            deployments: Cache::<Deployment>::new("The watch of Deployments")
+                .indexed_by(|deployment| if deployment.missing.is_some() { LACKING_PODS } else { "" }),
             kuryr_network_policies: Cache::new("The watch of KuryrNetworkPolicies"),
             kuryr_security_groups: Cache::new("The watch of KuryrSecurityGroups"),
             kuryr_ports: Cache::<KuryrPort>::new("The watch of KuryrPorts")
@@ -116,6 +125,8 @@ impl Caches {
         tokio::join!(
             self.namespaces.invalidate(),
             self.pods.invalidate(),
+            self.unscheduled_pods.invalidate(),
+            self.deployments.invalidate(),
             self.kuryr_ports.invalidate(),
             self.kuryr_nodes.invalidate(),
             self.nodes.invalidate(),

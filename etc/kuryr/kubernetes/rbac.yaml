@@ -83,6 +83,10 @@ rules:
   - apiGroups: [apps]
     resources: [statefulsets]
     verbs: [get, list]
+  # The pools get ports ready for the pods that a Deployment is about to create.
+  - apiGroups: [apps]
+    resources: [deployments]
+    verbs: [list, watch]
   - apiGroups: [k8s.cni.cncf.io]
     resources: [network-attachment-definitions]
     verbs: [get]
@@ -124,8 +128,12 @@ kind: ClusterRole
 metadata: {name: "kuryr:daemon"}
 rules:
   - apiGroups: [""]
-    resources: [pods, nodes]
+    resources: [pods, nodes, namespaces]
     verbs: [get]
+  # A daemon works out a pod's security groups in order to choose its port.
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list, watch]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]

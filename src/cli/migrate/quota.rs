@@ -41,7 +41,9 @@ fn ports(
     AdminContext { settings, defaults, .. }: &AdminContext,
     InventorySnapshot { objects, items, .. }: &InventorySnapshot,
 ) -> usize {
-    let spares = if settings.pools.enabled && defaults.default_network().is_some() { settings.pools.min } else { 0 };
+    // Without a minimum, the pools take only the room that there is.
+    let has_pools = settings.pools.enabled && defaults.default_network().is_some();
+    let spares = settings.pools.min.filter(|_| has_pools).unwrap_or_default();
     let idle = items.iter().filter(|item| item.kind == Kind::Port && item.status != ItemStatus::Wanted).count();
     let nodes = objects.kube_nodes.len();
     (nodes * spares).saturating_sub(idle) + nodes * usize::from(settings.services.connect_nodes)

@@ -2,18 +2,21 @@
 
 use super::{Kind, Opt, list, option, seconds};
 
+pub const MAX_PORTS: u32 = 100_000;
+
 const fn ports(name: &'static str, least: u32, default: &'static str) -> Opt {
-    option(name, Kind::Number { min: least, max: 100_000 }).default(default).controller().reloadable()
+    option(name, Kind::Number { min: least, max: MAX_PORTS }).default(default).controller().reloadable()
 }
 
 section! {
     "vif_pool";
 
-    /// The smallest number of idle ports that each node should have.
-    MIN = ports("ports_pool_min", 0, "5");
+    /// The smallest number of idle ports that each node should have. If this is not set, the nodes share one budget of
+    /// idle ports, so each has many in a small cluster and few in a large one.
+    MIN = option("ports_pool_min", Kind::Number { min: 0, max: MAX_PORTS }).controller().reloadable();
     /// The largest number of idle ports that a pool may have. With 0, the limit is 250.
     MAX = ports("ports_pool_max", 0, "0");
-    /// How many ports one call to Neutron creates.
+    /// How many spare ports one call to Neutron creates.
     BATCH = ports("ports_pool_batch", 1, "10");
     /// How many seconds after a pod has released a port the controller compares that port with Neutron. Until then,
     /// only pods of the same namespace can reuse the port.

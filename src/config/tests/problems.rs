@@ -100,7 +100,7 @@ fn an_ambiguous_line_or_an_option_without_effect_gives_one_warning() {
         ("[kubernetes]\napi_root = http://u:p@a.test", "user and password in the URL"),
         ("[kubernetes]\nkubeconfig = /k", "api_root: has no effect, because kubeconfig is set"),
         ("[kubernetes]\nenable_manager = true\nenable_manager = true", "kuryrctl pool"),
-        ("[vif_pool]\nports_pool_max = 3", "pools hold 3"),
+        ("[vif_pool]\nports_pool_min = 5\nports_pool_max = 3", "pools hold 3"),
         (
             "[kubernetes]\nenabled_handlers = vif,lb,lbaasspec,policy\npod_security_groups_driver = default",
             "not enforced without its driver",

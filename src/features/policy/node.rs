@@ -64,8 +64,7 @@ async fn update_filters(
 /// Returns `None` if the sandbox has no filter and needs none.
 async fn update_filter(context: &NodeContext, attachment: &Attachment, last: Option<Written>) -> Option<Written> {
     let object = &attachment.pod;
-    let kuryr_port = context.ports.get(object).filter(|it| it.ports().any(|port| port == attachment.wiring.port));
-    let filter = kuryr_port.and_then(|it| it.spec.temporary_filter.clone());
+    let filter = context.kuryr_port_of(attachment).and_then(|it| it.spec.temporary_filter.clone());
     if last.as_ref().map_or(filter.is_none(), |last| last.filter == filter && Instant::now() < last.repeat_at) {
         return last;
     }

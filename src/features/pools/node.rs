@@ -1,7 +1,7 @@
-//! The daemon's half of the pools. It plugs the ports that this node's pools list before any pod needs them, and
-//! reports its progress in each pool's status.
+//! The daemon's half of the pools. It plugs the ports that this node's pools list before any pod needs them, gives
+//! them to pods, and reports both in each pool's status.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashSet};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,11 +10,15 @@ use futures::{StreamExt, stream};
 use tokio::time::{sleep, timeout};
 use tracing::debug;
 
-use super::plan::node::{Task, accepts_claim, next_task, node_report};
+use super::plan::node::{NodeState, Task, accepts_claim, choose_port, held_ports, lost_slots, next_report, next_task};
+use super::plan::offer::is_offered;
 use crate::api::Id;
 use crate::api::attachment::{Slot, SlotState};
-use crate::api::kuryr_port_pool::{Claim, KuryrPortPool, PoolPort};
+use crate::api::kuryr_port::KuryrPort;
+use crate::api::kuryr_port_pool::{Claim, GroupGenerations, KuryrPortPool, NodeReport, PoolPort};
+use crate::api::namespace::Namespace;
 use crate::api::plug::{Devices, Plug};
+use crate::api::pod::Pod;
 use crate::api::wiring::mtu;
 use crate::clients::kubernetes;
 use crate::cni::Error;
@@ -49,8 +53,9 @@ impl PoolAgent<'_> {
                 _ = timeout(RESYNC_INTERVAL, changes.next()) => {}
                 () = self.context.link_freed.notified() => {}
             }
-            sleep(DEBOUNCE_INTERVAL).await;
-
+            if !self.has_new_ports() {
+                sleep(DEBOUNCE_INTERVAL).await;
+            }
             let plugged =
                 self.reconcile_ports().await.map_err(|error| format!("A pooled port is not plugged. {error}."));
             let outcome = plugged.and(self.update_pool_statuses().await.map_err(|error| error.to_string()));
@@ -64,10 +69,31 @@ impl PoolAgent<'_> {
         }
     }
 
+    /// Whether a pool lists a port that the node has never plugged. A pod may be waiting for it.
+    fn has_new_ports(&self) -> bool {
+        let is_new = |(id, port): (&Id, &PoolPort)| port.generation == 1 && self.slot_of(id).is_none();
+        self.own_pools().iter().any(|pool| pool.spec.ports.iter().any(is_new))
+    }
+
+    fn slot_of(&self, port: &Id) -> Option<Slot> {
+        self.context.slots.of_link(&port.tap_name())
+    }
+
+    /// Returns the state of the node's ports at this moment.
+    fn state(&self) -> Ports<'_> {
+        let carrying = |switch: &Switch| {
+            let carries = |row: &&Interface| row.is_ours && row.attached && (row.ovn_installed || !switch.runs_ovn());
+            switch.interfaces().filter(carries).map(|row| Devices::from_device_name(&row.name).tap).collect()
+        };
+        Ports { agent: self, carrying: self.context.ovsdb.read(carrying), is_nested: false }
+    }
+
     /// Reconciles every port that a pool lists or that has a slot on this node. Continues after an error, and returns
     /// the first one.
     async fn reconcile_ports(&self) -> Result<(), Error> {
         let pools = self.own_pools();
+        let state = self.state();
+        pools.iter().flat_map(|pool| lost_slots(pool, &state)).try_for_each(|slot| self.context.slots.write(&slot))?;
         let mut ports: BTreeMap<Id, PoolEntry<'_>> =
             self.context.slots.all().into_iter().map(|slot| (slot.port, None)).collect();
         for pool in &pools {
@@ -100,7 +126,7 @@ impl PoolAgent<'_> {
             self.context.unplug(&tap).await?;
         }
         let Some((pool, listed)) = entry else { return self.context.slots.remove(&tap) };
-        let slot = |state| Slot { port: port.clone(), generation: listed.generation, state };
+        let slot = |state| Slot::new(port, listed.generation, state);
         if task == Task::Retire {
             return self.context.slots.write(&slot(SlotState::Spent));
         }
@@ -116,34 +142,23 @@ impl PoolAgent<'_> {
 
     /// Writes the daemon's part of each pool's status. Continues after an error, and returns the first one.
     async fn update_pool_statuses(&self) -> Result<(), kubernetes::Error> {
-        let carrying = |switch: &Switch| -> HashMap<String, bool> {
-            let carries = |row: &Interface| row.attached && (row.ovn_installed || !switch.runs_ovn());
-            switch
-                .interfaces()
-                .filter(|row| row.is_ours)
-                .map(|row| (Devices::from_device_name(&row.name).tap, carries(row)))
-                .collect()
-        };
         let mut outcome = Ok(());
         for pool in self.own_pools() {
-            // Only Neutron knows whether a subport works, so a nested pool's report does not depend on the switch.
-            let is_nested = pool.spec.parent.is_some();
-            let Some(carrying) = self.context.ovsdb.read(carrying).or_else(|| is_nested.then(HashMap::new)) else {
-                continue;
-            };
-            let kuryr_ports = self.context.ports.all();
-            let slot_of = |port: &Id| self.context.slots.of_link(&port.tap_name());
-            let carries = |port: &Id| is_nested || carrying.get(&port.tap_name()) == Some(&true);
-            let observed = node_report(&pool, kuryr_ports.iter().map(|kuryr_port| &**kuryr_port), slot_of, carries);
-            if observed != pool.status.report {
-                match self.context.cluster.set_status(&pool.key(), observed.changes_from(&pool.status.report)).await {
-                    Ok(written) => self.context.pools.catch_up_with(&written).await,
-                    Err(error) if error.is_outdated() => {}
-                    Err(error) => outcome = outcome.and(Err(error)),
-                }
+            let Some(report) = self.next_report(&pool) else { continue };
+            match self.context.cluster.set_status(&pool.key(), report.changes_from(&pool.status.report)).await {
+                Ok(written) => self.context.pools.catch_up_with(&written).await,
+                Err(error) if error.is_outdated() => {}
+                Err(error) => outcome = outcome.and(Err(error)),
             }
         }
         outcome
+    }
+
+    fn next_report(&self, pool: &KuryrPortPool) -> Option<NodeReport> {
+        let state = self.state().of(pool)?;
+        let (pools, kuryr_ports) = (self.own_pools(), self.context.ports.all());
+        let held = held_ports(pools.iter().map(|it| &**it), &state);
+        next_report(pool, &Vec::from_iter(kuryr_ports.iter().map(|it| &**it)), &held, &state)
     }
 
     fn own_pools(&self) -> Vec<Arc<KuryrPortPool>> {
@@ -159,6 +174,68 @@ impl PoolAgent<'_> {
     pub fn accepts_claim(&self, claim: &Claim, pod_uid: &str) -> bool {
         let pools = self.own_pools();
         let listed = pools.iter().find_map(|pool| pool.spec.ports.get(&claim.port));
-        accepts_claim(listed, self.context.slots.of_link(&claim.port.tap_name()).as_ref(), claim, pod_uid)
+        accepts_claim(listed, self.slot_of(&claim.port).as_ref(), claim, pod_uid)
+    }
+
+    pub fn has_offers(&self) -> bool {
+        self.own_pools().iter().any(|pool| pool.spec.offer.is_some())
+    }
+
+    /// Returns the pooled port that the pod with this UID holds, and its pool.
+    pub fn held_by(&self, pod_uid: &str) -> Option<(KuryrPortPool, Claim)> {
+        let pools = self.own_pools();
+        let (pool, held) = held_ports(pools.iter().map(|it| &**it), &self.state()).remove(pod_uid)?;
+        Some((pool.clone(), held.claim))
+    }
+
+    /// Gives the pod a free port from a pool that is offered to it, and returns the KuryrPort that the controller will
+    /// write. Nothing here waits, so no other call can take the same port meanwhile.
+    pub fn choose(
+        &self,
+        pod: &Pod,
+        namespace: &Namespace,
+        groups: Option<&GroupGenerations>,
+    ) -> Result<Option<KuryrPort>, Error> {
+        let named: HashSet<_> = self.context.ports.all().iter().flat_map(|kuryr_port| kuryr_port.ports()).collect();
+        // Whoever holds a link's lock may be about to overwrite its slot.
+        let is_taken = |port: &Id| named.contains(port) || self.context.link_locks.is_locked(&port.tap_name());
+        let from_pool = |pool: &Arc<KuryrPortPool>| {
+            pool.spec.offer.as_ref().filter(|offer| !pool.is_terminating() && is_offered(offer, namespace, groups))?;
+            let claim = choose_port(pool, namespace.name(), &self.state().of(pool)?, is_taken)?;
+            Some((KuryrPort::for_pod(pod).with_pooled_port(pool, pool.spec.network.as_ref()?, &claim)?, claim))
+        };
+        let Some((kuryr_port, claim)) = self.own_pools().iter().find_map(from_pool) else { return Ok(None) };
+        self.context.slots.write(&Slot::held(&claim, pod.uid(), pod.key()))?;
+        Ok(Some(kuryr_port))
+    }
+}
+
+struct Ports<'a> {
+    agent: &'a PoolAgent<'a>,
+    /// The names of the host ends whose traffic the switch passes, or `None` without a connection to OVSDB.
+    carrying: Option<HashSet<String>>,
+    is_nested: bool,
+}
+
+impl Ports<'_> {
+    /// Returns the state for one pool, or `None` if it cannot be known at the moment. Only Neutron knows whether a
+    /// subport works, so the state of a nested pool does not depend on the switch.
+    fn of(self, pool: &KuryrPortPool) -> Option<Self> {
+        let is_nested = pool.spec.parent.is_some();
+        (is_nested || self.carrying.is_some()).then_some(Self { is_nested, ..self })
+    }
+}
+
+impl NodeState for Ports<'_> {
+    fn slot(&self, port: &Id) -> Option<Slot> {
+        self.agent.slot_of(port)
+    }
+
+    fn is_in_sandbox(&self, port: &Id) -> bool {
+        self.agent.context.attachments.has_link(&port.tap_name())
+    }
+
+    fn carries(&self, port: &Id) -> bool {
+        self.is_nested || self.carrying.as_ref().is_some_and(|taps| taps.contains(&port.tap_name()))
     }
 }

@@ -21,6 +21,7 @@ use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::kuryr_node::KuryrNode;
 use crate::api::kuryr_port::KuryrPort;
 use crate::api::kuryr_port_pool::KuryrPortPool;
+use crate::api::network_policy::NetworkPolicy;
 use crate::clients::kubernetes::{Cache, Cluster, Events};
 use crate::config::DaemonSettings;
 use crate::datapath::bpf::Mounts;
@@ -36,6 +37,8 @@ pub struct NodeContext {
     /// The KuryrPorts of this node's pods.
     pub ports: Cache<KuryrPort>,
     pub pools: Cache<KuryrPortPool>,
+    /// The policies of all namespaces, because any of them can make a pod on this node a peer.
+    pub policies: Cache<NetworkPolicy>,
     /// The cache holds only this node's KuryrNode.
     pub nodes: Cache<KuryrNode>,
     /// The KuryrLoadBalancers that are labelled for the nodes.
@@ -69,6 +72,11 @@ impl NodeContext {
 
     pub fn own_node(&self) -> Option<Arc<KuryrNode>> {
         self.nodes.get(&self.node_key())
+    }
+
+    /// Returns the KuryrPort that names the attachment's port. A pod whose port the daemon has chosen has none at first.
+    pub fn kuryr_port_of(&self, attachment: &Attachment) -> Option<Arc<KuryrPort>> {
+        self.ports.get(&attachment.pod).filter(|it| it.ports().any(|port| port == attachment.wiring.port))
     }
 
     /// Whether this node is nested. The controller decides that, so that a node's own kuryr.conf does not have to say

@@ -207,7 +207,7 @@ impl NodeContext {
             if switch.is_some_and(|it| it.interface_of(&devices).is_some()) { PodEnd::Parked } else { PodEnd::Absent }
         };
         match plug {
-            _ if self.attachments.of_link(&devices.tap).is_some() => PodEnd::InSandbox,
+            _ if self.attachments.has_link(&devices.tap) => PodEnd::InSandbox,
             Some(Plug::Vlan(_) | Plug::Macvlan {}) => PodEnd::Parked,
             Some(Plug::VhostUser { .. }) => if_on_switch(),
             _ if exists(&port.parked_name()) => if_on_switch(),

@@ -70,6 +70,10 @@ impl<T: Entry> StateStore<T> {
         lock(&self.entries).get(tap).cloned()
     }
 
+    pub fn has_link(&self, tap: &str) -> bool {
+        lock(&self.entries).contains_key(tap)
+    }
+
     pub fn write(&self, entry: &T) -> Result<(), Error> {
         let tap = entry.port().tap_name();
         self.change(&tap, |path| replace_file(&path, &serde_json::to_vec(entry)?))?;
@@ -78,7 +82,7 @@ impl<T: Entry> StateStore<T> {
     }
 
     pub fn remove(&self, tap: &str) -> Result<(), Error> {
-        if lock(&self.entries).contains_key(tap) {
+        if self.has_link(tap) {
             self.change(tap, |path| match fs::remove_file(path) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
                 outcome => outcome,

@@ -48,6 +48,9 @@ pub const ACTIVE_ACTIVE: &str = "[kubernetes]\ncontroller_ha = active-active\n";
 /// Tags take a second call after each create, which gives a fault one more place to strike.
 pub const TAGGED: &str = "[neutron_defaults]\nresource_tags = k8s\n";
 
+/// Without this, each world would take seconds to fill its pools. The tests in `pools/budget.rs` unset it again.
+const POOLS_OF_FIVE: &str = "[vif_pool]\nports_pool_min = 5\n";
+
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
 /// The empty files and `cafile` keep the controller from reading the credentials and certificates of the machine. No
@@ -94,7 +97,7 @@ fn read(options: &str) -> Result<ControllerSettings, String> {
         assert!(!(name.starts_with("OS_") && name.contains("__")), "unset {name}, which would override kuryr.conf");
     }
     let mut file = tempfile::NamedTempFile::new().unwrap();
-    file.write_all(format!("{}{options}\n", bootstrapped()).as_bytes()).unwrap();
+    file.write_all(format!("{}{POOLS_OF_FIVE}{options}\n", bootstrapped()).as_bytes()).unwrap();
     let arguments = [
         "kuryr-controller".into(),
         format!("--config-file={ROOT}/etc/kuryr/kuryr.conf").into(),

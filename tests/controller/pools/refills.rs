@@ -40,7 +40,7 @@ fn start_a_burst_while_bulk_creates_fail(count: usize) {
             && world.requests("neutron POST").iter().all(|request| request.ended.is_some())
     });
     world.until("every port to be listed", || ids(&world.pod_ports()) == world.pooled_ports());
-    assert!(world.most_at_once("neutron POST") <= 2, "each pool should make one call at a time");
+    assert!(world.most_at_once("neutron POST") <= 6, "calls that isolate a pod should find room");
     assert_everything_can_be_removed(&world);
 }
 

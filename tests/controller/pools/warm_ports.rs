@@ -56,9 +56,10 @@ fn a_pod_never_starts_on_a_generation_of_a_port_that_its_node_has_refused() {
     let refused = listed_ports(&world, "node1").pop_first().unwrap();
     world.node("node1").refuse(&refused);
     shop.pod("web").start();
+    let port = shop.port_id("web");
     // The pod may get the same port once the node has plugged it afresh, which makes it the next generation.
     let generation = shop.get("kuryrports", "web")["status"]["pool"]["generation"].as_u64().unwrap();
-    assert_ne!((shop.port_id("web"), generation), (refused, 1));
+    assert_ne!((port, generation), (refused, 1));
     assert_everything_can_be_removed(&world);
 }
 

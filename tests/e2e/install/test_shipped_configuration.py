@@ -4,6 +4,7 @@ from support.lab import CONF, NODES, keystone, kuryrctl, sh
 
 STAGED = "/root/bootstrapped"
 EXISTING = "--pod-subnet pod,pod-v6 --service-subnet service,service-v6 --security-group kuryr-sg"
+POOL_MIN = ("vif_pool", "ports_pool_min")
 # The lab and bootstrap may differ in these, which are addresses, names and the details of logging in.
 PARTICULARS = {
     "kubernetes": "api_root kubeconfig token_file ssl_ca_crt_file ssl_verify_server_crt"
@@ -35,7 +36,9 @@ def test_the_lab_has_the_options_that_bootstrap_writes(undo):
     sh("control", f"kuryrctl bootstrap {login} --directory {STAGED} {EXISTING}")
     shipped = behaviour("control", f"{STAGED}/kuryr.conf")
     assert shipped["kubernetes", "vif_pool_driver"] == "neutron"
-    assert behaviour("control", CONF) == shipped
+    # The tests keep the pools small, and `pools/test_budget.py` covers the sizes that Kuryr ships.
+    assert not shipped.get(POOL_MIN)
+    assert behaviour("control", CONF) == shipped | {POOL_MIN: "5"}
     for node in NODES:
         undo.callback(sh, node, f"rm -f {STAGED}.conf")
         sh(node, f"cat >{STAGED}.conf", sh("control", f"cat {STAGED}/nodes/{node}/kuryr.conf"))

@@ -3,7 +3,7 @@ kind: CustomResourceDefinition
 metadata:
   name: kuryrnodes.openstack.org
   annotations:
-    kuryr.openstack.org/revision: "8"
+    kuryr.openstack.org/revision: "9"
 spec:
   group: openstack.org
   scope: Cluster
@@ -136,6 +136,9 @@ spec:
                 version:
                   description: The version of kuryr-daemon.
                   type: string
+                choosesPorts:
+                  description: kuryr-daemon gives pods the ports of the node's pools by itself.
+                  type: boolean
                 healthPort:
                   description: The TCP port on which kuryr-daemon serves /ready.
                   type: integer

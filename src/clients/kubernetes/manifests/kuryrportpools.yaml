@@ -3,7 +3,7 @@ kind: CustomResourceDefinition
 metadata:
   name: kuryrportpools.openstack.org
   annotations:
-    kuryr.openstack.org/revision: "3"
+    kuryr.openstack.org/revision: "4"
 spec:
   group: openstack.org
   scope: Cluster
@@ -66,6 +66,30 @@ spec:
                     drain:
                       description: Keep no idle port.
                       type: boolean
+                offer:
+                  description: >-
+                    The pods to which kuryr-daemon may give the pool's ports by itself. Without this, only
+                    kuryr-controller gives them out.
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                  x-kubernetes-map-type: atomic
+                  properties:
+                    namespaceUid:
+                      description: The pod's namespace must have this UID.
+                      type: string
+                    projects:
+                      description: The project annotation of the pod's namespace must have one of these values.
+                      type: array
+                      items: {type: string}
+                    groups:
+                      description: >-
+                        The security groups that NetworkPolicies must give the pod, each with the generation of its
+                        policy.
+                      type: object
+                      additionalProperties: {type: integer}
+                    ignoresPolicies:
+                      description: NetworkPolicies are not enforced, so they do not affect which port a pod gets.
+                      type: boolean
                 ports:
                   description: All ports of the pool, idle or in use, keyed by port id.
                   type: object
@@ -107,6 +131,9 @@ spec:
                           A pod of this namespace has used the port since it was last compared with Neutron. The value
                           is empty if the namespace is unknown.
                         type: string
+                      member:
+                        description: A load balancer may still have the address as a member, so no new pod gets it.
+                        type: boolean
                       retire: {type: boolean}
                       keptFor:
                         description: >-
@@ -131,6 +158,19 @@ spec:
                   additionalProperties:
                     type: object
                     properties:
+                      port: {type: string}
+                      generation: {type: integer}
+                claims:
+                  description: >-
+                    For each pod UID, the port that kuryr-daemon has given to that pod. An entry may be gone once the
+                    pod's KuryrPort names the port. Written by kuryr-daemon.
+                  type: object
+                  x-kubernetes-map-type: atomic
+                  additionalProperties:
+                    type: object
+                    properties:
+                      namespace: {type: string}
+                      name: {type: string}
                       port: {type: string}
                       generation: {type: integer}
                 ready:

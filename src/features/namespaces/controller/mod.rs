@@ -107,8 +107,7 @@ impl<'a> NetworkReconciler<'a> {
     /// Returns the network of the pod's namespace. With `None` the pod has to wait, and is requeued when the network
     /// exists.
     pub fn network_for(&self, pod: &Pod) -> Option<PodNetwork> {
-        let network =
-            self.kuryr_network(pod.namespace()).and_then(|kuryr_network| kuryr_network.status.network.clone());
+        let network = self.network_of(pod.namespace());
         if network.is_none() {
             // After an error the namespace is not requeued, because that would cut its back-off short.
             match lock(&self.errors).get(pod.namespace()).cloned() {
@@ -119,6 +118,10 @@ impl<'a> NetworkReconciler<'a> {
             }
         }
         network
+    }
+
+    pub fn network_of(&self, namespace: &str) -> Option<PodNetwork> {
+        self.kuryr_network(namespace)?.status.network.clone()
     }
 
     /// Reconciles namespaces until `stopping` is cancelled, and then lets the running passes finish.

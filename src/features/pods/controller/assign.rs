@@ -1,5 +1,6 @@
-//! Gets a port for a pod that has none, either from a pool or by creating one. That depends on the pod's options and on
-//! its class, which is its project, network and security groups.
+//! Gets a port for a pod that has none. Most pods get one of a pool from their node, and the controller only records
+//! that. For any other pod it picks or creates a port. That depends on the pod's options and on its class, which is its
+//! project, network and security groups.
 
 use kube::Resource;
 
@@ -7,6 +8,7 @@ use super::PodReconciler;
 use super::error::PodError;
 use super::waiting::WaitReason;
 use crate::api::kuryr_port::KuryrPort;
+use crate::api::kuryr_port_pool::{Claim, KuryrPortPool};
 use crate::api::notices::WarningEvent;
 use crate::api::pod::Pod;
 use crate::api::pod_network::PodNetwork;
@@ -14,6 +16,29 @@ use crate::features::pools::controller::PoolKey;
 use crate::framework::queue::Outcome;
 
 impl PodReconciler<'_> {
+    /// Writes the port that the node has given the pod into the pod's KuryrPort. If the controller has got the pod other
+    /// ports at the same time, it gives those up first.
+    pub(super) async fn record_choice(
+        &self,
+        pod: &Pod,
+        kuryr_port: Option<&KuryrPort>,
+        pool: &KuryrPortPool,
+        claim: &Claim,
+    ) -> Result<Outcome, PodError> {
+        let Some(class) = &pool.spec.network else { return Ok(Outcome::Failed) };
+        match kuryr_port {
+            Some(it) if it.claim().is_some_and(|(_, own)| own.port != claim.port) => {
+                self.pools.release_port(it, true).await?;
+            }
+            Some(it) if it.claim().is_none() && (it.ports().next().is_some() || it.status.pod_options.is_some()) => {
+                return self.give_up_ports(it).await;
+            }
+            _ => {}
+        }
+        self.pools.write_claim(pool, class, claim, pod, kuryr_port).await?;
+        Ok(Outcome::Done)
+    }
+
     /// Gives the pod its ports, or leaves it waiting for whatever is still missing.
     pub(super) async fn assign_ports(&self, pod: &Pod, kuryr_port: Option<&KuryrPort>) -> Result<Outcome, PodError> {
         // A running pod whose KuryrPort was removed by force gets its pooled port back. This does not apply to an empty
@@ -24,6 +49,9 @@ impl PodReconciler<'_> {
         {
             self.pools.cancel_request(&pod.key(), Some(&pool));
             return self.assign_from_pool(&pool, &class, pod, kuryr_port).await;
+        }
+        if let Some(outcome) = self.leave_to_node(pod, kuryr_port).await? {
+            return Ok(outcome);
         }
         if !self.policies.are_current_in(pod.namespace()).await? {
             // The cache lacks one of the namespace's policies. Its arrival requeues the pod, and the retry covers a
@@ -53,6 +81,23 @@ impl PodReconciler<'_> {
         outcome.inspect_err(|error| self.pools.invalidate_class(&resolved.class, error))
     }
 
+    /// Sees to it that the pod's node finds a port for it. Returns `None` if the node will not choose one.
+    ///
+    /// The cached policies are good enough for this, because the node asks the API server before it chooses.
+    async fn leave_to_node(&self, pod: &Pod, kuryr_port: Option<&KuryrPort>) -> Result<Option<Outcome>, PodError> {
+        let Some(remaining) = self.pools.time_for_node(pod) else { return Ok(None) };
+        let resolved = self.options.resolve(pod, kuryr_port, &self.pending_pods).await;
+        let class = resolved.as_ref().ok().and_then(|it| Some(&it.as_ref()?.class));
+        let pool = class.and_then(|class| self.pools.pool_for(pod, class));
+        self.pools.cancel_request(&pod.key(), pool.as_ref());
+        let Some(resolved) = resolved? else { return Ok(Some(Outcome::Done)) };
+        let is_for_node = resolved.can_use_pool() && self.pools.will_be_offered(pod, &resolved.class);
+        let Some(pool) = pool.filter(|_| is_for_node) else { return Ok(None) };
+        self.pending_pods.set_wait_reason(&pod.key(), WaitReason::Pool);
+        self.report_pool_error(pod, self.pools.wait_for_port(&pool, &resolved.class, pod));
+        Ok(Some(Outcome::RequeueAfter(remaining)))
+    }
+
     async fn assign_from_pool(
         &self,
         pool: &PoolKey,
@@ -60,10 +105,14 @@ impl PodReconciler<'_> {
         pod: &Pod,
         kuryr_port: Option<&KuryrPort>,
     ) -> Result<Outcome, PodError> {
-        if let Some(WarningEvent { reason, message }) = self.pools.claim(pool, class, pod, kuryr_port).await? {
+        self.report_pool_error(pod, self.pools.claim(pool, class, pod, kuryr_port).await?);
+        Ok(Outcome::Done)
+    }
+
+    fn report_pool_error(&self, pod: &Pod, error: Option<WarningEvent>) {
+        if let Some(WarningEvent { reason, message }) = error {
             self.pending_pods.mark_failed(&pod.key());
             self.clients.events.warn(pod.object_ref(&()), reason, message, None);
         }
-        Ok(Outcome::Done)
     }
 }

@@ -2,8 +2,8 @@
 //!
 //! Each pass asks the planner for the next step, and runs it:
 //!
-//! - `assign` claims a port from a pool, or has `create_ports` create the pod's ports. [`options`] resolves the pod's
-//!   annotations for both.
+//! - `assign` records the port that the pod's node has chosen, claims one from a pool, or has `create_ports` create the
+//!   pod's ports. [`options`] resolves the pod's annotations for that.
 //! - `activate` waits until a new port is ACTIVE.
 //! - `security_groups` applies the NetworkPolicies to a pod that has its ports.
 //! - `release` frees the ports, and leaves those that a load balancer still uses to `former_members`.
@@ -205,6 +205,11 @@ impl<'a> PodReconciler<'a> {
     }
 
     async fn execute_step(&self, key: &ObjectKey, step: Step<'_>) -> Result<Outcome, PodError> {
+        if let Some((pod, kuryr_port)) = step.live_pod()
+            && let Some((pool, claim)) = self.pools.unrecorded_claim(pod, kuryr_port).await?
+        {
+            return self.record_choice(pod, kuryr_port, &pool, &claim).await;
+        }
         step.pod_with_port()
             .into_iter()
             .for_each(|(pod, kuryr_port)| self.security_groups.warn_about_policies(pod, kuryr_port));

@@ -16,14 +16,17 @@ use crate::runtime::clock;
 
 impl PodReconciler<'_> {
     pub(super) async fn release(&self, kuryr_port: &KuryrPort) -> Result<Outcome, PodError> {
-        let cluster = &self.clients.kubernetes;
-        let object = kuryr_port.key();
         // Confirm with the API server that the pod has ended. The watches of Pods and KuryrPorts are not ordered, and a
         // mistake here would disconnect a running pod.
-        let pod = cluster.get::<Pod>(&object).await?;
+        let pod = self.clients.kubernetes.get::<Pod>(&kuryr_port.key()).await?;
         if !matches!(next_step(pod.as_ref(), Some(kuryr_port)), Step::Release(_) | Step::AwaitMirror(_)) {
             return Ok(Outcome::Failed);
         }
+        self.give_up_ports(kuryr_port).await
+    }
+
+    pub(super) async fn give_up_ports(&self, kuryr_port: &KuryrPort) -> Result<Outcome, PodError> {
+        let object = kuryr_port.key();
         if kuryr_port.claim().is_some() {
             self.pools.release_port(kuryr_port, false).await?;
         } else {
@@ -40,12 +43,12 @@ impl PodReconciler<'_> {
             }
             self.ports.delete(kuryr_port, ports.clone()).await?;
             for port in ports.into_iter().map(|port| port.id) {
-                info!(%object, %port, "Pod {object} has ended; deleted its port {port}");
+                info!(%object, %port, "Pod {object} no longer needs its port {port}, which is deleted");
                 self.pools.capacity_freed();
             }
             self.options.delete_unused_qos_policy(kuryr_port).await?;
         }
-        cluster.finalize_and_delete(kuryr_port, FINALIZER).await?;
+        self.clients.kubernetes.finalize_and_delete(kuryr_port, FINALIZER).await?;
         self.caches.kuryr_ports.catch_up_with_deletion(kuryr_port).await;
         Ok(Outcome::Done)
     }

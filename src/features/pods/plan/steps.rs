@@ -31,6 +31,16 @@ pub enum Step<'a> {
 }
 
 impl<'a> Step<'a> {
+    /// Returns the pod and its own KuryrPort, if the pod needs a port and is not shutting down.
+    pub fn live_pod(&self) -> Option<(&'a Pod, Option<&'a KuryrPort>)> {
+        let with_kuryr_port = match *self {
+            Self::CreateKuryrPort(pod) => return Some((pod, None)),
+            Self::AssignPorts(pod, kuryr_port) => Some((pod, kuryr_port)),
+            _ => self.pod_with_port(),
+        };
+        with_kuryr_port.filter(|(pod, _)| !pod.is_terminating()).map(|(pod, kuryr_port)| (pod, Some(kuryr_port)))
+    }
+
     /// Returns the pod and its KuryrPort, if the pod has a port and keeps it.
     pub fn pod_with_port(&self) -> Option<(&'a Pod, &'a KuryrPort)> {
         match *self {

@@ -47,6 +47,7 @@ use crate::api::kuryr_network_policy::KuryrNetworkPolicy;
 use crate::api::membership::Shard;
 use crate::api::network_policy::NetworkPolicy;
 use crate::api::notices::WarningEvent;
+use crate::api::pod::Pod;
 use crate::api::{Id, ObjectKey};
 use crate::clients::kubernetes::Cache;
 use crate::config::ControllerSettings;
@@ -79,6 +80,8 @@ pub struct PolicyReconciler<'a> {
     status_queue: Queue<ObjectKey>,
     report_queue: Queue<GroupKey>,
     filter_queue: FilterQueue,
+    /// Signals that `progressed` in the state has gained a group.
+    has_progressed: Notify,
     /// A pass over a group takes this lock for reading. A resync takes it for writing, so that no group changes while
     /// the groups are being listed.
     changing_groups: RwLock<()>,
@@ -110,6 +113,10 @@ struct State {
     deleted: HashSet<Id>,
     /// The pods that are waiting for a group or going without one, each with the groups that it should be in.
     waiting: HashMap<ObjectKey, BTreeSet<GroupKey>>,
+    /// The pods that are about to be created or scheduled.
+    upcoming: Vec<Arc<Pod>>,
+    /// The groups whose progress or policy has changed since the pools last asked.
+    progressed: HashSet<Id>,
     /// Since when each policy has been waiting for a group or a port.
     pending: HashMap<ObjectKey, Instant>,
     spare_taken: Option<Instant>,
@@ -142,6 +149,7 @@ impl<'a> PolicyReconciler<'a> {
             status_queue: Queue::default(),
             report_queue: Queue::default(),
             filter_queue: FilterQueue::default(),
+            has_progressed: Notify::new(),
             changing_groups: RwLock::new(()),
             resync_needed: Notify::new(),
             original_groups_fetched: tokio::sync::Mutex::default(),
@@ -196,8 +204,14 @@ impl<'a> PolicyReconciler<'a> {
         state.plan.clone().filter(|_| !state.group_state.is_from_reports())
     }
 
-    /// Queues the pods, the report, the policies and the other groups that depend on this group's progress.
+    fn tell_pools_about(&self, state: &mut State, key: &GroupKey) {
+        state.progressed.extend(state.group_state.id_of(key));
+        self.has_progressed.notify_one();
+    }
+
+    /// Queues the pods, the pools, the report, the policies and the other groups that depend on this group's progress.
     fn requeue_dependents(&self, state: &mut State, key: &GroupKey) {
+        self.tell_pools_about(state, key);
         let concerned = state.waiting.extract_if(|_, groups| groups.contains(key));
         concerned.for_each(|(pod, _)| self.wakeups.pods.push(pod));
         let Some(plan) = state.plan.as_ref().filter(|_| !state.group_state.is_from_reports()) else { return };

@@ -49,6 +49,11 @@ impl PlannerHandle {
         self.urgent.notify_one();
     }
 
+    /// Has the plan recomputed without the usual pause.
+    pub fn plan_soon(&self) {
+        self.urgent.notify_one();
+    }
+
     /// Returns once the plan reflects everything that is in the caches now.
     pub async fn catch_up(&self) {
         let ticket = self.requested.fetch_add(1, Relaxed) + 1;
@@ -160,6 +165,7 @@ impl PolicyReconciler<'_> {
         };
         if !policies.is_empty() {
             snapshot.pods = self.caches.pods.all();
+            snapshot.upcoming.clone_from(&state.upcoming);
             snapshot.services = self.caches.services.all();
             snapshot.slices = self.caches.endpoint_slices.all();
             snapshot.chosen = self.chosen_groups_by_pod();
@@ -270,8 +276,11 @@ impl PolicyReconciler<'_> {
             |key: &GroupKey| new.demands.get(key).map(|it| it.need) != old.demands.get(key).map(|it| it.need);
         let concerned = state.waiting.extract_if(|_, groups| groups.iter().any(has_new_need));
         concerned.for_each(|(pod, _)| self.wakeups.pods.push(pod));
-        let replanned = new.policies.iter().filter(|(key, planned)| old.policies.get(key) != Some(planned));
-        replanned.for_each(|(key, _)| self.status_queue.push(key.clone()));
+        for (key, planned) in new.policies.iter().filter(|(key, planned)| old.policies.get(key) != Some(planned)) {
+            self.status_queue.push(key.clone());
+            // A policy can get a new generation without any change to its rules.
+            planned.groups.iter().filter(|it| it.is_rule_group()).for_each(|it| self.tell_pools_about(state, it));
+        }
         let services = new.allowed_clients.keys().chain(old.allowed_clients.keys());
         services
             .filter(|key| new.allowed_clients.get(key) != old.allowed_clients.get(key))

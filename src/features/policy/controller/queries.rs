@@ -1,6 +1,6 @@
 //! Answers the questions that the reconcilers of pods, pools, Services and Ingresses have about the policies.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 
@@ -10,11 +10,13 @@ use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
 use super::PolicyReconciler;
+use crate::api::kuryr_port_pool::GroupGenerations;
 use crate::api::network_policy::NetworkPolicy;
 use crate::api::pod::Pod;
 use crate::api::pod_options::Chosen;
 use crate::api::{Id, ObjectKey};
 use crate::clients::kubernetes::Error;
+use crate::features::policy::plan::assignment::ClassGroups;
 use crate::features::policy::plan::groups::GroupKey;
 use crate::features::policy::plan::membership::Membership;
 use crate::features::policy::plan::{Need, Plan, Restrictions};
@@ -145,6 +147,54 @@ impl PolicyReconciler<'_> {
                 others.is_empty() || are_kept || others.into_iter().eq(original)
             }
         }
+    }
+
+    pub fn class_groups(&self, groups: &[Id]) -> ClassGroups {
+        let state = lock(&self.state);
+        match &state.plan {
+            _ if groups == self.topology.defaults().security_groups => ClassGroups::Complete(GroupGenerations::new()),
+            _ if !self.are_enforced() => ClassGroups::Unfit,
+            Some(plan) => state.group_state.class_groups(groups, plan),
+            None => ClassGroups::Changing,
+        }
+    }
+
+    /// Returns what a node will work out for a pod that has chosen no groups, or `None` if its namespace is not known.
+    pub fn group_generations(&self, pod: &Pod) -> Option<GroupGenerations> {
+        Some(lock(&self.state).scopes.get(pod.namespace())?.group_generations(pod))
+    }
+
+    /// Waits until [`Self::class_groups`] may have a new answer for some groups, and returns those.
+    pub async fn next_progressed_groups(&self) -> HashSet<Id> {
+        self.has_progressed.notified().await;
+        std::mem::take(&mut lock(&self.state).progressed)
+    }
+
+    /// Has the groups of these pods set up as urgently as if the pods were on a node already.
+    pub fn expect_pods(&self, pods: Vec<Arc<Pod>>) {
+        let state = &mut *lock(&self.state);
+        let is_idle =
+            |key: &GroupKey| key.is_rule_group() && state.plan.as_ref().is_some_and(|it| it.need(key) == Need::Idle);
+        let has_idle_group = |pod: &Arc<Pod>| {
+            let membership =
+                state.scopes.get(pod.namespace()).and_then(|it| it.membership(pod, None, &state.original_groups));
+            membership.is_some_and(|it| it.groups.iter().any(is_idle))
+        };
+        if pods != state.upcoming && pods.iter().any(has_idle_group) {
+            self.planner.plan_soon();
+        }
+        state.upcoming = pods;
+    }
+
+    /// Returns the groups of a pod that is yet to come and will choose none, if they are all ready.
+    pub fn ready_groups_for(&self, pod: &Pod) -> Option<Vec<Id>> {
+        if !self.are_enforced() {
+            return Some(self.topology.defaults().security_groups.clone());
+        }
+        let state = &mut *lock(&self.state);
+        let wanted = self.membership(state, pod, None)?;
+        let assignment = state.group_state.assignment(&wanted, state.plan.as_ref()?, None)?;
+        assignment.missing.is_empty().then_some(assignment.groups)
     }
 
     pub fn are_planned(&self) -> bool {

@@ -3,6 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -21,6 +22,7 @@ use crate::api::plug::Plug;
 use crate::api::pod::Pod;
 use crate::api::temporary_filter::TemporaryFilter;
 use crate::features::policy::plan::Snapshot;
+use crate::features::policy::plan::groups::GroupKey;
 use crate::features::policy::plan::membership::Membership;
 use crate::features::policy::plan::temporary_filters::FilterPlanner;
 use crate::runtime::lock;
@@ -71,8 +73,10 @@ impl PolicyReconciler<'_> {
     }
 
     pub(super) async fn run_temporary_filters(&self) -> Infallible {
-        // A filter must admit a new peer before that pod has started, and its KuryrPort is the first to have its address.
-        let mut changes = stream::select(self.caches.pods.changes(), self.caches.kuryr_ports.changes()).boxed();
+        // A filter must admit a new peer before that pod has started, and its pool or its KuryrPort is the first to have
+        // its address.
+        let addresses = stream::select(self.caches.pools.changes(), self.caches.kuryr_ports.changes());
+        let mut changes = stream::select(self.caches.pods.changes(), addresses).boxed();
         let mut tracked = Tracked::new();
         loop {
             tokio::select! {
@@ -113,14 +117,30 @@ impl PolicyReconciler<'_> {
         let Some(plan) = state.plan.as_ref().filter(|_| !needing.is_empty()) else { return outdated };
         let (pods, namespaces) = (self.caches.pods.all(), self.caches.namespaces.all());
         let snapshot = Snapshot { pods, namespaces, ..Snapshot::default() };
-        let mut planner = FilterPlanner::new(plan, &snapshot, |pod| {
+        let addresses_of = |pod: &Pod| {
             let kuryr_port = self.caches.kuryr_ports.get(&pod.key()).filter(|it| it.is_for(pod));
             let vifs = kuryr_port.iter().flat_map(|it| it.readable_vifs());
             vifs.flat_map(|(_, vif)| vif.addresses()).map(|address| address.addr()).collect()
-        });
+        };
+        let mut planner = FilterPlanner::new(plan, &snapshot, addresses_of, self.idle_ports_by_peer_group(state));
         let wanted = needing.into_iter().map(|(kuryr_port, membership)| (kuryr_port, planner.filter(&membership)));
         outdated.extend(wanted.filter(|(it, filter)| it.spec.temporary_filter.as_deref() != filter.as_ref()));
         outdated
+    }
+
+    /// Returns the addresses of the pooled ports that are in a peer group, and that no KuryrPort names.
+    fn idle_ports_by_peer_group(&self, state: &State) -> HashMap<GroupKey, Vec<IpAddr>> {
+        let mut by_group = HashMap::<_, Vec<_>>::new();
+        for pool in self.caches.pools.all().iter().filter(|pool| pool.spec.offer.is_some()) {
+            let groups = pool.spec.network.iter().flat_map(|class| &class.security_groups);
+            for key in groups.filter_map(|id| state.group_state.key_of(id)).filter(|key| key.is_peer_group()) {
+                let kuryr_ports = self.caches.kuryr_ports.by_index(&pool.spec.node_name);
+                let named: HashSet<_> = kuryr_ports.iter().flat_map(|kuryr_port| kuryr_port.ports()).collect();
+                let idle = pool.spec.ports.iter().filter(|(id, port)| !port.retire && !named.contains(id));
+                by_group.entry(key.clone()).or_default().extend(idle.flat_map(|(_, port)| &port.binding.addresses));
+            }
+        }
+        by_group
     }
 
     fn filter_need(

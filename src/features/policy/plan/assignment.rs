@@ -8,6 +8,7 @@ use super::membership::Membership;
 use super::temporary_groups::is_open;
 use super::{Need, Plan};
 use crate::api::Id;
+use crate::api::kuryr_port_pool::GroupGenerations;
 use crate::api::neutron::Direction;
 
 /// A running pod joins a group with more rules than this before the group has them all. Its node filters it while it
@@ -22,6 +23,17 @@ pub struct GroupAssignment {
     pub groups: Vec<Id>,
     /// The groups that the port goes without, so that the pod is allowed less than its policies say.
     pub missing: Vec<GroupKey>,
+}
+
+/// How far the groups of a pool's class are from what their policies ask for.
+#[derive(Debug, PartialEq)]
+pub enum ClassGroups {
+    /// The groups have exactly the rules of these generations of their policies.
+    Complete(GroupGenerations),
+    /// Some group is being changed, or has not been compared with its plan yet.
+    Changing,
+    /// No pod without options should have exactly these groups.
+    Unfit,
 }
 
 impl Plan {
@@ -115,6 +127,22 @@ impl GroupState {
         let GroupAssignment { groups, missing } = self.assignment(membership, plan, Some(&as_if_present))?;
         let kept = present.iter().filter(|id| inherited.contains(id)).cloned();
         Some(GroupAssignment { groups: Vec::from_iter(BTreeSet::from_iter(kept.chain(groups))), missing })
+    }
+
+    pub fn class_groups(&self, groups: &[Id], plan: &Plan) -> ClassGroups {
+        let keys = Vec::from_iter(groups.iter().filter_map(|id| self.key_of(id)));
+        let is_isolated = keys.iter().any(|key| key.is_base() || key.is_copy());
+        let original = if is_isolated { &[][..] } else { &plan.configured };
+        if !groups.iter().filter(|id| self.key_of(id).is_none()).eq(original) {
+            return ClassGroups::Unfit;
+        }
+        if !keys.iter().all(|key| self.progress(key, plan).is_some_and(|it| it.is_complete)) {
+            return ClassGroups::Changing;
+        }
+        let generation_of = |key: &GroupKey| plan.generations.get(key.policy_uid()?).copied();
+        ClassGroups::Complete(
+            keys.iter().map(|key| (key.to_string(), generation_of(key).unwrap_or_default())).collect(),
+        )
     }
 
     /// Whether a change of groups restricts a port. It does if the port leaves an original group or a group that is

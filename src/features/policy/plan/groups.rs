@@ -113,7 +113,11 @@ impl GroupKey {
 
     /// Whether the group holds rules of the policy with this UID.
     pub fn is_of_policy(&self, uid: &str) -> bool {
-        self.0.strip_prefix("rules/").and_then(|rest| rest.split('/').next()) == Some(uid)
+        self.policy_uid() == Some(uid)
+    }
+
+    pub fn policy_uid(&self) -> Option<&str> {
+        self.0.strip_prefix("rules/")?.split('/').next()
     }
 
     pub fn mark(&self, cluster: &str) -> Mark {

@@ -10,6 +10,7 @@ use super::groups::{GroupKey, peer_key};
 use super::index::{selects_namespace, selects_pod};
 use super::original_groups::{Isolation, OriginalGroups};
 use crate::api::Id;
+use crate::api::kuryr_port_pool::GroupGenerations;
 use crate::api::namespace::Namespace;
 use crate::api::network_policy::{NetworkPolicy, Peer, PolicyPort, PolicyRule, PortName};
 use crate::api::pod::Pod;
@@ -20,6 +21,12 @@ struct PeerGroup {
     peer: Peer,
     /// If this is set, the members are the pods that have a port of this name, with one group for each port number.
     port: Option<PortName>,
+}
+
+impl PeerGroup {
+    fn new((peer, port): (&Peer, Option<&PortName>)) -> Arc<Self> {
+        Arc::new(Self { key: peer_key(peer), peer: peer.clone(), port: port.cloned() })
+    }
 }
 
 /// The policies and peer groups that can apply to the pods of one namespace.
@@ -43,10 +50,7 @@ pub struct Membership {
 /// Returns the scope of each namespace, by name.
 pub fn scopes(policies: &[Arc<NetworkPolicy>], namespaces: &[Arc<Namespace>]) -> HashMap<String, Scope> {
     let peers: BTreeSet<_> = policies.iter().flat_map(|policy| peer_groups(policy)).collect();
-    let group = |(peer, port): (&Peer, Option<&PortName>)| {
-        Arc::new(PeerGroup { key: peer_key(peer), peer: peer.clone(), port: port.cloned() })
-    };
-    let peers: Vec<_> = peers.into_iter().map(group).collect();
+    let peers: Vec<_> = peers.into_iter().map(PeerGroup::new).collect();
     let mut own = HashMap::<_, BTreeMap<_, _>>::new();
     for policy in policies {
         own.entry(policy.namespace()).or_default().insert(policy.uid(), policy.clone());
@@ -95,6 +99,25 @@ impl Isolation {
 }
 
 impl Scope {
+    /// Returns what [`scopes`] would for this namespace, without the work for all others.
+    pub fn of(namespace: &Namespace, policies: &[Arc<NetworkPolicy>]) -> Self {
+        let peers = policies.iter().flat_map(|policy| peer_groups(policy));
+        let peers = BTreeSet::from_iter(peers.filter(|(peer, _)| selects_namespace(peer, namespace)));
+        let mut own = Vec::from_iter(policies.iter().filter(|it| it.namespace() == namespace.name()).cloned());
+        own.sort_by(|one, other| one.uid().cmp(other.uid()));
+        Self { policies: own, peers: peers.into_iter().map(PeerGroup::new).collect() }
+    }
+
+    /// Returns the groups that the policies give a pod which has chosen none.
+    pub fn group_generations(&self, pod: &Pod) -> GroupGenerations {
+        let generation_of = |key: &GroupKey| {
+            let policy = self.policies.iter().find(|policy| key.is_of_policy(policy.uid()));
+            policy.and_then(|policy| policy.metadata.generation).unwrap_or_default()
+        };
+        let groups = self.membership(pod, None, &OriginalGroups::default()).into_iter().flat_map(|it| it.groups);
+        groups.map(|key| (key.to_string(), generation_of(&key))).collect()
+    }
+
     /// Returns `None` for an isolated pod until the rules of its `chosen` groups have been fetched from Neutron.
     pub fn membership(&self, pod: &Pod, chosen: Option<&[Id]>, original: &OriginalGroups) -> Option<Membership> {
         let selecting =

@@ -73,6 +73,8 @@ pub struct Snapshot {
     pub policies: Vec<Arc<NetworkPolicy>>,
     pub namespaces: Vec<Arc<Namespace>>,
     pub pods: Vec<Arc<Pod>>,
+    /// Pods that are about to be created or scheduled. They only make the groups of their policies more urgent.
+    pub upcoming: Vec<Arc<Pod>>,
     pub services: Vec<Arc<Service>>,
     pub slices: Vec<Arc<EndpointSlice>>,
     /// For each pod that has chosen security groups, the groups that it has instead of `pod_security_groups`.
@@ -153,6 +155,8 @@ pub struct Plan {
     /// The groups in `pod_security_groups`.
     pub configured: Vec<Id>,
     pub policies: HashMap<ObjectKey, PolicyPlan>,
+    /// The generation of each planned policy, by UID.
+    generations: HashMap<String, i64>,
     /// The limits for the listeners of each Service. A Service that admits every client has no entry.
     pub allowed_clients: HashMap<ObjectKey, AllowedClients>,
     /// The Services of type LoadBalancer whose backends must see their clients' addresses to enforce their policies.
@@ -219,8 +223,7 @@ impl Plan {
         }
     }
 
-    fn add_policy(&mut self, policy: &NetworkPolicy, built: &PolicyGroups, selected: &[&Pod]) {
-        let need = if selected.is_empty() { Need::Idle } else { Need::Required };
+    fn add_policy(&mut self, policy: &NetworkPolicy, built: &PolicyGroups, selected: &[&Pod], need: Need) {
         let open = Isolation::by([policy]).open_direction().map(|direction| GroupKey::open(direction, None));
         open.iter().for_each(|key| self.demand(key, need, ""));
         if policy.ingress.is_some() {
@@ -237,6 +240,7 @@ impl Plan {
             notices: built.notices.clone(),
         };
         self.policies.insert(policy.key(), planned);
+        self.generations.insert(policy.uid().into(), policy.metadata.generation.unwrap_or_default());
     }
 
     /// Plans a copy of each chosen group that an isolated pod must leave, with the rules for the pod's other direction.
@@ -282,7 +286,10 @@ pub fn plan(snapshot: &Snapshot, environment: &Environment) -> Plan {
         let mut built = builder.build(policy);
         let selected = Vec::from_iter(index.selected_by(policy));
         notices::add_hidden_client_notices(policy, &index, &frontends, environment, &mut built.notices);
-        plan.add_policy(policy, &built, &selected);
+        let will_select =
+            |pod: &Arc<Pod>| pod.namespace() == policy.namespace() && policy.selector.matches(&pod.labels);
+        let is_idle = selected.is_empty() && !snapshot.upcoming.iter().any(will_select);
+        plan.add_policy(policy, &built, &selected, if is_idle { Need::Idle } else { Need::Required });
         let selected_pods = selected.iter().filter(|_| !snapshot.chosen.is_empty()).map(|pod| pod.key());
         for pod in selected_pods.filter(|pod| snapshot.chosen.contains_key(pod)) {
             selecting.entry(pod).or_default().push(&**policy);

@@ -49,14 +49,21 @@ pub struct FilterPlanner<'a, F> {
     plan: &'a Plan,
     index: Index<'a>,
     addresses_of: F,
+    /// The addresses of the idle pooled ports in each peer group. A node may give such a port to a peer at any moment.
+    idle_ports: HashMap<GroupKey, Vec<IpAddr>>,
     /// The addresses of each peer group that has been needed so far.
     peers: HashMap<&'a GroupKey, Vec<IpNet>>,
 }
 
 impl<'a, F: Fn(&Pod) -> Vec<IpAddr>> FilterPlanner<'a, F> {
     /// Only the pods and the namespaces of `snapshot` are used.
-    pub fn new(plan: &'a Plan, snapshot: &'a Snapshot, addresses_of: F) -> Self {
-        Self { plan, index: Index::new(snapshot), addresses_of, peers: HashMap::new() }
+    pub fn new(
+        plan: &'a Plan,
+        snapshot: &'a Snapshot,
+        addresses_of: F,
+        idle_ports: HashMap<GroupKey, Vec<IpAddr>>,
+    ) -> Self {
+        Self { plan, index: Index::new(snapshot), addresses_of, idle_ports, peers: HashMap::new() }
     }
 
     /// Returns `None` if there is nothing to filter.
@@ -94,7 +101,8 @@ impl<'a, F: Fn(&Pod) -> Vec<IpAddr>> FilterPlanner<'a, F> {
     fn addresses_in(&mut self, key: &'a GroupKey) -> &[IpNet] {
         self.peers.entry(key).or_insert_with(|| {
             let pods = self.plan.peers.get(key).into_iter().flat_map(|peer| peer.pods(&self.index));
-            IpNet::aggregate(&pods.flat_map(&self.addresses_of).map(IpNet::from).collect())
+            let idle = self.idle_ports.remove(key).unwrap_or_default();
+            IpNet::aggregate(&pods.flat_map(&self.addresses_of).chain(idle).map(IpNet::from).collect())
         })
     }
 }

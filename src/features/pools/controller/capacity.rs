@@ -1,5 +1,5 @@
-//! Divides the remaining addresses and port quota among the pools, so that idle ports never keep a pod or a VM from
-//! getting a port.
+//! Divides the cluster's budget of idle ports among the pools, and likewise the remaining addresses and port quota, so
+//! that idle ports never keep a pod or a VM from getting a port.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -13,50 +13,77 @@ use crate::api::Id;
 use crate::api::kuryr_port_pool::KuryrPortPool;
 use crate::api::pod_network::PodNetwork;
 use crate::clients::openstack::Error;
-use crate::features::pools::plan::sizing::{Role, capacity, room_in, share};
+use crate::features::pools::plan::sizing::{
+    Role, USUAL_PER_NODE, capacity, cluster_budget, room_in, share, within_pod_limit,
+};
 use crate::runtime::lock;
 
 const MEASURE_INTERVAL: Duration = Duration::from_secs(60);
 const MIN_MEASURE_INTERVAL: Duration = Duration::from_secs(3);
-/// A pool rarely holds this many idle ports. While a share stays at least this large, a change to it does not requeue
-/// the pools.
+/// A pool that holds this many idle ports does so by its budget, which takes at most half of the room. While a share
+/// stays at least this large, a change to it does not requeue the pools.
 const LARGE_SHARE: usize = 64;
 
 /// A project and a network, of which at least one is not the default. Their limits are separate from the cluster's, and
 /// Neutron is not asked for them.
 type Scope = (Option<Id>, Id);
 
+/// What one pool needs.
+#[derive(Clone, Copy, Default)]
+pub struct Load {
+    pub in_use: usize,
+    /// The number of pods for which the pool has no port.
+    pub waiting: usize,
+    pub keeps_spares: bool,
+}
+
+/// How many idle ports one pool may have.
+#[derive(Clone, Copy)]
+pub struct Allowance {
+    /// Its part of the cluster's budget.
+    pub budget: usize,
+    /// Its part of the remaining addresses and quota.
+    pub share: usize,
+}
+
 /// The port capacity that the pools draw on.
 #[derive(Default)]
-pub struct Budgets {
+pub struct Capacities {
     is_measured: bool,
-    /// The budget of the default project and network. Every pool counts against it, and the nodes share it.
-    cluster: Budget,
-    /// Each of these budgets is shared by the pools in its scope.
-    scopes: HashMap<Scope, Budget>,
+    /// The capacity of the default project and network. Every pool counts against it, and the nodes share it.
+    cluster: SharedCapacity,
+    /// Each of these is shared by the pools in its scope.
+    scopes: HashMap<Scope, SharedCapacity>,
+    /// What each default pool gets of the budget that the other pools leave.
+    default_budget: Option<usize>,
 }
 
 #[derive(Default)]
-struct Budget {
+struct SharedCapacity {
     capacity: Option<usize>,
-    /// For each pool, the number of pods that have a port and the number that wait for one. `pods` and `waiting` are
-    /// running totals, because every pass needs them.
-    loads: HashMap<PoolKey, (usize, usize)>,
+    /// For each pool, its load and the idle ports that it takes from the budget before the default pools get theirs.
+    /// The next three fields are running totals, because every pass needs them.
+    loads: HashMap<PoolKey, (Load, usize)>,
     pods: usize,
     waiting: usize,
+    taken: usize,
     share: Option<usize>,
 }
 
-impl Budget {
-    fn set_load(&mut self, key: &PoolKey, load: Option<(usize, usize)>) {
+impl SharedCapacity {
+    fn set_load(&mut self, key: &PoolKey, load: Option<(Load, usize)>) {
         let old = match load {
             Some(load) => self.loads.insert(key.clone(), load),
             None => self.loads.remove(key),
         };
-        let old = old.unwrap_or_default();
-        let new = load.unwrap_or_default();
-        self.pods = self.pods + new.0 + new.1 - old.0 - old.1;
-        self.waiting = self.waiting + new.1 - old.1;
+        let ((old, took), (new, takes)) = (old.unwrap_or_default(), load.unwrap_or_default());
+        self.pods = self.pods + new.in_use + new.waiting - old.in_use - old.waiting;
+        self.waiting = self.waiting + new.waiting - old.waiting;
+        self.taken = self.taken + takes - took;
+    }
+
+    fn budget(&self, nodes: usize) -> usize {
+        cluster_budget(nodes, self.capacity.map(|capacity| capacity.saturating_sub(self.pods)))
     }
 
     fn lower_to(&mut self, at_most: usize) {
@@ -72,49 +99,80 @@ impl PoolManager<'_> {
         (!is_default).then(|| (class.project.clone(), class.id.clone()))
     }
 
-    /// Stores the pool's pod counts. Returns its share of idle ports, if that is known yet, and whether any pod is
-    /// waiting for any pool.
-    pub(super) fn update_load(&self, pool: &KuryrPortPool, role: Role, load: (usize, usize)) -> (Option<usize>, bool) {
+    /// Stores the pool's load. Returns how many idle ports it may have, if that is known yet.
+    pub(super) fn update_load(&self, pool: &KuryrPortPool, role: Role, load: Load) -> Option<Allowance> {
         let key = PoolKey::of(pool);
+        let settings = &self.pool_settings();
         let has_default = !self.settings.pods.per_namespace;
         let special = self.caches.pools.by_index(&key.node).len().saturating_sub(has_default.into());
-        let mut budgets = lock(&self.budgets);
-        budgets.cluster.set_load(&key, Some(load));
-        let mut part = self.update_node_share(&mut budgets).map(|share| role.part_of(share, special, has_default));
+        let nodes = self.caches.kuryr_nodes.count().max(1);
+        let mut capacities = lock(&self.capacities);
+        let special_budget = role.part_of(capacities.cluster.budget(nodes) / nodes, special, has_default);
+        let takes =
+            if role != Role::Default && load.keeps_spares { role.at_rest(settings, special_budget).0 } else { 0 };
+        capacities.cluster.set_load(&key, Some((load, takes)));
+        let mut part = self.update_node_share(&mut capacities).map(|share| role.part_of(share, special, has_default));
         if let Some((class, scope)) = pool.spec.network.as_ref().and_then(|class| Some((class, self.scope_of(class)?)))
         {
-            let budget = budgets.scopes.entry(scope).or_default();
-            budget.set_load(&key, Some(load));
+            let shared = capacities.scopes.entry(scope).or_default();
+            shared.set_load(&key, Some((load, takes)));
             if (!has_default || class.chosen.subnets)
-                && let Some(room) = capacity(&room_in(class), 0, self.pool_settings().reserve)
+                && let Some(room) = capacity(&room_in(class), 0, settings.reserve)
             {
-                budget.lower_to(room);
+                shared.lower_to(room);
             }
-            let share = self.update_share(budget, budget.loads.len());
+            let share = self.update_share(shared, shared.loads.len());
             part = part.map(|part| part.min(share));
         }
-        (part, budgets.cluster.waiting > 0)
+        let budget = match role {
+            Role::Default => {
+                let max_pods = self.caches.node(&key.node).and_then(|node| node.max_pods);
+                within_pod_limit(
+                    capacities.default_budget?,
+                    max_pods,
+                    self.caches.kuryr_ports.by_index(&key.node).len(),
+                )
+            }
+            Role::Special { .. } => special_budget,
+        };
+        Some(Allowance { budget, share: part? })
+    }
+
+    pub(super) fn does_any_pod_wait(&self) -> bool {
+        lock(&self.capacities).cluster.waiting > 0
+    }
+
+    /// Whether the cluster is so small that its budget is more than its nodes usually have.
+    pub(super) fn has_budget_to_spare(&self) -> bool {
+        let nodes = self.caches.kuryr_nodes.count();
+        self.pool_settings().min.is_none() && lock(&self.capacities).cluster.budget(nodes) > nodes * USUAL_PER_NODE
     }
 
     pub(super) fn remove_load(&self, key: &PoolKey) {
-        let mut budgets = lock(&self.budgets);
-        budgets.cluster.set_load(key, None);
-        budgets.scopes.retain(|_, budget| {
-            budget.set_load(key, None);
-            !budget.loads.is_empty()
+        let mut capacities = lock(&self.capacities);
+        capacities.cluster.set_load(key, None);
+        capacities.scopes.retain(|_, shared| {
+            shared.set_load(key, None);
+            !shared.loads.is_empty()
         });
-        self.update_node_share(&mut budgets);
+        self.update_node_share(&mut capacities);
     }
 
-    fn update_node_share(&self, budgets: &mut Budgets) -> Option<usize> {
-        budgets.is_measured.then(|| self.update_share(&mut budgets.cluster, self.caches.kuryr_nodes.count()))
+    fn update_node_share(&self, capacities: &mut Capacities) -> Option<usize> {
+        let Capacities { is_measured: true, cluster, default_budget, .. } = capacities else { return None };
+        let nodes = self.caches.kuryr_nodes.count();
+        let new = share(Some(cluster.budget(nodes)), cluster.taken, nodes, *default_budget);
+        if default_budget.replace(new) != Some(new) {
+            cluster.loads.keys().for_each(|key| self.queue.push(key.clone()));
+        }
+        Some(self.update_share(cluster, nodes))
     }
 
-    fn update_share(&self, budget: &mut Budget, among: usize) -> usize {
-        let new = share(budget.capacity, budget.pods, among, budget.share);
-        let old = budget.share.replace(new);
+    fn update_share(&self, shared: &mut SharedCapacity, among: usize) -> usize {
+        let new = share(shared.capacity, shared.pods, among, shared.share);
+        let old = shared.share.replace(new);
         if old != Some(new) && old.min(Some(new)) < Some(LARGE_SHARE) {
-            budget.loads.keys().for_each(|key| self.queue.push(key.clone()));
+            shared.loads.keys().for_each(|key| self.queue.push(key.clone()));
         }
         new
     }
@@ -132,15 +190,15 @@ impl PoolManager<'_> {
         let scope = self.scope_of(class).filter(|_| !is_cluster_limit);
         let is_in_scope = |pool: &KuryrPortPool| pool.spec.network.as_ref().and_then(|it| self.scope_of(it)) == scope;
         let at_most = (self.pooled_ports(|pool| scope.is_none() || is_in_scope(pool)) + count).saturating_sub(1);
-        let mut budgets = lock(&self.budgets);
-        match scope.and_then(|scope| budgets.scopes.get_mut(&scope)) {
-            Some(budget) => {
-                budget.lower_to(at_most);
-                self.update_share(budget, budget.loads.len());
+        let mut capacities = lock(&self.capacities);
+        match scope.and_then(|scope| capacities.scopes.get_mut(&scope)) {
+            Some(shared) => {
+                shared.lower_to(at_most);
+                self.update_share(shared, shared.loads.len());
             }
             None => {
-                budgets.cluster.lower_to(at_most);
-                self.update_node_share(&mut budgets);
+                capacities.cluster.lower_to(at_most);
+                self.update_node_share(&mut capacities);
                 self.remeasure.notify_one();
             }
         }
@@ -153,7 +211,7 @@ impl PoolManager<'_> {
             self.wakeups.pods.push(pod);
         }
         for (key, state) in lock(&self.states).iter_mut() {
-            if state.reduced_batch.is_some() && !state.waiting.is_empty() && state.backoff.take().is_some() {
+            if state.jobs.reduced_batch.is_some() && !state.waiting.is_empty() && state.backoff.take().is_some() {
                 self.queue.push(key.clone());
             }
         }
@@ -198,13 +256,13 @@ impl PoolManager<'_> {
             }
         }
         let measured = capacity(&rooms, self.pooled_ports(|_| true), self.pool_settings().reserve);
-        let mut budgets = lock(&self.budgets);
+        let mut capacities = lock(&self.capacities);
         // A limit that was learnt from a refusal is kept only while pods are waiting.
-        let learnt = |budget: &Budget| budget.capacity.filter(|_| budget.waiting > 0);
-        budgets.scopes.values_mut().for_each(|budget| budget.capacity = learnt(budget));
-        budgets.cluster.capacity = [measured, learnt(&budgets.cluster)].into_iter().flatten().min();
-        budgets.is_measured = true;
-        self.update_node_share(&mut budgets);
+        let learnt = |shared: &SharedCapacity| shared.capacity.filter(|_| shared.waiting > 0);
+        capacities.scopes.values_mut().for_each(|shared| shared.capacity = learnt(shared));
+        capacities.cluster.capacity = [measured, learnt(&capacities.cluster)].into_iter().flatten().min();
+        capacities.is_measured = true;
+        self.update_node_share(&mut capacities);
         Ok(())
     }
 }

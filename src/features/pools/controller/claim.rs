@@ -1,14 +1,15 @@
-//! The calls that the pod reconciler makes to claim a port from a pool and to release it.
+//! The calls that the pod reconciler makes to get a port from a pool and to release it.
 
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::json;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tracing::{debug, info};
 
-use super::{PoolKey, PoolManager};
+use super::{PoolKey, PoolManager, PortRequest};
+use crate::api::findings::listed;
 use crate::api::kuryr_port::KuryrPort;
 use crate::api::kuryr_port_pool::{Claim, KuryrPortPool, PoolPort};
 use crate::api::mark::Owner;
@@ -18,7 +19,7 @@ use crate::api::pod_network::PodNetwork;
 use crate::api::{Id, ObjectKey};
 use crate::features::pools::plan::class::is_same_class;
 use crate::features::pools::plan::port_state::{
-    is_claim_invalid, port_of_running_pod, release_claim, retire, retire_after_pod,
+    is_claim_invalid, is_held_by_other, port_of_running_pod, release_claim, retire, retire_after_pod,
 };
 use crate::framework::queue::Outcome;
 use crate::runtime::{lock, metrics};
@@ -60,19 +61,23 @@ impl PoolManager<'_> {
 
     /// Cancels the pod's wait or reservation, unless that is in the pool `staying_in`.
     pub fn cancel_request(&self, pod: &ObjectKey, staying_in: Option<&PoolKey>) {
-        let mut pool_by_pod = lock(&self.pool_by_pod);
-        if pool_by_pod.get(pod) != staying_in
-            && let Some(key) = pool_by_pod.remove(pod)
+        let mut requests = lock(&self.requests);
+        if requests.get(pod).map(|request| &request.pool) != staying_in
+            && let Some(PortRequest { pool, .. }) = requests.remove(pod)
         {
-            self.with_state(&key, |state| (state.waiting.remove(pod), state.reserved.remove(pod)));
-            self.queue.push(key);
+            self.with_state(&pool, |state| (state.waiting.remove(pod), state.reserved.remove(pod)));
+            self.queue.push(pool);
         }
     }
 
-    /// Gives the pod a port from the pool, with a single write to its KuryrPort. If no port is free, the pod joins the
-    /// pool's waiting list and is requeued when the pool changes.
-    ///
-    /// If the pod has to wait because the pool has an error, that error is returned as `Ok(Some(..))`.
+    fn note_request(&self, key: &PoolKey, pod: &Pod) {
+        lock(&self.requests)
+            .entry(pod.key())
+            .or_insert_with(|| PortRequest { pool: key.clone(), since: Instant::now() });
+    }
+
+    /// Picks a port from the pool for the pod, and writes it into the pod's KuryrPort. If no port is free, this does
+    /// what [`Self::wait_for_port`] does.
     pub async fn claim(
         &self,
         key: &PoolKey,
@@ -80,37 +85,42 @@ impl PoolManager<'_> {
         pod: &Pod,
         kuryr_port: Option<&KuryrPort>,
     ) -> Result<Option<WarningEvent>, PortError> {
-        let object = pod.key();
-        lock(&self.pool_by_pod).insert(object.clone(), key.clone());
-        let pool =
-            self.caches.pools.get(&key.object()).filter(|pool| pool.belongs_to_cluster(&self.clients.cluster_id));
-        let Some((pool, Claim { port, generation })) =
-            pool.and_then(|pool| self.reserve(key, &pool, pod).map(|claim| (pool, claim)))
-        else {
-            return Ok(self.add_waiting_pod(key, class, pod));
-        };
-        let Some(listed) = pool.spec.ports.get(&port) else { return Ok(None) };
-        let vif = class.vif(&port, &listed.binding, true);
-        let mut wanted = kuryr_port.cloned().unwrap_or_else(|| KuryrPort::for_pod(pod));
-        wanted.set_pooled_vif(vif, &key.name, generation);
-        wanted.set_pod_options(class.pod_options());
-        // A port that is retiring under a running pod may no longer have the security groups of its class.
-        wanted.status.security_groups = (!listed.retire).then(|| class.security_groups.clone());
+        self.note_request(key, pod);
+        match self.usable_pool(key).and_then(|pool| self.reserve(key, &pool, pod).map(|claim| (pool, claim))) {
+            Some((pool, claim)) => self.write_claim(&pool, class, &claim, pod, kuryr_port).await.map(|()| None),
+            None => Ok(self.wait_for_port(key, class, pod)),
+        }
+    }
+
+    fn usable_pool(&self, key: &PoolKey) -> Option<Arc<KuryrPortPool>> {
+        self.caches.pools.get(&key.object()).filter(|pool| pool.belongs_to_cluster(&self.clients.cluster_id))
+    }
+
+    /// Writes the claimed port into the pod's KuryrPort, and creates that if the pod has none.
+    pub async fn write_claim(
+        &self,
+        pool: &KuryrPortPool,
+        class: &PodNetwork,
+        claim: &Claim,
+        pod: &Pod,
+        kuryr_port: Option<&KuryrPort>,
+    ) -> Result<(), PortError> {
+        let present = kuryr_port.cloned().unwrap_or_else(|| KuryrPort::for_pod(pod));
+        let Some(wanted) = present.with_pooled_port(pool, class, claim) else { return Ok(()) };
         match kuryr_port {
             Some(kuryr_port) => drop(self.binder.write_status(kuryr_port, &wanted).await?),
             None => self.caches.kuryr_ports.catch_up_with(&self.clients.kubernetes.create(&wanted).await?).await,
         }
-        let addresses: Vec<_> = listed.binding.addresses.iter().map(ToString::to_string).collect();
-        info!(%object, %port, "Pod {object} has port {port} with {} from pool {key}", addresses.join(" and "));
-        Ok(None)
+        let (object, port) = (pod.key(), &claim.port);
+        let addresses = listed(pool.spec.ports.get(port).into_iter().flat_map(|it| &it.binding.addresses));
+        info!(%object, %port, "Pod {object} has port {port} with {addresses} from pool {}", pool.name());
+        Ok(())
     }
 
     fn reserve(&self, key: &PoolKey, pool: &KuryrPortPool, pod: &Pod) -> Option<Claim> {
         let object = pod.key();
         // If an earlier write had an unknown outcome, the same port is tried again.
-        let is_current =
-            |claim: &Claim| pool.spec.ports.get(&claim.port).is_some_and(|it| it.generation == claim.generation);
-        let earlier = self.with_state(key, |state| state.reserved.remove(&object)).filter(is_current);
+        let earlier = self.with_state(key, |state| state.reserved.remove(&object)).filter(|it| pool.is_current(it));
         let is_new = earlier.is_none();
         let claim = earlier.or_else(|| {
             let (port, listed) = port_of_running_pod(pool, pod).or_else(|| self.view(pool).pick(&object.namespace))?;
@@ -126,18 +136,28 @@ impl PoolManager<'_> {
         Some(claim)
     }
 
-    /// Returns the pool's current error, if it has one.
-    fn add_waiting_pod(&self, key: &PoolKey, class: &PodNetwork, pod: &Pod) -> Option<WarningEvent> {
+    /// Has the pool provide a port for the pod, which is requeued when the pool changes. Returns the pool's error, if
+    /// the pod has to wait because of it.
+    pub fn wait_for_port(&self, key: &PoolKey, class: &PodNetwork, pod: &Pod) -> Option<WarningEvent> {
+        let object = pod.key();
+        self.note_request(key, pod);
         let (is_new, error) = self.with_state(key, |state| {
             state.class = Some(class.clone());
-            (state.waiting.insert(pod.key()), state.error.clone())
+            (state.waiting.insert(object.clone()), state.error.clone())
+        });
+        if !is_new && error.is_none() {
+            return None;
+        }
+        let has_enough = self.usable_pool(key).is_some_and(|pool| {
+            let expected = self.pods_without_a_port(key, &pool);
+            self.view(&pool).set_aside(expected.iter().map(|pod| &*pod.namespace)) == 0
         });
         if is_new {
-            debug!("Pod {} waits for pool {key}", pod.key());
-            metrics::POOL_CLAIMS.of(["miss"]).inc();
+            debug!("Pod {object} gets its port from pool {key}");
+            metrics::POOL_CLAIMS.of([if has_enough { "hit" } else { "miss" }]).inc();
             self.queue.push(key.clone());
         }
-        error
+        error.filter(|_| !has_enough)
     }
 
     /// Retires the idle ports that have one of these addresses, which a pod has asked for. Deleting such a port
@@ -177,6 +197,7 @@ impl PoolManager<'_> {
         // The node may have started the pod before it learnt that the port is retiring.
         if pool.spec.ports.get(port).is_some_and(|listed| listed.retire) {
             self.retire_port_of(pod, kuryr_port).await?;
+            self.prepare_for_successors(&pool, kuryr_port);
         }
         let lacks_name = settings.name_ports && kuryr_port.status.pool.as_ref().is_some_and(|it| !it.named);
         if lacks_name && pool.belongs_to_cluster(&self.clients.cluster_id) {
@@ -221,14 +242,30 @@ impl PoolManager<'_> {
             self.binder.unknown_outcomes.add(Owner::Pool(name.into()));
             return Ok(());
         };
+        if is_held_by_other(&pool, &claim, &kuryr_port.spec.pod_uid) {
+            return Ok(());
+        }
         let object = kuryr_port.key();
-        let port = &claim.port;
         let neighbours = self.kuryr_ports_on(&pool.spec.node_name);
-        let is_shared =
-            is_invalid || neighbours.iter().any(|other| other.key() != object && other.ports().any(|id| id == *port));
-        if let Some(change) = release_claim(&pool, &claim, &object.namespace, is_shared) {
-            self.apply_changes(&pool, &[change]).await?;
-            info!(%object, %port, "Pod {object} has given port {port} back to pool {name}");
+        let is_shared = is_invalid
+            || neighbours.iter().any(|other| other.key() != object && other.ports().any(|id| id == claim.port));
+        self.end_generation(&pool, &claim, &object, is_shared).await
+    }
+
+    /// Puts the pod's port back into its pool, unless that has happened already.
+    pub(super) async fn end_generation(
+        &self,
+        pool: &KuryrPortPool,
+        claim: &Claim,
+        object: &ObjectKey,
+        is_shared: bool,
+    ) -> Result<(), PortError> {
+        let held = self.held_addresses;
+        let is_member = |address: &IpAddr| held.may_be_recorded_member(address) || held.is_orphan_member(address);
+        if let Some(change) = release_claim(pool, claim, &object.namespace, is_shared, is_member) {
+            self.apply_changes(pool, &[change]).await?;
+            let port = &claim.port;
+            info!(%object, %port, "Pod {object} has given port {port} back to pool {}", pool.name());
         }
         Ok(())
     }

@@ -1,15 +1,21 @@
 //! The controller's half of the pools. A pod claims and releases a warm port without a call to OpenStack, and each pool
 //! is refilled separately in the background.
 //!
-//! - `claim` has the calls that the pod reconciler makes.
-//! - `reconcile` is one pass over one pool, and `ports` is the part of that pass that calls Neutron.
-//! - `capacity` divides the remaining addresses and quota among the pools.
+//! - `claim` has the calls that the pod reconciler makes, and `offers` lets the nodes choose ports themselves.
+//! - `reconcile` is one pass over one pool, and `assessment` works out what it must do.
+//! - `jobs` runs the part of that which needs Neutron, with the calls in `ports`.
+//! - `capacity` divides the budget of idle ports, the addresses and the quota among the pools.
+//! - `look_ahead` finds the pods that are about to need a pool.
 //! - `check` compares idle ports with Neutron.
 //! - `takeover` adopts the idle ports of the Python Kuryr.
 
+mod assessment;
 mod capacity;
 mod check;
 mod claim;
+mod jobs;
+mod look_ahead;
+mod offers;
 mod ports;
 mod reconcile;
 mod takeover;
@@ -28,8 +34,11 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tracing::debug;
 
-use self::capacity::Budgets;
-use super::plan::class::{has_applied_driver, pool_name};
+use self::capacity::Capacities;
+use self::jobs::JobQueues;
+use self::look_ahead::Upcoming;
+use super::plan::class::{has_applied_driver, has_class, pool_name};
+use super::plan::jobs::Jobs;
 use super::plan::port_state::{PoolView, PortState};
 use super::plan::sizing::Demand;
 use crate::api::kuryr_port::KuryrPort;
@@ -61,6 +70,8 @@ use crate::shared::topology::plan::projects::is_allowed;
 const STATUS_UPDATE_INTERVAL: Duration = Duration::from_secs(1);
 /// Policies and namespaces often change in bulk, and each change requeues every pool.
 const MIN_REQUEUE_INTERVAL: Duration = Duration::from_secs(1);
+/// A search through all pools is followed by a pause this many times as long as it took.
+const GROUP_WATCH_PAUSE_FACTOR: u32 = 50;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct PoolKey {
@@ -87,10 +98,12 @@ impl fmt::Display for PoolKey {
 /// What the controller keeps in memory about one pool. Losing it in a restart does no harm.
 #[derive(Default)]
 struct PoolState {
-    /// The pods that wait for a port from this pool.
+    /// The pods that will get a port from this pool, and have none yet.
     waiting: BTreeSet<ObjectKey>,
-    /// The class of the waiting pods. The pool is created from it if it does not exist yet.
+    /// The class of the pods that need the pool. The pool is created from it if it does not exist yet.
     class: Option<PodNetwork>,
+    /// When to create the pool although no pod waits for it, because running pods have its class.
+    prepare_at: Option<Instant>,
     /// The ports that were picked for pods whose KuryrPorts the cache may not show yet.
     reserved: HashMap<ObjectKey, Claim>,
     /// When the refill was first postponed.
@@ -100,14 +113,10 @@ struct PoolState {
     wanted: Option<usize>,
     /// Each port's generation and state, and the time since which it has had both.
     state_since: HashMap<Id, (u64, PortState, Instant)>,
-    /// Whether the pool is known to list every port that Neutron has for it.
-    lists_all_ports: bool,
-    /// Whether Neutron is known to have ports for this pool that the pool does not list.
-    has_orphans: bool,
+    jobs: Jobs,
+    is_being_deleted: bool,
     /// Retired ports that Neutron has refused to delete, and when.
     undeletable: HashMap<Id, Instant>,
-    /// How many ports to ask for next, after Neutron ran out of room or a new port could not be bound.
-    reduced_batch: Option<usize>,
     /// How many times in a row ports have timed out while warming.
     failed_rounds: u32,
     /// The pool's last error, which the waiting pods get as an Event.
@@ -115,6 +124,12 @@ struct PoolState {
     /// When the pool may call Neutron again after an error. It is kept here because a busy pool is requeued all the
     /// time, which must not cut its back-off short.
     backoff: Option<(Instant, Backoff)>,
+}
+
+/// The pool in which a pod waits for a port or has reserved one.
+struct PortRequest {
+    pool: PoolKey,
+    since: Instant,
 }
 
 /// Finds out whether this cluster ran the Python Kuryr before. It is a callback because only the collector knows, and
@@ -137,13 +152,14 @@ pub struct PoolManager<'a> {
     find_takeover: FindTakeover<'a>,
     queue: Queue<PoolKey>,
     states: Mutex<HashMap<PoolKey, PoolState>>,
-    /// For each pod that waits for a port or has reserved one, the pool concerned.
-    pool_by_pod: Mutex<HashMap<ObjectKey, PoolKey>>,
+    job_queues: JobQueues,
+    requests: Mutex<HashMap<ObjectKey, PortRequest>>,
+    upcoming: Mutex<HashMap<PoolKey, Upcoming>>,
     /// The pools that have a port which is unavailable only because it is still a load balancer's member.
     blocked_by_members: Mutex<HashSet<PoolKey>>,
     /// The pods that wait for an address, for quota or for something else that the next released port may free.
     pub pods_awaiting_release: Mutex<BTreeSet<ObjectKey>>,
-    budgets: Mutex<Budgets>,
+    capacities: Mutex<Capacities>,
     remeasure: Notify,
     /// Only one pool at a time takes over the Python Kuryr's ports, so that no two pools take the same port.
     takeover_lock: tokio::sync::Mutex<()>,
@@ -177,10 +193,12 @@ impl<'a> PoolManager<'a> {
             find_takeover,
             queue: Queue::default(),
             states: Mutex::default(),
-            pool_by_pod: Mutex::default(),
+            job_queues: JobQueues::default(),
+            requests: Mutex::default(),
+            upcoming: Mutex::default(),
             blocked_by_members: Mutex::default(),
             pods_awaiting_release: Mutex::default(),
-            budgets: Mutex::default(),
+            capacities: Mutex::default(),
             remeasure: Notify::default(),
             takeover_lock: tokio::sync::Mutex::default(),
             was_taken_over: OnceCell::default(),
@@ -233,8 +251,9 @@ impl<'a> PoolManager<'a> {
             .with_state(&PoolKey::of(pool), |state| state.reserved.values().map(|claim| claim.port.clone()).collect());
         let mut view =
             PoolView::new(pool, kuryr_ports.iter().flat_map(|kuryr_port| kuryr_port.ports()).chain(reserved));
-        let is_held_for_orphan = view.hold_orphan_members(|address| self.held_addresses.is_orphan_member(address));
-        if view.hold_members(|address| self.held_addresses.may_be_recorded_member(address)) || is_held_for_orphan {
+        view.hold_orphan_members(|address| self.held_addresses.is_orphan_member(address));
+        view.hold_members(|address| self.held_addresses.may_be_recorded_member(address));
+        if view.holds_members() {
             lock(&self.blocked_by_members).insert(PoolKey::of(pool));
         }
         view
@@ -256,6 +275,19 @@ impl<'a> PoolManager<'a> {
         }
     }
 
+    /// Requeues the pools whose security groups have caught up with their policies, because that changes their offers.
+    async fn run_group_watch(&self) -> Infallible {
+        loop {
+            let groups = self.policies.next_progressed_groups().await;
+            let began = Instant::now();
+            let has_one = |class: &PodNetwork| class.security_groups.iter().any(|id| groups.contains(id));
+            let pools = self.caches.pools.all();
+            let concerned = pools.iter().filter(|pool| pool.spec.network.as_ref().is_some_and(has_one));
+            concerned.for_each(|pool| self.queue.push(PoolKey::of(pool)));
+            sleep(began.elapsed() * GROUP_WATCH_PAUSE_FACTOR).await;
+        }
+    }
+
     pub(super) async fn apply_changes(
         &self,
         pool: &KuryrPortPool,
@@ -269,12 +301,22 @@ impl<'a> PoolManager<'a> {
     }
 
     pub async fn work(&self, stopping: &CancellationToken) {
-        self.queue.run("pools", stopping, |pool| self.reconcile_pool(pool)).await;
+        tokio::join!(self.queue.run("pools", stopping, |pool| self.reconcile_pool(pool)), self.run_jobs(stopping));
     }
 
+    /// Requeues the pools that list one of the pod's ports or have its class. A node may have dozens of others.
     pub fn kuryr_port_changed(&self, kuryr_port: &KuryrPort) {
+        let is_concerned = |pool: &&Arc<KuryrPortPool>| {
+            kuryr_port.ports().any(|port| pool.spec.ports.contains_key(&port))
+                || pool.spec.network.as_ref().is_some_and(|class| has_class(kuryr_port, class))
+        };
         let pools = self.caches.pools.by_index(&kuryr_port.spec.pod_node_name);
-        pools.iter().for_each(|pool| self.queue.push(PoolKey::of(pool)));
+        // A KuryrPort that has just lost its port no longer says which pool that came from.
+        let has_no_port = kuryr_port.ports().next().is_none();
+        pools
+            .iter()
+            .filter(|pool| has_no_port || is_concerned(pool))
+            .for_each(|pool| self.queue.push(PoolKey::of(pool)));
     }
 
     fn pool_settings(&self) -> config::Pools {
@@ -284,13 +326,7 @@ impl<'a> PoolManager<'a> {
     pub fn pool_changed(&self, pool: &KuryrPortPool) {
         let key = PoolKey::of(pool);
         self.wake_waiting_pods(&key);
-        let refused = &pool.status.report.refused;
-        if !refused.is_empty() {
-            let kuryr_ports = self.caches.kuryr_ports.by_index(&key.node).into_iter();
-            kuryr_ports
-                .filter(|kuryr_port| refused.contains_key(&kuryr_port.spec.pod_uid))
-                .for_each(|it| self.wakeups.pods.push(it.key()));
-        }
+        self.wake_reported_pods(pool);
         self.queue.push(key);
     }
 
@@ -300,8 +336,8 @@ impl<'a> PoolManager<'a> {
         let key = self.caches.pools.get(&ObjectKey::cluster_wide(name)).map(|pool| PoolKey::of(&pool));
         if let Some(key) = key.filter(|key| self.shards.owns(Shard::of_node(&key.node))) {
             self.with_state(&key, |state| {
-                state.lists_all_ports = false;
-                state.has_orphans = true;
+                state.jobs.doubt_list();
+                state.jobs.has_orphans = true;
             });
             self.queue.push(key);
         }
@@ -354,12 +390,17 @@ impl<'a> PoolManager<'a> {
                     .iter()
                     .for_each(|node| self.enqueue_pools_of(&ObjectKey::of(&node.metadata).name));
                 sleep(MIN_REQUEUE_INTERVAL).await;
-                self.wakeups.classes_changed.notified().await;
+                tokio::select! {
+                    () = self.wakeups.classes_changed.notified() => {}
+                    () = self.held_addresses.orphan_member_found.notified() => {}
+                }
             }
         };
         tokio::select! {
             never = requeue_on_class_changes => never,
             never = self.run_address_release_watch() => never,
+            never = self.run_group_watch() => never,
+            never = self.run_look_ahead(), if self.settings.pools.enabled => never,
             never = self.run_port_checks() => never,
             never = self.run_capacity_checks() => never,
             never = self.run_status_updates() => never,

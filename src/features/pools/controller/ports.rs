@@ -1,6 +1,4 @@
-//! The part of a pool's pass that calls Neutron to create, adopt and delete ports.
-
-use std::time::Duration;
+//! The calls to Neutron with which a pool's jobs create, adopt and delete ports.
 
 use futures::future::try_join_all;
 use kube::Resource;
@@ -13,43 +11,17 @@ use crate::api::event::QUOTA_EXCEEDED;
 use crate::api::findings::counted;
 use crate::api::kuryr_port_pool::{KuryrPortPool, PoolPort, PoolPortChange, UNKNOWN_NAMESPACE};
 use crate::api::neutron::{POD_DEVICE_OWNER, POOL_PORT_NAME, Port};
-use crate::features::pools::plan::changes::PoolChanges;
 use crate::features::pools::plan::inspection::{belongs_to, mark_of};
 use crate::features::pools::plan::port_state::{PoolView, PortState, retire};
 use crate::shared::ports::controller::error::{PortError, is_out_of_capacity};
 use crate::shared::ports::controller::parent_ports::detach_from_parents;
 use crate::shared::ports::plan::pod_network::{BindingTarget, new_port};
 
-/// Neutron deletes ports one at a time, and a pod that arrives meanwhile has to wait for the pass to end.
-const DELETIONS_PER_PASS: usize = 5;
-const DELETION_RETRY_INTERVAL: Duration = Duration::from_secs(20);
+/// Neutron deletes ports one at a time, and a waiting pod that needs their room learns of it only when the job ends.
+const DELETIONS_PER_JOB: usize = 5;
 
 impl PoolManager<'_> {
-    /// Carries out the plan in Neutron. Returns whether any plugged port has yet to become ACTIVE.
-    pub(super) async fn reconcile_ports(
-        &self,
-        key: &PoolKey,
-        view: &PoolView<'_>,
-        plan: &PoolChanges,
-    ) -> Result<bool, PortError> {
-        let pool = view.pool;
-        if plan.check {
-            return self.check_for_waiting_pods(view).await.map(|()| false);
-        }
-        let awaits_active = self.mark_active_ports(view).await?;
-        self.delete_retired(key, pool, &plan.delete).await?;
-        // Adopt unlisted ports before creating new ones. A full pool skips the search, so a restart costs no calls.
-        let has_orphans = self.with_state(key, |state| state.has_orphans);
-        if (plan.create > 0 || has_orphans) && self.adopt(key, view).await? {
-            return Ok(awaits_active);
-        }
-        if plan.create > 0 {
-            self.grow(key, pool, plan.create).await?;
-        }
-        Ok(awaits_active)
-    }
-
-    async fn check_for_waiting_pods(&self, view: &PoolView<'_>) -> Result<(), PortError> {
+    pub(super) async fn check_for_waiting_pods(&self, view: &PoolView<'_>) -> Result<(), PortError> {
         match self.check_ports(&[view], |_, _, state| state == PortState::Unchecked).await {
             // If Neutron refuses the check, these ports can never be cleared, so they must make way for new ones.
             Err(PortError::OpenStack(error)) if error.is_lasting_refusal() => {
@@ -63,20 +35,13 @@ impl PoolManager<'_> {
 
     /// Deletes retired ports. If Neutron refuses to delete one, such as a trunk's parent, it is retried later and does
     /// not block the others.
-    async fn delete_retired(
+    pub(super) async fn delete_retired(
         &self,
         key: &PoolKey,
         pool: &KuryrPortPool,
         retired: &[PoolPortChange],
     ) -> Result<(), PortError> {
-        let due: Vec<_> = self.with_state(key, |state| {
-            state.undeletable.retain(|_, refused| refused.elapsed() < DELETION_RETRY_INTERVAL);
-            retired
-                .iter()
-                .filter(|change| !state.undeletable.contains_key(&change.port))
-                .take(DELETIONS_PER_PASS)
-                .collect()
-        });
+        let due = &retired[..retired.len().min(DELETIONS_PER_JOB)];
         let mut deleted = Vec::new();
         let ids = Vec::from_iter(due.iter().map(|change| &change.port));
         let found: Vec<Port> = self.clients.neutron.list_any("id", &ids).await?;
@@ -112,9 +77,9 @@ impl PoolManager<'_> {
         Ok(())
     }
 
-    /// Marks the plugged ports that have become ACTIVE, and returns whether any has not. Without OVN, only that status
+    /// Marks the plugged ports that have become ACTIVE, and returns whether all have. Without OVN, only that status
     /// shows that the agent has set up a port's firewall.
-    async fn mark_active_ports(&self, view: &PoolView<'_>) -> Result<bool, PortError> {
+    pub(super) async fn mark_active_ports(&self, view: &PoolView<'_>) -> Result<bool, PortError> {
         let plugged = view.in_state(PortState::Warming).filter(|(id, port)| view.is_acknowledged(id, port));
         let look_up = async |(id, port): (&Id, &PoolPort)| {
             let is_active =
@@ -123,15 +88,13 @@ impl PoolManager<'_> {
         };
         let answers = try_join_all(plugged.map(look_up)).await?;
         self.apply_changes(view.pool, &answers.iter().flatten().cloned().collect::<Vec<_>>()).await?;
-        Ok(answers.contains(&None))
+        Ok(!answers.contains(&None))
     }
 
     /// Adds the ports that Neutron has for this pool but the pool does not list, including those of the Python Kuryr.
-    /// Returns whether there were any.
-    async fn adopt(&self, key: &PoolKey, view: &PoolView<'_>) -> Result<bool, PortError> {
-        if self.with_state(key, |state| std::mem::replace(&mut state.lists_all_ports, true)) {
-            return Ok(false);
-        }
+    pub(super) async fn adopt(&self, key: &PoolKey, view: &PoolView<'_>) -> Result<(), PortError> {
+        // This is set first, so that a doubt which arises during the search leads to another search.
+        self.with_state(key, |state| state.jobs.lists_all_ports = true);
         let pool = view.pool;
         let mark = mark_of(view.pool, &self.clients.cluster_id);
         let adoption = async {
@@ -149,17 +112,17 @@ impl PoolManager<'_> {
                 *port = self.clients.neutron.bind_port(&port.id, &pool.spec.neutron_host).await?;
             }
             // The history of these ports is unknown, so they are checked before any pod gets them.
-            self.add_to_pool(pool, &ports, Some(UNKNOWN_NAMESPACE)).await.map(|()| !ports.is_empty())
+            self.add_to_pool(pool, &ports, Some(UNKNOWN_NAMESPACE)).await
         };
         let outcome = adoption.await;
         self.with_state(key, |state| match outcome {
-            Ok(_) => state.has_orphans = !state.lists_all_ports,
-            Err(_) => state.lists_all_ports = false,
+            Ok(()) => state.jobs.has_orphans = !state.jobs.lists_all_ports,
+            Err(_) => state.jobs.doubt_list(),
         });
         outcome
     }
 
-    async fn grow(&self, key: &PoolKey, pool: &KuryrPortPool, count: usize) -> Result<(), PortError> {
+    pub(super) async fn grow(&self, key: &PoolKey, pool: &KuryrPortPool, count: usize) -> Result<(), PortError> {
         let mark = mark_of(pool, &self.clients.cluster_id);
         let Some(class) = self.served_class(pool) else { return Ok(()) };
         let wanted = new_port(&class, &self.settings.pods, POOL_PORT_NAME, &mark, &BindingTarget::of_pool(&pool.spec));
@@ -168,21 +131,20 @@ impl PoolManager<'_> {
         };
         let Err(error) = growth.await else {
             let doubled = |small: usize| Some(small * 2).filter(|next| *next < self.pool_settings().batch);
-            self.with_state(key, |state| state.reduced_batch = state.reduced_batch.and_then(doubled));
+            self.with_state(key, |state| state.jobs.reduced_batch = state.jobs.reduced_batch.and_then(doubled));
             info!("Pool {key} has grown by {}", counted(count, "port"));
             return Ok(());
         };
         if is_out_of_capacity(&error) {
             self.lower_capacity(&class, count, error.reason() == QUOTA_EXCEEDED);
-            self.with_state(key, |state| state.reduced_batch = Some(1));
+            self.with_state(key, |state| state.jobs.reduced_batch = Some(1));
             // A bulk create is all or nothing, so there may still be room for fewer ports.
             if count > 1 {
-                self.queue.push(key.clone());
                 return Ok(());
             }
         } else {
             // The outcome is unknown: some of the ports may exist, or may appear later.
-            self.with_state(key, |state| state.lists_all_ports = false);
+            self.with_state(key, |state| state.jobs.doubt_list());
             self.binder.unknown_outcomes.add(mark.owner);
         }
         Err(error)
@@ -203,21 +165,13 @@ impl PoolManager<'_> {
             match binding {
                 Ok(binding) => {
                     self.binder.tag(port).await?;
-                    let last_namespace = last_namespace.map(Into::into);
-                    let listed = PoolPort {
-                        generation: 1,
-                        binding,
-                        active: false,
-                        last_namespace,
-                        retire: false,
-                        kept_for: None,
-                    };
+                    let listed = PoolPort::new(binding, last_namespace.map(Into::into));
                     changes.push(PoolPortChange { port: port.id.clone(), from_generation: None, to: Some(listed) });
                 }
                 Err(error) => {
                     self.clients.neutron.delete_port(&port.id).await?;
                     // One port is enough to find out whether binding works again.
-                    self.with_state(&PoolKey::of(pool), |state| state.reduced_batch = Some(1));
+                    self.with_state(&PoolKey::of(pool), |state| state.jobs.reduced_batch = Some(1));
                     outcome = Err(error);
                 }
             }

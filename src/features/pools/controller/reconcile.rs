@@ -1,6 +1,6 @@
-//! Reconciles one pool: creates the KuryrPortPool, grows or shrinks it, and deletes it when it is no longer needed.
+//! Reconciles one pool: creates the KuryrPortPool, keeps its spec up to date, starts its jobs, and deletes it when it
+//! is no longer needed. A pass never calls Neutron.
 
-use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use kube::Resource;
@@ -8,35 +8,40 @@ use serde_json::json;
 use tokio::time::Instant;
 use tracing::{debug, info};
 
+use super::assessment::Assessment;
+use super::capacity::Load;
 use super::{PoolKey, PoolManager, PoolState};
+use crate::api::ObjectKey;
 use crate::api::kuryr_port_pool::{FINALIZER, KuryrPortPool};
 use crate::api::membership::Shard;
 use crate::api::pod_network::PodNetwork;
-use crate::api::{Id, ObjectKey};
-use crate::features::pools::plan::changes::{PoolChanges, PoolInputs, plan_changes};
+use crate::features::pools::plan::changes::PoolChanges;
 use crate::features::pools::plan::class::empty_pool;
-use crate::features::pools::plan::port_state::{PoolView, PortState};
-use crate::features::pools::plan::sizing::{Demand, Role, Size, size};
+use crate::features::pools::plan::port_state::PortState;
+use crate::features::pools::plan::sizing::Role;
 use crate::framework::queue::Outcome;
-use crate::runtime::{clock, lock};
+use crate::runtime::{Backoff, lock};
 use crate::shared::ports::controller::error::{PortCause, PortError, suggests_outdated_topology};
 use crate::shared::ports::plan::activation::activation_timeout;
 
-/// The longest that a refill is postponed in favour of pods. A limit is needed because some pod may always be waiting,
-/// or may never start.
-const MAX_REFILL_DELAY: Duration = Duration::from_secs(20);
 /// The delays before the next pass over a pool that is waiting for something that no watch reports.
 const SHORT_REQUEUE_INTERVAL: Duration = Duration::from_secs(1);
 const LONG_REQUEUE_INTERVAL: Duration = Duration::from_secs(10);
+/// A job that has lost a race with another write is repeated after this time.
+const CONFLICT_DELAY: Duration = Duration::from_millis(200);
 
 impl PoolManager<'_> {
     pub async fn reconcile_pool(&self, key: PoolKey) -> Outcome {
         let outcome =
-            self.shards.while_owning(Shard::of_node(&key.node), Box::pin(self.reconcile_own_pool(key.clone()))).await;
-        outcome.unwrap_or_else(|| {
-            self.count_foreign_pool(&key);
-            Outcome::Done
-        })
+            self.shards.while_owning(Shard::of_node(&key.node), Box::pin(self.try_reconcile_pool(&key))).await;
+        match outcome {
+            Some(Ok(outcome)) => outcome,
+            Some(Err(error)) => Outcome::RequeueAfter(self.note_failure(&key, &error)),
+            None => {
+                self.count_foreign_pool(&key);
+                Outcome::Done
+            }
+        }
     }
 
     /// Counts the pods of a pool that another controller owns, because they use the same addresses and quota.
@@ -45,28 +50,23 @@ impl PoolManager<'_> {
             lock(&self.states).remove(key);
             return self.remove_load(key);
         };
-        self.update_load(&pool, Role::Default, (self.view(&pool).count(PortState::InUse), 0));
+        let in_use = self.view(&pool).count(PortState::InUse);
+        let is_default = self.default_pool(&key.node).as_ref() == Some(key);
+        let role = if is_default { Role::Default } else { Role::Special { pods: in_use } };
+        self.update_load(&pool, role, Load { in_use, waiting: 0, keeps_spares: true });
     }
 
-    async fn reconcile_own_pool(&self, key: PoolKey) -> Outcome {
-        let error = match self.try_reconcile_pool(&key).await {
-            Ok(outcome) => return outcome,
-            Err(error) if error.is_stale_read() => {
-                debug!("Pool {key} will be reconciled again. {error}");
-                return Outcome::Failed;
-            }
-            Err(error) => error,
-        };
-        if suggests_outdated_topology(&error) {
+    /// Reports the error, and returns for how long the pool starts no job.
+    pub(super) fn note_failure(&self, key: &PoolKey, error: &PortError) -> Duration {
+        if error.is_stale_read() {
+            debug!("Pool {key} will be reconciled again. {error}");
+            return self.with_state(key, |state| state.pause_for(|_| CONFLICT_DELAY));
+        }
+        if suggests_outdated_topology(error) {
             self.topology.invalidate();
         }
-        self.report_error(&key, &error);
-        self.with_state(&key, |state| {
-            let mut backoff = state.backoff.take().map(|(_, backoff)| backoff).unwrap_or_default();
-            let pause = backoff.next_delay();
-            state.backoff = Some((Instant::now() + pause, backoff));
-            Outcome::RequeueAfter(pause)
-        })
+        self.report_error(key, error);
+        self.with_state(key, |state| state.pause_for(|backoff| backoff.next_delay()))
     }
 
     fn report_error(&self, key: &PoolKey, error: &PortError) {
@@ -79,100 +79,98 @@ impl PoolManager<'_> {
     }
 
     async fn try_reconcile_pool(&self, key: &PoolKey) -> Result<Outcome, PortError> {
-        let Some(pool) = self.caches.pools.get(&key.object()) else {
-            return self.create_or_forget(key).await.map(|()| Outcome::Done);
-        };
-        let class = self.served_class(&pool);
-        let is_default = self.default_pool(&key.node).as_ref() == Some(key);
-        let is_serving = class.is_some();
-        match &class {
-            Some(class) => self.store_network(&pool, class, is_default).await?,
+        let Some(pool) = self.caches.pools.get(&key.object()) else { return self.create_or_forget(key).await };
+        let assessment = self.assess(key, &pool).await?;
+        let Assessment { class, role, view, member_changes, inputs, plan, jobs, may_shrink } = &assessment;
+        self.schedule_status_update(key);
+        jobs.iter().for_each(|job| self.job_queues.push(key, *job));
+        self.apply_changes(&pool, &[&member_changes[..], &plan.retire].concat()).await?;
+        self.report_overdue_ports(key, &assessment);
+        match class {
+            Some(class) => self.store_network(&pool, class, *role == Role::Default).await?,
             None => self.wake_waiting_pods(key),
         }
-        let node_is_gone = self.caches.is_node_lost(&self.clients.kubernetes, &key.node).await?;
+        self.store_offer(&pool, class.as_ref()).await?;
+        let has_unrecorded_claims = self.release_claims_of_ended_pods(&pool).await?;
 
-        let view = self.view(&pool);
-        let has_pods = view.in_state(PortState::InUse).any(|(_, port)| !port.retire);
-        let role = if is_default { Role::Default } else { Role::Special { has_pods } };
-        let inputs = PoolInputs { node_is_gone, ..self.gather_inputs(key, &view, role, is_serving) };
-        let plan = plan_changes(&view, &inputs);
-        self.with_state(key, |state| {
-            state.deferred_since = plan.deferred.then(|| state.deferred_since.unwrap_or_else(Instant::now));
-        });
-        self.schedule_status_update(key);
-        self.apply_changes(&pool, &plan.retire).await?;
-        if let Some(port) = inputs.overdue.iter().min() {
-            let rounds = self.with_state(key, |state| {
-                state.failed_rounds = state.failed_rounds.saturating_add(1);
-                state.failed_rounds
-            });
-            let host = pool.spec.neutron_host.clone();
-            let waited = activation_timeout(rounds - 1).as_secs();
-            let error = match pool.spec.parent {
-                Some(_) => PortError::Other(PortCause::SubportDown { port: port.clone(), waited }),
-                None => PortError::Other(PortCause::PooledPortDown { port: port.clone(), host, waited }),
-            };
-            self.report_error(key, &error);
-        }
-        if let Some(remaining) =
-            self.with_state(key, |state| state.backoff.as_ref()?.0.checked_duration_since(Instant::now()))
-        {
+        let is_unwanted = class.is_none() || (*role == Role::Special { pods: 0 } && inputs.size.max == 0);
+        let is_at_rest = jobs.is_empty() && self.with_state(key, |state| state.jobs.running.is_empty());
+        if let Some(remaining) = self.with_state(key, |state| state.pause()) {
             return Ok(Outcome::RequeueAfter(remaining));
         }
-        if !pool.belongs_to_cluster(&self.clients.cluster_id) {
-            return self.check_marks(&pool).await.map(|()| Outcome::RequeueAfter(Duration::ZERO));
-        }
-        let awaits_neutron = self.reconcile_ports(key, &view, &plan).await;
-        let awaits_neutron =
-            awaits_neutron.inspect_err(|error| class.iter().for_each(|it| self.invalidate_class(it, error)))?;
-        let is_unwanted = !is_default && inputs.size.max == 0 && self.with_state(key, |state| state.waiting.is_empty());
-        if (!is_serving || is_unwanted) && pool.spec.ports.is_empty() && plan.create == 0 {
-            self.clients.kubernetes.finalize_and_delete(&*pool, FINALIZER).await?;
-            self.caches.pools.catch_up_with_deletion(&pool).await;
-            info!("Pool {key} is gone");
-            return Ok(Outcome::Done);
+        if is_unwanted && is_at_rest && pool.spec.ports.is_empty() {
+            return self.delete_pool(key, &pool).await.map(|()| Outcome::Done);
         }
         let has_warming_ports = view.count(PortState::Warming) > 0;
-        self.with_state(key, |state| {
-            state.backoff = None;
-            // Keep showing that ports failed to warm up while their replacements are still being tried.
-            if state.failed_rounds == 0 || !(has_warming_ports || plan != PoolChanges::default()) {
-                state.error = None;
+        let has_undeletable_ports = self.with_state(key, |state| {
+            if is_at_rest {
+                state.note_success();
+                // Keep showing that ports failed to warm up while their replacements are still being tried.
+                state.error.take_if(|_| !has_warming_ports && *plan == PoolChanges::default());
             }
+            !state.undeletable.is_empty()
         });
-        let settings = &self.pool_settings();
-        let Size { wanted, .. } = inputs.size;
-        let min_idle = role.min_idle(settings);
-        let idle = view.count(PortState::Ready) + view.count(PortState::Unchecked);
-        let may_shrink = wanted > min_idle
-            || idle > wanted + role.max_surplus(settings)
-            || (min_idle == 0 && (idle > 0 || !is_default));
+        let awaits_time = has_warming_ports || has_undeletable_ports || has_unrecorded_claims || *may_shrink;
         Ok(match () {
-            () if awaits_neutron || plan.deferred => Outcome::RequeueAfter(SHORT_REQUEUE_INTERVAL),
-            () if has_warming_ports
-                || !plan.delete.is_empty()
-                || may_shrink
-                || !is_serving
-                || pool.spec.request.is_some() =>
-            {
+            () if plan.deferred => Outcome::RequeueAfter(SHORT_REQUEUE_INTERVAL),
+            () if awaits_time || class.is_none() || pool.spec.request.is_some() => {
                 Outcome::RequeueAfter(LONG_REQUEUE_INTERVAL)
             }
             () => Outcome::Done,
         })
     }
 
-    /// Handles a pool that does not exist. It is created if it is a default pool or pods are waiting for it, and
-    /// forgotten otherwise.
-    async fn create_or_forget(&self, key: &PoolKey) -> Result<(), PortError> {
+    fn report_overdue_ports(&self, key: &PoolKey, Assessment { view, inputs, .. }: &Assessment<'_>) {
+        let Some(port) = inputs.overdue.iter().min().cloned() else { return };
+        let waited = self.with_state(key, |state| {
+            let rounds = state.failed_rounds;
+            state.failed_rounds = rounds.saturating_add(1);
+            activation_timeout(rounds).as_secs()
+        });
+        let cause = match view.pool.spec.parent {
+            Some(_) => PortCause::SubportDown { port, waited },
+            None => PortCause::PooledPortDown { port, host: view.pool.spec.neutron_host.clone(), waited },
+        };
+        self.report_error(key, &PortError::Other(cause));
+    }
+
+    async fn delete_pool(&self, key: &PoolKey, pool: &KuryrPortPool) -> Result<(), PortError> {
+        self.with_state(key, |state| state.is_being_deleted = true);
+        let deleted = self.clients.kubernetes.finalize_and_delete(pool, FINALIZER).await;
+        if deleted.is_ok() {
+            self.caches.pools.catch_up_with_deletion(pool).await;
+            info!("Pool {key} is gone");
+        }
+        self.with_state(key, |state| state.is_being_deleted = false);
+        Ok(deleted?)
+    }
+
+    /// Handles a pool that does not exist. It is created if it is a default pool or if pods need it or are about to,
+    /// and forgotten otherwise.
+    async fn create_or_forget(&self, key: &PoolKey) -> Result<Outcome, PortError> {
         let defaults = self.topology.defaults();
-        let requested = self.with_state(key, |state| state.class.clone().filter(|_| !state.waiting.is_empty()));
+        let (class, is_awaited, prepare_at) =
+            self.with_state(key, |state| (state.class.clone(), !state.waiting.is_empty(), state.prepare_at));
+        let upcoming = lock(&self.upcoming).get(key).map(|upcoming| upcoming.class.clone());
+        let is_requested = is_awaited || upcoming.is_some();
+        if let Some(remaining) = prepare_at.and_then(|at| at.checked_duration_since(Instant::now()))
+            && !is_requested
+        {
+            return Ok(Outcome::RequeueAfter(remaining));
+        }
+        let is_needed =
+            |class: &PodNetwork| is_awaited || (prepare_at.is_some() && self.pods_of_class(&key.node, class) > 0);
+        let requested = class.filter(is_needed).or(upcoming);
         let default = defaults.default_network().and_then(|class| self.class_if_served(key, class));
         let settings = self.settings_digest(default.is_some());
         let class = default.or_else(|| self.class_if_served(key, &requested?));
         match class.zip(self.caches.kuryr_nodes.get(&ObjectKey::cluster_wide(&key.node))) {
             Some((class, node)) => {
-                let pool = empty_pool(&key.name, &node, &class, settings, &self.clients.cluster_id);
-                self.caches.pools.catch_up_with(&self.clients.kubernetes.create(&pool).await?).await;
+                let mut pool = empty_pool(&key.name, &node, &class, settings, &self.clients.cluster_id);
+                pool.spec.offer = self.offer_for(&class, None);
+                let created = self.clients.kubernetes.create(&pool).await?;
+                self.with_state(key, |state| state.jobs.is_new = true);
+                self.caches.pools.catch_up_with(&created).await;
                 info!("Node {} has the pool {key}", key.node);
             }
             None => {
@@ -182,7 +180,7 @@ impl PoolManager<'_> {
                 lock(&self.states).remove(key);
             }
         }
-        Ok(())
+        Ok(Outcome::Done)
     }
 
     /// Only the default pool stores the digest, because only its network follows from `kuryr.conf` alone.
@@ -200,66 +198,28 @@ impl PoolManager<'_> {
         }
         Ok(())
     }
-
-    fn gather_inputs(&self, key: &PoolKey, view: &PoolView<'_>, role: Role, is_serving: bool) -> PoolInputs {
-        let settings = &self.pool_settings();
-        let now = Instant::now();
-        let waiting = self.with_state(key, |state| if is_serving { state.waiting.len() } else { 0 });
-        let (share, others_wait) = self.update_load(view.pool, role, (view.count(PortState::InUse), waiting));
-        let request = view.pool.spec.request.as_ref().filter(|request| request.until > clock::now());
-        let keeps_spares = is_serving && !self.caches.node(&key.node).is_some_and(|node| node.is_unschedulable());
-        let is_starting =
-            |kuryr_port: &ObjectKey| self.caches.pods.get(kuryr_port).is_some_and(|pod| !pod.has_network());
-        self.with_state(key, |state| {
-            let pods = view.count(PortState::InUse) + waiting;
-            let demand = state.demand.get_or_insert_with(|| Demand::new(pods, now));
-            demand.observe(pods, now);
-            let size = match share {
-                _ if !keeps_spares => Size::default(),
-                Some(share) => size(settings, role, demand, request, share, now),
-                // Until the capacity has been measured, the pool keeps its spare ports but creates no more.
-                None => Size { wanted: 0, ..size(settings, role, demand, request, usize::MAX, now) },
-            };
-            state.wanted = (share.is_some() || !keeps_spares).then_some(size.wanted);
-            let may_defer = state.deferred_since.is_none_or(|since| now - since < MAX_REFILL_DELAY);
-            let kuryr_ports = if may_defer { self.caches.kuryr_ports.by_index(&key.node) } else { Vec::new() };
-            let starting = kuryr_ports.iter().filter(|it| is_starting(&it.key())).count();
-            let others_wait = others_wait && may_defer;
-            let batch_limit = if role == Role::Default { usize::MAX } else { size.wanted.max(waiting).max(1) };
-            let batch = state.reduced_batch.unwrap_or(settings.batch).min(batch_limit);
-            PoolInputs {
-                size,
-                batch,
-                waiting,
-                starting,
-                others_wait,
-                overdue: state.overdue_ports(view, now),
-                node_is_gone: false,
-            }
-        })
-    }
 }
 
 impl PoolState {
-    /// Updates how long each port has been in its state, and returns the ports that have been warming for too long.
-    fn overdue_ports(&mut self, view: &PoolView<'_>, now: Instant) -> HashSet<Id> {
-        let mut since = HashMap::new();
-        for (id, port, state) in view.ports().filter(|(.., state)| *state != PortState::InUse) {
-            let earlier = self.state_since.get(id).filter(|(generation, ..)| *generation == port.generation);
-            if state < PortState::Warming && earlier.is_some_and(|(_, previous, _)| *previous == PortState::Warming) {
-                self.failed_rounds = 0;
-            }
-            let began = earlier.filter(|(_, previous, _)| *previous == state).map_or(now, |(.., began)| *began);
-            since.insert(id.clone(), (port.generation, state, began));
+    /// Returns for how much longer the pool starts no job, after an error.
+    pub(super) fn pause(&self) -> Option<Duration> {
+        self.backoff.as_ref()?.0.checked_duration_since(Instant::now())
+    }
+
+    /// Jobs that fail at the same time count as one failure.
+    fn pause_for(&mut self, delay: impl FnOnce(&mut Backoff) -> Duration) -> Duration {
+        self.pause().unwrap_or_else(|| {
+            let mut backoff = self.backoff.take().map(|(_, backoff)| backoff).unwrap_or_default();
+            let pause = delay(&mut backoff);
+            self.backoff = Some((Instant::now() + pause, backoff));
+            pause
+        })
+    }
+
+    pub(super) fn note_success(&mut self) {
+        if self.pause().is_none() {
+            self.backoff = None;
+            self.error.take_if(|_| self.failed_rounds == 0);
         }
-        self.state_since = since;
-        let is_late = |state: PortState, began: Instant| {
-            state == PortState::Warming && now - began >= activation_timeout(self.failed_rounds)
-        };
-        self.state_since
-            .iter()
-            .filter(|(_, (_, state, began))| is_late(*state, *began))
-            .map(|(id, _)| id.clone())
-            .collect()
     }
 }

@@ -16,10 +16,14 @@ pub struct PoolInputs {
     pub size: Size,
     /// The most ports that one call may create.
     pub batch: usize,
-    /// The number of pods that wait for a port from this pool.
+    /// The number of pods for which the pool has no port that they could take now.
     pub waiting: usize,
-    /// The number of the node's pods that have a KuryrPort, but no network yet.
+    /// The number of ports that are being created for those pods.
+    pub on_their_way: usize,
+    /// The number of the node's pods that have a port, but no network yet.
     pub starting: usize,
+    /// The node has gained a pod a moment ago, so more are likely to follow.
+    pub is_node_busy: bool,
     /// Pods are waiting for a port on some node, and Neutron should serve them first.
     pub others_wait: bool,
     /// Ports that have been warming for too long.
@@ -33,7 +37,12 @@ pub struct PoolChanges {
     pub retire: Vec<PoolPortChange>,
     /// These ports are first deleted in Neutron, and then removed from the pool with these swaps.
     pub delete: Vec<PoolPortChange>,
-    pub create: usize,
+    /// The number of ports to create for waiting pods, each with a call of its own.
+    pub for_waiting_pods: usize,
+    /// The number of spare ports to create, all with one call.
+    pub refill: usize,
+    /// Whether pods may have to wait soon without the refill.
+    pub is_urgent: bool,
     /// Whether to check the used ports, which serves the waiting pods sooner than creating new ones.
     pub check: bool,
     /// The pool has too few idle ports, but the refill is postponed.
@@ -67,11 +76,14 @@ pub fn plan_changes(view: &PoolView<'_>, inputs: &PoolInputs) -> PoolChanges {
         return plan;
     }
     match idle.len().checked_sub(waiting) {
-        // Create only what the waiting pods need, because they have to wait for the whole call.
-        None => plan.create = (waiting - idle.len()).min(batch),
+        None => plan.for_waiting_pods = (waiting - idle.len()).saturating_sub(inputs.on_their_way),
         Some(spare) if spare >= size.wanted => {}
         Some(_) if inputs.others_wait || inputs.starting > MAX_STARTING_PODS => plan.deferred = true,
-        Some(spare) => plan.create = batch.min(size.max.saturating_sub(spare)),
+        Some(spare) if inputs.is_node_busy && spare >= size.urgent => plan.deferred = true,
+        Some(spare) => {
+            plan.refill = batch.min(size.full.saturating_sub(spare));
+            plan.is_urgent = spare < size.urgent;
+        }
     }
     plan
 }
@@ -82,7 +94,7 @@ mod tests {
     use crate::testing::{id, pool_of};
 
     fn normal() -> PoolInputs {
-        PoolInputs { size: Size { wanted: 2, max: 20 }, batch: 10, ..PoolInputs::default() }
+        PoolInputs { size: Size { urgent: 1, wanted: 2, full: 12, max: 20 }, batch: 10, ..PoolInputs::default() }
     }
 
     fn plan(ports: &[(&str, PortState)], inputs: PoolInputs) -> PoolChanges {
@@ -96,19 +108,25 @@ mod tests {
 
     #[test]
     fn a_short_pool_gains_a_batch_and_a_full_one_is_unchanged() {
-        assert_eq!(plan(&[("a", PortState::Ready), ("b", PortState::InUse)], normal()).create, 10);
+        assert_eq!(plan(&[("a", PortState::Ready), ("b", PortState::InUse)], normal()).refill, 10);
         assert_eq!(plan(&[("a", PortState::Ready), ("b", PortState::Warming)], normal()), PoolChanges::default());
-        assert_eq!(
-            plan(&[("a", PortState::Ready)], PoolInputs { size: Size { wanted: 2, max: 4 }, ..normal() }).create,
-            3
-        );
+        let size = Size { full: 4, ..normal().size };
+        assert_eq!(plan(&[("a", PortState::Ready)], PoolInputs { size, ..normal() }).refill, 3);
+    }
+
+    #[test]
+    fn only_an_urgent_refill_goes_ahead_while_pods_keep_starting() {
+        let busy = || PoolInputs { is_node_busy: true, ..normal() };
+        assert_eq!(plan(&[("a", PortState::Ready)], busy()), PoolChanges { deferred: true, ..PoolChanges::default() });
+        assert_eq!(plan(&[], busy()), PoolChanges { refill: 10, is_urgent: true, ..PoolChanges::default() });
     }
 
     #[test]
     fn waiting_pods_get_only_their_ports_and_refills_are_postponed() {
-        let no_room = Size::default();
-        assert_eq!(plan(&[("a", PortState::Warming)], PoolInputs { waiting: 4, size: no_room, ..normal() }).create, 3);
-        assert_eq!(plan(&[], PoolInputs { waiting: 50, ..normal() }).create, 10);
+        let no_room = PoolInputs { waiting: 4, size: Size::default(), ..normal() };
+        assert_eq!(plan(&[("a", PortState::Warming)], no_room).for_waiting_pods, 3);
+        let many = plan(&[], PoolInputs { waiting: 50, on_their_way: 2, ..normal() });
+        assert_eq!(many, PoolChanges { for_waiting_pods: 48, ..PoolChanges::default() });
         for busy in [PoolInputs { others_wait: true, ..normal() }, PoolInputs { starting: 4, ..normal() }] {
             assert_eq!(plan(&[], busy), PoolChanges { deferred: true, ..PoolChanges::default() });
         }
@@ -123,7 +141,7 @@ mod tests {
     #[test]
     fn surplus_is_retired_but_never_a_port_in_use() {
         let all = [("a", PortState::Ready), ("b", PortState::InUse), ("c", PortState::Unchecked)];
-        let retired = |most| plan(&all, PoolInputs { size: Size { wanted: 0, max: most }, ..normal() }).retire;
+        let retired = |most| plan(&all, PoolInputs { size: Size { max: most, ..Size::default() }, ..normal() }).retire;
         assert_eq!((ports(&retired(1)), ports(&retired(0))), (vec!["c"], vec!["c", "a"]));
     }
 
@@ -148,6 +166,6 @@ mod tests {
     fn an_unresponsive_node_gets_no_second_batch() {
         let all = [("a", PortState::Retiring), ("b", PortState::Warming)];
         let plan = plan(&all, PoolInputs { batch: 2, overdue: [id("b")].into(), ..normal() });
-        assert_eq!((ports(&plan.retire), plan.create), (vec!["b"], 0));
+        assert_eq!((ports(&plan.retire), plan.refill), (vec!["b"], 0));
     }
 }

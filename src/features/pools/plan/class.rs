@@ -5,7 +5,7 @@ use kube::api::ObjectMeta;
 use serde_json::json;
 
 use crate::api::kuryr_node::KuryrNode;
-use crate::api::kuryr_port::{NODE_LABEL, node_label};
+use crate::api::kuryr_port::{KuryrPort, NODE_LABEL, node_label};
 use crate::api::kuryr_port_pool::{CLUSTER_ANNOTATION, FINALIZER, KuryrPortPool, PoolSpec, PoolStatus};
 use crate::api::plug::Driver;
 use crate::api::pod_network::PodNetwork;
@@ -36,6 +36,14 @@ pub fn has_applied_driver(node: &KuryrNode, driver: Driver) -> bool {
 /// Returns whether a port that was created for one class can serve the other. Names, routes and the MTU may differ.
 pub fn is_same_class(one: &PodNetwork, other: &PodNetwork) -> bool {
     identity(one) == identity(other) && chosen_parts(one) == chosen_parts(other)
+}
+
+/// Returns whether the pod's port is on this class's network, and in exactly its security groups.
+pub fn has_class(kuryr_port: &KuryrPort, class: &PodNetwork) -> bool {
+    kuryr_port.status.pool.is_some()
+        && kuryr_port.status.security_groups.as_ref() == Some(&class.security_groups)
+        && kuryr_port.pod_options().class == class.chosen
+        && kuryr_port.primary_vif().is_ok_and(|vif| vif.is_some_and(|vif| vif.network.id == class.id))
 }
 
 /// Returns the part of the class that comes from pod options. Such a class gets its own pool even if it equals the

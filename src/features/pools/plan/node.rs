@@ -1,10 +1,13 @@
 //! The daemon's decisions: what to do with each pooled port, which pod may have it, and what to report to the
 //! controller.
 
+use std::collections::BTreeMap;
+
+use super::port_state::best_for;
 use crate::api::Id;
 use crate::api::attachment::{PodEnd, Slot, SlotState};
 use crate::api::kuryr_port::KuryrPort;
-use crate::api::kuryr_port_pool::{Claim, KuryrPortPool, NodeReport, PoolPort};
+use crate::api::kuryr_port_pool::{Claim, KuryrPortPool, NodeClaim, NodeReport, PoolPort};
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Task {
@@ -39,7 +42,8 @@ pub fn next_task(listed: Option<&PoolPort>, slot: Option<&Slot>, end: PodEnd) ->
 pub fn accepts_claim(listed: Option<&PoolPort>, slot: Option<&Slot>, claim: &Claim, pod_uid: &str) -> bool {
     let is_kept = listed.is_some_and(|listed| listed.kept_for.as_deref() == Some(pod_uid));
     match slot {
-        Some(Slot { state: SlotState::Held(holder), .. }) => holder == pod_uid,
+        // The node may have given the pod a later generation of the very port that an outdated claim names.
+        Some(Slot { state: SlotState::Held(holder), generation, .. }) => holder == pod_uid && *generation <= claim.generation,
         // A retiring port is refused, because a NetworkPolicy may have appeared since the claim. The port would then
         // allow more than it should.
         Some(Slot { state: SlotState::Parked, generation, .. }) => {
@@ -51,30 +55,98 @@ pub fn accepts_claim(listed: Option<&PoolPort>, slot: Option<&Slot>, claim: &Cla
     }
 }
 
-/// Builds the daemon's part of the pool's status. `carries` says whether the switch would pass a parked port's traffic.
-pub fn node_report<'a>(
+/// What the daemon knows of its pooled ports at one moment.
+pub trait NodeState {
+    fn slot(&self, port: &Id) -> Option<Slot>;
+
+    fn is_in_sandbox(&self, port: &Id) -> bool;
+
+    /// Whether the switch would pass a parked port's traffic.
+    fn carries(&self, port: &Id) -> bool;
+}
+
+/// Picks a port for a pod of this namespace. `is_named` says whether the controller has written a port into some
+/// KuryrPort.
+pub fn choose_port(
     pool: &KuryrPortPool,
-    kuryr_ports: impl Iterator<Item = &'a KuryrPort>,
-    slot_of: impl Fn(&Id) -> Option<Slot>,
-    carries: impl Fn(&Id) -> bool,
-) -> NodeReport {
+    namespace: &str,
+    node: &impl NodeState,
+    is_named: impl Fn(&Id) -> bool,
+) -> Option<Claim> {
+    let is_free = |(id, listed): &(&Id, &PoolPort)| {
+        let is_parked = |slot: Slot| slot.state == SlotState::Parked && slot.generation == listed.generation;
+        !listed.retire
+            && !listed.member
+            && (pool.is_on_ovn() || listed.active)
+            && node.slot(id).is_some_and(is_parked)
+            && node.carries(id)
+            && !is_named(id)
+    };
+    // The controller starts at the other end, so the two seldom pick the same port at the same time.
+    let (port, listed) = best_for(namespace, pool.spec.ports.iter().rev().filter(is_free))?;
+    Some(Claim { port: port.clone(), generation: listed.generation })
+}
+
+/// Returns the port that each pod holds in these pools, with its pool, by pod UID.
+pub fn held_ports<'a>(
+    pools: impl Iterator<Item = &'a KuryrPortPool>,
+    node: &impl NodeState,
+) -> BTreeMap<String, (&'a KuryrPortPool, NodeClaim)> {
+    let mut held = BTreeMap::new();
+    for (pool, (id, listed)) in pools.flat_map(|pool| pool.spec.ports.iter().map(move |entry| (pool, entry))) {
+        let Some(Slot { port, generation, state: SlotState::Held(uid), pod: Some(pod) }) = node.slot(id) else {
+            continue;
+        };
+        let is_current = listed.generation == generation || listed.kept_for.as_ref() == Some(&uid);
+        if node.is_in_sandbox(id) || (is_current && !held.contains_key(&uid)) {
+            held.insert(uid, (pool, NodeClaim { pod, claim: Claim { port, generation } }));
+        }
+    }
+    held
+}
+
+/// Returns the slots that a reboot has removed, for the claims that the daemon reported before it. Without them, a port
+/// that no KuryrPort names yet would pass for unused.
+pub fn lost_slots(pool: &KuryrPortPool, node: &impl NodeState) -> Vec<Slot> {
+    let claims = pool.status.report.claims.iter();
+    let lost = claims.filter(|(_, it)| pool.is_current(&it.claim) && node.slot(&it.claim.port).is_none());
+    lost.map(|(uid, it)| Slot::held(&it.claim, uid, it.pod.clone())).collect()
+}
+
+/// Returns the daemon's part of the pool's status, or `None` if it need not be written. `held` comes from
+/// [`held_ports`].
+pub fn next_report(
+    pool: &KuryrPortPool,
+    kuryr_ports: &[&KuryrPort],
+    held: &BTreeMap<String, (&KuryrPortPool, NodeClaim)>,
+    node: &impl NodeState,
+) -> Option<NodeReport> {
     let mut report = NodeReport::default();
     for kuryr_port in kuryr_ports {
         let Some((_, claim)) = kuryr_port.claim().filter(|(claimed, _)| *claimed == pool.name()) else { continue };
         let listed = pool.spec.ports.get(&claim.port);
-        let slot = slot_of(&claim.port);
+        let slot = node.slot(&claim.port);
         let uid = &kuryr_port.spec.pod_uid;
         if !accepts_claim(listed, slot.as_ref(), &claim, uid) {
             report.refused.insert(uid.clone(), claim);
-        } else if let Some(Slot { state: SlotState::Held(_), port, generation }) = slot {
+        } else if let Some(Slot { state: SlotState::Held(_), port, generation, .. }) = slot {
             // A port stays acknowledged while it is in use, so that starting a pod needs no status write. That ends
             // when its KuryrPort is gone, or a port that was never released would look free.
             report.ports.insert(port, generation);
         }
     }
+    let mut recorded = Vec::new();
+    for (uid, (_, it)) in held.iter().filter(|(_, (of, _))| of.name() == pool.name()) {
+        if kuryr_ports.iter().any(|kuryr_port| kuryr_port.records(uid, &it.claim)) {
+            recorded.push((uid, it));
+        } else {
+            report.ports.insert(it.claim.port.clone(), it.claim.generation);
+            report.claims.insert(uid.clone(), it.clone());
+        }
+    }
     for (id, listed) in &pool.spec.ports {
-        match slot_of(id) {
-            Some(Slot { state: SlotState::Parked, generation, .. }) if carries(id) => {
+        match node.slot(id) {
+            Some(Slot { state: SlotState::Parked, generation, .. }) if node.carries(id) => {
                 report.ports.insert(id.clone(), generation)
             }
             Some(Slot { state: SlotState::Spent, generation, .. }) if listed.retire => {
@@ -84,7 +156,10 @@ pub fn node_report<'a>(
         };
     }
     report.ports.retain(|id, _| pool.spec.ports.contains_key(id));
-    report
+    // A claim that the controller has recorded does no harm, so it is left for the next write to remove.
+    let mut stored = pool.status.report.clone();
+    stored.claims.retain(|uid, claim| !recorded.contains(&(uid, claim)));
+    (report != stored).then_some(report)
 }
 
 #[cfg(test)]
@@ -94,7 +169,28 @@ mod tests {
     use crate::testing::{claiming, id, pool_of};
 
     fn slot(generation: u64, state: SlotState) -> Slot {
-        Slot { port: id("a"), generation, state }
+        Slot::new(&id("a"), generation, state)
+    }
+
+    /// A node on which no sandbox has a port, and on which either all ports carry traffic or none does.
+    struct Node(Vec<Slot>, bool);
+
+    impl NodeState for Node {
+        fn slot(&self, port: &Id) -> Option<Slot> {
+            self.0.iter().find(|slot| slot.port == *port).cloned()
+        }
+
+        fn is_in_sandbox(&self, _: &Id) -> bool {
+            false
+        }
+
+        fn carries(&self, _: &Id) -> bool {
+            self.1
+        }
+    }
+
+    fn report(pool: &KuryrPortPool, kuryr_ports: &[&KuryrPort], node: &Node) -> Option<NodeReport> {
+        next_report(pool, kuryr_ports, &held_ports([pool].into_iter(), node), node)
     }
 
     fn listed(generation: u64, retire: bool) -> PoolPort {
@@ -127,6 +223,13 @@ mod tests {
     }
 
     #[test]
+    fn a_pod_never_goes_back_to_an_earlier_generation_of_its_port() {
+        let held = slot(4, SlotState::Held("pod".into()));
+        let accepts = |generation| accepts_claim(None, Some(&held), &Claim { port: id("a"), generation }, "pod");
+        assert_eq!([3, 4].map(accepts), [false, true]);
+    }
+
+    #[test]
     fn a_parked_port_is_left_alone_or_repaired() {
         let parked = slot(1, SlotState::Parked);
         assert_eq!(next_task(Some(&listed(1, false)), Some(&parked), PodEnd::Parked), None);
@@ -137,19 +240,58 @@ mod tests {
     #[test]
     fn the_second_pod_to_claim_a_generation_is_refused() {
         let pool = pool_of(&[("a", PortState::Ready)]);
-        let kuryr_ports = [claiming(&pool, "first", "a"), claiming(&pool, "second", "a")];
-        let held = |_: &Id| Some(slot(1, SlotState::Held("first".into())));
-        let both = node_report(&pool, kuryr_ports.iter(), held, |_| true);
+        let node = Node(vec![slot(1, SlotState::Held("first".into()))], true);
+        let both = report(&pool, &[&claiming(&pool, "first", "a"), &claiming(&pool, "second", "a")], &node).unwrap();
         assert_eq!(both.refused, [("second".into(), Claim { port: id("a"), generation: 1 })].into());
         assert_eq!(both.ports, [(id("a"), 1)].into());
-        assert_eq!(node_report(&pool, [].iter(), held, |_| true), NodeReport::default());
+        assert_eq!(report(&pool, &[], &node), Some(NodeReport::default()));
     }
 
     #[test]
     fn a_parked_port_is_acknowledged_only_when_it_would_carry_traffic() {
         let pool = pool_of(&[("a", PortState::Warming)]);
-        let acknowledged =
-            |carries| node_report(&pool, [].iter(), |_| Some(slot(1, SlotState::Parked)), |_| carries).ports.len();
-        assert_eq!([false, true].map(acknowledged), [0, 1]);
+        let acknowledged = |carries| report(&pool, &[], &Node(vec![slot(1, SlotState::Parked)], carries)).is_some();
+        assert_eq!([false, true].map(acknowledged), [false, true]);
+    }
+
+    #[test]
+    fn the_node_chooses_only_a_port_that_is_free_for_the_pods_namespace() {
+        let parked = Node(vec![slot(1, SlotState::Parked)], true);
+        let chooses = |change: fn(&mut KuryrPortPool, &mut PoolPort), node: &Node, is_named: bool| {
+            let mut pool = pool_of(&[]);
+            let mut port = listed(1, false);
+            change(&mut pool, &mut port);
+            pool.spec.ports.insert(id("a"), port);
+            choose_port(&pool, "shop", node, |_| is_named).is_some()
+        };
+        assert!(chooses(|_, _| (), &parked, false));
+        assert!(chooses(|_, port| port.last_namespace = Some("shop".into()), &parked, false));
+        assert!(chooses(|pool, port| (pool.spec.backend, port.active) = ("ovs".into(), true), &parked, false));
+        let obstacles: [fn(&mut KuryrPortPool, &mut PoolPort); 5] = [
+            |_, port| port.last_namespace = Some("bank".into()),
+            |_, port| port.member = true,
+            |_, port| port.retire = true,
+            |_, port| port.generation = 2,
+            |pool, _| pool.spec.backend = "ovs".into(),
+        ];
+        assert_eq!(obstacles.map(|obstacle| chooses(obstacle, &parked, false)), [false; 5]);
+        assert!(!chooses(|_, _| (), &parked, true));
+        assert!(!chooses(|_, _| (), &Node(parked.0.clone(), false), false));
+        assert!(!chooses(|_, _| (), &Node(vec![slot(1, SlotState::Held("other".into()))], true), false));
+    }
+
+    #[test]
+    fn a_choice_costs_one_write_and_survives_a_reboot() {
+        let mut pool = pool_of(&[("a", PortState::Ready)]);
+        let kuryr_port = claiming(&pool, "pod", "a");
+        let node = Node(vec![Slot::held(&Claim { port: id("a"), generation: 1 }, "pod", kuryr_port.key())], true);
+        pool.status.report = report(&pool, &[], &node).unwrap();
+        assert_eq!(Vec::from_iter(pool.status.report.claims.keys()), ["pod"]);
+        assert_eq!((report(&pool, &[], &node), report(&pool, &[&kuryr_port], &node)), (None, None));
+        assert_eq!(lost_slots(&pool, &Node(vec![], true)), node.0);
+
+        pool.spec.ports.insert(id("a"), listed(2, false));
+        assert_eq!(lost_slots(&pool, &Node(vec![], true)), []);
+        assert_eq!(report(&pool, &[], &node), Some(NodeReport::default()));
     }
 }

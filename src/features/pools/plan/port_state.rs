@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use crate::api::Id;
 use crate::api::kuryr_port::KuryrPort;
-use crate::api::kuryr_port_pool::{Claim, KuryrPortPool, PoolPort, PoolPortChange, UNKNOWN_NAMESPACE};
+use crate::api::kuryr_port_pool::{Claim, KuryrPortPool, NodeClaim, PoolPort, PoolPortChange, UNKNOWN_NAMESPACE};
 use crate::api::pod::Pod;
 
 /// The order of the variants matters: surplus idle ports are retired in this order.
@@ -30,36 +30,55 @@ pub enum PortState {
 pub struct PoolView<'a> {
     pub pool: &'a KuryrPortPool,
     claimed: HashSet<Id>,
+    /// The ports that no pod has, but to which a load balancer may still send.
+    members: HashSet<Id>,
 }
 
 impl<'a> PoolView<'a> {
-    /// `claimed` yields the ports that a KuryrPort names, in any generation, or is about to name.
-    pub fn new(pool: &'a KuryrPortPool, claimed: impl Iterator<Item = Id>) -> Self {
-        Self { pool, claimed: claimed.collect() }
+    /// `named` yields the ports that a KuryrPort names, in any generation, or is about to name.
+    pub fn new(pool: &'a KuryrPortPool, named: impl Iterator<Item = Id>) -> Self {
+        let chosen = pool.status.report.claims.values().filter(|it| pool.is_current(&it.claim));
+        Self { pool, claimed: named.chain(chosen.map(|it| it.claim.port.clone())).collect(), members: HashSet::new() }
     }
 
     /// Counts a previously used port as in use while its address is a load balancer's member, so that the next pod does
-    /// not get that traffic. Returns whether this held back any port.
-    pub fn hold_members(&mut self, is_member: impl Fn(&IpAddr) -> bool) -> bool {
-        self.claim_if(|port| {
+    /// not get that traffic.
+    pub fn hold_members(&mut self, is_member: impl Fn(&IpAddr) -> bool) {
+        self.hold_if(|port| {
             (port.generation > 1 || port.last_namespace.is_some()) && port.binding.addresses.iter().any(&is_member)
-        })
+        });
     }
 
     /// Does the same for the members of orphaned load balancers. This covers ports that look unused too, because a pool
     /// that was restored from a backup does not know which of its ports have been used since.
-    pub fn hold_orphan_members(&mut self, is_member: impl Fn(&IpAddr) -> bool) -> bool {
-        self.claim_if(|port| port.binding.addresses.iter().any(&is_member))
+    pub fn hold_orphan_members(&mut self, is_member: impl Fn(&IpAddr) -> bool) {
+        self.hold_if(|port| port.binding.addresses.iter().any(&is_member));
     }
 
-    fn claim_if(&mut self, is_held: impl Fn(&PoolPort) -> bool) -> bool {
-        let before = self.claimed.len();
-        self.claimed.extend(self.pool.spec.ports.iter().filter(|(_, port)| is_held(port)).map(|(id, _)| id.clone()));
-        self.claimed.len() > before
+    fn hold_if(&mut self, is_held: impl Fn(&PoolPort) -> bool) {
+        let held = self.pool.spec.ports.iter().filter(|(id, port)| is_held(port) && !self.claimed.contains(id));
+        self.members.extend(held.map(|(id, _)| id.clone()));
+    }
+
+    pub fn holds_members(&self) -> bool {
+        !self.members.is_empty()
+    }
+
+    /// Returns the changes that tell the daemon which idle ports are held for a load balancer.
+    pub fn member_changes(&self) -> Vec<PoolPortChange> {
+        let idle = self.pool.spec.ports.iter().filter(|(id, port)| !self.claimed.contains(id) && !port.retire);
+        let outdated = idle.filter(|(id, port)| port.member != self.members.contains(id));
+        outdated.map(|(id, port)| port.amended(id, |port| port.member = !port.member)).collect()
+    }
+
+    /// Counts a port as in use for each pod that would find one, given the pods' namespaces. Returns how many would not.
+    pub fn set_aside<'n>(&mut self, namespaces: impl Iterator<Item = &'n str>) -> usize {
+        let mut set_aside = |namespace| self.pick(namespace).map(|(id, _)| self.claimed.insert(id.clone()));
+        namespaces.filter(|namespace| set_aside(namespace).is_none()).count()
     }
 
     pub fn is_claimed(&self, port: &Id) -> bool {
-        self.claimed.contains(port)
+        self.claimed.contains(port) || self.members.contains(port)
     }
 
     pub fn is_acknowledged(&self, id: &Id, port: &PoolPort) -> bool {
@@ -90,14 +109,27 @@ impl<'a> PoolView<'a> {
         self.in_state(state).count()
     }
 
-    /// Picks a port for a pod. It prefers one that the same namespace used last, which saves the checked ports for
-    /// other namespaces and lets pods come and go without calls to Neutron.
     pub fn pick(&self, namespace: &str) -> Option<(&'a Id, &'a PoolPort)> {
-        let own =
-            self.in_state(PortState::Unchecked).filter(|(_, port)| port.last_namespace.as_deref() == Some(namespace));
-        let least_used = |(_, port): &(&Id, &PoolPort)| port.generation;
-        own.min_by_key(least_used).or_else(|| self.in_state(PortState::Ready).min_by_key(least_used))
+        let idle = self.ports().filter(|(.., state)| matches!(state, PortState::Unchecked | PortState::Ready));
+        best_for(namespace, idle.map(|(id, port, _)| (id, port)))
     }
+}
+
+/// Picks one of these idle ports for a pod. It prefers one that the same namespace used last, which saves the checked
+/// ports for other namespaces and lets pods come and go without calls to Neutron.
+pub fn best_for<'a>(
+    namespace: &str,
+    idle: impl Iterator<Item = (&'a Id, &'a PoolPort)>,
+) -> Option<(&'a Id, &'a PoolPort)> {
+    idle.filter(|(_, port)| port.last_namespace.as_deref().is_none_or(|last| last == namespace))
+        .min_by_key(|(_, port)| (port.last_namespace.is_none(), port.generation))
+}
+
+/// Returns the port that the pod's node has given it, if the pod's KuryrPort does not name that port yet.
+pub fn unrecorded_claim<'a>(pool: &'a KuryrPortPool, pod: &Pod, kuryr_port: Option<&KuryrPort>) -> Option<&'a Claim> {
+    let NodeClaim { claim, .. } = pool.status.report.claims.get(pod.uid())?;
+    let is_recorded = kuryr_port.is_some_and(|it| it.records(pod.uid(), claim));
+    (!is_recorded && pool.spec.ports.contains_key(&claim.port)).then_some(claim)
 }
 
 /// Finds a running pod's port by the pod's address. This is needed when its KuryrPort has been removed by force.
@@ -121,7 +153,13 @@ pub fn retire_after_pod(id: &Id, port: &PoolPort, pod_uid: Option<&str>) -> Pool
 
 /// Returns the change that ends the claimed generation, or `None` if it has ended already. `is_shared` means that
 /// another pod may have used the port too, so its last namespace is unknown.
-pub fn release_claim(pool: &KuryrPortPool, claim: &Claim, namespace: &str, is_shared: bool) -> Option<PoolPortChange> {
+pub fn release_claim(
+    pool: &KuryrPortPool,
+    claim: &Claim,
+    namespace: &str,
+    is_shared: bool,
+    is_member: impl Fn(&IpAddr) -> bool,
+) -> Option<PoolPortChange> {
     let port = pool.spec.ports.get(&claim.port).filter(|port| port.generation == claim.generation)?;
     if !pool.is_on_ovn() {
         // Without OVN a port serves only one pod. The status ACTIVE cannot prove that it has been plugged again,
@@ -133,7 +171,13 @@ pub fn release_claim(pool: &KuryrPortPool, claim: &Claim, namespace: &str, is_sh
     Some(port.amended(&claim.port, |port| {
         port.generation = port.generation.saturating_add(1);
         port.last_namespace = last_namespace;
+        port.member = port.binding.addresses.iter().any(is_member);
     }))
+}
+
+/// Returns whether the node has given the claimed port to another pod than this one. Only that pod's end releases it.
+pub fn is_held_by_other(pool: &KuryrPortPool, claim: &Claim, pod_uid: &str) -> bool {
+    pool.status.report.claims.iter().any(|(uid, it)| uid != pod_uid && it.claim == *claim)
 }
 
 /// Returns whether the port that the KuryrPort claims from `pool` is unavailable, so that the pod needs another one.
@@ -177,28 +221,49 @@ mod tests {
         pool.spec.ports.get_mut(&id("a")).unwrap().generation = 2;
         pool.status.report.ports.insert(id("a"), 2);
         let mut view = PoolView::new(&pool, [].into_iter());
-        assert!(!view.hold_members(|_| false) && view.pick("shop").is_some());
-        assert!(view.hold_members(|_| true) && view.pick("shop").is_none());
+        view.hold_members(|_| false);
+        assert!(view.pick("shop").is_some() && view.member_changes().is_empty());
+        view.hold_members(|_| true);
+        assert!(view.pick("shop").is_none() && view.member_changes()[0].to.as_ref().unwrap().member);
     }
 
     #[test]
     fn while_any_address_may_be_a_member_only_an_unused_port_is_picked() {
         let pool = pool_of(&[("adopted", PortState::Unchecked), ("new", PortState::Ready)]);
         let mut view = PoolView::new(&pool, [].into_iter());
-        assert!(view.hold_members(|_| true));
+        view.hold_members(|_| true);
         assert_eq!(view.pick("shop").unwrap().0.as_str(), "new");
-        assert!(view.hold_orphan_members(|_| true) && view.pick("shop").is_none());
+        view.hold_orphan_members(|_| true);
+        assert!(view.pick("shop").is_none());
+    }
+
+    #[test]
+    fn a_port_is_marked_as_a_member_in_the_same_write_that_releases_it() {
+        let pool = pool_of(&[("a", PortState::Ready)]);
+        let claim = Claim { port: id("a"), generation: 1 };
+        let marked = |is_member| release_claim(&pool, &claim, "shop", false, |_| is_member).unwrap().to.unwrap().member;
+        assert_eq!([true, false].map(marked), [true, false]);
+    }
+
+    #[test]
+    fn each_pod_that_its_node_will_serve_counts_against_a_port_that_it_may_have() {
+        let pool = pool_of(&[("clean", PortState::Ready), ("used", PortState::Unchecked), ("new", PortState::Warming)]);
+        let lacking = |namespaces: &[&str]| PoolView::new(&pool, [].into_iter()).set_aside(namespaces.iter().copied());
+        assert_eq!([lacking(&["shop", "bank"]), lacking(&["bank", "bank"]), lacking(&["shop"; 5])], [0, 1, 3]);
     }
 
     #[test]
     fn releasing_a_claim_ends_its_generation_only_once() {
         let mut pool = pool_of(&[("a", PortState::Ready)]);
         let claim = Claim { port: id("a"), generation: 1 };
-        let after = release_claim(&pool, &claim, "shop", false).unwrap().to.unwrap();
+        let after = release_claim(&pool, &claim, "shop", false, |_| false).unwrap().to.unwrap();
         assert_eq!((after.generation, after.last_namespace.as_deref(), after.retire), (2, Some("shop"), false));
-        assert_eq!(release_claim(&pool, &claim, "shop", true).unwrap().to.unwrap().last_namespace.as_deref(), Some(""));
+        assert_eq!(
+            release_claim(&pool, &claim, "shop", true, |_| false).unwrap().to.unwrap().last_namespace.as_deref(),
+            Some("")
+        );
         pool.spec.ports.insert(id("a"), after);
-        assert_eq!(release_claim(&pool, &claim, "shop", false), None);
+        assert_eq!(release_claim(&pool, &claim, "shop", false, |_| false), None);
     }
 
     #[test]
@@ -209,7 +274,11 @@ mod tests {
         pool.spec.ports.get_mut(&id("a")).unwrap().active = true;
         assert_eq!(picked(&pool, &[], "shop").as_deref(), Some("a"));
         assert!(
-            release_claim(&pool, &Claim { port: id("a"), generation: 1 }, "shop", false).unwrap().to.unwrap().retire
+            release_claim(&pool, &Claim { port: id("a"), generation: 1 }, "shop", false, |_| false)
+                .unwrap()
+                .to
+                .unwrap()
+                .retire
         );
     }
 }

@@ -56,12 +56,11 @@ impl ServiceAgent {
         let mut cookies = Cookies::new();
         for attachment in self.context.attachments.all().into_iter().filter(|it| it.further.is_none()) {
             let Some(cookie) = self.cookie_of(&attachment).await else { continue };
-            let kuryr_port = self.context.ports.get(&attachment.pod);
-            match kuryr_port.filter(|it| it.ports().any(|port| port == attachment.wiring.port)) {
+            match self.context.kuryr_port_of(&attachment) {
                 Some(kuryr_port) => clients.add_pod(cookie, kuryr_port.spec.hook_bypass)?,
-                // The ADD has read the KuryrPort from the API server, and our cache does not have it yet.
+                // The ADD has added the pod, whose KuryrPort is not written or not in our cache yet.
                 None if before.contains(&cookie) || !attachment.complete => {}
-                None => clients.add_pod(cookie, None)?,
+                None => clients.add_pod(cookie, attachment.hook_bypass)?,
             }
             present.insert(cookie);
             cookies.insert(attachment.key, cookie);

@@ -69,10 +69,14 @@ fn addresses(attachment: &Attachment) -> impl Iterator<Item = IpAddr> {
 /// A pod with a network stack of its own would ignore the rule, and security groups that a pod has chosen may admit only
 /// the node.
 fn can_prepare(context: &NodeContext, attachment: &Attachment) -> bool {
-    let is_plain = context.ports.get(&attachment.pod).is_some_and(|kuryr_port| {
-        kuryr_port.spec.hook_bypass.is_none_or(|bypass| !bypass.udp) && kuryr_port.pod_options().class.groups.is_none()
-    });
-    is_plain && attachment.complete && attachment.takes_service_routes()
+    let (bypass, has_usual_groups) = match context.kuryr_port_of(attachment) {
+        Some(kuryr_port) => (kuryr_port.spec.hook_bypass, kuryr_port.pod_options().class.groups.is_none()),
+        None => (attachment.hook_bypass, attachment.chosen_by_node),
+    };
+    has_usual_groups
+        && bypass.is_none_or(|bypass| !bypass.udp)
+        && attachment.complete
+        && attachment.takes_service_routes()
 }
 
 async fn route_replies(

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Mutex;
 
 use futures::Stream;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tracing::info;
 
 use crate::api::ObjectKey;
@@ -22,11 +22,19 @@ pub struct HeldAddresses<'a> {
     /// The members of load balancers that have no custom resource, as after a restore of etcd.
     orphan_members: Mutex<BTreeSet<IpAddr>>,
     released: watch::Sender<()>,
+    /// Is notified when `orphan_members` has gained an address, which may be that of an idle port in any pool.
+    pub orphan_member_found: Notify,
 }
 
 impl<'a> HeldAddresses<'a> {
     pub fn new(caches: &'a Caches) -> Self {
-        Self { caches, holds: Mutex::default(), orphan_members: Mutex::default(), released: watch::Sender::default() }
+        Self {
+            caches,
+            holds: Mutex::default(),
+            orphan_members: Mutex::default(),
+            released: watch::Sender::default(),
+            orphan_member_found: Notify::new(),
+        }
     }
 
     /// Yields once at the start, and then whenever an address is no longer held.
@@ -57,6 +65,7 @@ impl<'a> HeldAddresses<'a> {
         let before = std::mem::replace(&mut *lock(&self.orphan_members), members.clone());
         if !members.is_subset(&before) {
             info!("Ports stay reserved while orphaned load balancers send to {} addresses", members.len());
+            self.orphan_member_found.notify_one();
         }
         if !before.is_subset(members) {
             self.released.send_replace(());

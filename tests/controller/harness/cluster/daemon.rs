@@ -40,7 +40,8 @@ impl Machine {
             }
             (None, None) => return json!({}),
         };
-        json!({"neutronHost": host, "backend": backend, "version": "simulated", "healthPort": 8090})
+        let chooses = self.chooses_ports.then_some(true);
+        json!({"neutronHost": host, "backend": backend, "version": "simulated", "healthPort": 8090, "choosesPorts": chooses})
     }
 
     /// Plugs or unplugs the node's own port. While the controller asks for neither, there is nothing to report.

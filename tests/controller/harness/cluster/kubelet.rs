@@ -82,6 +82,15 @@ impl Machine {
         let kuryr_port = view.kuryr_ports.iter().find(|kuryr_port| kuryr_port["spec"]["podUid"] == pod.uid());
         let vifs = kuryr_port.map(vifs).unwrap_or_default();
         let ports = Vec::from_iter(vifs.iter().map(|vif| vif.id().to_owned()));
+        let is_refused = kuryr_port.and_then(Claim::of).is_some_and(|claim| !self.admits(view, &claim));
+        let holds_another = self.held_by(view, pod.uid()).is_some_and(|held| !ports.contains(&held));
+        if (ports.is_empty() || is_refused || holds_another)
+            && let Some(port) = self.choose_port(view, pod)
+        {
+            self.sandboxes.insert(pod.uid().into(), Sandbox { ports: vec![port.clone()], deadline: None });
+            let addresses = self.entry(view, &port)?["addresses"].items().iter().map(|it| it.text().to_owned());
+            return Some(ipv4_first(addresses.collect()));
+        }
         if self.sandboxes.get(pod.uid()).is_some_and(|sandbox| sandbox.ports != ports) {
             self.remove_sandbox(view, pod.uid());
         }
@@ -91,7 +100,7 @@ impl Machine {
                 if !self.admits(view, &claim) {
                     return None;
                 }
-                self.hold(&claim);
+                self.hold(&claim, pod);
             }
             ports.iter().for_each(|port| self.plug(view, port));
             let sandbox = Sandbox { ports: ports.clone(), deadline: Some(Instant::now() + PORT_TIMEOUT) };
@@ -136,11 +145,14 @@ pub fn vifs(kuryr_port: &Value) -> Vec<&Value> {
     interfaces.into_iter().map(|(_, interface)| &interface["vif"][DATA]).collect()
 }
 
-/// IPv4 comes first, as in a cluster whose primary family that is.
 fn addresses(vif: &Value) -> Vec<String> {
     let subnets = vif["network"][DATA]["subnets"][DATA]["objects"].items();
     let fixed_ips = subnets.iter().flat_map(|subnet| subnet[DATA]["ips"][DATA]["objects"].items());
-    let mut addresses = Vec::from_iter(fixed_ips.map(|fixed_ip| fixed_ip[DATA]["address"].text().to_owned()));
+    ipv4_first(fixed_ips.map(|fixed_ip| fixed_ip[DATA]["address"].text().to_owned()).collect())
+}
+
+/// This is the order in a cluster whose primary family is IPv4.
+fn ipv4_first(mut addresses: Vec<String>) -> Vec<String> {
     addresses.sort_by_key(|address| address.contains(':'));
     addresses
 }

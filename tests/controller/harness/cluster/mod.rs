@@ -1,6 +1,7 @@
 //! Everything in a cluster but the API server and the controller: each node's kubelet and `kuryr-daemon`, and the
 //! controllers of EndpointSlices and StatefulSets. They do in the two APIs what the real ones do, and nothing else.
 
+mod choice;
 mod daemon;
 mod endpoint_slices;
 mod kubelet;
@@ -25,7 +26,8 @@ use super::{Json, Value};
 /// As in the real daemon, changes that come together are handled together.
 const REACTION_TIME: Duration = Duration::from_millis(100);
 
-const BUILT_IN: [&str; 5] = ["pods", "nodes", "services", "statefulsets", "customresourcedefinitions"];
+const BUILT_IN: [&str; 6] =
+    ["pods", "nodes", "services", "networkpolicies", "statefulsets", "customresourcedefinitions"];
 const CUSTOM: [&str; 3] = ["kuryrports", "kuryrportpools", "kuryrnodes"];
 
 #[derive(Clone)]

@@ -18,6 +18,8 @@ pub struct Machine {
     pub configured_host: Option<String>,
     pub kubelet_runs: bool,
     pub daemon_runs: bool,
+    /// Whether the daemon chooses ports itself, which that of release 11.0.0 does not.
+    pub chooses_ports: bool,
     pub kube_proxy_runs: bool,
     /// The node's own port, while it is plugged.
     pub own_port: Option<String>,
@@ -74,6 +76,7 @@ impl World {
             configured_host: None,
             kubelet_runs: true,
             daemon_runs: true,
+            chooses_ports: true,
             kube_proxy_runs: false,
             own_port: None,
             sandboxes: BTreeMap::new(),
@@ -129,6 +132,11 @@ impl Node<'_> {
     /// Sets or clears the daemon's option `neutron_host`.
     pub fn set_neutron_host(&self, host: Option<&str>) {
         self.change(|machine| machine.configured_host = host.map(Into::into));
+    }
+
+    /// Call this before the controller starts, because a daemon never takes its report back.
+    pub fn use_released_daemon(&self) {
+        self.change(|machine| machine.chooses_ports = false);
     }
 
     pub fn set_kube_proxy(&self, runs: bool) {

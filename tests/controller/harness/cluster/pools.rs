@@ -13,6 +13,14 @@ use crate::harness::{Json, Value, json};
 pub struct Slot {
     generation: u64,
     state: State,
+    /// The namespace and name of the pod that holds the port.
+    pod: Value,
+}
+
+impl Slot {
+    fn new(generation: u64, state: State) -> Self {
+        Self { generation, state, pod: Value::Null }
+    }
 }
 
 #[derive(PartialEq)]
@@ -27,9 +35,9 @@ enum State {
 
 /// The pooled port that a KuryrPort names.
 pub struct Claim<'a> {
-    port: &'a str,
-    generation: u64,
-    pod_uid: &'a str,
+    pub port: &'a str,
+    pub generation: u64,
+    pub pod_uid: &'a str,
 }
 
 impl<'a> Claim<'a> {
@@ -64,10 +72,10 @@ impl Machine {
         }
         if entry["retire"] == true {
             self.unplug(view, port);
-            self.slots.insert(port.into(), Slot { generation, state: State::Spent });
+            self.slots.insert(port.into(), Slot::new(generation, State::Spent));
         } else if state.is_none() {
             self.plug(view, port);
-            self.slots.insert(port.into(), Slot { generation, state: State::Parked });
+            self.slots.insert(port.into(), Slot::new(generation, State::Parked));
         }
     }
 
@@ -79,10 +87,25 @@ impl Machine {
         for claim in of_pool.filter_map(Claim::of) {
             if !self.admits(view, &claim) {
                 refused.insert(claim.pod_uid.into(), json!({"port": claim.port, "generation": claim.generation}));
-            } else if let Some(Slot { state: State::Held(_), generation }) = self.slots.get(claim.port)
+            } else if let Some(Slot { state: State::Held(_), generation, .. }) = self.slots.get(claim.port)
                 && listed[claim.port].is_object()
             {
                 acknowledged.insert(claim.port.into(), json!(generation));
+            }
+        }
+        let mut claims = Map::new();
+        let mut recorded = Vec::new();
+        for (port, slot) in self.slots.iter().filter(|(port, _)| self.chooses_ports && listed[port].is_object()) {
+            let State::Held(uid) = &slot.state else { continue };
+            let names_it =
+                |claim: Claim<'_>| (claim.pod_uid, claim.port, claim.generation) == (uid, port, slot.generation);
+            if view.kuryr_ports.iter().filter_map(Claim::of).any(names_it) {
+                recorded.push(uid);
+            } else if self.held_by(view, uid).as_ref() == Some(port) {
+                let mut claim = slot.pod.clone();
+                (claim["port"], claim["generation"]) = (json!(port), json!(slot.generation));
+                claims.insert(uid.clone(), claim);
+                acknowledged.insert(port.clone(), json!(slot.generation));
             }
         }
         let active = self.runs_ovn(view).then(|| view.active_among(listed.entries().map(|(port, _)| port)));
@@ -99,9 +122,25 @@ impl Machine {
         }
         let ports = merge_patch(&pool["status"]["ports"], acknowledged);
         let refused = merge_patch(&pool["status"]["refused"], refused);
-        if !ports.is_empty() || !refused.is_empty() {
-            view.kube.patch_status("kuryrportpools", pool.name(), json!({"ports": ports, "refused": refused}));
+        let claims = merge_patch(&pool["status"]["claims"], claims);
+        if !ports.is_empty() || !refused.is_empty() || claims.keys().any(|uid| !recorded.contains(&uid)) {
+            let changes = json!({"ports": ports, "refused": refused, "claims": claims});
+            view.kube.patch_status("kuryrportpools", pool.name(), changes);
         }
+    }
+
+    pub(super) fn held_by(&self, view: &View<'_>, pod_uid: &str) -> Option<String> {
+        let holds = |(port, slot): &(&String, &Slot)| {
+            let is_in_sandbox = self.sandboxes.get(pod_uid).is_some_and(|sandbox| sandbox.ports.contains(port));
+            let is_current = |entry: &Value| entry["generation"] == slot.generation || entry["keptFor"] == pod_uid;
+            slot.state == State::Held(pod_uid.into())
+                && self.entry(view, port).is_some_and(|entry| is_in_sandbox || is_current(entry))
+        };
+        self.slots.iter().find(holds).map(|(port, _)| port.clone())
+    }
+
+    pub(super) fn is_parked(&self, port: &str, entry: &Value) -> bool {
+        self.slots.get(port).is_some_and(|slot| slot.state == State::Parked && entry["generation"] == slot.generation)
     }
 
     /// Whether the pod may have the port that its KuryrPort claims.
@@ -110,8 +149,8 @@ impl Machine {
         let is_kept = entry.is_some_and(|entry| entry["keptFor"] == claim.pod_uid);
         let is_retired = entry.is_some_and(|entry| entry["retire"] == true);
         match self.slots.get(claim.port) {
-            Some(Slot { state: State::Held(holder), .. }) => holder == claim.pod_uid,
-            Some(Slot { state: State::Parked, generation }) => {
+            Some(Slot { state: State::Held(holder), generation, .. }) => holder == claim.pod_uid && *generation <= claim.generation,
+            Some(Slot { state: State::Parked, generation, .. }) => {
                 *generation == claim.generation && (is_kept || !is_retired)
             }
             Some(Slot { state: State::Spent, .. }) => false,
@@ -119,8 +158,9 @@ impl Machine {
         }
     }
 
-    pub(super) fn hold(&mut self, claim: &Claim<'_>) {
-        let slot = Slot { generation: claim.generation, state: State::Held(claim.pod_uid.into()) };
+    pub(super) fn hold(&mut self, claim: &Claim<'_>, pod: &Value) {
+        let pod = json!({"namespace": pod["metadata"]["namespace"], "name": pod.name()});
+        let slot = Slot { generation: claim.generation, state: State::Held(claim.pod_uid.into()), pod };
         self.slots.insert(claim.port.into(), slot);
     }
 
@@ -131,11 +171,11 @@ impl Machine {
         }
     }
 
-    fn pools<'a>(&self, view: &'a View<'_>) -> Vec<&'a Value> {
+    pub(super) fn pools<'a>(&self, view: &'a View<'_>) -> Vec<&'a Value> {
         view.pools.iter().filter(|pool| pool["spec"]["nodeName"] == self.name).collect()
     }
 
-    fn entry<'a>(&self, view: &'a View<'_>, port: &str) -> Option<&'a Value> {
+    pub(super) fn entry<'a>(&self, view: &'a View<'_>, port: &str) -> Option<&'a Value> {
         self.pools(view).into_iter().find_map(|pool| pool["spec"]["ports"].get(port))
     }
 }

@@ -37,6 +37,7 @@ const BUILT_IN: &[(&str, &str, &str, u8)] = &[
     ("apps", "DaemonSet", "daemonsets", NAMESPACED | STATUS | GENERATION),
     ("apps", "Deployment", "deployments", NAMESPACED | STATUS | GENERATION),
     ("apps", "ReplicaSet", "replicasets", NAMESPACED | STATUS | GENERATION),
+    ("apps", "Deployment", "deployments", NAMESPACED | STATUS | GENERATION),
     ("apps", "StatefulSet", "statefulsets", NAMESPACED | STATUS | GENERATION),
     ("batch", "Job", "jobs", NAMESPACED | STATUS | GENERATION),
     ("coordination.k8s.io", "Lease", "leases", NAMESPACED),

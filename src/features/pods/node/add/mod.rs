@@ -1,6 +1,7 @@
-//! Handles a CNI ADD. It waits for the pod's ports, plugs either all of them or none, and answers once traffic can
-//! flow.
+//! Handles a CNI ADD. It chooses the pod's port or waits for the controller's choice, plugs either all ports or none,
+//! and answers once traffic can flow.
 
+mod choice;
 mod traffic;
 
 use std::sync::Arc;
@@ -9,6 +10,7 @@ use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
+use self::choice::choose_port;
 use super::PodAgent;
 use super::kuryr_port_watch::KuryrPortWatch;
 use crate::api::Id;
@@ -28,9 +30,11 @@ use crate::features::services::node::clients;
 use crate::runtime::metrics;
 use crate::shared::node::NodeContext;
 
-/// The ports that a pod's KuryrPort names.
+/// The ports that a pod's KuryrPort names, or will name.
 struct AssignedPorts {
     kuryr_port: Arc<KuryrPort>,
+    /// Whether the node has chosen the port, so that the KuryrPort exists only here.
+    is_chosen_by_node: bool,
     /// The VIF of the first interface.
     vif: Vif,
     /// The claim on the first interface's port, if that is from a pool.
@@ -38,10 +42,17 @@ struct AssignedPorts {
 }
 
 impl AssignedPorts {
+    fn of(kuryr_port: Arc<KuryrPort>, is_chosen_by_node: bool) -> Option<Self> {
+        let vif = kuryr_port.primary_vif().ok()??.clone();
+        let claim = kuryr_port.claim().map(|(_, claim)| claim);
+        Some(Self { kuryr_port, is_chosen_by_node, vif, claim })
+    }
+
+    /// If the pod holds another port than its KuryrPort names, the controller is about to record that other port.
     fn is_valid(&self, context: &NodeContext) -> bool {
-        self.claim
-            .as_ref()
-            .is_none_or(|claim| PoolAgent { context }.accepts_claim(claim, &self.kuryr_port.spec.pod_uid))
+        let (pools, uid) = (PoolAgent { context }, &self.kuryr_port.spec.pod_uid);
+        self.claim.as_ref().is_none_or(|claim| pools.accepts_claim(claim, uid))
+            && pools.held_by(uid).is_none_or(|(_, held)| held.port == self.vif.port)
             && PodAgent { context }.may_plug(&self.kuryr_port)
     }
 
@@ -49,16 +60,23 @@ impl AssignedPorts {
         self.claim.as_ref().filter(|claim| claim.port == *port)
     }
 
-    /// Stores the state of a pooled port. It does nothing for any other port.
-    fn set_slot_state(&self, context: &NodeContext, port: &Id, state: SlotState) -> Result<(), Error> {
-        let Some(Claim { port, generation }) = self.claim_on(port).cloned() else { return Ok(()) };
-        context.slots.write(&Slot { port, generation, state })
+    /// Stores that the pod holds this port, if it is from a pool.
+    fn hold(&self, context: &NodeContext, port: &Id) -> Result<(), Error> {
+        let held = |claim| Slot::held(claim, &self.kuryr_port.spec.pod_uid, self.kuryr_port.key());
+        self.claim_on(port).map_or(Ok(()), |claim| context.slots.write(&held(claim)))
+    }
+
+    /// Marks a pooled port as spent, so that the node refuses the claim and the pod gets another port.
+    fn give_up_on(&self, context: &NodeContext, port: &Id) -> Result<(), Error> {
+        let spent = |claim: &Claim| Slot::new(port, claim.generation, SlotState::Spent);
+        self.claim_on(port).map_or(Ok(()), |claim| context.slots.write(&spent(claim)))
     }
 }
 
 /// The state of one CNI ADD that is in progress.
 struct AddCall<'a> {
     context: &'a NodeContext,
+    pod: &'a PodIdentity,
     watch: KuryrPortWatch<'a>,
     netns: Netns,
     /// These tokens interrupt only waits. A change to the node always runs to its end, and is then undone.
@@ -84,11 +102,12 @@ impl PodAgent<'_> {
         let sandbox_lock = self.context.sandbox_locks.lock(&sandbox.key).await;
         let watch = KuryrPortWatch::new(self.context, pod);
         let cancellations = [cancel, &sandbox_lock.superseded];
-        let mut add_call = AddCall { context: self.context, watch, netns, cancellations, phase_began: began };
+        let mut add_call = AddCall { context: self.context, pod, watch, netns, cancellations, phase_began: began };
         let (attached, vif) = loop {
             let assigned = add_call.await_ports().await?;
             add_call.end_phase("port");
-            let wanted = attachments(&assigned.kuryr_port, sandbox, &call.network, self.context.settings.mtu_limit);
+            let mut wanted = attachments(&assigned.kuryr_port, sandbox, &call.network, self.context.settings.mtu_limit);
+            wanted.iter_mut().for_each(|attachment| attachment.chosen_by_node = assigned.is_chosen_by_node);
             if let Some(attached) = add_call.attach_all(wanted, &assigned).await? {
                 break (attached, assigned.vif);
             }
@@ -106,16 +125,22 @@ impl AddCall<'_> {
         metrics::POD_START_SECONDS.of([phase]).observe(began.elapsed().as_secs_f64());
     }
 
-    /// Waits until the KuryrPort names ports that this node accepts. A refused claim is reported in the pool's status,
-    /// and the controller then assigns another port.
+    /// Waits until the KuryrPort names ports that this node accepts, or the node has chosen a port itself. A refused
+    /// claim is reported in the pool's status, so that the controller withdraws it.
     async fn await_ports(&mut self) -> Result<AssignedPorts, Error> {
         let context = self.context;
         let port_timeout = self.context.settings.port_timeout;
-        let assignment = self.watch.until(|kuryr_port| {
-            let vif = kuryr_port.primary_vif().ok()??.clone();
-            let claim = kuryr_port.claim().map(|(_, claim)| claim);
-            Some(AssignedPorts { kuryr_port: kuryr_port.clone(), vif, claim }).filter(|it| it.is_valid(context))
-        });
+        let from_controller = self
+            .watch
+            .until(|kuryr_port| AssignedPorts::of(kuryr_port.clone(), false).filter(|it| it.is_valid(context)));
+        let assignment = async {
+            tokio::select! {
+                biased;
+                assigned = from_controller => assigned,
+                chosen = choose_port(context, self.pod) => AssignedPorts::of(Arc::new(chosen?), true)
+                    .ok_or_else(|| Code::Datapath.because("The chosen port cannot be plugged")),
+            }
+        };
         let found = unless_cancelled(self.cancellations, timeout(port_timeout, assignment)).await?;
         found.unwrap_or_else(|_| {
             let advice = match &self.watch.api_error {
@@ -198,7 +223,7 @@ impl AddCall<'_> {
                 .map(|(row, _)| row.to_owned())
         };
         let parked_row = context.ovsdb.read(parked_row).flatten();
-        assigned.set_slot_state(context, port, SlotState::Held(assigned.kuryr_port.spec.pod_uid.clone()))?;
+        assigned.hold(context, port)?;
         if parked_row.is_none() {
             context.unplug(&tap).await?;
         }
@@ -236,7 +261,7 @@ impl AddCall<'_> {
         self.end_phase("plug");
         match row {
             Some(row) => self.await_switch(&row, port, assigned).await?,
-            None => self.await_hypervisor(&attachment).await?,
+            None => self.await_hypervisor(&attachment, assigned).await?,
         }
         self.end_phase("traffic");
         if assigned.claim_on(port).is_none() {

@@ -6,7 +6,7 @@ use tokio::time::timeout;
 
 use super::{AddCall, AssignedPorts, unless_cancelled};
 use crate::api::Id;
-use crate::api::attachment::{Attachment, SlotState, Wiring};
+use crate::api::attachment::{Attachment, Wiring};
 use crate::cni::{Code, Error};
 use crate::datapath::ovsdb::Switch;
 use crate::datapath::sandbox;
@@ -18,7 +18,11 @@ const GATEWAY_TIMEOUT: Duration = Duration::from_secs(10);
 impl AddCall<'_> {
     /// Waits until the KuryrPort shows the port as ACTIVE, and fails if the controller withdraws the port. Without
     /// `accept_active`, it waits only for that failure.
-    async fn await_neutron(&mut self, port: &Id, accept_active: bool) -> Result<(), Error> {
+    async fn await_neutron(&mut self, port: &Id, assigned: &AssignedPorts, accept_active: bool) -> Result<(), Error> {
+        if assigned.is_chosen_by_node {
+            // The node chooses only ports that have been ACTIVE, and a KuryrPort may still name another port.
+            return if accept_active { Ok(()) } else { std::future::pending().await };
+        }
         let settled =
             self.watch.until(|kuryr_port| match kuryr_port.readable_vifs().find(|(_, vif)| vif.port == *port) {
                 Some((_, vif)) => (accept_active && vif.active).then_some(Ok(())),
@@ -29,10 +33,14 @@ impl AddCall<'_> {
 
     /// Waits until a nested port works. OVN reports a subport ACTIVE before the hypervisor has its flows, so this also
     /// waits for an answer from the gateway.
-    pub(super) async fn await_hypervisor(&mut self, attachment: &Attachment) -> Result<(), Error> {
+    pub(super) async fn await_hypervisor(
+        &mut self,
+        attachment: &Attachment,
+        assigned: &AssignedPorts,
+    ) -> Result<(), Error> {
         let port_timeout = self.context.settings.port_timeout;
         let Wiring { port, addresses, .. } = &attachment.wiring;
-        unless_cancelled(self.cancellations, timeout(port_timeout, self.await_neutron(port, true)))
+        unless_cancelled(self.cancellations, timeout(port_timeout, self.await_neutron(port, assigned, true)))
             .await?
             .unwrap_or_else(|_| {
                 let advice = "Check kuryr-controller, the node's trunk, and Neutron's agent on its hypervisor";
@@ -74,7 +82,7 @@ impl AddCall<'_> {
             let trust_neutron = !attached.await?;
             tokio::select! {
                 () = installed => Ok(()),
-                settled = self.await_neutron(port, trust_neutron) => settled,
+                settled = self.await_neutron(port, assigned, trust_neutron) => settled,
             }
         };
         unless_cancelled(cancellations, timeout(port_timeout, flowing)).await?.unwrap_or_else(|_| {
@@ -91,8 +99,7 @@ impl AddCall<'_> {
                 "Port {port} carries no traffic {} s after it was plugged. {advice} on this node.",
                 port_timeout.as_secs()
             );
-            // Mark a pooled port as spent, so that the node refuses the claim and the pod gets another port.
-            assigned.set_slot_state(self.context, port, SlotState::Spent)?;
+            assigned.give_up_on(self.context, port)?;
             Err(self.timed_out("CNITimedOutWaitingForActiveVIFs", cause))
         })
     }

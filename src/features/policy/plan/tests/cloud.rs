@@ -205,7 +205,8 @@ impl Cloud {
 
     /// Returns the temporary filter that each address would have, and whether its port counts as too open.
     pub fn temporary_filters(&self) -> HashMap<IpAddr, (Option<TemporaryFilter>, bool)> {
-        let mut planner = FilterPlanner::new(&self.plan, &self.snapshot, |pod| pod.status.addresses.to_vec());
+        let mut planner =
+            FilterPlanner::new(&self.plan, &self.snapshot, |pod| pod.status.addresses.to_vec(), [].into());
         let mut filters = HashMap::new();
         for (addresses, membership) in &self.wanted {
             let present = self.ports.get(&addresses[0]).map_or(&[][..], Vec::as_slice);

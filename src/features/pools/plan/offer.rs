@@ -1,0 +1,89 @@
+//! Decides whether a node may give a pod a port by itself, and from which pool. The controller and the daemon use the
+//! same functions, so that the controller knows which pods it can leave to the daemon.
+
+use crate::api::Id;
+use crate::api::kuryr_port_pool::{GroupGenerations, Offer};
+use crate::api::namespace::Namespace;
+use crate::api::network_attachment::NETWORKS_ANNOTATION;
+use crate::api::pod::Pod;
+use crate::api::pod_options::is_pod_option;
+
+/// Whether a node can tell the pod's class. It cannot if an annotation needs a grant or a lookup in Neutron. A static
+/// pod is left to the controller too, because its UID in the API changes while it runs.
+pub fn node_can_decide(pod: &Pod, namespace: &Namespace) -> bool {
+    let mut annotations =
+        [&pod.metadata, &namespace.metadata].into_iter().flat_map(|it| it.annotations.iter().flatten());
+    pod.static_uid().is_none() && !annotations.any(|(key, _)| is_pod_option(key) || key == NETWORKS_ANNOTATION)
+}
+
+/// Returns the values of a namespace's project annotation that put its pods into `project`.
+pub fn annotations_for(project: Option<&Id>, default_project: Option<&Id>) -> Vec<String> {
+    let absent = (project == default_project).then(String::new);
+    absent.into_iter().chain(project.map(Id::to_string)).collect()
+}
+
+/// Whether the offer is for a pod of this namespace. `groups` holds what the policies give the pod, or `None` if the
+/// namespace's current policies are not known.
+pub fn is_offered(offer: &Offer, namespace: &Namespace, groups: Option<&GroupGenerations>) -> bool {
+    let project = namespace.project.as_deref().unwrap_or_default().trim();
+    offer.namespace_uid.as_deref().is_none_or(|uid| uid == namespace.uid())
+        && offer.projects.as_ref().is_none_or(|projects| projects.iter().any(|it| it == project))
+        && (offer.ignores_policies || groups == Some(&offer.groups))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::testing::{from, id};
+
+    fn namespace(uid: &str, annotations: Value) -> Namespace {
+        from(json!({"metadata": {"name": "shop", "uid": uid, "annotations": annotations}}))
+    }
+
+    #[test]
+    fn any_option_of_a_pod_or_its_namespace_leaves_the_pod_to_the_controller() {
+        let decides = |of_pod: Value, of_namespace: Value| {
+            node_can_decide(&from(json!({"metadata": {"annotations": of_pod}})), &namespace("a", of_namespace))
+        };
+        let harmless = json!({"prometheus.io/scrape": "true", "kuryr.openstack.org/translate-cluster-ips": "false"});
+        assert!(decides(harmless.clone(), harmless));
+        for key in ["kuryr.openstack.org/subnet", "kuryr.openstack.org/misspelt", "kubernetes.io/egress-bandwidth"] {
+            assert!(!decides(json!({key: "x"}), json!({})) && !decides(json!({}), json!({key: "x"})), "{key}");
+        }
+        for key in ["k8s.v1.cni.cncf.io/networks", "kubernetes.io/config.mirror"] {
+            assert!(!decides(json!({key: "x"}), json!({})), "{key}");
+        }
+    }
+
+    #[test]
+    fn an_offer_needs_the_same_groups_at_the_same_generations() {
+        let groups = |generation| GroupGenerations::from([("base/n".into(), 0), ("rules/p/s".into(), generation)]);
+        let offer = Offer { groups: groups(2), ..Offer::default() };
+        let shop = namespace("a", json!({}));
+        let pods = [Some(groups(2)), Some(groups(3)), Some(GroupGenerations::new()), None];
+        assert_eq!(pods.clone().map(|it| is_offered(&offer, &shop, it.as_ref())), [true, false, false, false]);
+        assert!(!is_offered(&Offer::default(), &shop, None));
+        let unenforced = Offer { ignores_policies: true, ..Offer::default() };
+        assert!(pods.iter().all(|it| is_offered(&unenforced, &shop, it.as_ref())));
+    }
+
+    #[test]
+    fn a_namespaces_network_and_project_serve_no_other_namespace() {
+        let none = GroupGenerations::new();
+        let own_network = Offer { namespace_uid: Some("a".into()), ..Offer::default() };
+        assert_eq!(
+            ["a", "b"].map(|uid| is_offered(&own_network, &namespace(uid, json!({})), Some(&none))),
+            [true, false]
+        );
+
+        let serves = |project: &str, annotation: &str| {
+            let projects = Some(annotations_for(Some(&id(project)), Some(&id("default"))));
+            let namespace = namespace("a", json!({"openstack.org/kuryr-project": annotation}));
+            is_offered(&Offer { projects, ..Offer::default() }, &namespace, Some(&none))
+        };
+        assert_eq!(["", "default", " bank "].map(|it| serves("default", it)), [true, true, false]);
+        assert_eq!(["", "default", " bank "].map(|it| serves("bank", it)), [false, false, true]);
+    }
+}
