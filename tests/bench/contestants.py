@@ -23,6 +23,7 @@ SERVICES = (100, 10_000)
 CHANGE_RUNS_IN_A_ROUND = 4
 SERVICE_PORTS = (10, 30)
 POLICY_ROUNDS = 7
+FIRST_POD_ROUNDS = 5
 FAILOVER_ROUNDS = 3
 WORKERS = 20
 PYTHON_POLICIES = """\
@@ -31,9 +32,8 @@ policy,kuryrnetworkpolicy,pod_label,namespace,kuryrnetwork
 pod_subnets_driver = namespace
 pod_security_groups_driver = policy
 service_security_groups_driver = policy"""
-# A pool that is in demand grows when it has fewer than 20.
-SPARE_PORTS = 25
-# Each measurement starts from these lines of the controller's [kubernetes] section, and turns on what it measures.
+# A measurement that does not use the shipped configuration starts from these lines of the controller's [kubernetes]
+# section, and turns on what it measures.
 ONLY_PODS = (
     "enabled_handlers = vif",
     "pod_security_groups_driver = default",
@@ -67,6 +67,9 @@ class Lab:
             "LAB_NODES": str(len(NODES)),
             # The Python Kuryr works in no other way, and all are to have the same lab.
             "LAB_FQDN": "0",
+            # Like `kuryrctl bootstrap` and the other contestants, the lab gives pods IPv4 alone.
+            "LAB_POD_SUBNET": "pod",
+            "LAB_POOL_MIN": "",
         }
 
     def run(self, script: str, *arguments: str) -> str:
@@ -89,6 +92,11 @@ class Lab:
         figures: Json = json.loads(self.on("control", "/lab/guest/measure", measurement, f"--count={count}", *options))
         del figures["measurement"]
         return figures
+
+    def deploy_as_shipped(self) -> None:
+        """Runs Kuryr with the options that `kuryrctl bootstrap` writes, and waits until it has come to rest."""
+        self.run("kuryr", "deploy")
+        self.measure("quiet", "--pools")
 
     def deploy(self, pools: bool, services: bool = False, policies: bool = False, load_balancers: bool = True) -> None:
         handlers = ["vif"] + ["service"] * services + ["policy"] * policies
@@ -114,6 +122,8 @@ class Lab:
     def reconfigure(self, *options: str) -> None:
         self.on("control", "/lab/guest/configure-kuryr", "pod", *ONLY_PODS, *options)
         self.run("kuryr", "start")
+        if "vif_pool_driver = neutron" in options:
+            self.measure("quiet", "--pools")
 
     def memory(self, prefix: str) -> Json:
         return self.measure("quiet") | {
@@ -126,18 +136,6 @@ class Lab:
         process = self.on("node1", "systemctl", "show", "--property=MainPID", "--value", "kuryr-daemon").strip()
         threads = self.on("node1", "sh", "-c", f"cat /proc/{process}/task/*/schedstat").splitlines()
         return sum(int(line.split()[0]) for line in threads) / 1e9
-
-    def bulk_ports(self, count: int) -> Json:
-        with ExitStack() as stack:
-            plugs = [stack.enter_context(self.spawn(node, "/lab/guest/plug-ports")) for node in NODES]
-            bulk = stack.enter_context(self.spawn("control", "/lab/guest/bulk-ports", str(count // len(NODES)), *NODES))
-            assert bulk.stdout
-            for plug in plugs:
-                print(bulk.stdout.readline(), end="", file=plug.stdin, flush=True)
-            figures = bulk.stdout.read()
-        if any(process.returncode for process in (bulk, *plugs)):
-            sys.exit("bench: making ports in bulk failed: the lines above say why")
-        return dict(json.loads(figures))
 
 
 @contextmanager
@@ -164,12 +162,9 @@ def bridge(pods: int) -> Measured:
 
 def kuryr(name: str, backend: str, pods: int) -> Measured:
     with fresh_lab(name, backend) as lab:
-        lab.deploy(pools=True)
-        yield f"{name}-refilling", "pods", lab.measure("pods", "--pools", count=pods)
+        lab.deploy_as_shipped()
         yield name, "memory", lab.memory("kuryr")
-        lab.on("control", "kuryrctl", "pool", "fill", "--node", NODES[0], "--ports", str(pods + SPARE_PORTS))
         yield name, "pods", lab.measure("pods", "--pools", count=pods)
-        lab.on("control", "kuryrctl", "pool", "fill", "--ports", str(BURST // len(NODES)))
         yield name, "burst", lab.measure("burst", "--pools", "--keep", count=BURST)
 
 
@@ -180,25 +175,19 @@ def python(name: str, driver: str) -> Measured:
         yield name, "memory", lab.memory("python-kuryr")
 
 
-def neutron_bound(parts: set[str]) -> Measured:
-    """The measurements in which Neutron has work to do. In this order they can share a lab."""
-    pools = "vif_pool_driver = neutron"
-    with fresh_lab(", ".join(sorted(parts))) as lab:
-        if "cold-burst" in parts:
-            # Neutron's first port on a host is slow, and Kuryr's burst will not be paying for that.
-            lab.bulk_ports(len(NODES))
-            yield "neutron", "bulk", lab.measure("quiet") | lab.bulk_ports(BURST)
+def churn() -> Measured:
+    with fresh_lab("pods that come and go") as lab:
+        lab.deploy_as_shipped()
+        yield "kuryr", "churn", lab.measure("churn", "--pools", count=CHURN_PODS)
+        lab.on("control", "/lab/guest/configure-kuryr", "pod", "port_debug = true")
+        lab.run("kuryr", "start")
+        yield "kuryr", "debug-churn", lab.measure("churn", "--pools", "--ports", count=CHURN_PODS)
+
+
+def without_pools() -> Measured:
+    with fresh_lab("Kuryr without pools") as lab:
         lab.deploy(pools=False)
-        if "noop" in parts:
-            yield "noop", "pods", lab.measure("pods", count=FEW_PODS)
-        if parts != {"noop"}:
-            lab.reconfigure(pools)
-        if "cold-burst" in parts:
-            yield "kuryr", "cold-burst", lab.measure("burst", "--pools", count=BURST)
-        if "churn" in parts:
-            yield "kuryr", "churn", lab.measure("churn", "--pools", count=CHURN_PODS)
-            lab.reconfigure(pools, "port_debug = true")
-            yield "kuryr", "debug-churn", lab.measure("churn", "--pools", "--ports", count=CHURN_PODS)
+        yield "noop", "pods", lab.measure("pods", count=FEW_PODS)
 
 
 def services(rounds: int) -> Measured:
@@ -209,8 +198,6 @@ def services(rounds: int) -> Measured:
     with fresh_lab("Services on the nodes") as lab:
         lab.deploy(pools=True, services=True)
         yield "kuryr", "memory", lab.memory("kuryr")
-        lab.on("control", "kuryrctl", "pool", "fill", "--node", NODES[0], "--ports", str(SOME_PODS + SPARE_PORTS))
-        yield "kuryr", "pods", lab.measure("pods", "--pools", count=SOME_PODS)
         yield from with_backends(lab, "kuryr", "--sharp")
         lab.measure("quiet")
         for node in NODES:
@@ -263,16 +250,21 @@ def python_services(rounds: int) -> Measured:
 
 
 def policies(parts: set[str]) -> Measured:
+    def workers(lab: Lab, name: str, *options: str) -> Measured:
+        for _ in range(FIRST_POD_ROUNDS):
+            yield name, "first", lab.measure("first", *options)
+        yield name, "scaleup", lab.measure("scaleup", *options, count=WORKERS)
+
     rounds = f"--rounds={POLICY_ROUNDS}"
     if "kuryr-policies" in parts:
         with fresh_lab("policies") as lab:
-            lab.deploy(pools=True, services=True, policies=True)
+            lab.deploy_as_shipped()
             yield "kuryr", "policy", lab.measure("policy", rounds)
-            yield "kuryr", "scaleup", lab.measure("scaleup", count=WORKERS)
+            yield from workers(lab, "kuryr", "--pools")
     if "bridge-policies" in parts:
         with fresh_lab("bridge") as lab:
             lab.use_bridge()
-            yield "bridge", "scaleup", lab.measure("scaleup", count=WORKERS)
+            yield from workers(lab, "bridge")
     if "python-policies" in parts:
         with fresh_lab("the Python Kuryr's policies") as lab:
             lab.start_python(PYTHON_POLICIES)
@@ -281,7 +273,7 @@ def policies(parts: set[str]) -> Measured:
 
 def stress() -> Measured:
     with fresh_lab("tenants under load") as lab:
-        lab.deploy(pools=True, services=True, policies=True)
+        lab.deploy_as_shipped()
         for measurement in "alone", "peers", "crowd", "large", "turns", "backlog":
             yield "kuryr", measurement, lab.measure(measurement)
         for count in SERVICE_PORTS:

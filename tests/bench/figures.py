@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 
@@ -41,11 +42,8 @@ class Results:
     def failed(self, contestant: str) -> float | None:
         return self.total(contestant, "pods", "pods_whose_first_connection_failed")
 
-    def burst(self, contestant: str, measurement: str = "burst") -> float | None:
-        return self.median(contestant, measurement, "all_ready_s")
-
-    def bulk(self) -> float | None:
-        return self.median("neutron", "bulk", "all_active_s")
+    def burst(self, contestant: str) -> float | None:
+        return self.median(contestant, "burst", "all_ready_s")
 
     def requests_per_pod(self, measurement: str) -> float | None:
         return ratio(self.total("kuryr", measurement, "neutron_requests"), self.total("kuryr", measurement, "pods"))
@@ -91,52 +89,24 @@ def ratio(above: float | None, below: float | None) -> float | None:
 
 
 def pod_targets(results: Results) -> list[Target]:
-    start, refilling, bridge, python = map(results.start_median, ("kuryr", "kuryr-refilling", "bridge", "python-pools"))
+    def over_bridge(what: str, figure: Callable[[str], float | None], limit: float) -> Target:
+        return Target(f"{what}: Kuryr / `bridge`", ratio(figure("kuryr"), figure("bridge")), limit)
+
+    python = ratio(results.start_median("python-pools"), results.start_median("kuryr"))
     return [
-        Target("Median pod start with filled pools: Kuryr / `bridge`", ratio(start, bridge), 1.25),
-        Target("Median pod start while pools refill: Kuryr / `bridge`", ratio(refilling, bridge), 1.25, binding=False),
-        Target(
-            "Median pod start: Python Kuryr with pools / Kuryr with filled pools",
-            ratio(python, start),
-            20,
-            at_least=True,
-        ),
-        Target(
-            "Median pod start: Python Kuryr with pools / Kuryr while pools refill",
-            ratio(python, refilling),
-            20,
-            at_least=True,
-            binding=False,
-        ),
-        Target(
-            "Mean CNI ADD with filled pools: Kuryr / `bridge`",
-            ratio(results.cni_add("kuryr"), results.cni_add("bridge")),
-            2,
-        ),
-        Target(
-            "Mean CNI ADD while pools refill: Kuryr / `bridge`",
-            ratio(results.cni_add("kuryr-refilling"), results.cni_add("bridge")),
-            2,
-        ),
-        Target(
-            "50 pods at once with filled pools: Kuryr / `bridge`",
-            ratio(results.burst("kuryr"), results.burst("bridge")),
-            1.25,
-        ),
-        Target(
-            "50 pods at once with default pools: Kuryr / Neutron alone",
-            ratio(results.burst("kuryr", "cold-burst"), results.bulk()),
-            1.25,
-        ),
-        Target("Neutron requests per pod while pods come and go", results.requests_per_pod("churn"), 0.2),
+        over_bridge("Median pod start", results.start_median, 1.1),
+        over_bridge("99th percentile of pod start", results.start_p99, 1.5),
+        over_bridge("Mean CNI ADD", results.cni_add, 2),
+        over_bridge("50 pods at once", results.burst, 1.5),
+        Target("Median pod start: Python Kuryr with pools / Kuryr", python, 20, at_least=True),
+        Target("Neutron requests per pod while pods come and go", results.requests_per_pod("churn"), 0.05),
         Target("Neutron requests per pod with `port_debug`", results.requests_per_pod("debug-churn"), 1.2),
         Target(
             "Requests for a pod's port before the pod ran, with `port_debug`",
             results.total("kuryr", "debug-churn", "requests_before_the_pod_ran"),
             0,
         ),
-        Target("First connections that failed with filled pools", results.failed("kuryr"), 0),
-        Target("First connections that failed while pools refill", results.failed("kuryr-refilling"), 0),
+        Target("First connections that failed", results.failed("kuryr"), 0),
     ]
 
 
@@ -195,17 +165,14 @@ def published_targets(results: Results) -> list[Target]:
 def policy_targets(results: Results) -> list[Target]:
     over, theirs, ours = results.over, ("python", "policy"), ("kuryr", "policy")
     workers, bridge = ("kuryr", "scaleup"), ("bridge", "scaleup")
+    failures = [n for it in ("first", "scaleup") for n in results.values("kuryr", it, "pods_whose_first_connection_failed")]
     return [
         Target("A deny takes effect: Python Kuryr / Kuryr", over("deny_s", theirs, ours), 2, at_least=True),
         Target("An allow takes effect: Python Kuryr / Kuryr", over("allow_s", theirs, ours), 2, at_least=True),
-        Target("Each later pod: Kuryr / `bridge`", over("paced_s", workers, bridge), 1.5),
-        Target(
-            "Each later pod without a pause, while pools refill: Kuryr / `bridge`",
-            over("unbroken_s", workers, bridge),
-            1.5,
-            binding=False,
-        ),
-        Target("First connections that failed", results.total(*workers, "pods_whose_first_connection_failed"), 0),
+        Target("A Deployment's first pod: Kuryr / `bridge`", over("first_s", ("kuryr", "first"), ("bridge", "first")), 3),
+        Target("Each later pod: Kuryr / `bridge`", over("paced_s", workers, bridge), 1.25),
+        Target("Each later pod without a pause: Kuryr / `bridge`", over("unbroken_s", workers, bridge), 1.25),
+        Target("First connections that failed", sum(failures) if failures else None, 0),
     ]
 
 

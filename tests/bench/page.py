@@ -26,9 +26,7 @@ RESULTS = HERE / "results"
 NAMES = {
     "bridge": "bridge plugin",
     "kuryr": "Kuryr",
-    "kuryr-refilling": "Kuryr, refilling",
     "kuryr-ovs": "Kuryr, ML2/OVS",
-    "kuryr-ovs-refilling": "Kuryr, ML2/OVS, refilling",
     "noop": "Kuryr, no pools",
     "python-pools": "Python Kuryr, pools",
     "python": "Python Kuryr, no pools",
@@ -55,8 +53,7 @@ def comparison(results: Results) -> str:
         ("Pod start, slowest", lambda name: max(results.starts(name), default=None), "{:.3f} s"),
         ("Mean CNI ADD", results.cni_add, "{:.3f} s"),
         ("First connections that failed", results.failed, "{:.0f}"),
-        ("50 pods at once, with any pools filled beforehand", results.burst, "{:.1f} s"),
-        ("50 pods at once, with default pools", lambda name: results.burst(name, "cold-burst"), "{:.1f} s"),
+        ("50 pods at once", results.burst, "{:.1f} s"),
         ("Idle memory (PSS), controller", memory("controller_kib"), "{:.0f} MiB"),
         ("Idle memory (PSS), daemon", memory("daemon_kib"), "{:.0f} MiB"),
     ]
@@ -98,7 +95,6 @@ def pods(results: Results) -> list[str]:
     return [
         "![Median pod start of each contestant, as in the table below](performance.svg)",
         comparison(results),
-        f"Without Kuryr, Neutron needs {cell(results.bulk(), '{:.1f} s')} to create and activate 50 ports in bulk.",
         verdicts(pod_targets(results)),
     ]
 
@@ -130,11 +126,9 @@ def services(results: Results) -> list[str]:
         [title, *(cell(ratio(results.median(size, measurement, key), unit), form) for size in sizes)]
         for title, (measurement, key, unit, form) in figures.items()
     ]
-    start, add = (cell(figure("kuryr"), "{:.3f} s") for figure in (results.start_median, results.cni_add))
     return [
         backend_table(results, {"kuryr": "Kuryr", "kube-proxy": "kube-proxy"}, "{:.3f} s"),
         table(["", *sizes.values()], rows),
-        f"With `connect_nodes` and `portmap`, a pod from a filled pool starts in {start}. Its ADD takes {add}.",
         verdicts(service_targets(results)),
     ]
 
@@ -170,7 +164,7 @@ def policies(results: Results) -> list[str]:
     figures = {
         "A deny takes effect": ("policy", "deny_s"),
         "An allow takes effect": ("policy", "allow_s"),
-        "A Deployment's first pod": ("scaleup", "first_s"),
+        "A Deployment's first pod": ("first", "first_s"),
         "Each later pod": ("scaleup", "paced_s"),
         "Each later pod, without a pause": ("scaleup", "unbroken_s"),
     }

@@ -1,8 +1,10 @@
-"""Traffic on warm ports, with the pool sizes that Kuryr ships."""
+"""Traffic on warm ports."""
 
-from support import pools
+from support import policies, pools
 from support.bindings import assert_traffic
-from support.lab import NODES, until
+from support.lab import CONTROLLER, NODES, attempt, neutron, sh, until
+
+OPENSTACK = "neutron keystone octavia"
 
 
 def test_pods_carry_traffic_on_ports_that_were_plugged_before_them_and_give_them_back(pods):
@@ -18,3 +20,44 @@ def test_pods_carry_traffic_on_ports_that_were_plugged_before_them_and_give_them
     heir = pods.start("heir")
     assert pods.interface("heir")["port_id"] in warm["node1"]
     assert_traffic(heir, pods.running("node2"))
+
+
+def test_a_pod_starts_under_its_policies_while_the_controller_and_openstack_are_down(pods):
+    def guard(port):
+        rule = {"from": [policies.labelled(role="friend")], "ports": [{"port": port}, {"port": port, "protocol": "UDP"}]}
+        policies.apply(policies.document(pods.namespace, "guard", {**policies.labelled(role="db"), "ingress": [rule]}))
+
+    def start(name, role, node):
+        policies.start_server(pods, name, node, role=role)
+        return pods.running(name)
+
+    guard(80)
+    # Pods in a rollout leave their pools with more than one idle port.
+    for number in range(2):
+        start(f"first-db-{number}", "db", "node1")
+    start("first-friend", "friend", "node2")
+    until(policies.are_applied, "the policy")
+    pools.await_rest()
+
+    CONTROLLER.systemctl("stop")
+    sh("control", f"systemctl stop {OPENSTACK}")
+    try:
+        db, friend, stranger = start("db", "db", "node1"), start("friend", "friend", "node2"), start("other", "", "node2")
+        assert not any(pods.get(name, "kuryrport") for name in ("db", "friend", "other"))
+        on_80, on_81 = ([f"{address} {port}" for address in db.addresses] for port in (80, 81))
+        policies.await_access(friend, on_80, on_81)
+        policies.await_access(stranger, [], on_80 + on_81)
+
+        # The idle ports of the pod's class have the rules of the policy's last generation.
+        guard(81)
+        policies.start_server(pods, "late", role="db")
+        start("plain", "", "node1")
+        assert not pods.get("late")["status"].get("podIP")
+    finally:
+        sh("control", f"systemctl start {OPENSTACK}")
+        until(lambda: attempt("control", "curl -s http://192.0.2.10:9696/").returncode == 0, "Neutron to answer")
+        CONTROLLER.restart()
+    late = pods.running("late")
+    recorded = neutron(f"ports/{pods.interface('db')['port_id']}")["port"]
+    assert {it["ip_address"] for it in recorded["fixed_ips"]} == set(db.addresses)
+    policies.await_access(friend, [f"{it.addresses[0]} 81" for it in (db, late)], [f"{db.addresses[0]} 80"])

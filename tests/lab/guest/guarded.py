@@ -43,36 +43,59 @@ def deny_and_allow(space: Namespace, rounds: int, settle: Callable[[], bool]) ->
     return caller.figures({"deny": denials, "allow": allowances})
 
 
-def scale_up(space: Namespace, script: str, count: int, settle: Callable[[], bool]) -> Json:
-    """The script logs the reply of the pod `server`, and "retry" for each call that failed."""
-    create_policy(space, "deny", {"podSelector": {}, "policyTypes": ["Ingress", "Egress"]})
-    create_policy(space, "in", {**role("server"), "ingress": [{"from": [role("worker")], "ports": [{"port": 8080}]}]})
-    egress = [{"to": [role("server")], "ports": [{"port": 8080}]}]
-    create_policy(space, "out", {**role("worker"), "policyTypes": ["Egress"], "egress": egress})
-    path = f"/apis/apps/v1/namespaces/{space.name}/deployments"
-    template = {"metadata": {"labels": {"role": "worker"}}, "spec": space.pod_spec(script, "node1")}
-    spec = {"replicas": 0, "selector": role("worker")["podSelector"], "template": template}
-    space.call("POST", path, {"metadata": {"name": "worker"}, "spec": spec})
-    failures = []
+class Workers:
+    """A Deployment under a default deny, which may call only the pod `server`.
 
-    def add_one() -> float:
+    Its script logs that pod's reply, and "retry" for each call that failed.
+    """
+
+    def __init__(self, space: Namespace, script: str) -> None:
+        self.space, self.failures = space, 0
+        self.path = f"/apis/apps/v1/namespaces/{space.name}/deployments"
+        ports = [{"port": 8080}]
+        create_policy(space, "deny", {"podSelector": {}, "policyTypes": ["Ingress", "Egress"]})
+        create_policy(space, "in", {**role("server"), "ingress": [{"from": [role("worker")], "ports": ports}]})
+        egress = [{"to": [role("server")], "ports": ports}]
+        create_policy(space, "out", {**role("worker"), "policyTypes": ["Egress"], "egress": egress})
+        template = {"metadata": {"labels": {"role": "worker"}}, "spec": space.pod_spec(script, "node1")}
+        spec = {"replicas": 0, "selector": role("worker")["podSelector"], "template": template}
+        space.call("POST", self.path, {"metadata": {"name": "worker"}, "spec": spec})
+
+    def add_one(self) -> float:
+        space = self.space
         before, began = set(space.pods), time.time()
-        space.call("PATCH", f"{path}/worker/scale", {"spec": {"replicas": len(before)}})
+        space.call("PATCH", f"{self.path}/worker/scale", {"spec": {"replicas": len(before)}})
         space.wait(lambda: space.pods.keys() - before, "the Deployment's next pod")
         (name,) = space.pods.keys() - before
         space.ready(name)
         answered = space.logged(name, "server")
-        failures.append(any(text == "retry" for _, text in space.log(name)))
+        self.failures += any(text == "retry" for _, text in space.log(name))
         return round(answered - began, 4)
 
-    first = add_one()
-    paced = [(settle(), add_one()) for _ in range(count)]
-    samples = {"paced": [seconds for _, seconds in paced], "unbroken": [add_one() for _ in range(count)]}
-    space.call("DELETE", f"{path}/worker")
+    def remove(self) -> None:
+        self.space.call("DELETE", f"{self.path}/worker")
+        self.space.clear()
+        self.space.call("DELETE", policies(self.space))
+
+
+def first_pod(space: Namespace, script: str, settle: Callable[[], bool]) -> Json:
+    was_quiet = settle()
+    workers = Workers(space, script)
+    first = workers.add_one()
+    workers.remove()
+    time.sleep(REST)
+    return {"quiet": was_quiet, "first_s": first, "pods_whose_first_connection_failed": workers.failures}
+
+
+def scale_up(space: Namespace, script: str, count: int, settle: Callable[[], bool]) -> Json:
+    workers = Workers(space, script)
+    workers.add_one()
+    paced = [(settle(), workers.add_one()) for _ in range(count)]
+    samples = {"paced": [seconds for _, seconds in paced], "unbroken": [workers.add_one() for _ in range(count)]}
+    workers.remove()
     return {
         "quiet": all(was_quiet for was_quiet, _ in paced),
-        "first_s": first,
         **{f"{name}_s": statistics.median(values) for name, values in samples.items()},
-        "pods_whose_first_connection_failed": sum(failures),
+        "pods_whose_first_connection_failed": workers.failures,
         "seconds": samples,
     }
