@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use crate::harness::*;
 
 const CUSTOM_RESOURCES: [&str; 3] = ["kuryrports", "kuryrloadbalancers", "kuryrnetworkpolicies"];
-const SHARED_GROUPS: [&str; 6] = ["open-ingress", "open-egress", "spare-1", "spare-2", "base/node1", "base/node2"];
+const SHARED_GROUPS: [&str; 8] =
+    ["open-ingress", "open-egress", "spare-1", "spare-2", "spare-3", "spare-4", "base/node1", "base/node2"];
 
 #[test]
 fn what_was_deleted_while_the_controller_was_stopped_is_cleaned_up_when_it_starts() {

@@ -39,7 +39,7 @@ impl Scenario for PolicyThatIsEdited {
         assert_eq!(groups_of(&shop, "web"), WITH_INGRESS_RULES);
         assert!(shop.port("web")["security_groups"].texts().contains(&group.id()));
         world.until("the spare security group that the policy took to be replaced", || {
-            world.policy_groups().keys().filter(|purpose| purpose.starts_with("spare")).count() == 2
+            world.policy_groups().keys().filter(|purpose| purpose.starts_with("spare")).count() == 4
         });
     }
 

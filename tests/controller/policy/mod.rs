@@ -46,6 +46,7 @@ fn groups_of(namespace: &Namespace<'_>, pod: &str) -> Vec<String> {
 /// Waits until Neutron has exactly the security groups that exist without any policy.
 #[track_caller]
 fn await_only_shared_groups(world: &World) {
-    let shared = ["base/node1", "base/node2", "open-egress", "open-ingress", "spare-1", "spare-2"];
+    let shared =
+        ["base/node1", "base/node2", "open-egress", "open-ingress", "spare-1", "spare-2", "spare-3", "spare-4"];
     world.until("only the shared security groups to exist", || world.policy_groups().keys().eq(shared));
 }

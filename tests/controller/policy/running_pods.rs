@@ -37,7 +37,8 @@ impl Scenario for RelabelledPod {
         let listed = &world.pool("node1")["spec"]["ports"][port.id()];
         assert_eq!(listed["retire"], true, "no other pod may get a port whose security groups have changed");
         assert_eq!(listed["keptFor"], shop.get("pods", "web").uid());
-        world.until("the temporary filter to go", || shop.get("kuryrports", "web")["spec"]["temporaryFilter"].is_null());
+        world
+            .until("the temporary filter to go", || shop.get("kuryrports", "web")["spec"]["temporaryFilter"].is_null());
     }
 
     fn tear_down(world: &World) {

@@ -151,3 +151,23 @@ fn a_namespaces_own_network_goes_to_no_other_namespace_while_the_controller_is_a
     shop.pod("second").start();
     assert!(bank.is_pending("web"));
 }
+
+#[test]
+fn a_new_workloads_first_pod_starts_only_when_the_pod_that_it_may_call_has_its_new_groups() {
+    let world = World::start(&[SMALL_POOLS]);
+    let shop = world.namespace("shop");
+    shop.pod("db").label("app", "db").start();
+    let port = shop.port_id("db");
+    world.settle();
+    let mark = world.mark();
+    world.inject("neutron PUT /v2.0/ports", Fault::Delay(2)).once();
+    let app = |name: &str| json!({"matchLabels": {"app": name}});
+    shop.policy("deny").spec(json!({"ingress": []})).create();
+    shop.policy("db")
+        .spec(json!({"podSelector": app("db"), "ingress": [{"from": [{"podSelector": app("web")}]}]}))
+        .create();
+    shop.pod("web").label("app", "web").start();
+
+    let updates = world.requests_since(mark, &format!("neutron PUT /v2.0/ports/{port}"));
+    assert_eq!(Vec::from_iter(updates.iter().map(|it| it.has_succeeded())), [true]);
+}

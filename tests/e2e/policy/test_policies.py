@@ -197,7 +197,7 @@ def test_a_quota_leaves_pods_tighter_and_the_event_says_what_to_raise(pods, serv
     neutron(path, "PUT", {"quota": {quota: 1, "force": True}})
     try:
         # These need more security groups than the controller keeps spare.
-        peers = [{"podSelector": labelled(role=role)} for role in ("one", "two", "three")]
+        peers = [{"podSelector": labelled(role=role)} for role in ("one", "two", "three", "four", "five")]
         policy("first", podSelector=labelled(role="web"), ingress=[{"from": peers}])
         services.await_event("QuotaExceeded", flag)
         policy("guard", podSelector=labelled(role="web"), ingress=FROM_CLIENT)
@@ -215,7 +215,7 @@ def test_what_is_changed_by_hand_is_repaired_and_a_restart_writes_nothing(pods, 
     policy("guard", podSelector=labelled(role="web"), ingress=FROM_CLIENT)
     await_access(stranger, [], at(web))
     until(lambda: groups().keys() >= SHARED_GROUPS and policies.are_applied(), "the spare groups")
-    until(lambda: not any(groups()[f"spare-{n}"]["security_group_rules"] for n in (1, 2)), "them to be empty")
+    until(lambda: not any(groups()[f"spare-{n}"]["security_group_rules"] for n in (1, 2, 3, 4)), "them to be empty")
     pools.await_rest()
     CONTROLLER.systemctl("stop")
     faults.forget_requests()
@@ -476,7 +476,7 @@ def test_the_namespace_that_has_used_up_the_groups_makes_room(pods, policy, conf
     peers = [{"podSelector": labelled(number=str(number))} for number in range(20)]
     policies.apply(policies.document(other_namespace.namespace, "many", {"ingress": [{"from": peers}]}))
     assert "--secgroups`" in other_namespace.event("PolicyNotInFull")
-    until(lambda: len(groups()) == len(SHARED_GROUPS) + 5, "the quota to be used up")
+    until(lambda: len(groups()) == len(SHARED_GROUPS) + 5 and "spare-4" not in groups(), "the quota to be used up")
     policy("guard", podSelector=labelled(role="web"), ingress=FROM_CLIENT)
     until(lambda: is_applied(pods, "guard"), "the modest policy")
     await_access(client, at(web), [])

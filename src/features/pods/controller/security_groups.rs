@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use kube::Resource;
 use serde_json::json;
+use tokio::time::sleep;
 use tracing::info;
 
 use super::error::PodError;
@@ -84,6 +85,11 @@ impl<'a> PodSecurityGroups<'a> {
             self.pools.retire_port_of(pod, kuryr_port).await?;
         }
         let Some(mut wanted) = wanted else { return Ok(false) };
+        if let Some(delay) = self.policies.delay_before_regrouping(pod.namespace()) {
+            sleep(delay).await;
+            self.wakeups.pods.push(object);
+            return Ok(false);
+        }
         let port = &vif.port;
         let mut present = recorded.unwrap_or_default().to_vec();
         if self.policies.joins_copy(&present, &wanted) {

@@ -25,6 +25,9 @@ use crate::shared::topology::plan::projects::ProjectResource;
 
 /// A spare group is replaced only after this delay, so that Neutron first serves the policy that took it.
 const SPARE_REFILL_DELAY: Duration = Duration::from_secs(3);
+/// A group that no pod needs is created only after this delay. Its pods are usually created right after their policies,
+/// and it can then take a spare group.
+const IDLE_GROUP_DELAY: Duration = Duration::from_millis(500);
 /// A pass is kept short because it delays newer plans and the resync, and Neutron takes up to a second for each rule of
 /// a large group.
 const RULES_PER_PASS: usize = 10;
@@ -125,6 +128,12 @@ impl PolicyReconciler<'_> {
             if let Some(remaining) = taken.and_then(|at| SPARE_REFILL_DELAY.checked_sub(at.elapsed())) {
                 return Ok(Outcome::RequeueAfter(remaining));
             }
+            let changed = self.since_policies_changed(&self.place_of(key).namespace);
+            if let Some(remaining) = changed.and_then(|since| IDLE_GROUP_DELAY.checked_sub(since))
+                && need == Need::Idle
+            {
+                return Ok(Outcome::RequeueAfter(remaining));
+            }
             let Some(group) = self.take_or_create_group(key, plan, need).await? else { return Ok(Outcome::Failed) };
             info!("Security group {} is {}", plan.name, group.id);
             lock(&self.state).group_state.insert_new(key, group);
@@ -177,7 +186,9 @@ impl PolicyReconciler<'_> {
             lock(&self.state).spare_taken = Some(Instant::now());
             self.group_queue.push(spare.clone());
             // The new mark is written before any port joins, so that a group that is marked as a spare is never in use.
-            let marked = self.clients.neutron.update_security_group(&group.id, Some(&plan.name), &description).await;
+            // A pod may be waiting for it, and there are too few spares for this to hold up other urgent calls.
+            let marking = self.clients.neutron.update_security_group(&group.id, Some(&plan.name), &description);
+            let marked = self.clients.neutron.urgently(marking).await;
             marked.inspect_err(|_| lock(&self.state).invalidated.extend([spare]))?;
             return Ok(Some(SecurityGroupWithRules { description, ..group }));
         }

@@ -9,11 +9,13 @@
 //! - `temporary_filters` has the nodes restrict a pod until its groups do.
 //! - `status` writes each policy's Events and its KuryrNetworkPolicy.
 //! - `reports` passes the state of the groups from the leader to the other active controllers.
+//! - `new_policies` orders the work for policies that are applied together with each other and with their pods.
 //! - `queries` answers the reconcilers of pods, pools, Services and Ingresses.
 //! - `takeover` adopts the groups of the Python Kuryr.
 
 mod deletion;
 mod groups;
+mod new_policies;
 mod original_groups;
 mod planning;
 mod port_updates;
@@ -113,6 +115,8 @@ struct State {
     deleted: HashSet<Id>,
     /// The pods that are waiting for a group or going without one, each with the groups that it should be in.
     waiting: HashMap<ObjectKey, BTreeSet<GroupKey>>,
+    /// When the latest run of changes to each namespace's policies began, if that was moments ago.
+    policies_changed: HashMap<String, Instant>,
     /// The pods that are about to be created or scheduled.
     upcoming: Vec<Arc<Pod>>,
     /// The groups whose progress or policy has changed since the pools last asked.

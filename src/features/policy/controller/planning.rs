@@ -136,17 +136,20 @@ impl PolicyReconciler<'_> {
         let (scopes, plan) = job.run().await;
         let state = &mut *lock(&self.state);
         if let Some(new) = scopes {
+            let mut changed = Vec::new();
             for (name, scope) in &new {
                 let old = state.scopes.get(name);
                 if !old.is_some_and(|old| old.is_equivalent(scope)) {
                     self.wakeups.wake_pods_in(self.caches, name);
                 }
                 if !old.is_some_and(|old| old.has_policies_of(scope)) {
+                    changed.extend(old.map(|_| name.clone()));
                     let pods = self.caches.pods.by_index(name);
                     self.filter_queue.extend(pods.iter().filter(|pod| scope.selects(pod)).map(|pod| pod.key()));
                 }
             }
             state.scopes = new;
+            state.note_changed_policies(changed);
         }
         if let Some(plan) = plan {
             self.adopt_plan(state, plan);

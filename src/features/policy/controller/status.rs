@@ -13,6 +13,7 @@ use crate::api::ObjectKey;
 use crate::api::event::POLICY_NOT_ENFORCED;
 use crate::api::kuryr_network_policy::{FINALIZER, KuryrNetworkPolicy};
 use crate::api::network_policy::NetworkPolicy;
+use crate::api::pod::Pod;
 use crate::features::policy::plan::Plan;
 use crate::features::policy::plan::group_state::GroupState;
 use crate::features::policy::plan::groups::GroupKey;
@@ -106,22 +107,23 @@ impl PolicyReconciler<'_> {
 
     /// Returns the name of the first selected pod whose port is not in the groups that it should be in.
     fn first_lagging_pod(&self, policy: &NetworkPolicy, state: &State, plan: &Plan) -> Option<String> {
-        let scope = state.scopes.get(policy.namespace())?;
-        let mut pods = self.caches.pods.by_index(policy.namespace());
-        pods.retain(|pod| {
-            let kuryr_port = self.caches.kuryr_ports.get(&pod.key()).filter(|it| it.has_port_for(pod));
-            kuryr_port.filter(|_| policy.selector.matches(&pod.labels) && !pod.is_finished()).is_some_and(
-                |kuryr_port| {
-                    let present = kuryr_port.status.security_groups.as_deref();
-                    let membership =
-                        scope.membership(pod, kuryr_port.pod_options().class.groups.as_deref(), &state.original_groups);
-                    let wanted =
-                        membership.and_then(|membership| state.group_state.assignment(&membership, plan, present));
-                    wanted.is_none_or(|it| Some(&it.groups[..]) != present || it.missing.iter().any(GroupKey::is_base))
-                },
-            )
-        });
-        pods.iter().map(|pod| pod.key().name).min()
+        let pods = self.caches.pods.by_index(policy.namespace());
+        let selected = pods.iter().filter(|pod| policy.selector.matches(&pod.labels));
+        selected.filter(|pod| self.is_lagging(pod, state, plan)).map(|pod| pod.key().name).min()
+    }
+
+    /// Whether the pod has a port that is not in the groups that it should be in.
+    pub(super) fn is_lagging(&self, pod: &Pod, state: &State, plan: &Plan) -> bool {
+        let Some(scope) = state.scopes.get(pod.namespace()).filter(|_| !pod.is_finished()) else { return false };
+        let Some(kuryr_port) = self.caches.kuryr_ports.get(&pod.key()).filter(|it| it.has_port_for(pod)) else {
+            // The node has given the pod a port that is not recorded yet, and its groups are not known.
+            return pod.has_network() && pod.needs_port() && !pod.is_terminating();
+        };
+        let present = kuryr_port.status.security_groups.as_deref();
+        let membership =
+            scope.membership(pod, kuryr_port.pod_options().class.groups.as_deref(), &state.original_groups);
+        let wanted = membership.and_then(|membership| state.group_state.assignment(&membership, plan, present));
+        wanted.is_none_or(|it| Some(&it.groups[..]) != present || it.missing.iter().any(GroupKey::is_base))
     }
 
     async fn write_status(

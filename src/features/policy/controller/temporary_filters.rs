@@ -131,7 +131,7 @@ impl PolicyReconciler<'_> {
     /// Returns the addresses of the pooled ports that are in a peer group, and that no KuryrPort names.
     fn idle_ports_by_peer_group(&self, state: &State) -> HashMap<GroupKey, Vec<IpAddr>> {
         let mut by_group = HashMap::<_, Vec<_>>::new();
-        for pool in self.caches.pools.all().iter().filter(|pool| pool.spec.offer.is_some()) {
+        for pool in self.caches.pools.all() {
             let groups = pool.spec.network.iter().flat_map(|class| &class.security_groups);
             for key in groups.filter_map(|id| state.group_state.key_of(id)).filter(|key| key.is_peer_group()) {
                 let kuryr_ports = self.caches.kuryr_ports.by_index(&pool.spec.node_name);

@@ -14,8 +14,8 @@ use crate::api::neutron::{Direction, Family, MAX_NAME_LENGTH, Rule};
 use crate::api::{Id, digest, strong_digest};
 
 /// Creating a group and deleting the cloud's template rules from it is the slowest step for a new policy, so these
-/// empty groups are kept ready.
-const SPARES: [&str; 2] = ["spare-1", "spare-2"];
+/// empty groups are kept ready. A workload's policies for ingress and egress take four, with one for each peer.
+const SPARES: [&str; 4] = ["spare-1", "spare-2", "spare-3", "spare-4"];
 const KEY_PREFIX: &str = "policy/";
 /// A longer node name is replaced by its digest, because the mark must fit into a description of 255 characters.
 const MAX_NODE_NAME_LENGTH: usize = 100;

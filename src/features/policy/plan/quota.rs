@@ -10,6 +10,8 @@ use super::{Plan, Snapshot};
 /// This much of the rule quota is left free, because each new group briefly has the cloud's template rules, and several
 /// groups are created at once.
 const RESERVED_RULES: usize = 16;
+/// This many spare groups are kept even if the quota is too small for the policies.
+const FEWEST_SPARES: usize = 2;
 
 /// How much of the project's quotas the policies may use. `None` means that there is no limit.
 #[derive(Clone, Debug, Default)]
@@ -35,8 +37,14 @@ impl Usage {
     }
 }
 
-/// Cuts the plan down to the quota. Shared groups are never cut.
+/// Cuts the plan down to the quota. Some spare groups go first, and the other shared groups are never cut.
 pub fn apply(quota: &Quota, snapshot: &Snapshot, plan: &mut Plan) {
+    if quota.groups.is_some_and(|room| plan.groups.len() > room) {
+        for spare in GroupKey::spares().skip(FEWEST_SPARES) {
+            plan.groups.remove(&spare);
+            plan.demands.remove(&spare);
+        }
+    }
     let size = |plan: &Plan, key: &GroupKey| plan.groups.get(key).map_or(0, |group| group.rule_count());
     let shared = Vec::from_iter(plan.groups.keys().filter(|key| key.is_shared()));
     let shared_groups = shared.len();

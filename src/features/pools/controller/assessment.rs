@@ -20,9 +20,6 @@ use crate::runtime::{clock, lock};
 use crate::shared::ports::controller::error::PortError;
 use crate::shared::ports::plan::activation::activation_timeout;
 
-/// The longest that an urgent refill is postponed in favour of pods. A limit is needed because some pod may always be
-/// waiting, or may never start.
-const MAX_REFILL_DELAY: Duration = Duration::from_secs(20);
 /// A refill that is not urgent waits until its node has gained no pod for this long.
 const PAUSE_IN_POD_STARTS: Duration = Duration::from_secs(3);
 const DELETION_RETRY_INTERVAL: Duration = Duration::from_secs(20);
@@ -60,20 +57,22 @@ impl PoolManager<'_> {
         let starting = kuryr_ports.iter().map(|it| &**it).filter(lacks_network).count() + expected.len() - waiting;
         let batch = self.pool_settings().batch;
         self.with_state(key, |state| {
-            let may_defer = state.deferred_since.is_none_or(|since| now - since < MAX_REFILL_DELAY);
             let inputs = PoolInputs {
                 size,
                 batch: state.jobs.reduced_batch.unwrap_or(batch),
                 waiting,
                 on_their_way: state.jobs.on_their_way(),
-                starting: if may_defer { starting } else { 0 },
+                starting,
                 is_node_busy,
-                others_wait: others_wait && may_defer,
+                others_wait,
+                deferred_for: state.deferred_since.map(|since| now - since).unwrap_or_default(),
                 overdue: state.overdue_ports(&view, now),
                 node_is_gone,
             };
             let mut plan = plan_changes(&view, &inputs);
-            state.deferred_since = plan.deferred.then(|| state.deferred_since.unwrap_or(now));
+            // The time is kept until the refill has run, or its job would find it postponed again.
+            state.deferred_since =
+                state.deferred_since.or(plan.deferred.then_some(now)).filter(|_| plan.deferred || plan.refill > 0);
             state.undeletable.retain(|_, refused| now - *refused < DELETION_RETRY_INTERVAL);
             plan.delete.retain(|change| !state.undeletable.contains_key(&change.port));
             let jobs = match pool.belongs_to_cluster(&self.clients.cluster_id) {

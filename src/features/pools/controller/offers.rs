@@ -46,10 +46,23 @@ impl PoolManager<'_> {
         Some(Offer { namespace_uid, projects, groups, ignores_policies: !self.policies.are_enforced() })
     }
 
-    /// `class` is the pool's current class, or `None` if it takes no new pods.
-    pub(super) async fn store_offer(&self, pool: &KuryrPortPool, class: Option<&PodNetwork>) -> Result<(), PortError> {
+    /// Whether a pool of this class should have no offer yet, so that the first calls of its pods find their peers ready.
+    pub(super) fn is_too_early_for_offer(&self, class: &PodNetwork) -> bool {
+        self.policies.are_running_pods_behind(&class.security_groups)
+    }
+
+    /// `class` is the pool's current class, or `None` if it takes no new pods. Returns whether its first offer is being
+    /// held back for a moment.
+    pub(super) async fn store_offer(
+        &self,
+        pool: &KuryrPortPool,
+        class: Option<&PodNetwork>,
+    ) -> Result<bool, PortError> {
         let class = class.filter(|_| pool.belongs_to_cluster(&self.clients.cluster_id));
         let offer = class.and_then(|class| self.offer_for(class, pool.spec.offer.as_ref()));
+        if pool.spec.offer.is_none() && offer.is_some() && class.is_some_and(|it| self.is_too_early_for_offer(it)) {
+            return Ok(true);
+        }
         if offer != pool.spec.offer {
             // A merge patch would keep the groups that the new offer lacks.
             let change = match offer {
@@ -59,7 +72,7 @@ impl PoolManager<'_> {
             let patch = json!([{"op": "test", "path": "/metadata/uid", "value": pool.metadata.uid}, change]);
             self.caches.pools.catch_up_with(&self.clients.kubernetes.json_patch(&pool.key(), patch).await?).await;
         }
-        Ok(())
+        Ok(false)
     }
 
     /// Returns for how much longer the pod's node may choose its port, or `None` if the controller must.

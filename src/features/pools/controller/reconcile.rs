@@ -25,6 +25,7 @@ use crate::shared::ports::controller::error::{PortCause, PortError, suggests_out
 use crate::shared::ports::plan::activation::activation_timeout;
 
 /// The delays before the next pass over a pool that is waiting for something that no watch reports.
+const OFFER_INTERVAL: Duration = Duration::from_millis(25);
 const SHORT_REQUEUE_INTERVAL: Duration = Duration::from_secs(1);
 const LONG_REQUEUE_INTERVAL: Duration = Duration::from_secs(10);
 /// A job that has lost a race with another write is repeated after this time.
@@ -90,12 +91,13 @@ impl PoolManager<'_> {
             Some(class) => self.store_network(&pool, class, *role == Role::Default).await?,
             None => self.wake_waiting_pods(key),
         }
-        self.store_offer(&pool, class.as_ref()).await?;
+        let awaits_offer = self.store_offer(&pool, class.as_ref()).await?;
         let has_unrecorded_claims = self.release_claims_of_ended_pods(&pool).await?;
 
         let is_unwanted = class.is_none() || (*role == Role::Special { pods: 0 } && inputs.size.max == 0);
         let is_at_rest = jobs.is_empty() && self.with_state(key, |state| state.jobs.running.is_empty());
-        if let Some(remaining) = self.with_state(key, |state| state.pause()) {
+        if let Some(remaining) = awaits_offer.then_some(OFFER_INTERVAL).or(self.with_state(key, |state| state.pause()))
+        {
             return Ok(Outcome::RequeueAfter(remaining));
         }
         if is_unwanted && is_at_rest && pool.spec.ports.is_empty() {
@@ -167,7 +169,7 @@ impl PoolManager<'_> {
         match class.zip(self.caches.kuryr_nodes.get(&ObjectKey::cluster_wide(&key.node))) {
             Some((class, node)) => {
                 let mut pool = empty_pool(&key.name, &node, &class, settings, &self.clients.cluster_id);
-                pool.spec.offer = self.offer_for(&class, None);
+                pool.spec.offer = self.offer_for(&class, None).filter(|_| !self.is_too_early_for_offer(&class));
                 let created = self.clients.kubernetes.create(&pool).await?;
                 self.with_state(key, |state| state.jobs.is_new = true);
                 self.caches.pools.catch_up_with(&created).await;

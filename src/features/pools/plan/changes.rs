@@ -1,6 +1,7 @@
 //! Decides which ports a pool must create, retire or delete in one pass.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
 use super::port_state::{PoolView, PortState, retire};
 use super::sizing::Size;
@@ -9,6 +10,10 @@ use crate::api::kuryr_port_pool::PoolPortChange;
 
 /// While more pods than this are starting on a node, plugging spare ports would only slow them down.
 const MAX_STARTING_PODS: usize = 3;
+/// The longest that an urgent refill is postponed for a few starting pods, and for many or for waiting ones. Limits are
+/// needed because some pod may always be waiting, or may never start.
+const SHORT_REFILL_DELAY: Duration = Duration::from_secs(1);
+const MAX_REFILL_DELAY: Duration = Duration::from_secs(20);
 
 /// What the decision depends on, apart from the state of the pool's ports.
 #[derive(Default)]
@@ -26,10 +31,22 @@ pub struct PoolInputs {
     pub is_node_busy: bool,
     /// Pods are waiting for a port on some node, and Neutron should serve them first.
     pub others_wait: bool,
+    /// For how long the refill has been postponed.
+    pub deferred_for: Duration,
     /// Ports that have been warming for too long.
     pub overdue: HashSet<Id>,
     /// The Node is deleted or out of service, so its ports are deleted without its acknowledgement.
     pub node_is_gone: bool,
+}
+
+impl PoolInputs {
+    fn longest_delay(&self) -> Duration {
+        match self.starting {
+            starting if starting > MAX_STARTING_PODS || self.others_wait => MAX_REFILL_DELAY,
+            0 => Duration::ZERO,
+            _ => SHORT_REFILL_DELAY,
+        }
+    }
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -78,7 +95,7 @@ pub fn plan_changes(view: &PoolView<'_>, inputs: &PoolInputs) -> PoolChanges {
     match idle.len().checked_sub(waiting) {
         None => plan.for_waiting_pods = (waiting - idle.len()).saturating_sub(inputs.on_their_way),
         Some(spare) if spare >= size.wanted => {}
-        Some(_) if inputs.others_wait || inputs.starting > MAX_STARTING_PODS => plan.deferred = true,
+        Some(_) if inputs.deferred_for < inputs.longest_delay() => plan.deferred = true,
         Some(spare) if inputs.is_node_busy && spare >= size.urgent => plan.deferred = true,
         Some(spare) => {
             plan.refill = batch.min(size.full.saturating_sub(spare));
@@ -130,6 +147,13 @@ mod tests {
         for busy in [PoolInputs { others_wait: true, ..normal() }, PoolInputs { starting: 4, ..normal() }] {
             assert_eq!(plan(&[], busy), PoolChanges { deferred: true, ..PoolChanges::default() });
         }
+        let is_deferred = |starting, seconds| {
+            plan(&[], PoolInputs { starting, deferred_for: Duration::from_secs(seconds), ..normal() }).deferred
+        };
+        assert_eq!(
+            [is_deferred(1, 0), is_deferred(1, 1), is_deferred(4, 19), is_deferred(4, 20)],
+            [true, false, true, false]
+        );
     }
 
     #[test]

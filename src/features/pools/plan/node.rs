@@ -43,7 +43,9 @@ pub fn accepts_claim(listed: Option<&PoolPort>, slot: Option<&Slot>, claim: &Cla
     let is_kept = listed.is_some_and(|listed| listed.kept_for.as_deref() == Some(pod_uid));
     match slot {
         // The node may have given the pod a later generation of the very port that an outdated claim names.
-        Some(Slot { state: SlotState::Held(holder), generation, .. }) => holder == pod_uid && *generation <= claim.generation,
+        Some(Slot { state: SlotState::Held(holder), generation, .. }) => {
+            holder == pod_uid && *generation <= claim.generation
+        }
         // A retiring port is refused, because a NetworkPolicy may have appeared since the claim. The port would then
         // allow more than it should.
         Some(Slot { state: SlotState::Parked, generation, .. }) => {

@@ -149,7 +149,9 @@ impl Machine {
         let is_kept = entry.is_some_and(|entry| entry["keptFor"] == claim.pod_uid);
         let is_retired = entry.is_some_and(|entry| entry["retire"] == true);
         match self.slots.get(claim.port) {
-            Some(Slot { state: State::Held(holder), generation, .. }) => holder == claim.pod_uid && *generation <= claim.generation,
+            Some(Slot { state: State::Held(holder), generation, .. }) => {
+                holder == claim.pod_uid && *generation <= claim.generation
+            }
             Some(Slot { state: State::Parked, generation, .. }) => {
                 *generation == claim.generation && (is_kept || !is_retired)
             }
