@@ -6,10 +6,12 @@ use std::str::FromStr;
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
+use super::SharedStr;
+
 /// The id of an OpenStack resource: 1 to 64 letters, digits, `-` or `_`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Id(String);
+pub struct Id(SharedStr);
 
 impl Id {
     pub fn as_str(&self) -> &str {
@@ -38,7 +40,11 @@ impl TryFrom<String> for Id {
 
     fn try_from(text: String) -> Result<Self, String> {
         let plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_');
-        if plain && (1..=64).contains(&text.len()) { Ok(Self(text)) } else { Err(format!("{text:?} is not an id")) }
+        if plain && (1..=64).contains(&text.len()) {
+            Ok(Self(text.into()))
+        } else {
+            Err(format!("{text:?} is not an id"))
+        }
     }
 }
 

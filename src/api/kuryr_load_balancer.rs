@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::event::{MEMBER_SKIPPED, NO_FLOATING_IP, NOT_GRANTED, NOT_HONOURED, Warning};
 use super::membership::Shard;
 use super::service::{Protocol, Service};
-use super::{Id, ObjectKey, api_resource, if_readable, readable_items};
+use super::{Id, ObjectKey, SharedStr, api_resource, if_readable, readable_items};
 
 pub const FINALIZER: &str = "kuryr.openstack.org/kuryrloadbalancer-finalizers";
 /// Marks the KuryrLoadBalancers that the daemons need, so that they do not have to watch the others.
@@ -201,8 +201,8 @@ pub struct MemberEntry {
     pub name: String,
     pub pool_id: Id,
     pub port: u16,
-    pub project_id: String,
-    pub subnet_id: String,
+    pub project_id: SharedStr,
+    pub subnet_id: SharedStr,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

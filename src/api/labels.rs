@@ -6,11 +6,13 @@ use std::fmt;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use serde::{Deserialize, Serialize};
 
+use super::SharedStr;
+
 /// Labels in the form `key=value,key=value`, which takes a tenth of the memory of a map. The form is unambiguous
 /// because Kubernetes allows neither `=` nor `,` in a key or a value.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(from = "Option<BTreeMap<String, String>>")]
-pub struct Labels(Box<str>);
+pub struct Labels(SharedStr);
 
 impl From<Option<BTreeMap<String, String>>> for Labels {
     fn from(map: Option<BTreeMap<String, String>>) -> Self {

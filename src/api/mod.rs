@@ -39,6 +39,7 @@ pub mod prefixes;
 pub mod qos;
 pub mod restore_counter;
 pub mod service;
+mod shared_str;
 pub mod stateful_set;
 pub mod temporary_filter;
 pub mod udp_flows;
@@ -52,6 +53,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 pub use self::ids::{Id, Mac, ObjectKey, is_link_name, is_object_name};
+pub use self::shared_str::SharedStr;
 
 /// Tells kube where a type with a `metadata` field lives in the API.
 macro_rules! api_resource {

@@ -11,7 +11,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use super::kuryr_cluster::LoadBalancerUse;
 use super::labels::Labels;
-use super::{ObjectKey, api_resource, null_as_default, parse_switch};
+use super::{ObjectKey, SharedStr, api_resource, null_as_default, parse_switch};
 
 /// The finalizer that the Python Kuryr put on Services. While it is there, `kubectl delete service` hangs if the
 /// controller is stopped.
@@ -266,7 +266,7 @@ pub struct Endpoint {
     /// Whether the endpoint is terminating but still serving.
     pub is_draining: bool,
     pub pod: Option<Box<str>>,
-    pub node: Option<Box<str>>,
+    pub node: Option<SharedStr>,
     /// Most endpoints have no hints.
     pub hints: Option<Box<Hints>>,
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::Collection;
 use crate::api::mark::Mark;
 use crate::api::plug::SocketMode;
-use crate::api::{Id, Mac, if_readable, null_as_default};
+use crate::api::{Id, Mac, SharedStr, if_readable, null_as_default};
 
 pub const POD_DEVICE_OWNER: &str = "compute:kuryr";
 /// The device owner of a node's own port. It differs from that of pods, because the Python Kuryr's controller would
@@ -154,25 +154,25 @@ fn borrower(device_owner: &str, device_id: &str) -> Option<Mark> {
 #[derive(Clone, Debug, Deserialize)]
 pub struct PortOwnership {
     pub id: Id,
-    pub status: String,
+    pub status: SharedStr,
     #[serde(default, deserialize_with = "null_as_default")]
-    pub description: String,
+    pub description: SharedStr,
     #[serde(default, deserialize_with = "null_as_default")]
-    pub device_owner: String,
+    pub device_owner: SharedStr,
     #[serde(default, deserialize_with = "null_as_default")]
-    pub device_id: String,
+    pub device_id: SharedStr,
     #[serde(default)]
     pub security_groups: Vec<Id>,
     pub qos_policy_id: Option<Id>,
     pub network_id: Id,
     #[serde(default, deserialize_with = "null_as_default")]
-    pub project_id: String,
+    pub project_id: SharedStr,
     #[serde(default)]
-    pub fixed_ips: Vec<FixedIp>,
+    pub fixed_ips: Box<[FixedIp]>,
     #[serde(default, deserialize_with = "null_as_default")]
     pub tags: Vec<String>,
     #[serde(rename = "binding:host_id", default, deserialize_with = "null_as_default")]
-    pub host: String,
+    pub host: SharedStr,
 }
 
 impl Collection for PortOwnership {

@@ -3,6 +3,7 @@
 //! A resource is ours if it has our mark, or if a custom resource names it and it looks like one that the Python Kuryr
 //! created. A matching name alone proves nothing.
 
+use std::cell::LazyCell;
 use std::collections::{HashMap, HashSet};
 
 use super::port_references::PortReferences;
@@ -102,7 +103,9 @@ fn classify_all(
         classifier.networks(),
         classifier.security_groups(),
     ]
-    .concat()
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 fn port_references(
@@ -111,7 +114,7 @@ fn port_references(
 ) -> PortReferences {
     let waiting = pods.iter().filter(|it| it.needs_port()).map(|it| it.uid());
     let mut references = PortReferences::new(kuryr_ports.iter().map(|it| &**it), pools.iter().map(|it| &**it), waiting);
-    let recorded: HashSet<_> = kuryr_ports.iter().map(|it| it.key()).collect();
+    let recorded = LazyCell::new(|| HashSet::<_>::from_iter(kuryr_ports.iter().map(|it| it.key())));
     let terminating: HashSet<_> = namespaces.iter().filter(|it| it.is_terminating()).map(|it| it.name()).collect();
     let sets = stateful_sets.iter().map(|set| (ObjectKey::of(&set.metadata), set));
     let sets: HashMap<_, _> = sets.filter(|(key, _)| !terminating.contains(&*key.namespace)).collect();
@@ -146,8 +149,10 @@ impl Classifier<'_> {
     fn ports(&self) -> Vec<Item> {
         let KubernetesObjects { kuryr_ports, pools, kube_nodes, kuryr_nodes, kuryr_networks, .. } = self.objects;
         let references = &self.references;
-        let holders: HashMap<_, _> =
-            kuryr_ports.iter().flat_map(|it| it.ports().map(|port| (port, it.key()))).collect();
+        // Only a cluster that was taken over needs this map, which is large.
+        let holders = LazyCell::new(|| {
+            HashMap::<_, _>::from_iter(kuryr_ports.iter().flat_map(|it| it.ports().map(|port| (port, it.key()))))
+        });
         let pools: HashSet<_> = pools.iter().map(|pool| pool.name()).collect();
         let node_names: HashSet<_> = kube_nodes.iter().map(|node| node.key().name).collect();
         let served: HashSet<_> = kuryr_nodes.iter().map(|node| node.name()).collect();
@@ -178,7 +183,7 @@ impl Classifier<'_> {
                     let purpose = holders.get(&port.id).map_or("in a pool".into(), |pod| format!("pod {pod}"));
                     return item(Kind::Port, &port.id, purpose, true, ItemStatus::Wanted);
                 }
-                let is_here = node_names.contains(&port.host) && networks.contains(&port.network_id);
+                let is_here = node_names.contains(&*port.host) && networks.contains(&port.network_id);
                 (is_here
                     && self.settings.has_pods_in(&port.project_id)
                     && is_python_pool_port(port, self.settings.tags))
@@ -191,7 +196,7 @@ impl Classifier<'_> {
                 };
                 return item(Kind::Port, &port.id, format!("idle on {}", port.host), true, status);
             };
-            let status = match (&owner, port.device_owner.as_str()) {
+            let status = match (&owner, &*port.device_owner) {
                 (Owner::Node(name), NODE_DEVICE_OWNER) if node_names.contains(name) => ItemStatus::Wanted,
                 (Owner::Node(_), NODE_DEVICE_OWNER) => ItemStatus::Orphan("its Node is gone"),
                 (Owner::Ingress(_), _) => return None,

@@ -24,16 +24,18 @@ impl PortReferences {
         pod_uids: impl Iterator<Item = &'b str>,
     ) -> Self {
         let ports = pools.flat_map(|pool| pool.spec.ports.keys().cloned()).collect();
-        let mut references = Self { ports, waiting: pod_uids.map(|uid| Owner::Pod(uid.into())).collect() };
+        let mut references = Self { ports, waiting: HashSet::new() };
+        let mut served = HashSet::new();
         for kuryr_port in kuryr_ports {
             references.ports.extend(kuryr_port.ports());
-            let owner = Owner::Pod(kuryr_port.spec.pod_uid.clone());
+            let uid = kuryr_port.spec.pod_uid.as_str();
             if kuryr_port.status.vifs.is_empty() {
-                references.waiting.extend([owner, kuryr_port.primary_owner()]);
+                references.waiting.extend([Owner::Pod(uid.into()), kuryr_port.primary_owner()]);
             } else {
-                references.waiting.remove(&owner);
+                served.insert(uid);
             }
         }
+        references.waiting.extend(pod_uids.filter(|uid| !served.contains(uid)).map(|uid| Owner::Pod(uid.into())));
         references
     }
 

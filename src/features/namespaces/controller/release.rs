@@ -49,7 +49,7 @@ impl NetworkReconciler<'_> {
                 .status
                 .members
                 .iter()
-                .any(|it| Some(&it.subnet_id) == kuryr_network.status.subnet_id.as_ref());
+                .any(|it| Some(&*it.subnet_id) == kuryr_network.status.subnet_id.as_deref());
             has_member || (namespace.is_terminating() && load_balancer.key().namespace == name)
         });
         if has_pods || has_load_balancers || kuryr_network.status.net_id.as_ref().is_some_and(|id| self.has_pools(id)) {

@@ -141,8 +141,8 @@ pub fn status(
             name: member.name.clone(),
             pool_id: pool.id.clone(),
             port: member.protocol_port,
-            project_id: project.clone(),
-            subnet_id: id_or_empty(member.subnet_id.as_ref()),
+            project_id: project.clone().into(),
+            subnet_id: id_or_empty(member.subnet_id.as_ref()).into(),
         }));
     }
     // Octavia sorts by creation time, which is not unique. Sorting by id keeps the status the same between reads.
