@@ -1,10 +1,12 @@
 //! A cache of all objects of one kind. One watch keeps it current, and all readers share it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::convert::Infallible;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
+use hashbrown::HashTable;
 use kube::runtime::watcher;
 use kube::runtime::watcher::Event;
 use tokio::sync::{Mutex, watch};
@@ -27,14 +29,28 @@ pub struct Cache<K> {
 }
 
 struct State<K> {
-    objects: HashMap<ObjectKey, Arc<K>>,
+    /// A map would hold a second copy of each name.
+    objects: HashTable<Entry<K>>,
+    hasher: RandomState,
     index_key: Option<fn(&K) -> &str>,
     index: HashMap<String, Vec<Arc<K>>>,
     reports_moves: bool,
-    /// During a list, this holds the cached objects that the list has not returned yet.
-    unlisted: HashSet<ObjectKey>,
     synced: bool,
     newest_version: u64,
+}
+
+struct Entry<K> {
+    object: Arc<K>,
+    /// Whether a list is under way and has not returned the object yet.
+    is_unlisted: bool,
+}
+
+/// The namespace and the name.
+type Names<'a> = (&'a str, &'a str);
+
+fn names_of(object: &impl Object) -> Names<'_> {
+    let metadata = object.meta();
+    (metadata.namespace.as_deref().unwrap_or_default(), metadata.name.as_deref().unwrap_or_default())
 }
 
 /// Returns the resource version as a number, to tell which of two copies is newer. It is 0 if the server's versions are
@@ -51,65 +67,80 @@ impl<K: Object> State<K> {
         }
         match event {
             Event::Apply(object) | Event::InitApply(object) => self.insert(object),
-            Event::Delete(object) => self.remove(&ObjectKey::of(object.meta())).into_iter().collect(),
+            Event::Delete(object) => self.remove(names_of(&object)).into_iter().collect(),
             Event::Init => {
-                self.unlisted = self.objects.keys().cloned().collect();
+                self.objects.iter_mut().for_each(|entry| entry.is_unlisted = true);
                 Vec::new()
             }
             // An object that the list did not return was deleted while we were not watching.
             Event::InitDone => {
                 self.synced = true;
-                std::mem::take(&mut self.unlisted).iter().filter_map(|key| self.remove(key)).collect()
+                let gone = Vec::from_iter(self.objects.extract_if(|entry| entry.is_unlisted).map(|entry| entry.object));
+                gone.iter().for_each(|object| self.remove_from_index(object));
+                gone
             }
         }
     }
 
+    fn get(&self, names: Names<'_>) -> Option<&Arc<K>> {
+        let entry = self.objects.find(self.hasher.hash_one(names), |entry| names_of(&*entry.object) == names)?;
+        Some(&entry.object)
+    }
+
     fn insert(&mut self, mut object: K) -> Vec<Arc<K>> {
-        let key = ObjectKey::of(object.meta());
-        self.unlisted.remove(&key);
-        if self.objects.get(&key).is_some_and(|cached| cached.meta().resource_version == object.meta().resource_version)
+        let names = names_of(&object);
+        let hash = self.hasher.hash_one(names);
+        if let Some(cached) = self.objects.find_mut(hash, |entry| names_of(&*entry.object) == names)
+            && cached.object.meta().resource_version == object.meta().resource_version
         {
+            cached.is_unlisted = false;
             return Vec::new();
         }
+        let old = self.remove(names);
         let has_moved = |old: &Arc<K>| self.index_key.is_some_and(|key_of| key_of(old) != key_of(&object));
-        let moved = self.objects.get(&key).filter(|old| self.reports_moves && has_moved(old)).cloned();
-        self.remove(&key);
+        let moved = old.filter(|old| self.reports_moves && has_moved(old));
         // We read none of these fields, and they take most of an object's memory.
         let metadata = object.meta_mut();
         metadata.managed_fields = None;
         metadata.labels = None;
         metadata.owner_references = None;
-        let object = Arc::new(object);
+        // The parser leaves room for at least four items in each list, and a clone has no spare room.
+        let object = Arc::new(object.clone());
         if let Some(name) = self.index_key.map(|key_of| key_of(&object)).filter(|name| !name.is_empty()) {
             self.index.entry(name.into()).or_default().push(object.clone());
         }
-        self.objects.insert(key, object.clone());
+        let entry = Entry { object: object.clone(), is_unlisted: false };
+        self.objects.insert_unique(hash, entry, |entry| self.hasher.hash_one(names_of(&*entry.object)));
         moved.into_iter().chain([object]).collect()
     }
 
-    fn remove(&mut self, key: &ObjectKey) -> Option<Arc<K>> {
-        let object = self.objects.remove(key)?;
-        if let Some(name) = self.index_key.map(|key_of| key_of(&object))
+    fn remove(&mut self, names: Names<'_>) -> Option<Arc<K>> {
+        let found = self.objects.find_entry(self.hasher.hash_one(names), |entry| names_of(&*entry.object) == names);
+        let (Entry { object, .. }, _) = found.ok()?.remove();
+        self.remove_from_index(&object);
+        Some(object)
+    }
+
+    fn remove_from_index(&mut self, object: &Arc<K>) {
+        if let Some(name) = self.index_key.map(|key_of| key_of(object))
             && let Some(group) = self.index.get_mut(name)
         {
-            group.retain(|member| !Arc::ptr_eq(member, &object));
+            group.retain(|member| !Arc::ptr_eq(member, object));
             if group.is_empty() {
                 self.index.remove(name);
             }
         }
-        Some(object)
     }
 }
 
 impl<K: Object> Cache<K> {
     pub fn new(subject: &'static str) -> Self {
-        let (objects, groups, unlisted) = Default::default();
         let state = State {
-            objects,
+            objects: HashTable::new(),
+            hasher: RandomState::new(),
             index_key: None,
-            index: groups,
+            index: HashMap::new(),
             reports_moves: false,
-            unlisted,
             synced: false,
             newest_version: 0,
         };
@@ -138,11 +169,11 @@ impl<K: Object> Cache<K> {
     }
 
     pub fn get(&self, key: &ObjectKey) -> Option<Arc<K>> {
-        self.state.borrow().objects.get(key).cloned()
+        self.state.borrow().get((&key.namespace, &key.name)).cloned()
     }
 
     pub fn all(&self) -> Vec<Arc<K>> {
-        self.state.borrow().objects.values().cloned().collect()
+        self.state.borrow().objects.iter().map(|entry| entry.object.clone()).collect()
     }
 
     pub fn count(&self) -> usize {
@@ -163,9 +194,9 @@ impl<K: Object> Cache<K> {
     }
 
     pub async fn catch_up_with_deletion(&self, deleted: &K) {
-        let key = ObjectKey::of(deleted.meta());
-        let gone =
-            |state: &State<K>| state.objects.get(&key).is_none_or(|cached| cached.meta().uid != deleted.meta().uid);
+        let gone = |state: &State<K>| {
+            state.get(names_of(deleted)).is_none_or(|cached| cached.meta().uid != deleted.meta().uid)
+        };
         let _ = timeout(CATCH_UP_TIMEOUT, self.until(gone)).await;
     }
 
