@@ -172,6 +172,12 @@ impl<K: Clone + Eq + Hash, O: Order<K>> Schedule<K, O> {
             (_, Some(delay)) => drop(self.stages.insert(key.clone(), Stage::Delayed(self.delayed.insert(key, delay)))),
             (_, None) => {}
         }
+        // A start queues every object once, and the room for that would otherwise stay taken.
+        if self.stages.capacity() > 4 * self.stages.len().max(MAX_CONCURRENT_PASSES) {
+            self.stages.shrink_to_fit();
+            self.backlog.shrink_to_fit();
+            self.ready.shrink_to_fit();
+        }
     }
 }
 

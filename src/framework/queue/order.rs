@@ -11,6 +11,7 @@ pub trait Order<K> {
     fn start_next(&mut self) -> Option<K>;
     fn finish(&mut self, _key: &K) {}
     fn waiting(&self) -> usize;
+    fn shrink_to_fit(&mut self) {}
 }
 
 impl<K> Order<K> for VecDeque<K> {
@@ -24,6 +25,10 @@ impl<K> Order<K> for VecDeque<K> {
 
     fn waiting(&self) -> usize {
         self.len()
+    }
+
+    fn shrink_to_fit(&mut self) {
+        VecDeque::shrink_to_fit(self);
     }
 }
 
