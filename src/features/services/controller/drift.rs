@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use tracing::debug;
 
-use super::ServiceReconciler;
+use super::{LastFetch, ServiceReconciler, ServiceState};
 use crate::api::ObjectKey;
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::neutron::FloatingIp;
@@ -15,11 +15,21 @@ use crate::api::octavia::LoadBalancer;
 use crate::features::services::plan::draining::is_for_draining;
 use crate::features::services::plan::ownership::{is_orphan, service_of};
 use crate::framework::resync::Resync;
+use crate::runtime::lock;
 use crate::shared::load_balancer::controller::error::LoadBalancerError;
 use crate::shared::topology::plan::projects::ProjectResource;
 
 /// Some changes do not show in the list of load balancers, so each round also fetches this many in full, in rotation.
 const FULL_FETCHES_PER_ROUND: usize = 10;
+/// How many complete load balancers stay in memory. A change to one of the others begins with a fetch.
+const REMEMBERED_LOAD_BALANCERS: usize = 500;
+
+/// Forgets the fetched copies of complete load balancers, except for the `kept` that were complete most recently.
+fn forget_oldest<'a>(states: impl Iterator<Item = &'a mut ServiceState>, kept: usize) {
+    let mut complete = Vec::from_iter(states.filter(|state| matches!(state.last_fetch, Some(LastFetch::Current(_)))));
+    complete.sort_by_key(|state| state.completed_at);
+    complete.into_iter().rev().skip(kept).for_each(|state| state.last_fetch = None);
+}
 
 impl ServiceReconciler<'_> {
     pub(super) async fn run_drift_checks(&self) -> Infallible {
@@ -27,6 +37,7 @@ impl ServiceReconciler<'_> {
         let mut resync = Resync::every(self.settings.drift_interval);
         loop {
             resync.wait().await;
+            forget_oldest(lock(&self.states).values_mut(), REMEMBERED_LOAD_BALANCERS);
             if self.capabilities().is_none() {
                 continue;
             }
@@ -140,5 +151,34 @@ impl ServiceReconciler<'_> {
             self.wakeups.orphan_suspected.notify_one();
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use serde_json::json;
+    use tokio::time::Instant;
+
+    use super::*;
+    use crate::api::octavia::{EarlierTree, LoadBalancerTree};
+
+    #[test]
+    fn only_the_oldest_complete_load_balancers_are_forgotten() {
+        let fields = json!({
+            "id": "lb", "provisioning_status": "ACTIVE", "admin_state_up": true, "project_id": "p", "provider": "ovn",
+        });
+        let tree = LoadBalancerTree { load_balancer: crate::testing::from(fields), listeners: vec![], pools: vec![] };
+        let state = |second, last_fetch| ServiceState {
+            last_fetch: Some(last_fetch),
+            completed_at: Some(Instant::now() + Duration::from_secs(second)),
+            ..ServiceState::default()
+        };
+        let complete = |second| state(second, LastFetch::Current(tree.clone()));
+        let changing = state(0, LastFetch::BeforeCall(EarlierTree { tree: tree.clone(), changed_pool: None }));
+        let mut states = [complete(30), complete(10), changing, complete(20)];
+        forget_oldest(states.iter_mut(), 2);
+        assert_eq!(states.map(|state| state.last_fetch.is_some()), [true, false, true, true]);
     }
 }

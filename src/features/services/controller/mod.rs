@@ -83,6 +83,8 @@ struct ServiceState {
     /// settled.
     is_invalidated: bool,
     last_fetch: Option<LastFetch>,
+    /// When a pass last found the load balancer complete.
+    completed_at: Option<Instant>,
     /// Times the wait for the first EndpointSlice, or for Octavia.
     wait: WaitTimer,
     /// The inputs with which the floating IP was last reconciled successfully. While they are the same, Neutron is not

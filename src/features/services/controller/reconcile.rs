@@ -174,6 +174,7 @@ impl ServiceReconciler<'_> {
                 state.repairs = Default::default();
                 state.wait = Default::default();
                 state.is_invalidated = false;
+                state.completed_at = Some(Instant::now());
                 state.last_fetch = Some(LastFetch::Current(tree.clone()));
             }
             Some(step) if step.is_repair() => state.last_fetch = None,
