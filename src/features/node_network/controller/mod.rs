@@ -3,7 +3,7 @@
 
 mod nested;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use ipnet::IpNet;
 use kube::Resource;
 use kube::api::Patch;
 use serde_json::json;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::info;
 
 use super::plan::kube_proxy::LoadBalancerCoverage;
@@ -46,6 +46,8 @@ use crate::shared::topology::controller::Topology;
 const GROUP_NAME: &str = "kuryr-nodes";
 /// Lets a burst of changes be handled in one pass.
 const DEBOUNCE: Duration = Duration::from_millis(200);
+/// Working out the desired state goes through every pod and Service, so it is given at most a hundredth of the time.
+const PAUSE_FACTOR: u32 = 100;
 /// The limit keeps the calls for pods from queueing behind the calls for all nodes.
 const MAX_CONCURRENT_NODES: usize = 4;
 
@@ -111,7 +113,9 @@ impl<'a> NodeNetwork<'a> {
         self.caches.kuryr_load_balancers.wait_until_synced().await;
         self.caches.services.wait_until_synced().await;
         loop {
+            let began = Instant::now();
             let mut desired = self.desired_state();
+            let pause = DEBOUNCE.max(began.elapsed() * PAUSE_FACTOR);
             // A node keeps its address pairs until the next resync, so that a pod which is replaced costs no call.
             desired.keeping_clients.extend(applied.iter().flat_map(|it: &DesiredState| it.keeping_clients.clone()));
             if applied.as_ref() != Some(&desired) {
@@ -141,7 +145,7 @@ impl<'a> NodeNetwork<'a> {
                 applied = None;
                 resync.restart();
             }
-            sleep(DEBOUNCE).await;
+            sleep(pause).await;
         }
     }
 
@@ -279,12 +283,14 @@ impl<'a> NodeNetwork<'a> {
         let tagged = self.clients.neutron.tag::<SecurityGroup>(&group, &tags, &self.settings.pods.resource_tags).await;
         outcome = outcome.and(tagged.map_err(Into::into));
         let ports = self.node_ports().await?;
+        let mut by_node = HashMap::<&str, Vec<&Port>>::new();
+        ports.iter().for_each(|(name, port)| by_node.entry(name).or_default().push(port));
         let ranges = self.service_ranges().await?;
         let admit_everybody =
             !desired.keeping_clients.is_empty() && self.do_pods_admit_everybody(desired, network).await?;
         let connect = async |node: &Arc<KuryrNode>| {
             let any_source = admit_everybody && desired.keeping_clients.contains(node.name());
-            let own = ports.iter().filter(|(name, _)| name == node.name()).map(|(_, port)| port).collect();
+            let own = by_node.get(node.name()).cloned().unwrap_or_default();
             let connected = match self.binder.driver_of(node.name()) {
                 Ok(Driver::NeutronVif) => {
                     self.connect_node(
@@ -302,7 +308,8 @@ impl<'a> NodeNetwork<'a> {
         };
         let outcomes: Vec<_> =
             stream::iter(&desired.nodes).map(connect).buffer_unordered(MAX_CONCURRENT_NODES).collect().await;
-        for (name, port) in ports.iter().filter(|(name, _)| desired.nodes.iter().all(|node| node.name() != name)) {
+        let names = BTreeSet::from_iter(desired.nodes.iter().map(|node| node.name()));
+        for (name, port) in ports.iter().filter(|(name, _)| !names.contains(name.as_str())) {
             outcome = outcome.and(self.delete_if_lost(name, port).await);
         }
         for duplicate in groups.iter().skip(1).map(|group| &group.identity.id) {

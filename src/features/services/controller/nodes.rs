@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::ServiceReconciler;
 use crate::runtime::lock;
@@ -14,6 +14,8 @@ use crate::shared::load_balancer::plan::endpoints::host_network_node;
 
 /// Nodes and pods change in bursts, and each update scans all of them, so changes are batched for this long.
 const BATCH_INTERVAL: Duration = Duration::from_secs(1);
+/// The scan of all pods is given at most a hundredth of the time.
+const PAUSE_FACTOR: u32 = 100;
 
 impl ServiceReconciler<'_> {
     pub(super) async fn run_node_watch(&self) -> Infallible {
@@ -38,6 +40,7 @@ impl ServiceReconciler<'_> {
         let mut changes = self.caches.pods.changes().boxed();
         let mut known = BTreeSet::new();
         loop {
+            let began = Instant::now();
             let placements = self.caches.pods.all().into_iter().filter_map(|pod| {
                 let node = host_network_node(&pod)?.to_owned();
                 Some((pod.namespace().to_owned(), node))
@@ -49,7 +52,7 @@ impl ServiceReconciler<'_> {
                 self.enqueue_matching(|service| changed.contains(service.namespace()));
             }
             known = placements;
-            sleep(BATCH_INTERVAL).await;
+            sleep(BATCH_INTERVAL.max(began.elapsed() * PAUSE_FACTOR)).await;
             changes.next().await;
         }
     }
