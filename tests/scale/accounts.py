@@ -1,11 +1,13 @@
-"""Compares the pods, the KuryrPorts and the pools with the ports that Neutron holds."""
+"""Compares the pods, the KuryrPorts, the pools and the workloads with what OpenStack holds."""
 
 import json
 
 from scale import objects
+from scale.cloud import Cloud
 from scale.common import Json
 from scale.kube import KURYR, METADATA_ONLY, Kube
 from scale.nodes import Assignment
+from scale.workloads import Workload
 
 ANNOTATION = "kuryr.openstack.org/interfaces"
 
@@ -37,3 +39,20 @@ async def discrepancies(kube: Kube, ports: dict[str, Json], started: dict[str, t
         pooled |= listed
     found += [f"Neutron has no port {key}, which a pool lists" for key in pooled - ports.keys()]
     return found + [f"no pod or pool has the port {key}" for key in ports.keys() - users.keys() - pooled]
+
+
+def of_workloads(cloud: Cloud, workloads: list[Workload], started: dict[str, tuple[str, Assignment]]) -> list[str]:
+    """Each has a load balancer with its pods as the members, and its pods are in its policy's group if it has one."""
+    balancers = {it["name"]: it["pools"] for it in cloud.octavia.balancers.rows.values()}
+    groups, ports, found = cloud.neutron.groups.table.rows, cloud.neutron.ports.rows, []
+    for workload in workloads:
+        name, given = f"{workload.namespace}/{workload.name}", [started[pod][1] for pod in workload.pods]
+        members = [it["address"] for pool in balancers.get(name, ()) for it in cloud.octavia.members_of(pool["id"])]
+        if sorted(members) != sorted(it.address for it in given):
+            found.append(f"{name} has the members {members}")
+        own = f"sg/{workload.namespace}-{workload.name}"
+        for port in (ports[it.port] for it in given if it.port in ports):
+            names = [groups[key]["name"] for key in port["security_groups"]]
+            if (own in names) != workload.is_isolated:
+                found.append(f"the port {port['id']} of {name} is in {names}")
+    return found

@@ -1,10 +1,12 @@
-"""Counts the controllers' Kubernetes requests from the API server's audit log."""
+"""Counts the Kubernetes requests of the controllers and the real daemon from the API server's audit log."""
 
 import json
 from collections import Counter, defaultdict
 from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import parse_qs, urlsplit
 
-from scale.common import READS, USERS, Json
+from scale.common import DAEMON_USER, READS, USERS, Json
 
 
 def policy() -> Json:
@@ -13,8 +15,20 @@ def policy() -> Json:
         "apiVersion": "audit.k8s.io/v1",
         "kind": "Policy",
         "omitStages": ["ResponseStarted", "ResponseComplete", "Panic"],
-        "rules": [{"level": "Metadata", "users": USERS}, {"level": "None"}],
+        "rules": [{"level": "Metadata", "users": [*USERS, DAEMON_USER]}, {"level": "None"}],
     }
+
+
+class Request(NamedTuple):
+    verb: str
+    # The path and the selectors, which tell one watch from another.
+    subject: str
+
+    @classmethod
+    def of(cls, event: Json) -> "Request":
+        url = urlsplit(event["requestURI"])
+        selectors = [values[0] for name, values in parse_qs(url.query).items() if name.endswith("Selector")]
+        return cls(event["verb"], " ".join([url.path, *selectors]))
 
 
 class Audit:
@@ -24,6 +38,12 @@ class Audit:
         self._counts: Counter[str] = Counter()
         self._writes: Counter[str] = Counter()
         self._writers: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
+        self._of_daemon: list[Request] = []
+
+    def daemon_requests(self) -> list[Request]:
+        """So far, in their order. Everything else here is about the controllers."""
+        self._catch_up()
+        return self._of_daemon.copy()
 
     def requests(self) -> Counter[str]:
         """So far, by verb and resource, such as "patch kuryrportpools/status"."""
@@ -48,6 +68,9 @@ class Audit:
                     break
                 self._offset += len(line)
                 event = json.loads(line)
+                if event["user"]["username"] == DAEMON_USER:
+                    self._of_daemon.append(Request.of(event))
+                    continue
                 target = event.get("objectRef", {})
                 resource = "/".join(target[part] for part in ("resource", "subresource") if part in target)
                 self._counts[f"{event['verb']} {resource or event['requestURI']}"] += 1

@@ -169,6 +169,8 @@ class Cloud:
                 return 201, {"port": neutron.create_ports([body["port"]])[0]}
             case "PUT", "ports", key:
                 return 200, {"port": neutron.update_port(key, body["port"])}
+            case "POST", "security-group-rules" if noun in body:
+                return 201, {noun: neutron.groups.add_rules([body[noun]])[0]}
             case "POST", "security-group-rules":
                 return 201, {"security_group_rules": neutron.groups.add_rules(body["security_group_rules"])}
             case "PUT", ("security-groups" | "address-scopes") as collection, key:

@@ -11,21 +11,21 @@ import time
 from pathlib import Path
 
 from scale import audit
-from scale.common import USERS, Failure
+from scale.common import ADDRESS, DAEMON_USER, USERS, Failure
 from scale.kube import PORT, Kube
 from scale.process import Process
 
 CACHE = Path(os.environ.get("LAB_CACHE", "/var/tmp/kuryr-lab"))
 BIN = CACHE / "kubernetes/bin"
-URL = f"https://127.0.0.1:{PORT}"
+URL = f"https://{ADDRESS}:{PORT}"
 # Trades memory for CPU time, which is what limits the run.
-LAZY_COLLECTOR = {"GOGC": "400", "GOMEMLIMIT": "4GiB"}
+LAZY_COLLECTOR = {"GOGC": "400", "GOMEMLIMIT": "10GiB"}
 
 
-def from_image(program: str) -> list[str | Path]:
+def from_image(program: str, folder: str = "bin") -> list[str | Path]:
     """The image's own loader and libraries, since the host's may be older."""
     for loader in (CACHE / "image/usr/lib").glob("*-linux-gnu/ld-linux*"):
-        return [loader, "--library-path", loader.parent, CACHE / "image/usr/bin" / program]
+        return [loader, "--library-path", loader.parent, CACHE / "image/usr" / folder / program]
     raise Failure(f"{CACHE} holds no lab image: run 'make lab-image', or set LAB_CACHE")
 
 
@@ -41,13 +41,13 @@ class ControlPlane:
         self._scratch, self._cleanup = scratch, cleanup
         self._admin_token = secrets.token_hex()
         self.ca_file = scratch / "apiserver.crt"
-        self.token_files = {user: scratch / f"{user}.token" for user in USERS}
+        self.token_files = {user: scratch / f"{user}.token" for user in (*USERS, DAEMON_USER)}
         self.audit = audit.Audit(scratch / "audit.log")
 
         tokens = f"{self._admin_token},admin,admin,system:masters\n"
         for user, file in self.token_files.items():
             file.write_text(token := secrets.token_hex())
-            tokens += f"{token},{user},{user},kuryr:controllers\n"
+            tokens += f"{token},{user},{user},kuryr:{'nodes' if user == DAEMON_USER else 'controllers'}\n"
         (scratch / "tokens.csv").write_text(tokens)
         (scratch / "audit.json").write_text(json.dumps(audit.policy()))
         key = scratch / "service-accounts.key"
@@ -59,10 +59,10 @@ class ControlPlane:
         cleanup.callback(self.etcd.kill)
         server = [
             "--etcd-servers=http://127.0.0.1:2379",
-            "--bind-address=127.0.0.1",
+            f"--bind-address={ADDRESS}",
             f"--secure-port={PORT}",
-            "--advertise-address=127.0.0.1",
-            # The Service `kubernetes` may not point to loopback.
+            f"--advertise-address={ADDRESS}",
+            # The Service `kubernetes` gets no endpoint, since no pod calls it.
             "--endpoint-reconciler-type=none",
             "--service-cluster-ip-range=10.96.0.0/17",
             f"--cert-dir={scratch}",

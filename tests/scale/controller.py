@@ -18,8 +18,16 @@ def health_port(user: str) -> int:
     return 8082 + USERS.index(user)
 
 
-def configuration(plane: control_plane.ControlPlane, cloud: Cloud, handlers: str, user: str) -> str:
+def configuration(plane: control_plane.ControlPlane, cloud: Cloud, handlers: str | None, user: str) -> str:
+    """Without `handlers`, every feature is as it is shipped."""
     ids = cloud.neutron.ids
+    features = f"""\
+vif_pool_driver = neutron
+multi_vif_drivers = noop
+connect_nodes = false
+enabled_handlers = {handlers}
+pod_security_groups_driver = {"policy" if "policy" in (handlers or "") else "default"}
+"""
     return f"""\
 [DEFAULT]
 use_stderr = true
@@ -29,12 +37,7 @@ api_root = {control_plane.URL}
 token_file = {plane.token_files[user]}
 ssl_ca_crt_file = {plane.ca_file}
 ssl_verify_server_crt = true
-vif_pool_driver = neutron
-multi_vif_drivers = noop
-connect_nodes = false
-enabled_handlers = {handlers}
-pod_security_groups_driver = {"policy" if "policy" in handlers else "default"}
-
+{features if handlers else ""}
 [neutron]
 auth_type = password
 auth_url = {cloud.url}/v3

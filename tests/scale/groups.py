@@ -17,7 +17,7 @@ def meaning(rule: Json) -> tuple[object, ...]:
 class Groups:
     def __init__(self) -> None:
         self.table = Table("SecurityGroup")
-        self.rules = Table("SecurityGroupRule", "remote_group_id")
+        self.rules = Table("SecurityGroupRule", "remote_group_id", "security_group_id")
         # The ids of the ports in each.
         self.members: defaultdict[str, set[str]] = defaultdict(set)
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from scale import wire
-from scale.common import Failure, Json
+from scale.common import ADDRESS, Failure, Json
 
 PORT = 6443
 CONNECTIONS = 12
@@ -15,6 +15,7 @@ JSON = "application/json"
 # The cheapest for the server to write.
 UNREAD = f"application/vnd.kubernetes.protobuf, {JSON}"
 METADATA_ONLY = f"{JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+OWN_METADATA = f"{JSON};as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
 KURYR = "/apis/openstack.org/v1"
 
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
@@ -32,10 +33,10 @@ class Kube:
             self._idle.pop()[1].transport.abort()
 
     async def _connect(self) -> Connection:
-        return await asyncio.open_connection("127.0.0.1", PORT, ssl=self._tls, limit=2**22)
+        return await asyncio.open_connection(ADDRESS, PORT, ssl=self._tls, limit=2**22)
 
     def _message(self, method: str, path: str, body: Json | None, accept: str) -> bytes:
-        headers = {"Host": "127.0.0.1", "Authorization": f"Bearer {self._token}", "User-Agent": "scale"}
+        headers = {"Host": ADDRESS, "Authorization": f"Bearer {self._token}", "User-Agent": "scale"}
         headers |= {"Accept": accept, "Content-Type": "application/merge-patch+json" if method == "PATCH" else JSON}
         return wire.message(f"{method} {path} HTTP/1.1", headers, json.dumps(body).encode() if body else b"")
 

@@ -1,7 +1,7 @@
 """Measures the controller on simulated clusters, and fails if it misses a target.
 
-Pods, Services, policies and a group of active controllers are measured apart. Each, at its default settings, rewrites
-its part of docs/performance.md.
+The suite `pods` is a whole cluster, and has one real daemon too. Services, policies and a group of active controllers
+are also measured apart. Each suite, at its default settings, rewrites its part of docs/performance.md.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from scale.cloud import Latency
 from scale.common import Failure, Json
 from scale.control_plane import BIN
 from scale.rig import IDLE_SECONDS, Setup
-from scale.scenario import Size
+from scale.workloads import PODS_PER_NAMESPACE, Size
 
 ROOT = Path(__file__).resolve().parents[2]
 LATENCY = Latency(call=0.02, port=0.01)
@@ -38,7 +38,7 @@ class Suite(NamedTuple):
     method: Callable[[Json], str]
 
 
-SIZES = [Size(50, 2000), Size(500, 20_000)]
+SIZES = [Size(100, 3000), Size(1000, 30_000)]
 SUITES = {
     "pods": Suite(SIZES, scenario.measure, targets.of_pods, report.POD_ROWS, report.pod_method),
     "services": Suite([200, 2000], services.measure, targets.of_services, report.SERVICE_ROWS, report.service_method),
@@ -51,9 +51,12 @@ SUITES = {
 def parse_sizes(text: str) -> list[Size]:
     sizes = set()
     for word in text.split(","):
-        if not (found := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", word)) or int(found[2]) % int(found[1]):
-            raise argparse.ArgumentTypeError(f"'{word}' is no size: give nodes and a multiple of them, as in 10x200")
-        sizes.add(Size(int(found[1]), int(found[2])))
+        found = re.fullmatch(r"(\d+)x(\d+)", word)
+        nodes, pods = map(int, found.groups()) if found else (0, 0)
+        if nodes < 2 or pods < 2 * PODS_PER_NAMESPACE or pods % PODS_PER_NAMESPACE:
+            rule = f"two or more nodes, and the pods of two or more namespaces of {PODS_PER_NAMESPACE}"
+            raise argparse.ArgumentTypeError(f"'{word}' is no size: give {rule}, as in 20x600")
+        sizes.add(Size(nodes, pods))
     return sorted(sizes, key=lambda size: size.pods)
 
 
@@ -70,7 +73,7 @@ def parse_arguments() -> argparse.Namespace:
     for name, (sizes, *_) in SUITES.items():
         parse, form = (parse_sizes, "NODESxPODS") if name == "pods" else (parse_counts, "COUNT")
         add(f"--{name}", type=parse, default=sizes, help=f"{form},... (default {','.join(map(str, sizes))})")
-    add("--bin-dir", type=Path, default=ROOT / "target/release", help="holds kuryr-controller and kuryrctl")
+    add("--bin-dir", type=Path, default=ROOT / "target/release", help="holds Kuryr's programs")
     add("--output", type=Path, default=ROOT / "target/scale", help="the directory for the results and the logs")
     add(
         "--call-latency", type=float, default=LATENCY.call, help="seconds for each OpenStack call (default %(default)s)"
@@ -121,7 +124,7 @@ def run_all(arguments: argparse.Namespace) -> int:
 def main() -> int:
     arguments, status = parse_arguments(), 2
     try:
-        for program in arguments.bin_dir / "kuryr-controller", arguments.bin_dir / "kuryrctl":
+        for program in (arguments.bin_dir / name for name in ("kuryr-controller", "kuryr-daemon", "kuryrctl")):
             if not program.is_file():
                 raise Failure(f"{program} is missing: run 'make build', or give --bin-dir")
         if not (BIN / "kube-apiserver").is_file():
@@ -130,7 +133,7 @@ def main() -> int:
             status = run_all(arguments)
         else:
             counts = arguments.services + arguments.policies + arguments.group
-            work = [size.pods / 10 for size in arguments.pods] + [n / 2 for n in counts]
+            work = [size.pods / 5 for size in arguments.pods] + [n / 2 for n in counts]
             status = isolation.run_again_inside(sum(900 + seconds for seconds in work))
     except* Failure as failures:
         print(f"scale: {failures.exceptions[0]}", file=sys.stderr)

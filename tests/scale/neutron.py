@@ -69,7 +69,7 @@ class Neutron:
         self.ids: dict[str, str] = {
             "PROJECT": self.project,
             "POD_NETWORK": network,
-            "POD_SUBNET": self.create("subnets", {"name": "pod", "network_id": network, "cidr": "10.128.0.0/15"})["id"],
+            "POD_SUBNET": self.create("subnets", {"name": "pod", "network_id": network, "cidr": "10.128.0.0/14"})["id"],
             "SERVICE_SUBNET": self.create("subnets", services)["id"],
             "PUBLIC_NETWORK": self.create("networks", {"name": "public-net", "router:external": True})["id"],
             "ROUTER": self.create("routers", {"name": "kuryr"})["id"],

@@ -1,8 +1,15 @@
 """The Kubernetes objects of the simulated cluster, about as large as real ones."""
 
+import ipaddress
+import uuid
+
 from scale.common import Json
 
 IMAGE = "registry.example/shop/web:1.42.7"
+
+
+def app(name: str) -> Json:
+    return {"podSelector": {"matchLabels": {"app.kubernetes.io/name": name}}}
 
 
 def pod(name: str, node: str, app: str = "web") -> Json:
@@ -45,6 +52,46 @@ def running(address: str, now: str) -> Json:
         "containerStatuses": [container],
     }
     return {"status": status}
+
+
+def service(name: str) -> Json:
+    ports = [{"name": "http", "port": 80, "targetPort": 8080}]
+    return {"metadata": {"name": name}, "spec": {"selector": app(name)["podSelector"]["matchLabels"], "ports": ports}}
+
+
+def endpoint_slice(namespace: str, name: str, pods: dict[str, tuple[str, str]]) -> Json:
+    """`pods` has the node and the address of each pod, by its name."""
+    manager = {"endpointslice.kubernetes.io/managed-by": "endpointslice-controller.k8s.io"}
+    endpoints = [
+        {
+            "addresses": [address],
+            "conditions": {"ready": True, "serving": True, "terminating": False},
+            "nodeName": node,
+            "targetRef": {
+                "kind": "Pod",
+                "namespace": namespace,
+                "name": pod,
+                "uid": str(uuid.uuid5(uuid.NAMESPACE_DNS, pod)),
+            },
+        }
+        for pod, (node, address) in pods.items()
+    ]
+    return {
+        "metadata": {"name": name, "labels": {"kubernetes.io/service-name": name, **manager}},
+        "addressType": "IPv4",
+        "ports": [{"name": "http", "port": 8080}],
+        "endpoints": endpoints,
+    }
+
+
+def ready_node(name: str, number: int) -> Json:
+    labels = {"kubernetes.io/hostname": name, "kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"}
+    status = {
+        "addresses": [{"type": "InternalIP", "address": str(ipaddress.IPv4Address("198.18.0.1") + number)}],
+        "conditions": [{"type": "Ready", "status": "True"}],
+        "daemonEndpoints": {"kubeletEndpoint": {"Port": 10250}},
+    }
+    return {"metadata": {"name": name, "labels": labels}, "status": status}
 
 
 def kuryr_node(name: str, node_uid: str) -> Json:

@@ -7,8 +7,10 @@ import time
 from scale.common import Json, until
 from scale.kube import KURYR
 from scale.nodes import Nodes
+from scale.objects import app
 from scale.rig import Rig, Setup, rigged
 from scale.scenario import EARLIEST_SETTLING, LATEST_SETTLING, QUIET_SECONDS
+from scale.workloads import MONITORING
 
 APPS = ("web", "web", "db", "db")
 GENERATIONS = 3
@@ -17,12 +19,7 @@ PATIENCE = 600
 SHARED_GROUPS = 4
 
 
-def app(name: str) -> Json:
-    return {"podSelector": {"matchLabels": {"app.kubernetes.io/name": name}}}
-
-
 OUTSIDE = {"ipBlock": {"cidr": "198.51.100.0/24", "except": ["198.51.100.0/26"]}}
-MONITORING = {"namespaceSelector": {"matchLabels": {"team": "monitoring"}}}
 # Those of each namespace.
 POLICIES: dict[str, Json] = {
     "deny": {"podSelector": {}, "policyTypes": ["Ingress", "Egress"]},

@@ -40,15 +40,15 @@ class Process:
         self._child.wait()
 
     def cpu_seconds(self) -> float:
-        user, system = self._read("stat").rpartition(")")[2].split()[11:13]
+        user, system = self.read("stat").rpartition(")")[2].split()[11:13]
         return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
     def memory_mib(self) -> dict[str, float]:
-        text = self._read("status") + self._read("smaps_rollup")
+        text = self.read("status") + self.read("smaps_rollup")
         found = dict(re.findall(r"^(\w+):\s+(\d+) kB$", text, re.MULTILINE))
         return {name: int(found[key]) / 1024 for name, key in (("peak_rss", "VmHWM"), ("rss", "Rss"), ("pss", "Pss"))}
 
-    def _read(self, name: str) -> str:
+    def read(self, name: str) -> str:
         if not self.running:
             raise Failure(f"{self.log.stem} was measured after it was stopped: measure it first")
         return Path(f"/proc/{self._child.pid}/{name}").read_text()

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from scale import group, policies, scenario, services
+from scale import group, policies, scenario, services, workloads
 from scale.common import READS, Failure, Json
 from scale.control_plane import BIN, from_image, output_of
 from scale.controller import DRIFT_SECONDS, POOL_IDLE_SECONDS
@@ -34,6 +34,19 @@ def waits(burst: str, kind: str) -> Callable[[Json], str]:
     return lambda run: ", ".join(f"{run[burst][kind][name]:.2f}" for name in NOISE) + " s"
 
 
+def daemon_costs(phase: str) -> Callable[[Json], str]:
+    return lambda run: "{cpu_seconds:.2f} s, {requests}, {kib:,.0f} KiB".format(
+        kib=run[phase]["bytes"] / 1024, **run[phase]
+    )
+
+
+def cpu_shares(run: Json) -> str:
+    spent = run["load_cpu_seconds"]
+    return ", ".join(
+        f"{spent[it] / sum(spent.values()):.0%}" for it in ("controller", "kube-apiserver", "etcd", "simulation")
+    )
+
+
 COSTS: Rows = {
     "Controller's CPU time": lambda run: f"{run['cpu_seconds']:.2f} s",
     "Controller's CPU time while idle": lambda run: f"{run['idle_cpu_seconds']:.2f} s",
@@ -41,16 +54,28 @@ COSTS: Rows = {
     "Memory when idle, RSS (PSS)": lambda run: f"{run['final_rss_mib']:.1f} ({run['final_pss_mib']:.1f}) MiB",
 }
 POD_ROWS: Rows = {
+    "Namespaces, Services, NetworkPolicies": lambda run: "{namespaces:,}; {Services:,}; {policies:,}".format(**run),
     "Number of pools, and of ports once the pools have settled": lambda run: f"{run['pools']:,} and {run['ports']:,}",
-    "Time from the first start until every pool is filled": lambda run: f"{run['warm_up_seconds']:.1f} s",
-    "Pods started per second": lambda run: f"{run['pods_per_second']:.0f}",
-    "Controller's share of all CPU time while pods start": lambda run: (
-        f"{run['load_cpu_seconds']['controller'] / sum(run['load_cpu_seconds'].values()):.0%}"
+    "Time from the first start until every node has its port and a full pool": lambda run: (
+        f"{run['warm_up_seconds']:.1f} s"
     ),
+    "Pods started per second": lambda run: f"{run['pods_per_second']:.0f}",
+    "Pods whose port the node chose": lambda run: f"{run['chosen_by_nodes']:,}",
+    "Shares of CPU time while pods start: controller, API server, etcd, simulation": cpu_shares,
     **COSTS,
     "Neutron requests per pod (writes)": per("pods", "neutron_requests"),
+    "Octavia requests per pod (writes)": per("pods", "octavia_requests"),
     "Kubernetes requests per pod (writes)": per("pods", "kubernetes_requests"),
     "Time from a restart until a new pod has its port": lambda run: f"{run['restart_seconds']:.1f} s",
+    "Daemon's memory, peak RSS (RSS when idle)": lambda run: "{peak_rss:.1f} ({rss:.1f}) MiB".format(
+        **run["daemon_memory_mib"]
+    ),
+    "Daemon's backends in the socket hooks": lambda run: f"{run['daemon_start']['backends']:,}",
+    "Daemon's open watches": lambda run: str(len(run["daemon_idle"]["watches"])),
+    "Daemon's start: CPU time, requests, data received": daemon_costs("daemon_start"),
+    f"The same while it is idle for {IDLE_SECONDS} s": daemon_costs("daemon_idle"),
+    f"The same while {scenario.REPLACED_PODS} pods are replaced on other nodes": daemon_costs("daemon_churn"),
+    "Length of the run": lambda run: f"{run['run_seconds'] / 60:.0f} min",
 }
 SERVICE_ROWS: Rows = {
     "Time until every Service has its load balancer": lambda run: f"{run['create_seconds']:.0f} s",
@@ -108,22 +133,40 @@ def pod_method(results: Json) -> str:
     host, latency = results["host"], results["latency"]
     watched = " and ".join(f"{run['restart_watch_seconds']:.0f} s" for run in results["runs"])
     paragraphs = [
+        "### What is real and what is simulated",
+        f"""The controller is real, and runs under its own RBAC rules. Policies, Services and the nodes' own ports are
+        on, as shipped. It talks to a real kube-apiserver {host["kubernetes"]}, with etcd {host["etcd"]} keeping its
+        data in memory. There is no OVN, scheduler, controller-manager or admission policy.""",
+        f"""Keystone, Neutron and Octavia are replaced by stand-ins. They take {latency["call"] * 1000:g} ms for each
+        call, and {latency["port"] * 1000:g} ms more for each port that is created. They pass the same contract tests as
+        the lab's OpenStack, but they are faster and do not slow down as they fill.""",
+        """The nodes in the table's heading are simulated. They acknowledge ports at once, plug nothing, and report a
+        pod as running when it has its KuryrPort. They share three watches, read nothing for a pod, and send no
+        heartbeats, so the API server has far less to do than with real nodes. They do not evaluate policies. Pods with
+        policies therefore run on nodes of their own, where the controller chooses the ports. The other nodes choose
+        from their default pool.""",
+        """One further node has a real kuryr-daemon, which starts when all pods run. It has its own network, mount and
+        cgroup namespaces, and a real ovsdb-server. It loads its socket hooks, writes nftables, and plugs its own port
+        and its pool. There is no ovs-vswitchd or ovn-controller, so the suite marks its interfaces as installed. It
+        gets no pod, no CNI call and no traffic. Its memory does not include the kernel's maps, nor its CPU time that of
+        `nft`. Its data is counted on its link, with all headers. A watch counts as a request each time that it is
+        renewed.""",
         "### How the cost of pods is measured",
-        f"""The controller is real, and runs under its own RBAC rules. It talks to a real kube-apiserver
-        {host["kubernetes"]}, with etcd {host["etcd"]} keeping its data in memory. There is no OVN, scheduler or
-        controller-manager.""",
-        f"""The nodes are simulated. They acknowledge ports and report pods as running immediately, plug nothing, and
-        all share two watches. Keystone and Neutron are replaced by a stand-in. It takes {latency["call"] * 1000:g} ms
-        for each call, and {latency["port"] * 1000:g} ms more for each port that it creates. It passes the same contract
-        tests as the lab's Neutron, but it is faster and does not slow down as it fills.""",
-        f"""Each size gets a fresh cluster, with default pool sizes and a pool idle time of {POOL_IDLE_SECONDS} s. Pods
-        start on {scenario.NODES_AT_ONCE} nodes at a time. Each of those nodes gets {scenario.PODS_AT_ONCE} pods at
-        once, and gets the next ones when those are running.""",
-        f"""CPU time and requests are counted from the controller's first start. They cover filling and shrinking the
-        pools, and end after {IDLE_SECONDS} idle seconds. Kubernetes requests are counted in the audit log.""",
+        f"""Each size gets a fresh cluster, with default pool sizes, a pool idle time of {POOL_IDLE_SECONDS} s and a
+        drift check every {DRIFT_SECONDS} s. A namespace has {workloads.PODS_PER_NAMESPACE} pods in
+        {len(workloads.REPLICAS)} workloads of {min(workloads.REPLICAS)} to {max(workloads.REPLICAS)} pods, which go to
+        the nodes in turn. Each workload has a Service of type ClusterIP, and so a load balancer. Of every
+        {len(workloads.ISOLATED)} namespaces, {sum(workloads.ISOLATED)} have a default deny,
+        {len(workloads.COMMON_POLICIES) - 1} policies that allow traffic for all pods, and one policy for each workload
+        that admits another workload.""",
+        f"""The policies are created first. Then {scenario.WORKLOADS_AT_ONCE} workloads start at a time, each with all
+        of its pods at once. A workload's Service and EndpointSlice are written when its pods run. Later
+        {scenario.REPLACED_PODS} pods are replaced, each with one change of an EndpointSlice.""",
+        f"""The controller's CPU time and requests are counted from its first start. They cover filling and shrinking
+        the pools, and end after {IDLE_SECONDS} idle seconds. Kubernetes requests are counted in the audit log.""",
         f"""The controller is then restarted twice, and peak memory includes both restarts. After the first restart,
         writes are counted until the controller has been ready for {watched} at the two sizes. At the second restart, a
-        pod is created and timed. PSS is sampled twice a second.""",
+        pod with policies is created and timed. PSS is sampled twice a second.""",
     ]
     return with_source("pods", paragraphs, results)
 
@@ -146,8 +189,9 @@ def service_method(results: Json) -> str:
 def policy_method(results: Json) -> str:
     paragraphs = [
         "### How the cost of NetworkPolicies is measured",
-        f"""The same parts are real and simulated as in the suite for pods. The stand-in creates rules far faster than
-        Neutron does. There is one node for every two namespaces. Each namespace has {len(policies.APPS)} pods, a
+        f"""The controller and the API server are real, and the nodes and Neutron are simulated as in the suite for
+        pods. The stand-in creates rules far faster than Neutron does. There is one node for every two namespaces.
+        Each namespace has {len(policies.APPS)} pods, a
         Service and {len(policies.POLICIES)} policies. One policy is a default deny, and the others allow traffic by IP
         block, by pod, by namespace and by named port.""",
         f"""The policies are created all at once, while the pods are running. Then each pod is replaced

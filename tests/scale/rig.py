@@ -38,6 +38,7 @@ class Rig:
     # Cancelled when the scenario has ended.
     endless: list[asyncio.Task[None]]
     began: float
+    cleanup: contextlib.ExitStack
 
     @property
     def controller(self) -> Controller:
@@ -108,7 +109,7 @@ class Rig:
 
 
 @contextlib.asynccontextmanager
-async def rigged(setup: Setup, handlers: str, controllers: int = 1) -> AsyncIterator[Rig]:
+async def rigged(setup: Setup, handlers: str | None, controllers: int = 1) -> AsyncIterator[Rig]:
     """The scenario starts the controllers."""
     cloud = Cloud(setup.latency)
     with contextlib.ExitStack() as cleanup:
@@ -131,7 +132,8 @@ async def rigged(setup: Setup, handlers: str, controllers: int = 1) -> AsyncIter
             endless: list[asyncio.Task[None]] = [tasks.create_task(guard) for guard in guards]
             await plane.await_ready()
             plane.apply(output_of([setup.programs / "kuryrctl", "manifests", "--no-admission-policies"]))
-            rig = Rig(setup, plane, cloud, list(map(prepare, USERS[:controllers])), tasks, endless, time.monotonic())
+            prepared = list(map(prepare, USERS[:controllers]))
+            rig = Rig(setup, plane, cloud, prepared, tasks, endless, time.monotonic(), cleanup)
             yield rig
             for controller in rig.controllers:
                 if controller.process.running:

@@ -6,8 +6,10 @@ from scale.common import Json
 from scale.rig import IDLE_SECONDS
 
 TENFOLD_COST = 12
-MEMORY_MIB = 150
-RESTART_SECONDS = 15
+KIB_PER_POD = 4
+RESTART_MS_PER_POD = 0.75
+# In a smaller cluster, what the controller needs for itself outweighs what it needs for the pods.
+LARGE_CLUSTER = 20_000
 CALLS_IN_FLIGHT = {"Neutron": 8, "Octavia": 4}
 # What two equal bursts may differ by, as a factor and in seconds on top. A wait for the Lease would be ten seconds.
 NOISE = {"median": (1.25, 0.1), "95th percentile": (1.25, 0.1), "slowest": (1, 1)}
@@ -34,10 +36,10 @@ def growth(runs: list[Json], counts: tuple[str, ...], key: str, what: str) -> Ve
     return Verdict(target, f"{ratio:.2f} times", ratio <= TENFOLD_COST)
 
 
-def limit(run: Json, target: str, key: str, most: float, unit: str) -> Verdict:
-    """A smaller cluster can miss the target, but cannot meet it."""
-    met = False if run[key] > most else True if run["pods"] >= 20_000 else None
-    return Verdict(f"At 20,000 pods: {target} {most} {unit}", f"{run[key]:.1f} {unit} at {run['pods']:,} pods", met)
+def per_pod(run: Json, what: str, total: float, most: float, unit: str) -> Verdict:
+    figure, met = total / run["pods"], total <= most * run["pods"] if run["pods"] >= LARGE_CLUSTER else None
+    target = f"At the largest size: {what} at most {most} {unit} a pod"
+    return Verdict(target, f"{figure:.2f} {unit} at {run['pods']:,} pods", met)
 
 
 def no_writes(runs: list[Json]) -> list[Verdict]:
@@ -61,10 +63,18 @@ def of_pods(runs: list[Json]) -> list[Verdict]:
     return [
         growth(runs, ("pods", "nodes"), "cpu_seconds", "CPU time"),
         growth(runs, ("pods", "nodes"), "peak_rss_mib", "peak memory"),
-        limit(runs[-1], "peak memory (RSS) at most", "peak_rss_mib", MEMORY_MIB, "MiB"),
-        limit(runs[-1], "serving again after a restart within", "restart_seconds", RESTART_SECONDS, "s"),
+        per_pod(runs[-1], "peak memory (RSS)", runs[-1]["peak_rss_mib"] * 1024, KIB_PER_POD, "KiB"),
+        per_pod(
+            runs[-1],
+            "time to serve again after a restart",
+            runs[-1]["restart_seconds"] * 1000,
+            RESTART_MS_PER_POD,
+            "ms",
+        ),
         *no_writes(runs),
-        accounts(runs, "Every pod has its own port, and every port belongs to a pod or a pool"),
+        accounts(
+            runs, "No port is shared or leaked, all policies are applied, and all load balancers have their members"
+        ),
     ]
 
 
