@@ -64,6 +64,8 @@ class Nodes:
         self.connected: set[str] = set()
         # For how many pods the node has chosen the port.
         self.chosen = 0
+        # Describes each choice that the controller has not recorded as it was made.
+        self.overruled: list[str] = []
         self._simulated: set[str] = set()
         self._pools_by_node: defaultdict[str, set[str]] = defaultdict(set)
         self._reporting: set[str] = set()
@@ -214,7 +216,7 @@ class Nodes:
             raise Failure(f"{namespace}/{name} has no port after {PORT_SECONDS} s: see kuryr-controller.log") from None
         del self._waiting[namespace, name]
         if pod.chosen_port not in (None, assignment.port):
-            raise Failure(f"{node} chose {pod.chosen_port} for {name}, but its KuryrPort has {assignment.port}")
+            self.overruled.append(f"{node} chose {pod.chosen_port} for {name}, whose KuryrPort has {assignment.port}")
         self._neutron.set_plugged(assignment.port, True)
         now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
         await self._kubelets.call("PATCH", f"{path}/{name}/status", objects.running(assignment.address, now))

@@ -187,7 +187,7 @@ class Scenario:
         found = await accounts.discrepancies(self.user, ports, self.started)
         if (of_nodes := len(cloud.neutron.ports.rows) - len(ports)) != self.size.nodes + 1:
             found.append(f"the nodes have {of_nodes} ports of their own")
-        found += accounts.of_workloads(cloud, layout.workloads, self.started)
+        found += self.nodes.overruled + accounts.of_workloads(cloud, layout.workloads, self.started)
         records = self.user.items(f"{KURYR}/kuryrnetworkpolicies")
         applied = sum([record["status"]["applied"] async for record in records])
         if applied != (count := sum(map(len, layout.policies.values()))):
