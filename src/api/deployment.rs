@@ -45,7 +45,7 @@ impl From<WholeDeployment> for Deployment {
         let count = spec.replicas.unwrap_or(1).saturating_sub(status.updated_replicas);
         let template = spec.template.filter(|_| count > 0 && !spec.paused && metadata.deletion_timestamp.is_none());
         let missing = template.map(|mut pod| {
-            pod.metadata.namespace.clone_from(&metadata.namespace);
+            pod.metadata.namespace = metadata.namespace.clone().unwrap_or_default().into();
             (Arc::new(pod), count)
         });
         Self { metadata: ObjectMeta { annotations: None, ..metadata }, missing }

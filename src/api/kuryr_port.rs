@@ -13,7 +13,7 @@ use super::pod_network::PodNetwork;
 use super::pod_options::PodOptionsStatus;
 use super::temporary_filter::TemporaryFilter;
 use super::vif::Vif;
-use super::{Id, ObjectKey, api_resource, if_readable, is_link_name, owned_by};
+use super::{CompactMeta, Id, ObjectKey, SharedStr, api_resource, compact_object, if_readable, is_link_name, owned_by};
 
 pub const FINALIZER: &str = "kuryr.openstack.org/kuryrport-finalizer";
 /// Lets each daemon watch only the KuryrPorts of its own node.
@@ -24,13 +24,18 @@ pub const PRIMARY: &str = "eth0";
 /// Everything that the CRD's schema allows can be parsed, so that one malformed object never fails a whole list.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct KuryrPort {
-    pub metadata: ObjectMeta,
+    pub metadata: CompactMeta,
     #[serde(default)]
     pub spec: KuryrPortSpec,
     #[serde(default)]
     pub status: KuryrPortStatus,
 }
-api_resource!(KuryrPort, "openstack.org", "KuryrPort", "kuryrports", NamespaceResourceScope);
+compact_object!(KuryrPort, KuryrPortKind);
+
+pub struct KuryrPortKind {
+    metadata: ObjectMeta,
+}
+api_resource!(KuryrPortKind, "openstack.org", "KuryrPort", "kuryrports", NamespaceResourceScope);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -77,7 +82,7 @@ pub struct KuryrPortStatus {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PoolReference {
-    pub name: String,
+    pub name: SharedStr,
     pub generation: u64,
     /// Whether the port has been given the pod's name, as `port_debug` asks.
     pub named: bool,
@@ -102,7 +107,8 @@ impl KuryrPort {
                 finalizers: Some(vec![FINALIZER.into()]),
                 owner_references: owned_by(pod),
                 ..ObjectMeta::default()
-            },
+            }
+            .into(),
             spec: KuryrPortSpec {
                 pod_uid: pod.uid().into(),
                 pod_node_name: pod.spec.node_name.clone(),
@@ -116,7 +122,7 @@ impl KuryrPort {
     }
 
     pub fn key(&self) -> ObjectKey {
-        ObjectKey::of(&self.metadata)
+        self.metadata.key()
     }
 
     /// Whether `uid` is the UID of this object's pod, either in the API server or in kubelet.
@@ -264,11 +270,9 @@ mod tests {
     }
 
     #[test]
-    fn a_kuryr_port_with_one_interface_allocates_no_spare_capacity() {
-        let kuryr_port = testing::python_kuryr_port();
-        let subnets = &kuryr_port.primary_vif().unwrap().unwrap().network.subnets;
-        assert_eq!((subnets.capacity(), subnets[0].addresses.capacity()), (1, 1));
-        assert!(kuryr_port.status.vifs.further.is_empty());
+    fn kuryr_ports_on_one_network_share_its_description() {
+        let [one, other] = [(); 2].map(|()| testing::python_kuryr_port().primary_vif().unwrap().unwrap().clone());
+        assert_eq!(one.network.subnets.as_ptr(), other.network.subnets.as_ptr());
     }
 
     #[test]
@@ -289,12 +293,12 @@ mod tests {
     fn a_new_kuryr_port_is_what_python_would_make() {
         let python = testing::python_kuryr_port();
         let mut pod = testing::pod(&python.spec.pod_uid);
-        pod.metadata.name = Some("p".into());
+        pod.metadata.name = "p".into();
         let ours = KuryrPort::for_pod(&pod);
         assert_eq!(ours.spec, python.spec);
-        assert_eq!(ours.metadata.labels, python.metadata.labels);
-        assert_eq!(ours.metadata.finalizers, python.metadata.finalizers);
-        assert_eq!(ours.metadata.owner_references, python.metadata.owner_references);
+        for field in ["labels", "finalizers", "ownerReferences"] {
+            assert_eq!(json!(ours.metadata)[field], stored()["metadata"][field]);
+        }
     }
 
     #[test]

@@ -5,14 +5,15 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use kube::api::ObjectMeta;
+use litemap::LiteMap;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Value, json};
 
 use super::kuryr_node::OVN;
 use super::plug::Parent;
 use super::pod_network::{Binding, PodNetwork};
-use super::{Id, ObjectKey, api_resource, if_readable};
+use super::{CompactMeta, Id, ObjectKey, SharedStr, api_resource, compact_object, if_readable};
 
 pub const FINALIZER: &str = "kuryr.openstack.org/pool-finalizer";
 /// Names the cluster whose mark the controller has verified on the pool's ports. It is needed because a copy of a
@@ -23,13 +24,18 @@ pub const UNKNOWN_NAMESPACE: &str = "";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct KuryrPortPool {
-    pub metadata: ObjectMeta,
+    pub metadata: CompactMeta,
     #[serde(default)]
     pub spec: PoolSpec,
     #[serde(default)]
     pub status: PoolStatus,
 }
-api_resource!(KuryrPortPool, "openstack.org", "KuryrPortPool", "kuryrportpools", ClusterResourceScope);
+compact_object!(KuryrPortPool, KuryrPortPoolKind);
+
+pub struct KuryrPortPoolKind {
+    metadata: ObjectMeta,
+}
+api_resource!(KuryrPortPoolKind, "openstack.org", "KuryrPortPool", "kuryrportpools", ClusterResourceScope);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -49,8 +55,9 @@ pub struct PoolSpec {
     /// Without an offer, only the controller gives out the pool's ports.
     #[serde(deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
     pub offer: Option<Offer>,
-    #[serde(deserialize_with = "readable_entries")]
-    pub ports: BTreeMap<Id, PoolPort>,
+    /// Most pools list two or three ports, and a `BTreeMap` would allocate room for eleven.
+    #[serde(deserialize_with = "readable_entries", serialize_with = "as_map")]
+    pub ports: LiteMap<Id, PoolPort>,
 }
 
 /// Describes the pods to which the daemon may give the pool's ports by itself. An offer with a field from a later
@@ -64,6 +71,7 @@ pub struct Offer {
     /// If namespaces choose their project, these are the values of that annotation which lead to the pool's project.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub projects: Option<Vec<String>>,
+    #[serde(deserialize_with = "whole_map", serialize_with = "as_map")]
     pub groups: GroupGenerations,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub ignores_policies: bool,
@@ -71,7 +79,7 @@ pub struct Offer {
 
 /// The security groups that NetworkPolicies give a port, by their purpose. Each has the generation of the policy whose
 /// rules it holds, or 0 if it belongs to no single policy.
-pub type GroupGenerations = BTreeMap<String, i64>;
+pub type GroupGenerations = LiteMap<SharedStr, i64>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -123,8 +131,8 @@ pub struct PoolStatus {
 pub struct NodeReport {
     /// The generation in which the daemon has plugged each port. For a retiring port, it is the generation in which the
     /// daemon has unplugged it for good.
-    #[serde(deserialize_with = "readable_entries")]
-    pub ports: BTreeMap<Id, u64>,
+    #[serde(deserialize_with = "readable_entries", serialize_with = "as_map")]
+    pub ports: LiteMap<Id, u64>,
     /// The claims of KuryrPorts that the daemon will never honour, by pod UID.
     #[serde(deserialize_with = "readable_entries")]
     pub refused: BTreeMap<String, Claim>,
@@ -203,15 +211,15 @@ impl PoolPort {
 
 impl KuryrPortPool {
     pub fn name(&self) -> &str {
-        self.metadata.name.as_deref().unwrap_or_default()
+        &self.metadata.name
     }
 
     pub fn key(&self) -> ObjectKey {
-        ObjectKey::of(&self.metadata)
+        self.metadata.key()
     }
 
     pub fn belongs_to_cluster(&self, cluster: &str) -> bool {
-        self.metadata.annotations.as_ref().and_then(|all| all.get(CLUSTER_ANNOTATION)).is_some_and(|id| id == cluster)
+        self.metadata.annotations.get(CLUSTER_ANNOTATION).is_some_and(|id| id == cluster)
     }
 
     pub fn is_on_ovn(&self) -> bool {
@@ -219,7 +227,7 @@ impl KuryrPortPool {
     }
 
     pub fn is_terminating(&self) -> bool {
-        self.metadata.deletion_timestamp.is_some()
+        self.metadata.deletion_timestamp().is_some()
     }
 
     /// Whether the pool still lists the claimed generation of the port.
@@ -250,8 +258,12 @@ impl KuryrPortPool {
 impl NodeReport {
     /// Returns the merge patch that turns `old` into this report.
     pub fn changes_from(&self, old: &Self) -> Value {
-        fn changes<K: Ord + Serialize, V: PartialEq + Serialize>(old: &BTreeMap<K, V>, new: &BTreeMap<K, V>) -> Value {
-            let differing = old.keys().chain(new.keys()).filter(|key| old.get(key) != new.get(key));
+        fn changes<'a, K: Ord + Serialize + 'a, V: PartialEq + Serialize + 'a>(
+            old: impl IntoIterator<Item = (&'a K, &'a V)>,
+            new: impl IntoIterator<Item = (&'a K, &'a V)>,
+        ) -> Value {
+            let (old, new) = (BTreeMap::from_iter(old), BTreeMap::from_iter(new));
+            let differing = old.keys().chain(new.keys()).filter(|key| old.get(*key) != new.get(*key));
             json!(differing.map(|key| (key, new.get(key))).collect::<BTreeMap<_, _>>())
         }
         json!({
@@ -262,9 +274,18 @@ impl NodeReport {
     }
 }
 
-fn readable_entries<'de, D, K, V>(deserializer: D) -> Result<BTreeMap<K, V>, D::Error>
+fn as_map<S: Serializer, K: Serialize, V: Serialize>(map: &LiteMap<K, V>, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(map.iter())
+}
+
+fn whole_map<'de, D: Deserializer<'de>>(deserializer: D) -> Result<GroupGenerations, D::Error> {
+    Ok(BTreeMap::<SharedStr, i64>::deserialize(deserializer)?.into_iter().collect())
+}
+
+fn readable_entries<'de, D, M, K, V>(deserializer: D) -> Result<M, D::Error>
 where
     D: Deserializer<'de>,
+    M: FromIterator<(K, V)> + IntoIterator<Item = (K, V)>,
     K: std::str::FromStr + Ord,
     V: DeserializeOwned,
 {
@@ -291,7 +312,7 @@ mod tests {
         stored["spec"]["ports"]["used"]["mac"] = json!("nonsense");
         stored["spec"]["network"] = json!({});
         let pool: KuryrPortPool = from(stored);
-        assert_eq!((pool.spec.ports.into_keys().collect(), pool.spec.network), (vec![id("old")], None));
+        assert_eq!((pool.spec.ports.keys().cloned().collect(), pool.spec.network), (vec![id("old")], None));
     }
 
     #[test]

@@ -30,6 +30,7 @@ pub mod network_policy;
 pub mod neutron;
 pub mod nftables;
 pub mod notices;
+mod object;
 pub mod octavia;
 mod os_vif;
 pub mod plug;
@@ -54,6 +55,8 @@ use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 pub use self::ids::{Id, Mac, ObjectKey, is_link_name, is_object_name};
+use self::object::compact_object;
+pub use self::object::{CompactMeta, Object};
 pub use self::shared_str::SharedStr;
 
 /// Tells kube where a type with a `metadata` field lives in the API.
@@ -87,12 +90,12 @@ macro_rules! api_resource {
 pub(crate) use api_resource;
 
 /// Returns the owner references that make Kubernetes delete an object together with `owner`.
-pub fn owned_by<K: Resource<DynamicType = ()>>(owner: &K) -> Option<Vec<OwnerReference>> {
+pub fn owned_by<K: Object>(owner: &K) -> Option<Vec<OwnerReference>> {
     Some(vec![OwnerReference {
-        api_version: K::api_version(&()).into(),
-        kind: K::kind(&()).into(),
-        name: owner.meta().name.clone().unwrap_or_default(),
-        uid: owner.meta().uid.clone().unwrap_or_default(),
+        api_version: K::Kind::api_version(&()).into(),
+        kind: K::Kind::kind(&()).into(),
+        name: owner.object_meta().name.clone().unwrap_or_default(),
+        uid: owner.object_meta().uid.clone().unwrap_or_default(),
         ..OwnerReference::default()
     }])
 }

@@ -44,12 +44,8 @@ fn wrap_list<T>(item_name: &str, items: impl Iterator<Item = T>) -> List<T> {
     Some(wrap(&format!("{item_name}List"), "1.0", Objects { objects }))
 }
 
-/// Allocates exactly the needed capacity, because the controller keeps these lists in memory for every pod.
-fn unwrap_list<T, U>(list: List<T>, convert: impl Fn(T) -> U) -> Vec<U> {
-    let stored = list.map_or_else(Vec::new, |list| list.data.objects);
-    let mut items = Vec::with_capacity(stored.len());
-    items.extend(stored.into_iter().map(|item| convert(item.data)));
-    items
+fn unwrap_list<T>(list: List<T>) -> impl Iterator<Item = T> {
+    list.into_iter().flat_map(|list| list.data.objects).map(|item| item.data)
 }
 
 #[derive(Serialize, Deserialize)]
@@ -130,7 +126,7 @@ pub fn encode(vif: &Vif) -> Wrapped<StoredVif> {
         cidr: subnet.cidr,
         gateway: subnet.gateway,
         dns: subnet.dns.clone(),
-        ips: wrap_list("FixedIP", subnet.addresses.iter().map(|&address| StoredAddress { address })),
+        ips: wrap_list("FixedIP", vif.addresses_in(subnet).map(|it| StoredAddress { address: it.addr() })),
         routes: wrap_list(
             "Route",
             subnet.routes.iter().map(|route| StoredRoute { cidr: route.destination, gateway: route.gateway }),
@@ -195,17 +191,16 @@ pub fn decode(stored: &Value) -> Result<Vif, String> {
     let vif = Wrapped::<StoredVif>::deserialize(stored).map_err(|error| error.to_string())?.data;
     let plug = plug_of(kind, &vif)?;
     let network = vif.network.data;
-    let subnets = unwrap_list(network.subnets, |subnet| VifSubnet {
-        cidr: subnet.cidr,
-        gateway: subnet.gateway,
-        dns: subnet.dns,
-        addresses: unwrap_list(subnet.ips, |ip| ip.address),
-        routes: unwrap_list(subnet.routes, |route| Route { destination: route.cidr, gateway: route.gateway }),
-    });
-    for subnet in &subnets {
-        if let Some(outside) = subnet.addresses.iter().find(|address| !subnet.cidr.contains(*address)) {
-            return Err(format!("its address {outside} lies outside its subnet {}", subnet.cidr));
+    let (mut subnets, mut fixed_ips) = (Vec::new(), Vec::new());
+    for StoredSubnet { cidr, gateway, dns, ips, routes } in unwrap_list(network.subnets) {
+        for StoredAddress { address } in unwrap_list(ips) {
+            if !cidr.contains(&address) {
+                return Err(format!("its address {address} lies outside its subnet {cidr}"));
+            }
+            fixed_ips.push(address);
         }
+        let routes = unwrap_list(routes).map(|route| Route { destination: route.cidr, gateway: route.gateway });
+        subnets.push(VifSubnet { cidr, gateway, dns, routes: routes.collect() });
     }
     Ok(Vif {
         port: vif.id,
@@ -213,7 +208,9 @@ pub fn decode(stored: &Value) -> Result<Vif, String> {
         active: vif.active,
         filtered: vif.has_traffic_filtering,
         plug,
-        network: VifNetwork { id: network.id, name: network.label.unwrap_or_default(), mtu: network.mtu, subnets },
+        network: VifNetwork { id: network.id, name: network.label.unwrap_or_default(), mtu: network.mtu, subnets }
+            .into(),
+        fixed_ips: fixed_ips.into(),
     })
 }
 

@@ -1,6 +1,7 @@
 //! A pod, reduced to what its network depends on. Caching whole pods would take many times the memory.
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::IpAddr;
 
 use kube::api::ObjectMeta;
@@ -15,7 +16,7 @@ use super::pod_options::is_pod_option;
 use super::service::Protocol;
 use super::stateful_set::ordinal_of;
 use super::vif::Vif;
-use super::{ObjectKey, api_resource, null_as_default, parse_switch, readable_items};
+use super::{CompactMeta, ObjectKey, SharedStr, compact_object, null_as_default, parse_switch, readable_items};
 
 /// Tells people and tools which ports the pod has. Kuryr never acts on its content.
 pub const INTERFACES_ANNOTATION: &str = "kuryr.openstack.org/interfaces";
@@ -38,15 +39,14 @@ const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(from = "WholePod")]
 pub struct Pod {
-    pub metadata: ObjectMeta,
+    pub metadata: CompactMeta,
     pub labels: Labels,
-    /// The value of [`INTERFACES_ANNOTATION`]. Most pods have no other annotation that Kuryr reads, and a map for this
-    /// one alone would take 600 bytes more.
-    pub interfaces: Option<Box<str>>,
+    /// The value of [`INTERFACES_ANNOTATION`] is only ever compared, so a hash of it is enough.
+    interfaces: Option<u64>,
     pub spec: PodSpec,
     pub status: PodStatus,
 }
-api_resource!(Pod, "", "Pod", "pods", NamespaceResourceScope);
+compact_object!(Pod, k8s_openapi::api::core::v1::Pod);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PodSpec {
@@ -72,7 +72,7 @@ pub struct PortMapping {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct PodStatus {
-    pub phase: String,
+    pub phase: SharedStr,
     #[serde(rename = "podIP")]
     pub address: String,
     #[serde(rename = "podIPs", deserialize_with = "addresses")]
@@ -186,41 +186,35 @@ impl From<WholePod> for Pod {
             node_name: spec.node_name,
         };
         let interfaces =
-            metadata.annotations.as_mut().and_then(|all| all.remove(INTERFACES_ANNOTATION)).map(Into::into);
+            metadata.annotations.as_mut().and_then(|all| all.remove(INTERFACES_ANNOTATION)).map(|it| hash_of(&it));
         Self { labels: metadata.labels.take().into(), interfaces, metadata: trimmed(metadata), spec, status }
     }
 }
 
-fn trimmed(whole: ObjectMeta) -> ObjectMeta {
-    let read = |key: &String| {
+fn hash_of(text: &str) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(text)
+}
+
+fn trimmed(mut whole: ObjectMeta) -> CompactMeta {
+    let is_read = |key: &String| {
         [MIRROR_ANNOTATION, HOOKS_ANNOTATION, NETWORKS_ANNOTATION, STATUS_ANNOTATION].contains(&key.as_str())
             || is_pod_option(key)
     };
-    let annotations: BTreeMap<_, _> = whole.annotations.into_iter().flatten().filter(|(key, _)| read(key)).collect();
-    ObjectMeta {
-        name: whole.name,
-        namespace: whole.namespace,
-        uid: whole.uid,
-        resource_version: whole.resource_version,
-        creation_timestamp: whole.creation_timestamp,
-        deletion_timestamp: whole.deletion_timestamp,
-        finalizers: whole.finalizers,
-        annotations: Some(annotations),
-        ..ObjectMeta::default()
-    }
+    whole.annotations.iter_mut().for_each(|all| all.retain(|key, _| is_read(key)));
+    ObjectMeta { owner_references: None, ..whole }.into()
 }
 
 impl Pod {
     pub fn key(&self) -> ObjectKey {
-        ObjectKey::of(&self.metadata)
+        self.metadata.key()
     }
 
     pub fn uid(&self) -> &str {
-        self.metadata.uid.as_deref().unwrap_or_default()
+        &self.metadata.uid
     }
 
     pub fn namespace(&self) -> &str {
-        self.metadata.namespace.as_deref().unwrap_or_default()
+        &self.metadata.namespace
     }
 
     /// Returns the number of a named port. If two containers use the name, the first one wins, as it does for a
@@ -229,10 +223,15 @@ impl Pod {
         self.spec.named_ports.iter().find(|(own, _)| own == name).map(|(_, number)| *number)
     }
 
+    /// For [`INTERFACES_ANNOTATION`], use [`Self::has_annotation`].
     pub fn annotation(&self, key: &str) -> Option<&str> {
+        self.metadata.annotations.get(key).map(String::as_str)
+    }
+
+    pub fn has_annotation(&self, key: &str, value: &str) -> bool {
         match key {
-            INTERFACES_ANNOTATION => self.interfaces.as_deref(),
-            _ => self.metadata.annotations.as_ref()?.get(key).map(String::as_str),
+            INTERFACES_ANNOTATION => self.interfaces == Some(hash_of(value)),
+            _ => self.annotation(key) == Some(value),
         }
     }
 
@@ -241,7 +240,7 @@ impl Pod {
     }
 
     pub fn is_finished(&self) -> bool {
-        matches!(self.status.phase.as_str(), "Succeeded" | "Failed")
+        matches!(&*self.status.phase, "Succeeded" | "Failed")
     }
 
     pub fn needs_port(&self) -> bool {
@@ -249,7 +248,7 @@ impl Pod {
     }
 
     pub fn is_terminating(&self) -> bool {
-        self.metadata.deletion_timestamp.is_some()
+        self.metadata.deletion_timestamp().is_some()
     }
 
     /// Whether the pod has a sandbox for which CNI ADD has succeeded.
@@ -258,7 +257,7 @@ impl Pod {
     }
 
     pub fn has_inherited_finalizer(&self) -> bool {
-        self.metadata.finalizers.iter().flatten().any(|finalizer| finalizer == INHERITED_FINALIZER)
+        self.metadata.finalizers.iter().any(|finalizer| finalizer == INHERITED_FINALIZER)
     }
 }
 
@@ -289,8 +288,8 @@ mod tests {
     fn a_pod_without_options_keeps_an_empty_map_of_annotations() {
         let annotations = json!({INTERFACES_ANNOTATION: "{}", "prometheus.io/scrape": "true"});
         let pod: Pod = crate::testing::from(json!({"metadata": {"annotations": annotations}}));
-        assert_eq!(pod.annotation(INTERFACES_ANNOTATION), Some("{}"));
-        assert_eq!(pod.metadata.annotations, Some(BTreeMap::new()));
+        assert!(pod.has_annotation(INTERFACES_ANNOTATION, "{}") && !pod.has_annotation(INTERFACES_ANNOTATION, "[]"));
+        assert!(pod.metadata.annotations.is_empty());
     }
 
     #[test]

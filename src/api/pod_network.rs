@@ -109,9 +109,9 @@ impl PodNetwork {
             cidr: subnet.cidr,
             gateway: subnet.gateway,
             dns: subnet.dns.clone(),
-            addresses: binding.addresses.iter().copied().filter(|address| subnet.cidr.contains(address)).collect(),
             routes: subnet.routes.clone(),
         };
+        let inside = |cidr: IpNet| binding.addresses.iter().copied().filter(move |address| cidr.contains(address));
         Vif {
             port: port.clone(),
             mac: binding.mac,
@@ -123,7 +123,9 @@ impl PodNetwork {
                 name: self.name.clone(),
                 mtu: self.mtu,
                 subnets: self.subnets.iter().map(subnet).collect(),
-            },
+            }
+            .into(),
+            fixed_ips: self.subnets.iter().flat_map(|subnet| inside(subnet.cidr)).collect(),
         }
     }
 

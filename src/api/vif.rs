@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use internment::ArcIntern;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
@@ -17,10 +18,13 @@ pub struct Vif {
     /// Whether security groups are enforced on the port.
     pub filtered: bool,
     pub plug: Plug,
-    pub network: VifNetwork,
+    /// The VIFs on one network share this, because the controller keeps a VIF for every pod.
+    pub network: ArcIntern<VifNetwork>,
+    /// Each lies in one of the network's subnets, and they are in the order of those.
+    pub fixed_ips: Box<[IpAddr]>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct VifNetwork {
     pub id: Id,
     pub name: String,
@@ -28,27 +32,19 @@ pub struct VifNetwork {
     pub subnets: Vec<VifSubnet>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct VifSubnet {
     pub cidr: IpNet,
     pub gateway: Option<IpAddr>,
     pub dns: Vec<IpAddr>,
-    pub addresses: Vec<IpAddr>,
     pub routes: Vec<Route>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Route {
     pub destination: IpNet,
     /// The next hop. It is `None` if the destination is on the link.
     pub gateway: Option<IpAddr>,
-}
-
-impl VifSubnet {
-    /// Returns the port's addresses, each with the subnet's prefix length.
-    pub fn prefixed_addresses(&self) -> impl Iterator<Item = IpNet> {
-        self.addresses.iter().filter_map(|address| IpNet::new(*address, self.cidr.prefix_len()).ok())
-    }
 }
 
 impl Vif {
@@ -58,6 +54,12 @@ impl Vif {
     }
 
     pub fn addresses(&self) -> impl Iterator<Item = IpNet> {
-        self.network.subnets.iter().flat_map(VifSubnet::prefixed_addresses)
+        self.network.subnets.iter().flat_map(|subnet| self.addresses_in(subnet))
+    }
+
+    /// Returns the port's addresses in `subnet`, each with its prefix length.
+    pub fn addresses_in(&self, subnet: &VifSubnet) -> impl Iterator<Item = IpNet> {
+        let inside = self.fixed_ips.iter().filter(|address| subnet.cidr.contains(*address));
+        inside.filter_map(|address| IpNet::new(*address, subnet.cidr.prefix_len()).ok())
     }
 }

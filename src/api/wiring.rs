@@ -21,9 +21,9 @@ pub fn wiring(vif: &Vif, mtu_limit: Option<u32>) -> Wiring {
         routes: Vec::new(),
         nameservers: Vec::new(),
     };
-    for subnet in vif.network.subnets.iter().filter(|subnet| !subnet.addresses.is_empty()) {
+    for subnet in vif.network.subnets.iter().filter(|subnet| vif.addresses_in(subnet).next().is_some()) {
         let gateway = subnet.gateway;
-        wiring.addresses.extend(subnet.prefixed_addresses().map(|address| Address { address, gateway }));
+        wiring.addresses.extend(vif.addresses_in(subnet).map(|address| Address { address, gateway }));
         wiring.nameservers.extend(&subnet.dns);
         // The subnet's host routes come first, so that a default route among them wins over the gateway, as it does
         // with DHCP.
@@ -91,20 +91,25 @@ mod tests {
         assert_eq!(json!(wiring.routes), json!([{"destination": "0.0.0.0/0", "gateway": "10.244.0.1"}]));
     }
 
+    fn vif_with_subnet(change: impl FnOnce(&mut crate::api::vif::VifSubnet)) -> Vif {
+        let mut network = (*vif().network).clone();
+        change(&mut network.subnets[0]);
+        Vif { network: network.into(), ..vif() }
+    }
+
     #[test]
     fn a_subnet_with_no_gateway_has_no_default_route() {
-        let mut vif = vif();
-        vif.network.subnets[0].gateway = None;
+        let vif = vif_with_subnet(|subnet| subnet.gateway = None);
         assert_eq!(wiring(&vif, None).routes, []);
     }
 
     #[test]
     fn host_routes_win_and_may_be_on_link() {
-        let mut vif = vif();
-        vif.network.subnets[0].routes = from(json!([
+        let routes = from(json!([
             {"destination": "0.0.0.0/0", "gateway": "10.244.0.9"},
             {"destination": "192.168.1.7/24", "gateway": "0.0.0.0"},
         ]));
+        let vif = vif_with_subnet(|subnet| subnet.routes = routes);
         assert_eq!(
             json!(wiring(&vif, None).routes),
             json!([

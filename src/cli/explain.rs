@@ -9,6 +9,8 @@ use super::access::{Kubeconfig, controller_settings, warnings};
 use super::output::{findings, with_spinner};
 use super::probe::Prober;
 use super::{Failure, Outcome, check_outcome};
+use kube::Resource;
+
 use crate::api::findings::{Finding, HealthResponse};
 use crate::api::ingress::{Ingress, IngressClass, with_dedicated};
 use crate::api::kuryr_cluster::KuryrCluster;
@@ -121,7 +123,7 @@ impl Explain {
         }
 
         let warnings = warnings(cluster, &key.namespace).await;
-        let warning = warnings.on(&pod.metadata);
+        let warning = warnings.on(&pod.object_meta());
         // A tenant may explain a pod without having the right to read its namespace.
         let namespace = cluster.get::<Namespace>(&ObjectKey::cluster_wide(&key.namespace)).await;
         let namespace = namespace.ok().flatten().unwrap_or_default();
@@ -236,5 +238,5 @@ async fn tree_of(octavia: &Octavia, id: Option<&Id>) -> Result<Option<LoadBalanc
 }
 
 fn existing<K: Object>(key: &ObjectKey, found: Option<K>) -> Result<K, String> {
-    found.ok_or_else(|| format!("There is no {} {key}. Write NAMESPACE/NAME for another namespace", K::kind(&())))
+    found.ok_or_else(|| format!("There is no {} {key}. Write NAMESPACE/NAME for another namespace", K::Kind::kind(&())))
 }

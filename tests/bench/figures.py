@@ -165,11 +165,15 @@ def published_targets(results: Results) -> list[Target]:
 def policy_targets(results: Results) -> list[Target]:
     over, theirs, ours = results.over, ("python", "policy"), ("kuryr", "policy")
     workers, bridge = ("kuryr", "scaleup"), ("bridge", "scaleup")
-    failures = [n for it in ("first", "scaleup") for n in results.values("kuryr", it, "pods_whose_first_connection_failed")]
+    failures = [
+        n for it in ("first", "scaleup") for n in results.values("kuryr", it, "pods_whose_first_connection_failed")
+    ]
     return [
         Target("A deny takes effect: Python Kuryr / Kuryr", over("deny_s", theirs, ours), 2, at_least=True),
         Target("An allow takes effect: Python Kuryr / Kuryr", over("allow_s", theirs, ours), 2, at_least=True),
-        Target("A Deployment's first pod: Kuryr / `bridge`", over("first_s", ("kuryr", "first"), ("bridge", "first")), 3),
+        Target(
+            "A Deployment's first pod: Kuryr / `bridge`", over("first_s", ("kuryr", "first"), ("bridge", "first")), 3
+        ),
         Target("Each later pod: Kuryr / `bridge`", over("paced_s", workers, bridge), 1.25),
         Target("Each later pod without a pause: Kuryr / `bridge`", over("unbroken_s", workers, bridge), 1.25),
         Target("First connections that failed", sum(failures) if failures else None, 0),

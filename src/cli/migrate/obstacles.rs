@@ -6,6 +6,8 @@ use k8s_openapi::api::core::v1::{Pod, Service};
 use kube::api::ObjectMeta;
 use serde::Deserialize;
 
+use kube::Resource;
+
 use crate::api::findings::listed;
 use crate::api::{ObjectKey, api_resource};
 use crate::cli::Failure;
@@ -39,11 +41,12 @@ pub fn obstacle(subject: &str, names: impl IntoIterator<Item = impl ToString>, r
 }
 
 fn annotated<K: Object>(objects: &[K], annotation: &str, converted: &HashSet<ObjectKey>) -> Vec<ObjectKey> {
-    let has_it = |object: &&K| object.meta().annotations.as_ref().is_some_and(|all| all.contains_key(annotation));
+    let has_it =
+        |object: &&K| object.object_meta().annotations.as_ref().is_some_and(|all| all.contains_key(annotation));
     objects
         .iter()
         .filter(has_it)
-        .map(|object| ObjectKey::of(object.meta()))
+        .map(|object| ObjectKey::of(&object.object_meta()))
         .filter(|key| !converted.contains(key))
         .collect()
 }
@@ -55,7 +58,10 @@ async fn obsolete<K: Object>(cluster: &Cluster) -> Result<Vec<String>, Error> {
         Err(Error::Forbidden(_)) => Vec::new(),
         listed => listed?,
     };
-    Ok(objects.iter().map(|object| format!("{} {}", K::kind(&()), ObjectKey::of(object.meta()))).collect())
+    Ok(objects
+        .iter()
+        .map(|object| format!("{} {}", K::Kind::kind(&()), ObjectKey::of(&object.object_meta())))
+        .collect())
 }
 
 pub async fn find(admin: &AdminContext, inventory: &InventorySnapshot, pods: &[Pod]) -> Result<Vec<String>, Failure> {

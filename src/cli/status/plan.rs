@@ -7,6 +7,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::ObjectMeta;
 use serde::Serialize;
 
+use crate::api::Object;
 use crate::api::ObjectKey;
 use crate::api::event::{PORT_LOST, Warnings};
 use crate::api::findings::{Finding, HealthResponse, Verdict, counted, listed};
@@ -228,10 +229,10 @@ impl ClusterState {
         let kuryr_ports = HashMap::<_, _>::from_iter(self.ports.iter().map(|it| (it.key(), it)));
         let state = |pod: &Pod| {
             let has_port = kuryr_ports.get(&pod.key()).is_some_and(|it| it.has_port_for(pod));
-            match self.warnings.on(&pod.metadata) {
+            match self.warnings.on(&pod.object_meta()) {
                 Some(warning) if warning.reason == PORT_LOST => State::Stuck(warning.message.clone()),
                 _ if has_port && pod.has_network() => State::Ready,
-                _ => self.waiting(&pod.metadata, !has_port),
+                _ => self.waiting(&pod.object_meta(), !has_port),
             }
         };
         let pods = self.pods.iter().filter(|pod| pod.needs_port() && !pod.is_terminating());
@@ -240,7 +241,7 @@ impl ClusterState {
         let left = self
             .ports
             .iter()
-            .filter(|it| self.is_overdue(&it.metadata.deletion_timestamp) && !alive.contains(&it.key()));
+            .filter(|it| self.is_overdue(&it.metadata.deletion_timestamp()) && !alive.contains(&it.key()));
         for kuryr_port in left {
             let cause = "It is gone, and its port has not been released. See `journalctl -u kuryr-controller`.".into();
             pods.stuck.push(Stuck { kind: "pod", name: kuryr_port.key().to_string(), cause });

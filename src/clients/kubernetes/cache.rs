@@ -48,15 +48,10 @@ struct Entry<K> {
 /// The namespace and the name.
 type Names<'a> = (&'a str, &'a str);
 
-fn names_of(object: &impl Object) -> Names<'_> {
-    let metadata = object.meta();
-    (metadata.namespace.as_deref().unwrap_or_default(), metadata.name.as_deref().unwrap_or_default())
-}
-
 /// Returns the resource version as a number, to tell which of two copies is newer. It is 0 if the server's versions are
 /// not numbers.
 pub fn version_of(object: &impl Object) -> u64 {
-    object.meta().resource_version.as_ref().and_then(|version| version.parse().ok()).unwrap_or_default()
+    object.resource_version().parse().unwrap_or_default()
 }
 
 impl<K: Object> State<K> {
@@ -67,7 +62,7 @@ impl<K: Object> State<K> {
         }
         match event {
             Event::Apply(object) | Event::InitApply(object) => self.insert(object),
-            Event::Delete(object) => self.remove(names_of(&object)).into_iter().collect(),
+            Event::Delete(object) => self.remove(object.names()).into_iter().collect(),
             Event::Init => {
                 self.objects.iter_mut().for_each(|entry| entry.is_unlisted = true);
                 Vec::new()
@@ -83,15 +78,15 @@ impl<K: Object> State<K> {
     }
 
     fn get(&self, names: Names<'_>) -> Option<&Arc<K>> {
-        let entry = self.objects.find(self.hasher.hash_one(names), |entry| names_of(&*entry.object) == names)?;
+        let entry = self.objects.find(self.hasher.hash_one(names), |entry| entry.object.names() == names)?;
         Some(&entry.object)
     }
 
     fn insert(&mut self, mut object: K) -> Vec<Arc<K>> {
-        let names = names_of(&object);
+        let names = object.names();
         let hash = self.hasher.hash_one(names);
-        if let Some(cached) = self.objects.find_mut(hash, |entry| names_of(&*entry.object) == names)
-            && cached.object.meta().resource_version == object.meta().resource_version
+        if let Some(cached) = self.objects.find_mut(hash, |entry| entry.object.names() == names)
+            && cached.object.resource_version() == object.resource_version()
         {
             cached.is_unlisted = false;
             return Vec::new();
@@ -99,23 +94,19 @@ impl<K: Object> State<K> {
         let old = self.remove(names);
         let has_moved = |old: &Arc<K>| self.index_key.is_some_and(|key_of| key_of(old) != key_of(&object));
         let moved = old.filter(|old| self.reports_moves && has_moved(old));
-        // We read none of these fields, and they take most of an object's memory.
-        let metadata = object.meta_mut();
-        metadata.managed_fields = None;
-        metadata.labels = None;
-        metadata.owner_references = None;
+        object.trim();
         // The parser leaves room for at least four items in each list, and a clone has no spare room.
         let object = Arc::new(object.clone());
         if let Some(name) = self.index_key.map(|key_of| key_of(&object)).filter(|name| !name.is_empty()) {
             self.index.entry(name.into()).or_default().push(object.clone());
         }
         let entry = Entry { object: object.clone(), is_unlisted: false };
-        self.objects.insert_unique(hash, entry, |entry| self.hasher.hash_one(names_of(&*entry.object)));
+        self.objects.insert_unique(hash, entry, |entry| self.hasher.hash_one(entry.object.names()));
         moved.into_iter().chain([object]).collect()
     }
 
     fn remove(&mut self, names: Names<'_>) -> Option<Arc<K>> {
-        let found = self.objects.find_entry(self.hasher.hash_one(names), |entry| names_of(&*entry.object) == names);
+        let found = self.objects.find_entry(self.hasher.hash_one(names), |entry| entry.object.names() == names);
         let (Entry { object, .. }, _) = found.ok()?.remove();
         self.remove_from_index(&object);
         Some(object)
@@ -195,7 +186,7 @@ impl<K: Object> Cache<K> {
 
     pub async fn catch_up_with_deletion(&self, deleted: &K) {
         let gone = |state: &State<K>| {
-            state.get(names_of(deleted)).is_none_or(|cached| cached.meta().uid != deleted.meta().uid)
+            state.get(deleted.names()).is_none_or(|cached| cached.object_meta().uid != deleted.object_meta().uid)
         };
         let _ = timeout(CATCH_UP_TIMEOUT, self.until(gone)).await;
     }
@@ -251,7 +242,7 @@ mod tests {
 
     #[test]
     fn a_new_list_reports_what_was_added_changed_and_deleted_meanwhile() {
-        let cache = Cache::<Pod>::new("pods").indexed_by(|pod| pod.metadata.resource_version.as_ref().unwrap());
+        let cache = Cache::<Pod>::new("pods").indexed_by(|pod| &pod.metadata.resource_version);
         let names = |pods: Vec<Arc<Pod>>| pods.iter().map(|pod| pod.key().name).collect::<Vec<_>>();
         let feed = |event| {
             let mut changed = Vec::new();

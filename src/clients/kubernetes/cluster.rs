@@ -1,6 +1,5 @@
 //! [`Cluster`], the client that reads, lists and writes Kubernetes objects. Every request has a timeout.
 
-use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,11 +16,11 @@ use tokio::sync::Semaphore;
 
 use super::Error;
 use super::connection::{ClientKind, Connection};
-use crate::api::ObjectKey;
 use crate::api::mark::ClusterId;
 use crate::api::namespace::Namespace;
 use crate::api::restore_counter::CounterLease;
 use crate::api::service::ServiceCidr;
+use crate::api::{Object, ObjectKey};
 use crate::config::{Kubernetes, Problem};
 use crate::runtime::Transport;
 
@@ -30,9 +29,6 @@ const PAGE_SIZE: u32 = 500;
 /// server so much that the Lease could expire.
 const CALLS_AT_ONCE: usize = 16;
 pub(super) const FIELD_MANAGER: &str = "kuryr";
-
-pub trait Object: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static {}
-impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static> Object for K {}
 
 #[derive(Clone)]
 pub struct Cluster {
@@ -45,7 +41,7 @@ pub struct Cluster {
 type BuiltRequest = Result<http::Request<Vec<u8>>, kube::core::request::Error>;
 
 fn collection<K: Object>(namespace: &str) -> Request {
-    Request::new(K::url_path(&(), Some(namespace).filter(|namespace| !namespace.is_empty())))
+    Request::new(K::Kind::url_path(&(), Some(namespace).filter(|namespace| !namespace.is_empty())))
 }
 
 impl Cluster {
@@ -166,17 +162,17 @@ impl Cluster {
 
     pub async fn create<K: Object + Serialize>(&self, object: &K) -> Result<K, Error> {
         let mut body = json!(object);
-        body["apiVersion"] = K::api_version(&()).into();
-        body["kind"] = K::kind(&()).into();
+        body["apiVersion"] = K::Kind::api_version(&()).into();
+        body["kind"] = K::Kind::kind(&()).into();
         let params = PostParams { field_manager: Some(FIELD_MANAGER.into()), ..PostParams::default() };
-        let namespace = ObjectKey::of(object.meta()).namespace;
+        let namespace = ObjectKey::of(&object.object_meta()).namespace;
         self.send(collection::<K>(&namespace).create(&params, body.to_string().into_bytes())).await
     }
 
     /// Merges `changes` into the object, provided that it has not changed since `object` was read.
     pub async fn update<K: Object>(&self, object: &K, mut changes: Value) -> Result<K, Error> {
-        changes["metadata"]["resourceVersion"] = json!(object.meta().resource_version);
-        self.patch(&ObjectKey::of(object.meta()), Patch::Merge(changes)).await
+        changes["metadata"]["resourceVersion"] = json!(object.object_meta().resource_version);
+        self.patch(&ObjectKey::of(&object.object_meta()), Patch::Merge(changes)).await
     }
 
     pub async fn patch<K: Object>(&self, key: &ObjectKey, patch: Patch<Value>) -> Result<K, Error> {
@@ -187,17 +183,18 @@ impl Cluster {
 
     /// Creates or updates the object with server-side apply.
     pub async fn apply<K: Object>(&self, key: &ObjectKey, mut object: Value) -> Result<K, Error> {
-        object["apiVersion"] = K::api_version(&()).into();
-        object["kind"] = K::kind(&()).into();
+        object["apiVersion"] = K::Kind::api_version(&()).into();
+        object["kind"] = K::Kind::kind(&()).into();
         self.patch(key, Patch::Apply(object)).await
     }
 
     /// Removes a finalizer from an object of a built-in kind. The UID keeps the patch from applying to a new object
     /// with the same name.
     pub async fn remove_finalizer<K: Object>(&self, object: &K, finalizer: &str) -> Result<(), Error> {
-        if object.meta().finalizers.iter().flatten().any(|name| name == finalizer) {
-            let metadata = json!({"uid": object.meta().uid, "$deleteFromPrimitiveList/finalizers": [finalizer]});
-            self.patch::<K>(&ObjectKey::of(object.meta()), Patch::Strategic(json!({"metadata": metadata}))).await?;
+        if object.object_meta().finalizers.iter().flatten().any(|name| name == finalizer) {
+            let metadata = json!({"uid": object.object_meta().uid, "$deleteFromPrimitiveList/finalizers": [finalizer]});
+            self.patch::<K>(&ObjectKey::of(&object.object_meta()), Patch::Strategic(json!({"metadata": metadata})))
+                .await?;
         }
         Ok(())
     }
@@ -218,8 +215,8 @@ impl Cluster {
 
     /// Like [`Self::update`], but for the status. Use it where others write the status too.
     pub async fn update_status<K: Object>(&self, object: &K, status: Value) -> Result<K, Error> {
-        let changes = json!({"metadata": {"resourceVersion": object.meta().resource_version}, "status": status});
-        self.patch_status(&ObjectKey::of(object.meta()), changes).await
+        let changes = json!({"metadata": {"resourceVersion": object.object_meta().resource_version}, "status": status});
+        self.patch_status(&ObjectKey::of(&object.object_meta()), changes).await
     }
 
     async fn patch_status<K: Object>(&self, key: &ObjectKey, changes: Value) -> Result<K, Error> {
@@ -230,17 +227,17 @@ impl Cluster {
 
     /// Removes our finalizer from the object and deletes it. A new object with the same name is left alone.
     pub async fn finalize_and_delete<K: Object>(&self, object: &K, finalizer: &str) -> Result<(), Error> {
-        let key = ObjectKey::of(object.meta());
+        let key = ObjectKey::of(&object.object_meta());
         // Kubernetes' garbage collector changes the object at the same time, so the patch tests the UID instead of the
         // resource version.
-        if let Some(index) = object.meta().finalizers.iter().flatten().position(|name| name == finalizer) {
+        if let Some(index) = object.object_meta().finalizers.iter().flatten().position(|name| name == finalizer) {
             let path = format!("/metadata/finalizers/{index}");
             let operations = json!([
-                {"op": "test", "path": "/metadata/uid", "value": object.meta().uid},
+                {"op": "test", "path": "/metadata/uid", "value": object.object_meta().uid},
                 {"op": "test", "path": path, "value": finalizer},
                 {"op": "remove", "path": path},
             ]);
-            if self.json_patch::<K>(&key, operations).await?.meta().deletion_timestamp.is_some() {
+            if self.json_patch::<K>(&key, operations).await?.object_meta().deletion_timestamp.is_some() {
                 return Ok(());
             }
         }
@@ -249,8 +246,8 @@ impl Cluster {
 
     /// Deletes the object, but never a new one with the same name. Succeeds if it is already gone.
     pub async fn delete<K: Object>(&self, object: &K) -> Result<(), Error> {
-        let key = ObjectKey::of(object.meta());
-        let same_uid = Preconditions { uid: object.meta().uid.clone(), resource_version: None };
+        let key = ObjectKey::of(&object.object_meta());
+        let same_uid = Preconditions { uid: object.object_meta().uid.clone(), resource_version: None };
         let request =
             collection::<K>(&key.namespace).delete(&key.name, &DeleteParams::default().preconditions(same_uid));
         match self.send::<IgnoredAny>(request).await {

@@ -23,10 +23,12 @@ mod token;
 mod token_store;
 mod transport;
 mod watch_stream;
+mod watched;
 
 pub use self::admin::Presence;
 pub use self::cache::{Cache, version_of};
-pub use self::cluster::{Cluster, Object};
+pub use self::cluster::Cluster;
 pub use self::connection::ConnectionInfo;
 pub use self::error::Error;
 pub use self::events::Events;
+pub use crate::api::Object;

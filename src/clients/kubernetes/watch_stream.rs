@@ -3,16 +3,17 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use futures::StreamExt;
 use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
 use kube::client::Body;
 use kube::runtime::watcher;
 use kube::runtime::watcher::Event;
-use kube::{Api, Client};
+use kube::{Api, Client, Resource};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 use tracing::debug;
 
+use super::watched::Watched;
 use super::{Cluster, Error, Object};
 use crate::api::ObjectKey;
 use crate::runtime::{Backoff, Health};
@@ -62,10 +63,10 @@ struct Existing {
 impl Existing {
     fn update<K: Object>(&mut self, event: &Event<K>) {
         match event {
-            Event::Apply(object) => drop(self.keys.insert(ObjectKey::of(object.meta()))),
-            Event::Delete(object) => drop(self.keys.remove(&ObjectKey::of(object.meta()))),
+            Event::Apply(object) => drop(self.keys.insert(ObjectKey::of(&object.object_meta()))),
+            Event::Delete(object) => drop(self.keys.remove(&ObjectKey::of(&object.object_meta()))),
             Event::Init => self.in_new_list.clear(),
-            Event::InitApply(object) => drop(self.in_new_list.insert(ObjectKey::of(object.meta()))),
+            Event::InitApply(object) => drop(self.in_new_list.insert(ObjectKey::of(&object.object_meta()))),
             Event::InitDone => self.keys = std::mem::take(&mut self.in_new_list),
         }
     }
@@ -109,7 +110,8 @@ impl<K: Object> WatchStream<K> {
         };
         self.last_request.send_replace(Instant::now());
         self.is_listed = false;
-        watcher::watcher(Api::<K>::all(Client::new(tower::service_fn(send), "default")), self.selection.clone()).boxed()
+        let api = Api::<Watched<K>>::all(Client::new(tower::service_fn(send), "default"));
+        watcher::watcher(api, self.selection.clone()).map_ok(Watched::unwrap_event).boxed()
     }
 
     /// Returns the next event. This is cancel-safe: dropping the future loses no event.
@@ -163,7 +165,7 @@ impl<K: Object> WatchStream<K> {
                         Error::NotFound(_) if self.existing.is_some() => self.fail(format!(
                             "The API server answers 404 for {}, and those that it last listed stay in force. If the \
                              cluster no longer has that kind, restart kuryr-controller.",
-                            K::plural(&())
+                            K::Kind::plural(&())
                         )),
                         error => self.fail(explain::<K>(error)),
                     }
@@ -220,7 +222,7 @@ fn explain<K: Object>(error: Error) -> String {
     match error {
         Error::NotFound(_) => format!(
             "The cluster does not know {} yet. Start kuryr-controller, or apply `kuryrctl manifests`.",
-            K::plural(&())
+            K::Kind::plural(&())
         ),
         other => other.to_string(),
     }

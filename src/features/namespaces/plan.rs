@@ -86,8 +86,7 @@ pub fn status(network: PodNetwork, router: &Id) -> NetworkStatus {
 /// Returns whether the KuryrPort's pod is on this namespace's network, or may be about to join it. A pod of another
 /// namespace can have it as a further network.
 pub fn may_use_network(kuryr_port: &KuryrPort, namespace: &str, network: Option<&Id>) -> bool {
-    let is_undecided =
-        kuryr_port.readable_vifs().next().is_none() && kuryr_port.metadata.namespace.as_deref() == Some(namespace);
+    let is_undecided = kuryr_port.readable_vifs().next().is_none() && kuryr_port.metadata.namespace == namespace;
     is_undecided || kuryr_port.readable_vifs().any(|(_, vif)| Some(&vif.network.id) == network)
 }
 
@@ -193,7 +192,7 @@ mod tests {
         use crate::testing::{id, kuryr_port_with, pod, vif};
         let mut kuryr_port = kuryr_port_with(&pod("u"), vif());
         let mut further = vif();
-        further.network.id = id("further");
+        further.network = crate::api::vif::VifNetwork { id: id("further"), ..(*further.network).clone() }.into();
         kuryr_port.set_further_vif("eth1", further, &kuryr_port.key());
         assert!(
             may_use_network(&kuryr_port, "default", Some(&vif().network.id))

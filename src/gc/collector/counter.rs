@@ -69,13 +69,16 @@ fn digest_of(context: &Context) -> String {
     let owners = (services.iter().map(|it| &it.metadata))
         .chain(classes.iter().map(|it| &it.metadata))
         .chain(networks.iter().map(|it| &it.metadata))
-        .chain(pods.iter().filter(|it| it.status.pod_options.is_some()).map(|it| &it.metadata))
         .chain(nodes.iter().map(|it| &it.metadata));
+    let with_options = pods.iter().filter(|it| it.status.pod_options.is_some()).map(|it| &*it.metadata.uid);
     let load_balancers =
         services.iter().filter_map(|it| it.load_balancer_id()).chain(classes.iter().flat_map(|it| &it.status.balancer));
     let floating_ips = (services.iter().flat_map(|it| &it.status.public_ip))
         .chain(classes.iter().flat_map(|it| &it.status.public_ip))
         .map(|PublicIp { ip_id, .. }| ip_id);
-    let ids = owners.filter_map(|it| it.uid.as_deref()).chain(load_balancers.chain(floating_ips).map(Id::as_str));
+    let ids = owners
+        .filter_map(|it| it.uid.as_deref())
+        .chain(with_options)
+        .chain(load_balancers.chain(floating_ips).map(Id::as_str));
     digest(&json!(BTreeSet::from_iter(ids)))
 }

@@ -15,10 +15,9 @@ use std::collections::{BTreeSet, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
-use kube::api::ObjectMeta;
-
 pub use self::classification::{OwnershipSettings, classify, was_taken_over};
 use crate::api::Id;
+use crate::api::Object;
 use crate::api::barbican::StoredCertificate;
 use crate::api::kuryr_ingress::KuryrIngress;
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
@@ -93,22 +92,26 @@ impl KubernetesObjects {
     /// Returns the namespaces that contain custom resources of ours, but are not in the list of namespaces.
     pub fn missing_namespaces(&self) -> BTreeSet<String> {
         let listed: HashSet<_> = self.namespaces.iter().map(|namespace| namespace.name()).collect();
-        let metadata = (self.kuryr_ports.iter().map(|it| &it.metadata))
-            .chain(self.kuryr_load_balancers.iter().map(|it| &it.metadata))
-            .chain(self.kuryr_networks.iter().map(|it| &it.metadata))
-            .chain(self.kuryr_network_policies.iter().map(|it| &it.metadata));
-        metadata.flat_map(|it| &it.namespace).filter(|name| !listed.contains(name.as_str())).cloned().collect()
+        let names = (self.kuryr_ports.iter().map(|it| it.names()))
+            .chain(self.kuryr_load_balancers.iter().map(|it| it.names()))
+            .chain(self.kuryr_networks.iter().map(|it| it.names()))
+            .chain(self.kuryr_network_policies.iter().map(|it| it.names()));
+        names
+            .map(|(namespace, _)| namespace)
+            .filter(|it| !it.is_empty() && !listed.contains(it))
+            .map(Into::into)
+            .collect()
     }
 
     /// Returns a copy without the KuryrPorts, KuryrLoadBalancers and KuryrNetworks in `namespaces`. Those whose pod or
     /// Service still exists are kept.
     fn without_custom_resources_in(&self, namespaces: &BTreeSet<String>) -> Self {
-        let is_elsewhere = |it: &ObjectMeta| it.namespace.as_ref().is_none_or(|name| !namespaces.contains(name));
+        let is_elsewhere = |(namespace, _): (&str, &str)| !namespaces.contains(namespace);
         let mut rest = self.clone();
-        rest.kuryr_ports.retain(|it| is_elsewhere(&it.metadata) || self.pods.iter().any(|pod| it.is_for(pod)));
+        rest.kuryr_ports.retain(|it| is_elsewhere(it.names()) || self.pods.iter().any(|pod| it.is_for(pod)));
         rest.kuryr_load_balancers
-            .retain(|it| is_elsewhere(&it.metadata) || self.services.iter().any(|one| it.is_for(one)));
-        rest.kuryr_networks.retain(|it| is_elsewhere(&it.metadata));
+            .retain(|it| is_elsewhere(it.names()) || self.services.iter().any(|one| it.is_for(one)));
+        rest.kuryr_networks.retain(|it| is_elsewhere(it.names()));
         rest
     }
 }

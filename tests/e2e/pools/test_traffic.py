@@ -24,7 +24,10 @@ def test_pods_carry_traffic_on_ports_that_were_plugged_before_them_and_give_them
 
 def test_a_pod_starts_under_its_policies_while_the_controller_and_openstack_are_down(pods):
     def guard(port):
-        rule = {"from": [policies.labelled(role="friend")], "ports": [{"port": port}, {"port": port, "protocol": "UDP"}]}
+        rule = {
+            "from": [policies.labelled(role="friend")],
+            "ports": [{"port": port}, {"port": port, "protocol": "UDP"}],
+        }
         policies.apply(policies.document(pods.namespace, "guard", {**policies.labelled(role="db"), "ingress": [rule]}))
 
     def start(name, role, node):
@@ -42,7 +45,11 @@ def test_a_pod_starts_under_its_policies_while_the_controller_and_openstack_are_
     CONTROLLER.systemctl("stop")
     sh("control", f"systemctl stop {OPENSTACK}")
     try:
-        db, friend, stranger = start("db", "db", "node1"), start("friend", "friend", "node2"), start("other", "", "node2")
+        db, friend, stranger = (
+            start("db", "db", "node1"),
+            start("friend", "friend", "node2"),
+            start("other", "", "node2"),
+        )
         assert not any(pods.get(name, "kuryrport") for name in ("db", "friend", "other"))
         on_80, on_81 = ([f"{address} {port}" for address in db.addresses] for port in (80, 81))
         policies.await_access(friend, on_80, on_81)

@@ -14,7 +14,15 @@ pod_subnets_driver = namespace
 pod_router = kuryr
 pod_subnet_pool = namespaces,namespaces-v6
 """
-SHARED_GROUPS = {"open-ingress", "open-egress", "spare-1", "spare-2", "spare-3", "spare-4", *(f"base/{name}" for name in NODES)}
+SHARED_GROUPS = {
+    "open-ingress",
+    "open-egress",
+    "spare-1",
+    "spare-2",
+    "spare-3",
+    "spare-4",
+    *(f"base/{name}" for name in NODES),
+}
 BOTH_WAYS = ["Ingress", "Egress"]
 
 

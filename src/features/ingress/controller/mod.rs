@@ -20,8 +20,8 @@ use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use crate::api::Object;
 use futures::{StreamExt, stream};
-use kube::Resource;
 use kube::api::ObjectMeta;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
@@ -214,7 +214,7 @@ impl<'a> IngressReconciler<'a> {
         } else {
             let kuryr_ingress = self.caches.kuryr_ingresses.get(&key);
             let message = error.to_string();
-            about.extend(class.map(|it| it.object_ref(&())).or(kuryr_ingress.as_ref().map(|it| it.object_ref(&()))));
+            about.extend(class.map(|it| it.reference()).or(kuryr_ingress.as_ref().map(|it| it.reference())));
             for about in about {
                 self.clients.events.warn(about, error.reason(), message.clone(), error.request_id());
             }
@@ -321,7 +321,7 @@ impl Pass<'_> {
     /// objects, the KuryrIngress gets the Event.
     fn warn(&self, users: &[&str], reason: &'static str, message: &str, request_id: Option<&str>) {
         let concerned = self.objects.iter().filter(|it| users.is_empty() || users.contains(&it.uid()));
-        let kuryr_ingress = self.objects.is_empty().then(|| self.kuryr_ingress.object_ref(&()));
+        let kuryr_ingress = self.objects.is_empty().then(|| self.kuryr_ingress.reference());
         for about in concerned.map(|routing| routing.object.clone()).chain(kuryr_ingress) {
             self.clients.events.warn(about, reason, message.into(), request_id);
         }

@@ -66,7 +66,7 @@ impl Pass<'_> {
             Err(error) if error.is_outdated() => {}
             Err(error) => {
                 let message = format!("Its status is not written. {error}");
-                self.clients.events.warn(object.object_ref(&()), WRITE_FAILED, message, None);
+                self.clients.events.warn(object.reference(), WRITE_FAILED, message, None);
             }
         }
     }

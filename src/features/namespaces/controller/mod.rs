@@ -12,7 +12,7 @@ pub mod tear_down;
 use std::collections::{HashMap, HashSet};
 use std::sync::Mutex;
 
-use kube::Resource;
+use crate::api::Object;
 use tokio_util::sync::CancellationToken;
 use tracing::debug;
 
@@ -112,7 +112,7 @@ impl<'a> NetworkReconciler<'a> {
             // After an error the namespace is not requeued, because that would cut its back-off short.
             match lock(&self.errors).get(pod.namespace()).cloned() {
                 Some(WarningEvent { reason, message }) => {
-                    self.clients.events.warn(pod.object_ref(&()), reason, message, None)
+                    self.clients.events.warn(pod.reference(), reason, message, None)
                 }
                 None => self.enqueue(pod.namespace()),
             }
@@ -146,12 +146,7 @@ impl<'a> NetworkReconciler<'a> {
                 let message = format!("The network of namespace {name} is not as it should be. {error}");
                 // No Event can be created in a terminating namespace, so the Event is about the Namespace object
                 // itself.
-                self.clients.events.warn(
-                    namespace.object_ref(&()),
-                    error.reason(),
-                    message.clone(),
-                    error.request_id(),
-                );
+                self.clients.events.warn(namespace.reference(), error.reason(), message.clone(), error.request_id());
                 lock(&self.errors).insert(name.clone(), WarningEvent { reason: error.reason(), message });
                 self.wakeups.wake_pods_in(self.caches, &name);
                 self.caches.pods.by_index(&name).iter().for_each(|pod| self.pod_changed(pod));

@@ -8,9 +8,9 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::api::Object;
 use futures::{StreamExt, stream};
 use ipnet::IpNet;
-use kube::Resource;
 use kube::api::Patch;
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
@@ -237,7 +237,7 @@ impl<'a> NodeNetwork<'a> {
     fn emit_event(&self, node: &KuryrNode, error: &PortError) {
         if !error.is_stale_read() {
             let message = format!("The node's own port is not as it should be. {error}");
-            self.clients.events.warn(node.object_ref(&()), error.reason(), message, error.request_id());
+            self.clients.events.warn(node.reference(), error.reason(), message, error.request_id());
         }
     }
 
@@ -434,7 +434,7 @@ impl<'a> NodeNetwork<'a> {
             // it.
             Err(error) if any_source && error.refusal().is_some() => {
                 let message = format!("Pods do not see the clients of hostPorts and NodePorts on this node. {error}");
-                self.clients.events.warn(node.object_ref(&()), "ClientHidden", message, error.request_id());
+                self.clients.events.warn(node.reference(), "ClientHidden", message, error.request_id());
                 set_pairs(false).await.map(|()| false)?
             }
             outcome => outcome.map(|()| any_source)?,

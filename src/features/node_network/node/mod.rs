@@ -8,8 +8,8 @@ use std::collections::HashSet;
 use std::convert::Infallible;
 use std::time::Duration;
 
+use crate::api::Object;
 use futures::{StreamExt, stream};
-use kube::Resource;
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, info, warn};
@@ -86,7 +86,7 @@ impl NodeInterfaceAgent<'_> {
             };
             if let Err(error) = outcome {
                 let message = format!("The node is not on the pod network as it should be. {error}.");
-                self.context.events.warn(node.object_ref(&()), "NodeNotConnected", message, None);
+                self.context.events.warn(node.reference(), "NodeNotConnected", message, None);
                 report.error = Some(error.to_string());
                 state.link = None;
             }

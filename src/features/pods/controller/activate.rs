@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kube::Resource;
+use crate::api::Object;
 use tokio::time::Instant;
 
 use super::PodReconciler;
@@ -48,7 +48,7 @@ impl PodReconciler<'_> {
             }
         };
         let emit_event = |error: PodError| {
-            self.clients.events.warn(pod.object_ref(&()), error.reason(), error.to_string(), None);
+            self.clients.events.warn(pod.reference(), error.reason(), error.to_string(), None);
         };
         match decision {
             Decision::PollAfter(remaining) => return Ok(Outcome::RequeueAfter(remaining)),

@@ -2,7 +2,7 @@
 //! that. For any other pod it picks or creates a port. That depends on the pod's options and on its class, which is its
 //! project, network and security groups.
 
-use kube::Resource;
+use crate::api::Object;
 
 use super::PodReconciler;
 use super::error::PodError;
@@ -112,7 +112,7 @@ impl PodReconciler<'_> {
     fn report_pool_error(&self, pod: &Pod, error: Option<WarningEvent>) {
         if let Some(WarningEvent { reason, message }) = error {
             self.pending_pods.mark_failed(&pod.key());
-            self.clients.events.warn(pod.object_ref(&()), reason, message, None);
+            self.clients.events.warn(pod.reference(), reason, message, None);
         }
     }
 }

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use kube::Resource;
+use crate::api::Object;
 use tracing::{debug, info};
 
 use super::PodReconciler;
@@ -56,7 +56,7 @@ impl PodReconciler<'_> {
             }
             None if self.running_pod_on(kuryr_port, id).is_some() => {
                 let lost = PodError::Other(PodCause::Lost(id.clone()));
-                self.clients.events.warn(pod.object_ref(&()), lost.reason(), lost.to_string(), None);
+                self.clients.events.warn(pod.reference(), lost.reason(), lost.to_string(), None);
             }
             _ => {}
         }

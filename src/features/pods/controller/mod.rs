@@ -28,7 +28,7 @@ use std::convert::Infallible;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use kube::Resource;
+use crate::api::Object;
 use kube::api::Patch;
 use serde_json::json;
 use tokio::time::Instant;
@@ -289,7 +289,7 @@ impl<'a> PodReconciler<'a> {
         };
         if pod.annotation(HOOKS_ANNOTATION).is_some_and(|text| parse_switch(text).is_none()) {
             let message = format!("The annotation {HOOKS_ANNOTATION} is ignored. Set it to true or false.");
-            self.clients.events.warn(pod.object_ref(&()), NOT_HONOURED, message, None);
+            self.clients.events.warn(pod.reference(), NOT_HONOURED, message, None);
         }
         if kuryr_port.is_for(&pod) && kuryr_port.spec.hook_bypass != pod.spec.hook_bypass {
             let changes = json!({"spec": {"hookBypass": pod.spec.hook_bypass}});
@@ -310,7 +310,7 @@ impl<'a> PodReconciler<'a> {
             lock(&self.pools.pods_awaiting_release).insert(key);
         }
         if let Some(about) =
-            pod.map(|pod| pod.object_ref(&())).or_else(|| kuryr_port.map(|kuryr_port| kuryr_port.object_ref(&())))
+            pod.map(|pod| pod.reference()).or_else(|| kuryr_port.map(|kuryr_port| kuryr_port.reference()))
         {
             self.clients.events.warn(about, error.reason(), error.to_string(), error.request_id());
         }

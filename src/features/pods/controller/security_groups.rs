@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Mutex};
 
-use kube::Resource;
+use crate::api::Object;
 use serde_json::json;
 use tokio::time::sleep;
 use tracing::info;
@@ -149,16 +149,16 @@ impl<'a> PodSecurityGroups<'a> {
         {
             let message = "The pod's network or port has no port security, so no NetworkPolicy filters it, and none admits \
                            it by its labels. Turn that on, or admit it by an ipBlock.";
-            warn(pod.object_ref(&()), POLICY_NOT_ENFORCED, message.into());
+            warn(pod.reference(), POLICY_NOT_ENFORCED, message.into());
         }
         for policy in
             self.caches.network_policies.by_index(pod.namespace()).iter().filter(|it| it.selector.matches(&pod.labels))
         {
             if let Some(gap) = &gap {
                 let message = format!("NetworkPolicies select the pod, and are not fully enforced. {gap}");
-                warn(pod.object_ref(&()), POLICY_NOT_ENFORCED, message);
+                warn(pod.reference(), POLICY_NOT_ENFORCED, message);
                 warn(
-                    policy.object_ref(&()),
+                    policy.reference(),
                     POLICY_NOT_ENFORCED,
                     format!("It is not fully enforced on some of its pods. {gap}"),
                 );
@@ -169,7 +169,7 @@ impl<'a> PodSecurityGroups<'a> {
                      is not in those. It keeps their rules for the other direction. Put the rest into a policy.",
                     listed(&set_aside)
                 );
-                warn(pod.object_ref(&()), GROUPS_SET_ASIDE, message);
+                warn(pod.reference(), GROUPS_SET_ASIDE, message);
             }
         }
     }

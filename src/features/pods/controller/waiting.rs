@@ -6,7 +6,7 @@ use std::fmt;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use kube::Resource;
+use crate::api::Object;
 use tokio::time::{Instant, sleep};
 
 use super::PodReconciler;
@@ -98,7 +98,7 @@ impl PodReconciler<'_> {
                     "The pod waits for Neutron to {awaited}. It starts by itself afterwards. If pods often wait so \
                      long, check Neutron's load."
                 );
-                self.clients.events.warn(pod.object_ref(&()), WAITING_FOR_PORT, message, None);
+                self.clients.events.warn(pod.reference(), WAITING_FOR_PORT, message, None);
             }
         }
     }

@@ -86,20 +86,26 @@ pub fn missing_annotations(pod: &Pod, kuryr_port: Option<&KuryrPort>) -> BTreeMa
     };
     let status = network_status(kuryr_port).map(|status| (STATUS_ANNOTATION, status));
     let wanted = status.into_iter().chain([(INTERFACES_ANNOTATION, interfaces_annotation(kuryr_port))]);
-    wanted.filter(|(key, value)| pod.annotation(key) != Some(value)).collect()
+    wanted.filter(|(key, value)| !pod.has_annotation(key, value)).collect()
 }
 
 #[cfg(test)]
 mod tests {
+    use kube::api::ObjectMeta;
     use serde_json::json;
 
     use super::*;
+    use crate::api::CompactMeta;
     use crate::api::plug::Plug;
     use crate::features::policy::plan::gaps::enforcement_gap;
     use crate::testing::{from, kuryr_port_with, pod, vif};
 
+    fn deleted(metadata: CompactMeta) -> CompactMeta {
+        ObjectMeta { deletion_timestamp: from(json!("2026-01-01T00:00:00Z")), ..metadata.into() }.into()
+    }
+
     fn terminating(mut pod: Pod) -> Pod {
-        pod.metadata.deletion_timestamp = from(json!("2026-01-01T00:00:00Z"));
+        pod.metadata = deleted(pod.metadata);
         pod
     }
 
@@ -110,7 +116,7 @@ mod tests {
 
     fn mirror(uid: &str, static_uid: &str) -> Pod {
         let mut pod = running(pod(uid));
-        pod.metadata.annotations = Some([("kubernetes.io/config.mirror".into(), static_uid.into())].into());
+        pod.metadata.annotations = BTreeMap::from([("kubernetes.io/config.mirror".into(), static_uid.into())]).into();
         pod
     }
 
@@ -163,7 +169,7 @@ mod tests {
     #[test]
     fn deleting_the_kuryr_port_does_not_disconnect_a_running_pod() {
         let mut kuryr_port = kuryr_port_with(&pod("a"), vif());
-        kuryr_port.metadata.deletion_timestamp = from(json!("2026-01-01T00:00:00Z"));
+        kuryr_port.metadata = deleted(kuryr_port.metadata);
         assert!(matches!(next_step(Some(&running(pod("a"))), Some(&kuryr_port)), Step::Keep(..)));
     }
 

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 
-use kube::Resource;
+use crate::api::Object;
 use kube::api::ObjectMeta;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
@@ -84,7 +84,7 @@ impl PolicyReconciler<'_> {
         };
         if let Some(error) = error {
             let message = format!("The pod lacks a security group that NetworkPolicies give it. {}", error.message);
-            self.clients.events.warn(pod.object_ref(&()), error.reason, message, None);
+            self.clients.events.warn(pod.reference(), error.reason, message, None);
         }
         let temporary =
             state.plan.as_ref().zip(present).map(|(plan, it)| state.group_state.temporary_groups(&wanted, plan, it));

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kube::Resource;
+use crate::api::Object;
 use kube::api::Patch;
 use serde_json::json;
 use tokio::time::Instant;
@@ -46,12 +46,9 @@ impl PolicyReconciler<'_> {
         match self.try_reconcile_status(policy.as_deref(), kuryr_policy.as_deref()).await {
             Ok(outcome) => return outcome,
             Err(error) => match policy.filter(|_| !error.is_stale_read()) {
-                Some(policy) => self.clients.events.warn(
-                    policy.object_ref(&()),
-                    error.reason(),
-                    error.to_string(),
-                    error.request_id(),
-                ),
+                Some(policy) => {
+                    self.clients.events.warn(policy.reference(), error.reason(), error.to_string(), error.request_id())
+                }
                 None => debug!("NetworkPolicy {key} will be reconciled again. {error}"),
             },
         }
@@ -67,7 +64,7 @@ impl PolicyReconciler<'_> {
         if let Some(policy) = policy {
             self.clients.kubernetes.remove_finalizer(policy, FINALIZER).await?;
             if !self.are_enforced() {
-                self.clients.events.warn(policy.object_ref(&()), POLICY_NOT_ENFORCED, NOT_ENFORCED.into(), None);
+                self.clients.events.warn(policy.reference(), POLICY_NOT_ENFORCED, NOT_ENFORCED.into(), None);
                 outcome = Outcome::RequeueAfter(REMINDER_INTERVAL);
             }
         }
@@ -193,7 +190,7 @@ impl PolicyReconciler<'_> {
             build_manifest(policy, &applied)
         };
         for (reason, message) in notices.iter().filter(|(_, text)| stored.is_none_or(|it| !it.notices.contains(text))) {
-            self.clients.events.warn(policy.object_ref(&()), reason, message, None);
+            self.clients.events.warn(policy.reference(), reason, message, None);
         }
         if stored.is_none_or(|status| wanted["status"]["digest"] != status.digest) {
             // Server-side apply removes only the fields that we wrote. An id that the Python Kuryr wrote must be

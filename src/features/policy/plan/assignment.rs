@@ -141,7 +141,7 @@ impl GroupState {
         }
         let generation_of = |key: &GroupKey| plan.generations.get(key.policy_uid()?).copied();
         ClassGroups::Complete(
-            keys.iter().map(|key| (key.to_string(), generation_of(key).unwrap_or_default())).collect(),
+            keys.iter().map(|key| (key.to_string().into(), generation_of(key).unwrap_or_default())).collect(),
         )
     }
 

@@ -115,7 +115,7 @@ impl Scope {
             policy.and_then(|policy| policy.metadata.generation).unwrap_or_default()
         };
         let groups = self.membership(pod, None, &OriginalGroups::default()).into_iter().flat_map(|it| it.groups);
-        groups.map(|key| (key.to_string(), generation_of(&key))).collect()
+        groups.map(|key| (key.to_string().into(), generation_of(&key))).collect()
     }
 
     /// Returns `None` for an isolated pod until the rules of its `chosen` groups have been fetched from Neutron.

@@ -169,7 +169,8 @@ impl PoolState {
                 self.failed_rounds = 0;
             }
             let began = earlier.filter(|(_, previous, _)| *previous == state).map_or(now, |(.., began)| *began);
-            since.insert(id.clone(), (port.generation, state, began));
+            // Nothing depends on how long a port has been ready.
+            since.extend((state != PortState::Ready).then(|| (id.clone(), (port.generation, state, began))));
         }
         self.state_since = since;
         let is_late = |state: PortState, began: Instant| {

@@ -116,7 +116,7 @@ impl PoolManager<'_> {
         let cluster = &self.clients.cluster_id;
         let has_waiting_pods = self.with_state(&PoolKey::of(pool), |state| !state.waiting.is_empty());
         let mut changes = Vec::new();
-        for (id, listed) in due.iter().filter_map(|id| pool.spec.ports.get_key_value(id)) {
+        for (id, listed) in due.iter().filter_map(|id| Some((id, pool.spec.ports.get(id)?))) {
             if let Some(defect) = defect(pool, cluster, listed, found.get(id).copied(), floating.contains(id)) {
                 info!(port = %id, "Retiring port {id} of pool {}: {defect}", pool.name());
                 changes.push(retire(id, listed));

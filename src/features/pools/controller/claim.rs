@@ -142,7 +142,7 @@ impl PoolManager<'_> {
         let object = pod.key();
         self.note_request(key, pod);
         let (is_new, error) = self.with_state(key, |state| {
-            state.class = Some(class.clone());
+            state.class = Some(class.clone().into());
             (state.waiting.insert(object.clone()), state.error.clone())
         });
         if !is_new && error.is_none() {

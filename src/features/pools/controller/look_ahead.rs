@@ -11,11 +11,11 @@ use kube::api::ObjectMeta;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{PoolKey, PoolManager};
-use crate::api::ObjectKey;
 use crate::api::kuryr_port::KuryrPort;
 use crate::api::kuryr_port_pool::KuryrPortPool;
 use crate::api::pod::Pod;
 use crate::api::pod_network::PodNetwork;
+use crate::api::{Object, ObjectKey};
 use crate::features::pools::plan::look_ahead::{expected_nodes, merge_alike};
 use crate::features::pools::plan::offer::node_can_decide;
 use crate::features::pools::plan::sizing::cluster_budget;
@@ -76,7 +76,9 @@ impl PoolManager<'_> {
         let mut pods =
             Vec::from_iter(deployments.iter().filter(|it| is_recent(&it.metadata)).flat_map(|it| it.missing.clone()));
         let unscheduled = self.caches.unscheduled_pods.all().into_iter();
-        pods.extend(unscheduled.filter(|pod| !pod.is_terminating() && is_recent(&pod.metadata)).map(|pod| (pod, 1)));
+        pods.extend(
+            unscheduled.filter(|pod| !pod.is_terminating() && is_recent(&pod.object_meta())).map(|pod| (pod, 1)),
+        );
         merge_alike(pods.into_iter())
     }
 
@@ -128,7 +130,7 @@ impl PoolManager<'_> {
         let key = self.pool_of(&pool.spec.node_name, &class);
         if let Some(key) = key.filter(|key| self.caches.pools.get(&key.object()).is_none()) {
             self.with_state(&key, |state| {
-                state.class = Some(class);
+                state.class = Some(class.into());
                 state.prepare_at.get_or_insert_with(|| Instant::now() + NEW_CLASS_DELAY);
             });
             self.queue.push(key);

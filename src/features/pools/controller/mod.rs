@@ -46,7 +46,7 @@ use crate::api::kuryr_port_pool::{Claim, KuryrPortPool, PoolPortChange, Summary}
 use crate::api::membership::Shard;
 use crate::api::notices::WarningEvent;
 use crate::api::pod_network::PodNetwork;
-use crate::api::{Id, ObjectKey};
+use crate::api::{Id, ObjectKey, SharedStr};
 use crate::clients::openstack;
 use crate::config;
 use crate::config::ControllerSettings;
@@ -75,13 +75,13 @@ const GROUP_WATCH_PAUSE_FACTOR: u32 = 50;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct PoolKey {
-    name: String,
-    node: String,
+    name: SharedStr,
+    node: SharedStr,
 }
 
 impl PoolKey {
     pub fn of(pool: &KuryrPortPool) -> Self {
-        Self { name: pool.name().into(), node: pool.spec.node_name.clone() }
+        Self { name: pool.name().into(), node: pool.spec.node_name.as_str().into() }
     }
 
     fn object(&self) -> ObjectKey {
@@ -101,7 +101,7 @@ struct PoolState {
     /// The pods that will get a port from this pool, and have none yet.
     waiting: BTreeSet<ObjectKey>,
     /// The class of the pods that need the pool. The pool is created from it if it does not exist yet.
-    class: Option<PodNetwork>,
+    class: Option<Box<PodNetwork>>,
     /// When to create the pool although no pod waits for it, because running pods have its class.
     prepare_at: Option<Instant>,
     /// The ports that were picked for pods whose KuryrPorts the cache may not show yet.
@@ -124,6 +124,18 @@ struct PoolState {
     /// When the pool may call Neutron again after an error. It is kept here because a busy pool is requeued all the
     /// time, which must not cut its back-off short.
     backoff: Option<(Instant, Backoff)>,
+}
+
+impl PoolState {
+    /// Frees what only a pool with waiting pods needs. A large cluster has a pool for every few pods, and an emptied
+    /// collection keeps its allocation.
+    fn shrink(&mut self) {
+        if self.waiting.is_empty() {
+            (self.waiting, self.class, self.prepare_at) = (BTreeSet::new(), None, None);
+        }
+        self.reserved.shrink_to_fit();
+        self.jobs.running.shrink_to_fit();
+    }
 }
 
 /// The pool in which a pod waits for a port or has reserved one.
@@ -151,7 +163,7 @@ pub struct PoolManager<'a> {
     pool_settings: &'a watch::Receiver<config::Pools>,
     find_takeover: FindTakeover<'a>,
     queue: Queue<PoolKey>,
-    states: Mutex<HashMap<PoolKey, PoolState>>,
+    states: Mutex<HashMap<PoolKey, Box<PoolState>>>,
     job_queues: JobQueues,
     requests: Mutex<HashMap<ObjectKey, PortRequest>>,
     upcoming: Mutex<HashMap<PoolKey, Upcoming>>,
@@ -165,7 +177,7 @@ pub struct PoolManager<'a> {
     takeover_lock: tokio::sync::Mutex<()>,
     /// Whether this cluster ran the Python Kuryr before.
     was_taken_over: OnceCell<bool>,
-    status_updates_due: Mutex<Vec<PoolKey>>,
+    status_updates_due: Mutex<HashSet<PoolKey>>,
     status_update_needed: Notify,
 }
 
@@ -213,7 +225,7 @@ impl<'a> PoolManager<'a> {
         let driver = self.binder.driver_of(node).ok().filter(|driver| self.settings.drivers.pooled.contains(driver))?;
         let kuryr_node =
             self.caches.kuryr_nodes.get(&ObjectKey::cluster_wide(node)).filter(|it| has_applied_driver(it, driver))?;
-        Some(PoolKey { name: pool_name(&kuryr_node, class)?, node: node.into() })
+        Some(PoolKey { name: pool_name(&kuryr_node, class)?.into(), node: node.into() })
     }
 
     /// Returns the key of the node's default pool, which is the only pool that is created before a pod asks for it.
@@ -239,8 +251,8 @@ impl<'a> PoolManager<'a> {
     fn kuryr_ports_on(&self, node: &str) -> Vec<Arc<KuryrPort>> {
         let mut kuryr_ports = self.caches.kuryr_ports.by_index(node);
         kuryr_ports.retain(|kuryr_port| {
-            let namespace = kuryr_port.metadata.namespace.as_deref().unwrap_or_default();
-            self.caches.has_namespace(namespace) || self.caches.pods.get(&kuryr_port.key()).is_some()
+            self.caches.has_namespace(&kuryr_port.metadata.namespace)
+                || self.caches.pods.get(&kuryr_port.key()).is_some()
         });
         kuryr_ports
     }
@@ -373,10 +385,7 @@ impl<'a> PoolManager<'a> {
     }
 
     fn schedule_status_update(&self, key: &PoolKey) {
-        let mut due = lock(&self.status_updates_due);
-        if due.last() != Some(key) {
-            due.push(key.clone());
-        }
+        lock(&self.status_updates_due).insert(key.clone());
         self.status_update_needed.notify_one();
     }
 
@@ -413,7 +422,7 @@ impl<'a> PoolManager<'a> {
         loop {
             self.status_update_needed.notified().await;
             sleep(STATUS_UPDATE_INTERVAL).await;
-            let due: HashSet<_> = lock(&self.status_updates_due).drain(..).collect();
+            let due = std::mem::take(&mut *lock(&self.status_updates_due));
             for key in due {
                 let Some(pool) = self.caches.pools.get(&key.object()) else { continue };
                 let view = self.view(&pool);

@@ -1,7 +1,7 @@
 //! The calls to Neutron with which a pool's jobs create, adopt and delete ports.
 
+use crate::api::Object;
 use futures::future::try_join_all;
-use kube::Resource;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
@@ -65,7 +65,7 @@ impl PoolManager<'_> {
                 Err(error) if error.is_lasting_refusal() => {
                     self.with_state(key, |state| state.undeletable.insert(port.clone(), Instant::now()));
                     let message = format!("Retired port {port} cannot be deleted. {error} Remove what holds it.");
-                    self.clients.events.warn(pool.object_ref(&()), "PortNotDeleted", message, None);
+                    self.clients.events.warn(pool.reference(), "PortNotDeleted", message, None);
                 }
                 Err(error) => return Err(error.into()),
             }

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use kube::Resource;
+use crate::api::Object;
 use serde_json::json;
 use tokio::time::Instant;
 use tracing::{debug, info};
@@ -73,7 +73,7 @@ impl PoolManager<'_> {
     fn report_error(&self, key: &PoolKey, error: &PortError) {
         self.with_state(key, |state| state.error = Some(error.warning_event()));
         if let Some(pool) = self.caches.pools.get(&key.object()) {
-            self.clients.events.warn(pool.object_ref(&()), error.reason(), error.to_string(), error.request_id());
+            self.clients.events.warn(pool.reference(), error.reason(), error.to_string(), error.request_id());
         }
         self.wake_waiting_pods(key);
         self.schedule_status_update(key);
@@ -105,6 +105,7 @@ impl PoolManager<'_> {
         }
         let has_warming_ports = view.count(PortState::Warming) > 0;
         let has_undeletable_ports = self.with_state(key, |state| {
+            state.shrink();
             if is_at_rest {
                 state.note_success();
                 // Keep showing that ports failed to warm up while their replacements are still being tried.
@@ -151,8 +152,8 @@ impl PoolManager<'_> {
     /// and forgotten otherwise.
     async fn create_or_forget(&self, key: &PoolKey) -> Result<Outcome, PortError> {
         let defaults = self.topology.defaults();
-        let (class, is_awaited, prepare_at) =
-            self.with_state(key, |state| (state.class.clone(), !state.waiting.is_empty(), state.prepare_at));
+        let (class, is_awaited, prepare_at) = self
+            .with_state(key, |state| (state.class.as_deref().cloned(), !state.waiting.is_empty(), state.prepare_at));
         let upcoming = lock(&self.upcoming).get(key).map(|upcoming| upcoming.class.clone());
         let is_requested = is_awaited || upcoming.is_some();
         if let Some(remaining) = prepare_at.and_then(|at| at.checked_duration_since(Instant::now()))

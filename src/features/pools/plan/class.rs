@@ -65,7 +65,8 @@ pub fn empty_pool(name: &str, node: &KuryrNode, network: &PodNetwork, settings: 
             annotations: Some([(CLUSTER_ANNOTATION.into(), cluster.into())].into()),
             finalizers: Some(vec![FINALIZER.into()]),
             ..ObjectMeta::default()
-        },
+        }
+        .into(),
         spec: PoolSpec {
             node_name,
             neutron_host: node.status.host.neutron_host.clone(),

@@ -12,7 +12,7 @@ const FEW_NODES: usize = 4;
 pub fn merge_alike(upcoming: impl Iterator<Item = (Arc<Pod>, usize)>) -> Vec<(Arc<Pod>, usize)> {
     let mut merged = BTreeMap::new();
     for (pod, count) in upcoming.filter(|(pod, _)| !pod.spec.host_network) {
-        let traits = (&pod.metadata.namespace, &pod.metadata.annotations, &pod.spec.named_ports, &pod.spec.node_name);
+        let traits = (pod.namespace(), &*pod.metadata.annotations, &pod.spec.named_ports, &pod.spec.node_name);
         let key = (pod.labels.to_map(), format!("{traits:?}"));
         let (_, total) = merged.entry(key).or_insert((pod, 0usize));
         *total = total.saturating_add(count);

@@ -245,7 +245,7 @@ mod tests {
         let node = Node(vec![slot(1, SlotState::Held("first".into()))], true);
         let both = report(&pool, &[&claiming(&pool, "first", "a"), &claiming(&pool, "second", "a")], &node).unwrap();
         assert_eq!(both.refused, [("second".into(), Claim { port: id("a"), generation: 1 })].into());
-        assert_eq!(both.ports, [(id("a"), 1)].into());
+        assert_eq!(both.ports, [(id("a"), 1)].into_iter().collect());
         assert_eq!(report(&pool, &[], &node), Some(NodeReport::default()));
     }
 

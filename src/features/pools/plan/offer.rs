@@ -11,8 +11,8 @@ use crate::api::pod_options::is_pod_option;
 /// Whether a node can tell the pod's class. It cannot if an annotation needs a grant or a lookup in Neutron. A static
 /// pod is left to the controller too, because its UID in the API changes while it runs.
 pub fn node_can_decide(pod: &Pod, namespace: &Namespace) -> bool {
-    let mut annotations =
-        [&pod.metadata, &namespace.metadata].into_iter().flat_map(|it| it.annotations.iter().flatten());
+    let of_namespace = namespace.metadata.annotations.iter().flatten();
+    let mut annotations = pod.metadata.annotations.iter().chain(of_namespace);
     pod.static_uid().is_none() && !annotations.any(|(key, _)| is_pod_option(key) || key == NETWORKS_ANNOTATION)
 }
 
@@ -59,7 +59,7 @@ mod tests {
 
     #[test]
     fn an_offer_needs_the_same_groups_at_the_same_generations() {
-        let groups = |generation| GroupGenerations::from([("base/n".into(), 0), ("rules/p/s".into(), generation)]);
+        let groups = |generation| GroupGenerations::from_iter([("base/n".into(), 0), ("rules/p/s".into(), generation)]);
         let offer = Offer { groups: groups(2), ..Offer::default() };
         let shop = namespace("a", json!({}));
         let pods = [Some(groups(2)), Some(groups(3)), Some(GroupGenerations::new()), None];

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use kube::Resource;
+use crate::api::Object;
 use reqwest::StatusCode;
 use serde_json::{Value, json};
 
@@ -45,7 +45,7 @@ impl ServiceReconciler<'_> {
             return Ok(true);
         }
         self.with_state(&key, |state| state.floating_ip_inputs = None);
-        let about = service.object_ref(&());
+        let about = service.reference();
         match self.apply_floating_ip(service, desired, port, status).await {
             Ok(None) => {
                 self.with_state(&key, |state| state.floating_ip_inputs = Some(inputs_key));

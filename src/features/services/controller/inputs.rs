@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use kube::Resource;
+use crate::api::Object;
 
 use super::ServiceReconciler;
 use super::proxy::floating_ips;
@@ -123,7 +123,7 @@ impl ServiceReconciler<'_> {
         let used = UsedAddresses { hosts, api_servers, ranges: &cluster.spec.ranges, floating_ips };
         served_addresses(service, &self.settings.grants, &used, &mut notices);
         for (reason, message) in notices.iter() {
-            self.clients.events.warn_once(service.object_ref(&()), reason, message);
+            self.clients.events.warn_once(service.reference(), reason, message);
         }
     }
 }

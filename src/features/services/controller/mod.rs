@@ -23,7 +23,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 
-use kube::Resource;
+use crate::api::Object;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -177,7 +177,7 @@ impl<'a> ServiceReconciler<'a> {
     /// The pod may have chosen a subnet that has since been attached to the router or detached from it.
     pub fn port_changed(&self, port: &KuryrPort) {
         if self.is_enabled() && port.pod_options().class.subnets {
-            self.enqueue_matching(|service| Some(service.namespace()) == port.metadata.namespace.as_deref());
+            self.enqueue_matching(|service| service.namespace() == &*port.metadata.namespace);
         }
         port.pod_options().floating_ip.iter().for_each(|ip| self.floating_ip_changed(ip.address, &port.key()));
     }
@@ -309,7 +309,7 @@ impl<'a> ServiceReconciler<'a> {
         });
         if error.is_stale_read() {
             debug!("Service {key} will be reconciled again. {error}");
-        } else if let Some(about) = service.map(|it| it.object_ref(&())).or(kuryr_lb.map(|it| it.object_ref(&()))) {
+        } else if let Some(about) = service.map(|it| it.reference()).or(kuryr_lb.map(|it| it.reference())) {
             if error.is_outage() {
                 self.rediscover.notify_one();
             }

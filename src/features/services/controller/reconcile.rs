@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use kube::Resource;
+use crate::api::Object;
 use serde_json::json;
 use tokio::time::Instant;
 use tracing::{debug, info};
@@ -82,7 +82,7 @@ impl ServiceReconciler<'_> {
             Fetched::Foreign(other) => return self.handle_address_conflict(service, &other).await,
             Fetched::Pending(balancer) => {
                 self.revoke_public_access(service, &desired, &balancer, kuryr_lb).await?;
-                return Ok(self.poll_while_pending(&key, service.object_ref(&()), &balancer));
+                return Ok(self.poll_while_pending(&key, service.reference(), &balancer));
             }
             Fetched::Unlocked(tree) if self.should_wait_for(&key, &tree) => {
                 self.revoke_public_access(service, &desired, &tree.load_balancer, kuryr_lb).await?;
@@ -195,7 +195,7 @@ impl ServiceReconciler<'_> {
     fn emit_notices(&self, service: &Service, kuryr_lb: Option<&KuryrLoadBalancer>, desired: &DesiredLoadBalancer) {
         let reported = kuryr_lb.map_or(&[][..], |kuryr_lb| &kuryr_lb.status.notices);
         for (reason, message) in desired.notices.iter().filter(|(_, message)| !reported.contains(message)) {
-            self.clients.events.warn_once(service.object_ref(&()), reason, message);
+            self.clients.events.warn_once(service.reference(), reason, message);
         }
     }
 
@@ -300,7 +300,7 @@ impl ServiceReconciler<'_> {
                  it, or give the Service another cluster IP.",
                 other.name
             );
-            self.clients.events.warn(service.object_ref(&()), ADDRESS_SKIPPED, message, None);
+            self.clients.events.warn(service.reference(), ADDRESS_SKIPPED, message, None);
         }
         self.with_state(&key, |state| state.is_invalidated = true);
         Ok(Outcome::RequeueAfter(RECHECK_INTERVAL.min(self.settings.drift_interval)))
@@ -319,7 +319,7 @@ impl ServiceReconciler<'_> {
             Step::Create => info!(%object, "Service {object} gets a load balancer on {:?}", spec.cluster_ips),
             Step::Rebuild(id, cause) => {
                 let message = format!("Load balancer {id} is being deleted and made again, since {cause}.");
-                self.clients.events.warn(service.object_ref(&()), LOAD_BALANCER_REBUILT, message, None);
+                self.clients.events.warn(service.reference(), LOAD_BALANCER_REBUILT, message, None);
             }
             _ => {}
         }

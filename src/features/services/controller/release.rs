@@ -1,6 +1,6 @@
 //! Deletes a Service's floating IP and load balancer, and only then its KuryrLoadBalancer.
 
-use kube::Resource;
+use crate::api::Object;
 use tracing::{info, warn};
 
 use super::ServiceReconciler;
@@ -46,7 +46,7 @@ impl ServiceReconciler<'_> {
                 return self.remove_kuryr_lb(kuryr_lb, existing.as_ref()).await;
             }
             Fetched::Pending(balancer) => {
-                return Ok(self.poll_while_pending(&object, kuryr_lb.object_ref(&()), &balancer));
+                return Ok(self.poll_while_pending(&object, kuryr_lb.reference(), &balancer));
             }
             // Wait, or the provider's queued work would recreate parts of what it has just deleted.
             Fetched::Unlocked(tree) if self.should_wait_for(&object, &tree) => {

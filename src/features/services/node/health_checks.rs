@@ -6,12 +6,12 @@ use std::convert::Infallible;
 use std::io;
 use std::time::Duration;
 
+use crate::api::Object;
 use axum::Router;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use futures::future::select_all;
 use futures::{FutureExt, StreamExt, stream};
-use kube::Resource;
 use serde_json::json;
 use tokio::net::TcpListener;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -106,6 +106,6 @@ impl ServiceAgent {
         let node = &self.context.settings.node_name.value;
         let message =
             format!("Node {node} cannot listen on healthCheckNodePort {port}: {error}. Stop what uses that port.");
-        self.context.events.warn(service.object_ref(&()), "HealthCheckPortInUse", message, None);
+        self.context.events.warn(service.reference(), "HealthCheckPortInUse", message, None);
     }
 }

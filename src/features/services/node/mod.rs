@@ -22,9 +22,9 @@ use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use crate::api::Object;
 use futures::StreamExt;
 use jiff::Timestamp;
-use kube::Resource;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout_at};
 
@@ -221,7 +221,7 @@ impl ServiceAgent {
 
     fn warn_of_refusal(&self, key: &ObjectKey) {
         if let Some(service) = self.caches.services.get(key) {
-            self.context.events.warn(service.object_ref(&()), "ServiceTableFull", self.refusal(), None);
+            self.context.events.warn(service.reference(), "ServiceTableFull", self.refusal(), None);
         }
     }
 

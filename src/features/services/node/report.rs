@@ -2,8 +2,8 @@
 
 use std::convert::Infallible;
 
+use crate::api::Object;
 use futures::{StreamExt, stream};
-use kube::Resource;
 use serde_json::json;
 use tracing::debug;
 
@@ -31,7 +31,7 @@ impl ServiceAgent {
                 report.load_balancers &= self.forwarding_error.borrow().is_none();
                 report.error = report.error.or(self.forwarding_error.borrow().clone());
                 if let Some(error) = &report.error {
-                    context.events.warn(node.object_ref(&()), "ServicesNotServed", error.clone(), None);
+                    context.events.warn(node.reference(), "ServicesNotServed", error.clone(), None);
                 }
                 if node.status.services.as_ref() != Some(&report)
                     && let Err(error) =

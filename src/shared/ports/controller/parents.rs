@@ -6,8 +6,8 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use crate::api::Object;
 use futures::{StreamExt, stream};
-use kube::Resource;
 use kube::api::Patch;
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
@@ -130,7 +130,7 @@ impl PortBinder<'_> {
         let name = kuryr_node.name();
         let Some(node) = self.caches.node(name) else { return Ok(()) };
         let emit_event = |error: &PortError| {
-            self.clients.events.warn(kuryr_node.object_ref(&()), error.reason(), error.to_string(), error.request_id());
+            self.clients.events.warn(kuryr_node.reference(), error.reason(), error.to_string(), error.request_id());
         };
         let wanted = match self.driver_of(name).inspect_err(emit_event)? {
             Driver::NeutronVif => None,

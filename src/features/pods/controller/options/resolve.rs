@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kube::Resource;
+use crate::api::Object;
 use reqwest::StatusCode;
 
 use super::PodOptions;
@@ -214,7 +214,7 @@ impl PodOptions<'_> {
                 Ok(policy) => attributes.qos_policy = Some(policy),
                 Err(why) => {
                     let message = format!("The pod's bandwidth annotations have no effect: {why}.");
-                    self.clients.events.warn(pod.object_ref(&()), BANDWIDTH_NOT_LIMITED, message, None);
+                    self.clients.events.warn(pod.reference(), BANDWIDTH_NOT_LIMITED, message, None);
                 }
             }
         }

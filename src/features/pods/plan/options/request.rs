@@ -3,8 +3,6 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 
-use kube::api::ObjectMeta;
-
 use super::OptionError;
 use crate::api::namespace::Namespace;
 use crate::api::neutron::MAX_NAME_LENGTH;
@@ -69,8 +67,8 @@ type Annotations<'a> = BTreeMap<&'a str, &'a str>;
 
 /// Merges the pod's annotations over its namespace's defaults, and parses the result.
 pub fn parse_request(pod: &Pod, namespace: &Namespace) -> Result<Request, OptionError> {
-    let own = options_in(&pod.metadata)?;
-    let mut all = options_in(&namespace.metadata)?;
+    let own = options_in(pod.metadata.annotations.iter())?;
+    let mut all = options_in(namespace.metadata.annotations.iter().flatten())?;
     if let Some(key) = [INGRESS_BANDWIDTH, EGRESS_BANDWIDTH].into_iter().find(|key| own.get(key) == Some(&"")) {
         return Err(OptionError::invalid(
             key,
@@ -104,8 +102,8 @@ pub fn parse_request(pod: &Pod, namespace: &Namespace) -> Result<Request, Option
     })
 }
 
-fn options_in(metadata: &ObjectMeta) -> Result<Annotations<'_>, OptionError> {
-    let all = metadata.annotations.iter().flatten().filter(|(key, _)| is_pod_option(key));
+fn options_in<'a>(annotations: impl Iterator<Item = (&'a String, &'a String)>) -> Result<Annotations<'a>, OptionError> {
+    let all = annotations.filter(|(key, _)| is_pod_option(key));
     let all = Annotations::from_iter(all.map(|(key, value)| (key.as_str(), value.trim())));
     let Some(unknown) = all.keys().find(|key| !KEYS.contains(key)) else { return Ok(all) };
     let known = KEYS.into_iter().filter_map(|key| Some((key.strip_prefix(PREFIX)?, key)));

@@ -168,7 +168,7 @@ impl World {
     fn new(seed: u64, without: Option<Safeguard>) -> Self {
         let pool = |index: usize| {
             let mut pool = pool_of(&[]);
-            pool.metadata.name = Some(index.to_string());
+            pool.metadata.name = index.to_string().into();
             pool.spec.network = Some(network());
             Rc::new(pool)
         };
