@@ -74,7 +74,8 @@ impl NodeContext {
         self.nodes.get(&self.node_key())
     }
 
-    /// Returns the KuryrPort that names the attachment's port. A pod whose port the daemon has chosen has none at first.
+    /// Returns the KuryrPort that names the attachment's port. A pod whose port the daemon has chosen has none at
+    /// first.
     pub fn kuryr_port_of(&self, attachment: &Attachment) -> Option<Arc<KuryrPort>> {
         self.ports.get(&attachment.pod).filter(|it| it.ports().any(|port| port == attachment.wiring.port))
     }

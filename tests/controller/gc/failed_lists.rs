@@ -39,9 +39,10 @@ fn an_empty_or_failed_list_of_services_deletes_nothing_and_a_pass_deletes_at_mos
     let mark = world.mark();
     world.until("the orphans to go", || world.pod_ports().is_empty());
 
-    // A pass lists the Services once, before it deletes anything.
+    // A pass lists the load balancers once, before it deletes anything. The lists of Services do not tell the passes
+    // apart, because the watch that has failed makes one too, at a random time.
     let requests = world.requests_since(mark, "");
-    let passes = requests.split(|request| request.matches(LIST));
+    let passes = requests.split(|request| request.matches("octavia GET"));
     let deletions = passes.map(|pass| pass.iter().filter(|request| request.matches("neutron DELETE")).count());
     assert_eq!(Vec::from_iter(deletions.filter(|count| *count > 0)), [2, 2, 1]);
 }

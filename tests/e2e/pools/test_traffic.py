@@ -25,10 +25,11 @@ def test_pods_carry_traffic_on_ports_that_were_plugged_before_them_and_give_them
 def test_a_pod_starts_under_its_policies_while_the_controller_and_openstack_are_down(pods):
     def guard(port):
         rule = {
-            "from": [policies.labelled(role="friend")],
+            "from": [{"podSelector": policies.labelled(role="friend")}],
             "ports": [{"port": port}, {"port": port, "protocol": "UDP"}],
         }
-        policies.apply(policies.document(pods.namespace, "guard", {**policies.labelled(role="db"), "ingress": [rule]}))
+        spec = {"podSelector": policies.labelled(role="db"), "ingress": [rule]}
+        policies.apply(policies.document(pods.namespace, "guard", spec))
 
     def start(name, role, node):
         policies.start_server(pods, name, node, role=role)

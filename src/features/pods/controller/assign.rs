@@ -16,8 +16,8 @@ use crate::features::pools::controller::PoolKey;
 use crate::framework::queue::Outcome;
 
 impl PodReconciler<'_> {
-    /// Writes the port that the node has given the pod into the pod's KuryrPort. If the controller has got the pod other
-    /// ports at the same time, it gives those up first.
+    /// Writes the port that the node has given the pod into the pod's KuryrPort. If the controller has got the pod
+    /// other ports at the same time, it gives those up first.
     pub(super) async fn record_choice(
         &self,
         pod: &Pod,

@@ -73,8 +73,8 @@ impl PolicyReconciler<'_> {
     }
 
     pub(super) async fn run_temporary_filters(&self) -> Infallible {
-        // A filter must admit a new peer before that pod has started, and its pool or its KuryrPort is the first to have
-        // its address.
+        // A filter must admit a new peer before that pod has started, and its pool or its KuryrPort is the first to
+        // have its address.
         let addresses = stream::select(self.caches.pools.changes(), self.caches.kuryr_ports.changes());
         let mut changes = stream::select(self.caches.pods.changes(), addresses).boxed();
         let mut tracked = Tracked::new();

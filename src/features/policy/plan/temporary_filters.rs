@@ -1,7 +1,7 @@
 //! Plans the filter with which a node restricts a running pod at once, while Neutron may need seconds to do the same.
 //!
-//! The filter has the rules that are planned for the pod's groups, with each peer group replaced by its pods' addresses.
-//! It never refuses what those rules allow, so where it cannot be exact it allows more.
+//! The filter has the rules that are planned for the pod's groups, with each peer group replaced by its pods'
+//! addresses. It never refuses what those rules allow, so where it cannot be exact it allows more.
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;

@@ -46,7 +46,8 @@ impl PoolManager<'_> {
         Some(Offer { namespace_uid, projects, groups, ignores_policies: !self.policies.are_enforced() })
     }
 
-    /// Whether a pool of this class should have no offer yet, so that the first calls of its pods find their peers ready.
+    /// Whether a pool of this class should have no offer yet, so that the first calls of its pods find their peers
+    /// ready.
     pub(super) fn is_too_early_for_offer(&self, class: &PodNetwork) -> bool {
         self.policies.are_running_pods_behind(&class.security_groups)
     }
@@ -103,7 +104,8 @@ impl PoolManager<'_> {
             Some((pool, claim))
         };
         match self.caches.pools.by_index(&pod.spec.node_name).into_iter().find_map(with_claim) {
-            // A cached claim may be older than the KuryrPort, so the API server must confirm it before a port is undone.
+            // A cached claim may be older than the KuryrPort, so the API server must confirm it before a port is
+            // undone.
             Some((pool, _)) if kuryr_port.is_some_and(|it| it.ports().next().is_some()) => {
                 Ok(self.clients.kubernetes.get(&pool.key()).await?.map(Arc::new).and_then(with_claim))
             }

@@ -71,7 +71,8 @@ impl<'a> PoolView<'a> {
         outdated.map(|(id, port)| port.amended(id, |port| port.member = !port.member)).collect()
     }
 
-    /// Counts a port as in use for each pod that would find one, given the pods' namespaces. Returns how many would not.
+    /// Counts a port as in use for each pod that would find one, given the pods' namespaces. Returns how many would
+    /// not.
     pub fn set_aside<'n>(&mut self, namespaces: impl Iterator<Item = &'n str>) -> usize {
         let mut set_aside = |namespace| self.pick(namespace).map(|(id, _)| self.claimed.insert(id.clone()));
         namespaces.filter(|namespace| set_aside(namespace).is_none()).count()

@@ -50,7 +50,8 @@ impl ServiceAgent {
             self.context.ports.wait_until_synced().await;
         }
         let Some(mut clients) = Clients::open(&self.context.mounts()) else { return Ok(()) };
-        // This is read before the attachments, so that a pod which is added meanwhile is not taken for one that is gone.
+        // This is read before the attachments, so that a pod which is added meanwhile is not taken for one that is
+        // gone.
         let before = clients.all();
         let mut present = HashSet::from([clients.add_host()?]);
         let mut cookies = Cookies::new();

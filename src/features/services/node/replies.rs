@@ -66,8 +66,8 @@ fn addresses(attachment: &Attachment) -> impl Iterator<Item = IpAddr> {
     attachment.wiring.addresses.iter().map(|it| it.address.addr())
 }
 
-/// A pod with a network stack of its own would ignore the rule, and security groups that a pod has chosen may admit only
-/// the node.
+/// A pod with a network stack of its own would ignore the rule, and security groups that a pod has chosen may admit
+/// only the node.
 fn can_prepare(context: &NodeContext, attachment: &Attachment) -> bool {
     let (bypass, has_usual_groups) = match context.kuryr_port_of(attachment) {
         Some(kuryr_port) => (kuryr_port.spec.hook_bypass, kuryr_port.pod_options().class.groups.is_none()),
