@@ -28,7 +28,8 @@ def test_two_nodes_absorb_a_burst_and_get_ports_ready_for_a_deployment_under_a_n
         # The quota keeps the Deployment from creating its pods, which stay upcoming.
         pods.kubectl("create quota none --hard pods=0")
         until(lambda: pods.get("none", "quota").get("status", {}).get("hard"), "the quota to be in force")
-        policies.apply(policies.document(pods.namespace, "db", {**policies.labelled(role="db"), "ingress": [{}]}))
+        guard = {"podSelector": policies.labelled(role="db"), "ingress": [{}]}
+        policies.apply(policies.document(pods.namespace, "db", guard))
         labels = {"role": "db"}
         pod = {"metadata": {"labels": labels}, "spec": template(node=None)}
         pods.apply("apps/v1", "Deployment", "db", {"replicas": 4, "selector": {"matchLabels": labels}, "template": pod})
