@@ -101,6 +101,7 @@ pub struct CompactMeta {
 #[derive(Clone, Debug, Default, PartialEq)]
 struct Uncommon {
     deletion_timestamp: Option<Time>,
+    generation: Option<i64>,
     labels: Option<BTreeMap<String, String>>,
     owner_references: Option<Vec<OwnerReference>>,
 }
@@ -127,7 +128,7 @@ impl CompactMeta {
 
 impl From<ObjectMeta> for CompactMeta {
     fn from(whole: ObjectMeta) -> Self {
-        let ObjectMeta { deletion_timestamp, labels, owner_references, .. } = whole;
+        let ObjectMeta { deletion_timestamp, generation, labels, owner_references, .. } = whole;
         Self {
             namespace: whole.namespace.unwrap_or_default().into(),
             name: whole.name.unwrap_or_default().into(),
@@ -136,7 +137,7 @@ impl From<ObjectMeta> for CompactMeta {
             creation_timestamp: whole.creation_timestamp,
             finalizers: whole.finalizers.unwrap_or_default().into(),
             annotations: whole.annotations.unwrap_or_default().into(),
-            uncommon: Uncommon { deletion_timestamp, labels, owner_references }.boxed(),
+            uncommon: Uncommon { deletion_timestamp, generation, labels, owner_references }.boxed(),
         }
     }
 }
@@ -144,7 +145,8 @@ impl From<ObjectMeta> for CompactMeta {
 impl From<CompactMeta> for ObjectMeta {
     fn from(compact: CompactMeta) -> Self {
         let text = |text: &str| (!text.is_empty()).then(|| text.to_owned());
-        let Uncommon { deletion_timestamp, labels, owner_references } = *compact.uncommon.unwrap_or_default();
+        let Uncommon { deletion_timestamp, generation, labels, owner_references } =
+            *compact.uncommon.unwrap_or_default();
         Self {
             namespace: text(&compact.namespace),
             name: text(&compact.name),
@@ -154,6 +156,7 @@ impl From<CompactMeta> for ObjectMeta {
             finalizers: Some(Vec::clone(&compact.finalizers)).filter(|all| !all.is_empty()),
             annotations: Some(BTreeMap::clone(&compact.annotations)).filter(|all| !all.is_empty()),
             deletion_timestamp,
+            generation,
             labels,
             owner_references,
             ..Self::default()
@@ -173,13 +176,16 @@ mod tests {
         let mut stored = json!({
             "namespace": "shop", "name": "web", "uid": "u", "resourceVersion": "7", "finalizers": ["f"],
             "creationTimestamp": "2026-01-01T00:00:00Z", "deletionTimestamp": "2026-01-02T00:00:00Z",
-            "annotations": {"a": "b"}, "labels": {"c": "d"},
+            "annotations": {"a": "b"}, "labels": {"c": "d"}, "generation": 2,
             "ownerReferences": [{"apiVersion": "v1", "kind": "Pod", "name": "web", "uid": "o"}],
         });
         let mut compact: CompactMeta = from(stored.clone());
         assert_eq!(json!(compact), stored);
         compact.trim();
-        stored.as_object_mut().unwrap().retain(|field, _| field != "labels" && field != "ownerReferences");
+        stored
+            .as_object_mut()
+            .unwrap()
+            .retain(|field, _| !["generation", "labels", "ownerReferences"].contains(&&**field));
         assert_eq!(json!(compact), stored);
         assert_eq!(json!(CompactMeta::default()), json!({}));
     }

@@ -7,9 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep_until, timeout_at};
 use tracing::debug;
 
+use super::plan::class::is_for_node;
 use super::plan::node::{NodeState, Task, accepts_claim, choose_port, held_ports, lost_slots, next_report, next_task};
 use super::plan::offer::is_offered;
 use crate::api::Id;
@@ -29,6 +30,9 @@ use crate::shared::node::NodeContext;
 /// Changes come in bursts. Waiting this long merges a burst into one pass, and lets a CNI ADD that has just begun go
 /// first.
 const DEBOUNCE_INTERVAL: Duration = Duration::from_millis(100);
+/// No pod waits for the report of its claim, and each write of a pool costs the API server as much as several of a pod.
+/// So claims are collected for this long, which is about the time that the runtime needs to start their containers.
+const CLAIM_DELAY: Duration = Duration::from_millis(300);
 /// ovs-vswitchd handles many new ports as quickly as one, so ports are plugged concurrently.
 const MAX_CONCURRENT_PORTS: usize = 10;
 /// No watch reports that somebody has deleted a link, so all ports are also checked this often.
@@ -47,17 +51,30 @@ impl PoolAgent<'_> {
         tokio::join!(self.context.pools.wait_until_synced(), self.context.ports.wait_until_synced());
         let watched = stream::select(self.context.pools.changes(), self.context.ports.changes());
         let mut changes = stream::select(watched, self.context.ovsdb.changes()).boxed();
+        let mut policy_changes = self.context.policies.changes().boxed();
         let mut backoff = Backoff::default();
+        let mut claims_due = None;
         loop {
+            let latest = claims_due.unwrap_or(Instant::now() + RESYNC_INTERVAL);
             tokio::select! {
-                _ = timeout(RESYNC_INTERVAL, changes.next()) => {}
+                _ = timeout_at(latest, changes.next()) => {}
                 () = self.context.link_freed.notified() => {}
+                // The controller can apply a new policy only to the pods whose ports it knows.
+                _ = policy_changes.next(), if claims_due.is_some() => claims_due = Some(Instant::now()),
             }
             if !self.has_new_ports() {
-                sleep(DEBOUNCE_INTERVAL).await;
+                let debounced = Instant::now() + DEBOUNCE_INTERVAL;
+                sleep_until(claims_due.map_or(debounced, |due| due.min(debounced))).await;
             }
             let plugged =
                 self.reconcile_ports().await.map_err(|error| format!("A pooled port is not plugged. {error}."));
+            if plugged.is_ok()
+                && self.has_only_claims_to_report()
+                && Instant::now() < *claims_due.get_or_insert(Instant::now() + CLAIM_DELAY)
+            {
+                continue;
+            }
+            claims_due = None;
             let outcome = plugged.and(self.update_pool_statuses().await.map_err(|error| error.to_string()));
             health.note("Keeping ports warm", outcome.as_ref().err());
             if outcome.is_ok() {
@@ -154,6 +171,14 @@ impl PoolAgent<'_> {
         outcome
     }
 
+    fn has_only_claims_to_report(&self) -> bool {
+        let has_only_claims = |pool: &Arc<KuryrPortPool>| {
+            let (next, stored) = (self.next_report(pool)?, &pool.status.report);
+            Some(next.ports == stored.ports && next.refused == stored.refused)
+        };
+        self.own_pools().iter().filter_map(has_only_claims).reduce(|all, next| all && next).unwrap_or_default()
+    }
+
     fn next_report(&self, pool: &KuryrPortPool) -> Option<NodeReport> {
         let state = self.state().of(pool)?;
         let (pools, kuryr_ports) = (self.own_pools(), self.context.ports.all());
@@ -196,13 +221,15 @@ impl PoolAgent<'_> {
         namespace: &Namespace,
         groups: Option<&GroupGenerations>,
     ) -> Result<Option<KuryrPort>, Error> {
+        let Some(node) = self.context.own_node() else { return Ok(None) };
         let named: HashSet<_> = self.context.ports.all().iter().flat_map(|kuryr_port| kuryr_port.ports()).collect();
         // Whoever holds a link's lock may be about to overwrite its slot.
         let is_taken = |port: &Id| named.contains(port) || self.context.link_locks.is_locked(&port.tap_name());
         let from_pool = |pool: &Arc<KuryrPortPool>| {
             pool.spec.offer.as_ref().filter(|offer| !pool.is_terminating() && is_offered(offer, namespace, groups))?;
+            let class = pool.spec.network.as_ref().filter(|_| is_for_node(pool, &node))?;
             let claim = choose_port(pool, namespace.name(), &self.state().of(pool)?, is_taken)?;
-            Some((KuryrPort::for_pod(pod).with_pooled_port(pool, pool.spec.network.as_ref()?, &claim)?, claim))
+            Some((KuryrPort::for_pod(pod).with_pooled_port(pool, class, &claim)?, claim))
         };
         let Some((kuryr_port, claim)) = self.own_pools().iter().find_map(from_pool) else { return Ok(None) };
         self.context.slots.write(&Slot::held(&claim, pod.uid(), pod.key()))?;

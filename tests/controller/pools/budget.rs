@@ -32,6 +32,36 @@ fn two_nodes_start_a_hundred_pods_in_a_row_without_a_call_to_neutron_and_refill_
     world.until("the pool to be full again", || world.pod_ports().len() == 320);
 }
 
+/// A world whose pods have a /24 with `free` addresses left, in a cloud that does not say how many those are.
+fn world_with_unknown_room(free: u8) -> World {
+    let world = World::new(&[PODS_ONLY, BUDGET, "[neutron_defaults]\npod_subnet = small"]);
+    let network = world.cloud.create("networks", json!({"name": "small"}));
+    let subnet = json!({
+        "name": "small", "network_id": network.id(), "ip_version": 4, "enable_dhcp": false,
+        "cidr": "10.7.0.0/24", "allocation_pools": [{"start": "10.7.0.2", "end": format!("10.7.0.{}", free + 1)}],
+    });
+    world.cloud.create("subnets", subnet);
+    world.inject("neutron GET /v2.0/network-ip-availabilities", Fault::Status(403));
+    world.started()
+}
+
+#[test]
+fn idle_ports_take_little_of_a_small_subnet_whose_use_is_unknown() {
+    let world = world_with_unknown_room(250);
+    world.sleep(120);
+    assert_eq!(world.pod_ports().len(), 20);
+}
+
+#[test]
+fn pools_that_have_run_into_an_unknown_limit_give_way_and_come_to_rest() {
+    let world = world_with_unknown_room(14);
+    world.sleep(600);
+    let mark = world.mark();
+    world.sleep(600);
+    assert!(world.requests_since(mark, CREATE_PORTS).is_empty());
+    assert!((2..=8).contains(&world.pod_ports().len()), "{}", world.pod_ports().len());
+}
+
 #[test]
 fn a_waiting_pod_gets_its_port_while_a_refill_of_its_pool_hangs() {
     let world = World::new(&[PODS_ONLY, BUDGET]);

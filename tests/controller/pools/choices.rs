@@ -106,6 +106,25 @@ fn the_port_of_a_pod_that_came_and_went_without_the_controller_goes_back_to_its_
 }
 
 #[test]
+fn a_new_policy_reaches_a_pod_that_started_and_began_to_shut_down_without_the_controller() {
+    let world = World::start(&[SMALL_POOLS]);
+    world.await_full_pools(2);
+    let shop = world.namespace("shop");
+    world.controller().crash();
+    shop.pod("web").label("app", "web").start();
+    world.node("node1").stop_kubelet();
+    world.kube.delete("pods", "shop/web");
+    assert!(shop.get("pods", "web").is_terminating());
+
+    world.controller().restart();
+    shop.policy("web").spec(admitting(80)).create();
+    let open = json!([world.cloud.ids().pod_security_group]);
+    world.until("the pod to be isolated", || port_of(&shop, "web")["security_groups"] != open);
+    world.node("node1").start_kubelet();
+    assert_everything_can_be_removed(&world);
+}
+
+#[test]
 fn a_port_that_the_controller_picked_too_late_gives_way_to_the_one_that_the_pod_runs_on() {
     let world = world_with_full_pools(&[]);
     let shop = world.namespace("shop");

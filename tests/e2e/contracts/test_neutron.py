@@ -208,6 +208,11 @@ def test_a_group_has_template_rules_takes_rules_in_bulk_and_goes_with_those_that
     assert all(rule | request == rule for rule, request in zip(made, asked, strict=True))
     again = {"security_group_rules": [ingress | {"protocol": "udp"}, asked[0]]}
     assert neutron.refusal("security-group-rules", "POST", again) == (409, "SecurityGroupRuleExists")
+    assert neutron.refusal("security-group-rules", "POST", {"security_group_rule": asked[0]})[0] == 409
+    udp = ingress | {"protocol": "udp"}
+    single = neutron.call("security-group-rules", "POST", {"security_group_rule": udp})["security_group_rule"]
+    assert single | udp == single
+    neutron.call(f"security-group-rules/{single['id']}", "DELETE")
     assert rules() == sorted(rule["id"] for rule in made)
     assert rules() == neutron.listed("security-group-rules", f"security_group_id={own['id']}")
 

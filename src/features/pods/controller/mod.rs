@@ -42,7 +42,7 @@ use self::options::PodOptions;
 use self::pod_ports::PodPorts;
 use self::security_groups::PodSecurityGroups;
 use self::waiting::PendingPods;
-use super::plan::steps::{Step, missing_annotations, next_step};
+use super::plan::steps::{Step, can_record_choice, missing_annotations, next_step};
 use crate::api::event::NOT_HONOURED;
 use crate::api::kuryr_node::KuryrNode;
 use crate::api::kuryr_port::KuryrPort;
@@ -193,7 +193,7 @@ impl<'a> PodReconciler<'a> {
         self.pending_pods.update(&key, &step);
         // These run concurrently, so that a Neutron that hangs does not delay the update of the pod's metadata.
         let (step_result, update_result) =
-            tokio::join!(self.execute_step(&key, step), self.update_pod(pod, kuryr_port));
+            tokio::join!(self.execute_step(&key, step, pod, kuryr_port), self.update_pod(pod, kuryr_port));
         let update_result = update_result.and(self.update_hook_bypass(&key).await);
         match step_result.and_then(|outcome| update_result.map(|()| outcome)) {
             Ok(outcome) => outcome,
@@ -204,8 +204,14 @@ impl<'a> PodReconciler<'a> {
         }
     }
 
-    async fn execute_step(&self, key: &ObjectKey, step: Step<'_>) -> Result<Outcome, PodError> {
-        if let Some((pod, kuryr_port)) = step.live_pod()
+    async fn execute_step(
+        &self,
+        key: &ObjectKey,
+        step: Step<'_>,
+        pod: Option<&Pod>,
+        kuryr_port: Option<&KuryrPort>,
+    ) -> Result<Outcome, PodError> {
+        if let Some(pod) = pod.filter(|pod| can_record_choice(pod, kuryr_port))
             && let Some((pool, claim)) = self.pools.unrecorded_claim(pod, kuryr_port).await?
         {
             return self.record_choice(pod, kuryr_port, &pool, &claim).await;

@@ -31,16 +31,6 @@ pub enum Step<'a> {
 }
 
 impl<'a> Step<'a> {
-    /// Returns the pod and its own KuryrPort, if the pod needs a port and is not shutting down.
-    pub fn live_pod(&self) -> Option<(&'a Pod, Option<&'a KuryrPort>)> {
-        let with_kuryr_port = match *self {
-            Self::CreateKuryrPort(pod) => return Some((pod, None)),
-            Self::AssignPorts(pod, kuryr_port) => Some((pod, kuryr_port)),
-            _ => self.pod_with_port(),
-        };
-        with_kuryr_port.filter(|(pod, _)| !pod.is_terminating()).map(|(pod, kuryr_port)| (pod, Some(kuryr_port)))
-    }
-
     /// Returns the pod and its KuryrPort, if the pod has a port and keeps it.
     pub fn pod_with_port(&self) -> Option<(&'a Pod, &'a KuryrPort)> {
         match *self {
@@ -50,6 +40,13 @@ impl<'a> Step<'a> {
             _ => None,
         }
     }
+}
+
+/// Whether a port that the pod's node has given it can be written into this KuryrPort. That includes a pod which is
+/// shutting down, because new policies must reach it until it has ended.
+pub fn can_record_choice(pod: &Pod, kuryr_port: Option<&KuryrPort>) -> bool {
+    let is_usable = |it: &KuryrPort| it.is_for(pod) && it.unusable_reason().is_none() && it.primary_vif().is_ok();
+    pod.needs_port() && kuryr_port.is_none_or(is_usable)
 }
 
 /// Deleting a KuryrPort does not release its ports, because a pod that is running or shutting down must keep its

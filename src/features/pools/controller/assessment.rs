@@ -125,7 +125,8 @@ impl PoolManager<'_> {
         let now = Instant::now();
         let in_use = view.count(PortState::InUse);
         let keeps_spares = is_serving && !self.caches.node(&key.node).is_some_and(|node| node.is_unschedulable());
-        let allowance = self.update_load(view.pool, role, Load { in_use, waiting, keeps_spares });
+        let is_failing = self.with_state(key, |state| state.error.is_some());
+        let allowance = self.update_load(view.pool, role, Load { in_use, waiting, is_failing, keeps_spares });
         let request = view.pool.spec.request.as_ref().filter(|request| request.until > clock::now());
         let upcoming = lock(&self.upcoming).get(key).map_or(0, |upcoming| upcoming.pods);
         self.with_state(key, |state| {

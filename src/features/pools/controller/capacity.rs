@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::debug;
 
 use super::{PoolKey, PoolManager};
@@ -14,12 +14,14 @@ use crate::api::kuryr_port_pool::KuryrPortPool;
 use crate::api::pod_network::PodNetwork;
 use crate::clients::openstack::Error;
 use crate::features::pools::plan::sizing::{
-    Role, USUAL_PER_NODE, capacity, cluster_budget, room_in, share, within_pod_limit,
+    Role, USUAL_PER_NODE, capacity, cluster_budget, room_in, share, within_estimate, within_pod_limit,
 };
 use crate::runtime::lock;
 
 const MEASURE_INTERVAL: Duration = Duration::from_secs(60);
 const MIN_MEASURE_INTERVAL: Duration = Duration::from_secs(3);
+/// A limit that Neutron shows only by refusing a port is believed for this long.
+const REFUSAL_LIFETIME: Duration = Duration::from_secs(1800);
 /// A pool that holds this many idle ports does so by its budget, which takes at most half of the room. While a share
 /// stays at least this large, a change to it does not requeue the pools.
 const LARGE_SHARE: usize = 64;
@@ -34,7 +36,24 @@ pub struct Load {
     pub in_use: usize,
     /// The number of pods for which the pool has no port.
     pub waiting: usize,
+    /// Whether the pool cannot get ports at the moment, so that other pools gain nothing by waiting for it.
+    pub is_failing: bool,
     pub keeps_spares: bool,
+}
+
+impl Load {
+    fn served_soon(&self) -> usize {
+        if self.is_failing { 0 } else { self.waiting }
+    }
+}
+
+/// Neutron has had no room for more ports in the default project or network.
+#[derive(Clone, Copy)]
+struct Refusal {
+    /// The most ports that all pools together could have.
+    limit: usize,
+    is_by_quota: bool,
+    at: Instant,
 }
 
 /// How many idle ports one pool may have.
@@ -52,6 +71,7 @@ pub struct Capacities {
     is_measured: bool,
     /// The capacity of the default project and network. Every pool counts against it, and the nodes share it.
     cluster: SharedCapacity,
+    refusal: Option<Refusal>,
     /// Each of these is shared by the pools in its scope.
     scopes: HashMap<Scope, SharedCapacity>,
     /// What each default pool gets of the budget that the other pools leave.
@@ -61,11 +81,14 @@ pub struct Capacities {
 #[derive(Default)]
 struct SharedCapacity {
     capacity: Option<usize>,
+    /// Whether the capacity leaves out the addresses that VMs have, because Neutron does not say how many those are.
+    is_estimate: bool,
     /// For each pool, its load and the idle ports that it takes from the budget before the default pools get theirs.
-    /// The next three fields are running totals, because every pass needs them.
+    /// The next four fields are running totals, because every pass needs them.
     loads: HashMap<PoolKey, (Load, usize)>,
     pods: usize,
     waiting: usize,
+    served_soon: usize,
     taken: usize,
     share: Option<usize>,
 }
@@ -79,11 +102,18 @@ impl SharedCapacity {
         let ((old, took), (new, takes)) = (old.unwrap_or_default(), load.unwrap_or_default());
         self.pods = self.pods + new.in_use + new.waiting - old.in_use - old.waiting;
         self.waiting = self.waiting + new.waiting - old.waiting;
+        self.served_soon = self.served_soon + new.served_soon() - old.served_soon();
         self.taken = self.taken + takes - took;
     }
 
     fn budget(&self, nodes: usize) -> usize {
-        cluster_budget(nodes, self.capacity.map(|capacity| capacity.saturating_sub(self.pods)))
+        let room = self.capacity.map(|capacity| capacity.saturating_sub(self.pods));
+        let budget = cluster_budget(nodes, room);
+        room.filter(|_| self.is_estimate).map_or(budget, |room| within_estimate(budget, nodes, room))
+    }
+
+    fn has_budget_to_spare(&self, nodes: usize) -> bool {
+        self.budget(nodes) > nodes * USUAL_PER_NODE
     }
 
     fn lower_to(&mut self, at_most: usize) {
@@ -107,7 +137,10 @@ impl PoolManager<'_> {
         let special = self.caches.pools.by_index(&key.node).len().saturating_sub(has_default.into());
         let nodes = self.caches.kuryr_nodes.count().max(1);
         let mut capacities = lock(&self.capacities);
-        let special_budget = role.part_of(capacities.cluster.budget(nodes) / nodes, special, has_default);
+        // With a network for each namespace, a large cluster has many pools, and each keeps only one idle port.
+        let is_shared_out = has_default || capacities.cluster.has_budget_to_spare(nodes);
+        let node_budget = if is_shared_out { capacities.cluster.budget(nodes) / nodes } else { 0 };
+        let special_budget = role.part_of(node_budget, special, has_default);
         let takes =
             if role != Role::Default && load.keeps_spares { role.at_rest(settings, special_budget).0 } else { 0 };
         capacities.cluster.set_load(&key, Some((load, takes)));
@@ -139,13 +172,13 @@ impl PoolManager<'_> {
     }
 
     pub(super) fn does_any_pod_wait(&self) -> bool {
-        lock(&self.capacities).cluster.waiting > 0
+        lock(&self.capacities).cluster.served_soon > 0
     }
 
     /// Whether the cluster is so small that its budget is more than its nodes usually have.
     pub(super) fn has_budget_to_spare(&self) -> bool {
         let nodes = self.caches.kuryr_nodes.count();
-        self.pool_settings().min.is_none() && lock(&self.capacities).cluster.budget(nodes) > nodes * USUAL_PER_NODE
+        self.pool_settings().min.is_none() && lock(&self.capacities).cluster.has_budget_to_spare(nodes)
     }
 
     pub(super) fn remove_load(&self, key: &PoolKey) {
@@ -197,6 +230,7 @@ impl PoolManager<'_> {
                 self.update_share(shared, shared.loads.len());
             }
             None => {
+                capacities.refusal = Some(Refusal { limit: at_most, is_by_quota: is_quota_error, at: Instant::now() });
                 capacities.cluster.lower_to(at_most);
                 self.update_node_share(&mut capacities);
                 self.remeasure.notify_one();
@@ -244,25 +278,39 @@ impl PoolManager<'_> {
             }
         };
         let (addresses, quota) = tokio::join!(addresses, neutron.quotas(defaults.project.as_ref()));
-        let addresses = addresses.map(|subnets| Vec::from_iter(subnets.iter().map(|subnet| subnet.capacity)));
-        let quota = quota.map(|mut all| Vec::from_iter(all.remove("port")));
-        let mut rooms = Vec::new();
-        for answer in [addresses, quota] {
-            match answer {
-                Ok(found) => rooms.extend(found),
-                // A cloud's policy may forbid either query. The limit is then learnt when Neutron refuses a port.
-                Err(error) if error.is_lasting_refusal() => debug!("{error}"),
-                Err(error) => return Err(error),
-            }
-        }
-        let measured = capacity(&rooms, self.pooled_ports(|_| true), self.pool_settings().reserve);
-        let mut capacities = lock(&self.capacities);
-        // A limit that was learnt from a refusal is kept only while pods are waiting.
-        let learnt = |shared: &SharedCapacity| shared.capacity.filter(|_| shared.waiting > 0);
-        capacities.scopes.values_mut().for_each(|shared| shared.capacity = learnt(shared));
-        capacities.cluster.capacity = [measured, learnt(&capacities.cluster)].into_iter().flatten().min();
+        let (addresses, mut quota) = (unless_forbidden(addresses)?, unless_forbidden(quota)?);
+        let rooms = addresses.iter().flatten().map(|subnet| subnet.capacity);
+        let rooms = Vec::from_iter(rooms.chain(quota.as_mut().and_then(|all| all.remove("port"))));
+        let (pooled, reserve) = (self.pooled_ports(|_| true), self.pool_settings().reserve);
+        let unmeasured = defaults.default_network().filter(|_| addresses.is_none());
+        let estimate = unmeasured.and_then(|network| capacity(&room_in(network), 0, reserve));
+
+        let capacities = &mut *lock(&self.capacities);
+        // A scope's limit that was learnt from a refusal is kept only while pods are waiting.
+        capacities.scopes.values_mut().for_each(|it| it.capacity = it.capacity.filter(|_| it.waiting > 0));
+        // The budget is a part of the cluster's limit. If that were forgotten soon, the pools would grow and shrink
+        // without end.
+        capacities.refusal.take_if(|refusal| {
+            let is_measured = if refusal.is_by_quota { quota.is_some() } else { addresses.is_some() };
+            let is_outdated = is_measured || pooled > refusal.limit || refusal.at.elapsed() > REFUSAL_LIFETIME;
+            is_outdated && capacities.cluster.waiting == 0
+        });
+        let limits = [capacity(&rooms, pooled, reserve), estimate, capacities.refusal.map(|refusal| refusal.limit)];
+        capacities.cluster.capacity = limits.into_iter().flatten().min();
+        capacities.cluster.is_estimate = estimate.is_some();
         capacities.is_measured = true;
-        self.update_node_share(&mut capacities);
+        self.update_node_share(capacities);
         Ok(())
+    }
+}
+
+/// A cloud's policy may forbid a query for the room that is left. The limit is then learnt when Neutron refuses a port.
+fn unless_forbidden<T>(answer: Result<T, Error>) -> Result<Option<T>, Error> {
+    match answer {
+        Err(error) if error.is_lasting_refusal() => {
+            debug!("{error}");
+            Ok(None)
+        }
+        answer => answer.map(Some),
     }
 }

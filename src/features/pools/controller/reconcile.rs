@@ -54,7 +54,7 @@ impl PoolManager<'_> {
         let in_use = self.view(&pool).count(PortState::InUse);
         let is_default = self.default_pool(&key.node).as_ref() == Some(key);
         let role = if is_default { Role::Default } else { Role::Special { pods: in_use } };
-        self.update_load(&pool, role, Load { in_use, waiting: 0, keeps_spares: true });
+        self.update_load(&pool, role, Load { in_use, keeps_spares: true, ..Load::default() });
     }
 
     /// Reports the error, and returns for how long the pool starts no job.

@@ -25,6 +25,12 @@ pub fn pool_name(node: &KuryrNode, network: &PodNetwork) -> Option<String> {
     (!status.neutron_host.is_empty()).then(|| format!("{}-{}", node_label(name), digest(&class)))
 }
 
+/// Whether the pool's ports are bound to the host that the node has now. They are not if the node has been given another
+/// host name or trunk, as in a copy of a cluster.
+pub fn is_for_node(pool: &KuryrPortPool, node: &KuryrNode) -> bool {
+    pool.spec.network.as_ref().and_then(|class| pool_name(node, class)).is_some_and(|name| name == pool.name())
+}
+
 /// Returns whether both the spec and the status of the KuryrNode show this driver, which means that the daemon uses it.
 pub fn has_applied_driver(node: &KuryrNode, driver: Driver) -> bool {
     let reported = node.status.host.backend.parse().unwrap_or(Driver::NeutronVif);
@@ -106,6 +112,13 @@ mod tests {
         assert_ne!(pool_name(&node("node1.example.org"), &network()).unwrap(), name);
         assert_eq!(pool_name(&node("node1"), &rerouted).unwrap(), name);
         assert_eq!(pool_name(&node(""), &network()), None);
+    }
+
+    #[test]
+    fn a_pool_is_not_for_a_node_that_has_another_host_name_now() {
+        let name = pool_name(&node("original"), &network()).unwrap();
+        let pool = empty_pool(&name, &node("original"), &network(), "", "c1");
+        assert_eq!(["original", "copy"].map(|host| is_for_node(&pool, &node(host))), [true, false]);
     }
 
     #[test]

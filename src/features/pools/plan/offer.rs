@@ -2,6 +2,7 @@
 //! same functions, so that the controller knows which pods it can leave to the daemon.
 
 use crate::api::Id;
+use crate::api::kuryr_port::KuryrPort;
 use crate::api::kuryr_port_pool::{GroupGenerations, Offer};
 use crate::api::namespace::Namespace;
 use crate::api::network_attachment::NETWORKS_ANNOTATION;
@@ -14,6 +15,12 @@ pub fn node_can_decide(pod: &Pod, namespace: &Namespace) -> bool {
     let of_namespace = namespace.metadata.annotations.iter().flatten();
     let mut annotations = pod.metadata.annotations.iter().chain(of_namespace);
     pod.static_uid().is_none() && !annotations.any(|(key, _)| is_pod_option(key) || key == NETWORKS_ANNOTATION)
+}
+
+/// Whether the KuryrPort of the pod's name still belongs to an earlier pod, and can go only with Neutron's help. The
+/// pod must not start meanwhile, because no new policy can be applied to a pod without a KuryrPort.
+pub fn awaits_predecessor(pod: &Pod, kuryr_port: Option<&KuryrPort>) -> bool {
+    kuryr_port.is_some_and(|it| !it.is_for(pod) && it.claim().is_none())
 }
 
 /// Returns the values of a namespace's project annotation that put its pods into `project`.
@@ -36,7 +43,8 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::testing::{from, id};
+    use crate::features::pools::plan::port_state::PortState;
+    use crate::testing::{claiming, from, id, kuryr_port_with, pod, pool_of, vif};
 
     fn namespace(uid: &str, annotations: Value) -> Namespace {
         from(json!({"metadata": {"name": "shop", "uid": uid, "annotations": annotations}}))
@@ -55,6 +63,14 @@ mod tests {
         for key in ["k8s.v1.cni.cncf.io/networks", "kubernetes.io/config.mirror"] {
             assert!(!decides(json!({key: "x"}), json!({})), "{key}");
         }
+    }
+
+    #[test]
+    fn a_pod_waits_only_for_a_predecessor_whose_port_is_from_no_pool() {
+        let made_for = |uid| Some(kuryr_port_with(&pod(uid), vif()));
+        let pooled = claiming(&pool_of(&[("a", PortState::InUse)]), "old", "a");
+        let kuryr_ports = [None, made_for("new"), made_for("old"), Some(pooled)];
+        assert_eq!(kuryr_ports.map(|it| awaits_predecessor(&pod("new"), it.as_ref())), [false, false, true, false]);
     }
 
     #[test]

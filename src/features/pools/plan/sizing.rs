@@ -56,7 +56,7 @@ impl Role {
             (Self::Default, Some(min)) => (min, settings.batch),
             (Self::Special { pods }, Some(min)) => (min.min(pods).min(1), 0),
             (Self::Default, None) => {
-                let full = budget.clamp(FEWEST_PER_NODE, MAX_IDLE_PER_NODE);
+                let full = budget.min(settings.max.unwrap_or(usize::MAX)).clamp(FEWEST_PER_NODE, MAX_IDLE_PER_NODE);
                 let surplus = settings.batch.min(full / 2);
                 (full - surplus, surplus)
             }
@@ -82,6 +82,11 @@ impl Role {
 pub fn cluster_budget(nodes: usize, room: Option<usize>) -> usize {
     let budget = (nodes * USUAL_PER_NODE).clamp(SMALLEST_BUDGET, LARGEST_BUDGET);
     room.map_or(budget, |room| budget.min(room / 2))
+}
+
+/// Lowers the cluster's budget where only the size of the subnet is known, so that VMs may have much of the `room`.
+pub fn within_estimate(budget: usize, nodes: usize, room: usize) -> usize {
+    budget.min((room / 8).max(nodes * USUAL_PER_NODE))
 }
 
 /// Lowers a default pool's part of the budget to the number of pods that its node can still take.
@@ -255,6 +260,18 @@ mod tests {
         assert_eq!([Some(100), Some(5000), None].map(|room| cluster_budget(2, room)), [50, 240, 240]);
         let on_node_with = |pods| within_pod_limit(120, Some(110), pods);
         assert_eq!([on_node_with(0), on_node_with(80), on_node_with(110)], [110, 30, 10]);
+    }
+
+    #[test]
+    fn a_maximum_leaves_room_for_a_batch_so_that_single_pods_cost_no_call() {
+        let size = at_rest(&Pools { max: Some(20), ..pool_settings() }, inputs(Role::Default, 120));
+        assert_eq!(size, Size { urgent: 5, wanted: 10, full: 20, max: 20 });
+    }
+
+    #[test]
+    fn a_subnet_whose_use_is_unknown_gives_a_large_budget_only_if_it_is_large() {
+        let budget = |room| within_estimate(cluster_budget(2, Some(room)), 2, room);
+        assert_eq!([20, 112, 990, 65_000].map(budget), [10, 20, 123, 240]);
     }
 
     #[test]

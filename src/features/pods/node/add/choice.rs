@@ -1,6 +1,6 @@
 //! Chooses a pod's port from the node's pools, without the controller.
 //!
-//! The pod, its namespace and the list of that namespace's policies are read from the API server after the ADD has
+//! The pod, its KuryrPort, its namespace and the list of that namespace's policies are read from the API server after the ADD has
 //! begun. So the choice accounts for every policy that existed before the pod, however far a watch lags.
 
 use std::future::pending;
@@ -21,7 +21,7 @@ use crate::cni::{Error, PodIdentity};
 use crate::features::pods::plan::sandbox::owner;
 use crate::features::policy::plan::membership::Scope;
 use crate::features::pools::node::PoolAgent;
-use crate::features::pools::plan::offer::node_can_decide;
+use crate::features::pools::plan::offer::{awaits_predecessor, node_can_decide};
 use crate::shared::node::NodeContext;
 
 /// While a pod waits for a port, its labels and its policies are read again this often.
@@ -32,6 +32,7 @@ const DISAGREEMENT_INTERVAL: Duration = Duration::from_millis(200);
 /// What the API server says about a pod.
 struct Facts {
     pod: Pod,
+    kuryr_port: Option<KuryrPort>,
     namespace: Namespace,
     policies: Vec<ObjectMeta>,
 }
@@ -67,8 +68,9 @@ pub async fn choose_port(context: &NodeContext, identity: &PodIdentity) -> Resul
 async fn fetch_facts(context: &NodeContext, identity: &PodIdentity) -> Result<Option<Facts>, kubernetes::Error> {
     let cluster = &context.cluster;
     let namespace = ObjectKey::cluster_wide(&identity.key.namespace);
-    let (pod, namespace, policies) = tokio::try_join!(
+    let (pod, kuryr_port, namespace, policies) = tokio::try_join!(
         cluster.get::<Pod>(&identity.key),
+        cluster.get::<KuryrPort>(&identity.key),
         cluster.get::<Namespace>(&namespace),
         cluster.list_metadata::<NetworkPolicy>(&identity.key.namespace)
     )?;
@@ -77,12 +79,12 @@ async fn fetch_facts(context: &NodeContext, identity: &PodIdentity) -> Result<Op
             && pod.needs_port()
             && pod.spec.node_name == context.settings.node_name.value
     };
-    Ok(pod.filter(is_ours).zip(namespace).map(|(pod, namespace)| Facts { pod, namespace, policies }))
+    Ok(pod.filter(is_ours).zip(namespace).map(|(pod, namespace)| Facts { pod, kuryr_port, namespace, policies }))
 }
 
 /// Tries again after each change on the node. Returns `None` when the facts must be read again.
 async fn choose_while_fresh(context: &NodeContext, facts: &Facts) -> Result<Option<KuryrPort>, Error> {
-    let Facts { pod, namespace, policies } = facts;
+    let Facts { pod, kuryr_port, namespace, policies } = facts;
     let pools = PoolAgent { context };
     let fetched = Instant::now();
     let watched = stream::select(context.pools.changes(), context.policies.changes());
@@ -96,7 +98,10 @@ async fn choose_while_fresh(context: &NodeContext, facts: &Facts) -> Result<Opti
             }
         }
         let mut lifetime = REFRESH_INTERVAL;
-        if node_can_decide(pod, namespace) && context.policies.has_synced() {
+        if node_can_decide(pod, namespace)
+            && !awaits_predecessor(pod, kuryr_port.as_ref())
+            && context.policies.has_synced()
+        {
             let scope = Some(Scope::of(namespace, &context.policies.all())).filter(|it| it.has_policies(policies));
             let groups = scope.map(|scope| scope.group_generations(pod));
             if let Some(kuryr_port) = pools.choose(pod, namespace, groups.as_ref())? {

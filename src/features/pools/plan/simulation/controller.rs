@@ -10,7 +10,7 @@ use crate::api::Id;
 use crate::api::kuryr_port::KuryrPort;
 use crate::api::kuryr_port_pool::{Claim, KuryrPortPool, Offer, PoolPort, PoolPortChange, UNKNOWN_NAMESPACE};
 use crate::api::pod::Pod;
-use crate::features::pods::plan::steps::{Step, next_step};
+use crate::features::pods::plan::steps::{Step, can_record_choice, next_step};
 use crate::features::policy::plan::membership::Scope;
 use crate::features::pools::plan::changes::{PoolInputs, plan_changes};
 use crate::features::pools::plan::port_state::{
@@ -68,7 +68,8 @@ impl World {
         };
         let step = next_step(pod.as_deref(), read.as_deref());
         let mut writes = Vec::new();
-        let chosen = step.live_pod().and_then(|(pod, kuryr_port)| {
+        let kuryr_port = read.as_deref();
+        let chosen = pod.as_deref().filter(|pod| can_record_choice(pod, kuryr_port)).and_then(|pod| {
             // As in the controller, the API server confirms a claim before another port is given up for it.
             let has_port = kuryr_port.is_some_and(|it| it.claim().is_some());
             let source = if has_port { self.pools.now() } else { pools.clone() };
