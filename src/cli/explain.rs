@@ -19,6 +19,7 @@ use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::kuryr_network_policy::FullKuryrNetworkPolicy;
 use crate::api::kuryr_node::{KuryrNode, Node};
 use crate::api::kuryr_port::KuryrPort;
+use crate::api::kuryr_port_pool::KuryrPortPool;
 use crate::api::namespace::Namespace;
 use crate::api::network_policy::NetworkPolicy;
 use crate::api::octavia::LoadBalancerTree;
@@ -31,6 +32,7 @@ use crate::config::Sources;
 use crate::features::ingress::plan::explain as ingress;
 use crate::features::pods::plan::explain as pod;
 use crate::features::policy::plan::explain as policy;
+use crate::features::pools::plan::port_state::unrecorded_claim;
 use crate::features::services::plan::explain as service;
 use crate::features::services::plan::external_ips::api_servers;
 use crate::shared::plan::explain::FetchResult;
@@ -127,8 +129,26 @@ impl Explain {
         // A tenant may explain a pod without having the right to read its namespace.
         let namespace = cluster.get::<Namespace>(&ObjectKey::cluster_wide(&key.namespace)).await;
         let namespace = namespace.ok().flatten().unwrap_or_default();
-        Ok(pod::PodResources { pod, namespace, warning, node: kuryr_node, kuryr_port, ports, floating_ips, interfaces }
-            .findings())
+        // Nor need a tenant have the right to read the pools.
+        let pools: Vec<KuryrPortPool> = match kuryr_port.as_ref().is_some_and(|it| it.has_port_for(pod)) {
+            true => Vec::new(),
+            false => cluster.list().await.unwrap_or_default(),
+        };
+        let claim = pools.iter().find_map(|pool| unrecorded_claim(pool, pod, kuryr_port.as_ref()));
+        let unrecorded_port = claim.map(|claim| claim.port.clone());
+        let node = kuryr_node;
+        Ok(pod::PodResources {
+            pod,
+            namespace,
+            warning,
+            node,
+            kuryr_port,
+            unrecorded_port,
+            ports,
+            floating_ips,
+            interfaces,
+        }
+        .findings())
     }
 
     async fn service(&self, cluster: &Cluster, service: &Service) -> Result<Vec<Finding>, Failure> {

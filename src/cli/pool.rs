@@ -14,6 +14,7 @@ use crate::api::findings::counted;
 use crate::api::kuryr_port_pool::{KuryrPortPool, Request};
 use crate::clients::kubernetes::Cluster;
 use crate::config::Sources;
+use crate::features::pools::plan::port_state::recount;
 use crate::features::pools::plan::sizing::MAX_IDLE_PER_NODE;
 use crate::runtime::clock;
 
@@ -66,7 +67,7 @@ impl Pool {
     pub async fn run(&self) -> Outcome {
         let cluster = self.kubeconfig.connect(&Sources::default()).await?;
         let (options, ports) = match &self.action {
-            Action::List => return self.pools(&cluster).await.map(|pools| show(&pools)).and(SUCCESS),
+            Action::List => return self.list(&cluster).await,
             Action::Reset => return self.request(&cluster, |_| None).await.and(SUCCESS),
             Action::Fill { ports, terms: options } => (options, Some(usize::from(*ports))),
             Action::Drain(options) => (options, None),
@@ -75,6 +76,15 @@ impl Pool {
         let total = |pool: &KuryrPortPool| ports.map_or(0, |ports| ports + pool.status.summary.in_use.unwrap_or(0));
         self.request(&cluster, |pool| Some(Request { until, total: total(pool), drain: ports.is_none() })).await?;
         if options.timeout.is_zero() { SUCCESS } else { self.wait(&cluster, options.timeout).await }
+    }
+
+    async fn list(&self, cluster: &Cluster) -> Outcome {
+        let mut pools = self.pools(cluster).await?;
+        if pools.iter().any(|pool| !pool.status.report.claims.is_empty()) {
+            recount(&mut pools, &cluster.list().await?);
+        }
+        show(&pools);
+        SUCCESS
     }
 
     async fn pools(&self, cluster: &Cluster) -> Result<Vec<KuryrPortPool>, Failure> {

@@ -19,6 +19,7 @@ use crate::api::neutron::Agent;
 use crate::clients::kubernetes::{Cluster, Error};
 use crate::clients::openstack::{Neutron, Session};
 use crate::config::{ControllerSettings, Sources};
+use crate::features::pools::plan::port_state::recount;
 use crate::framework::election::{LiveControllers, live_controllers};
 use crate::runtime::clock;
 use crate::shared::topology::controller::finder::find_defaults;
@@ -100,12 +101,13 @@ async fn fetch_state(cluster: &Cluster, prober: &Prober, wants_balancers: bool) 
     };
     let nodes = stream::iter(nodes).map(probe).buffered(MAX_CONCURRENT_PROBES).collect().await;
     let (pods, services, policies) = tokio::try_join!(cluster.list(), cluster.list(), cluster.list())?;
-    let (ports, pools, balancers, kuryr_policies) = tokio::try_join!(
+    let (ports, mut pools, balancers, kuryr_policies) = tokio::try_join!(
         cluster.list_if_defined(),
         cluster.list_if_defined(),
         cluster.list_if_defined(),
         cluster.list_if_defined()
     )?;
+    recount(&mut pools, &ports);
     let kuryr_ingresses = cluster.list_if_defined().await?;
     let warnings = warnings(cluster, "").await;
     Ok(ClusterState {

@@ -1,6 +1,6 @@
 //! Decides what `kuryrctl status` says: a line for each part of the cluster's network, and the objects that are stuck.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -227,8 +227,11 @@ impl ClusterState {
 
     fn pods(&self) -> Section {
         let kuryr_ports = HashMap::<_, _>::from_iter(self.ports.iter().map(|it| (it.key(), it)));
+        let chosen_by_nodes: HashSet<_> =
+            self.pools.iter().flat_map(|pool| pool.status.report.claims.keys()).map(String::as_str).collect();
         let state = |pod: &Pod| {
-            let has_port = kuryr_ports.get(&pod.key()).is_some_and(|it| it.has_port_for(pod));
+            let has_port = chosen_by_nodes.contains(pod.uid())
+                || kuryr_ports.get(&pod.key()).is_some_and(|it| it.has_port_for(pod));
             match self.warnings.on(&pod.object_meta()) {
                 Some(warning) if warning.reason == PORT_LOST => State::Stuck(warning.message.clone()),
                 _ if has_port && pod.has_network() => State::Ready,
@@ -359,6 +362,18 @@ mod tests {
         let old = waiting_pod(31, &[]);
         assert_eq!((young.finding.verdict, young.counts), (Verdict::Ok, Counts { well: 0, all: 1 }));
         assert_eq!((old.finding.verdict, old.stuck[0].cause.as_str()), (Verdict::Failed, NO_REASON));
+    }
+
+    #[test]
+    fn a_pod_that_runs_on_a_port_which_its_node_chose_has_its_network() {
+        let mut pod = testing::pod("uid");
+        pod.metadata.creation_timestamp = Some(Time(Timestamp::UNIX_EPOCH));
+        pod.status.address = "10.0.0.5".into();
+        let claim = json!({"namespace": "shop", "name": "web", "port": "a", "generation": 1});
+        let pool = from(json!({"metadata": {}, "status": {"claims": {"uid": claim}}}));
+        let now = Timestamp::from_second(600).unwrap();
+        let pods = ClusterState { now, pods: vec![pod], pools: vec![pool], ..ClusterState::default() }.pods();
+        assert_eq!((pods.counts, pods.stuck), (Counts { well: 1, all: 1 }, vec![]));
     }
 
     #[test]

@@ -12,7 +12,7 @@ use tracing::debug;
 
 use super::plan::class::is_for_node;
 use super::plan::node::{NodeState, Task, accepts_claim, choose_port, held_ports, lost_slots, next_report, next_task};
-use super::plan::offer::is_offered;
+use super::plan::offer::{WaitReason, is_offered};
 use crate::api::Id;
 use crate::api::attachment::{Slot, SlotState};
 use crate::api::kuryr_port::KuryrPort;
@@ -220,20 +220,28 @@ impl PoolAgent<'_> {
         pod: &Pod,
         namespace: &Namespace,
         groups: Option<&GroupGenerations>,
-    ) -> Result<Option<KuryrPort>, Error> {
-        let Some(node) = self.context.own_node() else { return Ok(None) };
+    ) -> Result<Result<KuryrPort, WaitReason>, Error> {
+        let node = self.context.own_node();
+        let mut offered = self.own_pools();
+        offered.retain(|pool| {
+            pool.spec.offer.as_ref().is_some_and(|offer| is_offered(offer, namespace, groups))
+                && node.as_ref().is_some_and(|node| is_for_node(pool, node))
+                && !pool.is_terminating()
+        });
+        let Some(first) = offered.first() else { return Ok(Err(WaitReason::NoPool)) };
         let named: HashSet<_> = self.context.ports.all().iter().flat_map(|kuryr_port| kuryr_port.ports()).collect();
         // Whoever holds a link's lock may be about to overwrite its slot.
         let is_taken = |port: &Id| named.contains(port) || self.context.link_locks.is_locked(&port.tap_name());
         let from_pool = |pool: &Arc<KuryrPortPool>| {
-            pool.spec.offer.as_ref().filter(|offer| !pool.is_terminating() && is_offered(offer, namespace, groups))?;
-            let class = pool.spec.network.as_ref().filter(|_| is_for_node(pool, &node))?;
+            let class = pool.spec.network.as_ref()?;
             let claim = choose_port(pool, namespace.name(), &self.state().of(pool)?, is_taken)?;
             Some((KuryrPort::for_pod(pod).with_pooled_port(pool, class, &claim)?, claim))
         };
-        let Some((kuryr_port, claim)) = self.own_pools().iter().find_map(from_pool) else { return Ok(None) };
+        let Some((kuryr_port, claim)) = offered.iter().find_map(from_pool) else {
+            return Ok(Err(WaitReason::EmptyPool(first.name().into())));
+        };
         self.context.slots.write(&Slot::held(&claim, pod.uid(), pod.key()))?;
-        Ok(Some(kuryr_port))
+        Ok(Ok(kuryr_port))
     }
 }
 

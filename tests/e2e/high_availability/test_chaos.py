@@ -24,6 +24,7 @@ from support.lab import (
     until,
 )
 from support.rollouts import steady_calls
+from support.services import load_balancers, vip_ports
 
 pytestmark = pytest.mark.chaos
 
@@ -41,6 +42,13 @@ def resident_mib(service):
 
 def steady_processes():
     return [service.show("MainPID") for service in STEADY.values()]
+
+
+def octavia_leftovers():
+    """Returns the load balancers and their ports, except for those of the Service `default/kubernetes`."""
+    needed = [it["id"] for it in load_balancers("default/kubernetes")]
+    found = [f"{it['name']} {it['id']} {it['provisioning_status']}" for it in load_balancers()] + vip_ports()
+    return [it for it in found if not any(id_ in it for id_ in needed)]
 
 
 class Soak:
@@ -156,6 +164,9 @@ def test_a_soak_in_faults_ends_with_no_violation_and_no_leak(proxy):
         kubectl(f"delete namespace {' '.join(names)} --wait=false")
         soak.await_none(lambda: chaos_workloads.listing("namespaces,kuryrports,kuryrloadbalancers,kuryrnetworks"))
         soak.await_none(lambda: policies.groups().keys() - policies.SHARED_GROUPS)
+        # The collector needs two passes for what a killed Octavia has left, once no Service has the address.
+        soak.say(f"left for the collector: {octavia_leftovers()}")
+        soak.await_none(octavia_leftovers)
     soak.await_none(lambda: inventory() ^ before)
     until(nodes_are_clean, "the nodes to be clean")
 

@@ -2,7 +2,7 @@
 
 from support import policies, pools
 from support.bindings import assert_traffic
-from support.lab import CONTROLLER, NODES, attempt, neutron, sh, until
+from support.lab import CONTROLLER, NODES, attempt, kuryrctl, neutron, sh, until
 
 OPENSTACK = "neutron keystone octavia"
 
@@ -22,7 +22,7 @@ def test_pods_carry_traffic_on_ports_that_were_plugged_before_them_and_give_them
     assert_traffic(heir, pods.running("node2"))
 
 
-def test_a_pod_starts_under_its_policies_while_the_controller_and_openstack_are_down(pods):
+def test_a_pod_starts_under_its_policies_while_the_controller_and_openstack_are_down(pods, configure):
     def guard(port):
         rule = {
             "from": [{"podSelector": policies.labelled(role="friend")}],
@@ -43,6 +43,10 @@ def test_a_pod_starts_under_its_policies_while_the_controller_and_openstack_are_
     until(policies.are_applied, "the policy")
     pools.await_rest()
 
+    def ports_in_use():
+        return sum(pool["in_use"] for pool in kuryrctl("pool list")[1]["pools"])
+
+    before = ports_in_use()
     CONTROLLER.systemctl("stop")
     sh("control", f"systemctl stop {OPENSTACK}")
     try:
@@ -55,11 +59,18 @@ def test_a_pod_starts_under_its_policies_while_the_controller_and_openstack_are_
         on_80, on_81 = ([f"{address} {port}" for address in db.addresses] for port in (80, 81))
         policies.await_access(friend, on_80, on_81)
         policies.await_access(stranger, [], on_80 + on_81)
+        until(lambda: ports_in_use() == before + 3, "the nodes' choices to be counted")
+        counts = kuryrctl("status")[1]["counts"]["pods"]
+        assert counts["well"] == counts["all"]
+        last_link = kuryrctl(f"explain pod {pods.namespace}/db")[1]["links"][-1]
+        assert "has yet to record" in last_link["detail"]
 
         # The idle ports of the pod's class have the rules of the policy's last generation.
         guard(81)
+        configure("node1", "[cni_daemon]\nvif_annotation_timeout = 5")
         policies.start_server(pods, "late", role="db")
         start("plain", "", "node1")
+        assert "NetworkPolicy is created or edited" in pods.event("CNITimeoutKuryrPortRegistry")
         assert not pods.get("late")["status"].get("podIP")
     finally:
         sh("control", f"systemctl start {OPENSTACK}")

@@ -163,4 +163,5 @@ def _remove_load_balancers() -> None:
     """A controller without the handler keeps a load balancer until its KuryrLoadBalancer is deleted."""
     if json.loads(kubectl("get kuryrloadbalancers -A -o json"))["items"]:
         kubectl("delete kuryrloadbalancers -A --all")
-        assert (load_balancers(), vip_ports()) == ([], [])
+        left = load_balancers() + vip_ports()
+        assert not left, left

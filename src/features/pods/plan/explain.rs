@@ -27,6 +27,8 @@ pub struct PodResources<'a> {
     pub warning: Option<&'a Warning>,
     pub node: Option<KuryrNode>,
     pub kuryr_port: Option<KuryrPort>,
+    /// The port that the node has given the pod, if the pod has no KuryrPort for it yet.
+    pub unrecorded_port: Option<Id>,
     /// The ports that the KuryrPort names, and the node's parent port if the node is nested.
     pub ports: FetchResult<Vec<Port>>,
     /// The floating IPs on the first interface's port, if the pod has asked for one.
@@ -74,7 +76,15 @@ impl PodResources<'_> {
         }
         let Some(kuryr_port) = kuryr_port.filter(|kuryr_port| !kuryr_port.status.vifs.is_empty()) else {
             let advice = "Check that kuryr-controller runs.";
-            findings.push(shown(missing("KuryrPort", "The pod has no port yet", self.warning, advice)));
+            findings.push(shown(match &self.unrecorded_port {
+                Some(port) => Verdict::Warning.on(
+                    "KuryrPort",
+                    format!(
+                        "The node has given the pod port {port}, and the controller has yet to record that. {advice}"
+                    ),
+                ),
+                None => missing("KuryrPort", "The pod has no port yet", self.warning, advice),
+            }));
             return findings;
         };
         let pool = kuryr_port.claim().map(|(pool, _)| format!(", from the pool {pool}")).unwrap_or_default();
@@ -239,6 +249,7 @@ mod tests {
             warning: None,
             node: Some(node),
             kuryr_port,
+            unrecorded_port: None,
             ports,
             floating_ips,
             interfaces,
@@ -262,6 +273,16 @@ mod tests {
             (resources.interfaces[0], port.id) = (HealthResponse::Unhealthy("no flows".into()), testing::id("other"))
         });
         assert_eq!(broken(&deleted), ["Neutron port"]);
+    }
+
+    #[test]
+    fn a_port_that_only_the_node_knows_of_is_a_warning() {
+        let findings = findings_after(|resources, port| {
+            (resources.kuryr_port, resources.unrecorded_port) = (None, Some(port.id.clone()))
+        });
+        let last = findings.last().unwrap();
+        assert_eq!((broken(&findings), last.verdict), (vec![], Verdict::Warning));
+        assert!(last.detail.contains(testing::vif().port.as_str()));
     }
 
     #[test]

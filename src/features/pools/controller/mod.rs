@@ -425,19 +425,14 @@ impl<'a> PoolManager<'a> {
             let due = std::mem::take(&mut *lock(&self.status_updates_due));
             for key in due {
                 let Some(pool) = self.caches.pools.get(&key.object()) else { continue };
-                let view = self.view(&pool);
+                let counted = self.view(&pool).summary();
                 let is_ending = self.served_class(&pool).is_none();
                 let summary = self.with_state(&key, |state| Summary {
-                    ready: Some(if pool.belongs_to_cluster(&self.clients.cluster_id) {
-                        view.count(PortState::Ready)
-                    } else {
-                        0
-                    }),
-                    unchecked: Some(view.count(PortState::Unchecked)),
-                    wanted: state.wanted.or(pool.status.summary.wanted),
+                    ready: if pool.belongs_to_cluster(&self.clients.cluster_id) { counted.ready } else { Some(0) },
+                    wanted: state.wanted.or(counted.wanted),
                     ending: is_ending.then_some(true),
-                    in_use: Some(view.count(PortState::InUse)),
                     error: state.error.as_ref().map(|complaint| complaint.message.clone()),
+                    ..counted
                 });
                 if summary == pool.status.summary {
                     continue;

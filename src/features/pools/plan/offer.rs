@@ -9,6 +9,24 @@ use crate::api::network_attachment::NETWORKS_ANNOTATION;
 use crate::api::pod::Pod;
 use crate::api::pod_options::is_pod_option;
 
+/// Why a node gives a pod no port by itself.
+#[derive(Debug, thiserror::Error)]
+pub enum WaitReason {
+    #[error("Only the controller can serve a static pod, or one with options or further networks")]
+    NeedsController,
+    #[error("The port of an earlier pod with this name has not been deleted yet")]
+    Predecessor,
+    #[error("The node's copy of the namespace's NetworkPolicies is out of date")]
+    OutdatedPolicies,
+    #[error(
+        "The node has no pool with the pod's network and security groups, as happens for a new workload and after a \
+         NetworkPolicy is created or edited"
+    )]
+    NoPool,
+    #[error("The pool {0} has no idle port for it")]
+    EmptyPool(String),
+}
+
 /// Whether a node can tell the pod's class. It cannot if an annotation needs a grant or a lookup in Neutron. A static
 /// pod is left to the controller too, because its UID in the API changes while it runs.
 pub fn node_can_decide(pod: &Pod, namespace: &Namespace) -> bool {

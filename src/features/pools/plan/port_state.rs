@@ -5,7 +5,9 @@ use std::net::IpAddr;
 
 use crate::api::Id;
 use crate::api::kuryr_port::KuryrPort;
-use crate::api::kuryr_port_pool::{Claim, KuryrPortPool, NodeClaim, PoolPort, PoolPortChange, UNKNOWN_NAMESPACE};
+use crate::api::kuryr_port_pool::{
+    Claim, KuryrPortPool, NodeClaim, PoolPort, PoolPortChange, Summary, UNKNOWN_NAMESPACE,
+};
 use crate::api::pod::Pod;
 
 /// The order of the variants matters: surplus idle ports are retired in this order.
@@ -110,9 +112,27 @@ impl<'a> PoolView<'a> {
         self.in_state(state).count()
     }
 
+    /// Returns the pool's summary with the counts of this view.
+    pub fn summary(&self) -> Summary {
+        let [ready, unchecked, in_use] =
+            [PortState::Ready, PortState::Unchecked, PortState::InUse].map(|state| Some(self.count(state)));
+        Summary { ready, unchecked, in_use, ..self.pool.status.summary.clone() }
+    }
+
     pub fn pick(&self, namespace: &str) -> Option<(&'a Id, &'a PoolPort)> {
         let idle = self.ports().filter(|(.., state)| matches!(state, PortState::Unchecked | PortState::Ready));
         best_for(namespace, idle.map(|(id, port, _)| (id, port)))
+    }
+}
+
+/// Counts the ports again in each pool whose node has given some to pods by itself. Only the controller writes a pool's
+/// counts, so they stand still while it is down.
+pub fn recount(pools: &mut [KuryrPortPool], kuryr_ports: &[KuryrPort]) {
+    let named: HashSet<_> = kuryr_ports.iter().flat_map(KuryrPort::ports).collect();
+    for pool in pools.iter_mut().filter(|pool| !pool.status.report.claims.is_empty()) {
+        let mut view = PoolView::new(pool, pool.spec.ports.keys().filter(|id| named.contains(id)).cloned());
+        view.hold_if(|port| port.member);
+        pool.status.summary = view.summary();
     }
 }
 
@@ -195,7 +215,7 @@ pub fn is_claim_invalid(pod: &Pod, kuryr_port: &KuryrPort, pool: Option<&KuryrPo
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::{id, pool_of};
+    use crate::testing::{claiming, id, pod, pool_of};
 
     fn picked(pool: &KuryrPortPool, claimed: &[&str], namespace: &str) -> Option<String> {
         PoolView::new(pool, claimed.iter().map(|port| id(port))).pick(namespace).map(|(id, _)| id.to_string())
@@ -206,6 +226,21 @@ mod tests {
         let pool = pool_of(&[("a", PortState::Warming), ("b", PortState::Retired), ("c", PortState::Ready)]);
         assert_eq!(picked(&pool, &[], "shop").as_deref(), Some("c"));
         assert_eq!(picked(&pool, &["c"], "shop"), None);
+    }
+
+    #[test]
+    fn a_port_that_the_node_has_given_out_is_counted_once_whether_or_not_it_is_recorded() {
+        let mut pool = pool_of(&["recorded", "both", "chosen", "idle"].map(|port| (port, PortState::Ready)));
+        pool.status.summary = Summary { ready: Some(3), in_use: Some(1), wanted: Some(4), ..Summary::default() };
+        for port in ["both", "chosen"] {
+            let claim = NodeClaim { pod: pod(port).key(), claim: Claim { port: id(port), generation: 1 } };
+            pool.status.report.claims.insert(port.into(), claim);
+        }
+        let kuryr_ports = ["recorded", "both"].map(|port| claiming(&pool, port, port));
+        let mut pools = [pool];
+        recount(&mut pools, &kuryr_ports);
+        let summary = &pools[0].status.summary;
+        assert_eq!([summary.ready, summary.in_use, summary.wanted], [1, 3, 4].map(Some));
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Chooses a pod's port from the node's pools, without the controller.
 //!
-//! The pod, its KuryrPort, its namespace and the list of that namespace's policies are read from the API server after the ADD has
-//! begun. So the choice accounts for every policy that existed before the pod, however far a watch lags.
+//! The pod, its KuryrPort, its namespace and the list of that namespace's policies are read from the API server after
+//! the ADD has begun. So the choice accounts for every policy that existed before the pod, however far a watch lags.
 
 use std::future::pending;
 use std::time::Duration;
@@ -21,7 +21,7 @@ use crate::cni::{Error, PodIdentity};
 use crate::features::pods::plan::sandbox::owner;
 use crate::features::policy::plan::membership::Scope;
 use crate::features::pools::node::PoolAgent;
-use crate::features::pools::plan::offer::{awaits_predecessor, node_can_decide};
+use crate::features::pools::plan::offer::{WaitReason, awaits_predecessor, node_can_decide};
 use crate::shared::node::NodeContext;
 
 /// While a pod waits for a port, its labels and its policies are read again this often.
@@ -38,8 +38,13 @@ struct Facts {
 }
 
 /// Returns the KuryrPort that the controller will write for the chosen port. This never returns for a pod that the node
-/// cannot decide. It is safe to drop, because it does not wait once it has taken a port.
-pub async fn choose_port(context: &NodeContext, identity: &PodIdentity) -> Result<KuryrPort, Error> {
+/// cannot decide, and meanwhile keeps the latest cause in `reason`. It is safe to drop, because it does not wait once it
+/// has taken a port.
+pub async fn choose_port(
+    context: &NodeContext,
+    identity: &PodIdentity,
+    reason: &mut Option<WaitReason>,
+) -> Result<KuryrPort, Error> {
     tokio::join!(context.ports.wait_until_synced(), context.pools.wait_until_synced());
     let pools = PoolAgent { context };
     let holds_a_port = || identity.uid.as_ref().is_some_and(|uid| pools.held_by(uid).is_some());
@@ -50,7 +55,7 @@ pub async fn choose_port(context: &NodeContext, identity: &PodIdentity) -> Resul
     loop {
         match fetch_facts(context, identity).await {
             Ok(Some(facts)) => {
-                if let Some(kuryr_port) = choose_while_fresh(context, &facts).await? {
+                if let Some(kuryr_port) = choose_while_fresh(context, &facts, reason).await? {
                     return Ok(kuryr_port);
                 }
             }
@@ -83,7 +88,11 @@ async fn fetch_facts(context: &NodeContext, identity: &PodIdentity) -> Result<Op
 }
 
 /// Tries again after each change on the node. Returns `None` when the facts must be read again.
-async fn choose_while_fresh(context: &NodeContext, facts: &Facts) -> Result<Option<KuryrPort>, Error> {
+async fn choose_while_fresh(
+    context: &NodeContext,
+    facts: &Facts,
+    reason: &mut Option<WaitReason>,
+) -> Result<Option<KuryrPort>, Error> {
     let Facts { pod, kuryr_port, namespace, policies } = facts;
     let pools = PoolAgent { context };
     let fetched = Instant::now();
@@ -98,19 +107,24 @@ async fn choose_while_fresh(context: &NodeContext, facts: &Facts) -> Result<Opti
             }
         }
         let mut lifetime = REFRESH_INTERVAL;
-        if node_can_decide(pod, namespace)
-            && !awaits_predecessor(pod, kuryr_port.as_ref())
-            && context.policies.has_synced()
-        {
+        *reason = Some(if !node_can_decide(pod, namespace) {
+            WaitReason::NeedsController
+        } else if awaits_predecessor(pod, kuryr_port.as_ref()) {
+            WaitReason::Predecessor
+        } else if !context.policies.has_synced() {
+            WaitReason::OutdatedPolicies
+        } else {
             let scope = Some(Scope::of(namespace, &context.policies.all())).filter(|it| it.has_policies(policies));
             let groups = scope.map(|scope| scope.group_generations(pod));
-            if let Some(kuryr_port) = pools.choose(pod, namespace, groups.as_ref())? {
-                return Ok(Some(kuryr_port));
+            match pools.choose(pod, namespace, groups.as_ref())? {
+                Ok(kuryr_port) => return Ok(Some(kuryr_port)),
+                Err(reason) if groups.is_some() => reason,
+                Err(_) => {
+                    lifetime = DISAGREEMENT_INTERVAL;
+                    WaitReason::OutdatedPolicies
+                }
             }
-            if groups.is_none() {
-                lifetime = DISAGREEMENT_INTERVAL;
-            }
-        }
+        });
         if timeout_at(fetched + lifetime, changes.next()).await.is_err() || fetched.elapsed() >= lifetime {
             return Ok(None);
         }

@@ -30,6 +30,8 @@ use crate::features::services::node::clients;
 use crate::runtime::metrics;
 use crate::shared::node::NodeContext;
 
+const CHECK_CONTROLLER: &str = "Check that kuryr-controller runs. If it does, its Events on the pod say more.";
+
 /// The ports that a pod's KuryrPort names, or will name.
 struct AssignedPorts {
     kuryr_port: Arc<KuryrPort>,
@@ -133,25 +135,25 @@ impl AddCall<'_> {
         let from_controller = self
             .watch
             .until(|kuryr_port| AssignedPorts::of(kuryr_port.clone(), false).filter(|it| it.is_valid(context)));
+        let mut wait_reason = None;
         let assignment = async {
             tokio::select! {
                 biased;
                 assigned = from_controller => assigned,
-                chosen = choose_port(context, self.pod) => AssignedPorts::of(Arc::new(chosen?), true)
+                chosen = choose_port(context, self.pod, &mut wait_reason) => AssignedPorts::of(Arc::new(chosen?), true)
                     .ok_or_else(|| Code::Datapath.because("The chosen port cannot be plugged")),
             }
         };
         let found = unless_cancelled(self.cancellations, timeout(port_timeout, assignment)).await?;
         found.unwrap_or_else(|_| {
-            let advice = match &self.watch.api_error {
-                Some(error) => error.to_string(),
-                None if self.watch.has_kuryr_port() => {
-                    "It waits for Neutron to create one. Check that kuryr-controller runs; its Events on the pod say more.".into()
+            let advice = match (&self.watch.api_error, wait_reason) {
+                (Some(error), _) => error.to_string(),
+                _ if self.watch.has_kuryr_port() => format!("It waits for Neutron to create one. {CHECK_CONTROLLER}"),
+                (_, Some(reason)) => format!("{reason}. {CHECK_CONTROLLER}"),
+                _ if context.pools.count() > 0 => {
+                    format!("It waits for the controller to give it a port of the node's pools. {CHECK_CONTROLLER}")
                 }
-                None if context.pools.count() > 0 => "It waits for a port of the node's pools, or for its network or \
-                    security groups. Check that kuryr-controller runs; its Events on the pod say which."
-                    .into(),
-                None => format!(
+                _ => format!(
                     "Check that kuryr-controller runs, and that this node is called {} in Kubernetes.",
                     self.context.settings.node_name.value
                 ),
