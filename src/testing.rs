@@ -5,7 +5,6 @@ use proptest::test_runner::{Config, RngSeed};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::api::Id;
 use crate::api::kuryr_port::KuryrPort;
 use crate::api::kuryr_port_pool::{Claim, KuryrPortPool, PoolPort, PoolStatus};
 use crate::api::mark::ClusterId;
@@ -13,6 +12,7 @@ use crate::api::neutron::Port;
 use crate::api::pod::Pod;
 use crate::api::pod_network::PodNetwork;
 use crate::api::vif::Vif;
+use crate::api::{CompactMeta, Id};
 use crate::config::{Located, Origin, Place, Pools};
 use crate::features::pools::plan::port_state::PortState;
 
@@ -182,4 +182,8 @@ pub fn kuryr_port_with_options() -> KuryrPort {
 
 pub fn cluster(id: &str) -> ClusterId {
     ClusterId::new(id, None)
+}
+
+pub fn rename(metadata: &mut CompactMeta, name: &str) {
+    *metadata = kube::api::ObjectMeta { name: Some(name.into()), ..metadata.clone().into() }.into();
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::event::{MEMBER_SKIPPED, NO_FLOATING_IP, NOT_GRANTED, NOT_HONOURED, Warning};
 use super::membership::Shard;
 use super::service::{Protocol, Service};
-use super::{Id, ObjectKey, SharedStr, api_resource, if_readable, readable_items};
+use super::{Addresses, Id, ObjectKey, SharedStr, api_resource, if_readable, readable_items};
 
 pub const FINALIZER: &str = "kuryr.openstack.org/kuryrloadbalancer-finalizers";
 /// Marks the KuryrLoadBalancers that the daemons need, so that they do not have to watch the others.
@@ -111,7 +111,7 @@ pub struct SlicePort {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SliceEndpoint {
-    pub addresses: Vec<IpAddr>,
+    pub addresses: Addresses,
 }
 
 /// A member of the load balancer that is a node's port. The node forwards its connections to an address that Neutron

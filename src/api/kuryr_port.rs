@@ -13,7 +13,10 @@ use super::pod_network::PodNetwork;
 use super::pod_options::PodOptionsStatus;
 use super::temporary_filter::TemporaryFilter;
 use super::vif::Vif;
-use super::{CompactMeta, Id, ObjectKey, SharedStr, api_resource, compact_object, if_readable, is_link_name, owned_by};
+use super::{
+    CompactMeta, Id, ObjectKey, SharedList, SharedStr, api_resource, compact_object, if_readable, is_link_name,
+    owned_by,
+};
 
 pub const FINALIZER: &str = "kuryr.openstack.org/kuryrport-finalizer";
 /// Lets each daemon watch only the KuryrPorts of its own node.
@@ -40,12 +43,12 @@ api_resource!(KuryrPortKind, "openstack.org", "KuryrPort", "kuryrports", Namespa
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct KuryrPortSpec {
-    pub pod_uid: String,
-    pub pod_node_name: String,
+    pub pod_uid: Box<str>,
+    pub pod_node_name: SharedStr,
     pub pod_static: bool,
     /// The UID that a static pod has on its node. It stays the same when the mirror pod is recreated.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub pod_static_uid: Option<String>,
+    pub pod_static_uid: Option<SharedStr>,
     #[serde(deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
     pub hook_bypass: Option<HookBypass>,
     #[serde(deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
@@ -72,7 +75,7 @@ pub struct KuryrPortStatus {
     /// The sorted security groups of the pod's ports. They are absent while they are being changed, and if the Python
     /// Kuryr wrote the object.
     #[serde(rename = "securityGroups", deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
-    pub security_groups: Option<Vec<Id>>,
+    pub security_groups: Option<SharedList<Id>>,
     /// The pod options that are in effect. Most pods have none.
     #[serde(deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
     #[serde(rename = "choices")]
@@ -127,7 +130,7 @@ impl KuryrPort {
 
     /// Whether `uid` is the UID of this object's pod, either in the API server or in kubelet.
     pub fn is_for_uid(&self, uid: &str) -> bool {
-        self.spec.pod_uid == uid || self.spec.pod_static_uid.as_deref() == Some(uid)
+        *self.spec.pod_uid == *uid || self.spec.pod_static_uid.as_deref() == Some(uid)
     }
 
     /// Whether this is the KuryrPort of that very pod, and names at least one port.
@@ -159,7 +162,7 @@ impl KuryrPort {
     pub fn primary_owner(&self) -> Owner {
         match self.pod_options().lasting {
             true => Owner::Ordinal(self.key().to_string()),
-            false => Owner::Pod(self.spec.pod_uid.clone()),
+            false => Owner::Pod(self.spec.pod_uid.to_string()),
         }
     }
 
@@ -177,7 +180,7 @@ impl KuryrPort {
 
     /// Whether this object names exactly this claim for the pod with this UID.
     pub fn records(&self, pod_uid: &str, claim: &Claim) -> bool {
-        self.spec.pod_uid == pod_uid && self.claim().is_some_and(|(_, own)| own == *claim)
+        *self.spec.pod_uid == *pod_uid && self.claim().is_some_and(|(_, own)| own == *claim)
     }
 
     /// Returns this object with the claimed port of `pool` as its primary interface. Returns `None` if the pool does
@@ -293,7 +296,7 @@ mod tests {
     fn a_new_kuryr_port_is_what_python_would_make() {
         let python = testing::python_kuryr_port();
         let mut pod = testing::pod(&python.spec.pod_uid);
-        pod.metadata.name = "p".into();
+        crate::testing::rename(&mut pod.metadata, "p");
         let ours = KuryrPort::for_pod(&pod);
         assert_eq!(ours.spec, python.spec);
         for field in ["labels", "finalizers", "ownerReferences"] {

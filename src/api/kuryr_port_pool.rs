@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::kuryr_node::OVN;
 use super::plug::Parent;
 use super::pod_network::{Binding, PodNetwork};
-use super::{CompactMeta, Id, ObjectKey, SharedStr, api_resource, compact_object, if_readable};
+use super::{CompactMeta, Id, ObjectKey, SharedList, SharedStr, api_resource, compact_object, if_readable};
 
 pub const FINALIZER: &str = "kuryr.openstack.org/pool-finalizer";
 /// Names the cluster whose mark the controller has verified on the pool's ports. It is needed because a copy of a
@@ -40,18 +40,18 @@ api_resource!(KuryrPortPoolKind, "openstack.org", "KuryrPortPool", "kuryrportpoo
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct PoolSpec {
-    pub node_name: String,
-    pub neutron_host: String,
-    pub backend: String,
+    pub node_name: SharedStr,
+    pub neutron_host: SharedStr,
+    pub backend: SharedStr,
     /// On a nested node, the VM's port, whose trunk carries the pool's ports.
     #[serde(deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
     pub parent: Option<Parent>,
     /// A digest of the options from which `network` was looked up.
-    pub settings: String,
+    pub settings: SharedStr,
     #[serde(deserialize_with = "if_readable")]
     pub network: Option<PodNetwork>,
     #[serde(deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
-    pub request: Option<Request>,
+    pub request: Option<Box<Request>>,
     /// Without an offer, only the controller gives out the pool's ports.
     #[serde(deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
     pub offer: Option<Offer>,
@@ -67,10 +67,10 @@ pub struct PoolSpec {
 pub struct Offer {
     /// If the network belongs to one namespace, this is that namespace's UID.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub namespace_uid: Option<String>,
+    pub namespace_uid: Option<SharedStr>,
     /// If namespaces choose their project, these are the values of that annotation which lead to the pool's project.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub projects: Option<Vec<String>>,
+    pub projects: Option<SharedList<String>>,
     #[serde(deserialize_with = "whole_map", serialize_with = "as_map")]
     pub groups: GroupGenerations,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -93,7 +93,7 @@ pub struct PoolPort {
     pub active: bool,
     /// The namespace whose pods have used the port since it was last compared with Neutron.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub last_namespace: Option<String>,
+    pub last_namespace: Option<SharedStr>,
     /// Whether a load balancer may still send the last pod's traffic to this port, so that no other pod may get it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub member: bool,
@@ -101,7 +101,7 @@ pub struct PoolPort {
     pub retire: bool,
     /// The UID of a pod that still runs on this retiring port. That pod may get the port again in a new sandbox.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub kept_for: Option<String>,
+    pub kept_for: Option<SharedStr>,
 }
 
 /// An operator's temporary request to fill or drain the pool, made with `kuryrctl pool`.
@@ -194,7 +194,7 @@ impl Summary {
 
 impl PoolPort {
     /// Returns the first generation of a port.
-    pub fn new(binding: Binding, last_namespace: Option<String>) -> Self {
+    pub fn new(binding: Binding, last_namespace: Option<SharedStr>) -> Self {
         Self { generation: 1, binding, active: false, last_namespace, member: false, retire: false, kept_for: None }
     }
 
@@ -211,7 +211,7 @@ impl PoolPort {
 
 impl KuryrPortPool {
     pub fn name(&self) -> &str {
-        &self.metadata.name
+        self.metadata.name()
     }
 
     pub fn key(&self) -> ObjectKey {
@@ -238,7 +238,7 @@ impl KuryrPortPool {
     /// Returns a JSON patch that applies either all of `changes` or none. It tests generations instead of the resource
     /// version, so that changes to different ports of one pool do not conflict.
     pub fn patch(&self, changes: &[PoolPortChange]) -> Value {
-        let mut operations = vec![json!({"op": "test", "path": "/metadata/uid", "value": self.metadata.uid})];
+        let mut operations = vec![json!({"op": "test", "path": "/metadata/uid", "value": self.metadata.uid()})];
         for PoolPortChange { port, from_generation, to } in changes {
             let path = format!("/spec/ports/{port}");
             operations.push(match from_generation {

@@ -12,6 +12,7 @@ mod ids;
 pub mod ingress;
 pub mod ingress_access;
 pub mod interfaces;
+mod interned;
 pub mod kuryr_cluster;
 pub mod kuryr_ingress;
 pub mod kuryr_load_balancer;
@@ -41,7 +42,6 @@ pub mod prefixes;
 pub mod qos;
 pub mod restore_counter;
 pub mod service;
-mod shared_str;
 pub mod stateful_set;
 pub mod temporary_filter;
 pub mod udp_flows;
@@ -55,9 +55,12 @@ use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 pub use self::ids::{Id, Mac, ObjectKey, is_link_name, is_object_name};
+pub use self::interned::{SharedList, SharedStr};
 use self::object::compact_object;
 pub use self::object::{CompactMeta, Object};
-pub use self::shared_str::SharedStr;
+
+/// The addresses of one pod or port. Most have only one, which then needs no allocation of its own.
+pub type Addresses = smallvec::SmallVec<[std::net::IpAddr; 1]>;
 
 /// Tells kube where a type with a `metadata` field lives in the API.
 macro_rules! api_resource {

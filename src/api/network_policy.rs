@@ -67,7 +67,7 @@ pub enum Ports {
     Range(Protocol, u16, u16),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct PortName {
     pub protocol: Protocol,
     pub name: String,

@@ -69,10 +69,10 @@ macro_rules! compact_object {
                 std::borrow::Cow::Owned(self.metadata.clone().into())
             }
             fn names(&self) -> (&str, &str) {
-                (&self.metadata.namespace, &self.metadata.name)
+                (&self.metadata.namespace, self.metadata.name())
             }
             fn resource_version(&self) -> &str {
-                &self.metadata.resource_version
+                self.metadata.resource_version()
             }
             fn trim(&mut self) {
                 self.metadata.trim();
@@ -87,9 +87,11 @@ pub(crate) use compact_object;
 #[serde(from = "ObjectMeta", into = "ObjectMeta")]
 pub struct CompactMeta {
     pub namespace: SharedStr,
-    pub name: Box<str>,
-    pub uid: Box<str>,
-    pub resource_version: Box<str>,
+    /// The name, the UID and the resource version, one after the other. As three allocations they would take nearly
+    /// twice the memory.
+    identity: Box<str>,
+    name_end: u32,
+    uid_end: u32,
     pub creation_timestamp: Option<Time>,
     pub finalizers: ArcIntern<Vec<String>>,
     /// The objects of one workload usually have the same.
@@ -114,7 +116,19 @@ impl Uncommon {
 
 impl CompactMeta {
     pub fn key(&self) -> ObjectKey {
-        ObjectKey { namespace: self.namespace.to_string(), name: self.name.to_string() }
+        ObjectKey { namespace: self.namespace.to_string(), name: self.name().into() }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.identity[..self.name_end as usize]
+    }
+
+    pub fn uid(&self) -> &str {
+        &self.identity[self.name_end as usize..self.uid_end as usize]
+    }
+
+    pub fn resource_version(&self) -> &str {
+        &self.identity[self.uid_end as usize..]
     }
 
     pub fn deletion_timestamp(&self) -> Option<Time> {
@@ -129,11 +143,12 @@ impl CompactMeta {
 impl From<ObjectMeta> for CompactMeta {
     fn from(whole: ObjectMeta) -> Self {
         let ObjectMeta { deletion_timestamp, generation, labels, owner_references, .. } = whole;
+        let [name, uid, version] = [whole.name, whole.uid, whole.resource_version].map(Option::unwrap_or_default);
         Self {
             namespace: whole.namespace.unwrap_or_default().into(),
-            name: whole.name.unwrap_or_default().into(),
-            uid: whole.uid.unwrap_or_default().into(),
-            resource_version: whole.resource_version.unwrap_or_default().into(),
+            name_end: name.len() as u32,
+            uid_end: (name.len() + uid.len()) as u32,
+            identity: [name, uid, version].concat().into(),
             creation_timestamp: whole.creation_timestamp,
             finalizers: whole.finalizers.unwrap_or_default().into(),
             annotations: whole.annotations.unwrap_or_default().into(),
@@ -143,15 +158,15 @@ impl From<ObjectMeta> for CompactMeta {
 }
 
 impl From<CompactMeta> for ObjectMeta {
-    fn from(compact: CompactMeta) -> Self {
+    fn from(mut compact: CompactMeta) -> Self {
         let text = |text: &str| (!text.is_empty()).then(|| text.to_owned());
         let Uncommon { deletion_timestamp, generation, labels, owner_references } =
-            *compact.uncommon.unwrap_or_default();
+            *compact.uncommon.take().unwrap_or_default();
         Self {
             namespace: text(&compact.namespace),
-            name: text(&compact.name),
-            uid: text(&compact.uid),
-            resource_version: text(&compact.resource_version),
+            name: text(compact.name()),
+            uid: text(compact.uid()),
+            resource_version: text(compact.resource_version()),
             creation_timestamp: compact.creation_timestamp,
             finalizers: Some(Vec::clone(&compact.finalizers)).filter(|all| !all.is_empty()),
             annotations: Some(BTreeMap::clone(&compact.annotations)).filter(|all| !all.is_empty()),

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Id, Mac};
+use super::{Id, Mac, SharedStr};
 
 /// With `multi_pool`, this label on a Node names its driver.
 pub const DRIVER_LABEL: &str = "pod_vif";
@@ -89,11 +89,11 @@ pub struct Parent {
 pub enum Plug {
     /// A veth on this bridge of Open vSwitch.
     #[serde(rename = "bridge")]
-    Veth(String),
+    Veth(SharedStr),
     /// A veth on a Linux bridge, where iptables filters it, and a second veth from there to this bridge.
-    Hybrid(String),
+    Hybrid(SharedStr),
     VhostUser {
-        bridge: String,
+        bridge: SharedStr,
         mode: SocketMode,
     },
     /// A subport of the parent's trunk, with this VLAN id.
@@ -183,7 +183,7 @@ impl Plug {
             Self::VhostUser { bridge, .. } => (bridge, devices.socket),
             Self::Vlan(_) | Self::Macvlan {} => return None,
         };
-        Some(SwitchPort { bridge: bridge.clone(), name })
+        Some(SwitchPort { bridge: bridge.to_string(), name })
     }
 
     /// Returns a phrase that completes "the pod is" in a message.

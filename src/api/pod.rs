@@ -16,7 +16,10 @@ use super::pod_options::is_pod_option;
 use super::service::Protocol;
 use super::stateful_set::ordinal_of;
 use super::vif::Vif;
-use super::{CompactMeta, ObjectKey, SharedStr, compact_object, null_as_default, parse_switch, readable_items};
+use super::{
+    Addresses, CompactMeta, ObjectKey, SharedList, SharedStr, compact_object, if_readable, null_as_default,
+    parse_switch, readable_items,
+};
 
 /// Tells people and tools which ports the pod has. Kuryr never acts on its content.
 pub const INTERFACES_ANNOTATION: &str = "kuryr.openstack.org/interfaces";
@@ -50,17 +53,17 @@ compact_object!(Pod, k8s_openapi::api::core::v1::Pod);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PodSpec {
-    pub node_name: String,
+    pub node_name: SharedStr,
     pub host_network: bool,
     /// Whether the pod belongs to a StatefulSet.
     pub is_stateful: bool,
-    pub named_ports: Box<[(PortName, u16)]>,
+    pub named_ports: SharedList<(PortName, u16)>,
     /// The ports that the pod has on its node. With `hostNetwork`, these are all the ports that it declares.
-    pub host_ports: Box<[PortMapping]>,
+    pub host_ports: SharedList<PortMapping>,
     pub hook_bypass: Option<HookBypass>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PortMapping {
     pub protocol: Protocol,
     /// `None` stands for every address of the node.
@@ -73,17 +76,17 @@ pub struct PortMapping {
 #[serde(default)]
 pub struct PodStatus {
     pub phase: SharedStr,
-    #[serde(rename = "podIP")]
-    pub address: String,
+    #[serde(rename = "podIP", deserialize_with = "if_readable")]
+    pub address: Option<IpAddr>,
     #[serde(rename = "podIPs", deserialize_with = "addresses")]
-    pub addresses: Box<[IpAddr]>,
+    pub addresses: Addresses,
     /// Whether kubelet reports that the pod has no sandbox. The address cannot tell, because kubelet keeps showing it
     /// after the sandbox has died.
     #[serde(rename = "conditions", deserialize_with = "says_no_sandbox")]
     pub lacks_sandbox: bool,
 }
 
-fn addresses<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Box<[IpAddr]>, D::Error> {
+fn addresses<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Addresses, D::Error> {
     #[derive(Deserialize)]
     struct Entry {
         ip: IpAddr,
@@ -113,7 +116,7 @@ struct WholePod {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct WholeSpec {
-    node_name: String,
+    node_name: SharedStr,
     host_network: bool,
     runtime_class_name: String,
     #[serde(deserialize_with = "null_as_default")]
@@ -210,7 +213,7 @@ impl Pod {
     }
 
     pub fn uid(&self) -> &str {
-        &self.metadata.uid
+        self.metadata.uid()
     }
 
     pub fn namespace(&self) -> &str {
@@ -253,7 +256,7 @@ impl Pod {
 
     /// Whether the pod has a sandbox for which CNI ADD has succeeded.
     pub fn has_network(&self) -> bool {
-        !self.status.address.is_empty() && !self.status.lacks_sandbox
+        self.status.address.is_some() && !self.status.lacks_sandbox
     }
 
     pub fn has_inherited_finalizer(&self) -> bool {

@@ -10,7 +10,7 @@ use super::neutron::{Family, SubnetPool};
 use super::plug::Plug;
 use super::pod_options::{Chosen, PodOptionsStatus};
 use super::vif::{Route, Vif, VifNetwork, VifSubnet};
-use super::{Id, Mac};
+use super::{Addresses, Id, Mac, SharedList, SharedStr};
 
 /// The project, security groups, network and subnet pools that `kuryr.conf` names for pods, as they were found in
 /// OpenStack.
@@ -61,7 +61,7 @@ impl From<PodNetwork> for NeutronDefaults {
     fn from(network: PodNetwork) -> Self {
         let project = network.project.clone();
         let security_groups = network.security_groups.clone();
-        Self { project, security_groups, shared: Some(network), namespaces: None }
+        Self { project, security_groups: security_groups.to_vec(), shared: Some(network), namespaces: None }
     }
 }
 
@@ -72,17 +72,17 @@ impl From<PodNetwork> for NeutronDefaults {
 pub struct PodNetwork {
     pub project: Option<Id>,
     pub id: Id,
-    pub name: String,
+    pub name: SharedStr,
     /// The network's MTU, lowered to `network_device_mtu`. The controller applies that limit because a node's own
     /// kuryr.conf may contain nothing but `api_root`.
     pub mtu: Option<u32>,
-    pub subnets: Vec<PodSubnet>,
-    pub security_groups: Vec<Id>,
+    pub subnets: SharedList<PodSubnet>,
+    pub security_groups: SharedList<Id>,
     #[serde(default, skip_serializing_if = "Chosen::is_nothing")]
     pub chosen: Chosen,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PodSubnet {
     pub id: Id,
     pub cidr: IpNet,
@@ -95,7 +95,7 @@ pub struct PodSubnet {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Binding {
     pub mac: Mac,
-    pub addresses: Vec<IpAddr>,
+    pub addresses: Addresses,
     #[serde(flatten)]
     pub plug: Plug,
     /// Whether security groups are enforced on the port.
@@ -120,7 +120,7 @@ impl PodNetwork {
             plug: binding.plug.clone(),
             network: VifNetwork {
                 id: self.id.clone(),
-                name: self.name.clone(),
+                name: self.name.to_string(),
                 mtu: self.mtu,
                 subnets: self.subnets.iter().map(subnet).collect(),
             }
@@ -131,7 +131,7 @@ impl PodNetwork {
 
     /// Returns what a KuryrPort stores about the subnets and security groups that its pod has chosen.
     pub fn pod_options(&self) -> PodOptionsStatus {
-        let subnets = if self.chosen.subnets { self.subnets.clone() } else { Vec::new() };
+        let subnets = if self.chosen.subnets { self.subnets.to_vec() } else { Vec::new() };
         PodOptionsStatus { class: self.chosen.clone(), subnets, ..PodOptionsStatus::default() }
     }
 }

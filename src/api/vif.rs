@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::plug::Plug;
-use super::{Id, Mac};
+use super::{Addresses, Id, Mac};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Vif {
@@ -21,7 +21,7 @@ pub struct Vif {
     /// The VIFs on one network share this, because the controller keeps a VIF for every pod.
     pub network: ArcIntern<VifNetwork>,
     /// Each lies in one of the network's subnets, and they are in the order of those.
-    pub fixed_ips: Box<[IpAddr]>,
+    pub fixed_ips: Addresses,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -99,7 +99,7 @@ impl Pool {
         if let Some(node) = self.node.iter().find(|node| pools.iter().all(|pool| pool.spec.node_name != **node)) {
             return Err(format!("Node {node:?} has no pool. `kubectl get kuryrnodes` lists those that can.").into());
         }
-        pools.retain(|pool| self.node.is_empty() || self.node.contains(&pool.spec.node_name));
+        pools.retain(|pool| self.node.is_empty() || self.node.iter().any(|node| pool.spec.node_name == *node));
         if let Some(name) = self.pool.iter().find(|name| pools.iter().all(|pool| pool.name() != *name)) {
             return Err(format!("There is no pool {name:?} on these nodes. See `kuryrctl pool list`.").into());
         }
@@ -163,7 +163,7 @@ fn remaining_ports(pool: &KuryrPortPool) -> usize {
     let summary = &pool.status.summary;
     let ready = summary.ready.unwrap_or(0);
     let in_use = summary.in_use.unwrap_or(0);
-    match &pool.spec.request {
+    match pool.spec.request.as_deref() {
         Some(Request { drain: true, .. }) => pool.spec.ports.len().saturating_sub(in_use).max(summary.idle()),
         Some(Request { total, .. }) => total.saturating_sub(ready + in_use),
         None => 0,

@@ -103,11 +103,11 @@ impl Caches {
     }
 
     pub fn node(&self, name: &str) -> Option<Arc<Node>> {
-        self.nodes.get(&ObjectKey::cluster_wide(name))
+        self.nodes.by_names(("", name))
     }
 
     pub fn has_namespace(&self, name: &str) -> bool {
-        self.namespaces.get(&ObjectKey::cluster_wide(name)).is_some()
+        self.namespaces.by_names(("", name)).is_some()
     }
 
     /// Whether nothing can run on the node any more. A Node that is not in the cache may just be new, so the API server

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::Collection;
 use crate::api::mark::Mark;
 use crate::api::plug::SocketMode;
-use crate::api::{Id, Mac, SharedStr, if_readable, null_as_default};
+use crate::api::{Id, Mac, SharedList, SharedStr, if_readable, null_as_default};
 
 pub const POD_DEVICE_OWNER: &str = "compute:kuryr";
 /// The device owner of a node's own port. It differs from that of pods, because the Python Kuryr's controller would
@@ -162,7 +162,7 @@ pub struct PortOwnership {
     #[serde(default, deserialize_with = "null_as_default")]
     pub device_id: SharedStr,
     #[serde(default)]
-    pub security_groups: Vec<Id>,
+    pub security_groups: SharedList<Id>,
     pub qos_policy_id: Option<Id>,
     pub network_id: Id,
     #[serde(default, deserialize_with = "null_as_default")]
@@ -170,7 +170,7 @@ pub struct PortOwnership {
     #[serde(default)]
     pub fixed_ips: Box<[FixedIp]>,
     #[serde(default, deserialize_with = "null_as_default")]
-    pub tags: Vec<String>,
+    pub tags: SharedList<String>,
     #[serde(rename = "binding:host_id", default, deserialize_with = "null_as_default")]
     pub host: SharedStr,
 }

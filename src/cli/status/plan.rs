@@ -368,7 +368,7 @@ mod tests {
     fn a_pod_that_runs_on_a_port_which_its_node_chose_has_its_network() {
         let mut pod = testing::pod("uid");
         pod.metadata.creation_timestamp = Some(Time(Timestamp::UNIX_EPOCH));
-        pod.status.address = "10.0.0.5".into();
+        pod.status.address = "10.0.0.5".parse().ok();
         let claim = json!({"namespace": "shop", "name": "web", "port": "a", "generation": 1});
         let pool = from(json!({"metadata": {}, "status": {"claims": {"uid": claim}}}));
         let now = Timestamp::from_second(600).unwrap();

@@ -160,7 +160,12 @@ impl<K: Object> Cache<K> {
     }
 
     pub fn get(&self, key: &ObjectKey) -> Option<Arc<K>> {
-        self.state.borrow().get((&key.namespace, &key.name)).cloned()
+        self.by_names((&key.namespace, &key.name))
+    }
+
+    /// Does the same as [`Self::get`] without an allocation, for lookups in a loop.
+    pub fn by_names(&self, names: Names<'_>) -> Option<Arc<K>> {
+        self.state.borrow().get(names).cloned()
     }
 
     pub fn all(&self) -> Vec<Arc<K>> {
@@ -242,7 +247,7 @@ mod tests {
 
     #[test]
     fn a_new_list_reports_what_was_added_changed_and_deleted_meanwhile() {
-        let cache = Cache::<Pod>::new("pods").indexed_by(|pod| &pod.metadata.resource_version);
+        let cache = Cache::<Pod>::new("pods").indexed_by(|pod| pod.metadata.resource_version());
         let names = |pods: Vec<Arc<Pod>>| pods.iter().map(|pod| pod.key().name).collect::<Vec<_>>();
         let feed = |event| {
             let mut changed = Vec::new();

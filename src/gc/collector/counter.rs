@@ -70,7 +70,7 @@ fn digest_of(context: &Context) -> String {
         .chain(classes.iter().map(|it| &it.metadata))
         .chain(networks.iter().map(|it| &it.metadata))
         .chain(nodes.iter().map(|it| &it.metadata));
-    let with_options = pods.iter().filter(|it| it.status.pod_options.is_some()).map(|it| &*it.metadata.uid);
+    let with_options = pods.iter().filter(|it| it.status.pod_options.is_some()).map(|it| it.metadata.uid());
     let load_balancers =
         services.iter().filter_map(|it| it.load_balancer_id()).chain(classes.iter().flat_map(|it| &it.status.balancer));
     let floating_ips = (services.iter().flat_map(|it| &it.status.public_ip))

@@ -28,7 +28,7 @@ impl PortReferences {
         let mut served = HashSet::new();
         for kuryr_port in kuryr_ports {
             references.ports.extend(kuryr_port.ports());
-            let uid = kuryr_port.spec.pod_uid.as_str();
+            let uid = &*kuryr_port.spec.pod_uid;
             if kuryr_port.status.vifs.is_empty() {
                 references.waiting.extend([Owner::Pod(uid.into()), kuryr_port.primary_owner()]);
             } else {

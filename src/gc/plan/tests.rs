@@ -322,7 +322,7 @@ fn an_ordinal_keeps_its_port_and_floating_ip_between_two_pods() {
 fn an_ordinals_port_waits_only_for_a_pod_that_is_to_take_it() {
     let status = |lasting, vif| {
         let mut record = KuryrPort::for_pod(&testing::pod("uid"));
-        record.metadata.name = "db-0".into();
+        crate::testing::rename(&mut record.metadata, "db-0");
         record.set_primary_vif(vif);
         record.set_pod_options(from(json!({"lasting": lasting})));
         let stateful_sets = parse_all(json!([{"metadata": {"namespace": "default", "name": "db"}, "spec": {}}]));

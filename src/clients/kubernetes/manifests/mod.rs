@@ -179,7 +179,7 @@ mod tests {
         port.spec.hook_bypass = Some(HookBypass { udp: true, sidecar_user: Some(1337) });
         port.spec.temporary_filter = Some(testing::from(json!({"ingress": [], "egress": [{"peers": ["::/0"]}]})));
         let node: KuryrNode = serde_json::from_str(testing::STORED_HOST).unwrap();
-        port.status.security_groups = Some(vec![testing::id("group")]);
+        port.status.security_groups = Some(vec![testing::id("group")].into());
         let group = include_str!("../../../../tests/fixtures/kuryrsecuritygroup.json");
         let ingress = include_str!("../../../../tests/fixtures/kuryringress.2.json");
         let cluster = include_str!("../../../../tests/fixtures/kuryrcluster.json");

@@ -29,7 +29,7 @@ impl PodReconciler<'_> {
         let kuryr_port = self.clients.kubernetes.create(&kuryr_port).await?;
         // A new KuryrPort has no ports to look for, unless the pod is running and its earlier KuryrPort was removed by
         // force.
-        let ports = if pod.status.address.is_empty() { Vec::new() } else { self.ports.ports_of(&kuryr_port).await? };
+        let ports = if pod.status.address.is_none() { Vec::new() } else { self.ports.ports_of(&kuryr_port).await? };
         self.ensure_ports(pod, resolved, &kuryr_port, ports).await
     }
 
@@ -98,7 +98,7 @@ impl PodReconciler<'_> {
         // A NetworkPolicy or a label may have changed while Neutron was working, so check the security groups again.
         let latest = self.caches.pods.get(&pod.key());
         let groups = self.policies.groups_for(latest.as_deref().unwrap_or(pod), &class.chosen, None).await;
-        if groups.as_ref() != Some(&class.security_groups) {
+        if groups.as_deref() != Some(&class.security_groups) {
             return Ok(Outcome::RequeueAfter(Duration::ZERO));
         }
         let has_groups =

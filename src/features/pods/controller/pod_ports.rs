@@ -40,7 +40,7 @@ impl<'a> PodPorts<'a> {
     }
 
     pub fn mark_for(&self, kuryr_port: &KuryrPort) -> Mark {
-        self.clients.mark(Owner::Pod(kuryr_port.spec.pod_uid.clone()))
+        self.clients.mark(Owner::Pod(kuryr_port.spec.pod_uid.to_string()))
     }
 
     /// Returns every port that belongs to this KuryrPort's pod, including any that was created but never written into
@@ -123,7 +123,7 @@ impl<'a> PodPorts<'a> {
             self.policies.port_updates.mark_outcome_unknown(departure);
             // Neutron may still apply this update, even after a later one, so the orphan scan must watch the port.
             let pool = kuryr_port.claim().map(|(pool, _)| Owner::Pool(pool.into()));
-            let owners = [Owner::Pod(kuryr_port.spec.pod_uid.clone()), kuryr_port.primary_owner()];
+            let owners = [Owner::Pod(kuryr_port.spec.pod_uid.to_string()), kuryr_port.primary_owner()];
             owners.into_iter().chain(pool).for_each(|owner| self.binder.unknown_outcomes.add(owner));
         }
         Ok(outcome?)

@@ -59,7 +59,7 @@ impl PodReconciler<'_> {
         let node = &kuryr_port.spec.pod_node_name;
         let Ok(Some(vif)) = kuryr_port.primary_vif() else { return Ok(None) };
         let kuryr_node = self.caches.kuryr_nodes.get(&ObjectKey::cluster_wide(node));
-        if kuryr_node.is_some_and(|it| it.status.let_go.contains(&kuryr_port.spec.pod_uid))
+        if kuryr_node.is_some_and(|it| it.status.let_go.contains(&*kuryr_port.spec.pod_uid))
             || self.caches.is_node_lost(&self.clients.kubernetes, node).await?
         {
             return Ok(None);
@@ -73,7 +73,7 @@ impl PodReconciler<'_> {
                     .await;
             }
             Some(since) if clock::now().duration_since(since).unsigned_abs() >= RECALL_TIMEOUT => {
-                let error = PodError::Other(PodCause::NotReleased { port: vif.port.clone(), node: node.clone() });
+                let error = PodError::Other(PodCause::NotReleased { port: vif.port.clone(), node: node.to_string() });
                 self.report_error(
                     kuryr_port.key(),
                     self.caches.pods.get(&kuryr_port.key()).as_deref(),

@@ -145,7 +145,7 @@ impl<'a> PodSecurityGroups<'a> {
         let warn = |about, reason, message| self.clients.events.warn(about, reason, message, None);
         let default_groups = &self.topology.defaults().security_groups;
         if kuryr_port.pod_options().class.unfiltered
-            && kuryr_port.status.security_groups.as_ref().is_some_and(|it| it != default_groups)
+            && kuryr_port.status.security_groups.as_deref().is_some_and(|it| it != default_groups)
         {
             let message = "The pod's network or port has no port security, so no NetworkPolicy filters it, and none admits \
                            it by its labels. Turn that on, or admit it by an ipBlock.";
@@ -217,7 +217,7 @@ impl<'a> PodSecurityGroups<'a> {
     async fn store_groups(&self, kuryr_port: &KuryrPort, groups: Option<&[Id]>) -> Result<KuryrPort, PodError> {
         // The pod's temporary filter may have been written meanwhile, which is no reason to start again.
         let is_same =
-            |now: &Arc<KuryrPort>| now.metadata.uid == kuryr_port.metadata.uid && now.status == kuryr_port.status;
+            |now: &Arc<KuryrPort>| now.metadata.uid() == kuryr_port.metadata.uid() && now.status == kuryr_port.status;
         let newest = self.caches.kuryr_ports.get(&kuryr_port.key()).filter(is_same);
         let kuryr_port = newest.as_deref().unwrap_or(kuryr_port);
         let written = self.clients.kubernetes.update(kuryr_port, json!({"status": {"securityGroups": groups}})).await?;
@@ -231,13 +231,13 @@ impl<'a> PodSecurityGroups<'a> {
         if !self.policies.are_enforced() {
             return;
         }
-        let listed: HashMap<_, _> = ports.iter().map(|port| (&port.id, &port.security_groups)).collect();
+        let listed: HashMap<_, _> = ports.iter().map(|port| (&port.id, &*port.security_groups)).collect();
         for kuryr_port in kuryr_ports {
             let (Ok(Some(vif)), Some(recorded)) = (kuryr_port.primary_vif(), &kuryr_port.status.security_groups) else {
                 continue;
             };
             let differs =
-                |found: &&Vec<Id>| found.len() != recorded.len() || found.iter().any(|id| !recorded.contains(id));
+                |found: &&[Id]| found.len() != recorded.len() || found.iter().any(|id| !recorded.contains(id));
             // A further network may have no port security, and then has no groups.
             let further =
                 kuryr_port.further_vifs().filter_map(|(_, vif)| listed.get(&vif.port)).filter(|it| !it.is_empty());

@@ -54,7 +54,7 @@ impl PodAgent<'_> {
             self.context.ports.all().iter().filter(|it| it.is_recalled() && it.spec.pod_node_name == node.name())
         {
             match self.unplug_recalled(kuryr_port).await {
-                Ok(()) => drop(done.insert(kuryr_port.spec.pod_uid.clone())),
+                Ok(()) => drop(done.insert(kuryr_port.spec.pod_uid.to_string())),
                 Err(error) => outcome = Err(format!("The port of pod {} is not unplugged. {error}.", kuryr_port.key())),
             }
         }

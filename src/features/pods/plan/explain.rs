@@ -231,7 +231,7 @@ mod tests {
         let mut pod = testing::pod("uid");
         let vif = testing::vif();
         let mut node = KuryrNode::default();
-        (pod.status.address, node.status.host.neutron_host) = ("set".into(), "host".into());
+        (pod.status.address, node.status.host.neutron_host) = ("10.0.0.5".parse().ok(), "host".into());
         let fixed_ips =
             vif.addresses().map(|it| FixedIp { subnet_id: testing::id("s"), ip_address: it.addr() }).collect();
         let status = "ACTIVE".into();

@@ -178,7 +178,8 @@ mod tests {
             spec(host(), &[], None),
         ];
         let mut ports = Vec::from(
-            ["asked", "any", "regrouped"].map(|name| Port { security_groups: network().security_groups, ..port(name) }),
+            ["asked", "any", "regrouped"]
+                .map(|name| Port { security_groups: network().security_groups.to_vec(), ..port(name) }),
         );
         ports[1].fixed_ips[0].ip_address = [10, 244, 0, 6].into();
         ports[2].security_groups.clear();

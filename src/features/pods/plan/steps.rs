@@ -107,7 +107,7 @@ mod tests {
     }
 
     fn running(mut pod: Pod) -> Pod {
-        pod.status.address = "10.244.1.160".into();
+        pod.status.address = "10.244.1.160".parse().ok();
         pod
     }
 
@@ -136,7 +136,7 @@ mod tests {
         let mut host = pod("a");
         let mut unscheduled = pod("a");
         host.spec.host_network = true;
-        unscheduled.spec.node_name.clear();
+        unscheduled.spec.node_name = "".into();
         for pod in [host, unscheduled, terminating(pod("a"))] {
             assert_eq!(next_step(Some(&pod), None), Step::Nothing);
         }

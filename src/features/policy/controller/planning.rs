@@ -16,7 +16,6 @@ use tokio::time::{Instant, sleep};
 
 use super::{PolicyReconciler, State};
 use crate::api::ObjectKey;
-use crate::api::kuryr_port::KuryrPort;
 use crate::api::network_policy::NetworkPolicy;
 use crate::features::policy::plan::groups::GroupKey;
 use crate::features::policy::plan::membership::{Scope, scopes};
@@ -36,7 +35,8 @@ const MIN_PLANNING_INTERVAL: Duration = Duration::from_millis(200);
 pub struct PlannerHandle {
     are_scopes_current: AtomicBool,
     urgent: Notify,
-    /// Counts the calls of [`Self::catch_up`].
+    awaited: Notify,
+    /// Counts the callers that have asked to wait for a run.
     requested: AtomicU64,
     /// The value that `requested` had when the last finished run began.
     done: watch::Sender<u64>,
@@ -56,8 +56,18 @@ impl PlannerHandle {
 
     /// Returns once the plan reflects everything that is in the caches now.
     pub async fn catch_up(&self) {
+        self.await_run(&self.urgent).await;
+    }
+
+    /// Does the same, but lets the planner pause first. This is for callers that come more often the larger the cluster
+    /// is, because each run also takes longer then.
+    pub async fn catch_up_after_pause(&self) {
+        self.await_run(&self.awaited).await;
+    }
+
+    async fn await_run(&self, trigger: &Notify) {
         let ticket = self.requested.fetch_add(1, Relaxed) + 1;
-        self.urgent.notify_one();
+        trigger.notify_one();
         // This fails only if the sender has been dropped, and `self` owns the sender.
         let _ = self.done.subscribe().wait_for(|done| *done >= ticket).await;
     }
@@ -69,8 +79,6 @@ type FirstSeen = HashMap<(String, Option<i64>), Instant>;
 /// The input of one run of the planner. It shares its objects with the caches, so it is cheap to build.
 struct PlanningJob {
     snapshot: Snapshot,
-    /// The snapshot's `groups_by_pod` is filled from these.
-    kuryr_ports: Vec<Arc<KuryrPort>>,
     /// This is `None` until the first resync has fetched what the planner needs.
     environment: Option<Environment>,
     needs_scopes: bool,
@@ -79,10 +87,8 @@ struct PlanningJob {
 impl PlanningJob {
     /// Plans on another thread, because the main thread must keep renewing the Lease however long planning takes.
     async fn run(self) -> (Option<HashMap<String, Scope>>, Option<Plan>) {
-        let Self { mut snapshot, kuryr_ports, environment, needs_scopes } = self;
+        let Self { snapshot, environment, needs_scopes } = self;
         let work = move || {
-            let with_ports = kuryr_ports.iter().filter(|it| !it.status.vifs.is_empty());
-            snapshot.groups_by_pod = with_ports.map(|it| (it.key(), it.status.security_groups.clone())).collect();
             let scopes = needs_scopes.then(|| scopes(&snapshot.policies, &snapshot.namespaces));
             (scopes, environment.map(|environment| plan(&snapshot, &environment)))
         };
@@ -120,8 +126,15 @@ impl PolicyReconciler<'_> {
                     changes.next().await;
                 }
             };
+            let awaited = async {
+                sleep(cost * PAUSE_FACTOR).await;
+                while self.planner.requested.load(Relaxed) == ticket {
+                    self.planner.awaited.notified().await;
+                }
+            };
             tokio::select! {
                 () = self.planner.urgent.notified() => {}
+                () = awaited => {}
                 () = routine, if self.are_enforced() => {}
             }
         }
@@ -178,9 +191,8 @@ impl PolicyReconciler<'_> {
         if !state.group_state.is_from_reports() {
             snapshot.chosen.extend(state.chosen_groups.clone());
         }
-        let mut kuryr_ports = Vec::new();
         if !snapshot.policy_ages.is_empty() {
-            kuryr_ports = self.caches.kuryr_ports.all();
+            snapshot.kuryr_ports = self.caches.kuryr_ports.all();
             snapshot.existing_groups = state.group_state.keys_by_id().clone();
         }
         let original = snapshot.chosen.values().flatten().chain(&state.original_groups.configured);
@@ -190,7 +202,6 @@ impl PolicyReconciler<'_> {
         PlanningJob {
             environment: self.environment(state, &policies),
             snapshot: Snapshot { policies, ..snapshot },
-            kuryr_ports,
             needs_scopes,
         }
     }
@@ -330,8 +341,7 @@ mod tests {
             let (release, released) = std::sync::mpsc::channel::<()>();
             let only_other_thread = spawn_blocking(move || released.recv());
             let environment = Some(Environment::default());
-            let job =
-                PlanningJob { snapshot: Snapshot::default(), kuryr_ports: Vec::new(), environment, needs_scopes: true };
+            let job = PlanningJob { snapshot: Snapshot::default(), environment, needs_scopes: true };
             let mut run = Box::pin(job.run());
             assert!(run.as_mut().now_or_never().is_none());
             release.send(()).unwrap();

@@ -221,18 +221,20 @@ impl PolicyReconciler<'_> {
         self.are_planned().then(|| self.plan().map(|plan| plan.restrictions_of(service)).unwrap_or_default())
     }
 
+    /// Returns once the plan accounts for the Services and backends that are in the caches now.
+    pub async fn catch_up_with_services(&self) {
+        if self.are_enforced() && self.policies.count() > 0 {
+            self.planner.catch_up_after_pause().await;
+        }
+    }
+
     /// Whether a Service's load balancer may gain members. It may if `restrictions` are still what the policies ask
-    /// for, and no outdated egress rule would let a pod reach the members through these cluster IPs.
-    pub async fn are_ready_for(
-        &self,
-        service: &ObjectKey,
-        restrictions: &Restrictions,
-        cluster_ips: &[IpAddr],
-    ) -> bool {
+    /// for, and no outdated egress rule would let a pod reach the members through these cluster IPs. The caller must
+    /// have waited for [`Self::catch_up_with_services`] since it learnt of the members.
+    pub fn are_ready_for(&self, service: &ObjectKey, restrictions: &Restrictions, cluster_ips: &[IpAddr]) -> bool {
         if !self.are_enforced() || self.policies.count() == 0 {
             return true;
         }
-        self.planner.catch_up().await;
         self.restrictions_of(service).as_ref() == Some(restrictions)
             && self.plan().is_some_and(|plan| !lock(&self.state).group_state.exposes(cluster_ips, &plan))
     }

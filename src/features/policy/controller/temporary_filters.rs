@@ -184,7 +184,7 @@ impl PolicyReconciler<'_> {
     /// The patch names no resource version, because the pod's pass writes other fields at the same time.
     async fn write_filter(&self, kuryr_port: Arc<KuryrPort>, filter: Option<TemporaryFilter>) {
         let object = kuryr_port.key();
-        let patch = json!({"metadata": {"uid": kuryr_port.metadata.uid}, "spec": {"temporaryFilter": filter}});
+        let patch = json!({"metadata": {"uid": kuryr_port.metadata.uid()}, "spec": {"temporaryFilter": filter}});
         let write = self.clients.kubernetes.patch::<KuryrPort>(&object, Patch::Merge(patch));
         match self.shards.while_owning(shard_of(&kuryr_port), write).await {
             Some(Ok(written)) => self.caches.kuryr_ports.catch_up_with(&written).await,

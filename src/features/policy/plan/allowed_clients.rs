@@ -74,7 +74,7 @@ pub fn allowed_clients(
         // only if all isolated backends run on it.
         if let Some(node) = nodes.first().filter(|_| nodes.len() == 1) {
             // Octavia refuses a range of a family in which the load balancer has no address.
-            let addresses = environment.nodes.get(*node).into_iter().flatten();
+            let addresses = environment.nodes.get(&***node).into_iter().flatten();
             admitted.extend(addresses.filter(|range| Family::of(range.addr()) == Family::of(frontend.address)));
         }
         let listener =

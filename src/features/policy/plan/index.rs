@@ -5,6 +5,8 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 
 use super::Snapshot;
+use crate::api::Object;
+use crate::api::kuryr_port::KuryrPort;
 use crate::api::labels::Labels;
 use crate::api::namespace::Namespace;
 use crate::api::network_policy::{Namespaces, NetworkPolicy, Peer};
@@ -36,13 +38,14 @@ pub struct Index<'a> {
     by_namespace: OnceCell<HashMap<&'a str, Vec<&'a Pod>>>,
     by_label: OnceCell<HashMap<(&'a str, &'a str), Vec<&'a Pod>>>,
     by_address: OnceCell<HashMap<IpAddr, &'a Pod>>,
+    kuryr_ports: OnceCell<HashMap<(&'a str, &'a str), &'a KuryrPort>>,
 }
 
 impl<'a> Index<'a> {
     pub fn new(snapshot: &'a Snapshot) -> Self {
         let namespaces = snapshot.namespaces.iter().map(|namespace| (namespace.name(), &**namespace)).collect();
-        let (by_namespace, by_label, by_address) = Default::default();
-        Self { snapshot, namespaces, by_namespace, by_label, by_address }
+        let (by_namespace, by_label, by_address, kuryr_ports) = Default::default();
+        Self { snapshot, namespaces, by_namespace, by_label, by_address, kuryr_ports }
     }
 
     fn unfinished(&self) -> impl Iterator<Item = &'a Pod> + use<'a> {
@@ -93,6 +96,15 @@ impl<'a> Index<'a> {
         let lists = selector.pairs().map(|pair| all.get(&(namespace, pair)).map_or(&[][..], Vec::as_slice));
         let shortest = lists.min_by_key(|pods| pods.len()).unwrap_or_default();
         shortest.iter().copied().filter(|pod| pod.labels.includes(selector)).collect()
+    }
+
+    /// Returns the pod's KuryrPort, if that names a port.
+    pub fn kuryr_port_of(&self, pod: &Pod) -> Option<&'a KuryrPort> {
+        let all = self.kuryr_ports.get_or_init(|| {
+            let with_ports = self.snapshot.kuryr_ports.iter().filter(|it| !it.status.vifs.is_empty());
+            with_ports.map(|it| (it.names(), &**it)).collect()
+        });
+        all.get(&pod.names()).copied()
     }
 
     pub fn pod_at(&self, address: &IpAddr) -> Option<&'a Pod> {

@@ -52,6 +52,7 @@ use self::quota::Quota;
 use self::rules::{PeerGroup, PolicyGroups};
 use self::temporary_groups::{TemporaryGroup, TemporaryGroupPlanner};
 use crate::api::kuryr_node::{HostPort, Node};
+use crate::api::kuryr_port::KuryrPort;
 use crate::api::namespace::Namespace;
 use crate::api::network_policy::NetworkPolicy;
 use crate::api::neutron::{Direction, Family};
@@ -82,8 +83,8 @@ pub struct Snapshot {
     /// The time since each policy last changed, for the policies that are recent enough to have a temporary group. The
     /// next two fields are needed only for those policies.
     pub policy_ages: HashMap<ObjectKey, Duration>,
-    /// The security groups of each pod's port. The value is `None` while they are being changed.
-    pub groups_by_pod: HashMap<ObjectKey, Option<Vec<Id>>>,
+    /// They say which security groups each pod's port is in.
+    pub kuryr_ports: Vec<Arc<KuryrPort>>,
     /// The key of each of our security groups that exists in Neutron.
     pub existing_groups: HashMap<Id, GroupKey>,
 }

@@ -107,7 +107,7 @@ impl<'a, 'i> Builder<'a, 'i> {
             let is_untranslated = |pod: &Pod, protocol| {
                 protocol == Protocol::Sctp
                     || pod.spec.hook_bypass.is_some()
-                    || self.environment.nodes_without_hooks.contains(&pod.spec.node_name)
+                    || self.environment.nodes_without_hooks.contains(&*pod.spec.node_name)
             };
             for (protocol, text) in &egress.partly_allowed {
                 if self.index.selected_by(policy).any(|pod| is_untranslated(pod, *protocol)) {

@@ -48,7 +48,7 @@ pub fn is_open(direction: Direction, groups: &[Id], configured: &[Id], is_in: im
 impl<'a> TemporaryGroupPlanner<'a, '_> {
     /// Returns `None` for a pod that has no port, and `Some(None)` while the port's groups are being changed.
     fn groups_of(&self, pod: &Pod) -> Option<Option<&'a [Id]>> {
-        self.snapshot.groups_by_pod.get(&pod.key()).map(Option::as_deref)
+        Some(self.index.kuryr_port_of(pod)?.status.security_groups.as_deref())
     }
 
     fn is_in(&self, groups: &[Id], key: &GroupKey) -> bool {

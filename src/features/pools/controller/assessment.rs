@@ -1,8 +1,9 @@
 //! Gathers what the controller knows about one pool, and asks the planners what to do about it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::time::Duration;
 
+use litemap::LiteMap;
 use tokio::time::Instant;
 
 use super::capacity::Load;
@@ -10,7 +11,7 @@ use super::{PoolKey, PoolManager, PoolState};
 use crate::api::kuryr_port::KuryrPort;
 use crate::api::kuryr_port_pool::{KuryrPortPool, PoolPortChange};
 use crate::api::pod_network::PodNetwork;
-use crate::api::{Id, ObjectKey};
+use crate::api::{Id, Object, ObjectKey, SharedStr};
 use crate::features::pools::plan::changes::{PoolChanges, PoolInputs, plan_changes};
 use crate::features::pools::plan::class::has_class;
 use crate::features::pools::plan::jobs::Job;
@@ -50,9 +51,10 @@ impl PoolManager<'_> {
         let waiting = view.set_aside(expected.iter().map(|pod| &*pod.namespace));
         let role = self.role_of(key, pool, expected.len());
         let (size, may_shrink) = self.size_of(key, &view, role, waiting, class.is_some());
-        let is_node_busy = self.last_pod_on(&key.node).is_some_and(|gained| now - gained < PAUSE_IN_POD_STARTS);
+        let is_node_busy = lock(&self.busy_nodes).get(&key.node).is_some_and(|until| now < *until);
         let others_wait = self.does_any_pod_wait();
-        let lacks_network = |it: &&_| self.caches.pods.get(&KuryrPort::key(it)).is_some_and(|pod| !pod.has_network());
+        let lacks_network =
+            |it: &&KuryrPort| self.caches.pods.by_names(it.names()).is_some_and(|pod| !pod.has_network());
         let kuryr_ports = self.caches.kuryr_ports.by_index(&key.node);
         let starting = kuryr_ports.iter().map(|it| &**it).filter(lacks_network).count() + expected.len() - waiting;
         let batch = self.pool_settings().batch;
@@ -105,11 +107,10 @@ impl PoolManager<'_> {
         self.kuryr_ports_on(node).iter().filter(|kuryr_port| has_class(kuryr_port, class)).count()
     }
 
-    /// Returns when any of the node's pools last gained a pod.
-    fn last_pod_on(&self, node: &str) -> Option<Instant> {
-        let states = lock(&self.states);
-        let pools = self.caches.pools.by_index(node);
-        pools.iter().filter_map(|pool| states.get(&PoolKey::of(pool))?.demand?.last_growth()).max()
+    fn note_new_pod(&self, node: &SharedStr, now: Instant) {
+        let mut busy = lock(&self.busy_nodes);
+        busy.retain(|_, until| now < *until);
+        busy.insert(node.clone(), now + PAUSE_IN_POD_STARTS);
     }
 
     /// Returns the pool's size, and whether it is larger than it will be at rest.
@@ -127,11 +128,13 @@ impl PoolManager<'_> {
         let keeps_spares = is_serving && !self.caches.node(&key.node).is_some_and(|node| node.is_unschedulable());
         let is_failing = self.with_state(key, |state| state.error.is_some());
         let allowance = self.update_load(view.pool, role, Load { in_use, waiting, is_failing, keeps_spares });
-        let request = view.pool.spec.request.as_ref().filter(|request| request.until > clock::now());
+        let request = view.pool.spec.request.as_deref().filter(|request| request.until > clock::now());
         let upcoming = lock(&self.upcoming).get(key).map_or(0, |upcoming| upcoming.pods);
         self.with_state(key, |state| {
             let demand = state.demand.get_or_insert_with(|| Demand::new(in_use + waiting, now));
-            demand.observe(in_use + waiting, now);
+            if demand.observe(in_use + waiting, now) {
+                self.note_new_pod(&key.node, now);
+            }
             let inputs = SizeInputs { role, budget: usize::MAX, share: usize::MAX, upcoming, request };
             let size = match allowance {
                 _ if !keeps_spares => Size::default(),
@@ -163,7 +166,7 @@ impl PoolState {
 
     /// Updates how long each port has been in its state, and returns the ports that have been warming for too long.
     fn overdue_ports(&mut self, view: &PoolView<'_>, now: Instant) -> HashSet<Id> {
-        let mut since = HashMap::new();
+        let mut since = Vec::new();
         for (id, port, state) in view.ports().filter(|(.., state)| *state != PortState::InUse) {
             let earlier = self.state_since.get(id).filter(|(generation, ..)| *generation == port.generation);
             if state < PortState::Warming && earlier.is_some_and(|(_, previous, _)| *previous == PortState::Warming) {
@@ -173,7 +176,7 @@ impl PoolState {
             // Nothing depends on how long a port has been ready.
             since.extend((state != PortState::Ready).then(|| (id.clone(), (port.generation, state, began))));
         }
-        self.state_since = since;
+        self.state_since = LiteMap::from_iter(since);
         let is_late = |state: PortState, began: Instant| {
             state == PortState::Warming && now - began >= activation_timeout(self.failed_rounds)
         };

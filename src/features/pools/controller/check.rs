@@ -63,7 +63,7 @@ impl PoolManager<'_> {
         for port in removals.iter().map(|change| &change.port) {
             warn!(%port, "Port {port} has left pool {}, since it is gone or not this cluster's", pool.name());
         }
-        let changes = json!({"metadata": {"uid": pool.metadata.uid, "annotations": {CLUSTER_ANNOTATION: **cluster}}});
+        let changes = json!({"metadata": {"uid": pool.metadata.uid(), "annotations": {CLUSTER_ANNOTATION: **cluster}}});
         self.caches
             .pools
             .catch_up_with(&self.clients.kubernetes.patch(&pool.key(), Patch::Merge(changes)).await?)

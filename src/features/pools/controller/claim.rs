@@ -227,7 +227,7 @@ impl PoolManager<'_> {
         let (Some(pool), Some((_, claim))) = (self.pool_of_claim(kuryr_port), kuryr_port.claim()) else {
             return Ok(());
         };
-        let kept_for = pod.has_network().then_some(kuryr_port.spec.pod_uid.as_str());
+        let kept_for = pod.has_network().then_some(&*kuryr_port.spec.pod_uid);
         let is_due = |listed: &&PoolPort| !listed.retire || (kept_for.is_some() && listed.kept_for.is_none());
         let listed = pool.spec.ports.get(&claim.port).filter(is_due);
         self.apply_changes(&pool, listed.map(|listed| retire_after_pod(&claim.port, listed, kept_for)).as_slice()).await

@@ -99,9 +99,9 @@ impl PoolManager<'_> {
             room -= each * nodes.len();
             let mut placed = Pod::clone(pod);
             for node in nodes {
-                placed.spec.node_name.clone_from(node);
+                placed.spec.node_name = node.as_str().into();
                 let Some(security_groups) = self.policies.ready_groups_for(&placed) else { continue };
-                let class = PodNetwork { security_groups, ..class.clone() };
+                let class = PodNetwork { security_groups: security_groups.into(), ..class.clone() };
                 if let Some(key) = self.pool_of(node, &class) {
                     by_pool.entry(key).or_insert(Upcoming { class, pods: 0 }).pods += each;
                 }

@@ -29,6 +29,7 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::future::LocalBoxFuture;
+use litemap::LiteMap;
 use tokio::sync::{Notify, OnceCell, watch};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
@@ -46,7 +47,7 @@ use crate::api::kuryr_port_pool::{Claim, KuryrPortPool, PoolPortChange, Summary}
 use crate::api::membership::Shard;
 use crate::api::notices::WarningEvent;
 use crate::api::pod_network::PodNetwork;
-use crate::api::{Id, ObjectKey, SharedStr};
+use crate::api::{Id, Object, ObjectKey, SharedStr};
 use crate::clients::openstack;
 use crate::config;
 use crate::config::ControllerSettings;
@@ -81,7 +82,7 @@ pub struct PoolKey {
 
 impl PoolKey {
     pub fn of(pool: &KuryrPortPool) -> Self {
-        Self { name: pool.name().into(), node: pool.spec.node_name.as_str().into() }
+        Self { name: pool.name().into(), node: pool.spec.node_name.clone() }
     }
 
     fn object(&self) -> ObjectKey {
@@ -105,25 +106,25 @@ struct PoolState {
     /// When to create the pool although no pod waits for it, because running pods have its class.
     prepare_at: Option<Instant>,
     /// The ports that were picked for pods whose KuryrPorts the cache may not show yet.
-    reserved: HashMap<ObjectKey, Claim>,
+    reserved: LiteMap<ObjectKey, Claim>,
     /// When the refill was first postponed.
     deferred_since: Option<Instant>,
     demand: Option<Demand>,
     /// The number of idle ports that the pool wants, for its status.
     wanted: Option<usize>,
     /// Each port's generation and state, and the time since which it has had both.
-    state_since: HashMap<Id, (u64, PortState, Instant)>,
+    state_since: LiteMap<Id, (u64, PortState, Instant)>,
     jobs: Jobs,
     is_being_deleted: bool,
     /// Retired ports that Neutron has refused to delete, and when.
-    undeletable: HashMap<Id, Instant>,
+    undeletable: LiteMap<Id, Instant>,
     /// How many times in a row ports have timed out while warming.
     failed_rounds: u32,
     /// The pool's last error, which the waiting pods get as an Event.
     error: Option<WarningEvent>,
     /// When the pool may call Neutron again after an error. It is kept here because a busy pool is requeued all the
     /// time, which must not cut its back-off short.
-    backoff: Option<(Instant, Backoff)>,
+    backoff: Option<Box<(Instant, Backoff)>>,
 }
 
 impl PoolState {
@@ -133,7 +134,9 @@ impl PoolState {
         if self.waiting.is_empty() {
             (self.waiting, self.class, self.prepare_at) = (BTreeSet::new(), None, None);
         }
-        self.reserved.shrink_to_fit();
+        if self.reserved.is_empty() {
+            self.reserved = LiteMap::new();
+        }
         self.jobs.running.shrink_to_fit();
     }
 }
@@ -167,6 +170,8 @@ pub struct PoolManager<'a> {
     job_queues: JobQueues,
     requests: Mutex<HashMap<ObjectKey, PortRequest>>,
     upcoming: Mutex<HashMap<PoolKey, Upcoming>>,
+    /// The nodes whose pools have just gained a pod, and until when their refills wait.
+    busy_nodes: Mutex<HashMap<SharedStr, Instant>>,
     /// The pools that have a port which is unavailable only because it is still a load balancer's member.
     blocked_by_members: Mutex<HashSet<PoolKey>>,
     /// The pods that wait for an address, for quota or for something else that the next released port may free.
@@ -208,6 +213,7 @@ impl<'a> PoolManager<'a> {
             job_queues: JobQueues::default(),
             requests: Mutex::default(),
             upcoming: Mutex::default(),
+            busy_nodes: Mutex::default(),
             blocked_by_members: Mutex::default(),
             pods_awaiting_release: Mutex::default(),
             capacities: Mutex::default(),
@@ -252,7 +258,7 @@ impl<'a> PoolManager<'a> {
         let mut kuryr_ports = self.caches.kuryr_ports.by_index(node);
         kuryr_ports.retain(|kuryr_port| {
             self.caches.has_namespace(&kuryr_port.metadata.namespace)
-                || self.caches.pods.get(&kuryr_port.key()).is_some()
+                || self.caches.pods.by_names(kuryr_port.names()).is_some()
         });
         kuryr_ports
     }

@@ -41,8 +41,11 @@ impl PoolManager<'_> {
                 Some(self.caches.namespaces.get(&ObjectKey::cluster_wide(kuryr_network.namespace()))?.uid().into())
             }
         };
-        let projects =
-            self.settings.projects.of_pods.then(|| annotations_for(class.project.as_ref(), defaults.project.as_ref()));
+        let projects = self
+            .settings
+            .projects
+            .of_pods
+            .then(|| annotations_for(class.project.as_ref(), defaults.project.as_ref()).into());
         Some(Offer { namespace_uid, projects, groups, ignores_policies: !self.policies.are_enforced() })
     }
 
@@ -70,7 +73,7 @@ impl PoolManager<'_> {
                 Some(offer) => json!({"op": "add", "path": "/spec/offer", "value": offer}),
                 None => json!({"op": "remove", "path": "/spec/offer"}),
             };
-            let patch = json!([{"op": "test", "path": "/metadata/uid", "value": pool.metadata.uid}, change]);
+            let patch = json!([{"op": "test", "path": "/metadata/uid", "value": pool.metadata.uid()}, change]);
             self.caches.pools.catch_up_with(&self.clients.kubernetes.json_patch(&pool.key(), patch).await?).await;
         }
         Ok(false)
@@ -120,7 +123,7 @@ impl PoolManager<'_> {
         unrecorded.for_each(|(_, it)| self.wakeups.pods.push(it.pod.clone()));
         if !report.refused.is_empty() {
             let kuryr_ports = self.caches.kuryr_ports.by_index(&pool.spec.node_name).into_iter();
-            let refused = kuryr_ports.filter(|kuryr_port| report.refused.contains_key(&kuryr_port.spec.pod_uid));
+            let refused = kuryr_ports.filter(|kuryr_port| report.refused.contains_key(&*kuryr_port.spec.pod_uid));
             refused.for_each(|kuryr_port| self.wakeups.pods.push(kuryr_port.key()));
         }
     }

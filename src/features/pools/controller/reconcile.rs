@@ -132,7 +132,7 @@ impl PoolManager<'_> {
         });
         let cause = match view.pool.spec.parent {
             Some(_) => PortCause::SubportDown { port, waited },
-            None => PortCause::PooledPortDown { port, host: view.pool.spec.neutron_host.clone(), waited },
+            None => PortCause::PooledPortDown { port, host: view.pool.spec.neutron_host.to_string(), waited },
         };
         self.report_error(key, &PortError::Other(cause));
     }
@@ -212,9 +212,9 @@ impl PoolState {
     /// Jobs that fail at the same time count as one failure.
     fn pause_for(&mut self, delay: impl FnOnce(&mut Backoff) -> Duration) -> Duration {
         self.pause().unwrap_or_else(|| {
-            let mut backoff = self.backoff.take().map(|(_, backoff)| backoff).unwrap_or_default();
+            let mut backoff = self.backoff.take().map(|last| last.1).unwrap_or_default();
             let pause = delay(&mut backoff);
-            self.backoff = Some((Instant::now() + pause, backoff));
+            self.backoff = Some((Instant::now() + pause, backoff).into());
             pause
         })
     }

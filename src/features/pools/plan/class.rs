@@ -74,9 +74,9 @@ pub fn empty_pool(name: &str, node: &KuryrNode, network: &PodNetwork, settings: 
         }
         .into(),
         spec: PoolSpec {
-            node_name,
-            neutron_host: node.status.host.neutron_host.clone(),
-            backend: node.status.host.backend.clone(),
+            node_name: node_name.into(),
+            neutron_host: node.status.host.neutron_host.as_str().into(),
+            backend: node.status.host.backend.as_str().into(),
             parent: node.parent().cloned(),
             settings: settings.into(),
             network: Some(network.clone()),
@@ -106,8 +106,10 @@ mod tests {
         let name = pool_name(&node("node1"), &network()).unwrap();
         let mut regrouped = network();
         let mut rerouted = network();
-        regrouped.security_groups.push(id("other"));
-        rerouted.subnets[0].gateway = None;
+        regrouped.security_groups = [&regrouped.security_groups[..], &[id("other")]].concat().into();
+        let mut subnets = rerouted.subnets.to_vec();
+        subnets[0].gateway = None;
+        rerouted.subnets = subnets.into();
         assert_ne!(pool_name(&node("node1"), &regrouped).unwrap(), name);
         assert_ne!(pool_name(&node("node1.example.org"), &network()).unwrap(), name);
         assert_eq!(pool_name(&node("node1"), &rerouted).unwrap(), name);
@@ -127,7 +129,7 @@ mod tests {
         let default = crate::testing::network();
         let mut subnets = default.clone();
         let mut groups = default.clone();
-        (subnets.chosen.subnets, groups.chosen.groups) = (true, Some(default.security_groups.clone()));
+        (subnets.chosen.subnets, groups.chosen.groups) = (true, Some(default.security_groups.to_vec()));
         let names =
             std::collections::BTreeSet::from([&default, &subnets, &groups].map(|class| pool_name(&node, class)));
         assert_eq!(names.len(), 3);

@@ -25,7 +25,7 @@ pub fn merge_alike(upcoming: impl Iterator<Item = (Arc<Pod>, usize)>) -> Vec<(Ar
 /// Returns the nodes that should have ports ready for `count` such pods, and how many each. The scheduler spreads pods
 /// evenly, but where there are far more nodes than pods, most of the ports would be made in vain.
 pub fn expected_nodes<'a>(pod: &Pod, count: usize, schedulable: &'a [String]) -> (&'a [String], usize) {
-    let nodes = match schedulable.iter().position(|name| *name == pod.spec.node_name) {
+    let nodes = match schedulable.iter().position(|name| pod.spec.node_name == *name) {
         Some(index) => &schedulable[index..=index],
         None if pod.spec.node_name.is_empty() && schedulable.len() <= FEW_NODES.max(count.saturating_mul(2)) => {
             schedulable

@@ -99,7 +99,7 @@ pub fn held_ports<'a>(
         let Some(Slot { port, generation, state: SlotState::Held(uid), pod: Some(pod) }) = node.slot(id) else {
             continue;
         };
-        let is_current = listed.generation == generation || listed.kept_for.as_ref() == Some(&uid);
+        let is_current = listed.generation == generation || listed.kept_for.as_deref() == Some(&uid);
         if node.is_in_sandbox(id) || (is_current && !held.contains_key(&uid)) {
             held.insert(uid, (pool, NodeClaim { pod, claim: Claim { port, generation } }));
         }
@@ -130,7 +130,7 @@ pub fn next_report(
         let slot = node.slot(&claim.port);
         let uid = &kuryr_port.spec.pod_uid;
         if !accepts_claim(listed, slot.as_ref(), &claim, uid) {
-            report.refused.insert(uid.clone(), claim);
+            report.refused.insert(uid.to_string(), claim);
         } else if let Some(Slot { state: SlotState::Held(_), port, generation, .. }) = slot {
             // A port stays acknowledged while it is in use, so that starting a pod needs no status write. That ends
             // when its KuryrPort is gone, or a port that was never released would look free.

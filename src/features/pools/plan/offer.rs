@@ -115,7 +115,7 @@ mod tests {
         let serves = |project: &str, annotation: &str| {
             let projects = Some(annotations_for(Some(&id(project)), Some(&id("default"))));
             let namespace = namespace("a", json!({"openstack.org/kuryr-project": annotation}));
-            is_offered(&Offer { projects, ..Offer::default() }, &namespace, Some(&none))
+            is_offered(&Offer { projects: projects.map(Into::into), ..Offer::default() }, &namespace, Some(&none))
         };
         assert_eq!(["", "default", " bank "].map(|it| serves("default", it)), [true, true, false]);
         assert_eq!(["", "default", " bank "].map(|it| serves("bank", it)), [false, false, true]);

@@ -155,7 +155,7 @@ pub fn unrecorded_claim<'a>(pool: &'a KuryrPortPool, pod: &Pod, kuryr_port: Opti
 
 /// Finds a running pod's port by the pod's address. This is needed when its KuryrPort has been removed by force.
 pub fn port_of_running_pod<'a>(pool: &'a KuryrPortPool, pod: &Pod) -> Option<(&'a Id, &'a PoolPort)> {
-    let address = pod.status.address.parse().ok().filter(|_| pod.has_network())?;
+    let address = pod.status.address.filter(|_| pod.has_network())?;
     pool.spec.ports.iter().find(|(_, port)| port.binding.addresses.contains(&address))
 }
 
@@ -205,7 +205,7 @@ pub fn is_held_by_other(pool: &KuryrPortPool, claim: &Claim, pod_uid: &str) -> b
 pub fn is_claim_invalid(pod: &Pod, kuryr_port: &KuryrPort, pool: Option<&KuryrPortPool>) -> bool {
     let Some((_, claim)) = kuryr_port.claim() else { return false };
     match pool.filter(|pool| pool.spec.ports.contains_key(&claim.port)) {
-        Some(pool) => pool.status.report.refused.get(&kuryr_port.spec.pod_uid) == Some(&claim),
+        Some(pool) => pool.status.report.refused.get(&*kuryr_port.spec.pod_uid) == Some(&claim),
         // The pool does not list the port. This happens when a leader that was paused claims a port that has been
         // deleted since.
         None => !pod.has_network(),

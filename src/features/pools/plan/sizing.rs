@@ -100,34 +100,28 @@ pub fn within_pod_limit(budget: usize, max_pods: Option<usize>, pods: usize) -> 
 pub struct Demand {
     pods: usize,
     changed: Instant,
-    grown: Option<Instant>,
     lowest: usize,
     window_began: Instant,
 }
 
 impl Demand {
     pub fn new(pods: usize, now: Instant) -> Self {
-        Self { pods, changed: now, grown: None, lowest: pods, window_began: now }
+        Self { pods, changed: now, lowest: pods, window_began: now }
     }
 
-    pub fn observe(&mut self, pods: usize, now: Instant) {
+    /// Returns whether the pool has gained a pod.
+    pub fn observe(&mut self, pods: usize, now: Instant) -> bool {
         if now - self.window_began >= DEMAND_WINDOW {
             self.lowest = self.pods;
             self.window_began = now;
         }
-        if pods > self.pods {
-            self.grown = Some(now);
-        }
+        let has_grown = pods > self.pods;
         if pods != self.pods {
             self.pods = pods;
             self.changed = now;
             self.lowest = self.lowest.min(pods);
         }
-    }
-
-    /// Returns when the pool last gained a pod.
-    pub fn last_growth(&self) -> Option<Instant> {
-        self.grown
+        has_grown
     }
 
     /// Whether no pod has started or ended for so long that the pool gives up its surplus.

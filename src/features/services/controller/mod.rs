@@ -85,6 +85,8 @@ struct ServiceState {
     last_fetch: Option<LastFetch>,
     /// When a pass last found the load balancer complete.
     completed_at: Option<Instant>,
+    /// The digest of the last desired state whose members the policies' plan is known to account for.
+    known_to_policies: Option<String>,
     /// Times the wait for the first EndpointSlice, or for Octavia.
     wait: WaitTimer,
     /// The inputs with which the floating IP was last reconciled successfully. While they are the same, Neutron is not

@@ -129,7 +129,14 @@ impl ServiceReconciler<'_> {
             if matches!(step, Step::Rebuild(_, RebuildCause::Provider)) && !self.is_provider_configured() {
                 return Ok(Outcome::RequeueAfter(MIN_POLL_INTERVAL));
             }
-            if step.adds_members() && !self.policies.are_ready_for(&key, &restrictions, &spec.cluster_ips).await {
+            // Members are often added one at a time, and one run of the policies' planner covers them all.
+            let mut known = self.with_state(&key, |state| state.known_to_policies.take()).filter(|it| *it == plan);
+            if step.adds_members() && known.is_none() {
+                self.policies.catch_up_with_services().await;
+                known = Some(plan.clone());
+            }
+            self.with_state(&key, |state| state.known_to_policies = known);
+            if step.adds_members() && !self.policies.are_ready_for(&key, &restrictions, &spec.cluster_ips) {
                 return Ok(Outcome::RequeueAfter(POLICY_POLL_INTERVAL));
             }
             let is_public = kuryr_lb.as_ref().is_some_and(|it| it.public_address().is_some());

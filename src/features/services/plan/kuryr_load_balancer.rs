@@ -58,7 +58,7 @@ pub fn spec(service: &Service, desired: &DesiredLoadBalancer, pod_groups: &[Id])
         let listener = desired.listeners.iter().find(|it| (it.protocol, it.port) == (protocol, port.port));
         let mut by_number = BTreeMap::<_, Vec<_>>::new();
         for target in listener.iter().flat_map(|listener| listener.members.keys()) {
-            by_number.entry(target.port()).or_default().push(SliceEndpoint { addresses: vec![target.ip()] });
+            by_number.entry(target.port()).or_default().push(SliceEndpoint { addresses: [target.ip()].into() });
         }
         let slice =
             |(port, endpoints)| Slice { ports: vec![SlicePort { name: name.clone(), port, protocol }], endpoints };

@@ -14,7 +14,7 @@ pub fn is_owned_by(port: &Port, kuryr_port: &KuryrPort, cluster: &ClusterId) -> 
     match port.mark() {
         Some(mark) => {
             port.is_for_pods()
-                && mark == Mark { cluster: cluster.to_string(), owner: Owner::Pod(kuryr_port.spec.pod_uid.clone()) }
+                && mark == Mark { cluster: cluster.to_string(), owner: Owner::Pod(kuryr_port.spec.pod_uid.to_string()) }
         }
         None if cluster.is_copy => false,
         None if port.device_owner == SUBPORT_OWNER => {

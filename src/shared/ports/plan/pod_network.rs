@@ -38,10 +38,10 @@ pub fn pod_network(
     PodNetwork {
         project,
         id: network.identity.id,
-        name: network.identity.name,
+        name: network.identity.name.into(),
         mtu: [network.mtu, settings.mtu_limit.value].into_iter().flatten().filter(|mtu| *mtu > 0).min(),
         subnets: subnets.into_iter().map(subnet).collect(),
-        security_groups,
+        security_groups: security_groups.into(),
         chosen: Default::default(),
     }
 }
@@ -69,7 +69,7 @@ impl BindingTarget {
 
     /// A pool with a parent uses its trunk, because nested-vlan is the only nested driver that has pools.
     pub fn of_pool(pool: &PoolSpec) -> Self {
-        pool.parent.clone().map_or_else(|| Self::Host(pool.neutron_host.clone()), Self::Trunk)
+        pool.parent.clone().map_or_else(|| Self::Host(pool.neutron_host.to_string()), Self::Trunk)
     }
 
     pub fn parent(&self) -> Option<&Parent> {
@@ -109,7 +109,7 @@ pub fn new_port(network: &PodNetwork, settings: &Pods, name: &str, mark: &Mark, 
         network_id: network.id.clone(),
         fixed_ips: network.subnets.iter().map(any_address).collect(),
         mac_address: None,
-        security_groups: network.security_groups.clone(),
+        security_groups: network.security_groups.to_vec(),
         name: port_name(settings, name),
         description: target.description(mark),
         device_owner: POD_DEVICE_OWNER,
@@ -132,9 +132,9 @@ pub fn plug_of(port: &Port, default_bridge: &str) -> Result<Plug, Unpluggable> {
     let details = &port.vif_details;
     let bridge = details.bridge_name.clone().unwrap_or_else(|| default_bridge.into());
     match (port.vif_type.as_str(), details.vhostuser_mode) {
-        ("ovs", _) if details.ovs_hybrid_plug => Ok(Plug::Hybrid(bridge)),
-        ("ovs", _) => Ok(Plug::Veth(bridge)),
-        ("vhostuser", Some(mode)) => Ok(Plug::VhostUser { bridge, mode }),
+        ("ovs", _) if details.ovs_hybrid_plug => Ok(Plug::Hybrid(bridge.into())),
+        ("ovs", _) => Ok(Plug::Veth(bridge.into())),
+        ("vhostuser", Some(mode)) => Ok(Plug::VhostUser { bridge: bridge.into(), mode }),
         ("vhostuser", None) => Err(Unpluggable::Binding("vhostuser with no mode".into())),
         ("", _) => Err(Unpluggable::HiddenBinding),
         (other, _) => Err(Unpluggable::Binding(other.into())),
@@ -152,7 +152,7 @@ pub fn binding(port: &Port, plug: Plug) -> Binding {
             Plug::Macvlan {} => false,
         };
     let mac = if plug == (Plug::Macvlan {}) { counterpart_mac(port.mac_address) } else { port.mac_address };
-    Binding { mac, addresses, plug, filtered }
+    Binding { mac, addresses: addresses.into(), plug, filtered }
 }
 
 #[cfg(test)]

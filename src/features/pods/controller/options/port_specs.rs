@@ -60,7 +60,7 @@ impl PodOptions<'_> {
     ) -> Result<PortSpec, PodError> {
         if network.chosen.unfiltered {
             // Neutron rejects security groups on a port without port security.
-            network.security_groups.clear();
+            network.security_groups = Default::default();
         }
         if let Some(why) = self.find_reserved_address(&network, &attributes.addresses).await? {
             return Err(match selection {

@@ -80,7 +80,8 @@ impl PodOptions<'_> {
         let attributes = self.resolve_attributes(pod, requester, &request, &class, &source).await?;
         waits_for(WaitReason::SecurityGroups);
         let groups = self.policies.groups_for(pod, &class.chosen, None).await;
-        let class = groups.map(|security_groups| PodNetwork { project, security_groups, ..class });
+        let class =
+            groups.map(|security_groups| PodNetwork { project, security_groups: security_groups.into(), ..class });
         Ok(class.map(|class| ResolvedOptions { class, attributes, source, floating }))
     }
 

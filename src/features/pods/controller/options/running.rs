@@ -91,7 +91,7 @@ impl PodOptions<'_> {
         class.chosen.groups = Some(groups).filter(|groups| !groups.is_empty() && *groups != defaults.security_groups);
         let Some(groups) = self.policies.groups_for(pod, &class.chosen, None).await else { return Ok(None) };
         class.project = project;
-        class.security_groups = groups;
+        class.security_groups = groups.into();
         let attached: Vec<FloatingIp> = neutron.list_if_supported(&[("port_id", port.id.as_str())]).await?;
         let floating = attached.into_iter().filter(|ip| ip.mark().is_some()).find_map(|ip| ip.floating_network_id);
         let attributes = PortAttributes {

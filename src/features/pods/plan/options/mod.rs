@@ -164,7 +164,9 @@ mod tests {
         assert!(!plain.matches(&lasting) && !keeping.matches(&own));
         let mut moved = plain.clone();
         let mut renumbered = plain;
-        (moved.class.subnets[0].id, renumbered.attributes.addresses) = (id("other"), vec![[10, 244, 0, 6].into()]);
+        let mut subnets = moved.class.subnets.to_vec();
+        subnets[0].id = id("other");
+        (moved.class.subnets, renumbered.attributes.addresses) = (subnets.into(), vec![[10, 244, 0, 6].into()]);
         assert!(!moved.matches(&own) && !renumbered.matches(&own));
     }
 }

@@ -118,8 +118,10 @@ mod tests {
     fn an_address_that_others_use_without_a_port_is_reserved() {
         let mut network = network();
         let at = |last: u8| IpAddr::from([10, 244, 0, last]);
-        network.subnets[0].dns = vec![at(2)];
-        network.subnets[0].routes = vec![Route { destination: "10.9.0.0/16".parse().unwrap(), gateway: Some(at(3)) }];
+        let mut subnets = network.subnets.to_vec();
+        subnets[0].dns = vec![at(2)];
+        subnets[0].routes = vec![Route { destination: "10.9.0.0/16".parse().unwrap(), gateway: Some(at(3)) }];
+        network.subnets = subnets.into();
         let is_reserved = |last| why_reserved(at(last), &network, &ranges(&["10.244.0.128/25"]), &[at(4)]).is_some();
         assert_eq!([2, 3, 4, 200, 5].map(is_reserved), [true, true, true, true, false]);
     }

@@ -28,7 +28,7 @@ pub struct Cloud {
     snapshot: Snapshot,
     /// The security groups of each port, by the port's addresses.
     pub ports: HashMap<IpAddr, Vec<Id>>,
-    wanted: Vec<(Box<[IpAddr]>, Membership)>,
+    wanted: Vec<(crate::api::Addresses, Membership)>,
     made: usize,
     pub rule_writes: usize,
     /// The most rules that all groups together may have.
@@ -69,8 +69,12 @@ impl Cloud {
     }
 
     fn replan(&mut self) {
-        let port = |pod: &Pod| Some((pod.key(), Some(self.ports.get(&pod.status.addresses[0])?.clone())));
-        self.snapshot.groups_by_pod = self.snapshot.pods.iter().filter_map(|pod| port(pod)).collect();
+        let kuryr_port = |pod: &Pod| {
+            let mut kuryr_port = crate::testing::kuryr_port_with(pod, crate::testing::vif());
+            kuryr_port.status.security_groups = Some(self.ports.get(&pod.status.addresses[0])?.clone().into());
+            Some(kuryr_port.into())
+        };
+        self.snapshot.kuryr_ports = self.snapshot.pods.iter().filter_map(|pod| kuryr_port(pod)).collect();
         self.snapshot.policy_ages =
             self.snapshot.policies.iter().map(|policy| (policy.key(), Duration::ZERO)).collect();
         self.snapshot.existing_groups = self.group_state.keys_by_id().clone();

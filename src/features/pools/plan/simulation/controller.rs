@@ -115,7 +115,7 @@ impl World {
     /// Retires a running pod's port, as the controller does when a policy changes its security groups.
     fn regroup_now_and_then(&mut self, controller: usize, index: usize, pool: &KuryrPortPool, kuryr_port: &KuryrPort) {
         let uid = &kuryr_port.spec.pod_uid;
-        let runs_on = |port: &Id| self.nodes[index / NAMESPACES].sandboxes.get(port) == Some(uid);
+        let runs_on = |port: &Id| self.nodes[index / NAMESPACES].sandboxes.get(port).is_some_and(|it| **it == **uid);
         let listed = kuryr_port.ports().filter(runs_on).find_map(|port| Some((pool.spec.ports.get(&port)?, port)));
         if let Some((port, id)) = listed.filter(|_| self.fault(10)) {
             self.begin(controller, vec![Write::Pool(index, vec![retire_after_pod(&id, port, Some(uid))])]);

@@ -168,7 +168,7 @@ impl World {
     fn new(seed: u64, without: Option<Safeguard>) -> Self {
         let pool = |index: usize| {
             let mut pool = pool_of(&[]);
-            pool.metadata.name = index.to_string().into();
+            crate::testing::rename(&mut pool.metadata, &index.to_string());
             pool.spec.network = Some(network());
             Rc::new(pool)
         };

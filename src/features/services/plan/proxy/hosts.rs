@@ -106,7 +106,7 @@ pub fn host_specs(inputs: &Inputs<'_>) -> HashMap<String, HostSpec> {
     // A pod that is shutting down may have a successor with the same `hostPort` already.
     pods.sort_by_cached_key(|pod| (pod.is_terminating(), pod.key()));
     for pod in pods {
-        if let Some(draft) = drafts.get_mut(&pod.spec.node_name) {
+        if let Some(draft) = drafts.get_mut(&*pod.spec.node_name) {
             draft.spec.namespaces.extend(host_network_node(pod).map(|_| pod.namespace().to_owned()));
             draft.add_pod(pod, hosts);
         }
