@@ -18,7 +18,7 @@ use crate::api::kuryr_ingress::KuryrIngress;
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::kuryr_network_policy::FullKuryrNetworkPolicy;
 use crate::api::kuryr_node::{KuryrNode, Node};
-use crate::api::kuryr_port::KuryrPort;
+use crate::api::kuryr_port::{KuryrPort, NODE_LABEL, node_label};
 use crate::api::kuryr_port_pool::KuryrPortPool;
 use crate::api::namespace::Namespace;
 use crate::api::network_policy::NetworkPolicy;
@@ -132,7 +132,7 @@ impl Explain {
         // Nor need a tenant have the right to read the pools.
         let pools: Vec<KuryrPortPool> = match kuryr_port.as_ref().is_some_and(|it| it.has_port_for(pod)) {
             true => Vec::new(),
-            false => cluster.list().await.unwrap_or_default(),
+            false => cluster.list_labelled(NODE_LABEL, &node_label(&pod.spec.node_name)).await.unwrap_or_default(),
         };
         let claim = pools.iter().find_map(|pool| unrecorded_claim(pool, pod, kuryr_port.as_ref()));
         let unrecorded_port = claim.map(|claim| claim.port.clone());

@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::Collection;
 use crate::api::mark::Mark;
 use crate::api::plug::SocketMode;
-use crate::api::{Id, Mac, SharedList, SharedStr, if_readable, null_as_default};
+use crate::api::{Addresses, Id, Mac, SharedList, SharedStr, if_readable, null_as_default};
 
 pub const POD_DEVICE_OWNER: &str = "compute:kuryr";
 /// The device owner of a node's own port. It differs from that of pods, because the Python Kuryr's controller would
@@ -167,12 +167,16 @@ pub struct PortOwnership {
     pub network_id: Id,
     #[serde(default, deserialize_with = "null_as_default")]
     pub project_id: SharedStr,
-    #[serde(default)]
-    pub fixed_ips: Box<[FixedIp]>,
+    #[serde(rename = "fixed_ips", default, deserialize_with = "addresses_of_fixed_ips")]
+    addresses: Addresses,
     #[serde(default, deserialize_with = "null_as_default")]
     pub tags: SharedList<String>,
     #[serde(rename = "binding:host_id", default, deserialize_with = "null_as_default")]
     pub host: SharedStr,
+}
+
+fn addresses_of_fixed_ips<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Addresses, D::Error> {
+    Ok(Vec::<FixedIp>::deserialize(deserializer)?.iter().map(|ip| ip.ip_address).collect())
 }
 
 impl Collection for PortOwnership {
@@ -195,7 +199,7 @@ impl Collection for PortOwnership {
 
 impl PortOwnership {
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
-        self.fixed_ips.iter().map(|ip| ip.ip_address)
+        self.addresses.iter().copied()
     }
 
     pub fn borrower(&self) -> Option<Mark> {

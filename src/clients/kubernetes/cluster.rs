@@ -94,6 +94,10 @@ impl Cluster {
         self.list_pages(|params| collection::<K>(namespace).list(&params.clone().fields(fields))).await
     }
 
+    pub async fn list_labelled<K: Object>(&self, key: &str, value: &str) -> Result<Vec<K>, Error> {
+        self.list_pages(|params| collection::<K>("").list(&params.clone().labels(&format!("{key}={value}")))).await
+    }
+
     /// Like [`Self::get`], but needs only the `list` permission.
     pub async fn get_by_list<K: Object>(&self, key: &ObjectKey) -> Result<Option<K>, Error> {
         match self.list_where(&key.namespace, &format!("metadata.name={}", key.name)).await {

@@ -19,6 +19,9 @@ use tower::{BoxError, Service, ServiceBuilder};
 
 use crate::runtime::{Handler, Verifier};
 
+/// Each connection that has carried a large list keeps a buffer of this size. It also limits the head of a reply.
+const MAX_READ_BUFFER: usize = 64 * 1024;
+
 /// The client never retries. The reconcilers back off for each object, and retries here would only hide a failure for
 /// minutes.
 pub fn client(config: &Config, proxy: Option<&Intercept>) -> Result<Client, BoxError> {
@@ -75,6 +78,7 @@ where
     connector.set_connect_timeout(config.connect_timeout);
     connector.set_write_timeout(config.write_timeout);
     let mut pool = hyper_util::client::legacy::Builder::new(TokioExecutor::new());
+    pool.http1_max_buf_size(MAX_READ_BUFFER);
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
         .option_layer(config.auth_layer()?)

@@ -154,6 +154,7 @@ pub fn frontends_of<'a>(service: &'a Service, slices: &[&EndpointSlice], index: 
             let identity = index.namespace(service.namespace()).map(|namespace| (namespace, &spec.selector));
             backends.push(Backend { address: None, protocol, port: number, identity, pod: None });
         }
+        backends.shrink_to_fit();
         frontends.push(Frontend { service, address, port, backends });
     }
     frontends

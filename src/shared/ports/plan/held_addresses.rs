@@ -8,7 +8,7 @@ use crate::api::ObjectKey;
 /// The member addresses of all load balancers. A pooled port with such an address must not go to another pod.
 #[derive(Default)]
 pub struct MemberAddresses {
-    by_resource: HashMap<ObjectKey, BTreeSet<IpAddr>>,
+    by_resource: HashMap<ObjectKey, Vec<IpAddr>>,
     counts: HashMap<IpAddr, u32>,
 }
 
@@ -20,6 +20,7 @@ impl MemberAddresses {
     /// Replaces the addresses of the custom resource `key`. Returns true if that has released an address.
     pub fn set(&mut self, key: ObjectKey, new: BTreeSet<IpAddr>) -> bool {
         new.iter().for_each(|address| *self.counts.entry(*address).or_default() += 1);
+        let new = Vec::from_iter(new);
         let old = if new.is_empty() { self.by_resource.remove(&key) } else { self.by_resource.insert(key, new) };
         let before = self.counts.len();
         for address in old.into_iter().flatten() {
