@@ -21,11 +21,16 @@ class Assignment:
     seen_at: float
 
 
-def unacknowledged(pool: Json) -> dict[str, int | None]:
-    """The merge patch that brings `status.ports` in line with `spec.ports`."""
+def unacknowledged(pool: Json, in_sandboxes: set[str]) -> dict[str, int | None]:
+    """The merge patch that brings `status.ports` in line with `spec.ports`.
+
+    The controller may retire a port just as the node gives it to a pod. Like a daemon, the node then acknowledges that
+    only when the pod is gone, or the port would be deleted under the pod.
+    """
     listed = {key: port["generation"] for key, port in pool["spec"].get("ports", {}).items()}
     known = pool.get("status", {}).get("ports", {})
-    return {key: listed.get(key) for key in listed.keys() | known.keys() if listed.get(key) != known.get(key)}
+    differing = (key for key in listed.keys() | known.keys() if listed.get(key) != known.get(key))
+    return {key: listed.get(key) for key in differing if key not in in_sandboxes or key not in listed}
 
 
 def is_filled(pool: Json) -> bool:
@@ -75,6 +80,8 @@ class Nodes:
         # Each generation of a port serves one pod.
         self._taken: set[tuple[str, int]] = set()
         self._named: set[str] = set()
+        # The ports that the nodes have chosen for pods which still have them.
+        self._in_sandboxes: set[str] = set()
         # By pool, and then by the pod's UID.
         self._unsent_claims: defaultdict[str, Json] = defaultdict(dict)
         self._recorded: set[str] = set()
@@ -153,6 +160,7 @@ class Nodes:
             for port, generation in offered_ports(self.pools[name], pod.namespace):
                 if (port, generation) not in self._taken and port not in self._named:
                     self._taken.add((port, generation))
+                    self._in_sandboxes.add(port)
                     self.chosen += 1
                     pod.chosen_port = port
                     claim = {"namespace": pod.namespace, "name": pod.name, "port": port, "generation": generation}
@@ -162,7 +170,8 @@ class Nodes:
         return False
 
     def _has_news(self, name: str) -> bool:
-        return name in self.pools and bool(name in self._unsent_claims or unacknowledged(self.pools[name]))
+        pool = self.pools.get(name)
+        return pool is not None and bool(name in self._unsent_claims or unacknowledged(pool, self._in_sandboxes))
 
     def _report_soon(self, name: str) -> None:
         if name not in self._reporting and self._has_news(name):
@@ -172,7 +181,7 @@ class Nodes:
     async def _report(self, name: str) -> None:
         while self._has_news(name):
             pool = self.pools[name]
-            changes = unacknowledged(pool)
+            changes = unacknowledged(pool, self._in_sandboxes)
             for key, generation in changes.items():
                 self._neutron.set_plugged(key, generation is not None and not pool["spec"]["ports"][key].get("retire"))
             recorded = dict.fromkeys(self._recorded.intersection(pool.get("status", {}).get("claims", ())))
@@ -193,6 +202,9 @@ class Nodes:
             return
         if event == "DELETED":
             self._named.discard(port[0])
+            if port[0] in self._in_sandboxes:
+                self._in_sandboxes.remove(port[0])
+                self._report_soon(record["status"]["pool"]["name"])
             self._choose_ports(record["spec"]["podNodeName"])
             return
         self._named.add(port[0])

@@ -41,6 +41,7 @@ pub struct PodFacts {
     pub namespace: Namespace,
     /// The policies of the pod's namespace.
     pub policies: Vec<ObjectMeta>,
+    /// When the reads began.
     pub read_at: Instant,
 }
 

@@ -26,7 +26,7 @@ use crate::features::pools::node::PoolAgent;
 use crate::runtime::lock;
 use crate::shared::node::PodFacts;
 
-/// No port is chosen from facts that are older than this.
+/// Facts are read again when they are older than this.
 pub const FACTS_LIFETIME: Duration = Duration::from_secs(2);
 
 impl PodAgent<'_> {
@@ -51,34 +51,42 @@ impl PodAgent<'_> {
         }
     }
 
-    /// Returns `None` if the pod needs no network from this node. What was read ahead is used only once, so a second
-    /// call asks the API server.
-    pub(super) async fn facts_about(&self, identity: &PodIdentity) -> Result<Option<(Arc<Pod>, PodFacts)>, Error> {
-        let context = self.context;
-        let is_ours = |pod: &Arc<Pod>| {
-            owner(Some(pod), identity.uid.as_deref()).is_ok()
-                && pod.needs_port()
-                && pod.spec.node_name == context.settings.node_name.value
-        };
-        if let Some(pod) = context.pending_pods.get(&identity.key).filter(|pod| identity.uid.is_some() && is_ours(pod))
-            && let Some(facts) = lock(&context.facts_read_ahead).remove(pod.uid())
-            && facts.read_at.elapsed() < FACTS_LIFETIME
-        {
-            return Ok(Some((pod, facts)));
-        }
-        let (pod, facts) = tokio::try_join!(context.cluster.get::<Pod>(&identity.key), self.read_facts(&identity.key))?;
-        Ok(pod.map(Arc::new).filter(is_ours).zip(facts))
+    /// Returns the pod and what has been read ahead about it, if that is fresh. Only an ADD's first attempt may use this,
+    /// because a later one must not go back to older facts than it has seen.
+    pub(super) fn take_facts_read_ahead(&self, identity: &PodIdentity) -> Option<(Arc<Pod>, PodFacts)> {
+        // Without the UID, the watch might still show an earlier pod of this name.
+        identity.uid.as_ref()?;
+        let pod = self.context.pending_pods.get(&identity.key).filter(|pod| self.is_ours(pod, identity))?;
+        let facts = lock(&self.context.facts_read_ahead).remove(pod.uid())?;
+        (facts.read_at.elapsed() < FACTS_LIFETIME).then_some((pod, facts))
+    }
+
+    /// Returns `None` if the pod needs no network from this node.
+    pub(super) async fn read_pod_and_facts(
+        &self,
+        identity: &PodIdentity,
+    ) -> Result<Option<(Arc<Pod>, PodFacts)>, Error> {
+        let key = &identity.key;
+        let (pod, facts) = tokio::try_join!(self.context.cluster.get::<Pod>(key), self.read_facts(key))?;
+        Ok(pod.filter(|pod| self.is_ours(pod, identity)).map(Arc::new).zip(facts))
+    }
+
+    fn is_ours(&self, pod: &Pod, identity: &PodIdentity) -> bool {
+        owner(Some(pod), identity.uid.as_deref()).is_ok()
+            && pod.needs_port()
+            && pod.spec.node_name == self.context.settings.node_name.value
     }
 
     /// Returns `None` if the pod's namespace is gone.
     async fn read_facts(&self, pod: &ObjectKey) -> Result<Option<PodFacts>, Error> {
         let cluster = &self.context.cluster;
+        let read_at = Instant::now();
         let namespace = ObjectKey::cluster_wide(&pod.namespace);
         let (kuryr_port, namespace, policies) = tokio::try_join!(
             cluster.get::<KuryrPort>(pod),
             cluster.get::<Namespace>(&namespace),
             cluster.list_metadata::<NetworkPolicy>(&pod.namespace)
         )?;
-        Ok(namespace.map(|namespace| PodFacts { kuryr_port, namespace, policies, read_at: Instant::now() }))
+        Ok(namespace.map(|namespace| PodFacts { kuryr_port, namespace, policies, read_at }))
     }
 }

@@ -29,6 +29,8 @@ use crate::shared::topology::plan::projects::ProjectResource;
 /// pauses for this many times as long as its last run took.
 const PAUSE_FACTOR: u32 = 20;
 const MIN_PLANNING_INTERVAL: Duration = Duration::from_millis(200);
+/// A Service does nothing else while it waits for the planner, so that pause has a limit.
+const MAX_AWAITED_PAUSE: Duration = Duration::from_secs(2);
 
 /// Lets other tasks start a run of the planner, and wait for it.
 #[derive(Default)]
@@ -127,7 +129,7 @@ impl PolicyReconciler<'_> {
                 }
             };
             let awaited = async {
-                sleep(cost * PAUSE_FACTOR).await;
+                sleep(MAX_AWAITED_PAUSE.min(cost * PAUSE_FACTOR)).await;
                 while self.planner.requested.load(Relaxed) == ticket {
                     self.planner.awaited.notified().await;
                 }

@@ -198,7 +198,7 @@ impl PolicyReconciler<'_> {
     }
 
     pub fn are_planned(&self) -> bool {
-        self.plan().is_some() || !self.are_enforced() || self.policies.count() == 0
+        self.plan().is_some() || self.are_absent()
     }
 
     /// Returns the plan if its isolated pods admit all load balancers, so that those must enforce the policies.
@@ -209,7 +209,7 @@ impl PolicyReconciler<'_> {
     /// Waits for an up-to-date plan, and returns whether it has the same allowed clients as `plan`. A plan lags behind
     /// the caches, so it may have none yet for a new Service.
     pub async fn are_allowed_clients_current(&self, plan: Option<&Plan>) -> bool {
-        if self.are_enforced() && self.policies.count() > 0 {
+        if !self.are_absent() {
             self.planner.catch_up().await;
         }
         self.plan_for_load_balancers().as_ref().map(|now| &now.allowed_clients)
@@ -221,18 +221,26 @@ impl PolicyReconciler<'_> {
         self.are_planned().then(|| self.plan().map(|plan| plan.restrictions_of(service)).unwrap_or_default())
     }
 
-    /// Returns once the plan accounts for the Services and backends that are in the caches now.
-    pub async fn catch_up_with_services(&self) {
-        if self.are_enforced() && self.policies.count() > 0 {
-            self.planner.catch_up_after_pause().await;
-        }
+    /// Whether there is no policy to enforce.
+    pub fn are_absent(&self) -> bool {
+        !self.are_enforced() || self.policies.count() == 0
+    }
+
+    /// Returns once the plan reflects everything that is in the caches now.
+    pub async fn catch_up(&self) {
+        self.planner.catch_up().await;
+    }
+
+    /// Does the same, but lets the planner pause first, so that one run serves many callers.
+    pub async fn catch_up_after_pause(&self) {
+        self.planner.catch_up_after_pause().await;
     }
 
     /// Whether a Service's load balancer may gain members. It may if `restrictions` are still what the policies ask
     /// for, and no outdated egress rule would let a pod reach the members through these cluster IPs. The caller must
-    /// have waited for [`Self::catch_up_with_services`] since it learnt of the members.
+    /// have waited for [`Self::catch_up`] since it learnt of the members.
     pub fn are_ready_for(&self, service: &ObjectKey, restrictions: &Restrictions, cluster_ips: &[IpAddr]) -> bool {
-        if !self.are_enforced() || self.policies.count() == 0 {
+        if self.are_absent() {
             return true;
         }
         self.restrictions_of(service).as_ref() == Some(restrictions)

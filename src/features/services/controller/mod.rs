@@ -1,8 +1,9 @@
 //! The reconciler that gives each Service a load balancer in Octavia.
 //!
 //! This file queues Services when something changes, and starts each pass. A pass goes to `reconcile`, which uses
-//! `inputs`, `sharing`, `fetch`, `draining`, `floating_ip` and [`offers`], or to `release` if the load balancer is no
-//! longer needed. The loops in `capabilities`, `drift` and `nodes` run in the background and queue Services too.
+//! `inputs`, `sharing`, `fetch`, `policies`, `draining`, `floating_ip` and [`offers`], or to `release` if the load
+//! balancer is no longer needed. The loops in `capabilities`, `drift` and `nodes` run in the background and queue
+//! Services too.
 //! [`admission`] and [`proxy`] are independent of the reconciler.
 
 pub mod admission;
@@ -14,6 +15,7 @@ mod floating_ip;
 mod inputs;
 mod nodes;
 pub mod offers;
+mod policies;
 pub mod proxy;
 mod reconcile;
 mod release;
@@ -85,8 +87,8 @@ struct ServiceState {
     last_fetch: Option<LastFetch>,
     /// When a pass last found the load balancer complete.
     completed_at: Option<Instant>,
-    /// The digest of the last desired state whose members the policies' plan is known to account for.
-    known_to_policies: Option<String>,
+    /// While members are being added, those that the policies' plan is known to account for.
+    known_to_policies: Option<policies::MemberSource>,
     /// Times the wait for the first EndpointSlice, or for Octavia.
     wait: WaitTimer,
     /// The inputs with which the floating IP was last reconciled successfully. While they are the same, Neutron is not

@@ -59,6 +59,7 @@ impl ServiceReconciler<'_> {
         if is_settled && lock(&self.states).get(&key).is_none_or(|state| !state.is_invalidated) {
             return Ok(Outcome::Done);
         }
+        let source = self.member_source(service, &plan);
         self.emit_notices(service, kuryr_lb, &desired);
         let vips = desired.vips.clone();
         if vips.is_empty() {
@@ -129,13 +130,9 @@ impl ServiceReconciler<'_> {
             if matches!(step, Step::Rebuild(_, RebuildCause::Provider)) && !self.is_provider_configured() {
                 return Ok(Outcome::RequeueAfter(MIN_POLL_INTERVAL));
             }
-            // Members are often added one at a time, and one run of the policies' planner covers them all.
-            let mut known = self.with_state(&key, |state| state.known_to_policies.take()).filter(|it| *it == plan);
-            if step.adds_members() && known.is_none() {
-                self.policies.catch_up_with_services().await;
-                known = Some(plan.clone());
+            if step.adds_members() && !self.await_policies(&key, &source).await {
+                return Ok(Outcome::RequeueAfter(Duration::ZERO));
             }
-            self.with_state(&key, |state| state.known_to_policies = known);
             if step.adds_members() && !self.policies.are_ready_for(&key, &restrictions, &spec.cluster_ips) {
                 return Ok(Outcome::RequeueAfter(POLICY_POLL_INTERVAL));
             }
@@ -181,6 +178,7 @@ impl ServiceReconciler<'_> {
                 state.repairs = Default::default();
                 state.wait = Default::default();
                 state.is_invalidated = false;
+                state.known_to_policies = None;
                 state.completed_at = Some(Instant::now());
                 state.last_fetch = Some(LastFetch::Current(tree.clone()));
             }

@@ -36,8 +36,14 @@ pub async fn choose_port(
     while !pools.has_offers() && !holds_a_port() {
         pool_changes.next().await;
     }
+    let pods = PodAgent { context };
+    let mut read_ahead = pods.take_facts_read_ahead(identity);
     loop {
-        match (PodAgent { context }).facts_about(identity).await {
+        let known = match read_ahead.take() {
+            Some(known) => Ok(Some(known)),
+            None => pods.read_pod_and_facts(identity).await,
+        };
+        match known {
             Ok(Some((pod, facts))) => {
                 if let Some(kuryr_port) = choose_while_fresh(context, &pod, &facts, reason).await? {
                     return Ok(kuryr_port);
