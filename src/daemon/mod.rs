@@ -92,8 +92,6 @@ impl Service for DaemonSettings {
             load_balancers: Cache::new("The watch of KuryrLoadBalancers"),
             pools: Cache::new("The watch of KuryrPortPools"),
             policies: Cache::new("The watch of NetworkPolicies"),
-            pending_pods: Cache::new("The watch of this node's pending pods"),
-            facts_read_ahead: Default::default(),
             events: Events::new(self.kubernetes.use_events, Self::NAME, Some(&self.node_name.value)),
             ports: Cache::new("The watch of KuryrPorts"),
             ovsdb: Ovsdb::start(self.ovsdb.clone(), health.clone(), needs_ovs.subscribe()),
@@ -123,18 +121,15 @@ impl Service for DaemonSettings {
             watcher::Config::default().fields(&format!("metadata.name={}", context.settings.node_name.value));
         let for_nodes = watcher::Config::default().labels(&format!("{NODES_LABEL}=true"));
         let balancer_changed = |kuryr_lb: &_| daemon.services.load_balancer_changed(kuryr_lb);
-        let pending = format!("spec.nodeName={},status.phase=Pending", context.settings.node_name.value);
-        let pending = watcher::Config::default().fields(&pending);
-        // Pods only start later without the watches of policies and pods, so the daemon is ready without them.
-        let of_choices = Health::default();
+        // Without the policies the daemon leaves every choice of port to the controller, so it is still ready.
+        let of_policies = Health::default();
         let serve_node = Box::pin(async {
             tokio::select! {
                 () = server.serve(&context, &stopping) => None,
                 address = daemon.wait_until_no_node() => Some(address),
                 never = context.ports.run_watch(&context.cluster, on_this_node.clone(), &health, |_| ()) => match never {},
                 never = context.pools.run_watch(&context.cluster, on_this_node, &health, |_| ()) => match never {},
-                never = context.policies.run_watch(&context.cluster, watcher::Config::default(), &of_choices, |_| ()) => match never {},
-                never = context.pending_pods.run_watch(&context.cluster, pending, &of_choices, |_| ()) => match never {},
+                never = context.policies.run_watch(&context.cluster, watcher::Config::default(), &of_policies, |_| ()) => match never {},
                 never = context.nodes.run_watch(&context.cluster, own_node, &health, |_| ()) => match never {},
                 never = context.load_balancers.run_watch(&context.cluster, for_nodes, &health, balancer_changed) => match never {},
                 never = daemon.run_ovs_requirement_updates(&needs_ovs) => match never {},
@@ -145,7 +140,6 @@ impl Service for DaemonSettings {
                 never = udp_flows.run() => match never {},
                 never = pools.run(&health) => match never {},
                 never = daemon.run_reports(&health) => match never {},
-                never = pods.run_read_ahead() => match never {},
                 never = pods.run_cleanup() => match never {},
                 never = pods.run_recalls(&health) => match never {},
                 never = daemon.run_readiness_updates(&health) => match never {},

@@ -128,12 +128,8 @@ kind: ClusterRole
 metadata: {name: "kuryr:daemon"}
 rules:
   - apiGroups: [""]
-    resources: [nodes, namespaces]
+    resources: [pods, nodes, namespaces]
     verbs: [get]
-  # A daemon watches its node's pending pods, and prepares for them before the container runtime calls.
-  - apiGroups: [""]
-    resources: [pods]
-    verbs: [get, list, watch]
   # A daemon works out a pod's security groups in order to choose its port.
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]

@@ -8,13 +8,10 @@ pub mod kube_proxy;
 mod plugs;
 pub mod state_store;
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use futures::StreamExt;
-use kube::api::ObjectMeta;
 use tokio::sync::{Notify, watch};
-use tokio::time::Instant;
 
 use self::kube_proxy::KubeProxy;
 use self::state_store::StateStore;
@@ -24,9 +21,7 @@ use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::kuryr_node::KuryrNode;
 use crate::api::kuryr_port::KuryrPort;
 use crate::api::kuryr_port_pool::KuryrPortPool;
-use crate::api::namespace::Namespace;
 use crate::api::network_policy::NetworkPolicy;
-use crate::api::pod::Pod;
 use crate::clients::kubernetes::{Cache, Cluster, Events};
 use crate::config::DaemonSettings;
 use crate::datapath::bpf::Mounts;
@@ -35,24 +30,10 @@ use crate::runtime::KeyedMutex;
 
 pub const NO_OVSDB: &str = "kuryr-daemon has no connection to Open vSwitch's database";
 
-/// What the API server has said about a pod that needs a port, besides the pod itself.
-pub struct PodFacts {
-    pub kuryr_port: Option<KuryrPort>,
-    pub namespace: Namespace,
-    /// The policies of the pod's namespace.
-    pub policies: Vec<ObjectMeta>,
-    /// When the reads began.
-    pub read_at: Instant,
-}
-
 pub struct NodeContext {
     pub settings: DaemonSettings,
     pub cluster: Cluster,
     pub events: Events,
-    /// This node's pods in the phase Pending.
-    pub pending_pods: Cache<Pod>,
-    /// The key is the UID of a pending pod whose ADD has not come yet.
-    pub facts_read_ahead: Mutex<HashMap<String, PodFacts>>,
     /// The KuryrPorts of this node's pods.
     pub ports: Cache<KuryrPort>,
     pub pools: Cache<KuryrPortPool>,

@@ -1,11 +1,8 @@
 """Traffic on warm ports."""
 
-import time
-
 from support import policies, pools
 from support.bindings import assert_traffic
 from support.lab import CONTROLLER, NODES, attempt, kuryrctl, neutron, sh, until
-from support.sandbox import Sandbox
 
 OPENSTACK = "neutron keystone octavia"
 
@@ -83,22 +80,3 @@ def test_a_pod_starts_under_its_policies_while_the_controller_and_openstack_are_
     recorded = neutron(f"ports/{pods.interface('db')['port_id']}")["port"]
     assert {it["ip_address"] for it in recorded["fixed_ips"]} == set(db.addresses)
     policies.await_access(friend, [f"{it.addresses[0]} 81" for it in (db, late)], [f"{db.addresses[0]} 80"])
-
-
-def test_what_a_node_has_read_ahead_does_not_open_a_pod_that_waited_for_its_sandbox(pods, proxy, configure, undo):
-    # The daemon lists the policies at its start, and then never hears of a change.
-    proxy.inject({"service": "kubernetes", "match": "GET .*networkpolicies.*watch=true", "action": "stall"})
-    configure("node1", proxy.NODE_CONF + "[cni_daemon]\nvif_annotation_timeout = 3\n", replace=True)
-    pools.await_rest()
-    CONTROLLER.systemctl("stop")
-    undo.callback(CONTROLLER.restart)
-    pods.start("before")
-
-    proxy.forget_requests()
-    uid = pods.create_without_sandbox("waiting")
-    listing = f"kubernetes GET /apis/networking.k8s.io/v1/namespaces/{pods.namespace}/networkpolicies"
-    until(lambda: proxy.answered(listing), "the node to read the policies before any ADD")
-    policies.apply(policies.document(pods.namespace, "deny", {"podSelector": {}}))
-    # What the node has read is valid for two seconds.
-    time.sleep(2)
-    assert "NetworkPolicies is out of date" in Sandbox(undo, pods, "waiting", uid).call("ADD")["msg"]

@@ -1,25 +1,41 @@
 //! Chooses a pod's port from the node's pools, without the controller.
+//!
+//! The pod, its KuryrPort, its namespace and the list of that namespace's policies are read from the API server after
+//! the ADD has begun. So the choice accounts for every policy that existed before the pod, however far a watch lags.
 
 use std::future::pending;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
-use tokio::time::{sleep, timeout_at};
+use kube::api::ObjectMeta;
+use tokio::time::{Instant, sleep, timeout_at};
 use tracing::debug;
 
+use crate::api::ObjectKey;
 use crate::api::kuryr_port::KuryrPort;
+use crate::api::namespace::Namespace;
+use crate::api::network_policy::NetworkPolicy;
 use crate::api::pod::Pod;
+use crate::clients::kubernetes;
 use crate::cni::{Error, PodIdentity};
-use crate::features::pods::node::PodAgent;
-use crate::features::pods::node::facts::FACTS_LIFETIME;
+use crate::features::pods::plan::sandbox::owner;
 use crate::features::policy::plan::membership::Scope;
 use crate::features::pools::node::PoolAgent;
 use crate::features::pools::plan::offer::{WaitReason, awaits_predecessor, node_can_decide};
-use crate::shared::node::{NodeContext, PodFacts};
+use crate::shared::node::NodeContext;
 
-/// The facts are read again this soon if the watch of the policies disagrees with the list, since either may be the
-/// older.
+/// While a pod waits for a port, its labels and its policies are read again this often.
+const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
+/// They are read again this soon if the watch of the policies disagrees with the list, since either may be the older.
 const DISAGREEMENT_INTERVAL: Duration = Duration::from_millis(200);
+
+/// What the API server says about a pod.
+struct Facts {
+    pod: Pod,
+    kuryr_port: Option<KuryrPort>,
+    namespace: Namespace,
+    policies: Vec<ObjectMeta>,
+}
 
 /// Returns the KuryrPort that the controller will write for the chosen port. This never returns for a pod that the node
 /// cannot decide, and meanwhile keeps the latest cause in `reason`. It is safe to drop, because it does not wait once it
@@ -36,16 +52,10 @@ pub async fn choose_port(
     while !pools.has_offers() && !holds_a_port() {
         pool_changes.next().await;
     }
-    let pods = PodAgent { context };
-    let mut read_ahead = pods.take_facts_read_ahead(identity);
     loop {
-        let known = match read_ahead.take() {
-            Some(known) => Ok(Some(known)),
-            None => pods.read_pod_and_facts(identity).await,
-        };
-        match known {
-            Ok(Some((pod, facts))) => {
-                if let Some(kuryr_port) = choose_while_fresh(context, &pod, &facts, reason).await? {
+        match fetch_facts(context, identity).await {
+            Ok(Some(facts)) => {
+                if let Some(kuryr_port) = choose_while_fresh(context, &facts, reason).await? {
                     return Ok(kuryr_port);
                 }
             }
@@ -53,21 +63,39 @@ pub async fn choose_port(
             Ok(None) => return pending().await,
             Err(error) => {
                 debug!("The node cannot choose a port for pod {} yet. {error}", identity.key);
-                sleep(FACTS_LIFETIME).await;
+                sleep(REFRESH_INTERVAL).await;
             }
         }
     }
 }
 
+/// Returns `None` if the pod needs no network from this node.
+async fn fetch_facts(context: &NodeContext, identity: &PodIdentity) -> Result<Option<Facts>, kubernetes::Error> {
+    let cluster = &context.cluster;
+    let namespace = ObjectKey::cluster_wide(&identity.key.namespace);
+    let (pod, kuryr_port, namespace, policies) = tokio::try_join!(
+        cluster.get::<Pod>(&identity.key),
+        cluster.get::<KuryrPort>(&identity.key),
+        cluster.get::<Namespace>(&namespace),
+        cluster.list_metadata::<NetworkPolicy>(&identity.key.namespace)
+    )?;
+    let is_ours = |pod: &Pod| {
+        owner(Some(pod), identity.uid.as_deref()).is_ok()
+            && pod.needs_port()
+            && pod.spec.node_name == context.settings.node_name.value
+    };
+    Ok(pod.filter(is_ours).zip(namespace).map(|(pod, namespace)| Facts { pod, kuryr_port, namespace, policies }))
+}
+
 /// Tries again after each change on the node. Returns `None` when the facts must be read again.
 async fn choose_while_fresh(
     context: &NodeContext,
-    pod: &Pod,
-    facts: &PodFacts,
+    facts: &Facts,
     reason: &mut Option<WaitReason>,
 ) -> Result<Option<KuryrPort>, Error> {
-    let PodFacts { kuryr_port, namespace, policies, read_at } = facts;
+    let Facts { pod, kuryr_port, namespace, policies } = facts;
     let pools = PoolAgent { context };
+    let fetched = Instant::now();
     let watched = stream::select(context.pools.changes(), context.policies.changes());
     let mut changes = stream::select(watched, context.ovsdb.changes()).boxed();
     loop {
@@ -78,7 +106,7 @@ async fn choose_while_fresh(
                 return Ok(Some(same));
             }
         }
-        let mut lifetime = FACTS_LIFETIME;
+        let mut lifetime = REFRESH_INTERVAL;
         *reason = Some(if !node_can_decide(pod, namespace) {
             WaitReason::NeedsController
         } else if awaits_predecessor(pod, kuryr_port.as_ref()) {
@@ -97,7 +125,7 @@ async fn choose_while_fresh(
                 }
             }
         });
-        if timeout_at(*read_at + lifetime, changes.next()).await.is_err() || read_at.elapsed() >= lifetime {
+        if timeout_at(fetched + lifetime, changes.next()).await.is_err() || fetched.elapsed() >= lifetime {
             return Ok(None);
         }
     }
