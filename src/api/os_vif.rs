@@ -173,14 +173,13 @@ pub fn encode(vif: &Vif) -> Wrapped<StoredVif> {
 }
 
 fn plug_of(kind: &str, vif: &StoredVif) -> Result<Plug, String> {
-    let bridge = |name: &Option<String>| name.clone().ok_or("it names no bridge");
+    let bridge = |name: &Option<String>| name.as_deref().map(Into::into).ok_or("it names no bridge");
     Ok(match kind {
-        OPEN_VSWITCH => Plug::Veth(bridge(&vif.bridge_name)?.into()),
-        HYBRID => Plug::Hybrid(bridge(&vif.network.data.bridge)?.into()),
-        VHOST_USER => Plug::VhostUser {
-            bridge: bridge(&vif.network.data.bridge)?.into(),
-            mode: vif.mode.ok_or("it has no mode")?,
-        },
+        OPEN_VSWITCH => Plug::Veth(bridge(&vif.bridge_name)?),
+        HYBRID => Plug::Hybrid(bridge(&vif.network.data.bridge)?),
+        VHOST_USER => {
+            Plug::VhostUser { bridge: bridge(&vif.network.data.bridge)?, mode: vif.mode.ok_or("it has no mode")? }
+        }
         VLAN => Plug::Vlan(vif.vlan_id.filter(|id| VLAN_IDS.contains(id)).ok_or("it has no VLAN id from 1 to 4094")?),
         MACVLAN => Plug::Macvlan {},
         other => return Err(format!("it is a {other}, which this release does not attach")),

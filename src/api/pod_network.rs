@@ -60,8 +60,8 @@ impl NeutronDefaults {
 impl From<PodNetwork> for NeutronDefaults {
     fn from(network: PodNetwork) -> Self {
         let project = network.project.clone();
-        let security_groups = network.security_groups.clone();
-        Self { project, security_groups: security_groups.to_vec(), shared: Some(network), namespaces: None }
+        let security_groups = network.security_groups.to_vec();
+        Self { project, security_groups, shared: Some(network), namespaces: None }
     }
 }
 

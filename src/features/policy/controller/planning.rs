@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
 use std::panic::resume_unwind;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
@@ -37,9 +37,8 @@ const MAX_AWAITED_PAUSE: Duration = Duration::from_secs(2);
 pub struct PlannerHandle {
     are_scopes_current: AtomicBool,
     urgent: Notify,
-    awaited: Notify,
     /// Counts the callers that have asked to wait for a run.
-    requested: AtomicU64,
+    requested: watch::Sender<u64>,
     /// The value that `requested` had when the last finished run began.
     done: watch::Sender<u64>,
 }
@@ -58,18 +57,23 @@ impl PlannerHandle {
 
     /// Returns once the plan reflects everything that is in the caches now.
     pub async fn catch_up(&self) {
-        self.await_run(&self.urgent).await;
+        let ticket = self.request_run();
+        self.plan_soon();
+        self.await_run(ticket).await;
     }
 
     /// Does the same, but lets the planner pause first. This is for callers that come more often the larger the cluster
     /// is, because each run also takes longer then.
     pub async fn catch_up_after_pause(&self) {
-        self.await_run(&self.awaited).await;
+        self.await_run(self.request_run()).await;
     }
 
-    async fn await_run(&self, trigger: &Notify) {
-        let ticket = self.requested.fetch_add(1, Relaxed) + 1;
-        trigger.notify_one();
+    fn request_run(&self) -> u64 {
+        self.requested.send_modify(|count| *count += 1);
+        *self.requested.borrow()
+    }
+
+    async fn await_run(&self, ticket: u64) {
         // This fails only if the sender has been dropped, and `self` owns the sender.
         let _ = self.done.subscribe().wait_for(|done| *done >= ticket).await;
     }
@@ -116,7 +120,7 @@ impl PolicyReconciler<'_> {
         let mut first_seen = FirstSeen::new();
         loop {
             let began = Instant::now();
-            let ticket = self.planner.requested.load(Relaxed);
+            let ticket = *self.planner.requested.borrow();
             self.replan(&mut first_seen).await;
             self.planner.done.send_replace(ticket);
             let cost = began.elapsed();
@@ -130,9 +134,7 @@ impl PolicyReconciler<'_> {
             };
             let awaited = async {
                 sleep(MAX_AWAITED_PAUSE.min(cost * PAUSE_FACTOR)).await;
-                while self.planner.requested.load(Relaxed) == ticket {
-                    self.planner.awaited.notified().await;
-                }
+                let _ = self.planner.requested.subscribe().wait_for(|count| *count > ticket).await;
             };
             tokio::select! {
                 () = self.planner.urgent.notified() => {}

@@ -27,17 +27,19 @@ impl ServiceReconciler<'_> {
         if self.policies.are_absent() {
             return true;
         }
-        match self.with_state(key, |state| state.known_to_policies.take()) {
-            Some(known) if known == *source => {}
+        let is_current = match self.with_state(key, |state| state.known_to_policies.take()) {
+            Some(known) if known == *source => true,
             // The Service is in a rollout, and might change again during every pause.
-            Some(_) => self.policies.catch_up().await,
+            Some(_) => {
+                self.policies.catch_up().await;
+                true
+            }
             None => {
                 self.policies.catch_up_after_pause().await;
-                self.with_state(key, |state| state.known_to_policies = Some(source.clone()));
-                return self.services.get(key).is_some_and(|now| self.member_source(&now, &source.digest) == *source);
+                self.services.get(key).is_some_and(|now| self.member_source(&now, &source.digest) == *source)
             }
-        }
+        };
         self.with_state(key, |state| state.known_to_policies = Some(source.clone()));
-        true
+        is_current
     }
 }
