@@ -63,6 +63,17 @@ pub struct PodSpec {
     pub hook_bypass: Option<HookBypass>,
 }
 
+impl PodSpec {
+    /// Whether the pod's calls to Services keep their destination even on a node that has the socket hooks.
+    pub fn bypasses_hooks(&self, protocol: Protocol) -> bool {
+        match protocol {
+            Protocol::Tcp => self.hook_bypass.is_some(),
+            Protocol::Udp => self.hook_bypass.is_some_and(|bypass| bypass.udp),
+            Protocol::Sctp => true,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PortMapping {
     pub protocol: Protocol,

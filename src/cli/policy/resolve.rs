@@ -174,9 +174,9 @@ impl Resolver {
         };
         if let Some((service, port)) = behind_node_port.or_else(|| Some((self.services.iter().find(is_meant)?, *port)))
         {
-            let is_balanced = !service.spec.cluster_ips.is_empty();
-            let seen_as = self.behind_kube_proxy(from, is_v6).filter(|_| is_balanced);
-            let via_service = |(label, call)| (label, Connection { is_via_service: is_balanced, seen_as, ..call });
+            let is_via_service = !service.spec.cluster_ips.is_empty() && !self.is_translated(from, port.1);
+            let seen_as = self.behind_kube_proxy(from, is_v6).filter(|_| is_via_service);
+            let via_service = |(label, call)| (label, Connection { is_via_service, seen_as, ..call });
             return Ok(self.backends(service, &port, is_v6)?.into_iter().map(to_backend).map(via_service).collect());
         }
         let end = match (to, of_family(&callee)) {
@@ -241,10 +241,22 @@ impl Resolver {
         ))
     }
 
-    /// Returns the source that a Service's backends see, if the calling pod's node sends its calls through kube-proxy.
+    fn kuryr_node_of(&self, pod: &Pod) -> Option<&KuryrNode> {
+        self.nodes.iter().find(|node| Some(node.name()) == node_of(pod))
+    }
+
+    /// Whether the socket hooks send the caller's connections to a Service straight to a backend.
+    fn is_translated(&self, from: Endpoint<'_>, protocol: Protocol) -> bool {
+        let Endpoint::Pod(pod, _) = from else { return false };
+        let reduced = serde_json::from_value::<crate::api::pod::Pod>(serde_json::json!(pod));
+        self.kuryr_node_of(pod).is_some_and(KuryrNode::serves_cluster_ips)
+            && reduced.is_ok_and(|pod| !pod.spec.bypasses_hooks(protocol))
+    }
+
+    /// Returns the source that a Service's backends see, if kube-proxy gets the calling pod's untranslated calls.
     fn behind_kube_proxy(&self, from: Endpoint<'_>, is_v6: bool) -> Option<Endpoint<'static>> {
         let Endpoint::Pod(pod, _) = from else { return None };
-        let node = self.nodes.iter().find(|node| Some(node.name()) == node_of(pod) && node.hides_pods())?;
+        let node = self.kuryr_node_of(pod).filter(|node| node.uses_kube_proxy())?;
         let subnet = subnets(node).find(|subnet| subnet.address.is_ipv6() == is_v6)?;
         Some(Endpoint::Hidden(subnet.forwarding_address))
     }
@@ -336,6 +348,32 @@ mod tests {
         assert!(!allows(true, "shop/web", "service/shop/db") && !allows(true, "shop/web", "10.96.0.1"));
         let nodes = ["node", "shop/host1", "shop/host2", "10.0.0.8"];
         assert_eq!(nodes.map(|caller| allows(false, caller, "shop/db")), [true, true, false, false]);
+    }
+
+    #[test]
+    fn a_pod_needs_an_egress_rule_to_call_itself_only_if_the_call_is_not_translated() {
+        let policies = [from(json!({"metadata": {"namespace": "shop"}, "spec": {"policyTypes": ["Egress"]}}))];
+        let allowed_ports = |has_hooks: bool, container: &str| {
+            let web = json!({"namespace": "shop", "name": "web", "labels": {"kubernetes.io/service-name": "web"}});
+            let spec = json!({"nodeName": "node1", "containers": [{"name": container}]});
+            let ports = ["TCP", "UDP", "SCTP"].map(|it| json!({"name": it, "port": 80, "protocol": it}));
+            let resolver = Resolver {
+                pods: from(json!([{"metadata": web, "spec": spec, "status": {"podIPs": [{"ip": "10.0.0.1"}]}}])),
+                services: from(json!([{"metadata": web, "spec": {"clusterIPs": ["10.96.0.1"], "ports": ports}}])),
+                slices: from(json!([{"metadata": web, "ports": ports, "endpoints": [{"addresses": ["10.0.0.1"]}]}])),
+                nodes: from(
+                    json!([{"metadata": {"name": "node1"}, "status": {"services": {"clusterIPs": has_hooks}}}]),
+                ),
+            };
+            let (pod, service) = ("shop/web".parse().unwrap(), "service/shop/web".parse().unwrap());
+            Vec::from_iter(["80/tcp", "80/udp", "80/sctp"].into_iter().filter(|port| {
+                let found = resolver.connections(&pod, &service, &port.parse().unwrap(), false).unwrap();
+                Evaluator { policies: &policies, namespaces: &[] }.evaluate(&found[0].1).allows()
+            }))
+        };
+        assert_eq!(allowed_ports(true, "web"), ["80/tcp", "80/udp"]);
+        assert_eq!(allowed_ports(true, "istio-proxy"), ["80/udp"]);
+        assert_eq!(allowed_ports(false, "web"), [""; 0]);
     }
 
     #[test]

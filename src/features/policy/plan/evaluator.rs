@@ -33,7 +33,8 @@ pub struct Connection<'a> {
     /// `TCP`, `UDP` or `SCTP`.
     pub protocol: &'a str,
     pub port: u16,
-    /// Whether the connection goes through a Service. Egress rules then apply even to a pod that calls itself.
+    /// Whether the connection leaves the pod with a Service's address as its destination. Egress rules then apply even
+    /// to a pod that calls itself.
     pub is_via_service: bool,
     /// The source that the destination sees instead of `from`, for example behind kube-proxy.
     pub seen_as: Option<Endpoint<'a>>,
@@ -88,9 +89,11 @@ type WrittenRule<'a> = (&'a Option<Vec<NetworkPolicyPeer>>, &'a Option<Vec<Netwo
 
 impl<'a> Evaluator<'a> {
     pub fn evaluate(&self, connection: &Connection<'_>) -> Evaluation<'a> {
-        let Connection { from, to, is_via_service: is_balanced, seen_as, .. } = *connection;
+        let Connection { from, to, is_via_service, seen_as, .. } = *connection;
         let egress = match (from, to) {
-            (Endpoint::Pod(pod, _), Endpoint::Pod(other, _)) if is_same(pod, other) && !is_balanced => Decision::Exempt,
+            (Endpoint::Pod(pod, _), Endpoint::Pod(other, _)) if is_same(pod, other) && !is_via_service => {
+                Decision::Exempt
+            }
             (Endpoint::Pod(pod, _), _) => self.decide(pod, to, connection, egress_rules),
             _ => Decision::NoPod,
         };

@@ -105,9 +105,7 @@ impl<'a, 'i> Builder<'a, 'i> {
             peers.extend(egress.peers.clone());
             // A pod whose node translates the cluster IP sends straight to a backend, and needs no rule for it.
             let is_untranslated = |pod: &Pod, protocol| {
-                protocol == Protocol::Sctp
-                    || pod.spec.hook_bypass.is_some()
-                    || self.environment.nodes_without_hooks.contains(&*pod.spec.node_name)
+                pod.spec.bypasses_hooks(protocol) || self.environment.nodes_without_hooks.contains(&*pod.spec.node_name)
             };
             for (protocol, text) in &egress.partly_allowed {
                 if self.index.selected_by(policy).any(|pod| is_untranslated(pod, *protocol)) {
