@@ -237,9 +237,13 @@ impl Pod {
         self.spec.named_ports.iter().find(|(own, _)| own == name).map(|(_, number)| *number)
     }
 
-    /// For [`INTERFACES_ANNOTATION`], use [`Self::has_annotation`].
+    /// The text of [`INTERFACES_ANNOTATION`] is not kept, so the next two methods must be used for that.
     pub fn annotation(&self, key: &str) -> Option<&str> {
         self.metadata.annotations.get(key).map(String::as_str)
+    }
+
+    pub fn has_interfaces_annotation(&self) -> bool {
+        self.interfaces.is_some()
     }
 
     pub fn has_annotation(&self, key: &str, value: &str) -> bool {
@@ -302,6 +306,7 @@ mod tests {
     fn a_pod_without_options_keeps_an_empty_map_of_annotations() {
         let annotations = json!({INTERFACES_ANNOTATION: "{}", "prometheus.io/scrape": "true"});
         let pod: Pod = crate::testing::from(json!({"metadata": {"annotations": annotations}}));
+        assert!(pod.has_interfaces_annotation());
         assert!(pod.has_annotation(INTERFACES_ANNOTATION, "{}") && !pod.has_annotation(INTERFACES_ANNOTATION, "[]"));
         assert!(pod.metadata.annotations.is_empty());
     }

@@ -205,7 +205,7 @@ async fn clean_up_kubernetes(cluster: &Cluster, objects: &KubernetesObjects) -> 
         ignore_not_found(cluster.remove_finalizer(&**service, service::INHERITED_FINALIZER).await)?;
     }
     for pod in &objects.pods {
-        if pod.annotation(INTERFACES_ANNOTATION).is_some() {
+        if pod.has_interfaces_annotation() {
             let mut changes = json!({"metadata": {"annotations": {INTERFACES_ANNOTATION: null}}});
             // The network status annotation of any other pod belongs to Multus.
             if objects.kuryr_ports.iter().any(|it| it.is_for(pod) && network_status(it).is_some()) {
