@@ -131,4 +131,14 @@ mod tests {
         assert_eq!(json!(parsed), json!(["node-a", "node-b", "node-b"]));
         assert_eq!(parsed[1].as_ptr(), parsed[2].as_ptr());
     }
+
+    #[test]
+    fn equal_lists_are_stored_once_and_keep_their_order() {
+        let lists = json!([[443, 80], [80, 443], [443, 80], []]);
+        let parsed: Vec<SharedList<u16>> = crate::testing::from(lists.clone());
+        assert_eq!(json!(parsed), lists);
+        assert_eq!(parsed[0].as_ptr(), parsed[2].as_ptr());
+        assert_ne!(parsed[0], parsed[1]);
+        assert_eq!(parsed[3], SharedList::default());
+    }
 }

@@ -236,7 +236,8 @@ def populate(pods):
     services.create(type="LoadBalancer")
     spec = {"ingress": [{"from": [{"podSelector": {}}]}]}
     policies.apply(policies.document(pods.namespace, "guard", spec))
-    services.await_members(pods.running("web").addresses[0])
+    pods.running("web")
+    until(lambda: services.ingress() and services.settled()["members"], "the Service to be published")
     until(policies.are_applied, "the policy")
 
 

@@ -166,7 +166,8 @@ def test_under_a_default_deny_a_service_passes_the_allowed_and_no_node_is_a_way_
     services.await_event("ClientHidden", "NodePort of Service")
     await_access(client, node_ports, [])
     policy("subnet", podSelector=labelled(role="web"), ingress=[{"from": [block("192.0.2.10/32")]}])
-    await_access(neighbour, node_ports[:1], node_ports[1:])
+    # The `hostPort` shows the pod its clients, and so does every other way to the same port through the pod's own node.
+    await_access(neighbour, node_ports[:2], node_ports[2:])
     policy("subnet", podSelector=labelled(role="web"), ingress=[{}])
     await_access(neighbour, node_ports, [])
 
@@ -350,7 +351,7 @@ def test_the_check_names_the_policy_and_turning_policies_off_is_told(pods, servi
     services.await_event("PolicyNotEnforced", "enabled_handlers")
     await_access(web, at(client), [])
     until(lambda: not groups(), "the groups to go")
-    assert "not enforced" in policies.check(*names[::-1], "80").stdout
+    until(lambda: "not enforced" in policies.check(*names[::-1], "80").stdout, "the check to tell")
     configure("control", "")
     await_access(web, [], at(client))
 

@@ -48,6 +48,9 @@ def test_a_cloned_clusters_pools_neither_hand_out_nor_delete_the_originals_ports
     for port_id in theirs:
         give_to_another_cluster(port_id)
     kubectl("annotate kuryrportpools --all --overwrite kuryr.openstack.org/cluster=original")
+    # The nodes of a real copy refuse the original's ports, which are bound to other hosts. The lab's nodes would not.
+    for name in kubectl("get kuryrportpools -o name").split():
+        kubectl(f"""patch {name} --type merge -p '{{"spec": {{"offer": null}}}}'""")
     pods.create("new")
     CONTROLLER.restart()
     pods.running("new")
