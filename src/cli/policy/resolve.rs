@@ -142,7 +142,7 @@ impl Resolver {
             to,
             protocol: port.1.name(),
             port: number,
-            is_via_service: false,
+            is_untranslated: false,
             seen_as: None,
         };
         let to_backend =
@@ -174,9 +174,9 @@ impl Resolver {
         };
         if let Some((service, port)) = behind_node_port.or_else(|| Some((self.services.iter().find(is_meant)?, *port)))
         {
-            let is_via_service = !service.spec.cluster_ips.is_empty() && !self.is_translated(from, port.1);
-            let seen_as = self.behind_kube_proxy(from, is_v6).filter(|_| is_via_service);
-            let via_service = |(label, call)| (label, Connection { is_via_service, seen_as, ..call });
+            let is_untranslated = !service.spec.cluster_ips.is_empty() && !self.is_translated(from, port.1);
+            let seen_as = self.behind_kube_proxy(from, is_v6).filter(|_| is_untranslated);
+            let via_service = |(label, call)| (label, Connection { is_untranslated, seen_as, ..call });
             return Ok(self.backends(service, &port, is_v6)?.into_iter().map(to_backend).map(via_service).collect());
         }
         let end = match (to, of_family(&callee)) {
@@ -233,8 +233,7 @@ impl Resolver {
         let (node, address) = node_of(pod).zip(address).ok_or_else(|| {
             format!("Pod {} has not started. Give its node's address as FROM.", ObjectKey::of(&pod.metadata))
         })?;
-        let node_interface =
-            self.nodes.iter().find(|it| it.name() == node).and_then(|it| it.spec.node_interface.as_ref());
+        let node_interface = self.kuryr_node_of(pod).and_then(|it| it.spec.node_interface.as_ref());
         Ok(Endpoint::Node(
             node,
             node_interface.and_then(|it| it.subnet_for(address)).map_or(address, |subnet| subnet.address),

@@ -23,7 +23,8 @@ use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::kuryr_node::{KuryrNode, KuryrNodeSpec, NodeInterface};
 use crate::api::mark::{Mark, Owner};
 use crate::api::neutron::{
-    Collection, Identity, NODE_DEVICE_OWNER, NewPort, Port, PortRange, Rule, SecurityGroup, SecurityGroupRule,
+    Collection, NODE_DEVICE_OWNER, NewPort, Port, PortRange, Rule, SecurityGroup, SecurityGroupRule,
+    SecurityGroupWithRules,
 };
 use crate::api::plug::Driver;
 use crate::api::pod_network::{NeutronDefaults, PodNetwork};
@@ -258,14 +259,14 @@ impl<'a> NodeNetwork<'a> {
         Ok(ports.into_iter().filter_map(with_node).collect())
     }
 
-    async fn groups(&self) -> Result<Vec<SecurityGroup>, PortError> {
+    async fn groups(&self) -> Result<Vec<SecurityGroupWithRules>, PortError> {
         let description = self.clients.mark(Owner::SecurityGroup("nodes".into())).to_string();
-        let mut groups = self.list_in_project::<SecurityGroup>(("description", &description)).await?;
+        let mut groups = self.list_in_project::<SecurityGroupWithRules>(("description", &description)).await?;
         // Neutron ignores a filter that it does not know. The caller may delete these groups, so they are checked
         // again.
         groups.retain(|group| group.description == description);
-        groups.sort_by(|a, b| a.identity.id.cmp(&b.identity.id));
-        groups.dedup_by(|a, b| a.identity.id == b.identity.id);
+        groups.sort_by(|a, b| a.id.cmp(&b.id));
+        groups.dedup_by(|a, b| a.id == b.id);
         Ok(groups)
     }
 
@@ -276,8 +277,8 @@ impl<'a> NodeNetwork<'a> {
             Some(group) => group.clone(),
             None => self.create_group(network).await?,
         };
-        let SecurityGroup { identity: Identity { id: group, .. }, tags, .. } = group;
-        let (missing, mut outcome) = self.set_rules(&group, desired).await?;
+        let SecurityGroupWithRules { id: group, rules, tags, .. } = group;
+        let (missing, mut outcome) = self.set_rules(&group, &rules, desired).await;
         let node_ports = Vec::from_iter(desired.node_ports.iter().copied().filter(|it| !missing.contains(&it.rule())));
         // Tags take a call of their own, which an earlier pass may not have got to.
         let tagged = self.clients.neutron.tag::<SecurityGroup>(&group, &tags, &self.settings.pods.resource_tags).await;
@@ -312,7 +313,7 @@ impl<'a> NodeNetwork<'a> {
         for (name, port) in ports.iter().filter(|(name, _)| !names.contains(name.as_str())) {
             outcome = outcome.and(self.delete_if_lost(name, port).await);
         }
-        for duplicate in groups.iter().skip(1).map(|group| &group.identity.id) {
+        for duplicate in groups.iter().skip(1).map(|group| &group.id) {
             outcome = outcome.and(self.clients.neutron.delete::<SecurityGroup>(duplicate).await.map_err(Into::into));
         }
         outcome.map(|()| outcomes.iter().all(Result::is_ok))
@@ -354,15 +355,15 @@ impl<'a> NodeNetwork<'a> {
         if !published.is_empty() {
             return Ok(published);
         }
-        Ok(self.topology.service_subnets().await?.iter().map(|subnet| subnet.cidr).collect())
+        Ok(self.topology.cached_service_subnets().await?.iter().map(|subnet| subnet.cidr).collect())
     }
 
-    async fn create_group(&self, network: &PodNetwork) -> Result<SecurityGroup, PortError> {
+    async fn create_group(&self, network: &PodNetwork) -> Result<SecurityGroupWithRules, PortError> {
         let mark = self.clients.mark(Owner::SecurityGroup("nodes".into()));
         let mut fields = json!({"name": GROUP_NAME, "description": mark.to_string()});
         network.project.iter().for_each(|id| fields["project_id"] = json!(id));
-        let group: SecurityGroup = self.clients.neutron.create_security_group(fields).await?;
-        info!("Created the nodes' security group {}", group.identity.id);
+        let group: SecurityGroupWithRules = self.clients.neutron.create_security_group(fields).await?;
+        info!("Created the nodes' security group {}", group.id);
         Ok(group)
     }
 
@@ -370,11 +371,10 @@ impl<'a> NodeNetwork<'a> {
     async fn set_rules(
         &self,
         group: &Id,
+        present: &[SecurityGroupRule],
         desired: &DesiredState,
-    ) -> Result<(Vec<Rule>, Result<(), PortError>), PortError> {
+    ) -> (Vec<Rule>, Result<(), PortError>) {
         let neutron = &self.clients.neutron;
-        let mut present = neutron.list::<SecurityGroupRule>(&[("security_group_id", group.as_str())]).await?;
-        present.retain(|rule| rule.security_group_id == *group);
         let mut outcome = Ok(());
         for surplus in present.iter().filter(|it| !desired.rules.contains(&it.rule)) {
             outcome = outcome.and(neutron.delete::<SecurityGroupRule>(&surplus.id).await);
@@ -388,7 +388,7 @@ impl<'a> NodeNetwork<'a> {
             failed.extend(created.is_err().then(|| missing.clone()));
             outcome = outcome.and(created.map(drop));
         }
-        Ok((failed, outcome.map_err(Into::into)))
+        (failed, outcome.map_err(Into::into))
     }
 
     async fn connect_node(
@@ -511,7 +511,7 @@ impl<'a> NodeNetwork<'a> {
         }
         outcome?;
         for group in self.groups().await? {
-            self.clients.neutron.delete::<SecurityGroup>(&group.identity.id).await?;
+            self.clients.neutron.delete::<SecurityGroup>(&group.id).await?;
         }
         for node in connected {
             self.set_node_interface(node, None).await?;

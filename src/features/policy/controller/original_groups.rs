@@ -58,7 +58,7 @@ impl PolicyReconciler<'_> {
         let mut last_listed = self.original_groups_fetched.lock().await;
         if last_listed.is_none_or(|listed| listed < asked) {
             let began = Instant::now();
-            if self.fetch_original_groups().await? {
+            if self.fetch_original_groups(&[]).await? {
                 if !self.shards.owns(Shard::Leader) {
                     self.shards.request_resync();
                 }
@@ -69,8 +69,9 @@ impl PolicyReconciler<'_> {
         Ok(())
     }
 
-    /// Fetches the rules of the original groups. Returns true if they have changed.
-    pub(super) async fn fetch_original_groups(&self) -> Result<bool, Error> {
+    /// Updates the rules of the original groups, and fetches those that have not just been `listed`. Returns true if
+    /// the rules have changed.
+    pub(super) async fn fetch_original_groups(&self, listed: &[SecurityGroupWithRules]) -> Result<bool, Error> {
         if !self.are_enforced() {
             return Ok(false);
         }
@@ -78,9 +79,10 @@ impl PolicyReconciler<'_> {
         chosen.extend(lock(&self.state).chosen_groups.clone());
         let configured = self.topology.defaults().security_groups.clone();
         let ids = Vec::from_iter(BTreeSet::from_iter(chosen.values().flatten().chain(&configured).cloned()));
-        let found: Vec<SecurityGroupWithRules> = self.clients.neutron.list_any("id", &ids).await?;
+        let unlisted = Vec::from_iter(ids.iter().filter(|id| listed.iter().all(|group| group.id != **id)));
+        let fetched: Vec<SecurityGroupWithRules> = self.clients.neutron.list_any("id", &unlisted).await?;
         let rules_of = |id: &Id| {
-            let group = found.iter().find(|group| group.id == *id)?;
+            let group = listed.iter().chain(&fetched).find(|group| group.id == *id)?;
             Some(Vec::from_iter(BTreeSet::from_iter(group.rules.iter().map(|it| it.rule.clone()))))
         };
         let rules = HashMap::from_iter(ids.iter().map(|id| (id.clone(), rules_of(id))));

@@ -3,8 +3,10 @@
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
+use std::time::Duration;
 
 use ipnet::IpNet;
+use tokio::time::Instant;
 use tracing::{debug, warn};
 
 use super::{PolicyReconciler, State};
@@ -18,6 +20,9 @@ use crate::framework::error::ReconcileError;
 use crate::framework::resync::Resync;
 use crate::runtime::{Backoff, lock};
 use crate::shared::topology::plan::projects::ProjectResource;
+
+/// How often the quotas are fetched while the cluster has no policy.
+const IDLE_QUOTA_INTERVAL: Duration = Duration::from_secs(600);
 
 /// The address ranges that rules depend on.
 #[derive(Default)]
@@ -34,18 +39,27 @@ impl PolicyReconciler<'_> {
         let mut backoff = Backoff::default();
         let mut resync_requests = shards.resync_requests();
         let mut resync = Resync::every(self.settings.drift_interval);
+        let mut quota_fetched: Option<Instant> = None;
         loop {
             let is_leader = shards.owns(Shard::Leader);
             let pass = async {
                 let addresses = self.find_addresses().await?;
-                self.fetch_original_groups().await?;
                 let is_first_list = is_leader && lock(&self.state).group_state.is_from_reports();
                 if is_leader {
                     let usage = {
                         let _exclusive = self.changing_groups.write().await;
-                        self.resync_groups().await?
+                        let listed = self.list_groups().await?;
+                        self.fetch_original_groups(&listed).await?;
+                        self.resync_groups(listed).await?
                     };
-                    self.fetch_quota(usage).await;
+                    // Without policies, the quota decides only how many spare groups are kept.
+                    let is_outdated = quota_fetched.is_none_or(|at| at.elapsed() >= IDLE_QUOTA_INTERVAL);
+                    if is_outdated || !self.policies.all().is_empty() {
+                        self.fetch_quota(usage).await;
+                        quota_fetched = Some(Instant::now());
+                    }
+                } else {
+                    self.fetch_original_groups(&[]).await?;
                 }
                 let is_first = lock(&self.state).addresses.replace(addresses).is_none();
                 self.planner.catch_up().await;
@@ -101,7 +115,7 @@ impl PolicyReconciler<'_> {
             return Ok(Addresses::default());
         }
         // A misconfigured subnet name only makes the policies stricter, so it must not keep them from being applied.
-        let service_subnets = none_if_misconfigured(self.topology.service_subnets().await)?;
+        let service_subnets = none_if_misconfigured(self.topology.cached_service_subnets().await)?;
         let node_subnets = match settings.services.connect_nodes {
             true => Ok(Vec::new()),
             false => self.topology.subnets(&settings.pods.node_subnets).await,
@@ -122,7 +136,7 @@ impl PolicyReconciler<'_> {
         if is_invalidated() {
             let _exclusive = self.changing_groups.write().await;
             if is_invalidated() {
-                self.resync_groups().await?;
+                self.resync_groups(self.list_groups().await?).await?;
             }
         }
         Ok(())
@@ -143,13 +157,17 @@ impl PolicyReconciler<'_> {
         }
     }
 
-    /// Replaces the stored groups with Neutron's list, and queues those that differ. Returns the project's usage of
-    /// groups and of rules.
-    async fn resync_groups(&self) -> Result<[Usage; 2], ReconcileError> {
+    /// Lists the project's groups for [`Self::resync_groups`].
+    async fn list_groups(&self) -> Result<Vec<SecurityGroupWithRules>, Error> {
         lock(&self.state).deleted.clear();
         let project = self.topology.project_filter(ProjectResource::SecurityGroup);
         let filter = project.as_deref().map(|id| ("project_id", id));
-        let mut found = self.clients.neutron.list::<SecurityGroupWithRules>(filter.as_slice()).await?;
+        self.clients.neutron.list(filter.as_slice()).await
+    }
+
+    /// Replaces the stored groups with those `found`, and queues those that differ. Returns the project's usage of
+    /// groups and of rules.
+    async fn resync_groups(&self, mut found: Vec<SecurityGroupWithRules>) -> Result<[Usage; 2], ReconcileError> {
         // Known groups that the list lacks are fetched by id, because a project driver may have put them in another
         // project.
         let mut unseen: BTreeSet<_> =

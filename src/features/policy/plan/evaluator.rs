@@ -35,7 +35,7 @@ pub struct Connection<'a> {
     pub port: u16,
     /// Whether the connection leaves the pod with a Service's address as its destination. Egress rules then apply even
     /// to a pod that calls itself.
-    pub is_via_service: bool,
+    pub is_untranslated: bool,
     /// The source that the destination sees instead of `from`, for example behind kube-proxy.
     pub seen_as: Option<Endpoint<'a>>,
 }
@@ -89,9 +89,9 @@ type WrittenRule<'a> = (&'a Option<Vec<NetworkPolicyPeer>>, &'a Option<Vec<Netwo
 
 impl<'a> Evaluator<'a> {
     pub fn evaluate(&self, connection: &Connection<'_>) -> Evaluation<'a> {
-        let Connection { from, to, is_via_service, seen_as, .. } = *connection;
+        let Connection { from, to, is_untranslated, seen_as, .. } = *connection;
         let egress = match (from, to) {
-            (Endpoint::Pod(pod, _), Endpoint::Pod(other, _)) if is_same(pod, other) && !is_via_service => {
+            (Endpoint::Pod(pod, _), Endpoint::Pod(other, _)) if is_same(pod, other) && !is_untranslated => {
                 Decision::Exempt
             }
             (Endpoint::Pod(pod, _), _) => self.decide(pod, to, connection, egress_rules),
@@ -265,7 +265,7 @@ mod tests {
         ];
         let allows = |from| {
             evaluator
-                .evaluate(&Connection { from, to, protocol: "TCP", port: 5432, is_via_service: false, seen_as: None })
+                .evaluate(&Connection { from, to, protocol: "TCP", port: 5432, is_untranslated: false, seen_as: None })
                 .allows()
         };
         assert!(allows(Endpoint::OwnNode) && allows(Endpoint::Node("node1", at(7))) && allows(to));

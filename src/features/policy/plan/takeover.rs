@@ -102,7 +102,7 @@ pub fn find_blocked_traffic(
         };
         for (protocol, port) in ports.into_iter().filter(flows) {
             let connection =
-                Connection { from: from.end, to: to.end, protocol, port, is_via_service: false, seen_as: None };
+                Connection { from: from.end, to: to.end, protocol, port, is_untranslated: false, seen_as: None };
             let decisions = [sender.evaluate(&connection).egress, receiver.evaluate(&connection).ingress];
             if !decisions.iter().all(Decision::allows) {
                 blocked.ports.push(if port == OTHER_PORT {

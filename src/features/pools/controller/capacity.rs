@@ -11,14 +11,17 @@ use tracing::debug;
 use super::{PoolKey, PoolManager};
 use crate::api::Id;
 use crate::api::kuryr_port_pool::KuryrPortPool;
+use crate::api::neutron::Capacity;
 use crate::api::pod_network::PodNetwork;
 use crate::clients::openstack::Error;
 use crate::features::pools::plan::sizing::{
-    Role, USUAL_PER_NODE, capacity, cluster_budget, room_in, share, within_estimate, within_pod_limit,
+    Role, USUAL_PER_NODE, capacity, cluster_budget, is_ample, room_in, share, within_estimate, within_pod_limit,
 };
 use crate::runtime::lock;
 
 const MEASURE_INTERVAL: Duration = Duration::from_secs(60);
+/// While there is ample room, it is measured only after this many intervals.
+const INTERVALS_WITH_AMPLE_ROOM: u32 = 5;
 const MIN_MEASURE_INTERVAL: Duration = Duration::from_secs(3);
 /// A limit that Neutron shows only by refusing a port is believed for this long.
 const REFUSAL_LIFETIME: Duration = Duration::from_secs(1800);
@@ -257,7 +260,7 @@ impl PoolManager<'_> {
         }
         loop {
             match self.measure_capacity().await {
-                Ok(()) => drop(timeout(MEASURE_INTERVAL, self.remeasure.notified()).await),
+                Ok(rooms) => self.next_measurement(&rooms).await,
                 Err(error) => {
                     debug!("The room for idle ports is not known. {error}");
                     self.topology.invalidate();
@@ -268,7 +271,23 @@ impl PoolManager<'_> {
         }
     }
 
-    async fn measure_capacity(&self) -> Result<(), Error> {
+    async fn next_measurement(&self, rooms: &[Capacity]) {
+        for _ in 0..INTERVALS_WITH_AMPLE_ROOM {
+            let is_requested = timeout(MEASURE_INTERVAL, self.remeasure.notified()).await.is_ok();
+            if is_requested || self.is_limited_by_refusal() || !is_ample(rooms, self.pooled_ports(|_| true)) {
+                return;
+            }
+        }
+    }
+
+    /// Only a measurement ends such a limit.
+    fn is_limited_by_refusal(&self) -> bool {
+        let capacities = lock(&self.capacities);
+        capacities.refusal.is_some() || capacities.scopes.values().any(|it| it.capacity.is_some())
+    }
+
+    /// Returns the room in each subnet and in the quota, as far as the cloud shows it.
+    async fn measure_capacity(&self) -> Result<Vec<Capacity>, Error> {
         let neutron = &self.clients.neutron;
         let defaults = self.topology.defaults();
         let addresses = async {
@@ -300,7 +319,7 @@ impl PoolManager<'_> {
         capacities.cluster.is_estimate = estimate.is_some();
         capacities.is_measured = true;
         self.update_node_share(capacities);
-        Ok(())
+        Ok(rooms)
     }
 }
 

@@ -24,6 +24,7 @@ const FEWEST_PER_NODE: usize = 2;
 /// With fewer idle ports than this, pods that start one after another could empty a pool before a refill arrives.
 const URGENT_BELOW: usize = 5;
 const DEMAND_WINDOW: Duration = Duration::from_secs(60);
+const AMPLE_ROOM: usize = 200;
 
 /// The bounds on the number of a pool's idle ports.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -180,6 +181,11 @@ pub fn capacity(rooms: &[Capacity], pooled_now: usize, reserve: usize) -> Option
     rooms.iter().map(capacity_of).min()
 }
 
+/// Whether so much is free that VMs are unlikely to need the idle ports' room within the next minutes.
+pub fn is_ample(rooms: &[Capacity], pooled_now: usize) -> bool {
+    rooms.iter().all(|room| room.free >= AMPLE_ROOM.max(pooled_now))
+}
+
 /// Estimates each subnet's free addresses from its size, assuming that only pods use it. Neutron reserves three
 /// addresses.
 pub fn room_in(network: &PodNetwork) -> Vec<Capacity> {
@@ -214,6 +220,13 @@ mod tests {
 
     fn inputs(role: Role, budget: usize) -> SizeInputs<'static> {
         SizeInputs { role, budget, share: 200, upcoming: 0, request: None }
+    }
+
+    #[test]
+    fn room_is_ample_only_if_every_limit_is_far_away() {
+        let rooms = |free| [Capacity { total: 65_000, free: 60_000 }, Capacity { total: 5000, free }];
+        assert!(is_ample(&rooms(200), 20) && is_ample(&rooms(1000), 1000));
+        assert!(!is_ample(&rooms(199), 20) && !is_ample(&rooms(999), 1000));
     }
 
     fn with_min(min: usize) -> Pools {

@@ -130,7 +130,8 @@ impl ServiceReconciler<'_> {
 
     async fn check_floating_ips(&self, settled: &[Arc<KuryrLoadBalancer>]) -> Result<(), LoadBalancerError> {
         let with_floating_ip = || settled.iter().filter_map(|kuryr_lb| Some((kuryr_lb, kuryr_lb.own_floating_ip()?)));
-        if self.settings.services.external_network.value.is_none() && with_floating_ip().next().is_none() {
+        // The collector's own passes find orphans too, so those alone are not worth a call.
+        if with_floating_ip().next().is_none() {
             return Ok(());
         }
         let project = self.topology.project_filter(ProjectResource::LoadBalancer);

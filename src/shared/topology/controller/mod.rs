@@ -38,6 +38,8 @@ pub struct Topology {
     settings: Arc<ControllerSettings>,
     neutron: Neutron,
     defaults: Mutex<Arc<NeutronDefaults>>,
+    /// The result of the last look-up. Each refresh forgets it.
+    service_subnets: Mutex<Option<Vec<Subnet>>>,
     invalidated: Notify,
     confirmed: Notify,
 }
@@ -104,6 +106,7 @@ impl Topology {
             settings: settings.clone(),
             neutron: Neutron::new(session.clone()),
             defaults: Mutex::new(Arc::new(found)),
+            service_subnets: Mutex::default(),
             invalidated,
             confirmed: Notify::new(),
         })
@@ -139,6 +142,7 @@ impl Topology {
                 }
                 backoff.sleep().await;
             };
+            *lock(&self.service_subnets) = None;
             if fresh != *known {
                 *lock(&self.defaults) = Arc::new(fresh);
                 wakeups.classes_changed.notify_one();
@@ -165,7 +169,18 @@ impl Topology {
     }
 
     pub async fn service_subnets(&self) -> Result<Vec<Subnet>, Error> {
-        self.subnets(&self.settings.services.subnets).await
+        let found = self.subnets(&self.settings.services.subnets).await;
+        *lock(&self.service_subnets) = found.as_ref().ok().cloned();
+        found
+    }
+
+    /// Returns the Service subnets without a call, if they have been looked up since the last refresh.
+    pub async fn cached_service_subnets(&self) -> Result<Vec<Subnet>, Error> {
+        let cached = lock(&self.service_subnets).clone();
+        match cached {
+            Some(subnets) => Ok(subnets),
+            None => self.service_subnets().await,
+        }
     }
 
     /// Returns the project of a namespace's resources of this kind. Returns `Ok(None)` if the namespace is needed but

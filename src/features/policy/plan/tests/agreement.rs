@@ -69,7 +69,7 @@ impl Oracle {
             to: self.end(to),
             protocol,
             port,
-            is_via_service: is_balanced,
+            is_untranslated: is_balanced,
             seen_as: None,
         };
         Evaluator { policies: &self.policies, namespaces: &self.namespaces }.evaluate(&connection)
