@@ -54,3 +54,24 @@ impl Scenario for PolicyThatIsEdited {
 }
 
 fault_matrix!(fault_matrix, PolicyThatIsEdited);
+
+#[test]
+fn the_first_policies_fit_into_a_quota_that_was_raised_for_them() {
+    let world = World::new(&[POLICIES_ONLY]);
+    let set_quota = |world: &World, limit: usize| {
+        world.cloud.update("quotas", &world.cloud.ids().project, json!({"security_group": limit}));
+    };
+    set_quota(&world, 13);
+    let world = world.started();
+    let shop = world.namespace("shop");
+    shop.pod("web").start();
+    set_quota(&world, 600);
+    world.sleep(125);
+    let names = Vec::from_iter((1..=12).map(|port| format!("p{port}")));
+    for (port, name) in (1..).zip(&names) {
+        shop.policy(name).spec(admitting(&[port])).create();
+    }
+    world.within(60, "a security group for each policy", || {
+        world.policy_groups().keys().filter(|purpose| purpose.starts_with("rules/")).count() == names.len()
+    });
+}

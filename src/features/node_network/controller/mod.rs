@@ -377,7 +377,9 @@ impl<'a> NodeNetwork<'a> {
         let neutron = &self.clients.neutron;
         let mut outcome = Ok(());
         for surplus in present.iter().filter(|it| !desired.rules.contains(&it.rule)) {
-            outcome = outcome.and(neutron.delete::<SecurityGroupRule>(&surplus.id).await);
+            let deleted = neutron.delete::<SecurityGroupRule>(&surplus.id).await;
+            outcome =
+                outcome.and(deleted.inspect(|()| info!("Security group {GROUP_NAME} has lost rule {}", surplus.id)));
         }
         let mut failed = Vec::new();
         for missing in desired.rules.iter().filter(|rule| present.iter().all(|it| it.rule != **rule)) {
@@ -386,7 +388,7 @@ impl<'a> NodeNetwork<'a> {
             desired.defaults.project.iter().for_each(|id| fields["project_id"] = json!(id));
             let created = neutron.create::<SecurityGroupRule>(fields).await;
             failed.extend(created.is_err().then(|| missing.clone()));
-            outcome = outcome.and(created.map(drop));
+            outcome = outcome.and(created.map(|rule| info!("Security group {GROUP_NAME} has gained rule {}", rule.id)));
         }
         (failed, outcome.map_err(Into::into))
     }

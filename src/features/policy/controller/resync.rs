@@ -3,10 +3,8 @@
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
-use std::time::Duration;
 
 use ipnet::IpNet;
-use tokio::time::Instant;
 use tracing::{debug, warn};
 
 use super::{PolicyReconciler, State};
@@ -20,9 +18,6 @@ use crate::framework::error::ReconcileError;
 use crate::framework::resync::Resync;
 use crate::runtime::{Backoff, lock};
 use crate::shared::topology::plan::projects::ProjectResource;
-
-/// How often the quotas are fetched while the cluster has no policy.
-const IDLE_QUOTA_INTERVAL: Duration = Duration::from_secs(600);
 
 /// The address ranges that rules depend on.
 #[derive(Default)]
@@ -39,7 +34,6 @@ impl PolicyReconciler<'_> {
         let mut backoff = Backoff::default();
         let mut resync_requests = shards.resync_requests();
         let mut resync = Resync::every(self.settings.drift_interval);
-        let mut quota_fetched: Option<Instant> = None;
         loop {
             let is_leader = shards.owns(Shard::Leader);
             let pass = async {
@@ -52,12 +46,7 @@ impl PolicyReconciler<'_> {
                         self.fetch_original_groups(&listed).await?;
                         self.resync_groups(listed).await?
                     };
-                    // Without policies, the quota decides only how many spare groups are kept.
-                    let is_outdated = quota_fetched.is_none_or(|at| at.elapsed() >= IDLE_QUOTA_INTERVAL);
-                    if is_outdated || !self.policies.all().is_empty() {
-                        self.fetch_quota(usage).await;
-                        quota_fetched = Some(Instant::now());
-                    }
+                    self.fetch_quota(usage).await;
                 } else {
                     self.fetch_original_groups(&[]).await?;
                 }
