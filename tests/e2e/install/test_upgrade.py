@@ -83,6 +83,9 @@ def test_an_upgrade_rebuilds_nothing_and_cuts_no_traffic():
     until(lambda: outside.echoes(exposed, 1), "the internal Service to be public, which is the released fault")
     assert not stranger.echoes(web.addresses[0], 1)
     rolling = Deployment(pods, 1, name="rolling")
+    # The client reaches this pod through the load balancer first and directly later, so it may use a source port twice.
+    # The lab's userspace datapath forgets the first call while the pod still has it in TIME_WAIT, and loses the second.
+    pods.running(*rolling.names()).run("sysctl -w net.ipv4.tcp_max_tw_buckets=0")
     spec = services.create("rolling", type="NodePort")
     calls = [
         (client, spec["clusterIP"], 80),
