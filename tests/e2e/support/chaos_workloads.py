@@ -158,11 +158,13 @@ def divergence() -> str:
         backends = {it["status"]["podIP"] for it in vaults if it["metadata"]["namespace"] == namespace}
         members = backends
         if service["spec"]["type"] == "LoadBalancer":
-            # The vaults admit only some clients, so the members are the nodes that have one.
+            # The vaults admit only some clients, so the members are the nodes that have one. A Service without a vault
+            # has no such limit, and all nodes are its members.
             nodes = {it["spec"]["nodeName"] for it in vaults if it["metadata"]["namespace"] == namespace}
-            members = set(map(forwarding_address, nodes))
+            members = set(map(forwarding_address, nodes or NODES))
         if "settled" not in (status := statuses.get(name, {})) or {it["ip"] for it in status["members"]} != members:
-            return f"Service {name} has not settled on {members}"
+            explained = attempt("control", f"kuryrctl explain service {namespace}/{name}").stdout
+            return f"Service {name} has not settled on {members}:\n{explained}"
         if (service["spec"]["type"] == "LoadBalancer") != bool(service["status"]["loadBalancer"]):
             return f"Service {name} has the status {service['status']}"
         targets |= {service["spec"]["clusterIP"]} if backends else set()
