@@ -17,7 +17,9 @@ NODES = ("node1", "node2")
 BURST = 50
 FEW_PODS = 10
 SOME_PODS = 30
-CHURN_PODS = 100
+# These take about ten minutes, the period of the controller's slowest timer. A shorter run could fall between timers.
+CHURN_PODS = 750
+DEBUG_CHURN_PODS = 100
 BACKENDS = (10, 50)
 SERVICES = (100, 10_000)
 CHANGE_RUNS_IN_A_ROUND = 4
@@ -181,7 +183,7 @@ def churn() -> Measured:
         yield "kuryr", "churn", lab.measure("churn", "--pools", count=CHURN_PODS)
         lab.on("control", "/lab/guest/configure-kuryr", "pod", "port_debug = true")
         lab.run("kuryr", "start")
-        yield "kuryr", "debug-churn", lab.measure("churn", "--pools", "--ports", count=CHURN_PODS)
+        yield "kuryr", "debug-churn", lab.measure("churn", "--pools", "--ports", count=DEBUG_CHURN_PODS)
 
 
 def without_pools() -> Measured:
