@@ -5,6 +5,9 @@ import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+# The time between two calls of the pod that finds out when a deny takes effect.
+CALL_INTERVAL = 1 / 60
+
 
 class Results:
     """A figure is None if its measurement was not run."""
@@ -85,7 +88,12 @@ class Target(NamedTuple):
 
 
 def ratio(above: float | None, below: float | None) -> float | None:
-    return None if above is None or below is None else above / below
+    if above is None or below is None:
+        return None
+    # A time that ends with the last answered call is zero if no call was answered after the change.
+    if below == 0:
+        return math.inf if above else 1
+    return above / below
 
 
 def pod_targets(results: Results) -> list[Target]:
@@ -168,8 +176,11 @@ def policy_targets(results: Results) -> list[Target]:
     failures = [
         n for it in ("first", "scaleup") for n in results.values("kuryr", it, "pods_whose_first_connection_failed")
     ]
+    # A deny takes effect between the last answered call and the next one. Kuryr is given the later of the two times.
+    last_answer = results.median(*ours, "deny_s")
+    deny = ratio(results.median(*theirs, "deny_s"), None if last_answer is None else last_answer + CALL_INTERVAL)
     return [
-        Target("A deny takes effect: Python Kuryr / Kuryr", over("deny_s", theirs, ours), 2, at_least=True),
+        Target("A deny takes effect: Python Kuryr / Kuryr", deny, 2, at_least=True),
         Target("An allow takes effect: Python Kuryr / Kuryr", over("allow_s", theirs, ours), 2, at_least=True),
         Target(
             "A Deployment's first pod: Kuryr / `bridge`", over("first_s", ("kuryr", "first"), ("bridge", "first")), 3
