@@ -19,6 +19,7 @@ from support.lab import (
     kubectl,
     kuryrctl,
     neutron,
+    pod_ports,
     sh,
     until,
     write,
@@ -43,7 +44,9 @@ export OS_PASSWORD=$OS_PASSWORD_INPUT
 def everything():
     names = {f"{kind} {it['name']}" for kind in ("projects", "users") for it in keystone(kind)[kind]}
     objects = kubectl("get crd,clusterroles,serviceaccounts -A -o name")
-    return inventory() | names, objects, sh("control", "find /etc/kuryr -type f | sort | xargs md5sum")
+    # A running controller grows and shrinks its pools at any time.
+    in_openstack = inventory() - {f"ports {port['id']}" for port in pod_ports()}
+    return in_openstack | names, objects, sh("control", "find /etc/kuryr -type f | sort | xargs md5sum")
 
 
 def bootstrap(arguments=RC):
