@@ -173,6 +173,11 @@ def pooled():
     }
 
 
+def port_of_a_new_client(cluster, name, node):
+    cluster.serves_a_new_client(name, node)
+    return cluster.pods.interface(name)["port_id"]
+
+
 def apply_manifests():
     sh("control", "kuryrctl manifests | kubectl apply -f -")
 
@@ -206,12 +211,9 @@ def test_the_controller_first_and_then_node_by_node(python_cluster):
             cluster.serves_a_new_client(f"on-{node}", node)
         # The first pod on a node does not wait for this, so it may have a new port.
         until(lambda: idle and idle <= pooled(), "the idle ports to be in our pools")
-        for name in (f"later-{number}" for number in range(10)):
-            cluster.serves_a_new_client(name, "node1")
-            if pods.interface(name)["port_id"] in idle:
-                break
-        else:
-            pytest.fail("None of ten pods got an idle port of the Python Kuryr")
+        for node in NODES:
+            ports = (port_of_a_new_client(cluster, f"later-{number}-on-{node}", node) for number in range(10))
+            assert any(port in idle for port in ports), f"No pod on {node} got an idle port of the Python Kuryr"
     assert cluster.identities() == before
     assert pods.get("web", "kuryrnetworkpolicy")["status"]["securityGroupId"] == group
     cluster.services.await_event("FieldNotHonoured", "keeps the floating IP")
