@@ -295,6 +295,8 @@ pub struct NodeInterfaceReport {
 pub struct Node {
     pub metadata: ObjectMeta,
     pub addresses: Vec<IpAddr>,
+    /// The id of the node's server in Nova, from its `providerID`.
+    pub server: Option<Id>,
     /// The value of [`DRIVER_LABEL`].
     pub driver_label: Option<String>,
     /// It is empty if the Node has no label for its zone.
@@ -347,7 +349,12 @@ impl From<WholeNode> for Node {
         let label = |key| metadata.labels.as_ref().and_then(|labels| labels.get(key)).cloned();
         let kubelet_port = status["daemonEndpoints"]["kubeletEndpoint"]["Port"].as_u64();
         let has_taint = |key| spec["taints"].as_array().into_iter().flatten().any(|it| it["key"] == key);
+        let provider_id = spec["providerID"].as_str().and_then(|id| id.strip_prefix("openstack://"));
+        let server: Option<Id> = provider_id.and_then(|path| path.rsplit('/').next()?.parse().ok());
+        let listed = each("addresses").filter_map(|it| Some((it["address"].as_str()?.parse().ok()?, &it["type"])));
         Self {
+            addresses: if server.is_some() { without_subports(listed) } else { listed.map(|(it, _)| it).collect() },
+            server,
             labels: metadata.labels.clone().into(),
             is_being_removed: has_taint(AUTOSCALER_TAINT) || metadata.deletion_timestamp.is_some(),
             driver_label: label(DRIVER_LABEL),
@@ -355,7 +362,6 @@ impl From<WholeNode> for Node {
             kubelet_port: kubelet_port.and_then(|port| port.try_into().ok()).filter(|port| *port > 0),
             max_pods: status["allocatable"]["pods"].as_str().and_then(|count| count.parse().ok()),
             metadata: ObjectMeta { annotations: None, labels: None, ..metadata },
-            addresses: each("addresses").filter_map(|entry| entry["address"].as_str()?.parse().ok()).collect(),
             is_cordoned: spec["unschedulable"] == true,
             is_out_of_service: has_taint(OUT_OF_SERVICE),
             is_ready: each("conditions").any(|condition| condition["type"] == "Ready" && condition["status"] == "True"),
@@ -363,11 +369,36 @@ impl From<WholeNode> for Node {
     }
 }
 
+/// Takes each address with its type. cloud-provider-openstack lists the addresses of a VM's subports, which are pods, as
+/// further InternalIPs of its Node. The VM's own come first, so those count only until an IP family is repeated.
+fn without_subports<'a>(listed: impl Iterator<Item = (IpAddr, &'a serde_json::Value)>) -> Vec<IpAddr> {
+    let mut families = BTreeSet::new();
+    let mut are_primary = true;
+    let is_own = |(address, kind): &(IpAddr, &serde_json::Value)| {
+        let is_internal = *kind == "InternalIP";
+        are_primary &= !is_internal || families.insert(address.is_ipv4());
+        are_primary || !is_internal
+    };
+    listed.filter(is_own).map(|(address, _)| address).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn the_pods_that_the_cloud_provider_lists_are_no_addresses_of_their_node() {
+        let addresses = |provider_id: &str| {
+            let listed = ["10.6.0.5", "10.244.0.7", "fd00:244::7"].map(|it| json!({"type": "InternalIP", "address": it}));
+            let listed = [&listed[..], &[json!({"type": "ExternalIP", "address": "203.0.113.5"})]].concat();
+            let whole = json!({"metadata": {}, "spec": {"providerID": provider_id}, "status": {"addresses": listed}});
+            crate::api::findings::listed(crate::testing::from::<Node>(whole).addresses)
+        };
+        assert_eq!(addresses("openstack:///server"), "10.6.0.5, 203.0.113.5");
+        assert_eq!(addresses(""), "10.6.0.5, 10.244.0.7, fd00:244::7, 203.0.113.5");
+    }
 
     #[test]
     fn a_tainted_node_is_dead_only_once_it_is_not_ready() {

@@ -15,7 +15,7 @@ pub const MACVLAN_LINK: &str = "kuryr-macvlan";
 pub const VLAN_IDS: RangeInclusive<u16> = 1..=4094;
 
 /// The values of the option `pod_vif_driver`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Driver {
     #[default]

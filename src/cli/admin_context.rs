@@ -50,12 +50,17 @@ pub struct InventorySnapshot {
 
 impl AdminArgs {
     pub async fn open(&self) -> Result<AdminContext, Failure> {
+        let (settings, cluster) = self.load().await?;
+        AdminContext::new(settings, cluster).await
+    }
+
+    pub async fn load(&self) -> Result<(ControllerSettings, Cluster), Failure> {
         let settings = load_as_controller(&self.sources)
             .map_err(|error| format!("This needs the controller's kuryr.conf; see --config-file. {error}"))?;
         // $KUBECONFIG is ignored. It may be for another cluster, and then all of this cluster's resources would look
         // like orphans.
         let access = self.kubeconfig.as_deref().map_or_else(|| settings.kubernetes.clone(), kubeconfig_settings);
-        AdminContext::new(settings, Cluster::new(&access).await?).await
+        Ok((settings, Cluster::new(&access).await?))
     }
 }
 

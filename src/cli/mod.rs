@@ -16,6 +16,7 @@ mod policy;
 mod pool;
 mod probe;
 mod reload;
+mod rights;
 mod status;
 mod uninstall;
 

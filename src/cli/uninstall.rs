@@ -12,6 +12,7 @@ use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::admin_context::{AdminArgs, AdminContext, InventorySnapshot, count_by_kind};
+use super::bootstrap::removal::Bootstrapped;
 use super::output::{Progress, is_json, print_line, text};
 use super::{Failure, Outcome, SUCCESS};
 use crate::api::findings::{counted, listed};
@@ -23,17 +24,21 @@ use crate::api::kuryr_security_group::KuryrSecurityGroup;
 use crate::api::network_attachment::{STATUS_ANNOTATION, network_status};
 use crate::api::network_policy::NetworkPolicy;
 use crate::api::pod::{INTERFACES_ANNOTATION, Pod};
+use crate::api::restore_counter::CounterLease;
 use crate::api::{
     ObjectKey, kuryr_ingress, kuryr_load_balancer, kuryr_network, kuryr_network_policy, kuryr_port, kuryr_port_pool,
     pod, service,
 };
 use crate::clients::kubernetes::{Cluster, Error, Object};
+use crate::clients::openstack;
+use crate::clients::openstack::{Neutron, Session};
 use crate::features::ingress::plan::status::{cleared_ingress_status, route_status};
 use crate::features::node_network::plan::LINK;
 use crate::gc::inventory;
 use crate::gc::inventory::namespace_gone_errors;
 use crate::gc::plan::{Kind, KubernetesObjects};
 use crate::shared::restore_counter::plan::OPENSTACK_IS_AHEAD;
+use crate::shared::topology::controller::finder::find_defaults;
 
 /// How long a deletion may go without progress. Octavia needs much longer than Neutron.
 const OCTAVIA_TIMEOUT: Duration = Duration::from_secs(300);
@@ -49,6 +54,9 @@ pub struct Uninstall {
     /// Do not ask for confirmation
     #[arg(long)]
     yes: bool,
+    /// Also delete the networks, the router and the security group that `bootstrap` created
+    #[arg(long)]
+    all: bool,
 }
 
 impl Uninstall {
@@ -56,6 +64,52 @@ impl Uninstall {
         if is_json() && !self.yes {
             return Err("With -o json nobody can be asked. Add --yes".into());
         }
+        let (settings, cluster) = self.access.load().await?;
+        let session = Session::new(settings.cloud.clone())?;
+        let neutron = Neutron::new(session.clone());
+        let bootstrapped = match self.all {
+            true => {
+                let project = session.account().find_project(&settings.pods.project).await?;
+                let id = cluster.id(settings.cluster_id.as_deref()).await?;
+                Some(Bootstrapped::find(&neutron, project.as_ref(), &id).await?)
+            }
+            false => None,
+        };
+        // An earlier run may have deleted a subnet or group that kuryr.conf names. It has deleted the counter before.
+        let is_resumed = self.all
+            && matches!(find_defaults(&session, &settings.pods).await, Err(openstack::Error::Config(_)))
+            && cluster.get::<CounterLease>(&CounterLease::key()).await?.is_none();
+        if let Some(names) = bootstrapped.as_ref().map(Bootstrapped::names).filter(|names| !names.is_empty()) {
+            print_line(format!("What bootstrap created is deleted too: {}.", listed(names)));
+        }
+        if is_resumed {
+            self.confirm()?;
+        } else {
+            self.remove_controllers_resources().await?;
+        }
+        if let Some(bootstrapped) = bootstrapped {
+            bootstrapped.delete(&neutron, print_line).await?;
+        }
+        print_line(
+            "Kuryr has left the cluster. Delete the pods that it served, which takes its daemons and its plugin. Then run \
+             `kuryrctl manifests | kubectl delete -f -`, and purge its packages.",
+        );
+        SUCCESS
+    }
+
+    fn confirm(&self) -> Result<(), Failure> {
+        if !self.yes {
+            text("Type `uninstall` to go on: ");
+            let mut answer = String::new();
+            io::stdin().lock().take(100).read_line(&mut answer)?;
+            if answer.trim() != "uninstall" {
+                return Err("Nothing is deleted".into());
+            }
+        }
+        Ok(())
+    }
+
+    async fn remove_controllers_resources(&self) -> Result<(), Failure> {
         let admin = self.access.open().await?;
         let InventorySnapshot { items, objects, .. } = admin.fetch_inventory().await?;
         if let Some(stranded) = namespace_gone_errors(&objects).next() {
@@ -82,13 +136,8 @@ impl Uninstall {
             // Check first that no controller runs, so that nobody confirms a run that is then refused. The Lease is not
             // held while we wait for the answer.
             admin.with_lease(async { Ok(()) }).await?;
-            text("Type `uninstall` to go on: ");
-            let mut answer = String::new();
-            io::stdin().lock().take(100).read_line(&mut answer)?;
-            if answer.trim() != "uninstall" {
-                return Err("Nothing is deleted".into());
-            }
         }
+        self.confirm()?;
         let removal = async {
             delete_idle_python_ports(&admin).await?;
             let objects = delete_openstack_resources(&admin).await?;
@@ -96,12 +145,7 @@ impl Uninstall {
             Ok(clean_up_kubernetes(&admin.cluster, &objects).await?)
         };
         admin.with_lease(removal).await?;
-        await_nodes(&admin.cluster).await?;
-        print_line(
-            "Kuryr has left the cluster. Delete the pods that it served, which takes its daemons and its plugin. Then run \
-             `kuryrctl manifests | kubectl delete -f -`, and purge its packages.",
-        );
-        SUCCESS
+        Ok(await_nodes(&admin.cluster).await?)
     }
 }
 

@@ -33,14 +33,25 @@ impl Draft {
         self.lines.iter().map(|line| format!("{line}\n")).collect()
     }
 
-    fn read<T>(&self, read: impl FnOnce(&mut Reader) -> T) -> T {
+    fn inputs(&self) -> Inputs {
         let layers = vec![Layer::File { path: self.path.to_path_buf(), bytes: self.text().into() }];
-        read(&mut Reader::new(&Inputs { layers, ..Inputs::default() }.with_secrets(&self.secrets)))
+        Inputs { layers, ..Inputs::default() }.with_secrets(&self.secrets)
     }
 
-    /// Returns `None` if a required option is missing or a value is invalid.
-    fn resolved<T>(&self, resolve: impl FnOnce(&mut Reader) -> T) -> Option<T> {
-        self.read(|reader| Some(resolve(reader)).filter(|_| reader.report.errors.is_empty()))
+    fn read<T>(&self, read: impl FnOnce(&mut Reader) -> T) -> T {
+        read(&mut Reader::new(&self.inputs()))
+    }
+
+    /// Fails if a required option is missing or a value is invalid.
+    fn resolved<T>(&self, resolve: impl FnOnce(&mut Reader) -> T) -> Result<T, Problem> {
+        let inputs = self.inputs().with_named_files();
+        let mut reader = Reader::new(&inputs);
+        let settings = resolve(&mut reader);
+        reader.report.errors.into_iter().next().map_or(Ok(settings), Err)
+    }
+
+    pub fn is_set(&self, opt: &Opt) -> bool {
+        self.read(|reader| reader.store.is_set(opt))
     }
 
     pub fn get(&self, opt: &Opt) -> Option<String> {
@@ -55,11 +66,11 @@ impl Draft {
         self.read(|reader| reader.list(opt))
     }
 
-    pub fn cloud(&self) -> Option<Cloud> {
+    pub fn cloud(&self) -> Result<Cloud, Problem> {
         self.resolved(resolve::cloud)
     }
 
-    pub fn kubernetes(&self) -> Option<Kubernetes> {
+    pub fn kubernetes(&self) -> Result<Kubernetes, Problem> {
         self.resolved(|reader| resolve::kubernetes(reader, None))
     }
 

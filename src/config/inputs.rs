@@ -11,7 +11,8 @@ use libsystemd::credentials::CredentialsLoader;
 use serde::{Deserialize, Serialize};
 
 use super::flags::{Source, Sources};
-use super::options::{Kind, kubernetes};
+use super::options::{Kind, kubernetes, neutron};
+use super::reader::Reader;
 use super::substitute::MAX_VALUE_BYTES;
 use super::syntax::Entry;
 use super::{Located, Problem, options};
@@ -34,6 +35,8 @@ pub struct Inputs {
     pub host_name: String,
     /// The paths of a pod's ServiceAccount token and CA file, if they exist.
     pub service_account_files: Vec<&'static str>,
+    /// The text of the file that `clouds_file` names, or the reason why it could not be read.
+    pub clouds: Option<Result<String, String>>,
 }
 
 /// The secrets in systemd's credential store, keyed by name. A service itself sees only the copies that systemd made
@@ -56,15 +59,25 @@ pub enum Layer {
 
 impl Inputs {
     pub fn gather(sources: &Sources) -> Result<Self, Problem> {
-        let service_account = [kubernetes::TOKEN_FILE, kubernetes::CA_FILE].into_iter().filter_map(|opt| opt.default);
-        Ok(Self {
-            program: None,
+        let inputs = Self {
             layers: layers(&sources.0)?,
             environment: environment(),
             credentials: credentials(),
             host_name: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
-            service_account_files: service_account.filter(|path| Path::new(path).exists()).collect(),
-        })
+            ..Self::default()
+        };
+        Ok(inputs.with_named_files())
+    }
+
+    /// Looks at those of the files that options name on which the settings themselves depend.
+    pub fn with_named_files(self) -> Self {
+        let service_account = [kubernetes::TOKEN_FILE, kubernetes::CA_FILE].into_iter().filter_map(|opt| opt.default);
+        let service_account_files = service_account.filter(|path| Path::new(path).exists()).collect();
+        let clouds = Reader::new(&self).path(neutron::CLOUDS_FILE).value.map(|path| {
+            let bytes = File::open(path).and_then(|file| read_at_most(file, MAX_FILE_BYTES));
+            bytes.map(|bytes| super::syntax::decode(&bytes)).map_err(|error| error.to_string())
+        });
+        Self { service_account_files, clouds, ..self }
     }
 
     /// Reads the credential store directly. This is for a command that logs in as the controller does, but that systemd

@@ -134,7 +134,8 @@ pub struct Examination {
 pub fn examine(sources: &Sources, role: Option<Role>, has_daemon: bool) -> Result<Examination, Problem> {
     let inputs = Inputs::gather(sources)?.with_stored_credentials();
     let store = Reader::new(&inputs).store;
-    let is_shared = role.is_none() && (has_daemon || store.is_set(cni_daemon::KUBECONFIG));
+    let is_for_a_daemon = store.is_set(cni_daemon::KUBECONFIG) || store.is_set(cni_daemon::KUBELET_KUBECONFIG);
+    let is_shared = role.is_none() && (has_daemon || is_for_a_daemon);
     let role = role.unwrap_or_else(|| resolve::likely_role(&store));
     Ok(Examination {
         files: inputs.files().map(Into::into).collect(),

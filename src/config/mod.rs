@@ -5,11 +5,11 @@
 //! it into a typed value. `resolve` builds the settings through a `reader`, which collects every problem instead of
 //! stopping at the first. `audit` warns about entries that have no effect.
 //!
-//! `options` declares each option once. `draft` edits a file, and `admin` reads the login that `kuryrctl bootstrap`
-//! uses.
+//! `options` declares each option once. `draft` edits a file, and `client_login` reads a login in the
+//! formats of the `openstack` client.
 
-mod admin;
 mod audit;
+mod client_login;
 mod draft;
 mod flags;
 mod inputs;
@@ -26,7 +26,7 @@ mod syntax;
 mod tests;
 mod value;
 
-pub use self::admin::AdminLogin;
+pub use self::client_login::ClientLogin;
 pub use self::draft::{Draft, SHIPPED_FILE};
 pub use self::flags::{Sources, command};
 pub use self::inputs::{StoredSecrets, environment, read_text};

@@ -105,6 +105,11 @@ pub struct Kubernetes {
 pub enum ApiAccess {
     Kubeconfig(Located<PathBuf>),
     Direct(Box<DirectAccess>),
+    /// Kubelet's credentials fetch tokens of the node's ServiceAccount. `node` is used if they name no node themselves.
+    Kubelet {
+        kubeconfig: Located<PathBuf>,
+        node: String,
+    },
 }
 
 /// Access to the API server without a kubeconfig. A default file that does not exist is `None`. A token and a client

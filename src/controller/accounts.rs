@@ -1,6 +1,6 @@
-//! Makes each Node the owner of its ServiceAccount, and gives that account the right to renew its own token.
+//! Gives each Node a ServiceAccount that ends with it, and lets that account and the node's kubelet request its tokens.
 //!
-//! An account whose Node does not exist gets neither, so a machine that has left the cluster cannot keep renewing.
+//! An account whose Node does not exist gets no such right, so a machine that has left the cluster cannot keep renewing.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -33,7 +33,8 @@ pub async fn run_background_tasks(context: &Context) -> Infallible {
         roles: Cache::new("The watch of the nodes' Roles"),
         bindings: Cache::new("The watch of the nodes' RoleBindings"),
     };
-    // Failures go to a `Health` of their own, so they are logged but stay out of `/ready`. No pod waits for this work.
+    // Failures go to a `Health` of their own, so they are logged but stay out of `/ready`. A node that waits for
+    // its account says so itself.
     let log = Health::default();
     let all = watcher::Config::default;
     tokio::select! {
@@ -84,19 +85,23 @@ impl AccountReconciler<'_> {
     async fn reconcile_account(&self, node: &Node) -> Result<(), Error> {
         let cluster = &self.context.clients.kubernetes;
         let key = accounts::key_of(&node.key().name);
-        let Some(account) = self.accounts.get(&key) else { return Ok(()) };
-        match account.owner(Some(node)) {
-            Owner::ThisNode => {}
-            Owner::EarlierNode => return Ok(()),
-            Owner::None => {
+        let account = self.accounts.get(&key);
+        match account.as_ref().map(|account| account.owner(Some(node))) {
+            Some(Owner::ThisNode) => {}
+            Some(Owner::EarlierNode) => return Ok(()),
+            Some(Owner::None) | None => {
                 // The cache may still show a deleted Node of the same name. With that as its owner, Kubernetes would
                 // delete the new account at once.
                 let present = cluster.get::<Node>(&node.key()).await?;
                 if present.is_none_or(|present| present.metadata.uid != node.metadata.uid) {
                     return Ok(());
                 }
-                self.accounts.catch_up_with(&cluster.set_owner(&account, node).await?).await;
-                info!("The ServiceAccount {key} now ends with its Node");
+                if let Some(account) = account {
+                    self.accounts.catch_up_with(&cluster.set_owner(&account, node).await?).await;
+                    info!("The ServiceAccount {key} now ends with its Node");
+                } else {
+                    cluster.create_any(&accounts::service_account(&key.name, Some(node)), false).await?;
+                }
             }
         }
         if self.roles.get(&key).is_none() {

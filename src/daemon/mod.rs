@@ -1,9 +1,10 @@
 //! `kuryr-daemon`, which answers the CNI calls on one node. It has no OpenStack credentials.
 //!
-//! This file starts the watches and each feature's `node` half. `server` and `old_shim` accept the CNI calls,
-//! `cni_conf` writes the CNI configuration, and `report` writes the node's KuryrNode.
+//! This file starts the watches and each feature's `node` half. `identity` connects to Kubernetes, `server` and
+//! `old_shim` accept the CNI calls, `cni_conf` writes the CNI configuration, and `report` writes the node's KuryrNode.
 
 pub mod cni_conf;
+pub mod identity;
 mod old_shim;
 mod report;
 mod server;
@@ -29,7 +30,7 @@ use crate::api::findings::counted;
 use crate::api::kuryr_load_balancer::NODES_LABEL;
 use crate::api::kuryr_port::{NODE_LABEL, node_label};
 use crate::api::plug::Devices;
-use crate::clients::kubernetes::{Cache, Cluster, Events};
+use crate::clients::kubernetes::{Cache, Events};
 use crate::cni::HEARTBEAT_NAME;
 use crate::config::{DaemonSettings, ListenPorts, LoadError, Loaded, Logging, StoredSecrets, load_daemon};
 use crate::datapath::is_up;
@@ -73,11 +74,12 @@ impl Service for DaemonSettings {
     }
 
     async fn run(
-        self,
+        mut self,
         Process { health, stopping, scrapes, inspector, reloads }: Process<Self>,
     ) -> Result<(), Failure> {
-        let cluster = Cluster::new(&self.kubernetes).await?;
-        // The socket is opened before we wait for anything, because DEL needs neither Kubernetes nor the controller.
+        let connected = stopping.run_until_cancelled(identity::connect(&mut self, &health)).await;
+        let Some(cluster) = connected.transpose()? else { return Ok(()) };
+        // The socket is opened before we wait for any answer, because DEL needs neither Kubernetes nor the controller.
         let server = Server::listen(&self.run_dir, self.old_shim.as_ref()).await?;
         let needs_ovs = watch::Sender::new(false);
         let context = Arc::new(NodeContext {

@@ -47,9 +47,10 @@ pub fn diagnose_neutron(error: &openstack::Error) -> (&'static str, String) {
     match error.refusal() {
         Some(refusal) if refusal.kind == "OverQuota" => diagnose_quota(&refusal.message),
         _ if error.is_outage() => (UNAVAILABLE, "The call is retried until it works.".into()),
-        _ if error.has_status(StatusCode::FORBIDDEN) => {
-            ("NeutronRefused", "Give the user in [neutron] the admin role.".into())
-        }
+        _ if error.has_status(StatusCode::FORBIDDEN) => (
+            "NeutronRefused",
+            "The cloud's administrator can give Kuryr's user the role member in that project, or admin.".into(),
+        ),
         _ => ("NeutronRefused", "The call is retried.".into()),
     }
 }

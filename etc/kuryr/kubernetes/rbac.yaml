@@ -216,7 +216,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: "kuryr:controll
 subjects:
   - {kind: ServiceAccount, name: kuryr-controller, namespace: kube-system}
 ---
-# The controller makes each Node the owner of its ServiceAccount, and gives that a Role for its own tokens alone.
+# The controller gives each Node a ServiceAccount, and a Role with which its kubelet gets tokens of that account alone.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: "kuryr:controller", namespace: kuryr-nodes}
@@ -224,7 +224,7 @@ rules:
   # Some clusters let only those set an object's owner who may delete it.
   - apiGroups: [""]
     resources: [serviceaccounts]
-    verbs: [list, watch, patch, delete]
+    verbs: [list, watch, create, patch, delete]
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [roles, rolebindings]
     verbs: [list, watch, create]
@@ -232,6 +232,9 @@ rules:
   - apiGroups: [""]
     resources: [serviceaccounts/token]
     verbs: [create]
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    verbs: [impersonate]
   # The admission policy kuryr-external-ips reads it.
   - apiGroups: [""]
     resources: [configmaps]

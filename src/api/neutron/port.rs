@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::Collection;
-use crate::api::mark::Mark;
+use crate::api::mark::{Mark, Owner};
 use crate::api::plug::SocketMode;
 use crate::api::{Addresses, Id, Mac, SharedList, SharedStr, if_readable, null_as_default};
 
@@ -59,7 +60,7 @@ pub struct Port {
     #[serde(default)]
     pub allowed_address_pairs: Vec<AddressPair>,
     pub qos_policy_id: Option<Id>,
-    pub trunk_details: Option<Trunk>,
+    pub trunk_details: Option<TrunkDetails>,
     pub revision_number: Option<u64>,
     #[serde(default, deserialize_with = "null_as_default")]
     pub dns_name: String,
@@ -239,7 +240,7 @@ pub struct AddressPair {
 
 /// A trunk as it appears in the `trunk_details` of its parent port.
 #[derive(Clone, Debug, Deserialize)]
-pub struct Trunk {
+pub struct TrunkDetails {
     pub trunk_id: Id,
     #[serde(default)]
     pub sub_ports: Vec<Subport>,
@@ -251,9 +252,34 @@ pub struct Subport {
     pub segmentation_id: u16,
 }
 
-impl Trunk {
+impl TrunkDetails {
     pub fn vlan_of(&self, port: &Id) -> Option<u16> {
         self.sub_ports.iter().find(|subport| subport.port_id == *port).map(|subport| subport.segmentation_id)
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Trunk {
+    pub id: Id,
+    pub port_id: Id,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub description: String,
+    #[serde(default)]
+    pub sub_ports: Vec<IgnoredAny>,
+}
+
+impl Collection for Trunk {
+    const PATH: &str = "trunks";
+    const FIELDS: &[&str] = &["id", "port_id", "description", "sub_ports"];
+}
+
+impl Trunk {
+    /// Returns the node for which this cluster made the trunk, if it did.
+    pub fn node(&self, cluster: &str) -> Option<String> {
+        match Mark::parse(&self.description).filter(|mark| mark.cluster == cluster)?.owner {
+            Owner::Node(name) => Some(name),
+            _ => None,
+        }
     }
 }
 

@@ -21,7 +21,7 @@ use crate::cli::access::kubeconfig_settings;
 use crate::cli::doctor::plan::EXPIRY_WARNING_PERIOD;
 use crate::clients::kubernetes::accounts::{NODES_NAMESPACE, Owner, ServiceAccount};
 use crate::clients::kubernetes::manifests::{ADMISSION, RBAC, objects};
-use crate::clients::kubernetes::{Cluster, ConnectionInfo, Presence, accounts, expiry, manifests};
+use crate::clients::kubernetes::{Cluster, ConnectionInfo, Error, Presence, accounts, expiry, manifests};
 use crate::config::options::kubernetes as opt;
 use crate::config::options::neutron_defaults::POD_SECURITY_GROUPS;
 use crate::config::options::node::cni_daemon;
@@ -201,7 +201,8 @@ impl Run<'_> {
     async fn controller_credentials(&mut self, server: &ConnectionInfo) -> Result<(), Failure> {
         let own = in_etc(CONTROLLER_KUBECONFIG);
         if self.files.conf.get(opt::KUBECONFIG).as_ref() != Some(&own) {
-            if let Some(configured) = self.files.conf.kubernetes().filter(|_| !self.args.renew)
+            if !self.args.renew
+                && let Ok(configured) = self.files.conf.kubernetes()
                 && let Ok(cluster) = Cluster::new(&configured).await
                 && cluster.missing_permissions(Role::Controller).await.is_ok_and(|lacking| lacking.is_empty())
             {
@@ -229,7 +230,11 @@ impl Run<'_> {
                 (Owner::EarlierNode, _) => cluster.delete(&account).await?,
             }
         }
-        Ok(cluster.create_any(&accounts::service_account(name, node), false).await.map(drop)?)
+        match cluster.create_any(&accounts::service_account(name, node), false).await {
+            // The controller has created it in the meantime.
+            Ok(_) | Err(Error::Conflict(_)) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
     }
 
     async fn node_credentials(&mut self, node: &str, server: &ConnectionInfo) -> Result<(), Failure> {
@@ -317,7 +322,7 @@ mod tests {
         let cluster = &Cluster::new(&kubeconfig_settings(&file)).await.unwrap();
         let journal = Journal::new(false);
         let files = Files::open(bootstrap).map_err(|it| it.to_string())?;
-        let mut run = Run { args: bootstrap, cluster, nodes: &[], own_node: None, journal, files };
+        let mut run = Run { args: bootstrap, cluster, cluster_id: "c", nodes: &[], own_node: None, journal, files };
         run.install_manifests().await.map_err(|failure| failure.to_string())
     }
 

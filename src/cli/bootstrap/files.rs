@@ -23,23 +23,24 @@ pub enum Readers {
     All,
 }
 
+#[derive(Clone)]
 pub struct Files {
     pub directory: PathBuf,
     pub conf: Draft,
-    /// The text of `conf` before any edit.
-    original_text: String,
+    /// This is `conf` before any edit.
+    pub original: Draft,
     /// With `--in-pods`, the OpenStack login goes into a file of its own, because `conf` becomes a ConfigMap.
     login: Option<Draft>,
 }
 
 impl Files {
-    pub fn open(Bootstrap { directory, in_pods, .. }: &Bootstrap) -> Result<Self, Failure> {
+    pub fn open(Bootstrap { directory, in_pods, config_map, .. }: &Bootstrap) -> Result<Self, Failure> {
         if *in_pods && !directory.join("kustomization.yaml").exists() {
             let remedy = "Copy /usr/share/kuryr/kubernetes there, or etc/kuryr/kubernetes of the source";
             return Err(format!("{} has no kustomization.yaml. {remedy}", directory.display()).into());
         }
         let nearest = directory.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
-        if access(nearest, AccessFlags::W_OK).is_err() || !nearest.is_dir() {
+        if config_map.is_none() && (access(nearest, AccessFlags::W_OK).is_err() || !nearest.is_dir()) {
             return Err(format!("Cannot write to {}. Use sudo, or pass --directory", directory.display()).into());
         }
         let secrets = if directory == Path::new(ETC) { StoredSecrets::read() } else { StoredSecrets::default() };
@@ -49,7 +50,7 @@ impl Files {
             return Err(format!("{} {cause}. Move its [neutron] section to login.conf", conf.path().display()).into());
         }
         let login = in_pods.then(|| draft(&directory.join("login.conf"), "", StoredSecrets::default())).transpose()?;
-        Ok(Self { directory: directory.clone(), original_text: conf.text(), conf, login })
+        Ok(Self { directory: directory.clone(), original: conf.clone(), conf, login })
     }
 
     /// Returns whether the files are written straight to `/etc/kuryr`, and so are for this machine.
@@ -58,7 +59,7 @@ impl Files {
     }
 
     pub fn has_changed(&self) -> bool {
-        self.conf.text() != self.original_text
+        self.conf.text() != self.original.text()
     }
 
     pub fn login(&mut self) -> &mut Draft {

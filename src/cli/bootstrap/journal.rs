@@ -31,7 +31,7 @@ impl Journal {
     pub fn note(&mut self, action: Action, what: &'static str, name: impl Display, detail: impl Display) {
         let step = (action, what, name.to_string(), detail.to_string());
         // A file may be written twice in one run, but it is listed only once.
-        if !self.steps.iter().any(|earlier| (earlier.1, &earlier.2) == (what, &step.2)) {
+        if what != "file" || !self.steps.iter().any(|earlier| (earlier.1, &earlier.2) == (what, &step.2)) {
             self.steps.push(step);
         }
     }
@@ -53,6 +53,10 @@ impl Journal {
         }
         self.note(action, what, name, detail);
         Ok(outcome)
+    }
+
+    pub fn count_created(&self, what: &str) -> usize {
+        self.steps.iter().filter(|step| (step.0, step.1) == (Action::Create, what)).count()
     }
 
     pub fn print(self) {

@@ -3,13 +3,18 @@
 //! The whole sequence runs twice. The first run is a dry run, so that a failure that can be foreseen changes nothing.
 
 mod access;
-mod admin;
+mod caller;
+mod config_map;
 mod files;
 mod identity;
 mod journal;
 mod network;
 mod openstack;
 mod plan;
+mod quotas;
+pub mod removal;
+mod rights;
+mod vms;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -20,8 +25,10 @@ use self::files::{ETC, Files};
 use self::journal::Journal;
 use super::output::{print_line, set_json_key};
 use super::{Failure, Outcome, SUCCESS, duration};
+use crate::api::is_object_name;
 use crate::api::kuryr_node::Node;
 use crate::clients::kubernetes::Cluster;
+use crate::config::options::kubernetes::CLUSTER_ID;
 use crate::config::options::neutron_defaults::POD_SUBNET;
 use crate::config::{Cloud, valid_node_name};
 
@@ -32,10 +39,10 @@ const SETUP: &str = "setup";
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new(SETUP).multiple(true).conflicts_with_all(["node", "renew"]))]
 pub struct Bootstrap {
-    /// An administrator's login, such as keystonerc_admin [default: --os-cloud, $OS_CLOUD or the OS_ variables]
+    /// An administrator's or a tenant's login, such as keystonerc_admin [default: --os-cloud, $OS_CLOUD or the OS_ variables]
     #[arg(long, value_name = "FILE")]
     openrc: Option<PathBuf>,
-    /// An administrator's login in clouds.yaml
+    /// An administrator's or a tenant's login in clouds.yaml
     #[arg(long, value_name = "NAME", conflicts_with = "openrc")]
     os_cloud: Option<String>,
     /// A cluster administrator's kubeconfig [default: $KUBECONFIG, ~/.kube/config or /etc/kubernetes/admin.conf]
@@ -50,6 +57,11 @@ pub struct Bootstrap {
     /// Fill in the manifests in --directory, for `kubectl apply -k`
     #[arg(long, requires = "directory", conflicts_with_all = ["node", "renew"])]
     in_pods: bool,
+    /// Log in as the kuryr.conf in --directory does, and store the options that it lacks in this ConfigMap of
+    /// kube-system. The Helm chart does this
+    #[arg(long, value_name = "NAME", value_parser = object_name, requires = "directory")]
+    #[arg(conflicts_with_all = ["in_pods", "node", "renew", "openrc", "os_cloud"])]
+    config_map: Option<String>,
     /// Go on without the admission policies, which need Kubernetes 1.30
     #[arg(long)]
     no_admission_policies: bool,
@@ -114,6 +126,10 @@ fn node_name(text: &str) -> Result<String, String> {
     valid_node_name(text).map_err(|_| "write it as `kubectl get nodes` shows it".into())
 }
 
+fn object_name(text: &str) -> Result<String, String> {
+    is_object_name(text).then(|| text.into()).ok_or_else(|| "use lower-case letters, digits, hyphens and dots".into())
+}
+
 fn lifetime(text: &str) -> Result<Duration, String> {
     Some(duration(text)?).filter(|it| it.as_secs() >= 600).ok_or_else(|| "Kubernetes takes no less than 10m".into())
 }
@@ -128,6 +144,7 @@ fn api_root(text: &str) -> Result<String, String> {
 struct Run<'a> {
     args: &'a Bootstrap,
     cluster: &'a Cluster,
+    cluster_id: &'a str,
     nodes: &'a [Node],
     own_node: Option<String>,
     journal: Journal,
@@ -140,16 +157,24 @@ impl Bootstrap {
     }
 
     pub async fn run(&self) -> Outcome {
-        let cloud = if self.is_only_for_credentials() { None } else { Some(admin::cloud(self)?) };
-        let cluster = admin::cluster(self).await?;
+        let given = Files::open(self)?;
+        let (cloud, cluster) = caller::logins(self, &given.conf).await?;
+        let earlier = match &self.config_map {
+            Some(name) => Some(config_map::read(&cluster, name).await?),
+            None => None,
+        };
+        let cluster_id = &cluster.id(given.conf.get(CLUSTER_ID).as_deref()).await?;
         let nodes = cluster.list().await?;
         let mut next_steps = String::new();
         for is_real in [false, true].into_iter().filter(|is_real| !(*is_real && self.dry_run)) {
             let journal = Journal::new(is_real);
-            let files = Files::open(self)?;
+            let mut files = given.clone();
+            if let Some(earlier) = &earlier {
+                files.conf = config_map::with_earlier_decisions(&files.conf, earlier)?;
+            }
             let was_configured = files.conf.get(POD_SUBNET).is_some();
             let own_node = access::own_node(self, &nodes, &files);
-            let mut run = Run { args: self, cluster: &cluster, nodes: &nodes, own_node, journal, files };
+            let mut run = Run { args: self, cluster: &cluster, cluster_id, nodes: &nodes, own_node, journal, files };
             let outcome = run.run_steps(cloud.as_ref()).await;
             next_steps = run.next_steps(was_configured);
             if is_real || (self.dry_run && outcome.is_ok()) {
@@ -165,9 +190,12 @@ impl Bootstrap {
 }
 
 impl Run<'_> {
-    async fn run_steps(&mut self, admin: Option<&Cloud>) -> Result<(), Failure> {
-        if let Some(admin) = admin {
-            self.prepare_openstack(admin).await?;
+    async fn run_steps(&mut self, caller: Option<&Cloud>) -> Result<(), Failure> {
+        if let Some(caller) = caller {
+            self.prepare_openstack(caller).await?;
+            if let Some(name) = &self.args.config_map {
+                return self.save_config_map(name).await;
+            }
             self.install_manifests().await?;
         }
         self.ensure_credentials().await?;
@@ -182,6 +210,8 @@ impl Run<'_> {
         let others = if here.is_some() { "each other node" } else { "each node" };
         if args.dry_run {
             return "This was a dry run: nothing was changed.".into();
+        } else if args.config_map.is_some() {
+            return "OpenStack is ready for the controller.".into();
         } else if args.in_pods {
             return format!("Next: kubectl apply -k {directory}");
         } else if args.is_only_for_credentials() {
@@ -191,7 +221,7 @@ impl Run<'_> {
         let start = format!("systemctl {verb} kuryr-controller{}", if here.is_some() { " kuryr-daemon" } else { "" });
         let staged = format!("copy the files in {directory} to {ETC}, for the group kuryr to read; then ");
         format!(
-            "Next:\n  {}{start}\n  For {others}, {copy}; then systemctl enable --now kuryr-daemon\n  \
+            "Next:\n  {}{start}\n  On {others}, systemctl enable --now kuryr-daemon; it joins with kubelet's credentials\n  \
              Check with `kuryrctl doctor` and `kuryrctl connectivity`.",
             if self.files.are_for_this_machine() { "Here, ".into() } else { format!("For the controller, {staged}") }
         )

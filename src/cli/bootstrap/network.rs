@@ -1,23 +1,24 @@
-//! Sets up the quotas, networks, subnets, router and security group.
-
-use std::sync::Arc;
+//! Sets up the networks, subnets, router and security group.
 
 use ipnet::IpNet;
-use serde_json::{Map, Value, json};
+use reqwest::Method;
+use serde_json::{Value, json};
 
 use super::identity::Project;
 use super::journal::{Action, Journal, PlannedId, id_or_placeholder};
-use super::plan::{Layout, OCTAVIA_LIMITS};
+use super::plan::Layout;
+use super::vms::Vms;
 use super::{Run, plan};
 use crate::api::Id;
 use crate::api::findings::listed;
 use crate::api::neutron::{Direction, Family, Named, Network, Router, SecurityGroup, SecurityGroupRule, Subnet};
 use crate::cli::Failure;
-use crate::clients::openstack::{Neutron, Octavia, Session};
+use crate::clients::openstack::{Error, Neutron};
 use crate::config::options::Opt;
 use crate::config::options::kubernetes::CONNECT_NODES;
 use crate::config::options::network::{namespace_subnet, neutron_defaults as opt};
 use crate::config::{Draft, Located, Origin, Place};
+use crate::features::node_network::plan::port::range_not_admitted;
 use crate::shared::topology::controller::finder::Finder;
 use crate::shared::topology::plan::resources::{check_external, check_service_range, common_network};
 
@@ -44,6 +45,9 @@ struct SubnetSet {
 struct Builder<'a> {
     neutron: &'a Neutron,
     project: &'a Project,
+    vms: &'a Vms,
+    /// The description of every resource that `bootstrap` creates.
+    signature: String,
     journal: &'a mut Journal,
     conf: &'a mut Draft,
     /// The ranges that a new subnet must not overlap, each with a description.
@@ -68,9 +72,13 @@ fn is_flag(named: &Located<Vec<String>>) -> bool {
 }
 
 impl Run<'_> {
-    pub(super) async fn ensure_network(&mut self, session: &Arc<Session>, project: &Project) -> Result<(), Failure> {
+    pub(super) async fn ensure_network(
+        &mut self,
+        neutron: &Neutron,
+        project: &Project,
+        vms: &Vms,
+    ) -> Result<(), Failure> {
         let args = self.args;
-        let neutron = &Neutron::new(session.clone());
         let conf = &mut self.files.conf;
         let cluster_ips = match args.service_range.as_slice() {
             [] => self.cluster.probe_service_ranges().await?,
@@ -92,10 +100,20 @@ impl Run<'_> {
         let external = flag_or_option("--external-network", args.external_network.clone(), conf, opt::EXTERNAL_NETWORK);
         let groups = flag_or_option("--security-group", args.security_group.clone(), conf, opt::POD_SECURITY_GROUPS);
         let of_nodes = self.nodes.iter().flat_map(|node| node.addresses.iter().map(move |it| (*it, node.key())));
-        let taken = of_nodes.map(|(address, node)| (address.into(), format!("the address of node {node}"))).collect();
+        let of_nodes = of_nodes.map(|(address, node)| (address.into(), format!("the address of node {node}")));
+        let on_vms_router =
+            neutron.subnets_on(&Vec::from_iter(vms.router.iter().map(|it| it.identity.id.clone()))).await?;
+        let beside_vms =
+            on_vms_router.iter().map(|it| (it.cidr, format!("the subnet {} on the VMs' router", it.identity.name)));
+        let taken = of_nodes.chain(beside_vms).collect();
+        if !vms.ports.is_empty() && vms.router.is_none() && router.value.is_empty() && pods.named.value.is_empty() {
+            return Err("The nodes' VMs are on no router that the project sees, so they could not reach a new pod \
+                        network. Put their subnet on a router, or pass a subnet that they reach with --pod-subnet"
+                .into());
+        }
 
-        let mut builder = Builder { neutron, project, journal: &mut self.journal, conf, taken };
-        builder.quotas(session, self.nodes.len()).await?;
+        let signature = plan::signature(self.cluster_id);
+        let mut builder = Builder { neutron, project, vms, signature, journal: &mut self.journal, conf, taken };
         let external = builder.external(&external).await?;
         let services = builder.subnets(&services, plan::service_layouts(&cluster_ips), &cluster_ips).await?;
         let pods = builder.subnets(&pods, plan::pod_layouts(&args.pod_range, &cluster_ips), &[]).await?;
@@ -107,9 +125,15 @@ impl Run<'_> {
         pods.iter().try_for_each(|it| plan::check_free(it.cidr, &of_services))?;
         // Others may be able to reach a network that we did not create, so its pods are not opened to everybody.
         let is_open = args.admit.is_empty() && pods.iter().all(|it| it.is_own);
+        let is_filtered = vms.ports.iter().any(|port| port.has_port_security());
+        let closed = range_not_admitted(&Vec::from_iter(pods.iter().map(|it| it.cidr)), &vms.rules);
         let subnets = Vec::from_iter(pods.into_iter().chain(services));
         builder.router(&router, &subnets, external).await?;
         builder.group(&groups, &subnets, (!is_open).then_some(&args.admit)).await?;
+        if let Some(range) = closed.filter(|_| is_filtered) {
+            let detail = format!("they do not admit {range}, so pods reach no more of a node than any client does");
+            self.journal.note(Action::Skip, "rules", "the VMs'", detail);
+        }
         if !self.files.conf.is_on(CONNECT_NODES) {
             self.journal.note(Action::Skip, "option", "connect_nodes", "it is off, so probes need routes of your own");
         }
@@ -123,15 +147,20 @@ impl<'a> Builder<'a> {
     }
 
     /// Finds the resource of this name in our project, whether an earlier run or the operator created it.
-    async fn existing<T: Named>(&self, name: &str) -> Result<Option<T>, Failure> {
+    async fn existing<T: Named>(&self, name: &str, fits: impl Fn(&T) -> bool) -> Result<Option<T>, Failure> {
         let mut found: Vec<T> = self.neutron.list(&[("name", name)]).await?;
-        found.retain(|it| it.identity().project_id == id_or_placeholder(&self.project.id));
+        found.retain(|it| it.identity().project_id == id_or_placeholder(&self.project.id) && fits(it));
         if found.len() > 1 {
             return Err(
                 format!("The project has {} of the {} {name}. Delete or rename one", found.len(), T::NOUN).into()
             );
         }
         Ok(found.pop())
+    }
+
+    /// A tenant has one project for all its clusters, and each of them gets resources of its own.
+    fn may_reuse(&self, description: &str) -> bool {
+        !self.project.is_tenants || description == self.signature || plan::cluster_in_signature(description).is_none()
     }
 
     fn keep<T: Named>(&mut self, found: &T, detail: &str) -> PlannedId {
@@ -145,7 +174,7 @@ impl<'a> Builder<'a> {
     fn with_common_fields(&self, name: &str, mut fields: Value) -> Value {
         fields["name"] = json!(name);
         fields["project_id"] = json!(self.project.id);
-        fields["description"] = json!(self.project.signature);
+        fields["description"] = json!(self.signature);
         fields
     }
 
@@ -155,39 +184,11 @@ impl<'a> Builder<'a> {
         Ok(made.map(|it| it.identity().id.clone()))
     }
 
-    async fn quotas(&mut self, session: &Arc<Session>, nodes: usize) -> Result<(), Failure> {
-        let octavia = session.has_octavia().await?.then(|| Octavia::new(session.clone()));
-        // In a dry run the project may not exist yet. An unknown project has the default quotas, just as a new one
-        // will.
-        let project = &id_or_placeholder(&self.project.id).parse()?;
-        let summary = |raised: &Map<_, _>| listed(raised.iter().map(|(name, limit)| format!("{name} {limit}")));
-        let raised = plan::raised_limits(&self.neutron.quota_limits(project).await?, &plan::neutron_limits(nodes));
-        if raised.is_empty() {
-            self.journal.note(Action::Keep, "quota", "Neutron", "");
-        } else {
-            let raise = self.neutron.set_quota_limits(project, json!(raised));
-            self.journal.change((Action::Update, "quota", "Neutron"), summary(&raised), raise).await?;
-        }
-        let Some(octavia) = octavia else {
-            self.journal.note(Action::Skip, "quota", "Octavia", "the cloud has none, so Services need kube-proxy");
-            return Ok(());
-        };
-        match octavia.quota_limits(project).await.map(|limits| plan::raised_limits(&limits, OCTAVIA_LIMITS)) {
-            // This does not fail the run, because pods work without Octavia.
-            Err(error) => self.journal.note(Action::Skip, "quota", "Octavia", error),
-            Ok(raised) if raised.is_empty() => self.journal.note(Action::Keep, "quota", "Octavia", ""),
-            Ok(raised) => {
-                let raise = octavia.set_quota_limits(project, json!(raised));
-                self.journal.change((Action::Update, "quota", "Octavia"), summary(&raised), raise).await?;
-            }
-        }
-        Ok(())
-    }
-
     async fn external(&mut self, named: &Located<Vec<String>>) -> Result<PlannedId, Failure> {
-        let found: Vec<Network> = match named.value.is_empty() {
-            true => self.neutron.list(&[("router:external", "true")]).await?,
-            false => self.finder().find_all(named).await?,
+        let found: Vec<Network> = match self.vms.router.as_ref().and_then(|router| router.gateway.as_ref()) {
+            _ if !named.value.is_empty() => self.finder().find_all(named).await?,
+            Some(gateway) => self.neutron.list_any("id", &[&gateway.network_id]).await?,
+            None => self.neutron.list(&[("router:external", "true")]).await?,
         };
         let [network] = found.as_slice() else {
             let why = format!("the cloud has {}; without --external-network, pods have no way out", found.len());
@@ -216,7 +217,10 @@ impl<'a> Builder<'a> {
             let network = self.ensure_own_network(set.default_name).await?;
             for layout in layouts {
                 let name = format!("{}{}", set.default_name, if layout.cidr.addr().is_ipv4() { "" } else { "-v6" });
-                let (id, cidr) = match self.existing::<Subnet>(&name).await? {
+                let (id, cidr) = match self
+                    .existing(&name, |it: &Subnet| Some(&it.network_id) == network.as_ref())
+                    .await?
+                {
                     Some(found) => check(&found).map(|()| (self.keep(&found, &found.cidr.to_string()), found.cidr))?,
                     None => (self.new_subnet(set, &name, &network, &layout).await?, layout.cidr),
                 };
@@ -227,14 +231,14 @@ impl<'a> Builder<'a> {
             let network: Network =
                 self.finder().find(common_network(&found, &set.named.place)?.as_str(), &set.named.place).await?;
             let owner = &network.identity.project_id;
-            if network.description == self.project.signature && owner != id_or_placeholder(&self.project.id) {
+            if network.description == self.signature && owner != id_or_placeholder(&self.project.id) {
                 let remedy = "Leave --project out, or take the subnets and the group out of kuryr.conf";
                 return Err(set.named.place.problem(format!("it was made for the project {owner}"), remedy).into());
             }
             for subnet in found {
                 check(&subnet)?;
                 let id = self.keep(&subnet, &subnet.cidr.to_string());
-                let is_own = network.description == self.project.signature;
+                let is_own = network.description == self.signature;
                 planned.push(PlannedSubnet { id, name: subnet.identity.name, cidr: subnet.cidr, is_own });
             }
         }
@@ -246,11 +250,21 @@ impl<'a> Builder<'a> {
     }
 
     async fn ensure_own_network(&mut self, name: &str) -> Result<PlannedId, Failure> {
-        let Some(found) = self.existing::<Network>(name).await? else {
-            return self.create::<Network>(name, json!({}), "").await;
+        let fields = self.with_common_fields(name, json!({}));
+        let Some(found) = self.existing(name, |it: &Network| self.may_reuse(&it.description)).await? else {
+            let create = async {
+                let network: Network = self.neutron.create(fields).await?;
+                // Neutron refuses a subport whose MTU is larger than its parent's. The default is known only now.
+                if let Some(mtu) = self.vms.mtu.filter(|mtu| network.mtu.is_some_and(|own| own > *mtu)) {
+                    let path = ["networks", network.identity.id.as_str()];
+                    self.neutron.write(Method::PUT, &path, Some(json!({"network": {"mtu": mtu}}))).await?;
+                }
+                Ok::<_, Error>(network.identity.id)
+            };
+            return Ok(self.journal.change((Action::Create, Network::NOUN, name), "", create).await?);
         };
         if let Some(other) =
-            plan::cluster_in_signature(&found.description).filter(|_| found.description != self.project.signature)
+            plan::cluster_in_signature(&found.description).filter(|_| found.description != self.signature)
         {
             let remedy = "Give this cluster a project and a user of its own, with --project and --user";
             return Err(format!("The network {name} was made for another cluster, {other}. {remedy}").into());
@@ -306,7 +320,8 @@ impl<'a> Builder<'a> {
             Some(reference) if is_flag(named) && self.neutron.find::<Router>(reference).await?.is_empty() => None,
             Some(reference) => Some(self.finder().find(reference, &named.place).await?),
             None if unattached.is_empty() => return Ok(()),
-            None => self.existing(name).await?,
+            None if self.vms.router.is_some() => self.vms.router.clone(),
+            None => self.existing(name, |it: &Router| self.may_reuse(&it.description)).await?,
         };
         let gateway_network = found.as_ref().and_then(|it| it.gateway.as_ref()).map(|it| &it.network_id);
         if let Some((present, wanted)) =
@@ -320,7 +335,7 @@ impl<'a> Builder<'a> {
             None => self.create::<Router>(name, json!({}), "").await?,
         };
         let router = &id_or_placeholder(&router).parse()?;
-        let lacks_gateway = found.is_none_or(|it| it.gateway.is_none() && it.description == self.project.signature);
+        let lacks_gateway = found.is_none_or(|it| it.gateway.is_none() && it.description == self.signature);
         if let Some(network) = external.filter(|_| lacks_gateway) {
             self.journal
                 .change((Action::Create, "gateway", name), "", self.neutron.set_gateway(router, &network))
@@ -344,7 +359,9 @@ impl<'a> Builder<'a> {
         let ids = if is_named {
             let found: Vec<SecurityGroup> = self.finder().find_all(named).await?;
             Vec::from_iter(found.iter().map(|group| self.keep(group, "")))
-        } else if let Some(found) = self.existing::<SecurityGroup>(DEFAULT_NAME).await? {
+        } else if let Some(found) =
+            self.existing(DEFAULT_NAME, |it: &SecurityGroup| self.may_reuse(&it.description)).await?
+        {
             vec![self.keep(&found, "")]
         } else {
             let create =
@@ -355,7 +372,11 @@ impl<'a> Builder<'a> {
         let mut present: Vec<SecurityGroupRule> =
             self.neutron.list_any("security_group_id", &Vec::from_iter(ids.iter().flatten())).await?;
         present.retain(|it| it.rule.direction == Direction::Ingress);
-        let rules = plan::base_rules(&Vec::from_iter(subnets.iter().map(|it| it.cidr)), admitted);
+        let own_ranges = Vec::from_iter(subnets.iter().map(|it| it.cidr));
+        // Kubelet's probes come from the address of a node's VM.
+        let admitted_with_vms =
+            admitted.map(|it| [it, &Vec::from_iter(self.vms.subnets.iter().map(|it| it.cidr))].concat());
+        let rules = plan::base_rules(&own_ranges, admitted_with_vms.as_deref());
         let ids = Vec::from_iter(ids.iter().map(id_or_placeholder)).join(",");
         let is_as_asked = present.len() == rules.len() && present.iter().all(|it| rules.contains(&it.rule));
         if present.is_empty() && !is_named {

@@ -2,26 +2,59 @@
 
 use std::sync::Arc;
 
+use super::identity::Project;
+use super::journal::Action;
+use super::removal::Bootstrapped;
+use super::vms::Vms;
 use super::{Run, plan};
 use crate::cli::Failure;
-use crate::clients::openstack::{Account, Octavia, Session};
+use crate::clients::openstack::{Account, Keystone, Neutron, Octavia, Session};
 use crate::config::options::kubernetes::{PROVIDER, SOCKET_HOOKS};
-use crate::config::options::network::neutron_defaults::POD_SUBNET;
+use crate::config::options::network::neutron_defaults::{POD_SECURITY_GROUPS, POD_SUBNET};
 use crate::config::options::neutron::{INSECURE, REGION_NAME};
 use crate::config::options::octavia::FOR_ALL_SERVICES;
 use crate::config::{Cloud, Located};
 use crate::shared::load_balancer::plan::provider::{first_offered, hides_client_addresses};
 
 impl Run<'_> {
-    pub(super) async fn prepare_openstack(&mut self, admin: &Cloud) -> Result<(), Failure> {
+    pub(super) async fn prepare_openstack(&mut self, caller: &Cloud) -> Result<(), Failure> {
         let is_asked_for = self.files.conf.is_on(INSECURE) || self.files.login().is_on(INSECURE);
-        let insecure = plan::skips_verifying(admin, is_asked_for)?;
-        let admin = self.choose_region(Cloud { insecure, ..admin.clone() }).await?;
-        let session = Session::new(admin.clone())?;
-        let project = self.ensure_identity(&session, &admin).await?;
+        let insecure = plan::skips_verifying(caller, is_asked_for)?;
+        let caller = self.choose_region(Cloud { insecure, ..caller.clone() }).await?;
+        let session = Session::new(caller.clone())?;
+        let neutron = Neutron::new(session.clone());
+        let project = match self.args.config_map.is_none() && Keystone::new(session.clone()).may_manage_users().await? {
+            true => self.ensure_identity(&session, &caller).await?,
+            false => self.use_callers_login(&session, &caller).await?,
+        };
+        let vms = self.find_vms(&neutron, &project).await?;
+        if project.is_tenants {
+            self.check_tenants_rights(&session, &vms).await?;
+        }
+        self.check_trunks(&neutron, &vms, !self.files.conf.is_set(POD_SECURITY_GROUPS)).await?;
         self.limit_amphorae(&session).await?;
-        self.ensure_network(&session, &project).await?;
-        self.try_roles(&session, &admin, &project).await
+        self.ensure_quotas(&session, &project).await?;
+        self.ensure_network_or_undo(&neutron, &project, &vms).await?;
+        if project.is_tenants {
+            self.check_room(&neutron, &project).await
+        } else {
+            self.check_users_rights(&caller, &project, &vms).await
+        }
+    }
+
+    /// A first run that fails deletes what it has created. A later one does not, because pods may be using that.
+    async fn ensure_network_or_undo(&mut self, neutron: &Neutron, project: &Project, vms: &Vms) -> Result<(), Failure> {
+        let cluster_id = self.cluster_id;
+        let find = async || Bootstrapped::find(neutron, project.id.as_ref(), cluster_id).await;
+        let may_undo = self.journal.is_real && find().await?.names().is_empty();
+        let outcome = self.ensure_network(neutron, project, vms).await;
+        if outcome.is_err() && may_undo {
+            let mut note = |action, line| self.journal.note(action, "undo", "this run", line);
+            if let Err(error) = async { find().await?.delete(neutron, |line| note(Action::Update, line)).await }.await {
+                note(Action::Skip, format!("What it has created stays for the next run. {error}"));
+            }
+        }
+        outcome
     }
 
     /// Each of Amphora's load balancers is a VM, so a new cluster that would use it gets one only where it is wanted.

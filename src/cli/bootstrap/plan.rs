@@ -1,13 +1,14 @@
 //! The decisions of `kuryrctl bootstrap`, as pure functions: the region, roles, address ranges, rules and quotas.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 use serde_json::{Map, Value};
 
+use crate::api::Id;
 use crate::api::findings::listed;
-use crate::api::neutron::{Direction, Family, Rule};
+use crate::api::neutron::{Capacity, Direction, Family, QUOTAS, Rule};
 use crate::api::prefixes::overlap;
 use crate::config::Cloud;
 
@@ -56,6 +57,11 @@ pub fn least_roles<'a>(known: &[&'a str], binds_ports: bool) -> Result<Vec<&'a s
         Some(lacking) => Err(format!("Keystone has no role {lacking} for the controller's user. {ONLY_ADMIN_WILL_DO}")),
         None => Ok(known.iter().copied().filter(is_of_use).collect()),
     }
+}
+
+/// Returns whether these roles bind ports under Neutron's default policy, so that an existing user needs no more.
+pub fn has_role_to_bind(roles: &[&str]) -> bool {
+    roles.iter().any(|role| [ADMIN, "service"].contains(&role.to_lowercase().as_str()))
 }
 
 /// Returns whether this run skips verifying the cloud's certificates. Only `insecure` in `kuryr.conf` can allow that.
@@ -182,6 +188,24 @@ pub fn raised_limits([own, default]: &[Value; 2], wanted: &[(&str, i64)]) -> Map
     wanted.iter().filter(is_low).map(|(name, limit)| ((*name).into(), (*limit).into())).collect()
 }
 
+/// Returns the command that raises those quotas which are lower than `wanted`, if there are any.
+pub fn quota_request(rooms: &BTreeMap<String, Capacity>, wanted: &[(&str, i64)], project: &Id) -> Option<String> {
+    let low = wanted.iter().filter_map(|(name, wanted)| {
+        let total = rooms.get(*name).map(|room| room.total).filter(|total| (*total as i64) < *wanted)?;
+        let flag = QUOTAS.iter().find(|quota| quota.resource == *name)?.flag;
+        Some((format!("{name} {total}"), format!("{flag} {wanted}")))
+    });
+    let (present, flags): (Vec<_>, Vec<_>) = low.unzip();
+    let command = format!("openstack quota set {} {project}", flags.join(" "));
+    (!flags.is_empty()).then(|| {
+        format!(
+            "It allows {}. Each pod takes a port, and each NetworkPolicy some groups and rules. For 2,000 pods and 200 \
+             policies, have the cloud's administrator run `{command}`",
+            listed(present)
+        )
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -270,6 +294,15 @@ mod tests {
         ];
         let wanted = ["a", "b", "c", "d", "e", "unknown"].map(|name| (name, 100));
         assert_eq!(json!(raised_limits(&limits, &wanted)), json!({"a": 100, "e": 100}));
+    }
+
+    #[test]
+    fn a_tenant_is_told_which_quotas_to_ask_for() {
+        let room = |total| Capacity { total, free: 0 };
+        let rooms = [("port".into(), room(500)), ("network".into(), room(900))].into();
+        let request = |rooms| quota_request(rooms, &neutron_limits(3), &crate::testing::id("p"));
+        assert!(request(&rooms).unwrap().ends_with("`openstack quota set --ports 5000 p`"));
+        assert_eq!(request(&BTreeMap::new()), None);
     }
 
     #[test]

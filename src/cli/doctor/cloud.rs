@@ -5,15 +5,16 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use super::plan;
+use super::rights::Usage;
+use super::{plan, rights};
 use crate::api::Id;
 use crate::api::findings::Verdict::{Failed, Ok as Passed, Skipped, Warning};
-use crate::api::findings::{Finding, listed, quoted};
+use crate::api::findings::{Finding, listed};
 use crate::api::ingress::IngressClass;
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::kuryr_node::{KuryrNode, Node};
 use crate::api::mark::{Mark, Owner};
-use crate::api::neutron::{Family, Network, POD_DEVICE_OWNER, PortOwnership, Router, SecurityGroupRule, Subnet};
+use crate::api::neutron::{Family, Network, Router, SecurityGroupRule, Subnet};
 use crate::api::pod_network::NeutronDefaults;
 use crate::clients::kubernetes::Cluster;
 use crate::clients::openstack::{Barbican, Error, Keystone, Neutron, Octavia, Session};
@@ -70,6 +71,7 @@ pub async fn check(settings: &ControllerSettings, cluster: Option<&Cluster>, fou
     let defaults = &checker.defaults;
     let project = checker.defaults.project.as_ref();
     let mut add = |subject, more: CheckResult| found.extend(or_failure(subject, more));
+    add("OpenStack rights", checker.rights().await);
     add("Pod network", checker.pod_network().await);
     add("Quota", neutron.quotas(project).await.map(|rooms| plan::quotas(&rooms, project, settings)));
     add("Addresses", neutron.ip_availabilities(defaults).await.map(|subnets| plan::addresses(&subnets)));
@@ -104,7 +106,7 @@ pub async fn stopped_collector(
     stored.counters.is_openstack_ahead().then(|| Failed.on("Collector", OPENSTACK_IS_AHEAD))
 }
 
-async fn login(settings: &ControllerSettings, session: &Arc<Session>, neutron: &Neutron) -> CheckResult {
+async fn login(settings: &ControllerSettings, session: &Arc<Session>) -> CheckResult {
     const CREDENTIALS: &str = "OpenStack credentials";
     let grant = session.account().auth_token().await?;
     let user = grant.bearer.user["name"].as_str().unwrap_or("USER");
@@ -121,22 +123,7 @@ async fn login(settings: &ControllerSettings, session: &Arc<Session>, neutron: &
         found
             .extend(or_failure(CREDENTIALS, end.map(|end| vec![plan::expiry(CREDENTIALS, end, clock::now(), remedy)])));
     }
-    let binds_nothing = settings.drivers.default.is_nested() && !settings.drivers.by_label;
-    // A cloud's own policy may let any role bind ports. Such a role can then also read the ports' bindings.
-    let sees_bindings = async || {
-        let of_project = grant.project.as_ref().map(|id| ("project_id", id.as_str()));
-        let filters = Vec::from_iter([("device_owner", POD_DEVICE_OWNER)].into_iter().chain(of_project));
-        let ports = neutron.list::<PortOwnership>(&filters).await.unwrap_or_default();
-        ports.iter().any(|port| !port.host.is_empty())
-    };
-    found.push(if binds_nothing || plan::may_bind_ports(&roles) || sees_bindings().await {
-        Passed.on("OpenStack roles", listed(&roles))
-    } else {
-        let project = grant.project.as_ref().map_or("PROJECT", |id| id.as_str());
-        let remedy = format!("openstack role add --project {project} --user {} service", quoted(user));
-        let cause = format!("With [{}], Neutron lets nobody bind a port", listed(&roles));
-        Failed.on("OpenStack roles", format!("{cause}. Run `{remedy}`. Before Neutron 2024.1, the role must be admin."))
-    });
+    found.push(Passed.on("OpenStack roles", listed(&roles)));
     Ok(found)
 }
 
@@ -149,7 +136,7 @@ impl<'a> CloudChecker<'a> {
     ) -> Result<Self, (&'static str, Error)> {
         let session = Session::new(settings.cloud.clone()).map_err(|problem| ("Keystone", problem.into()))?;
         let neutron = Neutron::new(session.clone());
-        found.extend(login(settings, &session, &neutron).await.map_err(|error| ("Keystone", error))?);
+        found.extend(login(settings, &session).await.map_err(|error| ("Keystone", error))?);
         found.extend(plan::extensions(&neutron.extensions().await.map_err(|error| ("Neutron", error))?, settings));
         let defaults = find_defaults(&session, &settings.pods).await.map_err(|error| ("Pod network", error))?;
         let (nodes, kuryr_nodes, cluster_ips, balancers) = match cluster {
@@ -170,6 +157,20 @@ impl<'a> CloudChecker<'a> {
 
     async fn rules(&self) -> Result<Vec<SecurityGroupRule>, Error> {
         self.neutron.list_any("security_group_id", &self.defaults.security_groups).await
+    }
+
+    async fn rights(&self) -> CheckResult {
+        let ControllerSettings { drivers, services, .. } = self.settings;
+        let of_nodes = self.nodes.iter().filter_map(|node| nesting::driver_of(node, drivers).ok());
+        let pod_subnets = Vec::from_iter(self.defaults.shared_subnets().iter().take(1).map(|subnet| &subnet.id));
+        let usage = Usage {
+            drivers: of_nodes.chain(self.nodes.is_empty().then_some(drivers.default)).collect(),
+            pod_subnet: self.neutron.list_any("id", &pod_subnets).await?.pop(),
+            vm_networks: self.kuryr_nodes.iter().filter_map(|node| Some(node.parent()?.network.clone())).collect(),
+            connects_nodes: services.connect_nodes,
+            serves_services: services.enabled,
+        };
+        rights::check(&self.session, &usage).await
     }
 
     async fn pod_network(&self) -> CheckResult {

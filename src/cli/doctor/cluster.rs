@@ -20,6 +20,7 @@ pub async fn check(settings: &Kubernetes, role: Role, renewal: &str, found: &mut
     // A short-lived token is always close to its expiry, which does no harm as long as the service renews it.
     let expiry = match origin.expiry.filter(|_| origin.is_renewed_in_time(now)) {
         Some(end) => Verdict::Ok.on(subject, format!("renewed, and valid until {}", end.strftime("%F %R UTC"))),
+        None if origin.joins_as.is_some() => Verdict::Ok.on(subject, "fetched with those of kubelet"),
         None => plan::expiry(subject, origin.expiry, now, &remedy),
     };
     let lacking = match cluster.missing_permissions(role).await {

@@ -6,6 +6,7 @@ mod cluster;
 mod files;
 mod node;
 pub mod plan;
+pub mod rights;
 
 use std::path::Path;
 
@@ -14,9 +15,11 @@ use super::output::{findings, heading, print_line, with_spinner};
 use super::probe::Prober;
 use super::{Outcome, check_outcome, status};
 use crate::api::findings::{Finding, HealthResponse, Verdict, counted};
+use crate::clients::kubernetes::Cluster;
 use crate::cni::DEFAULT_RUN_DIR;
 use crate::config;
 use crate::config::{ControllerSettings, DaemonSettings, Examination, Role, Sources};
+use crate::daemon::identity::take_kubelets_node_name;
 use crate::framework::election::live_controllers;
 
 #[derive(clap::Args)]
@@ -56,7 +59,7 @@ impl Doctor {
                 if let Some((settings, report)) = daemon {
                     let mut found = files::check(&files, &report, Role::Daemon);
                     if let Some(settings) = settings {
-                        with_spinner("Checking this node", check_daemon(&settings, &prober, &mut found)).await;
+                        with_spinner("Checking this node", check_daemon(settings, &prober, &mut found)).await;
                     }
                     show(Role::Daemon, found);
                 }
@@ -90,7 +93,14 @@ async fn check_controller(settings: &ControllerSettings, prober: &Prober, found:
     );
 }
 
-async fn check_daemon(settings: &DaemonSettings, prober: &Prober, found: &mut Vec<Finding>) {
+async fn check_daemon(mut settings: DaemonSettings, prober: &Prober, found: &mut Vec<Finding>) {
+    // Credentials that cannot be read are reported below.
+    if let Ok(cluster) = Cluster::new(&settings.kubernetes).await
+        && let Err(problem) = take_kubelets_node_name(&mut settings, &cluster).await
+    {
+        found.push(Verdict::Failed.on("Node", problem));
+    }
+    let settings = &settings;
     let renewal = format!("`kuryrctl bootstrap --node {}`", settings.node_name.value);
     if api_server::is_here_without_a_node(settings).await {
         found.push(node::socket_hooks(settings, None));

@@ -54,11 +54,6 @@ pub fn expiry(subject: &str, end: Option<Timestamp>, now: Timestamp, remedy: &st
     }
 }
 
-/// Returns whether these roles may bind ports under Neutron's default policy.
-pub fn may_bind_ports(roles: &[&str]) -> bool {
-    roles.iter().any(|role| ["admin", "service"].contains(&role.to_lowercase().as_str()))
-}
-
 pub fn extensions(present: &BTreeSet<String>, settings: &ControllerSettings) -> Vec<Finding> {
     let ControllerSettings { pods, services, .. } = settings;
     let uses = |driver| settings.drivers.default == driver || settings.drivers.pooled.contains(&driver);

@@ -1,5 +1,5 @@
-//! Each node's ServiceAccount, and the Role and RoleBinding that let it request its own tokens. The Node owns all
-//! three.
+//! Each node's ServiceAccount, and the Role and RoleBinding that let it and the node's kubelet request its tokens. The
+//! Node owns all three.
 
 use std::borrow::Cow;
 use std::marker::PhantomData;
@@ -10,6 +10,7 @@ use kube::api::{ObjectMeta, Patch};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::joining::kubelet_user;
 use super::{Cluster, Error};
 use crate::api::kuryr_node::Node;
 use crate::api::{ObjectKey, owned_by};
@@ -114,6 +115,7 @@ pub fn role(node: &Node) -> Value {
         "metadata": metadata(&name, Some(node)),
         "rules": [
             {"apiGroups": [""], "resources": ["serviceaccounts/token"], "resourceNames": [name], "verbs": ["create"]},
+            {"apiGroups": [""], "resources": ["serviceaccounts"], "resourceNames": [name], "verbs": ["impersonate"]},
         ],
     })
 }
@@ -125,7 +127,10 @@ pub fn role_binding(node: &Node) -> Value {
         "kind": "RoleBinding",
         "metadata": metadata(&name, Some(node)),
         "roleRef": {"apiGroup": RBAC_GROUP, "kind": "Role", "name": name},
-        "subjects": [{"kind": "ServiceAccount", "namespace": NODES_NAMESPACE, "name": name}],
+        "subjects": [
+            {"kind": "ServiceAccount", "namespace": NODES_NAMESPACE, "name": name},
+            {"kind": "User", "apiGroup": RBAC_GROUP, "name": kubelet_user(&name)},
+        ],
     })
 }
 

@@ -9,7 +9,7 @@ use kube::core::Request;
 use secrecy::SecretString;
 use serde_json::{Value, json};
 
-use super::cluster::FIELD_MANAGER;
+use super::cluster::{BuiltRequest, FIELD_MANAGER};
 use super::manifests::{Permission, permissions_of};
 use super::{Cluster, Error};
 use crate::api::ObjectKey;
@@ -44,6 +44,12 @@ fn name_of(object: &Value) -> &str {
 /// Returns the Service range that the API server names in its message when it refuses a cluster IP.
 fn range_in(refusal: &str) -> Option<IpNet> {
     refusal.split_once("range of valid IPs is ")?.1.split_whitespace().next()?.parse().ok()
+}
+
+pub(super) fn token_request(account: &ObjectKey, lifetime: Duration, bound_to: Option<&Value>) -> BuiltRequest {
+    let accounts = Request::new(format!("/api/v1/namespaces/{}/serviceaccounts", account.namespace));
+    let body = json!({"spec": {"expirationSeconds": lifetime.as_secs(), "boundObjectRef": bound_to}});
+    accounts.create_subresource("token", &account.name, &PostParams::default(), body.to_string().into())
 }
 
 impl Cluster {
@@ -85,11 +91,7 @@ impl Cluster {
         lifetime: Duration,
         bound_to: Option<&Value>,
     ) -> Result<SecretString, Error> {
-        let accounts = Request::new(format!("/api/v1/namespaces/{}/serviceaccounts", account.namespace));
-        let body =
-            json!({"spec": {"expirationSeconds": lifetime.as_secs(), "boundObjectRef": bound_to}}).to_string().into();
-        let issued: Value =
-            self.send(accounts.create_subresource("token", &account.name, &PostParams::default(), body)).await?;
+        let issued: Value = self.send(token_request(account, lifetime, bound_to)).await?;
         issued["status"]["token"].as_str().map(Into::into).ok_or_else(|| Error::from_status(502, "it gave no token"))
     }
 

@@ -38,7 +38,7 @@ pub struct Cluster {
     in_flight: Arc<Semaphore>,
 }
 
-type BuiltRequest = Result<http::Request<Vec<u8>>, kube::core::request::Error>;
+pub(super) type BuiltRequest = Result<http::Request<Vec<u8>>, kube::core::request::Error>;
 
 fn collection<K: Object>(namespace: &str) -> Request {
     Request::new(K::Kind::url_path(&(), Some(namespace).filter(|namespace| !namespace.is_empty())))

@@ -2,18 +2,21 @@
 
 use std::sync::Arc;
 
+use http::StatusCode;
+use http::header::AUTHORIZATION;
 use jiff::{SignedDuration, Timestamp};
 use kube::Client;
 use kube::client::Body;
 use tokio::sync::Mutex;
 use tracing::{info, warn};
 
-use super::credential_files::CredentialFiles;
+use super::credential_files::{CredentialFiles, client_certificate};
 use super::expiry::expiry_of;
+use super::joining::NodeToken;
 use super::token::Tokens;
-use super::{Error, proxy, transport};
+use super::{Error, joining, proxy, transport};
 use crate::config::{ApiAccess, Kubernetes, Problem, environment};
-use crate::runtime::{Transport, clock, is_untrusted_certificate, lock, read_credential_file, root_cause};
+use crate::runtime::{Transport, clock, is_untrusted_certificate, lock, root_cause};
 
 pub struct Connection {
     settings: std::sync::Mutex<Arc<Kubernetes>>,
@@ -27,6 +30,8 @@ pub struct Connection {
 struct Clients {
     client: Client,
     lease_client: Client,
+    /// If this is set, the clients have no credentials, and each request carries this token.
+    node_token: Option<Arc<NodeToken>>,
     info: ConnectionInfo,
     files: CredentialFiles,
 }
@@ -49,6 +54,8 @@ pub struct ConnectionInfo {
     pub expiry: Option<Timestamp>,
     /// This is `None` for credentials that we do not renew.
     pub(super) tokens: Option<Tokens>,
+    /// The node for which kubelet's credentials fetch the tokens, if they do.
+    pub joins_as: Option<String>,
 }
 
 impl ConnectionInfo {
@@ -102,14 +109,23 @@ impl Connection {
     /// Returns a client that always uses the current credentials. Each request times out if the response does not begin
     /// in time.
     pub fn client(self: Arc<Self>, kind: ClientKind) -> Client {
-        let send = move |request: http::Request<Body>| {
+        let send = move |mut request: http::Request<Body>| {
             let this = self.clone();
             async move {
-                let pick_client = |it: &Clients| match kind {
-                    ClientKind::Work => it.client.clone(),
-                    ClientKind::Lease => it.lease_client.clone(),
+                let pick = |it: &Clients| match kind {
+                    ClientKind::Work => (it.client.clone(), it.node_token.clone()),
+                    ClientKind::Lease => (it.lease_client.clone(), it.node_token.clone()),
                 };
-                let sent = async { this.with_current(pick_client).await.send(request).await };
+                let sent = async {
+                    let (client, node_token) = this.with_current(pick).await;
+                    let Some(node_token) = node_token else { return client.send(request).await };
+                    let header = node_token.header().await?;
+                    request.headers_mut().insert(AUTHORIZATION, header.clone());
+                    match client.send(request).await? {
+                        reply if reply.status() == StatusCode::UNAUTHORIZED => Err(node_token.forget(&header).await),
+                        reply => Ok(reply),
+                    }
+                };
                 tokio::time::timeout(this.settings().read_timeout, sent)
                     .await
                     .map_err(|elapsed| kube::Error::Service(elapsed.into()))?
@@ -143,6 +159,9 @@ impl Connection {
                 error => error,
             };
         }
+        if let Some(error) = joining::unwrapped(error) {
+            return error;
+        }
         let cause = root_cause(error);
         if is_untrusted_certificate(&cause) {
             return self.untrusted().into();
@@ -156,7 +175,9 @@ impl Connection {
     fn untrusted(&self) -> Problem {
         let cause = format!("the certificate of {} is not signed by an authority that we trust", self.address);
         match &self.settings().access {
-            ApiAccess::Kubeconfig(file) => file.place.problem(cause, "Give it the cluster's certificate-authority"),
+            ApiAccess::Kubeconfig(file) | ApiAccess::Kubelet { kubeconfig: file, .. } => {
+                file.place.problem(cause, "Give it the cluster's certificate-authority")
+            }
             ApiAccess::Direct(direct) => {
                 let remedy =
                     "Name a file with the cluster's CA certificate, such as kubeadm's /etc/kubernetes/pki/ca.crt";
@@ -185,38 +206,53 @@ fn host_and_port(url: &http::Uri) -> String {
 fn connect(settings: &Kubernetes, transport: &Transport) -> Result<(Clients, String), Problem> {
     let mut sources = CredentialFiles::default();
     let ((mut config, proxy_url), place) = match &settings.access {
-        ApiAccess::Kubeconfig(file) => (sources.read_kubeconfig(file)?, &file.place),
+        ApiAccess::Kubeconfig(file) | ApiAccess::Kubelet { kubeconfig: file, .. } => {
+            (sources.read_kubeconfig(file)?, &file.place)
+        }
         ApiAccess::Direct(direct) => {
             let certificate = direct.client_certificate.as_ref().map(|files| &files.certificate.place);
             ((sources.read_options(direct)?, None), certificate.unwrap_or(&direct.ca_file.place))
         }
     };
+    config.connect_timeout = Some(settings.connect_timeout);
+    let mut certificate = client_certificate(&config.auth_info, place)?;
+    let joining = if let ApiAccess::Kubelet { node, .. } = &settings.access {
+        let node = certificate.take().as_deref().and_then(joining::node_of).unwrap_or_else(|| node.clone());
+        Some((joining::take_kubelets_credentials(&mut config, &node), node))
+    } else {
+        None
+    };
     let tokens = sources.read_stored_token(&config.auth_info);
     if let Some(tokens) = &tokens {
         config.auth_info.token = Some(tokens.in_use().secret.clone());
     }
-    config.connect_timeout = Some(settings.connect_timeout);
     let url = &config.cluster_url;
     let proxy = proxy::choose(url, proxy_url.as_deref(), &environment())?;
     let address = match &proxy {
         Some(proxy) => format!("{} (through the proxy {})", host_and_port(url), host_and_port(proxy.uri())),
         None => host_and_port(url),
     };
-    let certificate =
-        config.auth_info.client_certificate.as_ref().map(|path| read_credential_file(path.as_ref(), place));
     let origin = ConnectionInfo {
         url: url.to_string().trim_end_matches('/').into(),
         authorities: config.root_cert.clone().unwrap_or_default(),
         is_verified: !config.accept_invalid_certs,
-        expiry: expiry_of(&config.auth_info, certificate.transpose()?.as_deref()),
+        expiry: expiry_of(&config.auth_info, certificate.as_deref()),
         tokens,
+        joins_as: joining.as_ref().map(|(_, node)| node.clone()),
     };
-    let client = || match transport {
-        Transport::InProcess(handler) => Ok(transport::in_process(handler.clone(), &config)),
-        Transport::Network => transport::client(&config, proxy.as_ref()).map_err(|error| {
+    let client = |config| match transport {
+        Transport::InProcess(handler) => Ok(transport::in_process(handler.clone(), config)),
+        Transport::Network => transport::client(config, proxy.as_ref()).map_err(|error| {
             let cause = format!("the credentials cannot be used: {}", root_cause(&*error));
             place.problem(cause, "Check that the certificates and the key are in PEM format and belong together")
         }),
     };
-    Ok((Clients { client: client()?, lease_client: client()?, info: origin, files: sources }, address))
+    let node_token = match &joining {
+        Some((of_kubelet, node)) => Some(Arc::new(NodeToken::new(node.clone(), client(of_kubelet)?))),
+        None => None,
+    };
+    Ok((
+        Clients { client: client(&config)?, lease_client: client(&config)?, node_token, info: origin, files: sources },
+        address,
+    ))
 }

@@ -133,6 +133,14 @@ impl CredentialFiles {
     }
 }
 
+/// Returns the client certificate in PEM format, whether a kubeconfig holds it or names its file.
+pub fn client_certificate(auth: &AuthInfo, place: &Place) -> Result<Option<Vec<u8>>, Problem> {
+    match &auth.client_certificate_data {
+        Some(encoded) => Ok(BASE64_STANDARD.decode(encoded).ok()),
+        None => auth.client_certificate.as_ref().map(|path| read_credential_file(path.as_ref(), place)).transpose(),
+    }
+}
+
 /// Returns the certificates in DER format, or `None` if there are none.
 fn certificates_in(pem: Vec<u8>) -> Option<Vec<Vec<u8>>> {
     let certificates = pem::parse_many(pem).ok()?.into_iter().filter(|block| block.tag() == "CERTIFICATE");

@@ -24,9 +24,21 @@ pub enum Error {
     #[error(
         "Kubernetes does not accept the token of node {0}. It ends when the Node is deleted, also if kubelet registers \
          that again. Run `kuryrctl bootstrap --node {0}` as an administrator, and copy the new node.kubeconfig to this \
-         node; no restart is needed."
+         node. Or take the credentials out of kuryr.conf and restart the daemon, which then gets its tokens by itself."
     )]
     NodeTokenRevoked(String),
+    #[error("The token of node {0} has ended, as it does when the Node is deleted. The next call asks for a new one.")]
+    NodeTokenEnded(String),
+    #[error(
+        "Node {0} has no ServiceAccount that its kubelet may use. kuryr-controller makes one when the Node registers. \
+         Check that `kubectl get nodes` shows that name, that the controller runs, and that `kuryrctl manifests` is applied."
+    )]
+    NoNodeAccount(String),
+    #[error(
+        "Kubernetes does not accept kubelet's credentials, with which this node asks for its own. Check kubelet, and \
+         that [cni_daemon] kubelet_kubeconfig names the file that kubelet uses."
+    )]
+    KubeletUnauthorized,
     #[error("Kubernetes wants credentials. In [kubernetes], set token_file, ssl_client_crt_file or kubeconfig.")]
     Anonymous,
     #[error("Kubernetes refused: {0}. Apply `kuryrctl manifests`, and use credentials that its roles are bound to.")]

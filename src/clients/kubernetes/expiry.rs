@@ -1,7 +1,8 @@
-//! Reads the expiry of a token or a client certificate. Signatures are not checked here; the API server does that.
+//! Reads the expiry of a token or a client certificate, and the certificate's user. Signatures are not checked here;
+//! the API server does that.
 
 use base64::Engine;
-use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use jiff::Timestamp;
 use kube::config::AuthInfo;
 use secrecy::ExposeSecret;
@@ -10,11 +11,10 @@ use x509_cert::Certificate;
 use x509_cert::der::Decode;
 
 /// Returns `None` if the credentials never expire, do not state an expiry, or are renewed by kubelet.
-pub fn expiry_of(auth: &AuthInfo, certificate_file: Option<&[u8]>) -> Option<Timestamp> {
-    match (&auth.token, &auth.client_certificate_data) {
-        (Some(token), _) => of_token(token.expose_secret()),
-        (None, Some(encoded)) => of_certificate(&BASE64_STANDARD.decode(encoded).ok()?),
-        (None, None) => of_certificate(certificate_file?),
+pub fn expiry_of(auth: &AuthInfo, certificate: Option<&[u8]>) -> Option<Timestamp> {
+    match &auth.token {
+        Some(token) => of_token(token.expose_secret()),
+        None => of_certificate(certificate?),
     }
 }
 
@@ -27,9 +27,18 @@ pub fn of_token(token: &str) -> Option<Timestamp> {
     Timestamp::from_second(claims["exp"].as_i64()?).ok().filter(|_| claims["kubernetes.io"]["pod"].is_null())
 }
 
-fn of_certificate(pem: &[u8]) -> Option<Timestamp> {
+fn first_certificate(pem: &[u8]) -> Option<Certificate> {
     let first = pem::parse_many(pem).ok()?.into_iter().find(|block| block.tag() == "CERTIFICATE")?;
-    let end = Certificate::from_der(first.contents()).ok()?.tbs_certificate().validity().not_after;
+    Certificate::from_der(first.contents()).ok()
+}
+
+/// Returns the common name of the certificate's subject, which Kubernetes takes as the user's name.
+pub fn common_name(pem: &[u8]) -> Option<String> {
+    Some(first_certificate(pem)?.tbs_certificate().subject().common_name().ok()??.value().into())
+}
+
+fn of_certificate(pem: &[u8]) -> Option<Timestamp> {
+    let end = first_certificate(pem)?.tbs_certificate().validity().not_after;
     Timestamp::from_second(end.to_unix_duration().as_secs().try_into().ok()?).ok()
 }
 
@@ -63,6 +72,11 @@ Z9Gmj/w6GTlFi7pAbSo=
         for odd in ["", "static", "a.b.c", &token(json!({"exp": i64::MAX})), &token(json!([]))] {
             assert_eq!(of_token(odd), None, "{odd}");
         }
+    }
+
+    #[test]
+    fn a_certificates_user_is_its_common_name() {
+        assert_eq!(common_name(CERTIFICATE.as_bytes()).as_deref(), Some("kuryr:node:node1"));
     }
 
     #[test]

@@ -1,8 +1,9 @@
 //! The client for the Kubernetes API, with watch caches, Events and Kuryr's own manifests.
 //!
 //! [`Cluster`] is the client. `connection` rebuilds it whenever one of its `credential_files` changes, and `transport`
-//! and `proxy` carry its requests. `token`, `token_store` and `renewal` renew a ServiceAccount token. A [`Cache`] holds
-//! all objects of one kind, and a `watch_stream` keeps it current.
+//! and `proxy` carry its requests. `token`, `token_store` and `renewal` renew a configured ServiceAccount token, and
+//! `joining` fetches one with kubelet's credentials. A [`Cache`] holds all objects of one kind, and a `watch_stream`
+//! keeps it current.
 
 pub mod accounts;
 mod admin;
@@ -14,6 +15,7 @@ mod credentials;
 mod error;
 mod events;
 pub mod expiry;
+mod joining;
 pub mod manifests;
 mod proxy;
 mod renewal;

@@ -49,7 +49,7 @@ impl Token {
         (self.account.namespace == NODES_NAMESPACE).then_some(&self.account.name)
     }
 
-    fn lifetime(&self) -> SignedDuration {
+    pub fn lifetime(&self) -> SignedDuration {
         self.issued.duration_until(self.expires_at)
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use reqwest::Method;
+use reqwest::{Method, StatusCode};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -36,6 +36,14 @@ impl Keystone {
         match self.send(Method::GET, &[&collection, id.as_str()], None).await {
             Err(error) if error.is_not_found() => Ok(None),
             reply => field(&reply?, kind).map(Some),
+        }
+    }
+
+    /// Returns false for a plain tenant, whom Keystone shows no user but itself.
+    pub async fn may_manage_users(&self) -> Result<bool, Error> {
+        match self.0.call(&KEYSTONE, Call::get(&["users"], &[("name", "kuryr")])).await {
+            Err(error) if error.has_status(StatusCode::FORBIDDEN) => Ok(false),
+            listed => listed.map(|_| true),
         }
     }
 

@@ -49,7 +49,7 @@ impl Neutron {
         Ok(policy.identity.id)
     }
 
-    async fn create_qos_policy(&self, name: &str, mark: &str, project: Option<&Id>) -> Result<QosPolicy, Error> {
+    pub async fn create_qos_policy(&self, name: &str, mark: &str, project: Option<&Id>) -> Result<QosPolicy, Error> {
         #[derive(Deserialize)]
         struct Made {
             policy: QosPolicy,

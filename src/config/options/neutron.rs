@@ -60,6 +60,11 @@ section! {
     APPLICATION_SECRET = secret("application_credential_secret", "kuryr.application_credential_secret");
     /// The name of another section from which to read the login options above.
     AUTH_SECTION = text("auth_section").controller().reloadable();
+    /// The path of a `clouds.yaml` from which to read the login, instead of the options above. The options below
+    /// override what it says, if you set them.
+    CLOUDS_FILE = path("clouds_file").controller().reloadable();
+    /// The name of the cloud in `clouds_file`. You need not set it if the file has only one.
+    CLOUD = text("cloud").controller().reloadable();
     /// The region whose endpoints to use, if Keystone's catalog has several regions.
     REGION_NAME = text("region_name").controller().reloadable();
     /// Which kind of endpoint to use from Keystone's catalog.

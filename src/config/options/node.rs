@@ -13,12 +13,15 @@ pub mod cni_daemon {
     section! {
         "cni_daemon";
 
-        /// The name of this node in Kubernetes. If this is unset, `$KUBERNETES_NODE_NAME` is used, or else the host
-        /// name.
+        /// The name of this node in Kubernetes. If this is unset, `$KUBERNETES_NODE_NAME` is used, or else the name in
+        /// kubelet's certificate if the node joins with that, or else the host name.
         NODE_NAME = text("node_name").daemon();
         /// The path of the daemon's own kubeconfig, for a machine on which the daemon shares this file with a
         /// controller. The daemon uses it instead of the credentials in `[kubernetes]`.
         KUBECONFIG = path("kubeconfig").daemon().reloadable();
+        /// The path of kubelet's kubeconfig, with which the daemon gets credentials of its own. It is used if you set
+        /// it, or if this file gives the daemon neither credentials nor the API server's address.
+        KUBELET_KUBECONFIG = path("kubelet_kubeconfig").default("/etc/kubernetes/kubelet.conf").daemon().reloadable();
         /// The name of this node in Neutron, as `openstack network agent list` shows it. If this is unset, the daemon
         /// detects the name.
         NEUTRON_HOST = text("neutron_host").daemon();

@@ -1,11 +1,16 @@
 //! Reads the settings for reaching Keystone and logging in.
 
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
 use secrecy::SecretString;
 
 use super::client_certificate;
 use crate::config::options::{Kind, Opt, neutron as opt};
 use crate::config::reader::Reader;
-use crate::config::{Cloud, Credentials, Domain, Identity, Interface, Located, Place, Scope};
+use crate::config::{
+    ClientLogin, Cloud, Credentials, Domain, Identity, Interface, Located, Place, Problem, Scope, options,
+};
 
 /// The id of the domain that Keystone creates when it is installed.
 const KEYSTONE_DEFAULT_DOMAIN: &str = "default";
@@ -21,8 +26,55 @@ pub fn cloud(reader: &mut Reader) -> Cloud {
     // The reader has already applied `auth_section`. Reading it here lists it among the effective values, and reports a
     // bad value.
     reader.text(opt::AUTH_SECTION);
-    let auth_url = auth_url(reader);
-    let (credentials, scope) = login(reader);
+    let Some(file) = reader.path(opt::CLOUDS_FILE).transpose() else {
+        reader.warn_if_set(&[opt::CLOUD], "clouds_file is not set");
+        let auth_url = auth_url(reader);
+        let (credentials, scope) = login(reader);
+        return with_connection(reader, auth_url, credentials, scope);
+    };
+    reader.warn_if_set(&Vec::from_iter(options::all().filter(|it| it.is_login)), "clouds_file is set");
+    match read_clouds_file(reader, &file) {
+        Ok(of_file) => overridden(reader, of_file),
+        Err(problem) => {
+            reader.report.errors.push(problem);
+            let auth_url = file.map(|_| String::new());
+            with_connection(reader, auth_url.clone(), auth_url.map(|_| Credentials::Token("".into())), None)
+        }
+    }
+}
+
+fn read_clouds_file(reader: &mut Reader, file: &Located<PathBuf>) -> Result<Cloud, Problem> {
+    let name = reader.text(opt::CLOUD).value.unwrap_or_default();
+    let text = reader.inputs().clouds.clone().unwrap_or_else(|| Ok(String::new())).map_err(|cause| {
+        file.place.problem(format!("the file cannot be read: {cause}"), "Check the path, and the file's owner and mode")
+    })?;
+    let files = [(file.value.display().to_string(), text)];
+    ClientLogin::from_clouds(&files, None, &name, &BTreeMap::new())?.cloud(|_| None)
+}
+
+/// A `clouds.yaml` is often shared with other programs, so the paths in it need not hold for the controller.
+fn overridden(reader: &mut Reader, of_file: Cloud) -> Cloud {
+    if of_file.insecure && of_file.auth_url.value.starts_with("https:") {
+        let cause = "its certificate is not verified, so anyone on the network can pose as Keystone";
+        reader.warn(&of_file.auth_url.place, cause, "Remove `verify: false`, and name the cloud's CA in cacert");
+    }
+    let own = with_connection(reader, of_file.auth_url, of_file.credentials, of_file.scope);
+    Cloud {
+        region: if own.region.value.is_some() { own.region } else { of_file.region },
+        interface: if reader.store.is_set(opt::ENDPOINT_TYPE) { own.interface } else { of_file.interface },
+        ca_file: if own.ca_file.value.is_some() { own.ca_file } else { of_file.ca_file },
+        client_certificate: own.client_certificate.or(of_file.client_certificate),
+        insecure: own.insecure || of_file.insecure,
+        ..own
+    }
+}
+
+fn with_connection(
+    reader: &mut Reader,
+    auth_url: Located<String>,
+    credentials: Located<Credentials>,
+    scope: Option<Scope>,
+) -> Cloud {
     let insecure = reader.switch(opt::INSECURE);
     if insecure && auth_url.value.starts_with("https:") {
         let place = reader.store.place(opt::INSECURE, reader.store.lookup(opt::INSECURE).1);

@@ -13,13 +13,22 @@ const API_VARIABLE: &str = "K8S_API";
 const IN_CLUSTER_HOST: &str = "KUBERNETES_SERVICE_HOST";
 const MAX_CLUSTER_ID_CHARS: usize = 64;
 
-pub fn kubernetes(reader: &mut Reader, own_kubeconfig: Option<Located<PathBuf>>) -> Kubernetes {
+/// `of_daemon` is the access that `[cni_daemon]` gives, which wins over that in `[kubernetes]`.
+pub fn kubernetes(reader: &mut Reader, of_daemon: Option<ApiAccess>) -> Kubernetes {
     Kubernetes {
-        access: own_kubeconfig.map_or_else(|| access(reader), ApiAccess::Kubeconfig),
+        access: of_daemon.unwrap_or_else(|| access(reader)),
         connect_timeout: reader.seconds(opt::CONNECT_TIMEOUT),
         read_timeout: reader.seconds(opt::READ_TIMEOUT),
         use_events: reader.switch(opt::USE_EVENTS),
     }
+}
+
+/// Returns whether anything but `[cni_daemon]` says how to reach the API server.
+pub fn is_access_given(reader: &Reader) -> bool {
+    let inputs = reader.inputs();
+    [opt::KUBECONFIG, opt::API_ROOT, opt::TOKEN_FILE, opt::CLIENT_CERTIFICATE].iter().any(|it| reader.store.is_set(it))
+        || inputs.variable(API_VARIABLE).is_some()
+        || !inputs.service_account_files.is_empty()
 }
 
 fn access(reader: &mut Reader) -> ApiAccess {

@@ -16,7 +16,7 @@ pub use self::cloud::cloud;
 pub use self::kubernetes::kubernetes;
 pub use self::node::{daemon, valid_node_name};
 use super::options::network::neutron_defaults;
-use super::options::node::{cni_daemon, health_server, prometheus_exporter};
+use super::options::node::{health_server, prometheus_exporter};
 use super::options::{Opt, Role, collector, neutron};
 use super::reader::Reader;
 use super::store::Store;
@@ -59,15 +59,15 @@ pub fn controller(reader: &mut Reader) -> ControllerSettings {
 
 pub fn any_kubernetes(reader: &mut Reader) -> Kubernetes {
     let is_node = likely_role(&reader.store) == Role::Daemon;
-    let own_kubeconfig = reader.file(cni_daemon::KUBECONFIG).transpose().filter(|_| is_node);
-    kubernetes::kubernetes(reader, own_kubeconfig)
+    let access = if is_node { node::own_access(reader) } else { None };
+    kubernetes::kubernetes(reader, access)
 }
 
 /// A configuration is meant for a controller if it sets the OpenStack login, or the pods' subnet, security groups or
 /// project.
 pub fn likely_role(store: &Store) -> Role {
     let placement = [neutron_defaults::POD_SUBNET, neutron_defaults::POD_SECURITY_GROUPS, neutron_defaults::PROJECT];
-    let login = options::all().filter(|opt| opt.is_login).chain([neutron::AUTH_SECTION]);
+    let login = options::all().filter(|opt| opt.is_login).chain([neutron::AUTH_SECTION, neutron::CLOUDS_FILE]);
     if login.chain(placement).any(|opt| store.is_set(opt)) { Role::Controller } else { Role::Daemon }
 }
 

@@ -11,15 +11,15 @@ use crate::config::options::node::{
 };
 use crate::config::reader::Reader;
 use crate::config::value::InvalidValue;
-use crate::config::{DaemonSettings, ListenPorts, Located, Origin, Sockets, value};
+use crate::config::{ApiAccess, DaemonSettings, ListenPorts, Located, Origin, Sockets, value};
 
 const NODE_NAME_VARIABLE: &str = "KUBERNETES_NODE_NAME";
 const MAX_NODE_NAME_CHARS: usize = 253;
 
 pub fn daemon(reader: &mut Reader) -> DaemonSettings {
-    let own_kubeconfig = reader.file(opt::KUBECONFIG).transpose();
+    let access = own_access(reader);
     DaemonSettings {
-        kubernetes: kubernetes::kubernetes(reader, own_kubeconfig),
+        kubernetes: kubernetes::kubernetes(reader, access),
         node_name: node_name(reader),
         neutron_host: reader.text(opt::NEUTRON_HOST),
         port_timeout: reader.seconds(opt::PORT_TIMEOUT),
@@ -50,6 +50,20 @@ pub fn daemon(reader: &mut Reader) -> DaemonSettings {
         },
         logging: logging::logging(reader, Role::Daemon),
     }
+}
+
+/// Returns the access to the API server that is for the daemon alone, if there is one.
+pub fn own_access(reader: &mut Reader) -> Option<ApiAccess> {
+    if let Some(kubeconfig) = reader.file(opt::KUBECONFIG).transpose() {
+        reader.warn_if_set(&[opt::KUBELET_KUBECONFIG], "kubeconfig is set");
+        return Some(ApiAccess::Kubeconfig(kubeconfig));
+    }
+    if !reader.store.is_set(opt::KUBELET_KUBECONFIG) && kubernetes::is_access_given(reader) {
+        return None;
+    }
+    // The file need not exist, because a machine's image is made before the machine joins a cluster.
+    let kubeconfig = reader.path(opt::KUBELET_KUBECONFIG).transpose()?;
+    Some(ApiAccess::Kubelet { kubeconfig, node: node_name(reader).value })
 }
 
 fn node_name(reader: &mut Reader) -> Located<String> {

@@ -8,7 +8,9 @@ use secrecy::ExposeSecret;
 use super::*;
 use crate::config::options::kubernetes::{CA_FILE, TOKEN_FILE};
 use crate::config::reader::Reader;
-use crate::config::{ApiAccess, Credentials, DirectAccess, Domain, Identity, Interface, Origin, OvsdbAddress, Scope};
+use crate::config::{
+    ApiAccess, Credentials, DirectAccess, Domain, Identity, Interface, Origin, OvsdbAddress, SHIPPED_FILE, Scope,
+};
 
 #[track_caller]
 fn direct(inputs: &Inputs) -> DirectAccess {
@@ -45,6 +47,53 @@ fn a_node_needs_only_api_root() {
     assert_eq!(access.url.value, "http://api.test:8080");
     assert_eq!(access.url.place.origin, Origin::File { path: "kuryr.conf".into(), line: 2 });
     assert_eq!((access.token_file.value, access.ca_file.value), (None, None));
+}
+
+#[test]
+fn a_node_that_is_given_no_access_joins_with_kubelets_credentials() {
+    let kubelets = |inputs: Inputs| match inputs.daemon().kubernetes.access {
+        ApiAccess::Kubelet { kubeconfig, node } => Some((kubeconfig.value, node)),
+        _ => None,
+    };
+    assert_eq!(kubelets(files(&[SHIPPED_FILE])), Some(("/etc/kubernetes/kubelet.conf".into(), "node-1".into())));
+    assert_eq!(kubelets(valid_and("[cni_daemon]\nkubelet_kubeconfig = /k")), Some(("/k".into(), "node-1".into())));
+    let own = "[cni_daemon]\nkubeconfig = /own";
+    for given in [files(&[NODE]), files(&[own]), in_pod(""), files(&[]).with("K8S_API", "http://env.test")] {
+        assert_eq!(kubelets(given), None);
+    }
+}
+
+fn with_clouds(clouds: &str, options: &str) -> Inputs {
+    let options = format!("[neutron]\nclouds_file = /clouds.yaml\n{options}");
+    Inputs { clouds: Some(Ok(clouds.into())), ..files(&[NODE, PLACEMENT, &options]) }
+}
+
+const CLUSTER_API_CLOUD: &str = "clouds:
+  openstack:
+    auth_type: v3applicationcredential
+    auth: {auth_url: 'https://k.test/v3', application_credential_id: abc, application_credential_secret: 's$1'}
+    region_name: One
+    interface: internal
+    cacert: /etc/config/cacert
+";
+
+#[test]
+fn the_login_can_come_from_a_clouds_yaml_whose_connection_the_options_override() {
+    let cloud = with_clouds(CLUSTER_API_CLOUD, "").controller().cloud;
+    let Credentials::ApplicationCredential { id, secret } = cloud.credentials.value else { panic!("another method") };
+    assert_eq!((&*id, secret.expose_secret(), &*cloud.auth_url.value), ("abc", "s$1", "https://k.test/v3"));
+    assert_eq!((cloud.region.value.as_deref(), cloud.interface.value), (Some("One"), Interface::Internal));
+    assert_eq!(cloud.ca_file.value, Some("/etc/config/cacert".into()));
+
+    let cloud = with_clouds(CLUSTER_API_CLOUD, "cafile = /ca\nendpoint_type = public").controller().cloud;
+    assert_eq!((cloud.ca_file.value, cloud.interface.value), (Some("/ca".into()), Interface::Public));
+}
+
+#[test]
+fn a_clouds_yaml_with_several_clouds_needs_a_name() {
+    let two = format!("{CLUSTER_API_CLOUD}  other: {{}}\n");
+    assert_one(&with_clouds(&two, "").report(Role::Controller).errors, &["/clouds.yaml", "openstack, other"]);
+    assert_eq!(with_clouds(&two, "cloud = openstack").report(Role::Controller).errors, []);
 }
 
 #[test]

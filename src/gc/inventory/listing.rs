@@ -11,6 +11,7 @@ use crate::api::kuryr_ingress::VIP_PORT_NAME;
 use crate::api::mark::{Mark, Owner};
 use crate::api::neutron::{
     BORROWED_DEVICE_OWNER, Collection, NODE_DEVICE_OWNER, POD_DEVICE_OWNER, Port, PortOwnership, SUBPORT_OWNER, Subnet,
+    Trunk,
 };
 use crate::api::prefixes::cluster_ip_ranges;
 use crate::clients::openstack::{Error, none_if_misconfigured};
@@ -43,6 +44,7 @@ impl Inventory<'_> {
         let of_both = self.filter(ProjectResource::LoadBalancer).and(self.filter(ProjectResource::Port));
         let mut resources = OpenStackResources {
             ports: self.ports().await?,
+            trunks: self.trunks().await?,
             floating_ips: self.neutron.list_if_supported(of_both.as_slice()).await?,
             qos_policies: self.neutron.list_if_supported(self.default_project().as_slice()).await?,
             networks: self.in_project(ProjectResource::Network).await?,
@@ -61,6 +63,15 @@ impl Inventory<'_> {
         // With a grant, a pod can borrow a port of any project.
         ports.extend(self.neutron.list(&[("device_owner", BORROWED_DEVICE_OWNER)]).await?);
         Ok(ports)
+    }
+
+    async fn trunks(&self) -> Result<Vec<Trunk>, Error> {
+        if !self.settings.drivers.may_nest() {
+            return Ok(Vec::new());
+        }
+        // A trunk is in the project of its VM. With worker_nodes_subnets, that can be any project.
+        let project = self.default_project().filter(|_| self.settings.pods.node_subnets.value.is_empty());
+        self.neutron.list_if_supported(project.as_slice()).await
     }
 
     async fn add_load_balancer_resources(&self, resources: &mut OpenStackResources) -> Result<(), Error> {

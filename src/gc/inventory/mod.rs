@@ -10,7 +10,7 @@ use super::plan::{OwnershipSettings, classify};
 use crate::api::kuryr_port::KuryrPort;
 use crate::api::mark::ClusterId;
 use crate::api::namespace::Namespace;
-use crate::api::neutron::{FloatingIp, Port, SecurityGroup};
+use crate::api::neutron::{FloatingIp, Port, SecurityGroup, Trunk};
 use crate::api::pod_network::NeutronDefaults;
 use crate::api::qos::QosPolicy;
 use crate::api::{Id, ObjectKey};
@@ -116,6 +116,7 @@ impl Inventory<'_> {
             Kind::LoadBalancer => drop(self.octavia.send(delete_request(id)).await?),
             Kind::Certificate => self.barbican.delete(id).await?,
             Kind::Port => delete_ports(self.neutron, &Vec::from_iter(&self.neutron.port(id).await?)).await?,
+            Kind::Trunk => self.neutron.delete::<Trunk>(id).await?,
             Kind::BorrowedPort => self.return_borrowed_port(id).await?,
             Kind::QosPolicy => self.neutron.delete::<QosPolicy>(id).await?,
             Kind::Network => tear_down(self.neutron, id, self.cluster_id).await??,

@@ -21,6 +21,7 @@ use crate::features::services::plan::draining::is_for_draining;
 use crate::features::services::plan::ownership as balancers;
 use crate::shared::floating_ip::plan;
 use crate::shared::ports::plan::ownership::is_python_pool_port;
+use crate::shared::ports::plan::trunks::vlan_parent;
 use crate::shared::topology::plan::projects::is_allowed;
 
 /// An active port is plugged into something, such as a sandbox that is still ending or a pod of a cloned cluster.
@@ -99,6 +100,7 @@ fn classify_all(
         classifier.borrowed_ports(),
         classifier.ports(),
         classifier.vip_ports(),
+        classifier.trunks(),
         classifier.qos_policies(),
         classifier.networks(),
         classifier.security_groups(),
@@ -223,6 +225,20 @@ impl Classifier<'_> {
                 false => ItemStatus::Orphan("Octavia left it, and its load balancer does not exist"),
             };
             item(Kind::Port, &port.id, &port.name, false, status)
+        });
+        items.collect()
+    }
+
+    fn trunks(&self) -> Vec<Item> {
+        let parents: HashSet<_> = self.objects.kuryr_nodes.iter().filter_map(|it| vlan_parent(it)).collect();
+        let items = self.resources.trunks.iter().filter_map(|trunk| {
+            let node = Owner::Node(trunk.node(self.settings.cluster)?);
+            let status = match () {
+                () if parents.contains(&trunk.port_id) => ItemStatus::Wanted,
+                () if !trunk.sub_ports.is_empty() => ItemStatus::Held("it has subports"),
+                () => ItemStatus::Orphan("no node has its port"),
+            };
+            item(Kind::Trunk, &trunk.id, node, false, status)
         });
         items.collect()
     }

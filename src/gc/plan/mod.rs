@@ -28,7 +28,7 @@ use crate::api::kuryr_port::KuryrPort;
 use crate::api::kuryr_port_pool::KuryrPortPool;
 use crate::api::mark::Mark;
 use crate::api::namespace::Namespace;
-use crate::api::neutron::{FloatingIp, Network, Port, PortOwnership, SecurityGroup};
+use crate::api::neutron::{FloatingIp, Network, Port, PortOwnership, SecurityGroup, Trunk};
 use crate::api::octavia::{Listener, LoadBalancer};
 use crate::api::pod::Pod;
 use crate::api::qos::QosPolicy;
@@ -39,6 +39,7 @@ use crate::api::stateful_set::StatefulSet;
 #[derive(Default)]
 pub struct OpenStackResources {
     pub ports: Vec<PortOwnership>,
+    pub trunks: Vec<Trunk>,
     pub load_balancers: Vec<LoadBalancer>,
     pub floating_ips: Vec<FloatingIp>,
     pub networks: Vec<Network>,
@@ -125,6 +126,7 @@ pub enum Kind {
     /// A user's port that a pod has borrowed. It is handed back instead of being deleted.
     BorrowedPort,
     Port,
+    Trunk,
     /// A QoS policy that Kuryr created to limit the bandwidth of pods.
     QosPolicy,
     Network,
@@ -132,12 +134,13 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::FloatingIp,
         Self::LoadBalancer,
         Self::Certificate,
         Self::BorrowedPort,
         Self::Port,
+        Self::Trunk,
         Self::QosPolicy,
         Self::Network,
         Self::SecurityGroup,
@@ -152,6 +155,7 @@ impl fmt::Display for Kind {
             Self::Certificate => "certificate",
             Self::BorrowedPort => "port loan",
             Self::Port => "port",
+            Self::Trunk => "trunk",
             Self::QosPolicy => "bandwidth limit",
             Self::Network => "network",
             Self::SecurityGroup => "security group",

@@ -2,4 +2,5 @@
 
 pub mod explain;
 pub mod grants;
+pub mod rights;
 pub mod upgrade;

@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::json::without_ids;
 use super::{Json, Value, World};
 
-const COLLECTIONS: [&str; 13] = [
+const COLLECTIONS: [&str; 14] = [
     "ports",
+    "trunks",
     "networks",
     "subnets",
     "security-groups",

@@ -4,4 +4,5 @@ mod nested;
 mod openstack_faults;
 mod options;
 mod support;
+mod trunks;
 mod without_pools;

@@ -1,4 +1,4 @@
-//! A node's ServiceAccount may renew its own token for as long as the Node exists.
+//! Each Node gets a ServiceAccount, whose tokens that account and the node's kubelet may request while the Node exists.
 
 use crate::harness::*;
 
@@ -13,17 +13,7 @@ impl Scenario for AccountOfANodeThatJoins {
     }
 
     fn act(world: &World) {
-        let accounts = world.namespace("kuryr-nodes");
-        let mark = world.mark();
-        accounts.object("ServiceAccount", "node3").create();
         world.add_node("node3");
-
-        // The API server answers 409 only if somebody has changed the account, and the controller waits for that
-        // change to arrive. An injected 409 lacks the change, so the test makes one.
-        let patches = || world.requests_since(mark, "kubernetes PATCH */serviceaccounts/node3");
-        if world.until("the answer to the first patch", || patches().first()?.status) == 409 {
-            accounts.patch("serviceaccounts", "node3", json!({"metadata": {"labels": {"changed": "true"}}}));
-        }
     }
 
     fn expect(world: &World) {
@@ -34,12 +24,14 @@ impl Scenario for AccountOfANodeThatJoins {
         );
         assert_eq!(
             binding["subjects"],
-            json!([{"kind": "ServiceAccount", "namespace": "kuryr-nodes", "name": "node3"}])
+            json!([
+                {"kind": "ServiceAccount", "namespace": "kuryr-nodes", "name": "node3"},
+                {"kind": "User", "apiGroup": "rbac.authorization.k8s.io", "name": "system:node:node3"},
+            ])
         );
-        let own_token = json!({
-            "apiGroups": [""], "resources": ["serviceaccounts/token"], "resourceNames": ["node3"], "verbs": ["create"],
-        });
-        assert_eq!(world.kube.get("roles", KEY).unwrap()["rules"], json!([own_token]));
+        let own = |resource, verb| json!({"apiGroups": [""], "resources": [resource], "resourceNames": ["node3"], "verbs": [verb]});
+        let rules = json!([own("serviceaccounts/token", "create"), own("serviceaccounts", "impersonate")]);
+        assert_eq!(world.kube.get("roles", KEY).unwrap()["rules"], rules);
 
         let node = world.kube.get("nodes", "node3").unwrap();
         for resource in OWNED_BY_THE_NODE {
@@ -69,13 +61,20 @@ impl Scenario for AccountOfANodeThatJoins {
 fault_matrix!(fault_matrix, AccountOfANodeThatJoins);
 
 #[test]
-fn an_account_whose_node_does_not_exist_gets_no_right_to_renew_its_token() {
-    let world = World::start(&[PODS_ONLY]);
+fn an_account_that_was_made_by_hand_gets_its_owner_and_its_right_only_once_its_node_exists() {
+    let world = World::new(&[PODS_ONLY]);
     let accounts = world.namespace("kuryr-nodes");
     accounts.object("ServiceAccount", "node3").create();
-    accounts.object("ServiceAccount", "node1").create();
+    world.controller().start();
 
     world.until("the RoleBinding of the node that exists", || accounts.has("rolebindings", "node1"));
     world.settle();
     assert!(!accounts.has("roles", "node3") && !accounts.has("rolebindings", "node3"));
+
+    let uid = accounts.get("serviceaccounts", "node3").uid().to_owned();
+    world.add_node("node3");
+    world.until("its RoleBinding", || accounts.has("rolebindings", "node3"));
+    let account = accounts.get("serviceaccounts", "node3");
+    assert_eq!(account.uid(), uid);
+    assert_eq!(account["metadata"]["ownerReferences"][0]["uid"], world.kube.get("nodes", "node3").unwrap().uid());
 }

@@ -1,30 +1,29 @@
 //! Sets up the Keystone project and the controller's user, and writes that user's login into the configuration.
 
 mod roles;
+mod tenant;
 
 use std::path::Path;
 use std::sync::Arc;
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
-use reqwest::StatusCode;
 use ring::rand::{SystemRandom, generate};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::json;
 
 use super::files::{ETC, Readers};
 use super::journal::{Action, PlannedId, id_or_placeholder};
-use super::plan::signature;
+use super::plan::{has_role_to_bind, signature};
 use super::{Run, files};
 use crate::api::Id;
 use crate::api::neutron::Identity;
 use crate::cli::Failure;
-use crate::cli::doctor::plan::may_bind_ports;
 use crate::clients::openstack::{Account, AuthToken, Error, Keystone, Session};
-use crate::config::options::kubernetes::CLUSTER_ID;
+use crate::config::options::Opt;
 use crate::config::options::neutron as opt;
 use crate::config::options::neutron_defaults::PROJECT;
-use crate::config::{Cloud, Credentials, Interface, options, read_text};
+use crate::config::{Cloud, Credentials, Interface, Problem, options, read_text};
 
 const DEFAULT_NAME: &str = "kuryr";
 const CA_FILE: &str = "kuryr-ca-bundle.crt";
@@ -32,8 +31,8 @@ const CA_FILE: &str = "kuryr-ca-bundle.crt";
 pub struct Project {
     pub id: PlannedId,
     pub name: String,
-    /// The description of every resource that `bootstrap` creates.
-    pub signature: String,
+    /// Whether the project is the caller's own. Its quotas are then not ours to raise, and it may hold other clusters.
+    pub is_tenants: bool,
 }
 
 fn new_password() -> Result<SecretString, Failure> {
@@ -44,13 +43,13 @@ fn new_password() -> Result<SecretString, Failure> {
 
 /// Combines the controller's credentials with the administrator's connection settings, because the files that the
 /// controller's login names may not exist on this machine.
-fn with_admin_connection(admin: &Cloud, Cloud { credentials, scope, .. }: Cloud) -> Cloud {
+pub fn with_admin_connection(admin: &Cloud, Cloud { credentials, scope, .. }: Cloud) -> Cloud {
     Cloud { credentials, scope, ..admin.clone() }
 }
 
 /// Returns `None` if there is no login, or if Keystone refuses it.
-async fn try_login(login: Option<Cloud>, admin: &Cloud) -> Result<Option<Arc<AuthToken>>, Failure> {
-    let Some(login) = login else { return Ok(None) };
+async fn try_login(login: Result<Cloud, Problem>, admin: &Cloud) -> Result<Option<Arc<AuthToken>>, Failure> {
+    let Ok(login) = login else { return Ok(None) };
     match Account::new(with_admin_connection(admin, login))?.auth_token().await {
         Err(Error::Config(_)) => Ok(None),
         granted => Ok(Some(granted?)),
@@ -64,16 +63,12 @@ impl Run<'_> {
         let login = self.files.login().clone();
         let domain = args.domain.clone().or(login.get(opt::USER_DOMAIN_ID)).or(login.get(opt::USER_DOMAIN_NAME));
         let domain = domain.unwrap_or_else(|| "default".into());
-        let domain = match keystone.find("domain", &domain, None).await {
-            Err(error) if error.has_status(StatusCode::FORBIDDEN) => {
-                Err(format!("{error} Log in as an administrator"))?
-            }
-            found => found?.ok_or_else(|| format!("Keystone has no domain {domain:?}. See `openstack domain list`"))?,
-        };
+        let found = keystone.find("domain", &domain, None).await?;
+        let domain = found.ok_or_else(|| format!("Keystone has no domain {domain:?}. See `openstack domain list`"))?;
         let is_user = |grant: &Arc<AuthToken>, user: &String| {
             [&grant.bearer.user["name"], &grant.bearer.user["id"]].contains(&&json!(user))
         };
-        let working = try_login(login.cloud().filter(|_| !args.reset_password), admin).await?;
+        let working = if args.reset_password { None } else { try_login(login.cloud(), admin).await? };
         let working = working.filter(|grant| args.user.iter().all(|user| is_user(grant, user)));
 
         let logged_in_to = working.as_ref().and_then(|grant| grant.project.as_ref());
@@ -101,7 +96,7 @@ impl Run<'_> {
             user["name"].as_str().unwrap_or_default(),
             "its login in the file works",
         );
-        if !args.role.is_empty() || !may_bind_ports(&grant.bearer.role_names()) {
+        if !args.role.is_empty() || !has_role_to_bind(&grant.bearer.role_names()) {
             let user = user["id"].as_str().and_then(|id| id.parse().ok());
             self.ensure_roles(&keystone, &grant.project.clone().or(project.id.clone()), &user).await?;
         }
@@ -114,10 +109,10 @@ impl Run<'_> {
         reference: &str,
         domain: &Identity,
     ) -> Result<Project, Failure> {
-        let signature = signature(&self.cluster.id(self.files.conf.get(CLUSTER_ID).as_deref()).await?);
+        let signature = signature(self.cluster_id);
         if let Some(Identity { id, name, .. }) = keystone.find("project", reference, Some(&domain.id)).await? {
             self.journal.note(Action::Keep, "project", &name, &id);
-            return Ok(Project { id: Some(id), name, signature });
+            return Ok(Project { id: Some(id), name, is_tenants: false });
         }
         if reference.parse::<Id>().is_ok_and(|id| id.is_keystone_id()) {
             return Err(format!("Keystone has no project {reference}. Pass another with --project").into());
@@ -125,7 +120,7 @@ impl Run<'_> {
         let create =
             keystone.create("project", json!({"name": reference, "domain_id": domain.id, "description": signature}));
         let made = self.journal.change((Action::Create, "project", reference), "", create).await?;
-        Ok(Project { id: made.map(|it| it.id), name: reference.into(), signature })
+        Ok(Project { id: made.map(|it| it.id), name: reference.into(), is_tenants: false })
     }
 
     async fn new_login(
@@ -147,9 +142,15 @@ impl Run<'_> {
             login.path().display()
         );
         // The rest of the login is written first, because the file or the credential store may hold only a password.
-        self.write_login(admin, &name, project, domain).await?;
+        let values = [
+            (opt::USERNAME, &*name),
+            (opt::USER_DOMAIN_NAME, &domain.name),
+            (opt::PROJECT_NAME, &project.name),
+            (opt::PROJECT_DOMAIN_NAME, &domain.name),
+        ];
+        self.write_login(admin, &values, opt::PASSWORD).await?;
         let known = match self.files.login().cloud().map(|cloud| cloud.credentials.value) {
-            Some(Credentials::Password { password, .. }) if !args.reset_password => Some(password),
+            Ok(Credentials::Password { password, .. }) if !args.reset_password => Some(password),
             _ => None,
         };
         let known = known.filter(|_| in_file.is_none_or(|user| user == reference));
@@ -158,7 +159,7 @@ impl Run<'_> {
         }
         let password = known.clone().map_or_else(new_password, Ok)?;
         if known.is_none() {
-            if login.get(opt::PASSWORD).is_none() && login.cloud().is_some() {
+            if login.get(opt::PASSWORD).is_none() && login.cloud().is_ok() {
                 self.journal.note(Action::Skip, "password", "/etc/credstore", "the new one is in kuryr.conf; move it");
             }
             self.files.login().set(opt::PASSWORD, password.expose_secret())?;
@@ -183,7 +184,7 @@ impl Run<'_> {
                 // This is a service user, so nobody would change its password when Keystone demands that.
                 let options = json!({"ignore_password_expiry": true, "ignore_change_password_upon_first_use": true});
                 let fields = json!({"name": name, "domain_id": domain.id, "password": fields["password"],
-                    "description": project.signature, "options": options});
+                    "description": signature(self.cluster_id), "options": options});
                 let create = keystone.create("user", fields);
                 self.journal.change((Action::Create, "user", &name), "", create).await?.map(|it| it.id)
             }
@@ -195,32 +196,26 @@ impl Run<'_> {
         self.ensure_roles(keystone, &project.id, &user).await
     }
 
-    async fn write_login(
-        &mut self,
-        admin: &Cloud,
-        user: &str,
-        project: &Project,
-        domain: &Identity,
-    ) -> Result<(), Failure> {
+    /// Writes `identity` and the caller's way to reach the cloud. All other login options but `secret` are removed.
+    async fn write_login(&mut self, admin: &Cloud, identity: &[(&Opt, &str)], secret: &Opt) -> Result<(), Failure> {
         let interface = match admin.interface.value {
             Interface::Public => None,
             Interface::Internal => Some("internal"),
             Interface::Admin => Some("admin"),
         };
         let ca_file = self.copy_ca_file(admin).await?;
-        let values = [
+        let connection = [
             (opt::AUTH_URL, Some(admin.auth_url.value.as_str())),
-            (opt::USERNAME, Some(user)),
-            (opt::USER_DOMAIN_NAME, Some(&domain.name)),
-            (opt::PROJECT_NAME, Some(&project.name)),
-            (opt::PROJECT_DOMAIN_NAME, Some(&domain.name)),
             (opt::REGION_NAME, admin.region.value.as_deref()),
             (opt::ENDPOINT_TYPE, interface),
             (opt::CA_FILE, ca_file.as_deref()),
         ];
+        let values =
+            Vec::from_iter(connection.into_iter().chain(identity.iter().map(|(it, value)| (*it, Some(*value)))));
         let login = self.files.login();
-        let stays = |it| it == opt::PASSWORD || values.iter().any(|(own, _)| *own == it);
+        let stays = |it| it == secret || values.iter().any(|(own, _)| *own == it);
         options::all().filter(|it| it.is_login && !stays(*it)).for_each(|other| login.unset(other));
+        login.unset(opt::CLOUDS_FILE);
         values
             .into_iter()
             .filter_map(|(opt, value)| Some((opt, value?)))

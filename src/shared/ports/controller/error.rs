@@ -8,6 +8,7 @@ use crate::api::event::{PORT_NOT_ACTIVE, QUOTA_EXCEEDED, UNAVAILABLE};
 use crate::api::neutron::{Agent, Port};
 use crate::clients::openstack;
 use crate::framework::error::{Cause, ReconcileError};
+use crate::shared::plan::rights::Right;
 use crate::shared::ports::plan::nesting::Mislabelled;
 use crate::shared::ports::plan::pod_network::Unpluggable;
 
@@ -68,7 +69,7 @@ fn diagnose(error: &openstack::Error) -> (&'static str, &'static str) {
         _ if error.is_outage() => (UNAVAILABLE, "The call is retried until it works."),
         _ if error.has_status(StatusCode::FORBIDDEN) => (
             "PortRefused",
-            "Give the user in [neutron] the admin role, or service and member: binding a port to a host needs it.",
+            "The cloud's administrator can give Kuryr's user the role member in the project of the port and its network.",
         ),
         _ if error.is_not_found() => (
             "PortRefused",
@@ -107,7 +108,8 @@ impl Cause for PortCause {
 
     fn diagnose(error: &openstack::Error) -> (&'static str, String) {
         let (reason, remedy) = diagnose(error);
-        (reason, remedy.into())
+        let refusal = error.refusal().filter(|refusal| refusal.status == StatusCode::FORBIDDEN);
+        (reason, refusal.and_then(|it| Right::refused_in(&it.message)).map_or(remedy.into(), Right::lacking))
     }
 
     fn is_conflict(error: &openstack::Error) -> bool {
@@ -157,7 +159,7 @@ mod tests {
         for (status, kind, reason, remedy) in [
             (409, "OverQuota", "QuotaExceeded", "openstack quota set"),
             (409, "IpAddressGenerationFailure", "SubnetFull", "allocation pool"),
-            (403, "PolicyNotAuthorized", "PortRefused", "admin role, or service and member"),
+            (403, "PolicyNotAuthorized", "PortRefused", "the role member"),
             (404, "SecurityGroupNotFound", "PortRefused", "pod_security_groups"),
             (503, "", "OpenStackUnavailable", "retried"),
             (429, "", "OpenStackUnavailable", "retried"),

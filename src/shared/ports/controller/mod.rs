@@ -1,8 +1,9 @@
 //! Makes a new port usable on its node, whichever driver the node has.
 //!
 //! [`PortBinder`] dispatches to `host.rs`, `vlan.rs` or `macvlan.rs`. For nested nodes, `parents.rs` finds the VM's
-//! port and `parent_ports.rs` changes it. `lookups.rs` polls ports, and `kuryr_ports.rs` passes the result to the
-//! daemon. `held_addresses.rs` and `unknown_outcomes.rs` track the addresses and calls that still need care.
+//! port, `parent_ports.rs` changes it, and `trunks.rs` deletes its trunk. `lookups.rs` polls ports, and
+//! `kuryr_ports.rs` passes the result to the daemon. `held_addresses.rs` and `unknown_outcomes.rs` track the addresses
+//! and calls that still need care.
 
 pub mod error;
 pub mod held_addresses;
@@ -11,7 +12,8 @@ mod kuryr_ports;
 mod lookups;
 mod macvlan;
 pub mod parent_ports;
-mod parents;
+pub mod parents;
+mod trunks;
 mod unknown_outcomes;
 mod vlan;
 
@@ -63,6 +65,7 @@ impl<'a> PortBinder<'a> {
         tokio::select! {
             never = self.lookups.run_batches(&self.clients.neutron) => never,
             never = self.run_parent_discovery() => never,
+            never = self.run_trunk_removal() => never,
         }
     }
 
@@ -101,7 +104,7 @@ impl<'a> PortBinder<'a> {
         };
         let plugs = match target {
             BindingTarget::Host(host) => self.plug_on_host(node, host, ports).await,
-            BindingTarget::Trunk(parent) => nested(self.add_to_trunk(parent, ports).await)?,
+            BindingTarget::Trunk(parent) => nested(self.add_to_trunk(node, parent, ports).await)?,
             BindingTarget::AddressPairs(parent) => nested(self.add_address_pairs(parent, ports).await)?,
         };
         Ok(ports.iter().zip(plugs).map(|(port, plug)| Ok(binding(port, plug?))).collect())

@@ -1,4 +1,4 @@
-//! Changes the port of a nested node's VM: the subports of its trunk, and its allowed address pairs.
+//! Changes the port of a nested node's VM: its trunk and that trunk's subports, and its allowed address pairs.
 //!
 //! Each change starts by reading the port from Neutron. Nothing is cached, so nothing can be out of date.
 
@@ -6,14 +6,21 @@ use std::collections::BTreeSet;
 
 use reqwest::{Method, StatusCode};
 use serde_json::{Value, json};
+use tracing::info;
 
 use crate::api::Id;
-use crate::api::neutron::{AddressPair, Port, Subport};
+use crate::api::mark::Mark;
+use crate::api::neutron::{AddressPair, MAX_NAME_LENGTH, Port, Subport, Trunk, TrunkDetails};
 use crate::clients::openstack::{Error, Neutron};
-use crate::shared::ports::plan::nesting::{new_subports, no_trunk, with_pairs, without_pairs};
+use crate::shared::plan::rights::Right;
+use crate::shared::ports::plan::nesting::{new_subports, with_pairs, without_pairs};
 
 /// How many times a removal or a change to a trunk is tried if it conflicts with somebody else's change.
 const ATTEMPTS: u32 = 3;
+
+pub const NO_TRUNK_EXTENSION: &str = "Neutron lacks the extension trunk, without which pods on a VM cannot have ports and \
+    security groups of their own. The cloud's administrator can add trunk to service_plugins. Until then, nested-macvlan \
+    runs a few pods on each VM, without NetworkPolicies.";
 
 /// Why no more ports can be attached to a parent port.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -22,8 +29,18 @@ pub enum UnusableParent {
         "The node's port {0} has been deleted in Neutron. If its VM has another now, the controller will find that soon."
     )]
     Gone(Id),
-    #[error("{}", no_trunk(.0))]
-    NoTrunk(Id),
+    #[error("The node's port {0} belongs to no VM, so it gets no trunk. If its VM has been deleted, delete the Node.")]
+    NoVm(Id),
+    #[error(
+        "The node's port {0} has no trunk, and Neutron makes none while its VM runs, as is usual under ML2/OVS. Boot \
+         the VM on a port that has one: set `trunk: true` in Cluster API, or run `openstack network trunk create \
+         --parent-port PORT NAME` first."
+    )]
+    TrunkTooLate(Id),
+    #[error("{NO_TRUNK_EXTENSION}")]
+    NoTrunkExtension,
+    #[error("The node's port {0} has no trunk. {lacking}", lacking = Right::CreateTrunks.lacking())]
+    TrunkForbidden(Id),
     #[error("Trunk {0} has no free VLAN id. Run fewer pods on the node, or lower [vif_pool] ports_pool_max.")]
     NoVlan(Id),
     #[error(
@@ -57,14 +74,50 @@ async fn change_parent<T>(
     }
 }
 
-/// Adds the ports that are not on the trunk yet, in a single call. Returns the VLAN id of each of `ports`.
+/// Creates a trunk for a port that has none. `node` is the mark of the port's node.
+pub async fn create_trunk(
+    neutron: &Neutron,
+    parent: &Port,
+    node: &Mark,
+) -> Result<Result<TrunkDetails, UnusableParent>, Error> {
+    let id = parent.id.clone();
+    if parent.device_id.is_empty() {
+        return Ok(Err(UnusableParent::NoVm(id)));
+    }
+    let name = String::from_iter(format!("kuryr-{}", node.owner.id()).chars().take(MAX_NAME_LENGTH));
+    let fields = json!({"name": name, "description": node.to_string(), "port_id": id, "project_id": parent.project_id});
+    Ok(match neutron.create::<Trunk>(fields).await {
+        Ok(trunk) => {
+            info!("Created trunk {} on port {id} of node {}", trunk.id, node.owner.id());
+            Ok(TrunkDetails { trunk_id: trunk.id, sub_ports: Vec::new() })
+        }
+        Err(error) if error.is_kind("PortNotFound") => Err(UnusableParent::Gone(id)),
+        Err(error) if error.is_not_found() => Err(UnusableParent::NoTrunkExtension),
+        Err(error) if error.has_status(StatusCode::FORBIDDEN) => Err(UnusableParent::TrunkForbidden(id)),
+        // Neutron gives the same answer if another controller has just created the trunk.
+        Err(error) if error.is_kind("ParentPortInUse") => {
+            neutron.port(&id).await?.and_then(|port| port.trunk_details).ok_or(UnusableParent::TrunkTooLate(id))
+        }
+        Err(error) => return Err(error),
+    })
+}
+
+/// Adds the ports that are not on the trunk yet, in a single call, after creating the trunk if there is none. Returns
+/// the VLAN id of each of `ports`.
 pub async fn attach_subports(
     neutron: &Neutron,
     parent: &Id,
+    node: &Mark,
     ports: &[&Id],
 ) -> Result<Result<Vec<u16>, UnusableParent>, Error> {
     let attach = async |port: Port| {
-        let Some(mut trunk) = port.trunk_details else { return Ok(Err(UnusableParent::NoTrunk(port.id))) };
+        let mut trunk = match port.trunk_details {
+            Some(trunk) => trunk,
+            None => match create_trunk(neutron, &port, node).await? {
+                Ok(trunk) => trunk,
+                Err(unusable) => return Ok(Err(unusable)),
+            },
+        };
         let Some(new) = new_subports(&trunk, ports) else { return Ok(Err(UnusableParent::NoVlan(trunk.trunk_id))) };
         let entry = |Subport { port_id, segmentation_id }: &Subport| {
             json!({

@@ -1,4 +1,5 @@
-//! Finds the Neutron port of each nested node, and writes it into the KuryrNode for the node's daemon.
+//! Finds the Neutron port of each nested node, gives it a trunk if it needs one, and writes it into the KuryrNode for
+//! the node's daemon.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -20,13 +21,15 @@ use crate::api::kuryr_node::{KuryrNode, Nesting, Node};
 use crate::api::membership::Shard;
 use crate::api::neutron::{Port, Subnet};
 use crate::api::plug::{Driver, Parent};
+use crate::clients::openstack;
+use crate::clients::openstack::Neutron;
 use crate::runtime::lock;
 use crate::shared::ports::plan::nesting::{SearchScope, nesting};
 
 /// How long the result of a successful search is cached.
 const REFRESH_INTERVAL: Duration = Duration::from_secs(600);
-/// How long the result of a failed search is cached. An operator who has created the missing trunk should not have to
-/// wait long.
+/// How long the result of a failed search is cached. An operator who has removed the cause should not have to wait
+/// long.
 const RETRY_INTERVAL: Duration = Duration::from_secs(10);
 const DEBOUNCE_INTERVAL: Duration = Duration::from_millis(200);
 const MAX_CONCURRENT_NODES: usize = 4;
@@ -48,6 +51,19 @@ impl Parents {
             lock(&self.0).remove(node);
         }
     }
+}
+
+/// Returns the ports from which [`nesting`] picks the node's.
+pub async fn possible_parents(neutron: &Neutron, node: &Node) -> Result<Vec<Port>, openstack::Error> {
+    let mut ports: Vec<Port> = neutron.list_any("device_id", node.server.as_slice()).await?;
+    // Each address needs its own call, because not all releases of Neutron treat several addresses in one call as
+    // alternatives.
+    for address in &node.addresses {
+        ports.extend(neutron.list(&[("fixed_ips", &*format!("ip_address={address}"))]).await?);
+    }
+    ports.sort_by(|a, b| a.id.cmp(&b.id));
+    ports.dedup_by(|a, b| a.id == b.id);
+    Ok(ports)
 }
 
 impl PortBinder<'_> {
@@ -88,20 +104,25 @@ impl PortBinder<'_> {
         for reference in &option.value {
             subnets.push(self.topology.find::<Subnet>(reference, &option.place).await?.identity.id);
         }
-        let mut ports: Vec<Port> = Vec::new();
-        // Each address needs its own call, because not all releases of Neutron treat several addresses in one call as
-        // alternatives.
-        for address in &node.addresses {
-            ports.extend(self.clients.neutron.list(&[("fixed_ips", &*format!("ip_address={address}"))]).await?);
-        }
-        ports.sort_by(|a, b| a.id.cmp(&b.id));
-        ports.dedup_by(|a, b| a.id == b.id);
+        let ports = possible_parents(&self.clients.neutron, node).await?;
         let scope = if subnets.is_empty() {
             SearchScope::Project(defaults.project.as_ref())
         } else {
             SearchScope::Subnets(&subnets)
         };
-        Ok(nesting(driver, node, &ports, &scope))
+        let mut found = nesting(driver, node, &ports, &scope);
+        // The first pod would get the trunk too, but this way a refusal shows on the node before any pod waits.
+        let lacks_trunk = |parent: &Parent| ports.iter().any(|it| it.id == parent.port && it.trunk_details.is_none());
+        if let Some(parent) = found.parent.clone().filter(lacks_trunk)
+            && driver == Driver::NestedVlan
+            && !node.is_unschedulable()
+        {
+            found.error = match self.add_to_trunk(&node.key().name, &parent, &[]).await {
+                Err(PortError::Other(PortCause::UnusableParent(cause))) => Some(cause.to_string()),
+                outcome => outcome.map(|_| None)?,
+            };
+        }
+        Ok(found)
     }
 
     pub async fn run_parent_discovery(&self) -> Infallible {

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 
 use crate::api::findings::{Finding, Verdict, listed};
 use crate::api::kuryr_node::{Nesting, Node};
-use crate::api::neutron::{AddressPair, Port, Subport, Trunk};
+use crate::api::neutron::{AddressPair, Port, Subport, TrunkDetails};
 use crate::api::plug::{DRIVER_LABEL, Driver, Parent, UnsupportedDriver, VLAN_IDS};
 use crate::api::{Id, Mac};
 use crate::config::Drivers;
@@ -47,27 +47,29 @@ pub enum SearchScope<'a> {
     Project(Option<&'a Id>),
 }
 
-/// Picks the node's parent port from `ports`, which each have one of the node's addresses. The addresses are tried in
-/// the order in which the Node lists them.
+/// Picks the node's parent port from `ports`, which each have one of the node's addresses or belong to its server. The
+/// addresses are tried in the order in which the Node lists them.
 pub fn nesting(driver: Driver, node: &Node, ports: &[Port], scope: &SearchScope<'_>) -> Nesting {
-    let has = |port: &Port, address: IpAddr| {
-        port.fixed_ips.iter().filter(|ip| ip.ip_address == address).any(|ip| match scope {
+    let has = |port: &Port, address: Option<IpAddr>| {
+        port.fixed_ips.iter().filter(|ip| address.is_none_or(|it| ip.ip_address == it)).any(|ip| match scope {
             SearchScope::Subnets(subnets) => subnets.contains(&ip.subnet_id),
             SearchScope::Project(project) => project.is_none_or(|id| id.as_str() == port.project_id),
         })
     };
     // Neutron's own ports are excluded, because a floating IP has a port too.
     let is_vm_port = |port: &&Port| !port.device_owner.starts_with("network:") && !port.is_for_pods();
-    let holders = |address: &IpAddr| Vec::from_iter(ports.iter().filter(is_vm_port).filter(|port| has(port, *address)));
-    let found = node.addresses.iter().map(holders).find(|holders| !holders.is_empty()).unwrap_or_default();
+    let holders = |address| Vec::from_iter(ports.iter().filter(is_vm_port).filter(|port| has(port, address)));
+    // The server comes first, because the clusters in one project often have the same range for their VMs.
+    let is_of_its_server = |port: &&Port| node.server.as_ref().is_some_and(|id| id.as_str() == port.device_id);
+    let of_server = |address| Vec::from_iter(holders(address).into_iter().filter(is_of_its_server));
+    let each_address = || node.addresses.iter().copied().map(Some);
+    let mut candidates = each_address().chain([None]).map(of_server).chain(each_address().map(holders));
+    let found = candidates.find(|holders| !holders.is_empty()).unwrap_or_default();
 
     let name = node.key().name;
     let addresses = listed(&node.addresses);
     let remedy = "Name the subnet of the nodes' VMs in [pod_vif_nested] worker_nodes_subnets";
     let (port, error) = match (&found[..], scope) {
-        ([port], _) if driver == Driver::NestedVlan && port.trunk_details.is_none() => {
-            (Some(port), Some(no_trunk(&port.id)))
-        }
         ([port], _) => (Some(port), None),
         ([], _) if node.addresses.is_empty() => {
             (None, Some(format!("Node {name} has no address yet. Check kubelet there.")))
@@ -96,17 +98,10 @@ pub fn nesting(driver: Driver, node: &Node, ports: &[Port], scope: &SearchScope<
     Nesting { driver, parent, error }
 }
 
-pub fn no_trunk(parent: &Id) -> String {
-    format!(
-        "The node's port {parent} is the parent of no trunk, which nested-vlan needs. Run `openstack network trunk \
-         create --parent-port {parent} NAME`; on ML2/OVS that must come before the VM boots."
-    )
-}
-
 /// Gives the lowest free VLAN ids to the ports that are not on the trunk yet. Returns `None` if too few are free.
 ///
 /// The trunk itself is the only place that says which ids are taken, so no failure can leak one.
-pub fn new_subports(trunk: &Trunk, ports: &[&Id]) -> Option<Vec<Subport>> {
+pub fn new_subports(trunk: &TrunkDetails, ports: &[&Id]) -> Option<Vec<Subport>> {
     let taken: HashSet<_> = trunk.sub_ports.iter().map(|subport| subport.segmentation_id).collect();
     let mut free = VLAN_IDS.filter(|id| !taken.contains(id));
     let missing = ports.iter().filter(|port| trunk.vlan_of(port).is_none());
@@ -164,9 +159,9 @@ mod tests {
         Port { device_owner: "compute:nova".into(), project_id: project.into(), ..port(name) }
     }
 
-    fn trunk(ids: impl IntoIterator<Item = u16>) -> Trunk {
+    fn trunk(ids: impl IntoIterator<Item = u16>) -> TrunkDetails {
         let subport = |vlan| Subport { port_id: id(&format!("on-{vlan}")), segmentation_id: vlan };
-        Trunk { trunk_id: id("trunk"), sub_ports: ids.into_iter().map(subport).collect() }
+        TrunkDetails { trunk_id: id("trunk"), sub_ports: ids.into_iter().map(subport).collect() }
     }
 
     #[test]
@@ -191,9 +186,21 @@ mod tests {
         let found = find(Driver::NestedMacvlan, SearchScope::Project(Some(&ours)));
         assert_eq!(found.usable_parent().map(|parent| parent.port.as_str()), Ok("b"));
         let error = |driver, scope: SearchScope<'_>| find(driver, scope).usable_parent().unwrap_err().to_owned();
-        assert!(error(Driver::NestedVlan, SearchScope::Project(Some(&ours))).contains("trunk create --parent-port b"));
         assert!(error(Driver::NestedMacvlan, SearchScope::Subnets(&[id("v4")])).starts_with("The ports a, b all"));
         assert!(error(Driver::NestedMacvlan, SearchScope::Subnets(&[id("v6")])).starts_with("No port on worker"));
+    }
+
+    #[test]
+    fn the_nodes_provider_id_decides_between_ports_with_the_same_address() {
+        let ports = ["a", "b"].map(|name| Port { device_id: format!("server-{name}"), ..vm_port(name, "ours") });
+        let status = json!({"addresses": [{"address": "10.244.0.5"}]});
+        for (provider_id, parent) in
+            [("openstack:///server-b", Some("b")), ("openstack://one/server-a", Some("a")), ("aws:///server-b", None)]
+        {
+            let node = from(json!({"metadata": {}, "spec": {"providerID": provider_id}, "status": status}));
+            let found = nesting(Driver::NestedVlan, &node, &ports, &SearchScope::Project(None));
+            assert_eq!(found.parent.as_ref().map(|it| it.port.as_str()), parent, "{provider_id}");
+        }
     }
 
     #[test]

@@ -51,15 +51,20 @@ impl World {
     /// Adds a node that is a VM on the host `node1`, with `driver` in its label `pod_vif`. The VM's port is on the pod
     /// network and has the node's name. So has its trunk, which exists if the driver is `nested-vlan`.
     pub fn add_nested_node(&self, name: &str, driver: &str) -> Node<'_> {
+        let node = self.add_vm_without_a_trunk(name, driver);
+        if driver == "nested-vlan" {
+            self.cloud.create("trunks", json!({"name": name, "port_id": self.cloud.find("ports", name).id()}));
+        }
+        node
+    }
+
+    pub fn add_vm_without_a_trunk(&self, name: &str, driver: &str) -> Node<'_> {
         let ids = self.cloud.ids();
         let fields = json!({
             "name": name, "network_id": ids.pod_network, "security_groups": [ids.pod_security_group],
             "device_owner": "compute:nova", "device_id": format!("vm-{name}"), "binding:host_id": "node1",
         });
         let parent = self.cloud.create("ports", fields);
-        if driver == "nested-vlan" {
-            self.cloud.create("trunks", json!({"name": name, "port_id": parent.id()}));
-        }
         self.cloud.plug(parent.id(), "node1");
         let addresses = Vec::from_iter(parent["fixed_ips"].items().iter().map(|entry| entry["ip_address"].text()));
         let node = self.register_node(name, name, &addresses);

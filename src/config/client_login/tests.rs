@@ -53,12 +53,12 @@ fn file(text: &str) -> (String, String) {
     ("f".into(), text.into())
 }
 
-fn openrc(text: &str, variables: &[(&str, &str)]) -> AdminLogin {
-    AdminLogin::from_openrc("rc", text, &environment(variables)).unwrap()
+fn openrc(text: &str, variables: &[(&str, &str)]) -> ClientLogin {
+    ClientLogin::from_openrc("rc", text, &environment(variables)).unwrap()
 }
 
-fn in_clouds(name: &str, variables: &[(&str, &str)]) -> AdminLogin {
-    AdminLogin::from_clouds(&[file(CLOUDS)], None, name, &environment(variables)).unwrap()
+fn in_clouds(name: &str, variables: &[(&str, &str)]) -> ClientLogin {
+    ClientLogin::from_clouds(&[file(CLOUDS)], None, name, &environment(variables)).unwrap()
 }
 
 fn login(cloud: &Cloud) -> (&Identity, &str) {
@@ -66,7 +66,7 @@ fn login(cloud: &Cloud) -> (&Identity, &str) {
     (user, password.expose_secret())
 }
 
-fn password_of(admin: &AdminLogin, ask: fn(&str) -> Option<String>) -> String {
+fn password_of(admin: &ClientLogin, ask: fn(&str) -> Option<String>) -> String {
     admin.cloud(ask).map_or_else(|problem| problem.to_string(), |cloud| login(&cloud).1.into())
 }
 
@@ -95,7 +95,7 @@ fn horizons_file_asks_on_a_terminal_and_else_takes_the_variable() {
 #[test]
 fn what_a_file_computes_comes_from_the_environment() {
     let text = "OS_AUTH_URL=http://k OS_USERNAME=$USER\nexport OS_PASSWORD=\"$(pass show cloud)\"";
-    let problem = AdminLogin::from_openrc("rc", text, &Environment::new()).err().unwrap().to_string();
+    let problem = ClientLogin::from_openrc("rc", text, &Environment::new()).err().unwrap().to_string();
     assert!(problem.starts_with("rc:1: only a shell can work out OS_USERNAME. Source the file"), "{problem}");
     assert_eq!(password_of(&openrc(text, &[("OS_USERNAME", "jo"), ("OS_PASSWORD", "sourced")]), terminal), "sourced");
 }
@@ -130,16 +130,16 @@ fn secure_yaml_completes_clouds_yaml() {
     let clouds = "clouds: {a: {verify: false, auth: {auth_url: 'https://k', user_id: u, password: old}}, b: {x: 1}}";
     let files = [clouds, "clouds: {a: {auth: {password: 1234}}}"].map(file);
     let other = environment(&[("OS_PASSWORD", "other")]);
-    let cloud = AdminLogin::from_clouds(&files, None, "a", &other).unwrap().cloud(terminal).unwrap();
+    let cloud = ClientLogin::from_clouds(&files, None, "a", &other).unwrap().cloud(terminal).unwrap();
     assert_eq!((login(&cloud), cloud.insecure), ((&Identity::Id("u".into()), "1234"), true));
-    let problem = AdminLogin::from_clouds(&files[..1], None, "c", &other).err().unwrap();
+    let problem = ClientLogin::from_clouds(&files[..1], None, "c", &other).err().unwrap();
     assert_eq!(problem.to_string(), "f: it has no cloud \"c\". Pass --os-cloud with one of: a, b.");
 }
 
 #[test]
 fn a_broken_or_empty_clouds_yaml_is_explained() {
     let problem =
-        |text| AdminLogin::from_clouds(&[file(text)], None, "a", &Environment::new()).err().unwrap().to_string();
+        |text| ClientLogin::from_clouds(&[file(text)], None, "a", &Environment::new()).err().unwrap().to_string();
     assert!(problem("clouds:\n  a: {}\n\tb: {}\n").starts_with("f:3: this is not valid YAML"));
     assert_eq!(problem(""), "f: it has no cloud \"a\". Add it under the key clouds.");
 }
@@ -163,7 +163,7 @@ fn the_region_is_the_variables_or_else_the_first() {
 #[test]
 fn a_clouds_own_values_override_its_profile() {
     let with =
-        |profiles| AdminLogin::from_clouds(&[file(CLOUDS)], Some(&file(profiles)), "provider", &Environment::new());
+        |profiles| ClientLogin::from_clouds(&[file(CLOUDS)], Some(&file(profiles)), "provider", &Environment::new());
     let profiles =
         "public-clouds: {example: {regions: [ams], auth: {auth_url: 'https://{region_name}.k', password: p}}}";
     let cloud = with(profiles).unwrap().cloud(no_terminal).unwrap();
@@ -190,7 +190,7 @@ fn auth_type_chooses_among_the_secrets_that_are_there() {
         ("v3oidcpassword", "auth_type: only password, token and"),
     ] {
         let admin =
-            AdminLogin::from_environment(&environment(&[&left_over[..], &[("OS_AUTH_TYPE", auth_type)]].concat()));
+            ClientLogin::from_environment(&environment(&[&left_over[..], &[("OS_AUTH_TYPE", auth_type)]].concat()));
         let chosen = format!("{:?}", admin.cloud(no_terminal).map(|cloud| cloud.credentials.value));
         assert!(chosen.contains(outcome), "{auth_type}: {chosen}");
     }
@@ -217,8 +217,8 @@ proptest! {
     fn no_error_quotes_a_value(noise in r#"[ -~\n]{0,20}"#) {
         let text = format!("OS_PASSWORD=hunter2{noise}\nclouds: {{a: {{password: hunter2{noise}");
         let none = Environment::new();
-        let from_openrc = AdminLogin::from_openrc("rc", &text, &none);
-        let from_clouds = AdminLogin::from_clouds(&[file(&text)], None, "a", &none);
+        let from_openrc = ClientLogin::from_openrc("rc", &text, &none);
+        let from_clouds = ClientLogin::from_clouds(&[file(&text)], None, "a", &none);
         for outcome in [from_openrc, from_clouds] {
             let problem = outcome.and_then(|login| login.cloud(no_terminal)).unwrap_err();
             prop_assert!(!problem.to_string().contains("hunter2"));

@@ -1,4 +1,4 @@
-//! Reads an administrator's own OpenStack login from an `openrc`, a `clouds.yaml` or the `OS_` variables.
+//! Reads an OpenStack login as the `openstack` client does: from an `openrc`, a `clouds.yaml` or the `OS_` variables.
 
 mod clouds;
 mod openrc;
@@ -18,7 +18,7 @@ use super::{
 const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// This does not implement `Debug`, because it holds secrets.
-pub struct AdminLogin {
+pub struct ClientLogin {
     source: String,
     values: Values,
     /// The file would prompt for the password, so a password in the environment may belong to another login.
@@ -40,7 +40,7 @@ fn key_of(variable: &str) -> Option<String> {
     variable.strip_prefix("OS_").filter(|_| is_name).map(str::to_ascii_lowercase)
 }
 
-impl AdminLogin {
+impl ClientLogin {
     pub fn from_environment(environment: &Environment) -> Self {
         let values = environment.iter().filter_map(|(name, value)| Some((key_of(name)?, value.clone()))).collect();
         Self { source: "The OS_ variables".into(), values, asks_for_password: false }
@@ -64,7 +64,7 @@ impl AdminLogin {
     }
 
     fn missing(&self, key: &str) -> Problem {
-        let remedy = "Pass an administrator's login with --openrc FILE or --os-cloud NAME";
+        let remedy = "Add it there, or give kuryrctl another login with --openrc FILE or --os-cloud NAME";
         Problem::new(&self.source, format!("there is no {key}"), remedy)
     }
 

@@ -3,14 +3,15 @@
 
 use serde_json::Value;
 
-use super::{AdminLogin, Environment, Values};
+use super::{ClientLogin, Environment, Values};
 use crate::config::Problem;
 
 /// A file's name and its text.
 type File = (String, String);
 
-impl AdminLogin {
-    /// `files` are `clouds.yaml` and perhaps `secure.yaml`, and `profiles` is `clouds-public.yaml`.
+impl ClientLogin {
+    /// `files` are `clouds.yaml` and perhaps `secure.yaml`, and `profiles` is `clouds-public.yaml`. `cloud` may be
+    /// empty if there is only one.
     pub fn from_clouds(
         files: &[File],
         profiles: Option<&File>,
@@ -19,13 +20,14 @@ impl AdminLogin {
     ) -> Result<Self, Problem> {
         let file = files.first().map_or("clouds.yaml", |(name, _)| name);
         let documents = files.iter().map(parse).collect::<Result<Vec<_>, _>>()?;
+        let offered = documents.iter().filter_map(|it| it["clouds"].as_object()).flat_map(|all| all.keys());
+        let offered = Vec::from_iter(offered.map(String::as_str));
+        let cloud = if let ("", [only]) = (cloud, offered.as_slice()) { only } else { cloud };
         let own = Vec::from_iter(documents.iter().filter_map(|document| document["clouds"].get(cloud)));
         if own.is_empty() {
-            let offered =
-                documents.iter().filter_map(|document| document["clouds"].as_object()).flat_map(|all| all.keys());
-            let remedy = match Vec::from_iter(offered.map(String::as_str)).as_slice() {
+            let remedy = match offered.as_slice() {
                 [] => "Add it under the key clouds".into(),
-                names => format!("Pass --os-cloud with one of: {}", names.join(", ")),
+                names => format!("Name one of: {}", names.join(", ")),
             };
             return Err(Problem::new(file, format!("it has no cloud {cloud:?}"), remedy));
         }

@@ -1,4 +1,4 @@
-//! Finds the administrator's own credentials where `openstack` and `kubectl` would.
+//! Finds the caller's own credentials where `openstack` and `kubectl` would.
 
 use std::io::{IsTerminal, stdin};
 use std::path::{Path, PathBuf};
@@ -7,17 +7,28 @@ use super::Bootstrap;
 use crate::cli::Failure;
 use crate::cli::access::{default_kubeconfig, kubeconfig_settings};
 use crate::clients::kubernetes::Cluster;
-use crate::config::{AdminLogin, Cloud, environment, read_text};
+use crate::config::{ClientLogin, Cloud, Draft, Kubernetes, environment, read_text};
 
 const KUBEADM_KUBECONFIG: &str = "/etc/kubernetes/admin.conf";
 
-pub fn cloud(args: &Bootstrap) -> Result<Cloud, Failure> {
+/// Returns no login to OpenStack for a run that needs none.
+pub async fn logins(args: &Bootstrap, conf: &Draft) -> Result<(Option<Cloud>, Cluster), Failure> {
+    let cloud = match args.config_map {
+        Some(_) => Some(conf.cloud()?),
+        None if args.is_only_for_credentials() => None,
+        None => Some(cloud(args)?),
+    };
+    let in_a_pod = args.config_map.is_some() && args.kubeconfig.is_none();
+    Ok((cloud, Cluster::new(&if in_a_pod { conf.kubernetes()? } else { kubernetes(args)? }).await?))
+}
+
+fn cloud(args: &Bootstrap) -> Result<Cloud, Failure> {
     let environment = environment();
     let name = args.os_cloud.as_ref().or(environment.get("OS_CLOUD")).filter(|name| !name.is_empty());
     let login = match (&args.openrc, name) {
         (Some(path), _) => {
             let text = read_text(path)?.ok_or_else(|| format!("There is no file {}", path.display()))?;
-            AdminLogin::from_openrc(&path.to_string_lossy(), &text, &environment)?
+            ClientLogin::from_openrc(&path.to_string_lossy(), &text, &environment)?
         }
         (None, Some(name)) => {
             let clouds = find_yaml("clouds", environment.get("OS_CLIENT_CONFIG_FILE"))?;
@@ -25,9 +36,9 @@ pub fn cloud(args: &Bootstrap) -> Result<Cloud, Failure> {
             let secure = find_yaml("secure", environment.get("OS_CLIENT_SECURE_FILE"))?;
             let files = Vec::from_iter([clouds].into_iter().chain(secure));
             let profiles = find_yaml("clouds-public", None)?;
-            AdminLogin::from_clouds(&files, profiles.as_ref(), name, &environment)?
+            ClientLogin::from_clouds(&files, profiles.as_ref(), name, &environment)?
         }
-        (None, None) => AdminLogin::from_environment(&environment),
+        (None, None) => ClientLogin::from_environment(&environment),
     };
     Ok(login.cloud(ask_for_password)?)
 }
@@ -50,9 +61,8 @@ fn find_yaml(stem: &str, named: Option<&String>) -> Result<Option<(String, Strin
     Ok(None)
 }
 
-pub async fn cluster(args: &Bootstrap) -> Result<Cluster, Failure> {
+fn kubernetes(args: &Bootstrap) -> Result<Kubernetes, Failure> {
     let from_kubeadm = || Path::new(KUBEADM_KUBECONFIG).exists().then(|| KUBEADM_KUBECONFIG.into());
     let file = args.kubeconfig.clone().or_else(default_kubeconfig).or_else(from_kubeadm);
-    Ok(Cluster::new(&kubeconfig_settings(&file.ok_or("Pass a cluster administrator's kubeconfig with --kubeconfig")?))
-        .await?)
+    Ok(kubeconfig_settings(&file.ok_or("Pass a cluster administrator's kubeconfig with --kubeconfig")?))
 }

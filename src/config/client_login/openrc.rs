@@ -1,6 +1,6 @@
 //! Parses an `openrc` file. The file is never run.
 
-use super::{AdminLogin, Environment, Values, key_of};
+use super::{ClientLogin, Environment, Values, key_of};
 use crate::config::Problem;
 
 /// This limits the work on one line, because each special character takes another pass over it.
@@ -10,7 +10,7 @@ const EXPANSION: char = '\0';
 /// This replaces a `;` that ends a command.
 const END_OF_COMMAND: &str = "\u{1}";
 
-impl AdminLogin {
+impl ClientLogin {
     /// A value that only a shell could compute is taken from the environment.
     pub fn from_openrc(source: &str, text: &str, environment: &Environment) -> Result<Self, Problem> {
         let mut values = Values::new();
