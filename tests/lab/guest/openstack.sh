@@ -4,6 +4,15 @@
 # shellcheck source=tests/lab/guest/common.sh
 . /lab/guest/common.sh
 
+release=$(</lab/share/release)
+# Where Neutron and Octavia are installed, and the options that tell uWSGI so.
+# shellcheck disable=SC2034 # for the scripts that source this one
+if [[ $release == newest ]]; then
+    prefix=/opt/openstack virtualenv=(--virtualenv /opt/openstack)
+else
+    prefix=/usr virtualenv=()
+fi
+
 database() { printf '[database]\nconnection = mysql+pymysql://lab:lab@127.0.0.1/%s\n' "$1"; }
 
 credentials() {
@@ -24,9 +33,10 @@ token_checking() {
     printf 'interface = public\nmemcached_servers = 127.0.0.1:11211\nwww_authenticate_uri = http://%s:5000\n' "$CONTROL"
 }
 
+# wsgi NAME PORT MODULE [OPTION...]: the options go to uWSGI.
 wsgi() {
     service "$1" /usr/bin/uwsgi-core --plugin python3 --master --die-on-term --need-app --lazy-apps \
-        --buffer-size 65535 --threads 4 --add-header Connection:close --http-socket "$CONTROL:$2" --module "$3"
+        --buffer-size 65535 --threads 4 --add-header Connection:close --http-socket "$CONTROL:$2" --module "${@:3}"
 }
 
 # register NAME TYPE PORT: puts a service in Keystone's catalog.
