@@ -1,14 +1,15 @@
-"""Pods on the nodes that are QEMU guests, and the Neutron port and trunk of the guest `nested`."""
+"""The nodes that are QEMU guests: their pods, their Neutron ports and trunks, and the tenant whose VMs they can be."""
 
 import contextlib
 import json
 import subprocess
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import pytest
 
-from support.lab import LAB, Service, kubectl, neutron, sh, until
+from support.lab import LAB, NODES, SHARE, Service, kubectl, neutron, sh, until, vm
 from support.pods import SERVE, Host, Pods, template
 from support.services import is_vip_port
 
@@ -16,6 +17,12 @@ Json = dict[str, Any]
 
 # Between tests the controller has no driver that suits the guest `nested`, so it must not try to give it ports.
 NESTED_NODE = pytest.mark.without("pools", "services")
+# Seconds to wait for an emulated kubelet.
+PATIENCE = 240
+# A container with this hook keeps its sandbox after the pod was deleted by force, until `Guest.release` ends the hook.
+LINGERING = {
+    "lifecycle": {"preStop": {"exec": {"command": ["sh", "-c", "until [ -e /tmp/released ]; do sleep 2; done"]}}}
+}
 
 
 def mixed(bare_metal: str = "noop", vlan: str = "noop") -> str:
@@ -29,17 +36,65 @@ def daemon_of(guest: str) -> Service:
     return Service(guest, "kuryr-daemon", 8090)
 
 
+def qemu(action: str, guest: str) -> None:
+    subprocess.run([LAB, "qemu", action, guest], check=True, stdin=subprocess.DEVNULL, timeout=600)
+
+
 @contextlib.contextmanager
 def booted(guest: str) -> Iterator[None]:
+    """Boots a guest on a lab where Kuryr is deployed."""
     try:
-        subprocess.run([LAB, "qemu", "start", guest], check=True, stdin=subprocess.DEVNULL, timeout=300)
+        qemu("start", guest)
         # `nested` is not ready until the controller has told it that it needs no Open vSwitch.
-        until(lambda: kubectl(f"get kuryrnode {guest} --ignore-not-found"), f"the daemon on {guest}")
+        until(lambda: kubectl(f"get kuryrnode {guest} --ignore-not-found"), f"the daemon on {guest}", PATIENCE)
         if guest != "nested":
             daemon_of(guest).await_ready()
         yield
     finally:
-        subprocess.run([LAB, "qemu", "stop", guest], check=True, stdin=subprocess.DEVNULL, timeout=180)
+        qemu("stop", guest)
+
+
+def import_image(guest: str, archive: Path) -> None:
+    with archive.open("rb") as file:
+        command = [LAB, "on", guest, "ctr", "-n", "k8s.io", "images", "import", "-"]
+        subprocess.run(command, check=True, stdin=file, timeout=600)
+
+
+class TenantCluster:
+    """A cluster as Cluster API leaves it: its only Nodes are VMs of a plain tenant, and it has no CNI.
+
+    It needs a lab booted with LAB_EMPTY=1 and LAB_EXTRAS=1, whose own nodes leave Kubernetes for good.
+    """
+
+    # On the lab's machines.
+    CLOUDS = "/lab/share/tenant-clouds.yaml"
+
+    def __init__(self, undo: contextlib.ExitStack) -> None:
+        self.undo = undo
+        sh("control", "/lab/guest/tenant")
+        for node in NODES:
+            sh(node, "/lab/guest/hypervisor")
+        self.ids = dict(line.split("=") for line in (SHARE / "tenant.env").read_text().split())
+
+    def add_node(self, guest: str, *images: Path) -> Host:
+        """Boots `nested` or `nested2`, and returns when it has the images and its Node exists."""
+        self.undo.callback(qemu, "stop", guest)
+        qemu("start", guest)
+        for image in images:
+            import_image(guest, image)
+        return Host(guest, "", [entry["ip_address"] for entry in parent(guest)["fixed_ips"]])
+
+    def delete_vm(self, guest: str) -> None:
+        """Powers the guest off and unbinds its port, as Nova does. Its Node, trunk and port stay."""
+        qemu("delete", guest)
+
+    def add_server(self, name: str, on: str = "node2") -> Host:
+        """Makes a stand-in VM on the nodes' network. It answers pings, and echoes on port 8080, for any caller."""
+        self.undo.callback(vm, "remove", name, on)
+        server = Host(on, f"ip netns exec {name}", vm("add", name, on))
+        server.spawn(self.undo, f"server-{name}", SERVE)
+        until(lambda: server.run("ss -Hlt"), f"{name} to listen")
+        return server
 
 
 def use_driver(driver: str) -> None:
@@ -47,13 +102,13 @@ def use_driver(driver: str) -> None:
     kubectl(f"label --overwrite node nested pod_vif={driver}")
 
 
-def parent() -> Json:
-    (port,) = neutron("ports?device_id=qemu-nested")["ports"]
+def parent(guest: str = "nested") -> Json:
+    (port,) = neutron(f"ports?name={guest}")["ports"]
     return port
 
 
-def trunk() -> Json:
-    (found,) = neutron("trunks?name=nested")["trunks"]
+def trunk(guest: str = "nested") -> Json:
+    (found,) = neutron(f"trunks?port_id={parent(guest)['id']}")["trunks"]
     return found
 
 
@@ -94,46 +149,57 @@ def link_of(host: Host, name: str = "eth0") -> Json:
 
 
 class Guest:
-    """A guest has no kubelet, so a pod that is only created gets its port and no sandbox."""
+    """Pods on a guest."""
 
     def __init__(self, name: str, pods: Pods, undo: contextlib.ExitStack) -> None:
-        self.name, self.pods, self.undo = name, pods, undo
-        self.created: set[str] = set()
+        self.name, self.pods = name, pods
+        attachments = "find /run/kuryr -path '*/attachments/*'"
+        undo.callback(until, lambda: not sh(name, attachments), f"the attachments on {name} to go", PATIENCE)
 
-    def create(self, *names: str, annotations: dict[str, str] | None = None, **labels: str) -> None:
+    def spec(self, script: str = SERVE, **container: Any) -> Json:
+        """Without a script, the pod only sleeps."""
+        spec = template(script or "exec sleep inf", self.name, terminationGracePeriodSeconds=600)
+        spec["containers"][0] |= container
+        return spec
+
+    def create(
+        self, *names: str, spec: Json | None = None, annotations: dict[str, str] | None = None, **labels: str
+    ) -> None:
         """Creates the pods in one request."""
-        common = {"apiVersion": "v1", "kind": "Pod", "spec": template(node=self.name)}
+        common = {"apiVersion": "v1", "kind": "Pod", "spec": spec or self.spec("")}
         items = [{**common, "metadata": {"name": name, "labels": labels, "annotations": annotations}} for name in names]
         self.pods.kubectl(
             "create --validate=false -f -", json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
         )
-        self.created.update(names)
 
-    def delete(self, *names: str) -> None:
-        """Deletes the pods in one request. They must have no sandbox."""
-        self.created.difference_update(names)
-        self.pods.kubectl(f"delete pods {' '.join(names)} --force --grace-period 0 --wait=false")
+    def running(self, name: str) -> Host:
+        def phase() -> str | None:
+            return (pod := self.pods.get(name)) and pod["status"]["phase"]
 
-    def plug(self, name: str) -> Host:
-        result = json.loads(sh("control", f"/lab/guest/bare-pod start {self.pods.namespace} {name}"))
-        addresses = sorted((entry["address"].split("/")[0] for entry in result["ips"]), key=lambda it: ":" in it)
-        return Host(self.name, f"ip netns exec {self.pods.namespace}.{name}", addresses)
+        until(lambda: phase() == "Running", f"{name} to run", PATIENCE, pause=1)
+        return self.pods.running(name)
 
-    def start(self, name: str, script: str = SERVE, **labels: str) -> Host:
+    def start(self, name: str, script: str = SERVE, container: Json | None = None, **labels: str) -> Host:
         """Starts a pod, and waits until its script listens on a port."""
-        self.create(name, **labels)
-        host = self.plug(name)
+        self.create(name, spec=self.spec(script, **container or {}), **labels)
+        host = self.running(name)
         if script:
-            host.spawn(self.undo, f"{self.pods.namespace}-{name}", script)
             until(lambda: host.run("ss -Hl --tcp --sctp"), f"{name} to listen")
         return host
 
     def stop(self, name: str) -> None:
-        self.created.remove(name)
-        sh("control", f"/lab/guest/bare-pod stop {self.pods.namespace} {name}")
+        """Deletes the pod, and waits until kubelet has removed it."""
+        self.pods.kubectl(f"delete pod {name}")
+
+    def delete(self, *names: str) -> None:
+        """Deletes the pods by force, in one request."""
+        self.pods.kubectl(f"delete pods {' '.join(names)} --force --grace-period 0 --wait=false")
+
+    def release(self) -> None:
+        """Lets every container that is LINGERING end."""
+        roots = "/run/containerd/io.containerd.runtime.v2.task/k8s.io/*/rootfs"
+        sh(self.name, f"for root in {roots}; do touch $root/tmp/released 2>/dev/null || true; done")
 
     def close(self) -> None:
-        for name in sorted(self.created):
-            self.stop(name)
+        self.release()
         assert daemon_of(self.name).show("NRestarts") == "0"
-        assert sh(self.name, "find /run/kuryr -path '*/attachments/*'") == ""

@@ -4,8 +4,8 @@ import json
 
 import pytest
 from support.bindings import assert_kuryrctl_finds_no_problem
-from support.guests import NESTED_NODE, await_nothing_left, link_of, mixed, trunk
-from support.lab import CONTROLLER, ids, keystone, kubectl, kuryrctl, neutron, sh
+from support.guests import LINGERING, NESTED_NODE, await_nothing_left, link_of, mixed, trunk
+from support.lab import CONTROLLER, ids, keystone, kubectl, kuryrctl, neutron
 
 pytestmark = [pytest.mark.bindings, NESTED_NODE]
 NESTED = "[kubernetes]\npod_vif_driver = nested-vlan\nvif_pool_driver = nested\n"
@@ -23,9 +23,11 @@ def test_a_further_interface_on_the_pods_own_subnet_answers_for_itself(pods, vla
         annotations = {"openstack.org/kuryr-config": json.dumps(config)}
         pods.apply("k8s.cni.cncf.io/v1", "NetworkAttachmentDefinition", name, {}, annotations=annotations)
     vlan.create("web", annotations={"k8s.v1.cni.cncf.io/networks": "tagged,paired"})
-    far, web = pods.start("far", "node2"), vlan.plug("web")
+    far, web = pods.start("far", "node2"), vlan.running("web")
     assert [link_of(web, f"eth{n}")["linkinfo"]["info_kind"] for n in range(3)] == ["vlan", "vlan", "macvlan"]
-    assert len(web.addresses) == 6 and [address for address in web.addresses if not far.pings(address)] == []
+    assigned = [entry for n in range(3) for entry in link_of(web, f"eth{n}")["addr_info"]]
+    addresses = [entry["local"] for entry in assigned if entry["scope"] == "global"]
+    assert len(addresses) == 6 and [address for address in addresses if not far.pings(address)] == []
     assert_kuryrctl_finds_no_problem(pods, "web", "nested")
 
 
@@ -41,13 +43,12 @@ def test_a_subport_taken_off_under_a_running_pod_is_reported(pods, vlan, configu
 
 def test_a_vlan_id_is_taken_from_a_sandbox_whose_pod_is_gone(pods, vlan, configure):
     configure("control", mixed())
-    old = vlan.start("old", "")
+    old = vlan.start("old", "", LINGERING)
     vlan.delete("old")
     await_nothing_left()
     new = vlan.start("new", "")
     assert link_of(new)["linkinfo"]["info_data"]["id"] == 1 and new.pings("10.244.0.1")
-    assert old.attempt("ip link show eth0").returncode != 0
-    sh("nested", f"ip netns delete {pods.namespace}.old")
+    assert "eth0" not in old.run("ip link")
 
 
 def test_the_member_role_is_enough(pods, vlan, configure, undo):

@@ -67,7 +67,7 @@ def test_at_neutrons_limit_a_pod_gets_an_event_and_waits_for_room(pods, macvlan,
     assert "10" in pods.event("AddressPairLimit")
     assert paired() == full
     macvlan.stop("fits")
-    waits = macvlan.plug("waits")
+    waits = macvlan.running("waits")
     assert waits.pings("10.244.0.1") and paired() == {*waits.addresses, *FOREIGN}
 
 
@@ -89,7 +89,7 @@ def test_no_address_pair_is_lost_in_a_race(pods, macvlan, third_party, faults, c
     ours = {name: addresses_of(pods, name) for name in names}
     assert paired() == set(FOREIGN[:2]).union(*ours.values()) and len(paired()) == 8
     assert len(faults.requests(f"neutron {update}")) > 2
-    first, last = macvlan.plug(names[0]), macvlan.plug(names[-1])
+    first, last = macvlan.running(names[0]), macvlan.running(names[-1])
     assert first.pings(last.addresses[0]) and last.pings("10.244.0.1")
 
     race(lambda: macvlan.delete(*names[1:-1]), FOREIGN[2:4])

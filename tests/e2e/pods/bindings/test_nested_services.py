@@ -4,7 +4,7 @@ import pytest
 from support import policies
 from support.features import all_but, controller_settings
 from support.guests import NESTED_NODE, forwarding_addresses, mixed, parent
-from support.lab import kubectl, until
+from support.lab import attempt, kubectl, until
 from support.pods import Host, template
 from support.services import NO_LOAD_BALANCER, TCP_AND_UDP, TELL_THE_CLIENT, answer, node_interface
 
@@ -41,6 +41,34 @@ def test_a_nested_node_serves_cluster_ips_to_its_pods_and_to_itself(services, vl
     for caller in vlan.start("client", ""), Host("nested", "", []):
         for protocol in "TCP", "UDP":
             caller.await_replies({"metal"}, address, protocol=protocol)
+
+
+def test_a_container_calls_a_service_on_its_own_node_by_name(pods, services, vlan):
+    services.start_dns()
+    vlan.create("client")
+    vlan.start("web", answer("web"), role="web")
+    vlan.running("client")
+    services.create()
+    call = f"kubectl -n {pods.namespace} exec client -- socat -u -T 5 TCP4:web:80,connect-timeout=5 -"
+    until(lambda: attempt("control", call).stdout.strip() == "web", "the Service to answer")
+
+
+def test_a_policy_limits_whom_a_subport_calls_on_its_own_node_and_through_services(pods, services, vlan):
+    services.backend("far", "node2", role="far")
+    client, near = vlan.start("client", "", role="client"), vlan.start("near", answer("near"), role="near")
+    targets = {
+        name: [(host.addresses[0], 8080), (services.create(name)["clusterIP"], 80)]
+        for name, host in {"near": near, "far": pods.running("far")}.items()
+    }
+    for allowed, refused in ("near", "far"), ("far", "near"):
+        egress = [{"to": [{"podSelector": policies.labelled(role=allowed)}]}]
+        spec = {"podSelector": policies.labelled(role="client"), "policyTypes": ["Egress"], "egress": egress}
+        policies.apply(policies.document(pods.namespace, "leash", spec))
+        until(policies.are_applied, "the policy to be applied")
+        for target in targets[allowed]:
+            client.await_replies({allowed}, *target)
+        for target in targets[refused]:
+            client.await_replies({"none"}, *target)
 
 
 def test_a_subport_is_guarded_by_a_policy(pods, vlan, guard):

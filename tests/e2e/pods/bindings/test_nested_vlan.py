@@ -114,7 +114,7 @@ def test_a_parent_without_a_trunk_is_reported_in_an_event(pods, vlan, configure)
         assert "trunk" in pods.event("NoParentPort")
     finally:
         neutron("trunks", "POST", {"trunk": fields})
-    assert vlan.plug("web").pings("10.244.0.1")
+    assert vlan.running("web").pings("10.244.0.1")
 
 
 def test_failed_attaches_lose_no_id_and_leak_no_port(pods, vlan, faults, configure):
@@ -122,8 +122,7 @@ def test_failed_attaches_lose_no_id_and_leak_no_port(pods, vlan, faults, configu
     faults.inject(REFUSED)
     vlan.create("doomed")
     until(lambda: len(attaches(faults)) >= 3, "three attempts")
-    vlan.stop("doomed")
-    until(lambda: not pods.get("doomed"), "the pod to go")
+    vlan.delete("doomed")
     await_nothing_left()
     faults.inject({**REFUSED, "times": 2}, UNANSWERED)
     one, two = vlan.start("one", ""), vlan.start("two", "")

@@ -1,8 +1,8 @@
 """Pod options on a nested node and under ML2/OVS, where a port moves between nodes in other ways."""
 
 import pytest
-from support.guests import NESTED_NODE, link_of, mixed, vlans
-from support.lab import sh, until
+from support.guests import LINGERING, NESTED_NODE, link_of, mixed, vlans
+from support.lab import until
 from support.pod_options import (
     TWO_PORTS,
     StatefulSet,
@@ -13,6 +13,7 @@ from support.pod_options import (
     port,
     start,
 )
+from support.pods import template
 
 
 @NESTED_NODE
@@ -22,20 +23,18 @@ def test_a_lasting_port_moves_between_a_trunk_and_bare_metal(pods, operator, vla
     db, client = StatefulSet(pods, lasting_address="true"), pods.start("client", "node2")
     address, before = pods.running("db-0").addresses[0], pods.interface("db-0")
 
-    db.change(template={"spec": {"nodeName": "nested", "tolerations": [{"operator": "Exists"}]}})
-    db.change(template={"spec": {"nodeSelector": None}})
+    db.change(template={"spec": {**vlan.spec(**LINGERING), "nodeSelector": None}})
     pods.kubectl("delete pod db-0")
     until(lambda: before["port_id"] in vlans(), "the port to be a subport")
-    nested = vlan.plug("db-0")
+    nested = vlan.running("db-0")
     assert (nested.addresses[0], link_of(nested)["address"]) == (address, before["mac"])
     await_echo(nested, client.addresses[0])
 
-    db.change(template={"spec": {"nodeName": None, "tolerations": None}})
+    db.change(template={"spec": {**template(), "nodeName": None}})
     db.move("node1", force=True)
     assert pods.running("db-0").addresses[0] == address
     assert before["mac"] not in nested.run("ip link") and not vlans()
     await_echo(client, address)
-    sh("nested", f"ip netns delete {pods.namespace}.db-0")
 
 
 @pytest.mark.ovs
