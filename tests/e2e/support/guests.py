@@ -103,7 +103,7 @@ def use_driver(driver: str) -> None:
 
 
 def parent(guest: str = "nested") -> Json:
-    (port,) = neutron(f"ports?name={guest}")["ports"]
+    (port,) = neutron(f"ports?name={guest}-0")["ports"]
     return port
 
 
