@@ -13,6 +13,7 @@ PYTEST := $(KEEP) tools/test-in-lab $(VENV)/bin/pytest tests/e2e --verbose --dur
 # The markers, beside ovs, of the tests that `test-lab` leaves to a target of their own.
 OWN_TARGET := slow services published policy recovery takeover chaos packages bootstrap operations bindings hybrid choices ingress
 OWN_TARGET += upgrade traefik
+OWN_TARGET += joining tenant
 
 # Cargo's name for how the programs are built.
 export PROFILE ?= release
@@ -21,6 +22,7 @@ export PROGRAMS ?=
 export PYTHONDONTWRITEBYTECODE := 1
 MAKEFLAGS += --no-print-directory
 
+.PHONY: test-joining test-tenant
 .PHONY: help demo test lint lint-packages test-unit test-controller test-lab test-slow test-services test-policy test-ovs test-recovery
 .PHONY: test-upgrade test-takeover test-packages test-bootstrap test-operations test-bindings test-choices test-ingress
 .PHONY: test-traefik test-published conformance chaos fuzz bench scale build deb rpm image lab-image stand-ins clean root rust lint-and-build
@@ -108,6 +110,12 @@ test-packages: root lint-packages image lab-image $(VENV)/installed ## Try each 
 
 test-bootstrap: root deb lab-image $(VENV)/installed ## Test `kuryrctl bootstrap` on a lab with no project or network (root)
 	TEST_LAB_EMPTY=1 $(PYTEST) -m bootstrap
+
+test-joining: root deb lab-image $(VENV)/installed ## Add and remove a node, and run on ten-minute tokens for half an hour (root)
+	TEST_LAB_EMPTY=1 $(PYTEST) -m joining
+
+test-tenant: root deb image lab-image $(VENV)/installed ## Install, upgrade and remove the chart as a plain tenant, on VMs (root)
+	TEST_LAB_EMPTY=1 TEST_LAB_EXTRAS=1 $(PYTEST) -m tenant
 
 test-operations: root deb lab-image $(VENV)/installed ## Run the long tests of kuryrctl, metrics and reload on a fresh lab (root)
 	$(PYTEST) -m operations

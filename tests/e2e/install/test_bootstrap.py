@@ -163,7 +163,7 @@ def test_a_pod_reaches_a_service(cluster):
 
 def test_the_user_is_no_admin_and_a_pod_that_needs_one_is_told(cluster):
     assert roles_of("kuryr") == {"member", "service"}
-    assert neutron("ports?name=kuryrctl-bootstrap-trial")["ports"] == []
+    assert neutron("ports?name=kuryrctl-trial")["ports"] == []
     start(cluster.pods, "limited", ingress_bandwidth="10M")
     assert "admin" in cluster.pods.event("BandwidthNotLimited")
     assert "annotations have no effect" in explained(cluster.pods, "limited")
@@ -267,7 +267,7 @@ def test_roles_that_cannot_bind_a_port_are_found_out_and_an_admin_is_left_alone(
     sh("control", f"install -D {CONF} /root/roles/kuryr.conf")
     another = f"{RC} --directory /root/roles --user another"
     code, said = kuryrctl(f"bootstrap {another} --role member")
-    assert code == 1 and "cannot bind a port to a node. Pass --role admin" in said["error"], said
+    assert code == 1 and "may not bind a port" in said["error"] and "Pass --role admin" in said["error"], said
     assert ("role", "admin") in bootstrap(f"{another} --role admin")
     assert bootstrap(another) == set()
     bootstrap(f"{another} --reset-password")

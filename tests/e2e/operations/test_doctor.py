@@ -99,7 +99,9 @@ def test_a_user_who_may_not_bind_ports(undo):
     (member,) = keystone("roles?name=member")["roles"]
     keystone(f"projects/{ids()['PROJECT']}/users/{user}/roles/{member['id']}", "PUT")
     more = "[neutron]\nusername = plain\npassword = plain"
-    sh("control", names("OpenStack roles", "failed", "member", more=more).split("`")[1])
+    names("OpenStack rights", "failed", "may not bind a port", "the role service", more=more)
+    (service,) = keystone("roles?name=service")["roles"]
+    keystone(f"projects/{ids()['PROJECT']}/users/{user}/roles/{service['id']}", "PUT")
     assert complaints(more=more) == {}
 
 

@@ -37,7 +37,7 @@ def present(machine: str, *paths: str) -> list[str]:
 
 
 def shared_files_are_installed(machine: str, program: str) -> None:
-    for directory in "kubernetes", "monitoring", "traefik":
+    for directory in "helm", "helm/manifests", "helm/templates", "kubernetes", "monitoring", "traefik":
         shipped = sorted(path.name for path in (ROOT / "etc/kuryr" / directory).iterdir())
         assert sorted(sh(machine, f"ls /usr/share/kuryr/{directory}").split()) == shipped
     for page in "man1/kuryrctl.1", "man5/kuryr.conf.5", f"man8/{program}.8":

@@ -74,7 +74,7 @@ def log_in(user: str, password: str | None = None, project: str | None = None) -
 
 
 @cache
-def admin_token(_half_hour: int) -> str:
+def admin_token(_five_minutes: int) -> str:
     return log_in("admin")
 
 
@@ -84,7 +84,7 @@ def project_token(_half_hour: int) -> str:
 
 
 def call(url: str, method: str, body: Any, token: str | None) -> Any:
-    token = token or admin_token(int(time.time()) // 1800)
+    token = token or admin_token(int(time.time()) // 300)
     data = "" if body is None else "--json @-"
     reply = sh(
         "control", f"curl -sS --fail-with-body -X {method} -H 'X-Auth-Token: {token}' {data} '{url}'", json.dumps(body)
