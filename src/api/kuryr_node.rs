@@ -391,7 +391,8 @@ mod tests {
     #[test]
     fn the_pods_that_the_cloud_provider_lists_are_no_addresses_of_their_node() {
         let addresses = |provider_id: &str| {
-            let listed = ["10.6.0.5", "10.244.0.7", "fd00:244::7"].map(|it| json!({"type": "InternalIP", "address": it}));
+            let listed =
+                ["10.6.0.5", "10.244.0.7", "fd00:244::7"].map(|it| json!({"type": "InternalIP", "address": it}));
             let listed = [&listed[..], &[json!({"type": "ExternalIP", "address": "203.0.113.5"})]].concat();
             let whole = json!({"metadata": {}, "spec": {"providerID": provider_id}, "status": {"addresses": listed}});
             crate::api::findings::listed(crate::testing::from::<Node>(whole).addresses)

@@ -57,9 +57,9 @@ impl AccountReconciler<'_> {
         ]);
         let mut backoff = Backoff::default();
         loop {
-            let failure = self.reconcile_all().await;
+            let (failure, is_done) = self.reconcile_all().await;
             log.note("Setting up the nodes' ServiceAccounts", failure.as_ref());
-            if failure.is_some() {
+            if !is_done {
                 backoff.sleep().await;
             } else {
                 backoff = Backoff::default();
@@ -69,17 +69,19 @@ impl AccountReconciler<'_> {
         }
     }
 
-    /// Reconciles every node's account, even after one has failed, and returns the first error.
-    async fn reconcile_all(&self) -> Option<String> {
+    /// Reconciles every node's account, even after one has failed, and returns the first error and whether all are
+    /// done. Acting on an outdated cache is no error to report.
+    async fn reconcile_all(&self) -> (Option<String>, bool) {
         let mut failure = None;
+        let mut is_done = true;
         for node in self.context.caches.nodes.all() {
-            if let Err(error) = self.reconcile_account(&node).await
-                && !error.is_outdated()
-            {
+            let Err(error) = self.reconcile_account(&node).await else { continue };
+            is_done = false;
+            if !error.is_outdated() {
                 failure.get_or_insert(format!("The ServiceAccount of node {} cannot be set up. {error}", node.key()));
             }
         }
-        failure
+        (failure, is_done)
     }
 
     async fn reconcile_account(&self, node: &Node) -> Result<(), Error> {

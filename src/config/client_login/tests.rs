@@ -133,7 +133,7 @@ fn secure_yaml_completes_clouds_yaml() {
     let cloud = ClientLogin::from_clouds(&files, None, "a", &other).unwrap().cloud(terminal).unwrap();
     assert_eq!((login(&cloud), cloud.insecure), ((&Identity::Id("u".into()), "1234"), true));
     let problem = ClientLogin::from_clouds(&files[..1], None, "c", &other).err().unwrap();
-    assert_eq!(problem.to_string(), "f: it has no cloud \"c\". Pass --os-cloud with one of: a, b.");
+    assert_eq!(problem.to_string(), "f: it has no cloud \"c\". Name one of: a, b.");
 }
 
 #[test]

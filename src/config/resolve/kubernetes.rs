@@ -26,7 +26,9 @@ pub fn kubernetes(reader: &mut Reader, of_daemon: Option<ApiAccess>) -> Kubernet
 /// Returns whether anything but `[cni_daemon]` says how to reach the API server.
 pub fn is_access_given(reader: &Reader) -> bool {
     let inputs = reader.inputs();
-    [opt::KUBECONFIG, opt::API_ROOT, opt::TOKEN_FILE, opt::CLIENT_CERTIFICATE].iter().any(|it| reader.store.is_set(it))
+    // Even an empty `api_root` says something: that the address is in the pod's environment.
+    reader.store.lookup(opt::API_ROOT).1 != Origin::Default
+        || [opt::KUBECONFIG, opt::TOKEN_FILE, opt::CLIENT_CERTIFICATE].iter().any(|it| reader.store.is_set(it))
         || inputs.variable(API_VARIABLE).is_some()
         || !inputs.service_account_files.is_empty()
 }

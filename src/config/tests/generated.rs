@@ -140,9 +140,9 @@ fn the_options_page_is_current() {
 }
 
 #[test]
-fn the_untouched_file_starts_nothing_and_says_what_to_set() {
+fn the_untouched_file_serves_a_node_and_says_what_a_controller_needs() {
     let inputs = files(&[&sample()]);
-    assert_one(&inputs.report(Role::Daemon).errors, &["[kubernetes] api_root: is not set", "In kuryr.conf"]);
+    assert_eq!(inputs.report(Role::Daemon).errors, []);
     let report = inputs.report(Role::Controller);
     let missing: Vec<_> = report.errors.iter().map(|error| error.to_string()).collect();
     let missing: Vec<_> = missing.iter().map(|error| error.split([' ', ':']).nth(1).unwrap()).collect();

@@ -24,11 +24,17 @@ fn cordon(world: &World, is_cordoned: bool) {
     world.kube.patch("nodes", "vm", json!({"spec": {"unschedulable": is_cordoned}}));
 }
 
+/// The node's own port has the same name.
+fn vm_port(world: &World) -> String {
+    let ports = world.cloud.list("ports").into_iter().filter(|port| port["name"] == "vm" && port["description"] == "");
+    only(Vec::from_iter(ports)).id().into()
+}
+
 /// Does to the VM's port what Nova does to a port that it did not create.
 fn delete_vm(world: &World) {
     world.node("vm").stop();
     let unbound = json!({"device_id": "", "device_owner": "", "binding:host_id": ""});
-    world.cloud.update("ports", world.cloud.find("ports", "vm").id(), unbound);
+    world.cloud.update("ports", &vm_port(world), unbound);
 }
 
 fn trouble(world: &World) -> String {
@@ -41,7 +47,7 @@ struct PodOnADrainedVm;
 
 impl Scenario for PodOnADrainedVm {
     fn arrange() -> World {
-        let world = World::new(&[PODS_ONLY, "[kubernetes]\npod_vif_driver = nested-vlan"]);
+        let world = World::new(&[PODS_ONLY, BY_LABEL, "[vif_pool]\nvif_pool_mapping = nested-vlan:noop"]);
         world.add_vm_without_a_trunk("vm", "nested-vlan");
         cordon(&world, true);
         world.started()
@@ -96,7 +102,7 @@ fn the_port_of_a_deleted_vm_can_be_deleted_while_its_node_and_pods_still_exist()
     assert_eq!(trunks(&world), [] as [Value; 0]);
     world.sleep(900);
     assert_eq!(trunks(&world), [] as [Value; 0]);
-    world.cloud.call("DELETE", &format!("ports/{}", world.cloud.find("ports", "vm").id()), Value::Null).unwrap();
+    world.cloud.call("DELETE", &format!("ports/{}", vm_port(&world)), Value::Null).unwrap();
 }
 
 #[test]

@@ -32,10 +32,11 @@ pub fn is_for_node(pool: &KuryrPortPool, node: &KuryrNode) -> bool {
 }
 
 /// Returns whether both the spec and the status of the KuryrNode show this driver, which means that the daemon uses it.
+/// A VM that can have no subports does not count, so no ports are made for it.
 pub fn has_applied_driver(node: &KuryrNode, driver: Driver) -> bool {
     let reported = node.status.host.backend.parse().unwrap_or(Driver::NeutronVif);
     let desired =
-        node.spec.nesting.as_ref().map_or(Some(Driver::NeutronVif), |it| it.parent.as_ref().map(|_| it.driver));
+        node.spec.nesting.as_ref().map_or(Some(Driver::NeutronVif), |it| it.usable_parent().ok().map(|_| it.driver));
     reported == driver && desired == Some(driver)
 }
 
