@@ -20,8 +20,8 @@ const SAMPLE_HEAD: &str = "\
 # The Kubernetes API server also needs a token or a client certificate. You can
 # instead set kubeconfig, which supplies both the address and the credentials.
 #
-# A node that runs only kuryr-daemon needs only the options in [kubernetes]. Do
-# not give it the OpenStack password.
+# A node that runs only kuryr-daemon can use this file as it is, and then joins
+# with kubelet's credentials. Do not give it the OpenStack password.
 #
 # To check this file, run:  kuryrctl config check
 ";
