@@ -19,10 +19,10 @@ Json = dict[str, Any]
 NESTED_NODE = pytest.mark.without("pools", "services")
 # Seconds to wait for an emulated kubelet.
 PATIENCE = 240
-# A container with this hook keeps its sandbox after the pod was deleted by force, until `Guest.release` ends the hook.
-LINGERING = {
-    "lifecycle": {"preStop": {"exec": {"command": ["sh", "-c", "until [ -e /tmp/released ]; do sleep 2; done"]}}}
-}
+# A container with this hook does not stop before the test ends.
+LINGER = "touch /tmp/lingering; while [ -e /tmp/lingering ]; do sleep 2; done"
+LINGERING = {"lifecycle": {"preStop": {"exec": {"command": ["sh", "-c", LINGER]}}}}
+LINGERING_FILES = "/run/containerd/io.containerd.runtime.v2.task/k8s.io/*/rootfs/tmp/lingering"
 
 
 def mixed(bare_metal: str = "noop", vlan: str = "noop") -> str:
@@ -195,11 +195,11 @@ class Guest:
         """Deletes the pods by force, in one request."""
         self.pods.kubectl(f"delete pods {' '.join(names)} --force --grace-period 0 --wait=false")
 
-    def release(self) -> None:
-        """Lets every container that is LINGERING end."""
-        roots = "/run/containerd/io.containerd.runtime.v2.task/k8s.io/*/rootfs"
-        sh(self.name, f"for root in {roots}; do touch $root/tmp/released 2>/dev/null || true; done")
+    def linger(self, name: str) -> None:
+        """Starts to delete a LINGERING pod. Its sandbox then stays, even if the pod is deleted by force."""
+        self.pods.kubectl(f"delete pod {name} --wait=false")
+        until(lambda: sh(self.name, f"compgen -G '{LINGERING_FILES}' || true"), f"the hook of {name}", PATIENCE)
 
     def close(self) -> None:
-        self.release()
+        sh(self.name, f"rm -f {LINGERING_FILES}")
         assert daemon_of(self.name).show("NRestarts") == "0"

@@ -44,6 +44,7 @@ def test_a_subport_taken_off_under_a_running_pod_is_reported(pods, vlan, configu
 def test_a_vlan_id_is_taken_from_a_sandbox_whose_pod_is_gone(pods, vlan, configure):
     configure("control", mixed())
     old = vlan.start("old", "", LINGERING)
+    vlan.linger("old")
     vlan.delete("old")
     await_nothing_left()
     new = vlan.start("new", "")

@@ -31,6 +31,7 @@ def test_a_lasting_port_moves_between_a_trunk_and_bare_metal(pods, operator, vla
     await_echo(nested, client.addresses[0])
 
     db.change(template={"spec": {**template(), "nodeName": None}})
+    vlan.linger("db-0")
     db.move("node1", force=True)
     assert pods.running("db-0").addresses[0] == address
     assert before["mac"] not in nested.run("ip link") and not vlans()
