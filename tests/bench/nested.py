@@ -17,18 +17,22 @@ def create_pod(lab: Lab, name: str, node: str) -> None:
     lab.run("lab", "kubectl", "run", name, "--image=lab.test/tools:1", placement, "--command", "--", "iperf3", "-s")
 
 
+def pid_of(lab: Lab, pod: str, node: str) -> str:
+    container = field(lab, f"pod/{pod}", ".status.containerStatuses[0].containerID").split("//")[1]
+    return lab.on(node, "cat", f"/run/containerd/io.containerd.runtime.v2.task/k8s.io/{container}/init.pid")
+
+
 def in_server(lab: Lab, *command: str) -> None:
-    container = field(lab, "pod/server", ".status.containerStatuses[0].containerID").split("//")[1]
-    pid = lab.on("node2", "cat", f"/run/containerd/io.containerd.runtime.v2.task/k8s.io/{container}/init.pid")
-    lab.on("node2", "nsenter", "--net", "--target", pid, *command)
+    lab.on("node2", "nsenter", "--net", "--target", pid_of(lab, "server", "node2"), *command)
 
 
 def start_subport(lab: Lab, server: str) -> tuple[str, str]:
     """Returns the caller's network namespace in the guest and the address to call, as does `start_overlay`."""
     lab.on("nested", "systemctl", "start", "kuryr-daemon")
     create_pod(lab, "client", "nested")
-    lab.on("control", "/lab/guest/bare-pod", "start", "default", "client")
-    return "default.client", server
+    lab.run("lab", "kubectl", "wait", "--for=condition=Ready", "pod/client", "--timeout=240s")
+    lab.on("nested", "ip", "netns", "attach", "client", pid_of(lab, "client", "nested"))
+    return "client", server
 
 
 def start_overlay(lab: Lab, server: str) -> tuple[str, str]:
@@ -64,6 +68,8 @@ def throughput(parts: set[str], rounds: int) -> Measured:
         in_server(lab, "ethtool", "-K", "eth0", "tx", "off")
         server = field(lab, "pod/server", ".status.podIP")
         paths = {name: start(lab, server) for name, start in starters.items() if name in parts}
+        # Even when idle, these take a third of the emulated CPU.
+        lab.on("nested", "systemctl", "stop", "kubelet", "containerd")
         # Alternating, so that a host whose speed drifts favours neither.
         for _ in range(rounds):
             for name, path in paths.items():
