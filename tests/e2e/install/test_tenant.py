@@ -16,6 +16,15 @@ pytestmark = pytest.mark.tenant
 
 VALUES = {"openstack": {"secretName": "cloud-config"}}
 WAIT = "--timeout=15m"
+PUBLISH_CLUSTER_INFO = f"""kubeadm init phase bootstrap-token --kubeconfig $KUBECONFIG --config /dev/stdin <<END
+apiVersion: kubeadm.k8s.io/v1beta4
+kind: InitConfiguration
+localAPIEndpoint: {{advertiseAddress: {CONTROL}}}
+---
+apiVersion: kubeadm.k8s.io/v1beta4
+kind: ClusterConfiguration
+kubernetesVersion: $(kubeadm version -o short)
+END"""
 PODS = Pods("default")
 
 
@@ -61,7 +70,7 @@ def stack():
 def cluster(stack):
     cluster = TenantCluster(stack)
     cluster.add_node("nested", only("kuryr-*-image.tar"))
-    sh("control", "kubeadm init phase bootstrap-token --kubeconfig $KUBECONFIG")
+    sh("control", PUBLISH_CLUSTER_INFO)
     kubectl(f"-n kube-system create secret generic cloud-config --from-file clouds.yaml={cluster.CLOUDS}")
     return cluster
 
