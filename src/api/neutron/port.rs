@@ -15,6 +15,11 @@ pub const POD_DEVICE_OWNER: &str = "compute:kuryr";
 /// The device owner of a node's own port. It differs from that of pods, because the Python Kuryr's controller would
 /// take such a port into its pools.
 pub const NODE_DEVICE_OWNER: &str = "compute:kuryr-node";
+/// The owner of a pod's port, and the one that the port gets so that a `member` may delete it. If the deletion is
+/// interrupted, the second still shows whose port it is.
+pub const POD_DEVICE_OWNERS: [&str; 2] = [POD_DEVICE_OWNER, "kuryr:deleting"];
+/// The same for a node's own port.
+pub const NODE_DEVICE_OWNERS: [&str; 2] = [NODE_DEVICE_OWNER, "kuryr-node:deleting"];
 /// The device owner of a borrowed port while a pod uses it. Kuryr never deletes a port with this owner.
 pub const BORROWED_DEVICE_OWNER: &str = "compute:kuryr-borrowed";
 /// The device owner that Neutron sets while a port is on a trunk. When the port leaves the trunk, Neutron clears the
@@ -112,6 +117,12 @@ impl Port {
         borrower(&self.device_owner, &self.device_id)
     }
 
+    /// Returns the device owner under which a `member` may delete this port, if the port is Kuryr's and needs one.
+    pub fn owner_for_deletion(&self) -> Option<&'static str> {
+        let mut owners = [POD_DEVICE_OWNERS, NODE_DEVICE_OWNERS].into_iter();
+        owners.find_map(|[usual, for_deletion]| (self.device_owner == usual).then_some(for_deletion))
+    }
+
     pub fn has_port_security(&self) -> bool {
         self.port_security_enabled != Some(false)
     }
@@ -141,7 +152,7 @@ impl Port {
 /// Whether the device owner is one that Kuryr's ports for pods can have. Any other owner means that somebody else has
 /// taken the port.
 fn is_for_pods(device_owner: &str, description: &str) -> bool {
-    device_owner == POD_DEVICE_OWNER
+    POD_DEVICE_OWNERS.contains(&device_owner)
         || (matches!(device_owner, SUBPORT_OWNER | "") && Mark::parent_in(description).is_some())
 }
 

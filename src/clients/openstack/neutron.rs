@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use reqwest::Method;
+use reqwest::{Method, StatusCode};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
@@ -312,7 +312,16 @@ impl Neutron {
 
     /// If the port may be nested, the caller must first remove it from its parent port.
     pub async fn delete_port(&self, id: &Id) -> Result<(), Error> {
-        self.delete::<Port>(id).await
+        match self.delete::<Port>(id).await {
+            // Since Neutron 29, a member may not delete a port whose owner begins with `compute:`, but may change that.
+            Err(refusal) if refusal.has_status(StatusCode::FORBIDDEN) => {
+                let Some(port) = self.port(id).await? else { return Ok(()) };
+                let owner = port.owner_for_deletion().ok_or(refusal)?;
+                self.update_port_at(id, port.revision_number, json!({"device_owner": owner})).await?;
+                self.delete::<Port>(id).await
+            }
+            outcome => outcome,
+        }
     }
 
     pub async fn write(&self, method: Method, path: &[&str], body: Option<Value>) -> Result<Reply, Error> {

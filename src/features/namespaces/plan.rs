@@ -8,7 +8,7 @@ use crate::api::kuryr_network::{KuryrNetwork, NetworkStatus};
 use crate::api::kuryr_port::KuryrPort;
 use crate::api::mark::{ClusterId, Mark, Owner};
 use crate::api::namespace::Namespace;
-use crate::api::neutron::{Family, NODE_DEVICE_OWNER, Network, POD_DEVICE_OWNER, Port, Subnet, SubnetPool};
+use crate::api::neutron::{Family, NODE_DEVICE_OWNERS, Network, Port, Subnet, SubnetPool};
 use crate::api::pod_network::PodNetwork;
 
 pub fn mark(namespace: &Namespace, cluster: &str) -> Mark {
@@ -105,12 +105,11 @@ pub enum PortKind {
 /// `is_inherited` means that the Python Kuryr created the network, and may have left idle ports on it.
 pub fn classify_port(port: &Port, cluster: &str, is_inherited: bool) -> PortKind {
     let owner = port.device_owner.as_str();
+    let has_our_owner = port.is_for_pods() || owner.is_empty() || NODE_DEVICE_OWNERS.contains(&owner);
     match port.mark() {
         // If a marked port has any other device owner, somebody else has taken it over.
-        Some(mark) if mark.cluster == cluster && (port.is_for_pods() || ["", NODE_DEVICE_OWNER].contains(&owner)) => {
-            PortKind::Ours
-        }
-        None if is_inherited && owner == POD_DEVICE_OWNER && !port.is_active() => PortKind::Ours,
+        Some(mark) if mark.cluster == cluster && has_our_owner => PortKind::Ours,
+        None if is_inherited && port.is_for_pods() && !port.is_active() => PortKind::Ours,
         _ if port.is_router_interface() => PortKind::RouterInterface,
         _ if matches!(owner, "network:dhcp" | "network:distributed") => PortKind::NeutronInternal,
         _ => PortKind::Foreign,

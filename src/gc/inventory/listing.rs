@@ -10,8 +10,8 @@ use super::Inventory;
 use crate::api::kuryr_ingress::VIP_PORT_NAME;
 use crate::api::mark::{Mark, Owner};
 use crate::api::neutron::{
-    BORROWED_DEVICE_OWNER, Collection, NODE_DEVICE_OWNER, POD_DEVICE_OWNER, Port, PortOwnership, SUBPORT_OWNER, Subnet,
-    Trunk,
+    BORROWED_DEVICE_OWNER, Collection, NODE_DEVICE_OWNERS, POD_DEVICE_OWNERS, Port, PortOwnership, SUBPORT_OWNER,
+    Subnet, Trunk,
 };
 use crate::api::prefixes::cluster_ip_ranges;
 use crate::clients::openstack::{Error, none_if_misconfigured};
@@ -58,7 +58,7 @@ impl Inventory<'_> {
     async fn ports(&self) -> Result<Vec<PortOwnership>, Error> {
         // A subport that has been removed from its trunk has no device owner.
         let nested: &[&str] = if self.settings.drivers.may_nest() { &[SUBPORT_OWNER, ""] } else { &[] };
-        let owners = [POD_DEVICE_OWNER, NODE_DEVICE_OWNER].iter().chain(nested).map(|it| ("device_owner", *it));
+        let owners = POD_DEVICE_OWNERS.iter().chain(&NODE_DEVICE_OWNERS).chain(nested).map(|it| ("device_owner", *it));
         let mut ports = self.neutron.list(&Vec::from_iter(owners.chain(self.filter(ProjectResource::Port)))).await?;
         // With a grant, a pod can borrow a port of any project.
         ports.extend(self.neutron.list(&[("device_owner", BORROWED_DEVICE_OWNER)]).await?);

@@ -11,7 +11,7 @@ use super::{Item, ItemStatus, Kind, KubernetesObjects, OpenStackResources};
 use crate::api::kuryr_cluster::LoadBalancerUse;
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::mark::{ClusterId, Mark, Owner};
-use crate::api::neutron::{NODE_DEVICE_OWNER, POD_DEVICE_OWNER, PortOwnership, SUBPORT_OWNER};
+use crate::api::neutron::{NODE_DEVICE_OWNERS, PortOwnership, SUBPORT_OWNER};
 use crate::api::stateful_set::ordinal_of;
 use crate::api::{Id, ObjectKey};
 use crate::config::Projects;
@@ -178,7 +178,7 @@ impl Classifier<'_> {
         };
         let classify_port = |port: &PortOwnership| {
             let Some(owner) = self.owner(&port.description) else {
-                if [POD_DEVICE_OWNER, SUBPORT_OWNER].contains(&&*port.device_owner)
+                if (port.is_for_pods() || port.device_owner == SUBPORT_OWNER)
                     && port.mark().is_none()
                     && references.contains(&port.id)
                 {
@@ -198,9 +198,9 @@ impl Classifier<'_> {
                 };
                 return item(Kind::Port, &port.id, format!("idle on {}", port.host), true, status);
             };
-            let status = match (&owner, &*port.device_owner) {
-                (Owner::Node(name), NODE_DEVICE_OWNER) if node_names.contains(name) => ItemStatus::Wanted,
-                (Owner::Node(_), NODE_DEVICE_OWNER) => ItemStatus::Orphan("its Node is gone"),
+            let status = match (&owner, NODE_DEVICE_OWNERS.contains(&&*port.device_owner)) {
+                (Owner::Node(name), true) if node_names.contains(name) => ItemStatus::Wanted,
+                (Owner::Node(_), true) => ItemStatus::Orphan("its Node is gone"),
                 (Owner::Ingress(_), _) => return None,
                 _ if !port.is_for_pods() => return None,
                 _ if !references.is_orphan(port, self.settings.cluster) => ItemStatus::Wanted,

@@ -21,7 +21,7 @@ mod waiting;
 mod world;
 
 pub use serde_json::{Value, json};
-pub use stand_ins::openstack::Options as CloudOptions;
+pub use stand_ins::openstack::{Options as CloudOptions, Release};
 
 pub use self::api::{Fault, Mark, Request};
 pub use self::conf::{ACTIVE_ACTIVE, NO_POOLS, PER_NAMESPACE, PODS_AND_SERVICES, PODS_ONLY, SMALL_POOLS, TAGGED};

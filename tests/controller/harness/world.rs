@@ -12,7 +12,7 @@ use super::api::{Gateway, OPENSTACK_URL};
 use super::cluster::Cluster;
 use super::controller::Installation;
 use super::waiting::Invariant;
-use super::{CloudOptions, Json};
+use super::{CloudOptions, Json, Release};
 
 /// How many of the last log lines and requests a failed test prints.
 const TAIL: usize = 40;
@@ -76,6 +76,14 @@ impl World {
         world.namespace("kuryr-nodes");
         world.register_node("node1", "node1", &["192.0.2.11", "2001:db8::11"]);
         world.register_node("node2", "node2.lab.test", &["192.0.2.12", "2001:db8::12"]);
+        world
+    }
+
+    /// Like [`Self::new`], on this release of Neutron and for a user who has only the role `member`.
+    pub fn of_member(neutron: Release, options: &[&str]) -> Self {
+        let options = [&["[neutron]\nusername = tenant"], options].concat();
+        let world = Self::with_cloud(CloudOptions { neutron, ..CloudOptions::default() }, &options);
+        world.cloud.add_user("tenant", "kuryr", &["member"]);
         world
     }
 

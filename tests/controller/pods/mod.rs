@@ -1,5 +1,6 @@
 mod further_networks;
 mod lifecycle;
+mod members;
 mod nested;
 mod openstack_faults;
 mod options;

@@ -23,8 +23,8 @@ use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::kuryr_node::{KuryrNode, KuryrNodeSpec, NodeInterface};
 use crate::api::mark::{Mark, Owner};
 use crate::api::neutron::{
-    Collection, NODE_DEVICE_OWNER, NewPort, Port, PortRange, Rule, SecurityGroup, SecurityGroupRule,
-    SecurityGroupWithRules,
+    Collection, NODE_DEVICE_OWNER, NODE_DEVICE_OWNERS, NewPort, Port, PortRange, Rule, SecurityGroup,
+    SecurityGroupRule, SecurityGroupWithRules,
 };
 use crate::api::plug::Driver;
 use crate::api::pod_network::{NeutronDefaults, PodNetwork};
@@ -243,15 +243,15 @@ impl<'a> NodeNetwork<'a> {
     }
 
     /// Lists only the configured project, because an admin's list would otherwise cover the whole cloud.
-    async fn list_in_project<T: Collection>(&self, filter: (&str, &str)) -> Result<Vec<T>, PortError> {
+    async fn list_in_project<T: Collection>(&self, filters: &[(&str, &str)]) -> Result<Vec<T>, PortError> {
         let defaults = self.topology.defaults();
-        let filters = Vec::from_iter(defaults.project.iter().map(|id| ("project_id", id.as_str())).chain([filter]));
-        Ok(self.clients.neutron.list(&filters).await?)
+        let project = defaults.project.as_ref().map(|id| ("project_id", id.as_str()));
+        Ok(self.clients.neutron.list(&[project.as_slice(), filters].concat()).await?)
     }
 
     /// Returns the node ports that have this cluster's mark, each with the name of its node.
     async fn node_ports(&self) -> Result<Vec<(String, Port)>, PortError> {
-        let ports = self.list_in_project::<Port>(("device_owner", NODE_DEVICE_OWNER)).await?;
+        let ports = self.list_in_project::<Port>(&NODE_DEVICE_OWNERS.map(|owner| ("device_owner", owner))).await?;
         let with_node = |port: Port| match port.mark()? {
             Mark { cluster, owner: Owner::Node(name) } if cluster == *self.clients.cluster_id => Some((name, port)),
             _ => None,
@@ -261,7 +261,7 @@ impl<'a> NodeNetwork<'a> {
 
     async fn groups(&self) -> Result<Vec<SecurityGroupWithRules>, PortError> {
         let description = self.clients.mark(Owner::SecurityGroup("nodes".into())).to_string();
-        let mut groups = self.list_in_project::<SecurityGroupWithRules>(("description", &description)).await?;
+        let mut groups = self.list_in_project::<SecurityGroupWithRules>(&[("description", &description)]).await?;
         // Neutron ignores a filter that it does not know. The caller may delete these groups, so they are checked
         // again.
         groups.retain(|group| group.description == description);

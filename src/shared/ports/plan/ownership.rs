@@ -2,7 +2,7 @@
 
 use crate::api::kuryr_port::KuryrPort;
 use crate::api::mark::{ClusterId, Mark, Owner};
-use crate::api::neutron::{POD_DEVICE_OWNER, POOL_PORT_NAME, Port, PortOwnership, SUBPORT_OWNER};
+use crate::api::neutron::{POD_DEVICE_OWNERS, POOL_PORT_NAME, Port, PortOwnership, SUBPORT_OWNER};
 use crate::api::plug::Plug;
 
 /// Whether `port` belongs to `kuryr_port`, and is deleted with it.
@@ -41,7 +41,7 @@ pub fn is_python_pool_subport(port: &Port, tags: &[String]) -> bool {
 /// Whether the port looks like one from the Python Kuryr's pools. Only its host and the custom resources can tell which
 /// cluster it belongs to.
 pub fn is_python_pool_port(port: &PortOwnership, tags: &[String]) -> bool {
-    port.device_owner == POD_DEVICE_OWNER
+    POD_DEVICE_OWNERS.contains(&&*port.device_owner)
         && port.description.is_empty()
         && tags.iter().all(|tag| port.tags.contains(tag))
 }

@@ -9,7 +9,7 @@ use super::fields::Fields;
 use super::kind::Kind;
 use super::neutron::{binding, extensions};
 use super::octavia::provisioning;
-use super::{OpenStack, Plugging};
+use super::{OpenStack, Plugging, Release};
 
 impl OpenStack {
     /// Each call so far that was answered with 501 because the stand-in lacks it. A test should end with none.
@@ -76,6 +76,11 @@ impl OpenStack {
     /// `address-scope` or `stateful-security-group`.
     pub fn remove_extension(&self, alias: &str) {
         extensions::remove(&mut self.lock(), alias);
+    }
+
+    /// Installs another release of Neutron, which keeps all resources as they are.
+    pub fn set_neutron_release(&self, release: Release) {
+        self.lock().options.neutron = release;
     }
 
     /// Replaces Octavia's providers. To add Octavia to the catalog or take it out, update `enabled` of the service

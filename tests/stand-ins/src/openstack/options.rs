@@ -20,10 +20,15 @@ pub enum Plugging {
     VhostUser,
 }
 
+/// The version of Neutron, such as `Release(26, 0, 3)`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Release(pub u8, pub u8, pub u8);
+
 /// What a new cloud runs. The default is the usual lab: ML2/OVN, Octavia with the OVN provider, and no Barbican.
 #[derive(Clone, Debug)]
 pub struct Options {
     pub backend: Backend,
+    pub neutron: Release,
     /// Octavia's providers, of `ovn`, `amphora` and `octavia`. The first is the default. With none, the catalog has no
     /// Octavia.
     pub providers: Vec<&'static str>,
@@ -35,7 +40,13 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Self { backend: Backend::Ovn, providers: vec!["ovn"], barbican: false, max_allowed_address_pairs: 10 }
+        Self {
+            backend: Backend::Ovn,
+            neutron: Release(26, 0, 3),
+            providers: vec!["ovn"],
+            barbican: false,
+            max_allowed_address_pairs: 10,
+        }
     }
 }
 

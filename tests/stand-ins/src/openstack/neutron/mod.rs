@@ -186,7 +186,7 @@ fn delete(cloud: &mut Cloud, caller: &Caller, kind: Kind, id: &str) -> Result<()
         Kind::Subnet => subnets::delete(cloud, id),
         Kind::SubnetPool => subnet_pools::delete(cloud, id),
         Kind::AddressScope => subnet_pools::delete_address_scope(cloud, id),
-        Kind::Port => ports::delete(cloud, id),
+        Kind::Port => policy::check_port_deletion(cloud, caller, id).and_then(|()| ports::delete(cloud, id)),
         Kind::Router => routers::delete(cloud, id),
         Kind::SecurityGroup => security_groups::delete(cloud, caller, id),
         Kind::SecurityGroupRule => security_groups::delete_rule(cloud, id),

@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use crate::openstack::Release;
 use crate::openstack::call::{Caller, Refusal, Result};
 use crate::openstack::cloud::Cloud;
 use crate::openstack::fields::{Fields, take};
@@ -46,6 +47,15 @@ pub fn check_request(caller: &Caller, kind: Kind, action: &str, given: &Value) -
         return Err(forbidden(&format!("{rule}:binding:host_id")));
     }
     Ok(())
+}
+
+/// Since Neutron 29, a member may not delete what looks like the port of a server.
+pub fn check_port_deletion(cloud: &Cloud, caller: &Caller, id: &str) -> Result<()> {
+    let is_of_server = cloud.store.get(Kind::Port, id)?.text("device_owner").starts_with("compute:");
+    match is_of_server && cloud.options.neutron >= Release(29, 0, 0) && !caller.acts_as("service") {
+        true => Err(forbidden("delete_port")),
+        false => Ok(()),
+    }
 }
 
 pub fn hide_fields(caller: &Caller, kind: Kind, shown: &mut Value) {
