@@ -76,6 +76,9 @@ spec:
                     trouble:
                       description: The reason why no pod can get a port on this node.
                       type: string
+                sharedMac:
+                  description: Pods on the VM's own network use its MAC address through ipvlan, in place of macvlan.
+                  type: boolean
                 uplink:
                   description: The node's own port on the pod network.
                   type: object
@@ -117,6 +120,10 @@ spec:
                     anySource:
                       description: The port may send from any address, so that pods can see the clients of the node.
                       type: boolean
+                    clientRanges:
+                      description: If the port may not send from any address, pods see the clients in these ranges.
+                      type: array
+                      items: {type: string}
                     kubeProxy:
                       description: The node's pods reach cluster IPs through this port, and so through kube-proxy.
                       type: boolean
@@ -138,6 +145,9 @@ spec:
                   type: string
                 choosesPorts:
                   description: kuryr-daemon gives pods the ports of the node's pools by itself.
+                  type: boolean
+                ipvlan:
+                  description: kuryr-daemon and the kernel of a nested node can give pods an ipvlan.
                   type: boolean
                 healthPort:
                   description: The TCP port on which kuryr-daemon serves /ready.
